@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    aee_benchmark_suite::main()
+}

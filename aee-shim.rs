@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    aee_runtime_shim::main()
+}

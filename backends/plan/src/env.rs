@@ -1,0 +1,49 @@
+//! The command's environment.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Effect, Glob, Origin};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Env {
+    pub rules: Vec<EnvRule>,
+    pub values: Vec<EnvValue>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EnvRule {
+    pub origin: Origin,
+    pub effect: Effect,
+    pub names: Vec<Glob>,
+    pub except: Vec<Glob>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EnvValue {
+    pub origin: Origin,
+    pub name: String,
+    pub value: String,
+}
+
+impl Env {
+    /// What the command gets of `host`. A `set` replaces the host's value, and a `deny` beats both.
+    pub fn apply(
+        &self,
+        host: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> BTreeMap<OsString, OsString> {
+        let passed = host.into_iter().filter(|(name, _)| self.names(Effect::Allow, name));
+        let set = self.values.iter().map(|set| (set.name.clone().into(), set.value.clone().into()));
+        passed.chain(set).filter(|(name, _)| !self.names(Effect::Deny, name)).collect()
+    }
+
+    fn names(&self, effect: Effect, name: &OsString) -> bool {
+        let matches = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(name.as_encoded_bytes()));
+        self.rules.iter().any(|rule| rule.effect == effect && matches(&rule.names) && !matches(&rule.except))
+    }
+}

@@ -1,0 +1,102 @@
+//! A compiled policy, and the matchers that decide from it at run time.
+//!
+//! These types are `plan.json`. Users store that file, so a change here needs a
+//! new [`FORMAT`] and a way to read the old one.
+
+mod env;
+mod files;
+mod network;
+mod seccomp;
+mod text;
+
+use serde::{Deserialize, Serialize};
+
+pub use env::{Env, EnvRule, EnvValue};
+pub use files::{Access, Anchor, Directory, FileRule, Files, Pattern, Segment};
+pub use network::*;
+pub use seccomp::{Comparison, Instruction, Next, Seccomp, SyscallRule, Test, verdict};
+pub use text::{Glob, printable, quote};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub format: u32,
+    pub architecture: Architecture,
+    pub files: Files,
+    pub env: Env,
+    pub seccomp: Seccomp,
+    pub network: Network,
+    pub limits: Vec<Limit>,
+}
+
+impl Plan {
+    /// The lowest time limit, in milliseconds.
+    pub fn time_limit(&self) -> Option<(u64, &Origin)> {
+        self.limits
+            .iter()
+            .map(|Limit::Time { milliseconds, origin }| (*milliseconds, origin))
+            .min_by_key(|limit| limit.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Architecture {
+    X86_64,
+    Aarch64,
+}
+
+impl Architecture {
+    pub const NATIVE: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    pub fn name(self) -> &'static str {
+        if self == Self::X86_64 { "x86_64" } else { "aarch64" }
+    }
+
+    /// The kernel's `AUDIT_ARCH_*` number, which a filter sees.
+    pub fn audit_number(self) -> u32 {
+        if self == Self::X86_64 { 0xc000_003e } else { 0xc000_00b7 }
+    }
+}
+
+/// Where a rule was written, and its modifiers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Origin {
+    /// `file:line`.
+    pub rule: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub because: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trusted: bool,
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.rule)?;
+        self.because.iter().try_for_each(|reason| write!(f, " ({reason})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Allow,
+    Deny,
+}
+
+impl Effect {
+    pub fn name(self) -> &'static str {
+        if self == Self::Allow { "allow" } else { "deny" }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Limit {
+    Time { milliseconds: u64, origin: Origin },
+}

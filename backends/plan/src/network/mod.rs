@@ -1,0 +1,153 @@
+//! Network rules.
+
+mod table;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub use self::table::{Dial, Scope, Table, Verdict};
+use crate::{Effect, Origin};
+
+pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    pub connect: Vec<ConnectRule>,
+    pub listen: Vec<ListenRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConnectRule {
+    pub origin: Origin,
+    pub effect: Effect,
+    pub protocol: Protocol,
+    pub endpoints: Vec<Endpoint>,
+    pub except: Vec<Endpoint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListenRule {
+    pub origin: Origin,
+    pub effect: Effect,
+    pub ports: Vec<Ports>,
+    pub except: Vec<Ports>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        if self == Self::Tcp { "tcp" } else { "udp" }
+    }
+
+    /// The action as a policy spells it.
+    pub fn action(self) -> &'static str {
+        if self == Self::Tcp { "connect" } else { "connect udp" }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Endpoint {
+    pub host: Host,
+    pub ports: Ports,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Host {
+    Name(String),
+    Subdomains(String),
+    /// Every name in an allow; every name and address elsewhere.
+    Any,
+    Localhost,
+    Block(IpNet),
+}
+
+/// First and last, inclusive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ports(pub u16, pub u16);
+
+impl Ports {
+    pub fn contains(self, port: u16) -> bool {
+        self.0 <= port && port <= self.1
+    }
+}
+
+impl Network {
+    /// The ports to open on the host's loopback, each with a rule that opens it.
+    pub fn listening(&self) -> BTreeMap<u16, &Origin> {
+        let ports = |effect| {
+            self.listen.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| {
+                let all = rule.ports.iter().flat_map(|range| range.0..=range.1);
+                all.filter(|port| !rule.except.iter().any(|range| range.contains(*port)))
+                    .map(|port| (port, &rule.origin))
+            })
+        };
+        let mut open: BTreeMap<_, _> = ports(Effect::Allow).collect();
+        for (port, _) in ports(Effect::Deny) {
+            open.remove(&port);
+        }
+        open
+    }
+
+    /// The parts of loopback that lead to the host's, not the sandbox's own.
+    pub fn host_loopback(&self) -> Vec<(Protocol, IpNet, Ports)> {
+        let mut opened = Vec::new();
+        for rule in self.connect.iter().filter(|rule| rule.effect == Effect::Allow) {
+            for Endpoint { host, ports } in &rule.endpoints {
+                let blocks = match host {
+                    Host::Localhost => LOCALHOST.map(IpNet::from).to_vec(),
+                    Host::Block(block) if block.network().is_loopback() => vec![*block],
+                    _ => continue,
+                };
+                opened.extend(blocks.into_iter().map(|block| (rule.protocol, block, *ports)));
+            }
+        }
+        opened.sort();
+        opened.dedup();
+        opened
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 == self.1 { write!(f, "{}", self.0) } else { write!(f, "{}-{}", self.0, self.1) }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = match &self.host {
+            Host::Name(name) => name.clone(),
+            Host::Subdomains(parent) => format!("*.{parent}"),
+            Host::Any => "*".to_owned(),
+            Host::Localhost => "localhost".to_owned(),
+            Host::Block(block) => {
+                let address = if block.addr().is_ipv6() {
+                    format!("[{}]", block.addr())
+                } else {
+                    block.addr().to_string()
+                };
+                if block.prefix_len() == block.max_prefix_len() {
+                    address
+                } else {
+                    format!("{address}/{}", block.prefix_len())
+                }
+            }
+        };
+        write!(f, "\"{host}:{}\"", self.ports)
+    }
+}

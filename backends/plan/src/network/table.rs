@@ -1,0 +1,180 @@
+//! Decides connections. A decision looks up the request's own names and blocks,
+//! so its cost does not depend on how many other rules there are.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{ConnectRule, Endpoint, Host, LOCALHOST, Ports, Protocol};
+use crate::{Effect, Origin};
+
+/// A connection: to a name before it is resolved, to an address, or to a name at one of its addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Dial<'a> {
+    pub protocol: Protocol,
+    pub port: u16,
+    /// In lower case, without a final dot.
+    pub name: Option<&'a str>,
+    pub address: Option<(IpAddr, Scope)>,
+}
+
+impl std::fmt::Display for Dial<'_> {
+    /// The request as a policy spells it.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let host = match (self.name, self.address) {
+            (None, Some((address, _))) => Host::Block(address.into()),
+            (name, _) => Host::Name(name.unwrap_or_default().to_owned()),
+        };
+        write!(f, "{} {}", self.protocol.action(), Endpoint { host, ports: Ports(self.port, self.port) })
+    }
+}
+
+/// How near an address is, which limits the names that may lead to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Public,
+    Private,
+    /// Loopback, link-local, multicast, or one of the host's own.
+    Local,
+}
+
+impl Scope {
+    pub fn of(address: IpAddr, own: bool) -> Self {
+        let v4 = |octets: [u8; 4]| match octets {
+            [0 | 127 | 224..=239, ..] | [169, 254, ..] | [255, 255, 255, 255] => Self::Local,
+            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] | [100, 64..=127, ..] => Self::Private,
+            _ => Self::Public,
+        };
+        match address.to_canonical() {
+            _ if own => Self::Local,
+            IpAddr::V4(address) => v4(address.octets()),
+            IpAddr::V6(address) => match address.octets() {
+                // NAT64 carries an IPv4 address.
+                [0, 0x64, 0xff, 0x9b, 0, 0, 0, 0, 0, 0, 0, 0, a, b, c, d] => v4([a, b, c, d]),
+                [0xfe, 0x80..=0xbf, ..] | [0xff, ..] => Self::Local,
+                [0xfc | 0xfd, ..] => Self::Private,
+                _ if address.to_bits() <= 1 => Self::Local,
+                _ => Self::Public,
+            },
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Public => "public",
+            Self::Private => "private",
+            Self::Local => "local",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict<'a> {
+    Allowed(&'a Origin),
+    Denied(&'a Origin),
+    /// No rule allows it.
+    Default,
+}
+
+impl Verdict<'_> {
+    pub fn is_allowed(self) -> bool {
+        matches!(self, Self::Allowed(_))
+    }
+}
+
+struct Entry {
+    rule: usize,
+    ports: Ports,
+    except: bool,
+}
+
+pub struct Table {
+    rules: Vec<ConnectRule>,
+    entries: HashMap<(Protocol, Host), Vec<Entry>>,
+    prefixes: BTreeSet<u8>,
+}
+
+impl Table {
+    pub fn new(rules: Vec<ConnectRule>) -> Self {
+        let (mut entries, mut prefixes) = (HashMap::<_, Vec<_>>::new(), BTreeSet::new());
+        for (index, rule) in rules.iter().enumerate() {
+            for (endpoints, except) in [(&rule.endpoints, false), (&rule.except, true)] {
+                for Endpoint { host, ports } in endpoints {
+                    if let Host::Block(block) = host {
+                        prefixes.insert(block.prefix_len());
+                    }
+                    entries.entry((rule.protocol, host.clone())).or_default().push(Entry {
+                        rule: index,
+                        ports: *ports,
+                        except,
+                    });
+                }
+            }
+        }
+        Self { rules, entries, prefixes }
+    }
+
+    pub fn decide(&self, dial: Dial<'_>) -> Verdict<'_> {
+        let address = dial.address.map(|(address, _)| address.to_canonical());
+        match (dial.name, dial.address) {
+            (None, _) => self.pick(dial, |host| *host == Host::Localhost || opens(host, address)),
+            (Some(_), address) => {
+                let by_address = address.is_some() && self.address_rule_allows(dial);
+                self.pick(dial, |host| match (host, address.map(|(_, scope)| scope)) {
+                    (Host::Localhost | Host::Block(_), _) => false,
+                    (_, None | Some(Scope::Public)) | (Host::Name(_), Some(Scope::Private)) => true,
+                    _ => by_address,
+                })
+            }
+        }
+    }
+
+    /// Whether a rule on addresses allows the dial, whatever its name.
+    pub fn address_rule_allows(&self, dial: Dial<'_>) -> bool {
+        let address = dial.address.map(|(address, _)| address.to_canonical());
+        self.pick(Dial { name: None, ..dial }, |host| opens(host, address)).is_allowed()
+    }
+
+    fn pick(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
+        let found: Vec<_> = self
+            .hosts(dial)
+            .filter_map(|host| self.entries.get_key_value(&(dial.protocol, host)))
+            .flat_map(|((_, host), entries)| entries.iter().map(move |entry| (host, entry)))
+            .filter(|(_, entry)| entry.ports.contains(dial.port))
+            .collect();
+        let excepted: BTreeSet<_> =
+            found.iter().filter(|(_, entry)| entry.except).map(|(_, entry)| entry.rule).collect();
+        let live = found.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
+        let ranked = live.filter_map(|(host, entry)| {
+            let rule = self.rules.get(entry.rule)?;
+            (rule.effect == Effect::Deny || grants(host))
+                .then_some(((rule.effect == Effect::Allow, entry.rule), rule))
+        });
+        match ranked.min_by_key(|(rank, _)| *rank) {
+            Some((_, rule)) if rule.effect == Effect::Allow => Verdict::Allowed(&rule.origin),
+            Some((_, rule)) => Verdict::Denied(&rule.origin),
+            None => Verdict::Default,
+        }
+    }
+
+    /// Every way that a rule could name this dial's peer.
+    fn hosts(&self, dial: Dial<'_>) -> impl Iterator<Item = Host> {
+        let parents = std::iter::successors(dial.name, |name| Some(name.split_once('.')?.1)).skip(1);
+        let address = dial.address.map(|(address, _)| address.to_canonical());
+        let blocks = self.prefixes.iter().filter_map(move |&prefix| IpNet::new(address?, prefix).ok());
+        std::iter::once(Host::Any)
+            .chain(dial.name.map(|name| Host::Name(name.to_owned())))
+            .chain(parents.map(|parent| Host::Subdomains(parent.to_owned())))
+            .chain(address.filter(|address| LOCALHOST.contains(address)).map(|_| Host::Localhost))
+            .chain(blocks.map(|block| Host::Block(block.trunc())))
+    }
+}
+
+fn opens(host: &Host, address: Option<IpAddr>) -> bool {
+    match (host, address) {
+        (Host::Block(block), Some(address)) if address.is_loopback() => block.network().is_loopback(),
+        (Host::Block(_), Some(address)) => !address.is_unspecified(),
+        _ => false,
+    }
+}

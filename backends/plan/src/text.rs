@@ -1,0 +1,45 @@
+//! Star patterns, and text made safe for a policy or a terminal.
+
+use serde::{Deserialize, Serialize};
+
+/// The literal pieces between a pattern's stars.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Glob(pub Vec<String>);
+
+impl Glob {
+    /// Takes bytes, since file and variable names need not be UTF-8.
+    pub fn matches(&self, text: &[u8]) -> bool {
+        let (first, middle, last) = match self.0.as_slice() {
+            [] => return false,
+            [only] => return only.as_bytes() == text,
+            [first, middle @ .., last] => (first, middle, last),
+        };
+        let inner = text.strip_prefix(first.as_bytes()).and_then(|rest| rest.strip_suffix(last.as_bytes()));
+        let rest = middle.iter().filter(|piece| !piece.is_empty()).fold(inner, |rest, piece| {
+            let at = rest?.windows(piece.len()).position(|window| window == piece.as_bytes())?;
+            rest?.get(at + piece.len()..)
+        });
+        rest.is_some()
+    }
+}
+
+impl std::fmt::Display for Glob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.iter().map(|piece| escape(piece)).collect::<Vec<_>>().join("*"))
+    }
+}
+
+pub(crate) fn escape(text: &str) -> String {
+    text.chars().flat_map(|c| matches!(c, '\\' | '"' | '*').then_some('\\').into_iter().chain([c])).collect()
+}
+
+/// `text` as a string of the policy language.
+pub fn quote(text: &str) -> String {
+    format!("\"{}\"", printable(&escape(text)))
+}
+
+/// `text` on one line, with nothing that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let hidden = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if hidden(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}

@@ -1,0 +1,119 @@
+//! Writes the network rules as Cedar: one policy a rule, with the same verdicts as the table.
+//!
+//! Every optional attribute is guarded by `has`, so no policy can fail to
+//! evaluate. That matters because Cedar skips a `forbid` that fails.
+
+use aee_plan::{ConnectRule, Effect, Endpoint, Host, ListenRule, Network, Origin, Ports};
+
+pub const SCHEMA: &str = r#"namespace Aee {
+  entity Sandbox;
+  entity Network;
+
+  // A connection to a name is asked twice: with the name alone, before it is resolved,
+  // and then with each address that it resolved to.
+  action connect appliesTo {
+    principal: Sandbox,
+    resource: Network,
+    context: {
+      protocol: String,       // "tcp" or "udp"
+      port: Long,
+      name?: String,          // lower case, no final dot; absent for localhost
+      address?: ipaddr,       // never IPv4-mapped
+      scope?: String,         // of the address: "public", "private" or "local"
+      address_allowed?: Bool, // an address rule allows that address and port
+    }
+  };
+
+  action listen appliesTo {
+    principal: Sandbox,
+    resource: Network,
+    context: { port: Long }
+  };
+}
+"#;
+
+pub fn policies(network: &Network) -> String {
+    let all = network.connect.iter().map(connect).chain(network.listen.iter().map(listen));
+    all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
+}
+
+fn connect(rule: &ConnectRule) -> String {
+    let target = |endpoint: &Endpoint| match rule.effect {
+        Effect::Allow => format!("{} && {}", mentions(endpoint), grants(&endpoint.host)),
+        Effect::Deny => mentions(endpoint),
+    };
+    let targets: Vec<_> = rule.endpoints.iter().map(target).collect();
+    let when = format!("context.protocol == \"{}\" && {}", rule.protocol.name(), any(&targets));
+    policy(&rule.origin, rule.effect, "connect", &when, &rule.except.iter().map(mentions).collect::<Vec<_>>())
+}
+
+fn listen(rule: &ListenRule) -> String {
+    let each = |list: &[Ports]| list.iter().copied().map(ports).collect::<Vec<_>>();
+    policy(&rule.origin, rule.effect, "listen", &any(&each(&rule.ports)), &each(&rule.except))
+}
+
+fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> String {
+    let because =
+        origin.because.as_ref().map_or_else(String::new, |reason| format!("@because({})\n", string(reason)));
+    let effect = if effect == Effect::Allow { "permit" } else { "forbid" };
+    let unless = if except.is_empty() { String::new() } else { format!("\nunless {{ {} }}", any(except)) };
+    let scope = format!("principal, action == Aee::Action::\"{action}\", resource");
+    format!("@rule({})\n{because}{effect} ({scope})\nwhen {{ {when} }}{unless};\n", string(&origin.rule))
+}
+
+/// Balanced, since Cedar's validator and evaluator recurse once a level.
+fn any(tests: &[String]) -> String {
+    match tests {
+        [] => "false".to_owned(),
+        [only] => format!("({only})"),
+        _ => {
+            let (left, right) = tests.split_at(tests.len() / 2);
+            format!("({} ||\n  {})", any(left), any(right))
+        }
+    }
+}
+
+fn mentions(endpoint: &Endpoint) -> String {
+    let address = |test: &str| format!(" && context has address && {test}");
+    let host = match &endpoint.host {
+        Host::Any => String::new(),
+        Host::Name(name) => format!(" && context has name && context.name == {}", string(name)),
+        Host::Subdomains(parent) => {
+            format!(" && context has name && context.name like {}", string(&format!("*.{parent}")))
+        }
+        Host::Localhost => address(r#"[ip("127.0.0.1"), ip("::1")].contains(context.address)"#),
+        Host::Block(block) => address(&format!("context.address.isInRange(ip(\"{block}\"))")),
+    };
+    ports(endpoint.ports) + &host
+}
+
+/// What an `allow` needs beyond naming the peer.
+fn grants(host: &Host) -> String {
+    let by_name = |scopes: &str| {
+        format!(
+            "context has name && (!(context has address)\n    || context has scope && [{scopes}].contains(context.scope)\n    \
+             || context has address_allowed && context.address_allowed)"
+        )
+    };
+    match host {
+        Host::Name(_) => by_name(r#""public", "private""#),
+        Host::Subdomains(_) | Host::Any => by_name(r#""public""#),
+        Host::Block(block) if block.network().is_unspecified() || block.contains(&aee_plan::LOCALHOST[0]) && !block.network().is_loopback() => {
+            r#"!(context has name) && !context.address.isLoopback() && ![ip("0.0.0.0"), ip("::")].contains(context.address)"#.to_owned()
+        }
+        Host::Block(_) | Host::Localhost => "!(context has name)".to_owned(),
+    }
+}
+
+fn ports(Ports(first, last): Ports) -> String {
+    if first == last {
+        format!("context.port == {first}")
+    } else {
+        format!("context.port >= {first} && context.port <= {last}")
+    }
+}
+
+/// Cedar's escapes are Rust's.
+fn string(text: &str) -> String {
+    format!("\"{}\"", text.escape_default())
+}

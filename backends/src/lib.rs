@@ -1,0 +1,116 @@
+//! Lowers a checked policy to a [`Plan`], and a plan to the files that `aeepc build` writes.
+//!
+//! Everything here is a pure function of its arguments and keeps rules in source
+//! order, so the same policy always gives the same bytes.
+
+pub mod cedar;
+mod files;
+mod network;
+pub mod seccomp;
+
+use aee_lang::{Kind, Policy, Rule};
+use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Limit, Origin, Plan};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "the system-call conditions need more than the kernel's {} instructions",
+        seccomp::MAX_INSTRUCTIONS
+    )]
+    FilterTooLarge,
+    #[error("the plan's system-call rule from {0} is damaged")]
+    DamagedRule(String),
+    #[error("{name} is set to different values at {first} and {second}")]
+    Conflict { name: String, first: String, second: String },
+}
+
+pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error> {
+    let mut plan = Plan {
+        format: FORMAT,
+        architecture,
+        files: Default::default(),
+        env: Env::default(),
+        seccomp: Default::default(),
+        network: Default::default(),
+        limits: Vec::new(),
+    };
+    for rule in &policy.rules {
+        lower_rule(&mut plan, policy, rule);
+    }
+    plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, architecture)?;
+    Ok(plan)
+}
+
+fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
+    let (because, optional, trusted) = (rule.because.clone(), rule.optional, rule.trusted);
+    let origin = Origin { rule: policy.location(&rule.origin), because, optional, trusted };
+    let effect = if rule.effect == aee_lang::Effect::Allow { Effect::Allow } else { Effect::Deny };
+    let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
+    match &rule.kind {
+        Kind::Files { actions, paths } => plan.files.rules.push(files::rule(origin, effect, actions, paths)),
+        Kind::Directories { kept, paths } => {
+            plan.files
+                .directories
+                .extend(paths.iter().map(|path| files::directory(origin.clone(), *kept, path)));
+        }
+        Kind::Env(names) => plan.env.rules.push(EnvRule {
+            origin,
+            effect,
+            names: globs(&names.list),
+            except: globs(&names.except),
+        }),
+        Kind::SetEnv { name, value } => {
+            plan.env.values.push(EnvValue { origin, name: name.clone(), value: value.clone() })
+        }
+        Kind::Syscalls { calls, when } => {
+            plan.seccomp.rules.push(seccomp::rule(origin, effect, calls, when.as_ref()))
+        }
+        Kind::Connect { protocol, endpoints } => {
+            plan.network.connect.push(network::connect(origin, effect, *protocol, endpoints))
+        }
+        Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
+        Kind::TimeLimit(time) => {
+            plan.limits.push(Limit::Time { milliseconds: time.as_millis() as u64, origin })
+        }
+    }
+}
+
+/// The plan of a policy that uses both.
+pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
+    for second in &other.env.values {
+        if let Some(first) =
+            plan.env.values.iter().find(|first| first.name == second.name && first.value != second.value)
+        {
+            let (first, name, second) =
+                (first.origin.rule.clone(), second.name.clone(), second.origin.rule.clone());
+            return Err(Error::Conflict { name, first, second });
+        }
+    }
+    plan.files.rules.extend(other.files.rules);
+    plan.files.directories.extend(other.files.directories);
+    plan.env.rules.extend(other.env.rules);
+    plan.env.values.extend(other.env.values);
+    plan.seccomp.rules.extend(other.seccomp.rules);
+    plan.network.connect.extend(other.network.connect);
+    plan.network.listen.extend(other.network.listen);
+    plan.limits.extend(other.limits);
+    plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, plan.architecture)?;
+    Ok(plan)
+}
+
+/// Each output's file name and contents.
+pub fn outputs(plan: &Plan) -> serde_json::Result<Vec<(&'static str, Vec<u8>)>> {
+    let json = |value: serde_json::Value| format!("{value:#}\n").into_bytes();
+    let network = serde_json::json!({ "format": FORMAT, "connect": plan.network.connect, "listen": plan.network.listen });
+    Ok(vec![
+        ("plan.json", (serde_json::to_string_pretty(plan)? + "\n").into_bytes()),
+        ("seccomp.bpf", seccomp::bytes(&plan.seccomp.program)),
+        ("seccomp.txt", seccomp::listing(plan).into_bytes()),
+        ("landlock.json", json(files::view(&plan.files))),
+        ("network.json", json(network)),
+        // No statement grants a GPU, so the sandbox has none.
+        ("gpu.json", json(serde_json::json!({ "format": FORMAT, "devices": [] }))),
+        ("policy.cedar", cedar::policies(&plan.network).into_bytes()),
+        ("policy.cedarschema", cedar::SCHEMA.as_bytes().to_vec()),
+    ])
+}

@@ -1,0 +1,51 @@
+//! `seccomp.txt`: the filter for people.
+
+use aee_lang::syscalls::Syscall;
+use aee_plan::{Instruction, Plan, printable};
+
+use super::{number, rules_by_call};
+
+pub fn listing(plan: &Plan) -> String {
+    let mut text = format!(
+        "# seccomp filter for {}\n# A call that is not listed fails with EPERM; clone3 and unknown numbers fail with ENOSYS.\n\n",
+        plan.architecture.name()
+    );
+    let by_call = rules_by_call(&plan.seccomp.rules);
+    let mut calls: Vec<_> =
+        Syscall::all().filter_map(|call| Some((number(call.name, plan.architecture)?, call.name))).collect();
+    calls.sort_unstable();
+    for (number, name) in calls {
+        for rule in by_call.get(name).into_iter().flatten() {
+            let when = if rule.when.is_empty() { "" } else { " when" };
+            let effect = format!("{}{when}", rule.effect.name());
+            text += &format!("{number:>4} {name:<24} {effect:<10} {}\n", printable(&rule.origin.rule));
+        }
+    }
+    text += "\n# program\n";
+    for (at, instruction) in plan.seccomp.program.iter().enumerate() {
+        text += &format!("{at:>4}: {}\n", describe(at, *instruction));
+    }
+    text
+}
+
+fn describe(at: usize, Instruction(code, yes, no, k): Instruction) -> String {
+    let branch = |operator| {
+        format!("if {operator} {k:#x} go to {} else {}", at + 1 + usize::from(yes), at + 1 + usize::from(no))
+    };
+    match (code, k) {
+        (Instruction::LOAD, 0) => "load number".to_owned(),
+        (Instruction::LOAD, 4) => "load architecture".to_owned(),
+        (Instruction::LOAD, _) => {
+            format!("load arg{} {}", k.saturating_sub(16) / 8, if k % 8 == 0 { "low" } else { "high" })
+        }
+        (Instruction::AND, _) => format!("and {k:#x}"),
+        (Instruction::JUMP, _) => format!("go to {}", at + 1 + k as usize),
+        (Instruction::JUMP_EQUAL, _) => branch("=="),
+        (Instruction::JUMP_GREATER, _) => branch(">"),
+        (Instruction::JUMP_GREATER_OR_EQUAL, _) => branch(">="),
+        (_, Instruction::ALLOW) => "allow".to_owned(),
+        (_, Instruction::EPERM) => "fail with EPERM".to_owned(),
+        (_, Instruction::ENOSYS) => "fail with ENOSYS".to_owned(),
+        _ => "kill the process".to_owned(),
+    }
+}

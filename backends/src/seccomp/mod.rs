@@ -1,0 +1,209 @@
+//! Compiles system-call rules to a seccomp filter.
+//!
+//! The filter is a search tree over ranges of call numbers: the kernel runs it
+//! once for every number when it is installed, so a linear one is slow to start.
+//! Conditions compile to branches directly, since seccompiler's flat lists
+//! cannot say `!` or an order comparison under a mask.
+
+mod assembler;
+mod listing;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use aee_lang::Condition;
+use aee_lang::syscalls::Syscall;
+use aee_plan::{Architecture, Comparison, Effect, Instruction, Next, Origin, SyscallRule, Test};
+
+use self::assembler::{Assembler, Label};
+pub use self::listing::listing;
+use crate::Error;
+
+pub const MAX_INSTRUCTIONS: usize = 4096;
+
+pub fn number(name: &str, architecture: Architecture) -> Option<u32> {
+    match (architecture, name) {
+        (Architecture::X86_64, _) => {
+            name.parse::<syscalls::x86_64::Sysno>().ok().map(|call| call.id() as u32)
+        }
+        // The crate has this one under glibc's name.
+        (Architecture::Aarch64, "newfstatat") => number("fstatat", architecture),
+        (Architecture::Aarch64, _) => {
+            name.parse::<syscalls::aarch64::Sysno>().ok().map(|call| call.id() as u32)
+        }
+    }
+}
+
+pub(crate) fn rule(
+    origin: Origin,
+    effect: Effect,
+    calls: &BTreeSet<Syscall>,
+    when: Option<&Condition>,
+) -> SyscallRule {
+    let mut tests = Vec::new();
+    if let Some(condition) = when {
+        flatten(condition, Next::Holds, Next::Fails, &mut tests);
+    }
+    SyscallRule {
+        origin,
+        effect,
+        calls: calls.iter().map(|call| call.name.to_owned()).collect(),
+        when: tests,
+    }
+}
+
+/// Appends the tests of `condition`, and returns the one to start at.
+fn flatten(condition: &Condition, then: Next, otherwise: Next, tests: &mut Vec<Test>) -> Next {
+    use aee_lang::Comparison as Written;
+    match *condition {
+        Condition::Any(ref parts) => {
+            parts.iter().rfold(otherwise, |rest, part| flatten(part, then, rest, tests))
+        }
+        Condition::All(ref parts) => {
+            parts.iter().rfold(then, |rest, part| flatten(part, rest, otherwise, tests))
+        }
+        Condition::Not(ref inner) => flatten(inner, otherwise, then, tests),
+        Condition::Test { arg, mask, operator, value } => {
+            let (operator, then, otherwise) = match operator {
+                Written::Equal => (Comparison::Equal, then, otherwise),
+                Written::NotEqual => (Comparison::Equal, otherwise, then),
+                Written::Greater => (Comparison::Greater, then, otherwise),
+                Written::LessOrEqual => (Comparison::Greater, otherwise, then),
+                Written::GreaterOrEqual => (Comparison::GreaterOrEqual, then, otherwise),
+                Written::Less => (Comparison::GreaterOrEqual, otherwise, then),
+            };
+            tests.push(Test { arg, mask, operator, value, then, otherwise });
+            Next::Test(tests.len() - 1)
+        }
+    }
+}
+
+fn rules_by_call(rules: &[SyscallRule]) -> HashMap<&str, Vec<&SyscallRule>> {
+    let mut by_call = HashMap::<_, Vec<_>>::with_capacity(512);
+    for rule in rules {
+        rule.calls.iter().for_each(|call| by_call.entry(call.as_str()).or_default().push(rule));
+    }
+    by_call
+}
+
+pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<Instruction>, Error> {
+    if let Some(rule) = rules.iter().find(|rule| rule.calls.iter().any(|call| Syscall::named(call).is_none()))
+    {
+        return Err(Error::DamagedRule(rule.origin.rule.clone()));
+    }
+    let mut code = Assembler::default();
+    let [allow, eperm, enosys] = [Instruction::ALLOW, Instruction::EPERM, Instruction::ENOSYS]
+        .map(|verdict| code.step(Instruction::RETURN, verdict));
+
+    let by_call = rules_by_call(rules);
+    let mut decided = BTreeMap::new();
+    for call in Syscall::all() {
+        let Some(number) = number(call.name, architecture) else { continue };
+        // A filter cannot read clone3's flags. ENOSYS makes libc use clone, whose flags it can.
+        let deny = if call.name == "clone3" { enosys } else { eperm };
+        let rules = by_call.get(call.name).map_or(&[][..], Vec::as_slice);
+        decided.insert(number, decide(&mut code, call, rules, allow, deny)?);
+    }
+
+    // Unknown numbers, x32's among them, look like those of a kernel that lacks the call.
+    let end = decided.last_key_value().map_or(0, |(last, _)| last + 1);
+    let mut ranges: Vec<_> =
+        (0..=end).map(|number| (number, decided.get(&number).copied().unwrap_or(enosys))).collect();
+    ranges.dedup_by_key(|(_, label)| *label);
+    let tree = search(&mut code, &ranges).unwrap_or(enosys);
+    code.go_to(tree);
+    let native = code.step(Instruction::LOAD, 0);
+    let foreign = code.step(Instruction::RETURN, Instruction::KILL);
+    code.branch(Instruction::JUMP_EQUAL, architecture.audit_number(), native, foreign);
+    code.step(Instruction::LOAD, 4);
+    if code.len() > MAX_INSTRUCTIONS { Err(Error::FilterTooLarge) } else { Ok(code.finish()) }
+}
+
+/// Each range runs from its number to the next one's.
+fn search(code: &mut Assembler, ranges: &[(u32, Label)]) -> Option<Label> {
+    let (low, high) = ranges.split_at(ranges.len() / 2);
+    let &(split, only) = high.first()?;
+    if low.is_empty() {
+        return Some(only);
+    }
+    let (high, low) = (search(code, high)?, search(code, low)?);
+    Some(code.branch(Instruction::JUMP_GREATER_OR_EQUAL, split, high, low))
+}
+
+/// The code for one call: its denials first, then its grants.
+fn decide(
+    code: &mut Assembler,
+    call: Syscall,
+    rules: &[&SyscallRule],
+    allow: Label,
+    deny: Label,
+) -> Result<Label, Error> {
+    let of = |effect| rules.iter().filter(move |rule| rule.effect == effect);
+    let always = |effect| of(effect).any(|rule| rule.when.is_empty());
+    if always(Effect::Deny) || of(Effect::Allow).next().is_none() {
+        return Ok(deny);
+    }
+    let granted = match always(Effect::Allow) {
+        true => allow,
+        false => of(Effect::Allow).try_fold(deny, |rest, rule| condition(code, call, rule, allow, rest))?,
+    };
+    of(Effect::Deny).try_fold(granted, |rest, rule| condition(code, call, rule, deny, rest))
+}
+
+fn condition(
+    code: &mut Assembler,
+    call: Syscall,
+    rule: &SyscallRule,
+    holds: Label,
+    fails: Label,
+) -> Result<Label, Error> {
+    let mut labels = Vec::new();
+    for test in &rule.when {
+        let target = |next| match next {
+            Next::Holds => Some(holds),
+            Next::Fails => Some(fails),
+            Next::Test(index) => labels.get(index).copied(),
+        };
+        let branches = target(test.then).zip(target(test.otherwise)).filter(|_| test.arg < 6);
+        let (then, otherwise) = branches.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?;
+        labels.push(compare(code, test, call.is_wide(test.arg), then, otherwise));
+        if code.len() > MAX_INSTRUCTIONS {
+            return Err(Error::FilterTooLarge);
+        }
+    }
+    Ok(labels.pop().unwrap_or(holds))
+}
+
+/// Both architectures are little-endian: an argument's low half comes first.
+fn compare(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise: Label) -> Label {
+    let load = |code: &mut Assembler, half: u32| {
+        let mask = (test.mask >> (32 * half)) as u32;
+        if mask != u32::MAX {
+            code.step(Instruction::AND, mask);
+        }
+        code.step(Instruction::LOAD, 16 + 8 * u32::from(test.arg) + 4 * half)
+    };
+    let jump = match test.operator {
+        Comparison::Equal => Instruction::JUMP_EQUAL,
+        Comparison::Greater => Instruction::JUMP_GREATER,
+        Comparison::GreaterOrEqual => Instruction::JUMP_GREATER_OR_EQUAL,
+    };
+    code.branch(jump, test.value as u32, then, otherwise);
+    let low = load(code, 0);
+    if !wide {
+        return low;
+    }
+    let high = (test.value >> 32) as u32;
+    let tie = code.branch(Instruction::JUMP_EQUAL, high, low, otherwise);
+    if test.operator != Comparison::Equal {
+        code.branch(Instruction::JUMP_GREATER, high, then, tie);
+    }
+    load(code, 1)
+}
+
+/// The filter as the kernel and `bwrap --seccomp` take it.
+pub(crate) fn bytes(program: &[Instruction]) -> Vec<u8> {
+    let encode = |&Instruction(code, yes, no, k): &Instruction| {
+        code.to_le_bytes().into_iter().chain([yes, no]).chain(k.to_le_bytes())
+    };
+    program.iter().flat_map(encode).collect()
+}

@@ -1,0 +1,78 @@
+//! Source to plan, with the `expect` lines as its tests.
+
+use aee_lang::{Checked, Code, Diagnostic, Effect, Evaluator, File, Files, Kind, Places, Policy};
+use aee_plan::{Architecture, Plan};
+
+use crate::explain;
+
+pub struct Compiled {
+    pub policy: Policy,
+    pub diagnostics: Vec<Diagnostic>,
+    /// Present only if no diagnostic is an error.
+    pub plan: Option<Plan>,
+}
+
+/// With `places`, also runs the `expect` lines.
+pub fn compile(
+    roots: Vec<File>,
+    files: &mut dyn Files,
+    architecture: Architecture,
+    places: Option<Places>,
+) -> Compiled {
+    let checked = aee_lang::load(roots, files);
+    let broken = checked.has_errors();
+    let Checked { policy, mut diagnostics } = checked;
+    // With a rule missing, failed expectations would only be noise.
+    if broken {
+        return Compiled { policy, diagnostics, plan: None };
+    }
+    let plan = aee_backends::lower(&policy, architecture)
+        .map_err(|error| diagnostics.push(too_large(&policy, &error)))
+        .ok();
+    if let Some(places) = places.filter(|_| !policy.expects.is_empty()) {
+        diagnostics.extend(failed_expects(&policy, places));
+    }
+    let plan = plan.filter(|_| !diagnostics.iter().any(Diagnostic::is_error));
+    Compiled { policy, diagnostics, plan }
+}
+
+fn too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
+    let cost = |rule: &&aee_lang::Rule| match &rule.kind {
+        Kind::Syscalls { calls, when: Some(_) } => calls.len() * rule.origin.span.len(),
+        _ => 0,
+    };
+    let (source, span) = policy
+        .rules
+        .iter()
+        .max_by_key(cost)
+        .map_or((0, 0..0), |rule| (rule.origin.source, rule.origin.span.clone()));
+    let help = "this rule costs most: name fewer calls, or replace lists of values with ranges and masks";
+    Diagnostic::new(Code::FilterTooLarge, span, error.to_string(), help).in_source(source)
+}
+
+fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {
+    let evaluator = Evaluator::new(policy, places);
+    let mut failures = Vec::new();
+    for expect in &policy.expects {
+        for request in &expect.requests {
+            let decision = evaluator.decide(request);
+            if decision.effect == expect.effect && !decision.varies {
+                continue;
+            }
+            let found = match decision.effect {
+                _ if decision.varies => "depends on the part left out",
+                Effect::Allow => "is allowed",
+                Effect::Deny => "is denied",
+            };
+            let mut help = explain::reasons(policy, request, &decision);
+            if expect.effect == Effect::Deny {
+                help.push(format!("to deny it, add:\n  deny {request}"));
+            }
+            let message = format!("expected {}, but {request} {found}", expect.effect);
+            let failure =
+                Diagnostic::new(Code::ExpectFailed, expect.origin.span.clone(), message, help.join("\n"));
+            failures.push(failure.in_source(expect.origin.source));
+        }
+    }
+    failures
+}

@@ -1,0 +1,75 @@
+//! Says why a request gets its verdict.
+
+use std::path::{Path, PathBuf};
+
+use aee_lang::{Decision, Effect, Kind, Places, Policy, Request, Rule};
+use serde_json::{Value, json};
+
+const MAX_RULES_SHOWN: usize = 20;
+
+/// Where `.` and `~` would be for a launch from here.
+pub fn places(workspace: Option<&Path>) -> std::io::Result<Places> {
+    let home = std::env::home_dir().unwrap_or_else(|| PathBuf::from("/<home>"));
+    let home = home.canonicalize().unwrap_or(home);
+    let workspace = match workspace {
+        Some(given) => given.canonicalize()?,
+        // The shim would not take such a directory by itself, so judge as for a project elsewhere.
+        None => Some(std::env::current_dir()?)
+            .filter(|here| !home.starts_with(here))
+            .unwrap_or_else(|| "/<workspace>".into()),
+    };
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let paths = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Ok(Places {
+        repository: vec![text(&workspace.join(".git"))],
+        workspace: text(&workspace),
+        home: text(&home),
+        variables: paths.filter(|(_, value)| value.starts_with('/')).collect(),
+    })
+}
+
+/// The deciding lines, and the line to add where no rule decided.
+pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Vec<String> {
+    let mut lines = Vec::new();
+    for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
+        lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
+        lines.extend(rule.because.as_ref().map(|reason| format!("  because {reason}")));
+        if let Kind::Directories { .. } = rule.kind {
+            lines.push(
+                "  the sandbox has its own writable directory there; a request is about the host's file"
+                    .to_owned(),
+            );
+        }
+    }
+    if decision.varies {
+        lines.push("the answer depends on the port or arguments that the request leaves out".to_owned());
+    } else if let Some(line) = would_allow(request, decision) {
+        lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
+    }
+    lines
+}
+
+pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
+    let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
+    json!({
+        "request": request.to_string(),
+        "verdict": decision.effect.to_string(),
+        "varies": decision.varies,
+        "rules": decision.rules.iter().map(rule).collect::<Vec<_>>(),
+        "would_allow": would_allow(request, decision),
+    })
+}
+
+fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
+    let by_default =
+        decision.effect == Effect::Deny && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
+    by_default.then(|| format!("allow {request}"))
+}
+
+fn first_line(policy: &Policy, rule: &Rule) -> String {
+    let text = policy.text(&rule.origin);
+    let shown: String =
+        text.chars().take_while(|c| *c != '\n').take(160).map(|c| if c == '\t' { ' ' } else { c }).collect();
+    if shown.len() < text.len() { format!("{shown} ...") } else { shown }
+}

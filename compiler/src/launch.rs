@@ -1,0 +1,91 @@
+//! Turns the shim's `-p` arguments, sources and built plans alike, into one plan.
+
+use std::path::{Path, PathBuf};
+
+use aee_lang::File;
+use aee_plan::{Architecture, FORMAT, Plan};
+use serde::Deserialize;
+
+use crate::compile::compile;
+use crate::disk::{Disk, base_name, read_at_most};
+use crate::render;
+
+const MAX_PLAN_BYTES: usize = 512 << 20;
+
+pub struct Launch {
+    pub plan: Plan,
+    /// The files and directories that the plan came from.
+    pub controls: Vec<PathBuf>,
+    /// Rendered for a terminal.
+    pub warnings: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: String },
+    /// With the rendered diagnostics.
+    #[error("the policy has errors")]
+    Policy(String),
+    #[error(transparent)]
+    Join(#[from] aee_backends::Error),
+}
+
+/// With no paths, the policy is `std.agent`.
+pub fn load_for_launch(paths: &[PathBuf]) -> Result<Launch, LoadError> {
+    let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
+    for path in paths {
+        let unreadable = |reason: String| LoadError::Unreadable { path: path.clone(), reason };
+        let name = if paths.len() == 1 { base_name(path) } else { path.to_string_lossy().into_owned() };
+        if path.is_dir() || path.extension().is_some_and(|extension| extension == "json") {
+            let file = if path.is_dir() { path.join("plan.json") } else { path.clone() };
+            plans.push(
+                read_plan(&file).map_err(|reason| LoadError::Unreadable { path: file.clone(), reason })?,
+            );
+            disk.read.push(std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?);
+        } else {
+            roots.push(disk.root(path, name).map_err(|error| unreadable(error.to_string()))?);
+        }
+    }
+    if paths.is_empty() {
+        roots.extend(File::built_in("std.agent"));
+    }
+    let (first, warnings) = match plans.pop_if(|_| roots.is_empty()) {
+        Some(plan) => (plan, String::new()),
+        None => {
+            let compiled = compile(roots, &mut disk, Architecture::NATIVE, None);
+            let rendered = render::human(&compiled.diagnostics, &compiled.policy.sources, false);
+            match compiled.plan {
+                Some(plan) => (plan, rendered),
+                None => return Err(LoadError::Policy(rendered)),
+            }
+        }
+    };
+    Ok(Launch { plan: plans.into_iter().try_fold(first, aee_backends::join)?, controls: disk.read, warnings })
+}
+
+fn read_plan(path: &Path) -> Result<Plan, String> {
+    #[derive(Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    let bytes = read_at_most(path, MAX_PLAN_BYTES).map_err(|error| error.to_string())?;
+    if bytes.len() > MAX_PLAN_BYTES {
+        return Err(format!("it is larger than {} MiB", MAX_PLAN_BYTES >> 20));
+    }
+    let damaged = |error| format!("it is not a plan that `aeepc build` wrote ({error})");
+    // An editor may have saved it with a byte-order mark.
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let Version { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    if format != FORMAT {
+        return Err(format!(
+            "it has format {format}, and this release reads format {FORMAT}; install a newer aee"
+        ));
+    }
+    let plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;
+    if plan.architecture != Architecture::NATIVE {
+        let (built, here) = (plan.architecture.name(), Architecture::NATIVE.name());
+        return Err(format!("it was built for {built}; build it again with --arch {here}"));
+    }
+    Ok(plan)
+}

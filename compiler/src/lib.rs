@@ -1,0 +1,13 @@
+//! `aeepc`, and the loading of policies and plans that `aee-shim` shares with it.
+
+mod cli;
+mod compile;
+mod disk;
+mod explain;
+mod launch;
+mod render;
+
+pub use cli::{Format, main};
+pub use compile::{Compiled, compile};
+pub use launch::{Launch, LoadError, load_for_launch};
+pub use render::human;

@@ -1,0 +1,139 @@
+//! Shows diagnostics to people and to programs.
+//!
+//! Policy text is untrusted, so nothing reaches a terminal unless it is printable.
+
+use std::fmt::{self, Display};
+
+use aee_lang::{Diagnostic, Source};
+use aee_plan::printable;
+use miette::{
+    GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteError, MietteSpanContents, SourceCode,
+    SourceSpan, SpanContents,
+};
+use serde_json::{Value, json};
+
+const MAX_SHOWN: usize = 200;
+/// Bytes of a long line that are shown on each side of a span's start.
+const WINDOW: usize = 160;
+const MAX_LINE_CHARS: usize = 500;
+
+pub fn human(diagnostics: &[Diagnostic], sources: &[Source], colour: bool) -> String {
+    let theme = if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+    let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
+    let mut text = String::new();
+    for diagnostic in diagnostics.iter().take(MAX_SHOWN) {
+        let Some(source) = sources.get(diagnostic.source) else { continue };
+        let report = Report::new(diagnostic, source);
+        if handler.render_report(&mut text, &report).is_err() {
+            text += &format!("{}: {report}\n", diagnostic.code.name());
+        }
+        text.push('\n');
+    }
+    if diagnostics.len() > MAX_SHOWN {
+        text += &format!("and {} more; --format json lists them all\n", diagnostics.len() - MAX_SHOWN);
+    }
+    text
+}
+
+pub fn json(diagnostic: &Diagnostic, source: &Source) -> Value {
+    let position = |offset| (source.line(offset), column(source, offset));
+    let ((line, column), (end_line, end_column)) =
+        (position(diagnostic.span.start), position(diagnostic.span.end));
+    json!({
+        "code": diagnostic.code.name(),
+        "severity": if diagnostic.is_error() { "error" } else { "warning" },
+        "message": diagnostic.message,
+        "help": diagnostic.help,
+        "file": source.name,
+        "line": line,
+        "column": column,
+        "end_line": end_line,
+        "end_column": end_column,
+    })
+}
+
+fn column(source: &Source, offset: usize) -> usize {
+    1 + source.slice(source.line_span(offset).start..offset).chars().count()
+}
+
+/// Keeps line ends, and cuts lines that would flood a terminal.
+pub fn safe(text: &str) -> String {
+    let line = |line: &str| match line.char_indices().nth(MAX_LINE_CHARS) {
+        Some((cut, _)) => printable(line.get(..cut).unwrap_or(line)) + " ...",
+        None => printable(line),
+    };
+    text.replace('\t', " ").split('\n').map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// A diagnostic with only the line that it points at, so that showing it does not cost the whole file.
+#[derive(Debug)]
+struct Report<'a> {
+    diagnostic: &'a Diagnostic,
+    name: String,
+    excerpt: String,
+    line: usize,
+    column: usize,
+    marked: SourceSpan,
+}
+
+impl<'a> Report<'a> {
+    fn new(diagnostic: &'a Diagnostic, source: &Source) -> Self {
+        let (span, text) = (&diagnostic.span, &source.text);
+        let line = source.line_span(span.start);
+        let start = text.ceil_char_boundary(line.start.max(span.start.saturating_sub(WINDOW)));
+        let end = text.floor_char_boundary(line.end.min(span.start + WINDOW));
+        let marked_end = span.end.min(end);
+        let [before, marked, after] =
+            [start..span.start, span.start..marked_end, marked_end..end].map(|part| safe(source.slice(part)));
+        Self {
+            diagnostic,
+            name: printable(&source.name),
+            line: source.line(span.start) - 1,
+            column: column(source, span.start) - 1,
+            marked: (before.len(), marked.len()).into(),
+            excerpt: format!("{before}{marked}{after}\n"),
+        }
+    }
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&safe(&self.diagnostic.message))
+    }
+}
+
+impl std::error::Error for Report<'_> {}
+
+impl miette::Diagnostic for Report<'_> {
+    fn code(&self) -> Option<Box<dyn Display + '_>> {
+        Some(Box::new(self.diagnostic.code.name()))
+    }
+
+    fn severity(&self) -> Option<miette::Severity> {
+        Some(self.diagnostic.code.severity())
+    }
+
+    fn help(&self) -> Option<Box<dyn Display + '_>> {
+        Some(Box::new(safe(&self.diagnostic.help)))
+    }
+
+    fn source_code(&self) -> Option<&dyn SourceCode> {
+        Some(self)
+    }
+
+    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
+        Some(Box::new(std::iter::once(LabeledSpan::new_primary_with_span(None, self.marked))))
+    }
+}
+
+impl SourceCode for Report<'_> {
+    fn read_span<'b>(
+        &'b self,
+        _: &SourceSpan,
+        _: usize,
+        _: usize,
+    ) -> Result<Box<dyn SpanContents<'b> + 'b>, MietteError> {
+        let (data, whole) = (self.excerpt.as_bytes(), (0, self.excerpt.len()).into());
+        Ok(Box::new(MietteSpanContents::new_named(self.name.clone(), data, whole, self.line, self.column, 1)))
+    }
+}

@@ -1,0 +1,138 @@
+//! Reads a statement's items from left to right.
+
+use crate::ast::{Item, ItemKind};
+use crate::diagnostic::{Code, Diagnostic, Source, Span, nearest};
+
+pub type Result<T> = std::result::Result<T, Diagnostic>;
+
+pub struct Cursor<'a> {
+    source: &'a Source,
+    rest: &'a [Item<'a>],
+    /// The item taken last.
+    pub last: Span,
+    pub whole: Span,
+    /// Mistakes that did not stop the reading of this statement.
+    pub errors: Vec<Diagnostic>,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(source: &'a Source, items: &'a [Item<'a>]) -> Self {
+        let whole = items.first().map_or(0, |i| i.span.start)..items.last().map_or(0, |i| i.span.end);
+        Self { source, rest: items, last: whole.clone(), whole, errors: Vec::new() }
+    }
+
+    pub fn peek(&self) -> Option<&'a ItemKind<'a>> {
+        self.rest.first().map(|item| &item.kind)
+    }
+
+    pub fn next(&mut self) -> Option<&'a ItemKind<'a>> {
+        let (item, rest) = self.rest.split_first()?;
+        (self.rest, self.last) = (rest, item.span.clone());
+        Some(&item.kind)
+    }
+
+    fn eat(&mut self, wanted: impl Fn(&ItemKind<'_>) -> bool) -> bool {
+        self.peek().is_some_and(wanted) && self.next().is_some()
+    }
+
+    pub fn eat_word(&mut self, word: &str) -> bool {
+        self.eat(|kind| matches!(kind, ItemKind::Word(found) if *found == word))
+    }
+
+    pub fn eat_comma(&mut self) -> bool {
+        self.eat(|kind| matches!(kind, ItemKind::Comma))
+    }
+
+    pub fn word(&mut self, what: &str, example: &str) -> Result<&'a str> {
+        match self.next() {
+            Some(ItemKind::Word(word)) => Ok(word),
+            Some(ItemKind::String(raw)) => {
+                Err(self.fix(Code::Syntax, format!("{what} takes no quotes"), raw))
+            }
+            found => Err(self.expected(found, what, example)),
+        }
+    }
+
+    pub fn string(&mut self, what: &str, example: &str) -> Result<&'a str> {
+        match self.next() {
+            Some(ItemKind::String(raw)) => Ok(raw),
+            Some(ItemKind::Word(word)) => {
+                Err(self.fix(Code::Syntax, format!("{what} goes in quotes"), &format!("\"{word}\"")))
+            }
+            found => Err(self.expected(found, what, example)),
+        }
+    }
+
+    /// One of `known`. A word in `planned` belongs to the language but cannot be enforced.
+    pub fn keyword(
+        &mut self,
+        what: &str,
+        known: &[&'static str],
+        planned: &[&'static str],
+    ) -> Result<&'static str> {
+        let word = self.word(what, &known.join(", "))?;
+        if let Some(found) = known.iter().find(|known| **known == word) {
+            return Ok(found);
+        }
+        if planned.contains(&word) {
+            return Err(self.unsupported(word));
+        }
+        let message = format!("`{word}` is not {what}");
+        Err(match nearest(word, known.iter().chain(planned).copied()) {
+            Some(near) => self.fix(Code::UnknownWord, message, near),
+            None => self.error(Code::UnknownWord, message, format!("use one of: {}", known.join(", "))),
+        })
+    }
+
+    /// A comma list. A bad entry is recorded and the rest are still read.
+    pub fn list<T>(&mut self, mut entry: impl FnMut(&mut Self) -> Result<T>) -> Vec<T> {
+        let mut entries = Vec::new();
+        loop {
+            match entry(self) {
+                Ok(value) => entries.push(value),
+                Err(error) => self.errors.push(error),
+            }
+            if !self.eat_comma() {
+                return entries;
+            }
+        }
+    }
+
+    pub fn error(&self, code: Code, message: impl Into<String>, help: impl Into<String>) -> Diagnostic {
+        Diagnostic::new(code, self.last.clone(), message, help)
+    }
+
+    /// An error whose help is the line with the last item replaced.
+    pub fn fix(&self, code: Code, message: String, replacement: &str) -> Diagnostic {
+        let line = self.source.line_span(self.last.start);
+        // Quoting a very long line for each of its mistakes would cost the square of its length.
+        if line.len() > 400 {
+            return self.error(code, message, format!("did you mean: {replacement}"));
+        }
+        let (before, after) =
+            (self.source.slice(line.start..self.last.start), self.source.slice(self.last.end..line.end));
+        self.error(
+            code,
+            message,
+            format!("did you mean:\n  {}", format!("{before}{replacement}{after}").trim()),
+        )
+    }
+
+    pub fn last_text(&self) -> &'a str {
+        self.source.slice(self.last.clone())
+    }
+
+    pub fn unsupported(&self, what: &str) -> Diagnostic {
+        let message = format!("this release cannot enforce `{what}`, and will not ignore it");
+        self.error(
+            Code::Unsupported,
+            message,
+            "remove it; for network access, name the host: allow connect \"HOST:PORT\"",
+        )
+    }
+
+    pub fn expected(&self, found: Option<&ItemKind<'_>>, what: &str, example: &str) -> Diagnostic {
+        let place = if found.is_some() { "here" } else { "after this" };
+        self.error(Code::Syntax, format!("expected {what} {place}"), format!("for example: {example}"))
+    }
+}

@@ -1,0 +1,116 @@
+//! Checks a `use`, and applies its `except` to the rules that it brings.
+
+use super::cursor::{Cursor, Result};
+use super::{modifiers, target};
+use crate::ast::ItemKind;
+use crate::diagnostic::{Code, Span, nearest};
+use crate::endpoint::{Endpoint, Ports};
+use crate::modules::STD;
+use crate::path::{self, PathPattern};
+use crate::policy::{Kind, Targets};
+use crate::syscalls::Syscall;
+use crate::text::{Glob, unescape};
+
+pub struct Import {
+    pub module: Module,
+    pub span: Span,
+    pub except: Vec<(Exception, Span)>,
+}
+
+pub enum Module {
+    Std(&'static str),
+    File(String),
+}
+
+/// A target after `use ... except`. Its shape says which rules it subtracts from.
+pub enum Exception {
+    Path(PathPattern),
+    /// A bare word in quotes can be both a variable and a host.
+    Named(Option<Glob>, Option<Endpoint>),
+    Ports(Ports),
+    Syscalls(Vec<Syscall>),
+}
+
+pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
+    let module = match c.next() {
+        Some(ItemKind::String(raw)) => Module::File(unescape(raw)),
+        Some(ItemKind::Word(word)) => Module::Std(built_in(c, word)?),
+        other => return Err(c.expected(other, "a module", "use std.base")),
+    };
+    let span = c.last.clone();
+    let (_, except) = modifiers::read(c, &["except", "because"], |c| Ok((exception(c)?, c.last.clone())))?;
+    Ok(Import { module, span, except })
+}
+
+fn built_in(c: &Cursor<'_>, word: &str) -> Result<&'static str> {
+    let names = || STD.iter().map(|(name, _)| *name);
+    names().find(|name| *name == word).ok_or_else(|| {
+        let message = format!("`{word}` is not a built-in module");
+        match nearest(word, names()).or_else(|| nearest(&format!("std.{word}"), names())) {
+            _ if word.contains('/') || word.ends_with(".aee") => {
+                c.fix(Code::UnknownModule, message, &format!("\"{word}\""))
+            }
+            Some(near) => c.fix(Code::UnknownModule, message, near),
+            None => c.error(
+                Code::UnknownModule,
+                message,
+                format!("use one of: {}", names().collect::<Vec<_>>().join(", ")),
+            ),
+        }
+    })
+}
+
+fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
+    match c.peek() {
+        Some(ItemKind::Word("repository" | "env")) => target::socket(c, target::path).map(Exception::Path),
+        Some(ItemKind::Word(word)) if word.starts_with(|c: char| c.is_ascii_digit()) => {
+            target::ports(c).map(Exception::Ports)
+        }
+        Some(ItemKind::Word(word)) if !word.contains(['/', '.']) => {
+            target::syscalls(c).map(Exception::Syscalls)
+        }
+        Some(ItemKind::String(raw)) if target::is_variable_pattern(raw) => {
+            Ok(Exception::Named(Some(Glob::parse(raw)), target::endpoint(c, false).ok()))
+        }
+        Some(ItemKind::String(raw)) if !raw.starts_with(['.', '~', '/']) && !raw.starts_with("**") => {
+            target::endpoint(c, false).map(|endpoint| Exception::Named(None, Some(endpoint)))
+        }
+        _ => target::path(c).map(Exception::Path),
+    }
+}
+
+impl Exception {
+    /// Takes this target out of a rule. Returns false if the rule cannot have held it.
+    pub fn subtract_from(&self, kind: &mut Option<Kind>) -> bool {
+        match (self, kind.as_mut()) {
+            (Self::Path(path), Some(Kind::Files { paths, .. })) => add(paths, path, PathPattern::may_overlap),
+            (Self::Path(path), Some(Kind::Directories { paths, .. })) => {
+                let covered = |directory: &mut PathPattern| {
+                    let names: Vec<_> = directory.segments.iter().filter_map(|s| s.literal()).collect();
+                    directory.anchor == path.anchor && !path::depths(&path.segments, &names).is_empty()
+                };
+                paths.extract_if(.., covered).count() > 0
+            }
+            (Self::Named(Some(glob), _), Some(Kind::Env(names))) => add(names, glob, Glob::may_overlap),
+            (Self::Named(Some(glob), _), Some(Kind::SetEnv { name, .. })) => {
+                glob.matches(name) && kind.take().is_some()
+            }
+            (Self::Named(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
+                add(endpoints, endpoint, Endpoint::may_overlap)
+            }
+            (Self::Ports(ports), Some(Kind::Listen(list))) => add(list, ports, |a, b| a.overlap(*b)),
+            (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
+                gone.iter().filter(|call| calls.remove(call)).count() > 0
+            }
+            _ => false,
+        }
+    }
+}
+
+fn add<T: Clone>(targets: &mut Targets<T>, exception: &T, overlap: impl Fn(&T, &T) -> bool) -> bool {
+    let applies = targets.list.iter().any(|target| overlap(target, exception));
+    if applies {
+        targets.except.push(exception.clone());
+    }
+    applies
+}

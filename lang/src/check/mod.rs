@@ -1,0 +1,135 @@
+//! Gives meaning to one file's statements, and reports every mistake in it.
+
+mod condition;
+mod cursor;
+pub mod import;
+mod modifiers;
+mod request;
+mod rule;
+mod target;
+
+use self::cursor::{Cursor, Result};
+use self::import::Import;
+use crate::ast::{self, Item, ItemKind};
+use crate::diagnostic::{Code, Diagnostic, Source};
+use crate::lexer;
+use crate::policy::{Effect, Expect, Origin, Request, Rule};
+
+/// Past this many mistakes the file is not a policy, and reading on only costs time.
+const MAX_ERRORS: usize = 1000;
+
+#[derive(Default)]
+pub struct Parsed {
+    pub imports: Vec<Import>,
+    pub rules: Vec<Rule>,
+    pub expects: Vec<Expect>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+pub fn file(source: &Source, index: usize) -> Parsed {
+    let mut parsed = Parsed::default();
+    let hidden = source.text.char_indices().filter(|(_, c)| lexer::is_hidden(*c));
+    parsed.diagnostics.extend(hidden.take(MAX_ERRORS).map(|(at, _)| lexer::bad_character(source, at)));
+
+    let statements = lexer::statements(source);
+    if statements.is_empty() {
+        parsed.diagnostics.push(missing_version(0..0));
+    }
+    for (position, tokens) in statements.into_iter().enumerate() {
+        match tokens.and_then(ast::parse) {
+            Ok(items) => parsed.statement(source, index, &items, position == 0),
+            Err(error) => parsed.diagnostics.push(error),
+        }
+        // What follows an unknown version is in a language that we do not know.
+        let unknown = parsed.diagnostics.last().is_some_and(|last| last.code == Code::UnknownVersion);
+        if unknown || parsed.diagnostics.len() >= MAX_ERRORS {
+            break;
+        }
+    }
+    parsed.diagnostics.sort_by_key(|diagnostic| diagnostic.span.start);
+    parsed.diagnostics.dedup();
+    parsed.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.source = index);
+    parsed
+}
+
+/// Reads one request phrase, such as `read "./.env"`.
+pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnostic>> {
+    let usage =
+        || Diagnostic::new(Code::BadRequest, 0..0, "expected one request", "for example: read \"./.env\"");
+    let [tokens] = <[_; 1]>::try_from(lexer::statements(source)).map_err(|_| vec![usage()])?;
+    let items = tokens.and_then(ast::parse).map_err(|error| vec![error])?;
+    let mut c = Cursor::new(source, &items);
+    let requests = request::read(&mut c).map_err(|error| c.errors.push(error));
+    requests.ok().filter(|_| c.errors.is_empty()).ok_or(c.errors)
+}
+
+impl Parsed {
+    fn statement(&mut self, source: &Source, index: usize, items: &[Item<'_>], first: bool) {
+        let mut c = Cursor::new(source, items);
+        if first && !matches!(c.peek(), Some(ItemKind::Word("aee"))) {
+            self.diagnostics.push(missing_version(c.whole.clone()));
+        }
+        let result = self.read(&mut c, index, first);
+        self.diagnostics.extend(c.errors.into_iter().chain(result.err()));
+    }
+
+    fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
+        let origin = Origin { source, span: c.whole.clone() };
+        let known = ["allow", "deny", "use", "private", "cache", "set", "limit", "expect", "aee"];
+        let word = c.keyword("a statement", &known, &["ask", "secret", "route"])?;
+        let effect = effect(word);
+        let plain = |c: &mut _, kind| Ok((kind, modifiers::plain(c, &["because", "optional"])?));
+        let (kind, found) = match word {
+            "aee" => return version(c, first),
+            "use" => return import::read(c).map(|import| self.imports.push(import)),
+            "expect" => {
+                let effect = self::effect(c.keyword("a verdict", &["allow", "deny"], &["ask"])?);
+                return request::read(c)
+                    .map(|requests| self.expects.push(Expect { origin, effect, requests }));
+            }
+            "allow" | "deny" => rule::allow_or_deny(c, effect)?,
+            _ => {
+                let kind = match word {
+                    "set" => rule::set(c)?,
+                    "limit" => rule::limit(c)?,
+                    _ => rule::directories(c, word == "cache"),
+                };
+                plain(c, kind)?
+            }
+        };
+        let (because, optional, trusted) = (found.because, found.optional, found.trusted);
+        self.rules.push(Rule { origin, effect, kind, because, optional, trusted });
+        Ok(())
+    }
+}
+
+fn effect(word: &str) -> Effect {
+    if word == "deny" { Effect::Deny } else { Effect::Allow }
+}
+
+fn version(c: &mut Cursor<'_>, first: bool) -> Result<()> {
+    if !first {
+        return Err(c.error(
+            Code::Syntax,
+            "the version is given once, in the first statement",
+            "remove this line",
+        ));
+    }
+    match c.word("the version", "aee 1")? {
+        "1" => modifiers::plain(c, &[]).map(drop),
+        other => Err(c.error(
+            Code::UnknownVersion,
+            format!("this release reads version 1 of the language, not `{other}`"),
+            "install a newer aee, or write:\n  aee 1",
+        )),
+    }
+}
+
+fn missing_version(span: crate::Span) -> Diagnostic {
+    Diagnostic::new(
+        Code::MissingVersion,
+        span,
+        "a policy starts with its version",
+        "add this as the first line:\n  aee 1",
+    )
+}

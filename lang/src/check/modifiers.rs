@@ -1,0 +1,74 @@
+//! Reads what follows a statement's targets.
+
+use super::cursor::{Cursor, Result};
+use crate::ast::{Expr, ItemKind};
+use crate::diagnostic::Code;
+use crate::lexer::MODIFIERS;
+use crate::text::unescape;
+
+const ENFORCED: &[&str] = &["except", "when", "because", "optional", "trusted"];
+
+#[derive(Default)]
+pub struct Modifiers<'a> {
+    pub when: Option<&'a Expr<'a>>,
+    pub because: Option<String>,
+    pub optional: bool,
+    pub trusted: bool,
+}
+
+/// Reads to the end of the statement. `except` reads one entry of an `except` list.
+pub fn read<'a, T>(
+    c: &mut Cursor<'a>,
+    accepted: &[&str],
+    mut except: impl FnMut(&mut Cursor<'a>) -> Result<T>,
+) -> Result<(Modifiers<'a>, Vec<T>)> {
+    let (mut found, mut exceptions, mut seen) = (Modifiers::default(), Vec::new(), Vec::new());
+    while let Some(next) = c.peek() {
+        if let ItemKind::String(_) = next {
+            c.next();
+            return Err(c.fix(
+                Code::Syntax,
+                "a comma is missing before this".into(),
+                &format!(", {}", c.last_text()),
+            ));
+        }
+        let word = c.keyword("a modifier", ENFORCED, MODIFIERS)?;
+        if !accepted.contains(&word) {
+            let help = match accepted {
+                [] => "remove it".to_owned(),
+                _ => format!("remove it; this statement takes: {}", accepted.join(", ")),
+            };
+            return Err(c.error(
+                Code::BadModifier,
+                format!("`{word}` would have no effect on this statement"),
+                help,
+            ));
+        }
+        if word != "except" {
+            if seen.contains(&word) {
+                return Err(c.error(
+                    Code::BadModifier,
+                    format!("`{word}` is given twice"),
+                    "keep one of them",
+                ));
+            }
+            seen.push(word);
+        }
+        match word {
+            "except" => exceptions.extend(c.list(&mut except)),
+            "because" => found.because = Some(unescape(c.string("the reason", "because \"it holds keys\"")?)),
+            "optional" => found.optional = true,
+            "trusted" => found.trusted = true,
+            _ => match c.next() {
+                Some(ItemKind::Block(expr)) => found.when = Some(expr),
+                other => return Err(c.expected(other, "a condition in braces", "when { arg0 == 1 }")),
+            },
+        }
+    }
+    Ok((found, exceptions))
+}
+
+/// For a statement that takes no `except`.
+pub fn plain<'a>(c: &mut Cursor<'a>, accepted: &[&str]) -> Result<Modifiers<'a>> {
+    read(c, accepted, |_| Ok(())).map(|(found, _)| found)
+}

@@ -1,0 +1,130 @@
+//! Checks the statements that become rules.
+
+use std::collections::BTreeSet;
+
+use super::cursor::{Cursor, Result};
+use super::modifiers::{self, Modifiers};
+use super::{condition, target};
+use crate::ast::ItemKind;
+use crate::diagnostic::Code;
+use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
+use crate::text::unescape;
+
+const PLANNED_ACTIONS: &[&str] =
+    &["http", "git", "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model", "gpu"];
+const PLANNED_LIMITS: &[&str] = &["memory", "cpu", "processes", "gpu", "upload", "tokens"];
+const USUAL: &[&str] = &["except", "because", "optional"];
+const MAX_LISTEN_PORTS: u16 = 256;
+
+pub enum Action {
+    Files(Vec<FileAction>),
+    Socket,
+    Env,
+    Syscall,
+    Connect(Protocol),
+    Listen,
+}
+
+/// The words between `allow` and the targets, which a request starts with too.
+pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
+    let known = ["read", "write", "exec", "socket", "env", "syscall", "connect", "listen"];
+    let file_action = |word| match word {
+        "read" => FileAction::Read,
+        "write" => FileAction::Write,
+        _ => FileAction::Exec,
+    };
+    Ok(match c.keyword("an action", &known, PLANNED_ACTIONS)? {
+        "socket" => Action::Socket,
+        "env" => Action::Env,
+        "syscall" => Action::Syscall,
+        "listen" => Action::Listen,
+        "connect" if c.eat_word("udp") => Action::Connect(Protocol::Udp),
+        "connect" if c.eat_word("tcp") => {
+            return Err(c.fix(Code::Syntax, "`connect` means TCP unless it says `udp`".into(), ""));
+        }
+        "connect" => Action::Connect(Protocol::Tcp),
+        first => {
+            let mut actions = vec![file_action(first)];
+            while c.eat_comma() {
+                actions.push(file_action(c.keyword("a file action", &["read", "write", "exec"], &[])?));
+            }
+            Action::Files(actions)
+        }
+    })
+}
+
+pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifiers<'a>)> {
+    match action(c)? {
+        Action::Files(actions) => targets(c, USUAL, target::path, |paths| Kind::Files { actions, paths }),
+        Action::Socket => {
+            let kind = |paths| Kind::Files { actions: vec![FileAction::Socket], paths };
+            targets(c, &outward(effect), |c| target::socket(c, target::path), kind)
+        }
+        Action::Env => targets(c, USUAL, target::variables, Kind::Env),
+        Action::Listen => {
+            let list = c.list(|c| match target::ports(c)? {
+                ports if effect == Effect::Allow && ports.last - ports.first >= MAX_LISTEN_PORTS => {
+                    let message = format!("a range can open at most {MAX_LISTEN_PORTS} ports of the host");
+                    Err(c.error(
+                        Code::TooLarge,
+                        message,
+                        "name the ports that the server uses: allow listen 3000",
+                    ))
+                }
+                ports => Ok(ports),
+            });
+            let (found, except) = modifiers::read(c, &outward(effect), target::ports)?;
+            Ok((Kind::Listen(Targets { list, except }), found))
+        }
+        Action::Connect(protocol) => {
+            let list = c.list(|c| target::endpoint(c, effect == Effect::Allow));
+            let (found, except) = modifiers::read(c, &outward(effect), |c| target::endpoint(c, false))?;
+            Ok((Kind::Connect { protocol, endpoints: Targets { list, except } }, found))
+        }
+        Action::Syscall => {
+            let mut calls: BTreeSet<_> = c.list(target::syscalls).into_iter().flatten().collect();
+            let (found, except) =
+                modifiers::read(c, &["except", "when", "because", "optional"], target::syscalls)?;
+            for call in except.iter().flatten() {
+                calls.remove(call);
+            }
+            let when = found.when.map(|expr| condition::check(expr, &calls)).transpose()?;
+            Ok((Kind::Syscalls { calls, when }, found))
+        }
+    }
+}
+
+/// The modifiers of a rule on a way out of the sandbox.
+fn outward(effect: Effect) -> Vec<&'static str> {
+    USUAL.iter().copied().chain((effect == Effect::Allow).then_some("trusted")).collect()
+}
+
+fn targets<'a, T>(
+    c: &mut Cursor<'a>,
+    accepted: &[&str],
+    entry: impl Fn(&mut Cursor<'a>) -> Result<T>,
+    kind: impl FnOnce(Targets<T>) -> Kind,
+) -> Result<(Kind, Modifiers<'a>)> {
+    let list = c.list(&entry);
+    let (found, except) = modifiers::read(c, accepted, &entry)?;
+    Ok((kind(Targets { list, except }), found))
+}
+
+pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Kind {
+    Kind::Directories { kept, paths: c.list(target::directory) }
+}
+
+pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
+    const EXAMPLE: &str = "set env \"CI\" = \"1\"";
+    c.keyword("something to set", &["env"], &[])?;
+    let name = target::variable(c)?;
+    match c.next() {
+        Some(ItemKind::Assign) => Ok(Kind::SetEnv { name, value: unescape(c.string("the value", EXAMPLE)?) }),
+        other => Err(c.expected(other, "`=`", EXAMPLE)),
+    }
+}
+
+pub fn limit(c: &mut Cursor<'_>) -> Result<Kind> {
+    c.keyword("a limit", &["time"], PLANNED_LIMITS)?;
+    target::duration(c).map(Kind::TimeLimit)
+}

@@ -1,0 +1,179 @@
+//! `HOST:PORT` targets.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::diagnostic::{Code, Diagnostic, Span};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Endpoint {
+    pub host: Host,
+    pub ports: Ports,
+}
+
+/// Names are in lower case, without a final dot.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Host {
+    Name(String),
+    /// `*.NAME`.
+    Subdomains(String),
+    /// `*`: every name in an `allow`; every name and address in a `deny` or `except`.
+    Any,
+    Localhost,
+    Block(IpNet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ports {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl Ports {
+    pub const ALL: Self = Self { first: 1, last: u16::MAX };
+
+    pub fn one(port: u16) -> Self {
+        Self { first: port, last: port }
+    }
+
+    pub fn contains(self, port: u16) -> bool {
+        (self.first..=self.last).contains(&port)
+    }
+
+    pub(crate) fn overlap(self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+
+    pub(crate) fn parse(text: &str, span: &Span) -> Result<Self, Diagnostic> {
+        let port = |text: &str| text.parse::<u16>().ok().filter(|&port| port != 0 && !text.starts_with('+'));
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        match (port(first), port(last)) {
+            _ if text == "*" => Ok(Self::ALL),
+            (Some(first), Some(last)) if first <= last => Ok(Self { first, last }),
+            _ => Err(Diagnostic::new(
+                Code::BadPort,
+                span.clone(),
+                format!("`{text}` is not a port"),
+                "write a number from 1 to 65535, a rising range such as 8000-8100, or *",
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::ALL => f.write_str("*"),
+            Self { first, last } if first == last => write!(f, "{first}"),
+            Self { first, last } => write!(f, "{first}-{last}"),
+        }
+    }
+}
+
+impl Endpoint {
+    /// Where `needs_port` is false, a missing port means every port.
+    pub(crate) fn parse(raw: &str, needs_port: bool, span: &Span) -> Result<Self, Diagnostic> {
+        let bad = |message: &str, help: String| Diagnostic::new(Code::BadHost, span.clone(), message, help);
+        if let Some((scheme, rest)) = raw.split_once("://") {
+            let authority = rest.split('/').next().unwrap_or(rest);
+            let default = match scheme {
+                _ if authority.contains(':') => "",
+                "http" | "ws" => ":80",
+                "ssh" => ":22",
+                _ => ":443",
+            };
+            return Err(bad(
+                "`connect` takes a host and a port, not a URL",
+                format!("write \"{authority}{default}\""),
+            ));
+        }
+        if raw.matches(':').count() > 1 && !raw.starts_with('[') {
+            return Err(bad(
+                "an IPv6 address goes in brackets",
+                "write it like \"[2001:db8::1]:443\"".into(),
+            ));
+        }
+        let (host, port) = match raw.rsplit_once(':') {
+            Some((host, port)) if !port.contains(']') => (host, Some(port)),
+            _ => (raw, None),
+        };
+        let parsed = Host::parse(host).map_err(|(message, help)| bad(message, help))?;
+        let ports = match port {
+            Some(port) => Ports::parse(port, span)?,
+            None if needs_port => {
+                let help = format!("write \"{host}:443\", or \"{host}:*\" for every port");
+                return Err(Diagnostic::new(Code::BadPort, span.clone(), "the port is missing", help));
+            }
+            None => Ports::ALL,
+        };
+        Ok(Self { host: parsed, ports })
+    }
+
+    /// False only if no connection matches both.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        let under =
+            |name: &str, parent: &str| name.strip_suffix(parent).is_some_and(|rest| rest.ends_with('.'));
+        self.ports.overlap(other.ports)
+            && match (&self.host, &other.host) {
+                (Host::Name(a), Host::Name(b)) => a == b,
+                (Host::Name(a), Host::Subdomains(b)) | (Host::Subdomains(b), Host::Name(a)) => under(a, b),
+                (Host::Subdomains(a), Host::Subdomains(b)) => a == b || under(a, b) || under(b, a),
+                (Host::Block(a), Host::Block(b)) => a.contains(b) || b.contains(a),
+                _ => true,
+            }
+    }
+}
+
+impl Host {
+    fn parse(text: &str) -> Result<Self, (&'static str, String)> {
+        let address = text.replace(['[', ']'], "");
+        if let Ok(block) = address.parse::<IpNet>().or_else(|_| address.parse::<IpAddr>().map(IpNet::from)) {
+            if block != block.trunc() {
+                let help =
+                    format!("write {} for the block, or {} for one address", block.trunc(), block.addr());
+                return Err(("this block has bits set past its prefix", help));
+            }
+            return Ok(Self::Block(unmapped(block)));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let parent = name.strip_prefix("*.");
+        let plain = parent.unwrap_or(&name);
+        let last = plain.rsplit('.').next().unwrap_or(plain);
+        let fits = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+        };
+        match plain {
+            _ if name == "*" => Ok(Self::Any),
+            _ if name == "localhost" => Ok(Self::Localhost),
+            _ if last == "localhost" => {
+                Err(("names under localhost all mean localhost", "write localhost".into()))
+            }
+            _ if !plain.is_ascii() => Err(("a host name is written in ASCII", "use its xn-- form".into())),
+            _ if plain.contains('*') => {
+                Err(("`*` can only be a name's whole first label", "write it like *.example.com".into()))
+            }
+            // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
+            _ if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) || plain.len() > 253 => {
+                Err(neither())
+            }
+            _ if !plain.split('.').all(fits) => Err(neither()),
+            _ if parent.is_some() => Ok(Self::Subdomains(plain.to_owned())),
+            _ => Ok(Self::Name(name)),
+        }
+    }
+}
+
+fn neither() -> (&'static str, String) {
+    let help = "write it like db.example, *.example.com, 192.0.2.7, 10.0.0.0/8 or [2001:db8::1]";
+    ("this is neither a host name nor an address", help.into())
+}
+
+/// `::ffff:a.b.c.d` reaches the IPv4 address, so it is that address.
+fn unmapped(block: IpNet) -> IpNet {
+    let IpNet::V6(v6) = block else { return block };
+    let v4 = Ipv6Addr::to_ipv4_mapped(&v6.addr()).zip(v6.prefix_len().checked_sub(96));
+    v4.and_then(|(address, prefix)| Ipv4Net::new(address, prefix).ok()).map_or(block, IpNet::V4)
+}

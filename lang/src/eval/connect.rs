@@ -1,0 +1,117 @@
+//! What `connect` rules mean.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::{Decision, Evaluator, edges};
+use crate::endpoint::{Endpoint, Host, Ports};
+use crate::index::peer_keys;
+use crate::policy::{Effect, Kind, Peer, Protocol};
+
+const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+impl<'a> Evaluator<'a> {
+    pub(super) fn connect(&self, protocol: Protocol, peer: &Peer, ports: Ports) -> Decision<'a> {
+        let local = LOCALHOST.map(Peer::Address);
+        let is_localhost = matches!(peer, Peer::Name(name) if name == "localhost");
+        let peers = if is_localhost { &local } else { std::slice::from_ref(peer) };
+        // `localhost` is open where either of its addresses is.
+        let either = |port| {
+            let each = peers.iter().map(|peer| self.dial(protocol, peer, port));
+            each.min_by_key(|decision| decision.effect == Effect::Deny)
+        };
+        Decision::for_all(edges(ports, self.rules(peers.iter().flat_map(peer_keys))).filter_map(either))
+    }
+
+    fn dial(&self, protocol: Protocol, peer: &Peer, port: u16) -> Decision<'a> {
+        let is_name = |host: &Host| matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
+        match *peer {
+            Peer::Name(_) => self.judge(protocol, peer, port, is_name),
+            Peer::Address(address) => {
+                self.judge(protocol, peer, port, |host| *host == Host::Localhost || opens(host, address))
+            }
+            Peer::Resolved { address, own, .. } => {
+                let direct = self.judge(protocol, &Peer::Address(address), port, |host| opens(host, address));
+                let reaches = |host: &Host| {
+                    !own && !is_local(address) && (!is_private(address) || matches!(host, Host::Name(_)))
+                };
+                self.judge(protocol, peer, port, |host| {
+                    is_name(host) && (reaches(host) || direct.effect == Effect::Allow)
+                })
+            }
+        }
+    }
+
+    /// A `deny` or `except` needs only to mention the peer. An `allow` must also be of a kind that `grants`.
+    fn judge(
+        &self,
+        protocol: Protocol,
+        peer: &Peer,
+        port: u16,
+        grants: impl Fn(&Host) -> bool,
+    ) -> Decision<'a> {
+        let (name, address) = match peer {
+            Peer::Name(name) => (Some(name), None),
+            Peer::Address(address) => (None, Some(address.to_canonical())),
+            Peer::Resolved { name, address, .. } => (Some(name), Some(address.to_canonical())),
+        };
+        let mentions = |endpoint: &Endpoint| {
+            endpoint.ports.contains(port)
+                && match &endpoint.host {
+                    Host::Any => true,
+                    Host::Name(exact) => name == Some(exact),
+                    Host::Subdomains(parent) => {
+                        name.is_some_and(|name| name.ends_with(&format!(".{parent}")))
+                    }
+                    Host::Localhost => address.is_some_and(|address| LOCALHOST.contains(&address)),
+                    Host::Block(block) => address.is_some_and(|address| block.contains(&address)),
+                }
+        };
+        Decision::of(self.rules(peer_keys(peer)).filter(|rule| match &rule.kind {
+            Kind::Connect { protocol: own, endpoints } if *own == protocol => {
+                endpoints.list.iter().any(|e| mentions(e) && (rule.effect == Effect::Deny || grants(&e.host)))
+                    && !endpoints.except.iter().any(mentions)
+            }
+            _ => false,
+        }))
+    }
+}
+
+/// Loopback opens only to a block inside it, and the unspecified address is another way to say loopback.
+fn opens(host: &Host, address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    let Host::Block(block) = host else { return false };
+    !address.is_unspecified() && (!address.is_loopback() || block.network().is_loopback())
+}
+
+/// Loopback, link-local, multicast and the like: no name reaches these by itself.
+fn is_local(address: IpAddr) -> bool {
+    match translated(address) {
+        IpAddr::V4(v4) => {
+            v4.octets()[0] == 0
+                || v4.is_loopback()
+                || v4.is_link_local()
+                || v4.is_multicast()
+                || v4.is_broadcast()
+        }
+        IpAddr::V6(v6) => {
+            v6.is_unspecified() || v6.is_loopback() || v6.is_unicast_link_local() || v6.is_multicast()
+        }
+    }
+}
+
+fn is_private(address: IpAddr) -> bool {
+    match translated(address) {
+        IpAddr::V4(v4) => v4.is_private() || matches!(v4.octets(), [100, 64..=127, _, _]),
+        IpAddr::V6(v6) => v6.is_unique_local(),
+    }
+}
+
+/// The IPv4 address that a NAT64 gateway would dial.
+fn translated(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(v6) if v6.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
+            Ipv4Addr::from(v6.to_bits() as u32).into()
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,240 @@
+//! The reference evaluator: what a policy means.
+//!
+//! Written to be read, not to be fast. Every backend is tested against it and
+//! shares no matching code with it. Paths are judged as text; links are the
+//! launcher's business.
+
+mod connect;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::endpoint::Ports;
+use crate::index::{self, Index, Key};
+use crate::path::{self, Anchor, PathPattern};
+use crate::policy::{Comparison, Condition, Effect, FileAction, Kind, Policy, Request, Rule};
+use crate::syscalls::Syscall;
+
+/// The absolute paths that anchors stand for.
+#[derive(Clone, Debug)]
+pub struct Places {
+    pub workspace: String,
+    pub home: String,
+    pub repository: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Places {
+    pub(crate) fn of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
+        let split =
+            |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        match anchor {
+            Anchor::Root => vec![Vec::new()],
+            Anchor::Workspace => vec![split(&self.workspace)],
+            Anchor::Home => vec![split(&self.home)],
+            Anchor::Repository => self.repository.iter().map(split).collect(),
+            // An unset variable names a path that no other target does.
+            Anchor::Variable(name) => {
+                vec![self.variables.get(name).map_or_else(|| vec![format!("${name}")], split)]
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Decision<'a> {
+    pub effect: Effect,
+    /// The deciding rules. None for a denial by default; a `private` or `cache` where one hides the path.
+    pub rules: Vec<&'a Rule>,
+    /// The request leaves a part out, and some values of that part may be allowed. `effect` is then `Deny`.
+    pub varies: bool,
+}
+
+impl<'a> Decision<'a> {
+    fn of(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
+        let (denies, allows): (Vec<_>, Vec<_>) =
+            rules.into_iter().partition(|rule| rule.effect == Effect::Deny);
+        if denies.is_empty() && !allows.is_empty() {
+            return Self { effect: Effect::Allow, rules: allows, varies: false };
+        }
+        Self { effect: Effect::Deny, rules: denies, varies: false }
+    }
+
+    /// One answer for several values of a part that was left out.
+    fn for_all(each: impl Iterator<Item = Self>) -> Self {
+        let merged = each.reduce(|mut all, next| {
+            all.varies |= all.effect != next.effect;
+            all.effect = if all.varies { Effect::Deny } else { all.effect };
+            all.rules.extend(next.rules);
+            all
+        });
+        let mut all = merged.unwrap_or_else(|| Self::of([]));
+        all.rules.sort_by_key(|rule| (rule.origin.source, rule.origin.span.start));
+        all.rules.dedup_by_key(|rule| &rule.origin);
+        all
+    }
+}
+
+pub struct Evaluator<'a> {
+    policy: &'a Policy,
+    places: Places,
+    index: Index,
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn new(policy: &'a Policy, places: Places) -> Self {
+        Self { policy, index: Index::new(policy, &places), places }
+    }
+
+    pub fn decide(&self, request: &Request) -> Decision<'a> {
+        match request {
+            Request::File(action, path) => {
+                let each = self
+                    .places
+                    .of(&path.anchor)
+                    .into_iter()
+                    .map(|start| self.file(*action, &absolute(start, path)));
+                Decision::for_all(each)
+            }
+            Request::Env(name) => {
+                let rules = self.rules([Key::Variable(None), Key::Variable(Some(name.clone()))]);
+                Decision::of(rules.filter(
+                    |rule| matches!(&rule.kind, Kind::Env(names) if names.cover(|n| n.matches(name))),
+                ))
+            }
+            Request::Syscall(call, args) => self.syscall(*call, args),
+            Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports),
+            Request::Listen(ports) => {
+                let listen = |port| {
+                    let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.cover(|p| p.contains(port)));
+                    Decision::of(self.rules([Key::Listen]).filter(covers))
+                };
+                Decision::for_all(edges(*ports, self.rules([Key::Listen])).map(listen))
+            }
+        }
+    }
+
+    fn rules<K: IntoIterator<Item = Key>>(&self, keys: K) -> impl Iterator<Item = &'a Rule> + use<'a, K> {
+        let rules = &self.policy.rules;
+        self.index.find(keys).into_iter().filter_map(move |position| rules.get(position))
+    }
+
+    /// The deepest level of `path` at which `pattern` matches.
+    fn depth(&self, pattern: &PathPattern, path: &[String]) -> Option<usize> {
+        let from = |start: Vec<String>| {
+            Some(start.len() + path::depths(&pattern.segments, path.strip_prefix(&*start)?).pop()?)
+        };
+        self.places.of(&pattern.anchor).into_iter().filter_map(from).max()
+    }
+
+    fn file(&self, asked: FileAction, path: &[String]) -> Decision<'a> {
+        let deepest =
+            |patterns: &[PathPattern]| patterns.iter().filter_map(|pattern| self.depth(pattern, path)).max();
+        let candidates: Vec<_> = self.rules(index::path_keys(path)).collect();
+        // A directory of the sandbox's own hides the host's from every grant above it.
+        let own = candidates.iter().filter_map(|rule| match &rule.kind {
+            Kind::Directories { paths, .. } => Some((deepest(paths)?, *rule)),
+            _ => None,
+        });
+        let own = own.max_by_key(|(depth, _)| *depth);
+        let applies = |rule: &&Rule| {
+            let Kind::Files { actions, paths } = &rule.kind else { return false };
+            let floor = own.filter(|_| rule.effect == Effect::Allow).map_or(0, |(depth, _)| depth);
+            let includes =
+                |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
+            let named = actions.iter().any(|&action| match rule.effect {
+                Effect::Allow => includes(action, asked),
+                Effect::Deny => includes(asked, action),
+            });
+            named
+                && deepest(&paths.list).is_some_and(|depth| depth >= floor)
+                && deepest(&paths.except).is_none()
+        };
+        let mut decision = Decision::of(candidates.iter().copied().filter(applies));
+        if decision.rules.is_empty() {
+            decision.rules.extend(own.map(|(_, rule)| rule));
+        }
+        decision
+    }
+
+    fn syscall(&self, call: Syscall, args: &[Option<u64>; 6]) -> Decision<'a> {
+        let holds = |rule: &Rule| match &rule.kind {
+            Kind::Syscalls { when: Some(condition), .. } => holds(condition, call, args),
+            _ => Some(true),
+        };
+        let rules: Vec<_> = self.rules([Key::Syscall(call.name)]).map(|rule| (rule, holds(rule))).collect();
+        let any = |effect, least| {
+            rules
+                .iter()
+                .any(|(rule, holds)| rule.effect == effect && (*holds == Some(true) || *holds == least))
+        };
+        let never = any(Effect::Deny, Some(true)) || !any(Effect::Allow, None);
+        let always = any(Effect::Allow, Some(true)) && !any(Effect::Deny, None);
+        if never || always {
+            return Decision::of(
+                rules.iter().filter(|(_, holds)| *holds == Some(true)).map(|(rule, _)| *rule),
+            );
+        }
+        let rules = rules.iter().filter(|(_, holds)| *holds != Some(false)).map(|(rule, _)| *rule).collect();
+        Decision { effect: Effect::Deny, rules, varies: true }
+    }
+}
+
+fn absolute(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
+    // `repository` alone asks about git's data, not about replacing the directory.
+    if request.anchor == Anchor::Repository && request.segments.is_empty() {
+        path.push("objects".to_owned());
+    }
+    for name in request.segments.iter().filter_map(|segment| segment.literal()) {
+        if name == ".." {
+            path.pop();
+        } else {
+            path.push(name.to_owned());
+        }
+    }
+    path
+}
+
+/// One port from each stretch of `ports` that `rules` treat alike.
+fn edges<'a>(
+    ports: Ports,
+    rules: impl Iterator<Item = &'a Rule>,
+) -> std::collections::btree_set::IntoIter<u16> {
+    let ranges = rules.take_while(|_| ports.first != ports.last).flat_map(|rule| match &rule.kind {
+        Kind::Connect { endpoints, .. } => {
+            endpoints.list.iter().chain(&endpoints.except).map(|e| e.ports).collect()
+        }
+        Kind::Listen(list) => list.list.iter().chain(&list.except).copied().collect(),
+        _ => Vec::new(),
+    });
+    let starts = ranges.flat_map(|range| [range.first, range.last.saturating_add(1)]).chain([ports.first]);
+    starts.filter(|port| ports.contains(*port)).collect::<BTreeSet<_>>().into_iter()
+}
+
+/// `None` where the answer depends on an argument that was left out.
+fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Option<bool> {
+    let settle = |conditions: &[Condition], decisive: bool| {
+        let each: Vec<_> = conditions.iter().map(|condition| holds(condition, call, args)).collect();
+        if each.contains(&Some(decisive)) {
+            Some(decisive)
+        } else {
+            (!each.contains(&None)).then_some(!decisive)
+        }
+    };
+    match *condition {
+        Condition::Any(ref conditions) => settle(conditions, true),
+        Condition::All(ref conditions) => settle(conditions, false),
+        Condition::Not(ref inner) => holds(inner, call, args).map(|holds| !holds),
+        Condition::Test { arg, mask, operator, value } => {
+            let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
+            let (left, right) = ((*args.get(usize::from(arg))?)? & mask & width, value & width);
+            Some(match operator {
+                Comparison::Equal => left == right,
+                Comparison::NotEqual => left != right,
+                Comparison::Less => left < right,
+                Comparison::LessOrEqual => left <= right,
+                Comparison::Greater => left > right,
+                Comparison::GreaterOrEqual => left >= right,
+            })
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds the rules that could bear on a request, so that many `expect` lines stay cheap.
+//!
+//! It may name too many rules, never too few. It decides nothing.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::endpoint::Host;
+use crate::eval::Places;
+use crate::policy::{Kind, Peer, Policy};
+
+#[derive(PartialEq, Eq, Hash)]
+pub enum Key {
+    /// The components before a pattern's first wildcard.
+    Path(Vec<String>),
+    /// `None` for a pattern.
+    Variable(Option<String>),
+    Syscall(&'static str),
+    Host(Host),
+    Listen,
+}
+
+pub struct Index(HashMap<Key, Vec<usize>>);
+
+impl Index {
+    pub fn new(policy: &Policy, places: &Places) -> Self {
+        let mut index = HashMap::<_, Vec<_>>::new();
+        for (position, rule) in policy.rules.iter().enumerate() {
+            for key in keys(&rule.kind, places) {
+                index.entry(key).or_default().push(position);
+            }
+        }
+        Self(index)
+    }
+
+    pub fn find(&self, keys: impl IntoIterator<Item = Key>) -> BTreeSet<usize> {
+        keys.into_iter().filter_map(|key| self.0.get(&key)).flatten().copied().collect()
+    }
+}
+
+fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
+    match kind {
+        Kind::Files { paths: crate::Targets { list: paths, .. }, .. } | Kind::Directories { paths, .. } => {
+            paths
+                .iter()
+                .flat_map(|path| {
+                    let names =
+                        path.segments.iter().map_while(|segment| segment.literal().map(str::to_owned));
+                    places
+                        .of(&path.anchor)
+                        .into_iter()
+                        .map(move |start| Key::Path(start.into_iter().chain(names.clone()).collect()))
+                })
+                .collect()
+        }
+        Kind::Env(names) => {
+            names.list.iter().map(|name| Key::Variable(name.literal().map(str::to_owned))).collect()
+        }
+        Kind::Syscalls { calls, .. } => calls.iter().map(|call| Key::Syscall(call.name)).collect(),
+        Kind::Connect { endpoints, .. } => endpoints.list.iter().map(|e| Key::Host(e.host.clone())).collect(),
+        Kind::Listen(_) => vec![Key::Listen],
+        Kind::SetEnv { .. } | Kind::TimeLimit(_) => Vec::new(),
+    }
+}
+
+pub fn path_keys(path: &[String]) -> impl Iterator<Item = Key> {
+    (0..=path.len()).map(|depth| Key::Path(path.iter().take(depth).cloned().collect()))
+}
+
+pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {
+    let mut hosts = vec![Host::Any, Host::Localhost];
+    if let Peer::Name(name) | Peer::Resolved { name, .. } = peer {
+        hosts.push(Host::Name(name.clone()));
+        hosts.extend(
+            name.match_indices('.')
+                .filter_map(|(at, _)| Some(Host::Subdomains(name.get(at + 1..)?.to_owned()))),
+        );
+    }
+    if let Peer::Address(address) | Peer::Resolved { address, .. } = peer {
+        let blocks = std::iter::successors(Some(IpNet::from(IpAddr::to_canonical(address))), IpNet::supernet);
+        hosts.extend(blocks.map(Host::Block));
+    }
+    hosts.into_iter().map(Key::Host)
+}

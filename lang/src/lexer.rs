@@ -1,0 +1,188 @@
+//! Splits text into statements, each a list of tokens.
+//!
+//! A statement with a lexical error is reported and dropped whole, so that one
+//! mistake gives one message and the next line is still checked.
+
+use logos::Logos;
+
+use crate::diagnostic::{Code, Diagnostic, Source, Span};
+use crate::policy::Comparison;
+
+pub const MAX_NESTING: usize = 64;
+
+/// A line that starts with one of these continues the statement before it.
+pub const MODIFIERS: &[&str] = &[
+    "except", "when", "because", "optional", "trusted", "with", "by", "refs", "fields", "files", "packages",
+    "locked", "models",
+];
+
+#[derive(Logos, Clone, Copy, Debug, PartialEq)]
+#[logos(skip r"[ \t\u{a0}]+")]
+#[logos(skip(r"#[^\n]*", allow_greedy = true))]
+pub enum Token<'a> {
+    /// Keywords, names and numbers. Also what should have been quoted, so that the checker can say so.
+    #[regex(r"[A-Za-z0-9_@.%*:/~$+\[\]\-]+")]
+    Word(&'a str),
+    #[regex(r#""([^"\\\n]|\\[^\n])*""#, |lex| lex.slice().get(1..lex.slice().len() - 1))]
+    String(&'a str),
+    #[regex(r#""([^"\\\n]|\\[^\n])*\\?"#)]
+    #[regex(r#"[“”„‘’'][^“”‘’'"\n]*[“”‘’'"]?"#)]
+    BadQuotes,
+    #[token("==", |_| Comparison::Equal)]
+    #[token("!=", |_| Comparison::NotEqual)]
+    #[token("<", |_| Comparison::Less)]
+    #[token("<=", |_| Comparison::LessOrEqual)]
+    #[token(">", |_| Comparison::Greater)]
+    #[token(">=", |_| Comparison::GreaterOrEqual)]
+    Compare(Comparison),
+    #[token(",")]
+    Comma,
+    #[token("=")]
+    Assign,
+    #[token("{")]
+    OpenBrace,
+    #[token("}")]
+    CloseBrace,
+    #[token("(")]
+    Open,
+    #[token(")")]
+    Close,
+    #[token("&&")]
+    And,
+    #[token("||")]
+    Or,
+    #[token("!")]
+    Not,
+    #[token("&")]
+    Mask,
+    #[token("\n")]
+    Newline,
+}
+
+pub type Spanned<'a> = (usize, Token<'a>, usize);
+
+/// The tokens of each statement, or the first reason that it has none.
+pub fn statements(source: &Source) -> Vec<Result<Vec<Spanned<'_>>, Diagnostic>> {
+    let mut done = Vec::new();
+    let mut current = Statement::default();
+    let mut at_line_start = false;
+    for (token, span) in Token::lexer(&source.text).spanned() {
+        if token == Ok(Token::Newline) {
+            at_line_start = true;
+            continue;
+        }
+        if std::mem::take(&mut at_line_start) && !current.continues_with(token.ok()) {
+            done.extend(std::mem::take(&mut current).finish());
+        }
+        current.push(source, token.ok(), span);
+    }
+    done.extend(current.finish());
+    done
+}
+
+#[derive(Default)]
+struct Statement<'a> {
+    tokens: Vec<Spanned<'a>>,
+    error: Option<Diagnostic>,
+    in_braces: bool,
+    /// The open `(` and `!` that the next operand stands under.
+    nesting: Vec<Token<'a>>,
+}
+
+impl<'a> Statement<'a> {
+    fn continues_with(&self, next: Option<Token<'_>>) -> bool {
+        let after_comma = matches!(self.tokens.last(), Some((_, Token::Comma, _)));
+        match next {
+            // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
+            Some(Token::Word(
+                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set",
+            )) => false,
+            Some(Token::Word(word)) if MODIFIERS.contains(&word) => true,
+            _ => self.in_braces || after_comma,
+        }
+    }
+
+    fn push(&mut self, source: &Source, token: Option<Token<'a>>, span: Span) {
+        match token {
+            Some(Token::OpenBrace) => self.in_braces = true,
+            Some(Token::CloseBrace) => self.in_braces = false,
+            Some(opener @ (Token::Open | Token::Not)) => self.nesting.push(opener),
+            Some(Token::Close) => while self.nesting.pop() == Some(Token::Not) {},
+            Some(Token::And | Token::Or) => while self.nesting.pop_if(|top| *top == Token::Not).is_some() {},
+            _ => {}
+        }
+        if self.error.is_none() {
+            self.error = match token {
+                None => Some(bad_character(source, span.start)),
+                Some(Token::BadQuotes) => Some(bad_quotes(source, span.clone())),
+                Some(Token::String(raw)) => bad_escape(raw, span.start + 1),
+                _ => (self.nesting.len() > MAX_NESTING).then(|| {
+                    let message = format!("this condition nests more than {MAX_NESTING} deep");
+                    Diagnostic::new(Code::TooDeep, span.clone(), message, "split it into several rules")
+                }),
+            };
+        }
+        self.tokens.extend(token.map(|token| (span.start, token, span.end)));
+    }
+
+    fn finish(self) -> Option<Result<Vec<Spanned<'a>>, Diagnostic>> {
+        match self.error {
+            Some(error) => Some(Err(error)),
+            None => (!self.tokens.is_empty()).then_some(Ok(self.tokens)),
+        }
+    }
+}
+
+/// Characters that hide or reorder text, so that a reviewer would not see the rule that we do.
+pub fn is_hidden(c: char) -> bool {
+    (c.is_control() && c != '\n' && c != '\t')
+        || matches!(c, '\u{200b}' | '\u{2028}'..='\u{202e}' | '\u{2060}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+}
+
+pub fn bad_character(source: &Source, at: usize) -> Diagnostic {
+    let c = source.text.get(at..).and_then(|rest| rest.chars().next()).unwrap_or(' ');
+    let (name, help) = match c {
+        _ if is_hidden(c) => ("an invisible character".to_owned(), "delete it, or type the line again"),
+        ';' => ("`;`".to_owned(), "delete it: a statement ends with its line"),
+        '\\' => ("`\\`".to_owned(), "delete it: a statement continues after a comma or before a modifier"),
+        _ => (format!("`{c}`"), "delete it, or put the text that it belongs to in \"double quotes\""),
+    };
+    let message = format!("{name} (U+{:04X}) cannot stand here", u32::from(c));
+    Diagnostic::new(Code::BadCharacter, at..at + c.len_utf8(), message, help)
+}
+
+fn bad_quotes(source: &Source, span: Span) -> Diagnostic {
+    const CURLY: [char; 5] = ['“', '”', '„', '‘', '’'];
+    let (text, line) = (source.slice(span.clone()), source.slice(source.line_span(span.start)).trim());
+    let (message, fixed) = if text.contains(CURLY) {
+        ("curly quotes do not make a string", line.replace(CURLY, "\""))
+    } else if text.starts_with('\'') {
+        ("single quotes do not make a string", line.replace('\'', "\""))
+    } else {
+        ("this string is not closed on its line", format!("{line}\""))
+    };
+    Diagnostic::new(
+        Code::BadQuotes,
+        span,
+        message,
+        format!("use a pair of straight double quotes:\n  {fixed}"),
+    )
+}
+
+fn bad_escape(raw: &str, offset: usize) -> Option<Diagnostic> {
+    let mut chars = raw.char_indices();
+    while let Some((at, c)) = chars.next() {
+        if c == '\\'
+            && let Some((_, escaped)) = chars.next()
+            && !matches!(escaped, '\\' | '"' | '*')
+        {
+            return Some(Diagnostic::new(
+                Code::BadEscape,
+                offset + at..offset + at + 1 + escaped.len_utf8(),
+                format!("`\\{escaped}` is not an escape"),
+                r#"the escapes are \\, \" and \*; paths are separated by /"#,
+            ));
+        }
+    }
+    None
+}

@@ -1,0 +1,31 @@
+//! The aee language: text in, a checked [`Policy`] and diagnostics out.
+//!
+//! Nothing here touches the disk. Files arrive through [`Files`], and the
+//! places that `.` and `~` stand for arrive as [`Places`].
+
+mod ast;
+mod check;
+mod diagnostic;
+mod endpoint;
+mod eval;
+mod index;
+mod lexer;
+mod modules;
+mod path;
+mod policy;
+pub mod syscalls;
+mod text;
+
+lalrpop_util::lalrpop_mod!(
+    #[allow(clippy::all, clippy::restriction)]
+    grammar
+);
+
+pub use check::request;
+pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
+pub use endpoint::{Endpoint, Host, Ports};
+pub use eval::{Decision, Evaluator, Places};
+pub use modules::{Checked, File, Files, MAX_FILE_BYTES, STD, load};
+pub use path::{Anchor, PathPattern, Segment};
+pub use policy::*;
+pub use text::Glob;

@@ -1,0 +1,285 @@
+//! Joins a policy with everything that it `use`s.
+//!
+//! Each file is parsed once. Its rules are added once for each distinct set of
+//! `except` targets under which it is reached, so a diamond of imports stays linear.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
+
+use crate::check::import::{Exception, Import, Module};
+use crate::check::{self, Parsed};
+use crate::diagnostic::{Code, Diagnostic, Source, Span};
+use crate::lexer::MAX_NESTING;
+use crate::policy::{Kind, Policy, Rule};
+
+pub const MAX_FILE_BYTES: usize = 8 << 20;
+/// Bounds bytes of policy times the `except` targets applied to them, over all files.
+const MAX_WORK: usize = 64 << 20;
+
+pub const STD: &[(&str, &str)] = &[
+    ("std.agent", include_str!("../std/agent.aee")),
+    ("std.base", include_str!("../std/base.aee")),
+    ("std.protect", include_str!("../std/protect.aee")),
+];
+
+pub struct File {
+    /// The same for every name of one file.
+    pub id: String,
+    /// Shown in `file:line`.
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+impl File {
+    pub fn built_in(name: &str) -> Option<Self> {
+        let (name, text) = STD.iter().find(|(known, _)| *known == name)?;
+        Some(Self { id: format!("<{name}>"), name: (*name).to_owned(), bytes: text.as_bytes().to_vec() })
+    }
+}
+
+/// Finds the files that a policy `use`s.
+pub trait Files {
+    /// Reads `path` as written in the file with this id and name. The error is a reason to show.
+    fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> Result<File, String>;
+}
+
+/// The policy is complete only if no diagnostic is an error.
+pub struct Checked {
+    pub policy: Policy,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl Checked {
+    pub fn has_errors(&self) -> bool {
+        self.diagnostics.iter().any(Diagnostic::is_error)
+    }
+}
+
+/// Checks `roots` as one file that uses each.
+pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
+    let mut loader = Loader {
+        files,
+        checked: Checked { policy: Policy::default(), diagnostics: Vec::new() },
+        units: HashMap::new(),
+        added: HashSet::new(),
+        stack: Vec::new(),
+        useful: BTreeMap::new(),
+        work: 0,
+    };
+    for root in roots {
+        let unit = loader.unit(root);
+        loader.add(&unit, &[]);
+    }
+    loader.finish()
+}
+
+struct Unit {
+    id: String,
+    name: String,
+    source: usize,
+    size: usize,
+    parsed: Parsed,
+    imported: std::cell::OnceCell<Vec<Option<Rc<Unit>>>>,
+}
+
+/// Where an `except` target was written: source, start and end.
+type Place = (usize, usize, usize);
+
+struct Loader<'a> {
+    files: &'a mut dyn Files,
+    checked: Checked,
+    units: HashMap<String, Rc<Unit>>,
+    added: HashSet<(usize, Vec<Place>)>,
+    stack: Vec<Rc<Unit>>,
+    useful: BTreeMap<Place, bool>,
+    work: usize,
+}
+
+impl Loader<'_> {
+    fn unit(&mut self, file: File) -> Rc<Unit> {
+        if let Some(unit) = self.units.get(&file.id) {
+            return Rc::clone(unit);
+        }
+        let index = self.checked.policy.sources.len();
+        let (source, mut parsed) = match decode(&file.bytes) {
+            Ok(text) => {
+                let source = Source::new(&file.name, text);
+                let parsed = check::file(&source, index);
+                (source, parsed)
+            }
+            Err(error) => (
+                Source::new(&file.name, ""),
+                Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() },
+            ),
+        };
+        self.checked.policy.sources.push(source);
+        self.checked.policy.expects.append(&mut parsed.expects);
+        self.checked.diagnostics.append(&mut parsed.diagnostics);
+        let File { id, name, bytes } = file;
+        let unit = Rc::new(Unit {
+            id: id.clone(),
+            name,
+            source: index,
+            size: bytes.len(),
+            parsed,
+            imported: Default::default(),
+        });
+        self.units.insert(id, Rc::clone(&unit));
+        unit
+    }
+
+    fn open(&mut self, from: &Unit, import: &Import) -> Option<Rc<Unit>> {
+        let file = match &import.module {
+            Module::Std(name) => File::built_in(name)?,
+            Module::File(path) => match self.files.read(&from.id, &from.name, path) {
+                Ok(file) => file,
+                Err(reason) => {
+                    let help = format!("the path is absolute, or relative to {}", from.name);
+                    self.report(
+                        from,
+                        &import.span,
+                        Code::UnreadableModule,
+                        format!("cannot read {path}: {reason}"),
+                        &help,
+                    );
+                    return None;
+                }
+            },
+        };
+        Some(self.unit(file))
+    }
+
+    fn add(&mut self, unit: &Rc<Unit>, except: &[(&Exception, Place)]) {
+        if !self.added.insert((unit.source, except.iter().map(|(_, place)| *place).collect())) {
+            return;
+        }
+        self.work += (unit.size + 64) * (1 + except.len());
+        self.stack.push(Rc::clone(unit));
+        let imports = &unit.parsed.imports;
+        let imported =
+            unit.imported.get_or_init(|| imports.iter().map(|import| self.open(unit, import)).collect());
+        for (import, used) in imports.iter().zip(imported) {
+            let Some(used) = used else { continue };
+            let own = import
+                .except
+                .iter()
+                .map(|(exception, span)| (exception, (unit.source, span.start, span.end)));
+            let except: Vec<_> = except.iter().copied().chain(own).collect();
+            if self.may_enter(unit, import, used, except.len()) {
+                for (_, place) in &except {
+                    self.useful.entry(*place).or_insert(false);
+                }
+                self.add(used, &except);
+            }
+        }
+        self.stack.pop();
+        for rule in &unit.parsed.rules {
+            let mut kind = Some(rule.kind.clone());
+            for (_, place) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut kind)) {
+                self.useful.insert(*place, true);
+            }
+            let Rule { origin, effect, because, optional, trusted, .. } = rule;
+            let (origin, because) = (origin.clone(), because.clone());
+            let rule = kind.map(|kind| Rule {
+                origin,
+                effect: *effect,
+                kind,
+                because,
+                optional: *optional,
+                trusted: *trusted,
+            });
+            self.checked.policy.rules.extend(rule);
+        }
+    }
+
+    fn may_enter(&mut self, from: &Unit, import: &Import, used: &Unit, exceptions: usize) -> bool {
+        let (code, message, help) = if let Some(start) = self.stack.iter().position(|open| open.id == used.id)
+        {
+            let names: Vec<_> = self.stack.iter().skip(start).map(|open| open.name.as_str()).collect();
+            let message =
+                format!("these files use each other in a cycle: {} -> {}", names.join(" -> "), used.name);
+            (
+                Code::UseCycle,
+                message,
+                "remove this line, or move the shared rules to a file that uses neither",
+            )
+        } else if self.stack.len() > MAX_NESTING {
+            (
+                Code::TooDeep,
+                format!("`use` nests more than {MAX_NESTING} deep"),
+                "use the files from one place",
+            )
+        } else if self.work + used.size * (1 + exceptions) > MAX_WORK {
+            let message =
+                "with this the policy passes 64 MiB, counting a file once more for each `except` on it";
+            (
+                Code::TooLarge,
+                message.to_owned(),
+                "use fewer files, or replace `except` lists with `deny` rules",
+            )
+        } else {
+            return true;
+        };
+        self.report(from, &import.span, code, message, help);
+        false
+    }
+
+    fn report(&mut self, unit: &Unit, span: &Span, code: Code, message: String, help: &str) {
+        self.checked
+            .diagnostics
+            .push(Diagnostic::new(code, span.clone(), message, help).in_source(unit.source));
+    }
+
+    fn finish(mut self) -> Checked {
+        let conflicts = conflicts(&self.checked.policy);
+        self.checked.diagnostics.extend(conflicts);
+        if !self.checked.has_errors() {
+            for (&(source, start, end), _) in self.useful.iter().filter(|(_, useful)| !**useful) {
+                let message = "no rule of that module names this, so the exception has no effect";
+                let help = "check its spelling; `aeepc show std.NAME` prints a built-in module";
+                self.checked
+                    .diagnostics
+                    .push(Diagnostic::new(Code::NoEffect, start..end, message, help).in_source(source));
+            }
+        }
+        self.checked.diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
+        self.checked.diagnostics.dedup();
+        self.checked
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<&str, Diagnostic> {
+    if bytes.len() > MAX_FILE_BYTES {
+        let message = format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20);
+        return Err(Diagnostic::new(
+            Code::TooLarge,
+            0..0,
+            message,
+            "split it, and join the parts with `use`",
+        ));
+    }
+    let not_text = |at: usize| {
+        let line = 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
+        let message = format!("the file is not UTF-8 text: see byte {at}, on line {line}");
+        Diagnostic::new(Code::Encoding, 0..0, message, "if this is the right file, save it as UTF-8")
+    };
+    let text = std::str::from_utf8(bytes).map_err(|error| not_text(error.valid_up_to()))?;
+    text.find('\0').map_or(Ok(text), |at| Err(not_text(at)))
+}
+
+/// Order never matters, so neither of two values for one variable can win.
+fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
+    let mut values = HashMap::new();
+    let conflict = |rule| {
+        let Rule { kind: Kind::SetEnv { name, value }, origin, .. }: &Rule = rule else { return None };
+        let (first, first_origin) = *values.entry(name).or_insert((value, origin));
+        (first != value).then(|| {
+            let message =
+                format!("{name} is also set at {}, to another value", policy.location(first_origin));
+            let help =
+                format!("remove one, or leave it out where its file is used: use \"FILE\" except \"{name}\"");
+            Diagnostic::new(Code::Conflict, origin.span.clone(), message, help).in_source(origin.source)
+        })
+    };
+    policy.rules.iter().filter_map(conflict).collect()
+}

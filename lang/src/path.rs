@@ -1,0 +1,157 @@
+//! Path patterns.
+
+use std::fmt;
+
+use crate::diagnostic::{Code, Diagnostic, Span};
+use crate::text::Glob;
+
+const MAX_PATH_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PathPattern {
+    pub anchor: Anchor,
+    /// Never ends in `AnyDepth`: a directory already covers what is under it.
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Anchor {
+    Root,
+    Workspace,
+    Home,
+    /// Each git directory of the workspace.
+    Repository,
+    /// The path that this variable holds at launch.
+    Variable(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Segment {
+    Name(Glob),
+    AnyDepth,
+}
+
+impl Segment {
+    pub fn literal(&self) -> Option<&str> {
+        match self {
+            Self::Name(glob) => glob.literal(),
+            Self::AnyDepth => None,
+        }
+    }
+}
+
+impl PathPattern {
+    /// Reads a string literal. `..` is left in: a request may hold it, and a rule may not.
+    pub(crate) fn parse(raw: &str, span: &Span) -> Result<Self, Diagnostic> {
+        let bad =
+            |message: &str, help: String| Err(Diagnostic::new(Code::BadPath, span.clone(), message, help));
+        let (first, rest) = raw.split_once('/').unwrap_or((raw, ""));
+        let anchor = match first {
+            _ if raw.is_empty() => return bad("the path is empty", "the workspace is \".\"".into()),
+            "" => Anchor::Root,
+            "." => Anchor::Workspace,
+            "~" => Anchor::Home,
+            ".." => return Err(climbs(span)),
+            "$HOME" | "${HOME}" => {
+                return bad("variables are not expanded in a path", format!("write \"~/{rest}\""));
+            }
+            _ if first.starts_with('~') => {
+                return bad(
+                    "`~` stands alone, for the caller's own home",
+                    "write \"~/NAME\", or the absolute path".into(),
+                );
+            }
+            _ => {
+                let help =
+                    format!("for the workspace write \"./{raw}\"; the home is \"~/\" and the root is \"/\"");
+                return bad("this path does not say where it starts", help);
+            }
+        };
+        Self::under(anchor, rest, span)
+    }
+
+    pub(crate) fn under(anchor: Anchor, raw: &str, span: &Span) -> Result<Self, Diagnostic> {
+        if raw.len() > MAX_PATH_BYTES {
+            let message = format!("this path is longer than {MAX_PATH_BYTES} bytes");
+            return Err(Diagnostic::new(Code::TooLarge, span.clone(), message, "name a directory above it"));
+        }
+        let mut segments = Vec::new();
+        for part in raw.split('/').filter(|part| !matches!(*part, "" | ".")) {
+            let glob = Glob::parse(part);
+            if part == "**" {
+                if segments.last() != Some(&Segment::AnyDepth) {
+                    segments.push(Segment::AnyDepth);
+                }
+            } else if glob.0.iter().skip(1).rev().skip(1).any(String::is_empty) {
+                let help = format!("for any depth write `**/{}`", part.replace("**", "*"));
+                return Err(Diagnostic::new(
+                    Code::BadPath,
+                    span.clone(),
+                    "`**` must be a whole component",
+                    help,
+                ));
+            } else {
+                segments.push(Segment::Name(glob));
+            }
+        }
+        segments.pop_if(|last| *last == Segment::AnyDepth);
+        Ok(Self { anchor, segments })
+    }
+
+    pub(crate) fn refuse_climbing(self, span: &Span) -> Result<Self, Diagnostic> {
+        if self.segments.iter().any(|s| s.literal() == Some("..")) { Err(climbs(span)) } else { Ok(self) }
+    }
+
+    pub fn is_literal(&self) -> bool {
+        self.segments.iter().all(|segment| segment.literal().is_some())
+    }
+
+    /// False only if no path lies under both, wherever the anchors are.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        let agree = |(a, b): (&Segment, &Segment)| match (a, b) {
+            (Segment::Name(a), Segment::Name(b)) => Some(a.may_overlap(b)),
+            _ => None,
+        };
+        self.anchor != other.anchor || self.segments.iter().zip(&other.segments).map_while(agree).all(|ok| ok)
+    }
+}
+
+/// The numbers of leading components of `path` that `segments` can match in full.
+pub(crate) fn depths(segments: &[Segment], path: &[impl AsRef<str>]) -> Vec<usize> {
+    segments.iter().fold(vec![0], |depths, segment| match segment {
+        Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=path.len()).collect()),
+        Segment::Name(glob) => {
+            let fits = |depth: &usize| path.get(*depth).is_some_and(|name| glob.matches(name.as_ref()));
+            depths.into_iter().filter(fits).map(|depth| depth + 1).collect()
+        }
+    })
+}
+
+fn climbs(span: &Span) -> Diagnostic {
+    let help = "write the path from \"/\" or \"~/\" instead";
+    Diagnostic::new(
+        Code::BadPath,
+        span.clone(),
+        "`..` cannot stand in a rule: a link would change its meaning",
+        help,
+    )
+}
+
+impl fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |segment: &Segment| match segment {
+            Segment::Name(glob) => glob.to_string(),
+            Segment::AnyDepth => "**".to_owned(),
+        };
+        let rest = self.segments.iter().map(show).collect::<Vec<_>>().join("/");
+        let slash = if rest.is_empty() { "" } else { "/" };
+        match &self.anchor {
+            Anchor::Root => write!(f, "\"/{rest}\""),
+            Anchor::Workspace => write!(f, "\".{slash}{rest}\""),
+            Anchor::Home => write!(f, "\"~{slash}{rest}\""),
+            Anchor::Repository if rest.is_empty() => f.write_str("repository"),
+            Anchor::Repository => write!(f, "repository \"{rest}\""),
+            Anchor::Variable(name) => write!(f, "env \"{name}\""),
+        }
+    }
+}

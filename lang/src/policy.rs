@@ -1,0 +1,199 @@
+//! A checked policy: every `use` expanded, every name known, every pattern valid.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::diagnostic::{Source, Span};
+use crate::endpoint::{Endpoint, Ports};
+use crate::path::PathPattern;
+use crate::syscalls::Syscall;
+use crate::text::Glob;
+
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    pub sources: Vec<Source>,
+    pub rules: Vec<Rule>,
+    pub expects: Vec<Expect>,
+}
+
+impl Policy {
+    /// `file:line`.
+    pub fn location(&self, origin: &Origin) -> String {
+        let source = self.sources.get(origin.source);
+        source.map_or_else(String::new, |s| format!("{}:{}", s.name, s.line(origin.span.start)))
+    }
+
+    /// The statement as written.
+    pub fn text(&self, origin: &Origin) -> &str {
+        self.sources.get(origin.source).map_or("", |source| source.slice(origin.span.clone()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub source: usize,
+    pub span: Span,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub origin: Origin,
+    /// `Allow` for what is neither, such as a limit.
+    pub effect: Effect,
+    pub kind: Kind,
+    pub because: Option<String>,
+    pub optional: bool,
+    pub trusted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Allow,
+    Deny,
+}
+
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Allow { "allow" } else { "deny" })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    Files {
+        actions: Vec<FileAction>,
+        paths: Targets<PathPattern>,
+    },
+    /// `private`, or `cache` when kept.
+    Directories {
+        kept: bool,
+        paths: Vec<PathPattern>,
+    },
+    Env(Targets<Glob>),
+    SetEnv {
+        name: String,
+        value: String,
+    },
+    Syscalls {
+        calls: BTreeSet<Syscall>,
+        when: Option<Condition>,
+    },
+    Connect {
+        protocol: Protocol,
+        endpoints: Targets<Endpoint>,
+    },
+    Listen(Targets<Ports>),
+    TimeLimit(Duration),
+}
+
+#[derive(Clone, Debug)]
+pub struct Targets<T> {
+    pub list: Vec<T>,
+    pub except: Vec<T>,
+}
+
+impl<T> Targets<T> {
+    pub(crate) fn cover(&self, matches: impl Fn(&T) -> bool) -> bool {
+        self.list.iter().any(&matches) && !self.except.iter().any(&matches)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileAction {
+    Read,
+    Write,
+    Exec,
+    Socket,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+#[derive(Clone, Debug)]
+pub enum Condition {
+    Any(Vec<Condition>),
+    All(Vec<Condition>),
+    Not(Box<Condition>),
+    /// `argN & mask OPERATOR value`, unsigned.
+    Test {
+        arg: u8,
+        mask: u64,
+        operator: Comparison,
+        value: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+}
+
+#[derive(Clone, Debug)]
+pub struct Expect {
+    pub origin: Origin,
+    pub effect: Effect,
+    pub requests: Vec<Request>,
+}
+
+/// One action on one target. A part that is `None` or a range stands for every value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    File(FileAction, PathPattern),
+    Env(String),
+    Syscall(Syscall, [Option<u64>; 6]),
+    Connect(Protocol, Peer, Ports),
+    Listen(Ports),
+}
+
+/// What a connection is made to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Address(IpAddr),
+    /// A name that has not been resolved yet.
+    Name(String),
+    /// A name and an address that it resolved to; `own` if the host itself has that address.
+    Resolved {
+        name: String,
+        address: IpAddr,
+        own: bool,
+    },
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(FileAction::Read, path) => write!(f, "read {path}"),
+            Self::File(FileAction::Write, path) => write!(f, "write {path}"),
+            Self::File(FileAction::Exec, path) => write!(f, "exec {path}"),
+            Self::File(FileAction::Socket, path) => write!(f, "socket {path}"),
+            Self::Env(name) => write!(f, "env \"{name}\""),
+            Self::Syscall(call, args) => {
+                let known =
+                    args.iter().enumerate().filter_map(|(n, arg)| Some(format!("arg{n} == {:#x}", (*arg)?)));
+                match known.collect::<Vec<_>>().join(" && ").as_str() {
+                    "" => write!(f, "syscall {}", call.name),
+                    tests => write!(f, "syscall {} when {{ {tests} }}", call.name),
+                }
+            }
+            Self::Connect(protocol, peer, ports) => {
+                f.write_str(if *protocol == Protocol::Udp { "connect udp " } else { "connect " })?;
+                match peer {
+                    Peer::Address(IpAddr::V6(address)) => write!(f, "\"[{address}]:{ports}\""),
+                    Peer::Address(address) => write!(f, "\"{address}:{ports}\""),
+                    Peer::Name(name) | Peer::Resolved { name, .. } => write!(f, "\"{name}:{ports}\""),
+                }
+            }
+            Self::Listen(ports) => write!(f, "listen {ports}"),
+        }
+    }
+}

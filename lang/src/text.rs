@@ -1,0 +1,64 @@
+//! String literals: their escapes, and `*` as a pattern.
+
+use std::fmt;
+
+/// Text in which `*` stands for any run of characters: the literal pieces between the stars.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Glob(pub Vec<String>);
+
+impl Glob {
+    /// Reads the inside of a string literal, whose escapes the lexer has checked.
+    pub(crate) fn parse(raw: &str) -> Self {
+        let (mut pieces, mut piece, mut chars) = (Vec::new(), String::new(), raw.chars());
+        while let Some(c) = chars.next() {
+            match c {
+                '\\' => piece.extend(chars.next()),
+                '*' => pieces.push(std::mem::take(&mut piece)),
+                _ => piece.push(c),
+            }
+        }
+        pieces.push(piece);
+        Self(pieces)
+    }
+
+    pub fn literal(&self) -> Option<&str> {
+        match self.0.as_slice() {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
+    pub fn matches(&self, text: &str) -> bool {
+        // Every offset at which the pieces so far can end.
+        let mut pieces = self.0.iter();
+        let mut ends: Vec<usize> =
+            pieces.next().filter(|p| text.starts_with(*p)).map(String::len).into_iter().collect();
+        for piece in pieces {
+            let Some(&earliest) = ends.first() else { return false };
+            let fits = |at: &usize| text.get(*at..).is_some_and(|rest| rest.starts_with(piece));
+            ends = (earliest..=text.len()).filter(fits).map(|at| at + piece.len()).collect();
+        }
+        ends.contains(&text.len())
+    }
+
+    /// False only if no text matches both.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        match (self.literal(), other.literal()) {
+            (Some(text), _) => other.matches(text),
+            (_, Some(text)) => self.matches(text),
+            _ => true,
+        }
+    }
+}
+
+impl fmt::Display for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let escape = |piece: &String| piece.replace('\\', "\\\\").replace('"', "\\\"").replace('*', "\\*");
+        f.write_str(&self.0.iter().map(escape).collect::<Vec<_>>().join("*"))
+    }
+}
+
+/// The text of a string literal in which `*` is not special.
+pub(crate) fn unescape(raw: &str) -> String {
+    Glob::parse(raw).0.join("*")
+}

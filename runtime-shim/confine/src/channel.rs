@@ -1,0 +1,116 @@
+//! Messages between the supervisor and init. The command never holds either end.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, Socket};
+
+const MAX_DESCRIPTORS: usize = 8;
+const MAX_BYTES: usize = 32 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Set-up went on without this part. The supervisor decides whether the command may start.
+    Lacking(Part, Failure),
+    /// With one descriptor for each.
+    Gateway(Vec<Socket>),
+    /// With the master side of the terminal, if there is one.
+    Ready,
+    /// The command was stopped by a signal.
+    Stopped,
+    /// This step had come off, and is in place again.
+    Restored(usize),
+    /// Nothing but init is left.
+    Ended(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Gateway,
+    Processes,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(u8),
+    Signalled(u8),
+    TimedOut,
+    /// `execve` failed with this errno.
+    NotStarted(i32),
+    /// The command never ran.
+    SetupFailed(Failure),
+    /// A rule could no longer be held, so the sandbox was ended.
+    Aborted(Failure),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    Start,
+    Signal {
+        number: i32,
+        whole_group: bool,
+    },
+    /// Stops every process, until `Continue`.
+    Suspend,
+    Continue,
+    /// Puts back those of these steps whose mounts the host has displaced.
+    Restore {
+        steps: std::ops::Range<usize>,
+        replaced_directory: bool,
+    },
+}
+
+pub struct Channel(OwnedFd);
+
+impl Channel {
+    pub(crate) fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let bytes = serde_json::to_vec(message)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
+        retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL))?;
+        Ok(())
+    }
+
+    /// Waits for a message. A closed channel is an error.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut bytes = vec![0; MAX_BYTES];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut read = || {
+            retry_on_intr(|| {
+                recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+            })
+        };
+        // A peer that closed with our message unread is reported first, ahead of what it had sent.
+        let received = read()
+            .or_else(|errno| if errno == rustix::io::Errno::CONNRESET { read() } else { Err(errno) })?;
+        bytes.truncate(received.bytes);
+        let rights = control.drain().filter_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
+            _ => None,
+        });
+        Ok((serde_json::from_slice(&bytes)?, rights.flatten().collect()))
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

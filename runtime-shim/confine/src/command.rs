@@ -1,0 +1,91 @@
+//! The last steps of the process that becomes the command. The order matters: each
+//! step needs a right that a later one gives up.
+
+use std::convert::Infallible;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aee_plan::Instruction;
+use aee_sys::{Filter, Program};
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use crate::grants::Grants;
+use crate::{Context, Ending, Failure, Sandbox, Terminal};
+
+/// Returns only if the command could not be started.
+pub fn start(sandbox: &Sandbox, grants: Grants) -> Ending {
+    let Err(ending) = confine_and_exec(sandbox, grants);
+    ending
+}
+
+impl From<Failure> for Ending {
+    fn from(failure: Failure) -> Self {
+        Self::SetupFailed(failure)
+    }
+}
+
+fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, Ending> {
+    // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
+    rustix::process::setpgid(None, None).step("start a process group")?;
+    if sandbox.terminal.as_ref().is_some_and(Terminal::is_controlling) {
+        rustix::termios::tcsetpgrp(std::io::stdin(), rustix::process::getpid()).step("take the terminal")?;
+    }
+    rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
+    grants.enforce().step("apply the Landlock rules")?;
+    drop_capabilities().step("drop capabilities")?;
+    rustix::process::chdir(&sandbox.directory).at("enter", &sandbox.directory)?;
+    aee_sys::close_others_on_exec().step("close inherited descriptors")?;
+
+    let not_started = |error: std::io::Error| {
+        Ending::NotStarted(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
+    };
+    let path = locate(sandbox).ok_or_else(|| not_started(Errno::NOENT.into()))?;
+    let entry = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join(OsStr::new("="));
+    let environment: Vec<_> = sandbox.environment.iter().map(entry).collect();
+    let program = Program::new(path.as_os_str(), &sandbox.command, &environment).map_err(not_started)?;
+    let filter: Filter =
+        sandbox.filter.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect();
+
+    aee_sys::restore_signals().step("restore signals")?;
+    aee_sys::install_filter(&filter).step("install the seccomp filter")?;
+    Err(not_started(program.exec()))
+}
+
+fn drop_capabilities() -> rustix::io::Result<()> {
+    for bit in 0..u64::BITS {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            // Past the last one that this kernel has.
+            Err(Errno::INVAL) if bit > 0 => break,
+            other => other?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )
+}
+
+/// Finds the program as a shell inside would.
+fn locate(sandbox: &Sandbox) -> Option<PathBuf> {
+    let name = sandbox.command.first()?;
+    let found: Vec<_> = candidates(name, sandbox.environment.get(OsStr::new("PATH"))).collect();
+    let runnable =
+        |path: &&PathBuf| rustix::fs::access(*path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file();
+    let named = |path: &&PathBuf| name.as_bytes().contains(&b'/') || path.is_file();
+    found.iter().find(runnable).or_else(|| found.iter().find(named)).cloned()
+}
+
+/// Where a command's name may lead, in order, given the sandbox's `PATH`.
+pub fn candidates<'a>(name: &'a OsStr, search: Option<&'a OsString>) -> impl Iterator<Item = PathBuf> + 'a {
+    let search = match search {
+        _ if name.as_bytes().contains(&b'/') => OsStr::new("."),
+        Some(search) => search,
+        None => OsStr::new("/usr/local/bin:/usr/bin:/bin"),
+    };
+    let direct = name.as_bytes().contains(&b'/');
+    std::env::split_paths(search)
+        .map(move |directory| if direct { name.into() } else { Path::new(".").join(directory).join(name) })
+}

@@ -1,0 +1,49 @@
+//! A set-up step that failed.
+
+use std::path::Path;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+pub const NAMESPACES: &str = "create the sandbox's namespaces";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// Completes "cannot ...".
+    pub step: String,
+    pub errno: i32,
+}
+
+impl Failure {
+    pub fn errno(&self) -> Errno {
+        Errno::from_raw_os_error(self.errno)
+    }
+
+    pub fn is_of_namespaces(&self) -> bool {
+        self.step == NAMESPACES
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot {}: {}", self.step, io::Error::from_raw_os_error(self.errno))
+    }
+}
+
+impl std::error::Error for Failure {}
+
+pub trait Context<T>: Sized {
+    fn step(self, step: impl fmt::Display) -> Result<T, Failure>;
+
+    fn at(self, step: &str, path: &Path) -> Result<T, Failure> {
+        self.step(format_args!("{step} {}", path.display()))
+    }
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn step(self, step: impl fmt::Display) -> Result<T, Failure> {
+        let errno = |error: E| error.into().raw_os_error().unwrap_or(Errno::INVAL.raw_os_error());
+        self.map_err(|error| Failure { step: step.to_string(), errno: errno(error) })
+    }
+}

@@ -1,0 +1,203 @@
+//! PID 1 of the sandbox: sets it up, starts the command, reaps, and ends everything.
+//!
+//! Init keeps its capabilities in the sandbox's user namespace, to mask again what the
+//! host replaces. The command has none, so it can neither trace init nor read its
+//! descriptors, and init takes orders from the supervisor alone.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use aee_sys::Signals;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::Mode;
+use rustix::process::{
+    DumpableBehavior, Gid, Pid, Signal, Uid, WaitOptions, kill_process, kill_process_group,
+    set_dumpable_behavior, set_parent_process_death_signal, setsid, umask, wait,
+};
+
+use crate::grants::Grants;
+use crate::mounts::{self, Root};
+use crate::{Channel, Context, Ending, Failure, Order, Part, Report, Sandbox, command, failure, network};
+
+/// How long the command has between SIGTERM and SIGKILL at the time limit.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), control: &Channel, sockets: &Channel) -> u8 {
+    let ending = match set_up(sandbox, ids, control)
+        .and_then(|(root, grants)| Init::start(sandbox, root, grants, control))
+    {
+        Ok(mut init) => init.serve(sockets).unwrap_or_else(Ending::Aborted),
+        Err(failure) => Ending::SetupFailed(failure),
+    };
+    // The supervisor's last look at the files must find nothing still running.
+    signal_all(Signal::KILL);
+    while rustix::io::retry_on_intr(|| wait(WaitOptions::from_bits_retain(WAIT_FOR_ALL))).is_ok() {}
+    control.send(&Report::Ended(ending), &[]).is_err().into()
+}
+
+/// `__WALL`: also children that do not end with SIGCHLD.
+const WAIT_FOR_ALL: u32 = 0x4000_0000;
+
+fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Result<(Root, Grants), Failure> {
+    // If the supervisor died before this line, the first report fails instead.
+    set_parent_process_death_signal(Some(Signal::KILL)).step("tie the sandbox to the supervisor")?;
+    setsid().step("leave the caller's terminal")?;
+    std::fs::write("/proc/self/setgroups", "deny")
+        .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw())))
+        .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw())))
+        .step(failure::NAMESPACES)?;
+    let report = |report: Report, descriptors: &[OwnedFd]| {
+        control
+            .send(&report, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+            .step("report to the supervisor")
+    };
+
+    let ipv6 = network::raise_loopback().step(failure::NAMESPACES)?;
+    match network::open_gateway(&sandbox.host_loopback, ipv6) {
+        Ok(sockets) => {
+            let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
+            report(Report::Gateway(kinds), &descriptors)?;
+        }
+        Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[])?,
+    }
+
+    let mut grants = Grants::new(sandbox.landlock_abi).step("create the Landlock ruleset")?;
+    let callers_mask = umask(Mode::empty());
+    let mut root = Root::build(sandbox, &mut grants)?;
+    umask(callers_mask);
+    if let Some(failure) = root.no_processes.take() {
+        report(Report::Lacking(Part::Processes, failure), &[])?;
+    }
+    let open_terminal = |terminal: &crate::Terminal| {
+        terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?)
+    };
+    let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
+        let _ = grants.allow_reopening(stream);
+    }
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
+    report(Report::Ready, master.as_slice())?;
+    Ok((root, grants))
+}
+
+struct Init<'a> {
+    sandbox: &'a Sandbox,
+    root: Root,
+    control: &'a Channel,
+    children: Signals,
+    command: Pid,
+    /// Holds the reason, if the command's process did not get as far as the command.
+    not_started: Channel,
+    deadline: Option<Instant>,
+    timed_out: bool,
+}
+
+impl<'a> Init<'a> {
+    fn start(
+        sandbox: &'a Sandbox,
+        root: Root,
+        grants: Grants,
+        control: &'a Channel,
+    ) -> Result<Self, Failure> {
+        // SIGTTOU is blocked so that the command can take the terminal from the background.
+        let children = Signals::catch(&[Signal::CHILD, Signal::TTOU]).step("wait for children")?;
+        let (not_started, reason) = Channel::pair().step("create the command's channel")?;
+        let (Order::Start, _) = control.receive().step("hear from the supervisor")? else {
+            return Err(rustix::io::Errno::PROTO).step("hear from the supervisor");
+        };
+        let command = aee_sys::fork(|| {
+            let _ = reason.send(&command::start(sandbox, grants), &[]);
+            // The filter may forbid that message, so the status says it too.
+            126
+        });
+        let command = command.step("start the command's process")?;
+        let deadline = sandbox.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        Ok(Self { sandbox, root, control, children, command, not_started, deadline, timed_out: false })
+    }
+
+    fn serve(&mut self, sockets: &Channel) -> Result<Ending, Failure> {
+        let mut sockets = Some(sockets);
+        loop {
+            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) {
+                if std::mem::replace(&mut self.timed_out, true) {
+                    return Ok(Ending::TimedOut);
+                }
+                signal_all(Signal::TERM);
+                self.deadline = Some(Instant::now() + GRACE);
+                continue;
+            }
+            let watched = [Some(self.children.as_fd()), Some(self.control.as_fd()), sockets.map(AsFd::as_fd)];
+            let mut polled: Vec<_> =
+                watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+            rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())).step("wait for events")?;
+            let [child, order, socket] =
+                [0, 1, 2].map(|index| polled.get(index).is_some_and(|fd| !fd.revents().is_empty()));
+            if child && let Some(ending) = self.reap()? {
+                return Ok(ending);
+            }
+            if order {
+                self.obey(self.control.receive().step("hear from the supervisor")?.0)?;
+            }
+            if socket {
+                sockets = sockets.filter(|channel| network::serve_socket(channel).is_ok());
+            }
+        }
+    }
+
+    fn reap(&mut self) -> Result<Option<Ending>, Failure> {
+        while self.children.next().is_some() {}
+        // Bounded, so that a stream of dying children cannot keep init from its deadline.
+        for _ in 0..1024 {
+            let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) else {
+                return Ok(None);
+            };
+            if pid != self.command {
+                continue;
+            }
+            if !status.stopped() {
+                let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
+                let own = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
+                let reason = self.not_started.receive().map(|(ending, _)| ending);
+                return Ok(Some(if self.timed_out { Ending::TimedOut } else { reason.unwrap_or(own) }));
+            }
+            self.report(&Report::Stopped)?;
+        }
+        kill_process(rustix::process::getpid(), Signal::CHILD).step("wait for children")?;
+        Ok(None)
+    }
+
+    fn obey(&mut self, order: Order) -> Result<(), Failure> {
+        match order {
+            Order::Signal { number, whole_group } => {
+                let send = if whole_group { kill_process_group } else { kill_process };
+                // The command may not have its group yet, or may have left it.
+                let _ = Signal::from_named_raw(number)
+                    .map(|signal| send(self.command, signal).or_else(|_| kill_process(self.command, signal)));
+            }
+            Order::Suspend => signal_all(Signal::STOP),
+            Order::Continue => signal_all(Signal::CONT),
+            Order::Restore { steps, replaced_directory } => {
+                for index in self.root.restore(self.sandbox, steps, replaced_directory)? {
+                    self.report(&Report::Restored(index))?;
+                }
+            }
+            Order::Start => {}
+        }
+        Ok(())
+    }
+
+    fn report(&self, report: &Report) -> Result<(), Failure> {
+        self.control.send(report, &[]).step("report to the supervisor")
+    }
+}
+
+/// `kill(-1)`. From PID 1 of a namespace that is every other process in it, and none outside.
+fn signal_all(signal: Signal) {
+    if rustix::process::getpid().is_init() {
+        let _ = kill_process_group(Pid::INIT, signal);
+    }
+}

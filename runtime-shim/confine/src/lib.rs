@@ -1,0 +1,113 @@
+//! A description in, a confined process out.
+//!
+//! [`spawn`] starts our init in new namespaces. It builds the root and the network,
+//! reports, waits for the order to start, and forks the command, which gives up its
+//! rights in `command`. There are no threads and no policy logic here.
+//!
+//! Dependencies: `rustix` and `aee-sys` for system calls, `landlock` for its ruleset,
+//! `serde_json` for messages to the supervisor, `aee-plan` and `ipnet` for types.
+
+mod channel;
+mod command;
+mod failure;
+mod grants;
+mod init;
+mod mounts;
+mod network;
+mod terminal;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aee_plan::{Access, Instruction, Ports, Protocol};
+pub use channel::{Channel, Ending, Order, Part, Report};
+pub use command::candidates;
+pub use failure::{Context, Failure};
+pub use grants::{NEWEST_ABI, SOCKET_ABI};
+pub use network::{OWN_ADDRESSES, Socket, original_udp_target};
+use rustix::process::Pid;
+pub use terminal::Terminal;
+
+pub struct Sandbox {
+    /// In path order, starting with `/`.
+    pub steps: Vec<Step>,
+    /// For each writable grant, the paths in it that must keep their names, parents first.
+    pub pins: BTreeMap<PathBuf, Vec<PathBuf>>,
+    /// 0 to go without Landlock.
+    pub landlock_abi: u32,
+    pub filter: Vec<Instruction>,
+    /// The parts of loopback that lead to the gateway.
+    pub host_loopback: Vec<(Protocol, ipnet::IpNet, Ports)>,
+    pub terminal: Option<Terminal>,
+    pub time_limit: Option<Duration>,
+    pub directory: PathBuf,
+    pub command: Vec<OsString>,
+    pub environment: BTreeMap<OsString, OsString>,
+}
+
+/// One thing to put at a path, which has no link in it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub path: PathBuf,
+    pub what: What,
+    /// The Landlock rights to add there.
+    pub grant: Access,
+    /// The path is in a directory of our own, so it is ours to create. Otherwise it covers the host's file.
+    pub create: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum What {
+    /// What is there already.
+    Unchanged,
+    /// The host's file or tree of the same name.
+    Host {
+        read_only: bool,
+        no_exec: bool,
+        devices: bool,
+    },
+    /// A writable directory: fresh, or this one of the host's.
+    Own {
+        kept_at: Option<PathBuf>,
+        no_exec: bool,
+    },
+    /// A read-only directory that holds only later steps.
+    Frame {
+        listable: bool,
+    },
+    /// Something that cannot be opened.
+    Mask,
+    Processes {
+        read_only: bool,
+    },
+    Terminals,
+    Directory,
+    Link(PathBuf),
+    File(Vec<u8>),
+}
+
+/// The supervisor's hold on a sandbox. Dropping `control` ends the sandbox.
+pub struct Handle {
+    pub init: Pid,
+    pub control: Channel,
+    /// Answers a `bool`, true for IPv6, with a TCP socket of the sandbox's network that passes the gateway by.
+    pub sockets: Channel,
+}
+
+/// Call this before starting any thread.
+pub fn spawn(sandbox: &Sandbox) -> Result<Handle, Failure> {
+    let (control, inner_control) = Channel::pair().step("create the control channel")?;
+    let (sockets, inner_sockets) = Channel::pair().step("create the control channel")?;
+    let ids = (rustix::process::geteuid(), rustix::process::getegid());
+    let mut ours = Some((control, sockets));
+    let init = aee_sys::spawn_in_namespaces(|| {
+        ours = None;
+        init::run(sandbox, ids, &inner_control, &inner_sockets)
+    });
+    let init = init.step(failure::NAMESPACES)?;
+    ours.map(|(control, sockets)| Handle { init, control, sockets })
+        .ok_or(rustix::io::Errno::BADF)
+        .step("keep the control channel")
+}

@@ -1,0 +1,328 @@
+//! Builds the sandbox's root from its steps.
+//!
+//! Three trees are stacked on `/`: the host's, a scratch tmpfs, and the new root.
+//! Only the top one can be reached by a path. Init holds descriptors to the other
+//! two, to mask again what the host replaces and to pin names out of sight.
+//!
+//! Every path is opened without following links, so a link planted after the
+//! layout was decided fails the launch instead of redirecting a mount.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, fstat, mkdirat, mknodat,
+    open, openat, openat2, statx, symlinkat,
+};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags as Attr, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+};
+
+use crate::grants::Grants;
+use crate::{Context, Failure, Sandbox, Step, What};
+
+const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
+const SEALED: Attr = INERT.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
+
+pub struct Root {
+    host: OwnedFd,
+    scratch: OwnedFd,
+    /// The scratch tmpfs until the first step gives the real one.
+    root: OwnedFd,
+    next_name: usize,
+    /// Frames that are still writable, for the steps under them.
+    frames: Vec<OwnedFd>,
+    pub terminals: Option<OwnedFd>,
+    /// Why a /proc of the sandbox's own is missing.
+    pub no_processes: Option<Failure>,
+}
+
+impl Root {
+    pub fn build(sandbox: &Sandbox, grants: &mut Grants) -> Result<Self, Failure> {
+        let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
+        let scratch = filesystem("tmpfs", &[], INERT).step("mount a tmpfs")?;
+        mkdirat(&scratch, "mask", Mode::empty())
+            .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
+            .step("create the masks")?;
+        let root = scratch.try_clone().step("keep the tmpfs open")?;
+        let mut this = Self {
+            host,
+            scratch,
+            root,
+            next_name: 0,
+            frames: Vec::new(),
+            terminals: None,
+            no_processes: None,
+        };
+
+        let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
+        // A grant of `/` is copied before anything is stacked on it.
+        let early = matches!(first.what, What::Host { .. })
+            .then(|| this.tree(first, true))
+            .transpose()
+            .step("bind /")?;
+        attach(&this.scratch, &this.host).step("mount a tmpfs")?;
+        this.root = early.map_or_else(|| this.tree(first, true), Ok).step("create the root")?;
+        attach(&this.root, &this.host).step("mount the root")?;
+        grants
+            .allow_listing(this.root.as_fd())
+            .and_then(|()| grants.add(this.root.as_fd(), first.grant))
+            .step("grant /")?;
+
+        for step in rest {
+            match this.apply(step) {
+                Ok(Some(placed)) => grants.add(placed.as_fd(), step.grant).at("grant", &step.path)?,
+                Ok(None) => {}
+                Err(error) if matches!(step.what, What::Processes { .. }) => {
+                    this.no_processes = Err::<(), _>(error).step("mount a /proc of the sandbox's own").err();
+                    // Where `/` is granted, the host's /proc would show instead.
+                    this.apply(&Step { what: What::Mask, ..step.clone() }).at("hide", &step.path)?;
+                }
+                Err(error) => return Err(error).at("mount", &step.path),
+            }
+        }
+        this.seal_frames()?;
+        sandbox
+            .pins
+            .iter()
+            .try_for_each(|(grant, paths)| this.pin(grant, paths).at("pin names under", grant))?;
+        rustix::process::fchdir(&this.root)
+            .and_then(|()| rustix::process::chroot("."))
+            .step("enter the new root")?;
+        Ok(this)
+    }
+
+    /// Applies again the steps in `range` that cover a host file and have come off. Returns their indexes.
+    pub fn restore(
+        &mut self,
+        sandbox: &Sandbox,
+        range: std::ops::Range<usize>,
+        replaced_directory: bool,
+    ) -> Result<Vec<usize>, Failure> {
+        let mut restored = Vec::new();
+        for (index, step) in sandbox.steps.iter().enumerate().take(range.end).skip(range.start) {
+            let mounted = find(&self.root, &step.path)
+                .and_then(|target| statx(target, "", AtFlags::EMPTY_PATH, StatxFlags::empty()));
+            let in_place = match mounted {
+                Ok(found) => step.create || found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+                Err(_) => !step.create || restored.is_empty(),
+            };
+            if !in_place
+                && step.what != What::Unchanged
+                && self.apply(step).at("cover again", &step.path)?.is_some()
+            {
+                restored.push(index);
+            }
+        }
+        if !restored.is_empty() {
+            self.seal_frames()?;
+            // A directory that the host replaced has lost its pin as well.
+            let above = |pin: &&PathBuf| {
+                restored
+                    .iter()
+                    .filter_map(|index| sandbox.steps.get(*index))
+                    .any(|step| step.path.starts_with(pin))
+            };
+            for (grant, paths) in sandbox.pins.iter().filter(|_| replaced_directory) {
+                self.pin(grant, &paths.iter().filter(above).cloned().collect::<Vec<_>>())
+                    .at("pin names under", grant)?;
+            }
+        }
+        Ok(restored)
+    }
+
+    fn seal_frames(&mut self) -> Result<(), Failure> {
+        let seal = |frame: OwnedFd| aee_sys::restrict_mount(frame.as_fd(), SEALED.bits(), false);
+        self.frames.drain(..).try_for_each(seal).step("make the root read-only")
+    }
+
+    /// Returns what is now at the path, unless that is a link or the host's file has gone.
+    fn apply(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
+        match self.place(step) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::NOENT) => Ok(None),
+            placed => placed,
+        }
+    }
+
+    fn place(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
+        let (tree, target) = if step.create {
+            let (parent, name) = self.make_parent(&step.path)?;
+            let tree = match &step.what {
+                What::Link(target) => return Ok(exists_ok(symlinkat(target, &parent, name)).map(|()| None)?),
+                What::Directory => {
+                    return Ok(exists_ok(mkdirat(&parent, name, Mode::from(0o755))).map(|()| None)?);
+                }
+                What::File(bytes) => return write_file(&parent, name, bytes).map(Some),
+                _ => self.tree(step, true)?,
+            };
+            exists_ok(if is_directory(&tree)? {
+                mkdirat(&parent, name, Mode::from(0o755))
+            } else {
+                empty_file(&parent, name)
+            })?;
+            (tree, find(&parent, name)?)
+        } else {
+            let target = find(&self.root, &step.path)?;
+            if step.what == What::Unchanged {
+                return Ok(Some(target));
+            }
+            (self.tree(step, is_directory(&target)?)?, target)
+        };
+        attach(&tree, &target)?;
+        if step.what == (What::Processes { read_only: false }) {
+            // These act on the whole machine, and ask only whether the writer is root.
+            for name in ["sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "driver"] {
+                let Ok(part) = find(&tree, name.as_ref()) else { continue };
+                attach(&copy(&part, SEALED)?, &part)?;
+            }
+        }
+        Ok(Some(tree))
+    }
+
+    /// The mount for a step, not yet attached.
+    fn tree(&mut self, step: &Step, directory: bool) -> io::Result<OwnedFd> {
+        let flag = |set: bool, attribute| if set { attribute } else { Attr::empty() };
+        match &step.what {
+            &What::Host { read_only, no_exec, devices } => {
+                let restrictions =
+                    flag(read_only, Attr::MOUNT_ATTR_RDONLY) | flag(no_exec, Attr::MOUNT_ATTR_NOEXEC);
+                copy(
+                    &find(&self.host, &step.path)?,
+                    restrictions | Attr::MOUNT_ATTR_NOSUID | flag(!devices, Attr::MOUNT_ATTR_NODEV),
+                )
+            }
+            What::Own { kept_at, no_exec } => {
+                let source = match kept_at {
+                    Some(path) => find(&self.host, path)?,
+                    None => self.fresh_directory(0o755)?,
+                };
+                copy(&source, INERT | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
+            }
+            What::Frame { listable } => {
+                let frame = copy(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, INERT)?;
+                self.frames.push(frame.try_clone()?);
+                Ok(frame)
+            }
+            What::Mask => self.mask(directory),
+            What::Processes { read_only } => {
+                filesystem("proc", &[], SEALED - flag(!read_only, Attr::MOUNT_ATTR_RDONLY))
+            }
+            What::Terminals => self.terminals.insert(terminals()?).try_clone(),
+            What::File(bytes) => {
+                let name = self.fresh_name();
+                copy(&write_file(&self.scratch, &name, bytes)?, SEALED)
+            }
+            What::Unchanged | What::Directory | What::Link(_) => Err(Errno::INVAL.into()),
+        }
+    }
+
+    /// A mount point anywhere in the namespace cannot be renamed or removed. These go in a
+    /// hidden copy of the grant: in the visible one they would make `rename` fail with EXDEV.
+    fn pin(&mut self, grant: &Path, paths: &[PathBuf]) -> io::Result<()> {
+        let hidden = copy(&find(&self.host, grant)?, SEALED)?;
+        attach(&hidden, &self.fresh_directory(0)?)?;
+        for path in paths.iter().rev() {
+            match find(&hidden, path.strip_prefix(grant).unwrap_or(path)) {
+                Err(Errno::NOENT) => {}
+                found => {
+                    let target = found?;
+                    attach(&self.mask(is_directory(&target)?)?, &target)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Mode 000, not empty and readable: git would commit that as an empty file.
+    fn mask(&self, directory: bool) -> io::Result<OwnedFd> {
+        copy(&find(&self.scratch, if directory { "mask" } else { "mask-file" }.as_ref())?, SEALED)
+    }
+
+    fn make_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let opened = match find(&self.root, parent) {
+            Err(Errno::NOENT) => {
+                let (above, own_name) = self.make_parent(parent)?;
+                mkdirat(&above, own_name, Mode::from(0o755))?;
+                find(&above, own_name)?
+            }
+            found => found?,
+        };
+        Ok((opened, name.as_ref()))
+    }
+
+    fn fresh_name(&mut self) -> PathBuf {
+        self.next_name += 1;
+        self.next_name.to_string().into()
+    }
+
+    fn fresh_directory(&mut self, mode: u32) -> io::Result<OwnedFd> {
+        let name = self.fresh_name();
+        mkdirat(&self.scratch, &name, Mode::from(mode))?;
+        Ok(find(&self.scratch, &name)?)
+    }
+}
+
+/// A set of terminals that the host does not share.
+pub fn terminals() -> io::Result<OwnedFd> {
+    filesystem(
+        "devpts",
+        &[("ptmxmode", "0666"), ("mode", "0620")],
+        Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NOEXEC,
+    )
+}
+
+fn filesystem(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    [("source", "aee")]
+        .iter()
+        .chain(options)
+        .try_for_each(|(key, value)| fsconfig_set_string(&context, *key, *value))?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+fn find(top: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    openat2(top, path, flags, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS)
+}
+
+fn copy(source: &OwnedFd, attributes: Attr) -> io::Result<OwnedFd> {
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = open_tree(source, "", flags | OpenTreeFlags::AT_RECURSIVE)?;
+    aee_sys::restrict_mount(tree.as_fd(), attributes.bits(), true)?;
+    Ok(tree)
+}
+
+fn attach(tree: &OwnedFd, target: &OwnedFd) -> rustix::io::Result<()> {
+    move_mount(
+        tree,
+        "",
+        target,
+        "",
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH,
+    )
+}
+
+fn is_directory(file: &OwnedFd) -> rustix::io::Result<bool> {
+    Ok(FileType::from_raw_mode(fstat(file)?.st_mode).is_dir())
+}
+
+fn empty_file(directory: &OwnedFd, name: &Path) -> rustix::io::Result<()> {
+    mknodat(directory, name, FileType::RegularFile, Mode::empty(), 0)
+}
+
+fn write_file(directory: &OwnedFd, name: &Path, bytes: &[u8]) -> io::Result<OwnedFd> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    std::fs::File::from(openat(directory, name, flags, Mode::from(0o644))?).write_all(bytes)?;
+    Ok(find(directory, name)?)
+}
+
+/// A cache keeps the mount points of earlier runs.
+fn exists_ok(result: rustix::io::Result<()>) -> rustix::io::Result<()> {
+    result.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+}

@@ -1,0 +1,128 @@
+//! The sandbox's network: loopback, and sockets on it that the gateway holds from outside.
+//!
+//! Every address is routed to loopback, and whatever is not meant for the sandbox
+//! itself is redirected to the gateway. One listener serves every port, so the
+//! sandbox's own servers can bind any of them.
+
+mod netfilter;
+mod netlink;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+
+use aee_plan::{LOCALHOST, Ports, Protocol};
+use ipnet::IpNet;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
+
+use self::netfilter::Rule;
+pub use self::netfilter::original_udp_target;
+use self::netlink::{ACK, CREATE, attribute, family, message, octets};
+use crate::{Channel, Context, Failure};
+
+/// The sandbox's addresses besides loopback. Resolvers skip a family that has none. The first serves DNS.
+pub const OWN_ADDRESSES: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1)), IpAddr::V6(Ipv6Addr::new(0xfd61, 0x6565, 0, 0, 0, 0, 0, 1))];
+
+const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
+/// Marks the gateway's own connections into the sandbox. Setting a mark takes a capability.
+const INWARD: u32 = 1;
+
+/// What a descriptor sent to the gateway is.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Socket {
+    Dns,
+    Listener(Protocol),
+    Netfilter,
+}
+
+/// Returns whether the kernel has IPv6.
+pub(crate) fn raise_loopback() -> io::Result<bool> {
+    let up = 1u32.to_ne_bytes();
+    netlink::exchange(netlink::open(None)?, &message(16, ACK, &[&[0; 4], &LOOPBACK_INDEX, &up, &up]))?;
+    // Lets servers inside use ports below 1024. Containers may refuse it, which only keeps those closed.
+    let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    Ok(UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok())
+}
+
+pub(crate) fn open_gateway(
+    host_loopback: &[(Protocol, IpNet, Ports)],
+    ipv6: bool,
+) -> Result<Vec<(Socket, OwnedFd)>, Failure> {
+    let families: Vec<_> = LOCALHOST.into_iter().zip(OWN_ADDRESSES).take(1 + usize::from(ipv6)).collect();
+    let (mut sockets, mut rules) = (Vec::new(), vec![Rule::default().marked(INWARD).accept()]);
+    for &(loopback, own) in &families {
+        let mut outward = Vec::new();
+        for protocol in [Protocol::Tcp, Protocol::Udp] {
+            let (socket, port) = bind(protocol, (loopback, 0).into()).step("open the gateway's sockets")?;
+            sockets.push((Socket::Listener(protocol), socket));
+            let opened = host_loopback
+                .iter()
+                .filter(|(kind, block, _)| *kind == protocol && block.addr().is_ipv4() == own.is_ipv4());
+            rules.extend(opened.map(|(_, block, ports)| {
+                Rule::default().to(*block).protocol(protocol).ports(*ports).redirect(port)
+            }));
+            outward.push(Rule::default().to(block(own, 0)).protocol(protocol).redirect(port));
+        }
+        let inside = [block(loopback, if own.is_ipv4() { 8 } else { 128 }), own.into()];
+        rules.extend(inside.map(|block| Rule::default().to(block).accept()).into_iter().chain(outward));
+    }
+    sockets.push((Socket::Netfilter, netfilter::install(&rules).step("redirect connections with nftables")?));
+    let routes = netlink::open(None).step("add routes")?;
+    families.iter().try_for_each(|&(_, own)| route_everything(&routes, own)).step("add routes")?;
+    let [resolver, _] = OWN_ADDRESSES;
+    sockets.push((
+        Socket::Dns,
+        bind(Protocol::Udp, (resolver, 53).into()).step("open the resolver's socket")?.0,
+    ));
+    Ok(sockets)
+}
+
+fn block(address: IpAddr, prefix: u8) -> IpNet {
+    IpNet::new_assert(address, prefix).trunc()
+}
+
+fn bind(protocol: Protocol, address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
+    if protocol == Protocol::Udp {
+        return UdpSocket::bind(address)
+            .and_then(|socket| Ok((socket.local_addr()?.port(), socket)))
+            .map(|(port, socket)| (socket.into(), port));
+    }
+    let listener = TcpListener::bind(address)?;
+    rustix::net::listen(&listener, 4096)?;
+    let port = listener.local_addr()?.port();
+    Ok((listener.into(), port))
+}
+
+/// Gives loopback the address `own`, and makes every address of its family local.
+fn route_everything(socket: &OwnedFd, own: IpAddr) -> io::Result<()> {
+    let (prefix, no_duplicate_check) = (IpNet::from(own).prefix_len(), 2);
+    let address = message(
+        20,
+        CREATE,
+        &[&[family(own), prefix, no_duplicate_check, 0], &LOOPBACK_INDEX, &attribute(2, &octets(own))],
+    );
+    let (local_table, by_boot, host_scope, local_route) = (255, 3, 254, 2);
+    let header = [family(own), 0, 0, 0, local_table, by_boot, host_scope, local_route, 0, 0, 0, 0];
+    // IPv4 would otherwise use each connection's target as its source.
+    let source = if own.is_ipv4() { attribute(7, &octets(own)) } else { Vec::new() };
+    let route = message(24, CREATE, &[&header, &attribute(4, &LOOPBACK_INDEX), &source]);
+    netlink::exchange(socket, &[address, route].concat()).map(drop)
+}
+
+/// Answers one request on [`crate::Handle::sockets`]. A socket that cannot be made is left out.
+pub(crate) fn serve_socket(channel: &Channel) -> io::Result<()> {
+    let (ipv6, _): (bool, _) = channel.receive()?;
+    let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    let socket = rustix::net::socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )
+    .ok();
+    let socket =
+        socket.as_ref().map(AsFd::as_fd).filter(|socket| aee_sys::mark_socket(*socket, INWARD).is_ok());
+    channel.send(&(), socket.as_slice())
+}

@@ -1,0 +1,84 @@
+//! Just enough netlink to configure one namespace: requests out, acknowledgements back.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
+};
+
+const HEADER: usize = 16;
+const REQUEST: u16 = 1;
+pub const ACK: u16 = 4;
+pub const CREATE: u16 = 0x400;
+pub const APPEND: u16 = 0x800;
+const ERROR: u16 = 2;
+const NESTED: u16 = 0x8000;
+
+pub fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?)
+}
+
+pub fn message(kind: u16, flags: u16, parts: &[&[u8]]) -> Vec<u8> {
+    let body = parts.concat();
+    let length = (HEADER + body.len()) as u32;
+    [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(flags | REQUEST).to_ne_bytes(), &[0; 8], &body]
+        .concat()
+}
+
+pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | NESTED, &attributes.concat())
+}
+
+/// The value of the first attribute of this kind.
+pub fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    while let Some(&[a, b, c, d]) = attributes.first_chunk() {
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) & !NESTED == kind {
+            return Some(value);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+    None
+}
+
+/// The kernel handles a request before `send` returns, so its answers are already queued.
+/// Returns the body of the last one that is not an acknowledgement.
+pub fn exchange(socket: impl AsFd, request: &[u8]) -> io::Result<Vec<u8>> {
+    send(&socket, request, SendFlags::empty())?;
+    let (mut answer, mut buffer) = (Ok(Vec::new()), [0; 1024]);
+    loop {
+        let length = match recv(&socket, &mut buffer, RecvFlags::DONTWAIT) {
+            Err(Errno::AGAIN) => return answer,
+            received => received?.0,
+        };
+        let [_, _, _, _, a, b, _, _, _, _, _, _, _, _, _, _, e, f, g, h, ..] = buffer;
+        match (u16::from_ne_bytes([a, b]), i32::from_ne_bytes([e, f, g, h])) {
+            _ if answer.is_err() => {}
+            (ERROR, 0) => {}
+            (ERROR, errno) => answer = Err(io::Error::from_raw_os_error(-errno)),
+            _ => answer = Ok(buffer.get(HEADER..length).unwrap_or_default().to_vec()),
+        }
+    }
+}
+
+/// `AF_INET` or `AF_INET6`, which netfilter's protocol numbers share.
+pub fn family(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 2 } else { 10 }
+}
+
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    }
+}

@@ -1,0 +1,46 @@
+//! The sandbox's own terminal. The caller's never gets inside, so nothing can type into it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize};
+
+pub struct Terminal {
+    /// Which of standard input, output and error it replaces.
+    pub streams: [bool; 3],
+    pub modes: Termios,
+    pub size: Winsize,
+}
+
+impl Terminal {
+    /// Makes it init's standard streams, which the command inherits. Returns the master side.
+    pub(crate) fn install(&self, terminals: &OwnedFd) -> io::Result<OwnedFd> {
+        let master =
+            openat(terminals, "ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+        unlockpt(&master)?;
+        let slave =
+            ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        tcsetattr(&slave, OptionalActions::Now, &self.modes)?;
+        tcsetwinsize(&slave, self.size)?;
+        let [input, output, error] = self.streams;
+        // With no input to relay, a prompt on /dev/tty should fail rather than wait for ever.
+        if input {
+            rustix::process::ioctl_tiocsctty(&slave)?;
+            dup2_stdin(&slave)?;
+        }
+        if output {
+            dup2_stdout(&slave)?;
+        }
+        if error {
+            dup2_stderr(&slave)?;
+        }
+        Ok(master)
+    }
+
+    pub(crate) fn is_controlling(&self) -> bool {
+        matches!(self.streams, [true, _, _])
+    }
+}

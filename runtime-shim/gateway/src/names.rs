@@ -1,0 +1,92 @@
+//! The made-up addresses that stand for names inside the sandbox.
+//!
+//! An address grants nothing: each connection is decided by its name and port.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// 198.19.0.0/16 is reserved for benchmarks, so no real host is there.
+const V4: u32 = Ipv4Addr::new(198, 19, 0, 0).to_bits();
+const V6: u128 = Ipv6Addr::new(0xfd61, 0x6565, 0, 1, 0, 0, 0, 0).to_bits();
+/// Slots for names that have been connected to, and as many for those that were only looked up.
+const SLOTS: usize = 32_768;
+
+#[derive(Default)]
+pub struct Names {
+    slots: Vec<Slot>,
+    by_name: HashMap<String, usize>,
+    /// The slot to reuse next.
+    hand: usize,
+    in_use: usize,
+}
+
+struct Slot {
+    name: String,
+    /// A connection to it was allowed, so a flood of other names must not take its address.
+    kept: bool,
+}
+
+impl Names {
+    pub fn addresses(&mut self, name: &str) -> (Ipv4Addr, Ipv6Addr) {
+        let slot = self.by_name.get(name).copied().unwrap_or_else(|| self.assign(name)) as u32 + 1;
+        ((V4 + slot).into(), (V6 + u128::from(slot)).into())
+    }
+
+    fn assign(&mut self, name: &str) -> usize {
+        let new = Slot { name: name.to_owned(), kept: false };
+        let index = if self.slots.len() < 2 * SLOTS - 2 {
+            self.slots.push(new);
+            self.slots.len() - 1
+        } else {
+            // At most half are kept, so this soon finds one.
+            loop {
+                self.hand = (self.hand + 1) % self.slots.len();
+                if let Some(slot) = self.slots.get_mut(self.hand).filter(|slot| !slot.kept) {
+                    self.by_name.remove(&std::mem::replace(slot, new).name);
+                    break self.hand;
+                }
+            }
+        };
+        self.by_name.insert(name.to_owned(), index);
+        index
+    }
+
+    pub fn name(&self, address: IpAddr) -> Option<String> {
+        let offset = match address.to_canonical() {
+            IpAddr::V4(address) => address.to_bits().checked_sub(V4 + 1)?.into(),
+            IpAddr::V6(address) => address.to_bits().checked_sub(V6 + 1)?,
+        };
+        self.slots.get(usize::try_from(offset).ok()?).map(|slot| slot.name.clone())
+    }
+
+    pub fn keep(&mut self, name: &str) {
+        let slot = self.by_name.get(name).and_then(|index| self.slots.get_mut(*index));
+        if let Some(slot) = slot.filter(|slot| !slot.kept && self.in_use < SLOTS) {
+            slot.kept = true;
+            self.in_use += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_names_stays_bounded_and_leaves_used_names_their_addresses() {
+        let mut names = Names::default();
+        let (used, used_v6) = names.addresses("used.test");
+        let (idle, _) = names.addresses("idle.test");
+        names.keep("used.test");
+        for n in 0..5 * SLOTS {
+            let name = format!("n{n}.test");
+            let (address, _) = names.addresses(&name);
+            assert_eq!(address.octets()[..2], [198, 19]);
+            assert_eq!(names.name(address.into()), Some(name));
+        }
+        assert!(names.by_name.len() < 2 * SLOTS);
+        assert_eq!(names.name(used.into()).as_deref(), Some("used.test"));
+        assert_eq!(names.name(used_v6.into()).as_deref(), Some("used.test"));
+        assert_ne!(names.name(idle.into()).as_deref(), Some("idle.test"));
+    }
+}

@@ -1,0 +1,103 @@
+//! Accepts TCP connections and copies their bytes, with no timeout of its own.
+//!
+//! An end of data is passed on as an end, and a failure as a reset, so that a
+//! stream that was cut off never looks complete.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::Context;
+
+const FIRST_BUFFER: usize = 4 << 10;
+const LARGEST_BUFFER: usize = 256 << 10;
+
+pub struct Acceptor {
+    listener: TcpListener,
+    limit: Arc<Semaphore>,
+}
+
+impl Acceptor {
+    pub fn new(listener: std::net::TcpListener, limit: Arc<Semaphore>) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener: TcpListener::from_std(listener)?, limit })
+    }
+
+    /// `None` once the sandbox is gone and no connection is left waiting.
+    pub async fn next(&self, context: &Context) -> Option<(TcpStream, OwnedSemaphorePermit)> {
+        let permit = Arc::clone(&self.limit).acquire_owned().await.ok()?;
+        loop {
+            let accepted = tokio::select! {
+                accepted = self.listener.accept() => accepted,
+                () = context.closed() => {
+                    // Asks the kernel itself: the runtime may not have heard of the last arrivals.
+                    let flags = rustix::net::SocketFlags::CLOEXEC | rustix::net::SocketFlags::NONBLOCK;
+                    let waiting = rustix::net::accept_with(&self.listener, flags).ok()?;
+                    return Some((TcpStream::from_std(waiting.into()).ok()?, permit));
+                }
+            };
+            match accepted {
+                Ok((stream, _)) => return Some((stream, permit)),
+                // Out of descriptors, most likely.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+}
+
+/// Makes the stream end with a reset when it is dropped.
+pub fn reset(stream: &TcpStream) {
+    let _ = rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO));
+}
+
+/// `opening` reads the sandbox's first bytes and returns them if they may pass; the other
+/// direction does not wait for it. `context` is given up when the sandbox has no more to send.
+pub async fn relay(
+    mut inside: TcpStream,
+    mut outside: TcpStream,
+    context: Context,
+    opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
+) {
+    let _ = inside.set_nodelay(true).and(outside.set_nodelay(true));
+    let broken = AtomicBool::new(false);
+    let ((mut from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
+    let outward = async {
+        let _context = context;
+        let first = opening(&mut from_inside).await?;
+        copy(first, from_inside, to_outside, &broken).await
+    };
+    if tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken)).is_err() {
+        reset(&inside);
+        reset(&outside);
+    }
+}
+
+async fn copy(
+    mut buffer: Vec<u8>,
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    broken: &AtomicBool,
+) -> io::Result<()> {
+    buffer.reserve(FIRST_BUFFER);
+    loop {
+        // A failed write takes the socket's error, so the other direction would see a clean end.
+        if to.write_all(&buffer).await.is_err() {
+            broken.store(true, Ordering::Relaxed);
+            return Ok(());
+        }
+        let grow = buffer.len() == buffer.capacity() && buffer.capacity() < LARGEST_BUFFER;
+        buffer.clear();
+        buffer.reserve(if grow { 4 * buffer.capacity() } else { 0 });
+        match from.read_buf(&mut buffer).await? {
+            0 if broken.load(Ordering::Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
+            0 => return to.shutdown().await,
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Outward UDP. Each pair of a sandbox socket and a target is a flow, decided once.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aee_plan::Protocol;
+use rustix::net::RecvFlags;
+use tokio::net::UdpSocket;
+use tokio::sync::mpsc;
+
+use crate::dial::Target;
+use crate::{Context, Event, MAX_CONNECTIONS};
+
+const MAX_DATAGRAM: usize = 65_535;
+/// Datagrams that wait for a flow. More are dropped, as a full socket would drop them.
+const QUEUE: usize = 256;
+const IDLE_TIME: Duration = Duration::from_secs(120);
+/// How long a refused flow swallows datagrams before it is decided, and logged, again.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+
+pub fn nonblocking(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
+    socket.set_nonblocking(true)?;
+    UdpSocket::from_std(socket)
+}
+
+pub async fn serve(socket: UdpSocket, context: Context) {
+    let Ok(own) = socket.local_addr() else { return };
+    let (socket, mut buffer) = (Arc::new(socket), vec![0; MAX_DATAGRAM]);
+    let mut flows = HashMap::<_, mpsc::Sender<Vec<u8>>>::new();
+    loop {
+        let received = tokio::select! {
+            received = socket.recv_from(&mut buffer) => received.ok(),
+            () = context.closed() => match rustix::net::recvfrom(&*socket, buffer.as_mut_slice(), RecvFlags::DONTWAIT) {
+                Ok((length, _, peer)) => peer.and_then(|peer| Some((length, peer.try_into().ok()?))),
+                Err(_) => return,
+            },
+        };
+        let Some((length, peer)) = received else { continue };
+        let Ok(dialled) = context.shared.supervisor.udp_target(own, peer) else { continue };
+        if flows.get(&(peer, dialled)).is_none_or(mpsc::Sender::is_closed) {
+            flows.retain(|_, flow| !flow.is_closed());
+            if flows.len() >= MAX_CONNECTIONS {
+                continue;
+            }
+            let (sender, datagrams) = mpsc::channel(QUEUE);
+            tokio::spawn(flow(datagrams, Arc::clone(&socket), peer, dialled, context.clone()));
+            flows.insert((peer, dialled), sender);
+        }
+        let _ = flows
+            .get(&(peer, dialled))
+            .zip(buffer.get(..length))
+            .map(|(flow, datagram)| flow.try_send(datagram.to_vec()));
+    }
+}
+
+async fn flow(
+    mut datagrams: mpsc::Receiver<Vec<u8>>,
+    inside: Arc<UdpSocket>,
+    peer: SocketAddr,
+    dialled: SocketAddr,
+    context: Context,
+) {
+    let target = Target::new(Protocol::Udp, dialled, &context.shared);
+    let Some(mut addresses) = target.admit(&context.shared, false).await else {
+        let _ = tokio::time::timeout(REFUSAL_TIME, async { while datagrams.recv().await.is_some() {} }).await;
+        return;
+    };
+    // UDP cannot tell which address answers, so take the family that the client chose.
+    addresses.sort_by_key(|address| address.is_ipv4() != dialled.is_ipv4());
+    let outside = match addresses.iter().map(connect).reduce(Result::or) {
+        Some(Ok(outside)) => outside,
+        Some(Err(error)) => {
+            context.shared.supervisor.record(&Event::Unreachable(target.dial(), &error));
+            return;
+        }
+        None => return,
+    };
+    let mut reply = Vec::with_capacity(MAX_DATAGRAM);
+    loop {
+        reply.clear();
+        tokio::select! {
+            datagram = datagrams.recv() => match datagram {
+                Some(datagram) => drop(outside.send(&datagram).await),
+                None => return,
+            },
+            received = outside.recv_buf(&mut reply) => if received.is_ok() {
+                let _ = inside.send_to(&reply, peer).await;
+            },
+            () = tokio::time::sleep(IDLE_TIME) => return,
+        }
+    }
+}
+
+fn connect(address: &SocketAddr) -> io::Result<UdpSocket> {
+    let any: SocketAddr =
+        if address.is_ipv4() { (Ipv4Addr::UNSPECIFIED, 0).into() } else { (Ipv6Addr::UNSPECIFIED, 0).into() };
+    let socket = std::net::UdpSocket::bind(any)?;
+    socket.connect(address)?;
+    nonblocking(socket)
+}

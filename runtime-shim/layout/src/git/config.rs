@@ -1,0 +1,135 @@
+//! Reads git's configuration format.
+
+use std::path::{Path, PathBuf};
+
+use super::read_small;
+
+/// Git's own limit.
+const MAX_INCLUDE_DEPTH: usize = 10;
+const MAX_FILES: usize = 256;
+
+/// `section.key`, in lower case and without the subsection, and its value.
+pub type Entry = (String, String);
+
+/// The entries, and whether every line was understood.
+pub fn parse(text: &str) -> (Vec<Entry>, bool) {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let (mut rest, mut section, mut entries) = (text.as_str(), String::new(), Vec::new());
+    let is_name = |c: char| c.is_ascii_alphanumeric() || c == '-';
+    loop {
+        rest = rest.trim_start_matches([' ', '\t', '\n']);
+        let next = match rest.chars().next() {
+            None => return (entries, true),
+            Some('#' | ';') => Some(rest.split_once('\n').map_or("", |(_, after)| after)),
+            Some('[') => rest.get(1..).and_then(|inside| {
+                let (name, after) = inside.split_at(inside.find(|c| !is_name(c))?);
+                section = name.to_ascii_lowercase();
+                after_header(after)
+            }),
+            Some(c) if c.is_ascii_alphabetic() => {
+                let (key, after) = rest.split_at(rest.find(|c| !is_name(c)).unwrap_or(rest.len()));
+                let after = after.trim_start_matches([' ', '\t']);
+                let found = match after.strip_prefix('=') {
+                    Some(text) => value(text),
+                    None => (after.is_empty() || after.starts_with('\n')).then(|| ("true".to_owned(), after)),
+                };
+                found.map(|(value, after)| {
+                    entries.push((format!("{section}.{}", key.to_ascii_lowercase()), value));
+                    after
+                })
+            }
+            Some(_) => None,
+        };
+        match next {
+            Some(next) => rest = next,
+            None => return (entries, false),
+        }
+    }
+}
+
+fn after_header(text: &str) -> Option<&str> {
+    let (mut chars, mut quoted) = (text.chars(), false);
+    loop {
+        match chars.next()? {
+            '\n' => return None,
+            ']' if !quoted => return Some(chars.as_str()),
+            '"' => quoted = !quoted,
+            '\\' => drop(chars.next()),
+            _ => {}
+        }
+    }
+}
+
+fn value(text: &str) -> Option<(String, &str)> {
+    let (mut chars, mut value, mut quoted, mut comment) = (text.chars(), String::new(), false, false);
+    loop {
+        match chars.next() {
+            None | Some('\n') => return (!quoted).then(|| (value.trim().to_owned(), chars.as_str())),
+            Some(_) if comment => {}
+            Some('#' | ';') if !quoted => comment = true,
+            Some('"') => quoted = !quoted,
+            Some('\\') => match chars.next()? {
+                '\n' => {}
+                'n' => value.push('\n'),
+                't' => value.push('\t'),
+                escaped => value.push(escaped),
+            },
+            Some(c) => value.push(c),
+        }
+    }
+}
+
+/// Several files' entries, in the order that git reads them.
+#[derive(Default)]
+pub struct Config {
+    entries: Vec<Entry>,
+    /// Every file that one of them includes, on any condition, whether or not it exists.
+    pub included: Vec<PathBuf>,
+}
+
+impl Config {
+    pub fn read(&mut self, path: &Path, home: &Path, depth: usize) {
+        for (key, value) in parse(&read_small(path).unwrap_or_default()).0 {
+            if !matches!(key.as_str(), "include.path" | "includeif.path") {
+                self.entries.push((key, value));
+            } else if depth < MAX_INCLUDE_DEPTH && self.included.len() < MAX_FILES {
+                let included = path_value(&value, path.parent().unwrap_or(path), home);
+                self.included.push(included.clone());
+                self.read(&included, home, depth + 1);
+            }
+        }
+    }
+
+    pub fn values(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {
+        self.entries.iter().filter(move |(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+}
+
+pub fn path_value(value: &str, base: &Path, home: &Path) -> PathBuf {
+    value.strip_prefix("~/").map_or_else(|| base.join(value), |rest| home.join(rest))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse;
+
+    #[test]
+    fn reads_every_spelling_of_an_entry() {
+        let text = "\u{feff}# note\r\n[Core] hooksPath = \"a b\" ; why\r\n[includeIf \"gitdir:]\\\"\"]\n\tpath=x\\\ny\n[a.b]\nflag";
+        let expected = [("core.hookspath", "a b"), ("includeif.path", "xy"), ("a.flag", "true")];
+        assert_eq!(parse(text), (expected.map(|(key, value)| (key.into(), value.into())).to_vec(), true));
+    }
+
+    #[test]
+    fn a_comment_does_not_continue_onto_the_next_line() {
+        let (entries, _) = parse("[core]\nbare = false # \\\nfsmonitor = run\n");
+        assert_eq!(entries[1], ("core.fsmonitor".into(), "run".into()));
+    }
+
+    #[test]
+    fn says_when_a_line_is_not_understood() {
+        for text in ["[core\n", "[core]\nkey \"value\"", "[core]\nkey = \"open", "\0"] {
+            assert!(!parse(text).1, "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The workspace's git directories, and what git's own files say about them.
+//!
+//! All of these files are untrusted: an earlier sandbox may have written them.
+
+mod config;
+mod index;
+mod inert;
+mod session;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use aee_plan::{Effect, Segment};
+use rustix::fs::{FileType, Mode, OFlags};
+
+use self::config::{Config, path_value};
+pub use self::inert::is_inert;
+pub use self::session::{EXCLUDES, Session};
+use crate::links::resolve;
+
+const MAX_SMALL_BYTES: u64 = 1 << 20;
+
+pub struct Repository {
+    /// The workspace's own git directory, then the shared one of a linked worktree.
+    directories: Vec<PathBuf>,
+    /// False if `.git` leads to a directory that does not lead back. That one is protected but not granted.
+    pub belongs: bool,
+    config: Config,
+    hook_paths: Vec<PathBuf>,
+}
+
+impl Repository {
+    pub(crate) fn find(workspace: &Path, home: &Path) -> Self {
+        let dot_git = workspace.join(".git");
+        let found = resolve(&dot_git);
+        let named = read_small(&found.path).and_then(|text| gitdir_named(&text, workspace));
+        let gitdir = named.unwrap_or(found.path);
+        let common =
+            read_small(&gitdir.join("commondir")).map(|text| resolve(&gitdir.join(text.trim_end())).path);
+
+        let mut config = Config::default();
+        let xdg = std::env::var_os("XDG_CONFIG_HOME").map_or_else(|| home.join(".config"), PathBuf::from);
+        let own = [common.as_ref().unwrap_or(&gitdir).join("config"), gitdir.join("config.worktree")];
+        for file in
+            ["/etc/gitconfig".into(), xdg.join("git/config"), home.join(".gitconfig")].iter().chain(&own)
+        {
+            config.read(file, home, 0);
+        }
+        let leads_back = |path: &str| resolve(&gitdir.join(path.trim_end())).path;
+        let belongs = match &common {
+            // Whoever wrote files in the workspace cannot have written these.
+            Some(common) => {
+                !gitdir.starts_with(workspace)
+                    && gitdir.parent() == Some(&common.join("worktrees"))
+                    && read_small(&gitdir.join("gitdir")).is_some_and(|back| leads_back(&back) == dot_git)
+            }
+            None => {
+                let (entries, _) = config::parse(&read_small(&gitdir.join("config")).unwrap_or_default());
+                gitdir.starts_with(workspace)
+                    || entries
+                        .iter()
+                        .any(|(key, value)| key == "core.worktree" && leads_back(value) == workspace)
+            }
+        };
+        let hook_paths = config.values("core.hookspath").map(|value| path_value(value, workspace, home));
+        let hook_paths = hook_paths.filter(|path| resolve(path).kind.is_none_or(FileType::is_dir)).collect();
+        Self { directories: [gitdir].into_iter().chain(common).collect(), belongs, config, hook_paths }
+    }
+
+    pub fn directories(&self) -> &[PathBuf] {
+        &self.directories
+    }
+
+    /// Where `repository "REST"` is. A deny also gets the places that the configuration sends git to.
+    pub(crate) fn expand<'a>(&self, rest: &'a [Segment], effect: Effect) -> Vec<(PathBuf, &'a [Segment])> {
+        let own = self
+            .directories
+            .iter()
+            .filter(|_| self.belongs || effect == Effect::Deny)
+            .map(|start| (start.clone(), rest));
+        let (elsewhere, below): (&[PathBuf], _) = match rest.split_first().filter(|_| effect == Effect::Deny)
+        {
+            Some((first, below)) if first.name() == Some("hooks") => (&self.hook_paths, below),
+            Some((first, below)) if first.name() == Some("config") => (&self.config.included, below),
+            _ => (&[], rest),
+        };
+        own.chain(elsewhere.iter().map(|start| (start.clone(), below))).collect()
+    }
+}
+
+/// The directory that a `.git` file in `directory` names.
+fn gitdir_named(text: &str, directory: &Path) -> Option<PathBuf> {
+    let named = text.strip_prefix("gitdir: ").filter(|named| !named.contains('\0'))?;
+    Some(resolve(&directory.join(named.trim_end_matches(['\r', '\n']))).path)
+}
+
+/// Opens a regular file, and never waits on a pipe that was put in its place.
+fn open_regular(path: &Path) -> Option<File> {
+    let file = File::from(
+        rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?,
+    );
+    file.metadata().is_ok_and(|found| found.is_file()).then_some(file)
+}
+
+fn read_small(path: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    let length = open_regular(path)?.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).ok()?;
+    (length < MAX_SMALL_BYTES as usize).then(|| String::from_utf8_lossy(&bytes).into_owned())
+}

@@ -1,0 +1,147 @@
+//! Keeps git usable around masks and read-only files, and explains it where it is not.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::config::path_value;
+use super::{index, open_regular, read_small};
+use crate::places::Places;
+use crate::state::ASIDE;
+
+/// Where the sandbox's own git excludes are. /dev is the one directory that is always ours.
+pub const EXCLUDES: &str = "/dev/aee/git-excludes";
+
+/// The index as it was at launch. Git replaces the file, so an open one keeps its contents.
+pub struct Session {
+    path: PathBuf,
+    at_launch: Option<(File, (i64, i64))>,
+    hash_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct IndexChanges {
+    /// Protected files whose entry changed: git meant to change the file too.
+    pub blocked: Vec<PathBuf>,
+    pub new_submodules: Vec<PathBuf>,
+}
+
+impl Session {
+    pub fn open(places: &Places) -> Self {
+        let repository = &places.repository;
+        let path = repository.directories.first().map_or_else(PathBuf::new, |gitdir| gitdir.join("index"));
+        let hash_bytes = if repository.config.values("extensions.objectformat").any(|name| name == "sha256") {
+            32
+        } else {
+            20
+        };
+        Self { at_launch: stamped(&path), path, hash_bytes }
+    }
+
+    /// The tracked files that are, or lie under, one of `paths`.
+    pub fn tracked(&self, workspace: &Path, paths: &[&Path]) -> Vec<PathBuf> {
+        let Some((file, _)) =
+            self.at_launch.as_ref().filter(|_| paths.iter().any(|path| path.starts_with(workspace)))
+        else {
+            return Vec::new();
+        };
+        let entries = index::read(file, self.hash_bytes, under(workspace, paths));
+        entries
+            .into_iter()
+            .filter(|(_, entry)| !entry.is_submodule)
+            .map(|(path, _)| workspace.join(path))
+            .collect()
+    }
+
+    pub fn changes(&self, workspace: &Path, protected: &[&Path]) -> IndexChanges {
+        let then = self.at_launch.as_ref();
+        let Some((now, _)) =
+            stamped(&self.path).filter(|(_, stamp)| then.is_none_or(|(_, old)| old != stamp))
+        else {
+            return IndexChanges::default();
+        };
+        let read = |file: &File| index::read(file, self.hash_bytes, under(workspace, protected));
+        let (before, after) = (then.map(|(file, _)| read(file)).unwrap_or_default(), read(&now));
+        let mut changes = IndexChanges::default();
+        for (path, entry) in after.iter().chain(before.iter().filter(|(path, _)| !after.contains_key(*path)))
+        {
+            match (before.get(path), after.get(path)) {
+                (old, Some(_)) if entry.is_submodule => {
+                    changes
+                        .new_submodules
+                        .extend(old.is_none_or(|old| !old.is_submodule).then(|| workspace.join(path)));
+                }
+                // `git add` of a file that is there is no attempt to change it.
+                (None, _) if workspace.join(path).exists() => {}
+                (old, new) => {
+                    changes.blocked.extend((old != new && !entry.is_submodule).then(|| workspace.join(path)))
+                }
+            }
+        }
+        changes
+    }
+
+    /// The sandbox's excludes: the user's own if `readable`, then each mask, which `git add -A` could not read.
+    pub fn excludes(places: &Places, masks: &[&Path], readable: impl Fn(&Path) -> bool) -> Vec<u8> {
+        let set = places.repository.config.values("core.excludesfile").next_back();
+        let own = set.map_or_else(
+            || places.home.join(".config/git/ignore"),
+            |value| path_value(value, &places.workspace, &places.home),
+        );
+        let own = crate::links::resolve(&own).path;
+        let mut text =
+            read_small(&own).filter(|_| readable(&own)).unwrap_or_default() + &format!("\n*{ASIDE}*\n");
+        for mask in masks {
+            // A pattern counts from the top of whichever repository reads it.
+            let inside = mask.ancestors().skip(1).take_while(|above| above.starts_with(&places.workspace));
+            for top in inside.filter(|above| *above == places.workspace || above.join(".git").exists()) {
+                let name = mask.strip_prefix(top).unwrap_or(mask).to_string_lossy();
+                let escape = |c: char| match c {
+                    '\n' | '\r' => "?".to_owned(),
+                    char::REPLACEMENT_CHARACTER => "*".to_owned(),
+                    '*' | '?' | '[' | '\\' | ' ' => format!("\\{c}"),
+                    _ => c.to_string(),
+                };
+                text += &format!("/{}\n", name.chars().map(escape).collect::<String>());
+            }
+        }
+        text.into_bytes()
+    }
+
+    /// Adds git settings to the command's environment, after any that it has.
+    pub fn configure(
+        places: &Places,
+        config_read_only: bool,
+        excludes: bool,
+        environment: &mut BTreeMap<OsString, OsString>,
+    ) {
+        // `git push -u` cannot record an upstream, so the next `git push` would find none.
+        let push = config_read_only && places.repository.config.values("push.default").next().is_none();
+        let settings = [(push, "push.default", "current"), (excludes, "core.excludesFile", EXCLUDES)];
+        for (_, key, value) in settings.into_iter().filter(|(wanted, ..)| *wanted) {
+            let count = environment.entry("GIT_CONFIG_COUNT".into()).or_default();
+            let index = count.to_str().and_then(|count| count.parse::<u16>().ok()).map_or(0, u32::from);
+            *count = (index + 1).to_string().into();
+            environment.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
+            environment.insert(format!("GIT_CONFIG_VALUE_{index}").into(), value.into());
+        }
+    }
+}
+
+fn stamped(path: &Path) -> Option<(File, (i64, i64))> {
+    let file = open_regular(path)?;
+    file.metadata().ok().map(|found| (file, (found.ctime(), found.ctime_nsec())))
+}
+
+/// Whether an index path is, or lies under, one of `paths`.
+fn under<'a>(workspace: &Path, paths: &[&'a Path]) -> impl Fn(&[u8]) -> bool + use<'a> {
+    let relative = paths.iter().filter_map(|path| path.strip_prefix(workspace).ok());
+    let set: HashSet<&[u8]> = relative.map(|path| path.as_os_str().as_encoded_bytes()).collect();
+    move |path| {
+        let ends =
+            path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(at, _)| at).chain([path.len()]);
+        !set.is_empty() && ends.filter_map(|end| path.get(..end)).any(|above| set.contains(above))
+    }
+}

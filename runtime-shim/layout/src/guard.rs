@@ -1,0 +1,248 @@
+//! Finds what has appeared where writing is denied.
+//!
+//! A mount can only cover a file that exists, and a placeholder would litter the
+//! user's tree. So a missing path is watched: the supervisor tells the guard what
+//! changed, and moves aside what it names.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use aee_plan::{Access, Effect, FileRule, Origin};
+use rustix::fs::FileType;
+
+use crate::patterns::RuleId;
+use crate::state::make_readable;
+use crate::walk::{Change, Found, Mark, Visit, Walker};
+
+/// Directories watched for new files. Past this, they are looked at when the command ends.
+const MAX_WATCHED: usize = 1024;
+/// An editor or `git checkout` on the host removes a file and writes it again within this time.
+const SAVE_TIME: Duration = Duration::from_secs(2);
+
+pub struct Breach {
+    pub path: PathBuf,
+    pub origin: Origin,
+}
+
+struct Watched {
+    visit: Visit,
+    /// Made during the run, where no rule was aiming: a clone or an archive being unpacked.
+    /// Nothing outside has it open yet, so it may finish, and is dealt with at the end.
+    unpacking: bool,
+}
+
+pub struct Guard {
+    walker: Walker,
+    rules: Vec<FileRule>,
+    writers: BTreeMap<PathBuf, Vec<RuleId>>,
+    workspace: PathBuf,
+    /// The matches at launch, which are held by mounts, each with the time that the host removed it.
+    held: HashMap<PathBuf, Option<Instant>>,
+    watched: HashMap<PathBuf, Vec<Watched>>,
+    /// Files of new repositories that were harmless when last read.
+    tolerated: HashMap<PathBuf, RuleId>,
+}
+
+impl Guard {
+    pub(crate) fn new(
+        mut walker: Walker,
+        rules: Vec<FileRule>,
+        writers: BTreeMap<PathBuf, Vec<RuleId>>,
+        workspace: PathBuf,
+        launch: Found,
+    ) -> Self {
+        for (role, rule) in walker.roles.iter_mut().zip(&rules) {
+            role.bears_on = if rule.watched { Access::WRITE } else { Access::NONE };
+        }
+        let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
+        let held =
+            matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
+        let mut guard = Self {
+            walker,
+            rules,
+            writers,
+            workspace,
+            held,
+            watched: HashMap::new(),
+            tolerated: HashMap::new(),
+        };
+        let mut visits = launch.visits;
+        visits.retain(|visit| guard.walker.is_live(visit) && !guard.writers_in(&visit.path).is_empty());
+        visits.sort_by_key(|visit| !visit.aimed);
+        // Half is left for the directories that the command makes.
+        for visit in visits.into_iter().take(MAX_WATCHED / 2) {
+            guard.watched.entry(visit.path.clone()).or_default().push(Watched { visit, unpacking: false });
+        }
+        guard
+    }
+
+    pub fn directories(&self) -> impl Iterator<Item = &Path> {
+        self.watched.keys().map(PathBuf::as_path)
+    }
+
+    /// The host, or the guard's own caller, took `path` away.
+    pub fn removed(&mut self, path: &Path, is_directory: bool) {
+        let now = Some(Instant::now());
+        if is_directory {
+            self.watched.retain(|watched, _| !watched.starts_with(path));
+            self.held
+                .iter_mut()
+                .filter(|(held, _)| held.starts_with(path))
+                .for_each(|(_, removed)| *removed = now);
+        } else if let Some(removed) = self.held.get_mut(path) {
+            *removed = now;
+        }
+    }
+
+    /// `name` in `directory` was made or changed. `watch` is called for each further directory to
+    /// watch, before it is read, so that nothing falls between the two.
+    pub fn changed(&mut self, directory: &Path, name: &OsStr, watch: &mut dyn FnMut(&Path)) -> Vec<Breach> {
+        let (mut queue, mut marks) = (Vec::new(), Vec::new());
+        let mut sort = |found: Found, unpacking: bool, queue: &mut Vec<Watched>| {
+            marks.extend(found.marks.into_iter().filter(|mark| !unpacking || in_git_directory(&mark.path)));
+            queue.extend(
+                found.visits.into_iter().map(|visit| Watched { unpacking: unpacking || !visit.aimed, visit }),
+            );
+        };
+        for parent in self.watched.get(directory).into_iter().flatten() {
+            let mut found = Found::default();
+            // What cannot be looked at now is found by the last sweep.
+            let _ = self.walker.look_up(&parent.visit, name, &mut found);
+            sort(found, parent.unpacking, &mut queue);
+        }
+        while let Some(next) = queue.pop().filter(|_| self.watched.len() < MAX_WATCHED) {
+            let known = self.watched.entry(next.visit.path.clone()).or_default();
+            if known.iter().any(|other| other.visit.same_as(&next.visit)) {
+                continue;
+            }
+            watch(&next.visit.path);
+            let mut found = Found::default();
+            self.walker.list(&next.visit, &mut found);
+            sort(found, next.unpacking, &mut queue);
+            known.push(next);
+        }
+        marks.retain(|mark| mark.change == Change::Enter);
+        let again = self.tolerated.remove(directory).map(|rule| Mark::at(directory, rule));
+        self.judge(again.into_iter().chain(marks).collect())
+    }
+
+    /// Looks at everything again. `last` means that the sandbox is gone and nothing may be left for later.
+    pub fn sweep(&mut self, last: bool) -> Vec<Breach> {
+        loop {
+            let mut marks = self.walker.walk().marks;
+            // The sandbox may have taken away our permission to look.
+            let hidden =
+                marks.iter().filter(|mark| last && mark.change == Change::Unreadable && self.is_new(mark));
+            let hidden: HashSet<_> = hidden.map(|mark| &mark.path).collect();
+            if hidden.into_iter().filter(|path| make_readable(path).unwrap_or(false)).count() == 0 {
+                marks.retain(|mark| {
+                    mark.change == Change::Enter
+                        || (last && mark.change == Change::Unreadable && is_ours(&mark.path))
+                });
+                return self.judge(marks);
+            }
+        }
+    }
+
+    /// Whether a file that appeared at `path` would be noticed.
+    pub fn protects(&self, path: &Path) -> bool {
+        let excepted = self.walker.excepts.covering(path);
+        let watches = |rule: &RuleId| {
+            self.rules.get(*rule).is_some_and(|rule| rule.watched && rule.effect == Effect::Deny)
+        };
+        self.walker.targets.covering(path).iter().any(|rule| watches(rule) && !excepted.contains(rule))
+    }
+
+    /// Leaves `path` alone from now on.
+    pub fn accept(&mut self, path: PathBuf) {
+        self.held.insert(path, None);
+    }
+
+    fn judge(&mut self, mut marks: Vec<Mark>) -> Vec<Breach> {
+        marks.sort_by(|a, b| a.path.cmp(&b.path));
+        let mut breaches = BTreeMap::<PathBuf, Origin>::new();
+        for mark in &marks {
+            let Some(rule) = self.rules.get(mark.rule) else { continue };
+            match self.held.get_mut(&mark.path) {
+                Some(Some(removed)) if removed.elapsed() > SAVE_TIME => drop(self.held.remove(&mark.path)),
+                Some(removed) => *removed = None,
+                None => {}
+            }
+            // Behind a link that the sandbox made, the link is the culprit: what it leads to may be the user's.
+            let planted = mark
+                .route
+                .links()
+                .iter()
+                .find(|link| !self.held.contains_key(&link.at) && self.could_write(&link.at));
+            let path = match planted {
+                Some(link) => &link.at,
+                None if !self.is_new(mark) => continue,
+                None if rule.origin.rule.starts_with("std.protect:") && self.is_inert(&mark.path) => {
+                    self.tolerated.extend(mark.kind.is_dir().then(|| (mark.path.clone(), mark.rule)));
+                    continue;
+                }
+                None => &mark.path,
+            };
+            if !path.ancestors().any(|above| breaches.contains_key(above)) {
+                breaches.insert(path.clone(), rule.origin.clone());
+            }
+        }
+        breaches.into_iter().map(|(path, origin)| Breach { path, origin }).collect()
+    }
+
+    /// Whether the sandbox could have made this match, and no rule lets it.
+    fn is_new(&self, mark: &Mark) -> bool {
+        let writers = mark.path.parent().map_or(&[][..], |parent| self.writers_in(parent));
+        let denied = self.rules.get(mark.rule).is_some_and(|rule| rule.effect == Effect::Deny);
+        // An allow's exception forbids nothing while another allow covers the place.
+        let forbidden = if denied {
+            !writers.is_empty()
+        } else {
+            !writers.is_empty() && writers.iter().all(|rule| *rule == mark.rule)
+        };
+        forbidden
+            && !self.held.contains_key(&mark.path)
+            && !self.writers.get(&mark.path).is_some_and(|own| !denied && !own.is_empty())
+    }
+
+    fn could_write(&self, path: &Path) -> bool {
+        path.parent().is_some_and(|parent| !self.writers_in(parent).is_empty())
+    }
+
+    fn writers_in(&self, directory: &Path) -> &[RuleId] {
+        directory.ancestors().find_map(|above| self.writers.get(above)).map_or(&[], Vec::as_slice)
+    }
+
+    /// Only in a git directory made during the run: one that was there has no call for new settings.
+    fn is_inert(&self, path: &Path) -> bool {
+        let was_there = |name| {
+            path.parent().is_some_and(|parent| matches!(self.held.get(&parent.join(name)), Some(None)))
+        };
+        let fresh = path.ends_with(".git") || !(was_there("config") || was_there("commondir"));
+        fresh && crate::git::is_inert(path, &self.workspace, |path| self.protects(path))
+    }
+}
+
+/// Git may read these at any moment, from an editor or a prompt outside.
+pub fn in_git_directory(path: &Path) -> bool {
+    path.iter().any(|name| name == ".git")
+}
+
+/// A directory that stays unreadable and is someone else's was not hidden by the sandbox.
+fn is_ours(path: &Path) -> bool {
+    rustix::fs::lstat(path).ok().is_none_or(|found| found.st_uid == rustix::process::geteuid().as_raw())
+}
+
+impl Mark {
+    fn at(directory: &Path, rule: RuleId) -> Self {
+        Self {
+            path: directory.to_owned(),
+            kind: FileType::Directory,
+            rule,
+            change: Change::Enter,
+            route: Default::default(),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Resolves a path one name at a time, and remembers the links on the way.
+
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::FileType;
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    /// Where the link is, with no link before its last name.
+    pub at: PathBuf,
+    pub target: PathBuf,
+}
+
+pub struct Resolved {
+    /// For a missing file, where it would be.
+    pub path: PathBuf,
+    pub links: Vec<Link>,
+    /// `None` if nothing is there, or the links go round in a circle.
+    pub kind: Option<FileType>,
+}
+
+pub fn kind_of(path: &Path) -> rustix::io::Result<FileType> {
+    rustix::fs::lstat(path).map(|stat| FileType::from_raw_mode(stat.st_mode))
+}
+
+pub fn resolve(path: &Path) -> Resolved {
+    let mut resolved = Resolved { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory) };
+    resolved.follow(path);
+    resolved
+}
+
+impl Resolved {
+    fn follow(&mut self, path: &Path) {
+        for component in path.components() {
+            match component {
+                Component::RootDir => self.path = "/".into(),
+                Component::ParentDir => drop(self.path.pop()),
+                Component::Normal(name) => self.enter(name.as_ref()),
+                Component::CurDir | Component::Prefix(_) => {}
+            }
+        }
+    }
+
+    fn enter(&mut self, name: &Path) {
+        self.path.push(name);
+        self.kind = self.kind.and_then(|_| kind_of(&self.path).ok());
+        if self.kind != Some(FileType::Symlink) {
+            return;
+        }
+        match std::fs::read_link(&self.path) {
+            Ok(target) if self.links.len() < MAX_LINKS => {
+                self.links.push(Link { at: self.path.clone(), target: target.clone() });
+                self.path.pop();
+                self.kind = Some(FileType::Directory);
+                self.follow(&target);
+            }
+            _ => self.kind = None,
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The files that the sandbox supplies itself, so that everyday tools work unchanged.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use aee_confine::{OWN_ADDRESSES, What};
+use aee_plan::printable;
+use rustix::fs::FileType;
+
+use crate::links::{kind_of, resolve};
+use crate::tree::Events;
+
+pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path) {
+    let mut put = |path: &Path, what: What, stand_in: bool| {
+        let at = events.entry(path.to_owned()).or_default();
+        (at.supply, at.stand_in) = (Some(what), stand_in);
+    };
+    let links = [
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
+        ("/dev/ptmx", "pts/ptmx"),
+        ("/etc/mtab", "/proc/self/mounts"),
+    ];
+    for (path, target) in links {
+        put(path.as_ref(), What::Link(target.into()), false);
+    }
+
+    // Every name must reach the gateway as it was typed: no host table, search list or other service.
+    let host = printable(&rustix::system::uname().nodename().to_string_lossy());
+    let [resolver, _] = OWN_ADDRESSES;
+    let names = [
+        (
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {host}\n"),
+        ),
+        ("/etc/resolv.conf", format!("nameserver {resolver}\nsearch .\n")),
+        (
+            "/etc/nsswitch.conf",
+            "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
+        ),
+    ];
+    for (path, text) in names {
+        put(path.as_ref(), What::File(text.into()), false);
+    }
+    for (path, bytes) in ssh_includes().chain(account(home)) {
+        put(&path, What::File(bytes), true);
+    }
+    for special in ["/", "/dev", "/proc"] {
+        events.entry(special.into()).or_default().kind = Some(FileType::Directory);
+    }
+}
+
+/// Inside, root's files seem to belong to nobody, and ssh refuses to include such a file. Copies are the user's.
+fn ssh_includes() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
+    let listed =
+        std::fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    listed.chain(["/etc/crypto-policies/back-ends/openssh.config".into()]).filter_map(|path| {
+        let bytes = std::fs::read(&path).ok()?;
+        Some((resolve(path.parent()?).path.join(path.file_name()?), bytes))
+    })
+}
+
+/// A user whom only a directory service knows has no name inside, and ssh and git refuse to work for one.
+fn account(home: &Path) -> Option<(PathBuf, Vec<u8>)> {
+    let path = Path::new("/etc/passwd");
+    let (uid, gid) = (rustix::process::geteuid().as_raw().to_string(), rustix::process::getegid().as_raw());
+    let known = std::fs::read_to_string(path).ok().filter(|_| kind_of(path).is_ok_and(FileType::is_file))?;
+    if known.lines().any(|line| line.split(':').nth(2) == Some(&uid)) {
+        return None;
+    }
+    let field = |text: &str| printable(text).replace(':', "_");
+    let name = field(&std::env::var("USER").unwrap_or_else(|_| "user".to_owned()));
+    let entry = format!("{name}:x:{uid}:{gid}::{}:/bin/sh", field(&home.to_string_lossy()));
+    Some((path.to_owned(), format!("{}\n{entry}\n", known.trim_end()).into()))
+}
+
+/// The host's sockets that have a path. Before Landlock governs them, those inside a grant are masked.
+pub fn host_sockets() -> Vec<PathBuf> {
+    let table = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let paths = table.lines().filter_map(|line| line.get(line.find(" /")? + 1..));
+    let unique: std::collections::BTreeSet<_> = paths.collect();
+    let resolved = unique.into_iter().map(|path| resolve(path.as_ref()));
+    resolved.filter(|found| found.kind == Some(FileType::Socket)).map(|found| found.path).collect()
+}

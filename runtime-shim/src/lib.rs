@@ -1,0 +1,121 @@
+//! The `aee-shim` command line: the only part of the shim that compiles source.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use aee_compiler::{Format, LoadError, load_for_launch};
+use aee_supervisor::{Options, SETUP_FAILED, say};
+use clap::{Args, Parser, Subcommand};
+
+/// Run a command under an aee sandbox policy.
+#[derive(Parser)]
+#[command(name = "aee-shim", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command in a sandbox
+    #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
+        125 the sandbox could not be set up; 126 not executable; 127 not found.")]
+    Run {
+        #[command(flatten)]
+        sandbox: Sandbox,
+        /// Append each decision to this file, as OCSF in JSON Lines
+        #[arg(long, value_name = "FILE")]
+        audit: Option<PathBuf>,
+        /// Start even if this host cannot enforce every rule, and list those
+        #[arg(long)]
+        best_effort: bool,
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
+    /// Say what this host offers, and how each rule would be held
+    Doctor {
+        #[command(flatten)]
+        sandbox: Sandbox,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+}
+
+#[derive(Args)]
+struct Sandbox {
+    /// A policy, or a directory that `aeepc build` wrote; several act as one [default: std.agent]
+    #[arg(short, long = "policy", value_name = "FILE|DIR")]
+    policies: Vec<PathBuf>,
+    /// The directory that `.` stands for [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+}
+
+const NOT_READY: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+pub fn main() -> ExitCode {
+    let status = match Cli::try_parse().map(|cli| cli.command) {
+        Ok(Command::Run { sandbox, audit, best_effort, command }) => {
+            if sandbox.policies.is_empty() {
+                say(
+                    "no -p given, so the policy is std.agent: the workspace and its repository, and no network",
+                );
+            }
+            let run = |options| aee_supervisor::run(&Options { audit, best_effort, command, ..options });
+            sandbox.load().map_or(SETUP_FAILED, run)
+        }
+        Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
+        Err(error) => {
+            let _ = error.print();
+            // Under `run`, any other status could be taken for the command's own.
+            let running = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+            if !error.use_stderr() {
+                0
+            } else if running {
+                SETUP_FAILED
+            } else {
+                BAD_USAGE
+            }
+        }
+    };
+    status.into()
+}
+
+fn doctor(sandbox: Sandbox, format: Format) -> u8 {
+    let with_rules = !sandbox.policies.is_empty();
+    let options = match sandbox.load() {
+        Ok(options) => options,
+        Err(LoadError::Unreadable { .. }) => return BAD_USAGE,
+        Err(_) => return NOT_READY,
+    };
+    let diagnosis = aee_supervisor::diagnose(&options, with_rules);
+    let text = if format == Format::Json { format!("{}\n", diagnosis.json()) } else { diagnosis.to_string() };
+    let _ = std::io::stdout().write_all(text.as_bytes());
+    if diagnosis.ready { 0 } else { NOT_READY }
+}
+
+impl Sandbox {
+    /// Says what is wrong before returning it.
+    fn load(self) -> Result<Options, LoadError> {
+        let show = |rendered: &str| drop(std::io::stderr().write_all(rendered.as_bytes()));
+        let launch = load_for_launch(&self.policies).inspect_err(|error| {
+            if let LoadError::Policy(rendered) = error {
+                show(rendered);
+            }
+            say(error.to_string());
+        })?;
+        show(&launch.warnings);
+        let (audit, best_effort, command) = Default::default();
+        Ok(Options {
+            plan: launch.plan,
+            controls: launch.controls,
+            workspace: self.workspace,
+            audit,
+            best_effort,
+            command,
+        })
+    }
+}

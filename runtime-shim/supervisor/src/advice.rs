@@ -1,0 +1,45 @@
+//! What to do when the host's kernel refuses a step. Goes by errno, never by message text.
+
+use aee_confine::Failure;
+use rustix::io::Errno;
+
+pub fn for_failure(failure: &Failure) -> Vec<String> {
+    let setting =
+        |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    let refused = matches!(failure.errno(), Errno::PERM | Errno::ACCESS);
+    let advice = match failure.errno() {
+        _ if refused && setting("apparmor_restrict_unprivileged_userns").trim() == "1" => return apparmor(),
+        _ if refused && setting("unprivileged_userns_clone").trim() == "0" => {
+            "user namespaces are switched off; as root, run: sysctl -w kernel.unprivileged_userns_clone=1"
+        }
+        Errno::NOSPC | Errno::USERS if failure.is_of_namespaces() => {
+            "the limit on user namespaces, or on another kind, is zero or used up; as root, raise user.max_user_namespaces \
+             and the other user.max_*_namespaces with sysctl"
+        }
+        Errno::NOSPC => {
+            "a kernel limit is used up; name whole directories in the policy, or raise fs.mount-max with sysctl"
+        }
+        Errno::INVAL if failure.is_of_namespaces() => {
+            "this kernel was built without user namespaces or another kind; use one that has them"
+        }
+        Errno::NOSYS => {
+            "the kernel lacks this call, or a container's seccomp profile hides it; aee needs Linux 5.13 or later"
+        }
+        Errno::LOOP => "a link appeared in that path during the launch; remove it and try again",
+        _ if refused => {
+            "the host does not let this user set up user namespaces and mounts; in a container, allow them in its seccomp and \
+             AppArmor profiles, or run aee-shim outside it; `aee-shim doctor` shows what this host offers"
+        }
+        _ => "`aee-shim doctor` shows what this host offers",
+    };
+    vec![advice.to_owned()]
+}
+
+fn apparmor() -> Vec<String> {
+    let program = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/aee-shim".into());
+    vec![
+        "AppArmor restricts user namespaces here; as root, save these two lines as /etc/apparmor.d/aee-shim and run: systemctl reload apparmor".to_owned(),
+        "  abi <abi/4.0>,".to_owned(),
+        format!("  profile aee-shim {} flags=(unconfined) {{ userns, }}", aee_plan::quote(&program.to_string_lossy())),
+    ]
+}

@@ -1,0 +1,153 @@
+//! `aee-shim doctor`: builds a real sandbox, starts nothing in it, and says what was found.
+
+use std::fmt;
+
+use aee_confine::{NEWEST_ABI, Part, SOCKET_ABI};
+use aee_plan::printable;
+use serde_json::{Value, json};
+
+use crate::holding::{Held, Host, NO_LANDLOCK, shortfall};
+use crate::launch::{self, Init, Prepared};
+use crate::{Error, Options};
+
+const LIMITS: [&str; 2] = [
+    "when the host replaces a masked or read-only file by rename, the mount comes off; it is put back at once and the gap is logged, but a reader that spins can win",
+    "a file that comes to match a `deny read` wildcard after the launch is not masked, nor is another hard link to a denied file",
+];
+
+#[derive(Default)]
+pub struct Diagnosis {
+    /// Whether `run` would start a command.
+    pub ready: bool,
+    features: Vec<(&'static str, bool, String)>,
+    rules: Vec<(String, Held, String)>,
+    notes: Vec<String>,
+}
+
+/// Lists each rule only if `with_rules`.
+pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
+    let mut diagnosis = Diagnosis::default();
+    let mut host = Host { landlock_abi: aee_sys::landlock_abi().unwrap_or(0), ..Host::default() };
+    let built = rehearse(options, &mut host, &mut diagnosis.notes);
+    let namespaces = built
+        .as_ref()
+        .map_or_else(ToString::to_string, |()| "user, mount, PID, network, IPC, UTS and cgroup".to_owned());
+    let landlock = match host.landlock_abi {
+        0 => NO_LANDLOCK.to_owned(),
+        abi => format!("ABI {abi}, used up to {}", abi.min(NEWEST_ABI)),
+    };
+    let seccomp = aee_sys::has_seccomp_filters();
+    diagnosis.features = vec![
+        ("landlock", host.landlock_abi > 0, landlock),
+        (
+            "seccomp",
+            seccomp,
+            if seccomp { "filters" } else { "this kernel takes no seccomp filters; use one built with them" }
+                .to_owned(),
+        ),
+    ];
+    if !matches!(built, Err(Error::Refused(_) | Error::Layout(_))) {
+        diagnosis.features.push(("namespaces", built.is_ok(), namespaces));
+    }
+    for (name, part, detail) in
+        [("nftables", Part::Gateway, "for the gateway"), ("proc", Part::Processes, "of the sandbox's own")]
+            .into_iter()
+            .filter(|_| built.is_ok())
+    {
+        diagnosis.features.push((
+            name,
+            host.lacks(part).is_none(),
+            host.lacks(part).unwrap_or_else(|| detail.to_owned()),
+        ));
+    }
+
+    let mut holdings = host.holdings(&options.plan);
+    if let Err(error) = &built {
+        diagnosis.notes.extend(error.lines());
+        holdings
+            .iter_mut()
+            .for_each(|holding| holding.held = Held::Unenforced("no sandbox can be built".to_owned()));
+    }
+    diagnosis.ready = built.is_ok() && seccomp && !shortfall(&holdings, false).1;
+    diagnosis.rules = holdings
+        .iter()
+        .filter(|_| with_rules)
+        .map(|rule| (rule.origin.rule.clone(), rule.held.clone(), (rule.text)()))
+        .collect();
+    if host.landlock_abi < SOCKET_ABI {
+        diagnosis.notes.push(
+            "before Landlock ABI 9, a host socket inside a grant is masked only if it exists at launch"
+                .to_owned(),
+        );
+    }
+    if host.landlock_abi == 1 {
+        diagnosis
+            .notes
+            .push("with Landlock ABI 1, renaming or linking across directories fails with EXDEV".to_owned());
+    }
+    diagnosis.notes.extend(LIMITS.map(str::to_owned));
+    diagnosis
+}
+
+fn rehearse(options: &Options, host: &mut Host, notes: &mut Vec<String>) -> Result<(), Error> {
+    let workspace = match launch::workspace(options.workspace.as_deref()) {
+        // The host can be examined from anywhere.
+        Err(error) if options.workspace.is_none() => {
+            notes.push(error.to_string());
+            "/nonexistent/workspace".into()
+        }
+        chosen => chosen?,
+    };
+    let Prepared { sandbox, host: found, mut endpoints, notices, view: _view, .. } =
+        launch::prepare(options, workspace, None)?;
+    *host = found;
+    notes.extend(notices);
+    let handle = aee_confine::spawn(&sandbox)?;
+    let _init = Init(handle.init);
+    launch::await_ready(&handle, host, &mut endpoints).map(drop)
+}
+
+fn note(held: &Held) -> Option<&str> {
+    match held {
+        Held::Watched(note) => Some(note),
+        Held::Unenforced(reason) => Some(reason),
+        Held::Kernel | Held::Gateway => None,
+    }
+}
+
+impl Diagnosis {
+    pub fn json(&self) -> Value {
+        let feature = |(name, available, detail): &(&str, bool, String)| {
+            ((*name).to_owned(), json!({ "available": available, "detail": detail }))
+        };
+        let rule = |(rule, held, text): &(String, Held, String)| json!({ "rule": rule, "text": text, "held": held.name(), "note": note(held) });
+        json!({
+            "ok": self.ready,
+            "host": self.features.iter().map(feature).collect::<serde_json::Map<_, _>>(),
+            "rules": self.rules.iter().map(rule).collect::<Vec<_>>(),
+            "notes": self.notes,
+        })
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = |text: String| writeln!(f, "{}", printable(&text));
+        for (name, available, detail) in &self.features {
+            line(format!("{name:<11} {:<4} {detail}", if *available { "yes" } else { "NO" }))?;
+        }
+        let mut last_note = None;
+        for (index, (rule, held, text)) in self.rules.iter().enumerate() {
+            if index == 0 {
+                line(String::new())?;
+            }
+            line(format!("{:<11} {rule:<16} {text}", held.name()))?;
+            if let Some(note) = note(held).filter(|note| last_note.replace(*note) != Some(note)) {
+                line(format!("{:28} {note}", ""))?;
+            }
+        }
+        line(String::new())?;
+        self.notes.iter().try_for_each(|note| line(format!("note: {note}")))?;
+        line(if self.ready { "a sandbox can start here" } else { "a sandbox cannot start here" }.to_owned())
+    }
+}

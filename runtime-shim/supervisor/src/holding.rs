@@ -1,0 +1,163 @@
+//! How each rule is held on a host. The host is a value, so tests can play any.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use aee_confine::{Failure, Part, SOCKET_ABI};
+use aee_layout::Unenforced;
+use aee_plan::{Access, Anchor, Effect, FileRule, Limit, Origin, Plan, Segment};
+
+#[derive(Default)]
+pub struct Host {
+    /// 0 without Landlock.
+    pub landlock_abi: u32,
+    pub lacking: Vec<(Part, Failure)>,
+    /// Single rules that cannot be held here, such as a `listen` whose port is taken.
+    pub unenforced: Vec<Unenforced>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Held {
+    Kernel,
+    Gateway,
+    /// The kernel holds what exists at launch; the note says what becomes of the rest.
+    Watched(&'static str),
+    Unenforced(String),
+}
+
+pub struct Holding<'a> {
+    pub origin: &'a Origin,
+    pub held: Held,
+    /// The rule in brief. Lazy, since a launch seldom shows it.
+    pub text: Box<dyn Fn() -> String + 'a>,
+}
+
+impl Held {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::Gateway => "gateway",
+            Self::Watched(_) => "watched",
+            Self::Unenforced(_) => "unenforced",
+        }
+    }
+}
+
+pub const NO_LANDLOCK: &str =
+    "this kernel offers no Landlock; use Linux 5.13 or later with landlock in its lsm= list";
+
+impl Host {
+    pub fn lacks(&self, part: Part) -> Option<String> {
+        let remedy = match part {
+            Part::Gateway => "load the kernel modules nf_tables, nft_chain_nat and nft_redir",
+            Part::Processes => {
+                "a container that masks parts of /proc causes this; unmask them, or write: use std.base except \"/proc\""
+            }
+        };
+        self.lacking
+            .iter()
+            .find(|(lacking, _)| *lacking == part)
+            .map(|(_, failure)| format!("{failure}; {remedy}"))
+    }
+
+    pub fn holdings<'a>(&self, plan: &'a Plan) -> Vec<Holding<'a>> {
+        let single: HashMap<_, _> =
+            self.unenforced.iter().map(|rule| (&rule.origin.rule, &rule.reason)).collect();
+        let mut all = Vec::new();
+        let mut add = |origin: &'a Origin, held, text: Box<dyn Fn() -> String + 'a>| {
+            all.push(Holding {
+                origin,
+                held: single.get(&origin.rule).map_or(held, |reason| Held::Unenforced((*reason).clone())),
+                text,
+            });
+        };
+        for rule in &plan.files.rules {
+            let actions = || Vec::from(rule.access).join(", ");
+            add(
+                &rule.origin,
+                self.file_rule(rule),
+                Box::new(move || brief(rule.effect, &actions(), &rule.paths)),
+            );
+        }
+        for directory in &plan.files.directories {
+            let word = if directory.kept { "cache" } else { "private" };
+            add(&directory.origin, Held::Kernel, Box::new(move || format!("{word} {}", directory.path)));
+        }
+        for rule in &plan.env.rules {
+            let names = || rule.names.iter().map(|name| format!("\"{name}\"")).collect::<Vec<_>>();
+            add(&rule.origin, Held::Kernel, Box::new(move || brief(rule.effect, "env", &names())));
+        }
+        for set in &plan.env.values {
+            add(&set.origin, Held::Kernel, Box::new(move || format!("set env \"{}\"", set.name)));
+        }
+        for rule in &plan.seccomp.rules {
+            add(&rule.origin, Held::Kernel, Box::new(move || brief(rule.effect, "syscall", &rule.calls)));
+        }
+        // Without the gateway nothing leaves, so a deny still holds.
+        let through_gateway = |effect| match self.lacks(Part::Gateway) {
+            None => Held::Gateway,
+            Some(_) if effect == Effect::Deny => Held::Kernel,
+            Some(reason) => Held::Unenforced(reason),
+        };
+        for rule in &plan.network.connect {
+            add(
+                &rule.origin,
+                through_gateway(rule.effect),
+                Box::new(move || brief(rule.effect, rule.protocol.action(), &rule.endpoints)),
+            );
+        }
+        for rule in &plan.network.listen {
+            add(&rule.origin, Held::Gateway, Box::new(move || brief(rule.effect, "listen", &rule.ports)));
+        }
+        for Limit::Time { milliseconds, origin } in &plan.limits {
+            let held = Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later");
+            add(
+                origin,
+                held,
+                Box::new(move || format!("limit time {:?}", std::time::Duration::from_millis(*milliseconds))),
+            );
+        }
+        all
+    }
+
+    fn file_rule(&self, rule: &FileRule) -> Held {
+        let covers_proc = |path: &aee_plan::Pattern| {
+            path.anchor == Anchor::Root
+                && matches!(
+                    path.segments.iter().map(Segment::name).collect::<Vec<_>>()[..],
+                    [] | [Some("proc")]
+                )
+        };
+        match rule.effect {
+            Effect::Allow if self.landlock_abi == 0 => Held::Unenforced(NO_LANDLOCK.to_owned()),
+            Effect::Allow if let Some(reason) = self.lacks(Part::Processes).filter(|_| rule.paths.iter().any(covers_proc)) => Held::Unenforced(reason),
+            Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {
+                Held::Unenforced("this kernel's Landlock cannot deny a socket that appears after the launch; that takes Linux 7.1".to_owned())
+            }
+            Effect::Deny if rule.watched => Held::Watched("the kernel holds the files that exist; one that appears is moved aside"),
+            _ => Held::Kernel,
+        }
+    }
+}
+
+fn brief(effect: Effect, action: &str, targets: &[impl Display]) -> String {
+    let shown: Vec<_> = targets.iter().take(3).map(ToString::to_string).collect();
+    let more = targets
+        .len()
+        .checked_sub(3)
+        .filter(|more| *more > 0)
+        .map_or_else(String::new, |more| format!(" and {more} more"));
+    format!("{} {action} {}{more}", effect.name(), shown.join(", "))
+}
+
+/// One line for each rule that is not enforced, and whether any of them stops the launch.
+pub fn shortfall(holdings: &[Holding<'_>], best_effort: bool) -> (Vec<String>, bool) {
+    let (mut lines, mut stops, mut last_reason) = (Vec::new(), false, None);
+    for holding in holdings {
+        let Held::Unenforced(reason) = &holding.held else { continue };
+        stops |= !best_effort && !holding.origin.optional;
+        let why = if last_reason.replace(reason) == Some(reason) { "for the same reason" } else { reason };
+        lines.push(format!("unenforced: {}: {}: {why}", holding.origin.rule, (holding.text)()));
+    }
+    (lines, stops)
+}

@@ -1,0 +1,59 @@
+//! Runs one sandbox from outside it: terminal, signals, gateway, watched files and the audit log.
+
+mod advice;
+mod audit;
+mod doctor;
+mod holding;
+mod launch;
+mod network;
+mod notice;
+mod program;
+mod session;
+mod terminal;
+mod watcher;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use aee_plan::Plan;
+pub use doctor::{Diagnosis, diagnose};
+pub use notice::say;
+
+/// The sandbox could not be set up, and the command never ran.
+pub const SETUP_FAILED: u8 = 125;
+
+pub struct Options {
+    pub plan: Plan,
+    /// The files that the plan came from.
+    pub controls: Vec<PathBuf>,
+    pub workspace: Option<PathBuf>,
+    pub audit: Option<PathBuf>,
+    pub best_effort: bool,
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Layout(#[from] aee_layout::Error),
+    #[error(transparent)]
+    Setup(#[from] aee_confine::Failure),
+}
+
+impl Error {
+    /// What went wrong, then what to do about it.
+    fn lines(&self) -> Vec<String> {
+        let advice = if let Self::Setup(failure) = self { advice::for_failure(failure) } else { Vec::new() };
+        [self.to_string()].into_iter().chain(advice).collect()
+    }
+}
+
+/// Returns the shim's exit status.
+pub fn run(options: &Options) -> u8 {
+    session::run(options).unwrap_or_else(|error| {
+        error.lines().iter().for_each(say);
+        SETUP_FAILED
+    })
+}

@@ -1,0 +1,254 @@
+//! One run: start the command, serve it, and clear up after it.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use aee_confine::{Channel, Context, Ending, Failure, Handle, Order, Report};
+use aee_gateway::Gateway;
+use aee_plan::Plan;
+use aee_sys::{Received, Signals};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Signal, getpid, kill_current_process_group, kill_process};
+
+use crate::audit::Audit;
+use crate::launch::{self, Init, Prepared};
+use crate::network::Endpoints;
+use crate::notice::say;
+use crate::terminal::{self, Relay};
+use crate::watcher::Watcher;
+use crate::{Error, Options, SETUP_FAILED, holding, program};
+
+const TIME_LIMIT: u8 = 124;
+const CAUGHT: [Signal; 12] = [
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::ALARM,
+    Signal::WINCH,
+    Signal::CONT,
+    Signal::TSTP,
+    Signal::TTIN,
+    Signal::TTOU,
+];
+
+pub fn run(options: &Options) -> Result<u8, Error> {
+    let workspace = launch::workspace(options.workspace.as_deref())?;
+    let audit = Arc::new(open_audit(options, &workspace)?);
+    let Prepared { sandbox, mut host, mut endpoints, guard, view, notices } =
+        launch::prepare(options, workspace, terminal::describe())?;
+    notices.iter().for_each(say);
+    if let Some((status, message)) = program::filter_forbids_exec(&sandbox.filter) {
+        say(message);
+        return Ok(status);
+    }
+
+    let signals = Signals::catch(&CAUGHT).step("catch signals")?;
+    let handle = aee_confine::spawn(&sandbox)?;
+    let (init, pid) = (Init(handle.init), handle.init.as_raw_pid());
+    // Init is building the root meanwhile.
+    let watcher = Watcher::new(guard, &sandbox.steps, &view, &audit);
+    let master = launch::await_ready(&handle, &mut host, &mut endpoints)?;
+    let (shortfall, stops) = holding::shortfall(&host.holdings(&options.plan), options.best_effort);
+    shortfall.iter().for_each(say);
+    if stops {
+        return Err(Error::Refused(
+            "not starting; to go on without a rule, mark it `optional`, or pass --best-effort".to_owned(),
+        ));
+    }
+    if !audit.launch(pid) {
+        return Err(Error::Refused("not starting".to_owned()));
+    }
+    let relay =
+        master.zip(sandbox.terminal.as_ref()).map(|(master, terminal)| Relay::start(master, terminal));
+    let relay = relay.transpose().step("relay the terminal")?;
+    let Handle { control, sockets, .. } = handle;
+    control.send(&Order::Start, &[]).step("start the command")?;
+
+    let (plan, waiting) = (&options.plan, Some((endpoints, sockets)));
+    let mut session =
+        Session { plan, control, signals, watcher, relay, waiting, gateway: None, audit: &audit };
+    let ending = session.serve().unwrap_or_else(Ending::Aborted);
+    session.finish(init, &ending);
+
+    let limit = options.plan.time_limit().filter(|_| matches!(ending, Ending::TimedOut));
+    let (status, message) = match ending {
+        // The shell or `env` of a script's first line says 127 for an interpreter that it cannot see.
+        Ending::Exited(status) => {
+            (status, matches!(status, 126 | 127).then(|| program::withheld(&sandbox, &view)).flatten())
+        }
+        Ending::Signalled(number) => (128 + number, None),
+        Ending::TimedOut => {
+            let reached = |(time, origin)| {
+                format!(
+                    "the time limit of {:?} was reached, set by {origin}",
+                    std::time::Duration::from_millis(time)
+                )
+            };
+            (TIME_LIMIT, limit.map(reached))
+        }
+        Ending::NotStarted(errno) => {
+            let (status, message) = program::explain(&sandbox, &view, Errno::from_raw_os_error(errno));
+            (status, Some(message))
+        }
+        Ending::SetupFailed(failure) => {
+            audit.exit(pid, SETUP_FAILED, None);
+            return Err(failure.into());
+        }
+        Ending::Aborted(failure) => {
+            (128 + Signal::KILL.as_raw() as u8, Some(format!("the sandbox was ended: {failure}")))
+        }
+    };
+    message.iter().for_each(say);
+    audit.exit(pid, status, limit.map(|(_, origin)| origin));
+    Ok(status)
+}
+
+fn open_audit(options: &Options, workspace: &Path) -> Result<Audit, Error> {
+    let path = options.audit.as_deref();
+    let refused = |reason: &dyn std::fmt::Display| {
+        Error::Refused(format!("cannot open the audit log {}: {reason}", path.unwrap_or(workspace).display()))
+    };
+    let links =
+        path.and_then(|path| std::path::absolute(path).ok()).map(|path| aee_layout::resolve(&path).links);
+    if links.iter().flatten().any(|link| link.at.starts_with(workspace)) {
+        return Err(refused(&"its path has a link that a sandbox could have planted; name the real file"));
+    }
+    Audit::open(path, &options.command).map_err(|error| refused(&error))
+}
+
+struct Session<'a> {
+    plan: &'a Plan,
+    control: Channel,
+    signals: Signals,
+    watcher: Watcher<'a>,
+    relay: Option<Relay>,
+    /// The gateway's sockets, until it is started.
+    waiting: Option<(Endpoints, Channel)>,
+    gateway: Option<Gateway>,
+    audit: &'a Arc<Audit>,
+}
+
+/// What needs attention after a wait.
+struct Ready {
+    report: bool,
+    signal: bool,
+    terminal: bool,
+    network: bool,
+}
+
+impl Session<'_> {
+    fn serve(&mut self) -> Result<Ending, Failure> {
+        loop {
+            let ready = self.wait(true)?;
+            if let Some(order) = self.watcher.pump() {
+                self.order(&order);
+            }
+            if ready.network {
+                self.start_gateway()?;
+            }
+            if let Some(relay) = &mut self.relay {
+                relay.pump(ready.terminal);
+            }
+            while ready.signal
+                && let Some(received) = self.signals.next()
+            {
+                self.signal(&received);
+            }
+            if ready.report {
+                match self.control.receive().step("hear from the sandbox's init")?.0 {
+                    Report::Ended(ending) => return Ok(ending),
+                    Report::Restored(index) => self.watcher.restored(index),
+                    // With no terminal, a stop is not the user's doing, and must not put the watcher to sleep.
+                    Report::Stopped if self.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn wait(&self, block: bool) -> Result<Ready, Failure> {
+        let (terminal, terminal_tick) = self.relay.as_ref().map_or((None, None), Relay::interest);
+        let (files, files_tick) = self.watcher.interest();
+        let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
+        let mut polled = vec![readable(self.control.as_fd()), readable(self.signals.as_fd())];
+        polled.extend(self.waiting.iter().flat_map(|(endpoints, _)| endpoints.descriptors()).map(readable));
+        let (network, terminal_at) =
+            (2..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
+        polled.extend(terminal.into_iter().chain(files.map(readable)));
+        let timeout =
+            [terminal_tick, files_tick, (!block).then(Default::default)].into_iter().flatten().min();
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())).step("wait for events")?;
+        let any = |range| {
+            polled.get(range).is_some_and(|fds: &[PollFd<'_>]| fds.iter().any(|fd| !fd.revents().is_empty()))
+        };
+        Ok(Ready { report: any(0..1), signal: any(1..2), terminal: any(terminal_at), network: any(network) })
+    }
+
+    fn start_gateway(&mut self) -> Result<(), Failure> {
+        if let Some((endpoints, sockets)) = self.waiting.take() {
+            self.gateway = Some(
+                endpoints
+                    .start(&self.plan.network.connect, sockets, Arc::clone(self.audit))
+                    .step("start the gateway")?,
+            );
+        }
+        Ok(())
+    }
+
+    fn signal(&mut self, &Received { signal, from_terminal }: &Received) {
+        match (signal, &self.relay) {
+            (Signal::WINCH, Some(relay)) => relay.resize(),
+            (Signal::TSTP, _) => self.suspend(),
+            (Signal::TTIN | Signal::TTOU, _) => {}
+            _ => self.order(&Order::Signal {
+                number: signal.as_raw(),
+                whole_group: from_terminal || signal == Signal::CONT,
+            }),
+        }
+    }
+
+    /// Stops the sandbox and ourselves, and returns when the caller's shell resumes us.
+    fn suspend(&mut self) {
+        self.order(&Order::Suspend);
+        let mut typed = false;
+        if let Some(relay) = &mut self.relay {
+            relay.settle();
+            relay.release();
+            typed = std::mem::take(&mut relay.suspend_typed);
+        }
+        // Ctrl-Z is meant for the whole job. The sandbox by itself may stop nothing outside but us.
+        let _ = if typed {
+            kill_current_process_group(Signal::TSTP)
+        } else {
+            kill_process(getpid(), Signal::TSTP)
+        };
+        aee_sys::yield_to_stop();
+        if let Some(relay) = &mut self.relay {
+            relay.pump(false);
+        }
+        self.order(&Order::Continue);
+    }
+
+    /// If init is gone, its last report is waiting and says why.
+    fn order(&self, order: &Order) {
+        let _ = self.control.send(order, &[]);
+    }
+
+    fn finish(mut self, init: Init, ending: &Ending) {
+        // Init has emptied the sandbox before any report of an ending, so its own exit can overlap with our work.
+        let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
+        self.watcher.last_look();
+        if self.wait(false).is_ok_and(|ready| ready.network) {
+            self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
+        }
+        self.gateway.take().into_iter().for_each(Gateway::finish);
+        drop(init);
+        self.relay.take().into_iter().for_each(Relay::finish);
+    }
+}

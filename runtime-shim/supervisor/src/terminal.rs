@@ -1,0 +1,220 @@
+//! Relays between the caller's terminal and the sandbox's own.
+//!
+//! When the command has the terminal to itself, the caller's goes raw and the inner one does the
+//! line editing and signals. In a pipeline, another program may want the keyboard, so it is taken
+//! only once the command changes its terminal's modes, or typed input is left lying.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{
+    OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr,
+    tcsetwinsize,
+};
+
+use crate::notice::RAW_TERMINAL;
+
+/// How often to look whether the keyboard is ours to take.
+const TICK: Duration = Duration::from_millis(50);
+
+/// The caller's terminal: the stream that shows output.
+fn screen() -> Option<BorrowedFd<'static>> {
+    [stdout(), stderr(), stdin()].into_iter().find(IsTerminal::is_terminal)
+}
+
+/// The terminal to make inside, if any standard stream is one.
+pub fn describe() -> Option<aee_confine::Terminal> {
+    let (screen, streams) = (screen()?, [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal()));
+    let mut modes = tcgetattr(screen).ok()?;
+    if !matches!(streams, [true, true, _]) {
+        // Others write to the caller's terminal too, so that one keeps translating line ends.
+        modes.output_modes -= OutputModes::OPOST;
+    }
+    Some(aee_confine::Terminal { streams, modes, size: tcgetwinsize(screen).ok()? })
+}
+
+pub struct Relay {
+    master: OwnedFd,
+    output: Option<JoinHandle<()>>,
+    /// False without a keyboard, or once it has hung up.
+    has_input: bool,
+    exclusive: bool,
+    wanted: bool,
+    first_modes: Termios,
+    /// The caller's modes, while ours are in force.
+    saved: Option<Termios>,
+    unread_since: Option<Instant>,
+    typed: Vec<u8>,
+    /// The last input held Ctrl-Z.
+    pub suspend_typed: bool,
+}
+
+impl Relay {
+    pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
+        ioctl_fionbio(&master, true)?;
+        let reader = master.try_clone()?;
+        let output = std::thread::Builder::new().name("terminal".into()).spawn(move || show(&reader))?;
+        let [has_input, has_output, _] = terminal.streams;
+        let (exclusive, first_modes) = (has_input && has_output, terminal.modes.clone());
+        let (saved, unread_since, typed) = Default::default();
+        let mut relay = Self {
+            master,
+            output: Some(output),
+            has_input,
+            exclusive,
+            wanted: exclusive,
+            first_modes,
+            saved,
+            unread_since,
+            typed,
+            suspend_typed: false,
+        };
+        relay.take_keyboard();
+        Ok(relay)
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.has_input
+    }
+
+    /// What `pump` is waiting for: a descriptor, or else time.
+    pub fn interest(&self) -> (Option<PollFd<'_>>, Option<Duration>) {
+        match self.saved {
+            _ if !self.has_input => (None, None),
+            None => (None, Some(TICK)),
+            Some(_) if self.typed.is_empty() => {
+                (Some(PollFd::from_borrowed_fd(stdin(), PollFlags::IN)), None)
+            }
+            Some(_) => (Some(PollFd::new(&self.master, PollFlags::OUT)), None),
+        }
+    }
+
+    /// `ready` says whether the descriptor from `interest` is.
+    pub fn pump(&mut self, ready: bool) {
+        if !ready {
+            return self.take_keyboard();
+        }
+        if self.typed.is_empty() {
+            let mut buffer = [0; 4096];
+            match read(stdin(), &mut buffer) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(0) | Err(_) => self.has_input = false,
+                Ok(length) => self.typed.extend(buffer.iter().take(length)),
+            }
+            self.suspend_typed =
+                self.typed.contains(&self.first_modes.special_codes[SpecialCodeIndex::VSUSP]);
+        }
+        match write(&self.master, &self.typed) {
+            Ok(length) => drop(self.typed.drain(..length)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => self.typed.clear(),
+        }
+    }
+
+    fn take_keyboard(&mut self) {
+        if !self.has_input || self.saved.is_some() || !in_foreground() {
+            return;
+        }
+        if !self.wanted {
+            let unread = ioctl_fionread(stdin()).is_ok_and(|bytes| bytes > 0);
+            self.unread_since = unread.then(|| self.unread_since.unwrap_or_else(Instant::now));
+            let changed =
+                tcgetattr(&self.master).is_ok_and(|modes| modes.local_modes != self.first_modes.local_modes);
+            self.wanted = changed || self.unread_since.is_some_and(|since| since.elapsed() >= TICK);
+        }
+        let Some(modes) = tcgetattr(stdin()).ok().filter(|_| self.wanted) else { return };
+        self.keep_typeahead(&modes);
+        let mut raw = modes.clone();
+        raw.make_raw();
+        if !self.exclusive {
+            raw.output_modes = modes.output_modes;
+        }
+        if tcsetattr(stdin(), OptionalActions::Now, &raw).is_ok() {
+            self.saved = Some(modes);
+            RAW_TERMINAL.store(self.exclusive && stderr().is_terminal(), Ordering::Relaxed);
+        }
+        self.resize();
+    }
+
+    /// Takes the lines already typed while they are still lines: going raw would turn a Ctrl-D among them into a NUL.
+    fn keep_typeahead(&mut self, modes: &Termios) {
+        let mut line = [0; 4096];
+        let waiting = || {
+            poll(&mut [PollFd::from_borrowed_fd(stdin(), PollFlags::IN)], Some(&Default::default())) == Ok(1)
+        };
+        for _ in 0..64 {
+            match waiting().then(|| read(stdin(), &mut line)) {
+                Some(Ok(0)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
+                Some(Ok(length)) => self.typed.extend(line.iter().take(length)),
+                _ => return,
+            }
+        }
+    }
+
+    /// Gives the caller's terminal its modes back. `pump` takes it again when it can.
+    pub fn release(&mut self) {
+        if let Some(modes) = self.saved.take() {
+            let _ = tcsetattr(stdin(), OptionalActions::Now, &modes);
+            RAW_TERMINAL.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// Waits briefly for the command's last output, such as a full-screen program's goodbye before it stops.
+    pub fn settle(&self) {
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(5));
+            if ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0) {
+                return;
+            }
+        }
+    }
+
+    pub fn resize(&self) {
+        let _ = screen().map(|screen| tcsetwinsize(&self.master, tcgetwinsize(screen)?));
+    }
+
+    /// Call when nothing inside is left, so that the output has an end.
+    pub fn finish(mut self) {
+        let _ = self.output.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// A terminal that is not our controlling one has no job control to respect.
+fn in_foreground() -> bool {
+    tcgetpgrp(stdin()).ok().is_none_or(|group| group == rustix::process::getpgrp())
+}
+
+fn show(master: &OwnedFd) {
+    let wait = |fd: BorrowedFd<'_>, flags| _ = poll(&mut [PollFd::from_borrowed_fd(fd, flags)], None);
+    let (screen, mut buffer) = (screen().unwrap_or(stderr()), vec![0; 16 << 10]);
+    loop {
+        let mut output = match read(master, buffer.as_mut_slice()) {
+            Ok(length @ 1..) => buffer.get(..length).unwrap_or_default(),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                wait(std::os::fd::AsFd::as_fd(master), PollFlags::IN);
+                continue;
+            }
+            _ => return,
+        };
+        while !output.is_empty() {
+            match write(screen, output) {
+                Ok(length) => output = output.get(length..).unwrap_or_default(),
+                Err(Errno::AGAIN | Errno::INTR) => wait(screen, PollFlags::OUT),
+                // With the caller's terminal gone, output is dropped so that the command is not held up.
+                Err(_) => break,
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The system calls that rustix has no safe form of. All of aee's unsafe code is here.
+
+mod process;
+mod signal;
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+pub use process::{Program, close_others_on_exec, exit, fork, spawn_in_namespaces};
+pub use signal::{Received, Signals, restore_signals, yield_to_stop};
+
+fn check(result: impl Into<i64>) -> io::Result<i64> {
+    let result = result.into();
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Adds `MOUNT_ATTR_*` flags to a mount, and to those under it if `recursive`. Also cuts it off
+/// from the host, so that no later mount appears under it without the flags.
+pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -> io::Result<()> {
+    let attr = libc::mount_attr {
+        attr_set: attributes.into(),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: 0,
+    };
+    let (fd, flags) =
+        (mount.as_raw_fd(), libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 });
+    // SAFETY: the path ends in NUL, and `attr` has the kernel's layout and the
+    // size passed. Both outlive the call, which only reads them.
+    check(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const attr, size_of_val(&attr))
+    })
+    .map(drop)
+}
+
+/// The kernel's Landlock version.
+pub fn landlock_abi() -> io::Result<u32> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel requires a null pointer, and touches no memory.
+    check(unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, VERSION)
+    })
+    .map(|abi| abi as u32)
+}
+
+/// Installs a seccomp filter on the calling thread. Allocates nothing afterwards, so
+/// the caller's next system call is its own.
+pub fn install_filter(program: &Filter) -> io::Result<()> {
+    let len = u16::try_from(program.0.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
+    let header = libc::sock_fprog { len, filter: program.0.as_ptr().cast_mut() };
+    // SAFETY: `header` points at `len` instructions that outlive the call, which only reads them.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) })
+        .map(drop)
+}
+
+/// Classic BPF in the kernel's layout.
+pub struct Filter(Vec<libc::sock_filter>);
+
+impl FromIterator<(u16, u8, u8, u32)> for Filter {
+    fn from_iter<I: IntoIterator<Item = (u16, u8, u8, u32)>>(instructions: I) -> Self {
+        Self(
+            instructions.into_iter().map(|(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k }).collect(),
+        )
+    }
+}
+
+/// Sets the mark that nftables sees on a socket's packets.
+pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
+    let (fd, value) = (socket.as_raw_fd(), (&raw const mark).cast());
+    // SAFETY: `value` points at a live u32, which is the size passed.
+    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_MARK, value, 4) }).map(drop)
+}
+
+/// Whether the kernel takes seccomp filters: one that does gets as far as reading the program.
+pub fn has_seccomp_filters() -> bool {
+    // SAFETY: the kernel checks the null pointer, and installs nothing.
+    let result = check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, std::ptr::null::<u8>())
+    });
+    result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}

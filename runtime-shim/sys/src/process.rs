@@ -1,0 +1,108 @@
+//! Making, replacing and ending processes.
+
+use std::ffi::{CString, OsStr, c_char};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::process::Pid;
+
+use crate::check;
+
+/// The status of a child that panicked: the sandbox could not be set up.
+const PANICKED: u8 = 125;
+
+/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but time.
+///
+/// No other thread may be running: the copy would wait for ever on a lock that one held.
+pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    use libc::{
+        CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS,
+    };
+    let namespaces = CLONE_NEWUSER
+        | CLONE_NEWNS
+        | CLONE_NEWPID
+        | CLONE_NEWNET
+        | CLONE_NEWIPC
+        | CLONE_NEWUTS
+        | CLONE_NEWCGROUP;
+    let flags = (namespaces | libc::SIGCHLD) as libc::c_ulong;
+    // SAFETY: without CLONE_VM or a stack this is a fork, so the two share no memory.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    Ok(parent_or(pid, child))
+}
+
+/// Runs `child` in a copy of this process, which has no other thread.
+pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    // SAFETY: the two share no memory, and the copy never returns into the caller.
+    let pid = check(unsafe { libc::fork() })?;
+    Ok(parent_or(pid, child))
+}
+
+fn parent_or(pid: i64, child: impl FnOnce() -> u8) -> Pid {
+    Pid::from_raw(pid as i32)
+        .unwrap_or_else(|| exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(PANICKED)))
+}
+
+/// Ends the process without flushing buffers that it shares with its parent.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: takes no pointer and does not return.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Keeps every descriptor but the standard three from the next program.
+pub fn close_others_on_exec() -> io::Result<()> {
+    // SAFETY: this only sets a flag, so each descriptor stays valid for its owner.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+}
+
+/// A program laid out for `execve`, so that starting it needs no other system call.
+pub struct Program {
+    path: CString,
+    arguments: Strings,
+    environment: Strings,
+}
+
+struct Strings {
+    _owned: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl Strings {
+    fn new(strings: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Self> {
+        let owned = strings
+            .into_iter()
+            .map(|text| CString::new(text.as_ref().as_bytes()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let pointers = owned.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { _owned: owned, pointers })
+    }
+}
+
+impl Program {
+    /// `path` holds a slash; each entry of `environment` is `NAME=VALUE`.
+    pub fn new(
+        path: &OsStr,
+        arguments: &[impl AsRef<OsStr>],
+        environment: &[impl AsRef<OsStr>],
+    ) -> io::Result<Self> {
+        Ok(Self {
+            path: CString::new(path.as_bytes())?,
+            arguments: Strings::new(arguments)?,
+            environment: Strings::new(environment)?,
+        })
+    }
+
+    /// Returns only on failure. A script with no `#!` goes to the shell, as it would from one.
+    pub fn exec(&self) -> io::Error {
+        // SAFETY: both arrays end in null and point at NUL-terminated strings that `self` owns.
+        unsafe {
+            libc::execvpe(
+                self.path.as_ptr(),
+                self.arguments.pointers.as_ptr(),
+                self.environment.pointers.as_ptr(),
+            )
+        };
+        io::Error::last_os_error()
+    }
+}

@@ -1,0 +1,83 @@
+//! Signals as a descriptor, so that no handler ever runs.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::process::Signal;
+
+use crate::check;
+
+pub struct Signals(OwnedFd);
+
+pub struct Received {
+    pub signal: Signal,
+    /// Sent by the terminal, which means it for a whole process group.
+    pub from_terminal: bool,
+}
+
+impl Signals {
+    /// Blocks exactly `signals` in this thread and in those that it starts later.
+    pub fn catch(signals: &[Signal]) -> io::Result<Self> {
+        let set = block_only(signals)?;
+        // An inherited "ignore" would make the kernel reap our children unseen.
+        default_action(Signal::CHILD);
+        // SAFETY: `set` is initialised, and is only read.
+        let fd =
+            check(unsafe { libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
+    }
+
+    /// The next pending signal. Does not wait.
+    pub fn next(&self) -> Option<Received> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut info).ok()?;
+        let [a, b, c, d, _, _, _, _, e, f, g, h, ..] = info;
+        let signal = Signal::from_named_raw(i32::from_ne_bytes([a, b, c, d]))?;
+        Some(Received { signal, from_terminal: i32::from_ne_bytes([e, f, g, h]) == libc::SI_KERNEL })
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Undoes what the shim and Rust's runtime did to signals, for a program about to start.
+pub fn restore_signals() -> io::Result<()> {
+    default_action(Signal::PIPE);
+    block_only(&[]).map(drop)
+}
+
+fn default_action(signal: Signal) {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+}
+
+fn set_of(signals: &[Signal]) -> io::Result<libc::sigset_t> {
+    // SAFETY: on Linux a set of zeros is the empty set.
+    let mut set: libc::sigset_t = unsafe { std::mem::zeroed() };
+    for signal in signals {
+        // SAFETY: `set` is initialised and ours alone.
+        check(unsafe { libc::sigaddset(&raw mut set, signal.as_raw()) })?;
+    }
+    Ok(set)
+}
+
+fn block_only(signals: &[Signal]) -> io::Result<libc::sigset_t> {
+    let set = set_of(signals)?;
+    // SAFETY: `set` is only read, and the old mask may be null.
+    check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const set, std::ptr::null_mut()) })?;
+    Ok(set)
+}
+
+/// Lets a pending, blocked SIGTSTP stop the process, and returns when it runs again.
+/// The kernel discards it where no shell could ever resume us.
+pub fn yield_to_stop() {
+    let Ok(set) = set_of(&[Signal::TSTP]) else { return };
+    for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {
+        // SAFETY: `set` is only read, and the old mask may be null.
+        unsafe { libc::sigprocmask(how, &raw const set, std::ptr::null_mut()) };
+    }
+}
