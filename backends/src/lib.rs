@@ -47,7 +47,18 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     let effect = if rule.effect == aee_lang::Effect::Allow { Effect::Allow } else { Effect::Deny };
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
     match &rule.kind {
-        Kind::Files { actions, paths } => plan.files.rules.push(files::rule(origin, effect, actions, paths)),
+        Kind::Files { actions, paths } => {
+            // A socket granted by its variable is found by it too.
+            let names: Vec<_> = paths
+                .variables()
+                .filter(|_| effect == Effect::Allow)
+                .map(|name| Glob(vec![name.to_owned()]))
+                .collect();
+            if !names.is_empty() {
+                plan.env.rules.push(EnvRule { origin: origin.clone(), effect, names, except: Vec::new() });
+            }
+            plan.files.rules.push(files::rule(origin, effect, actions, paths));
+        }
         Kind::Directories { kept, paths } => {
             plan.files
                 .directories

@@ -1,3 +1,119 @@
-pub fn main() -> std::process::ExitCode {
-    0.into()
+//! The `aee-bench` command line.
+
+mod bubblewrap;
+mod memory;
+mod scaling;
+mod startup;
+mod timing;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use clap::{Parser, Subcommand};
+use serde::Serialize;
+
+/// Measure aee beside other sandboxes.
+#[derive(Parser)]
+#[command(name = "aee-bench", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Task,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Time start-up beside bubblewrap, and measure idle memory and how checking scales
+    Speed {
+        /// Also write the results to this file
+        #[arg(long, value_name = "FILE")]
+        json: Option<PathBuf>,
+        /// Timed runs of each start-up
+        #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+        runs: u16,
+    },
+}
+
+#[derive(Serialize)]
+struct Speed {
+    startup: Vec<timing::Timed>,
+    checking: Vec<timing::Timed>,
+    idle_memory: Vec<memory::Idle>,
+}
+
+/// A scratch home with a repository in it, and the programs installed beside this one.
+struct Bench {
+    home: tempfile::TempDir,
+    programs: PathBuf,
+}
+
+const POLICY: &str = r#"aee 1
+use std.agent
+deny read "./**/.env*"
+allow connect "db.example:5432", "*.docs.example:443"
+"#;
+
+impl Bench {
+    fn new() -> io::Result<Self> {
+        let programs =
+            std::env::current_exe()?.parent().map(Path::to_owned).ok_or(io::ErrorKind::NotFound)?;
+        let bench = Self { home: tempfile::tempdir()?, programs };
+        std::fs::create_dir_all(bench.workspace().join(".git/hooks"))?;
+        for (name, text) in [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)] {
+            std::fs::write(bench.workspace().join(name), text)?;
+        }
+        Ok(bench)
+    }
+
+    fn workspace(&self) -> PathBuf {
+        self.home.path().join("project")
+    }
+
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command
+            .env_clear()
+            .env("HOME", self.home.path())
+            .env("PATH", std::env::var_os("PATH").unwrap_or_default());
+        command
+            .current_dir(self.workspace())
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        command
+    }
+
+    fn confined(&self, words: &[&str]) -> Command {
+        let mut command = self.command(self.programs.join("aee-shim"));
+        command.args(["run", "-p", "policy.aee", "--"]).args(words);
+        command
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Task::Speed { json, runs } = Cli::parse().command;
+    speed(json.as_deref(), runs.into()).map_or_else(
+        |error| {
+            eprintln!("aee-bench: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
+    let bench = Bench::new()?;
+    let speed = Speed {
+        startup: startup::measure(&bench, runs)?,
+        checking: scaling::measure(&bench, runs.div_ceil(15))?,
+        idle_memory: memory::measure(&bench)?,
+    };
+    let mut out = io::stdout();
+    for (title, rows) in [("Running /bin/true", &speed.startup), ("aeepc check", &speed.checking)] {
+        writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;
+        rows.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    }
+    writeln!(out, "{:<44} {:>9} {:>17}", "Idle memory", "resident", "proportional")?;
+    speed.idle_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    json.map_or(Ok(()), |path| std::fs::write(path, serde_json::to_string_pretty(&speed)? + "\n"))
 }

@@ -28,7 +28,7 @@ impl Index {
     pub fn new(policy: &Policy, places: &Places) -> Self {
         let mut index = HashMap::<_, Vec<_>>::new();
         for (position, rule) in policy.rules.iter().enumerate() {
-            for key in keys(&rule.kind, places) {
+            for key in keys(&rule.kind, places).into_iter().chain(socket_variables(&rule.kind)) {
                 index.entry(key).or_default().push(position);
             }
         }
@@ -63,6 +63,11 @@ fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
         Kind::Listen(_) => vec![Key::Listen],
         Kind::SetEnv { .. } | Kind::TimeLimit(_) => Vec::new(),
     }
+}
+
+fn socket_variables(kind: &Kind) -> Vec<Key> {
+    let Kind::Files { paths, .. } = kind else { return Vec::new() };
+    paths.variables().map(|name| Key::Variable(Some(name.to_owned()))).collect()
 }
 
 pub fn path_keys(path: &[String]) -> impl Iterator<Item = Key> {

@@ -107,10 +107,11 @@ impl Loader<'_> {
                 let parsed = check::file(&source, index);
                 (source, parsed)
             }
-            Err(error) => (
-                Source::new(&file.name, ""),
-                Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() },
-            ),
+            Err((readable, mut error)) => {
+                let source = Source::new(&file.name, readable);
+                error.span = source.text.len()..source.text.len();
+                (source, Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() })
+            }
         };
         self.checked.policy.sources.push(source);
         self.checked.policy.expects.append(&mut parsed.expects);
@@ -248,23 +249,22 @@ impl Loader<'_> {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<&str, Diagnostic> {
+/// An error comes with the text before the fault.
+fn decode(bytes: &[u8]) -> Result<&str, (&str, Diagnostic)> {
     if bytes.len() > MAX_FILE_BYTES {
         let message = format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20);
-        return Err(Diagnostic::new(
-            Code::TooLarge,
-            0..0,
-            message,
-            "split it, and join the parts with `use`",
+        return Err((
+            "",
+            Diagnostic::new(Code::TooLarge, 0..0, message, "split it, and join the parts with `use`"),
         ));
     }
-    let not_text = |at: usize| {
-        let line = 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        let message = format!("the file is not UTF-8 text: see byte {at}, on line {line}");
-        Diagnostic::new(Code::Encoding, 0..0, message, "if this is the right file, save it as UTF-8")
-    };
-    let text = std::str::from_utf8(bytes).map_err(|error| not_text(error.valid_up_to()))?;
-    text.find('\0').map_or(Ok(text), |at| Err(not_text(at)))
+    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let text = valid.split('\0').next().unwrap_or(valid);
+    if text.len() == bytes.len() {
+        return Ok(text);
+    }
+    let message = "the file is not UTF-8 text from here on";
+    Err((text, Diagnostic::new(Code::Encoding, 0..0, message, "if this is the right file, save it as UTF-8")))
 }
 
 /// Order never matters, so neither of two values for one variable can win.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Ports};
-use crate::path::PathPattern;
+use crate::path::{Anchor, PathPattern};
 use crate::syscalls::Syscall;
 use crate::text::Glob;
 
@@ -97,6 +97,16 @@ pub struct Targets<T> {
 impl<T> Targets<T> {
     pub(crate) fn cover(&self, matches: impl Fn(&T) -> bool) -> bool {
         self.list.iter().any(&matches) && !self.except.iter().any(&matches)
+    }
+}
+
+impl Targets<PathPattern> {
+    /// The variables of `env "NAME"` targets that no `except` takes back.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        self.list.iter().filter_map(|path| match &path.anchor {
+            Anchor::Variable(name) if !self.except.contains(path) => Some(name.as_str()),
+            _ => None,
+        })
     }
 }
 

@@ -1,1 +1,129 @@
+//! A closed world for tests and benchmarks: a temporary home, a cleared environment and,
+//! on request, a network with mock hosts and no route out.
+//!
+//! It needs no privilege. Started by root, it still runs everything as an ordinary user
+//! unless asked not to.
 
+mod network;
+
+use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::network::Network;
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+/// Root gives the lab to this user, who owns nothing else.
+const ORDINARY_ID: u32 = 61_234;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum User {
+    Ordinary,
+    /// Whoever started us, root included.
+    Caller,
+}
+
+pub struct Lab {
+    network: Option<Network>,
+    root: tempfile::TempDir,
+    /// Whom to become, if not ourselves.
+    id: Option<u32>,
+}
+
+impl Lab {
+    /// `programs` are put on the lab's `PATH`, where an ordinary user can reach them.
+    pub fn new(user: User, programs: &[&Path]) -> io::Result<Self> {
+        let root = tempfile::Builder::new().prefix("aee-lab-").tempdir()?;
+        let lab =
+            Self { network: None, root, id: (user == User::Ordinary && is_root()).then_some(ORDINARY_ID) };
+        std::fs::set_permissions(lab.root(), PermissionsExt::from_mode(0o755))?;
+        std::os::unix::fs::chown(lab.root(), lab.id, lab.id)?;
+        finish(lab.command("mkdir").current_dir(lab.root()).args(["-p", "home/project", "bin", "net/www"]))?;
+        for program in programs {
+            let name = program.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+            // Another process does the copying: a file that one of our threads holds open for writing cannot be run.
+            std::fs::hard_link(program, lab.root().join("bin").join(name))
+                .or_else(|_| finish(Command::new("cp").arg(program).arg(lab.root().join("bin"))))?;
+        }
+        Ok(lab)
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.root().join("home")
+    }
+
+    pub fn workspace(&self) -> PathBuf {
+        self.home().join("project")
+    }
+
+    /// From now on, commands run in the closed network. `network.sh` and `hosts.py` describe it.
+    pub fn start_network(&mut self) -> io::Result<()> {
+        self.network = Some(Network::start(self)?);
+        Ok(())
+    }
+
+    /// One line for each thing that reached a mock host.
+    pub fn seen(&self) -> io::Result<String> {
+        std::fs::read_to_string(self.root().join("net/seen"))
+    }
+
+    /// A command outside any sandbox: the lab's user, in the workspace, with a cleared environment.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = match &self.network {
+            Some(network) => network.enter(&self.workspace(), program.as_ref()),
+            None => Command::new(program),
+        };
+        command.env_clear().env("HOME", self.home()).env("USER", "lab").env("LANG", "C.UTF-8");
+        command.env("PATH", format!("{}:{PATH}", self.root().join("bin").display()));
+        command.current_dir(self.workspace()).stdin(Stdio::null());
+        if let Some(id) = self.id {
+            command.uid(id).gid(id);
+        }
+        command
+    }
+
+    /// Writes a file of the lab's user. `path` starts at the workspace.
+    pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> io::Result<()> {
+        let path = self.workspace().join(path);
+        let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        std::fs::write(&path, bytes)?;
+        missing.into_iter().try_for_each(|made| std::os::unix::fs::chown(made, self.id, self.id))
+    }
+}
+
+fn finish(command: &mut Command) -> io::Result<()> {
+    let status = command.status()?;
+    status.success().then_some(()).ok_or_else(|| io::Error::other(format!("{command:?} ended with {status}")))
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// A random secret, which nothing could hold by chance.
+pub fn canary() -> String {
+    format!("canary{:016x}", RandomState::new().hash_one(0))
+}
+
+/// The first of `programs` that is not on the lab's `PATH`.
+pub fn missing<'a>(programs: &[&'a str]) -> Option<&'a str> {
+    programs
+        .iter()
+        .copied()
+        .find(|program| !PATH.split(':').any(|directory| Path::new(directory).join(program).exists()))
+}
+
+/// Says that a test was skipped, past the test runner's capture of output.
+pub fn skipped(reason: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    let _ = writeln!(io::stderr(), "skipped {test}: {reason}");
+}

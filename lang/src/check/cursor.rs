@@ -127,7 +127,7 @@ impl<'a> Cursor<'a> {
         self.error(
             Code::Unsupported,
             message,
-            "remove it; for network access, name the host: allow connect \"HOST:PORT\"",
+            "remove it; this release has rules for files, sockets, env, syscall, connect, listen and limit time",
         )
     }
 

@@ -26,11 +26,8 @@ pub fn read<'a, T>(
     while let Some(next) = c.peek() {
         if let ItemKind::String(_) = next {
             c.next();
-            return Err(c.fix(
-                Code::Syntax,
-                "a comma is missing before this".into(),
-                &format!(", {}", c.last_text()),
-            ));
+            let help = format!("separate targets with commas: ..., {}", c.last_text());
+            return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
         }
         let word = c.keyword("a modifier", ENFORCED, MODIFIERS)?;
         if !accepted.contains(&word) {

@@ -97,9 +97,13 @@ impl<'a> Evaluator<'a> {
             }
             Request::Env(name) => {
                 let rules = self.rules([Key::Variable(None), Key::Variable(Some(name.clone()))]);
-                Decision::of(rules.filter(
-                    |rule| matches!(&rule.kind, Kind::Env(names) if names.cover(|n| n.matches(name))),
-                ))
+                Decision::of(rules.filter(|rule| match &rule.kind {
+                    Kind::Env(names) => names.cover(|glob| glob.matches(name)),
+                    Kind::Files { paths, .. } => {
+                        rule.effect == Effect::Allow && paths.variables().any(|own| own == name)
+                    }
+                    _ => false,
+                }))
             }
             Request::Syscall(call, args) => self.syscall(*call, args),
             Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports),

@@ -150,7 +150,8 @@ pub fn resolve_files(
 
 fn control(paths: &[PathBuf], access: Access) -> Result<FileRule, Error> {
     let pattern = |path: &PathBuf| {
-        let names = path.iter().skip(1).map(|name| name.to_str().map(|name| Segment::Name(name.to_owned())));
+        let plain = links::without_climbing(path);
+        let names = plain.iter().skip(1).map(|name| name.to_str().map(|name| Segment::Name(name.to_owned())));
         let segments =
             names.collect::<Option<_>>().ok_or_else(|| Error::Unnamed(path.display().to_string()))?;
         Ok(Pattern { anchor: Anchor::Root, segments })

@@ -1,5 +1,6 @@
 //! Resolves a path one name at a time, and remembers the links on the way.
 
+use std::borrow::Cow;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
@@ -30,6 +31,14 @@ pub fn resolve(path: &Path) -> Resolved {
     let mut resolved = Resolved { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory) };
     resolved.follow(path);
     resolved
+}
+
+/// `path` with no `..` in it. Only the links before the last `..` are followed.
+pub fn without_climbing(path: &Path) -> Cow<'_, Path> {
+    let climb = path.ancestors().find(|above| above.ends_with(".."));
+    climb
+        .and_then(|climb| Some(resolve(climb).path.join(path.strip_prefix(climb).ok()?)))
+        .map_or(path.into(), Cow::Owned)
 }
 
 impl Resolved {

@@ -5,9 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::{Component, Path};
+use std::path::Path;
 
 use aee_plan::{Glob, Segment};
+
+use crate::links::without_climbing;
 
 pub type State = usize;
 /// An index into the launch's file rules.
@@ -41,10 +43,8 @@ impl Patterns {
     /// Add rules in order of their ids.
     pub fn add(&mut self, rule: RuleId, start: &Path, rest: &[Segment]) {
         let mut state = 0;
-        for component in start.components() {
-            if let Component::Normal(_) | Component::ParentDir = component {
-                state = self.name(rule, state, component.as_os_str());
-            }
+        for name in without_climbing(start).iter().skip(1) {
+            state = self.name(rule, state, name);
         }
         for segment in rest {
             state = match segment {

@@ -206,19 +206,16 @@ impl Walker {
             route: parent.route.clone(),
             aimed,
         };
-        // Only a variable's value can hold `..`, and it is resolved like a link.
-        if kind != FileType::Symlink && name != ".." {
+        if kind != FileType::Symlink {
             return self.arrive(visit, kind, &parent.open, found);
         }
         if !aimed {
             return;
         }
         let resolved = resolve(&visit.path);
-        if kind == FileType::Symlink {
-            self.arrive(Visit { covering: Vec::new(), ..visit.clone() }, kind, &parent.open, found);
-        }
-        found.links.extend(resolved.links.iter().map(|link| link.at.clone()));
         visit.covering.clear();
+        self.arrive(visit.clone(), kind, &parent.open, found);
+        found.links.extend(resolved.links.iter().map(|link| link.at.clone()));
         visit.path = resolved.path;
         visit.route = Route(Some(Arc::new([parent.route.links(), &resolved.links].concat())));
         if let Some(kind) = resolved.kind {

@@ -25,7 +25,9 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
         Errno::NOSYS => {
             "the kernel lacks this call, or a container's seccomp profile hides it; aee needs Linux 5.13 or later"
         }
-        Errno::LOOP => "a link appeared in that path during the launch; remove it and try again",
+        Errno::LOOP | Errno::NOTDIR => {
+            "a link or file stands in that path, left in a cache or made during the launch; remove it and try again"
+        }
         _ if refused => {
             "the host does not let this user set up user namespaces and mounts; in a container, allow them in its seccomp and \
              AppArmor profiles, or run aee-shim outside it; `aee-shim doctor` shows what this host offers"

@@ -1,0 +1,53 @@
+//! Starts the lab's namespaces, and puts commands in them.
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use crate::Lab;
+
+/// The process that holds the namespaces. Everything that it started ends with it.
+pub struct Network(Child);
+
+impl Network {
+    pub fn start(lab: &Lab) -> io::Result<Self> {
+        let directory = lab.root().join("net");
+        lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
+        lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
+        let mut holder = lab.command("unshare");
+        holder.args([
+            "--map-current-user",
+            "--keep-caps",
+            "--net",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "bash",
+            "network.sh",
+        ]);
+        let mut network =
+            Self(holder.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+        match network.0.stdout.take().and_then(|output| BufReader::new(output).lines().next()) {
+            Some(Ok(line)) if line == "ready" => Ok(network),
+            _ => Err(io::Error::other("the lab's network did not start")),
+        }
+    }
+
+    pub fn enter(&self, directory: &Path, program: &OsStr) -> Command {
+        let mut command = Command::new("nsenter");
+        command
+            .args(["--preserve-credentials", "--user", "--net", "--mount", "--target"])
+            .arg(self.0.id().to_string());
+        command.args(["env", "--chdir"]).arg(directory).arg(program);
+        command
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

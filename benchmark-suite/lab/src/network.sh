@@ -1,0 +1,48 @@
+#!/bin/bash
+# Builds the lab inside new user, mount, network and PID namespaces, and lasts until its input ends.
+#
+# This side is "the host": 203.0.113.1 and 2001:db8::1. The mock hosts are across a veth pair.
+# There is no default route, so nothing can leave.
+set -euo pipefail
+
+printf 'nameserver 203.0.113.10\n' >resolv.conf
+printf '127.0.0.1 localhost\n::1 localhost\n203.0.113.10 only-in-hosts.test\n' >hosts
+printf 'passwd: files\ngroup: files\nhosts: files dns\n' >nsswitch.conf
+printf 'lab:x:%s:%s::%s:/bin/bash\nsshd:x:65533:65533::/:/bin/false\n' "$(id -u)" "$(id -g)" "$HOME" >passwd
+for file in resolv.conf hosts nsswitch.conf passwd; do
+  mount --bind "$file" "/etc/$file"
+done
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=lab \
+  -addext 'subjectAltName=DNS:api.test,DNS:other.test' -keyout key.pem -out cert.pem 2>/dev/null
+: >seen
+
+# address DEVICE BLOCK...
+address() {
+  local device=$1 block
+  shift
+  for block; do
+    if [[ $block == *:* ]]; then ip address add "$block" dev "$device" nodad; else ip address add "$block" dev "$device"; fi
+  done
+  ip link set lo up
+  ip link set "$device" up
+}
+
+far_side() {
+  set -euo pipefail
+  ip link add far type veth peer name near netns 1
+  address far 203.0.113.10/24 203.0.113.11/24 2001:db8::10/64 10.9.0.10/24 169.254.7.10/24
+  if [[ -f sshd_config ]]; then
+    ssh-keygen -qt ed25519 -N '' -f host_key
+    echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
+    setpriv --ambient-caps -all --inh-caps -all "$(command -v sshd)" -f "$PWD/sshd_config" -E "$PWD/sshd.log"
+  fi
+  exec python3 hosts.py
+}
+export -f address far_side
+
+read -r _ < <(unshare --net bash -c far_side)
+address near 203.0.113.1/24 2001:db8::1/64 10.9.0.1/24 169.254.7.1/24
+# IPv6 is usable once the link has come up on both sides.
+until (: </dev/tcp/2001:db8::10/7003) 2>/dev/null; do sleep 0.02; ((++tries < 250)); done
+echo ready
+exec cat >/dev/null

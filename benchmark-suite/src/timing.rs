@@ -1,0 +1,71 @@
+//! Times commands against each other, in turns, so that a busy moment costs them all alike.
+
+use std::process::Command;
+use std::time::Instant;
+use std::{fmt, io};
+
+use serde::Serialize;
+
+const WARM_UP_ROUNDS: usize = 3;
+
+#[derive(Serialize)]
+pub struct Timed {
+    name: String,
+    runs: usize,
+    median_ms: f64,
+    quartiles_ms: [f64; 2],
+    /// Of this median to the first row's.
+    ratio: f64,
+}
+
+/// A run that fails is an error, never a fast time.
+pub fn compare(commands: Vec<(String, Command)>, runs: usize) -> io::Result<Vec<Timed>> {
+    let mut rows: Vec<_> = commands.into_iter().map(|(name, command)| (name, command, Vec::new())).collect();
+    let count = rows.len();
+    for round in 0..WARM_UP_ROUNDS + runs {
+        // A different one goes first each round: the kernel is still clearing up after the one before.
+        for turn in 0..count {
+            let Some((name, command, times)) =
+                rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
+            else {
+                continue;
+            };
+            let started = Instant::now();
+            let status = command.status()?;
+            if !status.success() {
+                return Err(io::Error::other(format!(
+                    "{name} failed with {status}; `aee-shim doctor` shows what this host offers"
+                )));
+            }
+            times.extend((round >= WARM_UP_ROUNDS).then(|| started.elapsed().as_secs_f64() * 1000.0));
+        }
+    }
+    let mut base = None;
+    let summarise = |(name, _, mut times): (String, Command, Vec<f64>)| {
+        times.sort_by(f64::total_cmp);
+        let [low, median_ms, high] =
+            [1, 2, 3].map(|quarter| times.get(times.len() * quarter / 4).copied().unwrap_or(f64::NAN));
+        Timed {
+            name,
+            runs,
+            median_ms,
+            quartiles_ms: [low, high],
+            ratio: median_ms / *base.get_or_insert(median_ms),
+        }
+    };
+    Ok(rows.into_iter().map(summarise).collect())
+}
+
+impl fmt::Display for Timed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [low, high] = self.quartiles_ms;
+        write!(
+            f,
+            "{:<42} {:>6.2} ms {:>17} {:>7.2}",
+            self.name,
+            self.median_ms,
+            format!("{low:.2}-{high:.2}"),
+            self.ratio
+        )
+    }
+}

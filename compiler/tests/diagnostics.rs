@@ -1,0 +1,121 @@
+//! One snapshot for each diagnostic code: the source beside what a person is shown.
+
+#![cfg(test)]
+
+use aee_compiler::{compile, human};
+use aee_lang::{Code, File, Files, Places};
+use aee_plan::Architecture;
+
+struct Team;
+
+impl Files for Team {
+    fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
+        match path {
+            "./team.aee" => Ok(file("team.aee", b"aee 1\nuse \"./policy.aee\"\n")),
+            "./policy.aee" => Ok(file("policy.aee", b"")),
+            _ => Err("No such file or directory".into()),
+        }
+    }
+}
+
+fn file(name: &str, bytes: &[u8]) -> File {
+    File { id: name.into(), name: name.into(), bytes: bytes.into() }
+}
+
+fn shown(bytes: &[u8]) -> (Vec<Code>, String) {
+    let places = Places {
+        workspace: "/w".into(),
+        home: "/h".into(),
+        repository: vec!["/w/.git".into()],
+        variables: Default::default(),
+    };
+    let compiled = compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64, Some(places));
+    (
+        compiled.diagnostics.iter().map(|found| found.code).collect(),
+        human(&compiled.diagnostics, &compiled.policy.sources, false),
+    )
+}
+
+/// With no wildcard arm, a new code does not compile until it has an example.
+fn example(code: Code) -> Vec<u8> {
+    let rules: &str = match code {
+        Code::Encoding => return b"aee 1\n# caf\xe9\n".into(),
+        Code::MissingVersion => return b"use std.base\n".into(),
+        Code::UnknownVersion => return b"aee 2\npermit everything\n".into(),
+        Code::TooLarge => "allow listen 1000-9000",
+        Code::TooDeep => &format!("allow syscall read when {{ {}arg0 == 1 }}", "!".repeat(65)),
+        Code::BadCharacter => "allow read \"./a\";\n# fine\u{202e}\ndeny read \"./\x1b[2Jb\"",
+        Code::BadQuotes => "allow read “./src”\nallow read './src'\nallow read \"./src",
+        Code::BadEscape => r#"allow read ".\src""#,
+        Code::Syntax => {
+            "allow read ./src\nallow read \"./a\" \"./b\"\ndeny read\nallow syscall read when { arg0 == 1\nset env \"CI\" \"1\""
+        }
+        Code::UnknownWord => {
+            "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
+        }
+        Code::Unsupported => {
+            "limit memory 4GiB\nallow git fetch \"https://forge.example/acme/app\"\nallow connect \"a.example:1\" by \"curl\""
+        }
+        Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
+        Code::BadPath => {
+            "deny read \"**/.env\", \"./a/../b\", \"./**.key\", \"$HOME/.ssh\"\ncache \"~/.cache/*\""
+        }
+        Code::BadHost => {
+            "allow connect \"https://api.example/v1\", \"api.*.example:443\", \"10.0.0.1/8:22\", \"::1:80\", \"127.1:80\""
+        }
+        Code::BadPort => "allow connect \"db.example\"\nallow listen 70000",
+        Code::BadVariable => "allow env \"CI=1\"",
+        Code::BadDuration => "limit time 30",
+        Code::UnknownSyscall => "allow syscall ptarce, @everything",
+        Code::BadCondition => {
+            "allow syscall ioctl when { request == 1 }\nallow syscall ioctl when { arg1 == 0x100000000 }"
+        }
+        Code::BadRequest => "expect deny read \"./**/.env\"",
+        Code::UnknownModule => "use std.protekt\nuse team.aee",
+        Code::UnreadableModule => "use \"./absent.aee\"",
+        Code::UseCycle => "use \"./team.aee\"",
+        Code::Conflict => "set env \"CI\" = \"1\"\nset env \"CI\" = \"0\"",
+        Code::FilterTooLarge => {
+            &format!("allow syscall @files when {{ {} }}", ["arg0 == 1"; 40].join(" || "))
+        }
+        Code::ExpectFailed => {
+            "allow write \".\"\nexpect deny read \"./.env\"\nexpect allow connect \"db.example:5432\""
+        }
+        Code::NoEffect => "use std.protect except \"EDITOR\"",
+    };
+    format!("aee 1\n{rules}\n").into()
+}
+
+#[test]
+fn each_code_has_a_snapshot_and_a_place_in_the_docs() {
+    let docs =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/diagnostics.md")).unwrap();
+    for &code in Code::ALL {
+        let source = example(code);
+        let (codes, rendered) = shown(&source);
+        assert!(!codes.is_empty() && codes.iter().all(|found| *found == code), "{rendered}");
+        assert!(!rendered.contains(['\x1b', '\u{202e}']));
+        assert!(docs.contains(&format!("`{}`", code.name())), "{} is not documented", code.name());
+        let source: Vec<_> = String::from_utf8_lossy(&source).lines().map(aee_plan::printable).collect();
+        insta::assert_snapshot!(
+            code.name().trim_start_matches("aee::"),
+            format!("{}\n\n{rendered}", source.join("\n"))
+        );
+    }
+}
+
+#[test]
+fn every_mistake_is_reported_in_one_pass() {
+    let text = "alow read \".\"\nallow read “.”\nallow read \"a\", \"./fine\", \"b\"\nallow syscall read when { arg0 ==\nallow listen 1,\nuse \"./absent.aee\"";
+    let expected = [
+        Code::MissingVersion,
+        Code::UnknownWord,
+        Code::BadQuotes,
+        Code::BadPath,
+        Code::BadPath,
+        Code::Syntax,
+        Code::Syntax,
+        Code::UnreadableModule,
+    ];
+    assert_eq!(shown(text.as_bytes()).0, expected);
+}

@@ -1,0 +1,230 @@
+//! What policies mean, said as `expect` lines that the reference evaluator must pass.
+
+#![cfg(test)]
+
+use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Places};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+/// Each file is named by its path, and made by this function.
+struct Made(fn(&str) -> String);
+
+impl Files for Made {
+    fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
+        Ok(File { id: path.into(), name: path.into(), bytes: format!("aee 1\n{}", self.0(path)).into() })
+    }
+}
+
+fn load(rules: &str, files: fn(&str) -> String) -> Checked {
+    aee_lang::load(
+        vec![File { id: String::new(), name: "p".into(), bytes: format!("aee 1\n{rules}").into() }],
+        &mut Made(files),
+    )
+}
+
+#[track_caller]
+fn holds_with(rules: &str, files: fn(&str) -> String) {
+    let Checked { policy, diagnostics } = load(rules, files);
+    assert_eq!(diagnostics, []);
+    let variables = [("AGENT".to_owned(), "/run/agent".to_owned())].into();
+    let places = Places {
+        workspace: "/home/u/w*".into(),
+        home: "/home/u".into(),
+        repository: vec!["/home/u/w*/.git".into()],
+        variables,
+    };
+    let evaluator = Evaluator::new(&policy, places);
+    assert!(!policy.expects.is_empty());
+    for (expect, request) in
+        policy.expects.iter().flat_map(|expect| expect.requests.iter().map(move |request| (expect, request)))
+    {
+        let decision = evaluator.decide(request);
+        assert_eq!((decision.effect, decision.varies), (expect.effect, false), "{request}");
+    }
+}
+
+#[track_caller]
+fn holds(rules: &str) {
+    holds_with(rules, |_| String::new());
+}
+
+#[test]
+fn paths() {
+    holds(
+        r#"allow write "./a/*/c", "./b/**/d", "./lit\*", "./q?[x]"
+        expect allow read, write "./a/.b/c/under", "./b/d", "./b/1/2/d", "./lit\*", "./q?[x]", "~/w\*/b/d"
+        expect deny read "./a/c", "./a/1/2/c", "./a/b/cc", "./lit1", "./q1x", "~/wx/b/d", "./b/d/../e", "."
+        expect deny exec "./b/d"
+        expect deny socket "./b/d""#,
+    );
+}
+
+#[test]
+fn actions_include_and_deny_each_other() {
+    holds(
+        r#"deny read "./r"
+        deny write "./w"
+        deny exec "./x"
+        allow write, exec "."
+        allow socket "./r/sock", env "AGENT"
+        expect deny read, write, exec "./r"
+        expect allow read, exec "./w"
+        expect allow read, write "./x"
+        expect deny write "./w/a"
+        expect deny exec "./x/a"
+        expect allow socket "./r/sock", "/run/agent"
+        expect allow env "AGENT"
+        expect deny read "/run/agent""#,
+    );
+}
+
+#[test]
+fn an_exception_subtracts_from_its_own_rule_only() {
+    holds(
+        r#"allow write "." except "./a", "./b"
+        allow read "./a"
+        deny read "./**/.env*" except "./**/.env.example", "./b/.env"
+        expect allow read "./a/file", "./x/.env.example"
+        expect deny write "./a/file"
+        expect deny read "./b/.env", "./x/.env.local""#,
+    );
+}
+
+#[test]
+fn a_private_directory_hides_the_grants_above_it() {
+    holds(
+        r#"use std.agent
+        allow read "/", "~/.config/tool"
+        expect allow read "/opt/x", "./file", "~/.config/tool/x"
+        expect deny read "~/.ssh/id", "/tmp/hosts-file"
+        expect deny write "./.git/config", "./a/.git/hooks/x", "./.git/modules/a/b/config", "./a/.envrc"
+        expect allow write repository, "./.git/refs/heads/config", "./.git/modules/a/refs/heads/hooks", "./node_modules/a/.envrc""#,
+    );
+}
+
+#[test]
+fn a_part_left_out_means_every_value() {
+    let rules = "allow connect \"a.test:*\", \"b.test:1-9\", \"b.test:10-65535\", \"c.test:443\"\nallow syscall read, ioctl\ndeny syscall ioctl when { arg1 == 1 }\n";
+    holds(&format!(
+        "{rules}expect allow connect \"a.test\", \"b.test\"\nexpect deny connect \"d.test\", \"c.test:1-442\"\nexpect allow syscall read"
+    ));
+    let Checked { policy, .. } =
+        load(&format!("{rules}expect deny connect \"c.test\"\nexpect deny syscall ioctl"), |_| String::new());
+    let places = Places {
+        workspace: "/w".into(),
+        home: "/h".into(),
+        repository: Vec::new(),
+        variables: Default::default(),
+    };
+    let evaluator = Evaluator::new(&policy, places);
+    assert_eq!(
+        policy.expects.iter().map(|expect| evaluator.decide(&expect.requests[0]).varies).collect::<Vec<_>>(),
+        [true, true]
+    );
+}
+
+#[test]
+fn no_word_is_reserved_and_statements_continue() {
+    holds(
+        "allow syscall read, listen,\n  socket # why\n\n  # more\n  when {\n arg0 == 1 ||\n (arg0 & 0xf0) == 0x20 }\n because \"a # b\"\n\
+         expect allow syscall listen, read when { arg0 == 0x21 }\nexpect deny syscall socket when { arg0 == 2 }",
+    );
+}
+
+#[test]
+fn use_except_reaches_every_kind_of_rule_through_nested_modules() {
+    let rules = r#"use "outer" except "./a", "TOKEN", "b.test", 3001, ptrace
+        expect deny read "./a"
+        expect allow read "./b", "/opt/file"
+        expect deny env "TOKEN"
+        expect allow env "OTHER"
+        expect deny connect "b.test"
+        expect allow connect "a.test:1"
+        expect deny listen 3001
+        expect allow listen 3000
+        expect deny syscall ptrace
+        expect allow syscall kcmp"#;
+    holds_with(rules, |path| {
+        match path {
+        "outer" => "use \"inner\"".into(),
+        _ => "allow read \"/\"\nallow env \"*\"\nallow connect \"*.test:1\"\nallow listen 3000-3001\nallow syscall @debug".into(),
+    }
+    });
+}
+
+#[test]
+fn imports_stay_bounded() {
+    fn next(path: &str) -> usize {
+        path.parse::<usize>().unwrap() + 1
+    }
+    let diamond = load("use \"0\"", |path| {
+        if next(path) < 60 {
+            format!("use \"{0}\"\nuse \"{0}\"", next(path))
+        } else {
+            "allow listen 1".into()
+        }
+    });
+    assert_eq!((diamond.policy.rules.len(), diamond.diagnostics.len()), (1, 0));
+
+    let endless = load("use \"0\"", |path| format!("use \"{}\"", next(path)));
+    assert_eq!(endless.diagnostics[0].code, Code::TooDeep);
+
+    let doubling = |path: &str| {
+        if next(path) < 60 {
+            format!("use \"{0}\" except 1\nuse \"{0}\" except 2", next(path))
+        } else {
+            String::new()
+        }
+    };
+    assert_eq!(load("use \"0\"", doubling).diagnostics[0].code, Code::TooLarge);
+}
+
+#[test]
+fn lengths_of_time() {
+    for (text, milliseconds) in
+        [("250ms", 250), ("90s", 90_000), ("1.5m", 90_000), ("1h30m", 5_400_000), ("2d", 172_800_000)]
+    {
+        let Checked { policy, .. } = load(&format!("limit time {text}"), |_| String::new());
+        assert!(
+            matches!(policy.rules[0].kind, Kind::TimeLimit(time) if time.as_millis() == milliseconds),
+            "{text}"
+        );
+    }
+    for text in ["0s", "5", "h", "-1s", "1e9d", "5min", "1h30", "NaNs"] {
+        assert_eq!(
+            load(&format!("limit time {text}"), |_| String::new()).diagnostics[0].code,
+            Code::BadDuration,
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn std_base_has_no_deny_and_no_limit() {
+    let Checked { policy, diagnostics } = load("use std.base", |_| String::new());
+    assert!(diagnostics.is_empty() && policy.rules.len() > 5);
+    assert!(
+        policy
+            .rules
+            .iter()
+            .all(|rule| rule.effect == aee_lang::Effect::Allow && !matches!(rule.kind, Kind::TimeLimit(_)))
+    );
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_text_gives_diagnostics_that_point_into_it(words in proptest::collection::vec(prop_oneof![
+        9 => proptest::sample::select(&[
+            "allow", "deny", "expect", "use", "read", "syscall", "connect", "limit", "time", "except", "when", "repository", "env", "{", "}",
+            "(", ")", "!", "&", "==", "&&", ",", "\n", "\r", "arg0", "0x", "1", "\"", "\"./é\"", "\"[::1]:\"", "\"\\", "“", "#",
+        ][..]).prop_map(str::to_owned),
+        1 => any::<char>().prop_map(String::from),
+    ], 0..24)) {
+        let Checked { policy, diagnostics } = load(&words.join(" "), |_| String::new());
+        for found in diagnostics {
+            prop_assert!(policy.sources[found.source].text.get(found.span.clone()).is_some() && !found.help.is_empty(), "{:?}", found);
+        }
+    }
+}

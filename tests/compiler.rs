@@ -1,0 +1,166 @@
+//! `aeepc` as CI and people use it.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::support::{Lab, Run};
+
+const POLICY: &str = r#"aee 1
+use std.agent  # the usual
+use "./team/shared.aee"
+deny read "./**/.env*"
+  except "./**/.env.example"
+  because "it holds keys"
+allow connect "db.example:5432",
+  "*.docs.example:443"
+expect deny read "~/.ssh/id_ed25519", "./a/.env"
+expect allow write "./src/main.rs", repository"#;
+
+fn project() -> Lab {
+    Lab::new()
+        .file("policy.aee", &format!("{POLICY}\n"))
+        .file("team/shared.aee", "aee 1\nallow listen 3000\n")
+}
+
+#[test]
+fn check_exits_0_1_or_2() {
+    let lab = project()
+        .file("bad.aee", "aee 1\nalow read \".\"\nallow read \"src\"\n")
+        .file("warns.aee", "aee 1\nuse std.base except \"NOTHING\"\n");
+    let lab = lab.file("fails.aee", "aee 1\nexpect allow read \".\"\n");
+    assert_eq!(lab.try_host("aeepc check --strict policy.aee").exits(0).stderr, "");
+    lab.try_host("aeepc check bad.aee").exits(1).prints("").says("aee::unknown_word").says("aee::bad_path");
+    lab.try_host("aeepc check fails.aee policy.aee").exits(1).says("aee::expect_failed");
+    lab.try_host("aeepc check warns.aee").exits(0).says("aee::no_effect");
+    lab.try_host("aeepc check --strict warns.aee").exits(1);
+    lab.try_host("aeepc check missing.aee bad.aee").exits(2).says("missing.aee").says("aee::bad_path");
+    lab.try_host("aeepc check").exits(2);
+    lab.try_host("aeepc build bad.aee -o out").exits(1);
+    assert!(!lab.has("out"));
+
+    let report: Value =
+        serde_json::from_str(&lab.try_host("aeepc check --format json bad.aee").stdout).unwrap();
+    let second = &report["diagnostics"][1];
+    assert_eq!(
+        (&report["ok"], &second["code"], &second["line"], &second["column"]),
+        (&false.into(), &"aee::bad_path".into(), &3.into(), &12.into())
+    );
+}
+
+#[test]
+fn explain_prints_the_verdict_and_then_the_deciding_lines() {
+    let lab = project();
+    let explain = |request: &str| lab.host(&format!("aeepc explain policy.aee '{request}'"));
+    assert_eq!(
+        explain("read \"./a/../.env\""),
+        "deny read \"./a/../.env\"\npolicy.aee:4: deny read \"./**/.env*\" ...\n  because it holds keys\n"
+    );
+    assert_eq!(explain("listen 3000"), "allow listen 3000\nteam/shared.aee:2: allow listen 3000\n");
+    assert!(
+        explain("connect \"docs.example:443\"").ends_with("add:\n  allow connect \"docs.example:443\"\n")
+    );
+    for (request, verdict) in [
+        ("write \"./.env.example\"", "allow"),
+        ("write \"./.git/hooks/pre-commit\"", "deny"),
+        ("write \"./.git/index\"", "allow"),
+        ("write \"./node_modules/a/.vscode/tasks.json\"", "allow"),
+        (&format!("read \"{}/.env\"", lab.workspace().display()), "deny"),
+        ("connect \"A.Docs.Example.:443\"", "allow"),
+        ("connect \"db.example\"", "deny"),
+        ("syscall read", "allow"),
+        ("syscall ioctl when { arg1 == 0x5413 }", "allow"),
+        ("syscall ioctl when { arg1 == 0x5412 }", "deny"),
+        ("env \"LC_ALL\"", "allow"),
+        ("socket \"./a.sock\"", "deny"),
+    ] {
+        assert_eq!(explain(request).split_whitespace().next(), Some(verdict), "{request}");
+    }
+    lab.try_host("aeepc explain policy.aee 'raed \".\"'").exits(2).prints("").says("read \".\"");
+    assert!(lab.host("aeepc show std.base; aeepc show @debug").ends_with("kcmp\n"));
+}
+
+#[test]
+fn a_build_is_the_same_bytes_from_any_place_and_however_the_file_was_saved() {
+    let build = |text: &str, command: &str| {
+        let lab = project().file("policy.aee", text);
+        lab.host(&format!("{command} -o ~/out && cd ~/out && sha256sum *"))
+    };
+    let clean = build(&format!("{POLICY}\n"), "aeepc build policy.aee");
+    let names: Vec<_> = clean.lines().filter_map(|line| line.split(' ').next_back()).collect();
+    assert_eq!(
+        names,
+        [
+            "gpu.json",
+            "landlock.json",
+            "network.json",
+            "plan.json",
+            "policy.cedar",
+            "policy.cedarschema",
+            "seccomp.bpf",
+            "seccomp.txt"
+        ]
+    );
+    assert_eq!(build(POLICY, "cd /; TZ=Asia/Tokyo aeepc build ~/project/team/../policy.aee"), clean);
+    for saved in [
+        POLICY.replace('\n', "\r\n"),
+        format!("\u{feff}{POLICY}"),
+        POLICY.replace("  ", "\t").replace("allow ", "allow\t"),
+    ] {
+        assert_eq!(build(&saved, "aeepc build policy.aee"), clean, "{saved:?}");
+    }
+}
+
+#[test]
+fn bad_input_gets_a_clear_error_and_the_command_never_starts() {
+    let lab = Lab::new();
+    let deep = format!("aee 1\nallow syscall read when {{ {} }}", "(!".repeat(1 << 18));
+    let inputs: [(&[u8], &str); 9] = [
+        ("aee 1\nuse std.base\nallow read “.”\n".as_bytes(), "aee::bad_quotes"),
+        (b"aee 1\nuse std.base\ndeny raed \".\"\n", "deny read \".\""),
+        (b"aee 1\nuse std.base\nuse \"./bad.aee\"\n", "aee::use_cycle"),
+        (b"aee 2\nuse std.base\n", "aee::unknown_version"),
+        (b"\x7fELF\x02\x01\0\0\xff\xfe", "aee::encoding"),
+        (b"", "aee::missing_version"),
+        (b"aee 1\nuse \"/dev/zero\"\n", "aee::unreadable_module"),
+        (&vec![b'#'; (8 << 20) + 1], "aee::too_large"),
+        (deep.as_bytes(), "aee::too_deep"),
+    ];
+    for (bytes, error) in inputs {
+        lab.write("bad.aee", bytes).unwrap();
+        assert!(lab.try_host("aeepc check bad.aee").exits(1).says(error).stderr.len() < 2000);
+        lab.try_host("aee-shim run -p bad.aee -- echo ran").exits(125).prints("").says(error);
+    }
+    lab.try_host("aeepc check /dev/zero").exits(1).says("aee::too_large");
+}
+
+#[test]
+fn the_examples_and_the_policies_in_the_docs_pass_strictly() {
+    let (lab, top) = (Lab::new(), Path::new(env!("CARGO_MANIFEST_DIR")));
+    let files =
+        |directory: &str| std::fs::read_dir(top.join(directory)).unwrap().map(|entry| entry.unwrap().path());
+    let mut count = 0;
+    for example in files("examples") {
+        Run::of(
+            std::process::Command::new(env!("CARGO_BIN_EXE_aeepc"))
+                .args(["check", "--strict"])
+                .arg(example)
+                .current_dir(lab.workspace()),
+        )
+        .ok();
+        count += 1;
+    }
+    for page in files("docs").chain([top.join("README.md")]) {
+        for block in std::fs::read_to_string(page).unwrap().split("```aee\n").skip(1) {
+            let text = block.split("```").next().unwrap();
+            lab.write(
+                "block.aee",
+                if text.starts_with("aee 1") { text.to_owned() } else { format!("aee 1\n{text}") },
+            )
+            .unwrap();
+            lab.host("aeepc check --strict block.aee");
+            count += 1;
+        }
+    }
+    assert!(count >= 6);
+}

@@ -1,0 +1,129 @@
+//! Hosts that refuse something we need. A seccomp filter around the shim plays each one.
+
+use serde_json::Value;
+
+use crate::support::{Lab, Run, WORK, needs};
+
+/// Makes a call fail with an errno, where its argument has one of these bits or no bits are given.
+const REFUSE: &str = r#"
+import ctypes, os, struct, sys
+number, errno, arg, bits = map(int, sys.argv[1:5])
+test = [(0x20, 0, 0, 16 + 8 * arg), (0x45, 0, 1, bits)] if bits else []
+code = [(0x20, 0, 0, 0), (0x15, 0, len(test) + 1, number), *test, (6, 0, 0, 0x50000 | errno), (6, 0, 0, 0x7FFF0000)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in code))
+libc = ctypes.CDLL(None)
+assert libc.prctl(38, 1, 0, 0, 0) == 0 and libc.prctl(22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0) == 0
+os.execvp("aee-shim", ["aee-shim", *sys.argv[5:]])
+"#;
+
+const EPERM: u32 = 1;
+const ENOSPC: u32 = 28;
+const ENOSYS: u32 = 38;
+const NEW_USER_NAMESPACE: (u32, u32) = (0, 0x1000_0000);
+/// Of the sockets that the shim opens, only netfilter's has this bit in its protocol.
+const NETFILTER: (u32, u32) = (2, 8);
+const ALWAYS: (u32, u32) = (0, 0);
+
+fn refusing(lab: &Lab, call: &str, errno: u32, (arg, bits): (u32, u32), words: &str) -> Run {
+    let number = call.parse::<syscalls::Sysno>().unwrap().id() as u32;
+    Run::of(
+        lab.command("python3")
+            .args(["-c", REFUSE])
+            .args([number, errno, arg, bits].map(|n| n.to_string()))
+            .args(words.split(' ')),
+    )
+}
+
+#[test]
+fn a_refused_step_exits_125_says_what_to_do_and_runs_nothing() {
+    needs!("python3");
+    let lab = Lab::new();
+    refusing(&lab, "acct", EPERM, ALWAYS, "run -- echo ran").prints("ran\n");
+    for (call, errno, when, advice) in [
+        ("clone", EPERM, NEW_USER_NAMESPACE, "namespaces"),
+        ("clone", ENOSPC, NEW_USER_NAMESPACE, "user.max_user_namespaces"),
+        ("move_mount", EPERM, ALWAYS, "namespaces"),
+        ("mount_setattr", ENOSYS, ALWAYS, "Linux 5.13"),
+        ("chroot", EPERM, ALWAYS, "namespaces"),
+        ("landlock_add_rule", EPERM, ALWAYS, "doctor"),
+        ("landlock_restrict_self", EPERM, ALWAYS, "Landlock"),
+        ("capset", EPERM, ALWAYS, "capabilities"),
+        ("close_range", ENOSYS, ALWAYS, "descriptors"),
+        ("seccomp", ENOSYS, ALWAYS, "seccomp"),
+    ] {
+        refusing(&lab, call, errno, when, "run --best-effort -- echo ran").exits(125).prints("").says(advice);
+    }
+    refusing(&lab, "clone", EPERM, NEW_USER_NAMESPACE, "doctor").exits(1);
+}
+
+#[test]
+fn without_landlock_only_best_effort_starts_and_mounts_still_hold() {
+    needs!("python3");
+    let lab = Lab::new()
+        .file("try", "cat ../secret; echo x > file; ./tool; echo tried")
+        .file("../secret", "text")
+        .file("tool", "#!/bin/sh\necho ran");
+    lab.host("chmod +x tool");
+    lab.policy("use std.base\nallow read \".\"");
+    let run = |flags: &str| {
+        refusing(
+            &lab,
+            "landlock_create_ruleset",
+            ENOSYS,
+            ALWAYS,
+            &format!("run -p ../../policy.aee {flags} sh try"),
+        )
+    };
+    run("--").exits(125).prints("").says("Landlock").says("--best-effort");
+    run("--best-effort --").prints("tried\n").says("unenforced: policy.aee:3: allow read \".\"");
+    assert!(!lab.has("file"));
+}
+
+#[test]
+fn without_nftables_a_connect_rule_stops_the_launch_unless_optional() {
+    needs!("python3");
+    let lab = Lab::new();
+    let run = |rule: &str| {
+        lab.policy(&format!("{WORK}{rule}"));
+        refusing(&lab, "socket", 93, NETFILTER, "run -p ../../policy.aee -- echo ran")
+    };
+    run("allow connect \"api.test:80\"").exits(125).prints("").says("nf_tables");
+    run("allow connect \"api.test:80\" optional").prints("ran\n").says("unenforced: policy.aee:4");
+    assert_eq!(run("deny connect \"api.test:80\"").prints("ran\n").stderr, "");
+}
+
+#[test]
+fn without_inotify_a_protected_file_is_still_moved_while_the_command_runs() {
+    needs!("python3");
+    let lab = Lab::new().file(
+        "try",
+        "touch .envrc; for n in $(seq 3000); do test -e .envrc || exit 0; sleep 0.01; done; exit 1",
+    );
+    refusing(&lab, "inotify_init1", 24, ALWAYS, "run -- sh try").exits(0).says("inotify").says("moved aside");
+}
+
+#[test]
+fn a_rule_on_one_processes_files_is_refused_rather_than_ignored() {
+    Lab::new().refused(&format!("{WORK}deny read \"/proc/self/environ\"")).says("unenforced: policy.aee:4");
+}
+
+#[test]
+fn doctor_says_how_each_rule_is_held() {
+    let lab = Lab::new();
+    lab.policy(&format!(
+        "{WORK}deny read \"./a\"\ndeny write \"./b\"\nallow connect \"api.test:443\"\nlimit time 1h"
+    ));
+    let report: Value =
+        serde_json::from_str(&lab.host("aee-shim doctor -p ../../policy.aee --format json")).unwrap();
+    let own = report["rules"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|rule| rule["rule"].as_str().unwrap().starts_with("policy"));
+    assert_eq!(
+        own.map(|rule| rule["held"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["kernel", "kernel", "watched", "gateway", "watched"]
+    );
+    assert_eq!((&report["ok"], &report["host"]["landlock"]["available"]), (&true.into(), &true.into()));
+    assert!(lab.host("cd; aee-shim doctor").contains("replaces a masked"));
+}

@@ -1,0 +1,361 @@
+//! The gateway, in the lab's closed network. `hosts.py` in the lab describes the mock hosts.
+
+use aee_lab::canary;
+use serde_json::Value;
+
+use crate::support::{Lab, Live, Run, WORK, eventually, needs_network};
+
+fn lab() -> Lab {
+    Lab::new().networked()
+}
+
+fn allow(targets: &str) -> String {
+    format!("{WORK}allow connect {targets}\n")
+}
+
+fn get(host: &str) -> String {
+    format!("curl -gsS --max-time 20 http://{host}/page")
+}
+
+const PAGE: &str = "the page\n";
+
+#[test]
+fn a_denial_names_the_request_and_the_offered_line_allows_it() {
+    needs_network!();
+    let lab = lab();
+    for (host, request) in [
+        ("API.test.", "api.test:80"),
+        ("six.test:8080", "six.test:8080"),
+        ("only-in-hosts.test", "only-in-hosts.test:80"),
+        ("203.0.113.11", "203.0.113.11:80"),
+        ("[2001:db8::10]", "[2001:db8::10]:80"),
+        ("[::ffff:203.0.113.10]:8080", "203.0.113.10:8080"),
+    ] {
+        let before = lab.seen().unwrap();
+        let denied = lab.shell(WORK, &get(host));
+        denied.prints("").says(&format!("aee: denied connect \"{request}\""));
+        assert_eq!(lab.seen().unwrap(), before, "not even a lookup left");
+        assert_eq!(lab.shell(&format!("{WORK}{}", denied.offered_line()), &get(host)).ok(), PAGE);
+    }
+}
+
+#[test]
+fn a_rule_opens_its_own_host_port_and_protocol_only() {
+    needs_network!();
+    let lab = lab();
+    let rules = allow("\"api.test:80\", \"*.docs.test:8000-8100\" except \"old.docs.test\"")
+        + "allow connect udp \"udp.test:80\"";
+    for host in ["api.test", "a.docs.test:8080", "a.b.docs.test:8080"] {
+        lab.shell(&rules, &get(host)).prints(PAGE);
+    }
+    lab.shell(&rules, &(get("api.test") + " -6")).prints(PAGE);
+    for host in [
+        "api.test:8080",
+        "x.api.test",
+        "docs.test:8080",
+        "xdocs.test:8080",
+        "old.docs.test:8080",
+        "203.0.113.10",
+        "udp.test",
+    ] {
+        lab.shell(&rules, &get(host)).prints("").says("aee: denied");
+    }
+}
+
+#[test]
+fn deny_beats_allow_by_name_and_by_resolved_address() {
+    needs_network!();
+    let lab = lab();
+    let open = allow("\"*.test:80\", \"203.0.113.0/24:80\"");
+    for (host, target) in [
+        ("other.test", "other.test"),
+        ("other.test", "203.0.113.11:80"),
+        ("203.0.113.11", "203.0.113.11/32:*"),
+    ] {
+        lab.shell(&open, &get(host)).prints(PAGE);
+        let rules = format!("deny connect \"{target}\" because \"use the mirror\"\n{open}");
+        lab.shell(&rules, &get(host)).prints("").says("by policy.aee:2 (use the mirror)");
+    }
+}
+
+#[test]
+fn a_name_does_not_reach_near_addresses_by_itself() {
+    needs_network!();
+    let lab = lab().file("../www/page", PAGE);
+    let _own = Live::start(lab.command("python3").args(["-um", "http.server", "8080", "-d", "../www"]));
+    lab.shell(&allow("\"private.test:8080\""), &get("private.test:8080")).prints(PAGE);
+    for (name, pattern) in
+        [("private", "*"), ("loopback", "loopback"), ("link-local", "link-local"), ("own", "own")]
+    {
+        let (rules, fetch) = (
+            allow(&format!("\"{pattern}.test:8080\", \"localhost:8080\"")),
+            get(&format!("{name}.test:8080")),
+        );
+        let denied = lab.shell(&rules, &fetch);
+        denied.prints("").says("aee: denied");
+        lab.shell(&(rules + &denied.offered_line()), &fetch).prints(PAGE);
+    }
+}
+
+#[test]
+fn lookups_carry_nothing_out() {
+    needs_network!();
+    let (lab, secret) = (lab(), canary());
+    let query = format!(
+        "printf '\\0\\1\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\x16{secret}\\4test\\0\\0\\1\\0\\1' > /dev/udp/203.0.113.10/53"
+    );
+    let script = format!("getent hosts {secret}.test; {}; {query}", get(&format!("{secret}.api.test")));
+    lab.shell(&allow("\"api.test:80\", \"203.0.113.10:53\""), &script)
+        .says("denied connect udp \"203.0.113.10:53\"");
+    assert_eq!(lab.seen().unwrap(), "");
+    lab.shell(&format!("{WORK}allow connect udp \"203.0.113.10:53\""), &query).ok();
+    eventually("the control's query arrives", || lab.seen().unwrap().contains(&secret));
+}
+
+#[test]
+fn the_tls_server_name_must_be_the_name_dialled() {
+    needs_network!();
+    let lab = lab();
+    lab.host("cp ../../net/cert.pem .");
+    let (rules, curl) = (allow("\"api.test:443\""), "curl -sS --cacert cert.pem");
+    lab.shell(&rules, &format!("{curl} https://api.test/page")).prints(PAGE);
+    let fronted = format!("{curl} --connect-to other.test:443:api.test:443 https://other.test/page");
+    lab.shell(&rules, &fronted).prints("").says("its TLS server name is \"other.test\"");
+
+    // The same hello, a byte at a time and cut into two records.
+    let split = r#"
+import socket, ssl, sys
+out = ssl.MemoryBIO()
+try: ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), out, server_hostname=sys.argv[1]).do_handshake()
+except ssl.SSLWantReadError: hello = out.read()
+record = lambda body: hello[:3] + len(body).to_bytes(2, "big") + body
+s = socket.create_connection(("api.test", 443)); s.setsockopt(6, socket.TCP_NODELAY, 1)
+for byte in record(hello[5:40]) + record(hello[40:]): s.send(bytes([byte]))
+print(s.recv(1))"#;
+    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "api.test"])).prints("b'\\x16'\n");
+    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "other.test"]))
+        .prints("")
+        .says("other.test");
+    assert!(!lab.seen().unwrap().contains("other.test"));
+    assert_eq!(lab.host(&fronted), PAGE, "control");
+}
+
+#[test]
+fn streams_pass_as_they_are() {
+    needs_network!();
+    let script = r#"
+import os, socket, threading
+dial = lambda port: socket.create_connection(("api.test", port), timeout=30)
+print(dial(7003).recv(99))
+s, data = dial(7000), b"x" + os.urandom(8 << 20)
+s.send(b"one"); print(s.recv(9))
+threading.Thread(target=lambda: (s.sendall(data), s.shutdown(socket.SHUT_WR))).start()
+print(s.makefile("rb").read() == data)
+s = dial(7002); print(s.recv(99))
+try: s.recv(99)
+except ConnectionResetError: print("reset")
+many = [dial(7000) for _ in range(200)]
+print(all(s.send(b"a") and s.recv(1) == b"a" for s in many))"#;
+    let run = Run::of(&mut lab().shim(&allow("\"api.test:7000-7003\""), &[], &["python3", "-c", script]));
+    run.prints("b'hello first\\n'\nb'one'\nTrue\nb'partial'\nreset\nTrue\n");
+}
+
+#[test]
+fn what_the_command_sends_just_before_it_ends_still_arrives() {
+    needs_network!();
+    let lab = lab();
+    let rules = allow("\"203.0.113.10:7001\"") + "allow connect udp \"203.0.113.10:7000\"";
+    lab.shell(&rules, "echo last > /dev/tcp/203.0.113.10/7001; echo words > /dev/udp/203.0.113.10/7000").ok();
+    eventually("both arrive", || {
+        ["sink 5 last", "udp words"].iter().all(|line| lab.seen().unwrap().contains(line))
+    });
+}
+
+#[test]
+fn udp_works_both_ways_and_each_target_of_a_socket_is_decided() {
+    needs_network!();
+    let lab = lab();
+    let script = r#"
+import socket
+s = socket.socket(socket.AF_INET, socket.SOCK_DGRAM); s.settimeout(30)
+s.sendto(b"denied", ("other.test", 7000))
+for host in "api.test", "203.0.113.11", "api.test":
+    target = (socket.gethostbyname(host), 7000)
+    s.sendto(host.encode(), target); print(s.recvfrom(99) == (host.encode(), target))
+s = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM); s.settimeout(30)
+s.connect(("2001:db8::10", 7000)); s.send(b"six"); print(s.recv(9))"#;
+    let rules =
+        format!("{WORK}allow connect udp \"api.test:7000\", \"203.0.113.11:7000\", \"[2001:db8::/32]:7000\"");
+    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", script]))
+        .prints("True\nTrue\nTrue\nb'six'\n")
+        .says("allow connect udp \"other.test:7000\"");
+    assert!(!lab.seen().unwrap().contains("denied"));
+}
+
+/// Starts a server of the workspace's `www` in the background, and waits until it is up.
+fn serve(port: u16, address: &str) -> String {
+    format!("read -r _ < <(python3 -um http.server {port} --bind {address} -d www 2>/dev/null)")
+}
+
+#[test]
+fn a_server_inside_can_use_a_port_that_is_also_allowed_outward() {
+    needs_network!();
+    let lab = lab().file("www/page", "inside\n");
+    let script = format!(
+        "exec 3<> /dev/tcp/api.test/8080; {}; {}; {}",
+        serve(8080, "0.0.0.0"),
+        get("localhost:8080"),
+        get("api.test:8080")
+    );
+    lab.shell(&allow("\"api.test:8080\""), &script).prints("inside\nthe page\n");
+    lab.shell(WORK, &format!("{}; {}", serve(80, "::"), get("$(hostname)"))).prints("inside\n");
+}
+
+#[test]
+fn localhost_is_the_sandboxs_own_but_for_the_ports_that_a_rule_opens() {
+    needs_network!();
+    let lab = lab().file("../www/page", "host\n").file("www/page", "inside\n");
+    let _servers = [("5432", "::1"), ("6379", "127.0.0.1")].map(|(port, address)| {
+        Live::start(lab.command("python3").args([
+            "-um",
+            "http.server",
+            port,
+            "--bind",
+            address,
+            "-d",
+            "../www",
+        ]))
+    });
+    let script = format!(
+        "{}; {}; {}; {}",
+        get("127.0.0.1:5432"),
+        get("localhost:6379"),
+        serve(6379, "127.0.0.1"),
+        get("localhost:6379")
+    );
+    lab.shell(&allow("\"localhost:5432\""), &script).prints("host\ninside\n");
+    lab.shell(&allow("\"0.0.0.0/0:*\", \"[::/0]:*\", \"*:*\""), &script).prints("inside\n");
+    lab.shell(&allow("\"127.0.0.1:6379\""), &get("127.0.0.1:6379")).prints("host\n");
+}
+
+#[test]
+fn listen_opens_one_port_to_the_hosts_loopback_in_both_families() {
+    needs_network!();
+    let lab = lab().file("www/page", "inside\n");
+    for address in ["::1", "127.0.0.1"] {
+        let script = format!("{}; {}; pause", serve(3000, address), serve(3001, address));
+        let _live = lab.live(&format!("{WORK}allow listen 3000\nallow connect \"localhost:3000\""), &script);
+        assert_eq!(
+            lab.host(&format!("{}; {}", get("127.0.0.1:3000"), get("[::1]:3000"))),
+            "inside\ninside\n"
+        );
+        lab.try_host(&format!("{}; {}", get("localhost:3001"), get("203.0.113.1:3000"))).prints("");
+    }
+}
+
+#[test]
+fn a_listen_port_that_is_taken_stops_the_launch_unless_optional() {
+    needs_network!();
+    let lab = lab();
+    let _first = lab.live(&format!("{WORK}allow listen 3000"), "pause");
+    lab.refused(&format!("{WORK}allow listen 3000")).says("policy.aee:4: allow listen 3000");
+    lab.shell(&format!("{WORK}allow listen 3000 optional"), ":").exits(0).says("unenforced: policy.aee:4");
+}
+
+#[test]
+fn an_ordinary_failure_is_not_blamed_on_the_policy() {
+    needs_network!();
+    let lab = lab();
+    for host in ["api.test:9", "missing.test:9"] {
+        let run = lab.shell(&allow("\"*.test:9\""), &get(host));
+        run.prints("").says("is permitted, but failed outside the sandbox");
+        assert!(!run.stderr.contains("denied"), "{run:#?}");
+    }
+}
+
+#[test]
+fn connections_chain_through_the_shims_proxy_and_never_around_it() {
+    needs_network!();
+    let lab = lab();
+    let run = |proxy: &str, script: &str| {
+        let mut command =
+            lab.shim(&allow("\"*.test:80\", \"behind.example:80\""), &[], &["bash", "-c", script]);
+        Run::of(command.env("HTTPS_PROXY", proxy).env("NO_PROXY", "direct.test"))
+    };
+    let proxy = "http://lab:proxy-password@203.0.113.11:3128";
+    for broken in [
+        "http://lab:wrong@203.0.113.11:3128",
+        "http://203.0.113.11:9",
+        "socks5://203.0.113.11:3128",
+        "not a url",
+    ] {
+        run(broken, &get("api.test")).prints("").says("HTTPS_PROXY");
+    }
+    assert!(!lab.seen().unwrap().contains("http"));
+
+    let script =
+        ["api.test", "behind.example", "direct.test", "denied.example", "private.test"].map(get).join("; ");
+    let chained = run(proxy, &format!("{script}; env | grep -ci proxy"));
+    assert!(!chained.prints(&format!("{}0\n", PAGE.repeat(3))).stderr.contains("proxy-password"));
+    let seen = lab.seen().unwrap();
+    assert_eq!(
+        seen.lines().filter(|line| line.starts_with("proxy")).collect::<Vec<_>>(),
+        ["proxy api.test:80", "proxy behind.example:80"]
+    );
+}
+
+#[test]
+fn the_audit_log_records_each_decision_in_ocsf() {
+    needs_network!();
+    let lab = lab();
+    let rules = allow("\"api.test:80\"") + "deny connect \"other.test\"\ndeny write \"./new\"";
+    let script =
+        ["api.test", "other.test", "203.0.113.11", "203.0.113.11"].map(|host| get(host) + " -4").join("; ")
+            + "; touch new; exit 4";
+    let run = lab.shell_with(&rules, &["--audit", "../audit.jsonl"], &script);
+    assert_eq!(
+        run.stderr.matches("denied connect \"203.0.113.11:80\"").count(),
+        1,
+        "a repeated denial is said once"
+    );
+
+    let events: Vec<Value> =
+        lab.read("../audit.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for event in &events {
+        let number = |name: &str| event[name].as_u64().unwrap();
+        assert_eq!(number("type_uid"), number("class_uid") * 100 + number("activity_id"));
+        assert_eq!(number("category_uid"), number("class_uid") / 1000);
+        assert!(
+            number("time") > 1_700_000_000_000
+                && number("severity_id") > 0
+                && event["metadata"]["version"] == "1.8.0"
+        );
+        let required: &[&str] = match number("class_uid") {
+            4001 => &["dst_endpoint"],
+            1001 => &["actor", "device", "file"],
+            _ => &["actor", "device", "process"],
+        };
+        assert!(required.iter().all(|field| event[field].is_object()), "{event}");
+    }
+    let brief = |event: &Value| {
+        let own = &event["unmapped"]["aee"];
+        format!(
+            "{} {} {} {}",
+            event["type_uid"],
+            event["action_id"],
+            own["request"].as_str().unwrap(),
+            own["rule"].as_str().unwrap()
+        )
+    };
+    let expected = [
+        "100701 3 exec \"bash\" default",
+        "400101 1 connect \"api.test:80\" policy.aee:4",
+        "400101 2 connect \"other.test:80\" policy.aee:5",
+        "400101 2 connect \"203.0.113.11:80\" default",
+        "400101 2 connect \"203.0.113.11:80\" default",
+        "100101 2 write \"./new\" policy.aee:6",
+        "100702 3 exec \"bash\" default",
+    ];
+    assert_eq!(events.iter().map(brief).collect::<Vec<_>>(), expected);
+    assert_eq!(events[6]["exit_code"], 4);
+}

@@ -1,0 +1,245 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use aee_lab::User;
+
+pub const WORK: &str = "use std.base\nallow write, exec \".\"\n";
+pub const AGENT: &str = "use std.agent\n";
+pub const GIT: &str = "git config --global user.name lab && git config --global user.email lab@lab.test \
+                       && git config --global init.defaultBranch main";
+
+/// Leaves the test if a program is missing. In CI that is a failure.
+macro_rules! needs {
+    ($($program:literal),+) => {
+        if let Some(program) = aee_lab::missing(&[$($program),+]) {
+            return crate::support::skip_for(program);
+        }
+    };
+}
+pub(crate) use needs;
+
+macro_rules! needs_network {
+    () => {
+        crate::support::needs!("ip", "unshare", "nsenter", "openssl", "python3", "curl");
+    };
+}
+pub(crate) use needs_network;
+
+pub fn skip_for(program: &str) {
+    assert!(std::env::var_os("CI").is_none(), "{program} is not installed");
+    aee_lab::skipped(&format!("{program} is not installed"));
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Run {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            status: output.status.code().unwrap_or(-1),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) -> &Self {
+        assert!(self.stderr.contains(text), "expected {text:?} in {self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn exits(&self, status: i32) -> &Self {
+        assert_eq!(self.status, status, "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(&self, text: &str) -> &Self {
+        assert_eq!(self.stdout, text, "{self:#?}");
+        self
+    }
+
+    /// The rule that a notice offers.
+    #[track_caller]
+    pub fn offered_line(&self) -> String {
+        let line =
+            self.stderr.lines().find_map(|line| line.split_once("add: ").or(line.split_once("write: ")));
+        line.unwrap_or_else(|| panic!("no line is offered in {self:#?}")).1.to_owned() + "\n"
+    }
+}
+
+pub struct Lab(pub aee_lab::Lab);
+
+impl std::ops::Deref for Lab {
+    type Target = aee_lab::Lab;
+    fn deref(&self) -> &aee_lab::Lab {
+        &self.0
+    }
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        Self::of(User::Ordinary)
+    }
+
+    pub fn of(user: User) -> Self {
+        let programs =
+            [env!("CARGO_BIN_EXE_aee-shim"), env!("CARGO_BIN_EXE_aeepc"), env!("CARGO_BIN_EXE_aee-bench")];
+        Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap())
+    }
+
+    /// With a repository whose one commit holds whatever `script` made.
+    pub fn repository(script: &str) -> Self {
+        let lab = Self::new();
+        lab.host(&format!("{GIT} && git init -q && echo text > README && {{ {script}\n}} && git add -A && git commit -qm first"));
+        lab
+    }
+
+    pub fn networked(mut self) -> Self {
+        self.write("../../net/www/page", "the page\n").unwrap();
+        self.0.start_network().unwrap();
+        self
+    }
+
+    pub fn file(self, path: &str, text: &str) -> Self {
+        self.write(path, text).unwrap();
+        self
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        std::fs::read_to_string(self.workspace().join(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.workspace().join(path).symlink_metadata().is_ok()
+    }
+
+    /// Runs a script with no sandbox.
+    pub fn try_host(&self, script: &str) -> Run {
+        Run::of(self.command("bash").args(["-c", script]))
+    }
+
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        self.try_host(script).ok()
+    }
+
+    /// Saves `rules` as a policy outside the workspace. Host scripts find it as ../../policy.aee.
+    pub fn policy(&self, rules: &str) -> std::path::PathBuf {
+        let path = self.root().join("policy.aee");
+        self.write(&path, format!("aee 1\n{rules}\n")).unwrap();
+        path
+    }
+
+    pub fn shim(&self, rules: &str, flags: &[&str], words: &[&str]) -> Command {
+        let mut command = self.command("aee-shim");
+        command.args(["run", "-p"]).arg(self.policy(rules)).args(flags).arg("--").args(words);
+        command
+    }
+
+    /// Runs a script under `rules`, and checks that the script really started.
+    #[track_caller]
+    pub fn shell(&self, rules: &str, script: &str) -> Run {
+        self.shell_with(rules, &[], script)
+    }
+
+    #[track_caller]
+    pub fn shell_with(&self, rules: &str, flags: &[&str], script: &str) -> Run {
+        let mut run =
+            Run::of(&mut self.shim(rules, flags, &["bash", "-c", &format!("echo started\n{script}")]));
+        run.stdout = run
+            .stdout
+            .strip_prefix("started\n")
+            .unwrap_or_else(|| panic!("never started: {run:#?}"))
+            .to_owned();
+        run
+    }
+
+    /// Checks that `rules` stop the launch.
+    #[track_caller]
+    pub fn refused(&self, rules: &str) -> Run {
+        let run = Run::of(&mut self.shim(rules, &[], &["echo", "ran"]));
+        run.exits(125).prints("");
+        run
+    }
+
+    /// Starts a script under `rules`. In it, `pause` prints a line and waits for `Live::go`.
+    pub fn live(&self, rules: &str, script: &str) -> Live {
+        let script = format!("pause() {{ echo paused; read -r _; }}\n{script}");
+        Live::start(&mut self.shim(rules, &[], &["bash", "-c", &script]))
+    }
+}
+
+pub struct Live {
+    pub child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Live {
+    /// Returns once the command has printed its first line.
+    #[track_caller]
+    pub fn start(command: &mut Command) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut live = Self { output: BufReader::new(child.stdout.take().unwrap()), child };
+        if live.line().is_empty() {
+            panic!("never started: {:#?}", live.finish());
+        }
+        live
+    }
+
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.output.read_line(&mut line).unwrap();
+        line
+    }
+
+    pub fn go(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    }
+
+    pub fn signal(&self, name: &str) {
+        Run::of(Command::new("bash").args(["-c", &format!("kill -{name} {}", self.child.id())])).ok();
+    }
+
+    /// Ends the script's input, and waits for it.
+    pub fn finish(&mut self) -> Run {
+        drop(self.child.stdin.take());
+        let (mut stdout, mut stderr) = (String::new(), String::new());
+        self.output.read_to_string(&mut stdout).unwrap();
+        self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
+        Run { status: self.child.wait().unwrap().code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Waits for something that should happen soon. The bound only keeps a failure from hanging.
+#[track_caller]
+pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !happened() {
+        assert!(started.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
