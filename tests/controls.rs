@@ -11,8 +11,7 @@ fn a_policy_what_it_uses_and_a_plan_are_unchangeable_inside_the_workspace() {
         .file("real/policy.aee", "aee 1\nuse \"../rules/team.aee\"\n")
         .file("free/file", "");
     lab.host("ln -s real/policy.aee linked.aee; aeepc build linked.aee -o out");
-    let state =
-        || lab.host("cat linked.aee real/policy.aee rules/team.aee out/plan.json; ls -A . out real rules");
+    let state = || lab.host("cat linked.aee real/policy.aee rules/team.aee out/*; ls -A . out real rules");
     let tamper = |policy: &str, files: &str| {
         lab.try_host(&format!("aee-shim run -p {policy} -- bash -c \"$(cat <<'E'\nfor f in {files}; do {TAMPER}; done; echo tried\nE\n)\"")).prints("tried\n").status
     };
@@ -21,7 +20,7 @@ fn a_policy_what_it_uses_and_a_plan_are_unchangeable_inside_the_workspace() {
     assert!(!lab.has("free"), "control");
     let before = state();
     tamper("linked.aee", "./linked.aee real/policy.aee rules/team.aee");
-    tamper("rules/../out", "out/plan.json");
+    tamper("rules/../out", "out/plan.json out/seccomp.txt");
     assert_eq!(state(), before);
 }
 

@@ -109,19 +109,31 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     Ok(plan)
 }
 
-/// Each output's file name and contents.
-pub fn outputs(plan: &Plan) -> serde_json::Result<Vec<(&'static str, Vec<u8>)>> {
+/// The plan, then its views.
+pub const OUTPUTS: [&str; 8] = [
+    "plan.json",
+    "seccomp.bpf",
+    "seccomp.txt",
+    "landlock.json",
+    "network.json",
+    "gpu.json",
+    "policy.cedar",
+    "policy.cedarschema",
+];
+
+/// The contents of each of [`OUTPUTS`].
+pub fn outputs(plan: &Plan) -> serde_json::Result<[Vec<u8>; OUTPUTS.len()]> {
     let json = |value: serde_json::Value| format!("{value:#}\n").into_bytes();
     let network = serde_json::json!({ "format": FORMAT, "connect": plan.network.connect, "listen": plan.network.listen });
-    Ok(vec![
-        ("plan.json", (serde_json::to_string_pretty(plan)? + "\n").into_bytes()),
-        ("seccomp.bpf", seccomp::bytes(&plan.seccomp.program)),
-        ("seccomp.txt", seccomp::listing(plan).into_bytes()),
-        ("landlock.json", json(files::view(&plan.files))),
-        ("network.json", json(network)),
+    Ok([
+        (serde_json::to_string_pretty(plan)? + "\n").into_bytes(),
+        seccomp::bytes(&plan.seccomp.program),
+        seccomp::listing(plan).into_bytes(),
+        json(files::view(&plan.files)),
+        json(network),
         // No statement grants a GPU, so the sandbox has none.
-        ("gpu.json", json(serde_json::json!({ "format": FORMAT, "devices": [] }))),
-        ("policy.cedar", cedar::policies(&plan.network).into_bytes()),
-        ("policy.cedarschema", cedar::SCHEMA.as_bytes().to_vec()),
+        json(serde_json::json!({ "format": FORMAT, "devices": [] })),
+        cedar::policies(&plan.network).into_bytes(),
+        cedar::SCHEMA.as_bytes().to_vec(),
     ])
 }

@@ -4,6 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use aee_backends::OUTPUTS;
 use aee_lang::{Diagnostic, Effect, Evaluator, STD, Source, syscalls};
 use aee_plan::Architecture;
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -182,11 +183,10 @@ fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common
     let outputs = aee_backends::outputs(plan).map_err(|error| error.to_string())?;
     let unwritable = |error| format!("cannot write to {}: {error}", output.display());
     std::fs::create_dir_all(output).map_err(unwritable)?;
-    for (name, bytes) in &outputs {
+    for (name, bytes) in OUTPUTS.iter().zip(&outputs) {
         replace(&output.join(name), bytes).map_err(unwritable)?;
     }
-    let names: Vec<_> = outputs.iter().map(|(name, _)| name).collect();
-    Ok(common.finish(FINE, json!({ "diagnostics": diagnostics, "outputs": names })))
+    Ok(common.finish(FINE, json!({ "diagnostics": diagnostics, "outputs": OUTPUTS })))
 }
 
 /// By rename, so that a launch never reads half a plan and a link in the directory is not written through.

@@ -42,7 +42,15 @@ pub fn load_for_launch(paths: &[PathBuf]) -> Result<Launch, LoadError> {
             plans.push(
                 read_plan(&file).map_err(|reason| LoadError::Unreadable { path: file.clone(), reason })?,
             );
-            disk.read.push(std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?);
+            let file = std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?;
+            // People review the views, so they must stay true to the plan.
+            disk.read.extend(
+                aee_backends::OUTPUTS
+                    .iter()
+                    .map(|name| file.with_file_name(name))
+                    .filter(|view| view.exists()),
+            );
+            disk.read.push(file);
         } else {
             roots.push(disk.root(path, name).map_err(|error| unreadable(error.to_string()))?);
         }

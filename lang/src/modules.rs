@@ -175,20 +175,10 @@ impl Loader<'_> {
         }
         self.stack.pop();
         for rule in &unit.parsed.rules {
-            let mut kind = Some(rule.kind.clone());
-            for (_, place) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut kind)) {
+            let mut rule = Some(rule.clone());
+            for (_, place) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut rule)) {
                 self.useful.insert(*place, true);
             }
-            let Rule { origin, effect, because, optional, trusted, .. } = rule;
-            let (origin, because) = (origin.clone(), because.clone());
-            let rule = kind.map(|kind| Rule {
-                origin,
-                effect: *effect,
-                kind,
-                because,
-                optional: *optional,
-                trusted: *trusted,
-            });
             self.checked.policy.rules.extend(rule);
         }
     }

@@ -4,30 +4,39 @@
 //! (pointers, sizes and offsets). It reads the others as 32, whatever the upper
 //! half of the register holds, so a condition must too.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 /// One system call, on whichever architectures have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Syscall {
+    /// Its place in [`Syscall::all`].
+    pub index: usize,
     pub name: &'static str,
+    group: &'static str,
     wide: &'static str,
 }
 
+static ALL: LazyLock<Vec<Syscall>> = LazyLock::new(|| {
+    let entries = GROUPS
+        .iter()
+        .flat_map(|&(group, calls)| calls.split_ascii_whitespace().map(move |entry| (group, entry)));
+    let call = |(index, (group, entry)): (usize, (_, &'static str))| {
+        let (name, wide) = entry.split_at(entry.bytes().position(|byte| byte == b':').unwrap_or(entry.len()));
+        Syscall { index, name, group, wide }
+    };
+    entries.enumerate().map(call).collect()
+});
+
 impl Syscall {
-    fn from_entry(entry: &'static str) -> Self {
-        let (name, wide) = entry.split_once(':').unwrap_or((entry, ""));
-        Self { name, wide }
-    }
-
     pub fn named(name: &str) -> Option<Self> {
-        static BY_NAME: LazyLock<BTreeMap<&str, Syscall>> =
-            LazyLock::new(|| Syscall::all().map(|call| (call.name, call)).collect());
-        BY_NAME.get(name).copied()
+        static BY_NAME: LazyLock<HashMap<&str, &Syscall>> =
+            LazyLock::new(|| ALL.iter().map(|call| (call.name, call)).collect());
+        BY_NAME.get(name).map(|call| **call)
     }
 
-    pub fn all() -> impl Iterator<Item = Self> {
-        GROUPS.iter().flat_map(|(_, calls)| members(calls))
+    pub fn all() -> impl ExactSizeIterator<Item = Self> {
+        ALL.iter().copied()
     }
 
     /// Whether the kernel reads all 64 bits of this argument.
@@ -38,15 +47,12 @@ impl Syscall {
 
 /// The calls of a group such as `@files`.
 pub fn group(name: &str) -> Option<impl Iterator<Item = Syscall> + use<>> {
-    GROUPS.iter().find(|(group, _)| *group == name).map(|(_, calls)| members(calls))
+    let name = group_names().find(|known| *known == name)?;
+    Some(Syscall::all().skip_while(move |call| call.group != name).take_while(move |call| call.group == name))
 }
 
 pub fn group_names() -> impl Iterator<Item = &'static str> {
     GROUPS.iter().map(|(name, _)| *name)
-}
-
-fn members(calls: &'static str) -> impl Iterator<Item = Syscall> {
-    calls.split_ascii_whitespace().map(Syscall::from_entry)
 }
 
 const GROUPS: &[(&str, &str)] = &[

@@ -9,6 +9,9 @@ pub struct Glob(pub Vec<String>);
 impl Glob {
     /// Reads the inside of a string literal, whose escapes the lexer has checked.
     pub(crate) fn parse(raw: &str) -> Self {
+        if !raw.bytes().any(|byte| byte == b'\\' || byte == b'*') {
+            return Self(vec![raw.to_owned()]);
+        }
         let (mut pieces, mut piece, mut chars) = (Vec::new(), String::new(), raw.chars());
         while let Some(c) = chars.next() {
             match c {

@@ -1,5 +1,7 @@
 //! `seccomp.txt`: the filter for people.
 
+use std::collections::BTreeMap;
+
 use aee_lang::syscalls::Syscall;
 use aee_plan::{Instruction, Plan, printable};
 
@@ -10,12 +12,12 @@ pub fn listing(plan: &Plan) -> String {
         "# seccomp filter for {}\n# A call that is not listed fails with EPERM; clone3 and unknown numbers fail with ENOSYS.\n\n",
         plan.architecture.name()
     );
-    let by_call = rules_by_call(&plan.seccomp.rules);
-    let mut calls: Vec<_> =
-        Syscall::all().filter_map(|call| Some((number(call.name, plan.architecture)?, call.name))).collect();
-    calls.sort_unstable();
-    for (number, name) in calls {
-        for rule in by_call.get(name).into_iter().flatten() {
+    let calls = Syscall::all().zip(rules_by_call(&plan.seccomp.rules).unwrap_or_default());
+    let calls: BTreeMap<_, _> = calls
+        .filter_map(|(call, rules)| Some((number(call.name, plan.architecture)?, (call.name, rules))))
+        .collect();
+    for (number, (name, rules)) in calls {
+        for rule in rules {
             let when = if rule.when.is_empty() { "" } else { " when" };
             let effect = format!("{}{when}", rule.effect.name());
             text += &format!("{number:>4} {name:<24} {effect:<10} {}\n", printable(&rule.origin.rule));

@@ -8,7 +8,7 @@
 mod assembler;
 mod listing;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use aee_lang::Condition;
 use aee_lang::syscalls::Syscall;
@@ -19,6 +19,8 @@ pub use self::listing::listing;
 use crate::Error;
 
 pub const MAX_INSTRUCTIONS: usize = 4096;
+/// Past every call number of either architecture.
+const NUMBERS: usize = 512;
 
 pub fn number(name: &str, architecture: Architecture) -> Option<u32> {
     match (architecture, name) {
@@ -77,37 +79,35 @@ fn flatten(condition: &Condition, then: Next, otherwise: Next, tests: &mut Vec<T
     }
 }
 
-fn rules_by_call(rules: &[SyscallRule]) -> HashMap<&str, Vec<&SyscallRule>> {
-    let mut by_call = HashMap::<_, Vec<_>>::with_capacity(512);
+/// The rules of each call, in the order of `Syscall::all`.
+fn rules_by_call(rules: &[SyscallRule]) -> Result<Vec<Vec<&SyscallRule>>, Error> {
+    let mut by_call = vec![Vec::new(); Syscall::all().len()];
     for rule in rules {
-        rule.calls.iter().for_each(|call| by_call.entry(call.as_str()).or_default().push(rule));
+        for name in &rule.calls {
+            let own = Syscall::named(name).and_then(|call| by_call.get_mut(call.index));
+            own.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?.push(rule);
+        }
     }
-    by_call
+    Ok(by_call)
 }
 
 pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<Instruction>, Error> {
-    if let Some(rule) = rules.iter().find(|rule| rule.calls.iter().any(|call| Syscall::named(call).is_none()))
-    {
-        return Err(Error::DamagedRule(rule.origin.rule.clone()));
-    }
     let mut code = Assembler::default();
     let [allow, eperm, enosys] = [Instruction::ALLOW, Instruction::EPERM, Instruction::ENOSYS]
         .map(|verdict| code.step(Instruction::RETURN, verdict));
 
-    let by_call = rules_by_call(rules);
-    let mut decided = BTreeMap::new();
-    for call in Syscall::all() {
-        let Some(number) = number(call.name, architecture) else { continue };
+    // Unknown numbers, x32's among them, look like those of a kernel that lacks the call.
+    let mut decided = vec![enosys; NUMBERS];
+    for (call, rules) in Syscall::all().zip(rules_by_call(rules)?) {
+        let Some(label) = number(call.name, architecture).and_then(|number| decided.get_mut(number as usize))
+        else {
+            continue;
+        };
         // A filter cannot read clone3's flags. ENOSYS makes libc use clone, whose flags it can.
         let deny = if call.name == "clone3" { enosys } else { eperm };
-        let rules = by_call.get(call.name).map_or(&[][..], Vec::as_slice);
-        decided.insert(number, decide(&mut code, call, rules, allow, deny)?);
+        *label = decide(&mut code, call, &rules, allow, deny)?;
     }
-
-    // Unknown numbers, x32's among them, look like those of a kernel that lacks the call.
-    let end = decided.last_key_value().map_or(0, |(last, _)| last + 1);
-    let mut ranges: Vec<_> =
-        (0..=end).map(|number| (number, decided.get(&number).copied().unwrap_or(enosys))).collect();
+    let mut ranges: Vec<_> = (0..).zip(decided).collect();
     ranges.dedup_by_key(|(_, label)| *label);
     let tree = search(&mut code, &ranges).unwrap_or(enosys);
     code.go_to(tree);

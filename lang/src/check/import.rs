@@ -7,7 +7,7 @@ use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::modules::STD;
 use crate::path::{self, PathPattern};
-use crate::policy::{Kind, Targets};
+use crate::policy::{Kind, Rule, Targets};
 use crate::syscalls::Syscall;
 use crate::text::{Glob, unescape};
 
@@ -81,8 +81,8 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
 
 impl Exception {
     /// Takes this target out of a rule. Returns false if the rule cannot have held it.
-    pub fn subtract_from(&self, kind: &mut Option<Kind>) -> bool {
-        match (self, kind.as_mut()) {
+    pub fn subtract_from(&self, rule: &mut Option<Rule>) -> bool {
+        match (self, rule.as_mut().map(|rule| &mut rule.kind)) {
             (Self::Path(path), Some(Kind::Files { paths, .. })) => add(paths, path, PathPattern::may_overlap),
             (Self::Path(path), Some(Kind::Directories { paths, .. })) => {
                 let covered = |directory: &mut PathPattern| {
@@ -93,7 +93,7 @@ impl Exception {
             }
             (Self::Named(Some(glob), _), Some(Kind::Env(names))) => add(names, glob, Glob::may_overlap),
             (Self::Named(Some(glob), _), Some(Kind::SetEnv { name, .. })) => {
-                glob.matches(name) && kind.take().is_some()
+                glob.matches(name) && rule.take().is_some()
             }
             (Self::Named(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
                 add(endpoints, endpoint, Endpoint::may_overlap)

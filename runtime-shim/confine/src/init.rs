@@ -53,18 +53,26 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
             .step("report to the supervisor")
     };
 
-    let ipv6 = network::raise_loopback().step(failure::NAMESPACES)?;
-    match network::open_gateway(&sandbox.host_loopback, ipv6) {
-        Ok(sockets) => {
-            let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
-            report(Report::Gateway(kinds), &descriptors)?;
+    let build_network = || {
+        let ipv6 =
+            aee_sys::leave_network().and_then(|()| network::raise_loopback()).step(failure::NAMESPACES)?;
+        match network::open_gateway(&sandbox.host_loopback, ipv6) {
+            Ok(sockets) => {
+                let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
+                report(Report::Gateway(kinds), &descriptors)
+            }
+            Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[]),
         }
-        Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[])?,
-    }
-
+    };
     let mut grants = Grants::new(sandbox.landlock_abi).step("create the Landlock ruleset")?;
     let callers_mask = umask(Mode::empty());
-    let mut root = Root::build(sandbox, &mut grants)?;
+    // The two take about as long and share nothing. The thread is gone before the command is forked.
+    let mut root = std::thread::scope(|scope| {
+        let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, &mut grants));
+        let (mounts, network) = (mounts.step("start a thread")?, build_network());
+        network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
+    })?;
+    root.enter()?;
     umask(callers_mask);
     if let Some(failure) = root.no_processes.take() {
         report(Report::Lacking(Part::Processes, failure), &[])?;

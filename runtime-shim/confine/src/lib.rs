@@ -2,7 +2,8 @@
 //!
 //! [`spawn`] starts our init in new namespaces. It builds the root and the network,
 //! reports, waits for the order to start, and forks the command, which gives up its
-//! rights in `command`. There are no threads and no policy logic here.
+//! rights in `command`. There is no policy logic here, and no thread but one that
+//! builds the root while the network is made.
 //!
 //! Dependencies: `rustix` and `aee-sys` for system calls, `landlock` for its ruleset,
 //! `serde_json` for messages to the supervisor, `aee-plan` and `ipnet` for types.

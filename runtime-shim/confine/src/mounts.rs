@@ -89,10 +89,13 @@ impl Root {
             .pins
             .iter()
             .try_for_each(|(grant, paths)| this.pin(grant, paths).at("pin names under", grant))?;
-        rustix::process::fchdir(&this.root)
-            .and_then(|()| rustix::process::chroot("."))
-            .step("enter the new root")?;
         Ok(this)
+    }
+
+    pub fn enter(&self) -> Result<(), Failure> {
+        rustix::process::fchdir(&self.root)
+            .and_then(|()| rustix::process::chroot("."))
+            .step("enter the new root")
     }
 
     /// Applies again the steps in `range` that cover a host file and have come off. Returns their indexes.

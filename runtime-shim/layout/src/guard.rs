@@ -36,7 +36,7 @@ struct Watched {
 pub struct Guard {
     walker: Walker,
     rules: Vec<FileRule>,
-    writers: BTreeMap<PathBuf, Vec<RuleId>>,
+    writers: HashMap<PathBuf, Vec<RuleId>>,
     workspace: PathBuf,
     /// The matches at launch, which are held by mounts, each with the time that the host removed it.
     held: HashMap<PathBuf, Option<Instant>>,
@@ -49,7 +49,7 @@ impl Guard {
     pub(crate) fn new(
         mut walker: Walker,
         rules: Vec<FileRule>,
-        writers: BTreeMap<PathBuf, Vec<RuleId>>,
+        writers: HashMap<PathBuf, Vec<RuleId>>,
         workspace: PathBuf,
         launch: Found,
     ) -> Self {

@@ -16,7 +16,7 @@ mod system;
 mod tree;
 mod walk;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -79,7 +79,7 @@ pub struct Resolved {
 pub struct View {
     pub places: Places,
     pub state: State,
-    access: BTreeMap<PathBuf, Access>,
+    access: HashMap<PathBuf, Access>,
     /// The rule behind each path that a mount restricts.
     causes: BTreeMap<PathBuf, Origin>,
     links: BTreeSet<PathBuf>,

@@ -3,7 +3,7 @@
 //! Landlock rights only add up on the way down, so each right that a parent has and
 //! its child must not is taken away by a mount: read-only, no-exec, or a mask.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
@@ -36,9 +36,9 @@ pub struct Layout {
     pub steps: Vec<Step>,
     pub pins: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
     /// For each path with an event, the allows that let the sandbox write the host's files there.
-    pub writers: BTreeMap<PathBuf, Vec<RuleId>>,
+    pub writers: HashMap<PathBuf, Vec<RuleId>>,
     /// What the sandbox may do with the host's file at each path with an event.
-    pub access: BTreeMap<PathBuf, Access>,
+    pub access: HashMap<PathBuf, Access>,
     /// For each step that takes a right away, a rule that asks for it.
     pub causes: BTreeMap<usize, RuleId>,
 }
@@ -104,7 +104,7 @@ impl Builder<'_> {
     }
 
     fn visit(&mut self, frame: &mut Frame<'_>, events: &Events) {
-        let (path, parent) = (frame.path, frame.clone());
+        let (path, view_above, mount_above) = (frame.path, frame.view, frame.writable_mount);
         let denied = self.apply_rules(frame, events);
         let access = self.sum(frame.allows.iter().copied()) - denied;
         let writes = |rule: &RuleId| access.has(Access::WRITE) && self.sum([*rule]).has(Access::WRITE);
@@ -117,8 +117,7 @@ impl Builder<'_> {
         let restricted = events.pin
             || opened
             || (events.kind == Some(FileType::Symlink) && !events.restrictions.is_empty());
-        if let Some(mount) = parent.writable_mount.filter(|_| events.kind.is_some() && (covers || restricted))
-        {
+        if let Some(mount) = mount_above.filter(|_| events.kind.is_some() && (covers || restricted)) {
             let names = path.ancestors().skip(covers.into()).take_while(|above| *above != mount);
             let pins: Vec<_> = names.map(Path::to_owned).collect();
             if !pins.is_empty() {
@@ -126,7 +125,7 @@ impl Builder<'_> {
             }
         }
         let Some((what, grant)) = chosen else { return };
-        if let View::Masked(mask) = parent.view
+        if let View::Masked(mask) = view_above
             && let Some(step) = self.layout.steps.get_mut(mask)
         {
             step.what = What::Frame { listable: false };
@@ -150,7 +149,7 @@ impl Builder<'_> {
             path: path.to_owned(),
             what,
             grant,
-            create: !matches!(parent.view, View::Host { .. }),
+            create: !matches!(view_above, View::Host { .. }),
         });
     }
 
@@ -161,7 +160,7 @@ impl Builder<'_> {
         }
         frame.allows.extend(&events.grants);
         // No grant of a directory reaches the host's devices or terminals.
-        if frame.path == Path::new("/dev") {
+        if frame.path.as_os_str() == "/dev" {
             frame.allows.clear();
         }
         for mark in &events.restrictions {
@@ -218,7 +217,7 @@ impl Builder<'_> {
         if events.kind == Some(FileType::Symlink) {
             return None;
         }
-        if path == Path::new("/dev") || (!visible && path.parent().is_none()) {
+        if path.as_os_str() == "/dev" || (!visible && path.parent().is_none()) {
             return Some((What::Frame { listable: true }, Access::NONE));
         }
         if !visible {
@@ -227,10 +226,10 @@ impl Builder<'_> {
         }
         let kind = events.kind?;
         let read_only = !access.has(Access::WRITE);
-        if path == Path::new("/proc") {
+        if path.as_os_str() == "/proc" {
             return Some((What::Processes { read_only }, grant - Access::EXEC));
         }
-        if path == Path::new("/dev/pts") {
+        if path.as_os_str() == "/dev/pts" {
             return Some((What::Terminals, grant));
         }
         // A read-only mount stops `chmod` on a device or socket, but not its use.

@@ -12,24 +12,23 @@ use crate::check;
 /// The status of a child that panicked: the sandbox could not be set up.
 const PANICKED: u8 = 125;
 
-/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but time.
+/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network and time.
 ///
 /// No other thread may be running: the copy would wait for ever on a lock that one held.
 pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
-    use libc::{
-        CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS,
-    };
-    let namespaces = CLONE_NEWUSER
-        | CLONE_NEWNS
-        | CLONE_NEWPID
-        | CLONE_NEWNET
-        | CLONE_NEWIPC
-        | CLONE_NEWUTS
-        | CLONE_NEWCGROUP;
+    use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
+    let namespaces =
+        CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
     let flags = (namespaces | libc::SIGCHLD) as libc::c_ulong;
     // SAFETY: without CLONE_VM or a stack this is a fork, so the two share no memory.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
     Ok(parent_or(pid, child))
+}
+
+/// Moves the calling thread, and whatever it forks later, into a new network namespace.
+pub fn leave_network() -> io::Result<()> {
+    // SAFETY: unlike the descriptor table, the network is nothing that another thread relies on sharing.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
 /// Runs `child` in a copy of this process, which has no other thread.
