@@ -104,6 +104,13 @@ fn a_missing_path_grants_nothing_and_the_rest_hold() {
 }
 
 #[test]
+fn a_write_grant_on_a_missing_path_is_reported() {
+    Lab::new()
+        .shell(&format!("{WORK}allow write \"~/later\", \"./later\""), ":")
+        .says("policy.aee:4: \"~/later\" does not exist");
+}
+
+#[test]
 fn private_directories_are_fresh_and_leave_the_hosts_untouched() {
     let lab = Lab::new().file("build/old", "").file("../.profile", "mine");
     let rules = format!("{WORK}private \"./build\", \"./not/yet\"");

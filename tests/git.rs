@@ -24,14 +24,17 @@ fn a_linked_worktree_commits_while_the_shared_hooks_and_config_stay_protected() 
     needs!("git");
     let lab = Lab::repository(":");
     lab.host("git worktree add -q ../linked");
-    let before = lab.host("cat .git/config ../linked/.git; ls .git/hooks");
+    let before = lab.host("cat .git/config .git/worktrees/linked/gitdir ../linked/.git; ls .git/hooks");
     let script = format!(
         "{GIT} && echo new > file && git add -A && git commit -qm linked && echo committed; cat ../project/README; \
-         touch ../project/.git/hooks/pre-commit; git config core.pager x; echo 'gitdir: x' > .git; rm .git"
+         touch ../project/.git/hooks/pre-commit; git config core.pager x; echo 'gitdir: x' | tee .git ../project/.git/worktrees/linked/gitdir > /dev/null; rm .git"
     );
     lab.shell_with(AGENT, &["--workspace", "../linked"], &script).prints("committed\n");
     assert_eq!(lab.host("git log -1 --format=%s linked"), "linked\n");
-    assert_eq!(lab.host("cat .git/config ../linked/.git; ls .git/hooks"), before);
+    assert_eq!(
+        lab.host("cat .git/config .git/worktrees/linked/gitdir ../linked/.git; ls .git/hooks"),
+        before
+    );
 }
 
 #[test]

@@ -58,6 +58,12 @@ fn an_exception_that_is_a_link_lifts_nothing() {
 }
 
 #[test]
+fn the_workspace_is_also_there_under_the_name_that_the_caller_uses() {
+    let lab = Lab::new().file("file", "text");
+    lab.try_host("ln -s project ~/short; cd ~/short; aee-shim run -- cat $PWD/file").prints("text");
+}
+
+#[test]
 fn links_in_a_circle_do_not_hold_up_the_launch() {
     let lab = Lab::new();
     lab.host("ln -s . self; ln -s a b; ln -s b a");

@@ -138,14 +138,43 @@ fn new_repositories_clones_and_worktrees_work() {
 }
 
 #[test]
-fn a_clone_that_holds_settings_completes_and_they_are_moved_at_the_end() {
+fn a_clone_or_package_keeps_its_settings_and_they_are_reported() {
     needs!("git");
-    let lab = Lab::repository("mkdir .vscode; touch .vscode/{1..200}.json");
-    lab.shell(AGENT, "git clone -q . copy && git -C copy status --short")
+    let lab = Lab::repository("mkdir .vscode app; touch .vscode/tasks.json app/main");
+    let script = "git clone -q . copy && mkdir -p libs/dep && touch libs/dep/.envrc && mv app old && mkdir app && touch app/.envrc";
+    lab.shell(AGENT, script)
         .exits(0)
-        .prints("")
-        .says("\"./copy/.vscode\"");
-    assert!(lab.has("copy/README") && !lab.has("copy/.vscode"));
+        .says("review them before you open those directories: \"./copy/.vscode\", \"./libs/dep/.envrc\"");
+    assert_eq!(lab.host("git -C copy status --short"), "");
+    assert!(
+        lab.has("libs/dep/.envrc") && !lab.has("app/.envrc"),
+        "a directory made again under its old name is not new"
+    );
+}
+
+#[test]
+fn a_tracked_file_that_is_moved_aside_is_said_to_look_deleted() {
+    needs!("git");
+    let lab = Lab::repository(":");
+    lab.host("git checkout -qb next && touch .envrc && git add .envrc && git commit -qm next && git checkout -q main");
+    lab.shell(AGENT, "git checkout -q next").says("git tracks \"./.envrc\"");
+    assert!(!lab.has(".envrc"));
+}
+
+#[test]
+fn the_lines_offered_under_std_agent_lift_a_path() {
+    needs!("git");
+    let lab = Lab::repository(":");
+    for (script, check) in [
+        ("git config user.name inside", "git config --local user.name"),
+        ("echo inside > .envrc", "cat .envrc"),
+    ] {
+        let refused = lab.shell(AGENT, script);
+        assert_eq!(lab.try_host(check).stdout, "");
+        let offer = refused.stderr.split_once("to allow it, write: ").unwrap().1.replace(" and add: ", "\n");
+        assert_eq!(lab.shell(&offer, script).exits(0).stderr, "");
+        assert_eq!(lab.host(check), "inside\n");
+    }
 }
 
 #[test]
@@ -153,7 +182,7 @@ fn a_checkout_that_a_rule_stops_names_it_and_one_path_can_be_lifted() {
     needs!("git");
     let lab = Lab::repository("mkdir .vscode; echo one | tee .vscode/settings.json > .vscode/tasks.json");
     lab.host("git checkout -qb next && echo two > .vscode/settings.json && git commit -qam two && git checkout -q main");
-    let stopped = lab.shell(AGENT, "git checkout -q next");
+    let stopped = lab.shell(&format!("{UNPROTECTED}use std.protect"), "git checkout -q next");
     stopped.says("write \"./.vscode/settings.json\" is denied by std.protect:");
     lab.host("git checkout -qf main");
 

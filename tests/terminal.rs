@@ -219,6 +219,28 @@ fn a_background_job_leaves_the_terminal_alone_until_fg() {
 }
 
 #[test]
+fn with_piped_input_the_terminal_still_answers_prompts() {
+    let screen = Screen::new(WORK);
+    screen.keys("echo data | confined bash -c 'read -rsp \"pass\"\"word\" word < /dev/tty; echo \"$word $(cat)\"'\n").expect("password");
+    eventually("the shim has the terminal", || !screen.is_cooked());
+    screen.keys("typed\n").expect("typed data").expect("outer> ");
+}
+
+#[test]
+fn ctrl_c_stops_the_calling_script_too() {
+    let screen = Screen::new(WORK);
+    screen.lab.write("loop", format!("for n in 1 2; do confined {} touch went-on; done", SLEEPER)).unwrap();
+    screen
+        .keys("bash loop\n")
+        .expect("waiting")
+        .keys("\x03")
+        .expect("outer> ")
+        .keys("echo status $?\n")
+        .expect("status 130");
+    assert!(!screen.lab.has("went-on"));
+}
+
+#[test]
 fn all_output_is_shown_before_the_shim_ends() {
     let screen = Screen::new(WORK);
     let shown = screen.keys("confined seq 30000\n").until("outer> ");

@@ -12,6 +12,7 @@ impl Files for Team {
     fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
         match path {
             "./team.aee" => Ok(file("team.aee", b"aee 1\nuse \"./policy.aee\"\n")),
+            "./plain.aee" => Ok(file("plain.aee", b"aee 1\nallow listen 1\n")),
             "./policy.aee" => Ok(file("policy.aee", b"")),
             _ => Err("No such file or directory".into()),
         }
@@ -81,7 +82,9 @@ fn example(code: Code) -> Vec<u8> {
         Code::ExpectFailed => {
             "allow write \".\"\nexpect deny read \"./.env\"\nexpect allow connect \"db.example:5432\""
         }
-        Code::NoEffect => "use std.protect except \"EDITOR\"",
+        Code::NoEffect => {
+            "use std.agent except \"EDITOR\"\nuse \"./plain.aee\"\nuse \"./plain.aee\" except 1\ndeny read \"./*.{pem,key}\""
+        }
     };
     format!("aee 1\n{rules}\n").into()
 }

@@ -9,12 +9,15 @@ use ipnet::IpNet;
 
 use crate::endpoint::Host;
 use crate::eval::Places;
-use crate::policy::{Kind, Peer, Policy};
+use crate::path::{PathPattern, Segment};
+use crate::policy::{Kind, Peer, Policy, Targets};
 
 #[derive(PartialEq, Eq, Hash)]
 pub enum Key {
     /// The components before a pattern's first wildcard.
     Path(Vec<String>),
+    /// The last plain name of a pattern that starts with `**`.
+    Name(String),
     /// `None` for a pattern.
     Variable(Option<String>),
     Syscall(&'static str),
@@ -42,18 +45,8 @@ impl Index {
 
 fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
     match kind {
-        Kind::Files { paths: crate::Targets { list: paths, .. }, .. } | Kind::Directories { paths, .. } => {
-            paths
-                .iter()
-                .flat_map(|path| {
-                    let names =
-                        path.segments.iter().map_while(|segment| segment.literal().map(str::to_owned));
-                    places
-                        .of(&path.anchor)
-                        .into_iter()
-                        .map(move |start| Key::Path(start.into_iter().chain(names.clone()).collect()))
-                })
-                .collect()
+        Kind::Files { paths: Targets { list: paths, .. }, .. } | Kind::Directories { paths, .. } => {
+            paths.iter().flat_map(|path| pattern_keys(path, places)).collect()
         }
         Kind::Env(names) => {
             names.list.iter().map(|name| Key::Variable(name.literal().map(str::to_owned))).collect()
@@ -65,13 +58,28 @@ fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
     }
 }
 
+fn pattern_keys(path: &PathPattern, places: &Places) -> Vec<Key> {
+    if let [Segment::AnyDepth, rest @ ..] = path.segments.as_slice()
+        && let Some(name) = rest.iter().rev().find_map(Segment::literal)
+    {
+        return vec![Key::Name(name.to_owned())];
+    }
+    let names = path.segments.iter().map_while(|segment| segment.literal().map(str::to_owned));
+    places
+        .of(&path.anchor)
+        .into_iter()
+        .map(|start| Key::Path(start.into_iter().chain(names.clone()).collect()))
+        .collect()
+}
+
 fn socket_variables(kind: &Kind) -> Vec<Key> {
     let Kind::Files { paths, .. } = kind else { return Vec::new() };
     paths.variables().map(|name| Key::Variable(Some(name.to_owned()))).collect()
 }
 
 pub fn path_keys(path: &[String]) -> impl Iterator<Item = Key> {
-    (0..=path.len()).map(|depth| Key::Path(path.iter().take(depth).cloned().collect()))
+    let starts = (0..=path.len()).map(|depth| Key::Path(path.iter().take(depth).cloned().collect()));
+    starts.chain(path.iter().cloned().map(Key::Name))
 }
 
 pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {

@@ -3,7 +3,7 @@
 //! Each file is parsed once. Its rules are added once for each distinct set of
 //! `except` targets under which it is reached, so a diamond of imports stays linear.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 use crate::check::import::{Exception, Import, Module};
@@ -91,7 +91,8 @@ struct Loader<'a> {
     units: HashMap<String, Rc<Unit>>,
     added: HashSet<(usize, Vec<Place>)>,
     stack: Vec<Rc<Unit>>,
-    useful: BTreeMap<Place, bool>,
+    /// For each `except` target, the sources that it took something from.
+    useful: BTreeMap<Place, BTreeSet<usize>>,
     work: usize,
 }
 
@@ -168,7 +169,7 @@ impl Loader<'_> {
             let except: Vec<_> = except.iter().copied().chain(own).collect();
             if self.may_enter(unit, import, used, except.len()) {
                 for (_, place) in &except {
-                    self.useful.entry(*place).or_insert(false);
+                    self.useful.entry(*place).or_default();
                 }
                 self.add(used, &except);
             }
@@ -177,7 +178,7 @@ impl Loader<'_> {
         for rule in &unit.parsed.rules {
             let mut rule = Some(rule.clone());
             for (_, place) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut rule)) {
-                self.useful.insert(*place, true);
+                self.useful.entry(*place).or_default().insert(unit.source);
             }
             self.checked.policy.rules.extend(rule);
         }
@@ -225,9 +226,20 @@ impl Loader<'_> {
         let conflicts = conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
         if !self.checked.has_errors() {
-            for (&(source, start, end), _) in self.useful.iter().filter(|(_, useful)| !**useful) {
-                let message = "no rule of that module names this, so the exception has no effect";
-                let help = "check its spelling; `aeepc show std.NAME` prints a built-in module";
+            for (&(source, start, end), changed) in &self.useful {
+                let (message, help) = if changed.is_empty() {
+                    (
+                        "no rule of that module names this, so the exception has no effect",
+                        "check its spelling; `aeepc show std.NAME` prints a built-in module",
+                    )
+                } else if changed.iter().all(|changed| self.added.contains(&(*changed, Vec::new()))) {
+                    (
+                        "another `use` brings the same rules whole, so the exception has no effect",
+                        "put the exception on that `use`; std.agent brings std.base and std.protect",
+                    )
+                } else {
+                    continue;
+                };
                 self.checked
                     .diagnostics
                     .push(Diagnostic::new(Code::NoEffect, start..end, message, help).in_source(source));

@@ -61,9 +61,16 @@ impl PathPattern {
                     "write \"~/NAME\", or the absolute path".into(),
                 );
             }
+            "**" => {
+                return bad(
+                    "this path does not say where it starts",
+                    format!("for the workspace write \"./{raw}\""),
+                );
+            }
             _ => {
-                let help =
-                    format!("for the workspace write \"./{raw}\"; the home is \"~/\" and the root is \"/\"");
+                let help = format!(
+                    "write \"./{raw}\" for the workspace's top, or \"./**/{raw}\" for any depth in it"
+                );
                 return bad("this path does not say where it starts", help);
             }
         };

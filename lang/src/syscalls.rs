@@ -51,6 +51,11 @@ pub fn group(name: &str) -> Option<impl Iterator<Item = Syscall> + use<>> {
     Some(Syscall::all().skip_while(move |call| call.group != name).take_while(move |call| call.group == name))
 }
 
+/// The call of this name, or the calls of this group.
+pub(crate) fn called(name: &str) -> impl Iterator<Item = Syscall> + use<> {
+    group(name).into_iter().flatten().chain(Syscall::named(name))
+}
+
 pub fn group_names() -> impl Iterator<Item = &'static str> {
     GROUPS.iter().map(|(name, _)| *name)
 }

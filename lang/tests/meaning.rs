@@ -51,9 +51,9 @@ fn holds(rules: &str) {
 #[test]
 fn paths() {
     holds(
-        r#"allow write "./a/*/c", "./b/**/d", "./lit\*", "./q?[x]"
-        expect allow read, write "./a/.b/c/under", "./b/d", "./b/1/2/d", "./lit\*", "./q?[x]", "~/w\*/b/d"
-        expect deny read "./a/c", "./a/1/2/c", "./a/b/cc", "./lit1", "./q1x", "~/wx/b/d", "./b/d/../e", "."
+        r#"allow write "./a/*/c", "./b/**/d", "./lit\*", "./q[x]"
+        expect allow read, write "./a/.b/c/under", "./b/d", "./b/1/2/d", "./lit\*", "./q[x]", "~/w\*/b/d"
+        expect deny read "./a/c", "./a/1/2/c", "./a/b/cc", "./lit1", "./qx", "~/wx/b/d", "./b/d/../e", "."
         expect deny exec "./b/d"
         expect deny socket "./b/d""#,
     );
@@ -96,7 +96,7 @@ fn a_private_directory_hides_the_grants_above_it() {
         r#"use std.agent
         allow read "/", "~/.config/tool"
         expect allow read "/opt/x", "./file", "~/.config/tool/x"
-        expect deny read "~/.ssh/id", "/tmp/hosts-file"
+        expect deny read "/dev/kmsg", "~/.ssh/id", "/tmp/hosts-file"
         expect deny write "./.git/config", "./a/.git/hooks/x", "./.git/modules/a/b/config", "./a/.envrc"
         expect allow write repository, "./.git/refs/heads/config", "./.git/modules/a/refs/heads/hooks", "./node_modules/a/.envrc""#,
     );

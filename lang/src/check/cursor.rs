@@ -13,12 +13,13 @@ pub struct Cursor<'a> {
     pub whole: Span,
     /// Mistakes that did not stop the reading of this statement.
     pub errors: Vec<Diagnostic>,
+    pub warning: Option<Diagnostic>,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(source: &'a Source, items: &'a [Item<'a>]) -> Self {
         let whole = items.first().map_or(0, |i| i.span.start)..items.last().map_or(0, |i| i.span.end);
-        Self { source, rest: items, last: whole.clone(), whole, errors: Vec::new() }
+        Self { source, rest: items, last: whole.clone(), whole, errors: Vec::new(), warning: None }
     }
 
     pub fn peek(&self) -> Option<&'a ItemKind<'a>> {
@@ -91,6 +92,9 @@ impl<'a> Cursor<'a> {
             match entry(self) {
                 Ok(value) => entries.push(value),
                 Err(error) => self.errors.push(error),
+            }
+            if self.errors.len() >= super::MAX_ERRORS {
+                self.rest = &[];
             }
             if !self.eat_comma() {
                 return entries;

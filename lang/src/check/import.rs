@@ -67,7 +67,7 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
             target::ports(c).map(Exception::Ports)
         }
         Some(ItemKind::Word(word)) if !word.contains(['/', '.']) => {
-            target::syscalls(c).map(Exception::Syscalls)
+            target::syscall_word(c).map(|word| Exception::Syscalls(crate::syscalls::called(word).collect()))
         }
         Some(ItemKind::String(raw)) if target::is_variable_pattern(raw) => {
             Ok(Exception::Named(Some(Glob::parse(raw)), target::endpoint(c, false).ok()))

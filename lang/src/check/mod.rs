@@ -24,6 +24,8 @@ pub struct Parsed {
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
     pub diagnostics: Vec<Diagnostic>,
+    /// Kept apart until the end, so that they never count toward giving up on the file.
+    pub warnings: Vec<Diagnostic>,
 }
 
 pub fn file(source: &Source, index: usize) -> Parsed {
@@ -46,6 +48,7 @@ pub fn file(source: &Source, index: usize) -> Parsed {
             break;
         }
     }
+    parsed.diagnostics.extend(parsed.warnings.drain(..).take(MAX_ERRORS));
     parsed.diagnostics.sort_by_key(|diagnostic| diagnostic.span.start);
     parsed.diagnostics.dedup();
     parsed.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.source = index);
@@ -71,6 +74,7 @@ impl Parsed {
         }
         let result = self.read(&mut c, index, first);
         self.diagnostics.extend(c.errors.into_iter().chain(result.err()));
+        self.warnings.extend(c.warning);
     }
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {

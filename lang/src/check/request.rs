@@ -46,7 +46,7 @@ fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
 }
 
 fn syscalls(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
-    let calls = c.list(target::syscalls).into_iter().flatten().collect();
+    let calls = target::syscall_list(c);
     let mut args = [None; 6];
     if let Some(expr) = modifiers::plain(c, &["when", "because"])?.when
         && !condition::arguments(&condition::check(expr, &calls)?, &mut args)

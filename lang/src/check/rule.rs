@@ -37,6 +37,13 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
         "socket" => Action::Socket,
         "env" => Action::Env,
         "syscall" => Action::Syscall,
+        "listen" if c.eat_word("udp") => {
+            return Err(c.error(
+                Code::Syntax,
+                "`listen` opens TCP ports only",
+                "a server inside can bind a UDP port with no rule",
+            ));
+        }
         "listen" => Action::Listen,
         "connect" if c.eat_word("udp") => Action::Connect(Protocol::Udp),
         "connect" if c.eat_word("tcp") => {
@@ -82,11 +89,11 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Mo
             Ok((Kind::Connect { protocol, endpoints: Targets { list, except } }, found))
         }
         Action::Syscall => {
-            let mut calls: BTreeSet<_> = c.list(target::syscalls).into_iter().flatten().collect();
+            let mut calls = target::syscall_list(c);
             let (found, except) =
-                modifiers::read(c, &["except", "when", "because", "optional"], target::syscalls)?;
-            for call in except.iter().flatten() {
-                calls.remove(call);
+                modifiers::read(c, &["except", "when", "because", "optional"], target::syscall_word)?;
+            for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::called) {
+                calls.remove(&call);
             }
             let when = found.when.map(|expr| condition::check(expr, &calls)).transpose()?;
             Ok((Kind::Syscalls { calls, when }, found))

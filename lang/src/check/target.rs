@@ -1,5 +1,6 @@
 //! Reads one target of each kind.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::cursor::{Cursor, Result};
@@ -29,7 +30,17 @@ pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
 }
 
 pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
-    any_path(c)?.refuse_climbing(&c.last)
+    let path = any_path(c)?.refuse_climbing(&c.last)?;
+    let from_a_shell = |name: &str| {
+        name.contains('?')
+            || (name.contains('{') && name.contains(','))
+            || (name.contains('[') && name.contains('*'))
+    };
+    if c.warning.is_none() && c.last_text().split('/').any(from_a_shell) {
+        let message = "only `*` and `**` are wildcards, so this matches `?`, `[]` and `{}` as they stand";
+        c.warning = Some(c.error(Code::NoEffect, message, "list each path, as in: \"./*.pem\", \"./*.key\""));
+    }
+    Ok(path)
 }
 
 /// `env "NAME"`, or else what `path` reads.
@@ -85,10 +96,17 @@ pub fn ports(c: &mut Cursor<'_>) -> Result<Ports> {
     Ports::parse(c.word("a port", "3000")?, &c.last)
 }
 
-pub fn syscalls(c: &mut Cursor<'_>) -> Result<Vec<Syscall>> {
+/// A comma list of calls and groups.
+pub fn syscall_list(c: &mut Cursor<'_>) -> BTreeSet<Syscall> {
+    let named: BTreeSet<_> = c.list(syscall_word).into_iter().collect();
+    named.into_iter().flat_map(syscalls::called).collect()
+}
+
+/// The name of a call or a group.
+pub fn syscall_word<'a>(c: &mut Cursor<'a>) -> Result<&'a str> {
     let word = c.word("a system call", "ptrace")?;
-    let group = syscalls::group(word).map(Iterator::collect);
-    group.or_else(|| Syscall::named(word).map(|call| vec![call])).ok_or_else(|| {
+    let known = Syscall::named(word).is_some() || syscalls::group_names().any(|group| group == word);
+    known.then_some(word).ok_or_else(|| {
         let message = format!("`{word}` is not a system call or group");
         match nearest(word, Syscall::all().map(|call| call.name).chain(syscalls::group_names())) {
             Some(near) => c.fix(Code::UnknownSyscall, message, near),

@@ -140,21 +140,27 @@ impl<'a> Evaluator<'a> {
             _ => None,
         });
         let own = own.max_by_key(|(depth, _)| *depth);
+        // No grant of /dev or above reaches a device.
+        let devices = if path.first().is_some_and(|name| name == "dev") { 2 } else { 0 };
+        let floor = own.map_or(0, |(depth, _)| depth).max(devices);
+        let reaches = |rule: &Rule| match &rule.kind {
+            Kind::Files { paths, .. } => {
+                deepest(&paths.list).is_some_and(|depth| depth >= floor || rule.effect == Effect::Deny)
+            }
+            _ => false,
+        };
         let applies = |rule: &&Rule| {
             let Kind::Files { actions, paths } = &rule.kind else { return false };
-            let floor = own.filter(|_| rule.effect == Effect::Allow).map_or(0, |(depth, _)| depth);
             let includes =
                 |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
             let named = actions.iter().any(|&action| match rule.effect {
                 Effect::Allow => includes(action, asked),
                 Effect::Deny => includes(asked, action),
             });
-            named
-                && deepest(&paths.list).is_some_and(|depth| depth >= floor)
-                && deepest(&paths.except).is_none()
+            named && reaches(rule) && deepest(&paths.except).is_none()
         };
         let mut decision = Decision::of(candidates.iter().copied().filter(applies));
-        if decision.rules.is_empty() {
+        if decision.rules.is_empty() && !candidates.iter().any(|rule| reaches(rule)) {
             decision.rules.extend(own.map(|(_, rule)| rule));
         }
         decision

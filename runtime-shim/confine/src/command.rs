@@ -29,9 +29,7 @@ impl From<Failure> for Ending {
 fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, Ending> {
     // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
-    if sandbox.terminal.as_ref().is_some_and(Terminal::is_controlling) {
-        rustix::termios::tcsetpgrp(std::io::stdin(), rustix::process::getpid()).step("take the terminal")?;
-    }
+    sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
     grants.enforce().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize};
 
 pub struct Terminal {
@@ -26,9 +26,8 @@ impl Terminal {
         tcsetattr(&slave, OptionalActions::Now, &self.modes)?;
         tcsetwinsize(&slave, self.size)?;
         let [input, output, error] = self.streams;
-        // With no input to relay, a prompt on /dev/tty should fail rather than wait for ever.
+        rustix::process::ioctl_tiocsctty(&slave)?;
         if input {
-            rustix::process::ioctl_tiocsctty(&slave)?;
             dup2_stdin(&slave)?;
         }
         if output {
@@ -40,7 +39,10 @@ impl Terminal {
         Ok(master)
     }
 
-    pub(crate) fn is_controlling(&self) -> bool {
-        matches!(self.streams, [true, _, _])
+    /// Makes the calling process's group the one that the keyboard goes to.
+    pub(crate) fn take_foreground(&self) -> rustix::io::Result<()> {
+        let stream =
+            [stdin(), stdout(), stderr()].into_iter().zip(self.streams).find(|(_, replaced)| *replaced);
+        stream.map_or(Ok(()), |(stream, _)| rustix::termios::tcsetpgrp(stream, rustix::process::getpid()))
     }
 }

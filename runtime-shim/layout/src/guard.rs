@@ -4,7 +4,7 @@
 //! user's tree. So a missing path is watched: the supervisor tells the guard what
 //! changed, and moves aside what it names.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 use aee_plan::{Access, Effect, FileRule, Origin};
 use rustix::fs::FileType;
 
-use crate::patterns::RuleId;
+use crate::patterns::{Patterns, RuleId};
 use crate::state::make_readable;
-use crate::walk::{Change, Found, Mark, Visit, Walker};
+use crate::tree::Rights;
+use crate::walk::{Change, Directories, Found, Mark, Visit, Walker};
 
 /// Directories watched for new files. Past this, they are looked at when the command ends.
 const MAX_WATCHED: usize = 1024;
@@ -26,54 +27,45 @@ pub struct Breach {
     pub origin: Origin,
 }
 
-struct Watched {
-    visit: Visit,
-    /// Made during the run, where no rule was aiming: a clone or an archive being unpacked.
-    /// Nothing outside has it open yet, so it may finish, and is dealt with at the end.
-    unpacking: bool,
-}
-
 pub struct Guard {
     walker: Walker,
+    grants: Patterns,
     rules: Vec<FileRule>,
-    writers: HashMap<PathBuf, Vec<RuleId>>,
+    access: Rights,
     workspace: PathBuf,
     /// The matches at launch, which are held by mounts, each with the time that the host removed it.
     held: HashMap<PathBuf, Option<Instant>>,
-    watched: HashMap<PathBuf, Vec<Watched>>,
+    watched: HashMap<PathBuf, Vec<Visit>>,
     /// Files of new repositories that were harmless when last read.
     tolerated: HashMap<PathBuf, RuleId>,
+    /// Settings that came with a new directory, and that `std.protect` leaves to be reviewed.
+    pub left: BTreeSet<PathBuf>,
 }
 
 impl Guard {
     pub(crate) fn new(
         mut walker: Walker,
+        grants: Patterns,
         rules: Vec<FileRule>,
-        writers: HashMap<PathBuf, Vec<RuleId>>,
+        access: Rights,
         workspace: PathBuf,
         launch: Found,
     ) -> Self {
         for (role, rule) in walker.roles.iter_mut().zip(&rules) {
             role.bears_on = if rule.watched { Access::WRITE } else { Access::NONE };
         }
+        walker.at_launch = Some(Directories::of(&launch.visits));
         let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
         let held =
             matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
-        let mut guard = Self {
-            walker,
-            rules,
-            writers,
-            workspace,
-            held,
-            watched: HashMap::new(),
-            tolerated: HashMap::new(),
-        };
+        let (watched, tolerated, left) = Default::default();
+        let mut guard = Self { walker, grants, rules, access, workspace, held, watched, tolerated, left };
         let mut visits = launch.visits;
-        visits.retain(|visit| guard.walker.is_live(visit) && !guard.writers_in(&visit.path).is_empty());
+        visits.retain(|visit| guard.walker.is_live(visit) && guard.access.at(&visit.path).has(Access::WRITE));
         visits.sort_by_key(|visit| !visit.aimed);
         // Half is left for the directories that the command makes.
         for visit in visits.into_iter().take(MAX_WATCHED / 2) {
-            guard.watched.entry(visit.path.clone()).or_default().push(Watched { visit, unpacking: false });
+            guard.watched.entry(visit.path.clone()).or_default().push(visit);
         }
         guard
     }
@@ -99,31 +91,21 @@ impl Guard {
     /// `name` in `directory` was made or changed. `watch` is called for each further directory to
     /// watch, before it is read, so that nothing falls between the two.
     pub fn changed(&mut self, directory: &Path, name: &OsStr, watch: &mut dyn FnMut(&Path)) -> Vec<Breach> {
-        let (mut queue, mut marks) = (Vec::new(), Vec::new());
-        let mut sort = |found: Found, unpacking: bool, queue: &mut Vec<Watched>| {
-            marks.extend(found.marks.into_iter().filter(|mark| !unpacking || in_git_directory(&mark.path)));
-            queue.extend(
-                found.visits.into_iter().map(|visit| Watched { unpacking: unpacking || !visit.aimed, visit }),
-            );
-        };
+        let mut found = Found::default();
         for parent in self.watched.get(directory).into_iter().flatten() {
-            let mut found = Found::default();
             // What cannot be looked at now is found by the last sweep.
-            let _ = self.walker.look_up(&parent.visit, name, &mut found);
-            sort(found, parent.unpacking, &mut queue);
+            let _ = self.walker.look_up(parent, name, &mut found);
         }
-        while let Some(next) = queue.pop().filter(|_| self.watched.len() < MAX_WATCHED) {
-            let known = self.watched.entry(next.visit.path.clone()).or_default();
-            if known.iter().any(|other| other.visit.same_as(&next.visit)) {
-                continue;
+        while let Some(next) = found.visits.pop().filter(|_| self.watched.len() < MAX_WATCHED) {
+            let known = self.watched.entry(next.path.clone()).or_default();
+            if !known.iter().any(|other| other.same_as(&next)) {
+                watch(&next.path);
+                self.walker.list(&next, &mut found);
+                known.push(next);
             }
-            watch(&next.visit.path);
-            let mut found = Found::default();
-            self.walker.list(&next.visit, &mut found);
-            sort(found, next.unpacking, &mut queue);
-            known.push(next);
         }
-        marks.retain(|mark| mark.change == Change::Enter);
+        let mut marks = found.marks;
+        marks.retain(|mark| mark.change == Change::Enter && !may_wait(mark));
         let again = self.tolerated.remove(directory).map(|rule| Mark::at(directory, rule));
         self.judge(again.into_iter().chain(marks).collect())
     }
@@ -137,9 +119,10 @@ impl Guard {
                 marks.iter().filter(|mark| last && mark.change == Change::Unreadable && self.is_new(mark));
             let hidden: HashSet<_> = hidden.map(|mark| &mark.path).collect();
             if hidden.into_iter().filter(|path| make_readable(path).unwrap_or(false)).count() == 0 {
-                marks.retain(|mark| {
-                    mark.change == Change::Enter
-                        || (last && mark.change == Change::Unreadable && is_ours(&mark.path))
+                marks.retain(|mark| match mark.change {
+                    Change::Enter => last || !may_wait(mark),
+                    Change::Unreadable => last && is_ours(&mark.path),
+                    Change::Leave | Change::Open => false,
                 });
                 return self.judge(marks);
             }
@@ -176,10 +159,19 @@ impl Guard {
                 .links()
                 .iter()
                 .find(|link| !self.held.contains_key(&link.at) && self.could_write(&link.at));
+            let built_in = rule.origin.rule.starts_with("std.protect:");
             let path = match planted {
+                _ if built_in
+                    && may_wait(mark)
+                    && mark.change == Change::Enter
+                    && mark.route.links().is_empty() =>
+                {
+                    self.left.insert(mark.path.clone());
+                    continue;
+                }
                 Some(link) => &link.at,
                 None if !self.is_new(mark) => continue,
-                None if rule.origin.rule.starts_with("std.protect:") && self.is_inert(&mark.path) => {
+                None if built_in && self.is_inert(&mark.path) => {
                     self.tolerated.extend(mark.kind.is_dir().then(|| (mark.path.clone(), mark.rule)));
                     continue;
                 }
@@ -194,25 +186,21 @@ impl Guard {
 
     /// Whether the sandbox could have made this match, and no rule lets it.
     fn is_new(&self, mark: &Mark) -> bool {
-        let writers = mark.path.parent().map_or(&[][..], |parent| self.writers_in(parent));
         let denied = self.rules.get(mark.rule).is_some_and(|rule| rule.effect == Effect::Deny);
-        // An allow's exception forbids nothing while another allow covers the place.
-        let forbidden = if denied {
-            !writers.is_empty()
-        } else {
-            !writers.is_empty() && writers.iter().all(|rule| *rule == mark.rule)
-        };
-        forbidden
+        self.could_write(&mark.path)
             && !self.held.contains_key(&mark.path)
-            && !self.writers.get(&mark.path).is_some_and(|own| !denied && !own.is_empty())
+            && (denied || !self.is_granted(&mark.path))
+    }
+
+    /// An allow's exception forbids nothing where another allow covers the path.
+    fn is_granted(&self, path: &Path) -> bool {
+        let excepted = self.walker.targets.covering(path);
+        let writes = |rule: &RuleId| self.rules.get(*rule).is_some_and(|rule| rule.access.has(Access::WRITE));
+        self.grants.covering(path).iter().any(|rule| writes(rule) && !excepted.contains(rule))
     }
 
     fn could_write(&self, path: &Path) -> bool {
-        path.parent().is_some_and(|parent| !self.writers_in(parent).is_empty())
-    }
-
-    fn writers_in(&self, directory: &Path) -> &[RuleId] {
-        directory.ancestors().find_map(|above| self.writers.get(above)).map_or(&[], Vec::as_slice)
+        path.parent().is_some_and(|parent| self.access.at(parent).has(Access::WRITE))
     }
 
     /// Only in a git directory made during the run: one that was there has no call for new settings.
@@ -225,9 +213,14 @@ impl Guard {
     }
 }
 
+/// Nothing outside has a new directory open yet, so what is being unpacked there may finish.
+fn may_wait(mark: &Mark) -> bool {
+    mark.unpacking && !in_git_directory(&mark.path)
+}
+
 /// Git may read these at any moment, from an editor or a prompt outside.
 pub fn in_git_directory(path: &Path) -> bool {
-    path.iter().any(|name| name == ".git")
+    path.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"))
 }
 
 /// A directory that stays unreadable and is someone else's was not hidden by the sandbox.
@@ -243,6 +236,7 @@ impl Mark {
             rule,
             change: Change::Enter,
             route: Default::default(),
+            unpacking: false,
         }
     }
 }

@@ -10,6 +10,8 @@ use crate::git::Repository;
 pub struct Places {
     /// Has no link in it.
     pub workspace: PathBuf,
+    /// The workspace as the caller names it, which commands may be given.
+    pub as_typed: Option<PathBuf>,
     /// As the caller has it, links and all.
     pub home: PathBuf,
     pub repository: Repository,
@@ -17,7 +19,7 @@ pub struct Places {
 
 impl Places {
     pub fn new(workspace: PathBuf, home: PathBuf) -> Self {
-        Self { repository: Repository::find(&workspace, &home), workspace, home }
+        Self { repository: Repository::find(&workspace, &home), workspace, as_typed: None, home }
     }
 
     /// `pattern` from the root, once for each place that its anchor stands for.

@@ -29,7 +29,8 @@ pub struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    pub fn grants(&mut self) -> Result<(), Error> {
+    /// Returns the grants' patterns, for the guard.
+    pub fn grants(&mut self) -> Result<Patterns, Error> {
         let (mut targets, mut roles) = (Patterns::default(), Vec::new());
         let anything_below = [Segment::AnyDepth, Segment::Glob(Glob(vec![String::new(); 2]))];
         for (id, rule) in self.rules.iter().enumerate() {
@@ -42,12 +43,14 @@ impl Survey<'_> {
                 }
             }
         }
-        let mut marks = self
-            .walk(
-                &Walker { targets, excepts: Patterns::default(), roles, reach: Reach::everywhere() },
-                Effect::Allow,
-            )
-            .marks;
+        let walker = Walker {
+            targets,
+            excepts: Patterns::default(),
+            roles,
+            reach: Reach::everywhere(),
+            at_launch: None,
+        };
+        let mut marks = self.walk(&walker, Effect::Allow).marks;
         marks.retain(|mark| {
             let only_sockets = self.rules.get(mark.rule).is_some_and(|rule| rule.access == Access::SOCKET);
             let in_host_terminals = mark.path.parent() == Some(Path::new("/dev/pts"));
@@ -92,7 +95,7 @@ impl Survey<'_> {
             self.supply_links(mark.route.links());
             self.at(&mark.path, Some(mark.kind)).grants.push(mark.rule);
         }
-        Ok(())
+        Ok(walker.targets)
     }
 
     pub fn directories(
@@ -164,7 +167,8 @@ impl Survey<'_> {
             add(&mut targets, if denies { &rule.paths } else { &rule.except });
             add(&mut excepts, if denies { &rule.except } else { &[] });
         }
-        let walker = Walker { targets, excepts, roles, reach: std::mem::take(&mut self.reach) };
+        let walker =
+            Walker { targets, excepts, roles, reach: std::mem::take(&mut self.reach), at_launch: None };
         let mut found = self.walk(&walker, Effect::Deny);
         self.drop_processes(&mut found.marks);
         // An unreadable directory inside a grant could hold any match, so it is covered whole.
@@ -209,6 +213,7 @@ impl Survey<'_> {
                 rule,
                 change: Change::Enter,
                 route: Route::default(),
+                unpacking: false,
             })
             .collect()
     }
@@ -267,7 +272,7 @@ impl Survey<'_> {
         events
     }
 
-    fn supply_links(&mut self, links: &[Link]) {
+    pub fn supply_links(&mut self, links: &[Link]) {
         for link in links {
             self.at(&link.at, Some(FileType::Symlink)).supply = Some(What::Link(link.target.clone()));
         }

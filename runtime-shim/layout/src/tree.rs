@@ -31,14 +31,22 @@ pub struct Events {
     pub pin: bool,
 }
 
+/// What the sandbox may do with the host's files, at each path where that changes.
+#[derive(Clone, Default)]
+pub struct Rights(HashMap<PathBuf, Access>);
+
+impl Rights {
+    /// `real` has no link in it.
+    pub fn at(&self, real: &Path) -> Access {
+        real.ancestors().find_map(|above| self.0.get(above)).copied().unwrap_or_default()
+    }
+}
+
 #[derive(Default)]
 pub struct Layout {
     pub steps: Vec<Step>,
     pub pins: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
-    /// For each path with an event, the allows that let the sandbox write the host's files there.
-    pub writers: HashMap<PathBuf, Vec<RuleId>>,
-    /// What the sandbox may do with the host's file at each path with an event.
-    pub access: HashMap<PathBuf, Access>,
+    pub access: Rights,
     /// For each step that takes a right away, a rule that asks for it.
     pub causes: BTreeMap<usize, RuleId>,
 }
@@ -105,11 +113,10 @@ impl Builder<'_> {
 
     fn visit(&mut self, frame: &mut Frame<'_>, events: &Events) {
         let (path, view_above, mount_above) = (frame.path, frame.view, frame.writable_mount);
+        let allowed_above = frame.allows.clone();
         let denied = self.apply_rules(frame, events);
         let access = self.sum(frame.allows.iter().copied()) - denied;
-        let writes = |rule: &RuleId| access.has(Access::WRITE) && self.sum([*rule]).has(Access::WRITE);
-        self.layout.writers.insert(path.to_owned(), frame.allows.iter().copied().filter(writes).collect());
-        self.layout.access.insert(path.to_owned(), access);
+        self.layout.access.0.insert(path.to_owned(), access);
 
         let opened = events.restrictions.iter().any(|mark| mark.change == Change::Open);
         let chosen = self.choose(frame, events, access, denied);
@@ -140,8 +147,15 @@ impl Builder<'_> {
         };
         if covers {
             frame.writable_mount = matches!(what, What::Host { read_only: false, .. }).then_some(path);
-            let cause =
-                events.restrictions.iter().find(|mark| mark.change != Change::Leave).map(|mark| mark.rule);
+            let took = |rule: &RuleId| {
+                frame.denies.iter().any(|(deny, _)| deny == rule) || allowed_above.contains(rule)
+            };
+            let cause = events
+                .restrictions
+                .iter()
+                .map(|mark| mark.rule)
+                .filter(took)
+                .min_by_key(|rule| !self.sum([*rule]).has(Access::READ));
             self.layout.causes.extend(cause.map(|rule| (index, rule)));
         }
         frame.rights = frame.rights | grant;

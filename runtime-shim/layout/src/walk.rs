@@ -4,8 +4,9 @@
 //! `**` follows no link. A link that a name or `*` matches is followed, and what
 //! lies behind it is marked under its real path, with the route that led there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -42,6 +43,8 @@ pub struct Mark {
     pub rule: RuleId,
     pub change: Change,
     pub route: Route,
+    /// See [`Visit::unpacking`].
+    pub unpacking: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +72,8 @@ pub struct Visit {
     route: Route,
     /// More than a `**` led here.
     pub aimed: bool,
+    /// In a directory made during the run where no rule was aiming: a clone, a package or an archive.
+    pub unpacking: bool,
 }
 
 #[derive(Default)]
@@ -86,11 +91,29 @@ pub struct Role {
     pub may_open: bool,
 }
 
+/// A set of paths, by hash to stay small. A collision only makes a new directory count as an old one.
+#[derive(Default)]
+pub struct Directories(RandomState, HashSet<u64>);
+
+impl Directories {
+    pub fn of(visits: &[Visit]) -> Self {
+        let hasher = RandomState::new();
+        let hashes = visits.iter().map(|visit| hasher.hash_one(visit.path.as_os_str())).collect();
+        Self(hasher, hashes)
+    }
+
+    fn contains(&self, path: &Path) -> bool {
+        self.1.contains(&self.0.hash_one(path.as_os_str()))
+    }
+}
+
 pub struct Walker {
     pub targets: Patterns,
     pub excepts: Patterns,
     pub roles: Vec<Role>,
     pub reach: Reach,
+    /// The directories that were looked into at launch, once that is over.
+    pub at_launch: Option<Directories>,
 }
 
 impl Walker {
@@ -192,8 +215,11 @@ impl Walker {
         if !aimed && !kind.is_dir() && parent.covering.is_empty() {
             return;
         }
+        let path = parent.path.join(name);
+        let made = !aimed && self.at_launch.as_ref().is_some_and(|old| !old.contains(&path));
         let mut visit = Visit {
-            path: parent.path.join(name),
+            path,
+            unpacking: parent.unpacking || made,
             targets: if kind.is_dir() {
                 self.targets.with_loops(&parent.targets, advanced)
             } else {
@@ -311,7 +337,14 @@ impl Visit {
     }
 
     fn mark(&self, kind: FileType, rule: RuleId, change: Change) -> Mark {
-        Mark { path: self.path.clone(), kind, rule, change, route: self.route.clone() }
+        Mark {
+            path: self.path.clone(),
+            kind,
+            rule,
+            change,
+            route: self.route.clone(),
+            unpacking: self.unpacking,
+        }
     }
 }
 

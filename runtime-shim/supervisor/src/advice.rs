@@ -8,6 +8,9 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
         |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     let refused = matches!(failure.errno(), Errno::PERM | Errno::ACCESS);
     let advice = match failure.errno() {
+        _ if failure.step.starts_with("enter /") => {
+            "the sandbox has no capabilities, so the directory's permissions must admit this user"
+        }
         _ if refused && setting("apparmor_restrict_unprivileged_userns").trim() == "1" => return apparmor(),
         _ if refused && setting("unprivileged_userns_clone").trim() == "0" => {
             "user namespaces are switched off; as root, run: sysctl -w kernel.unprivileged_userns_clone=1"

@@ -76,7 +76,9 @@ impl Host {
             add(
                 &rule.origin,
                 self.file_rule(rule),
-                Box::new(move || brief(rule.effect, &actions(), &rule.paths)),
+                Box::new(move || {
+                    brief(rule.effect, &actions(), &rule.paths) + more(" except ...", &rule.except)
+                }),
             );
         }
         for directory in &plan.files.directories {
@@ -91,7 +93,11 @@ impl Host {
             add(&set.origin, Held::Kernel, Box::new(move || format!("set env \"{}\"", set.name)));
         }
         for rule in &plan.seccomp.rules {
-            add(&rule.origin, Held::Kernel, Box::new(move || brief(rule.effect, "syscall", &rule.calls)));
+            add(
+                &rule.origin,
+                Held::Kernel,
+                Box::new(move || brief(rule.effect, "syscall", &rule.calls) + more(" when ...", &rule.when)),
+            );
         }
         // Without the gateway nothing leaves, so a deny still holds.
         let through_gateway = |effect| match self.lacks(Part::Gateway) {
@@ -103,7 +109,10 @@ impl Host {
             add(
                 &rule.origin,
                 through_gateway(rule.effect),
-                Box::new(move || brief(rule.effect, rule.protocol.action(), &rule.endpoints)),
+                Box::new(move || {
+                    brief(rule.effect, rule.protocol.action(), &rule.endpoints)
+                        + more(" except ...", &rule.except)
+                }),
             );
         }
         for rule in &plan.network.listen {
@@ -138,6 +147,10 @@ impl Host {
             _ => Held::Kernel,
         }
     }
+}
+
+fn more<T>(text: &'static str, parts: &[T]) -> &'static str {
+    if parts.is_empty() { "" } else { text }
 }
 
 fn brief(effect: Effect, action: &str, targets: &[impl Display]) -> String {

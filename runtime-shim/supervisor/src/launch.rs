@@ -69,9 +69,12 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let controls = Controls { read_only: options.controls.clone(), hidden: log.into_iter().collect() };
 
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
+    let here = std::env::var_os("PWD").map(PathBuf::from).unwrap_or_default();
+    let as_typed = Some(here.join(options.workspace.as_deref().unwrap_or(Path::new(""))))
+        .filter(|path| path.is_absolute());
     let files = aee_layout::resolve_files(
         &plan.files,
-        Places::new(workspace, home()),
+        Places { as_typed, ..Places::new(workspace, home()) },
         &controls,
         landlock_abi,
         &mut environment,

@@ -4,6 +4,7 @@ mod advice;
 mod audit;
 mod doctor;
 mod holding;
+mod inotify;
 mod launch;
 mod network;
 mod notice;

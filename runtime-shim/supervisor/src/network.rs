@@ -39,7 +39,7 @@ impl Endpoints {
                 Ok(listeners) => endpoints.sockets.inbound.extend(listeners),
                 Err(error) => {
                     let reason = format!(
-                        "cannot listen on the host's port {port}: {error}; free it, or choose another"
+                        "cannot listen on the host's port {port}: {error}; choose one that is free and above 1023"
                     );
                     unenforced.push(Unenforced { origin: origin.clone(), reason });
                 }

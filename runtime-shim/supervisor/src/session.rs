@@ -11,6 +11,7 @@ use aee_sys::{Received, Signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Signal, getpid, kill_current_process_group, kill_process};
+use rustix::termios::SpecialCodeIndex;
 
 use crate::audit::Audit;
 use crate::launch::{self, Init, Prepared};
@@ -70,9 +71,20 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     control.send(&Order::Start, &[]).step("start the command")?;
 
     let (plan, waiting) = (&options.plan, Some((endpoints, sockets)));
-    let mut session =
-        Session { plan, control, signals, watcher, relay, waiting, gateway: None, audit: &audit };
+    let mut session = Session {
+        plan,
+        control,
+        signals,
+        watcher,
+        relay,
+        waiting,
+        gateway: None,
+        interrupted: false,
+        audit: &audit,
+    };
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
+    let ctrl_c = session.interrupted
+        || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
     session.finish(init, &ending);
 
     let limit = options.plan.time_limit().filter(|_| matches!(ending, Ending::TimedOut));
@@ -105,6 +117,12 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     };
     message.iter().for_each(say);
     audit.exit(pid, status, limit.map(|(_, origin)| origin));
+    drop(view);
+    // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
+    if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
+        let _ = kill_current_process_group(Signal::INT);
+        aee_sys::yield_to(Signal::INT);
+    }
     Ok(status)
 }
 
@@ -130,6 +148,8 @@ struct Session<'a> {
     /// The gateway's sockets, until it is started.
     waiting: Option<(Endpoints, Channel)>,
     gateway: Option<Gateway>,
+    /// The caller's terminal sent us Ctrl-C.
+    interrupted: bool,
     audit: &'a Arc<Audit>,
 }
 
@@ -202,6 +222,7 @@ impl Session<'_> {
     }
 
     fn signal(&mut self, &Received { signal, from_terminal }: &Received) {
+        self.interrupted |= from_terminal && signal == Signal::INT;
         match (signal, &self.relay) {
             (Signal::WINCH, Some(relay)) => relay.resize(),
             (Signal::TSTP, _) => self.suspend(),
@@ -220,7 +241,7 @@ impl Session<'_> {
         if let Some(relay) = &mut self.relay {
             relay.settle();
             relay.release();
-            typed = std::mem::take(&mut relay.suspend_typed);
+            typed = relay.swallowed(SpecialCodeIndex::VSUSP);
         }
         // Ctrl-Z is meant for the whole job. The sandbox by itself may stop nothing outside but us.
         let _ = if typed {
@@ -228,7 +249,7 @@ impl Session<'_> {
         } else {
             kill_process(getpid(), Signal::TSTP)
         };
-        aee_sys::yield_to_stop();
+        aee_sys::yield_to(Signal::TSTP);
         if let Some(relay) = &mut self.relay {
             relay.pump(false);
         }

@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{
@@ -42,6 +43,8 @@ pub fn describe() -> Option<aee_confine::Terminal> {
 pub struct Relay {
     master: OwnedFd,
     output: Option<JoinHandle<()>>,
+    /// The caller's terminal, for reading, even when standard input comes from elsewhere.
+    keyboard: BorrowedFd<'static>,
     /// False without a keyboard, or once it has hung up.
     has_input: bool,
     exclusive: bool,
@@ -51,8 +54,8 @@ pub struct Relay {
     saved: Option<Termios>,
     unread_since: Option<Instant>,
     typed: Vec<u8>,
-    /// The last input held Ctrl-Z.
-    pub suspend_typed: bool,
+    /// The input read last.
+    last_typed: Vec<u8>,
 }
 
 impl Relay {
@@ -60,9 +63,13 @@ impl Relay {
         ioctl_fionbio(&master, true)?;
         let reader = master.try_clone()?;
         let output = std::thread::Builder::new().name("terminal".into()).spawn(move || show(&reader))?;
-        let [has_input, has_output, _] = terminal.streams;
-        let (exclusive, first_modes) = (has_input && has_output, terminal.modes.clone());
-        let (saved, unread_since, typed) = Default::default();
+        let readable = |fd: &BorrowedFd<'_>| {
+            fd.is_terminal() && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::ACCMODE != OFlags::WRONLY)
+        };
+        let keyboard = [stdin(), stderr(), stdout()].into_iter().find(readable);
+        let (keyboard, has_input) = (keyboard.unwrap_or(stdin()), keyboard.is_some());
+        let (exclusive, first_modes) = (matches!(terminal.streams, [true, true, _]), terminal.modes.clone());
+        let (saved, unread_since, typed, last_typed) = Default::default();
         let mut relay = Self {
             master,
             output: Some(output),
@@ -73,7 +80,8 @@ impl Relay {
             saved,
             unread_since,
             typed,
-            suspend_typed: false,
+            last_typed,
+            keyboard,
         };
         relay.take_keyboard();
         Ok(relay)
@@ -83,13 +91,18 @@ impl Relay {
         self.has_input
     }
 
+    /// Whether this key was just typed. Raw mode kept it from the caller's job, for which it was meant too.
+    pub fn swallowed(&mut self, key: SpecialCodeIndex) -> bool {
+        std::mem::take(&mut self.last_typed).contains(&self.first_modes.special_codes[key])
+    }
+
     /// What `pump` is waiting for: a descriptor, or else time.
     pub fn interest(&self) -> (Option<PollFd<'_>>, Option<Duration>) {
         match self.saved {
             _ if !self.has_input => (None, None),
             None => (None, Some(TICK)),
             Some(_) if self.typed.is_empty() => {
-                (Some(PollFd::from_borrowed_fd(stdin(), PollFlags::IN)), None)
+                (Some(PollFd::from_borrowed_fd(self.keyboard, PollFlags::IN)), None)
             }
             Some(_) => (Some(PollFd::new(&self.master, PollFlags::OUT)), None),
         }
@@ -102,13 +115,12 @@ impl Relay {
         }
         if self.typed.is_empty() {
             let mut buffer = [0; 4096];
-            match read(stdin(), &mut buffer) {
+            match read(self.keyboard, &mut buffer) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok(0) | Err(_) => self.has_input = false,
                 Ok(length) => self.typed.extend(buffer.iter().take(length)),
             }
-            self.suspend_typed =
-                self.typed.contains(&self.first_modes.special_codes[SpecialCodeIndex::VSUSP]);
+            self.last_typed.clone_from(&self.typed);
         }
         match write(&self.master, &self.typed) {
             Ok(length) => drop(self.typed.drain(..length)),
@@ -118,24 +130,24 @@ impl Relay {
     }
 
     fn take_keyboard(&mut self) {
-        if !self.has_input || self.saved.is_some() || !in_foreground() {
+        if !self.has_input || self.saved.is_some() || !in_foreground(self.keyboard) {
             return;
         }
         if !self.wanted {
-            let unread = ioctl_fionread(stdin()).is_ok_and(|bytes| bytes > 0);
+            let unread = ioctl_fionread(self.keyboard).is_ok_and(|bytes| bytes > 0);
             self.unread_since = unread.then(|| self.unread_since.unwrap_or_else(Instant::now));
             let changed =
                 tcgetattr(&self.master).is_ok_and(|modes| modes.local_modes != self.first_modes.local_modes);
             self.wanted = changed || self.unread_since.is_some_and(|since| since.elapsed() >= TICK);
         }
-        let Some(modes) = tcgetattr(stdin()).ok().filter(|_| self.wanted) else { return };
+        let Some(modes) = tcgetattr(self.keyboard).ok().filter(|_| self.wanted) else { return };
         self.keep_typeahead(&modes);
         let mut raw = modes.clone();
         raw.make_raw();
         if !self.exclusive {
             raw.output_modes = modes.output_modes;
         }
-        if tcsetattr(stdin(), OptionalActions::Now, &raw).is_ok() {
+        if tcsetattr(self.keyboard, OptionalActions::Now, &raw).is_ok() {
             self.saved = Some(modes);
             RAW_TERMINAL.store(self.exclusive && stderr().is_terminal(), Ordering::Relaxed);
         }
@@ -145,11 +157,12 @@ impl Relay {
     /// Takes the lines already typed while they are still lines: going raw would turn a Ctrl-D among them into a NUL.
     fn keep_typeahead(&mut self, modes: &Termios) {
         let mut line = [0; 4096];
+        let keyboard = self.keyboard;
         let waiting = || {
-            poll(&mut [PollFd::from_borrowed_fd(stdin(), PollFlags::IN)], Some(&Default::default())) == Ok(1)
+            poll(&mut [PollFd::from_borrowed_fd(keyboard, PollFlags::IN)], Some(&Default::default())) == Ok(1)
         };
         for _ in 0..64 {
-            match waiting().then(|| read(stdin(), &mut line)) {
+            match waiting().then(|| read(self.keyboard, &mut line)) {
                 Some(Ok(0)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
                 Some(Ok(length)) => self.typed.extend(line.iter().take(length)),
                 _ => return,
@@ -160,7 +173,7 @@ impl Relay {
     /// Gives the caller's terminal its modes back. `pump` takes it again when it can.
     pub fn release(&mut self) {
         if let Some(modes) = self.saved.take() {
-            let _ = tcsetattr(stdin(), OptionalActions::Now, &modes);
+            let _ = tcsetattr(self.keyboard, OptionalActions::Now, &modes);
             RAW_TERMINAL.store(false, Ordering::Relaxed);
         }
     }
@@ -191,9 +204,16 @@ impl Drop for Relay {
     }
 }
 
+/// Whether a shell or script shares our terminal and is waiting for us.
+pub fn is_foreground_job() -> bool {
+    let foreground = screen().and_then(|screen| tcgetpgrp(screen).ok());
+    foreground == Some(rustix::process::getpgrp())
+        && rustix::process::getsid(None) != Ok(rustix::process::getpid())
+}
+
 /// A terminal that is not our controlling one has no job control to respect.
-fn in_foreground() -> bool {
-    tcgetpgrp(stdin()).ok().is_none_or(|group| group == rustix::process::getpgrp())
+fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
+    tcgetpgrp(keyboard).ok().is_none_or(|group| group == rustix::process::getpgrp())
 }
 
 fn show(master: &OwnedFd) {

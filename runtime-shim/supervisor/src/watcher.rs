@@ -3,23 +3,21 @@
 //! Two things need it: a protected path that did not exist at launch, which is moved aside when
 //! it appears, and a covered file that the host replaces, which init must cover again.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsStr;
-use std::mem::MaybeUninit;
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use aee_confine::{Order, Step, What};
 use aee_layout::{Breach, Guard, View, in_git_directory};
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
+use rustix::fs::inotify::ReadFlags;
 
 use crate::audit::{Action, Audit, Decision};
+use crate::inotify::Inotify;
 use crate::notice::{Notices, say};
 
+const MAX_REMEMBERED: usize = 1000;
 /// How often everything is looked at when inotify cannot be had.
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 
@@ -31,74 +29,15 @@ pub struct Watcher<'a> {
     notices: Notices,
     inotify: Inotify,
     last_sweep: Instant,
-}
-
-#[derive(Default)]
-struct Inotify {
-    fd: Option<OwnedFd>,
-    directories: HashMap<i32, PathBuf>,
-    /// A watch was refused, so events alone are not enough.
-    incomplete: bool,
-}
-
-impl Inotify {
-    fn watch(&mut self, directory: &Path) {
-        if self.fd.is_none() {
-            self.fd = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        }
-        let names = WatchFlags::CREATE
-            | WatchFlags::DELETE
-            | WatchFlags::MOVE
-            | WatchFlags::ONLYDIR
-            | WatchFlags::DONT_FOLLOW;
-        let contents = if in_git_directory(directory) { WatchFlags::MODIFY } else { WatchFlags::empty() };
-        match self.fd.as_ref().map(|fd| inotify::add_watch(fd, directory, names | contents)) {
-            Some(Ok(watch)) => drop(self.directories.insert(watch, directory.to_owned())),
-            Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS)) => {}
-            _ if std::mem::replace(&mut self.incomplete, true) => {}
-            _ => say(
-                "this user's inotify limits are used up, so protected files are checked four times a second instead of at once",
-            ),
-        }
-    }
-
-    fn unwatch_all(&mut self) {
-        // Closing with a watch in place waits for the kernel to free it, which takes longer than a whole launch.
-        for (watch, _) in self.directories.drain() {
-            let _ = self.fd.as_ref().map(|fd| inotify::remove_watch(fd, watch));
-        }
-    }
-
-    /// The events that are waiting, up to one buffer: directory, name and kind. The directory is `None` after an overflow.
-    fn events(&mut self) -> Vec<(Option<PathBuf>, PathBuf, ReadFlags)> {
-        let (mut events, mut buffer) = (Vec::new(), [MaybeUninit::uninit(); 16 << 10]);
-        let Some(mut reader) = self.fd.as_ref().map(|fd| inotify::Reader::new(fd, &mut buffer)) else {
-            return events;
-        };
-        while let Ok(event) = reader.next() {
-            let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()).into());
-            match (self.directories.get(&event.wd()), name) {
-                _ if event.events().contains(ReadFlags::QUEUE_OVERFLOW) => {
-                    events.push((None, PathBuf::new(), event.events()))
-                }
-                _ if event.events().contains(ReadFlags::IGNORED) => {
-                    drop(self.directories.remove(&event.wd()))
-                }
-                (Some(directory), Some(name)) => events.push((Some(directory.clone()), name, event.events())),
-                _ => {}
-            }
-            if reader.is_buffer_empty() {
-                break;
-            }
-        }
-        events
-    }
+    /// Where files were moved aside from, up to a bound.
+    moved: BTreeSet<PathBuf>,
 }
 
 impl<'a> Watcher<'a> {
     pub fn new(guard: Guard, steps: &'a [Step], view: &'a View, audit: &'a Audit) -> Self {
-        let (notices, inotify) = Default::default();
-        let mut watcher = Self { guard, steps, view, audit, notices, inotify, last_sweep: Instant::now() };
+        let (notices, inotify, moved) = Default::default();
+        let mut watcher =
+            Self { guard, steps, view, audit, notices, inotify, last_sweep: Instant::now(), moved };
         let mut directories = watcher.above_covers(0..steps.len());
         directories.extend(watcher.guard.directories().map(Path::to_owned));
         directories.iter().for_each(|directory| watcher.inotify.watch(directory));
@@ -135,6 +74,15 @@ impl<'a> Watcher<'a> {
             let (path, is_directory) = (directory.join(&name), kind.contains(ReadFlags::ISDIR));
             if kind.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM) {
                 self.guard.removed(&path, is_directory);
+                // Git writes NAME.lock and renames it. One that is deleted instead was refused.
+                let refused = kind.contains(ReadFlags::DELETE)
+                    && in_git_directory(&path)
+                    && path.extension() == Some("lock".as_ref());
+                if let Some(denial) =
+                    refused.then(|| self.view.write_denial(&path.with_extension(""))).flatten()
+                {
+                    self.notices.say(format!("git could not save its settings: {denial}"));
+                }
                 continue;
             }
             let breaches =
@@ -191,8 +139,21 @@ impl<'a> Watcher<'a> {
         self.inotify.unwatch_all();
         let breaches = self.guard.sweep(true);
         self.undo(breaches);
-        let (notices, submodules) = self.view.git_aftermath(&self.guard);
+        let (notices, submodules) = self.view.git_aftermath(&self.guard, &self.moved);
         notices.iter().for_each(say);
+        let left = &self.guard.left;
+        if !left.is_empty() {
+            let named: Vec<_> = left.iter().take(3).map(|path| self.view.places.spell(path)).collect();
+            let more = if left.len() > named.len() {
+                format!(" and {} more", left.len() - named.len())
+            } else {
+                String::new()
+            };
+            say(format!(
+                "new directories came with settings for other programs; review them before you open those directories: {}{more}",
+                named.join(", ")
+            ));
+        }
         for gitdir in submodules {
             let spelt = self.view.places.spell(&gitdir);
             let moved = self.view.state.move_aside(&gitdir).map_or_else(
@@ -216,6 +177,7 @@ impl<'a> Watcher<'a> {
                 Ok(to) => {
                     let outcome = format!("moved aside to {}", to.display());
                     self.guard.accept(to);
+                    self.moved.extend((self.moved.len() < MAX_REMEMBERED).then(|| path.clone()));
                     outcome
                 }
             };

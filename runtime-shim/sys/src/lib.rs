@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 pub use process::{Program, close_others_on_exec, exit, fork, leave_network, spawn_in_namespaces};
-pub use signal::{Received, Signals, restore_signals, yield_to_stop};
+pub use signal::{Received, Signals, restore_signals, yield_to};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();

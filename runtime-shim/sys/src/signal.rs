@@ -72,10 +72,10 @@ fn block_only(signals: &[Signal]) -> io::Result<libc::sigset_t> {
     Ok(set)
 }
 
-/// Lets a pending, blocked SIGTSTP stop the process, and returns when it runs again.
-/// The kernel discards it where no shell could ever resume us.
-pub fn yield_to_stop() {
-    let Ok(set) = set_of(&[Signal::TSTP]) else { return };
+/// Lets a pending, blocked signal take its course. For SIGTSTP, returns when the process runs again;
+/// the kernel discards that one where no shell could ever resume us.
+pub fn yield_to(signal: Signal) {
+    let Ok(set) = set_of(&[signal]) else { return };
     for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {
         // SAFETY: `set` is only read, and the old mask may be null.
         unsafe { libc::sigprocmask(how, &raw const set, std::ptr::null_mut()) };

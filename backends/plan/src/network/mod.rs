@@ -89,16 +89,17 @@ impl Ports {
 impl Network {
     /// The ports to open on the host's loopback, each with a rule that opens it.
     pub fn listening(&self) -> BTreeMap<u16, &Origin> {
-        let ports = |effect| {
-            self.listen.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| {
-                let all = rule.ports.iter().flat_map(|range| range.0..=range.1);
-                all.filter(|port| !rule.except.iter().any(|range| range.contains(*port)))
-                    .map(|port| (port, &rule.origin))
-            })
+        let spares = |rule: &ListenRule, port: u16| rule.except.iter().any(|range| range.contains(port));
+        let ranges = |effect| {
+            let rules = self.listen.iter().filter(move |rule| rule.effect == effect);
+            rules.flat_map(|rule| rule.ports.iter().map(move |range| (rule, range.0..=range.1)))
         };
-        let mut open: BTreeMap<_, _> = ports(Effect::Allow).collect();
-        for (port, _) in ports(Effect::Deny) {
-            open.remove(&port);
+        let mut open = BTreeMap::new();
+        for (rule, range) in ranges(Effect::Allow) {
+            open.extend(range.filter(|port| !spares(rule, *port)).map(|port| (port, &rule.origin)));
+        }
+        for (rule, range) in ranges(Effect::Deny) {
+            open.extract_if(range, |port, _| !spares(rule, *port)).for_each(drop);
         }
         open
     }

@@ -30,6 +30,7 @@ pub fn is_inert(path: &Path, workspace: &Path, protected: impl Fn(&Path) -> bool
             .is_ok_and(|mut hooks| hooks.all(|hook| hook.is_ok_and(|hook| is_sample(&hook.path()))));
     }
     let Some(text) = read_small(path).filter(|_| kind == FileType::RegularFile) else { return false };
+    let in_worktree = parent.parent().is_some_and(|above| above.ends_with("worktrees"));
     match name.to_str() {
         Some("config" | "config.worktree") => {
             let (entries, understood) = config::parse(&text);
@@ -42,8 +43,9 @@ pub fn is_inert(path: &Path, workspace: &Path, protected: impl Fn(&Path) -> bool
         }
         // Git creates each of these empty, then writes it.
         Some("commondir" | ".git") if text.is_empty() => true,
-        Some("commondir") => {
-            text == "../..\n" && parent.parent().is_some_and(|above| above.ends_with("worktrees"))
+        Some("commondir") => in_worktree && text == "../..\n",
+        Some("gitdir") => {
+            in_worktree && (text.is_empty() || resolve(&parent.join(text.trim_end())).path.ends_with(".git"))
         }
         Some(".git") => gitdir_named(&text, parent).is_some_and(|gitdir| {
             ["config", "commondir", "hooks"].iter().all(|name| protected(&gitdir.join(name)))
