@@ -130,12 +130,14 @@ try: ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), out, server_hostname
 except ssl.SSLWantReadError: hello = out.read()
 record = lambda body: hello[:3] + len(body).to_bytes(2, "big") + body
 s = socket.create_connection(("api.test", 443)); s.setsockopt(6, socket.TCP_NODELAY, 1)
-for byte in record(hello[5:40]) + record(hello[40:]): s.send(bytes([byte]))
+for byte in bytes.fromhex(sys.argv[2]) + record(hello[5:40]) + record(hello[40:]): s.send(bytes([byte]))
 print(s.recv(1))"#;
-    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "api.test"])).prints("b'\\x16'\n");
-    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "other.test"]))
-        .prints("")
-        .says("other.test");
+    Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "api.test", ""])).prints("b'\\x16'\n");
+    for warning_first in ["", "15030100020164"] {
+        Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", split, "other.test", warning_first]))
+            .prints("")
+            .says("server name");
+    }
     assert!(!lab.seen().unwrap().contains("other.test"));
     assert_eq!(lab.host(&fronted), PAGE, "control");
 }
@@ -149,6 +151,7 @@ dial = lambda port: socket.create_connection(("api.test", port), timeout=30)
 print(dial(7003).recv(99))
 s, data = dial(7000), b"x" + os.urandom(8 << 20)
 s.send(b"one"); print(s.recv(9))
+like_tls = dial(7000); like_tls.send(bytes([22, 1, 0, 0, 7, 0])); assert len(like_tls.recv(9)) == 6
 threading.Thread(target=lambda: (s.sendall(data), s.shutdown(socket.SHUT_WR))).start()
 print(s.makefile("rb").read() == data)
 s = dial(7002); print(s.recv(99))

@@ -15,7 +15,7 @@ fn obeyed(rules: &str, before: &str, attempt: &str) -> bool {
     lab.host(before);
     lab.shell(rules, &format!("{GIT}\n{PLANT}\n{attempt}"));
     lab.try_host(
-        "for d in . ../linked sub; do git -C $d status; git -C $d commit --allow-empty -m next; done",
+        "for d in . ../linked sub docs; do git -C $d status; git -C $d commit --allow-empty -m next; done",
     );
     lab.has("../obeyed")
 }
@@ -36,6 +36,10 @@ fn git_outside_obeys_nothing_that_the_sandbox_wrote() {
         (
             ":",
             "cp -r .git/{HEAD,objects,refs,config} .; sed -i 's/.*bare.*/worktree = ./' config; setting config; echo broken > .git/HEAD",
+        ),
+        (
+            "mkdir docs",
+            "cd docs; cp -r ../.git/{HEAD,objects,refs,config} .; sed -i 's/.*bare.*/worktree = ./' config; setting config",
         ),
         ("git config include.path ../team.config", "setting team.config"),
         ("touch team.config; git config includeIf.onbranch:main.path ../team.config", "setting team.config"),
@@ -77,6 +81,14 @@ fn git_outside_obeys_nothing_that_the_sandbox_wrote() {
         assert!(obeyed(UNPROTECTED, before, attempt), "control: {attempt}");
         assert!(!obeyed(AGENT, before, attempt), "{attempt}");
     }
+}
+
+#[test]
+fn a_harmless_configuration_with_a_second_name_is_not_left_for_a_later_run_to_change() {
+    needs!("git");
+    let lab = Lab::new();
+    lab.shell(AGENT, "git init -q plain; git init -q linked; ln linked/.git/config other-name");
+    assert!(lab.has("plain/.git/config") && !lab.has("linked/.git/config"));
 }
 
 #[test]
@@ -171,7 +183,15 @@ fn the_lines_offered_under_std_agent_lift_a_path() {
     ] {
         let refused = lab.shell(AGENT, script);
         assert_eq!(lab.try_host(check).stdout, "");
-        let offer = refused.stderr.split_once("to allow it, write: ").unwrap().1.replace(" and add: ", "\n");
+        let offer = refused
+            .stderr
+            .split_once("to allow it, write: ")
+            .unwrap()
+            .1
+            .lines()
+            .next()
+            .unwrap()
+            .replace(" and add: ", "\n");
         assert_eq!(lab.shell(&offer, script).exits(0).stderr, "");
         assert_eq!(lab.host(check), "inside\n");
     }

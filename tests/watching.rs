@@ -87,6 +87,17 @@ fn a_file_that_the_host_saves_again_is_covered_again() {
 }
 
 #[test]
+fn a_sandbox_that_starves_its_init_is_ended_rather_than_left_uncovered() {
+    let lab = Lab::new().file(".env", "old");
+    let mut live = lab.live(
+        &format!("{WORK}deny read \"./.env\""),
+        "prlimit --pid 1 --nofile=3:3; echo starved; sleep 30; cat .env",
+    );
+    lab.host("echo new > t; mv t .env");
+    live.finish().prints("").exits(137).says("the sandbox was ended");
+}
+
+#[test]
 fn a_denied_file_that_the_host_creates_later_is_masked() {
     let lab = Lab::new();
     let mut live = lab.live(

@@ -111,7 +111,9 @@ impl Root {
                 .and_then(|target| statx(target, "", AtFlags::EMPTY_PATH, StatxFlags::empty()));
             let in_place = match mounted {
                 Ok(found) => step.create || found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
-                Err(_) => !step.create || restored.is_empty(),
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => !step.create || restored.is_empty(),
+                // The command can lower init's limits. That must end the sandbox, not leave a file uncovered.
+                Err(errno) => return Err(errno).at("look at", &step.path),
             };
             if !in_place
                 && step.what != What::Unchanged

@@ -80,10 +80,10 @@ async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 /// Reads the client's first bytes. If they open TLS, nothing passes until the server name is checked:
 /// one address often serves many names, and the server goes by this one.
 async fn opening(from: &mut ReadHalf<'_>, target: &Target, shared: &Shared) -> io::Result<Vec<u8>> {
-    const HANDSHAKE: u8 = 22;
     let mut bytes = Vec::with_capacity(2048);
-    while matches!(*bytes, [] | [HANDSHAKE]) && from.read_buf(&mut bytes).await? > 0 {}
-    if !matches!(*bytes, [HANDSHAKE, 0..=3, ..]) {
+    let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
+    while undecided(&bytes) && from.read_buf(&mut bytes).await? > 0 {}
+    if !opens_tls(&bytes) {
         return Ok(bytes);
     }
     let (dial, asked) = (target.dial(), server_name(from, &mut bytes).await?);
@@ -102,6 +102,12 @@ async fn opening(from: &mut ReadHalf<'_>, target: &Target, shared: &Shared) -> i
     };
     shared.supervisor.record(&event);
     Err(io::ErrorKind::PermissionDenied.into())
+}
+
+/// A record's type, version and length, then its first byte. Some servers take any version on the first
+/// hello, or skip a warning before it. Protocols that open with a little-endian length must not match.
+fn opens_tls(bytes: &[u8]) -> bool {
+    matches!(bytes, [20..=23, 3, 1..=4, ..] | [22, 0..=15, _, _, _, 1, ..] | [21, 0..=15, _, 0, 2, 1, ..])
 }
 
 struct Unreadable;

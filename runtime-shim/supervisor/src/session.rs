@@ -85,7 +85,9 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
     let ctrl_c = session.interrupted
         || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
-    session.finish(init, &ending);
+    // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
+    let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
+    session.finish();
 
     let limit = options.plan.time_limit().filter(|_| matches!(ending, Ending::TimedOut));
     let (status, message) = match ending {
@@ -117,7 +119,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     };
     message.iter().for_each(say);
     audit.exit(pid, status, limit.map(|(_, origin)| origin));
-    drop(view);
+    drop((view, sandbox, init));
     // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
     if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
         let _ = kill_current_process_group(Signal::INT);
@@ -261,15 +263,13 @@ impl Session<'_> {
         let _ = self.control.send(order, &[]);
     }
 
-    fn finish(mut self, init: Init, ending: &Ending) {
-        // Init has emptied the sandbox before any report of an ending, so its own exit can overlap with our work.
-        let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
+    /// Call when nothing inside is left running.
+    fn finish(mut self) {
         self.watcher.last_look();
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }
         self.gateway.take().into_iter().for_each(Gateway::finish);
-        drop(init);
         self.relay.take().into_iter().for_each(Relay::finish);
     }
 }

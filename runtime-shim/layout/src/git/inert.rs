@@ -29,7 +29,11 @@ pub fn is_inert(path: &Path, workspace: &Path, protected: impl Fn(&Path) -> bool
         return std::fs::read_dir(path)
             .is_ok_and(|mut hooks| hooks.all(|hook| hook.is_ok_and(|hook| is_sample(&hook.path()))));
     }
-    let Some(text) = read_small(path).filter(|_| kind == FileType::RegularFile) else { return false };
+    // A later sandbox could write it through its other name.
+    let alone = rustix::fs::lstat(path).is_ok_and(|found| found.st_nlink == 1);
+    let Some(text) = read_small(path).filter(|_| kind == FileType::RegularFile && alone) else {
+        return false;
+    };
     let in_worktree = parent.parent().is_some_and(|above| above.ends_with("worktrees"));
     match name.to_str() {
         Some("config" | "config.worktree") => {
