@@ -68,6 +68,7 @@ fn explain_prints_the_verdict_and_then_the_deciding_lines() {
         (&format!("read \"{}/.env\"", lab.workspace().display()), "deny"),
         ("connect \"A.Docs.Example.:443\"", "allow"),
         ("connect \"db.example\"", "deny"),
+        ("exec \"/nix/store/abc-coreutils/bin/echo\"", "allow"),
         ("syscall read", "allow"),
         ("syscall ioctl when { arg1 == 0x5413 }", "allow"),
         ("syscall ioctl when { arg1 == 0x5412 }", "deny"),

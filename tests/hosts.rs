@@ -93,6 +93,18 @@ fn without_nftables_a_connect_rule_stops_the_launch_unless_optional() {
 }
 
 #[test]
+fn where_a_container_masks_part_of_proc_the_launch_stops_and_says_why() {
+    needs!("unshare");
+    let lab = Lab::new();
+    let run = |rules: &str| {
+        lab.policy(rules);
+        lab.try_host("unshare -rm sh -c 'mount --bind /dev/null /proc/uptime && aee-shim run -p ../../policy.aee -- sh -c \"ls /proc; echo ran\"'")
+    };
+    run(WORK).exits(125).prints("").says("use std.base except \"/proc\"");
+    run("use std.base except \"/proc\"").prints("ran\n");
+}
+
+#[test]
 fn without_inotify_a_protected_file_is_still_moved_while_the_command_runs() {
     needs!("python3");
     let lab = Lab::new().file(
