@@ -87,7 +87,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
         || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    session.finish();
+    session.finish(init);
 
     let limit = options.plan.time_limit().filter(|_| matches!(ending, Ending::TimedOut));
     let (status, message) = match ending {
@@ -119,7 +119,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     };
     message.iter().for_each(say);
     audit.exit(pid, status, limit.map(|(_, origin)| origin));
-    drop((view, sandbox, init));
+    drop(view);
     // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
     if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
         let _ = kill_current_process_group(Signal::INT);
@@ -264,12 +264,14 @@ impl Session<'_> {
     }
 
     /// Call when nothing inside is left running.
-    fn finish(mut self) {
+    fn finish(mut self, init: Option<Init>) {
         self.watcher.last_look();
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }
         self.gateway.take().into_iter().for_each(Gateway::finish);
+        // Before the watcher is dropped: closing inotify waits long if the kernel is still freeing its watches.
+        drop(init);
         self.relay.take().into_iter().for_each(Relay::finish);
     }
 }
