@@ -153,7 +153,7 @@ fn new_repositories_clones_and_worktrees_work() {
 fn a_clone_or_package_keeps_its_settings_and_they_are_reported() {
     needs!("git");
     let lab = Lab::repository("mkdir .vscode app; touch .vscode/tasks.json app/main");
-    let script = "git clone -q . copy && mkdir -p libs/dep && touch libs/dep/.envrc && mv app old && mkdir app && touch app/.envrc";
+    let script = "git clone -q . copy && mkdir -p libs/dep && touch libs/dep/env && ln -s env libs/dep/.envrc && mv app old && mkdir app && touch app/.envrc";
     lab.shell(AGENT, script)
         .exits(0)
         .says("review them before you open those directories: \"./copy/.vscode\", \"./libs/dep/.envrc\"");

@@ -36,7 +36,7 @@ pub struct Guard {
     /// The matches at launch, which are held by mounts, each with the time that the host removed it.
     held: HashMap<PathBuf, Option<Instant>>,
     watched: HashMap<PathBuf, Vec<Visit>>,
-    /// Files of new repositories that were harmless when last read.
+    /// The hook directories of new repositories that were harmless when last read.
     tolerated: HashMap<PathBuf, RuleId>,
     /// Settings that came with a new directory, and that `std.protect` leaves to be reviewed.
     pub left: BTreeSet<PathBuf>,
@@ -74,7 +74,7 @@ impl Guard {
         self.watched.keys().map(PathBuf::as_path)
     }
 
-    /// The host, or the guard's own caller, took `path` away.
+    /// `path` was deleted or renamed.
     pub fn removed(&mut self, path: &Path, is_directory: bool) {
         let now = Some(Instant::now());
         if is_directory {
@@ -161,12 +161,8 @@ impl Guard {
                 .find(|link| !self.held.contains_key(&link.at) && self.could_write(&link.at));
             let built_in = rule.origin.rule.starts_with("std.protect:");
             let path = match planted {
-                _ if built_in
-                    && may_wait(mark)
-                    && mark.change == Change::Enter
-                    && mark.route.links().is_empty() =>
-                {
-                    self.left.insert(mark.path.clone());
+                _ if built_in && may_wait(mark) && mark.change == Change::Enter => {
+                    self.left.insert(planted.map_or(&mark.path, |link| &link.at).clone());
                     continue;
                 }
                 Some(link) => &link.at,
@@ -215,7 +211,8 @@ impl Guard {
 
 /// Nothing outside has a new directory open yet, so what is being unpacked there may finish.
 fn may_wait(mark: &Mark) -> bool {
-    mark.unpacking && !in_git_directory(&mark.path)
+    let mut paths = mark.route.links().iter().map(|link| &link.at).chain([&mark.path]);
+    mark.unpacking && !paths.any(|path| in_git_directory(path))
 }
 
 /// Git may read these at any moment, from an editor or a prompt outside.
