@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Grants;
-use crate::{Context, Ending, Failure, Sandbox, Terminal};
+use crate::{Context, Ending, Failure, Sandbox, Terminal, failure};
 
 /// Returns only if the command could not be started.
 pub fn start(sandbox: &Sandbox, grants: Grants) -> Ending {
@@ -33,7 +33,7 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, End
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
     grants.enforce().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;
-    rustix::process::chdir(&sandbox.directory).at("enter", &sandbox.directory)?;
+    rustix::process::chdir(&sandbox.directory).at(failure::DIRECTORY, &sandbox.directory)?;
     aee_sys::close_others_on_exec().step("close inherited descriptors")?;
 
     let not_started = |error: std::io::Error| {

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub const NAMESPACES: &str = "create the sandbox's namespaces";
+pub const DIRECTORY: &str = "enter";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
@@ -22,6 +23,11 @@ impl Failure {
 
     pub fn is_of_namespaces(&self) -> bool {
         self.step == NAMESPACES
+    }
+
+    /// The command's own directory could not be entered.
+    pub fn is_of_directory(&self) -> bool {
+        self.step.strip_prefix(DIRECTORY).is_some_and(|path| path.starts_with(" /"))
     }
 }
 

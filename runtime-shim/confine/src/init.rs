@@ -66,7 +66,7 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
     };
     let mut grants = Grants::new(sandbox.landlock_abi).step("create the Landlock ruleset")?;
     let callers_mask = umask(Mode::empty());
-    // The two take about as long and share nothing. The thread is gone before the command is forked.
+    // The root and the network share nothing. The thread is gone before the command is forked.
     let mut root = std::thread::scope(|scope| {
         let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, &mut grants));
         let (mounts, network) = (mounts.step("start a thread")?, build_network());

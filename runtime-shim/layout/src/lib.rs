@@ -114,7 +114,7 @@ pub fn resolve_files(
         return Err(Error::TooManyMounts(steps.len()));
     }
 
-    let view = View::new(places, state, mount_points, access.clone(), &steps, &causes, &rules);
+    let view = View::new(places, state, mount_points, access.clone(), &steps, causes, &rules);
     let guard = Guard::new(walker, grants, rules, access, view.places.workspace.clone(), found);
     notices.extend(view.warnings(files, &steps));
     view.fit_git(&mut steps, environment);

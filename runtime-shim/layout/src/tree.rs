@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
-use aee_plan::{Access, Effect, FileRule};
+use aee_plan::{Access, Effect, FileRule, Origin};
 use rustix::fs::FileType;
 
 use crate::patterns::RuleId;
@@ -47,8 +47,8 @@ pub struct Layout {
     pub steps: Vec<Step>,
     pub pins: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
     pub access: Rights,
-    /// For each step that takes a right away, a rule that asks for it.
-    pub causes: BTreeMap<usize, RuleId>,
+    /// For each path where a mount takes a right away, a rule that asks for it.
+    pub causes: BTreeMap<PathBuf, Origin>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -156,7 +156,8 @@ impl Builder<'_> {
                 .map(|mark| mark.rule)
                 .filter(took)
                 .min_by_key(|rule| !self.sum([*rule]).has(Access::READ));
-            self.layout.causes.extend(cause.map(|rule| (index, rule)));
+            let origin = cause.and_then(|rule| self.rules.get(rule)).map(|rule| rule.origin.clone());
+            self.layout.causes.extend(origin.map(|origin| (path.to_owned(), origin)));
         }
         frame.rights = frame.rights | grant;
         self.layout.steps.push(Step {

@@ -12,7 +12,6 @@ use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin};
 use crate::git::{EXCLUDES, Session};
 use crate::guard::Guard;
 use crate::links::resolve;
-use crate::patterns::RuleId;
 use crate::places::Places;
 use crate::state::{MountPoints, State};
 use crate::tree::Rights;
@@ -42,26 +41,22 @@ fn masks(steps: &[Step]) -> Vec<&Path> {
 }
 
 impl View {
-    /// `causes` maps a step's index to a rule's.
     pub(crate) fn new(
         places: Places,
         state: State,
         mount_points: MountPoints,
         access: Rights,
         steps: &[Step],
-        causes: &BTreeMap<usize, RuleId>,
+        causes: BTreeMap<PathBuf, Origin>,
         rules: &[FileRule],
     ) -> Self {
-        let cause = |(step, rule): (&usize, &RuleId)| {
-            Some((steps.get(*step)?.path.clone(), rules.get(*rule)?.origin.clone()))
-        };
         let excepting = rules.iter().filter(|rule| rule.effect == Effect::Allow && !rule.except.is_empty());
         Self {
             git: Session::open(&places),
             places,
             state,
             access,
-            causes: causes.iter().filter_map(cause).collect(),
+            causes,
             excepting: excepting.map(|rule| rule.origin.rule.clone()).collect(),
             uses_agent: rules.iter().any(|rule| rule.origin.rule.starts_with("std.agent:")),
             links: steps
@@ -124,19 +119,22 @@ impl View {
         let unchanged = |path: &&PathBuf| {
             !path.metadata().and_then(|found| found.modified()).is_ok_and(|time| time > self.launched)
         };
-        let notice = |path: &PathBuf| match self.write_denial(path) {
-            _ if path.ancestors().any(|above| moved.contains(above)) => {
-                let spelt = self.places.spell(path);
-                Some(format!(
-                    "git tracks {spelt}, and since it was moved aside takes it for deleted; review it and restore it outside the sandbox"
-                ))
+        let notice = |path: &PathBuf| {
+            if !path.ancestors().any(|above| moved.contains(above)) {
+                return self
+                    .write_denial(path)
+                    .map(|denial| format!("git could not change a file: {denial}"));
             }
-            denial => denial.map(|denial| format!("git could not change a file: {denial}")),
+            let spelt = self.places.spell(path);
+            Some(format!(
+                "git tracks {spelt}, and since it was moved aside takes it for deleted; review it and restore it outside the sandbox"
+            ))
         };
         let notices = changes.blocked.iter().filter(unchanged).filter_map(notice).take(MAX_NAMED).collect();
-        let guards_git = guard.protects(&self.places.workspace.join(".git/config"));
+        let protects = |gitdir: &Path| guard.protects(&gitdir.join("config"));
+        let own = self.places.workspace.join(".git");
         let gitdirs = changes.new_submodules.iter().map(|path| path.join(".git"));
-        (notices, gitdirs.filter(|gitdir| guards_git && !guard.protects(&gitdir.join("config"))).collect())
+        (notices, gitdirs.filter(|gitdir| protects(&own) && !protects(gitdir)).collect())
     }
 
     /// What will not work as the policy's author may expect.

@@ -8,7 +8,7 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
         |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
     let refused = matches!(failure.errno(), Errno::PERM | Errno::ACCESS);
     let advice = match failure.errno() {
-        _ if failure.step.starts_with("enter /") => {
+        _ if failure.is_of_directory() => {
             "the sandbox has no capabilities, so the directory's permissions must admit this user"
         }
         _ if refused && setting("apparmor_restrict_unprivileged_userns").trim() == "1" => return apparmor(),
