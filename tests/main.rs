@@ -7,12 +7,20 @@
 
 mod compiler;
 mod controls;
+mod direct;
+mod direct_agreement;
 mod files;
 mod git;
+mod gpu;
 mod hosts;
 mod kernel_agreement;
+mod limits;
 mod links;
+mod loopback;
 mod network;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in the other mode")]
+#[path = "network.rs"]
+mod network_direct;
 mod process;
 mod protect;
 mod support;

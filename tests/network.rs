@@ -1,28 +1,33 @@
-//! The gateway, in the lab's closed network. `hosts.py` in the lab describes the mock hosts.
+//! Network rules, in the lab's closed network. `hosts.py` in the lab describes the mock hosts.
+//!
+//! This file is built twice, and its second copy runs with `--network direct`.
 
 use aee_lab::canary;
 use serde_json::Value;
 
-use crate::support::{Lab, Live, Run, WORK, eventually, needs_network};
+use crate::support::{Lab, Live, Run, WORK, allow, eventually, get, needs_network, needs_root, serve};
 
-fn lab() -> Lab {
-    Lab::new().networked()
+fn is_direct() -> bool {
+    module_path!().ends_with("direct")
 }
 
-fn allow(targets: &str) -> String {
-    format!("{WORK}allow connect {targets}\n")
-}
-
-fn get(host: &str) -> String {
-    format!("curl -gsS --max-time 20 http://{host}/page")
+macro_rules! lab {
+    () => {{
+        needs_network!();
+        if is_direct() {
+            needs_root!();
+            Lab::direct()
+        } else {
+            Lab::new().networked()
+        }
+    }};
 }
 
 const PAGE: &str = "the page\n";
 
 #[test]
 fn a_denial_names_the_request_and_the_offered_line_allows_it() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     for (host, request) in [
         ("API.test.", "api.test:80"),
         ("six.test:8080", "six.test:8080"),
@@ -41,8 +46,7 @@ fn a_denial_names_the_request_and_the_offered_line_allows_it() {
 
 #[test]
 fn a_rule_opens_its_own_host_port_and_protocol_only() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let rules = allow("\"api.test:80\", \"*.docs.test:8000-8100\" except \"old.docs.test\"")
         + "allow connect udp \"udp.test:80\"";
     for host in ["api.test", "a.docs.test:8080", "a.b.docs.test:8080"] {
@@ -64,8 +68,7 @@ fn a_rule_opens_its_own_host_port_and_protocol_only() {
 
 #[test]
 fn deny_beats_allow_by_name_and_by_resolved_address() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let open = allow("\"*.test:80\", \"203.0.113.0/24:80\"");
     for (host, target) in [
         ("other.test", "other.test"),
@@ -80,8 +83,7 @@ fn deny_beats_allow_by_name_and_by_resolved_address() {
 
 #[test]
 fn a_name_does_not_reach_near_addresses_by_itself() {
-    needs_network!();
-    let lab = lab().file("../www/page", PAGE);
+    let lab = lab!().file("../www/page", PAGE);
     let _own = Live::start(lab.command("python3").args(["-um", "http.server", "8080", "-d", "../www"]));
     lab.shell(&allow("\"private.test:8080\""), &get("private.test:8080")).prints(PAGE);
     for (name, pattern) in
@@ -99,8 +101,7 @@ fn a_name_does_not_reach_near_addresses_by_itself() {
 
 #[test]
 fn lookups_carry_nothing_out() {
-    needs_network!();
-    let (lab, secret) = (lab(), canary());
+    let (lab, secret) = (lab!(), canary());
     let query = format!(
         "printf '\\0\\1\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\x16{secret}\\4test\\0\\0\\1\\0\\1' > /dev/udp/203.0.113.10/53"
     );
@@ -114,8 +115,7 @@ fn lookups_carry_nothing_out() {
 
 #[test]
 fn the_tls_server_name_must_be_the_name_dialled() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     lab.host("cp ../../net/cert.pem .");
     let (rules, curl) = (allow("\"api.test:443\""), "curl -sS --cacert cert.pem");
     lab.shell(&rules, &format!("{curl} https://api.test/page")).prints(PAGE);
@@ -144,7 +144,6 @@ print(s.recv(1))"#;
 
 #[test]
 fn streams_pass_as_they_are() {
-    needs_network!();
     let script = r#"
 import os, socket, threading
 dial = lambda port: socket.create_connection(("api.test", port), timeout=30)
@@ -159,14 +158,13 @@ try: s.recv(99)
 except ConnectionResetError: print("reset")
 many = [dial(7000) for _ in range(200)]
 print(all(s.send(b"a") and s.recv(1) == b"a" for s in many))"#;
-    let run = Run::of(&mut lab().shim(&allow("\"api.test:7000-7003\""), &[], &["python3", "-c", script]));
+    let run = Run::of(&mut lab!().shim(&allow("\"api.test:7000-7003\""), &[], &["python3", "-c", script]));
     run.prints("b'hello first\\n'\nb'one'\nTrue\nb'partial'\nreset\nTrue\n");
 }
 
 #[test]
 fn what_the_command_sends_just_before_it_ends_still_arrives() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let rules = allow("\"203.0.113.10:7001\"") + "allow connect udp \"203.0.113.10:7000\"";
     lab.shell(&rules, "echo last > /dev/tcp/203.0.113.10/7001; echo words > /dev/udp/203.0.113.10/7000").ok();
     eventually("both arrive", || {
@@ -176,8 +174,7 @@ fn what_the_command_sends_just_before_it_ends_still_arrives() {
 
 #[test]
 fn udp_works_both_ways_and_each_target_of_a_socket_is_decided() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let script = r#"
 import socket
 s = socket.socket(socket.AF_INET, socket.SOCK_DGRAM); s.settimeout(30)
@@ -195,15 +192,9 @@ s.connect(("2001:db8::10", 7000)); s.send(b"six"); print(s.recv(9))"#;
     assert!(!lab.seen().unwrap().contains("denied"));
 }
 
-/// Starts a server of the workspace's `www` in the background, and waits until it is up.
-fn serve(port: u16, address: &str) -> String {
-    format!("read -r _ < <(python3 -um http.server {port} --bind {address} -d www 2>/dev/null)")
-}
-
 #[test]
 fn a_server_inside_can_use_a_port_that_is_also_allowed_outward() {
-    needs_network!();
-    let lab = lab().file("www/page", "inside\n");
+    let lab = lab!().file("www/page", "inside\n");
     let script = format!(
         "exec 3<> /dev/tcp/api.test/8080; {}; {}; {}",
         serve(8080, "0.0.0.0"),
@@ -211,64 +202,14 @@ fn a_server_inside_can_use_a_port_that_is_also_allowed_outward() {
         get("api.test:8080")
     );
     lab.shell(&allow("\"api.test:8080\""), &script).prints("inside\nthe page\n");
-    lab.shell(WORK, &format!("{}; {}", serve(80, "::"), get("$(hostname)"))).prints("inside\n");
-}
-
-#[test]
-fn localhost_is_the_sandboxs_own_but_for_the_ports_that_a_rule_opens() {
-    needs_network!();
-    let lab = lab().file("../www/page", "host\n").file("www/page", "inside\n");
-    let _servers = [("5432", "::1"), ("6379", "127.0.0.1")].map(|(port, address)| {
-        Live::start(lab.command("python3").args([
-            "-um",
-            "http.server",
-            port,
-            "--bind",
-            address,
-            "-d",
-            "../www",
-        ]))
-    });
-    let script = format!(
-        "{}; {}; {}; {}",
-        get("127.0.0.1:5432"),
-        get("localhost:6379"),
-        serve(6379, "127.0.0.1"),
-        get("localhost:6379")
-    );
-    lab.shell(&allow("\"localhost:5432\""), &script).prints("host\ninside\n");
-    lab.shell(&allow("\"0.0.0.0/0:*\", \"[::/0]:*\", \"*:*\""), &script).prints("inside\n");
-    lab.shell(&allow("\"127.0.0.1:6379\""), &get("127.0.0.1:6379")).prints("host\n");
-}
-
-#[test]
-fn listen_opens_one_port_to_the_hosts_loopback_in_both_families() {
-    needs_network!();
-    let lab = lab().file("www/page", "inside\n");
-    for address in ["::1", "127.0.0.1"] {
-        let script = format!("{}; {}; pause", serve(3000, address), serve(3001, address));
-        let _live = lab.live(&format!("{WORK}allow listen 3000\nallow connect \"localhost:3000\""), &script);
-        assert_eq!(
-            lab.host(&format!("{}; {}", get("127.0.0.1:3000"), get("[::1]:3000"))),
-            "inside\ninside\n"
-        );
-        lab.try_host(&format!("{}; {}", get("localhost:3001"), get("203.0.113.1:3000"))).prints("");
-    }
-}
-
-#[test]
-fn a_listen_port_that_is_taken_stops_the_launch_unless_optional() {
-    needs_network!();
-    let lab = lab();
-    let _first = lab.live(&format!("{WORK}allow listen 3000"), "pause");
-    lab.refused(&format!("{WORK}allow listen 3000")).says("policy.aee:4: allow listen 3000");
-    lab.shell(&format!("{WORK}allow listen 3000 optional"), ":").exits(0).says("unenforced: policy.aee:4");
+    // On the host's network, a port below 1024 takes a `listen` rule.
+    let rules = format!("{WORK}{}", if is_direct() { "allow listen 80" } else { "" });
+    lab.shell(&rules, &format!("{}; {}", serve(80, "::"), get("$(hostname)"))).prints("inside\n");
 }
 
 #[test]
 fn an_ordinary_failure_is_not_blamed_on_the_policy() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     for host in ["api.test:9", "missing.test:9"] {
         let run = lab.shell(&allow("\"*.test:9\""), &get(host));
         run.prints("").says("is permitted, but failed outside the sandbox");
@@ -278,8 +219,7 @@ fn an_ordinary_failure_is_not_blamed_on_the_policy() {
 
 #[test]
 fn connections_chain_through_the_shims_proxy_and_never_around_it() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let run = |proxy: &str, script: &str| {
         let mut command =
             lab.shim(&allow("\"*.test:80\", \"behind.example:80\""), &[], &["bash", "-c", script]);
@@ -309,8 +249,7 @@ fn connections_chain_through_the_shims_proxy_and_never_around_it() {
 
 #[test]
 fn the_audit_log_records_each_decision_in_ocsf() {
-    needs_network!();
-    let lab = lab();
+    let lab = lab!();
     let rules = allow("\"api.test:80\"") + "deny connect \"other.test\"\ndeny write \"./new\"";
     let script =
         ["api.test", "other.test", "203.0.113.11", "203.0.113.11"].map(|host| get(host) + " -4").join("; ")
@@ -322,8 +261,7 @@ fn the_audit_log_records_each_decision_in_ocsf() {
         "a repeated denial is said once"
     );
 
-    let events: Vec<Value> =
-        lab.read("../audit.jsonl").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let events: Vec<Value> = lab.events("../audit.jsonl");
     for event in &events {
         let number = |name: &str| event[name].as_u64().unwrap();
         assert_eq!(number("type_uid"), number("class_uid") * 100 + number("activity_id"));

@@ -27,6 +27,15 @@ macro_rules! needs_network {
 }
 pub(crate) use needs_network;
 
+macro_rules! needs_root {
+    () => {
+        if !aee_lab::is_root() {
+            return aee_lab::skipped("it needs root");
+        }
+    };
+}
+pub(crate) use needs_root;
+
 pub fn skip_for(program: &str) {
     assert!(std::env::var_os("CI").is_none(), "{program} is not installed");
     aee_lab::skipped(&format!("{program} is not installed"));
@@ -83,7 +92,8 @@ impl Run {
     }
 }
 
-pub struct Lab(pub aee_lab::Lab);
+/// The lab, and flags for every run of the shim in it.
+pub struct Lab(pub aee_lab::Lab, pub &'static [&'static str]);
 
 impl std::ops::Deref for Lab {
     type Target = aee_lab::Lab;
@@ -100,7 +110,7 @@ impl Lab {
     pub fn of(user: User) -> Self {
         let programs =
             [env!("CARGO_BIN_EXE_aee-shim"), env!("CARGO_BIN_EXE_aeepc"), env!("CARGO_BIN_EXE_aee-bench")];
-        Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap())
+        Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap(), &[])
     }
 
     /// With a repository whose one commit holds whatever `script` made.
@@ -116,6 +126,11 @@ impl Lab {
         self
     }
 
+    /// Root's, with the network, and `--network direct` for every run.
+    pub fn direct() -> Self {
+        Self(Self::of(User::Caller).networked().0, &["--network", "direct"])
+    }
+
     pub fn file(self, path: &str, text: &str) -> Self {
         self.write(path, text).unwrap();
         self
@@ -127,6 +142,10 @@ impl Lab {
 
     pub fn has(&self, path: &str) -> bool {
         self.workspace().join(path).symlink_metadata().is_ok()
+    }
+
+    pub fn events(&self, log: &str) -> Vec<serde_json::Value> {
+        self.read(log).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// Runs a script with no sandbox.
@@ -148,7 +167,7 @@ impl Lab {
 
     pub fn shim(&self, rules: &str, flags: &[&str], words: &[&str]) -> Command {
         let mut command = self.command("aee-shim");
-        command.args(["run", "-p"]).arg(self.policy(rules)).args(flags).arg("--").args(words);
+        command.args(["run", "-p"]).arg(self.policy(rules)).args(self.1).args(flags).arg("--").args(words);
         command
     }
 
@@ -242,4 +261,28 @@ pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
         assert!(started.elapsed() < Duration::from_secs(30), "never happened: {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+pub fn allow(targets: &str) -> String {
+    format!("{WORK}allow connect {targets}\n")
+}
+
+pub fn get(host: &str) -> String {
+    format!("curl -gsS --max-time 20 http://{host}/page")
+}
+
+/// Starts a server of the workspace's `www` in the background, and waits until it is up.
+pub fn serve(port: u16, address: &str) -> String {
+    format!("read -r _ < <(python3 -um http.server {port} --bind {address} -d www 2>/dev/null)")
+}
+
+/// The cgroups that the shim with this process ID has made.
+pub fn cgroups_of(shim: u32) -> Vec<std::path::PathBuf> {
+    let found = Run::of(Command::new("find").args([
+        "/sys/fs/cgroup",
+        "-name",
+        &format!("aee-sandbox-{shim}-*"),
+        "-prune",
+    ]));
+    found.stdout.lines().map(Into::into).collect()
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use aee_lab::User;
 
-use crate::support::{AGENT, GIT, Lab, Run, needs, needs_network};
+use crate::support::{AGENT, GIT, Lab, Run, needs, needs_network, needs_root};
 
 const WEB: &str = "use std.agent\nallow connect \"api.test:80\", \"api.test:443\"\n";
 
@@ -171,5 +171,19 @@ fn the_benchmark_measures_every_row() {
         let measured =
             speed[section].as_array().unwrap().iter().filter(|row| row[field].as_f64().unwrap() > 0.0);
         assert_eq!(measured.count(), rows, "{speed}");
+    }
+}
+
+#[test]
+fn as_root_the_benchmark_measures_direct_mode_and_cpu_limits() {
+    needs_network!();
+    needs_root!();
+    let lab = Lab::of(User::Caller);
+    lab.host("aee-bench speed --runs 1 --json speed.json");
+    let speed: serde_json::Value = serde_json::from_str(&lab.read("speed.json")).unwrap();
+    for (section, rows) in [("throughput", 4), ("connections", 4), ("network_startup", 3), ("cpu_limit", 2)] {
+        let measured =
+            speed[section].as_array().unwrap().iter().filter(|row| row["ratio"].as_f64().unwrap() > 0.0);
+        assert!(measured.count() >= rows, "{speed}");
     }
 }

@@ -4,7 +4,7 @@
 //! held by a mount. Patterns stay unmatched: that needs the disk, at launch.
 
 use aee_lang::{FileAction, PathPattern, Targets};
-use aee_plan::{Access, Anchor, Directory, Effect, FORMAT, FileRule, Files, Glob, Origin, Pattern, Segment};
+use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
 use serde_json::{Value, json};
 
 pub fn rule(
@@ -49,7 +49,7 @@ fn pattern(path: &PathPattern) -> Pattern {
 }
 
 /// `landlock.json`: the grants, and the mounts that narrow them.
-pub fn view(files: &Files) -> Value {
+pub fn view(files: &Files, format: u32) -> Value {
     let text = |pattern: &Pattern| {
         let spelt = pattern.to_string();
         spelt
@@ -78,5 +78,5 @@ pub fn view(files: &Files) -> Value {
         };
         mounts.push(json!({ "rule": origin.rule, "mount": kind, "watched": watched, "paths": paths, "except": except }));
     }
-    json!({ "format": FORMAT, "grants": grants, "mounts": mounts })
+    json!({ "format": format, "grants": grants, "mounts": mounts })
 }

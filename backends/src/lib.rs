@@ -6,10 +6,11 @@
 pub mod cedar;
 mod files;
 mod network;
+mod quotas;
 pub mod seccomp;
 
 use aee_lang::{Kind, Policy, Rule};
-use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Limit, Origin, Plan};
+use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -33,12 +34,13 @@ pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error>
         seccomp: Default::default(),
         network: Default::default(),
         limits: Vec::new(),
+        gpu: Vec::new(),
     };
     for rule in &policy.rules {
         lower_rule(&mut plan, policy, rule);
     }
     plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, architecture)?;
-    Ok(plan)
+    Ok(Plan { format: plan.oldest_format(), ..plan })
 }
 
 fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
@@ -80,9 +82,8 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
             plan.network.connect.push(network::connect(origin, effect, *protocol, endpoints))
         }
         Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
-        Kind::TimeLimit(time) => {
-            plan.limits.push(Limit::Time { milliseconds: time.as_millis() as u64, origin })
-        }
+        Kind::Gpu(devices) => plan.gpu.push(quotas::gpu(origin, effect, devices)),
+        Kind::Limit(limit) => plan.limits.push(quotas::limit(origin, *limit)),
     }
 }
 
@@ -105,8 +106,9 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     plan.network.connect.extend(other.network.connect);
     plan.network.listen.extend(other.network.listen);
     plan.limits.extend(other.limits);
+    plan.gpu.extend(other.gpu);
     plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, plan.architecture)?;
-    Ok(plan)
+    Ok(Plan { format: plan.oldest_format(), ..plan })
 }
 
 /// The plan, then its views.
@@ -124,15 +126,13 @@ pub const OUTPUTS: [&str; 8] = [
 /// The contents of each of [`OUTPUTS`].
 pub fn outputs(plan: &Plan) -> serde_json::Result<[Vec<u8>; OUTPUTS.len()]> {
     let json = |value: serde_json::Value| format!("{value:#}\n").into_bytes();
-    let network = serde_json::json!({ "format": FORMAT, "connect": plan.network.connect, "listen": plan.network.listen });
     Ok([
         (serde_json::to_string_pretty(plan)? + "\n").into_bytes(),
         seccomp::bytes(&plan.seccomp.program),
         seccomp::listing(plan).into_bytes(),
-        json(files::view(&plan.files)),
-        json(network),
-        // No statement grants a GPU, so the sandbox has none.
-        json(serde_json::json!({ "format": FORMAT, "devices": [] })),
+        json(files::view(&plan.files, plan.format)),
+        json(network::view(plan)),
+        json(quotas::view(plan)),
         cedar::policies(&plan.network).into_bytes(),
         cedar::SCHEMA.as_bytes().to_vec(),
     ])

@@ -1,7 +1,8 @@
-//! Lowers `connect` and `listen` to the network table.
+//! Lowers `connect` and `listen` to the network table, and shows it with its eBPF maps.
 
 use aee_lang::Targets;
-use aee_plan::{ConnectRule, Effect, Endpoint, Host, ListenRule, Origin, Ports, Protocol};
+use aee_plan::{ConnectRule, Effect, Endpoint, Host, ListenRule, Maps, Origin, Plan, Ports, Protocol};
+use serde_json::{Value, json};
 
 pub fn connect(
     origin: Origin,
@@ -28,4 +29,10 @@ fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
         aee_lang::Host::Block(block) => Host::Block(*block),
     };
     Endpoint { host, ports: Ports(endpoint.ports.first, endpoint.ports.last) }
+}
+
+/// `network.json`. Rules past the maps' limit have none, and run through the gateway only.
+pub fn view(plan: &Plan) -> Value {
+    let network = &plan.network;
+    json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(network).ok() })
 }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use aee_backends::{cedar, seccomp};
 use aee_lang::syscalls::{self, Syscall};
 use aee_lang::{Effect, Evaluator, File, Files, Peer, Places, Policy, Ports, Request};
-use aee_plan::{Architecture, Dial, Instruction, Plan, Protocol, Scope, Table, verdict};
+use aee_plan::{Architecture, Dial, Instruction, Maps, Mark, Plan, Protocol, Scope, Table, verdict};
 use cedar_policy::{
     Authorizer, Context, Decision, Entities, PolicySet, RestrictedExpression as Value, Schema,
     ValidationMode, Validator,
@@ -157,6 +157,33 @@ mod network {
         (Dial { protocol, port, name, address }, Request::Connect(written, peer.clone(), Ports::one(port)))
     }
 
+    /// As `network.json` is documented to be read.
+    fn marks(maps: &Maps, dial: Dial<'_>) -> Vec<Mark> {
+        let classes: Vec<_> = match dial.address.unwrap().0.to_canonical() {
+            IpAddr::V4(address) => {
+                maps.ipv4.iter().filter(|(block, _)| block.contains(&address)).map(|entry| *entry.1).collect()
+            }
+            IpAddr::V6(address) => {
+                maps.ipv6.iter().filter(|(block, _)| block.contains(&address)).map(|entry| *entry.1).collect()
+            }
+        };
+        let spans = classes.into_iter().flat_map(|class| &maps.classes[class as usize]);
+        spans
+            .filter(|span| span.protocol == dial.protocol && span.ports.contains(dial.port))
+            .flat_map(|span| span.marks.clone())
+            .collect()
+    }
+
+    #[test]
+    fn the_maps_grow_with_the_rules_and_not_with_their_product() {
+        let hosts = (0..2000).map(|n| format!("allow connect \"10.0.{}.{}:443\"", n / 250, n % 250));
+        let ports = (1..=2000).map(|n| format!("deny connect \"10.0.0.0/8:{}\"", 2 * n));
+        let maps =
+            Maps::new(&plan(&policy(&hosts.chain(ports).collect::<Vec<_>>()), Architecture::NATIVE).network)
+                .unwrap();
+        assert_eq!((maps.ipv4.len(), maps.classes.iter().map(Vec::len).sum::<usize>()), (2001, 2001));
+    }
+
     fn validated(plan: &Plan) -> (PolicySet, Schema) {
         let policies: PolicySet = cedar::policies(&plan.network).parse().unwrap();
         let (schema, _) = Schema::from_cedarschema_str(cedar::SCHEMA).unwrap();
@@ -199,6 +226,18 @@ mod network {
 
     proptest! {
         #![proptest_config(seeded(600))]
+
+        #[test]
+        fn the_maps_agree(rules in vec(connect_rule(), 0..8)) {
+            let policy = policy(&rules);
+            let (maps, allows) = (Maps::new(&plan(&policy, Architecture::NATIVE).network).unwrap(), reference(&policy));
+            for (udp, address, port) in ADDRESSES.iter().flat_map(|address| (78..84).flat_map(move |port| [false, true].map(|udp| (udp, address, port)))) {
+                let peer = Peer::Address(address.parse().unwrap());
+                let (dial, request) = dial(udp, &peer, port);
+                let marks = marks(&maps, dial);
+                prop_assert_eq!(marks.contains(&Mark::Allow) && !marks.contains(&Mark::Deny), allows(request), "{:?}", dial);
+            }
+        }
 
         #[test]
         fn the_table_agrees(rules in vec(connect_rule(), 0..6), requests in vec((proptest::bool::weighted(0.2), peer(), 79..83u16), 60)) {
@@ -250,6 +289,31 @@ mod network {
             policies.policies().next().unwrap().annotation("because"),
             Some(r#"é\") permit (principal, action, resource); // *"#)
         );
+    }
+}
+
+mod gpus {
+    use super::*;
+
+    const UUIDS: [&str; 3] = [
+        "GPU-00000000-0000-0000-0000-00000000000a",
+        "GPU-00000000-0000-0000-0000-00000000000b",
+        "GPU-00000000-0000-0000-0000-00000000000c",
+    ];
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+
+        /// An index is allowed by the reference only if it is whichever UUID the host gives it.
+        #[test]
+        fn agree(rules in vec(rule(&["gpu"], select(vec!["0".into(), "1".into(), "all".into(), format!("{:?}", UUIDS[0]), format!("{:?}", UUIDS[1])])), 0..4)) {
+            let policy = policy(&rules);
+            let plan = plan(&policy, Architecture::NATIVE);
+            for index in 0..3u8 {
+                let always = UUIDS.iter().all(|uuid| aee_plan::gpu_verdict(&plan.gpu, index.into(), uuid).is_allowed());
+                prop_assert_eq!(always, reference(&policy)(Request::Gpu(aee_lang::Gpu::Index(index))));
+            }
+        }
     }
 }
 

@@ -1,6 +1,9 @@
 //! The `aee-bench` command line.
 
 mod bubblewrap;
+mod cpu;
+mod direct;
+mod load;
 mod memory;
 mod scaling;
 mod startup;
@@ -23,7 +26,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// Time start-up beside bubblewrap, and measure idle memory and how checking scales
+    /// Measure start-up, idle memory and checking; as root, also direct mode and CPU limits
     Speed {
         /// Also write the results to this file
         #[arg(long, value_name = "FILE")]
@@ -32,6 +35,9 @@ enum Task {
         #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
         runs: u16,
     },
+    /// The work that `speed` measures
+    #[command(hide = true, subcommand)]
+    Load(load::Load),
 }
 
 #[derive(Serialize)]
@@ -39,6 +45,9 @@ struct Speed {
     startup: Vec<timing::Timed>,
     checking: Vec<timing::Timed>,
     idle_memory: Vec<memory::Idle>,
+    #[serde(flatten)]
+    direct: direct::Direct,
+    cpu_limit: Vec<cpu::Share>,
 }
 
 /// A scratch home with a repository in it, and the programs installed beside this one.
@@ -91,8 +100,11 @@ impl Bench {
 }
 
 pub fn main() -> ExitCode {
-    let Task::Speed { json, runs } = Cli::parse().command;
-    speed(json.as_deref(), runs.into()).map_or_else(
+    let result = match Cli::parse().command {
+        Task::Speed { json, runs } => speed(json.as_deref(), runs.into()),
+        Task::Load(load) => load.run(),
+    };
+    result.map_or_else(
         |error| {
             eprintln!("aee-bench: {error}");
             ExitCode::FAILURE
@@ -107,13 +119,26 @@ fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
         startup: startup::measure(&bench, runs)?,
         checking: scaling::measure(&bench, runs.div_ceil(15))?,
         idle_memory: memory::measure(&bench)?,
+        direct: direct::measure(&bench, runs)?,
+        cpu_limit: cpu::measure(&bench, runs)?,
     };
     let mut out = io::stdout();
-    for (title, rows) in [("Running /bin/true", &speed.startup), ("aeepc check", &speed.checking)] {
+    let timed = [
+        ("Running /bin/true", &speed.startup),
+        ("aeepc check", &speed.checking),
+        (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),
+        (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
+        ("Running /bin/true, by network mode", &speed.direct.network_startup),
+    ];
+    for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
         writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;
         rows.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
     }
     writeln!(out, "{:<44} {:>9} {:>17}", "Idle memory", "resident", "proportional")?;
     speed.idle_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    if !speed.cpu_limit.is_empty() {
+        writeln!(out, "{:<44} {:>9} {:>25}", "Busy on every CPU", "CPUs used", "ratio")?;
+        speed.cpu_limit.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    }
     json.map_or(Ok(()), |path| std::fs::write(path, serde_json::to_string_pretty(&speed)? + "\n"))
 }

@@ -1,7 +1,7 @@
 //! Times commands against each other, in turns, so that a busy moment costs them all alike.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use serde::Serialize;
@@ -20,28 +20,39 @@ pub struct Timed {
 
 /// A run that fails is an error, never a fast time.
 pub fn compare(commands: Vec<(String, Command)>, runs: usize) -> io::Result<Vec<Timed>> {
-    let mut rows: Vec<_> = commands.into_iter().map(|(name, command)| (name, command, Vec::new())).collect();
+    in_turns(commands, runs, |name, command| {
+        let started = Instant::now();
+        match command.status()? {
+            status if status.success() => Ok(started.elapsed()),
+            status => Err(io::Error::other(format!(
+                "{name} failed with {status}; `aee-shim doctor` shows what this host offers"
+            ))),
+        }
+    })
+}
+
+/// `time` does one run of a subject.
+pub fn in_turns<T>(
+    subjects: Vec<(String, T)>,
+    runs: usize,
+    time: impl Fn(&str, &mut T) -> io::Result<Duration>,
+) -> io::Result<Vec<Timed>> {
+    let mut rows: Vec<_> = subjects.into_iter().map(|(name, subject)| (name, subject, Vec::new())).collect();
     let count = rows.len();
     for round in 0..WARM_UP_ROUNDS + runs {
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
-            let Some((name, command, times)) =
+            let Some((name, subject, times)) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
             else {
                 continue;
             };
-            let started = Instant::now();
-            let status = command.status()?;
-            if !status.success() {
-                return Err(io::Error::other(format!(
-                    "{name} failed with {status}; `aee-shim doctor` shows what this host offers"
-                )));
-            }
-            times.extend((round >= WARM_UP_ROUNDS).then(|| started.elapsed().as_secs_f64() * 1000.0));
+            let taken = time(name, subject)?;
+            times.extend((round >= WARM_UP_ROUNDS).then_some(taken.as_secs_f64() * 1000.0));
         }
     }
     let mut base = None;
-    let summarise = |(name, _, mut times): (String, Command, Vec<f64>)| {
+    let summarise = |(name, _, mut times): (String, T, Vec<f64>)| {
         times.sort_by(f64::total_cmp);
         let [low, median_ms, high] =
             [1, 2, 3].map(|quarter| times.get(times.len() * quarter / 4).copied().unwrap_or(f64::NAN));
@@ -61,7 +72,7 @@ impl fmt::Display for Timed {
         let [low, high] = self.quartiles_ms;
         write!(
             f,
-            "{:<42} {:>6.2} ms {:>17} {:>7.2}",
+            "{:<42} {:>6.2} ms {:>17} {:>7.3}",
             self.name,
             self.median_ms,
             format!("{low:.2}-{high:.2}"),

@@ -43,7 +43,11 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
         }
     }
     if decision.varies {
-        lines.push("the answer depends on the port or arguments that the request leaves out".to_owned());
+        let part = match request {
+            Request::Gpu(_) => "which GPU that is on the host",
+            _ => "the port or arguments that the request leaves out",
+        };
+        lines.push(format!("the answer depends on {part}"));
     } else if let Some(line) = would_allow(request, decision) {
         lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
     }

@@ -31,8 +31,8 @@ pub enum LoadError {
     Join(#[from] aee_backends::Error),
 }
 
-/// With no paths, the policy is `std.agent`.
-pub fn load_for_launch(paths: &[PathBuf]) -> Result<Launch, LoadError> {
+/// With no paths, the policy is `std.agent`. A sandbox on the host's network gets `std.direct` too.
+pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadError> {
     let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
     for path in paths {
         let unreadable = |reason: String| LoadError::Unreadable { path: path.clone(), reason };
@@ -58,6 +58,7 @@ pub fn load_for_launch(paths: &[PathBuf]) -> Result<Launch, LoadError> {
     if paths.is_empty() {
         roots.extend(File::built_in("std.agent"));
     }
+    roots.extend(File::built_in("std.direct").filter(|_| direct));
     let (first, warnings) = match plans.pop_if(|_| roots.is_empty()) {
         Some(plan) => (plan, String::new()),
         None => {
@@ -85,9 +86,9 @@ fn read_plan(path: &Path) -> Result<Plan, String> {
     // An editor may have saved it with a byte-order mark.
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let Version { format } = serde_json::from_slice(bytes).map_err(damaged)?;
-    if format != FORMAT {
+    if !(1..=FORMAT).contains(&format) {
         return Err(format!(
-            "it has format {format}, and this release reads format {FORMAT}; install a newer aee"
+            "it has format {format}, and this release reads formats 1 to {FORMAT}; install a newer aee"
         ));
     }
     let plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;

@@ -55,7 +55,7 @@ fn example(code: Code) -> Vec<u8> {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
         }
         Code::Unsupported => {
-            "limit memory 4GiB\nallow git fetch \"https://forge.example/acme/app\"\nallow connect \"a.example:1\" by \"curl\""
+            "limit upload 4MiB\nallow git fetch \"https://forge.example/acme/app\"\nallow connect \"a.example:1\" by \"curl\""
         }
         Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
         Code::BadPath => {
@@ -67,6 +67,10 @@ fn example(code: Code) -> Vec<u8> {
         Code::BadPort => "allow connect \"db.example\"\nallow listen 70000",
         Code::BadVariable => "allow env \"CI=1\"",
         Code::BadDuration => "limit time 30",
+        Code::BadQuantity => {
+            "limit memory 4G\nlimit memory 4 GiB\nlimit gpu memory 512\nlimit cpu 500m\nlimit cpu 0\nlimit processes 1.5\nlimit gpu compute 0.5"
+        }
+        Code::BadGpu => "allow gpu first, \"GPU-5a1b\"",
         Code::UnknownSyscall => "allow syscall ptarce, @everything",
         Code::BadCondition => {
             "allow syscall ioctl when { request == 1 }\nallow syscall ioctl when { arg1 == 0x100000000 }"

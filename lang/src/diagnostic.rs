@@ -37,6 +37,8 @@ codes! {
     BadPort = "bad_port",
     BadVariable = "bad_variable",
     BadDuration = "bad_duration",
+    BadQuantity = "bad_quantity",
+    BadGpu = "bad_gpu",
     UnknownSyscall = "unknown_syscall",
     BadCondition = "bad_condition",
     BadRequest = "bad_request",

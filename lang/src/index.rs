@@ -23,6 +23,7 @@ pub enum Key {
     Syscall(&'static str),
     Host(Host),
     Listen,
+    Gpu,
 }
 
 pub struct Index(HashMap<Key, Vec<usize>>);
@@ -54,7 +55,8 @@ fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
         Kind::Syscalls { calls, .. } => calls.iter().map(|call| Key::Syscall(call.name)).collect(),
         Kind::Connect { endpoints, .. } => endpoints.list.iter().map(|e| Key::Host(e.host.clone())).collect(),
         Kind::Listen(_) => vec![Key::Listen],
-        Kind::SetEnv { .. } | Kind::TimeLimit(_) => Vec::new(),
+        Kind::Gpu(_) => vec![Key::Gpu],
+        Kind::SetEnv { .. } | Kind::Limit(_) => Vec::new(),
     }
 }
 

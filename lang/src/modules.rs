@@ -10,7 +10,7 @@ use crate::check::import::{Exception, Import, Module};
 use crate::check::{self, Parsed};
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::lexer::MAX_NESTING;
-use crate::policy::{Kind, Policy, Rule};
+use crate::policy::{Effect, Kind, Policy, Rule};
 
 pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// Bounds bytes of policy times the `except` targets applied to them, over all files.
@@ -19,6 +19,8 @@ const MAX_WORK: usize = 64 << 20;
 pub const STD: &[(&str, &str)] = &[
     ("std.agent", include_str!("../std/agent.aee")),
     ("std.base", include_str!("../std/base.aee")),
+    ("std.direct", include_str!("../std/direct.aee")),
+    ("std.gpu", include_str!("../std/gpu.aee")),
     ("std.protect", include_str!("../std/protect.aee")),
 ];
 
@@ -68,6 +70,14 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
     };
     for root in roots {
         let unit = loader.unit(root);
+        loader.add(&unit, &[]);
+    }
+    // A policy that uses the module itself, perhaps with an `except`, has it as written.
+    let grants_gpu = |rule: &Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
+    if loader.checked.policy.rules.iter().any(grants_gpu)
+        && let Some(module) = File::built_in("std.gpu").filter(|file| !loader.units.contains_key(&file.id))
+    {
+        let unit = loader.unit(module);
         loader.add(&unit, &[]);
     }
     loader.finish()

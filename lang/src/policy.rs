@@ -85,7 +85,41 @@ pub enum Kind {
         endpoints: Targets<Endpoint>,
     },
     Listen(Targets<Ports>),
-    TimeLimit(Duration),
+    Gpu(Targets<Gpu>),
+    Limit(Limit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// In bytes.
+    Memory(u64),
+    /// In thousandths of a CPU.
+    Cpu(u32),
+    Processes(u32),
+    Time(Duration),
+    /// In bytes.
+    GpuMemory(u64),
+    /// In per cent.
+    GpuCompute(u8),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Gpu {
+    Index(u8),
+    /// `GPU-` and lower-case digits.
+    Uuid(String),
+    All,
+}
+
+impl Gpu {
+    /// Whether the two name one GPU. `None` where only the host can tell.
+    pub(crate) fn is(&self, other: &Self) -> Option<bool> {
+        match (self, other) {
+            (Self::All, _) | (_, Self::All) => Some(true),
+            (Self::Index(_), Self::Index(_)) | (Self::Uuid(_), Self::Uuid(_)) => Some(self == other),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -163,6 +197,7 @@ pub enum Request {
     Syscall(Syscall, [Option<u64>; 6]),
     Connect(Protocol, Peer, Ports),
     Listen(Ports),
+    Gpu(Gpu),
 }
 
 /// What a connection is made to.
@@ -204,6 +239,9 @@ impl fmt::Display for Request {
                 }
             }
             Self::Listen(ports) => write!(f, "listen {ports}"),
+            Self::Gpu(Gpu::Index(index)) => write!(f, "gpu {index}"),
+            Self::Gpu(Gpu::Uuid(uuid)) => write!(f, "gpu \"{uuid}\""),
+            Self::Gpu(Gpu::All) => f.write_str("gpu all"),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 #![cfg(test)]
 
-use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Places};
+use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Limit, Places};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -46,6 +46,56 @@ fn holds_with(rules: &str, files: fn(&str) -> String) {
 #[track_caller]
 fn holds(rules: &str) {
     holds_with(rules, |_| String::new());
+}
+
+#[test]
+fn gpus() {
+    const A: &str = "\"GPU-0a1b2c3d-0000-1111-2222-333344445555\"";
+    holds("expect deny gpu all\nexpect deny write \"/dev/nvidiactl\", \"/proc\"");
+    holds(
+        "allow gpu 0, 2\nexpect allow gpu 0, 2\nexpect deny gpu 1\nexpect allow write \"/dev/nvidiactl\"\nexpect deny read \"/dev/nvidia1\"",
+    );
+    holds(&format!("allow gpu all except 1\ndeny gpu {}\nexpect deny gpu 1, {A}", A.to_uppercase()));
+    holds("allow gpu 0\nuse std.gpu except \"/proc\"\nexpect deny write \"/proc\"");
+    holds_with("use \"all\" except gpu 3\nexpect allow gpu 0\nexpect deny gpu 3", |_| "allow gpu all".into());
+
+    // Only the host knows whether that UUID is GPU 0.
+    let Checked { policy, .. } = load(&format!("allow gpu 0\nexpect allow gpu {A}, all"), |_| String::new());
+    let places = Places {
+        workspace: "/w".into(),
+        home: "/h".into(),
+        repository: Vec::new(),
+        variables: Default::default(),
+    };
+    let evaluator = Evaluator::new(&policy, places);
+    assert!(policy.expects[0].requests.iter().all(|request| evaluator.decide(request).varies));
+}
+
+#[test]
+fn quantities() {
+    let read = |text: &str| load(&format!("limit {text}"), |_| String::new());
+    for (text, expected) in [
+        ("memory 4GiB", Limit::Memory(4 << 30)),
+        ("memory 1.5gib", Limit::Memory(3 << 29)),
+        ("memory 500MB", Limit::Memory(500_000_000)),
+        ("memory 2097152B", Limit::Memory(2 << 20)),
+        ("gpu memory 8GiB", Limit::GpuMemory(8 << 30)),
+        ("cpu 1.5", Limit::Cpu(1500)),
+        ("cpu .07", Limit::Cpu(70)),
+        ("processes 512", Limit::Processes(512)),
+        ("gpu compute 50%", Limit::GpuCompute(50)),
+    ] {
+        assert!(matches!(read(text).policy.rules[0].kind, Kind::Limit(found) if found == expected), "{text}");
+    }
+    let wrong = "memory 4G|memory 4Gi|memory 4096|memory 0GiB|memory -1GiB|memory 1e3MiB|memory 99999999999999999999TiB|memory 4 GiB|\
+                 cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50";
+    for text in wrong.split('|') {
+        assert_eq!(
+            read(text).diagnostics.iter().map(|found| found.code).collect::<Vec<_>>(),
+            [Code::BadQuantity],
+            "{text}"
+        );
+    }
 }
 
 #[test]
@@ -186,7 +236,7 @@ fn lengths_of_time() {
     {
         let Checked { policy, .. } = load(&format!("limit time {text}"), |_| String::new());
         assert!(
-            matches!(policy.rules[0].kind, Kind::TimeLimit(time) if time.as_millis() == milliseconds),
+            matches!(policy.rules[0].kind, Kind::Limit(Limit::Time(time)) if time.as_millis() == milliseconds),
             "{text}"
         );
     }
@@ -207,7 +257,7 @@ fn std_base_has_no_deny_and_no_limit() {
         policy
             .rules
             .iter()
-            .all(|rule| rule.effect == aee_lang::Effect::Allow && !matches!(rule.kind, Kind::TimeLimit(_)))
+            .all(|rule| rule.effect == aee_lang::Effect::Allow && !matches!(rule.kind, Kind::Limit(_)))
     );
 }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use aee_compiler::{Format, LoadError, load_for_launch};
 use aee_supervisor::{Options, SETUP_FAILED, say};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Run a command under an aee sandbox policy.
 #[derive(Parser)]
@@ -51,6 +51,18 @@ struct Sandbox {
     /// The directory that `.` stands for [default: the current one]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
+    /// What holds the network rules
+    #[arg(long, value_enum, default_value_t)]
+    network: Network,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Network {
+    /// A network of the sandbox's own, whose only way out is the shim
+    #[default]
+    Gateway,
+    /// The host's network, under eBPF programs; needs root, or CAP_BPF and CAP_NET_ADMIN
+    Direct,
 }
 
 const NOT_READY: u8 = 1;
@@ -101,7 +113,8 @@ impl Sandbox {
     /// Says what is wrong before returning it.
     fn load(self) -> Result<Options, LoadError> {
         let show = |rendered: &str| drop(std::io::stderr().write_all(rendered.as_bytes()));
-        let launch = load_for_launch(&self.policies).inspect_err(|error| {
+        let direct = self.network == Network::Direct;
+        let launch = load_for_launch(&self.policies, direct).inspect_err(|error| {
             if let LoadError::Policy(rendered) = error {
                 show(rendered);
             }
@@ -115,6 +128,7 @@ impl Sandbox {
             workspace: self.workspace,
             audit,
             best_effort,
+            direct,
             command,
         })
     }

@@ -69,6 +69,12 @@ impl Segment {
 }
 
 impl Pattern {
+    /// An absolute path, with no wildcard.
+    pub fn at(path: &str) -> Self {
+        let names = path.split('/').filter(|name| !name.is_empty());
+        Self { anchor: Anchor::Root, segments: names.map(|name| Segment::Name(name.to_owned())).collect() }
+    }
+
     pub fn is_literal(&self) -> bool {
         self.segments.iter().all(|segment| segment.name().is_some())
     }

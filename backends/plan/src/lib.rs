@@ -5,6 +5,8 @@
 
 mod env;
 mod files;
+mod gpu;
+mod limits;
 mod network;
 mod seccomp;
 mod text;
@@ -13,11 +15,14 @@ use serde::{Deserialize, Serialize};
 
 pub use env::{Env, EnvRule, EnvValue};
 pub use files::{Access, Anchor, Directory, FileRule, Files, Pattern, Segment};
+pub use gpu::{Gpu, GpuRule, gpu_verdict};
+pub use limits::{Limit, Quota, Resource};
 pub use network::*;
 pub use seccomp::{Comparison, Instruction, Next, Seccomp, SyscallRule, Test, verdict};
 pub use text::{Glob, printable, quote};
 
-pub const FORMAT: u32 = 1;
+/// The newest format. Each is the one before with more in it.
+pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,15 +34,21 @@ pub struct Plan {
     pub seccomp: Seccomp,
     pub network: Network,
     pub limits: Vec<Limit>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu: Vec<GpuRule>,
 }
 
 impl Plan {
-    /// The lowest time limit, in milliseconds.
-    pub fn time_limit(&self) -> Option<(u64, &Origin)> {
-        self.limits
-            .iter()
-            .map(|Limit::Time { milliseconds, origin }| (*milliseconds, origin))
-            .min_by_key(|limit| limit.0)
+    /// The lowest limit on a resource, and where it was set.
+    pub fn limit(&self, resource: Resource) -> Option<(Quota, &Origin)> {
+        let all = self.limits.iter().map(Limit::parts);
+        all.filter(|(quota, _)| quota.resource == resource).min_by_key(|(quota, _)| quota.amount)
+    }
+
+    /// The oldest format that can say all of this plan, so that as many releases as possible read it.
+    pub fn oldest_format(&self) -> u32 {
+        let only_time = self.limits.iter().all(|limit| matches!(limit, Limit::Time { .. }));
+        if only_time && self.gpu.is_empty() { 1 } else { 2 }
     }
 }
 
@@ -93,10 +104,4 @@ impl Effect {
     pub fn name(self) -> &'static str {
         if self == Self::Allow { "allow" } else { "deny" }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Limit {
-    Time { milliseconds: u64, origin: Origin },
 }

@@ -70,6 +70,13 @@ impl Lab {
         Ok(())
     }
 
+    /// A command on the mock hosts' side of the network, which must have been started.
+    pub fn far_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command("nsenter");
+        command.arg(format!("--net={}", self.root().join("net/far").display())).arg(program);
+        command
+    }
+
     /// One line for each thing that reached a mock host.
     pub fn seen(&self) -> io::Result<String> {
         std::fs::read_to_string(self.root().join("net/seen"))

@@ -8,7 +8,11 @@ use std::process::{Child, Command, Stdio};
 use crate::Lab;
 
 /// The process that holds the namespaces. Everything that it started ends with it.
-pub struct Network(Child);
+pub struct Network {
+    holder: Child,
+    /// Root makes no user namespace, in which it could not load eBPF programs.
+    as_root: bool,
+}
 
 impl Network {
     pub fn start(lab: &Lab) -> io::Result<Self> {
@@ -16,20 +20,12 @@ impl Network {
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
         lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
         let mut holder = lab.command("unshare");
-        holder.args([
-            "--map-current-user",
-            "--keep-caps",
-            "--net",
-            "--mount",
-            "--pid",
-            "--fork",
-            "--kill-child",
-            "bash",
-            "network.sh",
-        ]);
-        let mut network =
-            Self(holder.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-        match network.0.stdout.take().and_then(|output| BufReader::new(output).lines().next()) {
+        let as_root = lab.id.is_none() && crate::is_root();
+        holder.args(["--map-current-user", "--keep-caps"].iter().filter(|_| !as_root));
+        holder.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "bash", "network.sh"]);
+        let holder = holder.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut network = Self { holder, as_root };
+        match network.holder.stdout.take().and_then(|output| BufReader::new(output).lines().next()) {
             Some(Ok(line)) if line == "ready" => Ok(network),
             _ => Err(io::Error::other("the lab's network did not start")),
         }
@@ -37,9 +33,8 @@ impl Network {
 
     pub fn enter(&self, directory: &Path, program: &OsStr) -> Command {
         let mut command = Command::new("nsenter");
-        command
-            .args(["--preserve-credentials", "--user", "--net", "--mount", "--target"])
-            .arg(self.0.id().to_string());
+        command.args(["--preserve-credentials", "--user"].iter().filter(|_| !self.as_root));
+        command.args(["--net", "--mount", "--target"]).arg(self.holder.id().to_string());
         command.args(["env", "--chdir"]).arg(directory).arg(program);
         command
     }
@@ -47,7 +42,7 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.holder.kill();
+        let _ = self.holder.wait();
     }
 }

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Builds the lab inside new user, mount, network and PID namespaces, and lasts until its input ends.
+# Builds the lab inside new mount, network and PID namespaces, and lasts until its input ends.
 #
 # This side is "the host": 203.0.113.1 and 2001:db8::1. The mock hosts are across a veth pair.
 # There is no default route, so nothing can leave.
@@ -40,7 +40,9 @@ far_side() {
 }
 export -f address far_side
 
-read -r _ < <(unshare --net bash -c far_side)
+# /proc is still the caller's, and has other numbers for our processes.
+# shellcheck disable=SC2016
+read -r _ < <(unshare --net bash -c 'read -r pid _ </proc/self/stat; ln -s "/proc/$pid/ns/net" far; far_side')
 address near 203.0.113.1/24 2001:db8::1/64 10.9.0.1/24 169.254.7.1/24
 # IPv6 is usable once the link has come up on both sides.
 until (: </dev/tcp/2001:db8::10/7003) 2>/dev/null; do sleep 0.02; ((++tries < 250)); done

@@ -131,7 +131,7 @@ impl<'a> Cursor<'a> {
         self.error(
             Code::Unsupported,
             message,
-            "remove it; this release has rules for files, sockets, env, syscall, connect, listen and limit time",
+            "remove it; this release has rules for files, sockets, env, syscall, connect, listen and gpu, and limits on memory, cpu, processes, time and gpu",
         )
     }
 

@@ -7,7 +7,7 @@ use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::modules::STD;
 use crate::path::{self, PathPattern};
-use crate::policy::{Kind, Rule, Targets};
+use crate::policy::{Gpu, Kind, Rule, Targets};
 use crate::syscalls::Syscall;
 use crate::text::{Glob, unescape};
 
@@ -29,6 +29,7 @@ pub enum Exception {
     Named(Option<Glob>, Option<Endpoint>),
     Ports(Ports),
     Syscalls(Vec<Syscall>),
+    Gpu(Gpu),
 }
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
@@ -61,6 +62,9 @@ fn built_in(c: &Cursor<'_>, word: &str) -> Result<&'static str> {
 }
 
 fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
+    if c.eat_word("gpu") {
+        return target::gpu(c).map(Exception::Gpu);
+    }
     match c.peek() {
         Some(ItemKind::Word("repository" | "env")) => target::socket(c, target::path).map(Exception::Path),
         Some(ItemKind::Word(word)) if word.starts_with(|c: char| c.is_ascii_digit()) => {
@@ -102,6 +106,7 @@ impl Exception {
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0
             }
+            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| a.is(b) != Some(false)),
             _ => false,
         }
     }

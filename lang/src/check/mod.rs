@@ -3,6 +3,7 @@
 mod condition;
 mod cursor;
 pub mod import;
+mod limit;
 mod modifiers;
 mod request;
 mod rule;
@@ -13,7 +14,7 @@ use self::import::Import;
 use crate::ast::{self, Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source};
 use crate::lexer;
-use crate::policy::{Effect, Expect, Origin, Request, Rule};
+use crate::policy::{Effect, Expect, Kind, Origin, Request, Rule};
 
 /// Past this many mistakes the file is not a policy, and reading on only costs time.
 const MAX_ERRORS: usize = 1000;
@@ -95,7 +96,7 @@ impl Parsed {
             _ => {
                 let kind = match word {
                     "set" => rule::set(c)?,
-                    "limit" => rule::limit(c)?,
+                    "limit" => Kind::Limit(limit::read(c)?),
                     _ => rule::directories(c, word == "cache"),
                 };
                 plain(c, kind)?

@@ -22,6 +22,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
         }
         Action::Socket => c.list(|c| Ok(Request::File(FileAction::Socket, target::socket(c, path)?))),
         Action::Env => c.list(|c| target::variable(c).map(Request::Env)),
+        Action::Gpu => c.list(|c| target::gpu(c).map(Request::Gpu)),
         Action::Listen => c.list(|c| target::ports(c).map(Request::Listen)),
         Action::Connect(protocol) => c.list(|c| {
             let endpoint = target::endpoint(c, false)?;

@@ -10,9 +10,7 @@ use crate::diagnostic::Code;
 use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
 use crate::text::unescape;
 
-const PLANNED_ACTIONS: &[&str] =
-    &["http", "git", "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model", "gpu"];
-const PLANNED_LIMITS: &[&str] = &["memory", "cpu", "processes", "gpu", "upload", "tokens"];
+const PLANNED_ACTIONS: &[&str] = &["http", "git", "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model"];
 const USUAL: &[&str] = &["except", "because", "optional"];
 const MAX_LISTEN_PORTS: u16 = 256;
 
@@ -23,11 +21,12 @@ pub enum Action {
     Syscall,
     Connect(Protocol),
     Listen,
+    Gpu,
 }
 
 /// The words between `allow` and the targets, which a request starts with too.
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
-    let known = ["read", "write", "exec", "socket", "env", "syscall", "connect", "listen"];
+    let known = ["read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu"];
     let file_action = |word| match word {
         "read" => FileAction::Read,
         "write" => FileAction::Write,
@@ -36,6 +35,7 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
     Ok(match c.keyword("an action", &known, PLANNED_ACTIONS)? {
         "socket" => Action::Socket,
         "env" => Action::Env,
+        "gpu" => Action::Gpu,
         "syscall" => Action::Syscall,
         "listen" if c.eat_word("udp") => {
             return Err(c.error(
@@ -68,6 +68,7 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Mo
             targets(c, &outward(effect), |c| target::socket(c, target::path), kind)
         }
         Action::Env => targets(c, USUAL, target::variables, Kind::Env),
+        Action::Gpu => targets(c, USUAL, target::gpu, Kind::Gpu),
         Action::Listen => {
             let list = c.list(|c| match target::ports(c)? {
                 ports if effect == Effect::Allow && ports.last - ports.first >= MAX_LISTEN_PORTS => {
@@ -129,9 +130,4 @@ pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
         Some(ItemKind::Assign) => Ok(Kind::SetEnv { name, value: unescape(c.string("the value", EXAMPLE)?) }),
         other => Err(c.expected(other, "`=`", EXAMPLE)),
     }
-}
-
-pub fn limit(c: &mut Cursor<'_>) -> Result<Kind> {
-    c.keyword("a limit", &["time"], PLANNED_LIMITS)?;
-    target::duration(c).map(Kind::TimeLimit)
 }

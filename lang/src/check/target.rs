@@ -1,13 +1,13 @@
 //! Reads one target of each kind.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use super::cursor::{Cursor, Result};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::path::{Anchor, PathPattern};
+use crate::policy::Gpu;
 use crate::syscalls::{self, Syscall};
 use crate::text::Glob;
 
@@ -122,24 +122,30 @@ pub fn syscall_word<'a>(c: &mut Cursor<'a>) -> Result<&'a str> {
     })
 }
 
-/// `90s`, `1.5h` or `1h30m`.
-pub fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
-    let word = c.word("a length of time", "2h")?;
-    let (mut rest, mut seconds) = (word, 0.0);
-    while let Some((number, tail)) =
-        rest.split_at_checked(rest.find(char::is_alphabetic).unwrap_or(rest.len()))
-        && let Some((unit, tail)) =
-            tail.split_at_checked(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()))
-        && let Some((_, scale)) = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]
-            .iter()
-            .find(|(name, _)| *name == unit)
-        && let Some(number) = number.parse::<f64>().ok().filter(|_| !number.starts_with(['-', '+']))
-    {
-        (rest, seconds) = (tail, seconds + number * scale);
-    }
-    if rest.is_empty() && (0.001..=3650.0 * 86400.0).contains(&seconds) {
-        return Ok(Duration::from_millis((seconds * 1000.0).round() as u64));
-    }
-    let help = "write a number and its unit (ms, s, m, h or d) with no space, as in: limit time 90s";
-    Err(c.error(Code::BadDuration, format!("`{word}` is not a length of time from 1ms to 3650d"), help))
+/// An index, a UUID in quotes, or `all`.
+pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
+    let uuid = |text: &str| {
+        let digits = text.to_ascii_lowercase().strip_prefix("gpu-")?.to_owned();
+        let groups = digits
+            .split('-')
+            .map(|group| group.bytes().all(|b| b.is_ascii_hexdigit()).then_some(group.len()));
+        groups.eq([8, 4, 4, 4, 12].map(Some)).then(|| Gpu::Uuid(format!("GPU-{digits}")))
+    };
+    let plain = |word: &str| if word == "all" { Some(Gpu::All) } else { word.parse().ok().map(Gpu::Index) };
+    let found = match c.next() {
+        Some(ItemKind::Word(word)) if uuid(word).is_some() => {
+            return Err(c.fix(Code::Syntax, "a UUID goes in quotes".into(), &format!("\"{word}\"")));
+        }
+        Some(ItemKind::String(raw)) if plain(raw).is_some() => {
+            return Err(c.fix(Code::Syntax, "only a UUID goes in quotes".into(), raw));
+        }
+        Some(ItemKind::String(raw)) if raw.starts_with("MIG-") => return Err(c.unsupported("MIG instances")),
+        Some(ItemKind::Word(word)) => plain(word),
+        Some(ItemKind::String(raw)) => uuid(raw),
+        other => return Err(c.expected(other, "a GPU", "allow gpu 0")),
+    };
+    found.ok_or_else(|| {
+        let help = "write `all`, or an index or a whole \"GPU-...\" UUID as `nvidia-smi -L` lists them";
+        c.error(Code::BadGpu, "this does not name a GPU", help)
+    })
 }

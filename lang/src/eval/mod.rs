@@ -5,6 +5,7 @@
 //! launcher's business.
 
 mod connect;
+mod gpu;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -107,6 +108,7 @@ impl<'a> Evaluator<'a> {
             }
             Request::Syscall(call, args) => self.syscall(*call, args),
             Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports),
+            Request::Gpu(gpu) => self.gpu(gpu),
             Request::Listen(ports) => {
                 let listen = |port| {
                     let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.cover(|p| p.contains(port)));

@@ -23,12 +23,18 @@ pub enum Report {
     Lacking(Part, Failure),
     /// With one descriptor for each.
     Gateway(Vec<Socket>),
+    /// With the file system of the private directories, and the table of shared memory if there is one.
+    Stores,
+    /// RLIMIT_NPROC holds for this user.
+    ProcessLimitBinds,
     /// With the master side of the terminal, if there is one.
     Ready,
     /// The command was stopped by a signal.
     Stopped,
     /// This step had come off, and is in place again.
     Restored(usize),
+    /// RLIMIT_NPROC was used up when the command ended.
+    Full,
     /// Nothing but init is left.
     Ended(Ending),
 }

@@ -27,6 +27,7 @@ impl From<Failure> for Ending {
 }
 
 fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, Ending> {
+    sandbox.limits.enter()?;
     // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
     sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;

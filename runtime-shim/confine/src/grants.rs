@@ -14,6 +14,8 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 pub const NEWEST_ABI: u32 = 9;
 /// The first version that governs connecting to a socket by its path.
 pub const SOCKET_ABI: u32 = 9;
+/// The first version that can keep a sandbox on the host's network from its abstract sockets.
+pub const SCOPE_ABI: u32 = 6;
 
 pub struct Grants {
     /// `None` on a host without Landlock.
@@ -22,13 +24,15 @@ pub struct Grants {
 }
 
 impl Grants {
-    pub fn new(abi: u32) -> io::Result<Self> {
+    pub fn new(abi: u32, host_network: bool) -> io::Result<Self> {
+        let scopes =
+            if host_network { Scope::Signal | Scope::AbstractUnixSocket } else { Scope::Signal.into() };
         let abi = ABI::from(abi.min(NEWEST_ABI) as i32);
         let create = || {
             let ruleset = Ruleset::default()
                 .set_compatibility(CompatLevel::HardRequirement)
                 .handle_access(AccessFs::from_all(abi))?;
-            if abi >= ABI::V6 { ruleset.scope(Scope::Signal)? } else { ruleset }.create()
+            if abi >= ABI::V6 { ruleset.scope(scopes)? } else { ruleset }.create()
         };
         Ok(Self { ruleset: (abi != ABI::Unsupported).then(create).transpose().map_err(errno)?, abi })
     }

@@ -18,7 +18,10 @@ use rustix::process::{
 
 use crate::grants::Grants;
 use crate::mounts::{self, Root};
-use crate::{Channel, Context, Ending, Failure, Order, Part, Report, Sandbox, command, failure, network};
+use crate::{
+    Channel, Context, Ending, Failure, Network, Order, Part, Report, Sandbox, command, failure, limits,
+    network,
+};
 
 /// How long the command has between SIGTERM and SIGKILL at the time limit.
 const GRACE: Duration = Duration::from_secs(1);
@@ -54,9 +57,10 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
     };
 
     let build_network = || {
+        let Network::Own(host_loopback) = &sandbox.network else { return Ok(()) };
         let ipv6 =
             aee_sys::leave_network().and_then(|()| network::raise_loopback()).step(failure::NAMESPACES)?;
-        match network::open_gateway(&sandbox.host_loopback, ipv6) {
+        match network::open_gateway(host_loopback, ipv6) {
             Ok(sockets) => {
                 let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
                 report(Report::Gateway(kinds), &descriptors)
@@ -64,7 +68,16 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
             Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[]),
         }
     };
-    let mut grants = Grants::new(sandbox.landlock_abi).step("create the Landlock ruleset")?;
+    let mut grants = Grants::new(sandbox.landlock_abi, matches!(sandbox.network, Network::Host))
+        .step("create the Landlock ruleset")?;
+    if sandbox.limits.processes.is_some() && limits::refuses_child(0).step("try the process limit")? {
+        report(Report::ProcessLimitBinds, &[])?;
+    }
+    // Opened here, it lists the sandbox's segments wherever it is read.
+    let segments = sandbox
+        .limits
+        .private_bytes
+        .map(|_| std::fs::File::open("/proc/sysvipc/shm").ok().map(OwnedFd::from));
     let callers_mask = umask(Mode::empty());
     // The root and the network share nothing. The thread is gone before the command is forked.
     let mut root = std::thread::scope(|scope| {
@@ -72,6 +85,10 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
         let (mounts, network) = (mounts.step("start a thread")?, build_network());
         network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
     })?;
+    if let Some(segments) = segments {
+        let private = root.scratch.try_clone().step("keep the tmpfs open")?;
+        report(Report::Stores, &[private].into_iter().chain(segments).collect::<Vec<_>>())?;
+    }
     root.enter()?;
     umask(callers_mask);
     if let Some(failure) = root.no_processes.take() {
@@ -121,7 +138,7 @@ impl<'a> Init<'a> {
             126
         });
         let command = command.step("start the command's process")?;
-        let deadline = sandbox.time_limit.and_then(|limit| Instant::now().checked_add(limit));
+        let deadline = sandbox.limits.time.and_then(|limit| Instant::now().checked_add(limit));
         Ok(Self { sandbox, root, control, children, command, not_started, deadline, timed_out: false })
     }
 
@@ -169,6 +186,15 @@ impl<'a> Init<'a> {
             if !status.stopped() {
                 let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
                 let own = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
+                // Init stands in for the command in this count.
+                if self
+                    .sandbox
+                    .limits
+                    .processes
+                    .is_some_and(|most| most > 1 && limits::refuses_child(most).unwrap_or(false))
+                {
+                    self.report(&Report::Full)?;
+                }
                 let reason = self.not_started.receive().map(|(ending, _)| ending);
                 return Ok(Some(if self.timed_out { Ending::TimedOut } else { reason.unwrap_or(own) }));
             }

@@ -13,6 +13,7 @@ mod command;
 mod failure;
 mod grants;
 mod init;
+mod limits;
 mod mounts;
 mod network;
 mod terminal;
@@ -20,13 +21,13 @@ mod terminal;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use channel::{Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
-pub use grants::{NEWEST_ABI, SOCKET_ABI};
+pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
+pub use limits::Limits;
 pub use network::{OWN_ADDRESSES, Socket, original_udp_target};
 use rustix::process::Pid;
 pub use terminal::Terminal;
@@ -39,13 +40,19 @@ pub struct Sandbox {
     /// 0 to go without Landlock.
     pub landlock_abi: u32,
     pub filter: Vec<Instruction>,
-    /// The parts of loopback that lead to the gateway.
-    pub host_loopback: Vec<(Protocol, ipnet::IpNet, Ports)>,
+    pub network: Network,
     pub terminal: Option<Terminal>,
-    pub time_limit: Option<Duration>,
+    pub limits: Limits,
     pub directory: PathBuf,
     pub command: Vec<OsString>,
     pub environment: BTreeMap<OsString, OsString>,
+}
+
+pub enum Network {
+    /// A namespace with only loopback, of which these parts lead to the gateway.
+    Own(Vec<(Protocol, ipnet::IpNet, Ports)>),
+    /// The host's. Programs on one of the sandbox's cgroups must hold the rules.
+    Host,
 }
 
 /// One thing to put at a path, which has no link in it.
@@ -74,6 +81,8 @@ pub enum What {
         kept_at: Option<PathBuf>,
         no_exec: bool,
     },
+    /// This directory of the host's, read-only, if there is room for it.
+    Elsewhere(PathBuf),
     /// A read-only directory that holds only later steps.
     Frame {
         listable: bool,

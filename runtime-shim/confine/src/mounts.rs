@@ -7,12 +7,14 @@
 //! Every path is opened without following links, so a link planted after the
 //! layout was decided fails the launch instead of redirecting a mount.
 
+use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, fstat, mkdirat, mknodat,
+    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, fstat, mkdirat, mknodat,
     open, openat, openat2, statx, symlinkat,
 };
 use rustix::io::Errno;
@@ -29,7 +31,7 @@ const SEALED: Attr = INERT.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR
 
 pub struct Root {
     host: OwnedFd,
-    scratch: OwnedFd,
+    pub scratch: OwnedFd,
     /// The scratch tmpfs until the first step gives the real one.
     root: OwnedFd,
     next_name: usize,
@@ -43,7 +45,9 @@ pub struct Root {
 impl Root {
     pub fn build(sandbox: &Sandbox, grants: &mut Grants) -> Result<Self, Failure> {
         let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
-        let scratch = filesystem("tmpfs", &[], INERT).step("mount a tmpfs")?;
+        let size = sandbox.limits.private_bytes.map(|bytes| bytes.to_string());
+        let scratch = filesystem("tmpfs", size.as_deref().map(|size| ("size", size)).as_slice(), INERT)
+            .step("mount a tmpfs")?;
         mkdirat(&scratch, "mask", Mode::empty())
             .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
             .step("create the masks")?;
@@ -81,6 +85,7 @@ impl Root {
                     // Where `/` is granted, the host's /proc would show instead.
                     this.apply(&Step { what: What::Mask, ..step.clone() }).at("hide", &step.path)?;
                 }
+                Err(_) if matches!(step.what, What::Elsewhere(_)) => {}
                 Err(error) => return Err(error).at("mount", &step.path),
             }
         }
@@ -178,11 +183,7 @@ impl Root {
         };
         attach(&tree, &target)?;
         if step.what == (What::Processes { read_only: false }) {
-            // These act on the whole machine, and ask only whether the writer is root.
-            for name in ["sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "driver"] {
-                let Ok(part) = find(&tree, name.as_ref()) else { continue };
-                attach(&copy(&part, SEALED)?, &part)?;
-            }
+            seal_machine_settings(&tree)?;
         }
         Ok(Some(tree))
     }
@@ -206,6 +207,7 @@ impl Root {
                 };
                 copy(&source, INERT | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
             }
+            What::Elsewhere(source) => copy(&find(&self.host, source)?, SEALED),
             What::Frame { listable } => {
                 let frame = copy(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, INERT)?;
                 self.frames.push(frame.try_clone()?);
@@ -269,6 +271,24 @@ impl Root {
         mkdirat(&self.scratch, &name, Mode::from(mode))?;
         Ok(find(&self.scratch, &name)?)
     }
+}
+
+/// What is not a process's own in /proc acts on the whole machine, and often asks only whether the writer is root.
+fn seal_machine_settings(proc: &OwnedFd) -> io::Result<()> {
+    let listing = openat(proc, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    for entry in Dir::new(listing)? {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if entry.file_type() == FileType::Symlink
+            || name.iter().all(|byte| byte.is_ascii_digit() || *byte == b'.')
+        {
+            continue;
+        }
+        // Read-only files too: root owns them, and could change their mode for every /proc on the host.
+        let part = find(proc, OsStr::from_bytes(name).as_ref())?;
+        attach(&copy(&part, SEALED)?, &part)?;
+    }
+    Ok(())
 }
 
 /// A set of terminals that the host does not share.

@@ -10,8 +10,8 @@ use crate::relay::{Acceptor, relay, reset};
 use crate::{Context, Event, Shared};
 
 pub async fn serve(acceptor: Acceptor, origin: Origin, context: Context) {
-    while let Some((outside, permit)) = acceptor.next(&context).await {
-        let (Ok(own), Ok(peer)) = (outside.local_addr(), outside.peer_addr()) else { continue };
+    while let Some((outside, peer, permit)) = acceptor.next(&context).await {
+        let Ok(own) = outside.local_addr() else { continue };
         let (context, port) = (context.clone(), own.port());
         if !context.shared.supervisor.record(&Event::Inbound { port, peer, origin: &origin }) {
             reset(&outside);

@@ -15,7 +15,7 @@ mod udp;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -34,6 +34,13 @@ const DRAIN_TIME: Duration = Duration::from_secs(3);
 pub trait Supervisor: Send + Sync {
     /// Returns false if the event could not be recorded. The request is then refused.
     fn record(&self, event: &Event<'_>) -> bool;
+    /// Where a connection that arrived at the gateway was going.
+    fn tcp_target(
+        &self,
+        stream: BorrowedFd<'_>,
+        gateway: SocketAddr,
+        peer: SocketAddr,
+    ) -> io::Result<SocketAddr>;
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr>;
     /// An unconnected TCP socket of the sandbox's network.
     fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd>;

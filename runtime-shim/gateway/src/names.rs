@@ -5,9 +5,10 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-/// 198.19.0.0/16 is reserved for benchmarks, so no real host is there.
-const V4: u32 = Ipv4Addr::new(198, 19, 0, 0).to_bits();
-const V6: u128 = Ipv6Addr::new(0xfd61, 0x6565, 0, 1, 0, 0, 0, 0).to_bits();
+use aee_plan::NAME_BLOCKS;
+
+const V4: u32 = NAME_BLOCKS.0.to_bits();
+const V6: u128 = NAME_BLOCKS.1.to_bits();
 /// Slots for names that have been connected to, and as many for those that were only looked up.
 const SLOTS: usize = 32_768;
 

@@ -4,6 +4,7 @@
 //! stream that was cut off never looks complete.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -30,7 +31,7 @@ impl Acceptor {
     }
 
     /// `None` once the sandbox is gone and no connection is left waiting.
-    pub async fn next(&self, context: &Context) -> Option<(TcpStream, OwnedSemaphorePermit)> {
+    pub async fn next(&self, context: &Context) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
         let permit = Arc::clone(&self.limit).acquire_owned().await.ok()?;
         loop {
             let accepted = tokio::select! {
@@ -38,12 +39,12 @@ impl Acceptor {
                 () = context.closed() => {
                     // Asks the kernel itself: the runtime may not have heard of the last arrivals.
                     let flags = rustix::net::SocketFlags::CLOEXEC | rustix::net::SocketFlags::NONBLOCK;
-                    let waiting = rustix::net::accept_with(&self.listener, flags).ok()?;
-                    return Some((TcpStream::from_std(waiting.into()).ok()?, permit));
+                    let (waiting, peer) = rustix::net::acceptfrom_with(&self.listener, flags).ok()?;
+                    return Some((TcpStream::from_std(waiting.into()).ok()?, peer?.try_into().ok()?, permit));
                 }
             };
             match accepted {
-                Ok((stream, _)) => return Some((stream, permit)),
+                Ok((stream, peer)) => return Some((stream, peer, permit)),
                 // Out of descriptors, most likely.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }

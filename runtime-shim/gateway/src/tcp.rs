@@ -2,11 +2,11 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aee_plan::{Dial, Protocol, Verdict};
-use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
@@ -22,11 +22,11 @@ const CONNECT_TIME: Duration = Duration::from_secs(120);
 const MAX_HELLO_BYTES: usize = 64 << 10;
 
 pub async fn serve(acceptor: Acceptor, context: Context) {
-    while let Some((inside, permit)) = acceptor.next(&context).await {
+    while let Some((inside, peer, permit)) = acceptor.next(&context).await {
         let context = context.clone();
         tokio::spawn(async move {
             let shared = Arc::clone(&context.shared);
-            match open(&inside, &shared).await {
+            match open(&inside, peer, &shared).await {
                 Some((target, outside)) => {
                     relay(inside, outside, context, async |from| opening(from, &target, &shared).await).await
                 }
@@ -37,13 +37,8 @@ pub async fn serve(acceptor: Acceptor, context: Context) {
     }
 }
 
-async fn open(inside: &TcpStream, shared: &Shared) -> Option<(Target, TcpStream)> {
-    let own = inside.local_addr().ok()?;
-    let dialled = if own.is_ipv4() {
-        ip_original_dst(inside).map(SocketAddr::V4)
-    } else {
-        ipv6_original_dst(inside).map(SocketAddr::V6)
-    };
+async fn open(inside: &TcpStream, peer: SocketAddr, shared: &Shared) -> Option<(Target, TcpStream)> {
+    let dialled = shared.supervisor.tcp_target(inside.as_fd(), inside.local_addr().ok()?, peer);
     let target = Target::new(Protocol::Tcp, dialled.ok()?, shared);
     let tunnel = shared.proxy.tunnel(&target);
     let addresses = target.admit(shared, tunnel.is_some()).await?;

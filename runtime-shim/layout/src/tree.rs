@@ -143,7 +143,9 @@ impl Builder<'_> {
             What::Host { read_only, no_exec, .. } => View::Host { read_only, no_exec },
             What::Processes { read_only } => View::Host { read_only, no_exec: true },
             What::Mask => View::Masked(index),
-            What::Own { .. } | What::Frame { .. } | What::Terminals | What::File(_) => View::Own,
+            What::Own { .. } | What::Elsewhere(_) | What::Frame { .. } | What::Terminals | What::File(_) => {
+                View::Own
+            }
         };
         if covers {
             frame.writable_mount = matches!(what, What::Host { read_only: false, .. }).then_some(path);

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
-use aee_plan::{Dial, Origin, Protocol, quote};
+use aee_plan::{Dial, Origin, Protocol, Quota, quote};
 use serde_json::{Value, json};
 
 use crate::notice::say;
@@ -30,6 +30,7 @@ pub struct Decision<'a> {
 pub struct Audit {
     file: Option<File>,
     command: Vec<String>,
+    init: OnceLock<i32>,
     complaint: Once,
 }
 
@@ -40,41 +41,48 @@ impl Audit {
         Ok(Self {
             file,
             command: command.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            init: OnceLock::new(),
             complaint: Once::new(),
         })
     }
 
     pub fn launch(&self, init: i32) -> bool {
-        self.process(1, init, None, "launched", None)
+        self.init.get_or_init(|| init);
+        self.process(1, None, "launched", None)
     }
 
-    pub fn exit(&self, init: i32, status: u8, rule: Option<&Origin>) -> bool {
-        self.process(
-            2,
-            init,
-            Some(status),
-            if rule.is_some() { "reached its time limit" } else { "ended" },
+    pub fn exit(&self, status: u8, limit: Option<(Quota, &Origin)>) -> bool {
+        let reached = limit.map(|(quota, _)| format!("reached its {} limit", quota.resource.name()));
+        self.process(2, Some(status), reached.as_deref().unwrap_or("ended"), limit.map(|(_, origin)| origin))
+    }
+
+    /// Something was done to the sandbox as a whole, as by a limit.
+    pub fn restraint(&self, decision: &Decision<'_>) -> bool {
+        const OTHER: u32 = 99;
+        let fields = || json!({ "activity_name": "Restrain", "actor": actor(), "device": device(), "process": self.sandbox() });
+        self.write(1007, OTHER, decision, fields)
+    }
+
+    fn sandbox(&self) -> Value {
+        json!({ "pid": self.init.get(), "name": self.name(), "cmd_line": self.command.join(" ") })
+    }
+
+    fn name(&self) -> &str {
+        self.command.first().map_or("", String::as_str)
+    }
+
+    fn process(&self, activity: u32, status: Option<u8>, message: &str, rule: Option<&Origin>) -> bool {
+        let decision = Decision {
+            action: Action::Observed,
+            request: format!("exec {}", quote(self.name())),
             rule,
-        )
-    }
-
-    fn process(
-        &self,
-        activity: u32,
-        init: i32,
-        status: Option<u8>,
-        message: &str,
-        rule: Option<&Origin>,
-    ) -> bool {
-        let name = self.command.first().map_or("", String::as_str);
-        let decision =
-            Decision { action: Action::Observed, request: format!("exec {}", quote(name)), rule, message };
-        let process = || json!({ "pid": init, "name": name, "cmd_line": self.command.join(" ") });
+            message,
+        };
         self.write(
             1007,
             activity,
             &decision,
-            || json!({ "actor": actor(), "device": device(), "process": process(), "exit_code": status }),
+            || json!({ "actor": actor(), "device": device(), "process": self.sandbox(), "exit_code": status }),
         )
     }
 

@@ -15,6 +15,9 @@ const LIMITS: [&str; 2] = [
     "a file that comes to match a `deny read` wildcard after the launch is not masked, nor is another hard link to a denied file",
 ];
 
+/// Features that only some policies need.
+const EXTRAS: [&str; 3] = ["cgroups", "ebpf", "gpu"];
+
 #[derive(Default)]
 pub struct Diagnosis {
     /// Whether `run` would start a command.
@@ -46,19 +49,32 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
                 .to_owned(),
         ),
     ];
-    if !matches!(built, Err(Error::Refused(_) | Error::Layout(_))) {
+    if !matches!(built, Err(Error::Refused(_) | Error::Layout(_) | Error::Direct(_))) {
         diagnosis.features.push(("namespaces", built.is_ok(), namespaces));
     }
     for (name, part, detail) in
         [("nftables", Part::Gateway, "for the gateway"), ("proc", Part::Processes, "of the sandbox's own")]
             .into_iter()
-            .filter(|_| built.is_ok())
+            .filter(|(_, part, _)| built.is_ok() && !(options.direct && *part == Part::Gateway))
     {
         diagnosis.features.push((
             name,
             host.lacks(part).is_none(),
             host.lacks(part).unwrap_or_else(|| detail.to_owned()),
         ));
+    }
+
+    let ebpf = match &built {
+        Err(Error::Direct(error)) => Err(error.to_string()),
+        Ok(()) if options.direct => Ok("the programs load and attach".to_owned()),
+        _ => aee_direct::check_privilege()
+            .map(|()| "this user has the capabilities; `doctor --network direct` tries it".to_owned())
+            .map_err(|_| "--network direct takes root, or CAP_BPF and CAP_NET_ADMIN".to_owned()),
+    };
+    for (name, found) in
+        EXTRAS.into_iter().zip([aee_quota::describe_cgroups(), ebpf, aee_quota::describe_gpus()])
+    {
+        diagnosis.features.push((name, found.is_ok(), found.unwrap_or_else(|reason| reason)));
     }
 
     let mut holdings = host.holdings(&options.plan);
@@ -98,19 +114,19 @@ fn rehearse(options: &Options, host: &mut Host, notes: &mut Vec<String>) -> Resu
         }
         chosen => chosen?,
     };
-    let Prepared { sandbox, host: found, mut endpoints, notices, view: _view, .. } =
+    let Prepared { sandbox, host: found, mut endpoints, mut quotas, notices, view: _view, .. } =
         launch::prepare(options, workspace, None)?;
     *host = found;
     notes.extend(notices);
     let handle = aee_confine::spawn(&sandbox)?;
     let _init = Init(handle.init);
-    launch::await_ready(&handle, host, &mut endpoints).map(drop)
+    launch::await_ready(&handle, host, &mut endpoints, &mut quotas).map(drop)
 }
 
 fn note(held: &Held) -> Option<&str> {
     match held {
         Held::Watched(note) => Some(note),
-        Held::Unenforced(reason) => Some(reason),
+        Held::Capped(note) | Held::Unenforced(note) => Some(note),
         Held::Kernel | Held::Gateway => None,
     }
 }
@@ -134,7 +150,8 @@ impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = |text: String| writeln!(f, "{}", printable(&text));
         for (name, available, detail) in &self.features {
-            line(format!("{name:<11} {:<4} {detail}", if *available { "yes" } else { "NO" }))?;
+            let missing = if EXTRAS.contains(name) { "no" } else { "NO" };
+            line(format!("{name:<11} {:<4} {detail}", if *available { "yes" } else { missing }))?;
         }
         let mut last_note = None;
         for (index, (rule, held, text)) in self.rules.iter().enumerate() {

@@ -1,11 +1,17 @@
 //! How each rule is held on a host. The host is a value, so tests can play any.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::sync::LazyLock;
 
-use aee_confine::{Failure, Part, SOCKET_ABI};
+use aee_confine::{Failure, Part, SCOPE_ABI, SOCKET_ABI};
 use aee_layout::Unenforced;
-use aee_plan::{Access, Anchor, Effect, FileRule, Limit, Origin, Plan, Segment};
+use aee_plan::{
+    Access, Anchor, ConnectRule, Effect, Endpoint, FileRule, Limit, Origin, Plan, Ports, Protocol, Resource,
+    Segment,
+};
+use aee_quota::Hold;
 
 #[derive(Default)]
 pub struct Host {
@@ -14,14 +20,19 @@ pub struct Host {
     pub lacking: Vec<(Part, Failure)>,
     /// Single rules that cannot be held here, such as a `listen` whose port is taken.
     pub unenforced: Vec<Unenforced>,
+    pub limits: HashMap<Resource, Hold>,
+    /// In direct mode, the TCP ports on which even addresses go through the gateway.
+    pub direct: Option<Vec<Ports>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Held {
     Kernel,
+    /// By the kernel or a driver; the note says how.
+    Capped(String),
     Gateway,
-    /// The kernel holds what exists at launch; the note says what becomes of the rest.
-    Watched(&'static str),
+    /// The note says what is done when the shim notices.
+    Watched(Cow<'static, str>),
     Unenforced(String),
 }
 
@@ -35,7 +46,7 @@ pub struct Holding<'a> {
 impl Held {
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Kernel => "kernel",
+            Self::Kernel | Self::Capped(_) => "kernel",
             Self::Gateway => "gateway",
             Self::Watched(_) => "watched",
             Self::Unenforced(_) => "unenforced",
@@ -99,16 +110,10 @@ impl Host {
                 Box::new(move || brief(rule.effect, "syscall", &rule.calls) + more(" when ...", &rule.when)),
             );
         }
-        // Without the gateway nothing leaves, so a deny still holds.
-        let through_gateway = |effect| match self.lacks(Part::Gateway) {
-            None => Held::Gateway,
-            Some(_) if effect == Effect::Deny => Held::Kernel,
-            Some(reason) => Held::Unenforced(reason),
-        };
         for rule in &plan.network.connect {
             add(
                 &rule.origin,
-                through_gateway(rule.effect),
+                self.connect_rule(rule),
                 Box::new(move || {
                     brief(rule.effect, rule.protocol.action(), &rule.endpoints)
                         + more(" except ...", &rule.except)
@@ -116,17 +121,59 @@ impl Host {
             );
         }
         for rule in &plan.network.listen {
-            add(&rule.origin, Held::Gateway, Box::new(move || brief(rule.effect, "listen", &rule.ports)));
+            let held = if self.direct.is_some() { Held::Kernel } else { Held::Gateway };
+            add(&rule.origin, held, Box::new(move || brief(rule.effect, "listen", &rule.ports)));
         }
-        for Limit::Time { milliseconds, origin } in &plan.limits {
-            let held = Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later");
+        if self.direct.is_some() && self.landlock_abi < SCOPE_ABI {
+            static FLAG: LazyLock<Origin> =
+                LazyLock::new(|| Origin { rule: "--network direct".to_owned(), ..Origin::default() });
+            let held =
+                Held::Unenforced("this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned());
+            add(&FLAG, held, Box::new(|| "no connection to the host's abstract Unix sockets".to_owned()));
+        }
+        for rule in &plan.gpu {
             add(
-                origin,
-                held,
-                Box::new(move || format!("limit time {:?}", std::time::Duration::from_millis(*milliseconds))),
+                &rule.origin,
+                Held::Kernel,
+                Box::new(move || {
+                    brief(rule.effect, "gpu", &rule.devices) + more(" except ...", &rule.except)
+                }),
             );
         }
+        for (quota, origin) in plan.limits.iter().map(Limit::parts) {
+            add(origin, self.limit(quota.resource), Box::new(move || quota.statement()));
+        }
         all
+    }
+
+    fn connect_rule(&self, rule: &ConnectRule) -> Held {
+        let Some(gateway_ports) = &self.direct else {
+            return match self.lacks(Part::Gateway) {
+                None => Held::Gateway,
+                // Without the gateway nothing leaves, so a deny still holds.
+                Some(_) if rule.effect == Effect::Deny => Held::Kernel,
+                Some(reason) => Held::Unenforced(reason),
+            };
+        };
+        let in_kernel = |Endpoint { host, ports }: &Endpoint| {
+            let next = gateway_ports.get(gateway_ports.partition_point(|span| span.1 < ports.0));
+            let diverted = (rule.effect, rule.protocol) == (Effect::Allow, Protocol::Tcp)
+                && next.is_some_and(|span| span.0 <= ports.1);
+            matches!(host, aee_plan::Host::Block(_) | aee_plan::Host::Localhost) && !diverted
+        };
+        if rule.endpoints.iter().all(in_kernel) { Held::Kernel } else { Held::Gateway }
+    }
+
+    fn limit(&self, resource: Resource) -> Held {
+        match self.limits.get(&resource).cloned() {
+            _ if resource == Resource::Time => {
+                Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later".into())
+            }
+            Some(Hold::Kernel(how)) => Held::Capped(how),
+            Some(Hold::Watched(note)) => Held::Watched(note.into()),
+            Some(Hold::Unenforced(reason)) => Held::Unenforced(reason),
+            None => Held::Unenforced("nothing on this host holds it".to_owned()),
+        }
     }
 
     fn file_rule(&self, rule: &FileRule) -> Held {
@@ -143,7 +190,7 @@ impl Host {
             Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {
                 Held::Unenforced("this kernel's Landlock cannot deny a socket that appears after the launch; that takes Linux 7.1".to_owned())
             }
-            Effect::Deny if rule.watched => Held::Watched("the kernel holds the files that exist; one that appears is moved aside"),
+            Effect::Deny if rule.watched => Held::Watched("the kernel holds the files that exist; one that appears is moved aside".into()),
             _ => Held::Kernel,
         }
     }

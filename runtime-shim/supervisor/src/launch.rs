@@ -2,23 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aee_confine::{Context, Ending, Handle, Report, Sandbox, Terminal};
-use aee_layout::{Controls, Guard, Places, View};
+use aee_confine::{Context, Ending, Handle, Limits, Network, Report, Sandbox, Step, Terminal, What};
+use aee_layout::{Controls, Guard, Places, Resolved, Unenforced, View};
+use aee_plan::{Access, Maps, Resource};
+use aee_quota::{Gpus, Quotas, Stores};
 use rustix::fs::FileType;
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 
 use crate::holding::Host;
-use crate::network::Endpoints;
+use crate::network::{self, Endpoints};
 use crate::{Error, Options};
 
 pub struct Prepared {
     pub sandbox: Sandbox,
     pub host: Host,
     pub endpoints: Endpoints,
+    /// What the eBPF programs report, in direct mode.
+    pub events: Option<aee_direct::Events>,
+    pub quotas: Quotas,
     pub guard: Guard,
     pub view: View,
     pub notices: Vec<String>,
@@ -64,36 +70,88 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         .ok()
         .filter(|here| here.starts_with(&workspace))
         .unwrap_or_else(|| workspace.clone());
-    let log =
-        options.audit.as_deref().filter(|log| log.is_file()).and_then(|log| std::path::absolute(log).ok());
-    let controls = Controls { read_only: options.controls.clone(), hidden: log.into_iter().collect() };
+    if options.direct {
+        aee_direct::check_privilege()?;
+    }
+    let mut rules = plan.files.clone();
+    let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
+    let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
+    let mut host = Host { landlock_abi, ..Host::default() };
+    let mut endpoints = Endpoints::listen(&plan.network, &mut host.unenforced);
+    let (mut network, mut events) = (Network::Own(plan.network.host_loopback()), None);
+    if options.direct {
+        let maps = Maps::new(&plan.network)
+            .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;
+        // The `listen` ports were free, and are released here for the sandbox's own servers to take.
+        drop(std::mem::take(&mut endpoints));
+        let (gateway, reports) = network::attach(&maps, &mut quotas.cgroups, options.audit.is_some())?;
+        (endpoints, events, network, host.direct) =
+            (gateway, Some(reports), Network::Host, Some(maps.gateway_ports()));
+    }
 
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
-    let here = std::env::var_os("PWD").map(PathBuf::from).unwrap_or_default();
-    let as_typed = Some(here.join(options.workspace.as_deref().unwrap_or(Path::new(""))))
-        .filter(|path| path.is_absolute());
-    let files = aee_layout::resolve_files(
-        &plan.files,
-        Places { as_typed, ..Places::new(workspace, home()) },
-        &controls,
+    let Resolved { mut steps, pins, mut notices, unenforced, guard, view } = aee_layout::resolve_files(
+        &rules,
+        places(options, workspace),
+        &controls(options, &quotas),
         landlock_abi,
         &mut environment,
     )?;
-    let mut host = Host { landlock_abi, lacking: Vec::new(), unenforced: files.unenforced };
-    let endpoints = Endpoints::listen(&plan.network, &mut host.unenforced);
+    let shown = steps.iter().filter(|step| matches!(step.what, What::Host { devices: true, .. }));
+    quotas.cap_gpus(&mut gpus, &shown.map(|step| step.path.as_path()).collect::<Vec<_>>());
+    show_cgroups(&mut steps, &quotas);
+    notices.extend(gpus.notices);
+    host.unenforced.extend(
+        gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }).chain(unenforced),
+    );
+    let limits = Limits {
+        time: plan.limit(Resource::Time).map(|(quota, _)| Duration::from_millis(quota.amount)),
+        cgroups: quotas.cgroups.entrances().step("open the sandbox's cgroup")?,
+        processes: quotas.fallback(Resource::Processes),
+        private_bytes: quotas.fallback(Resource::Memory),
+        no_real_time: plan.limit(Resource::Cpu).is_some(),
+    };
+    let (filter, command) = (plan.seccomp.program.clone(), options.command.clone());
     let sandbox = Sandbox {
-        steps: files.steps,
-        pins: files.pins,
+        steps,
+        pins,
         landlock_abi,
-        filter: plan.seccomp.program.clone(),
-        host_loopback: plan.network.host_loopback(),
+        filter,
+        network,
         terminal,
-        time_limit: plan.time_limit().map(|(milliseconds, _)| Duration::from_millis(milliseconds)),
+        limits,
         directory,
-        command: options.command.clone(),
+        command,
         environment,
     };
-    Ok(Prepared { sandbox, host, endpoints, guard: files.guard, view: files.view, notices: files.notices })
+    Ok(Prepared { sandbox, host, endpoints, events, quotas, guard, view, notices })
+}
+
+fn places(options: &Options, workspace: PathBuf) -> Places {
+    let here = std::env::var_os("PWD").map(PathBuf::from).unwrap_or_default();
+    let as_typed = Some(here.join(options.workspace.as_deref().unwrap_or(Path::new(""))))
+        .filter(|path| path.is_absolute());
+    Places { as_typed, ..Places::new(workspace, home()) }
+}
+
+fn controls(options: &Options, quotas: &Quotas) -> Controls {
+    let log =
+        options.audit.as_deref().filter(|log| log.is_file()).and_then(|log| std::path::absolute(log).ok());
+    let hidden = log.into_iter().chain(quotas.cgroups.mounts().iter().cloned()).collect();
+    Controls { read_only: options.controls.clone(), hidden }
+}
+
+/// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.
+fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
+    for (mount, own) in quotas.cgroups.views() {
+        let step = Step {
+            path: mount.to_owned(),
+            what: What::Elsewhere(own.to_owned()),
+            grant: Access::READ,
+            create: true,
+        };
+        steps.insert(steps.partition_point(|other| other.path <= step.path), step);
+    }
 }
 
 /// Takes init's reports until it is ready. Returns the master side of the sandbox's terminal.
@@ -101,11 +159,21 @@ pub fn await_ready(
     handle: &Handle,
     host: &mut Host,
     endpoints: &mut Endpoints,
+    quotas: &mut Quotas,
 ) -> Result<Option<OwnedFd>, Error> {
-    loop {
+    // Init is building the root meanwhile.
+    aee_quota::sweep();
+    quotas.watch_gpus();
+    let (mut stores, mut rlimit_binds) = (None, false);
+    let master = loop {
         match handle.control.receive().step("hear from the sandbox's init")? {
-            (Report::Ready, mut descriptors) => return Ok(descriptors.pop()),
+            (Report::Ready, mut descriptors) => break descriptors.pop(),
             (Report::Gateway(kinds), descriptors) => endpoints.adopt(kinds.into_iter().zip(descriptors)),
+            (Report::Stores, descriptors) => {
+                let mut files = descriptors.into_iter().map(File::from);
+                stores = files.next().map(|private| Stores { private, segments: files.next() });
+            }
+            (Report::ProcessLimitBinds, _) => rlimit_binds = true,
             (Report::Lacking(part, failure), _) => host.lacking.push((part, failure)),
             (Report::Ended(Ending::SetupFailed(failure)), _) => return Err(failure.into()),
             (other, _) => {
@@ -114,7 +182,10 @@ pub fn await_ready(
                 )));
             }
         }
-    }
+    };
+    quotas.fall_back(stores, rlimit_binds);
+    host.limits = quotas.holds.clone();
+    Ok(master)
 }
 
 /// Ends the sandbox when dropped, and waits until every process in it is gone.

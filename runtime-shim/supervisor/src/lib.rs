@@ -1,11 +1,13 @@
-//! Runs one sandbox from outside it: terminal, signals, gateway, watched files and the audit log.
+//! Runs one sandbox from outside it: terminal, signals, network, limits, watched files and the audit log.
 
 mod advice;
 mod audit;
 mod doctor;
+mod ending;
 mod holding;
 mod inotify;
 mod launch;
+mod limits;
 mod network;
 mod notice;
 mod program;
@@ -30,6 +32,8 @@ pub struct Options {
     pub workspace: Option<PathBuf>,
     pub audit: Option<PathBuf>,
     pub best_effort: bool,
+    /// The sandbox shares the host's network, under eBPF programs.
+    pub direct: bool,
     pub command: Vec<OsString>,
 }
 
@@ -39,6 +43,8 @@ enum Error {
     Refused(String),
     #[error(transparent)]
     Layout(#[from] aee_layout::Error),
+    #[error(transparent)]
+    Direct(#[from] aee_direct::Error),
     #[error(transparent)]
     Setup(#[from] aee_confine::Failure),
 }

@@ -9,19 +9,19 @@ use aee_gateway::Gateway;
 use aee_plan::Plan;
 use aee_sys::{Received, Signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use rustix::process::{Signal, getpid, kill_current_process_group, kill_process};
 use rustix::termios::SpecialCodeIndex;
 
 use crate::audit::Audit;
+use crate::ending::{self, Outcome};
 use crate::launch::{self, Init, Prepared};
-use crate::network::Endpoints;
-use crate::notice::say;
+use crate::limits::Limits;
+use crate::network::{Endpoints, KernelLog, Recorder};
+use crate::notice::{Notices, say};
 use crate::terminal::{self, Relay};
 use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, program};
 
-const TIME_LIMIT: u8 = 124;
 const CAUGHT: [Signal; 12] = [
     Signal::HUP,
     Signal::INT,
@@ -40,7 +40,7 @@ const CAUGHT: [Signal; 12] = [
 pub fn run(options: &Options) -> Result<u8, Error> {
     let workspace = launch::workspace(options.workspace.as_deref())?;
     let audit = Arc::new(open_audit(options, &workspace)?);
-    let Prepared { sandbox, mut host, mut endpoints, guard, view, notices } =
+    let Prepared { sandbox, mut host, mut endpoints, events, mut quotas, guard, view, notices } =
         launch::prepare(options, workspace, terminal::describe())?;
     notices.iter().for_each(say);
     if let Some((status, message)) = program::filter_forbids_exec(&sandbox.filter) {
@@ -53,7 +53,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let (init, pid) = (Init(handle.init), handle.init.as_raw_pid());
     // Init is building the root meanwhile.
     let watcher = Watcher::new(guard, &sandbox.steps, &view, &audit);
-    let master = launch::await_ready(&handle, &mut host, &mut endpoints)?;
+    let master = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
     let (shortfall, stops) = holding::shortfall(&host.holdings(&options.plan), options.best_effort);
     shortfall.iter().for_each(say);
     if stops {
@@ -67,6 +67,11 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let relay =
         master.zip(sandbox.terminal.as_ref()).map(|(master, terminal)| Relay::start(master, terminal));
     let relay = relay.transpose().step("relay the terminal")?;
+    let limits = Limits::start(&mut quotas, handle.init, &audit).step("watch the limits")?;
+    let recorder = Arc::new(Recorder { audit: Arc::clone(&audit), notices: Notices::default() });
+    let kernel_log =
+        events.map(|events| KernelLog::start(events, options.plan.network.clone(), Arc::clone(&recorder)));
+    let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;
     let Handle { control, sockets, .. } = handle;
     control.send(&Order::Start, &[]).step("start the command")?;
 
@@ -80,46 +85,28 @@ pub fn run(options: &Options) -> Result<u8, Error> {
         waiting,
         gateway: None,
         interrupted: false,
-        audit: &audit,
+        limits,
+        kernel_log,
+        recorder,
     };
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
     let ctrl_c = session.interrupted
         || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
+    let fatal = session.limits.finish();
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
     session.finish(init);
 
-    let limit = options.plan.time_limit().filter(|_| matches!(ending, Ending::TimedOut));
-    let (status, message) = match ending {
-        // The shell or `env` of a script's first line says 127 for an interpreter that it cannot see.
-        Ending::Exited(status) => {
-            (status, matches!(status, 126 | 127).then(|| program::withheld(&sandbox, &view)).flatten())
-        }
-        Ending::Signalled(number) => (128 + number, None),
-        Ending::TimedOut => {
-            let reached = |(time, origin)| {
-                format!(
-                    "the time limit of {:?} was reached, set by {origin}",
-                    std::time::Duration::from_millis(time)
-                )
-            };
-            (TIME_LIMIT, limit.map(reached))
-        }
-        Ending::NotStarted(errno) => {
-            let (status, message) = program::explain(&sandbox, &view, Errno::from_raw_os_error(errno));
-            (status, Some(message))
-        }
-        Ending::SetupFailed(failure) => {
-            audit.exit(pid, SETUP_FAILED, None);
+    let Outcome { status, message, limit } = match ending::explain(ending, fatal, plan, &sandbox, &view) {
+        Ok(outcome) => outcome,
+        Err(failure) => {
+            audit.exit(SETUP_FAILED, None);
             return Err(failure.into());
-        }
-        Ending::Aborted(failure) => {
-            (128 + Signal::KILL.as_raw() as u8, Some(format!("the sandbox was ended: {failure}")))
         }
     };
     message.iter().for_each(say);
-    audit.exit(pid, status, limit.map(|(_, origin)| origin));
-    drop(view);
+    audit.exit(status, limit.as_ref().map(|(quota, origin)| (*quota, origin)));
+    drop((view, quotas));
     // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
     if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
         let _ = kill_current_process_group(Signal::INT);
@@ -152,13 +139,16 @@ struct Session<'a> {
     gateway: Option<Gateway>,
     /// The caller's terminal sent us Ctrl-C.
     interrupted: bool,
-    audit: &'a Arc<Audit>,
+    limits: Limits<'a>,
+    kernel_log: Option<KernelLog>,
+    recorder: Arc<Recorder>,
 }
 
 /// What needs attention after a wait.
 struct Ready {
     report: bool,
     signal: bool,
+    limits: bool,
     terminal: bool,
     network: bool,
 }
@@ -169,6 +159,9 @@ impl Session<'_> {
             let ready = self.wait(true)?;
             if let Some(order) = self.watcher.pump() {
                 self.order(&order);
+            }
+            if ready.limits {
+                self.limits.pump();
             }
             if ready.network {
                 self.start_gateway()?;
@@ -184,6 +177,7 @@ impl Session<'_> {
             if ready.report {
                 match self.control.receive().step("hear from the sandbox's init")?.0 {
                     Report::Ended(ending) => return Ok(ending),
+                    Report::Full => self.limits.ended_full(),
                     Report::Restored(index) => self.watcher.restored(index),
                     // With no terminal, a stop is not the user's doing, and must not put the watcher to sleep.
                     Report::Stopped if self.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),
@@ -198,9 +192,11 @@ impl Session<'_> {
         let (files, files_tick) = self.watcher.interest();
         let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
         let mut polled = vec![readable(self.control.as_fd()), readable(self.signals.as_fd())];
+        polled.extend(self.limits.interest().map(readable));
+        let limits = 2..polled.len();
         polled.extend(self.waiting.iter().flat_map(|(endpoints, _)| endpoints.descriptors()).map(readable));
         let (network, terminal_at) =
-            (2..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
+            (limits.end..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
         polled.extend(terminal.into_iter().chain(files.map(readable)));
         let timeout =
             [terminal_tick, files_tick, (!block).then(Default::default)].into_iter().flatten().min();
@@ -209,14 +205,20 @@ impl Session<'_> {
         let any = |range| {
             polled.get(range).is_some_and(|fds: &[PollFd<'_>]| fds.iter().any(|fd| !fd.revents().is_empty()))
         };
-        Ok(Ready { report: any(0..1), signal: any(1..2), terminal: any(terminal_at), network: any(network) })
+        Ok(Ready {
+            report: any(0..1),
+            signal: any(1..2),
+            limits: any(limits),
+            terminal: any(terminal_at),
+            network: any(network),
+        })
     }
 
     fn start_gateway(&mut self) -> Result<(), Failure> {
         if let Some((endpoints, sockets)) = self.waiting.take() {
             self.gateway = Some(
                 endpoints
-                    .start(&self.plan.network.connect, sockets, Arc::clone(self.audit))
+                    .start(&self.plan.network.connect, sockets, Arc::clone(&self.recorder))
                     .step("start the gateway")?,
             );
         }
@@ -245,13 +247,15 @@ impl Session<'_> {
             relay.release();
             typed = relay.swallowed(SpecialCodeIndex::VSUSP);
         }
-        // Ctrl-Z is meant for the whole job. The sandbox by itself may stop nothing outside but us.
-        let _ = if typed {
-            kill_current_process_group(Signal::TSTP)
-        } else {
-            kill_process(getpid(), Signal::TSTP)
-        };
-        aee_sys::yield_to(Signal::TSTP);
+        self.limits.while_asleep(|| {
+            // Ctrl-Z is meant for the whole job. The sandbox by itself may stop nothing outside but us.
+            let _ = if typed {
+                kill_current_process_group(Signal::TSTP)
+            } else {
+                kill_process(getpid(), Signal::TSTP)
+            };
+            aee_sys::yield_to(Signal::TSTP);
+        });
         if let Some(relay) = &mut self.relay {
             relay.pump(false);
         }
@@ -269,6 +273,7 @@ impl Session<'_> {
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }
+        self.kernel_log.take().into_iter().for_each(KernelLog::finish);
         self.gateway.take().into_iter().for_each(Gateway::finish);
         // Before the watcher is dropped: closing inotify waits long if the kernel is still freeing its watches.
         drop(init);

@@ -1,13 +1,20 @@
 //! The system calls that rustix has no safe form of. All of aee's unsafe code is here.
 
+#[cfg(feature = "nvml")]
+mod gpu;
 mod process;
 mod signal;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-pub use process::{Program, close_others_on_exec, exit, fork, leave_network, spawn_in_namespaces};
-pub use signal::{Received, Signals, restore_signals, yield_to};
+#[cfg(feature = "nvml")]
+pub use gpu::cap_gpu_memory;
+pub use process::{
+    Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_network, share_memory,
+    spawn_in_namespaces,
+};
+pub use signal::{Received, Signals, restore_signals, without_signals, yield_to};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
@@ -78,4 +85,13 @@ pub fn has_seccomp_filters() -> bool {
         libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, std::ptr::null::<u8>())
     });
     result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
+/// Attaches an eBPF program to a cgroup's `hook` for as long as the cgroup lasts, beside those of the cgroups above.
+pub fn attach_to_cgroup(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>, hook: u32) -> io::Result<()> {
+    const ATTACH: u32 = 8;
+    const ALLOW_MULTI: u32 = 2;
+    let attr = [cgroup.as_raw_fd().cast_unsigned(), program.as_raw_fd().cast_unsigned(), hook, ALLOW_MULTI];
+    // SAFETY: `attr` is the first four fields of this command, has the size passed, and is only read.
+    check(unsafe { libc::syscall(libc::SYS_bpf, ATTACH, &raw const attr, size_of_val(&attr)) }).map(drop)
 }

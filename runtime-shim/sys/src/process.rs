@@ -12,13 +12,12 @@ use crate::check;
 /// The status of a child that panicked: the sandbox could not be set up.
 const PANICKED: u8 = 125;
 
-/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network and time.
+/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network, cgroup and time.
 ///
 /// No other thread may be running: the copy would wait for ever on a lock that one held.
 pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
-    use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
-    let namespaces =
-        CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+    use libc::{CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
+    let namespaces = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS;
     let flags = (namespaces | libc::SIGCHLD) as libc::c_ulong;
     // SAFETY: without CLONE_VM or a stack this is a fork, so the two share no memory.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
@@ -29,6 +28,27 @@ pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
 pub fn leave_network() -> io::Result<()> {
     // SAFETY: unlike the descriptor table, the network is nothing that another thread relies on sharing.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
+}
+
+/// Makes the cgroups that this process is in the roots of all that it can see.
+pub fn hide_outer_cgroups() -> io::Result<()> {
+    // SAFETY: this changes only how cgroup paths are shown.
+    check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
+}
+
+/// Stops another process's thread, unseen by its parent, until the calling thread ends.
+pub fn hold_still(thread: Pid) -> io::Result<()> {
+    [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().try_for_each(|request| {
+        // SAFETY: neither request reads or writes memory.
+        check(unsafe { libc::ptrace(request, thread.as_raw_pid(), 0usize, 0usize) }).map(drop)
+    })
+}
+
+/// Whether two processes have one address space, as they do during a `vfork`.
+pub fn share_memory(one: i32, other: i32) -> bool {
+    const ADDRESS_SPACE: i32 = 1;
+    // SAFETY: takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, ADDRESS_SPACE, 0usize, 0usize) == 0 }
 }
 
 /// Runs `child` in a copy of this process, which has no other thread.

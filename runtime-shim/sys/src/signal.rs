@@ -50,6 +50,19 @@ pub fn restore_signals() -> io::Result<()> {
     block_only(&[]).map(drop)
 }
 
+/// Runs `work` with every signal blocked, so that no thread that it starts can take one from us.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    let Ok((mut all, mut before)) = set_of(&[]).map(|empty| (empty, empty)) else { return work() };
+    // SAFETY: `all` is initialised and ours alone.
+    unsafe { libc::sigfillset(&raw mut all) };
+    // SAFETY: both sets are initialised, and only `before` is written.
+    unsafe { libc::sigprocmask(libc::SIG_BLOCK, &raw const all, &raw mut before) };
+    let result = work();
+    // SAFETY: `before` is only read, and the old mask may be null.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut()) };
+    result
+}
+
 fn default_action(signal: Signal) {
     // SAFETY: the default action runs none of our code.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };

@@ -1,5 +1,6 @@
 //! Network rules.
 
+mod maps;
 mod table;
 
 use std::collections::BTreeMap;
@@ -9,10 +10,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+pub use self::maps::{Maps, Mark, PortSpan, TooLarge};
 pub use self::table::{Dial, Scope, Table, Verdict};
 use crate::{Effect, Origin};
 
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+/// The resolver that the sandbox is given. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// Where the made-up addresses of names start: a /16 and a /64.
+pub const NAME_BLOCKS: (Ipv4Addr, Ipv6Addr) =
+    (Ipv4Addr::new(198, 19, 0, 0), Ipv6Addr::new(0xfd61, 0x6565, 0, 1, 0, 0, 0, 0));
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -77,7 +84,7 @@ pub enum Host {
 }
 
 /// First and last, inclusive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports(pub u16, pub u16);
 
 impl Ports {

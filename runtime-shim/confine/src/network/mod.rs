@@ -8,10 +8,10 @@ mod netfilter;
 mod netlink;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
-use aee_plan::{LOCALHOST, Ports, Protocol};
+use aee_plan::{LOCALHOST, Ports, Protocol, RESOLVER};
 use ipnet::IpNet;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,7 @@ use crate::{Channel, Context, Failure};
 
 /// The sandbox's addresses besides loopback. Resolvers skip a family that has none. The first serves DNS.
 pub const OWN_ADDRESSES: [IpAddr; 2] =
-    [IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1)), IpAddr::V6(Ipv6Addr::new(0xfd61, 0x6565, 0, 0, 0, 0, 0, 1))];
+    [IpAddr::V4(RESOLVER), IpAddr::V6(Ipv6Addr::new(0xfd61, 0x6565, 0, 0, 0, 0, 0, 1))];
 
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
 /// Marks the gateway's own connections into the sandbox. Setting a mark takes a capability.

@@ -1,0 +1,91 @@
+//! Quotas for the whole sandbox.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Origin;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Limit {
+    Time { milliseconds: u64, origin: Origin },
+    Memory { bytes: u64, origin: Origin },
+    Cpu { thousandths: u32, origin: Origin },
+    Processes { count: u32, origin: Origin },
+    GpuMemory { bytes: u64, origin: Origin },
+    GpuCompute { percent: u8, origin: Origin },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Resource {
+    Time,
+    Memory,
+    Cpu,
+    Processes,
+    GpuMemory,
+    GpuCompute,
+}
+
+/// An amount of a resource, in the unit that [`Limit`] has for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub resource: Resource,
+    pub amount: u64,
+}
+
+impl Limit {
+    pub fn parts(&self) -> (Quota, &Origin) {
+        let (resource, amount, origin) = match self {
+            Self::Time { milliseconds, origin } => (Resource::Time, *milliseconds, origin),
+            Self::Memory { bytes, origin } => (Resource::Memory, *bytes, origin),
+            Self::Cpu { thousandths, origin } => (Resource::Cpu, (*thousandths).into(), origin),
+            Self::Processes { count, origin } => (Resource::Processes, (*count).into(), origin),
+            Self::GpuMemory { bytes, origin } => (Resource::GpuMemory, *bytes, origin),
+            Self::GpuCompute { percent, origin } => (Resource::GpuCompute, (*percent).into(), origin),
+        };
+        (Quota { resource, amount }, origin)
+    }
+}
+
+impl Resource {
+    /// As it follows `limit` in a policy.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Time => "time",
+            Self::Memory => "memory",
+            Self::Cpu => "cpu",
+            Self::Processes => "processes",
+            Self::GpuMemory => "gpu memory",
+            Self::GpuCompute => "gpu compute",
+        }
+    }
+}
+
+impl Quota {
+    /// The statement that sets it.
+    pub fn statement(self) -> String {
+        format!("limit {} {self}", self.resource.name())
+    }
+}
+
+impl fmt::Display for Quota {
+    /// The amount, as a policy spells it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let amount = self.amount;
+        match self.resource {
+            Resource::Time => write!(f, "{:?}", Duration::from_millis(amount)),
+            Resource::Cpu => write!(f, "{}", amount as f64 / 1000.0),
+            Resource::Processes => write!(f, "{amount}"),
+            Resource::GpuCompute => write!(f, "{amount}%"),
+            Resource::Memory | Resource::GpuMemory => {
+                let units = [("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20), ("MB", 1_000_000)];
+                match units.iter().find(|(_, scale)| amount.is_multiple_of(*scale)) {
+                    Some((unit, scale)) => write!(f, "{}{unit}", amount / scale),
+                    None => write!(f, "{:.1}MiB", amount as f64 / f64::from(1 << 20)),
+                }
+            }
+        }
+    }
+}

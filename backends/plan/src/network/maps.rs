@@ -1,0 +1,215 @@
+//! The address rules as the maps that the eBPF programs read.
+//!
+//! A block leads to a class, and a class marks ranges of ports. A connection collects the marks
+//! of every block that holds its address, so no rule is copied into the blocks inside it and the
+//! maps grow with the rules. Exceptions are cut out of their own rule's blocks here.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use serde::Serialize;
+
+use super::{ConnectRule, Endpoint, Host, LOCALHOST, Network, Ports, Protocol};
+use crate::Effect;
+
+/// Pairs of a block and a range of ports that may be looked at, in all.
+const MAX_WORK: usize = 8_000_000;
+const EVERYTHING: [IpNet; 2] = [
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0)),
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)),
+];
+/// A block that does not start inside loopback opens none of these.
+const NEVER_BY_WIDTH: [IpNet; 3] = [
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8)),
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 32)),
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 127)),
+];
+
+#[derive(Debug, Default, Serialize)]
+pub struct Maps {
+    /// Each block, with its index in `classes`.
+    pub ipv4: BTreeMap<Ipv4Net, u32>,
+    pub ipv6: BTreeMap<Ipv6Net, u32>,
+    /// The spans of a class do not overlap.
+    pub classes: Vec<Vec<PortSpan>>,
+    /// The TCP ports that the host's loopback may reach.
+    pub listen: Vec<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct PortSpan {
+    pub protocol: Protocol,
+    pub ports: Ports,
+    pub marks: Vec<Mark>,
+}
+
+/// A connection passes if it collects `Allow` and no `Deny`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mark {
+    Allow = 1,
+    Deny = 2,
+    /// A name is denied on this port, so the gateway must see the TLS server name.
+    Gateway = 4,
+}
+
+#[derive(Debug)]
+pub struct TooLarge;
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the address rules and their exceptions make more than {MAX_WORK} pieces")
+    }
+}
+
+impl Maps {
+    pub fn new(network: &Network) -> Result<Self, TooLarge> {
+        let mut builder = Builder::default();
+        network.connect.iter().try_for_each(|rule| builder.add(rule))?;
+        let mut maps = Self { listen: network.listening().into_keys().collect(), ..Self::default() };
+        let mut known = HashMap::new();
+        for (block, marked) in builder.blocks {
+            let class = *known.entry(flatten(&marked)).or_insert_with_key(|spans| {
+                maps.classes.push(spans.clone());
+                maps.classes.len() as u32 - 1
+            });
+            match block {
+                IpNet::V4(block) => maps.ipv4.insert(block, class),
+                IpNet::V6(block) => maps.ipv6.insert(block, class),
+            };
+        }
+        Ok(maps)
+    }
+
+    /// The TCP ports on which connections to an address go through the gateway, in order.
+    pub fn gateway_ports(&self) -> Vec<Ports> {
+        let everywhere =
+            self.ipv4.get(&Ipv4Net::default()).and_then(|class| self.classes.get(*class as usize));
+        let spans = everywhere.into_iter().flatten().filter(|span| span.marks.contains(&Mark::Gateway));
+        spans.map(|span| span.ports).collect()
+    }
+}
+
+type Marked = (Protocol, Ports, Mark);
+
+#[derive(Default)]
+struct Builder {
+    blocks: BTreeMap<IpNet, Vec<Marked>>,
+    work: usize,
+}
+
+impl Builder {
+    fn add(&mut self, rule: &ConnectRule) -> Result<(), TooLarge> {
+        let allows = rule.effect == Effect::Allow;
+        let mark = if allows { Mark::Allow } else { Mark::Deny };
+        let holes = rule
+            .except
+            .iter()
+            .flat_map(|except| blocks(&except.host).into_iter().map(|block| (block, except.ports)));
+        let holes: Vec<_> = holes.collect();
+        for Endpoint { host, ports } in &rule.endpoints {
+            let by_name = matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
+            if by_name && allows {
+                continue;
+            }
+            for block in EVERYTHING.into_iter().filter(|_| by_name && rule.protocol == Protocol::Tcp) {
+                self.blocks.entry(block).or_default().push((rule.protocol, *ports, Mark::Gateway));
+            }
+            for block in blocks(host) {
+                let mut holes = holes.clone();
+                if allows && !block.network().is_loopback() {
+                    holes.extend(NEVER_BY_WIDTH.map(|closed| (closed, *ports)));
+                }
+                self.cut(block, &[*ports], &holes, (rule.protocol, mark))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks `ports` of `block` but for `holes`, halving the block around those that lie inside it.
+    fn cut(
+        &mut self,
+        block: IpNet,
+        ports: &[Ports],
+        holes: &[(IpNet, Ports)],
+        (protocol, mark): (Protocol, Mark),
+    ) -> Result<(), TooLarge> {
+        self.work += ports.len() + holes.len();
+        if self.work > MAX_WORK {
+            return Err(TooLarge);
+        }
+        let covering = holes.iter().filter(|(hole, _)| hole.contains(&block));
+        let ports = without(ports, covering.map(|(_, ports)| *ports).collect());
+        let Some((Ports(low, _), Ports(_, high))) = ports.first().zip(ports.last()) else { return Ok(()) };
+        let is_inside = |(hole, Ports(first, last)): &(IpNet, Ports)| {
+            *hole != block && block.contains(hole) && first <= high && low <= last
+        };
+        let inside: Vec<_> = holes.iter().copied().filter(is_inside).collect();
+        if inside.is_empty() {
+            self.blocks
+                .entry(block)
+                .or_default()
+                .extend(ports.into_iter().map(|ports| (protocol, ports, mark)));
+            return Ok(());
+        }
+        let mut halves = block.subnets(block.prefix_len() + 1).into_iter().flatten();
+        halves.try_for_each(|half| self.cut(half, &ports, &inside, (protocol, mark)))
+    }
+}
+
+/// The addresses that a host stands for, where `*` means them all.
+fn blocks(host: &Host) -> Vec<IpNet> {
+    match host {
+        Host::Block(block) => vec![block.trunc()],
+        Host::Localhost => LOCALHOST.map(IpNet::from).to_vec(),
+        Host::Any => EVERYTHING.to_vec(),
+        Host::Name(_) | Host::Subdomains(_) => Vec::new(),
+    }
+}
+
+/// `ports` is in order and has no overlap, and so has the result.
+fn without(ports: &[Ports], mut gone: Vec<Ports>) -> Vec<Ports> {
+    gone.sort();
+    let (mut gone, mut left, mut free_from) = (gone.into_iter().peekable(), Vec::new(), 0);
+    for &Ports(first, last) in ports {
+        let mut keep = |from: u32, until: u32| {
+            left.extend((from < until).then(|| Ports(from as u16, (until - 1) as u16)))
+        };
+        free_from = free_from.max(first.into());
+        while let Some(hole) = gone.next_if(|hole| hole.0 <= last) {
+            keep(free_from, hole.0.into());
+            free_from = free_from.max(u32::from(hole.1) + 1);
+        }
+        keep(free_from, u32::from(last) + 1);
+    }
+    left
+}
+
+/// Spans that do not overlap, each with every mark that covers it.
+fn flatten(marked: &[Marked]) -> Vec<PortSpan> {
+    let mut edges = BTreeMap::<_, Vec<_>>::new();
+    for &(protocol, Ports(first, last), mark) in marked {
+        edges.entry((protocol, u32::from(first))).or_default().push((mark, 1));
+        edges.entry((protocol, u32::from(last) + 1)).or_default().push((mark, -1));
+    }
+    let (mut open, mut spans) = (BTreeMap::<_, i32>::new(), Vec::<PortSpan>::new());
+    for ((&(protocol, first), changes), &(_, next)) in edges.iter().zip(edges.keys().skip(1)) {
+        changes.iter().for_each(|(mark, change)| *open.entry(*mark).or_default() += change);
+        open.retain(|_, count| *count > 0);
+        if open.is_empty() {
+            continue;
+        }
+        let (marks, last) = (open.keys().copied().collect(), (next - 1) as u16);
+        match spans.last_mut() {
+            Some(span)
+                if (span.protocol, u32::from(span.ports.1) + 1, &span.marks) == (protocol, first, &marks) =>
+            {
+                span.ports.1 = last
+            }
+            _ => spans.push(PortSpan { protocol, ports: Ports(first as u16, last), marks }),
+        }
+    }
+    spans
+}

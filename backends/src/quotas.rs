@@ -1,0 +1,39 @@
+//! Lowers limits and GPU rules.
+
+use aee_lang::Targets;
+use aee_plan::{Effect, Gpu, GpuRule, Limit, Origin, Plan, Resource};
+use serde_json::{Value, json};
+
+pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
+    match limit {
+        aee_lang::Limit::Memory(bytes) => Limit::Memory { bytes, origin },
+        aee_lang::Limit::Cpu(thousandths) => Limit::Cpu { thousandths, origin },
+        aee_lang::Limit::Processes(count) => Limit::Processes { count, origin },
+        aee_lang::Limit::Time(time) => Limit::Time { milliseconds: time.as_millis() as u64, origin },
+        aee_lang::Limit::GpuMemory(bytes) => Limit::GpuMemory { bytes, origin },
+        aee_lang::Limit::GpuCompute(percent) => Limit::GpuCompute { percent, origin },
+    }
+}
+
+pub fn gpu(origin: Origin, effect: Effect, targets: &Targets<aee_lang::Gpu>) -> GpuRule {
+    let one = |gpu: &aee_lang::Gpu| match gpu {
+        aee_lang::Gpu::Index(index) => Gpu::Index(*index),
+        aee_lang::Gpu::Uuid(uuid) => Gpu::Uuid(uuid.clone()),
+        aee_lang::Gpu::All => Gpu::All,
+    };
+    let lower = |list: &[aee_lang::Gpu]| list.iter().map(one).collect();
+    GpuRule { origin, effect, devices: lower(&targets.list), except: lower(&targets.except) }
+}
+
+/// `gpu.json`.
+pub fn view(plan: &Plan) -> Value {
+    let allows = plan.gpu.iter().filter(|rule| rule.effect == Effect::Allow);
+    let lowest = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);
+    json!({
+        "format": plan.format,
+        "devices": allows.flat_map(|rule| &rule.devices).collect::<Vec<_>>(),
+        "rules": plan.gpu,
+        "memory_bytes": lowest(Resource::GpuMemory),
+        "compute_percent": lowest(Resource::GpuCompute),
+    })
+}

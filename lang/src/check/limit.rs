@@ -1,0 +1,121 @@
+//! Checks a `limit`, and reads its quantity.
+
+use std::time::Duration;
+
+use super::cursor::{Cursor, Result};
+use crate::ast::ItemKind;
+use crate::diagnostic::Code;
+use crate::policy::Limit;
+
+const PLANNED: &[&str] = &["upload", "tokens"];
+/// The most process IDs that Linux has.
+const MAX_PROCESSES: u32 = 4 << 20;
+const SIZES: [(&str, u64); 9] = [
+    ("B", 1),
+    ("KiB", 1 << 10),
+    ("MiB", 1 << 20),
+    ("GiB", 1 << 30),
+    ("TiB", 1 << 40),
+    ("KB", 1_000),
+    ("MB", 1_000_000),
+    ("GB", 1_000_000_000),
+    ("TB", 1_000_000_000_000),
+];
+
+pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
+    Ok(match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu"], PLANNED)? {
+        "memory" => Limit::Memory(size(c)?),
+        "cpu" => Limit::Cpu(cores(c)?),
+        "processes" => Limit::Processes(count(c)?),
+        "time" => Limit::Time(duration(c)?),
+        _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
+            "memory" => Limit::GpuMemory(size(c)?),
+            _ => Limit::GpuCompute(percent(c)?),
+        },
+    })
+}
+
+/// Digits with at most one point, and what follows them.
+fn number(word: &str) -> Option<(f64, &str)> {
+    let end = word.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(word.len());
+    let (digits, rest) = word.split_at_checked(end)?;
+    Some((digits.parse().ok()?, rest))
+}
+
+/// `4GiB`, `1.5GiB` or `500MB`.
+fn size(c: &mut Cursor<'_>) -> Result<u64> {
+    let word = c.word("a size", "4GiB")?;
+    let scale =
+        |unit: &str| SIZES.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|size| size.1);
+    if let Some((amount, unit)) = number(word) {
+        if let Some(bytes) = scale(unit).map(|scale| (amount * scale as f64) as u64)
+            && (1 << 20..=1 << 50).contains(&bytes)
+        {
+            return Ok(bytes);
+        }
+        // Docker reads `4G` as 4GiB, and Kubernetes as 4GB.
+        let meant = format!("{}iB", unit.trim_end_matches('i').to_ascii_uppercase());
+        if scale(&meant).is_some() {
+            let message = format!("`{word}` needs its whole unit, such as GiB or GB");
+            return Err(c.fix(Code::BadQuantity, message, &format!("{amount}{meant}")));
+        }
+    }
+    let spaced = matches!(c.peek(), Some(ItemKind::Word(unit)) if scale(unit).is_some());
+    let message = match spaced {
+        true => "a size has no space before its unit".to_owned(),
+        false => format!("`{word}` is not a size from 1MiB to 1024TiB"),
+    };
+    let help = "write a number and its unit (MiB, GiB, TiB, MB, GB or TB), as in: 4GiB";
+    Err(c.error(Code::BadQuantity, message, help))
+}
+
+/// In thousandths.
+fn cores(c: &mut Cursor<'_>) -> Result<u32> {
+    let word = c.word("a number of CPUs", "1.5")?;
+    let message = format!("`{word}` is not a number of CPUs from 0.01 to 8192");
+    match number(word) {
+        Some((cores, "")) if (0.01..=8192.0).contains(&cores) => Ok((cores * 1000.0).round() as u32),
+        Some((share, "%")) => Err(c.fix(Code::BadQuantity, message, &(share / 100.0).to_string())),
+        Some((milli, "m")) => Err(c.fix(Code::BadQuantity, message, &(milli / 1000.0).to_string())),
+        _ => Err(c.error(Code::BadQuantity, message, "for one and a half CPUs, write: limit cpu 1.5")),
+    }
+}
+
+fn count(c: &mut Cursor<'_>) -> Result<u32> {
+    let word = c.word("a number of processes", "512")?;
+    word.parse().ok().filter(|count| (1..=MAX_PROCESSES).contains(count)).ok_or_else(|| {
+        let message = format!("`{word}` is not a whole number from 1 to {MAX_PROCESSES}");
+        c.error(Code::BadQuantity, message, "threads count too, so leave room: limit processes 512")
+    })
+}
+
+fn percent(c: &mut Cursor<'_>) -> Result<u8> {
+    let word = c.word("a percentage", "50%")?;
+    let share = word.strip_suffix('%').and_then(|digits| digits.parse().ok());
+    share.filter(|share| (1..=100).contains(share)).ok_or_else(|| {
+        let message = format!("`{word}` is not a whole percentage from 1% to 100%");
+        c.error(Code::BadQuantity, message, "for half of a GPU's time, write: limit gpu compute 50%")
+    })
+}
+
+/// `90s`, `1.5h` or `1h30m`.
+fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
+    let word = c.word("a length of time", "2h")?;
+    let (mut rest, mut seconds) = (word, 0.0);
+    while let Some((number, tail)) =
+        rest.split_at_checked(rest.find(char::is_alphabetic).unwrap_or(rest.len()))
+        && let Some((unit, tail)) =
+            tail.split_at_checked(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()))
+        && let Some((_, scale)) = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]
+            .iter()
+            .find(|(name, _)| *name == unit)
+        && let Some(number) = number.parse::<f64>().ok().filter(|_| !number.starts_with(['-', '+']))
+    {
+        (rest, seconds) = (tail, seconds + number * scale);
+    }
+    if rest.is_empty() && (0.001..=3650.0 * 86400.0).contains(&seconds) {
+        return Ok(Duration::from_millis((seconds * 1000.0).round() as u64));
+    }
+    let help = "write a number and its unit (ms, s, m, h or d) with no space, as in: limit time 90s";
+    Err(c.error(Code::BadDuration, format!("`{word}` is not a length of time from 1ms to 3650d"), help))
+}

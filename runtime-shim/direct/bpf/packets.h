@@ -1,0 +1,150 @@
+// The programs that see each packet. They hold what no system call shows: who is behind a
+// loopback port at this moment, who is calling in, and headers that send a packet elsewhere.
+#pragma once
+
+#include <linux/if_ether.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "decide.h"
+
+#define LOOPBACK_DEVICE 1
+#define SYN 0x02
+#define ACK 0x10
+
+struct packet {
+    struct endpoint from, to;
+    // The first packet of a TCP connection, or any datagram.
+    bool opens;
+    // It has IPv4 options or an IPv6 routing header, which name hops that no rule has judged.
+    bool routed;
+};
+
+// Leaves the ports 0 where there are none to be read.
+INLINE void parse(struct __sk_buff *skb, struct packet *p)
+{
+    __u32 length;
+    __u8 next;
+
+    if (skb->protocol == bpf_htons(ETH_P_IP)) {
+        struct iphdr ip = {};
+        bpf_skb_load_bytes(skb, 0, &ip, sizeof ip);
+        set_ipv4(&p->from, ip.saddr);
+        set_ipv4(&p->to, ip.daddr);
+        length = ip.ihl * 4, next = ip.protocol;
+        p->routed = length != sizeof ip;
+    } else {
+        struct ipv6hdr ip = {};
+        bpf_skb_load_bytes(skb, 0, &ip, sizeof ip);
+        __builtin_memcpy(p->from.address, &ip.saddr, sizeof ip.saddr);
+        __builtin_memcpy(p->to.address, &ip.daddr, sizeof ip.daddr);
+        length = sizeof ip, next = ip.nexthdr;
+        // The kernel's own header on a very large segment. Setting one takes a capability.
+        if (next == IPPROTO_HOPOPTS) {
+            bpf_skb_load_bytes(skb, length, &next, sizeof next);
+            length += 8;
+        }
+        p->routed = next == IPPROTO_ROUTING || next == IPPROTO_DSTOPTS;
+    }
+    __be16 both[2] = {};
+    __u8 flags = SYN;
+    if (next == IPPROTO_TCP || next == IPPROTO_UDP)
+        bpf_skb_load_bytes(skb, length, both, sizeof both);
+    if (next == IPPROTO_TCP)
+        bpf_skb_load_bytes(skb, length + 13, &flags, sizeof flags);
+    p->from.port = both[0], p->to.port = both[1];
+    p->from.protocol = p->to.protocol = next;
+    p->opens = (flags & (SYN | ACK)) == SYN;
+}
+
+// Tells this sandbox's packets on the loopback device, where priority has no other effect.
+// A program outside needs a capability to set one above 6.
+INLINE __u32 signature(struct __sk_buff *skb)
+{
+    return bpf_skb_cgroup_id(skb) | 1u << 31;
+}
+
+// The peer that a TCP socket asked for, which the host's NAT may have changed in the packet.
+INLINE void asked_for(struct bpf_sock *socket, struct endpoint *e)
+{
+    if (socket->protocol != IPPROTO_TCP || !socket->dst_port)
+        return;
+    e->port = socket->dst_port;
+    e->address[0] = socket->dst_ip6[0], e->address[1] = socket->dst_ip6[1];
+    e->address[2] = socket->dst_ip6[2], e->address[3] = socket->dst_ip6[3];
+    if (socket->family == AF_INET)
+        set_ipv4(e, socket->dst_ip4);
+}
+
+// Tells the gateway where this packet was going.
+INLINE void announce(struct bpf_sock *socket, const struct packet *p, __u32 slot)
+{
+    struct detours *known = bpf_sk_storage_get(&detours, socket, NULL, 0);
+    struct contact flow = { .peer = p->from, .own_port = p->to.port };
+
+    if (!known) {
+        bpf_map_delete_elem(&flows, &flow);
+        return;
+    }
+    known->used[slot & (SLOTS - 1)] = bpf_ktime_get_ns();
+    bpf_map_update_elem(&flows, &flow, &known->target[slot & (SLOTS - 1)], BPF_ANY);
+}
+
+SEC("cgroup_skb/egress")
+int egress(struct __sk_buff *skb)
+{
+    struct bpf_sock *socket = skb->sk;
+    if (!socket || !(socket = bpf_sk_fullsock(socket)))
+        return false;
+    struct packet p = {};
+    parse(skb, &p);
+    if (p.routed)
+        return refuse(&p.to, 0, DENIED_ROUTE);
+
+    bool local = skb->ifindex == LOOPBACK_DEVICE;
+    if (local)
+        skb->priority = signature(skb);
+    struct endpoint target = p.to;
+    asked_for(socket, &target);
+    if (!is_loopback(&target))
+        return true;
+
+    int slot = p.opens ? gateway_slot(&target) : -1;
+    if (slot >= 0)
+        announce(socket, &p, slot);
+    if (allows(marks(&target)))
+        return true;
+    if (local && !p.opens && is_listening(p.from.port))
+        return true;
+    // The kernel would answer any other source, off the host, and a broadcast has many receivers.
+    bool inside = local && is_loopback(&p.from) && p.to.address[3] != bpf_htonl(0x7fffffff);
+    // The gateway's sockets are made in this cgroup too.
+    struct bpf_sock *peer = inside ? receiver(skb, &p.from, &p.to) : NULL;
+    if (peer) {
+        inside = bpf_sk_cgroup_id(peer) == bpf_skb_cgroup_id(skb);
+        bpf_sk_release(peer);
+    }
+    return inside || (p.opens && refuse(&target, 0, DENIED));
+}
+
+SEC("cgroup_skb/ingress")
+int ingress(struct __sk_buff *skb)
+{
+    struct bpf_sock *socket = skb->sk;
+    if (!socket || !(socket = bpf_sk_fullsock(socket)))
+        return false;
+    if (socket->protocol == IPPROTO_TCP && socket->state != BPF_TCP_LISTEN)
+        return true;
+    bool local = skb->ingress_ifindex == LOOPBACK_DEVICE;
+    if (local && skb->priority == signature(skb))
+        return true;
+
+    struct packet p = {};
+    parse(skb, &p);
+    // A datagram comes in only from where one could be sent.
+    if (socket->protocol == IPPROTO_UDP)
+        return allows(marks(&p.from));
+    if (local && is_loopback(&p.to) && is_listening(p.to.port))
+        return !p.opens || admit(&p.from, p.to.port, ALLOWED_INBOUND);
+    return p.opens && refuse(&p.from, p.to.port, DENIED_INBOUND);
+}

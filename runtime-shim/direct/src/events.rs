@@ -1,0 +1,77 @@
+//! What the programs report through their ring buffer.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use aee_plan::Protocol;
+use aya::maps::{Array, MapData, RingBuf};
+
+use crate::layout::{self, CLOSED, LOST};
+
+#[derive(Debug)]
+pub enum Event {
+    Outward {
+        protocol: Protocol,
+        target: SocketAddr,
+        allowed: bool,
+    },
+    /// A TCP connection to one of the sandbox's servers.
+    Inward {
+        peer: SocketAddr,
+        port: u16,
+        allowed: bool,
+    },
+    /// An IP socket of this protocol number, which is neither TCP nor UDP, was refused.
+    Socket(u16),
+    /// A packet that carried its own route, with this first hop, was dropped.
+    Routed(Protocol, SocketAddr),
+    /// A UDP socket was talking to too many names at once.
+    Crowded(SocketAddr),
+    /// The buffer was full. Each of this many requests was refused.
+    Lost(u64),
+}
+
+pub struct Events {
+    ring: RingBuf<MapData>,
+    counters: Array<MapData, u64>,
+    lost: u64,
+}
+
+impl Events {
+    pub(crate) fn new(ring: RingBuf<MapData>, counters: Array<MapData, u64>) -> Self {
+        Self { ring, counters, lost: 0 }
+    }
+
+    /// From now on, whatever would be reported as allowed is refused. For when the log cannot be written.
+    pub fn close(&mut self) {
+        let _ = self.counters.set(CLOSED, 1, 0);
+    }
+}
+
+impl Iterator for Events {
+    type Item = Event;
+
+    /// `None` when nothing is waiting. There may be more later.
+    fn next(&mut self) -> Option<Event> {
+        let Some(item) = self.ring.next() else {
+            let lost = self.counters.get(&LOST, 0).ok().filter(|lost| *lost > self.lost)?;
+            return Some(Event::Lost(lost - std::mem::replace(&mut self.lost, lost)));
+        };
+        let (peer, port, kind) = layout::read_contact(item.first_chunk()?);
+        let (peer, number) = layout::read_endpoint(&peer);
+        let protocol = if number == layout::number(Protocol::Tcp) { Protocol::Tcp } else { Protocol::Udp };
+        Some(match kind {
+            1 | 2 => Event::Outward { protocol, target: peer, allowed: kind == 1 },
+            3 | 4 => Event::Inward { peer, port, allowed: kind == 4 },
+            5 => Event::Socket(number),
+            6 => Event::Routed(protocol, peer),
+            _ => Event::Crowded(peer),
+        })
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}

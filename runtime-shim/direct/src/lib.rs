@@ -1,0 +1,49 @@
+//! `--network direct`: loads the eBPF programs of `../bpf`, fills their maps, and reads their reports.
+//!
+//! The programs are attached to the cgroup itself and not through a link, which would come off
+//! when this process died. They last exactly as long as the cgroup does.
+
+mod events;
+mod layout;
+mod programs;
+mod sockets;
+
+use std::io;
+
+use rustix::thread::CapabilitySet;
+
+pub use crate::events::{Event, Events};
+pub use crate::layout::SLOTS;
+pub use crate::programs::{Flows, Programs};
+pub use crate::sockets::Sockets;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "--network direct needs root, or the capabilities CAP_BPF and CAP_NET_ADMIN, outside any user namespace; \
+         without them, leave the flag out and the gateway holds the same rules"
+    )]
+    Privilege,
+    #[error("--network direct cannot {step}: {reason}; the gateway, which is the default, needs no eBPF")]
+    Step { step: String, reason: String },
+}
+
+/// Whether this process has the capabilities. Only loading shows whether they count on the host.
+pub fn check_privilege() -> Result<(), Error> {
+    let has = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    let enough =
+        has.contains(CapabilitySet::SYS_ADMIN) || has.contains(CapabilitySet::BPF | CapabilitySet::NET_ADMIN);
+    enough.then_some(()).ok_or(Error::Privilege)
+}
+
+/// Names the step of an error, unless the kernel refused us the right.
+fn failed<E: std::error::Error + 'static>(step: impl Into<String>) -> impl FnOnce(E) -> Error {
+    move |error| {
+        let top: &dyn std::error::Error = &error;
+        let cause = std::iter::successors(Some(top), |error| error.source()).last().unwrap_or(top);
+        match cause.downcast_ref::<io::Error>().and_then(rustix::io::Errno::from_io_error) {
+            Some(rustix::io::Errno::PERM) => Error::Privilege,
+            _ => Error::Step { step: step.into(), reason: cause.to_string() },
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The gateway's sockets, on the host's loopback.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+
+use aee_plan::LOCALHOST;
+
+use crate::SLOTS;
+
+pub struct Sockets {
+    pub dns: UdpSocket,
+    /// IPv4 first, then IPv6 if the host has it.
+    pub tcp: Vec<TcpListener>,
+    /// [`SLOTS`] for each of those families.
+    pub udp: Vec<UdpSocket>,
+}
+
+impl Sockets {
+    /// Call from inside the sandbox's cgroup. The programs then keep everything else on the host away from these.
+    pub fn bind() -> io::Result<Self> {
+        let mut sockets =
+            Self { dns: UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, tcp: Vec::new(), udp: Vec::new() };
+        let exists = |address: &IpAddr| address.is_ipv4() || UdpSocket::bind((*address, 0)).is_ok();
+        for address in LOCALHOST.into_iter().filter(exists) {
+            let listener = TcpListener::bind((address, 0))?;
+            rustix::net::listen(&listener, 4096)?;
+            sockets.tcp.push(listener);
+            for _ in 0..SLOTS {
+                sockets.udp.push(UdpSocket::bind((address, 0))?);
+            }
+        }
+        Ok(sockets)
+    }
+}
+
+/// In network order, then zeros.
+pub(crate) fn ports<const N: usize>(mut bound: impl Iterator<Item = io::Result<SocketAddr>>) -> [u16; N] {
+    std::array::from_fn(|_| bound.next().and_then(Result::ok).map_or(0, |address| address.port().to_be()))
+}

@@ -1,0 +1,77 @@
+//! One cgroup of ours, which lasts as long as this value.
+//!
+//! Its maker holds a lock on the directory, so one without a lock was left by a run that was killed.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+const PREFIX: &str = "aee-sandbox-";
+
+pub struct Group {
+    pub path: PathBuf,
+    directory: File,
+}
+
+/// A name that no other run has.
+pub fn fresh_name() -> String {
+    let nanoseconds = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+    format!("{PREFIX}{}-{nanoseconds:08x}", std::process::id())
+}
+
+/// Never creates the file: one that is missing means that the kernel lacks the setting.
+pub fn write(file: &Path, value: &str) -> io::Result<()> {
+    File::options().write(true).open(file)?.write_all(value.as_bytes())
+}
+
+impl Group {
+    pub fn create(parent: &Path) -> io::Result<Self> {
+        // Another run may sweep the directory away before it is locked.
+        let attempt = || {
+            let path = parent.join(fresh_name());
+            // Other users cannot open it, so cannot take the lock.
+            std::fs::DirBuilder::new().mode(0o711).create(&path)?;
+            let group = Self { directory: File::open(&path)?, path };
+            group.directory.lock()?;
+            group.path.join("cgroup.procs").metadata().map(|_| group)
+        };
+        attempt().or_else(|_| attempt()).or_else(|_| attempt())
+    }
+}
+
+impl AsFd for Group {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // A process that has been reaped can count as a member for a moment longer.
+        for _ in 0..1000 {
+            match rustix::fs::rmdir(&self.path) {
+                Err(Errno::BUSY) => std::thread::sleep(Duration::from_millis(1)),
+                _ => break,
+            }
+        }
+    }
+}
+
+/// Removes what killed runs left in `parent`, and with it their eBPF programs. The kernel refuses if a process is inside.
+pub fn sweep(parent: &Path) {
+    let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
+    for entry in
+        entries.filter(|entry| entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX)))
+    {
+        if let Ok(directory) = File::open(entry.path())
+            && directory.try_lock().is_ok()
+        {
+            let _ = std::fs::remove_dir(entry.path());
+        }
+    }
+}

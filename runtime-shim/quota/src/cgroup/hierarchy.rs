@@ -1,0 +1,119 @@
+//! Finds this process's own cgroups in the file system.
+
+use std::path::{Component, Path, PathBuf};
+
+use procfs::process::MountInfo;
+use procfs::{FromBufRead, ProcessCGroups};
+
+/// The controllers that limits use.
+const USED: [&str; 3] = ["memory", "cpu", "pids"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hierarchy {
+    /// Those that are bound to it, for v1. Empty for v2.
+    pub controllers: Vec<String>,
+    pub mount: PathBuf,
+    pub own: PathBuf,
+}
+
+#[derive(Debug, Default)]
+pub struct Hierarchies {
+    /// Those that we could use.
+    pub useful: Vec<Hierarchy>,
+    /// Every place where one of any kind is mounted.
+    pub mounts: Vec<PathBuf>,
+}
+
+impl Hierarchy {
+    pub fn is_unified(&self) -> bool {
+        self.controllers.is_empty()
+    }
+}
+
+impl Hierarchies {
+    pub fn read() -> Self {
+        let text = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
+        Self::parse(&text("/proc/self/cgroup"), &text("/proc/self/mountinfo"))
+    }
+
+    pub fn parse(membership: &str, mountinfo: &str) -> Self {
+        let mounts = mountinfo.lines().filter(|line| line.contains(" - cgroup"));
+        let mounts: Vec<_> = mounts.filter_map(|line| MountInfo::from_line(line).ok()).collect();
+        let memberships =
+            ProcessCGroups::from_buf_read(membership.as_bytes()).map(|all| all.0).unwrap_or_default();
+        let useful = memberships.into_iter().filter_map(|member| {
+            let shows = |mount: &&MountInfo| match member
+                .controllers
+                .iter()
+                .find(|name| USED.contains(&name.as_str()))
+            {
+                Some(name) => mount.super_options.contains_key(name),
+                None => member.hierarchy == 0 && mount.fs_type == "cgroup2",
+            };
+            // A mount may show only a subtree, and in a cgroup namespace either path may climb out.
+            let (mount, own) = mounts.iter().rev().filter(shows).find_map(|mount| {
+                let below = Path::new(&member.pathname).strip_prefix(&mount.root).ok()?;
+                let descends = below.components().all(|part| matches!(part, Component::Normal(_)));
+                descends.then(|| (mount.mount_point.clone(), mount.mount_point.iter().chain(below).collect()))
+            })?;
+            Some(Hierarchy { controllers: member.controllers, mount, own })
+        });
+        Self { useful: useful.collect(), mounts: mounts.into_iter().map(|mount| mount.mount_point).collect() }
+    }
+
+    pub fn unified(&self) -> Option<&Hierarchy> {
+        self.useful.iter().find(|hierarchy| hierarchy.is_unified())
+    }
+
+    /// The v1 hierarchy that has this controller.
+    pub fn bound(&self, controller: &str) -> Option<&Hierarchy> {
+        self.useful.iter().find(|hierarchy| hierarchy.controllers.iter().any(|name| name == controller))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mount(root: &str, at: &str, kind: &str, options: &str) -> String {
+        format!("30 20 0:26 {root} {at} rw,nosuid shared:9 - {kind} {kind} rw,{options}\n")
+    }
+
+    fn own(hierarchy: Option<&Hierarchy>) -> Option<&str> {
+        hierarchy?.own.to_str()
+    }
+
+    #[test]
+    fn a_hybrid_host_has_each_controller_where_it_is_bound() {
+        let mounts = [
+            mount("/", "/cg/cpuset", "cgroup", "cpuset"),
+            mount("/", "/cg/cpu,cpuacct", "cgroup", "cpu,cpuacct"),
+            mount("/", "/cg/systemd", "cgroup", "name=systemd"),
+            mount("/", "/cg/unified", "cgroup2", "nsdelegate"),
+        ];
+        let found = Hierarchies::parse(
+            "3:cpuset:/s\n2:cpu,cpuacct:/a:b\n1:name=systemd:/x\n0::/user.slice\n",
+            &mounts.concat(),
+        );
+        assert_eq!(own(found.bound("cpu")), Some("/cg/cpu,cpuacct/a:b"));
+        assert_eq!(own(found.bound("memory")), None);
+        assert_eq!(own(found.unified()), Some("/cg/unified/user.slice"));
+        assert_eq!((found.useful.len(), found.mounts.len()), (2, 4));
+    }
+
+    #[test]
+    fn a_container_sees_only_its_subtree() {
+        let subtree = mount("/docker/1f", "/cg/memory", "cgroup", "memory");
+        let memory = |path: &str| Hierarchies::parse(&format!("4:memory:{path}\n"), &subtree);
+        assert_eq!(own(memory("/docker/1f").bound("memory")), Some("/cg/memory"));
+        assert_eq!(own(memory("/docker/1f/job").bound("memory")), Some("/cg/memory/job"));
+        assert_eq!(own(memory("/docker/1f2").bound("memory")), None);
+        for (path, root) in [("/../other", "/"), ("/", "/../..")] {
+            assert_eq!(
+                own(Hierarchies::parse(&format!("0::{path}\n"), &mount(root, "/cg", "cgroup2", "x"))
+                    .unified()),
+                None
+            );
+        }
+    }
+}

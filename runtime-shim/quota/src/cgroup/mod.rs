@@ -1,0 +1,110 @@
+//! The sandbox's cgroups: one in each hierarchy that it needs, always under the caller's own or in a scope from systemd.
+
+mod group;
+mod hierarchy;
+mod settings;
+mod systemd;
+mod unified;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use aee_plan::Quota;
+
+use self::group::Group;
+pub use self::group::write;
+use self::hierarchy::{Hierarchies, Hierarchy};
+pub use self::settings::{Controlled, controller};
+use self::unified::Parent;
+
+/// The controller through which a GPU driver may cap its memory. The driver has another way.
+pub const DEVICE_MEMORY: &str = "dmem";
+
+pub struct Cgroups {
+    groups: Vec<(Hierarchy, Group)>,
+    /// After `groups`, so that they are removed first.
+    parent: Result<Parent, String>,
+    hierarchies: Hierarchies,
+}
+
+/// Removes the cgroups that killed runs left beside where ours would be.
+pub fn sweep() {
+    Hierarchies::read().useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
+}
+
+impl Cgroups {
+    /// Makes ready for these controllers, and for a v2 cgroup in any case if `unified`.
+    pub(crate) fn new(controllers: &[&str], unified: bool) -> Self {
+        let needed = unified || !controllers.is_empty();
+        let hierarchies = if needed { Hierarchies::read() } else { Hierarchies::default() };
+        let wanted: Vec<_> =
+            controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
+        let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
+        let parent = own
+            .ok_or_else(|| "no cgroup v2 file system is mounted".to_owned())
+            .and_then(|own| Parent::find(own, &wanted));
+        Self { groups: Vec::new(), parent, hierarchies }
+    }
+
+    /// Our cgroup in the hierarchy that has `controller`, or else in v2.
+    fn group(&mut self, controller: &str) -> Result<&(Hierarchy, Group), String> {
+        let hierarchy = match self.hierarchies.bound(controller) {
+            Some(bound) => bound,
+            None => &self.parent.as_ref()?.hierarchy,
+        };
+        if !self.groups.iter().any(|(own, _)| own == hierarchy) {
+            let refused = |error| format!("cannot make a cgroup in {}: {error}", hierarchy.own.display());
+            self.groups.push((hierarchy.clone(), Group::create(&hierarchy.own).map_err(refused)?));
+        }
+        self.groups.iter().find(|(own, _)| own == hierarchy).ok_or_else(String::new)
+    }
+
+    /// Also returns the version of the cgroup.
+    pub(crate) fn hold(&mut self, quota: Quota) -> Result<(Controlled, u8), String> {
+        let controller = controller(quota.resource).unwrap_or_default();
+        let (hierarchy, group) = self.group(controller)?;
+        let held =
+            Controlled::set(&group.path, hierarchy.is_unified(), quota).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => format!(
+                    "the cgroup {} has no {controller} controller to pass down",
+                    hierarchy.own.display()
+                ),
+                _ => format!("cannot set it in {}: {error}", group.path.display()),
+            });
+        Ok((held?, 1 + u8::from(hierarchy.is_unified())))
+    }
+
+    /// The sandbox's v2 cgroup.
+    pub fn unified(&mut self) -> Result<(&Path, BorrowedFd<'_>), String> {
+        self.group("").map(|(_, group)| (group.path.as_path(), group.as_fd()))
+    }
+
+    /// Runs `work` with this process in the sandbox's v2 cgroup. A socket stays in the cgroup that it was made in.
+    pub fn visit<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
+        let (inside, home) = (self.unified()?.0.to_owned(), self.parent.as_ref()?.home());
+        let result = unified::enter(&inside).and_then(|()| work());
+        unified::enter(&home).and(result).map_err(|error| format!("in {}: {error}", inside.display()))
+    }
+
+    /// A process joins the sandbox's cgroups by writing `0` to each of these.
+    pub fn entrances(&self) -> io::Result<Vec<OwnedFd>> {
+        // Moving one thread, as v1 can, does not wait for a lock that the whole host shares.
+        let file = |hierarchy: &Hierarchy| if hierarchy.is_unified() { "cgroup.procs" } else { "tasks" };
+        let open = |(hierarchy, group): &(Hierarchy, Group)| {
+            File::options().write(true).open(group.path.join(file(hierarchy)))
+        };
+        self.groups.iter().map(|group| open(group).map(OwnedFd::from)).collect()
+    }
+
+    /// The host's cgroup file systems, through which a process could leave or change its own.
+    pub fn mounts(&self) -> &[PathBuf] {
+        if self.groups.is_empty() { &[] } else { &self.hierarchies.mounts }
+    }
+
+    /// Where each hierarchy is mounted, and our cgroup in it.
+    pub fn views(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        self.groups.iter().map(|(hierarchy, group)| (hierarchy.mount.as_path(), group.path.as_path()))
+    }
+}

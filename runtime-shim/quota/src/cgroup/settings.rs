@@ -1,0 +1,144 @@
+//! The files of each controller, in both versions: what sets a limit, and what shows it at work.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use aee_plan::{Quota, Resource};
+use rustix::io::Errno;
+
+use super::group::write;
+use crate::tree::Tree;
+use crate::watch::{Finding, Meter};
+
+const PERIOD_MICROSECONDS: u64 = 100_000;
+
+pub fn controller(resource: Resource) -> Option<&'static str> {
+    match resource {
+        Resource::Memory => Some("memory"),
+        Resource::Cpu => Some("cpu"),
+        Resource::Processes => Some("pids"),
+        Resource::Time | Resource::GpuMemory | Resource::GpuCompute => None,
+    }
+}
+
+/// A limit that a cgroup holds.
+pub struct Controlled {
+    cgroup: PathBuf,
+    unified: bool,
+    quota: Quota,
+}
+
+impl Controlled {
+    pub fn set(cgroup: &Path, unified: bool, quota: Quota) -> io::Result<Self> {
+        let set = |name: &str, value: &dyn ToString| write(&cgroup.join(name), &value.to_string());
+        let unless = |harmless: Errno, result: io::Result<()>| match result {
+            Err(error) if Errno::from_io_error(&error) == Some(harmless) => Ok(()),
+            other => other,
+        };
+        let (amount, runtime) = (quota.amount, quota.amount.saturating_mul(PERIOD_MICROSECONDS) / 1000);
+        match (quota.resource, unified) {
+            // Swap would stretch the limit. A kernel that does not count it has no file for it.
+            (Resource::Memory, true) => {
+                set("memory.max", &amount).and(unless(Errno::NOENT, set("memory.swap.max", &0)))
+            }
+            (Resource::Memory, false) => set("memory.limit_in_bytes", &amount)
+                .and(set("memory.memsw.limit_in_bytes", &amount).or_else(|_| set("memory.swappiness", &0)))
+                // Inherited as 1, this would leave the sandbox hanging at its limit.
+                .and(set("memory.oom_control", &0)),
+            (Resource::Cpu, true) => set("cpu.max", &format!("{runtime} {PERIOD_MICROSECONDS}")),
+            // v1 refuses a quota above that of a cgroup further up, which then holds the sandbox to less.
+            (Resource::Cpu, false) if runtime >= 1000 => set("cpu.cfs_period_us", &PERIOD_MICROSECONDS)
+                .and(unless(Errno::INVAL, set("cpu.cfs_quota_us", &runtime))),
+            (Resource::Processes, _) => set("pids.max", &amount),
+            _ => Err(Errno::INVAL.into()),
+        }?;
+        Ok(Self { cgroup: cgroup.to_owned(), unified, quota })
+    }
+
+    /// The number after `key` on its line. 0 if this kernel does not report it.
+    fn count(&self, file: &str, key: &str) -> io::Result<u64> {
+        let text = std::fs::read_to_string(self.cgroup.join(file))?;
+        Ok(text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0))
+    }
+
+    /// How often the limit has stopped something, and what that means.
+    fn effects(&self) -> io::Result<(u64, &'static str)> {
+        const KILLED: &str = "the kernel killed a process";
+        // A kill also counts here when the whole host is out of memory.
+        Ok(match (self.quota.resource, self.unified) {
+            (Resource::Memory, true) => {
+                (self.count("memory.events", "oom_kill ")?.min(self.count("memory.events", "oom ")?), KILLED)
+            }
+            (Resource::Memory, false) => {
+                let kills = self.count("memory.oom_control", "oom_kill ")?;
+                let peak = self
+                    .count("memory.memsw.max_usage_in_bytes", "")
+                    .or_else(|_| self.count("memory.max_usage_in_bytes", ""))?;
+                (if peak >= self.quota.amount / 4 * 3 { kills } else { 0 }, KILLED)
+            }
+            (Resource::Cpu, _) => {
+                (self.count("cpu.stat", "nr_throttled ")?.min(1), "the sandbox is being slowed")
+            }
+            _ => (self.count("pids.events", "max ")?, "a new process or thread was refused"),
+        })
+    }
+}
+
+impl Meter for Controlled {
+    fn look(&mut self, _: &mut Tree) -> Finding {
+        match self.effects() {
+            Ok((times, effect)) => Finding::Held { times, effect },
+            Err(error) => Finding::Blind(format!("its cgroup was changed from outside: {error}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cgroup(files: &[&str]) -> tempfile::TempDir {
+        let directory = tempfile::tempdir().unwrap();
+        files.iter().for_each(|name| std::fs::write(directory.path().join(name), "").unwrap());
+        directory
+    }
+
+    #[test]
+    fn v2_limits_go_to_their_files() {
+        let group = cgroup(&["memory.max", "memory.swap.max", "cpu.max", "pids.max"]);
+        for (resource, amount) in
+            [(Resource::Memory, 1 << 30), (Resource::Cpu, 1500), (Resource::Processes, 64)]
+        {
+            Controlled::set(group.path(), true, Quota { resource, amount }).unwrap();
+        }
+        let read = |name| std::fs::read_to_string(group.path().join(name)).unwrap();
+        assert_eq!(
+            ["memory.max", "memory.swap.max", "cpu.max", "pids.max"].map(read),
+            ["1073741824", "0", "150000 100000", "64"]
+        );
+    }
+
+    #[test]
+    fn a_missing_controller_is_an_error_and_missing_swap_is_not() {
+        let group = cgroup(&["memory.max"]);
+        assert!(
+            Controlled::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+                .is_ok()
+        );
+        assert!(Controlled::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).is_err());
+    }
+
+    #[test]
+    fn v2_blames_the_limit_only_for_its_own_kills() {
+        let group = cgroup(&["memory.max"]);
+        let held = Controlled::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+            .unwrap();
+        assert!(held.effects().is_err(), "a controller that was taken away");
+        for (events, kills) in
+            [("max 9\noom 0\noom_kill 1\n", 0), ("max 9\noom 3\noom_kill 2\noom_group_kill 0\n", 2)]
+        {
+            std::fs::write(group.path().join("memory.events"), events).unwrap();
+            assert_eq!(held.effects().unwrap().0, kills);
+        }
+    }
+}

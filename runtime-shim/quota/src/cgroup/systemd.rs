@@ -1,0 +1,65 @@
+//! Asks systemd for a scope whose subtree is ours to manage.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use super::group::fresh_name;
+use super::hierarchy::{Hierarchies, Hierarchy};
+
+/// Never looked up in `PATH`, which may hold a directory that a sandbox can write.
+const BUSCTL: [&str; 3] = ["/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl"];
+
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").exists()
+}
+
+/// Whether systemd has marked this cgroup as one that it keeps out of.
+pub fn has_delegated(cgroup: &Path) -> bool {
+    let mut value = [0; 1];
+    rustix::fs::getxattr(cgroup, "user.delegate", &mut value).is_ok() && value == *b"1"
+}
+
+/// Moves this process into a new scope, which systemd removes when it is empty.
+pub fn enter_scope() -> Result<Hierarchy, String> {
+    let program = BUSCTL.iter().find(|path| Path::new(path).exists()).ok_or("busctl is not installed")?;
+    let name = fresh_name() + ".scope";
+    let arguments = request(&name, std::process::id(), rustix::process::geteuid().is_root());
+    let output = Command::new(program)
+        .args(arguments)
+        .stdin(Stdio::null())
+        .output()
+        .map_err(|error| error.to_string())?;
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).trim().to_owned());
+    }
+    // The answer only says that the job is queued.
+    for _ in 0..2500 {
+        if let Some(scope) = Hierarchies::read().unified().filter(|found| found.own.ends_with(&name)) {
+            return Ok(scope.clone());
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Err("it did not start within 5 seconds".to_owned())
+}
+
+fn request(name: &str, pid: u32, root: bool) -> Vec<String> {
+    let manager = if root { "--system" } else { "--user" };
+    let call = "call org.freedesktop.systemd1 /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager StartTransientUnit";
+    let properties = format!("3 PIDs au 1 {pid} Delegate b true CollectMode s inactive-or-failed");
+    let words = format!("{manager} --timeout=5 {call} ssa(sv)a(sa(sv)) {name} fail {properties} 0");
+    words.split(' ').map(str::to_owned).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_ordinary_user_asks_their_own_manager_to_delegate() {
+        let words = super::request("a.scope", 42, false).join(" ");
+        assert!(
+            words.starts_with("--user ") && words.contains(" a.scope fail 3 PIDs au 1 42 Delegate b true "),
+            "{words}"
+        );
+        assert_eq!(super::request("a.scope", 42, true)[0], "--system");
+    }
+}

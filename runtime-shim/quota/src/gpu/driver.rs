@@ -1,0 +1,140 @@
+//! NVIDIA's management library, loaded only when a policy needs it.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+
+/// Under WSL2, one node stands for every GPU.
+pub const SHARED_NODE: &str = "/dev/dxg";
+
+#[derive(Clone)]
+pub struct Driver {
+    nvml: Arc<Nvml>,
+    pub devices: Vec<Device>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub index: u32,
+    pub uuid: String,
+    pub node: String,
+    /// Its directory under /sys/bus/pci/devices.
+    pub bus: Option<String>,
+    /// It is split into MIG instances.
+    pub partitioned: bool,
+}
+
+/// One process's use of one device: bytes, or per cent of its time. `None` if the driver will not say.
+pub struct Use {
+    pub device: u32,
+    pub pid: i32,
+    pub amount: Option<u64>,
+    /// When the driver sampled it. Zero for memory.
+    pub time: Duration,
+}
+
+impl Driver {
+    pub fn load() -> Result<Self, String> {
+        let nvml = aee_sys::without_signals(Nvml::init).map_err(|error| match error {
+            NvmlError::LibloadingError(error) => format!("no NVIDIA driver is installed ({error})"),
+            other => format!("the NVIDIA driver does not answer: {other}"),
+        })?;
+        let describe = |index| {
+            let device = nvml.device_by_index(index)?;
+            let node = match device.minor_number() {
+                Err(NvmlError::NotSupported) if Path::new(SHARED_NODE).exists() => SHARED_NODE.to_owned(),
+                minor => format!("/dev/nvidia{}", minor?),
+            };
+            let bus = device
+                .pci_info()
+                .ok()
+                .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device));
+            let partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0);
+            Ok(Device { index, uuid: device.uuid()?, node, bus, partitioned })
+        };
+        // The host may keep some of its GPUs from us, as Slurm does.
+        let listed = nvml.device_count().and_then(|count| {
+            (0..count)
+                .map(describe)
+                .filter(|device| !matches!(device, Err(NvmlError::NoPermission)))
+                .collect()
+        });
+        let devices = listed.map_err(|error| format!("the NVIDIA driver cannot list its GPUs: {error}"))?;
+        Ok(Self { nvml: Arc::new(nvml), devices })
+    }
+
+    /// Has the driver refuse allocations past `bytes` on each device, to the processes of a v2 cgroup.
+    pub fn cap_memory(&self, cgroup: &Path, bytes: u64) -> bool {
+        let cap = |device: &Device| {
+            let device = self.nvml.device_by_index(device.index).ok()?;
+            aee_sys::cap_gpu_memory(&device, cgroup, bytes).filter(|held| *held <= bytes)
+        };
+        self.devices.iter().all(|device| cap(device).is_some())
+    }
+
+    pub fn memory(&self) -> Result<Vec<Use>, NvmlError> {
+        let mut uses = Vec::new();
+        for &Device { index, .. } in &self.devices {
+            let device = self.nvml.device_by_index(index)?;
+            let lacking_is_empty = |list: Result<_, _>| match list {
+                Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => Ok(Vec::new()),
+                other => other,
+            };
+            let lists = [
+                device.running_compute_processes()?,
+                lacking_is_empty(device.running_graphics_processes())?,
+                lacking_is_empty(device.mps_running_compute_processes())?,
+            ];
+            // A process that is in two lists has its whole use in each.
+            let mut largest = HashMap::<_, Option<u64>>::new();
+            for process in lists.into_iter().flatten() {
+                let bytes =
+                    if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { Some(bytes) } else { None };
+                largest
+                    .entry(process.pid as i32)
+                    .and_modify(|known| *known = bytes.max(*known))
+                    .or_insert(bytes);
+            }
+            uses.extend(largest.into_iter().map(|(pid, amount)| Use {
+                device: index,
+                pid,
+                amount,
+                time: Duration::ZERO,
+            }));
+        }
+        Ok(uses)
+    }
+
+    /// Each process's mean share over the samples that are newer than `seen`, which holds a time for each device.
+    pub fn compute(&self, seen: &mut HashMap<u32, u64>) -> Result<Vec<Use>, NvmlError> {
+        let mut uses = Vec::new();
+        for &Device { index, .. } in &self.devices {
+            let since = seen.get(&index).copied().unwrap_or(0);
+            let mut samples = match self.nvml.device_by_index(index)?.process_utilization_stats(since) {
+                Err(NvmlError::NotFound) => continue,
+                samples => samples?,
+            };
+            // The driver pads its answer with empty samples.
+            samples.retain(|sample| sample.timestamp > since && sample.pid != 0);
+            let newest = samples.iter().map(|sample| sample.timestamp).max().unwrap_or(since);
+            seen.insert(index, newest);
+            let time = Duration::from_micros(newest);
+            samples.sort_by_key(|sample| sample.pid);
+            uses.extend(samples.chunk_by(|a, b| a.pid == b.pid).filter_map(|own| {
+                let sum: u64 = own.iter().map(|sample| u64::from(sample.sm_util.min(100))).sum();
+                Some(Use {
+                    device: index,
+                    pid: own.first()?.pid as i32,
+                    amount: Some(sum / own.len() as u64),
+                    time,
+                })
+            }));
+        }
+        Ok(uses)
+    }
+}

@@ -1,0 +1,157 @@
+//! `allow gpu`: matches the rules against the host's devices, and turns them into file rules.
+
+mod driver;
+mod ledger;
+mod meters;
+mod sampler;
+
+use std::path::Path;
+
+use aee_plan::{
+    Access, Effect, FileRule, Files, Glob, Gpu, GpuRule, Origin, Pattern, Segment, Verdict, gpu_verdict,
+};
+
+pub use self::driver::Driver;
+use self::driver::{Device, SHARED_NODE};
+pub use self::meters::{Compute, Memory};
+
+/// What runtimes read of a GPU's PCI directory. The rest includes the card's memory itself.
+const PCI_FILES: [&str; 8] = [
+    "class",
+    "vendor",
+    "device",
+    "numa_node",
+    "local_cpus",
+    "local_cpulist",
+    "max_link_speed",
+    "max_link_width",
+];
+const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
+
+#[derive(Default)]
+pub struct Gpus {
+    driver: Option<Result<Driver, String>>,
+    /// The `allow` rules that this host cannot meet, and why.
+    pub unmet: Vec<(Origin, String)>,
+    pub notices: Vec<String>,
+}
+
+/// The host's GPUs, in a line.
+pub fn describe() -> Result<String, String> {
+    let driver = Driver::load()?;
+    (!driver.devices.is_empty())
+        .then(|| list(&driver.devices))
+        .ok_or_else(|| "the NVIDIA driver lists no GPU".to_owned())
+}
+
+fn list(devices: &[Device]) -> String {
+    devices.iter().map(|device| format!("{} ({})", device.index, device.uuid)).collect::<Vec<_>>().join(", ")
+}
+
+impl Gpus {
+    /// Adds a grant to `files` for each GPU that the rules allow, and a deny for each that they deny.
+    pub fn expose(rules: &[GpuRule], files: &mut Files) -> Self {
+        if rules.is_empty() {
+            return Self::default();
+        }
+        let (driver, mut gpus) = (Driver::load(), Self::default());
+        let devices = driver.as_ref().map_or(&[][..], |driver| &driver.devices);
+        let verdict = |device: &Device| gpu_verdict(rules, device.index, &device.uuid);
+        let all_allowed = devices.iter().all(|device| verdict(device).is_allowed());
+        let mut exposed = false;
+        for device in devices {
+            match (verdict(device), obstacle(device, all_allowed)) {
+                (Verdict::Allowed(origin), Some(reason)) => gpus.unmet.push((origin.clone(), reason)),
+                (Verdict::Allowed(origin), None) => {
+                    let in_sys = |bus| {
+                        PCI_FILES.map(|name| Pattern::at(&format!("/sys/bus/pci/devices/{bus}/{name}")))
+                    };
+                    files.rules.push(rule(
+                        origin,
+                        Effect::Allow,
+                        Access::READ | Access::WRITE,
+                        vec![Pattern::at(&device.node)],
+                    ));
+                    files.rules.push(rule(
+                        origin,
+                        Effect::Allow,
+                        Access::READ,
+                        device.bus.iter().flat_map(in_sys).collect(),
+                    ));
+                    exposed = true;
+                }
+                (Verdict::Denied(origin), _) => files.rules.push(rule(
+                    origin,
+                    Effect::Deny,
+                    Access::FILE,
+                    vec![Pattern::at(&device.node)],
+                )),
+                (Verdict::Default, _) => {}
+            }
+        }
+        for GpuRule { origin, effect, devices: named, .. } in rules {
+            let is_absent = |gpu: &&Gpu| !devices.iter().any(|device| gpu.names(device.index, &device.uuid));
+            match (effect, named.iter().find(is_absent), &driver) {
+                (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), absent(gpu, &driver))),
+                // With no way to tell the nodes apart, a deny takes them all.
+                (Effect::Deny, _, Err(_)) => {
+                    let mut nodes = Pattern::at("/dev");
+                    nodes.segments.push(Segment::Glob(Glob(vec!["nvidia".to_owned(), String::new()])));
+                    files.rules.push(rule(
+                        origin,
+                        Effect::Deny,
+                        Access::FILE,
+                        vec![nodes, Pattern::at(SHARED_NODE)],
+                    ));
+                }
+                _ => {}
+            }
+        }
+        if !exposed && rules.iter().any(|rule| rule.effect == Effect::Allow) {
+            files.rules.retain(|rule| !rule.origin.rule.starts_with("std.gpu:"));
+        } else if exposed && ![UNIFIED_MEMORY, SHARED_NODE].iter().any(|node| Path::new(node).exists()) {
+            gpus.notices.push(format!("CUDA needs {UNIFIED_MEMORY}, and cannot create it from inside; on the host, run: nvidia-modprobe -u -c 0"));
+        }
+        Self { driver: Some(driver), ..gpus }
+    }
+
+    /// The driver, with only the devices among `shown`. `None` if the sandbox sees no GPU, by whatever rule.
+    pub(crate) fn reachable(&mut self, shown: &[&Path]) -> Option<Result<Driver, String>> {
+        let is_node = |path: &&Path| {
+            path.to_str().is_some_and(|path| {
+                path == SHARED_NODE
+                    || path.strip_prefix("/dev/nvidia").is_some_and(|minor| minor.parse::<u32>().is_ok())
+            })
+        };
+        shown.iter().any(is_node).then(|| {
+            let mut driver = self.driver.get_or_insert_with(Driver::load).clone()?;
+            driver.devices.retain(|device| shown.contains(&Path::new(&device.node)));
+            Some(driver)
+                .filter(|driver| !driver.devices.is_empty())
+                .ok_or_else(|| "the NVIDIA driver does not list the GPU that is granted".to_owned())
+        })
+    }
+}
+
+fn obstacle(Device { index, node, partitioned, .. }: &Device, all_allowed: bool) -> Option<String> {
+    if *partitioned {
+        Some(format!("GPU {index} is split into MIG instances, which aee cannot give out"))
+    } else if node == SHARED_NODE && !all_allowed {
+        Some(format!("{SHARED_NODE} opens every GPU at once; write: allow gpu all"))
+    } else {
+        (!Path::new(node).exists()).then(|| format!("GPU {index} has no device node {node}"))
+    }
+}
+
+fn absent(gpu: &Gpu, driver: &Result<Driver, String>) -> String {
+    let what = if *gpu == Gpu::All { "there is no GPU".to_owned() } else { format!("there is no GPU {gpu}") };
+    match driver {
+        Ok(Driver { devices, .. }) if devices.is_empty() => format!("{what}: the NVIDIA driver lists none"),
+        Ok(Driver { devices, .. }) => format!("{what}: this host has {}", list(devices)),
+        Err(reason) => format!("{what}: {reason}"),
+    }
+}
+
+fn rule(origin: &Origin, effect: Effect, access: Access, paths: Vec<Pattern>) -> FileRule {
+    FileRule { origin: origin.clone(), effect, access, watched: false, paths, except: Vec::new() }
+}

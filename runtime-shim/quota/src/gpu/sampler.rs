@@ -1,0 +1,91 @@
+//! Asks the driver who is using a GPU, and keeps what is the sandbox's.
+//!
+//! The driver is called on a thread of its own, since one that has lost its GPU can hang.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use nvml_wrapper::error::NvmlError;
+
+use super::driver::Use;
+use crate::tree::Tree;
+
+const ANSWER_TIME: Duration = Duration::from_secs(4);
+/// How long the driver may list a process that never showed in /proc. One that ended at once is soon dropped.
+const UNKNOWN_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+enum Owner {
+    Sandbox,
+    Other,
+    UnknownSince(Instant),
+}
+
+pub struct Sampler {
+    ask: SyncSender<()>,
+    answers: Receiver<Result<Vec<Use>, NvmlError>>,
+    /// A process's memory can outlive it, in a child that inherited the device. So owners are kept while they are listed.
+    owners: HashMap<(u32, i32), Owner>,
+}
+
+impl Sampler {
+    /// Call before the sandbox starts: whatever is listed now is someone else's.
+    pub fn new(
+        mut list: impl FnMut() -> Result<Vec<Use>, NvmlError> + Send + 'static,
+    ) -> Result<Self, String> {
+        let ((ask, asked), (answer, answers)) = (mpsc::sync_channel(1), mpsc::channel());
+        let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
+        aee_sys::without_signals(|| std::thread::Builder::new().name("nvml".into()).spawn(serve))
+            .map_err(|error| error.to_string())?;
+        let mut sampler = Self { ask, answers, owners: HashMap::new() };
+        sampler.owners =
+            sampler.everyone()?.iter().map(|one| ((one.device, one.pid), Owner::Other)).collect();
+        Ok(sampler)
+    }
+
+    fn everyone(&self) -> Result<Vec<Use>, String> {
+        // An answer that came too late is out of date.
+        self.answers.try_iter().for_each(drop);
+        let _ = self.ask.try_send(());
+        let answer = self.answers.recv_timeout(ANSWER_TIME).map_err(|_| "NVML does not answer".to_owned())?;
+        answer.map_err(|error| format!("NVML cannot report each process's use: {error}"))
+    }
+
+    /// The sandbox's use of each device that anyone is using, and when it was sampled.
+    pub fn sample(&mut self, tree: &Tree) -> Result<HashMap<u32, (u64, Duration)>, String> {
+        let uses = self.everyone()?;
+        let owner = |&Use { device, pid, .. }: &Use| match tree.contains(pid) {
+            Some(true) => Owner::Sandbox,
+            Some(false) => Owner::Other,
+            None => self
+                .owners
+                .get(&(device, pid))
+                .copied()
+                .unwrap_or_else(|| Owner::UnknownSince(Instant::now())),
+        };
+        let owners: Vec<_> = uses.iter().map(owner).collect();
+        // Samples of compute come at the driver's own pace, and nobody is listed in between.
+        let sampled: Vec<_> = uses.iter().map(|one| one.device).collect();
+        self.owners.retain(|(device, _), _| !sampled.contains(device));
+        self.owners.extend(uses.iter().zip(&owners).map(|(one, owner)| ((one.device, one.pid), *owner)));
+
+        let mut totals = HashMap::new();
+        for (Use { device, pid, amount, time }, owner) in uses.into_iter().zip(owners) {
+            let (total, _) = totals.entry(device).or_insert((0u64, time));
+            match owner {
+                Owner::Sandbox => {
+                    *total =
+                        total.saturating_add(amount.ok_or("NVML does not say how much each process uses")?)
+                }
+                Owner::UnknownSince(since) if since.elapsed() > UNKNOWN_TIME => {
+                    return Err(format!(
+                        "NVML lists process {pid}, which cannot be found, so its use cannot be attributed; in a container, share the host's process IDs"
+                    ));
+                }
+                Owner::Other | Owner::UnknownSince(_) => {}
+            }
+        }
+        Ok(totals)
+    }
+}

@@ -1,0 +1,152 @@
+//! `limit memory` where there is no cgroup: adds up what the sandbox holds that the kernel cannot reclaim.
+//!
+//! That is anonymous memory, swapped or not, page tables, the private directories and shared memory.
+//! A cheap sum that counts shared pages many times decides whether the exact one is needed.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use procfs::FromRead;
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Status};
+
+use crate::tree::Tree;
+use crate::watch::{Finding, Meter};
+
+/// About what the kernel spends on a file, besides its contents.
+const BYTES_PER_FILE: u64 = 1 << 10;
+/// How fast a sandbox is taken to be able to fill memory, which sets the time to the next look.
+const BYTES_PER_MILLISECOND: u64 = 4 << 20;
+
+/// What only the sandbox's init can open.
+pub struct Stores {
+    /// The file system of the private directories.
+    pub private: File,
+    /// The sandbox's /proc/sysvipc/shm, if the kernel has one.
+    pub segments: Option<File>,
+}
+
+pub struct Memory {
+    limit: u64,
+    stores: Stores,
+    used: u64,
+}
+
+impl Memory {
+    pub fn new(limit: u64, stores: Stores) -> Self {
+        Self { limit, stores, used: 0 }
+    }
+
+    fn measure(&mut self, tree: &mut Tree) -> io::Result<u64> {
+        let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
+        let files: HashMap<_, _> = processes.iter().flat_map(Process::memory_files).collect();
+        let stored = self.stored()? + files.values().sum::<u64>();
+        let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
+        if at_most <= self.limit {
+            return Ok(at_most);
+        }
+        let private = self.stores.private.metadata()?.dev();
+        let is_counted = |map: &MemoryMap| {
+            rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32) == private
+                || files.contains_key(&map.inode)
+        };
+        let own = processes
+            .iter()
+            .filter(|process| !aee_sys::share_memory(process.status.pid, process.status.ppid));
+        Ok(stored + own.map(|process| process.share(is_counted)).sum::<u64>())
+    }
+
+    fn stored(&mut self) -> io::Result<u64> {
+        let disk = rustix::fs::fstatvfs(&self.stores.private)?;
+        let private =
+            (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * BYTES_PER_FILE;
+        let Some(segments) = &mut self.stores.segments else { return Ok(private) };
+        segments.rewind()?;
+        // Each line ends with the bytes in memory and in swap.
+        let table = io::read_to_string(segments)?;
+        let sizes = table.lines().flat_map(|line| line.split_whitespace().rev().take(2));
+        Ok(private + sizes.filter_map(|size| size.parse::<u64>().ok()).sum::<u64>())
+    }
+}
+
+impl Meter for Memory {
+    fn look(&mut self, tree: &mut Tree) -> Finding {
+        // A process that ends during a count makes those it shared with look larger, so count twice.
+        match self
+            .measure(tree)
+            .and_then(|used| if used > self.limit { self.measure(tree) } else { Ok(used) })
+        {
+            Ok(used) if used > self.limit => Finding::Over(format!("it held {} MiB", used.div_ceil(1 << 20))),
+            Ok(used) => {
+                self.used = used;
+                Finding::Within
+            }
+            Err(error) => Finding::Blind(error.to_string()),
+        }
+    }
+
+    fn interval(&self) -> Duration {
+        Duration::from_millis((self.limit.saturating_sub(self.used) / BYTES_PER_MILLISECOND).clamp(10, 250))
+    }
+}
+
+struct Process {
+    directory: String,
+    status: Status,
+}
+
+impl Process {
+    /// When its first thread has ended, only the others show its memory.
+    fn read(pid: i32) -> Option<Self> {
+        let with_memory = |directory: String| {
+            let status = Status::from_file(format!("{directory}/status")).ok()?;
+            status.rssanon.is_some().then_some(Self { directory, status })
+        };
+        with_memory(format!("/proc/{pid}")).or_else(|| {
+            let mut threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+            threads.find_map(|thread| with_memory(thread.path().to_str()?.to_owned()))
+        })
+    }
+
+    fn at_most(&self) -> u64 {
+        let Status { rssanon, rssshmem, vmswap, vmpte, .. } = self.status;
+        [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
+    }
+
+    /// The inode and size of each memory file that it has open.
+    fn memory_files(&self) -> impl Iterator<Item = (u64, u64)> {
+        let open = std::fs::read_dir(format!("{}/fd", self.directory))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        let in_memory = open
+            .filter(|link| link.read_link().is_ok_and(|name| name.to_string_lossy().starts_with("/memfd:")));
+        in_memory.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file.blocks() * 512))
+    }
+
+    /// Its proportional share, without the shared memory that `is_counted` elsewhere.
+    fn share(&self, is_counted: impl Fn(&MemoryMap) -> bool) -> u64 {
+        let maps =
+            |name: &str| MemoryMaps::from_file(format!("{}/{name}", self.directory)).ok().map(|maps| maps.0);
+        let field = |map: &MemoryMap, name: &str| map.extension.map.get(name).copied().unwrap_or(0);
+        let exact = || {
+            let all = maps("smaps_rollup")?.pop()?;
+            let shared = field(&all, "Pss_Shmem");
+            let counted = if shared > 0 { maps("smaps")? } else { Vec::new() };
+            let counted =
+                counted.iter().filter(|map| matches!(map.pathname, MMapPath::Vsys(_)) || is_counted(map));
+            let shared = shared.saturating_sub(counted.map(|map| field(map, "Pss")).sum());
+            Some(
+                field(&all, "Pss_Anon")
+                    + field(&all, "SwapPss")
+                    + shared
+                    + (self.status.vmpte.unwrap_or(0) << 10),
+            )
+        };
+        // One that cannot be read exactly counts in full, unless it has ended.
+        exact().or_else(|| Some(Self::read(self.status.tgid)?.at_most())).unwrap_or(0)
+    }
+}

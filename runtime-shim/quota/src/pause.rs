@@ -1,0 +1,83 @@
+//! Holds every process of the sandbox still, in a way that none of them can undo or see.
+//!
+//! SIGSTOP would not do: a timer can send SIGCONT, and a shell inside would take its job for stopped.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use crate::cgroup::write;
+use crate::tree::{Tree, stat};
+
+const FREEZE: &str = "cgroup.freeze";
+
+/// The sandbox runs again when this is dropped.
+pub enum Pause {
+    Frozen(PathBuf),
+    /// A thread traces them all. The kernel lets them go, with their pending signals, when it ends.
+    Traced(Option<(mpsc::Sender<()>, JoinHandle<()>)>),
+}
+
+/// Whether Yama forbids all tracing.
+pub fn cannot_trace() -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "3")
+}
+
+impl Pause {
+    pub fn begin(init: Pid, cgroup: Option<&Path>) -> Self {
+        if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
+            return Self::Frozen(cgroup.to_owned());
+        }
+        let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel::<()>());
+        let tracer =
+            std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
+        let _ = is_still.recv_timeout(Duration::from_secs(1));
+        Self::Traced(tracer.ok().map(|tracer| (release, tracer)))
+    }
+}
+
+/// Drops `still` once a pass finds nothing new. A fork that was under way shows in the next pass.
+fn trace(init: Pid, still: mpsc::Sender<()>, released: &mpsc::Receiver<()>) {
+    let (mut tree, mut seen, mut still) = (Tree::new(init), HashSet::new(), Some(still));
+    loop {
+        let members = tree.members().unwrap_or_default();
+        // A traced process that was killed cannot be reaped until its tracer lets go.
+        if members
+            .iter()
+            .filter_map(|pid| stat(*pid))
+            .all(|process| process.state == 'Z' && process.num_threads == 1)
+        {
+            return;
+        }
+        let tasks = members
+            .iter()
+            .filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).ok())
+            .flatten()
+            .flatten();
+        let threads = tasks.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+        let new = threads.filter(|thread| seen.insert(*thread)).map(aee_sys::hold_still).count();
+        still = still.filter(|_| new > 0);
+        let wait = Duration::from_millis(if new > 0 { 2 } else { 100 });
+        if released.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
+            return;
+        }
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        match self {
+            Self::Frozen(cgroup) => drop(write(&cgroup.join(FREEZE), "0")),
+            Self::Traced(tracer) => {
+                if let Some((release, tracer)) = tracer.take() {
+                    drop(release);
+                    let _ = tracer.join();
+                }
+            }
+        }
+    }
+}

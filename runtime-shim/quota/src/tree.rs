@@ -1,0 +1,75 @@
+//! Finds the sandbox's processes in the host's /proc: they are the descendants of its init.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::unix::fs::DirEntryExt;
+
+use procfs::FromRead;
+use procfs::process::Stat;
+use rustix::process::Pid;
+
+pub struct Tree {
+    init: i32,
+    /// Whether each process is inside, with the inode that tells it from a later one of the same ID.
+    known: HashMap<i32, (u64, bool)>,
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+}
+
+impl Tree {
+    pub fn new(init: Pid) -> Self {
+        Self { init: init.as_raw_pid(), known: HashMap::new() }
+    }
+
+    /// Without init. Each process outside is read once, so a call costs little more than the listing.
+    pub fn members(&mut self) -> io::Result<Vec<i32>> {
+        let entries = std::fs::read_dir("/proc")?.flatten();
+        let listed: HashMap<i32, u64> = entries
+            .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.ino())))
+            .collect();
+        self.known.retain(|pid, (inode, _)| listed.get(pid) == Some(inode));
+        for pid in listed.keys() {
+            if let Some((line, inside)) = self.ancestry(*pid, true) {
+                self.known
+                    .extend(line.into_iter().filter_map(|pid| Some((pid, (*listed.get(&pid)?, inside)))));
+            }
+        }
+        Ok(self.known.iter().filter(|(_, (_, inside))| *inside).map(|(pid, _)| *pid).collect())
+    }
+
+    /// `None` if there is no such process.
+    pub fn contains(&self, pid: i32) -> Option<bool> {
+        // /proc may hide other users' processes.
+        let hidden = || {
+            Pid::from_raw(pid)
+                .is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::PERM))
+        };
+        self.ancestry(pid, false).map(|(_, inside)| inside).or_else(|| hidden().then_some(false))
+    }
+
+    /// The process and its ancestors, up to one whose side is known. `None` if one of them ended meanwhile.
+    fn ancestry(&self, mut pid: i32, recall: bool) -> Option<(Vec<i32>, bool)> {
+        let mut line = Vec::new();
+        loop {
+            if let Some((_, inside)) = self.known.get(&pid).filter(|_| recall && pid != self.init) {
+                return Some((line, *inside));
+            }
+            line.push(pid);
+            pid = match stat(pid) {
+                Some(found) => found.ppid,
+                // A parent that is still the parent, and cannot be read, is another user's.
+                None if let [.., child, _] = line[..]
+                    && stat(child)?.ppid == pid =>
+                {
+                    0
+                }
+                None => return None,
+            };
+            if pid == self.init || pid == 0 {
+                return Some((line, pid == self.init));
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The thread that reads the meters, and ends or pauses the sandbox.
+//!
+//! It acts first and reports through a queue, so a terminal or log that blocks cannot delay it.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use aee_plan::{Origin, Quota};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::pause::Pause;
+use crate::tree::Tree;
+
+/// Failed looks in a row after which a limit no longer counts as held.
+const MAX_BLIND: u32 = 3;
+
+pub trait Meter: Send {
+    fn look(&mut self, tree: &mut Tree) -> Finding;
+
+    fn interval(&self) -> Duration {
+        Duration::from_millis(250)
+    }
+}
+
+pub enum Finding {
+    Within,
+    /// The kernel has held the limit this many times so far, with this effect.
+    Held {
+        times: u64,
+        effect: &'static str,
+    },
+    /// The sandbox must wait until a look finds otherwise.
+    Throttle,
+    /// The sandbox must end, for this reason.
+    Over(String),
+    /// Use cannot be measured, for this reason.
+    Blind(String),
+}
+
+/// Something that a limit did.
+#[derive(Clone, Debug)]
+pub struct Notice {
+    pub quota: Quota,
+    pub origin: Origin,
+    pub text: String,
+    /// It ended the sandbox.
+    pub fatal: bool,
+}
+
+impl Notice {
+    pub(crate) fn reached(quota: Quota, origin: &Origin, effect: &str) -> Self {
+        let text = format!("{} was reached, set by {origin}: {effect}", quota.statement());
+        Self { quota, origin: origin.clone(), text, fatal: false }
+    }
+}
+
+pub(crate) struct Gauge {
+    quota: Quota,
+    origin: Origin,
+    meter: Box<dyn Meter>,
+    due: Instant,
+    times: u64,
+    blind: u32,
+    throttles: bool,
+}
+
+impl Gauge {
+    pub fn new(quota: Quota, origin: Origin, meter: Box<dyn Meter>) -> Self {
+        Self { quota, origin, meter, due: Instant::now(), times: 0, blind: 0, throttles: false }
+    }
+
+    fn read(&mut self, tree: &mut Tree) -> Option<Notice> {
+        let started = Instant::now();
+        let finding = self.meter.look(tree);
+        // A large sandbox takes long to count, and gets at most a fifth of a CPU for it.
+        self.due = Instant::now()
+            + self.meter.interval().max((4 * started.elapsed()).min(Duration::from_millis(500)));
+        self.blind = if matches!(finding, Finding::Blind(_)) { self.blind + 1 } else { 0 };
+        self.throttles = matches!(finding, Finding::Throttle);
+        let reached = |effect: &str| Notice::reached(self.quota, &self.origin, effect);
+        let (times, effect) = match finding {
+            Finding::Held { times, effect } => (times, effect),
+            Finding::Throttle => (1, "the sandbox is being slowed"),
+            Finding::Over(reason) => {
+                return Some(Notice { fatal: true, ..reached(&format!("{reason}, and was ended")) });
+            }
+            Finding::Blind(reason) if self.blind == MAX_BLIND => {
+                let (fatal, rule) =
+                    (!self.origin.optional, format!("{}: {}", self.origin.rule, self.quota.statement()));
+                let text = match fatal {
+                    true => format!(
+                        "the sandbox was ended, since a limit can no longer be held: {rule}: {reason}"
+                    ),
+                    false => format!("unenforced: {rule}: {reason}"),
+                };
+                return Some(Notice { text, fatal, ..reached("") });
+            }
+            Finding::Within | Finding::Blind(_) => return None,
+        };
+        let notice = (times > self.times).then(|| reached(effect));
+        self.times = self.times.max(times);
+        notice
+    }
+}
+
+/// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
+type Hold = (Sender<()>, Receiver<()>);
+
+pub struct Watch {
+    holds: Sender<Hold>,
+    notices: Receiver<Notice>,
+    bell: PipeReader,
+    thread: JoinHandle<()>,
+    /// Some limit holds only while this process runs.
+    needed: bool,
+}
+
+impl Watch {
+    pub(crate) fn start(
+        gauges: Vec<Gauge>,
+        init: Pid,
+        cgroup: Option<PathBuf>,
+        needed: bool,
+    ) -> io::Result<Self> {
+        let ((holds, asked), (queue, notices), (bell, ringer)) =
+            (mpsc::channel(), mpsc::channel(), io::pipe()?);
+        rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
+        let handle = pidfd_open(init, PidfdFlags::empty())?;
+        let watcher =
+            Watcher { gauges, tree: Tree::new(init), init, handle, cgroup, pause: None, queue, ringer };
+        let thread = std::thread::Builder::new().name("limits".into()).spawn(move || watcher.run(&asked))?;
+        Ok(Self { holds, notices, bell, thread, needed })
+    }
+
+    /// Call when this can be read.
+    pub fn take(&mut self) -> Vec<Notice> {
+        let _ = self.bell.read(&mut [0; 64]);
+        self.notices.try_iter().collect()
+    }
+
+    /// Keeps the sandbox still during `sleep`, in which this process may be stopped.
+    pub fn while_asleep(&self, sleep: impl FnOnce()) {
+        let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
+        if self.needed && self.holds.send((still, released)).is_ok() {
+            let _ = is_still.recv();
+        }
+        sleep();
+    }
+
+    /// Call when the sandbox has ended. Takes a last look.
+    pub fn finish(self) -> Vec<Notice> {
+        drop(self.holds);
+        let _ = self.thread.join();
+        self.notices.try_iter().collect()
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+struct Watcher {
+    gauges: Vec<Gauge>,
+    tree: Tree,
+    init: Pid,
+    handle: OwnedFd,
+    cgroup: Option<PathBuf>,
+    pause: Option<Pause>,
+    queue: Sender<Notice>,
+    ringer: PipeWriter,
+}
+
+impl Watcher {
+    fn run(mut self, asked: &Receiver<Hold>) {
+        loop {
+            let due = self.gauges.iter().map(|gauge| gauge.due).min();
+            match asked
+                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
+            {
+                Ok((still, released)) => {
+                    self.set_paused(true);
+                    drop(still);
+                    let _ = released.recv();
+                }
+                Err(RecvTimeoutError::Timeout) => self.read(false),
+                Err(RecvTimeoutError::Disconnected) => return self.read(true),
+            }
+            self.set_paused(self.gauges.iter().any(|gauge| gauge.throttles));
+        }
+    }
+
+    fn read(&mut self, last: bool) {
+        let now = Instant::now();
+        for gauge in self.gauges.iter_mut().filter(|gauge| last || gauge.due <= now) {
+            let Some(notice) = gauge.read(&mut self.tree) else { continue };
+            let fatal = notice.fatal;
+            let _ = self.queue.send(notice);
+            let _ = self.ringer.write(&[0]);
+            if fatal {
+                let _ = pidfd_send_signal(&self.handle, Signal::KILL);
+                return self.gauges.clear();
+            }
+        }
+    }
+
+    fn set_paused(&mut self, paused: bool) {
+        if paused != self.pause.is_some() {
+            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref()));
+        }
+    }
+}
