@@ -41,6 +41,20 @@ fn without_the_privilege_it_is_named_and_nothing_runs() {
 }
 
 #[test]
+fn the_two_capabilities_and_a_cgroup_are_enough() {
+    needs!("setpriv");
+    let lab = lab!();
+    lab.policy(&allow("\"203.0.113.10:80\", \"api.test:80\""));
+    let fetch = ["203.0.113.10", "api.test", "203.0.113.11"].map(get).join("; ");
+    // The other two stand in for being an ordinary user with a cgroup of their own.
+    let run = |caps: &str| {
+        lab.try_host(&format!("setpriv --bounding-set -all,+setfcap,+dac_override,{caps} aee-shim run --network direct -p ../../policy.aee -- sh -c '{fetch}'"))
+    };
+    run("+bpf,+net_admin").prints("the page\nthe page\n").says("denied connect \"203.0.113.11:80\"");
+    run("+bpf").exits(125).prints("").says("CAP_NET_ADMIN");
+}
+
+#[test]
 fn an_address_is_reached_by_the_sandboxs_own_socket_and_a_name_by_the_gateways() {
     let lab = lab!();
     let script = r#"
@@ -269,14 +283,14 @@ fn killing_the_shim_opens_nothing_and_the_next_run_clears_up() {
         lab.live(WORK, &format!("echo ready; for _ in {{1..1000000}}; do {leak}; done 2>/dev/null"));
     let [cgroup] = &cgroups_of(live.child.id())[..] else { panic!("one cgroup") };
     let attached = || lab.host(&format!("bpftool cgroup show {} | grep -c multi", cgroup.display()));
-    assert_eq!(attached(), "13\n");
+    assert_eq!(attached(), "15\n");
 
     // A process that is not in the sandbox's PID namespace outlives the shim, and keeps the cgroup from being cleared.
     let survivor = format!("echo 0 > {}/cgroup.procs; echo in; read -r _; {leak}; echo $?", cgroup.display());
     let mut survivor = Live::start(lab.command("bash").args(["-c", &survivor]));
     live.signal("KILL");
     live.finish();
-    assert_eq!(attached(), "13\n");
+    assert_eq!(attached(), "15\n");
     survivor.finish().prints("1\n");
     assert_eq!(lab.seen().unwrap(), "");
 

@@ -32,6 +32,7 @@ const HOGS: &[(&str, &str)] = &[
         "def hog(): kept = b'x' * (40 << 20); time.sleep(2); os._exit(0)\n\
          children = [os.fork() or hog() for _ in range(4)]\nassert not any(os.wait()[1] for _ in children)",
     ),
+    ("a name that is not text", "ctypes.CDLL(None).prctl(15, b'\\xff) Z 0\\n:'); kept = b'x' * (160 << 20)"),
     ("a private directory", "with open('/tmp/file', 'wb') as file:\n for _ in range(160): file.write(MIB)"),
     ("a memory file", "fd = os.memfd_create('hog')\nfor _ in range(160): os.write(fd, MIB)"),
     ("a shared mapping", "kept = mmap.mmap(-1, 160 << 20)\nfor _ in range(160): kept.write(MIB)"),
@@ -155,6 +156,21 @@ fn root_with_no_cgroup_is_watched_since_rlimit_nproc_does_not_bind_it() {
     );
     assert_eq!(events[1]["unmapped"]["aee"]["request"], "limit processes 5");
     run("20").exits(0).prints("all\n");
+}
+
+#[test]
+fn a_limit_is_not_watched_through_the_proc_of_another_namespace() {
+    let lab = Lab::new();
+    if held(&lab, "limit memory 1GiB") != "watched" {
+        return aee_lab::skipped("this user has a cgroup");
+    }
+    let run = |flag| {
+        lab.try_host(&format!(
+            "unshare --map-root-user --pid --fork {flag} aee-shim run -p ../../policy.aee -- echo ran"
+        ))
+    };
+    run("").exits(125).prints("").says("another PID namespace");
+    run("--mount-proc").prints("ran\n");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Work for the benchmarks, done by this program itself so that the work is as cheap as it can be.
 
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
@@ -14,7 +14,7 @@ const CHUNK: usize = 128 << 10;
 
 #[derive(Subcommand)]
 pub enum Load {
-    /// Read each connection to its end, and answer with the count
+    /// Read as much as each connection announces, and answer
     Sink { address: SocketAddr },
     /// For each line of input, `stream` or `connect`, do that and print the nanoseconds
     Client { address: SocketAddr },
@@ -43,22 +43,21 @@ fn sink(address: SocketAddr) -> io::Result<()> {
     let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
     println!("ready");
     listener.incoming().try_for_each(|stream| {
-        let (mut stream, mut total) = (stream?, 0);
-        while let count @ 1.. = stream.read(&mut buffer)? {
-            total += count;
-        }
-        stream.write_all(&total.to_le_bytes())
+        let (mut stream, mut chunks) = (stream?, [0; 2]);
+        stream.read_exact(&mut chunks)?;
+        (0..u16::from_le_bytes(chunks)).try_for_each(|_| stream.read_exact(&mut buffer))?;
+        stream.write_all(b"done")
     })
 }
 
 fn client(address: SocketAddr) -> io::Result<()> {
     let chunk = vec![1; CHUNK];
+    // The sink closes first. Otherwise our ports would run out, and finding one would be all that is measured.
     let send = |chunks: usize| {
-        let (mut stream, mut total) = (TcpStream::connect(address)?, [0; size_of::<usize>()]);
+        let mut stream = TcpStream::connect(address)?;
+        stream.write_all(&(chunks as u16).to_le_bytes())?;
         (0..chunks).try_for_each(|_| stream.write_all(&chunk))?;
-        stream.shutdown(Shutdown::Write)?;
-        stream.read_exact(&mut total)?;
-        (usize::from_le_bytes(total) == chunks * CHUNK)
+        (io::read_to_string(stream)? == "done")
             .then_some(())
             .ok_or(io::Error::from(io::ErrorKind::InvalidData))
     };

@@ -17,11 +17,9 @@
 SEC("cgroup/sock_create")
 int create(struct bpf_sock *socket)
 {
-    bool tcp = socket->type == SOCK_STREAM && socket->protocol == IPPROTO_TCP;
-    if (tcp || (socket->type == SOCK_DGRAM && socket->protocol == IPPROTO_UDP)) {
-        bpf_sk_storage_get(&ours, socket, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+    if ((socket->type == SOCK_STREAM && socket->protocol == IPPROTO_TCP) ||
+        (socket->type == SOCK_DGRAM && socket->protocol == IPPROTO_UDP))
         return true;
-    }
     struct endpoint kind = { .protocol = socket->protocol };
     return refuse(&kind, 0, DENIED_SOCKET);
 }
@@ -125,7 +123,8 @@ INLINE bool steer(struct bpf_sock_addr *call, struct endpoint *e)
     __u32 found = is_name(e) ? ALLOW | GATEWAY : marks(e);
     if (allows(found))
         return found & GATEWAY ? detour(call, e) : admit(e, 0, ALLOWED);
-    // The sandbox's own servers need no rule. `egress` has the last word on that, but can only make a connection hang.
+    // The sandbox's own servers need no rule. The packet programs have the last word on that,
+    // but can only make a connection hang.
     return (is_loopback(e) && !(tcp && is_taken(call, e))) || refuse(e, 0, DENIED);
 }
 
@@ -170,10 +169,20 @@ INLINE int claim(struct bpf_sock_addr *call, bool six)
     bool tcp = e.protocol == IPPROTO_TCP;
     int off = 0;
 
+    bpf_sk_storage_get(&ours, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
     if (e.port && is_taken(call, &e))
         return !bpf_setsockopt(call, SOL_SOCKET, SO_REUSEPORT, &off, sizeof off) &&
                (tcp || !bpf_setsockopt(call, SOL_SOCKET, SO_REUSEADDR, &off, sizeof off));
     return tcp && is_listening(e.port) ? ALLOW_LOW_PORT : true;
+}
+
+// A server that listens with no bind has to ask which port it got.
+INLINE int note_server(struct bpf_sock_addr *call, bool six __attribute__((unused)))
+{
+    struct bpf_sock *socket = call->sk;
+    if (socket->state == BPF_TCP_LISTEN)
+        bpf_sk_storage_get(&ours, socket, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+    return true;
 }
 
 #define BOTH_FAMILIES(hook, body)                                                               \
@@ -185,3 +194,4 @@ BOTH_FAMILIES(sendmsg, send)
 BOTH_FAMILIES(recvmsg, inward)
 BOTH_FAMILIES(getpeername, inward)
 BOTH_FAMILIES(bind, claim)
+BOTH_FAMILIES(getsockname, note_server)

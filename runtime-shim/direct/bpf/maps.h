@@ -86,12 +86,12 @@ const volatile __u32 log_allowed;
         __type(value, value_type);                       \
     } name SEC(".maps")
 
-#define PER_SOCKET(name, flags, value_type)             \
-    struct {                                            \
-        __uint(type, BPF_MAP_TYPE_SK_STORAGE);          \
-        __uint(map_flags, BPF_F_NO_PREALLOC | (flags)); \
-        __type(key, int);                               \
-        __type(value, value_type);                      \
+#define PER_SOCKET(name, value_type)           \
+    struct {                                   \
+        __uint(type, BPF_MAP_TYPE_SK_STORAGE); \
+        __uint(map_flags, BPF_F_NO_PREALLOC);  \
+        __type(key, int);                      \
+        __type(value, value_type);             \
     } name SEC(".maps")
 
 // The compiled rules. The loader sizes these.
@@ -105,9 +105,9 @@ TABLE(flows, BPF_MAP_TYPE_LRU_HASH, 16384, struct contact, struct endpoint);
 // When an event was last reported.
 TABLE(reported, BPF_MAP_TYPE_LRU_HASH, 1024, struct contact, __u64);
 TABLE(counters, BPF_MAP_TYPE_ARRAY, COUNTERS, __u32, __u64);
-// Present on the sandbox's sockets that have a port or could get one without a bind.
-PER_SOCKET(ours, 0, __u8);
-PER_SOCKET(detours, 0, struct detours);
+// Present on the sandbox's servers. Putting it on every socket would slow each connection by 2%.
+PER_SOCKET(ours, __u8);
+PER_SOCKET(detours, struct detours);
 
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);

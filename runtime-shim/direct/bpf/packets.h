@@ -16,6 +16,8 @@ struct packet {
     struct endpoint from, to;
     // The first packet of a TCP connection, or any datagram.
     bool opens;
+    // Either of the first two packets of a TCP connection.
+    bool greets;
     // It has IPv4 options or an IPv6 routing header, which name hops that no rule has judged.
     bool routed;
 };
@@ -55,6 +57,7 @@ INLINE void parse(struct __sk_buff *skb, struct packet *p)
     p->from.port = both[0], p->to.port = both[1];
     p->from.protocol = p->to.protocol = next;
     p->opens = (flags & (SYN | ACK)) == SYN;
+    p->greets = flags & SYN;
 }
 
 // Tells this sandbox's packets on the loopback device, where priority has no other effect.
@@ -90,31 +93,51 @@ INLINE void announce(struct bpf_sock *socket, const struct packet *p, __u32 slot
     bpf_map_update_elem(&flows, &flow, &known->target[slot & (SLOTS - 1)], BPF_ANY);
 }
 
+// Whether nothing more needs to be known, as for most packets: a plain header, and either a
+// connection that is already made or no loopback address in the packet or the socket.
+INLINE bool is_ordinary(struct __sk_buff *skb, struct bpf_sock *socket)
+{
+    void *start = (void *)(long)skb->data, *end = (void *)(long)skb->data_end;
+    bool made = socket->state != BPF_TCP_SYN_SENT;
+
+    if (skb->protocol == bpf_htons(ETH_P_IP)) {
+        struct iphdr *ip = start;
+        if ((void *)(ip + 1) > end || ip->ihl != 5)
+            return false;
+        return (made && ip->protocol == IPPROTO_TCP) ||
+               (bpf_ntohl(ip->daddr) >> 24 != 127 && bpf_ntohl(socket->dst_ip4) >> 24 != 127);
+    }
+    struct ipv6hdr *ip = start;
+    if ((void *)(ip + 1) > end)
+        return false;
+    return (made && ip->nexthdr == IPPROTO_TCP) || (ip->nexthdr == IPPROTO_UDP && ip->daddr.in6_u.u6_addr32[0]);
+}
+
 SEC("cgroup_skb/egress")
 int egress(struct __sk_buff *skb)
 {
     struct bpf_sock *socket = skb->sk;
+    bool local = skb->ifindex == LOOPBACK_DEVICE;
+    if (local)
+        skb->priority = signature(skb);
+    if (socket && is_ordinary(skb, socket))
+        return true;
     if (!socket || !(socket = bpf_sk_fullsock(socket)))
         return false;
+
     struct packet p = {};
     parse(skb, &p);
     if (p.routed)
         return refuse(&p.to, 0, DENIED_ROUTE);
-
-    bool local = skb->ifindex == LOOPBACK_DEVICE;
-    if (local)
-        skb->priority = signature(skb);
     struct endpoint target = p.to;
     asked_for(socket, &target);
-    if (!is_loopback(&target))
+    if (!p.opens || !is_loopback(&target))
         return true;
 
-    int slot = p.opens ? gateway_slot(&target) : -1;
+    int slot = gateway_slot(&target);
     if (slot >= 0)
         announce(socket, &p, slot);
     if (allows(marks(&target)))
-        return true;
-    if (local && !p.opens && is_listening(p.from.port))
         return true;
     // The kernel would answer any other source, off the host, and a broadcast has many receivers.
     bool inside = local && is_loopback(&p.from) && p.to.address[3] != bpf_htonl(0x7fffffff);
@@ -124,25 +147,30 @@ int egress(struct __sk_buff *skb)
         inside = bpf_sk_cgroup_id(peer) == bpf_skb_cgroup_id(skb);
         bpf_sk_release(peer);
     }
-    return inside || (p.opens && refuse(&target, 0, DENIED));
+    return inside || refuse(&target, 0, DENIED);
 }
 
 SEC("cgroup_skb/ingress")
 int ingress(struct __sk_buff *skb)
 {
     struct bpf_sock *socket = skb->sk;
-    if (!socket || !(socket = bpf_sk_fullsock(socket)))
+    if (!socket)
         return false;
-    if (socket->protocol == IPPROTO_TCP && socket->state != BPF_TCP_LISTEN)
-        return true;
+    // A UDP socket is "closed" until it is connected, and then hears only its peer.
+    __u32 state = socket->state;
     bool local = skb->ingress_ifindex == LOOPBACK_DEVICE;
+    if (state != BPF_TCP_LISTEN && state != BPF_TCP_CLOSE && !(local && state == BPF_TCP_SYN_SENT))
+        return true;
     if (local && skb->priority == signature(skb))
         return true;
 
     struct packet p = {};
     parse(skb, &p);
+    // A server of the sandbox's can close between `egress` and the delivery, and leave its port to another.
+    if (state == BPF_TCP_SYN_SENT)
+        return !p.greets || !is_loopback(&p.from) || allows(marks(&p.from));
     // A datagram comes in only from where one could be sent.
-    if (socket->protocol == IPPROTO_UDP)
+    if (state == BPF_TCP_CLOSE)
         return allows(marks(&p.from));
     if (local && is_loopback(&p.to) && is_listening(p.to.port))
         return !p.opens || admit(&p.from, p.to.port, ALLOWED_INBOUND);

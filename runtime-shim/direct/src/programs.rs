@@ -16,7 +16,7 @@ use crate::sockets::ports;
 use crate::{Error, Events, SLOTS, Sockets, failed};
 
 /// Each program, with the kernel's number for its hook.
-const HOOKS: [(&str, u32); 13] = [
+const HOOKS: [(&str, u32); 15] = [
     ("ingress", 0),
     ("egress", 1),
     ("create", 2),
@@ -30,6 +30,8 @@ const HOOKS: [(&str, u32); 13] = [
     ("recvmsg6", 20),
     ("getpeername4", 29),
     ("getpeername6", 30),
+    ("getsockname4", 31),
+    ("getsockname6", 32),
 ];
 
 pub struct Programs {

@@ -50,7 +50,7 @@ pub struct Quotas {
     gauges: Vec<Gauge>,
     /// The GPU limits whose meters wait to be started.
     gpus_to_watch: Vec<(Resource, gpu::Driver)>,
-    /// The v2 cgroup that can pause the sandbox.
+    /// The v2 cgroup that pauses the sandbox, and that a GPU driver caps.
     freezer: Option<PathBuf>,
 }
 
@@ -83,8 +83,10 @@ impl Quotas {
         let controllers = limits.keys().filter_map(|resource| cgroup::controller(*resource));
         let controllers: Vec<_> =
             controllers.chain(has(Resource::GpuMemory).then_some(cgroup::DEVICE_MEMORY)).collect();
-        let cgroups = Cgroups::new(&controllers, unified || has(Resource::GpuCompute));
-        let (holds, fallbacks, gauges, gpus_to_watch, freezer) = Default::default();
+        let for_gpu = has(Resource::GpuMemory) || has(Resource::GpuCompute);
+        let mut cgroups = Cgroups::new(&controllers, unified || for_gpu);
+        let freezer = for_gpu.then(|| cgroups.unified().ok().map(|(path, _)| path.to_owned())).flatten();
+        let (holds, fallbacks, gauges, gpus_to_watch) = Default::default();
         let mut quotas = Self { cgroups, holds, limits, fallbacks, gauges, gpus_to_watch, freezer };
         for resource in BY_CGROUP {
             let Some((quota, _)) = quotas.limits.get(&resource) else { continue };
@@ -104,6 +106,9 @@ impl Quotas {
     }
 
     fn add(&mut self, resource: Resource, hold: Hold, meter: Option<Box<dyn Meter>>) {
+        if let Some(reason) = matches!(hold, Hold::Watched(_)).then(tree::obstacle).flatten() {
+            return self.add(resource, Hold::Unenforced(reason), None);
+        }
         self.holds.insert(resource, hold);
         let limit = self.limits.get(&resource).cloned();
         self.gauges.extend(limit.zip(meter).map(|((quota, origin), meter)| Gauge::new(quota, origin, meter)));
@@ -129,7 +134,6 @@ impl Quotas {
                 }
                 Some(Err(reason)) => Hold::Unenforced(reason),
                 Some(Ok(driver)) => {
-                    self.freezer = self.cgroups.unified().ok().map(|(path, _)| path.to_owned());
                     let capped = resource == Resource::GpuMemory
                         && self.freezer.as_ref().is_some_and(|cgroup| driver.cap_memory(cgroup, amount));
                     // The driver caps each device by itself, and the limit is on their sum.

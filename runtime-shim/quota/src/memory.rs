@@ -9,10 +9,9 @@ use std::io::{self, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use procfs::FromRead;
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Status};
 
-use crate::tree::Tree;
+use crate::tree::{Tree, read};
 use crate::watch::{Finding, Meter};
 
 /// About what the kernel spends on a file, besides its contents.
@@ -101,7 +100,7 @@ impl Process {
     /// When its first thread has ended, only the others show its memory.
     fn read(pid: i32) -> Option<Self> {
         let with_memory = |directory: String| {
-            let status = Status::from_file(format!("{directory}/status")).ok()?;
+            let status: Status = read(&format!("{directory}/status"))?;
             status.rssanon.is_some().then_some(Self { directory, status })
         };
         with_memory(format!("/proc/{pid}")).or_else(|| {
@@ -129,8 +128,7 @@ impl Process {
 
     /// Its proportional share, without the shared memory that `is_counted` elsewhere.
     fn share(&self, is_counted: impl Fn(&MemoryMap) -> bool) -> u64 {
-        let maps =
-            |name: &str| MemoryMaps::from_file(format!("{}/{name}", self.directory)).ok().map(|maps| maps.0);
+        let maps = |name: &str| read(&format!("{}/{name}", self.directory)).map(|maps: MemoryMaps| maps.0);
         let field = |map: &MemoryMap, name: &str| map.extension.map.get(name).copied().unwrap_or(0);
         let exact = || {
             let all = maps("smaps_rollup")?.pop()?;

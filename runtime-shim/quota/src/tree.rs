@@ -14,8 +14,23 @@ pub struct Tree {
     known: HashMap<i32, (u64, bool)>,
 }
 
+/// A process may have any bytes in its name, which must not make it unreadable.
+pub fn read<T: FromRead>(path: &str) -> Option<T> {
+    T::from_read(String::from_utf8_lossy(&std::fs::read(path).ok()?).as_bytes()).ok()
+}
+
+/// `None` also for a process that is being released, which shows no parent.
 pub fn stat(pid: i32) -> Option<Stat> {
-    Stat::from_file(format!("/proc/{pid}/stat")).ok()
+    read(&format!("/proc/{pid}/stat")).filter(|found: &Stat| found.num_threads > 0)
+}
+
+/// Why the sandbox's processes could not be found, if they could not.
+pub fn obstacle() -> Option<String> {
+    let own = std::fs::read_link("/proc/self")
+        .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str());
+    (!own).then(|| {
+        "it must be watched, and /proc belongs to another PID namespace; mount a fresh one".to_owned()
+    })
 }
 
 impl Tree {

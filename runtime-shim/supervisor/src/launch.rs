@@ -161,8 +161,6 @@ pub fn await_ready(
     endpoints: &mut Endpoints,
     quotas: &mut Quotas,
 ) -> Result<Option<OwnedFd>, Error> {
-    // Init is building the root meanwhile.
-    aee_quota::sweep();
     quotas.watch_gpus();
     let (mut stores, mut rlimit_binds) = (None, false);
     let master = loop {

@@ -74,6 +74,8 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;
     let Handle { control, sockets, .. } = handle;
     control.send(&Order::Start, &[]).step("start the command")?;
+    // Not before: reading the mount table contends with init's mounting.
+    aee_quota::sweep();
 
     let (plan, waiting) = (&options.plan, Some((endpoints, sockets)));
     let mut session = Session {
