@@ -43,14 +43,18 @@ fn plan(policy: &Policy, architecture: Architecture) -> Plan {
         .unwrap()
 }
 
-fn reference(policy: &Policy) -> impl Fn(Request) -> bool {
+fn evaluator(policy: &Policy) -> Evaluator<'_> {
     let places = Places {
         workspace: "/w".into(),
         home: "/h".into(),
         repository: Vec::new(),
         variables: Default::default(),
     };
-    let evaluator = Evaluator::new(policy, places);
+    Evaluator::new(policy, places)
+}
+
+fn reference(policy: &Policy) -> impl Fn(Request) -> bool {
+    let evaluator = evaluator(policy);
     move |request| evaluator.decide(&request).effect == Effect::Allow
 }
 
@@ -304,14 +308,17 @@ mod gpus {
     proptest! {
         #![proptest_config(seeded(300))]
 
-        /// An index is allowed by the reference only if it is whichever UUID the host gives it.
+        /// Where the reference has an answer for an index, it holds whichever UUID the host gives it.
         #[test]
         fn agree(rules in vec(rule(&["gpu"], select(vec!["0".into(), "1".into(), "all".into(), format!("{:?}", UUIDS[0]), format!("{:?}", UUIDS[1])])), 0..4)) {
             let policy = policy(&rules);
             let plan = plan(&policy, Architecture::NATIVE);
             for index in 0..3u8 {
-                let always = UUIDS.iter().all(|uuid| aee_plan::gpu_verdict(&plan.gpu, index.into(), uuid).is_allowed());
-                prop_assert_eq!(always, reference(&policy)(Request::Gpu(aee_lang::Gpu::Index(index))));
+                let decision = evaluator(&policy).decide(&Request::Gpu(aee_lang::Gpu::Index(index)));
+                prop_assert!(!decision.varies || rules.concat().contains("GPU-"));
+                for uuid in UUIDS.iter().filter(|_| !decision.varies) {
+                    prop_assert_eq!(aee_plan::gpu_verdict(&plan.gpu, index.into(), uuid).is_allowed(), decision.effect == Effect::Allow);
+                }
             }
         }
     }

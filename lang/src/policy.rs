@@ -103,7 +103,7 @@ pub enum Limit {
     GpuCompute(u8),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gpu {
     Index(u8),
     /// `GPU-` and lower-case digits.
@@ -112,10 +112,10 @@ pub enum Gpu {
 }
 
 impl Gpu {
-    /// Whether the two name one GPU. `None` where only the host can tell.
-    pub(crate) fn is(&self, other: &Self) -> Option<bool> {
+    /// Whether this names every GPU that `other` does, or none. `None` where only the host can tell.
+    pub(crate) fn covers(&self, other: &Self) -> Option<bool> {
         match (self, other) {
-            (Self::All, _) | (_, Self::All) => Some(true),
+            (Self::All, _) => Some(true),
             (Self::Index(_), Self::Index(_)) | (Self::Uuid(_), Self::Uuid(_)) => Some(self == other),
             _ => None,
         }

@@ -2,7 +2,7 @@
 
 #![cfg(test)]
 
-use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Limit, Places};
+use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Limit, Places, Policy};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -20,6 +20,11 @@ fn load(rules: &str, files: fn(&str) -> String) -> Checked {
         vec![File { id: String::new(), name: "p".into(), bytes: format!("aee 1\n{rules}").into() }],
         &mut Made(files),
     )
+}
+
+fn evaluator(policy: &Policy) -> Evaluator<'_> {
+    let (workspace, home) = ("/w".into(), "/h".into());
+    Evaluator::new(policy, Places { workspace, home, repository: Vec::new(), variables: Default::default() })
 }
 
 #[track_caller]
@@ -61,13 +66,7 @@ fn gpus() {
 
     // Only the host knows whether that UUID is GPU 0.
     let Checked { policy, .. } = load(&format!("allow gpu 0\nexpect allow gpu {A}, all"), |_| String::new());
-    let places = Places {
-        workspace: "/w".into(),
-        home: "/h".into(),
-        repository: Vec::new(),
-        variables: Default::default(),
-    };
-    let evaluator = Evaluator::new(&policy, places);
+    let evaluator = evaluator(&policy);
     assert!(policy.expects[0].requests.iter().all(|request| evaluator.decide(request).varies));
 }
 
@@ -160,13 +159,7 @@ fn a_part_left_out_means_every_value() {
     ));
     let Checked { policy, .. } =
         load(&format!("{rules}expect deny connect \"c.test\"\nexpect deny syscall ioctl"), |_| String::new());
-    let places = Places {
-        workspace: "/w".into(),
-        home: "/h".into(),
-        repository: Vec::new(),
-        variables: Default::default(),
-    };
-    let evaluator = Evaluator::new(&policy, places);
+    let evaluator = evaluator(&policy);
     assert_eq!(
         policy.expects.iter().map(|expect| evaluator.decide(&expect.requests[0]).varies).collect::<Vec<_>>(),
         [true, true]

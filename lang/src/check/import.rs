@@ -106,7 +106,7 @@ impl Exception {
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0
             }
-            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| a.is(b) != Some(false)),
+            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| a.covers(b) != Some(false)),
             _ => false,
         }
     }

@@ -5,14 +5,13 @@
 //! launcher's business.
 
 mod connect;
-mod gpu;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::endpoint::Ports;
 use crate::index::{self, Index, Key};
 use crate::path::{self, Anchor, PathPattern};
-use crate::policy::{Comparison, Condition, Effect, FileAction, Kind, Policy, Request, Rule};
+use crate::policy::{Comparison, Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule};
 use crate::syscalls::Syscall;
 
 /// The absolute paths that anchors stand for.
@@ -58,6 +57,22 @@ impl<'a> Decision<'a> {
             return Self { effect: Effect::Allow, rules: allows, varies: false };
         }
         Self { effect: Effect::Deny, rules: denies, varies: false }
+    }
+
+    /// Each rule with whether it applies, or `None` where that depends on a part that was left out.
+    fn of_maybe(rules: Vec<(&'a Rule, Option<bool>)>) -> Self {
+        let any = |effect, least| {
+            rules
+                .iter()
+                .any(|(rule, holds)| rule.effect == effect && (*holds == Some(true) || *holds == least))
+        };
+        let never = any(Effect::Deny, Some(true)) || !any(Effect::Allow, None);
+        let always = any(Effect::Allow, Some(true)) && !any(Effect::Deny, None);
+        if never || always {
+            return Self::of(rules.iter().filter(|(_, holds)| *holds == Some(true)).map(|(rule, _)| *rule));
+        }
+        let rules = rules.iter().filter(|(_, holds)| *holds != Some(false)).map(|(rule, _)| *rule).collect();
+        Self { effect: Effect::Deny, rules, varies: true }
     }
 
     /// One answer for several values of a part that was left out.
@@ -173,21 +188,17 @@ impl<'a> Evaluator<'a> {
             Kind::Syscalls { when: Some(condition), .. } => holds(condition, call, args),
             _ => Some(true),
         };
-        let rules: Vec<_> = self.rules([Key::Syscall(call.name)]).map(|rule| (rule, holds(rule))).collect();
-        let any = |effect, least| {
-            rules
-                .iter()
-                .any(|(rule, holds)| rule.effect == effect && (*holds == Some(true) || *holds == least))
+        Decision::of_maybe(self.rules([Key::Syscall(call.name)]).map(|rule| (rule, holds(rule))).collect())
+    }
+
+    /// Only the host knows which index has which UUID, so a rule on the one may or may not bear on the other.
+    fn gpu(&self, asked: &Gpu) -> Decision<'a> {
+        let names = |list: &[Gpu]| settle(list.iter().map(|gpu| gpu.covers(asked)), true);
+        let applies = |rule: &Rule| match &rule.kind {
+            Kind::Gpu(gpus) => settle([names(&gpus.list), names(&gpus.except).map(|named| !named)], false),
+            _ => Some(false),
         };
-        let never = any(Effect::Deny, Some(true)) || !any(Effect::Allow, None);
-        let always = any(Effect::Allow, Some(true)) && !any(Effect::Deny, None);
-        if never || always {
-            return Decision::of(
-                rules.iter().filter(|(_, holds)| *holds == Some(true)).map(|(rule, _)| *rule),
-            );
-        }
-        let rules = rules.iter().filter(|(_, holds)| *holds != Some(false)).map(|(rule, _)| *rule).collect();
-        Decision { effect: Effect::Deny, rules, varies: true }
+        Decision::of_maybe(self.rules([Key::Gpu]).map(|rule| (rule, applies(rule))).collect())
     }
 }
 
@@ -222,19 +233,20 @@ fn edges<'a>(
     starts.filter(|port| ports.contains(*port)).collect::<BTreeSet<_>>().into_iter()
 }
 
+/// "Any" if `decisive` is true, and "all" if it is false, where `None` is unknown.
+fn settle(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
+    let each: Vec<_> = each.into_iter().collect();
+    if each.contains(&Some(decisive)) { Some(decisive) } else { (!each.contains(&None)).then_some(!decisive) }
+}
+
 /// `None` where the answer depends on an argument that was left out.
 fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Option<bool> {
-    let settle = |conditions: &[Condition], decisive: bool| {
-        let each: Vec<_> = conditions.iter().map(|condition| holds(condition, call, args)).collect();
-        if each.contains(&Some(decisive)) {
-            Some(decisive)
-        } else {
-            (!each.contains(&None)).then_some(!decisive)
-        }
+    let each = |conditions: &[Condition], decisive| {
+        settle(conditions.iter().map(|condition| holds(condition, call, args)), decisive)
     };
     match *condition {
-        Condition::Any(ref conditions) => settle(conditions, true),
-        Condition::All(ref conditions) => settle(conditions, false),
+        Condition::Any(ref conditions) => each(conditions, true),
+        Condition::All(ref conditions) => each(conditions, false),
         Condition::Not(ref inner) => holds(inner, call, args).map(|holds| !holds),
         Condition::Test { arg, mask, operator, value } => {
             let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
