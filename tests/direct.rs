@@ -172,6 +172,36 @@ fn a_server_inside_is_the_sandboxs_own_but_for_listen_ports_from_loopback() {
 }
 
 #[test]
+fn a_loopback_port_that_the_host_forwards_elsewhere_is_not_the_sandboxs_own() {
+    needs!("nft");
+    let lab = lab!();
+    // As a container engine publishes a port.
+    lab.host(
+        "echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet && nft 'table ip published {
+           chain out { type nat hook output priority -100; meta l4proto { tcp, udp } th dport 6000 dnat to 203.0.113.10:7000; }
+           chain post { type nat hook postrouting priority 100; ip saddr 127.0.0.1 oifname near masquerade; }; }'",
+    );
+    let script = attempts(&[
+        "socket(type=2).sendto(b'unconnected', ('127.0.0.1', 6000))",
+        "[s := socket(type=2), s.connect(('127.0.0.1', 6000)), s.send(b'connected')]",
+        "[own := create_server(('127.0.0.1', 6000)), s := socket(), s.setsockopt(6, TCP_USER_TIMEOUT, 500), s.connect(('127.0.0.1', 6000))]",
+    ]);
+    python(&lab, WORK, &script).prints("EPERM\nEPERM\nETIMEDOUT\n").says("aee: denied connect udp");
+    assert_eq!(lab.seen().unwrap(), "");
+    python(&lab, &(allow("\"localhost:6000\"") + "allow connect udp \"localhost:6000\""), &script)
+        .prints("ok\nok\nok\n");
+    eventually("the control arrives", || lab.seen().unwrap() == "udp unconnected\nudp connected\n");
+}
+
+#[test]
+fn an_answer_by_syn_cookie_is_still_the_sandboxs_own() {
+    let lab = lab!();
+    lab.host("echo 2 > /proc/sys/net/ipv4/tcp_syncookies");
+    let script = [serve(3000, "::"), get("127.0.0.1:3000"), get("[::1]:3000"), get("api.test")].join("; ");
+    lab.shell(&allow("\"api.test:80\""), &script).prints("inside\ninside\nthe page\n");
+}
+
+#[test]
 fn datagrams_come_in_only_from_where_they_could_go() {
     let lab = lab!();
     let script = "python3 -uc 'import socket; s = socket.socket(type=2); s.bind((\"\", 6000)); print(); print(s.recv(99))'";

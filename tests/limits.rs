@@ -110,7 +110,11 @@ fn exactly_that_many_processes_and_threads_run() {
         lab.shell(&format!("{WORK}limit processes 4"), hasty)
             .prints("")
             .says("limit processes 4 was reached");
-        lab.shell(&format!("{WORK}limit processes 1"), ":").exits(0);
+        assert_eq!(lab.shell(&format!("{WORK}limit processes 1"), "exec sleep 0.1").exits(0).stderr, "");
+        let threads = "import os, threading\nwait = threading.Event().wait\n\
+                       try:\n for _ in range(9): threading.Thread(target=wait).start()\nfinally: os._exit(3)";
+        python(&lab, "limit processes 4", threads).exits(3).says("limit processes 4");
+        assert_eq!(python(&lab, "limit processes 40", threads).exits(3).stderr, "", "an ordinary failure");
     }
 }
 
@@ -132,6 +136,16 @@ fn a_cpu_limit_is_a_quota_that_runtimes_see_or_else_stops_the_launch() {
         python(&lab, "limit cpu 0.1", script).prints("True\n").says("limit cpu 0.1 was reached");
         assert_eq!(python(&lab, "limit cpu 1.5", script).prints("False\n").stderr, "", "control");
     }
+}
+
+#[test]
+fn java_sizes_itself_by_the_limits() {
+    needs!("java");
+    needs_root!();
+    let script = "java -Xlog:gc+init -version 2>&1 | grep -Eo 'Max Capacity: .*|[0-9]+ available'";
+    Lab::of(User::Caller)
+        .shell(&format!("{WORK}limit memory 1GiB\nlimit cpu 1"), script)
+        .prints("1 available\nMax Capacity: 256M\n");
 }
 
 #[test]

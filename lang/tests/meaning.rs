@@ -87,7 +87,7 @@ fn quantities() {
         assert!(matches!(read(text).policy.rules[0].kind, Kind::Limit(found) if found == expected), "{text}");
     }
     let wrong = "memory 4G|memory 4Gi|memory 4096|memory 0GiB|memory -1GiB|memory 1e3MiB|memory 99999999999999999999TiB|memory 4 GiB|\
-                 cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50";
+                 cpu 1,5|memory 1,5GiB|processes 1,024|cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50";
     for text in wrong.split('|') {
         assert_eq!(
             read(text).diagnostics.iter().map(|found| found.code).collect::<Vec<_>>(),

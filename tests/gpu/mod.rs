@@ -12,7 +12,7 @@ const SECOND_GPU: &str = "\"GPU-0a1b2c3d-0000-1111-2222-333344445551\"";
 const GIB: i64 = 1 << 30;
 
 /// A /dev that has the nodes of two GPUs. Each is really /dev/zero.
-const WITH_NODES: &str = "set -e; mount -t tmpfs none ../dev; mkdir ../dev/pts ../dev/shm
+const WITH_NODES: &str = "set -e; mount -t tmpfs none ../dev; mkdir ../dev/pts ../dev/shm ../dev/dri
 for node in null zero urandom; do touch ../dev/$node; mount --bind /dev/$node ../dev/$node; done
 for node in 0 1 ctl -uvm -uvm-tools -modeset; do touch ../dev/nvidia$node; mount --bind /dev/zero ../dev/nvidia$node; done
 mount --rbind ../dev /dev; exec \"$@\"";
@@ -123,6 +123,10 @@ fn a_gpu_that_is_absent_or_cannot_be_held_stops_the_launch_by_name() {
     );
     machine.run("limit gpu memory 1GiB", "echo ran").prints("ran\n");
     machine.run("allow gpu 0", "echo ran").prints("ran\n");
+    refused("allow write \"/dev/dri\"\nlimit gpu memory 1GiB", "/dev/dri is granted");
+    machine.set("lost", "");
+    refused("allow gpu 1", "there is no GPU 1");
+    machine.run("allow gpu 0", "echo ran").prints("ran\n");
     machine.set("mig", "");
     refused("allow gpu 0", "GPU 0 is split into MIG instances");
 }
@@ -177,6 +181,19 @@ fn a_limit_that_can_no_longer_be_measured_ends_the_sandbox() {
     std::io::BufRead::read_line(&mut errors, &mut line).unwrap();
     assert!(line.starts_with("aee: unenforced: policy.aee:5: limit gpu memory 1GiB"), "{line}");
     live.finish().exits(0).prints("done\n");
+}
+
+#[test]
+fn memory_that_the_driver_lists_for_nobody_counts_against_a_sandbox_that_uses_cuda() {
+    needs!("cc", "unshare", "pgrep", "python3");
+    let machine = Machine::new(User::Ordinary);
+    let cuda = "read -r _; python3 -c 'import mmap, os; kept = mmap.mmap(os.open(\"/dev/nvidia-uvm\", os.O_RDWR), 4096, mmap.MAP_PRIVATE); input()'";
+    let (mut live, _) = machine.start("allow gpu 0\nlimit gpu memory 1GiB", cuda);
+    machine.set("used", &(2 * GIB).to_string());
+    let_it_look();
+    assert!(live.child.try_wait().unwrap().is_none(), "control: it is a neighbour's");
+    live.go();
+    ended(live).says("lists no process for the memory in use");
 }
 
 #[test]

@@ -3,6 +3,8 @@
 //
 //   uses      lines of DEVICE LIST PID BYTES PERCENT, where LIST is c, g or m; BYTES -1 is "unavailable"
 //   error     a return code for every query of use, or -1 to hang
+//   used      the bytes in use on each device, whatever the lists say
+//   lost      if present, GPU 1 has fallen off the bus
 //   mig       if present, the GPUs are partitioned
 //   caps      if present, the driver has hard limits, and notes each one there
 
@@ -14,10 +16,11 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
 struct process { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; };
 struct sample { unsigned pid; unsigned long long time; unsigned sm, memory, encoder, decoder; };
+struct memory { unsigned version; unsigned long long total, reserved, free, used; };
 struct limits { const char *cgroup; unsigned long long soft, hard; };
 struct use { unsigned device; char list; unsigned pid; long long bytes; unsigned percent; };
 
@@ -105,6 +108,15 @@ int nvmlDeviceGetProcessUtilization(unsigned *device, struct sample *out, unsign
     return !found ? NOT_FOUND : found > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
+int nvmlDeviceGetMemoryInfo_v2(unsigned *device, struct memory *memory)
+{
+    FILE *file = state("used", "r");
+    (void)device;
+    if (!file || fscanf(file, "%llu", &memory->used) != 1)
+        memory->used = 0;
+    return file ? fclose(file) : SUCCESS;
+}
+
 int nvmlDeviceSetMemoryLimits_v1(unsigned *device, struct limits *limits)
 {
     FILE *file = present("caps") ? state("caps", "a") : NULL;
@@ -120,7 +132,7 @@ int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return SUCCESS; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, unsigned **device) { *device = &indexes[index % 2]; return index < 2 ? SUCCESS : INVALID_ARGUMENT; }
-int nvmlDeviceGetMinorNumber(unsigned *device, unsigned *minor) { *minor = 1 - *device; return SUCCESS; }
+int nvmlDeviceGetMinorNumber(unsigned *device, unsigned *minor) { *minor = 1 - *device; return *device && present("lost") ? GPU_IS_LOST : SUCCESS; }
 int nvmlDeviceGetUUID(unsigned *device, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-0a1b2c3d-0000-1111-2222-33334444555%u", *device); return SUCCESS; }
 int nvmlDeviceGetMigMode(unsigned *device, unsigned *current, unsigned *pending) { (void)device; *current = *pending = present("mig"); return SUCCESS; }
 int nvmlDeviceGetComputeRunningProcesses_v3(unsigned *device, unsigned *count, struct process *out) { return processes(device, 'c', count, out); }

@@ -7,6 +7,7 @@ use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::Limit;
 
+const DIGITS: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
 const PLANNED: &[&str] = &["upload", "tokens"];
 /// The most process IDs that Linux has.
 const MAX_PROCESSES: u32 = 4 << 20;
@@ -23,7 +24,7 @@ const SIZES: [(&str, u64); 9] = [
 ];
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
-    Ok(match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu"], PLANNED)? {
+    let limit = match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu"], PLANNED)? {
         "memory" => Limit::Memory(size(c)?),
         "cpu" => Limit::Cpu(cores(c)?),
         "processes" => Limit::Processes(count(c)?),
@@ -32,7 +33,11 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
             "memory" => Limit::GpuMemory(size(c)?),
             _ => Limit::GpuCompute(percent(c)?),
         },
-    })
+    };
+    if c.eat_comma() {
+        return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", DIGITS));
+    }
+    Ok(limit)
 }
 
 /// Digits with at most one point, and what follows them.
@@ -63,6 +68,9 @@ fn size(c: &mut Cursor<'_>) -> Result<u64> {
     let spaced = matches!(c.peek(), Some(ItemKind::Word(unit)) if scale(unit).is_some());
     let message = match spaced {
         true => "a size has no space before its unit".to_owned(),
+        false if c.eat_comma() => {
+            return Err(c.error(Code::BadQuantity, "a size has no comma in it", DIGITS));
+        }
         false => format!("`{word}` is not a size from 1MiB to 1024TiB"),
     };
     let help = "write a number and its unit (MiB, GiB, TiB, MB, GB or TB), as in: 4GiB";

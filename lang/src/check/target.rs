@@ -145,7 +145,7 @@ pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
         other => return Err(c.expected(other, "a GPU", "allow gpu 0")),
     };
     found.ok_or_else(|| {
-        let help = "write `all`, or an index or a whole \"GPU-...\" UUID as `nvidia-smi -L` lists them";
+        let help = "write `all`, or an index or a whole \"GPU-...\" UUID as `nvidia-smi -L` lists them; for several: 0, 1, 2";
         c.error(Code::BadGpu, "this does not name a GPU", help)
     })
 }

@@ -33,8 +33,8 @@ pub enum Report {
     Stopped,
     /// This step had come off, and is in place again.
     Restored(usize),
-    /// RLIMIT_NPROC was used up when the command ended.
-    Full,
+    /// Under RLIMIT_NPROC, when the command ends: how many processes and threads it started, or `None` if no more could.
+    Counted(Option<u64>),
     /// Nothing but init is left.
     Ended(Ending),
 }

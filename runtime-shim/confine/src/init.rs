@@ -70,7 +70,7 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
     };
     let mut grants = Grants::new(sandbox.landlock_abi, matches!(sandbox.network, Network::Host))
         .step("create the Landlock ruleset")?;
-    if sandbox.limits.processes.is_some() && limits::refuses_child(0).step("try the process limit")? {
+    if sandbox.limits.processes.is_some() && limits::try_child(0).step("try the process limit")?.is_none() {
         report(Report::ProcessLimitBinds, &[])?;
     }
     // Opened here, it lists the sandbox's segments wherever it is read.
@@ -187,13 +187,12 @@ impl<'a> Init<'a> {
                 let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
                 let own = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
                 // Init stands in for the command in this count.
-                if self
-                    .sandbox
-                    .limits
-                    .processes
-                    .is_some_and(|most| most > 1 && limits::refuses_child(most).unwrap_or(false))
+                if let Some(Ok(next)) =
+                    self.sandbox.limits.processes.map(|most| limits::try_child(most.max(2)))
                 {
-                    self.report(&Report::Full)?;
+                    self.report(&Report::Counted(
+                        next.map(|next| next.as_raw_pid().abs_diff(pid.as_raw_pid()).into()),
+                    ))?;
                 }
                 let reason = self.not_started.receive().map(|(ending, _)| ending);
                 return Ok(Some(if self.timed_out { Ending::TimedOut } else { reason.unwrap_or(own) }));

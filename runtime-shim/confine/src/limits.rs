@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 
 use crate::{Context, Failure};
 
@@ -44,14 +44,15 @@ impl Limits {
     }
 }
 
-/// Whether RLIMIT_NPROC at `count` would refuse init a child now. It never refuses the host's root.
-pub fn refuses_child(count: u64) -> io::Result<bool> {
+/// The next process ID, or `None` if RLIMIT_NPROC at `count` refuses init a child now. It never refuses the host's root.
+pub fn try_child(count: u64) -> io::Result<Option<Pid>> {
     let before = getrlimit(Resource::Nproc);
     setrlimit(Resource::Nproc, Rlimit { current: Some(count), ..before })?;
     let child = aee_sys::fork(|| 0);
     setrlimit(Resource::Nproc, before)?;
     match child {
-        Ok(child) => Ok(waitpid(Some(child), WaitOptions::empty()).map(|_| false)?),
-        Err(error) => Ok(Errno::from_io_error(&error) == Some(Errno::AGAIN)),
+        Ok(child) => Ok(waitpid(Some(child), WaitOptions::empty()).map(|_| Some(child))?),
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::AGAIN) => Ok(None),
+        Err(error) => Err(error),
     }
 }

@@ -125,7 +125,9 @@ INLINE bool steer(struct bpf_sock_addr *call, struct endpoint *e)
         return found & GATEWAY ? detour(call, e) : admit(e, 0, ALLOWED);
     // The sandbox's own servers need no rule. The packet programs have the last word on that,
     // but can only make a connection hang.
-    return (is_loopback(e) && !(tcp && is_taken(call, e))) || refuse(e, 0, DENIED);
+    if (!is_loopback(e) || (tcp && is_taken(call, e)))
+        return refuse(e, 0, DENIED);
+    return tcp || bpf_sk_storage_get(&homebound, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
 }
 
 INLINE int outward(struct bpf_sock_addr *call, bool six)

@@ -107,6 +107,8 @@ TABLE(reported, BPF_MAP_TYPE_LRU_HASH, 1024, struct contact, __u64);
 TABLE(counters, BPF_MAP_TYPE_ARRAY, COUNTERS, __u32, __u64);
 // Present on the sandbox's servers. Putting it on every socket would slow each connection by 2%.
 PER_SOCKET(ours, __u8);
+// Present on a UDP socket that has sent to loopback with no rule.
+PER_SOCKET(homebound, __u8);
 PER_SOCKET(detours, struct detours);
 
 struct {

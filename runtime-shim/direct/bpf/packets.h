@@ -93,24 +93,30 @@ INLINE void announce(struct bpf_sock *socket, const struct packet *p, __u32 slot
     bpf_map_update_elem(&flows, &flow, &known->target[slot & (SLOTS - 1)], BPF_ANY);
 }
 
-// Whether nothing more needs to be known, as for most packets: a plain header, and either a
-// connection that is already made or no loopback address in the packet or the socket.
+// Whether nothing more needs to be known, as for most packets: a plain TCP header, which does not open a connection to loopback.
 INLINE bool is_ordinary(struct __sk_buff *skb, struct bpf_sock *socket)
 {
     void *start = (void *)(long)skb->data, *end = (void *)(long)skb->data_end;
+    struct iphdr *v4 = start;
+    struct ipv6hdr *v6 = start;
     bool made = socket->state != BPF_TCP_SYN_SENT;
 
-    if (skb->protocol == bpf_htons(ETH_P_IP)) {
-        struct iphdr *ip = start;
-        if ((void *)(ip + 1) > end || ip->ihl != 5)
-            return false;
-        return (made && ip->protocol == IPPROTO_TCP) ||
-               (bpf_ntohl(ip->daddr) >> 24 != 127 && bpf_ntohl(socket->dst_ip4) >> 24 != 127);
-    }
-    struct ipv6hdr *ip = start;
-    if ((void *)(ip + 1) > end)
+    if ((void *)(v4 + 1) > end)
         return false;
-    return (made && ip->nexthdr == IPPROTO_TCP) || (ip->nexthdr == IPPROTO_UDP && ip->daddr.in6_u.u6_addr32[0]);
+    if (skb->protocol == bpf_htons(ETH_P_IP))
+        return v4->ihl == 5 && v4->protocol == IPPROTO_TCP && (made || bpf_ntohl(socket->dst_ip4) >> 24 != 127);
+    return v6->nexthdr == IPPROTO_TCP && (made || socket->dst_ip6[0]);
+}
+
+// Whether a packet between these would reach a socket outside the sandbox. The gateway's are made in its cgroup.
+static __noinline bool reaches_outside(struct __sk_buff *skb, const struct endpoint *from, const struct endpoint *to, bool if_none)
+{
+    struct bpf_sock *peer = receiver(skb, from, to);
+    if (!peer)
+        return if_none;
+    bool outside = bpf_sk_cgroup_id(peer) != bpf_skb_cgroup_id(skb);
+    bpf_sk_release(peer);
+    return outside;
 }
 
 SEC("cgroup_skb/egress")
@@ -131,8 +137,12 @@ int egress(struct __sk_buff *skb)
         return refuse(&p.to, 0, DENIED_ROUTE);
     struct endpoint target = p.to;
     asked_for(socket, &target);
-    if (!p.opens || !is_loopback(&target))
+    if (!p.opens)
         return true;
+    // The host's NAT may have turned a datagram for loopback into one for a container.
+    if (!is_loopback(&target))
+        return target.protocol != IPPROTO_UDP || !bpf_sk_storage_get(&homebound, socket, NULL, 0) ||
+               allows(marks(&target)) || refuse(&target, 0, DENIED);
 
     int slot = gateway_slot(&target);
     if (slot >= 0)
@@ -141,13 +151,7 @@ int egress(struct __sk_buff *skb)
         return true;
     // The kernel would answer any other source, off the host, and a broadcast has many receivers.
     bool inside = local && is_loopback(&p.from) && p.to.address[3] != bpf_htonl(0x7fffffff);
-    // The gateway's sockets are made in this cgroup too.
-    struct bpf_sock *peer = inside ? receiver(skb, &p.from, &p.to) : NULL;
-    if (peer) {
-        inside = bpf_sk_cgroup_id(peer) == bpf_skb_cgroup_id(skb);
-        bpf_sk_release(peer);
-    }
-    return inside || refuse(&target, 0, DENIED);
+    return (inside && !reaches_outside(skb, &p.from, &p.to, false)) || refuse(&target, 0, DENIED);
 }
 
 SEC("cgroup_skb/ingress")
@@ -167,8 +171,10 @@ int ingress(struct __sk_buff *skb)
     struct packet p = {};
     parse(skb, &p);
     // A server of the sandbox's can close between `egress` and the delivery, and leave its port to another.
+    // Its own answer may be unsigned: `egress` sees no SYN cookie, and in older kernels no IPv6 answer.
     if (state == BPF_TCP_SYN_SENT)
-        return !p.greets || !is_loopback(&p.from) || allows(marks(&p.from));
+        return !p.greets || !is_loopback(&p.from) || allows(marks(&p.from)) ||
+               !reaches_outside(skb, &p.to, &p.from, true);
     // A datagram comes in only from where one could be sent.
     if (state == BPF_TCP_CLOSE)
         return allows(marks(&p.from));

@@ -10,6 +10,7 @@ mod sockets;
 
 use std::io;
 
+use aya::util::KernelVersion;
 use rustix::thread::CapabilitySet;
 
 pub use crate::events::{Event, Events};
@@ -24,12 +25,17 @@ pub enum Error {
          without them, leave the flag out and the gateway holds the same rules"
     )]
     Privilege,
+    #[error("--network direct needs Linux 5.15; before that, a socket can slip out of its cgroup")]
+    OldKernel,
     #[error("--network direct cannot {step}: {reason}; the gateway, which is the default, needs no eBPF")]
     Step { step: String, reason: String },
 }
 
-/// Whether this process has the capabilities. Only loading shows whether they count on the host.
-pub fn check_privilege() -> Result<(), Error> {
+/// Whether the kernel will do, and this process has the capabilities. Only loading shows whether they count on the host.
+pub fn check_host() -> Result<(), Error> {
+    if KernelVersion::current().is_ok_and(|running| running < KernelVersion::new(5, 15, 0)) {
+        return Err(Error::OldKernel);
+    }
     let has = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let enough =
         has.contains(CapabilitySet::SYS_ADMIN) || has.contains(CapabilitySet::BPF | CapabilitySet::NET_ADMIN);

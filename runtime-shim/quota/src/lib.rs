@@ -28,6 +28,7 @@ use rustix::process::Pid;
 pub use crate::cgroup::{Cgroups, sweep};
 pub use crate::gpu::{Gpus, describe as describe_gpus};
 pub use crate::memory::Stores;
+pub use crate::processes::ByRlimit;
 use crate::watch::{Gauge, Meter};
 pub use crate::watch::{Notice, Watch};
 
@@ -99,6 +100,7 @@ impl Quotas {
                 Err(reason) => drop(quotas.fallbacks.insert(resource, reason)),
             }
         }
+        quotas.cgroups.complete_v1();
         if let Some(reason) = quotas.fallbacks.get(&Resource::Cpu) {
             quotas.add(Resource::Cpu, Hold::Unenforced(format!("it needs a cgroup: {reason}")), None);
         }
@@ -149,14 +151,14 @@ impl Quotas {
     }
 
     /// Starts threads, so call it once the sandbox's init has been forked.
-    pub fn watch_gpus(&mut self) {
+    pub fn watch_gpus(&mut self, init: Pid) {
         for (resource, driver) in std::mem::take(&mut self.gpus_to_watch) {
             let amount = self.amount(resource).unwrap_or(0);
             let started: Result<(Box<dyn Meter>, _), _> = match resource {
                 Resource::GpuMemory => gpu::Memory::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over it, the sandbox is ended")),
-                _ if self.freezer.is_none() && pause::cannot_trace() => {
-                    Err("pausing takes a v2 cgroup, or kernel.yama.ptrace_scope below 3".to_owned())
+                _ if self.freezer.is_none() && !pause::can_trace(init) => {
+                    Err("pausing takes a v2 cgroup or ptrace, and this user has neither".to_owned())
                 }
                 _ => gpu::Compute::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over its share, the sandbox is paused in turns")),
@@ -189,11 +191,13 @@ impl Quotas {
         }
     }
 
-    /// What to say if the command ended with RLIMIT_NPROC used up.
-    pub fn ended_full(&self) -> Option<Notice> {
-        self.limits
+    /// The process limit, where RLIMIT_NPROC may be what holds it.
+    pub fn by_rlimit(&self) -> Option<ByRlimit> {
+        let (quota, origin) = self
+            .limits
             .get(&Resource::Processes)
-            .map(|(quota, origin)| Notice::reached(*quota, origin, processes::FULL))
+            .filter(|_| self.fallbacks.contains_key(&Resource::Processes))?;
+        Some(ByRlimit::new(*quota, origin))
     }
 
     /// `None` if there is nothing to watch.

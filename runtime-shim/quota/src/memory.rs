@@ -1,7 +1,7 @@
 //! `limit memory` where there is no cgroup: adds up what the sandbox holds that the kernel cannot reclaim.
 //!
 //! That is anonymous memory, swapped or not, page tables, the private directories and shared memory.
-//! A cheap sum that counts shared pages many times decides whether the exact one is needed.
+//! Cheap bounds decide whether the exact sum is needed.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -38,13 +38,19 @@ impl Memory {
         Self { limit, stores, used: 0 }
     }
 
-    fn measure(&mut self, tree: &mut Tree) -> io::Result<u64> {
+    /// Also returns whether the figure is certain. A process that ends during a count makes those it shared with look larger.
+    fn measure(&mut self, tree: &mut Tree) -> io::Result<(u64, bool)> {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
         let files: HashMap<_, _> = processes.iter().flat_map(Process::memory_files).collect();
         let stored = self.stored()? + files.values().sum::<u64>();
+        let at_least =
+            stored + (processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) << 10);
         let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
+        if at_least > self.limit {
+            return Ok((at_least, true));
+        }
         if at_most <= self.limit {
-            return Ok(at_most);
+            return Ok((at_most, true));
         }
         let private = self.stores.private.metadata()?.dev();
         let is_counted = |map: &MemoryMap| {
@@ -54,7 +60,7 @@ impl Memory {
         let own = processes
             .iter()
             .filter(|process| !aee_sys::share_memory(process.status.pid, process.status.ppid));
-        Ok(stored + own.map(|process| process.share(is_counted)).sum::<u64>())
+        Ok((stored + own.map(|process| process.share(is_counted)).sum::<u64>(), false))
     }
 
     fn stored(&mut self) -> io::Result<u64> {
@@ -72,11 +78,11 @@ impl Memory {
 
 impl Meter for Memory {
     fn look(&mut self, tree: &mut Tree) -> Finding {
-        // A process that ends during a count makes those it shared with look larger, so count twice.
-        match self
-            .measure(tree)
-            .and_then(|used| if used > self.limit { self.measure(tree) } else { Ok(used) })
-        {
+        let confirmed = self.measure(tree).and_then(|(used, certain)| match used > self.limit && !certain {
+            true => self.measure(tree).map(|(used, _)| used),
+            false => Ok(used),
+        });
+        match confirmed {
             Ok(used) if used > self.limit => Finding::Over(format!("it held {} MiB", used.div_ceil(1 << 20))),
             Ok(used) => {
                 self.used = used;

@@ -22,9 +22,10 @@ pub enum Pause {
     Traced(Option<(mpsc::Sender<()>, JoinHandle<()>)>),
 }
 
-/// Whether Yama forbids all tracing.
-pub fn cannot_trace() -> bool {
-    std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.trim() == "3")
+/// Tries it on the sandbox's init, for a moment. Yama, another security module or a container may forbid it.
+pub fn can_trace(init: Pid) -> bool {
+    let attempt = std::thread::Builder::new().spawn(move || aee_sys::hold_still(init).is_ok());
+    attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
 }
 
 impl Pause {

@@ -1,13 +1,40 @@
 //! `limit processes` where there is no cgroup: counts the sandbox's threads.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use aee_plan::{Origin, Quota};
 
 use crate::tree::{Tree, stat};
-use crate::watch::{Finding, Meter};
+use crate::watch::{Finding, Meter, Notice};
 
-pub const FULL: &str = "no more processes or threads can start";
+const FULL: &str = "no more processes or threads can start";
 /// Looks that come quickly after the count has changed.
 const QUICK_LOOKS: u32 = 20;
+/// A run this short may have met the limit between two looks, with no other reason to have started so many.
+const SHORT_RUN: Duration = Duration::from_secs(5);
+
+/// What can be told of RLIMIT_NPROC once the command has ended.
+pub struct ByRlimit {
+    pub full: Notice,
+    began: Instant,
+}
+
+impl ByRlimit {
+    pub(crate) fn new(quota: Quota, origin: &Origin) -> Self {
+        Self { full: Notice::reached(quota, origin, FULL), began: Instant::now() }
+    }
+
+    /// For a command that failed after starting this many processes and threads in all, its own included.
+    pub fn suspicion(&self, started: u64) -> Option<String> {
+        let Notice { quota, origin, .. } = &self.full;
+        (started >= quota.amount && self.began.elapsed() < SHORT_RUN).then(|| {
+            format!(
+                "the command may have met {}, set by {origin}; without a cgroup the kernel does not say",
+                quota.statement()
+            )
+        })
+    }
+}
 
 pub struct Processes {
     limit: u64,
@@ -38,7 +65,7 @@ impl Meter for Processes {
             0
         };
         match self.by_kernel {
-            true => Finding::Held { times: (count >= self.limit).into(), effect: FULL },
+            true => Finding::Held { times: (count >= self.limit.max(2)).into(), effect: FULL },
             false if count > self.limit => Finding::Over(format!("it had {count} processes and threads")),
             false => Finding::Within,
         }

@@ -37,8 +37,10 @@ pub enum Finding {
     Throttle,
     /// The sandbox must end, for this reason.
     Over(String),
-    /// Use cannot be measured, for this reason.
+    /// Use could not be measured this time, for this reason.
     Blind(String),
+    /// Use cannot be measured at all.
+    Lost(String),
 }
 
 /// Something that a limit did.
@@ -79,7 +81,11 @@ impl Gauge {
         // A large sandbox takes long to count, and gets at most a fifth of a CPU for it.
         self.due = Instant::now()
             + self.meter.interval().max((4 * started.elapsed()).min(Duration::from_millis(500)));
-        self.blind = if matches!(finding, Finding::Blind(_)) { self.blind + 1 } else { 0 };
+        self.blind = match finding {
+            Finding::Blind(_) => self.blind + 1,
+            Finding::Lost(_) => MAX_BLIND,
+            _ => 0,
+        };
         self.throttles = matches!(finding, Finding::Throttle);
         let reached = |effect: &str| Notice::reached(self.quota, &self.origin, effect);
         let (times, effect) = match finding {
@@ -88,7 +94,7 @@ impl Gauge {
             Finding::Over(reason) => {
                 return Some(Notice { fatal: true, ..reached(&format!("{reason}, and was ended")) });
             }
-            Finding::Blind(reason) if self.blind == MAX_BLIND => {
+            Finding::Blind(reason) | Finding::Lost(reason) if self.blind == MAX_BLIND => {
                 let (fatal, rule) =
                     (!self.origin.optional, format!("{}: {}", self.origin.rule, self.quota.statement()));
                 let text = match fatal {
@@ -99,7 +105,7 @@ impl Gauge {
                 };
                 return Some(Notice { text, fatal, ..reached("") });
             }
-            Finding::Within | Finding::Blind(_) => return None,
+            Finding::Within | Finding::Blind(_) | Finding::Lost(_) => return None,
         };
         let notice = (times > self.times).then(|| reached(effect));
         self.times = self.times.max(times);
@@ -207,6 +213,8 @@ impl Watcher {
                 return self.gauges.clear();
             }
         }
+        // An optional limit that has lapsed must not keep the others waiting on a driver that hangs.
+        self.gauges.retain(|gauge| gauge.blind < MAX_BLIND);
     }
 
     fn set_paused(&mut self, paused: bool) {

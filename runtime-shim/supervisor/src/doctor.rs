@@ -67,9 +67,11 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     let ebpf = match &built {
         Err(Error::Direct(error)) => Err(error.to_string()),
         Ok(()) if options.direct => Ok("the programs load and attach".to_owned()),
-        _ => aee_direct::check_privilege()
+        _ => aee_direct::check_host()
             .map(|()| "this user has the capabilities; `doctor --network direct` tries it".to_owned())
-            .map_err(|_| "--network direct takes root, or CAP_BPF and CAP_NET_ADMIN".to_owned()),
+            .map_err(|_| {
+                "--network direct takes Linux 5.15, and root or CAP_BPF and CAP_NET_ADMIN".to_owned()
+            }),
     };
     for (name, found) in
         EXTRAS.into_iter().zip([aee_quota::describe_cgroups(), ebpf, aee_quota::describe_gpus()])

@@ -71,7 +71,7 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         .filter(|here| here.starts_with(&workspace))
         .unwrap_or_else(|| workspace.clone());
     if options.direct {
-        aee_direct::check_privilege()?;
+        aee_direct::check_host()?;
     }
     let mut rules = plan.files.clone();
     let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
@@ -161,7 +161,7 @@ pub fn await_ready(
     endpoints: &mut Endpoints,
     quotas: &mut Quotas,
 ) -> Result<Option<OwnedFd>, Error> {
-    quotas.watch_gpus();
+    quotas.watch_gpus(handle.init);
     let (mut stores, mut rlimit_binds) = (None, false);
     let master = loop {
         match handle.control.receive().step("hear from the sandbox's init")? {

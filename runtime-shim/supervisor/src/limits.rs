@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use aee_quota::{Notice, Quotas, Watch};
+use aee_quota::{ByRlimit, Notice, Quotas, Watch};
 use rustix::process::Pid;
 
 use crate::audit::{Action, Audit, Decision};
@@ -12,7 +12,9 @@ pub struct Limits<'a> {
     watch: Option<Watch>,
     audit: &'a Audit,
     notices: Notices,
-    if_full: Option<Notice>,
+    /// Until that limit has been named.
+    by_rlimit: Option<ByRlimit>,
+    started: Option<u64>,
     fatal: Option<Notice>,
 }
 
@@ -22,7 +24,8 @@ impl<'a> Limits<'a> {
             watch: quotas.watch(init)?,
             audit,
             notices: Notices::default(),
-            if_full: quotas.ended_full(),
+            by_rlimit: quotas.by_rlimit(),
+            started: None,
             fatal: None,
         })
     }
@@ -35,8 +38,10 @@ impl<'a> Limits<'a> {
         self.watch.as_mut().map(Watch::take).into_iter().flatten().for_each(|notice| self.tell(notice));
     }
 
-    pub fn ended_full(&mut self) {
-        self.if_full.take().into_iter().for_each(|notice| self.tell(notice));
+    /// Init's count when the command ended. `None` if no more could start.
+    pub fn counted(&mut self, started: Option<u64>) {
+        self.started = started;
+        self.by_rlimit.take_if(|_| started.is_none()).into_iter().for_each(|limit| self.tell(limit.full));
     }
 
     /// A watched limit holds only while we run, so the sandbox is kept still during `sleep`.
@@ -48,13 +53,18 @@ impl<'a> Limits<'a> {
     }
 
     /// Returns what ended the sandbox, if a limit did. That is left for the caller to say last.
-    pub fn finish(&mut self) -> Option<Notice> {
+    pub fn finish(&mut self, failed: bool) -> Option<Notice> {
         self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.tell(notice));
+        let unseen = self.by_rlimit.take().zip(self.started).filter(|_| failed && self.fatal.is_none());
+        unseen
+            .and_then(|(limit, started)| limit.suspicion(started))
+            .into_iter()
+            .for_each(|text| self.notices.say(text));
         self.fatal.take()
     }
 
     fn tell(&mut self, notice: Notice) {
-        self.if_full.take_if(|full| full.text == notice.text);
+        self.by_rlimit.take_if(|limit| limit.full.quota == notice.quota);
         let (request, rule) = (notice.quota.statement(), Some(&notice.origin));
         self.audit.restraint(&Decision { action: Action::Denied, request, rule, message: &notice.text });
         if notice.fatal {

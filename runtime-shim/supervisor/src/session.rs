@@ -22,6 +22,7 @@ use crate::terminal::{self, Relay};
 use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, program};
 
+const ABORT: u8 = Signal::ABORT.as_raw() as u8;
 const CAUGHT: [Signal; 12] = [
     Signal::HUP,
     Signal::INT,
@@ -94,7 +95,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
     let ctrl_c = session.interrupted
         || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
-    let fatal = session.limits.finish();
+    let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
     session.finish(init);
@@ -179,7 +180,7 @@ impl Session<'_> {
             if ready.report {
                 match self.control.receive().step("hear from the sandbox's init")?.0 {
                     Report::Ended(ending) => return Ok(ending),
-                    Report::Full => self.limits.ended_full(),
+                    Report::Counted(started) => self.limits.counted(started),
                     Report::Restored(index) => self.watcher.restored(index),
                     // With no terminal, a stop is not the user's doing, and must not put the watcher to sleep.
                     Report::Stopped if self.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),

@@ -5,8 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use procfs::process::MountInfo;
 use procfs::{FromBufRead, ProcessCGroups};
 
-/// The controllers that limits use.
-const USED: [&str; 3] = ["memory", "cpu", "pids"];
+/// The controllers that we make cgroups in.
+const USED: [&str; 5] = ["memory", "cpu", "pids", "cpuacct", "cpuset"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hierarchy {
@@ -98,7 +98,7 @@ mod tests {
         assert_eq!(own(found.bound("cpu")), Some("/cg/cpu,cpuacct/a:b"));
         assert_eq!(own(found.bound("memory")), None);
         assert_eq!(own(found.unified()), Some("/cg/unified/user.slice"));
-        assert_eq!((found.useful.len(), found.mounts.len()), (2, 4));
+        assert_eq!((found.useful.len(), found.mounts.len()), (3, 4));
     }
 
     #[test]

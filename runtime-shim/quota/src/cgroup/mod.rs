@@ -42,9 +42,14 @@ impl Cgroups {
         let wanted: Vec<_> =
             controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
-        let parent = own
-            .ok_or_else(|| "no cgroup v2 file system is mounted".to_owned())
-            .and_then(|own| Parent::find(own, &wanted));
+        // Before this process moves, after which it would look elsewhere.
+        hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
+        let parent = own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
+            // A cgroup with no controllers still takes eBPF programs, and can be frozen.
+            Parent::find(own, &wanted).or_else(|reason| {
+                if unified && !wanted.is_empty() { Parent::find(own, &[]) } else { Err(reason) }
+            })
+        });
         Self { groups: Vec::new(), parent, hierarchies }
     }
 
@@ -74,6 +79,34 @@ impl Cgroups {
                 _ => format!("cannot set it in {}: {error}", group.path.display()),
             });
         Ok((held?, 1 + u8::from(hierarchy.is_unified())))
+    }
+
+    /// Java ignores v1 limits unless it finds all of these controllers, so the sandbox gets a cgroup in each.
+    pub(crate) fn complete_v1(&mut self) {
+        let all = ["memory", "cpu", "cpuacct", "cpuset"];
+        let sizes_runtimes = |(hierarchy, _): &(Hierarchy, Group)| {
+            hierarchy.controllers.iter().any(|name| all.contains(&name.as_str()))
+        };
+        if !self.groups.iter().any(sizes_runtimes) {
+            return;
+        }
+        for controller in all {
+            let Some(Ok((hierarchy, group))) =
+                self.hierarchies.bound(controller).is_some().then(|| self.group(controller))
+            else {
+                continue;
+            };
+            // A new cpuset is empty, and takes no process until it is filled.
+            let inherit = |name| {
+                std::fs::read_to_string(hierarchy.own.join(name))
+                    .and_then(|value| write(&group.path.join(name), &value))
+            };
+            if controller == "cpuset"
+                && ["cpuset.cpus", "cpuset.mems"].into_iter().try_for_each(inherit).is_err()
+            {
+                self.groups.retain(|(own, _)| own.controllers != ["cpuset"]);
+            }
+        }
     }
 
     /// The sandbox's v2 cgroup.

@@ -76,7 +76,9 @@ impl Controlled {
                     .or_else(|_| self.count("memory.max_usage_in_bytes", ""))?;
                 (if peak >= self.quota.amount / 4 * 3 { kills } else { 0 }, KILLED)
             }
-            (Resource::Cpu, _) => {
+            (Resource::Cpu, unified) => {
+                // v2 keeps cpu.stat when the controller is taken away.
+                self.count(if unified { "cpu.max" } else { "cpu.cfs_quota_us" }, "")?;
                 (self.count("cpu.stat", "nr_throttled ")?.min(1), "the sandbox is being slowed")
             }
             _ => (self.count("pids.events", "max ")?, "a new process or thread was refused"),
@@ -126,6 +128,16 @@ mod tests {
                 .is_ok()
         );
         assert!(Controlled::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).is_err());
+    }
+
+    #[test]
+    fn a_cpu_controller_that_is_taken_away_is_noticed() {
+        let group = cgroup(&["cpu.max", "cpu.stat"]);
+        let held =
+            Controlled::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).unwrap();
+        assert!(held.effects().is_ok());
+        std::fs::remove_file(group.path().join("cpu.max")).unwrap();
+        assert!(held.effects().is_err());
     }
 
     #[test]

@@ -11,6 +11,8 @@ use nvml_wrapper::error::NvmlError;
 
 /// Under WSL2, one node stands for every GPU.
 pub const SHARED_NODE: &str = "/dev/dxg";
+/// In place of a process ID: what is in use and belongs to no process that is listed.
+pub const UNLISTED: i32 = -1;
 
 #[derive(Clone)]
 pub struct Driver {
@@ -44,7 +46,7 @@ impl Driver {
             NvmlError::LibloadingError(error) => format!("no NVIDIA driver is installed ({error})"),
             other => format!("the NVIDIA driver does not answer: {other}"),
         })?;
-        let describe = |index| {
+        let describe = |index| -> Result<_, NvmlError> {
             let device = nvml.device_by_index(index)?;
             let node = match device.minor_number() {
                 Err(NvmlError::NotSupported) if Path::new(SHARED_NODE).exists() => SHARED_NODE.to_owned(),
@@ -57,14 +59,11 @@ impl Driver {
             let partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0);
             Ok(Device { index, uuid: device.uuid()?, node, bus, partitioned })
         };
-        // The host may keep some of its GPUs from us, as Slurm does.
-        let listed = nvml.device_count().and_then(|count| {
-            (0..count)
-                .map(describe)
-                .filter(|device| !matches!(device, Err(NvmlError::NoPermission)))
-                .collect()
-        });
-        let devices = listed.map_err(|error| format!("the NVIDIA driver cannot list its GPUs: {error}"))?;
+        let count = nvml
+            .device_count()
+            .map_err(|error| format!("the NVIDIA driver cannot list its GPUs: {error}"))?;
+        // One that is broken, or that the host keeps from us as Slurm does, is absent. The rest still work.
+        let devices = (0..count).filter_map(|index| describe(index).ok()).collect();
         Ok(Self { nvml: Arc::new(nvml), devices })
     }
 
@@ -100,6 +99,10 @@ impl Driver {
                     .and_modify(|known| *known = bytes.max(*known))
                     .or_insert(bytes);
             }
+            let listed = largest.values().flatten().fold(0, |all: u64, bytes| all.saturating_add(*bytes));
+            largest.extend(
+                device.memory_info().ok().map(|all| (UNLISTED, Some(all.used.saturating_sub(listed)))),
+            );
             uses.extend(largest.into_iter().map(|(pid, amount)| Use {
                 device: index,
                 pid,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::watch::Finding;
 
 /// The longest that the driver takes between samples of compute.
-pub const SAMPLE_TIME: Duration = Duration::from_secs(1);
+const SAMPLE_TIME: Duration = Duration::from_secs(1);
 /// GPU time that a paused sandbox may use for work that it had queued.
 const MAX_QUEUED_SECONDS: f64 = 30.0;
 

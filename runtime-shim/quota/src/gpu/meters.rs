@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::Driver;
-use super::ledger::{Ledger, SAMPLE_TIME};
+use super::ledger::Ledger;
 use super::sampler::Sampler;
+use super::{Driver, UNIFIED_MEMORY};
 use crate::tree::Tree;
 use crate::watch::{Finding, Meter};
 
@@ -14,11 +14,23 @@ const INTERVAL: Duration = Duration::from_millis(100);
 pub struct Memory {
     limit: u64,
     sampler: Sampler,
+    unlisted_at_launch: u64,
 }
 
 impl Memory {
     pub fn new(limit: u64, driver: Driver) -> Result<Self, String> {
-        Ok(Self { limit, sampler: Sampler::new(move || driver.memory())? })
+        let sampler = Sampler::new(move || driver.memory())?;
+        Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler })
+    }
+
+    /// For a driver that leaves processes out: memory that nobody is listed for has grown past the limit, and CUDA is in use inside.
+    fn may_be_unlisted(&self, tree: &mut Tree) -> bool {
+        let uses_cuda = |pid| {
+            std::fs::read(format!("/proc/{pid}/maps"))
+                .is_ok_and(|maps| String::from_utf8_lossy(&maps).contains(UNIFIED_MEMORY))
+        };
+        self.sampler.unlisted.saturating_sub(self.unlisted_at_launch) > self.limit
+            && tree.members().into_iter().flatten().any(uses_cuda)
     }
 }
 
@@ -30,8 +42,11 @@ impl Meter for Memory {
             .map(|each| each.into_values().map(|(bytes, _)| bytes).fold(0, u64::saturating_add))
         {
             Ok(used) if used > self.limit => Finding::Over(format!("it held {} MiB", used.div_ceil(1 << 20))),
+            Ok(0) if self.may_be_unlisted(tree) => Finding::Blind(
+                "NVML lists no process for the memory in use, so it cannot be attributed".to_owned(),
+            ),
             Ok(_) => Finding::Within,
-            Err(reason) => Finding::Blind(reason),
+            Err(finding) => finding,
         }
     }
 
@@ -44,31 +59,21 @@ pub struct Compute {
     sampler: Sampler,
     ledger: Ledger,
     started: Instant,
-    /// Why the last sample failed. The looks between samples cannot show that it has been put right.
-    failure: Option<(String, Instant)>,
 }
 
 impl Compute {
     pub fn new(percent: u64, driver: Driver) -> Result<Self, String> {
         let mut seen = HashMap::new();
         let sampler = Sampler::new(move || driver.compute(&mut seen))?;
-        Ok(Self { sampler, ledger: Ledger::new(percent), started: Instant::now(), failure: None })
+        Ok(Self { sampler, ledger: Ledger::new(percent), started: Instant::now() })
     }
 }
 
 impl Meter for Compute {
     fn look(&mut self, tree: &mut Tree) -> Finding {
-        match self.sampler.sample(tree) {
-            Ok(shares)
-                if shares.is_empty()
-                    && let Some((reason, at)) = &self.failure
-                    && at.elapsed() < SAMPLE_TIME =>
-            {
-                Finding::Blind(reason.clone())
-            }
-            Ok(shares) => self.ledger.enter(self.started.elapsed(), &shares),
-            Err(reason) => Finding::Blind(self.failure.insert((reason, Instant::now())).0.clone()),
-        }
+        self.sampler
+            .sample(tree)
+            .map_or_else(|finding| finding, |shares| self.ledger.enter(self.started.elapsed(), &shares))
     }
 
     fn interval(&self) -> Duration {

@@ -117,6 +117,14 @@ impl Gpus {
 
     /// The driver, with only the devices among `shown`. `None` if the sandbox sees no GPU, by whatever rule.
     pub(crate) fn reachable(&mut self, shown: &[&Path]) -> Option<Result<Driver, String>> {
+        if let Some(other) =
+            shown.iter().find(|path| ["/dev/dri", "/dev/kfd"].iter().any(|nodes| path.starts_with(nodes)))
+        {
+            return Some(Err(format!(
+                "{} is granted, and only the use of NVIDIA's own devices can be measured",
+                other.display()
+            )));
+        }
         let is_node = |path: &&Path| {
             path.to_str().is_some_and(|path| {
                 path == SHARED_NODE

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use nvml_wrapper::error::NvmlError;
 
-use super::driver::Use;
+use super::driver::{UNLISTED, Use};
 use crate::tree::Tree;
+use crate::watch::Finding;
 
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 /// How long the driver may list a process that never showed in /proc. One that ended at once is soon dropped.
@@ -27,6 +28,8 @@ pub struct Sampler {
     answers: Receiver<Result<Vec<Use>, NvmlError>>,
     /// A process's memory can outlive it, in a child that inherited the device. So owners are kept while they are listed.
     owners: HashMap<(u32, i32), Owner>,
+    /// In the last sample, over all devices.
+    pub unlisted: u64,
 }
 
 impl Sampler {
@@ -38,23 +41,28 @@ impl Sampler {
         let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
         aee_sys::without_signals(|| std::thread::Builder::new().name("nvml".into()).spawn(serve))
             .map_err(|error| error.to_string())?;
-        let mut sampler = Self { ask, answers, owners: HashMap::new() };
+        let mut sampler = Self { ask, answers, owners: HashMap::new(), unlisted: 0 };
         sampler.owners =
             sampler.everyone()?.iter().map(|one| ((one.device, one.pid), Owner::Other)).collect();
         Ok(sampler)
     }
 
-    fn everyone(&self) -> Result<Vec<Use>, String> {
+    fn everyone(&mut self) -> Result<Vec<Use>, String> {
         // An answer that came too late is out of date.
         self.answers.try_iter().for_each(drop);
         let _ = self.ask.try_send(());
         let answer = self.answers.recv_timeout(ANSWER_TIME).map_err(|_| "NVML does not answer".to_owned())?;
-        answer.map_err(|error| format!("NVML cannot report each process's use: {error}"))
+        let mut uses = answer.map_err(|error| format!("NVML cannot report each process's use: {error}"))?;
+        self.unlisted = uses
+            .extract_if(.., |one| one.pid == UNLISTED)
+            .filter_map(|one| one.amount)
+            .fold(0, u64::saturating_add);
+        Ok(uses)
     }
 
     /// The sandbox's use of each device that anyone is using, and when it was sampled.
-    pub fn sample(&mut self, tree: &Tree) -> Result<HashMap<u32, (u64, Duration)>, String> {
-        let uses = self.everyone()?;
+    pub fn sample(&mut self, tree: &Tree) -> Result<HashMap<u32, (u64, Duration)>, Finding> {
+        let uses = self.everyone().map_err(Finding::Blind)?;
         let owner = |&Use { device, pid, .. }: &Use| match tree.contains(pid) {
             Some(true) => Owner::Sandbox,
             Some(false) => Owner::Other,
@@ -70,18 +78,16 @@ impl Sampler {
         self.owners.retain(|(device, _), _| !sampled.contains(device));
         self.owners.extend(uses.iter().zip(&owners).map(|(one, owner)| ((one.device, one.pid), *owner)));
 
+        let no_figure = || Finding::Blind("NVML does not say how much each process uses".to_owned());
         let mut totals = HashMap::new();
         for (Use { device, pid, amount, time }, owner) in uses.into_iter().zip(owners) {
             let (total, _) = totals.entry(device).or_insert((0u64, time));
             match owner {
-                Owner::Sandbox => {
-                    *total =
-                        total.saturating_add(amount.ok_or("NVML does not say how much each process uses")?)
-                }
+                Owner::Sandbox => *total = total.saturating_add(amount.ok_or_else(no_figure)?),
                 Owner::UnknownSince(since) if since.elapsed() > UNKNOWN_TIME => {
-                    return Err(format!(
+                    return Err(Finding::Lost(format!(
                         "NVML lists process {pid}, which cannot be found, so its use cannot be attributed; in a container, share the host's process IDs"
-                    ));
+                    )));
                 }
                 Owner::Other | Owner::UnknownSince(_) => {}
             }
