@@ -14,7 +14,7 @@ const CHUNK: usize = 128 << 10;
 
 #[derive(Subcommand)]
 pub enum Load {
-    /// Read as much as each connection announces, and answer
+    /// Read as much as each connection announces, and answer, until the input ends
     Sink { address: SocketAddr },
     /// For each line of input, `stream` or `connect`, do that and print the nanoseconds
     Client { address: SocketAddr },
@@ -40,6 +40,9 @@ fn share_one_cpu() -> io::Result<()> {
 }
 
 fn sink(address: SocketAddr) -> io::Result<()> {
+    // The scheduler groups by session. A server is in no client's, so it must not share one with the client that has no sandbox.
+    rustix::process::setsid()?;
+    std::thread::spawn(|| std::process::exit(io::copy(&mut io::stdin(), &mut io::sink()).is_err().into()));
     let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
     println!("ready");
     listener.incoming().try_for_each(|stream| {
