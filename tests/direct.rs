@@ -55,6 +55,20 @@ fn the_two_capabilities_and_a_cgroup_are_enough() {
 }
 
 #[test]
+fn it_works_where_no_cgroup_is_mounted_as_under_ip_netns_exec() {
+    let lab = lab!();
+    lab.policy(&allow("\"203.0.113.10:80\""));
+    let fetch = ["203.0.113.10", "203.0.113.11"].map(get).join("; ");
+    let script = format!(
+        "umount --lazy /sys/fs/cgroup && exec aee-shim run --network direct -p ../../policy.aee -- sh -c '{fetch}; read -r _'"
+    );
+    let mut live = Live::start(lab.command("unshare").args(["--mount", "sh", "-c", &script]));
+    assert_eq!(cgroups_of(live.child.id()).len(), 1);
+    live.finish().prints("").says("denied connect \"203.0.113.11:80\"");
+    assert!(cgroups_of(live.child.id()).is_empty());
+}
+
+#[test]
 fn an_address_is_reached_by_the_sandboxs_own_socket_and_a_name_by_the_gateways() {
     let lab = lab!();
     let script = r#"

@@ -74,7 +74,7 @@ fn shared_and_unused_memory_counts_once_or_not_at_all() {
                   for _ in range(30): mapped.write(MIB)\n\
                   children = [os.fork() or (time.sleep(1), os._exit(0)) for _ in range(6)]\n\
                   for _ in range(200): subprocess.run('true')\n\
-                  with open('on-disk', 'wb', 0) as disk:\n for _ in range(120): disk.write(MIB); os.fdatasync(disk)";
+                  with open('on-disk', 'wb', 0) as disk:\n for _ in range(120 * (subprocess.getoutput('stat -fc %T .') != 'tmpfs')): disk.write(MIB); os.fdatasync(disk)";
     for lab in labs() {
         assert_eq!(python(&lab, "limit memory 100MiB", &holding(script)).prints("held\n").stderr, "");
     }

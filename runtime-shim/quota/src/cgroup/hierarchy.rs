@@ -1,9 +1,11 @@
 //! Finds this process's own cgroups in the file system.
 
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
 use procfs::process::MountInfo;
 use procfs::{FromBufRead, ProcessCGroups};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 /// The controllers that we make cgroups in.
 const USED: [&str; 5] = ["memory", "cpu", "pids", "cpuacct", "cpuset"];
@@ -12,7 +14,8 @@ const USED: [&str; 5] = ["memory", "cpu", "pids", "cpuacct", "cpuset"];
 pub struct Hierarchy {
     /// Those that are bound to it, for v1. Empty for v2.
     pub controllers: Vec<String>,
-    pub mount: PathBuf,
+    /// `None` for a mount of our own, which is attached nowhere.
+    pub mount: Option<PathBuf>,
     pub own: PathBuf,
 }
 
@@ -22,6 +25,7 @@ pub struct Hierarchies {
     pub useful: Vec<Hierarchy>,
     /// Every place where one of any kind is mounted.
     pub mounts: Vec<PathBuf>,
+    own_mount: Option<OwnedFd>,
 }
 
 impl Hierarchy {
@@ -56,9 +60,31 @@ impl Hierarchies {
                 let descends = below.components().all(|part| matches!(part, Component::Normal(_)));
                 descends.then(|| (mount.mount_point.clone(), mount.mount_point.iter().chain(below).collect()))
             })?;
-            Some(Hierarchy { controllers: member.controllers, mount, own })
+            Some(Hierarchy { controllers: member.controllers, mount: Some(mount), own })
         });
-        Self { useful: useful.collect(), mounts: mounts.into_iter().map(|mount| mount.mount_point).collect() }
+        Self {
+            useful: useful.collect(),
+            mounts: mounts.into_iter().map(|mount| mount.mount_point).collect(),
+            own_mount: None,
+        }
+    }
+
+    /// Mounts this process's own v2 cgroup, if it has the right and nothing shows it, as under `ip netns exec`.
+    pub fn mount_unified(&mut self) {
+        if self.unified().is_some() {
+            return;
+        }
+        // Outside a cgroup namespace, a new mount would reset the options of the host's.
+        let mount = || -> std::io::Result<_> {
+            aee_sys::hide_outer_cgroups()?;
+            let context = fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)?;
+            fsconfig_create(&context)?;
+            Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
+        };
+        self.own_mount =
+            std::thread::Builder::new().spawn(mount).ok().and_then(|thread| thread.join().ok()?.ok());
+        let own = self.own_mount.as_ref().map(|mount| format!("/proc/self/fd/{}", mount.as_raw_fd()).into());
+        self.useful.extend(own.map(|own| Hierarchy { controllers: Vec::new(), mount: None, own }));
     }
 
     pub fn unified(&self) -> Option<&Hierarchy> {

@@ -24,7 +24,7 @@ pub const DEVICE_MEMORY: &str = "dmem";
 
 pub struct Cgroups {
     groups: Vec<(Hierarchy, Group)>,
-    /// After `groups`, so that they are removed first.
+    /// These two come after `groups`, which need them to be removed.
     parent: Result<Parent, String>,
     hierarchies: Hierarchies,
 }
@@ -38,7 +38,10 @@ impl Cgroups {
     /// Makes ready for these controllers, and for a v2 cgroup in any case if `unified`.
     pub(crate) fn new(controllers: &[&str], unified: bool) -> Self {
         let needed = unified || !controllers.is_empty();
-        let hierarchies = if needed { Hierarchies::read() } else { Hierarchies::default() };
+        let mut hierarchies = if needed { Hierarchies::read() } else { Hierarchies::default() };
+        if unified {
+            hierarchies.mount_unified();
+        }
         let wanted: Vec<_> =
             controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
@@ -138,6 +141,8 @@ impl Cgroups {
 
     /// Where each hierarchy is mounted, and our cgroup in it.
     pub fn views(&self) -> impl Iterator<Item = (&Path, &Path)> {
-        self.groups.iter().map(|(hierarchy, group)| (hierarchy.mount.as_path(), group.path.as_path()))
+        self.groups
+            .iter()
+            .filter_map(|(hierarchy, group)| Some((hierarchy.mount.as_deref()?, group.path.as_path())))
     }
 }

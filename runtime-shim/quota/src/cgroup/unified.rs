@@ -79,7 +79,8 @@ impl Parent {
     /// Passes down those of `wanted` that it has. With none wanted, only a child's own cgroup is needed.
     pub fn find(own: &Hierarchy, wanted: &[&str]) -> Result<Self, String> {
         let facts = Facts::read(&own.own, wanted);
-        if systemd::is_running() && facts.wants_scope(systemd::has_delegated(&own.own)) {
+        if own.mount.is_some() && systemd::is_running() && facts.wants_scope(systemd::has_delegated(&own.own))
+        {
             return match systemd::enter_scope() {
                 Ok(scope) => Self::prepare(&scope, &Facts::read(&scope.own, wanted)),
                 Err(refusal) => Self::prepare(own, &facts)
