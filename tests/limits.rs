@@ -222,10 +222,11 @@ fn cgroups_go_with_their_run_or_with_the_next_and_never_with_anothers() {
 #[test]
 fn a_suspended_shim_keeps_a_watched_sandbox_still_though_a_timer_wakes_it() {
     needs!("python3");
-    // timer_create with SIGCONT, every 10 ms.
-    let script = "import ctypes, struct, time\nc, timer = ctypes.CDLL(None), ctypes.c_void_p()\n\
-                  c.timer_create(1, struct.pack('qii48x', 0, 18, 0), ctypes.byref(timer))\n\
-                  c.timer_settime(timer, 0, struct.pack('4q', 0, 10**7, 0, 10**7), None)\nprint(flush=True)\n\
+    // Timers that send SIGCONT. One stops for good if its signal is ignored, or is pending when SIGSTOP comes.
+    let script = "import ctypes, signal, struct, time\nsignal.signal(18, lambda *_: None)\n\
+                  c, timer = ctypes.CDLL(None), ctypes.c_void_p()\nfor period in 11, 53, 199, 401:\n \
+                  c.timer_create(1, struct.pack('qii48x', 0, 18, 0), ctypes.byref(timer)); \
+                  c.timer_settime(timer, 0, struct.pack('4q', 0, period * 10**6, 0, period * 10**6), None)\nprint(flush=True)\n\
                   for _ in range(6000):\n with open('beats', 'a') as beats: beats.write('.')\n time.sleep(0.01)";
     let lab = Lab::new().file("beats", "");
     let beats_while_stopped = |rules: &str| {

@@ -297,6 +297,11 @@ fn the_audit_log_records_each_decision_in_ocsf() {
         "100101 2 write \"./new\" policy.aee:6",
         "100702 3 exec \"bash\" default",
     ];
-    assert_eq!(events.iter().map(brief).collect::<Vec<_>>(), expected);
+    let mut found: Vec<_> = events.iter().map(brief).collect();
+    // What the eBPF programs report is logged a moment later, so another event can overtake it.
+    if is_direct() {
+        found[3..6].sort_by_key(|line| line.contains("write"));
+    }
+    assert_eq!(found, expected);
     assert_eq!(events[6]["exit_code"], 4);
 }
