@@ -14,11 +14,6 @@ macro_rules! lab {
     }};
 }
 
-fn python(lab: &Lab, rules: &str, script: &str) -> Run {
-    lab.write("script.py", script).unwrap();
-    lab.shell(rules, "python3 script.py")
-}
-
 fn host_server(lab: &Lab, port: &str, address: &str) -> Live {
     Live::start(lab.command("python3").args(["-um", "http.server", port, "--bind", address, "-d", "../www"]))
 }
@@ -77,7 +72,7 @@ for host in "203.0.113.10", "api.test":
     s = socket.create_connection((host, 7003))
     print(s.getsockname()[0], s.getpeername() == (socket.gethostbyname(host), 7003), s.recv(5))"#;
     let rules = allow("\"203.0.113.0/24:7003\", \"api.test:7003\"");
-    python(&lab, &rules, script).prints("203.0.113.1 True b'hello'\n127.0.0.1 True b'hello'\n");
+    lab.python(&rules, script).prints("203.0.113.1 True b'hello'\n127.0.0.1 True b'hello'\n");
     lab.policy(&format!("{rules}allow connect \"10.0.0.0/8:22\"\nallow listen 3000"));
     let report = lab
         .host("aee-shim doctor --network direct -p ../../policy.aee | awk '/policy.aee:[4-6]/ { print $1 }'");
@@ -141,7 +136,7 @@ print("ready", flush=True); print(udp.recv(99).decode(), flush=True); sys.stdin.
     let broadcast = format!(
         "[s := socket(type=2), s.setsockopt(1, SO_BROADCAST, 1), s.sendto(b'{secret}', ('127.255.255.255', 6000))]"
     );
-    python(&lab, WORK, &attempts(&[&share(1), &share(2), &broadcast]))
+    lab.python(WORK, &attempts(&[&share(1), &share(2), &broadcast]))
         .prints("EADDRINUSE\nEADDRINUSE\nEPERM\n");
     lab.shell(
         &format!("{WORK}allow connect udp \"localhost:6000\""),
@@ -200,9 +195,9 @@ fn a_loopback_port_that_the_host_forwards_elsewhere_is_not_the_sandboxs_own() {
         "[s := socket(type=2), s.connect(('127.0.0.1', 6000)), s.send(b'connected')]",
         "[own := create_server(('127.0.0.1', 6000)), s := socket(), s.setsockopt(6, TCP_USER_TIMEOUT, 500), s.connect(('127.0.0.1', 6000))]",
     ]);
-    python(&lab, WORK, &script).prints("EPERM\nEPERM\nETIMEDOUT\n").says("aee: denied connect udp");
+    lab.python(WORK, &script).prints("EPERM\nEPERM\nETIMEDOUT\n").says("aee: denied connect udp");
     assert_eq!(lab.seen().unwrap(), "");
-    python(&lab, &(allow("\"localhost:6000\"") + "allow connect udp \"localhost:6000\""), &script)
+    lab.python(&(allow("\"localhost:6000\"") + "allow connect udp \"localhost:6000\""), &script)
         .prints("ok\nok\nok\n");
     eventually("the control arrives", || lab.seen().unwrap() == "udp unconnected\nudp connected\n");
 }
@@ -254,7 +249,7 @@ fn other_families_protocols_and_routes_are_refused_whatever_calls_the_policy_all
     let rules = format!(
         "{WORK}allow syscall socket\nallow connect udp \"203.0.113.10:7000\", \"[2001:db8::99]:7000\""
     );
-    python(&lab, &rules, &script)
+    lab.python(&rules, &script)
         .prints(&"EPERM\n".repeat(10))
         .says("only TCP and UDP")
         .says("a route of its own");
@@ -264,7 +259,7 @@ fn other_families_protocols_and_routes_are_refused_whatever_calls_the_policy_all
         "[s := socket(1), s.bind('\\0own'), s.listen(), socket(1).connect('\\0own')]",
         "if_nameindex()",
     ]);
-    python(&lab, WORK, &own).prints("ok\nok\n");
+    lab.python(WORK, &own).prints("ok\nok\n");
 }
 
 #[test]
@@ -277,7 +272,7 @@ for host in "203.0.113.10", "api.test":
     s.sendmsg([b"with ecn"], [(IPPROTO_IP, IP_TOS, bytes([2, 0, 0, 0]))]); print(s.recv(99))
     try: s.sendto(b"elsewhere", ("203.0.113.11", 7000))
     except PermissionError: print("refused")"#;
-    python(&lab, &format!("{WORK}allow connect udp \"203.0.113.10:7000\", \"api.test:7000\""), script)
+    lab.python(&format!("{WORK}allow connect udp \"203.0.113.10:7000\", \"api.test:7000\""), script)
         .prints(&"b'with ecn'\nrefused\n".repeat(2));
 }
 

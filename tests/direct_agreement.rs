@@ -4,13 +4,13 @@
 
 use std::collections::BTreeSet;
 
-use aee_lang::{Effect, Evaluator, File, Files, Peer, Places, Ports, Protocol, Request};
+use aee_lang::{Effect, Peer, Ports, Protocol, Request};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::{Lab, Live, Run, WORK, needs_network, needs_root};
+use crate::support::{Lab, Live, Run, WORK, checked, needs_network, needs_root};
 
 const HOSTS: &[&str] = &[
     "203.0.113.10",
@@ -112,22 +112,9 @@ fn rule() -> impl Strategy<Value = String> {
 }
 
 /// One line for each request, which ends in `!` if the reference evaluator allows it.
-fn requests(rules: &str) -> Vec<String> {
-    struct NoFiles;
-    impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err("no files".into())
-        }
-    }
-    let file = File { id: "p".into(), name: "p".into(), bytes: format!("aee 1\n{rules}").into() };
-    let policy = aee_lang::load(vec![file], &mut NoFiles).policy;
-    let places = Places {
-        workspace: "/w".into(),
-        home: "/h".into(),
-        repository: Vec::new(),
-        variables: Default::default(),
-    };
-    let evaluator = Evaluator::new(&policy, places);
+fn requests(lab: &Lab, rules: &str) -> Vec<String> {
+    let policy = checked(rules);
+    let evaluator = lab.evaluator(&policy);
     let line = |way, (host, resolved): (&str, &str), port| {
         let peers = match resolved.parse() {
             Ok(address) => {
@@ -177,7 +164,7 @@ fn both_modes_give_the_verdicts_of_the_reference() {
     let counts = std::cell::Cell::new((0, 0));
     let agree = |rules: Vec<String>| {
         let rules = rules.join("\n");
-        let requests = requests(&rules);
+        let requests = requests(&lab, &rules);
         let expected: BTreeSet<_> =
             requests.iter().map(String::as_str).filter(|line| line.ends_with('!')).collect();
         counts.set((counts.get().0 + expected.len(), counts.get().1 + requests.len()));

@@ -1,12 +1,12 @@
 //! Random policies, installed for real: the kernel must do what the reference evaluator says.
 
-use aee_lang::{Effect, Evaluator, File, Files, Places, Source};
+use aee_lang::{Effect, Source};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::{Lab, Run, needs};
+use crate::support::{Lab, Run, checked, needs};
 
 fn runner(cases: u32) -> TestRunner {
     TestRunner::new(Config {
@@ -20,20 +20,8 @@ fn runner(cases: u32) -> TestRunner {
 
 /// A `1` for each request that the reference evaluator allows, and a `0` for the others.
 fn expected(lab: &Lab, rules: &str, requests: impl Iterator<Item = String>) -> String {
-    struct NoFiles;
-    impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err("no files".into())
-        }
-    }
-    let file = File { id: "policy".into(), name: "policy".into(), bytes: format!("aee 1\n{rules}").into() };
-    let checked = aee_lang::load(vec![file], &mut NoFiles);
-    assert!(!checked.has_errors(), "{:?}", checked.diagnostics);
-    let (workspace, home) = (lab.workspace().display().to_string(), lab.home().display().to_string());
-    let evaluator = Evaluator::new(
-        &checked.policy,
-        Places { workspace, home, repository: Vec::new(), variables: Default::default() },
-    );
+    let policy = checked(rules);
+    let evaluator = lab.evaluator(&policy);
     let verdict =
         |phrase: String| evaluator.decide(&aee_lang::request(&Source::new("", &phrase)).unwrap()[0]).effect;
     requests.map(|phrase| if verdict(phrase) == Effect::Allow { '1' } else { '0' }).collect()

@@ -20,8 +20,7 @@ fn held(lab: &Lab, rule: &str) -> String {
 }
 
 fn python(lab: &Lab, rules: &str, script: &str) -> Run {
-    lab.write("script.py", script).unwrap();
-    lab.shell(&format!("{WORK}{rules}"), "exec python3 script.py")
+    lab.python(&format!("{WORK}{rules}"), script)
 }
 
 /// Each takes 160 MiB in its own way, and holds it for a second.

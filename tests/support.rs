@@ -4,6 +4,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use aee_lab::User;
+use aee_lang::{Evaluator, File, Files, Places, Policy};
 
 pub const WORK: &str = "use std.base\nallow write, exec \".\"\n";
 pub const AGENT: &str = "use std.agent\n";
@@ -189,6 +190,21 @@ impl Lab {
         run
     }
 
+    /// Runs a Python script under `rules`, as the command itself. It is kept as script.py.
+    #[track_caller]
+    pub fn python(&self, rules: &str, script: &str) -> Run {
+        self.write("script.py", script).unwrap();
+        self.shell(rules, "exec python3 script.py")
+    }
+
+    pub fn evaluator<'a>(&self, policy: &'a Policy) -> Evaluator<'a> {
+        let (workspace, home) = (self.workspace().display().to_string(), self.home().display().to_string());
+        Evaluator::new(
+            policy,
+            Places { workspace, home, repository: Vec::new(), variables: Default::default() },
+        )
+    }
+
     /// Checks that `rules` stop the launch.
     #[track_caller]
     pub fn refused(&self, rules: &str) -> Run {
@@ -285,4 +301,18 @@ pub fn cgroups_of(shim: u32) -> Vec<std::path::PathBuf> {
         "-prune",
     ]));
     found.stdout.lines().map(Into::into).collect()
+}
+
+/// `rules` as the reference evaluator takes them.
+pub fn checked(rules: &str) -> Policy {
+    struct NoFiles;
+    impl Files for NoFiles {
+        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
+            Err("no files".into())
+        }
+    }
+    let file = File { id: "policy".into(), name: "policy".into(), bytes: format!("aee 1\n{rules}").into() };
+    let checked = aee_lang::load(vec![file], &mut NoFiles);
+    assert!(!checked.has_errors(), "{:?}", checked.diagnostics);
+    checked.policy
 }

@@ -65,13 +65,14 @@ fn size(c: &mut Cursor<'_>) -> Result<u64> {
             return Err(c.fix(Code::BadQuantity, message, &format!("{amount}{meant}")));
         }
     }
-    let spaced = matches!(c.peek(), Some(ItemKind::Word(unit)) if scale(unit).is_some());
-    let message = match spaced {
-        true => "a size has no space before its unit".to_owned(),
-        false if c.eat_comma() => {
-            return Err(c.error(Code::BadQuantity, "a size has no comma in it", DIGITS));
+    if c.eat_comma() {
+        return Err(c.error(Code::BadQuantity, "a size has no comma in it", DIGITS));
+    }
+    let message = match c.peek() {
+        Some(ItemKind::Word(unit)) if scale(unit).is_some() => {
+            "a size has no space before its unit".to_owned()
         }
-        false => format!("`{word}` is not a size from 1MiB to 1024TiB"),
+        _ => format!("`{word}` is not a size from 1MiB to 1024TiB"),
     };
     let help = "write a number and its unit (MiB, GiB, TiB, MB, GB or TB), as in: 4GiB";
     Err(c.error(Code::BadQuantity, message, help))

@@ -22,7 +22,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use aee_confine::{SOCKET_ABI, Step, What};
-use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin, Pattern, Segment};
+use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
 use rustix::fs::FileType;
 
 pub use crate::guard::{Breach, Guard, in_git_directory};
@@ -125,10 +125,7 @@ pub fn resolve_files(
 fn control(paths: &[PathBuf], access: Access) -> Result<FileRule, Error> {
     let pattern = |path: &PathBuf| {
         let plain = links::without_climbing(path);
-        let names = plain.iter().skip(1).map(|name| name.to_str().map(|name| Segment::Name(name.to_owned())));
-        let segments =
-            names.collect::<Option<_>>().ok_or_else(|| Error::Unnamed(path.display().to_string()))?;
-        Ok(Pattern { anchor: Anchor::Root, segments })
+        plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
     };
     let origin = Origin {
         rule: "aee".to_owned(),

@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 use aee_plan::{Limit, Origin, Plan, Quota, Resource};
 use rustix::process::Pid;
 
-pub use crate::cgroup::{Cgroups, sweep};
+pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
 pub use crate::memory::Stores;
 pub use crate::processes::ByRlimit;

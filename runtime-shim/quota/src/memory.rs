@@ -83,7 +83,7 @@ impl Meter for Memory {
             false => Ok(used),
         });
         match confirmed {
-            Ok(used) if used > self.limit => Finding::Over(format!("it held {} MiB", used.div_ceil(1 << 20))),
+            Ok(used) if used > self.limit => Finding::over_memory(used),
             Ok(used) => {
                 self.used = used;
                 Finding::Within

@@ -43,6 +43,12 @@ pub enum Finding {
     Lost(String),
 }
 
+impl Finding {
+    pub fn over_memory(bytes: u64) -> Self {
+        Self::Over(format!("it held {} MiB", bytes.div_ceil(1 << 20)))
+    }
+}
+
 /// Something that a limit did.
 #[derive(Clone, Debug)]
 pub struct Notice {
@@ -114,10 +120,10 @@ impl Gauge {
 }
 
 /// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
-type Hold = (Sender<()>, Receiver<()>);
+type Sleep = (Sender<()>, Receiver<()>);
 
 pub struct Watch {
-    holds: Sender<Hold>,
+    sleeps: Sender<Sleep>,
     notices: Receiver<Notice>,
     bell: PipeReader,
     thread: JoinHandle<()>,
@@ -132,14 +138,14 @@ impl Watch {
         cgroup: Option<PathBuf>,
         needed: bool,
     ) -> io::Result<Self> {
-        let ((holds, asked), (queue, notices), (bell, ringer)) =
+        let ((sleeps, asked), (queue, notices), (bell, ringer)) =
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
         rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
         let handle = pidfd_open(init, PidfdFlags::empty())?;
         let watcher =
             Watcher { gauges, tree: Tree::new(init), init, handle, cgroup, pause: None, queue, ringer };
         let thread = std::thread::Builder::new().name("limits".into()).spawn(move || watcher.run(&asked))?;
-        Ok(Self { holds, notices, bell, thread, needed })
+        Ok(Self { sleeps, notices, bell, thread, needed })
     }
 
     /// Call when this can be read.
@@ -151,7 +157,7 @@ impl Watch {
     /// Keeps the sandbox still during `sleep`, in which this process may be stopped.
     pub fn while_asleep(&self, sleep: impl FnOnce()) {
         let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
-        if self.needed && self.holds.send((still, released)).is_ok() {
+        if self.needed && self.sleeps.send((still, released)).is_ok() {
             let _ = is_still.recv();
         }
         sleep();
@@ -159,7 +165,7 @@ impl Watch {
 
     /// Call when the sandbox has ended. Takes a last look.
     pub fn finish(self) -> Vec<Notice> {
-        drop(self.holds);
+        drop(self.sleeps);
         let _ = self.thread.join();
         self.notices.try_iter().collect()
     }
@@ -183,7 +189,7 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn run(mut self, asked: &Receiver<Hold>) {
+    fn run(mut self, asked: &Receiver<Sleep>) {
         loop {
             let due = self.gauges.iter().map(|gauge| gauge.due).min();
             match asked

@@ -1,5 +1,6 @@
 //! Builds a sandbox as far as the moment before the command starts. `run` and `doctor` share it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
@@ -73,21 +74,22 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     if options.direct {
         aee_direct::check_host()?;
     }
-    let mut rules = plan.files.clone();
+    let mut rules = Cow::Borrowed(&plan.files);
     let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
     let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
     let mut host = Host { landlock_abi, ..Host::default() };
-    let mut endpoints = Endpoints::listen(&plan.network, &mut host.unenforced);
-    let (mut network, mut events) = (Network::Own(plan.network.host_loopback()), None);
-    if options.direct {
+    let listening = Endpoints::listen(&plan.network, &mut host.unenforced);
+    let (network, endpoints, events) = if options.direct {
         let maps = Maps::new(&plan.network)
             .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;
         // The `listen` ports were free, and are released here for the sandbox's own servers to take.
-        drop(std::mem::take(&mut endpoints));
-        let (gateway, reports) = network::attach(&maps, &mut quotas.cgroups, options.audit.is_some())?;
-        (endpoints, events, network, host.direct) =
-            (gateway, Some(reports), Network::Host, Some(maps.gateway_ports()));
-    }
+        drop(listening);
+        host.direct = Some(maps.gateway_ports());
+        let (endpoints, events) = network::attach(&maps, &mut quotas.cgroups, options.audit.is_some())?;
+        (Network::Host, endpoints, Some(events))
+    } else {
+        (Network::Own(plan.network.host_loopback()), listening, None)
+    };
 
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
     let Resolved { mut steps, pins, mut notices, unenforced, guard, view } = aee_layout::resolve_files(

@@ -76,7 +76,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let Handle { control, sockets, .. } = handle;
     control.send(&Order::Start, &[]).step("start the command")?;
     // Not before: reading the mount table contends with init's mounting.
-    aee_quota::sweep();
+    quotas.cgroups.sweep();
 
     let (plan, waiting) = (&options.plan, Some((endpoints, sockets)));
     let mut session = Session {

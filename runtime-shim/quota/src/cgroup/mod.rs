@@ -29,11 +29,6 @@ pub struct Cgroups {
     hierarchies: Hierarchies,
 }
 
-/// Removes the cgroups that killed runs left beside where ours would be.
-pub fn sweep() {
-    Hierarchies::read().useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
-}
-
 impl Cgroups {
     /// Makes ready for these controllers, and for a v2 cgroup in any case if `unified`.
     pub(crate) fn new(controllers: &[&str], unified: bool) -> Self {
@@ -45,8 +40,6 @@ impl Cgroups {
         let wanted: Vec<_> =
             controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
-        // Before this process moves, after which it would look elsewhere.
-        hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
         let parent = own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
             // A cgroup with no controllers still takes eBPF programs, and can be frozen.
             Parent::find(own, &wanted).or_else(|reason| {
@@ -54,6 +47,14 @@ impl Cgroups {
             })
         });
         Self { groups: Vec::new(), parent, hierarchies }
+    }
+
+    /// Removes the cgroups that killed runs left under the caller's, which this process may have left since.
+    pub fn sweep(&mut self) {
+        if self.hierarchies.useful.is_empty() {
+            self.hierarchies = Hierarchies::read();
+        }
+        self.hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
     }
 
     /// Our cgroup in the hierarchy that has `controller`, or else in v2.

@@ -41,7 +41,7 @@ impl Meter for Memory {
             .sample(tree)
             .map(|each| each.into_values().map(|(bytes, _)| bytes).fold(0, u64::saturating_add))
         {
-            Ok(used) if used > self.limit => Finding::Over(format!("it held {} MiB", used.div_ceil(1 << 20))),
+            Ok(used) if used > self.limit => Finding::over_memory(used),
             Ok(0) if self.may_be_unlisted(tree) => Finding::Blind(
                 "NVML lists no process for the memory in use, so it cannot be attributed".to_owned(),
             ),

@@ -5,6 +5,7 @@ mod ledger;
 mod meters;
 mod sampler;
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use aee_plan::{
@@ -50,11 +51,11 @@ fn list(devices: &[Device]) -> String {
 
 impl Gpus {
     /// Adds a grant to `files` for each GPU that the rules allow, and a deny for each that they deny.
-    pub fn expose(rules: &[GpuRule], files: &mut Files) -> Self {
+    pub fn expose(rules: &[GpuRule], files: &mut Cow<'_, Files>) -> Self {
         if rules.is_empty() {
             return Self::default();
         }
-        let (driver, mut gpus) = (Driver::load(), Self::default());
+        let (files, driver, mut gpus) = (files.to_mut(), Driver::load(), Self::default());
         let devices = driver.as_ref().map_or(&[][..], |driver| &driver.devices);
         let verdict = |device: &Device| gpu_verdict(rules, device.index, &device.uuid);
         let all_allowed = devices.iter().all(|device| verdict(device).is_allowed());

@@ -39,8 +39,7 @@ impl Sampler {
     ) -> Result<Self, String> {
         let ((ask, asked), (answer, answers)) = (mpsc::sync_channel(1), mpsc::channel());
         let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
-        aee_sys::without_signals(|| std::thread::Builder::new().name("nvml".into()).spawn(serve))
-            .map_err(|error| error.to_string())?;
+        std::thread::Builder::new().name("nvml".into()).spawn(serve).map_err(|error| error.to_string())?;
         let mut sampler = Self { ask, answers, owners: HashMap::new(), unlisted: 0 };
         sampler.owners =
             sampler.everyone()?.iter().map(|one| ((one.device, one.pid), Owner::Other)).collect();

@@ -40,7 +40,7 @@ impl KernelLog {
         let (ended, running) = io::pipe()?;
         let thread = std::thread::Builder::new()
             .name("ebpf-log".into())
-            .spawn(move || serve(events, &ended, &network, &recorder))?;
+            .spawn(move || serve(events, &ended, network, &recorder))?;
         Ok(Self { running, thread })
     }
 
@@ -51,9 +51,10 @@ impl KernelLog {
     }
 }
 
-fn serve(mut events: Events, ended: &PipeReader, network: &Network, recorder: &Recorder) {
+fn serve(mut events: Events, ended: &PipeReader, mut network: Network, recorder: &Recorder) {
     // The maps hold verdicts and not rules, so the deciding rule is looked up here.
-    let (table, listening) = (LazyCell::new(|| Table::new(network.connect.clone())), network.listening());
+    let rules = std::mem::take(&mut network.connect);
+    let (table, listening) = (LazyCell::new(|| Table::new(rules)), network.listening());
     let log = |event| match event {
         Event::Outward { protocol, target, allowed } => {
             let dial = dial(protocol, target);
