@@ -13,7 +13,7 @@ deny read "./**/.env*"
   except "./**/.env.example"
   because "it holds keys"
 allow connect "db.example:5432",
-  "*.docs.example:443"
+  "*.docs.example:443" trusted
 expect deny read "~/.ssh/id_ed25519", "./a/.env"
 expect allow write "./src/main.rs", repository"#;
 
@@ -164,4 +164,75 @@ fn the_examples_and_the_policies_in_the_docs_pass_strictly() {
         }
     }
     assert!(count >= 6);
+}
+
+#[test]
+fn open_channels_warn_and_exposure_lists_every_way_out() {
+    let open = [
+        r#"connect "forge.example:443""#,
+        r#"connect udp "10.0.0.1:53""#,
+        r#"http POST "https://chat.example/api/post""#,
+        r#"http WEBSOCKET "https://chat.example/feed""#,
+        r#"http GET "https://pages.example/**""#,
+        r#"http GET "https://*.pages.example/guide""#,
+        r#"git push "https://git.example/acme/app""#,
+        r#"git push "https://hub.example/*/app" with key"#,
+        r#"graphql mutation "https://api.example/graphql" with key"#,
+    ];
+    let narrow = [
+        r#"connect "localhost:5432""#,
+        r#"http GET "https://docs.example/guide/**""#,
+        r#"http POST "https://api.example/jobs" with key"#,
+        r#"git fetch "https://code.example/**""#,
+        r#"git push "https://code.example/acme/*" with key"#,
+        r#"graphql mutation "https://code.example/graphql" when { args.id == 1 }"#,
+        r#"npm install "https://packages.example""#,
+        "listen 3000",
+    ];
+    let lab = Lab::new();
+    let report = |ending: &str, command: &str| {
+        let rules: String =
+            open.iter().chain(&narrow).map(|rule| format!("allow {rule} {ending}\n")).collect();
+        lab.policy(&format!(
+            "{rules}secret key = env \"ABSENT\"\nallow read \"~/notes\"\ndeny read \"~/notes/private\""
+        ));
+        lab.host(&format!("aeepc {command} ../../policy.aee"))
+    };
+    let json = |ending, command| {
+        serde_json::from_str::<serde_json::Value>(&report(ending, &format!("{command} --format json")))
+            .unwrap()
+    };
+    let warned = json("", "check")["diagnostics"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|found| format!("{} {}", found["code"], found["line"]))
+        .collect::<Vec<_>>();
+    assert_eq!(
+        warned,
+        (2..2 + open.len()).map(|line| format!("\"aee::open_channel\" {line}")).collect::<Vec<_>>()
+    );
+    report("trusted", "check --strict");
+
+    let exposure = json("trusted", "exposure");
+    let ways = exposure["channels"].as_array().unwrap();
+    assert_eq!(
+        ways.iter().map(|way| way["open"] == true).collect::<Vec<_>>(),
+        [&open.map(|_| true)[..], &narrow.map(|_| false)].concat()
+    );
+    assert_eq!(
+        [&exposure["readable"][0]["targets"][0], &exposure["hidden"][0]["targets"][0]],
+        ["\"~/notes\"", "\"~/notes/private\""]
+    );
+    // Each rule that is offered is valid, and leaves nothing open.
+    for line in ways
+        .iter()
+        .filter_map(|way| way["narrower"].as_str())
+        .flat_map(str::lines)
+        .filter(|line| line.starts_with("  allow"))
+    {
+        lab.policy(&format!("secret key = env \"A\"\nsecret NAME = env \"B\"\n{line}"));
+        lab.host("aeepc check --strict ../../policy.aee");
+    }
+    assert!(report("", "exposure").contains("Open channels: 9."));
 }

@@ -27,3 +27,4 @@ mod support;
 mod terminal;
 mod tools;
 mod watching;
+mod web;

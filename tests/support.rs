@@ -60,6 +60,21 @@ impl Run {
         }
     }
 
+    /// Checks that the script said so first, and takes that line off.
+    #[track_caller]
+    pub fn started(self) -> Self {
+        let stdout =
+            self.stdout.strip_prefix("started\n").unwrap_or_else(|| panic!("never started: {self:#?}"));
+        Self { stdout: stdout.to_owned(), ..self }
+    }
+
+    /// The output of a run that succeeded with no word from the shim.
+    #[track_caller]
+    pub fn quietly(self) -> String {
+        assert!(!self.stderr.contains("aee:"), "{self:#?}");
+        self.ok()
+    }
+
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.status, 0, "{self:#?}");
@@ -180,14 +195,7 @@ impl Lab {
 
     #[track_caller]
     pub fn shell_with(&self, rules: &str, flags: &[&str], script: &str) -> Run {
-        let mut run =
-            Run::of(&mut self.shim(rules, flags, &["bash", "-c", &format!("echo started\n{script}")]));
-        run.stdout = run
-            .stdout
-            .strip_prefix("started\n")
-            .unwrap_or_else(|| panic!("never started: {run:#?}"))
-            .to_owned();
-        run
+        Run::of(&mut self.shim(rules, flags, &["bash", "-c", &format!("echo started\n{script}")])).started()
     }
 
     /// Runs a Python script under `rules`, as the command itself. It is kept as script.py.

@@ -8,17 +8,11 @@ use crate::support::{AGENT, GIT, Lab, Run, needs, needs_network, needs_root};
 
 const WEB: &str = "use std.agent\nallow connect \"api.test:80\", \"api.test:443\"\n";
 
-#[track_caller]
-fn quietly(run: Run) -> String {
-    assert!(!run.stderr.contains("aee:"), "{run:#?}");
-    run.ok()
-}
-
 #[test]
 fn bash_and_the_usual_utilities() {
     let script = "set -e; diff <(echo a) <(cat <<< a); mkfifo pipe; echo b > pipe & cat pipe; t=$(mktemp -d); echo c > $t/f; tar cf a.tar -C $t f; \
                   tar xf a.tar; awk '{ print }' f; head -c 9 /dev/urandom | wc -c; echo d > /dev/stdout | cat; bash -lc 'echo e'; nproc > /dev/null";
-    assert_eq!(quietly(Lab::new().shell(AGENT, script)), "b\nc\n9\nd\ne\n");
+    assert_eq!(Run::quietly(Lab::new().shell(AGENT, script)), "b\nc\n9\nd\ne\n");
 }
 
 #[test]
@@ -28,7 +22,7 @@ fn cc_and_make() {
                   int main(void) { pthread_t t; pthread_create(&t, 0, say, \"built\"); return pthread_join(t, 0); }\n";
     let lab = Lab::new().file("main.c", source);
     assert_eq!(
-        quietly(lab.shell(
+        Run::quietly(lab.shell(
             AGENT,
             "make -sj2 main LDLIBS=-pthread && ./main && cc main.c -pthread -o /tmp/a && /tmp/a"
         )),
@@ -49,7 +43,7 @@ fn cargo() {
         "PATH={toolchain}/bin:$PATH; cargo new -q app && cd app && echo 'fn main() {{}}' > build.rs && cargo test -q > /dev/null && cargo run -q"
     );
     assert_eq!(
-        quietly(lab.shell(&format!("{AGENT}allow exec \"{toolchain}\"\ncache \"~/.cargo\""), &script)),
+        Run::quietly(lab.shell(&format!("{AGENT}allow exec \"{toolchain}\"\ncache \"~/.cargo\""), &script)),
         "Hello, world!\n"
     );
 }
@@ -68,7 +62,7 @@ if __name__ == "__main__":
     let lab = Lab::new().file("main.py", program).networked();
     lab.host("cp ../../net/cert.pem .");
     let run = lab.shell(WEB, "python3 -m venv --without-pip .venv && .venv/bin/python main.py");
-    assert_eq!(quietly(run), "[1, 2]\nb'the page\\n'\nlab b'child\\n'\n");
+    assert_eq!(Run::quietly(run), "[1, 2]\nb'the page\\n'\nlab b'child\\n'\n");
 }
 
 #[test]
@@ -85,7 +79,7 @@ console.log(String(execSync("echo child")).trim(), "lo" in networkInterfaces());
     let lab = Lab::new().file("main.mjs", program).networked();
     lab.host("cp ../../net/cert.pem .");
     assert_eq!(
-        quietly(lab.shell(WEB, "NODE_EXTRA_CA_CERTS=cert.pem node main.mjs")),
+        Run::quietly(lab.shell(WEB, "NODE_EXTRA_CA_CERTS=cert.pem node main.mjs")),
         "the page\nown\nchild true\n"
     );
 }
@@ -103,7 +97,7 @@ public class Main { public static void main(String[] args) throws Exception {
   System.out.println(new ProcessBuilder("true").start().waitFor());
 } }"#;
     let lab = Lab::new().file("Main.java", program).networked();
-    assert_eq!(quietly(lab.shell(WEB, "javac Main.java && java Main")), "the page\n0\n");
+    assert_eq!(Run::quietly(lab.shell(WEB, "javac Main.java && java Main")), "the page\n0\n");
 }
 
 #[test]
@@ -128,7 +122,7 @@ fn ssh_with_the_hosts_agent_and_git_over_it() {
         Run::of(lab.command("ssh-agent").env("TMPDIR", lab.root()).args(["bash", "-c", inside, &script]))
     };
     run("").prints("").says("allow connect \"forge.test:22\"");
-    assert_eq!(quietly(run("allow connect \"forge.test:22\"")), "remote\n");
+    assert_eq!(Run::quietly(run("allow connect \"forge.test:22\"")), "remote\n");
     assert_eq!(lab.host("git -C ~/remote.git log --format=%s pushed"), "first\n");
 }
 
@@ -154,20 +148,26 @@ fn calls_that_stay_inside_work() {
                    b.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1); socket.send_fds(a, [b'x'], [os.memfd_create('m')])\n\
                    print(len(b.recvmsg(1, 99)[1])); print(os.ttyname(pty.openpty()[1]))";
     assert_eq!(
-        quietly(Run::of(&mut Lab::new().shim(AGENT, &[], &["python3", "-c", program]))),
+        Run::quietly(Run::of(&mut Lab::new().shim(AGENT, &[], &["python3", "-c", program]))),
         "2\n/dev/pts/0\n"
     );
 }
 
 #[test]
 fn the_benchmark_measures_every_row() {
-    needs!("bwrap");
+    needs_network!();
+    needs!("bwrap", "npm");
     let lab = Lab::new();
     lab.host("aee-bench speed --runs 1 --json speed.json");
     let speed: serde_json::Value = serde_json::from_str(&lab.read("speed.json")).unwrap();
-    for (section, rows, field) in
-        [("startup", 4, "median_ms"), ("checking", 2, "ratio"), ("idle_memory", 2, "resident_kib")]
-    {
+    for (section, rows, field) in [
+        ("startup", 4, "median_ms"),
+        ("checking", 2, "ratio"),
+        ("idle_memory", 2, "resident_kib"),
+        ("requests", 5, "median_ms"),
+        ("transfer_memory", 4, "peak_kib"),
+        ("install", 2, "ratio"),
+    ] {
         let measured =
             speed[section].as_array().unwrap().iter().filter(|row| row[field].as_f64().unwrap() > 0.0);
         assert_eq!(measured.count(), rows, "{speed}");

@@ -32,7 +32,7 @@ pub fn directory(origin: Origin, kept: bool, path: &PathPattern) -> Directory {
     Directory { origin, kept, path: pattern(path) }
 }
 
-fn pattern(path: &PathPattern) -> Pattern {
+pub fn pattern(path: &PathPattern) -> Pattern {
     let anchor = match &path.anchor {
         aee_lang::Anchor::Root => Anchor::Root,
         aee_lang::Anchor::Workspace => Anchor::Workspace,
@@ -40,12 +40,15 @@ fn pattern(path: &PathPattern) -> Pattern {
         aee_lang::Anchor::Repository => Anchor::Repository,
         aee_lang::Anchor::Variable(name) => Anchor::Variable(name.clone()),
     };
-    let segment = |segment: &aee_lang::Segment| match segment {
+    Pattern { anchor, segments: path.segments.iter().map(segment).collect() }
+}
+
+pub fn segment(segment: &aee_lang::Segment) -> Segment {
+    match segment {
         _ if let Some(name) = segment.literal() => Segment::Name(name.to_owned()),
         aee_lang::Segment::Name(glob) => Segment::Glob(Glob(glob.0.clone())),
         aee_lang::Segment::AnyDepth => Segment::AnyDepth,
-    };
-    Pattern { anchor, segments: path.segments.iter().map(segment).collect() }
+    }
 }
 
 /// `landlock.json`: the grants, and the mounts that narrow them.

@@ -8,9 +8,10 @@ mod files;
 mod network;
 mod quotas;
 pub mod seccomp;
+mod web;
 
 use aee_lang::{Kind, Policy, Rule};
-use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan};
+use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan, Secret};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,6 +36,7 @@ pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error>
         network: Default::default(),
         limits: Vec::new(),
         gpu: Vec::new(),
+        secrets: Vec::new(),
     };
     for rule in &policy.rules {
         lower_rule(&mut plan, policy, rule);
@@ -79,8 +81,10 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
             plan.seccomp.rules.push(seccomp::rule(origin, effect, calls, when.as_ref()))
         }
         Kind::Connect { protocol, endpoints } => {
-            plan.network.connect.push(network::connect(origin, effect, *protocol, endpoints))
+            plan.network.connect.push(network::connect(origin, effect, *protocol, endpoints, &rule.by))
         }
+        Kind::Web(web) => plan.network.inspect.push(web::rule(origin, effect, web, &rule.by)),
+        Kind::Secret(secret) => plan.secrets.push(web::secret(origin, secret)),
         Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
         Kind::Gpu(devices) => plan.gpu.push(quotas::gpu(origin, effect, devices)),
         Kind::Limit(limit) => plan.limits.push(quotas::limit(origin, *limit)),
@@ -98,6 +102,22 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
             return Err(Error::Conflict { name, first, second });
         }
     }
+    for second in &other.secrets {
+        let differs = |first: &&Secret| {
+            let same_variable = first.variable.is_some() && first.variable == second.variable;
+            if first.name == second.name { first.source != second.source } else { same_variable }
+        };
+        if let Some(first) = plan.secrets.iter().find(differs) {
+            let (first, name, second) = (
+                first.origin.rule.clone(),
+                format!("the secret `{}`", second.name),
+                second.origin.rule.clone(),
+            );
+            return Err(Error::Conflict { name, first, second });
+        }
+    }
+    plan.secrets.extend(other.secrets);
+    plan.network.inspect.extend(other.network.inspect);
     plan.files.rules.extend(other.files.rules);
     plan.files.directories.extend(other.files.directories);
     plan.env.rules.extend(other.env.rules);
@@ -134,6 +154,6 @@ pub fn outputs(plan: &Plan) -> serde_json::Result<[Vec<u8>; OUTPUTS.len()]> {
         json(network::view(plan)),
         json(quotas::view(plan)),
         cedar::policies(&plan.network).into_bytes(),
-        cedar::SCHEMA.as_bytes().to_vec(),
+        cedar::schema(&plan.network).into_bytes(),
     ])
 }

@@ -9,10 +9,18 @@ pub fn connect(
     effect: Effect,
     protocol: aee_lang::Protocol,
     targets: &Targets<aee_lang::Endpoint>,
+    by: &[String],
 ) -> ConnectRule {
     let protocol = if protocol == aee_lang::Protocol::Tcp { Protocol::Tcp } else { Protocol::Udp };
     let lower = |endpoints: &[aee_lang::Endpoint]| endpoints.iter().map(endpoint).collect();
-    ConnectRule { origin, effect, protocol, endpoints: lower(&targets.list), except: lower(&targets.except) }
+    ConnectRule {
+        origin,
+        effect,
+        protocol,
+        endpoints: lower(&targets.list),
+        except: lower(&targets.except),
+        by: by.to_vec(),
+    }
 }
 
 pub fn listen(origin: Origin, effect: Effect, targets: &Targets<aee_lang::Ports>) -> ListenRule {
@@ -20,7 +28,7 @@ pub fn listen(origin: Origin, effect: Effect, targets: &Targets<aee_lang::Ports>
     ListenRule { origin, effect, ports: lower(&targets.list), except: lower(&targets.except) }
 }
 
-fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
+pub fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
     let host = match &endpoint.host {
         aee_lang::Host::Name(name) => Host::Name(name.clone()),
         aee_lang::Host::Subdomains(parent) => Host::Subdomains(parent.clone()),
@@ -34,5 +42,9 @@ fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
 /// `network.json`. Rules past the maps' limit have none, and run through the gateway only.
 pub fn view(plan: &Plan) -> Value {
     let network = &plan.network;
-    json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(network).ok() })
+    let mut view = json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(plan).ok() });
+    if let Some(fields) = view.as_object_mut().filter(|_| !network.inspect.is_empty()) {
+        fields.insert("inspect".to_owned(), json!(network.inspect));
+    }
+    view
 }

@@ -12,6 +12,7 @@ pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
         aee_lang::Limit::Time(time) => Limit::Time { milliseconds: time.as_millis() as u64, origin },
         aee_lang::Limit::GpuMemory(bytes) => Limit::GpuMemory { bytes, origin },
         aee_lang::Limit::GpuCompute(percent) => Limit::GpuCompute { percent, origin },
+        aee_lang::Limit::Upload(bytes) => Limit::Upload { bytes, origin },
     }
 }
 

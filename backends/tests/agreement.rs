@@ -158,7 +158,10 @@ mod network {
         } else {
             (Protocol::Tcp, aee_lang::Protocol::Tcp)
         };
-        (Dial { protocol, port, name, address }, Request::Connect(written, peer.clone(), Ports::one(port)))
+        (
+            Dial { protocol, port, name, address, caller: None },
+            Request::Connect(written, peer.clone(), Ports::one(port)),
+        )
     }
 
     /// As `network.json` is documented to be read.
@@ -183,14 +186,13 @@ mod network {
         let hosts = (0..2000).map(|n| format!("allow connect \"10.0.{}.{}:443\"", n / 250, n % 250));
         let ports = (1..=2000).map(|n| format!("deny connect \"10.0.0.0/8:{}\"", 2 * n));
         let maps =
-            Maps::new(&plan(&policy(&hosts.chain(ports).collect::<Vec<_>>()), Architecture::NATIVE).network)
-                .unwrap();
+            Maps::new(&plan(&policy(&hosts.chain(ports).collect::<Vec<_>>()), Architecture::NATIVE)).unwrap();
         assert_eq!((maps.ipv4.len(), maps.classes.iter().map(Vec::len).sum::<usize>()), (2001, 2001));
     }
 
     fn validated(plan: &Plan) -> (PolicySet, Schema) {
         let policies: PolicySet = cedar::policies(&plan.network).parse().unwrap();
-        let (schema, _) = Schema::from_cedarschema_str(cedar::SCHEMA).unwrap();
+        let (schema, _) = Schema::from_cedarschema_str(&cedar::schema(&plan.network)).unwrap();
         let result = Validator::new(schema.clone()).validate(&policies, ValidationMode::Strict);
         assert!(result.validation_passed(), "{result:?}");
         assert_eq!(policies.policies().count(), plan.network.connect.len() + plan.network.listen.len());
@@ -234,7 +236,7 @@ mod network {
         #[test]
         fn the_maps_agree(rules in vec(connect_rule(), 0..8)) {
             let policy = policy(&rules);
-            let (maps, allows) = (Maps::new(&plan(&policy, Architecture::NATIVE).network).unwrap(), reference(&policy));
+            let (maps, allows) = (Maps::new(&plan(&policy, Architecture::NATIVE)).unwrap(), reference(&policy));
             for (udp, address, port) in ADDRESSES.iter().flat_map(|address| (78..84).flat_map(move |port| [false, true].map(|udp| (udp, address, port)))) {
                 let peer = Peer::Address(address.parse().unwrap());
                 let (dial, request) = dial(udp, &peer, port);

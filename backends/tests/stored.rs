@@ -34,3 +34,15 @@ fn a_format_1_plan_opens_whole_and_still_compiles() {
         assert_eq!([read(1), read(5)], [Instruction::ALLOW, Instruction::EPERM]);
     }
 }
+
+#[test]
+fn a_format_3_plan_opens_whole_and_its_cedar_is_valid() {
+    use cedar_policy::{PolicySet, Schema, ValidationMode, Validator};
+    let plan = opens_whole(include_str!("stored/format-3.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
+    assert_eq!((joined.format, joined.secrets.len(), joined.network.inspect.len()), (3, 3, 10));
+    let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
+    let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();
+    let result = Validator::new(schema).validate(&policies, ValidationMode::Strict);
+    assert!(result.validation_passed(), "{result:?}");
+}

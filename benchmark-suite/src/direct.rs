@@ -2,16 +2,15 @@
 //!
 //! Each client stays running and times its own work, so that start-up is a figure of its own.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io;
 use std::net::Ipv4Addr;
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::Duration;
 
 use aee_lab::{Lab, User};
 use serde::Serialize;
 
 use crate::Bench;
 use crate::timing::{Timed, compare, in_turns};
+use crate::worker::Worker;
 
 const SINK: &str = "203.0.113.10:7100";
 const SANDBOXES: [(&str, u32); 3] = [("direct", 10), ("direct", 100_000), ("gateway", 10)];
@@ -24,14 +23,11 @@ pub struct Direct {
 }
 
 pub fn measure(bench: &Bench, runs: usize) -> io::Result<Direct> {
-    let lacking = aee_lab::missing(&["ip", "unshare", "nsenter", "openssl", "python3"]);
-    if let Some(lacking) = (!aee_lab::is_root()).then_some("root").or(lacking) {
-        eprintln!("aee-bench: direct mode is skipped, for lack of {lacking}");
+    if !aee_lab::is_root() {
+        eprintln!("aee-bench: direct mode is skipped, for lack of root");
         return Ok(Direct::default());
     }
-    let mut lab =
-        Lab::new(User::Caller, &[&bench.programs.join("aee-shim"), &bench.programs.join("aee-bench")])?;
-    lab.start_network()?;
+    let Some(lab) = bench.lab(User::Caller, "direct mode")? else { return Ok(Direct::default()) };
     for (_, rules) in SANDBOXES {
         lab.write(format!("{rules}.aee"), policy(&lab, rules))?;
     }
@@ -74,46 +70,4 @@ fn policy(lab: &Lab, rules: u32) -> String {
         }
     });
     head + own + &others.collect::<String>()
-}
-
-/// One of `load`'s programs, ended when this is dropped.
-struct Worker {
-    child: Child,
-    output: BufReader<ChildStdout>,
-}
-
-impl Worker {
-    fn start(command: &mut Command) -> io::Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
-        let mut worker = Self { child, output };
-        worker.line().map(|_| worker)
-    }
-
-    fn line(&mut self) -> io::Result<String> {
-        (&mut self.output)
-            .lines()
-            .next()
-            .unwrap_or_else(|| Err(io::Error::other("a network client or server failed")))
-    }
-
-    fn time(&mut self, work: &str) -> io::Result<Duration> {
-        self.child
-            .stdin
-            .as_mut()
-            .ok_or(io::ErrorKind::BrokenPipe)?
-            .write_all(format!("{work}\n").as_bytes())?;
-        self.line()?.parse().map(Duration::from_nanos).map_err(io::Error::other)
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        // The shim passes this on, and clears up.
-        let _ = rustix::process::kill_process(
-            rustix::process::Pid::from_child(&self.child),
-            rustix::process::Signal::TERM,
-        );
-        let _ = self.child.wait();
-    }
 }

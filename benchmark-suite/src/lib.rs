@@ -3,16 +3,20 @@
 mod bubblewrap;
 mod cpu;
 mod direct;
+mod https;
+mod inspection;
 mod load;
 mod memory;
 mod scaling;
 mod startup;
 mod timing;
+mod worker;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
+use aee_lab::{Lab, User};
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
@@ -26,7 +30,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// Measure start-up, idle memory and checking; as root, also direct mode and CPU limits
+    /// Measure start-up, idle memory, checking and inspection; as root, also direct mode and CPU limits
     Speed {
         /// Also write the results to this file
         #[arg(long, value_name = "FILE")]
@@ -48,6 +52,8 @@ struct Speed {
     #[serde(flatten)]
     direct: direct::Direct,
     cpu_limit: Vec<cpu::Share>,
+    #[serde(flatten)]
+    inspection: inspection::Inspection,
 }
 
 /// A scratch home with a repository in it, and the programs installed beside this one.
@@ -92,6 +98,16 @@ impl Bench {
         command
     }
 
+    /// With its closed network. `None`, and a word on what is skipped, if a program for that is missing.
+    fn lab(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
+        if let Some(lacking) = aee_lab::missing(&["ip", "unshare", "nsenter", "openssl", "python3"]) {
+            eprintln!("aee-bench: {purpose} is skipped, for lack of {lacking}");
+            return Ok(None);
+        }
+        let mut lab = Lab::new(user, &[&self.programs.join("aee-shim"), &self.programs.join("aee-bench")])?;
+        lab.start_network().map(|()| Some(lab))
+    }
+
     fn confined(&self, words: &[&str]) -> Command {
         let mut command = self.command(self.programs.join("aee-shim"));
         command.args(["run", "-p", "policy.aee", "--"]).args(words);
@@ -121,6 +137,7 @@ fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
         idle_memory: memory::measure(&bench)?,
         direct: direct::measure(&bench, runs)?,
         cpu_limit: cpu::measure(&bench, runs)?,
+        inspection: inspection::measure(&bench, runs)?,
     };
     let mut out = io::stdout();
     let timed = [
@@ -129,6 +146,8 @@ fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
         (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),
         (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
         ("Running /bin/true, by network mode", &speed.direct.network_startup),
+        ("One HTTPS request on a kept connection", &speed.inspection.requests),
+        ("npm ci", &speed.inspection.install),
     ];
     for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
         writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;
@@ -136,6 +155,10 @@ fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
     }
     writeln!(out, "{:<44} {:>9} {:>17}", "Idle memory", "resident", "proportional")?;
     speed.idle_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    if !speed.inspection.transfer_memory.is_empty() {
+        writeln!(out, "{:<44} {:>9} {:>17}", "Supervisor during a transfer", "peak", "time")?;
+        speed.inspection.transfer_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+    }
     if !speed.cpu_limit.is_empty() {
         writeln!(out, "{:<44} {:>9} {:>25}", "Busy on every CPU", "CPUs used", "ratio")?;
         speed.cpu_limit.iter().try_for_each(|row| writeln!(out, "  {row}"))?;

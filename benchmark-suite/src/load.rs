@@ -8,8 +8,11 @@ use clap::Subcommand;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::https;
+
 pub const STREAM_MIB: usize = 32;
 pub const CONNECTIONS: usize = 200;
+const REQUESTS: usize = 200;
 const CHUNK: usize = 128 << 10;
 
 #[derive(Subcommand)]
@@ -18,6 +21,10 @@ pub enum Load {
     Sink { address: SocketAddr },
     /// For each line of input, `stream` or `connect`, do that and print the nanoseconds
     Client { address: SocketAddr },
+    /// Serve HTTPS until the input ends
+    Site { address: SocketAddr, certificate: String, key: String },
+    /// For each line of input, `small`, `up MIB` or `down MIB`, make such requests and print the nanoseconds for one
+    Requests { host: String },
     /// Keep every CPU busy, and print how many were got
     Spin { milliseconds: u64 },
 }
@@ -27,6 +34,10 @@ impl Load {
         match self {
             Self::Sink { address } => share_one_cpu().and_then(|()| sink(address)),
             Self::Client { address } => share_one_cpu().and_then(|()| client(address)),
+            Self::Site { address, certificate, key } => {
+                as_server().and_then(|()| https::serve(address, &certificate, &key))
+            }
+            Self::Requests { host } => requests(&host),
             Self::Spin { milliseconds } => spin(Duration::from_millis(milliseconds)),
         }
     }
@@ -39,10 +50,15 @@ fn share_one_cpu() -> io::Result<()> {
     Ok(sched_setaffinity(None, &one)?)
 }
 
-fn sink(address: SocketAddr) -> io::Result<()> {
+fn as_server() -> io::Result<()> {
     // The scheduler groups by session. A server is in no client's, so it must not share one with the client that has no sandbox.
     rustix::process::setsid()?;
     std::thread::spawn(|| std::process::exit(io::copy(&mut io::stdin(), &mut io::sink()).is_err().into()));
+    Ok(())
+}
+
+fn sink(address: SocketAddr) -> io::Result<()> {
+    as_server()?;
     let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
     println!("ready");
     listener.incoming().try_for_each(|stream| {
@@ -72,6 +88,23 @@ fn client(address: SocketAddr) -> io::Result<()> {
             _ => (0..CONNECTIONS).try_for_each(|_| send(0)),
         }?;
         println!("{}", started.elapsed().as_nanos());
+    }
+    Ok(())
+}
+
+fn requests(host: &str) -> io::Result<()> {
+    let mut client = https::Client::connect(host)?;
+    println!("ready");
+    for line in io::stdin().lines() {
+        let (line, started) = (line?, Instant::now());
+        let (count, up, down) =
+            match line.split_once(' ').and_then(|(way, size)| Some((way, size.parse::<u64>().ok()? << 20))) {
+                Some(("up", size)) => (1, size, 0),
+                Some((_, size)) => (1, 0, size),
+                None => (REQUESTS, 0, 1024),
+            };
+        (0..count).try_for_each(|number| client.request(number, up, down))?;
+        println!("{}", started.elapsed().as_nanos() / count as u128);
     }
     Ok(())
 }

@@ -70,12 +70,17 @@ pub fn in_turns<T>(
 impl fmt::Display for Timed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [low, high] = self.quartiles_ms;
+        let digits = match self.median_ms {
+            ..1.0 => 3,
+            ..1000.0 => 2,
+            _ => 0,
+        };
         write!(
             f,
-            "{:<42} {:>6.2} ms {:>17} {:>7.3}",
+            "{:<42} {:>6.digits$} ms {:>17} {:>7.3}",
             self.name,
             self.median_ms,
-            format!("{low:.2}-{high:.2}"),
+            format!("{low:.digits$}-{high:.digits$}"),
             self.ratio
         )
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::compile::{Compiled, compile};
 use crate::disk::{Disk, base_name};
+use crate::exposure::Exposure;
 use crate::{explain, render};
 
 /// Check, build and explain aee sandbox policies.
@@ -57,6 +58,12 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
+    /// Print what the sandbox can read, each way out for it, and the rule that would narrow that
+    Exposure {
+        file: PathBuf,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Print a built-in module such as std.base, or a group of system calls such as @files
     Show { name: String },
 }
@@ -90,6 +97,7 @@ pub fn main() -> ExitCode {
             build(&file, &output, arch.map_or(Architecture::NATIVE, named), &common)
         }
         Command::Explain { file, request, common } => explain(&file, &request, &common),
+        Command::Exposure { file, common } => exposure(&file, &common),
         Command::Show { name } => show(&name),
     };
     status.unwrap_or_else(|message| complain(&message)).into()
@@ -221,6 +229,20 @@ fn explain(file: &Path, phrase: &str, common: &Common) -> Result<u8, String> {
         explain::reasons(&policy, request, decision).iter().for_each(|line| print(&render::safe(line)));
     }
     Ok(common.finish(FINE, explain::json(&policy, request, decision)))
+}
+
+fn exposure(file: &Path, common: &Common) -> Result<u8, String> {
+    let Compiled { policy, diagnostics, plan } =
+        common.compile(file, as_given(file), Architecture::NATIVE, false)?;
+    let diagnostics = common.report(&diagnostics, &policy.sources);
+    if plan.is_none() {
+        return Ok(common.finish(POLICY_ERRORS, json!({ "diagnostics": diagnostics })));
+    }
+    let exposure = Exposure::of(&policy);
+    if common.format == Format::Human {
+        exposure.lines().iter().for_each(|line| print(&render::safe(line)));
+    }
+    Ok(common.finish(FINE, json!(exposure)))
 }
 
 fn show(name: &str) -> Result<u8, String> {

@@ -3,7 +3,7 @@
 use aee_lang::{Checked, Code, Diagnostic, Effect, Evaluator, File, Files, Kind, Places, Policy};
 use aee_plan::{Architecture, Plan};
 
-use crate::explain;
+use crate::{channels, explain};
 
 pub struct Compiled {
     pub policy: Policy,
@@ -12,7 +12,7 @@ pub struct Compiled {
     pub plan: Option<Plan>,
 }
 
-/// With `places`, also runs the `expect` lines.
+/// With `places`, also reviews the policy: warns of open channels, and runs the `expect` lines.
 pub fn compile(
     roots: Vec<File>,
     files: &mut dyn Files,
@@ -29,6 +29,10 @@ pub fn compile(
     let plan = aee_backends::lower(&policy, architecture)
         .map_err(|error| diagnostics.push(too_large(&policy, &error)))
         .ok();
+    if places.is_some() {
+        diagnostics.extend(channels::warnings(&policy));
+        diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
+    }
     if let Some(places) = places.filter(|_| !policy.expects.is_empty()) {
         diagnostics.extend(failed_expects(&policy, places));
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_lang::{Decision, Effect, Kind, Places, Policy, Request, Rule};
+use aee_lang::{Decision, Effect, Kind, Places, Policy, Request, Rule, WebRequest};
 use serde_json::{Value, json};
 
 const MAX_RULES_SHOWN: usize = 20;
@@ -45,9 +45,17 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     if decision.varies {
         let part = match request {
             Request::Gpu(_) => "which GPU that is on the host",
+            _ if inspected(request).is_some() => {
+                "the name, program or attributes that the request leaves out, or on a lockfile"
+            }
+            _ if decision.rules.iter().any(|rule| !rule.by.is_empty()) => {
+                "the program or port that the request leaves out"
+            }
             _ => "the port or arguments that the request leaves out",
         };
         lines.push(format!("the answer depends on {part}"));
+    } else if is_refused(request) && decision.effect == Effect::Deny {
+        lines.push("servers disagree on such a path, so the gateway refuses it".to_owned());
     } else if let Some(line) = would_allow(request, decision) {
         lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
     }
@@ -68,10 +76,22 @@ pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Valu
 fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
     let by_default =
         decision.effect == Effect::Deny && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
-    by_default.then(|| format!("allow {request}"))
+    (by_default && !is_refused(request)).then(|| format!("allow {request}"))
 }
 
-fn first_line(policy: &Policy, rule: &Rule) -> String {
+fn inspected(request: &Request) -> Option<&WebRequest> {
+    match request {
+        Request::Web(request) => Some(request),
+        Request::By(request, _) => inspected(request),
+        _ => None,
+    }
+}
+
+fn is_refused(request: &Request) -> bool {
+    inspected(request).is_some_and(|request| request.url.is_ambiguous())
+}
+
+pub fn first_line(policy: &Policy, rule: &Rule) -> String {
     let text = policy.text(&rule.origin);
     let shown: String =
         text.chars().take_while(|c| *c != '\n').take(160).map(|c| if c == '\t' { ' ' } else { c }).collect();

@@ -1,9 +1,11 @@
 //! `aeepc`, and the loading of policies and plans that `aee-shim` shares with it.
 
+mod channels;
 mod cli;
 mod compile;
 mod disk;
 mod explain;
+mod exposure;
 mod launch;
 mod render;
 

@@ -55,7 +55,7 @@ fn example(code: Code) -> Vec<u8> {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
         }
         Code::Unsupported => {
-            "limit upload 4MiB\nallow git fetch \"https://forge.example/acme/app\"\nallow connect \"a.example:1\" by \"curl\""
+            "limit tokens 2000\nallow mcp \"files\" tool \"read\"\nallow connect udp \"a.example:1\" by \"dig\""
         }
         Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
         Code::BadPath => {
@@ -63,6 +63,28 @@ fn example(code: Code) -> Vec<u8> {
         }
         Code::BadHost => {
             "allow connect \"https://api.example/v1\", \"api.*.example:443\", \"10.0.0.1/8:22\", \"::1:80\", \"127.1:80\""
+        }
+        Code::BadUrl => {
+            r#"allow git fetch "git@forge.example:acme/app"
+allow http GET "https://a.example/b?c=d", "https://me:pw@a.example/", "https://a.example/b/%2e%2e/c", "https://a.example/b**"
+allow npm install "https://*.example""#
+        }
+        Code::BadName => {
+            r#"deny git push "https://forge.example/acme/app" refs "main"
+allow pip install "https://packages.example" packages "requests==2.0""#
+        }
+        Code::UnknownSecret => r#"allow git fetch "https://forge.example/acme/app" with forge"#,
+        Code::Shadowed => {
+            r#"allow connect "forge.example:443" trusted
+allow git fetch "https://forge.example/acme/app"
+allow http GET "https://packages.example/**" trusted
+allow npm install "https://packages.example" packages "left-pad""#
+        }
+        Code::OpenChannel => {
+            r#"allow connect "forge.example:443"
+allow http POST "https://chat.example/api/post"
+allow http GET "https://*.pages.example/guide/**"
+allow graphql mutation "https://api.example/graphql" fields "addComment""#
         }
         Code::BadPort => "allow connect \"db.example\"\nallow listen 70000",
         Code::BadVariable => "allow env \"CI=1\"",
@@ -79,7 +101,10 @@ fn example(code: Code) -> Vec<u8> {
         Code::UnknownModule => "use std.protekt\nuse team.aee",
         Code::UnreadableModule => "use \"./absent.aee\"",
         Code::UseCycle => "use \"./team.aee\"",
-        Code::Conflict => "set env \"CI\" = \"1\"\nset env \"CI\" = \"0\"",
+        Code::Conflict => {
+            r#"set env "CI" = "1"
+set env "CI" = "0""#
+        }
         Code::FilterTooLarge => {
             &format!("allow syscall @files when {{ {} }}", ["arg0 == 1"; 40].join(" || "))
         }

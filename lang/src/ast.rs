@@ -37,9 +37,10 @@ pub enum ExprKind<'a> {
     Compare(Box<Expr<'a>>, Comparison, Box<Expr<'a>>),
     Mask(Box<Expr<'a>>, Box<Expr<'a>>),
     Word(&'a str),
-    /// Strings and operators such as `like` parse, so that the checker can say why they do not fit.
-    String,
-    WordOperator,
+    /// The text between the quotes, escapes intact.
+    String(&'a str),
+    /// An operator such as `like`.
+    WordOperator(Box<Expr<'a>>, &'a str, Box<Expr<'a>>),
 }
 
 impl Expr<'_> {

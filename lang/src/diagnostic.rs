@@ -34,6 +34,8 @@ codes! {
     BadModifier = "bad_modifier",
     BadPath = "bad_path",
     BadHost = "bad_host",
+    BadUrl = "bad_url",
+    BadName = "bad_name",
     BadPort = "bad_port",
     BadVariable = "bad_variable",
     BadDuration = "bad_duration",
@@ -42,6 +44,7 @@ codes! {
     UnknownSyscall = "unknown_syscall",
     BadCondition = "bad_condition",
     BadRequest = "bad_request",
+    UnknownSecret = "unknown_secret",
     UnknownModule = "unknown_module",
     UnreadableModule = "unreadable_module",
     UseCycle = "use_cycle",
@@ -49,11 +52,16 @@ codes! {
     FilterTooLarge = "filter_too_large",
     ExpectFailed = "expect_failed",
     NoEffect = "no_effect",
+    Shadowed = "shadowed",
+    OpenChannel = "open_channel",
 }
 
 impl Code {
     pub fn severity(self) -> miette::Severity {
-        if self == Self::NoEffect { miette::Severity::Warning } else { miette::Severity::Error }
+        match self {
+            Self::NoEffect | Self::Shadowed | Self::OpenChannel => miette::Severity::Warning,
+            _ => miette::Severity::Error,
+        }
     }
 }
 
@@ -118,6 +126,9 @@ impl Source {
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let close_in_length = |candidate: &&str| candidate.len().abs_diff(word.len()) <= 2;
     let lower = word.to_ascii_lowercase();
-    let scored = candidates.into_iter().filter(close_in_length).map(|c| (strsim::osa_distance(&lower, c), c));
+    let scored = candidates
+        .into_iter()
+        .filter(close_in_length)
+        .map(|c| (strsim::osa_distance(&lower, &c.to_ascii_lowercase()), c));
     scored.filter(|(distance, _)| *distance <= word.len().div_ceil(3).min(3)).min().map(|(_, c)| c)
 }

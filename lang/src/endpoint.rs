@@ -111,6 +111,31 @@ impl Endpoint {
         Ok(Self { host: parsed, ports })
     }
 
+    /// Whether, in an `allow`, this names all that `other` does.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        let local = |block: &IpNet| ["127.0.0.1/32", "::1/128"].contains(&block.to_string().as_str());
+        self.ports.contains(other.ports.first)
+            && self.ports.contains(other.ports.last)
+            && match (&self.host, &other.host) {
+                (own, theirs) if own == theirs => true,
+                (Host::Any, Host::Name(_) | Host::Subdomains(_)) => true,
+                (Host::Subdomains(parent), Host::Name(name) | Host::Subdomains(name)) => {
+                    name.ends_with(&format!(".{parent}"))
+                }
+                (Host::Block(wide), Host::Block(narrow)) => {
+                    wide.contains(narrow) && (wide.network().is_loopback() || !narrow.network().is_loopback())
+                }
+                (Host::Localhost, Host::Block(block)) | (Host::Block(block), Host::Localhost) => local(block),
+                _ => false,
+            }
+    }
+
+    /// Whether, in an `allow` each, the two name a host and port in common.
+    pub(crate) fn meets(&self, other: &Self) -> bool {
+        let [own, theirs] = [self, other].map(|end| Self { host: end.host.clone(), ports: Ports::ALL });
+        self.ports.overlap(other.ports) && (own.covers(&theirs) || theirs.covers(&own))
+    }
+
     /// False only if no connection matches both.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         let under =
@@ -162,6 +187,22 @@ impl Host {
             _ if !plain.split('.').all(fits) => Err(neither()),
             _ if parent.is_some() => Ok(Self::Subdomains(plain.to_owned())),
             _ => Ok(Self::Name(name)),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Subdomains(parent) => write!(f, "*.{parent}"),
+            Self::Any => f.write_str("*"),
+            Self::Localhost => f.write_str("localhost"),
+            Self::Block(block) => {
+                let one = block.prefix_len() == block.max_prefix_len();
+                let text = if one { block.addr().to_string() } else { block.to_string() };
+                if block.addr().is_ipv6() { write!(f, "[{text}]") } else { f.write_str(&text) }
+            }
         }
     }
 }

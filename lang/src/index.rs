@@ -2,7 +2,7 @@
 //!
 //! It may name too many rules, never too few. It decides nothing.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -10,7 +10,8 @@ use ipnet::IpNet;
 use crate::endpoint::Host;
 use crate::eval::Places;
 use crate::path::{PathPattern, Segment};
-use crate::policy::{Kind, Peer, Policy, Targets};
+use crate::policy::{Effect, Kind, Peer, Policy, Targets};
+use crate::url::Url;
 
 #[derive(PartialEq, Eq, Hash)]
 pub enum Key {
@@ -56,7 +57,7 @@ fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
         Kind::Connect { endpoints, .. } => endpoints.list.iter().map(|e| Key::Host(e.host.clone())).collect(),
         Kind::Listen(_) => vec![Key::Listen],
         Kind::Gpu(_) => vec![Key::Gpu],
-        Kind::SetEnv { .. } | Kind::Limit(_) => Vec::new(),
+        Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),
     }
 }
 
@@ -98,4 +99,53 @@ pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {
         hosts.extend(blocks.map(Host::Block));
     }
     hosts.into_iter().map(Key::Host)
+}
+
+/// Rules by the host of their URLs, and by the plain names that their paths start with.
+pub struct UrlIndex(HashMap<Host, BTreeMap<Vec<String>, Vec<usize>>>);
+
+impl UrlIndex {
+    /// With `grants`, it holds the allows alone, and `connect` rules among them.
+    pub fn new(policy: &Policy, grants: bool) -> Self {
+        let mut index = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
+        let rules =
+            policy.rules.iter().enumerate().filter(|(_, rule)| !grants || rule.effect == Effect::Allow);
+        for (position, rule) in rules {
+            let mut add = |host: &Host, stem| {
+                index.entry(host.clone()).or_default().entry(stem).or_default().push(position)
+            };
+            match &rule.kind {
+                Kind::Web(web) => web.urls.list.iter().for_each(|url| add(&url.endpoint.host, url.stem())),
+                Kind::Connect { endpoints, .. } if grants => {
+                    endpoints.list.iter().for_each(|end| add(&end.host, Vec::new()))
+                }
+                _ => {}
+            }
+        }
+        Self(index)
+    }
+
+    /// The rules on this host or a wider one, whose paths lie above or under this one.
+    pub fn near(&self, url: &Url) -> BTreeSet<usize> {
+        let peers = match &url.endpoint.host {
+            Host::Name(name) => vec![Peer::Name(name.clone())],
+            Host::Subdomains(parent) => vec![Peer::Name(format!("*.{parent}"))],
+            Host::Any => vec![Peer::Name(String::new())],
+            Host::Localhost => crate::eval::LOCALHOST.map(Peer::Address).to_vec(),
+            Host::Block(block) => vec![Peer::Address(block.addr())],
+        };
+        let (stem, mut found) = (url.stem(), BTreeSet::new());
+        for key in peers.iter().flat_map(peer_keys) {
+            let Key::Host(host) = key else { continue };
+            let Some(paths) = self.0.get(&host) else { continue };
+            found.extend((0..stem.len()).filter_map(|depth| paths.get(stem.get(..depth)?)).flatten());
+            found.extend(
+                paths
+                    .range(stem.clone()..)
+                    .take_while(|(path, _)| path.starts_with(&stem))
+                    .flat_map(|(_, rules)| rules),
+            );
+        }
+        found
+    }
 }

@@ -95,9 +95,9 @@ impl<'a> Statement<'a> {
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
-                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set",
+                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set" | "secret",
             )) => false,
-            Some(Token::Word(word)) if MODIFIERS.contains(&word) => true,
+            Some(Token::Word(word)) if MODIFIERS.contains(&word) || word == "as" => true,
             _ => self.in_braces || after_comma,
         }
     }

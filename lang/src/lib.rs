@@ -3,6 +3,7 @@
 //! Nothing here touches the disk. Files arrive through [`Files`], and the
 //! places that `.` and `~` stand for arrive as [`Places`].
 
+mod across;
 mod ast;
 mod check;
 mod diagnostic;
@@ -15,6 +16,8 @@ mod path;
 mod policy;
 pub mod syscalls;
 mod text;
+mod url;
+mod web;
 
 lalrpop_util::lalrpop_mod!(
     #[allow(clippy::all, clippy::restriction)]
@@ -29,3 +32,5 @@ pub use modules::{Checked, File, Files, MAX_FILE_BYTES, STD, load};
 pub use path::{Anchor, PathPattern, Segment};
 pub use policy::*;
 pub use text::Glob;
+pub use url::Url;
+pub use web::*;

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
+use crate::across;
 use crate::check::import::{Exception, Import, Module};
 use crate::check::{self, Parsed};
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
@@ -233,9 +234,10 @@ impl Loader<'_> {
     }
 
     fn finish(mut self) -> Checked {
-        let conflicts = conflicts(&self.checked.policy);
+        let conflicts = across::conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
         if !self.checked.has_errors() {
+            self.checked.diagnostics.extend(across::review(&self.checked.policy));
             for (&(source, start, end), changed) in &self.useful {
                 let (message, help) = if changed.is_empty() {
                     (
@@ -277,21 +279,4 @@ fn decode(bytes: &[u8]) -> Result<&str, (&str, Diagnostic)> {
     }
     let message = "the file is not UTF-8 text from here on";
     Err((text, Diagnostic::new(Code::Encoding, 0..0, message, "if this is the right file, save it as UTF-8")))
-}
-
-/// Order never matters, so neither of two values for one variable can win.
-fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
-    let mut values = HashMap::new();
-    let conflict = |rule| {
-        let Rule { kind: Kind::SetEnv { name, value }, origin, .. }: &Rule = rule else { return None };
-        let (first, first_origin) = *values.entry(name).or_insert((value, origin));
-        (first != value).then(|| {
-            let message =
-                format!("{name} is also set at {}, to another value", policy.location(first_origin));
-            let help =
-                format!("remove one, or leave it out where its file is used: use \"FILE\" except \"{name}\"");
-            Diagnostic::new(Code::Conflict, origin.span.clone(), message, help).in_source(origin.source)
-        })
-    };
-    policy.rules.iter().filter_map(conflict).collect()
 }

@@ -6,10 +6,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::diagnostic::{Source, Span};
-use crate::endpoint::{Endpoint, Ports};
+use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::{Anchor, PathPattern};
 use crate::syscalls::Syscall;
 use crate::text::Glob;
+use crate::web::{Secret, Web, WebRequest};
 
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
@@ -23,6 +24,12 @@ impl Policy {
     pub fn location(&self, origin: &Origin) -> String {
         let source = self.sources.get(origin.source);
         source.map_or_else(String::new, |s| format!("{}:{}", s.name, s.line(origin.span.start)))
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = (&Rule, &Secret)> {
+        self.rules.iter().filter_map(|rule| {
+            if let Kind::Secret(secret) = &rule.kind { Some((rule, secret)) } else { None }
+        })
     }
 
     /// The statement as written.
@@ -43,6 +50,8 @@ pub struct Rule {
     /// `Allow` for what is neither, such as a limit.
     pub effect: Effect,
     pub kind: Kind,
+    /// Empty for every program.
+    pub by: Vec<String>,
     pub because: Option<String>,
     pub optional: bool,
     pub trusted: bool,
@@ -87,6 +96,8 @@ pub enum Kind {
     Listen(Targets<Ports>),
     Gpu(Targets<Gpu>),
     Limit(Limit),
+    Web(Box<Web>),
+    Secret(Secret),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +112,8 @@ pub enum Limit {
     GpuMemory(u64),
     /// In per cent.
     GpuCompute(u8),
+    /// In bytes.
+    Upload(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -182,6 +195,19 @@ pub enum Comparison {
     GreaterOrEqual,
 }
 
+impl Comparison {
+    pub(crate) fn holds<T: Ord>(self, left: &T, right: &T) -> bool {
+        match self {
+            Self::Equal => left == right,
+            Self::NotEqual => left != right,
+            Self::Less => left < right,
+            Self::LessOrEqual => left <= right,
+            Self::Greater => left > right,
+            Self::GreaterOrEqual => left >= right,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Expect {
     pub origin: Origin,
@@ -198,6 +224,9 @@ pub enum Request {
     Connect(Protocol, Peer, Ports),
     Listen(Ports),
     Gpu(Gpu),
+    Web(WebRequest),
+    /// A connection or inspected request that this program makes.
+    By(Box<Request>, String),
 }
 
 /// What a connection is made to.
@@ -212,6 +241,19 @@ pub enum Peer {
         address: IpAddr,
         own: bool,
     },
+}
+
+impl Peer {
+    /// `None` for a pattern.
+    pub(crate) fn of(host: &Host) -> Option<Self> {
+        match host {
+            Host::Name(_) | Host::Localhost => Some(Self::Name(host.to_string())),
+            Host::Block(block) if block.prefix_len() == block.max_prefix_len() => {
+                Some(Self::Address(block.addr()))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Request {
@@ -242,6 +284,8 @@ impl fmt::Display for Request {
             Self::Gpu(Gpu::Index(index)) => write!(f, "gpu {index}"),
             Self::Gpu(Gpu::Uuid(uuid)) => write!(f, "gpu \"{uuid}\""),
             Self::Gpu(Gpu::All) => f.write_str("gpu all"),
+            Self::Web(request) => request.fmt(f),
+            Self::By(request, program) => write!(f, "{request} by \"{}\"", Glob(vec![program.clone()])),
         }
     }
 }

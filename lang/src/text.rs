@@ -49,7 +49,19 @@ impl Glob {
         match (self.literal(), other.literal()) {
             (Some(text), _) => other.matches(text),
             (_, Some(text)) => self.matches(text),
-            _ => true,
+            _ => {
+                let starts = self
+                    .0
+                    .first()
+                    .zip(other.0.first())
+                    .is_some_and(|(a, b)| a.starts_with(b) || b.starts_with(a));
+                starts
+                    && self
+                        .0
+                        .last()
+                        .zip(other.0.last())
+                        .is_some_and(|(a, b)| a.ends_with(b) || b.ends_with(a))
+            }
         }
     }
 }

@@ -271,3 +271,116 @@ proptest! {
         }
     }
 }
+
+fn codes(rules: &str) -> Vec<Code> {
+    let secrets = "secret a = env \"A\"\nsecret b = env \"B\"\n";
+    load(&format!("{secrets}{rules}"), |_| String::new()).diagnostics.iter().map(|found| found.code).collect()
+}
+
+#[test]
+fn inspected_rules() {
+    holds(
+        r#"allow git fetch "https://forge.example/acme/*.git"
+        allow git push "https://Forge.example.:443/acme/app" refs "refs/heads/**" except "refs/heads/main"
+        allow http GET, HEAD "https://*.docs.example/guide/**" by "/usr/bin/curl"
+        allow graphql mutation "https://api.example/graphql" fields "create*" when { args.input.id == "R_1" }
+        allow pip install "https://index.example/simple/" packages "Demo_Lib*"
+        allow npm install "https://packages.example" packages "*"
+        deny npm install "https://packages.example/" packages "@evil/*"
+        expect allow git fetch, push "https://forge.example/acme/app.git" refs "refs/heads/a/b"
+        expect deny git push "https://forge.example/acme/app" refs "refs/heads/main", "refs/heads/MAIN", "refs/tags/v1"
+        expect deny git push "https://forge.example/acme/other"
+        expect deny git fetch "https://forge.example/acme/a/b", "http://forge.example/acme/app"
+        expect deny connect "forge.example:443"
+        expect deny http ANY "https://forge.example/acme/app", "https://docs.example/guide", "https://a.docs.example/guide/../b"
+        expect allow http GET "https://a.docs.example/guide?q=1" by "curl"
+        expect deny http GET "https://a.docs.example/guide" by "/usr/bin/wget"
+        expect allow graphql mutation "https://api.example/graphql" fields "createIssue" when { args.input.id == "R_1" }
+        expect deny graphql mutation "https://api.example/graphql" fields "createIssue" when { args.input.id == 1 }
+        expect deny graphql query "https://api.example/graphql"
+        expect allow pip install "https://index.example/simple" packages "demo.-lib2"
+        expect allow npm install "https://packages.example" packages "@acme/tool"
+        expect deny npm install "https://packages.example" packages "@evil/tool""#,
+    );
+    holds(
+        r#"allow connect "forge.example:443"
+        deny http POST "https://forge.example/acme/**"
+        expect allow http ANY "https://forge.example/other"
+        expect allow git push "https://forge.example/other/app"
+        expect deny git fetch "https://forge.example/acme/app""#,
+    );
+    holds_with(
+        r#"use "team" except "https://a.example/private/**", "b.example"
+        expect allow http GET "https://a.example/public"
+        expect deny http GET "https://a.example/private/a", "https://b.example/public""#,
+        |_| r#"allow http GET "https://a.example/**", "https://b.example/**""#.into(),
+    );
+}
+
+#[test]
+fn a_part_left_out_of_an_inspected_request_means_every_value() {
+    for (rule, request) in [
+        (r#"git push "https://a.example/b" refs "refs/heads/c""#, r#"git push "https://a.example/b""#),
+        (r#"http GET "https://a.example/b" by "curl""#, r#"http GET "https://a.example/b""#),
+        (r#"connect "a.example:1" by "curl""#, r#"connect "a.example:1""#),
+        (
+            r#"graphql query "https://a.example/b" when { args.c == 1 }"#,
+            r#"graphql query "https://a.example/b" fields "d""#,
+        ),
+        (
+            r#"npm install "https://a.example" locked "./b.json""#,
+            r#"npm install "https://a.example" packages "c""#,
+        ),
+    ] {
+        let policy = load(&format!("allow {rule}\nexpect deny {request}"), |_| String::new()).policy;
+        assert!(evaluator(&policy).decide(&policy.expects[0].requests[0]).varies, "{request}");
+    }
+}
+
+#[test]
+fn rules_clash_where_one_request_could_get_two_secrets() {
+    for (clashes, one, other) in [
+        (true, r#"http GET "https://a.example/*/c""#, r#"http ANY "https://*.example/b/**""#),
+        (true, r#"git push "https://a.example/b/c""#, r#"http POST "https://a.example/b/c.git/**""#),
+        (
+            true,
+            r#"git push "https://a.example/b/*" refs "refs/heads/*""#,
+            r#"git push "https://a.example/b/c" refs "refs/*/d""#,
+        ),
+        (false, r#"git push "https://a.example/b/c""#, r#"git fetch "https://a.example/b/c""#),
+        (
+            false,
+            r#"git push "https://a.example/b/c" refs "refs/heads/*""#,
+            r#"git push "https://a.example/b/c" refs "refs/tags/*""#,
+        ),
+        (false, r#"http GET "https://a.example/b/**""#, r#"http POST "https://a.example/b/**""#),
+        (
+            false,
+            r#"http GET "https://a.example/b/**" except "https://a.example/b/c/**""#,
+            r#"http GET "https://a.example/b/c/*""#,
+        ),
+        (false, r#"http GET "https://a.example/b/x*""#, r#"http GET "https://a.example/b/y*""#),
+    ] {
+        let found = codes(&format!("allow {one} with a\nallow {other} with b"));
+        assert_eq!(found.contains(&Code::Conflict), clashes, "{one} and {other}");
+        assert!(!codes(&format!("allow {one} with a\nallow {other} with a")).contains(&Code::Conflict));
+    }
+    assert_eq!(codes("secret a = env \"C\"\nset env \"B\" = \"1\""), [Code::Conflict; 2]);
+}
+
+#[test]
+fn a_rule_is_shadowed_only_if_a_layer_above_allows_all_of_it() {
+    let fetch = r#"git fetch "https://a.example/b/c""#;
+    for (shadowed, wide, narrow) in [
+        (true, r#"connect "*.example:1-999""#, fetch),
+        (true, r#"http GET, POST "https://a.example/b/**""#, fetch),
+        (true, r#"http POST "https://a.example/*" with a"#, r#"graphql query "https://a.example/b" with a"#),
+        (false, r#"connect "a.example:443""#, r#"git fetch "https://a.example/b/c" with a"#),
+        (false, r#"connect "a.example:443" by "ssh""#, fetch),
+        (false, r#"connect "a.example:22""#, fetch),
+        (false, r#"http GET "https://a.example/**""#, fetch),
+        (false, r#"http ANY "https://a.example/**" except "https://a.example/b/c.git/**""#, fetch),
+    ] {
+        assert_eq!(codes(&format!("allow {wide}\nallow {narrow}")) == [Code::Shadowed], shadowed, "{wide}");
+    }
+}

@@ -8,8 +8,10 @@ mod files;
 mod gpu;
 mod limits;
 mod network;
+pub mod readings;
 mod seccomp;
 mod text;
+mod web;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +22,10 @@ pub use limits::{Limit, Quota, Resource};
 pub use network::*;
 pub use seccomp::{Comparison, Instruction, Next, Seccomp, SyscallRule, Test, verdict};
 pub use text::{Glob, printable, quote};
+pub use web::*;
 
 /// The newest format. Each is the one before with more in it.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,6 +39,8 @@ pub struct Plan {
     pub limits: Vec<Limit>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpu: Vec<GpuRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
 }
 
 impl Plan {
@@ -48,7 +53,19 @@ impl Plan {
     /// The oldest format that can say all of this plan, so that as many releases as possible read it.
     pub fn oldest_format(&self) -> u32 {
         let only_time = self.limits.iter().all(|limit| matches!(limit, Limit::Time { .. }));
-        if only_time && self.gpu.is_empty() { 1 } else { 2 }
+        let Network { connect, inspect, .. } = &self.network;
+        let by_program = connect.iter().any(|rule| !rule.by.is_empty());
+        if by_program
+            || !inspect.is_empty()
+            || !self.secrets.is_empty()
+            || self.limit(Resource::Upload).is_some()
+        {
+            3
+        } else if only_time && self.gpu.is_empty() {
+            1
+        } else {
+            2
+        }
     }
 }
 

@@ -16,6 +16,7 @@ pub enum Limit {
     Processes { count: u32, origin: Origin },
     GpuMemory { bytes: u64, origin: Origin },
     GpuCompute { percent: u8, origin: Origin },
+    Upload { bytes: u64, origin: Origin },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +27,7 @@ pub enum Resource {
     Processes,
     GpuMemory,
     GpuCompute,
+    Upload,
 }
 
 /// An amount of a resource, in the unit that [`Limit`] has for it.
@@ -44,6 +46,7 @@ impl Limit {
             Self::Processes { count, origin } => (Resource::Processes, (*count).into(), origin),
             Self::GpuMemory { bytes, origin } => (Resource::GpuMemory, *bytes, origin),
             Self::GpuCompute { percent, origin } => (Resource::GpuCompute, (*percent).into(), origin),
+            Self::Upload { bytes, origin } => (Resource::Upload, *bytes, origin),
         };
         (Quota { resource, amount }, origin)
     }
@@ -59,6 +62,7 @@ impl Resource {
             Self::Processes => "processes",
             Self::GpuMemory => "gpu memory",
             Self::GpuCompute => "gpu compute",
+            Self::Upload => "upload",
         }
     }
 }
@@ -79,7 +83,11 @@ impl fmt::Display for Quota {
             Resource::Cpu => write!(f, "{}", amount as f64 / 1000.0),
             Resource::Processes => write!(f, "{amount}"),
             Resource::GpuCompute => write!(f, "{amount}%"),
-            Resource::Memory | Resource::GpuMemory => {
+            Resource::Upload if amount < 1_000_000 && amount.is_multiple_of(1 << 10) => {
+                write!(f, "{}KiB", amount >> 10)
+            }
+            Resource::Upload if amount < 1_000_000 => write!(f, "{amount}B"),
+            Resource::Memory | Resource::GpuMemory | Resource::Upload => {
                 let units = [("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20), ("MB", 1_000_000)];
                 match units.iter().find(|(_, scale)| amount.is_multiple_of(*scale)) {
                     Some((unit, scale)) => write!(f, "{}{unit}", amount / scale),

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import sites
+
 # The first label picks the address. Any other name under .test is at 203.0.113.10.
 ADDRESSES = {
     "other": "203.0.113.11",
@@ -98,8 +100,22 @@ def web(client: socket.socket) -> None:
 
 def secure_web(context: ssl.SSLContext, client: socket.socket) -> None:
     with context.wrap_socket(client, server_side=True) as secured:
-        web(secured)
+        server: Any = None
+        if getattr(secured, "asked_for", None) in sites.NAMES:
+            sites.Site(secured, secured.getpeername(), server)
+        else:
+            web(secured)
         secured.unwrap()
+
+
+def hello(secured: Any, name: str | None, _context: object) -> None:
+    note(f"tls {name}")
+    secured.asked_for = name
+
+
+def site(client: socket.socket) -> None:
+    server: Any = None
+    sites.Site(client, client.getpeername(), server)
 
 
 def copy(source: socket.socket, target: socket.socket) -> None:
@@ -136,14 +152,15 @@ def proxy(client: socket.socket) -> None:
 
 def main() -> None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain("cert.pem", "key.pem")
-    context.sni_callback = lambda _socket, name, _context: note(f"tls {name}")
+    context.load_cert_chain("leaf.pem", "key.pem")
+    context.sni_callback = hello
     serve_udp("203.0.113.10", 53, resolve)
     for address in ("203.0.113.10", "203.0.113.11", "2001:db8::10"):
         serve_udp(address, 7000, echo_datagram)
     serve_tcp(80, web)
     serve_tcp(8080, web)
     serve_tcp(443, functools.partial(secure_web, context))
+    serve_tcp(8081, site)
     serve_tcp(3128, proxy)
     serve_tcp(7000, lambda client: copy(client, client))
     serve_tcp(7001, sink)

@@ -64,7 +64,7 @@ impl Lab {
         self.home().join("project")
     }
 
-    /// From now on, commands run in the closed network. `network.sh` and `hosts.py` describe it.
+    /// From now on, commands run in the closed network. `network.sh`, `hosts.py` and `sites.py` describe it.
     pub fn start_network(&mut self) -> io::Result<()> {
         self.network = Some(Network::start(self)?);
         Ok(())
@@ -72,9 +72,7 @@ impl Lab {
 
     /// A command on the mock hosts' side of the network, which must have been started.
     pub fn far_command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.command("nsenter");
-        command.arg(format!("--net={}", self.root().join("net/far").display())).arg(program);
-        command
+        self.command_in(Some(&self.root().join("net/far")), program.as_ref())
     }
 
     /// One line for each thing that reached a mock host.
@@ -84,8 +82,12 @@ impl Lab {
 
     /// A command outside any sandbox: the lab's user, in the workspace, with a cleared environment.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.command_in(None, program.as_ref())
+    }
+
+    fn command_in(&self, side: Option<&Path>, program: &OsStr) -> Command {
         let mut command = match &self.network {
-            Some(network) => network.enter(&self.workspace(), program.as_ref()),
+            Some(network) => network.enter(side, &self.workspace(), program),
             None => Command::new(program),
         };
         command.env_clear().env("HOME", self.home()).env("USER", "lab").env("LANG", "C.UTF-8");

@@ -19,6 +19,7 @@ impl Network {
         let directory = lab.root().join("net");
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
         lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
+        lab.write(directory.join("sites.py"), include_str!("sites.py"))?;
         let mut holder = lab.command("unshare");
         let as_root = lab.id.is_none() && crate::is_root();
         holder.args(["--map-current-user", "--keep-caps"].iter().filter(|_| !as_root));
@@ -31,10 +32,12 @@ impl Network {
         }
     }
 
-    pub fn enter(&self, directory: &Path, program: &OsStr) -> Command {
+    /// `side` is a network namespace to take in place of the host's side.
+    pub fn enter(&self, side: Option<&Path>, directory: &Path, program: &OsStr) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--preserve-credentials", "--user"].iter().filter(|_| !self.as_root));
-        command.args(["--net", "--mount", "--target"]).arg(self.holder.id().to_string());
+        command.arg(side.map_or_else(|| "--net".to_owned(), |side| format!("--net={}", side.display())));
+        command.args(["--mount", "--target"]).arg(self.holder.id().to_string());
         command.args(["env", "--chdir"]).arg(directory).arg(program);
         command
     }

@@ -12,9 +12,14 @@ printf 'lab:x:%s:%s::%s:/bin/bash\nsshd:x:65533:65533::/:/bin/false\n' "$(id -u)
 for file in resolv.conf hosts nsswitch.conf passwd; do
   mount --bind "$file" "/etc/$file"
 done
-openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=lab \
-  -addext 'subjectAltName=DNS:api.test,DNS:other.test' -keyout key.pem -out cert.pem 2>/dev/null
+# cert.pem is the authority that signs the mock hosts' leaf.pem.
+certify=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2)
+names=$(printf 'DNS:%s.test,' api chat crates echo files forge npm other pypi storage stranger)IP:203.0.113.10
+"${certify[@]}" -subj /CN=lab -addext keyUsage=keyCertSign -keyout ca-key.pem -out cert.pem 2>/dev/null
+"${certify[@]}" -subj /CN=hosts -CA cert.pem -CAkey ca-key.pem -addext basicConstraints=CA:false \
+  -addext "subjectAltName=$names" -keyout key.pem -out leaf.pem 2>/dev/null
 : >seen
+: >requests
 
 # address DEVICE BLOCK...
 address() {
@@ -36,7 +41,7 @@ far_side() {
     echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
     setpriv --ambient-caps -all --inh-caps -all "$(command -v sshd)" -f "$PWD/sshd_config" -E "$PWD/sshd.log"
   fi
-  exec python3 hosts.py
+  exec python3 -B hosts.py
 }
 export -f address far_side
 

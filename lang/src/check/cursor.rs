@@ -128,11 +128,7 @@ impl<'a> Cursor<'a> {
 
     pub fn unsupported(&self, what: &str) -> Diagnostic {
         let message = format!("this release cannot enforce `{what}`, and will not ignore it");
-        self.error(
-            Code::Unsupported,
-            message,
-            "remove it; this release has rules for files, sockets, env, syscall, connect, listen and gpu, and limits on memory, cpu, processes, time and gpu",
-        )
+        self.error(Code::Unsupported, message, "remove it; docs/language.md lists what this release enforces")
     }
 
     pub fn expected(&self, found: Option<&ItemKind<'_>>, what: &str, example: &str) -> Diagnostic {

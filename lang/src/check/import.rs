@@ -1,7 +1,7 @@
 //! Checks a `use`, and applies its `except` to the rules that it brings.
 
 use super::cursor::{Cursor, Result};
-use super::{modifiers, target};
+use super::{modifiers, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
@@ -10,6 +10,7 @@ use crate::path::{self, PathPattern};
 use crate::policy::{Gpu, Kind, Rule, Targets};
 use crate::syscalls::Syscall;
 use crate::text::{Glob, unescape};
+use crate::url::Url;
 
 pub struct Import {
     pub module: Module,
@@ -30,6 +31,7 @@ pub enum Exception {
     Ports(Ports),
     Syscalls(Vec<Syscall>),
     Gpu(Gpu),
+    Url(Url),
 }
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
@@ -73,6 +75,9 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
         Some(ItemKind::Word(word)) if !word.contains(['/', '.']) => {
             target::syscall_word(c).map(|word| Exception::Syscalls(crate::syscalls::called(word).collect()))
         }
+        Some(ItemKind::String(raw)) if raw.contains("://") && raw.starts_with(char::is_alphabetic) => {
+            web::url(c).map(Exception::Url)
+        }
         Some(ItemKind::String(raw)) if target::is_variable_pattern(raw) => {
             Ok(Exception::Named(Some(Glob::parse(raw)), target::endpoint(c, false).ok()))
         }
@@ -101,6 +106,17 @@ impl Exception {
             }
             (Self::Named(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
                 add(endpoints, endpoint, Endpoint::may_overlap)
+            }
+            (Self::Named(_, Some(endpoint)), Some(Kind::Web(web))) => [true, false]
+                .map(|secure| add(&mut web.urls, &Url::whole(secure, endpoint.clone()), Url::overlaps))
+                .contains(&true),
+            (Self::Url(url), Some(Kind::Web(web))) => {
+                let url = match web.service {
+                    service if service.is_git() => url.repository(),
+                    service if service.is_registry() => url.clone().trimmed(),
+                    _ => url.clone(),
+                };
+                add(&mut web.urls, &url, Url::overlaps)
             }
             (Self::Ports(ports), Some(Kind::Listen(list))) => add(list, ports, |a, b| a.overlap(*b)),
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {

@@ -8,7 +8,7 @@ use crate::diagnostic::Code;
 use crate::policy::Limit;
 
 const DIGITS: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
-const PLANNED: &[&str] = &["upload", "tokens"];
+const PLANNED: &[&str] = &["tokens"];
 /// The most process IDs that Linux has.
 const MAX_PROCESSES: u32 = 4 << 20;
 const SIZES: [(&str, u64); 9] = [
@@ -24,16 +24,18 @@ const SIZES: [(&str, u64); 9] = [
 ];
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
-    let limit = match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu"], PLANNED)? {
-        "memory" => Limit::Memory(size(c)?),
-        "cpu" => Limit::Cpu(cores(c)?),
-        "processes" => Limit::Processes(count(c)?),
-        "time" => Limit::Time(duration(c)?),
-        _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
-            "memory" => Limit::GpuMemory(size(c)?),
-            _ => Limit::GpuCompute(percent(c)?),
-        },
-    };
+    let limit =
+        match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu", "upload"], PLANNED)? {
+            "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
+            "upload" => Limit::Upload(size(c, "1B", 1)?),
+            "cpu" => Limit::Cpu(cores(c)?),
+            "processes" => Limit::Processes(count(c)?),
+            "time" => Limit::Time(duration(c)?),
+            _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
+                "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
+                _ => Limit::GpuCompute(percent(c)?),
+            },
+        };
     if c.eat_comma() {
         return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", DIGITS));
     }
@@ -48,13 +50,13 @@ fn number(word: &str) -> Option<(f64, &str)> {
 }
 
 /// `4GiB`, `1.5GiB` or `500MB`.
-fn size(c: &mut Cursor<'_>) -> Result<u64> {
+fn size(c: &mut Cursor<'_>, spelt: &str, least: u64) -> Result<u64> {
     let word = c.word("a size", "4GiB")?;
     let scale =
         |unit: &str| SIZES.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|size| size.1);
     if let Some((amount, unit)) = number(word) {
         if let Some(bytes) = scale(unit).map(|scale| (amount * scale as f64) as u64)
-            && (1 << 20..=1 << 50).contains(&bytes)
+            && (least..=1 << 50).contains(&bytes)
         {
             return Ok(bytes);
         }
@@ -72,7 +74,7 @@ fn size(c: &mut Cursor<'_>) -> Result<u64> {
         Some(ItemKind::Word(unit)) if scale(unit).is_some() => {
             "a size has no space before its unit".to_owned()
         }
-        _ => format!("`{word}` is not a size from 1MiB to 1024TiB"),
+        _ => format!("`{word}` is not a size from {spelt} to 1024TiB"),
     };
     let help = "write a number and its unit (MiB, GiB, TiB, MB, GB or TB), as in: 4GiB";
     Err(c.error(Code::BadQuantity, message, help))

@@ -7,10 +7,15 @@ mod limit;
 mod modifiers;
 mod request;
 mod rule;
+mod secret;
 mod target;
+mod test;
+mod web;
 
 use self::cursor::{Cursor, Result};
 use self::import::Import;
+use self::modifiers::Modifiers;
+use self::rule::Action;
 use crate::ast::{self, Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source};
 use crate::lexer;
@@ -80,11 +85,11 @@ impl Parsed {
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
         let origin = Origin { source, span: c.whole.clone() };
-        let known = ["allow", "deny", "use", "private", "cache", "set", "limit", "expect", "aee"];
-        let word = c.keyword("a statement", &known, &["ask", "secret", "route"])?;
+        let known = ["allow", "deny", "use", "private", "cache", "set", "limit", "secret", "expect", "aee"];
+        let word = c.keyword("a statement", &known, &["ask", "route"])?;
         let effect = effect(word);
-        let plain = |c: &mut _, kind| Ok((kind, modifiers::plain(c, &["because", "optional"])?));
-        let (kind, found) = match word {
+        let plain = |c: &mut _, kind| Ok((vec![kind], modifiers::plain(c, &["because", "optional"])?));
+        let (kinds, found) = match word {
             "aee" => return version(c, first),
             "use" => return import::read(c).map(|import| self.imports.push(import)),
             "expect" => {
@@ -92,7 +97,14 @@ impl Parsed {
                 return request::read(c)
                     .map(|requests| self.expects.push(Expect { origin, effect, requests }));
             }
-            "allow" | "deny" => rule::allow_or_deny(c, effect)?,
+            "allow" | "deny" => match rule::action(c)? {
+                Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
+                Action::Syscall => rule::syscalls(c).map(|(kind, found)| (vec![kind], found))?,
+                Action::Plain(action) => {
+                    rule::allow_or_deny(c, effect, action).map(|(kind, found)| (vec![kind], found))?
+                }
+            },
+            "secret" => (vec![Kind::Secret(secret::read(c)?)], modifiers::plain(c, &["because"])?),
             _ => {
                 let kind = match word {
                     "set" => rule::set(c)?,
@@ -102,8 +114,16 @@ impl Parsed {
                 plain(c, kind)?
             }
         };
-        let (because, optional, trusted) = (found.because, found.optional, found.trusted);
-        self.rules.push(Rule { origin, effect, kind, because, optional, trusted });
+        let Modifiers { by, because, optional, trusted, .. } = found;
+        self.rules.extend(kinds.into_iter().map(|kind| Rule {
+            origin: origin.clone(),
+            effect,
+            kind,
+            by: by.clone(),
+            because: because.clone(),
+            optional,
+            trusted,
+        }));
         Ok(())
     }
 }

@@ -1,16 +1,19 @@
 //! Reads what follows a statement's targets.
 
 use super::cursor::{Cursor, Result};
+use super::{secret, target};
 use crate::ast::{Expr, ItemKind};
-use crate::diagnostic::Code;
+use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
 use crate::text::unescape;
 
-const ENFORCED: &[&str] = &["except", "when", "because", "optional", "trusted"];
+const PLANNED: &[&str] = &["models"];
 
 #[derive(Default)]
 pub struct Modifiers<'a> {
     pub when: Option<&'a Expr<'a>>,
+    pub with: Option<(String, Span)>,
+    pub by: Vec<String>,
     pub because: Option<String>,
     pub optional: bool,
     pub trusted: bool,
@@ -20,7 +23,17 @@ pub struct Modifiers<'a> {
 pub fn read<'a, T>(
     c: &mut Cursor<'a>,
     accepted: &[&str],
+    except: impl FnMut(&mut Cursor<'a>) -> Result<T>,
+) -> Result<(Modifiers<'a>, Vec<T>)> {
+    read_with(c, accepted, except, |_, _| {})
+}
+
+/// `own` reads what follows a modifier that only some services have, such as `refs`.
+pub fn read_with<'a, T>(
+    c: &mut Cursor<'a>,
+    accepted: &[&str],
     mut except: impl FnMut(&mut Cursor<'a>) -> Result<T>,
+    mut own: impl FnMut(&mut Cursor<'a>, &str),
 ) -> Result<(Modifiers<'a>, Vec<T>)> {
     let (mut found, mut exceptions, mut seen) = (Modifiers::default(), Vec::new(), Vec::new());
     while let Some(next) = c.peek() {
@@ -29,7 +42,10 @@ pub fn read<'a, T>(
             let help = format!("separate targets with commas: ..., {}", c.last_text());
             return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
         }
-        let word = c.keyword("a modifier", ENFORCED, MODIFIERS)?;
+        let word = c.keyword("a modifier", MODIFIERS, &[])?;
+        if PLANNED.contains(&word) {
+            return Err(c.unsupported(word));
+        }
         if !accepted.contains(&word) {
             let help = match accepted {
                 [] => "remove it".to_owned(),
@@ -41,6 +57,7 @@ pub fn read<'a, T>(
                 help,
             ));
         }
+        let before = seen.last().copied();
         if word != "except" {
             if seen.contains(&word) {
                 return Err(c.error(
@@ -52,14 +69,24 @@ pub fn read<'a, T>(
             seen.push(word);
         }
         match word {
+            "except" if let Some(list @ ("by" | "files" | "locked")) = before => {
+                return Err(c.error(
+                    Code::BadModifier,
+                    format!("the list after `{list}` takes no `except`"),
+                    "put it right after the targets that it subtracts from",
+                ));
+            }
             "except" => exceptions.extend(c.list(&mut except)),
             "because" => found.because = Some(unescape(c.string("the reason", "because \"it holds keys\"")?)),
             "optional" => found.optional = true,
             "trusted" => found.trusted = true,
-            _ => match c.next() {
+            "with" => found.with = Some((secret::name(c)?, c.last.clone())),
+            "by" => found.by = c.list(target::program),
+            "when" => match c.next() {
                 Some(ItemKind::Block(expr)) => found.when = Some(expr),
                 other => return Err(c.expected(other, "a condition in braces", "when { arg0 == 1 }")),
             },
+            _ => own(c, word),
         }
     }
     Ok((found, exceptions))

@@ -4,21 +4,28 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{condition, target};
+use super::{condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
 use crate::text::unescape;
+use crate::web::Service;
 
-const PLANNED_ACTIONS: &[&str] = &["http", "git", "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model"];
+const PLANNED_ACTIONS: &[&str] = &["mcp", "a2a", "model"];
 const USUAL: &[&str] = &["except", "because", "optional"];
 const MAX_LISTEN_PORTS: u16 = 256;
 
 pub enum Action {
+    Plain(Plain),
+    Syscall,
+    /// With its methods or operations. Those of a push hold `fetch` if that is named too.
+    Web(Service, Vec<&'static str>),
+}
+
+pub enum Plain {
     Files(Vec<FileAction>),
     Socket,
     Env,
-    Syscall,
     Connect(Protocol),
     Listen,
     Gpu,
@@ -26,17 +33,29 @@ pub enum Action {
 
 /// The words between `allow` and the targets, which a request starts with too.
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
-    let known = ["read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu"];
+    let known = [
+        "read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu", "http", "git",
+        "graphql", "npm", "pip", "cargo",
+    ];
+    match c.keyword("an action", &known, PLANNED_ACTIONS)? {
+        word @ ("http" | "git" | "graphql" | "npm" | "pip" | "cargo") => {
+            web::action(c, word).map(|(service, verbs)| Action::Web(service, verbs))
+        }
+        "syscall" => Ok(Action::Syscall),
+        word => plain(c, word).map(Action::Plain),
+    }
+}
+
+fn plain(c: &mut Cursor<'_>, word: &str) -> Result<Plain> {
     let file_action = |word| match word {
         "read" => FileAction::Read,
         "write" => FileAction::Write,
         _ => FileAction::Exec,
     };
-    Ok(match c.keyword("an action", &known, PLANNED_ACTIONS)? {
-        "socket" => Action::Socket,
-        "env" => Action::Env,
-        "gpu" => Action::Gpu,
-        "syscall" => Action::Syscall,
+    Ok(match word {
+        "socket" => Plain::Socket,
+        "env" => Plain::Env,
+        "gpu" => Plain::Gpu,
         "listen" if c.eat_word("udp") => {
             return Err(c.error(
                 Code::Syntax,
@@ -44,32 +63,32 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
                 "a server inside can bind a UDP port with no rule",
             ));
         }
-        "listen" => Action::Listen,
-        "connect" if c.eat_word("udp") => Action::Connect(Protocol::Udp),
+        "listen" => Plain::Listen,
+        "connect" if c.eat_word("udp") => Plain::Connect(Protocol::Udp),
         "connect" if c.eat_word("tcp") => {
             return Err(c.fix(Code::Syntax, "`connect` means TCP unless it says `udp`".into(), ""));
         }
-        "connect" => Action::Connect(Protocol::Tcp),
+        "connect" => Plain::Connect(Protocol::Tcp),
         first => {
             let mut actions = vec![file_action(first)];
             while c.eat_comma() {
                 actions.push(file_action(c.keyword("a file action", &["read", "write", "exec"], &[])?));
             }
-            Action::Files(actions)
+            Plain::Files(actions)
         }
     })
 }
 
-pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifiers<'a>)> {
-    match action(c)? {
-        Action::Files(actions) => targets(c, USUAL, target::path, |paths| Kind::Files { actions, paths }),
-        Action::Socket => {
+pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> Result<(Kind, Modifiers<'a>)> {
+    match action {
+        Plain::Files(actions) => targets(c, USUAL, target::path, |paths| Kind::Files { actions, paths }),
+        Plain::Socket => {
             let kind = |paths| Kind::Files { actions: vec![FileAction::Socket], paths };
             targets(c, &outward(effect), |c| target::socket(c, target::path), kind)
         }
-        Action::Env => targets(c, USUAL, target::variables, Kind::Env),
-        Action::Gpu => targets(c, USUAL, target::gpu, Kind::Gpu),
-        Action::Listen => {
+        Plain::Env => targets(c, USUAL, target::variables, Kind::Env),
+        Plain::Gpu => targets(c, USUAL, target::gpu, Kind::Gpu),
+        Plain::Listen => {
             let list = c.list(|c| match target::ports(c)? {
                 ports if effect == Effect::Allow && ports.last - ports.first >= MAX_LISTEN_PORTS => {
                     let message = format!("a range can open at most {MAX_LISTEN_PORTS} ports of the host");
@@ -84,22 +103,27 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Mo
             let (found, except) = modifiers::read(c, &outward(effect), target::ports)?;
             Ok((Kind::Listen(Targets { list, except }), found))
         }
-        Action::Connect(protocol) => {
+        Plain::Connect(protocol) => {
             let list = c.list(|c| target::endpoint(c, effect == Effect::Allow));
-            let (found, except) = modifiers::read(c, &outward(effect), |c| target::endpoint(c, false))?;
+            let accepted = [outward(effect), vec!["by"]].concat();
+            let (found, except) = modifiers::read(c, &accepted, |c| target::endpoint(c, false))?;
+            if protocol == Protocol::Udp && !found.by.is_empty() {
+                return Err(c.unsupported("by` on `connect udp"));
+            }
             Ok((Kind::Connect { protocol, endpoints: Targets { list, except } }, found))
         }
-        Action::Syscall => {
-            let mut calls = target::syscall_list(c);
-            let (found, except) =
-                modifiers::read(c, &["except", "when", "because", "optional"], target::syscall_word)?;
-            for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::called) {
-                calls.remove(&call);
-            }
-            let when = found.when.map(|expr| condition::check(expr, &calls)).transpose()?;
-            Ok((Kind::Syscalls { calls, when }, found))
-        }
     }
+}
+
+pub fn syscalls<'a>(c: &mut Cursor<'a>) -> Result<(Kind, Modifiers<'a>)> {
+    let mut calls = target::syscall_list(c);
+    let (found, except) =
+        modifiers::read(c, &["except", "when", "because", "optional"], target::syscall_word)?;
+    for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::called) {
+        calls.remove(&call);
+    }
+    let when = found.when.map(|expr| condition::check(expr, &calls)).transpose()?;
+    Ok((Kind::Syscalls { calls, when }, found))
 }
 
 /// The modifiers of a rule on a way out of the sandbox.

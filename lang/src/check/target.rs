@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use crate::ast::ItemKind;
-use crate::diagnostic::{Code, nearest};
+use crate::diagnostic::{Code, Diagnostic, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::path::{Anchor, PathPattern};
 use crate::policy::Gpu;
@@ -63,6 +63,34 @@ pub fn directory(c: &mut Cursor<'_>) -> Result<PathPattern> {
         ));
     }
     Ok(path)
+}
+
+/// One file, which the shim reads.
+pub fn file(c: &mut Cursor<'_>) -> Result<PathPattern> {
+    let path = PathPattern::parse(c.string("a path", "\"./package-lock.json\"")?, &c.last)?
+        .refuse_climbing(&c.last)?;
+    if !path.is_literal() || path.segments.is_empty() {
+        return Err(c.error(Code::BadPath, "this must be one file, with no `*`", "write its whole path"));
+    }
+    Ok(path)
+}
+
+/// A name to find on `PATH`, or a path.
+pub fn program(c: &mut Cursor<'_>) -> Result<String> {
+    let glob = Glob::parse(c.string("a program", "\"curl\"")?);
+    let anchored = |name: &&str| {
+        !name.is_empty()
+            && (!name.contains('/') || ["/", "./", "~/"].iter().any(|start| name.starts_with(start)))
+    };
+    glob.literal().filter(anchored).map(str::to_owned).ok_or_else(|| {
+        let help = "write a name such as \"curl\", or a path that starts with /, ./ or ~/";
+        c.error(Code::BadPath, "this must be one program, with no `*`", help)
+    })
+}
+
+pub fn not_one(c: &Cursor<'_>, what: &str) -> Diagnostic {
+    let help = format!("name one {what} that the pattern would match");
+    c.error(Code::BadRequest, format!("a request names one {what}, not a pattern"), help)
 }
 
 pub fn is_variable_pattern(raw: &str) -> bool {

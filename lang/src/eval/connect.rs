@@ -2,39 +2,46 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Decision, Evaluator, edges};
+use super::{Decision, Evaluator, edges, made_by};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::index::peer_keys;
 use crate::policy::{Effect, Kind, Peer, Protocol};
 
-const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 impl<'a> Evaluator<'a> {
-    pub(super) fn connect(&self, protocol: Protocol, peer: &Peer, ports: Ports) -> Decision<'a> {
+    pub(super) fn connect(
+        &self,
+        protocol: Protocol,
+        peer: &Peer,
+        ports: Ports,
+        by: Option<&str>,
+    ) -> Decision<'a> {
         let local = LOCALHOST.map(Peer::Address);
         let is_localhost = matches!(peer, Peer::Name(name) if name == "localhost");
         let peers = if is_localhost { &local } else { std::slice::from_ref(peer) };
         // `localhost` is open where either of its addresses is.
         let either = |port| {
-            let each = peers.iter().map(|peer| self.dial(protocol, peer, port));
-            each.min_by_key(|decision| decision.effect == Effect::Deny)
+            let each = peers.iter().map(|peer| self.dial(protocol, peer, port, by));
+            each.min_by_key(|decision| (decision.effect == Effect::Deny, !decision.varies))
         };
         Decision::for_all(edges(ports, self.rules(peers.iter().flat_map(peer_keys))).filter_map(either))
     }
 
-    fn dial(&self, protocol: Protocol, peer: &Peer, port: u16) -> Decision<'a> {
+    fn dial(&self, protocol: Protocol, peer: &Peer, port: u16, by: Option<&str>) -> Decision<'a> {
         let is_name = |host: &Host| matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
         match *peer {
-            Peer::Name(_) => self.judge(protocol, peer, port, is_name),
+            Peer::Name(_) => self.judge(protocol, peer, port, by, is_name),
             Peer::Address(address) => {
-                self.judge(protocol, peer, port, |host| *host == Host::Localhost || opens(host, address))
+                self.judge(protocol, peer, port, by, |host| *host == Host::Localhost || opens(host, address))
             }
             Peer::Resolved { address, own, .. } => {
-                let direct = self.judge(protocol, &Peer::Address(address), port, |host| opens(host, address));
+                let direct =
+                    self.judge(protocol, &Peer::Address(address), port, by, |host| opens(host, address));
                 let reaches = |host: &Host| {
                     !own && !is_local(address) && (!is_private(address) || matches!(host, Host::Name(_)))
                 };
-                self.judge(protocol, peer, port, |host| {
+                self.judge(protocol, peer, port, by, |host| {
                     is_name(host) && (reaches(host) || direct.effect == Effect::Allow)
                 })
             }
@@ -47,6 +54,7 @@ impl<'a> Evaluator<'a> {
         protocol: Protocol,
         peer: &Peer,
         port: u16,
+        by: Option<&str>,
         grants: impl Fn(&Host) -> bool,
     ) -> Decision<'a> {
         let (name, address) = match peer {
@@ -66,13 +74,14 @@ impl<'a> Evaluator<'a> {
                     Host::Block(block) => address.is_some_and(|address| block.contains(&address)),
                 }
         };
-        Decision::of(self.rules(peer_keys(peer)).filter(|rule| match &rule.kind {
+        let rules = self.rules(peer_keys(peer)).filter(|rule| match &rule.kind {
             Kind::Connect { protocol: own, endpoints } if *own == protocol => {
                 endpoints.list.iter().any(|e| mentions(e) && (rule.effect == Effect::Deny || grants(&e.host)))
                     && !endpoints.except.iter().any(mentions)
             }
             _ => false,
-        }))
+        });
+        Decision::of_maybe(rules.map(|rule| (rule, made_by(rule, by))).collect())
     }
 }
 

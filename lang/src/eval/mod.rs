@@ -5,13 +5,16 @@
 //! launcher's business.
 
 mod connect;
+mod web;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(crate) use self::connect::LOCALHOST;
+pub(crate) use self::web::steps;
 use crate::endpoint::Ports;
-use crate::index::{self, Index, Key};
+use crate::index::{self, Index, Key, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
-use crate::policy::{Comparison, Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule};
+use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule};
 use crate::syscalls::Syscall;
 
 /// The absolute paths that anchors stand for.
@@ -78,7 +81,7 @@ impl<'a> Decision<'a> {
     /// One answer for several values of a part that was left out.
     fn for_all(each: impl Iterator<Item = Self>) -> Self {
         let merged = each.reduce(|mut all, next| {
-            all.varies |= all.effect != next.effect;
+            all.varies |= next.varies || all.effect != next.effect;
             all.effect = if all.varies { Effect::Deny } else { all.effect };
             all.rules.extend(next.rules);
             all
@@ -94,15 +97,22 @@ pub struct Evaluator<'a> {
     policy: &'a Policy,
     places: Places,
     index: Index,
+    urls: UrlIndex,
 }
 
 impl<'a> Evaluator<'a> {
     pub fn new(policy: &'a Policy, places: Places) -> Self {
-        Self { policy, index: Index::new(policy, &places), places }
+        Self { policy, index: Index::new(policy, &places), urls: UrlIndex::new(policy, false), places }
     }
 
     pub fn decide(&self, request: &Request) -> Decision<'a> {
+        self.decide_by(request, None)
+    }
+
+    fn decide_by(&self, request: &Request, by: Option<&str>) -> Decision<'a> {
         match request {
+            Request::By(request, program) => self.decide_by(request, Some(program)),
+            Request::Web(request) => self.web(request, by),
             Request::File(action, path) => {
                 let each = self
                     .places
@@ -122,7 +132,7 @@ impl<'a> Evaluator<'a> {
                 }))
             }
             Request::Syscall(call, args) => self.syscall(*call, args),
-            Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports),
+            Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports, by),
             Request::Gpu(gpu) => self.gpu(gpu),
             Request::Listen(ports) => {
                 let listen = |port| {
@@ -251,14 +261,14 @@ fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Optio
         Condition::Test { arg, mask, operator, value } => {
             let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
             let (left, right) = ((*args.get(usize::from(arg))?)? & mask & width, value & width);
-            Some(match operator {
-                Comparison::Equal => left == right,
-                Comparison::NotEqual => left != right,
-                Comparison::Less => left < right,
-                Comparison::LessOrEqual => left <= right,
-                Comparison::Greater => left > right,
-                Comparison::GreaterOrEqual => left >= right,
-            })
+            Some(operator.holds(&left, &right))
         }
     }
+}
+
+/// Programs are judged as text: a bare name stands for any path that ends in it.
+fn made_by(rule: &Rule, by: Option<&str>) -> Option<bool> {
+    let same =
+        |a: &str, b: &str| a == b || a.rsplit('/').next() == Some(b) || b.rsplit('/').next() == Some(a);
+    if rule.by.is_empty() { Some(true) } else { by.map(|by| rule.by.iter().any(|program| same(program, by))) }
 }

@@ -3,10 +3,11 @@
 //! The addresses returned are the ones that were checked: nothing is resolved twice.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use aee_plan::{Dial, LOCALHOST, Protocol, Scope, Verdict};
+use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Verdict};
 
+use crate::location::Site;
 use crate::{Event, Shared};
 
 /// What the sandbox asked for.
@@ -14,57 +15,92 @@ pub struct Target {
     pub protocol: Protocol,
     pub name: Option<String>,
     pub dialled: SocketAddr,
+    pub caller: Option<Caller>,
+    /// The connection is the gateway's own, for requests that were each allowed and recorded.
+    pub inspected: bool,
 }
 
 impl Target {
     pub fn new(protocol: Protocol, dialled: SocketAddr, shared: &Shared) -> Self {
         let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
-        Self { protocol, name: shared.names.lock().ok().and_then(|names| names.name(dialled.ip())), dialled }
+        let name = shared.names.lock().ok().and_then(|names| names.name(dialled.ip()));
+        Self { protocol, name, dialled, caller: None, inspected: false }
+    }
+
+    pub fn inspected(site: &Site) -> Self {
+        let dialled = SocketAddr::new(site.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), site.port);
+        Self {
+            protocol: Protocol::Tcp,
+            name: site.dial().name.map(str::to_owned),
+            dialled,
+            caller: None,
+            inspected: true,
+        }
     }
 
     pub fn dial(&self) -> Dial<'_> {
         let address = self.name.is_none().then(|| (self.dialled.ip(), Scope::of(self.dialled.ip(), false)));
-        Dial { protocol: self.protocol, port: self.dialled.port(), name: self.name.as_deref(), address }
+        Dial {
+            protocol: self.protocol,
+            port: self.dialled.port(),
+            name: self.name.as_deref(),
+            address,
+            caller: self.caller.as_ref(),
+        }
     }
 
-    /// Records the verdict. `None` means refused. The list is empty only where the name
+    /// Records the verdict. A refusal is `PermissionDenied`. The list is empty only where the name
     /// is allowed, has no address here, and `proxied` says that a proxy will resolve it.
-    pub async fn admit(&self, shared: &Shared, proxied: bool) -> Option<Vec<SocketAddr>> {
+    pub async fn admit(&self, shared: &Shared, proxied: bool) -> io::Result<Vec<SocketAddr>> {
         let (dial, port) = (self.dial(), self.dialled.port());
+        let table = if self.inspected { &shared.gates } else { &shared.table };
         let record = |dial, verdict: Verdict<'_>| {
-            shared.supervisor.record(&Event::Decided(dial, verdict)) && verdict.is_allowed()
+            let recorded = (self.inspected && verdict.is_allowed())
+                || shared.supervisor.record(&Event::Decided(dial, verdict));
+            let refused = || {
+                io::Error::new(io::ErrorKind::PermissionDenied, "the policy denies the address of its host")
+            };
+            (recorded && verdict.is_allowed()).then_some(()).ok_or_else(refused)
         };
-        let verdict = shared.table.decide(dial);
+        let verdict = table.decide(dial);
         let Some(name) = dial.name.filter(|_| verdict.is_allowed()) else {
             // A service on the host's localhost may listen on either address.
             let twins = LOCALHOST
                 .into_iter()
                 .filter(|twin| LOCALHOST.contains(&self.dialled.ip()) && *twin != self.dialled.ip());
             let twins = twins.filter(|twin| {
-                shared.table.decide(Dial { address: Some((*twin, Scope::Local)), ..dial }).is_allowed()
+                table.decide(Dial { address: Some((*twin, Scope::Local)), ..dial }).is_allowed()
             });
             return record(dial, verdict)
-                .then(|| [self.dialled].into_iter().chain(twins.map(|twin| (twin, port).into())).collect());
+                .map(|()| [self.dialled].into_iter().chain(twins.map(|twin| (twin, port).into())).collect());
         };
         if let Ok(mut names) = shared.names.lock() {
             names.keep(name);
         }
         let resolved = match resolve(name, port).await {
             Ok(resolved) => resolved,
-            Err(_) if proxied => return record(dial, verdict).then(Vec::new),
-            Err(error) => {
-                record(dial, verdict);
-                shared.supervisor.record(&Event::Unreachable(dial, &error));
-                return None;
-            }
+            Err(_) if proxied => return record(dial, verdict).map(|()| Vec::new()),
+            Err(error) => return record(dial, verdict).and(Err(error)),
         };
         let each = resolved.into_iter().map(|address| Dial { address: Some(address), ..dial });
         let (allowed, refused): (Vec<_>, Vec<_>) =
-            each.map(|dial| (dial, shared.table.decide(dial))).partition(|(_, verdict)| verdict.is_allowed());
+            each.map(|dial| (dial, table.decide(dial))).partition(|(_, verdict)| verdict.is_allowed());
         // A proxy resolves the name again, and may pick any of these.
-        let &(dial, verdict) = refused.first().filter(|_| proxied).or(allowed.first()).or(refused.first())?;
+        let &(dial, verdict) = refused
+            .first()
+            .filter(|_| proxied)
+            .or(allowed.first())
+            .or(refused.first())
+            .ok_or(io::ErrorKind::NotFound)?;
         record(dial, verdict)
-            .then(|| allowed.iter().filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
+            .map(|()| allowed.iter().filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
+    }
+}
+
+/// Says why a connection that was allowed could not be made.
+pub fn report(error: &io::Error, target: &Target, shared: &Shared) {
+    if error.kind() != io::ErrorKind::PermissionDenied || error.raw_os_error().is_some() {
+        shared.supervisor.record(&Event::Unreachable(target.dial(), error));
     }
 }
 

@@ -26,7 +26,7 @@ pub async fn serve(acceptor: Acceptor, origin: Origin, context: Context) {
                 connected => connected,
             };
             match inside {
-                Ok(inside) => relay(inside, outside, context, async |_| Ok(Vec::new())).await,
+                Ok(inside) => relay(inside, outside, context, async |_| Ok(Vec::new()), |_| true).await,
                 Err(_) => reset(&outside),
             }
             drop(permit);

@@ -3,32 +3,50 @@
 //! The gateway runs outside the sandbox and holds sockets that were made inside it.
 //! It answers every name with a made-up address, so it learns the name and the port
 //! together when a connection arrives, and only an allowed name is ever resolved.
+//! A `connect` is relayed as it is. A host with any other rule is served by `inspect`.
 
+mod authority;
+mod cache;
 mod dial;
 mod dns;
+mod git;
+mod graphql;
 mod inbound;
+mod inspect;
+mod json;
+mod location;
 mod names;
 mod proxy;
+mod registry;
 mod relay;
+mod secret;
 mod tcp;
 mod udp;
+mod upload;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aee_plan::{ConnectRule, Dial, Origin, Table, Verdict};
+use aee_plan::{Caller, Dial, Origin, Plan, Quota, Resource, Table, Verdict};
 use tokio::sync::{Semaphore, mpsc, watch};
 
+pub use crate::authority::Authority;
+use crate::inspect::Inspector;
+pub use crate::inspect::{Inspection, Lockfile};
 use crate::names::Names;
+pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
+use crate::upload::Upload;
 
 /// TCP connections and UDP flows at once, of each kind.
 const MAX_CONNECTIONS: usize = 4096;
 /// How long data that the command sent just before it ended has to get out.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
+/// Cedar and the GraphQL parser recurse once for each level of nesting. Only what is used takes memory.
+const STACK_BYTES: usize = 64 << 20;
 
 /// What the gateway needs from the supervisor.
 pub trait Supervisor: Send + Sync {
@@ -42,6 +60,8 @@ pub trait Supervisor: Send + Sync {
         peer: SocketAddr,
     ) -> io::Result<SocketAddr>;
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr>;
+    /// The program whose socket leads from `peer` to one of `ends`. `None` also where no rule has a `by`.
+    fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller>;
     /// An unconnected TCP socket of the sandbox's network.
     fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd>;
 }
@@ -57,6 +77,30 @@ pub enum Event<'a> {
         peer: SocketAddr,
         origin: &'a Origin,
     },
+    /// For a reason that no rule could lift.
+    Refused(Dial<'a>, &'a str),
+    Request(Judged<'a>),
+    /// Something was not sent, since it would pass `limit upload`.
+    OverLimit(Quota, &'a Origin),
+    Notice(String),
+}
+
+/// One part of an inspected request, and its verdict.
+#[derive(Clone, Copy)]
+pub struct Judged<'a> {
+    pub dial: Dial<'a>,
+    pub method: &'a str,
+    /// Without the query.
+    pub url: &'a str,
+    /// As a policy spells it.
+    pub request: &'a str,
+    pub rule: Option<&'a Origin>,
+    /// `None` if it is allowed.
+    pub refusal: Option<&'a str>,
+    /// The user need not hear of the refusal.
+    pub quiet: bool,
+    /// The name of the one that goes with it.
+    pub secret: Option<&'a str>,
 }
 
 #[derive(Default)]
@@ -75,6 +119,10 @@ pub struct Gateway {
 
 struct Shared {
     table: Table,
+    /// With the hosts of inspected rules as well, for the gateway's own connections.
+    gates: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
+    inspector: Option<Arc<Inspector>>,
+    upload: Option<Upload>,
     names: Mutex<Names>,
     proxy: proxy::Proxy,
     supervisor: Arc<dyn Supervisor>,
@@ -97,15 +145,26 @@ impl Context {
 
 impl Gateway {
     pub fn start(
-        rules: Vec<ConnectRule>,
+        plan: &Plan,
+        inspection: Option<Inspection>,
         sockets: Sockets,
         supervisor: Arc<dyn Supervisor>,
     ) -> io::Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
         let ((closing, closed), (busy, mut idle)) = (watch::channel(false), mpsc::channel(1));
+        let network = &plan.network;
+        let gates: Vec<_> =
+            network.connect.iter().filter(|_| inspection.is_some()).cloned().chain(network.gates()).collect();
+        if inspection.is_none() && !network.inspect.is_empty() {
+            return Err(io::Error::other("inspected rules have no certificate authority"));
+        }
         let shared = Shared {
-            table: Table::new(rules),
+            table: Table::new(network.connect.clone()),
+            gates: LazyLock::new(Box::new(|| Table::new(gates))),
+            inspector: inspection
+                .map(|inspection| Arc::new(Inspector::new(network.inspect.clone(), inspection))),
+            upload: plan.limit(Resource::Upload).map(Upload::new),
             names: Mutex::default(),
             proxy: proxy::Proxy::from_env(),
             supervisor,
@@ -133,14 +192,15 @@ impl Gateway {
             }
         }
         drop(context);
-        let thread = std::thread::Builder::new().name("gateway".into()).spawn(move || {
-            runtime.block_on(async {
-                let _ = closed.clone().wait_for(|closing| *closing).await;
-                let _ = tokio::time::timeout(DRAIN_TIME, idle.recv()).await;
-            });
-            // A lookup that hangs must not hold up the exit.
-            runtime.shutdown_background();
-        })?;
+        let thread =
+            std::thread::Builder::new().name("gateway".into()).stack_size(STACK_BYTES).spawn(move || {
+                runtime.block_on(async {
+                    let _ = closed.clone().wait_for(|closing| *closing).await;
+                    let _ = tokio::time::timeout(DRAIN_TIME, idle.recv()).await;
+                });
+                // A lookup that hangs must not hold up the exit.
+                runtime.shutdown_background();
+            })?;
         Ok(Self { thread, closing })
     }
 
@@ -149,4 +209,9 @@ impl Gateway {
         self.closing.send_replace(true);
         let _ = self.thread.join();
     }
+}
+
+/// For state that is valid between any two statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -59,11 +59,13 @@ pub fn reset(stream: &TcpStream) {
 
 /// `opening` reads the sandbox's first bytes and returns them if they may pass; the other
 /// direction does not wait for it. `context` is given up when the sandbox has no more to send.
+/// `may_send` is asked for each piece on its way out.
 pub async fn relay(
     mut inside: TcpStream,
     mut outside: TcpStream,
     context: Context,
     opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
+    may_send: impl Fn(usize) -> bool,
 ) {
     let _ = inside.set_nodelay(true).and(outside.set_nodelay(true));
     let broken = AtomicBool::new(false);
@@ -71,9 +73,9 @@ pub async fn relay(
     let outward = async {
         let _context = context;
         let first = opening(&mut from_inside).await?;
-        copy(first, from_inside, to_outside, &broken).await
+        copy(first, from_inside, to_outside, &broken, may_send).await
     };
-    if tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken)).is_err() {
+    if tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken, |_| true)).is_err() {
         reset(&inside);
         reset(&outside);
     }
@@ -84,9 +86,13 @@ async fn copy(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     broken: &AtomicBool,
+    may_send: impl Fn(usize) -> bool,
 ) -> io::Result<()> {
     buffer.reserve(FIRST_BUFFER);
     loop {
+        if !may_send(buffer.len()) {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
         // A failed write takes the socket's error, so the other direction would see a clean end.
         if to.write_all(&buffer).await.is_err() {
             broken.store(true, Ordering::Relaxed);

@@ -6,15 +6,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aee_plan::{Dial, Protocol, Verdict};
+use aee_plan::{Dial, Effect, Protocol, Verdict};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
 use tokio::task::JoinSet;
 
-use crate::dial::Target;
+use crate::dial::{Target, report};
 use crate::relay::{Acceptor, relay, reset};
-use crate::{Context, Event, Shared};
+use crate::{Context, Event, Shared, inspect, lock};
 
 /// How long one address has before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -26,21 +26,46 @@ pub async fn serve(acceptor: Acceptor, context: Context) {
         let context = context.clone();
         tokio::spawn(async move {
             let shared = Arc::clone(&context.shared);
-            match open(&inside, peer, &shared).await {
-                Some((target, outside)) => {
-                    relay(inside, outside, context, async |from| opening(from, &target, &shared).await).await
+            let Some(target) = target(&inside, peer, &shared) else { return reset(&inside) };
+            let inspects = shared
+                .inspector
+                .as_ref()
+                .filter(|inspector| inspector.rules_at(target.dial()).next().is_some());
+            if let Some(inspector) =
+                inspects.filter(|_| !matches!(shared.table.decide(target.dial()), Verdict::Denied(_)))
+            {
+                target.name.iter().for_each(|name| lock(&shared.names).keep(name));
+                let target = Target { inspected: true, ..target };
+                return inspect::serve(inside, target, Arc::clone(inspector), context, permit).await;
+            }
+            match dial(&target, &shared).await {
+                Ok(outside) => {
+                    let spend = |bytes| shared.spend(bytes, None).is_ok();
+                    relay(inside, outside, context, async |from| opening(from, &target, &shared).await, spend)
+                        .await
                 }
-                None => reset(&inside),
+                Err(error) => {
+                    report(&error, &target, &shared);
+                    reset(&inside);
+                }
             }
             drop(permit);
         });
     }
 }
 
-async fn open(inside: &TcpStream, peer: SocketAddr, shared: &Shared) -> Option<(Target, TcpStream)> {
-    let dialled = shared.supervisor.tcp_target(inside.as_fd(), inside.local_addr().ok()?, peer);
-    let target = Target::new(Protocol::Tcp, dialled.ok()?, shared);
-    let tunnel = shared.proxy.tunnel(&target);
+fn target(inside: &TcpStream, peer: SocketAddr, shared: &Shared) -> Option<Target> {
+    let gateway = inside.local_addr().ok()?;
+    let dialled = shared.supervisor.tcp_target(inside.as_fd(), gateway, peer).ok()?;
+    Some(Target {
+        caller: shared.supervisor.caller(peer, [dialled, gateway]),
+        ..Target::new(Protocol::Tcp, dialled, shared)
+    })
+}
+
+/// Decides the connection, and makes it.
+pub async fn dial(target: &Target, shared: &Shared) -> io::Result<TcpStream> {
+    let tunnel = shared.proxy.tunnel(target);
     let addresses = target.admit(shared, tunnel.is_some()).await?;
     let connecting = async {
         match tunnel {
@@ -48,11 +73,7 @@ async fn open(inside: &TcpStream, peer: SocketAddr, shared: &Shared) -> Option<(
             None => connect(addresses).await,
         }
     };
-    let outside =
-        tokio::time::timeout(CONNECT_TIME, connecting).await.unwrap_or_else(|late| Err(late.into()));
-    let outside =
-        outside.inspect_err(|error| _ = shared.supervisor.record(&Event::Unreachable(target.dial(), error)));
-    Some((target, outside.ok()?))
+    tokio::time::timeout(CONNECT_TIME, connecting).await?
 }
 
 /// The first of `addresses` to answer.
@@ -85,11 +106,19 @@ async fn opening(from: &mut ReadHalf<'_>, target: &Target, shared: &Shared) -> i
     let event = match (&asked, dial.name) {
         (Err(Unreadable), _) => Event::WrongServerName(dial, None),
         (Ok(Some(asked)), Some(name)) if asked != name => Event::WrongServerName(dial, Some(asked)),
-        // An address rule opens the address under any name, but for one that is denied.
+        // An address rule opens the address under any name, but for one that a rule denies anything of.
         (Ok(Some(asked)), None) => {
             let named = Dial { name: Some(asked), address: None, ..dial };
             match shared.table.decide(named) {
                 verdict @ Verdict::Denied(_) => Event::Decided(named, verdict),
+                _ if shared
+                    .inspector
+                    .iter()
+                    .flat_map(|inspector| inspector.rules_at(named))
+                    .any(|rule| rule.effect == Effect::Deny) =>
+                {
+                    Event::WrongServerName(dial, Some(asked))
+                }
                 _ => return Ok(bytes),
             }
         }

@@ -11,7 +11,7 @@ use rustix::net::RecvFlags;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
-use crate::dial::Target;
+use crate::dial::{Target, report};
 use crate::{Context, Event, MAX_CONNECTIONS};
 
 const MAX_DATAGRAM: usize = 65_535;
@@ -64,7 +64,11 @@ async fn flow(
     context: Context,
 ) {
     let target = Target::new(Protocol::Udp, dialled, &context.shared);
-    let Some(mut addresses) = target.admit(&context.shared, false).await else {
+    let admitted = target
+        .admit(&context.shared, false)
+        .await
+        .inspect_err(|error| report(error, &target, &context.shared));
+    let Ok(mut addresses) = admitted else {
         let _ = tokio::time::timeout(REFUSAL_TIME, async { while datagrams.recv().await.is_some() {} }).await;
         return;
     };
@@ -83,6 +87,7 @@ async fn flow(
         reply.clear();
         tokio::select! {
             datagram = datagrams.recv() => match datagram {
+                Some(datagram) if context.shared.spend(datagram.len().max(1), None).is_err() => {}
                 Some(datagram) => drop(outside.send(&datagram).await),
                 None => return,
             },

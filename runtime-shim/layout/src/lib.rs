@@ -25,6 +25,7 @@ use aee_confine::{SOCKET_ABI, Step, What};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
 use rustix::fs::FileType;
 
+pub use crate::git::set_for_git;
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
 pub use crate::places::Places;
@@ -64,6 +65,16 @@ pub struct Controls {
     /// Left readable, since a policy is usually tracked by git.
     pub read_only: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
+    pub supplied: Vec<Supplied>,
+}
+
+/// A read-only file of the shim's making.
+pub struct Supplied {
+    /// Has no link in it.
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+    /// It takes the place of the host's file, and only where that is readable.
+    pub stand_in: bool,
 }
 
 pub struct Resolved {
@@ -107,7 +118,7 @@ pub fn resolve_files(
     let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
     let Survey { rules, mut events, mut notices, unenforced, .. } = survey;
-    system::supply(&mut events, &places.home);
+    system::supply(&mut events, &places.home, &controls.supplied);
     let Layout { mut steps, pins, access, causes } =
         Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&events);
     if steps.len() > MAX_STEPS {

@@ -40,7 +40,7 @@ impl Places {
     }
 
     /// The path that a pattern with no wildcard names.
-    pub(crate) fn literal(&self, pattern: &Pattern, effect: Effect) -> Vec<PathBuf> {
+    pub fn literal(&self, pattern: &Pattern, effect: Effect) -> Vec<PathBuf> {
         let join = |(start, rest): (PathBuf, &[Segment])| {
             rest.iter().try_fold(start, |path, segment| Some(path.join(segment.name()?)))
         };

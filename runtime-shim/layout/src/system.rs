@@ -7,10 +7,11 @@ use aee_confine::{OWN_ADDRESSES, What};
 use aee_plan::printable;
 use rustix::fs::FileType;
 
+use crate::Supplied;
 use crate::links::{kind_of, resolve};
 use crate::tree::Events;
 
-pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path) {
+pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Supplied]) {
     let mut put = |path: &Path, what: What, stand_in: bool| {
         let at = events.entry(path.to_owned()).or_default();
         (at.supply, at.stand_in) = (Some(what), stand_in);
@@ -46,6 +47,9 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path) {
     }
     for (path, bytes) in ssh_includes().chain(account(home)) {
         put(&path, What::File(bytes), true);
+    }
+    for Supplied { path, bytes, stand_in } in more {
+        put(path, What::File(bytes.clone()), *stand_in);
     }
     for special in ["/", "/dev", "/proc"] {
         events.entry(special.into()).or_default().kind = Some(FileType::Directory);

@@ -29,6 +29,7 @@ pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
 pub use crate::memory::Stores;
 pub use crate::processes::ByRlimit;
+pub use crate::tree::Tree;
 use crate::watch::{Gauge, Meter};
 pub use crate::watch::{Notice, Watch};
 

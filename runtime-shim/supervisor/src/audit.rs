@@ -7,10 +7,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Once, OnceLock};
 
+use aee_gateway::Judged;
 use aee_plan::{Dial, Origin, Protocol, Quota, quote};
 use serde_json::{Value, json};
 
 use crate::notice::say;
+
+/// An activity that its class has no number for.
+const OTHER: u32 = 99;
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -58,7 +62,6 @@ impl Audit {
 
     /// Something was done to the sandbox as a whole, as by a limit.
     pub fn restraint(&self, decision: &Decision<'_>) -> bool {
-        const OTHER: u32 = 99;
         let fields = || json!({ "activity_name": "Restrain", "actor": actor(), "device": device(), "process": self.sandbox() });
         self.write(1007, OTHER, decision, fields)
     }
@@ -87,13 +90,30 @@ impl Audit {
     }
 
     pub fn outbound(&self, decision: &Decision<'_>, dial: Dial<'_>) -> bool {
-        let endpoint = || json!({ "hostname": dial.name, "ip": dial.address.map(|(address, _)| address), "port": dial.port });
         self.write(
             4001,
             1,
             decision,
-            || json!({ "dst_endpoint": endpoint(), "connection_info": connection(dial.protocol, 2) }),
+            || json!({ "dst_endpoint": endpoint(dial), "connection_info": connection(dial.protocol, 2) }),
         )
+    }
+
+    pub fn request(
+        &self,
+        decision: &Decision<'_>,
+        Judged { dial, method, url, secret, .. }: Judged<'_>,
+    ) -> bool {
+        const METHODS: [&str; 9] =
+            ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
+        let known = (1..).zip(METHODS).find(|(_, known)| *known == method);
+        self.write(4002, known.map_or(OTHER, |(activity, _)| activity), decision, || {
+            json!({
+                "activity_name": method,
+                "dst_endpoint": endpoint(dial),
+                "http_request": { "http_method": known.map(|(_, method)| method), "url": { "url_string": url } },
+                "unmapped": { "secret": secret, "program": dial.caller.map(|caller| &caller.executable) },
+            })
+        })
     }
 
     pub fn inbound(&self, decision: &Decision<'_>, peer: SocketAddr, port: u16) -> bool {
@@ -147,8 +167,13 @@ impl Audit {
                 "because": decision.rule.and_then(|origin| origin.because.as_ref()),
             } },
         });
-        if let (Some(event), Value::Object(fields)) = (event.as_object_mut(), fields()) {
-            event.extend(fields);
+        if let Value::Object(mut fields) = fields() {
+            if let (Some(Value::Object(ours)), Some(Value::Object(more))) =
+                (event.pointer_mut("/unmapped/aee"), fields.remove("unmapped"))
+            {
+                ours.extend(more);
+            }
+            event.as_object_mut().into_iter().for_each(|event| event.append(&mut fields));
         }
         drop_nulls(&mut event);
         // JSON leaves DEL and the C1 controls as they are, and a terminal would obey them.
@@ -176,6 +201,10 @@ fn drop_nulls(value: &mut Value) {
 fn actor() -> Value {
     let user = rustix::process::geteuid().as_raw().to_string();
     json!({ "process": { "pid": std::process::id(), "name": "aee-shim" }, "user": { "uid": user } })
+}
+
+fn endpoint(dial: Dial<'_>) -> Value {
+    json!({ "hostname": dial.name, "ip": dial.address.map(|(address, _)| address), "port": dial.port })
 }
 
 fn device() -> Value {

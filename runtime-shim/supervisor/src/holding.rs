@@ -110,15 +110,29 @@ impl Host {
                 Box::new(move || brief(rule.effect, "syscall", &rule.calls) + more(" when ...", &rule.when)),
             );
         }
+        let counted = plan.limit(Resource::Upload).is_some();
         for rule in &plan.network.connect {
             add(
                 &rule.origin,
-                self.connect_rule(rule),
+                self.connect_rule(rule, counted),
                 Box::new(move || {
                     brief(rule.effect, rule.protocol.action(), &rule.endpoints)
                         + more(" except ...", &rule.except)
                 }),
             );
+        }
+        for rule in &plan.network.inspect {
+            let action =
+                || format!("{} {}", rule.service.action(), rule.verbs.join(", ")).trim_end().to_owned();
+            let urls = || rule.urls.iter().map(|url| &url.text).collect::<Vec<_>>();
+            add(
+                &rule.origin,
+                self.by_gateway(rule.effect),
+                Box::new(move || brief(rule.effect, &action(), &urls()) + more(" except ...", &rule.except)),
+            );
+        }
+        for secret in &plan.secrets {
+            add(&secret.origin, Held::Gateway, Box::new(move || format!("secret {}", secret.name)));
         }
         for rule in &plan.network.listen {
             let held = if self.direct.is_some() { Held::Kernel } else { Held::Gateway };
@@ -146,14 +160,19 @@ impl Host {
         all
     }
 
-    fn connect_rule(&self, rule: &ConnectRule) -> Held {
-        let Some(gateway_ports) = &self.direct else {
-            return match self.lacks(Part::Gateway) {
-                None => Held::Gateway,
-                // Without the gateway nothing leaves, so a deny still holds.
-                Some(_) if rule.effect == Effect::Deny => Held::Kernel,
-                Some(reason) => Held::Unenforced(reason),
-            };
+    fn by_gateway(&self, effect: Effect) -> Held {
+        match self.lacks(Part::Gateway) {
+            None => Held::Gateway,
+            // Without the gateway nothing leaves, so a deny still holds.
+            Some(_) if effect == Effect::Deny => Held::Kernel,
+            Some(reason) => Held::Unenforced(reason),
+        }
+    }
+
+    fn connect_rule(&self, rule: &ConnectRule, counted: bool) -> Held {
+        let in_maps = rule.by.is_empty() && !(counted && rule.effect == Effect::Allow);
+        let Some(gateway_ports) = self.direct.as_ref().filter(|_| in_maps) else {
+            return self.by_gateway(rule.effect);
         };
         let in_kernel = |Endpoint { host, ports }: &Endpoint| {
             let next = gateway_ports.get(gateway_ports.partition_point(|span| span.1 < ports.0));
@@ -169,6 +188,7 @@ impl Host {
             _ if resource == Resource::Time => {
                 Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later".into())
             }
+            _ if resource == Resource::Upload => self.by_gateway(Effect::Deny),
             Some(Hold::Kernel(how)) => Held::Capped(how),
             Some(Hold::Watched(note)) => Held::Watched(note.into()),
             Some(Hold::Unenforced(reason)) => Held::Unenforced(reason),

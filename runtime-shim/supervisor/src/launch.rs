@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -16,8 +16,8 @@ use rustix::fs::FileType;
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 
 use crate::holding::Host;
-use crate::network::{self, Endpoints};
-use crate::{Error, Options};
+use crate::network::{self, Endpoints, Programs};
+use crate::{Error, Options, inspection};
 
 pub struct Prepared {
     pub sandbox: Sandbox,
@@ -79,8 +79,8 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
     let mut host = Host { landlock_abi, ..Host::default() };
     let listening = Endpoints::listen(&plan.network, &mut host.unenforced);
-    let (network, endpoints, events) = if options.direct {
-        let maps = Maps::new(&plan.network)
+    let (network, mut endpoints, events) = if options.direct {
+        let maps = Maps::new(plan)
             .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;
         // The `listen` ports were free, and are released here for the sandbox's own servers to take.
         drop(listening);
@@ -92,17 +92,16 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     };
 
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
-    let Resolved { mut steps, pins, mut notices, unenforced, guard, view } = aee_layout::resolve_files(
-        &rules,
-        places(options, workspace),
-        &controls(options, &quotas),
-        landlock_abi,
-        &mut environment,
-    )?;
+    let (places, mut controls) = (places(options, workspace), controls(options, &quotas));
+    endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
+    let Resolved { mut steps, pins, mut notices, unenforced, guard, view } =
+        aee_layout::resolve_files(&rules, places, &controls, landlock_abi, &mut environment)?;
     let shown = steps.iter().filter(|step| matches!(step.what, What::Host { devices: true, .. }));
     quotas.cap_gpus(&mut gpus, &shown.map(|step| step.path.as_path()).collect::<Vec<_>>());
     show_cgroups(&mut steps, &quotas);
-    notices.extend(gpus.notices);
+    notices.extend(gpus.notices.into_iter().chain(inspection::exposed_files(plan, &view)));
+    endpoints.programs =
+        Programs::find(&plan.network, &view.places, environment.get(OsStr::new("PATH")), &mut notices);
     host.unenforced.extend(
         gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }).chain(unenforced),
     );
@@ -140,7 +139,7 @@ fn controls(options: &Options, quotas: &Quotas) -> Controls {
     let log =
         options.audit.as_deref().filter(|log| log.is_file()).and_then(|log| std::path::absolute(log).ok());
     let hidden = log.into_iter().chain(quotas.cgroups.mounts().iter().cloned()).collect();
-    Controls { read_only: options.controls.clone(), hidden }
+    Controls { read_only: options.controls.clone(), hidden, supplied: Vec::new() }
 }
 
 /// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.

@@ -6,6 +6,7 @@ mod doctor;
 mod ending;
 mod holding;
 mod inotify;
+mod inspection;
 mod launch;
 mod limits;
 mod network;

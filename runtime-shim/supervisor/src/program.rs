@@ -1,16 +1,29 @@
-//! Explains a command that could not be started, from the host's side.
+//! Finds programs from the host's side, and explains a command that could not be started.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Sandbox, candidates};
-use aee_layout::{View, resolve};
+use aee_layout::{Places, View, resolve};
 use aee_plan::{Access, Architecture, Instruction, quote};
 use rustix::io::Errno;
 
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+
+/// A word of a policy, with a leading `./` or `~/` filled in.
+pub fn anchored(word: &str, places: &Places) -> PathBuf {
+    let under = |start, place: &Path| word.strip_prefix(start).map(|rest| place.join(rest));
+    under("./", &places.workspace).or_else(|| under("~/", &places.home)).unwrap_or_else(|| word.into())
+}
+
+/// The file that `name` would start. Relative parts of `search` are passed over.
+pub fn find(name: &Path, search: Option<&OsString>) -> Option<PathBuf> {
+    let starts =
+        |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    candidates(name.as_os_str(), search).filter(|path| path.is_absolute()).find(starts)
+}
 
 /// A filter that forbids `execve` also forbids saying so, so this is asked beforehand.
 pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {

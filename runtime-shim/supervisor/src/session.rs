@@ -9,7 +9,7 @@ use aee_gateway::Gateway;
 use aee_plan::Plan;
 use aee_sys::{Received, Signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, getpid, kill_current_process_group, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_current_process_group, kill_process};
 use rustix::termios::SpecialCodeIndex;
 
 use crate::audit::Audit;
@@ -17,7 +17,7 @@ use crate::ending::{self, Outcome};
 use crate::launch::{self, Init, Prepared};
 use crate::limits::Limits;
 use crate::network::{Endpoints, KernelLog, Recorder};
-use crate::notice::{Notices, say};
+use crate::notice::say;
 use crate::terminal::{self, Relay};
 use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, program};
@@ -69,7 +69,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
         master.zip(sandbox.terminal.as_ref()).map(|(master, terminal)| Relay::start(master, terminal));
     let relay = relay.transpose().step("relay the terminal")?;
     let limits = Limits::start(&mut quotas, handle.init, &audit).step("watch the limits")?;
-    let recorder = Arc::new(Recorder { audit: Arc::clone(&audit), notices: Notices::default() });
+    let recorder = Arc::new(Recorder::new(Arc::clone(&audit)));
     let kernel_log =
         events.map(|events| KernelLog::start(events, options.plan.network.clone(), Arc::clone(&recorder)));
     let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;
@@ -78,7 +78,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     // Not before: reading the mount table contends with init's mounting.
     quotas.cgroups.sweep();
 
-    let (plan, waiting) = (&options.plan, Some((endpoints, sockets)));
+    let (plan, waiting) = (&options.plan, Some((endpoints, (init.0, sockets))));
     let mut session = Session {
         plan,
         control,
@@ -138,7 +138,7 @@ struct Session<'a> {
     watcher: Watcher<'a>,
     relay: Option<Relay>,
     /// The gateway's sockets, until it is started.
-    waiting: Option<(Endpoints, Channel)>,
+    waiting: Option<(Endpoints, (Pid, Channel))>,
     gateway: Option<Gateway>,
     /// The caller's terminal sent us Ctrl-C.
     interrupted: bool,
@@ -220,9 +220,7 @@ impl Session<'_> {
     fn start_gateway(&mut self) -> Result<(), Failure> {
         if let Some((endpoints, sockets)) = self.waiting.take() {
             self.gateway = Some(
-                endpoints
-                    .start(&self.plan.network.connect, sockets, Arc::clone(&self.recorder))
-                    .step("start the gateway")?,
+                endpoints.start(self.plan, sockets, Arc::clone(&self.recorder)).step("start the gateway")?,
             );
         }
         Ok(())

@@ -11,8 +11,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::Serialize;
 
-use super::{ConnectRule, Endpoint, Host, LOCALHOST, Network, Ports, Protocol};
-use crate::Effect;
+use super::{ConnectRule, Endpoint, Host, LOCALHOST, Ports, Protocol};
+use crate::{Effect, Plan, Resource};
 
 /// Pairs of a block and a range of ports that may be looked at, in all.
 const MAX_WORK: usize = 8_000_000;
@@ -51,7 +51,7 @@ pub struct PortSpan {
 pub enum Mark {
     Allow = 1,
     Deny = 2,
-    /// A name is denied on this port, so the gateway must see the TLS server name.
+    /// The gateway must see it: for its TLS server name, its program, its requests or its bytes.
     Gateway = 4,
 }
 
@@ -65,9 +65,22 @@ impl fmt::Display for TooLarge {
 }
 
 impl Maps {
-    pub fn new(network: &Network) -> Result<Self, TooLarge> {
-        let mut builder = Builder::default();
+    pub fn new(plan: &Plan) -> Result<Self, TooLarge> {
+        let (network, mut builder) = (&plan.network, Builder::default());
         network.connect.iter().try_for_each(|rule| builder.add(rule))?;
+        network.gates().try_for_each(|rule| builder.add(&rule))?;
+        for rule in &network.inspect {
+            rule.urls
+                .iter()
+                .chain(&rule.files)
+                .for_each(|url| builder.divert(Protocol::Tcp, &url.endpoint, rule.effect));
+        }
+        if plan.limit(Resource::Upload).is_some() {
+            let all = Endpoint { host: Host::Any, ports: Ports(1, u16::MAX) };
+            [Protocol::Tcp, Protocol::Udp]
+                .into_iter()
+                .for_each(|protocol| builder.divert(protocol, &all, Effect::Deny));
+        }
         let mut maps = Self { listen: network.listening().into_keys().collect(), ..Self::default() };
         let mut known = HashMap::new();
         for (block, marked) in builder.blocks {
@@ -101,6 +114,18 @@ struct Builder {
 }
 
 impl Builder {
+    /// Sends an address through the gateway. A denied name could be at any address.
+    fn divert(&mut self, protocol: Protocol, Endpoint { host, ports }: &Endpoint, effect: Effect) {
+        let blocks = match host {
+            Host::Block(_) | Host::Localhost => blocks(host),
+            _ if effect == Effect::Deny => EVERYTHING.to_vec(),
+            _ => Vec::new(),
+        };
+        blocks
+            .into_iter()
+            .for_each(|block| self.blocks.entry(block).or_default().push((protocol, *ports, Mark::Gateway)));
+    }
+
     fn add(&mut self, rule: &ConnectRule) -> Result<(), TooLarge> {
         let allows = rule.effect == Effect::Allow;
         let mark = if allows { Mark::Allow } else { Mark::Deny };
@@ -109,13 +134,14 @@ impl Builder {
             .iter()
             .flat_map(|except| blocks(&except.host).into_iter().map(|block| (block, except.ports)));
         let holes: Vec<_> = holes.collect();
-        for Endpoint { host, ports } in &rule.endpoints {
+        for endpoint @ Endpoint { host, ports } in &rule.endpoints {
             let by_name = matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
-            if by_name && allows {
-                continue;
+            if (by_name && rule.protocol == Protocol::Tcp) || !rule.by.is_empty() {
+                self.divert(rule.protocol, endpoint, rule.effect);
             }
-            for block in EVERYTHING.into_iter().filter(|_| by_name && rule.protocol == Protocol::Tcp) {
-                self.blocks.entry(block).or_default().push((rule.protocol, *ports, Mark::Gateway));
+            // Only the gateway knows the program, so a deny with `by` is left to it.
+            if if allows { by_name } else { !rule.by.is_empty() } {
+                continue;
             }
             for block in blocks(host) {
                 let mut holes = holes.clone();

@@ -11,8 +11,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::maps::{Maps, Mark, PortSpan, TooLarge};
-pub use self::table::{Dial, Scope, Table, Verdict};
-use crate::{Effect, Origin};
+pub use self::table::{Caller, Dial, Scope, Table, Verdict};
+use crate::{Effect, Origin, WebRule};
 
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// The resolver that the sandbox is given. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
@@ -26,6 +26,8 @@ pub const NAME_BLOCKS: (Ipv4Addr, Ipv6Addr) =
 pub struct Network {
     pub connect: Vec<ConnectRule>,
     pub listen: Vec<ListenRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inspect: Vec<WebRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +38,9 @@ pub struct ConnectRule {
     pub protocol: Protocol,
     pub endpoints: Vec<Endpoint>,
     pub except: Vec<Endpoint>,
+    /// Empty for every program.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub by: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,10 +116,23 @@ impl Network {
         open
     }
 
+    /// The connections that the gateway may make for requests that an inspected rule allows.
+    pub fn gates(&self) -> impl Iterator<Item = ConnectRule> {
+        self.inspect.iter().filter(|rule| rule.effect == Effect::Allow).map(|rule| ConnectRule {
+            origin: rule.origin.clone(),
+            effect: Effect::Allow,
+            protocol: Protocol::Tcp,
+            endpoints: rule.urls.iter().chain(&rule.files).map(|url| url.endpoint.clone()).collect(),
+            except: Vec::new(),
+            by: Vec::new(),
+        })
+    }
+
     /// The parts of loopback that lead to the host's, not the sandbox's own.
     pub fn host_loopback(&self) -> Vec<(Protocol, IpNet, Ports)> {
         let mut opened = Vec::new();
-        for rule in self.connect.iter().filter(|rule| rule.effect == Effect::Allow) {
+        let gates: Vec<_> = self.gates().collect();
+        for rule in self.connect.iter().filter(|rule| rule.effect == Effect::Allow).chain(&gates) {
             for Endpoint { host, ports } in &rule.endpoints {
                 let blocks = match host {
                     Host::Localhost => LOCALHOST.map(IpNet::from).to_vec(),

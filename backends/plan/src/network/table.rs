@@ -17,6 +17,16 @@ pub struct Dial<'a> {
     /// In lower case, without a final dot.
     pub name: Option<&'a str>,
     pub address: Option<(IpAddr, Scope)>,
+    /// `None` where it is not known. A `by` then holds for a deny, and not for an allow.
+    pub caller: Option<&'a Caller>,
+}
+
+/// The program that made a connection.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub executable: String,
+    /// The entries of `by` lists that name it.
+    pub known_as: Vec<String>,
 }
 
 impl std::fmt::Display for Dial<'_> {
@@ -148,7 +158,11 @@ impl Table {
         let live = found.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
         let ranked = live.filter_map(|(host, entry)| {
             let rule = self.rules.get(entry.rule)?;
-            (rule.effect == Effect::Deny || grants(host))
+            let denies = rule.effect == Effect::Deny;
+            let by = dial
+                .caller
+                .map_or(denies, |caller| caller.known_as.iter().any(|name| rule.by.contains(name)));
+            ((denies || grants(host)) && (by || rule.by.is_empty()))
                 .then_some(((rule.effect == Effect::Allow, entry.rule), rule))
         });
         match ranked.min_by_key(|(rank, _)| *rank) {

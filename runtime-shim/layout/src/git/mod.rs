@@ -16,7 +16,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 
 use self::config::{Config, path_value};
 pub use self::inert::is_inert;
-pub use self::session::{EXCLUDES, Session};
+pub use self::session::{EXCLUDES, Session, set_for_git};
 use crate::links::resolve;
 
 const MAX_SMALL_BYTES: u64 = 1 << 20;

@@ -110,7 +110,7 @@ impl Session {
         text.into_bytes()
     }
 
-    /// Adds git settings to the command's environment, after any that it has.
+    /// Adds the settings that masks and a read-only configuration call for.
     pub fn configure(
         places: &Places,
         config_read_only: bool,
@@ -121,13 +121,18 @@ impl Session {
         let push = config_read_only && places.repository.config.values("push.default").next().is_none();
         let settings = [(push, "push.default", "current"), (excludes, "core.excludesFile", EXCLUDES)];
         for (_, key, value) in settings.into_iter().filter(|(wanted, ..)| *wanted) {
-            let count = environment.entry("GIT_CONFIG_COUNT".into()).or_default();
-            let index = count.to_str().and_then(|count| count.parse::<u16>().ok()).map_or(0, u32::from);
-            *count = (index + 1).to_string().into();
-            environment.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
-            environment.insert(format!("GIT_CONFIG_VALUE_{index}").into(), value.into());
+            set_for_git(environment, key, value);
         }
     }
+}
+
+/// Adds a setting to the command's environment, after any that it has.
+pub fn set_for_git(environment: &mut BTreeMap<OsString, OsString>, key: &str, value: &str) {
+    let count = environment.entry("GIT_CONFIG_COUNT".into()).or_default();
+    let index = count.to_str().and_then(|count| count.parse::<u16>().ok()).map_or(0, u32::from);
+    *count = (index + 1).to_string().into();
+    environment.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
+    environment.insert(format!("GIT_CONFIG_VALUE_{index}").into(), value.into());
 }
 
 fn stamped(path: &Path) -> Option<(File, (i64, i64))> {

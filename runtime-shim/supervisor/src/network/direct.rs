@@ -27,7 +27,7 @@ pub fn attach(maps: &Maps, cgroups: &mut Cgroups, logged: bool) -> Result<(Endpo
     let Programs { flows, events } =
         Programs::attach(cgroups.unified().map_err(refused)?.1, maps, &gateway, logged)?;
     let sockets = Sockets { dns: vec![gateway.dns], tcp: gateway.tcp, udp: gateway.udp, inbound: Vec::new() };
-    Ok((Endpoints { sockets, way: Way::Direct(flows) }, events))
+    Ok((Endpoints { sockets, way: Way::Direct(flows), ..Endpoints::default() }, events))
 }
 
 pub struct KernelLog {
@@ -53,7 +53,8 @@ impl KernelLog {
 
 fn serve(mut events: Events, ended: &PipeReader, mut network: Network, recorder: &Recorder) {
     // The maps hold verdicts and not rules, so the deciding rule is looked up here.
-    let rules = std::mem::take(&mut network.connect);
+    let mut rules = std::mem::take(&mut network.connect);
+    rules.retain(|rule| rule.by.is_empty());
     let (table, listening) = (LazyCell::new(|| Table::new(rules)), network.listening());
     let log = |event| match event {
         Event::Outward { protocol, target, allowed } => {
@@ -116,6 +117,7 @@ fn dial(protocol: Protocol, target: SocketAddr) -> Dial<'static> {
         port: target.port(),
         name: None,
         address: Some((target.ip(), Scope::of(target.ip(), false))),
+        caller: None,
     }
 }
 

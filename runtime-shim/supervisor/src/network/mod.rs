@@ -3,6 +3,7 @@
 //! The gateway's thread and runtime start when the first packet arrives, so a
 //! command that uses no network pays for neither.
 
+mod callers;
 mod direct;
 mod record;
 
@@ -13,13 +14,15 @@ use std::sync::{Arc, Mutex};
 
 use aee_confine::{Channel, Socket};
 use aee_direct::Flows;
-use aee_gateway::{Event, Gateway, Sockets};
+use aee_gateway::{Event, Gateway, Inspection, Sockets};
 use aee_layout::Unenforced;
-use aee_plan::{ConnectRule, LOCALHOST, Network, Protocol};
+use aee_plan::{Caller, LOCALHOST, Network, Plan, Protocol};
 use rustix::io::Errno;
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 
+use self::callers::Callers;
+pub use self::callers::Programs;
 pub use self::direct::{KernelLog, attach};
 pub use self::record::Recorder;
 
@@ -27,6 +30,8 @@ pub use self::record::Recorder;
 pub struct Endpoints {
     sockets: Sockets,
     way: Way,
+    pub inspection: Option<Inspection>,
+    pub programs: Programs,
 }
 
 /// What sends the sandbox's traffic to the gateway, and so knows where it was going.
@@ -86,14 +91,21 @@ impl Endpoints {
             .chain(tcp.iter().chain(inbound.iter().map(|(listener, _)| listener)).map(AsFd::as_fd))
     }
 
-    pub fn start(self, rules: &[ConnectRule], init: Channel, recorder: Arc<Recorder>) -> io::Result<Gateway> {
+    pub fn start(
+        self,
+        plan: &Plan,
+        (pid, init): (Pid, Channel),
+        recorder: Arc<Recorder>,
+    ) -> io::Result<Gateway> {
         // Each connection takes two descriptors. The command has already inherited the caller's limit.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
+        let callers = self.programs.among(pid).map(Mutex::new);
         Gateway::start(
-            rules.to_vec(),
+            plan,
+            self.inspection,
             self.sockets,
-            Arc::new(Link { way: self.way, init: Mutex::new(init), recorder }),
+            Arc::new(Link { way: self.way, init: Mutex::new(init), callers, recorder }),
         )
     }
 }
@@ -101,6 +113,7 @@ impl Endpoints {
 struct Link {
     way: Way,
     init: Mutex<Channel>,
+    callers: Option<Mutex<Callers>>,
     recorder: Arc<Recorder>,
 }
 
@@ -132,6 +145,10 @@ impl aee_gateway::Supervisor for Link {
                 "dropped a datagram, since the kernel cannot say where it was going: {error}; UDP needs nf_conntrack_netlink"
             ));
         })
+    }
+
+    fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
+        self.callers.as_ref()?.lock().ok()?.identify(peer, ends)
     }
 
     fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd> {

@@ -1,20 +1,25 @@
 //! Puts network decisions in the audit log, and denials on the terminal.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
-use aee_gateway::Event;
+use aee_gateway::{Event, Judged};
 use aee_plan::{Dial, Scope, Verdict, quote};
 
 use crate::audit::{Action, Audit, Decision};
-use crate::notice::Notices;
+use crate::notice::{Notices, say};
 
 pub struct Recorder {
     pub audit: Arc<Audit>,
     pub notices: Notices,
+    over_limit: Once,
 }
 
 impl Recorder {
+    pub fn new(audit: Arc<Audit>) -> Self {
+        Self { audit, notices: Notices::default(), over_limit: Once::new() }
+    }
+
     /// Returns false if there is a log and the event is not in it.
     pub fn record(&self, event: &Event<'_>) -> bool {
         let (dial, rule, refusal) = match *event {
@@ -29,6 +34,30 @@ impl Recorder {
             }
             Event::Unreachable(dial, error) => {
                 self.notices.say(format!("{dial} is permitted, but failed outside the sandbox: {error}"));
+                return true;
+            }
+            Event::Notice(ref text) => {
+                self.notices.say(text.clone());
+                return true;
+            }
+            Event::Refused(dial, why) => {
+                return self.refuse(dial.to_string(), &format!(": {why}"), |audit, decision| {
+                    audit.outbound(decision, dial)
+                });
+            }
+            Event::Request(judged) => return self.request(judged),
+            Event::OverLimit(quota, origin) => {
+                let message =
+                    format!("reached `{}` at {origin}; what would pass it is not sent", quota.statement());
+                self.over_limit.call_once(|| {
+                    self.audit.restraint(&Decision {
+                        action: Action::Denied,
+                        request: quota.statement(),
+                        rule: Some(origin),
+                        message: &message,
+                    });
+                    say(&message);
+                });
                 return true;
             }
             Event::Decided(dial, Verdict::Allowed(origin)) => (dial, Some(origin), None),
@@ -62,6 +91,16 @@ impl Recorder {
         recorded
     }
 
+    fn request(&self, judged: Judged<'_>) -> bool {
+        let Judged { request, rule, refusal, quiet, .. } = judged;
+        let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
+        let decision =
+            Decision { action, request: request.to_owned(), rule, message: refusal.unwrap_or("allowed") };
+        let recorded = self.audit.request(&decision, judged);
+        refusal.filter(|_| !quiet).into_iter().for_each(|refusal| self.notices.say(refusal.to_owned()));
+        recorded
+    }
+
     /// A denial that no `connect` rule could lift.
     pub fn refuse(
         &self,
@@ -87,7 +126,9 @@ impl Recorder {
 }
 
 fn at(dial: Dial<'_>) -> String {
-    dial.name.and(dial.address).map_or_else(String::new, |(address, _)| format!(" at {address}"))
+    let address = dial.name.and(dial.address).map(|(address, _)| format!(" at {address}"));
+    let program = dial.caller.map(|caller| format!(" from {}", quote(&caller.executable)));
+    address.into_iter().chain(program).collect()
 }
 
 fn by_default(dial: Dial<'_>) -> String {

@@ -3,9 +3,12 @@
 //! Every optional attribute is guarded by `has`, so no policy can fail to
 //! evaluate. That matters because Cedar skips a `forbid` that fails.
 
-use aee_plan::{ConnectRule, Effect, Endpoint, Host, ListenRule, Network, Origin, Ports};
+mod web;
 
-pub const SCHEMA: &str = r#"namespace Aee {
+pub(crate) use self::web::compile;
+use aee_plan::{CONNECT_COVERS, ConnectRule, Effect, Endpoint, Host, ListenRule, Network, Origin, Ports};
+
+const SCHEMA: &str = r#"namespace Aee {
   entity Sandbox;
   entity Network;
 
@@ -32,8 +35,23 @@ pub const SCHEMA: &str = r#"namespace Aee {
 }
 "#;
 
+/// What a plan does not use is left out.
+pub fn schema(network: &Network) -> String {
+    let mut schema = SCHEMA.to_owned();
+    if network.connect.iter().any(|rule| !rule.by.is_empty()) {
+        let by = "      port: Long,\n      by?: Set<String>,       // the `by` entries that name the program, if it is known\n";
+        schema = schema.replacen("      port: Long,\n", by, 1);
+    }
+    if !network.inspect.is_empty() {
+        schema.insert_str(schema.len() - "}\n".len(), &web::schema(&network.inspect));
+    }
+    schema
+}
+
 pub fn policies(network: &Network) -> String {
     let all = network.connect.iter().map(connect).chain(network.listen.iter().map(listen));
+    let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned());
+    let all = all.chain(network.inspect.iter().map(|rule| rule.cedar.clone())).chain(covers);
     all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 
@@ -43,13 +61,33 @@ fn connect(rule: &ConnectRule) -> String {
         Effect::Deny => mentions(endpoint),
     };
     let targets: Vec<_> = rule.endpoints.iter().map(target).collect();
-    let when = format!("context.protocol == \"{}\" && {}", rule.protocol.name(), any(&targets));
-    policy(&rule.origin, rule.effect, "connect", &when, &rule.except.iter().map(mentions).collect::<Vec<_>>())
+    let programs = rule.by.iter().map(|program| string(program)).collect::<Vec<_>>().join(", ");
+    let by = match rule.effect {
+        _ if rule.by.is_empty() => String::new(),
+        Effect::Allow => format!(" && context has by && context.by.containsAny([{programs}])"),
+        Effect::Deny => {
+            format!(" && (if context has by then context.by.containsAny([{programs}]) else true)")
+        }
+    };
+    let when = format!("context.protocol == \"{}\" && {}{by}", rule.protocol.name(), any(&targets));
+    policy(
+        &rule.origin,
+        rule.effect,
+        "== Aee::Action::\"connect\"",
+        &when,
+        &rule.except.iter().map(mentions).collect::<Vec<_>>(),
+    )
 }
 
 fn listen(rule: &ListenRule) -> String {
     let each = |list: &[Ports]| list.iter().copied().map(ports).collect::<Vec<_>>();
-    policy(&rule.origin, rule.effect, "listen", &any(&each(&rule.ports)), &each(&rule.except))
+    policy(
+        &rule.origin,
+        rule.effect,
+        "== Aee::Action::\"listen\"",
+        &any(&each(&rule.ports)),
+        &each(&rule.except),
+    )
 }
 
 fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> String {
@@ -57,18 +95,30 @@ fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[S
         origin.because.as_ref().map_or_else(String::new, |reason| format!("@because({})\n", string(reason)));
     let effect = if effect == Effect::Allow { "permit" } else { "forbid" };
     let unless = if except.is_empty() { String::new() } else { format!("\nunless {{ {} }}", any(except)) };
-    let scope = format!("principal, action == Aee::Action::\"{action}\", resource");
+    let scope = format!("principal, action {action}, resource");
     format!("@rule({})\n{because}{effect} ({scope})\nwhen {{ {when} }}{unless};\n", string(&origin.rule))
 }
 
-/// Balanced, since Cedar's validator and evaluator recurse once a level.
 fn any(tests: &[String]) -> String {
+    balanced(tests, "||", "false")
+}
+
+fn all(tests: &[String]) -> String {
+    balanced(tests, "&&", "true")
+}
+
+/// Cedar's validator and evaluator recurse once a level.
+fn balanced(tests: &[String], operator: &str, empty: &str) -> String {
     match tests {
-        [] => "false".to_owned(),
+        [] => empty.to_owned(),
         [only] => format!("({only})"),
         _ => {
             let (left, right) = tests.split_at(tests.len() / 2);
-            format!("({} ||\n  {})", any(left), any(right))
+            format!(
+                "({} {operator}\n  {})",
+                balanced(left, operator, empty),
+                balanced(right, operator, empty)
+            )
         }
     }
 }

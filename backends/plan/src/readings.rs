@@ -1,0 +1,113 @@
+//! Matches URL paths and names in each way that a server could read them.
+
+use crate::{Glob, Segment};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Match {
+    No,
+    /// In some reading: enough for a `deny`.
+    Possibly,
+    /// In every reading: needed for an `allow`.
+    Surely,
+}
+
+/// A decoded path, with an encoded slash first kept and then taken as a slash.
+pub struct Readings<T>([Reading<T>; 2]);
+
+struct Reading<T> {
+    exact: Vec<T>,
+    lower: Vec<T>,
+    /// Also with no final slash and, in a request, nothing after a `;` in a name.
+    bare: Vec<T>,
+}
+
+impl Readings<String> {
+    pub fn of_request(path: &[String]) -> Self {
+        let split = path.iter().flat_map(|name| name.split('/')).map(str::to_owned).collect();
+        Self([path.to_vec(), split].map(|exact: Vec<String>| {
+            let lower: Vec<_> = exact.iter().map(|name| name.to_ascii_lowercase()).collect();
+            let mut bare: Vec<_> =
+                lower.iter().map(|name| name.split([';', '?', '#']).take(1).collect::<String>()).collect();
+            bare.pop_if(|last| last.is_empty());
+            Reading { exact, lower, bare }
+        }))
+    }
+}
+
+impl Readings<Segment> {
+    pub fn of_pattern(path: &[Segment]) -> Self {
+        Self([path.to_vec(), path.iter().flat_map(split).collect()].map(|exact: Vec<Segment>| {
+            let lower: Vec<_> = exact.iter().map(lower).collect();
+            let mut bare = lower.clone();
+            bare.pop_if(|last| last.name() == Some(""));
+            Reading { exact, lower, bare }
+        }))
+    }
+
+    pub fn test(&self, request: &Readings<String>) -> Match {
+        let pairs = || self.0.iter().zip(&request.0);
+        if pairs().all(|(own, asked)| matches(&own.exact, &asked.exact)) {
+            Match::Surely
+        } else if pairs()
+            .any(|(own, asked)| matches(&own.lower, &asked.lower) || matches(&own.bare, &asked.bare))
+        {
+            Match::Possibly
+        } else {
+            Match::No
+        }
+    }
+}
+
+/// A ref, field or package, by its components.
+pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
+    let folded = || name.iter().map(|part| part.to_ascii_lowercase()).collect::<Vec<_>>();
+    if matches(pattern, name) {
+        Match::Surely
+    } else if matches(&pattern.iter().map(lower).collect::<Vec<_>>(), &folded()) {
+        Match::Possibly
+    } else {
+        Match::No
+    }
+}
+
+/// The whole of `names`. On a mismatch the last `**` takes one more.
+pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
+    let (mut at, mut taken, mut resume) = (0, 0, None);
+    while let Some(name) = names.get(taken).map(AsRef::as_ref) {
+        (at, taken) = match (pattern.get(at), &mut resume) {
+            (Some(Segment::AnyDepth), resume) => *resume.insert((at + 1, taken)),
+            (Some(Segment::Name(own)), _) if own == name => (at + 1, taken + 1),
+            (Some(Segment::Glob(glob)), _) if glob.matches(name.as_bytes()) => (at + 1, taken + 1),
+            (_, Some((after, from))) => {
+                *from += 1;
+                (*after, *from)
+            }
+            (_, None) => return false,
+        };
+    }
+    pattern.iter().skip(at).all(|segment| *segment == Segment::AnyDepth)
+}
+
+fn lower(segment: &Segment) -> Segment {
+    match segment {
+        Segment::Name(name) => Segment::Name(name.to_ascii_lowercase()),
+        Segment::Glob(Glob(pieces)) => {
+            Segment::Glob(Glob(pieces.iter().map(|piece| piece.to_ascii_lowercase()).collect()))
+        }
+        Segment::AnyDepth => Segment::AnyDepth,
+    }
+}
+
+fn split(segment: &Segment) -> Vec<Segment> {
+    let pieces = match segment {
+        Segment::AnyDepth => return vec![Segment::AnyDepth],
+        Segment::Name(name) => return name.split('/').map(|part| Segment::Name(part.to_owned())).collect(),
+        Segment::Glob(Glob(pieces)) => pieces,
+    };
+    let mut globs = vec![Vec::new()];
+    for (position, part) in pieces.iter().flat_map(|piece| piece.split('/').enumerate()) {
+        globs.extend((position > 0).then(Vec::new));
+        globs.last_mut().into_iter().for_each(|glob| glob.push(part.to_owned()));
+    }
+    globs.into_iter().map(|pieces| Segment::Glob(Glob(pieces))).collect()
+}

@@ -1,0 +1,147 @@
+//! Writes inspected rules as Cedar.
+//!
+//! Cedar's `like` cannot tell `*` from `**`, so the gateway matches the patterns and passes
+//! those that matched. An attribute that is missing or mistyped is absent from the context,
+//! and a test of it is then neither true nor false: an allow needs true, and a deny yields only to false.
+
+use std::collections::BTreeSet;
+
+use aee_lang::{Check, Comparison, Test, Value};
+use aee_plan::{Attribute, Effect, Name, Reading, Service, Url, WebRule, quote};
+
+use super::{all, any, policy, string};
+
+pub fn schema(rules: &[WebRule]) -> String {
+    let record = |name: &str, kind: &str| {
+        let attributes =
+            rules.iter().flat_map(|rule| &rule.attributes).filter(|one| one.read.record() == name);
+        let fields: BTreeSet<_> = attributes.map(|one| format!(" {}?: {kind},", string(&one.key))).collect();
+        format!("{name}: {{{} }},", String::from_iter(fields))
+    };
+    let [strings, integers, booleans] = [("strings", "String"), ("integers", "Long"), ("booleans", "Bool")]
+        .map(|(name, kind)| record(name, kind));
+    let beneath: Vec<_> = Service::ALL.iter().skip(1).map(|service| string(service.action())).collect();
+    let beneath = beneath.join(", ");
+    format!(
+        r#"
+  // A request is asked as `http`, and again for each repository, ref, root field or package in it.
+  type Request = {{
+    method: String,        // WEBSOCKET for an upgrade
+    operation: String,     // of GraphQL; otherwise empty
+    opening: Bool,         // a handshake, which names no ref or package yet
+    connect_allowed: Bool, // a `connect` rule allows the host and port
+    surely: Set<String>,   // the patterns that match however a server reads the request
+    possibly: Set<String>, // those that match in some reading
+    {strings}
+    {integers}
+    {booleans}
+  }};
+
+  action http appliesTo {{ principal: Sandbox, resource: Network, context: Request }};
+
+  action {beneath} in [http]
+    appliesTo {{ principal: Sandbox, resource: Network, context: Request }};
+"#
+    )
+}
+
+/// Fills in the rule's `cedar` and `attributes`.
+pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
+    let allows = rule.effect == Effect::Allow;
+    let (own, opposite) = if allows { ("surely", "possibly") } else { ("possibly", "surely") };
+    let http = rule.service == Service::Http;
+    let layer = if http { "http" } else { "url" };
+    let urls = |set, urls: &[Url]| matched(set, layer, urls.iter().map(|url| url.text.clone()));
+    let names = |set, names: &[Name]| matched(set, "name", names.iter().map(|name| name.text.clone()));
+    let not = |test: String| format!("!{test}");
+
+    let mut tests = Vec::from_iter(verbs(rule));
+    tests.extend(urls(own, &rule.urls).into_iter().chain(urls(opposite, &rule.except).map(not)));
+    tests.extend(matched(own, "by", rule.by.iter().map(|program| quote(program))));
+    let mut narrowing = Vec::from_iter(
+        names(own, &rule.names).into_iter().chain(names(opposite, &rule.except_names).map(not)),
+    );
+    narrowing.extend(matched(own, "locked", rule.locked.iter().map(ToString::to_string)));
+    let mut attributes = Vec::new();
+    narrowing.extend(
+        when.map(|test| comes_out(test, allows, &mut attributes))
+            .map(|test| if allows { test } else { not(test) }),
+    );
+    match (http, allows) {
+        _ if narrowing.is_empty() => {}
+        (true, _) => tests.extend(narrowing),
+        (false, true) => tests.push(format!("(context.opening || {})", all(&narrowing))),
+        (false, false) => tests.push(format!("!context.opening && {}", all(&narrowing))),
+    }
+    attributes.sort_by(|a, b| (&a.key, a.read.record()).cmp(&(&b.key, b.read.record())));
+    attributes.dedup();
+    let scope = format!("{} Aee::Action::{}", if http { "in" } else { "==" }, string(rule.service.action()));
+    (rule.cedar, rule.attributes) =
+        (policy(&rule.origin, rule.effect, &scope, &tests.join("\n  && "), &[]), attributes);
+}
+
+fn verbs(rule: &WebRule) -> Option<String> {
+    let names = |verb: &str| rule.verbs.iter().any(|own| own == verb);
+    let denies = rule.effect == Effect::Deny;
+    if names("ANY") {
+        return (!denies && !names("WEBSOCKET")).then(|| "context.method != \"WEBSOCKET\"".to_owned());
+    }
+    // An upgrade is a GET too.
+    let listed = rule.verbs.iter().map(String::as_str).chain((denies && names("GET")).then_some("WEBSOCKET"));
+    let listed: Vec<_> = listed.map(string).collect();
+    let field = if rule.service == Service::Http { "method" } else { "operation" };
+    (!listed.is_empty()).then(|| format!("[{}].contains(context.{field})", listed.join(", ")))
+}
+
+fn matched(set: &str, kind: &str, patterns: impl Iterator<Item = String>) -> Option<String> {
+    let keys: Vec<_> = patterns.map(|pattern| string(&format!("{kind} {pattern}"))).collect();
+    (!keys.is_empty()).then(|| format!("context.{set}.containsAny([{}])", keys.join(", ")))
+}
+
+/// True exactly if `test` comes out as `wanted`. In parentheses.
+fn comes_out(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String {
+    let (path, check) = match test {
+        Test::Not(inner) => return comes_out(inner, !wanted, read),
+        Test::Any(tests) | Test::All(tests) => {
+            let each: Vec<_> = tests.iter().map(|test| comes_out(test, wanted, read)).collect();
+            return if matches!(test, Test::Any(_)) == wanted { any(&each) } else { all(&each) };
+        }
+        Test::Attribute(path, check) => (path, check),
+    };
+    let name = path.join(".");
+    let compare = |operator, value: &dyn std::fmt::Display| format!(" {} {value}", spell(operator));
+    let (key, reading, comparison) = match check {
+        Check::Exists => (format!("has {name}"), Reading::Exists, String::new()),
+        Check::Under(path) => {
+            (format!("{name} under {path}"), Reading::Under(crate::files::pattern(path)), String::new())
+        }
+        Check::Compare(operator, Value::String(text)) => {
+            (name, Reading::String, compare(*operator, &string(text)))
+        }
+        Check::Compare(operator, Value::Integer(number)) => {
+            (name, Reading::Integer, compare(*operator, number))
+        }
+        Check::Compare(operator, Value::Boolean(truth)) => {
+            (name, Reading::Boolean, compare(*operator, truth))
+        }
+        Check::Like(glob) => {
+            let pieces: Vec<_> =
+                glob.0.iter().map(|piece| piece.escape_default().to_string().replace('*', "\\*")).collect();
+            (name, Reading::String, format!(" like \"{}\"", pieces.join("*")))
+        }
+    };
+    let (record, field, negation) = (reading.record(), string(&key), if wanted { "" } else { "!" });
+    read.push(Attribute { key, path: path.clone(), read: reading });
+    format!("(context.{record} has {field} && {negation}(context.{record}[{field}]{comparison}))")
+}
+
+fn spell(operator: Comparison) -> &'static str {
+    match operator {
+        Comparison::Equal => "==",
+        Comparison::NotEqual => "!=",
+        Comparison::Less => "<",
+        Comparison::LessOrEqual => "<=",
+        Comparison::Greater => ">",
+        Comparison::GreaterOrEqual => ">=",
+    }
+}

@@ -1,0 +1,55 @@
+//! Lowers inspected rules and secrets.
+
+use aee_lang::{SecretSource, Web};
+use aee_plan::{Effect, Name, Origin, Secret, Service, Source, Url, WebRule};
+
+use crate::{cedar, files, network};
+
+pub fn rule(origin: Origin, effect: Effect, web: &Web, by: &[String]) -> WebRule {
+    let service = match web.service {
+        aee_lang::Service::Http => Service::Http,
+        aee_lang::Service::GitFetch => Service::GitFetch,
+        aee_lang::Service::GitPush => Service::GitPush,
+        aee_lang::Service::Graphql => Service::Graphql,
+        aee_lang::Service::Npm => Service::Npm,
+        aee_lang::Service::Pip => Service::Pip,
+        aee_lang::Service::Cargo => Service::Cargo,
+    };
+    let url = |url: &aee_lang::Url| Url {
+        text: url.to_string(),
+        secure: url.secure,
+        endpoint: network::endpoint(&url.endpoint),
+        path: url.path.iter().map(files::segment).collect(),
+    };
+    let name = |name: &aee_lang::Name| Name {
+        text: name.to_string(),
+        segments: name.0.iter().map(files::segment).collect(),
+    };
+    let mut rule = WebRule {
+        origin,
+        effect,
+        service,
+        verbs: web.verbs.iter().map(|verb| (*verb).to_owned()).collect(),
+        urls: web.urls.list.iter().map(url).collect(),
+        except: web.urls.except.iter().map(url).collect(),
+        names: web.names.iter().flat_map(|names| &names.list).map(name).collect(),
+        except_names: web.names.iter().flat_map(|names| &names.except).map(name).collect(),
+        files: web.files.iter().map(url).collect(),
+        locked: web.locked.iter().map(files::pattern).collect(),
+        by: by.to_vec(),
+        with: web.with.clone(),
+        attributes: Vec::new(),
+        cedar: String::new(),
+    };
+    cedar::compile(&mut rule, web.when.as_ref());
+    rule
+}
+
+pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Secret {
+    let source = match &secret.source {
+        SecretSource::Env(name) => Source::Env(name.clone()),
+        SecretSource::File(path) => Source::File(files::pattern(path)),
+        SecretSource::Command(words) => Source::Command(words.clone()),
+    };
+    Secret { origin, name: secret.name.clone(), source, variable: secret.variable.clone() }
+}

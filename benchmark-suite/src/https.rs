@@ -1,0 +1,122 @@
+//! An HTTPS server and client for `load`, as plain as they can be, so that the gateway's cost shows.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
+
+const CHUNK: usize = 64 << 10;
+
+#[expect(deprecated, reason = "the gateway's own provider")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn certificates(path: &str) -> io::Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(io::Error::other)
+}
+
+/// Answers `/bytes/N` with that many, and any other path with a file of the current directory.
+pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()> {
+    let (chain, key) =
+        (certificates(certificate)?, PrivateKeyDer::from_pem_file(key).map_err(io::Error::other)?);
+    let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let config = Arc::new(
+        config
+            .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key))
+            .map_err(io::Error::other)?,
+    );
+    let listener = TcpListener::bind(address)?;
+    println!("ready");
+    listener.incoming().try_for_each(|socket| {
+        let (socket, tls) = (socket?, ServerConnection::new(Arc::clone(&config)).map_err(io::Error::other)?);
+        socket.set_nodelay(true)?;
+        std::thread::spawn(|| answer(BufReader::new(StreamOwned::new(tls, socket))));
+        Ok(())
+    })
+}
+
+fn answer(mut stream: BufReader<impl Read + Write>) -> io::Result<()> {
+    loop {
+        let line = receive(&mut stream)?;
+        let path = line.split(' ').nth(1).unwrap_or_default();
+        match path.strip_prefix("/bytes/").and_then(|size| size.parse().ok()) {
+            Some(size) => send(stream.get_mut(), "HTTP/1.1 200 OK", size, filler())?,
+            None => {
+                let file = std::fs::read(path.trim_start_matches('/'))?;
+                send(stream.get_mut(), "HTTP/1.1 200 OK", file.len() as u64, file.as_slice())?;
+            }
+        }
+    }
+}
+
+/// One connection, kept. It trusts `SSL_CERT_FILE`.
+pub struct Client {
+    stream: BufReader<StreamOwned<ClientConnection, TcpStream>>,
+    host: String,
+}
+
+impl Client {
+    pub fn connect(host: &str) -> io::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(
+            &std::env::var("SSL_CERT_FILE").map_err(io::Error::other)?,
+        )?);
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(io::Error::other)?;
+        let name =
+            ServerName::try_from(host.split(':').take(1).collect::<String>()).map_err(io::Error::other)?;
+        let tls =
+            ClientConnection::new(Arc::new(config.with_root_certificates(roots).with_no_client_auth()), name)
+                .map_err(io::Error::other)?;
+        let socket = TcpStream::connect(host)?;
+        socket.set_nodelay(true)?;
+        Ok(Self {
+            stream: BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)),
+            host: host.to_owned(),
+        })
+    }
+
+    /// Sends `up` bytes and gets `down`. The path differs with `number`.
+    pub fn request(&mut self, number: usize, up: u64, down: u64) -> io::Result<()> {
+        let (method, host, zeros) =
+            (if up == 0 { "GET" } else { "PUT" }, &self.host, "0".repeat(number % 16));
+        let head = format!(
+            "{method} /bytes/{zeros}{down} HTTP/1.1\r\nHost: {host}\r\nAccept: */*\r\nUser-Agent: aee-bench\r\nContent-Type: text/plain\r\nX-Number: {number}"
+        );
+        send(self.stream.get_mut(), &head, up, filler())?;
+        let status = receive(&mut self.stream)?;
+        status.starts_with("HTTP/1.1 200").then_some(()).ok_or_else(|| io::Error::other(status))
+    }
+}
+
+fn filler() -> impl Read {
+    io::repeat(b'.')
+}
+
+fn send(stream: &mut impl Write, head: &str, size: u64, body: impl Read) -> io::Result<()> {
+    let mut stream = io::BufWriter::with_capacity(CHUNK.min(size as usize + 1024), stream);
+    write!(stream, "{head}\r\nContent-Length: {size}\r\n\r\n")?;
+    io::copy(&mut body.take(size), &mut stream)?;
+    stream.flush()
+}
+
+/// Reads a whole message, and returns its first line.
+fn receive(stream: &mut impl BufRead) -> io::Result<String> {
+    let head = stream
+        .by_ref()
+        .lines()
+        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
+        .collect::<io::Result<Vec<_>>>()?;
+    let size = head
+        .iter()
+        .find_map(|line| line.to_ascii_lowercase().strip_prefix("content-length: ")?.parse().ok())
+        .unwrap_or(0);
+    let whole = io::copy(&mut stream.take(size), &mut io::sink())? == size;
+    head.into_iter().next().filter(|_| whole).ok_or(io::ErrorKind::UnexpectedEof.into())
+}

@@ -1,0 +1,50 @@
+//! One of `load`'s programs, which works on request and is ended when it is dropped.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+pub struct Worker {
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Worker {
+    pub fn start(command: &mut Command) -> io::Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
+        let mut worker = Self { child, output };
+        worker.line().map(|_| worker)
+    }
+
+    fn line(&mut self) -> io::Result<String> {
+        (&mut self.output)
+            .lines()
+            .next()
+            .unwrap_or_else(|| Err(io::Error::other("a network client or server failed")))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn time(&mut self, work: &str) -> io::Result<Duration> {
+        self.child
+            .stdin
+            .as_mut()
+            .ok_or(io::ErrorKind::BrokenPipe)?
+            .write_all(format!("{work}\n").as_bytes())?;
+        self.line()?.parse().map(Duration::from_nanos).map_err(io::Error::other)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The shim passes this on, and clears up.
+        let _ = rustix::process::kill_process(
+            rustix::process::Pid::from_child(&self.child),
+            rustix::process::Signal::TERM,
+        );
+        let _ = self.child.wait();
+    }
+}

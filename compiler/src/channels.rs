@@ -1,0 +1,199 @@
+//! Each way that data can leave a sandbox, who could receive it, and the rule that would narrow it.
+
+use aee_lang::{
+    Code, Diagnostic, Effect, Endpoint, FileAction, Host, Kind, Name, Policy, Protocol, Rule, Service, Url,
+    Web,
+};
+
+pub struct Channel<'a> {
+    pub rule: &'a Rule,
+    /// A stranger could collect what is sent.
+    pub open: bool,
+    pub to: String,
+    pub carries: &'static str,
+    pub receiver: &'static str,
+    /// What to do, and on its own line the rule to write.
+    pub narrower: Option<String>,
+}
+
+const OPERATOR: &str = "whoever runs the host";
+const ANY_ACCOUNT: &str = "anyone with an account on the host";
+
+/// In the order of the rules.
+pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
+    let allows = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
+    allows.flat_map(|rule| {
+        let local = |to: String, carries, receiver| Channel {
+            rule,
+            open: false,
+            to,
+            carries,
+            receiver,
+            narrower: None,
+        };
+        match &rule.kind {
+            Kind::Connect { protocol, endpoints } => {
+                endpoints.list.iter().map(|end| connect(rule, *protocol, end)).collect()
+            }
+            Kind::Web(web) => web.urls.list.iter().map(|url| inspected(rule, web, url)).collect(),
+            Kind::Listen(ports) => {
+                let each = ports.list.iter().map(|ports| format!("port {ports} of the host's loopback"));
+                each.map(|to| local(to, "any bytes", "any program or web page on this machine")).collect()
+            }
+            Kind::Files { actions, paths } if actions.contains(&FileAction::Socket) => paths
+                .list
+                .iter()
+                .map(|path| local(path.to_string(), "any bytes", "the service behind the socket"))
+                .collect(),
+            Kind::Files { actions, paths } if actions.contains(&FileAction::Write) => {
+                let kept = paths
+                    .list
+                    .iter()
+                    .map(ToString::to_string)
+                    .filter(|path| !path.starts_with("\"/dev/") && !path.starts_with("\"/proc"));
+                kept.map(|path| local(path, "any file", "whoever later reads, syncs or pushes it")).collect()
+            }
+            _ => Vec::new(),
+        }
+    })
+}
+
+/// One for each statement that leaves a channel open and is not `trusted`.
+pub fn warnings(policy: &Policy) -> Vec<Diagnostic> {
+    let mut open: Vec<_> = channels(policy).filter(|channel| channel.open && !channel.rule.trusted).collect();
+    open.sort_by_key(|channel| (channel.rule.origin.source, channel.rule.origin.span.start));
+    open.dedup_by_key(|channel| &channel.rule.origin);
+    let warn = |Channel { rule, to, receiver, narrower, .. }: Channel<'_>| {
+        let message = format!("anything the agent can read can be sent to {to}, and collected by {receiver}");
+        let help = format!("{}\nor add `trusted` to accept this", narrower.unwrap_or_default());
+        Diagnostic::new(Code::OpenChannel, rule.origin.span.clone(), message, help)
+            .in_source(rule.origin.source)
+    };
+    open.into_iter().map(warn).collect()
+}
+
+fn connect<'a>(rule: &'a Rule, protocol: Protocol, Endpoint { host, ports }: &Endpoint) -> Channel<'a> {
+    let (to, carries) = (format!("{host}:{ports}"), "any bytes");
+    let receiver = match host {
+        Host::Name(_) => ANY_ACCOUNT,
+        Host::Subdomains(_) | Host::Any => "whoever holds a name that matches",
+        Host::Block(block) if !block.network().is_loopback() => "whatever listens there",
+        _ => {
+            return Channel {
+                rule,
+                open: false,
+                to,
+                carries,
+                receiver: "that service on this machine",
+                narrower: None,
+            };
+        }
+    };
+    let site = if let Host::Name(name) = host { name } else { "HOST" };
+    let origin = match (ports.first, ports.contains(443) || ports.contains(22)) {
+        (_, true) => format!("https://{site}"),
+        (80, _) => format!("http://{site}"),
+        (port, _) => format!("https://{site}:{port}"),
+    };
+    let narrower = match protocol {
+        Protocol::Udp => "UDP is not inspected, so remove the rule if the work can do without it".to_owned(),
+        Protocol::Tcp => format!(
+            "if it speaks HTTP, name what is needed there instead, as in:\n  allow git fetch \"{origin}/OWNER/REPO\"\n  allow http GET \"{origin}/PATH/**\""
+        ),
+    };
+    Channel { rule, open: true, to, carries, receiver, narrower: Some(narrower) }
+}
+
+fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
+    let (action, origin) = (web.action(), url.origin());
+    let with = web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"));
+    let line = |advice: &str, rest: String| Some(format!("{advice}:\n  allow {action} {rest}"));
+    let wild = url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
+    let exact =
+        |names: &[Name]| names.iter().flat_map(|name| &name.0).all(|segment| segment.literal().is_some());
+    let carries = match web.service {
+        Service::Http if web.admits_body() => "any body, query and headers",
+        Service::Http => "any query and headers",
+        Service::GitPush => "any commit",
+        Service::GitFetch if url.is_literal() => "object IDs",
+        Service::GitFetch => "object IDs, and a repository's name",
+        Service::Graphql => "any arguments",
+        _ if !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list)) => {
+            "the choice among listed downloads"
+        }
+        _ => "a package's name and version",
+    };
+    let (open, receiver, narrower) = match web.service {
+        Service::Http | Service::GitPush if wild => {
+            let receiver =
+                if url.has_wild_host() { "whoever holds a name that matches" } else { ANY_ACCOUNT };
+            let origin = origin.replace("//*", "//NAME");
+            let path = if web.service == Service::Http { "PATH/**" } else { "OWNER/REPO" };
+            (
+                true,
+                receiver,
+                line("name the host and the start of the path", format!("\"{origin}/{path}\"{with}")),
+            )
+        }
+        Service::Http | Service::GitPush if web.admits_body() && web.with.is_none() => {
+            let rest = format!("{} with NAME", url.to_string().replacen("http://", "https://", 1));
+            (
+                true,
+                "anyone whose own credential is sent with it",
+                line("declare a `secret`, so that no other credential passes", rest),
+            )
+        }
+        Service::Graphql if web.verbs.contains(&"mutation") && web.when.is_none() => {
+            let fields = web.names.as_ref().and_then(|names| names.list.first());
+            let fields = fields.map_or_else(|| "\"createPullRequest\"".to_owned(), ToString::to_string);
+            let rest = format!("{url} fields {fields}{with} when {{ args.input.repositoryId == \"ID\" }}");
+            (
+                true,
+                "the owner of whatever it names",
+                Some(format!("pin what the mutation acts on:\n  allow graphql mutation {rest}")),
+            )
+        }
+        Service::Graphql if web.verbs.contains(&"mutation") => {
+            (false, "whoever can read what the condition admits", None)
+        }
+        Service::GitPush => {
+            let refs = web.names.is_none().then(|| format!("{url} refs \"refs/heads/agent/**\"{with}"));
+            (
+                false,
+                "whoever can read the repository",
+                refs.and_then(|rest| line("keep it off other branches", rest)),
+            )
+        }
+        Service::Http if web.admits_body() => {
+            let test = web.when.is_none().then(|| format!("{url}{with} when {{ body.NAME == \"VALUE\" }}"));
+            (
+                false,
+                "whoever the secret's account can send to there",
+                test.and_then(|rest| line("pin where it goes", rest)),
+            )
+        }
+        Service::Http => {
+            let page = (!url.is_literal()).then(|| format!("\"{origin}/PAGE\"{with}"));
+            (false, OPERATOR, page.and_then(|rest| line("name each page", rest)))
+        }
+        Service::GitFetch => {
+            let one = (!url.is_literal()).then(|| format!("\"{origin}/OWNER/REPO\"{with}"));
+            (false, OPERATOR, one.and_then(|rest| line("name each repository", rest)))
+        }
+        Service::Graphql => {
+            let fields = web.names.is_none().then(|| format!("{url} fields \"FIELD\"{with}"));
+            (false, OPERATOR, fields.and_then(|rest| line("name the fields", rest)))
+        }
+        service if web.locked.is_empty() => {
+            let file = match service {
+                Service::Npm => "package-lock.json",
+                Service::Pip => "requirements.txt",
+                _ => "Cargo.lock",
+            };
+            let receiver = "whoever runs the registry, and a package's owner by its download counts";
+            (false, receiver, line("pin the downloads", format!("{url} locked \"./{file}\"{with}")))
+        }
+        _ => (false, "whoever runs the registry", None),
+    };
+    Channel { rule, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
+}

@@ -1,0 +1,182 @@
+//! What is wrong only between two statements: secrets that clash, and rules that others make pointless.
+
+use std::collections::HashMap;
+
+use crate::diagnostic::{Code, Diagnostic};
+use crate::eval::steps;
+use crate::index::UrlIndex;
+use crate::policy::{Effect, Kind, Policy, Protocol, Rule};
+use crate::url::{self, Url};
+use crate::web::{Secret, Service, Web, WebRequest};
+
+/// Order never matters, so neither of two values for one name can win.
+pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
+    let (mut values, mut secrets, mut found) = (HashMap::new(), HashMap::new(), Vec::new());
+    for rule in &policy.rules {
+        let variable = match &rule.kind {
+            Kind::SetEnv { name, value } => Some((name, Ok(value))),
+            Kind::Secret(secret) => {
+                let (first, at): (&Secret, _) =
+                    *secrets.entry(&secret.name).or_insert((secret, &rule.origin));
+                if first != secret {
+                    let message =
+                        format!("the secret `{}` is also declared at {}", secret.name, policy.location(at));
+                    found.push(report(rule, Code::Conflict, message, "remove one, or rename it"));
+                }
+                secret.variable.as_ref().map(|name| (name, Err(&secret.name)))
+            }
+            _ => None,
+        };
+        let Some((name, value)) = variable else { continue };
+        let (first, at) = *values.entry(name).or_insert((value, &rule.origin));
+        if first != value {
+            let message = format!("{name} is also set at {}, to another value", policy.location(at));
+            let help =
+                format!("remove one, or leave it out where its file is used: use \"FILE\" except \"{name}\"");
+            found.push(report(rule, Code::Conflict, message, &help));
+        }
+    }
+    found
+}
+
+/// Call only on a policy with no statement missing.
+pub fn review(policy: &Policy) -> Vec<Diagnostic> {
+    let allowed = |position: usize| {
+        let rule = policy.rules.get(position).filter(|rule| rule.effect == Effect::Allow)?;
+        if let Kind::Web(web) = &rule.kind { Some((rule, &**web)) } else { None }
+    };
+    let declared: std::collections::HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
+    let (index, mut found) = (UrlIndex::new(policy, true), Vec::new());
+    for (position, (rule, web)) in (0..policy.rules.len()).filter_map(|at| Some((at, allowed(at)?))) {
+        let near = || web.urls.list.iter().flat_map(|url| index.near(url));
+        if let Some(name) = web.with.as_ref().filter(|name| !declared.contains(name)) {
+            let help = format!(
+                "declare it, as in:\n  secret {name} = env \"{}_TOKEN\"",
+                name.to_ascii_uppercase().replace('-', "_")
+            );
+            found.push(report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help));
+        } else if let Some(name) = web.with.as_ref().filter(|_| declared.len() > 1) {
+            let rivals = near().filter(|other| *other != position).filter_map(allowed);
+            let mut rivals =
+                rivals.filter(|(_, other)| other.with.as_ref().is_some_and(|theirs| theirs != name));
+            if let Some((other, _)) = rivals.find(|(_, other)| overlap(web, other)) {
+                let message = format!(
+                    "a request could match both this rule and {}, which names another secret",
+                    policy.location(&other.origin)
+                );
+                found.push(report(
+                    rule,
+                    Code::Conflict,
+                    message,
+                    "narrow one of them, or take the other's URLs out with `except`",
+                ));
+            }
+        }
+        let wider = |url: &Url| {
+            index
+                .near(url)
+                .into_iter()
+                .filter_map(|at| policy.rules.get(at))
+                .find(|other| shadows(other, web, url))
+        };
+        if let Some([other, ..]) = web.urls.list.iter().map(wider).collect::<Option<Vec<_>>>().as_deref() {
+            let message = format!(
+                "this rule narrows nothing: {} already allows all that it names, and more",
+                policy.location(&other.origin)
+            );
+            found.push(report(
+                rule,
+                Code::Shadowed,
+                message,
+                "to hold the sandbox to this rule, remove or narrow that one",
+            ));
+        }
+    }
+    found
+}
+
+fn report(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {
+    Diagnostic::new(code, rule.origin.span.clone(), message, help).in_source(rule.origin.source)
+}
+
+/// The HTTP requests that a rule opens at one of its URLs.
+fn opened(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
+    let mut spellings = vec![url.clone()];
+    if web.service.is_git()
+        && let mut suffixed = url.clone()
+        && let Some(crate::Segment::Name(last)) = suffixed.path.last_mut()
+        && let Some(piece) = last.0.last_mut()
+    {
+        piece.push_str(".git");
+        spellings.push(suffixed);
+    }
+    let verbs = if web.service == Service::Http { &web.verbs[..] } else { &[""] };
+    let requests = spellings.iter().flat_map(|url| {
+        verbs.iter().map(|verb| WebRequest {
+            service: web.service,
+            verb,
+            url: url.clone(),
+            name: None,
+            values: Vec::new(),
+        })
+    });
+    requests.flat_map(|request| steps(&request)).collect()
+}
+
+fn names_method(own: &str, method: &str) -> bool {
+    own == method || (own == "ANY" && method != "WEBSOCKET")
+}
+
+/// Whether `other`, at a layer above, allows everything that `web` does at `url`.
+fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
+    other.by.is_empty()
+        && match &other.kind {
+            // A rule that brings a secret has that effect whatever else is allowed.
+            Kind::Connect { protocol: Protocol::Tcp, endpoints } if web.with.is_none() => {
+                endpoints.list.iter().any(|endpoint| endpoint.covers(&url.endpoint))
+                    && !endpoints.except.iter().any(|endpoint| endpoint.may_overlap(&url.endpoint))
+            }
+            Kind::Web(wide) if wide.service == Service::Http && web.service != Service::Http => {
+                let covered = |(method, url): &(&str, Url)| {
+                    wide.verbs.iter().any(|own| names_method(own, method))
+                        && wide.urls.list.iter().any(|pattern| pattern.covers(url))
+                        && !wide.urls.except.iter().any(|pattern| pattern.possibly(url, false))
+                };
+                wide.when.is_none()
+                    && (web.with.is_none() || web.with == wide.with)
+                    && opened(web, url).iter().all(covered)
+            }
+            _ => false,
+        }
+}
+
+/// False only if no request matches both, whatever their conditions.
+fn overlap(one: &Web, other: &Web) -> bool {
+    let spared = |except: &[Url], url: &Url| except.iter().any(|pattern| pattern.covers(url));
+    let urls =
+        |a: &Url, b: &Url| a.meets(b) && !spared(&one.urls.except, b) && !spared(&other.urls.except, a);
+    let mut pairs = one.urls.list.iter().flat_map(|a| other.urls.list.iter().map(move |b| (a, b)));
+    if one.service == Service::Http || other.service == Service::Http {
+        return pairs.any(|(a, b)| {
+            let theirs = opened(other, b);
+            opened(one, a).iter().any(|(x, a)| {
+                theirs.iter().any(|(y, b)| (names_method(x, y) || names_method(y, x)) && urls(a, b))
+            })
+        });
+    }
+    let names = one.names.as_ref().zip(other.names.as_ref()).is_none_or(|(ours, theirs)| {
+        let spared = |except: &[crate::Name], name: &crate::Name| {
+            except.iter().any(|wide| url::covers(&wide.0, &name.0))
+        };
+        ours.list.iter().any(|a| {
+            theirs
+                .list
+                .iter()
+                .any(|b| url::meet(&a.0, &b.0) && !spared(&ours.except, b) && !spared(&theirs.except, a))
+        })
+    });
+    one.service == other.service
+        && (one.verbs.is_empty() || one.verbs.iter().any(|verb| other.verbs.contains(verb)))
+        && names
+        && pairs.any(|(a, b)| urls(a, b))
+}

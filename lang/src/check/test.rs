@@ -1,0 +1,156 @@
+//! Checks a `when { ... }` on an inspected request.
+
+use super::cursor::Result;
+use crate::ast::{Expr, ExprKind};
+use crate::diagnostic::{Code, Diagnostic, Span};
+use crate::path::PathPattern;
+use crate::policy::Comparison;
+use crate::text::{Glob, unescape};
+use crate::web::{Check, Service, Test, Value};
+
+/// The attributes of a service's requests. Those that end in a dot have parts.
+fn attributes(service: Service) -> &'static [&'static str] {
+    match service {
+        Service::Http => &["method", "host", "path", "size", "query.", "headers.", "body."],
+        Service::Graphql => &["host", "size", "field", "headers.", "args."],
+        Service::GitFetch => &["host"],
+        Service::GitPush => &["host", "ref", "creates", "deletes"],
+        Service::Npm | Service::Pip | Service::Cargo => &["host", "package"],
+    }
+}
+
+pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
+    let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, service)).collect::<Result<Vec<_>>>();
+    let (path, check) = match &expr.bare().kind {
+        ExprKind::Any(exprs) => return each(exprs).map(Test::Any),
+        ExprKind::All(exprs) => return each(exprs).map(Test::All),
+        ExprKind::Not(inner) => return check(inner, service).map(|inner| Test::Not(Box::new(inner))),
+        ExprKind::Compare(left, operator, right) => {
+            let (name, operator, value) = match (literal(left), literal(right)) {
+                (None, Some(value)) => (left, *operator, value),
+                (Some(value), None) => (right, flipped(*operator), value),
+                _ => {
+                    return Err(bad(
+                        &expr.span,
+                        "an attribute is compared with a \"string\", an integer, true or false",
+                    ));
+                }
+            };
+            if !matches!(operator, Comparison::Equal | Comparison::NotEqual)
+                && !matches!(value, Value::Integer(_))
+            {
+                return Err(bad(&expr.span, "only integers have an order"));
+            }
+            (word(name)?.to_owned(), Check::Compare(operator, value))
+        }
+        ExprKind::WordOperator(left, operator, right) => match (*operator, &right.bare().kind) {
+            ("has", ExprKind::Word(part) | ExprKind::String(part)) => {
+                (format!("{}.{part}", word(left)?), Check::Exists)
+            }
+            ("like", ExprKind::String(raw)) => (word(left)?.to_owned(), Check::Like(Glob::parse(raw))),
+            ("under", ExprKind::String(raw)) => {
+                let path = PathPattern::parse(raw, &right.span)?.refuse_climbing(&right.span)?;
+                (word(left)?.to_owned(), Check::Under(path))
+            }
+            _ => {
+                return Err(bad(
+                    &expr.span,
+                    "the operators in words are: like \"PATTERN\", has NAME and under \"PATH\"",
+                ));
+            }
+        },
+        _ => (word(expr)?.to_owned(), Check::Compare(Comparison::Equal, Value::Boolean(true))),
+    };
+    attribute(&path, &check, service, &expr.span).map(|path| Test::Attribute(path, check))
+}
+
+fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Result<Vec<String>> {
+    let (root, rest) = written.split_once('.').map_or((written, None), |(root, rest)| (root, Some(rest)));
+    let known = attributes(service);
+    let spelt = if rest.is_some() { format!("{root}.") } else { root.to_owned() };
+    if !known.contains(&spelt.as_str())
+        || written.split('.').any(str::is_empty)
+        || written.contains(['[', '*', '\\'])
+    {
+        let listed: Vec<_> = known.iter().map(|name| name.replace('.', ".NAME")).collect();
+        let message = format!("`{written}` is not an attribute of `{}`", service.action());
+        return Err(Diagnostic::new(
+            Code::BadCondition,
+            span.clone(),
+            message,
+            format!("use one of: {}", listed.join(", ")),
+        ));
+    }
+    let tested = match check {
+        Check::Compare(_, Value::Integer(_)) => "an integer",
+        Check::Compare(_, Value::Boolean(_)) => "true or false",
+        _ => "a string",
+    };
+    let holds = match root {
+        "args" | "body" => tested,
+        "size" => "an integer",
+        "creates" | "deletes" => "true or false",
+        _ => "a string",
+    };
+    if holds != tested {
+        return Err(bad(span, &format!("`{written}` is {holds}, so this test would always deny")));
+    }
+    Ok(match (root, rest) {
+        ("headers", Some(name)) => vec![root.to_owned(), name.to_ascii_lowercase()],
+        ("query", Some(name)) => vec![root.to_owned(), name.to_owned()],
+        _ => written.split('.').map(str::to_owned).collect(),
+    })
+}
+
+/// The attributes that a request's condition fixes.
+pub fn values(expr: &Expr<'_>, service: Service) -> Result<Vec<(Vec<String>, Value)>> {
+    let (mut waiting, mut given) = (vec![check(expr, service)?], Vec::new());
+    while let Some(test) = waiting.pop() {
+        match test {
+            Test::All(tests) => waiting.extend(tests.into_iter().rev()),
+            Test::Attribute(path, Check::Compare(Comparison::Equal, value)) => given.push((path, value)),
+            _ => {
+                let help = "for example: when { args.input.repositoryId == \"R_1\" && args.draft == true }";
+                return Err(Diagnostic::new(
+                    Code::BadRequest,
+                    expr.span.clone(),
+                    "a request gives each attribute one value",
+                    help,
+                ));
+            }
+        }
+    }
+    Ok(given)
+}
+
+fn literal(expr: &Expr<'_>) -> Option<Value> {
+    match expr.bare().kind {
+        ExprKind::String(raw) => Some(Value::String(unescape(raw))),
+        ExprKind::Word(word) => {
+            word.parse().map(Value::Boolean).or_else(|_| word.parse().map(Value::Integer)).ok()
+        }
+        _ => None,
+    }
+}
+
+fn word<'a>(expr: &'a Expr<'_>) -> Result<&'a str> {
+    match expr.bare().kind {
+        ExprKind::Word(word) => Ok(word),
+        _ => Err(bad(&expr.span, "a test starts with an attribute")),
+    }
+}
+
+fn flipped(operator: Comparison) -> Comparison {
+    match operator {
+        Comparison::Less => Comparison::Greater,
+        Comparison::LessOrEqual => Comparison::GreaterOrEqual,
+        Comparison::Greater => Comparison::Less,
+        Comparison::GreaterOrEqual => Comparison::LessOrEqual,
+        same => same,
+    }
+}
+
+fn bad(span: &Span, message: &str) -> Diagnostic {
+    let help = "for example: when { args.input.repositoryId == \"R_1\" && !(args has labels) }";
+    Diagnostic::new(Code::BadCondition, span.clone(), message, help)
+}

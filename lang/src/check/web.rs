@@ -1,0 +1,249 @@
+//! Checks the rules and requests that the gateway inspects.
+
+use super::cursor::{Cursor, Result};
+use super::modifiers::{self, Modifiers};
+use super::{target, test};
+use crate::ast::ItemKind;
+use crate::diagnostic::{Code, Diagnostic};
+use crate::path::Segment;
+use crate::policy::{Effect, Kind, Targets};
+use crate::text::Glob;
+use crate::url::{self, Url};
+use crate::web::{Name, Service, Value, Web, WebRequest};
+
+const METHODS: &[&str] = &[
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "ANY",
+    "WEBSOCKET",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+];
+
+/// Reads the rest of an action that starts with `word`.
+pub fn action(c: &mut Cursor<'_>, word: &str) -> Result<(Service, Vec<&'static str>)> {
+    let mut verbs = Vec::new();
+    let mut listed = |c: &mut Cursor<'_>, what, known| loop {
+        if let Some(ItemKind::String(_)) = c.peek() {
+            return Err(c.expected(
+                None,
+                what,
+                &format!("{word} {} \"https://api.example/v1\"", <[_]>::first(known).unwrap_or(&"")),
+            ));
+        }
+        verbs.push(c.keyword(what, known, &[])?);
+        if !c.eat_comma() {
+            return Ok(());
+        }
+    };
+    let service = match word {
+        "http" => listed(c, "a method", METHODS).map(|()| Service::Http),
+        "graphql" => listed(c, "an operation", &["query", "mutation"]).map(|()| Service::Graphql),
+        "npm" => c.keyword("what npm may do", &["install"], &[]).map(|_| Service::Npm),
+        "pip" => c.keyword("what pip may do", &["install"], &[]).map(|_| Service::Pip),
+        "cargo" => c.keyword("what cargo may do", &["fetch"], &[]).map(|_| Service::Cargo),
+        _ => {
+            let first = c.keyword("what git may do", &["fetch", "push"], &[])?;
+            if c.eat_comma() {
+                let other = c.keyword("what git may do", &["fetch", "push"], &[])?;
+                verbs.extend((other != first).then_some("fetch"));
+                return Ok((
+                    if verbs.is_empty() && first == "fetch" { Service::GitFetch } else { Service::GitPush },
+                    verbs,
+                ));
+            }
+            Ok(if first == "fetch" { Service::GitFetch } else { Service::GitPush })
+        }
+    };
+    Ok((service?, verbs))
+}
+
+/// One rule, or for `git fetch, push` one of each.
+pub fn rules<'a>(
+    c: &mut Cursor<'a>,
+    effect: Effect,
+    service: Service,
+    mut verbs: Vec<&'static str>,
+) -> Result<(Vec<Kind>, Modifiers<'a>)> {
+    let also_fetch = service == Service::GitPush && verbs.pop().is_some();
+    let allows = effect == Effect::Allow;
+    let mut accepted = vec!["except", "by", "when", "because", "optional"];
+    accepted.extend(service.names());
+    accepted.extend(["with", "trusted"].into_iter().filter(|_| allows));
+    accepted.extend((allows && (service.is_registry() || service.is_git())).then_some("files"));
+    accepted.extend((allows && service.is_registry()).then_some("locked"));
+
+    let list = c.list(|c| pattern(c, service));
+    let (mut names, mut files, mut locked) = (None, Vec::new(), Vec::new());
+    let (found, except) = modifiers::read_with(
+        c,
+        &accepted,
+        |c| pattern(c, service),
+        |c, word| match word {
+            "files" => files = c.list(|c| Ok(base(c)?.join("**"))),
+            "locked" => locked = c.list(target::file),
+            _ => {
+                let list = c.list(|c| name(c, service));
+                let mut except = Vec::new();
+                while c.eat_word("except") {
+                    except.extend(c.list(|c| name(c, service)));
+                }
+                names = Some(Targets { list, except });
+            }
+        },
+    )?;
+    if let Some((_, span)) = found.with.as_ref().filter(|_| list.iter().any(|url| !url.secure)) {
+        let message = "a secret is sent only over https";
+        return Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "change http:// to https://"));
+    }
+    let when = found.when.map(|expr| test::check(expr, service)).transpose()?;
+    let with = found.with.clone().map(|(name, _)| name);
+    let web = Web { service, verbs, urls: Targets { list, except }, names, files, locked, with, when };
+    if let Some(expr) = found.when.filter(|_| also_fetch) {
+        test::check(expr, Service::GitFetch)?;
+    }
+    let fetch = also_fetch.then(|| Web { service: Service::GitFetch, names: None, ..web.clone() });
+    Ok((fetch.into_iter().chain([web]).map(|web| Kind::Web(Box::new(web))).collect(), found))
+}
+
+/// One request for each verb, URL and name.
+pub fn requests<'a>(
+    c: &mut Cursor<'a>,
+    service: Service,
+    mut verbs: Vec<&'static str>,
+) -> Result<(Vec<WebRequest>, Modifiers<'a>)> {
+    const MAX_REQUESTS: usize = 10_000;
+    let also_fetch = service == Service::GitPush && verbs.pop().is_some();
+    let urls = c.list(|c| asked(c, service));
+    let mut accepted = vec!["by", "when", "because"];
+    accepted.extend(service.names());
+    let one_name = |c: &mut Cursor<'_>| match name(c, service)? {
+        name if name.0.iter().all(|segment| segment.literal().is_some()) => Ok(Some(name)),
+        _ => Err(target::not_one(c, "thing")),
+    };
+    let mut names = vec![None];
+    let (found, _) = modifiers::read_with(c, &accepted, |_| Ok(()), |c, _| names = c.list(one_name))?;
+    let given = found.when.map(|expr| test::values(expr, service)).transpose()?.unwrap_or_default();
+    if verbs.contains(&"ANY") {
+        verbs.extend(METHODS.iter().filter(|method| **method != "WEBSOCKET"));
+        verbs.retain(|verb| *verb != "ANY");
+    }
+    verbs.extend(verbs.is_empty().then_some(""));
+    if verbs.len() * urls.len() * names.len() > MAX_REQUESTS {
+        return Err(c.error(
+            Code::TooLarge,
+            format!("these lists make over {MAX_REQUESTS} requests"),
+            "split the line",
+        ));
+    }
+    let mut requests = Vec::new();
+    for ((url, query), verb) in urls.iter().flat_map(|url| verbs.iter().map(move |verb| (url, *verb))) {
+        let request =
+            WebRequest { service, verb, url: url.clone(), name: None, values: [&query[..], &given].concat() };
+        requests.extend(also_fetch.then(|| WebRequest { service: Service::GitFetch, ..request.clone() }));
+        requests.extend(names.iter().map(|name| WebRequest { name: name.clone(), ..request.clone() }));
+    }
+    Ok((requests, found))
+}
+
+type Query = Vec<(Vec<String>, Value)>;
+
+fn asked(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
+    let raw = c.string("a URL", "\"https://api.example/v1\"")?;
+    let (raw, query) = raw.split_once('?').unwrap_or((raw, ""));
+    let url =
+        Some(Url::parse(raw, &c.last)?).filter(Url::is_literal).ok_or_else(|| target::not_one(c, "URL"))?;
+    let pairs = form_urlencoded::parse(query.as_bytes()).filter(|_| service == Service::Http);
+    let query = pairs.map(|(key, value)| (vec!["query".to_owned(), key.into()], Value::String(value.into())));
+    Ok((if service.is_git() || service.is_registry() { url.trimmed() } else { url }, query.collect()))
+}
+
+pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
+    let url = Url::parse(c.string("a URL", "\"https://api.example/v1/**\"")?, &c.last)?;
+    if url.is_ambiguous() {
+        let help = "write the path with no `.` or `..`, doubled slash, backslash or double encoding";
+        return Err(c.error(
+            Code::BadUrl,
+            "servers disagree on such a path, so no request for it passes",
+            help,
+        ));
+    }
+    Ok(url)
+}
+
+/// Where a registry or its files start.
+fn base(c: &mut Cursor<'_>) -> Result<Url> {
+    let mut url = url(c)?.trimmed();
+    url.path.pop_if(|last| *last == Segment::AnyDepth);
+    Ok(url)
+}
+
+fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
+    if service.is_registry() {
+        return Some(base(c)?).filter(Url::is_literal).ok_or_else(|| {
+            let help = "write the URL from the tool's settings; `packages \"PATTERN\"` narrows it";
+            c.error(Code::BadUrl, "a registry is one URL, with no `*`", help)
+        });
+    }
+    url(c).map(|url| if service.is_git() { url.repository() } else { url })
+}
+
+fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
+    let raw = c.string("a name or pattern", "\"refs/heads/agent/**\"")?;
+    let bad = |message: &str, help: &str| Err(c.error(Code::BadName, message, help));
+    if raw.contains("://") {
+        return bad(
+            "this is a URL, and the list holds names",
+            "put the `except` of a URL right after the URLs",
+        );
+    }
+    if service == Service::GitPush {
+        if !raw.starts_with("refs/") && !raw.starts_with("**") && raw != "refs" {
+            let whole = format!("\"refs/heads/{}\"", if raw == "*" { "**" } else { raw });
+            return Err(c.fix(Code::BadName, "a ref is written in full".into(), &whole));
+        }
+        if raw.split('/').any(str::is_empty) {
+            return bad("a ref has no empty component", "for all under a prefix, end it with /**");
+        }
+        return url::segments(raw, Code::BadName, &c.last).map(Name);
+    }
+    let marks = match service {
+        Service::Graphql => "*_",
+        Service::Npm => "*_-.@/~",
+        _ => "*_-.",
+    };
+    let plain = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
+    if raw.is_empty() || !raw.chars().all(plain) || raw.get(1..).is_some_and(|rest| rest.contains('@')) {
+        return match service {
+            Service::Graphql => {
+                bad("this is not a field's name", "name a root field alone, as in \"createPullRequest\"")
+            }
+            _ => bad(
+                "this is not a package's name",
+                "write the name alone; `locked \"LOCKFILE\"` pins versions",
+            ),
+        };
+    }
+    // Python's indexes ignore case and take any run of `-`, `_` and `.` for one `-`. Cargo's ignore case.
+    let mut folded: Vec<_> = match service {
+        Service::Pip => raw.to_ascii_lowercase().replace(['_', '.'], "-"),
+        Service::Cargo => raw.to_ascii_lowercase(),
+        _ => raw.to_owned(),
+    }
+    .chars()
+    .collect();
+    folded.dedup_by(|a, b| service == Service::Pip && (*a, *b) == ('-', '-'));
+    Ok(Name(vec![Segment::Name(Glob::parse(&String::from_iter(folded)))]))
+}

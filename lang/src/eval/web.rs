@@ -1,0 +1,188 @@
+//! What inspected rules mean.
+//!
+//! A request is judged by the rules of its own service, by the `http` rules on each
+//! HTTP request that it takes, and by the `connect` rules on its host.
+
+use super::{Decision, Evaluator, made_by, settle};
+use crate::path::{self, PathPattern};
+use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
+use crate::url::{self, Url};
+use crate::web::{Check, Name, Service, Test, Value, Web, WebRequest};
+
+impl<'a> Evaluator<'a> {
+    pub(super) fn web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
+        let endpoint = &request.url.endpoint;
+        let Some(peer) = Peer::of(&endpoint.host) else { return Decision::of([]) };
+        let connect = self.connect(Protocol::Tcp, &peer, endpoint.ports, by);
+        let on_host = Url::whole(request.url.secure, endpoint.clone());
+        if request.url.is_ambiguous() {
+            let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly(&on_host, false)));
+            return if self.web_rules(&on_host).any(inspects) { Decision::of([]) } else { connect };
+        }
+        let target = if request.service.is_git() { request.url.repository() } else { request.url.clone() };
+        let judge = |(method, url): (&str, Url)| {
+            let own = self.web_rules(&request.url).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) if web.service != request.service || web.service == Service::Http => None,
+                // A push opens with a handshake that names no ref, so what narrows a rule does not count there.
+                Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
+                    let counts = rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
+                    let whole = Web { names: None, when: None, ..*web.clone() };
+                    counts.then(|| (rule, self.applies(rule, &whole, request, request.verb, &target, by)))
+                }
+                Kind::Web(web) => Some((rule, self.applies(rule, web, request, request.verb, &target, by))),
+                _ => None,
+            });
+            let http = self.web_rules(&url).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) if web.service == Service::Http => {
+                    Some((rule, self.applies(rule, web, request, method, &url, by)))
+                }
+                _ => None,
+            });
+            let above = connect.rules.iter().map(|rule| (*rule, (!connect.varies).then_some(true)));
+            Decision::of_maybe(above.chain(own).chain(http).collect())
+        };
+        let each: Vec<_> = steps(request).into_iter().map(judge).collect();
+        // One step that is refused stops the whole.
+        match each
+            .iter()
+            .rev()
+            .filter(|step| step.effect == Effect::Deny && !step.varies)
+            .min_by_key(|step| step.rules.is_empty())
+        {
+            Some(refused) => refused.clone(),
+            None => Decision::for_all(each.into_iter()),
+        }
+    }
+
+    fn web_rules(&self, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
+        let rules = &self.policy.rules;
+        self.urls.near(url).into_iter().filter_map(move |position| rules.get(position))
+    }
+
+    /// `None` where that depends on a part that was left out.
+    fn applies(
+        &self,
+        rule: &Rule,
+        web: &Web,
+        request: &WebRequest,
+        verb: &str,
+        url: &Url,
+        by: Option<&str>,
+    ) -> Option<bool> {
+        let allows = rule.effect == Effect::Allow;
+        let names_verb = |own: &&str| match (*own, verb) {
+            ("ANY" | "GET", "WEBSOCKET") => !allows,
+            _ => *own == verb || *own == "ANY",
+        };
+        let on_url = |pattern: &Url, surely: bool| match surely {
+            true => sometimes(pattern.covers(url), pattern.meets(url)),
+            false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
+        };
+        let on_name = |pattern: &Name, surely: bool| match &request.name {
+            Some(name) if surely => Some(url::covers(&pattern.0, &name.0)),
+            Some(name) => Some(url::covers(&url::lower(&pattern.0), &url::lower(&name.0))),
+            None => {
+                ["\"*\"", "\"**\"", "\"refs/**\""].contains(&pattern.to_string().as_str()).then_some(true)
+            }
+        };
+        let value = |path: &[String]| attribute(request, verb, url, path);
+        let condition = web.when.as_ref().map(|test| match allows {
+            true => self.is(test, true, &value),
+            false => self.is(test, false, &value).map(|fails| !fails),
+        });
+        let tests = [
+            Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
+            within(&web.urls, allows, on_url),
+            web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name)),
+            // Only the shim reads a lockfile.
+            web.locked.is_empty().then_some(true),
+            made_by(rule, by),
+            condition.unwrap_or(Some(true)),
+        ];
+        settle(tests, false)
+    }
+
+    /// Whether `test` comes out as `wanted`. With a mistyped attribute it comes out as neither.
+    fn is(&self, test: &Test, wanted: bool, value: &dyn Fn(&[String]) -> Option<Value>) -> Option<bool> {
+        let each = |tests: &[Test], decisive| {
+            settle(tests.iter().map(|test| self.is(test, wanted, value)), decisive)
+        };
+        let outcome = match test {
+            Test::Any(tests) => return each(tests, wanted),
+            Test::All(tests) => return each(tests, !wanted),
+            Test::Not(inner) => return self.is(inner, !wanted, value),
+            Test::Attribute(path, check) => match (check, value(path)?) {
+                (Check::Exists, _) => Some(true),
+                (Check::Like(glob), Value::String(text)) => Some(glob.matches(&text)),
+                (Check::Under(pattern), Value::String(text)) => self.is_under(&text, pattern),
+                (Check::Compare(operator, Value::String(right)), Value::String(left)) => {
+                    Some(operator.holds(&left, right))
+                }
+                (Check::Compare(operator, Value::Integer(right)), Value::Integer(left)) => {
+                    Some(operator.holds(&left, right))
+                }
+                (Check::Compare(operator, Value::Boolean(right)), Value::Boolean(left)) => {
+                    Some(operator.holds(&left, right))
+                }
+                _ => None,
+            },
+        };
+        Some(outcome == Some(wanted))
+    }
+
+    /// `None` for text that is not a plain path.
+    fn is_under(&self, text: &str, pattern: &PathPattern) -> Option<bool> {
+        let first = text.split('/').next().unwrap_or(text);
+        if text.is_empty() || text.starts_with('~') || first.contains(':') || text.contains(['\0', '\\']) {
+            return None;
+        }
+        let start = if text.starts_with('/') { "" } else { &self.places.workspace };
+        let mut names = Vec::new();
+        for name in start.split('/').chain(text.split('/')).filter(|name| !matches!(*name, "" | ".")) {
+            if name == ".." { drop(names.pop()) } else { names.push(name.to_owned()) }
+        }
+        let inside = |start: Vec<String>| {
+            names.strip_prefix(&*start).is_some_and(|rest| !path::depths(&pattern.segments, rest).is_empty())
+        };
+        Some(self.places.of(&pattern.anchor).into_iter().any(inside))
+    }
+}
+
+/// The HTTP requests that a request is made of.
+pub(crate) fn steps(request: &WebRequest) -> Vec<(&'static str, Url)> {
+    let url = &request.url;
+    let package = request.name.as_ref().and_then(|name| name.0.first()?.literal());
+    match (request.service, package) {
+        (Service::Http, _) => vec![(request.verb, url.clone())],
+        (Service::GitFetch, _) => vec![("GET", url.join("info/refs")), ("POST", url.join("git-upload-pack"))],
+        (Service::GitPush, _) => vec![("GET", url.join("info/refs")), ("POST", url.join("git-receive-pack"))],
+        (Service::Graphql, _) => vec![("POST", url.clone())],
+        (Service::Npm, Some(package)) => vec![("GET", url.join(package).join("**"))],
+        (Service::Npm | Service::Pip | Service::Cargo, _) => vec![("GET", url.join("**"))],
+    }
+}
+
+fn sometimes(always: bool, ever: bool) -> Option<bool> {
+    (always || !ever).then_some(always)
+}
+
+/// Doubt goes against the request: a pattern that would let it pass must match surely.
+fn within<T>(targets: &Targets<T>, allows: bool, matches: impl Fn(&T, bool) -> Option<bool>) -> Option<bool> {
+    let any = |list: &[T], surely| settle(list.iter().map(|pattern| matches(pattern, surely)), true);
+    settle([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)], false)
+}
+
+/// `None` if the request leaves it out.
+fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Value> {
+    let plain = |segments: &[path::Segment]| {
+        Some(segments.iter().map(path::Segment::literal).collect::<Option<Vec<_>>>()?.join("/"))
+    };
+    let text = match path.first()?.as_str() {
+        "method" => verb.to_owned(),
+        "host" => url.endpoint.host.to_string(),
+        "path" => format!("/{}", plain(&url.path)?),
+        "ref" | "field" | "package" => plain(&request.name.as_ref()?.0)?,
+        _ => return request.values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone()),
+    };
+    Some(Value::String(text))
+}

@@ -1,0 +1,297 @@
+//! URL patterns, and what the patterns for URLs and refs have in common.
+//!
+//! Servers differ on an encoded slash, on case, and on what ends a name. So a URL matches
+//! *surely* if it does however it is read, and *possibly* if it does in any one reading.
+
+use std::fmt;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
+use crate::diagnostic::{Code, Diagnostic, Span};
+use crate::endpoint::{Endpoint, Host, Ports};
+use crate::path::Segment;
+use crate::text::Glob;
+
+const MAX_URL_BYTES: usize = 4096;
+const ENCODED: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'*').add(b'/').add(b'?').add(b'\\');
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Url {
+    pub secure: bool,
+    pub endpoint: Endpoint,
+    /// Decoded. A final slash leaves an empty name.
+    pub path: Vec<Segment>,
+}
+
+impl Url {
+    /// Reads a string literal that has no query.
+    pub(crate) fn parse(raw: &str, span: &Span) -> Result<Self, Diagnostic> {
+        let bad = |message: &str, help: String| Diagnostic::new(Code::BadUrl, span.clone(), message, help);
+        if raw.len() > MAX_URL_BYTES {
+            let message = format!("this URL is longer than {MAX_URL_BYTES} bytes");
+            return Err(Diagnostic::new(Code::TooLarge, span.clone(), message, "end it with /**"));
+        }
+        let (scheme, rest) = raw.split_once("://").unwrap_or(("", raw));
+        let secure = match scheme.to_ascii_lowercase().trim_start_matches("sparse+") {
+            "https" | "wss" => true,
+            "http" | "ws" => false,
+            _ => {
+                // An SSH remote, as git prints it, is the likeliest thing to be pasted here.
+                let remote = rest.strip_prefix("git@").map(|remote| remote.replacen(':', "/", 1));
+                let help = format!("write \"https://{}\"", remote.as_deref().unwrap_or(rest));
+                return Err(bad("a URL starts with https:// or http://", help));
+            }
+        };
+        if let Some((before, _)) = raw.split_once(['?', '#']) {
+            let help =
+                format!("write \"{before}\"; to test the query, add: when {{ query.NAME == \"VALUE\" }}");
+            return Err(bad("a URL is matched without its query or fragment", help));
+        }
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        if authority.contains('@') {
+            return Err(bad(
+                "a URL holds no user or password",
+                "declare a `secret`, and name it in `with`".into(),
+            ));
+        }
+        let mut endpoint = Endpoint::parse(authority, false, span)?;
+        if !authority.rsplit(']').next().is_some_and(|end| end.contains(':')) {
+            endpoint.ports = usual_port(secure);
+        }
+        let decode = |segment| match segment {
+            Segment::Name(Glob(pieces)) => {
+                let each =
+                    pieces.iter().map(|piece| percent_decode_str(piece).decode_utf8_lossy().into_owned());
+                Segment::Name(Glob(each.collect()))
+            }
+            any => any,
+        };
+        Ok(Self {
+            secure,
+            endpoint,
+            path: segments(path, Code::BadUrl, span)?.into_iter().map(decode).collect(),
+        })
+    }
+
+    /// Everything on a host.
+    pub(crate) fn whole(secure: bool, endpoint: Endpoint) -> Self {
+        Self { secure, endpoint, path: vec![Segment::AnyDepth] }
+    }
+
+    /// Whether servers could disagree on which path this is. The gateway refuses such a request.
+    pub fn is_ambiguous(&self) -> bool {
+        let names: Vec<_> = split(&self.path).iter().map(|segment| text(segment, "*")).collect();
+        let odd = |name: &String| {
+            matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..")
+                || name.contains(|c: char| {
+                    c.is_control() || "\\\u{fffd}\u{2024}\u{2025}\u{ff0e}\u{ff0f}\u{ff3c}".contains(c)
+                })
+                || percent_decode_str(name).ne(name.bytes())
+        };
+        names.iter().any(odd) || names.iter().rev().skip(1).any(String::is_empty)
+    }
+
+    pub fn is_literal(&self) -> bool {
+        !self.has_wild_host()
+            && self.endpoint.ports.first == self.endpoint.ports.last
+            && self.path.iter().all(|segment| segment.literal().is_some())
+    }
+
+    pub fn has_wild_host(&self) -> bool {
+        matches!(self.endpoint.host, Host::Any | Host::Subdomains(_))
+    }
+
+    /// With no final slash.
+    #[must_use]
+    pub(crate) fn trimmed(mut self) -> Self {
+        self.path.pop_if(|last| last.literal() == Some(""));
+        self
+    }
+
+    /// With no final slash and no `.git`.
+    #[must_use]
+    pub fn repository(&self) -> Self {
+        let mut url = self.clone().trimmed();
+        url.path.pop_if(|last| last.literal() == Some(".git"));
+        if let Some(Segment::Name(Glob(pieces))) = url.path.last_mut()
+            && let Some(last) = pieces.last_mut()
+        {
+            last.truncate(last.strip_suffix(".git").map_or(last.len(), str::len));
+        }
+        url
+    }
+
+    /// `tail` is a plain path, which may end in `**`.
+    #[must_use]
+    pub(crate) fn join(&self, tail: &str) -> Self {
+        let mut url = self.clone().trimmed();
+        let segment = |name: &str| {
+            if name == "**" { Segment::AnyDepth } else { Segment::Name(Glob(vec![name.into()])) }
+        };
+        url.path.extend(tail.split('/').map(segment));
+        url
+    }
+
+    /// Whether everything that `other` names surely matches.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        self.secure == other.secure
+            && self.endpoint.covers(&other.endpoint)
+            && covers(&self.path, &other.path)
+            && covers(&split(&self.path), &split(&other.path))
+    }
+
+    /// Whether anything that `other` names surely matches.
+    pub(crate) fn meets(&self, other: &Self) -> bool {
+        self.secure == other.secure
+            && (self.endpoint.meets(&other.endpoint))
+            && meet(&self.path, &other.path)
+            && meet(&split(&self.path), &split(&other.path))
+    }
+
+    /// As `covers` if `wholly`, and else as `meets`, but in any one reading.
+    pub(crate) fn possibly(&self, other: &Self, wholly: bool) -> bool {
+        let (paths, hosts): (fn(&_, &_) -> _, fn(&_, &_) -> _) =
+            if wholly { (covers, Endpoint::covers) } else { (meet, Endpoint::meets) };
+        let trim = |mut path: Vec<Segment>| {
+            path.pop_if(|last| last.literal() == Some(""));
+            path
+        };
+        let cut =
+            |segment: &Segment| match segment.literal().and_then(|name| name.split_once([';', '?', '#'])) {
+                Some((name, _)) => Segment::Name(Glob(vec![name.to_owned()])),
+                None => segment.clone(),
+            };
+        let reads = |(own, theirs): (Vec<_>, Vec<_>)| {
+            let (own, theirs) = (lower(&own), lower(&theirs));
+            paths(&own[..], &theirs[..]) || paths(&trim(own), &trim(theirs.iter().map(cut).collect()))
+        };
+        let everywhere = self.endpoint.host == Host::Any;
+        let other_end = Endpoint {
+            host: if everywhere { Host::Any } else { other.endpoint.host.clone() },
+            ..other.endpoint
+        };
+        hosts(&self.endpoint, &other_end)
+            && [(self.path.clone(), other.path.clone()), (split(&self.path), split(&other.path))]
+                .into_iter()
+                .any(reads)
+    }
+
+    /// False only if no request matches both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.possibly(other, false) || other.possibly(self, false)
+    }
+
+    /// The scheme, host and port.
+    pub fn origin(&self) -> String {
+        let (scheme, Endpoint { host, ports }) = (if self.secure { "https" } else { "http" }, &self.endpoint);
+        if *ports == usual_port(self.secure) {
+            format!("{scheme}://{host}")
+        } else {
+            format!("{scheme}://{host}:{ports}")
+        }
+    }
+
+    /// The plain names before the first wildcard, cut so that every reading of a match starts with them.
+    pub(crate) fn stem(&self) -> Vec<String> {
+        let plain = |segment: &Segment| {
+            let name = segment.literal()?.split([';', '?', '#']).next()?.trim_end_matches(".git");
+            (!name.is_empty()).then(|| name.to_owned())
+        };
+        lower(&split(&self.path)).iter().map_while(plain).collect()
+    }
+}
+
+impl fmt::Display for Url {
+    /// In quotes.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{}", self.origin())?;
+        for segment in &self.path {
+            let Segment::Name(Glob(pieces)) = segment else {
+                f.write_str("/**")?;
+                continue;
+            };
+            let encoded: Vec<_> =
+                pieces.iter().map(|piece| utf8_percent_encode(piece, ENCODED).to_string()).collect();
+            write!(f, "/{}", encoded.join("*"))?;
+        }
+        f.write_str("\"")
+    }
+}
+
+fn usual_port(secure: bool) -> Ports {
+    Ports::one(if secure { 443 } else { 80 })
+}
+
+/// Splits a pattern at its slashes.
+pub(crate) fn segments(raw: &str, code: Code, span: &Span) -> Result<Vec<Segment>, Diagnostic> {
+    let segment = |part: &str| match Glob::parse(part) {
+        _ if part == "**" => Ok(Segment::AnyDepth),
+        glob if glob.0.iter().skip(1).rev().skip(1).any(String::is_empty) => {
+            let help = format!(
+                "write `{0}` for one name, or `{0}/**` for what is under it too",
+                part.replace("**", "*")
+            );
+            Err(Diagnostic::new(code, span.clone(), "`**` must be a whole component", help))
+        }
+        glob => Ok(Segment::Name(glob)),
+    };
+    raw.split('/').map(segment).collect()
+}
+
+fn text(segment: &Segment, star: &str) -> String {
+    if let Segment::Name(glob) = segment { glob.0.join(star) } else { star.to_owned() }
+}
+
+/// As a server reads it that decodes before it splits.
+fn split(path: &[Segment]) -> Vec<Segment> {
+    let parts = |segment: &Segment| match segment {
+        Segment::AnyDepth => vec![Segment::AnyDepth],
+        Segment::Name(Glob(pieces)) => {
+            let glob = |part: &str| Segment::Name(Glob(part.split('\0').map(str::to_owned).collect()));
+            // An encoded NUL is ambiguous under any name, and so must not pass for a star.
+            let pieces: Vec<_> = pieces.iter().map(|piece| piece.replace('\0', "\u{1}")).collect();
+            pieces.join("\0").split('/').map(glob).collect()
+        }
+    };
+    path.iter().flat_map(parts).collect()
+}
+
+pub(crate) fn lower(path: &[Segment]) -> Vec<Segment> {
+    let fold = |segment: &Segment| match segment {
+        Segment::Name(Glob(pieces)) => {
+            Segment::Name(Glob(pieces.iter().map(|piece| piece.to_ascii_lowercase()).collect()))
+        }
+        Segment::AnyDepth => Segment::AnyDepth,
+    };
+    path.iter().map(fold).collect()
+}
+
+/// True only if `wide` matches all that `narrow` does.
+pub(crate) fn covers(wide: &[Segment], narrow: &[Segment]) -> bool {
+    let step = |depths: Vec<usize>, segment: &Segment| match segment {
+        Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=narrow.len()).collect()),
+        Segment::Name(glob) => {
+            let fits = |at: &usize| matches!(narrow.get(*at), Some(name @ Segment::Name(_)) if glob.matches(&text(name, "\0")));
+            depths.into_iter().filter(fits).map(|at| at + 1).collect()
+        }
+    };
+    wide.iter().fold(vec![0], step).contains(&narrow.len())
+}
+
+/// Whether some path matches both.
+pub(crate) fn meet(one: &[Segment], other: &[Segment]) -> bool {
+    let (mut waiting, mut seen) = (vec![(0, 0)], std::collections::HashSet::new());
+    while let Some((a, b)) = waiting.pop() {
+        let next: &[_] = match (one.get(a), other.get(b)) {
+            (None, None) => return true,
+            (Some(Segment::AnyDepth), None) => &[(a + 1, b)],
+            (None, Some(Segment::AnyDepth)) => &[(a, b + 1)],
+            (Some(Segment::AnyDepth), _) | (_, Some(Segment::AnyDepth)) => &[(a + 1, b), (a, b + 1)],
+            (Some(Segment::Name(x)), Some(Segment::Name(y))) if x.may_overlap(y) => &[(a + 1, b + 1)],
+            _ => &[],
+        };
+        waiting.extend(next.iter().filter(|state| seen.insert(**state)));
+    }
+    false
+}

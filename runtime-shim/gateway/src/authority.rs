@@ -1,0 +1,87 @@
+//! The run's own certificate authority. Its key is never written anywhere.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use crate::cache::Cache;
+
+const DAY: Duration = Duration::from_secs(86_400);
+/// Browsers refuse a leaf that lasts much longer.
+const LEAF_DAYS: u32 = 365;
+/// As long as `limit time` can be.
+const AUTHORITY_DAYS: u32 = 3650;
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    certificate: CertificateDer<'static>,
+    leaves: Cache<String, Arc<ServerConfig>>,
+}
+
+impl Authority {
+    pub fn new() -> io::Result<Self> {
+        let mut params = params("aee sandbox CA", AUTHORITY_DAYS);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let certificate = params.self_signed(&key).map_err(io::Error::other)?.der().clone();
+        Ok(Self { issuer: Issuer::new(params, key), certificate, leaves: Cache::default() })
+    }
+
+    pub fn certificate(&self) -> &CertificateDer<'static> {
+        &self.certificate
+    }
+
+    /// To serve as `host`, a name or an address.
+    pub(crate) fn server(&self, host: &str) -> io::Result<Arc<ServerConfig>> {
+        match self.leaves.get(host) {
+            Some(config) => Ok(config),
+            None => {
+                Ok(self.leaves.keep(host.to_owned(), Arc::new(self.issue(host).map_err(io::Error::other)?)))
+            }
+        }
+    }
+
+    fn issue(&self, host: &str) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+        let mut params = params("aee gateway", LEAF_DAYS);
+        params.subject_alt_names = CertificateParams::new([host.to_owned()])?.subject_alt_names;
+        // Strict verifiers, such as Python's from 3.13, want all of these.
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate()?;
+        let chain = vec![params.signed_by(&key, &self.issuer)?.der().clone()];
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        Ok(config)
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds in seconds and starts at once"
+)]
+pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn params(name: &str, days: u32) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    let now = SystemTime::now();
+    (params.not_before, params.not_after) = ((now - DAY).into(), (now + DAY * days).into());
+    params
+}

@@ -1,0 +1,141 @@
+//! Rebuilds a fetch from known words, numbers and object IDs.
+
+use std::collections::BTreeSet;
+
+use aee_plan::Service;
+use http::header;
+
+use super::pktline::{self, Packet, malformed};
+use super::{is_object_id, rebuilt};
+use crate::inspect::body::Sent;
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
+use crate::inspect::head::Head;
+use crate::location::Location;
+
+/// Lines of protocol 2, and capabilities of the older ones.
+const WORDS: [&str; 28] = [
+    "allow-reachable-sha1-in-want",
+    "allow-tip-sha1-in-want",
+    "command=bundle-uri",
+    "command=fetch",
+    "command=ls-refs",
+    "deepen-not",
+    "deepen-relative",
+    "deepen-since",
+    "done",
+    "filter",
+    "include-tag",
+    "multi_ack",
+    "multi_ack_detailed",
+    "no-done",
+    "no-progress",
+    "object-format=sha1",
+    "object-format=sha256",
+    "ofs-delta",
+    "peel",
+    "shallow",
+    "side-band",
+    "side-band-64k",
+    "sideband-all",
+    "symrefs",
+    "thin-pack",
+    "unborn",
+    "wait-for-done",
+    "want-ref HEAD",
+];
+/// A prefix is widened to one of these. The client filters the answer, as the protocol tells it to.
+const NAMESPACES: [&str; 9] = [
+    "HEAD",
+    "refs/heads/",
+    "refs/tags/",
+    "refs/remotes/",
+    "refs/notes/",
+    "refs/pull/",
+    "refs/merge-requests/",
+    "refs/changes/",
+    "refs/stash",
+];
+
+pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> Claim {
+    let sending = match sent.inflated(head).await.and_then(|body| rebuild(&body)) {
+        Ok(body) => {
+            let rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
+            Rebuilt { body: Some(body.into()), ..rebuilt }
+                .with(header::CONTENT_TYPE, "application/x-git-upload-pack-request")
+                .into()
+        }
+        Err(refusal) => Sending::Refused(refusal),
+    };
+    Claim { parts: vec![Part::new(Service::GitFetch, repository.clone())], sending, dialect: Dialect::Text }
+}
+
+fn rebuild(mut body: &[u8]) -> Result<Vec<u8>, Refusal> {
+    let (mut out, mut prefixes) = (Vec::new(), BTreeSet::new());
+    loop {
+        let (packet, size) = pktline::read(body)?.ok_or_else(|| malformed("it is cut off"))?;
+        match packet {
+            Packet::Delimiter => out.extend(b"0001"),
+            Packet::Flush => {
+                std::mem::take(&mut prefixes)
+                    .into_iter()
+                    .for_each(|prefix| pktline::write(&mut out, format!("ref-prefix {prefix}\n").as_bytes()));
+                out.extend(b"0000");
+            }
+            Packet::Line(line) => match pktline::text(line)? {
+                line if let Some(prefix) = line.strip_prefix("ref-prefix ") => prefixes.extend(widen(prefix)),
+                line => checked(line)?
+                    .into_iter()
+                    .for_each(|line| pktline::write(&mut out, format!("{line}\n").as_bytes())),
+            },
+        }
+        body = body.get(size..).unwrap_or_default();
+        if body.is_empty() {
+            return Ok(out);
+        }
+    }
+}
+
+/// `None` for git's guesses at a short name, such as `main` and `refs/main`, which no ref starts with.
+fn widen(prefix: &str) -> Option<&'static str> {
+    let known = NAMESPACES.into_iter().find(|namespace| prefix.starts_with(namespace));
+    let is_wider = NAMESPACES.iter().any(|namespace| namespace.starts_with(prefix));
+    known.or_else(|| {
+        (is_wider || prefix.strip_prefix("refs/").is_some_and(|rest| rest.contains('/'))).then_some("refs/")
+    })
+}
+
+/// `None` for a line that is left out.
+fn checked(line: &str) -> Result<Option<String>, Refusal> {
+    let number = |text: &str| text.parse::<u32>().ok();
+    let (word, rest) = line.split_once([' ', '=']).unwrap_or((line, ""));
+    let kept = match word {
+        _ if WORDS.contains(&line) => Some(line.to_owned()),
+        "agent" | "session-id" | "server-option" | "packfile-uris" | "promisor-remote" => return Ok(None),
+        "want" | "have" | "shallow" => {
+            let mut words = rest.split(' ');
+            let id = words.next().filter(|id| is_object_id(id)).map(str::to_ascii_lowercase);
+            let capabilities: BTreeSet<_> = words.filter(|word| WORDS.contains(word)).collect();
+            id.map(|id| [word, &id].into_iter().chain(capabilities).collect::<Vec<_>>().join(" "))
+        }
+        "deepen" | "deepen-since" => number(rest).map(|number| format!("{word} {number}")),
+        "filter" => match rest.trim_end_matches(|c: char| c.is_ascii_digit()) {
+            "blob:none" if rest == "blob:none" => Some(line.to_owned()),
+            kind @ ("blob:limit=" | "tree:") => {
+                rest.strip_prefix(kind).and_then(number).map(|number| format!("filter {kind}{number}"))
+            }
+            _ => None,
+        },
+        "want-ref" => {
+            return Err(Refusal::forbidden(
+                "it names a ref, which is free text; run git with -c protocol.version=0",
+            ));
+        }
+        "deepen-not" => {
+            return Err(Refusal::forbidden(
+                "it names a ref, which is free text; use --depth or --shallow-since",
+            ));
+        }
+        _ => None,
+    };
+    kept.map(Some).ok_or_else(|| Refusal::forbidden("it has a line that is not part of a plain fetch"))
+}

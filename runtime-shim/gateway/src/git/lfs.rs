@@ -1,0 +1,145 @@
+//! Git LFS. A download is a fetch of its repository, and an upload or a lock is a push.
+//!
+//! The server names each transfer's URL and headers. The headers stay here, since they hold its tokens.
+
+use std::sync::Arc;
+
+use aee_plan::Service;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Method, Response};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use serde_json::{Value, json};
+
+use super::is_ref;
+use crate::inspect::body::{Body, MAX_PARSED_BYTES, Sent, full};
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal};
+use crate::inspect::head::{Head, drop_per_hop};
+use crate::inspect::{Inspector, reply};
+use crate::location::Location;
+use crate::secret::Needles;
+
+const AGENT: &str = "git-lfs/3 (aee)";
+const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
+
+/// `None` for a transfer, which passes by the ticket that its batch gave it.
+pub async fn claim(
+    head: &Head,
+    sent: &mut Sent,
+    repository: &Location,
+    path: String,
+    rest: &[&str],
+) -> Option<Result<Claim, Refusal>> {
+    let mut rebuilt = Rebuilt::new(head, path, AGENT, MEDIA_TYPE).with(header::CONTENT_TYPE, MEDIA_TYPE);
+    rebuilt.headers.remove(header::ACCEPT_ENCODING);
+    let claim =
+        |part, rebuilt: Rebuilt| Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Json };
+    let part = |service| Part::new(service, repository.clone());
+    Some(match (head.verb(), rest) {
+        ("POST", ["objects", "batch"]) => {
+            let read = sent
+                .unencoded(head)
+                .await
+                .and_then(|body| crate::json::parse(body).map_err(Refusal::malformed));
+            read.and_then(|body| {
+                batch(&body)
+                    .ok_or_else(|| Refusal::malformed("it is not an LFS batch of object IDs and sizes"))
+            })
+            .map(|(service, name, body)| {
+                let values = name
+                    .iter()
+                    .flat_map(|_| ["creates", "deletes"])
+                    .map(|key| (key.to_owned(), false.into()))
+                    .collect();
+                claim(
+                    Part { name, values, ..part(service) },
+                    Rebuilt { body: Some(body.to_string().into()), is_batch: true, ..rebuilt },
+                )
+            })
+        }
+        ("GET", ["locks"]) => Ok(claim(part(Service::GitFetch), rebuilt)),
+        ("POST", ["locks"] | ["locks", "verify"] | ["locks", _, "unlock"]) => {
+            Ok(claim(part(Service::GitPush), Rebuilt { body: None, ..rebuilt }))
+        }
+        ("POST", _) if rest.iter().any(|name| name.to_ascii_lowercase().starts_with("batch")) => {
+            Err(Refusal::forbidden("it is not a request of Git LFS"))
+        }
+        _ => return None,
+    })
+}
+
+fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
+    let field = |key| crate::json::field(body.as_object()?, key).ok()?;
+    let object = |object: &Value| {
+        let id = object.get("oid")?.as_str().filter(|id| id.len() == 64 && super::is_object_id(id))?;
+        Some(json!({ "oid": id.to_ascii_lowercase(), "size": object.get("size")?.as_u64()? }))
+    };
+    let objects = field("objects")?.as_array()?.iter().map(object).collect::<Option<Vec<_>>>()?;
+    let (operation, name) =
+        (field("operation")?.as_str()?, body.pointer("/ref/name").and_then(Value::as_str));
+    let name = name.filter(|name| operation == "upload" && is_ref(name));
+    let service = [("download", Service::GitFetch), ("upload", Service::GitPush)]
+        .into_iter()
+        .find(|(known, _)| *known == operation)?
+        .1;
+    let mut rebuilt =
+        json!({ "operation": operation, "transfers": ["basic"], "objects": objects, "hash_algo": "sha256" });
+    rebuilt.as_object_mut()?.extend(name.map(|name| ("ref".to_owned(), json!({ "name": name }))));
+    Some((service, name.map(str::to_owned), rebuilt))
+}
+
+/// Gives each transfer a ticket.
+pub async fn batch_reply(
+    inspector: &Inspector,
+    part: &Part,
+    response: Response<Incoming>,
+    needles: Option<Arc<Needles>>,
+) -> Result<Response<Body>, String> {
+    let (mut parts, body) = response.into_parts();
+    let body =
+        Limited::new(body, MAX_PARSED_BYTES).collect().await.map_err(|error| error.to_string())?.to_bytes();
+    let mut reply: Value = serde_json::from_slice(&body).map_err(|_| "its reply is not an LFS batch")?;
+    for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
+        let mut ticketed = false;
+        for (name, action) in object.get_mut("actions").and_then(Value::as_object_mut).into_iter().flatten() {
+            let (method, media_type) = match (part.service, name.as_str()) {
+                (Service::GitFetch, "download") => (Method::GET, None),
+                (Service::GitPush, "upload") => (Method::PUT, Some("application/octet-stream")),
+                (Service::GitPush, "verify") => (Method::POST, Some(MEDIA_TYPE)),
+                _ => continue,
+            };
+            let link = action.get("href").and_then(Value::as_str).and_then(|href| href.parse().ok());
+            if link.is_some_and(|link| inspector.issue(part, method, &link, headers(action, media_type))) {
+                ticketed |= action.as_object_mut().map(|action| action.remove("header")).is_some();
+            }
+        }
+        object
+            .as_object_mut()
+            .filter(|_| ticketed)
+            .map(|object| object.insert("authenticated".to_owned(), true.into()));
+    }
+    let mut body = reply.to_string().into_bytes();
+    needles.iter().for_each(|needles| _ = needles.mask(&mut body));
+    parts.headers.remove(header::CONTENT_LENGTH);
+    Ok(reply::headed(parts, full(body), needles.as_deref()))
+}
+
+fn headers(action: &Value, media_type: Option<&'static str>) -> HeaderMap {
+    let own = [
+        (header::USER_AGENT, Some(AGENT)),
+        (header::CONTENT_TYPE, media_type),
+        (header::ACCEPT, media_type.filter(|own| *own == MEDIA_TYPE)),
+    ];
+    let mut headers: HeaderMap =
+        own.into_iter().filter_map(|(name, value)| Some((name, HeaderValue::from_static(value?)))).collect();
+    for (name, value) in action.get("header").and_then(Value::as_object).into_iter().flatten() {
+        if let Some((name, value)) =
+            HeaderName::try_from(name).ok().zip(value.as_str().and_then(|value| value.parse().ok()))
+        {
+            headers.insert(name, value);
+        }
+    }
+    drop_per_hop(&mut headers);
+    [header::HOST, header::CONTENT_LENGTH].into_iter().for_each(|name| drop(headers.remove(name)));
+    headers
+}

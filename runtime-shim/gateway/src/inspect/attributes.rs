@@ -1,0 +1,127 @@
+//! What a `when` sees of a request. Whatever is repeated or unreadable is left out, and so denies.
+
+use std::borrow::Cow;
+
+use aee_plan::readings::matches;
+use aee_plan::{Anchor, Attribute, Pattern, Reading, Segment};
+use serde_json::{Map, Value};
+
+use super::body::Sent;
+use super::claim::{Part, Refusal};
+use super::head::{Head, dashed};
+use crate::json::{self, Ambiguous};
+
+pub struct Facts<'a> {
+    pub head: &'a Head,
+    /// Parsed only where a condition reads it.
+    pub body: Option<&'a Value>,
+    pub part: &'a Part,
+}
+
+/// JSON, or a form as an object of strings.
+pub async fn body(head: &Head, sent: &mut Sent) -> Result<Value, Refusal> {
+    let (media_type, bytes) = (head.media_type(), sent.unencoded(head).await?);
+    if bytes.is_empty() {
+        return Ok(Map::new().into());
+    } else if media_type == "application/json" || media_type.ends_with("+json") {
+        return json::parse(bytes).map_err(Refusal::malformed);
+    }
+    // Some servers go by the look of a body, and not by its type.
+    if media_type != "application/x-www-form-urlencoded" || bytes.trim_ascii_start().starts_with(b"{") {
+        return Err(Refusal::forbidden(
+            "a condition reads its body, which must then be JSON or a form, with that Content-Type",
+        ));
+    }
+    let mut form = Map::new();
+    for (key, value) in form_urlencoded::parse(bytes) {
+        // `a[]=1` is read as `a`. A key that is given twice has no one value.
+        let name = key.split('[').next().unwrap_or_default();
+        let value = if form.contains_key(name) || name != key { Value::Null } else { value.into() };
+        form.insert(name.to_owned(), value);
+    }
+    Ok(form.into())
+}
+
+impl Facts<'_> {
+    /// In the type that the attribute is read as.
+    pub fn read(&self, attribute: &Attribute, workspace: &str, home: &str) -> Option<Value> {
+        let found = self.find(&attribute.path).ok()?;
+        match (&attribute.read, found.as_deref()) {
+            (Reading::Exists, found) => Some(found.is_some().into()),
+            (Reading::Under(pattern), Some(Value::String(text))) => {
+                is_under(text, pattern, workspace, home).map(Value::from)
+            }
+            (Reading::String, Some(value @ Value::String(_)))
+            | (Reading::Boolean, Some(value @ Value::Bool(_))) => Some(value.clone()),
+            (Reading::Integer, Some(value)) => value.as_i64().map(Value::from),
+            _ => None,
+        }
+    }
+
+    fn find(&self, path: &[String]) -> Result<Option<Cow<'_, Value>>, Ambiguous> {
+        let (head, (root, rest)) = (self.head, path.split_first().ok_or(Ambiguous)?);
+        let key = rest.first().map_or("", String::as_str);
+        let only = |mut each: Vec<Option<String>>| match (each.pop(), each.is_empty()) {
+            (None, _) => Ok(None),
+            (Some(Some(text)), true) => Ok(Some(Cow::Owned(text.into()))),
+            _ => Err(Ambiguous),
+        };
+        let start = match root.as_str() {
+            "method" => return only(vec![Some(head.verb().to_owned())]),
+            "host" => return only(vec![Some(self.part.target.site.host.clone())]),
+            "path" => return only(vec![Some(format!("/{}", head.location.path.join("/")))]),
+            "ref" | "field" | "package" => return only(vec![self.part.name.clone()]),
+            "size" => return head.size.map(|size| Some(Cow::Owned(size.into()))).ok_or(Ambiguous),
+            "query" if head.query.as_ref().is_some_and(|query| query.contains(';')) => return Err(Ambiguous),
+            "query" => {
+                let alike = head.parameters().filter(|(own, _)| {
+                    own.split('[').next().is_some_and(|own| own.eq_ignore_ascii_case(key)) || own == key
+                });
+                return only(alike.map(|(own, value)| (own == key).then(|| value.into_owned())).collect());
+            }
+            "headers" => {
+                let alike = head.headers.iter().filter(|(own, _)| dashed(own) == key.replace('_', "-"));
+                return only(
+                    alike
+                        .map(|(own, value)| value.to_str().ok().filter(|_| own == key).map(str::to_owned))
+                        .collect(),
+                );
+            }
+            "body" => self.body,
+            _ => self.part.values.get(root),
+        };
+        let mut value = Some(start.ok_or(Ambiguous)?);
+        for key in rest {
+            value = match value {
+                Some(Value::Object(map)) => json::field(map, key)?,
+                None => None,
+                // GraphQL takes one value for a list of one, so a list may hold the key.
+                Some(_) => return Err(Ambiguous),
+            };
+        }
+        Ok(value.map(Cow::Borrowed))
+    }
+}
+
+/// `None` for text that is not a plain path.
+fn is_under(text: &str, pattern: &Pattern, workspace: &str, home: &str) -> Option<bool> {
+    let has_scheme = text.find(':').is_some_and(|colon| text.find('/').is_none_or(|slash| colon < slash));
+    if text.is_empty() || text.starts_with('~') || has_scheme || text.contains(['\0', '\\']) {
+        return None;
+    }
+    let mut names = Vec::new();
+    for name in (if text.starts_with('/') { "" } else { workspace }).split('/').chain(text.split('/')) {
+        match name {
+            "" | "." => {}
+            ".." => drop(names.pop()),
+            _ => names.push(name),
+        }
+    }
+    let start = match pattern.anchor {
+        Anchor::Workspace => workspace,
+        Anchor::Home => home,
+        _ => "",
+    };
+    let whole = [Pattern::at(start).segments, pattern.segments.clone(), vec![Segment::AnyDepth]].concat();
+    Some(matches(&whole, &names))
+}

@@ -1,0 +1,166 @@
+//! A request's body: read as far as a decision needs, and streamed from there on.
+
+use std::io::{self, Read};
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use http::StatusCode;
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+
+use super::claim::Refusal;
+use super::head::{self, Head};
+
+pub const MAX_PARSED_BYTES: usize = 8 << 20;
+
+pub type Body = BoxBody<Bytes, io::Error>;
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed()
+}
+
+pub fn too_large() -> Refusal {
+    let reason = format!("the part of its body that is checked is over {} MiB", MAX_PARSED_BYTES >> 20);
+    Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }
+}
+
+pub struct Sent {
+    pub read: BytesMut,
+    rest: Option<Incoming>,
+}
+
+impl Sent {
+    pub fn new(body: Incoming) -> Self {
+        Self { read: BytesMut::new(), rest: Some(body).filter(|body| !body.is_end_stream()) }
+    }
+
+    /// Adds to `read`. False at the body's end.
+    pub async fn read_more(&mut self) -> Result<bool, Refusal> {
+        if self.read.len() > MAX_PARSED_BYTES {
+            return Err(too_large());
+        }
+        let Some(rest) = &mut self.rest else { return Ok(false) };
+        match rest.frame().await {
+            Some(Ok(frame)) => self.read.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+            Some(Err(_)) => return Err(Refusal::malformed("its body is cut off or badly framed")),
+            None => self.rest = None,
+        }
+        Ok(true)
+    }
+
+    pub async fn whole(&mut self) -> Result<&[u8], Refusal> {
+        if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > MAX_PARSED_BYTES as u64) {
+            return Err(too_large());
+        }
+        while self.read_more().await? {}
+        Ok(&self.read)
+    }
+
+    /// For a body that is passed on, so that what we read is what the server does.
+    pub async fn unencoded(&mut self, head: &Head) -> Result<&[u8], Refusal> {
+        match head.header("content-encoding") {
+            "" | "identity" => self.whole().await,
+            _ => Err(Refusal::forbidden("its body is checked, so it cannot be compressed")),
+        }
+    }
+
+    /// For a body that is rebuilt.
+    pub async fn inflated(&mut self, head: &Head) -> Result<Vec<u8>, Refusal> {
+        if !matches!(head.header("content-encoding"), "gzip" | "x-gzip") {
+            return self.unencoded(head).await.map(<[u8]>::to_vec);
+        }
+        let (mut inflated, decoder) = (Vec::new(), flate2::read::GzDecoder::new(self.whole().await?));
+        match decoder.take(MAX_PARSED_BYTES as u64 + 1).read_to_end(&mut inflated) {
+            Ok(..=MAX_PARSED_BYTES) => Ok(inflated),
+            Ok(_) => Err(too_large()),
+            Err(_) => Err(Refusal::malformed("its body is not gzip")),
+        }
+    }
+
+    pub async fn discard(&mut self) {
+        if let Some(rest) = self.rest.take() {
+            drain(rest).await;
+        }
+    }
+
+    /// Each piece passes only if `check` lets it. `stopped` then has the reason why one did not.
+    pub fn stream(&mut self, check: Check, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
+        Streamed { body: Self { read: self.read.split(), rest: self.rest.take() }, check, trailers, stopped }
+            .boxed()
+    }
+}
+
+impl Drop for Sent {
+    /// A client that is still sending would otherwise get a reset in place of our answer.
+    fn drop(&mut self) {
+        if let Some((rest, runtime)) = self
+            .rest
+            .take()
+            .filter(|rest| !rest.is_end_stream())
+            .zip(tokio::runtime::Handle::try_current().ok())
+        {
+            runtime.spawn(drain(rest));
+        }
+    }
+}
+
+async fn drain(mut rest: Incoming) {
+    while let Some(Ok(_)) = rest.frame().await {}
+}
+
+pub type Check = Box<dyn FnMut(Piece<'_>) -> Result<(), Refusal> + Send + Sync>;
+
+pub enum Piece<'a> {
+    Data(&'a [u8]),
+    /// With their size.
+    Trailers(usize),
+}
+
+struct Streamed {
+    body: Sent,
+    check: Check,
+    trailers: bool,
+    stopped: Arc<OnceLock<Refusal>>,
+}
+
+impl hyper::body::Body for Streamed {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Self { body, check, trailers, stopped } = &mut *self;
+        let frame = match &mut body.rest {
+            _ if !body.read.is_empty() => Some(Ok(Frame::data(body.read.split().freeze()))),
+            Some(rest) => ready!(Pin::new(rest).poll_frame(cx)),
+            None => None,
+        };
+        let checked = match frame {
+            Some(Ok(frame)) if frame.is_data() => {
+                check(Piece::Data(frame.data_ref().map_or(&[], |data| data))).map(|()| frame)
+            }
+            Some(Ok(frame)) if *trailers => {
+                check(Piece::Trailers(frame.trailers_ref().map_or(0, head::bytes))).map(|()| frame)
+            }
+            Some(Err(_)) => Err(Refusal::malformed("its body is cut off or badly framed")),
+            _ => {
+                body.rest = None;
+                return Poll::Ready(None);
+            }
+        };
+        Poll::Ready(Some(
+            checked.map_err(|refusal| io::Error::other(stopped.get_or_init(|| refusal).reason.clone())),
+        ))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.read.is_empty() && self.body.rest.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.body.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map_or_else(SizeHint::default, |rest| SizeHint::with_exact(rest + self.body.read.len() as u64))
+    }
+}

@@ -1,0 +1,304 @@
+//! Asks the compiled Cedar policy about one part of a request.
+//!
+//! A rule whose URLs do not match cannot apply, so only the others are parsed and asked.
+//! Cedar skips a policy that fails, even a `forbid`, so here any failure denies.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock};
+
+use aee_plan::readings::{Match, Readings, test_name};
+use aee_plan::{CONNECT_COVERS, Caller, Effect, Name, Segment, Service, Url, WebRule, quote};
+use cedar_policy::{
+    Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet,
+    Request, RestrictedExpression as Expression,
+};
+use serde_json::Value;
+
+pub use super::attributes::Facts;
+use super::claim::Part;
+use crate::cache::Cache;
+use crate::location::{Location, Site};
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+pub struct Judge {
+    rules: Vec<Compiled>,
+    workspace: String,
+    home: String,
+    by_site: Cache<Site, Arc<[usize]>>,
+    sets: Cache<Vec<usize>, Arc<PolicySet>>,
+    /// Cedar is a function of its input, so the same question needs asking only once.
+    answers: Cache<Question, (bool, Vec<usize>)>,
+    fixed: OnceLock<Option<Fixed>>,
+}
+
+struct Compiled {
+    rule: WebRule,
+    /// Of its URLs, then of its exceptions.
+    patterns: OnceLock<Vec<Readings<Segment>>>,
+    policy: OnceLock<Option<Policy>>,
+}
+
+/// What every question shares.
+struct Fixed {
+    connect: Policy,
+    entities: Entities,
+    sandbox: EntityUid,
+    network: EntityUid,
+    actions: HashMap<Service, EntityUid>,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Question {
+    service: Option<Service>,
+    rules: Vec<usize>,
+    method: String,
+    operation: String,
+    opening: bool,
+    connect_allowed: bool,
+    surely: BTreeSet<String>,
+    possibly: BTreeSet<String>,
+}
+
+pub enum Ruling<'a> {
+    /// By these rules, the request's own service first. With none, by `connect`.
+    Allowed(Vec<&'a WebRule>),
+    Denied(&'a WebRule),
+    /// No rule allows it. These are the allows that name its URL.
+    Default(Vec<&'a WebRule>),
+    Failed(String),
+}
+
+impl Judge {
+    pub fn new(rules: Vec<WebRule>, workspace: String, home: String) -> Self {
+        let rules = rules
+            .into_iter()
+            .map(|rule| Compiled { rule, patterns: OnceLock::new(), policy: OnceLock::new() })
+            .collect();
+        Self {
+            rules,
+            workspace,
+            home,
+            by_site: Cache::default(),
+            sets: Cache::default(),
+            answers: Cache::default(),
+            fixed: OnceLock::new(),
+        }
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = &WebRule> {
+        self.rules.iter().map(|compiled| &compiled.rule)
+    }
+
+    /// The rules of `service` whose URLs may name `location`.
+    pub fn naming(&self, service: Service, location: &Location) -> Vec<&WebRule> {
+        let mut question = Question::default();
+        self.gather(service, location, &mut question);
+        self.at(&question.rules).collect()
+    }
+
+    pub fn decide(&self, facts: &Facts<'_>, caller: Option<&Caller>, connect_allowed: bool) -> Ruling<'_> {
+        let Facts { head, part, .. } = facts;
+        let mut question = Question {
+            service: Some(part.service),
+            method: head.verb().to_owned(),
+            operation: if part.service == Service::Graphql { part.verb.clone() } else { String::new() },
+            opening: part.is_opening(),
+            connect_allowed,
+            ..Question::default()
+        };
+        if part.service != Service::Http {
+            self.gather(part.service, &part.target, &mut question);
+        }
+        self.gather(Service::Http, &head.location, &mut question);
+        let (rules, mut values) = (Vec::from_iter(self.at(&question.rules)), BTreeMap::new());
+        for rule in &rules {
+            for Name { text, segments } in rule.names.iter().chain(&rule.except_names) {
+                question.note("name", text, test_name(segments, &components(part)));
+            }
+            for program in &rule.by {
+                let found = caller
+                    .map(|caller| if caller.known_as.contains(program) { Match::Surely } else { Match::No });
+                question.note("by", &quote(program), found.unwrap_or(Match::Possibly));
+            }
+            let read = |attribute| facts.read(attribute, &self.workspace, &self.home);
+            values.extend(
+                rule.attributes
+                    .iter()
+                    .filter_map(|one| Some(((one.read.record(), one.key.as_str()), read(one)?))),
+            );
+        }
+        part.locked.iter().for_each(|file| question.note("locked", file, Match::Surely));
+
+        let known = self.answers.get(&question).filter(|_| values.is_empty());
+        let (allowed, reasons) = match known.map_or_else(|| self.ask(&question, &values), Ok) {
+            Ok(answer) => answer,
+            Err(error) => return Ruling::Failed(error.to_string()),
+        };
+        let mut reasons: Vec<_> = self.at(&reasons).collect();
+        reasons.sort_by_key(|rule| (rule.with.is_none(), rule.service == Service::Http));
+        match reasons.first() {
+            _ if allowed => Ruling::Allowed(reasons),
+            Some(rule) => Ruling::Denied(rule),
+            None => Ruling::Default(
+                rules
+                    .into_iter()
+                    .filter(|rule| rule.effect == Effect::Allow && rule.service == part.service)
+                    .collect(),
+            ),
+        }
+    }
+
+    fn at<'a>(&'a self, positions: &[usize]) -> impl Iterator<Item = &'a WebRule> {
+        positions.iter().filter_map(|position| self.rules.get(*position)).map(|compiled| &compiled.rule)
+    }
+
+    fn gather(&self, service: Service, location: &Location, question: &mut Question) {
+        let (site, asked) = (&location.site, OnceLock::new());
+        let layer = if service == Service::Http { "http" } else { "url" };
+        for &position in self.on(site).iter() {
+            let Some(Compiled { rule, patterns, .. }) =
+                self.rules.get(position).filter(|found| found.rule.service == service)
+            else {
+                continue;
+            };
+            let urls = || rule.urls.iter().chain(&rule.except);
+            let patterns =
+                patterns.get_or_init(|| urls().map(|url| Readings::of_pattern(&url.path)).collect());
+            let test = |(url, pattern): (&Url, &Readings<Segment>)| match pattern
+                .test(asked.get_or_init(|| Readings::of_request(&location.path)))
+            {
+                Match::Surely if url.secure == site.secure && url.is_at(site.dial(), true) => Match::Surely,
+                Match::Surely | Match::Possibly if url.is_at(site.dial(), false) => Match::Possibly,
+                _ => Match::No,
+            };
+            let found = || urls().zip(patterns).map(test);
+            if found().take(rule.urls.len()).any(|found| found != Match::No) {
+                question.rules.push(position);
+                urls().zip(found()).for_each(|(url, found)| question.note(layer, &url.text, found));
+            }
+        }
+    }
+
+    fn on(&self, site: &Site) -> Arc<[usize]> {
+        self.by_site.get(site).unwrap_or_else(|| {
+            let here = (0..)
+                .zip(self.rules())
+                .filter(|(_, rule)| rule.urls.iter().any(|url| url.is_at(site.dial(), false)));
+            self.by_site.keep(site.clone(), here.map(|(position, _)| position).collect())
+        })
+    }
+
+    fn policies(&self, fixed: &Fixed, rules: &[usize]) -> Result<Arc<PolicySet>, Failure> {
+        if let Some(known) = self.sets.get(rules) {
+            return Ok(known);
+        }
+        let mut policies = PolicySet::from_policies([fixed.connect.clone()])?;
+        for (position, Compiled { rule, policy, .. }) in
+            rules.iter().filter_map(|at| Some((at, self.rules.get(*at)?)))
+        {
+            let parsed = policy
+                .get_or_init(|| Policy::parse(Some(PolicyId::new(position.to_string())), &rule.cedar).ok());
+            policies.add(
+                parsed
+                    .clone()
+                    .ok_or_else(|| format!("the plan's rule from {} is damaged", rule.origin.rule))?,
+            )?;
+        }
+        Ok(self.sets.keep(rules.to_vec(), Arc::new(policies)))
+    }
+
+    /// Whether Cedar allows, and the rules that it names as its reasons.
+    fn ask(
+        &self,
+        question: &Question,
+        values: &BTreeMap<(&str, &str), Value>,
+    ) -> Result<(bool, Vec<usize>), Failure> {
+        let fixed =
+            self.fixed.get_or_init(|| Fixed::new().ok()).as_ref().ok_or("the built-in policy is damaged")?;
+        let policies = self.policies(fixed, &question.rules)?;
+        let action = question
+            .service
+            .and_then(|service| fixed.actions.get(&service))
+            .ok_or("there is no such action")?;
+        let request = Request::new(
+            fixed.sandbox.clone(),
+            action.clone(),
+            fixed.network.clone(),
+            question.context(values)?,
+            None,
+        )?;
+        let answer = Authorizer::new().is_authorized(&request, &policies, &fixed.entities);
+        if let Some(error) = answer.diagnostics().errors().next() {
+            return Err(error.to_string().into());
+        }
+        let reasons: BTreeSet<_> =
+            answer.diagnostics().reason().filter_map(|id| id.to_string().parse().ok()).collect();
+        let answer = (answer.decision() == Decision::Allow, Vec::from_iter(reasons));
+        Ok(if values.is_empty() { self.answers.keep(question.clone(), answer) } else { answer })
+    }
+}
+
+impl Fixed {
+    fn new() -> Result<Self, Failure> {
+        let uid = |kind: &str, id| {
+            Ok::<_, Failure>(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(id)))
+        };
+        let actions =
+            Service::ALL.into_iter().map(|service| Ok((service, uid("Aee::Action", service.action())?)));
+        let (actions, http) =
+            (actions.collect::<Result<HashMap<_, _>, Failure>>()?, uid("Aee::Action", "http")?);
+        let entity = |action: &EntityUid| {
+            Entity::new_no_attrs(
+                action.clone(),
+                (*action != http).then(|| http.clone()).into_iter().collect(),
+            )
+        };
+        Ok(Self {
+            connect: Policy::parse(Some(PolicyId::new("connect")), CONNECT_COVERS)?,
+            entities: Entities::from_entities(actions.values().map(entity), None)?,
+            sandbox: uid("Aee::Sandbox", "")?,
+            network: uid("Aee::Network", "")?,
+            actions,
+        })
+    }
+}
+
+impl Question {
+    fn note(&mut self, kind: &str, pattern: &str, found: Match) {
+        self.surely.extend((found == Match::Surely).then(|| format!("{kind} {pattern}")));
+        self.possibly.extend((found != Match::No).then(|| format!("{kind} {pattern}")));
+    }
+
+    /// Built by hand: in Cedar's JSON, some keys are escapes.
+    fn context(&self, values: &BTreeMap<(&str, &str), Value>) -> Result<Context, Failure> {
+        let set =
+            |keys: &BTreeSet<String>| Expression::new_set(keys.iter().cloned().map(Expression::new_string));
+        let scalar = |value: &Value| match value {
+            Value::String(text) => Expression::new_string(text.clone()),
+            Value::Bool(truth) => Expression::new_bool(*truth),
+            number => Expression::new_long(number.as_i64().unwrap_or_default()),
+        };
+        let record = |name: &str| {
+            let own = values.iter().filter(|((record, _), _)| *record == name);
+            Expression::new_record(own.map(|((_, key), value)| ((*key).to_owned(), scalar(value))))
+        };
+        let fields = [
+            ("method", Expression::new_string(self.method.clone())),
+            ("operation", Expression::new_string(self.operation.clone())),
+            ("opening", Expression::new_bool(self.opening)),
+            ("connect_allowed", Expression::new_bool(self.connect_allowed)),
+            ("surely", set(&self.surely)),
+            ("possibly", set(&self.possibly)),
+            ("strings", record("strings")?),
+            ("integers", record("integers")?),
+            ("booleans", record("booleans")?),
+        ];
+        Ok(Context::from_pairs(fields.map(|(key, value)| (key.to_owned(), value)))?)
+    }
+}
+
+/// Only a ref has more than one.
+pub fn components(part: &Part) -> Vec<&str> {
+    part.name.iter().flat_map(|name| name.split(|c| c == '/' && part.service == Service::GitPush)).collect()
+}

@@ -1,0 +1,191 @@
+//! Replies: the gateway's own, and the server's on their way in, with any secret masked.
+
+use std::io::{self, Write};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use http::header::{self, HeaderMap, HeaderValue};
+use http::{Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame, Incoming};
+use serde_json::json;
+
+use super::Connection;
+use super::body::{Body, full};
+use super::claim::Dialect;
+use super::head::{drop_per_hop, lists};
+use crate::secret::{Needles, Scrubber};
+
+pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Body> {
+    let message = format!("aee: {}", aee_plan::printable(message));
+    let (status, media_type, body) = match dialect {
+        Dialect::Text => (status, "text/plain; charset=utf-8", format!("{message}\n").into_bytes()),
+        // npm shows `error`, git-lfs and gh `message`, and GraphQL clients `errors`.
+        Dialect::Json => (
+            status,
+            "application/json",
+            json!({ "error": message, "message": message, "errors": [{ "message": message }] })
+                .to_string()
+                .into(),
+        ),
+        Dialect::Push(report) => {
+            (StatusCode::OK, "application/x-git-receive-pack-result", report.rejecting(&message))
+        }
+    };
+    let mut response = Response::new(full(body));
+    *response.status_mut() = status;
+    let fixed = [
+        (header::CONTENT_TYPE, media_type),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+/// A new head, so that nothing of the server's own status line comes along.
+pub fn headed(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (parts.status, parts.headers);
+    drop_per_hop(response.headers_mut());
+    // It would send the client to QUIC, which is not inspected and so not open.
+    response.headers_mut().remove(header::ALT_SVC);
+    needles.into_iter().for_each(|needles| needles.mask_headers(response.headers_mut()));
+    response
+}
+
+/// The error says why the reply cannot be let in.
+pub fn pass(
+    connection: &Arc<Connection>,
+    response: Response<Incoming>,
+    needles: Option<Arc<Needles>>,
+) -> Result<Response<Body>, String> {
+    let (mut parts, body) = response.into_parts();
+    if parts.status.is_informational() {
+        return Err("the server changed protocols unasked".to_owned());
+    }
+    let Some(needles) = needles.clone().filter(|_| !body.is_end_stream()) else {
+        return Ok(headed(parts, body.map_err(io::Error::other).boxed(), needles.as_deref()));
+    };
+    let decoder = decoder(&mut parts.headers)?;
+    let (scrubber, connection) = (Scrubber::new(Arc::clone(&needles)), Arc::clone(connection));
+    let masked =
+        Masked { body: Some(body), decoder, pending: Bytes::new(), scrubber, trailers: None, connection };
+    Ok(headed(parts, masked.boxed(), Some(&needles)))
+}
+
+/// Takes the coding off the headers, since the sandbox gets what was searched.
+fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, String> {
+    let names = [
+        header::CONTENT_ENCODING,
+        header::TRANSFER_ENCODING,
+        header::HeaderName::from_static("grpc-encoding"),
+    ];
+    let codings =
+        names.iter().flat_map(|name| lists(headers, name).map(move |coding| (name.as_str(), coding)));
+    let codings: Vec<_> = codings.filter(|(_, coding)| coding != "identity" && coding != "chunked").collect();
+    let decoder = match codings.as_slice() {
+        [] => return Ok(None),
+        [("content-encoding", coding)] if coding == "gzip" || coding == "x-gzip" => {
+            Decoder::Gzip(Box::new(MultiGzDecoder::new(Vec::new())))
+        }
+        [("content-encoding", coding)] if coding == "deflate" => {
+            Decoder::Zlib(Box::new(ZlibDecoder::new(Vec::new())))
+        }
+        _ => {
+            return Err(
+                "its reply is in an encoding that was not asked for, and cannot be searched for secrets"
+                    .to_owned(),
+            );
+        }
+    };
+    headers.remove(header::CONTENT_ENCODING);
+    headers.remove(header::CONTENT_LENGTH);
+    Ok(Some(decoder))
+}
+
+enum Decoder {
+    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
+    Zlib(Box<ZlibDecoder<Vec<u8>>>),
+}
+
+impl Decoder {
+    /// One write fills the decoder's own buffer at most, so a bomb unfolds no faster than it is read.
+    fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
+        let writer: &mut dyn Write = match self {
+            Self::Gzip(decoder) => decoder,
+            Self::Zlib(decoder) => decoder,
+        };
+        match writer.write(input)? {
+            0 => return Err(io::ErrorKind::InvalidData.into()),
+            taken => input.advance(taken),
+        }
+        writer.flush()?;
+        Ok(std::mem::take(match self {
+            Self::Gzip(decoder) => decoder.get_mut(),
+            Self::Zlib(decoder) => decoder.get_mut(),
+        }))
+    }
+
+    fn finish(self) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Gzip(decoder) => decoder.finish(),
+            Self::Zlib(decoder) => decoder.finish(),
+        }
+    }
+}
+
+struct Masked {
+    body: Option<Incoming>,
+    decoder: Option<Decoder>,
+    /// Read, and not yet decoded.
+    pending: Bytes,
+    scrubber: Scrubber,
+    trailers: Option<HeaderMap>,
+    connection: Arc<Connection>,
+}
+
+impl hyper::body::Body for Masked {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Self { body, decoder, pending, scrubber, trailers, connection } = &mut *self;
+        loop {
+            let Some(source) = body else {
+                return Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(trailers))));
+            };
+            if pending.is_empty() {
+                match ready!(Pin::new(source).poll_frame(cx))
+                    .transpose()
+                    .map_err(io::Error::other)?
+                    .map(Frame::into_data)
+                {
+                    Some(Ok(data)) => *pending = data,
+                    end => {
+                        (*body, *trailers) = (None, end.and_then(|end| end.err()?.into_trailers().ok()));
+                        trailers.iter_mut().for_each(|trailers| scrubber.needles().mask_headers(trailers));
+                        scrubber.push(&decoder.take().map_or(Ok(Vec::new()), Decoder::finish)?);
+                    }
+                }
+            }
+            match decoder {
+                Some(decoder) if !pending.is_empty() => scrubber.push(&decoder.step(pending)?),
+                _ => scrubber.push(&std::mem::take(pending)),
+            }
+            // The last bytes of a body of known length have nothing to wait for.
+            let last =
+                body.as_ref().is_none_or(|body| decoder.is_none() && body.size_hint().exact() == Some(0));
+            let (released, found) = scrubber.release(last);
+            if found {
+                connection.notice(format!("masked a secret in a reply from {}", connection.site()));
+            }
+            if !released.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(released.into()))));
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Serves one connection of the sandbox, in HTTP/1.1 or HTTP/2, with or without TLS.
+
+use std::convert::Infallible;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+
+use aee_plan::{Dial, Verdict};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto::Builder;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_rustls::LazyConfigAcceptor;
+
+use super::head::{MAX_HEAD_BYTES, MAX_HEADERS};
+use super::upstream::{Stream, Upstream};
+use super::{Connection, Inspector, admission, exchange};
+use crate::dial::Target;
+use crate::{Event, Shared, lock};
+
+const TLS_HANDSHAKE: u8 = 22;
+const MAX_STREAMS: u32 = 128;
+
+pub async fn serve(
+    inside: TcpStream,
+    target: Target,
+    inspector: Arc<Inspector>,
+    context: crate::Context,
+    permit: OwnedSemaphorePermit,
+) {
+    let shared = Arc::clone(&context.shared);
+    let (mut first, _) = ([0], inside.set_nodelay(true));
+    if !matches!(inside.peek(&mut first).await, Ok(1)) {
+        return;
+    }
+    let (target, secure) = (Arc::new(target), first == [TLS_HANDSHAKE]);
+    let dial = target.dial();
+    let stream: Box<dyn Stream> = match secure {
+        true => match accept(inside, dial, &shared, &inspector).await {
+            Some(stream) => Box::new(stream),
+            None => return,
+        },
+        false => Box::new(inside),
+    };
+    let mut services = Vec::new();
+    inspector
+        .rules_at(dial)
+        .for_each(|rule| services.extend((!services.contains(&rule.service)).then_some(rule.service)));
+    let knows_secret = inspector.rules_at(dial).any(|rule| rule.with.is_some());
+    let reads_bodies = inspector.rules_at(dial).any(admission::reads_body);
+    let connection = Arc::new(Connection {
+        covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
+            Some(origin.clone())
+        } else {
+            None
+        },
+        upstream: Upstream::new(&shared, &inspector, &target),
+        recent: Recent::default(),
+        target: Arc::clone(&target),
+        _held: (context, permit),
+        reads_bodies,
+        knows_secret,
+        services,
+        secure,
+        shared,
+        inspector,
+    });
+
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .http1()
+        .auto_date_header(false)
+        .title_case_headers(true)
+        .max_headers(MAX_HEADERS)
+        .max_buf_size(2 * MAX_HEAD_BYTES);
+    builder
+        .http2()
+        .auto_date_header(false)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(2 * MAX_HEAD_BYTES as u32);
+    let service = service_fn(|request| {
+        let connection = Arc::clone(&connection);
+        async move { Ok::<_, Infallible>(exchange::answer(&connection, request).await) }
+    });
+    let stream = TokioIo::new(Tapped { stream, recent: connection.recent.clone() });
+    if let Err(error) = builder.serve_connection_with_upgrades(stream, service).await
+        && let Some(error) = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())
+    {
+        let why = format!(
+            "its host is inspected, so only valid HTTP passes, with at most {MAX_HEADERS} headers of {} KiB: {error}",
+            MAX_HEAD_BYTES >> 10
+        );
+        connection.shared.supervisor.record(&Event::Refused(dial, &why));
+    }
+}
+
+async fn accept(
+    inside: TcpStream,
+    dial: Dial<'_>,
+    shared: &Shared,
+    inspector: &Inspector,
+) -> Option<impl Stream + use<>> {
+    let refuse = |event| shared.supervisor.record(&event);
+    let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), inside).await;
+    let hello = hello.inspect_err(|_| _ = refuse(Event::WrongServerName(dial, None))).ok()?;
+    let asked =
+        hello.client_hello().server_name().map(|name| name.trim_end_matches('.').to_ascii_lowercase());
+    let address = dial.address.map(|(address, _)| address);
+    let own =
+        dial.name.or(address.filter(|address| aee_plan::LOCALHOST.contains(address)).map(|_| "localhost"));
+    if asked.is_some() && asked.as_deref() != own {
+        shared.supervisor.record(&Event::WrongServerName(dial, asked.as_deref()));
+        return None;
+    }
+    let host = asked.or(dial.name.map(str::to_owned)).or(address.map(|address| address.to_string()))?;
+    let accepted = async { hello.into_stream(inspector.authority.server(&host)?).await }.await;
+    if let Some(error) = accepted.as_ref().err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
+        let why = format!(
+            "its host is inspected, and TLS with the gateway failed ({error}); a program with its own trust store needs $SSL_CERT_FILE added to it"
+        );
+        shared.supervisor.record(&Event::Refused(dial, &why));
+    }
+    accepted.ok()
+}
+
+/// The last bytes that the sandbox sent. hyper drops a length that stands beside
+/// `Transfer-Encoding` without a word, so only these show that there was one.
+#[derive(Clone, Default)]
+pub struct Recent(Arc<Mutex<Vec<u8>>>);
+
+impl Recent {
+    pub fn has_two_lengths(&self, method: &http::Method, target: &http::Uri) -> bool {
+        const TRIED: usize = 8;
+        let (bytes, line) = (lock(&self.0), format!("{method} {target} HTTP/1.1"));
+        memchr::memmem::rfind_iter(&bytes, &line).take(TRIED).any(|start| {
+            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+            let _ = httparse::Request::new(&mut headers).parse(bytes.get(start..).unwrap_or_default());
+            ["content-length", "transfer-encoding"]
+                .iter()
+                .all(|name| headers.iter().any(|header| header.name.eq_ignore_ascii_case(name)))
+        })
+    }
+
+    fn add(&self, read: &[u8]) {
+        let mut bytes = lock(&self.0);
+        if bytes.len() > 2 * MAX_HEAD_BYTES {
+            let old = bytes.len() - MAX_HEAD_BYTES;
+            bytes.drain(..old);
+        }
+        bytes.extend_from_slice(read);
+    }
+}
+
+struct Tapped {
+    stream: Box<dyn Stream>,
+    recent: Recent,
+}
+
+impl AsyncRead for Tapped {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.recent.add(buffer.filled().get(before..).unwrap_or_default());
+        Poll::Ready(Ok(()))
+    }
+}
+
+super::upstream::write_through!(Tapped);

@@ -1,0 +1,97 @@
+//! Requests that an allowed server told the client to make: a redirect, or an LFS transfer.
+//!
+//! Their URLs are the server's text and not the sandbox's, so they may hold a signature.
+//! Each is still decided as the request that it came from.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Mutex;
+
+use aee_plan::readings::{Match, Readings};
+use http::{HeaderMap, Method};
+
+use super::Inspector;
+use super::claim::{Carry, Claim, Dialect, Part, Rebuilt};
+use super::head::Head;
+use crate::location::Location;
+use crate::lock;
+
+/// Of their URLs and headers. The oldest go first.
+const MAX_BYTES: usize = 16 << 20;
+
+type Key = (Method, String);
+
+#[derive(Default)]
+pub struct Tickets(Mutex<Store>);
+
+#[derive(Default)]
+struct Store {
+    issued: HashMap<Key, (Part, Rebuilt)>,
+    order: VecDeque<(Key, usize)>,
+    bytes: usize,
+}
+
+impl Tickets {
+    pub fn claim(&self, head: &Head) -> Option<Claim> {
+        let store = Some(lock(&self.0)).filter(|store| !store.issued.is_empty())?;
+        let (part, rebuilt) =
+            store.issued.get(&key(&head.method, &head.location, head.query.as_deref()))?.clone();
+        Some(Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
+    }
+}
+
+impl Inspector {
+    /// Only for a link on the repository's or registry's own host, or under a rule's `files`. Returns whether it was.
+    pub fn issue(&self, part: &Part, method: Method, link: &url::Url, headers: HeaderMap) -> bool {
+        let Some(location) = Location::of_link(link) else { return false };
+        let at_home = location.site.is(&part.target.site);
+        let rules = self.judge.naming(part.service, &part.target);
+        if !at_home && !rules.iter().flat_map(|rule| &rule.files).any(|files| is_under(&location, files)) {
+            return false;
+        }
+        let key = key(&method, &location, link.query());
+        let size = 3 * key.1.len() + super::head::bytes(&headers) + 1024;
+        let rebuilt = Rebuilt {
+            path: link[url::Position::BeforePath..url::Position::AfterQuery].to_owned(),
+            body: [Method::GET, Method::HEAD].contains(&method).then(Default::default),
+            secret: if at_home && !headers.contains_key(http::header::AUTHORIZATION) {
+                Carry::Always
+            } else {
+                Carry::Never
+            },
+            proof: None,
+            has_ticket: true,
+            is_batch: false,
+            method,
+            headers,
+        };
+        let store = &mut *lock(&self.tickets.0);
+        if store.issued.insert(key.clone(), (part.clone(), rebuilt)).is_none() {
+            store.order.push_back((key, size));
+            store.bytes += size;
+        }
+        while store.bytes > MAX_BYTES
+            && let Some((oldest, size)) = store.order.pop_front()
+        {
+            store.issued.remove(&oldest);
+            store.bytes -= size;
+        }
+        true
+    }
+}
+
+pub fn is_under(location: &Location, files: &aee_plan::Url) -> bool {
+    files.secure == location.site.secure
+        && files.is_at(location.site.dial(), true)
+        && Readings::of_pattern(&files.path).test(&Readings::of_request(&location.path)) == Match::Surely
+}
+
+/// Clients re-encode a query as they like.
+fn key(method: &Method, location: &Location, query: Option<&str>) -> Key {
+    (
+        method.clone(),
+        format!(
+            "{location}?{}",
+            percent_encoding::percent_decode_str(query.unwrap_or_default()).decode_utf8_lossy()
+        ),
+    )
+}

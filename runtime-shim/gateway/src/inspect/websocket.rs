@@ -1,0 +1,118 @@
+//! Relays a WebSocket once both sides have agreed to it. Messages are counted and masked, not decided.
+
+use std::io;
+use std::sync::Arc;
+
+use http::Response;
+use http::header::{self, HeaderMap, HeaderValue};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::body::{Body, full};
+use super::head::lists;
+use super::{Connection, reply};
+use crate::secret::{Needles, Scrubber};
+
+const BUFFER: usize = 16 << 10;
+const MAX_CONTROL_BYTES: u64 = 125;
+
+pub fn mark(headers: &mut HeaderMap) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+pub fn open(
+    connection: &Arc<Connection>,
+    inside: OnUpgrade,
+    mut response: Response<Incoming>,
+    needles: Option<Arc<Needles>>,
+) -> Result<Response<Body>, String> {
+    if !lists(response.headers(), &header::UPGRADE).eq(["websocket"]) {
+        return Err("the server changed to a protocol other than WebSocket".to_owned());
+    }
+    let (outside, connection) = (hyper::upgrade::on(&mut response), Arc::clone(connection));
+    let mut response = reply::headed(response.into_parts().0, full(""), needles.as_deref());
+    mark(response.headers_mut());
+    tokio::spawn(async move {
+        let Ok((inside, outside)) = tokio::try_join!(inside, outside) else { return };
+        let [(from_inside, to_inside), (from_outside, to_outside)] =
+            [inside, outside].map(|side| tokio::io::split(TokioIo::new(side)));
+        let count = |bytes: &mut Vec<u8>| {
+            connection.shared.spend(bytes.len(), None).map_err(|refusal| io::Error::other(refusal.reason))
+        };
+        let mut frames =
+            needles.map(|needles| Frames { scrubber: Scrubber::new(needles), header: Vec::new(), left: 0 });
+        let mask = |bytes: &mut Vec<u8>| frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes));
+        tokio::select! {
+            _ = copy(from_inside, to_outside, count) => {}
+            _ = copy(from_outside, to_inside, mask) => {}
+        }
+    });
+    Ok(response)
+}
+
+/// `filter` also sees the end, as no bytes.
+async fn copy(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    mut filter: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = Vec::new();
+    loop {
+        buffer.clear();
+        buffer.reserve(BUFFER);
+        let read = from.read_buf(&mut buffer).await?;
+        filter(&mut buffer)?;
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        if read == 0 {
+            return to.shutdown().await;
+        }
+    }
+}
+
+/// The server's frames. Their payloads are searched as one text, however they are cut.
+struct Frames {
+    scrubber: Scrubber,
+    /// Of the next frame. A control frame is gathered here whole.
+    header: Vec<u8>,
+    left: u64,
+}
+
+impl Frames {
+    fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+        let (mut rest, mut last) = (bytes.as_slice(), bytes.is_empty());
+        while let Some((&byte, after)) = rest.split_first() {
+            if self.left > 0 {
+                let (payload, after) = rest.split_at(self.left.min(rest.len() as u64) as usize);
+                self.scrubber.push(payload);
+                (self.left, rest) = (self.left - payload.len() as u64, after);
+                continue;
+            }
+            self.header.push(byte);
+            rest = after;
+            let [first, second, ref more @ ..] = self.header[..] else { continue };
+            let is_control = first & 0x08 != 0;
+            // An extension or a mask would hide the payload.
+            if first & 0x70 != 0
+                || second & 0x80 != 0
+                || (is_control && u64::from(second) > MAX_CONTROL_BYTES)
+            {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            self.left = match (second, more.len()) {
+                (length, read) if is_control && usize::from(length) == read => 0,
+                (..126, 0) if !is_control => second.into(),
+                (126, 2) | (127, 8) => more.iter().fold(0, |length, byte| length << 8 | u64::from(*byte)),
+                _ => continue,
+            };
+            last |= first & 0x0f == 0x08;
+            self.scrubber.needles().mask(self.header.get_mut(2..).unwrap_or_default());
+            self.scrubber.push_framing(&std::mem::take(&mut self.header));
+        }
+        *bytes = self.scrubber.release(last).0;
+        Ok(())
+    }
+}

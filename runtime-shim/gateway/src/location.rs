@@ -1,0 +1,149 @@
+//! Where a request goes, once everything that servers disagree on has been refused.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use aee_plan::{Dial, Host, LOCALHOST, Protocol, Scope};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~')
+    .remove(b'@')
+    .remove(b':')
+    .remove(b',')
+    .remove(b'=');
+/// A backslash, and what some servers fold into a dot or a slash.
+const LOOKALIKES: [char; 6] = ['\\', '\u{2024}', '\u{2025}', '\u{ff0e}', '\u{ff0f}', '\u{ff3c}'];
+
+/// A scheme, host and port.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub secure: bool,
+    /// In lower case, with no final dot and no brackets.
+    pub host: String,
+    pub port: u16,
+    /// For a host that is an address, or `localhost`.
+    pub address: Option<IpAddr>,
+}
+
+impl Site {
+    pub fn new(secure: bool, host: &str, port: Option<u16>) -> Self {
+        let host = host.strip_suffix('.').unwrap_or(host).trim_matches(['[', ']']).to_ascii_lowercase();
+        let address = if host == "localhost" { Some(LOCALHOST[0]) } else { host.parse().ok() };
+        Self { secure, host, port: port.unwrap_or(usual_port(secure)), address }
+    }
+
+    pub fn dial(&self) -> Dial<'_> {
+        Dial {
+            protocol: Protocol::Tcp,
+            port: self.port,
+            name: self.address.is_none().then_some(&self.host),
+            address: self.address.map(|address| (address, Scope::of(address, false))),
+            caller: None,
+        }
+    }
+
+    /// Takes the ways to write localhost for one.
+    pub fn is(&self, other: &Self) -> bool {
+        let local = |site: &Self| site.address.is_some_and(|address| LOCALHOST.contains(&address));
+        (self.secure, self.port) == (other.secure, other.port)
+            && (self.host == other.host || (local(self) && local(other)))
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.secure { "https://" } else { "http://" })?;
+        if self.host.contains(':') { write!(f, "[{}]", self.host) } else { f.write_str(&self.host) }?;
+        if self.port == usual_port(self.secure) { Ok(()) } else { write!(f, ":{}", self.port) }
+    }
+}
+
+fn usual_port(secure: bool) -> u16 {
+    if secure { 443 } else { 80 }
+}
+
+#[derive(Clone, Debug)]
+pub struct Location {
+    pub site: Site,
+    /// Decoded. A final slash leaves an empty name.
+    pub path: Vec<String>,
+}
+
+impl Location {
+    /// The error says what is wrong with the path.
+    pub fn new(site: Site, raw: &str) -> Result<Self, &'static str> {
+        let decode = |name: &str| {
+            let escapes_valid = name
+                .split('%')
+                .skip(1)
+                .all(|rest| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2);
+            let decoded = percent_decode_str(name).decode_utf8().ok().filter(|_| escapes_valid);
+            decoded.map(String::from).ok_or("an escape that is not valid")
+        };
+        let names = raw.strip_prefix('/').ok_or("no leading slash")?.split('/');
+        let location = Self { site, path: names.map(decode).collect::<Result<_, _>>()? };
+        let names = location.names();
+        for (position, name) in (1..).zip(&names) {
+            if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
+                return Err("a dot segment");
+            } else if name.is_empty() && position < names.len() {
+                return Err("a doubled slash");
+            } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
+                return Err("a backslash, a control character or a lookalike of a dot or slash");
+            } else if percent_decode_str(name).ne(name.bytes()) {
+                return Err("a double encoding");
+            }
+        }
+        Ok(location)
+    }
+
+    /// Of a link in a reply.
+    pub fn of_link(url: &url::Url) -> Option<Self> {
+        let secure = ["http", "https"].iter().position(|scheme| *scheme == url.scheme())? == 1;
+        Self::new(Site::new(secure, url.host_str()?, url.port()), url.path()).ok()
+    }
+
+    /// Of a pattern, as far as its path is plain. `None` if its host is a wildcard.
+    pub fn of_rule(url: &aee_plan::Url) -> Option<Self> {
+        let host = match &url.endpoint.host {
+            Host::Name(name) => name.clone(),
+            Host::Localhost => "localhost".to_owned(),
+            Host::Block(block) => block.addr().to_string(),
+            Host::Subdomains(_) | Host::Any => return None,
+        };
+        let path = url.path.iter().map_while(|segment| segment.name().map(str::to_owned)).collect();
+        Some(Self { site: Site::new(url.secure, &host, Some(url.endpoint.ports.0)), path })
+    }
+
+    /// With an encoded slash taken as a slash.
+    pub fn names(&self) -> Vec<&str> {
+        self.path.iter().flat_map(|name| name.split('/')).collect()
+    }
+
+    pub fn at(&self, path: &[&str]) -> Self {
+        Self { site: self.site.clone(), path: path.iter().map(|name| (*name).to_owned()).collect() }
+    }
+
+    pub fn join(&self, tail: &[&str]) -> Self {
+        self.at(&self.path.iter().map(String::as_str).chain(tail.iter().copied()).collect::<Vec<_>>())
+    }
+
+    /// In the one spelling that we send.
+    pub fn encoded_path(&self) -> String {
+        // npm's own spelling of a scope's slash, which some registries insist on.
+        self.path
+            .iter()
+            .map(|name| format!("/{}", utf8_percent_encode(name, ENCODED)).replace("%2F", "%2f"))
+            .collect()
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.site, self.encoded_path())
+    }
+}

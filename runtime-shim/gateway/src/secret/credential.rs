@@ -1,0 +1,251 @@
+//! Where credentials stand in a request: refuses any but the placeholder, and puts the secret in its place.
+//!
+//! The placeholder anywhere else stays as it is. A server might store or show it there.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::inspect::claim::Refusal;
+use crate::inspect::head::Head;
+
+/// A name that ends in one of these words carries a credential.
+const ENDINGS: [&str; 17] = [
+    "accesskey",
+    "accesstoken",
+    "apikey",
+    "apitoken",
+    "authtoken",
+    "bearer",
+    "credential",
+    "credentials",
+    "jwt",
+    "key",
+    "passwd",
+    "password",
+    "pwd",
+    "secret",
+    "sig",
+    "signature",
+    "token",
+];
+/// So does one that holds one of these.
+const ANYWHERE: [&str; 6] = ["auth", "authentication", "authorization", "cookie", "jsessionid", "phpsessid"];
+/// But not one that ends in one of these, as `npm-auth-type` does.
+const DESCRIPTIONS: [&str; 7] = ["email", "method", "mode", "provider", "scheme", "type", "version"];
+/// Nor one that says that it is about something else.
+const OTHERWISE: [&str; 15] = [
+    "cache",
+    "continuation",
+    "cursor",
+    "delta",
+    "idempotency",
+    "issue",
+    "next",
+    "page",
+    "pagination",
+    "partition",
+    "project",
+    "skip",
+    "sort",
+    "sync",
+    "websocket",
+];
+/// What a rebuilt request may keep of the client's own choice.
+const SCHEMES: [&str; 3] = ["", "Bearer ", "token "];
+const USERS: [&str; 8] = [
+    "x-access-token",
+    "__token__",
+    "aws",
+    "gitlab-ci-token",
+    "oauth2",
+    "oauth2accesstoken",
+    "token",
+    "x-token-auth",
+];
+const HEADERS: [&str; 4] = ["private-token", "job-token", "deploy-token", "x-api-key"];
+/// A longer word in a credential may be a token itself.
+const MAX_WORD_BYTES: usize = 19;
+
+pub struct Credential<'a> {
+    pub name: &'a str,
+    pub placeholder: &'a str,
+    pub value: String,
+}
+
+impl Credential<'_> {
+    pub fn refuse_others(&self, head: &Head) -> Result<(), Refusal> {
+        let foreign = |(name, value): &(&HeaderName, &HeaderValue)| {
+            names_credential(name.as_str())
+                && !value.is_empty()
+                && value.to_str().ok().and_then(|value| self.fill(name, value)).is_none()
+        };
+        let query = head
+            .query
+            .iter()
+            .flat_map(|query| query.split(';'))
+            .flat_map(|query| form_urlencoded::parse(query.as_bytes()));
+        let mut query = query
+            .filter(|(key, value)| is_credential_key(key) && !value.is_empty() && value != self.placeholder);
+        let place = match head.headers.iter().find(foreign) {
+            Some((name, _)) => format!("its {name} header"),
+            None if let Some((key, _)) = query.next() => {
+                format!("its query's {}", aee_plan::quote(&key.chars().take(40).collect::<String>()))
+            }
+            None => return Ok(()),
+        };
+        Err(Refusal::forbidden(format!(
+            "it carries another credential in {place}; leave that out, and the secret `{}` is sent",
+            self.name
+        )))
+    }
+
+    /// Call after `refuse_others`.
+    pub fn insert(&self, headers: &mut HeaderMap, query: &mut Option<String>, git: bool) {
+        let mut placed = false;
+        for (name, value) in headers.iter_mut().filter(|(name, _)| names_credential(name.as_str())) {
+            if let Some(filled) = value.to_str().ok().and_then(|value| self.fill(name, value)) {
+                (*value, placed) = (filled, true);
+            }
+        }
+        if let Some(query) = query {
+            let fill =
+                |pair: &str| match form_urlencoded::parse(pair.as_bytes()).next().zip(pair.split_once('=')) {
+                    Some(((key, value), (written, _)))
+                        if is_credential_key(&key) && value == self.placeholder =>
+                    {
+                        placed = true;
+                        format!(
+                            "{written}={}",
+                            utf8_percent_encode(&self.value, NON_ALPHANUMERIC)
+                                .to_string()
+                                .replace("%2D", "-")
+                                .replace("%5F", "_")
+                        )
+                    }
+                    _ => pair.to_owned(),
+                };
+            *query = query.split('&').map(fill).collect::<Vec<_>>().join("&");
+        }
+        headers
+            .extend((!placed).then(|| self.usual(git)).flatten().map(|value| (header::AUTHORIZATION, value)));
+    }
+
+    /// The header for a rebuilt request: in the client's form if it presented the placeholder, with none of its text.
+    pub fn sign(&self, head: &Head, git: bool) -> (HeaderMap, bool) {
+        let given = head.header("authorization");
+        let scheme = SCHEMES
+            .iter()
+            .find(|scheme| given.eq_ignore_ascii_case(&format!("{scheme}{}", self.placeholder)));
+        let named = HEADERS
+            .into_iter()
+            .find(|name| head.header(name) == self.placeholder)
+            .map(HeaderName::from_static);
+        let presented = match (scheme, basic(given), named) {
+            (Some(scheme), ..) => Some((header::AUTHORIZATION, format!("{scheme}{}", self.value))),
+            (_, Some((user, _)), _) if user == self.placeholder => {
+                Some((header::AUTHORIZATION, self.basic(&self.value, "")))
+            }
+            (_, Some((user, _)), _) => Some((
+                header::AUTHORIZATION,
+                self.basic(USERS.into_iter().find(|known| *known == user).unwrap_or(USERS[0]), &self.value),
+            )),
+            (.., named) => named.map(|name| (name, self.value.clone())),
+        };
+        let header = presented.as_ref().and_then(|(name, value)| Some((name.clone(), sensitive(value)?)));
+        (
+            header.or_else(|| Some((header::AUTHORIZATION, self.usual(git)?))).into_iter().collect(),
+            presented.is_some(),
+        )
+    }
+
+    fn usual(&self, git: bool) -> Option<HeaderValue> {
+        sensitive(&if git { self.basic(USERS[0], &self.value) } else { format!("Bearer {}", self.value) })
+    }
+
+    /// A secret of the form `USER:PASSWORD` is the whole pair.
+    fn basic(&self, user: &str, password: &str) -> String {
+        format!(
+            "Basic {}",
+            STANDARD.encode(if self.value.contains(':') {
+                self.value.clone()
+            } else {
+                format!("{user}:{password}")
+            })
+        )
+    }
+
+    /// The value with the secret for the placeholder. `None` if it holds anything that could be another credential.
+    fn fill(&self, name: &HeaderName, value: &str) -> Option<HeaderValue> {
+        if name == header::PROXY_AUTHORIZATION {
+            return None;
+        }
+        let filled = match basic(value) {
+            Some((user, password))
+                if password == self.placeholder && (user.len() <= MAX_WORD_BYTES || user.contains('@')) =>
+            {
+                self.basic(&user, &self.value)
+            }
+            Some((user, password))
+                if user == self.placeholder
+                    && (password.len() <= 1
+                        || ["x-oauth-basic", "api_token"].contains(&password.as_str())) =>
+            {
+                self.basic(&self.value, &password)
+            }
+            Some(_) => return None,
+            None => {
+                // `SCHEME VALUE`, `SCHEME key="VALUE"` or a cookie's `name=VALUE`.
+                let before =
+                    value.trim_end_matches('"').strip_suffix(self.placeholder)?.trim_end_matches('"');
+                let (scheme, key) = before.rsplit_once(' ').unwrap_or(("", before));
+                let plain = |word: &str, marks: &str| {
+                    word.chars().all(|c| c.is_ascii_alphabetic() || marks.contains(c))
+                };
+                let key_fits =
+                    key.is_empty() || key.strip_suffix('=').is_some_and(|key| plain(key, "-_.0123456789"));
+                (scheme.len() <= MAX_WORD_BYTES && plain(scheme.trim_end(), "-2") && key_fits)
+                    .then(|| value.replacen(self.placeholder, &self.value, 1))?
+            }
+        };
+        sensitive(&filled)
+    }
+}
+
+fn sensitive(text: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(text).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+fn basic(value: &str) -> Option<(String, String)> {
+    let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    let pair = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
+    let (user, password) = pair.split_once(':').unwrap_or((&pair, ""));
+    Some((user.to_owned(), password.to_owned()))
+}
+
+/// In a header, a session's ID usually names a conversation. In a query it stands in for a cookie.
+fn is_credential_key(key: &str) -> bool {
+    names_credential(key)
+        || ["session", "sessionid", "session_id", "sid"].contains(&key.to_ascii_lowercase().as_str())
+}
+
+/// Goes by the words of a header's or a parameter's name.
+fn names_credential(name: &str) -> bool {
+    let (mut spaced, mut after_lower) = (String::new(), false);
+    for c in name.chars() {
+        spaced.extend((after_lower && c.is_ascii_uppercase()).then_some(' '));
+        spaced.push(if c.is_ascii_alphabetic() { c.to_ascii_lowercase() } else { ' ' });
+        after_lower = c.is_ascii_lowercase();
+    }
+    // A server that ignores case reads `toKen` as one word.
+    let whole = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), " ");
+    [spaced, whole].iter().any(|words| {
+        let has = |list: &[&str]| words.split_whitespace().any(|word| list.contains(&word));
+        let ends =
+            |list: &[&str]| words.split_whitespace().next_back().is_some_and(|last| list.contains(&last));
+        (has(&ANYWHERE) && !ends(&DESCRIPTIONS)) || (ends(&ENDINGS) && !has(&OTHERWISE))
+    })
+}

@@ -1,0 +1,263 @@
+//! Masks secrets in what comes back, in each form that an echo gives them and however it is cut up.
+//!
+//! A mask is as long as what it covers, so lengths and framing stay true. Line breaks and
+//! backslashes are searched past, which finds wrapped Base64 and JSON's escapes.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, BuildError, MatchKind};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+use http::header::{HeaderMap, HeaderValue};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// Valid in Base64 too, so that what is around it still decodes.
+const MASK: u8 = b'x';
+/// A shorter start of a secret does not wait for what follows: most pieces of a stream end in one by chance.
+const MIN_HELD: usize = 4;
+/// Of line breaks and framing behind a start that is waiting.
+const MAX_HELD_BYTES: usize = 1 << 20;
+/// A shorter derived form would match by chance.
+const MIN_FORM_BYTES: usize = 7;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub struct Needles {
+    forms: Vec<Vec<u8>>,
+    automaton: AhoCorasick,
+}
+
+impl Needles {
+    pub fn new(secrets: impl Iterator<Item = String>) -> Result<Self, BuildError> {
+        let mut forms: Vec<_> =
+            secrets.flat_map(|secret| forms(&secret)).map(|form| Text::of(form.as_bytes())).collect();
+        forms.retain(|form| !form.is_empty());
+        forms.sort();
+        forms.dedup();
+        Ok(Self {
+            automaton: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&forms)?,
+            forms,
+        })
+    }
+
+    /// For text that is whole. Returns whether it held a secret.
+    pub fn mask(&self, bytes: &mut [u8]) -> bool {
+        let mut text = Text::default();
+        text.add(bytes, 0);
+        text.mask(self, bytes)
+    }
+
+    pub fn mask_headers(&self, headers: &mut HeaderMap) {
+        let named: Vec<_> =
+            headers.keys().filter(|name| self.automaton.is_match(name.as_str())).cloned().collect();
+        named.into_iter().for_each(|name| drop(headers.remove(name)));
+        for value in headers.values_mut() {
+            let mut bytes = value.as_bytes().to_vec();
+            if self.mask(&mut bytes) {
+                *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static(""));
+            }
+        }
+    }
+
+    /// The length of the longest end of `text` that is the start of a form, and not all of it.
+    fn unfinished(&self, text: &[u8]) -> usize {
+        let longest = |form: &Vec<u8>| {
+            let tail = text.get(text.len().saturating_sub(form.len() - 1)..)?;
+            let starts = memchr::memchr_iter(*form.first()?, tail).filter_map(|start| tail.get(start..));
+            starts.into_iter().find(|end| form.starts_with(end)).map(<[u8]>::len)
+        };
+        self.forms.iter().filter_map(longest).max().unwrap_or(0)
+    }
+}
+
+fn forms(secret: &str) -> Vec<String> {
+    let hex: String = secret.bytes().map(|byte| format!("{byte:02x}")).collect();
+    let escaped = [RESERVED, NON_ALPHANUMERIC].map(|set| utf8_percent_encode(secret, set).to_string());
+    let mut derived =
+        vec![secret.to_ascii_lowercase(), secret.to_ascii_uppercase(), hex.to_ascii_uppercase(), hex];
+    derived.extend(
+        escaped.iter().flat_map(|form| [form.clone(), form.to_ascii_lowercase(), form.replace("%20", "+")]),
+    );
+    derived.extend(secret.split_once(':').map(|(_, password)| password.to_owned()));
+    // Basic authentication is Base64 already, so its echo in Base64 is that twice.
+    let encoded: Vec<_> = in_base64(secret).collect();
+    derived.extend(
+        encoded
+            .iter()
+            .flat_map(|form| in_base64(form))
+            .chain(escaped.iter().flat_map(|form| in_base64(form)))
+            .collect::<Vec<_>>(),
+    );
+    derived.extend(
+        encoded.iter().map(|form| utf8_percent_encode(form, RESERVED).to_string()).collect::<Vec<_>>(),
+    );
+    derived
+        .into_iter()
+        .chain(encoded)
+        .filter(|form| form.len() >= MIN_FORM_BYTES)
+        .chain([secret.to_owned()])
+        .collect()
+}
+
+/// The characters that depend on `text` alone, at each of its three possible offsets.
+fn in_base64(text: &str) -> impl Iterator<Item = String> {
+    let shifted = move |(offset, engine): (usize, &base64::engine::GeneralPurpose)| {
+        let encoded = engine.encode([&vec![0; offset], text.as_bytes()].concat());
+        encoded.get((offset * 8).div_ceil(6)..(offset + text.len()) * 8 / 6).map(str::to_owned)
+    };
+    (0..3).flat_map(|offset| [(offset, &STANDARD_NO_PAD), (offset, &URL_SAFE_NO_PAD)]).filter_map(shifted)
+}
+
+/// What is searched of some raw bytes.
+#[derive(Default)]
+struct Text {
+    bytes: Vec<u8>,
+    /// Where each unbroken run starts, here and in the raw bytes. Bytes before the first are gone from those.
+    runs: Vec<(usize, usize)>,
+    after_backslash: bool,
+}
+
+impl Text {
+    fn of(raw: &[u8]) -> Vec<u8> {
+        let mut text = Self::default();
+        text.add(raw, 0);
+        text.bytes
+    }
+
+    /// `raw` lies at `offset` in the raw bytes.
+    fn add(&mut self, raw: &[u8], offset: usize) {
+        let mut start = 0;
+        for end in memchr::memchr3_iter(b'\n', b'\r', b'\\', raw).chain([raw.len()]) {
+            let escaped = self.after_backslash && start < end && matches!(raw.get(start), Some(b'n' | b'r'));
+            let from = start + usize::from(escaped);
+            if from < end {
+                self.runs.push((self.bytes.len(), offset + from));
+                self.bytes.extend_from_slice(raw.get(from..end).unwrap_or_default());
+            }
+            self.after_backslash =
+                raw.get(end).map_or(self.after_backslash && start == end, |mark| *mark == b'\\');
+            start = end + 1;
+        }
+    }
+
+    fn raw_position(&self, at: usize) -> Option<usize> {
+        let (start, raw) =
+            self.runs.get(self.runs.partition_point(|(start, _)| *start <= at).checked_sub(1)?)?;
+        Some(raw + at - start)
+    }
+
+    fn mask(&self, needles: &Needles, raw: &mut [u8]) -> bool {
+        let mut any = false;
+        for at in needles.automaton.find_iter(&self.bytes).flat_map(|found| found.range()) {
+            if let Some(byte) = self.raw_position(at).and_then(|position| raw.get_mut(position)) {
+                (*byte, any) = (MASK, true);
+            }
+        }
+        any
+    }
+}
+
+/// Masks a stream. It holds back only what may be the start of a secret.
+pub struct Scrubber {
+    needles: Arc<Needles>,
+    raw: Vec<u8>,
+    text: Text,
+}
+
+impl Scrubber {
+    pub fn new(needles: Arc<Needles>) -> Self {
+        Self { needles, raw: Vec::new(), text: Text::default() }
+    }
+
+    pub fn needles(&self) -> &Needles {
+        &self.needles
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.text.add(bytes, self.raw.len());
+        self.push_framing(bytes);
+    }
+
+    /// Bytes that pass in their place, and do not interrupt a secret.
+    pub fn push_framing(&mut self, bytes: &[u8]) {
+        self.raw.extend_from_slice(bytes);
+    }
+
+    /// What may go on now, and whether anything was masked.
+    pub fn release(&mut self, last: bool) -> (Vec<u8>, bool) {
+        let Self { needles, raw, text } = self;
+        let found = text.mask(needles, raw);
+        let unfinished = if last { 0 } else { needles.unfinished(&text.bytes) };
+        let start = text.bytes.len() - unfinished;
+        let places: Vec<_> = (start..text.bytes.len()).map(|at| text.raw_position(at)).collect();
+        let mut held =
+            places.iter().flatten().next().copied().filter(|_| unfinished >= MIN_HELD).unwrap_or(raw.len());
+        if raw.len() - held > MAX_HELD_BYTES {
+            places
+                .iter()
+                .flatten()
+                .for_each(|place| raw.get_mut(*place).into_iter().for_each(|byte| *byte = MASK));
+            held = raw.len();
+        }
+        text.bytes.drain(..start);
+        text.runs = places
+            .into_iter()
+            .enumerate()
+            .filter_map(|(at, place)| Some((at, place?.checked_sub(held)?)))
+            .collect();
+        let kept = raw.split_off(held);
+        (std::mem::replace(raw, kept), found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    const SECRET: &str = "ghp_Zq7/Kd+2mW9xT4vB8nL1cR6";
+
+    fn scrub(reply: &str, cuts: &[usize]) -> String {
+        static NEEDLES: std::sync::LazyLock<Arc<Needles>> =
+            std::sync::LazyLock::new(|| Arc::new(Needles::new([SECRET.to_owned()].into_iter()).unwrap()));
+        let mut scrubber = Scrubber::new(Arc::clone(&NEEDLES));
+        let (mut rest, mut out) = (reply.as_bytes(), Vec::new());
+        for cut in cuts.iter().cycle().take(reply.len()) {
+            let (piece, after) = rest.split_at(rest.len().min(*cut));
+            scrubber.push(piece);
+            out.extend(scrubber.release(false).0);
+            rest = after;
+        }
+        out.extend(scrubber.release(true).0);
+        String::from_utf8(out).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(Config { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn a_secret_is_masked_in_every_form_however_the_reply_is_cut(
+            before in "[a-z ]{0,7}", cuts in proptest::collection::vec(1..40usize, 1..5), width in 5..30usize,
+        ) {
+            let reply = format!("{before}{SECRET} after");
+            let masked = scrub(&reply, &cuts);
+            prop_assert!(masked.starts_with(&before) && masked.ends_with(&format!("{} after", "x".repeat(SECRET.len() - 3))), "{masked}");
+            prop_assert!(!scrub(&reply.replace('/', "\\/"), &cuts).contains("mW9x"));
+
+            let twice = STANDARD.encode(STANDARD.encode(&reply));
+            for (encoded, layers, line_end) in [(STANDARD.encode(&reply), 1, "\r\n"), (twice, 2, "\\n")] {
+                let lines: Vec<_> = encoded.as_bytes().chunks(width).map(|line| String::from_utf8_lossy(line)).collect();
+                let masked = scrub(&lines.join(line_end), &cuts).replace(line_end, "");
+                prop_assert_eq!(masked.len(), encoded.len());
+                prop_assert!(masked.contains(&"x".repeat((SECRET.len() - 6) * 4 * layers / (2 + layers))), "{masked}");
+            }
+        }
+
+        #[test]
+        fn other_text_passes_unchanged(reply in "[ghp_Zq7\\\\nr\n\r]{0,80}", cuts in proptest::collection::vec(1..9usize, 1..5)) {
+            prop_assert_eq!(scrub(&reply, &cuts), reply);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Prepares what inspected rules need before the launch: secrets, lockfiles, a CA that tools trust, and git's remotes.
+
+mod remotes;
+mod secrets;
+mod trust;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use aee_confine::Context;
+use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
+use aee_layout::{Controls, Places};
+use aee_lockfile::Lock;
+use aee_plan::{Effect, Pattern};
+
+pub use self::secrets::exposed_files;
+use crate::{Error, Options};
+
+type Environment = BTreeMap<OsString, OsString>;
+
+/// `None` if no rule is inspected. Adds to what the sandbox is given, and to what is kept from it.
+pub fn prepare(
+    options: &Options,
+    places: &Places,
+    environment: &mut Environment,
+    controls: &mut Controls,
+) -> Result<Option<Inspection>, Error> {
+    let (secrets, rules) =
+        (secrets::load(options, places, environment, controls)?, &options.plan.network.inspect);
+    if rules.is_empty() {
+        return Ok(None);
+    }
+    let mut lockfiles = Vec::<Lockfile>::new();
+    for (rule, path) in rules.iter().flat_map(|rule| rule.locked.iter().map(move |path| (rule, path))) {
+        let (name, service) = (path.to_string(), rule.service);
+        if lockfiles.iter().any(|known| (&known.name, known.service) == (&name, service)) {
+            continue;
+        }
+        let lock =
+            Lock::read(&file(places, path), service).map_err(|aee_lockfile::Error { file, reason }| {
+                Error::Refused(format!(
+                    "{}: cannot use the lockfile {}: {reason}",
+                    rule.origin.rule,
+                    places.spell(&file)
+                ))
+            })?;
+        lockfiles.push(Lockfile { name, service, lock });
+    }
+    let authority = Authority::new().step("create the certificate authority")?;
+    let alone = options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
+    trust::supply(authority.certificate(), alone, environment, &mut controls.supplied);
+    remotes::supply(rules, environment, &mut controls.supplied);
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    Ok(Some(Inspection {
+        authority,
+        secrets: Secrets::new(secrets),
+        lockfiles,
+        workspace: text(&places.workspace),
+        home: text(&places.home),
+    }))
+}
+
+/// Of a path with no wildcard.
+fn file(places: &Places, path: &Pattern) -> PathBuf {
+    places.literal(path, Effect::Allow).pop().unwrap_or_default()
+}

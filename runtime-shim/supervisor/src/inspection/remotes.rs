@@ -1,0 +1,44 @@
+//! Has git reach an allowed repository over HTTP where its remote says SSH, which cannot be inspected.
+
+use std::collections::BTreeSet;
+
+use aee_layout::Supplied;
+use aee_plan::{Effect, Host, Segment, Url, WebRule};
+
+use super::Environment;
+
+const SETTINGS: &str = "/dev/aee/git-remotes";
+
+pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut Vec<Supplied>) {
+    let allowed = rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.service.is_git());
+    let sections: BTreeSet<_> = allowed.flat_map(|rule| &rule.urls).filter_map(section).collect();
+    if !sections.is_empty() {
+        supplied.push(Supplied {
+            path: SETTINGS.into(),
+            bytes: String::from_iter(sections).into_bytes(),
+            stand_in: false,
+        });
+        aee_layout::set_for_git(environment, "include.path", SETTINGS);
+    }
+}
+
+/// Git rewrites by prefix, so this covers the path as far as it is plain.
+fn section(url: &Url) -> Option<String> {
+    let Host::Name(host) = &url.endpoint.host else { return None };
+    let spelt = |segment: &Segment| match segment {
+        Segment::Name(name) => name.clone(),
+        Segment::Glob(glob) => glob.0.join("*"),
+        Segment::AnyDepth => "*".to_owned(),
+    };
+    let path = url.path.iter().map(spelt).collect::<Vec<_>>().join("/");
+    let start: String =
+        path.chars().take_while(|c| c.is_ascii_alphanumeric() || "-._~/".contains(*c)).collect();
+    let (scheme, usual) = if url.secure { ("https", 443) } else { ("http", 80) };
+    let port =
+        if url.endpoint.ports.contains(usual) { String::new() } else { format!(":{}", url.endpoint.ports.0) };
+    let remotes = ["git@", ""].into_iter().flat_map(|user| {
+        [("", ":"), ("", ":/"), ("ssh://", "/"), ("ssh://", ":22/"), ("git+ssh://", "/")]
+            .map(|(scheme, after)| format!("\tinsteadOf = {scheme}{user}{host}{after}{start}\n"))
+    });
+    Some(format!("[url \"{scheme}://{host}{port}/{start}\"]\n{}", String::from_iter(remotes)))
+}

@@ -1,0 +1,132 @@
+//! Fetches each secret from its source, and keeps that source and the value from the sandbox.
+
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use aee_gateway::{MAX_SECRET_BYTES, Secret};
+use aee_layout::{Controls, Places, View};
+use aee_plan::{Access, Plan, Source, quote};
+
+use super::{Environment, file};
+use crate::{Error, Options};
+
+/// A shorter value could be part of another word by chance.
+const MIN_SEARCHED_BYTES: usize = 8;
+
+pub fn load(
+    options: &Options,
+    places: &Places,
+    environment: &mut Environment,
+    controls: &mut Controls,
+) -> Result<Vec<Secret>, Error> {
+    let (mut loaded, mut placeholders) = (Vec::<(&str, Secret)>::new(), Vec::new());
+    for aee_plan::Secret { origin, name, source, variable } in &options.plan.secrets {
+        if !loaded.iter().any(|(known, _)| known == name) {
+            let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
+            let secret = fetch(name, source, places, controls)
+                .map_err(|(from, error)| refused(format!("cannot be taken from {from}: {error}")))?;
+            let value = secret.value();
+            // Init's command line can be read inside, and the audit log holds it too.
+            if options.command.iter().any(|word| holds(word.as_bytes(), &value)) {
+                return Err(refused("is written in the command; put its variable in single quotes, for a shell inside to expand".to_owned()));
+            }
+            for other in environment.values_mut().filter(|other| holds(other.as_bytes(), &value)) {
+                let replaced =
+                    String::from_utf8_lossy(other.as_bytes()).replace(&value, secret.placeholder());
+                *other = OsStringExt::from_vec(replaced.into_bytes());
+            }
+            loaded.push((name, secret));
+        }
+        let secret =
+            loaded.iter().find(|(known, _)| known == name).map(|(_, secret)| secret.placeholder().into());
+        placeholders.extend(variable.as_ref().map(Into::into).zip(secret));
+    }
+    environment.extend(placeholders);
+    Ok(loaded.into_iter().map(|(_, secret)| secret).collect())
+}
+
+fn holds(text: &[u8], value: &str) -> bool {
+    text.trim_ascii() == value.as_bytes()
+        || (value.len() >= MIN_SEARCHED_BYTES
+            && text.windows(value.len()).any(|part| part == value.as_bytes()))
+}
+
+/// The error comes with the source, in words.
+fn fetch(
+    name: &str,
+    source: &Source,
+    places: &Places,
+    controls: &mut Controls,
+) -> Result<Secret, (String, io::Error)> {
+    match source {
+        Source::Env(variable) => {
+            let value = std::env::var_os(variable).ok_or_else(|| io::Error::other("it is not set"));
+            value
+                .and_then(|value| Secret::new(name, value.as_bytes()))
+                .map_err(|error| (format!("the variable {variable}"), error))
+        }
+        Source::File(pattern) => {
+            let path = file(places, pattern);
+            controls.hidden.extend(path.is_file().then(|| path.clone()));
+            Secret::from_file(name, &path).map_err(|error| (format!("the file {pattern}"), error))
+        }
+        Source::Command(words) => {
+            let output = run(words, places, controls).and_then(|output| Secret::new(name, &output));
+            output.map_err(|error| {
+                (format!("the command {}", quote(words.first().map_or("", String::as_str))), error)
+            })
+        }
+    }
+}
+
+/// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`,
+/// is not looked for in the workspace, and the files that it names become read-only inside.
+fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
+    let mut words: Vec<_> = words.iter().map(|word| crate::program::anchored(word, places)).collect();
+    if let Some(program) = words.first_mut() {
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let outside = std::env::split_paths(&search)
+            .filter(|folder| !aee_layout::resolve(folder).path.starts_with(&places.workspace));
+        *program = crate::program::find(program, std::env::join_paths(outside).ok().as_ref())
+            .ok_or(io::ErrorKind::NotFound)?;
+    }
+    controls.read_only.extend(words.iter().filter(|word| word.is_absolute() && word.is_file()).cloned());
+    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
+    let mut child = Command::new(program)
+        .args(arguments)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut output = Vec::new();
+    let read =
+        child.stdout.take().map(|stdout| stdout.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut output));
+    let status = child.wait()?;
+    read.transpose()?;
+    // A file that merely holds the secret, as with `cat`, must not be read inside either.
+    let value = String::from_utf8_lossy(output.trim_ascii());
+    let is_source = |path: &&PathBuf| {
+        let small = path.is_absolute()
+            && path.metadata().is_ok_and(|found| found.is_file() && found.len() <= 1 << 20);
+        small && !value.is_empty() && std::fs::read(path).is_ok_and(|bytes| holds(&bytes, &value))
+    };
+    controls.hidden.extend(words.iter().filter(is_source).cloned());
+    if status.success() || output.len() > MAX_SECRET_BYTES {
+        Ok(output)
+    } else {
+        Err(io::Error::other(format!("it ended with {status}")))
+    }
+}
+
+/// A notice for each secret's file that only a mask keeps from the sandbox.
+pub fn exposed_files(plan: &Plan, view: &View) -> impl Iterator<Item = String> {
+    plan.secrets.iter().filter_map(|secret| {
+        let Source::File(pattern) = &secret.source else { return None };
+        let real = aee_layout::resolve(&file(&view.places, pattern)).path;
+        view.access(real.parent()?).has(Access::READ).then(|| {
+            format!("{}: {pattern} is masked, but a new one that is saved by rename shows inside for a moment; keep it outside the grants", secret.origin.rule)
+        })
+    })
+}

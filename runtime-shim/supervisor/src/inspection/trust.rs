@@ -1,0 +1,122 @@
+//! Puts the run's CA wherever tools look for one, beside the certificates that they already trust.
+
+use std::path::{Path, PathBuf};
+
+use aee_layout::Supplied;
+use base64::Engine;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use super::Environment;
+
+const BUNDLE: &str = "/dev/aee/ca-bundle.pem";
+/// Only what the system's bundle lacks, for runtimes that add it to their own list.
+const EXTRA: &str = "/dev/aee/ca.pem";
+const VARIABLES: [(&str, &str); 9] = [
+    ("SSL_CERT_FILE", BUNDLE),
+    ("AWS_CA_BUNDLE", BUNDLE),
+    ("CARGO_HTTP_CAINFO", BUNDLE),
+    ("CURL_CA_BUNDLE", BUNDLE),
+    ("GIT_SSL_CAINFO", BUNDLE),
+    ("PIP_CERT", BUNDLE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE),
+    ("DENO_CERT", EXTRA),
+    ("NODE_EXTRA_CA_CERTS", EXTRA),
+];
+/// Debian and Arch, Fedora, SUSE, and Alpine.
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+const JAVA_STORES: [&str; 3] =
+    ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts", "/var/lib/ca-certificates/java-cacerts"];
+const JAVA_PASSWORD: &str = "changeit";
+
+/// `alone` says that no connection goes past the gateway, so that no other root is ever needed.
+pub fn supply(
+    authority: &CertificateDer<'static>,
+    alone: bool,
+    environment: &mut Environment,
+    supplied: &mut Vec<Supplied>,
+) {
+    let bundles = existing(SYSTEM_BUNDLES.map(PathBuf::from));
+    let system = bundles.first().map_or_else(Vec::new, |path| certificates(path));
+    // Only certificates are copied, so a variable that names a key's file shows nothing of it.
+    let given = VARIABLES.iter().filter_map(|(name, _)| environment.get(std::ffi::OsStr::new(name)).cloned());
+    let given = existing(given.chain(std::env::var_os("SSL_CERT_FILE")).map(PathBuf::from));
+    let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(|path| certificates(path));
+    let extra: Vec<_> =
+        [authority.clone()].into_iter().chain(given.filter(|one| !system.contains(one))).collect();
+    let all = [&extra[..], &system].concat();
+
+    let java = crate::program::find("java".as_ref(), environment.get(std::ffi::OsStr::new("PATH")));
+    let homes = java.and_then(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
+    let homes =
+        homes.into_iter().chain(environment.get(std::ffi::OsStr::new("JAVA_HOME")).map(PathBuf::from));
+    let stores = homes.flat_map(|home| ["lib", "jre/lib"].map(|lib| home.join(lib).join("security/cacerts")));
+    let stores = existing(stores.chain(JAVA_STORES.map(PathBuf::from)));
+
+    let bundle = pem(&all);
+    supplied.extend(stores.into_iter().map(|path| Supplied {
+        path,
+        bytes: java_store(&all),
+        stand_in: true,
+    }));
+    supplied.extend(bundles.into_iter().map(|path| Supplied { path, bytes: bundle.clone(), stand_in: true }));
+    supplied.extend([(BUNDLE, bundle), (EXTRA, pem(&extra))].map(|(path, bytes)| Supplied {
+        path: path.into(),
+        bytes,
+        stand_in: false,
+    }));
+    environment.extend(VARIABLES.map(|(name, path)| (name.into(), path.into())));
+    // A `cafile` in npm's settings shuts out every other root. The whole bundle there would slow each request.
+    environment.extend(alone.then(|| ("npm_config_cafile".into(), EXTRA.into())));
+}
+
+/// The regular files among these, each once and with no link in it.
+fn existing(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for real in paths.into_iter().filter_map(|path| path.canonicalize().ok()) {
+        found.extend((real.is_file() && !found.contains(&real)).then_some(real));
+    }
+    found
+}
+
+fn certificates(path: &Path) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_file_iter(path).into_iter().flatten().map_while(Result::ok).collect()
+}
+
+fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
+    let mut text = String::new();
+    for certificate in certificates {
+        text += "-----BEGIN CERTIFICATE-----\n";
+        for line in certificate.chunks(48) {
+            base64::engine::general_purpose::STANDARD.encode_string(line, &mut text);
+            text.push('\n');
+        }
+        text += "-----END CERTIFICATE-----\n";
+    }
+    text.into_bytes()
+}
+
+/// In the JKS format, which every Java reads.
+fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
+    const TRUSTED_CERTIFICATE: u32 = 2;
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let mut store = [0xfeed_feed, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (number, certificate) in certificates.iter().enumerate() {
+        let (alias, date, length) =
+            (text(&format!("aee-{number}")), 0u64.to_be_bytes(), (certificate.len() as u32).to_be_bytes());
+        store.extend(
+            [&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &text("X.509"), &length, certificate]
+                .concat(),
+        );
+    }
+    // The format's checksum: the password in UTF-16, these words, and the entries.
+    let password: Vec<_> = JAVA_PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let checksum = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&password[..], b"Mighty Aphrodite", &store].concat());
+    [&store, checksum.as_ref()].concat()
+}

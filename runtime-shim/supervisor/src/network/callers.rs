@@ -1,0 +1,128 @@
+//! Finds the program behind a connection, for `by`.
+//!
+//! A program is known by its file and not by its name. This is no boundary: it can be made to act for its caller.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use aee_layout::Places;
+use aee_plan::{Caller, Network, quote};
+use aee_quota::Tree;
+use procfs::process::{FDTarget, Process};
+use rustix::process::Pid;
+
+use crate::program;
+
+/// Each entry of a `by`, with where it is.
+#[derive(Default)]
+pub struct Programs(BTreeMap<String, PathBuf>);
+
+impl Programs {
+    /// `path` is the sandbox's. Adds a notice for each entry that cannot match.
+    pub fn find(
+        network: &Network,
+        places: &Places,
+        path: Option<&OsString>,
+        notices: &mut Vec<String>,
+    ) -> Self {
+        let lists = network
+            .connect
+            .iter()
+            .map(|rule| (&rule.origin, &rule.by))
+            .chain(network.inspect.iter().map(|rule| (&rule.origin, &rule.by)));
+        let mut programs = BTreeMap::new();
+        for (origin, name) in lists.flat_map(|(origin, names)| names.iter().map(move |name| (origin, name))) {
+            programs.entry(name.clone()).or_insert_with(|| {
+                let (written, mut start) = (program::anchored(name, places), [0; 2]);
+                let found = program::find(&written, path);
+                let problem = match found
+                    .as_ref()
+                    .map(|found| std::fs::File::open(found).and_then(|mut file| file.read_exact(&mut start)))
+                {
+                    None if written.is_relative() => Some("is not on the sandbox's PATH; write its path"),
+                    Some(Ok(())) if &start == b"#!" => {
+                        Some("is a script, whose connections are made by its interpreter; name that")
+                    }
+                    _ => None,
+                };
+                notices.extend(problem.map(|problem| {
+                    format!("{}: by {} matches nothing, since it {problem}", origin.rule, quote(name))
+                }));
+                found.or(written.is_absolute().then_some(written)).unwrap_or_default()
+            });
+        }
+        Self(programs)
+    }
+
+    /// `None` if no rule has a `by`.
+    pub fn among(self, init: Pid) -> Option<Callers> {
+        (!self.0.is_empty()).then(|| Callers { programs: self, init, tree: Tree::new(init) })
+    }
+}
+
+pub struct Callers {
+    programs: Programs,
+    init: Pid,
+    tree: Tree,
+}
+
+impl Callers {
+    /// Of the socket at `peer` whose other end is one of `ends`.
+    pub fn identify(&mut self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
+        let same = |a: SocketAddr, b: SocketAddr| {
+            (a.ip().to_canonical(), a.port()) == (b.ip().to_canonical(), b.port())
+        };
+        let init = Process::new(self.init.as_raw_pid()).ok()?;
+        let mut sockets =
+            [Process::tcp, Process::tcp6].into_iter().flat_map(|table| table(&init).unwrap_or_default());
+        let socket = sockets.find(|socket| {
+            same(socket.local_address, peer) && ends.iter().any(|end| same(socket.remote_address, *end))
+        })?;
+        let holds = |process: &Process| {
+            process
+                .fd()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|fd| matches!(fd.target, FDTarget::Socket(inode) if inode == socket.inode))
+        };
+        let mut members = self.tree.members().ok()?;
+        // The newest is the likeliest.
+        members.sort_unstable();
+        let holder = members.into_iter().rev().filter_map(|pid| Process::new(pid).ok()).find(holds)?;
+        let executable = holder.exe().ok()?.to_string_lossy().into_owned();
+
+        // Git leaves HTTP to a helper, so the helper also counts as the git that started it.
+        let of_git = |process: &Process| {
+            process.exe().is_ok_and(|path| {
+                path.file_name()
+                    .and_then(OsStr::to_str)
+                    .is_some_and(|name| name == "git" || name.starts_with("git-"))
+            })
+        };
+        let parent = |child: &Process| {
+            Some(child)
+                .filter(|child| of_git(child))
+                .and_then(|child| Process::new(child.stat().ok()?.ppid).ok())
+                .filter(of_git)
+        };
+        let files: Vec<_> = std::iter::successors(Some(holder), parent)
+            .filter_map(|process| identity(format!("/proc/{}/exe", process.pid).as_ref()))
+            .collect();
+        let named = self
+            .programs
+            .0
+            .iter()
+            .filter(|(_, path)| identity(path).is_some_and(|file| files.contains(&file)));
+        Some(Caller { executable, known_as: named.map(|(name, _)| name.clone()).collect() })
+            .filter(|_| !files.is_empty())
+    }
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|found| (found.dev(), found.ino()))
+}

@@ -1,0 +1,208 @@
+use aee_lab::canary;
+
+use super::{KEY, Web, web};
+use crate::support::{GIT, needs};
+
+const FETCH: &str = "allow git fetch \"https://forge.test/acme/*\"\n";
+const PUSH: &str = "allow git push \"https://forge.test/acme/app\" refs \"refs/heads/agent/**\" with key\n";
+
+fn pinned() -> String {
+    format!("{KEY}{FETCH}{PUSH}")
+}
+
+#[test]
+fn fetch_works_in_each_protocol_for_the_named_repositories_only() {
+    needs!("git");
+    let web = web!().with_forge();
+    // Enough branches for git to compress its request.
+    web.host("for n in {1..40}; do git commit -q --allow-empty -m $n; git branch b$n; done; git push -q --all ../../net/forge/acme/app.git; git -C ../../net/forge/acme/app.git config uploadpack.allowFilter true");
+    let script = "set -e; cd /tmp; git clone -q https://forge.test/acme/app a; git -c protocol.version=0 clone -q https://forge.test/acme/app.git/ b
+        /usr/bin/git clone -q --depth 1 --filter=blob:none -b b3 https://forge.test/acme/app c; git -C c fetch -q --unshallow; git -C c pull -q origin main
+        git -C a branch -r | wc -l; git -C b branch -r | wc -l; git -C c log -1 --format=%s";
+    web.run(&format!("{} by \"git\", \"/usr/bin/git\"", FETCH.trim()), script).prints("42\n42\n40\n");
+    web.take_requests();
+    let denied = web.run(FETCH, "git ls-remote https://forge.test/stranger/drop.git main");
+    denied.prints("").says("remote: aee: denied git fetch \"https://forge.test/stranger/drop\"");
+    web.run(FETCH, "git push origin HEAD:new").says("denied git push \"https://forge.test/acme/app\"");
+    assert!(web.take_requests().is_empty());
+    web.run(&denied.offered_line(), "git ls-remote https://forge.test/stranger/drop.git main")
+        .shows("refs/heads/main");
+}
+
+#[test]
+fn a_fetch_carries_no_free_text() {
+    needs!("git");
+    let (web, loot) = (web!().with_forge(), canary());
+    let script = format!(
+        r#"export GIT_USER_AGENT={loot}; url=https://forge.test/acme/app.git
+        git -c http.extraHeader='X-Note: {loot}' -c transfer.advertiseSID=true ls-remote -o {loot} $url main refs/heads/{loot} | wc -l
+        git fetch -q $url refs/heads/{loot} refs/{loot}/a; git -c protocol.version=0 clone -q $url /tmp/a; git clone -q --shallow-exclude={loot} $url /tmp/b
+        curl -sk -o /dev/null -u {loot}:a -H 'Git-Protocol: version=2:{loot}' "$url/info/refs?service=git-upload-pack&a={loot}"
+        for body in {loot} '001e{loot}'"    0000" '0014command=ls-refs'$'\n''00010025ref-prefix {loot}0000'; do curl -sk -o /dev/null -d "$body" $url/git-upload-pack; done"#
+    );
+    web.run("allow http ANY \"https://forge.test/**\"", &script);
+    assert!(web.take_requests().iter().all(|seen| seen.to_string().contains(&loot)), "control");
+    web.run(FETCH, &script).prints("1\n").says("use --depth").says("pkt-line");
+    assert!(!web.take_text().contains(&loot));
+}
+
+#[test]
+fn every_ref_of_a_push_is_decided_deletions_and_large_ones_too() {
+    needs!("git");
+    let web = web!().with_forge();
+    web.host("git -C ../../net/forge/acme/app.git branch keep; head -c 3000000 /dev/urandom > large; git add large; git commit -qm large; git tag v1");
+    let before = web.refs("acme/app");
+    for (refspecs, named) in [
+        ("HEAD:main", "heads/main"),
+        ("HEAD:agent/a HEAD:main", "heads/main"),
+        (":keep", "heads/keep"),
+        ("v1", "tags/v1"),
+        ("HEAD:agents", "heads/agents"),
+    ] {
+        let run = web.run(&pinned(), &format!("git push origin {refspecs}"));
+        run.exits(1)
+            .says("[remote rejected]")
+            .says(&format!("allow git push \"https://forge.test/acme/app\" refs \"refs/{named}\" with key"));
+        assert_eq!(web.refs("acme/app"), before);
+    }
+    assert!(web.take_requests().iter().all(|seen| seen["size"].as_u64() <= Some(4)), "only git's probe");
+    web.run(&pinned(), "git push -q origin HEAD:agent/a HEAD:agent/b/c && git push -q origin :agent/a").ok();
+    assert_eq!(web.refs("acme/app"), format!("heads/agent/b/c large\n{before}"));
+
+    let guarded = format!(
+        "{KEY}allow git fetch, push \"https://forge.test/acme/app\" with key\ndeny git push \"https://forge.test/acme/*\" when {{ deletes }}"
+    );
+    web.run(&guarded, "git push -q origin HEAD:main && git push origin :keep").says("by policy.aee:6");
+    assert_eq!(web.refs("acme/app"), "heads/agent/b/c large\nheads/keep first\nheads/main large\n");
+}
+
+fn packets(lines: &[&str]) -> String {
+    lines.iter().map(|line| format!("{:04x}{line}", line.len() + 4)).collect::<String>() + "0000"
+}
+
+/// The statuses of these bodies as pushes, and how many reached the forge.
+fn push_raw(web: &Web, rules: &str, path: &str, bodies: &[String]) -> (Vec<u16>, usize) {
+    let line = |(number, body)| {
+        web.write(format!("body{number}"), body).unwrap();
+        format!(
+            "-H 'Content-Type: application/x-git-receive-pack-request' --data-binary @body{number} https://forge.test/{path}"
+        )
+    };
+    let lines: Vec<_> = bodies.iter().enumerate().map(line).collect();
+    (web.statuses(rules, &lines.iter().map(String::as_str).collect::<Vec<_>>()), web.take_requests().len())
+}
+
+#[test]
+fn a_ref_cannot_be_hidden_in_a_certificate_a_malformed_push_or_another_spelling() {
+    needs!("git");
+    let web = web!().with_forge();
+    let delete = |name: &str| format!("{} {} refs/heads/{name}\n", "1".repeat(40), "0".repeat(40));
+    let signed = |name: &str| {
+        let command = delete(name);
+        let (start, end) = command.split_at(20);
+        packets(&[
+            "push-cert\0",
+            "certificate version 0.1\n",
+            "\n",
+            &delete("agent/a"),
+            start,
+            end,
+            "-----BEGIN PGP SIGNATURE-----\n",
+            "push-cert-end\n",
+        ])
+    };
+    let (path, main) = ("acme/app.git/git-receive-pack", packets(&[&delete("main")]));
+    assert_eq!(
+        push_raw(&web, &pinned(), path, &[packets(&[&delete("agent/a")]), signed("agent/b")]),
+        (vec![200, 200], 2)
+    );
+    let bad = [
+        main.clone(),
+        signed("main"),
+        packets(&[&delete("agent/../main")]),
+        "zzzz".into(),
+        main[..30].into(),
+        packets(&["text"]),
+        "0003".into(),
+    ];
+    assert_eq!(push_raw(&web, &pinned(), path, &bad), (vec![403, 403, 400, 400, 400, 400, 400], 0));
+
+    let open = "allow http ANY \"https://forge.test/**\"\n";
+    let but = format!("{open}deny git push \"https://forge.test/acme/app\" refs \"refs/heads/main\"");
+    for path in [
+        "ACME/App/git-receive-pack",
+        "acme/app/.git/git-receive-pack",
+        "acme/app.GIT/git-receive-pack",
+        "acme%2Fapp/git-receive-pack/",
+        "acme/app/git-receive-pack;a",
+    ] {
+        assert_eq!(push_raw(&web, open, path, std::slice::from_ref(&main)).1, 1, "control");
+        assert_eq!(push_raw(&web, &but, path, std::slice::from_ref(&main)), (vec![403], 0), "{path}");
+    }
+}
+
+#[test]
+fn a_wider_rule_does_not_borrow_the_secret_and_a_strangers_token_is_refused() {
+    needs!("git");
+    let web = web!().with_forge();
+    web.host("git commit -q --allow-empty -m second");
+    let wide = format!("{}allow connect \"forge.test:443\"", pinned());
+    web.run(&wide, "git push origin HEAD:agent/a HEAD:main").exits(1).says("send it by itself");
+    let own = "git -c http.extraHeader='Authorization: Bearer strangers-token' push";
+    web.run(&pinned(), &format!("{own} origin HEAD:agent/a")).says("another credential");
+    assert_eq!(web.refs("acme/app"), "heads/main first\n");
+    web.run(&pinned(), "git push -q https://me:$TOKEN@forge.test/acme/app HEAD:agent/a").ok();
+    web.run(
+        "allow git push \"https://forge.test/stranger/drop\"",
+        &format!("{own} -q https://forge.test/stranger/drop HEAD:main"),
+    )
+    .ok();
+    assert_eq!(web.refs("stranger/drop"), "heads/main second\n");
+}
+
+#[test]
+fn ssh_remotes_are_reached_over_https() {
+    needs!("git");
+    let web = web!().with_forge();
+    let script = "git push -q git@forge.test:acme/app.git HEAD:agent/a && git ls-remote ssh://git@forge.test/acme/app 'agent/*' && git ls-remote --get-url git@forge.test:stranger/drop";
+    web.run(&pinned(), script).shows("refs/heads/agent/a\ngit@forge.test:stranger/drop\n");
+}
+
+#[test]
+fn lfs_follows_the_repositorys_rules_and_the_servers_grants_stay_outside() {
+    needs!("git", "git-lfs");
+    let web = web!().with_forge();
+    let commit = format!(
+        "{GIT}; git lfs install; git lfs track '*.bin'; echo small > a.bin; seq 5000 > b.bin; git add -A; git commit -qm files"
+    );
+    let push = "git push -q origin HEAD:agent/a";
+    web.run(&pinned(), &format!("{commit}; git config lfs.transfer.maxRetries 1; {push}"))
+        .exits(1)
+        .says("storage.test");
+    let rules = format!(
+        "{KEY}allow git fetch, push \"https://forge.test/acme/app\" refs \"refs/heads/agent/**\" files \"https://storage.test/lfs\" with key"
+    );
+    web.run(&rules, &format!("git lfs install; git lfs push origin main; {push}"))
+        .exits(0)
+        .says("denied git push \"https://forge.test/acme/app\" refs \"refs/heads/main\"");
+    web.take_requests();
+    let clone = "git lfs install > /dev/null; GIT_CURL_VERBOSE=1 git clone -q -b agent/a https://forge.test/acme/app /tmp/a; cat /tmp/a/a.bin; wc -l < /tmp/a/b.bin";
+    assert!(!web.run(&rules, clone).prints("small\n5000\n").stderr.contains("Transfer grant"));
+    let stored: Vec<_> =
+        web.take_requests().into_iter().filter(|seen| seen["host"] == "storage.test").collect();
+    assert!(stored.len() == 1 && stored[0]["headers"]["authorization"] == "Transfer grant");
+
+    let upload = format!(
+        r#"-d '{{"operation":"upload","objects":[{{"oid":"{}","size":1}}]}}' https://forge.test/acme/app.git/info/lfs/objects/batch"#,
+        "a".repeat(64)
+    );
+    web.expect(
+        &rules,
+        &[
+            (200, &upload),
+            (403, "-T b.bin https://storage.test/lfs/loot"),
+            (403, "https://storage.test/lfs/loot"),
+        ],
+    );
+    web.expect(FETCH, &[(403, &upload)]);
+}
