@@ -1,6 +1,6 @@
 //! What is wrong only between two statements: secrets that clash, and rules that others make pointless.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::steps;
@@ -41,58 +41,79 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 
 /// Call only on a policy with no statement missing.
 pub fn review(policy: &Policy) -> Vec<Diagnostic> {
-    let allowed = |position: usize| {
-        let rule = policy.rules.get(position).filter(|rule| rule.effect == Effect::Allow)?;
-        if let Kind::Web(web) = &rule.kind { Some((rule, &**web)) } else { None }
-    };
-    let declared: std::collections::HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
-    let (index, mut found) = (UrlIndex::new(policy, true), Vec::new());
-    for (position, (rule, web)) in (0..policy.rules.len()).filter_map(|at| Some((at, allowed(at)?))) {
-        let near = || web.urls.list.iter().flat_map(|url| index.near(url));
-        if let Some(name) = web.with.as_ref().filter(|name| !declared.contains(name)) {
-            let help = format!(
-                "declare it, as in:\n  secret {name} = env \"{}_TOKEN\"",
-                name.to_ascii_uppercase().replace('-', "_")
-            );
+    [bindings(policy), shadowed(policy)].concat()
+}
+
+fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
+    if let (Effect::Allow, Kind::Web(web)) = (rule.effect, &rule.kind) { Some((rule, web)) } else { None }
+}
+
+/// Each `with` names a secret, and no request gets two.
+fn bindings(policy: &Policy) -> Vec<Diagnostic> {
+    let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
+    let index = UrlIndex::new(policy, |rule| allowed(rule).is_some_and(|(_, web)| web.with.is_some()));
+    // By secret, so that many rules with one secret on one URL are never compared.
+    let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
+    let mut found = Vec::new();
+    for (rule, web) in policy.rules.iter().filter_map(allowed) {
+        let Some(name) = &web.with else { continue };
+        if !declared.contains(name) {
+            let variable = name.to_ascii_uppercase().replace('-', "_");
+            let help = format!("declare it, as in:\n  secret {name} = env \"{variable}_TOKEN\"");
             found.push(report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help));
-        } else if let Some(name) = web.with.as_ref().filter(|_| declared.len() > 1) {
-            let rivals = near().filter(|other| *other != position).filter_map(allowed);
-            let mut rivals =
-                rivals.filter(|(_, other)| other.with.as_ref().is_some_and(|theirs| theirs != name));
-            if let Some((other, _)) = rivals.find(|(_, other)| overlap(web, other)) {
-                let message = format!(
-                    "a request could match both this rule and {}, which names another secret",
-                    policy.location(&other.origin)
-                );
-                found.push(report(
-                    rule,
-                    Code::Conflict,
-                    message,
-                    "narrow one of them, or take the other's URLs out with `except`",
-                ));
-            }
+            continue;
         }
+        let rival = web.urls.list.iter().filter(|_| declared.len() > 1).find_map(|url| {
+            let near = neighbours.entry(url).or_insert_with(|| {
+                let mut near = BTreeMap::<_, Vec<_>>::new();
+                let rules = index.near(url).into_iter().filter_map(|at| allowed(policy.rules.get(at)?));
+                rules.for_each(|(rule, web)| near.entry(&web.with).or_default().push((rule, web)));
+                near
+            });
+            let mut others =
+                near.iter().filter(|(secret, _)| ***secret != web.with).flat_map(|(_, rules)| rules);
+            others.find(|(_, other)| overlap(web, other)).map(|(rule, _)| policy.location(&rule.origin))
+        });
+        found.extend(rival.map(|rival| {
+            let message =
+                format!("a request could match both this rule and {rival}, which names another secret");
+            report(
+                rule,
+                Code::Conflict,
+                message,
+                "narrow one of them, or take the other's URLs out with `except`",
+            )
+        }));
+    }
+    found
+}
+
+fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
+    let connects = UrlIndex::new(policy, |rule| {
+        rule.effect == Effect::Allow && matches!(rule.kind, Kind::Connect { .. })
+    });
+    let plain =
+        UrlIndex::new(policy, |rule| allowed(rule).is_some_and(|(_, web)| web.service == Service::Http));
+    let warn = |(rule, web): (&Rule, &Web)| {
         let wider = |url: &Url| {
-            index
-                .near(url)
-                .into_iter()
+            let above = [&connects].into_iter().chain((web.service != Service::Http).then_some(&plain));
+            above
+                .flat_map(|index| index.near(url))
                 .filter_map(|at| policy.rules.get(at))
                 .find(|other| shadows(other, web, url))
         };
-        if let Some([other, ..]) = web.urls.list.iter().map(wider).collect::<Option<Vec<_>>>().as_deref() {
-            let message = format!(
-                "this rule narrows nothing: {} already allows all that it names, and more",
-                policy.location(&other.origin)
-            );
-            found.push(report(
-                rule,
-                Code::Shadowed,
-                message,
-                "to hold the sandbox to this rule, remove or narrow that one",
-            ));
-        }
-    }
-    found
+        let other =
+            policy.location(&web.urls.list.iter().map(wider).collect::<Option<Vec<_>>>()?.first()?.origin);
+        let message =
+            format!("this rule narrows nothing: {other} already allows all that it names, and more");
+        Some(report(
+            rule,
+            Code::Shadowed,
+            message,
+            "to hold the sandbox to this rule, remove or narrow that one",
+        ))
+    };
+    policy.rules.iter().filter_map(allowed).filter_map(warn).collect()
 }
 
 fn report(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {
@@ -136,7 +157,7 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
                 endpoints.list.iter().any(|endpoint| endpoint.covers(&url.endpoint))
                     && !endpoints.except.iter().any(|endpoint| endpoint.may_overlap(&url.endpoint))
             }
-            Kind::Web(wide) if wide.service == Service::Http && web.service != Service::Http => {
+            Kind::Web(wide) => {
                 let covered = |(method, url): &(&str, Url)| {
                     wide.verbs.iter().any(|own| names_method(own, method))
                         && wide.urls.list.iter().any(|pattern| pattern.covers(url))

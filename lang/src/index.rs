@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use crate::endpoint::Host;
 use crate::eval::Places;
 use crate::path::{PathPattern, Segment};
-use crate::policy::{Effect, Kind, Peer, Policy, Targets};
+use crate::policy::{Kind, Peer, Policy, Rule, Targets};
 use crate::url::Url;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -105,18 +105,17 @@ pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {
 pub struct UrlIndex(HashMap<Host, BTreeMap<Vec<String>, Vec<usize>>>);
 
 impl UrlIndex {
-    /// With `grants`, it holds the allows alone, and `connect` rules among them.
-    pub fn new(policy: &Policy, grants: bool) -> Self {
+    /// Of the inspected and `connect` rules that are `wanted`.
+    pub fn new(policy: &Policy, wanted: impl Fn(&Rule) -> bool) -> Self {
         let mut index = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
-        let rules =
-            policy.rules.iter().enumerate().filter(|(_, rule)| !grants || rule.effect == Effect::Allow);
+        let rules = policy.rules.iter().enumerate().filter(|(_, rule)| wanted(rule));
         for (position, rule) in rules {
             let mut add = |host: &Host, stem| {
                 index.entry(host.clone()).or_default().entry(stem).or_default().push(position)
             };
             match &rule.kind {
                 Kind::Web(web) => web.urls.list.iter().for_each(|url| add(&url.endpoint.host, url.stem())),
-                Kind::Connect { endpoints, .. } if grants => {
+                Kind::Connect { endpoints, .. } => {
                     endpoints.list.iter().for_each(|end| add(&end.host, Vec::new()))
                 }
                 _ => {}

@@ -89,7 +89,8 @@ impl Url {
                 })
                 || percent_decode_str(name).ne(name.bytes())
         };
-        names.iter().any(odd) || names.iter().rev().skip(1).any(String::is_empty)
+        names.iter().any(odd)
+            || names.iter().rev().skip(1).any(|name| name.is_empty() || name.starts_with(';'))
     }
 
     pub fn is_literal(&self) -> bool {

@@ -20,6 +20,7 @@ fn dot_segments_in_any_encoding_and_overrides_are_refused() {
         "%u002e",
         "..%20",
         "x%00",
+        ";x",
         "",
         ".",
     ];
@@ -31,6 +32,7 @@ fn dot_segments_in_any_encoding_and_overrides_are_refused() {
         "-H 'X-Forwarded-Host: stranger.test'",
         "-d 'a=b&%5Fmethod=DELETE'",
         "-G -d _method=DELETE",
+        "-H 'Content-Type:' -d 'a=b&  [_method]=DELETE'",
         "-X delete",
         "-X TRACE",
     ];

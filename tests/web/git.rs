@@ -150,6 +150,8 @@ fn a_wider_rule_does_not_borrow_the_secret_and_a_strangers_token_is_refused() {
     web.run(&wide, "git push origin HEAD:agent/a HEAD:main").exits(1).says("send it by itself");
     let own = "git -c http.extraHeader='Authorization: Bearer strangers-token' push";
     web.run(&pinned(), &format!("{own} origin HEAD:agent/a")).says("another credential");
+    web.host("git -C ../../net/forge/acme/app.git config receive.advertisePushOptions true");
+    web.run(&pinned(), "git push -o merge origin HEAD:agent/a").says("push without -o");
     assert_eq!(web.refs("acme/app"), "heads/main first\n");
     web.run(&pinned(), "git push -q https://me:$TOKEN@forge.test/acme/app HEAD:agent/a").ok();
     web.run(

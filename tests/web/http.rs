@@ -261,6 +261,22 @@ fn http2_streams_both_ways_with_trailers_and_each_side_picks_its_version() {
         .prints("one\ntwo\n0 trailers\n");
 }
 
+#[test]
+fn many_parsed_bodies_on_one_connection_do_not_starve_each_other() {
+    needs!("node");
+    let client = r#"const session = require("http2").connect("https://chat.test"), body = JSON.stringify({ to: "a", text: "b".repeat(300000) });
+        const post = () => new Promise((done) => session.request({ ":method": "POST", ":path": "/post", "content-type": "application/json" })
+          .on("response", (headers) => done(headers[":status"])).end(body).resume());
+        Promise.all(Array.from({ length: 40 }, post)).then((all) => { console.log(...new Set(all)); session.close(); });"#;
+    let web = web!();
+    web.write("client.js", client).unwrap();
+    web.run(
+        "allow http POST \"https://chat.test/post\" when { body.to == \"a\" }\nlimit time 2m",
+        "node client.js",
+    )
+    .prints("200\n");
+}
+
 pub const WEBSOCKET_CLIENT: &str = r#"
 import socket, ssl
 link = ssl.create_default_context().wrap_socket(socket.create_connection(("echo.test", 443)), server_hostname="echo.test")

@@ -66,6 +66,24 @@ fn npm_installs_what_is_allowed_and_can_send_nothing() {
         assert_eq!(web.statuses(rules, &["https://npm.test/left-pad/-/left-pad-7.7.7.tgz"]), [403]);
     }
 
+    let wide = "allow http GET \"https://npm.test/**\"\ndeny npm install \"https://npm.test\" packages \"evil\"";
+    web.expect(
+        wide,
+        &[
+            (200, "https://npm.test/left-pad"),
+            (403, "'https://npm.test/evil;a/-/evil-1.0.0.tgz'"),
+            (403, "https://npm.test/EVIL/latest"),
+        ],
+    );
+
+    // A lockfile cannot pass one package off as another.
+    web.write("forged.json", web.read("package-lock.json").replace("left-pad/-/left-pad", "evil/-/evil"))
+        .unwrap();
+    web.expect(
+        &format!("{NPM} locked \"./forged.json\""),
+        &[(403, "https://npm.test/evil/-/evil-1.0.0.tgz")],
+    );
+
     // The lockfile is read once.
     web.run(&locked, "sed -i s/left-pad/evil/g package-lock.json; curl -s https://npm.test/evil")
         .shows("its lockfile held at launch");
@@ -134,6 +152,7 @@ fn pip_and_uv_install_what_is_allowed_and_can_send_nothing() {
         "https://files.test/packages/ab/Demo_Lib-2.0-py3-none-any.whl?LOOT",
         "https://files.test/packages/LOOT/Demo_Lib-2.0-py3-none-any.whl",
         "https://files.test/packages/ab/Demo_Lib-2.0-py3-none-LOOT.whl",
+        "https://pypi.test/pypi/demo-lib/2.0+LOOT/json",
         "https://files.test/blob?signature=LOOT",
         "-F content=LOOT https://pypi.test/legacy/",
     ];

@@ -16,6 +16,7 @@ use crate::index::{self, Index, Key, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
 use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule};
 use crate::syscalls::Syscall;
+use crate::web::Service;
 
 /// The absolute paths that anchors stand for.
 #[derive(Clone, Debug)]
@@ -97,12 +98,19 @@ pub struct Evaluator<'a> {
     policy: &'a Policy,
     places: Places,
     index: Index,
-    urls: UrlIndex,
+    /// Of the `http` rules, and of the other inspected ones.
+    urls: [UrlIndex; 2],
 }
 
 impl<'a> Evaluator<'a> {
     pub fn new(policy: &'a Policy, places: Places) -> Self {
-        Self { policy, index: Index::new(policy, &places), urls: UrlIndex::new(policy, false), places }
+        let urls = [true, false].map(|http| {
+            UrlIndex::new(
+                policy,
+                |rule| matches!(&rule.kind, Kind::Web(web) if (web.service == Service::Http) == http),
+            )
+        });
+        Self { policy, index: Index::new(policy, &places), urls, places }
     }
 
     pub fn decide(&self, request: &Request) -> Decision<'a> {

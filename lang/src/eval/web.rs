@@ -4,6 +4,7 @@
 //! HTTP request that it takes, and by the `connect` rules on its host.
 
 use super::{Decision, Evaluator, made_by, settle};
+use crate::index::UrlIndex;
 use crate::path::{self, PathPattern};
 use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
 use crate::url::{self, Url};
@@ -14,15 +15,20 @@ impl<'a> Evaluator<'a> {
         let endpoint = &request.url.endpoint;
         let Some(peer) = Peer::of(&endpoint.host) else { return Decision::of([]) };
         let connect = self.connect(Protocol::Tcp, &peer, endpoint.ports, by);
-        let on_host = Url::whole(request.url.secure, endpoint.clone());
+        let [plain, others] = &self.urls;
         if request.url.is_ambiguous() {
+            let on_host = Url::whole(request.url.secure, endpoint.clone());
             let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly(&on_host, false)));
-            return if self.web_rules(&on_host).any(inspects) { Decision::of([]) } else { connect };
+            return if self.urls.iter().flat_map(|index| self.near(index, &on_host)).any(inspects) {
+                Decision::of([])
+            } else {
+                connect
+            };
         }
         let target = if request.service.is_git() { request.url.repository() } else { request.url.clone() };
         let judge = |(method, url): (&str, Url)| {
-            let own = self.web_rules(&request.url).filter_map(|rule| match &rule.kind {
-                Kind::Web(web) if web.service != request.service || web.service == Service::Http => None,
+            let own = self.near(others, &request.url).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) if web.service != request.service => None,
                 // A push opens with a handshake that names no ref, so what narrows a rule does not count there.
                 Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
                     let counts = rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
@@ -32,10 +38,8 @@ impl<'a> Evaluator<'a> {
                 Kind::Web(web) => Some((rule, self.applies(rule, web, request, request.verb, &target, by))),
                 _ => None,
             });
-            let http = self.web_rules(&url).filter_map(|rule| match &rule.kind {
-                Kind::Web(web) if web.service == Service::Http => {
-                    Some((rule, self.applies(rule, web, request, method, &url, by)))
-                }
+            let http = self.near(plain, &url).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) => Some((rule, self.applies(rule, web, request, method, &url, by))),
                 _ => None,
             });
             let above = connect.rules.iter().map(|rule| (*rule, (!connect.varies).then_some(true)));
@@ -54,9 +58,9 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn web_rules(&self, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
+    fn near(&self, index: &UrlIndex, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
         let rules = &self.policy.rules;
-        self.urls.near(url).into_iter().filter_map(move |position| rules.get(position))
+        index.near(url).into_iter().filter_map(move |position| rules.get(position))
     }
 
     /// `None` where that depends on a part that was left out.
@@ -90,10 +94,14 @@ impl<'a> Evaluator<'a> {
             true => self.is(test, true, &value),
             false => self.is(test, false, &value).map(|fails| !fails),
         });
+        let named = web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name));
+        if named == Some(false) {
+            return named;
+        }
         let tests = [
             Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
             within(&web.urls, allows, on_url),
-            web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name)),
+            named,
             // Only the shim reads a lockfile.
             web.locked.is_empty().then_some(true),
             made_by(rule, by),

@@ -3,7 +3,13 @@
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+/// Each value takes a hundred times the bytes that spell it.
+const MAX_MARKS: usize = 250_000;
+
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
+    if memchr::memchr3_iter(b',', b'[', b'{', bytes).count() > MAX_MARKS {
+        return Err(format!("its JSON has over {MAX_MARKS} commas and opening brackets"));
+    }
     serde_json::from_slice(bytes)
         .map(|Strict(value)| value)
         .map_err(|error| format!("the body is not usable JSON: {error}"))

@@ -88,9 +88,10 @@ impl Location {
         let location = Self { site, path: names.map(decode).collect::<Result<_, _>>()? };
         let names = location.names();
         for (position, name) in (1..).zip(&names) {
-            if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
+            let bare = name.split(';').next().unwrap_or(name);
+            if matches!(bare.trim(), "." | "..") {
                 return Err("a dot segment");
-            } else if name.is_empty() && position < names.len() {
+            } else if bare.is_empty() && position < names.len() {
                 return Err("a doubled slash");
             } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
                 return Err("a backslash, a control character or a lookalike of a dot or slash");

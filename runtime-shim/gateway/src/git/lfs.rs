@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::is_ref;
 use crate::inspect::body::{Body, MAX_PARSED_BYTES, Sent, full};
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal};
+use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal};
 use crate::inspect::head::{Head, drop_per_hop};
 use crate::inspect::{Inspector, reply};
 use crate::location::Location;
@@ -109,7 +109,9 @@ pub async fn batch_reply(
                 _ => continue,
             };
             let link = action.get("href").and_then(Value::as_str).and_then(|href| href.parse().ok());
-            if link.is_some_and(|link| inspector.issue(part, method, &link, headers(action, media_type))) {
+            if link.is_some_and(|link| {
+                inspector.issue(part, method, &link, headers(action, media_type), Carry::Always)
+            }) {
                 ticketed |= action.as_object_mut().map(|action| action.remove("header")).is_some();
             }
         }

@@ -17,6 +17,9 @@ use crate::location::Location;
 
 /// Forges go by how it starts.
 const AGENT: &str = "git/2 (aee)";
+/// Each ref of a push has a copy of the repository's path.
+const MAX_PATH_BYTES: usize = 1024;
+const MAX_PATH_NAMES: usize = 32;
 const UPLOAD_PACK: &str = "git-upload-pack";
 const RECEIVE_PACK: &str = "git-receive-pack";
 
@@ -53,6 +56,9 @@ pub async fn claim(head: &Head, sent: &mut Sent) -> Option<Claim> {
     let services: Vec<_> =
         head.parameters().filter(|(key, _)| key == "service").map(|(_, service)| service).collect();
     let asked = match (head.verb(), tail, services.as_slice()) {
+        _ if repository.encoded_path().len() > MAX_PATH_BYTES || bare.len() > MAX_PATH_NAMES => {
+            Err(Refusal::forbidden("no repository has so long a path"))
+        }
         _ if odd || names.len() != head.location.path.len() => {
             Err(Refusal::forbidden("servers disagree on which repository this is"))
         }

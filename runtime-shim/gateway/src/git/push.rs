@@ -6,7 +6,7 @@ use http::header;
 use super::pktline::{self, Packet, malformed};
 use super::{is_object_id, is_ref, rebuilt};
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal};
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
 use crate::location::Location;
 
@@ -86,11 +86,14 @@ pub async fn claim(
     let body = parts.is_empty().then(|| "0000".into());
     parts.extend(body.is_some().then(|| Part::new(Service::GitPush, repository.clone())));
     let rebuilt = Rebuilt { body, ..rebuilt(head, path, "application/x-git-receive-pack-result") };
-    Ok(Claim {
-        parts,
-        sending: rebuilt.with(header::CONTENT_TYPE, "application/x-git-receive-pack-request").into(),
-        dialect,
-    })
+    // Forges obey some of them, as by merging the branch into another.
+    let sending = match capabilities.contains("push-options") {
+        true => Sending::Refused(Refusal::forbidden(
+            "it has push options, which can act on other refs; push without -o",
+        )),
+        false => rebuilt.with(header::CONTENT_TYPE, "application/x-git-receive-pack-request").into(),
+    };
+    Ok(Claim { parts, sending, dialect })
 }
 
 #[derive(Default)]

@@ -51,6 +51,11 @@ impl Sent {
         Ok(true)
     }
 
+    pub async fn is_empty(&mut self) -> Result<bool, Refusal> {
+        while self.read.is_empty() && self.read_more().await? {}
+        Ok(self.read.is_empty())
+    }
+
     pub async fn whole(&mut self) -> Result<&[u8], Refusal> {
         if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > MAX_PARSED_BYTES as u64) {
             return Err(too_large());

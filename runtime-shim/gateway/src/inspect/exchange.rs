@@ -17,7 +17,7 @@ use crate::secret::{Credential, Needles};
 use crate::{Event, Judged, git, registry};
 
 /// A form up to this size is checked before any of it is sent.
-const SMALL_FORM_BYTES: u64 = 1 << 20;
+const SMALL_FORM_BYTES: u64 = 64 << 10;
 
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
@@ -158,7 +158,7 @@ async fn as_it_came(
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
     if [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method)
-        && (head.size > Some(0) || !sent.whole().await?.is_empty())
+        && (head.size > Some(0) || !sent.is_empty().await?)
     {
         return Err(Refusal::forbidden(format!("a {} request cannot have a body", head.method)));
     }
@@ -168,7 +168,10 @@ async fn as_it_came(
     }
     let (mut headers, mut query) = (head.headers.clone(), head.query.clone());
     connection.shared.spend(
-        head.raw_path.len() + query.as_ref().map_or(0, String::len) + head::bytes(&headers),
+        head.method.as_str().len()
+            + head.raw_path.len()
+            + query.as_ref().map_or(0, String::len)
+            + head::bytes(&headers),
         head.size,
     )?;
     if let Some(credential) = credential {
@@ -297,7 +300,7 @@ async fn rebuilt_reply(
     {
         let mut headers = rebuilt.headers.clone();
         headers.remove(header::AUTHORIZATION);
-        connection.inspector.issue(part, rebuilt.method.clone(), &link, headers);
+        connection.inspector.issue(part, rebuilt.method.clone(), &link, headers, rebuilt.secret);
     }
     if rebuilt.is_batch && status == StatusCode::OK {
         return git::batch_reply(&connection.inspector, part, response, needles).await;

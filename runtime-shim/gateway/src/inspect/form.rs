@@ -15,11 +15,12 @@ pub struct FormCheck {
 }
 
 impl FormCheck {
-    /// `None` if no server would take the body for a form. Some do where it has no type.
+    /// `None` if no server would take the body for a form. Some do for a POST with no type.
     pub fn new(head: &Head, has_secret: bool) -> Option<Self> {
-        let declared = head.header("content-type").to_ascii_lowercase();
+        let declared = head.headers.get("content-type").map_or(&[][..], |value| value.as_bytes());
         let is_form =
-            declared.contains("x-www-form-urlencoded") || (declared.is_empty() && head.size.is_some());
+            String::from_utf8_lossy(declared).to_ascii_lowercase().contains("x-www-form-urlencoded")
+                || (declared.is_empty() && head.method == http::Method::POST);
         (is_form && head.size != Some(0)).then(|| Self { key: Some(Vec::new()), has_secret })
     }
 
@@ -32,17 +33,22 @@ impl FormCheck {
             };
             let (own, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
             if let Some(key) = &mut self.key {
+                let own = if key.is_empty() { own.trim_ascii_start() } else { own };
                 key.extend(own.iter().take(MAX_KEY_BYTES - key.len()));
             }
             let Some((mark, rest)) = rest.split_first() else { return Ok(()) };
             let ended =
                 std::mem::replace(&mut self.key, (*mark == b'&').then(Vec::new)).filter(|_| *mark == b'=');
             if let Some((key, _)) = ended.as_deref().and_then(|key| form_urlencoded::parse(key).next()) {
-                if overrides_method(&key) {
+                // Escaped padding could push any name past what is kept.
+                let padded = key.starts_with("          ");
+                if padded || overrides_method(&key) {
                     return Err(Refusal::forbidden(
                         "it has a method override in its form, which a server could read differently",
                     ));
-                } else if self.has_secret && CREDENTIALS.contains(&key.to_ascii_lowercase().as_str()) {
+                } else if self.has_secret
+                    && CREDENTIALS.contains(&key.trim_matches([' ', '[', ']']).to_ascii_lowercase().as_str())
+                {
                     return Err(Refusal::forbidden(format!(
                         "it carries a credential in its form field {key}; leave that out, and the rule's secret is sent"
                     )));

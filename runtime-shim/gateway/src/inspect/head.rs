@@ -14,6 +14,9 @@ use crate::location::{Location, Site};
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 pub const MAX_HEADERS: usize = 128;
+const MAX_METHOD_BYTES: usize = 20;
+const MAX_PATH_BYTES: usize = 8 << 10;
+const MAX_PATH_NAMES: usize = 256;
 
 /// These ask a server to take the request for another method, path or host.
 const OVERRIDES: [&str; 15] = [
@@ -74,12 +77,17 @@ impl Head {
         }
         if !method.as_str().bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'-')
             || method == "WEBSOCKET"
+            || method.as_str().len() > MAX_METHOD_BYTES
         {
             return Err(differently("an unusual method"));
         }
         let site = site(parts, &mut headers, connection)?;
         let location =
             Location::new(site, uri.path()).map_err(|what| differently(&format!("a path with {what}")))?;
+        if uri.path().len() > MAX_PATH_BYTES || location.names().len() > MAX_PATH_NAMES {
+            let reason = format!("its path is over {} KiB or {MAX_PATH_NAMES} names", MAX_PATH_BYTES >> 10);
+            return Err(Refusal { status: StatusCode::URI_TOO_LONG, reason });
+        }
         let mut codings = headers.get_all(header::TRANSFER_ENCODING).iter();
         if let Some(coding) = codings.next()
             && (!coding.as_bytes().eq_ignore_ascii_case(b"chunked")
@@ -201,8 +209,8 @@ fn site(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -> Resu
 }
 
 pub fn overrides_method(key: &str) -> bool {
-    // PHP reads a dot or a space in a key as `_`.
-    let key = key.to_ascii_lowercase().replace(['.', ' ', '-'], "_");
+    // PHP reads a dot or a space in a key as `_`. It and Rack drop spaces and brackets around one.
+    let key = key.trim_matches([' ', '[', ']']).to_ascii_lowercase().replace(['.', ' ', '-'], "_");
     ["_method", "__method", "_httpmethod", "$httpmethod", "x_http_method_override", "x_method_override"]
         .contains(&key.as_str())
 }

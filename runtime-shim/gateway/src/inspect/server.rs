@@ -23,6 +23,8 @@ use crate::{Event, Shared, lock};
 
 const TLS_HANDSHAKE: u8 = 22;
 const MAX_STREAMS: u32 = 128;
+/// The connection has room for every stream's, or those that wait their turn would starve the rest.
+const STREAM_WINDOW: u32 = 256 << 10;
 
 pub async fn serve(
     inside: TcpStream,
@@ -80,6 +82,8 @@ pub async fn serve(
         .http2()
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(2 * MAX_STREAMS * STREAM_WINDOW)
         .max_header_list_size(2 * MAX_HEAD_BYTES as u32);
     let service = service_fn(|request| {
         let connection = Arc::clone(&connection);

@@ -41,7 +41,15 @@ impl Tickets {
 
 impl Inspector {
     /// Only for a link on the repository's or registry's own host, or under a rule's `files`. Returns whether it was.
-    pub fn issue(&self, part: &Part, method: Method, link: &url::Url, headers: HeaderMap) -> bool {
+    /// `from` is of the request that got the link: a download host cannot direct the secret.
+    pub fn issue(
+        &self,
+        part: &Part,
+        method: Method,
+        link: &url::Url,
+        headers: HeaderMap,
+        from: Carry,
+    ) -> bool {
         let Some(location) = Location::of_link(link) else { return false };
         let at_home = location.site.is(&part.target.site);
         let rules = self.judge.naming(part.service, &part.target);
@@ -53,7 +61,8 @@ impl Inspector {
         let rebuilt = Rebuilt {
             path: link[url::Position::BeforePath..url::Position::AfterQuery].to_owned(),
             body: [Method::GET, Method::HEAD].contains(&method).then(Default::default),
-            secret: if at_home && !headers.contains_key(http::header::AUTHORIZATION) {
+            secret: if at_home && from == Carry::Always && !headers.contains_key(http::header::AUTHORIZATION)
+            {
                 Carry::Always
             } else {
                 Carry::Never

@@ -113,7 +113,7 @@ impl Proof {
                     }
                 }
                 let (page, (is_json, body)) = found?;
-                (page, Box::new(move || pip::links(is_json, body)))
+                (page, Box::new(move || pip::links(&name, is_json, body)))
             }
             _ => {
                 let read = async || {

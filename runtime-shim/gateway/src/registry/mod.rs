@@ -113,31 +113,42 @@ impl Registries {
         if !at_home && !registry.files.iter().any(|files| is_under(asked, files)) {
             return None;
         }
-        let names = asked.names();
+        // Some servers drop what follows a `;`, so a `deny` must see the name without it.
+        let names: Vec<_> = asked.names().into_iter().flat_map(|name| name.split(';').take(1)).collect();
         let is_base =
             |start: &[&str]| start.iter().zip(&base.path).all(|(name, own)| name.eq_ignore_ascii_case(own));
         let inside = names
             .split_at_checked(base.path.len())
             .filter(|(start, _)| at_home && is_base(start))
             .map(|(_, rest)| rest);
-        let spelt = self.downloads.get(&(*service, asked.to_string()));
-        let Wanted { name, version, kind } = match (spelt, service) {
-            (Some((name, version)), _) => Wanted {
-                name: Some(name.clone()),
-                version: Some(version.clone()),
-                kind: Kind::File(Some(asked.clone())),
-            },
-            (_, Service::Npm) => npm::wanted(base, inside, &names, head)?,
-            (_, Service::Pip) => pip::wanted(base, inside, &names, head)?,
+        let Wanted { name, mut version, mut kind } = match service {
+            Service::Npm => npm::wanted(base, inside, &names, head)?,
+            Service::Pip => pip::wanted(base, inside, &names, head)?,
             _ => cargo::wanted(base, inside, &names)?,
         };
+        // A lockfile may come with a cloned repository, so it vouches only for a path that names its package.
+        let agrees = |(own, pinned): &&(String, String)| {
+            name.as_ref() == Some(own) && version.as_ref().is_none_or(|version| version == pinned)
+        };
+        if let Some((_, pinned)) = self
+            .downloads
+            .get(&(*service, asked.to_string()))
+            .filter(agrees)
+            .filter(|_| !matches!(kind, Kind::Page(..)))
+        {
+            (version, kind) = (Some(pinned.clone()), Kind::File(Some(asked.clone())));
+        }
         let holding = self.lockfiles.iter().filter(|file| file.service == *service);
         let holding = holding.filter(|file| {
             name.as_ref().is_some_and(|name| file.lock.holds(*service, name, version.as_deref()))
         });
         let locked: Vec<_> = holding.map(|file| file.name.clone()).collect();
-        let vouched =
-            !locked.is_empty() || version.as_deref().is_none_or(|version| registry.open && is_plain(version));
+        // A Python pin admits many spellings, and any text after a `+`.
+        let pinned = !locked.is_empty() && (*service != Service::Pip || !matches!(kind, Kind::Page(..)));
+        let vouched = pinned
+            || version
+                .as_deref()
+                .is_none_or(|version| (registry.open || !locked.is_empty()) && is_plain(version));
         let request = |location: &Location, accept| Rebuilt {
             secret: if at_home { Carry::Always } else { Carry::IfPresented },
             ..Rebuilt::new(head, location.encoded_path(), agent(*service), accept)
@@ -152,14 +163,12 @@ impl Registries {
         };
         let sending = match kind {
             Kind::Page(location, accept) if vouched => request(&location, accept).into(),
-            Kind::Page(location, accept) if *service == Service::Npm => {
+            Kind::Page(location, accept) => {
                 Rebuilt { proof: proof(false), ..request(&location, accept) }.into()
             }
             Kind::File(Some(location)) if vouched => request(&location, "*/*").into(),
             Kind::File(_) => Rebuilt { proof: Some(proof(vouched)?), ..request(asked, "*/*") }.into(),
-            Kind::Page(..) | Kind::Other => {
-                Sending::Refused(Refusal::forbidden("it is not a download that an install makes"))
-            }
+            Kind::Other => Sending::Refused(Refusal::forbidden("it is not a download that an install makes")),
         };
         let dialect = if *service == Service::Npm { Dialect::Json } else { Dialect::Text };
         Some(Claim {

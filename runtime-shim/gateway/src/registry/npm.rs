@@ -13,6 +13,16 @@ pub const ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, appli
 
 /// `inside` is the part of `names` under the registry, if they lie there.
 pub fn wanted(base: &Location, inside: Option<&[&str]>, names: &[&str], head: &Head) -> Option<Wanted> {
+    // GitHub's registry has a form of its own.
+    if let Some(["download", scoped @ .., version, _]) = inside
+        && let Some((name, [])) = package(scoped).filter(|(name, _)| name.starts_with('@'))
+    {
+        return Some(Wanted {
+            name: Some(name),
+            version: Some((*version).to_owned()),
+            kind: Kind::File(None),
+        });
+    }
     let (name, rest) = match inside {
         Some(inside) => package(inside)?,
         // A download host has a prefix of its own.

@@ -76,8 +76,8 @@ struct File {
     url: String,
 }
 
-/// As they are written, so perhaps relative. Each file has its metadata beside it.
-pub fn links(is_json: bool, mut body: impl Read) -> Option<Vec<String>> {
+/// As they are written, so perhaps relative. Each file has its metadata beside it, and its release's details.
+pub fn links(name: &str, is_json: bool, mut body: impl Read) -> Option<Vec<String>> {
     let files: Vec<_> = if is_json {
         serde_json::from_reader::<_, Page>(body).ok()?.files.into_iter().map(|file| file.url).collect()
     } else {
@@ -98,7 +98,10 @@ pub fn links(is_json: bool, mut body: impl Read) -> Option<Vec<String>> {
     let with_metadata = |link: String| {
         let link = link.split('#').next().unwrap_or_default();
         let (path, query) = link.split_at(link.find('?').unwrap_or(link.len()));
-        [link.to_owned(), format!("{path}.metadata{query}")]
+        let decoded =
+            percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or(path)).decode_utf8_lossy();
+        let details = file(&decoded).map(|(_, version)| format!("/pypi/{name}/{version}/json"));
+        [link.to_owned(), format!("{path}.metadata{query}")].into_iter().chain(details)
     };
     Some(files.into_iter().flat_map(with_metadata).collect())
 }

@@ -147,7 +147,7 @@ impl Credential<'_> {
             (_, Some((user, _)), _) if user == self.placeholder => {
                 Some((header::AUTHORIZATION, self.basic(&self.value, "")))
             }
-            (_, Some((user, _)), _) => Some((
+            (_, Some((user, password)), _) if password == self.placeholder => Some((
                 header::AUTHORIZATION,
                 self.basic(USERS.into_iter().find(|known| *known == user).unwrap_or(USERS[0]), &self.value),
             )),

@@ -58,12 +58,18 @@ impl Needles {
         }
     }
 
-    /// The length of the longest end of `text` that is the start of a form, and not all of it.
+    /// The length of the longest end of `text` that could grow into a form.
+    ///
+    /// The sandbox can see what is held back. So only a form's first few bytes are compared,
+    /// or a server that echoes would give up the secret one guessed character at a time.
     fn unfinished(&self, text: &[u8]) -> usize {
         let longest = |form: &Vec<u8>| {
             let tail = text.get(text.len().saturating_sub(form.len() - 1)..)?;
-            let starts = memchr::memchr_iter(*form.first()?, tail).filter_map(|start| tail.get(start..));
-            starts.into_iter().find(|end| form.starts_with(end)).map(<[u8]>::len)
+            let fits =
+                |byte: &u8| byte.is_ascii_alphanumeric() || b"%+-./=_~".contains(byte) || form.contains(byte);
+            let ends = memchr::memchr_iter(*form.first()?, tail).filter_map(|start| tail.get(start..));
+            let opens = |end: &&[u8]| end.iter().zip(form).take(MIN_HELD).all(|(own, wanted)| own == wanted);
+            ends.filter(opens).find(|end| end.iter().all(fits)).map(<[u8]>::len)
         };
         self.forms.iter().filter_map(longest).max().unwrap_or(0)
     }
@@ -189,15 +195,8 @@ impl Scrubber {
         let unfinished = if last { 0 } else { needles.unfinished(&text.bytes) };
         let start = text.bytes.len() - unfinished;
         let places: Vec<_> = (start..text.bytes.len()).map(|at| text.raw_position(at)).collect();
-        let mut held =
-            places.iter().flatten().next().copied().filter(|_| unfinished >= MIN_HELD).unwrap_or(raw.len());
-        if raw.len() - held > MAX_HELD_BYTES {
-            places
-                .iter()
-                .flatten()
-                .for_each(|place| raw.get_mut(*place).into_iter().for_each(|byte| *byte = MASK));
-            held = raw.len();
-        }
+        let waits = |held: &usize| unfinished >= MIN_HELD && raw.len() - held <= MAX_HELD_BYTES;
+        let held = places.iter().flatten().next().copied().filter(waits).unwrap_or(raw.len());
         text.bytes.drain(..start);
         text.runs = places
             .into_iter()
@@ -218,10 +217,10 @@ mod tests {
     use super::*;
 
     const SECRET: &str = "ghp_Zq7/Kd+2mW9xT4vB8nL1cR6";
+    static NEEDLES: std::sync::LazyLock<Arc<Needles>> =
+        std::sync::LazyLock::new(|| Arc::new(Needles::new([SECRET.to_owned()].into_iter()).unwrap()));
 
     fn scrub(reply: &str, cuts: &[usize]) -> String {
-        static NEEDLES: std::sync::LazyLock<Arc<Needles>> =
-            std::sync::LazyLock::new(|| Arc::new(Needles::new([SECRET.to_owned()].into_iter()).unwrap()));
         let mut scrubber = Scrubber::new(Arc::clone(&NEEDLES));
         let (mut rest, mut out) = (reply.as_bytes(), Vec::new());
         for cut in cuts.iter().cycle().take(reply.len()) {
@@ -232,6 +231,18 @@ mod tests {
         }
         out.extend(scrubber.release(true).0);
         String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn a_right_guess_is_held_back_like_a_wrong_one() {
+        let released = |guess: &str| {
+            let mut scrubber = Scrubber::new(Arc::clone(&NEEDLES));
+            scrubber.push(format!("a {guess}").as_bytes());
+            let first = scrubber.release(false).0.len();
+            scrubber.push(&[b'\n'; 2 * MAX_HELD_BYTES]);
+            (first, scrubber.release(false).0.starts_with(guess.as_bytes()))
+        };
+        assert_eq!(["ghp_Zq7", "ghp_Zq8", "ghp_Aq7"].map(released), [(2, true); 3]);
     }
 
     proptest! {
