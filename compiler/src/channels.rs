@@ -111,6 +111,7 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
     let wild = url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
     let exact =
         |names: &[Name]| names.iter().flat_map(|name| &name.0).all(|segment| segment.literal().is_some());
+    let pinned = !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list));
     let carries = match web.service {
         Service::Http if web.admits_body() => "any body, query and headers",
         Service::Http => "any query and headers",
@@ -118,9 +119,7 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::GitFetch if url.is_literal() => "object IDs",
         Service::GitFetch => "object IDs, and a repository's name",
         Service::Graphql => "any arguments",
-        _ if !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list)) => {
-            "the choice among listed downloads"
-        }
+        _ if pinned => "the choice among listed downloads",
         _ => "a package's name and version",
     };
     let (open, receiver, narrower) = match web.service {
@@ -184,14 +183,16 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
             let fields = web.names.is_none().then(|| format!("{url} fields \"FIELD\"{with}"));
             (false, OPERATOR, fields.and_then(|rest| line("name the fields", rest)))
         }
-        service if web.locked.is_empty() => {
+        service if !pinned => {
             let file = match service {
                 Service::Npm => "package-lock.json",
                 Service::Pip => "requirements.txt",
                 _ => "Cargo.lock",
             };
             let receiver = "whoever runs the registry, and a package's owner by its download counts";
-            (false, receiver, line("pin the downloads", format!("{url} locked \"./{file}\"{with}")))
+            let files = web.files.iter().map(ToString::to_string).reduce(|all, one| format!("{all}, {one}"));
+            let files = files.map_or_else(String::new, |files| format!(" files {files}"));
+            (false, receiver, line("pin the downloads", format!("{url}{files} locked \"./{file}\"{with}")))
         }
         _ => (false, "whoever runs the registry", None),
     };

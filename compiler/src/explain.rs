@@ -45,8 +45,15 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     if decision.varies {
         let part = match request {
             Request::Gpu(_) => "which GPU that is on the host",
+            _ if decision
+                .rules
+                .iter()
+                .any(|rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty())) =>
+            {
+                "the lockfile, which only the shim reads"
+            }
             _ if inspected(request).is_some() => {
-                "the name, program or attributes that the request leaves out, or on a lockfile"
+                "the name, program or attributes that the request leaves out"
             }
             _ if decision.rules.iter().any(|rule| !rule.by.is_empty()) => {
                 "the program or port that the request leaves out"

@@ -168,6 +168,8 @@ fn ssh_remotes_are_reached_over_https() {
     let web = web!().with_forge();
     let script = "git push -q git@forge.test:acme/app.git HEAD:agent/a && git ls-remote ssh://git@forge.test/acme/app 'agent/*' && git ls-remote --get-url git@forge.test:stranger/drop";
     web.run(&pinned(), script).shows("refs/heads/agent/a\ngit@forge.test:stranger/drop\n");
+    web.run(&pinned(), "git ls-remote git@forge.test:stranger/drop")
+        .says("allow that repository's https URL instead");
 }
 
 #[test]

@@ -66,7 +66,8 @@ fn npm_installs_what_is_allowed_and_can_send_nothing() {
         assert_eq!(web.statuses(rules, &["https://npm.test/left-pad/-/left-pad-7.7.7.tgz"]), [403]);
     }
 
-    let wide = "allow http GET \"https://npm.test/**\"\ndeny npm install \"https://npm.test\" packages \"evil\"";
+    let wide =
+        "allow http GET \"https://npm.test/**\"\ndeny npm install \"https://npm.test\" packages \"evil\"";
     web.expect(
         wide,
         &[
@@ -128,7 +129,7 @@ fn pip_and_uv_install_what_is_allowed_and_can_send_nothing() {
     assert_eq!(Run::quietly(web.run(PIP, &pip("demo.lib"))), "Demo_Lib 2.0\n");
     web.run("allow pip install \"https://pypi.test\"", &pip("--retries 0 demo-lib"))
         .exits(1)
-        .says("files.test");
+        .says("give that rule files \"https://files.test\"");
 
     web.write("requirements.txt", "# pinned\nDEMO_lib==1.0.0 ; python_version > '3'\n").unwrap();
     let pinned = format!("{PIP} locked \"./requirements.txt\"");

@@ -95,6 +95,21 @@ fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Res
     if holds != tested {
         return Err(bad(span, &format!("`{written}` is {holds}, so this test would always deny")));
     }
+    let short_ref = match check {
+        Check::Compare(_, Value::String(name)) => !name.starts_with("refs/"),
+        Check::Like(glob) => {
+            glob.0.first().is_some_and(|start| !start.starts_with("refs/") && !"refs/".starts_with(start))
+        }
+        _ => false,
+    };
+    if root == "ref" && short_ref {
+        return Err(Diagnostic::new(
+            Code::BadName,
+            span.clone(),
+            "a ref is written in full",
+            "for example: ref == \"refs/heads/main\"",
+        ));
+    }
     Ok(match (root, rest) {
         ("headers", Some(name)) => vec![root.to_owned(), name.to_ascii_lowercase()],
         ("query", Some(name)) => vec![root.to_owned(), name.to_owned()],

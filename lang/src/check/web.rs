@@ -5,7 +5,7 @@ use super::modifiers::{self, Modifiers};
 use super::{target, test};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Diagnostic};
-use crate::path::Segment;
+use crate::path::{PathPattern, Segment};
 use crate::policy::{Effect, Kind, Targets};
 use crate::text::Glob;
 use crate::url::{self, Url};
@@ -93,7 +93,7 @@ pub fn rules<'a>(
         |c| pattern(c, service),
         |c, word| match word {
             "files" => files = c.list(|c| Ok(base(c)?.join("**"))),
-            "locked" => locked = c.list(target::file),
+            "locked" => locked = c.list(lockfile),
             _ => {
                 let list = c.list(|c| name(c, service));
                 let mut except = Vec::new();
@@ -181,6 +181,23 @@ pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
         ));
     }
     Ok(url)
+}
+
+fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
+    let path = target::file(c)?;
+    let manifests =
+        [("package.json", "package-lock.json"), ("Cargo.toml", "Cargo.lock"), ("pyproject.toml", "uv.lock")];
+    match manifests
+        .iter()
+        .find(|(manifest, _)| path.segments.last().and_then(Segment::literal) == Some(manifest))
+    {
+        Some((manifest, lockfile)) => Err(c.fix(
+            Code::BadPath,
+            format!("{manifest} is not a lockfile"),
+            &c.last_text().replace(manifest, lockfile),
+        )),
+        None => Ok(path),
+    }
 }
 
 /// Where a registry or its files start.

@@ -143,7 +143,10 @@ pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), String> {
         let Some((name, range)) = at_version(wanted) else { continue };
         let alias = range.strip_prefix("npm:").map(|real| at_version(real).map_or(name, |(real, _)| real));
         let resolved = fields.get("resolved").and_then(|url| url.split('#').next());
-        if alias.is_some() || !range.contains([':', '/']) {
+        if alias.is_some()
+            || !range.contains([':', '/'])
+            || (range.starts_with("http") && range.ends_with(".tgz"))
+        {
             lock.pin(Npm, alias.unwrap_or(name), version, resolved);
         }
     }

@@ -66,6 +66,7 @@ fn yarn_classic_and_later() {
     let classic = "# yarn lockfile v1\n\na@^1.0.0, a@~1:\n  version \"1.0.0\"\n  dependencies:\n    version \"9.9.9\"\n\n\"@s/b@next\":\n  version \"2.0.0-rc.1\"\n\n\
                    \"alias@npm:real@3\":\n  version \"3.0.0\"\n\n\"local@file:./local\":\n  version \"1.0.0\"\n";
     pins(Npm, "yarn.lock", classic, &NODE);
+    pins(Npm, "yarn.lock", "\"c@https://r.example/c/-/c-1.0.0.tgz\":\n  version \"1.0.0\"\n", &["c 1.0.0"]);
     let entry = |(head, resolution, version)| {
         format!("\n\"{head}\":\n  version: {version}\n  resolution: \"{resolution}\"\n")
     };

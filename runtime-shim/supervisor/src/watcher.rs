@@ -81,7 +81,7 @@ impl<'a> Watcher<'a> {
                 if let Some(denial) =
                     refused.then(|| self.view.write_denial(&path.with_extension(""))).flatten()
                 {
-                    self.notices.say(format!("git could not save its settings: {denial}"));
+                    self.notices.say(format!("git could not save its settings, so run that command outside if they matter: {denial}"));
                 }
                 continue;
             }

@@ -8,16 +8,13 @@ use http::{Method, Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 
 use super::admission::{Approval, Denial, admit};
-use super::body::{Body, Piece, Sent, full};
+use super::body::{Body, Sent};
 use super::claim::{Carry, Dialect, Part, Rebuilt, Refusal};
-use super::form::FormCheck;
-use super::head::{self, Head};
+use super::head::Head;
+use super::outgoing::{as_it_came, keep_readable, rebuild};
 use super::{Connection, reply, websocket};
-use crate::secret::{Credential, Needles};
+use crate::secret::Needles;
 use crate::{Event, Judged, git, registry};
-
-/// A form up to this size is checked before any of it is sent.
-const SMALL_FORM_BYTES: u64 = 64 << 10;
 
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
@@ -147,129 +144,6 @@ async fn forward(
         _ => reply::pass(connection, response, needles),
     };
     Ok(passed.unwrap_or_else(|why| failed(&why)))
-}
-
-async fn as_it_came(
-    connection: &Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-    part: &Part,
-    credential: Option<&Credential<'_>>,
-    stopped: &Arc<OnceLock<Refusal>>,
-) -> Result<Request<Body>, Refusal> {
-    if [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method)
-        && (head.size > Some(0) || !sent.is_empty().await?)
-    {
-        return Err(Refusal::forbidden(format!("a {} request cannot have a body", head.method)));
-    }
-    let form = FormCheck::new(head, credential.is_some());
-    if let Some(mut form) = form.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES)) {
-        form.feed(sent.whole().await?)?;
-    }
-    let (mut headers, mut query) = (head.headers.clone(), head.query.clone());
-    connection.shared.spend(
-        head.method.as_str().len()
-            + head.raw_path.len()
-            + query.as_ref().map_or(0, String::len)
-            + head::bytes(&headers),
-        head.size,
-    )?;
-    if let Some(credential) = credential {
-        credential.insert(&mut headers, &mut query, part.service.is_git() || git::is_git(head));
-    }
-    if head.websocket {
-        websocket::mark(&mut headers);
-    }
-    let body = streamed(connection, head, sent, form, credential.is_none(), stopped);
-    let target = query.map_or_else(|| head.raw_path.clone(), |query| format!("{}?{query}", head.raw_path));
-    request(head, &head.method, &target, headers, body)
-}
-
-async fn rebuild(
-    connection: &Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-    part: &Part,
-    rebuilt: &Rebuilt,
-    credential: Option<&Credential<'_>>,
-    stopped: &Arc<OnceLock<Refusal>>,
-) -> Result<Request<Body>, Refusal> {
-    let (mut headers, mut path) = (rebuilt.headers.clone(), rebuilt.path.clone());
-    let chosen = rebuilt.body.as_ref().map_or(head.size, |body| Some(body.len() as u64));
-    connection.shared.spend(path.len(), chosen)?;
-    let signed = credential.map(|credential| credential.sign(head, part.service.is_git()));
-    if let Some(proof) = &rebuilt.proof {
-        path = proof.confirm(connection, head, signed.as_ref().map(|(signature, _)| signature)).await?;
-    }
-    match signed {
-        Some((signature, presented))
-            if rebuilt.secret == Carry::Always
-                || (rebuilt.secret == Carry::IfPresented && presented && connection.secure) =>
-        {
-            headers.extend(signature);
-        }
-        // A push carries any commit anyway, so with no `with` it may bring its own credential.
-        None if part.service == Service::GitPush && rebuilt.secret == Carry::Always => {
-            let own = head.headers.get(header::AUTHORIZATION);
-            connection.shared.spend(own.map_or(0, HeaderValue::len), None)?;
-            headers.extend(own.map(|own| (header::AUTHORIZATION, own.clone())));
-        }
-        _ => {}
-    }
-    let body = match &rebuilt.body {
-        Some(body) => full(body.clone()),
-        None => streamed(connection, head, sent, None, false, stopped),
-    };
-    request(head, &rebuilt.method, &path, headers, body)
-}
-
-/// A body of known size has been counted already.
-fn streamed(
-    connection: &Connection,
-    head: &Head,
-    sent: &mut Sent,
-    mut form: Option<FormCheck>,
-    trailers: bool,
-    stopped: &Arc<OnceLock<Refusal>>,
-) -> Body {
-    let (shared, counted) = (Arc::clone(&connection.shared), head.size.is_some());
-    let check = move |piece: Piece<'_>| match piece {
-        Piece::Data(data) => {
-            form.as_mut().map_or(Ok(()), |form| form.feed(data))?;
-            shared.spend(if counted { 0 } else { data.len() }, None)
-        }
-        Piece::Trailers(size) => shared.spend(size, None),
-    };
-    sent.stream(Box::new(check), trailers, Arc::clone(stopped))
-}
-
-fn request(
-    head: &Head,
-    method: &Method,
-    target: &str,
-    headers: http::HeaderMap,
-    body: Body,
-) -> Result<Request<Body>, Refusal> {
-    let request = Request::builder()
-        .method(method)
-        .version(head.version)
-        .uri(format!("{}{target}", head.location.site))
-        .body(body);
-    let mut request = request.map_err(|_| Refusal::malformed("its target is not a valid URL"))?;
-    *request.headers_mut() = headers;
-    Ok(request)
-}
-
-/// Asks for a reply in which a secret would show whole.
-fn keep_readable(request: &mut Request<Body>, head: &Head, knows_secret: bool) {
-    let headers = request.headers_mut();
-    if let Some(accepted) = headers.get_mut(header::ACCEPT_ENCODING) {
-        *accepted = HeaderValue::from_static(if head.accepts_gzip() { "gzip" } else { "identity" });
-    }
-    let pieces = ["range", "if-range"].into_iter().filter(|_| knows_secret);
-    pieces
-        .chain(["grpc-accept-encoding", "sec-websocket-extensions"])
-        .for_each(|name| drop(headers.remove(name)));
 }
 
 async fn rebuilt_reply(

@@ -10,6 +10,7 @@ mod exchange;
 mod form;
 pub mod head;
 pub mod judge;
+mod outgoing;
 pub mod reply;
 mod server;
 pub mod tickets;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 
 use aee_gateway::{Event, Judged};
-use aee_plan::{Dial, Scope, Verdict, quote};
+use aee_plan::{Dial, Effect, Network, Protocol, Scope, Service, Verdict, WebRule, quote};
 
 use crate::audit::{Action, Audit, Decision};
 use crate::notice::{Notices, say};
@@ -13,11 +13,19 @@ pub struct Recorder {
     pub audit: Arc<Audit>,
     pub notices: Notices,
     over_limit: Once,
+    /// The allows for git, and those for a registry that name no download host.
+    narrower: Vec<WebRule>,
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>) -> Self {
-        Self { audit, notices: Notices::default(), over_limit: Once::new() }
+    pub fn new(audit: Arc<Audit>, network: &Network) -> Self {
+        let may_be_meant = |rule: &&WebRule| {
+            rule.effect == Effect::Allow
+                && (rule.service.is_git()
+                    || (matches!(rule.service, Service::Pip | Service::Cargo) && rule.files.is_empty()))
+        };
+        let narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
+        Self { audit, notices: Notices::default(), over_limit: Once::new(), narrower }
     }
 
     /// Returns false if there is a log and the event is not in it.
@@ -64,7 +72,9 @@ impl Recorder {
             Event::Decided(dial, Verdict::Denied(origin)) => {
                 (dial, Some(origin), Some(format!("denied {dial}{} by {origin}", at(dial))))
             }
-            Event::Decided(dial, Verdict::Default) => (dial, None, Some(by_default(dial))),
+            Event::Decided(dial, Verdict::Default) => {
+                (dial, None, Some(by_default(dial, self.instead(dial))))
+            }
             Event::WrongServerName(dial, Some(asked)) => (
                 dial,
                 None,
@@ -89,6 +99,29 @@ impl Recorder {
         let recorded = self.audit.outbound(&decision, dial);
         refusal.into_iter().for_each(|refusal| self.notices.say(refusal));
         recorded
+    }
+
+    /// An inspected rule that may serve in place of opening the host.
+    fn instead(&self, dial: Dial<'_>) -> Option<String> {
+        let name = dial.name.filter(|_| dial.protocol == Protocol::Tcp)?;
+        self.narrower.iter().find_map(|rule| match dial.port {
+            22 if rule.service.is_git()
+                && rule
+                    .urls
+                    .iter()
+                    .any(|url| url.is_at(Dial { port: url.endpoint.ports.0, ..dial }, true)) =>
+            {
+                Some(format!(
+                    " (for git, allow that repository's https URL instead, as {} does)",
+                    rule.origin.rule
+                ))
+            }
+            443 if rule.service.is_registry() => Some(format!(
+                " (if the downloads of {} are there, give that rule files \"https://{name}\" instead)",
+                rule.origin.rule
+            )),
+            _ => None,
+        })
     }
 
     fn request(&self, judged: Judged<'_>) -> bool {
@@ -131,7 +164,7 @@ fn at(dial: Dial<'_>) -> String {
     address.into_iter().chain(program).collect()
 }
 
-fn by_default(dial: Dial<'_>) -> String {
+fn by_default(dial: Dial<'_>, instead: Option<String>) -> String {
     let (why, missing) = match dial.name.and(dial.address) {
         None => ("", dial),
         Some((_, Scope::Private)) => {
@@ -139,5 +172,9 @@ fn by_default(dial: Dial<'_>) -> String {
         }
         Some(_) => (": a name does not reach that address without a rule on it", Dial { name: None, ..dial }),
     };
-    format!("denied {dial}{}{why}; to allow it, add: allow {missing}", at(dial))
+    format!(
+        "denied {dial}{}{why}{}; to allow it, add: allow {missing}",
+        at(dial),
+        instead.unwrap_or_default()
+    )
 }
