@@ -115,7 +115,7 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
     let subjects = subjects
         .into_iter()
         .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));
-    in_turns(subjects.collect::<io::Result<_>>()?, runs.div_ceil(30), |name, command| {
+    in_turns(subjects.collect::<io::Result<_>>()?, runs.div_ceil(100), |name, command| {
         ["node_modules", "node_cache"]
             .into_iter()
             .for_each(|made| drop(std::fs::remove_dir_all(lab.workspace().join(made))));

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
-const WARM_UP_ROUNDS: usize = 3;
+const MAX_WARM_UP_ROUNDS: usize = 3;
 
 #[derive(Serialize)]
 pub struct Timed {
@@ -38,8 +38,8 @@ pub fn in_turns<T>(
     time: impl Fn(&str, &mut T) -> io::Result<Duration>,
 ) -> io::Result<Vec<Timed>> {
     let mut rows: Vec<_> = subjects.into_iter().map(|(name, subject)| (name, subject, Vec::new())).collect();
-    let count = rows.len();
-    for round in 0..WARM_UP_ROUNDS + runs {
+    let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
+    for round in 0..warm_up + runs {
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
             let Some((name, subject, times)) =
@@ -48,7 +48,7 @@ pub fn in_turns<T>(
                 continue;
             };
             let taken = time(name, subject)?;
-            times.extend((round >= WARM_UP_ROUNDS).then_some(taken.as_secs_f64() * 1000.0));
+            times.extend((round >= warm_up).then_some(taken.as_secs_f64() * 1000.0));
         }
     }
     let mut base = None;
