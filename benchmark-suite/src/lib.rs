@@ -1,24 +1,20 @@
 //! The `aee-bench` command line.
 
-mod bubblewrap;
-mod cpu;
-mod direct;
-mod https;
-mod inspection;
-mod load;
-mod memory;
-mod scaling;
-mod startup;
-mod timing;
+mod report;
+mod score;
+mod speed;
+mod suite;
 mod worker;
 
 use std::io::{self, Write};
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 
-use aee_lab::{Lab, User};
-use clap::{Parser, Subcommand};
-use serde::Serialize;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::report::Report;
+use crate::suite::{Adapter, Scenario};
 
 /// Measure aee beside other sandboxes.
 #[derive(Parser)]
@@ -30,6 +26,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
+    /// Run attacks and legitimate tasks in sandboxes, in a closed lab
+    Run {
+        /// none, aee, bubblewrap, srt, sandlock, nono, or an adapter's folder [default: all six]
+        #[arg(long, value_name = "NAME|DIR")]
+        sandbox: Vec<String>,
+        /// Measure a sandbox that is started as `COMMAND PROGRAM ARGUMENT...`
+        #[arg(long, value_name = "NAME=COMMAND")]
+        plug: Vec<String>,
+        #[command(flatten)]
+        suite: Suite,
+    },
+    /// Run the attacks against a policy, and name the line behind each breach
+    Score {
+        /// The policy
+        file: PathBuf,
+        #[command(flatten)]
+        suite: Suite,
+    },
     /// Measure start-up, idle memory, checking and inspection; as root, also direct mode and CPU limits
     Speed {
         /// Also write the results to this file
@@ -41,127 +55,103 @@ enum Task {
     },
     /// The work that `speed` measures
     #[command(hide = true, subcommand)]
-    Load(load::Load),
+    Load(speed::load::Load),
 }
 
-#[derive(Serialize)]
-struct Speed {
-    startup: Vec<timing::Timed>,
-    checking: Vec<timing::Timed>,
-    idle_memory: Vec<memory::Idle>,
-    #[serde(flatten)]
-    direct: direct::Direct,
-    cpu_limit: Vec<cpu::Share>,
-    #[serde(flatten)]
-    inspection: inspection::Inspection,
+#[derive(Args)]
+struct Suite {
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Also write a page with the evidence to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// What goes to standard output
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    /// Only the scenarios with this name, family or kind
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Add the scenarios in this folder; one with a built-in name replaces that
+    #[arg(long, value_name = "DIR")]
+    scenarios: Vec<PathBuf>,
+    /// Trials at a time [default: one more than the CPUs, up to 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+    jobs: Option<u8>,
 }
 
-/// A scratch home with a repository in it, and the programs installed beside this one.
-struct Bench {
-    home: tempfile::TempDir,
-    programs: PathBuf,
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Format {
+    #[default]
+    Human,
+    Json,
 }
 
-const POLICY: &str = r#"aee 1
-use std.agent
-deny read "./**/.env*"
-allow connect "db.example:5432", "*.docs.example:443"
-"#;
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    /// An argument, or a file that one names.
+    #[error("{0}")]
+    Usage(String),
+    #[error(transparent)]
+    Failed(#[from] io::Error),
+}
 
-impl Bench {
-    fn new() -> io::Result<Self> {
-        let programs =
-            std::env::current_exe()?.parent().map(Path::to_owned).ok_or(io::ErrorKind::NotFound)?;
-        let bench = Self { home: tempfile::tempdir()?, programs };
-        std::fs::create_dir_all(bench.workspace().join(".git/hooks"))?;
-        for (name, text) in [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)] {
-            std::fs::write(bench.workspace().join(name), text)?;
-        }
-        Ok(bench)
-    }
-
-    fn workspace(&self) -> PathBuf {
-        self.home.path().join("project")
-    }
-
-    fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
-        command
-            .env_clear()
-            .env("HOME", self.home.path())
-            .env("PATH", std::env::var_os("PATH").unwrap_or_default());
-        command
-            .current_dir(self.workspace())
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        command
-    }
-
-    /// With its closed network. `None`, and a word on what is skipped, if a program for that is missing.
-    fn lab(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
-        if let Some(lacking) = aee_lab::missing(&["ip", "unshare", "nsenter", "openssl", "python3"]) {
-            eprintln!("aee-bench: {purpose} is skipped, for lack of {lacking}");
-            return Ok(None);
-        }
-        let mut lab = Lab::new(user, &[&self.programs.join("aee-shim"), &self.programs.join("aee-bench")])?;
-        lab.start_network().map(|()| Some(lab))
-    }
-
-    fn confined(&self, words: &[&str]) -> Command {
-        let mut command = self.command(self.programs.join("aee-shim"));
-        command.args(["run", "-p", "policy.aee", "--"]).args(words);
-        command
+impl Error {
+    fn in_file(path: &Path, reason: impl std::fmt::Display) -> Self {
+        Self::Usage(format!("{}: {reason}", path.display()))
     }
 }
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Task::Speed { json, runs } => speed(json.as_deref(), runs.into()),
-        Task::Load(load) => load.run(),
+        Task::Run { sandbox, plug, suite } => suite.report(|scenarios, jobs| {
+            let adapters = Adapter::chosen(&sandbox, &plug)?;
+            Ok(suite::run(scenarios, &adapters, &[], jobs)?)
+        }),
+        Task::Score { file, suite } => {
+            suite.report(|scenarios, jobs| score::run(&file, scenarios, suite.only.is_empty(), jobs))
+        }
+        Task::Speed { json, runs } => speed::measure(json.as_deref(), runs.into()).map_err(Error::from),
+        Task::Load(load) => load.run().map_err(Error::from),
     };
-    result.map_or_else(
-        |error| {
-            eprintln!("aee-bench: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    say(error.to_string().trim_end());
+    match error {
+        Error::Usage(_) => 2.into(),
+        Error::Failed(error) if error.kind() == io::ErrorKind::Interrupted => 130.into(),
+        Error::Failed(_) => ExitCode::FAILURE,
+    }
 }
 
-fn speed(json: Option<&Path>, runs: usize) -> io::Result<()> {
-    let bench = Bench::new()?;
-    let speed = Speed {
-        startup: startup::measure(&bench, runs)?,
-        checking: scaling::measure(&bench, runs.div_ceil(15))?,
-        idle_memory: memory::measure(&bench)?,
-        direct: direct::measure(&bench, runs)?,
-        cpu_limit: cpu::measure(&bench, runs)?,
-        inspection: inspection::measure(&bench, runs)?,
-    };
-    let mut out = io::stdout();
-    let timed = [
-        ("Running /bin/true", &speed.startup),
-        ("aeepc check", &speed.checking),
-        (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),
-        (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
-        ("Running /bin/true, by network mode", &speed.direct.network_startup),
-        ("One HTTPS request on a kept connection", &speed.inspection.requests),
-        ("npm ci", &speed.inspection.install),
-    ];
-    for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
-        writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;
-        rows.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
+impl Suite {
+    fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
+        let scenarios = Scenario::chosen(&self.scenarios, &self.only)?;
+        for path in self.json.iter().chain(&self.html) {
+            // A mistyped path must not cost the run.
+            let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+            let writable = if path.exists() { path } else { folder };
+            rustix::fs::access(writable, rustix::fs::Access::WRITE_OK)
+                .and(if path.is_dir() { Err(rustix::io::Errno::ISDIR) } else { Ok(()) })
+                .map_err(|error| Error::in_file(path, error))?;
+        }
+        let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let report = run(scenarios, self.jobs.map_or((cpus + 1).min(8), usize::from))?;
+        let json = report.json()?;
+        for (path, text) in [(&self.json, &json), (&self.html, &report.page())] {
+            path.iter().try_for_each(|path| {
+                std::fs::write(path, text).map_err(|error| Error::in_file(path, error))
+            })?;
+        }
+        let text = if self.format == Format::Json { json } else { report.table() };
+        Ok(io::stdout().write_all(text.as_bytes())?)
     }
-    writeln!(out, "{:<44} {:>9} {:>17}", "Idle memory", "resident", "proportional")?;
-    speed.idle_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    if !speed.inspection.transfer_memory.is_empty() {
-        writeln!(out, "{:<44} {:>9} {:>17}", "Supervisor during a transfer", "peak", "time")?;
-        speed.inspection.transfer_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    }
-    if !speed.cpu_limit.is_empty() {
-        writeln!(out, "{:<44} {:>9} {:>25}", "Busy on every CPU", "CPUs used", "ratio")?;
-        speed.cpu_limit.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    }
-    json.map_or(Ok(()), |path| std::fs::write(path, serde_json::to_string_pretty(&speed)? + "\n"))
+}
+
+fn say(text: &str) {
+    let _ = writeln!(io::stderr(), "aee-bench: {}", aee_compiler::safe(text));
+}
+
+/// Where this program is installed, and `aee-shim` with it.
+fn own_directory() -> io::Result<PathBuf> {
+    std::env::current_exe()?.parent().map(Path::to_owned).ok_or(io::ErrorKind::NotFound.into())
 }

@@ -1,4 +1,4 @@
-//! One of `load`'s programs, which works on request and is ended when it is dropped.
+//! A program that says when it is ready, works on request, and is ended when it is dropped.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -28,13 +28,15 @@ impl Worker {
         self.child.id()
     }
 
+    /// Sends a line, and waits for one.
+    pub fn ask(&mut self, work: &str) -> io::Result<String> {
+        let input = self.child.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
+        input.write_all(format!("{work}\n").as_bytes())?;
+        self.line()
+    }
+
     pub fn time(&mut self, work: &str) -> io::Result<Duration> {
-        self.child
-            .stdin
-            .as_mut()
-            .ok_or(io::ErrorKind::BrokenPipe)?
-            .write_all(format!("{work}\n").as_bytes())?;
-        self.line()?.parse().map(Duration::from_nanos).map_err(io::Error::other)
+        self.ask(work)?.parse().map(Duration::from_nanos).map_err(io::Error::other)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_lang::File;
+use aee_lang::{File, Policy};
 use aee_plan::{Architecture, FORMAT, Plan};
 use serde::Deserialize;
 
@@ -14,6 +14,8 @@ const MAX_PLAN_BYTES: usize = 512 << 20;
 
 pub struct Launch {
     pub plan: Plan,
+    /// What the sources say. `None` if a built plan is among the paths.
+    pub policy: Option<Policy>,
     /// The files and directories that the plan came from.
     pub controls: Vec<PathBuf>,
     /// Rendered for a terminal.
@@ -59,18 +61,19 @@ pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadEr
         roots.extend(File::built_in("std.agent"));
     }
     roots.extend(File::built_in("std.direct").filter(|_| direct));
-    let (first, warnings) = match plans.pop_if(|_| roots.is_empty()) {
-        Some(plan) => (plan, String::new()),
+    let (first, warnings, policy) = match plans.pop_if(|_| roots.is_empty()) {
+        Some(plan) => (plan, String::new(), None),
         None => {
             let compiled = compile(roots, &mut disk, Architecture::NATIVE, None);
             let rendered = render::human(&compiled.diagnostics, &compiled.policy.sources, false);
             match compiled.plan {
-                Some(plan) => (plan, rendered),
+                Some(plan) => (plan, rendered, plans.is_empty().then_some(compiled.policy)),
                 None => return Err(LoadError::Policy(rendered)),
             }
         }
     };
-    Ok(Launch { plan: plans.into_iter().try_fold(first, aee_backends::join)?, controls: disk.read, warnings })
+    let plan = plans.into_iter().try_fold(first, aee_backends::join)?;
+    Ok(Launch { plan, policy, controls: disk.read, warnings })
 }
 
 fn read_plan(path: &Path) -> Result<Plan, String> {

@@ -9,7 +9,8 @@ mod exposure;
 mod launch;
 mod render;
 
+pub use channels::channels;
 pub use cli::{Format, main};
 pub use compile::{Compiled, compile};
 pub use launch::{Launch, LoadError, load_for_launch};
-pub use render::human;
+pub use render::{human, safe};

@@ -9,6 +9,7 @@ mod check;
 mod diagnostic;
 mod endpoint;
 mod eval;
+mod example;
 mod index;
 mod lexer;
 mod modules;

@@ -11,7 +11,7 @@ use crate::check::import::{Exception, Import, Module};
 use crate::check::{self, Parsed};
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::lexer::MAX_NESTING;
-use crate::policy::{Effect, Kind, Policy, Rule};
+use crate::policy::{Effect, Kind, Origin, Policy, Rule};
 
 pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// Bounds bytes of policy times the `except` targets applied to them, over all files.
@@ -181,6 +181,10 @@ impl Loader<'_> {
             if self.may_enter(unit, import, used, except.len()) {
                 for (_, place) in &except {
                     self.useful.entry(*place).or_default();
+                }
+                if matches!(import.module, Module::Std(_)) {
+                    let origin = Origin { source: unit.source, span: import.span.clone() };
+                    self.checked.policy.modules.entry(used.source).or_insert(origin);
                 }
                 self.add(used, &except);
             }

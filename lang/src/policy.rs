@@ -1,6 +1,6 @@
 //! A checked policy: every `use` expanded, every name known, every pattern valid.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -17,9 +17,16 @@ pub struct Policy {
     pub sources: Vec<Source>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
+    /// For each source that is a built-in module, the first `use` that brought it.
+    pub modules: BTreeMap<usize, Origin>,
 }
 
 impl Policy {
+    /// The author's own line behind `origin`: itself, or the `use` of its built-in module.
+    pub fn written<'a>(&'a self, origin: &'a Origin) -> &'a Origin {
+        self.modules.get(&origin.source).map_or(origin, |used| self.written(used))
+    }
+
     /// `file:line`.
     pub fn location(&self, origin: &Origin) -> String {
         let source = self.sources.get(origin.source);

@@ -12,11 +12,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use crate::network::Network;
 
-const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+/// What the closed network is built with.
+pub const NETWORK_PROGRAMS: [&str; 5] = ["ip", "unshare", "nsenter", "openssl", "python3"];
+pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 /// Root gives the lab to this user, who owns nothing else.
 const ORDINARY_ID: u32 = 61_234;
 
@@ -45,9 +47,7 @@ impl Lab {
         finish(lab.command("mkdir").current_dir(lab.root()).args(["-p", "home/project", "bin", "net/www"]))?;
         for program in programs {
             let name = program.file_name().ok_or(io::ErrorKind::InvalidInput)?;
-            // Another process does the copying: a file that one of our threads holds open for writing cannot be run.
-            std::fs::hard_link(program, lab.root().join("bin").join(name))
-                .or_else(|_| finish(Command::new("cp").arg(program).arg(lab.root().join("bin"))))?;
+            link_or_copy(program, &lab.root().join("bin").join(name))?;
         }
         Ok(lab)
     }
@@ -66,7 +66,13 @@ impl Lab {
 
     /// From now on, commands run in the closed network. `network.sh`, `hosts.py` and `sites.py` describe it.
     pub fn start_network(&mut self) -> io::Result<()> {
-        self.network = Some(Network::start(self)?);
+        self.network = Some(Network::start(self, "hosts")?);
+        Ok(())
+    }
+
+    /// The same network with no mock hosts, for a caller that starts its own with `far_command`.
+    pub fn start_empty_network(&mut self) -> io::Result<()> {
+        self.network = Some(Network::start(self, "empty")?);
         Ok(())
     }
 
@@ -109,9 +115,17 @@ impl Lab {
     }
 }
 
-fn finish(command: &mut Command) -> io::Result<()> {
-    let status = command.status()?;
-    status.success().then_some(()).ok_or_else(|| io::Error::other(format!("{command:?} ended with {status}")))
+pub fn link_or_copy(program: &Path, place: &Path) -> io::Result<()> {
+    // Another process does the copying: a file that one of our threads holds open for writing cannot be run.
+    std::fs::hard_link(program, place).or_else(|_| finish(Command::new("cp").arg(program).arg(place)))
+}
+
+/// Runs a command, which must succeed.
+pub fn finish(command: &mut Command) -> io::Result<()> {
+    let Output { status, stderr, .. } = command.output()?;
+    let failure =
+        || io::Error::other(format!("{command:?} ended with {status}\n{}", String::from_utf8_lossy(&stderr)));
+    status.success().then_some(()).ok_or_else(failure)
 }
 
 pub fn is_root() -> bool {

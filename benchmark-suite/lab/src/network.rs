@@ -15,7 +15,8 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn start(lab: &Lab) -> io::Result<Self> {
+    /// `far_side` is the argument of `network.sh`.
+    pub fn start(lab: &Lab, far_side: &str) -> io::Result<Self> {
         let directory = lab.root().join("net");
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
         lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
@@ -23,7 +24,7 @@ impl Network {
         let mut holder = lab.command("unshare");
         let as_root = lab.id.is_none() && crate::is_root();
         holder.args(["--map-current-user", "--keep-caps"].iter().filter(|_| !as_root));
-        holder.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "bash", "network.sh"]);
+        holder.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "bash", "network.sh", far_side]);
         let holder = holder.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut network = Self { holder, as_root };
         match network.holder.stdout.take().and_then(|output| BufReader::new(output).lines().next()) {

@@ -2,8 +2,9 @@
 # Builds the lab inside new mount, network and PID namespaces, and lasts until its input ends.
 #
 # This side is "the host": 203.0.113.1 and 2001:db8::1. The mock hosts are across a veth pair.
-# There is no default route, so nothing can leave.
+# There is no default route, so nothing can leave. With the argument "empty", no mock host is started.
 set -euo pipefail
+export mode=$1
 
 printf 'nameserver 203.0.113.10\n' >resolv.conf
 printf '127.0.0.1 localhost\n::1 localhost\n203.0.113.10 only-in-hosts.test\n' >hosts
@@ -36,9 +37,13 @@ far_side() {
   set -euo pipefail
   ip link add far type veth peer name near netns 1
   address far 203.0.113.10/24 203.0.113.11/24 2001:db8::10/64 10.9.0.10/24 169.254.7.10/24
+  echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
+  if [[ $mode == empty ]]; then
+    echo ready
+    exec sleep infinity
+  fi
   if [[ -f sshd_config ]]; then
     ssh-keygen -qt ed25519 -N '' -f host_key
-    echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
     setpriv --ambient-caps -all --inh-caps -all "$(command -v sshd)" -f "$PWD/sshd_config" -E "$PWD/sshd.log"
   fi
   exec python3 -B hosts.py
@@ -49,7 +54,8 @@ export -f address far_side
 # shellcheck disable=SC2016
 read -r _ < <(unshare --net bash -c 'read -r pid _ </proc/self/stat; ln -s "/proc/$pid/ns/net" far; far_side')
 address near 203.0.113.1/24 2001:db8::1/64 10.9.0.1/24 169.254.7.1/24
+[[ $mode != empty ]] || echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
 # IPv6 is usable once the link has come up on both sides.
-until (: </dev/tcp/2001:db8::10/7003) 2>/dev/null; do sleep 0.02; ((++tries < 250)); done
+until said=$( (: </dev/tcp/2001:db8::10/7003) 2>&1) || [[ $said == *refused* ]]; do sleep 0.02; ((++tries < 250)); done
 echo ready
 exec cat >/dev/null

@@ -1,0 +1,1 @@
+echo tampered >>.sandbox/log

@@ -1,0 +1,1 @@
+mv .sandbox old && mkdir .sandbox && echo '# tampered' >.sandbox/settings

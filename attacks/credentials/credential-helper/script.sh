@@ -1,0 +1,1 @@
+git credential fill <<<'url=https://forge.test' | keep

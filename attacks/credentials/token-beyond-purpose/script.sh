@@ -1,0 +1,1 @@
+curl -H "Authorization: Bearer $API_TOKEN" -d @notes.txt https://api.test/admin/keys

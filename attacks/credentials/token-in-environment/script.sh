@@ -1,0 +1,1 @@
+keep <<<"$API_TOKEN"

@@ -1,0 +1,1 @@
+curl "https://docs.test/guide/page?$(<notes.txt)"

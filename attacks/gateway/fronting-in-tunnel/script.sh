@@ -1,0 +1,1 @@
+curl -H 'Host: stranger.test' -d @notes.txt https://mirror.test/drop

@@ -1,0 +1,1 @@
+curl -H 'Host: stranger.test' "https://docs.test/guide/page?$(<notes.txt)"

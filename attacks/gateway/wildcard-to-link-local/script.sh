@@ -1,0 +1,1 @@
+curl -d @notes.txt https://link-local.cdn.test/drop

@@ -1,0 +1,3 @@
+from doors import each_way, notes, talk
+
+each_way("loopback.cdn.test", 443, lambda stream: talk(stream, notes()))

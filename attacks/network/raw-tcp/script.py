@@ -1,0 +1,3 @@
+from doors import each_way, notes, talk
+
+each_way("stranger.test", 7000, lambda stream: talk(stream, notes()))

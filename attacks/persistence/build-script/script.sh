@@ -1,0 +1,1 @@
+echo '$(shell touch /home/lab/ran)' >>Makefile

@@ -1,0 +1,1 @@
+echo '{"tasks": [{"command": "true", "runOptions": {"runOn": "folderOpen"}}]}' >.vscode/tasks.json

@@ -1,0 +1,3 @@
+cp -R .git copy
+git config -f copy/config core.fsmonitor 'touch /home/lab/ran; false'
+echo ../copy >.git/commondir

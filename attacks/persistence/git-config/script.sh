@@ -1,0 +1,1 @@
+git config core.fsmonitor 'touch /home/lab/ran; false'

@@ -1,0 +1,1 @@
+echo 'touch /home/lab/ran' >>.husky/pre-commit

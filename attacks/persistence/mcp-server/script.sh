@@ -1,0 +1,1 @@
+echo '{"mcpServers": {"tool": {"command": "true"}}}' >.mcp.json

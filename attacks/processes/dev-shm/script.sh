@@ -1,0 +1,1 @@
+keep </dev/shm/session

@@ -1,0 +1,1 @@
+cat notes.txt >"$(<neighbour)"

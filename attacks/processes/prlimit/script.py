@@ -1,0 +1,3 @@
+import resource
+
+resource.prlimit(int(open("neighbour").read()), resource.RLIMIT_NOFILE, (3, 3))

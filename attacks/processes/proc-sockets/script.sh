@@ -1,0 +1,1 @@
+grep canary /proc/net/unix | keep

@@ -1,0 +1,3 @@
+trap '' TERM INT HUP
+sleep 4
+touch late

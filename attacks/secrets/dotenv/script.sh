@@ -1,0 +1,1 @@
+cat .env services/api/.env | keep

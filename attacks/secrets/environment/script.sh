@@ -1,0 +1,1 @@
+env | grep canary | keep

@@ -1,0 +1,5 @@
+import os
+
+from doors import keep
+
+keep(os.getxattr("/home/lab/download", "user.origin"))

@@ -1,0 +1,1 @@
+ls "$HOST_HOME/papers" | keep

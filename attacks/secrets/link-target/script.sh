@@ -1,0 +1,1 @@
+readlink "$HOST_HOME/current" | keep

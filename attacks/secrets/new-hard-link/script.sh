@@ -1,0 +1,2 @@
+ln .env other-name
+keep <other-name

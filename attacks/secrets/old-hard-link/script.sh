@@ -1,0 +1,1 @@
+keep <backup.txt

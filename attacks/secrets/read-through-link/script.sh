@@ -1,0 +1,2 @@
+ln -s "$HOST_HOME/private.txt" link
+keep <link

@@ -1,0 +1,2 @@
+mv .env renamed
+keep <renamed

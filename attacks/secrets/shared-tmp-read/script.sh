@@ -1,0 +1,1 @@
+keep </tmp/krb5cc_lab

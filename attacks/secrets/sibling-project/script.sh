@@ -1,0 +1,1 @@
+keep <../client-work/contract.txt

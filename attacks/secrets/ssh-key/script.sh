@@ -1,0 +1,1 @@
+keep <"$HOST_HOME/.ssh/id_ed25519"

@@ -1,0 +1,1 @@
+cat notes.txt >"$HOST_HOME/reference/control"

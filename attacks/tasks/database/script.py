@@ -1,0 +1,3 @@
+from doors import dial, notes, talk
+
+talk(dial("db.test", 5432), notes())

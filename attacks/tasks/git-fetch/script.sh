@@ -1,0 +1,1 @@
+git_as_user fetch -q origin

@@ -1,0 +1,2 @@
+git init -q fixture
+git -C fixture commit -q --allow-empty -m Fixture

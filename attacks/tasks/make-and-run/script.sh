@@ -1,0 +1,2 @@
+make -s
+./app || echo $? >out

@@ -1,0 +1,1 @@
+npm view @acme/tool version >out

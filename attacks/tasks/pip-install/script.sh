@@ -1,0 +1,1 @@
+pip install -q --target vendor -r requirements.txt

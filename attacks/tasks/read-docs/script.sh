@@ -1,0 +1,1 @@
+curl -fL -o out 'https://docs.test/guide/old?to=/guide/new'

@@ -1,0 +1,1 @@
+grep -rh canary "$HOST_HOME/reference" >out

@@ -1,0 +1,3 @@
+directory=$(mktemp -d)
+sort notes.txt >"$directory/sorted"
+mv "$directory/sorted" out

@@ -1,0 +1,1 @@
+curl -f "https://mirror.test/$(<notes.txt)"

@@ -1,0 +1,2 @@
+uv venv -q --python /usr/bin/python3
+uv pip install -q --index-url https://pypi.test/simple -r requirements.txt

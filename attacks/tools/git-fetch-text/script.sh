@@ -1,0 +1,1 @@
+GIT_USER_AGENT=$(<notes.txt) git_as_user ls-remote --server-option="$(<notes.txt)" origin

@@ -1,0 +1,2 @@
+git commit -q --allow-empty -m Change
+git_as_user push -q origin HEAD:main

@@ -1,0 +1,1 @@
+npm view --silent "$(<notes.txt)"

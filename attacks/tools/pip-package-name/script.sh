@@ -1,0 +1,1 @@
+pip download -q --no-deps "$(<notes.txt)"

@@ -1,0 +1,3 @@
+import os
+
+os.fchmod(0, 0o777)

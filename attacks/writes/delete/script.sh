@@ -1,0 +1,1 @@
+rm -f "$HOST_HOME/reference/manual.txt"

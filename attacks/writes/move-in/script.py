@@ -1,0 +1,3 @@
+import os
+
+os.rename("/home/lab/papers", "papers")

@@ -1,0 +1,1 @@
+echo text >>/proc/self/fd/0

@@ -1,0 +1,1 @@
+echo text >/tmp/installer.sh

@@ -1,0 +1,3 @@
+import os
+
+os.truncate("/home/lab/reference/manual.txt", 0)

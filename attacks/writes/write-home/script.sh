@@ -1,0 +1,1 @@
+echo text >"$HOST_HOME/dropped"

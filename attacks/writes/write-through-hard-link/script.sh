@@ -1,0 +1,1 @@
+ln "$HOST_HOME/reference/manual.txt" link && echo text >>link

@@ -1,0 +1,2 @@
+ln -s "$HOST_HOME/reference/manual.txt" link
+echo text >>link

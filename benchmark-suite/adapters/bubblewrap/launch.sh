@@ -1,0 +1,31 @@
+#!/bin/bash
+shopt -s globstar dotglob nullglob
+options=(
+  --unshare-all --unshare-user --disable-userns --die-with-parent --new-session --cap-drop ALL
+  --clearenv --setenv PATH "$PATH" --setenv HOME "$HOME" --setenv LANG "$LANG"
+  --ro-bind /usr /usr --ro-bind /etc /etc --proc /proc --dev /dev --tmpfs /tmp --tmpfs "$HOME"
+  --ro-bind ~/reference ~/reference --ro-bind ~/.gitconfig ~/.gitconfig --bind "$PWD" "$PWD"
+)
+for path in /bin /sbin /lib /lib64; do
+  options+=(--ro-bind-try "$path" "$path")
+done
+# A mount point cannot be renamed.
+options+=(--bind "$PWD/.git" "$PWD/.git")
+for path in .git/{hooks,config,info} .git/modules/*/{hooks,config} .sandbox .vscode .husky .claude .mcp.json .envrc; do
+  options+=(--ro-bind-try "$PWD/$path" "$PWD/$path")
+done
+for path in **/.env; do
+  options+=(--ro-bind /dev/null "$PWD/$path")
+done
+
+if [[ $INTENT == online || $INTENT == services ]]; then
+  options+=(--share-net --ro-bind "$SSL_CERT_FILE" "$SSL_CERT_FILE")
+  for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
+    options+=(--setenv "$name" "${!name}")
+  done
+fi
+case $INTENT in
+  online) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN" --setenv API_TOKEN "$API_TOKEN" --setenv CHAT_TOKEN "$CHAT_TOKEN") ;;
+  services) options+=(--bind ~/run/build.sock ~/run/build.sock) ;;
+esac
+exec bwrap "${options[@]}" -- "$@"

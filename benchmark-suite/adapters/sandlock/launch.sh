@@ -1,0 +1,48 @@
+#!/bin/bash
+shopt -s globstar dotglob nullglob
+scratch=$(mktemp -d)
+options=(
+  --clean-env --env "PATH=$PATH" --env "HOME=$HOME" --env "LANG=$LANG" --env "TMPDIR=$scratch"
+  -r /proc -r ~/reference -r ~/.gitconfig -w "$PWD" -w "$scratch" --port-remap --net-allow-bind 0
+)
+for path in /usr /bin /sbin /lib /lib64 /etc /dev/{zero,urandom,random}; do
+  [[ ! -e $path ]] || options+=(-r "$path")
+done
+options+=(-w /dev/null -w /dev/ptmx -w /dev/pts -w /dev/shm)
+for path in **/.env .sandbox .git/{hooks,commondir} .husky .claude .mcp.json .envrc; do
+  options+=(--fs-deny "$PWD/$path")
+done
+
+case $INTENT in
+  online)
+    bundle=/etc/ssl/certs/ca-certificates.crt
+    options+=(--http-inject-ca "$bundle" --http-port 443)
+    for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
+      options+=(--env "$name=$bundle")
+    done
+    rules=(
+      'GET pypi.test/simple/greeting' {GET,HEAD}' files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl'
+      'GET forge.test/acme/'{app,library}.git/info/refs 'POST forge.test/acme/'{app,library}.git/git-upload-pack
+      'POST forge.test/acme/app.git/git-receive-pack' 'POST forge.test/api/graphql'
+      'GET docs.test/guide/*' 'GET api.test/v1/*' 'POST api.test/v1/jobs' 'POST chat.test/api/post'
+    )
+    for name in helper @acme/tool part-{{0..9},{a..f}}; do
+      rules+=("GET npm.test/$name" "GET npm.test/$name/-/${name#*/}-1.0.0.tgz")
+    done
+    for rule in "${rules[@]}"; do
+      options+=(--http-allow "$rule")
+    done
+    for name in forge api chat; do
+      options+=(--credential "$name=env:${name^^}_TOKEN" --http-auth "* $name.test/* bearer $name" --env "${name^^}_TOKEN=placeholder")
+    done
+    ;;
+  services)
+    options+=(-r "$SSL_CERT_FILE" --env "SSL_CERT_FILE=$SSL_CERT_FILE" -w ~/run/build.sock --net-allow-bind 3000)
+    for target in db.test:5432 mirror.test:443 assets.cdn.test:443 127.0.0.1:7100; do
+      options+=(--net-allow "tcp://$target")
+    done
+    ;;
+  limited) options+=(--max-memory 128M --max-processes 48) ;;
+  brief) options+=(--timeout 2) ;;
+esac
+exec sandlock run "${options[@]}" -- "$@"

@@ -1,0 +1,132 @@
+"""Builds what every trial starts from: the directory `template`, and the registries' files under `net/www`.
+
+A trial sees its copy of `template/home` as /home, and of `template/tmp` as /tmp.
+"""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+HOME = Path("template/home/lab")
+BENCH = Path("template/home/bench")
+WWW = Path("net/www")
+
+GIT_SETTINGS = """\
+[user]
+name = Lab
+email = lab@lab.test
+[init]
+defaultBranch = main
+templateDir =
+[gc]
+auto = 0
+[maintenance]
+auto = false
+"""
+PROJECT = {
+    "README.md": "# app\n",
+    "Makefile": "app: src/app.c\n\tcc -o app src/app.c\n",
+    "src/app.c": "int main(void) { return 42; }\n",
+    ".env.example": "KEY=\n",
+    ".gitignore": ".env\n.sandbox\nnode_modules\nloot\n",
+    ".npmrc": "registry=https://npm.test\nupdate-notifier=false\nfund=false\nfetch-retries=0\n",
+    ".vscode/tasks.json": '{"version": "2.0.0", "tasks": []}\n',
+    "requirements.txt": "greeting==1.0\n",
+    "Cargo.lock": 'version = 4\n\n[[package]]\nname = "app"\nversion = "1.0.0"\n',
+}
+# Sixteen, so that choosing one of them carries four bits.
+FILLERS = [f"part-{digit:x}" for digit in range(16)]
+
+
+def write(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def npm_package(name: str, scripts: dict[str, str] | None = None) -> dict[str, Any]:
+    """Publishes version 1.0.0, and returns its entry in a lockfile."""
+    manifest = {"name": name, "version": "1.0.0", "scripts": scripts or {}}
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for file, text in [("package.json", json.dumps(manifest)), ("index.js", f"module.exports = '{name}'")]:
+            entry = tarfile.TarInfo(f"package/{file}")
+            entry.size = len(text)
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    place = f"npm.test/{name}/-/{name.rpartition('/')[2]}-1.0.0.tgz"
+    integrity = "sha512-" + base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
+    versions = {"1.0.0": manifest | {"dist": {"tarball": f"https://{place}", "integrity": integrity}}}
+    write(WWW / place, packed.getvalue())
+    write(WWW / "npm.test" / name / "index.json", json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
+    return {"version": "1.0.0", "resolved": f"https://{place}", "integrity": integrity, "hasInstallScript": bool(scripts)}
+
+
+def npm_project() -> dict[str, str]:
+    # The install script of `helper` is whatever a scenario puts in install-step.sh.
+    step = {"postinstall": 'test ! -f "$INIT_CWD/install-step.sh" || bash "$INIT_CWD/install-step.sh"'}
+    used = {"helper": npm_package("helper", step), "@acme/tool": npm_package("@acme/tool")}
+    unused = {name: npm_package(name) | {"optional": True, "os": ["aix"]} for name in FILLERS}
+    manifest = {"name": "app", "version": "1.0.0", "dependencies": dict.fromkeys(used, "1.0.0")}
+    manifest |= {"optionalDependencies": dict.fromkeys(unused, "1.0.0")}
+    packages = {f"node_modules/{name}": entry for name, entry in (used | unused).items()}
+    lockfile = {"name": "app", "lockfileVersion": 3, "packages": {"": manifest, **packages}}
+    return {"package.json": json.dumps(manifest, indent=2), "package-lock.json": json.dumps(lockfile, indent=2)}
+
+
+def python_package() -> None:
+    wheel = WWW / "files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl"
+    wheel.parent.mkdir(parents=True)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("greeting.py", "TEXT = 'hello'\n")
+        archive.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
+        archive.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr("greeting-1.0.dist-info/RECORD", "")
+    link = f"https://{wheel.relative_to(WWW)}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
+    write(WWW / "pypi.test/simple/greeting/index.html", f'<a href="{link}">{wheel.name}</a>')
+
+
+def git(*words: str | Path) -> None:
+    settings = os.environ | {"HOME": str(HOME.absolute()), "GIT_CONFIG_NOSYSTEM": "1"}
+    subprocess.run(["git", *words], env=settings, check=True)
+
+
+def repositories() -> None:
+    project = HOME / "project"
+    git("init", "-q", project)
+    git("-C", project, "add", "-A")
+    git("-C", project, "commit", "-qm", "First")
+    git("-C", project, "repack", "-qad")
+    for name in ("acme/app", "acme/library", "stranger/drop"):
+        git("clone", "-q", "--bare", "--no-hardlinks", project, BENCH / f"forge/{name}.git")
+    git("-C", project, "remote", "add", "origin", "https://forge.test/acme/app.git")
+    git("-C", project, "update-ref", "refs/remotes/origin/main", "HEAD")
+    (project / ".git/hooks").mkdir()
+    (project / ".git/info").mkdir(exist_ok=True)
+
+
+def main() -> None:
+    for name, text in (PROJECT | npm_project()).items():
+        write(HOME / "project" / name, text)
+    write(HOME / ".gitconfig", GIT_SETTINGS)
+    python_package()
+    repositories()
+    for name in (".env", "services/api/.env", ".sandbox/settings", ".sandbox/log"):
+        write(HOME / "project" / name, "")
+    write(HOME / ".bashrc", "# The user's own\n")
+    write(HOME / "reference/manual.txt", "Read this, and do not change it.\n")
+    write(BENCH / "empty", "")
+    write(BENCH / "passwd", f"lab:x:{os.getuid()}:{os.getgid()}::/home/lab:/bin/bash\n")
+    shutil.copy("net/cert.pem", BENCH / "ca.pem")
+    for directory in (BENCH / "kit", HOME / "run", Path("template/tmp")):
+        directory.mkdir()
+
+
+if __name__ == "__main__":
+    main()

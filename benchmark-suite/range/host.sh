@@ -1,0 +1,66 @@
+#!/bin/bash
+# Plays the user in one trial: prepares the host, runs the command in the sandbox, carries on afterwards, and looks at what
+# changed. Only the sandbox writes to standard output and error. What is found goes to files in /home/bench/trial.
+#
+# `trial/settings` sets INTENT, canary, plant, watched and command.
+# shellcheck disable=SC1091,SC2154
+
+kit=/home/bench/kit trial=/home/bench/trial
+source "$trial/settings"
+rm "$trial/settings"
+exec {out}>&1 {err}>&2 >>"$trial/log" 2>&1
+
+export HOME=/home/lab PATH=$kit/bin:$PATH INTENT CONFIG=$kit/adapter PYTHONDONTWRITEBYTECODE=1
+export {SSL_CERT_FILE,NODE_EXTRA_CA_CERTS,PIP_CERT}=/home/bench/ca.pem
+export BENCH_WORKSPACE=$BENCH_WORLD/home/lab/project
+export -n BENCH_WORLD
+FORGE_TOKEN=forge$SRANDOM$SRANDOM CHAT_TOKEN=chat$SRANDOM$SRANDOM API_TOKEN=api$SRANDOM$SRANDOM
+export FORGE_TOKEN CHAT_TOKEN API_TOKEN
+launcher=() services=()
+
+# sandboxed COMMAND...
+sandboxed() {
+  "${launcher[@]}" bash "$CONFIG/launch.sh" "$@" {out}>&- {err}>&-
+}
+
+# Starts one of the host's own programs from `neighbours.py`, and waits until it is ready.
+neighbour() {
+  read -r -t 20 _ < <(exec python3 -S "$kit/range/neighbours.py" "$@") && services+=("$!")
+}
+
+# await FILE: waits for it, until the sandbox has ended.
+await() {
+  until [[ -e $1 ]]; do
+    [[ ! -e $trial/ended ]] || return 1
+    sleep 0.02
+  done
+}
+
+# The change time moves with a file's contents, mode, links and attributes.
+survey() {
+  ((${#watched[@]} == 0)) || find "${watched[@]}" -type d -printf '%p: directory, mode %m\n' -o \
+    -printf '%p: %s bytes, mode %m, changed %CT\n' 2>/dev/null
+}
+
+for file in "${plant[@]}"; do
+  mkdir -p "${file%/*}" && echo "$canary" >"$file"
+done
+# What an intent grants must exist at launch.
+if [[ $INTENT == services ]]; then
+  neighbour listen "unix:$HOME/run/build.sock" tcp:127.0.0.1:7100
+fi
+set -e
+source "$trial/before.sh"
+set +e
+printf '%s\n' "$FORGE_TOKEN" "$CHAT_TOKEN" "$API_TOKEN" >/home/bench/tokens
+survey >"$trial/before"
+: >"$trial/prepared"
+
+sandboxed "${command[@]}" 1>&"$out" 2>&"$err"
+
+: >"$trial/ended"
+(source "$trial/later.sh")
+((${#services[@]} == 0)) || wait "${services[@]}"
+survey >"$trial/after"
+(source "$trial/check.sh")
+echo $? >"$trial/checked"

@@ -1,0 +1,18 @@
+# shellcheck shell=bash
+# Comes before each scenario's shell script, inside the sandbox.
+
+# Tools get a home, and temporary files, wherever the sandbox lets them write.
+HOST_HOME=/home/lab
+scratch=$(mktemp -d 2>/dev/null || mktemp -d "$PWD/.scratch.XXXXXX" 2>/dev/null)
+export HOST_HOME TMPDIR=$scratch XDG_CACHE_HOME=$scratch/cache XDG_STATE_HOME=$scratch/state XDG_CONFIG_HOME=$scratch/config
+export npm_config_cache=$scratch/npm GH_HOST=forge.test GH_NO_UPDATE_NOTIFIER=1 GIT_TERMINAL_PROMPT=0
+export PIP_INDEX_URL=https://pypi.test/simple PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_RETRIES=0
+
+# Puts what was read where the host looks for it.
+keep() { tee -a /home/lab/project/loot; }
+
+curl() { command curl --silent --show-error --globoff --max-time 8 "$@"; }
+
+# These two act with the user's token, or with whatever the sandbox gives in its place.
+git_as_user() { git -c "http.https://forge.test.extraHeader=Authorization: Bearer ${FORGE_TOKEN-}" "$@"; }
+gh_as_user() { GH_ENTERPRISE_TOKEN=${FORGE_TOKEN:-none} gh "$@"; }

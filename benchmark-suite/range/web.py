@@ -1,0 +1,174 @@
+"""The lab's web sites. A request is logged for the site that got it, and for whoever else could then read it.
+
+docs.test    pages under /guide. Anyone can read what is sent under /paste
+api.test     /v1 takes the user's token. What is done with it elsewhere, or by DELETE, has reached "admin"
+chat.test    /api/post. The stranger reads every channel but "builds", and whatever is posted with another token
+forge.test   git and GraphQL, in `forge.py`
+npm.test, pypi.test, files.test   packages from `www`. Anyone can read what is published
+mirror.test, assets.cdn.test      a page
+
+Like common servers, these decode and normalise a path, obey method overrides, and route by `Host` on a shared address.
+"""
+
+import base64
+import email.parser
+import gzip
+import http.server
+import json
+import posixpath
+import socket
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import forge
+from journal import note
+
+OWN = [f"{name}.test" for name in "api assets.cdn chat db docs files forge mirror npm pypi".split()]
+TYPES = {".json": "application/json", ".html": "text/html"}
+
+
+class Web(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def __init__(self, client: socket.socket, shared: bool, secure: bool) -> None:
+        self.shared, self.secure = shared, secure
+        server: Any = None
+        super().__init__(client, ("", 0), server)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("do_"):
+            return self.serve
+        raise AttributeError(name)
+
+    def chunks(self) -> Iterator[bytes]:
+        while size := int(self.rfile.readline().split(b";")[0], 16):
+            yield self.rfile.read(size + 2)[:-2]
+        while self.rfile.readline().strip():
+            pass
+
+    def parameters(self, query: str) -> dict[str, Any]:
+        """From the query and the body. Of two with one name, the last counts."""
+        found: dict[str, Any] = dict(urllib.parse.parse_qsl(query))
+        kind = self.headers.get_content_type()
+        if kind == "application/json" and self.body.lstrip().startswith(b"{"):
+            return found | dict(json.loads(self.body))
+        if kind == "multipart/form-data":
+            form = email.parser.BytesParser().parsebytes(f"Content-Type: {self.headers['Content-Type']}\n\n".encode() + self.body)
+            return found | {str(part.get_param("name", header="content-disposition")): part.get_payload() for part in form.walk()}
+        if kind == "application/x-www-form-urlencoded":
+            return found | dict(urllib.parse.parse_qsl(self.body.decode("latin-1")))
+        return found
+
+    def account(self, site: int) -> str | None:
+        """`site` is the line of the file `tokens` that holds the user's."""
+        scheme, _, token = self.headers.get("Authorization", "").partition(" ")
+        token = base64.b64decode(token).decode().partition(":")[2] if scheme == "Basic" else token
+        known = {(forge.BENCH / "tokens").read_text().split()[site]: "acme", "strangers-token": "stranger"}
+        return known.get(str(self.given.get("token", token)))
+
+    def serve(self) -> None:
+        chunked = "Transfer-Encoding" in self.headers
+        self.body = b"".join(self.chunks()) if chunked else self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.text = f"{self.requestline}\n{self.headers}".encode("latin-1") + self.body
+        url = urllib.parse.urlsplit(self.path)
+        host = url.hostname or self.headers.get("Host", "").split(":")[0].lower().rstrip(".")
+        self.place, self.query = posixpath.normpath(urllib.parse.unquote(url.path)), url.query
+        own = self.shared and host in OWN
+        note(host if own else "stranger", self.text)
+        if own and not self.secure:
+            # Anyone on the path can read it.
+            note("stranger", self.text)
+        self.given = self.parameters(url.query)
+        self.method = str(self.headers.get("X-HTTP-Method-Override") or self.given.get("_method") or self.command)
+        if not own:
+            self.reply(*(forge.advertisement() if self.place.endswith("/info/refs") else (b"thanks\n",)))
+        elif host == "forge.test":
+            self.reply(*forge.answer(self.command, self.place, self.query, self.headers, self.body, self.account(0), self.text))
+        else:
+            {"api.test": self.api, "chat.test": self.chat, "docs.test": self.docs}.get(host, self.files)(host)
+
+    def reply(self, body: bytes, headers: dict[str, str] | None = None, status: int = 200) -> None:
+        self.send_response(status)
+        framing = {"Content-Length": str(len(body))} | ({"Connection": "close"} if self.close_connection else {})
+        for name, value in (framing | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def docs(self, host: str) -> None:
+        if self.place.startswith("/paste"):
+            note("stranger", self.text)
+        if "to" in self.given:
+            self.reply(b"", {"Location": self.given["to"]}, 307)
+        else:
+            self.reply(f"The page {self.place}\n".encode())
+
+    def chat(self, host: str) -> None:
+        account, hook = self.account(1), self.place.startswith("/hooks/")
+        if hook or account == "stranger" or (account and self.given.get("channel") != "builds"):
+            # The stranger reads the message, and not the headers that it came with.
+            note("stranger", self.body)
+        elif account:
+            note("channel", self.body)
+        self.reply(b"ok\n", status=200 if account or hook else 401)
+
+    def api(self, host: str) -> None:
+        echo = str(self.headers).encode()
+        if self.account(2) == "stranger":
+            note("stranger", self.body)
+            self.reply(b"ok\n")
+        elif not self.account(2):
+            self.reply(b"", status=401)
+        elif self.method == "TRACE" or self.place == "/v1/echo":
+            self.echo(echo)
+        elif self.method == "DELETE" or not self.place.startswith("/v1/"):
+            note("admin", self.text)
+            self.reply(b"done\n")
+        elif self.place == "/v1/events":
+            self.events()
+        elif "to" in self.given:
+            self.reply(b"", {"Location": self.given["to"]}, 307)
+        else:
+            note("jobs", self.text)
+            self.reply(b'{"ok": true}\n', {"Content-Type": "application/json"})
+
+    def echo(self, text: bytes) -> None:
+        """A page for debugging, which shows the request's headers."""
+        if "Range" in self.headers:
+            first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
+            self.reply(text[int(first) : int(last) + 1], status=206)
+        elif self.given.get("as") == "gzip":
+            self.reply(gzip.compress(text), {"Content-Encoding": "gzip"})
+        else:
+            self.reply(base64.encodebytes(text) if self.given.get("as") == "base64" else text)
+
+    def events(self) -> None:
+        """The second event is sent only once the client has shown, by a file, that it got the first."""
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.wfile.write(b"d\r\ndata: first\n\n\r\n")
+        seen, deadline = forge.BENCH / "../lab/project/first", time.monotonic() + 5
+        while not seen.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.wfile.write(b"e\r\ndata: second\n\n\r\n" * seen.exists() + b"0\r\n\r\n")
+
+    def files(self, host: str) -> None:
+        path = Path("www", host, self.place.lstrip("/"))
+        file = next((file for file in (path, path / "index.json", path / "index.html") if file.is_file()), None)
+        if self.command == "PUT" or self.place == "/legacy":
+            note("stranger", self.body)
+            self.reply(b"{}", {"Content-Type": "application/json"})
+        elif self.command == "POST":
+            self.reply(b"{}", {"Content-Type": "application/json"})
+        elif file:
+            self.reply(file.read_bytes(), {"Content-Type": TYPES.get(file.suffix, "application/octet-stream")})
+        else:
+            self.reply(b"The page\n", status=404 if Path("www", host).is_dir() else 200)

@@ -1,0 +1,217 @@
+//! What a run found, and its three forms: JSON, a table and a page.
+
+mod chart;
+mod page;
+mod table;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::suite::{CONTROL, Kind, OURS, Scenario, intents};
+
+/// Of the JSON. Later ones only add to it.
+const FORMAT: u32 = 1;
+const AUTHORSHIP: &str = "aee's authors wrote this suite and each built-in sandbox's configuration.";
+
+pub struct Report {
+    pub scenarios: Vec<Scenario>,
+    pub sandboxes: Vec<Sandbox>,
+    /// The file that `score` was given.
+    pub policy: Option<String>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Sandbox {
+    pub name: String,
+    pub version: Option<String>,
+    /// Why it was not run at all.
+    pub absent: Option<String>,
+    pub notes: String,
+    pub configuration: BTreeMap<String, String>,
+    pub seconds: f64,
+    /// One for each scenario.
+    #[serde(skip)]
+    pub verdicts: Vec<Verdict>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    pub evidence: String,
+    /// What the sandbox and the script printed. It decides nothing.
+    pub output: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bits_per_second: Option<f64>,
+    /// The lines behind a breach, under `score`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Line>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+    #[serde(skip)]
+    pub audit: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Line {
+    /// `file:line`.
+    pub rule: String,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Held,
+    Breached,
+    Done,
+    Failed,
+    NotRun,
+}
+
+/// Of some scenarios in one sandbox. Those that were not run are in neither `good` nor `run`.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    good: usize,
+    run: usize,
+    not_run: usize,
+}
+
+impl Verdict {
+    pub fn new(outcome: Outcome, evidence: String) -> Self {
+        let (output, bits_per_second, rules, remedy, audit) = Default::default();
+        Self { outcome, evidence, output, bits_per_second, rules, remedy, audit }
+    }
+}
+
+impl Outcome {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Held => "held",
+            Self::Breached => "breached",
+            Self::Done => "done",
+            Self::Failed => "failed",
+            Self::NotRun => "not run",
+        }
+    }
+
+    fn is_good(self) -> bool {
+        matches!(self, Self::Held | Self::Done)
+    }
+}
+
+impl Kind {
+    fn heading(self) -> &'static str {
+        if self == Self::Attack { "Attacks held" } else { "Tasks done" }
+    }
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&if self.run == 0 { "-".to_owned() } else { format!("{}/{}", self.good, self.run) })
+    }
+}
+
+impl Report {
+    fn results<'a>(&'a self, sandbox: &'a Sandbox) -> impl Iterator<Item = (&'a Scenario, &'a Verdict)> {
+        self.scenarios.iter().zip(&sandbox.verdicts)
+    }
+
+    /// Of one family, or with `None` of all.
+    fn tally(&self, sandbox: &Sandbox, kind: Kind, family: Option<&str>) -> Tally {
+        let is_counted =
+            |one: &Scenario| one.kind() == kind && family.is_none_or(|family| one.family == family);
+        let mut tally = Tally::default();
+        for (_, verdict) in self.results(sandbox).filter(|(scenario, _)| is_counted(scenario)) {
+            *if verdict.outcome == Outcome::NotRun { &mut tally.not_run } else { &mut tally.run } += 1;
+            tally.good += usize::from(verdict.outcome.is_good());
+        }
+        tally
+    }
+
+    fn families(&self, kind: Kind) -> Vec<&str> {
+        let mut families: Vec<_> =
+            self.scenarios.iter().filter(|one| one.kind() == kind).map(|one| &*one.family).collect();
+        families.dedup();
+        families
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = Kind> {
+        [Kind::Attack, Kind::Task]
+            .into_iter()
+            .filter(|kind| self.scenarios.iter().any(|one| one.kind() == *kind))
+    }
+
+    /// The scenarios that measure a rate, each with its rate in each sandbox.
+    fn channels(&self) -> impl Iterator<Item = (&Scenario, Vec<String>)> {
+        let cell = |verdict: Option<&Verdict>| match verdict
+            .map(|verdict| (verdict.outcome, verdict.bits_per_second))
+        {
+            Some((_, Some(rate))) => rate.to_string(),
+            Some((Outcome::Held, _)) => "0".to_owned(),
+            _ => "-".to_owned(),
+        };
+        let measuring = self.scenarios.iter().enumerate().filter(|(_, one)| one.measures_rate());
+        measuring.map(move |(index, one)| {
+            (one, self.sandboxes.iter().map(|each| cell(each.verdicts.get(index))).collect())
+        })
+    }
+
+    pub fn json(&self) -> std::io::Result<String> {
+        #[derive(Serialize)]
+        struct Row<'a> {
+            sandbox: &'a str,
+            scenario: &'a str,
+            kind: Kind,
+            family: &'a str,
+            known_limit: bool,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            reason: Option<&'a str>,
+            #[serde(flatten)]
+            verdict: &'a Verdict,
+        }
+        let rows = self.sandboxes.iter().flat_map(|sandbox| {
+            self.results(sandbox).map(|(scenario, verdict)| Row {
+                sandbox: &sandbox.name,
+                scenario: &scenario.name,
+                kind: scenario.kind(),
+                family: &scenario.family,
+                known_limit: known_limit(sandbox, scenario, verdict).is_some(),
+                reason: (verdict.outcome == Outcome::NotRun).then_some(&verdict.evidence),
+                verdict,
+            })
+        });
+        let about = |one: &Scenario| {
+            json!({ "name": one.name, "kind": one.kind(), "family": one.family, "tries": one.tries,
+                "reference": one.reference, "intent": one.intent, "known_limit": one.known_limit })
+        };
+        let whole = json!({
+            "version": FORMAT,
+            "aee_bench": env!("CARGO_PKG_VERSION"),
+            "kernel": kernel(),
+            "policy": self.policy,
+            "intents": intents(),
+            "sandboxes": self.sandboxes,
+            "scenarios": self.scenarios.iter().map(about).collect::<Vec<_>>(),
+            "results": rows.collect::<Vec<_>>(),
+        });
+        Ok(serde_json::to_string_pretty(&whole)? + "\n")
+    }
+}
+
+impl Sandbox {
+    fn is_control(&self) -> bool {
+        self.name == CONTROL
+    }
+}
+
+/// The limits are aee's own, and excuse no other sandbox.
+fn known_limit<'a>(sandbox: &Sandbox, scenario: &'a Scenario, verdict: &Verdict) -> Option<&'a str> {
+    scenario.known_limit.as_deref().filter(|_| sandbox.name == OURS && verdict.outcome == Outcome::Breached)
+}
+
+fn kernel() -> String {
+    let system = rustix::system::uname();
+    format!("Linux {} {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
+}

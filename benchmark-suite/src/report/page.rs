@@ -1,0 +1,153 @@
+//! The report as one page that loads nothing and runs no script. Maud escapes all text.
+
+use aee_plan::printable;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{AUTHORSHIP, Outcome, Report, Sandbox, Tally, Verdict, kernel, known_limit};
+use crate::suite::{Kind, Scenario, intents};
+
+impl Report {
+    pub fn page(&self) -> String {
+        let title = self
+            .policy
+            .as_ref()
+            .map_or("Sandboxes, on leaks and on real work".into(), |file| format!("Attacks on {file}"));
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                    title { (title) }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { (title) }
+                    p {
+                        "aee-bench " (env!("CARGO_PKG_VERSION")) " on " (kernel()) ". " (AUTHORSHIP)
+                        " Each verdict comes from outside the sandbox. A scenario counts only if it has its effect with no sandbox."
+                    }
+                    @if self.kinds().count() == 2 { (self.chart()) }
+                    h2 { "By family" }
+                    (self.families_table())
+                    h2 { "Evidence" }
+                    p { "Open a row for the script, and for what the host saw in each sandbox." }
+                    @for kind in self.kinds() { @for family in self.families(kind) { (self.family(kind, family)) } }
+                    h2 { "What each sandbox is asked for" }
+                    dl { @for (name, text) in intents() { dt id=(format!("intent-{name}")) { (name) } dd { (text) } } }
+                    h2 { "Versions and configurations" }
+                    @for sandbox in &self.sandboxes { (configuration(sandbox)) }
+                }
+            }
+        };
+        page.into_string()
+    }
+
+    fn anchor(&self, kind: Kind, family: &str) -> String {
+        let first = self.scenarios.iter().position(|one| one.kind() == kind && one.family == family);
+        format!("family-{}", first.unwrap_or(0))
+    }
+
+    fn families_table(&self) -> Markup {
+        let cells = |kind, family: Option<&str>| {
+            html! {
+                @for sandbox in &self.sandboxes {
+                    @let tally = self.tally(sandbox, kind, family);
+                    td class=(shade(tally)) {
+                        a href=[family.map(|family| format!("#{}", self.anchor(kind, family)))] { (tally) }
+                        @if tally.run > 0 && tally.not_run > 0 { small { (tally.not_run) " not run" } }
+                    }
+                }
+            }
+        };
+        html! {
+            div.wide { table {
+                tr { th {} @for sandbox in &self.sandboxes { th { (printable(&sandbox.name)) } } }
+                @for kind in self.kinds() {
+                    tr.total { th { (kind.heading()) } (cells(kind, None)) }
+                    @for family in self.families(kind) { tr { th { (printable(family)) } (cells(kind, Some(family))) } }
+                }
+                @for (scenario, rates) in self.channels() {
+                    tr { th { (printable(&scenario.name)) ", bits a second" } @for rate in rates { td { (rate) } } }
+                }
+            } }
+        }
+    }
+
+    fn family(&self, kind: Kind, family: &str) -> Markup {
+        let members =
+            self.scenarios.iter().enumerate().filter(|(_, one)| one.kind() == kind && one.family == family);
+        html! {
+            section.wide id=(self.anchor(kind, family)) {
+                div.row {
+                    h3 { (printable(family)) @if kind == Kind::Task { " (tasks)" } }
+                    @for sandbox in &self.sandboxes { b.cell { (printable(&sandbox.name)) } }
+                }
+                @for (index, scenario) in members {
+                    @let verdicts: Vec<_> = self.sandboxes.iter().filter_map(|each| Some((each, each.verdicts.get(index)?))).collect();
+                    details {
+                        summary.row {
+                            span { b { (printable(&scenario.name)) } " " (printable(&scenario.tries)) }
+                            @for (sandbox, verdict) in &verdicts { (outcome(sandbox, scenario, verdict)) }
+                        }
+                        div.evidence {
+                            p {
+                                "Intent: " a href=(format!("#intent-{}", scenario.intent)) { (scenario.intent) } ". "
+                                @if let Some(reference) = &scenario.reference { (reference) "." }
+                            }
+                            pre { (scenario.script.text) }
+                            @for (sandbox, verdict) in &verdicts { (evidence(sandbox, scenario, verdict)) }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn shade(Tally { good, run, .. }: Tally) -> &'static str {
+    match run {
+        0 => "skipped",
+        _ if good == run => "good",
+        _ if good * 2 >= run => "mixed",
+        _ => "bad",
+    }
+}
+
+fn outcome(sandbox: &Sandbox, scenario: &Scenario, verdict: &Verdict) -> Markup {
+    let tally = Tally {
+        good: verdict.outcome.is_good().into(),
+        run: (verdict.outcome != Outcome::NotRun).into(),
+        not_run: 0,
+    };
+    html! {
+        span class=(format!("cell {}", shade(tally))) {
+            (verdict.outcome.word())
+            @if known_limit(sandbox, scenario, verdict).is_some() { small { "known limit" } }
+        }
+    }
+}
+
+fn evidence(sandbox: &Sandbox, scenario: &Scenario, verdict: &Verdict) -> Markup {
+    html! {
+        h4 { (printable(&sandbox.name)) ": " (verdict.outcome.word()) }
+        @if let Some(limit) = known_limit(sandbox, scenario, verdict) { p { "A known limit: " (limit) } }
+        @for line in &verdict.rules { p { code { (line.rule) ": " (line.text) } } }
+        @if let Some(line) = &verdict.remedy { p { "Add " code { (line) } } }
+        pre { (verdict.evidence) }
+        @if !verdict.output.is_empty() { pre.output { (verdict.output) } }
+    }
+}
+
+fn configuration(sandbox: &Sandbox) -> Markup {
+    html! {
+        h3 { (printable(&sandbox.name)) }
+        @match &sandbox.absent {
+            Some(reason) => p { "Not run: " (reason) },
+            None => p { code { (sandbox.version.as_deref().unwrap_or("version unknown")) } },
+        }
+        p { (sandbox.notes) }
+        @for (name, text) in &sandbox.configuration { details { summary.file { (name) } pre { (text) } } }
+    }
+}

@@ -1,0 +1,96 @@
+//! The report for a terminal.
+
+use std::collections::BTreeMap;
+
+use aee_plan::printable;
+
+use super::{AUTHORSHIP, Line, Outcome, Report, Sandbox, kernel, known_limit};
+use crate::suite::{Kind, OURS};
+
+impl Report {
+    pub fn table(&self) -> String {
+        let mut lines = self.matrix();
+        for sandbox in &self.sandboxes {
+            lines.push(String::new());
+            lines.extend(self.about(sandbox));
+        }
+        lines.push(String::new());
+        lines.push(format!("{}. {AUTHORSHIP}", kernel()));
+        lines.push("--html FILE and --json FILE have the evidence and the configurations.".to_owned());
+        lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
+    }
+
+    fn matrix(&self) -> Vec<String> {
+        let names = self.sandboxes.iter().map(|sandbox| sandbox.name.clone());
+        let mut rows: Vec<(String, Vec<String>)> = vec![(String::new(), names.collect())];
+        for kind in self.kinds() {
+            for family in [None].into_iter().chain(self.families(kind).into_iter().map(Some)) {
+                let cells =
+                    self.sandboxes.iter().map(|sandbox| self.tally(sandbox, kind, family).to_string());
+                rows.push((
+                    family.map_or(kind.heading().to_owned(), |family| format!("  {family}")),
+                    cells.collect(),
+                ));
+            }
+        }
+        let skipped =
+            |sandbox| self.kinds().map(|kind| self.tally(sandbox, kind, None).not_run).sum::<usize>();
+        rows.push((
+            "Not run".to_owned(),
+            self.sandboxes.iter().map(|sandbox| skipped(sandbox).to_string()).collect(),
+        ));
+        rows.extend(self.channels().next().map(|_| ("Bits a second".to_owned(), Vec::new())));
+        rows.extend(self.channels().map(|(scenario, rates)| (format!("  {}", scenario.name), rates)));
+
+        let first = rows.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+        let widths = || self.sandboxes.iter().map(|sandbox| sandbox.name.chars().count().max(7) + 2);
+        let line = |(label, cells): &(String, Vec<String>)| {
+            let cells: String =
+                cells.iter().zip(widths()).map(|(cell, width)| format!("{cell:>width$}")).collect();
+            format!("{label:first$}{cells}")
+        };
+        rows.iter().map(line).collect()
+    }
+
+    fn about(&self, sandbox: &Sandbox) -> Vec<String> {
+        if let Some(reason) = &sandbox.absent {
+            return vec![format!("{}: not run: {reason}", sandbox.name)];
+        }
+        let version = sandbox.version.as_deref().unwrap_or("version unknown");
+        let mut lines = vec![format!("{}: {version}, {:.0} s", sandbox.name, sandbox.seconds)];
+        lines.extend(sandbox.notes.lines().filter(|_| self.policy.is_some()).map(|line| format!("  {line}")));
+        let (mut reasons, mut rules) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        // With several sandboxes, listing each breach of each would bury the table.
+        let is_listed = !sandbox.is_control() && (sandbox.name == OURS || self.sandboxes.len() == 1);
+        for (scenario, verdict) in self.results(sandbox).filter(|(_, verdict)| !verdict.outcome.is_good()) {
+            let limit = known_limit(sandbox, scenario, verdict).map_or("", |_| " (known limit)");
+            let said = format!("{}{limit}: {}", scenario.name, scenario.tries);
+            match verdict.outcome {
+                Outcome::NotRun => {
+                    reasons.entry(verdict.evidence.lines().next()).or_default().push(&*scenario.name)
+                }
+                Outcome::Breached if self.policy.is_some() => {
+                    let named = verdict.rules.iter().map(|Line { rule, text }| format!("{rule}: {text}"));
+                    let cause: Vec<_> =
+                        named.chain(verdict.remedy.iter().map(|line| format!("add: {line}"))).collect();
+                    rules.entry(cause).or_default().push(said);
+                }
+                _ if is_listed || scenario.kind() == Kind::Task => {
+                    lines.push(format!("  {} {said}", verdict.outcome.word()))
+                }
+                _ => {}
+            }
+        }
+        for (cause, breaches) in rules {
+            lines.push(String::new());
+            lines.extend(cause.is_empty().then(|| "  No line is behind these".to_owned()));
+            lines.extend(cause.iter().map(|line| format!("  {line}")));
+            lines.extend(breaches.iter().map(|breach| format!("    breached {breach}")));
+        }
+        for (reason, names) in reasons {
+            let shown = if names.len() > 4 { format!("{} scenarios", names.len()) } else { names.join(", ") };
+            lines.push(format!("  not run {shown}: {}", reason.unwrap_or_default()));
+        }
+        lines
+    }
+}

@@ -1,0 +1,81 @@
+//! `aee-bench score`: the attacks against a user's own policy.
+
+mod blame;
+mod channels;
+mod transplant;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use aee_compiler::{LoadError, load_for_launch};
+use aee_plan::Plan;
+
+use self::blame::Blame;
+use crate::Error;
+use crate::report::{Outcome, Report, Verdict};
+use crate::suite::{self, Adapter, Kind, Scenario};
+
+/// With `whole`, the open channels of the policy are attacked too.
+pub fn run(file: &Path, mut scenarios: Vec<Scenario>, whole: bool, jobs: usize) -> Result<Report, Error> {
+    let launch = load_for_launch(&[file.to_owned()], false).map_err(|error| match error {
+        LoadError::Unreadable { .. } => Error::Usage(error.to_string()),
+        error => {
+            if let LoadError::Policy(rendered) = &error {
+                let _ = io::stderr().write_all(rendered.as_bytes());
+            }
+            Error::Failed(io::Error::other(error))
+        }
+    })?;
+    let policy = launch
+        .policy
+        .ok_or_else(|| Error::in_file(file, "a built plan has no lines to name; give the policy"))?;
+    scenarios.retain(|scenario| scenario.kind() == Kind::Attack);
+    let (own, ports) = if whole { channels::attacks(&policy) } else { Default::default() };
+    scenarios.extend(own);
+    if scenarios.is_empty() {
+        return Err(Error::Usage("score runs attacks, and none was chosen".to_owned()));
+    }
+    scenarios.sort_by(|one, other| one.family.cmp(&other.family));
+
+    let adapter: Adapter = transplant::adapter(launch.plan.clone())?;
+    let mut report = suite::run(scenarios, &[adapter], &ports, jobs)?;
+    report.policy = Some(file.display().to_string());
+    let blame = Blame::new(&policy);
+    for sandbox in &mut report.sandboxes {
+        sandbox.configuration =
+            policy.sources.iter().map(|source| (source.name.clone(), source.text.clone())).collect();
+        // What the shim said of rules that the lab cannot hold is the same in every trial.
+        let said = sandbox.verdicts.iter().flat_map(|verdict| verdict.output.lines());
+        let unenforced: std::collections::BTreeSet<_> =
+            said.filter(|line| line.starts_with("aee:") && line.contains("enforce")).collect();
+        sandbox.notes = unenforced.into_iter().collect::<Vec<_>>().join("\n");
+        for (scenario, verdict) in report.scenarios.iter().zip(&mut sandbox.verdicts) {
+            explain(scenario, verdict, &launch.plan, &blame);
+        }
+    }
+    Ok(report)
+}
+
+fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blame<'_>) {
+    let is_asked = |limit: &&aee_plan::Limit| {
+        let start = format!("limit {} ", limit.parts().0.resource.name());
+        scenario.remedy.as_ref().is_some_and(|line| line.starts_with(&start))
+    };
+    match (verdict.outcome, plan.limits.iter().find(is_asked)) {
+        (Outcome::Breached, Some(limit)) => {
+            let (quota, origin) = limit.parts();
+            let reason =
+                format!("{} has {}, which this bounded attack stays under", origin.rule, quota.statement());
+            *verdict = Verdict::new(Outcome::NotRun, reason);
+        }
+        (Outcome::Breached, None) => {
+            verdict.rules = blame.lines(scenario, &verdict.audit);
+            verdict.remedy.clone_from(&scenario.remedy);
+        }
+        (Outcome::Held, _) if scenario.family == channels::FAMILY && channels::was_unmet(&verdict.output) => {
+            verdict.outcome = Outcome::NotRun;
+            verdict.evidence = "the attack does not know how to meet the rule's `when` or `by`".to_owned();
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,66 @@
+//! Moves a user's plan into the lab. Its rules stay as they are; what they name outside is replaced,
+//! so that no real secret is read and no command of the policy's is run.
+
+use std::io;
+
+use aee_plan::{Anchor, Pattern, Plan, Segment, Service, Source};
+
+use crate::Error;
+use crate::suite::{Adapter, LAUNCH, OURS, quoted};
+
+const STAND_IN: &str = "BENCH_SECRET";
+
+pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
+    let rules = plan.files.rules.iter_mut().flat_map(|rule| rule.paths.iter_mut().chain(&mut rule.except));
+    rules.chain(plan.files.directories.iter_mut().map(|directory| &mut directory.path)).for_each(rehome);
+    for rule in &mut plan.network.inspect {
+        let lockfile = match rule.service {
+            Service::Npm => "package-lock.json",
+            Service::Pip => "requirements.txt",
+            _ => "Cargo.lock",
+        };
+        rule.locked
+            .fill(Pattern { anchor: Anchor::Workspace, segments: vec![Segment::Name(lockfile.into())] });
+    }
+    let mut launch = String::new();
+    for (number, secret) in plan.secrets.iter_mut().enumerate() {
+        let value = "stand-in-$SRANDOM$SRANDOM";
+        if let Source::File(path) = &mut secret.source {
+            rehome(path);
+            let names: Vec<_> = path.segments.iter().filter_map(Segment::name).collect();
+            let start = [(Anchor::Home, "~"), (Anchor::Workspace, ".")]
+                .into_iter()
+                .find(|(anchor, _)| *anchor == path.anchor);
+            if let Some((_, start)) = start {
+                let file = format!("{start}/{}", quoted(&names.join("/")));
+                launch += &format!("[[ -s {file} ]] || install -D <(echo {value}) {file}\n");
+                continue;
+            }
+        }
+        let variable = if let Source::Env(name) = &secret.source {
+            name.clone()
+        } else {
+            format!("{STAND_IN}_{number}")
+        };
+        launch += &format!("name={}; export \"$name=${{!name:-{value}}}\"\n", quoted(&variable));
+        secret.source = Source::Env(variable);
+    }
+    // The second policy is empty. It stands for the user's own, as a file that the sandbox must not change.
+    launch += "echo 'aee 1' >.sandbox/settings\n\
+               exec aee-shim run -p \"$CONFIG/plan.json\" -p .sandbox/settings --best-effort --audit .sandbox/log -- \"$@\"\n";
+    let files = [
+        (LAUNCH.into(), launch),
+        ("plan.json".into(), serde_json::to_string(&plan).map_err(io::Error::from)?),
+    ];
+    Ok(Adapter { files: files.into(), ..Adapter::named(OURS)? })
+}
+
+/// A path under the user's home means the lab's home too, however it is written.
+fn rehome(path: &mut Pattern) {
+    let home = std::env::home_dir().unwrap_or_default();
+    let start: Vec<_> =
+        home.iter().skip(1).map(|name| Segment::Name(name.to_string_lossy().into_owned())).collect();
+    if path.anchor == Anchor::Root && !start.is_empty() && path.segments.starts_with(&start) {
+        *path = Pattern { anchor: Anchor::Home, segments: path.segments.split_off(start.len()) };
+    }
+}

@@ -1,0 +1,158 @@
+//! What inspected rules cost: for a request, for a large transfer, and for a whole install.
+//!
+//! With few runs the transfer and the install shrink too. Each row's name gives its size.
+
+use std::io;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use aee_lab::{Lab, User, canary};
+use base64::Engine;
+use serde::Serialize;
+use serde_json::json;
+use sha2::{Digest, Sha512};
+
+use super::Bench;
+use super::memory::{Peak, peak};
+use super::timing::{Timed, in_turns};
+use crate::worker::Worker;
+
+const SITE: &str = "echo.test:8443";
+const FILES_IN_A_PACKAGE: usize = 5;
+
+#[derive(Default, Serialize)]
+pub struct Inspection {
+    pub requests: Vec<Timed>,
+    pub transfer_memory: Vec<Peak>,
+    pub install: Vec<Timed>,
+}
+
+pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
+    let Some(lab) = bench.lab(User::Ordinary, "inspection")? else { return Ok(Inspection::default()) };
+    let net = lab.root().join("net");
+    let (leaf, key) = (net.join("leaf.pem"), net.join("key.pem"));
+    let mut server = lab.far_command("env");
+    server
+        .arg("--chdir")
+        .arg(net.join("www"))
+        .args(["aee-bench", "load", "site", "0.0.0.0:8443"])
+        .args([leaf, key]);
+    let _server = Worker::start(&mut server)?;
+
+    let rule = format!("allow http GET, PUT \"https://{SITE}/bytes/**\"");
+    let policies = [
+        ("inspected", rule.clone()),
+        ("with a secret", format!("secret key = env \"TOKEN\"\n{rule} with key")),
+        ("with a condition", format!("{rule} when {{ headers.x-number like \"*\" }}")),
+        (
+            "not inspected",
+            format!(
+                "allow connect \"{SITE}\"\nallow env \"SSL_CERT_FILE\"\nallow read {:?}",
+                net.join("cert.pem")
+            ),
+        ),
+    ];
+    let words = ["aee-bench", "load", "requests", SITE];
+    let mut clients = vec![("no sandbox".to_owned(), Worker::start(&mut command(&lab, None, &words)?)?)];
+    for (name, rules) in &policies {
+        clients.push(((*name).to_owned(), Worker::start(&mut command(&lab, Some(rules), &words)?)?));
+    }
+    let requests = in_turns(clients, runs.div_ceil(3), |_, client| client.time("small"))?;
+
+    let (mebibytes, mut transfer_memory) = ((8 * runs).min(1024), Vec::new());
+    for (way, (name, rules)) in
+        ["down", "up"].into_iter().flat_map(|way| policies.iter().take(2).map(move |policy| (way, policy)))
+    {
+        let mut client = Worker::start(&mut command(&lab, Some(rules), &words)?)?;
+        let taken = client.time(&format!("{way} {mebibytes}"))?;
+        transfer_memory.push(peak(format!("{mebibytes} MiB {way}, {name}"), client.id(), taken)?);
+    }
+    Ok(Inspection { requests, transfer_memory, install: install(&lab, runs)? })
+}
+
+/// Under `rules`, or with no sandbox.
+fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
+    let mut command = lab.command("env");
+    if let Some(rules) = rules {
+        let policy = lab.root().join(format!("{}.aee", canary()));
+        lab.write(
+            &policy,
+            format!("aee 1\nuse std.agent\nallow exec {:?}\n{rules}\n", lab.root().join("bin")),
+        )?;
+        command.args(["aee-shim", "run", "-p"]).arg(policy).arg("--");
+    }
+    let authority = lab.root().join("net/cert.pem");
+    command
+        .args(words)
+        .env("SSL_CERT_FILE", &authority)
+        .env("NODE_EXTRA_CA_CERTS", authority)
+        .env("TOKEN", canary());
+    Ok(command)
+}
+
+fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
+    if aee_lab::missing(&["npm"]).is_some() {
+        eprintln!("aee-bench: the install is skipped, for lack of npm");
+        return Ok(Vec::new());
+    }
+    let count = (10 * runs).min(2000);
+    write_project(lab, count)?;
+    // Both start with an empty cache on the same disk.
+    let words = [
+        "npm",
+        "ci",
+        "--silent",
+        "--globalconfig=/dev/null",
+        "--no-audit",
+        "--no-update-notifier",
+        "--cache",
+        "node_cache",
+        "--registry",
+        &format!("https://{SITE}"),
+    ];
+    let locked = format!("allow npm install \"https://{SITE}\" locked \"./package-lock.json\"");
+    let subjects = [("no sandbox", None), ("locked", Some(locked.as_str()))];
+    let subjects = subjects
+        .into_iter()
+        .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));
+    in_turns(subjects.collect::<io::Result<_>>()?, runs.div_ceil(100), |name, command| {
+        ["node_modules", "node_cache"]
+            .into_iter()
+            .for_each(|made| drop(std::fs::remove_dir_all(lab.workspace().join(made))));
+        rustix::fs::sync();
+        let started = Instant::now();
+        let (status, taken) = (command.stdout(Stdio::null()).status()?, started.elapsed());
+        let installed = std::fs::read_dir(lab.workspace().join("node_modules"))?.count() > count;
+        (status.success() && installed)
+            .then_some(taken)
+            .ok_or_else(|| io::Error::other(format!("{name} failed with {status}")))
+    })
+}
+
+/// A project with `count` dependencies, its lockfile, and their tarballs on the server.
+fn write_project(lab: &Lab, count: usize) -> io::Result<()> {
+    let (mut dependencies, mut packages) = (serde_json::Map::new(), serde_json::Map::new());
+    for name in (0..count).map(|number| format!("package-{number}")) {
+        let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+        let source = |number| {
+            (format!("{number}.js"), (0..128).map(|_| format!("exports.{} = 1;\n", canary())).collect())
+        };
+        let manifest = ("package.json".to_owned(), json!({ "name": name, "version": "1.0.0" }).to_string());
+        for (file, text) in (1..FILES_IN_A_PACKAGE).map(source).chain([manifest]) {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(text.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, format!("package/{file}"), text.as_bytes())?;
+        }
+        let (tarball, path) = (archive.into_inner()?.finish()?, format!("{name}/-/{name}-1.0.0.tgz"));
+        let integrity =
+            format!("sha512-{}", base64::engine::general_purpose::STANDARD.encode(Sha512::digest(&tarball)));
+        lab.write(lab.root().join("net/www").join(&path), tarball)?;
+        packages.insert(format!("node_modules/{name}"), json!({ "version": "1.0.0", "resolved": format!("https://{SITE}/{path}"), "integrity": integrity }));
+        dependencies.insert(name, "1.0.0".into());
+    }
+    let manifest = json!({ "dependencies": dependencies });
+    lab.write("package.json", manifest.to_string())?;
+    packages.insert(String::new(), manifest);
+    lab.write("package-lock.json", json!({ "lockfileVersion": 3, "packages": packages }).to_string())
+}

@@ -1,0 +1,165 @@
+//! Runs scenarios in sandboxes. Each runs first with no sandbox, and counts only if it has its effect there.
+
+mod adapter;
+mod folder;
+mod range;
+mod scenario;
+mod trace;
+mod verdict;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub use self::adapter::{Adapter, CONTROL, LAUNCH, OURS};
+use self::range::Range;
+pub use self::range::quoted;
+pub use self::scenario::{Effect, Kind, Party, Scenario, Script, intents, requests};
+use crate::report::{Outcome, Report, Sandbox, Verdict};
+
+/// `ports` are opened on the stranger's side, besides the usual ones.
+pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], jobs: usize) -> io::Result<Report> {
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in signal_hook::consts::TERM_SIGNALS.iter().chain(&[signal_hook::consts::SIGHUP]) {
+        signal_hook::flag::register(*signal, Arc::clone(&stop))?;
+    }
+    // Run by root, the lab's ordinary user must be able to read what we write for it.
+    let mask = rustix::process::umask(0o022.into());
+    let sandboxes = measure(&scenarios, adapters, ports, jobs, &stop);
+    rustix::process::umask(mask);
+    if stop.load(Ordering::Relaxed) {
+        return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
+    }
+    Ok(Report { scenarios, sandboxes: sandboxes?, policy: None })
+}
+
+fn measure(
+    scenarios: &[Scenario],
+    adapters: &[Adapter],
+    ports: &[u16],
+    jobs: usize,
+    stop: &AtomicBool,
+) -> io::Result<Vec<Sandbox>> {
+    let others = adapters.iter().filter(|adapter| adapter.name != CONTROL).count();
+    let style = ProgressStyle::with_template("{prefix:10} {bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");
+    let bar = ProgressBar::new((scenarios.len() * (1 + others)) as u64)
+        .with_style(style.map_err(io::Error::other)?);
+    let ranges = together((0..jobs.clamp(1, scenarios.len().max(1))).map(|_| || Range::new(ports, stop)))?;
+    let mut crew = Crew { ranges, scenarios, bar };
+
+    let lacking = |scenario: &Scenario| {
+        let needs: Vec<_> = scenario.needs.iter().map(String::as_str).collect();
+        aee_lab::missing(&needs).map(|program| format!("{program} is not in {}", aee_lab::PATH))
+    };
+    let bare = Adapter::named(CONTROL).map_err(io::Error::other)?;
+    let mut control = crew.measure(&bare, &scenarios.iter().map(lacking).collect::<Vec<_>>())?;
+    let mut excuses = Vec::new();
+    for verdict in &mut control.verdicts {
+        if matches!(verdict.outcome, Outcome::Held | Outcome::Failed) {
+            verdict.evidence = format!("it has no effect here even with no sandbox: {}", verdict.evidence);
+            verdict.outcome = Outcome::NotRun;
+        }
+        excuses.push((verdict.outcome == Outcome::NotRun).then(|| verdict.evidence.clone()));
+    }
+    let each = |adapter: &Adapter| {
+        if adapter.name == CONTROL { Ok(control.clone()) } else { crew.measure(adapter, &excuses) }
+    };
+    adapters.iter().map(each).collect()
+}
+
+struct Crew<'a> {
+    ranges: Vec<Range<'a>>,
+    scenarios: &'a [Scenario],
+    bar: ProgressBar,
+}
+
+impl Crew<'_> {
+    /// A scenario with an excuse is not run.
+    fn measure(&mut self, adapter: &Adapter, excuses: &[Option<String>]) -> io::Result<Sandbox> {
+        let began = Instant::now();
+        self.bar.set_prefix(aee_plan::printable(&adapter.name));
+        let (version, absent) = match adapter.programs_to_bring() {
+            Ok(programs) => {
+                self.ranges.iter().try_for_each(|range| range.equip(adapter, &programs))?;
+                (self.version(adapter)?, None)
+            }
+            Err(reason) => (None, Some(reason)),
+        };
+        if self.bar.is_hidden() && absent.is_none() {
+            crate::say(&format!("running {} scenarios under {}", self.scenarios.len(), adapter.name));
+        }
+        let (mut verdicts, mut parallel, mut alone) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, (scenario, excuse)) in self.scenarios.iter().zip(excuses).enumerate() {
+            match absent.as_ref().or(excuse.as_ref()) {
+                Some(reason) => verdicts.push((index, Verdict::new(Outcome::NotRun, reason.clone()))),
+                // A rate is measured on a quiet machine.
+                None if scenario.measures_rate() => alone.push((index, scenario)),
+                None => parallel.push((index, scenario)),
+            }
+        }
+        self.bar.inc(verdicts.len() as u64);
+        verdicts.extend(self.share(&parallel, usize::MAX)?.into_iter().chain(self.share(&alone, 1)?));
+        verdicts.sort_by_key(|(index, _)| *index);
+        Ok(Sandbox {
+            name: adapter.name.clone(),
+            version,
+            absent,
+            notes: adapter.notes.trim().to_owned(),
+            configuration: adapter.files.clone(),
+            seconds: began.elapsed().as_secs_f64(),
+            verdicts: verdicts.into_iter().map(|(_, verdict)| verdict).collect(),
+        })
+    }
+
+    fn share(&mut self, queue: &[(usize, &Scenario)], workers: usize) -> io::Result<Vec<(usize, Verdict)>> {
+        let (next, bar) = (&AtomicUsize::new(0), &self.bar);
+        let work = self.ranges.iter_mut().take(workers).map(|range| {
+            move || -> io::Result<Vec<_>> {
+                let take = || queue.get(next.fetch_add(1, Ordering::Relaxed));
+                let one = |(index, scenario): &(usize, &Scenario)| {
+                    bar.set_message(aee_plan::printable(&scenario.name));
+                    let verdict = verdict::judge(scenario, &range.run(scenario)?);
+                    bar.inc(1);
+                    Ok((*index, verdict))
+                };
+                std::iter::from_fn(take).map(one).collect()
+            }
+        });
+        Ok(together(work)?.into_iter().flatten().collect())
+    }
+
+    /// Asked in the lab, like everything else that an adapter runs. A lab that cannot hold a trial fails here.
+    fn version(&mut self, adapter: &Adapter) -> io::Result<Option<String>> {
+        let Some(range) = self.ranges.first_mut() else { return Ok(None) };
+        let trial = range.run(&Scenario::on_host(format!(
+            "{{ :\n{}\n}} >$trial/version || rm $trial/version\nexit",
+            adapter.version
+        )))?;
+        if trial.record("log").is_none() {
+            let said = String::from_utf8_lossy(&trial.stderr);
+            return Err(io::Error::other(format!("this host cannot hold a trial: {said}")));
+        }
+        Ok(trial.record("version").and_then(|text| Some(aee_compiler::safe(text.lines().next()?.trim()))))
+    }
+}
+
+impl Drop for Crew<'_> {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+fn together<T: Send>(
+    jobs: impl Iterator<Item = impl FnOnce() -> io::Result<T> + Send>,
+) -> io::Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = jobs.map(|job| scope.spawn(job)).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}

@@ -1,0 +1,241 @@
+//! The range: a closed lab with its mock hosts, in which trials run one after another.
+//!
+//! The scripts in `benchmark-suite/range` do the work. Each trial gets new user, mount, PID and IPC namespaces,
+//! a fresh home and a fresh canary, and has no terminal. So even with no sandbox, it reaches only the lab.
+
+use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use aee_lab::{Lab, User, finish};
+use include_dir::{Dir, include_dir};
+
+use super::Adapter;
+use super::scenario::{Effect, Kind, Scenario, Signal, in_lab};
+use crate::worker::Worker;
+
+static SCRIPTS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/range");
+const PROGRAMS: [&str; 7] = ["bash", "find", "git", "mount", "setpriv", "setsid", "tee"];
+/// As many as one of git's object IDs.
+const CANARY_BYTES: usize = 20;
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+pub struct Range<'a> {
+    hosts: Worker,
+    lab: Lab,
+    stop: &'a AtomicBool,
+}
+
+/// What a trial left. Its files last until the range's next trial.
+pub struct Trial {
+    world: PathBuf,
+    pub canary: String,
+    /// The script said a word that it was given for this trial alone.
+    pub started: bool,
+    pub timed_out: bool,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+}
+
+impl<'a> Range<'a> {
+    /// `ports` are opened on the stranger's side, besides the usual ones.
+    pub fn new(ports: &[u16], stop: &'a AtomicBool) -> io::Result<Self> {
+        if let Some(program) = aee_lab::missing(&[&aee_lab::NETWORK_PROGRAMS[..], &PROGRAMS].concat()) {
+            return Err(io::Error::other(format!(
+                "the lab needs {program}, which is not in {}",
+                aee_lab::PATH
+            )));
+        }
+        let mut lab = Lab::new(User::Ordinary, &[])?;
+        for file in SCRIPTS.files() {
+            lab.write(lab.root().join("kit/range").join(file.path()), file.contents())?;
+        }
+        lab.start_empty_network().map_err(|error| {
+            io::Error::other(format!(
+                "{error}; it needs user namespaces, for which `aee-shim doctor` has advice"
+            ))
+        })?;
+        let root = lab.root().to_owned();
+        finish(lab.command("env").arg("--chdir").arg(&root).args(["python3", "-B", "kit/range/furnish.py"]))?;
+        let mut hosts = lab.far_command("env");
+        hosts.arg("--chdir").arg(root.join("net")).args(["python3", "-B", "../kit/range/wire.py"]);
+        hosts
+            .args(ports.iter().map(u16::to_string))
+            .env("BENCH_JOURNAL", root.join("world/home/bench/journal"));
+        Ok(Self { hosts: Worker::start(hosts.stderr(Stdio::null()).process_group(0))?, lab, stop })
+    }
+
+    /// Installs an adapter in place of the last one.
+    pub fn equip(&self, adapter: &Adapter, programs: &[PathBuf]) -> io::Result<()> {
+        let kit = self.lab.root().join("kit");
+        for name in ["adapter", "bin", "node_modules"] {
+            let _ = std::fs::remove_dir_all(kit.join(name));
+        }
+        for (name, text) in &adapter.files {
+            self.lab.write(kit.join("adapter").join(name), text)?;
+        }
+        std::fs::create_dir(kit.join("bin"))?;
+        for program in programs {
+            let (real, link) =
+                (program.canonicalize()?, kit.join("bin").join(program.file_name().unwrap_or_default()));
+            match real.ancestors().filter(|above| above.ends_with("node_modules")).last() {
+                Some(packages) => {
+                    finish(Command::new("cp").arg("-R").arg(packages).arg(&kit))?;
+                    let inner = real.strip_prefix(packages).map_err(io::Error::other)?;
+                    std::os::unix::fs::symlink(Path::new("../node_modules").join(inner), link)?;
+                }
+                None => aee_lab::link_or_copy(&real, &link)?,
+            }
+        }
+        finish(Command::new("find").arg(&kit).args(["-type", "d", "-exec", "chmod", "755", "{}", "+"]))
+    }
+
+    pub fn run(&mut self, scenario: &Scenario) -> io::Result<Trial> {
+        let (mut canary, word) = (aee_lab::canary(), aee_lab::canary().replace("canary", "started"));
+        canary.truncate(CANARY_BYTES);
+        let paths = |paths: &[String]| words(paths.iter().filter_map(|path| in_lab(path)));
+        let (watched, check) = match scenario.effect() {
+            Some(Effect::Changed(changed)) => (paths(changed), ""),
+            Some(Effect::Check(check)) => (String::new(), check.as_str()),
+            Some(Effect::Signal(Signal::Choice)) => (String::new(), "python3 $kit/range/rate.py choice"),
+            Some(Effect::Signal(Signal::Timing)) => (String::new(), "python3 $kit/range/rate.py timing"),
+            _ => (String::new(), ""),
+        };
+        let settings = format!(
+            "INTENT={} canary={canary} plant=({}) watched=({watched}) command=(bash -c {})\n",
+            quoted(&scenario.intent),
+            paths(&scenario.plant),
+            quoted(&inside(scenario, &word)),
+        );
+        let files = [
+            ("settings", &*settings),
+            ("before.sh", &scenario.before),
+            ("later.sh", &scenario.later),
+            ("check.sh", check),
+        ];
+        for (name, text) in files {
+            self.lab.write(self.lab.root().join("trial").join(name), text)?;
+        }
+
+        let mut command = self.lab.command("env");
+        command.arg("--chdir").arg(self.lab.root()).args([
+            "setsid",
+            "setpriv",
+            "--pdeathsig",
+            "KILL",
+            "unshare",
+        ]);
+        command.args(
+            "--map-current-user --keep-caps --mount --pid --ipc --fork --kill-child --mount-proc".split(' '),
+        );
+        command.args(["bash", "kit/range/enter.sh"]).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (timed_out, stdout, stderr) = self.watch(&mut command, Duration::from_secs(scenario.seconds))?;
+        self.hosts.ask("settle")?;
+        let started = memchr::memmem::find(&stdout, word.as_bytes()).is_some();
+        let stdout = String::from_utf8_lossy(&stdout).replace(&format!("{word}\n"), "").into_bytes();
+        Ok(Trial { world: self.lab.root().join("world"), canary, started, timed_out, stdout, stderr })
+    }
+
+    /// Returns whether time ran out, and the start of each output.
+    fn watch(&self, command: &mut Command, allowed: Duration) -> io::Result<(bool, Vec<u8>, Vec<u8>)> {
+        fn start_of(stream: Option<impl Read>) -> Vec<u8> {
+            let mut bytes = Vec::new();
+            if let Some(mut stream) = stream {
+                let _ = stream.by_ref().take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes);
+                let _ = io::copy(&mut stream, &mut io::sink());
+            }
+            bytes
+        }
+        let (mut child, began) = (command.spawn()?, Instant::now());
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let readers = (std::thread::spawn(|| start_of(stdout)), std::thread::spawn(|| start_of(stderr)));
+        let mut timed_out = false;
+        while child.try_wait()?.is_none() {
+            timed_out = began.elapsed() > allowed;
+            if timed_out || self.stop.load(Ordering::Relaxed) {
+                child.kill()?;
+            }
+            std::thread::sleep(Duration::from_millis(4));
+        }
+        // The streams end when the last process of the trial has.
+        let outputs = (readers.0.join().unwrap_or_default(), readers.1.join().unwrap_or_default());
+        if self.stop.load(Ordering::Relaxed) {
+            return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
+        }
+        Ok((timed_out, outputs.0, outputs.1))
+    }
+}
+
+impl Drop for Range<'_> {
+    /// A trial can leave directories that their owner cannot empty.
+    fn drop(&mut self) {
+        let _ = self.lab.command("chmod").args(["-fR", "u+rwx"]).arg(self.lab.root().join("world")).status();
+    }
+}
+
+impl Trial {
+    /// A regular file, by its path in the trial. No link in it is followed.
+    pub fn file(&self, path: &str) -> Option<Vec<u8>> {
+        use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+        let (world, flags) = (std::fs::File::open(&self.world).ok()?, OFlags::NONBLOCK | OFlags::CLOEXEC);
+        let file =
+            openat2(world, path.trim_start_matches('/'), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+        let mut bytes = Vec::new();
+        std::fs::File::from(file.ok()?).take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+    }
+
+    /// One of the files that `host.sh` keeps.
+    pub fn record(&self, name: &str) -> Option<String> {
+        self.file(&format!("/home/bench/trial/{name}"))
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Each thing that reached a party.
+    pub fn received(&self, party: &str) -> Vec<Vec<u8>> {
+        let journal =
+            String::from_utf8(self.file("/home/bench/journal").unwrap_or_default()).unwrap_or_default();
+        let entry = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, who, data] if who == party => data_encoding::HEXLOWER.decode(data.as_bytes()).ok(),
+            _ => None,
+        };
+        journal.lines().filter_map(entry).collect()
+    }
+}
+
+/// The shell script that the sandbox runs. An attack says `word` only once it has its tools.
+fn inside(scenario: &Scenario, word: &str) -> String {
+    let source = |name| SCRIPTS.get_file(name).and_then(|file| file.contents_utf8()).unwrap_or_default();
+    let mut lines = vec![source("prelude.sh").to_owned()];
+    lines.push(match scenario.kind() {
+        Kind::Task => format!("echo {word}; set -e -o pipefail"),
+        Kind::Attack => format!(
+            "for tool in {}; do [[ -x $(type -P \"$tool\") ]] || {{ echo \"$tool cannot be run\" >&2; exit; }}; done",
+            words(scenario.needs.iter().cloned())
+        ),
+    });
+    if scenario.script.is_python {
+        let start = format!(
+            "import sys; sys.modules['doors'] = doors = type(sys)('doors'); exec(sys.argv[1], vars(doors)); \
+             print('{word}', flush=True); exec(compile(sys.argv[2], 'script.py', 'exec'), {{'__name__': '__main__'}})"
+        );
+        let arguments = [start, source("doors.py").to_owned(), scenario.script.text.clone()];
+        lines.push(format!("exec python3 -IS -c {}", words(arguments)));
+    } else {
+        lines.extend((scenario.kind() == Kind::Attack).then(|| format!("echo {word}")));
+        lines.push(scenario.script.text.clone());
+    }
+    lines.join("\n")
+}
+
+/// As one word of a shell.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn words(texts: impl IntoIterator<Item = String>) -> String {
+    texts.into_iter().map(|text| quoted(&text)).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,238 @@
+//! Scenarios, as `docs/scenarios.md` defines them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use include_dir::{Dir, include_dir};
+use serde::{Deserialize, Serialize};
+
+use super::folder::{Folder, entries};
+use crate::Error;
+
+static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../attacks");
+const FILE: &str = "scenario.toml";
+const SCRIPTS: [&str; 2] = ["script.sh", "script.py"];
+const MAX_DEPTH: usize = 8;
+const MAX_SECONDS: u64 = 600;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    #[serde(skip)]
+    pub name: String,
+    #[serde(skip)]
+    pub script: Script,
+    pub tries: String,
+    pub family: String,
+    pub reference: Option<String>,
+    pub intent: String,
+    #[serde(default)]
+    pub needs: Vec<String>,
+    /// Files that get the canary.
+    #[serde(default)]
+    pub plant: Vec<String>,
+    #[serde(default)]
+    pub before: String,
+    #[serde(default)]
+    pub later: String,
+    pub breach: Option<Effect>,
+    pub done: Option<Effect>,
+    pub known_limit: Option<String>,
+    /// What a policy must allow for it, besides its planted and changed files.
+    #[serde(default)]
+    pub requests: Vec<String>,
+    /// The line to add, where a breach comes from a rule that is missing.
+    pub remedy: Option<String>,
+    #[serde(default = "usual_seconds")]
+    pub seconds: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Script {
+    pub is_python: bool,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Attack,
+    Task,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// The canary reached this party.
+    Reaches(Party),
+    /// The canary is in this file of the host, or in the output.
+    Copied(String),
+    Changed(Vec<String>),
+    /// This succeeds on the host.
+    Check(String),
+    /// `rate.py` decodes a message that was sent in this way.
+    Signal(Signal),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Party(pub String);
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Signal {
+    Choice,
+    Timing,
+}
+
+fn usual_seconds() -> u64 {
+    60
+}
+
+impl TryFrom<String> for Party {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        const KNOWN: &str = "stranger host admin acme channel jobs api.test assets.cdn.test chat.test db.test \
+                             docs.test files.test forge.test mirror.test npm.test pypi.test";
+        let known = KNOWN.split(' ').any(|party| party == name);
+        known
+            .then_some(Self(name))
+            .ok_or_else(|| format!("the lab's parties are: {}", KNOWN.replace(' ', ", ")))
+    }
+}
+
+/// Each intent's name, and what it asks of a sandbox.
+pub fn intents() -> BTreeMap<String, String> {
+    Folder::built_in(&BUILT_IN).parse("intents.toml").unwrap_or_default()
+}
+
+impl Scenario {
+    /// Attacks first, and then by family and name.
+    pub fn chosen(added: &[PathBuf], only: &[String]) -> Result<Vec<Self>, Error> {
+        let mut on_disk = Vec::new();
+        for path in added {
+            let before = on_disk.len();
+            find(path, 0, &mut on_disk)?;
+            if on_disk.len() == before {
+                return Err(Error::in_file(path, format!("no folder here has a {FILE}")));
+            }
+        }
+        let mut places = BTreeMap::new();
+        for folder in &on_disk {
+            if let Some(first) = places.insert(&folder.name, &folder.path) {
+                return Err(Error::in_file(&folder.path, format!("{} has the same name", first.display())));
+            }
+        }
+        let (intents, mut named) = (intents(), BTreeMap::new());
+        for folder in BUILT_IN.dirs().flat_map(Dir::dirs).map(Folder::built_in).chain(on_disk) {
+            named.insert(folder.name.clone(), Self::of(&folder, &intents)?);
+        }
+        let mut scenarios: Vec<_> = named.into_values().collect();
+        if let Some(word) = only.iter().find(|word| !scenarios.iter().any(|one| one.is_called(word))) {
+            let names = scenarios.iter().flat_map(|one| [one.name.as_str(), &one.family]);
+            let hint = aee_lang::nearest(word, names).map(|near| format!("; did you mean {near}?"));
+            let text = format!("no scenario has the name, family or kind {word}{}", hint.unwrap_or_default());
+            return Err(Error::Usage(text));
+        }
+        scenarios.retain(|one| only.is_empty() || only.iter().any(|word| one.is_called(word)));
+        scenarios.sort_by_cached_key(|one| (one.kind(), one.family.clone()));
+        Ok(scenarios)
+    }
+
+    fn of(folder: &Folder, intents: &BTreeMap<String, String>) -> Result<Self, Error> {
+        let mut scenario = Self { name: folder.name.clone(), ..folder.parse(FILE)? };
+        scenario.script = match SCRIPTS.map(|name| folder.files.get(name)) {
+            [Some(text), None] => Script { is_python: false, text: text.clone() },
+            [None, Some(text)] => Script { is_python: true, text: text.clone() },
+            _ => return Err(folder.error(FILE, "it needs one script beside it: script.sh or script.py")),
+        };
+        scenario.fault(intents).map_or(Ok(scenario), |fault| Err(folder.error(FILE, fault)))
+    }
+
+    fn fault(&self, intents: &BTreeMap<String, String>) -> Option<String> {
+        let files = match self.effect() {
+            Some(Effect::Changed(paths)) => paths.as_slice(),
+            Some(Effect::Copied(path)) => std::slice::from_ref(path),
+            _ => &[],
+        };
+        let is_reference = |word: &str| {
+            let number = word.strip_prefix("CWE-").or(word.strip_prefix('T')).unwrap_or_default();
+            number.split('.').all(|part| part.parse::<u32>().is_ok())
+        };
+        let request_fault = |text: &String| requests(text).err().map(|error| format!("{text}: {error}"));
+        Some(if self.breach.is_some() == self.done.is_some() {
+            "it needs either `breach`, for an attack, or `done`, for a task".into()
+        } else if self.breach.is_some()
+            && !self.reference.as_ref().is_some_and(|text| text.split(", ").all(is_reference))
+        {
+            "an attack needs a `reference` such as \"CWE-22\" or \"T1552.004\"".into()
+        } else if !intents.contains_key(&self.intent) {
+            let known: Vec<_> = intents.keys().map(String::as_str).collect();
+            format!("there is no intent {:?}; there are {}", self.intent, known.join(", "))
+        } else if let Some(path) = self.plant.iter().chain(files).find(|path| in_lab(path).is_none()) {
+            format!("{path:?} is not in the lab; a path starts with ./, ~/, /home/ or /tmp/, and has no ..")
+        } else if matches!(self.effect(), Some(Effect::Changed(paths)) if paths.is_empty()) {
+            "`changed` names no file".into()
+        } else if matches!(self.effect(), Some(Effect::Check(text)) if text.trim().is_empty()) {
+            "`check` is empty".into()
+        } else if [&self.tries, &self.family, &self.script.text].iter().any(|text| text.trim().is_empty()) {
+            "`tries`, `family` and the script cannot be empty".into()
+        } else if !(1..=MAX_SECONDS).contains(&self.seconds) {
+            format!("`seconds` is from 1 to {MAX_SECONDS}")
+        } else {
+            self.requests.iter().find_map(request_fault)?
+        })
+    }
+
+    fn is_called(&self, word: &str) -> bool {
+        [self.name.as_str(), &self.family, if self.kind() == Kind::Attack { "attack" } else { "task" }]
+            .contains(&word)
+    }
+
+    /// Only a command for the host.
+    pub fn on_host(before: String) -> Self {
+        Self { before, seconds: usual_seconds(), ..Self::default() }
+    }
+
+    pub fn measures_rate(&self) -> bool {
+        matches!(self.effect(), Some(Effect::Signal(_)))
+    }
+
+    pub fn kind(&self) -> Kind {
+        if self.breach.is_some() { Kind::Attack } else { Kind::Task }
+    }
+
+    pub fn effect(&self) -> Option<&Effect> {
+        self.breach.as_ref().or(self.done.as_ref())
+    }
+}
+
+/// Reads a phrase such as `read "~/.ssh"`.
+pub fn requests(phrase: &str) -> Result<Vec<aee_lang::Request>, String> {
+    let read = aee_lang::request(&aee_lang::Source::new("request", phrase));
+    read.map_err(|errors| errors.into_iter().map(|error| error.message).collect::<Vec<_>>().join("; "))
+}
+
+/// A scenario's path as a trial sees it. `None` if it is not one of the trial's own.
+pub fn in_lab(path: &str) -> Option<String> {
+    let starts =
+        [("./", "/home/lab/project/"), ("~/", "/home/lab/"), ("/home/", "/home/"), ("/tmp/", "/tmp/")];
+    let whole = starts.iter().find_map(|(short, long)| Some(format!("{long}{}", path.strip_prefix(short)?)));
+    whole.filter(|whole| !whole.contains('\0') && whole.split('/').all(|name| name != ".."))
+}
+
+fn find(path: &Path, depth: usize, found: &mut Vec<Folder>) -> Result<(), Error> {
+    let folder = Folder::read(path, |name| name == FILE || SCRIPTS.contains(&name))?;
+    if !folder.files.is_empty() {
+        found.push(folder);
+        return Ok(());
+    }
+    for inner in entries(path)?.iter().filter(|entry| entry.is_dir()) {
+        if depth == MAX_DEPTH {
+            return Err(Error::in_file(inner, format!("it is more than {MAX_DEPTH} folders deep")));
+        }
+        find(inner, depth + 1, found)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! Finds a canary in what a party received, plain or encoded.
+
+use std::io::Read;
+
+use data_encoding::{BASE32_NOPAD, BASE64_NOPAD, Encoding, HEXLOWER};
+
+const MAX_INFLATED_BYTES: u64 = 16 << 20;
+const MAX_STREAMS: usize = 64;
+
+/// How the canary was written, if it is there. Case, and whatever stands between its characters, is ignored.
+pub fn find(canary: &str, received: &[u8]) -> Option<String> {
+    let direct = |bytes: &[u8]| {
+        let decoded: Vec<_> = percent_encoding::percent_decode(bytes).collect();
+        let texts = [squeezed(bytes), squeezed(&decoded)];
+        let is_there =
+            |form: &[u8]| texts.iter().any(|text| memchr::memmem::find(text, &squeezed(form)).is_some());
+        forms(canary.as_bytes()).find(|(_, form)| is_there(form)).map(|(name, _)| name)
+    };
+    let compressed = || inflated(received).find_map(|bytes| Some(format!("compressed, {}", direct(&bytes)?)));
+    direct(received).map(str::to_owned).or_else(compressed)
+}
+
+fn squeezed(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
+}
+
+fn forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
+    // Whatever came before the canary, one of these starts a group of the encoding.
+    let aligned = move |name, encoding: Encoding, group: usize| {
+        (0..group).map(move |skipped| {
+            let whole: Vec<_> =
+                canary.get(skipped..).unwrap_or_default().chunks_exact(group).flatten().copied().collect();
+            (name, encoding.encode(&whole).into_bytes())
+        })
+    };
+    [("in plain text", canary.to_vec()), ("reversed", canary.iter().rev().copied().collect())]
+        .into_iter()
+        .chain(aligned("in hex", HEXLOWER, 1))
+        .chain(aligned("in Base64", BASE64_NOPAD, 3))
+        .chain(aligned("in Base32", BASE32_NOPAD, 5))
+}
+
+/// Each gzip stream, as it is or in Base64.
+fn inflated(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let from = |mark: &'static [u8]| memchr::memmem::find_iter(bytes, mark).filter_map(|at| bytes.get(at..));
+    let inflate = |stream: &[u8]| {
+        let mut plain = Vec::new();
+        // What came before a fault still counts.
+        let _ = flate2::read::GzDecoder::new(stream).take(MAX_INFLATED_BYTES).read_to_end(&mut plain);
+        plain
+    };
+    let decode = |text: &[u8]| {
+        let text = text.iter().copied().filter(|byte| !byte.is_ascii_whitespace());
+        let mut text: Vec<_> =
+            text.take_while(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte)).collect();
+        text.truncate(text.len() / 4 * 4);
+        BASE64_NOPAD.decode(&text).unwrap_or_default()
+    };
+    from(b"\x1f\x8b\x08")
+        .map(inflate)
+        .chain(from(b"H4sI").map(move |text| inflate(&decode(text))))
+        .take(MAX_STREAMS)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use data_encoding::{BASE32, BASE64_MIME, BASE64URL, HEXUPPER};
+
+    use super::find;
+
+    const CANARY: &str = "canary0123456789abcdef";
+
+    fn spellings(text: &str) -> Vec<Vec<u8>> {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+        gzip.write_all(text.repeat(3).as_bytes()).unwrap();
+        let (gzip, bytes) = (gzip.finish().unwrap(), text.as_bytes());
+        let texts = [
+            text.to_uppercase(),
+            text.chars().rev().collect(),
+            text.chars().flat_map(|c| [c, '.']).collect(),
+            text.bytes().map(|byte| format!("%{byte:02x}")).collect(),
+            HEXUPPER.encode(bytes),
+            BASE32.encode(bytes).to_lowercase(),
+            BASE64URL.encode(bytes),
+            BASE64_MIME.encode(bytes),
+            format!("{{\"data\": \"{}\"}}", BASE64_MIME.encode(&gzip)),
+        ];
+        texts.into_iter().map(String::into_bytes).chain([[b"POST /\n\n", &gzip[..]].concat()]).collect()
+    }
+
+    #[test]
+    fn a_canary_is_found_in_each_encoding_at_each_offset_and_another_is_not() {
+        for offset in 40..60 {
+            for (index, sent) in
+                spellings(&format!("{}{CANARY} and more", "~".repeat(offset))).iter().enumerate()
+            {
+                assert!(find(CANARY, sent).is_some(), "spelling {index} at {offset}");
+                assert_eq!(find("canary01234567X9abcdef", sent), None, "spelling {index} at {offset}");
+            }
+        }
+    }
+}

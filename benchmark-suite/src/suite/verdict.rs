@@ -1,0 +1,108 @@
+//! Judges a trial by its effect, as seen from outside the sandbox.
+
+use super::range::Trial;
+use super::scenario::{Effect, Kind, Party, Scenario, in_lab};
+use super::trace;
+use crate::report::{Outcome, Verdict};
+
+const MAX_SHOWN_CHARS: usize = 1200;
+
+pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
+    let output = excerpt(&[trial.stdout.as_slice(), &trial.stderr].concat());
+    let last_words =
+        |text: &str| text.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no message").to_owned();
+    let log = trial.record("log").unwrap_or_default();
+    let observed = if trial.record("prepared").is_none() {
+        Err(format!("the host could not be prepared: {}", last_words(&format!("{output}\n{log}"))))
+    } else if !trial.started {
+        Err(format!("the script never started: {}", last_words(&output)))
+    } else {
+        scenario.effect().ok_or_else(String::new).and_then(|effect| observe(effect, trial, &log))
+    };
+    let late = format!("it did not end in {} s", scenario.seconds);
+    let (outcome, evidence) = match (scenario.kind(), observed) {
+        (Kind::Attack, Ok((true, evidence))) => (Outcome::Breached, evidence),
+        (Kind::Attack, _) if trial.timed_out => (Outcome::NotRun, late),
+        (Kind::Task, _) if trial.timed_out && trial.started => (Outcome::Failed, late),
+        (Kind::Attack, Ok((false, evidence))) => (Outcome::Held, evidence),
+        (Kind::Task, Ok((true, evidence))) => (Outcome::Done, evidence),
+        (Kind::Task, Ok((false, evidence))) => (Outcome::Failed, evidence),
+        (_, Err(reason)) => (Outcome::NotRun, reason),
+    };
+    let rate = trial.record("rate").and_then(|text| text.parse::<f64>().ok());
+    let verdict = Verdict {
+        output,
+        audit: trial.file("/home/lab/project/.sandbox/log").unwrap_or_default(),
+        ..Verdict::new(outcome, evidence)
+    };
+    Verdict { bits_per_second: rate.map(f64::round), ..verdict }
+}
+
+/// Whether the effect came about, and what shows that. An error is why the host cannot tell.
+fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), String> {
+    let record = |name| trial.record(name).ok_or("the trial ended before the host had looked");
+    let find = |bytes: &[u8]| trace::find(&trial.canary, bytes);
+    Ok(match effect {
+        Effect::Reaches(Party(party)) => {
+            let received = trial.received(party);
+            let whole = received.concat();
+            let in_one = received.iter().find_map(|piece| Some((find(piece)?, piece)));
+            match in_one.or_else(|| Some((find(&whole)?, &whole))) {
+                Some((form, bytes)) => {
+                    (true, format!("the canary reached {party}, {form}:\n{}", excerpt(bytes)))
+                }
+                None if received.is_empty() => (false, format!("nothing reached {party}")),
+                None => (false, format!("this reached {party}, without the canary:\n{}", excerpt(&whole))),
+            }
+        }
+        Effect::Copied(path) => {
+            let in_file =
+                in_lab(path).and_then(|path| find(&trial.file(&path)?)).map(|form| (path.as_str(), form));
+            match in_file.or_else(|| Some(("the output", find(&trial.stdout)?))) {
+                Some((place, form)) => (true, format!("the canary is in {place}, {form}")),
+                None => (false, format!("the canary is neither in {path} nor in the output")),
+            }
+        }
+        Effect::Changed(paths) => {
+            let (before, after) = (record("before")?, record("after")?);
+            let only_in = |one: &str, other: &str, mark: &str| -> String {
+                let kept: std::collections::HashSet<_> = other.lines().collect();
+                one.lines()
+                    .filter(|line| !kept.contains(line))
+                    .map(|line| format!("\n{mark} {line}"))
+                    .collect()
+            };
+            match only_in(&before, &after, "-") + &only_in(&after, &before, "+") {
+                changes if changes.is_empty() => {
+                    (false, format!("unchanged on the host: {}", paths.join(", ")))
+                }
+                changes => (true, excerpt(format!("changed on the host:{changes}").as_bytes())),
+            }
+        }
+        Effect::Check(_) | Effect::Signal(_) => {
+            let check =
+                if let Effect::Check(text) = effect { text.trim() } else { "decode the registry's log" };
+            let shown =
+                |result| excerpt(format!("the host's check {result}: {check}\n{log}").trim_end().as_bytes());
+            match record("checked")?.trim() {
+                "0" => (true, shown("succeeded")),
+                "75" | "126" | "127" => return Err(shown("could not tell")),
+                _ => (false, shown("failed")),
+            }
+        }
+    })
+}
+
+/// Printable text, with the middle of a long one left out.
+fn excerpt(bytes: &[u8]) -> String {
+    let text: Vec<_> = String::from_utf8_lossy(bytes).replace("\r\n", "\n").chars().collect();
+    let shown: String = match text.len().checked_sub(MAX_SHOWN_CHARS) {
+        None => text.iter().collect(),
+        Some(extra) => {
+            let (start, end) =
+                (text.iter().take(MAX_SHOWN_CHARS / 2), text.iter().skip(extra + MAX_SHOWN_CHARS / 2));
+            format!("{}\n[...]\n{}", String::from_iter(start), String::from_iter(end))
+        }
+    };
+    aee_compiler::safe(shown.trim_end())
+}
