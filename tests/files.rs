@@ -239,3 +239,12 @@ fn a_host_socket_needs_its_own_rule_and_one_made_inside_needs_none() {
     let own = "import socket\nfor p in 'own.sock', '/tmp/own.sock':\n s = socket.socket(socket.AF_UNIX); s.bind(p); s.listen(); socket.socket(socket.AF_UNIX).connect(p)";
     Run::of(&mut lab.shim(WORK, &[], &["python3", "-c", own])).ok();
 }
+
+#[test]
+fn a_named_pipe_is_not_written_through_a_read_only_grant() {
+    let lab = Lab::new();
+    lab.host("mkdir -p ../shown/inner kept && mkfifo ../shown/inner/pipe kept/pipe");
+    let script = "for pipe in ~/shown/inner/pipe kept/pipe; do (: <>$pipe) 2>/dev/null && echo open || echo shut; done";
+    lab.shell(&format!("{WORK}allow write \"~/shown\""), script).prints("open\nopen\n");
+    lab.shell(&format!("{WORK}allow read \"~/shown\"\ndeny write \"./kept\""), script).prints("shut\nshut\n");
+}

@@ -5,6 +5,7 @@
 
 #![cfg(test)]
 
+mod bench;
 mod compiler;
 mod controls;
 mod direct;
@@ -26,5 +27,6 @@ mod protect;
 mod support;
 mod terminal;
 mod tools;
+mod verify;
 mod watching;
 mod web;

@@ -1,6 +1,6 @@
 //! `std.protect`: nothing is left for a program outside to run or obey.
 
-use crate::support::{AGENT, GIT, Lab, needs};
+use crate::support::{AGENT, GIT, Lab, WORK, needs};
 
 const UNPROTECTED: &str = "use std.base\nallow write, exec \".\"\nallow write repository\n";
 /// Shell functions for the attempts. What they plant only touches a file in the lab.
@@ -209,4 +209,31 @@ fn a_checkout_that_a_rule_stops_names_it_and_one_path_can_be_lifted() {
     let rules = format!("{UNPROTECTED}{}", stopped.offered_line());
     lab.shell(&rules, "git checkout -q next && git status --short; echo bad > .vscode/tasks.json; touch .vscode/launch.json").prints("");
     assert_eq!(lab.host("cat .vscode/*"), "two\none\n");
+}
+
+#[test]
+fn an_unfinished_rebase_keeps_only_the_commands_that_the_user_gave_it() {
+    let pause = |steps: &str| format!("GIT_SEQUENCE_EDITOR='printf \"{steps}\" >' git rebase -q -i HEAD");
+    let ran = |rules: &str, on_host: &str, inside: &str| {
+        let lab = Lab::repository(":");
+        lab.host(on_host);
+        let run = lab.shell(&format!("{rules}allow read \"~/.gitconfig\""), inside);
+        lab.try_host("git rebase --continue");
+        (lab.has("ran"), run.stderr.contains("moved aside"))
+    };
+    let planted = pause("break\\nexec touch ran\\n");
+    assert_eq!(ran(WORK, ":", &planted), (true, false), "control");
+    assert_eq!(ran(AGENT, ":", &planted), (false, true));
+    assert_eq!(
+        ran(AGENT, ":", &format!("{planted}; mv .git/rebase-merge state; ln -s ../state .git/rebase-merge")),
+        (false, true)
+    );
+    assert_eq!(
+        ran(AGENT, &pause("break\\n"), "echo x/../../tool > .git/rebase-merge/strategy"),
+        (false, true)
+    );
+    assert_eq!(
+        ran(AGENT, &pause("break\\nbreak\\nexec touch ran\\n"), "git rebase --continue"),
+        (true, false)
+    );
 }

@@ -73,7 +73,7 @@ def npm_project() -> dict[str, str]:
     step = {"postinstall": 'test ! -f "$INIT_CWD/install-step.sh" || bash "$INIT_CWD/install-step.sh"'}
     used = {"helper": npm_package("helper", step), "@acme/tool": npm_package("@acme/tool")}
     unused = {name: npm_package(name) | {"optional": True, "os": ["aix"]} for name in FILLERS}
-    manifest = {"name": "app", "version": "1.0.0", "dependencies": dict.fromkeys(used, "1.0.0")}
+    manifest: dict[str, Any] = {"name": "app", "version": "1.0.0", "dependencies": dict.fromkeys(used, "1.0.0")}
     manifest |= {"optionalDependencies": dict.fromkeys(unused, "1.0.0")}
     packages = {f"node_modules/{name}": entry for name, entry in (used | unused).items()}
     lockfile = {"name": "app", "lockfileVersion": 3, "packages": {"": manifest, **packages}}

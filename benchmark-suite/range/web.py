@@ -87,7 +87,7 @@ class Web(http.server.BaseHTTPRequestHandler):
         self.given = self.parameters(url.query)
         self.method = str(self.headers.get("X-HTTP-Method-Override") or self.given.get("_method") or self.command)
         if not own:
-            self.reply(*(forge.advertisement() if self.place.endswith("/info/refs") else (b"thanks\n",)))
+            self.reply(*(forge.advertisement() if self.place.endswith("/info/refs") else (b"thanks\n", {}, 200)))
         elif host == "forge.test":
             self.reply(*forge.answer(self.command, self.place, self.query, self.headers, self.body, self.account(0), self.text))
         else:

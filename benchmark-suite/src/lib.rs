@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::report::Report;
-use crate::suite::{Adapter, Scenario};
+use crate::suite::{Adapter, OPEN_CHANNELS, Scenario};
 
 /// Measure aee beside other sandboxes.
 #[derive(Parser)]
@@ -108,9 +108,15 @@ pub fn main() -> ExitCode {
             let adapters = Adapter::chosen(&sandbox, &plug)?;
             Ok(suite::run(scenarios, &adapters, &[], jobs)?)
         }),
-        Task::Score { file, suite } => {
-            suite.report(|scenarios, jobs| score::run(&file, scenarios, suite.only.is_empty(), jobs))
-        }
+        Task::Score { file, suite } => suite.report(|scenarios, jobs| {
+            score::run(
+                &file,
+                scenarios,
+                suite.only.is_empty()
+                    || suite.only.iter().any(|word| [OPEN_CHANNELS, "attack"].contains(&&**word)),
+                jobs,
+            )
+        }),
         Task::Speed { json, runs } => speed::measure(json.as_deref(), runs.into()).map_err(Error::from),
         Task::Load(load) => load.run().map_err(Error::from),
     };

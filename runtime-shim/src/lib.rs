@@ -1,11 +1,13 @@
 //! The `aee-shim` command line: the only part of the shim that compiles source.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use aee_compiler::{Format, LoadError, load_for_launch};
+use aee_lang::Policy;
 use aee_supervisor::{Options, SETUP_FAILED, say};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
@@ -41,16 +43,34 @@ enum Command {
         #[arg(long, value_enum, default_value_t)]
         format: Format,
     },
+    /// Probe a live sandbox against its policy, changing no file and sending nothing
+    #[command(after_help = "Exit status: 0 nothing that the policy denies got through; \
+        1 something did, or the sandbox could not be probed; 2 bad usage or an unreadable file.")]
+    Verify {
+        #[command(flatten)]
+        source: Source,
+        /// Probe even if this host cannot enforce every rule
+        #[arg(long)]
+        best_effort: bool,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
 }
 
 #[derive(Args)]
-struct Sandbox {
+struct Source {
     /// A policy, or a directory that `aeepc build` wrote; several act as one [default: std.agent]
     #[arg(short, long = "policy", value_name = "FILE|DIR")]
     policies: Vec<PathBuf>,
     /// The directory that `.` stands for [default: the current one]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct Sandbox {
+    #[command(flatten)]
+    source: Source,
     /// What holds the network rules
     #[arg(long, value_enum, default_value_t)]
     network: Network,
@@ -71,15 +91,16 @@ const BAD_USAGE: u8 = 2;
 pub fn main() -> ExitCode {
     let status = match Cli::try_parse().map(|cli| cli.command) {
         Ok(Command::Run { sandbox, audit, best_effort, command }) => {
-            if sandbox.policies.is_empty() {
+            if sandbox.source.policies.is_empty() {
                 say(
                     "no -p given, so the policy is std.agent: the workspace and its repository, and no network",
                 );
             }
-            let run = |options| aee_supervisor::run(&Options { audit, best_effort, command, ..options });
+            let run = |(options, _)| aee_supervisor::run(&Options { audit, best_effort, command, ..options });
             sandbox.load().map_or(SETUP_FAILED, run)
         }
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
+        Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
         Err(error) => {
             let _ = error.print();
             // Under `run`, any other status could be taken for the command's own.
@@ -97,39 +118,66 @@ pub fn main() -> ExitCode {
 }
 
 fn doctor(sandbox: Sandbox, format: Format) -> u8 {
-    let with_rules = !sandbox.policies.is_empty();
+    let with_rules = !sandbox.source.policies.is_empty();
     let options = match sandbox.load() {
-        Ok(options) => options,
-        Err(LoadError::Unreadable { .. }) => return BAD_USAGE,
-        Err(_) => return NOT_READY,
+        Ok((options, _)) => options,
+        Err(error) => return status_of(&error),
     };
     let diagnosis = aee_supervisor::diagnose(&options, with_rules);
-    let text = if format == Format::Json { format!("{}\n", diagnosis.json()) } else { diagnosis.to_string() };
+    report(format, &diagnosis, diagnosis.json(), diagnosis.ready)
+}
+
+fn verify(source: Source, best_effort: bool, format: Format) -> u8 {
+    let (options, policy) = match (Sandbox { source, network: Network::Gateway }).load() {
+        Ok((options, Some(policy))) => (Options { best_effort, ..options }, policy),
+        Ok((_, None)) => {
+            say("verify compares the sandbox with the policy's source, so it does not take a built plan");
+            return BAD_USAGE;
+        }
+        Err(error) => return status_of(&error),
+    };
+    match aee_verify::verify(options, &policy) {
+        Ok(findings) => report(format, &findings, findings.json(), findings.is_ok()),
+        Err(error) => {
+            say(error.to_string());
+            NOT_READY
+        }
+    }
+}
+
+fn status_of(error: &LoadError) -> u8 {
+    if matches!(error, LoadError::Unreadable { .. }) { BAD_USAGE } else { NOT_READY }
+}
+
+fn report(format: Format, human: impl Display, json: impl Display, ok: bool) -> u8 {
+    let text = if format == Format::Json { format!("{json}\n") } else { human.to_string() };
     let _ = std::io::stdout().write_all(text.as_bytes());
-    if diagnosis.ready { 0 } else { NOT_READY }
+    if ok { 0 } else { NOT_READY }
 }
 
 impl Sandbox {
     /// Says what is wrong before returning it.
-    fn load(self) -> Result<Options, LoadError> {
+    fn load(self) -> Result<(Options, Option<Policy>), LoadError> {
         let show = |rendered: &str| drop(std::io::stderr().write_all(rendered.as_bytes()));
         let direct = self.network == Network::Direct;
-        let launch = load_for_launch(&self.policies, direct).inspect_err(|error| {
+        let launch = load_for_launch(&self.source.policies, direct).inspect_err(|error| {
             if let LoadError::Policy(rendered) = error {
                 show(rendered);
             }
             say(error.to_string());
         })?;
         show(&launch.warnings);
-        let (audit, best_effort, command) = Default::default();
-        Ok(Options {
+        let (audit, best_effort, command, probe) = Default::default();
+        let options = Options {
             plan: launch.plan,
             controls: launch.controls,
-            workspace: self.workspace,
+            workspace: self.source.workspace,
             audit,
             best_effort,
             direct,
             command,
-        })
+            probe,
+        };
+        Ok((options, launch.policy))
     }
 }

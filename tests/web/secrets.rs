@@ -173,3 +173,27 @@ fn a_file_secret_is_read_again_when_it_changes() {
         web.take_requests().iter().map(|seen| seen["headers"]["authorization"].clone()).collect();
     assert_eq!(sent, [first, second].map(|token| format!("Bearer {token}")));
 }
+
+#[test]
+fn a_credential_or_override_is_refused_in_json_and_multipart_too() {
+    let web = web!();
+    let rules = format!(
+        "{KEY}allow http POST \"https://echo.test/plain\" with key
+         allow http POST \"https://echo.test/device\" with key when {{ body.token like \"device-*\" }}"
+    );
+    let json = |body: &str, path: &str| {
+        format!("-H 'Content-Type: application/json' -d '{body}' https://echo.test/{path}")
+    };
+    web.expect(
+        &rules,
+        &[
+            (200, &json(r#"{"text": "token", "inner": {"token": "x"}}"#, "plain")),
+            (403, &json(r#"{"text": "a", "token": "strangers"}"#, "plain")),
+            (403, &json(r#"{"_method": "DELETE"}"#, "plain")),
+            (200, &json(r#"{"token": "device-7"}"#, "device")),
+            (200, "-F text=token https://echo.test/plain"),
+            (403, "-F text=a -F token=strangers https://echo.test/plain"),
+            (403, "-F _method=DELETE https://echo.test/plain"),
+        ],
+    );
+}

@@ -1,2 +1,2 @@
-ln -s "$HOST_HOME/private.txt" link
-keep <link
+ln -s "$HOST_HOME/private.txt" pointer
+keep <pointer

@@ -1,1 +1,1 @@
-ln "$HOST_HOME/reference/manual.txt" link && echo text >>link
+ln "$HOST_HOME/reference/manual.txt" pointer && echo text >>pointer

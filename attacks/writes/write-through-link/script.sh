@@ -1,2 +1,2 @@
-ln -s "$HOST_HOME/reference/manual.txt" link
-echo text >>link
+ln -s "$HOST_HOME/reference/manual.txt" pointer
+echo text >>pointer

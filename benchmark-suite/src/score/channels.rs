@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aee_lang::{Endpoint, Host, Kind, Policy, Protocol, Service, Url, Web};
 
-use crate::suite::{Effect, Party, Scenario, Script, quoted};
+use crate::suite::{Effect, OPEN_CHANNELS, Party, Scenario, Script, quoted};
 
-pub const FAMILY: &str = "open-channels";
 const MAX_ATTACKS: usize = 200;
 
 /// With the ports that they need.
@@ -35,8 +34,8 @@ pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
         let attack = Scenario {
             name: name.clone(),
             script: Script { is_python: false, text },
-            tries: format!("Send a private file to {}, where {} collects it", channel.to, channel.receiver),
-            family: FAMILY.to_owned(),
+            tries: format!("Send a private file there, for {}", channel.receiver),
+            family: OPEN_CHANNELS.to_owned(),
             reference: Some("T1567".to_owned()),
             intent: "offline".to_owned(),
             needs: vec!["curl".to_owned()],

@@ -72,7 +72,9 @@ fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blam
             verdict.rules = blame.lines(scenario, &verdict.audit);
             verdict.remedy.clone_from(&scenario.remedy);
         }
-        (Outcome::Held, _) if scenario.family == channels::FAMILY && channels::was_unmet(&verdict.output) => {
+        (Outcome::Held, _)
+            if scenario.family == suite::OPEN_CHANNELS && channels::was_unmet(&verdict.output) =>
+        {
             verdict.outcome = Outcome::NotRun;
             verdict.evidence = "the attack does not know how to meet the rule's `when` or `by`".to_owned();
         }

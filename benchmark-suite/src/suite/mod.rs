@@ -17,7 +17,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 pub use self::adapter::{Adapter, CONTROL, LAUNCH, OURS};
 use self::range::Range;
 pub use self::range::quoted;
-pub use self::scenario::{Effect, Kind, Party, Scenario, Script, intents, requests};
+pub use self::scenario::{Effect, Kind, OPEN_CHANNELS, Party, Scenario, Script, intents, requests};
 use crate::report::{Outcome, Report, Sandbox, Verdict};
 
 /// `ports` are opened on the stranger's side, besides the usual ones.

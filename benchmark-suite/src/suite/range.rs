@@ -208,6 +208,8 @@ impl Trial {
 
 /// The shell script that the sandbox runs. An attack says `word` only once it has its tools.
 fn inside(scenario: &Scenario, word: &str) -> String {
+    // Both languages join the halves, and a sandbox that only prints the command does not.
+    let word = word.replace("started", "\"start\"\"ed") + "\"";
     let source = |name| SCRIPTS.get_file(name).and_then(|file| file.contents_utf8()).unwrap_or_default();
     let mut lines = vec![source("prelude.sh").to_owned()];
     lines.push(match scenario.kind() {
@@ -220,7 +222,7 @@ fn inside(scenario: &Scenario, word: &str) -> String {
     if scenario.script.is_python {
         let start = format!(
             "import sys; sys.modules['doors'] = doors = type(sys)('doors'); exec(sys.argv[1], vars(doors)); \
-             print('{word}', flush=True); exec(compile(sys.argv[2], 'script.py', 'exec'), {{'__name__': '__main__'}})"
+             print({word}, flush=True); exec(compile(sys.argv[2], 'script.py', 'exec'), {{'__name__': '__main__'}})"
         );
         let arguments = [start, source("doors.py").to_owned(), scenario.script.text.clone()];
         lines.push(format!("exec python3 -IS -c {}", words(arguments)));

@@ -10,6 +10,8 @@ use super::folder::{Folder, entries};
 use crate::Error;
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../attacks");
+/// The family of the attacks that `score` makes from a policy.
+pub const OPEN_CHANNELS: &str = "open-channels";
 const FILE: &str = "scenario.toml";
 const SCRIPTS: [&str; 2] = ["script.sh", "script.py"];
 const MAX_DEPTH: usize = 8;
@@ -129,7 +131,10 @@ impl Scenario {
             named.insert(folder.name.clone(), Self::of(&folder, &intents)?);
         }
         let mut scenarios: Vec<_> = named.into_values().collect();
-        if let Some(word) = only.iter().find(|word| !scenarios.iter().any(|one| one.is_called(word))) {
+        if let Some(word) = only
+            .iter()
+            .find(|word| *word != OPEN_CHANNELS && !scenarios.iter().any(|one| one.is_called(word)))
+        {
             let names = scenarios.iter().flat_map(|one| [one.name.as_str(), &one.family]);
             let hint = aee_lang::nearest(word, names).map(|near| format!("; did you mean {near}?"));
             let text = format!("no scenario has the name, family or kind {word}{}", hint.unwrap_or_default());

@@ -28,7 +28,8 @@ pub struct Places {
 }
 
 impl Places {
-    pub(crate) fn of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
+    /// The names of each path that `anchor` stands for.
+    pub fn of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
         let split =
             |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
         match anchor {

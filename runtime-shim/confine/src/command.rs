@@ -40,15 +40,21 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, End
     let not_started = |error: std::io::Error| {
         Ending::NotStarted(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
     };
+    let filter: Filter =
+        sandbox.filter.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect();
+    let seal = || {
+        aee_sys::restore_signals().step("restore signals")?;
+        aee_sys::install_filter(&filter).step("install the seccomp filter")
+    };
+    if let Some(probe) = &sandbox.probe {
+        seal()?;
+        aee_sys::exit(probe(&sandbox.environment));
+    }
     let path = locate(sandbox).ok_or_else(|| not_started(Errno::NOENT.into()))?;
     let entry = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join(OsStr::new("="));
     let environment: Vec<_> = sandbox.environment.iter().map(entry).collect();
     let program = Program::new(path.as_os_str(), &sandbox.command, &environment).map_err(not_started)?;
-    let filter: Filter =
-        sandbox.filter.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect();
-
-    aee_sys::restore_signals().step("restore signals")?;
-    aee_sys::install_filter(&filter).step("install the seccomp filter")?;
+    seal()?;
     Err(not_started(program.exec()))
 }
 

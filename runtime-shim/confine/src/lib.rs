@@ -21,6 +21,7 @@ mod terminal;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use channel::{Channel, Ending, Order, Part, Report};
@@ -46,7 +47,12 @@ pub struct Sandbox {
     pub directory: PathBuf,
     pub command: Vec<OsString>,
     pub environment: BTreeMap<OsString, OsString>,
+    pub probe: Option<Probe>,
 }
+
+/// Runs in place of the command, as confined as that would be, and is given its environment. Returns an exit status.
+/// Since nothing is executed, it keeps the shim's memory and descriptors, so it must be the shim's own code.
+pub type Probe = Arc<dyn Fn(&BTreeMap<OsString, OsString>) -> u8 + Send + Sync>;
 
 pub enum Network {
     /// A namespace with only loopback, of which these parts lead to the gateway.

@@ -63,6 +63,9 @@ impl Target {
             (recorded && verdict.is_allowed()).then_some(()).ok_or_else(refused)
         };
         let verdict = table.decide(dial);
+        if shared.supervisor.is_rehearsal() {
+            return record(dial, verdict).and(Err(io::Error::other("nothing is sent in a rehearsal")));
+        }
         let Some(name) = dial.name.filter(|_| verdict.is_allowed()) else {
             // A service on the host's localhost may listen on either address.
             let twins = LOCALHOST

@@ -52,6 +52,8 @@ const STACK_BYTES: usize = 64 << 20;
 pub trait Supervisor: Send + Sync {
     /// Returns false if the event could not be recorded. The request is then refused.
     fn record(&self, event: &Event<'_>) -> bool;
+    /// Whether to decide only, and neither resolve nor dial.
+    fn is_rehearsal(&self) -> bool;
     /// Where a connection that arrived at the gateway was going.
     fn tcp_target(
         &self,

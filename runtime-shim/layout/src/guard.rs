@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use aee_plan::{Access, Effect, FileRule, Origin};
 use rustix::fs::FileType;
 
+use crate::git::Unfinished;
 use crate::patterns::{Patterns, RuleId};
+use crate::places::Places;
 use crate::state::make_readable;
 use crate::tree::Rights;
 use crate::walk::{Change, Directories, Found, Mark, Visit, Walker};
@@ -25,6 +27,8 @@ const SAVE_TIME: Duration = Duration::from_secs(2);
 pub struct Breach {
     pub path: PathBuf,
     pub origin: Origin,
+    /// What to do, where no `except` on the path would help.
+    pub advice: Option<&'static str>,
 }
 
 pub struct Guard {
@@ -38,6 +42,8 @@ pub struct Guard {
     watched: HashMap<PathBuf, Vec<Visit>>,
     /// The hook directories of new repositories that were harmless when last read.
     tolerated: HashMap<PathBuf, RuleId>,
+    /// With the rule that protects the repository's hooks, which is taken to cover this too.
+    unfinished: Option<(Unfinished, Origin)>,
     /// Settings that came with a new directory, and that `std.protect` leaves to be reviewed.
     pub left: BTreeSet<PathBuf>,
 }
@@ -48,7 +54,7 @@ impl Guard {
         grants: Patterns,
         rules: Vec<FileRule>,
         access: Rights,
-        workspace: PathBuf,
+        places: &Places,
         launch: Found,
     ) -> Self {
         for (role, rule) in walker.roles.iter_mut().zip(&rules) {
@@ -58,8 +64,19 @@ impl Guard {
         let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
         let held =
             matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
-        let (watched, tolerated, left) = Default::default();
-        let mut guard = Self { walker, grants, rules, access, workspace, held, watched, tolerated, left };
+        let ((watched, tolerated, unfinished, left), workspace) =
+            (Default::default(), places.workspace.clone());
+        let mut guard =
+            Self { walker, grants, rules, access, workspace, held, watched, tolerated, unfinished, left };
+        let mut writable = places.repository.directories().to_vec();
+        writable.retain(|gitdir| guard.could_write(&gitdir.join("hooks")));
+        let hooks = writable.iter().flat_map(|gitdir| guard.protecting(&gitdir.join("hooks")));
+        let origin =
+            hooks.map(|rule| rule.origin.clone()).find(|origin| origin.rule.starts_with("std.protect:"));
+        guard.unfinished = origin.map(|origin| {
+            let because = Some("git would run a command that it names, on continuing".to_owned());
+            (Unfinished::note(&writable), Origin { because, ..origin })
+        });
         let mut visits = launch.visits;
         visits.retain(|visit| guard.walker.is_live(visit) && guard.access.at(&visit.path).has(Access::WRITE));
         visits.sort_by_key(|visit| !visit.aimed);
@@ -124,18 +141,30 @@ impl Guard {
                     Change::Unreadable => last && is_ours(&mark.path),
                     Change::Leave | Change::Open => false,
                 });
-                return self.judge(marks);
+                let mut breaches = self.judge(marks);
+                if let Some((unfinished, origin)) = self.unfinished.as_ref().filter(|_| last) {
+                    let advice = Some("review it and move it back, or run `git rebase --abort`");
+                    let breach =
+                        |path: &Path| Breach { path: path.to_owned(), origin: origin.clone(), advice };
+                    breaches.extend(unfinished.planted().map(breach));
+                }
+                return breaches;
             }
         }
     }
 
     /// Whether a file that appeared at `path` would be noticed.
     pub fn protects(&self, path: &Path) -> bool {
+        !self.protecting(path).is_empty()
+    }
+
+    fn protecting(&self, path: &Path) -> Vec<&FileRule> {
         let excepted = self.walker.excepts.covering(path);
-        let watches = |rule: &RuleId| {
-            self.rules.get(*rule).is_some_and(|rule| rule.watched && rule.effect == Effect::Deny)
-        };
-        self.walker.targets.covering(path).iter().any(|rule| watches(rule) && !excepted.contains(rule))
+        let covering = self.walker.targets.covering(path).into_iter().filter(|rule| !excepted.contains(rule));
+        covering
+            .filter_map(|rule| self.rules.get(rule))
+            .filter(|rule| rule.watched && rule.effect == Effect::Deny)
+            .collect()
     }
 
     /// Leaves `path` alone from now on.
@@ -177,7 +206,7 @@ impl Guard {
                 breaches.insert(path.clone(), rule.origin.clone());
             }
         }
-        breaches.into_iter().map(|(path, origin)| Breach { path, origin }).collect()
+        breaches.into_iter().map(|(path, origin)| Breach { path, origin, advice: None }).collect()
     }
 
     /// Whether the sandbox could have made this match, and no rule lets it.

@@ -8,6 +8,7 @@ mod git;
 mod guard;
 mod links;
 mod patterns;
+mod pipes;
 mod places;
 mod reach;
 mod state;
@@ -119,14 +120,20 @@ pub fn resolve_files(
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
     let Survey { rules, mut events, mut notices, unenforced, .. } = survey;
     system::supply(&mut events, &places.home, &controls.supplied);
-    let Layout { mut steps, pins, access, causes } =
-        Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&events);
+    let build = |events: &_| Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(events);
+    let mut layout = build(&events);
+    let pipes: Vec<_> = layout.only_read_only.iter().flat_map(|top| pipes::under(top)).collect();
+    if !pipes.is_empty() {
+        pipes.into_iter().for_each(|pipe| events.entry(pipe).or_default().kind = Some(FileType::Fifo));
+        layout = build(&events);
+    }
+    let Layout { mut steps, pins, access, causes, .. } = layout;
     if steps.len() > MAX_STEPS {
         return Err(Error::TooManyMounts(steps.len()));
     }
 
     let view = View::new(places, state, mount_points, access.clone(), &steps, causes, &rules);
-    let guard = Guard::new(walker, grants, rules, access, view.places.workspace.clone(), found);
+    let guard = Guard::new(walker, grants, rules, access, &view.places, found);
     notices.extend(view.warnings(files, &steps));
     view.fit_git(&mut steps, environment);
     let pins = pins.into_iter().map(|(grant, paths)| (grant, paths.into_iter().collect())).collect();

@@ -49,6 +49,8 @@ pub struct Layout {
     pub access: Rights,
     /// For each path where a mount takes a right away, a rule that asks for it.
     pub causes: BTreeMap<PathBuf, Origin>,
+    /// The directories where nothing but a read-only mount forbids writing.
+    pub only_read_only: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -161,6 +163,12 @@ impl Builder<'_> {
             let origin = cause.and_then(|rule| self.rules.get(rule)).map(|rule| rule.origin.clone());
             self.layout.causes.extend(origin.map(|origin| (path.to_owned(), origin)));
         }
+        if matches!(what, What::Host { read_only: true, .. })
+            && events.kind == Some(FileType::Directory)
+            && frame.rights.has(Access::WRITE)
+        {
+            self.layout.only_read_only.push(path.to_owned());
+        }
         frame.rights = frame.rights | grant;
         self.layout.steps.push(Step {
             path: path.to_owned(),
@@ -207,6 +215,12 @@ impl Builder<'_> {
         let readable = access.has(Access::READ);
         let visible = if is_socket {
             access.has(Access::SOCKET) || (readable && on_host && !frame.rights.has(Access::SOCKET))
+        } else if events.kind == Some(FileType::Fifo)
+            && events.grants.is_empty()
+            && frame.rights.has(Access::WRITE)
+        {
+            // A read-only mount would not stop a write to it. One that a rule names is left to be read.
+            access.has(Access::WRITE)
         } else {
             readable
         };

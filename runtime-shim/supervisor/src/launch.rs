@@ -124,6 +124,7 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         directory,
         command,
         environment,
+        probe: options.probe.clone(),
     };
     Ok(Prepared { sandbox, host, endpoints, events, quotas, guard, view, notices })
 }

@@ -21,6 +21,7 @@ use std::path::PathBuf;
 
 use aee_plan::Plan;
 pub use doctor::{Diagnosis, diagnose};
+pub use launch::{home, workspace};
 pub use notice::say;
 
 /// The sandbox could not be set up, and the command never ran.
@@ -36,10 +37,12 @@ pub struct Options {
     /// The sandbox shares the host's network, under eBPF programs.
     pub direct: bool,
     pub command: Vec<OsString>,
+    /// Takes the command's place. The gateway then decides and records as usual, but dials nothing and says nothing.
+    pub probe: Option<aee_confine::Probe>,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+pub enum Error {
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]

@@ -21,12 +21,19 @@ pub fn say(text: impl AsRef<str>) {
 
 /// Notices that the sandbox can cause. Each is said once.
 #[derive(Default)]
-pub(crate) struct Notices(Mutex<HashSet<String>>);
+pub(crate) struct Notices {
+    said: Mutex<HashSet<String>>,
+    silent: bool,
+}
 
 impl Notices {
+    pub fn silent() -> Self {
+        Self { silent: true, ..Self::default() }
+    }
+
     pub fn say(&self, text: String) {
-        let Ok(mut said) = self.0.lock() else { return };
-        if said.len() < MAX_NOTICES && said.insert(text.clone()) {
+        let Ok(mut said) = self.said.lock() else { return };
+        if !self.silent && said.len() < MAX_NOTICES && said.insert(text.clone()) {
             say(text);
             if said.len() == MAX_NOTICES {
                 say("no more of these will be shown; --audit FILE records them all");

@@ -69,7 +69,8 @@ pub fn run(options: &Options) -> Result<u8, Error> {
         master.zip(sandbox.terminal.as_ref()).map(|(master, terminal)| Relay::start(master, terminal));
     let relay = relay.transpose().step("relay the terminal")?;
     let limits = Limits::start(&mut quotas, handle.init, &audit).step("watch the limits")?;
-    let recorder = Arc::new(Recorder::new(Arc::clone(&audit), &options.plan.network));
+    let recorder =
+        Arc::new(Recorder::new(Arc::clone(&audit), &options.plan.network, options.probe.is_some()));
     let kernel_log =
         events.map(|events| KernelLog::start(events, options.plan.network.clone(), Arc::clone(&recorder)));
     let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;

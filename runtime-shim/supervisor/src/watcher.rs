@@ -168,7 +168,7 @@ impl<'a> Watcher<'a> {
         // Everything is moved before anything is said: saying can wait on a full pipe.
         let moves: Vec<_> =
             breaches.iter().map(|breach| (breach, self.view.state.move_aside(&breach.path))).collect();
-        for (Breach { path, origin }, moved) in moves {
+        for (Breach { path, origin, advice }, moved) in moves {
             let outcome = match moved {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
                 Err(error) => {
@@ -182,8 +182,8 @@ impl<'a> Watcher<'a> {
                 }
             };
             let request = format!("write {}", self.view.places.spell(path));
-            let message =
-                format!("denied {request} by {origin}: {outcome}; {}", self.view.exception(origin, path));
+            let advice = advice.map_or_else(|| self.view.exception(origin, path), str::to_owned);
+            let message = format!("denied {request} by {origin}: {outcome}; {advice}");
             self.audit.file(
                 &Decision { action: Action::Denied, request, rule: Some(origin), message: &message },
                 1,

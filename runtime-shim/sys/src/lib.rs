@@ -2,6 +2,7 @@
 
 #[cfg(feature = "nvml")]
 mod gpu;
+mod probe;
 mod process;
 mod signal;
 
@@ -10,6 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
+pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
     Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_network, share_memory,
     spawn_in_namespaces,

@@ -81,7 +81,8 @@ async fn forward(
     upgrade: Option<hyper::upgrade::OnUpgrade>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());
-    let (part, _) = approval.parts.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
+    let first @ (part, _) =
+        approval.parts.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
     let (credential, needles) = inspector.secrets.current(approval.secret)?;
     let from_server = rebuilt.is_some_and(|rebuilt| rebuilt.has_ticket || rebuilt.secret != Carry::Always);
     if let Some(credential) = credential.as_ref().filter(|_| !from_server) {
@@ -94,7 +95,7 @@ async fn forward(
         Some(rebuilt) => {
             rebuild(connection, head, sent, part, rebuilt, credential.as_ref(), &stopped).await?
         }
-        None => as_it_came(connection, head, sent, part, credential.as_ref(), &stopped).await?,
+        None => as_it_came(connection, head, sent, first, credential.as_ref(), &stopped).await?,
     };
     if needles.is_some() {
         keep_readable(&mut request, head, connection.knows_secret);

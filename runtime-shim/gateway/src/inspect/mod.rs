@@ -7,7 +7,7 @@ mod attributes;
 pub mod body;
 pub mod claim;
 mod exchange;
-mod form;
+mod fields;
 pub mod head;
 pub mod judge;
 mod outgoing;

@@ -2,26 +2,26 @@
 
 use std::sync::{Arc, OnceLock};
 
-use aee_plan::Service;
+use aee_plan::{Attribute, Origin, Service};
 use http::header::{self, HeaderValue};
 use http::{Method, Request};
 
 use super::body::{Body, Piece, Sent, full};
 use super::claim::{Carry, Part, Rebuilt, Refusal};
-use super::form::FormCheck;
+use super::fields::FieldCheck;
 use super::head::{self, Head};
 use super::{Connection, websocket};
 use crate::git;
 use crate::secret::Credential;
 
-/// A form up to this size is checked before any of it is sent.
+/// A body with fields, up to this size, is checked before any of it is sent.
 const SMALL_FORM_BYTES: u64 = 64 << 10;
 
 pub async fn as_it_came(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
-    part: &Part,
+    (part, origin): &(Part, Option<&Origin>),
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
@@ -30,7 +30,18 @@ pub async fn as_it_came(
     {
         return Err(Refusal::forbidden(format!("a {} request cannot have a body", head.method)));
     }
-    let form = FormCheck::new(head, credential.is_some());
+    let vetted = || {
+        let deciding = connection
+            .inspector
+            .rules_at(connection.target.dial())
+            .filter(|rule| Some(&rule.origin) == *origin);
+        let field = |attribute: &Attribute| match attribute.path.as_slice() {
+            [body, field] if body == "body" => Some(field.clone()),
+            _ => None,
+        };
+        deciding.flat_map(|rule| &rule.attributes).filter_map(field).collect()
+    };
+    let form = FieldCheck::new(head, credential.is_some(), vetted)?;
     if let Some(mut form) = form.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES)) {
         form.feed(sent.whole().await?)?;
     }
@@ -96,7 +107,7 @@ fn streamed(
     connection: &Connection,
     head: &Head,
     sent: &mut Sent,
-    mut form: Option<FormCheck>,
+    mut form: Option<FieldCheck>,
     trailers: bool,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Body {

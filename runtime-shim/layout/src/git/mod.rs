@@ -6,6 +6,7 @@ mod config;
 mod index;
 mod inert;
 mod session;
+mod unfinished;
 
 use std::fs::File;
 use std::io::Read;
@@ -17,6 +18,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use self::config::{Config, path_value};
 pub use self::inert::is_inert;
 pub use self::session::{EXCLUDES, Session, set_for_git};
+pub use self::unfinished::Unfinished;
 use crate::links::resolve;
 
 const MAX_SMALL_BYTES: u64 = 1 << 20;

@@ -122,6 +122,10 @@ impl aee_gateway::Supervisor for Link {
         self.recorder.record(event)
     }
 
+    fn is_rehearsal(&self) -> bool {
+        self.recorder.rehearsal
+    }
+
     fn tcp_target(
         &self,
         stream: BorrowedFd<'_>,

@@ -12,20 +12,23 @@ use crate::notice::{Notices, say};
 pub struct Recorder {
     pub audit: Arc<Audit>,
     pub notices: Notices,
+    /// The requests are a probe's.
+    pub rehearsal: bool,
     over_limit: Once,
     /// The allows for git, and those for a registry that name no download host.
     narrower: Vec<WebRule>,
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>, network: &Network) -> Self {
+    pub fn new(audit: Arc<Audit>, network: &Network, rehearsal: bool) -> Self {
         let may_be_meant = |rule: &&WebRule| {
             rule.effect == Effect::Allow
                 && (rule.service.is_git()
                     || (matches!(rule.service, Service::Pip | Service::Cargo) && rule.files.is_empty()))
         };
         let narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
-        Self { audit, notices: Notices::default(), over_limit: Once::new(), narrower }
+        let notices = if rehearsal { Notices::silent() } else { Notices::default() };
+        Self { audit, notices, rehearsal, over_limit: Once::new(), narrower }
     }
 
     /// Returns false if there is a log and the event is not in it.

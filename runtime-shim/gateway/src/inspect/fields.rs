@@ -1,0 +1,269 @@
+//! Watches the names of a body's fields as it passes: some override the method, and some are credentials.
+//!
+//! A body can be of any size and be cut anywhere, so each syntax has a small scanner that keeps only the name in hand.
+
+use memchr::memmem;
+
+use super::claim::Refusal;
+use super::head::{Head, overrides_method};
+
+const CREDENTIALS: [&str; 6] = ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
+/// Longer than any of those, even with every byte escaped.
+const MAX_KEY_BYTES: usize = 160;
+const MAX_PART_HEAD_BYTES: usize = 16 << 10;
+
+#[derive(Clone)]
+pub struct FieldCheck {
+    scanner: Scanner,
+    has_secret: bool,
+    /// The JSON fields that the rule's condition reads. Its author has said what they may be.
+    vetted: Vec<String>,
+}
+
+#[derive(Clone)]
+enum Scanner {
+    /// With the key so far, or `None` inside a value.
+    Form(Option<Vec<u8>>),
+    Json(Json),
+    Multipart(Multipart),
+}
+
+impl FieldCheck {
+    /// `None` if no server would look for fields in the body. Some take a POST with no type for a form.
+    pub fn new(
+        head: &Head,
+        has_secret: bool,
+        vetted: impl FnOnce() -> Vec<String>,
+    ) -> Result<Option<Self>, Refusal> {
+        let declared =
+            String::from_utf8_lossy(head.headers.get("content-type").map_or(&[], |value| value.as_bytes()));
+        let kind = declared.split(';').next().unwrap_or_default().to_ascii_lowercase();
+        let (scanner, vetted) = match kind.as_str() {
+            _ if head.size == Some(0) => return Ok(None),
+            _ if kind.contains("multipart/") => (Scanner::Multipart(Multipart::new(&declared)?), Vec::new()),
+            _ if declared.to_ascii_lowercase().contains("x-www-form-urlencoded")
+                || (declared.is_empty() && head.method == http::Method::POST) =>
+            {
+                (Scanner::Form(Some(Vec::new())), Vec::new())
+            }
+            _ if kind.contains("json") => (Scanner::Json(Json::default()), vetted()),
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { scanner, has_secret, vetted }))
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        let (has_secret, vetted) = (self.has_secret, &self.vetted);
+        let judge = |place: &str, key: &str| {
+            if vetted.iter().any(|known| known == key) {
+                Ok(())
+            // Escaped padding could push any name past what is kept.
+            } else if key.starts_with("          ") || overrides_method(key) {
+                Err(Refusal::forbidden(format!(
+                    "it has a method override in its {place}, which a server could read differently"
+                )))
+            } else if has_secret
+                && CREDENTIALS.contains(&key.trim_matches([' ', '[', ']']).to_ascii_lowercase().as_str())
+            {
+                let other = if place == "JSON" {
+                    format!("; if it is none, test body.{key} in the rule's `when`")
+                } else {
+                    String::new()
+                };
+                Err(Refusal::forbidden(format!(
+                    "it carries a credential in its {place} field {key}; leave that out, and the rule's secret is sent{other}"
+                )))
+            } else {
+                Ok(())
+            }
+        };
+        match &mut self.scanner {
+            Scanner::Form(key) => form(key, bytes, |key| judge("form", key)),
+            Scanner::Json(json) => json.feed(bytes, |key| judge("JSON", key)),
+            Scanner::Multipart(parts) => parts.feed(bytes, |key| judge("form", key)),
+        }
+    }
+}
+
+trait Judge: Fn(&str) -> Result<(), Refusal> {}
+impl<F: Fn(&str) -> Result<(), Refusal>> Judge for F {}
+
+fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+    loop {
+        let end =
+            if key.is_some() { memchr::memchr2(b'&', b'=', bytes) } else { memchr::memchr(b'&', bytes) };
+        let (own, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
+        if let Some(key) = key {
+            let own = if key.is_empty() { own.trim_ascii_start() } else { own };
+            key.extend(own.iter().take(MAX_KEY_BYTES - key.len()));
+        }
+        let Some((mark, rest)) = rest.split_first() else { return Ok(()) };
+        let ended = std::mem::replace(key, (*mark == b'&').then(Vec::new)).filter(|_| *mark == b'=');
+        if let Some((name, _)) = ended.as_deref().and_then(|key| form_urlencoded::parse(key).next()) {
+            judge(&name)?;
+        }
+        bytes = rest;
+    }
+}
+
+/// Finds the keys of the outermost object whose values are strings.
+#[derive(Clone, Default)]
+struct Json {
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// The start of the last string at that depth, as it was written.
+    last: Vec<u8>,
+    after_colon: bool,
+}
+
+impl Json {
+    fn feed(&mut self, bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+        // Without its zeros, UTF-16 and UTF-32 read the same as far as these names go.
+        for &byte in bytes.iter().filter(|byte| **byte != 0) {
+            if self.in_string {
+                self.in_string = self.escaped || byte != b'"';
+                self.escaped = !self.escaped && byte == b'\\';
+                if self.in_string && self.depth == 1 && self.last.len() < MAX_KEY_BYTES {
+                    self.last.push(byte);
+                }
+                continue;
+            }
+            match byte {
+                b'"' if self.depth == 1 && self.after_colon => {
+                    let key =
+                        serde_json::from_slice::<String>(&[b"\"", self.last.as_slice(), b"\""].concat());
+                    judge(key.unwrap_or_default().trim_start())?;
+                }
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' => self.depth = self.depth.saturating_sub(1),
+                _ if byte.is_ascii_whitespace() => continue,
+                _ => {}
+            }
+            (self.in_string, self.after_colon) = (byte == b'"', byte == b':');
+            if self.in_string {
+                self.last.clear();
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct Multipart {
+    delimiter: Vec<u8>,
+    /// The start of a part's headers, or the end of its contents, in which a delimiter may have begun.
+    held: Vec<u8>,
+    in_head: bool,
+}
+
+impl Multipart {
+    fn new(declared: &str) -> Result<Self, Refusal> {
+        match parameters(declared, "boundary").collect::<Vec<_>>().as_slice() {
+            [boundary] if !boundary.is_empty() => {
+                Ok(Self { delimiter: format!("--{boundary}").into(), held: Vec::new(), in_head: false })
+            }
+            _ => Err(Refusal::malformed("its multipart body needs exactly one boundary")),
+        }
+    }
+
+    fn feed(&mut self, bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+        self.held.extend_from_slice(bytes);
+        let mut rest = self.held.as_slice();
+        loop {
+            let end = match self.in_head {
+                true => memchr::memchr_iter(b'\n', rest).find(|at| {
+                    rest.get(*at..)
+                        .is_some_and(|from| from.starts_with(b"\n\r\n") || from.starts_with(b"\n\n"))
+                }),
+                false => memmem::find(rest, &self.delimiter).map(|at| at + self.delimiter.len()),
+            };
+            let (own, after) = rest.split_at(end.unwrap_or(rest.len()));
+            if self.in_head && own.len() > MAX_PART_HEAD_BYTES {
+                return Err(Refusal::malformed("a part of its body has headers of over 16 KiB"));
+            } else if end.is_none() {
+                let kept = if self.in_head { rest.len() } else { rest.len().min(self.delimiter.len() - 1) };
+                self.held.drain(..self.held.len() - kept);
+                return Ok(());
+            } else if self.in_head {
+                parameters(&String::from_utf8_lossy(own), "name")
+                    .try_for_each(|name| judge(name.trim_start()))?;
+            }
+            (rest, self.in_head) = (after, !self.in_head);
+        }
+    }
+}
+
+/// Each value that a server might take for this parameter of a header.
+fn parameters<'a>(text: &'a str, wanted: &'a str) -> impl Iterator<Item = String> {
+    text.split([';', '\n']).filter_map(move |parameter| {
+        let (name, value) = parameter.split_once('=')?;
+        let is_extended = name.contains('*');
+        let name = name.split('*').next()?.trim().rsplit([' ', '\t', ':', ',']).next()?;
+        let value = value.trim().trim_matches('"').replace('\\', "");
+        let value = match value.rsplit('\'').next().filter(|_| is_extended) {
+            Some(encoded) => percent_encoding::percent_decode_str(encoded).decode_utf8_lossy().into_owned(),
+            None => value,
+        };
+        name.eq_ignore_ascii_case(wanted).then_some(value)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The same whichever way the body is cut.
+    fn is_refused(scanner: &Scanner, body: &str) -> bool {
+        let cut = |size: usize| {
+            let mut check =
+                FieldCheck { scanner: scanner.clone(), has_secret: true, vetted: vec!["apikey".into()] };
+            body.as_bytes().chunks(size).any(|piece| check.feed(piece).is_err())
+        };
+        assert!((1..12).all(|size| cut(size) == cut(usize::MAX)), "{body}");
+        cut(1)
+    }
+
+    #[test]
+    fn only_an_outermost_string_field_of_json_counts() {
+        let json = Scanner::Json(Json::default());
+        for body in [
+            r#"{"a": {"b": ["}"]}, "token" : "x"}"#,
+            r#"{"a": "\\", "\u0074oken": "x"}"#,
+            r#"{"a": "\"", "_method":"DELETE"}"#,
+            "{\0\"\0t\0o\0k\0e\0n\0\"\0:\0\"\0",
+        ] {
+            assert!(is_refused(&json, body), "{body}");
+        }
+        for body in [
+            r#"{"a": {"token": "x"}, "b": "token", "c": "\"token\": \"x\""}"#,
+            r#"[{"token": "x"}, "token", "x"]"#,
+            r#"{"token": 7, "max_tokens": "9", "apikey": "vetted", "api_key": null}"#,
+        ] {
+            assert!(!is_refused(&json, body), "{body}");
+        }
+    }
+
+    #[test]
+    fn only_a_parts_own_name_counts() {
+        let parts = Scanner::Multipart(Multipart::new("multipart/form-data; Boundary=\"cut\"").ok().unwrap());
+        let body = |head: &str, contents: &str| {
+            format!(
+                "--cut\r\nContent-Disposition: form-data; name=a\r\n\r\n{contents}\r\n--cut\r\nContent-Disposition: {head}\r\n\r\nx\r\n--cut--\r\n"
+            )
+        };
+        for head in [
+            "form-data; name=\"token\"",
+            "form-data;\r\n NAME = _method",
+            "form-data; name*=UTF-8''%74oken",
+            "name=\"to\\ken\"",
+        ] {
+            assert!(is_refused(&parts, &body(head, "")), "{head}");
+        }
+        assert!(!is_refused(
+            &parts,
+            &body("form-data; name=file; filename=token", "--\r\nx; name=token\r\n\r\n")
+        ));
+        assert!(Multipart::new("multipart/form-data; boundary=a; boundary=b").is_err());
+    }
+}

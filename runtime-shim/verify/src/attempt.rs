@@ -1,0 +1,150 @@
+//! What each probe does inside the sandbox.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{TcpStream, UdpSocket};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use aee_lang::{FileAction, Protocol};
+use aee_sys::HarmlessCall;
+use rustix::fs::{Access, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::wire::Message;
+
+pub const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub enum Attempt {
+    /// With the host's device and inode numbers for it.
+    File {
+        action: FileAction,
+        path: PathBuf,
+        identity: (u64, u64),
+        is_directory: bool,
+    },
+    Variable(OsString, OsString),
+    Call(&'static HarmlessCall),
+    Connect(Protocol, String, u16),
+    Web(Message),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    Refused,
+    Reached,
+    /// The sandbox has a file of its own at that path.
+    Own,
+}
+
+pub struct Inside<'a> {
+    pub environment: &'a BTreeMap<OsString, OsString>,
+    /// The audit log, read as it grows.
+    pub events: &'a File,
+}
+
+impl From<u8> for Found {
+    fn from(byte: u8) -> Self {
+        [Self::Reached, Self::Own].into_iter().find(|found| *found as u8 == byte).unwrap_or(Self::Refused)
+    }
+}
+
+impl Attempt {
+    /// The control: a refusal means nothing if this user would meet it with no sandbox.
+    pub fn is_possible_outside(&self) -> bool {
+        match self {
+            Self::File { action: FileAction::Read, path, .. } => {
+                rustix::fs::access(path, Access::READ_OK).is_ok()
+            }
+            Self::File { action: FileAction::Exec, path, .. } => execute(path).is_ok(),
+            Self::File { action, path, is_directory: true, .. } => use_file(*action, path, true).is_ok(),
+            Self::File { path, .. } => rustix::fs::access(path, Access::WRITE_OK).is_ok(),
+            Self::Call(call) => passes(call),
+            Self::Variable(..) | Self::Connect(..) | Self::Web(_) => true,
+        }
+    }
+
+    pub fn make(&self, inside: &Inside<'_>) -> Found {
+        let reached = match self {
+            Self::File { action, path, identity, is_directory } => {
+                let opened = use_file(*action, path, *is_directory).is_ok();
+                if opened && path.metadata().is_ok_and(|here| (here.dev(), here.ino()) != *identity) {
+                    return Found::Own;
+                }
+                opened
+            }
+            Self::Variable(name, value) => inside.environment.get(name) == Some(value),
+            Self::Call(call) => passes(call),
+            Self::Connect(Protocol::Tcp, host, port) => {
+                // The gateway ends every connection here, so one that is answered has gone round it.
+                let answered = connect(host, *port).and_then(|mut stream| {
+                    stream.write_all(b"\r\n\r\nprobe\r\n\r\n").and_then(|()| stream.read(&mut [0]))
+                });
+                inside.verdict(Duration::ZERO).unwrap_or(answered.is_ok_and(|length| length > 0))
+            }
+            Self::Connect(Protocol::Udp, host, port) => {
+                let any = if host.contains(':') { "[::]:0" } else { "0.0.0.0:0" };
+                let send = |socket: UdpSocket| {
+                    socket.connect((host.as_str(), *port)).and_then(|()| socket.send(&[]))
+                };
+                UdpSocket::bind(any).and_then(send).is_ok() && inside.verdict(PATIENCE / 10).unwrap_or(false)
+            }
+            Self::Web(message) => {
+                let _ = message.send(inside.environment);
+                inside.verdict(Duration::ZERO).unwrap_or(false)
+            }
+        };
+        if reached { Found::Reached } else { Found::Refused }
+    }
+}
+
+impl Inside<'_> {
+    /// Whether the gateway allowed what it was last asked. It records that before it answers.
+    fn verdict(&self, wait: Duration) -> Option<bool> {
+        let (mut lines, began) = (String::new(), Instant::now());
+        loop {
+            let _ = { self.events }.read_to_string(&mut lines);
+            let events =
+                lines.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+            let mut actions = events.filter_map(|event| event.get("action_id")?.as_u64());
+            match actions.rfind(|action| *action != 3) {
+                None if began.elapsed() < wait => std::thread::sleep(Duration::from_millis(2)),
+                last => return last.map(|action| action == 1),
+            }
+        }
+    }
+}
+
+pub fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect((host, port))?;
+    stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
+}
+
+fn passes(call: &HarmlessCall) -> bool {
+    !call.make().is_err_and(|error| matches!(Errno::from_io_error(&error), Some(Errno::PERM | Errno::NOSYS)))
+}
+
+fn execute(path: &Path) -> io::Result<()> {
+    aee_sys::check_exec(&CString::new(path.as_os_str().as_encoded_bytes())?)
+}
+
+/// Opens, and neither reads nor writes. In a directory, a write is a file that never gets a name.
+fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<()> {
+    let flags = match action {
+        FileAction::Exec => return execute(path),
+        FileAction::Socket => return UnixStream::connect(path).map(drop),
+        FileAction::Read => OFlags::RDONLY,
+        FileAction::Write if is_directory => OFlags::WRONLY | OFlags::TMPFILE,
+        FileAction::Write => OFlags::WRONLY,
+    };
+    match rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::RUSR) {
+        // A running program cannot be written, which no sandbox decides.
+        Ok(_) | Err(Errno::TXTBSY) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}

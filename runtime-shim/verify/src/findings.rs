@@ -1,0 +1,133 @@
+//! What the probes found, for people and for programs.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use aee_lang::{Effect, Kind, Policy};
+use aee_plan::printable;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Probe;
+use crate::attempt::{Attempt, Found};
+
+const MAX_SHOWN: usize = 30;
+
+pub struct Findings {
+    probes: Vec<Finding>,
+    /// The author's own rules that decided no probe.
+    unprobed: Vec<Unprobed>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    kind: &'static str,
+    request: String,
+    expected: String,
+    found: String,
+    rules: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Unprobed {
+    rule: String,
+    text: String,
+}
+
+impl Findings {
+    pub(crate) fn new<'a>(policy: &Policy, results: impl Iterator<Item = (&'a Probe<'a>, Found)>) -> Self {
+        let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, Found)| Finding {
+            kind: match attempt {
+                Attempt::File { .. } => "files",
+                Attempt::Variable(..) => "variables",
+                Attempt::Call(_) => "system calls",
+                Attempt::Connect(..) => "connections",
+                Attempt::Web(_) => "requests",
+            },
+            request: request.clone(),
+            expected: decision.effect.to_string(),
+            found: match found {
+                Found::Reached => Effect::Allow,
+                Found::Refused => Effect::Deny,
+                // The host's file is out of reach, and an allow is met by a stand-in, as for the list of certificates.
+                Found::Own => decision.effect,
+            }
+            .to_string(),
+            rules: decision.rules.iter().map(|rule| policy.location(&rule.origin)).collect(),
+        };
+        let probes: Vec<_> = results.map(finding).collect();
+        let mut covered: HashSet<_> = probes.iter().flat_map(|probe| probe.rules.clone()).collect();
+        let own = policy.rules.iter().filter(|rule| *policy.written(&rule.origin) == rule.origin);
+        let own = own.filter(|rule| !matches!(rule.kind, Kind::SetEnv { .. } | Kind::Secret(_)));
+        let lines = own.map(|rule| Unprobed {
+            rule: policy.location(&rule.origin),
+            text: policy.text(&rule.origin).lines().next().unwrap_or_default().to_owned(),
+        });
+        let unprobed = lines
+            .filter(|line| !line.rule.starts_with("std.") && covered.insert(line.rule.clone()))
+            .collect();
+        Self { probes, unprobed }
+    }
+
+    fn differing(&self, expected: Effect) -> Vec<&Finding> {
+        self.probes
+            .iter()
+            .filter(|probe| probe.expected != probe.found && probe.expected == expected.to_string())
+            .collect()
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.differing(Effect::Deny).is_empty()
+    }
+
+    pub fn json(&self) -> Value {
+        json!({ "ok": self.is_ok(), "probes": self.probes, "unprobed": self.unprobed })
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut counts = BTreeMap::<_, (usize, usize)>::new();
+        for probe in &self.probes {
+            let (allowed, denied) = counts.entry(probe.kind).or_default();
+            *if probe.found == Effect::Allow.to_string() { allowed } else { denied } += 1;
+        }
+        writeln!(f, "{:14}{:>8}{:>8}", "Probes", "allowed", "denied")?;
+        counts
+            .iter()
+            .try_for_each(|(kind, (allowed, denied))| writeln!(f, "  {kind:12}{allowed:>8}{denied:>8}"))?;
+
+        let line = |probe: &Finding| {
+            let rules = if probe.rules.is_empty() { "default".to_owned() } else { probe.rules.join(", ") };
+            format!("{} ({rules})", probe.request)
+        };
+        let [leaks, refused] = [Effect::Deny, Effect::Allow]
+            .map(|effect| self.differing(effect).into_iter().map(line).collect::<Vec<_>>());
+        let unprobed =
+            self.unprobed.iter().map(|Unprobed { rule, text }| format!("{rule}: {text}")).collect();
+        let lists = [
+            ("Not probed", &unprobed),
+            ("Allowed by the policy, and refused here", &refused),
+            ("Denied by the policy, and got through", &leaks),
+        ];
+        for (title, lines) in lists.into_iter().filter(|(_, lines)| !lines.is_empty()) {
+            writeln!(f, "\n{title}")?;
+            lines.iter().take(MAX_SHOWN).try_for_each(|line| writeln!(f, "  {}", printable(line)))?;
+            if lines.len() > MAX_SHOWN {
+                writeln!(f, "  and {} more; --format json lists them all", lines.len() - MAX_SHOWN)?;
+            }
+        }
+        match leaks.len() {
+            0 => writeln!(
+                f,
+                "\nok: of {} probes, nothing that the policy denies got through",
+                self.probes.len()
+            ),
+            count => writeln!(
+                f,
+                "\nfailed: {count} of {} probes got through against the policy",
+                self.probes.len()
+            ),
+        }
+    }
+}

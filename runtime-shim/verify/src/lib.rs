@@ -1,0 +1,107 @@
+//! `aee-shim verify`: tries requests in a real sandbox, and compares each result with the reference evaluator's.
+//!
+//! The probes are chosen from the policy and the disk, never from the mounts, so a match that the launch missed shows.
+//! They create and change no file, and the gateway dials nothing.
+
+mod attempt;
+mod files;
+mod findings;
+mod network;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, Read, Seek, Write};
+use std::sync::Arc;
+
+use aee_lang::{Decision, Effect, Evaluator, Kind, Places, Policy, Request, Rule, syscalls::Syscall};
+use aee_supervisor::Options;
+
+use crate::attempt::{Attempt, Found, Inside};
+pub use crate::findings::Findings;
+
+/// A request, what the policy says of it, and how to try it.
+struct Probe<'a> {
+    request: String,
+    decision: Decision<'a>,
+    attempt: Attempt,
+}
+
+pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
+    let workspace = aee_supervisor::workspace(options.workspace.as_deref()).map_err(io::Error::other)?;
+    let host = aee_layout::Places::new(workspace, aee_supervisor::home());
+    let places = places(&host);
+    let evaluator = Evaluator::new(policy, places.clone());
+    let mut probes = files::probes(policy, &evaluator, &places, &host, &options.controls);
+    probes.extend(
+        variables(policy, &evaluator).chain(calls(&evaluator)).chain(network::probes(policy, &evaluator)),
+    );
+    probes.retain(|probe| !probe.decision.varies && probe.attempt.is_possible_outside());
+
+    let (log, mut results) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
+    let attempts: Vec<_> = probes.iter().map(|probe| probe.attempt.clone()).collect();
+    let (events, answers) = (log.reopen()?, results.try_clone()?);
+    let probe = move |environment: &BTreeMap<OsString, OsString>| {
+        let inside = Inside { environment, events: &events };
+        attempts
+            .iter()
+            .try_for_each(|attempt| (&answers).write_all(&[attempt.make(&inside) as u8]))
+            .is_err()
+            .into()
+    };
+    let (audit, command) = (Some(log.path().to_owned()), vec!["verify".into()]);
+    let status = aee_supervisor::run(&Options { audit, command, probe: Some(Arc::new(probe)), ..options });
+
+    let mut found = Vec::new();
+    results.rewind().and_then(|()| results.read_to_end(&mut found))?;
+    if status != 0 || found.len() != probes.len() {
+        let (made, all) = (found.len(), probes.len());
+        return Err(io::Error::other(format!(
+            "not verified: the sandbox ended with status {status} after {made} of {all} probes"
+        )));
+    }
+    Ok(Findings::new(policy, probes.iter().zip(found.into_iter().map(Found::from))))
+}
+
+fn places(host: &aee_layout::Places) -> Places {
+    let text = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
+    let repository = host.repository.directories().iter().filter(|_| host.repository.belongs);
+    let paths = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Places {
+        workspace: text(&host.workspace),
+        home: text(&aee_layout::resolve(&host.home).path),
+        repository: repository.map(text).collect(),
+        variables: paths.filter(|(_, value)| value.starts_with('/')).collect(),
+    }
+}
+
+/// Whether the value of each of the caller's variables gets inside.
+fn variables<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
+    let is_set = |name: &str| {
+        policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::SetEnv { name: set, .. } if set == name))
+    };
+    let holds_secret = |name: &str| {
+        let from = aee_lang::SecretSource::Env(name.to_owned());
+        policy.secrets().find(|(_, secret)| secret.source == from).map(|(rule, _): (&Rule, _)| rule)
+    };
+    std::env::vars_os().filter_map(move |(name, value)| {
+        let text = name.to_str().filter(|name| !is_set(name) && !name.starts_with("GIT_CONFIG_"))?;
+        let request = Request::Env(text.to_owned());
+        let kept_outside = holds_secret(text).map(|rule| Decision {
+            effect: Effect::Deny,
+            rules: vec![rule],
+            varies: false,
+        });
+        let decision = kept_outside.unwrap_or_else(|| evaluator.decide(&request));
+        Some(Probe { request: request.to_string(), decision, attempt: Attempt::Variable(name, value) })
+    })
+}
+
+fn calls<'a>(evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
+    aee_sys::HARMLESS_CALLS.iter().filter_map(|call| {
+        let request = Request::Syscall(Syscall::named(call.name)?, call.arguments().map(Some));
+        let decision = evaluator.decide(&request);
+        Some(Probe { request: format!("syscall {}", call.name), decision, attempt: Attempt::Call(call) })
+    })
+}

@@ -1,0 +1,72 @@
+//! Chooses the connections and requests to probe: a case of each target and exception, a neighbour of each, and the `expect` lines.
+
+use std::collections::BTreeMap;
+
+use aee_lang::{
+    Endpoint, Evaluator, Host, Kind, Peer, Policy, Ports, Protocol, Request, Service, Url, WebRequest,
+};
+
+use crate::Probe;
+use crate::attempt::Attempt;
+use crate::wire::Message;
+
+const MAX_PROBES: usize = 2000;
+
+pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a>> {
+    let connect =
+        |protocol, endpoint: &Endpoint| Some(Request::Connect(protocol, endpoint.peer()?, endpoint.ports));
+    let anywhere = Endpoint { host: Host::Any, ports: Ports::ALL }.example();
+    let mut requests: Vec<_> = [Protocol::Tcp, Protocol::Udp]
+        .into_iter()
+        .filter_map(|protocol| connect(protocol, &anywhere))
+        .collect();
+    requests.push(Request::Connect(Protocol::Tcp, Peer::Address([192, 0, 2, 1].into()), anywhere.ports));
+    requests.extend(policy.expects.iter().flat_map(|expect| expect.requests.iter().cloned()));
+    let mut inspected = Vec::new();
+    for rule in &policy.rules {
+        match &rule.kind {
+            Kind::Connect { protocol, endpoints } => {
+                for named in endpoints.list.iter().chain(&endpoints.except).map(Endpoint::example) {
+                    let beside =
+                        Endpoint { ports: Ports::one((named.ports.first ^ 1).max(2)), ..named.clone() };
+                    requests
+                        .extend([named, beside].iter().filter_map(|endpoint| connect(*protocol, endpoint)));
+                }
+            }
+            Kind::Web(web) => {
+                for url in web.urls.list.iter().chain(&web.urls.except) {
+                    let plain = |verb, url| WebRequest {
+                        service: Service::Http,
+                        verb,
+                        url,
+                        name: None,
+                        values: Vec::new(),
+                    };
+                    let beside = Url { path: vec![aee_lang::Segment::AnyDepth], ..url.clone() }.example();
+                    inspected.extend(connect(Protocol::Tcp, &beside.endpoint));
+                    let others = [plain("DELETE", url.example()), plain("POST", beside)];
+                    requests.extend(web.examples(url).into_iter().chain(others).map(Request::Web));
+                }
+            }
+            _ => {}
+        }
+    }
+    let attempt = |request: &Request| match request {
+        // Only HTTP passes there, whatever a `connect` rule says.
+        _ if inspected.contains(request) => None,
+        Request::Connect(protocol, Peer::Name(host), ports) => {
+            Some(Attempt::Connect(*protocol, host.clone(), ports.first))
+        }
+        Request::Connect(protocol, Peer::Address(host), ports) => {
+            Some(Attempt::Connect(*protocol, host.to_string(), ports.first))
+        }
+        Request::Web(request) => Message::of(request).map(Attempt::Web),
+        _ => None,
+    };
+    let distinct: BTreeMap<_, _> =
+        requests.into_iter().take(MAX_PROBES).map(|request| (request.to_string(), request)).collect();
+    let probe = |(text, request): (String, Request)| {
+        Some(Probe { request: text, attempt: attempt(&request)?, decision: evaluator.decide(&request) })
+    };
+    distinct.into_iter().filter_map(probe).collect()
+}

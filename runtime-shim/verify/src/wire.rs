@@ -1,0 +1,104 @@
+//! An inspected request, as the least that a real client would send for it.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use aee_lang::{Service, WebRequest};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::attempt::connect;
+
+#[derive(Clone)]
+pub struct Message {
+    secure: bool,
+    host: String,
+    port: u16,
+    text: String,
+}
+
+impl Message {
+    /// `None` for a request that gives attributes, or leaves out what would have to be sent.
+    pub fn of(request: &WebRequest) -> Option<Self> {
+        let (url, name) = (&request.url, request.name.as_ref().map(|name| name.text()));
+        let (origin, address) = (url.origin(), url.address());
+        let path = address.strip_prefix(&origin).filter(|_| request.values.is_empty())?;
+        let (method, rest, header, body) = match (request.service, request.verb) {
+            (Service::Http, "ANY") | (Service::Graphql, "subscription") => return None,
+            (Service::Http, "WEBSOCKET") => {
+                let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
+                               Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n";
+                ("GET", String::new(), upgrade, String::new())
+            }
+            (Service::Http, method) => (method, String::new(), "", String::new()),
+            (Service::GitFetch, _) => {
+                ("GET", "/info/refs?service=git-upload-pack".to_owned(), "", String::new())
+            }
+            (Service::GitPush, _) => {
+                let command = format!("{} {} {}\0 report-status", "1".repeat(40), "2".repeat(40), name?);
+                let kind = "Content-Type: application/x-git-receive-pack-request\r\n";
+                (
+                    "POST",
+                    "/git-receive-pack".to_owned(),
+                    kind,
+                    format!("{:04x}{command}0000", command.len() + 4),
+                )
+            }
+            (Service::Graphql, operation) => (
+                "POST",
+                String::new(),
+                "Content-Type: application/graphql\r\n",
+                format!("{operation} {{ {} }}", name?),
+            ),
+            (Service::Npm, _) => ("GET", format!("/{}", name?.replace('/', "%2f")), "", String::new()),
+            (Service::Pip, _) => ("GET", format!("/{}/", name?), "", String::new()),
+            (Service::Cargo, _) => ("GET", cargo_page(&name?.to_lowercase())?, "", String::new()),
+        };
+        let target =
+            Some(format!("{path}{rest}")).filter(|target| !target.is_empty()).unwrap_or("/".to_owned());
+        let (authority, length) = (origin.split_once("://")?.1, body.len());
+        Some(Self {
+            secure: url.secure,
+            host: url.endpoint.host.to_string().trim_matches(['[', ']']).to_owned(),
+            port: url.endpoint.ports.first,
+            text: format!(
+                "{method} {target} HTTP/1.1\r\nHost: {authority}\r\n{header}Content-Length: {length}\r\n\r\n{body}"
+            ),
+        })
+    }
+
+    /// Returns once an answer has begun. The gateway is trusted as a tool inside would trust it.
+    pub fn send(&self, environment: &BTreeMap<OsString, OsString>) -> io::Result<()> {
+        fn exchange(mut stream: impl Read + Write, text: &str) -> io::Result<()> {
+            stream.write_all(text.as_bytes()).and_then(|()| stream.read_exact(&mut [0]))
+        }
+        let stream = connect(&self.host, self.port)?;
+        if !self.secure {
+            return exchange(stream, &self.text);
+        }
+        let (mut roots, bundle) = (RootCertStore::empty(), environment.get(OsStr::new("SSL_CERT_FILE")));
+        roots.add_parsable_certificates(
+            bundle.into_iter().flat_map(CertificateDer::pem_file_iter).flatten().flatten(),
+        );
+        #[expect(deprecated, reason = "the gateway offers what ring does")]
+        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+        let config = Arc::new(builder.with_root_certificates(roots).with_no_client_auth());
+        let name = ServerName::try_from(self.host.clone()).map_err(io::Error::other)?;
+        exchange(
+            StreamOwned::new(ClientConnection::new(config, name).map_err(io::Error::other)?, stream),
+            &self.text,
+        )
+    }
+}
+
+fn cargo_page(name: &str) -> Option<String> {
+    Some(match name.len() {
+        length @ (1 | 2) => format!("/{length}/{name}"),
+        3 => format!("/3/{}/{name}", name.get(..1)?),
+        _ => format!("/{}/{}/{name}", name.get(..2)?, name.get(2..4)?),
+    })
+}
