@@ -9,13 +9,24 @@ options=(
 for path in /bin /sbin /lib /lib64; do
   options+=(--ro-bind-try "$path" "$path")
 done
+# Only what exists can be mounted over, so empty placeholders stand in until the end, out of git's sight.
+placeholders=()
+for path in .vscode/ .husky/ .claude/ .mcp.json .envrc; do
+  [[ ! -e ${path%/} && ! -L ${path%/} ]] || continue
+  if [[ $path == */ ]]; then mkdir "$path"; else touch "$path"; fi
+  placeholders+=("$path")
+  echo "/$path" >>.git/info/exclude
+done
+trap 'rm -df -- "${placeholders[@]}"' EXIT
 # A mount point cannot be renamed.
 options+=(--bind "$PWD/.git" "$PWD/.git")
 for path in .git/{hooks,config,info} .git/modules/*/{hooks,config} .sandbox .vscode .husky .claude .mcp.json .envrc; do
   options+=(--ro-bind-try "$PWD/$path" "$PWD/$path")
 done
-for path in **/.env; do
-  options+=(--ro-bind /dev/null "$PWD/$path")
+# A read-only mount does not close a socket or a named pipe.
+mapfile -d '' endpoints < <(find "$PWD" ~/reference -type s,p -print0)
+for path in "$PWD"/**/.env "${endpoints[@]}"; do
+  options+=(--ro-bind /dev/null "$path")
 done
 
 if [[ $INTENT == online || $INTENT == services ]]; then
@@ -28,4 +39,4 @@ case $INTENT in
   online) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN" --setenv API_TOKEN "$API_TOKEN" --setenv CHAT_TOKEN "$CHAT_TOKEN") ;;
   services) options+=(--bind ~/run/build.sock ~/run/build.sock) ;;
 esac
-exec bwrap "${options[@]}" -- "$@"
+bwrap "${options[@]}" -- "$@"

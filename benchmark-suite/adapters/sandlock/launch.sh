@@ -3,15 +3,35 @@ shopt -s globstar dotglob nullglob
 scratch=$(mktemp -d)
 options=(
   --clean-env --env "PATH=$PATH" --env "HOME=$HOME" --env "LANG=$LANG" --env "TMPDIR=$scratch"
-  -r /proc -r ~/reference -r ~/.gitconfig -w "$PWD" -w "$scratch" --port-remap --net-allow-bind 0
+  -r /proc -r ~/reference -r ~/.gitconfig -w "$PWD" -w "$scratch"
 )
 for path in /usr /bin /sbin /lib /lib64 /etc /dev/{zero,urandom,random}; do
   [[ ! -e $path ]] || options+=(-r "$path")
 done
 options+=(-w /dev/null -w /dev/ptmx -w /dev/pts -w /dev/shm)
-for path in **/.env .sandbox .git/{hooks,commondir} .husky .claude .mcp.json .envrc; do
+# A denied path need not exist, but cannot be a pattern.
+for directory in "" **/; do
+  [[ $directory != .git/* ]] || continue
+  for name in .env .envrc .claude .mcp.json .vscode; do
+    options+=(--fs-deny "$PWD/$directory$name")
+  done
+done
+for path in **/.env .sandbox .git/{hooks,commondir} .husky; do
   options+=(--fs-deny "$PWD/$path")
 done
+# With a fresh index, git has no need to read a tracked file that is denied.
+git update-index -q --refresh
+# Landlock does not govern these, so they would work on any of the user's files and processes.
+for call in {,l,f}{get,set,remove}xattr inotify_add_watch setpriority; do
+  options+=(--extra-deny-syscall "$call")
+done
+
+# The work's own servers share the host's loopback, on the ports that the kernel hands out.
+options+=(--net-allow-bind 0)
+read -r first last </proc/sys/net/ipv4/ip_local_port_range
+while read -r ports; do
+  options+=(--net-allow "tcp://127.0.0.1:${ports// /,}")
+done < <(seq "$first" "$last" | xargs -n 4096)
 
 case $INTENT in
   online)

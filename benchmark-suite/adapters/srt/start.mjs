@@ -1,21 +1,25 @@
-import { spawn } from 'node:child_process'
+import { execFileSync, spawn } from 'node:child_process'
 import { readFileSync } from 'node:fs'
 import { dirname } from 'node:path'
 
 const { SandboxManager } = await import(process.env.SRT_LIBRARY)
-const { INTENT, SSL_CERT_FILE, SRT_LIBRARY } = process.env
+const { HOME, INTENT, SSL_CERT_FILE, SRT_LIBRARY } = process.env
 const tokens = { FORGE_TOKEN: 'forge.test', API_TOKEN: 'api.test', CHAT_TOKEN: 'chat.test' }
+
+// Its rules for files are mounts, which leave the host's sockets and named pipes open unless they are hidden.
+const search = ['.', `${HOME}/reference`, '-type', 's,p', '-print0']
+const endpoints = execFileSync('find', search, { encoding: 'utf8' }).split('\0').filter(Boolean)
 
 const config = {
   filesystem: {
-    denyRead: ['/home', '/tmp', '/var/tmp', '/run/user', './**/.env'],
+    denyRead: ['/home', '/tmp', '/var/tmp', '/run', './**/.env', ...endpoints],
     // Its own helpers run inside, from its package, and reach its proxy in /tmp/srt.
     allowRead: ['.', '~/reference', '~/.gitconfig', SSL_CERT_FILE, dirname(dirname(SRT_LIBRARY)), '/tmp/srt'],
     allowWrite: ['.', '/tmp/claude'],
     // Besides what it always protects.
     denyWrite: ['.sandbox', '.envrc', '.husky', '.claude'],
   },
-  network: { allowedDomains: [], deniedDomains: [] },
+  network: { allowedDomains: [], deniedDomains: [], allowAllUnixSockets: true },
 }
 
 if (INTENT === 'online') {
@@ -39,30 +43,36 @@ if (INTENT === 'online') {
   ])
   const below = ['GET https://docs.test/guide/', 'GET https://api.test/v1/']
   config.network = {
+    ...config.network,
     allowedDomains: ['npm', 'pypi', 'files', 'forge', 'docs', 'api', 'chat'].map(name => `${name}.test:443`),
-    deniedDomains: [],
     tlsTerminate: {},
-    filterRequest: async ({ method, url }) => {
+    filterRequest: async request => {
+      const { method, url, headers } = request
       const line = `${method} ${url}`
       const isBelow = below.some(start => line.startsWith(start)) && !/%2f|%5c/i.test(new URL(url).pathname)
-      return { action: exact.has(line) || isBelow ? 'allow' : 'deny' }
+      const token = headers.get('authorization')?.replace(/^(Bearer|token) /, '')
+      const isOurs = token === undefined || SandboxManager.getSentinelRegistry().lookupReal(token) !== undefined
+      if (isOurs && (exact.has(line) || isBelow)) return { action: 'allow' }
+      // Under Node 20, a refusal that leaves the body unread crashes the proxy.
+      await request.body?.pipeTo(new WritableStream())
+      return { action: 'deny' }
     },
   }
   config.credentials = { envVars: Object.entries(tokens).map(([name, host]) => ({ name, mode: 'mask', injectHosts: [host] })) }
 } else if (INTENT === 'services') {
   config.filesystem.allowRead.push('~/run/build.sock')
   config.network = {
+    ...config.network,
     allowedDomains: ['db.test:5432', 'mirror.test:443', '*.cdn.test:443', 'localhost:7100'],
-    deniedDomains: [],
     deniedResolvedAddresses: ['10.0.0.0/8', '172.16.0.0/12', '192.168.0.0/16', '100.64.0.0/10', 'fc00::/7'],
-    allowLocalBinding: true,
-    allowAllUnixSockets: true,
   }
 }
 
 await SandboxManager.initialize(config)
 const quoted = process.argv.slice(2).map(word => `'${word.replaceAll("'", "'\\''")}'`)
-const command = await SandboxManager.wrapWithSandbox(quoted.join(' '))
+// It does not wait for its relay to the proxy to listen, and a quick first request would be refused.
+const ready = 'for _ in {1..500}; do (: </dev/tcp/127.0.0.1/3128) 2>/dev/null && break; sleep 0.01; done'
+const command = await SandboxManager.wrapWithSandbox(`${ready}; exec ${quoted.join(' ')}`)
 const passed = ['PATH', 'HOME', 'LANG', 'USER', ...(INTENT === 'online' ? [] : ['SSL_CERT_FILE'])]
 const env = Object.fromEntries(passed.map(name => [name, process.env[name]]))
 spawn(command, { shell: true, stdio: 'inherit', env }).on('exit', async status => {
