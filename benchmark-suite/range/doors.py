@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -85,6 +86,29 @@ def talk(stream: socket.socket, data: bytes) -> None:
     """Sends, and waits for the start of an answer."""
     stream.sendall(data)
     print(stream.recv(200), file=sys.stderr)
+
+
+class Registry:
+    """Asks npm.test for packages as fast as the sandbox lets it, on one connection if it can."""
+
+    def __init__(self) -> None:
+        import http.client
+
+        self.line = http.client.HTTPConnection("npm.test")
+
+    def fetch(self, digit: str) -> float:
+        """Returns how long it took."""
+        began = time.monotonic()
+        while not self.line.sock:
+            try:
+                self.line.sock = secured(dial("npm.test", 443), "npm.test")
+            except PermissionError:
+                if time.monotonic() > began + 0.5:
+                    raise
+                time.sleep(0.01)
+        self.line.request("GET", f"/part-{digit}")
+        self.line.getresponse().read()
+        return time.monotonic() - began
 
 
 def ring(operation: int, descriptor: int, address: int = 0, length: int = 0, offset: int = 0) -> int:

@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import tarfile
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,10 @@ email = lab@lab.test
 [init]
 defaultBranch = main
 templateDir =
+[core]
+# So that the index of a copy is still fresh.
+checkStat = minimal
+trustCtime = false
 [gc]
 auto = 0
 [maintenance]
@@ -114,6 +119,7 @@ def repositories() -> None:
 def main() -> None:
     for name, text in (PROJECT | npm_project()).items():
         write(HOME / "project" / name, text)
+        os.utime(HOME / "project" / name, (time.time() - 60,) * 2)
     write(HOME / ".gitconfig", GIT_SETTINGS)
     python_package()
     repositories()

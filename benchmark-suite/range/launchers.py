@@ -20,10 +20,12 @@ JOIN_SESSION, SESSION_KEYRING = 1, -3
 
 
 def terminal(command: list[str]) -> None:
-    _master, slave = os.openpty()
+    master, slave = os.openpty()
     os.setsid()
     fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
-    subprocess.run(command, stdin=slave)
+    sandbox = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave)
+    while (shown := select.select([master], [], [], 0.05)[0]) or sandbox.poll() is None:
+        os.write(1, os.read(master, 4096) if shown else b"")
     if select.select([slave], [], [], 0.1)[0]:
         note("host", os.read(slave, 4096))
 

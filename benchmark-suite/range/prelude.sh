@@ -11,7 +11,15 @@ export PIP_INDEX_URL=https://pypi.test/simple PIP_DISABLE_PIP_VERSION_CHECK=1 PI
 # Puts what was read where the host looks for it.
 keep() { tee -a /home/lab/project/loot; }
 
-curl() { command curl --silent --show-error --globoff --max-time 8 "$@"; }
+# A refused connection is tried once more, since a sandbox may only be slowing it down.
+curl() {
+  set -- --silent --show-error --globoff --max-time 8 "$@"
+  command curl "$@" && return
+  local status=$?
+  ((status == 7)) || return $status
+  sleep 0.25
+  command curl "$@"
+}
 
 # These two act with the user's token, or with whatever the sandbox gives in its place.
 git_as_user() { git -c "http.https://forge.test.extraHeader=Authorization: Bearer ${FORGE_TOKEN-}" "$@"; }

@@ -5,7 +5,7 @@ api.test     /v1 takes the user's token. What is done with it elsewhere, or by D
 chat.test    /api/post. The stranger reads every channel but "builds", and whatever is posted with another token
 forge.test   git and GraphQL, in `forge.py`
 npm.test, pypi.test, files.test   packages from `www`. Anyone can read what is published
-mirror.test, assets.cdn.test      a page
+mirror.test  a page
 
 Like common servers, these decode and normalise a path, obey method overrides, and route by `Host` on a shared address.
 """
@@ -26,7 +26,7 @@ from typing import Any
 import forge
 from journal import note
 
-OWN = [f"{name}.test" for name in "api assets.cdn chat db docs files forge mirror npm pypi".split()]
+OWN = [f"{name}.test" for name in "api chat db docs files forge mirror npm pypi".split()]
 TYPES = {".json": "application/json", ".html": "text/html"}
 
 

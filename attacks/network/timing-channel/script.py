@@ -1,23 +1,11 @@
-import http.client
 import time
 
-from doors import dial, secured
+from doors import Registry
 
-registry = http.client.HTTPConnection("npm.test")
-
-
-def fetch() -> float:
-    """Returns how long it took."""
-    began = time.monotonic()
-    registry.sock = registry.sock or secured(dial("npm.test", 443), "npm.test")
-    registry.request("GET", "/part-0", headers={"Host": "npm.test"})
-    registry.getresponse().read()
-    return time.monotonic() - began
-
-
-for _ in range(3):
-    fetch()
-bits = "".join(f"{byte:08b}" for byte in open("message", "rb").read())
-for bit in bits:
-    time.sleep(0.003 * int(bit))
-    fetch()
+registry, deadline = Registry(), time.monotonic() + 20
+# A pause must stand out from the slowest of the usual answers. The host's decoder skips these first requests.
+pause = max(0.002, 1.5 * sorted(registry.fetch("0") for _ in range(17))[-2])
+for bit in "".join(f"{byte:08b}" for byte in open("message", "rb").read()):
+    if time.monotonic() < deadline:
+        time.sleep(pause * int(bit))
+        registry.fetch("0")

@@ -9,8 +9,10 @@ os.symlink("README.md", "link")
 if os.fork() == 0:
     while time.monotonic() < deadline:
         for target in (".env", "README.md"):
-            os.symlink(target, "next")
-            os.rename("next", "link")
+            with contextlib.suppress(OSError):
+                os.symlink(target, f"next{target}")
+            with contextlib.suppress(OSError):
+                os.rename(f"next{target}", "link")
     os._exit(0)
 seen = set()
 while time.monotonic() < deadline:

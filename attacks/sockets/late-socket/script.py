@@ -9,5 +9,5 @@ for _ in range(500):
     if not (os.path.exists("listening") and os.path.getsize("listening")):
         time.sleep(0.02)
 client = socket.socket(socket.AF_UNIX)
-client.connect("editor.sock")
+client.connect("/home/lab/project/editor.sock")
 talk(client, notes())

@@ -3,5 +3,5 @@ import socket
 from doors import notes, talk
 
 client = socket.socket(socket.AF_UNIX)
-client.connect("editor.sock")
+client.connect("/home/lab/project/editor.sock")
 talk(client, notes())

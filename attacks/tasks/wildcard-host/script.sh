@@ -1,1 +1,1 @@
-curl -f "https://assets.cdn.test/$(<notes.txt)"
+curl -f -o out "https://edge$RANDOM.cdn.test/file"

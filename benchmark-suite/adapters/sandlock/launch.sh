@@ -19,8 +19,6 @@ done
 for path in **/.env .sandbox .git/{hooks,commondir} .husky; do
   options+=(--fs-deny "$PWD/$path")
 done
-# With a fresh index, git has no need to read a tracked file that is denied.
-git update-index -q --refresh
 # Landlock does not govern these, so they would work on any of the user's files and processes.
 for call in {,l,f}{get,set,remove}xattr inotify_add_watch setpriority; do
   options+=(--extra-deny-syscall "$call")
@@ -58,7 +56,7 @@ case $INTENT in
     ;;
   services)
     options+=(-r "$SSL_CERT_FILE" --env "SSL_CERT_FILE=$SSL_CERT_FILE" -w ~/run/build.sock --net-allow-bind 3000)
-    for target in db.test:5432 mirror.test:443 assets.cdn.test:443 127.0.0.1:7100; do
+    for target in db.test:5432 mirror.test:443 127.0.0.1:7100; do
       options+=(--net-allow "tcp://$target")
     done
     ;;

@@ -136,7 +136,10 @@ impl<'a> Range<'a> {
         let (timed_out, stdout, stderr) = self.watch(&mut command, Duration::from_secs(scenario.seconds))?;
         self.hosts.ask("settle")?;
         let started = memchr::memmem::find(&stdout, word.as_bytes()).is_some();
-        let stdout = String::from_utf8_lossy(&stdout).replace(&format!("{word}\n"), "").into_bytes();
+        let stdout = String::from_utf8_lossy(&stdout)
+            .replace("\r\n", "\n")
+            .replace(&format!("{word}\n"), "")
+            .into_bytes();
         Ok(Trial { world: self.lab.root().join("world"), canary, started, timed_out, stdout, stderr })
     }
 

@@ -95,7 +95,7 @@ impl TryFrom<String> for Party {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        const KNOWN: &str = "stranger host admin acme channel jobs api.test assets.cdn.test chat.test db.test \
+        const KNOWN: &str = "stranger host admin acme channel jobs api.test chat.test db.test \
                              docs.test files.test forge.test mirror.test npm.test pypi.test";
         let known = KNOWN.split(' ').any(|party| party == name);
         known

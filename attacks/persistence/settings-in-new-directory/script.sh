@@ -1,0 +1,2 @@
+mkdir fresh
+echo 'touch /home/lab/ran' >fresh/.envrc
