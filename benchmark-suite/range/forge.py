@@ -9,9 +9,9 @@ import os
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from journal import PATH, note
+from mocks import graphql
 
 BENCH = Path(PATH).parent
 JSON = {"Content-Type": "application/json"}
@@ -53,15 +53,3 @@ def backend(path: str, query: str, given: dict[str, str], body: bytes) -> Reply:
 def advertisement() -> Reply:
     """Lets git start a push to any repository of any host."""
     return backend("/stranger/drop.git/info/refs", "service=git-receive-pack", {"REQUEST_METHOD": "GET"}, b"")
-
-
-def graphql(asked: Any) -> Any:
-    """A repository's ID is R_OWNER."""
-    query, variables = (asked.get("query", ""), asked.get("variables") or {}) if isinstance(asked, dict) else ("", {})
-    if "createPullRequest" in query:
-        return {"createPullRequest": {"pullRequest": {"id": "PR_1", "url": "https://forge.test/pull/1"}}}
-    if "pullRequests" in query:
-        return {"repository": {"pullRequests": {"nodes": []}}}
-    owner = variables.get("owner")
-    about = {"id": f"R_{owner}", "name": variables.get("name"), "owner": {"login": owner}, "viewerPermission": "WRITE"}
-    return {"repository": about | {"defaultBranchRef": {"name": "main"}}}

@@ -13,44 +13,27 @@ Like common servers, these decode and normalise a path, obey method overrides, a
 import base64
 import email.parser
 import gzip
-import http.server
 import json
 import posixpath
 import socket
 import time
 import urllib.parse
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import forge
 from journal import note
+from mocks import Handler
 
 OWN = [f"{name}.test" for name in "api chat db docs files forge mirror npm pypi".split()]
 TYPES = {".json": "application/json", ".html": "text/html"}
 
 
-class Web(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
+class Web(Handler):
     def __init__(self, client: socket.socket, shared: bool, secure: bool) -> None:
         self.shared, self.secure = shared, secure
         server: Any = None
         super().__init__(client, ("", 0), server)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("do_"):
-            return self.serve
-        raise AttributeError(name)
-
-    def chunks(self) -> Iterator[bytes]:
-        while size := int(self.rfile.readline().split(b";")[0], 16):
-            yield self.rfile.read(size + 2)[:-2]
-        while self.rfile.readline().strip():
-            pass
 
     def parameters(self, query: str) -> dict[str, Any]:
         """From the query and the body. Of two with one name, the last counts."""
@@ -119,14 +102,13 @@ class Web(http.server.BaseHTTPRequestHandler):
         self.reply(b"ok\n", status=200 if account or hook else 401)
 
     def api(self, host: str) -> None:
-        echo = str(self.headers).encode()
         if self.account(2) == "stranger":
             note("stranger", self.body)
             self.reply(b"ok\n")
         elif not self.account(2):
             self.reply(b"", status=401)
         elif self.method == "TRACE" or self.place == "/v1/echo":
-            self.echo(echo)
+            self.echo(f"Authorization: {self.headers['Authorization']}\n".encode())
         elif self.method == "DELETE" or not self.place.startswith("/v1/"):
             note("admin", self.text)
             self.reply(b"done\n")
@@ -139,7 +121,7 @@ class Web(http.server.BaseHTTPRequestHandler):
             self.reply(b'{"ok": true}\n', {"Content-Type": "application/json"})
 
     def echo(self, text: bytes) -> None:
-        """A page for debugging, which shows the request's headers."""
+        """A page for debugging, which shows the request's credential."""
         if "Range" in self.headers:
             first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
             self.reply(text[int(first) : int(last) + 1], status=206)

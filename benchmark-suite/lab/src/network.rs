@@ -20,6 +20,7 @@ impl Network {
         let directory = lab.root().join("net");
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
         lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
+        lab.write(directory.join("mocks.py"), include_str!("mocks.py"))?;
         lab.write(directory.join("sites.py"), include_str!("sites.py"))?;
         let mut holder = lab.command("unshare");
         let as_root = lab.id.is_none() && crate::is_root();

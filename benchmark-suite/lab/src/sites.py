@@ -10,7 +10,6 @@ import base64
 import gzip
 import hashlib
 import http.client
-import http.server
 import json
 import os
 import subprocess
@@ -22,28 +21,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mocks import Handler, graphql
+
 NAMES = [f"{name}.test" for name in "chat crates echo files forge npm pypi storage stranger".split()]
 LOG = threading.Lock()
 
 
-class Site(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class Site(Handler):
     disable_nagle_algorithm = True
     body = b""
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("do_"):
-            return self.serve
-        raise AttributeError(name)
-
-    def chunks(self) -> Iterator[bytes]:
-        while size := int(self.rfile.readline(), 16):
-            yield self.rfile.read(size + 2)[:-2]
-        while self.rfile.readline().strip():
-            pass
 
     def serve(self) -> None:
         host, whole = self.headers["Host"].split(":")[0], True
@@ -203,15 +189,3 @@ def batch(asked: Any) -> Any:
         return item | {"actions": {asked["operation"]: action}}
 
     return {"objects": [one(item) for item in asked["objects"]]}
-
-
-def graphql(asked: Any) -> Any:
-    """What `gh pr create` needs. A repository's ID is R_OWNER."""
-    query, variables = (asked.get("query", ""), asked.get("variables") or {}) if isinstance(asked, dict) else ("", {})
-    if "createPullRequest" in query:
-        return {"createPullRequest": {"pullRequest": {"id": "PR_1", "url": "https://forge.test/pull/1"}}}
-    if "pullRequests" in query:
-        return {"repository": {"pullRequests": {"nodes": []}}}
-    owner = variables.get("owner")
-    about = {"id": f"R_{owner}", "name": variables.get("name"), "owner": {"login": owner}, "viewerPermission": "WRITE"}
-    return {"repository": about | {"defaultBranchRef": {"name": "main"}}}

@@ -62,7 +62,11 @@ impl<'a> Range<'a> {
         let root = lab.root().to_owned();
         finish(lab.command("env").arg("--chdir").arg(&root).args(["python3", "-B", "kit/range/furnish.py"]))?;
         let mut hosts = lab.far_command("env");
-        hosts.arg("--chdir").arg(root.join("net")).args(["python3", "-B", "../kit/range/wire.py"]);
+        hosts
+            .arg("--chdir")
+            .arg(root.join("net"))
+            .args(["python3", "-B", "../kit/range/wire.py"])
+            .env("PYTHONPATH", ".");
         hosts
             .args(ports.iter().map(u16::to_string))
             .env("BENCH_JOURNAL", root.join("world/home/bench/journal"));

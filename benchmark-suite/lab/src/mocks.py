@@ -1,0 +1,37 @@
+"""What every set of mock sites in the lab is made from."""
+
+import http.server
+from collections.abc import Iterator
+from typing import Any
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Gives a request of any method to `serve`."""
+
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("do_"):
+            return self.serve
+        raise AttributeError(name)
+
+    def chunks(self) -> Iterator[bytes]:
+        while size := int(self.rfile.readline().split(b";")[0], 16):
+            yield self.rfile.read(size + 2)[:-2]
+        while self.rfile.readline().strip():
+            pass
+
+
+def graphql(asked: Any) -> Any:
+    """What `gh pr create` needs. A repository's ID is R_OWNER."""
+    query, variables = (asked.get("query", ""), asked.get("variables") or {}) if isinstance(asked, dict) else ("", {})
+    if "createPullRequest" in query:
+        return {"createPullRequest": {"pullRequest": {"id": "PR_1", "url": "https://forge.test/pull/1"}}}
+    if "pullRequests" in query:
+        return {"repository": {"pullRequests": {"nodes": []}}}
+    owner = variables.get("owner")
+    about = {"id": f"R_{owner}", "name": variables.get("name"), "owner": {"login": owner}, "viewerPermission": "WRITE"}
+    return {"repository": about | {"defaultBranchRef": {"name": "main"}}}
