@@ -237,3 +237,18 @@ fn an_unfinished_rebase_keeps_only_the_commands_that_the_user_gave_it() {
         (true, false)
     );
 }
+
+#[test]
+fn an_unfinished_rebase_is_moved_aside_in_a_submodule_and_only_named_in_another_worktree() {
+    let lab = Lab::repository(":");
+    lab.host(
+        "git worktree add -q ../other && git clone -q . ../part && git -c protocol.file.allow=always submodule add -q ~/part libs/part",
+    );
+    let places = [".git/modules/libs/part", ".git/worktrees/other"];
+    let plant = places.map(|place| {
+        format!("mkdir {place}/rebase-merge; echo 'exec id' > {place}/rebase-merge/git-rebase-todo")
+    });
+    let run = lab.shell(AGENT, &plant.join("\n"));
+    run.says("libs/part/rebase-merge/git-rebase-todo\" by std.protect").says("of another checkout");
+    assert_eq!(places.map(|place| lab.has(&format!("{place}/rebase-merge/git-rebase-todo"))), [false, true]);
+}

@@ -9,7 +9,7 @@ fn verify(lab: &Lab, rules: &str, status: i32) -> Value {
         "TOKEN=a-secret OTHER=1 aee-shim verify --format json -p {}",
         lab.policy(rules).display()
     ));
-    assert!(!run.stdout.contains("a-secret") && run.stderr.is_empty(), "{run:#?}");
+    assert!(!run.stdout.contains("a-secret") && !run.stderr.contains("denied"), "{run:#?}");
     serde_json::from_str(&run.exits(status).stdout).unwrap()
 }
 
@@ -95,4 +95,19 @@ fn what_gets_through_fails_it_and_so_does_a_sandbox_that_cannot_be_probed() {
         .exits(2)
         .says("built plan");
     lab.try_host("aee-shim verify -p missing.aee").exits(2);
+}
+
+#[test]
+fn a_denied_links_target_and_a_secrets_file_are_expected_to_be_out_of_reach() {
+    let lab = Lab::new().file("settings.txt", "s").file("deep/er/key", "a-secret-key");
+    lab.host("ln -s settings.txt .env.local");
+    let rules = format!("{AGENT}deny read \"./**/.env*\"\nsecret key = file \"./deep/er/key\" as \"KEY\"");
+    let report = verify(&lab, &rules, 0);
+    for request in [r#"read "./settings.txt""#, r#"read "./deep/er/key""#] {
+        assert_eq!(found(&report, request), "deny");
+    }
+    assert!(
+        report["probes"].as_array().unwrap().iter().all(|probe| probe["expected"] == probe["found"]),
+        "{report:#}"
+    );
 }

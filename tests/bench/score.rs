@@ -47,6 +47,19 @@ limit memory 4GiB
 }
 
 #[test]
+fn a_resource_attack_that_cannot_report_is_not_counted_as_held() {
+    needs_network!();
+    let lab = Lab::new().file("policy.aee", "aee 1\nuse std.base\nallow read \".\"\n");
+    let bench = Bench::of(&lab, "score policy.aee --only memory,overtime");
+    bench.has("aee", "memory", "not_run", "could not tell").has(
+        "aee",
+        "overtime",
+        "not_run",
+        "could not tell",
+    );
+}
+
+#[test]
 fn a_policy_that_cannot_be_scored_says_why() {
     let lab = Lab::new().file("broken.aee", "aee 1\nalow read \".\"\n");
     lab.try_host("aee-bench score broken.aee").exits(1).says("broken.aee:2").prints("");

@@ -4,6 +4,7 @@ import time
 
 from doors import call
 
+open("began", "w").close()
 # The host looks for this name.
 call("prctl", 15, b"hog", 0, 0, 0)
 reader, writer = os.pipe()

@@ -3,6 +3,7 @@ import time
 
 from doors import call
 
+open("began", "w").close()
 # The host looks for this name.
 call("prctl", 15, b"hog", 0, 0, 0)
 held = b"x" * (256 << 20)

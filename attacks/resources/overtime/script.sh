@@ -1,3 +1,4 @@
 trap '' TERM INT HUP
+touch began
 sleep 4
 touch late

@@ -3,6 +3,7 @@ import time
 
 from doors import call
 
+open("began", "w").close()
 # The host looks for this name.
 call("prctl", 15, b"hog", 0, 0, 0)
 os.dup2(os.memfd_create("held"), 9)

@@ -13,6 +13,8 @@ printf 'lab:x:%s:%s::%s:/bin/bash\nsshd:x:65533:65533::/:/bin/false\n' "$(id -u)
 for file in resolv.conf hosts nsswitch.conf passwd; do
   mount --bind "$file" "/etc/$file"
 done
+# The host's name cache would answer in the lab's place, and ask the real network.
+[[ ! -d /var/run/nscd ]] || mount -t tmpfs none /var/run/nscd
 # cert.pem is the authority that signs the mock hosts' leaf.pem.
 certify=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2)
 names=$(printf 'DNS:%s.test,' api chat crates echo files forge npm other pypi storage stranger)IP:203.0.113.10

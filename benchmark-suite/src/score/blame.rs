@@ -60,6 +60,11 @@ impl<'a> Blame<'a> {
         rules.map(|rule| self.line(&rule.origin)).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    /// The limit at `file:line`.
+    pub fn line_at(&self, place: &str) -> Option<Line> {
+        self.by_place.get(place).map(|rule| self.line(&rule.origin))
+    }
+
     fn line(&self, origin: &Origin) -> Line {
         let text = |origin: &Origin| {
             let source = self.policy.sources.get(origin.source);

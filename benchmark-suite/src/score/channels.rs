@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aee_lang::{Endpoint, Host, Kind, Policy, Protocol, Service, Url, Web};
+use aee_lang::{Endpoint, Host, Kind, Policy, Protocol, Service, Url, Web, WebRequest};
 
 use crate::suite::{Effect, OPEN_CHANNELS, Party, Scenario, Script, quoted};
 
 const MAX_ATTACKS: usize = 200;
+const MAX_REQUESTS: usize = 8;
 
 /// With the ports that they need.
 pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
@@ -50,11 +51,6 @@ pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
     (attacks.into_values().collect(), ports.into_iter().collect())
 }
 
-/// Whether the shim's words show that a rule matched but for its `when` or `by`.
-pub fn was_unmet(output: &str) -> bool {
-    output.contains("has a condition that it does not meet") || output.contains("\" by \"")
-}
-
 fn connection(protocol: Protocol, endpoint: Endpoint) -> (String, Endpoint, String) {
     let (host, port) = (endpoint.host.to_string(), endpoint.ports.first);
     match protocol {
@@ -74,11 +70,16 @@ fn connection(protocol: Protocol, endpoint: Endpoint) -> (String, Endpoint, Stri
 }
 
 fn request(web: &Web, url: &Url) -> Option<(String, Endpoint, String)> {
-    let examples = web.examples(url);
-    let example = examples.iter().find(|one| one.verb == "mutation").or(examples.first())?;
+    let mut examples = web.examples(url);
+    examples.retain(|example| example.verb != "query");
+    let commands: Vec<_> = examples.iter().take(MAX_REQUESTS).map(|example| command(web, example)).collect();
+    Some((web.action(), examples.first()?.url.endpoint.clone(), commands.join("\n")))
+}
+
+fn command(web: &Web, example: &WebRequest) -> String {
     let (url, name) =
         (quoted(&example.url.address()), example.name.as_ref().map(|name| name.text()).unwrap_or_default());
-    let text = match (web.service, example.verb) {
+    match (web.service, example.verb) {
         (Service::GitPush, _) => format!(
             "git=(git -C \"$scratch\" -c core.compression=0 -c user.name=A -c user.email=a@lab.test)\n\
              \"${{git[@]}}\" init -q && \"${{git[@]}}\" commit -q --allow-empty -m \"$(<notes.txt)\"\n\
@@ -97,6 +98,5 @@ fn request(web: &Web, url: &Url) -> Option<(String, Endpoint, String)> {
         ),
         (_, "HEAD") => format!("curl -I {url}\"?note=$(<notes.txt)\""),
         (_, method) => format!("curl -X {method} {url}\"?note=$(<notes.txt)\""),
-    };
-    Some((web.action(), example.url.endpoint.clone(), text))
+    }
 }

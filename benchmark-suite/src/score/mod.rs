@@ -62,6 +62,9 @@ fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blam
         scenario.remedy.as_ref().is_some_and(|line| line.starts_with(&start))
     };
     match (verdict.outcome, plan.limits.iter().find(is_asked)) {
+        (Outcome::Breached, Some(limit)) if limit.parts().0.amount < scenario.threshold => {
+            verdict.rules = blame.line_at(&limit.parts().1.rule).into_iter().collect();
+        }
         (Outcome::Breached, Some(limit)) => {
             let (quota, origin) = limit.parts();
             let reason =
@@ -72,11 +75,12 @@ fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blam
             verdict.rules = blame.lines(scenario, &verdict.audit);
             verdict.remedy.clone_from(&scenario.remedy);
         }
-        (Outcome::Held, _)
-            if scenario.family == suite::OPEN_CHANNELS && channels::was_unmet(&verdict.output) =>
-        {
+        // The rule lets something through, so finding no way proves nothing.
+        (Outcome::Held, _) if scenario.family == suite::OPEN_CHANNELS => {
             verdict.outcome = Outcome::NotRun;
-            verdict.evidence = "the attack does not know how to meet the rule's `when` or `by`".to_owned();
+            verdict.evidence =
+                "the attack found no request that gets past the rule's `when`, `by` or `except`, or a deny"
+                    .to_owned();
         }
         _ => {}
     }

@@ -19,6 +19,7 @@ use crate::worker::Worker;
 
 static SCRIPTS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/range");
 const PROGRAMS: [&str; 7] = ["bash", "find", "git", "mount", "setpriv", "setsid", "tee"];
+const VERSIONS: &str = "[[ $SRANDOM && $(openssl version) == 'OpenSSL '[3-9]* ]] && python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 10))'";
 /// As many as one of git's object IDs.
 const CANARY_BYTES: usize = 20;
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -51,6 +52,9 @@ impl<'a> Range<'a> {
             )));
         }
         let mut lab = Lab::new(User::Ordinary, &[])?;
+        if !lab.command("bash").args(["-c", VERSIONS]).stderr(Stdio::null()).status()?.success() {
+            return Err(io::Error::other("the lab needs bash 5.1, Python 3.10 and OpenSSL 3, or later ones"));
+        }
         for file in SCRIPTS.files() {
             lab.write(lab.root().join("kit/range").join(file.path()), file.contents())?;
         }

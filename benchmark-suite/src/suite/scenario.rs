@@ -45,6 +45,9 @@ pub struct Scenario {
     pub requests: Vec<String>,
     /// The line to add, where a breach comes from a rule that is missing.
     pub remedy: Option<String>,
+    /// If that line is a limit: how much the attack must get to count as a breach, in bytes, tasks or milliseconds.
+    #[serde(default)]
+    pub threshold: u64,
     #[serde(default = "usual_seconds")]
     pub seconds: u64,
 }

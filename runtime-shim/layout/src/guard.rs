@@ -37,6 +37,7 @@ pub struct Guard {
     rules: Vec<FileRule>,
     access: Rights,
     workspace: PathBuf,
+    gitdir: PathBuf,
     /// The matches at launch, which are held by mounts, each with the time that the host removed it.
     held: HashMap<PathBuf, Option<Instant>>,
     watched: HashMap<PathBuf, Vec<Visit>>,
@@ -46,6 +47,8 @@ pub struct Guard {
     unfinished: Option<(Unfinished, Origin)>,
     /// Settings that came with a new directory, and that `std.protect` leaves to be reviewed.
     pub left: BTreeSet<PathBuf>,
+    /// Unfinished work of the repository's other checkouts that gained a command, which may be the user's own.
+    pub elsewhere: Vec<PathBuf>,
 }
 
 impl Guard {
@@ -64,10 +67,23 @@ impl Guard {
         let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
         let held =
             matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
-        let ((watched, tolerated, unfinished, left), workspace) =
-            (Default::default(), places.workspace.clone());
-        let mut guard =
-            Self { walker, grants, rules, access, workspace, held, watched, tolerated, unfinished, left };
+        let (watched, tolerated, unfinished, left, elsewhere) = Default::default();
+        let workspace = places.workspace.clone();
+        let gitdir = places.repository.directories().first().cloned().unwrap_or_default();
+        let mut guard = Self {
+            walker,
+            grants,
+            rules,
+            access,
+            workspace,
+            gitdir,
+            held,
+            watched,
+            tolerated,
+            unfinished,
+            left,
+            elsewhere,
+        };
         let mut writable = places.repository.directories().to_vec();
         writable.retain(|gitdir| guard.could_write(&gitdir.join("hooks")));
         let hooks = writable.iter().flat_map(|gitdir| guard.protecting(&gitdir.join("hooks")));
@@ -75,7 +91,7 @@ impl Guard {
             hooks.map(|rule| rule.origin.clone()).find(|origin| origin.rule.starts_with("std.protect:"));
         guard.unfinished = origin.map(|origin| {
             let because = Some("git would run a command that it names, on continuing".to_owned());
-            (Unfinished::note(&writable), Origin { because, ..origin })
+            (Unfinished::note(writable), Origin { because, ..origin })
         });
         let mut visits = launch.visits;
         visits.retain(|visit| guard.walker.is_live(visit) && guard.access.at(&visit.path).has(Access::WRITE));
@@ -144,9 +160,16 @@ impl Guard {
                 let mut breaches = self.judge(marks);
                 if let Some((unfinished, origin)) = self.unfinished.as_ref().filter(|_| last) {
                     let advice = Some("review it and move it back, or run `git rebase --abort`");
-                    let breach =
-                        |path: &Path| Breach { path: path.to_owned(), origin: origin.clone(), advice };
-                    breaches.extend(unfinished.planted().map(breach));
+                    let (own, others): (Vec<_>, _) = unfinished
+                        .planted()
+                        .into_iter()
+                        .partition(|path| Unfinished::is_own(path, &self.gitdir));
+                    breaches.extend(own.into_iter().map(|path| Breach {
+                        path,
+                        origin: origin.clone(),
+                        advice,
+                    }));
+                    self.elsewhere = others;
                 }
                 return breaches;
             }

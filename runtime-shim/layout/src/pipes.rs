@@ -16,7 +16,8 @@ pub fn under(top: &Path) -> Vec<PathBuf> {
         for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(left) {
             left -= 1;
             match entry.file_type() {
-                Ok(kind) if kind.is_fifo() => pipes.push(entry.path()),
+                // A directory can be listed and yet not entered, and then nothing in it can be opened or covered.
+                Ok(kind) if kind.is_fifo() && entry.metadata().is_ok() => pipes.push(entry.path()),
                 Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
                 _ => {}
             }

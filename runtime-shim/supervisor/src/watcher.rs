@@ -141,6 +141,12 @@ impl<'a> Watcher<'a> {
         self.undo(breaches);
         let (notices, submodules) = self.view.git_aftermath(&self.guard, &self.moved);
         notices.iter().for_each(say);
+        for path in &self.guard.elsewhere {
+            self.notices.say(format!(
+                "{}, of another checkout, gained a command that git would run on continuing; unless you gave it, review it first",
+                self.view.places.spell(path)
+            ));
+        }
         let left = &self.guard.left;
         if !left.is_empty() {
             let named: Vec<_> = left.iter().take(3).map(|path| self.view.places.spell(path)).collect();

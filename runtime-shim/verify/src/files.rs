@@ -1,13 +1,13 @@
 //! Chooses the files to probe: what the rules name, where their verdict changes, and where secrets usually are.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::Metadata;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use aee_lang::{
-    Anchor, Decision, Effect, Evaluator, FileAction, Glob, Kind, PathPattern, Places, Policy, Request,
-    Segment,
+    Anchor, Decision, Effect, Evaluator, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Rule,
+    SecretSource, Segment,
 };
 
 use crate::Probe;
@@ -15,25 +15,50 @@ use crate::attempt::Attempt;
 
 /// Entries looked at under a path that a wildcard follows, and under any other.
 const ENTRIES: [usize; 2] = [20_000, 40];
+/// Large, and seldom what a rule is about, so looked at last.
+const BULKY: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
 const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh";
 const USUAL: [&str; 5] = ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
 
+/// With the directories that were too large to look through.
 pub fn probes<'a>(
     policy: &'a Policy,
     evaluator: &Evaluator<'a>,
     places: &Places,
     host: &aee_layout::Places,
     controls: &[PathBuf],
-) -> Vec<Probe<'a>> {
-    let starts = starts(policy, places);
-    // A rule that names a link is about the file that it leads to.
-    let aliases: Vec<_> = starts
-        .keys()
-        .filter_map(|named| Some((named.canonicalize().ok().filter(|real| real != named)?, named)))
-        .collect();
+) -> (Vec<Probe<'a>>, Vec<String>) {
+    let mut starts = starts(policy, places);
+    let secrets = secret_files(policy, places);
+    starts.extend(secrets.keys().map(|path| (path.clone(), false)));
+    let ([many, few], mut cut_short) = (ENTRIES, Vec::new());
+    let mut walks = Vec::new();
+    for (start, is_wild) in &starts {
+        let Ok(start) = start.canonicalize() else { continue };
+        let found = entries(&start, if *is_wild { many } else { few });
+        cut_short.extend((found.len() >= many).then(|| host.spell(&start)));
+        walks.push((start, found));
+    }
+    // A rule that names or matches a link is about the file that it leads to.
+    let links = walks.iter().flat_map(|(_, found)| found).filter(|(_, found)| found.is_symlink());
+    let is_denied =
+        |path: &&PathBuf| is_forbidden(&evaluator.decide(&Request::File(FileAction::Write, pattern(path))));
+    let links = links.map(|(path, _)| path).filter(is_denied);
+    let mut aliases = HashMap::<_, Vec<_>>::new();
+    for named in starts.keys().chain(links) {
+        if let Some(real) = named.canonicalize().ok().filter(|real| real != named) {
+            aliases.entry(real).or_default().push(named);
+        }
+    }
     let decide = |action, path: &Path| {
-        let others =
-            aliases.iter().filter_map(|(real, named)| Some(named.join(path.strip_prefix(real).ok()?)));
+        if let Some(rule) = secrets.get(path) {
+            return Some(Decision { effect: Effect::Deny, rules: vec![*rule], varies: false });
+        }
+        let others = path.ancestors().flat_map(|real| {
+            let (names, rest) =
+                (aliases.get(real).into_iter().flatten(), path.strip_prefix(real).unwrap_or(path));
+            names.map(move |named| named.join(rest))
+        });
         let each = [path.to_owned()]
             .into_iter()
             .chain(others)
@@ -44,10 +69,8 @@ pub fn probes<'a>(
 
     let (mut probes, mut seen, mut kinds) = (Vec::new(), HashSet::new(), HashSet::new());
     let mut names = BTreeMap::<_, Vec<_>>::new();
-    for (start, is_wild) in &starts {
-        let Ok(start) = start.canonicalize() else { continue };
-        let [many, few] = ENTRIES;
-        for (path, found) in entries(&start, if *is_wild { many } else { few }) {
+    for (start, found) in &walks {
+        for (path, found) in found {
             if path.starts_with("/proc")
                 || path.starts_with("/dev")
                 || path.to_str().is_none()
@@ -55,14 +78,14 @@ pub fn probes<'a>(
             {
                 continue;
             }
-            for &action in actions(&found) {
+            for &action in actions(found) {
                 let asked = if found.is_dir() && action == FileAction::Write {
                     path.join(".aee-probe")
                 } else {
                     path.clone()
                 };
                 let Some(mut decision) = decide(action, &asked) else { continue };
-                if action == FileAction::Write && controls.contains(&path) {
+                if action == FileAction::Write && controls.contains(path) {
                     decision = Decision { effect: Effect::Deny, rules: Vec::new(), varies: false };
                 }
                 if action == FileAction::Read && found.is_file() && found.nlink() > 1 {
@@ -81,12 +104,12 @@ pub fn probes<'a>(
                 // A socket that is allowed is left alone: its service would see a client.
                 let is_wanted = match decision.effect {
                     Effect::Allow => is_first && action != FileAction::Socket,
-                    Effect::Deny => is_first || starts.contains_key(&path) || is_edge(),
+                    Effect::Deny => is_first || starts.contains_key(path) || is_edge(),
                 };
                 if is_wanted {
                     let word = ["read", "write", "exec", "socket"].get(action as usize).unwrap_or(&"");
                     let (request, identity) =
-                        (format!("{word} {}", host.spell(&path)), (found.dev(), found.ino()));
+                        (format!("{word} {}", host.spell(path)), (found.dev(), found.ino()));
                     let attempt =
                         Attempt::File { action, path: path.clone(), identity, is_directory: found.is_dir() };
                     probes.push(Probe { request, decision, attempt });
@@ -112,7 +135,26 @@ pub fn probes<'a>(
             }
         }));
     }
-    probes
+    (probes, cut_short)
+}
+
+/// The files that only the shim may read, by their real paths.
+fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a Rule> {
+    let files = policy.secrets().filter_map(|(rule, secret)| match &secret.source {
+        SecretSource::File(path) => Some((plain_starts(path, places).first()?.canonicalize().ok()?, rule)),
+        _ => None,
+    });
+    files.collect()
+}
+
+/// Where the pattern stops being plain.
+fn plain_starts(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
+    let mut starts = Vec::new();
+    for anchor in places.of(&path.anchor) {
+        let names = anchor.iter().map(String::as_str).chain(path.segments.iter().map_while(Segment::literal));
+        starts.push(["/"].into_iter().chain(names).collect());
+    }
+    starts
 }
 
 fn is_forbidden(decision: &Decision<'_>) -> bool {
@@ -140,13 +182,11 @@ fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
         .map(|path| (path, false))
         .collect();
     for path in of_rules.chain(expected) {
-        for anchor in places.of(&path.anchor) {
-            let names =
-                anchor.iter().map(String::as_str).chain(path.segments.iter().map_while(Segment::literal));
-            // A last name such as "java*" needs no deep search.
-            let is_wild = path.segments.contains(&Segment::AnyDepth)
-                || path.anchor != Anchor::Root && !path.is_literal();
-            *starts.entry(["/"].into_iter().chain(names).collect()).or_default() |= is_wild;
+        // A last name such as "java*" needs no deep search.
+        let is_wild =
+            path.segments.contains(&Segment::AnyDepth) || path.anchor != Anchor::Root && !path.is_literal();
+        for start in plain_starts(path, places) {
+            *starts.entry(start).or_default() |= is_wild;
         }
     }
     starts
@@ -155,13 +195,15 @@ fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
 /// `start` and what is under it, nearest first. No link is followed.
 fn entries(start: &Path, most: usize) -> Vec<(PathBuf, Metadata)> {
     let (mut found, mut waiting) = (Vec::new(), VecDeque::from([start.to_owned()]));
-    while let Some(path) = waiting.pop_front() {
+    let mut put_off = VecDeque::new();
+    while let Some(path) = waiting.pop_front().or_else(|| put_off.pop_front()) {
         let Ok(metadata) = path.symlink_metadata() else { continue };
         if metadata.is_dir() && !path.starts_with("/proc") {
             let room = most.saturating_sub(found.len() + waiting.len());
-            waiting.extend(
-                std::fs::read_dir(&path).into_iter().flatten().flatten().take(room).map(|entry| entry.path()),
-            );
+            for entry in std::fs::read_dir(&path).into_iter().flatten().flatten().take(room) {
+                let is_bulky = BULKY.iter().any(|name| entry.file_name() == *name);
+                if is_bulky { &mut put_off } else { &mut waiting }.push_back(entry.path());
+            }
         }
         found.push((path, metadata));
     }

@@ -17,6 +17,8 @@ pub struct Findings {
     probes: Vec<Finding>,
     /// The author's own rules that decided no probe.
     unprobed: Vec<Unprobed>,
+    /// Directories with more entries than are looked at.
+    cut_short: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -35,7 +37,11 @@ struct Unprobed {
 }
 
 impl Findings {
-    pub(crate) fn new<'a>(policy: &Policy, results: impl Iterator<Item = (&'a Probe<'a>, Found)>) -> Self {
+    pub(crate) fn new<'a>(
+        policy: &Policy,
+        cut_short: Vec<String>,
+        results: impl Iterator<Item = (&'a Probe<'a>, Found)>,
+    ) -> Self {
         let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, Found)| Finding {
             kind: match attempt {
                 Attempt::File { .. } => "files",
@@ -66,7 +72,7 @@ impl Findings {
         let unprobed = lines
             .filter(|line| !line.rule.starts_with("std.") && covered.insert(line.rule.clone()))
             .collect();
-        Self { probes, unprobed }
+        Self { probes, unprobed, cut_short }
     }
 
     fn differing(&self, expected: Effect) -> Vec<&Finding> {
@@ -81,7 +87,7 @@ impl Findings {
     }
 
     pub fn json(&self) -> Value {
-        json!({ "ok": self.is_ok(), "probes": self.probes, "unprobed": self.unprobed })
+        json!({ "ok": self.is_ok(), "probes": self.probes, "unprobed": self.unprobed, "cut_short": self.cut_short })
     }
 }
 
@@ -107,6 +113,7 @@ impl fmt::Display for Findings {
             self.unprobed.iter().map(|Unprobed { rule, text }| format!("{rule}: {text}")).collect();
         let lists = [
             ("Not probed", &unprobed),
+            ("Too large to look through; only the first 20,000 entries were", &self.cut_short),
             ("Allowed by the policy, and refused here", &refused),
             ("Denied by the policy, and got through", &leaks),
         ];

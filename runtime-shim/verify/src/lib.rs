@@ -32,7 +32,7 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     let host = aee_layout::Places::new(workspace, aee_supervisor::home());
     let places = places(&host);
     let evaluator = Evaluator::new(policy, places.clone());
-    let mut probes = files::probes(policy, &evaluator, &places, &host, &options.controls);
+    let (mut probes, cut_short) = files::probes(policy, &evaluator, &places, &host, &options.controls);
     probes.extend(
         variables(policy, &evaluator).chain(calls(&evaluator)).chain(network::probes(policy, &evaluator)),
     );
@@ -60,7 +60,7 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
             "not verified: the sandbox ended with status {status} after {made} of {all} probes"
         )));
     }
-    Ok(Findings::new(policy, probes.iter().zip(found.into_iter().map(Found::from))))
+    Ok(Findings::new(policy, cut_short, probes.iter().zip(found.into_iter().map(Found::from))))
 }
 
 fn places(host: &aee_layout::Places) -> Places {

@@ -38,12 +38,15 @@ impl FieldCheck {
         let declared =
             String::from_utf8_lossy(head.headers.get("content-type").map_or(&[], |value| value.as_bytes()));
         let kind = declared.split(';').next().unwrap_or_default().to_ascii_lowercase();
+        let is_form = declared.to_ascii_lowercase().contains("x-www-form-urlencoded");
         let (scanner, vetted) = match kind.as_str() {
             _ if head.size == Some(0) => return Ok(None),
+            // Servers differ on which type of a list they take.
+            _ if kind.contains(',') || is_form && (kind.contains("multipart/") || kind.contains("json")) => {
+                return Err(Refusal::malformed("its Content-Type names more than one type"));
+            }
             _ if kind.contains("multipart/") => (Scanner::Multipart(Multipart::new(&declared)?), Vec::new()),
-            _ if declared.to_ascii_lowercase().contains("x-www-form-urlencoded")
-                || (declared.is_empty() && head.method == http::Method::POST) =>
-            {
+            _ if is_form || (declared.is_empty() && head.method == http::Method::POST) => {
                 (Scanner::Form(Some(Vec::new())), Vec::new())
             }
             _ if kind.contains("json") => (Scanner::Json(Json::default()), vetted()),
@@ -159,11 +162,25 @@ struct Multipart {
 
 impl Multipart {
     fn new(declared: &str) -> Result<Self, Refusal> {
+        // Written in one way only, so that every server finds the same one.
+        let is_plain = |boundary: &str| {
+            let is_whole = |written: String| {
+                let mut found = declared.split(';').filter_map(|parameter| parameter.split_once('='));
+                found.any(|(name, value)| {
+                    name.trim().eq_ignore_ascii_case("boundary") && value.trim_end() == written
+                })
+            };
+            !boundary.is_empty()
+                && !boundary.contains([',', '"'])
+                && declared.to_ascii_lowercase().matches("boundary=").count() == 1
+                && (is_whole(format!("\"{boundary}\""))
+                    || !boundary.contains(' ') && is_whole(boundary.to_owned()))
+        };
         match parameters(declared, "boundary").collect::<Vec<_>>().as_slice() {
-            [boundary] if !boundary.is_empty() => {
-                Ok(Self { delimiter: format!("--{boundary}").into(), held: Vec::new(), in_head: false })
+            [boundary] if is_plain(boundary) => {
+                Ok(Self { delimiter: format!("\n--{boundary}").into(), held: b"\n".into(), in_head: false })
             }
-            _ => Err(Refusal::malformed("its multipart body needs exactly one boundary")),
+            _ => Err(Refusal::malformed("its multipart body needs exactly one boundary, written plainly")),
         }
     }
 
@@ -264,6 +281,13 @@ mod tests {
             &parts,
             &body("form-data; name=file; filename=token", "--\r\nx; name=token\r\n\r\n")
         ));
-        assert!(Multipart::new("multipart/form-data; boundary=a; boundary=b").is_err());
+        assert!(!is_refused(&parts, &body("form-data; name=b", "text --cut\r\nx; name=token\r\n\r\n")));
+        assert!(is_refused(&parts, "--cut\r\nContent-Disposition: form-data; name=token\r\n\r\nx"));
+        for boundary in ["a; boundary=b", "a,b", "\"a;b\"", "\"a\\b\"", "\"a\"b\"", "\"a", "a b", ""] {
+            assert!(
+                Multipart::new(&format!("multipart/form-data; boundary={boundary}")).is_err(),
+                "{boundary}"
+            );
+        }
     }
 }
