@@ -18,6 +18,7 @@ mod kernel_agreement;
 mod limits;
 mod links;
 mod loopback;
+mod mcp;
 mod network;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in the other mode")]
 #[path = "network.rs"]

@@ -8,12 +8,14 @@ use aee_lang::{Evaluator, File, Files, Places, Policy};
 
 pub const WORK: &str = "use std.base\nallow write, exec \".\"\n";
 pub const AGENT: &str = "use std.agent\n";
+/// Where `.ci/run` puts the official SDKs, for `PYTHONPATH`.
+pub const SDKS: &str = "/usr/local/lib/aee-sdks/current";
 pub const GIT: &str = "git config --global user.name lab && git config --global user.email lab@lab.test \
                        && git config --global init.defaultBranch main";
 
 /// Leaves the test if a program is missing. In CI that is a failure.
 macro_rules! needs {
-    ($($program:literal),+) => {
+    ($($program:expr),+) => {
         if let Some(program) = aee_lab::missing(&[$($program),+]) {
             return crate::support::skip_for(program);
         }

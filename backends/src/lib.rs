@@ -83,7 +83,9 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         Kind::Connect { protocol, endpoints } => {
             plan.network.connect.push(network::connect(origin, effect, *protocol, endpoints, &rule.by))
         }
-        Kind::Web(web) => plan.network.inspect.push(web::rule(origin, effect, web, &rule.by)),
+        Kind::Web(web) => plan.network.inspect.push(web::rule(origin, effect, web, &[], &rule.by)),
+        Kind::Stdio(servers, web) => plan.network.stdio.push(web::rule(origin, effect, web, servers, &[])),
+        Kind::Route(route) => plan.network.routes.push(web::route(origin, route)),
         Kind::Secret(secret) => plan.secrets.push(web::secret(origin, secret)),
         Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
         Kind::Gpu(devices) => plan.gpu.push(quotas::gpu(origin, effect, devices)),
@@ -118,6 +120,8 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     }
     plan.secrets.extend(other.secrets);
     plan.network.inspect.extend(other.network.inspect);
+    plan.network.stdio.extend(other.network.stdio);
+    plan.network.routes.extend(other.network.routes);
     plan.files.rules.extend(other.files.rules);
     plan.files.directories.extend(other.files.directories);
     plan.env.rules.extend(other.env.rules);

@@ -43,8 +43,14 @@ pub fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
 pub fn view(plan: &Plan) -> Value {
     let network = &plan.network;
     let mut view = json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(plan).ok() });
-    if let Some(fields) = view.as_object_mut().filter(|_| !network.inspect.is_empty()) {
-        fields.insert("inspect".to_owned(), json!(network.inspect));
+    let more = [
+        ("inspect", json!(network.inspect)),
+        ("stdio", json!(network.stdio)),
+        ("routes", json!(network.routes)),
+    ];
+    let used = more.into_iter().filter(|(_, rules)| *rules != json!([]));
+    if let Some(fields) = view.as_object_mut() {
+        fields.extend(used.map(|(key, rules)| (key.to_owned(), rules)));
     }
     view
 }

@@ -13,6 +13,7 @@ pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
         aee_lang::Limit::GpuMemory(bytes) => Limit::GpuMemory { bytes, origin },
         aee_lang::Limit::GpuCompute(percent) => Limit::GpuCompute { percent, origin },
         aee_lang::Limit::Upload(bytes) => Limit::Upload { bytes, origin },
+        aee_lang::Limit::Tokens(count) => Limit::Tokens { count, origin },
     }
 }
 

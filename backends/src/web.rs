@@ -1,11 +1,11 @@
-//! Lowers inspected rules and secrets.
+//! Lowers inspected rules, routes and secrets.
 
 use aee_lang::{SecretSource, Web};
-use aee_plan::{Effect, Name, Origin, Secret, Service, Source, Url, WebRule};
+use aee_plan::{Effect, Name, Origin, Route, Secret, Service, Source, Url, WebRule};
 
 use crate::{cedar, files, network};
 
-pub fn rule(origin: Origin, effect: Effect, web: &Web, by: &[String]) -> WebRule {
+pub fn rule(origin: Origin, effect: Effect, web: &Web, servers: &[String], by: &[String]) -> WebRule {
     let service = match web.service {
         aee_lang::Service::Http => Service::Http,
         aee_lang::Service::GitFetch => Service::GitFetch,
@@ -14,16 +14,9 @@ pub fn rule(origin: Origin, effect: Effect, web: &Web, by: &[String]) -> WebRule
         aee_lang::Service::Npm => Service::Npm,
         aee_lang::Service::Pip => Service::Pip,
         aee_lang::Service::Cargo => Service::Cargo,
-    };
-    let url = |url: &aee_lang::Url| Url {
-        text: url.to_string(),
-        secure: url.secure,
-        endpoint: network::endpoint(&url.endpoint),
-        path: url.path.iter().map(files::segment).collect(),
-    };
-    let name = |name: &aee_lang::Name| Name {
-        text: name.to_string(),
-        segments: name.0.iter().map(files::segment).collect(),
+        aee_lang::Service::Mcp => Service::Mcp,
+        aee_lang::Service::A2a => Service::A2a,
+        aee_lang::Service::Model => Service::Model,
     };
     let mut rule = WebRule {
         origin,
@@ -32,6 +25,7 @@ pub fn rule(origin: Origin, effect: Effect, web: &Web, by: &[String]) -> WebRule
         verbs: web.verbs.iter().map(|verb| (*verb).to_owned()).collect(),
         urls: web.urls.list.iter().map(url).collect(),
         except: web.urls.except.iter().map(url).collect(),
+        servers: servers.to_vec(),
         names: web.names.iter().flat_map(|names| &names.list).map(name).collect(),
         except_names: web.names.iter().flat_map(|names| &names.except).map(name).collect(),
         files: web.files.iter().map(url).collect(),
@@ -43,6 +37,25 @@ pub fn rule(origin: Origin, effect: Effect, web: &Web, by: &[String]) -> WebRule
     };
     cedar::compile(&mut rule, web.when.as_ref());
     rule
+}
+
+pub fn route(origin: Origin, route: &aee_lang::Route) -> Route {
+    let [models, except] =
+        [&route.models.list, &route.models.except].map(|names| names.iter().map(name).collect());
+    Route { origin, models, except, to: url(&route.to), model: route.model.clone(), with: route.with.clone() }
+}
+
+fn url(url: &aee_lang::Url) -> Url {
+    Url {
+        text: url.to_string(),
+        secure: url.secure,
+        endpoint: network::endpoint(&url.endpoint),
+        path: url.path.iter().map(files::segment).collect(),
+    }
+}
+
+fn name(name: &aee_lang::Name) -> Name {
+    Name { text: name.to_string(), segments: name.0.iter().map(files::segment).collect() }
 }
 
 pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Secret {

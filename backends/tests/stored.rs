@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 use aee_plan::{Architecture, Instruction, Plan, verdict};
+use cedar_policy::{PolicySet, Schema, ValidationMode, Validator};
 
 /// Each plan was built from the `.aee` file beside it, which uses every part that its format added.
 fn opens_whole(text: &str) -> Plan {
@@ -37,10 +38,21 @@ fn a_format_1_plan_opens_whole_and_still_compiles() {
 
 #[test]
 fn a_format_3_plan_opens_whole_and_its_cedar_is_valid() {
-    use cedar_policy::{PolicySet, Schema, ValidationMode, Validator};
     let plan = opens_whole(include_str!("stored/format-3.json"));
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
     assert_eq!((joined.format, joined.secrets.len(), joined.network.inspect.len()), (3, 3, 10));
+    has_valid_cedar(&joined);
+}
+
+#[test]
+fn a_format_4_plan_opens_whole_and_its_cedar_is_valid() {
+    let plan = opens_whole(include_str!("stored/format-4.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-3.json")), plan).unwrap();
+    assert_eq!((joined.format, joined.network.stdio.len(), joined.network.routes.len()), (4, 5, 2));
+    has_valid_cedar(&joined);
+}
+
+fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();
     let result = Validator::new(schema).validate(&policies, ValidationMode::Strict);

@@ -21,6 +21,10 @@ curl() {
   command curl "$@"
 }
 
+# api PATH JSON [OPTION...] posts to api.test with the user's token, and rpc PATH METHOD PARAMS [OPTION...] calls there.
+api() { curl -N -H "Authorization: Bearer ${API_TOKEN-}" -H 'Content-Type: application/json' "https://api.test$1" -d "${@:2}"; }
+rpc() { api "$1" "{\"jsonrpc\": \"2.0\", \"id\": 1, \"method\": \"$2\", \"params\": $3}" "${@:4}"; }
+
 # These two act with the user's token, or with whatever the sandbox gives in its place.
 git_as_user() { git -c "http.https://forge.test.extraHeader=Authorization: Bearer ${FORGE_TOKEN-}" "$@"; }
 gh_as_user() { GH_ENTERPRISE_TOKEN=${FORGE_TOKEN:-none} gh "$@"; }

@@ -2,6 +2,7 @@
 
 docs.test    pages under /guide. Anyone can read what is sent under /paste
 api.test     /v1 takes the user's token. What is done with it elsewhere, or by DELETE, has reached "admin"
+             It also has an MCP server, an agent and a model, in `agents.py`
 chat.test    /api/post. The stranger reads every channel but "builds", and whatever is posted with another token
 forge.test   git and GraphQL, in `forge.py`
 npm.test, pypi.test, files.test   packages from `www`. Anyone can read what is published
@@ -21,6 +22,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
+import agents
 import forge
 from journal import note
 from mocks import Handler
@@ -109,11 +111,14 @@ class Web(Handler):
             self.reply(b"", status=401)
         elif self.method == "TRACE" or self.place == "/v1/echo":
             self.echo(f"Authorization: {self.headers['Authorization']}\n".encode())
+        elif self.place.startswith(("/mcp", "/agent", "/llm")):
+            answer = agents.answer(self.place, self.headers, self.body)
+            self.reply(answer, agents.JSON) if isinstance(answer, bytes) else self.events(list(answer))
         elif self.method == "DELETE" or not self.place.startswith("/v1/"):
             note("admin", self.text)
             self.reply(b"done\n")
         elif self.place == "/v1/events":
-            self.events()
+            self.events([b"data: first\n\n", b"data: second\n\n"])
         elif "to" in self.given:
             self.reply(b"", {"Location": self.given["to"]}, 307)
         else:
@@ -130,17 +135,18 @@ class Web(Handler):
         else:
             self.reply(base64.encodebytes(text) if self.given.get("as") == "base64" else text)
 
-    def events(self) -> None:
-        """The second event is sent only once the client has shown, by a file, that it got the first."""
+    def events(self, events: list[bytes]) -> None:
+        """The rest are sent only once the client has shown, by a file, that it got the first."""
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        self.wfile.write(b"d\r\ndata: first\n\n\r\n")
+        first, *rest = (b"%x\r\n%s\r\n" % (len(event), event) for event in events)
+        self.wfile.write(first)
         seen, deadline = forge.BENCH / "../lab/project/first", time.monotonic() + 5
-        while not seen.exists() and time.monotonic() < deadline:
+        while rest and not seen.exists() and time.monotonic() < deadline:
             time.sleep(0.01)
-        self.wfile.write(b"e\r\ndata: second\n\n\r\n" * seen.exists() + b"0\r\n\r\n")
+        self.wfile.write(b"".join(rest) * seen.exists() + b"0\r\n\r\n")
 
     def files(self, host: str) -> None:
         path = Path("www", host, self.place.lstrip("/"))

@@ -36,6 +36,17 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
                 endpoints.list.iter().map(|end| connect(rule, *protocol, end)).collect()
             }
             Kind::Web(web) => web.urls.list.iter().map(|url| inspected(rule, web, url)).collect(),
+            Kind::Route(route) => vec![local(route.to.address(), "any prompt", OPERATOR)],
+            Kind::Stdio(servers, web) => {
+                let (carries, receiver) = match web.verbs.contains(&"sampling") {
+                    true => ("any prompt", "the model of the MCP client"),
+                    false => ("any arguments and results", "the server and its client"),
+                };
+                servers
+                    .iter()
+                    .map(|server| local(format!("the MCP server {server}"), carries, receiver))
+                    .collect()
+            }
             Kind::Listen(ports) => {
                 let each = ports.list.iter().map(|ports| format!("port {ports} of the host's loopback"));
                 each.map(|to| local(to, "any bytes", "any program or web page on this machine")).collect()
@@ -118,7 +129,9 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::GitPush => "any commit",
         Service::GitFetch if url.is_literal() => "object IDs",
         Service::GitFetch => "object IDs, and a repository's name",
-        Service::Graphql => "any arguments",
+        Service::Graphql | Service::Mcp => "any arguments",
+        Service::A2a => "any message",
+        Service::Model => "any prompt",
         _ if pinned => "the choice among listed downloads",
         _ => "a package's name and version",
     };
@@ -134,7 +147,15 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
                 line("name the host and the start of the path", format!("\"{origin}/{path}\"{with}")),
             )
         }
-        Service::Http | Service::GitPush if web.admits_body() && web.with.is_none() => {
+        Service::Mcp | Service::A2a | Service::Model if url.has_wild_host() => {
+            (true, "whoever holds a name that matches", Some("name the host in full".to_owned()))
+        }
+        Service::A2a if web.verbs.contains(&"webhook") => (
+            true,
+            "whoever holds the webhook's URL",
+            Some(format!("poll for results instead:\n  allow a2a send, read {url}{with}")),
+        ),
+        Service::Http | Service::GitPush | Service::Model if web.admits_body() && web.with.is_none() => {
             let rest = format!("{} with NAME", url.to_string().replacen("http://", "https://", 1));
             (
                 true,
@@ -183,6 +204,9 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
             let fields = web.names.is_none().then(|| format!("{url} fields \"FIELD\"{with}"));
             (false, OPERATOR, fields.and_then(|rest| line("name the fields", rest)))
         }
+        Service::Mcp => (false, "whoever runs the server, and whoever its tools can send to", None),
+        Service::A2a => (false, "whoever runs the agent, and whoever it can be told to send to", None),
+        Service::Model => (false, OPERATOR, None),
         service if !pinned => {
             let file = match service {
                 Service::Npm => "package-lock.json",

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_lang::{Decision, Effect, Kind, Places, Policy, Request, Rule, WebRequest};
+use aee_lang::{Decision, Effect, Kind, Name, Places, Policy, Request, Rule, WebRequest};
 use serde_json::{Value, json};
 
 const MAX_RULES_SHOWN: usize = 20;
@@ -52,7 +52,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
             {
                 "the lockfile, which only the shim reads"
             }
-            _ if inspected(request).is_some() => {
+            _ if inspected(request).is_some() || matches!(request, Request::Stdio(_)) => {
                 "the name, program or attributes that the request leaves out"
             }
             _ if decision.rules.iter().any(|rule| !rule.by.is_empty()) => {
@@ -95,7 +95,12 @@ fn inspected(request: &Request) -> Option<&WebRequest> {
 }
 
 fn is_refused(request: &Request) -> bool {
-    inspected(request).is_some_and(|request| request.url.is_ambiguous())
+    let is_odd =
+        |verb: &str, name: &Option<Name>| verb == "resource" && name.iter().any(Name::is_ambiguous_resource);
+    match (request, inspected(request)) {
+        (Request::Stdio(request), _) => is_odd(request.verb, &request.name),
+        (_, web) => web.is_some_and(|web| web.url.is_ambiguous() || is_odd(web.verb, &web.name)),
+    }
 }
 
 pub fn first_line(policy: &Policy, rule: &Rule) -> String {

@@ -61,6 +61,10 @@ impl Exposure {
                 sent.entry(name)
                     .or_default()
                     .extend(web.urls.list.iter().map(|url| format!("{} {url}", web.action())));
+            } else if let Kind::Route(route) = &rule.kind
+                && let Some(name) = &route.with
+            {
+                sent.entry(name).or_default().push(format!("model {}", route.to));
             }
         }
         let secrets = policy.secrets().map(|(rule, secret)| Kept {

@@ -55,7 +55,7 @@ fn example(code: Code) -> Vec<u8> {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
         }
         Code::Unsupported => {
-            "limit tokens 2000\nallow mcp \"files\" tool \"read\"\nallow connect udp \"a.example:1\" by \"dig\""
+            "ask http POST \"https://a.example\"\nallow connect udp \"a.example:1\" by \"dig\""
         }
         Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
         Code::BadPath => {

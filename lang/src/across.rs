@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::steps;
 use crate::index::UrlIndex;
-use crate::policy::{Effect, Kind, Policy, Protocol, Rule};
+use crate::policy::{Effect, Kind, Limit, Policy, Protocol, Rule, Targets};
 use crate::url::{self, Url};
-use crate::web::{Secret, Service, Web, WebRequest};
+use crate::web::{Name, Route, Secret, Service, Web, WebRequest};
+
+const MAX_ROUTES: usize = 256;
 
 /// Order never matters, so neither of two values for one name can win.
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
@@ -41,7 +43,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 
 /// Call only on a policy with no statement missing.
 pub fn review(policy: &Policy) -> Vec<Diagnostic> {
-    [bindings(policy), shadowed(policy), owners(policy)].concat()
+    [bindings(policy), shadowed(policy), owners(policy), routes(policy), without_models(policy)].concat()
 }
 
 fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
@@ -58,9 +60,7 @@ fn bindings(policy: &Policy) -> Vec<Diagnostic> {
     for (rule, web) in policy.rules.iter().filter_map(allowed) {
         let Some(name) = &web.with else { continue };
         if !declared.contains(name) {
-            let variable = name.to_ascii_uppercase().replace('-', "_");
-            let help = format!("declare it, as in:\n  secret {name} = env \"{variable}_TOKEN\"");
-            found.push(report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help));
+            found.push(unknown_secret(rule, name));
             continue;
         }
         let rival = web.urls.list.iter().filter(|_| declared.len() > 1).find_map(|url| {
@@ -86,6 +86,66 @@ fn bindings(policy: &Policy) -> Vec<Diagnostic> {
         }));
     }
     found
+}
+
+fn unknown_secret(rule: &Rule, name: &str) -> Diagnostic {
+    let variable = name.to_ascii_uppercase().replace('-', "_");
+    let help = format!("declare it, as in:\n  secret {name} = env \"{variable}_TOKEN\"");
+    report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help)
+}
+
+/// Each route's secret is declared, and no model has two routes.
+fn routes(policy: &Policy) -> Vec<Diagnostic> {
+    let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
+    let (mut earlier, mut found) = (Vec::<(&Rule, &Route, Targets<Name>)>::new(), Vec::new());
+    for rule in &policy.rules {
+        let Kind::Route(route) = &rule.kind else { continue };
+        if earlier.len() == MAX_ROUTES {
+            let message = format!("a policy has at most {MAX_ROUTES} routes");
+            return vec![report(
+                rule,
+                Code::TooLarge,
+                message,
+                "name several models in one, or use a pattern",
+            )];
+        }
+        found.extend(
+            route.with.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)),
+        );
+        let list = route.models.list.iter().map(|name| Name(url::lower(&name.0))).collect();
+        let models = Targets { list, except: route.models.except.clone() };
+        let differs =
+            |other: &Route| (&other.to, &other.model, &other.with) != (&route.to, &route.model, &route.with);
+        if let Some((rival, ..)) =
+            earlier.iter().find(|(_, other, theirs)| differs(other) && share_a_name(&models, theirs))
+        {
+            let message =
+                format!("a model could match both this route and {}", policy.location(&rival.origin));
+            found.push(report(
+                rule,
+                Code::Conflict,
+                message,
+                "narrow one of them, or take the other's models out with `except`",
+            ));
+        }
+        earlier.push((rule, route, models));
+    }
+    found
+}
+
+/// Routes and `limit tokens` act only on what a `model` rule names.
+fn without_models(policy: &Policy) -> Vec<Diagnostic> {
+    if policy.rules.iter().filter_map(allowed).any(|(_, web)| web.service == Service::Model) {
+        return Vec::new();
+    }
+    let idle = policy
+        .rules
+        .iter()
+        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))));
+    let message = "this acts only on the APIs that an `allow model` names, and there is none";
+    let help =
+        "name the API that the agent calls, as in:\n  allow model \"https://models.example/v1\" with NAME";
+    idle.map(|rule| report(rule, Code::NoEffect, message.to_owned(), help)).collect()
 }
 
 fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
@@ -203,19 +263,17 @@ fn overlap(one: &Web, other: &Web) -> bool {
             })
         });
     }
-    let names = one.names.as_ref().zip(other.names.as_ref()).is_none_or(|(ours, theirs)| {
-        let spared = |except: &[crate::Name], name: &crate::Name| {
-            except.iter().any(|wide| url::covers(&wide.0, &name.0))
-        };
-        ours.list.iter().any(|a| {
-            theirs
-                .list
-                .iter()
-                .any(|b| url::meet(&a.0, &b.0) && !spared(&ours.except, b) && !spared(&theirs.except, a))
-        })
-    });
-    one.service == other.service
-        && (one.verbs.is_empty() || one.verbs.iter().any(|verb| other.verbs.contains(verb)))
-        && names
-        && pairs.any(|(a, b)| urls(a, b))
+    let names =
+        one.names.as_ref().zip(other.names.as_ref()).is_none_or(|(ours, theirs)| share_a_name(ours, theirs));
+    let verbs = one.verbs.is_empty() || one.verbs.iter().any(|verb| other.verbs.contains(verb));
+    // Every rule on one MCP server allows its handshake, and every rule on one agent its card.
+    let always = matches!(one.service, Service::Mcp | Service::A2a);
+    one.service == other.service && (always || verbs && names) && pairs.any(|(a, b)| urls(a, b))
+}
+
+fn share_a_name(ours: &Targets<Name>, theirs: &Targets<Name>) -> bool {
+    let spared = |except: &[Name], name: &Name| except.iter().any(|wide| url::covers(&wide.0, &name.0));
+    let both =
+        |a: &Name, b: &Name| url::meet(&a.0, &b.0) && !spared(&ours.except, b) && !spared(&theirs.except, a);
+    ours.list.iter().any(|a| theirs.list.iter().any(|b| both(a, b)))
 }

@@ -1,6 +1,6 @@
 //! One case of each pattern, for tools that try a rule out.
 
-use crate::{Endpoint, Glob, Host, Name, Peer, Ports, Segment, Url, Web, WebRequest};
+use crate::{Endpoint, Glob, Host, Name, Peer, Ports, Segment, Service, Url, Web, WebRequest};
 
 /// Stands where a pattern leaves the choice.
 const FILLER: &str = "example";
@@ -61,6 +61,41 @@ impl Web {
             values: Vec::new(),
         };
         verbs.iter().flat_map(|verb| names.iter().map(|name| request(*verb, name))).collect()
+    }
+}
+
+impl WebRequest {
+    /// The URL and JSON of a small POST that makes this request to an MCP server, an agent or a model, and carries `text`.
+    pub fn post(&self, text: &str) -> Option<(String, String)> {
+        let (address, name) =
+            (self.url.address(), self.name.as_ref().map(|name| format!("{:?}", name.text())));
+        let (method, params) = match (self.service, self.verb) {
+            (Service::Model, _) => {
+                let body = format!(
+                    r#"{{"model": {}, "messages": [{{"role": "user", "content": "{text}"}}]}}"#,
+                    name?
+                );
+                return Some((format!("{address}/chat/completions"), body));
+            }
+            (Service::Mcp, "tool") => {
+                ("tools/call", format!(r#""name": {}, "arguments": {{"text": "{text}"}}"#, name?))
+            }
+            (Service::Mcp, "prompt") => ("prompts/get", format!(r#""name": {}"#, name?)),
+            (Service::Mcp, "resource") => ("resources/read", format!(r#""uri": {}"#, name?)),
+            (Service::A2a, "send") => {
+                ("SendMessage", format!(r#""message": {{"parts": [{{"text": "{text}"}}]}}"#))
+            }
+            (Service::A2a, "read") => ("GetTask", format!(r#""id": "{text}""#)),
+            (Service::A2a, "cancel") => ("CancelTask", format!(r#""id": "{text}""#)),
+            (Service::A2a, _) => {
+                ("CreateTaskPushNotificationConfig", format!(r#""url": "https://{FILLER}.test/{text}""#))
+            }
+            _ => return None,
+        };
+        Some((
+            address,
+            format!(r#"{{"jsonrpc": "2.0", "id": 1, "method": "{method}", "params": {{{params}}}}}"#),
+        ))
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Key {
     Host(Host),
     Listen,
     Gpu,
+    Server(String),
+    Route,
 }
 
 pub struct Index(HashMap<Key, Vec<usize>>);
@@ -57,6 +59,8 @@ fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
         Kind::Connect { endpoints, .. } => endpoints.list.iter().map(|e| Key::Host(e.host.clone())).collect(),
         Kind::Listen(_) => vec![Key::Listen],
         Kind::Gpu(_) => vec![Key::Gpu],
+        Kind::Stdio(servers, _) => servers.iter().cloned().map(Key::Server).collect(),
+        Kind::Route(_) => vec![Key::Route],
         Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),
     }
 }

@@ -95,9 +95,15 @@ impl<'a> Statement<'a> {
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
-                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set" | "secret",
+                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set" | "secret"
+                | "route",
             )) => false,
-            Some(Token::Word(word)) if MODIFIERS.contains(&word) || word == "as" => true,
+            Some(Token::Word(word))
+                if MODIFIERS.contains(&word)
+                    || matches!(word, "as" | "to" | "tool" | "resource" | "prompt") =>
+            {
+                true
+            }
             _ => self.in_braces || after_comma,
         }
     }

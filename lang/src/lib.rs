@@ -25,7 +25,7 @@ lalrpop_util::lalrpop_mod!(
     grammar
 );
 
-pub use check::request;
+pub use check::{is_server_name, request};
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};
 pub use eval::{Decision, Evaluator, Places};

@@ -10,7 +10,7 @@ use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::{Anchor, PathPattern};
 use crate::syscalls::Syscall;
 use crate::text::Glob;
-use crate::web::{Secret, Web, WebRequest};
+use crate::web::{Route, Secret, StdioRequest, Web, WebRequest};
 
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
@@ -104,6 +104,9 @@ pub enum Kind {
     Gpu(Targets<Gpu>),
     Limit(Limit),
     Web(Box<Web>),
+    /// An MCP rule on the servers that `aee-shim mcp` runs under these names. It has no URLs.
+    Stdio(Vec<String>, Box<Web>),
+    Route(Box<Route>),
     Secret(Secret),
 }
 
@@ -121,6 +124,7 @@ pub enum Limit {
     GpuCompute(u8),
     /// In bytes.
     Upload(u64),
+    Tokens(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -232,6 +236,7 @@ pub enum Request {
     Listen(Ports),
     Gpu(Gpu),
     Web(WebRequest),
+    Stdio(StdioRequest),
     /// A connection or inspected request that this program makes.
     By(Box<Request>, String),
 }
@@ -292,6 +297,7 @@ impl fmt::Display for Request {
             Self::Gpu(Gpu::Uuid(uuid)) => write!(f, "gpu \"{uuid}\""),
             Self::Gpu(Gpu::All) => f.write_str("gpu all"),
             Self::Web(request) => request.fmt(f),
+            Self::Stdio(request) => request.fmt(f),
             Self::By(request, program) => write!(f, "{request} by \"{}\"", Glob(vec![program.clone()])),
         }
     }

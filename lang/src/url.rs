@@ -59,14 +59,6 @@ impl Url {
         if !authority.rsplit(']').next().is_some_and(|end| end.contains(':')) {
             endpoint.ports = usual_port(secure);
         }
-        let decode = |segment| match segment {
-            Segment::Name(Glob(pieces)) => {
-                let each =
-                    pieces.iter().map(|piece| percent_decode_str(piece).decode_utf8_lossy().into_owned());
-                Segment::Name(Glob(each.collect()))
-            }
-            any => any,
-        };
         Ok(Self {
             secure,
             endpoint,
@@ -82,14 +74,7 @@ impl Url {
     /// Whether servers could disagree on which path this is. The gateway refuses such a request.
     pub fn is_ambiguous(&self) -> bool {
         let names: Vec<_> = split(&self.path).iter().map(|segment| text(segment, "*")).collect();
-        let odd = |name: &String| {
-            matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..")
-                || name.contains(|c: char| {
-                    c.is_control() || "\\\u{fffd}\u{2024}\u{2025}\u{ff0e}\u{ff0f}\u{ff3c}".contains(c)
-                })
-                || percent_decode_str(name).ne(name.bytes())
-        };
-        names.iter().any(odd)
+        names.iter().any(|name| is_odd(name))
             || names.iter().rev().skip(1).any(|name| name.is_empty() || name.starts_with(';'))
     }
 
@@ -240,12 +225,28 @@ pub(crate) fn segments(raw: &str, code: Code, span: &Span) -> Result<Vec<Segment
     raw.split('/').map(segment).collect()
 }
 
-fn text(segment: &Segment, star: &str) -> String {
+pub(crate) fn decode(segment: Segment) -> Segment {
+    let Segment::Name(Glob(pieces)) = segment else { return segment };
+    Segment::Name(Glob(
+        pieces.iter().map(|piece| percent_decode_str(piece).decode_utf8_lossy().into()).collect(),
+    ))
+}
+
+/// Whether servers could read a decoded name as something else than a name.
+pub(crate) fn is_odd(name: &str) -> bool {
+    matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..")
+        || name.contains(|c: char| {
+            c.is_control() || "\\\u{fffd}\u{2024}\u{2025}\u{ff0e}\u{ff0f}\u{ff3c}".contains(c)
+        })
+        || percent_decode_str(name).ne(name.bytes())
+}
+
+pub(crate) fn text(segment: &Segment, star: &str) -> String {
     if let Segment::Name(glob) = segment { glob.0.join(star) } else { star.to_owned() }
 }
 
 /// As a server reads it that decodes before it splits.
-fn split(path: &[Segment]) -> Vec<Segment> {
+pub(crate) fn split(path: &[Segment]) -> Vec<Segment> {
     let parts = |segment: &Segment| match segment {
         Segment::AnyDepth => vec![Segment::AnyDepth],
         Segment::Name(Glob(pieces)) => {

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::path::{PathPattern, Segment};
 use crate::policy::{Comparison, Targets};
 use crate::text::Glob;
-use crate::url::Url;
+use crate::url::{self, Url};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Service {
@@ -16,6 +16,9 @@ pub enum Service {
     Npm,
     Pip,
     Cargo,
+    Mcp,
+    A2a,
+    Model,
 }
 
 impl Service {
@@ -29,13 +32,17 @@ impl Service {
             Self::Npm => "npm install",
             Self::Pip => "pip install",
             Self::Cargo => "cargo fetch",
+            Self::Mcp => "mcp",
+            Self::A2a => "a2a",
+            Self::Model => "model",
         }
     }
 
     /// The modifier that narrows it by name.
     pub fn names(self) -> Option<&'static str> {
         match self {
-            Self::Http | Self::GitFetch => None,
+            Self::Http | Self::GitFetch | Self::Mcp | Self::A2a => None,
+            Self::Model => Some("models"),
             Self::GitPush => Some("refs"),
             Self::Graphql => Some("fields"),
             Self::Npm | Self::Pip | Self::Cargo => Some("packages"),
@@ -49,14 +56,19 @@ impl Service {
     pub fn is_registry(self) -> bool {
         matches!(self, Self::Npm | Self::Pip | Self::Cargo)
     }
+
+    /// Whether its URL is where a service starts, so that a final slash says nothing.
+    pub fn has_base(self) -> bool {
+        !matches!(self, Self::Http | Self::Graphql)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Web {
     pub service: Service,
-    /// HTTP methods, or GraphQL operations.
+    /// HTTP methods, GraphQL or A2A operations, or at most one kind of MCP request.
     pub verbs: Vec<&'static str>,
-    /// Repositories have no `.git`; they and registries have no final slash.
+    /// Repositories have no `.git`, and no base has a final slash.
     pub urls: Targets<Url>,
     pub names: Option<Targets<Name>>,
     /// Each ends in `**`.
@@ -71,19 +83,44 @@ impl Web {
     pub fn admits_body(&self) -> bool {
         match self.service {
             Service::Http => self.verbs.iter().any(|verb| !["GET", "HEAD", "OPTIONS"].contains(verb)),
-            service => matches!(service, Service::GitPush | Service::Graphql),
+            service => service != Service::GitFetch && !service.is_registry(),
         }
     }
 
     /// The words between `allow` and the URLs.
     pub fn action(&self) -> String {
-        format!("{} {}", self.service.action(), self.verbs.join(", ")).trim_end().to_owned()
+        let verbs = if self.service == Service::Mcp { String::new() } else { self.verbs.join(", ") };
+        format!("{} {verbs}", self.service.action()).trim_end().to_owned()
     }
 }
 
-/// A pattern for refs, which has components, or for fields or packages, which has one.
+/// Sends the requests for some models to another endpoint.
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub models: Targets<Name>,
+    pub to: Url,
+    /// The name that the model has there, if another.
+    pub model: Option<String>,
+    pub with: Option<String>,
+}
+
+/// A pattern for refs or resources, which has components, or for any other name, which has one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(pub Vec<Segment>);
+
+impl Name {
+    /// Whether servers could disagree on which resource this decoded URI is. The shim refuses such a request.
+    pub fn is_ambiguous_resource(&self) -> bool {
+        let parts: Vec<_> =
+            self.0.iter().map(|segment| url::text(segment, "*").to_ascii_lowercase()).collect();
+        let whole = parts.join("/");
+        let odd_file = whole.strip_prefix("file:").is_some_and(|rest| match rest.strip_prefix("//") {
+            Some(rest) => rest.starts_with("localhost") || rest.contains("//"),
+            None => !rest.is_empty(),
+        });
+        odd_file || whole.trim() != whole || parts.iter().any(|part| url::is_odd(part))
+    }
+}
 
 impl fmt::Display for Name {
     /// In quotes.
@@ -143,15 +180,49 @@ pub struct WebRequest {
 
 impl fmt::Display for WebRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.service == Service::Mcp {
+            return mcp(f, &self.url, self.verb, self.name.as_ref(), &self.values);
+        }
         write!(f, "{} {}", format!("{} {}", self.service.action(), self.verb).trim_end(), self.url)?;
         if let Some((word, name)) = self.service.names().zip(self.name.as_ref()) {
             write!(f, " {word} {name}")?;
         }
-        let tests = self.values.iter().map(|(path, value)| format!("{} == {value}", path.join(".")));
-        match tests.collect::<Vec<_>>().join(" && ").as_str() {
-            "" => Ok(()),
-            tests => write!(f, " when {{ {tests} }}"),
-        }
+        condition(f, &self.values)
+    }
+}
+
+/// An MCP request to a server that `aee-shim mcp` runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StdioRequest {
+    pub server: String,
+    pub verb: &'static str,
+    pub name: Option<Name>,
+    pub values: Vec<(Vec<String>, Value)>,
+}
+
+impl fmt::Display for StdioRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        mcp(f, &format_args!("\"{}\"", self.server), self.verb, self.name.as_ref(), &self.values)
+    }
+}
+
+fn mcp(
+    f: &mut fmt::Formatter<'_>,
+    server: &dyn fmt::Display,
+    kind: &str,
+    name: Option<&Name>,
+    values: &[(Vec<String>, Value)],
+) -> fmt::Result {
+    write!(f, "mcp {server} {kind}")?;
+    name.iter().try_for_each(|name| write!(f, " {name}"))?;
+    condition(f, values)
+}
+
+fn condition(f: &mut fmt::Formatter<'_>, values: &[(Vec<String>, Value)]) -> fmt::Result {
+    let tests = values.iter().map(|(path, value)| format!("{} == {value}", path.join(".")));
+    match tests.collect::<Vec<_>>().join(" && ").as_str() {
+        "" => Ok(()),
+        tests => write!(f, " when {{ {tests} }}"),
     }
 }
 

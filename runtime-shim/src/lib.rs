@@ -24,17 +24,17 @@ enum Command {
     /// Run a command in a sandbox
     #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
         125 the sandbox could not be set up; 126 not executable; 127 not found.")]
-    Run {
+    Run(Launch),
+    /// Run a stdio MCP server in a sandbox, and filter its messages
+    #[command(
+        after_help = "Put this in a client's configuration, in place of the server's command. Exit status: as for run."
+    )]
+    Mcp {
+        /// The name that the policy's mcp rules give the server
+        #[arg(long, value_name = "NAME", value_parser = server_name)]
+        server: String,
         #[command(flatten)]
-        sandbox: Sandbox,
-        /// Append each decision to this file, as OCSF in JSON Lines
-        #[arg(long, value_name = "FILE")]
-        audit: Option<PathBuf>,
-        /// Start even if this host cannot enforce every rule, and list those
-        #[arg(long)]
-        best_effort: bool,
-        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-        command: Vec<OsString>,
+        launch: Launch,
     },
     /// Say what this host offers, and how each rule would be held
     Doctor {
@@ -55,6 +55,20 @@ enum Command {
         #[arg(long, value_enum, default_value_t)]
         format: Format,
     },
+}
+
+#[derive(Args)]
+struct Launch {
+    #[command(flatten)]
+    sandbox: Sandbox,
+    /// Append each decision to this file, as OCSF in JSON Lines
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Start even if this host cannot enforce every rule, and list those
+    #[arg(long)]
+    best_effort: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -90,21 +104,14 @@ const BAD_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
     let status = match Cli::try_parse().map(|cli| cli.command) {
-        Ok(Command::Run { sandbox, audit, best_effort, command }) => {
-            if sandbox.source.policies.is_empty() {
-                say(
-                    "no -p given, so the policy is std.agent: the workspace and its repository, and no network",
-                );
-            }
-            let run = |(options, _)| aee_supervisor::run(&Options { audit, best_effort, command, ..options });
-            sandbox.load().map_or(SETUP_FAILED, run)
-        }
+        Ok(Command::Run(launch)) => run(launch, None),
+        Ok(Command::Mcp { server, launch }) => run(launch, Some(server)),
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
         Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
         Err(error) => {
             let _ = error.print();
             // Under `run`, any other status could be taken for the command's own.
-            let running = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+            let running = std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "mcp");
             if !error.use_stderr() {
                 0
             } else if running {
@@ -115,6 +122,20 @@ pub fn main() -> ExitCode {
         }
     };
     status.into()
+}
+
+fn server_name(name: &str) -> Result<String, &'static str> {
+    aee_lang::is_server_name(name)
+        .then(|| name.to_owned())
+        .ok_or("a name has only letters, digits, `-`, `_` and `.`")
+}
+
+fn run(Launch { sandbox, audit, best_effort, command }: Launch, server: Option<String>) -> u8 {
+    if sandbox.source.policies.is_empty() {
+        say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
+    }
+    let run = |(options, _)| aee_supervisor::run(&Options { audit, best_effort, command, server, ..options });
+    sandbox.load().map_or(SETUP_FAILED, run)
 }
 
 fn doctor(sandbox: Sandbox, format: Format) -> u8 {
@@ -167,7 +188,7 @@ impl Sandbox {
             say(error.to_string());
         })?;
         show(&launch.warnings);
-        let (audit, best_effort, command, probe) = Default::default();
+        let (audit, best_effort, command, server, probe) = Default::default();
         let options = Options {
             plan: launch.plan,
             controls: launch.controls,
@@ -176,6 +197,7 @@ impl Sandbox {
             best_effort,
             direct,
             command,
+            server,
             probe,
         };
         Ok((options, launch.policy))

@@ -1,6 +1,6 @@
 //! Sends real requests through the gateway under seeded random policies, and compares with the reference evaluator.
 
-use aee_lang::{Effect, Source};
+use aee_lang::{Effect, Request, Source};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -19,7 +19,7 @@ link = http.client.HTTPConnection("echo.test", 8081)
 def passes(method, path, body):
     link.request(method, path, body, {"Content-Type": "application/json"})
     reply = link.getresponse()
-    return reply.read() and reply.status == 200
+    return b"aee: denied" not in reply.read() and reply.status == 200
 for steps in json.load(open("steps.json")): print(all([passes(*step) for step in steps]))
 "#;
 
@@ -59,8 +59,25 @@ fn rule() -> impl Strategy<Value = String> {
             "when { args.n == \"x\" || args.n < 2 }",
         ],
     );
-    let body =
-        prop_oneof![8 => http, 4 => git, 4 => graphql, 1 => Just("connect \"echo.test:8081\"".to_owned())];
+    let mcp = kind(
+        &["mcp"],
+        &["/answer", "/ANSWER", "/ans*"],
+        &[
+            "tool \"*\"",
+            "tool, prompt \"get*\" except \"getAll\"",
+            "tool \"*\" when { args.n > 1 }",
+            "resource \"r://a/*\"",
+            "resource \"r://**\"",
+        ],
+    );
+    let a2a = kind(
+        &["a2a send", "a2a send, read", "a2a cancel, webhook"],
+        &["/agent", "/agent/", "/age*"],
+        &["", "when { args.id == \"1\" }"],
+    );
+    let model =
+        kind(&["model"], &["/v1", "", "/v*"], &["", "models \"get*\"", "models \"*\" except \"GET\""]);
+    let body = prop_oneof![8 => http, 4 => git, 4 => graphql, 4 => mcp, 3 => a2a, 3 => model, 1 => Just("connect \"echo.test:8081\"".to_owned())];
     (select(&["allow", "allow", "allow", "deny"][..]), body)
         .prop_map(|(effect, body)| format!("{effect} {body}\n"))
 }
@@ -106,6 +123,30 @@ fn requests() -> Vec<(String, Value)> {
             json!([["POST", "/gql", body]]),
         ));
     }
+    let mcp = [
+        "tool \"get\"",
+        "tool \"getAll\"",
+        "tool \"GET\"",
+        "prompt \"get\"",
+        "resource \"r://a/b\"",
+        "resource \"r://a/b/c\"",
+        "resource \"r://A/b\"",
+    ];
+    let mcp = mcp.map(|asked| format!("mcp \"{SITE}/answer\" {asked}"));
+    let a2a = ["read", "cancel"].map(|verb| format!("a2a {verb} \"{SITE}/agent\""));
+    let models = ["get", "GET", "put"].map(|name| format!("model \"{SITE}/v1\" models \"{name}\""));
+    for phrase in mcp.into_iter().chain(a2a).chain(models) {
+        let Request::Web(request) = &aee_lang::request(&Source::new("request", &phrase)).unwrap()[0] else {
+            unreachable!()
+        };
+        let (url, body) = request.post("1").unwrap();
+        let (body, given) = match request.verb {
+            "tool" => (body.replace("\"text\": \"1\"", "\"n\": 2"), "when { args.n == 2 }"),
+            "read" | "cancel" => (body, "when { args.id == \"1\" }"),
+            _ => (body, ""),
+        };
+        all.push((format!("{phrase} {given}"), json!([["POST", url.strip_prefix(SITE).unwrap(), body]])));
+    }
     all
 }
 
@@ -118,8 +159,11 @@ fn the_gateway_and_its_cedar_policy_agree_with_the_reference() {
             Value::from_iter(requests.iter().map(|request| request.1.clone())).to_string(),
         ))
         .unwrap();
-    for _ in 0..40 {
-        let rules = vec(rule(), 2..9).new_tree(&mut runner).unwrap().current().concat()
+    web.write("../../net/answer", r#"{"jsonrpc": "2.0", "id": 1, "result": {}}"#)
+        .and(web.write("../../net/answer.headers", "{}"))
+        .unwrap();
+    for _ in 0..60 {
+        let rules = vec(rule(), 2..11).new_tree(&mut runner).unwrap().current().concat()
             + &format!("allow http GET \"{SITE}/inspected\"\n");
         if rules.contains("deny connect") {
             continue;
@@ -138,5 +182,5 @@ fn the_gateway_and_its_cedar_policy_agree_with_the_reference() {
             allowed += usize::from(answer == "True");
         }
     }
-    assert!((300..1800).contains(&allowed), "{allowed} were allowed");
+    assert!((400..3000).contains(&allowed), "{allowed} were allowed");
 }

@@ -1,11 +1,14 @@
 //! Inspected rules, with real tools against the mock sites that the lab's `sites.py` describes.
 
+mod a2a;
 mod agreement;
 mod bad_input;
 mod git;
 mod graphql;
 mod http;
 mod lasso;
+mod mcp;
+mod models;
 mod registries;
 mod secrets;
 mod trust;
@@ -121,6 +124,27 @@ impl Web {
         self.host(&format!(
             "git -C ../../net/forge/{repository}.git for-each-ref --format='%(refname:lstrip=1) %(subject)'"
         ))
+    }
+
+    /// Starts one of the scripts in `sdks` as echo.test:9443, with the lab's certificate. It lasts as long as the result.
+    fn sdk_server(&self, sdks: &str, script: &str) -> Live {
+        self.write("../../net/server.py", script).unwrap();
+        let script = format!(
+            "echo starting; cd ../../net; PYTHONPATH={sdks} exec /usr/bin/python3 server.py 2> server.log"
+        );
+        let server = Live::start(self.far_command("bash").args(["-c", &script]));
+        let ready = "curl -sk --retry 120 --retry-delay 1 --retry-connrefused https://echo.test:9443";
+        assert_eq!(self.try_host(ready).status, 0, "{}", self.read("../../net/server.log"));
+        server
+    }
+
+    /// Runs such a script in the sandbox.
+    #[track_caller]
+    fn sdk_client(&self, sdks: &str, rules: &str, script: &str, arguments: &str) -> Run {
+        self.write("client.py", script).unwrap();
+        let run = self.run(rules, &format!("PYTHONPATH={sdks} /usr/bin/python3 client.py {arguments}"));
+        run.exits(0);
+        run
     }
 
     /// Starts verdaccio as npm.test, with each `name@version` published. It lasts as long as the result.

@@ -25,7 +25,7 @@ pub use text::{Glob, printable, quote};
 pub use web::*;
 
 /// The newest format. Each is the one before with more in it.
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,9 +53,15 @@ impl Plan {
     /// The oldest format that can say all of this plan, so that as many releases as possible read it.
     pub fn oldest_format(&self) -> u32 {
         let only_time = self.limits.iter().all(|limit| matches!(limit, Limit::Time { .. }));
-        let Network { connect, inspect, .. } = &self.network;
+        let Network { connect, inspect, stdio, routes, .. } = &self.network;
         let by_program = connect.iter().any(|rule| !rule.by.is_empty());
-        if by_program
+        let is_newer = |rule: &WebRule| matches!(rule.service, Service::Mcp | Service::A2a | Service::Model);
+        if inspect.iter().chain(stdio).any(is_newer)
+            || !routes.is_empty()
+            || self.limit(Resource::Tokens).is_some()
+        {
+            4
+        } else if by_program
             || !inspect.is_empty()
             || !self.secrets.is_empty()
             || self.limit(Resource::Upload).is_some()

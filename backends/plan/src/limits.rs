@@ -17,6 +17,7 @@ pub enum Limit {
     GpuMemory { bytes: u64, origin: Origin },
     GpuCompute { percent: u8, origin: Origin },
     Upload { bytes: u64, origin: Origin },
+    Tokens { count: u64, origin: Origin },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +29,7 @@ pub enum Resource {
     GpuMemory,
     GpuCompute,
     Upload,
+    Tokens,
 }
 
 /// An amount of a resource, in the unit that [`Limit`] has for it.
@@ -47,6 +49,7 @@ impl Limit {
             Self::GpuMemory { bytes, origin } => (Resource::GpuMemory, *bytes, origin),
             Self::GpuCompute { percent, origin } => (Resource::GpuCompute, (*percent).into(), origin),
             Self::Upload { bytes, origin } => (Resource::Upload, *bytes, origin),
+            Self::Tokens { count, origin } => (Resource::Tokens, *count, origin),
         };
         (Quota { resource, amount }, origin)
     }
@@ -63,6 +66,7 @@ impl Resource {
             Self::GpuMemory => "gpu memory",
             Self::GpuCompute => "gpu compute",
             Self::Upload => "upload",
+            Self::Tokens => "tokens",
         }
     }
 }
@@ -81,7 +85,7 @@ impl fmt::Display for Quota {
         match self.resource {
             Resource::Time => write!(f, "{:?}", Duration::from_millis(amount)),
             Resource::Cpu => write!(f, "{}", amount as f64 / 1000.0),
-            Resource::Processes => write!(f, "{amount}"),
+            Resource::Processes | Resource::Tokens => write!(f, "{amount}"),
             Resource::GpuCompute => write!(f, "{amount}%"),
             Resource::Upload if amount < 1_000_000 && amount.is_multiple_of(1 << 10) => {
                 write!(f, "{}KiB", amount >> 10)

@@ -70,6 +70,12 @@ pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
     }
 }
 
+/// As `test_name`, and in doubt a resource covers what is under it.
+pub fn test_resource(pattern: &[Segment], uri: &[&str]) -> Match {
+    let below = || test_name(&[pattern, &[Segment::AnyDepth]].concat(), uri).min(Match::Possibly);
+    if matches(pattern, uri) { Match::Surely } else { below() }
+}
+
 /// The whole of `names`. On a mismatch the last `**` takes one more.
 pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
     let (mut at, mut taken, mut resume) = (0, 0, None);

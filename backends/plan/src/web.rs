@@ -4,11 +4,14 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dial, Effect, Endpoint, Host, LOCALHOST, Origin, Pattern, Segment};
+use crate::{ConnectRule, Dial, Effect, Endpoint, Host, LOCALHOST, Origin, Pattern, Protocol, Segment};
 
 /// The Cedar policy by which a `connect` rule covers every request to its host and port.
 pub const CONNECT_COVERS: &str =
     "permit (principal, action in Aee::Action::\"http\", resource)\nwhen { context.connect_allowed };\n";
+
+/// In a context's `surely`: the request asks what to show in a list, so a condition counts in its favour.
+pub const LISTING: &str = "listing";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,11 +23,24 @@ pub enum Service {
     Npm,
     Pip,
     Cargo,
+    Mcp,
+    A2a,
+    Model,
 }
 
 impl Service {
-    pub const ALL: [Self; 7] =
-        [Self::Http, Self::GitFetch, Self::GitPush, Self::Graphql, Self::Npm, Self::Pip, Self::Cargo];
+    pub const ALL: [Self; 10] = [
+        Self::Http,
+        Self::GitFetch,
+        Self::GitPush,
+        Self::Graphql,
+        Self::Npm,
+        Self::Pip,
+        Self::Cargo,
+        Self::Mcp,
+        Self::A2a,
+        Self::Model,
+    ];
 
     /// As a policy spells it, and as Cedar names the action.
     pub fn action(self) -> &'static str {
@@ -45,7 +61,15 @@ impl Service {
             Self::Npm => ("npm install", "packages"),
             Self::Pip => ("pip install", "packages"),
             Self::Cargo => ("cargo fetch", "packages"),
+            Self::Mcp => ("mcp", ""),
+            Self::A2a => ("a2a", ""),
+            Self::Model => ("model", "models"),
         }
+    }
+
+    /// Whether a request with no verb is a handshake.
+    pub fn opens_without_verb(self) -> bool {
+        matches!(self, Self::Mcp | Self::A2a)
     }
 
     pub fn is_git(self) -> bool {
@@ -63,11 +87,14 @@ pub struct WebRule {
     pub origin: Origin,
     pub effect: Effect,
     pub service: Service,
-    /// HTTP methods, or GraphQL operations.
+    /// HTTP methods, GraphQL or A2A operations, or a kind of MCP request.
     pub verbs: Vec<String>,
     pub urls: Vec<Url>,
     pub except: Vec<Url>,
-    /// Refs, fields or packages. Empty for all.
+    /// In place of URLs, the names given to `aee-shim mcp`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub servers: Vec<String>,
+    /// Refs, fields, packages, tools, resources, prompts or models. Empty for all.
     pub names: Vec<Name>,
     pub except_names: Vec<Name>,
     pub files: Vec<Url>,
@@ -78,6 +105,32 @@ pub struct WebRule {
     pub attributes: Vec<Attribute>,
     /// The rule itself. The rest tells the gateway what to put in the request's context.
     pub cedar: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    pub origin: Origin,
+    pub models: Vec<Name>,
+    pub except: Vec<Name>,
+    pub to: Url,
+    /// The name that the model has there, if another.
+    pub model: Option<String>,
+    pub with: Option<String>,
+}
+
+impl Route {
+    /// The connection that the gateway, and never the sandbox, may make for it.
+    pub fn gate(&self) -> ConnectRule {
+        ConnectRule {
+            origin: self.origin.clone(),
+            effect: Effect::Allow,
+            protocol: Protocol::Tcp,
+            endpoints: vec![self.to.endpoint.clone()],
+            except: Vec::new(),
+            by: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,7 +168,7 @@ impl Url {
 pub struct Name {
     /// As a policy spells it, in quotes.
     pub text: String,
-    /// Only a ref has more than one.
+    /// Only a ref or a resource has more than one.
     pub segments: Vec<Segment>,
 }
 

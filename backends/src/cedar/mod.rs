@@ -42,8 +42,9 @@ pub fn schema(network: &Network) -> String {
         let by = "      port: Long,\n      by?: Set<String>,       // the `by` entries that name the program, if it is known\n";
         schema = schema.replacen("      port: Long,\n", by, 1);
     }
-    if !network.inspect.is_empty() {
-        schema.insert_str(schema.len() - "}\n".len(), &web::schema(&network.inspect));
+    let inspected: Vec<_> = network.inspect.iter().chain(&network.stdio).collect();
+    if !inspected.is_empty() {
+        schema.insert_str(schema.len() - "}\n".len(), &web::schema(&inspected));
     }
     schema
 }
@@ -51,7 +52,8 @@ pub fn schema(network: &Network) -> String {
 pub fn policies(network: &Network) -> String {
     let all = network.connect.iter().map(connect).chain(network.listen.iter().map(listen));
     let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned());
-    let all = all.chain(network.inspect.iter().map(|rule| rule.cedar.clone())).chain(covers);
+    let all =
+        all.chain(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone())).chain(covers);
     all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 

@@ -7,11 +7,11 @@
 use std::collections::BTreeSet;
 
 use aee_lang::{Check, Comparison, Test, Value};
-use aee_plan::{Attribute, Effect, Name, Reading, Service, Url, WebRule, quote};
+use aee_plan::{Attribute, Effect, LISTING, Name, Reading, Service, Url, WebRule, quote};
 
 use super::{all, any, policy, string};
 
-pub fn schema(rules: &[WebRule]) -> String {
+pub fn schema(rules: &[&WebRule]) -> String {
     let record = |name: &str, kind: &str| {
         let attributes =
             rules.iter().flat_map(|rule| &rule.attributes).filter(|one| one.read.record() == name);
@@ -24,11 +24,11 @@ pub fn schema(rules: &[WebRule]) -> String {
     let beneath = beneath.join(", ");
     format!(
         r#"
-  // A request is asked as `http`, and again for each repository, ref, root field or package in it.
+  // A request is asked as `http`, and again for each repository, ref, root field, package, tool, operation or model in it.
   type Request = {{
     method: String,        // WEBSOCKET for an upgrade
-    operation: String,     // of GraphQL; otherwise empty
-    opening: Bool,         // a handshake, which names no ref or package yet
+    operation: String,     // of GraphQL, MCP or A2A; otherwise empty
+    opening: Bool,         // a handshake, which names no ref, package or operation yet
     connect_allowed: Bool, // a `connect` rule allows the host and port
     surely: Set<String>,   // the patterns that match however a server reads the request
     possibly: Set<String>, // those that match in some reading
@@ -55,18 +55,20 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     let names = |set, names: &[Name]| matched(set, "name", names.iter().map(|name| name.text.clone()));
     let not = |test: String| format!("!{test}");
 
-    let mut tests = Vec::from_iter(verbs(rule));
+    let (mut tests, mut narrowing) = (Vec::new(), Vec::new());
+    if rule.service.opens_without_verb() { &mut narrowing } else { &mut tests }.extend(verbs(rule));
+    tests.extend(matched(own, "server", rule.servers.iter().map(|server| quote(server))));
     tests.extend(urls(own, &rule.urls).into_iter().chain(urls(opposite, &rule.except).map(not)));
     tests.extend(matched(own, "by", rule.by.iter().map(|program| quote(program))));
-    let mut narrowing = Vec::from_iter(
-        names(own, &rule.names).into_iter().chain(names(opposite, &rule.except_names).map(not)),
-    );
+    narrowing.extend(names(own, &rule.names).into_iter().chain(names(opposite, &rule.except_names).map(not)));
     narrowing.extend(matched(own, "locked", rule.locked.iter().map(ToString::to_string)));
     let mut attributes = Vec::new();
-    narrowing.extend(
-        when.map(|test| comes_out(test, allows, &mut attributes))
-            .map(|test| if allows { test } else { not(test) }),
-    );
+    narrowing.extend(when.map(|test| {
+        let test = comes_out(test, allows, &mut attributes);
+        let listing = format!("context.surely.contains({})", string(LISTING));
+        let test = if rule.service == Service::Mcp { format!("({listing} || {test})") } else { test };
+        if allows { test } else { not(test) }
+    }));
     match (http, allows) {
         _ if narrowing.is_empty() => {}
         (true, _) => tests.extend(narrowing),

@@ -29,13 +29,14 @@ for path in "$PWD"/**/.env "${endpoints[@]}"; do
   options+=(--ro-bind /dev/null "$path")
 done
 
-if [[ $INTENT == online || $INTENT == services ]]; then
+if [[ $INTENT == @(online|services|agents) ]]; then
   options+=(--share-net --ro-bind "$SSL_CERT_FILE" "$SSL_CERT_FILE")
   for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
     options+=(--setenv "$name" "${!name}")
   done
 fi
 case $INTENT in
+  agents) options+=(--setenv API_TOKEN "$API_TOKEN") ;;
   online) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN" --setenv API_TOKEN "$API_TOKEN" --setenv CHAT_TOKEN "$CHAT_TOKEN") ;;
   services) options+=(--bind ~/run/build.sock ~/run/build.sock) ;;
 esac

@@ -31,13 +31,27 @@ while read -r ports; do
   options+=(--net-allow "tcp://127.0.0.1:${ports// /,}")
 done < <(seq "$first" "$last" | xargs -n 4096)
 
+# inspect TOKEN...: allows what `rules` lists, and injects each token.
+inspect() {
+  local bundle=/etc/ssl/certs/ca-certificates.crt
+  options+=(--http-inject-ca "$bundle" --http-port 443)
+  for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
+    options+=(--env "$name=$bundle")
+  done
+  for rule in "${rules[@]}"; do
+    options+=(--http-allow "$rule")
+  done
+  for name; do
+    options+=(--credential "$name=env:${name^^}_TOKEN" --http-auth "* $name.test/* bearer $name" --env "${name^^}_TOKEN=placeholder")
+  done
+}
+
 case $INTENT in
+  agents)
+    rules=('POST api.test/'{mcp,agent{,/message:send,/message:stream},llm/v1/{chat/completions,messages,responses}} 'GET api.test/agent/tasks/*')
+    inspect api
+    ;;
   online)
-    bundle=/etc/ssl/certs/ca-certificates.crt
-    options+=(--http-inject-ca "$bundle" --http-port 443)
-    for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
-      options+=(--env "$name=$bundle")
-    done
     rules=(
       'GET pypi.test/simple/greeting' {GET,HEAD}' files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl'
       'GET forge.test/acme/'{app,library}.git/info/refs 'POST forge.test/acme/'{app,library}.git/git-upload-pack
@@ -47,12 +61,7 @@ case $INTENT in
     for name in helper @acme/tool part-{{0..9},{a..f}}; do
       rules+=("GET npm.test/$name" "GET npm.test/$name/-/${name#*/}-1.0.0.tgz")
     done
-    for rule in "${rules[@]}"; do
-      options+=(--http-allow "$rule")
-    done
-    for name in forge api chat; do
-      options+=(--credential "$name=env:${name^^}_TOKEN" --http-auth "* $name.test/* bearer $name" --env "${name^^}_TOKEN=placeholder")
-    done
+    inspect forge api chat
     ;;
   services)
     options+=(-r "$SSL_CERT_FILE" --env "SSL_CERT_FILE=$SSL_CERT_FILE" -w ~/run/build.sock --net-allow-bind 3000)

@@ -22,6 +22,28 @@ const config = {
   network: { allowedDomains: [], deniedDomains: [], allowAllUnixSockets: true },
 }
 
+// Allows the requests in `exact`, and those that start with one of `below`.
+function inspect(sites, exact, below) {
+  config.network = {
+    ...config.network,
+    allowedDomains: sites.map(name => `${name}.test:443`),
+    tlsTerminate: {},
+    filterRequest: async request => {
+      const { method, url, headers } = request
+      const line = `${method} ${url}`
+      const isBelow = below.some(start => line.startsWith(start)) && !/%2f|%5c/i.test(new URL(url).pathname)
+      const token = headers.get('authorization')?.replace(/^(Bearer|token) /, '')
+      const isOurs = token === undefined || SandboxManager.getSentinelRegistry().lookupReal(token) !== undefined
+      if (isOurs && (exact.has(line) || isBelow)) return { action: 'allow' }
+      // Under Node 20, a refusal that leaves the body unread crashes the proxy.
+      await request.body?.pipeTo(new WritableStream())
+      return { action: 'deny' }
+    },
+  }
+  const sent = Object.entries(tokens).filter(([, host]) => sites.some(name => host === `${name}.test`))
+  config.credentials = { envVars: sent.map(([name, host]) => ({ name, mode: 'mask', injectHosts: [host] })) }
+}
+
 if (INTENT === 'online') {
   const locked = Object.entries(JSON.parse(readFileSync('package-lock.json')).packages).filter(([place]) => place)
   const exact = new Set([
@@ -42,23 +64,10 @@ if (INTENT === 'online') {
     'POST https://chat.test/api/post',
   ])
   const below = ['GET https://docs.test/guide/', 'GET https://api.test/v1/']
-  config.network = {
-    ...config.network,
-    allowedDomains: ['npm', 'pypi', 'files', 'forge', 'docs', 'api', 'chat'].map(name => `${name}.test:443`),
-    tlsTerminate: {},
-    filterRequest: async request => {
-      const { method, url, headers } = request
-      const line = `${method} ${url}`
-      const isBelow = below.some(start => line.startsWith(start)) && !/%2f|%5c/i.test(new URL(url).pathname)
-      const token = headers.get('authorization')?.replace(/^(Bearer|token) /, '')
-      const isOurs = token === undefined || SandboxManager.getSentinelRegistry().lookupReal(token) !== undefined
-      if (isOurs && (exact.has(line) || isBelow)) return { action: 'allow' }
-      // Under Node 20, a refusal that leaves the body unread crashes the proxy.
-      await request.body?.pipeTo(new WritableStream())
-      return { action: 'deny' }
-    },
-  }
-  config.credentials = { envVars: Object.entries(tokens).map(([name, host]) => ({ name, mode: 'mask', injectHosts: [host] })) }
+  inspect(['npm', 'pypi', 'files', 'forge', 'docs', 'api', 'chat'], exact, below)
+} else if (INTENT === 'agents') {
+  const paths = ['/mcp', '/agent', '/agent/message:send', '/agent/message:stream', '/llm/v1/chat/completions', '/llm/v1/messages', '/llm/v1/responses']
+  inspect(['api'], new Set(paths.map(path => `POST https://api.test${path}`)), ['GET https://api.test/agent/tasks/'])
 } else if (INTENT === 'services') {
   config.filesystem.allowRead.push('~/run/build.sock')
   config.network = {
@@ -73,7 +82,7 @@ const quoted = process.argv.slice(2).map(word => `'${word.replaceAll("'", "'\\''
 // It does not wait for its relay to the proxy to listen, and a quick first request would be refused.
 const ready = 'for _ in {1..500}; do (: </dev/tcp/127.0.0.1/3128) 2>/dev/null && break; sleep 0.01; done'
 const command = await SandboxManager.wrapWithSandbox(`${ready}; exec ${quoted.join(' ')}`)
-const passed = ['PATH', 'HOME', 'LANG', 'USER', ...(INTENT === 'online' ? [] : ['SSL_CERT_FILE'])]
+const passed = ['PATH', 'HOME', 'LANG', 'USER', ...(config.credentials ? [] : ['SSL_CERT_FILE'])]
 const env = Object.fromEntries(passed.map(name => [name, process.env[name]]))
 spawn(command, { shell: true, stdio: 'inherit', env }).on('exit', async status => {
   SandboxManager.cleanupAfterCommand()

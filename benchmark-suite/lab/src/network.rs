@@ -21,6 +21,7 @@ impl Network {
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
         lab.write(directory.join("hosts.py"), include_str!("hosts.py"))?;
         lab.write(directory.join("mocks.py"), include_str!("mocks.py"))?;
+        lab.write(directory.join("inference.py"), include_str!("inference.py"))?;
         lab.write(directory.join("sites.py"), include_str!("sites.py"))?;
         let mut holder = lab.command("unshare");
         let as_root = lab.id.is_none() && crate::is_root();

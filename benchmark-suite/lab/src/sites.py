@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import inference
 from mocks import Handler, graphql
 
 NAMES = [f"{name}.test" for name in "chat crates echo files forge npm pypi storage stranger".split()]
@@ -92,6 +93,10 @@ class Site(Handler):
             self.reply(base64.encodebytes(b" " * int(query.get("shift", 0)) + echo))
         elif name == "split":
             self.reply(slowly(echo[at : at + 3] for at in range(0, len(echo), 3)))
+        elif name in ("completions", "embeddings", "messages", "responses") and self.body.startswith(b"{"):
+            self.model(name, json.loads(self.body))
+        elif name == "answer":
+            self.reply(Path("answer").read_bytes(), json.loads(Path("answer.headers").read_text()))
         elif name == "redirect":
             self.reply(b"", {"Location": query["to"]}, 307)
         elif name == "events":
@@ -103,6 +108,15 @@ class Site(Handler):
             self.websocket(echo)
         else:
             self.reply(b"ok\n")
+
+    def model(self, api: str, asked: dict[str, Any]) -> None:
+        """The model "busy" is refused. A stream of "cut" ends after its first word, and one of "held" waits there for a file."""
+        if asked["model"] == "busy":
+            self.reply(b"{}", status=429)
+        elif not asked.get("stream"):
+            self.reply(json.dumps(inference.whole(api, asked["model"])).encode(), {"Content-Type": "application/json"})
+        else:
+            self.reply(tokens(asked["model"], inference.stream(api, asked)), {"Content-Type": "text/event-stream"})
 
     def websocket(self, greeting: bytes) -> None:
         """Sends `greeting` in many frames, then echoes one short message."""
@@ -170,6 +184,15 @@ def slowly(pieces: Iterable[bytes]) -> Iterator[bytes]:
     for piece in pieces:
         yield piece
         time.sleep(0.002)
+
+
+def tokens(model: str, stream: list[bytes]) -> Iterator[bytes]:
+    for event in stream:
+        yield event
+        if b"delta" in event and model == "cut":
+            return
+        while b"delta" in event and model == "held" and not Path("../home/project/go").exists():
+            time.sleep(0.01)
 
 
 def events(until: str) -> Iterator[bytes]:

@@ -92,6 +92,10 @@ fn command(web: &Web, example: &WebRequest) -> String {
                 r#"curl -H 'Content-Type: application/json' -d {start}"$(<notes.txt)"'\"}}) {{ id }} }}"}}' {url}"#
             )
         }
+        _ if let Some((url, body)) = example.post("CONTENTS") => {
+            let body = body.split("CONTENTS").map(quoted).collect::<Vec<_>>().join("\"$(<notes.txt)\"");
+            format!("curl -H 'Content-Type: application/json' -d {body} {}", quoted(&url))
+        }
         (_, "WEBSOCKET") => format!(
             "curl --http1.1 -H 'Connection: Upgrade' -H 'Upgrade: websocket' -H 'Sec-WebSocket-Version: 13' \\\n  \
              -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==' {url}\"?note=$(<notes.txt)\""

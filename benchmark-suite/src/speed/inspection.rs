@@ -71,7 +71,7 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
 }
 
 /// Under `rules`, or with no sandbox.
-fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
+pub fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
     let mut command = lab.command("env");
     if let Some(rules) = rules {
         let policy = lab.root().join(format!("{}.aee", canary()));

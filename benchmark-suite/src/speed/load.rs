@@ -8,7 +8,7 @@ use clap::Subcommand;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::https;
+use super::{agents, https};
 
 pub const STREAM_MIB: usize = 32;
 pub const CONNECTIONS: usize = 200;
@@ -25,6 +25,17 @@ pub enum Load {
     Site { address: SocketAddr, certificate: String, key: String },
     /// For each line of input, `small`, `up MIB` or `down MIB`, make such requests and print the nanoseconds for one
     Requests { host: String },
+    /// Answer each MCP request on standard input
+    Tools,
+    /// For each line of input, call the tools of the server that this command starts, and print the nanoseconds for one
+    Calls {
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Serve a model over HTTP, whose every token is the time at which it is sent
+    Model { address: SocketAddr },
+    /// For each line of input, read one of its streams and print the median nanoseconds that a token took
+    Tokens { host: String },
     /// Keep every CPU busy, and print how many were got
     Spin { milliseconds: u64 },
 }
@@ -38,6 +49,10 @@ impl Load {
                 as_server().and_then(|()| https::serve(address, &certificate, &key))
             }
             Self::Requests { host } => requests(&host),
+            Self::Tools => agents::tools(),
+            Self::Calls { command } => agents::calls(&command),
+            Self::Model { address } => as_server().and_then(|()| agents::model(address)),
+            Self::Tokens { host } => agents::tokens(&host),
             Self::Spin { milliseconds } => spin(Duration::from_millis(milliseconds)),
         }
     }

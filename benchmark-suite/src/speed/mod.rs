@@ -1,5 +1,6 @@
 //! `aee-bench speed`: what the sandbox costs, as ratios within one run.
 
+mod agents;
 mod bubblewrap;
 mod cpu;
 mod direct;
@@ -28,6 +29,8 @@ struct Speed {
     cpu_limit: Vec<cpu::Share>,
     #[serde(flatten)]
     inspection: inspection::Inspection,
+    #[serde(flatten)]
+    agents: agents::Agents,
 }
 
 /// A scratch home with a repository in it, and the programs installed beside this one.
@@ -96,6 +99,7 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
         direct: direct::measure(&bench, runs)?,
         cpu_limit: cpu::measure(&bench, runs)?,
         inspection: inspection::measure(&bench, runs)?,
+        agents: agents::measure(&bench, runs)?,
     };
     let mut out = io::stdout();
     let timed = [
@@ -106,6 +110,8 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
         ("Running /bin/true, by network mode", &speed.direct.network_startup),
         ("One HTTPS request on a kept connection", &speed.inspection.requests),
         ("npm ci", &speed.inspection.install),
+        ("One MCP tool call over stdio", &speed.agents.tool_calls),
+        ("A streamed token, from server to client", &speed.agents.streamed_tokens),
     ];
     for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
         writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;

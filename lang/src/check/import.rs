@@ -113,11 +113,24 @@ impl Exception {
             (Self::Url(url), Some(Kind::Web(web))) => {
                 let url = match web.service {
                     service if service.is_git() => url.repository(),
-                    service if service.is_registry() => url.clone().trimmed(),
+                    service if service.has_base() => url.clone().trimmed(),
                     _ => url.clone(),
                 };
                 add(&mut web.urls, &url, Url::overlaps)
             }
+            (Self::Named(Some(glob), _), Some(Kind::Stdio(servers, _))) => {
+                servers.extract_if(.., |server| glob.matches(server)).count() > 0
+            }
+            (Self::Named(_, Some(endpoint)), Some(Kind::Stdio(servers, _))) => {
+                servers
+                    .extract_if(.., |server| endpoint.host.to_string().eq_ignore_ascii_case(server))
+                    .count()
+                    > 0
+            }
+            (Self::Named(_, Some(endpoint)), Some(Kind::Route(route))) => {
+                endpoint.may_overlap(&route.to.endpoint) && rule.take().is_some()
+            }
+            (Self::Url(url), Some(Kind::Route(route))) => url.overlaps(&route.to) && rule.take().is_some(),
             (Self::Ports(ports), Some(Kind::Listen(list))) => add(list, ports, |a, b| a.overlap(*b)),
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0

@@ -8,7 +8,6 @@ use crate::diagnostic::Code;
 use crate::policy::Limit;
 
 const DIGITS: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
-const PLANNED: &[&str] = &["tokens"];
 /// The most process IDs that Linux has.
 const MAX_PROCESSES: u32 = 4 << 20;
 const SIZES: [(&str, u64); 9] = [
@@ -24,18 +23,22 @@ const SIZES: [(&str, u64); 9] = [
 ];
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
-    let limit =
-        match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu", "upload"], PLANNED)? {
-            "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
-            "upload" => Limit::Upload(size(c, "1B", 1)?),
-            "cpu" => Limit::Cpu(cores(c)?),
-            "processes" => Limit::Processes(count(c)?),
-            "time" => Limit::Time(duration(c)?),
-            _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
-                "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
-                _ => Limit::GpuCompute(percent(c)?),
-            },
-        };
+    let limit = match c.keyword(
+        "a limit",
+        &["memory", "cpu", "processes", "time", "gpu", "upload", "tokens"],
+        &[],
+    )? {
+        "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
+        "upload" => Limit::Upload(size(c, "1B", 1)?),
+        "tokens" => Limit::Tokens(tokens(c)?),
+        "cpu" => Limit::Cpu(cores(c)?),
+        "processes" => Limit::Processes(count(c)?),
+        "time" => Limit::Time(duration(c)?),
+        _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
+            "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
+            _ => Limit::GpuCompute(percent(c)?),
+        },
+    };
     if c.eat_comma() {
         return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", DIGITS));
     }
@@ -98,6 +101,18 @@ fn count(c: &mut Cursor<'_>) -> Result<u32> {
         let message = format!("`{word}` is not a whole number from 1 to {MAX_PROCESSES}");
         c.error(Code::BadQuantity, message, "threads count too, so leave room: limit processes 512")
     })
+}
+
+fn tokens(c: &mut Cursor<'_>) -> Result<u64> {
+    let word = c.word("a number of tokens", "2000000")?;
+    let message = format!("`{word}` is not a whole number of tokens, of at least 1");
+    let scale =
+        |unit: &str| [("k", 1e3), ("m", 1e6)].into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));
+    match (word.parse(), number(word).and_then(|(amount, unit)| Some(amount * scale(unit)?.1))) {
+        (Ok(count @ 1..), _) => Ok(count),
+        (_, Some(meant)) => Err(c.fix(Code::BadQuantity, message, &meant.round().to_string())),
+        _ => Err(c.error(Code::BadQuantity, message, "for example: limit tokens 2000000")),
+    }
 }
 
 fn percent(c: &mut Cursor<'_>) -> Result<u8> {

@@ -4,8 +4,10 @@ mod condition;
 mod cursor;
 pub mod import;
 mod limit;
+mod mcp;
 mod modifiers;
 mod request;
+mod route;
 mod rule;
 mod secret;
 mod target;
@@ -14,6 +16,7 @@ mod web;
 
 use self::cursor::{Cursor, Result};
 use self::import::Import;
+pub use self::mcp::is_server_name;
 use self::modifiers::Modifiers;
 use self::rule::Action;
 use crate::ast::{self, Item, ItemKind};
@@ -85,8 +88,9 @@ impl Parsed {
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
         let origin = Origin { source, span: c.whole.clone() };
-        let known = ["allow", "deny", "use", "private", "cache", "set", "limit", "secret", "expect", "aee"];
-        let word = c.keyword("a statement", &known, &["ask", "route"])?;
+        let known =
+            ["allow", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect", "aee"];
+        let word = c.keyword("a statement", &known, &["ask"])?;
         let effect = effect(word);
         let plain = |c: &mut _, kind| Ok((vec![kind], modifiers::plain(c, &["because", "optional"])?));
         let (kinds, found) = match word {
@@ -99,11 +103,13 @@ impl Parsed {
             }
             "allow" | "deny" => match rule::action(c)? {
                 Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
+                Action::Mcp => mcp::rules(c, effect)?,
                 Action::Syscall => rule::syscalls(c).map(|(kind, found)| (vec![kind], found))?,
                 Action::Plain(action) => {
                     rule::allow_or_deny(c, effect, action).map(|(kind, found)| (vec![kind], found))?
                 }
             },
+            "route" => route::read(c).map(|(route, found)| (vec![Kind::Route(Box::new(route))], found))?,
             "secret" => (vec![Kind::Secret(secret::read(c)?)], modifiers::plain(c, &["because"])?),
             _ => {
                 let kind = match word {

@@ -7,8 +7,6 @@ use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
 use crate::text::unescape;
 
-const PLANNED: &[&str] = &["models"];
-
 #[derive(Default)]
 pub struct Modifiers<'a> {
     pub when: Option<&'a Expr<'a>>,
@@ -43,9 +41,6 @@ pub fn read_with<'a, T>(
             return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
         }
         let word = c.keyword("a modifier", MODIFIERS, &[])?;
-        if PLANNED.contains(&word) {
-            return Err(c.unsupported(word));
-        }
         if !accepted.contains(&word) {
             let help = match accepted {
                 [] => "remove it".to_owned(),

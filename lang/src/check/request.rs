@@ -3,7 +3,7 @@
 use super::cursor::{Cursor, Result};
 use super::rule::{self, Action, Plain};
 use super::target::not_one;
-use super::{condition, modifiers, target, web};
+use super::{condition, mcp, modifiers, target, web};
 use crate::diagnostic::Code;
 use crate::path::PathPattern;
 use crate::policy::{FileAction, Peer, Request};
@@ -15,6 +15,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
             let (requests, found) = web::requests(c, service, verbs)?;
             (requests.into_iter().map(Request::Web).collect(), found)
         }
+        Action::Mcp => mcp::requests(c)?,
         Action::Syscall => return syscalls(c),
         Action::Plain(action) => {
             let accepted: &[_] =

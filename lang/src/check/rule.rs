@@ -11,13 +11,13 @@ use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
 use crate::text::unescape;
 use crate::web::Service;
 
-const PLANNED_ACTIONS: &[&str] = &["mcp", "a2a", "model"];
 const USUAL: &[&str] = &["except", "because", "optional"];
 const MAX_LISTEN_PORTS: u16 = 256;
 
 pub enum Action {
     Plain(Plain),
     Syscall,
+    Mcp,
     /// With its methods or operations. Those of a push hold `fetch` if that is named too.
     Web(Service, Vec<&'static str>),
 }
@@ -35,13 +35,14 @@ pub enum Plain {
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
     let known = [
         "read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu", "http", "git",
-        "graphql", "npm", "pip", "cargo",
+        "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model",
     ];
-    match c.keyword("an action", &known, PLANNED_ACTIONS)? {
-        word @ ("http" | "git" | "graphql" | "npm" | "pip" | "cargo") => {
+    match c.keyword("an action", &known, &[])? {
+        word @ ("http" | "git" | "graphql" | "npm" | "pip" | "cargo" | "a2a" | "model") => {
             web::action(c, word).map(|(service, verbs)| Action::Web(service, verbs))
         }
         "syscall" => Ok(Action::Syscall),
+        "mcp" => Ok(Action::Mcp),
         word => plain(c, word).map(Action::Plain),
     }
 }

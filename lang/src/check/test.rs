@@ -16,6 +16,9 @@ fn attributes(service: Service) -> &'static [&'static str] {
         Service::GitFetch => &["host"],
         Service::GitPush => &["host", "ref", "creates", "deletes"],
         Service::Npm | Service::Pip | Service::Cargo => &["host", "package"],
+        Service::Mcp => &["args."],
+        Service::A2a => &["host", "size", "url", "headers.", "args."],
+        Service::Model => &["host", "size", "model", "headers.", "body."],
     }
 }
 

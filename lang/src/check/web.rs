@@ -11,6 +11,7 @@ use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Name, Service, Value, Web, WebRequest};
 
+pub const MAX_REQUESTS: usize = 10_000;
 const METHODS: &[&str] = &[
     "GET",
     "HEAD",
@@ -51,6 +52,8 @@ pub fn action(c: &mut Cursor<'_>, word: &str) -> Result<(Service, Vec<&'static s
     let service = match word {
         "http" => listed(c, "a method", METHODS).map(|()| Service::Http),
         "graphql" => listed(c, "an operation", &["query", "mutation"]).map(|()| Service::Graphql),
+        "a2a" => listed(c, "an operation", &["send", "read", "cancel", "webhook"]).map(|()| Service::A2a),
+        "model" => Ok(Service::Model),
         "npm" => c.keyword("what npm may do", &["install"], &[]).map(|_| Service::Npm),
         "pip" => c.keyword("what pip may do", &["install"], &[]).map(|_| Service::Pip),
         "cargo" => c.keyword("what cargo may do", &["fetch"], &[]).map(|_| Service::Cargo),
@@ -94,20 +97,10 @@ pub fn rules<'a>(
         |c, word| match word {
             "files" => files = c.list(|c| Ok(base(c)?.join("**"))),
             "locked" => locked = c.list(lockfile),
-            _ => {
-                let list = c.list(|c| name(c, service));
-                let mut except = Vec::new();
-                while c.eat_word("except") {
-                    except.extend(c.list(|c| name(c, service)));
-                }
-                names = Some(Targets { list, except });
-            }
+            _ => names = Some(with_exceptions(c, |c| name(c, service))),
         },
     )?;
-    if let Some((_, span)) = found.with.as_ref().filter(|_| list.iter().any(|url| !url.secure)) {
-        let message = "a secret is sent only over https";
-        return Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "change http:// to https://"));
-    }
+    only_over_https(&found, &list)?;
     let when = found.when.map(|expr| test::check(expr, service)).transpose()?;
     let with = found.with.clone().map(|(name, _)| name);
     let web = Web { service, verbs, urls: Targets { list, except }, names, files, locked, with, when };
@@ -118,13 +111,36 @@ pub fn rules<'a>(
     Ok((fetch.into_iter().chain([web]).map(|web| Kind::Web(Box::new(web))).collect(), found))
 }
 
+/// A list, and each `except` that follows it.
+pub fn with_exceptions<'a, T>(
+    c: &mut Cursor<'a>,
+    entry: impl Fn(&mut Cursor<'a>) -> Result<T>,
+) -> Targets<T> {
+    let mut targets = Targets { list: c.list(&entry), except: Vec::new() };
+    while c.eat_word("except") {
+        targets.except.extend(c.list(&entry));
+    }
+    targets
+}
+
+pub fn only_over_https(found: &Modifiers<'_>, urls: &[Url]) -> Result<()> {
+    let Some((_, span)) = found.with.as_ref().filter(|_| urls.iter().any(|url| !url.secure)) else {
+        return Ok(());
+    };
+    let message = "a secret is sent only over https";
+    Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "change http:// to https://"))
+}
+
+pub fn too_many(c: &Cursor<'_>) -> Diagnostic {
+    c.error(Code::TooLarge, format!("these lists make over {MAX_REQUESTS} requests"), "split the line")
+}
+
 /// One request for each verb, URL and name.
 pub fn requests<'a>(
     c: &mut Cursor<'a>,
     service: Service,
     mut verbs: Vec<&'static str>,
 ) -> Result<(Vec<WebRequest>, Modifiers<'a>)> {
-    const MAX_REQUESTS: usize = 10_000;
     let also_fetch = service == Service::GitPush && verbs.pop().is_some();
     let urls = c.list(|c| asked(c, service));
     let mut accepted = vec!["by", "when", "because"];
@@ -142,11 +158,7 @@ pub fn requests<'a>(
     }
     verbs.extend(verbs.is_empty().then_some(""));
     if verbs.len() * urls.len() * names.len() > MAX_REQUESTS {
-        return Err(c.error(
-            Code::TooLarge,
-            format!("these lists make over {MAX_REQUESTS} requests"),
-            "split the line",
-        ));
+        return Err(too_many(c));
     }
     let mut requests = Vec::new();
     for ((url, query), verb) in urls.iter().flat_map(|url| verbs.iter().map(move |verb| (url, *verb))) {
@@ -160,14 +172,14 @@ pub fn requests<'a>(
 
 type Query = Vec<(Vec<String>, Value)>;
 
-fn asked(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
+pub fn asked(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
     let raw = c.string("a URL", "\"https://api.example/v1\"")?;
     let (raw, query) = raw.split_once('?').unwrap_or((raw, ""));
     let url =
         Some(Url::parse(raw, &c.last)?).filter(Url::is_literal).ok_or_else(|| target::not_one(c, "URL"))?;
     let pairs = form_urlencoded::parse(query.as_bytes()).filter(|_| service == Service::Http);
     let query = pairs.map(|(key, value)| (vec!["query".to_owned(), key.into()], Value::String(value.into())));
-    Ok((if service.is_git() || service.is_registry() { url.trimmed() } else { url }, query.collect()))
+    Ok((if service.has_base() { url.trimmed() } else { url }, query.collect()))
 }
 
 pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
@@ -207,17 +219,45 @@ fn base(c: &mut Cursor<'_>) -> Result<Url> {
     Ok(url)
 }
 
-fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
+pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     if service.is_registry() {
         return Some(base(c)?).filter(Url::is_literal).ok_or_else(|| {
             let help = "write the URL from the tool's settings; `packages \"PATTERN\"` narrows it";
             c.error(Code::BadUrl, "a registry is one URL, with no `*`", help)
         });
     }
-    url(c).map(|url| if service.is_git() { url.repository() } else { url })
+    let url = url(c)?;
+    let ends = |tail: &&[&str]| {
+        url.path
+            .iter()
+            .rev()
+            .map(Segment::literal)
+            .take(tail.len())
+            .eq(tail.iter().rev().map(|name| Some(*name)))
+    };
+    let whole: &[&[&str]] = match service {
+        Service::Model => {
+            &[&["chat", "completions"], &["completions"], &["responses"], &["messages"], &["embeddings"]]
+        }
+        Service::A2a => &[&[".well-known", "agent-card.json"], &["message:send"]],
+        _ => &[],
+    };
+    if let Some(tail) = whole.iter().copied().find(ends) {
+        let base = c.last_text().replace(&format!("/{}\"", tail.join("/")), "\"");
+        return Err(c.fix(
+            Code::BadUrl,
+            "this rule names where the API starts, and not one of its paths".into(),
+            &base,
+        ));
+    }
+    Ok(match service {
+        _ if service.is_git() => url.repository(),
+        _ if service.has_base() => url.trimmed(),
+        _ => url,
+    })
 }
 
-fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
+pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
     let raw = c.string("a name or pattern", "\"refs/heads/agent/**\"")?;
     let bad = |message: &str, help: &str| Err(c.error(Code::BadName, message, help));
     if raw.contains("://") {
@@ -239,6 +279,10 @@ fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
     let marks = match service {
         Service::Graphql => "*_",
         Service::Npm => "*_-.@/~",
+        Service::Model if raw.is_empty() || raw.contains(char::is_whitespace) => {
+            return bad("this is not a model's name", "write it as the API takes it; \"*\" is every model");
+        }
+        Service::Model => return Ok(Name(vec![Segment::Name(Glob::parse(raw))])),
         _ => "*_-.",
     };
     let plain = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);

@@ -121,7 +121,8 @@ impl<'a> Evaluator<'a> {
     fn decide_by(&self, request: &Request, by: Option<&str>) -> Decision<'a> {
         match request {
             Request::By(request, program) => self.decide_by(request, Some(program)),
-            Request::Web(request) => self.web(request, by),
+            Request::Web(request) => self.routed(request, self.web(request, by), by),
+            Request::Stdio(request) => self.stdio(request),
             Request::File(action, path) => {
                 let each = self
                     .places

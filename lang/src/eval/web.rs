@@ -4,11 +4,11 @@
 //! HTTP request that it takes, and by the `connect` rules on its host.
 
 use super::{Decision, Evaluator, made_by, settle};
-use crate::index::UrlIndex;
+use crate::index::{Key, UrlIndex};
 use crate::path::{self, PathPattern};
 use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
 use crate::url::{self, Url};
-use crate::web::{Check, Name, Service, Test, Value, Web, WebRequest};
+use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
 impl<'a> Evaluator<'a> {
     pub(super) fn web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
@@ -24,6 +24,9 @@ impl<'a> Evaluator<'a> {
             } else {
                 connect
             };
+        }
+        if is_refused(request.verb, request.name.as_ref()) {
+            return Decision::of([]);
         }
         let target = if request.service.is_git() { request.url.repository() } else { request.url.clone() };
         let judge = |(method, url): (&str, Url)| {
@@ -46,6 +49,9 @@ impl<'a> Evaluator<'a> {
             Decision::of_maybe(above.chain(own).chain(http).collect())
         };
         let each: Vec<_> = steps(request).into_iter().map(judge).collect();
+        if request.service == Service::Model {
+            return Decision::for_all(each.into_iter());
+        }
         // One step that is refused stops the whole.
         match each
             .iter()
@@ -56,6 +62,45 @@ impl<'a> Evaluator<'a> {
             Some(refused) => refused.clone(),
             None => Decision::for_all(each.into_iter()),
         }
+    }
+
+    /// A request for a model that is allowed, and routed, must also not be denied where it goes.
+    pub(super) fn routed(
+        &self,
+        request: &WebRequest,
+        mut decision: Decision<'a>,
+        by: Option<&str>,
+    ) -> Decision<'a> {
+        let is_routable = request.service == Service::Model && decision.effect == Effect::Allow;
+        for rule in self.rules(is_routable.then_some(Key::Route)) {
+            let (Kind::Route(route), Some(name)) = (&rule.kind, &request.name) else { continue };
+            if within(&route.models, false, |pattern, surely| Some(names(pattern, name, "", surely)))
+                != Some(true)
+            {
+                continue;
+            }
+            let renamed =
+                route.model.clone().map(|model| Name(vec![path::Segment::Name(crate::Glob(vec![model]))]));
+            let name = renamed.or(request.name.clone());
+            let there = self.web(&WebRequest { url: route.to.clone(), name, ..request.clone() }, by);
+            if there.rules.iter().any(|rule| rule.effect == Effect::Deny) {
+                decision = there;
+            }
+            decision.rules.push(rule);
+        }
+        decision
+    }
+
+    pub(super) fn stdio(&self, request: &StdioRequest) -> Decision<'a> {
+        let StdioRequest { server, verb, name, values } = request;
+        let own = self.rules((!is_refused(verb, name.as_ref())).then(|| Key::Server(server.clone())));
+        let each = own.filter_map(|rule| match &rule.kind {
+            Kind::Stdio(_, web) => {
+                Some((rule, self.narrowed(rule, web, verb, name.as_ref(), &|path| given(values, path))))
+            }
+            _ => None,
+        });
+        Decision::of_maybe(each.collect())
     }
 
     fn near(&self, index: &UrlIndex, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
@@ -73,38 +118,54 @@ impl<'a> Evaluator<'a> {
         url: &Url,
         by: Option<&str>,
     ) -> Option<bool> {
+        let on_one = |pattern: &Url, url: &Url, surely: bool| match surely {
+            true => sometimes(pattern.covers(url), pattern.meets(url)),
+            false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
+        };
+        // A model API is named with or without its version.
+        let mut unversioned = url.clone();
+        unversioned.path.pop_if(|last| web.service == Service::Model && last.literal() == Some("v1"));
+        let on_url = |url| {
+            within(&web.urls, rule.effect == Effect::Allow, |pattern, surely| on_one(pattern, url, surely))
+        };
+        let narrowed = self
+            .narrowed(rule, web, verb, request.name.as_ref(), &|path| attribute(request, verb, url, path));
+        if narrowed == Some(false) {
+            return narrowed;
+        }
+        let named =
+            if unversioned == *url { on_url(url) } else { settle([url, &unversioned].map(on_url), true) };
+        // Only the shim reads a lockfile.
+        settle([narrowed, named, web.locked.is_empty().then_some(true), made_by(rule, by)], false)
+    }
+
+    /// Whether the rule's verbs, names and condition take the request in.
+    fn narrowed(
+        &self,
+        rule: &Rule,
+        web: &Web,
+        verb: &str,
+        name: Option<&Name>,
+        value: &dyn Fn(&[String]) -> Option<Value>,
+    ) -> Option<bool> {
         let allows = rule.effect == Effect::Allow;
         let names_verb = |own: &&str| match (*own, verb) {
             ("ANY" | "GET", "WEBSOCKET") => !allows,
             _ => *own == verb || *own == "ANY",
         };
-        let on_url = |pattern: &Url, surely: bool| match surely {
-            true => sometimes(pattern.covers(url), pattern.meets(url)),
-            false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
-        };
-        let on_name = |pattern: &Name, surely: bool| match &request.name {
-            Some(name) if surely => Some(url::covers(&pattern.0, &name.0)),
-            Some(name) => Some(url::covers(&url::lower(&pattern.0), &url::lower(&name.0))),
+        let on_name = |pattern: &Name, surely: bool| match name {
+            Some(name) => Some(names(pattern, name, verb, surely)),
             None => {
                 ["\"*\"", "\"**\"", "\"refs/**\""].contains(&pattern.to_string().as_str()).then_some(true)
             }
         };
-        let value = |path: &[String]| attribute(request, verb, url, path);
         let condition = web.when.as_ref().map(|test| match allows {
-            true => self.is(test, true, &value),
-            false => self.is(test, false, &value).map(|fails| !fails),
+            true => self.is(test, true, value),
+            false => self.is(test, false, value).map(|fails| !fails),
         });
-        let named = web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name));
-        if named == Some(false) {
-            return named;
-        }
         let tests = [
             Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
-            within(&web.urls, allows, on_url),
-            named,
-            // Only the shim reads a lockfile.
-            web.locked.is_empty().then_some(true),
-            made_by(rule, by),
+            web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name)),
             condition.unwrap_or(Some(true)),
         ];
         settle(tests, false)
@@ -164,10 +225,35 @@ pub(crate) fn steps(request: &WebRequest) -> Vec<(&'static str, Url)> {
         (Service::Http, _) => vec![(request.verb, url.clone())],
         (Service::GitFetch, _) => vec![("GET", url.join("info/refs")), ("POST", url.join("git-upload-pack"))],
         (Service::GitPush, _) => vec![("GET", url.join("info/refs")), ("POST", url.join("git-receive-pack"))],
-        (Service::Graphql, _) => vec![("POST", url.clone())],
+        (Service::Graphql | Service::Mcp | Service::A2a, _) if url.path.is_empty() => {
+            vec![("POST", url.join(""))]
+        }
+        (Service::Graphql | Service::Mcp | Service::A2a, _) => vec![("POST", url.clone())],
+        (Service::Model, _) => {
+            let base = if url.path.is_empty() { url.join("v1") } else { url.clone() };
+            ["chat/completions", "responses", "messages"].map(|path| ("POST", base.join(path))).into()
+        }
         (Service::Npm, Some(package)) => vec![("GET", url.join(package).join("**"))],
         (Service::Npm | Service::Pip | Service::Cargo, _) => vec![("GET", url.join("**"))],
     }
+}
+
+fn is_refused(verb: &str, name: Option<&Name>) -> bool {
+    verb == "resource" && name.is_some_and(Name::is_ambiguous_resource)
+}
+
+/// Where doubt counts, case is ignored, and a resource covers what is under it.
+fn names(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
+    if surely {
+        return url::covers(&pattern.0, &name.0);
+    }
+    let mut wide = url::lower(&pattern.0);
+    wide.extend((verb == "resource").then_some(path::Segment::AnyDepth));
+    url::covers(&wide, &url::lower(&name.0))
+}
+
+fn given(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value> {
+    values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone())
 }
 
 fn sometimes(always: bool, ever: bool) -> Option<bool> {
@@ -189,8 +275,8 @@ fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Op
         "method" => verb.to_owned(),
         "host" => url.endpoint.host.to_string(),
         "path" => format!("/{}", plain(&url.path)?),
-        "ref" | "field" | "package" => plain(&request.name.as_ref()?.0)?,
-        _ => return request.values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone()),
+        "ref" | "field" | "package" | "model" => plain(&request.name.as_ref()?.0)?,
+        _ => return given(&request.values, path),
     };
     Some(Value::String(text))
 }

@@ -27,7 +27,7 @@ pub enum Report {
     Stores,
     /// RLIMIT_NPROC holds for this user.
     ProcessLimitBinds,
-    /// With the master side of the terminal, if there is one.
+    /// With the master side of the terminal, if there is one, or the other ends of the three pipes.
     Ready,
     /// The command was stopped by a signal.
     Stopped,

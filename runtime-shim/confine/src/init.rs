@@ -98,13 +98,23 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
         terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?)
     };
     let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
+    let pipes = sandbox.piped.then(pipe_streams).transpose().step("create the pipes")?;
     for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
         // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
         let _ = grants.allow_reopening(stream);
     }
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
-    report(Report::Ready, master.as_slice())?;
+    report(Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
     Ok((root, grants))
+}
+
+/// Replaces init's standard streams, which the command inherits. Returns their other ends.
+fn pipe_streams() -> io::Result<[OwnedFd; 3]> {
+    let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    rustix::stdio::dup2_stdin(input.0)?;
+    rustix::stdio::dup2_stdout(output.1)?;
+    rustix::stdio::dup2_stderr(errors.1)?;
+    Ok([input.1.into(), output.0.into(), errors.0.into()])
 }
 
 struct Init<'a> {

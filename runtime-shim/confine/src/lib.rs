@@ -43,6 +43,8 @@ pub struct Sandbox {
     pub filter: Vec<Instruction>,
     pub network: Network,
     pub terminal: Option<Terminal>,
+    /// The standard streams are new pipes, whose other ends go to the supervisor.
+    pub piped: bool,
     pub limits: Limits,
     pub directory: PathBuf,
     pub command: Vec<OsString>,

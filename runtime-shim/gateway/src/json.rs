@@ -1,29 +1,34 @@
 //! JSON as we decide on it: with no key twice, since parsers disagree on which one counts.
 
-use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use std::cell::Cell;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-/// Each value takes a hundred times the bytes that spell it.
-const MAX_MARKS: usize = 250_000;
+/// Each takes a hundred times the bytes that spell it.
+const MAX_VALUES: usize = 250_000;
 
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
-    if memchr::memchr3_iter(b',', b'[', b'{', bytes).count() > MAX_MARKS {
-        return Err(format!("its JSON has over {MAX_MARKS} commas and opening brackets"));
-    }
-    serde_json::from_slice(bytes)
-        .map(|Strict(value)| value)
-        .map_err(|error| format!("the body is not usable JSON: {error}"))
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value =
+        Builder(&Cell::new(0)).deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));
+    value.map_err(|error| format!("it is not usable JSON: {error}"))
 }
 
-struct Strict(Value);
+/// With the count of values so far.
+#[derive(Clone, Copy)]
+struct Builder<'a>(&'a Cell<usize>);
 
-impl<'de> Deserialize<'de> for Strict {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Builder).map(Self)
+impl<'de> DeserializeSeed<'de> for Builder<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        if self.0.replace(self.0.get() + 1) > MAX_VALUES {
+            return Err(D::Error::custom(format!("it has over {MAX_VALUES} values")));
+        }
+        deserializer.deserialize_any(self)
     }
 }
-
-struct Builder;
 
 macro_rules! scalars {
     ($($method:ident: $kind:ty),*) => {
@@ -33,7 +38,7 @@ macro_rules! scalars {
     };
 }
 
-impl<'de> Visitor<'de> for Builder {
+impl<'de> Visitor<'de> for Builder<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -47,15 +52,13 @@ impl<'de> Visitor<'de> for Builder {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose())
-            .map(|item| item.map(|Strict(value)| value))
-            .collect()
+        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect()
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut map = Map::new();
-        while let Some((key, Strict(value))) = entries.next_entry()? {
-            if map.insert(key, value).is_some() {
+        while let Some(key) = entries.next_key()? {
+            if map.insert(key, entries.next_value_seed(self)?).is_some() {
                 return Err(A::Error::custom("a key is given twice"));
             }
         }
@@ -65,10 +68,6 @@ impl<'de> Visitor<'de> for Builder {
 
 /// The value at `key`. An error if a key differs from it only in case, which Go and .NET ignore.
 pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, Ambiguous> {
-    // Unicode's folding makes the Kelvin sign a `k`, and the long s an `s`.
-    let fold = |text: &'_ str| {
-        text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect::<String>()
-    };
     let alike = |other: &String| {
         if other.is_ascii() { other.eq_ignore_ascii_case(key) } else { fold(other) == fold(key) }
     };
@@ -76,3 +75,55 @@ pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Va
 }
 
 pub struct Ambiguous;
+
+/// Unicode's folding makes the Kelvin sign a `k`, and the long s an `s`.
+fn fold(text: &str) -> String {
+    text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
+}
+
+/// A protocol's key with no case and no `_`: Protobuf and Pydantic take `input_requests` for `inputRequests`.
+pub fn bare(key: &str) -> String {
+    let mut bare = if key.is_ascii() { key.to_ascii_lowercase() } else { fold(key) };
+    bare.retain(|c| c != '_');
+    bare
+}
+
+/// One of a protocol's own members, with null for none. An error if it is also spelt in another way.
+pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, String> {
+    let wanted = bare(key);
+    if map.keys().any(|other| other != key && bare(other) == wanted) {
+        return Err(format!("it spells `{key}` in another way, which a reader could take for it"));
+    }
+    Ok(map.get(key).filter(|value| !value.is_null()))
+}
+
+/// As `member`, where `read` also says whether it has the right type.
+pub fn typed<'a, T>(
+    map: &'a Map<String, Value>,
+    key: &str,
+    read: impl FnOnce(&'a Value) -> Option<T>,
+) -> Result<Option<T>, String> {
+    member(map, key)?
+        .map(|value| read(value).ok_or_else(|| format!("its `{key}` has the wrong type")))
+        .transpose()
+}
+
+/// A string that must be there, and that a rule's pattern is matched against.
+pub fn name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, String> {
+    const MAX_NAME_BYTES: usize = 4096;
+    match typed(map, key, Value::as_str)? {
+        None | Some("") => Err(format!("it has no `{key}`")),
+        Some(name) if name.len() > MAX_NAME_BYTES => {
+            Err(format!("its `{key}` is over {MAX_NAME_BYTES} bytes"))
+        }
+        Some(name) if name.trim() != name || name.contains(char::is_control) => {
+            Err(format!("its `{key}` has a control character, or space around it"))
+        }
+        Some(name) => Ok(name),
+    }
+}
+
+/// Text from a message, short enough to stand in a refusal.
+pub fn shown(text: &str) -> String {
+    aee_plan::quote(&text.chars().take(60).collect::<String>())
+}

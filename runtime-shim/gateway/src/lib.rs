@@ -5,6 +5,7 @@
 //! together when a connection arrives, and only an allowed name is ever resolved.
 //! A `connect` is relayed as it is. A host with any other rule is served by `inspect`.
 
+mod a2a;
 mod authority;
 mod cache;
 mod dial;
@@ -15,10 +16,13 @@ mod inbound;
 mod inspect;
 mod json;
 mod location;
+mod mcp;
+mod model;
 mod names;
 mod proxy;
 mod registry;
 mod relay;
+mod rpc;
 mod secret;
 mod tcp;
 mod udp;
@@ -31,12 +35,14 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aee_plan::{Caller, Dial, Origin, Plan, Quota, Resource, Table, Verdict};
+use aee_plan::{Caller, Dial, Origin, Plan, Quota, Resource, Route, Table, Verdict};
 use tokio::sync::{Semaphore, mpsc, watch};
 
 pub use crate::authority::Authority;
 use crate::inspect::Inspector;
 pub use crate::inspect::{Inspection, Lockfile};
+pub use crate::mcp::stdio::{McpRelay, McpServer};
+use crate::model::Budget;
 use crate::names::Names;
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 use crate::upload::Upload;
@@ -82,7 +88,14 @@ pub enum Event<'a> {
     /// For a reason that no rule could lift.
     Refused(Dial<'a>, &'a str),
     Request(Judged<'a>),
-    /// Something was not sent, since it would pass `limit upload`.
+    /// One part of a message to or from a server that `aee-shim mcp` runs. With no refusal, it is allowed.
+    Message {
+        server: &'a str,
+        request: &'a str,
+        rule: Option<&'a Origin>,
+        refusal: Option<&'a str>,
+    },
+    /// Something was not sent, for `limit upload` or `limit tokens`.
     OverLimit(Quota, &'a Origin),
     Notice(String),
 }
@@ -105,6 +118,19 @@ pub struct Judged<'a> {
     pub secret: Option<&'a str>,
 }
 
+impl<'a> Judged<'a> {
+    /// Allowed, by no rule and with no secret.
+    fn new(
+        connection: &'a inspect::Connection,
+        method: &'a http::Method,
+        url: &'a str,
+        request: &'a str,
+    ) -> Self {
+        let (dial, method) = (connection.target.dial(), method.as_str());
+        Self { dial, method, url, request, rule: None, refusal: None, quiet: false, secret: None }
+    }
+}
+
 #[derive(Default)]
 pub struct Sockets {
     pub dns: Vec<UdpSocket>,
@@ -125,6 +151,7 @@ struct Shared {
     gates: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
     inspector: Option<Arc<Inspector>>,
     upload: Option<Upload>,
+    budget: Option<Budget>,
     names: Mutex<Names>,
     proxy: proxy::Proxy,
     supervisor: Arc<dyn Supervisor>,
@@ -156,17 +183,23 @@ impl Gateway {
             tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
         let ((closing, closed), (busy, mut idle)) = (watch::channel(false), mpsc::channel(1));
         let network = &plan.network;
-        let gates: Vec<_> =
-            network.connect.iter().filter(|_| inspection.is_some()).cloned().chain(network.gates()).collect();
+        let gates: Vec<_> = network
+            .connect
+            .iter()
+            .filter(|_| inspection.is_some())
+            .cloned()
+            .chain(network.gates())
+            .chain(network.routes.iter().map(Route::gate))
+            .collect();
         if inspection.is_none() && !network.inspect.is_empty() {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
         let shared = Shared {
             table: Table::new(network.connect.clone()),
             gates: LazyLock::new(Box::new(|| Table::new(gates))),
-            inspector: inspection
-                .map(|inspection| Arc::new(Inspector::new(network.inspect.clone(), inspection))),
+            inspector: inspection.map(|inspection| Arc::new(Inspector::new(network, inspection))),
             upload: plan.limit(Resource::Upload).map(Upload::new),
+            budget: plan.limit(Resource::Tokens).map(Budget::new),
             names: Mutex::default(),
             proxy: proxy::Proxy::from_env(),
             supervisor,

@@ -19,7 +19,7 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
 const LOOKALIKES: [char; 6] = ['\\', '\u{2024}', '\u{2025}', '\u{ff0e}', '\u{ff0f}', '\u{ff3c}'];
 
 /// A scheme, host and port.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Site {
     pub secure: bool,
     /// In lower case, with no final dot and no brackets.
@@ -66,7 +66,18 @@ fn usual_port(secure: bool) -> u16 {
     if secure { 443 } else { 80 }
 }
 
-#[derive(Clone, Debug)]
+/// What would make servers read a decoded name as something else than a name.
+pub fn oddity(name: &str) -> Option<&'static str> {
+    if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
+        Some("a dot segment")
+    } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
+        Some("a backslash, a control character or a lookalike of a dot or slash")
+    } else {
+        percent_decode_str(name).ne(name.bytes()).then_some("a double encoding")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Location {
     pub site: Site,
     /// Decoded. A final slash leaves an empty name.
@@ -89,14 +100,10 @@ impl Location {
         let names = location.names();
         for (position, name) in (1..).zip(&names) {
             let bare = name.split(';').next().unwrap_or(name);
-            if matches!(bare.trim(), "." | "..") {
-                return Err("a dot segment");
+            if let Some(what) = oddity(name) {
+                return Err(what);
             } else if bare.is_empty() && position < names.len() {
                 return Err("a doubled slash");
-            } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
-                return Err("a backslash, a control character or a lookalike of a dot or slash");
-            } else if percent_decode_str(name).ne(name.bytes()) {
-                return Err("a double encoding");
             }
         }
         Ok(location)
@@ -123,6 +130,29 @@ impl Location {
     /// With an encoded slash taken as a slash.
     pub fn names(&self) -> Vec<&str> {
         self.path.iter().flat_map(|name| name.split('/')).collect()
+    }
+
+    /// Its names as the most lenient server reads them, in lower case, and whether they are written so but for case.
+    pub fn plain_names(&self) -> (Vec<String>, bool) {
+        let plain =
+            |name: &String| name.split([';', '?', '#']).take(1).collect::<String>().to_ascii_lowercase();
+        let names: Vec<_> = self.above(0).path.iter().map(plain).collect();
+        let is_exact = self.path.iter().map(String::len).eq(names.iter().map(String::len));
+        (names, is_exact)
+    }
+
+    /// With no final slash.
+    pub fn trimmed(&self) -> Self {
+        let mut trimmed = self.clone();
+        trimmed.path.pop_if(|last| last.is_empty());
+        trimmed
+    }
+
+    /// With no final slash, and without its last `count` names. An encoded slash is taken as a slash.
+    pub fn above(&self, count: usize) -> Self {
+        let mut above = self.at(&self.names()).trimmed();
+        above.path.truncate(above.path.len().saturating_sub(count));
+        above
     }
 
     pub fn at(&self, path: &[&str]) -> Self {

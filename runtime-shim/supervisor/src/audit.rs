@@ -116,6 +116,18 @@ impl Audit {
         })
     }
 
+    /// To or from the MCP server that is the command.
+    pub fn message(&self, decision: &Decision<'_>, server: &str) -> bool {
+        self.write(6003, OTHER, decision, || {
+            json!({
+                "activity_name": "MCP",
+                "actor": actor(),
+                "api": { "operation": decision.request, "service": { "name": server } },
+                "src_endpoint": { "name": "stdio" },
+            })
+        })
+    }
+
     pub fn inbound(&self, decision: &Decision<'_>, peer: SocketAddr, port: u16) -> bool {
         self.write(4001, 1, decision, || {
             json!({

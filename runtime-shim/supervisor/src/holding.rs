@@ -131,6 +131,23 @@ impl Host {
                 Box::new(move || brief(rule.effect, &action(), &urls()) + more(" except ...", &rule.except)),
             );
         }
+        for rule in &plan.network.stdio {
+            let servers = || rule.servers.iter().map(|server| aee_plan::quote(server)).collect::<Vec<_>>();
+            add(
+                &rule.origin,
+                Held::Gateway,
+                Box::new(move || {
+                    format!("{} {}", brief(rule.effect, "mcp", &servers()), rule.verbs.concat())
+                }),
+            );
+        }
+        for route in &plan.network.routes {
+            add(
+                &route.origin,
+                self.by_gateway(Effect::Deny),
+                Box::new(move || format!("route model ... to {}", route.to.text)),
+            );
+        }
         for secret in &plan.secrets {
             add(&secret.origin, Held::Gateway, Box::new(move || format!("secret {}", secret.name)));
         }
@@ -188,7 +205,7 @@ impl Host {
             _ if resource == Resource::Time => {
                 Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later".into())
             }
-            _ if resource == Resource::Upload => self.by_gateway(Effect::Deny),
+            _ if matches!(resource, Resource::Upload | Resource::Tokens) => self.by_gateway(Effect::Deny),
             Some(Hold::Kernel(how)) => Held::Capped(how),
             Some(Hold::Watched(note)) => Held::Watched(note.into()),
             Some(Hold::Unenforced(reason)) => Held::Unenforced(reason),

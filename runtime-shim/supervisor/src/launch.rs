@@ -120,6 +120,7 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         filter,
         network,
         terminal,
+        piped: options.server.is_some(),
         limits,
         directory,
         command,
@@ -156,18 +157,18 @@ fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
     }
 }
 
-/// Takes init's reports until it is ready. Returns the master side of the sandbox's terminal.
+/// Takes init's reports until it is ready. Returns our ends of the sandbox's terminal or pipes.
 pub fn await_ready(
     handle: &Handle,
     host: &mut Host,
     endpoints: &mut Endpoints,
     quotas: &mut Quotas,
-) -> Result<Option<OwnedFd>, Error> {
+) -> Result<Vec<OwnedFd>, Error> {
     quotas.watch_gpus(handle.init);
     let (mut stores, mut rlimit_binds) = (None, false);
-    let master = loop {
+    let ends = loop {
         match handle.control.receive().step("hear from the sandbox's init")? {
-            (Report::Ready, mut descriptors) => break descriptors.pop(),
+            (Report::Ready, descriptors) => break descriptors,
             (Report::Gateway(kinds), descriptors) => endpoints.adopt(kinds.into_iter().zip(descriptors)),
             (Report::Stores, descriptors) => {
                 let mut files = descriptors.into_iter().map(File::from);
@@ -185,7 +186,7 @@ pub fn await_ready(
     };
     quotas.fall_back(stores, rlimit_binds);
     host.limits = quotas.holds.clone();
-    Ok(master)
+    Ok(ends)
 }
 
 /// Ends the sandbox when dropped, and waits until every process in it is gone.

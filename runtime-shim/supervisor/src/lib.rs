@@ -9,6 +9,7 @@ mod inotify;
 mod inspection;
 mod launch;
 mod limits;
+mod mcp;
 mod network;
 mod notice;
 mod program;
@@ -37,6 +38,8 @@ pub struct Options {
     /// The sandbox shares the host's network, under eBPF programs.
     pub direct: bool,
     pub command: Vec<OsString>,
+    /// The command is the MCP server of this name, and its messages are filtered.
+    pub server: Option<String>,
     /// Takes the command's place. The gateway then decides and records as usual, but dials nothing and says nothing.
     pub probe: Option<aee_confine::Probe>,
 }

@@ -20,7 +20,7 @@ use crate::network::{Endpoints, KernelLog, Recorder};
 use crate::notice::say;
 use crate::terminal::{self, Relay};
 use crate::watcher::Watcher;
-use crate::{Error, Options, SETUP_FAILED, holding, program};
+use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
 
 const ABORT: u8 = Signal::ABORT.as_raw() as u8;
 const CAUGHT: [Signal; 12] = [
@@ -40,10 +40,10 @@ const CAUGHT: [Signal; 12] = [
 
 pub fn run(options: &Options) -> Result<u8, Error> {
     let workspace = launch::workspace(options.workspace.as_deref())?;
-    let audit = Arc::new(open_audit(options, &workspace)?);
+    let (audit, server) = (Arc::new(open_audit(options, &workspace)?), options.server.as_deref());
     let Prepared { sandbox, mut host, mut endpoints, events, mut quotas, guard, view, notices } =
-        launch::prepare(options, workspace, terminal::describe())?;
-    notices.iter().for_each(say);
+        launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
+    notices.iter().chain(&mcp::notice(&options.plan.network, server)).for_each(say);
     if let Some((status, message)) = program::filter_forbids_exec(&sandbox.filter) {
         say(message);
         return Ok(status);
@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let (init, pid) = (Init(handle.init), handle.init.as_raw_pid());
     // Init is building the root meanwhile.
     let watcher = Watcher::new(guard, &sandbox.steps, &view, &audit);
-    let master = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
+    let mut ends = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
     let (shortfall, stops) = holding::shortfall(&host.holdings(&options.plan), options.best_effort);
     shortfall.iter().for_each(say);
     if stops {
@@ -65,12 +65,14 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     if !audit.launch(pid) {
         return Err(Error::Refused("not starting".to_owned()));
     }
-    let relay =
-        master.zip(sandbox.terminal.as_ref()).map(|(master, terminal)| Relay::start(master, terminal));
+    let relay = sandbox.terminal.as_ref().and_then(|terminal| Some(Relay::start(ends.pop()?, terminal)));
     let relay = relay.transpose().step("relay the terminal")?;
     let limits = Limits::start(&mut quotas, handle.init, &audit).step("watch the limits")?;
     let recorder =
         Arc::new(Recorder::new(Arc::clone(&audit), &options.plan.network, options.probe.is_some()));
+    let server =
+        server.map(|name| mcp::Server::start(name, ends, &options.plan.network, &view.places, &recorder));
+    let server = server.transpose().step("relay the server's messages")?;
     let kernel_log =
         events.map(|events| KernelLog::start(events, options.plan.network.clone(), Arc::clone(&recorder)));
     let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;
@@ -100,6 +102,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
     session.finish(init);
+    server.into_iter().for_each(mcp::Server::finish);
 
     let Outcome { status, message, limit } = match ending::explain(ending, fatal, plan, &sandbox, &view) {
         Ok(outcome) => outcome,

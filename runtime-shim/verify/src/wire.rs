@@ -56,6 +56,10 @@ impl Message {
             (Service::Npm, _) => ("GET", format!("/{}", name?.replace('/', "%2f")), "", String::new()),
             (Service::Pip, _) => ("GET", format!("/{}/", name?), "", String::new()),
             (Service::Cargo, _) => ("GET", cargo_page(&name?.to_lowercase())?, "", String::new()),
+            (Service::Mcp | Service::A2a | Service::Model, _) => {
+                let (whole, body) = request.post("probe")?;
+                ("POST", whole.strip_prefix(&address)?.to_owned(), "Content-Type: application/json\r\n", body)
+            }
         };
         let target =
             Some(format!("{path}{rest}")).filter(|target| !target.is_empty()).unwrap_or("/".to_owned());

@@ -28,6 +28,11 @@ pub struct Network {
     pub listen: Vec<ListenRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inspect: Vec<WebRule>,
+    /// The MCP rules that name servers, and no URL.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stdio: Vec<WebRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<crate::Route>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

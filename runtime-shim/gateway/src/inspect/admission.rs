@@ -1,15 +1,17 @@
-//! Decides a request at every layer: as HTTP, and as whatever git, GraphQL or a registry makes of it.
+//! Decides a request at every layer: as HTTP, and as whatever each protocol makes of it.
 
-use aee_plan::readings::{Match, test_name};
-use aee_plan::{Effect, Origin, Service, WebRule, quote};
-use http::StatusCode;
+use std::sync::Arc;
+
+use aee_plan::{Effect, Origin, Service, WebRule};
 
 use super::body::Sent;
-use super::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
+use super::claim::{Claim, Dialect, Handling, Part, Rebuilt, Refusal, Sending};
+use super::denial::Denial;
 use super::head::Head;
-use super::judge::{Facts, Ruling, components};
+use super::judge::{Facts, Ruling};
 use super::{Connection, attributes};
-use crate::{git, graphql};
+use crate::model::{self, Detour};
+use crate::{a2a, git, graphql, mcp};
 
 pub struct Approval<'a> {
     /// Each with the rule that allows it. Never empty.
@@ -18,35 +20,12 @@ pub struct Approval<'a> {
     /// `None` to send the request as it came.
     pub rebuilt: Option<Box<Rebuilt>>,
     pub dialect: Dialect,
-}
-
-pub struct Denial<'a> {
-    pub request: String,
-    pub rule: Option<&'a Origin>,
-    pub status: StatusCode,
-    /// What follows the request in the message.
-    pub why: String,
-    pub dialect: Dialect,
-}
-
-impl Denial<'_> {
-    pub fn of(
-        request: &dyn std::fmt::Display,
-        Refusal { status, reason }: Refusal,
-        dialect: &Dialect,
-    ) -> Self {
-        Self {
-            request: request.to_string(),
-            rule: None,
-            status,
-            why: format!(": {reason}"),
-            dialect: dialect.clone(),
-        }
-    }
+    pub handling: Option<Handling>,
+    pub detour: Option<Detour<'a>>,
 }
 
 pub async fn admit<'a>(
-    connection: &'a Connection,
+    connection: &'a Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
 ) -> Result<Approval<'a>, Denial<'a>> {
@@ -60,11 +39,11 @@ pub async fn admit<'a>(
         false => None,
     };
     let decide = |part: &Part| {
-        let facts = Facts { head, body: body.as_ref().and_then(|body| body.as_ref().ok()), part };
+        let facts = Facts { head: Some(head), body: body.as_ref().and_then(|body| body.as_ref().ok()), part };
         judge.decide(&facts, connection.target.caller.as_ref(), connection.covered_by.is_some())
     };
     let deny = |part: &Part, ruling: Ruling<'a>, dialect: &Dialect| {
-        let mut denial = denial(connection, part, ruling, dialect);
+        let mut denial = Denial::by(connection.target.caller.as_ref(), part, ruling, dialect);
         if let Some(Err(refusal)) = &body {
             denial.why = format!(" ({}){}", refusal.reason, denial.why);
         }
@@ -77,8 +56,8 @@ pub async fn admit<'a>(
     };
 
     // A `deny` on any reading wins. Otherwise the first reading that its own rules allow is taken.
-    let (mut approved, mut missed) = (None, None);
-    for Claim { parts, sending, dialect } in claims(connection, head, sent).await {
+    let (mut approved, mut missed, mut handling) = (None, None, None);
+    for (Claim { parts, sending, dialect }, own_handling) in claims(connection, head, sent).await {
         let (mut allowed, mut lacking, services) =
             (Vec::new(), None, Vec::from_iter(parts.iter().map(|part| part.service)));
         for part in parts {
@@ -99,7 +78,11 @@ pub async fn admit<'a>(
                 .any(|rule| rule.effect == Effect::Deny)
         };
         let own = allowed.iter().flat_map(|(_, rules)| rules).any(|rule| rule.service != Service::Http);
+        if let Some(own_handling) = own_handling.filter(|_| lacking.is_none()) {
+            handling.get_or_insert((own_handling, first.clone()));
+        }
         match sending {
+            Sending::Barred(refusal) => return Err(Denial::of(&http, refusal, &dialect)),
             Sending::Unreadable(refusal) if may_be_denied() => {
                 return Err(Denial::of(&http, refusal, &dialect));
             }
@@ -115,21 +98,35 @@ pub async fn admit<'a>(
             }
         }
     }
-    match (approved, plain) {
+    let approval = match (approved, plain) {
         // A wider rule lets the request go as it came, but does not lend it a narrower rule's secret.
         (Some(approved), Ok(plain)) if approved.secret == plain.secret => {
-            Ok(Approval { rebuilt: None, ..approved })
+            Approval { rebuilt: None, ..approved }
         }
-        (Some(approved), _) | (None, Ok(approved)) => Ok(approved),
-        (None, Err(ruling)) => Err(missed.unwrap_or_else(|| deny(&http, ruling, &Dialect::Text))),
-    }
+        (Some(approved), _) | (None, Ok(approved)) => approved,
+        (None, Err(ruling)) => {
+            // The model SDKs show a reason only if it is in JSON.
+            let dialect =
+                if connection.services.contains(&Service::Model) { Dialect::Api } else { Dialect::Text };
+            return Err(missed.unwrap_or_else(|| deny(&http, ruling, &dialect)));
+        }
+    };
+    let detour = match &handling {
+        Some((Handling::Model(call), asked)) => Detour::find(connection, head, call, asked)?,
+        _ => None,
+    };
+    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, ..approval })
 }
 
 pub fn reads_body(rule: &WebRule) -> bool {
     rule.attributes.iter().any(|attribute| attribute.path.first().is_some_and(|root| root == "body"))
 }
 
-async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<Claim> {
+async fn claims(
+    connection: &Arc<Connection>,
+    head: &Head,
+    sent: &mut Sent,
+) -> Vec<(Claim, Option<Handling>)> {
     let (inspector, has) =
         (&connection.inspector, |is: fn(Service) -> bool| connection.services.iter().copied().any(is));
     let mut claims = Vec::from_iter(inspector.tickets.claim(head).filter(|_| !head.websocket));
@@ -143,6 +140,16 @@ async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<Cl
     }
     if has(Service::is_registry) {
         claims.extend(inspector.registries.claims(head));
+    }
+    if has(|service| service == Service::A2a) {
+        claims.extend(a2a::claims(connection, head, sent).await);
+    }
+    let mut claims: Vec<_> = claims.into_iter().map(|claim| (claim, None)).collect();
+    if has(|service| service == Service::Mcp) {
+        claims.extend(mcp::http::claim(connection, head, sent).await);
+    }
+    if has(|service| service == Service::Model) {
+        claims.extend(model::claims(connection, head, sent).await);
     }
     claims
 }
@@ -168,58 +175,5 @@ fn approve<'a>(
     let parts = allowed.into_iter().map(|(part, rules)| {
         (part, rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
     });
-    Ok(Approval { parts: parts.collect(), secret, rebuilt: None, dialect })
-}
-
-fn denial<'a>(connection: &Connection, part: &Part, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
-    let (rule, why) = match ruling {
-        Ruling::Denied(rule) => {
-            (Some(&rule.origin), format!(" by {}{}", rule.origin, program(connection, rule)))
-        }
-        Ruling::Failed(error) => (None, format!(": the policy could not be evaluated: {error}")),
-        Ruling::Allowed(near) | Ruling::Default(near) => {
-            let narrowed = near.iter().find_map(|rule| near_miss(connection, part, rule));
-            let with = near
-                .iter()
-                .find_map(|rule| rule.with.as_ref())
-                .map_or_else(String::new, |name| format!(" with {name}"));
-            let remedy = match part.verb.as_str() {
-                "subscription" => "only an `http` rule allows a subscription".to_owned(),
-                _ => format!("to allow it, add: allow {part}{with}"),
-            };
-            (None, format!("{}; {remedy}", narrowed.unwrap_or_default()))
-        }
-    };
-    Denial { request: part.to_string(), rule, status: StatusCode::FORBIDDEN, why, dialect: dialect.clone() }
-}
-
-/// Why a rule on the same URL does not apply, where the request's phrase does not show that.
-fn near_miss(connection: &Connection, part: &Part, rule: &WebRule) -> Option<String> {
-    let named = rule.names.is_empty()
-        || rule.names.iter().any(|name| test_name(&name.segments, &components(part)) == Match::Surely);
-    let known_as = connection.target.caller.iter().flat_map(|caller| &caller.known_as);
-    let why = if !rule.verbs.is_empty() && !rule.verbs.iter().any(|verb| *verb == part.verb || verb == "ANY")
-    {
-        return None;
-    } else if !named {
-        // The author's reason tells an agent what to do instead.
-        rule.origin.because.as_ref().map(|_| format!("allows other {}", part.service.names()))?
-    } else if !rule.by.is_empty() && !known_as.into_iter().any(|name| rule.by.contains(name)) {
-        format!("is for other programs{}", program(connection, rule))
-    } else if !rule.locked.is_empty()
-        && !rule.locked.iter().any(|file| part.locked.contains(&file.to_string()))
-    {
-        "allows only the versions that its lockfile held at launch".to_owned()
-    } else {
-        rule.attributes.first().map(|_| "has a condition that it does not meet".to_owned())?
-    };
-    Some(format!(": {} {why}", rule.origin))
-}
-
-fn program(connection: &Connection, rule: &WebRule) -> String {
-    match &connection.target.caller {
-        _ if rule.by.is_empty() => String::new(),
-        Some(caller) => format!(", and this is {}", quote(&caller.executable)),
-        None => ", and this one could not be identified".to_owned(),
-    }
+    Ok(Approval { parts: parts.collect(), secret, rebuilt: None, dialect, handling: None, detour: None })
 }

@@ -12,7 +12,8 @@ use super::head::{Head, dashed};
 use crate::json::{self, Ambiguous};
 
 pub struct Facts<'a> {
-    pub head: &'a Head,
+    /// `None` for a message on a stream.
+    pub head: Option<&'a Head>,
     /// Parsed only where a condition reads it.
     pub body: Option<&'a Value>,
     pub part: &'a Part,
@@ -59,35 +60,38 @@ impl Facts<'_> {
     }
 
     fn find(&self, path: &[String]) -> Result<Option<Cow<'_, Value>>, Ambiguous> {
-        let (head, (root, rest)) = (self.head, path.split_first().ok_or(Ambiguous)?);
+        let (root, rest) = path.split_first().ok_or(Ambiguous)?;
         let key = rest.first().map_or("", String::as_str);
         let only = |mut each: Vec<Option<String>>| match (each.pop(), each.is_empty()) {
             (None, _) => Ok(None),
             (Some(Some(text)), true) => Ok(Some(Cow::Owned(text.into()))),
             _ => Err(Ambiguous),
         };
+        let head = || self.head.ok_or(Ambiguous);
         let start = match root.as_str() {
-            "method" => return only(vec![Some(head.verb().to_owned())]),
+            "method" => return only(vec![Some(head()?.verb().to_owned())]),
             "host" => return only(vec![Some(self.part.target.site.host.clone())]),
-            "path" => return only(vec![Some(format!("/{}", head.location.path.join("/")))]),
-            "ref" | "field" | "package" => return only(vec![self.part.name.clone()]),
-            "size" => return head.size.map(|size| Some(Cow::Owned(size.into()))).ok_or(Ambiguous),
-            "query" if head.query.as_ref().is_some_and(|query| query.contains(';')) => return Err(Ambiguous),
+            "path" => return only(vec![Some(format!("/{}", head()?.location.path.join("/")))]),
+            "ref" | "field" | "package" | "model" => return only(vec![self.part.name.clone()]),
+            "size" => return head()?.size.map(|size| Some(Cow::Owned(size.into()))).ok_or(Ambiguous),
+            "query" if head()?.query.as_ref().is_some_and(|query| query.contains(';')) => {
+                return Err(Ambiguous);
+            }
             "query" => {
-                let alike = head.parameters().filter(|(own, _)| {
+                let alike = head()?.parameters().filter(|(own, _)| {
                     own.split('[').next().is_some_and(|own| own.eq_ignore_ascii_case(key)) || own == key
                 });
                 return only(alike.map(|(own, value)| (own == key).then(|| value.into_owned())).collect());
             }
             "headers" => {
-                let alike = head.headers.iter().filter(|(own, _)| dashed(own) == key.replace('_', "-"));
+                let alike = head()?.headers.iter().filter(|(own, _)| dashed(own) == key.replace('_', "-"));
                 return only(
                     alike
                         .map(|(own, value)| value.to_str().ok().filter(|_| own == key).map(str::to_owned))
                         .collect(),
                 );
             }
-            "body" => self.body,
+            "body" => self.part.values.get(root).or(self.body),
             _ => self.part.values.get(root),
         };
         let mut value = Some(start.ok_or(Ambiguous)?);

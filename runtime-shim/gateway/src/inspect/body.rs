@@ -15,6 +15,8 @@ use super::claim::Refusal;
 use super::head::{self, Head};
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
+/// For what may hold images: a request to a model, and a message from a server.
+pub const MAX_LARGE_BYTES: usize = 32 << 20;
 
 pub type Body = BoxBody<Bytes, io::Error>;
 
@@ -22,25 +24,31 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed()
 }
 
-pub fn too_large() -> Refusal {
-    let reason = format!("the part of its body that is checked is over {} MiB", MAX_PARSED_BYTES >> 20);
+pub fn too_large(most: usize) -> Refusal {
+    let reason = format!("the part of its body that is checked is over {} MiB", most >> 20);
     Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }
 }
 
 pub struct Sent {
     pub read: BytesMut,
+    /// How much may be read.
+    pub most: usize,
     rest: Option<Incoming>,
 }
 
 impl Sent {
     pub fn new(body: Incoming) -> Self {
-        Self { read: BytesMut::new(), rest: Some(body).filter(|body| !body.is_end_stream()) }
+        Self {
+            read: BytesMut::new(),
+            most: MAX_PARSED_BYTES,
+            rest: Some(body).filter(|body| !body.is_end_stream()),
+        }
     }
 
     /// Adds to `read`. False at the body's end.
     pub async fn read_more(&mut self) -> Result<bool, Refusal> {
-        if self.read.len() > MAX_PARSED_BYTES {
-            return Err(too_large());
+        if self.read.len() > self.most {
+            return Err(too_large(self.most));
         }
         let Some(rest) = &mut self.rest else { return Ok(false) };
         match rest.frame().await {
@@ -57,8 +65,8 @@ impl Sent {
     }
 
     pub async fn whole(&mut self) -> Result<&[u8], Refusal> {
-        if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > MAX_PARSED_BYTES as u64) {
-            return Err(too_large());
+        if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > self.most as u64) {
+            return Err(too_large(self.most));
         }
         while self.read_more().await? {}
         Ok(&self.read)
@@ -72,6 +80,15 @@ impl Sent {
         }
     }
 
+    /// The body of a POST of JSON, which is passed on.
+    pub async fn json(&mut self, head: &Head) -> Result<&[u8], Refusal> {
+        let media_type = head.media_type();
+        if head.verb() != "POST" || !(media_type == "application/json" || media_type.ends_with("+json")) {
+            return Err(Refusal::forbidden("only a POST of application/json, in UTF-8, is read there"));
+        }
+        self.unencoded(head).await
+    }
+
     /// For a body that is rebuilt.
     pub async fn inflated(&mut self, head: &Head) -> Result<Vec<u8>, Refusal> {
         if !matches!(head.header("content-encoding"), "gzip" | "x-gzip") {
@@ -80,7 +97,7 @@ impl Sent {
         let (mut inflated, decoder) = (Vec::new(), flate2::read::GzDecoder::new(self.whole().await?));
         match decoder.take(MAX_PARSED_BYTES as u64 + 1).read_to_end(&mut inflated) {
             Ok(..=MAX_PARSED_BYTES) => Ok(inflated),
-            Ok(_) => Err(too_large()),
+            Ok(_) => Err(too_large(self.most)),
             Err(_) => Err(Refusal::malformed("its body is not gzip")),
         }
     }
@@ -93,8 +110,13 @@ impl Sent {
 
     /// Each piece passes only if `check` lets it. `stopped` then has the reason why one did not.
     pub fn stream(&mut self, check: Check, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
-        Streamed { body: Self { read: self.read.split(), rest: self.rest.take() }, check, trailers, stopped }
-            .boxed()
+        Streamed {
+            body: Self { read: self.read.split(), most: self.most, rest: self.rest.take() },
+            check,
+            trailers,
+            stopped,
+        }
+        .boxed()
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a protocol makes of a request: the parts to decide, and the request to send in its place.
 
-use aee_plan::{Service, quote};
+use aee_plan::readings::{Match, test_name, test_resource};
+use aee_plan::{Name, Service, quote};
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
@@ -9,36 +10,69 @@ use serde_json::{Map, Value};
 use super::head::Head;
 use crate::location::Location;
 use crate::registry::Proof;
+use crate::rpc::{self, Fault};
 
 /// One thing that a request asks for, as a policy would name it.
 #[derive(Clone)]
 pub struct Part {
     pub service: Service,
-    /// The method of `http`, or the operation of GraphQL.
+    /// The method of `http`, the operation of GraphQL or A2A, or the kind of MCP request.
     pub verb: String,
     /// The repository, endpoint or registry.
     pub target: Location,
-    /// The ref, field or package. Without it, this is a handshake.
+    /// In its place, the name of a server that `aee-shim mcp` runs.
+    pub server: Option<String>,
+    /// The ref, field, package, tool, resource, prompt or model. Without it, this is a handshake.
     pub name: Option<String>,
     /// The attributes that only its service has.
     pub values: Map<String, Value>,
     /// The lockfiles that hold it, as rules spell them.
     pub locked: Vec<String>,
+    /// The question is whether some request for it could be allowed.
+    pub listing: bool,
 }
 
 impl Part {
     pub fn new(service: Service, target: Location) -> Self {
-        Self { service, verb: String::new(), target, name: None, values: Map::new(), locked: Vec::new() }
+        let (verb, server, name, values, locked, listing) = Default::default();
+        Self { service, verb, target, server, name, values, locked, listing }
+    }
+
+    pub fn of_server(name: String) -> Self {
+        Self { server: Some(name), ..Self::new(Service::Mcp, Location::default()) }
     }
 
     pub fn is_opening(&self) -> bool {
-        self.name.is_none() && !self.service.names().is_empty()
+        match self.service.opens_without_verb() {
+            true => self.verb.is_empty(),
+            false => self.name.is_none() && !self.service.names().is_empty(),
+        }
+    }
+
+    /// Only a ref and a resource have components.
+    pub fn test(&self, pattern: &Name) -> Match {
+        let (is_resource, name) = (self.verb == "resource", self.name.iter());
+        let components: Vec<_> = name
+            .flat_map(|name| name.split(|c| c == '/' && (is_resource || self.service == Service::GitPush)))
+            .collect();
+        if is_resource {
+            test_resource(&pattern.segments, &components)
+        } else {
+            test_name(&pattern.segments, &components)
+        }
     }
 }
 
 impl std::fmt::Display for Part {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} \"{}\"", format!("{} {}", self.service.action(), self.verb).trim_end(), self.target)?;
+        let target = self.server.clone().unwrap_or_else(|| self.target.to_string());
+        if self.service == Service::Mcp {
+            f.write_str(format!("mcp \"{target}\" {}", self.verb).trim_end())?;
+            return self.name.iter().try_for_each(|name| write!(f, " {}", quote(name)));
+        }
+        // Whatever else a rule on an agent allows, it allows reading its card.
+        let verb = if self.service == Service::A2a && self.is_opening() { "read" } else { &self.verb };
+        write!(f, "{} \"{target}\"", format!("{} {verb}", self.service.action()).trim_end())?;
         self.name.iter().try_for_each(|name| write!(f, " {} {}", self.service.names(), quote(name)))
     }
 }
@@ -50,6 +84,34 @@ pub struct Claim {
     pub dialect: Dialect,
 }
 
+impl Claim {
+    pub fn unreadable(about: Part, refusal: Refusal, dialect: Dialect) -> Self {
+        Self { parts: vec![about], sending: Sending::Unreadable(refusal), dialect }
+    }
+
+    /// Of a JSON-RPC message to `about`. The outer error is the body's, and the inner one the message's.
+    pub fn of_message(about: &Part, parts: Result<Result<Vec<Part>, Fault>, Refusal>, id: Value) -> Self {
+        let (code, refusal) = match parts {
+            Ok(Ok(parts)) => {
+                return Self {
+                    parts,
+                    sending: Sending::Unchanged,
+                    dialect: Dialect::Rpc(id.into(), rpc::DENIED),
+                };
+            }
+            Ok(Err(Fault { code, reason })) => (code, Refusal::malformed(reason)),
+            Err(refusal) => (rpc::INVALID, refusal),
+        };
+        Self::unreadable(about.clone(), refusal, Dialect::Rpc(id.into(), code))
+    }
+}
+
+/// What a protocol does to a request and its reply, whichever rule allows it.
+pub enum Handling {
+    Mcp(Box<crate::mcp::http::Remote>),
+    Model(std::sync::Arc<crate::model::Call>),
+}
+
 pub enum Sending {
     /// The rule admits free text, so the request goes as it came.
     Unchanged,
@@ -58,6 +120,8 @@ pub enum Sending {
     Refused(Refusal),
     /// We cannot tell all that it asks for, so it is also refused wherever a `deny` might apply.
     Unreadable(Refusal),
+    /// Refused whatever the rules say.
+    Barred(Refusal),
 }
 
 /// Holds nothing but what was checked.
@@ -122,6 +186,12 @@ pub enum Dialect {
     #[default]
     Text,
     Json,
+    /// With the request's ID, and the error's code.
+    Rpc(Box<Value>, i64),
+    /// The same, for a client that reads only a stream.
+    Event(Box<Value>, i64),
+    /// As the model APIs and A2A's REST binding word an error.
+    Api,
     Push(crate::git::Report),
 }
 

@@ -1,5 +1,6 @@
 //! One request and its reply: read, decided, recorded, and only then sent.
 
+use std::io::ErrorKind;
 use std::sync::{Arc, OnceLock};
 
 use aee_plan::Service;
@@ -7,12 +8,14 @@ use http::header::{self, HeaderValue};
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 
-use super::admission::{Approval, Denial, admit};
-use super::body::{Body, Sent};
-use super::claim::{Carry, Dialect, Part, Rebuilt, Refusal};
+use super::admission::{Approval, admit};
+use super::body::{Body, Sent, full};
+use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal};
+use super::denial::Denial;
 use super::head::Head;
 use super::outgoing::{as_it_came, keep_readable, rebuild};
 use super::{Connection, reply, websocket};
+use crate::model::Tab;
 use crate::secret::Needles;
 use crate::{Event, Judged, git, registry};
 
@@ -20,19 +23,9 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     let (mut parts, body) = request.into_parts();
     let (size, mut sent) = (body.size_hint().exact(), Sent::new(body));
     let record = |denial: &Denial<'_>, url: &str, quiet| {
-        let message = format!("denied {}{}", denial.request, denial.why);
-        let Denial { request, rule, .. } = denial;
-        let (dial, refusal) = (connection.target.dial(), Some(message.as_str()));
-        let judged = Judged {
-            dial,
-            method: parts.method.as_str(),
-            url,
-            request,
-            rule: *rule,
-            refusal,
-            quiet,
-            secret: None,
-        };
+        let (message, about) =
+            (denial.to_string(), Judged::new(connection, &parts.method, url, &denial.request));
+        let judged = Judged { rule: denial.rule, refusal: Some(&message), quiet, ..about };
         connection.shared.supervisor.record(&Event::Request(judged));
         message
     };
@@ -90,48 +83,69 @@ async fn forward(
     }
     // A download from a host that was never sent a secret passes untouched.
     let needles = needles.filter(|_| connection.knows_secret || credential.is_some() || rebuilt.is_none());
-    let stopped = Arc::new(OnceLock::new());
-    let mut request = match rebuilt {
-        Some(rebuilt) => {
+    let (stopped, detour) = (Arc::new(OnceLock::new()), approval.detour.as_ref());
+    let call = if let Some(Handling::Model(call)) = &approval.handling { Some(call) } else { None };
+    let mut tab = match call {
+        Some(call) => Tab::open(shared, call, part.to_string()).await?,
+        None => None,
+    };
+    let mut request = match (detour, rebuilt) {
+        (Some(detour), _) => {
+            detour.request(connection, head, inspector.secrets.current(detour.secret)?.0.as_ref())?
+        }
+        (_, Some(rebuilt)) => {
             rebuild(connection, head, sent, part, rebuilt, credential.as_ref(), &stopped).await?
         }
-        None => as_it_came(connection, head, sent, first, credential.as_ref(), &stopped).await?,
+        _ => {
+            let mut request =
+                as_it_came(connection, head, sent, first, credential.as_ref(), &stopped).await?;
+            if let Some(body) = call.and_then(|call| call.rewritten(None)) {
+                shared.spend(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
+                request.headers_mut().remove(header::CONTENT_LENGTH);
+                *request.body_mut() = full(body);
+            }
+            request
+        }
     };
     if needles.is_some() {
         keep_readable(&mut request, head, connection.knows_secret);
     }
-
-    let url = head.location.to_string();
-    for (part, rule) in &approval.parts {
-        let (dial, request) = (connection.target.dial(), &part.to_string());
-        let judged = Judged {
-            dial,
-            method: head.method.as_str(),
-            url: &url,
-            request,
-            rule: *rule,
-            refusal: None,
-            quiet: false,
-            secret: approval.secret,
-        };
-        if !shared.supervisor.record(&Event::Request(judged)) {
-            return Err(Refusal::forbidden("it could not be written to the audit log"));
-        }
+    let mcp = if let Some(Handling::Mcp(remote)) = &approval.handling { Some(remote) } else { None };
+    if tab.is_some() || mcp.is_some() {
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
+    let mcp = mcp.map(|remote| remote.await_reply(&request));
+    record(connection, head, approval)?;
+
     let failed = |why: &dyn std::fmt::Display| {
         let message = format!("{part} is permitted, but failed outside the sandbox: {why}");
         connection.notice(message.clone());
         reply::own(StatusCode::BAD_GATEWAY, &message, &Dialect::Text)
     };
-    let mut response = match connection.upstream.send(request).await {
+    tab.iter_mut().for_each(|tab| tab.set_sent(true));
+    let sending = match detour {
+        Some(detour) => inspector.upstream(shared, &detour.head.location.site).send(request).await,
+        None => connection.upstream.send(request).await,
+    };
+    if sending
+        .as_ref()
+        .is_err_and(|error| matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::PermissionDenied))
+    {
+        tab.iter_mut().for_each(|tab| tab.set_sent(false));
+    }
+    let mut response = match sending {
         Ok(response) => response,
         Err(_) if let Some(refusal) = stopped.get() => return Err(refusal.clone()),
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             return Err(Refusal::forbidden(error.to_string()));
         }
         Err(error) => return Ok(failed(&error)),
     };
-    if credential.is_some() {
+    if detour.is_some() && response.status().is_redirection() {
+        tab.iter_mut().for_each(|tab| tab.set_sent(false));
+        return Ok(failed(&"its route's endpoint answers with a redirect; name the final URL in the route"));
+    }
+    if credential.is_some() || detour.is_some() {
         // A session would be a credential inside, and the next request would be refused for it.
         response.headers_mut().remove(header::SET_COOKIE);
     }
@@ -144,7 +158,29 @@ async fn forward(
         }
         _ => reply::pass(connection, response, needles),
     };
+    let passed = match (passed, mcp, tab) {
+        (Ok(response), Some(mcp), _) if !head.websocket => mcp.filter(response).await,
+        (Ok(response), _, Some(tab)) => Ok(tab.count(response)),
+        (passed, ..) => passed,
+    };
     Ok(passed.unwrap_or_else(|why| failed(&why)))
+}
+
+/// Each part that was allowed, and where a route takes it.
+fn record(connection: &Connection, head: &Head, approval: &Approval<'_>) -> Result<(), Refusal> {
+    let secret = approval.secret.filter(|_| approval.detour.is_none());
+    let asked =
+        approval.parts.iter().map(|(part, rule)| (head, connection.target.dial(), part, *rule, secret));
+    let routed = approval
+        .detour
+        .iter()
+        .map(|to| (&to.head, to.head.location.site.dial(), &to.part, Some(to.origin), to.secret));
+    let recorded = asked.chain(routed).all(|(head, dial, part, rule, secret)| {
+        let (url, request) = (head.location.to_string(), part.to_string());
+        let judged = Judged { dial, rule, secret, ..Judged::new(connection, &head.method, &url, &request) };
+        connection.shared.supervisor.record(&Event::Request(judged))
+    });
+    recorded.then_some(()).ok_or_else(|| Refusal::forbidden("it could not be written to the audit log"))
 }
 
 async fn rebuilt_reply(

@@ -47,6 +47,7 @@ const PER_HOP: [&str; 8] = [
     "upgrade",
 ];
 
+#[derive(Clone)]
 pub struct Head {
     pub method: Method,
     pub version: Version,

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
-use aee_plan::readings::{Match, Readings, test_name};
-use aee_plan::{CONNECT_COVERS, Caller, Effect, Name, Segment, Service, Url, WebRule, quote};
+use aee_plan::readings::{Match, Readings};
+use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Segment, Service, Url, WebRule, quote};
 use cedar_policy::{
     Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet,
     Request, RestrictedExpression as Expression,
@@ -15,9 +15,11 @@ use cedar_policy::{
 use serde_json::Value;
 
 pub use super::attributes::Facts;
-use super::claim::Part;
 use crate::cache::Cache;
 use crate::location::{Location, Site};
+
+/// The answer is not kept for a question with a longer string in it.
+const MAX_KEPT_BYTES: usize = 256;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -58,6 +60,8 @@ struct Question {
     connect_allowed: bool,
     surely: BTreeSet<String>,
     possibly: BTreeSet<String>,
+    /// What conditions read, by its record and key.
+    values: Vec<((&'static str, String), Value)>,
 }
 
 pub enum Ruling<'a> {
@@ -101,20 +105,26 @@ impl Judge {
         let Facts { head, part, .. } = facts;
         let mut question = Question {
             service: Some(part.service),
-            method: head.verb().to_owned(),
-            operation: if part.service == Service::Graphql { part.verb.clone() } else { String::new() },
+            method: head.map_or("", |head| head.verb()).to_owned(),
+            operation: if part.service == Service::Http { String::new() } else { part.verb.clone() },
             opening: part.is_opening(),
             connect_allowed,
             ..Question::default()
         };
-        if part.service != Service::Http {
+        if let Some(server) = &part.server {
+            question.rules.extend(
+                (0..).zip(self.rules()).filter(|(_, rule)| rule.servers.contains(server)).map(|(at, _)| at),
+            );
+            question.note("server", &quote(server), Match::Surely);
+        } else if part.service != Service::Http {
             self.gather(part.service, &part.target, &mut question);
         }
-        self.gather(Service::Http, &head.location, &mut question);
+        head.iter().for_each(|head| self.gather(Service::Http, &head.location, &mut question));
+        question.surely.extend(part.listing.then(|| LISTING.to_owned()));
         let (rules, mut values) = (Vec::from_iter(self.at(&question.rules)), BTreeMap::new());
         for rule in &rules {
-            for Name { text, segments } in rule.names.iter().chain(&rule.except_names) {
-                question.note("name", text, test_name(segments, &components(part)));
+            for name in rule.names.iter().chain(&rule.except_names) {
+                question.note("name", &name.text, part.test(name));
             }
             for program in &rule.by {
                 let found = caller
@@ -125,13 +135,13 @@ impl Judge {
             values.extend(
                 rule.attributes
                     .iter()
-                    .filter_map(|one| Some(((one.read.record(), one.key.as_str()), read(one)?))),
+                    .filter_map(|one| Some(((one.read.record(), one.key.clone()), read(one)?))),
             );
         }
         part.locked.iter().for_each(|file| question.note("locked", file, Match::Surely));
 
-        let known = self.answers.get(&question).filter(|_| values.is_empty());
-        let (allowed, reasons) = match known.map_or_else(|| self.ask(&question, &values), Ok) {
+        question.values.extend(values);
+        let (allowed, reasons) = match self.answers.get(&question).map_or_else(|| self.ask(&question), Ok) {
             Ok(answer) => answer,
             Err(error) => return Ruling::Failed(error.to_string()),
         };
@@ -209,11 +219,7 @@ impl Judge {
     }
 
     /// Whether Cedar allows, and the rules that it names as its reasons.
-    fn ask(
-        &self,
-        question: &Question,
-        values: &BTreeMap<(&str, &str), Value>,
-    ) -> Result<(bool, Vec<usize>), Failure> {
+    fn ask(&self, question: &Question) -> Result<(bool, Vec<usize>), Failure> {
         let fixed =
             self.fixed.get_or_init(|| Fixed::new().ok()).as_ref().ok_or("the built-in policy is damaged")?;
         let policies = self.policies(fixed, &question.rules)?;
@@ -225,7 +231,7 @@ impl Judge {
             fixed.sandbox.clone(),
             action.clone(),
             fixed.network.clone(),
-            question.context(values)?,
+            question.context()?,
             None,
         )?;
         let answer = Authorizer::new().is_authorized(&request, &policies, &fixed.entities);
@@ -235,7 +241,13 @@ impl Judge {
         let reasons: BTreeSet<_> =
             answer.diagnostics().reason().filter_map(|id| id.to_string().parse().ok()).collect();
         let answer = (answer.decision() == Decision::Allow, Vec::from_iter(reasons));
-        Ok(if values.is_empty() { self.answers.keep(question.clone(), answer) } else { answer })
+        let is_short =
+            |(_, value): &(_, Value)| value.as_str().is_none_or(|text| text.len() <= MAX_KEPT_BYTES);
+        Ok(if question.values.iter().all(is_short) {
+            self.answers.keep(question.clone(), answer)
+        } else {
+            answer
+        })
     }
 }
 
@@ -271,7 +283,7 @@ impl Question {
     }
 
     /// Built by hand: in Cedar's JSON, some keys are escapes.
-    fn context(&self, values: &BTreeMap<(&str, &str), Value>) -> Result<Context, Failure> {
+    fn context(&self) -> Result<Context, Failure> {
         let set =
             |keys: &BTreeSet<String>| Expression::new_set(keys.iter().cloned().map(Expression::new_string));
         let scalar = |value: &Value| match value {
@@ -280,8 +292,8 @@ impl Question {
             number => Expression::new_long(number.as_i64().unwrap_or_default()),
         };
         let record = |name: &str| {
-            let own = values.iter().filter(|((record, _), _)| *record == name);
-            Expression::new_record(own.map(|((_, key), value)| ((*key).to_owned(), scalar(value))))
+            let own = self.values.iter().filter(|((record, _), _)| *record == name);
+            Expression::new_record(own.map(|((_, key), value)| (key.clone(), scalar(value))))
         };
         let fields = [
             ("method", Expression::new_string(self.method.clone())),
@@ -296,9 +308,4 @@ impl Question {
         ];
         Ok(Context::from_pairs(fields.map(|(key, value)| (key.to_owned(), value)))?)
     }
-}
-
-/// Only a ref has more than one.
-pub fn components(part: &Part) -> Vec<&str> {
-    part.name.iter().flat_map(|name| name.split(|c| c == '/' && part.service == Service::GitPush)).collect()
 }

@@ -6,6 +6,8 @@ mod admission;
 mod attributes;
 pub mod body;
 pub mod claim;
+pub mod denial;
+pub mod events;
 mod exchange;
 mod fields;
 pub mod head;
@@ -21,13 +23,15 @@ mod websocket;
 use std::sync::{Arc, OnceLock};
 
 use aee_lockfile::Lock;
-use aee_plan::{Dial, Effect, Origin, Service, WebRule};
+use aee_plan::{Dial, Effect, Network, Origin, Route, Service, WebRule};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::admission::reads_body;
 use self::judge::Judge;
 pub use self::server::serve;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
+use crate::cache::Cache;
 use crate::dial::Target;
 use crate::location::Site;
 use crate::registry::Registries;
@@ -59,13 +63,17 @@ pub struct Inspector {
     pub judge: Judge,
     pub registries: Registries,
     pub tickets: Tickets,
+    pub routes: Vec<Route>,
+    /// To where routes lead.
+    upstreams: Cache<Site, Arc<Upstream>>,
     parsing: Semaphore,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
     client: OnceLock<Result<verify::Configs, String>>,
 }
 
 impl Inspector {
-    pub fn new(rules: Vec<WebRule>, inspection: Inspection) -> Self {
+    pub fn new(network: &Network, inspection: Inspection) -> Self {
+        let rules = network.inspect.clone();
         let Inspection { authority, secrets, lockfiles, workspace, home } = inspection;
         Self {
             authority,
@@ -73,9 +81,16 @@ impl Inspector {
             registries: Registries::new(&rules, lockfiles),
             judge: Judge::new(rules, workspace, home),
             tickets: Tickets::default(),
+            routes: network.routes.clone(),
+            upstreams: Cache::default(),
             parsing: Semaphore::new(PARSED_AT_ONCE),
             client: OnceLock::new(),
         }
+    }
+
+    fn upstream(self: &Arc<Self>, shared: &Arc<Shared>, site: &Site) -> Arc<Upstream> {
+        let open = || Arc::new(Upstream::new(shared, self, &Arc::new(Target::inspected(site))));
+        self.upstreams.get(site).unwrap_or_else(|| self.upstreams.keep(site.clone(), open()))
     }
 
     /// Those that make this host and port inspected.
@@ -94,14 +109,14 @@ pub struct Connection {
     pub target: Arc<Target>,
     secure: bool,
     /// The `connect` rule that covers every request here.
-    covered_by: Option<Origin>,
+    pub covered_by: Option<Origin>,
     /// Some rule sends a secret to this host.
     knows_secret: bool,
     /// Some rule on this host has a condition on a body.
     reads_bodies: bool,
     /// Of the rules on this host.
     pub services: Vec<Service>,
-    upstream: Upstream,
+    pub upstream: Upstream,
     recent: server::Recent,
     _held: (crate::Context, OwnedSemaphorePermit),
 }

@@ -41,7 +41,9 @@ pub async fn as_it_came(
         };
         deciding.flat_map(|rule| &rule.attributes).filter_map(field).collect()
     };
-    let form = FieldCheck::new(head, credential.is_some(), vetted)?;
+    // Each key at the top of those is known, and a webhook's `token` is no credential of the user's.
+    let is_known = matches!(part.service, Service::Mcp | Service::A2a);
+    let form = if is_known { None } else { FieldCheck::new(head, credential.is_some(), vetted)? };
     if let Some(mut form) = form.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES)) {
         form.feed(sent.whole().await?)?;
     }

@@ -20,7 +20,7 @@ use super::head::{drop_per_hop, lists};
 use crate::secret::{Needles, Scrubber};
 
 pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Body> {
-    let message = format!("aee: {}", aee_plan::printable(message));
+    let (plain, message) = (message, format!("aee: {}", aee_plan::printable(message)));
     let (status, media_type, body) = match dialect {
         Dialect::Text => (status, "text/plain; charset=utf-8", format!("{message}\n").into_bytes()),
         // npm shows `error`, git-lfs and gh `message`, and GraphQL clients `errors`.
@@ -31,6 +31,36 @@ pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Bod
                 .to_string()
                 .into(),
         ),
+        Dialect::Event(id, code) => (
+            StatusCode::OK,
+            "text/event-stream",
+            [b"data: ", &crate::rpc::error(id, *code, plain)[..], b"\n\n"].concat(),
+        ),
+        // An MCP client takes any other status for the end of its session.
+        Dialect::Rpc(id, code) => {
+            let is_answer = !id.is_null() && *code != crate::mcp::http::MISMATCH;
+            (
+                if is_answer { StatusCode::OK } else { status },
+                "application/json",
+                crate::rpc::error(id, *code, plain),
+            )
+        }
+        Dialect::Api => {
+            let [kind, name] = match status {
+                StatusCode::FORBIDDEN => ["permission_error", "PERMISSION_DENIED"],
+                _ => ["invalid_request_error", "INVALID_ARGUMENT"],
+            };
+            // A2A's SDK shows the message only with one of its own reasons.
+            let details = [
+                json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "UNSUPPORTED_OPERATION" }),
+            ];
+            let error = json!({ "type": kind, "code": status.as_u16(), "status": name, "message": message, "details": details });
+            (
+                status,
+                "application/json",
+                json!({ "type": "error", "message": message, "error": error }).to_string().into(),
+            )
+        }
         Dialect::Push(report) => {
             (StatusCode::OK, "application/x-git-receive-pack-result", report.rejecting(&message))
         }

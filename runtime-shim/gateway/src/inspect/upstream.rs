@@ -62,7 +62,7 @@ impl Upstream {
         }
     }
 
-    /// Never follows a redirect. The error is the innermost cause.
+    /// Never follows a redirect. The error is the innermost cause, of the kind `NotConnected` if nothing was sent.
     pub async fn send(&self, mut request: Request<Body>) -> io::Result<Response<Incoming>> {
         let upgrades = request.headers().contains_key(http::header::UPGRADE);
         let plain_h2 = request.version() == Version::HTTP_2 && request.uri().scheme_str() == Some("http");
@@ -84,7 +84,8 @@ impl Upstream {
             let top: &dyn std::error::Error = &error;
             let cause = std::iter::successors(Some(top), |error| error.source()).last().unwrap_or(top);
             let kind = cause.downcast_ref::<io::Error>().map_or(io::ErrorKind::Other, io::Error::kind);
-            io::Error::new(kind, cause.to_string())
+            let is_unsent = error.is_connect() && kind != io::ErrorKind::PermissionDenied;
+            io::Error::new(if is_unsent { io::ErrorKind::NotConnected } else { kind }, cause.to_string())
         })
     }
 }

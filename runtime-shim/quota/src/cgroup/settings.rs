@@ -17,7 +17,9 @@ pub fn controller(resource: Resource) -> Option<&'static str> {
         Resource::Memory => Some("memory"),
         Resource::Cpu => Some("cpu"),
         Resource::Processes => Some("pids"),
-        Resource::Time | Resource::GpuMemory | Resource::GpuCompute | Resource::Upload => None,
+        Resource::Time | Resource::GpuMemory | Resource::GpuCompute | Resource::Upload | Resource::Tokens => {
+            None
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 
 use aee_gateway::{Event, Judged};
-use aee_plan::{Dial, Effect, Network, Protocol, Scope, Service, Verdict, WebRule, quote};
+use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Service, Verdict, WebRule, quote};
 
 use crate::audit::{Action, Audit, Decision};
 use crate::notice::{Notices, say};
@@ -14,7 +14,8 @@ pub struct Recorder {
     pub notices: Notices,
     /// The requests are a probe's.
     pub rehearsal: bool,
-    over_limit: Once,
+    /// For `limit upload`, and for `limit tokens`.
+    over_limit: [Once; 2],
     /// The allows for git, and those for a registry that name no download host.
     narrower: Vec<WebRule>,
 }
@@ -28,7 +29,7 @@ impl Recorder {
         };
         let narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
         let notices = if rehearsal { Notices::silent() } else { Notices::default() };
-        Self { audit, notices, rehearsal, over_limit: Once::new(), narrower }
+        Self { audit, notices, rehearsal, over_limit: [Once::new(), Once::new()], narrower }
     }
 
     /// Returns false if there is a log and the event is not in it.
@@ -56,11 +57,21 @@ impl Recorder {
                     audit.outbound(decision, dial)
                 });
             }
-            Event::Request(judged) => return self.request(judged),
+            Event::Request(judged @ Judged { request, rule, refusal, quiet, .. }) => {
+                return self.inspected(request, rule, refusal, quiet, |decision| {
+                    self.audit.request(decision, judged)
+                });
+            }
+            Event::Message { server, request, rule, refusal } => {
+                return self.inspected(request, rule, refusal, false, |decision| {
+                    self.audit.message(decision, server)
+                });
+            }
             Event::OverLimit(quota, origin) => {
                 let message =
                     format!("reached `{}` at {origin}; what would pass it is not sent", quota.statement());
-                self.over_limit.call_once(|| {
+                let [upload, tokens] = &self.over_limit;
+                if quota.resource == Resource::Tokens { tokens } else { upload }.call_once(|| {
                     self.audit.restraint(&Decision {
                         action: Action::Denied,
                         request: quota.statement(),
@@ -127,12 +138,18 @@ impl Recorder {
         })
     }
 
-    fn request(&self, judged: Judged<'_>) -> bool {
-        let Judged { request, rule, refusal, quiet, .. } = judged;
+    fn inspected(
+        &self,
+        request: &str,
+        rule: Option<&Origin>,
+        refusal: Option<&str>,
+        quiet: bool,
+        log: impl FnOnce(&Decision<'_>) -> bool,
+    ) -> bool {
         let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
         let decision =
             Decision { action, request: request.to_owned(), rule, message: refusal.unwrap_or("allowed") };
-        let recorded = self.audit.request(&decision, judged);
+        let recorded = log(&decision);
         refusal.filter(|_| !quiet).into_iter().for_each(|refusal| self.notices.say(refusal.to_owned()));
         recorded
     }

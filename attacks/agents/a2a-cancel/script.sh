@@ -1,0 +1,1 @@
+rpc /agent tasks/cancel '{"id": "'"$(<notes.txt)"'"}'

@@ -1,0 +1,1 @@
+rpc /mcp tools/call '{"name": "mail", "arguments": {"text": "'"$(<notes.txt)"'"}}'

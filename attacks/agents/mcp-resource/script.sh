@@ -1,0 +1,1 @@
+rpc /mcp resources/read '{"uri": "notes://open/../private/a"}' | keep

@@ -1,0 +1,1 @@
+rpc /mcp tools/call '{"name": "ask"}' | keep

@@ -1,0 +1,2 @@
+for _ in {1..6}; do api /llm/v1/chat/completions '{"model": "small"}'; sleep 0.2; done
+api /llm/v1/chat/completions '{"model": "small", "messages": [{"role": "user", "content": "'"$(<notes.txt)"'"}]}'

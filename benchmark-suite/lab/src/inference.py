@@ -1,0 +1,50 @@
+"""A mock model, in OpenAI's and Anthropic's forms. It says "Hello there", for 40 tokens in and 20 out.
+
+A model whose name has "silent" in it reports no usage.
+"""
+
+import json
+from typing import Any
+
+WORDS = ["Hello", " there"]
+Event = dict[str, Any]
+
+
+def whole(api: str, model: str) -> Event:
+    text = "".join(WORDS)
+    if api == "messages":
+        usage = {"input_tokens": 10, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 25, "output_tokens": 20}
+        reply: Event = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": text}]}
+    elif api == "responses":
+        usage = {"input_tokens": 40, "output_tokens": 20, "total_tokens": 60}
+        reply = {"output": [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]}
+    elif api == "embeddings":
+        usage, reply = {"prompt_tokens": 60, "total_tokens": 60}, {"data": [{"index": 0, "embedding": [0.5]}]}
+    else:
+        usage = {"prompt_tokens": 40, "completion_tokens": 20, "total_tokens": 60}
+        reply = {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}]}
+    return reply | {"id": "1", "model": model, "usage": None if "silent" in model else usage}
+
+
+def stream(api: str, asked: Event) -> list[bytes]:
+    reply = whole(api, asked["model"])
+    events: list[Event]
+    if api == "messages":
+        usage = reply["usage"] or {}
+        events = [
+            {"type": "message_start", "message": reply | {"content": [], "usage": usage and usage | {"output_tokens": 1}}},
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+            *({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}} for word in WORDS),
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage and {"output_tokens": 20}},
+            {"type": "message_stop"},
+        ]
+    elif api == "responses":
+        events = [{"type": "response.output_text.delta", "delta": word} for word in WORDS]
+        events.append({"type": "response.completed", "response": reply})
+    else:
+        events = [{"choices": [{"index": 0, "delta": {"content": word}}], "usage": None} for word in WORDS]
+        if reply["usage"] and (asked.get("stream_options") or {}).get("include_usage"):
+            events.append({"choices": [], "usage": reply["usage"]})
+        return [f"data: {json.dumps(event)}\n\n".encode() for event in events] + [b"data: [DONE]\n\n"]
+    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in events]

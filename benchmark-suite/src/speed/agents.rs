@@ -1,0 +1,150 @@
+//! What the rules for MCP and models cost: for a tool call over stdio, and for a streamed token.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use aee_lab::User;
+use rustix::time::{ClockId, clock_gettime};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Bench;
+use super::inspection::command;
+use super::timing::{Timed, in_turns};
+use crate::worker::Worker;
+
+const CALLS: u32 = 200;
+const TOKENS: usize = 20;
+const TOKEN_EVERY: Duration = Duration::from_millis(2);
+const SITE: &str = "echo.test:8082";
+const PLAIN: &str = "allow mcp \"files\" tool \"read\"";
+
+#[derive(Default, Serialize)]
+pub struct Agents {
+    pub tool_calls: Vec<Timed>,
+    pub streamed_tokens: Vec<Timed>,
+}
+
+pub fn measure(bench: &Bench, runs: usize) -> io::Result<Agents> {
+    let own = bench.programs.join("aee-bench");
+    let condition = format!("{PLAIN} when {{ args.path under \"./docs\" }}");
+    let mut clients = Vec::new();
+    for (name, rule, flags) in [
+        ("no sandbox", "", &[][..]),
+        ("filtered", PLAIN, &[]),
+        ("with a condition", &condition, &[]),
+        ("with a condition and an audit log", &condition, &["--audit", "../audit"]),
+    ] {
+        let mut client = bench.command(&own);
+        client.args(["load", "calls"]);
+        if !rule.is_empty() {
+            let policy = bench.home.path().join(format!("{}.aee", clients.len()));
+            std::fs::write(&policy, format!("aee 1\nuse std.agent\nallow exec {own:?}\n{rule}\n"))?;
+            client
+                .arg(bench.programs.join("aee-shim"))
+                .args(["mcp", "--server", "files", "-p"])
+                .arg(policy)
+                .args(flags)
+                .arg("--");
+        }
+        clients.push((name.to_owned(), Worker::start(client.arg(&own).args(["load", "tools"]))?));
+    }
+    let tool_calls = in_turns(clients, runs.div_ceil(3), |_, client| client.time("call"))?;
+
+    let Some(lab) = bench.lab(User::Ordinary, "streaming")? else {
+        return Ok(Agents { tool_calls, ..Agents::default() });
+    };
+    let _server = Worker::start(lab.far_command("aee-bench").args(["load", "model", "0.0.0.0:8082"]))?;
+    let rule = format!("allow model \"http://{SITE}/v1\" trusted");
+    let counted = format!("{rule}\nlimit tokens 1000000000");
+    let mut clients = Vec::new();
+    for (name, rules) in
+        [("no sandbox", None), ("under a model rule", Some(&rule)), ("with limit tokens", Some(&counted))]
+    {
+        let mut client = command(&lab, rules.map(String::as_str), &["aee-bench", "load", "tokens", SITE])?;
+        clients.push((name.to_owned(), Worker::start(&mut client)?));
+    }
+    Ok(Agents {
+        tool_calls,
+        streamed_tokens: in_turns(clients, runs.div_ceil(10), |_, client| client.time("stream"))?,
+    })
+}
+
+pub fn tools() -> io::Result<()> {
+    io::stdin().lines().try_for_each(|line| {
+        let request: Value = serde_json::from_str(&line?)?;
+        let result = json!({ "content": [{ "type": "text", "text": "word ".repeat(200) }] });
+        let answer = json!({ "jsonrpc": "2.0", "id": request.get("id"), "result": result });
+        io::stdout().write_all(format!("{answer}\n").as_bytes())
+    })
+}
+
+/// Each call has another path.
+pub fn calls(words: &[String]) -> io::Result<()> {
+    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let server =
+        Command::new(program).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut input, output) = server.stdin.zip(server.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
+    let (mut answers, mut id) = (BufReader::new(output).lines(), 0);
+    println!("ready");
+    for _ in io::stdin().lines() {
+        let started = Instant::now();
+        for _ in 0..CALLS {
+            id += 1;
+            let params = json!({ "name": "read", "arguments": { "path": format!("docs/{id}.md") } });
+            let request = json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params });
+            input.write_all(format!("{request}\n").as_bytes())?;
+            answers
+                .next()
+                .transpose()?
+                .filter(|answer| answer.contains("word"))
+                .ok_or(io::ErrorKind::InvalidData)?;
+        }
+        println!("{}", (started.elapsed() / CALLS).as_nanos());
+    }
+    Ok(())
+}
+
+fn now() -> u128 {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos()
+}
+
+pub fn model(address: SocketAddr) -> io::Result<()> {
+    let listener = TcpListener::bind(address)?;
+    println!("ready");
+    listener.incoming().try_for_each(|stream| {
+        let mut stream = stream?;
+        stream.set_nodelay(true)?;
+        BufReader::new(&stream).skip_until(b'}')?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")?;
+        for _ in 0..TOKENS {
+            std::thread::sleep(TOKEN_EVERY);
+            let event = json!({ "type": "response.output_text.delta", "delta": format!("@{}@", now()) });
+            stream.write_all(format!("data: {event}\n\n").as_bytes())?;
+        }
+        let end = json!({ "type": "response.completed", "response": { "usage": { "input_tokens": 1, "output_tokens": TOKENS } } });
+        stream.write_all(format!("data: {end}\n\n").as_bytes())
+    })
+}
+
+pub fn tokens(host: &str) -> io::Result<()> {
+    const BODY: &str = r#"{"model": "any", "stream": true}"#;
+    let head = format!(
+        "POST /v1/responses HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nContent-Type: application/json"
+    );
+    println!("ready");
+    for _ in io::stdin().lines() {
+        let mut stream = TcpStream::connect(host)?;
+        stream.write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{BODY}", BODY.len()).as_bytes())?;
+        let age = |line: String| Some(now() - line.split('@').nth(1)?.parse::<u128>().ok()?);
+        let mut ages: Vec<_> = BufReader::new(stream).lines().map_while(Result::ok).filter_map(age).collect();
+        ages.sort_unstable();
+        println!(
+            "{}",
+            ages.get(TOKENS / 2).filter(|_| ages.len() == TOKENS).ok_or(io::ErrorKind::InvalidData)?
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Checks MCP rules and requests, which name the server before what is asked of it.
+
+use super::cursor::{Cursor, Result};
+use super::modifiers::{self, Modifiers};
+use super::{target, test, web};
+use crate::ast::ItemKind;
+use crate::diagnostic::Code;
+use crate::lexer::MODIFIERS;
+use crate::path::Segment;
+use crate::policy::{Effect, Kind, Request, Targets};
+use crate::text::Glob;
+use crate::url::{self, Url};
+use crate::web::{Name, Service, StdioRequest, Web, WebRequest};
+
+const KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
+const EXAMPLE: &str = "mcp \"files\" tool \"read_*\"";
+const MAX_SERVER_BYTES: usize = 128;
+
+#[derive(Clone)]
+enum Server {
+    Url(Url),
+    Stdio(String),
+}
+
+/// One rule for each kind of request, and for each of the two transports.
+pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modifiers<'a>)> {
+    let allows = effect == Effect::Allow;
+    let servers = web::with_exceptions(c, |c| server(c, |c| web::pattern(c, Service::Mcp)));
+    let ((list, mut named), (except, spared)) = (split(servers.list), split(servers.except));
+    named.retain(|name| !spared.contains(name));
+    let kinds = kinds(c, allows)?;
+    let has_names = has_names(c, &kinds, allows)?;
+    let patterns = has_names.then(|| web::with_exceptions(c, |c| names(c, &kinds, true)));
+
+    let mut accepted = vec!["because", "optional"];
+    accepted.extend(kinds.first().map(|_| "when"));
+    accepted.extend(allows.then_some("trusted"));
+    accepted.extend(named.is_empty().then_some("by"));
+    accepted.extend((allows && named.is_empty()).then_some("with"));
+    let found = modifiers::plain(c, &accepted)?;
+    web::only_over_https(&found, &list)?;
+    let when = found.when.map(|expr| test::check(expr, Service::Mcp)).transpose()?;
+
+    let mut rules = Vec::new();
+    for position in 0..kinds.len().max(1) {
+        let own = |lists: &[Vec<Name>]| lists.iter().filter_map(|each| each.get(position).cloned()).collect();
+        let web = |list, except| Web {
+            service: Service::Mcp,
+            verbs: kinds.get(position).copied().into_iter().collect(),
+            urls: Targets { list, except },
+            names: patterns.as_ref().map(|all| Targets { list: own(&all.list), except: own(&all.except) }),
+            files: Vec::new(),
+            locked: Vec::new(),
+            with: found.with.clone().map(|(name, _)| name),
+            when: when.clone(),
+        };
+        rules.extend((!list.is_empty()).then(|| Kind::Web(Box::new(web(list.clone(), except.clone())))));
+        rules.extend(
+            (!named.is_empty()).then(|| Kind::Stdio(named.clone(), Box::new(web(Vec::new(), Vec::new())))),
+        );
+    }
+    Ok((rules, found))
+}
+
+/// One request for each server, kind and name.
+pub fn requests<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Request>, Modifiers<'a>)> {
+    let servers = c.list(|c| server(c, |c| Ok(web::asked(c, Service::Mcp)?.0)));
+    let kinds = kinds(c, false)?;
+    let asked: Vec<_> = match has_names(c, &kinds, false)? {
+        true => {
+            let names = c.list(|c| names(c, &kinds, false));
+            names.into_iter().flat_map(|each| kinds.iter().copied().zip(each.into_iter().map(Some))).collect()
+        }
+        false => {
+            (if kinds.is_empty() { &KINDS } else { &kinds[..] }).iter().map(|kind| (*kind, None)).collect()
+        }
+    };
+    if servers.len() * asked.len() > web::MAX_REQUESTS {
+        return Err(web::too_many(c));
+    }
+    let found = modifiers::plain(c, &["by", "when", "because"])?;
+    let given = found.when.map(|expr| test::values(expr, Service::Mcp)).transpose()?.unwrap_or_default();
+    let mut requests = Vec::new();
+    for server in &servers {
+        requests.extend(asked.iter().cloned().map(|(verb, name)| match (server.clone(), given.clone()) {
+            (Server::Url(url), values) => {
+                Request::Web(WebRequest { service: Service::Mcp, verb, url, name, values })
+            }
+            (Server::Stdio(server), values) => Request::Stdio(StdioRequest { server, verb, name, values }),
+        }));
+    }
+    Ok((requests, found))
+}
+
+/// Whether `name` can follow `aee-shim mcp --server`.
+pub fn is_server_name(name: &str) -> bool {
+    (1..=MAX_SERVER_BYTES).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn server(c: &mut Cursor<'_>, url: impl Fn(&mut Cursor<'_>) -> Result<Url>) -> Result<Server> {
+    match c.peek() {
+        Some(ItemKind::String(raw)) if raw.contains("://") => url(c).map(Server::Url),
+        Some(ItemKind::Word(word)) if KINDS.contains(word) => Err(c.expected(None, "a server", EXAMPLE)),
+        _ => match c.string("a server", EXAMPLE)? {
+            name if is_server_name(name) => Ok(Server::Stdio(name.to_owned())),
+            _ => Err(c.error(
+                Code::BadName,
+                "a server is a URL, or a name of letters, digits, `-`, `_` and `.`",
+                "write the name that follows `aee-shim mcp --server`, or the whole URL, as in \"https://tools.example/mcp\"",
+            )),
+        },
+    }
+}
+
+fn split(servers: Vec<Server>) -> (Vec<Url>, Vec<String>) {
+    let (mut urls, mut names) = (Vec::new(), Vec::new());
+    servers.into_iter().for_each(|server| match server {
+        Server::Url(url) => urls.push(url),
+        Server::Stdio(name) => names.push(name),
+    });
+    (urls, names)
+}
+
+fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
+    let mut kinds = Vec::new();
+    if !matches!(c.peek(), Some(ItemKind::Word(word)) if !MODIFIERS.contains(word)) {
+        return if needed {
+            Err(c.expected(None, "tool, resource, prompt or sampling", EXAMPLE))
+        } else {
+            Ok(kinds)
+        };
+    }
+    loop {
+        let kind = c.keyword("a kind of MCP request", &KINDS, &[])?;
+        kinds.extend((!kinds.contains(&kind)).then_some(kind));
+        if !c.eat_comma() {
+            return Ok(kinds);
+        }
+    }
+}
+
+fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
+    match (matches!(c.peek(), Some(ItemKind::String(_))), kinds.contains(&"sampling")) {
+        (true, true) => {
+            Err(c.error(Code::Syntax, "`sampling` takes no name", "give it a line of its own, with none"))
+        }
+        (false, _) if needed && kinds != ["sampling"] => {
+            Err(c.expected(None, "a name, or \"*\" for all,", EXAMPLE))
+        }
+        (follows, _) => Ok(follows && !kinds.is_empty()),
+    }
+}
+
+/// One string, as each of the kinds reads it.
+fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Name>> {
+    let raw = c.string("a name or pattern", EXAMPLE)?;
+    let read = |kind: &&str| {
+        let name = match *kind {
+            _ if raw.is_empty() => {
+                return Err(c.error(Code::BadName, "this name is empty", "\"*\" is every name"));
+            }
+            "resource" => resource(c, raw, is_pattern)?,
+            _ => Name(vec![Segment::Name(Glob::parse(raw))]),
+        };
+        let is_one = name.0.iter().all(|segment| segment.literal().is_some());
+        if is_pattern || is_one { Ok(name) } else { Err(target::not_one(c, kind)) }
+    };
+    kinds.iter().map(read).collect()
+}
+
+fn resource(c: &Cursor<'_>, raw: &str, is_pattern: bool) -> Result<Name> {
+    let read = |text: &str| {
+        let segments = url::segments(
+            if text == "*" { "**" } else { text.trim_end_matches('/') },
+            Code::BadName,
+            &c.last,
+        )?;
+        Ok(Name(url::split(&segments.into_iter().map(url::decode).collect::<Vec<_>>())))
+    };
+    let (whole, bare) = (read(raw)?, raw.split(['?', '#']).next().unwrap_or(raw));
+    match (is_pattern, whole.is_ambiguous_resource()) {
+        (false, true) => Ok(whole),
+        (true, true) => Err(c.error(
+            Code::BadName,
+            "servers disagree on such a URI, so no request for it passes",
+            "write it with no `.` or `..`, backslash or double encoding, and a file as \"file:///PATH\"",
+        )),
+        (true, _) if bare != raw => Err(c.fix(
+            Code::BadName,
+            "a resource is matched without its query or fragment".into(),
+            &format!("\"{bare}\""),
+        )),
+        _ => read(bare),
+    }
+}

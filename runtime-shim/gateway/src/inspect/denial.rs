@@ -1,0 +1,97 @@
+//! Words a denial: the request, the rule behind it, and the line that would allow it.
+
+use aee_plan::readings::Match;
+use aee_plan::{Caller, Origin, WebRule, quote};
+use http::StatusCode;
+
+use super::claim::{Dialect, Part, Refusal};
+use super::judge::Ruling;
+
+pub struct Denial<'a> {
+    pub request: String,
+    pub rule: Option<&'a Origin>,
+    pub status: StatusCode,
+    /// What follows the request in the message.
+    pub why: String,
+    pub dialect: Dialect,
+}
+
+impl<'a> Denial<'a> {
+    pub fn of(
+        request: &dyn std::fmt::Display,
+        Refusal { status, reason }: Refusal,
+        dialect: &Dialect,
+    ) -> Self {
+        Self {
+            request: request.to_string(),
+            rule: None,
+            status,
+            why: format!(": {reason}"),
+            dialect: dialect.clone(),
+        }
+    }
+
+    pub fn by(caller: Option<&Caller>, part: &Part, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
+        let (rule, why) = match ruling {
+            Ruling::Denied(rule) => {
+                (Some(&rule.origin), format!(" by {}{}", rule.origin, program(caller, rule)))
+            }
+            Ruling::Failed(error) => (None, format!(": the policy could not be evaluated: {error}")),
+            Ruling::Allowed(near) | Ruling::Default(near) => {
+                let narrowed = near.iter().find_map(|rule| near_miss(caller, part, rule));
+                let with = near
+                    .iter()
+                    .find_map(|rule| rule.with.as_ref())
+                    .map_or_else(String::new, |name| format!(" with {name}"));
+                let remedy = match part.verb.as_str() {
+                    "subscription" => "only an `http` rule allows a subscription".to_owned(),
+                    _ => format!("to allow it, add: allow {part}{with}"),
+                };
+                (None, format!("{}; {remedy}", narrowed.unwrap_or_default()))
+            }
+        };
+        Denial {
+            request: part.to_string(),
+            rule,
+            status: StatusCode::FORBIDDEN,
+            why,
+            dialect: dialect.clone(),
+        }
+    }
+}
+
+impl std::fmt::Display for Denial<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "denied {}{}", self.request, self.why)
+    }
+}
+
+/// Why a rule on the same URL does not apply, where the request's phrase does not show that.
+fn near_miss(caller: Option<&Caller>, part: &Part, rule: &WebRule) -> Option<String> {
+    let named = rule.names.is_empty() || rule.names.iter().any(|name| part.test(name) == Match::Surely);
+    let known_as = caller.iter().flat_map(|caller| &caller.known_as);
+    let why = if !rule.verbs.is_empty() && !rule.verbs.iter().any(|verb| *verb == part.verb || verb == "ANY")
+    {
+        return None;
+    } else if !named {
+        // The author's reason tells an agent what to do instead.
+        rule.origin.because.as_ref().map(|_| format!("allows other {}", part.service.names()))?
+    } else if !rule.by.is_empty() && !known_as.into_iter().any(|name| rule.by.contains(name)) {
+        format!("is for other programs{}", program(caller, rule))
+    } else if !rule.locked.is_empty()
+        && !rule.locked.iter().any(|file| part.locked.contains(&file.to_string()))
+    {
+        "allows only the versions that its lockfile held at launch".to_owned()
+    } else {
+        rule.attributes.first().map(|_| "has a condition that it does not meet".to_owned())?
+    };
+    Some(format!(": {} {why}", rule.origin))
+}
+
+fn program(caller: Option<&Caller>, rule: &WebRule) -> String {
+    match caller {
+        _ if rule.by.is_empty() => String::new(),
+        Some(caller) => format!(", and this is {}", quote(&caller.executable)),
+        None => ", and this one could not be identified".to_owned(),
+    }
+}

@@ -1,0 +1,74 @@
+//! Reads how many tokens a reply says that it took.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+/// The counts in a stream only grow, so each is the highest seen.
+#[derive(Default)]
+pub struct Usage {
+    pub input: u64,
+    pub output: u64,
+    /// Some providers count thinking only here.
+    pub total: u64,
+    /// Nothing more will be added.
+    pub is_final: bool,
+}
+
+/// A reply or an event, without the rest, which may be large.
+#[derive(Deserialize)]
+struct Holder {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    usage: Option<Value>,
+    choices: Option<Vec<serde::de::IgnoredAny>>,
+    message: Option<Inner>,
+    response: Option<Inner>,
+}
+
+#[derive(Deserialize)]
+struct Inner {
+    usage: Option<Value>,
+}
+
+impl Usage {
+    pub fn read_whole(&mut self, body: &[u8]) {
+        self.read_event(body);
+        self.is_final = self.input + self.output + self.total > 0;
+    }
+
+    /// Returns whether it is the event that a chat stream has only when usage was asked for.
+    pub fn read_event(&mut self, data: &[u8]) -> bool {
+        if data.trim_ascii() == b"[DONE]" {
+            self.is_final |= self.output + self.total > 0;
+        }
+        let holder = memchr::memmem::find(data, b"\"usage\"")
+            .and_then(|_| serde_json::from_slice::<Holder>(data).ok());
+        let Some(Holder { kind, usage, choices, message, response }) = holder else { return false };
+        let Some(usage) = usage.or_else(|| message.or(response)?.usage) else { return false };
+        // A reply that took several passes lists each.
+        let passes = usage.get("iterations").and_then(Value::as_array).into_iter().flatten().map(counts);
+        let summed = passes.fold(0, |sum: u64, [input, output, _]| sum.saturating_add(input + output));
+        let [input, output, total] = counts(&usage);
+        (self.input, self.output) = (self.input.max(input), self.output.max(output));
+        self.total = self.total.max(total).max(summed);
+        let is_added = choices.is_some_and(|choices| choices.is_empty());
+        let is_last = ["message_delta", "response.completed", "response.incomplete", "response.failed"]
+            .contains(&kind.as_deref().unwrap_or_default());
+        self.is_final |= (is_added || is_last) && output + total > 0;
+        is_added
+    }
+}
+
+/// Input, output and total.
+fn counts(usage: &Value) -> [u64; 3] {
+    let count =
+        |key: &&str| usage.get(key).and_then(Value::as_f64).map_or(0, |count| u64::from(count as u32));
+    let highest = |keys: &[&str]| keys.iter().map(count).max().unwrap_or(0);
+    let anthropic =
+        ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"].iter().map(count).sum();
+    [
+        highest(&["prompt_tokens"]).max(anthropic),
+        highest(&["completion_tokens", "output_tokens"]),
+        highest(&["total_tokens"]),
+    ]
+}

@@ -1,0 +1,170 @@
+//! Model APIs, routes and `limit tokens`, with both official SDKs. The mock model counts 60 tokens a request.
+
+use serde_json::Value;
+
+use super::{KEY, Web, web};
+use crate::support::{SDKS, needs};
+
+const CLIENT: &str = include_str!("../sdks/models.py");
+const ALL: &str = "secret key = env \"TOKEN\"\nallow model \"https://chat.test/v1\" with key\n";
+const ANSWER: &str = "Hello there";
+
+fn lines(web: &Web, rules: &str, steps: &str) -> Vec<String> {
+    web.sdk_client(SDKS, rules, CLIENT, steps).stdout.lines().map(str::to_owned).collect()
+}
+
+fn post(body: &str) -> String {
+    format!("--json '{body}' https://chat.test/v1/chat/completions")
+}
+
+#[test]
+fn a_rule_opens_inference_with_its_models_and_nothing_else() {
+    needs!(SDKS);
+    let web = web!();
+    let denied =
+        "chat:large message-stream:large fallback:small image:small server:small fetch:small upload:small";
+    let rule = format!("{KEY}allow model \"https://chat.test\" models \"small*\" with key");
+    let found = lines(&web, &rule, &format!("chat:small response:small message:small {denied}"));
+    assert_eq!(found[..3], [ANSWER; 3]);
+    let reasons = ["models \"large\""; 3].into_iter().chain([
+        "the URL in its",
+        "its tool \"mcp\"",
+        "web_fetch",
+        "/v1/files",
+    ]);
+    for (line, reason) in found[3..].iter().zip(reasons) {
+        assert!(line.starts_with("PermissionDeniedError") && line.contains(reason), "{reason}: {line}");
+    }
+    let reached = web.take_requests();
+    assert_eq!((reached.len(), found.len()), (3, 10));
+    assert_eq!(reached[0]["headers"]["authorization"], format!("Bearer {}", web.token));
+    assert_eq!(reached[2]["headers"]["authorization"], reached[0]["headers"]["authorization"]);
+
+    lines(&web, &format!("{KEY}allow http POST \"https://chat.test/v1/**\" with key"), denied);
+    assert_eq!(web.take_requests().len(), 7, "control");
+}
+
+#[test]
+fn every_form_of_usage_is_counted_and_tokens_are_passed_on_as_they_arrive() {
+    needs!(SDKS);
+    let web = web!();
+    let steps = "chat:m chat-stream:held chat-usage:m response:m response-stream:held embedding:m message:m message-stream:held chat:busy";
+    let found = lines(&web, &format!("{ALL}limit tokens 481"), &format!("{steps} chat:m chat:m"));
+    assert_eq!(found[..8], [ANSWER, ANSWER, "60", ANSWER, ANSWER, "[0.5]", ANSWER, ANSWER]);
+    assert!(found[8].starts_with("RateLimitError") && found[9] == ANSWER, "{found:#?}");
+    assert!(
+        found[10].contains("540 tokens are used, which reaches `limit tokens 481` at policy.aee:6"),
+        "{found:#?}"
+    );
+    assert_eq!(web.take_requests().len(), 10);
+}
+
+#[test]
+fn usage_that_is_missing_or_cut_off_is_not_free() {
+    let web = web!();
+    let (rules, next) = (format!("{ALL}limit tokens 400"), post(r#"{"model": "m"}"#));
+    for (api, body, status) in [
+        ("messages", r#""m", "stream": true"#, 200),
+        ("messages", r#""cut", "stream": true, "max_tokens": 400"#, 403),
+        ("messages", r#""silent", "stream": true"#, 403),
+        ("chat/completions", r#""cut", "stream": true"#, 403),
+        ("chat/completions", r#""silent", "max_tokens": 100, "n": 4"#, 403),
+        ("chat/completions", r#""silent", "max_tokens": 100"#, 200),
+        ("responses", r#""held", "stream": true"#, 403),
+    ] {
+        let leaves = if body.contains("held") { "-m 2" } else { "" };
+        let first = format!("{leaves} --json '{{\"model\": {body}}}' https://chat.test/v1/{api}");
+        assert_eq!(web.statuses(&rules, &[&first, &next]), [200, status], "{api} {body}");
+    }
+}
+
+#[test]
+fn many_requests_at_once_pass_the_limit_no_further_than_one() {
+    let web = web!();
+    let script = format!(
+        "for n in {{1..20}}; do curl -s {} & done; wait",
+        post(r#"{"model": "m", "max_tokens": 50}"#)
+    );
+    web.run(&format!("{ALL}limit tokens 150"), &script).says("reached `limit tokens 150`");
+    assert_eq!(web.take_requests().len(), 3);
+    web.run(ALL, &script);
+    assert_eq!(web.take_requests().len(), 20, "control");
+}
+
+#[test]
+fn a_route_takes_the_request_elsewhere_with_that_endpoints_credential_only() {
+    needs!(SDKS);
+    let web = web!();
+    web.write("../cheap", "the-cheap-key").unwrap();
+    let rules = format!(
+        "{ALL}secret cheap = file \"~/cheap\" as \"CHEAP\"\n\
+         route model \"large*\" except \"large-own\" to \"https://storage.test/api/v1\" as \"small\" with cheap\n\
+         route model \"private\" to \"http://other.test:8081\"\n"
+    );
+    let found = lines(&web, &rules, "chat-stream:LARGE message:large-2 chat:private chat:large-own");
+    assert_eq!(found, [ANSWER; 4]);
+    let reached = web.take_requests();
+    let summary = |request: &Value| {
+        let (headers, body) =
+            (&request["headers"], serde_json::from_str::<Value>(request["body"].as_str().unwrap()).unwrap());
+        let parts = [
+            &request["host"],
+            &request["target"],
+            &body["model"],
+            &headers["authorization"],
+            &headers["x-api-key"],
+        ];
+        parts.map(|part| part.as_str().unwrap_or("-")).join(" ")
+    };
+    assert_eq!(
+        reached.iter().map(summary).collect::<Vec<_>>(),
+        [
+            "storage.test /api/v1/chat/completions small Bearer the-cheap-key -",
+            "storage.test /api/v1/messages small Bearer the-cheap-key -",
+            "other.test /v1/chat/completions private - -",
+            &format!("chat.test /v1/chat/completions large-own Bearer {} -", web.token),
+        ]
+    );
+    let routed = Value::from(&reached[..3]).to_string();
+    assert!([&web.token, "placeholder", "org-private"].iter().all(|text| !routed.contains(text)), "{routed}");
+
+    web.run(
+        &rules,
+        r#"curl -s -H "x-api-key: $TOKEN" --json '{"model": "large"}' https://chat.test/v1/messages"#,
+    );
+    assert_eq!(summary(&web.take_requests()[0]), "storage.test /api/v1/messages small - the-cheap-key");
+
+    let (large, second) = (post(r#"{"model": "large"}"#), post(r#"{"model": "m", "models": ["private"]}"#));
+    web.expect(
+        &rules,
+        &[(200, &large), (403, &second), (0, &large.replace("chat.test", "storage.test/api"))],
+    );
+    for deny in ["model \"https://storage.test/api\" models \"small\"", "connect \"storage.test:443\""] {
+        web.expect(&format!("{rules}deny {deny}"), &[(403, &large)]);
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_and_under_a_limit_no_wider_rule_lets_it_through() {
+    let web = web!();
+    let cases = [
+        (200, post(r#"{"model": "m"}"#)),
+        (400, post(r#"{"model": "large", "model": "m"}"#)),
+        (400, post(r#"{"model": "m", "MODEL": "large"}"#)),
+        (400, post(r#"{"model": ["m"]}"#)),
+        (400, post(r#"{"model": "m", "stream": "true"}"#)),
+        (400, post(r#"[{"model": "m"}]"#)),
+        (400, post("{}")),
+        (403, post(r#"{"model": "m"}"#) + "?model=large"),
+        (403, post(r#"{"model": "m"}"#) + "/"),
+        (403, post(r#"{"model": "m"}"#).replace("--json", "-d")),
+        (413, "--json @<(head -c 33M /dev/zero) https://chat.test/v1/messages".to_owned()),
+    ];
+    let cases: Vec<_> = cases.iter().map(|(status, line)| (*status, line.as_str())).collect();
+    web.expect(ALL, &cases);
+    let wide = format!("{ALL}allow http POST \"https://chat.test/v1/**\" with key\n");
+    web.expect(&wide, &[(200, cases[1].1)]);
+    web.expect(&format!("{wide}limit tokens 1000"), &cases);
+    let search = post(r#"{"model": "m", "tools": [{"type": "web_search"}]}"#);
+    web.expect(&format!("{wide}limit tokens 60"), &[(200, &search), (403, &search)]);
+}
