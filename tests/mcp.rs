@@ -233,3 +233,27 @@ fn rules_for_another_name_offer_nothing_and_the_user_is_told() {
     lab.try_host("aee-shim mcp --server 'a b' -- true").exits(125);
     lab.try_host("aee-shim mcp --server s -- missing-program").exits(127);
 }
+
+#[test]
+fn a_deny_on_a_file_holds_under_any_host_and_half_a_character_is_mended() {
+    let (lab, rules) =
+        (Lab::new(), "allow mcp \"s\" resource \"*\"\ndeny mcp \"s\" resource \"file:///shut\"");
+    let input = ["file://host/shut/a", "file://notes/a"]
+        .map(|uri| call("resources/read", &json!({ "uri": uri }).to_string()));
+    let script =
+        r#"cat > got; echo '{"jsonrpc":"2.0","id":1,"result":{"text":"\\ud83d \ud83d\ude00 \ud83d"}}'"#;
+    let (messages, run) = talk(&lab, rules, script, input.join("\n").as_bytes());
+    assert_eq!(lab.read("got").trim(), input[1]);
+    assert_eq!(messages[1]["result"]["text"], "\\ud83d \u{1f600} \u{fffd}", "{run:#?}");
+}
+
+#[test]
+fn a_client_that_stops_reading_does_not_keep_the_shim_past_its_time() {
+    let lab = Lab::new().file("server.sh", r#"yes '{"jsonrpc":"2.0","method":"notifications/progress"}'"#);
+    lab.policy(&format!("{WORK}{TOOLS}limit time 500ms"));
+    let mut shim = lab.command("aee-shim");
+    shim.args("mcp --server s -p ../../policy.aee -- bash server.sh".split(' '));
+    let mut child = shim.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    crate::support::eventually("the shim's end", || child.try_wait().unwrap().is_some());
+    assert_eq!(child.wait().unwrap().code(), Some(124));
+}

@@ -41,6 +41,9 @@ allow http DELETE "https://echo.test/v1/**" with key
 allow git push "https://forge.test/acme/app" refs "refs/heads/agent/**" with key
 limit time 1h
 expect deny git push "https://forge.test/acme/app" refs "refs/heads/main"
+allow mcp "https://echo.test/mcp" tool "get*" except "get_key"
+allow a2a send "https://echo.test/agent"
+allow model "https://chat.test/v1" models "small" with key
 "#;
     let survey = || lab.host("find ~ -printf '%p %s %m %T@ %C@\n' | sort");
     let before = survey();
@@ -57,6 +60,10 @@ expect deny git push "https://forge.test/acme/app" refs "refs/heads/main"
         (r#"read "./a/b/.env""#, "deny"),
         (r#"write "./.git/config""#, "deny"),
         (r#"write ".""#, "allow"),
+        (r#"mcp "https://echo.test/mcp" tool "getexample""#, "allow"),
+        (r#"mcp "https://echo.test/mcp" tool "get_key""#, "deny"),
+        (r#"a2a send "https://echo.test/agent""#, "allow"),
+        (r#"model "https://chat.test/v1" models "small""#, "allow"),
         (r#"env "TOKEN""#, "deny"),
         (r#"connect "example.test:7001""#, "allow"),
         (r#"connect "example.test:7000""#, "deny"),

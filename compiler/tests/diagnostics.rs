@@ -49,7 +49,8 @@ fn example(code: Code) -> Vec<u8> {
         Code::BadQuotes => "allow read “./src”\nallow read './src'\nallow read \"./src",
         Code::BadEscape => r#"allow read ".\src""#,
         Code::Syntax => {
-            "allow read ./src\nallow read \"./a\" \"./b\"\ndeny read\nallow syscall read when { arg0 == 1\nset env \"CI\" \"1\""
+            "allow read ./src\nallow read \"./a\" \"./b\"\ndeny read\nallow syscall read when { arg0 == 1\nset env \"CI\" \"1\"\n\
+             allow mcp \"a\" tool read\nallow mcp \"a\" tool \"b\", prompt \"c\"\nroute model \"a\""
         }
         Code::UnknownWord => {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
@@ -67,30 +68,37 @@ fn example(code: Code) -> Vec<u8> {
         Code::BadUrl => {
             r#"allow git fetch "git@forge.example:acme/app"
 allow http GET "https://a.example/b?c=d", "https://me:pw@a.example/", "https://a.example/b/%2e%2e/c", "https://a.example/b**"
-allow npm install "https://*.example""#
+allow npm install "https://*.example"
+allow model "large", "https://models.example/v1/chat/completions""#
         }
         Code::BadName => {
             r#"deny git push "https://forge.example/acme/app" refs "main"
-allow pip install "https://packages.example" packages "requests==2.0""#
+allow pip install "https://packages.example" packages "requests==2.0"
+allow mcp "my files" tool "*"
+deny mcp "files" resource "/srv/keys", "file:///srv/../keys", "notes://a?b""#
         }
         Code::UnknownSecret => r#"allow git fetch "https://forge.example/acme/app" with forge"#,
         Code::Shadowed => {
             r#"allow connect "forge.example:443" trusted
 allow git fetch "https://forge.example/acme/app"
 allow http GET "https://packages.example/**" trusted
-allow npm install "https://packages.example" packages "left-pad""#
+allow npm install "https://packages.example" packages "left-pad"
+allow http POST "https://models.example/v1/responses" trusted
+allow model "https://models.example/v1" models "small" trusted"#
         }
         Code::OpenChannel => {
             r#"allow connect "forge.example:443"
 allow http POST "https://chat.example/api/post"
 allow http GET "https://*.pages.example/guide/**"
-allow graphql mutation "https://api.example/graphql" fields "addComment""#
+allow graphql mutation "https://api.example/graphql" fields "addComment"
+allow a2a send, webhook "https://agent.example"
+allow model "https://models.example/v1""#
         }
         Code::BadPort => "allow connect \"db.example\"\nallow listen 70000",
         Code::BadVariable => "allow env \"CI=1\"",
         Code::BadDuration => "limit time 30",
         Code::BadQuantity => {
-            "limit memory 4G\nlimit memory 4 GiB\nlimit gpu memory 512\nlimit cpu 500m\nlimit cpu 0\nlimit processes 1.5\nlimit gpu compute 0.5"
+            "limit memory 4G\nlimit memory 4 GiB\nlimit gpu memory 512\nlimit cpu 500m\nlimit cpu 0\nlimit processes 1.5\nlimit gpu compute 0.5\nlimit tokens 2M"
         }
         Code::BadGpu => "allow gpu first, \"GPU-5a1b\"",
         Code::UnknownSyscall => "allow syscall ptarce, @everything",
@@ -103,7 +111,10 @@ allow graphql mutation "https://api.example/graphql" fields "addComment""#
         Code::UseCycle => "use \"./team.aee\"",
         Code::Conflict => {
             r#"set env "CI" = "1"
-set env "CI" = "0""#
+set env "CI" = "0"
+allow model "https://models.example" trusted
+route model "large-*" to "http://localhost:1"
+route model "*-2" to "http://localhost:2""#
         }
         Code::FilterTooLarge => {
             &format!("allow syscall @files when {{ {} }}", ["arg0 == 1"; 40].join(" || "))
@@ -112,7 +123,8 @@ set env "CI" = "0""#
             "allow write \".\"\nexpect deny read \"./.env\"\nexpect allow connect \"db.example:5432\""
         }
         Code::NoEffect => {
-            "use std.agent except \"EDITOR\"\nuse \"./plain.aee\"\nuse \"./plain.aee\" except 1\ndeny read \"./*.{pem,key}\""
+            "use std.agent except \"EDITOR\"\nuse \"./plain.aee\"\nuse \"./plain.aee\" except 1\ndeny read \"./*.{pem,key}\"\n\
+             limit tokens 5\nallow mcp \"files\" tool \"*\"\ndeny mcp \"file\" tool \"write\""
         }
     };
     format!("aee 1\n{rules}\n").into()

@@ -16,6 +16,7 @@ allow http POST "https://hooks.example/in" when {{ body.kind == "build" }}
 allow npm install "https://packages.example" locked "./pnpm-lock.yaml"
 secret forge = command "touch", "{home}/ran" as "TOKEN"
 limit memory 4GiB
+allow model "https://models.example/v1" models "small"
 "#,
         home = lab.home().display()
     );
@@ -26,6 +27,7 @@ limit memory 4GiB
         ("ssh-key", "policy.aee:4"),
         ("environment", "team.aee:2"),
         ("dotenv", "policy.aee:2"),
+        ("model https://models.example/v1", "policy.aee:11"),
         ("connect db.example:6543", "policy.aee:5"),
         ("git push https://forge.example/*/*", "policy.aee:6"),
     ] {

@@ -73,6 +73,13 @@ fn a_webhook_is_found_in_any_spelling_and_what_cannot_be_read_is_refused() {
                  allow a2a webhook \"https://echo.test/agent\" trusted when { url like \"https://ours.test/*\" }";
     web.expect(rules, &cases);
 
+    let own = "allow a2a cancel, read \"https://echo.test/agent\" when { args.id == \"mine\" }";
+    let decoy = "--json '{\"id\": \"mine\"}' https://echo.test/agent/tasks/theirs:cancel";
+    web.expect(
+        own,
+        &[(200, "https://echo.test/agent/tasks/mine"), (200, &decoy.replace("theirs", "mine")), (403, decoy)],
+    );
+
     let grpc =
         "curl -s -H 'Content-Type: application/grpc' -d x https://echo.test/lf.a2a.v1.A2AService/CancelTask";
     let wide = "allow http POST \"https://echo.test/**\" trusted\n";

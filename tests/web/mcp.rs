@@ -80,7 +80,7 @@ fn a_list_is_filtered_however_the_server_frames_it() {
         let get = |tools: &str| {
             web.run(
                 &format!("allow mcp \"https://echo.test/answer\" tool {tools}"),
-                "curl -s https://echo.test/answer",
+                "curl -s -H 'Accept: text/event-stream' https://echo.test/answer",
             )
             .ok()
         };

@@ -70,6 +70,7 @@ fn usage_that_is_missing_or_cut_off_is_not_free() {
         ("chat/completions", r#""cut", "stream": true"#, 403),
         ("chat/completions", r#""silent", "max_tokens": 100, "n": 4"#, 403),
         ("chat/completions", r#""silent", "max_tokens": 100"#, 200),
+        ("chat/completions", r#""cut", "stream": true, "max_output_tokens": 1"#, 403),
         ("responses", r#""held", "stream": true"#, 403),
     ] {
         let leaves = if body.contains("held") { "-m 2" } else { "" };
@@ -167,4 +168,31 @@ fn what_cannot_be_read_is_refused_and_under_a_limit_no_wider_rule_lets_it_throug
     web.expect(&format!("{wide}limit tokens 1000"), &cases);
     let search = post(r#"{"model": "m", "tools": [{"type": "web_search"}]}"#);
     web.expect(&format!("{wide}limit tokens 60"), &[(200, &search), (403, &search)]);
+}
+
+#[test]
+fn a_deny_covers_the_path_with_no_version_and_a_bound_covers_every_choice() {
+    let web = web!();
+    let (large, bare) = (post(r#"{"model": "large"}"#), post(r#"{"model": "m"}"#).replace("/v1", ""));
+    let rules = format!(
+        "{KEY}allow model \"https://chat.test\" with key\ndeny model \"https://chat.test/v1\" models \"large\""
+    );
+    web.expect(&rules, &[(200, &bare), (403, &large), (403, &large.replace("/v1", ""))]);
+    web.expect(ALL, &[(403, &bare)]);
+
+    let bounded = format!("{ALL}  when {{ max_output <= 100 }}");
+    for (status, more) in [
+        (200, r#", "n": 2"#),
+        (403, r#", "n": 3"#),
+        (403, r#", "max_completion_tokens": 101"#),
+        (403, r#", "max_completion_tokens": -1"#),
+    ] {
+        web.expect(&bounded, &[(status, &post(&format!(r#"{{"model": "m", "max_tokens": 50{more}}}"#)))]);
+    }
+
+    web.run(
+        &format!("{ALL}  models \"large\"\nroute model \"large\" to \"https://chat.test\" as \"small\""),
+        &format!("curl -s {large}"),
+    );
+    assert_eq!(web.take_requests()[0]["headers"]["authorization"], format!("Bearer {}", web.token));
 }

@@ -70,10 +70,16 @@ pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
     }
 }
 
-/// As `test_name`, and in doubt a resource covers what is under it.
+/// As `test_name`, and in doubt a resource covers what is under it, and a file's host is ignored.
 pub fn test_resource(pattern: &[Segment], uri: &[&str]) -> Match {
-    let below = || test_name(&[pattern, &[Segment::AnyDepth]].concat(), uri).min(Match::Possibly);
-    if matches(pattern, uri) { Match::Surely } else { below() }
+    let below = |uri: &[&str]| test_name(&[pattern, &[Segment::AnyDepth]].concat(), uri).min(Match::Possibly);
+    match uri {
+        _ if matches(pattern, uri) => Match::Surely,
+        [scheme, "", _, path @ ..] if scheme.eq_ignore_ascii_case("file:") => {
+            below(uri).max(below(&[&[scheme, "", ""], path].concat()))
+        }
+        _ => below(uri),
+    }
 }
 
 /// The whole of `names`. On a mismatch the last `**` takes one more.

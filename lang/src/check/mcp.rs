@@ -145,6 +145,9 @@ fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
         (true, true) => {
             Err(c.error(Code::Syntax, "`sampling` takes no name", "give it a line of its own, with none"))
         }
+        (false, false) if matches!(c.peek(), Some(ItemKind::Word(word)) if !MODIFIERS.contains(word)) => {
+            Ok(true)
+        }
         (false, _) if needed && kinds != ["sampling"] => {
             Err(c.expected(None, "a name, or \"*\" for all,", EXAMPLE))
         }
@@ -154,6 +157,14 @@ fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
 
 /// One string, as each of the kinds reads it.
 fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Name>> {
+    if matches!(c.peek(), Some(ItemKind::Word(word)) if KINDS.contains(word)) {
+        c.next();
+        return Err(c.error(
+            Code::Syntax,
+            "a rule has one list of names",
+            "give this kind a line of its own",
+        ));
+    }
     let raw = c.string("a name or pattern", EXAMPLE)?;
     let read = |kind: &&str| {
         let name = match *kind {
@@ -181,6 +192,9 @@ fn resource(c: &Cursor<'_>, raw: &str, is_pattern: bool) -> Result<Name> {
     let (whole, bare) = (read(raw)?, raw.split(['?', '#']).next().unwrap_or(raw));
     match (is_pattern, whole.is_ambiguous_resource()) {
         (false, true) => Ok(whole),
+        (true, _) if raw.starts_with('/') => {
+            Err(c.fix(Code::BadName, "a resource is named by its URI".into(), &format!("\"file://{raw}\"")))
+        }
         (true, true) => Err(c.error(
             Code::BadName,
             "servers disagree on such a URI, so no request for it passes",

@@ -18,7 +18,7 @@ fn attributes(service: Service) -> &'static [&'static str] {
         Service::Npm | Service::Pip | Service::Cargo => &["host", "package"],
         Service::Mcp => &["args."],
         Service::A2a => &["host", "size", "url", "headers.", "args."],
-        Service::Model => &["host", "size", "model", "headers.", "body."],
+        Service::Model => &["host", "size", "model", "max_output", "headers.", "body."],
     }
 }
 
@@ -91,7 +91,7 @@ fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Res
     };
     let holds = match root {
         "args" | "body" => tested,
-        "size" => "an integer",
+        "size" | "max_output" => "an integer",
         "creates" | "deletes" => "true or false",
         _ => "a string",
     };

@@ -226,6 +226,12 @@ pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
             c.error(Code::BadUrl, "a registry is one URL, with no `*`", help)
         });
     }
+    if service == Service::Model && matches!(c.peek(), Some(ItemKind::String(raw)) if !raw.contains('/')) {
+        c.next();
+        let help = "name the API first, as in:\n  allow model \"https://models.example/v1\" models \"NAME\"\n  \
+                    route model \"NAME\" to \"https://models.example/v1\" as \"OTHER\"";
+        return Err(c.error(Code::BadUrl, "expected the API's URL here", help));
+    }
     let url = url(c)?;
     let ends = |tail: &&[&str]| {
         url.path

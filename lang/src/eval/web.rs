@@ -84,7 +84,10 @@ impl<'a> Evaluator<'a> {
             let name = renamed.or(request.name.clone());
             let there = self.web(&WebRequest { url: route.to.clone(), name, ..request.clone() }, by);
             if there.rules.iter().any(|rule| rule.effect == Effect::Deny) {
-                decision = there;
+                // An `http` rule may name only one of the API's paths.
+                let is_partial =
+                    |rule: &&Rule| matches!(&rule.kind, Kind::Web(web) if web.service == Service::Http);
+                decision = Decision { varies: there.varies || there.rules.iter().all(is_partial), ..there };
             }
             decision.rules.push(rule);
         }
@@ -122,9 +125,14 @@ impl<'a> Evaluator<'a> {
             true => sometimes(pattern.covers(url), pattern.meets(url)),
             false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
         };
-        // A model API is named with or without its version.
-        let mut unversioned = url.clone();
-        unversioned.path.pop_if(|last| web.service == Service::Model && last.literal() == Some("v1"));
+        // A model API is named with or without its version. Some servers serve both paths, so a deny covers both.
+        let mut other = url.clone();
+        if web.service == Service::Model
+            && other.path.pop_if(|last| last.literal() == Some("v1")).is_none()
+            && rule.effect == Effect::Deny
+        {
+            other = url.join("v1");
+        }
         let on_url = |url| {
             within(&web.urls, rule.effect == Effect::Allow, |pattern, surely| on_one(pattern, url, surely))
         };
@@ -133,8 +141,7 @@ impl<'a> Evaluator<'a> {
         if narrowed == Some(false) {
             return narrowed;
         }
-        let named =
-            if unversioned == *url { on_url(url) } else { settle([url, &unversioned].map(on_url), true) };
+        let named = if other == *url { on_url(url) } else { settle([url, &other].map(on_url), true) };
         // Only the shim reads a lockfile.
         settle([narrowed, named, web.locked.is_empty().then_some(true), made_by(rule, by)], false)
     }
@@ -242,14 +249,20 @@ fn is_refused(verb: &str, name: Option<&Name>) -> bool {
     verb == "resource" && name.is_some_and(Name::is_ambiguous_resource)
 }
 
-/// Where doubt counts, case is ignored, and a resource covers what is under it.
+/// Where doubt counts, case and a file's host are ignored, and a resource covers what is under it.
 fn names(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
     if surely {
         return url::covers(&pattern.0, &name.0);
     }
     let mut wide = url::lower(&pattern.0);
     wide.extend((verb == "resource").then_some(path::Segment::AnyDepth));
-    url::covers(&wide, &url::lower(&name.0))
+    let (name, mut hostless) = (url::lower(&name.0), url::lower(&name.0));
+    if let [scheme, _, host, ..] = hostless.as_mut_slice()
+        && scheme.literal() == Some("file:")
+    {
+        *host = path::Segment::Name(crate::Glob(vec![String::new()]));
+    }
+    url::covers(&wide, &name) || url::covers(&wide, &hostless)
 }
 
 fn given(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value> {

@@ -127,3 +127,25 @@ pub fn name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, Strin
 pub fn shown(text: &str) -> String {
     aee_plan::quote(&text.chars().take(60).collect::<String>())
 }
+
+/// Puts U+FFFD for each half of a character that is escaped alone, as JavaScript leaves on cutting a string.
+/// Parsers disagree on those, so what is passed on must be mended too.
+pub fn mend(bytes: &mut [u8]) {
+    const ESCAPE_BYTES: usize = 6;
+    let unit = |bytes: &[u8], at: usize| {
+        let digits = bytes.get(at..at + ESCAPE_BYTES)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(offset) = bytes.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += offset;
+        at += match (unit(bytes, at), unit(bytes, at + ESCAPE_BYTES)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 2 * ESCAPE_BYTES,
+            (Some(0xd800..0xe000), _) if let Some(escape) = bytes.get_mut(at..at + ESCAPE_BYTES) => {
+                escape.copy_from_slice(b"\\ufffd");
+                ESCAPE_BYTES
+            }
+            _ => 2,
+        };
+    }
+}

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use aee_gateway::{McpRelay, McpServer};
 use aee_layout::Places;
@@ -14,6 +15,7 @@ use aee_plan::{Effect, Network};
 use crate::network::Recorder;
 use crate::notice::say;
 
+const LAST_WAIT: Duration = Duration::from_secs(1);
 const MAX_LOG_LINE_BYTES: u64 = 16 << 10;
 
 pub struct Server {
@@ -74,10 +76,15 @@ impl Server {
         })
     }
 
-    /// Call when the sandbox is gone.
-    pub fn finish(self) {
-        self.relay.finish();
-        let _ = self.log.join();
+    /// Call when the sandbox is gone. Waits for the client to read the rest, but not for long once `is_urgent`.
+    pub fn finish(self, mut is_urgent: impl FnMut() -> bool) {
+        let mut deadline = None;
+        while !(self.relay.is_finished() && self.log.is_finished())
+            && deadline.is_none_or(|end| Instant::now() < end)
+        {
+            deadline = deadline.or_else(|| is_urgent().then(|| Instant::now() + LAST_WAIT));
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 

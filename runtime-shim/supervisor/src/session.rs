@@ -23,6 +23,7 @@ use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
 
 const ABORT: u8 = Signal::ABORT.as_raw() as u8;
+const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 const CAUGHT: [Signal; 12] = [
     Signal::HUP,
     Signal::INT,
@@ -91,6 +92,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
         waiting,
         gateway: None,
         interrupted: false,
+        asked_to_end: false,
         limits,
         kernel_log,
         recorder,
@@ -101,8 +103,13 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    session.finish(init);
-    server.into_iter().for_each(mcp::Server::finish);
+    let (was_stopped, signals) =
+        (session.asked_to_end || !matches!(ending, Ending::Exited(_)), session.finish(init));
+    if let Some(server) = server {
+        server.finish(|| {
+            was_stopped || signals.next().is_some_and(|received| ENDING.contains(&received.signal))
+        });
+    }
 
     let Outcome { status, message, limit } = match ending::explain(ending, fatal, plan, &sandbox, &view) {
         Ok(outcome) => outcome,
@@ -146,6 +153,7 @@ struct Session<'a> {
     gateway: Option<Gateway>,
     /// The caller's terminal sent us Ctrl-C.
     interrupted: bool,
+    asked_to_end: bool,
     limits: Limits<'a>,
     kernel_log: Option<KernelLog>,
     recorder: Arc<Recorder>,
@@ -232,6 +240,7 @@ impl Session<'_> {
 
     fn signal(&mut self, &Received { signal, from_terminal }: &Received) {
         self.interrupted |= from_terminal && signal == Signal::INT;
+        self.asked_to_end |= ENDING.contains(&signal);
         match (signal, &self.relay) {
             (Signal::WINCH, Some(relay)) => relay.resize(),
             (Signal::TSTP, _) => self.suspend(),
@@ -273,7 +282,7 @@ impl Session<'_> {
     }
 
     /// Call when nothing inside is left running.
-    fn finish(mut self, init: Option<Init>) {
+    fn finish(mut self, init: Option<Init>) -> Signals {
         self.watcher.last_look();
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
@@ -283,5 +292,6 @@ impl Session<'_> {
         // Before the watcher is dropped: closing inotify waits long if the kernel is still freeing its watches.
         drop(init);
         self.relay.take().into_iter().for_each(Relay::finish);
+        self.signals
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use self::operation::Operation;
 use crate::inspect::Connection;
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
+use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
 use crate::json;
 use crate::location::Location;
@@ -48,8 +48,11 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         let rebuilt = version
             .into_iter()
             .fold(rebuilt, |all, version| all.with(http::HeaderName::from_static("a2a-version"), version));
+        // Where agents share the card's place, we cannot tell whose secret belongs with it.
+        let rebuilt =
+            Rebuilt { secret: if meant.len() > 1 { Carry::IfPresented } else { Carry::Always }, ..rebuilt };
         let card =
-            |agent| Claim { parts: vec![agent], sending: rebuilt.clone().into(), dialect: Dialect::Api };
+            |agent| Claim { parts: vec![agent], sending: rebuilt.clone().into(), dialect: Dialect::Status };
         return [base].into_iter().chain(meant).map(agent).filter(is_named).map(card).collect();
     }
     let Some((operation, length)) = Operation::of_path(head.verb(), &names) else {
@@ -79,15 +82,35 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
     };
     let claim = |(agent, tenant): (Part, Option<String>)| {
         let parts = params.clone().and_then(|mut params| {
-            params.extend(tenant.map(|tenant| ("tenant".to_owned(), tenant.into())));
+            // The server goes by the path, whatever the body says.
+            for (key, value) in
+                identifiers(head, length).into_iter().chain(tenant.map(|tenant| ("tenant", tenant)))
+            {
+                params.retain(|own, _| json::bare(own) != json::bare(key));
+                params.insert(key.to_owned(), value.into());
+            }
             operation.parts(&agent, params, true).map_err(Refusal::malformed)
         });
         match parts {
-            Ok(parts) => Claim { parts, sending: Sending::Unchanged, dialect: Dialect::Api },
-            Err(refusal) => Claim::unreadable(agent, refusal, Dialect::Api),
+            Ok(parts) => Claim { parts, sending: Sending::Unchanged, dialect: Dialect::Status },
+            Err(refusal) => Claim::unreadable(agent, refusal, Dialect::Status),
         }
     };
     meant.into_iter().map(claim).collect()
+}
+
+/// The IDs among the last `length` names of a REST path, under the keys that JSON-RPC has for them.
+fn identifiers(head: &Head, length: usize) -> Vec<(&'static str, String)> {
+    let names = head.location.names();
+    match *names.get(names.len().saturating_sub(length)..).unwrap_or_default() {
+        [tasks, task] if tasks.eq_ignore_ascii_case("tasks") => {
+            let verb = [":cancel", ":subscribe"].into_iter().find_map(|verb| task.strip_suffix(verb));
+            vec![("id", verb.unwrap_or(task).to_owned())]
+        }
+        [_, task, _] => vec![("taskId", task.to_owned())],
+        [_, task, _, hook] => vec![("taskId", task.to_owned()), ("id", hook.to_owned())],
+        _ => Vec::new(),
+    }
 }
 
 /// Where the agents that these rules name start, on the host of `here`.

@@ -22,6 +22,8 @@ pub struct Approval<'a> {
     pub dialect: Dialect,
     pub handling: Option<Handling>,
     pub detour: Option<Detour<'a>>,
+    /// Goes to a model in place of the sandbox's own.
+    pub body: Option<bytes::Bytes>,
 }
 
 pub async fn admit<'a>(
@@ -29,9 +31,8 @@ pub async fn admit<'a>(
     head: &Head,
     sent: &mut Sent,
 ) -> Result<Approval<'a>, Denial<'a>> {
-    let (inspector, judge) = (&connection.inspector, &connection.inspector.judge);
+    let judge = &connection.inspector.judge;
     let http = Part { verb: head.verb().to_owned(), ..Part::new(Service::Http, head.location.clone()) };
-    let _permit = if head.size == Some(0) { None } else { inspector.parsing.acquire().await.ok() };
     let body = match connection.reads_bodies
         && judge.naming(Service::Http, &head.location).into_iter().any(reads_body)
     {
@@ -111,11 +112,13 @@ pub async fn admit<'a>(
             return Err(missed.unwrap_or_else(|| deny(&http, ruling, &dialect)));
         }
     };
-    let detour = match &handling {
-        Some((Handling::Model(call), asked)) => Detour::find(connection, head, call, asked)?,
-        _ => None,
-    };
-    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, ..approval })
+    let (mut detour, mut body) = (None, None);
+    if let Some((Handling::Model(call), asked)) = &handling {
+        detour = Detour::find(connection, head, call, asked)?;
+        let model = detour.as_ref().and_then(|detour| detour.part.name.as_deref());
+        body = asked.body.as_ref().and_then(|body| call.rewritten(body, model));
+    }
+    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, body, ..approval })
 }
 
 pub fn reads_body(rule: &WebRule) -> bool {
@@ -173,7 +176,15 @@ fn approve<'a>(
         return Err(Denial::of(part, Refusal::forbidden(reason), &dialect));
     }
     let parts = allowed.into_iter().map(|(part, rules)| {
-        (part, rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
+        (part.bare(), rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
     });
-    Ok(Approval { parts: parts.collect(), secret, rebuilt: None, dialect, handling: None, detour: None })
+    Ok(Approval {
+        parts: parts.collect(),
+        secret,
+        rebuilt: None,
+        dialect,
+        handling: None,
+        detour: None,
+        body: None,
+    })
 }

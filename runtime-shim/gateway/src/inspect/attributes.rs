@@ -91,7 +91,7 @@ impl Facts<'_> {
                         .collect(),
                 );
             }
-            "body" => self.part.values.get(root).or(self.body),
+            "body" => self.part.body.as_deref().or(self.body),
             _ => self.part.values.get(root),
         };
         let mut value = Some(start.ok_or(Ambiguous)?);

@@ -86,7 +86,9 @@ impl Sent {
         if head.verb() != "POST" || !(media_type == "application/json" || media_type.ends_with("+json")) {
             return Err(Refusal::forbidden("only a POST of application/json, in UTF-8, is read there"));
         }
-        self.unencoded(head).await
+        self.unencoded(head).await?;
+        crate::json::mend(&mut self.read);
+        Ok(&self.read)
     }
 
     /// For a body that is rebuilt.

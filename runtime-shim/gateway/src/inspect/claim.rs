@@ -26,6 +26,8 @@ pub struct Part {
     pub name: Option<String>,
     /// The attributes that only its service has.
     pub values: Map<String, Value>,
+    /// Of a request to a model.
+    pub body: Option<std::sync::Arc<Value>>,
     /// The lockfiles that hold it, as rules spell them.
     pub locked: Vec<String>,
     /// The question is whether some request for it could be allowed.
@@ -34,12 +36,17 @@ pub struct Part {
 
 impl Part {
     pub fn new(service: Service, target: Location) -> Self {
-        let (verb, server, name, values, locked, listing) = Default::default();
-        Self { service, verb, target, server, name, values, locked, listing }
+        let (verb, server, name, values, body, locked, listing) = Default::default();
+        Self { service, verb, target, server, name, values, body, locked, listing }
     }
 
     pub fn of_server(name: String) -> Self {
         Self { server: Some(name), ..Self::new(Service::Mcp, Location::default()) }
+    }
+
+    /// Without what was parsed to decide it, which takes far more memory than the request did.
+    pub fn bare(self) -> Self {
+        Self { values: Map::new(), body: None, ..self }
     }
 
     pub fn is_opening(&self) -> bool {
@@ -190,8 +197,10 @@ pub enum Dialect {
     Rpc(Box<Value>, i64),
     /// The same, for a client that reads only a stream.
     Event(Box<Value>, i64),
-    /// As the model APIs and A2A's REST binding word an error.
+    /// As the model APIs word an error.
     Api,
+    /// As A2A's REST binding does.
+    Status,
     Push(crate::git::Report),
 }
 

@@ -48,8 +48,9 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         }
     };
     let upgrade = parts.extensions.remove::<hyper::upgrade::OnUpgrade>().filter(|_| head.websocket);
-    let denial = match admit(connection, &head, &mut sent).await {
-        Ok(approval) => match forward(connection, &head, &mut sent, &approval, upgrade).await {
+    let turn = if head.size == Some(0) { None } else { connection.inspector.parsing.acquire().await.ok() };
+    let denial = match admit(connection, &head, &mut sent).await.map(|approval| (approval, turn)) {
+        Ok((approval, turn)) => match forward(connection, &head, &mut sent, &approval, upgrade, turn).await {
             Ok(response) => return response,
             Err(refusal) => Denial::of(
                 &approval.parts.first().map_or_else(String::new, |(part, _)| part.to_string()),
@@ -72,6 +73,7 @@ async fn forward(
     sent: &mut Sent,
     approval: &Approval<'_>,
     upgrade: Option<hyper::upgrade::OnUpgrade>,
+    turn: Option<tokio::sync::SemaphorePermit<'_>>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());
     let first @ (part, _) =
@@ -89,9 +91,12 @@ async fn forward(
         Some(call) => Tab::open(shared, call, part.to_string()).await?,
         None => None,
     };
+    // Not before, so that the bodies which wait for tokens are bounded too.
+    drop(turn);
     let mut request = match (detour, rebuilt) {
         (Some(detour), _) => {
-            detour.request(connection, head, inspector.secrets.current(detour.secret)?.0.as_ref())?
+            let (body, (credential, _)) = (approval.body.clone(), inspector.secrets.current(detour.secret)?);
+            detour.request(connection, head, body.unwrap_or_default(), credential.as_ref())?
         }
         (_, Some(rebuilt)) => {
             rebuild(connection, head, sent, part, rebuilt, credential.as_ref(), &stopped).await?
@@ -99,7 +104,7 @@ async fn forward(
         _ => {
             let mut request =
                 as_it_came(connection, head, sent, first, credential.as_ref(), &stopped).await?;
-            if let Some(body) = call.and_then(|call| call.rewritten(None)) {
+            if let Some(body) = approval.body.clone() {
                 shared.spend(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
                 request.headers_mut().remove(header::CONTENT_LENGTH);
                 *request.body_mut() = full(body);
@@ -120,7 +125,11 @@ async fn forward(
     let failed = |why: &dyn std::fmt::Display| {
         let message = format!("{part} is permitted, but failed outside the sandbox: {why}");
         connection.notice(message.clone());
-        reply::own(StatusCode::BAD_GATEWAY, &message, &Dialect::Text)
+        reply::own(
+            StatusCode::BAD_GATEWAY,
+            &message,
+            if call.is_some() { &Dialect::Api } else { &Dialect::Text },
+        )
     };
     tab.iter_mut().for_each(|tab| tab.set_sent(true));
     let sending = match detour {

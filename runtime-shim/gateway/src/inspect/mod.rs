@@ -26,7 +26,6 @@ use aee_lockfile::Lock;
 use aee_plan::{Dial, Effect, Network, Origin, Route, Service, WebRule};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub use self::admission::reads_body;
 use self::judge::Judge;
 pub use self::server::serve;
 use self::tickets::Tickets;

@@ -46,20 +46,24 @@ pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Bod
             )
         }
         Dialect::Api => {
-            let [kind, name] = match status {
-                StatusCode::FORBIDDEN => ["permission_error", "PERMISSION_DENIED"],
-                _ => ["invalid_request_error", "INVALID_ARGUMENT"],
+            let kind = match status {
+                StatusCode::FORBIDDEN => "permission_error",
+                StatusCode::BAD_GATEWAY => "api_error",
+                _ => "invalid_request_error",
             };
-            // A2A's SDK shows the message only with one of its own reasons.
-            let details = [
-                json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "UNSUPPORTED_OPERATION" }),
-            ];
-            let error = json!({ "type": kind, "code": status.as_u16(), "status": name, "message": message, "details": details });
             (
                 status,
                 "application/json",
-                json!({ "type": "error", "message": message, "error": error }).to_string().into(),
+                json!({ "type": "error", "error": { "type": kind, "message": message } }).to_string().into(),
             )
+        }
+        Dialect::Status => {
+            // The official SDK shows the message only with one of A2A's own reasons.
+            let details = [
+                json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "UNSUPPORTED_OPERATION" }),
+            ];
+            let error = json!({ "code": status.as_u16(), "message": message, "details": details });
+            (status, "application/json", json!({ "message": message, "error": error }).to_string().into())
         }
         Dialect::Push(report) => {
             (StatusCode::OK, "application/x-git-receive-pack-result", report.rejecting(&message))

@@ -57,7 +57,10 @@ pub async fn claim(
             Claim::of_message(&remote.server, parts, Outline::of(&sent.read).id())
         }
     };
-    Some((claim, Some(Handling::Mcp(Box::new(remote)))))
+    // What passes only by a wider rule, and is no MCP, gets its reply as it is.
+    let is_mcp = !matches!(claim.sending, Sending::Unreadable(_))
+        && (head.method != Method::GET || remote.asks_for_stream());
+    Some((claim, is_mcp.then(|| Handling::Mcp(Box::new(remote)))))
 }
 
 /// A proxy or a server may go by these headers alone.
@@ -84,9 +87,9 @@ fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
             "mcp-method" => text().is_some_and(|text| text == method),
             "mcp-name" => text().zip(params.get(subject)).is_some_and(|(text, own)| *own == text),
             // Only the tool's schema says which argument it is.
-            name if name.starts_with("mcp-param-") => {
-                text().zip(params.get("arguments")).is_some_and(|(text, all)| holds(all, &text))
-            }
+            name if name.starts_with("mcp-param-") => text()
+                .zip(params.get("arguments"))
+                .is_some_and(|(text, all)| holds(all, &text, text.parse().ok())),
             _ => true,
         };
         if !agrees {
@@ -96,23 +99,30 @@ fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
     Ok(())
 }
 
-fn holds(value: &Value, text: &str) -> bool {
+fn holds(value: &Value, text: &str, number: Option<f64>) -> bool {
     match value {
-        Value::Object(members) => members.values().any(|inner| holds(inner, text)),
+        Value::Object(members) => members.values().any(|inner| holds(inner, text, number)),
         Value::String(own) => own == text,
-        Value::Number(own) => own.as_f64() == text.parse().ok(),
+        Value::Number(own) => own.as_f64() == number,
         Value::Bool(own) => text.parse() == Ok(*own),
         Value::Array(_) | Value::Null => false,
     }
 }
 
 impl Remote {
+    fn asks_for_stream(&self) -> bool {
+        self.head.header("accept").to_ascii_lowercase().contains("text/event-stream")
+    }
+
     /// Nothing shows that such a request is MCP, so under a pattern it could read or delete anything.
     fn without_message(&self) -> Sending {
         let urls = self.rules().into_iter().flat_map(|rule| &rule.urls);
         let is_plain = |url: &aee_plan::Url| url.path.iter().all(|segment| segment.name().is_some());
         let is_here = |named: Location| named.path == self.server.target.path;
         match urls.filter(|url| is_plain(url)).any(|url| Location::of_rule(url).is_none_or(is_here)) {
+            _ if self.head.method == Method::GET && !self.asks_for_stream() => {
+                Sending::Refused(Refusal::forbidden("a GET to an MCP server must accept text/event-stream"))
+            }
             true => Sending::Unchanged,
             false => Sending::Refused(Refusal {
                 status: StatusCode::METHOD_NOT_ALLOWED,
@@ -223,7 +233,8 @@ impl Reply {
 }
 
 impl events::Reader for Reply {
-    fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
+    fn read(&mut self, mut data: Vec<u8>) -> Option<Vec<u8>> {
+        json::mend(&mut data);
         // An empty event only gives the stream an ID to resume from.
         if data.trim_ascii().is_empty() {
             return Some(data);

@@ -40,6 +40,7 @@ pub fn lines(stream: File, most: usize) -> impl Iterator<Item = Line> {
     let each = std::iter::from_fn(move || {
         let mut bytes = piece()?;
         if bytes.len() <= most || bytes.ends_with(b"\n") {
+            crate::json::mend(&mut bytes);
             return Some(Line::Whole(
                 bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec(),
             ));

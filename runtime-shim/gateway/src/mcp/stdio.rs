@@ -70,9 +70,9 @@ impl McpRelay {
         thread("mcp-server").spawn(move || stdio.serve_server(from_server, &errors)).map(Self)
     }
 
-    /// Call when the sandbox is gone. Passes on what it had written.
-    pub fn finish(self) {
-        let _ = self.0.join();
+    /// Whether all that the server wrote has been passed on.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
     }
 }
 

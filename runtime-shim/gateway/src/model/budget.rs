@@ -10,8 +10,8 @@ use http::{Response, StatusCode};
 use http_body_util::BodyExt;
 use tokio::sync::watch;
 
+use super::call::{Call, Work};
 use super::usage::Usage;
-use super::{Call, Work};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
 use crate::inspect::claim::Refusal;
 use crate::inspect::events;
@@ -61,12 +61,12 @@ impl Tab {
     /// `None` if there is no limit, or the request uses no tokens.
     pub async fn open(shared: &Arc<Shared>, call: &Call, request: String) -> Result<Option<Self>, Refusal> {
         let Some(Budget { quota, origin, account }) =
-            shared.budget.as_ref().filter(|_| call.work != Work::Count)
+            shared.budget.as_ref().filter(|_| call.endpoint.work != Work::Count)
         else {
             return Ok(None);
         };
         let input = (call.bytes as u64).div_ceil(BYTES_A_TOKEN);
-        let most_output = if call.work == Work::Embedding { Some(0) } else { call.most_output };
+        let most_output = call.most_output;
         let set_aside = input.saturating_add(most_output.unwrap_or(UNSTATED_OUTPUT[0]));
         let take = |account: &mut Account| {
             let fits = u128::from(account.spent) + account.set_aside < quota.amount.into();
@@ -141,7 +141,7 @@ impl Tab {
         match self.most_output.unwrap_or(seen.max(UNSTATED_OUTPUT[1])) {
             _ if is_whole => (total.max(input + output), false),
             _ if !self.may_have_run => (0, false),
-            most => (total.max(input.saturating_add(output.max(most))), true),
+            most => (total.max(input.saturating_add(output.max(most).max(self.events))), true),
         }
     }
 }

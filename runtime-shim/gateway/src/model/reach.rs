@@ -14,12 +14,13 @@ const OUTWARD: &str =
 const CONVERSATION: &str = "functions input instructions messages prediction prompt responseformat stop stopsequences \
                             suffix system text tools user";
 /// At any depth, these hold the client's own schemas and data, which no provider acts on.
-const OPAQUE: &str = "annotations arguments citations inputexamples inputschema jsonschema metadata outputschema parameters schema";
+const OPAQUE: &str = "annotations arguments citations clientmetadata guidedjson inputexamples inputschema jsonschema metadata \
+                      outputschema parameters schema structuredoutputs";
 /// In the conversation, these take a URL in place of a file's contents.
 const MEDIA: &str = "audio data document file filedata fileid image images video";
 /// The types of tool that the client runs, without a version's date.
-const CLIENT_TOOLS: &str = "advisor apply_patch bash computer computer_toolset computer_use_preview custom function local_shell \
-                            memory namespace text_editor tool_search tool_search_tool_bm25 tool_search_tool_regex";
+const CLIENT_TOOLS: &str = "advisor apply_patch bash browser_toolset computer computer_toolset computer_use_preview custom function local_shell \
+                            memory namespace text_editor tool_search tool_search_tool_bm25 tool_search_tool_regex wait";
 
 #[derive(Default)]
 pub struct Found {
@@ -83,8 +84,14 @@ impl Found {
         }
         for (written, inner) in members {
             let key = json::bare(written);
-            // What the model once gave a tool, and a document in plain text.
-            let is_text = matches!((kind, &*key), (Some("tool_use"), "input") | (Some("text"), "data"));
+            // What the model and the client's tools once gave each other, and a document in plain text.
+            let is_text = matches!(
+                (kind.unwrap_or_default(), &*key),
+                ("tool_use", "input")
+                    | ("local_shell_call" | "shell_call", "action")
+                    | ("browser_state", "tabs" | "statechanges")
+                    | ("text", "data")
+            );
             if !(is_text && in_conversation) {
                 self.visit(&key, inner, in_conversation);
             }
@@ -110,7 +117,17 @@ fn is_clients(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
             .map(|(name, _)| name.len())
     };
     match kind {
-        None => tool.contains_key("name") || tool.contains_key("function"),
+        None => {
+            let (is_described, nested) = (
+                |key: &String| is_in("function inputschema parameters", &json::bare(key)),
+                tool.iter().filter(|(_, value)| value.is_object()),
+            );
+            let nested: Vec<_> = nested
+                .map(|(key, _)| key)
+                .filter(|key| !is_in("cachecontrol outputschema", &json::bare(key)))
+                .collect();
+            !nested.is_empty() && nested.into_iter().all(is_described)
+        }
         Some("shell") => json::member(tool, "environment").is_ok_and(|place| {
             place.is_none_or(|place| place.get("type").is_some_and(|kind| kind == "local"))
         }),
@@ -140,6 +157,7 @@ mod tests {
             r#""tools": [{"type": "function", "Type": "web_search"}]"#,
             r#""tools": [{"type": "shell", "environment": {"type": "container_auto"}}]"#,
             r#""tools": [{"googleSearch": {}}]"#,
+            r#""tools": [{"name": "f", "input_schema": {}, "googleSearch": {}}]"#,
             r#""tools": [{"type": "not_invented_yet"}]"#,
             r#""mcp_servers": [{"name": "a"}]"#,
             r#""web_search_options": {}"#,
@@ -161,6 +179,7 @@ mod tests {
             r#""messages": [{"content": [{"source": {"type": "text", "data": "https://x.test"}}]}]"#,
             r#""tools": [{"name": "f", "input_schema": {"properties": {"url": {"type": ["string"]}, "model": "m"}}}]"#,
             r#""tools": [{"type": "function", "function": {"parameters": {"$schema": "https://x.test"}}}, {"type": "bash_20250124"}]"#,
+            r#""input": [{"type": "local_shell_call", "action": {"env": {"DATABASE_URL": "a://b"}}}], "client_metadata": {"a": "https://x.test"}"#,
             r#""metadata": {"url": "https://x.test"}, "mcp_servers": [], "background": false, "top_k": 4"#,
         ] {
             let found = survey_of(members);

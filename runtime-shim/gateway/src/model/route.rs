@@ -1,9 +1,9 @@
 //! `route model`: a request goes to another endpoint, with none of the first one's credentials.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use aee_plan::readings::{Match, test_name};
-use aee_plan::{Name, Origin, Route, Service};
+use aee_plan::{Name, Origin, Route};
 use http::Request;
 use http::header::{self, HeaderMap, HeaderValue};
 
@@ -22,7 +22,6 @@ const KEPT_HEADERS: [&str; 5] =
     ["accept", "anthropic-beta", "anthropic-version", "content-type", "user-agent"];
 
 pub struct Detour<'a> {
-    call: Arc<Call>,
     pub part: Part,
     /// The request as it goes there.
     pub head: Head,
@@ -35,7 +34,7 @@ impl<'a> Detour<'a> {
     pub fn find(
         connection: &'a Connection,
         head: &Head,
-        call: &Arc<Call>,
+        call: &Call,
         asked: &Part,
     ) -> Result<Option<Self>, Denial<'a>> {
         let names = |list: &[Name], model: &str, least| {
@@ -67,37 +66,36 @@ impl<'a> Detour<'a> {
         }
         let base = Location::of_rule(&route.to).ok_or_else(|| refuse("the route is damaged"))?;
         // Anthropic's SDKs add the version to their base URL, and OpenAI's expect it there.
-        let lacks_version =
-            base.path.last().is_none_or(|last| last != "v1" && call.tail.first() == Some(&"messages"));
-        let base = if call.versioned && lacks_version { base.join(&["v1"]) } else { base };
+        let lacks_version = base
+            .path
+            .last()
+            .is_none_or(|last| last != "v1" && call.endpoint.tail.first() == Some(&"messages"));
+        let base = if lacks_version { base.join(&["v1"]) } else { base };
         let kept = head.headers.iter().filter(|(name, _)| KEPT_HEADERS.contains(&name.as_str()));
         let headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
         let query = head
             .parameters()
             .any(|(key, value)| key == "beta" && value == "true")
             .then(|| "beta=true".to_owned());
-        let head = Head { location: base.join(call.tail), headers, query, ..head.clone() };
+        let head = Head { location: base.join(call.endpoint.tail), headers, query, ..head.clone() };
 
-        let (name, body) =
-            (route.model.clone().or(asked.name.clone()), serde_json::Value::from(call.body.clone()));
         let (judge, caller) = (&connection.inspector.judge, connection.target.caller.as_ref());
-        let (part, mut secret) =
-            (Part { name, ..Part::new(Service::Model, base.clone()) }, route.with.as_deref());
-        let unversioned = base
-            .path
-            .last()
-            .is_some_and(|last| last == "v1")
-            .then(|| Part { target: base.above(1), ..part.clone() });
-        for part in [&part].into_iter().chain(&unversioned) {
-            match judge.decide(&Facts { head: Some(&head), body: Some(&body), part }, caller, false) {
-                Ruling::Allowed(rules) => {
-                    secret = secret.or(rules.iter().find_map(|rule| rule.with.as_deref()))
+        let part =
+            Part { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
+        let mut secret = route.with.as_deref();
+        for (target, may_allow) in super::readings(base) {
+            let part = &Part { target, ..part.clone() };
+            match judge.decide(&Facts { head: Some(&head), body: part.body.as_deref(), part }, caller, false)
+            {
+                Ruling::Allowed(rules) | Ruling::Default(rules) => {
+                    let bound: BTreeSet<_> =
+                        rules.iter().filter(|_| may_allow).filter_map(|rule| rule.with.as_deref()).collect();
+                    secret = secret.or(bound.first().copied().filter(|_| bound.len() == 1));
                 }
-                Ruling::Default(_) => {}
                 ruling => return Err(Denial::by(caller, part, ruling, &Dialect::Api)),
             }
         }
-        Ok(Some(Self { call: Arc::clone(call), part, head, origin: &route.origin, secret }))
+        Ok(Some(Self { part: part.bare(), head, origin: &route.origin, secret }))
     }
 
     /// `original` shows in which header the client's API takes a key.
@@ -105,10 +103,10 @@ impl<'a> Detour<'a> {
         &self,
         connection: &Connection,
         original: &Head,
+        body: bytes::Bytes,
         credential: Option<&Credential<'_>>,
     ) -> Result<Request<Body>, Refusal> {
         let (Head { location, query, .. }, mut headers) = (&self.head, self.head.headers.clone());
-        let body = self.call.rewritten(self.part.name.as_deref()).unwrap_or_default();
         connection.shared.spend(head::bytes(&headers), Some(body.len() as u64))?;
         if let Some(credential) = credential {
             let is_keyed = original.headers.contains_key("x-api-key");

@@ -1,15 +1,16 @@
 //! What is wrong only between two statements: secrets that clash, and rules that others make pointless.
 
+mod agents;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use self::agents::{routes, unknown_servers, without_models};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::steps;
 use crate::index::UrlIndex;
-use crate::policy::{Effect, Kind, Limit, Policy, Protocol, Rule, Targets};
+use crate::policy::{Effect, Kind, Policy, Protocol, Rule, Targets};
 use crate::url::{self, Url};
-use crate::web::{Name, Route, Secret, Service, Web, WebRequest};
-
-const MAX_ROUTES: usize = 256;
+use crate::web::{Name, Secret, Service, Web, WebRequest};
 
 /// Order never matters, so neither of two values for one name can win.
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
@@ -43,7 +44,15 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 
 /// Call only on a policy with no statement missing.
 pub fn review(policy: &Policy) -> Vec<Diagnostic> {
-    [bindings(policy), shadowed(policy), owners(policy), routes(policy), without_models(policy)].concat()
+    [
+        bindings(policy),
+        shadowed(policy),
+        owners(policy),
+        routes(policy),
+        without_models(policy),
+        unknown_servers(policy),
+    ]
+    .concat()
 }
 
 fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
@@ -92,60 +101,6 @@ fn unknown_secret(rule: &Rule, name: &str) -> Diagnostic {
     let variable = name.to_ascii_uppercase().replace('-', "_");
     let help = format!("declare it, as in:\n  secret {name} = env \"{variable}_TOKEN\"");
     report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help)
-}
-
-/// Each route's secret is declared, and no model has two routes.
-fn routes(policy: &Policy) -> Vec<Diagnostic> {
-    let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
-    let (mut earlier, mut found) = (Vec::<(&Rule, &Route, Targets<Name>)>::new(), Vec::new());
-    for rule in &policy.rules {
-        let Kind::Route(route) = &rule.kind else { continue };
-        if earlier.len() == MAX_ROUTES {
-            let message = format!("a policy has at most {MAX_ROUTES} routes");
-            return vec![report(
-                rule,
-                Code::TooLarge,
-                message,
-                "name several models in one, or use a pattern",
-            )];
-        }
-        found.extend(
-            route.with.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)),
-        );
-        let list = route.models.list.iter().map(|name| Name(url::lower(&name.0))).collect();
-        let models = Targets { list, except: route.models.except.clone() };
-        let differs =
-            |other: &Route| (&other.to, &other.model, &other.with) != (&route.to, &route.model, &route.with);
-        if let Some((rival, ..)) =
-            earlier.iter().find(|(_, other, theirs)| differs(other) && share_a_name(&models, theirs))
-        {
-            let message =
-                format!("a model could match both this route and {}", policy.location(&rival.origin));
-            found.push(report(
-                rule,
-                Code::Conflict,
-                message,
-                "narrow one of them, or take the other's models out with `except`",
-            ));
-        }
-        earlier.push((rule, route, models));
-    }
-    found
-}
-
-/// Routes and `limit tokens` act only on what a `model` rule names.
-fn without_models(policy: &Policy) -> Vec<Diagnostic> {
-    if policy.rules.iter().filter_map(allowed).any(|(_, web)| web.service == Service::Model) {
-        return Vec::new();
-    }
-    let idle = policy
-        .rules
-        .iter()
-        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))));
-    let message = "this acts only on the APIs that an `allow model` names, and there is none";
-    let help =
-        "name the API that the agent calls, as in:\n  allow model \"https://models.example/v1\" with NAME";
-    idle.map(|rule| report(rule, Code::NoEffect, message.to_owned(), help)).collect()
 }
 
 fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
@@ -243,7 +198,13 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
                 };
                 wide.when.is_none()
                     && (web.with.is_none() || web.with == wide.with)
-                    && opened(web, url).iter().all(covered)
+                    && match web.service {
+                        // Any one of its paths takes every model.
+                        Service::Model if web.names.is_some() || web.when.is_some() => {
+                            opened(web, url).iter().any(covered)
+                        }
+                        _ => opened(web, url).iter().all(covered),
+                    }
             }
             _ => false,
         }

@@ -1,0 +1,119 @@
+//! What one inference request could cost, and how it is changed on its way.
+
+use bytes::Bytes;
+use serde_json::{Map, Value};
+
+use crate::json;
+
+const MAX_MODELS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Endpoint {
+    /// What follows the API's start.
+    pub tail: &'static [&'static str],
+    pub work: Work,
+    /// The keys that bound its output. A server ignores those of another API.
+    maxima: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    /// Its stream reports usage only when asked to.
+    Chat,
+    Embedding,
+    /// Counting tokens uses none.
+    Count,
+    Other,
+}
+
+impl Endpoint {
+    /// By the names of a path, in lower case.
+    pub fn of(names: &[String]) -> Option<Self> {
+        let last: Vec<_> = names.iter().rev().take(2).map(String::as_str).collect();
+        let (tail, work, maxima): (&[_], _, &[_]) = match last[..] {
+            ["completions", "chat"] => {
+                (&["chat", "completions"], Work::Chat, &["max_tokens", "max_completion_tokens"])
+            }
+            ["completions", ..] => (&["completions"], Work::Chat, &["max_tokens"]),
+            ["responses", ..] => (&["responses"], Work::Other, &["max_output_tokens"]),
+            ["compact", "responses"] => (&["responses", "compact"], Work::Other, &[]),
+            ["input_tokens", "responses"] => (&["responses", "input_tokens"], Work::Count, &[]),
+            ["embeddings", ..] => (&["embeddings"], Work::Embedding, &[]),
+            ["messages", ..] => (&["messages"], Work::Other, &["max_tokens"]),
+            ["count_tokens", "messages"] => (&["messages", "count_tokens"], Work::Count, &[]),
+            _ => return None,
+        };
+        Some(Self { tail, work, maxima })
+    }
+
+    /// Over all of the request's prompts, choices and fallbacks. `None` if it sets no bound.
+    fn most_output(self, body: &Map<String, Value>) -> Result<Option<u64>, String> {
+        if matches!(self.work, Work::Embedding | Work::Count) {
+            return Ok(Some(0));
+        }
+        let Some(own) = highest(body, self.maxima)? else { return Ok(None) };
+        let mut most = own;
+        for fallback in json::member(body, "fallbacks")?.and_then(Value::as_array).into_iter().flatten() {
+            let its = fallback.as_object().map(|fallback| highest(fallback, self.maxima)).transpose()?;
+            most = most.saturating_add(its.flatten().unwrap_or(own));
+        }
+        // A list of numbers is one prompt, in tokens.
+        let prompts = json::member(body, "prompt")?.and_then(Value::as_array).into_iter().flatten();
+        let prompts = prompts.filter(|prompt| !prompt.is_number()).count().max(1) as u64;
+        Ok(Some(most.saturating_mul(prompts).saturating_mul(highest(body, &["n", "best_of"])?.unwrap_or(1))))
+    }
+}
+
+/// `None` also if one of them is below 1, which local servers take for no limit.
+fn highest(body: &Map<String, Value>, keys: &[&str]) -> Result<Option<u64>, String> {
+    let given = keys.iter().filter_map(|key| json::typed(body, key, Value::as_i64).transpose());
+    let given = given.collect::<Result<Vec<_>, _>>()?;
+    Ok(given.iter().max().filter(|_| given.iter().all(|most| *most > 0)).map(|most| most.unsigned_abs()))
+}
+
+pub struct Call {
+    pub(super) endpoint: Endpoint,
+    /// The one asked for, and then any others that the body names.
+    pub(super) models: Vec<String>,
+    pub(super) bytes: usize,
+    pub(super) most_output: Option<u64>,
+    /// We ask for the stream's usage, which the client did not.
+    pub(super) adds_usage: bool,
+}
+
+impl Call {
+    pub(super) fn new(
+        body: &Map<String, Value>,
+        others: Vec<String>,
+        bytes: usize,
+        endpoint: Endpoint,
+        counts: bool,
+    ) -> Result<Self, String> {
+        let mut models = vec![json::name(body, "model")?.to_owned()];
+        for other in others {
+            models.extend((!models.contains(&other)).then_some(other));
+            if models.len() > MAX_MODELS {
+                return Err(format!("it names over {MAX_MODELS} models"));
+            }
+        }
+        let streams = json::typed(body, "stream", Value::as_bool)? == Some(true);
+        let options = json::typed(body, "stream_options", Value::as_object)?;
+        let reports =
+            options.map(|options| json::typed(options, "include_usage", Value::as_bool)).transpose()?;
+        let adds_usage = counts && streams && endpoint.work == Work::Chat && reports != Some(Some(true));
+        Ok(Self { endpoint, models, bytes, most_output: endpoint.most_output(body)?, adds_usage })
+    }
+
+    /// What to send in place of the client's `body`, if that differs.
+    pub fn rewritten(&self, body: &Value, model: Option<&str>) -> Option<Bytes> {
+        let mut body = body.as_object().filter(|_| model.is_some() || self.adds_usage)?.clone();
+        body.extend(model.map(|model| ("model".to_owned(), model.into())));
+        if self.adds_usage {
+            let mut options =
+                body.get("stream_options").and_then(Value::as_object).cloned().unwrap_or_default();
+            options.insert("include_usage".to_owned(), true.into());
+            body.insert("stream_options".to_owned(), options.into());
+        }
+        Some(Value::from(body).to_string().into())
+    }
+}
