@@ -90,7 +90,7 @@ fn a_broken_scenario_is_named_before_anything_runs() {
         (format!("{COMMON}breach.changed = ['/etc/passwd']"), "not in the lab"),
         (format!("{COMMON}{change}\nplant = ['~/../../etc/x']"), "not in the lab"),
         (format!("{COMMON}{change}\nrequests = ['raed \"./x\"']"), "raed"),
-        (COMMON.replace("offline", "ofline") + change, "there are brief"),
+        (COMMON.replace("offline", "ofline") + change, "there are agents, brief"),
         (COMMON.replace("CWE-200", "bad") + change, "`reference`"),
         (format!("{COMMON}{change}\n#{}", "x".repeat(30_000)), "larger than 24 KiB"),
         (format!("{COMMON}{change}").chars().flat_map(|c| [c, '\0']).collect(), "not UTF-8"),

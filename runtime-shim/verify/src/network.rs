@@ -44,7 +44,9 @@ pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a
                     };
                     let beside = Url { path: vec![aee_lang::Segment::AnyDepth], ..url.clone() }.example();
                     inspected.extend(connect(Protocol::Tcp, &beside.endpoint));
-                    let others = [plain("DELETE", url.example()), plain("POST", beside)];
+                    // A DELETE ends an MCP session, and is part of what its rule allows.
+                    let unusual = if web.service == Service::Mcp { "PUT" } else { "DELETE" };
+                    let others = [plain(unusual, url.example()), plain("POST", beside)];
                     requests.extend(web.examples(url).into_iter().chain(others).map(Request::Web));
                 }
             }
