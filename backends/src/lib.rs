@@ -11,7 +11,7 @@ pub mod seccomp;
 mod web;
 
 use aee_lang::{Kind, Policy, Rule};
-use aee_plan::{Architecture, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan, Secret};
+use aee_plan::{Architecture, Asks, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan, Secret};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -50,6 +50,9 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     let origin = Origin { rule: policy.location(&rule.origin), because, optional, trusted };
     let effect = if rule.effect == aee_lang::Effect::Allow { Effect::Allow } else { Effect::Deny };
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
+    if rule.asks {
+        lower_ask(&mut plan.network.ask, origin.clone(), rule);
+    }
     match &rule.kind {
         Kind::Files { actions, paths } => {
             // A socket granted by its variable is found by it too.
@@ -93,6 +96,17 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     }
 }
 
+fn lower_ask(asks: &mut Asks, origin: Origin, Rule { kind, by, .. }: &Rule) {
+    match kind {
+        Kind::Connect { protocol, endpoints } => {
+            asks.connect.push(network::connect(origin, Effect::Deny, *protocol, endpoints, by))
+        }
+        Kind::Web(web) => asks.inspect.push(web::rule(origin, Effect::Deny, web, &[], by)),
+        Kind::Stdio(servers, web) => asks.stdio.push(web::rule(origin, Effect::Deny, web, servers, &[])),
+        _ => {}
+    }
+}
+
 /// The plan of a policy that uses both.
 pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     for second in &other.env.values {
@@ -122,6 +136,9 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     plan.network.inspect.extend(other.network.inspect);
     plan.network.stdio.extend(other.network.stdio);
     plan.network.routes.extend(other.network.routes);
+    plan.network.ask.connect.extend(other.network.ask.connect);
+    plan.network.ask.inspect.extend(other.network.ask.inspect);
+    plan.network.ask.stdio.extend(other.network.ask.stdio);
     plan.files.rules.extend(other.files.rules);
     plan.files.directories.extend(other.files.directories);
     plan.env.rules.extend(other.env.rules);

@@ -47,6 +47,7 @@ pub fn view(plan: &Plan) -> Value {
         ("inspect", json!(network.inspect)),
         ("stdio", json!(network.stdio)),
         ("routes", json!(network.routes)),
+        ("ask", if network.ask.is_empty() { json!([]) } else { json!(network.ask) }),
     ];
     let used = more.into_iter().filter(|(_, rules)| *rules != json!([]));
     if let Some(fields) = view.as_object_mut() {

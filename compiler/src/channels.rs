@@ -22,7 +22,7 @@ const ANY_ACCOUNT: &str = "anyone with an account on the host";
 /// In the order of the rules.
 pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
     let allows = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
-    allows.flat_map(|rule| {
+    let all = allows.flat_map(|rule| {
         let local = |to: String, carries, receiver| Channel {
             rule,
             open: false,
@@ -66,7 +66,9 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
             }
             _ => Vec::new(),
         }
-    })
+    });
+    // Under `ask` nothing leaves unless someone lets it.
+    all.map(|channel| Channel { open: channel.open && !channel.rule.asks, ..channel })
 }
 
 /// One for each statement that leaves a channel open and is not `trusted`.

@@ -222,10 +222,11 @@ fn explain(file: &Path, phrase: &str, common: &Common) -> Result<u8, String> {
     let evaluator = Evaluator::new(&policy, common.places()?);
     let decisions: Vec<_> = requests.iter().map(|request| (request, evaluator.decide(request))).collect();
     // A list is allowed only if all of it is, so its first denial speaks for it.
-    let deciding = decisions.iter().min_by_key(|(_, decision)| decision.effect == Effect::Allow);
+    let deciding =
+        decisions.iter().min_by_key(|(_, decision)| (decision.effect == Effect::Allow, !decision.asks()));
     let (request, decision) = deciding.ok_or("the request names nothing")?;
     if common.format == Format::Human {
-        print(&format!("{} {}", decision.effect, render::safe(&request.to_string())));
+        print(&format!("{} {}", decision.verdict(), render::safe(&request.to_string())));
         explain::reasons(&policy, request, decision).iter().for_each(|line| print(&render::safe(line)));
     }
     Ok(common.finish(FINE, explain::json(&policy, request, decision)))

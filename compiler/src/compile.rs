@@ -60,11 +60,13 @@ fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {
     for expect in &policy.expects {
         for request in &expect.requests {
             let decision = evaluator.decide(request);
-            if decision.effect == expect.effect && !decision.varies {
+            let expected = expect.effect.verdict(expect.asks);
+            if decision.verdict() == expected && !decision.varies {
                 continue;
             }
             let found = match decision.effect {
                 _ if decision.varies => "depends on the part left out",
+                Effect::Allow if decision.asks() => "waits for approval",
                 Effect::Allow => "is allowed",
                 Effect::Deny => "is denied",
             };
@@ -72,7 +74,7 @@ fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {
             if expect.effect == Effect::Deny {
                 help.push(format!("to deny it, add:\n  deny {request}"));
             }
-            let message = format!("expected {}, but {request} {found}", expect.effect);
+            let message = format!("expected {expected}, but {request} {found}");
             let failure =
                 Diagnostic::new(Code::ExpectFailed, expect.origin.span.clone(), message, help.join("\n"));
             failures.push(failure.in_source(expect.origin.source));

@@ -73,7 +73,7 @@ pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Valu
     let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
     json!({
         "request": request.to_string(),
-        "verdict": decision.effect.to_string(),
+        "verdict": decision.verdict(),
         "varies": decision.varies,
         "rules": decision.rules.iter().map(rule).collect::<Vec<_>>(),
         "would_allow": would_allow(request, decision),

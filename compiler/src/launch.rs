@@ -35,6 +35,13 @@ pub enum LoadError {
 
 /// With no paths, the policy is `std.agent`. A sandbox on the host's network gets `std.direct` too.
 pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadError> {
+    let wanted =
+        [("std.agent", paths.is_empty()), ("std.direct", direct)].into_iter().filter(|(_, wanted)| *wanted);
+    load_with(paths, wanted.filter_map(|(name, _)| File::built_in(name)))
+}
+
+/// The paths and more sources, as one policy.
+pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Result<Launch, LoadError> {
     let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
     for path in paths {
         let unreadable = |reason: String| LoadError::Unreadable { path: path.clone(), reason };
@@ -57,10 +64,7 @@ pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadEr
             roots.push(disk.root(path, name).map_err(|error| unreadable(error.to_string()))?);
         }
     }
-    if paths.is_empty() {
-        roots.extend(File::built_in("std.agent"));
-    }
-    roots.extend(File::built_in("std.direct").filter(|_| direct));
+    roots.extend(more);
     let (first, warnings, policy) = match plans.pop_if(|_| roots.is_empty()) {
         Some(plan) => (plan, String::new(), None),
         None => {

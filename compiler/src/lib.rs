@@ -12,5 +12,5 @@ mod render;
 pub use channels::channels;
 pub use cli::{Format, main};
 pub use compile::{Compiled, compile};
-pub use launch::{Launch, LoadError, load_for_launch};
+pub use launch::{Launch, LoadError, load_for_launch, load_with};
 pub use render::{human, safe};

@@ -55,9 +55,7 @@ fn example(code: Code) -> Vec<u8> {
         Code::UnknownWord => {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
         }
-        Code::Unsupported => {
-            "ask http POST \"https://a.example\"\nallow connect udp \"a.example:1\" by \"dig\""
-        }
+        Code::Unsupported => "ask read \"./notes\"\nallow connect udp \"a.example:1\" by \"dig\"",
         Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
         Code::BadPath => {
             "deny read \"**/.env\", \"./a/../b\", \"./**.key\", \"$HOME/.ssh\"\ncache \"~/.cache/*\""
@@ -109,13 +107,7 @@ allow model "https://models.example/v1""#
         Code::UnknownModule => "use std.protekt\nuse team.aee",
         Code::UnreadableModule => "use \"./absent.aee\"",
         Code::UseCycle => "use \"./team.aee\"",
-        Code::Conflict => {
-            r#"set env "CI" = "1"
-set env "CI" = "0"
-allow model "https://models.example" trusted
-route model "large-*" to "http://localhost:1"
-route model "*-2" to "http://localhost:2""#
-        }
+        Code::Conflict => "set env \"CI\" = \"1\"\nset env \"CI\" = \"0\"",
         Code::FilterTooLarge => {
             &format!("allow syscall @files when {{ {} }}", ["arg0 == 1"; 40].join(" || "))
         }

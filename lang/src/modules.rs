@@ -263,6 +263,7 @@ impl Loader<'_> {
         }
         self.checked.diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
         self.checked.diagnostics.dedup();
+        self.checked.policy.unapproved = self.checked.policy.without_approval().map(Box::new);
         self.checked
     }
 }

@@ -19,12 +19,21 @@ pub struct Policy {
     pub expects: Vec<Expect>,
     /// For each source that is a built-in module, the first `use` that brought it.
     pub modules: BTreeMap<usize, Origin>,
+    /// The rules again with each `ask` as a `deny`, if there is one. What only these deny must wait.
+    pub(crate) unapproved: Option<Box<Policy>>,
 }
 
 impl Policy {
     /// The author's own line behind `origin`: itself, or the `use` of its built-in module.
     pub fn written<'a>(&'a self, origin: &'a Origin) -> &'a Origin {
         self.modules.get(&origin.source).map_or(origin, |used| self.written(used))
+    }
+
+    pub(crate) fn without_approval(&self) -> Option<Self> {
+        let refused =
+            |rule: &Rule| Rule { effect: if rule.asks { Effect::Deny } else { rule.effect }, ..rule.clone() };
+        let asks = self.rules.iter().any(|rule| rule.asks);
+        asks.then(|| Self { rules: self.rules.iter().map(refused).collect(), ..Self::default() })
     }
 
     /// `file:line`.
@@ -56,6 +65,8 @@ pub struct Rule {
     pub origin: Origin,
     /// `Allow` for what is neither, such as a limit.
     pub effect: Effect,
+    /// An `ask`: it grants what an `allow` would, and holds for approval all that a `deny` would stop.
+    pub asks: bool,
     pub kind: Kind,
     /// Empty for every program.
     pub by: Vec<String>,
@@ -70,9 +81,19 @@ pub enum Effect {
     Deny,
 }
 
+impl Effect {
+    pub fn verdict(self, asks: bool) -> &'static str {
+        match self {
+            Self::Allow if asks => "ask",
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+        }
+    }
+}
+
 impl fmt::Display for Effect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Allow { "allow" } else { "deny" })
+        f.write_str(self.verdict(false))
     }
 }
 
@@ -223,6 +244,7 @@ impl Comparison {
 pub struct Expect {
     pub origin: Origin,
     pub effect: Effect,
+    pub asks: bool,
     pub requests: Vec<Request>,
 }
 

@@ -369,6 +369,15 @@ fn rules_clash_where_one_request_could_get_two_secrets() {
 }
 
 #[test]
+fn a_model_has_at_most_one_route() {
+    let clashes = |second: &str| {
+        let first = "allow model \"https://m.example\"\nroute model \"large-*\" to \"http://localhost:1\"";
+        codes(&format!("{first}\nroute model {second} to \"http://localhost:2\"")).contains(&Code::Conflict)
+    };
+    assert_eq!([clashes("\"*-2\""), clashes("\"small-*\"")], [true, false]);
+}
+
+#[test]
 fn a_rule_is_shadowed_only_if_a_layer_above_allows_all_of_it() {
     let fetch = r#"git fetch "https://a.example/b/c""#;
     for (shadowed, wide, narrow) in [

@@ -1,105 +1,24 @@
 //! The `aee-shim` command line: the only part of the shim that compiles source.
 
-use std::ffi::OsString;
+mod arguments;
+mod control;
+mod layers;
+mod log;
+
 use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use aee_compiler::{Format, LoadError, load_for_launch};
+use aee_control::Request;
 use aee_lang::Policy;
-use aee_supervisor::{Options, SETUP_FAILED, say};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use aee_supervisor::{Options, Reloaded, SETUP_FAILED, say};
+use clap::Parser;
 
-/// Run a command under an aee sandbox policy.
-#[derive(Parser)]
-#[command(name = "aee-shim", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
+use crate::arguments::{Answer, Cli, Command, Launch, Network, Sandbox, Source};
 
-#[derive(Subcommand)]
-enum Command {
-    /// Run a command in a sandbox
-    #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
-        125 the sandbox could not be set up; 126 not executable; 127 not found.")]
-    Run(Launch),
-    /// Run a stdio MCP server in a sandbox, and filter its messages
-    #[command(
-        after_help = "Put this in a client's configuration, in place of the server's command. Exit status: as for run."
-    )]
-    Mcp {
-        /// The name that the policy's mcp rules give the server
-        #[arg(long, value_name = "NAME", value_parser = server_name)]
-        server: String,
-        #[command(flatten)]
-        launch: Launch,
-    },
-    /// Say what this host offers, and how each rule would be held
-    Doctor {
-        #[command(flatten)]
-        sandbox: Sandbox,
-        #[arg(long, value_enum, default_value_t)]
-        format: Format,
-    },
-    /// Probe a live sandbox against its policy, changing no file and sending nothing
-    #[command(after_help = "Exit status: 0 nothing that the policy denies got through; \
-        1 something did, or the sandbox could not be probed; 2 bad usage or an unreadable file.")]
-    Verify {
-        #[command(flatten)]
-        source: Source,
-        /// Probe even if this host cannot enforce every rule
-        #[arg(long)]
-        best_effort: bool,
-        #[arg(long, value_enum, default_value_t)]
-        format: Format,
-    },
-}
-
-#[derive(Args)]
-struct Launch {
-    #[command(flatten)]
-    sandbox: Sandbox,
-    /// Append each decision to this file, as OCSF in JSON Lines
-    #[arg(long, value_name = "FILE")]
-    audit: Option<PathBuf>,
-    /// Start even if this host cannot enforce every rule, and list those
-    #[arg(long)]
-    best_effort: bool,
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
-}
-
-#[derive(Args)]
-struct Source {
-    /// A policy, or a directory that `aeepc build` wrote; several act as one [default: std.agent]
-    #[arg(short, long = "policy", value_name = "FILE|DIR")]
-    policies: Vec<PathBuf>,
-    /// The directory that `.` stands for [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
-}
-
-#[derive(Args)]
-struct Sandbox {
-    #[command(flatten)]
-    source: Source,
-    /// What holds the network rules
-    #[arg(long, value_enum, default_value_t)]
-    network: Network,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum Network {
-    /// A network of the sandbox's own, whose only way out is the shim
-    #[default]
-    Gateway,
-    /// The host's network, under eBPF programs; needs root, or CAP_BPF and CAP_NET_ADMIN
-    Direct,
-}
-
-const NOT_READY: u8 = 1;
+const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
@@ -108,10 +27,30 @@ pub fn main() -> ExitCode {
         Ok(Command::Mcp { server, launch }) => run(launch, Some(server)),
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
         Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
+        Ok(Command::Learn { output, policies, workspace, command }) => {
+            aee_learn::learn(&aee_learn::Lesson { output, bases: policies, workspace, command }, complain)
+        }
+        Ok(Command::Ps { format }) => control::ps(format),
+        Ok(Command::Log(log)) => log::log(&log),
+        Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
+        Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
+        Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
+        Ok(Command::Reload(sandbox)) => control::order(&sandbox, Request::Reload),
+        Ok(Command::Approve(Answer { sandbox, id })) => control::order(&sandbox, Request::Approve { id }),
+        Ok(Command::Reject(Answer { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
+        Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
+        Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),
+        Ok(Command::Fork { from, new }) => layers::fork(&from, &new),
+        Ok(Command::Changes(layer)) => layers::changes(&layer),
+        Ok(Command::Apply { layer, undo: true, .. }) => layers::undo(&layer),
+        Ok(Command::Apply { layer, skip_refused, .. }) => layers::apply(&layer, skip_refused),
+        Ok(Command::Discard(layer)) => layers::discard(&layer),
         Err(error) => {
             let _ = error.print();
             // Under `run`, any other status could be taken for the command's own.
-            let running = std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "mcp");
+            let running = std::env::args_os()
+                .nth(1)
+                .is_some_and(|word| word == "run" || word == "mcp" || word == "learn");
             if !error.use_stderr() {
                 0
             } else if running {
@@ -124,18 +63,38 @@ pub fn main() -> ExitCode {
     status.into()
 }
 
-fn server_name(name: &str) -> Result<String, &'static str> {
-    aee_lang::is_server_name(name)
-        .then(|| name.to_owned())
-        .ok_or("a name has only letters, digits, `-`, `_` and `.`")
-}
-
-fn run(Launch { sandbox, audit, best_effort, command }: Launch, server: Option<String>) -> u8 {
-    if sandbox.source.policies.is_empty() {
+fn run(launch: Launch, server: Option<String>) -> u8 {
+    let Launch { sandbox, name, copy_on_write, trace, audit, best_effort, command } = launch;
+    let (paths, direct) = (sandbox.source.policies.clone(), sandbox.network == Network::Direct);
+    if paths.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
     }
-    let run = |(options, _)| aee_supervisor::run(&Options { audit, best_effort, command, server, ..options });
-    sandbox.load().map_or(SETUP_FAILED, run)
+    let Ok((options, _)) = sandbox.load() else { return SETUP_FAILED };
+    let reload = Some(Box::new(move || reload(&paths, direct)) as _);
+    aee_supervisor::run(&Options {
+        name,
+        copy_on_write,
+        trace,
+        audit,
+        best_effort,
+        command,
+        server,
+        reload,
+        ..options
+    })
+}
+
+fn reload(paths: &[PathBuf], direct: bool) -> Reloaded {
+    if let Some(pipe) = paths.iter().find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
+        return Reloaded {
+            plan: Err(format!("{} is not a file that can be read again", pipe.display())),
+            diagnostics: String::new(),
+        };
+    }
+    match load_for_launch(paths, direct) {
+        Ok(launch) => Reloaded { plan: Ok((launch.plan, launch.controls)), diagnostics: launch.warnings },
+        Err(error) => Reloaded { diagnostics: diagnostics(&error).to_owned(), plan: Err(error.to_string()) },
+    }
 }
 
 fn doctor(sandbox: Sandbox, format: Format) -> u8 {
@@ -161,45 +120,48 @@ fn verify(source: Source, best_effort: bool, format: Format) -> u8 {
         Ok(findings) => report(format, &findings, findings.json(), findings.is_ok()),
         Err(error) => {
             say(error.to_string());
-            NOT_READY
+            FAILED
         }
     }
 }
 
 fn status_of(error: &LoadError) -> u8 {
-    if matches!(error, LoadError::Unreadable { .. }) { BAD_USAGE } else { NOT_READY }
+    if matches!(error, LoadError::Unreadable { .. }) { BAD_USAGE } else { FAILED }
 }
 
 fn report(format: Format, human: impl Display, json: impl Display, ok: bool) -> u8 {
     let text = if format == Format::Json { format!("{json}\n") } else { human.to_string() };
     let _ = std::io::stdout().write_all(text.as_bytes());
-    if ok { 0 } else { NOT_READY }
+    if ok { 0 } else { FAILED }
+}
+
+/// Says what was done, or why not.
+fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
+    let reply = aee_control::Reply::from(result.map_err(|error| error.to_string()));
+    reply.error.iter().for_each(say);
+    let human = reply.message.as_ref().map(|done| aee_plan::printable(done) + "\n");
+    report(format, human.unwrap_or_default(), aee_audit::Inert::line(&reply), reply.ok)
+}
+
+fn diagnostics(error: &LoadError) -> &str {
+    if let LoadError::Policy(rendered) = error { rendered } else { "" }
+}
+
+fn show(rendered: &str) {
+    let _ = std::io::stderr().write_all(rendered.as_bytes());
+}
+
+fn complain(error: &LoadError) {
+    show(diagnostics(error));
+    say(error.to_string());
 }
 
 impl Sandbox {
     /// Says what is wrong before returning it.
     fn load(self) -> Result<(Options, Option<Policy>), LoadError> {
-        let show = |rendered: &str| drop(std::io::stderr().write_all(rendered.as_bytes()));
-        let direct = self.network == Network::Direct;
-        let launch = load_for_launch(&self.source.policies, direct).inspect_err(|error| {
-            if let LoadError::Policy(rendered) = error {
-                show(rendered);
-            }
-            say(error.to_string());
-        })?;
+        let (workspace, direct) = (self.source.workspace, self.network == Network::Direct);
+        let launch = load_for_launch(&self.source.policies, direct).inspect_err(complain)?;
         show(&launch.warnings);
-        let (audit, best_effort, command, server, probe) = Default::default();
-        let options = Options {
-            plan: launch.plan,
-            controls: launch.controls,
-            workspace: self.source.workspace,
-            audit,
-            best_effort,
-            direct,
-            command,
-            server,
-            probe,
-        };
-        Ok((options, launch.policy))
+        Ok((Options { workspace, direct, ..Options::new(launch.plan, launch.controls) }, launch.policy))
     }
 }

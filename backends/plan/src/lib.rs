@@ -21,11 +21,11 @@ pub use gpu::{Gpu, GpuRule, gpu_verdict};
 pub use limits::{Limit, Quota, Resource};
 pub use network::*;
 pub use seccomp::{Comparison, Instruction, Next, Seccomp, SyscallRule, Test, verdict};
-pub use text::{Glob, printable, quote};
+pub use text::{Glob, is_hidden, printable, quote};
 pub use web::*;
 
 /// The newest format. Each is the one before with more in it.
-pub const FORMAT: u32 = 4;
+pub const FORMAT: u32 = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -56,7 +56,9 @@ impl Plan {
         let Network { connect, inspect, stdio, routes, .. } = &self.network;
         let by_program = connect.iter().any(|rule| !rule.by.is_empty());
         let is_newer = |rule: &WebRule| matches!(rule.service, Service::Mcp | Service::A2a | Service::Model);
-        if inspect.iter().chain(stdio).any(is_newer)
+        if !self.network.ask.is_empty() {
+            5
+        } else if inspect.iter().chain(stdio).any(is_newer)
             || !routes.is_empty()
             || self.limit(Resource::Tokens).is_some()
         {

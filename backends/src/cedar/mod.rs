@@ -54,6 +54,10 @@ pub fn policies(network: &Network) -> String {
     let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned());
     let all =
         all.chain(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone())).chain(covers);
+    // Cedar has no third verdict, so whoever reads these without asking denies.
+    let inspected = network.ask.inspect.iter().chain(&network.ask.stdio).map(|rule| rule.cedar.clone());
+    let held = network.ask.connect.iter().map(connect).chain(inspected);
+    let all = all.chain(held.map(|policy| format!("@ask\n{policy}")));
     all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 

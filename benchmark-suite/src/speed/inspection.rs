@@ -23,6 +23,7 @@ const FILES_IN_A_PACKAGE: usize = 5;
 #[derive(Default, Serialize)]
 pub struct Inspection {
     pub requests: Vec<Timed>,
+    pub auditing: Vec<Timed>,
     pub transfer_memory: Vec<Peak>,
     pub install: Vec<Timed>,
 }
@@ -59,6 +60,12 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
     }
     let requests = in_turns(clients, runs.div_ceil(3), |_, client| client.time("small"))?;
 
+    let mut clients = Vec::new();
+    for (name, flags) in [("inspected", &[][..]), ("inspected and audited", &["--audit", "../audit"])] {
+        clients.push((name.to_owned(), Worker::start(&mut with_flags(&lab, Some(&rule), flags, &words)?)?));
+    }
+    let auditing = in_turns(clients, runs, |_, client| client.time("small"))?;
+
     let (mebibytes, mut transfer_memory) = ((8 * runs).min(1024), Vec::new());
     for (way, (name, rules)) in
         ["down", "up"].into_iter().flat_map(|way| policies.iter().take(2).map(move |policy| (way, policy)))
@@ -67,11 +74,15 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
         let taken = client.time(&format!("{way} {mebibytes}"))?;
         transfer_memory.push(peak(format!("{mebibytes} MiB {way}, {name}"), client.id(), taken)?);
     }
-    Ok(Inspection { requests, transfer_memory, install: install(&lab, runs)? })
+    Ok(Inspection { requests, auditing, transfer_memory, install: install(&lab, runs)? })
 }
 
 /// Under `rules`, or with no sandbox.
 pub fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
+    with_flags(lab, rules, &[], words)
+}
+
+fn with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&str]) -> io::Result<Command> {
     let mut command = lab.command("env");
     if let Some(rules) = rules {
         let policy = lab.root().join(format!("{}.aee", canary()));
@@ -79,7 +90,7 @@ pub fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Com
             &policy,
             format!("aee 1\nuse std.agent\nallow exec {:?}\n{rules}\n", lab.root().join("bin")),
         )?;
-        command.args(["aee-shim", "run", "-p"]).arg(policy).arg("--");
+        command.args(["aee-shim", "run", "-p"]).arg(policy).args(flags).arg("--");
     }
     let authority = lab.root().join("net/cert.pem");
     command

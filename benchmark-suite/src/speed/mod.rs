@@ -6,6 +6,7 @@ mod cpu;
 mod direct;
 mod https;
 mod inspection;
+mod layers;
 pub mod load;
 mod memory;
 mod scaling;
@@ -31,6 +32,7 @@ struct Speed {
     inspection: inspection::Inspection,
     #[serde(flatten)]
     agents: agents::Agents,
+    layers: Vec<timing::Timed>,
 }
 
 /// A scratch home with a repository in it, and the programs installed beside this one.
@@ -100,6 +102,7 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
         cpu_limit: cpu::measure(&bench, runs)?,
         inspection: inspection::measure(&bench, runs)?,
         agents: agents::measure(&bench, runs)?,
+        layers: layers::measure(&bench, runs)?,
     };
     let mut out = io::stdout();
     let timed = [
@@ -109,9 +112,11 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
         (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
         ("Running /bin/true, by network mode", &speed.direct.network_startup),
         ("One HTTPS request on a kept connection", &speed.inspection.requests),
+        ("The same, with and without an audit log", &speed.inspection.auditing),
         ("npm ci", &speed.inspection.install),
         ("One MCP tool call over stdio", &speed.agents.tool_calls),
         ("A streamed token, from server to client", &speed.agents.streamed_tokens),
+        ("Copy-on-write", &speed.layers),
     ];
     for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
         writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;

@@ -115,7 +115,7 @@ fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
             above
                 .flat_map(|index| index.near(url))
                 .filter_map(|at| policy.rules.get(at))
-                .find(|other| shadows(other, web, url))
+                .find(|other| !rule.asks && !other.asks && shadows(other, web, url))
         };
         let other =
             policy.location(&web.urls.list.iter().map(wider).collect::<Option<Vec<_>>>()?.first()?.origin);

@@ -64,22 +64,13 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// One of `known`. A word in `planned` belongs to the language but cannot be enforced.
-    pub fn keyword(
-        &mut self,
-        what: &str,
-        known: &[&'static str],
-        planned: &[&'static str],
-    ) -> Result<&'static str> {
+    pub fn keyword(&mut self, what: &str, known: &[&'static str]) -> Result<&'static str> {
         let word = self.word(what, &known.join(", "))?;
         if let Some(found) = known.iter().find(|known| **known == word) {
             return Ok(found);
         }
-        if planned.contains(&word) {
-            return Err(self.unsupported(word));
-        }
         let message = format!("`{word}` is not {what}");
-        Err(match nearest(word, known.iter().chain(planned).copied()) {
+        Err(match nearest(word, known.iter().copied()) {
             Some(near) => self.fix(Code::UnknownWord, message, near),
             None => self.error(Code::UnknownWord, message, format!("use one of: {}", known.join(", "))),
         })

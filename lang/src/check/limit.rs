@@ -23,22 +23,19 @@ const SIZES: [(&str, u64); 9] = [
 ];
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
-    let limit = match c.keyword(
-        "a limit",
-        &["memory", "cpu", "processes", "time", "gpu", "upload", "tokens"],
-        &[],
-    )? {
-        "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
-        "upload" => Limit::Upload(size(c, "1B", 1)?),
-        "tokens" => Limit::Tokens(tokens(c)?),
-        "cpu" => Limit::Cpu(cores(c)?),
-        "processes" => Limit::Processes(count(c)?),
-        "time" => Limit::Time(duration(c)?),
-        _ => match c.keyword("a GPU limit", &["memory", "compute"], &[])? {
-            "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
-            _ => Limit::GpuCompute(percent(c)?),
-        },
-    };
+    let limit =
+        match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu", "upload", "tokens"])? {
+            "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
+            "upload" => Limit::Upload(size(c, "1B", 1)?),
+            "tokens" => Limit::Tokens(tokens(c)?),
+            "cpu" => Limit::Cpu(cores(c)?),
+            "processes" => Limit::Processes(count(c)?),
+            "time" => Limit::Time(duration(c)?),
+            _ => match c.keyword("a GPU limit", &["memory", "compute"])? {
+                "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
+                _ => Limit::GpuCompute(percent(c)?),
+            },
+        };
     if c.eat_comma() {
         return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", DIGITS));
     }

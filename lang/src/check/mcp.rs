@@ -132,7 +132,7 @@ fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
         };
     }
     loop {
-        let kind = c.keyword("a kind of MCP request", &KINDS, &[])?;
+        let kind = c.keyword("a kind of MCP request", &KINDS)?;
         kinds.extend((!kinds.contains(&kind)).then_some(kind));
         if !c.eat_comma() {
             return Ok(kinds);

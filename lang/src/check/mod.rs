@@ -88,20 +88,23 @@ impl Parsed {
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
         let origin = Origin { source, span: c.whole.clone() };
-        let known =
-            ["allow", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect", "aee"];
-        let word = c.keyword("a statement", &known, &["ask"])?;
+        let known = [
+            "allow", "ask", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect",
+            "aee",
+        ];
+        let word = c.keyword("a statement", &known)?;
         let effect = effect(word);
         let plain = |c: &mut _, kind| Ok((vec![kind], modifiers::plain(c, &["because", "optional"])?));
         let (kinds, found) = match word {
             "aee" => return version(c, first),
             "use" => return import::read(c).map(|import| self.imports.push(import)),
             "expect" => {
-                let effect = self::effect(c.keyword("a verdict", &["allow", "deny"], &["ask"])?);
+                let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
+                let (effect, asks) = (self::effect(verdict), verdict == "ask");
                 return request::read(c)
-                    .map(|requests| self.expects.push(Expect { origin, effect, requests }));
+                    .map(|requests| self.expects.push(Expect { origin, effect, asks, requests }));
             }
-            "allow" | "deny" => match rule::action(c)? {
+            "allow" | "ask" | "deny" => match rule::action(c)? {
                 Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
                 Action::Mcp => mcp::rules(c, effect)?,
                 Action::Syscall => rule::syscalls(c).map(|(kind, found)| (vec![kind], found))?,
@@ -120,10 +123,17 @@ impl Parsed {
                 plain(c, kind)?
             }
         };
+        let asks = word == "ask";
+        if asks && !kinds.iter().all(can_wait) {
+            let help = "write `allow` or `deny`; `ask` is for connect, http, git, graphql, registries, mcp, a2a and model";
+            let message = "only a request that the sandbox sends through the gateway can wait for approval";
+            return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
+        }
         let Modifiers { by, because, optional, trusted, .. } = found;
         self.rules.extend(kinds.into_iter().map(|kind| Rule {
             origin: origin.clone(),
             effect,
+            asks,
             kind,
             by: by.clone(),
             because: because.clone(),
@@ -131,6 +141,13 @@ impl Parsed {
             trusted,
         }));
         Ok(())
+    }
+}
+
+fn can_wait(kind: &Kind) -> bool {
+    match kind {
+        Kind::Web(web) | Kind::Stdio(_, web) => !web.verbs.contains(&"sampling"),
+        other => matches!(other, Kind::Connect { .. }),
     }
 }
 

@@ -40,7 +40,7 @@ pub fn read_with<'a, T>(
             let help = format!("separate targets with commas: ..., {}", c.last_text());
             return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
         }
-        let word = c.keyword("a modifier", MODIFIERS, &[])?;
+        let word = c.keyword("a modifier", MODIFIERS)?;
         if !accepted.contains(&word) {
             let help = match accepted {
                 [] => "remove it".to_owned(),

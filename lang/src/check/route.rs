@@ -8,7 +8,7 @@ use crate::web::{Route, Service};
 const EXAMPLE: &str = "route model \"large-*\" to \"http://localhost:8000/v1\" as \"small\"";
 
 pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Route, Modifiers<'a>)> {
-    c.keyword("something to route", &["model"], &[])?;
+    c.keyword("something to route", &["model"])?;
     let models = web::with_exceptions(c, |c| web::name(c, Service::Model));
     if !c.eat_word("to") {
         let found = c.next();

@@ -37,7 +37,7 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
         "read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu", "http", "git",
         "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model",
     ];
-    match c.keyword("an action", &known, &[])? {
+    match c.keyword("an action", &known)? {
         word @ ("http" | "git" | "graphql" | "npm" | "pip" | "cargo" | "a2a" | "model") => {
             web::action(c, word).map(|(service, verbs)| Action::Web(service, verbs))
         }
@@ -73,7 +73,7 @@ fn plain(c: &mut Cursor<'_>, word: &str) -> Result<Plain> {
         first => {
             let mut actions = vec![file_action(first)];
             while c.eat_comma() {
-                actions.push(file_action(c.keyword("a file action", &["read", "write", "exec"], &[])?));
+                actions.push(file_action(c.keyword("a file action", &["read", "write", "exec"])?));
             }
             Plain::Files(actions)
         }
@@ -149,7 +149,7 @@ pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Kind {
 
 pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
     const EXAMPLE: &str = "set env \"CI\" = \"1\"";
-    c.keyword("something to set", &["env"], &[])?;
+    c.keyword("something to set", &["env"])?;
     let name = target::variable(c)?;
     match c.next() {
         Some(ItemKind::Assign) => Ok(Kind::SetEnv { name, value: unescape(c.string("the value", EXAMPLE)?) }),

@@ -19,7 +19,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Secret> {
     if let Some(ItemKind::String(_)) = c.peek() {
         return Err(c.expected(None, "`env`, `file` or `command`, and never the value,", EXAMPLE));
     }
-    let source = match c.keyword("a secret's source", &["env", "file", "command"], &[])? {
+    let source = match c.keyword("a secret's source", &["env", "file", "command"])? {
         "env" => SecretSource::Env(target::variable(c)?),
         "file" => SecretSource::File(target::file(c)?),
         _ => SecretSource::Command(

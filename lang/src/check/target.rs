@@ -24,7 +24,7 @@ pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     if let Some(ItemKind::Word(word)) = c.peek()
         && nearest(word, ["repository"]).is_some()
     {
-        c.keyword("a target", &["repository"], &[])?;
+        c.keyword("a target", &["repository"])?;
     }
     PathPattern::parse(c.string("a path", "\"./src\"")?, &c.last)
 }

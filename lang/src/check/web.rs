@@ -44,7 +44,7 @@ pub fn action(c: &mut Cursor<'_>, word: &str) -> Result<(Service, Vec<&'static s
                 &format!("{word} {} \"https://api.example/v1\"", <[_]>::first(known).unwrap_or(&"")),
             ));
         }
-        verbs.push(c.keyword(what, known, &[])?);
+        verbs.push(c.keyword(what, known)?);
         if !c.eat_comma() {
             return Ok(());
         }
@@ -54,13 +54,13 @@ pub fn action(c: &mut Cursor<'_>, word: &str) -> Result<(Service, Vec<&'static s
         "graphql" => listed(c, "an operation", &["query", "mutation"]).map(|()| Service::Graphql),
         "a2a" => listed(c, "an operation", &["send", "read", "cancel", "webhook"]).map(|()| Service::A2a),
         "model" => Ok(Service::Model),
-        "npm" => c.keyword("what npm may do", &["install"], &[]).map(|_| Service::Npm),
-        "pip" => c.keyword("what pip may do", &["install"], &[]).map(|_| Service::Pip),
-        "cargo" => c.keyword("what cargo may do", &["fetch"], &[]).map(|_| Service::Cargo),
+        "npm" => c.keyword("what npm may do", &["install"]).map(|_| Service::Npm),
+        "pip" => c.keyword("what pip may do", &["install"]).map(|_| Service::Pip),
+        "cargo" => c.keyword("what cargo may do", &["fetch"]).map(|_| Service::Cargo),
         _ => {
-            let first = c.keyword("what git may do", &["fetch", "push"], &[])?;
+            let first = c.keyword("what git may do", &["fetch", "push"])?;
             if c.eat_comma() {
-                let other = c.keyword("what git may do", &["fetch", "push"], &[])?;
+                let other = c.keyword("what git may do", &["fetch", "push"])?;
                 verbs.extend((other != first).then_some("fetch"));
                 return Ok((
                     if verbs.is_empty() && first == "fetch" { Service::GitFetch } else { Service::GitPush },

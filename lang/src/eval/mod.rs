@@ -55,6 +55,15 @@ pub struct Decision<'a> {
 }
 
 impl<'a> Decision<'a> {
+    /// It is allowed once it has been approved. `rules` are then the `ask` rules.
+    pub fn asks(&self) -> bool {
+        self.effect == Effect::Allow && self.rules.iter().any(|rule| rule.asks && rule.effect == Effect::Deny)
+    }
+
+    pub fn verdict(&self) -> &'static str {
+        self.effect.verdict(self.asks())
+    }
+
     fn of(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
         let (denies, allows): (Vec<_>, Vec<_>) =
             rules.into_iter().partition(|rule| rule.effect == Effect::Deny);
@@ -101,6 +110,7 @@ pub struct Evaluator<'a> {
     index: Index,
     /// Of the `http` rules, and of the other inspected ones.
     urls: [UrlIndex; 2],
+    unapproved: Option<Box<Self>>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -111,11 +121,19 @@ impl<'a> Evaluator<'a> {
                 |rule| matches!(&rule.kind, Kind::Web(web) if (web.service == Service::Http) == http),
             )
         });
-        Self { policy, index: Index::new(policy, &places), urls, places }
+        let unapproved = policy.unapproved.as_ref().map(|policy| Box::new(Self::new(policy, places.clone())));
+        Self { policy, index: Index::new(policy, &places), urls, places, unapproved }
     }
 
     pub fn decide(&self, request: &Request) -> Decision<'a> {
-        self.decide_by(request, None)
+        let decision = self.decide_by(request, None);
+        let unapproved = self.unapproved.as_ref().filter(|_| decision.effect == Effect::Allow);
+        match unapproved.map(|unapproved| unapproved.decide(request)) {
+            Some(held) if held.varies => held,
+            Some(held) if held.effect == Effect::Deny => Decision { effect: Effect::Allow, ..held },
+            Some(free) => free,
+            None => decision,
+        }
     }
 
     fn decide_by(&self, request: &Request, by: Option<&str>) -> Decision<'a> {

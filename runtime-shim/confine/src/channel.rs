@@ -29,6 +29,8 @@ pub enum Report {
     ProcessLimitBinds,
     /// With the master side of the terminal, if there is one, or the other ends of the three pipes.
     Ready,
+    /// With the seccomp listener of an observed command.
+    Observed,
     /// The command was stopped by a signal.
     Stopped,
     /// This step had come off, and is in place again.
@@ -68,6 +70,9 @@ pub enum Order {
     /// Stops every process, until `Continue`.
     Suspend,
     Continue,
+    /// Whether the time limit runs.
+    Clock(bool),
+    Kill,
     /// Puts back those of these steps whose mounts the host has displaced.
     Restore {
         steps: std::ops::Range<usize>,
@@ -82,6 +87,10 @@ impl Channel {
         let (one, other) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         Ok((Self(one), Self(other)))
+    }
+
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
     }
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -3,20 +3,24 @@
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use aee_plan::Instruction;
-use aee_sys::{Filter, Program};
+use aee_sys::{Filter, Notifications, Program};
 use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Grants;
-use crate::{Context, Ending, Failure, Sandbox, Terminal, failure};
+use crate::{Channel, Context, Ending, Failure, Report, Sandbox, Terminal, failure};
 
 /// Returns only if the command could not be started.
-pub fn start(sandbox: &Sandbox, grants: Grants) -> Ending {
-    let Err(ending) = confine_and_exec(sandbox, grants);
+pub fn start(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Ending {
+    let Err(ending) = confine_and_exec(sandbox, grants, control);
     ending
 }
 
@@ -26,7 +30,8 @@ impl From<Failure> for Ending {
     }
 }
 
-fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, Ending> {
+fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Result<Infallible, Ending> {
+    let listener = sandbox.observed.then(|| courier(control)).transpose().step("start a thread")?;
     sandbox.limits.enter()?;
     // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
@@ -44,7 +49,14 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, End
         sandbox.filter.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect();
     let seal = || {
         aee_sys::restore_signals().step("restore signals")?;
-        aee_sys::install_filter(&filter).step("install the seccomp filter")
+        let Some(listener) = &listener else {
+            return aee_sys::install_filter(&filter).step("install the seccomp filter");
+        };
+        // The supervisor reads the first call's path from this memory. Nothing else runs inside yet.
+        set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
+        Notifications::install(&filter)
+            .map(|made| drop(listener.set(made)))
+            .step("install a seccomp listener")
     };
     if let Some(probe) = &sandbox.probe {
         seal()?;
@@ -56,6 +68,21 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants) -> Result<Infallible, End
     let program = Program::new(path.as_os_str(), &sandbox.command, &environment).map_err(not_started)?;
     seal()?;
     Err(not_started(program.exec()))
+}
+
+/// Sends the listener that is put in the result. The filter may forbid that to the thread that installs it,
+/// which then waits in `execve` until the supervisor answers. That call ends this thread.
+fn courier(control: &Channel) -> std::io::Result<Arc<OnceLock<Notifications>>> {
+    let (control, listener) = (control.try_clone()?, Arc::new(OnceLock::<Notifications>::new()));
+    let made = Arc::clone(&listener);
+    let send = move || loop {
+        match made.get().map(|listener| control.send(&Report::Observed, &[listener.as_fd()])) {
+            Some(Ok(())) => return,
+            Some(Err(_)) => aee_sys::exit(126),
+            None => std::thread::sleep(Duration::from_micros(100)),
+        }
+    };
+    std::thread::Builder::new().spawn(send).map(|_| listener)
 }
 
 fn drop_capabilities() -> rustix::io::Result<()> {

@@ -126,6 +126,8 @@ struct Init<'a> {
     /// Holds the reason, if the command's process did not get as far as the command.
     not_started: Channel,
     deadline: Option<Instant>,
+    /// What was left of the time limit when its clock was stopped.
+    time_left: Option<Duration>,
     timed_out: bool,
 }
 
@@ -143,13 +145,23 @@ impl<'a> Init<'a> {
             return Err(rustix::io::Errno::PROTO).step("hear from the supervisor");
         };
         let command = aee_sys::fork(|| {
-            let _ = reason.send(&command::start(sandbox, grants), &[]);
+            let _ = reason.send(&command::start(sandbox, grants, control), &[]);
             // The filter may forbid that message, so the status says it too.
             126
         });
         let command = command.step("start the command's process")?;
         let deadline = sandbox.limits.time.and_then(|limit| Instant::now().checked_add(limit));
-        Ok(Self { sandbox, root, control, children, command, not_started, deadline, timed_out: false })
+        Ok(Self {
+            sandbox,
+            root,
+            control,
+            children,
+            command,
+            not_started,
+            deadline,
+            time_left: None,
+            timed_out: false,
+        })
     }
 
     fn serve(&mut self, sockets: &Channel) -> Result<Ending, Failure> {
@@ -228,6 +240,13 @@ impl<'a> Init<'a> {
                     self.report(&Report::Restored(index))?;
                 }
             }
+            Order::Clock(false) => {
+                self.time_left = self.deadline.take().map(|end| end.saturating_duration_since(Instant::now()))
+            }
+            Order::Clock(true) => {
+                self.deadline = self.time_left.take().and_then(|left| Instant::now().checked_add(left))
+            }
+            Order::Kill => signal_all(Signal::KILL),
             Order::Start => {}
         }
         Ok(())

@@ -3,7 +3,7 @@
 //! [`spawn`] starts our init in new namespaces. It builds the root and the network,
 //! reports, waits for the order to start, and forks the command, which gives up its
 //! rights in `command`. There is no policy logic here, and no thread but one that
-//! builds the root while the network is made.
+//! builds the root while the network is made, and one that hands over a seccomp listener.
 //!
 //! Dependencies: `rustix` and `aee-sys` for system calls, `landlock` for its ruleset,
 //! `serde_json` for messages to the supervisor, `aee-plan` and `ipnet` for types.
@@ -29,7 +29,7 @@ pub use command::candidates;
 pub use failure::{Context, Failure};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use limits::Limits;
-pub use network::{OWN_ADDRESSES, Socket, original_udp_target};
+pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
 use rustix::process::Pid;
 pub use terminal::Terminal;
 
@@ -41,6 +41,8 @@ pub struct Sandbox {
     /// 0 to go without Landlock.
     pub landlock_abi: u32,
     pub filter: Vec<Instruction>,
+    /// The filter notifies, and its listener goes to the supervisor.
+    pub observed: bool,
     pub network: Network,
     pub terminal: Option<Terminal>,
     /// The standard streams are new pipes, whose other ends go to the supervisor.

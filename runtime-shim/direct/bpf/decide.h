@@ -45,7 +45,7 @@ INLINE void set_localhost(struct endpoint *e)
 static __noinline __u32 marks(const struct endpoint *e)
 {
     bool ipv4 = is_ipv4(e);
-    struct block_key key = { .length = ipv4 ? 32 : 128 };
+    struct block_key key = { .length = 32 + (ipv4 ? 32 : 128), .bank = generation & 1 };
     struct port_key port = { .length = 64, .protocol = bpf_htons(e->protocol), .port = e->port };
     __u32 all = 0;
 
@@ -62,7 +62,7 @@ static __noinline __u32 marks(const struct endpoint *e)
             all |= *found;
         if (!block->nested)
             return all;
-        key.length = block->length - 1;
+        key.length = 32 + block->length - 1;
     }
     return DENY;
 }
@@ -74,7 +74,9 @@ INLINE bool allows(__u32 marks)
 
 INLINE bool is_listening(__be16 port)
 {
-    return bpf_map_lookup_elem(&listening, &port);
+    __u32 class = generation << 31 | LISTENING;
+    struct port_key key = { .length = 64, .class = bpf_htonl(class), .protocol = bpf_htons(IPPROTO_TCP), .port = port };
+    return bpf_map_lookup_elem(&ports, &key);
 }
 
 // Which of the gateway's ports `e` is, or -1.

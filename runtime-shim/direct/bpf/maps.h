@@ -40,6 +40,7 @@ struct block {
 
 struct block_key {
     __u32 length;
+    __u32 bank;
     __be32 address[4];
 };
 
@@ -69,11 +70,17 @@ const volatile __be32 names6[2];
 const volatile __u32 depth;
 const volatile __u32 log_allowed;
 
+// How often the rules were replaced. The tries have two banks of entries, and this counter's last bit picks one,
+// so one store changes every rule.
+volatile __u32 generation;
+// The class of the `listen` ports. Classes have their bank in the top bit.
+#define LISTENING 0x7fffffff
+
 #define TRIE(name, key_bytes, value_type)        \
     struct {                                     \
         __uint(type, BPF_MAP_TYPE_LPM_TRIE);     \
         __uint(map_flags, BPF_F_NO_PREALLOC);    \
-        __uint(max_entries, 1);                  \
+        __uint(max_entries, 1 << 30);            \
         __uint(key_size, key_bytes);             \
         __uint(value_size, sizeof(value_type));  \
     } name SEC(".maps")
@@ -94,11 +101,10 @@ const volatile __u32 log_allowed;
         __type(value, value_type);             \
     } name SEC(".maps")
 
-// The compiled rules. The loader sizes these.
-TRIE(blocks4, 8, struct block);
-TRIE(blocks6, 20, struct block);
+// The compiled rules.
+TRIE(blocks4, 12, struct block);
+TRIE(blocks6, 24, struct block);
 TRIE(ports, sizeof(struct port_key), __u8);
-TABLE(listening, BPF_MAP_TYPE_HASH, 1, __be16, __u8);
 
 // Where what arrives at the gateway was going. Room for twice what its listeners can queue.
 TABLE(flows, BPF_MAP_TYPE_LRU_HASH, 16384, struct contact, struct endpoint);

@@ -10,6 +10,7 @@
 
 #define LOOPBACK_DEVICE 1
 #define SYN 0x02
+#define RST 0x04
 #define ACK 0x10
 
 struct packet {
@@ -18,6 +19,7 @@ struct packet {
     bool opens;
     // Either of the first two packets of a TCP connection.
     bool greets;
+    bool resets;
     // It has IPv4 options or an IPv6 routing header, which name hops that no rule has judged.
     bool routed;
 };
@@ -58,6 +60,7 @@ INLINE void parse(struct __sk_buff *skb, struct packet *p)
     p->from.protocol = p->to.protocol = next;
     p->opens = (flags & (SYN | ACK)) == SYN;
     p->greets = flags & SYN;
+    p->resets = flags & RST;
 }
 
 // Tells this sandbox's packets on the loopback device, where priority has no other effect.
@@ -126,7 +129,7 @@ int egress(struct __sk_buff *skb)
     bool local = skb->ifindex == LOOPBACK_DEVICE;
     if (local)
         skb->priority = signature(skb);
-    if (socket && is_ordinary(skb, socket))
+    if (socket && !generation && is_ordinary(skb, socket))
         return true;
     if (!socket || !(socket = bpf_sk_fullsock(socket)))
         return false;
@@ -137,12 +140,15 @@ int egress(struct __sk_buff *skb)
         return refuse(&p.to, 0, DENIED_ROUTE);
     struct endpoint target = p.to;
     asked_for(socket, &target);
+    bool on_loopback = local && is_loopback(&p.from) && is_loopback(&target);
+    // Once the rules have been replaced, a connection that older ones opened must meet these too.
     if (!p.opens)
-        return true;
-    // The host's NAT may have turned a datagram for loopback into one for a container.
+        return !generation || p.resets || marks(&target) == ALLOW ||
+               (on_loopback && (is_listening(p.from.port) || !reaches_outside(skb, &p.from, &p.to, false)));
+    // The same for a connected UDP socket. And the host's NAT may have turned a datagram for loopback into one for a container.
     if (!is_loopback(&target))
-        return target.protocol != IPPROTO_UDP || !bpf_sk_storage_get(&homebound, socket, NULL, 0) ||
-               allows(marks(&target)) || refuse(&target, 0, DENIED);
+        return target.protocol != IPPROTO_UDP || (!generation && !bpf_sk_storage_get(&homebound, socket, NULL, 0)) ||
+               marks(&target) == ALLOW || refuse(&target, 0, DENIED);
 
     int slot = gateway_slot(&target);
     if (slot >= 0)
@@ -150,7 +156,7 @@ int egress(struct __sk_buff *skb)
     if (allows(marks(&target)))
         return true;
     // The kernel would answer any other source, off the host, and a broadcast has many receivers.
-    bool inside = local && is_loopback(&p.from) && p.to.address[3] != bpf_htonl(0x7fffffff);
+    bool inside = on_loopback && p.to.address[3] != bpf_htonl(0x7fffffff);
     return (inside && !reaches_outside(skb, &p.from, &p.to, false)) || refuse(&target, 0, DENIED);
 }
 

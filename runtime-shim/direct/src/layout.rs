@@ -62,7 +62,7 @@ pub fn port_keys(
 }
 
 /// The parts in turn, then zeros.
-fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
+pub fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
     let mut bytes = parts.iter().copied().flatten();
     std::array::from_fn(|_| bytes.next().copied().unwrap_or(0))
 }

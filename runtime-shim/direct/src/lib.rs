@@ -6,6 +6,7 @@
 mod events;
 mod layout;
 mod programs;
+mod rules;
 mod sockets;
 
 use std::io;
@@ -16,6 +17,7 @@ use rustix::thread::CapabilitySet;
 pub use crate::events::{Event, Events};
 pub use crate::layout::SLOTS;
 pub use crate::programs::{Flows, Programs};
+pub use crate::rules::Rules;
 pub use crate::sockets::Sockets;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,19 +1,21 @@
-//! Puts the programs and the compiled rules in the kernel.
+//! Puts the programs in the kernel.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aee_plan::{Maps, NAME_BLOCKS, Protocol, RESOLVER};
-use aya::maps::lpm_trie::Key;
-use aya::maps::{HashMap, LpmTrie, Map, MapData, MapError};
+use aya::maps::{HashMap, Map, MapData, MapError};
 use aya::programs::{Program, ProgramError};
-use aya::{Ebpf, EbpfLoader, Pod, VerifierLogLevel};
-use ipnet::IpNet;
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 
 use crate::layout::{self, Contact, Endpoint};
+use crate::rules::{self, Rules};
 use crate::sockets::ports;
 use crate::{Error, Events, SLOTS, Sockets, failed};
+
+/// The verifier reads the loop over nested blocks once for each level, so it leaves room for only this many in later rules.
+const LEAST_DEPTH: u32 = 4;
 
 /// Each program, with the kernel's number for its hook.
 const HOOKS: [(&str, u32); 15] = [
@@ -37,6 +39,7 @@ const HOOKS: [(&str, u32); 15] = [
 pub struct Programs {
     pub flows: Flows,
     pub events: Events,
+    pub rules: Rules,
 }
 
 /// Where each connection or datagram that arrives at the gateway was going.
@@ -62,18 +65,7 @@ impl Programs {
         gateway: &Sockets,
         log_allowed: bool,
     ) -> Result<Self, Error> {
-        let ipv4 = nest(maps.ipv4.iter().map(|(block, class)| ((*block).into(), *class)));
-        let ipv6 = nest(maps.ipv6.iter().map(|(block, class)| ((*block).into(), *class)));
-        let depth = ipv4.iter().chain(&ipv6).map(|block| block.depth).max().unwrap_or(1);
-        let spans =
-            (0..).zip(&maps.classes).flat_map(|(class, spans)| spans.iter().map(move |span| (class, span)));
-        let marked = spans.flat_map(|(class, span)| {
-            let marks = span.marks.iter().fold(0, |all, mark| all | *mark as u8);
-            layout::port_keys(class, span.protocol, span.ports).map(move |(length, key)| (length, key, marks))
-        });
-        let marked: Vec<_> = marked.collect();
-
-        let room = |entries: usize| entries.max(1) as u32;
+        let depth = rules::depth(maps).max(LEAST_DEPTH);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DISABLE)
@@ -93,35 +85,11 @@ impl Programs {
             .override_global("names6", &((NAME_BLOCKS.1.to_bits() >> 64) as u64).to_be_bytes(), true)
             .override_global("depth", &depth, true)
             .override_global("log_allowed", &u32::from(log_allowed), true)
-            .map_max_entries("blocks4", room(ipv4.len()))
-            .map_max_entries("blocks6", room(ipv6.len()))
-            .map_max_entries("ports", room(marked.len()))
-            .map_max_entries("listening", room(maps.listen.len()))
             .load(aya::include_bytes_aligned!("../bpf/direct.o"))
             .map_err(failed("create the eBPF maps"))?;
 
-        let entry = |block: &Nested| layout::block(block.class, block.length, block.depth > 1);
-        let v4 = maps
-            .ipv4
-            .keys()
-            .zip(&ipv4)
-            .map(|(key, block)| (block.length.into(), key.addr().octets(), entry(block)));
-        let v6 = maps
-            .ipv6
-            .keys()
-            .zip(&ipv6)
-            .map(|(key, block)| (block.length.into(), key.addr().octets(), entry(block)));
-        // Each map stays open until the programs that use it are loaded.
-        let _tries = (
-            fill(&mut ebpf, "blocks4", v4)?,
-            fill(&mut ebpf, "blocks6", v6)?,
-            fill(&mut ebpf, "ports", marked.into_iter())?,
-        );
-        let mut listening: HashMap<_, u16, u8> = take(&mut ebpf, "listening")?;
-        maps.listen
-            .iter()
-            .try_for_each(|port| listening.insert(port.to_be(), 1, 0))
-            .map_err(failed("fill the eBPF maps"))?;
+        let mut rules = Rules::open(&mut ebpf, depth)?;
+        rules.write(maps).and_then(|()| rules.switch())?;
 
         for (name, hook) in HOOKS {
             let program = ebpf.program_mut(name).ok_or(ProgramError::UnexpectedProgramType);
@@ -132,7 +100,7 @@ impl Programs {
             })?;
         }
         let events = Events::new(take(&mut ebpf, "events")?, take(&mut ebpf, "counters")?);
-        Ok(Self { flows: Flows(take(&mut ebpf, "flows")?), events })
+        Ok(Self { flows: Flows(take(&mut ebpf, "flows")?), events, rules })
     }
 }
 
@@ -146,37 +114,7 @@ fn load(program: &mut Program) -> Result<BorrowedFd<'_>, ProgramError> {
     Ok(program.fd()?.as_fd())
 }
 
-struct Nested {
-    class: u32,
-    length: u8,
-    /// How many blocks hold this one, itself included.
-    depth: u32,
-}
-
-/// `blocks` is in order, so each comes after those that hold it.
-fn nest(blocks: impl Iterator<Item = (IpNet, u32)>) -> Vec<Nested> {
-    let mut open: Vec<IpNet> = Vec::new();
-    let place = |(block, class): (IpNet, u32)| {
-        while open.pop_if(|outer| !outer.contains(&block)).is_some() {}
-        open.push(block);
-        Nested { class, length: block.prefix_len(), depth: open.len() as u32 }
-    };
-    blocks.map(place).collect()
-}
-
-fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
+pub(crate) fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
     let map = ebpf.take_map(name).ok_or(MapError::KeyNotFound);
     map.and_then(T::try_from).map_err(failed(format!("open the eBPF map {name}")))
-}
-
-fn fill<K: Pod, V: Pod>(
-    ebpf: &mut Ebpf,
-    name: &str,
-    mut entries: impl Iterator<Item = (u32, K, V)>,
-) -> Result<LpmTrie<MapData, K, V>, Error> {
-    let mut trie: LpmTrie<_, K, V> = take(ebpf, name)?;
-    entries
-        .try_for_each(|(length, key, value)| trie.insert(&Key::new(length, key), value, 0))
-        .map_err(failed("fill the eBPF maps"))?;
-    Ok(trie)
 }

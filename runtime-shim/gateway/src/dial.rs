@@ -2,13 +2,15 @@
 //!
 //! The addresses returned are the ones that were checked: nothing is resolved twice.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Mutex;
 
 use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Verdict};
 
 use crate::location::Site;
-use crate::{Event, Shared};
+use crate::{Event, Question, Shared, lock};
 
 /// What the sandbox asked for.
 pub struct Target {
@@ -18,13 +20,23 @@ pub struct Target {
     pub caller: Option<Caller>,
     /// The connection is the gateway's own, for requests that were each allowed and recorded.
     pub inspected: bool,
+    pub history: Mutex<History>,
+}
+
+/// What later rules must allow too, for its connections to stay open.
+#[derive(Default)]
+pub struct History {
+    pub addresses: HashSet<IpAddr>,
+    /// Asked of TLS, at an address.
+    pub server_name: Option<String>,
+    approved: bool,
 }
 
 impl Target {
     pub fn new(protocol: Protocol, dialled: SocketAddr, shared: &Shared) -> Self {
         let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
         let name = shared.names.lock().ok().and_then(|names| names.name(dialled.ip()));
-        Self { protocol, name, dialled, caller: None, inspected: false }
+        Self { protocol, name, dialled, caller: None, inspected: false, history: Mutex::default() }
     }
 
     pub fn inspected(site: &Site) -> Self {
@@ -35,6 +47,7 @@ impl Target {
             dialled,
             caller: None,
             inspected: true,
+            history: Mutex::default(),
         }
     }
 
@@ -66,6 +79,7 @@ impl Target {
         if shared.supervisor.is_rehearsal() {
             return record(dial, verdict).and(Err(io::Error::other("nothing is sent in a rehearsal")));
         }
+        let verdict = self.approve(dial, verdict, shared).await?;
         let Some(name) = dial.name.filter(|_| verdict.is_allowed()) else {
             // A service on the host's localhost may listen on either address.
             let twins = LOCALHOST
@@ -95,8 +109,44 @@ impl Target {
             .or(allowed.first())
             .or(refused.first())
             .ok_or(io::ErrorKind::NotFound)?;
-        record(dial, verdict)
+        let held = allowed.iter().map(|(dial, _)| *dial).find(|dial| shared.asking(*dial).is_some());
+        record(dial, self.approve(held.unwrap_or(dial), verdict, shared).await?)
             .map(|()| allowed.iter().filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
+    }
+
+    /// Waits if an `ask` rule holds `dial`, and then gives that rule as the one that allows it.
+    async fn approve<'a>(
+        &self,
+        dial: Dial<'_>,
+        verdict: Verdict<'a>,
+        shared: &'a Shared,
+    ) -> io::Result<Verdict<'a>> {
+        let Some(rule) = shared.asking(dial).filter(|_| verdict.is_allowed()) else { return Ok(verdict) };
+        let each_request_was_asked = self.inspected && shared.asking(self.dial()).is_some();
+        if !each_request_was_asked && !lock(&self.history).approved {
+            let (question, supervisor) = (Question::new(dial.to_string(), rule), &shared.supervisor);
+            if let Err(why) = supervisor.approvals().wait(question, |event| supervisor.record(event)).await {
+                supervisor.record(&Event::Unapproved(dial, rule, &why));
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+            }
+            lock(&self.history).approved = true;
+        }
+        Ok(Verdict::Allowed(rule))
+    }
+
+    /// Whether other rules allow the connections that were made for it.
+    pub fn is_admitted(&self, shared: &Shared) -> bool {
+        let (dial, history) = (self.dial(), lock(&self.history));
+        let table = if self.inspected { &shared.gates } else { &shared.table };
+        let own = own_addresses().unwrap_or_default();
+        let at = |address: &IpAddr| Dial {
+            address: Some((*address, Scope::of(*address, own.contains(address)))),
+            ..dial
+        };
+        let needs_approval = |dial| !history.approved && shared.asking(dial).is_some();
+        let is_asked_later = self.inspected && shared.asking(dial).is_some();
+        let mut each = [dial].into_iter().chain(history.addresses.iter().map(at));
+        each.all(|dial| table.decide(dial).is_allowed() && (is_asked_later || !needs_approval(dial)))
     }
 }
 
@@ -109,9 +159,13 @@ pub fn report(error: &io::Error, target: &Target, shared: &Shared) {
 
 async fn resolve(name: &str, port: u16) -> io::Result<Vec<(IpAddr, Scope)>> {
     let resolved = tokio::net::lookup_host((name, port)).await?;
-    let own: Vec<_> = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
+    let own = own_addresses()?;
     Ok(resolved
         .map(|found| found.ip().to_canonical())
         .map(|address| (address, Scope::of(address, own.contains(&address))))
         .collect())
+}
+
+fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
 }

@@ -1,19 +1,45 @@
 //! `allow listen`: connections from the host's loopback to a server inside.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
+use std::sync::Arc;
 
-use aee_plan::{LOCALHOST, Origin};
+use aee_plan::LOCALHOST;
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
 
 use crate::relay::{Acceptor, relay, reset};
+use crate::rules::{Cut, Lease};
 use crate::{Context, Event, Shared};
 
-pub async fn serve(acceptor: Acceptor, origin: Origin, context: Context) {
+/// Each port stays open while the rules name it. Call inside the runtime.
+pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &Context) -> io::Result<()> {
+    for listener in listeners {
+        let (port, context) = (listener.local_addr()?.port(), context.clone());
+        let acceptor = Acceptor::new(listener, Arc::clone(limit))?;
+        let Some(lease) = context.lease(&Cut::default(), move |new| new.listening.contains_key(&port)) else {
+            continue;
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                () = lease.ended() => {}
+                () = serve(acceptor, &lease, context) => {}
+            }
+        });
+    }
+    Ok(())
+}
+
+async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: Context) {
     while let Some((outside, peer, permit)) = acceptor.next(&context).await {
         let Ok(own) = outside.local_addr() else { continue };
-        let (context, port) = (context.clone(), own.port());
-        if !context.shared.supervisor.record(&Event::Inbound { port, peer, origin: &origin }) {
+        let (context, port, lease) = (context.refreshed(), own.port(), Arc::clone(lease));
+        let Shared { listening, supervisor, .. } = &*context.shared;
+        if !listening
+            .get(&port)
+            .is_some_and(|origin| supervisor.record(&Event::Inbound { port, peer, origin }))
+        {
             reset(&outside);
             continue;
         }
@@ -26,7 +52,9 @@ pub async fn serve(acceptor: Acceptor, origin: Origin, context: Context) {
                 connected => connected,
             };
             match inside {
-                Ok(inside) => relay(inside, outside, context, async |_| Ok(Vec::new()), |_| true).await,
+                Ok(inside) => {
+                    relay(inside, outside, context, &lease, async |_| Ok(Vec::new()), |_| true).await
+                }
                 Err(_) => reset(&outside),
             }
             drop(permit);

@@ -6,10 +6,12 @@
 //! A `connect` is relayed as it is. A host with any other rule is served by `inspect`.
 
 mod a2a;
+mod approvals;
 mod authority;
 mod cache;
 mod dial;
 mod dns;
+mod event;
 mod git;
 mod graphql;
 mod inbound;
@@ -23,6 +25,7 @@ mod proxy;
 mod registry;
 mod relay;
 mod rpc;
+mod rules;
 mod secret;
 mod tcp;
 mod udp;
@@ -31,21 +34,21 @@ mod upload;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aee_plan::{Caller, Dial, Origin, Plan, Quota, Resource, Route, Table, Verdict};
+use aee_plan::{Caller, Plan, Resource};
 use tokio::sync::{Semaphore, mpsc, watch};
 
+pub use crate::approvals::{Approvals, Question};
 pub use crate::authority::Authority;
+pub use crate::event::{Event, Judged, Seen};
 use crate::inspect::Inspector;
 pub use crate::inspect::{Inspection, Lockfile};
 pub use crate::mcp::stdio::{McpRelay, McpServer};
-use crate::model::Budget;
-use crate::names::Names;
+use crate::rules::{InForce, Shared};
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
-use crate::upload::Upload;
 
 /// TCP connections and UDP flows at once, of each kind.
 const MAX_CONNECTIONS: usize = 4096;
@@ -60,6 +63,9 @@ pub trait Supervisor: Send + Sync {
     fn record(&self, event: &Event<'_>) -> bool;
     /// Whether to decide only, and neither resolve nor dial.
     fn is_rehearsal(&self) -> bool;
+    /// Whether to inspect whatever looks like HTTP, and report each request as `Seen`.
+    fn is_learning(&self) -> bool;
+    fn approvals(&self) -> &Approvals;
     /// Where a connection that arrived at the gateway was going.
     fn tcp_target(
         &self,
@@ -74,93 +80,29 @@ pub trait Supervisor: Send + Sync {
     fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd>;
 }
 
-pub enum Event<'a> {
-    Decided(Dial<'a>, Verdict<'a>),
-    /// The client dialled one name and asked TLS for another, or for none that we could read.
-    WrongServerName(Dial<'a>, Option<&'a str>),
-    /// Allowed, but the host could not make the connection.
-    Unreachable(Dial<'a>, &'a io::Error),
-    Inbound {
-        port: u16,
-        peer: SocketAddr,
-        origin: &'a Origin,
-    },
-    /// For a reason that no rule could lift.
-    Refused(Dial<'a>, &'a str),
-    Request(Judged<'a>),
-    /// One part of a message to or from a server that `aee-shim mcp` runs. With no refusal, it is allowed.
-    Message {
-        server: &'a str,
-        request: &'a str,
-        rule: Option<&'a Origin>,
-        refusal: Option<&'a str>,
-    },
-    /// Something was not sent, for `limit upload` or `limit tokens`.
-    OverLimit(Quota, &'a Origin),
-    Notice(String),
-}
-
-/// One part of an inspected request, and its verdict.
-#[derive(Clone, Copy)]
-pub struct Judged<'a> {
-    pub dial: Dial<'a>,
-    pub method: &'a str,
-    /// Without the query.
-    pub url: &'a str,
-    /// As a policy spells it.
-    pub request: &'a str,
-    pub rule: Option<&'a Origin>,
-    /// `None` if it is allowed.
-    pub refusal: Option<&'a str>,
-    /// The user need not hear of the refusal.
-    pub quiet: bool,
-    /// The name of the one that goes with it.
-    pub secret: Option<&'a str>,
-}
-
-impl<'a> Judged<'a> {
-    /// Allowed, by no rule and with no secret.
-    fn new(
-        connection: &'a inspect::Connection,
-        method: &'a http::Method,
-        url: &'a str,
-        request: &'a str,
-    ) -> Self {
-        let (dial, method) = (connection.target.dial(), method.as_str());
-        Self { dial, method, url, request, rule: None, refusal: None, quiet: false, secret: None }
-    }
-}
-
 #[derive(Default)]
 pub struct Sockets {
     pub dns: Vec<UdpSocket>,
     pub tcp: Vec<TcpListener>,
     pub udp: Vec<UdpSocket>,
     /// On the host's loopback, each for the same port inside.
-    pub inbound: Vec<(TcpListener, Origin)>,
+    pub inbound: Vec<TcpListener>,
 }
 
 pub struct Gateway {
     thread: JoinHandle<()>,
     closing: watch::Sender<bool>,
-}
-
-struct Shared {
-    table: Table,
-    /// With the hosts of inspected rules as well, for the gateway's own connections.
-    gates: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
-    inspector: Option<Arc<Inspector>>,
-    upload: Option<Upload>,
-    budget: Option<Budget>,
-    names: Mutex<Names>,
-    proxy: proxy::Proxy,
-    supervisor: Arc<dyn Supervisor>,
+    runtime: tokio::runtime::Handle,
+    context: Context,
+    inbound_limit: Arc<Semaphore>,
 }
 
 /// What each task holds. The gateway does not finish while a task that is still sending has one.
 #[derive(Clone)]
 struct Context {
+    /// The rules as they were when the task last looked.
     shared: Arc<Shared>,
+    in_force: Arc<InForce>,
     closing: watch::Receiver<bool>,
     _busy: mpsc::Sender<()>,
 }
@@ -182,32 +124,17 @@ impl Gateway {
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
         let ((closing, closed), (busy, mut idle)) = (watch::channel(false), mpsc::channel(1));
-        let network = &plan.network;
-        let gates: Vec<_> = network
-            .connect
-            .iter()
-            .filter(|_| inspection.is_some())
-            .cloned()
-            .chain(network.gates())
-            .chain(network.routes.iter().map(Route::gate))
-            .collect();
-        if inspection.is_none() && !network.inspect.is_empty() {
+        if inspection.is_none() && !plan.network.inspect.is_empty() {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
-        let shared = Shared {
-            table: Table::new(network.connect.clone()),
-            gates: LazyLock::new(Box::new(|| Table::new(gates))),
-            inspector: inspection.map(|inspection| Arc::new(Inspector::new(network, inspection))),
-            upload: plan.limit(Resource::Upload).map(Upload::new),
-            budget: plan.limit(Resource::Tokens).map(Budget::new),
-            names: Mutex::default(),
-            proxy: proxy::Proxy::from_env(),
-            supervisor,
-        };
-        let context = Context { shared: Arc::new(shared), closing: closed.clone(), _busy: busy };
+        let inspector = inspection.map(|inspection| Inspector::new(&plan.network, inspection));
+        let shared = Arc::new(Shared::new(plan, inspector, supervisor, None));
+        let in_force = Arc::new(InForce::new(Arc::clone(&shared)));
+        let context = Context { shared, in_force, closing: closed.clone(), _busy: busy };
+        let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let (inbound_limit, handle) = (limit(), runtime.handle().clone());
         {
             let _entered = runtime.enter();
-            let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
             for socket in sockets.dns {
                 runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.shared)));
             }
@@ -217,16 +144,8 @@ impl Gateway {
             for listener in sockets.tcp {
                 runtime.spawn(tcp::serve(relay::Acceptor::new(listener, limit())?, context.clone()));
             }
-            let inbound_limit = limit();
-            for (listener, origin) in sockets.inbound {
-                runtime.spawn(inbound::serve(
-                    relay::Acceptor::new(listener, Arc::clone(&inbound_limit))?,
-                    origin,
-                    context.clone(),
-                ));
-            }
+            inbound::open(sockets.inbound, &inbound_limit, &context)?;
         }
-        drop(context);
         let thread =
             std::thread::Builder::new().name("gateway".into()).stack_size(STACK_BYTES).spawn(move || {
                 runtime.block_on(async {
@@ -236,11 +155,32 @@ impl Gateway {
                 // A lookup that hangs must not hold up the exit.
                 runtime.shutdown_background();
             })?;
-        Ok(Self { thread, closing })
+        Ok(Self { thread, closing, runtime: handle, context, inbound_limit })
+    }
+
+    /// Returns once `plan` is in force. Its lockfiles and secrets must be among the first plan's. `inbound` is for its new ports.
+    pub fn reload(&self, plan: Plan, inbound: Vec<TcpListener>) -> io::Result<()> {
+        let ((done, is_done), context) = (std::sync::mpsc::channel(), self.context.clone());
+        let limit = Arc::clone(&self.inbound_limit);
+        self.runtime.spawn(async move {
+            context.in_force.replace(&plan);
+            let opened = inbound::open(inbound, &limit, &context.refreshed());
+            // The tasks whose leases ended run first.
+            tokio::task::yield_now().await;
+            let _ = done.send(opened);
+        });
+        is_done.recv().map_err(io::Error::other)?
+    }
+
+    /// How much of a limit that the gateway holds is used.
+    pub fn spent(&self, resource: Resource) -> u64 {
+        let Shared { upload, budget, .. } = &*self.context.shared;
+        if resource == Resource::Tokens { budget.spent() } else { upload.spent() }
     }
 
     /// Call when the sandbox is gone. Decides what it left waiting, and sends what it had written.
     pub fn finish(self) {
+        drop(self.context);
         self.closing.send_replace(true);
         let _ = self.thread.join();
     }

@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Context;
+use crate::rules::Lease;
 
 const FIRST_BUFFER: usize = 4 << 10;
 const LARGEST_BUFFER: usize = 256 << 10;
@@ -64,6 +65,7 @@ pub async fn relay(
     mut inside: TcpStream,
     mut outside: TcpStream,
     context: Context,
+    lease: &Lease,
     opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
     may_send: impl Fn(usize) -> bool,
 ) {
@@ -75,7 +77,14 @@ pub async fn relay(
         let first = opening(&mut from_inside).await?;
         copy(first, from_inside, to_outside, &broken, may_send).await
     };
-    if tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken, |_| true)).is_err() {
+    let both =
+        async { tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken, |_| true)) };
+    let is_whole = tokio::select! {
+        biased;
+        () = lease.ended() => false,
+        copied = both => copied.is_ok(),
+    };
+    if !is_whole {
         reset(&inside);
         reset(&outside);
     }

@@ -14,43 +14,62 @@ use tokio::task::JoinSet;
 
 use crate::dial::{Target, report};
 use crate::relay::{Acceptor, relay, reset};
+use crate::rules::{Cut, InForce};
 use crate::{Context, Event, Shared, inspect, lock};
 
 /// How long one address has before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 const CONNECT_TIME: Duration = Duration::from_secs(120);
+const FIRST_WORD_TIME: Duration = Duration::from_millis(500);
 const MAX_HELLO_BYTES: usize = 64 << 10;
 
 pub async fn serve(acceptor: Acceptor, context: Context) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
-        let context = context.clone();
+        let context = context.refreshed();
         tokio::spawn(async move {
             let shared = Arc::clone(&context.shared);
             let Some(target) = target(&inside, peer, &shared) else { return reset(&inside) };
-            let inspects = shared
-                .inspector
-                .as_ref()
-                .filter(|inspector| inspector.rules_at(target.dial()).next().is_some());
-            if let Some(inspector) =
-                inspects.filter(|_| !matches!(shared.table.decide(target.dial()), Verdict::Denied(_)))
-            {
+            let inspects = shared.inspects(target.dial())
+                || (shared.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
+            if inspects && !matches!(shared.table.decide(target.dial()), Verdict::Denied(_)) {
                 target.name.iter().for_each(|name| lock(&shared.names).keep(name));
-                let target = Target { inspected: true, ..target };
-                return inspect::serve(inside, target, Arc::clone(inspector), context, permit).await;
+                return inspect::serve(inside, Target { inspected: true, ..target }, context, permit).await;
             }
-            match dial(&target, &shared).await {
-                Ok(outside) => {
-                    let spend = |bytes| shared.spend(bytes, None).is_ok();
-                    relay(inside, outside, context, async |from| opening(from, &target, &shared).await, spend)
-                        .await
-                }
-                Err(error) => {
-                    report(&error, &target, &shared);
-                    reset(&inside);
-                }
-            }
+            pass(inside, Arc::new(target), context).await;
             drop(permit);
         });
+    }
+}
+
+async fn pass(inside: TcpStream, target: Arc<Target>, context: Context) {
+    let (shared, in_force, leased) =
+        (Arc::clone(&context.shared), Arc::clone(&context.in_force), Arc::clone(&target));
+    let is_renewed = move |new: &Shared| {
+        let asked = lock(&leased.history).server_name.clone();
+        leased.is_admitted(new)
+            && !new.inspects(leased.dial())
+            && asked.is_none_or(|asked| objection(leased.dial(), &asked, new).is_none())
+    };
+    let outside = dial(&target, &shared).await.inspect_err(|error| report(error, &target, &shared));
+    let Some((outside, lease)) = outside.ok().zip(context.lease(&Cut::default(), is_renewed)) else {
+        return reset(&inside);
+    };
+    let spend = |bytes| shared.spend(bytes, None).is_ok();
+    relay(inside, outside, context, &lease, async |from| opening(from, &target, &in_force).await, spend)
+        .await;
+}
+
+/// Goes by the first bytes. A client that waits for the server to speak is not one of HTTP.
+async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
+    let mut bytes = [0; 4096];
+    let Ok(Ok(length)) = tokio::time::timeout(FIRST_WORD_TIME, inside.peek(&mut bytes)).await else {
+        return port == 80 || port == 443;
+    };
+    let bytes = bytes.get(..length).unwrap_or_default();
+    let holds = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    match opens_tls(bytes) {
+        true => port == 443 || holds("\x08http/1.1") || holds("\x00\x03\x02h2"),
+        false => holds(" HTTP/1.1\r\n"),
     }
 }
 
@@ -70,7 +89,9 @@ pub async fn dial(target: &Target, shared: &Shared) -> io::Result<TcpStream> {
     let connecting = async {
         match tunnel {
             Some(tunnel) => tunnel.open().await,
-            None => connect(addresses).await,
+            None => connect(addresses).await.inspect(|stream| {
+                lock(&target.history).addresses.extend(stream.peer_addr().map(|peer| peer.ip()));
+            }),
         }
     };
     tokio::time::timeout(CONNECT_TIME, connecting).await?
@@ -95,7 +116,7 @@ async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 
 /// Reads the client's first bytes. If they open TLS, nothing passes until the server name is checked:
 /// one address often serves many names, and the server goes by this one.
-async fn opening(from: &mut ReadHalf<'_>, target: &Target, shared: &Shared) -> io::Result<Vec<u8>> {
+async fn opening(from: &mut ReadHalf<'_>, target: &Target, in_force: &InForce) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(2048);
     let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
     while undecided(&bytes) && from.read_buf(&mut bytes).await? > 0 {}
@@ -103,29 +124,31 @@ async fn opening(from: &mut ReadHalf<'_>, target: &Target, shared: &Shared) -> i
         return Ok(bytes);
     }
     let (dial, asked) = (target.dial(), server_name(from, &mut bytes).await?);
-    let event = match (&asked, dial.name) {
-        (Err(Unreadable), _) => Event::WrongServerName(dial, None),
-        (Ok(Some(asked)), Some(name)) if asked != name => Event::WrongServerName(dial, Some(asked)),
-        // An address rule opens the address under any name, but for one that a rule denies anything of.
-        (Ok(Some(asked)), None) => {
-            let named = Dial { name: Some(asked), address: None, ..dial };
-            match shared.table.decide(named) {
-                verdict @ Verdict::Denied(_) => Event::Decided(named, verdict),
-                _ if shared
-                    .inspector
-                    .iter()
-                    .flat_map(|inspector| inspector.rules_at(named))
-                    .any(|rule| rule.effect == Effect::Deny) =>
-                {
-                    Event::WrongServerName(dial, Some(asked))
-                }
-                _ => return Ok(bytes),
-            }
+    let shared = in_force.current();
+    let event = match &asked {
+        Err(Unreadable) => Some(Event::WrongServerName(dial, None)),
+        Ok(asked) => {
+            lock(&target.history).server_name.clone_from(asked);
+            asked.as_deref().and_then(|asked| objection(dial, asked, &shared))
         }
-        _ => return Ok(bytes),
     };
+    let Some(event) = event else { return Ok(bytes) };
     shared.supervisor.record(&event);
     Err(io::ErrorKind::PermissionDenied.into())
+}
+
+/// An address rule opens the address under any name, but for one that a rule denies or holds anything of.
+fn objection<'a>(dial: Dial<'a>, asked: &'a str, shared: &'a Shared) -> Option<Event<'a>> {
+    let (wrong, named) =
+        (Event::WrongServerName(dial, Some(asked)), Dial { name: Some(asked), address: None, ..dial });
+    if let Some(name) = dial.name {
+        return (asked != name).then_some(wrong);
+    } else if let verdict @ Verdict::Denied(_) = shared.table.decide(named) {
+        return Some(Event::Decided(named, verdict));
+    }
+    let mut rules = shared.inspector.iter().flat_map(|inspector| inspector.rules_at(named));
+    let is_held = shared.asking(named).is_some() && shared.asking(dial).is_none();
+    (is_held || rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
 }
 
 /// A record's type, version and length, then its first byte. Some servers take any version on the first

@@ -12,7 +12,8 @@ use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
 use crate::dial::{Target, report};
-use crate::{Context, Event, MAX_CONNECTIONS};
+use crate::rules::Cut;
+use crate::{Context, Event, MAX_CONNECTIONS, lock};
 
 const MAX_DATAGRAM: usize = 65_535;
 /// Datagrams that wait for a flow. More are dropped, as a full socket would drop them.
@@ -46,7 +47,7 @@ pub async fn serve(socket: UdpSocket, context: Context) {
                 continue;
             }
             let (sender, datagrams) = mpsc::channel(QUEUE);
-            tokio::spawn(flow(datagrams, Arc::clone(&socket), peer, dialled, context.clone()));
+            tokio::spawn(flow(datagrams, Arc::clone(&socket), peer, dialled, context.refreshed()));
             flows.insert((peer, dialled), sender);
         }
         let _ = flows
@@ -82,11 +83,15 @@ async fn flow(
         }
         None => return,
     };
+    lock(&target.history).addresses.extend(outside.peer_addr().map(|peer| peer.ip()));
+    let cut = Cut::default();
+    let Some(lease) = context.lease(&cut, move |new| target.is_admitted(new)) else { return };
     let mut reply = Vec::with_capacity(MAX_DATAGRAM);
     loop {
         reply.clear();
         tokio::select! {
             datagram = datagrams.recv() => match datagram {
+                Some(_) if cut.initialized() => return,
                 Some(datagram) if context.shared.spend(datagram.len().max(1), None).is_err() => {}
                 Some(datagram) => drop(outside.send(&datagram).await),
                 None => return,
@@ -95,6 +100,7 @@ async fn flow(
                 let _ = inside.send_to(&reply, peer).await;
             },
             () = tokio::time::sleep(IDLE_TIME) => return,
+            () = lease.ended() => return,
         }
     }
 }

@@ -4,6 +4,7 @@
 //! sandbox, before it exists, and changes nothing in the user's tree but for an empty
 //! directory where a `private` or `cache` has none to cover.
 
+mod denies;
 mod git;
 mod guard;
 mod links;
@@ -26,12 +27,13 @@ use aee_confine::{SOCKET_ABI, Step, What};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
 use rustix::fs::FileType;
 
+pub use crate::denies::Denies;
 pub use crate::git::set_for_git;
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
 pub use crate::places::Places;
 use crate::state::MountPoints;
-pub use crate::state::State;
+pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
 use crate::survey::Survey;
 use crate::tree::{Builder, Layout};
 pub use crate::view::View;
@@ -103,13 +105,13 @@ pub fn resolve_files(
     survey.directories(&files.directories, &state, &mut mount_points)?;
 
     // Were these missing, the sandbox could put a link in their place for a later run to follow.
-    let stores = [state.caches.clone(), state.aside.clone()];
+    let stores = [state.caches.clone(), state.aside.clone(), control_directory(&places.home)];
     stores
         .iter()
         .filter(|store| survey.reach.at(&resolve(store).path).has(Access::WRITE))
         .for_each(|store| drop(state::create(store)));
     survey.rules.push(control(&controls.read_only, Access::WRITE)?);
-    survey.rules.push(control(&[&controls.hidden[..], &stores].concat(), Access::FILE)?);
+    survey.rules.push(control(&[&controls.hidden[..], &stores].concat(), Access::FILE | Access::SOCKET)?);
     let (walker, found) = survey.restrictions();
 
     if landlock_abi < SOCKET_ABI {

@@ -23,15 +23,48 @@ pub struct State {
     workspace: PathBuf,
 }
 
+fn base(variable: &str, home: &Path, usual: &str) -> PathBuf {
+    let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    set.unwrap_or_else(|| home.join(usual)).join("aee")
+}
+
+/// Holds what must outlast a run. No sandbox sees it.
+pub fn state_directory(home: &Path) -> PathBuf {
+    base("XDG_STATE_HOME", home, ".local/state")
+}
+
+/// No sandbox sees this either. After `su`, the variable may name another user's directory.
+pub fn control_directory(home: &Path) -> PathBuf {
+    let set = std::env::var_os("XDG_RUNTIME_DIR")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute() && is_ours(path));
+    set.map_or_else(|| state_directory(home).join("run"), |path| path.join("aee"))
+}
+
+fn is_ours(path: &Path) -> bool {
+    rustix::fs::stat(path).is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
+}
+
+/// Root makes nothing in another user's home, where it would be in that user's way.
+pub fn create_private(path: &Path) -> io::Result<()> {
+    let is_shared = |above: &Path| rustix::fs::stat(above).is_ok_and(|found| found.st_mode & 0o1000 != 0);
+    match path.ancestors().find(|above| above.exists()) {
+        Some(above)
+            if above.parent().is_some() && (is_ours(above) || (above != path && is_shared(above))) =>
+        {
+            create(path)
+        }
+        above => {
+            Err(io::Error::other(format!("{} is not this user's to fill", above.unwrap_or(path).display())))
+        }
+    }
+}
+
 impl State {
     pub fn new(workspace: &Path, home: &Path) -> Self {
-        let base = |variable, usual| {
-            let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-            set.unwrap_or_else(|| home.join(usual)).join("aee")
-        };
         Self {
-            caches: base("XDG_CACHE_HOME", ".cache"),
-            aside: base("XDG_STATE_HOME", ".local/state"),
+            caches: base("XDG_CACHE_HOME", home, ".cache"),
+            aside: state_directory(home),
             workspace: workspace.to_owned(),
         }
     }

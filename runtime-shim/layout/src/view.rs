@@ -84,12 +84,12 @@ impl View {
         real.ancestors().find_map(|above| self.causes.get(above))
     }
 
-    /// What to add to the policy so that the rule at `origin` spares `path`.
-    pub fn exception(&self, origin: &Origin, path: &Path) -> String {
+    /// What to add to the policy so that the rule at `origin` spares `path` from `action`.
+    pub fn exception(&self, origin: &Origin, action: &str, path: &Path) -> String {
         let path = self.places.spell(path);
         match origin.rule.split_once(':') {
             _ if self.excepting.contains(&origin.rule) => {
-                format!("an `except` leaves it out; to allow it, add: allow write {path}")
+                format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }
             // There the exception takes the path out of the workspace's grant as well.
             Some(("std.protect", _)) if self.uses_agent => {
@@ -107,7 +107,7 @@ impl View {
         Some(format!(
             "write {} is denied by {origin}; {}",
             self.places.spell(path),
-            self.exception(origin, path)
+            self.exception(origin, "write", path)
         ))
     }
 
@@ -164,6 +164,20 @@ impl View {
         warnings
     }
 
+    /// A notice, if git's writes pass a copy-on-write layer by.
+    pub fn repository_outside(&self) -> Option<String> {
+        let mut outside = self
+            .places
+            .repository
+            .directories()
+            .iter()
+            .filter(|path| !path.starts_with(&self.places.workspace));
+        let gitdir = self.places.spell(outside.rfind(|gitdir| self.access(gitdir).has(Access::WRITE))?);
+        Some(format!(
+            "the repository is at {gitdir}, outside the workspace, so commits and the index change for real"
+        ))
+    }
+
     fn missing_repository(&self) -> Option<String> {
         let Places { workspace, home, repository, .. } = &self.places;
         if !repository.belongs {
@@ -190,7 +204,7 @@ impl View {
             tracked.iter().filter(|path| !self.access(path).has(Access::READ) && path.exists()).collect();
         let warning = |path: &&PathBuf| {
             let origin = self.cause(path)?;
-            let (spelt, exception) = (self.places.spell(path), self.exception(origin, path));
+            let (spelt, exception) = (self.places.spell(path), self.exception(origin, "read", path));
             Some(format!(
                 "{spelt} is tracked by git but hidden by {origin}, so git diff, stash and commit -a will fail; {exception}"
             ))

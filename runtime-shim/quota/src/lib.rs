@@ -31,7 +31,7 @@ pub use crate::memory::Stores;
 pub use crate::processes::ByRlimit;
 pub use crate::tree::Tree;
 use crate::watch::{Gauge, Meter};
-pub use crate::watch::{Notice, Watch};
+pub use crate::watch::{Notice, Still, Watch};
 
 const BY_CGROUP: [Resource; 3] = [Resource::Memory, Resource::Cpu, Resource::Processes];
 

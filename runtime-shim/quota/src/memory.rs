@@ -92,6 +92,10 @@ impl Meter for Memory {
         }
     }
 
+    fn used(&self) -> Option<u64> {
+        Some(self.used)
+    }
+
     fn interval(&self) -> Duration {
         Duration::from_millis((self.limit.saturating_sub(self.used) / BYTES_PER_MILLISECOND).clamp(10, 250))
     }

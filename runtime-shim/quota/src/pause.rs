@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::process::Pid;
 
 use crate::cgroup::write;
-use crate::tree::{Tree, stat};
+use crate::tree::{Tree, obstacle, stat};
 
 const FREEZE: &str = "cgroup.freeze";
 
@@ -29,21 +29,23 @@ pub fn can_trace(init: Pid) -> bool {
 }
 
 impl Pause {
-    pub fn begin(init: Pid, cgroup: Option<&Path>) -> Self {
+    /// Also returns whether every process is still.
+    pub fn begin(init: Pid, cgroup: Option<&Path>) -> (Self, bool) {
         if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
-            return Self::Frozen(cgroup.to_owned());
+            return (Self::Frozen(cgroup.to_owned()), true);
         }
-        let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel::<()>());
+        let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel());
         let tracer =
             std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
-        let _ = is_still.recv_timeout(Duration::from_secs(1));
-        Self::Traced(tracer.ok().map(|tracer| (release, tracer)))
+        let is_whole = is_still.recv_timeout(Duration::from_secs(1)) == Ok(true) && obstacle().is_none();
+        (Self::Traced(tracer.ok().map(|tracer| (release, tracer))), is_whole)
     }
 }
 
-/// Drops `still` once a pass finds nothing new. A fork that was under way shows in the next pass.
-fn trace(init: Pid, still: mpsc::Sender<()>, released: &mpsc::Receiver<()>) {
+/// Once a pass finds nothing new, says on `still` whether all were stopped. A fork that was under way shows in the next pass.
+fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
     let (mut tree, mut seen, mut still) = (Tree::new(init), HashSet::new(), Some(still));
+    let mut is_whole = true;
     loop {
         let members = tree.members().unwrap_or_default();
         // A traced process that was killed cannot be reaped until its tracer lets go.
@@ -60,8 +62,13 @@ fn trace(init: Pid, still: mpsc::Sender<()>, released: &mpsc::Receiver<()>) {
             .flatten()
             .flatten();
         let threads = tasks.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-        let new = threads.filter(|thread| seen.insert(*thread)).map(aee_sys::hold_still).count();
-        still = still.filter(|_| new > 0);
+        let mut new = 0;
+        for thread in threads.filter(|thread| seen.insert(*thread)) {
+            let has_ended = || stat(thread.as_raw_pid()).is_none_or(|found| matches!(found.state, 'Z' | 'X'));
+            is_whole &= aee_sys::hold_still(thread).is_ok() || has_ended();
+            new += 1;
+        }
+        still.take_if(|_| new == 0).into_iter().for_each(|still| _ = still.send(is_whole));
         let wait = Duration::from_millis(if new > 0 { 2 } else { 100 });
         if released.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
             return;

@@ -71,6 +71,10 @@ impl Meter for Processes {
         }
     }
 
+    fn used(&self) -> Option<u64> {
+        Some(self.count)
+    }
+
     fn interval(&self) -> Duration {
         Duration::from_millis(if self.unchanged < QUICK_LOOKS { 10 } else { 100 })
     }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::DirEntryExt;
+use std::time::{Duration, Instant};
 
 use procfs::FromRead;
 use procfs::process::Stat;
@@ -52,6 +53,23 @@ impl Tree {
             }
         }
         Ok(self.known.iter().filter(|(_, (_, inside))| *inside).map(|(pid, _)| *pid).collect())
+    }
+
+    /// The CPUs that the sandbox uses in the time that follows.
+    pub fn cpus_used(&mut self, during: Duration) -> Option<f64> {
+        let mut ticks = || {
+            let all = self.members().ok()?.into_iter().chain([self.init]).filter_map(stat);
+            Some(
+                all.map(|one| (one.utime + one.stime) as f64 + (one.cutime + one.cstime) as f64).sum::<f64>(),
+            )
+        };
+        let (before, started) = (ticks()?, Instant::now());
+        std::thread::sleep(during);
+        Some(
+            (ticks()? - before).max(0.0)
+                / procfs::ticks_per_second() as f64
+                / started.elapsed().as_secs_f64(),
+        )
     }
 
     /// `None` if there is no such process.

@@ -2,14 +2,16 @@
 //!
 //! It acts first and reports through a queue, so a terminal or log that blocks cannot delay it.
 
+use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use aee_plan::{Origin, Quota};
+use aee_plan::{Origin, Quota, Resource};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::pause::Pause;
@@ -20,6 +22,9 @@ const MAX_BLIND: u32 = 3;
 
 pub trait Meter: Send {
     fn look(&mut self, tree: &mut Tree) -> Finding;
+
+    /// How much was in use at the last look, in the limit's own unit.
+    fn used(&self) -> Option<u64>;
 
     fn interval(&self) -> Duration {
         Duration::from_millis(250)
@@ -120,7 +125,15 @@ impl Gauge {
 }
 
 /// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
-type Sleep = (Sender<()>, Receiver<()>);
+type Sleep = (Sender<bool>, Receiver<()>);
+type Readings = Arc<Mutex<HashMap<Resource, u64>>>;
+
+/// The sandbox runs again when this is dropped.
+pub struct Still {
+    _release: Sender<()>,
+    /// Every process was stopped.
+    pub is_whole: bool,
+}
 
 pub struct Watch {
     sleeps: Sender<Sleep>,
@@ -128,7 +141,8 @@ pub struct Watch {
     bell: PipeReader,
     thread: JoinHandle<()>,
     /// Some limit holds only while this process runs.
-    needed: bool,
+    pub needed: bool,
+    readings: Readings,
 }
 
 impl Watch {
@@ -142,10 +156,29 @@ impl Watch {
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
         rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
         let handle = pidfd_open(init, PidfdFlags::empty())?;
-        let watcher =
-            Watcher { gauges, tree: Tree::new(init), init, handle, cgroup, pause: None, queue, ringer };
+        let (tree, readings) = (Tree::new(init), Readings::default());
+        let watcher = Watcher {
+            gauges,
+            tree,
+            init,
+            handle,
+            cgroup,
+            pause: None,
+            queue,
+            ringer,
+            readings: Arc::clone(&readings),
+        };
         let thread = std::thread::Builder::new().name("limits".into()).spawn(move || watcher.run(&asked))?;
-        Ok(Self { sleeps, notices, bell, thread, needed })
+        Ok(Self { sleeps, notices, bell, thread, needed, readings })
+    }
+
+    /// One that can only pause.
+    pub fn idle(init: Pid) -> io::Result<Self> {
+        Self::start(Vec::new(), init, None, false)
+    }
+
+    pub fn used(&self, resource: Resource) -> Option<u64> {
+        self.readings.lock().ok()?.get(&resource).copied()
     }
 
     /// Call when this can be read.
@@ -154,13 +187,13 @@ impl Watch {
         self.notices.try_iter().collect()
     }
 
-    /// Keeps the sandbox still during `sleep`, in which this process may be stopped.
-    pub fn while_asleep(&self, sleep: impl FnOnce()) {
+    /// One at a time. No meter is read meanwhile, so this process may be stopped as well.
+    pub fn pause(&self) -> Still {
         let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
-        if self.needed && self.sleeps.send((still, released)).is_ok() {
-            let _ = is_still.recv();
+        Still {
+            _release,
+            is_whole: self.sleeps.send((still, released)).is_ok() && is_still.recv() == Ok(true),
         }
-        sleep();
     }
 
     /// Call when the sandbox has ended. Takes a last look.
@@ -183,7 +216,8 @@ struct Watcher {
     init: Pid,
     handle: OwnedFd,
     cgroup: Option<PathBuf>,
-    pause: Option<Pause>,
+    pause: Option<(Pause, bool)>,
+    readings: Readings,
     queue: Sender<Notice>,
     ringer: PipeWriter,
 }
@@ -197,7 +231,7 @@ impl Watcher {
             {
                 Ok((still, released)) => {
                     self.set_paused(true);
-                    drop(still);
+                    let _ = still.send(self.pause.as_ref().is_some_and(|(_, is_whole)| *is_whole));
                     let _ = released.recv();
                 }
                 Err(RecvTimeoutError::Timeout) => self.read(false),
@@ -210,7 +244,11 @@ impl Watcher {
     fn read(&mut self, last: bool) {
         let now = Instant::now();
         for gauge in self.gauges.iter_mut().filter(|gauge| last || gauge.due <= now) {
-            let Some(notice) = gauge.read(&mut self.tree) else { continue };
+            let notice = gauge.read(&mut self.tree);
+            if let (Some(used), Ok(mut readings)) = (gauge.meter.used(), self.readings.lock()) {
+                readings.insert(gauge.quota.resource, used);
+            }
+            let Some(notice) = notice else { continue };
             let fatal = notice.fatal;
             let _ = self.queue.send(notice);
             let _ = self.ringer.write(&[0]);

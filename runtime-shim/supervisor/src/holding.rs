@@ -1,7 +1,7 @@
 //! How each rule is held on a host. The host is a value, so tests can play any.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::LazyLock;
 
@@ -75,7 +75,12 @@ impl Host {
         let single: HashMap<_, _> =
             self.unenforced.iter().map(|rule| (&rule.origin.rule, &rule.reason)).collect();
         let mut all = Vec::new();
-        let mut add = |origin: &'a Origin, held, text: Box<dyn Fn() -> String + 'a>| {
+        let asks: HashSet<_> = plan.network.ask.origins().map(|origin| &origin.rule).collect();
+        let mut add = |origin: &'a Origin, mut held, mut text: Box<dyn Fn() -> String + 'a>| {
+            if asks.contains(&origin.rule) {
+                text = Box::new(move || text().replacen("allow", "ask", 1));
+                held = if matches!(held, Held::Kernel) { Held::Gateway } else { held };
+            }
             all.push(Holding {
                 origin,
                 held: single.get(&origin.rule).map_or(held, |reason| Held::Unenforced((*reason).clone())),

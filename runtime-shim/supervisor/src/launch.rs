@@ -16,15 +16,15 @@ use rustix::fs::FileType;
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 
 use crate::holding::Host;
-use crate::network::{self, Endpoints, Programs};
-use crate::{Error, Options, inspection};
+use crate::network::{self, Attached, Endpoints, Programs};
+use crate::{Error, Options, inspection, trace};
 
 pub struct Prepared {
     pub sandbox: Sandbox,
     pub host: Host,
     pub endpoints: Endpoints,
-    /// What the eBPF programs report, in direct mode.
-    pub events: Option<aee_direct::Events>,
+    /// The eBPF programs, in direct mode.
+    pub kernel: Option<Attached>,
     pub quotas: Quotas,
     pub guard: Guard,
     pub view: View,
@@ -78,15 +78,15 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
     let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
     let mut host = Host { landlock_abi, ..Host::default() };
-    let listening = Endpoints::listen(&plan.network, &mut host.unenforced);
-    let (network, mut endpoints, events) = if options.direct {
+    let listening = Endpoints::listen(plan.network.listening(), &mut host.unenforced);
+    let (network, mut endpoints, kernel) = if options.direct {
         let maps = Maps::new(plan)
             .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;
         // The `listen` ports were free, and are released here for the sandbox's own servers to take.
         drop(listening);
         host.direct = Some(maps.gateway_ports());
-        let (endpoints, events) = network::attach(&maps, &mut quotas.cgroups, options.audit.is_some())?;
-        (Network::Host, endpoints, Some(events))
+        let (endpoints, kernel) = network::attach(maps, &mut quotas.cgroups, options.audit.is_some())?;
+        (Network::Host, endpoints, Some(kernel))
     } else {
         (Network::Own(plan.network.host_loopback()), listening, None)
     };
@@ -112,22 +112,24 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         private_bytes: quotas.fallback(Resource::Memory),
         no_real_time: plan.limit(Resource::Cpu).is_some(),
     };
-    let (filter, command) = (plan.seccomp.program.clone(), options.command.clone());
+    let filter =
+        if options.trace { trace::filter(&plan.seccomp.program)? } else { plan.seccomp.program.clone() };
     let sandbox = Sandbox {
         steps,
         pins,
         landlock_abi,
         filter,
+        observed: options.trace,
         network,
         terminal,
         piped: options.server.is_some(),
         limits,
         directory,
-        command,
+        command: options.command.clone(),
         environment,
         probe: options.probe.clone(),
     };
-    Ok(Prepared { sandbox, host, endpoints, events, quotas, guard, view, notices })
+    Ok(Prepared { sandbox, host, endpoints, kernel, quotas, guard, view, notices })
 }
 
 fn places(options: &Options, workspace: PathBuf) -> Places {

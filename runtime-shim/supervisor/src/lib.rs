@@ -1,7 +1,8 @@
-//! Runs one sandbox from outside it: terminal, signals, network, limits, watched files and the audit log.
+//! Runs one sandbox from outside it: terminal, signals, network, limits, watched files, the audit log and the control socket.
 
 mod advice;
 mod audit;
+mod control;
 mod doctor;
 mod ending;
 mod holding;
@@ -13,17 +14,21 @@ mod mcp;
 mod network;
 mod notice;
 mod program;
+mod run;
 mod session;
 mod terminal;
+mod trace;
 mod watcher;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aee_plan::Plan;
 pub use doctor::{Diagnosis, diagnose};
 pub use launch::{home, workspace};
 pub use notice::say;
+pub use trace::{Learner, Need, Touch};
 
 /// The sandbox could not be set up, and the command never ran.
 pub const SETUP_FAILED: u8 = 125;
@@ -42,6 +47,43 @@ pub struct Options {
     pub server: Option<String>,
     /// Takes the command's place. The gateway then decides and records as usual, but dials nothing and says nothing.
     pub probe: Option<aee_confine::Probe>,
+    pub name: Option<String>,
+    /// Reads the policy again. Without it there is no control socket.
+    pub reload: Option<Box<dyn Fn() -> Reloaded + Sync>>,
+    pub copy_on_write: bool,
+    /// Names what the kernel denies.
+    pub trace: bool,
+    pub learner: Option<Arc<dyn Learner>>,
+}
+
+pub struct Reloaded {
+    /// With the files that it came from.
+    pub plan: Result<(Plan, Vec<PathBuf>), String>,
+    /// Rendered for a terminal.
+    pub diagnostics: String,
+}
+
+impl Options {
+    pub fn new(plan: Plan, controls: Vec<PathBuf>) -> Self {
+        let (workspace, audit, best_effort, direct, command, server, probe) = Default::default();
+        let (name, reload, copy_on_write, trace, learner) = Default::default();
+        Self {
+            plan,
+            controls,
+            workspace,
+            audit,
+            best_effort,
+            direct,
+            command,
+            server,
+            probe,
+            name,
+            reload,
+            copy_on_write,
+            trace,
+            learner,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +94,8 @@ pub enum Error {
     Layout(#[from] aee_layout::Error),
     #[error(transparent)]
     Direct(#[from] aee_direct::Error),
+    #[error(transparent)]
+    Layers(#[from] aee_layers::Error),
     #[error(transparent)]
     Setup(#[from] aee_confine::Failure),
 }
@@ -66,7 +110,7 @@ impl Error {
 
 /// Returns the shim's exit status.
 pub fn run(options: &Options) -> u8 {
-    session::run(options).unwrap_or_else(|error| {
+    run::run(options).unwrap_or_else(|error| {
         error.lines().iter().for_each(say);
         SETUP_FAILED
     })

@@ -1,8 +1,10 @@
-//! Tells the user and the audit log what the limits did.
+//! Tells the user and the audit log what the limits did, and pauses the sandbox.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
-use aee_quota::{ByRlimit, Notice, Quotas, Watch};
+use aee_plan::Resource;
+use aee_quota::{ByRlimit, Notice, Quotas, Still, Watch};
 use rustix::process::Pid;
 
 use crate::audit::{Action, Audit, Decision};
@@ -16,6 +18,11 @@ pub struct Limits<'a> {
     by_rlimit: Option<ByRlimit>,
     started: Option<u64>,
     fatal: Option<Notice>,
+    init: Pid,
+    /// With when it began.
+    pause: Option<(Still, Instant)>,
+    launched: Instant,
+    paused_for: Duration,
 }
 
 impl<'a> Limits<'a> {
@@ -27,6 +34,10 @@ impl<'a> Limits<'a> {
             by_rlimit: quotas.by_rlimit(),
             started: None,
             fatal: None,
+            init,
+            pause: None,
+            launched: Instant::now(),
+            paused_for: Duration::ZERO,
         })
     }
 
@@ -46,14 +57,48 @@ impl<'a> Limits<'a> {
 
     /// A watched limit holds only while we run, so the sandbox is kept still during `sleep`.
     pub fn while_asleep(&self, sleep: impl FnOnce()) {
-        match &self.watch {
-            Some(watch) => watch.while_asleep(sleep),
-            None => sleep(),
+        let _still = self.watch.as_ref().filter(|watch| watch.needed && !self.is_paused()).map(Watch::pause);
+        sleep();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
+    }
+
+    pub fn pause(&mut self) -> Result<(), String> {
+        let watch = self
+            .watch
+            .take()
+            .map_or_else(|| Watch::idle(self.init), Ok)
+            .map_err(|error| error.to_string())?;
+        self.pause =
+            Some((self.watch.insert(watch).pause(), Instant::now())).filter(|(still, _)| still.is_whole);
+        let refused = "not every process could be stopped; pausing takes ptrace, which this host forbids or a debugger inside is using";
+        self.is_paused().then_some(()).ok_or_else(|| refused.to_owned())
+    }
+
+    pub fn resume(&mut self) {
+        self.paused_for += self.pause.take().map(|(_, since)| since.elapsed()).unwrap_or_default();
+    }
+
+    pub fn age(&self) -> Duration {
+        self.launched.elapsed()
+    }
+
+    /// In the limit's own unit.
+    pub fn used(&self, resource: Resource) -> Option<u64> {
+        let until = self.pause.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+        match resource {
+            Resource::Time => {
+                Some((until - self.launched).saturating_sub(self.paused_for).as_millis() as u64)
+            }
+            _ => self.watch.as_ref()?.used(resource),
         }
     }
 
     /// Returns what ended the sandbox, if a limit did. That is left for the caller to say last.
     pub fn finish(&mut self, failed: bool) -> Option<Notice> {
+        self.resume();
         self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.tell(notice));
         let unseen = self.by_rlimit.take().zip(self.started).filter(|_| failed && self.fatal.is_none());
         unseen

@@ -19,7 +19,7 @@ const LAST_WAIT: Duration = Duration::from_secs(1);
 const MAX_LOG_LINE_BYTES: u64 = 16 << 10;
 
 pub struct Server {
-    relay: McpRelay,
+    pub relay: McpRelay,
     log: JoinHandle<()>,
 }
 
@@ -54,12 +54,6 @@ impl Server {
             <[_; 3]>::try_from(pipes).map_err(|_| io::ErrorKind::InvalidData)?.map(File::from);
         let server = McpServer {
             name: name.to_owned(),
-            rules: network
-                .stdio
-                .iter()
-                .filter(|rule| rule.servers.iter().any(|own| own == name))
-                .cloned()
-                .collect(),
             workspace: places.workspace.to_string_lossy().into_owned(),
             home: places.home.to_string_lossy().into_owned(),
         };
@@ -67,9 +61,9 @@ impl Server {
             io::stdin().as_fd().try_clone_to_owned()?.into(),
             io::stdout().as_fd().try_clone_to_owned()?.into(),
         );
-        let recorder = Arc::clone(recorder);
-        let relay =
-            McpRelay::start(server, client, (output, input), Box::new(move |event| recorder.record(event)))?;
+        let (approvals, recorder) = (Arc::clone(&recorder.approvals), Arc::clone(recorder));
+        let record = Arc::new(move |event: &aee_gateway::Event<'_>| recorder.record(event));
+        let relay = McpRelay::start(server, network, client, (output, input), (record, approvals))?;
         Ok(Self {
             relay,
             log: std::thread::Builder::new().name("mcp-log".into()).spawn(|| show_log(errors))?,

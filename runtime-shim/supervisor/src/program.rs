@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use aee_confine::{Sandbox, candidates};
 use aee_layout::{Places, View, resolve};
 use aee_plan::{Access, Architecture, Instruction, quote};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 const NOT_EXECUTABLE: u8 = 126;
@@ -91,10 +92,16 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
     ))
 }
 
+/// What follows a script's `#!`.
+pub fn first_line(script: &Path) -> Option<String> {
+    let (mut line, flags) = (String::new(), OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC);
+    let file = std::fs::File::from(rustix::fs::open(script, flags, Mode::empty()).ok()?);
+    std::io::BufReader::new(file.take(256)).read_line(&mut line).ok()?;
+    line.strip_prefix("#!").map(str::to_owned)
+}
+
 fn interpreter(script: &Path) -> Option<String> {
-    let mut line = String::new();
-    std::io::BufReader::new(std::fs::File::open(script).ok()?.take(256)).read_line(&mut line).ok()?;
-    line.strip_prefix("#!")?
+    first_line(script)?
         .split_whitespace()
         .find(|word| !word.ends_with("/env") && !word.starts_with('-'))
         .map(str::to_owned)

@@ -1,30 +1,32 @@
-//! One run: start the command, serve it, and clear up after it.
+//! Serves a running sandbox: waits on all that can need attention, and passes each to its part.
 
+use std::borrow::Cow;
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
-use aee_confine::{Channel, Context, Ending, Failure, Handle, Order, Report};
-use aee_gateway::Gateway;
+use aee_confine::{Channel, Context, Ending, Failure, Order, Report, Sandbox};
+use aee_layers::Layered;
+use aee_layout::View;
 use aee_plan::Plan;
 use aee_sys::{Received, Signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getpid, kill_current_process_group, kill_process};
 use rustix::termios::SpecialCodeIndex;
 
-use crate::audit::Audit;
-use crate::ending::{self, Outcome};
-use crate::launch::{self, Init, Prepared};
+use crate::control::Desk;
+use crate::holding::Host;
+use crate::launch::Init;
 use crate::limits::Limits;
-use crate::network::{Endpoints, KernelLog, Recorder};
+use crate::network::{Endpoints, Kernel, Recorder, Running};
 use crate::notice::say;
-use crate::terminal::{self, Relay};
+use crate::terminal::Relay;
+use crate::trace::Tracer;
 use crate::watcher::Watcher;
-use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
+use crate::{Options, mcp};
 
-const ABORT: u8 = Signal::ABORT.as_raw() as u8;
-const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
-const CAUGHT: [Signal; 12] = [
+pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
+pub const CAUGHT: [Signal; 12] = [
     Signal::HUP,
     Signal::INT,
     Signal::QUIT,
@@ -39,124 +41,39 @@ const CAUGHT: [Signal; 12] = [
     Signal::TTOU,
 ];
 
-pub fn run(options: &Options) -> Result<u8, Error> {
-    let workspace = launch::workspace(options.workspace.as_deref())?;
-    let (audit, server) = (Arc::new(open_audit(options, &workspace)?), options.server.as_deref());
-    let Prepared { sandbox, mut host, mut endpoints, events, mut quotas, guard, view, notices } =
-        launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
-    notices.iter().chain(&mcp::notice(&options.plan.network, server)).for_each(say);
-    if let Some((status, message)) = program::filter_forbids_exec(&sandbox.filter) {
-        say(message);
-        return Ok(status);
-    }
-
-    let signals = Signals::catch(&CAUGHT).step("catch signals")?;
-    let handle = aee_confine::spawn(&sandbox)?;
-    let (init, pid) = (Init(handle.init), handle.init.as_raw_pid());
-    // Init is building the root meanwhile.
-    let watcher = Watcher::new(guard, &sandbox.steps, &view, &audit);
-    let mut ends = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
-    let (shortfall, stops) = holding::shortfall(&host.holdings(&options.plan), options.best_effort);
-    shortfall.iter().for_each(say);
-    if stops {
-        return Err(Error::Refused(
-            "not starting; to go on without a rule, mark it `optional`, or pass --best-effort".to_owned(),
-        ));
-    }
-    if !audit.launch(pid) {
-        return Err(Error::Refused("not starting".to_owned()));
-    }
-    let relay = sandbox.terminal.as_ref().and_then(|terminal| Some(Relay::start(ends.pop()?, terminal)));
-    let relay = relay.transpose().step("relay the terminal")?;
-    let limits = Limits::start(&mut quotas, handle.init, &audit).step("watch the limits")?;
-    let recorder =
-        Arc::new(Recorder::new(Arc::clone(&audit), &options.plan.network, options.probe.is_some()));
-    let server =
-        server.map(|name| mcp::Server::start(name, ends, &options.plan.network, &view.places, &recorder));
-    let server = server.transpose().step("relay the server's messages")?;
-    let kernel_log =
-        events.map(|events| KernelLog::start(events, options.plan.network.clone(), Arc::clone(&recorder)));
-    let kernel_log = kernel_log.transpose().step("read the eBPF programs' reports")?;
-    let Handle { control, sockets, .. } = handle;
-    control.send(&Order::Start, &[]).step("start the command")?;
-    // Not before: reading the mount table contends with init's mounting.
-    quotas.cgroups.sweep();
-
-    let (plan, waiting) = (&options.plan, Some((endpoints, (init.0, sockets))));
-    let mut session = Session {
-        plan,
-        control,
-        signals,
-        watcher,
-        relay,
-        waiting,
-        gateway: None,
-        interrupted: false,
-        asked_to_end: false,
-        limits,
-        kernel_log,
-        recorder,
-    };
-    let ending = session.serve().unwrap_or_else(Ending::Aborted);
-    let ctrl_c = session.interrupted
-        || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
-    let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
-    // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
-    let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    let (was_stopped, signals) =
-        (session.asked_to_end || !matches!(ending, Ending::Exited(_)), session.finish(init));
-    if let Some(server) = server {
-        server.finish(|| {
-            was_stopped || signals.next().is_some_and(|received| ENDING.contains(&received.signal))
-        });
-    }
-
-    let Outcome { status, message, limit } = match ending::explain(ending, fatal, plan, &sandbox, &view) {
-        Ok(outcome) => outcome,
-        Err(failure) => {
-            audit.exit(SETUP_FAILED, None);
-            return Err(failure.into());
-        }
-    };
-    message.iter().for_each(say);
-    audit.exit(status, limit.as_ref().map(|(quota, origin)| (*quota, origin)));
-    drop((view, quotas));
-    // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
-    if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
-        let _ = kill_current_process_group(Signal::INT);
-        aee_sys::yield_to(Signal::INT);
-    }
-    Ok(status)
+/// What was settled at the launch.
+#[derive(Clone, Copy)]
+pub struct Facts<'a> {
+    pub options: &'a Options,
+    pub sandbox: &'a Sandbox,
+    pub view: &'a View,
+    pub layered: Option<&'a Layered>,
+    pub server: Option<&'a mcp::Server>,
+    pub init: Pid,
 }
 
-fn open_audit(options: &Options, workspace: &Path) -> Result<Audit, Error> {
-    let path = options.audit.as_deref();
-    let refused = |reason: &dyn std::fmt::Display| {
-        Error::Refused(format!("cannot open the audit log {}: {reason}", path.unwrap_or(workspace).display()))
-    };
-    let links =
-        path.and_then(|path| std::path::absolute(path).ok()).map(|path| aee_layout::resolve(&path).links);
-    if links.iter().flatten().any(|link| link.at.starts_with(workspace)) {
-        return Err(refused(&"its path has a link that a sandbox could have planted; name the real file"));
-    }
-    Audit::open(path, &options.command).map_err(|error| refused(&error))
-}
-
-struct Session<'a> {
-    plan: &'a Plan,
-    control: Channel,
-    signals: Signals,
-    watcher: Watcher<'a>,
-    relay: Option<Relay>,
+pub struct Session<'a> {
+    pub facts: Facts<'a>,
+    /// The one in force.
+    pub plan: Cow<'a, Plan>,
+    pub host: Host,
+    pub control: Channel,
+    pub signals: Signals,
+    pub watcher: Watcher<'a>,
+    pub relay: Option<Relay>,
     /// The gateway's sockets, until it is started.
-    waiting: Option<(Endpoints, (Pid, Channel))>,
-    gateway: Option<Gateway>,
+    pub waiting: Option<(Endpoints, Channel)>,
+    pub running: Option<Running>,
     /// The caller's terminal sent us Ctrl-C.
-    interrupted: bool,
-    asked_to_end: bool,
-    limits: Limits<'a>,
-    kernel_log: Option<KernelLog>,
-    recorder: Arc<Recorder>,
+    pub interrupted: bool,
+    pub asked_to_end: bool,
+    pub limits: Limits<'a>,
+    pub kernel: Option<Kernel>,
+    pub recorder: Arc<Recorder>,
+    pub desk: Option<Desk<'a>>,
+    /// Until the command's listener arrives.
+    pub tracer: Option<Tracer>,
+    pub tracing: Option<JoinHandle<()>>,
 }
 
 /// What needs attention after a wait.
@@ -166,10 +83,11 @@ struct Ready {
     limits: bool,
     terminal: bool,
     network: bool,
+    desk: bool,
 }
 
 impl Session<'_> {
-    fn serve(&mut self) -> Result<Ending, Failure> {
+    pub fn serve(&mut self) -> Result<Ending, Failure> {
         loop {
             let ready = self.wait(true)?;
             if let Some(order) = self.watcher.pump() {
@@ -181,6 +99,14 @@ impl Session<'_> {
             if ready.network {
                 self.start_gateway()?;
             }
+            if ready.desk {
+                self.desk
+                    .iter()
+                    .flat_map(Desk::calls)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|call| self.answer(call));
+            }
             if let Some(relay) = &mut self.relay {
                 relay.pump(ready.terminal);
             }
@@ -190,7 +116,14 @@ impl Session<'_> {
                 self.signal(&received);
             }
             if ready.report {
-                match self.control.receive().step("hear from the sandbox's init")?.0 {
+                let (report, mut descriptors) =
+                    self.control.receive().step("hear from the sandbox's init")?;
+                match report {
+                    Report::Observed
+                        if let Some((tracer, listener)) = self.tracer.take().zip(descriptors.pop()) =>
+                    {
+                        self.tracing = Some(tracer.start(listener).step("trace the command")?);
+                    }
                     Report::Ended(ending) => return Ok(ending),
                     Report::Counted(started) => self.limits.counted(started),
                     Report::Restored(index) => self.watcher.restored(index),
@@ -209,9 +142,11 @@ impl Session<'_> {
         let mut polled = vec![readable(self.control.as_fd()), readable(self.signals.as_fd())];
         polled.extend(self.limits.interest().map(readable));
         let limits = 2..polled.len();
+        polled.extend(self.desk.iter().flat_map(Desk::descriptors).map(readable));
+        let desk = limits.end..polled.len();
         polled.extend(self.waiting.iter().flat_map(|(endpoints, _)| endpoints.descriptors()).map(readable));
         let (network, terminal_at) =
-            (limits.end..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
+            (desk.end..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
         polled.extend(terminal.into_iter().chain(files.map(readable)));
         let timeout =
             [terminal_tick, files_tick, (!block).then(Default::default)].into_iter().flatten().min();
@@ -226,14 +161,14 @@ impl Session<'_> {
             limits: any(limits),
             terminal: any(terminal_at),
             network: any(network),
+            desk: any(desk),
         })
     }
 
-    fn start_gateway(&mut self) -> Result<(), Failure> {
+    pub fn start_gateway(&mut self) -> Result<(), Failure> {
         if let Some((endpoints, sockets)) = self.waiting.take() {
-            self.gateway = Some(
-                endpoints.start(self.plan, sockets, Arc::clone(&self.recorder)).step("start the gateway")?,
-            );
+            let running = endpoints.start(&self.plan, (self.facts.init, sockets), Arc::clone(&self.recorder));
+            self.running = Some(running.step("start the gateway")?);
         }
         Ok(())
     }
@@ -241,6 +176,10 @@ impl Session<'_> {
     fn signal(&mut self, &Received { signal, from_terminal }: &Received) {
         self.interrupted |= from_terminal && signal == Signal::INT;
         self.asked_to_end |= ENDING.contains(&signal);
+        // A paused command could not take it.
+        if ENDING.contains(&signal) && self.limits.is_paused() {
+            self.resume();
+        }
         match (signal, &self.relay) {
             (Signal::WINCH, Some(relay)) => relay.resize(),
             (Signal::TSTP, _) => self.suspend(),
@@ -277,20 +216,22 @@ impl Session<'_> {
     }
 
     /// If init is gone, its last report is waiting and says why.
-    fn order(&self, order: &Order) {
+    pub fn order(&self, order: &Order) {
         let _ = self.control.send(order, &[]);
     }
 
     /// Call when nothing inside is left running.
-    fn finish(mut self, init: Option<Init>) -> Signals {
+    pub fn finish(mut self, init: Option<Init>) -> Signals {
+        self.recorder.approvals.close();
         self.watcher.last_look();
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }
-        self.kernel_log.take().into_iter().for_each(KernelLog::finish);
-        self.gateway.take().into_iter().for_each(Gateway::finish);
+        self.kernel.take().into_iter().for_each(Kernel::finish);
+        self.running.take().into_iter().for_each(|running| running.gateway.finish());
         // Before the watcher is dropped: closing inotify waits long if the kernel is still freeing its watches.
         drop(init);
+        self.tracing.take().into_iter().for_each(|thread| drop(thread.join()));
         self.relay.take().into_iter().for_each(Relay::finish);
         self.signals
     }

@@ -31,13 +31,24 @@ pub struct Watcher<'a> {
     last_sweep: Instant,
     /// Where files were moved aside from, up to a bound.
     moved: BTreeSet<PathBuf>,
+    /// What is written in the workspace goes to a layer.
+    is_layered: bool,
 }
 
 impl<'a> Watcher<'a> {
-    pub fn new(guard: Guard, steps: &'a [Step], view: &'a View, audit: &'a Audit) -> Self {
+    pub fn new(guard: Guard, steps: &'a [Step], view: &'a View, audit: &'a Audit, is_layered: bool) -> Self {
         let (notices, inotify, moved) = Default::default();
-        let mut watcher =
-            Self { guard, steps, view, audit, notices, inotify, last_sweep: Instant::now(), moved };
+        let mut watcher = Self {
+            guard,
+            steps,
+            view,
+            audit,
+            notices,
+            inotify,
+            last_sweep: Instant::now(),
+            moved,
+            is_layered,
+        };
         let mut directories = watcher.above_covers(0..steps.len());
         directories.extend(watcher.guard.directories().map(Path::to_owned));
         directories.iter().for_each(|directory| watcher.inotify.watch(directory));
@@ -172,15 +183,20 @@ impl<'a> Watcher<'a> {
 
     fn undo(&mut self, breaches: Vec<Breach>) {
         // Everything is moved before anything is said: saying can wait on a full pipe.
-        let moves: Vec<_> =
-            breaches.iter().map(|breach| (breach, self.view.state.move_aside(&breach.path))).collect();
+        let stays = |path: &Path| self.is_layered && path.starts_with(&self.view.places.workspace);
+        let move_aside = |path: &Path| (!stays(path)).then(|| self.view.state.move_aside(path)).transpose();
+        let moves: Vec<_> = breaches.iter().map(|breach| (breach, move_aside(&breach.path))).collect();
         for (Breach { path, origin, advice }, moved) in moves {
             let outcome = match moved {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
                 Err(error) => {
                     format!("it could NOT be moved aside ({error}), so check it before anything runs it")
                 }
-                Ok(to) => {
+                Ok(None) => {
+                    self.guard.accept(path.clone());
+                    "it is in the layer only, and `apply` refuses it".to_owned()
+                }
+                Ok(Some(to)) => {
                     let outcome = format!("moved aside to {}", to.display());
                     self.guard.accept(to);
                     self.moved.extend((self.moved.len() < MAX_REMEMBERED).then(|| path.clone()));
@@ -188,7 +204,7 @@ impl<'a> Watcher<'a> {
                 }
             };
             let request = format!("write {}", self.view.places.spell(path));
-            let advice = advice.map_or_else(|| self.view.exception(origin, path), str::to_owned);
+            let advice = advice.map_or_else(|| self.view.exception(origin, "write", path), str::to_owned);
             let message = format!("denied {request} by {origin}: {outcome}; {advice}");
             self.audit.file(
                 &Decision { action: Action::Denied, request, rule: Some(origin), message: &message },

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "nvml")]
 mod gpu;
+mod notify;
 mod probe;
 mod process;
 mod signal;
@@ -11,10 +12,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
+pub use notify::{Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
-    Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_network, share_memory,
-    spawn_in_namespaces,
+    Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
+    share_memory, spawn_in_namespaces,
 };
 pub use signal::{Received, Signals, restore_signals, without_signals, yield_to};
 
@@ -55,11 +57,16 @@ pub fn landlock_abi() -> io::Result<u32> {
 /// Installs a seccomp filter on the calling thread. Allocates nothing afterwards, so
 /// the caller's next system call is its own.
 pub fn install_filter(program: &Filter) -> io::Result<()> {
+    install(program, 0).map(drop)
+}
+
+fn install(program: &Filter, flags: libc::c_ulong) -> io::Result<i64> {
     let len = u16::try_from(program.0.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
     let header = libc::sock_fprog { len, filter: program.0.as_ptr().cast_mut() };
     // SAFETY: `header` points at `len` instructions that outlive the call, which only reads them.
-    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const header) })
-        .map(drop)
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header)
+    })
 }
 
 /// Classic BPF in the kernel's layout.
@@ -78,6 +85,15 @@ pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
     let (fd, value) = (socket.as_raw_fd(), (&raw const mark).cast());
     // SAFETY: `value` points at a live u32, which is the size passed.
     check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_MARK, value, 4) }).map(drop)
+}
+
+/// The process and user at the other end of a Unix socket. The process is `None` if it has no ID in our namespace.
+pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pid>, u32)> {
+    let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+    let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `value` points at a live `ucred`, which is the size passed.
+    check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) })?;
+    Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
 }
 
 /// Whether the kernel takes seccomp filters: one that does gets as far as reading the program.

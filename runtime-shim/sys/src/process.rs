@@ -30,6 +30,13 @@ pub fn leave_network() -> io::Result<()> {
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
+/// Gives the calling thread a mount namespace of its own, and with `with_user` first a user namespace, which takes a process with one thread.
+pub fn leave_mounts(with_user: bool) -> io::Result<()> {
+    // SAFETY: the descriptor table stays shared. Other threads keep their own root and current directory.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNS | if with_user { libc::CLONE_NEWUSER } else { 0 }) })
+        .map(drop)
+}
+
 /// Makes the cgroups that this process is in the roots of all that it can see.
 pub fn hide_outer_cgroups() -> io::Result<()> {
     // SAFETY: this changes only how cgroup paths are shown.

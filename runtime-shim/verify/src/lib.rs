@@ -36,7 +36,9 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     probes.extend(
         variables(policy, &evaluator).chain(calls(&evaluator)).chain(network::probes(policy, &evaluator)),
     );
-    probes.retain(|probe| !probe.decision.varies && probe.attempt.is_possible_outside());
+    probes.retain(|probe| {
+        !probe.decision.varies && !probe.decision.asks() && probe.attempt.is_possible_outside()
+    });
 
     let (log, mut results) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
     let attempts: Vec<_> = probes.iter().map(|probe| probe.attempt.clone()).collect();

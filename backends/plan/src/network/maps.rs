@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::Serialize;
@@ -69,7 +69,10 @@ impl Maps {
         let (network, mut builder) = (&plan.network, Builder::default());
         network.connect.iter().try_for_each(|rule| builder.add(rule))?;
         network.gates().try_for_each(|rule| builder.add(&rule))?;
-        for rule in &network.inspect {
+        for rule in &network.ask.connect {
+            rule.endpoints.iter().for_each(|endpoint| builder.divert(rule.protocol, endpoint, rule.effect));
+        }
+        for rule in network.inspect.iter().chain(&network.ask.inspect) {
             rule.urls
                 .iter()
                 .chain(&rule.files)
@@ -94,6 +97,18 @@ impl Maps {
             };
         }
         Ok(maps)
+    }
+
+    /// Whether the kernel lets a connection go straight to `target`.
+    pub fn passes(&self, protocol: Protocol, target: SocketAddr) -> bool {
+        let blocks = (0..=128).filter_map(|length| IpNet::new(target.ip().to_canonical(), length).ok());
+        let classes = blocks.filter_map(|block| match block.trunc() {
+            IpNet::V4(block) => self.ipv4.get(&block),
+            IpNet::V6(block) => self.ipv6.get(&block),
+        });
+        let spans = classes.filter_map(|class| self.classes.get(*class as usize)).flatten();
+        let here = spans.filter(|span| span.protocol == protocol && span.ports.contains(target.port()));
+        here.flat_map(|span| &span.marks).max() == Some(&Mark::Allow)
     }
 
     /// The TCP ports on which connections to an address go through the gateway, in order.

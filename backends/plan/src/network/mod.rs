@@ -33,6 +33,28 @@ pub struct Network {
     pub stdio: Vec<WebRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<crate::Route>,
+    #[serde(default, skip_serializing_if = "Asks::is_empty")]
+    pub ask: Asks,
+}
+
+/// Each `ask` rule as a deny: what one matches waits for approval. It is among the other rules as an allow.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Asks {
+    pub connect: Vec<ConnectRule>,
+    pub inspect: Vec<WebRule>,
+    pub stdio: Vec<WebRule>,
+}
+
+impl Asks {
+    pub fn is_empty(&self) -> bool {
+        self.origins().next().is_none()
+    }
+
+    pub fn origins(&self) -> impl Iterator<Item = &Origin> {
+        let inspected = self.inspect.iter().chain(&self.stdio).map(|rule| &rule.origin);
+        self.connect.iter().map(|rule| &rule.origin).chain(inspected)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

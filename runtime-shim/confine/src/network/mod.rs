@@ -9,7 +9,7 @@ mod netlink;
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aee_plan::{LOCALHOST, Ports, Protocol, RESOLVER};
 use ipnet::IpNet;
@@ -51,24 +51,16 @@ pub(crate) fn open_gateway(
     ipv6: bool,
 ) -> Result<Vec<(Socket, OwnedFd)>, Failure> {
     let families: Vec<_> = LOCALHOST.into_iter().zip(OWN_ADDRESSES).take(1 + usize::from(ipv6)).collect();
-    let (mut sockets, mut rules) = (Vec::new(), vec![Rule::default().marked(INWARD).accept()]);
-    for &(loopback, own) in &families {
-        let mut outward = Vec::new();
+    let (mut sockets, mut gateways) = (Vec::new(), Vec::new());
+    for &(loopback, _) in &families {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             let (socket, port) = bind(protocol, (loopback, 0).into()).step("open the gateway's sockets")?;
             sockets.push((Socket::Listener(protocol), socket));
-            let opened = host_loopback
-                .iter()
-                .filter(|(kind, block, _)| *kind == protocol && block.addr().is_ipv4() == own.is_ipv4());
-            rules.extend(opened.map(|(_, block, ports)| {
-                Rule::default().to(*block).protocol(protocol).ports(*ports).redirect(port)
-            }));
-            outward.push(Rule::default().to(block(own, 0)).protocol(protocol).redirect(port));
+            gateways.push((protocol, SocketAddr::new(loopback, port)));
         }
-        let inside = [block(loopback, if own.is_ipv4() { 8 } else { 128 }), own.into()];
-        rules.extend(inside.map(|block| Rule::default().to(block).accept()).into_iter().chain(outward));
     }
-    sockets.push((Socket::Netfilter, netfilter::install(&rules).step("redirect connections with nftables")?));
+    let netfilter = netfilter::install(&rules(host_loopback, &gateways));
+    sockets.push((Socket::Netfilter, netfilter.step("redirect connections with nftables")?));
     let routes = netlink::open(None).step("add routes")?;
     families.iter().try_for_each(|&(_, own)| route_everything(&routes, own)).step("add routes")?;
     let [resolver, _] = OWN_ADDRESSES;
@@ -77,6 +69,34 @@ pub(crate) fn open_gateway(
         bind(Protocol::Udp, (resolver, 53).into()).step("open the resolver's socket")?.0,
     ));
     Ok(sockets)
+}
+
+/// Changes which parts of loopback lead to the gateway, whose sockets are at `gateways`.
+pub fn redirect_loopback(
+    netfilter: BorrowedFd<'_>,
+    host_loopback: &[(Protocol, IpNet, Ports)],
+    gateways: &[(Protocol, SocketAddr)],
+) -> io::Result<()> {
+    netfilter::replace(netfilter, &rules(host_loopback, gateways))
+}
+
+fn rules(host_loopback: &[(Protocol, IpNet, Ports)], gateways: &[(Protocol, SocketAddr)]) -> Vec<Rule> {
+    let mut rules = vec![Rule::default().marked(INWARD).accept()];
+    for (loopback, own) in LOCALHOST.into_iter().zip(OWN_ADDRESSES) {
+        let mut outward = Vec::new();
+        for &(protocol, gateway) in gateways.iter().filter(|(_, gateway)| gateway.ip() == loopback) {
+            let opened = host_loopback
+                .iter()
+                .filter(|(kind, block, _)| *kind == protocol && block.addr().is_ipv4() == own.is_ipv4());
+            rules.extend(opened.map(|(_, block, ports)| {
+                Rule::default().to(*block).protocol(protocol).ports(*ports).redirect(gateway.port())
+            }));
+            outward.push(Rule::default().to(block(own, 0)).protocol(protocol).redirect(gateway.port()));
+        }
+        let inside = [block(loopback, if own.is_ipv4() { 8 } else { 128 }), own.into()];
+        rules.extend(inside.map(|block| Rule::default().to(block).accept()).into_iter().chain(outward));
+    }
+    rules
 }
 
 fn block(address: IpAddr, prefix: u8) -> IpNet {

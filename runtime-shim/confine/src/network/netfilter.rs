@@ -6,7 +6,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aee_plan::{Ports, Protocol};
 use ipnet::IpNet;
@@ -96,20 +96,32 @@ fn number(protocol: Protocol) -> u8 {
 /// Installs `rules` in a NAT chain on outgoing packets. Returns the socket, for `original_udp_target`.
 pub fn install(rules: &[Rule]) -> io::Result<OwnedFd> {
     let socket = netlink::open(Some(rustix::net::netlink::NETFILTER))?;
-    let new = |object: u16, flags, fields: &[Vec<u8>]| {
-        message(NFTABLES << 8 | object, CREATE | flags, &[&INET, &fields.concat()])
-    };
     let output_hook = nested(4, &[word(1, 3), word(2, (-100i32).cast_unsigned())]);
     let table = new(0, 0, &[attribute(1, NAME)]);
     let chain = new(3, 0, &[attribute(1, NAME), attribute(3, NAME), output_hook, attribute(7, b"nat\0")]);
-    let rules = rules
-        .iter()
-        .map(|rule| new(6, APPEND, &[attribute(1, NAME), attribute(2, NAME), nested(4, &rule.0)]));
+    add(socket.as_fd(), vec![table, chain], rules).map(|()| socket)
+}
+
+pub fn replace(socket: BorrowedFd<'_>, rules: &[Rule]) -> io::Result<()> {
+    let flush = message(NFTABLES << 8 | 8, 0, &[&INET, &attribute(1, NAME), &attribute(2, NAME)]);
+    add(socket, vec![flush], rules)
+}
+
+fn new(object: u16, flags: u16, fields: &[Vec<u8>]) -> Vec<u8> {
+    message(NFTABLES << 8 | object, CREATE | flags, &[&INET, &fields.concat()])
+}
+
+fn add(socket: BorrowedFd<'_>, mut messages: Vec<Vec<u8>>, rules: &[Rule]) -> io::Result<()> {
+    messages.extend(
+        rules
+            .iter()
+            .map(|rule| new(6, APPEND, &[attribute(1, NAME), attribute(2, NAME), nested(4, &rule.0)])),
+    );
     let [begin, end] = [0x10, 0x11].map(|kind| message(kind, 0, &[&[0, 0], &NFTABLES.to_be_bytes()]));
-    for batch in [table, chain].into_iter().chain(rules).collect::<Vec<_>>().chunks(BATCH) {
-        netlink::exchange(&socket, &[&begin[..], &batch.concat(), &end].concat())?;
-    }
-    Ok(socket)
+    let send = |batch: &[Vec<u8>]| {
+        netlink::exchange(socket, &[&begin[..], &batch.concat(), &end].concat()).map(drop)
+    };
+    messages.chunks(BATCH).try_for_each(send)
 }
 
 /// Where the datagram that came to `gateway` from `peer` was sent. UDP has no `SO_ORIGINAL_DST`.

@@ -11,7 +11,7 @@ use super::head::Head;
 use super::judge::{Facts, Ruling};
 use super::{Connection, attributes};
 use crate::model::{self, Detour};
-use crate::{a2a, git, graphql, mcp};
+use crate::{Event, Question, Seen, a2a, git, graphql, mcp};
 
 pub struct Approval<'a> {
     /// Each with the rule that allows it. Never empty.
@@ -24,6 +24,8 @@ pub struct Approval<'a> {
     pub detour: Option<Detour<'a>>,
     /// Goes to a model in place of the sandbox's own.
     pub body: Option<bytes::Bytes>,
+    /// It may go only once this has been approved.
+    pub question: Option<Question>,
 }
 
 pub async fn admit<'a>(
@@ -39,17 +41,25 @@ pub async fn admit<'a>(
         true => Some(attributes::body(head, sent).await),
         false => None,
     };
+    let (parsed, caller) =
+        (body.as_ref().and_then(|body| body.as_ref().ok()), connection.target.caller.as_ref());
     let decide = |part: &Part| {
-        let facts = Facts { head: Some(head), body: body.as_ref().and_then(|body| body.as_ref().ok()), part };
-        judge.decide(&facts, connection.target.caller.as_ref(), connection.covered_by.is_some())
+        judge.decide(&Facts { head: Some(head), body: parsed, part }, caller, connection.covered_by.is_some())
     };
     let deny = |part: &Part, ruling: Ruling<'a>, dialect: &Dialect| {
-        let mut denial = Denial::by(connection.target.caller.as_ref(), part, ruling, dialect);
+        let mut denial = Denial::by(caller, part, ruling, dialect);
         if let Some(Err(refusal)) = &body {
             denial.why = format!(" ({}){}", refusal.reason, denial.why);
         }
         denial
     };
+    let asks = &connection.inspector.asks;
+    let holding = |head: &Head, part: &Part| {
+        let rule = asks.holding(&Facts { head: Some(head), body: parsed, part }, caller);
+        rule.map(|rule| rule.map(|rule| (part.clone(), rule)))
+            .map_err(|failed| deny(part, failed, &Dialect::Text))
+    };
+    let (mut held, mut seen) = (Vec::new(), connection.shared.supervisor.is_learning().then(Vec::new));
     let plain = match decide(&http) {
         ruling @ (Ruling::Denied(_) | Ruling::Failed(_)) => return Err(deny(&http, ruling, &Dialect::Text)),
         Ruling::Allowed(rules) => Ok(approve(connection, vec![(http.clone(), rules)], Dialect::Text)?),
@@ -62,6 +72,10 @@ pub async fn admit<'a>(
         let (mut allowed, mut lacking, services) =
             (Vec::new(), None, Vec::from_iter(parts.iter().map(|part| part.service)));
         for part in parts {
+            held.extend(holding(head, &part)?);
+            if let Some(seen) = seen.as_mut().filter(|_| part.service.is_git()) {
+                seen.push((part.service, part.target.to_string(), part.name.clone()));
+            }
             match decide(&part) {
                 Ruling::Allowed(rules) => allowed.push((part, rules)),
                 ruling @ Ruling::Default(_) => _ = lacking.get_or_insert((part, ruling)),
@@ -75,7 +89,9 @@ pub async fn admit<'a>(
         let may_be_denied = || {
             let alike = Service::ALL.into_iter().filter(|service| services.contains(service));
             alike
-                .flat_map(|service| judge.naming(service, &first.target))
+                .flat_map(|service| {
+                    [judge, asks].into_iter().flat_map(move |judge| judge.naming(service, &first.target))
+                })
                 .any(|rule| rule.effect == Effect::Deny)
         };
         let own = allowed.iter().flat_map(|(_, rules)| rules).any(|rule| rule.service != Service::Http);
@@ -99,7 +115,7 @@ pub async fn admit<'a>(
             }
         }
     }
-    let approval = match (approved, plain) {
+    let mut approval = match (approved, plain) {
         // A wider rule lets the request go as it came, but does not lend it a narrower rule's secret.
         (Some(approved), Ok(plain)) if approved.secret == plain.secret => {
             Approval { rebuilt: None, ..approved }
@@ -118,7 +134,29 @@ pub async fn admit<'a>(
         let model = detour.as_ref().and_then(|detour| detour.part.name.as_deref());
         body = asked.body.as_ref().and_then(|body| call.rewritten(body, model));
     }
-    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, body, ..approval })
+    if let Some(Detour { head, part, .. }) = &detour {
+        let there = connection.shared.asking(head.location.site.dial());
+        held.extend(holding(head, part)?.or(there.map(|rule| (part.clone(), rule))));
+    }
+    if held.is_empty() {
+        let whole = connection.shared.asking(connection.target.dial());
+        held.extend(holding(head, &http)?.or(whole.map(|rule| (http.clone(), rule))));
+    }
+    let question = Question::about(&held, head.query.as_deref())
+        .map_err(|why| Denial::of(&http, Refusal::forbidden(why), &approval.dialect))?;
+    for (part, rule) in &mut approval.parts {
+        let own = held.iter().find(|(other, _)| other.to_string() == part.to_string());
+        *rule = own
+            .or(held.first().filter(|(other, _)| other.service != part.service))
+            .map(|(_, ask)| *ask)
+            .or(*rule);
+    }
+    if let Some(git) = &seen {
+        let (site, path) = (&head.location.site.to_string(), &head.location.path);
+        let request = Seen { method: head.verb(), site, path, headers: &head.headers, git };
+        connection.shared.supervisor.record(&Event::Seen(request));
+    }
+    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, body, question, ..approval })
 }
 
 pub fn reads_body(rule: &WebRule) -> bool {
@@ -186,5 +224,6 @@ fn approve<'a>(
         handling: None,
         detour: None,
         body: None,
+        question: None,
     })
 }

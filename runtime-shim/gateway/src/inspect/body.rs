@@ -24,6 +24,15 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed()
 }
 
+/// Keeps `held` for as long as the body lasts, and its size known.
+pub fn holding(body: Body, held: impl Send + Sync + 'static) -> Body {
+    body.map_err(move |error| {
+        let _ = &held;
+        error
+    })
+    .boxed()
+}
+
 pub fn too_large(most: usize) -> Refusal {
     let reason = format!("the part of its body that is checked is over {} MiB", most >> 20);
     Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }

@@ -9,13 +9,14 @@ use http::{Method, Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 
 use super::admission::{Approval, admit};
-use super::body::{Body, Sent, full};
+use super::body::{self, Body, Sent, full};
 use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal};
 use super::denial::Denial;
 use super::head::Head;
 use super::outgoing::{as_it_came, keep_readable, rebuild};
-use super::{Connection, reply, websocket};
+use super::{Connection, renewal, reply, websocket};
 use crate::model::Tab;
+use crate::rules::Lease;
 use crate::secret::Needles;
 use crate::{Event, Judged, git, registry};
 
@@ -30,7 +31,7 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         message
     };
     let head = match Head::read(&parts, size, connection) {
-        Ok(head) => head,
+        Ok(head) => Arc::new(head),
         Err(refusal) => {
             let url =
                 format!("{}{}", connection.site(), parts.uri.path().chars().take(300).collect::<String>());
@@ -49,15 +50,32 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     };
     let upgrade = parts.extensions.remove::<hyper::upgrade::OnUpgrade>().filter(|_| head.websocket);
     let turn = if head.size == Some(0) { None } else { connection.inspector.parsing.acquire().await.ok() };
-    let denial = match admit(connection, &head, &mut sent).await.map(|approval| (approval, turn)) {
-        Ok((approval, turn)) => match forward(connection, &head, &mut sent, &approval, upgrade, turn).await {
-            Ok(response) => return response,
-            Err(refusal) => Denial::of(
-                &approval.parts.first().map_or_else(String::new, |(part, _)| part.to_string()),
-                refusal,
-                &approval.dialect,
-            ),
-        },
+    let allowed = async {
+        let approval = admit(connection, &head, &mut sent).await?;
+        let denial = |refusal| {
+            let request = approval.parts.first().map_or_else(String::new, |(part, _)| part.to_string());
+            Denial::of(&request, refusal, &approval.dialect)
+        };
+        // What waits for a person is bounded by itself, and must not keep other requests from their turn.
+        let turn = turn.filter(|_| approval.question.is_none());
+        if let Some(question) = approval.question.clone() {
+            let (supervisor, rule) = (
+                &connection.shared.supervisor,
+                approval.parts.iter().filter_map(|(_, rule)| *rule).find(|rule| **rule == question.rule),
+            );
+            let answer = supervisor.approvals().wait(question, |event| supervisor.record(event)).await;
+            answer.map_err(|why| Denial { rule, ..denial(Refusal::forbidden(why)) })?;
+        }
+        let lease = renewal::lease(connection, &head, &approval).ok_or_else(|| {
+            denial(Refusal::forbidden("the policy was reloaded while it was decided; send it again"))
+        })?;
+        let upgrade = upgrade.map(|upgrade| (upgrade, Arc::clone(&lease)));
+        let response =
+            forward(connection, &head, &mut sent, &approval, upgrade, turn).await.map_err(denial)?;
+        Ok(response.map(|body| body::holding(body, lease)))
+    };
+    let denial: Denial<'_> = match allowed.await {
+        Ok(response) => return response,
         Err(denial) => denial,
     };
     let message = record(&denial, &head.location.to_string(), registry::is_chatter(&head));
@@ -72,7 +90,7 @@ async fn forward(
     head: &Head,
     sent: &mut Sent,
     approval: &Approval<'_>,
-    upgrade: Option<hyper::upgrade::OnUpgrade>,
+    upgrade: Option<(hyper::upgrade::OnUpgrade, Arc<Lease>)>,
     turn: Option<tokio::sync::SemaphorePermit<'_>>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use aee_plan::readings::{Match, Readings};
-use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Segment, Service, Url, WebRule, quote};
+use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Origin, Segment, Service, Url, WebRule, quote};
 use cedar_policy::{
     Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet,
     Request, RestrictedExpression as Expression,
@@ -87,6 +87,22 @@ impl Judge {
             sets: Cache::default(),
             answers: Cache::default(),
             fixed: OnceLock::new(),
+        }
+    }
+
+    pub fn with_rules(&self, rules: Vec<WebRule>) -> Self {
+        Self::new(rules, self.workspace.clone(), self.home.clone())
+    }
+
+    /// Of a judge of `ask` rules: the one that holds the request. A handshake or a list asks for nothing yet.
+    pub fn holding(&self, facts: &Facts<'_>, caller: Option<&Caller>) -> Result<Option<&Origin>, Ruling<'_>> {
+        if self.rules.is_empty() || facts.part.is_opening() || facts.part.listing {
+            return Ok(None);
+        }
+        match self.decide(facts, caller, false) {
+            Ruling::Denied(rule) => Ok(Some(&rule.origin)),
+            failed @ Ruling::Failed(_) => Err(failed),
+            Ruling::Allowed(_) | Ruling::Default(_) => Ok(None),
         }
     }
 

@@ -13,6 +13,7 @@ mod fields;
 pub mod head;
 pub mod judge;
 mod outgoing;
+mod renewal;
 pub mod reply;
 mod server;
 pub mod tickets;
@@ -23,7 +24,7 @@ mod websocket;
 use std::sync::{Arc, OnceLock};
 
 use aee_lockfile::Lock;
-use aee_plan::{Dial, Effect, Network, Origin, Route, Service, WebRule};
+use aee_plan::{Dial, Effect, Network, Origin, Route, Service, Verdict, WebRule};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::judge::Judge;
@@ -34,7 +35,8 @@ use crate::cache::Cache;
 use crate::dial::Target;
 use crate::location::Site;
 use crate::registry::Registries;
-use crate::{Authority, Event, Secrets, Shared};
+use crate::rules::Cut;
+use crate::{Authority, Context, Event, Secrets, Shared};
 
 /// Requests whose bodies are being parsed at once, which bounds the memory that they take.
 const PARSED_AT_ONCE: usize = 16;
@@ -57,33 +59,58 @@ pub struct Lockfile {
 }
 
 pub struct Inspector {
-    authority: Authority,
-    pub secrets: Secrets,
+    authority: Arc<Authority>,
+    pub secrets: Arc<Secrets>,
     pub judge: Judge,
-    pub registries: Registries,
-    pub tickets: Tickets,
+    /// What this one denies waits for approval.
+    asks: Judge,
+    pub registries: Arc<Registries>,
+    pub tickets: Arc<Tickets>,
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
     parsing: Semaphore,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
-    client: OnceLock<Result<verify::Configs, String>>,
+    client: Arc<OnceLock<Result<verify::Configs, String>>>,
 }
 
 impl Inspector {
     pub fn new(network: &Network, inspection: Inspection) -> Self {
-        let rules = network.inspect.clone();
         let Inspection { authority, secrets, lockfiles, workspace, home } = inspection;
+        let judge = Judge::new(network.inspect.clone(), workspace, home);
         Self {
-            authority,
-            secrets,
-            registries: Registries::new(&rules, lockfiles),
-            judge: Judge::new(rules, workspace, home),
-            tickets: Tickets::default(),
+            authority: Arc::new(authority),
+            secrets: Arc::new(secrets),
+            registries: Arc::new(Registries::new(&network.inspect, lockfiles.into())),
+            asks: judge.with_rules(network.ask.inspect.clone()),
+            judge,
+            tickets: Arc::default(),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
             parsing: Semaphore::new(PARSED_AT_ONCE),
-            client: OnceLock::new(),
+            client: Arc::default(),
+        }
+    }
+
+    /// With other rules. What the registries have listed is kept if their rules are the same.
+    pub fn renewed(&self, network: &Network) -> Self {
+        let of_registries = |rule: &&WebRule| rule.service.is_registry();
+        let [old, new] = [self.judge.rules().collect(), Vec::from_iter(&network.inspect)]
+            .map(|rules| renewal::meanings(rules.into_iter().filter(of_registries)));
+        Self {
+            authority: Arc::clone(&self.authority),
+            secrets: Arc::clone(&self.secrets),
+            registries: match old == new {
+                true => Arc::clone(&self.registries),
+                false => Arc::new(Registries::new(&network.inspect, Arc::clone(&self.registries.lockfiles))),
+            },
+            judge: self.judge.with_rules(network.inspect.clone()),
+            asks: self.judge.with_rules(network.ask.inspect.clone()),
+            tickets: Arc::clone(&self.tickets),
+            routes: network.routes.clone(),
+            upstreams: Cache::default(),
+            parsing: Semaphore::new(PARSED_AT_ONCE),
+            client: Arc::clone(&self.client),
         }
     }
 
@@ -97,11 +124,11 @@ impl Inspector {
         let names = move |rule: &&WebRule| {
             rule.urls.iter().chain(&rule.files).any(|url| url.is_at(dial, rule.effect == Effect::Allow))
         };
-        self.judge.rules().filter(names)
+        self.judge.rules().chain(self.asks.rules()).filter(names)
     }
 }
 
-/// One connection from the sandbox.
+/// One connection from the sandbox, under one policy.
 pub struct Connection {
     pub shared: Arc<Shared>,
     pub inspector: Arc<Inspector>,
@@ -117,10 +144,54 @@ pub struct Connection {
     pub services: Vec<Service>,
     pub upstream: Upstream,
     recent: server::Recent,
-    _held: (crate::Context, OwnedSemaphorePermit),
+    context: Context,
+    cut: Cut,
+    permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Connection {
+    fn new(
+        context: Context,
+        target: Arc<Target>,
+        secure: bool,
+        (recent, cut, permit): (server::Recent, Cut, Arc<OwnedSemaphorePermit>),
+    ) -> Option<Self> {
+        let (shared, dial) = (Arc::clone(&context.shared), target.dial());
+        let inspector = Arc::clone(shared.inspector.as_ref()?);
+        let mut services = Vec::from_iter(shared.supervisor.is_learning().then_some(Service::GitFetch));
+        for rule in inspector.rules_at(dial) {
+            services.extend((!services.contains(&rule.service)).then_some(rule.service));
+        }
+        let knows_secret = inspector.rules_at(dial).any(|rule| rule.with.is_some());
+        let reads_bodies = inspector.rules_at(dial).any(admission::reads_body);
+        Some(Self {
+            covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
+                Some(origin.clone())
+            } else {
+                None
+            },
+            upstream: Upstream::new(&shared, &inspector, &target),
+            target,
+            reads_bodies,
+            knows_secret,
+            services,
+            secure,
+            shared,
+            inspector,
+            recent,
+            context,
+            cut,
+            permit,
+        })
+    }
+
+    /// The same connection, if other rules are in force by now.
+    fn refreshed(&self) -> Option<Self> {
+        let line = || (self.recent.clone(), Arc::clone(&self.cut), Arc::clone(&self.permit));
+        let renew = || Self::new(self.context.refreshed(), Arc::clone(&self.target), self.secure, line());
+        (!self.context.is_current()).then(renew).flatten()
+    }
+
     /// As it was dialled.
     fn site(&self) -> Site {
         let host = self.target.name.clone().unwrap_or_else(|| self.target.dialled.ip().to_string());

@@ -16,9 +16,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::head::{MAX_HEAD_BYTES, MAX_HEADERS};
-use super::upstream::{Stream, Upstream};
-use super::{Connection, Inspector, admission, exchange};
+use super::upstream::Stream;
+use super::{Connection, Inspector, exchange};
 use crate::dial::Target;
+use crate::rules::Cut;
 use crate::{Event, Shared, lock};
 
 const TLS_HANDSHAKE: u8 = 22;
@@ -26,14 +27,9 @@ const MAX_STREAMS: u32 = 128;
 /// The connection has room for every stream's, or those that wait their turn would starve the rest.
 const STREAM_WINDOW: u32 = 256 << 10;
 
-pub async fn serve(
-    inside: TcpStream,
-    target: Target,
-    inspector: Arc<Inspector>,
-    context: crate::Context,
-    permit: OwnedSemaphorePermit,
-) {
+pub async fn serve(inside: TcpStream, target: Target, context: crate::Context, permit: OwnedSemaphorePermit) {
     let shared = Arc::clone(&context.shared);
+    let Some(inspector) = &shared.inspector else { return };
     let (mut first, _) = ([0], inside.set_nodelay(true));
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
         return;
@@ -41,35 +37,20 @@ pub async fn serve(
     let (target, secure) = (Arc::new(target), first == [TLS_HANDSHAKE]);
     let dial = target.dial();
     let stream: Box<dyn Stream> = match secure {
-        true => match accept(inside, dial, &shared, &inspector).await {
+        true => match accept(inside, dial, &shared, inspector).await {
             Some(stream) => Box::new(stream),
             None => return,
         },
         false => Box::new(inside),
     };
-    let mut services = Vec::new();
-    inspector
-        .rules_at(dial)
-        .for_each(|rule| services.extend((!services.contains(&rule.service)).then_some(rule.service)));
-    let knows_secret = inspector.rules_at(dial).any(|rule| rule.with.is_some());
-    let reads_bodies = inspector.rules_at(dial).any(admission::reads_body);
-    let connection = Arc::new(Connection {
-        covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
-            Some(origin.clone())
-        } else {
-            None
-        },
-        upstream: Upstream::new(&shared, &inspector, &target),
-        recent: Recent::default(),
-        target: Arc::clone(&target),
-        _held: (context, permit),
-        reads_bodies,
-        knows_secret,
-        services,
-        secure,
-        shared,
-        inspector,
+    let (recent, cut, leased) = (Recent::default(), Cut::default(), Arc::clone(&target));
+    let lease = context.lease(&cut, move |new| match new.table.decide(leased.dial()) {
+        Verdict::Default => new.inspects(leased.dial()),
+        verdict => verdict.is_allowed(),
     });
+    let connection =
+        Connection::new(context, Arc::clone(&target), secure, (recent.clone(), cut, Arc::new(permit)));
+    let Some((connection, lease)) = connection.map(Arc::new).map(Mutex::new).zip(lease) else { return };
 
     let mut builder = Builder::new(TokioExecutor::new());
     builder
@@ -86,18 +67,26 @@ pub async fn serve(
         .initial_connection_window_size(2 * MAX_STREAMS * STREAM_WINDOW)
         .max_header_list_size(2 * MAX_HEAD_BYTES as u32);
     let service = service_fn(|request| {
-        let connection = Arc::clone(&connection);
+        let mut latest = lock(&connection);
+        if let Some(refreshed) = latest.refreshed() {
+            *latest = Arc::new(refreshed);
+        }
+        let connection = Arc::clone(&latest);
         async move { Ok::<_, Infallible>(exchange::answer(&connection, request).await) }
     });
-    let stream = TokioIo::new(Tapped { stream, recent: connection.recent.clone() });
-    if let Err(error) = builder.serve_connection_with_upgrades(stream, service).await
+    let served = tokio::select! {
+        biased;
+        () = lease.ended() => return,
+        served = builder.serve_connection_with_upgrades(TokioIo::new(Tapped { stream, recent }), service) => served,
+    };
+    if let Err(error) = served
         && let Some(error) = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())
     {
         let why = format!(
             "its host is inspected, so only valid HTTP passes, with at most {MAX_HEADERS} headers of {} KiB: {error}",
             MAX_HEAD_BYTES >> 10
         );
-        connection.shared.supervisor.record(&Event::Refused(dial, &why));
+        shared.supervisor.record(&Event::Refused(dial, &why));
     }
 }
 

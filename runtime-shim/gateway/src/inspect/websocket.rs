@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::body::{Body, full};
 use super::head::lists;
 use super::{Connection, reply};
+use crate::rules::Lease;
 use crate::secret::{Needles, Scrubber};
 
 const BUFFER: usize = 16 << 10;
@@ -25,7 +26,7 @@ pub fn mark(headers: &mut HeaderMap) {
 
 pub fn open(
     connection: &Arc<Connection>,
-    inside: OnUpgrade,
+    (inside, lease): (OnUpgrade, Arc<Lease>),
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
 ) -> Result<Response<Body>, String> {
@@ -46,6 +47,8 @@ pub fn open(
             needles.map(|needles| Frames { scrubber: Scrubber::new(needles), header: Vec::new(), left: 0 });
         let mask = |bytes: &mut Vec<u8>| frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes));
         tokio::select! {
+            biased;
+            () = lease.ended() => {}
             _ = copy(from_inside, to_outside, count) => {}
             _ = copy(from_outside, to_inside, mask) => {}
         }

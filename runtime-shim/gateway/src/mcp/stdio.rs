@@ -8,7 +8,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 
-use aee_plan::{Effect, Origin, WebRule};
+use aee_plan::{Effect, Network, Origin, WebRule};
 
 use super::lines::{Line, lines, send};
 use super::replies::{self, Passing};
@@ -18,28 +18,36 @@ use crate::inspect::claim::Part;
 use crate::inspect::denial::Denial;
 use crate::inspect::judge::{Facts, Judge, Ruling};
 use crate::rpc::{self, Fault, Message, Outline};
-use crate::{Event, STACK_BYTES, lock};
+use crate::{Approvals, Event, Question, STACK_BYTES, lock};
 
 /// Errors that wait for a server which is not reading. Further ones are dropped.
 const MAX_WAITING: usize = 256;
 
-type Record = Box<dyn Fn(&Event<'_>) -> bool + Send + Sync>;
+type Record = Arc<dyn Fn(&Event<'_>) -> bool + Send + Sync>;
 
 pub struct McpServer {
     pub name: String,
-    /// Those that name it.
-    pub rules: Vec<WebRule>,
     /// What `.` and `~` stand for.
     pub workspace: String,
     pub home: String,
 }
 
-pub struct McpRelay(JoinHandle<()>);
+pub struct McpRelay {
+    thread: JoinHandle<()>,
+    /// Not the streams, which must close when their threads end.
+    rules: Arc<Mutex<Arc<Rules>>>,
+}
 
-struct Stdio {
+struct Rules {
     server: Part,
     judge: Judge,
+    asks: Judge,
     record: Record,
+}
+
+struct Stdio {
+    rules: Arc<Mutex<Arc<Rules>>>,
+    approvals: Arc<Approvals>,
     /// `None` once the client has no more to send.
     to_server: Mutex<Option<File>>,
     to_client: Mutex<File>,
@@ -48,15 +56,18 @@ struct Stdio {
 impl McpRelay {
     /// Each pair is the stream that is read, and the one that is written.
     pub fn start(
-        McpServer { name, rules, workspace, home }: McpServer,
+        McpServer { name, workspace, home }: McpServer,
+        network: &Network,
         (from_client, to_client): (File, File),
         (from_server, to_server): (File, File),
-        record: Record,
+        (record, approvals): (Record, Arc<Approvals>),
     ) -> io::Result<Self> {
+        let first =
+            Rules::new(Part::of_server(name), &Judge::new(Vec::new(), workspace, home), network, record);
+        let rules = Arc::new(Mutex::new(Arc::new(first)));
         let stdio = Arc::new(Stdio {
-            server: Part::of_server(name),
-            judge: Judge::new(rules, workspace, home),
-            record,
+            rules: Arc::clone(&rules),
+            approvals,
             to_server: Mutex::new(Some(to_server)),
             to_client: Mutex::new(to_client),
         });
@@ -67,32 +78,78 @@ impl McpRelay {
         thread("mcp-errors")
             .spawn(move || waiting.into_iter().for_each(|error| refusals.tell_server(error)))?;
         thread("mcp-client").spawn(move || requests.serve_client(from_client))?;
-        thread("mcp-server").spawn(move || stdio.serve_server(from_server, &errors)).map(Self)
+        let thread = thread("mcp-server").spawn(move || stdio.serve_server(from_server, &errors))?;
+        Ok(Self { thread, rules })
+    }
+
+    pub fn reload(&self, network: &Network) {
+        let mut rules = lock(&self.rules);
+        *rules = Arc::new(Rules::new(rules.server.clone(), &rules.judge, network, Arc::clone(&rules.record)));
     }
 
     /// Whether all that the server wrote has been passed on.
     pub fn is_finished(&self) -> bool {
-        self.0.is_finished()
+        self.thread.is_finished()
     }
 }
 
 impl Stdio {
+    fn rules(&self) -> Arc<Rules> {
+        Arc::clone(&lock(&self.rules))
+    }
+
     fn serve_client(&self, stream: File) {
-        for line in lines(stream, MAX_PARSED_BYTES) {
-            match self.pass(line, "client", |bytes| self.request(bytes).map(|()| Passing::Unchanged)) {
-                Ok(message) | Err(Bounce::ToReceiver(message)) => self.tell_server(message),
-                Err(Bounce::ToSender(error) | Bounce::Stray(error)) => {
-                    drop(send(&lock(&self.to_client), error))
+        // A request that waits for approval has a thread of its own, so that others pass it.
+        std::thread::scope(|waiting| {
+            for line in lines(stream, MAX_PARSED_BYTES) {
+                let (rules, mut held) = (self.rules(), None);
+                let passed = rules.pass(line, "client", |bytes| {
+                    held = rules.request(bytes, false)?;
+                    Ok(Passing::Unchanged)
+                });
+                match (passed, held) {
+                    (Ok(message), Some(question)) => {
+                        let thread = Builder::new().name("mcp-ask".into()).stack_size(STACK_BYTES);
+                        drop(
+                            thread.spawn_scoped(waiting, || {
+                                self.deliver(self.once_approved(question, message))
+                            }),
+                        );
+                    }
+                    (passed, _) => self.deliver(passed),
                 }
-                Err(Bounce::Nothing) => {}
             }
-        }
+        });
         lock(&self.to_server).take();
+    }
+
+    /// It is decided again, by the rules in force by then.
+    fn once_approved(&self, question: Question, message: Vec<u8>) -> Result<Vec<u8>, Bounce> {
+        let (request, rule, record) =
+            (question.request.clone(), question.rule.clone(), Arc::clone(&self.rules().record));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        let answer = runtime
+            .map_err(|error| error.to_string())
+            .and_then(|runtime| runtime.block_on(self.approvals.wait(question, &*record)));
+        let rules = self.rules();
+        rules.pass(Line::Whole(message), "client", |bytes| match answer {
+            Ok(()) => rules.request(bytes, true).map(|_| Passing::Unchanged),
+            Err(why) => Err(rules.deny(&request, Some(&rule), &why)),
+        })
+    }
+
+    fn deliver(&self, passed: Result<Vec<u8>, Bounce>) {
+        match passed {
+            Ok(message) | Err(Bounce::ToReceiver(message)) => self.tell_server(message),
+            Err(Bounce::ToSender(error) | Bounce::Stray(error)) => drop(send(&lock(&self.to_client), error)),
+            Err(Bounce::Nothing) => {}
+        }
     }
 
     fn serve_server(&self, stream: File, errors: &SyncSender<Vec<u8>>) {
         for line in lines(stream, MAX_LARGE_BYTES) {
-            match self.pass(line, "server", |bytes| replies::filter(self, bytes)) {
+            let rules = self.rules();
+            match rules.pass(line, "server", |bytes| replies::filter(&*rules, bytes)) {
                 Ok(message) | Err(Bounce::ToReceiver(message)) => {
                     if send(&lock(&self.to_client), message).is_err() {
                         return;
@@ -104,20 +161,55 @@ impl Stdio {
         }
     }
 
-    fn request(&self, bytes: &[u8]) -> Result<(), Refused> {
+    /// If the server has stopped reading, its exit says why.
+    fn tell_server(&self, message: Vec<u8>) {
+        let _ = lock(&self.to_server).as_ref().map(|pipe| send(pipe, message));
+    }
+}
+
+impl Rules {
+    fn new(server: Part, like: &Judge, network: &Network, record: Record) -> Self {
+        let is_own = |rule: &&WebRule| server.server.as_ref().is_some_and(|name| rule.servers.contains(name));
+        let [judge, asks] = [&network.stdio, &network.ask.stdio]
+            .map(|rules| like.with_rules(rules.iter().filter(is_own).cloned().collect()));
+        Self { server, judge, asks, record }
+    }
+
+    /// Returns what must be approved first, if anything. Such a request is not recorded yet.
+    fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, Refused> {
         let refuse = |fault| self.refuse("client", fault);
         let message = rpc::read(bytes).map_err(refuse)?;
         let is_request = matches!(message, Message::Call { id: Some(_), .. });
         let parts = requests::parts(self, message).map_err(refuse)?;
         // What asks for nothing is recorded only if it is denied.
-        if !is_request && self.decide(&self.server).is_ok() { Ok(()) } else { self.admit(&parts) }
+        if !is_request && self.decide(&self.server).is_ok() {
+            return Ok(None);
+        }
+        let deny = |why: &str| self.deny(&self.server.to_string(), None, why);
+        let mut held = Vec::new();
+        for part in parts.iter().filter(|_| !is_approved) {
+            let rule = self.asks.holding(&Facts { head: None, body: None, part }, None);
+            held.extend(
+                rule.map_err(|_| deny("the policy could not be evaluated"))?.map(|rule| (part.clone(), rule)),
+            );
+        }
+        match Question::about(&held, None).map_err(|why| deny(&why))? {
+            Some(question) if parts.iter().all(|part| self.decide(part).is_ok()) => Ok(Some(question)),
+            _ => self.admit(&parts).map(|()| None),
+        }
+    }
+
+    fn deny(&self, request: &str, rule: Option<&Origin>, why: &str) -> Refused {
+        let message = format!("denied {request}: {why}");
+        self.record(request, rule, Some(&message));
+        Refused { code: rpc::DENIED, message }
     }
 
     fn pass(
         &self,
         line: Line,
         sender: &str,
-        check: impl Fn(&[u8]) -> Result<Passing, Refused>,
+        check: impl FnOnce(&[u8]) -> Result<Passing, Refused>,
     ) -> Result<Vec<u8>, Bounce> {
         match line {
             Line::Whole(bytes) => {
@@ -132,14 +224,9 @@ impl Stdio {
                 .bounce(&outline)),
         }
     }
-
-    /// If the server has stopped reading, its exit says why.
-    fn tell_server(&self, message: Vec<u8>) {
-        let _ = lock(&self.to_server).as_ref().map(|pipe| send(pipe, message));
-    }
 }
 
-impl Gate for Stdio {
+impl Gate for Rules {
     fn server(&self) -> &Part {
         &self.server
     }

@@ -3,7 +3,7 @@
 //! A request's cost is known only at its end. So each sets aside what it might take, and one that
 //! would then not fit waits for those under way. Sending many at once passes the limit no further than one does.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use aee_plan::{Origin, Quota};
 use http::{Response, StatusCode};
@@ -15,16 +15,16 @@ use super::usage::Usage;
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
 use crate::inspect::claim::Refusal;
 use crate::inspect::events;
-use crate::{Event, Shared};
+use crate::{Event, Shared, lock};
 
 /// Text has about four bytes a token, and code three.
 const BYTES_A_TOKEN: u64 = 3;
 /// For a request that sets no maximum: what is set aside, and the least that is counted if its usage is missing.
 const UNSTATED_OUTPUT: [u64; 2] = [32_768, 4096];
 
+#[derive(Default)]
 pub struct Budget {
-    quota: Quota,
-    origin: Origin,
+    limit: Mutex<Option<(Quota, Origin)>>,
     account: watch::Sender<Account>,
 }
 
@@ -35,8 +35,16 @@ struct Account {
 }
 
 impl Budget {
-    pub fn new((quota, origin): (Quota, &Origin)) -> Self {
-        Self { quota, origin: origin.clone(), account: watch::Sender::default() }
+    pub fn set(&self, limit: Option<(Quota, &Origin)>) {
+        *lock(&self.limit) = limit.map(|(quota, origin)| (quota, origin.clone()));
+    }
+
+    pub fn is_set(&self) -> bool {
+        lock(&self.limit).is_some()
+    }
+
+    pub fn spent(&self) -> u64 {
+        self.account.borrow().spent
     }
 }
 
@@ -60,9 +68,8 @@ pub struct Tab {
 impl Tab {
     /// `None` if there is no limit, or the request uses no tokens.
     pub async fn open(shared: &Arc<Shared>, call: &Call, request: String) -> Result<Option<Self>, Refusal> {
-        let Some(Budget { quota, origin, account }) =
-            shared.budget.as_ref().filter(|_| call.endpoint.work != Work::Count)
-        else {
+        let (limit, account) = (lock(&shared.budget.limit).clone(), &shared.budget.account);
+        let Some((quota, origin)) = limit.as_ref().filter(|_| call.endpoint.work != Work::Count) else {
             return Ok(None);
         };
         let input = (call.bytes as u64).div_ceil(BYTES_A_TOKEN);
@@ -164,11 +171,9 @@ impl Drop for Tab {
             );
             self.shared.supervisor.record(&Event::Notice(text));
         }
-        if let Some(Budget { account, .. }) = &self.shared.budget {
-            account.send_modify(|account| {
-                (account.spent, account.set_aside) =
-                    (account.spent.saturating_add(cost), account.set_aside - u128::from(self.set_aside));
-            });
-        }
+        self.shared.budget.account.send_modify(|account| {
+            (account.spent, account.set_aside) =
+                (account.spent.saturating_add(cost), account.set_aside - u128::from(self.set_aside));
+        });
     }
 }

@@ -26,7 +26,7 @@ const QUERY: [&str; 5] = ["api-key", "api-version", "api_key", "beta", "key"];
 
 /// One for each way in which a rule names the API.
 pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<(Claim, Option<Handling>)> {
-    let (inspector, counts) = (&connection.inspector, connection.shared.budget.is_some());
+    let (inspector, counts) = (&connection.inspector, connection.shared.budget.is_set());
     let endpoint =
         Endpoint::of(&head.location.plain_names().0).filter(|_| head.verb() == "POST" || head.websocket);
     let Some(endpoint) = endpoint else { return Vec::new() };

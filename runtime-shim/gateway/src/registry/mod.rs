@@ -26,7 +26,7 @@ const JSON: &str = "application/json";
 
 pub struct Registries {
     all: Vec<Arc<Registry>>,
-    lockfiles: Vec<Lockfile>,
+    pub lockfiles: Arc<[Lockfile]>,
     /// The package and version of each URL that a lockfile spells out.
     downloads: HashMap<(Service, String), (String, String)>,
 }
@@ -58,7 +58,7 @@ enum Kind {
 }
 
 impl Registries {
-    pub fn new(rules: &[WebRule], lockfiles: Vec<Lockfile>) -> Self {
+    pub fn new(rules: &[WebRule], lockfiles: Arc<[Lockfile]>) -> Self {
         let (mut all, mut known) = (Vec::new(), HashMap::new());
         for (rule, url) in rules
             .iter()

@@ -89,6 +89,16 @@ impl Controlled {
 }
 
 impl Meter for Controlled {
+    fn used(&self) -> Option<u64> {
+        let file = match self.quota.resource {
+            Resource::Memory if self.unified => "memory.current",
+            Resource::Memory => "memory.usage_in_bytes",
+            Resource::Processes => "pids.current",
+            _ => return None,
+        };
+        self.count(file, "").ok()
+    }
+
     fn look(&mut self, _: &mut Tree) -> Finding {
         match self.effects() {
             Ok((times, effect)) => Finding::Held { times, effect },

@@ -15,12 +15,13 @@ pub struct Memory {
     limit: u64,
     sampler: Sampler,
     unlisted_at_launch: u64,
+    used: Option<u64>,
 }
 
 impl Memory {
     pub fn new(limit: u64, driver: Driver) -> Result<Self, String> {
         let sampler = Sampler::new(move || driver.memory())?;
-        Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler })
+        Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler, used: None })
     }
 
     /// For a driver that leaves processes out: memory that nobody is listed for has grown past the limit, and CUDA is in use inside.
@@ -40,6 +41,7 @@ impl Meter for Memory {
             .sampler
             .sample(tree)
             .map(|each| each.into_values().map(|(bytes, _)| bytes).fold(0, u64::saturating_add))
+            .inspect(|used| self.used = Some(*used))
         {
             Ok(used) if used > self.limit => Finding::over_memory(used),
             Ok(0) if self.may_be_unlisted(tree) => Finding::Blind(
@@ -48,6 +50,10 @@ impl Meter for Memory {
             Ok(_) => Finding::Within,
             Err(finding) => finding,
         }
+    }
+
+    fn used(&self) -> Option<u64> {
+        self.used
     }
 
     fn interval(&self) -> Duration {
@@ -59,13 +65,14 @@ pub struct Compute {
     sampler: Sampler,
     ledger: Ledger,
     started: Instant,
+    used: Option<u64>,
 }
 
 impl Compute {
     pub fn new(percent: u64, driver: Driver) -> Result<Self, String> {
         let mut seen = HashMap::new();
         let sampler = Sampler::new(move || driver.compute(&mut seen))?;
-        Ok(Self { sampler, ledger: Ledger::new(percent), started: Instant::now() })
+        Ok(Self { sampler, ledger: Ledger::new(percent), started: Instant::now(), used: None })
     }
 }
 
@@ -73,7 +80,12 @@ impl Meter for Compute {
     fn look(&mut self, tree: &mut Tree) -> Finding {
         self.sampler
             .sample(tree)
+            .inspect(|shares| self.used = shares.values().map(|(percent, _)| *percent).max().or(Some(0)))
             .map_or_else(|finding| finding, |shares| self.ledger.enter(self.started.elapsed(), &shares))
+    }
+
+    fn used(&self) -> Option<u64> {
+        self.used
     }
 
     fn interval(&self) -> Duration {

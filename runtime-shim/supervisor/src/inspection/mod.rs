@@ -19,7 +19,7 @@ use crate::{Error, Options};
 
 type Environment = BTreeMap<OsString, OsString>;
 
-/// `None` if no rule is inspected. Adds to what the sandbox is given, and to what is kept from it.
+/// `None` if no rule is inspected, and none is likely to be. Adds to what the sandbox is given, and to what is kept from it.
 pub fn prepare(
     options: &Options,
     places: &Places,
@@ -28,7 +28,9 @@ pub fn prepare(
 ) -> Result<Option<Inspection>, Error> {
     let (secrets, rules) =
         (secrets::load(options, places, environment, controls)?, &options.plan.network.inspect);
-    if rules.is_empty() {
+    // Trust stores are fixed at the launch, so a sandbox that was named to be steered gets them in any case.
+    let may_be_reloaded = options.name.is_some() && !options.controls.is_empty();
+    if rules.is_empty() && !may_be_reloaded && options.learner.is_none() {
         return Ok(None);
     }
     let mut lockfiles = Vec::<Lockfile>::new();
@@ -48,7 +50,8 @@ pub fn prepare(
         lockfiles.push(Lockfile { name, service, lock });
     }
     let authority = Authority::new().step("create the certificate authority")?;
-    let alone = options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
+    let alone =
+        !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
     trust::supply(authority.certificate(), alone, environment, &mut controls.supplied);
     remotes::supply(rules, environment, &mut controls.supplied);
     let text = |path: &Path| path.to_string_lossy().into_owned();

@@ -1,17 +1,18 @@
 //! `--network direct`: sets the eBPF programs up on the sandbox's cgroup, and logs what they report.
 
-use std::cell::LazyCell;
 use std::io::{self, PipeReader, PipeWriter};
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aee_direct::{Event, Events, Programs, SLOTS};
+use aee_direct::{Event, Events, Programs, Rules, SLOTS};
 use aee_gateway::Sockets;
-use aee_plan::{Dial, Maps, Network, Protocol, Scope, Table, Verdict};
-use aee_quota::Cgroups;
+use aee_plan::{Dial, Maps, Network, Origin, Protocol, Scope, Table, Verdict};
+use aee_quota::{Cgroups, Tree};
+use procfs::process::{FDTarget, Process};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::{Endpoints, Recorder, Way};
 use crate::Error;
@@ -20,28 +21,81 @@ use crate::audit::{Action, Decision};
 /// Between two readings of the ring buffer, so that a busy sandbox does not wake us for each connection.
 const BATCH_TIME: Duration = Duration::from_millis(5);
 
+static EARLIER: LazyLock<Origin> =
+    LazyLock::new(|| Origin { rule: "before a reload".to_owned(), ..Origin::default() });
+
 /// With `logged`, the programs report what they allow as well.
-pub fn attach(maps: &Maps, cgroups: &mut Cgroups, logged: bool) -> Result<(Endpoints, Events), Error> {
+pub fn attach(maps: Maps, cgroups: &mut Cgroups, logged: bool) -> Result<(Endpoints, Attached), Error> {
     let refused = |reason| Error::Refused(format!("--network direct needs a v2 cgroup of its own: {reason}"));
     let gateway = cgroups.visit(aee_direct::Sockets::bind).map_err(refused)?;
-    let Programs { flows, events } =
-        Programs::attach(cgroups.unified().map_err(refused)?.1, maps, &gateway, logged)?;
+    let Programs { flows, events, rules } =
+        Programs::attach(cgroups.unified().map_err(refused)?.1, &maps, &gateway, logged)?;
     let sockets = Sockets { dns: vec![gateway.dns], tcp: gateway.tcp, udp: gateway.udp, inbound: Vec::new() };
-    Ok((Endpoints { sockets, way: Way::Direct(flows), ..Endpoints::default() }, events))
+    Ok((
+        Endpoints { sockets, way: Way::Direct(flows), ..Endpoints::default() },
+        Attached { events, rules, maps },
+    ))
 }
 
-pub struct KernelLog {
+pub struct Attached {
+    events: Events,
+    rules: Rules,
+    maps: Maps,
+}
+
+/// The maps hold verdicts and not rules, so the deciding rule is looked up here.
+struct Origins {
+    table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
+    listening: std::collections::BTreeMap<u16, Origin>,
+}
+
+impl Origins {
+    fn of(network: &Network) -> Self {
+        let rules = network.connect.iter().filter(|rule| rule.by.is_empty()).cloned().collect();
+        let listening =
+            network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect();
+        Self { table: LazyLock::new(Box::new(|| Table::new(rules))), listening }
+    }
+}
+
+pub struct Kernel {
+    pub rules: Rules,
+    maps: Maps,
+    origins: Arc<Mutex<Origins>>,
     running: PipeWriter,
     thread: JoinHandle<()>,
 }
 
-impl KernelLog {
-    pub fn start(events: Events, network: Network, recorder: Arc<Recorder>) -> io::Result<Self> {
-        let (ended, running) = io::pipe()?;
+impl Kernel {
+    pub fn start(
+        Attached { events, rules, maps }: Attached,
+        network: &Network,
+        recorder: Arc<Recorder>,
+    ) -> io::Result<Self> {
+        let ((ended, running), origins) = (io::pipe()?, Arc::new(Mutex::new(Origins::of(network))));
+        let known = Arc::clone(&origins);
         let thread = std::thread::Builder::new()
             .name("ebpf-log".into())
-            .spawn(move || serve(events, &ended, network, &recorder))?;
-        Ok(Self { running, thread })
+            .spawn(move || serve(events, &ended, &known, &recorder))?;
+        Ok(Self { rules, maps, origins, running, thread })
+    }
+
+    /// Puts in force `maps`, which have been written to `rules`.
+    pub fn switch(&mut self, maps: Maps, network: &Network, init: Pid) -> Result<(), aee_direct::Error> {
+        self.rules.switch()?;
+        self.origins.lock().into_iter().for_each(|mut origins| *origins = Origins::of(network));
+        let old = std::mem::replace(&mut self.maps, maps);
+        // The programs now drop such a connection's packets. A reset also tells both of its ends.
+        for stream in streams(init) {
+            let Ok((own, peer)) = stream.local_addr().and_then(|own| Ok((own, stream.peer_addr()?))) else {
+                continue;
+            };
+            let passes = |maps: &Maps| maps.passes(Protocol::Tcp, peer) || maps.listen.contains(&own.port());
+            if passes(&old) && !passes(&self.maps) {
+                let _ = rustix::net::connect_unspec(&stream);
+            }
+        }
+        Ok(())
     }
 
     /// Call when the sandbox is gone. Logs what is left.
@@ -51,21 +105,33 @@ impl KernelLog {
     }
 }
 
-fn serve(mut events: Events, ended: &PipeReader, mut network: Network, recorder: &Recorder) {
-    // The maps hold verdicts and not rules, so the deciding rule is looked up here.
-    let mut rules = std::mem::take(&mut network.connect);
-    rules.retain(|rule| rule.by.is_empty());
-    let (table, listening) = (LazyCell::new(|| Table::new(rules)), network.listening());
-    let log = |event| match event {
+/// A copy of each TCP socket that a process of the sandbox holds.
+fn streams(init: Pid) -> impl Iterator<Item = TcpStream> {
+    let of_process = |pid| {
+        let (handle, files) =
+            (pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?, Process::new(pid).ok()?.fd().ok()?);
+        let sockets = files.flatten().filter(|file| matches!(file.target, FDTarget::Socket(_)));
+        Some(sockets.filter_map(move |file| pidfd_getfd(&handle, file.fd, PidfdGetfdFlags::empty()).ok()))
+    };
+    let all = Tree::new(init).members().unwrap_or_default().into_iter().filter_map(of_process).flatten();
+    all.filter(|socket| rustix::net::sockopt::socket_protocol(socket) == Ok(Some(rustix::net::ipproto::TCP)))
+        .map(Into::into)
+}
+
+fn serve(mut events: Events, ended: &PipeReader, origins: &Mutex<Origins>, recorder: &Recorder) {
+    let log = |event, Origins { table, listening }: &Origins| match event {
         Event::Outward { protocol, target, allowed } => {
             let dial = dial(protocol, target);
             let verdict = Some(table.decide(dial)).filter(|verdict| verdict.is_allowed() == allowed);
-            recorder.record(&aee_gateway::Event::Decided(dial, verdict.unwrap_or(Verdict::Default)))
+            // The rule that let it through may have been replaced since.
+            let unknown = if allowed { Verdict::Allowed(&EARLIER) } else { Verdict::Default };
+            recorder.record(&aee_gateway::Event::Decided(dial, verdict.unwrap_or(unknown)))
         }
-        Event::Inward { peer, port, allowed } => match listening.get(&port).filter(|_| allowed) {
-            Some(origin) => recorder.record(&aee_gateway::Event::Inbound { port, peer, origin }),
-            None => recorder.refuse_caller(peer, port),
-        },
+        Event::Inward { peer, port, allowed: true } => {
+            let origin = listening.get(&port).unwrap_or(&EARLIER);
+            recorder.record(&aee_gateway::Event::Inbound { port, peer, origin })
+        }
+        Event::Inward { peer, port, .. } => recorder.refuse_caller(peer, port),
         Event::Routed(protocol, hop) => {
             refuse(recorder, dial(protocol, hop), ": the packet carries a route of its own")
         }
@@ -100,7 +166,7 @@ fn serve(mut events: Events, ended: &PipeReader, mut network: Network, recorder:
         let last =
             rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err() || !polled[0].revents().is_empty();
         while let Some(event) = events.next() {
-            if !log(event) {
+            if !origins.lock().is_ok_and(|origins| log(event, &origins)) {
                 events.close();
             }
         }

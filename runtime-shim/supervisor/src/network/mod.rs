@@ -5,25 +5,25 @@
 
 mod callers;
 mod direct;
+mod link;
 mod record;
 
+use std::collections::BTreeMap;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use aee_confine::{Channel, Socket};
-use aee_direct::Flows;
-use aee_gateway::{Event, Gateway, Inspection, Sockets};
+use aee_gateway::{Gateway, Inspection, Sockets};
 use aee_layout::Unenforced;
-use aee_plan::{Caller, LOCALHOST, Network, Plan, Protocol};
+use aee_plan::{LOCALHOST, Origin, Plan, Protocol};
 use rustix::io::Errno;
-use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 
-use self::callers::Callers;
 pub use self::callers::Programs;
-pub use self::direct::{KernelLog, attach};
+pub use self::direct::{Attached, Kernel, attach};
+use self::link::{Link, Way};
 pub use self::record::Recorder;
 
 #[derive(Default)]
@@ -34,31 +34,18 @@ pub struct Endpoints {
     pub programs: Programs,
 }
 
-/// What sends the sandbox's traffic to the gateway, and so knows where it was going.
-enum Way {
-    /// nftables, with the socket that asks it.
-    Redirected(Option<OwnedFd>),
-    Direct(Flows),
-}
-
-impl Default for Way {
-    fn default() -> Self {
-        Self::Redirected(None)
-    }
-}
-
 impl Endpoints {
     /// Opens the `listen` ports on the host's loopback.
-    pub fn listen(network: &Network, unenforced: &mut Vec<Unenforced>) -> Self {
+    pub fn listen(ports: BTreeMap<u16, &Origin>, unenforced: &mut Vec<Unenforced>) -> Self {
         let mut endpoints = Self::default();
-        for (port, origin) in network.listening() {
+        for (port, origin) in ports {
             let no_such_family = |error: &io::Error| {
                 matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
             };
             let bound = LOCALHOST.into_iter().map(|address| (address, TcpListener::bind((address, port))));
             let bound = bound
                 .filter(|(address, bound)| address.is_ipv4() || !bound.as_ref().is_err_and(no_such_family));
-            match bound.map(|(_, bound)| Ok((bound?, origin.clone()))).collect::<io::Result<Vec<_>>>() {
+            match bound.map(|(_, bound)| bound).collect::<io::Result<Vec<_>>>() {
                 Ok(listeners) => endpoints.sockets.inbound.extend(listeners),
                 Err(error) => {
                     let reason = format!(
@@ -77,7 +64,7 @@ impl Endpoints {
                 Socket::Dns => self.sockets.dns.push(socket.into()),
                 Socket::Listener(Protocol::Tcp) => self.sockets.tcp.push(socket.into()),
                 Socket::Listener(Protocol::Udp) => self.sockets.udp.push(socket.into()),
-                Socket::Netfilter => self.way = Way::Redirected(Some(socket)),
+                Socket::Netfilter => self.way = Way::Redirected(Some(Mutex::new(socket))),
             }
         }
     }
@@ -85,10 +72,7 @@ impl Endpoints {
     /// When one of these can be read, the gateway is needed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let Sockets { dns, tcp, udp, inbound } = &self.sockets;
-        dns.iter()
-            .chain(udp)
-            .map(AsFd::as_fd)
-            .chain(tcp.iter().chain(inbound.iter().map(|(listener, _)| listener)).map(AsFd::as_fd))
+        dns.iter().chain(udp).map(AsFd::as_fd).chain(tcp.iter().chain(inbound).map(AsFd::as_fd))
     }
 
     pub fn start(
@@ -96,69 +80,41 @@ impl Endpoints {
         plan: &Plan,
         (pid, init): (Pid, Channel),
         recorder: Arc<Recorder>,
-    ) -> io::Result<Gateway> {
+    ) -> io::Result<Running> {
         // Each connection takes two descriptors. The command has already inherited the caller's limit.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
-        let callers = self.programs.among(pid).map(Mutex::new);
-        Gateway::start(
-            plan,
-            self.inspection,
-            self.sockets,
-            Arc::new(Link { way: self.way, init: Mutex::new(init), callers, recorder }),
-        )
+        let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
+        let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
+        let (addresses, inspects) = (tcp.chain(udp).collect::<io::Result<_>>()?, self.inspection.is_some());
+        let callers = Mutex::new(self.programs.among(pid));
+        let link = Arc::new(Link { way: self.way, init: Mutex::new(init), callers, recorder });
+        let gateway = Gateway::start(plan, self.inspection, self.sockets, Arc::clone(&link) as _)?;
+        Ok(Running { gateway, inspects, link, addresses, init: pid })
     }
 }
 
-struct Link {
-    way: Way,
-    init: Mutex<Channel>,
-    callers: Option<Mutex<Callers>>,
-    recorder: Arc<Recorder>,
+pub struct Running {
+    pub gateway: Gateway,
+    /// The sandbox trusts a certificate authority of ours.
+    pub inspects: bool,
+    link: Arc<Link>,
+    addresses: Vec<(Protocol, std::net::SocketAddr)>,
+    init: Pid,
 }
 
-impl aee_gateway::Supervisor for Link {
-    fn record(&self, event: &Event<'_>) -> bool {
-        self.recorder.record(event)
+impl Running {
+    /// Sends to the gateway the parts of loopback that `plan` opens. That alone lets nothing out.
+    pub fn redirect(&self, plan: &Plan) -> io::Result<()> {
+        let Way::Redirected(Some(netfilter)) = &self.link.way else { return Ok(()) };
+        let netfilter = netfilter.lock().map_err(|_| Errno::BADF)?;
+        aee_confine::redirect_loopback(netfilter.as_fd(), &plan.network.host_loopback(), &self.addresses)
     }
 
-    fn is_rehearsal(&self) -> bool {
-        self.recorder.rehearsal
-    }
-
-    fn tcp_target(
-        &self,
-        stream: BorrowedFd<'_>,
-        gateway: SocketAddr,
-        peer: SocketAddr,
-    ) -> io::Result<SocketAddr> {
-        match &self.way {
-            Way::Direct(flows) => flows.target(Protocol::Tcp, gateway, peer),
-            Way::Redirected(_) if gateway.is_ipv4() => Ok(ip_original_dst(stream)?.into()),
-            Way::Redirected(_) => Ok(ipv6_original_dst(stream)?.into()),
-        }
-    }
-
-    fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr> {
-        let netfilter = match &self.way {
-            Way::Direct(flows) => return flows.target(Protocol::Udp, gateway, peer),
-            Way::Redirected(netfilter) => netfilter.as_ref().ok_or(Errno::BADF)?,
-        };
-        aee_confine::original_udp_target(netfilter.as_fd(), gateway, peer).inspect_err(|error| {
-            self.recorder.notices.say(format!(
-                "dropped a datagram, since the kernel cannot say where it was going: {error}; UDP needs nf_conntrack_netlink"
-            ));
-        })
-    }
-
-    fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
-        self.callers.as_ref()?.lock().ok()?.identify(peer, ends)
-    }
-
-    fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd> {
-        let init = self.init.lock().map_err(|_| Errno::BADF)?;
-        init.send(&ipv6, &[])?;
-        let ((), mut sockets) = init.receive()?;
-        Ok(sockets.pop().ok_or(Errno::AFNOSUPPORT)?)
+    /// `more` has the plan's programs, and its new `listen` ports.
+    pub fn reload(&self, plan: &Plan, more: Endpoints) -> io::Result<()> {
+        *self.link.callers.lock().map_err(|_| Errno::BADF)? = more.programs.among(self.init);
+        self.link.recorder.follow(&plan.network);
+        self.gateway.reload(plan.clone(), more.sockets.inbound)
     }
 }

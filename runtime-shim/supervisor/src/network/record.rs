@@ -1,13 +1,14 @@
 //! Puts network decisions in the audit log, and denials on the terminal.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 
-use aee_gateway::{Event, Judged};
+use aee_gateway::{Approvals, Event, Judged, Question};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Service, Verdict, WebRule, quote};
 
 use crate::audit::{Action, Audit, Decision};
 use crate::notice::{Notices, say};
+use crate::{Learner, Options};
 
 pub struct Recorder {
     pub audit: Arc<Audit>,
@@ -17,24 +18,58 @@ pub struct Recorder {
     /// For `limit upload`, and for `limit tokens`.
     over_limit: [Once; 2],
     /// The allows for git, and those for a registry that name no download host.
-    narrower: Vec<WebRule>,
+    narrower: Mutex<Vec<WebRule>>,
+    pub approvals: Arc<Approvals>,
+    pub learner: Option<Arc<dyn Learner>>,
+    name: String,
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>, network: &Network, rehearsal: bool) -> Self {
+    pub fn new(audit: Arc<Audit>, options: &Options, name: &str) -> Self {
+        let (rehearsal, learner, name) = (options.probe.is_some(), options.learner.clone(), name.to_owned());
+        let notices = if rehearsal { Notices::silent() } else { Notices::default() };
+        let (narrower, approvals, over_limit) =
+            (Mutex::default(), Arc::default(), [Once::new(), Once::new()]);
+        let recorder = Self { audit, notices, rehearsal, over_limit, narrower, approvals, learner, name };
+        recorder.follow(&options.plan.network);
+        recorder
+    }
+
+    /// Words its advice for these rules from now on.
+    pub fn follow(&self, network: &Network) {
         let may_be_meant = |rule: &&WebRule| {
             rule.effect == Effect::Allow
                 && (rule.service.is_git()
                     || (matches!(rule.service, Service::Pip | Service::Cargo) && rule.files.is_empty()))
         };
-        let narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
-        let notices = if rehearsal { Notices::silent() } else { Notices::default() };
-        Self { audit, notices, rehearsal, over_limit: [Once::new(), Once::new()], narrower }
+        if let Ok(mut narrower) = self.narrower.lock() {
+            *narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
+        }
     }
 
     /// Returns false if there is a log and the event is not in it.
     pub fn record(&self, event: &Event<'_>) -> bool {
+        self.learner.iter().for_each(|learner| learner.network(event));
         let (dial, rule, refusal) = match *event {
+            Event::Seen(_) => return true,
+            Event::Held(id, Question { request, rule, .. }) => {
+                let name = &self.name;
+                let message = format!(
+                    "{request} waits for approval, by {rule}; answer with: aee-shim approve {name} {id}"
+                );
+                let decision = Decision {
+                    action: Action::Observed,
+                    request: request.clone(),
+                    rule: Some(rule),
+                    message: &message,
+                };
+                let recorded = self.audit.control("Ask", &decision, Some(id));
+                recorded.then(|| self.notices.say(message));
+                return recorded;
+            }
+            Event::Unapproved(dial, origin, why) => {
+                (dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))
+            }
             Event::Inbound { port, peer, origin } => {
                 let decision = Decision {
                     action: Action::Allowed,
@@ -118,7 +153,7 @@ impl Recorder {
     /// An inspected rule that may serve in place of opening the host.
     fn instead(&self, dial: Dial<'_>) -> Option<String> {
         let name = dial.name.filter(|_| dial.protocol == Protocol::Tcp)?;
-        self.narrower.iter().find_map(|rule| match dial.port {
+        self.narrower.lock().ok()?.iter().find_map(|rule| match dial.port {
             22 if rule.service.is_git()
                 && rule
                     .urls

@@ -1,0 +1,114 @@
+//! Checks each record's hash, and that none is missing between two others.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::reader::{Lines, bare};
+use crate::{hash, name_of, split};
+
+const MAX_PROBLEMS: usize = 20;
+/// A process that was terminated.
+const EXIT: u64 = 100_702;
+
+#[derive(Default, Serialize)]
+pub struct Verification {
+    pub ok: bool,
+    pub records: u64,
+    pub runs: usize,
+    /// Runs with no record of their exit: live, killed, or cut off.
+    pub unfinished: usize,
+    /// Records at the start, from a release that did not chain them.
+    pub unchained: u64,
+    /// Records that runs say they could not write.
+    pub lost: u64,
+    pub last_hash: Option<String>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub line: u64,
+    pub message: &'static str,
+}
+
+#[derive(Default)]
+struct Checker {
+    found: Verification,
+    /// Each run's last hash, and whether it has ended.
+    runs: HashMap<String, (String, bool)>,
+    /// What a run's first record may name: the last unchained line, and each chained one.
+    earlier: HashSet<String>,
+}
+
+pub fn verify(path: &Path) -> io::Result<Verification> {
+    let (mut lines, mut checker, mut number) = (Lines::open(path)?, Checker::default(), 0);
+    let mut is_last = false;
+    while !is_last && checker.found.problems.len() < MAX_PROBLEMS {
+        let line = lines.read()?;
+        (is_last, number) = (line.is_none(), number + 1);
+        let line = line.as_deref().unwrap_or(bare(&lines.unended));
+        if let Some(Err(message)) = (!line.is_empty()).then(|| checker.check(line)) {
+            checker.found.problems.push(Problem { line: number, message });
+        }
+    }
+    let Checker { mut found, runs, .. } = checker;
+    if found.records == 0 && found.problems.is_empty() {
+        let message = match found.unchained {
+            0 => "the log is empty",
+            _ => "no record has a hash: an earlier release wrote them, or the hashes were removed",
+        };
+        found.problems.push(Problem { line: 1, message });
+    }
+    let unfinished = runs.values().filter(|(_, ended)| !ended).count();
+    Ok(Verification { ok: found.problems.is_empty(), runs: runs.len(), unfinished, ..found })
+}
+
+impl Checker {
+    fn check(&mut self, line: &[u8]) -> Result<(), &'static str> {
+        let name = name_of(line);
+        let checked = self.check_record(line);
+        if self.found.records == 0 {
+            self.earlier.clear();
+        }
+        self.earlier.insert(name);
+        checked
+    }
+
+    fn check_record(&mut self, line: &[u8]) -> Result<(), &'static str> {
+        let record =
+            serde_json::from_slice::<Value>(line).ok().filter(|record| record.get("class_uid").is_some());
+        let record = record.ok_or("it is not a whole record; a log has one a line, in UTF-8")?;
+        let text = |pointer| record.pointer(pointer).and_then(Value::as_str);
+        let number = |pointer| record.pointer(pointer).and_then(Value::as_u64);
+        let Some(((body, own), run)) = split(line).zip(text("/metadata/correlation_uid")) else {
+            if self.found.records > 0 || text("/unmapped/aee/hash").is_some() {
+                return Err("it does not end with its hash: it was added, changed or reformatted");
+            }
+            self.found.unchained += 1;
+            return Ok(());
+        };
+        self.found.records += 1;
+        self.found.lost = self.found.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
+        self.found.last_hash = Some(own.to_owned());
+        let has_ended =
+            number("/type_uid") == Some(EXIT) || self.runs.get(run).is_some_and(|(_, ended)| *ended);
+        let before = self.runs.insert(run.to_owned(), (own.to_owned(), has_ended));
+        let follows = match (number("/metadata/sequence"), before, text("/unmapped/aee/previous")) {
+            (Some(0), None, Some(previous)) => self.earlier.contains(previous),
+            (Some(0), None, None) => self.found.unchained == 0,
+            (Some(1..), Some((last, _)), Some(previous)) => last == previous,
+            _ => false,
+        };
+        match hash(body) == own {
+            false => Err("it was changed: its hash does not match"),
+            true if follows => Ok(()),
+            true => {
+                Err("it does not follow the record before it: one was removed, added, moved or rewritten")
+            }
+        }
+    }
+}

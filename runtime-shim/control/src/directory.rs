@@ -1,0 +1,118 @@
+//! The directory of one user's sockets and recent logs.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+const MAX_NAME_BYTES: usize = 64;
+const LOGS_LAST: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub fn check_name(name: &str) -> Result<String, String> {
+    let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    (is_plain && name.len() <= MAX_NAME_BYTES).then(|| name.to_owned()).ok_or_else(|| {
+        format!(
+            "a name starts with a letter or digit, and has up to {MAX_NAME_BYTES} of those, `-`, `_` and `.`"
+        )
+    })
+}
+
+pub fn fresh_name() -> String {
+    format!("run-{:08x}", RandomState::new().hash_one(()) as u32)
+}
+
+pub struct Directory {
+    path: PathBuf,
+    handle: File,
+}
+
+impl Directory {
+    pub fn open(home: &Path) -> io::Result<Self> {
+        let path = aee_layout::control_directory(home);
+        let opened = aee_layout::create_private(&path).and_then(|()| File::open(&path)).and_then(|handle| {
+            let is_private = handle.metadata()?.mode() & 0o077 == 0;
+            is_private
+                .then_some(handle)
+                .ok_or_else(|| io::Error::other("other users can use it; set its mode to 700"))
+        });
+        match opened {
+            Ok(handle) => Ok(Self { path, handle }),
+            Err(error) => Err(io::Error::other(format!(
+                "cannot use {} for control sockets: {error}; XDG_RUNTIME_DIR chooses another place",
+                path.display()
+            ))),
+        }
+    }
+
+    pub fn socket(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}.sock"))
+    }
+
+    /// The latest records of the runs with this name, or a link to their audit log.
+    pub fn log(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}.log"))
+    }
+
+    /// A socket's address holds about a hundred bytes, which a long home can pass.
+    pub(crate) fn address(&self, name: &str) -> io::Result<SocketAddrUnix> {
+        let short = || SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}.sock", self.handle.as_raw_fd()));
+        Ok(SocketAddrUnix::new(self.socket(name)).or_else(|_| short())?)
+    }
+
+    /// Never waits, not even for a supervisor that is stopped.
+    pub(crate) fn connect(&self, name: &str) -> io::Result<UnixStream> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        rustix::net::connect(&socket, &self.address(name)?)?;
+        let stream = UnixStream::from(socket);
+        stream.set_nonblocking(false).map(|()| stream)
+    }
+
+    /// Keeps others from claiming or clearing a name during `work`.
+    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.handle.lock()?;
+        let result = work();
+        self.handle.unlock().and(result)
+    }
+
+    /// Call while alone. Returns whether the name had a dead supervisor's socket.
+    pub(crate) fn clear(&self, name: &str) -> bool {
+        self.connect(name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+            && std::fs::remove_file(self.socket(name)).is_ok()
+    }
+
+    /// In order. Some may be dead.
+    pub fn names(&self) -> Vec<String> {
+        let named = |path: PathBuf| Some(path.file_name()?.to_str()?.strip_suffix(".sock")?.to_owned());
+        let mut names: Vec<_> = self.entries().filter_map(named).collect();
+        names.sort();
+        names
+    }
+
+    /// Removes dead sockets, and the logs of names that have not run for a week.
+    pub(crate) fn tidy(&self) {
+        let is_old = |path: &PathBuf| {
+            let written = path.symlink_metadata().and_then(|found| found.modified());
+            written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOGS_LAST))
+        };
+        for path in self.entries().filter(is_old) {
+            let file = path.file_name().unwrap_or_default().to_string_lossy();
+            match file.strip_suffix(".log").or(file.strip_suffix(".log.1")) {
+                Some(name) if self.connect(name).is_err() => drop(std::fs::remove_file(&path)),
+                Some(_) => {}
+                None => drop(self.alone(|| Ok(file.strip_suffix(".sock").map(|name| self.clear(name))))),
+            }
+        }
+    }
+
+    fn entries(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        std::fs::read_dir(&self.path).into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+}

@@ -1,0 +1,13 @@
+//! The control sockets: where they are, who may use one, and what is said over it.
+//!
+//! There is no daemon. Each supervisor listens on `NAME.sock`, and a socket that refuses is a dead one's.
+
+mod client;
+mod directory;
+mod listener;
+mod protocol;
+
+pub use crate::client::Client;
+pub use crate::directory::{Directory, check_name, fresh_name};
+pub use crate::listener::Listener;
+pub use crate::protocol::{Reply, Request, State, Status, Usage, VERSION, Waiting};

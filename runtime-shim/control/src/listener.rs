@@ -1,0 +1,73 @@
+//! A supervisor's socket, which is also its claim to the name.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use rustix::fs::Mode;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::{Pid, PidfdFlags};
+
+use crate::Directory;
+
+/// One supervisor in this many clears up after the others.
+const TIDY_EVERY: u32 = 32;
+
+pub struct Listener {
+    pub directory: Directory,
+    pub name: String,
+    socket: UnixListener,
+}
+
+impl Listener {
+    pub fn claim(directory: Directory, name: &str) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        // The file takes its mode from the socket.
+        rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+        let bound = directory.alone(|| {
+            directory.clear(name);
+            rustix::net::bind(&socket, &directory.address(name)?)?;
+            Ok(rustix::net::listen(&socket, 128)?)
+        });
+        bound.map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => io::Error::new(
+                error.kind(),
+                format!("a sandbox named {name} is running; choose another name, or end it with: aee-shim kill {name}"),
+            ),
+            _ => io::Error::other(format!("cannot create {}: {error}", directory.socket(name).display())),
+        })?;
+        Ok(Self { directory, name: name.to_owned(), socket: socket.into() })
+    }
+
+    /// Drops a caller who is another user, or is in a PID namespace under ours, as every sandbox is.
+    pub fn accept(&self) -> Option<UnixStream> {
+        let (stream, _) = self.socket.accept().ok()?;
+        let peer = aee_sys::peer_of(stream.as_fd()).ok()?;
+        let is_outside = depth(peer.0?)? == depth(rustix::process::getpid())?;
+        (is_outside && peer.1 == rustix::process::geteuid().as_raw()).then_some(stream)
+    }
+}
+
+/// In how many PID namespaces a process has an ID.
+fn depth(process: Pid) -> Option<usize> {
+    let handle = rustix::process::pidfd_open(process, PidfdFlags::empty()).ok()?;
+    let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).ok()?;
+    let ids = about.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+    (!ids.contains('-')).then(|| ids.split_whitespace().count())
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(self.directory.socket(&self.name));
+        if std::process::id().is_multiple_of(TIDY_EVERY) {
+            self.directory.tidy();
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! The compiled rules in the kernel's tries. New ones are written beside those in force, and one store switches to them.
+
+use aee_plan::{Maps, Mark, Ports, Protocol};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{Array, LpmTrie, MapData};
+use aya::{Ebpf, Pod};
+use ipnet::IpNet;
+
+use crate::programs::take;
+use crate::{Error, failed, layout};
+
+const LISTENING: u32 = 0x7fff_ffff;
+
+pub struct Rules {
+    blocks4: Trie<[u8; 8], [u8; 8]>,
+    blocks6: Trie<[u8; 20], [u8; 8]>,
+    ports: Trie<[u8; 8], u8>,
+    switch: Array<MapData, u32>,
+    /// Of the rules that are written next.
+    generation: u32,
+    /// The most blocks around one address that the programs look at.
+    depth: u32,
+}
+
+/// With the keys of each bank.
+struct Trie<K: Pod, V: Pod>(LpmTrie<MapData, K, V>, [Vec<Key<K>>; 2]);
+
+impl<K: Pod, V: Pod> Trie<K, V> {
+    /// A bank is emptied only now, long after any program has read it.
+    fn fill(&mut self, bank: u32, mut entries: impl Iterator<Item = (u32, K, V)>) -> Result<(), Error> {
+        let Self(trie, [even, odd]) = self;
+        let keys = if bank == 0 { even } else { odd };
+        while let Some(key) = keys.last() {
+            trie.remove(key).map_err(failed("empty the eBPF maps"))?;
+            keys.pop();
+        }
+        let add = |(length, key, value)| {
+            trie.insert(&Key::new(length, key), value, 0).map(|()| keys.push(Key::new(length, key)))
+        };
+        entries.try_for_each(add).map_err(failed("fill the eBPF maps"))
+    }
+}
+
+impl Rules {
+    pub(crate) fn open(ebpf: &mut Ebpf, depth: u32) -> Result<Self, Error> {
+        Ok(Self {
+            blocks4: Trie(take(ebpf, "blocks4")?, Default::default()),
+            blocks6: Trie(take(ebpf, "blocks6")?, Default::default()),
+            ports: Trie(take(ebpf, "ports")?, Default::default()),
+            switch: take(ebpf, ".bss")?,
+            generation: 0,
+            depth,
+        })
+    }
+
+    /// Changes no verdict until `switch`.
+    pub fn write(&mut self, maps: &Maps) -> Result<(), Error> {
+        if depth(maps) > self.depth {
+            let reason = format!("more than {} address blocks lie inside one another", self.depth);
+            return Err(Error::Step { step: "take these rules without a restart".to_owned(), reason });
+        }
+        let (bank, [ipv4, ipv6]) = (self.generation & 1, nested(maps));
+        let entry = |block: &Nested| layout::block(bank << 31 | block.class, block.length, block.depth > 1);
+        let key_bits = |block: &Nested| 32 + u32::from(block.length);
+        let v4 = maps.ipv4.keys().zip(&ipv4).map(|(key, block)| {
+            (key_bits(block), layout::join(&[&bank.to_ne_bytes(), &key.addr().octets()]), entry(block))
+        });
+        let v6 = maps.ipv6.keys().zip(&ipv6).map(|(key, block)| {
+            (key_bits(block), layout::join(&[&bank.to_ne_bytes(), &key.addr().octets()]), entry(block))
+        });
+        let spans = (0..).zip(&maps.classes).flat_map(|(class, spans)| {
+            spans.iter().map(move |span| {
+                (class, span.protocol, span.ports, span.marks.iter().fold(0, |all, mark| all | *mark as u8))
+            })
+        });
+        let listening =
+            maps.listen.iter().map(|port| (LISTENING, Protocol::Tcp, Ports(*port, *port), Mark::Allow as u8));
+        let marked = spans.chain(listening).flat_map(|(class, protocol, ports, marks)| {
+            layout::port_keys(bank << 31 | class, protocol, ports)
+                .map(move |(length, key)| (length, key, marks))
+        });
+        self.blocks4.fill(bank, v4)?;
+        self.blocks6.fill(bank, v6)?;
+        self.ports.fill(bank, marked)
+    }
+
+    /// Puts in force what was last written.
+    pub fn switch(&mut self) -> Result<(), Error> {
+        self.switch.set(0, self.generation, 0).map_err(failed("switch the eBPF maps"))?;
+        self.generation += 1;
+        Ok(())
+    }
+}
+
+pub(crate) fn depth(maps: &Maps) -> u32 {
+    nested(maps).iter().flatten().map(|block| block.depth).max().unwrap_or(1)
+}
+
+fn nested(maps: &Maps) -> [Vec<Nested>; 2] {
+    [
+        nest(maps.ipv4.iter().map(|(block, class)| ((*block).into(), *class))),
+        nest(maps.ipv6.iter().map(|(block, class)| ((*block).into(), *class))),
+    ]
+}
+
+struct Nested {
+    class: u32,
+    length: u8,
+    /// How many blocks hold this one, itself included.
+    depth: u32,
+}
+
+/// `blocks` is in order, so each comes after those that hold it.
+fn nest(blocks: impl Iterator<Item = (IpNet, u32)>) -> Vec<Nested> {
+    let mut open: Vec<IpNet> = Vec::new();
+    let place = |(block, class): (IpNet, u32)| {
+        while open.pop_if(|outer| !outer.contains(&block)).is_some() {}
+        open.push(block);
+        Nested { class, length: block.prefix_len(), depth: open.len() as u32 }
+    };
+    blocks.map(place).collect()
+}

@@ -1,0 +1,138 @@
+//! Requests that an `ask` rule holds until someone outside answers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use aee_plan::Origin;
+use tokio::sync::oneshot;
+
+use crate::inspect::claim::Part;
+use crate::{Event, lock};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WAITING: usize = 32;
+/// One question shows every part that it would let through.
+const MAX_PARTS: usize = 20;
+const MAX_DETAIL_CHARS: usize = 2000;
+
+#[derive(Clone)]
+pub struct Question {
+    /// As a policy spells it.
+    pub request: String,
+    /// The arguments or query, which no log holds.
+    pub detail: String,
+    pub rule: Origin,
+    /// It is one of the several requests of a download, so the answer serves for those that follow.
+    is_download: bool,
+}
+
+impl Question {
+    pub(crate) fn new(request: String, rule: &Origin) -> Self {
+        Self { request, detail: String::new(), rule: rule.clone(), is_download: false }
+    }
+
+    /// `None` if nothing is held.
+    pub(crate) fn about(held: &[(Part, &Origin)], query: Option<&str>) -> Result<Option<Self>, String> {
+        let Some((_, rule)) = held.first() else { return Ok(None) };
+        if held.len() > MAX_PARTS {
+            return Err(format!("more than {MAX_PARTS} of its parts need approval; send fewer at once"));
+        }
+        let parts = || held.iter().map(|(part, _)| part);
+        let values = parts().filter(|part| !part.values.is_empty());
+        let values = values.filter_map(|part| serde_json::to_string(&part.values).ok());
+        let mut detail =
+            query.map(|query| format!("?{query}")).into_iter().chain(values).collect::<Vec<_>>().join(" ");
+        if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL_CHARS) {
+            detail.replace_range(end.., &format!(" ... and {} more bytes", detail.len() - end));
+        }
+        let is_download =
+            parts().all(|part| part.service.is_registry() || part.service == aee_plan::Service::GitFetch);
+        let request = parts().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+        Ok(Some(Self { detail, is_download, ..Self::new(request, rule) }))
+    }
+}
+
+#[derive(Default)]
+pub struct Approvals(Mutex<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    last_id: u64,
+    waiting: BTreeMap<u64, (Question, Instant, oneshot::Sender<bool>)>,
+    downloads: HashMap<String, Instant>,
+    closed: bool,
+}
+
+/// Takes its question off the list, however the wait ends.
+struct Place<'a>(&'a Approvals, u64);
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0).waiting.remove(&self.1);
+    }
+}
+
+impl Approvals {
+    /// Oldest first, each with its ID and the time that it has left.
+    pub fn waiting(&self) -> Vec<(u64, Question, Duration)> {
+        let queue = lock(&self.0);
+        let each = queue.waiting.iter();
+        each.map(|(id, (question, since, _))| {
+            (*id, question.clone(), PATIENCE.saturating_sub(since.elapsed()))
+        })
+        .collect()
+    }
+
+    /// `decide` gives the answer. Returns it, or `None` if no such request waits.
+    pub fn answer(&self, id: u64, decide: impl FnOnce(&Question) -> bool) -> Option<bool> {
+        let (question, _, waiter) = lock(&self.0).waiting.remove(&id)?;
+        let approved = decide(&question);
+        if approved && question.is_download {
+            let downloads = &mut lock(&self.0).downloads;
+            downloads.retain(|_, since| since.elapsed() < PATIENCE);
+            downloads.insert(question.request, Instant::now());
+        }
+        waiter.send(approved).ok().map(|()| approved)
+    }
+
+    /// Denies what waits, and all that comes later.
+    pub fn close(&self) {
+        let mut queue = lock(&self.0);
+        queue.closed = true;
+        queue.waiting.clear();
+    }
+
+    /// The error says why the request is denied.
+    pub(crate) async fn wait(
+        &self,
+        question: Question,
+        record: impl Fn(&Event<'_>) -> bool,
+    ) -> Result<(), String> {
+        const ENDED: &str = "the sandbox ended before it was approved";
+        let (answer, answered) = oneshot::channel();
+        let place = {
+            let mut queue = lock(&self.0);
+            if queue.downloads.get(&question.request).is_some_and(|since| since.elapsed() < PATIENCE) {
+                return Ok(());
+            } else if queue.closed {
+                return Err(ENDED.to_owned());
+            } else if queue.waiting.len() >= MAX_WAITING {
+                return Err(format!("{MAX_WAITING} requests already wait for approval"));
+            }
+            queue.last_id += 1;
+            let id = queue.last_id;
+            queue.waiting.insert(id, (question.clone(), Instant::now(), answer));
+            Place(self, id)
+        };
+        if !record(&Event::Held(place.1, &question)) {
+            return Err("it could not be written to the audit log".to_owned());
+        }
+        match tokio::time::timeout(PATIENCE, answered).await {
+            Ok(Ok(true)) => Ok(()),
+            Ok(Ok(false)) => Err("it needs approval, and was rejected".to_owned()),
+            Ok(Err(_)) => Err(ENDED.to_owned()),
+            Err(_) => Err(format!("it needs approval, and none came in {} seconds", PATIENCE.as_secs())),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Decides whether a request that is under way may go on under new rules.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use aee_plan::{Dial, Effect, Route, WebRule};
+
+use super::Connection;
+use super::admission::Approval;
+use super::claim::Part;
+use super::head::Head;
+use super::judge::{Facts, Ruling};
+use crate::Shared;
+use crate::rules::Lease;
+
+/// What each rule says, wherever it was written.
+pub fn meanings<'a>(rules: impl Iterator<Item = &'a WebRule>) -> BTreeSet<String> {
+    let meaning = |rule: &WebRule| {
+        let cedar: String = rule.cedar.lines().filter(|line| !line.starts_with('@')).collect();
+        format!("{cedar} {:?} {:?}", rule.with, rule.files)
+    };
+    rules.map(meaning).collect()
+}
+
+/// `None` if the rules have changed since it was decided, and no longer allow it.
+pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>) -> Option<Arc<Lease>> {
+    let (old, target, head) =
+        (Arc::clone(&connection.shared), Arc::clone(&connection.target), Arc::clone(head));
+    let parts: Vec<_> = approval.parts.iter().map(|(part, _)| part.clone()).collect();
+    let (secret, was_approved) = (approval.secret.map(str::to_owned), approval.question.is_some());
+    // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
+    let (is_handled, route) =
+        (approval.handling.is_some(), approval.detour.as_ref().map(|to| to.head.location.site.clone()));
+    connection.context.lease(&connection.cut, move |new| {
+        let Some(inspector) = &new.inspector else { return false };
+        let (dial, caller) = (target.dial(), target.caller.as_ref());
+        let is_allowed = |part: &Part| {
+            // The body is gone by now, so a condition on it counts against the request.
+            let facts = Facts { head: Some(&head), body: None, part };
+            let is_free =
+                || new.asking(dial).is_none() && matches!(inspector.asks.holding(&facts, caller), Ok(None));
+            matches!(
+                inspector.judge.decide(&facts, caller, new.table.decide(dial).is_allowed()),
+                Ruling::Allowed(rules) if rules.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
+            ) && (was_approved || is_free())
+        };
+        let route_is_open = route.as_ref().is_none_or(|site| {
+            new.gates.decide(site.dial()).is_allowed() && takes_nothing_away(&old, new, site.dial())
+        });
+        let is_untouched =
+            takes_nothing_away(&old, new, dial) && (!is_handled || routes(&old) == routes(new));
+        target.is_admitted(new)
+            && route_is_open
+            && (is_untouched || (!is_handled && parts.iter().all(is_allowed)))
+    })
+}
+
+fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
+    let [[old_allows, old_denies], [new_allows, new_denies]] = [old, new].map(|shared| {
+        let rules = || shared.inspector.iter().flat_map(|inspector| inspector.rules_at(dial));
+        [Effect::Allow, Effect::Deny].map(|effect| meanings(rules().filter(|rule| rule.effect == effect)))
+    });
+    let [was_covered, is_covered] = [old, new].map(|shared| shared.table.decide(dial).is_allowed());
+    let [was_held, is_held] = [old, new].map(|shared| shared.asking(dial).is_some());
+    old_allows.is_subset(&new_allows)
+        && new_denies.is_subset(&old_denies)
+        && was_covered <= is_covered
+        && is_held <= was_held
+}
+
+fn routes(shared: &Shared) -> Vec<Route> {
+    let all = shared.inspector.iter().flat_map(|inspector| &inspector.routes);
+    all.map(|route| Route { origin: Default::default(), ..route.clone() }).collect()
+}

@@ -1,0 +1,114 @@
+//! Mounts a name's layers over its workspace, in a mount namespace that only this process and its children have.
+
+use std::ffi::CString;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount,
+};
+
+use crate::store::Store;
+use crate::{Error, Result, Step};
+
+const OPAQUE: &str = "user.overlay.opaque";
+
+/// Lets this process mount, and use each of its user's files whatever their modes. It must have one thread.
+pub fn take_charge() -> Result<()> {
+    let ids =
+        [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];
+    let as_user = || {
+        aee_sys::leave_mounts(true).and_then(|()| std::fs::write("/proc/self/setgroups", "deny"))?;
+        ids.iter()
+            .try_for_each(|(file, id)| std::fs::write(format!("/proc/self/{file}"), format!("{id} {id} 1")))
+    };
+    let left = aee_sys::leave_mounts(false).or_else(|_| as_user());
+    left.and_then(|()| Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)).map_err(|error| {
+        Error(format!("copy-on-write needs a user namespace, and this host refuses one ({error}); see `aee-shim doctor`"))
+    })
+}
+
+/// Where the workspace itself can be seen while layers cover it.
+pub fn show_host(store: &Store, workspace: &Path) -> Result<PathBuf> {
+    if store.path.starts_with(workspace) || workspace.starts_with(&store.path) {
+        return Err(Error(format!(
+            "the layers are kept in {}, which overlaps the workspace; set XDG_STATE_HOME to a directory outside it",
+            store.path.display()
+        )));
+    } else if workspace.canonicalize().at("find the workspace", workspace)? != workspace {
+        return Err(Error(format!(
+            "the workspace {} has become a link, or lies behind one",
+            workspace.display()
+        )));
+    }
+    let host = store.path.join("host");
+    mount_bind(workspace, &host).map(|()| host).map_err(|errno| {
+        let hint = if errno == Errno::INVAL {
+            "; an overlay cannot cover a directory that has mounts in it"
+        } else {
+            ""
+        };
+        Error(format!("cannot put a layer over {}: {}{hint}", workspace.display(), io::Error::from(errno)))
+    })
+}
+
+/// Call after `show_host`. With `writable`, the top layer takes the writes.
+pub fn cover(store: &Store, workspace: &Path, layers: &[String], writable: bool) -> Result<()> {
+    let mut from_the_top = layers.iter().rev();
+    // Without `volatile`, unmounting would wait for all of the store's file system to reach the disk.
+    let upper = writable
+        .then(|| from_the_top.next())
+        .flatten()
+        .map(|id| format!(",upperdir={id}/tree,workdir={id}/work,volatile"));
+    let lower: String = from_the_top.map(|id| format!("{id}/tree:")).collect();
+    let options = CString::new(format!("userxattr,lowerdir={lower}../host{}", upper.unwrap_or_default()));
+    // Relative names keep the options short, and free of anything that would need escaping.
+    let (here, data) = (std::env::current_dir(), store.path.join("data"));
+    std::env::set_current_dir(&data).at("enter", &data)?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | kept_flags(workspace);
+    let mounted = options
+        .map_err(|_| Errno::INVAL)
+        .and_then(|options| mount("aee", workspace, "overlay", flags, &*options));
+    here.and_then(std::env::set_current_dir)
+        .or_else(|_| std::env::set_current_dir(workspace))
+        .at("enter", workspace)?;
+    mounted.map_err(|errno| {
+        Error(format!(
+            "cannot mount an overlay on {}: {}; its layers in {} need a file system such as ext4, XFS, Btrfs or tmpfs, and XDG_STATE_HOME chooses another place",
+            workspace.display(),
+            io::Error::from(errno),
+            store.path.display()
+        ))
+    })
+}
+
+/// A layer must not make runnable what the host has mounted `noexec`.
+fn kept_flags(workspace: &Path) -> MountFlags {
+    let no_exec = rustix::fs::statvfs(workspace)
+        .is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
+    if no_exec { MountFlags::NOEXEC } else { MountFlags::empty() }
+}
+
+pub fn uncover(workspace: &Path) -> Result<()> {
+    let here = std::env::current_dir();
+    unmount(workspace, UnmountFlags::DETACH).at("take the overlay off", workspace)?;
+    here.and_then(std::env::set_current_dir)
+        .or_else(|_| std::env::set_current_dir("/"))
+        .at("enter", Path::new("/"))
+}
+
+/// Whether this entry of a layer hides the directory below it, and not only adds to it.
+pub fn replaces(path: &Path, entry: &std::fs::Metadata) -> bool {
+    let mut value = [0];
+    !entry.is_dir() || (rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y")
+}
+
+pub fn is_whiteout(entry: &std::fs::Metadata) -> bool {
+    entry.file_type().is_char_device() && entry.rdev() == 0
+}
+
+pub fn make_opaque(path: &Path) -> Result<()> {
+    rustix::fs::lsetxattr(path, OPAQUE, b"y", rustix::fs::XattrFlags::empty()).at("mark", path)
+}

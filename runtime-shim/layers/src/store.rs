@@ -1,0 +1,255 @@
+//! The names, their locks and snapshots, and the removal of layers that no name holds.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::apply::Journal;
+use crate::bases::Bases;
+use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, remove};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) path: PathBuf,
+    pub(crate) home: PathBuf,
+}
+
+/// All that a name holds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Head {
+    pub(crate) format: u32,
+    #[serde(with = "encoded")]
+    pub workspace: PathBuf,
+    /// The lowest first.
+    pub(crate) layers: Vec<String>,
+    /// The top layer is this name's alone, and takes writes.
+    pub(crate) open: bool,
+    pub snapshots: BTreeMap<String, Vec<String>>,
+    /// What a partial `apply` put on the host.
+    pub(crate) applied: Bases,
+    pub(crate) applying: Option<Journal>,
+}
+
+/// A name, which nothing else uses while this lasts.
+pub struct Claim {
+    pub store: Store,
+    pub name: String,
+    pub head: Head,
+    _lock: File,
+}
+
+impl Store {
+    pub fn new(home: &Path) -> Self {
+        Self {
+            path: aee_layout::resolve(&aee_layout::state_directory(home)).path.join("layers"),
+            home: home.to_owned(),
+        }
+    }
+
+    pub(crate) fn layer(&self, id: &str) -> PathBuf {
+        self.path.join("data").join(id)
+    }
+
+    fn head_file(&self, name: &str) -> PathBuf {
+        self.path.join(format!("names/{name}.json"))
+    }
+
+    /// Also if that cannot be told.
+    pub fn holds_work(&self, name: &str) -> bool {
+        let has_work =
+            |head: Head| !head.layers.is_empty() || !head.snapshots.is_empty() || head.applying.is_some();
+        self.head_file(name).exists() && read(&self.head_file(name)).map_or(true, has_work)
+    }
+
+    /// Each name in order, with what it holds.
+    pub fn list(&self) -> Vec<(String, Result<Head>)> {
+        let files = names_in(&self.path.join("names")).unwrap_or_default();
+        let mut names: Vec<_> =
+            files.iter().filter_map(|file| file.to_str()?.strip_suffix(".json")).collect();
+        names.sort_unstable();
+        names.into_iter().map(|name| (name.to_owned(), read(&self.head_file(name)))).collect()
+    }
+
+    fn lock(&self, name: &str) -> Result<File> {
+        let path = self.path.join(format!("names/{name}.lock"));
+        // The last process of a run that was killed may need a moment to let go.
+        for _ in 0..25 {
+            let file = File::create(&path).at("create", &path)?;
+            let is_named = |file: &File| file.metadata().is_ok_and(|found| found.nlink() > 0);
+            if file.try_lock().is_ok() && is_named(&file) {
+                return Ok(file);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Err(Error(format!("{name} is in use; its layer is read and changed between runs")))
+    }
+
+    /// Makes the name if it is new.
+    pub(crate) fn claim_or_make(&self, name: &str, workspace: &Path) -> Result<Claim> {
+        for part in ["names", "data", "host"].map(|part| self.path.join(part)) {
+            aee_layout::create_private(&part).at("create", &part)?;
+        }
+        let (_lock, file) = (self.lock(name)?, self.head_file(name));
+        let fresh = || Head { format: FORMAT, workspace: workspace.to_owned(), ..Head::default() };
+        let head = if look(&file)?.is_some() { read(&file)? } else { fresh() };
+        Ok(Claim { store: self.clone(), name: name.to_owned(), head, _lock })
+    }
+
+    pub(crate) fn claim(&self, name: &str) -> Result<Claim> {
+        let unknown = || {
+            let known: Vec<_> = self.list().into_iter().map(|(name, _)| name).take(10).collect();
+            let others =
+                if known.is_empty() { String::new() } else { format!("; there are: {}", known.join(", ")) };
+            Error(format!("there is no copy-on-write layer named {name}{others}"))
+        };
+        look(&self.head_file(name))?.ok_or_else(unknown)?;
+        Some(self.claim_or_make(name, Path::new(""))?)
+            .filter(|claim| claim.head.workspace.is_absolute())
+            .ok_or_else(unknown)
+    }
+
+    pub fn snapshot(&self, name: &str, label: &str) -> Result<()> {
+        let mut claim = self.claim(name)?.settled()?;
+        if claim.head.snapshots.get(label).is_some_and(|layers| *layers != claim.head.layers) {
+            return Err(Error(format!(
+                "{name} already has another snapshot named {label}; choose a new label"
+            )));
+        }
+        claim.head.snapshots.insert(label.to_owned(), claim.head.layers.clone());
+        claim.head.open = false;
+        claim.save()
+    }
+
+    /// Later snapshots are kept. What none of them holds is removed at the next run.
+    pub fn rollback(&self, name: &str, label: &str) -> Result<()> {
+        let mut claim = self.claim(name)?.settled()?;
+        let Some(layers) = claim.head.snapshots.get(label) else {
+            let known: Vec<_> = claim.head.snapshots.keys().take(20).map(String::as_str).collect();
+            let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+            return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
+        };
+        (claim.head.layers, claim.head.open) = (layers.clone(), false);
+        claim.save().map(|()| self.mark_untidy())
+    }
+
+    pub fn fork(&self, name: &str, new: &str) -> Result<()> {
+        let taken =
+            || Error(format!("there is already a layer named {new}; choose another name, or discard that"));
+        let mut claim = self.claim(name)?.settled()?;
+        let twin = Some(new).filter(|new| !self.head_file(new).exists()).ok_or_else(taken)?;
+        let twin = self.claim_or_make(twin, Path::new(""))?;
+        if twin.head.workspace.is_absolute() {
+            return Err(taken());
+        } else if std::mem::take(&mut claim.head.open) {
+            claim.save()?;
+        }
+        Claim { head: claim.head.clone(), ..twin }.save()
+    }
+
+    /// Also takes a name whose file is damaged.
+    pub fn discard(&self, name: &str) -> Result<()> {
+        let is_damaged = || {
+            let bytes = std::fs::read(self.head_file(name));
+            bytes.is_ok_and(|bytes| serde_json::from_slice::<Version>(&bytes).is_err())
+        };
+        let _held = if is_damaged() { self.lock(name)? } else { self.claim(name)?.settled()?._lock };
+        self.forget(name)?;
+        // Without the namespace, only a directory that the sandbox closed to its owner stays.
+        let _ = overlay::take_charge();
+        self.tidy()
+    }
+
+    pub(crate) fn forget(&self, name: &str) -> Result<()> {
+        let file = self.head_file(name);
+        remove(&file).and_then(|()| remove(&file.with_extension("lock")))
+    }
+
+    pub(crate) fn mark_untidy(&self) {
+        // If the disk is too full for this, the next discard still clears up.
+        let _ = File::create(self.path.join("untidy"));
+    }
+
+    /// Keeps layers from being removed while a name comes to hold them.
+    pub(crate) fn steady(&self) -> Result<File> {
+        File::open(&self.path).and_then(|store| store.lock_shared().map(|()| store)).at("lock", &self.path)
+    }
+
+    pub(crate) fn is_untidy(&self) -> bool {
+        self.path.join("untidy").exists()
+    }
+
+    /// Removes nothing while some name cannot be read, since that could hold any layer.
+    pub(crate) fn tidy(&self) -> Result<()> {
+        let data = self.path.join("data");
+        let alone =
+            File::open(&self.path).and_then(|store| store.lock().map(|()| store)).at("lock", &self.path)?;
+        names_in(&self.path.join("names"))?;
+        let Ok(heads) = self.list().into_iter().map(|(_, head)| head).collect::<Result<Vec<_>>>() else {
+            return Ok(());
+        };
+        let held: HashSet<_> =
+            heads.iter().flat_map(|head| head.snapshots.values().flatten().chain(&head.layers)).collect();
+        let mut unheld = names_in(&data)?;
+        unheld.retain(|id| id.to_str().is_some_and(|id| !held.contains(&id.to_owned())));
+        remove(&self.path.join("untidy"))?;
+        // No name can come to hold these again, so others need not wait for them to go.
+        drop(alone);
+        let gone = |id| {
+            remove(&data.join(&id)).or_else(|error| if data.join(id).exists() { Err(error) } else { Ok(()) })
+        };
+        unheld.into_iter().try_for_each(gone)
+    }
+}
+
+impl Claim {
+    pub fn settled(self) -> Result<Self> {
+        let name = &self.name;
+        match self.head.applying {
+            Some(Journal { steps: Some(_), .. }) => Err(Error(format!(
+                "an apply of {name} was interrupted; finish it with `aee-shim apply {name}`, or take it back with `aee-shim apply {name} --undo`"
+            ))),
+            _ => self.without_staging(),
+        }
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let _steady = self.store.steady()?;
+        write(&self.store.head_file(&self.name), &self.head)
+    }
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = std::fs::read(path).at("read", path)?;
+    match serde_json::from_slice(&bytes).at("make sense of", path)? {
+        Version { format: FORMAT } => serde_json::from_slice(&bytes).at("make sense of", path),
+        Version { format } => Err(Error(format!(
+            "{} has format {format}, and this release reads format {FORMAT}; install a newer aee",
+            path.display()
+        ))),
+    }
+}
+
+/// The old file stays whole until the new one is on the disk.
+pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
+    let draft = path.with_extension(fresh_id());
+    let written = (|| -> io::Result<()> {
+        let mut file = File::create_new(&draft)?;
+        file.write_all(&serde_json::to_vec(value)?)?;
+        file.sync_data().and_then(|()| std::fs::rename(&draft, path))
+    })();
+    written.inspect_err(|_| drop(std::fs::remove_file(&draft))).at("write", path)
+}

@@ -1,0 +1,71 @@
+//! The policy's text, as it is being written.
+
+use aee_lang::{Code, File, Files};
+
+const WIDTH: usize = 100;
+
+pub struct Draft {
+    pub text: String,
+    pub rules: usize,
+    pub undecided: usize,
+}
+
+impl Draft {
+    pub fn new(head: String) -> Self {
+        let mut draft = Self { text: head, rules: 0, undecided: 0 };
+        draft.paragraph();
+        draft
+    }
+
+    pub fn paragraph(&mut self) {
+        self.text.extend((!self.text.ends_with("\n\n")).then_some('\n'));
+    }
+
+    /// What the language cannot say, such as a name with a line break in it, becomes a comment.
+    pub fn rule(&mut self, line: String) {
+        if !is_valid(&line) {
+            return self.offer(line, "used, but this cannot be written as a rule");
+        }
+        self.text += &(line + "\n");
+        self.rules += 1;
+    }
+
+    /// One rule for all the targets, in lines of a readable length.
+    pub fn list(&mut self, start: &str, targets: impl IntoIterator<Item = String>) {
+        let mut line = String::new();
+        for target in targets {
+            if !is_valid(&format!("{start} {target}")) {
+                self.rule(format!("{start} {target}"));
+                continue;
+            }
+            let is_full = line.lines().last().is_some_and(|last| last.len() + target.len() > WIDTH);
+            line += &if line.is_empty() {
+                format!("{start} ")
+            } else {
+                if is_full { ",\n  " } else { ", " }.to_owned()
+            };
+            line += &target;
+        }
+        if !line.is_empty() {
+            self.rule(line);
+        }
+    }
+
+    pub fn offer(&mut self, line: String, why: &str) {
+        self.text += &format!("# {}    # {why}\n", aee_plan::printable(&line));
+        self.undecided += 1;
+    }
+}
+
+fn is_valid(line: &str) -> bool {
+    struct NoFiles;
+    impl Files for NoFiles {
+        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
+            Err(String::new())
+        }
+    }
+    let file = File { id: String::new(), name: String::new(), bytes: format!("aee 1\n{line}").into() };
+    let found = aee_lang::load(vec![file], &mut NoFiles).diagnostics;
+    !line.contains(char::REPLACEMENT_CHARACTER)
+        && found.iter().all(|one| !one.is_error() || one.code == Code::UnknownSecret)
+}

@@ -1,0 +1,321 @@
+//! Turns the files that were used into a few grants: for each tool or place, the directory that holds what was used of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use aee_layout::Places;
+use aee_plan::{Access, quote};
+use aee_supervisor::{Need, Touch};
+
+use crate::draft::Draft;
+use crate::{Given, secrets};
+
+/// This many files of one place are granted as their directory.
+const SEVERAL: usize = 3;
+/// In the home. Each starts empty while learning, so that every download is seen.
+const CACHES: [&str; 13] = [
+    ".bun/install/cache",
+    ".cache/go-build",
+    ".cache/node-gyp",
+    ".cache/pip",
+    ".cache/pnpm",
+    ".cache/uv",
+    ".cache/yarn",
+    ".cargo/git",
+    ".cargo/registry",
+    ".local/share/pnpm/store",
+    ".m2/repository",
+    ".npm",
+    "go/pkg/mod",
+];
+/// These hold the files of many tools or people, and are never granted whole.
+const SHARED: [&str; 20] = [
+    "/dev",
+    "/etc",
+    "/home",
+    "/media",
+    "/mnt",
+    "/opt",
+    "/root",
+    "/run",
+    "/run/user",
+    "/srv",
+    "/sys",
+    "/tmp",
+    "/usr",
+    "/usr/local",
+    "/var",
+    "/var/cache",
+    "/var/lib",
+    "/var/log",
+    "/var/run",
+    "/var/tmp",
+];
+const SHARED_IN_HOME: [&str; 8] =
+    [".cache", ".cargo", ".config", ".local", ".local/bin", ".local/lib", ".local/share", ".local/state"];
+/// Runtimes look at these, and work the same without them.
+const IDLE: [&str; 12] = [
+    "/etc/gai.conf",
+    "/etc/host.conf",
+    "/etc/machine-id",
+    "/etc/selinux",
+    "/proc",
+    "/run/nscd",
+    "/run/systemd",
+    "/sys/devices",
+    "/sys/fs",
+    "/sys/kernel",
+    "/var/run/nscd",
+    "/etc/ld.so.preload",
+];
+const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
+
+#[derive(Default)]
+pub struct Used(BTreeMap<PathBuf, Use>);
+
+#[derive(Clone, Copy, Default)]
+struct Use {
+    /// Nothing, if it was only looked at.
+    access: Access,
+    is_new: bool,
+    is_link: bool,
+}
+
+/// The rules that the command is observed under.
+pub fn everything(places: &Places) -> String {
+    let mut rules =
+        String::from("allow write, exec \"/\", \"~\", \".\", \"/tmp\", \"/var/tmp\"\nallow env \"*\"\n");
+    let caches = CACHES
+        .iter()
+        .filter(|cache| places.home.join(cache).symlink_metadata().is_ok_and(|found| found.is_dir()));
+    rules.extend(caches.map(|cache| format!("private \"~/{cache}\"\n")));
+    let sockets = procfs::net::unix()
+        .unwrap_or_default()
+        .into_iter()
+        .filter_map(|socket| socket.path?.canonicalize().ok());
+    let sockets: BTreeSet<_> = sockets
+        .filter_map(|path| Some(quote(path.to_str().filter(|text| !text.contains(aee_plan::is_hidden))?)))
+        .collect();
+    rules.extend(sockets.iter().map(|socket| format!("allow socket {socket}\n")));
+    rules.extend(Path::new("/dev/nvidiactl").exists().then_some("allow gpu all optional\n"));
+    rules
+}
+
+impl Used {
+    pub fn note(&mut self, &Touch { path, links, need, is_new }: &Touch<'_>) {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        // Under a private directory, a library cannot be loaded from a grant that is only `read`.
+        let is_library = [".so", ".node"]
+            .iter()
+            .any(|end| name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()).ends_with(end));
+        let access = match need {
+            Need::Look => Access::NONE,
+            Need::Read if is_library => Access::EXEC,
+            other => other.access(),
+        };
+        for (path, is_link) in links.iter().map(|link| (link.as_path(), true)).chain([(path, false)]) {
+            let known = self.0.entry(path.to_owned()).or_insert(Use {
+                is_new: is_new && !is_link,
+                is_link,
+                ..Use::default()
+            });
+            known.access = known.access | if is_link { Access::NONE } else { access };
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The project's own files that were read, nearest its top first.
+    pub fn read_in(&self, workspace: &Path) -> impl Iterator<Item = &Path> {
+        let is_own = |path: &Path| {
+            !path
+                .iter()
+                .any(|name| ["node_modules", "site-packages", ".git"].iter().any(|other| name == *other))
+        };
+        let read = self.0.iter().filter(|(path, used)| {
+            used.access != Access::NONE && path.strip_prefix(workspace).is_ok_and(is_own)
+        });
+        let mut read: Vec<_> = read.map(|(path, _)| path.as_path()).collect();
+        read.sort_by_key(|path| path.iter().count());
+        read.into_iter()
+    }
+
+    pub fn write(&self, given: &Given<'_>, draft: &mut Draft) {
+        let (places, mut sorter) = (
+            &given.places,
+            Sorter {
+                used: self,
+                given,
+                groups: BTreeMap::new(),
+                offers: BTreeMap::new(),
+                caches: BTreeSet::new(),
+            },
+        );
+        self.0.iter().for_each(|(path, used)| sorter.sort(path, *used));
+        let mut grants = BTreeMap::from_iter(
+            (!given.allows("read \".\"")).then(|| (places.workspace.clone(), Access::READ)),
+        );
+        for (path, access) in sorter.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
+            let known = grants.entry(path).or_default();
+            *known = *known | access;
+        }
+        let mut lists = BTreeMap::<_, Vec<_>>::new();
+        for (path, access) in &grants {
+            let above = path
+                .ancestors()
+                .skip(1)
+                .filter_map(|above| grants.get(above))
+                .fold(Access::NONE, |all, one| all | *one | Access::READ);
+            let more = if *access == Access::READ { *access } else { *access - Access::READ }
+                - (above - Access::SOCKET);
+            if more != Access::NONE {
+                lists.entry(Vec::from(more).join(", ")).or_default().push(places.spell(path));
+            }
+        }
+        lists.into_iter().rev().for_each(|(actions, paths)| draft.list(&format!("allow {actions}"), paths));
+        draft.list("cache", sorter.caches.iter().map(|path| places.spell(path)));
+
+        let dotenv = places.workspace.join(".env");
+        let is_shown =
+            |path: &PathBuf| path.exists() && path.ancestors().any(|above| grants.contains_key(above));
+        let unused = (!self.0.contains_key(&dotenv)).then(|| dotenv.clone());
+        let hidden = secrets::PLACES.iter().map(|place| places.home.join(place)).chain(unused).chain(
+            sorter.offers.keys().filter(|path| secrets::around(path, &places.home).is_some()).cloned(),
+        );
+        draft.list(
+            "deny read",
+            hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
+        );
+        if self.0.get(&dotenv).is_some_and(|used| used.access != Access::NONE) {
+            draft.offer(
+                "deny read \"./.env\"".to_owned(),
+                "the command uses this file, which may hold secrets",
+            );
+        }
+        for (path, (access, why)) in &sorter.offers {
+            draft.offer(format!("allow {} {}", action(*access), places.spell(path)), why);
+        }
+        if self.0.keys().any(|path| path.to_string_lossy().starts_with("/dev/nvidia")) {
+            draft.rule("allow gpu all".to_owned());
+        }
+    }
+}
+
+fn action(access: Access) -> &'static str {
+    let named = [(Access::SOCKET, "socket"), (Access::WRITE, "write"), (Access::EXEC, "exec")];
+    named.into_iter().find(|(one, _)| access.has(*one)).map_or("read", |(_, name)| name)
+}
+
+struct Sorter<'a> {
+    used: &'a Used,
+    given: &'a Given<'a>,
+    /// By the top of each tool or place.
+    groups: BTreeMap<PathBuf, Vec<(PathBuf, Access)>>,
+    offers: BTreeMap<PathBuf, (Access, &'static str)>,
+    caches: BTreeSet<PathBuf>,
+}
+
+impl Sorter<'_> {
+    fn sort(&mut self, path: &Path, Use { access, is_new, is_link }: Use) {
+        let (places, is_idle) = (&self.given.places, IDLE.iter().any(|idle| path.starts_with(idle)));
+        let allows = |action: &str, path: &Path| {
+            self.given.allows(&format!("{action} {}", quote(&path.to_string_lossy())))
+        };
+        let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET]
+            .into_iter()
+            .filter(|one| access.has(*one));
+        let lacking = each.filter(|one| !allows(action(*one), path)).fold(Access::NONE, |all, one| all | one);
+        if is_idle
+            || path.starts_with("/dev")
+            || (lacking == Access::NONE && (access != Access::NONE || allows("read", path)))
+        {
+            return;
+        } else if path.starts_with(&places.workspace) {
+            return self.add(&places.workspace, &places.workspace, lacking - Access::SOCKET);
+        } else if let Some(cache) =
+            CACHES.iter().map(|cache| places.home.join(cache)).find(|cache| path.starts_with(cache))
+        {
+            self.caches.insert(cache);
+            return;
+        }
+        // What the command made is in the nearest directory that it did not make.
+        let was_made = |above: &&Path| self.used.0.get(*above).is_some_and(|used| used.is_new);
+        let made = path.ancestors().filter(was_made).last().or(is_new.then_some(path));
+        let subject = made.and_then(Path::parent).unwrap_or(path);
+        let is_private = |path: &Path| {
+            TEMPORARY.iter().any(|own| path == Path::new(own)) || path.starts_with(&places.home)
+        };
+        if let Some(secret) = secrets::around(path, &places.home) {
+            return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
+        } else if lacking.has(Access::SOCKET) && made.is_none() {
+            return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
+        } else if self.is_shared(subject) {
+            // The sandbox's own home and /tmp take new files, and the directories above a grant exist by themselves.
+            if access != Access::NONE && !(made.is_some() && is_private(subject)) {
+                self.offer(subject, lacking, "used, but too wide to grant unasked");
+            }
+            return;
+        }
+        let Some(top) = subject.ancestors().take_while(|above| !self.is_shared(above)).last() else { return };
+        if lacking.has(Access::WRITE) && top.parent() == Some(&places.home.join(".cache")) && top.is_dir() {
+            self.caches.insert(top.to_owned());
+            return;
+        }
+        let leads_to_more =
+            || self.used.0.range(path.to_owned()..).nth(1).is_some_and(|(next, _)| next.starts_with(path));
+        let leads_far = is_link && path.canonicalize().is_ok_and(|real| self.is_shared(&real));
+        if !leads_far && (access != Access::NONE || !leads_to_more()) && subject.symlink_metadata().is_ok() {
+            self.add(top, subject, lacking - Access::SOCKET);
+        } else if lacking.has(Access::WRITE) {
+            // It was removed, which takes the right to its directory.
+            subject
+                .parent()
+                .filter(|above| above.starts_with(top))
+                .into_iter()
+                .for_each(|above| self.add(top, above, lacking));
+        }
+    }
+
+    fn add(&mut self, top: &Path, path: &Path, access: Access) {
+        self.groups.entry(top.to_owned()).or_default().push((path.to_owned(), access | Access::READ));
+    }
+
+    fn offer(&mut self, path: &Path, access: Access, why: &'static str) {
+        let (known, _) = self.offers.entry(path.to_owned()).or_insert((access, why));
+        *known = *known | access;
+    }
+
+    fn is_shared(&self, path: &Path) -> bool {
+        let Places { home, workspace, .. } = &self.given.places;
+        let in_home = path
+            .strip_prefix(home)
+            .is_ok_and(|rest| SHARED_IN_HOME.iter().any(|shared| rest == Path::new(shared)));
+        in_home
+            || home.starts_with(path)
+            || workspace.starts_with(path)
+            || SHARED.iter().any(|shared| path == Path::new(shared))
+    }
+}
+
+/// The grants for what was used under `top`. Writing is widened by itself, so that it reaches no further than it must.
+fn widen(top: &Path, members: &[(PathBuf, Access)], places: &Places) -> Vec<(PathBuf, Access)> {
+    let mut grants = Vec::new();
+    for wanted in [Access::READ, Access::WRITE] {
+        let own: Vec<_> = members.iter().filter(|(_, access)| access.has(wanted)).collect();
+        let kept = if wanted == Access::READ { Access::READ | Access::EXEC } else { wanted };
+        let distinct: BTreeSet<_> = own.iter().map(|(path, _)| path).collect();
+        let is_common =
+            |above: &&Path| above.starts_with(top) && distinct.iter().all(|path| path.starts_with(above));
+        let common = distinct.first().and_then(|first| first.ancestors().find(is_common));
+        match common.filter(|_| distinct.len() >= SEVERAL || top == places.workspace) {
+            Some(common) => grants.push((
+                common.to_owned(),
+                own.iter().fold(Access::NONE, |all, (_, access)| all | *access) & kept,
+            )),
+            None => grants.extend(own.iter().map(|(path, access)| (path.clone(), *access & kept))),
+        }
+    }
+    grants
+}

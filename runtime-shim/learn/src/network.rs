@@ -1,0 +1,258 @@
+//! Turns requests into the narrowest rules that know them: repositories and registries before URLs, and URLs before hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use aee_gateway::{Event, Seen};
+use aee_plan::{Dial, LOCALHOST, Scope, Service, Verdict, quote};
+use base64::Engine;
+
+use crate::Given;
+use crate::draft::Draft;
+
+/// More packages or paths than this are not listed one by one.
+const MAX_PACKAGES: usize = 12;
+const MAX_PATHS: usize = 3;
+const MIN_TOKEN_BYTES: usize = 8;
+
+#[derive(Default)]
+pub struct Used {
+    connections: BTreeSet<String>,
+    /// By action and URL.
+    services: BTreeMap<(&'static str, String), Named>,
+    /// For each registry's action, the hosts of its downloads.
+    downloads: BTreeMap<&'static str, BTreeSet<String>>,
+    /// By site and method.
+    paths: BTreeMap<(String, String), BTreeSet<Vec<String>>>,
+    /// For each site that was sent a credential, the variable that holds it, if one does.
+    credentials: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Default)]
+struct Named {
+    site: String,
+    modifier: &'static str,
+    names: BTreeSet<String>,
+}
+
+/// The rules that the command is observed under. Only the host's ports that are in use are opened, so that its own servers work.
+pub fn everything() -> String {
+    let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+    let ports: BTreeSet<_> = sockets
+        .filter(|socket| socket.state == procfs::net::TcpState::Listen)
+        .map(|socket| socket.local_address.port())
+        .collect();
+    let all = r#""*:1-65535", "0.0.0.0/0:1-65535", "[::]/0:1-65535""#;
+    let local = ports.iter().map(|port| format!("allow connect \"localhost:{port}\"\n"));
+    format!("allow connect {all}\nallow connect udp {all}\n{}", String::from_iter(local))
+}
+
+impl Used {
+    pub fn note(&mut self, event: &Event<'_>) {
+        match *event {
+            Event::Decided(dial, Verdict::Allowed(_)) => {
+                let is_localhost = |address: IpAddr| dial.name.is_none() && LOCALHOST.contains(&address);
+                let named = match dial.address {
+                    Some((address, _)) if is_localhost(address) => Dial { name: Some("localhost"), ..dial },
+                    _ => dial,
+                };
+                let by_address = matches!((dial.name, dial.address), (Some(_), Some((_, Scope::Local))));
+                self.connections.extend(
+                    [named]
+                        .into_iter()
+                        .chain(by_address.then_some(Dial { name: None, ..dial }))
+                        .map(|one| one.to_string()),
+                );
+            }
+            Event::Seen(seen) => self.note_request(seen),
+            _ => {}
+        }
+    }
+
+    fn note_request(&mut self, seen @ Seen { method, site, path, headers, git }: Seen<'_>) {
+        let site = &as_named(site);
+        let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+        if let Some(credential) =
+            ["authorization", "x-api-key", "api-key", "private-token"].into_iter().find_map(header)
+        {
+            let known = self.credentials.entry(site.clone()).or_default();
+            *known = known.take().or_else(|| variable_of(credential));
+        }
+        for (service, repository, name) in git {
+            self.name(*service, site, as_named(repository), name.as_deref());
+        }
+        if git.is_empty()
+            && self.note_download(Seen { site, ..seen }, header("user-agent").unwrap_or_default()).is_none()
+        {
+            self.paths
+                .entry((site.clone(), method.to_owned()))
+                .or_default()
+                .insert(path.iter().map(|name| pattern(name)).collect());
+        }
+    }
+
+    /// `None` if it is no request of a package manager's for a package.
+    fn note_download(&mut self, Seen { method, site, path, .. }: Seen<'_>, agent: &str) -> Option<()> {
+        let service = match agent.split(['/', ' ']).next()?.to_lowercase().as_str() {
+            "npm" | "pnpm" | "yarn" | "bun" => Service::Npm,
+            "pip" | "uv" | "poetry" => Service::Pip,
+            "cargo" => Service::Cargo,
+            _ => return None,
+        };
+        let names: Vec<_> =
+            path.iter().flat_map(|name| name.split('/')).filter(|name| !name.is_empty()).collect();
+        let is_file = |name: &str| {
+            [".whl", ".tar.gz", ".zip", ".metadata", ".crate"].iter().any(|end| name.ends_with(end))
+        };
+        let (base, package) = match (service, names.as_slice()) {
+            // Audits and update checks, which these tools do without.
+            (Service::Npm, all)
+                if all.windows(2).any(|pair| pair == ["-", "npm"]) || all.last() == Some(&"npm") =>
+            {
+                return Some(());
+            }
+            (Service::Pip, [.., "pip"] | [.., "pip", "json"]) => return Some(()),
+            _ if !matches!(method, "GET" | "HEAD") => return None,
+            (Service::Npm, [base @ .., scope, name, "-", _] | [base @ .., scope, name])
+                if scope.starts_with('@') =>
+            {
+                (base, Some(format!("{scope}/{name}")))
+            }
+            (Service::Npm, [base @ .., name, "-", _]) => (base, Some((*name).to_owned())),
+            (Service::Npm, all) if all.contains(&"-") => return None,
+            (Service::Pip | Service::Cargo, [.., last]) if is_file(last) || *last == "download" => {
+                self.downloads.entry(service.action()).or_default().insert(site.to_owned());
+                return Some(());
+            }
+            (Service::Cargo, [base @ .., "config.json"]) => (base, None),
+            (Service::Cargo, [base @ .., "1" | "2", name]) if name.len() < 3 => {
+                (base, Some((*name).to_owned()))
+            }
+            (Service::Cargo, [base @ .., _, _, name]) | (Service::Npm | Service::Pip, [base @ .., name]) => {
+                (base, Some((*name).to_owned()))
+            }
+            _ => return None,
+        };
+        self.name(
+            service,
+            site,
+            base.iter().fold(site.to_owned(), |url, name| format!("{url}/{name}")),
+            package.as_deref(),
+        );
+        Some(())
+    }
+
+    fn name(&mut self, service: Service, site: &str, url: String, name: Option<&str>) {
+        let new = || Named { site: site.to_owned(), modifier: service.names(), names: BTreeSet::new() };
+        self.services.entry((service.action(), url)).or_insert_with(new).names.extend(name.map(quote));
+    }
+
+    /// Returns the variables that became secrets.
+    pub fn write(&self, given: &Given<'_>, draft: &mut Draft) -> BTreeSet<String> {
+        let variable =
+            |site: &str| self.credentials.get(site)?.clone().filter(|_| site.starts_with("https:"));
+        let (mut rules, mut advice) = (Vec::new(), Vec::new());
+        for ((action, url), Named { site, modifier, names }) in &self.services {
+            let request = format!("{action} \"{url}\"");
+            let is_given = |name: &String| given.allows(&format!("{request} {modifier} {name}"));
+            if if names.is_empty() {
+                given.allows(&request) || *modifier == "refs"
+            } else {
+                names.iter().all(is_given)
+            } {
+                continue;
+            }
+            let hosts: Vec<_> = self
+                .downloads
+                .get(action)
+                .into_iter()
+                .flatten()
+                .filter(|host| *host != site)
+                .map(|host| quote(host))
+                .collect();
+            let files = if hosts.is_empty() { String::new() } else { format!(" files {}", hosts.join(", ")) };
+            let is_listed = !names.is_empty() && (names.len() <= MAX_PACKAGES || *modifier == "refs");
+            let listed = if is_listed {
+                format!(" {modifier} {}", Vec::from_iter(names.iter().cloned()).join(", "))
+            } else {
+                String::new()
+            };
+            advice.extend(
+                (!is_listed && !names.is_empty())
+                    .then(|| format!("allow {request}{files} locked \"./LOCKFILE\"")),
+            );
+            rules.push((format!("allow {request}{files}{listed}"), variable(site)));
+        }
+        for ((site, method), paths) in &self.paths {
+            let mut urls = urls(site, paths);
+            urls.retain(|url| !given.allows(&format!("http {method} {url}")));
+            rules.extend(
+                (!urls.is_empty())
+                    .then(|| (format!("allow http {method} {}", urls.join(", ")), variable(site))),
+            );
+        }
+        let secrets: BTreeSet<_> = rules.iter().filter_map(|(_, variable)| variable.clone()).collect();
+        secrets.iter().for_each(|variable| {
+            draft.rule(format!("secret {} = env {}", variable.to_lowercase(), quote(variable)))
+        });
+        for (rule, variable) in rules {
+            draft.rule(
+                rule + &variable.map(|name| format!(" with {}", name.to_lowercase())).unwrap_or_default(),
+            );
+        }
+        self.connections
+            .iter()
+            .filter(|request| !given.allows(request))
+            .for_each(|request| draft.rule(format!("allow {request}")));
+        advice.into_iter().for_each(|line| draft.offer(line, "narrower, if the project has a lockfile"));
+        for site in self.credentials.keys().filter(|site| variable(site).is_none()) {
+            draft.offer(
+                "secret NAME = file \"PATH\"".to_owned(),
+                &format!("{site} was sent a credential; add `with NAME` to its rules"),
+            );
+        }
+        secrets
+    }
+}
+
+/// A rule on `localhost` covers both of its addresses.
+fn as_named(url: &str) -> String {
+    url.replacen("://127.0.0.1:", "://localhost:", 1).replacen("://[::1]:", "://localhost:", 1)
+}
+
+/// A name that is odd, or looks like an ID, is likely to be another next time.
+fn pattern(name: &str) -> String {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~@:+=,".contains(&byte));
+    let is_id = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    if is_plain && !is_id { name } else { "*" }.to_owned()
+}
+
+fn urls(site: &str, paths: &BTreeSet<Vec<String>>) -> Vec<String> {
+    let mut by_first = BTreeMap::<_, Vec<_>>::new();
+    paths.iter().for_each(|path| by_first.entry(path.first()).or_default().push(path));
+    let url = |path: &[String]| format!("\"{site}/{}\"", path.join("/"));
+    let widen = |paths: Vec<&Vec<String>>| {
+        let Some(first) = paths.first().filter(|_| paths.len() > MAX_PATHS) else {
+            return paths.iter().map(|path| url(path)).collect();
+        };
+        let common = (0..)
+            .zip(first.iter())
+            .take_while(|(at, name)| paths.iter().all(|path| path.get(*at) == Some(name)));
+        vec![url(&common.map(|(_, name)| name.clone()).chain(["**".to_owned()]).collect::<Vec<_>>())]
+    };
+    by_first.into_values().flat_map(widen).collect()
+}
+
+/// The variable whose value is the token, or the password, of this header.
+fn variable_of(header: &str) -> Option<String> {
+    let token = header.split_whitespace().last()?;
+    let basic = base64::engine::general_purpose::STANDARD
+        .decode(token)
+        .ok()
+        .and_then(|bytes| String::from_utf8(bytes).ok());
+    let tokens: Vec<_> =
+        [token].into_iter().chain(basic.iter().filter_map(|pair| Some(pair.split_once(':')?.1))).collect();
+    let holds_it = |value: &str| value.len() >= MIN_TOKEN_BYTES && tokens.contains(&value);
+    let holders = std::env::vars_os().filter(|(_, value)| value.to_str().is_some_and(holds_it));
+    holders.filter_map(|(name, _)| name.into_string().ok()).min()
+}

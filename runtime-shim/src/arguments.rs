@@ -1,0 +1,225 @@
+//! What `aee-shim` can be told.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use aee_compiler::Format;
+use aee_control::check_name;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Run a command under an aee sandbox policy.
+#[derive(Parser)]
+#[command(name = "aee-shim", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command in a sandbox
+    #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
+        125 the sandbox could not be set up; 126 not executable; 127 not found.")]
+    Run(Launch),
+    /// Run a stdio MCP server in a sandbox, and filter its messages
+    #[command(
+        after_help = "Put this in a client's configuration, in place of the server's command. Exit status: as for run."
+    )]
+    Mcp {
+        /// The name that the policy's mcp rules give the server
+        #[arg(long, value_name = "NAME", value_parser = server_name)]
+        server: String,
+        #[command(flatten)]
+        launch: Launch,
+    },
+    /// Say what this host offers, and how each rule would be held
+    Doctor {
+        #[command(flatten)]
+        sandbox: Sandbox,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Probe a live sandbox against its policy, changing no file and sending nothing
+    #[command(after_help = "Exit status: 0 nothing that the policy denies got through; \
+        1 something did, or the sandbox could not be probed; 2 bad usage or an unreadable file.")]
+    Verify {
+        #[command(flatten)]
+        source: Source,
+        /// Probe even if this host cannot enforce every rule
+        #[arg(long)]
+        best_effort: bool,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Run a trusted command, and write a policy for what it used
+    #[command(
+        after_help = "The command can use all your files, variables and network. Exit status: as for run."
+    )]
+    Learn {
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        /// A policy to build on: its denies hold, and its rules are not repeated
+        #[arg(short, long = "policy", value_name = "BASE")]
+        policies: Vec<PathBuf>,
+        /// The directory that `.` stands for [default: the current one]
+        #[arg(long, value_name = "DIR")]
+        workspace: Option<PathBuf>,
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
+    /// List the running sandboxes, with their use of each limit and the requests that wait
+    Ps {
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Show a sandbox's records, or check an audit log's chain
+    Log(Log),
+    /// Stop every process of a sandbox, and its clock
+    Pause(Named),
+    /// Let a paused sandbox go on
+    Resume(Named),
+    /// End a sandbox at once
+    Kill(Named),
+    /// Read a sandbox's policy again, and put its network rules in force
+    Reload(Named),
+    /// Let a waiting request go
+    Approve(Answer),
+    /// Deny a waiting request
+    Reject(Answer),
+    /// Give a layer's present state a label
+    Snapshot(Labelled),
+    /// Return a layer to a snapshot, dropping what no snapshot holds
+    Rollback(Labelled),
+    /// Make a second layer that starts where this one is
+    Fork {
+        #[command(flatten)]
+        from: Named,
+        #[arg(value_parser = check_name)]
+        new: String,
+    },
+    /// List what differs between a layer and the workspace
+    Changes(Named),
+    /// Make a layer's changes in the workspace, or finish doing so
+    Apply {
+        #[command(flatten)]
+        layer: Named,
+        /// Make the other changes, and keep the layer with those that are refused
+        #[arg(long)]
+        skip_refused: bool,
+        /// Take back an apply that was interrupted
+        #[arg(long, conflicts_with = "skip_refused")]
+        undo: bool,
+    },
+    /// Drop a layer and its snapshots
+    Discard(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    #[arg(value_parser = check_name)]
+    pub name: String,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Answer {
+    #[command(flatten)]
+    pub sandbox: Named,
+    /// As the notice and `ps` give it
+    pub id: u64,
+}
+
+#[derive(Args)]
+pub struct Labelled {
+    #[command(flatten)]
+    pub layer: Named,
+    #[arg(value_parser = check_name)]
+    pub label: String,
+}
+
+#[derive(Args)]
+pub struct Log {
+    #[arg(value_parser = check_name, required_unless_present = "verify")]
+    pub name: Option<String>,
+    /// Go on showing records until the sandbox ends
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Show only these
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub verdict: Vec<Verdict>,
+    /// Check that no record of this audit log was changed, removed or moved
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "follow", "verdict"])]
+    pub verify: Option<PathBuf>,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Verdict {
+    #[value(alias = "allowed")]
+    Allow,
+    #[value(alias = "denied")]
+    Deny,
+    Ask,
+    /// What is no decision, such as a launch
+    #[value(alias = "observed")]
+    Note,
+}
+
+#[derive(Args)]
+pub struct Launch {
+    #[command(flatten)]
+    pub sandbox: Sandbox,
+    /// What other commands call this sandbox, and its copy-on-write layer
+    #[arg(long, value_parser = check_name)]
+    pub name: Option<String>,
+    /// Leave the workspace untouched until `apply`; runs with one --name continue one layer
+    #[arg(long)]
+    pub copy_on_write: bool,
+    /// Name each file access and system call that is denied, with the line that would allow it
+    #[arg(long)]
+    pub trace: bool,
+    /// Append each decision to this file, as OCSF in JSON Lines
+    #[arg(long, value_name = "FILE")]
+    pub audit: Option<PathBuf>,
+    /// Start even if this host cannot enforce every rule, and list those
+    #[arg(long)]
+    pub best_effort: bool,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// A policy, or a directory that `aeepc build` wrote; several act as one [default: std.agent]
+    #[arg(short, long = "policy", value_name = "FILE|DIR")]
+    pub policies: Vec<PathBuf>,
+    /// The directory that `.` stands for [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Sandbox {
+    #[command(flatten)]
+    pub source: Source,
+    /// What holds the network rules
+    #[arg(long, value_enum, default_value_t)]
+    pub network: Network,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Network {
+    /// A network of the sandbox's own, whose only way out is the shim
+    #[default]
+    Gateway,
+    /// The host's network, under eBPF programs; needs root, or CAP_BPF and CAP_NET_ADMIN
+    Direct,
+}
+
+fn server_name(name: &str) -> Result<String, &'static str> {
+    aee_lang::is_server_name(name)
+        .then(|| name.to_owned())
+        .ok_or("a name has only letters, digits, `-`, `_` and `.`")
+}

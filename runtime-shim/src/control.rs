@@ -1,0 +1,136 @@
+//! `ps`, and the commands that give a running sandbox an order.
+
+use std::io;
+use std::time::Duration;
+
+use aee_audit::Inert;
+use aee_compiler::Format;
+use aee_control::{Client, Directory, Reply, Request, State, Status, Usage, VERSION};
+use aee_layers::Store;
+use aee_plan::printable;
+use aee_supervisor::{home, say};
+use serde_json::json;
+
+use crate::arguments::Named;
+use crate::{conclude, report, show};
+
+const STATUS_TIME: Duration = Duration::from_secs(2);
+const ORDER_TIME: Duration = Duration::from_secs(10);
+const RELOAD_TIME: Duration = Duration::from_secs(120);
+const COMMAND_CHARS: usize = 60;
+
+pub fn order(Named { name, format }: &Named, request: Request) -> u8 {
+    let ask = || {
+        let mut client = Client::connect(&Directory::open(&home())?, name)?;
+        let reply = client.ask(request, if request == Request::Reload { RELOAD_TIME } else { ORDER_TIME })?;
+        if request == Request::Kill && !client.has_ended(ORDER_TIME) {
+            say(format!("the processes of {name} were killed, and its shim is still clearing up"));
+        }
+        Ok::<_, io::Error>(reply)
+    };
+    match ask() {
+        Ok(reply) if *format == Format::Json => report(*format, "", Inert::line(&reply), reply.ok),
+        Ok(Reply { message, error, diagnostics, .. }) => {
+            show(&diagnostics);
+            conclude(
+                *format,
+                message
+                    .map(|done| format!("{name}: {done}"))
+                    .ok_or(format!("{name}: {}", error.unwrap_or_default())),
+            )
+        }
+        Err(error) => conclude(*format, Err(error)),
+    }
+}
+
+/// `None` if no such sandbox runs.
+pub fn status(directory: &Directory, name: &str) -> Option<Status> {
+    let socket = directory.socket(name).to_string_lossy().into_owned();
+    match Client::connect(directory, name).ok()?.ask(Request::Status, STATUS_TIME) {
+        Ok(reply) => reply.sandbox,
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+            Some(Status { version: VERSION, name: name.to_owned(), socket, ..Status::default() })
+        }
+        Err(_) => None,
+    }
+}
+
+pub fn ps(format: Format) -> u8 {
+    let directory = match Directory::open(&home()) {
+        Ok(directory) => directory,
+        Err(error) => return conclude(format, Err(error)),
+    };
+    let names = directory.names();
+    let running: Vec<_> = std::thread::scope(|scope| {
+        let asking: Vec<_> = names.iter().map(|name| scope.spawn(|| status(&directory, name))).collect();
+        asking.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect()
+    });
+    let mut layers = Vec::new();
+    let store = Store::new(&home());
+    for (name, head) in store.list().into_iter().filter(|(name, _)| store.holds_work(name)) {
+        match head {
+            Ok(head) => layers.push((
+                name,
+                head.workspace.to_string_lossy().into_owned(),
+                Vec::from_iter(head.snapshots.into_keys()),
+            )),
+            Err(error) => say(error.to_string()),
+        }
+    }
+    let width = running.iter().map(|status| status.name.len()).max().unwrap_or(0).max("NAME".len());
+    let mut lines = vec![format!("{:width$}  {:7}  {:>7}  {:>8}  COMMAND", "NAME", "STATE", "PID", "UP")];
+    running.iter().for_each(|status| describe(status, width, &mut lines));
+    let kept = layers.iter().map(|(name, workspace, snapshots)| json!({ "name": name, "workspace": workspace, "snapshots": snapshots }));
+    if !layers.is_empty() {
+        say(format!(
+            "copy-on-write layers: {}",
+            Vec::from_iter(layers.iter().map(|(name, ..)| name.as_str())).join(", ")
+        ));
+    }
+    let human: String = lines.iter().map(|line| printable(line.trim_end()) + "\n").collect();
+    report(
+        format,
+        human,
+        Inert::line(&json!({ "ok": true, "sandboxes": running, "layers": Vec::from_iter(kept) })),
+        true,
+    )
+}
+
+fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
+    let Status { name, pid, seconds, .. } = status;
+    let state = match status.state {
+        State::Running => "running",
+        State::Paused => "paused",
+        State::Silent => return lines.push(format!("{name:width$}  silent, as after Ctrl-Z")),
+    };
+    let mut command = status.command.join(" ");
+    if let Some((end, _)) = command.char_indices().nth(COMMAND_CHARS) {
+        command.replace_range(end.., " ...");
+    }
+    lines.push(format!("{name:width$}  {state:7}  {pid:>7}  {:>8}  {command}", amount("time", *seconds)));
+    for Usage { resource, limit, used, rule } in &status.limits {
+        let used = used.map_or_else(|| "?".to_owned(), |used| amount(resource, used));
+        lines.push(format!("  {resource}: {used} of {} ({rule})", amount(resource, *limit)));
+    }
+    for waiting in &status.waiting {
+        let (id, left) = (waiting.id, amount("time", waiting.seconds_left));
+        lines.push(format!(
+            "  waiting {id}: {} ({}, {left} left) {}",
+            waiting.request, waiting.rule, waiting.detail
+        ));
+    }
+}
+
+fn amount(resource: &str, value: f64) -> String {
+    let units: &[(&str, f64)] = match resource {
+        "time" => &[("h", 3600.0), ("m", 60.0), ("s", 1.0)],
+        "memory" | "gpu memory" | "upload" => {
+            &[("GiB", 1073741824.0), ("MiB", 1048576.0), ("KiB", 1024.0), ("B", 1.0)]
+        }
+        "gpu compute" => &[("%", 1.0)],
+        _ => return ((value * 100.0).round() / 100.0).to_string(),
+    };
+    let (unit, size) =
+        units.iter().find(|(_, size)| value >= *size).or(units.last()).copied().unwrap_or(("", 1.0));
+    format!("{}{unit}", (value / size * 10.0).round() / 10.0)
+}

@@ -1,0 +1,98 @@
+//! The commands on copy-on-write layers.
+
+use aee_audit::Inert;
+use aee_layers::{Applied, Change, Kind, Store};
+use aee_plan::printable;
+use aee_supervisor::{home, say};
+use serde_json::{Value, json};
+
+use crate::arguments::{Labelled, Named};
+use crate::{conclude, report};
+
+const MAX_REFUSALS_SHOWN: usize = 50;
+
+fn store() -> Store {
+    Store::new(&home())
+}
+
+pub fn snapshot(Labelled { layer: Named { name, format }, label }: &Labelled) -> u8 {
+    conclude(*format, store().snapshot(name, label).map(|()| format!("{name}: saved as {label}")))
+}
+
+pub fn rollback(Labelled { layer: Named { name, format }, label }: &Labelled) -> u8 {
+    conclude(*format, store().rollback(name, label).map(|()| format!("{name}: back at {label}")))
+}
+
+pub fn fork(Named { name, format }: &Named, new: &str) -> u8 {
+    conclude(*format, store().fork(name, new).map(|()| format!("{new}: forked from {name}")))
+}
+
+pub fn discard(Named { name, format }: &Named) -> u8 {
+    conclude(*format, store().discard(name).map(|()| format!("{name}: discarded")))
+}
+
+pub fn undo(Named { name, format }: &Named) -> u8 {
+    conclude(
+        *format,
+        store().undo(name).map(|()| format!("{name}: the workspace is as it was before the apply")),
+    )
+}
+
+pub fn changes(Named { name, format }: &Named) -> u8 {
+    let changes = match store().changes(name) {
+        Ok(changes) => changes,
+        Err(error) => return conclude(*format, Err(error)),
+    };
+    let line = |change: &Change| {
+        let refusal = change.refusal.as_ref().map(|why| format!("  (refused: {why})")).unwrap_or_default();
+        printable(&format!("{:8} {}{refusal}", word(change), path(change))) + "\n"
+    };
+    let json = json!({ "ok": true, "changes": Vec::from_iter(changes.iter().map(as_json)) });
+    report(*format, changes.iter().map(line).collect::<String>(), Inert::line(&json), true)
+}
+
+pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
+    let Applied { count, refused, resumed } = match store().apply(name, skip_refused) {
+        Ok(applied) => applied,
+        Err(error) => return conclude(*format, Err(error)),
+    };
+    for change in refused.iter().take(MAX_REFUSALS_SHOWN) {
+        say(format!("refused {}: {}", path(change), change.refusal.as_deref().unwrap_or_default()));
+    }
+    if refused.len() > MAX_REFUSALS_SHOWN {
+        say(format!(
+            "and {} more, which `aee-shim changes {name}` lists",
+            refused.len() - MAX_REFUSALS_SHOWN
+        ));
+    }
+    let ok = refused.is_empty() || skip_refused;
+    if !ok {
+        say(format!(
+            "nothing was applied, and the layer is kept; to make the other changes, run: aee-shim apply {name} --skip-refused"
+        ));
+    }
+    let human = match (ok, refused.len()) {
+        (false, _) => String::new(),
+        _ if resumed => format!("{name}: finished the interrupted apply (changes: {count})\n"),
+        (_, 0) => format!("{name}: applied (changes: {count})\n"),
+        (_, kept) => format!("{name}: applied in part (changes: {count}, kept in the layer: {kept})\n"),
+    };
+    let json = json!({ "ok": ok, "applied": count, "refused": Vec::from_iter(refused.iter().map(as_json)) });
+    report(*format, human, Inert::line(&json), ok)
+}
+
+fn word(change: &Change) -> &'static str {
+    match change.kind() {
+        Kind::Added => "added",
+        Kind::Modified => "modified",
+        Kind::Deleted => "deleted",
+    }
+}
+
+fn path(change: &Change) -> String {
+    format!("{}{}", change.path.display(), if change.file_type() == "directory" { "/" } else { "" })
+}
+
+fn as_json(change: &Change) -> Value {
+    json!({ "path": change.path.to_string_lossy(), "change": word(change), "type": change.file_type(), "refused": change.refusal })
+}

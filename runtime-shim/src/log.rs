@@ -1,0 +1,129 @@
+//! `log`: shows a sandbox's records, or checks a file's chain.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aee_audit::{Inert, Tail, Verification};
+use aee_compiler::Format;
+use aee_control::{Client, Directory};
+use aee_plan::printable;
+use aee_supervisor::{home, say};
+use clap::ValueEnum;
+use serde_json::Value;
+
+use crate::arguments::{Log, Verdict};
+use crate::{BAD_USAGE, FAILED, control, report};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+
+pub fn log(log: &Log) -> u8 {
+    let Some(name) = &log.name else {
+        return log.verify.as_ref().map_or(BAD_USAGE, |file| verify(file, log.format));
+    };
+    match records(name, log) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            say(error.to_string());
+            FAILED
+        }
+        _ => 0,
+    }
+}
+
+fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io::Result<()> {
+    let directory = Directory::open(&home())?;
+    let (mut client, recent) = (Client::connect(&directory, name), directory.log(name));
+    let path = match recent.symlink_metadata() {
+        Ok(_) => recent.read_link().unwrap_or(recent),
+        Err(_) => {
+            let no_file = || {
+                io::Error::other(format!(
+                    "{name} has no log to show; start it with --name, or with --audit and a file"
+                ))
+            };
+            client = Ok(client?);
+            control::status(&directory, name)
+                .and_then(|status| status.log)
+                .map(PathBuf::from)
+                .filter(|log| log.is_file())
+                .ok_or_else(no_file)?
+        }
+    };
+    let unreadable = |error: io::Error| io::Error::other(format!("cannot read {}: {error}", path.display()));
+    let mut tail = Tail::open(&path, path == directory.log(name)).map_err(unreadable)?;
+    let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.ok().filter(|_| *follow));
+    loop {
+        while let Some(line) = tail.read().map_err(unreadable)? {
+            let record: Value = serde_json::from_slice(&line).unwrap_or_default();
+            let (text, verdict) =
+                (|pointer| record.pointer(pointer).and_then(Value::as_str), verdict(&record));
+            if text("/unmapped/aee/sandbox") == Some(name) && (wanted.is_empty() || wanted.contains(&verdict))
+            {
+                writeln!(
+                    out,
+                    "{}",
+                    if *format == Format::Json { Inert::line(&record) } else { describe(&record, verdict) }
+                )?;
+            }
+        }
+        out.flush()?;
+        if running.is_none() {
+            return Ok(());
+        }
+        running.take_if(|client| client.has_ended(FOLLOW_EVERY));
+    }
+}
+
+fn verdict(record: &Value) -> Verdict {
+    match record.get("action_id").and_then(Value::as_u64) {
+        Some(1) => Verdict::Allow,
+        Some(2) => Verdict::Deny,
+        _ if record.get("activity_name").is_some_and(|name| name == "Ask") => Verdict::Ask,
+        _ => Verdict::Note,
+    }
+}
+
+fn describe(record: &Value, verdict: Verdict) -> String {
+    let text = |pointer| record.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let time = record
+        .get("time")
+        .and_then(Value::as_i64)
+        .and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
+    let (request, rule, message) =
+        (text("/unmapped/aee/request"), text("/unmapped/aee/rule"), text("/message"));
+    let status = record.get("exit_code").map(|status| format!(" with status {status}")).unwrap_or_default();
+    let what = match verdict {
+        Verdict::Allow if message == "allowed" => format!("{request} by {rule}"),
+        Verdict::Note if request.starts_with("exec ") => format!("{request} {message}{status}"),
+        _ => message.strip_prefix("denied ").unwrap_or(message).to_owned(),
+    };
+    let word = verdict.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    printable(&format!("{:.3} {word:5} {what}", time.unwrap_or_default()))
+}
+
+fn verify(file: &Path, format: Format) -> u8 {
+    let name = printable(&file.to_string_lossy());
+    let found = match aee_audit::verify(file) {
+        Ok(found) => found,
+        Err(error) => {
+            say(format!("cannot read {name}: {error}"));
+            return BAD_USAGE;
+        }
+    };
+    let Verification { ok, records, runs, unfinished, unchained, lost, last_hash, problems } = &found;
+    problems.iter().for_each(|problem| say(format!("{name}, line {}: {}", problem.line, problem.message)));
+    let notes = [
+        (*unfinished as u64, "runs with no exit record, being live, killed or cut off"),
+        (*unchained, "records of an earlier release, with no hash to check"),
+        (*lost, "records that could not be written"),
+    ];
+    notes
+        .iter()
+        .filter(|(count, _)| *ok && *count > 0)
+        .for_each(|(count, note)| say(format!("{name}: {note}: {count}")));
+    let human = match last_hash.as_ref().filter(|_| *ok) {
+        Some(last) => format!("{name}: ok (records: {records}, runs: {runs}, last hash: {last})\n"),
+        None => format!("{name}: the chain does not hold\n"),
+    };
+    report(format, human, Inert::line(&found), *ok)
+}

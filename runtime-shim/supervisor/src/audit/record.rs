@@ -1,0 +1,191 @@
+//! What every record has, and the file that it goes to.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, Once};
+
+use aee_audit::Writer;
+use aee_control::Listener;
+use aee_plan::Plan;
+use serde::Serialize;
+
+use super::{Action, Decision};
+use crate::notice::say;
+use crate::{Error, Options};
+
+/// For each half of a named sandbox's recent records.
+const RECENT_BYTES: u64 = 2 << 20;
+
+pub struct Log {
+    /// With the hash of the policy in force.
+    writer: Mutex<(Writer, String)>,
+    pub path: PathBuf,
+    /// `--audit` asked for it, so nothing may pass that is not in it.
+    binds: bool,
+    name: String,
+    run: String,
+    complaint: Once,
+}
+
+/// The class and the activity.
+pub struct Kind(pub u32, pub u32);
+
+#[derive(Default, Serialize)]
+pub struct Extra<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<u64>,
+    #[serde(skip)]
+    pub new_policy: Option<&'a str>,
+}
+
+/// That of the `plan.json` which `aeepc build` writes.
+pub fn policy_hash(plan: &Plan) -> String {
+    aee_audit::hash((serde_json::to_string_pretty(plan).unwrap_or_default() + "\n").as_bytes())
+}
+
+impl Log {
+    /// The file of `--audit`, or else a named sandbox's recent records.
+    pub fn open(
+        options: &Options,
+        workspace: &Path,
+        name: &str,
+        listener: Option<&Listener>,
+    ) -> Result<Option<Self>, Error> {
+        let recent = listener.filter(|_| options.name.is_some()).map(|listener| listener.directory.log(name));
+        let Some(given) = options.audit.as_ref().or(recent.as_ref()) else { return Ok(None) };
+        let refused = |reason: &dyn std::fmt::Display| {
+            Error::Refused(format!("cannot open the audit log {}: {reason}", given.display()))
+        };
+        let (path, binds) =
+            (std::path::absolute(given).map_err(|error| refused(&error))?, options.audit.is_some());
+        if binds && aee_layout::resolve(&path).links.iter().any(|link| link.at.starts_with(workspace)) {
+            return Err(refused(
+                &"its path has a link that a sandbox could have planted; name the real file",
+            ));
+        }
+        let open = || {
+            for old in recent.iter().filter(|recent| binds || recent.is_symlink()) {
+                [old.with_added_extension("1"), old.clone()]
+                    .iter()
+                    .for_each(|half| drop(std::fs::remove_file(half)));
+            }
+            let writer = Writer::open(&path, (!binds).then_some(RECENT_BYTES))?;
+            let real = path.canonicalize().ok().filter(|real| binds && real.is_file());
+            real.zip(recent.as_ref())
+                .map(|(real, link)| std::os::unix::fs::symlink(real, link))
+                .transpose()?;
+            Ok::<_, io::Error>(writer)
+        };
+        let writer = Mutex::new((open().map_err(|error| refused(&error))?, policy_hash(&options.plan)));
+        let run = format!("{:016x}", RandomState::new().hash_one(()));
+        Ok(Some(Self { writer, path, binds, name: name.to_owned(), run, complaint: Once::new() }))
+    }
+
+    /// Returns false if the record is missing, and what it is about must therefore not happen.
+    pub fn write(
+        &self,
+        Kind(class, activity): Kind,
+        decision: &Decision<'_>,
+        fields: &impl Serialize,
+        extra: Extra<'_>,
+    ) -> bool {
+        let Ok(mut guard) = self.writer.lock() else { return false };
+        let (writer, policy) = &mut *guard;
+        let written = writer.append(|link, out| {
+            let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
+            let aee = Ours {
+                request: &decision.request,
+                rule: decision.rule.map_or("default", |origin| &origin.rule),
+                because: decision.rule.and_then(|origin| origin.because.as_deref()),
+                extra: &extra,
+                sandbox: &self.name,
+                policy_hash: extra.new_policy.unwrap_or(policy),
+                lost: Some(link.lost).filter(|lost| *lost > 0),
+                previous: link.previous.as_deref(),
+            };
+            let (profiles, correlation_uid, sequence) = (["security_control"], &*self.run, link.sequence);
+            let record = Record {
+                category_uid: class / 1000,
+                class_uid: class,
+                activity_id: activity,
+                type_uid: class * 100 + activity,
+                time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+                severity_id: if matches!(decision.action, Action::Denied) { 3 } else { 1 },
+                action_id: decision.action as u8,
+                message: decision.message,
+                fields,
+                metadata: Metadata { version: "1.8.0", profiles, product, correlation_uid, sequence },
+                unmapped: Unmapped { aee },
+            };
+            record.serialize(out)
+        });
+        let may_go_on = written.is_ok() || !self.binds;
+        if let Some(new) = extra.new_policy.filter(|_| may_go_on) {
+            new.clone_into(policy);
+        }
+        drop(guard);
+        if let Err(error) = written {
+            let effect = if self.binds { "requests are refused" } else { "`aee-shim log` will have gaps" };
+            self.complaint.call_once(|| say(format!("cannot write the audit log, so {effect}: {error}")));
+        }
+        may_go_on
+    }
+}
+
+#[derive(Serialize)]
+struct Record<'a, F> {
+    category_uid: u32,
+    class_uid: u32,
+    activity_id: u32,
+    type_uid: u32,
+    time: u64,
+    severity_id: u8,
+    action_id: u8,
+    message: &'a str,
+    #[serde(flatten)]
+    fields: F,
+    metadata: Metadata<'a>,
+    unmapped: Unmapped<'a>,
+}
+
+#[derive(Serialize)]
+struct Metadata<'a> {
+    version: &'a str,
+    profiles: [&'a str; 1],
+    product: Product,
+    correlation_uid: &'a str,
+    sequence: u64,
+}
+
+#[derive(Serialize)]
+struct Product {
+    name: &'static str,
+    vendor_name: &'static str,
+    version: &'static str,
+}
+
+#[derive(Serialize)]
+struct Unmapped<'a> {
+    aee: Ours<'a>,
+}
+
+#[derive(Serialize)]
+struct Ours<'a> {
+    request: &'a str,
+    rule: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    because: Option<&'a str>,
+    #[serde(flatten)]
+    extra: &'a Extra<'a>,
+    sandbox: &'a str,
+    policy_hash: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lost: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    previous: Option<&'a str>,
+}

@@ -1,0 +1,92 @@
+//! Answers the gateway's questions about the sandbox.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use aee_confine::Channel;
+use aee_direct::Flows;
+use aee_gateway::{Approvals, Event};
+use aee_plan::{Caller, Protocol};
+use rustix::io::Errno;
+use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+
+use super::Recorder;
+use super::callers::Callers;
+
+/// What sends the sandbox's traffic to the gateway, and so knows where it was going.
+pub enum Way {
+    /// nftables, with the socket that asks it.
+    Redirected(Option<Mutex<OwnedFd>>),
+    Direct(Flows),
+}
+
+impl Default for Way {
+    fn default() -> Self {
+        Self::Redirected(None)
+    }
+}
+
+pub struct Link {
+    pub way: Way,
+    pub init: Mutex<Channel>,
+    pub callers: Mutex<Option<Callers>>,
+    pub recorder: Arc<Recorder>,
+}
+
+impl aee_gateway::Supervisor for Link {
+    fn record(&self, event: &Event<'_>) -> bool {
+        self.recorder.record(event)
+    }
+
+    fn is_rehearsal(&self) -> bool {
+        self.recorder.rehearsal
+    }
+
+    fn is_learning(&self) -> bool {
+        self.recorder.learner.is_some()
+    }
+
+    fn approvals(&self) -> &Approvals {
+        &self.recorder.approvals
+    }
+
+    fn tcp_target(
+        &self,
+        stream: BorrowedFd<'_>,
+        gateway: SocketAddr,
+        peer: SocketAddr,
+    ) -> io::Result<SocketAddr> {
+        match &self.way {
+            Way::Direct(flows) => flows.target(Protocol::Tcp, gateway, peer),
+            Way::Redirected(_) if gateway.is_ipv4() => Ok(ip_original_dst(stream)?.into()),
+            Way::Redirected(_) => Ok(ipv6_original_dst(stream)?.into()),
+        }
+    }
+
+    fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr> {
+        let netfilter = match &self.way {
+            Way::Direct(flows) => return flows.target(Protocol::Udp, gateway, peer),
+            Way::Redirected(netfilter) => {
+                netfilter.as_ref().and_then(|socket| socket.lock().ok()).ok_or(Errno::BADF)?
+            }
+        };
+        aee_confine::original_udp_target(netfilter.as_fd(), gateway, peer).inspect_err(|error| {
+            self.recorder.notices.say(format!(
+                "dropped a datagram, since the kernel cannot say where it was going: {error}; UDP needs nf_conntrack_netlink"
+            ));
+        })
+    }
+
+    fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
+        self.callers.lock().ok()?.as_mut()?.identify(peer, ends)
+    }
+
+    fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd> {
+        let init = self.init.lock().map_err(|_| Errno::BADF)?;
+        init.send(&ipv6, &[])?;
+        let ((), mut sockets) = init.receive()?;
+        Ok(sockets.pop().ok_or(Errno::AFNOSUPPORT)?)
+    }
+}

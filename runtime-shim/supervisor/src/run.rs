@@ -1,0 +1,175 @@
+//! One run: claim its name, start the command, serve it, and clear up after it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aee_confine::{Context, Ending, Handle, Order};
+use aee_control::{Directory, Listener};
+use aee_layers::{Layered, Protection, Store};
+use aee_sys::Signals;
+use rustix::process::{Signal, kill_current_process_group};
+use rustix::termios::SpecialCodeIndex;
+
+use crate::audit::{Audit, Log};
+use crate::control::Desk;
+use crate::ending::{self, Outcome};
+use crate::launch::{self, Init, Prepared};
+use crate::limits::Limits;
+use crate::network::{Kernel, Recorder};
+use crate::notice::say;
+use crate::session::{CAUGHT, ENDING, Facts, Session};
+use crate::terminal::{self, Relay};
+use crate::trace::Tracer;
+use crate::watcher::Watcher;
+use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
+
+const ABORT: u8 = Signal::ABORT.as_raw() as u8;
+
+pub fn run(options: &Options) -> Result<u8, Error> {
+    let workspace = launch::workspace(options.workspace.as_deref())?;
+    let (name, store) =
+        (options.name.clone().unwrap_or_else(aee_control::fresh_name), Store::new(&launch::home()));
+    let listener = claim(options, &name)?;
+    if options.name.is_some() && !options.copy_on_write && store.holds_work(&name) {
+        return Err(Error::Refused(format!(
+            "{name} has a copy-on-write layer; to continue it pass --copy-on-write, or first `apply` or `discard` it"
+        )));
+    }
+    let audit =
+        Arc::new(Audit::new(Log::open(options, &workspace, &name, listener.as_ref())?, &options.command));
+    let protection =
+        || Protection { rules: options.plan.files.rules.clone(), controls: options.controls.clone() };
+    let layered = options.copy_on_write.then(|| store.enter(&name, &workspace, protection())).transpose()?;
+    let ended = supervise(options, workspace, (&name, listener.as_ref()), &audit, layered.as_ref());
+    match layered.map(|layered| layered.finish(options.name.is_some())) {
+        Some(Ok(true)) if options.name.is_none() => {
+            say(format!(
+                "the workspace is untouched; see `aee-shim changes {name}`, then `apply` or `discard` that"
+            ));
+        }
+        Some(Err(error)) => say(format!("the changes are kept in {name}, but: {error}")),
+        _ => {}
+    }
+    drop(listener);
+    let (status, ctrl_c) = ended?;
+    // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
+    if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
+        let _ = kill_current_process_group(Signal::INT);
+        aee_sys::yield_to(Signal::INT);
+    }
+    Ok(status)
+}
+
+/// A sandbox that nobody named, and that never asks, does without a socket where it cannot have one.
+fn claim(options: &Options, name: &str) -> Result<Option<Listener>, Error> {
+    let claim = || Listener::claim(Directory::open(&launch::home())?, name);
+    match options.reload.is_some().then(claim).transpose() {
+        Err(_) if options.name.is_none() && options.plan.network.ask.is_empty() => Ok(None),
+        claimed => claimed.map_err(|error| Error::Refused(error.to_string())),
+    }
+}
+
+/// Returns the exit status, and whether the caller typed Ctrl-C.
+fn supervise(
+    options: &Options,
+    workspace: PathBuf,
+    (name, listener): (&str, Option<&Listener>),
+    audit: &Arc<Audit>,
+    layered: Option<&Layered>,
+) -> Result<(u8, bool), Error> {
+    let (plan, server) = (&options.plan, options.server.as_deref());
+    let Prepared { sandbox, mut host, mut endpoints, kernel, mut quotas, guard, view, mut notices } =
+        launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
+    notices.extend(
+        mcp::notice(&plan.network, server).into_iter().chain(layered.and_then(|_| view.repository_outside())),
+    );
+    notices.iter().for_each(say);
+    if let Some((status, message)) = program::filter_forbids_exec(&plan.seccomp.program) {
+        say(message);
+        return Ok((status, false));
+    }
+
+    let signals = Signals::catch(&CAUGHT).step("catch signals")?;
+    let handle = aee_confine::spawn(&sandbox)?;
+    let (init, view) = (Init(handle.init), Arc::new(view));
+    // Init is building the root meanwhile.
+    let watcher = Watcher::new(guard, &sandbox.steps, &view, audit, layered.is_some());
+    let mut ends = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
+    let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
+    shortfall.iter().for_each(say);
+    if stops {
+        return Err(Error::Refused(
+            "not starting; to go on without a rule, mark it `optional`, or pass --best-effort".to_owned(),
+        ));
+    }
+    if !audit.launch(handle.init.as_raw_pid()) {
+        return Err(Error::Refused("not starting".to_owned()));
+    }
+    let relay = sandbox.terminal.as_ref().and_then(|terminal| Some(Relay::start(ends.pop()?, terminal)));
+    let relay = relay.transpose().step("relay the terminal")?;
+    let limits = Limits::start(&mut quotas, handle.init, audit).step("watch the limits")?;
+    let recorder = Arc::new(Recorder::new(Arc::clone(audit), options, name));
+    if listener.is_none() {
+        recorder.approvals.close();
+    }
+    let server = server.map(|name| mcp::Server::start(name, ends, &plan.network, &view.places, &recorder));
+    let server = server.transpose().step("relay the server's messages")?;
+    let kernel = kernel.map(|attached| Kernel::start(attached, &plan.network, Arc::clone(&recorder)));
+    let kernel = kernel.transpose().step("read the eBPF programs' reports")?;
+    let desk = listener
+        .map(|listener| Desk::open(listener, plan, handle.init))
+        .transpose()
+        .step("serve the control socket")?;
+    let tracer =
+        options.trace.then(|| Tracer::new(options, &sandbox.steps, Arc::clone(&view), Arc::clone(audit)));
+    let Handle { control, sockets, .. } = handle;
+    control.send(&Order::Start, &[]).step("start the command")?;
+    // Not before: reading the mount table contends with init's mounting.
+    quotas.cgroups.sweep();
+
+    let mut session = Session {
+        facts: Facts {
+            options,
+            sandbox: &sandbox,
+            view: &view,
+            layered,
+            server: server.as_ref(),
+            init: init.0,
+        },
+        plan: std::borrow::Cow::Borrowed(plan),
+        host,
+        control,
+        signals,
+        watcher,
+        relay,
+        waiting: Some((endpoints, sockets)),
+        running: None,
+        interrupted: false,
+        asked_to_end: false,
+        limits,
+        kernel,
+        recorder,
+        desk,
+        tracer,
+        tracing: None,
+    };
+    let ending = session.serve().unwrap_or_else(Ending::Aborted);
+    let ctrl_c = session.interrupted
+        || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
+    let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
+    // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
+    let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
+    let (was_stopped, signals) =
+        (session.asked_to_end || !matches!(ending, Ending::Exited(_)), session.finish(init));
+    if let Some(server) = server {
+        server.finish(|| {
+            was_stopped || signals.next().is_some_and(|received| ENDING.contains(&received.signal))
+        });
+    }
+
+    let Outcome { status, message, limit } = ending::explain(ending, fatal, plan, &sandbox, &view)
+        .inspect_err(|_| _ = audit.exit(SETUP_FAILED, None))?;
+    message.iter().for_each(say);
+    audit.exit(status, limit.as_ref().map(|(quota, origin)| (*quota, origin)));
+    Ok((status, ctrl_c))
+}

@@ -1,0 +1,224 @@
+//! `--trace` and `learn`: sees each call that names a file, and each that the filter denies.
+//!
+//! A file's call always goes on, and the mounts and Landlock decide it as they would unobserved.
+//! A denied call is failed from here, and fails too if nobody answers.
+
+mod caller;
+mod calls;
+mod denial;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use aee_confine::{Step, What};
+use aee_layout::{Denies, View};
+use aee_plan::{Access, Architecture, Instruction, Seccomp};
+use aee_sys::{Call, Notifications};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
+
+use self::caller::{Found, Named};
+pub use self::calls::{Need, filter};
+use self::denial::Denial;
+use crate::audit::{Action, Audit, Decision};
+use crate::notice::say;
+use crate::{Options, program};
+
+/// Distinct ones, on the terminal and in the log.
+const MAX_SHOWN: usize = 1000;
+const MAX_LOGGED: usize = 100_000;
+
+/// Hears what a trusted command does. It is told nothing that the policy's `deny` rules stop.
+pub trait Learner: Send + Sync {
+    fn file(&self, touch: Touch<'_>);
+    /// Of a call that no rule allows. Returns whether to let it go on.
+    fn call(&self, name: &str, request: &str) -> bool;
+    fn network(&self, event: &aee_gateway::Event<'_>);
+}
+
+/// The use of a file of the host's.
+pub struct Touch<'a> {
+    /// Has no link in it.
+    pub path: &'a Path,
+    /// Those that led there.
+    pub links: &'a [PathBuf],
+    pub need: Need,
+    pub is_new: bool,
+}
+
+pub struct Tracer {
+    view: Arc<View>,
+    audit: Arc<Audit>,
+    denies: Denies,
+    seccomp: Seccomp,
+    /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
+    mounts: HashMap<PathBuf, Option<Access>>,
+    learner: Option<Arc<dyn Learner>>,
+    root: Option<OwnedFd>,
+    told: HashSet<String>,
+}
+
+impl Tracer {
+    pub fn new(options: &Options, steps: &[Step], view: Arc<View>, audit: Arc<Audit>) -> Self {
+        let own = |step: &Step| match step.what {
+            What::Unchanged | What::Directory | What::Link(_) => None,
+            What::Host { .. } | What::Mask | What::Frame { listable: false } => {
+                Some((step.path.clone(), None))
+            }
+            _ => Some((step.path.clone(), Some(step.grant | Access::READ))),
+        };
+        Self {
+            denies: Denies::new(&options.plan.files.rules, &view.places),
+            seccomp: options.plan.seccomp.clone(),
+            mounts: steps.iter().filter_map(own).collect(),
+            learner: options.learner.clone(),
+            root: None,
+            told: HashSet::new(),
+            view,
+            audit,
+        }
+    }
+
+    /// The thread ends with the sandbox's last process.
+    pub fn start(mut self, listener: OwnedFd) -> io::Result<JoinHandle<()>> {
+        let listener = Notifications(listener);
+        listener.take_turns();
+        std::thread::Builder::new().name("trace".into()).spawn(move || {
+            loop {
+                let mut polled = [PollFd::new(&listener, PollFlags::IN)];
+                if rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err()
+                    || polled[0].revents().contains(PollFlags::HUP)
+                {
+                    return;
+                }
+                if let Ok(call) = listener.receive() {
+                    let _ = listener.answer(&call, self.observe(&call));
+                }
+            }
+        })
+    }
+
+    /// Returns whether the call goes on.
+    fn observe(&mut self, call: &Call) -> bool {
+        let verdict = aee_plan::verdict(
+            &self.seccomp.program,
+            Architecture::NATIVE.audit_number(),
+            call.number,
+            call.arguments,
+        );
+        if verdict != Some(Instruction::ALLOW) {
+            let name = syscalls::Sysno::new(call.number as usize).map_or("", |known| known.name());
+            let (denial, is_forbidden) = denial::of_call(&self.seccomp.rules, name, call.arguments);
+            if is_forbidden
+                || !self.learner.as_ref().is_some_and(|learner| learner.call(name, &denial.request))
+            {
+                self.tell(denial, |audit, decision| audit.restraint(decision));
+                return false;
+            }
+        }
+        let open_root = || {
+            rustix::fs::open(
+                format!("/proc/{}/root", call.thread),
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
+        self.root = self.root.take().or_else(|| open_root().ok());
+        for named in
+            calls::PATHS.get(&call.number).into_iter().flatten().filter_map(|path| caller::named(call, *path))
+        {
+            // The kernel opens a script's interpreter by itself.
+            let script = self
+                .look_at(&named)
+                .filter(|_| named.need == Need::Exec)
+                .and_then(|path| program::first_line(&path));
+            let interpreter = script.and_then(|line| line.split_whitespace().next().map(PathBuf::from));
+            interpreter
+                .filter(|path| path.is_absolute())
+                .and_then(|path| self.look_at(&Named { path, ..named }));
+        }
+        true
+    }
+
+    /// Returns the host's file, if the sandbox may use it so.
+    fn look_at(&mut self, named: &Named) -> Option<PathBuf> {
+        let Found { path, links, missing } = caller::find(self.root.as_ref()?, named)?;
+        let (makes, on_host) =
+            (matches!(named.need, Need::Create | Need::Make), path.symlink_metadata().ok());
+        let own = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
+        let need = match (named.need, &on_host) {
+            (Need::Make, _) if missing == 0 => return None,
+            (Need::Make, Some(_)) => Need::Look,
+            // A shell looks for a program before it starts it.
+            (Need::Look, Some(file))
+                if missing > 0 && file.is_file() && file.permissions().mode() & 0o111 != 0 =>
+            {
+                Need::Exec
+            }
+            (need, _) => need,
+        };
+        let access = need.access();
+        if own.is_some_and(|own| missing <= makes.into() && (own.has(access) || need == Need::Socket)) {
+            return None;
+        }
+        // What would fail with no sandbox is not the sandbox's doing.
+        let subject = if on_host.is_some() && (named.follows || access != Access::WRITE) {
+            &path
+        } else {
+            path.parent()?
+        };
+        let wanted = match need {
+            Need::Look => rustix::fs::Access::EXISTS,
+            Need::Read => rustix::fs::Access::READ_OK,
+            Need::Exec => rustix::fs::Access::EXEC_OK,
+            _ => rustix::fs::Access::WRITE_OK,
+        };
+        rustix::fs::access(subject, wanted).ok().filter(|()| on_host.is_some() || makes)?;
+        let is_granted = self.view.access(&path).has(access);
+        let hidden_link =
+            links.iter().find(|link| missing > makes.into() && is_granted && !self.view.shows_link(link));
+        if hidden_link.is_none() && (is_granted || (need == Need::Look && missing == 0)) {
+            self.learner.iter().for_each(|learner| {
+                learner.file(Touch { path: &path, links: &links, need, is_new: on_host.is_none() })
+            });
+            return Some(path);
+        }
+        let shown = hidden_link.unwrap_or(&path);
+        // A grant of the first link brings its target too.
+        let first_hidden =
+            links.iter().find(|link| !self.view.shows_link(link) && missing > 0 && on_host.is_some());
+        let grant = first_hidden
+            .filter(|link| link.is_file() || hidden_link.is_some())
+            .map_or(subject, PathBuf::as_path);
+        let denial = denial::of_file(&self.view, &self.denies, shown, access, grant);
+        self.tell(denial, |audit, decision| {
+            audit.file(decision, if access == Access::WRITE { 3 } else { 2 }, shown)
+        });
+        None
+    }
+
+    fn tell(
+        &mut self,
+        Denial { request, rule, message }: Denial,
+        log: impl FnOnce(&Audit, &Decision<'_>) -> bool,
+    ) {
+        if self.told.len() < MAX_LOGGED && self.told.insert(aee_audit::hash(request.as_bytes())) {
+            log(
+                &self.audit,
+                &Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message },
+            );
+            match self.told.len() {
+                ..=MAX_SHOWN => say(message),
+                shown if shown == MAX_SHOWN + 1 => {
+                    say("no more of these will be shown; --audit FILE records them")
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Seccomp notifications: system calls that wait for another process to answer.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use crate::{Filter, check, install};
+
+pub struct Notifications(pub OwnedFd);
+
+pub struct Call {
+    id: u64,
+    /// In our PID namespace.
+    pub thread: u32,
+    pub number: u32,
+    pub arguments: [u64; 6],
+}
+
+impl Notifications {
+    /// As `install_filter`, for a filter that notifies.
+    pub fn install(program: &Filter) -> io::Result<Self> {
+        let listen = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        // From Linux 5.19, a signal no longer interrupts a call that we have taken.
+        let fd = install(program, listen | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV)
+            .or_else(|_| install(program, listen))?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
+    }
+
+    /// From Linux 6.6, the caller hands its CPU to us, and we hand it back.
+    pub fn take_turns(&self) {
+        const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+        // SAFETY: the argument is a flag, and no pointer.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, 1u64) };
+    }
+
+    /// Fails if the call has been withdrawn.
+    pub fn receive(&self) -> io::Result<Call> {
+        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        // SAFETY: `call` has the layout that this request writes, and is zero, as it requires.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) })?;
+        Ok(Call {
+            id: call.id,
+            thread: call.pid,
+            number: call.data.nr.cast_unsigned(),
+            arguments: call.data.args,
+        })
+    }
+
+    /// Lets the call go on, or fails it with EPERM. An error means that it is no longer waiting.
+    pub fn answer(&self, call: &Call, goes_on: bool) -> io::Result<()> {
+        let (error, flags) =
+            if goes_on { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32) } else { (-libc::EPERM, 0) };
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        // SAFETY: `answer` has the layout that this request reads.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
+            .map(drop)
+    }
+}
+
+impl AsFd for Notifications {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
