@@ -5,6 +5,7 @@
 
 #![cfg(test)]
 
+mod audit;
 mod bench;
 mod compiler;
 mod controls;
@@ -15,6 +16,8 @@ mod git;
 mod gpu;
 mod hosts;
 mod kernel_agreement;
+mod layers;
+mod learn;
 mod limits;
 mod links;
 mod loopback;
@@ -25,9 +28,11 @@ mod network;
 mod network_direct;
 mod process;
 mod protect;
+mod steering;
 mod support;
 mod terminal;
 mod tools;
+mod trace;
 mod verify;
 mod watching;
 mod web;

@@ -225,8 +225,29 @@ impl Lab {
 
     /// Starts a script under `rules`. In it, `pause` prints a line and waits for `Live::go`.
     pub fn live(&self, rules: &str, script: &str) -> Live {
+        self.live_with(rules, &[], script)
+    }
+
+    pub fn live_with(&self, rules: &str, flags: &[&str], script: &str) -> Live {
         let script = format!("pause() {{ echo paused; read -r _; }}\n{script}");
-        Live::start(&mut self.shim(rules, &[], &["bash", "-c", &script]))
+        Live::start(&mut self.shim(rules, flags, &["bash", "-c", &script]))
+    }
+
+    /// What `aee-shim WORDS --format json` prints.
+    #[track_caller]
+    pub fn json(&self, words: &str) -> serde_json::Value {
+        serde_json::from_str(&self.host(&format!("aee-shim {words} --format json"))).unwrap()
+    }
+
+    /// Waits until the one running sandbox has a request waiting, and returns it.
+    #[track_caller]
+    pub fn waiting(&self) -> serde_json::Value {
+        let mut first = serde_json::Value::Null;
+        eventually("a request that waits", || {
+            first = self.json("ps")["sandboxes"][0]["waiting"][0].clone();
+            !first.is_null()
+        });
+        first
     }
 }
 

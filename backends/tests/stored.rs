@@ -52,6 +52,17 @@ fn a_format_4_plan_opens_whole_and_its_cedar_is_valid() {
     has_valid_cedar(&joined);
 }
 
+#[test]
+fn a_format_5_plan_opens_whole_and_its_cedar_forbids_what_needs_approval() {
+    let plan = opens_whole(include_str!("stored/format-5.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-4.json")), plan).unwrap();
+    assert_eq!((joined.format, joined.network.ask.origins().count()), (5, 5));
+    has_valid_cedar(&joined);
+    let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
+    let held = policies.policies().filter(|policy| policy.annotation("ask").is_some());
+    assert_eq!(Vec::from_iter(held.map(|policy| policy.effect())), [cedar_policy::Effect::Forbid; 5]);
+}
+
 fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();

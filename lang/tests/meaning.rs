@@ -44,13 +44,41 @@ fn holds_with(rules: &str, files: fn(&str) -> String) {
         policy.expects.iter().flat_map(|expect| expect.requests.iter().map(move |request| (expect, request)))
     {
         let decision = evaluator.decide(request);
-        assert_eq!((decision.effect, decision.varies), (expect.effect, false), "{request}");
+        assert_eq!(
+            (decision.verdict(), decision.varies),
+            (expect.effect.verdict(expect.asks), false),
+            "{request}"
+        );
     }
 }
 
 #[track_caller]
 fn holds(rules: &str) {
     holds_with(rules, |_| String::new());
+}
+
+#[test]
+fn deny_beats_ask_and_ask_beats_allow() {
+    holds(
+        r#"allow http ANY "https://a.example/**"
+ask http POST "https://a.example/admin/**"
+deny http POST "https://a.example/admin/keys"
+ask connect "db.example:5432"
+ask git push "https://forge.example/acme/app" refs "refs/heads/main"
+allow git push "https://forge.example/acme/app"
+ask mcp "files" tool "write" when { args.size > 10 }
+allow mcp "files" tool "*"
+expect allow http GET "https://a.example/admin/users"
+expect ask http POST "https://a.example/admin/users", "https://a.example/ADMIN/users"
+expect deny http POST "https://a.example/admin/keys"
+expect ask connect "db.example:5432"
+expect deny connect "db.example:5433"
+expect ask git push "https://forge.example/acme/app" refs "refs/heads/main"
+expect allow git push "https://forge.example/acme/app" refs "refs/heads/other"
+expect ask mcp "files" tool "write" when { args.size == 11 }
+expect ask mcp "files" tool "write" when { args.size == "mistyped" }
+expect allow mcp "files" tool "write" when { args.size == 1 }"#,
+    );
 }
 
 #[test]

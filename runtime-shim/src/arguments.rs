@@ -52,10 +52,9 @@ pub enum Command {
         format: Format,
     },
     /// Run a trusted command, and write a policy for what it used
-    #[command(
-        after_help = "The command can use all your files, variables and network. Exit status: as for run."
-    )]
+    #[command(after_help = "Only `deny` rules confine the command. Exit status: as for run.")]
     Learn {
+        /// Where to write the policy
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
         /// A policy to build on: its denies hold, and its rules are not repeated
@@ -81,7 +80,13 @@ pub enum Command {
     /// End a sandbox at once
     Kill(Named),
     /// Read a sandbox's policy again, and put its network rules in force
-    Reload(Named),
+    Reload {
+        #[command(flatten)]
+        sandbox: Named,
+        /// Take the policy only if its hash starts so, and then even if the sandbox could have written it
+        #[arg(long)]
+        hash: Option<String>,
+    },
     /// Let a waiting request go
     Approve(Answer),
     /// Deny a waiting request
@@ -94,6 +99,7 @@ pub enum Command {
     Fork {
         #[command(flatten)]
         from: Named,
+        /// The second layer's name
         #[arg(value_parser = check_name)]
         new: String,
     },
@@ -116,6 +122,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Named {
+    /// As given to `run --name`, or as `ps` shows it
     #[arg(value_parser = check_name)]
     pub name: String,
     #[arg(long, value_enum, default_value_t)]
@@ -134,13 +141,15 @@ pub struct Answer {
 pub struct Labelled {
     #[command(flatten)]
     pub layer: Named,
+    /// Letters, digits, `-`, `_` and `.`
     #[arg(value_parser = check_name)]
     pub label: String,
 }
 
 #[derive(Args)]
 pub struct Log {
-    #[arg(value_parser = check_name, required_unless_present = "verify")]
+    /// A sandbox's name, or an audit log's path with a `/` in it
+    #[arg(required_unless_present = "verify")]
     pub name: Option<String>,
     /// Go on showing records until the sandbox ends
     #[arg(short, long)]
@@ -148,7 +157,7 @@ pub struct Log {
     /// Show only these
     #[arg(long, value_enum, value_delimiter = ',')]
     pub verdict: Vec<Verdict>,
-    /// Check that no record of this audit log was changed, removed or moved
+    /// Check this audit log's chain of hashes
     #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "follow", "verdict"])]
     pub verify: Option<PathBuf>,
     #[arg(long, value_enum, default_value_t)]

@@ -22,7 +22,10 @@ const COMMAND_CHARS: usize = 60;
 pub fn order(Named { name, format }: &Named, request: Request) -> u8 {
     let ask = || {
         let mut client = Client::connect(&Directory::open(&home())?, name)?;
-        let reply = client.ask(request, if request == Request::Reload { RELOAD_TIME } else { ORDER_TIME })?;
+        let reply = client.ask(
+            &request,
+            if matches!(request, Request::Reload { .. }) { RELOAD_TIME } else { ORDER_TIME },
+        )?;
         if request == Request::Kill && !client.has_ended(ORDER_TIME) {
             say(format!("the processes of {name} were killed, and its shim is still clearing up"));
         }
@@ -46,7 +49,7 @@ pub fn order(Named { name, format }: &Named, request: Request) -> u8 {
 /// `None` if no such sandbox runs.
 pub fn status(directory: &Directory, name: &str) -> Option<Status> {
     let socket = directory.socket(name).to_string_lossy().into_owned();
-    match Client::connect(directory, name).ok()?.ask(Request::Status, STATUS_TIME) {
+    match Client::connect(directory, name).ok()?.ask(&Request::Status, STATUS_TIME) {
         Ok(reply) => reply.sandbox,
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             Some(Status { version: VERSION, name: name.to_owned(), socket, ..Status::default() })
@@ -66,9 +69,9 @@ pub fn ps(format: Format) -> u8 {
         asking.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect()
     });
     let mut layers = Vec::new();
-    let store = Store::new(&home());
-    for (name, head) in store.list().into_iter().filter(|(name, _)| store.holds_work(name)) {
+    for (name, head) in Store::new(&home()).list() {
         match head {
+            Ok(head) if head.is_empty() => {}
             Ok(head) => layers.push((
                 name,
                 head.workspace.to_string_lossy().into_owned(),

@@ -1,5 +1,7 @@
 //! The commands on copy-on-write layers.
 
+use std::path::PathBuf;
+
 use aee_audit::Inert;
 use aee_layers::{Applied, Change, Kind, Store};
 use aee_plan::printable;
@@ -32,10 +34,19 @@ pub fn discard(Named { name, format }: &Named) -> u8 {
 }
 
 pub fn undo(Named { name, format }: &Named) -> u8 {
-    conclude(
-        *format,
-        store().undo(name).map(|()| format!("{name}: the workspace is as it was before the apply")),
-    )
+    let tell = |left: Vec<(PathBuf, Option<PathBuf>)>| {
+        for (path, old) in &left {
+            let old =
+                old.as_ref().map(|old| format!("; what it was before the apply is at {}", old.display()));
+            say(format!(
+                "{} has changed on the host since, and is left as it is{}",
+                path.display(),
+                old.unwrap_or_default()
+            ));
+        }
+        format!("{name}: the apply was taken back")
+    };
+    conclude(*format, store().undo(name).map(tell))
 }
 
 pub fn changes(Named { name, format }: &Named) -> u8 {
@@ -52,7 +63,7 @@ pub fn changes(Named { name, format }: &Named) -> u8 {
 }
 
 pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
-    let Applied { count, refused, resumed } = match store().apply(name, skip_refused) {
+    let Applied { count, refused, overtaken, resumed } = match store().apply(name, skip_refused) {
         Ok(applied) => applied,
         Err(error) => return conclude(*format, Err(error)),
     };
@@ -65,19 +76,23 @@ pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
             refused.len() - MAX_REFUSALS_SHOWN
         ));
     }
-    let ok = refused.is_empty() || skip_refused;
-    if !ok {
+    overtaken
+        .iter()
+        .for_each(|path| say(format!("refused {}: changed on the host during the apply", path.display())));
+    let has_begun = refused.is_empty() || skip_refused;
+    if !has_begun {
         say(format!(
             "nothing was applied, and the layer is kept; to make the other changes, run: aee-shim apply {name} --skip-refused"
         ));
     }
-    let human = match (ok, refused.len()) {
+    let ok = has_begun && overtaken.is_empty();
+    let human = match (has_begun, refused.len() + overtaken.len()) {
         (false, _) => String::new(),
-        _ if resumed => format!("{name}: finished the interrupted apply (changes: {count})\n"),
+        (_, 0) if resumed => format!("{name}: finished the interrupted apply (changes: {count})\n"),
         (_, 0) => format!("{name}: applied (changes: {count})\n"),
         (_, kept) => format!("{name}: applied in part (changes: {count}, kept in the layer: {kept})\n"),
     };
-    let json = json!({ "ok": ok, "applied": count, "refused": Vec::from_iter(refused.iter().map(as_json)) });
+    let json = json!({ "ok": ok, "applied": count, "overtaken": Vec::from_iter(overtaken.iter().map(|path| path.to_string_lossy())), "refused": Vec::from_iter(refused.iter().map(as_json)) });
     report(*format, human, Inert::line(&json), ok)
 }
 

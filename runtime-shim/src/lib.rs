@@ -35,7 +35,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
-        Ok(Command::Reload(sandbox)) => control::order(&sandbox, Request::Reload),
+        Ok(Command::Reload { sandbox, hash }) => control::order(&sandbox, Request::Reload { hash }),
         Ok(Command::Approve(Answer { sandbox, id })) => control::order(&sandbox, Request::Approve { id }),
         Ok(Command::Reject(Answer { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),

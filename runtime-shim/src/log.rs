@@ -30,34 +30,47 @@ pub fn log(log: &Log) -> u8 {
     }
 }
 
-fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io::Result<()> {
+/// The file with a sandbox's records, and the sandbox if it is running.
+fn find(name: &str) -> io::Result<(Tail, Option<Client>)> {
+    let open = |path: &Path, has_halves| {
+        Tail::open(path, has_halves)
+            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
+    };
+    if name.contains('/') {
+        return Ok((open(name.as_ref(), false)?, None));
+    }
+    aee_control::check_name(name).map_err(io::Error::other)?;
     let directory = Directory::open(&home())?;
-    let (mut client, recent) = (Client::connect(&directory, name), directory.log(name));
-    let path = match recent.symlink_metadata() {
-        Ok(_) => recent.read_link().unwrap_or(recent),
+    let (client, recent) = (Client::connect(&directory, name), directory.log(name));
+    match recent.read_link() {
+        Ok(audit) => Ok((open(&audit, false)?, client.ok())),
+        Err(_) if recent.exists() => Ok((open(&recent, true)?, client.ok())),
         Err(_) => {
+            let (client, audit) = (client?, control::status(&directory, name).and_then(|status| status.log));
             let no_file = || {
                 io::Error::other(format!(
                     "{name} has no log to show; start it with --name, or with --audit and a file"
                 ))
             };
-            client = Ok(client?);
-            control::status(&directory, name)
-                .and_then(|status| status.log)
-                .map(PathBuf::from)
-                .filter(|log| log.is_file())
-                .ok_or_else(no_file)?
+            Ok((
+                open(&audit.map(PathBuf::from).filter(|log| log.is_file()).ok_or_else(no_file)?, false)?,
+                Some(client),
+            ))
         }
-    };
-    let unreadable = |error: io::Error| io::Error::other(format!("cannot read {}: {error}", path.display()));
-    let mut tail = Tail::open(&path, path == directory.log(name)).map_err(unreadable)?;
-    let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.ok().filter(|_| *follow));
+    }
+}
+
+fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io::Result<()> {
+    let (mut tail, client) = find(name)?;
+    let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.filter(|_| *follow));
     loop {
-        while let Some(line) = tail.read().map_err(unreadable)? {
+        while let Some(line) = tail.read()? {
             let record: Value = serde_json::from_slice(&line).unwrap_or_default();
             let (text, verdict) =
                 (|pointer| record.pointer(pointer).and_then(Value::as_str), verdict(&record));
-            if text("/unmapped/aee/sandbox") == Some(name) && (wanted.is_empty() || wanted.contains(&verdict))
+            if (name.contains('/') || text("/unmapped/aee/sandbox") == Some(name))
+                && record.is_object()
+                && (wanted.is_empty() || wanted.contains(&verdict))
             {
                 writeln!(
                     out,

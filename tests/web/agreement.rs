@@ -1,6 +1,6 @@
 //! Sends real requests through the gateway under seeded random policies, and compares with the reference evaluator.
 
-use aee_lang::{Effect, Request, Source};
+use aee_lang::{Request, Source};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -9,18 +9,30 @@ use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
 use super::web;
-use crate::support::checked;
+use crate::support::{Live, Run, checked};
 
 const SITE: &str = "http://echo.test:8081";
-/// For each request, sends its steps and prints whether all passed.
+/// For each request, sends its steps and prints the strictest verdict among them.
 const CLIENT: &str = r#"
 import http.client, json
 link = http.client.HTTPConnection("echo.test", 8081)
-def passes(method, path, body):
+def verdict(method, path, body):
     link.request(method, path, body, {"Content-Type": "application/json"})
     reply = link.getresponse()
-    return b"aee: denied" not in reply.read() and reply.status == 200
-for steps in json.load(open("steps.json")): print(all([passes(*step) for step in steps]))
+    text = reply.read()
+    return "ask" if b"needs approval" in text else "allow" if b"aee: denied" not in text and reply.status == 200 else "deny"
+for steps in json.load(open("steps.json")): print(max(verdict(*step) for step in steps))
+"#;
+const REJECTER: &str = r#"
+import json, os, socket, time
+link = socket.socket(socket.AF_UNIX)
+link.connect(os.path.expanduser("~/.local/state/aee/run/box.sock"))
+replies = link.makefile()
+def ask(**request):
+    link.sendall(json.dumps(request).encode() + b"\n")
+    return json.loads(replies.readline())
+while not time.sleep(0.005):
+    for waiting in ask(command="status")["sandbox"]["waiting"]: ask(command="reject", id=waiting["id"])
 "#;
 
 fn rule() -> impl Strategy<Value = String> {
@@ -152,7 +164,8 @@ fn requests() -> Vec<(String, Value)> {
 
 #[test]
 fn the_gateway_and_its_cedar_policy_agree_with_the_reference() {
-    let (web, requests, mut runner, mut allowed) = (web!(), requests(), TestRunner::deterministic(), 0);
+    let (web, requests, mut runner, mut allowed, mut asked) =
+        (web!(), requests(), TestRunner::deterministic(), 0, 0);
     web.write("client.py", CLIENT)
         .and(web.write(
             "steps.json",
@@ -162,25 +175,27 @@ fn the_gateway_and_its_cedar_policy_agree_with_the_reference() {
     web.write("../../net/answer", r#"{"jsonrpc": "2.0", "id": 1, "result": {}}"#)
         .and(web.write("../../net/answer.headers", "{}"))
         .unwrap();
-    for _ in 0..60 {
-        let rules = vec(rule(), 2..11).new_tree(&mut runner).unwrap().current().concat()
-            + &format!("allow http GET \"{SITE}/inspected\"\n");
+    for round in 0..80 {
+        let mut rules = vec(rule(), 2..11).new_tree(&mut runner).unwrap().current();
+        for rule in rules.iter_mut().step_by(3).filter(|rule| round >= 60 && !rule.contains("sampling")) {
+            *rule = rule.replacen("allow", "ask", 1).replacen("deny", "ask", 1);
+        }
+        let rules = rules.concat() + &format!("allow http GET \"{SITE}/inspected\"\n");
         if rules.contains("deny connect") {
             continue;
         }
-        let (policy, run) = (checked(&rules), web.run(&rules, "python3 client.py"));
+        let mut live = Live::start(&mut web.shim(&rules, &["--name", "box"], "python3 client.py"));
+        (round >= 60).then(|| Run::of(web.command("python3").args(["-c", REJECTER])));
+        let (policy, run) = (checked(&rules), live.finish());
         let (evaluator, answers) = (web.evaluator(&policy), Vec::from_iter(run.stdout.lines()));
         assert_eq!(answers.len(), requests.len(), "{run:#?}");
         for ((phrase, _), answer) in requests.iter().zip(answers) {
             let decision = evaluator.decide(&aee_lang::request(&Source::new("request", phrase)).unwrap()[0]);
             // A bare POST to a GraphQL endpoint is not among the requests, so no answer depends on a part left out.
-            assert_eq!(
-                (decision.effect == Effect::Allow, decision.varies),
-                (answer == "True", false),
-                "{phrase} under\n{rules}"
-            );
-            allowed += usize::from(answer == "True");
+            assert_eq!((decision.verdict(), decision.varies), (answer, false), "{phrase} under\n{rules}");
+            allowed += usize::from(answer == "allow");
+            asked += usize::from(answer == "ask");
         }
     }
-    assert!((400..3000).contains(&allowed), "{allowed} were allowed");
+    assert!((400..4000).contains(&allowed) && asked > 50, "{allowed} were allowed, and {asked} asked");
 }

@@ -2,14 +2,17 @@
 
 mod a2a;
 mod agreement;
+mod asking;
 mod bad_input;
 mod git;
 mod graphql;
 mod http;
 mod lasso;
+mod learn;
 mod mcp;
 mod models;
 mod registries;
+mod reload;
 mod secrets;
 mod trust;
 

@@ -95,7 +95,7 @@ fn npm_installs_what_is_allowed_and_can_send_nothing() {
 }
 
 /// A static index on pypi.test whose files are on files.test. Those of `moved` redirect to a signed URL.
-fn python_index(web: &Web) {
+pub fn python_index(web: &Web) {
     let script = r#"
 import hashlib, pathlib, zipfile
 for name, version, needs in [("Demo_Lib", "1.0", ""), ("Demo_Lib", "2.0", "Requires-Dist: moved\n"), ("moved", "1.0", ""), ("evil", "1.0", "")]:

@@ -2,7 +2,7 @@
 //!
 //! A line ends with its own hash, which covers all that is before it, the previous record's hash included.
 //! Each run is a chain of its own, so that runs can share a file with no lock, and
-//! a run's first record names whatever line was the last in the file.
+//! a record also names the file's last line if that is another run's.
 
 mod reader;
 mod verify;

@@ -85,7 +85,7 @@ impl Checker {
         let text = |pointer| record.pointer(pointer).and_then(Value::as_str);
         let number = |pointer| record.pointer(pointer).and_then(Value::as_u64);
         let Some(((body, own), run)) = split(line).zip(text("/metadata/correlation_uid")) else {
-            if self.found.records > 0 || text("/unmapped/aee/hash").is_some() {
+            if self.found.records > 0 || split(line).is_some() || text("/unmapped/aee/hash").is_some() {
                 return Err("it does not end with its hash: it was added, changed or reformatted");
             }
             self.found.unchained += 1;
@@ -103,6 +103,7 @@ impl Checker {
             (Some(1..), Some((last, _)), Some(previous)) => last == previous,
             _ => false,
         };
+        let follows = follows && text("/unmapped/aee/after").is_none_or(|other| self.earlier.contains(other));
         match hash(body) == own {
             false => Err("it was changed: its hash does not match"),
             true if follows => Ok(()),

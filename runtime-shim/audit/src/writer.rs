@@ -1,7 +1,7 @@
 //! Appends one run's records.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,6 +19,8 @@ pub struct Writer {
     link: Link,
     /// The file ends in part of a line.
     torn: bool,
+    /// The file's size if no other run has written to it.
+    size: u64,
     line: Vec<u8>,
 }
 
@@ -27,14 +29,16 @@ pub struct Writer {
 pub struct Link {
     pub sequence: u64,
     pub previous: Option<String>,
+    /// The file's last line, if another run has written since then.
+    pub after: Option<String>,
     /// How many records could not be written since that one.
     pub lost: u64,
 }
 
 impl Writer {
     pub fn open(path: &Path, most_bytes: Option<u64>) -> io::Result<Self> {
-        let (link, torn, line) = Default::default();
-        Ok(Self { file: append(path)?, path: path.to_owned(), most_bytes, link, torn, line })
+        let (link, torn, size, line) = Default::default();
+        Ok(Self { file: append(path)?, path: path.to_owned(), most_bytes, link, torn, size, line })
     }
 
     /// `encode` writes a record whose last field is the object `unmapped.aee`.
@@ -42,8 +46,10 @@ impl Writer {
         &mut self,
         encode: impl FnOnce(&Link, &mut Serializer<&mut Vec<u8>, Inert>) -> serde_json::Result<()>,
     ) -> io::Result<()> {
-        if self.link.sequence == 0 {
-            self.join_the_file();
+        let size = self.file.seek(SeekFrom::End(0)).unwrap_or(0);
+        if size > 0 && size != self.size {
+            let last = self.last_line();
+            if self.link.sequence == 0 { self.link.previous = last } else { self.link.after = last }
         }
         self.line.clear();
         self.line.extend(self.torn.then_some(b'\n'));
@@ -52,12 +58,13 @@ impl Writer {
         let own = hash(self.line.trim_ascii_start());
         [BEFORE_HASH, own.as_bytes(), AFTER_HASH, b"\n"].iter().for_each(|part| self.line.extend(*part));
         self.write().inspect_err(|_| self.link.lost += 1)?;
-        self.link = Link { sequence: self.link.sequence + 1, previous: Some(own), lost: 0 };
+        self.link = Link { sequence: self.link.sequence + 1, previous: Some(own), after: None, lost: 0 };
+        self.size = size + self.line.len() as u64;
         Ok(())
     }
 
     /// A pipe, or a file that cannot be read, has no last line to name.
-    fn join_the_file(&mut self) {
+    fn last_line(&mut self) -> Option<String> {
         let read_end = || {
             let size = self.file.metadata().ok().filter(|found| found.is_file())?.len();
             let mut end = vec![0; size.min(2 * UNCHAINED_BYTES as u64) as usize];
@@ -72,7 +79,8 @@ impl Writer {
             end = read_end().unwrap_or_default();
         }
         let last = end.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().filter(|line| !line.is_empty());
-        (self.torn, self.link.previous) = (is_torn(&end), last.map(name_of));
+        self.torn = is_torn(&end);
+        last.map(name_of)
     }
 
     fn write(&mut self) -> io::Result<()> {

@@ -31,10 +31,10 @@ impl Client {
     }
 
     /// The error is `TimedOut` if the supervisor is there and silent.
-    pub fn ask(&mut self, request: Request, patience: Duration) -> io::Result<Reply> {
+    pub fn ask(&mut self, request: &Request, patience: Duration) -> io::Result<Reply> {
         let (name, mut line) = (&self.name, String::new());
         self.stream.get_ref().set_read_timeout(Some(patience))?;
-        let sent = self.stream.get_mut().write_all((serde_json::to_string(&request)? + "\n").as_bytes());
+        let sent = self.stream.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes());
         match sent.and_then(|()| self.stream.read_line(&mut line)) {
             Ok(1..) => Ok(serde_json::from_str(&line)?),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Err(io::Error::new(

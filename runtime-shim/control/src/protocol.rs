@@ -4,16 +4,24 @@ use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     Status,
     Pause,
     Resume,
     Kill,
-    Reload,
-    Approve { id: u64 },
-    Reject { id: u64 },
+    Reload {
+        /// The start of the hash that the policy must have. It vouches for one that the sandbox could have written.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        hash: Option<String>,
+    },
+    Approve {
+        id: u64,
+    },
+    Reject {
+        id: u64,
+    },
 }
 
 #[derive(Default, Serialize, Deserialize)]

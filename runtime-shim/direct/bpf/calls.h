@@ -121,6 +121,8 @@ INLINE bool steer(struct bpf_sock_addr *call, struct endpoint *e)
         return true;
     }
     __u32 found = is_name(e) ? ALLOW | GATEWAY : marks(e);
+    if (found == ALLOW && is_loopback(e) && !bpf_sk_storage_get(&outbound, call->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE))
+        return false;
     if (allows(found))
         return found & GATEWAY ? detour(call, e) : admit(e, 0, ALLOWED);
     // The sandbox's own servers need no rule. The packet programs have the last word on that,

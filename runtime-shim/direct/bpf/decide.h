@@ -41,11 +41,17 @@ INLINE void set_localhost(struct endpoint *e)
     }
 }
 
+INLINE __u32 generation(void)
+{
+    __u32 first = 0, *count = bpf_map_lookup_elem(&reloads, &first);
+    return count ? *count : 0;
+}
+
 // The marks of every block that holds the address, from the longest to the shortest.
 static __noinline __u32 marks(const struct endpoint *e)
 {
     bool ipv4 = is_ipv4(e);
-    struct block_key key = { .length = 32 + (ipv4 ? 32 : 128), .bank = generation & 1 };
+    struct block_key key = { .length = 32 + (ipv4 ? 32 : 128), .bank = generation() & 1 };
     struct port_key port = { .length = 64, .protocol = bpf_htons(e->protocol), .port = e->port };
     __u32 all = 0;
 
@@ -74,7 +80,7 @@ INLINE bool allows(__u32 marks)
 
 INLINE bool is_listening(__be16 port)
 {
-    __u32 class = generation << 31 | LISTENING;
+    __u32 class = generation() << 31 | LISTENING;
     struct port_key key = { .length = 64, .class = bpf_htonl(class), .protocol = bpf_htons(IPPROTO_TCP), .port = port };
     return bpf_map_lookup_elem(&ports, &key);
 }

@@ -70,9 +70,6 @@ const volatile __be32 names6[2];
 const volatile __u32 depth;
 const volatile __u32 log_allowed;
 
-// How often the rules were replaced. The tries have two banks of entries, and this counter's last bit picks one,
-// so one store changes every rule.
-volatile __u32 generation;
 // The class of the `listen` ports. Classes have their bank in the top bit.
 #define LISTENING 0x7fffffff
 
@@ -80,7 +77,7 @@ volatile __u32 generation;
     struct {                                     \
         __uint(type, BPF_MAP_TYPE_LPM_TRIE);     \
         __uint(map_flags, BPF_F_NO_PREALLOC);    \
-        __uint(max_entries, 1 << 30);            \
+        __uint(max_entries, 1 << 28);            \
         __uint(key_size, key_bytes);             \
         __uint(value_size, sizeof(value_type));  \
     } name SEC(".maps")
@@ -105,6 +102,9 @@ volatile __u32 generation;
 TRIE(blocks4, 12, struct block);
 TRIE(blocks6, 24, struct block);
 TRIE(ports, sizeof(struct port_key), __u8);
+// How often the rules were replaced. The tries have two banks of entries, and this counter's last bit picks one,
+// so one store changes every rule.
+TABLE(reloads, BPF_MAP_TYPE_ARRAY, 1, __u32, __u32);
 
 // Where what arrives at the gateway was going. Room for twice what its listeners can queue.
 TABLE(flows, BPF_MAP_TYPE_LRU_HASH, 16384, struct contact, struct endpoint);
@@ -115,6 +115,8 @@ TABLE(counters, BPF_MAP_TYPE_ARRAY, COUNTERS, __u32, __u64);
 PER_SOCKET(ours, __u8);
 // Present on a UDP socket that has sent to loopback with no rule.
 PER_SOCKET(homebound, __u8);
+// Present on a socket that a rule let out to the host's loopback, which tells it from one that was accepted.
+PER_SOCKET(outbound, __u8);
 PER_SOCKET(detours, struct detours);
 
 struct {

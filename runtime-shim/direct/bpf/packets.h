@@ -126,10 +126,10 @@ SEC("cgroup_skb/egress")
 int egress(struct __sk_buff *skb)
 {
     struct bpf_sock *socket = skb->sk;
-    bool local = skb->ifindex == LOOPBACK_DEVICE;
+    bool local = skb->ifindex == LOOPBACK_DEVICE, reloaded = generation();
     if (local)
         skb->priority = signature(skb);
-    if (socket && !generation && is_ordinary(skb, socket))
+    if (socket && !reloaded && is_ordinary(skb, socket))
         return true;
     if (!socket || !(socket = bpf_sk_fullsock(socket)))
         return false;
@@ -143,11 +143,12 @@ int egress(struct __sk_buff *skb)
     bool on_loopback = local && is_loopback(&p.from) && is_loopback(&target);
     // Once the rules have been replaced, a connection that older ones opened must meet these too.
     if (!p.opens)
-        return !generation || p.resets || marks(&target) == ALLOW ||
-               (on_loopback && (is_listening(p.from.port) || !reaches_outside(skb, &p.from, &p.to, false)));
+        return !reloaded || p.resets || marks(&target) == ALLOW ||
+               (on_loopback && ((is_listening(p.from.port) && !bpf_sk_storage_get(&outbound, socket, NULL, 0)) ||
+                                !reaches_outside(skb, &p.from, &p.to, false)));
     // The same for a connected UDP socket. And the host's NAT may have turned a datagram for loopback into one for a container.
     if (!is_loopback(&target))
-        return target.protocol != IPPROTO_UDP || (!generation && !bpf_sk_storage_get(&homebound, socket, NULL, 0)) ||
+        return target.protocol != IPPROTO_UDP || (!reloaded && !bpf_sk_storage_get(&homebound, socket, NULL, 0)) ||
                marks(&target) == ALLOW || refuse(&target, 0, DENIED);
 
     int slot = gateway_slot(&target);

@@ -47,7 +47,7 @@ impl Rules {
             blocks4: Trie(take(ebpf, "blocks4")?, Default::default()),
             blocks6: Trie(take(ebpf, "blocks6")?, Default::default()),
             ports: Trie(take(ebpf, "ports")?, Default::default()),
-            switch: take(ebpf, ".bss")?,
+            switch: take(ebpf, "reloads")?,
             generation: 0,
             depth,
         })

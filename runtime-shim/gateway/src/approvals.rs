@@ -8,9 +8,10 @@ use aee_plan::Origin;
 use tokio::sync::oneshot;
 
 use crate::inspect::claim::Part;
+use crate::inspect::head::Head;
 use crate::{Event, lock};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_WAITING: usize = 32;
 /// One question shows every part that it would let through.
 const MAX_PARTS: usize = 20;
@@ -20,7 +21,7 @@ const MAX_DETAIL_CHARS: usize = 2000;
 pub struct Question {
     /// As a policy spells it.
     pub request: String,
-    /// The arguments or query, which no log holds.
+    /// The query, size and arguments, which no log holds.
     pub detail: String,
     pub rule: Origin,
     /// It is one of the several requests of a download, so the answer serves for those that follow.
@@ -33,7 +34,7 @@ impl Question {
     }
 
     /// `None` if nothing is held.
-    pub(crate) fn about(held: &[(Part, &Origin)], query: Option<&str>) -> Result<Option<Self>, String> {
+    pub(crate) fn about(held: &[(Part, &Origin)], head: Option<&Head>) -> Result<Option<Self>, String> {
         let Some((_, rule)) = held.first() else { return Ok(None) };
         if held.len() > MAX_PARTS {
             return Err(format!("more than {MAX_PARTS} of its parts need approval; send fewer at once"));
@@ -41,8 +42,16 @@ impl Question {
         let parts = || held.iter().map(|(part, _)| part);
         let values = parts().filter(|part| !part.values.is_empty());
         let values = values.filter_map(|part| serde_json::to_string(&part.values).ok());
-        let mut detail =
-            query.map(|query| format!("?{query}")).into_iter().chain(values).collect::<Vec<_>>().join(" ");
+        let query = head.and_then(|head| head.query.as_ref()).map(|query| format!("?{query}"));
+        let size =
+            head.and_then(|head| match head.size {
+                Some(0) => None,
+                size => Some(size.map_or_else(
+                    || "(a body of unknown size)".to_owned(),
+                    |size| format!("(body: {size} B)"),
+                )),
+            });
+        let mut detail = query.into_iter().chain(size).chain(values).collect::<Vec<_>>().join(" ");
         if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL_CHARS) {
             detail.replace_range(end.., &format!(" ... and {} more bytes", detail.len() - end));
         }
@@ -65,11 +74,21 @@ struct Queue {
 }
 
 /// Takes its question off the list, however the wait ends.
-struct Place<'a>(&'a Approvals, u64);
+struct Place<'a> {
+    approvals: &'a Approvals,
+    id: u64,
+    record: &'a (dyn Fn(&Event<'_>) -> bool + Sync),
+}
+
+impl Place<'_> {
+    fn leave(&self) -> Option<Question> {
+        lock(&self.approvals.0).waiting.remove(&self.id).map(|(question, ..)| question)
+    }
+}
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        lock(&self.0.0).waiting.remove(&self.1);
+        self.leave().iter().for_each(|question| _ = (self.record)(&Event::Withdrawn(self.id, question)));
     }
 }
 
@@ -107,7 +126,7 @@ impl Approvals {
     pub(crate) async fn wait(
         &self,
         question: Question,
-        record: impl Fn(&Event<'_>) -> bool,
+        record: impl Fn(&Event<'_>) -> bool + Sync,
     ) -> Result<(), String> {
         const ENDED: &str = "the sandbox ended before it was approved";
         let (answer, answered) = oneshot::channel();
@@ -123,12 +142,14 @@ impl Approvals {
             queue.last_id += 1;
             let id = queue.last_id;
             queue.waiting.insert(id, (question.clone(), Instant::now(), answer));
-            Place(self, id)
+            Place { approvals: self, id, record: &record }
         };
-        if !record(&Event::Held(place.1, &question)) {
+        if !record(&Event::Held(place.id, &question)) {
             return Err("it could not be written to the audit log".to_owned());
         }
-        match tokio::time::timeout(PATIENCE, answered).await {
+        let answer = tokio::time::timeout(PATIENCE, answered).await;
+        place.leave();
+        match answer {
             Ok(Ok(true)) => Ok(()),
             Ok(Ok(false)) => Err("it needs approval, and was rejected".to_owned()),
             Ok(Err(_)) => Err(ENDED.to_owned()),

@@ -25,6 +25,10 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         lock(&self.0).get(key).cloned()
     }
 
+    pub fn clear(&self) {
+        lock(&self.0).clear();
+    }
+
     /// A full cache starts again from empty.
     pub fn keep(&self, key: K, value: V) -> V {
         let mut entries = lock(&self.0);

@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Verdict};
 
 use crate::location::Site;
+use crate::rules::OVERTAKEN;
 use crate::{Event, Question, Shared, lock};
 
 /// What the sandbox asked for.
@@ -67,7 +68,12 @@ impl Target {
     pub async fn admit(&self, shared: &Shared, proxied: bool) -> io::Result<Vec<SocketAddr>> {
         let (dial, port) = (self.dial(), self.dialled.port());
         let table = if self.inspected { &shared.gates } else { &shared.table };
+        let is_overtaken = |dial| shared.newer().is_some_and(|newer| !self.passes(dial, &newer));
         let record = |dial, verdict: Verdict<'_>| {
+            if verdict.is_allowed() && is_overtaken(dial) {
+                shared.supervisor.record(&Event::Refused(dial, OVERTAKEN));
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, OVERTAKEN));
+            }
             let recorded = (self.inspected && verdict.is_allowed())
                 || shared.supervisor.record(&Event::Decided(dial, verdict));
             let refused = || {
@@ -80,13 +86,14 @@ impl Target {
             return record(dial, verdict).and(Err(io::Error::other("nothing is sent in a rehearsal")));
         }
         let verdict = self.approve(dial, verdict, shared).await?;
-        let Some(name) = dial.name.filter(|_| verdict.is_allowed()) else {
+        let Some(name) = dial.name.filter(|_| verdict.is_allowed() && !is_overtaken(dial)) else {
             // A service on the host's localhost may listen on either address.
             let twins = LOCALHOST
                 .into_iter()
                 .filter(|twin| LOCALHOST.contains(&self.dialled.ip()) && *twin != self.dialled.ip());
             let twins = twins.filter(|twin| {
-                table.decide(Dial { address: Some((*twin, Scope::Local)), ..dial }).is_allowed()
+                let twin = Dial { address: Some((*twin, Scope::Local)), ..dial };
+                self.passes(twin, shared) && !is_overtaken(twin)
             });
             return record(dial, verdict)
                 .map(|()| [self.dialled].into_iter().chain(twins.map(|twin| (twin, port).into())).collect());
@@ -110,8 +117,9 @@ impl Target {
             .or(refused.first())
             .ok_or(io::ErrorKind::NotFound)?;
         let held = allowed.iter().map(|(dial, _)| *dial).find(|dial| shared.asking(*dial).is_some());
-        record(dial, self.approve(held.unwrap_or(dial), verdict, shared).await?)
-            .map(|()| allowed.iter().filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
+        record(dial, self.approve(held.unwrap_or(dial), verdict, shared).await?)?;
+        let current = allowed.iter().filter(|(dial, _)| !is_overtaken(*dial));
+        Ok(current.filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
     }
 
     /// Waits if an `ask` rule holds `dial`, and then gives that rule as the one that allows it.
@@ -136,17 +144,19 @@ impl Target {
 
     /// Whether other rules allow the connections that were made for it.
     pub fn is_admitted(&self, shared: &Shared) -> bool {
-        let (dial, history) = (self.dial(), lock(&self.history));
+        let (dial, own) = (self.dial(), own_addresses().unwrap_or_default());
+        let at =
+            |address| Dial { address: Some((address, Scope::of(address, own.contains(&address)))), ..dial };
+        let addresses = lock(&self.history).addresses.clone();
+        [dial].into_iter().chain(addresses.into_iter().map(at)).all(|dial| self.passes(dial, shared))
+    }
+
+    /// With no further question.
+    fn passes(&self, dial: Dial<'_>, shared: &Shared) -> bool {
         let table = if self.inspected { &shared.gates } else { &shared.table };
-        let own = own_addresses().unwrap_or_default();
-        let at = |address: &IpAddr| Dial {
-            address: Some((*address, Scope::of(*address, own.contains(address)))),
-            ..dial
-        };
-        let needs_approval = |dial| !history.approved && shared.asking(dial).is_some();
-        let is_asked_later = self.inspected && shared.asking(dial).is_some();
-        let mut each = [dial].into_iter().chain(history.addresses.iter().map(at));
-        each.all(|dial| table.decide(dial).is_allowed() && (is_asked_later || !needs_approval(dial)))
+        let each_request_is_asked = self.inspected && shared.asking(self.dial()).is_some();
+        table.decide(dial).is_allowed()
+            && (shared.asking(dial).is_none() || each_request_is_asked || lock(&self.history).approved)
     }
 }
 

@@ -32,6 +32,8 @@ pub enum Event<'a> {
     OverLimit(Quota, &'a Origin),
     /// It waits for approval under this ID.
     Held(u64, &'a Question),
+    /// Whoever sent it has stopped waiting.
+    Withdrawn(u64, &'a Question),
     /// It needed approval, and did not get it for this reason.
     Unapproved(Dial<'a>, &'a Origin, &'a str),
     Seen(Seen<'a>),

@@ -128,9 +128,8 @@ impl Gateway {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
         let inspector = inspection.map(|inspection| Inspector::new(&plan.network, inspection));
-        let shared = Arc::new(Shared::new(plan, inspector, supervisor, None));
-        let in_force = Arc::new(InForce::new(Arc::clone(&shared)));
-        let context = Context { shared, in_force, closing: closed.clone(), _busy: busy };
+        let in_force = InForce::new(plan, inspector, supervisor);
+        let context = Context { shared: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let (inbound_limit, handle) = (limit(), runtime.handle().clone());
         {

@@ -29,13 +29,14 @@ pub struct Shared {
     pub names: Arc<Mutex<Names>>,
     pub proxy: Arc<Proxy>,
     pub supervisor: Arc<dyn Supervisor>,
+    in_force: Weak<InForce>,
 }
 
 impl Shared {
-    pub fn new(
+    fn new(
         plan: &Plan,
         inspector: Option<Inspector>,
-        supervisor: Arc<dyn Supervisor>,
+        (supervisor, in_force): (Arc<dyn Supervisor>, Weak<InForce>),
         before: Option<&Self>,
     ) -> Self {
         let network = &plan.network;
@@ -58,7 +59,13 @@ impl Shared {
             budget,
             names,
             supervisor,
+            in_force,
         }
+    }
+
+    /// The rules in force, if they are no longer these.
+    pub fn newer(&self) -> Option<Arc<Self>> {
+        Some(self.in_force.upgrade()?.current()).filter(|current| !std::ptr::eq(&**current, self))
     }
 
     /// The `ask connect` that holds it.
@@ -70,6 +77,8 @@ impl Shared {
         self.inspector.as_ref().is_some_and(|inspector| inspector.rules_at(dial).next().is_some())
     }
 }
+
+pub const OVERTAKEN: &str = "the policy was reloaded while it waited, and no longer allows it";
 
 /// Set when a connection must end.
 pub type Cut = Arc<SetOnce<()>>;
@@ -91,8 +100,11 @@ pub struct InForce {
 }
 
 impl InForce {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        Self { current: Mutex::new(shared), leases: Mutex::default() }
+    pub fn new(plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
+        Arc::new_cyclic(|own| {
+            let first = Shared::new(plan, inspector, (supervisor, own.clone()), None);
+            Self { current: Mutex::new(Arc::new(first)), leases: Mutex::default() }
+        })
     }
 
     pub fn current(&self) -> Arc<Shared> {
@@ -102,7 +114,12 @@ impl InForce {
     pub fn replace(&self, plan: &Plan) {
         let old = self.current();
         let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(&plan.network));
-        let new = Arc::new(Shared::new(plan, inspector, Arc::clone(&old.supervisor), Some(&old)));
+        let new = Arc::new(Shared::new(
+            plan,
+            inspector,
+            (Arc::clone(&old.supervisor), old.in_force.clone()),
+            Some(&old),
+        ));
         *lock(&self.current) = Arc::clone(&new);
         let leases: Vec<_> = lock(&self.leases).iter().filter_map(Weak::upgrade).collect();
         leases.iter().filter(|lease| !(lease.is_renewed)(&new)).for_each(|lease| _ = lease.cut.set(()));

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 
 use crate::dial::{Target, report};
 use crate::relay::{Acceptor, relay, reset};
-use crate::rules::{Cut, InForce};
+use crate::rules::{Cut, InForce, OVERTAKEN};
 use crate::{Context, Event, Shared, inspect, lock};
 
 /// How long one address has before the next is tried as well.
@@ -94,7 +94,12 @@ pub async fn dial(target: &Target, shared: &Shared) -> io::Result<TcpStream> {
             }),
         }
     };
-    tokio::time::timeout(CONNECT_TIME, connecting).await?
+    let stream = tokio::time::timeout(CONNECT_TIME, connecting).await??;
+    if shared.newer().is_some_and(|newer| !target.is_admitted(&newer)) {
+        shared.supervisor.record(&Event::Refused(target.dial(), OVERTAKEN));
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, OVERTAKEN));
+    }
+    Ok(stream)
 }
 
 /// The first of `addresses` to answer.

@@ -1,66 +1,24 @@
 //! Makes a name's changes on the host, so that a kill at any point can be finished or undone.
 //!
-//! First each new file is copied to a slot of a staging directory, and the host is untouched. Then the journal is
-//! saved, and each step is one rename between a slot and the workspace. What a slot holds shows whether its step
-//! was taken, and keeps the old file until the end.
+//! First each new file is copied to a staging directory, and the host is untouched. Then the journal
+//! is saved, and its steps are taken. The staging directory keeps the old files until the end.
 
-use std::fs::{File, Metadata};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags, ResolveFlags, StatxFlags, openat2, renameat_with};
-use serde::{Deserialize, Serialize};
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 
-use crate::bases::{Base, permissions};
+use crate::bases::Base;
+use crate::journal::{Journal, stage};
 use crate::store::{Claim, Store};
-use crate::{Change, Error, Result, Step as _, encoded, flatten, fresh_id, look, names_in, overlay, remove};
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Journal {
-    #[serde(with = "encoded")]
-    staging: PathBuf,
-    /// Each has the slot of its position. `None` while the staging directory holds nothing of the user's.
-    pub steps: Option<Vec<Step>>,
-    /// Some changes were refused, so the layers stay.
-    partial: bool,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Step {
-    #[serde(with = "encoded")]
-    path: PathBuf,
-    /// Before and after.
-    files: [Option<Mark>; 2],
-    /// Only a directory's mode changes, from and to these.
-    modes: Option<[u32; 2]>,
-}
-
-/// Tells a file from another, and from itself after an edit. A rename changes none of it.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Mark {
-    inode: u64,
-    /// The size, and when it was written. Not of a directory.
-    contents: Option<(u64, i64, i64)>,
-}
-
-impl Mark {
-    fn of(found: &Metadata) -> Self {
-        Self {
-            inode: found.ino(),
-            contents: (!found.is_dir()).then(|| (found.len(), found.mtime(), found.mtime_nsec())),
-        }
-    }
-}
+use crate::{Change, Error, Result, Step as _, encoded, fresh_id, look, overlay, remove};
 
 #[derive(Default)]
 pub struct Applied {
     /// How many changes were made.
     pub count: usize,
     pub refused: Vec<Change>,
+    /// What the host changed once the apply had begun. It was left alone, and the layer is kept.
+    pub overtaken: Vec<PathBuf>,
     /// This finished an earlier apply.
     pub resumed: bool,
 }
@@ -68,10 +26,16 @@ pub struct Applied {
 impl Store {
     /// If anything is refused, nothing is done, unless `skip_refused`. Call while the process has one thread.
     pub fn apply(&self, name: &str, skip_refused: bool) -> Result<Applied> {
-        let mut claim = self.claim(name)?;
+        let claim = self.claim(name)?;
         overlay::take_charge()?;
-        if claim.head.applying.as_ref().is_some_and(|journal| journal.steps.is_some()) {
-            return claim.carry_out().map(|count| Applied { count, resumed: true, ..Applied::default() });
+        // If the staging directory has been removed, the layers still hold all that is left to do.
+        if claim
+            .head
+            .applying
+            .as_ref()
+            .is_some_and(|journal| journal.steps.is_some() && journal.staging.is_dir())
+        {
+            return claim.carry_out().map(|applied| Applied { resumed: true, ..applied });
         }
         let mut claim = claim.without_staging()?;
         let (workspace, has_layers) = (claim.head.workspace.clone(), !claim.head.layers.is_empty());
@@ -104,56 +68,69 @@ impl Store {
             let _ = claim.without_staging();
             return Err(Error(format!("{error}; nothing was applied")));
         }
-        claim.carry_out().map(|count| Applied { count, refused, resumed: false })
+        claim.carry_out().map(|applied| Applied { refused, ..applied })
     }
 
-    /// Takes back an apply that was interrupted. The layers stay.
-    pub fn undo(&self, name: &str) -> Result<()> {
+    /// Takes back an apply that was interrupted. The layers stay. Returns each file that the host has
+    /// changed since, which is left alone, with where its old contents are kept if it had any.
+    pub fn undo(&self, name: &str) -> Result<Vec<(PathBuf, Option<PathBuf>)>> {
         let mut claim = self.claim(name)?;
         let Some(journal) = claim.head.applying.clone() else {
             return Err(Error(format!("no apply of {name} is under way, so there is nothing to undo")));
         };
-        overlay::take_charge()?;
-        for (slot, step) in journal.steps.iter().flatten().enumerate().collect::<Vec<_>>().into_iter().rev() {
-            step.take(&claim.head.workspace, &journal.staging.join(slot.to_string()), false)
-                .map_err(|error| stuck(name, &error))?;
+        if journal.steps.is_some() && !journal.staging.is_dir() {
+            let staging = journal.staging.display();
+            return Err(Error(format!(
+                "{staging} had the old files, and is gone; `aee-shim apply {name}` can still finish"
+            )));
         }
+        overlay::take_charge()?;
+        let passed = journal.walk(&claim.head.workspace, false).map_err(|error| stuck(name, &error))?;
+        let kept = journal.staging.with_file_name(format!("aee-undone-{}", fresh_id()));
+        let keep = |slot: usize| {
+            let path =
+                journal.steps.iter().flatten().nth(slot).map(|step| step.path.clone()).unwrap_or_default();
+            let (old, to) = (journal.staging.join(slot.to_string()), kept.join(slot.to_string()));
+            let moved =
+                look(&old)?.map(|_| std::fs::create_dir_all(&kept).and_then(|()| std::fs::rename(&old, &to)));
+            Ok((path, moved.transpose().at("keep", &old)?.map(|()| to)))
+        };
+        let left = passed.into_iter().map(keep).collect::<Result<_>>()?;
         claim.head.applying = Some(Journal { steps: None, ..journal });
-        claim.save().and_then(|()| claim.without_staging()).map(drop)
+        claim.save().and_then(|()| claim.without_staging()).map(|_| left)
     }
 }
 
 impl Claim {
-    fn carry_out(&mut self) -> Result<usize> {
-        let Some(Journal { staging, steps: Some(steps), partial }) = self.head.applying.take() else {
-            return Ok(0);
-        };
-        let workspace = self.head.workspace.clone();
-        for (slot, step) in steps.iter().enumerate() {
-            step.take(&workspace, &staging.join(slot.to_string()), true)
-                .map_err(|error| stuck(&self.name, &error))?;
-        }
-        File::open(&workspace)
-            .and_then(|directory| Ok(rustix::fs::syncfs(directory)?))
-            .at("flush", &workspace)?;
-        if partial {
+    fn carry_out(mut self) -> Result<Applied> {
+        let Some(mut journal) = self.head.applying.take() else { return Ok(Applied::default()) };
+        let (workspace, store) = (self.head.workspace.clone(), self.store.clone());
+        let passed = journal.walk(&workspace, true).map_err(|error| stuck(&self.name, &error))?;
+        let steps = journal.steps.take().into_iter().flatten().enumerate();
+        let (overtaken, taken): (Vec<_>, Vec<_>) =
+            steps.partition(|(slot, _)| passed.binary_search(slot).is_ok());
+        if journal.partial || !overtaken.is_empty() {
             // Later work on these starts from what is on the host now.
-            for Step { path, files: [_, after], modes } in &steps {
-                let found =
-                    if after.is_some() || modes.is_some() { look(&workspace.join(path))? } else { None };
-                self.head
-                    .applied
-                    .insert(encoded::text(path), Base::of(&workspace.join(path), found.as_ref(), true)?);
+            for (_, step) in &taken {
+                let path = workspace.join(&step.path);
+                let found = if step.leaves_something() { look(&path)? } else { None };
+                // A file that has been edited since is no base for the layer's.
+                let base = if step.is_as_left(found.as_ref()) {
+                    Base::of(&path, found.as_ref(), true)?
+                } else {
+                    Base::Unknown
+                };
+                self.head.applied.insert(encoded::text(&step.path), base);
             }
         } else {
-            (self.head.layers, self.head.snapshots, self.head.applied, self.head.open) = Default::default();
+            (self.head.layers, self.head.applied, self.head.open) = Default::default();
         }
-        self.head.applying = Some(Journal { staging: staging.clone(), steps: None, partial });
+        self.head.applying = Some(journal);
         self.save().map_err(|error| stuck(&self.name, &error))?;
-        self.store.mark_untidy();
-        remove(&staging)?;
-        self.head.applying = None;
-        self.save().and_then(|()| self.store.tidy()).map(|()| steps.len())
+        store.mark_untidy();
+        let _claim = self.without_staging()?;
+        let overtaken = overtaken.into_iter().map(|(_, step)| step.path).collect();
+        store.tidy().map(|()| Applied { count: taken.len(), overtaken, ..Applied::default() })
     }
 
     /// Clears up after an apply that had not begun to change the host, or had finished.
@@ -169,80 +146,4 @@ fn stuck(name: &str, error: &Error) -> Error {
     Error(format!(
         "{error}; the apply is half done: once that is put right, `aee-shim apply {name}` finishes it, and --undo takes it back"
     ))
-}
-
-fn stage(changes: &[Change], merged: &Path, staging: &Path) -> Result<Vec<Step>> {
-    std::fs::create_dir(staging).at("create", staging)?;
-    let prepare = |(slot, Change { path, old, new, .. }): (usize, &Change)| {
-        let (from, slot, path) = (merged.join(path), staging.join(slot.to_string()), path.clone());
-        match (old, new) {
-            (Some(old), Some(new)) if old.is_dir() && new.is_dir() => {
-                return Ok(Step { path, files: [None; 2], modes: Some([old, new].map(permissions)) });
-            }
-            (_, Some(new)) => copy(&from, new, &slot)?,
-            (_, None) => {}
-        }
-        Ok(Step {
-            path,
-            files: [old.as_ref().map(Mark::of), look(&slot)?.as_ref().map(Mark::of)],
-            modes: None,
-        })
-    };
-    let steps = changes.iter().enumerate().map(prepare).collect::<Result<_>>()?;
-    File::open(staging)
-        .and_then(|directory| Ok(rustix::fs::syncfs(directory)?))
-        .at("flush", staging)
-        .map(|()| steps)
-}
-
-fn copy(from: &Path, found: &Metadata, to: &Path) -> Result<()> {
-    if found.is_symlink() {
-        return from.read_link().and_then(|target| std::os::unix::fs::symlink(target, to)).at("copy", from);
-    } else if found.is_dir() {
-        return std::fs::create_dir(to).at("copy", from).and_then(|()| flatten::take_after(to, found));
-    }
-    File::open(from)
-        .and_then(|mut file| std::io::copy(&mut file, &mut File::create_new(to)?))
-        .at("copy", from)?;
-    flatten::take_after(to, found)?;
-    // Nothing that a sandbox wrote may come to run as its owner.
-    std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & 0o777))
-        .at("set the mode of", to)
-}
-
-impl Step {
-    /// Forward or back. Does nothing if the workspace is that way already.
-    fn take(&self, workspace: &Path, slot: &Path, forward: bool) -> Result<()> {
-        let whole = workspace.join(&self.path);
-        if let Some([before, after]) = self.modes {
-            let mode = Mode::from_raw_mode(if forward { after } else { before });
-            return directory(&whole, OFlags::RDONLY)
-                .and_then(|own| rustix::fs::fchmod(own, mode))
-                .at("set the mode of", &whole);
-        }
-        let [before, after] = self.files;
-        let (outgoing, incoming) = if forward { (before, after) } else { (after, before) };
-        if look(slot)?.map(|found| found.ino()) != incoming.map(|mark| mark.inode) {
-            return Ok(());
-        }
-        let (above, name) =
-            whole.parent().zip(whole.file_name()).ok_or(rustix::io::Errno::INVAL).at("change", &whole)?;
-        let parent = directory(above, OFlags::PATH).at("open, with no link on the way,", above)?;
-        let held = PathBuf::from(format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
-        let found = look(&held)?;
-        let has_entries = found.as_ref().is_some_and(Metadata::is_dir) && !names_in(&held)?.is_empty();
-        if found.as_ref().map(Mark::of) != outgoing || has_entries {
-            return Err(Error(format!("{} changed on the host during the apply", whole.display())));
-        }
-        let renamed = match (outgoing, incoming) {
-            (Some(_), Some(_)) => renameat_with(CWD, slot, &parent, name, RenameFlags::EXCHANGE),
-            (None, _) => renameat_with(CWD, slot, &parent, name, RenameFlags::NOREPLACE),
-            (_, None) => renameat_with(&parent, name, CWD, slot, RenameFlags::NOREPLACE),
-        };
-        renamed.at("change", &whole)
-    }
-}
-
-fn directory(path: &Path, access: OFlags) -> rustix::io::Result<OwnedFd> {
-    openat2(CWD, path, access | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }

@@ -10,11 +10,14 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Claim, FORMAT, read, write};
+use crate::store::{Claim, FORMAT, read};
 use crate::{Result, Step, encoded, look, names_in, overlay};
 
 /// Of a file that is deleted. Hashing a larger one would make removing a build directory as slow as reading it.
 const MAX_HASHED_BYTES: u64 = 64 << 10;
+
+const INDEX: &str = ".git/index";
+const MAX_INDEX_BYTES: u64 = 512 << 20;
 
 /// By path from the workspace. The host had nothing at a changed path that is not listed.
 pub type Bases = BTreeMap<String, Base>;
@@ -98,17 +101,32 @@ pub fn now() -> (i64, i64) {
 
 /// `None` if it cannot be read.
 pub fn sha256(path: &Path) -> Option<String> {
-    let (mut file, mut buffer) = (File::open(path).ok()?, vec![0; 64 << 10]);
-    let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+    digest(&File::open(path).ok()?, path.ends_with(INDEX))
+}
+
+/// Editors and prompts rewrite git's index all the time, so for that only what is staged counts.
+fn digest(mut file: &File, is_index: bool) -> Option<String> {
+    let (mut digest, mut buffer) = (ring::digest::Context::new(&ring::digest::SHA256), vec![0; 64 << 10]);
+    if is_index {
+        let mut bytes = Vec::new();
+        file.take(MAX_INDEX_BYTES).read_to_end(&mut bytes).ok()?;
+        digest.update(&aee_layout::staged(&bytes).unwrap_or(bytes));
+    }
     while let length @ 1.. = file.read(&mut buffer).ok()? {
         digest.update(buffer.get(..length)?);
     }
     Some(data_encoding::HEXLOWER.encode(digest.finish().as_ref()))
 }
 
+/// The host's index before a run. Git replaces the file, so an open one keeps its contents.
+pub fn open_index(host: &Path) -> Option<File> {
+    let path = host.join(INDEX);
+    path.symlink_metadata().ok().filter(Metadata::is_file).and_then(|_| File::open(path).ok())
+}
+
 impl Claim {
-    /// The bases of all its layers. Notes first what a run has left unnoted.
-    pub fn bases(&self, host: &Path) -> Result<Bases> {
+    /// The bases of all its layers. Notes first what a run has left unnoted. `index` is from that run's start.
+    pub fn bases(&self, host: &Path, index: Option<&File>) -> Result<Bases> {
         let mut all = Bases::new();
         for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
             let Notes { unnoted_since, mut bases, .. } = read(&layer.join("layer.json"))?;
@@ -117,10 +135,22 @@ impl Claim {
                 let mut noter =
                     Noter { tree: &layer.join("tree"), host, since, known: &all, new: Bases::new() };
                 noter.note_all_in(Path::new(""))?;
-                let new = noter.new;
+                let mut new = noter.new;
+                if let Some((base @ Base::Unknown, index)) = new.get_mut(INDEX).zip(index) {
+                    let found = index.metadata().at("look at", &host.join(INDEX))?;
+                    *base = Base::File {
+                        mode: permissions(&found),
+                        inode: 0,
+                        changed: since,
+                        sha256: digest(index, true),
+                    };
+                }
                 bases.extend(new.clone());
                 all.extend(new);
-                write(&layer.join("layer.json"), &Notes { format: FORMAT, unnoted_since: None, bases })?;
+                self.store.write(
+                    &layer.join("layer.json"),
+                    &Notes { format: FORMAT, unnoted_since: None, bases },
+                )?;
             }
         }
         Ok(all)
@@ -138,21 +168,41 @@ struct Noter<'a> {
 impl Noter<'_> {
     /// `directory` is one both in the layer and on the host.
     fn note_all_in(&mut self, directory: &Path) -> Result<()> {
+        let was_busy = look(&self.host.join(directory))?.is_some_and(|found| changed(&found) >= self.since);
         for path in names_in(&self.tree.join(directory))?.into_iter().map(|name| directory.join(name)) {
-            let Some(entry) = look(&self.tree.join(&path))? else { continue };
-            if overlay::replaces(&self.tree.join(&path), &entry) {
-                self.note_whole(&path, !overlay::is_whiteout(&entry))?;
-            } else if self.note(&path, false)?.is_some() {
-                self.note_all_in(&path)?;
+            let (key, in_layer) = (encoded::text(&path), self.tree.join(&path));
+            let (Some(entry), found) = (look(&in_layer)?, look(&self.host.join(&path))?) else { continue };
+            let is_new = !self.known.contains_key(&key);
+            match found {
+                // It was copied from a file that the host has since moved or removed.
+                None if is_new && was_busy && overlay::is_copy(&in_layer) => {
+                    drop(self.new.insert(key, Base::Unknown))
+                }
+                _ if overlay::replaces(&in_layer, &entry) => {
+                    self.note_whole(&path, !overlay::is_whiteout(&entry))?
+                }
+                // The layer's copy has the mode from before any change that the host made meanwhile.
+                Some(found) if is_new && found.is_dir() && changed(&found) >= self.since => {
+                    self.new.insert(key, Base::Directory { mode: permissions(&entry), whole: false });
+                    self.note_all_in(&path)?;
+                }
+                _ if self.note(&path, false)?.is_some() => self.note_all_in(&path)?,
+                _ => {}
             }
         }
         Ok(())
     }
 
     fn note_whole(&mut self, path: &Path, is_rewritten: bool) -> Result<()> {
+        let (key, on_host) = (encoded::text(path), self.host.join(path));
         let Some(mode) = self.note(path, is_rewritten)? else { return Ok(()) };
-        self.new.insert(encoded::text(path), Base::Directory { mode, whole: true });
-        names_in(&self.host.join(path))?.iter().try_for_each(|name| self.note_whole(&path.join(name), false))
+        // What the host moves into a directory keeps its own times.
+        if look(&on_host)?.is_some_and(|found| changed(&found) >= self.since) {
+            self.new.insert(key, Base::Unknown);
+            return Ok(());
+        }
+        self.new.insert(key, Base::Directory { mode, whole: true });
+        names_in(&on_host)?.iter().try_for_each(|name| self.note_whole(&path.join(name), false))
     }
 
     /// Returns the mode of a directory of the host's in which more may be left to note.

@@ -9,6 +9,9 @@ use crate::protection::{Judge, Policies, Protection};
 use crate::store::{Claim, Store, read};
 use crate::{Result, Step, encoded, look, names_in, overlay};
 
+/// With the store's or the workspace's own, a path must fit the kernel's 4,096.
+const MAX_PATH_BYTES: usize = 3000;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Added,
@@ -58,7 +61,7 @@ impl Store {
 impl Claim {
     /// In an order in which they can be made. If there is a layer, the layers are left covering the workspace.
     pub fn compare(&self, host: &Path) -> Result<Vec<Change>> {
-        let (merged, bases) = (&self.head.workspace, self.bases(host)?);
+        let (merged, bases) = (&self.head.workspace, self.bases(host, None)?);
         let (mut judges, mut layers) = (Vec::<(Protection, Judge)>::new(), Vec::new());
         for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
             let mut own = Vec::new();
@@ -133,6 +136,12 @@ impl Comparison<'_> {
 
     fn one(&mut self, above: &Place<'_>, path: PathBuf, holders: Vec<&Layer>) -> Result<()> {
         let (on_host, in_result) = (self.host.join(&path), self.merged.join(&path));
+        if path.as_os_str().len() > MAX_PATH_BYTES {
+            let (new, refusal) =
+                (look(self.merged)?, Some(format!("its path is over {MAX_PATH_BYTES} bytes long")));
+            self.changes.push(Change { path, old: None, new, refusal });
+            return Ok(());
+        }
         let side = |is_there: bool, path| if is_there { look(path) } else { Ok(None) };
         let (old, new) = (side(above.sides[0], &on_host)?, side(above.sides[1], &in_result)?);
         // Pipes and sockets are no work to keep.

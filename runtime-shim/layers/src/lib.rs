@@ -7,6 +7,7 @@ mod apply;
 mod bases;
 mod changes;
 mod flatten;
+mod journal;
 mod overlay;
 mod protection;
 mod run;

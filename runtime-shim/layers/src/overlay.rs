@@ -105,6 +105,11 @@ pub fn replaces(path: &Path, entry: &std::fs::Metadata) -> bool {
     !entry.is_dir() || (rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y")
 }
 
+/// Whether this entry of a layer began as one from below.
+pub fn is_copy(path: &Path) -> bool {
+    rustix::fs::lgetxattr(path, "user.overlay.origin", &mut [0; 256]).is_ok()
+}
+
 pub fn is_whiteout(entry: &std::fs::Metadata) -> bool {
     entry.file_type().is_char_device() && entry.rdev() == 0
 }

@@ -10,11 +10,13 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::apply::Journal;
 use crate::bases::Bases;
+use crate::journal::Journal;
 use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, remove};
 
 pub const FORMAT: u32 = 1;
+/// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
+const RESERVE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
 pub struct Store {
@@ -63,10 +65,9 @@ impl Store {
         self.path.join(format!("names/{name}.json"))
     }
 
-    /// Also if that cannot be told.
+    /// Whether it has changes that are not applied, or that cannot be told.
     pub fn holds_work(&self, name: &str) -> bool {
-        let has_work =
-            |head: Head| !head.layers.is_empty() || !head.snapshots.is_empty() || head.applying.is_some();
+        let has_work = |head: Head| !head.layers.is_empty() || head.applying.is_some();
         self.head_file(name).exists() && read(&self.head_file(name)).map_or(true, has_work)
     }
 
@@ -106,9 +107,9 @@ impl Store {
 
     pub(crate) fn claim(&self, name: &str) -> Result<Claim> {
         let unknown = || {
-            let known: Vec<_> = self.list().into_iter().map(|(name, _)| name).take(10).collect();
+            let known: Vec<_> = self.list().into_iter().map(|(name, _)| name).collect();
             let others =
-                if known.is_empty() { String::new() } else { format!("; there are: {}", known.join(", ")) };
+                if known.is_empty() { String::new() } else { format!("; there are: {}", some_of(known)) };
             Error(format!("there is no copy-on-write layer named {name}{others}"))
         };
         look(&self.head_file(name))?.ok_or_else(unknown)?;
@@ -133,12 +134,17 @@ impl Store {
     pub fn rollback(&self, name: &str, label: &str) -> Result<()> {
         let mut claim = self.claim(name)?.settled()?;
         let Some(layers) = claim.head.snapshots.get(label) else {
-            let known: Vec<_> = claim.head.snapshots.keys().take(20).map(String::as_str).collect();
-            let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+            let known = some_of(claim.head.snapshots.keys().cloned().collect());
             return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
         };
         (claim.head.layers, claim.head.open) = (layers.clone(), false);
-        claim.save().map(|()| self.mark_untidy())
+        claim.save()?;
+        self.mark_untidy();
+        if self.path.join("reserve").exists() {
+            return Ok(());
+        }
+        // The disk has been full, so the room is needed now.
+        overlay::take_charge().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
     }
 
     pub fn fork(&self, name: &str, new: &str) -> Result<()> {
@@ -183,6 +189,16 @@ impl Store {
         File::open(&self.path).and_then(|store| store.lock_shared().map(|()| store)).at("lock", &self.path)
     }
 
+    pub(crate) fn set_room_aside(&self) {
+        let path = self.path.join("reserve");
+        if let Ok(file) = File::create_new(&path)
+            && rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES)
+                == Err(rustix::io::Errno::NOSPC)
+        {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
     pub(crate) fn is_untidy(&self) -> bool {
         self.path.join("untidy").exists()
     }
@@ -210,6 +226,12 @@ impl Store {
     }
 }
 
+impl Head {
+    pub fn is_empty(&self) -> bool {
+        self.layers.is_empty() && self.snapshots.is_empty() && self.applying.is_none()
+    }
+}
+
 impl Claim {
     pub fn settled(self) -> Result<Self> {
         let name = &self.name;
@@ -223,7 +245,17 @@ impl Claim {
 
     pub fn save(&self) -> Result<()> {
         let _steady = self.store.steady()?;
-        write(&self.store.head_file(&self.name), &self.head)
+        self.store.write(&self.store.head_file(&self.name), &self.head)
+    }
+}
+
+fn some_of(names: Vec<String>) -> String {
+    match names.split_at_checked(20) {
+        _ if names.is_empty() => "none".to_owned(),
+        Some((first, [_, ..])) => {
+            format!("{} and more, which `aee-shim ps --format json` lists", first.join(", "))
+        }
+        _ => names.join(", "),
     }
 }
 
@@ -243,13 +275,26 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     }
 }
 
-/// The old file stays whole until the new one is on the disk.
-pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
-    let draft = path.with_extension(fresh_id());
-    let written = (|| -> io::Result<()> {
-        let mut file = File::create_new(&draft)?;
-        file.write_all(&serde_json::to_vec(value)?)?;
-        file.sync_data().and_then(|()| std::fs::rename(&draft, path))
-    })();
-    written.inspect_err(|_| drop(std::fs::remove_file(&draft))).at("write", path)
+impl Store {
+    /// The old file stays whole until the new one is on the disk.
+    pub(crate) fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let draft = path.with_extension(fresh_id());
+        let attempt = || {
+            let written = File::create_new(&draft).and_then(|mut file| {
+                file.write_all(&serde_json::to_vec(value)?)?;
+                file.sync_data().and_then(|()| std::fs::rename(&draft, path))
+            });
+            written.inspect_err(|_| drop(std::fs::remove_file(&draft)))
+        };
+        let is_full = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        };
+        let written = attempt().or_else(|error| {
+            match is_full(&error) && std::fs::remove_file(self.path.join("reserve")).is_ok() {
+                true => attempt(),
+                false => Err(error),
+            }
+        });
+        written.at("write", path)
+    }
 }

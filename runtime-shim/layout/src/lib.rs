@@ -28,7 +28,7 @@ use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
 use rustix::fs::FileType;
 
 pub use crate::denies::Denies;
-pub use crate::git::set_for_git;
+pub use crate::git::{set_for_git, staged};
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
 pub use crate::places::Places;

@@ -151,6 +151,8 @@ impl Used {
                 groups: BTreeMap::new(),
                 offers: BTreeMap::new(),
                 caches: BTreeSet::new(),
+                empty: BTreeSet::new(),
+                secrets: secrets::places(&given.places.home),
             },
         );
         self.0.iter().for_each(|(path, used)| sorter.sort(path, *used));
@@ -177,13 +179,24 @@ impl Used {
         lists.into_iter().rev().for_each(|(actions, paths)| draft.list(&format!("allow {actions}"), paths));
         draft.list("cache", sorter.caches.iter().map(|path| places.spell(path)));
 
-        let dotenv = places.workspace.join(".env");
-        let is_shown =
-            |path: &PathBuf| path.exists() && path.ancestors().any(|above| grants.contains_key(above));
-        let unused = (!self.0.contains_key(&dotenv)).then(|| dotenv.clone());
-        let hidden = secrets::PLACES.iter().map(|place| places.home.join(place)).chain(unused).chain(
-            sorter.offers.keys().filter(|path| secrets::around(path, &places.home).is_some()).cloned(),
+        let (dotenv, is_granted) = (places.workspace.join(".env"), |path: &Path| {
+            path.ancestors().any(|above| grants.contains_key(above))
+        });
+        draft.list(
+            "private",
+            sorter.empty.iter().filter(|path| !is_granted(path)).map(|path| places.spell(path)),
         );
+        let is_shown = |path: &PathBuf| path.exists() && is_granted(path);
+        let outside =
+            grants.keys().filter(|path| **path != places.workspace).flat_map(|path| secrets::files_in(path));
+        let unused = (!self.0.contains_key(&dotenv)).then(|| dotenv.clone());
+        let hidden = sorter
+            .secrets
+            .iter()
+            .cloned()
+            .chain(unused)
+            .chain(outside.filter(|path| !sorter.is_in_secret(path)));
+        let hidden = hidden.chain(sorter.offers.keys().filter(|path| secrets::is_file(path)).cloned());
         draft.list(
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
@@ -215,6 +228,9 @@ struct Sorter<'a> {
     groups: BTreeMap<PathBuf, Vec<(PathBuf, Access)>>,
     offers: BTreeMap<PathBuf, (Access, &'static str)>,
     caches: BTreeSet<PathBuf>,
+    /// Directories that were only looked at, so that an empty one will do.
+    empty: BTreeSet<PathBuf>,
+    secrets: BTreeSet<PathBuf>,
 }
 
 impl Sorter<'_> {
@@ -227,7 +243,15 @@ impl Sorter<'_> {
             .into_iter()
             .filter(|one| access.has(*one));
         let lacking = each.filter(|one| !allows(action(*one), path)).fold(Access::NONE, |all, one| all | one);
+        // Whoever lists a directory often looks at each entry, and needs none of them.
+        let is_in_a_list = access == Access::NONE
+            && path
+                .parent()
+                .and_then(|above| self.used.0.get(above))
+                .is_some_and(|above| above.access.has(Access::READ));
         if is_idle
+            || is_in_a_list
+            || path == Path::new("/etc")
             || path.starts_with("/dev")
             || (lacking == Access::NONE && (access != Access::NONE || allows("read", path)))
         {
@@ -247,10 +271,35 @@ impl Sorter<'_> {
         let is_private = |path: &Path| {
             TEMPORARY.iter().any(|own| path == Path::new(own)) || path.starts_with(&places.home)
         };
-        if let Some(secret) = secrets::around(path, &places.home) {
+        let place = path.ancestors().find(|above| self.secrets.contains(*above));
+        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_file(path))) {
             return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
         } else if lacking.has(Access::SOCKET) && made.is_none() {
             return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
+        } else if let Some(top) = places.workspace.ancestors().find(|above| {
+            path.starts_with(above) && !places.home.starts_with(above) && above.join(".git").exists()
+        }) {
+            return self.offer(
+                top,
+                lacking,
+                "the repository above the workspace; better, learn again with --workspace there",
+            );
+        } else if let Some(made) =
+            made.filter(|made| self.is_shared(subject) && is_private(subject) && made.exists())
+        {
+            // In the sandbox's own home or /tmp it could be made again, and would then be lost.
+            let is_hidden =
+                made.strip_prefix(&places.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'));
+            match made.starts_with(&places.home) {
+                true if is_hidden => self.caches.extend(made.is_dir().then(|| made.to_owned())),
+                true => self.add(made, made, Access::WRITE | lacking & Access::EXEC),
+                false => self.offer(
+                    made,
+                    Access::WRITE,
+                    "left there; without this rule the sandbox writes to a directory of its own",
+                ),
+            }
+            return;
         } else if self.is_shared(subject) {
             // The sandbox's own home and /tmp take new files, and the directories above a grant exist by themselves.
             if access != Access::NONE && !(made.is_some() && is_private(subject)) {
@@ -266,7 +315,12 @@ impl Sorter<'_> {
         let leads_to_more =
             || self.used.0.range(path.to_owned()..).nth(1).is_some_and(|(next, _)| next.starts_with(path));
         let leads_far = is_link && path.canonicalize().is_ok_and(|real| self.is_shared(&real));
-        if !leads_far && (access != Access::NONE || !leads_to_more()) && subject.symlink_metadata().is_ok() {
+        if access == Access::NONE && !is_link && path.is_dir() {
+            self.empty.extend((!leads_to_more()).then(|| path.to_owned()));
+        } else if !leads_far
+            && (access != Access::NONE || !leads_to_more())
+            && subject.symlink_metadata().is_ok()
+        {
             self.add(top, subject, lacking - Access::SOCKET);
         } else if lacking.has(Access::WRITE) {
             // It was removed, which takes the right to its directory.
@@ -276,6 +330,10 @@ impl Sorter<'_> {
                 .into_iter()
                 .for_each(|above| self.add(top, above, lacking));
         }
+    }
+
+    fn is_in_secret(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.secrets.contains(above))
     }
 
     fn add(&mut self, top: &Path, path: &Path, access: Access) {

@@ -32,6 +32,8 @@ const PROBED_CALLS: [&str; 10] = [
     "userfaultfd",
 ];
 
+const HEADING: &str = "# Learnt from one run of";
+
 pub struct Lesson {
     pub output: PathBuf,
     /// Policies that the result uses, and whose rules it does not repeat.
@@ -125,6 +127,14 @@ fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<St
             lesson.output.display()
         )));
     }
+    if std::fs::read_to_string(&output.path)
+        .is_ok_and(|text| !text.trim().is_empty() && !text.contains(HEADING))
+    {
+        return Err(Some(format!(
+            "{} exists, and learn did not write it; name a new file",
+            lesson.output.display()
+        )));
+    }
     let modules = if lesson.bases.is_empty() {
         "use std.base\nuse std.protect\n"
     } else if bases
@@ -140,7 +150,9 @@ fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<St
     let (Launch { plan, controls, .. }, _) =
         load([modules, &files::everything(&places), &network::everything()].concat())?;
 
-    say("learning: the command can use your files, variables and network, so run only what you trust");
+    say(
+        "learning: only `deny` rules, such as std.protect's, confine the command, so run only what you trust",
+    );
     let notebook = Arc::new(Notebook::default());
     let (workspace, command, learner) =
         (lesson.workspace.clone(), lesson.command.clone(), Some(Arc::clone(&notebook) as _));
@@ -170,14 +182,13 @@ fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<St
         &lesson.command,
         &uses.chain([modules.to_owned()]).collect::<String>(),
     );
-    std::fs::write(&output.path, &written.text)
+    std::fs::write(&output.path, written.text.trim_end().to_owned() + "\n")
         .map_err(|error| format!("cannot write {}: {error}", lesson.output.display()))?;
-    let undecided = if written.undecided == 0 {
-        String::new()
-    } else {
-        format!(", and left {} as comments for you to decide", written.undecided)
-    };
-    say(format!("wrote {} rules to {}{undecided}", written.rules, lesson.output.display()));
+    let Draft { rules, undecided, .. } = written;
+    say(format!(
+        "wrote {} (rules: {rules}, left as comments for you to decide: {undecided})",
+        lesson.output.display()
+    ));
     if status != 0 {
         say(format!("the command ended with status {status}, so it may not have used all that it needs"));
     }
@@ -187,9 +198,8 @@ fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<St
 fn write(notes: Notes, given: &Given<'_>, command: &[OsString], uses: &str) -> Draft {
     let program =
         command.first().map(|word| aee_plan::printable(&word.to_string_lossy())).unwrap_or_default();
-    let mut draft = Draft::new(format!(
-        "aee 1\n\n# Learnt from one run of {program}. Read it before you rely on it.\n\n{uses}"
-    ));
+    let mut draft =
+        Draft::new(format!("aee 1\n\n{HEADING} {program}. Read it before you rely on it.\n\n{uses}"));
     notes.files.write(given, &mut draft);
     draft.paragraph();
     let kept_outside = notes.network.write(given, &mut draft);

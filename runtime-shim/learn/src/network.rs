@@ -92,7 +92,11 @@ impl Used {
     }
 
     /// `None` if it is no request of a package manager's for a package.
-    fn note_download(&mut self, Seen { method, site, path, .. }: Seen<'_>, agent: &str) -> Option<()> {
+    fn note_download(
+        &mut self,
+        Seen { method, site, path, headers, .. }: Seen<'_>,
+        agent: &str,
+    ) -> Option<()> {
         let service = match agent.split(['/', ' ']).next()?.to_lowercase().as_str() {
             "npm" | "pnpm" | "yarn" | "bun" => Service::Npm,
             "pip" | "uv" | "poetry" => Service::Pip,
@@ -104,6 +108,8 @@ impl Used {
         let is_file = |name: &str| {
             [".whl", ".tar.gz", ".zip", ".metadata", ".crate"].iter().any(|end| name.ends_with(end))
         };
+        let accepted = headers.get("accept").and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let is_page = accepted.contains("html") || accepted.contains("simple");
         let (base, package) = match (service, names.as_slice()) {
             // Audits and update checks, which these tools do without.
             (Service::Npm, all)
@@ -120,7 +126,9 @@ impl Used {
             }
             (Service::Npm, [base @ .., name, "-", _]) => (base, Some((*name).to_owned())),
             (Service::Npm, all) if all.contains(&"-") => return None,
-            (Service::Pip | Service::Cargo, [.., last]) if is_file(last) || *last == "download" => {
+            (Service::Pip | Service::Cargo, [.., last])
+                if is_file(last) || *last == "download" || (service == Service::Pip && !is_page) =>
+            {
                 self.downloads.entry(service.action()).or_default().insert(site.to_owned());
                 return Some(());
             }

@@ -1,9 +1,10 @@
 //! What is likely to be a secret. `learn` never grants these by itself.
 
-use std::path::Path;
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
 
 /// In the home.
-pub const PLACES: [&str; 30] = [
+const PLACES: [&str; 30] = [
     ".aws",
     ".azure",
     ".bash_history",
@@ -38,16 +39,39 @@ pub const PLACES: [&str; 30] = [
 /// Settings that a tool needs, and that only some people keep a token in.
 const MIXED: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitconfig"];
 const WORDS: [&str; 8] = ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
+/// Parts of a name between underscores.
+const SHORT_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
+/// Of a granted directory, nearest its top first.
+const MAX_ENTRIES: usize = 2000;
 
-/// The secret place that `path` is or lies in.
-pub fn around<'a>(path: &'a Path, home: &Path) -> Option<&'a Path> {
-    let known = path.ancestors().find(|above| {
-        above.strip_prefix(home).is_ok_and(|rest| PLACES.iter().any(|place| rest == Path::new(place)))
-    });
-    let name = path.file_name()?.to_str()?;
-    let is_named_so = name == ".env"
-        || name.starts_with("id_") && path.extension().is_none()
-        || ["credentials", "credentials.json", "shadow", "token"].contains(&name)
+/// The usual places, by name and by where their links lead.
+pub fn places(home: &Path) -> BTreeSet<PathBuf> {
+    let named = PLACES.iter().chain(&MIXED).map(|place| home.join(place));
+    let secret = named.filter(|path| !MIXED.iter().any(|name| path.ends_with(name)) || is_file(path));
+    secret.flat_map(|path| path.canonicalize().into_iter().chain([path])).collect()
+}
+
+pub fn files_in(top: &Path) -> Vec<PathBuf> {
+    let (mut waiting, mut left, mut found) = (VecDeque::from([top.to_owned()]), MAX_ENTRIES, Vec::new());
+    while let Some(directory) = waiting.pop_front().filter(|_| left > 0) {
+        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(left) {
+            left -= 1;
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
+                _ => found.extend(Some(entry.path()).filter(|path| is_file(path))),
+            }
+        }
+    }
+    found
+}
+
+/// Goes by its name, or for a tool's settings by what they hold.
+pub fn is_file(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let is_named_so = ["id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"]
+        .iter()
+        .any(|key| name.starts_with(key) && !name.contains('.'))
+        || [".env", "credentials", "credentials.json", "shadow", "token"].contains(&name)
         || name.ends_with(".key");
     let has_token = |line: &str| {
         let has_password = line
@@ -60,10 +84,12 @@ pub fn around<'a>(path: &'a Path, home: &Path) -> Option<&'a Path> {
     };
     let is_mixed =
         MIXED.contains(&name) && std::fs::read_to_string(path).is_ok_and(|text| text.lines().any(has_token));
-    known.or(((is_named_so || is_mixed) && path.is_file()).then_some(path))
+    (is_named_so || is_mixed) && path.is_file()
 }
 
 pub fn is_variable(name: &str, value: &str) -> bool {
     let name = name.to_lowercase();
-    WORDS.iter().any(|word| name.contains(word)) || (value.contains("://") && value.contains('@'))
+    WORDS.iter().any(|word| name.contains(word))
+        || name.split('_').any(|part| SHORT_WORDS.contains(&part))
+        || (value.contains("://") && value.contains('@'))
 }

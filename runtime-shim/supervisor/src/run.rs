@@ -11,7 +11,7 @@ use rustix::process::{Signal, kill_current_process_group};
 use rustix::termios::SpecialCodeIndex;
 
 use crate::audit::{Audit, Log};
-use crate::control::Desk;
+use crate::control::{Desk, Sources};
 use crate::ending::{self, Outcome};
 use crate::launch::{self, Init, Prepared};
 use crate::limits::Limits;
@@ -93,7 +93,7 @@ fn supervise(
     let handle = aee_confine::spawn(&sandbox)?;
     let (init, view) = (Init(handle.init), Arc::new(view));
     // Init is building the root meanwhile.
-    let watcher = Watcher::new(guard, &sandbox.steps, &view, audit, layered.is_some());
+    let watcher = Watcher::new(guard, &sandbox.steps, &view, audit, layered);
     let mut ends = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
     let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
     shortfall.iter().for_each(say);
@@ -122,6 +122,7 @@ fn supervise(
         .step("serve the control socket")?;
     let tracer =
         options.trace.then(|| Tracer::new(options, &sandbox.steps, Arc::clone(&view), Arc::clone(audit)));
+    let sources = Sources::note(&options.controls, layered.is_some());
     let Handle { control, sockets, .. } = handle;
     control.send(&Order::Start, &[]).step("start the command")?;
     // Not before: reading the mount table contends with init's mounting.
@@ -132,6 +133,7 @@ fn supervise(
             options,
             sandbox: &sandbox,
             view: &view,
+            sources: &sources,
             layered,
             server: server.as_ref(),
             init: init.0,

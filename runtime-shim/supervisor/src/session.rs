@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getpid, kill_current_process_group, kill_process};
 use rustix::termios::SpecialCodeIndex;
 
-use crate::control::Desk;
+use crate::control::{Desk, Sources};
 use crate::holding::Host;
 use crate::launch::Init;
 use crate::limits::Limits;
@@ -47,6 +47,7 @@ pub struct Facts<'a> {
     pub options: &'a Options,
     pub sandbox: &'a Sandbox,
     pub view: &'a View,
+    pub sources: &'a Sources,
     pub layered: Option<&'a Layered>,
     pub server: Option<&'a mcp::Server>,
     pub init: Pid,

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use aee_confine::{Order, Step, What};
+use aee_layers::Layered;
 use aee_layout::{Breach, Guard, View, in_git_directory};
 use rustix::fs::inotify::ReadFlags;
 
@@ -31,24 +32,20 @@ pub struct Watcher<'a> {
     last_sweep: Instant,
     /// Where files were moved aside from, up to a bound.
     moved: BTreeSet<PathBuf>,
-    /// What is written in the workspace goes to a layer.
-    is_layered: bool,
+    layered: Option<&'a Layered>,
 }
 
 impl<'a> Watcher<'a> {
-    pub fn new(guard: Guard, steps: &'a [Step], view: &'a View, audit: &'a Audit, is_layered: bool) -> Self {
+    pub fn new(
+        guard: Guard,
+        steps: &'a [Step],
+        view: &'a View,
+        audit: &'a Audit,
+        layered: Option<&'a Layered>,
+    ) -> Self {
         let (notices, inotify, moved) = Default::default();
-        let mut watcher = Self {
-            guard,
-            steps,
-            view,
-            audit,
-            notices,
-            inotify,
-            last_sweep: Instant::now(),
-            moved,
-            is_layered,
-        };
+        let mut watcher =
+            Self { guard, steps, view, audit, notices, inotify, last_sweep: Instant::now(), moved, layered };
         let mut directories = watcher.above_covers(0..steps.len());
         directories.extend(watcher.guard.directories().map(Path::to_owned));
         directories.iter().for_each(|directory| watcher.inotify.watch(directory));
@@ -183,7 +180,7 @@ impl<'a> Watcher<'a> {
 
     fn undo(&mut self, breaches: Vec<Breach>) {
         // Everything is moved before anything is said: saying can wait on a full pipe.
-        let stays = |path: &Path| self.is_layered && path.starts_with(&self.view.places.workspace);
+        let stays = |path: &Path| self.layered.and_then(|layered| layered.has(path)).is_some();
         let move_aside = |path: &Path| (!stays(path)).then(|| self.view.state.move_aside(path)).transpose();
         let moves: Vec<_> = breaches.iter().map(|breach| (breach, move_aside(&breach.path))).collect();
         for (Breach { path, origin, advice }, moved) in moves {
@@ -194,6 +191,9 @@ impl<'a> Watcher<'a> {
                 }
                 Ok(None) => {
                     self.guard.accept(path.clone());
+                    if self.layered.and_then(|layered| layered.has(path)) != Some(true) {
+                        continue;
+                    }
                     "it is in the layer only, and `apply` refuses it".to_owned()
                 }
                 Ok(Some(to)) => {

@@ -142,7 +142,7 @@ pub async fn admit<'a>(
         let whole = connection.shared.asking(connection.target.dial());
         held.extend(holding(head, &http)?.or(whole.map(|rule| (http.clone(), rule))));
     }
-    let question = Question::about(&held, head.query.as_deref())
+    let question = Question::about(&held, Some(head))
         .map_err(|why| Denial::of(&http, Refusal::forbidden(why), &approval.dialect))?;
     for (part, rule) in &mut approval.parts {
         let own = held.iter().find(|(other, _)| other.to_string() == part.to_string());

@@ -66,12 +66,11 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
             let answer = supervisor.approvals().wait(question, |event| supervisor.record(event)).await;
             answer.map_err(|why| Denial { rule, ..denial(Refusal::forbidden(why)) })?;
         }
-        let lease = renewal::lease(connection, &head, &approval).ok_or_else(|| {
-            denial(Refusal::forbidden("the policy was reloaded while it was decided; send it again"))
-        })?;
-        let upgrade = upgrade.map(|upgrade| (upgrade, Arc::clone(&lease)));
-        let response =
-            forward(connection, &head, &mut sent, &approval, upgrade, turn).await.map_err(denial)?;
+        let lease = renewal::lease(connection, &head, &approval)
+            .ok_or_else(|| denial(Refusal::forbidden(crate::rules::OVERTAKEN)))?;
+        let response = forward(connection, &head, &mut sent, &approval, (upgrade, &lease), turn)
+            .await
+            .map_err(denial)?;
         Ok(response.map(|body| body::holding(body, lease)))
     };
     let denial: Denial<'_> = match allowed.await {
@@ -90,7 +89,7 @@ async fn forward(
     head: &Head,
     sent: &mut Sent,
     approval: &Approval<'_>,
-    upgrade: Option<(hyper::upgrade::OnUpgrade, Arc<Lease>)>,
+    (upgrade, lease): (Option<hyper::upgrade::OnUpgrade>, &Arc<Lease>),
     turn: Option<tokio::sync::SemaphorePermit<'_>>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());
@@ -150,6 +149,8 @@ async fn forward(
         )
     };
     tab.iter_mut().for_each(|tab| tab.set_sent(true));
+    // A server may answer before it has read all of this.
+    let request = request.map(|body| body::holding(body, Arc::clone(lease)));
     let sending = match detour {
         Some(detour) => inspector.upstream(shared, &detour.head.location.site).send(request).await,
         None => connection.upstream.send(request).await,
@@ -178,7 +179,7 @@ async fn forward(
     }
     let passed = match (rebuilt, upgrade) {
         (None, Some(inside)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-            websocket::open(connection, inside, response, needles)
+            websocket::open(connection, (inside, Arc::clone(lease)), response, needles)
         }
         (Some(rebuilt), _) => {
             rebuilt_reply(connection, head, approval, part, rebuilt, response, needles).await

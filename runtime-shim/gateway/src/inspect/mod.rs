@@ -94,6 +94,8 @@ impl Inspector {
 
     /// With other rules. What the registries have listed is kept if their rules are the same.
     pub fn renewed(&self, network: &Network) -> Self {
+        // They hold this inspector, which could otherwise never be freed.
+        self.upstreams.clear();
         let of_registries = |rule: &&WebRule| rule.service.is_registry();
         let [old, new] = [self.judge.rules().collect(), Vec::from_iter(&network.inspect)]
             .map(|rules| renewal::meanings(rules.into_iter().filter(of_registries)));
@@ -121,11 +123,12 @@ impl Inspector {
 
     /// Those that make this host and port inspected.
     pub fn rules_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
-        let names = move |rule: &&WebRule| {
-            rule.urls.iter().chain(&rule.files).any(|url| url.is_at(dial, rule.effect == Effect::Allow))
-        };
-        self.judge.rules().chain(self.asks.rules()).filter(names)
+        self.judge.rules().chain(self.asks.rules()).filter(move |rule| names(rule, dial))
     }
+}
+
+fn names(rule: &WebRule, dial: Dial<'_>) -> bool {
+    rule.urls.iter().chain(&rule.files).any(|url| url.is_at(dial, rule.effect == Effect::Allow))
 }
 
 /// One connection from the sandbox, under one policy.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use aee_plan::{Dial, Effect, Route, WebRule};
 
-use super::Connection;
 use super::admission::Approval;
 use super::claim::Part;
 use super::head::Head;
-use super::judge::{Facts, Ruling};
+use super::judge::{Facts, Judge, Ruling};
+use super::{Connection, Inspector, names};
 use crate::Shared;
 use crate::rules::Lease;
 
@@ -29,8 +29,9 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
     let parts: Vec<_> = approval.parts.iter().map(|(part, _)| part.clone()).collect();
     let (secret, was_approved) = (approval.secret.map(str::to_owned), approval.question.is_some());
     // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
-    let (is_handled, route) =
-        (approval.handling.is_some(), approval.detour.as_ref().map(|to| to.head.location.site.clone()));
+    let (is_handled, upstream) =
+        (approval.handling.is_some(), |site| connection.inspector.upstream(&old, site));
+    let route = approval.detour.as_ref().map(|to| upstream(&to.head.location.site).target());
     connection.context.lease(&connection.cut, move |new| {
         let Some(inspector) = &new.inspector else { return false };
         let (dial, caller) = (target.dial(), target.caller.as_ref());
@@ -44,9 +45,8 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
                 Ruling::Allowed(rules) if rules.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
             ) && (was_approved || is_free())
         };
-        let route_is_open = route.as_ref().is_none_or(|site| {
-            new.gates.decide(site.dial()).is_allowed() && takes_nothing_away(&old, new, site.dial())
-        });
+        let route_is_open =
+            route.as_ref().is_none_or(|to| to.is_admitted(new) && takes_nothing_away(&old, new, to.dial()));
         let is_untouched =
             takes_nothing_away(&old, new, dial) && (!is_handled || routes(&old) == routes(new));
         target.is_admitted(new)
@@ -56,14 +56,22 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
 }
 
 fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
-    let [[old_allows, old_denies], [new_allows, new_denies]] = [old, new].map(|shared| {
-        let rules = || shared.inspector.iter().flat_map(|inspector| inspector.rules_at(dial));
-        [Effect::Allow, Effect::Deny].map(|effect| meanings(rules().filter(|rule| rule.effect == effect)))
+    let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|shared| {
+        let of = |judge: fn(&Inspector) -> &Judge, effect| {
+            let rules = shared.inspector.iter().flat_map(|inspector| judge(inspector).rules());
+            meanings(rules.filter(|rule| rule.effect == effect && names(rule, dial)))
+        };
+        [
+            of(|all| &all.judge, Effect::Allow),
+            of(|all| &all.judge, Effect::Deny),
+            of(|all| &all.asks, Effect::Deny),
+        ]
     });
     let [was_covered, is_covered] = [old, new].map(|shared| shared.table.decide(dial).is_allowed());
     let [was_held, is_held] = [old, new].map(|shared| shared.asking(dial).is_some());
     old_allows.is_subset(&new_allows)
         && new_denies.is_subset(&old_denies)
+        && new_asks.is_subset(&old_asks)
         && was_covered <= is_covered
         && is_held <= was_held
 }

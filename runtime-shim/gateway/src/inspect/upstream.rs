@@ -62,6 +62,10 @@ impl Upstream {
         }
     }
 
+    pub fn target(&self) -> Arc<Target> {
+        Arc::clone(&self.connector.target)
+    }
+
     /// Never follows a redirect. The error is the innermost cause, of the kind `NotConnected` if nothing was sent.
     pub async fn send(&self, mut request: Request<Body>) -> io::Result<Response<Incoming>> {
         let upgrades = request.headers().contains_key(http::header::UPGRADE);

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{Builder, JoinHandle};
 
 use aee_plan::{Effect, Network, Origin, WebRule};
+use serde_json::Value;
+use tokio::sync::oneshot;
 
 use super::lines::{Line, lines, send};
 use super::replies::{self, Passing};
@@ -101,6 +103,7 @@ impl Stdio {
     fn serve_client(&self, stream: File) {
         // A request that waits for approval has a thread of its own, so that others pass it.
         std::thread::scope(|waiting| {
+            let mut held_calls = Vec::<(Value, oneshot::Sender<()>)>::new();
             for line in lines(stream, MAX_PARSED_BYTES) {
                 let (rules, mut held) = (self.rules(), None);
                 let passed = rules.pass(line, "client", |bytes| {
@@ -109,14 +112,27 @@ impl Stdio {
                 });
                 match (passed, held) {
                     (Ok(message), Some(question)) => {
-                        let thread = Builder::new().name("mcp-ask".into()).stack_size(STACK_BYTES);
+                        let (withdraw, withdrawn) = oneshot::channel();
+                        held_calls.retain(|(_, withdraw)| !withdraw.is_closed());
+                        held_calls.push((Outline::of(&message).id(), withdraw));
+                        let answer = || self.deliver(self.once_approved(question, message, withdrawn));
                         drop(
-                            thread.spawn_scoped(waiting, || {
-                                self.deliver(self.once_approved(question, message))
-                            }),
+                            Builder::new()
+                                .name("mcp-ask".into())
+                                .stack_size(STACK_BYTES)
+                                .spawn_scoped(waiting, answer),
                         );
                     }
-                    (passed, _) => self.deliver(passed),
+                    (passed, _) => {
+                        if let Some(id) =
+                            passed.as_deref().ok().filter(|_| !held_calls.is_empty()).and_then(cancelled)
+                        {
+                            held_calls
+                                .extract_if(.., |(own, _)| *own == id)
+                                .for_each(|(_, withdraw)| _ = withdraw.send(()));
+                        }
+                        self.deliver(passed);
+                    }
                 }
             }
         });
@@ -124,13 +140,24 @@ impl Stdio {
     }
 
     /// It is decided again, by the rules in force by then.
-    fn once_approved(&self, question: Question, message: Vec<u8>) -> Result<Vec<u8>, Bounce> {
+    fn once_approved(
+        &self,
+        question: Question,
+        message: Vec<u8>,
+        withdrawn: oneshot::Receiver<()>,
+    ) -> Result<Vec<u8>, Bounce> {
         let (request, rule, record) =
             (question.request.clone(), question.rule.clone(), Arc::clone(&self.rules().record));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
-        let answer = runtime
-            .map_err(|error| error.to_string())
-            .and_then(|runtime| runtime.block_on(self.approvals.wait(question, &*record)));
+        let waiting = async {
+            tokio::select! {
+                answer = self.approvals.wait(question, &*record) => Some(answer),
+                Ok(()) = withdrawn => None,
+            }
+        };
+        let answer =
+            runtime.map_or_else(|error| Some(Err(error.to_string())), |runtime| runtime.block_on(waiting));
+        let answer = answer.ok_or(Bounce::Nothing)?;
         let rules = self.rules();
         rules.pass(Line::Whole(message), "client", |bytes| match answer {
             Ok(()) => rules.request(bytes, true).map(|_| Passing::Unchanged),
@@ -165,6 +192,12 @@ impl Stdio {
     fn tell_server(&self, message: Vec<u8>) {
         let _ = lock(&self.to_server).as_ref().map(|pipe| send(pipe, message));
     }
+}
+
+/// The ID of the request that this message cancels.
+fn cancelled(message: &[u8]) -> Option<Value> {
+    let Message::Call { method, params, .. } = rpc::read(message).ok()? else { return None };
+    params.get("requestId").filter(|_| method == "notifications/cancelled").cloned()
 }
 
 impl Rules {

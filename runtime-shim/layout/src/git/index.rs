@@ -33,7 +33,17 @@ pub fn read(file: &File, hash_bytes: usize, wanted: impl Fn(&[u8]) -> bool) -> B
     entries
 }
 
-fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8])) -> Option<()> {
+/// What is staged, without the times that `git status` refreshes. `None` unless it is a whole index of SHA-1 objects.
+pub fn staged(bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut all = Vec::new();
+    let rest =
+        each(bytes, 20, |path, mode, object| all.extend([&mode.to_be_bytes(), object, path, &[0]].concat()))?;
+    // A split index has the rest of its entries in another file.
+    (!rest.starts_with(b"link")).then_some(all)
+}
+
+/// Returns what follows the entries.
+fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8])) -> Option<&[u8]> {
     let word = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
     let (version, count) = (word(bytes.strip_prefix(b"DIRC")?, 0)?, word(bytes, 8)?);
     let (mut rest, mut path) = (bytes.get(12..)?, Vec::new());
@@ -59,5 +69,5 @@ fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8]
         let end = at + name.len() + 1;
         rest = rest.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
     }
-    Some(())
+    Some(rest)
 }

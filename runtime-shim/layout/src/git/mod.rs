@@ -16,6 +16,7 @@ use aee_plan::{Effect, Segment};
 use rustix::fs::{FileType, Mode, OFlags};
 
 use self::config::{Config, path_value};
+pub use self::index::staged;
 pub use self::inert::is_inert;
 pub use self::session::{EXCLUDES, Session, set_for_git};
 pub use self::unfinished::Unfinished;

@@ -106,6 +106,7 @@ impl Log {
                 sandbox: &self.name,
                 policy_hash: extra.new_policy.unwrap_or(policy),
                 lost: Some(link.lost).filter(|lost| *lost > 0),
+                after: link.after.as_deref(),
                 previous: link.previous.as_deref(),
             };
             let (profiles, correlation_uid, sequence) = (["security_control"], &*self.run, link.sequence);
@@ -186,6 +187,8 @@ struct Ours<'a> {
     policy_hash: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     lost: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     previous: Option<&'a str>,
 }

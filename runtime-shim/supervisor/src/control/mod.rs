@@ -1,7 +1,9 @@
 //! Carries out what comes over the control socket.
 
+mod compare;
 mod desk;
 mod reload;
+mod sources;
 
 use aee_confine::Order;
 use aee_control::{Reply, Request, State, Status, Usage, VERSION, Waiting};
@@ -10,6 +12,7 @@ use aee_plan::Resource;
 
 use self::desk::Call;
 pub use self::desk::Desk;
+pub use self::sources::Sources;
 use crate::audit::{Action, Decision, policy_hash};
 use crate::notice::say;
 use crate::session::Session;
@@ -28,7 +31,7 @@ impl Session<'_> {
                 self.asked_to_end = true;
                 Ok(self.note("Kill", "killed")).into()
             }
-            Ok(Request::Reload) => self.reload(),
+            Ok(Request::Reload { hash }) => self.reload(hash.as_deref()),
             Ok(Request::Approve { id }) => self.settle(id, true).into(),
             Ok(Request::Reject { id }) => self.settle(id, false).into(),
             Err(error) => Err(error).into(),

@@ -1,51 +1,48 @@
 //! `reload`: everything that can fail is done first, and then the gateway's rules and the eBPF maps are swapped.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use aee_control::Reply;
-use aee_plan::{Access, Maps, Origin, Plan, Resource};
-use serde::Serialize;
-use serde_json::Value;
+use aee_plan::{Maps, Plan, printable};
 
+use super::compare;
 use crate::audit::{Action, Decision, policy_hash};
 use crate::network::{Endpoints, Programs};
 use crate::notice::say;
 use crate::session::Session;
 use crate::{Reloaded, holding};
 
+const HASH_DIGITS: usize = 32;
+
 impl Session<'_> {
-    pub(super) fn reload(&mut self) -> Reply {
+    pub(super) fn reload(&mut self, hash: Option<&str>) -> Reply {
         let Some(read) = &self.facts.options.reload else { return Reply::default() };
         let read = self.facts.layered.map_or_else(|| Ok(read()), |layered| layered.on_the_host(read));
         let Reloaded { plan, mut diagnostics } = read
             .unwrap_or_else(|error| Reloaded { plan: Err(error.to_string()), diagnostics: String::new() });
-        let result =
-            plan.and_then(|(plan, files)| self.swap(plan, &files, &mut diagnostics)).map_err(|why| {
-                let message = format!("not reloaded, so the old policy stays: {why}");
-                let decision = Decision {
-                    action: Action::Denied,
-                    request: "reload".to_owned(),
-                    rule: None,
-                    message: &message,
-                };
-                self.recorder.audit.control("Reload", &decision, None);
-                message
-            });
+        let swap = |(plan, files): (Plan, Vec<PathBuf>)| {
+            compare::fixed_at_launch(&self.plan, &plan)?;
+            self.vouch(&plan, &files, hash, &mut diagnostics)?;
+            self.swap(plan, &mut diagnostics)
+        };
+        let result = plan.and_then(swap).map_err(|why| {
+            let message = format!("not reloaded, so the old policy stays: {why}");
+            let decision = Decision {
+                action: Action::Denied,
+                request: "reload".to_owned(),
+                rule: None,
+                message: &message,
+            };
+            self.recorder.audit.control("Reload", &decision, None);
+            message
+        });
         Reply { diagnostics, ..result.into() }
     }
 
-    fn swap(&mut self, plan: Plan, files: &[PathBuf], diagnostics: &mut String) -> Result<String, String> {
+    fn swap(&mut self, plan: Plan, diagnostics: &mut String) -> Result<String, String> {
         let facts = self.facts;
-        fixed_at_launch(&self.plan, &plan)?;
-        if let Some(file) = files.iter().find(|file| self.could_have_written(file)) {
-            let file = facts.view.places.spell(file);
-            return Err(format!(
-                "it now uses {file}, which the sandbox can write; keep that file outside the grants"
-            ));
-        }
         self.start_gateway().map_err(|failure| failure.to_string())?;
         let running = self.running.as_ref().ok_or("the gateway is not running")?;
         if let Some(rule) = plan.network.inspect.first().filter(|_| !running.inspects) {
@@ -77,7 +74,7 @@ impl Session<'_> {
         }
         let path = facts.sandbox.environment.get(OsStr::new("PATH"));
         more.programs = Programs::find(&plan.network, &facts.view.places, path, &mut notices);
-        diagnostics.extend(notices.iter().map(|notice| format!("aee: {}\n", aee_plan::printable(notice))));
+        diagnostics.extend(notices.iter().map(|notice| format!("aee: {}\n", printable(notice))));
         let write = |kernel: &mut crate::network::Kernel| {
             let maps = Maps::new(&plan).map_err(|error| error.to_string())?;
             kernel.rules.write(&maps).map(|()| maps).map_err(|error| error.to_string())
@@ -122,56 +119,38 @@ impl Session<'_> {
         Ok(message)
     }
 
-    /// The files of the launch are read-only inside. One that is new to the policy may be the sandbox's work.
-    fn could_have_written(&self, file: &Path) -> bool {
-        let (view, found) = (self.facts.view, aee_layout::resolve(file));
-        let is_layered =
-            |path: &Path| self.facts.layered.is_some() && path.starts_with(&view.places.workspace);
-        let mut paths = found.links.iter().map(|link| &link.at).chain([&found.path]);
-        !self.facts.options.controls.iter().any(|known| known == file)
-            && paths.any(|path| view.access(path).has(Access::WRITE) && !is_layered(path))
-    }
-}
-
-/// Rules are compared by what they say, wherever they stand.
-fn fixed_at_launch(old: &Plan, new: &Plan) -> Result<(), String> {
-    let kinds = |plan: &Plan| {
-        let is_fixed = |resource| !matches!(resource, Resource::Upload | Resource::Tokens);
-        let limits = plan.limits.iter().filter_map(|limit| plan.limit(limit.parts().0.resource));
-        let limits = limits.filter(|(quota, _)| is_fixed(quota.resource));
-        [
-            ("a rule on files", meanings(&plan.files.rules, |rule| &rule.origin)),
-            ("a private directory or cache", meanings(&plan.files.directories, |rule| &rule.origin)),
-            ("a rule on the environment", meanings(&plan.env.rules, |rule| &rule.origin)),
-            ("a variable", meanings(&plan.env.values, |rule| &rule.origin)),
-            ("a rule on system calls", meanings(&plan.seccomp.rules, |rule| &rule.origin)),
-            ("a rule on GPUs", meanings(&plan.gpu, |rule| &rule.origin)),
-            ("a secret", meanings(&plan.secrets, |rule| &rule.origin)),
-            ("a limit", limits.map(|(quota, origin)| (format!("{quota:?}"), origin.rule.clone())).collect()),
-        ]
-    };
-    for ((kind, old), (_, new)) in kinds(old).into_iter().zip(kinds(new)) {
-        let only_in = |own: &BTreeMap<String, String>, other: &BTreeMap<_, _>| {
-            own.iter().find(|(meaning, _)| !other.contains_key(*meaning)).map(|(_, rule)| rule.clone())
-        };
-        let added = only_in(&new, &old).map(|rule| format!("{rule} adds or changes {kind}"));
-        if let Some(change) =
-            added.or_else(|| only_in(&old, &new).map(|rule| format!("{kind} is gone, which was at {rule}")))
-        {
-            return Err(format!(
-                "{change}; that is fixed in the kernel at the launch, so it takes a restart"
-            ));
+    /// A policy that the sandbox could have written is taken only by its hash, once its changes have been shown.
+    fn vouch(
+        &self,
+        plan: &Plan,
+        files: &[PathBuf],
+        wanted: Option<&str>,
+        diagnostics: &mut String,
+    ) -> Result<(), String> {
+        let (hash, view) = (policy_hash(plan), self.facts.view);
+        if let Some(wanted) = wanted {
+            return (wanted.len() >= HASH_DIGITS && hash.starts_with(wanted)).then_some(()).ok_or_else(|| {
+                format!("--hash takes at least the first {HASH_DIGITS} digits of the policy's hash, and it has another")
+            });
         }
+        let Some(file) = files.iter().find(|file| self.facts.sources.could_be_the_sandboxs(file, view))
+        else {
+            return Ok(());
+        };
+        let mut changes = String::new();
+        for (word, own, other) in [("gone", &*self.plan, plan), ("new", plan, &*self.plan)] {
+            let (differing, holdings) = (compare::only_in(own, other), self.host.holdings(own));
+            for rule in holdings.iter().filter(|rule| differing.contains(&rule.origin.rule)) {
+                changes += &format!(
+                    "aee: {word}: {}\n",
+                    printable(&format!("{}: {}", rule.origin.rule, (rule.text)()))
+                );
+            }
+        }
+        *diagnostics += &changes;
+        changes.is_empty().then_some(()).ok_or_else(|| {
+            let (file, hash) = (view.places.spell(file), hash.get(..HASH_DIGITS).unwrap_or_default());
+            format!("{file} is new or was replaced where the sandbox can write, so it may have had a hand in it; if these changes are yours, reload with: --hash {hash}")
+        })
     }
-    Ok(())
-}
-
-/// Each rule without its origin, and where it was written.
-fn meanings<R: Serialize>(rules: &[R], origin: impl Fn(&R) -> &Origin) -> BTreeMap<String, String> {
-    let meaning = |rule: &R| {
-        let mut value = serde_json::to_value(rule).unwrap_or_default();
-        value.get_mut("origin").map(Value::take);
-        (value.to_string(), origin(rule).rule.clone())
-    };
-    rules.iter().map(meaning).collect()
 }

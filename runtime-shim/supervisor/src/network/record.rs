@@ -55,7 +55,7 @@ impl Recorder {
             Event::Held(id, Question { request, rule, .. }) => {
                 let name = &self.name;
                 let message = format!(
-                    "{request} waits for approval, by {rule}; answer with: aee-shim approve {name} {id}"
+                    "{request} waits for approval, by {rule}; within a minute, answer with `reject` or: aee-shim approve {name} {id}"
                 );
                 let decision = Decision {
                     action: Action::Observed,
@@ -66,6 +66,12 @@ impl Recorder {
                 let recorded = self.audit.control("Ask", &decision, Some(id));
                 recorded.then(|| self.notices.say(message));
                 return recorded;
+            }
+            Event::Withdrawn(id, Question { request, rule, .. }) => {
+                let message = &format!("denied {request}: it was withdrawn while it waited for approval");
+                let decision =
+                    Decision { action: Action::Denied, request: request.clone(), rule: Some(rule), message };
+                return self.audit.control("Withdraw", &decision, Some(id));
             }
             Event::Unapproved(dial, origin, why) => {
                 (dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))

@@ -153,7 +153,8 @@ impl Tracer {
         let own = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
         let need = match (named.need, &on_host) {
             (Need::Make, _) if missing == 0 => return None,
-            (Need::Make, Some(_)) => Need::Look,
+            // `mkdir -p` stops at a directory that it cannot see.
+            (Need::Make, Some(_)) => Need::Write,
             // A shell looks for a program before it starts it.
             (Need::Look, Some(file))
                 if missing > 0 && file.is_file() && file.permissions().mode() & 0o111 != 0 =>
@@ -167,14 +168,14 @@ impl Tracer {
             return None;
         }
         // What would fail with no sandbox is not the sandbox's doing.
-        let subject = if on_host.is_some() && (named.follows || access != Access::WRITE) {
-            &path
-        } else {
-            path.parent()?
-        };
+        let subject =
+            if on_host.is_some() && (named.follows || access != Access::WRITE || makes && missing > 0) {
+                &path
+            } else {
+                path.parent()?
+            };
         let wanted = match need {
-            Need::Look => rustix::fs::Access::EXISTS,
-            Need::Read => rustix::fs::Access::READ_OK,
+            Need::Look | Need::Read => rustix::fs::Access::READ_OK,
             Need::Exec => rustix::fs::Access::EXEC_OK,
             _ => rustix::fs::Access::WRITE_OK,
         };
@@ -189,12 +190,14 @@ impl Tracer {
             return Some(path);
         }
         let shown = hidden_link.unwrap_or(&path);
-        // A grant of the first link brings its target too.
-        let first_hidden =
-            links.iter().find(|link| !self.view.shows_link(link) && missing > 0 && on_host.is_some());
-        let grant = first_hidden
-            .filter(|link| link.is_file() || hidden_link.is_some())
-            .map_or(subject, PathBuf::as_path);
+        // A grant by the name that was used brings the links on the way too.
+        let as_named = if on_host.is_some() { Some(named.path.as_path()) } else { named.path.parent() };
+        let is_linked = missing > 0 && links.iter().any(|link| !self.view.shows_link(link));
+        let grant =
+            as_named.filter(|path| is_linked && !path.iter().any(|name| name == "..")).unwrap_or(subject);
+        let can_be_written =
+            |path: &&Path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden));
+        let grant = grant.ancestors().find(can_be_written)?;
         let denial = denial::of_file(&self.view, &self.denies, shown, access, grant);
         self.tell(denial, |audit, decision| {
             audit.file(decision, if access == Access::WRITE { 3 } else { 2 }, shown)
