@@ -112,7 +112,9 @@ fn a_denied_file_that_the_host_creates_later_is_masked() {
 #[test]
 fn nothing_is_left_in_the_users_tree_even_when_the_shim_is_killed() {
     let lab = Lab::repository("echo secret > .env; echo .env > .gitignore");
-    let listing = || lab.host("find ~ | sort");
+    // With no XDG_RUNTIME_DIR, the control socket is in aee's own state directory.
+    lab.host("mkdir -p ~/.local/state");
+    let listing = || lab.host("find ~ -path ~/.local/state/aee -prune -o -print | sort");
     let before = listing();
     let mut live = lab.live(&format!("{AGENT}deny read \"./.env\", \"./missing\""), "pause");
     assert_eq!(listing(), before, "while it runs");
