@@ -86,7 +86,9 @@ fn explain_and_expect_know_ask_and_only_the_gateway_can_hold_one() {
     let lab = Lab::new();
     lab.policy("ask connect \"db.example:5432\"\nexpect ask connect \"db.example:5432\"");
     lab.host("aeepc check --strict ../../policy.aee");
-    assert!(lab.host("aeepc explain ../../policy.aee 'connect \"db.example:5432\"'").starts_with("ask connect"));
+    assert!(
+        lab.host("aeepc explain ../../policy.aee 'connect \"db.example:5432\"'").starts_with("ask connect")
+    );
     lab.policy("ask connect \"db.example:5432\"\nexpect allow connect \"db.example:5432\"");
     lab.try_host("aeepc check ../../policy.aee").exits(1).says("waits for approval");
     for rule in ["read \".\"", "syscall ptrace", "listen 3000", "mcp \"s\" sampling"] {

@@ -4,7 +4,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use aee_lab::User;
-use aee_lang::{Evaluator, File, Files, Places, Policy};
+use aee_lang::{Evaluator, Places, Policy};
 
 pub const WORK: &str = "use std.base\nallow write, exec \".\"\n";
 pub const AGENT: &str = "use std.agent\n";
@@ -336,14 +336,7 @@ pub fn cgroups_of(shim: u32) -> Vec<std::path::PathBuf> {
 
 /// `rules` as the reference evaluator takes them.
 pub fn checked(rules: &str) -> Policy {
-    struct NoFiles;
-    impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err("no files".into())
-        }
-    }
-    let file = File { id: "policy".into(), name: "policy".into(), bytes: format!("aee 1\n{rules}").into() };
-    let checked = aee_lang::load(vec![file], &mut NoFiles);
+    let checked = aee_lang::load_text(&format!("aee 1\n{rules}"));
     assert!(!checked.has_errors(), "{:?}", checked.diagnostics);
     checked.policy
 }

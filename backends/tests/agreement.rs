@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use aee_backends::{cedar, seccomp};
 use aee_lang::syscalls::{self, Syscall};
-use aee_lang::{Effect, Evaluator, File, Files, Peer, Places, Policy, Ports, Request};
+use aee_lang::{Effect, Evaluator, Peer, Places, Policy, Ports, Request};
 use aee_plan::{Architecture, Dial, Instruction, Maps, Mark, Plan, Protocol, Scope, Table, verdict};
 use cedar_policy::{
     Authorizer, Context, Decision, Entities, PolicySet, RestrictedExpression as Value, Schema,
@@ -24,15 +24,8 @@ fn seeded(cases: u32) -> Config {
 }
 
 fn policy(rules: &[impl AsRef<str>]) -> Policy {
-    struct NoFiles;
-    impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err("no files".into())
-        }
-    }
     let text = rules.iter().fold("aee 1".to_owned(), |text, rule| text + "\n" + rule.as_ref());
-    let checked =
-        aee_lang::load(vec![File { id: "p".into(), name: "p".into(), bytes: text.into() }], &mut NoFiles);
+    let checked = aee_lang::load_text(&text);
     assert!(!checked.has_errors(), "{:?}", checked.diagnostics);
     checked.policy
 }

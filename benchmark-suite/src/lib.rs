@@ -11,7 +11,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use crate::report::Report;
 use crate::suite::{Adapter, OPEN_CHANNELS, Scenario};
@@ -53,6 +53,8 @@ enum Task {
         #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
         runs: u16,
     },
+    #[command(flatten)]
+    Manual(aee_compiler::Manual),
     /// The work that `speed` measures
     #[command(hide = true, subcommand)]
     Load(speed::load::Load),
@@ -118,6 +120,7 @@ pub fn main() -> ExitCode {
             )
         }),
         Task::Speed { json, runs } => speed::measure(json.as_deref(), runs.into()).map_err(Error::from),
+        Task::Manual(manual) => manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string())),
         Task::Load(load) => load.run().map_err(Error::from),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

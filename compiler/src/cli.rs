@@ -1,252 +1,281 @@
-//! The `aeepc` command line.
+//! Carries out each `aeepc` command.
 
-use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aee_backends::OUTPUTS;
-use aee_lang::{Diagnostic, Effect, Evaluator, STD, Source, syscalls};
-use aee_plan::Architecture;
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use serde_json::{Value, json};
+use aee_lang::{Effect, Evaluator, MAX_FILE_BYTES, Places, Policy, STD, Source, syscalls};
+use aee_plan::{Architecture, Plan};
+use clap::{CommandFactory, Parser};
+use serde_json::json;
 
+use crate::arguments::{Cli, Command, Common, Export, Format, Review, ReviewFormat};
 use crate::compile::{Compiled, compile};
-use crate::disk::{Disk, base_name};
+use crate::difference::{Difference, Named, beyond};
+use crate::disk::{Disk, base_name, read_at_most, replace};
 use crate::exposure::Exposure;
-use crate::{explain, render};
+use crate::import::Tool;
+use crate::losses::Losses;
+use crate::output::{FINE, Output, POLICY_ERRORS, UNUSABLE, complain, deliver, print};
+use crate::{explain, export, import, init};
 
-/// Check, build and explain aee sandbox policies.
-#[derive(Parser)]
-#[command(
-    name = "aeepc",
-    version,
-    after_help = "Exit status: 0 fine, 1 the policy has errors, 2 bad usage or an unreadable file."
-)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Report every mistake in the policies, and run their `expect` lines
-    Check {
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        /// Fail on warnings too
-        #[arg(long)]
-        strict: bool,
-        #[command(flatten)]
-        common: Common,
-    },
-    /// Write the compiled plan and its views to a directory
-    Build {
-        file: PathBuf,
-        #[arg(short, long, value_name = "DIR")]
-        output: PathBuf,
-        /// The processor that the plan is for [default: this one]
-        #[arg(long, value_parser = ["x86_64", "aarch64"])]
-        arch: Option<String>,
-        #[command(flatten)]
-        common: Common,
-    },
-    /// Print `allow` or `deny` for a request, then the deciding lines
-    Explain {
-        file: PathBuf,
-        /// For example 'read "./.env"' or 'connect "db.example:5432"'
-        request: String,
-        #[command(flatten)]
-        common: Common,
-    },
-    /// Print what the sandbox can read, each way out for it, and the rule that would narrow that
-    Exposure {
-        file: PathBuf,
-        #[command(flatten)]
-        common: Common,
-    },
-    /// Print a built-in module such as std.base, or a group of system calls such as @files
-    Show { name: String },
-}
-
-#[derive(Args)]
-struct Common {
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-    /// The directory that `.` stands for in requests [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    #[default]
-    Human,
-    Json,
-}
-
-const FINE: u8 = 0;
-const POLICY_ERRORS: u8 = 1;
-const UNUSABLE: u8 = 2;
+/// The exit status, or why the command could not be carried out.
+type Status = Result<u8, String>;
 
 pub fn main() -> ExitCode {
     let status = match Cli::parse().command {
-        Command::Check { files, strict, common } => Ok(check(&files, strict, &common)),
-        Command::Build { file, output, arch, common } => {
-            let named =
-                |name: String| if name == "aarch64" { Architecture::Aarch64 } else { Architecture::X86_64 };
-            build(&file, &output, arch.map_or(Architecture::NATIVE, named), &common)
+        Command::Init { directory, offline, format } => {
+            init(&directory.unwrap_or(".".into()), offline, format)
+        }
+        Command::Check { files, within, review } => check(&files, within.as_deref(), &review),
+        Command::Diff { old, new, review } => diff(&old, &new, &review),
+        Command::Fmt { files, check, format } => Ok(fmt(&files, check, format)),
+        Command::Build { file, output, processor, common } => {
+            build(&file, &output, processor.architecture(), &common)
         }
         Command::Explain { file, request, common } => explain(&file, &request, &common),
         Command::Exposure { file, common } => exposure(&file, &common),
+        Command::Import { from, file, processor, format } => {
+            import(from, &file, processor.architecture(), format)
+        }
+        Command::Export(order) => export(&order),
         Command::Show { name } => show(&name),
+        Command::Manual(manual) => {
+            manual.write(Cli::command()).map(|()| FINE).map_err(|error| error.to_string())
+        }
     };
     status.unwrap_or_else(|message| complain(&message)).into()
 }
 
-fn complain(message: &str) -> u8 {
-    let _ = writeln!(std::io::stderr(), "aeepc: {}", render::safe(message));
-    UNUSABLE
+fn places(workspace: Option<&Path>) -> Result<Places, String> {
+    explain::places(workspace).map_err(|error| format!("cannot find the workspace: {error}"))
 }
 
-/// A closed pipe is the reader's choice, and changes no verdict.
-fn print(text: &dyn std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> String {
+    move |error| format!("cannot read {}: {error}", path.display())
 }
 
-impl Common {
-    fn places(&self) -> Result<aee_lang::Places, String> {
-        explain::places(self.workspace.as_deref())
-            .map_err(|error| format!("cannot find the workspace: {error}"))
-    }
-
-    fn compile(
-        &self,
-        path: &Path,
-        name: String,
-        architecture: Architecture,
-        expects: bool,
-    ) -> Result<Compiled, String> {
-        let mut disk = Disk::default();
-        let root =
-            disk.root(path, name).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        Ok(compile(vec![root], &mut disk, architecture, expects.then(|| self.places()).transpose()?))
-    }
-
-    /// Shows diagnostics to a person now, or returns them for the JSON report.
-    fn report(&self, diagnostics: &[Diagnostic], sources: &[Source]) -> Vec<Value> {
-        if self.format == Format::Json {
-            return diagnostics
-                .iter()
-                .filter_map(|d| Some(render::json(d, sources.get(d.source)?)))
-                .collect();
-        }
-        let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        let _ = std::io::stderr().write_all(render::human(diagnostics, sources, colour).as_bytes());
-        Vec::new()
-    }
-
-    fn finish(&self, status: u8, mut report: Value) -> u8 {
-        if let (Format::Json, Some(fields)) = (self.format, report.as_object_mut()) {
-            fields.insert("ok".to_owned(), (status == FINE).into());
-            print(&report);
-        }
-        status
-    }
+/// With `review`, also warns of what is unwise, and runs the `expect` lines.
+fn load(
+    path: &Path,
+    name: String,
+    architecture: Architecture,
+    review: Option<&Places>,
+) -> Result<Compiled, String> {
+    let mut disk = Disk::default();
+    let root = disk.root(path, name).map_err(unreadable(path))?;
+    Ok(compile(vec![root], &mut disk, architecture, review.cloned()))
 }
 
 fn as_given(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-fn check(files: &[PathBuf], strict: bool, common: &Common) -> u8 {
-    let (mut status, mut diagnostics) = (FINE, Vec::new());
-    for file in files {
-        let compiled = match common.compile(file, as_given(file), Architecture::NATIVE, true) {
-            Ok(compiled) => compiled,
-            Err(message) => {
-                status = complain(&message);
-                continue;
-            }
-        };
-        diagnostics.extend(common.report(&compiled.diagnostics, &compiled.policy.sources));
-        if compiled.plan.is_none() || (strict && !compiled.diagnostics.is_empty()) {
-            status = status.max(POLICY_ERRORS);
-        } else if common.format == Format::Human {
-            let (rules, expects) = (compiled.policy.rules.len(), compiled.policy.expects.len());
-            print(&render::safe(&format!(
-                "{}: ok (rules: {rules}, expectations: {expects})",
-                file.display()
-            )));
-        }
-    }
-    common.finish(status, json!({ "diagnostics": diagnostics }))
+/// Reports its diagnostics. `None` if one is an error.
+fn usable(compiled: Compiled, out: &mut Output) -> Option<(Policy, Plan)> {
+    out.report(&compiled.diagnostics, &compiled.policy.sources);
+    Some((compiled.policy, compiled.plan?))
 }
 
-fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common) -> Result<u8, String> {
-    let compiled = common.compile(file, base_name(file), architecture, true)?;
-    let diagnostics = common.report(&compiled.diagnostics, &compiled.policy.sources);
-    let Some(plan) = &compiled.plan else {
-        return Ok(common.finish(POLICY_ERRORS, json!({ "diagnostics": diagnostics, "outputs": [] })));
+fn meaning(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> {
+    Ok(usable(load(path, as_given(path), Architecture::NATIVE, None)?, out).map(|(policy, _)| policy))
+}
+
+fn init(directory: &Path, offline: bool, format: Format) -> Status {
+    let (out, written) = (Output::new(format), init::write(directory, offline)?);
+    let (file, undecided) = (as_given(&written.path), written.undecided);
+    out.say(&format!(
+        "wrote {file} (rules: {}, left as comments for you to decide: {undecided})",
+        written.rules
+    ));
+    out.say("read it, and then in that directory: aee-shim run -p policy.aee -- COMMAND");
+    Ok(out.finish(FINE, json!({ "file": file, "rules": written.rules, "undecided": undecided })))
+}
+
+fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
+    let (mut status, mut out, places) =
+        (FINE, Output::new(review.format), places(review.workspace.as_deref())?);
+    let outer = match within.map(|outer| meaning(outer, &mut out)).transpose()? {
+        Some(None) => return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [])),
+        outer => outer.flatten(),
     };
-    let outputs = aee_backends::outputs(plan).map_err(|error| error.to_string())?;
+    for file in files {
+        let Compiled { policy, mut diagnostics, plan } =
+            match load(file, as_given(file), Architecture::NATIVE, Some(&places)) {
+                Ok(compiled) => compiled,
+                Err(message) => {
+                    status = complain(&message);
+                    continue;
+                }
+            };
+        diagnostics.extend(
+            outer.iter().filter(|_| plan.is_some()).flat_map(|outer| beyond(outer, &policy, &places)),
+        );
+        out.report(&diagnostics, &policy.sources);
+        if diagnostics.iter().any(|one| review.strict || one.is_error()) {
+            status = status.max(POLICY_ERRORS);
+        } else {
+            let (rules, expects) = (policy.rules.len(), policy.expects.len());
+            let within = within.map(|outer| format!(", within {}", outer.display())).unwrap_or_default();
+            out.say(&format!("{}: ok (rules: {rules}, expectations: {expects}{within})", file.display()));
+        }
+    }
+    Ok(out.finish_with_diagnostics(status, []))
+}
+
+fn diff(old: &Path, new: &Path, review: &Review) -> Status {
+    let (mut out, places) = (Output::new(review.format), places(review.workspace.as_deref())?);
+    // Warnings are for `check` to give, and the old policy's lines are not there to be annotated.
+    let mut without_warnings = |path: &Path| {
+        let mut compiled = load(path, as_given(path), Architecture::NATIVE, None)?;
+        compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
+        Ok::<_, String>(usable(compiled, &mut out).map(|(policy, _)| policy))
+    };
+    let (Some(before), Some(after)) = (without_warnings(old)?, without_warnings(new)?) else {
+        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    };
+    let names = (as_given(old), as_given(new));
+    let (old, new) = (Named(&names.0, &before), Named(&names.1, &after));
+    let found = aee_compare::compare(&before, &after, &places, true);
+    let more = Difference { narrower: old, wider: new, found: found.more };
+    let less = Difference { narrower: new, wider: old, found: found.less };
+    let status = if more.fails(review.strict) { POLICY_ERRORS } else { FINE };
+    match review.format {
+        ReviewFormat::Json => {
+            return Ok(out.finish(status, json!({ "more": more.json(false), "less": less.json(true) })));
+        }
+        ReviewFormat::Human => {}
+        _ => out.report(&more.diagnostics(), &after.sources),
+    }
+    let heading = |difference: &Difference<'_>, word| match difference.found.is_empty() {
+        true => format!("{} permits nothing {word} than {}", new.0, old.0),
+        false => format!("{} permits {word} than {}:", new.0, old.0),
+    };
+    let lines =
+        [vec![heading(&more, "more")], more.lines('+'), vec![heading(&less, "less")], less.lines('-')];
+    // A request must stay whole, to be given to `explain`.
+    if review.format == ReviewFormat::Human {
+        print(&lines.concat().iter().map(|line| aee_plan::printable(line)).collect::<Vec<_>>().join("\n"));
+    }
+    Ok(out.finish_with_diagnostics(status, []))
+}
+
+fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
+    let (mut status, mut out, mut changed) = (FINE, Output::new(format), Vec::new());
+    for file in files {
+        let is_piped = file == Path::new("-");
+        let mut lay_out = || {
+            let bytes = read_at_most(if is_piped { Path::new("/dev/stdin") } else { file }, MAX_FILE_BYTES);
+            let bytes = bytes.map_err(unreadable(file))?;
+            let text = match aee_lang::format(&as_given(file), &bytes) {
+                (_, Ok(text)) => text,
+                (source, Err(errors)) => {
+                    out.report(&errors, &[source]);
+                    return Ok(POLICY_ERRORS);
+                }
+            };
+            let differs = text.as_bytes() != bytes;
+            changed.extend(differs.then(|| as_given(file)));
+            if differs && only_check {
+                out.say(&format!("{}: not laid out; run: aeepc fmt {0}", file.display()));
+                return Ok(POLICY_ERRORS);
+            } else if is_piped && !only_check {
+                deliver(&text)?;
+            } else if differs {
+                let write =
+                    |real: PathBuf| replace(&real, text.as_bytes(), Some(real.metadata()?.permissions()));
+                file.canonicalize()
+                    .and_then(write)
+                    .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+            }
+            Ok(FINE)
+        };
+        status = status.max(lay_out().unwrap_or_else(|message: String| complain(&message)));
+    }
+    out.finish_with_diagnostics(status, [("changed", json!(changed))])
+}
+
+fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common) -> Status {
+    let (mut out, places) = (Output::new(common.format), places(common.workspace.as_deref())?);
+    let Some((_, plan)) = usable(load(file, base_name(file), architecture, Some(&places))?, &mut out) else {
+        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [("outputs", json!([]))]));
+    };
+    let outputs = aee_backends::outputs(&plan).map_err(|error| error.to_string())?;
     let unwritable = |error| format!("cannot write to {}: {error}", output.display());
     std::fs::create_dir_all(output).map_err(unwritable)?;
     for (name, bytes) in OUTPUTS.iter().zip(&outputs) {
-        replace(&output.join(name), bytes).map_err(unwritable)?;
+        replace(&output.join(name), bytes, None).map_err(unwritable)?;
     }
-    Ok(common.finish(FINE, json!({ "diagnostics": diagnostics, "outputs": OUTPUTS })))
+    Ok(out.finish_with_diagnostics(FINE, [("outputs", json!(OUTPUTS))]))
 }
 
-/// By rename, so that a launch never reads half a plan and a link in the directory is not written through.
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
-    let written =
-        std::fs::File::create_new(&draft)?.write_all(bytes).and_then(|()| std::fs::rename(&draft, path));
-    written.inspect_err(|_| drop(std::fs::remove_file(&draft)))
-}
-
-fn explain(file: &Path, phrase: &str, common: &Common) -> Result<u8, String> {
-    let Compiled { policy, diagnostics, plan } =
-        common.compile(file, as_given(file), Architecture::NATIVE, false)?;
-    let diagnostics = common.report(&diagnostics, &policy.sources);
-    if plan.is_none() {
-        return Ok(common.finish(POLICY_ERRORS, json!({ "diagnostics": diagnostics })));
-    }
+fn explain(file: &Path, phrase: &str, common: &Common) -> Status {
+    let mut out = Output::new(common.format);
+    let Some(policy) = meaning(file, &mut out)? else {
+        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    };
     let source = Source::new("request", phrase);
     let requests = match aee_lang::request(&source) {
         Ok(requests) => requests,
         Err(errors) => {
-            return Ok(common.finish(UNUSABLE, json!({ "diagnostics": common.report(&errors, &[source]) })));
+            let mut out = Output::new(common.format);
+            out.report(&errors, &[source]);
+            return Ok(out.finish_with_diagnostics(UNUSABLE, []));
         }
     };
-    let evaluator = Evaluator::new(&policy, common.places()?);
+    let evaluator = Evaluator::new(&policy, places(common.workspace.as_deref())?);
     let decisions: Vec<_> = requests.iter().map(|request| (request, evaluator.decide(request))).collect();
     // A list is allowed only if all of it is, so its first denial speaks for it.
     let deciding =
         decisions.iter().min_by_key(|(_, decision)| (decision.effect == Effect::Allow, !decision.asks()));
     let (request, decision) = deciding.ok_or("the request names nothing")?;
-    if common.format == Format::Human {
-        print(&format!("{} {}", decision.verdict(), render::safe(&request.to_string())));
-        explain::reasons(&policy, request, decision).iter().for_each(|line| print(&render::safe(line)));
-    }
-    Ok(common.finish(FINE, explain::json(&policy, request, decision)))
+    out.say(&format!("{} {request}", decision.verdict()));
+    explain::reasons(&policy, request, decision).iter().for_each(|line| out.say(line));
+    Ok(out.finish(FINE, explain::json(&policy, request, decision)))
 }
 
-fn exposure(file: &Path, common: &Common) -> Result<u8, String> {
-    let Compiled { policy, diagnostics, plan } =
-        common.compile(file, as_given(file), Architecture::NATIVE, false)?;
-    let diagnostics = common.report(&diagnostics, &policy.sources);
-    if plan.is_none() {
-        return Ok(common.finish(POLICY_ERRORS, json!({ "diagnostics": diagnostics })));
-    }
+fn exposure(file: &Path, common: &Common) -> Status {
+    let mut out = Output::new(common.format);
+    let Some(policy) = meaning(file, &mut out)? else {
+        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    };
     let exposure = Exposure::of(&policy);
-    if common.format == Format::Human {
-        exposure.lines().iter().for_each(|line| print(&render::safe(line)));
-    }
-    Ok(common.finish(FINE, json!(exposure)))
+    exposure.lines().iter().for_each(|line| out.say(line));
+    Ok(out.finish(FINE, json!(exposure)))
 }
 
-fn show(name: &str) -> Result<u8, String> {
+fn import(from: Tool, file: &Path, architecture: Architecture, format: Format) -> Status {
+    let bytes = read_at_most(file, import::MAX_BYTES).map_err(unreadable(file))?;
+    match import::convert(from, file, &bytes, architecture) {
+        Ok((policy, losses)) => converted(&policy, &losses, format),
+        Err(import::Malformed { line, message }) => {
+            complain(&format!("{}:{line}: {message}", file.display()));
+            Ok(Output::new(format).finish(POLICY_ERRORS, json!({ "error": message, "line": line })))
+        }
+    }
+}
+
+fn export(order: &Export) -> Status {
+    let (mut out, places) = (Output::new(order.common.format), places(order.common.workspace.as_deref())?);
+    let mut compiled =
+        load(&order.file, base_name(&order.file), order.processor.architecture(), Some(&places))?;
+    compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
+    let Some((policy, plan)) = usable(compiled, &mut out) else {
+        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    };
+    let (text, losses) = export::convert(order, &policy, plan, &places)?;
+    converted(&text, &losses, order.common.format)
+}
+
+fn converted(text: &str, losses: &Losses, format: Format) -> Status {
+    if format == Format::Human {
+        losses.lines().for_each(|line| _ = complain(&line));
+        deliver(text)?;
+    }
+    Ok(Output::new(format).finish(FINE, json!({ "output": text, "losses": losses })))
+}
+
+fn show(name: &str) -> Status {
     if let Some((_, text)) = STD.iter().find(|(module, _)| *module == name) {
         print(&text.trim_end());
     } else if let Some(calls) = syscalls::group(name) {

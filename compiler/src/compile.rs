@@ -1,5 +1,6 @@
 //! Source to plan, with the `expect` lines as its tests.
 
+use aee_compare::Dead;
 use aee_lang::{Checked, Code, Diagnostic, Effect, Evaluator, File, Files, Kind, Places, Policy};
 use aee_plan::{Architecture, Plan};
 
@@ -12,7 +13,7 @@ pub struct Compiled {
     pub plan: Option<Plan>,
 }
 
-/// With `places`, also reviews the policy: warns of open channels, and runs the `expect` lines.
+/// With `places`, also reviews the policy: warns of open channels and idle rules, and runs the `expect` lines.
 pub fn compile(
     roots: Vec<File>,
     files: &mut dyn Files,
@@ -29,7 +30,9 @@ pub fn compile(
     let plan = aee_backends::lower(&policy, architecture)
         .map_err(|error| diagnostics.push(too_large(&policy, &error)))
         .ok();
-    if places.is_some() {
+    if let Some(places) = &places {
+        diagnostics
+            .extend(aee_compare::dead_rules(&policy, places).iter().map(|dead| never_applies(&policy, dead)));
         diagnostics.extend(channels::warnings(&policy));
         diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
     }
@@ -38,6 +41,12 @@ pub fn compile(
     }
     let plan = plan.filter(|_| !diagnostics.iter().any(Diagnostic::is_error));
     Compiled { policy, diagnostics, plan }
+}
+
+/// For a policy that uses only built-in modules.
+pub fn compile_text(text: &str, architecture: Architecture) -> Compiled {
+    let root = File { id: String::new(), name: "policy.aee".to_owned(), bytes: text.into() };
+    compile(vec![root], &mut crate::disk::Disk::default(), architecture, None)
 }
 
 fn too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
@@ -52,6 +61,24 @@ fn too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
         .map_or((0, 0..0), |rule| (rule.origin.source, rule.origin.span.clone()));
     let help = "this rule costs most: name fewer calls, or replace lists of values with ranges and masks";
     Diagnostic::new(Code::FilterTooLarge, span, error.to_string(), help).in_source(source)
+}
+
+fn never_applies(policy: &Policy, Dead { rule, example, denial }: &Dead<'_>) -> Diagnostic {
+    let (message, help) = match (example, denial) {
+        (Some(example), Some(denial)) => (
+            format!("this can never allow {example}, nor anything else of that target: a `deny` always wins"),
+            format!(
+                "{}: {}\nremove the target here, or take it out of that rule with `except`",
+                policy.location(&denial.origin),
+                explain::first_line(policy, denial)
+            ),
+        ),
+        _ => (
+            "no request can ever match one of this rule's targets".to_owned(),
+            "an `except` takes all of it back, the condition is never true, or it is a device or a place that is the sandbox's own".to_owned(),
+        ),
+    };
+    Diagnostic::new(Code::NeverApplies, rule.origin.span.clone(), message, help).in_source(rule.origin.source)
 }
 
 fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {

@@ -1,7 +1,7 @@
-//! Reads policies from the disk.
+//! Reads policies from the disk, and replaces files on it.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
 use aee_lang::{File, Files, MAX_FILE_BYTES};
@@ -56,4 +56,13 @@ pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 /// What a plan calls its root file. It leaves out the directory, so that a build does not depend on it.
 pub fn base_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// By rename, so that nobody reads half of it, and a link at `path` is not written through.
+pub fn replace(path: &Path, bytes: &[u8], permissions: Option<fs::Permissions>) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    let mut file = fs::File::create_new(&draft)?;
+    let written =
+        permissions.map_or(Ok(()), |kept| file.set_permissions(kept)).and_then(|()| file.write_all(bytes));
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
 }

@@ -29,8 +29,17 @@ pub enum LoadError {
     /// With the rendered diagnostics.
     #[error("the policy has errors")]
     Policy(String),
+    #[error("the policy is not within {}: {reason}", path.display())]
+    Ceiling { path: PathBuf, reason: String, rendered: String },
     #[error(transparent)]
     Join(#[from] aee_backends::Error),
+}
+
+impl LoadError {
+    /// The diagnostics behind it, for a terminal.
+    pub fn rendered(&self) -> &str {
+        if let Self::Policy(rendered) | Self::Ceiling { rendered, .. } = self { rendered } else { "" }
+    }
 }
 
 /// With no paths, the policy is `std.agent`. A sandbox on the host's network gets `std.direct` too.

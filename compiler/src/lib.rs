@@ -1,16 +1,34 @@
-//! `aeepc`, and the loading of policies and plans that `aee-shim` shares with it.
+//! `aeepc`, and what `aee-shim` shares with it: loading policies and plans, holding them to a ceiling, and drafting them.
 
+mod annotations;
+mod arguments;
+mod ceiling;
 mod channels;
 mod cli;
 mod compile;
+mod difference;
 mod disk;
+mod draft;
 mod explain;
+mod export;
 mod exposure;
+mod import;
+mod init;
 mod launch;
+mod losses;
+mod manual;
+mod output;
 mod render;
+pub mod secrets;
 
+pub use arguments::Format;
+pub use ceiling::{Host, hold_within};
 pub use channels::channels;
-pub use cli::{Format, main};
+pub use cli::main;
 pub use compile::{Compiled, compile};
+pub use difference::beyond;
+pub use draft::Draft;
+pub use explain::places;
 pub use launch::{Launch, LoadError, load_for_launch, load_with};
+pub use manual::Manual;
 pub use render::{human, safe};

@@ -10,7 +10,7 @@ use miette::{
     GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteError, MietteSpanContents, SourceCode,
     SourceSpan, SpanContents,
 };
-use serde_json::{Value, json};
+use serde::Serialize;
 
 const MAX_SHOWN: usize = 200;
 /// Bytes of a long line that are shown on each side of a span's start.
@@ -35,21 +35,35 @@ pub fn human(diagnostics: &[Diagnostic], sources: &[Source], colour: bool) -> St
     text
 }
 
-pub fn json(diagnostic: &Diagnostic, source: &Source) -> Value {
-    let position = |offset| (source.line(offset), column(source, offset));
-    let ((line, column), (end_line, end_column)) =
-        (position(diagnostic.span.start), position(diagnostic.span.end));
-    json!({
-        "code": diagnostic.code.name(),
-        "severity": if diagnostic.is_error() { "error" } else { "warning" },
-        "message": diagnostic.message,
-        "help": diagnostic.help,
-        "file": source.name,
-        "line": line,
-        "column": column,
-        "end_line": end_line,
-        "end_column": end_column,
-    })
+/// A diagnostic as programs are given it. Positions count characters from 1.
+#[derive(Serialize)]
+pub struct Located {
+    pub code: &'static str,
+    pub severity: &'static str,
+    pub message: String,
+    pub help: String,
+    pub file: String,
+    pub line: usize,
+    pub column: usize,
+    pub end_line: usize,
+    pub end_column: usize,
+}
+
+impl Located {
+    pub fn new(diagnostic: &Diagnostic, source: &Source) -> Self {
+        let (start, end) = (diagnostic.span.start, diagnostic.span.end);
+        Self {
+            code: diagnostic.code.name(),
+            severity: if diagnostic.is_error() { "error" } else { "warning" },
+            message: diagnostic.message.clone(),
+            help: diagnostic.help.clone(),
+            file: source.name.clone(),
+            line: source.line(start),
+            column: column(source, start),
+            end_line: source.line(end),
+            end_column: column(source, end),
+        }
+    }
 }
 
 fn column(source: &Source, offset: usize) -> usize {

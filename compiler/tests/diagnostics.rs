@@ -2,9 +2,17 @@
 
 #![cfg(test)]
 
-use aee_compiler::{compile, human};
+use aee_compiler::{beyond, compile, human};
 use aee_lang::{Code, File, Files, Places};
 use aee_plan::Architecture;
+
+/// The ceiling for an example that has no mistake of its own.
+const OUTER: &str = r#"aee 1
+allow read "."
+deny read "./keys"
+allow connect "*.example:5432" trusted
+deny connect "10.0.0.0/8"
+limit memory 4GiB"#;
 
 struct Team;
 
@@ -30,7 +38,12 @@ fn shown(bytes: &[u8]) -> (Vec<Code>, String) {
         repository: vec!["/w/.git".into()],
         variables: Default::default(),
     };
-    let compiled = compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64, Some(places));
+    let mut compiled =
+        compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64, Some(places.clone()));
+    if compiled.diagnostics.is_empty() {
+        let outer = aee_lang::load(vec![file("outer.aee", OUTER.as_bytes())], &mut Team).policy;
+        compiled.diagnostics = beyond(&outer, &compiled.policy, &places);
+    }
     (
         compiled.diagnostics.iter().map(|found| found.code).collect(),
         human(&compiled.diagnostics, &compiled.policy.sources, false),
@@ -92,6 +105,16 @@ allow graphql mutation "https://api.example/graphql" fields "addComment"
 allow a2a send, webhook "https://agent.example"
 allow model "https://models.example/v1""#
         }
+        Code::NeverApplies => {
+            r#"use std.agent
+allow write "./src", "./.vscode"
+allow git fetch "https://forge.example/acme/*"
+deny connect "*.example"
+deny read "./a" except "./*"
+allow syscall ptrace when { arg0 == 1 && arg0 == 2 }"#
+        }
+        Code::PermitsMore => "allow read \"./src\", \"./keys/old\"\nlimit memory 8GiB",
+        Code::MayPermitMore => "allow connect \"db.example:5432\" trusted\nlimit memory 1GiB",
         Code::BadPort => "allow connect \"db.example\"\nallow listen 70000",
         Code::BadVariable => "allow env \"CI=1\"",
         Code::BadDuration => "limit time 30",

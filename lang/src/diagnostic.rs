@@ -54,12 +54,19 @@ codes! {
     NoEffect = "no_effect",
     Shadowed = "shadowed",
     OpenChannel = "open_channel",
+    NeverApplies = "never_applies",
+    PermitsMore = "permits_more",
+    MayPermitMore = "may_permit_more",
 }
 
 impl Code {
     pub fn severity(self) -> miette::Severity {
         match self {
-            Self::NoEffect | Self::Shadowed | Self::OpenChannel => miette::Severity::Warning,
+            Self::NoEffect
+            | Self::Shadowed
+            | Self::OpenChannel
+            | Self::NeverApplies
+            | Self::MayPermitMore => miette::Severity::Warning,
             _ => miette::Severity::Error,
         }
     }

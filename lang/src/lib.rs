@@ -10,6 +10,7 @@ mod diagnostic;
 mod endpoint;
 mod eval;
 mod example;
+mod format;
 mod index;
 mod lexer;
 mod modules;
@@ -25,11 +26,13 @@ lalrpop_util::lalrpop_mod!(
     grammar
 );
 
-pub use check::{is_server_name, request};
+pub use check::{METHODS, is_server_name, request};
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};
 pub use eval::{Decision, Evaluator, Places};
-pub use modules::{Checked, File, Files, MAX_FILE_BYTES, STD, load};
+pub use format::format;
+pub use lexer::is_hidden;
+pub use modules::{Checked, File, Files, MAX_FILE_BYTES, STD, load, load_text};
 pub use path::{Anchor, PathPattern, Segment};
 pub use policy::*;
 pub use text::Glob;

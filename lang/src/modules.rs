@@ -74,14 +74,26 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
         loader.add(&unit, &[]);
     }
     // A policy that uses the module itself, perhaps with an `except`, has it as written.
-    let grants_gpu = |rule: &Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
-    if loader.checked.policy.rules.iter().any(grants_gpu)
+    let grants_gpu = |rule: &&Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
+    if let Some(origin) = loader.checked.policy.rules.iter().find(grants_gpu).map(|rule| rule.origin.clone())
         && let Some(module) = File::built_in("std.gpu").filter(|file| !loader.units.contains_key(&file.id))
     {
         let unit = loader.unit(module);
+        loader.checked.policy.modules.insert(unit.source, origin);
         loader.add(&unit, &[]);
     }
     loader.finish()
+}
+
+/// Checks a policy that uses no file.
+pub fn load_text(text: &str) -> Checked {
+    struct NoFiles;
+    impl Files for NoFiles {
+        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
+            Err("only a built-in module can be used here".to_owned())
+        }
+    }
+    load(vec![File { id: "policy".into(), name: "policy".into(), bytes: text.into() }], &mut NoFiles)
 }
 
 struct Unit {
@@ -113,18 +125,7 @@ impl Loader<'_> {
             return Rc::clone(unit);
         }
         let index = self.checked.policy.sources.len();
-        let (source, mut parsed) = match decode(&file.bytes) {
-            Ok(text) => {
-                let source = Source::new(&file.name, text);
-                let parsed = check::file(&source, index);
-                (source, parsed)
-            }
-            Err((readable, mut error)) => {
-                let source = Source::new(&file.name, readable);
-                error.span = source.text.len()..source.text.len();
-                (source, Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() })
-            }
-        };
+        let (source, mut parsed) = parse(&file.name, &file.bytes, index);
         self.checked.policy.sources.push(source);
         self.checked.policy.expects.append(&mut parsed.expects);
         self.checked.diagnostics.append(&mut parsed.diagnostics);
@@ -265,6 +266,22 @@ impl Loader<'_> {
         self.checked.diagnostics.dedup();
         self.checked.policy.unapproved = self.checked.policy.without_approval().map(Box::new);
         self.checked
+    }
+}
+
+/// Checks one file by itself, as the source with this index.
+pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, Parsed) {
+    match decode(bytes) {
+        Ok(text) => {
+            let source = Source::new(name, text);
+            let parsed = check::file(&source, index);
+            (source, parsed)
+        }
+        Err((readable, mut error)) => {
+            let source = Source::new(name, readable);
+            error.span = source.text.len()..source.text.len();
+            (source, Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() })
+        }
     }
 }
 

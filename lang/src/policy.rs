@@ -17,7 +17,7 @@ pub struct Policy {
     pub sources: Vec<Source>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
-    /// For each source that is a built-in module, the first `use` that brought it.
+    /// For each source that is a built-in module, the first statement that brought it.
     pub modules: BTreeMap<usize, Origin>,
     /// The rules again with each `ask` as a `deny`, if there is one. What only these deny must wait.
     pub(crate) unapproved: Option<Box<Policy>>,
@@ -217,7 +217,7 @@ pub enum Condition {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Comparison {
     Equal,
     NotEqual,
@@ -228,7 +228,7 @@ pub enum Comparison {
 }
 
 impl Comparison {
-    pub(crate) fn holds<T: Ord>(self, left: &T, right: &T) -> bool {
+    pub fn holds<T: Ord>(self, left: &T, right: &T) -> bool {
         match self {
             Self::Equal => left == right,
             Self::NotEqual => left != right,

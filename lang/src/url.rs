@@ -179,7 +179,7 @@ impl Url {
     }
 
     /// The plain names before the first wildcard, cut so that every reading of a match starts with them.
-    pub(crate) fn stem(&self) -> Vec<String> {
+    pub fn stem(&self) -> Vec<String> {
         let plain = |segment: &Segment| {
             let name = segment.literal()?.split([';', '?', '#']).next()?.trim_end_matches(".git");
             (!name.is_empty()).then(|| name.to_owned())

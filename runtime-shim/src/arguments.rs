@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use aee_compiler::Format;
+use aee_compiler::{Format, Manual};
 use aee_control::check_name;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
@@ -118,6 +118,8 @@ pub enum Command {
     },
     /// Drop a layer and its snapshots
     Discard(Named),
+    #[command(flatten)]
+    Manual(Manual),
 }
 
 #[derive(Args)]
@@ -180,6 +182,9 @@ pub enum Verdict {
 pub struct Launch {
     #[command(flatten)]
     pub sandbox: Sandbox,
+    /// Refuse to start, or to reload, if the policy permits anything that this one does not
+    #[arg(long, value_name = "OUTER")]
+    pub within: Option<PathBuf>,
     /// What other commands call this sandbox, and its copy-on-write layer
     #[arg(long, value_parser = check_name)]
     pub name: Option<String>,

@@ -3,6 +3,7 @@
 mod arguments;
 mod control;
 mod layers;
+mod loading;
 mod log;
 
 use std::fmt::Display;
@@ -10,13 +11,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use aee_compiler::{Format, LoadError, load_for_launch};
+use aee_compiler::{Format, LoadError};
 use aee_control::Request;
 use aee_lang::Policy;
-use aee_supervisor::{Options, Reloaded, SETUP_FAILED, say};
-use clap::Parser;
+use aee_supervisor::{Options, SETUP_FAILED, say};
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Answer, Cli, Command, Launch, Network, Sandbox, Source};
+use crate::loading::Loader;
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -45,6 +47,9 @@ pub fn main() -> ExitCode {
         Ok(Command::Apply { layer, undo: true, .. }) => layers::undo(&layer),
         Ok(Command::Apply { layer, skip_refused, .. }) => layers::apply(&layer, skip_refused),
         Ok(Command::Discard(layer)) => layers::discard(&layer),
+        Ok(Command::Manual(manual)) => {
+            manual.write(Cli::command()).map_err(|error| say(error.to_string())).map_or(BAD_USAGE, |()| 0)
+        }
         Err(error) => {
             let _ = error.print();
             // Under `run`, any other status could be taken for the command's own.
@@ -64,13 +69,13 @@ pub fn main() -> ExitCode {
 }
 
 fn run(launch: Launch, server: Option<String>) -> u8 {
-    let Launch { sandbox, name, copy_on_write, trace, audit, best_effort, command } = launch;
-    let (paths, direct) = (sandbox.source.policies.clone(), sandbox.network == Network::Direct);
-    if paths.is_empty() {
+    let Launch { sandbox, within, name, copy_on_write, trace, audit, best_effort, command } = launch;
+    let loader = sandbox.loader(within);
+    if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
     }
-    let Ok((options, _)) = sandbox.load() else { return SETUP_FAILED };
-    let reload = Some(Box::new(move || reload(&paths, direct)) as _);
+    let Ok((options, _)) = load(&loader) else { return SETUP_FAILED };
+    let reload = Some(Box::new(move || loader.reload()) as _);
     aee_supervisor::run(&Options {
         name,
         copy_on_write,
@@ -84,22 +89,9 @@ fn run(launch: Launch, server: Option<String>) -> u8 {
     })
 }
 
-fn reload(paths: &[PathBuf], direct: bool) -> Reloaded {
-    if let Some(pipe) = paths.iter().find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
-        return Reloaded {
-            plan: Err(format!("{} is not a file that can be read again", pipe.display())),
-            diagnostics: String::new(),
-        };
-    }
-    match load_for_launch(paths, direct) {
-        Ok(launch) => Reloaded { plan: Ok((launch.plan, launch.controls)), diagnostics: launch.warnings },
-        Err(error) => Reloaded { diagnostics: diagnostics(&error).to_owned(), plan: Err(error.to_string()) },
-    }
-}
-
 fn doctor(sandbox: Sandbox, format: Format) -> u8 {
     let with_rules = !sandbox.source.policies.is_empty();
-    let options = match sandbox.load() {
+    let options = match load(&sandbox.loader(None)) {
         Ok((options, _)) => options,
         Err(error) => return status_of(&error),
     };
@@ -108,7 +100,7 @@ fn doctor(sandbox: Sandbox, format: Format) -> u8 {
 }
 
 fn verify(source: Source, best_effort: bool, format: Format) -> u8 {
-    let (options, policy) = match (Sandbox { source, network: Network::Gateway }).load() {
+    let (options, policy) = match load(&Sandbox { source, network: Network::Gateway }.loader(None)) {
         Ok((options, Some(policy))) => (Options { best_effort, ..options }, policy),
         Ok((_, None)) => {
             say("verify compares the sandbox with the policy's source, so it does not take a built plan");
@@ -143,25 +135,26 @@ fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
     report(format, human.unwrap_or_default(), aee_audit::Inert::line(&reply), reply.ok)
 }
 
-fn diagnostics(error: &LoadError) -> &str {
-    if let LoadError::Policy(rendered) = error { rendered } else { "" }
-}
-
 fn show(rendered: &str) {
     let _ = std::io::stderr().write_all(rendered.as_bytes());
 }
 
 fn complain(error: &LoadError) {
-    show(diagnostics(error));
+    show(error.rendered());
     say(error.to_string());
 }
 
 impl Sandbox {
-    /// Says what is wrong before returning it.
-    fn load(self) -> Result<(Options, Option<Policy>), LoadError> {
-        let (workspace, direct) = (self.source.workspace, self.network == Network::Direct);
-        let launch = load_for_launch(&self.source.policies, direct).inspect_err(complain)?;
-        show(&launch.warnings);
-        Ok((Options { workspace, direct, ..Options::new(launch.plan, launch.controls) }, launch.policy))
+    fn loader(self, within: Option<PathBuf>) -> Loader {
+        let Source { policies, workspace } = self.source;
+        Loader { policies, direct: self.network == Network::Direct, within, workspace }
     }
+}
+
+/// Says what is wrong before returning it.
+fn load(loader: &Loader) -> Result<(Options, Option<Policy>), LoadError> {
+    let launch = loader.load().inspect_err(complain)?;
+    show(&launch.warnings);
+    let (workspace, direct) = (loader.workspace.clone(), loader.direct);
+    Ok((Options { workspace, direct, ..Options::new(launch.plan, launch.controls) }, launch.policy))
 }

@@ -24,6 +24,7 @@ use serde::Serialize;
 struct Speed {
     startup: Vec<timing::Timed>,
     checking: Vec<timing::Timed>,
+    comparing: Vec<timing::Timed>,
     idle_memory: Vec<memory::Idle>,
     #[serde(flatten)]
     direct: direct::Direct,
@@ -97,6 +98,7 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
     let speed = Speed {
         startup: startup::measure(&bench, runs)?,
         checking: scaling::measure(&bench, runs.div_ceil(15))?,
+        comparing: scaling::comparing(&bench, runs.div_ceil(15))?,
         idle_memory: memory::measure(&bench)?,
         direct: direct::measure(&bench, runs)?,
         cpu_limit: cpu::measure(&bench, runs)?,
@@ -108,6 +110,7 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
     let timed = [
         ("Running /bin/true", &speed.startup),
         ("aeepc check", &speed.checking),
+        ("aeepc diff, 1000 rules each", &speed.comparing),
         (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),
         (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
         ("Running /bin/true, by network mode", &speed.direct.network_startup),

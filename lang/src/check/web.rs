@@ -12,7 +12,7 @@ use crate::url::{self, Url};
 use crate::web::{Name, Service, Value, Web, WebRequest};
 
 pub const MAX_REQUESTS: usize = 10_000;
-const METHODS: &[&str] = &[
+pub const METHODS: &[&str] = &[
     "GET",
     "HEAD",
     "POST",

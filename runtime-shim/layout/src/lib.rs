@@ -98,9 +98,7 @@ pub fn resolve_files(
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> Result<Resolved, Error> {
     let (state, mut mount_points) = (State::new(&places.workspace, &places.home), MountPoints::default());
-    let (events, reach, notices, unenforced) = Default::default();
-    let mut survey =
-        Survey { places: &places, rules: files.rules.clone(), events, reach, notices, unenforced };
+    let mut survey = Survey::new(&places, files);
     let grants = survey.grants()?;
     survey.directories(&files.directories, &state, &mut mount_points)?;
 
@@ -140,6 +138,12 @@ pub fn resolve_files(
     view.fit_git(&mut steps, environment);
     let pins = pins.into_iter().map(|(grant, paths)| (grant, paths.into_iter().collect())).collect();
     Ok(Resolved { steps, pins, notices, unenforced, guard, view })
+}
+
+/// What each grant reaches through a link, by the position of its rule.
+pub fn through_links(files: &Files, places: &Places) -> Result<Vec<(usize, PathBuf)>, Error> {
+    let mut survey = Survey::new(places, files);
+    survey.grants().map(|_| survey.linked)
 }
 
 fn control(paths: &[PathBuf], access: Access) -> Result<FileRule, Error> {

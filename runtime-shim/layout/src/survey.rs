@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use aee_confine::What;
-use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Glob, Origin, Pattern, Segment};
+use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
 use rustix::fs::FileType;
 
 use crate::links::{Link, resolve};
@@ -26,9 +26,16 @@ pub struct Survey<'a> {
     pub reach: Reach,
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
+    /// The grants that a link led to, each with its rule.
+    pub linked: Vec<(usize, PathBuf)>,
 }
 
-impl Survey<'_> {
+impl<'a> Survey<'a> {
+    pub fn new(places: &'a Places, files: &Files) -> Self {
+        let (events, reach, notices, unenforced, linked) = Default::default();
+        Self { places, rules: files.rules.clone(), events, reach, notices, unenforced, linked }
+    }
+
     /// Returns the grants' patterns, for the guard.
     pub fn grants(&mut self) -> Result<Patterns, Error> {
         let (mut targets, mut roles) = (Patterns::default(), Vec::new());
@@ -92,6 +99,7 @@ impl Survey<'_> {
                 continue;
             }
             self.reach.grant(&mark.path, rule.access);
+            self.linked.extend(mark.route.links().first().map(|_| (mark.rule, mark.path.clone())));
             self.supply_links(mark.route.links());
             self.at(&mark.path, Some(mark.kind)).grants.push(mark.rule);
         }

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::path::Path;
 
+use aee_compiler::{Draft, secrets};
 use aee_plan::quote;
 
-use crate::draft::Draft;
-use crate::{Given, secrets};
+use crate::Given;
 
 const MAX_FILES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 256 << 10;

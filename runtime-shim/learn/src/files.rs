@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use aee_compiler::{Draft, secrets};
 use aee_layout::Places;
 use aee_plan::{Access, quote};
 use aee_supervisor::{Need, Touch};
 
-use crate::draft::Draft;
-use crate::{Given, secrets};
+use crate::Given;
 
 /// This many files of one place are granted as their directory.
 const SEVERAL: usize = 3;

@@ -1,22 +1,18 @@
 //! `aee-shim learn`: runs a trusted command with all that is not denied allowed, and writes a policy for what it used.
 
-mod draft;
 mod environment;
 mod files;
 mod network;
-mod secrets;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aee_compiler::{Launch, LoadError, load_with};
+use aee_compiler::{Draft, Launch, LoadError, load_with};
 use aee_lang::{Effect, Evaluator, File, Policy, Source};
 use aee_plan::quote;
 use aee_supervisor::{Learner, Options, SETUP_FAILED, Touch, say};
-
-use crate::draft::Draft;
 
 /// Programs try these and do without them, and each is a wide door into the kernel.
 const PROBED_CALLS: [&str; 10] = [

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use aee_compiler::Draft;
 use aee_gateway::{Event, Seen};
 use aee_plan::{Dial, LOCALHOST, Scope, Service, Verdict, quote};
 use base64::Engine;
 
 use crate::Given;
-use crate::draft::Draft;
 
 /// More packages or paths than this are not listed one by one.
 const MAX_PACKAGES: usize = 12;

@@ -1,6 +1,6 @@
 //! The policy's text, as it is being written.
 
-use aee_lang::{Code, File, Files};
+use aee_lang::Code;
 
 const WIDTH: usize = 100;
 
@@ -24,7 +24,7 @@ impl Draft {
     /// What the language cannot say, such as a name with a line break in it, becomes a comment.
     pub fn rule(&mut self, line: String) {
         if !is_valid(&line) {
-            return self.offer(line, "used, but this cannot be written as a rule");
+            return self.offer(line, "this cannot be written as a rule");
         }
         self.text += &(line + "\n");
         self.rules += 1;
@@ -51,21 +51,26 @@ impl Draft {
         }
     }
 
+    /// Laid out as `aeepc fmt` would.
+    pub fn finish(&self) -> String {
+        aee_lang::format("", self.text.as_bytes()).1.unwrap_or_else(|_| self.text.clone())
+    }
+
+    pub fn comment(&mut self, text: &str) {
+        let shown = text.chars().map(|c| {
+            if aee_lang::is_hidden(c) || c == '\n' { c.escape_default().to_string() } else { c.into() }
+        });
+        self.text += &format!("# {}\n", shown.collect::<String>());
+    }
+
     pub fn offer(&mut self, line: String, why: &str) {
-        self.text += &format!("# {}    # {why}\n", aee_plan::printable(&line));
+        self.comment(&format!("{line}    # {why}"));
         self.undecided += 1;
     }
 }
 
-fn is_valid(line: &str) -> bool {
-    struct NoFiles;
-    impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err(String::new())
-        }
-    }
-    let file = File { id: String::new(), name: String::new(), bytes: format!("aee 1\n{line}").into() };
-    let found = aee_lang::load(vec![file], &mut NoFiles).diagnostics;
+pub fn is_valid(line: &str) -> bool {
+    let found = aee_lang::load_text(&format!("aee 1\n{line}")).diagnostics;
     !line.contains(char::REPLACEMENT_CHARACTER)
         && found.iter().all(|one| !one.is_error() || one.code == Code::UnknownSecret)
 }

@@ -1,4 +1,4 @@
-//! What is likely to be a secret. `learn` never grants these by itself.
+//! What is likely to be a secret. `learn` and `init` never grant these by itself.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -73,18 +73,20 @@ pub fn is_file(path: &Path) -> bool {
         .any(|key| name.starts_with(key) && !name.contains('.'))
         || [".env", "credentials", "credentials.json", "shadow", "token"].contains(&name)
         || name.ends_with(".key");
+    (is_named_so || MIXED.contains(&name) && holds_token(path)) && path.is_file()
+}
+
+/// For a tool's settings. A line that takes its token from a variable holds none.
+pub fn holds_token(path: &Path) -> bool {
     let has_token = |line: &str| {
-        let has_password = line
-            .split_once("://")
-            .is_some_and(|(_, rest)| rest.split('/').take(1).any(|host| host.contains('@')));
-        has_password
-            || ["_auth", "password", "token", "authorization"]
-                .iter()
-                .any(|word| line.to_lowercase().contains(word))
+        let has_password =
+            line.split("://").skip(1).any(|rest| rest.split('/').take(1).any(|host| host.contains('@')));
+        let key = line.split(['=', ':']).rev().skip(1).collect::<String>().to_lowercase();
+        has_password || ["_auth", "password", "token", "authorization"].iter().any(|word| key.contains(word))
     };
-    let is_mixed =
-        MIXED.contains(&name) && std::fs::read_to_string(path).is_ok_and(|text| text.lines().any(has_token));
-    (is_named_so || is_mixed) && path.is_file()
+    let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
+    path.is_file()
+        && std::fs::read_to_string(path).is_ok_and(|text| text.lines().filter(is_set).any(has_token))
 }
 
 pub fn is_variable(name: &str, value: &str) -> bool {

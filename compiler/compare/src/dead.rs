@@ -1,0 +1,116 @@
+//! Finds the targets of rules that no request can ever meet.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use aee_lang::{Effect, Evaluator, Glob, Kind, Places, Policy, Request, Rule, Segment};
+
+use crate::logic::{Budget, Exhausted, solve};
+use crate::space::{Clause, Pair, Role, Space};
+use crate::{STEPS, budget};
+
+static NOTHING: LazyLock<Policy> = LazyLock::new(Policy::default);
+
+pub struct Dead<'a> {
+    pub rule: &'a Rule,
+    /// A request that it names, if there is one.
+    pub example: Option<String>,
+    /// A rule that denies that request.
+    pub denial: Option<&'a Rule>,
+}
+
+/// For the rules of the policy's first file: those of the others may be overruled on purpose.
+/// Past the limit on work, the rest are taken to be alive.
+pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Dead<'a>> {
+    let (mut budget, evaluator) = (budget(&[policy], STEPS / 10), Evaluator::new(policy, places.clone()));
+    // By the rule's place and its target. `None` once it is known to apply.
+    let mut verdicts = BTreeMap::new();
+    let mut search = || {
+        for space in (Pair { policies: [policy, &NOTHING], places }).spaces(&mut budget)? {
+            let Some([side, _]) = space.steps.first() else { continue };
+            let is_judged = |clause: &&Clause<'_>| {
+                clause.rule.origin.source == 0
+                    && !clause.is_above
+                    && matches!(clause.role, Role::Grant | Role::Stop)
+                    && !matches!(clause.rule.kind, Kind::Route(_))
+                    && !space.is_of_downloads
+            };
+            for clause in side.clauses.iter().filter(is_judged) {
+                // A group of system calls is one target.
+                let target =
+                    if let Kind::Syscalls { .. } = clause.rule.kind { (0, 0) } else { clause.target };
+                let id = (clause.rule.origin.span.start, std::ptr::from_ref(clause.rule), target);
+                if !matches!(verdicts.get(&id), Some(None)) && !is_only_implied(clause, &space) {
+                    let dead = judge(clause, &space, &mut budget)?;
+                    let dead = dead.map(|example| named(clause.rule, example, &evaluator));
+                    verdicts.insert(id, dead.or_else(|| protected(clause, &space, policy, &evaluator)));
+                }
+            }
+        }
+        Ok::<_, Exhausted>(())
+    };
+    let _ = search();
+    let mut dead: Vec<_> = verdicts.into_values().flatten().collect();
+    dead.dedup_by_key(|one| &one.rule.origin);
+    dead
+}
+
+/// `allow write` is there for writing, though it also grants reading.
+fn is_only_implied(clause: &Clause<'_>, space: &Space<'_>) -> bool {
+    matches!(&clause.rule.kind, Kind::Files { actions, .. } if space.action.is_none_or(|own| !actions.contains(&own)))
+}
+
+/// `None` if it applies to some request, and otherwise a request that it names.
+fn judge(
+    clause: &Clause<'_>,
+    space: &Space<'_>,
+    budget: &mut Budget,
+) -> Result<Option<Option<String>>, Exhausted> {
+    let near = space.steps.iter().flat_map(|[side, _]| side.near(&clause.key, &clause.name));
+    let stops = near.filter(|other| clause.role == Role::Grant && other.role == Role::Stop);
+    let mut demands: Vec<_> = stops.map(|stop| !stop.formula.clone()).collect();
+    if demands.is_empty() && clause.formula.is_plain() {
+        return Ok(None);
+    }
+    budget.spend(demands.len())?;
+    demands.push(space.domain.clone());
+    if solve(&clause.matched(), &demands, budget)?.is_some() {
+        return Ok(None);
+    }
+    let model = solve(&clause.matched(), std::slice::from_ref(&space.domain), budget)?;
+    Ok(Some(model.and_then(|model| (space.spell)(&model, clause).into_iter().next())))
+}
+
+fn named<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<'a>) -> Dead<'a> {
+    let decision =
+        example.as_deref().and_then(crate::requests::parse).map(|request| evaluator.decide(&request));
+    let denial =
+        decision.and_then(|decision| decision.rules.into_iter().find(|rule| rule.effect == Effect::Deny));
+    Dead { rule, example, denial }
+}
+
+/// A built-in deny spares a few odd places inside what it covers, and a grant of the whole is not meant for those.
+fn protected<'a>(
+    clause: &Clause<'a>,
+    space: &Space<'_>,
+    policy: &Policy,
+    evaluator: &Evaluator<'a>,
+) -> Option<Dead<'a>> {
+    let (Kind::Files { paths, .. }, Role::Grant) = (&clause.rule.kind, clause.role) else { return None };
+    let (path, action) = (paths.list.get(clause.target.0).filter(|path| path.is_literal())?, space.action?);
+    let denial = |path| {
+        let decision = evaluator.decide(&Request::File(action, path));
+        decision
+            .rules
+            .into_iter()
+            .find(|rule| rule.effect == Effect::Deny && policy.modules.contains_key(&rule.origin.source))
+    };
+    let mut inside = path.clone();
+    inside.segments.push(Segment::Name(Glob(vec!["example".to_owned()])));
+    let denial = denial(path.clone()).filter(|_| denial(inside).is_some())?;
+    Some(Dead {
+        rule: clause.rule,
+        example: Some(Request::File(action, path.clone()).to_string()),
+        denial: Some(denial),
+    })
+}

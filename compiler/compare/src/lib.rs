@@ -1,0 +1,109 @@
+//! Compares what two policies mean.
+//!
+//! Each target of each rule becomes a formula over the parts of a request, and a search finds a request
+//! that one policy lets through and the other does not, or shows that there is none. The search shares
+//! no matching code with the reference evaluator, which then confirms each request.
+
+mod dead;
+mod logic;
+mod requests;
+mod settings;
+mod space;
+
+use aee_lang::{Evaluator, Places, Policy, Rule};
+
+pub use crate::dead::{Dead, dead_rules};
+use crate::logic::Budget;
+use crate::requests::Search;
+use crate::space::Pair;
+
+/// The work that one comparison may take, and what each byte of the policies adds to that.
+pub const STEPS: u64 = 50_000_000;
+pub const STEPS_FOR_A_BYTE: u64 = 1_000;
+
+/// How the wider policy permits more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Way {
+    /// The narrower policy denies the request.
+    Allowed,
+    /// The narrower one makes it wait for approval.
+    Unasked,
+    /// The request carries a secret that the narrower one does not send there.
+    SecretSent,
+    /// The narrower one lets it carry only its own secret.
+    AnyCredential,
+    Trusted,
+    /// What stops it is `optional`, and in the narrower one is not.
+    Optional,
+    /// The narrower one routes it, and this one does not, or elsewhere.
+    Diverted,
+    /// A route sends requests to this model.
+    Routed,
+    /// A host under `files`.
+    Downloads,
+    /// The narrower one stops it, if the name resolves to some address.
+    Resolved,
+    Limit,
+    /// A secret is read from a new place.
+    SecretRead,
+    /// What the narrower one keeps outside, or replaces, shows inside.
+    Exposed,
+    /// A directory outlasts the run, where nothing did.
+    Kept,
+    /// The comparison passed its limit, so nothing is known.
+    TooComplex,
+}
+
+#[derive(Clone, Debug)]
+pub struct Widening<'a> {
+    pub way: Way,
+    /// A request, or for a setting its statement.
+    pub subject: String,
+    /// The subject is a request, and the evaluator's verdicts on it show the difference or at least allow it.
+    pub confirmed: bool,
+    /// The evaluator's verdicts under the narrower policy and the wider one, if the subject is a request.
+    pub verdicts: Option<[&'static str; 2]>,
+    /// The wider policy's rule behind it.
+    pub wider: Option<&'a Rule>,
+    /// The narrower policy's rule that stood in its way.
+    pub narrower: Option<&'a Rule>,
+}
+
+pub struct Comparison<'a> {
+    /// What the new policy permits and the old does not.
+    pub more: Vec<Widening<'a>>,
+    pub less: Vec<Widening<'a>>,
+}
+
+/// `less` is left empty unless `both_ways` is set.
+pub fn compare<'a>(old: &'a Policy, new: &'a Policy, places: &'a Places, both_ways: bool) -> Comparison<'a> {
+    let (pair, mut budget) = (Pair { policies: [old, new], places }, budget(&[old, new], STEPS));
+    let evaluators = [old, new].map(|policy| Evaluator::new(policy, places.clone()));
+    let spaces = pair.spaces(&mut budget).and_then(|plain| Ok((plain, space::resolved(&pair, &mut budget)?)));
+    let widenings = |is_reversed: bool| {
+        let Ok((plain, resolved)) = &spaces else { return vec![Widening::too_complex(None)] };
+        let mut search = Search::new(&evaluators, is_reversed, Budget(budget.0));
+        let mut found = search.run(plain, resolved);
+        found.extend(settings::widenings(search.order(&pair.policies), search.order(&evaluators), places));
+        found.sort_by_key(|one| {
+            one.wider.map_or((usize::MAX, 0), |rule| (rule.origin.source, rule.origin.span.start))
+        });
+        found
+    };
+    Comparison { more: widenings(false), less: if both_ways { widenings(true) } else { Vec::new() } }
+}
+
+fn budget(policies: &[&Policy], steps: u64) -> Budget {
+    let bytes = policies.iter().flat_map(|policy| &policy.sources).map(|source| source.text.len() as u64);
+    Budget(steps + STEPS_FOR_A_BYTE * bytes.sum::<u64>())
+}
+
+impl<'a> Widening<'a> {
+    fn setting(way: Way, subject: String, wider: Option<&'a Rule>, narrower: Option<&'a Rule>) -> Self {
+        Self { way, subject, confirmed: false, verdicts: None, wider, narrower }
+    }
+
+    fn too_complex(wider: Option<&'a Rule>) -> Self {
+        Self::setting(Way::TooComplex, String::new(), wider, None)
+    }
+}

@@ -1,0 +1,172 @@
+//! Formulas over the parts of a request, and a search for a request that satisfies them.
+
+mod solve;
+mod text;
+mod values;
+
+use std::collections::BTreeMap;
+use std::ops::Not;
+use std::rc::Rc;
+
+use aee_lang::{Comparison, Host};
+
+pub use self::solve::solve;
+pub use self::text::{Pattern, Reading, names_in};
+pub use self::values::HostRole;
+
+/// A part of a request. No part's value limits another's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    Host,
+    /// What a name resolves to.
+    Address,
+    Port,
+    Secure,
+    Verb,
+    Path,
+    /// The path of a registry's download, where `Path` is the registry's own.
+    Download,
+    Name,
+    /// Whether a route sends the request, and the model that was then asked for.
+    Routed,
+    Asked,
+    Program,
+    /// Whether this lockfile pins the package.
+    Pinned(String),
+    Index,
+    Argument(u8),
+    Attribute(Vec<String>, Facet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Facet {
+    Type,
+    Text,
+    Number,
+    /// The text as a path, and whether it is one.
+    Path,
+    IsPath,
+}
+
+/// All the atoms on one part are of one variant.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Atom {
+    /// A set of small numbers, as bits.
+    Among(u32),
+    Between(i128, i128),
+    Bits {
+        mask: u64,
+        operator: Comparison,
+        value: u64,
+    },
+    Text(Pattern),
+    Host(Host, HostRole),
+    Program(String),
+}
+
+#[derive(Clone)]
+pub enum Value {
+    Number(i128),
+    Text(Rc<str>),
+    Host(Host),
+}
+
+/// A request. A part that is left out is zero, or empty.
+#[derive(Clone, Default)]
+pub struct Model(pub BTreeMap<Part, Value>);
+
+impl Model {
+    pub fn number(&self, part: &Part) -> i128 {
+        if let Some(Value::Number(number)) = self.0.get(part) { *number } else { 0 }
+    }
+
+    pub fn text(&self, part: &Part) -> &str {
+        if let Some(Value::Text(text)) = self.0.get(part) { text } else { "" }
+    }
+
+    pub fn host(&self, part: &Part) -> Option<&Host> {
+        if let Some(Value::Host(host)) = self.0.get(part) { Some(host) } else { None }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Formula {
+    positive: bool,
+    node: Rc<Node>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Node {
+    Atom(Part, Atom),
+    All(Vec<Formula>),
+}
+
+pub fn atom(part: Part, atom: Atom) -> Formula {
+    Formula { positive: true, node: Rc::new(Node::Atom(part, atom)) }
+}
+
+pub fn text(part: Part, pattern: Pattern) -> Formula {
+    atom(part, Atom::Text(pattern))
+}
+
+pub fn flag(part: Part, set: bool) -> Formula {
+    atom(part, Atom::Among(if set { 2 } else { 1 }))
+}
+
+pub fn all(each: impl IntoIterator<Item = Formula>) -> Formula {
+    let is_true = |one: &Formula| one.positive && matches!(&*one.node, Node::All(inner) if inner.is_empty());
+    match <[_; 1]>::try_from(each.into_iter().filter(|one| !is_true(one)).collect::<Vec<_>>()) {
+        Ok([only]) => only,
+        Err(several) => Formula { positive: true, node: Rc::new(Node::All(several)) },
+    }
+}
+
+pub fn any(each: impl IntoIterator<Item = Formula>) -> Formula {
+    !all(each.into_iter().map(Not::not))
+}
+
+impl Not for Formula {
+    type Output = Self;
+    fn not(self) -> Self {
+        Self { positive: !self.positive, ..self }
+    }
+}
+
+impl Formula {
+    pub fn holds(&self, model: &Model, budget: &mut Budget) -> bool {
+        budget.0 = budget.0.saturating_sub(1);
+        self.positive
+            == match &*self.node {
+                Node::Atom(part, atom) => atom.holds(model.0.get(part)),
+                Node::All(each) => each.iter().all(|one| one.holds(model, budget)),
+            }
+    }
+
+    /// It only joins atoms that must hold, as a rule with no exception or condition does.
+    pub fn is_plain(&self) -> bool {
+        self.positive
+            && match &*self.node {
+                Node::Atom(part, _) => !matches!(part, Part::Argument(_) | Part::Attribute(..)),
+                Node::All(each) => each.iter().all(Self::is_plain),
+            }
+    }
+
+    pub fn visit(&self, see: &mut impl FnMut(&Part, &Atom)) {
+        match &*self.node {
+            Node::Atom(part, atom) => see(part, atom),
+            Node::All(each) => each.iter().for_each(|one| one.visit(see)),
+        }
+    }
+}
+
+/// The steps that are left. They are counted and not timed, so every machine gives the same answer.
+pub struct Budget(pub u64);
+
+pub struct Exhausted;
+
+impl Budget {
+    pub fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
+        self.0 = self.0.saturating_sub(steps as u64);
+        if self.0 == 0 { Err(Exhausted) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,255 @@
+//! Searches each space for requests that the wider policy treats more kindly.
+//!
+//! Such a request matches a grant that only the wider policy has, or a restriction that only the narrower one has.
+//! So each search starts from one of those, and the rules that both have cost nothing.
+
+use std::collections::{BTreeMap, HashSet};
+
+use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Source};
+
+use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, solve};
+use crate::space::{Clause, Role, Side, Space};
+use crate::{Way, Widening};
+
+pub struct Search<'a, 'e> {
+    evaluators: &'e [Evaluator<'a>; 2],
+    is_reversed: bool,
+    budget: Budget,
+    /// The targets that have a finding, each by its rule's address.
+    reported: HashSet<(*const Rule, (usize, usize))>,
+    found: Vec<Widening<'a>>,
+}
+
+impl<'a, 'e> Search<'a, 'e> {
+    pub fn new(evaluators: &'e [Evaluator<'a>; 2], is_reversed: bool, budget: Budget) -> Self {
+        Self { evaluators, is_reversed, budget, reported: HashSet::new(), found: Vec::new() }
+    }
+
+    /// The narrower policy's, then the wider one's.
+    pub fn order<'t, T>(&self, [old, new]: &'t [T; 2]) -> [&'t T; 2] {
+        if self.is_reversed { [new, old] } else { [old, new] }
+    }
+
+    pub fn run(&mut self, spaces: &[Space<'a>], resolved: &[Space<'a>]) -> Vec<Widening<'a>> {
+        let spaces =
+            spaces.iter().map(|space| (space, false)).chain(resolved.iter().map(|space| (space, true)));
+        for (space, is_resolved) in spaces {
+            for sides in &space.steps {
+                let [narrow, wide] = self.order(sides);
+                let grants = wide
+                    .clauses
+                    .iter()
+                    .filter(|one| one.role == Role::Grant && !one.is_above && !is_resolved);
+                let restrictions =
+                    narrow.clauses.iter().filter(|one| one.role != Role::Grant || one.secret.is_some());
+                for (seed, is_wide) in
+                    grants.map(|one| (one, true)).chain(restrictions.map(|one| (one, false)))
+                {
+                    let ways = ways(seed, is_wide, is_resolved);
+                    if self.try_each(&ways, seed, space, [narrow, wide]).is_err() {
+                        let (wider, narrower) =
+                            (is_wide.then_some(seed.rule), (!is_wide).then_some(seed.rule));
+                        self.found.push(Widening { narrower, ..Widening::too_complex(wider) });
+                        return self.finish();
+                    }
+                }
+            }
+        }
+        self.finish()
+    }
+
+    /// Leaves out a request that was found twice, and a path that lies under one found for the same grant.
+    fn finish(&mut self) -> Vec<Widening<'a>> {
+        let mut found = std::mem::take(&mut self.found);
+        let rule = |one: &Widening<'_>| (one.way, one.wider.map(std::ptr::from_ref));
+        let paths: HashSet<_> = found.iter().map(|one| (rule(one), one.subject.clone())).collect();
+        let mut seen = HashSet::new();
+        found.retain(|one| {
+            let is_path = one.narrower.is_some_and(|rule| matches!(rule.kind, Kind::Files { .. }));
+            let mut above = one.subject.match_indices('/').filter_map(|(end, _)| one.subject.get(..end));
+            !(is_path && above.any(|path| paths.contains(&(rule(one), format!("{path}\"")))))
+                && seen.insert((one.way, one.subject.clone()))
+        });
+        found
+    }
+
+    fn try_each(
+        &mut self,
+        ways: &[Way],
+        seed: &Clause<'a>,
+        space: &Space<'a>,
+        [narrow, wide]: [&Side<'a>; 2],
+    ) -> Result<(), Exhausted> {
+        let id = (std::ptr::from_ref(seed.rule), seed.target);
+        // Whatever may be written may be read, so a `deny read` that is gone shows there.
+        let denies_reading =
+            matches!(&seed.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
+        if seed.role == Role::Stop && denies_reading && space.action != Some(FileAction::Read) {
+            return Ok(());
+        }
+        for &way in ways {
+            let is_grant =
+                matches!(way, Way::Allowed | Way::SecretSent | Way::Trusted) && seed.role == Role::Grant;
+            let other = if is_grant { narrow } else { wide };
+            let cancels = |clause: &&Clause<'_>| cancels(way, seed, clause);
+            if self.reported.contains(&id) || other.twins(seed).any(|twin| cancels(&twin)) {
+                continue;
+            }
+            let mut demands = vec![space.domain.clone()];
+            demands.extend(other.near(&seed.key, &seed.name).filter(cancels).map(|one| !one.formula.clone()));
+            // An `except` on addresses stops only what no other grant lets through.
+            let others = narrow.near(&seed.key, &None).filter(|one| one.role == Role::Grant);
+            let is_exception = way == Way::Resolved && seed.role == Role::Hold;
+            demands.extend(is_exception.then(|| !any(others.map(Clause::matched))));
+            for sides in &space.steps {
+                let [_, side] = self.order(sides);
+                permits(side, way, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
+            }
+            self.budget.spend(demands.len())?;
+            let Some(model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
+            let mut widening = self.confirm(way, seed, space, &model, is_grant);
+            let near = [narrow, wide].into_iter().flat_map(|side| side.near(&seed.key, &seed.name));
+            let given = tested(near.map(|clause| &clause.formula));
+            if !given.is_empty()
+                && let Some(fuller) =
+                    solve(&all([seed.matched()].into_iter().chain(given)), &demands, &mut self.budget)?
+            {
+                let exact = self.confirm(way, seed, space, &fuller, is_grant);
+                widening = if exact.confirmed || !widening.confirmed { exact } else { widening };
+            }
+            let mut grants = wide.near(&seed.key, &seed.name).filter(|clause| clause.role == Role::Grant);
+            if widening.wider.is_none() {
+                widening.wider =
+                    grants.find(|one| one.formula.holds(&model, &mut self.budget)).map(|one| one.rule);
+            }
+            self.reported.insert(id);
+            self.found.push(widening);
+        }
+        Ok(())
+    }
+
+    /// Puts the request to the evaluator as `aeepc explain` would, phrase and all.
+    fn confirm(
+        &self,
+        way: Way,
+        seed: &Clause<'a>,
+        space: &Space<'a>,
+        model: &Model,
+        is_grant: bool,
+    ) -> Widening<'a> {
+        let way = match way {
+            Way::Allowed if model.number(&Part::Routed) == 1 => Way::Routed,
+            Way::Allowed if space.is_of_downloads => Way::Downloads,
+            other => other,
+        };
+        let (wider, narrower) = (is_grant.then_some(seed.rule), (!is_grant).then_some(seed.rule));
+        let (mut phrases, mut best) = ((space.spell)(model, seed), None);
+        for phrase in phrases.iter().filter(|_| way != Way::Routed) {
+            let Some(request) = parse(phrase) else { continue };
+            let [old, new] = self.order(self.evaluators).map(|evaluator| evaluator.decide(&request));
+            let confirmed = match way {
+                Way::Allowed => new.effect == Effect::Allow && old.effect == Effect::Deny,
+                Way::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
+                _ => new.effect == Effect::Allow,
+            };
+            let rank = (confirmed, confirmed && !old.varies);
+            if best.as_ref().is_none_or(|(best, _)| rank > *best) {
+                let deciding = |decision: &Decision<'a>, effect| {
+                    decision.rules.iter().copied().find(|rule| rule.effect == effect)
+                };
+                let wider = wider.or(deciding(&new, Effect::Allow));
+                let narrower = narrower.or(deciding(&old, Effect::Deny));
+                let verdicts = Some([old.verdict(), new.verdict()]);
+                best = Some((
+                    rank,
+                    Widening { way, subject: phrase.clone(), confirmed, verdicts, wider, narrower },
+                ));
+            }
+            if rank == (true, true) {
+                break;
+            }
+        }
+        phrases.truncate(1);
+        best.map_or_else(
+            || Widening::setting(way, phrases.concat(), wider, narrower),
+            |(_, widening)| widening,
+        )
+    }
+}
+
+pub fn parse(phrase: &str) -> Option<Request> {
+    aee_lang::request(&Source::new("", phrase)).ok()?.pop()
+}
+
+/// The ways in which a clause could make a difference, the gravest first.
+fn ways(seed: &Clause<'_>, is_wide: bool, is_resolved: bool) -> Vec<Way> {
+    let each = match seed.role {
+        _ if is_resolved => [Some(Way::Resolved), None, None],
+        Role::Grant if is_wide => [
+            Some(Way::Allowed),
+            seed.secret.map(|_| Way::SecretSent),
+            seed.rule.trusted.then_some(Way::Trusted),
+        ],
+        Role::Grant => [matches!(seed.rule.kind, Kind::Web(_)).then_some(Way::AnyCredential), None, None],
+        Role::Stop => [Some(Way::Allowed), (!seed.rule.optional).then_some(Way::Optional), None],
+        Role::Hold => [Some(Way::Unasked), None, None],
+        Role::Divert => [Some(Way::Diverted), None, None],
+    };
+    each.into_iter().flatten().collect()
+}
+
+/// Whether a clause of the other policy does what `seed` does, wherever both match.
+fn cancels(way: Way, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
+    let grants = other.role == Role::Grant;
+    match (way, &seed.rule.kind, &other.rule.kind) {
+        (Way::Allowed, ..) => other.role == seed.role,
+        (Way::SecretSent, ..) => grants && other.secret == seed.secret,
+        (Way::Trusted, ..) => grants && other.rule.trusted,
+        (Way::AnyCredential, ..) => grants && other.secret.is_some(),
+        (Way::Optional, ..) => other.role == Role::Stop && !other.rule.optional,
+        (Way::Diverted, Kind::Route(ours), Kind::Route(theirs)) => {
+            other.role == Role::Divert
+                && (&ours.to, &ours.model, seed.secret) == (&theirs.to, &theirs.model, other.secret)
+        }
+        (Way::Unasked, ..) => matches!(other.role, Role::Hold | Role::Stop),
+        _ => other.role == Role::Stop,
+    }
+}
+
+/// Demands that the wider policy lets one step of the request through.
+fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, demands: &mut Vec<Formula>) {
+    let near = || side.near(&seed.key, &seed.name);
+    let counts = |clause: &&Clause<'_>| match (way, &clause.rule.kind) {
+        _ if clause.role != Role::Grant => false,
+        (Way::Diverted, kind) => !matches!(kind, Kind::Connect { .. }),
+        // These are rebuilt, and carry no credential of the sandbox's choosing.
+        (Way::AnyCredential, Kind::Web(web)) => {
+            web.service != aee_lang::Service::GitFetch && !web.service.is_registry()
+        }
+        _ => true,
+    };
+    demands.extend((!is_granted).then(|| any(near().filter(counts).map(Clause::matched))));
+    let stops = near().filter(|clause| match way {
+        Way::Optional => false,
+        _ => clause.role == Role::Stop || (clause.role, way) == (Role::Hold, Way::Unasked),
+    });
+    demands.extend(stops.map(|clause| !clause.formula.clone()));
+}
+
+/// Demands a value for every argument, attribute and program that these test, so that a request leaves nothing to vary.
+fn tested<'f>(formulas: impl Iterator<Item = &'f Formula>) -> Vec<Formula> {
+    let mut given = BTreeMap::new();
+    let mut see = |part: &Part, tested: &Atom| {
+        let present = match (part, tested) {
+            (Part::Attribute(_, Facet::Type), Atom::Among(types @ 2..)) => Atom::Among(*types),
+            (Part::Argument(_), _) => Atom::Bits { mask: 0, operator: aee_lang::Comparison::Equal, value: 0 },
+            (Part::Program, _) => {
+                return drop(given.insert(part.clone(), !atom(Part::Program, Atom::Program("/".into()))));
+            }
+            _ => return,
+        };
+        given.entry(part.clone()).or_insert_with(|| atom(part.clone(), present));
+    };
+    formulas.for_each(|formula| formula.visit(&mut see));
+    given.into_values().collect()
+}

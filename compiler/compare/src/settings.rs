@@ -1,0 +1,133 @@
+//! Compares what is no request: limits, where secrets come from, and what outlasts a run.
+
+use std::collections::{HashMap, HashSet};
+use std::mem::discriminant;
+
+use aee_lang::{
+    Anchor, Effect, Evaluator, FileAction, Kind, Limit, PathPattern, Places, Policy, Request, Rule,
+    SecretSource,
+};
+
+use crate::{Way, Widening};
+
+/// Each pair has the narrower policy first.
+pub fn widenings<'a>(
+    [narrow, wide]: [&&'a Policy; 2],
+    evaluators: [&Evaluator<'a>; 2],
+    places: &Places,
+) -> Vec<Widening<'a>> {
+    let mut found = limits(narrow, wide);
+    let unknown = wide
+        .secrets()
+        .filter(|(_, secret)| !narrow.secrets().any(|(_, known)| known.source == secret.source));
+    found.extend(
+        unknown.map(|(rule, _)| Widening::setting(Way::SecretRead, statement(wide, rule), Some(rule), None)),
+    );
+    found.extend(exposed(narrow, wide, evaluators[1]));
+    found.extend(kept(narrow, wide, evaluators[0], places));
+    found
+}
+
+fn statement(policy: &Policy, rule: &Rule) -> String {
+    policy.text(&rule.origin).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn amount(limit: Limit) -> u128 {
+    match limit {
+        Limit::Memory(amount) | Limit::GpuMemory(amount) | Limit::Upload(amount) | Limit::Tokens(amount) => {
+            amount.into()
+        }
+        Limit::Cpu(amount) | Limit::Processes(amount) => amount.into(),
+        Limit::GpuCompute(amount) => amount.into(),
+        Limit::Time(time) => time.as_millis(),
+    }
+}
+
+fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
+    let lowest = |policy: &'a Policy, with_optional: bool| {
+        let mut lowest = HashMap::new();
+        for rule in policy.rules.iter().filter(|rule| with_optional || !rule.optional) {
+            let Kind::Limit(limit) = rule.kind else { continue };
+            let known = lowest.entry(discriminant(&limit)).or_insert((rule, limit));
+            *known = if amount(limit) < amount(known.1) { (rule, limit) } else { *known };
+        }
+        lowest
+    };
+    let mut found = Vec::new();
+    for (way, with_optional) in [(Way::Limit, true), (Way::Optional, false)] {
+        let (theirs, mut ours) = (lowest(wide, with_optional), Vec::from_iter(lowest(narrow, with_optional)));
+        ours.sort_by_key(|(_, (rule, _))| (rule.origin.source, rule.origin.span.start));
+        for (resource, (rule, limit)) in ours {
+            let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(own), .. }) if discriminant(own) == resource);
+            let is_held = theirs.get(&resource).is_some_and(|(_, other)| amount(*other) <= amount(limit));
+            if !is_held && !found.iter().any(is_reported) {
+                let wider = lowest(wide, true).get(&resource).map(|(rule, _)| *rule);
+                let subject = wider.map_or_else(|| statement(narrow, rule), |rule| statement(wide, rule));
+                found.push(Widening::setting(way, subject, wider, Some(rule)));
+            }
+        }
+    }
+    found
+}
+
+/// The variables and files whose contents a policy keeps from the sandbox, whatever it grants.
+fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
+    let each = policy.rules.iter().flat_map(|rule| {
+        let requests = match &rule.kind {
+            Kind::SetEnv { name, .. } => [Some(Request::Env(name.clone())), None],
+            Kind::Secret(secret) => {
+                let source = match &secret.source {
+                    SecretSource::Env(name) => Some(Request::Env(name.clone())),
+                    SecretSource::File(path) => Some(Request::File(FileAction::Read, path.clone())),
+                    SecretSource::Command(_) => None,
+                };
+                [secret.variable.clone().map(Request::Env).filter(|own| source.as_ref() != Some(own)), source]
+            }
+            _ => [None, None],
+        };
+        requests.into_iter().flatten().map(move |request| (rule, request))
+    });
+    each.collect()
+}
+
+fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
+    let still: HashSet<_> = hidden(wide).iter().map(|(_, request)| request.to_string()).collect();
+    let shows = |(rule, request): (&'a Rule, Request)| {
+        let (subject, decision) = (request.to_string(), evaluator.decide(&request));
+        (decision.effect == Effect::Allow && !still.contains(&subject))
+            .then(|| Widening::setting(Way::Exposed, subject, decision.rules.first().copied(), Some(rule)))
+    };
+    hidden(narrow).into_iter().filter_map(shows).collect()
+}
+
+/// A cache is seen only by later runs in the same workspace, so it adds nothing to a workspace that can be written.
+fn kept<'a>(
+    narrow: &Policy,
+    wide: &'a Policy,
+    evaluator: &Evaluator<'_>,
+    places: &Places,
+) -> Vec<Widening<'a>> {
+    fn caches(policy: &Policy) -> impl Iterator<Item = (&Rule, &PathPattern)> {
+        policy.rules.iter().flat_map(|rule| {
+            let paths =
+                if let Kind::Directories { kept: true, paths } = &rule.kind { paths.as_slice() } else { &[] };
+            paths.iter().map(move |path| (rule, path))
+        })
+    }
+    let can_write = |path: &PathPattern| {
+        evaluator.decide(&Request::File(FileAction::Write, path.clone())).effect == Effect::Allow
+    };
+    if can_write(&PathPattern { anchor: Anchor::Workspace, segments: Vec::new() }) {
+        return Vec::new();
+    }
+    let names = |path: &PathPattern| {
+        let rest = path.segments.iter().filter_map(|segment| segment.literal().map(str::to_owned));
+        places.of(&path.anchor).concat().into_iter().chain(rest).collect::<Vec<_>>()
+    };
+    let known: HashSet<_> = caches(narrow).map(|(_, path)| names(path)).collect();
+    let is_known = |path: Vec<String>| {
+        (0..=path.len()).filter_map(|end| path.get(..end)).any(|above| known.contains(above))
+    };
+    let new = caches(wide).filter(|(_, path)| !can_write(path) && !is_known(names(path)));
+    new.map(|(rule, path)| Widening::setting(Way::Kept, format!("cache {path}"), Some(rule), None)).collect()
+}

@@ -1,0 +1,115 @@
+//! Files and sockets.
+
+use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment};
+
+use super::{Clause, Pair, Role, Space, roles, unless};
+use crate::logic::{Budget, Exhausted, Formula, Model, Part, Pattern, Reading, all, any, names_in, text};
+
+pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
+    let places = pair.places;
+    let space = |action| {
+        let sides = pair.sides(budget, |policy| clauses(policy, places, action))?;
+        let spell = move |model: &Model, clause: &Clause<'_>| {
+            let variables = match &clause.rule.kind {
+                Kind::Files { paths, .. } => {
+                    paths.list.iter().filter(|path| path.segments.is_empty()).collect()
+                }
+                _ => Vec::new(),
+            };
+            let anchors = variables
+                .into_iter()
+                .map(|path| &path.anchor)
+                .filter(|own| matches!(own, Anchor::Variable(_)));
+            vec![Request::File(action, anchored(model.text(&Part::Path), anchors, places)).to_string()]
+        };
+        Ok(Space { action: Some(action), ..Space::new(sides, plain_path(Part::Path), Box::new(spell)) })
+    };
+    [FileAction::Write, FileAction::Exec, FileAction::Read, FileAction::Socket]
+        .into_iter()
+        .map(space)
+        .collect()
+}
+
+pub fn plain_path(part: Part) -> Formula {
+    let has = |pattern| text(part.clone(), Pattern::written(pattern, Reading::default()));
+    all([has("/**"), !has("/**//**"), !has("/**/./**"), !has("/**/../**")])
+}
+
+/// As a person would write it.
+pub fn anchored<'a>(path: &str, variables: impl Iterator<Item = &'a Anchor>, places: &Places) -> PathPattern {
+    let segments = names_in(path);
+    let from = |anchor: &Anchor| {
+        let start = places.of(anchor).pop().filter(|start| !start.is_empty())?;
+        let rest = segments.strip_prefix(literal(start).as_slice())?;
+        (rest.is_empty() || !matches!(anchor, Anchor::Variable(_)))
+            .then(|| PathPattern { anchor: anchor.clone(), segments: rest.to_vec() })
+    };
+    let found =
+        variables.filter_map(from).chain([Anchor::Workspace, Anchor::Home].iter().filter_map(from)).next();
+    found.unwrap_or(PathPattern { anchor: Anchor::Root, segments })
+}
+
+fn literal(names: Vec<String>) -> Vec<Segment> {
+    names.into_iter().map(|name| Segment::Name(Glob(vec![name]))).collect()
+}
+
+/// From the root, once for each place that its anchor stands for.
+fn absolute(pattern: &PathPattern, places: &Places) -> impl Iterator<Item = Vec<Segment>> {
+    places.of(&pattern.anchor).into_iter().map(|start| [literal(start), pattern.segments.clone()].concat())
+}
+
+/// The path is, or is under, a match of at least `least` names.
+fn under(part: Part, segments: &[Segment], least: usize) -> Formula {
+    text(part, Pattern::new(segments, Reading { covers_from: Some(least), ..Reading::default() }))
+}
+
+pub fn covers(part: &Part, pattern: &PathPattern, places: &Places) -> Formula {
+    any(absolute(pattern, places).map(|segments| under(part.clone(), &segments, 0)))
+}
+
+fn key(segments: &[Segment]) -> String {
+    segments.iter().map_while(Segment::literal).flat_map(|name| [name, "/"]).collect()
+}
+
+fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Clause<'a>> {
+    // A directory of the sandbox's own hides the host's from every grant above it, and so in effect does /dev.
+    let directories = policy.rules.iter().flat_map(|rule| match &rule.kind {
+        Kind::Directories { paths, .. } => paths.as_slice(),
+        _ => &[],
+    });
+    let own = directories.flat_map(|path| absolute(path, places)).map(|path| (path.len(), path));
+    let floors = own.chain([(2, literal(vec!["dev".to_owned()]))]);
+    let floors: Vec<_> =
+        floors.map(|(depth, path)| (depth, key(&path), under(Part::Path, &path, 0))).collect();
+
+    let mut clauses = Vec::new();
+    for (rule, kind, role) in roles(policy) {
+        let Kind::Files { actions, paths } = kind else { continue };
+        let includes =
+            |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
+        let names_it =
+            |&action| if role == Role::Grant { includes(action, asked) } else { includes(asked, action) };
+        if !actions.iter().any(names_it) {
+            continue;
+        }
+        let unless = unless(paths, |pattern| covers(&Part::Path, pattern, places));
+        for (target, pattern) in paths.list.iter().enumerate() {
+            for segments in absolute(pattern, places) {
+                let (key, names) =
+                    (key(&segments), segments.iter().filter(|one| **one != Segment::AnyDepth).count());
+                let deeper = floors.iter().filter(|(depth, floor, _)| {
+                    role == Role::Grant
+                        && *depth > names
+                        && (floor.starts_with(&key) || key.starts_with(floor))
+                });
+                let shows = deeper.map(|(depth, _, inside)| {
+                    let reaches = (names < segments.len()).then(|| under(Part::Path, &segments, *depth));
+                    any([!inside.clone()].into_iter().chain(reaches))
+                });
+                let formula = all([under(Part::Path, &segments, 0), unless.clone()].into_iter().chain(shows));
+                clauses.push(Clause::new(rule, role, target, key, formula));
+            }
+        }
+    }
+    clauses
+}

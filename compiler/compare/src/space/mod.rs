@@ -1,0 +1,179 @@
+//! Each kind of request as a space, and each target of a rule as a formula over it.
+
+mod condition;
+mod files;
+mod network;
+mod plain;
+mod web;
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Bound;
+
+use aee_lang::{Effect, FileAction, Kind, Places, Policy, Rule, SecretSource, Targets};
+
+pub use self::network::resolved;
+use crate::logic::{Budget, Exhausted, Formula, Model, all};
+
+/// What a clause costs to build and to keep, in steps.
+const CLAUSE_COST: usize = 100;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Grant,
+    Stop,
+    /// The half of an `ask` that makes a request wait.
+    Hold,
+    /// The models that a route takes elsewhere.
+    Divert,
+}
+
+/// One target of one rule.
+#[derive(Clone)]
+pub struct Clause<'a> {
+    pub rule: &'a Rule,
+    /// Tells the rule's targets apart, and is the same in every space.
+    pub target: (usize, usize),
+    pub role: Role,
+    /// The rule is of a layer above, such as `connect` for a `git push`.
+    pub is_above: bool,
+    /// Two clauses have a request in common only if one's key starts the other's. It is empty, or ends in `.` or `/`.
+    pub key: String,
+    /// And only if they do not both have a name, or have the same one.
+    pub name: Option<String>,
+    pub formula: Formula,
+    /// What else is true of every request that it matches.
+    pub implies: Option<Formula>,
+    pub secret: Option<&'a SecretSource>,
+}
+
+impl<'a> Clause<'a> {
+    fn new(rule: &'a Rule, role: Role, target: usize, key: String, formula: Formula) -> Self {
+        let (name, implies, secret) = (None, None, None);
+        Self { rule, target: (target, 0), role, is_above: false, key, name, formula, implies, secret }
+    }
+
+    pub fn matched(&self) -> Formula {
+        all([self.formula.clone()].into_iter().chain(self.implies.clone()))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.formula))
+    }
+}
+
+/// One policy's clauses in one space.
+pub struct Side<'a> {
+    pub clauses: Vec<Clause<'a>>,
+    index: BTreeMap<String, BTreeMap<Option<String>, Vec<usize>>>,
+    twins: HashMap<u64, Vec<usize>>,
+}
+
+impl<'a> Side<'a> {
+    fn new(clauses: impl IntoIterator<Item = Clause<'a>>, budget: &mut Budget) -> Result<Self, Exhausted> {
+        let mut side = Self { clauses: Vec::new(), index: BTreeMap::new(), twins: HashMap::new() };
+        side.add(clauses, budget).map(|()| side)
+    }
+
+    fn add(
+        &mut self,
+        clauses: impl IntoIterator<Item = Clause<'a>>,
+        budget: &mut Budget,
+    ) -> Result<(), Exhausted> {
+        for (position, clause) in (self.clauses.len()..).zip(clauses) {
+            budget.spend(CLAUSE_COST)?;
+            self.index
+                .entry(clause.key.clone())
+                .or_default()
+                .entry(clause.name.clone())
+                .or_default()
+                .push(position);
+            self.twins.entry(clause.fingerprint()).or_default().push(position);
+            self.clauses.push(clause);
+        }
+        Ok(())
+    }
+
+    /// The clauses that say just what `clause` does.
+    pub fn twins(&self, clause: &Clause<'_>) -> impl Iterator<Item = &Clause<'a>> {
+        let positions = self.twins.get(&clause.fingerprint()).into_iter().flatten();
+        let alike = positions.filter_map(|at| self.clauses.get(*at));
+        alike.filter(|other| other.key == clause.key && other.formula == clause.formula)
+    }
+
+    /// May name too many, and never too few.
+    pub fn near<'s>(
+        &'s self,
+        key: &'s str,
+        name: &'s Option<String>,
+    ) -> impl Iterator<Item = &'s Clause<'a>> {
+        let starts = key.match_indices(['.', '/']).map(|(at, _)| at + 1);
+        let above = [0].into_iter().chain(starts).filter_map(|end| self.index.get(key.get(..end)?));
+        let after = self.index.range::<str, _>((Bound::Excluded(key), Bound::Unbounded));
+        let below = after.take_while(move |(other, _)| other.starts_with(key)).map(|(_, names)| names);
+        let named = above.chain(below).flat_map(move |names| match name {
+            Some(_) => names.range(..=None::<String>).chain(names.range(name..=name)),
+            None => names.range::<Option<String>, _>(..).chain(names.range(..None::<String>)),
+        });
+        named.flat_map(|(_, positions)| positions).filter_map(|at| self.clauses.get(*at))
+    }
+}
+
+/// The phrases that may stand for a request, the most exact first.
+type Spell<'a> = Box<dyn Fn(&Model, &Clause<'_>) -> Vec<String> + 'a>;
+
+pub struct Space<'a> {
+    /// Each policy's side, for each step of a request. All of its steps must pass.
+    pub steps: Vec<[Side<'a>; 2]>,
+    /// What every request is like.
+    pub domain: Formula,
+    pub spell: Spell<'a>,
+    /// Its requests are downloads from the hosts that `files` names.
+    pub is_of_downloads: bool,
+    /// Of a space of files.
+    pub action: Option<FileAction>,
+}
+
+impl<'a> Space<'a> {
+    fn new(sides: [Side<'a>; 2], domain: Formula, spell: Spell<'a>) -> Self {
+        Self { steps: vec![sides], domain, spell, is_of_downloads: false, action: None }
+    }
+}
+
+/// What the spaces are made from.
+pub struct Pair<'a> {
+    pub policies: [&'a Policy; 2],
+    pub places: &'a Places,
+}
+
+impl<'a> Pair<'a> {
+    /// Of several spaces that a rule bears on, the one that says most about it comes first.
+    pub fn spaces(&self, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
+        let mut spaces = files::spaces(self, budget)?;
+        spaces.extend(network::spaces(self, budget)?);
+        spaces.extend(web::spaces(self, budget)?);
+        spaces.extend(plain::spaces(self, budget)?);
+        Ok(spaces)
+    }
+
+    fn sides<C: IntoIterator<Item = Clause<'a>>>(
+        &self,
+        budget: &mut Budget,
+        clauses: impl Fn(&'a Policy) -> C,
+    ) -> Result<[Side<'a>; 2], Exhausted> {
+        let [one, other] = self.policies.map(|policy| Side::new(clauses(policy), budget));
+        Ok([one?, other?])
+    }
+}
+
+/// Each rule in each of its roles.
+fn roles(policy: &Policy) -> impl Iterator<Item = (&Rule, &Kind, Role)> {
+    policy.rules.iter().flat_map(|rule| {
+        let first = if rule.effect == Effect::Allow { Role::Grant } else { Role::Stop };
+        [first].into_iter().chain(rule.asks.then_some(Role::Hold)).map(move |role| (rule, &rule.kind, role))
+    })
+}
+
+fn unless<T>(targets: &Targets<T>, matches: impl Fn(&T) -> Formula) -> Formula {
+    all(targets.except.iter().map(|target| !matches(target)))
+}

@@ -1,0 +1,261 @@
+//! How each service's URLs, verbs and names are matched.
+//!
+//! Servers read a path in several ways. What lets a request pass must match *surely*, in all
+//! of them, and what stops one need only match in one.
+
+use aee_lang::{Glob, Host, METHODS, Name, Segment, Service, Url};
+
+use crate::logic::{Atom, Formula, HostRole, Part, Pattern, Reading, all, any, atom, flag, text};
+use crate::space::network;
+
+/// A kind of request.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shape {
+    pub service: Service,
+    /// Of an MCP request, and otherwise empty.
+    pub kind: &'static str,
+    pub is_stdio: bool,
+    pub is_of_downloads: bool,
+}
+
+/// One of the HTTP requests that a request is made of.
+#[derive(Clone, Copy)]
+pub struct Step {
+    /// Empty where the request chooses it.
+    pub method: &'static str,
+    /// How the client spells the end of the service's URL.
+    pub suffix: &'static str,
+    /// What follows that URL's path, and what follows if it has none.
+    tail: &'static str,
+    alone: &'static str,
+    /// A push opens with a request that names no ref.
+    pub is_handshake: bool,
+}
+
+/// A model API is named with or without its version.
+#[derive(Clone, Copy)]
+pub enum Spelling {
+    AsWritten,
+    PlusVersion,
+    LessVersion,
+}
+
+pub fn key(url: &Url) -> String {
+    let host = network::key(&url.endpoint.host);
+    let is_one = host.ends_with('/');
+    url.stem().iter().filter(|_| is_one).fold(host, |key, name| key + name + "/")
+}
+
+pub fn names_method(verbs: &[&str], method: &str, grants: bool) -> bool {
+    verbs.iter().any(|own| match (*own, method) {
+        ("ANY" | "GET", "WEBSOCKET") => !grants,
+        _ => *own == method || *own == "ANY",
+    })
+}
+
+fn has(part: &Part, pattern: &str, reading: Reading) -> Formula {
+    text(part.clone(), Pattern::written(pattern, reading))
+}
+
+fn is(part: &Part, pattern: &str) -> Formula {
+    has(part, pattern, Reading::default())
+}
+
+fn among(verbs: &[&str], accepts: impl Fn(&str) -> bool) -> Formula {
+    let bits = verbs.iter().enumerate().filter(|(_, verb)| accepts(verb)).map(|(bit, _)| 1 << bit);
+    atom(Part::Verb, Atom::Among(bits.sum()))
+}
+
+impl Step {
+    /// The request as its own service's rules see it.
+    pub const OWN: Self = Self::new("", "");
+
+    const fn new(method: &'static str, tail: &'static str) -> Self {
+        Self { method, suffix: "", tail, alone: tail, is_handshake: false }
+    }
+
+    fn with_tail(self, part: &Part, matches: impl Fn(&'static str) -> Formula) -> Formula {
+        if self.tail == self.alone {
+            return matches(self.tail);
+        }
+        any([all([!is(part, ""), matches(self.tail)]), all([is(part, ""), matches(self.alone)])])
+    }
+
+    pub fn url(self, part: &Part, url: &Url, surely: bool) -> Formula {
+        let read = |tail, splits, trims| {
+            let reading = Reading { ignores_case: !surely, splits, trims, tail, covers_from: None };
+            text(part.clone(), Pattern::new(&url.path, reading))
+        };
+        let path =
+            self.with_tail(part, |tail| match surely {
+                true => all([false, true].map(|splits| read(tail, splits, false))),
+                false => any([(false, false), (true, false), (false, true), (true, true)]
+                    .map(|(a, b)| read(tail, a, b))),
+            });
+        let role = if !surely && url.endpoint.host == Host::Any { HostRole::Mention } else { HostRole::Url };
+        all([network::at(&url.endpoint, role), all(surely.then(|| flag(Part::Secure, url.secure))), path])
+    }
+
+    pub fn method(self, accepts: &dyn Fn(&str) -> bool) -> Formula {
+        match self.method {
+            "" => among(METHODS, accepts),
+            method if accepts(method) => all([]),
+            _ => any([]),
+        }
+    }
+
+    pub fn path_like(self, part: &Part, glob: &Glob) -> Formula {
+        self.with_tail(part, |tail| {
+            text(part.clone(), Pattern::like("", glob, Reading { splits: true, tail, ..Reading::default() }))
+        })
+    }
+}
+
+impl Spelling {
+    pub fn url(self, url: &Url, surely: bool) -> Formula {
+        let is_versioned = || is(&Part::Path, "/**/v1");
+        match self {
+            Self::AsWritten => Step::OWN.url(&Part::Path, url, surely),
+            Self::PlusVersion => {
+                let path = [&url.path[..], &[Segment::Name(Glob(vec!["v1".to_owned()]))]].concat();
+                all([Step::OWN.url(&Part::Path, &Url { path, ..url.clone() }, surely), is_versioned()])
+            }
+            Self::LessVersion => all([Step::new("", "\0v1").url(&Part::Path, url, surely), !is_versioned()]),
+        }
+    }
+}
+
+impl Shape {
+    /// The steps of each way to make the request.
+    pub fn variants(self) -> Vec<Vec<Step>> {
+        let git = |suffix, refs, pack| {
+            let is_handshake = self.service == Service::GitPush;
+            vec![Step { suffix, ..Step::new("POST", pack) }, Step { is_handshake, ..Step::new("GET", refs) }]
+        };
+        let post = |tail, alone| vec![Step { alone, ..Step::new("POST", tail) }];
+        match self.service {
+            Service::Http => vec![vec![Step::OWN]],
+            Service::GitPush if self.is_of_downloads => vec![vec![Step::new("PUT", "")]],
+            Service::Npm | Service::Pip | Service::Cargo => vec![vec![Step::new("GET", "")]],
+            _ if self.is_of_downloads => vec![vec![Step::new("GET", "")]],
+            Service::GitFetch => vec![
+                git("", "\0info\0refs", "\0git-upload-pack"),
+                git(".git", ".git\0info\0refs", ".git\0git-upload-pack"),
+            ],
+            Service::GitPush => vec![
+                git("", "\0info\0refs", "\0git-receive-pack"),
+                git(".git", ".git\0info\0refs", ".git\0git-receive-pack"),
+            ],
+            Service::Graphql | Service::Mcp | Service::A2a => vec![post("", "\0")],
+            Service::Model => vec![
+                post("\0chat\0completions", "\0v1\0chat\0completions"),
+                post("\0responses", "\0v1\0responses"),
+                post("\0messages", "\0v1\0messages"),
+            ],
+        }
+    }
+
+    pub fn spellings(self, grants: bool) -> &'static [Spelling] {
+        match self.service {
+            Service::Model if grants => &[Spelling::AsWritten, Spelling::PlusVersion],
+            Service::Model => &[Spelling::AsWritten, Spelling::PlusVersion, Spelling::LessVersion],
+            _ => &[Spelling::AsWritten],
+        }
+    }
+
+    pub fn key(self, url: &Url) -> String {
+        if self.service == Service::Model { network::key(&url.endpoint.host) } else { key(url) }
+    }
+
+    pub fn verbs(self) -> &'static [&'static str] {
+        match self.service {
+            Service::Http => METHODS,
+            Service::Graphql => &["query", "mutation"],
+            Service::A2a => &["send", "read", "cancel", "webhook"],
+            _ => &[],
+        }
+    }
+
+    pub fn verb(self, named: &[&str], grants: bool) -> Formula {
+        all((!self.verbs().is_empty()).then(|| among(self.verbs(), |verb| names_method(named, verb, grants))))
+    }
+
+    /// The part that an `http` rule judges.
+    pub fn sent_path(self) -> Part {
+        if self.service.is_registry() && !self.is_of_downloads { Part::Download } else { Part::Path }
+    }
+
+    /// Where a registry keeps the packages that `name` matches.
+    pub fn downloads(self, registry: &Url, name: Option<&Name>) -> Formula {
+        let package =
+            name.and_then(|name| name.0.first()?.literal()).filter(|_| self.service == Service::Npm);
+        let folders = package
+            .into_iter()
+            .flat_map(|name| name.split('/'))
+            .map(|name| Segment::Name(Glob(vec![name.into()])));
+        let path: Vec<_> = registry.path.iter().cloned().chain(folders).chain([Segment::AnyDepth]).collect();
+        let is_encoded = text(
+            Part::Download,
+            Pattern::like("", &Glob(["", "/", ""].map(str::to_owned).into()), Reading::default()),
+        );
+        all([text(Part::Download, Pattern::new(&path, Reading::default())), !is_encoded])
+    }
+
+    pub fn has_names(self) -> bool {
+        self.service.names().is_some() || !["", "sampling"].contains(&self.kind)
+    }
+
+    pub fn name(self, part: &Part, name: &Name, surely: bool) -> Formula {
+        let ignores_case = !surely && !matches!(self.service, Service::Pip | Service::Cargo);
+        let is_wide = !surely && self.kind == "resource";
+        let reading = Reading { ignores_case, covers_from: is_wide.then_some(0), ..Reading::default() };
+        let mut segments = name.0.clone();
+        // A file's host is ignored.
+        if let [scheme, _, host, ..] = segments.as_mut_slice()
+            && is_wide
+            && scheme.literal().is_some_and(|scheme| scheme.eq_ignore_ascii_case("file:"))
+            && host.literal() == Some("")
+        {
+            *host = Segment::Name(Glob(vec![String::new(); 2]));
+        }
+        text(part.clone(), Pattern::new(&segments, reading))
+    }
+
+    /// The one name that it matches, but for case.
+    pub fn folded(self, name: &Name) -> Option<String> {
+        let is_one = self.kind != "resource" && name.0.iter().all(|segment| segment.literal().is_some());
+        is_one.then(|| name.text().to_ascii_lowercase())
+    }
+
+    /// What is left of the requests once those are refused on which servers disagree.
+    pub fn domain(self) -> Formula {
+        let (path, name) = (&Part::Path, &Part::Name);
+        let unambiguous = |part: &Part| {
+            let has = |pattern| has(part, pattern, Reading { splits: true, ..Reading::default() });
+            let odd = ["/**//*/**", "/**/;*/*/**", "/**/./**", "/**/../**", "/**/.;*/**", "/**/..;*/**"];
+            all([is(part, "/**"), !any(odd.map(has))])
+        };
+        let at = match self.service {
+            _ if self.is_stdio => all([]),
+            _ if self.is_of_downloads || !self.service.has_base() => {
+                all([is(path, "/*/**"), unambiguous(path)])
+            }
+            service => {
+                let ends_name = has(path, "/**/", Reading { splits: true, ..Reading::default() });
+                let is_suffixed = service.is_git().then(|| any([is(path, ""), is(path, "/**/*.git")]));
+                let download = service.is_registry().then(|| unambiguous(&Part::Download));
+                all([unambiguous(path), !ends_name, !any(is_suffixed), all(download)])
+            }
+        };
+        let named = match self.kind {
+            _ if !self.has_names() => all([]),
+            "resource" => {
+                all([is(name, "/*/**"), !any(["/**/", "/**/./**", "/**/../**"].map(|odd| is(name, odd)))])
+            }
+            _ if self.service.is_git() => all([is(name, "/refs/*/**"), !is(name, "/**//**")]),
+            _ => all([is(name, "/*"), !is(name, "/")]),
+        };
+        let verb = (!self.verbs().is_empty()).then(|| among(self.verbs(), |verb| verb != "ANY"));
+        all([at, named, all(verb), any([flag(Part::Secure, true), flag(Part::Secure, false)])])
+    }
+}

@@ -1,0 +1,201 @@
+//! What `aeepc` can be told.
+
+use std::path::PathBuf;
+
+use aee_plan::Architecture;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::export::Target;
+use crate::import::Tool;
+use crate::manual::Manual;
+
+/// Write, check, compare and convert aee sandbox policies.
+#[derive(Parser)]
+#[command(
+    name = "aeepc",
+    version,
+    after_help = "Exit status: 0 fine, 1 the policy has errors or permits more, 2 bad usage or an unreadable file."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a starting policy.aee that fits a project
+    Init {
+        /// The project [default: the current directory]
+        #[arg(value_name = "DIR")]
+        directory: Option<PathBuf>,
+        /// Do not ask a registry where its downloads are
+        #[arg(long)]
+        offline: bool,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Report every mistake in the policies, and run their `expect` lines
+    Check {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Fail if a policy permits anything that this one does not
+        #[arg(long, value_name = "OUTER")]
+        within: Option<PathBuf>,
+        #[command(flatten)]
+        review: Review,
+    },
+    /// Print what NEW permits that OLD did not, and the reverse
+    #[command(
+        after_help = "Exit status: 0 NEW permits nothing more; 1 it does, or a policy has errors; 2 an unreadable file."
+    )]
+    Diff {
+        old: PathBuf,
+        new: PathBuf,
+        #[command(flatten)]
+        review: Review,
+    },
+    /// Lay policies out, keeping their comments
+    Fmt {
+        /// With `-`, reads standard input and writes standard output
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Change nothing, and fail if a file would change
+        #[arg(long)]
+        check: bool,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Write the compiled plan and its views to a directory
+    Build {
+        file: PathBuf,
+        #[arg(short, long, value_name = "DIR")]
+        output: PathBuf,
+        #[command(flatten)]
+        processor: Processor,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Print `allow`, `ask` or `deny` for a request, then the deciding lines
+    Explain {
+        file: PathBuf,
+        /// For example 'read "./.env"' or 'connect "db.example:5432"'
+        request: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Print what the sandbox can read, each way out for it, and the rule that would narrow that
+    Exposure {
+        file: PathBuf,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Print another tool's settings as a policy, and on standard error what could not be carried
+    Import {
+        #[arg(long, value_enum, value_name = "TOOL")]
+        from: Tool,
+        file: PathBuf,
+        #[command(flatten)]
+        processor: Processor,
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
+    /// Print a policy for a container runtime or a cluster, and on standard error what could not be carried
+    Export(Export),
+    /// Print a built-in module such as std.base, or a group of system calls such as @files
+    Show { name: String },
+    #[command(flatten)]
+    Manual(Manual),
+}
+
+#[derive(Args)]
+pub struct Common {
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+    /// The directory that `.` stands for in requests [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Review {
+    /// Fail on warnings too
+    #[arg(long)]
+    pub strict: bool,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: ReviewFormat,
+    /// The directory that `.` stands for in requests [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Processor {
+    /// The processor that the result is for [default: this one]
+    #[arg(long, value_parser = ["x86_64", "aarch64"])]
+    arch: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[arg(long, value_enum, value_name = "TARGET")]
+    pub to: Target,
+    pub file: PathBuf,
+    /// For Kubernetes: the image, with aee-shim on its PATH
+    #[arg(long, default_value = "registry.example/agent:latest")]
+    pub image: String,
+    /// For Kubernetes: what the objects are called
+    #[arg(long, default_value = "aee-agent", value_parser = label)]
+    pub name: String,
+    /// For Kubernetes: run the pod under this RuntimeClass, such as gvisor or kata
+    #[arg(long, value_name = "NAME", value_parser = label)]
+    pub runtime_class: Option<String>,
+    #[command(flatten)]
+    pub processor: Processor,
+    #[command(flatten)]
+    pub common: Common,
+    /// What the container runs [default: sh]
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Human,
+    Json,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum ReviewFormat {
+    #[default]
+    Human,
+    Json,
+    Sarif,
+    Github,
+}
+
+impl From<Format> for ReviewFormat {
+    fn from(format: Format) -> Self {
+        if format == Format::Json { Self::Json } else { Self::Human }
+    }
+}
+
+impl Processor {
+    pub fn architecture(&self) -> Architecture {
+        match self.arch.as_deref() {
+            Some("aarch64") => Architecture::Aarch64,
+            Some(_) => Architecture::X86_64,
+            None => Architecture::NATIVE,
+        }
+    }
+}
+
+fn label(name: &str) -> Result<String, String> {
+    let is_plain =
+        name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
+    (is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name)
+        .then(|| name.to_owned())
+        .ok_or_else(|| {
+            "a name has up to 63 lower-case letters and digits, with `-` only between them".to_owned()
+        })
+}

@@ -1,0 +1,280 @@
+//! Kubernetes manifests. The cluster holds the limits and an outer wall, and `aee-shim` inside holds the whole policy.
+
+use std::collections::BTreeSet;
+
+use aee_lang::{
+    Effect, Endpoint, FileAction, Gpu, Host, Kind, Limit, Policy, Ports, Protocol, Rule, SecretSource,
+};
+use aee_plan::{Architecture, Plan, Resource};
+use ipnet::IpNet;
+use serde_json::{Map, Value, json};
+use yaml_rust2::{YamlEmitter, YamlLoader};
+
+use super::Notes;
+use crate::arguments::Export;
+use crate::losses::Change::{NotCarried, PermitsMore};
+
+const WORKSPACE: &str = "/workspace";
+const HOME: &str = "/home/agent";
+const USER: u32 = 10_000;
+const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
+
+pub fn manifests(
+    order: &Export,
+    mut plan: Plan,
+    command: &[String],
+    notes: &mut Notes<'_>,
+) -> Result<String, String> {
+    let (name, labels) = (&order.name, json!({ "app.kubernetes.io/name": order.name }));
+    let object = |version: &str, kind: &str, key: &str, body: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "labels": labels }, key: body });
+    let pod = pod(order, &plan, command, notes);
+    // The pod has no cgroup to hand on, and numbers the GPUs that it is given afresh.
+    plan.limits.retain(|limit| limit.parts().0.resource != Resource::Cpu);
+    plan.gpu.retain(|rule| rule.effect == aee_plan::Effect::Allow && gpus(notes.policy) > 0);
+    plan.gpu.iter_mut().for_each(|rule| (rule.devices, rule.except) = (vec![aee_plan::Gpu::All], Vec::new()));
+    let plan = serde_json::to_string(&plan).map_err(|error| error.to_string())?;
+    if plan.len() > MAX_CONFIG_MAP_BYTES {
+        return Err("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules".to_owned());
+    }
+    let network = json!({ "podSelector": { "matchLabels": labels }, "policyTypes": ["Ingress", "Egress"], "egress": egress(notes.policy) });
+    notes.policy.rules.iter().for_each(|rule| losses(rule, name, notes));
+    notes.general(NotCarried, &format!("the node needs the profile of `--to kubernetes-seccomp`, as seccomp/aee/{name}.json in the kubelet's directory"));
+    notes.general(
+        NotCarried,
+        &format!(
+            "paths are those of the image, {}, which must hold aee-shim; the workspace starts empty",
+            order.image
+        ),
+    );
+
+    let objects = [
+        object("networking.k8s.io/v1", "NetworkPolicy", "spec", network),
+        object("v1", "Pod", "spec", pod),
+        object("v1", "ConfigMap", "data", json!({ "plan.json": plan })),
+    ];
+    objects.iter().map(yaml).collect()
+}
+
+fn yaml(object: &Value) -> Result<String, String> {
+    let mut text = String::new();
+    for document in YamlLoader::load_from_str(&object.to_string()).map_err(|error| error.to_string())? {
+        YamlEmitter::new(&mut text).dump(&document).map_err(|error| error.to_string())?;
+    }
+    Ok(text + "\n")
+}
+
+fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Value {
+    let amount = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);
+    let bytes = |amount: u64| match [("Gi", 30), ("Mi", 20)]
+        .into_iter()
+        .find(|(_, shift)| amount.trailing_zeros() >= *shift)
+    {
+        Some((unit, shift)) => format!("{}{unit}", amount >> shift),
+        None => amount.to_string(),
+    };
+    let limits = [
+        amount(Resource::Memory).map(|amount| ("memory", bytes(amount))),
+        amount(Resource::Cpu).map(|thousandths| ("cpu", format!("{thousandths}m"))),
+        Some(gpus(notes.policy))
+            .filter(|count| *count > 0)
+            .map(|count| ("nvidia.com/gpu", count.to_string())),
+    ];
+    let secrets = notes.policy.secrets().filter_map(|(_, secret)| match &secret.source {
+        SecretSource::Env(variable) => Some(variable),
+        _ => None,
+    });
+    let from_secret =
+        |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": order.name, "key": key } } });
+    let env = [json!({ "name": "HOME", "value": HOME })]
+        .into_iter()
+        .chain(BTreeSet::from_iter(secrets).into_iter().map(from_secret));
+    let scratch = [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
+    let mounts = scratch.iter().map(|(name, at)| json!({ "name": name, "mountPath": at }));
+    let volumes = scratch.iter().map(|(name, _)| json!({ "name": name, "emptyDir": {} }));
+    let container = json!({
+        "name": "agent",
+        "image": order.image,
+        "command": ["aee-shim", "run", "-p", "/etc/aee/plan.json", "--workspace", WORKSPACE, "--"],
+        // Kubernetes would expand `$(NAME)`, and could put a secret there.
+        "args": command.iter().map(|word| word.replace("$$", "$$$$").replace("$(", "$$(")).collect::<Vec<_>>(),
+        "workingDir": WORKSPACE,
+        "env": env.collect::<Vec<_>>(),
+        "resources": { "limits": limits.into_iter().flatten().collect::<Value>() },
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": { "drop": ["ALL"] },
+            // The shim mounts a /proc of its own, which the kernel refuses under a masked one.
+            "procMount": "Unmasked",
+        },
+        "volumeMounts": mounts.chain([json!({ "name": "plan", "mountPath": "/etc/aee", "readOnly": true })]).collect::<Vec<_>>(),
+    });
+    let architecture = if plan.architecture == Architecture::X86_64 { "amd64" } else { "arm64" };
+    let fields = [
+        ("restartPolicy", json!("Never")),
+        ("automountServiceAccountToken", json!(false)),
+        ("enableServiceLinks", json!(false)),
+        ("hostUsers", json!(false)),
+        ("runtimeClassName", json!(order.runtime_class)),
+        (
+            "activeDeadlineSeconds",
+            json!(amount(Resource::Time).map(|milliseconds| milliseconds.div_ceil(1000))),
+        ),
+        ("nodeSelector", json!({ "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture })),
+        (
+            "securityContext",
+            json!({
+                "runAsNonRoot": true,
+                "runAsUser": USER,
+                "runAsGroup": USER,
+                "fsGroup": USER,
+                "seccompProfile": { "type": "Localhost", "localhostProfile": format!("aee/{}.json", order.name) },
+            }),
+        ),
+        ("containers", json!([container])),
+        (
+            "volumes",
+            volumes.chain([json!({ "name": "plan", "configMap": { "name": order.name } })]).collect(),
+        ),
+    ];
+    fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
+}
+
+/// How many the policy grants, where `all` counts as one.
+fn gpus(policy: &Policy) -> usize {
+    let listed = |effect| {
+        policy.rules.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| match &rule.kind {
+            Kind::Gpu(gpus) => gpus.list.iter().filter(|gpu| !gpus.except.contains(gpu)).collect(),
+            _ => Vec::new(),
+        })
+    };
+    let granted = listed(Effect::Allow)
+        .filter(|gpu| !listed(Effect::Deny).any(|denied| denied == *gpu || *denied == Gpu::All));
+    granted.map(|gpu| format!("{gpu:?}")).collect::<BTreeSet<_>>().len()
+}
+
+/// Each place that an allow names, with that rule's exceptions.
+fn destinations(rule: &Rule) -> Vec<(Protocol, &Endpoint, &[Endpoint])> {
+    match &rule.kind {
+        Kind::Connect { protocol, endpoints } => {
+            endpoints.list.iter().map(|end| (*protocol, end, &endpoints.except[..])).collect()
+        }
+        Kind::Web(web) => web
+            .urls
+            .list
+            .iter()
+            .chain(&web.files)
+            .map(|url| (Protocol::Tcp, &url.endpoint, &[][..]))
+            .collect(),
+        Kind::Route(route) => vec![(Protocol::Tcp, &route.to.endpoint, &[])],
+        _ => Vec::new(),
+    }
+}
+
+fn is_name(endpoint: &Endpoint) -> bool {
+    matches!(endpoint.host, Host::Name(_) | Host::Subdomains(_) | Host::Any)
+}
+
+/// A NetworkPolicy knows no names, so for one it opens the port to any address that is not link-local.
+fn egress(policy: &Policy) -> Vec<Value> {
+    let of = |effect| policy.rules.iter().filter(move |rule| rule.effect == effect);
+    let denies =
+        of(Effect::Deny).filter(|rule| rule.by.is_empty() && matches!(rule.kind, Kind::Connect { .. }));
+    let denied: Vec<_> = denies.flat_map(destinations).filter(|(.., spared)| spared.is_empty()).collect();
+    let blocks = |texts: [&str; 2]| {
+        texts.into_iter().filter_map(|text| text.parse::<IpNet>().ok()).collect::<Vec<_>>()
+    };
+    let (mut rules, mut seen, mut resolves) = (Vec::new(), BTreeSet::new(), false);
+    for (protocol, endpoint, excepted) in of(Effect::Allow).flat_map(destinations) {
+        let Ports { first, last } = endpoint.ports;
+        let closed =
+            denied.iter().filter(|(own, ..)| *own == protocol).map(|(_, end, _)| *end).chain(excepted);
+        let closed = closed.filter(|end| end.ports.contains(first) && end.ports.contains(last));
+        let mut closed: Vec<_> = closed
+            .filter_map(|end| if let Host::Block(block) = end.host { Some(block) } else { None })
+            .collect();
+        let open = match endpoint.host {
+            Host::Block(block) if !block.network().is_loopback() => vec![block],
+            _ if is_name(endpoint) => {
+                closed.extend(blocks(["169.254.0.0/16", "fe80::/10"]));
+                blocks(["0.0.0.0/0", "::/0"])
+            }
+            _ => continue,
+        };
+        resolves |= is_name(endpoint);
+        let peer = |block: &IpNet| {
+            let except: BTreeSet<_> = closed.iter().filter(|inner| block.contains(*inner)).collect();
+            let fields = [("cidr", json!(block))]
+                .into_iter()
+                .chain((!except.is_empty()).then(|| ("except", json!(except))));
+            (!closed.iter().any(|outer| outer.contains(block)))
+                .then(|| json!({ "ipBlock": fields.collect::<Value>() }))
+        };
+        let mut port = Map::from_iter([(
+            "protocol".to_owned(),
+            json!(if protocol == Protocol::Udp { "UDP" } else { "TCP" }),
+        )]);
+        port.extend((endpoint.ports != Ports::ALL).then(|| ("port".to_owned(), json!(first))));
+        port.extend(
+            (endpoint.ports != Ports::ALL && last > first).then(|| ("endPort".to_owned(), json!(last))),
+        );
+        // An empty `to` would mean everywhere.
+        let to: Vec<_> = open.iter().filter_map(peer).collect();
+        rules.extend(
+            (!to.is_empty())
+                .then(|| json!({ "to": to, "ports": [port] }))
+                .filter(|rule| seen.insert(rule.to_string())),
+        );
+    }
+    rules.extend(resolves.then(|| {
+        let resolver = json!({
+            "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": "kube-system" } },
+            "podSelector": { "matchLabels": { "k8s-app": "kube-dns" } },
+        });
+        json!({ "to": [resolver], "ports": [{ "protocol": "UDP", "port": 53 }, { "protocol": "TCP", "port": 53 }] })
+    }));
+    rules
+}
+
+fn losses(rule: &Rule, name: &str, notes: &mut Notes<'_>) {
+    let (change, why) = match &rule.kind {
+        Kind::Gpu(_) => (
+            NotCarried,
+            format!("the cluster chooses the devices, and the pod asks for {}", gpus(notes.policy)),
+        ),
+        _ if rule.effect == Effect::Deny => return,
+        _ if destinations(rule).iter().any(|(_, end, _)| is_name(end)) => (
+            PermitsMore,
+            "a NetworkPolicy knows no names, so it opens that port to any address; the shim holds the rule"
+                .to_owned(),
+        ),
+        _ if destinations(rule).iter().any(|(_, end, _)| end.host == Host::Localhost) => {
+            (NotCarried, "localhost is now the pod's".to_owned())
+        }
+        Kind::Listen(_) => {
+            (NotCarried, "the port is on the pod's loopback, for `kubectl port-forward`".to_owned())
+        }
+        Kind::Secret(secret) => (
+            NotCarried,
+            match &secret.source {
+                SecretSource::Env(variable) => {
+                    format!("its value; give the Secret {name} the key {variable}")
+                }
+                _ => "the file or the command must be in the pod".to_owned(),
+            },
+        ),
+        Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {
+            (NotCarried, "the socket must be in the pod".to_owned())
+        }
+        Kind::Directories { kept: true, .. } => (NotCarried, "it lasts only as long as the pod".to_owned()),
+        Kind::Stdio(..) => (
+            NotCarried,
+            "the pod runs `aee-shim run`; change that to `mcp --server NAME` for a server".to_owned(),
+        ),
+        Kind::Limit(Limit::Processes(_)) => {
+            (NotCarried, "a pod has no such limit of its own, so only the shim holds it".to_owned())
+        }
+        _ => return,
+    };
+    notes.rule(rule, change, &why);
+}

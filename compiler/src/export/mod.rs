@@ -1,0 +1,67 @@
+//! Turns a policy into what a container runtime or a cluster takes.
+
+mod kubernetes;
+mod mounts;
+mod oci;
+mod seccomp;
+
+use aee_lang::{Places, Policy, Rule};
+use aee_plan::Plan;
+use clap::ValueEnum;
+
+use crate::arguments::Export;
+use crate::explain::first_line;
+use crate::losses::{Change, Losses};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Target {
+    /// A config.json for runc or crun, over this host's files
+    Oci,
+    /// The seccomp profile alone, as Docker and Podman take it
+    Seccomp,
+    /// A ConfigMap, a NetworkPolicy and a Pod that runs the command under aee-shim
+    Kubernetes,
+    /// The seccomp profile that such a Pod needs on its node
+    KubernetesSeccomp,
+}
+
+/// The losses, by the policy's lines.
+struct Notes<'a> {
+    policy: &'a Policy,
+    losses: Losses,
+}
+
+pub fn convert(
+    order: &Export,
+    policy: &Policy,
+    plan: Plan,
+    places: &Places,
+) -> Result<(String, Losses), String> {
+    let mut notes = Notes { policy, losses: Losses::default() };
+    let command = if order.command.is_empty() { &["sh".to_owned()] } else { order.command.as_slice() };
+    let text = match order.to {
+        Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, command, &mut notes)?),
+        Target::Seccomp => {
+            notes.general(Change::PermitsMore, "a profile holds only the rules on system calls");
+            format!("{:#}\n", seccomp::profile(plan.architecture, &mut notes))
+        }
+        Target::Kubernetes => kubernetes::manifests(order, plan, command, &mut notes)?,
+        Target::KubernetesSeccomp => format!("{:#}\n", seccomp::around_the_shim(policy, plan.architecture)),
+    };
+    Ok((text, notes.losses))
+}
+
+impl Notes<'_> {
+    fn rule(&mut self, rule: &Rule, change: Change, why: &str) {
+        self.losses.add(
+            self.policy.location(&rule.origin),
+            change,
+            format!("{}: {why}", first_line(self.policy, rule)),
+        );
+    }
+
+    fn general(&mut self, change: Change, message: &str) {
+        let file = self.policy.sources.first().map(|root| root.name.clone());
+        self.losses.add(file.unwrap_or_default(), change, message.to_owned());
+    }
+}

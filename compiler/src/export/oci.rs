@@ -1,0 +1,188 @@
+//! An OCI runtime configuration: an empty root, with this host's granted files bound into it.
+
+use std::path::Path;
+
+use aee_lang::{Effect, FileAction, Kind, Limit, Places, Rule, SecretSource, Targets};
+use aee_plan::{Plan, Resource};
+use serde_json::{Map, Value, json};
+
+use super::mounts::{self, Mount};
+use super::{Notes, seccomp};
+use crate::losses::Change::{NotCarried, PermitsMore};
+
+const CPU_PERIOD: u64 = 100_000;
+
+pub fn configuration(
+    plan: &Plan,
+    places: &Places,
+    command: &[String],
+    notes: &mut Notes<'_>,
+) -> Result<Value, String> {
+    // The shim masks a secret's file, so here it is denied.
+    let mut policy = notes.policy.clone();
+    for rule in &mut policy.rules {
+        if let Kind::Secret(secret) = &rule.kind
+            && let SecretSource::File(path) = &secret.source
+        {
+            let paths = Targets { list: vec![path.clone()], except: Vec::new() };
+            (rule.effect, rule.kind) = (Effect::Deny, Kind::Files { actions: vec![FileAction::Read], paths });
+        }
+    }
+    let layout = mounts::layout(&policy, places)?;
+    for link in &layout.refused {
+        notes.general(
+            NotCarried,
+            &format!("{} is reached by a link that a sandbox could have planted", link.display()),
+        );
+    }
+    notes.policy.rules.iter().for_each(|rule| losses(rule, notes));
+    notes.general(
+        PermitsMore,
+        "file rules cover what exists now: a protected file that appears later is not moved aside",
+    );
+    notes.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
+
+    let system = |at: &str, kind: &str, options: &[&str]| json!({ "destination": at, "type": kind, "source": kind, "options": options });
+    let mut mounts = vec![
+        system("/proc", "proc", &["nosuid", "noexec", "nodev"]),
+        system("/dev", "tmpfs", &["nosuid", "strictatime", "mode=755", "size=65536k"]),
+        system("/dev/pts", "devpts", &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]),
+    ];
+    for (path, mount) in &layout.mounts {
+        let at = path.to_str().ok_or(format!("{} is not valid UTF-8; rename it", path.display()))?;
+        let bind = |source: &Path, options: Vec<&str>| json!({ "destination": at, "type": "bind", "source": source.to_str(), "options": options });
+        mounts.push(match mount {
+            Mount::Own => system(at, "tmpfs", &["nosuid", "nodev", "mode=1777"]),
+            Mount::Mask { is_directory: true } => {
+                let has_inside = layout.mounts.keys().any(|other| other != path && other.starts_with(path));
+                system(
+                    at,
+                    "tmpfs",
+                    if has_inside {
+                        &["nosuid", "nodev", "mode=111"]
+                    } else {
+                        &["ro", "nosuid", "nodev", "mode=0"]
+                    },
+                )
+            }
+            // A device on a mount without devices cannot be opened.
+            Mount::Mask { .. } => {
+                bind(Path::new("/dev/null"), vec!["bind", "ro", "nodev", "nosuid", "noexec"])
+            }
+            Mount::Bind(real, access) => {
+                let limits = [
+                    (!access.write, "ro"),
+                    (!access.write, "rro"),
+                    (!access.exec, "noexec"),
+                    (!path.starts_with("/dev"), "nodev"),
+                ];
+                bind(
+                    real,
+                    ["rbind", "nosuid"]
+                        .into_iter()
+                        .chain(limits.iter().filter(|(set, _)| *set).map(|(_, word)| *word))
+                        .collect(),
+                )
+            }
+        });
+    }
+
+    let (user, group) = caller()?;
+    let namespaces =
+        ["pid", "network", "ipc", "uts", "mount"].into_iter().chain((user != 0).then_some("user"));
+    let mut linux = Map::from_iter([
+        ("namespaces".to_owned(), namespaces.map(|kind| json!({ "type": kind })).collect()),
+        (
+            "maskedPaths".to_owned(),
+            json!([
+                "/proc/acpi",
+                "/proc/kcore",
+                "/proc/keys",
+                "/proc/timer_list",
+                "/proc/scsi",
+                "/sys/firmware"
+            ]),
+        ),
+        (
+            "readonlyPaths".to_owned(),
+            json!(["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]),
+        ),
+        ("seccomp".to_owned(), seccomp::profile(plan.architecture, notes)),
+    ]);
+    for (key, id) in [("uidMappings", user), ("gidMappings", group)].into_iter().filter(|_| user != 0) {
+        linux.insert(key.to_owned(), json!([{ "containerID": 0, "hostID": id, "size": 1 }]));
+    }
+    linux.extend(resources(plan).map(|limits| ("resources".to_owned(), limits)));
+    let is_shown = Path::new(&places.workspace).ancestors().find_map(|above| layout.mounts.get(above));
+    let nothing: [&str; 0] = [];
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "root": { "path": "rootfs", "readonly": true },
+        "hostname": "aee",
+        "process": {
+            "terminal": false,
+            "user": { "uid": 0, "gid": 0 },
+            "args": command,
+            "env": environment(plan),
+            "cwd": if let Some(Mount::Bind(..)) = is_shown { &places.workspace } else { "/" },
+            "capabilities": { "bounding": nothing, "effective": nothing, "permitted": nothing, "inheritable": nothing, "ambient": nothing },
+            "noNewPrivileges": true,
+        },
+        "mounts": mounts,
+        "linux": linux,
+    }))
+}
+
+/// The effective user and group.
+fn caller() -> Result<(u32, u32), String> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let id = |key: &str| {
+        status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse().ok())
+    };
+    id("Uid:")
+        .zip(id("Gid:"))
+        .ok_or("an OCI configuration binds this host's files, so make it on Linux".to_owned())
+}
+
+/// Of the caller's variables only the everyday ones go into the file, since another may be a secret.
+fn environment(plan: &Plan) -> Vec<String> {
+    let base = crate::compile::compile_text("aee 1\nuse std.base", plan.architecture).plan;
+    let everyday = base.map(|base| base.env.apply(std::env::vars_os())).unwrap_or_default();
+    let each = plan.env.apply(everyday).into_iter();
+    each.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()
+}
+
+fn resources(plan: &Plan) -> Option<Value> {
+    let amount = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);
+    let limits = [
+        amount(Resource::Memory).map(|bytes| ("memory", json!({ "limit": bytes, "swap": bytes }))),
+        amount(Resource::Cpu).map(|thousandths| {
+            ("cpu", json!({ "quota": thousandths * CPU_PERIOD / 1000, "period": CPU_PERIOD }))
+        }),
+        amount(Resource::Processes).map(|count| ("pids", json!({ "limit": count }))),
+    ];
+    limits.iter().any(Option::is_some).then(|| limits.into_iter().flatten().collect())
+}
+
+fn losses(rule: &Rule, notes: &mut Notes<'_>) {
+    let is_built_in = notes.policy.modules.contains_key(&rule.origin.source);
+    let (change, why) = match &rule.kind {
+        _ if rule.effect == Effect::Deny => return,
+        Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_) | Kind::Route(_) => {
+            (NotCarried, "the container has no network but its own loopback")
+        }
+        Kind::Stdio(..) => (PermitsMore, "only `aee-shim mcp` filters a server's messages"),
+        Kind::Secret(_) => (NotCarried, "only the shim's gateway sends a secret"),
+        Kind::Gpu(_) => (NotCarried, "no GPU is passed"),
+        Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {
+            (NotCarried, "no socket is passed")
+        }
+        Kind::Directories { kept: true, .. } => (NotCarried, "it starts empty in each run"),
+        Kind::Env(_) if !is_built_in => {
+            (NotCarried, "a value may be a secret, so add it to `process.env` yourself")
+        }
+        Kind::Limit(Limit::Time(_)) => (PermitsMore, "a runtime has no time limit"),
+        _ => return,
+    };
+    notes.rule(rule, change, why);
+}

@@ -1,0 +1,137 @@
+//! A seccomp profile. Its entries can only allow, with one test of each argument, so a
+//! condition is split on single bits until each piece is wholly allowed or wholly denied.
+
+use aee_lang::syscalls::{self, Syscall};
+use aee_lang::{Comparison, Condition, Effect, Kind, Policy, Rule};
+use aee_plan::Architecture;
+use serde_json::{Value, json};
+
+use super::Notes;
+use crate::losses::Change;
+
+const MAX_PIECES: usize = 1024;
+const ENOSYS: u32 = 38;
+/// What `std.base` has, and what the shim builds a sandbox with.
+const FOR_THE_SHIM: &str =
+    "@process @memory @files @io @signals @time @network @ipc @identity @sandbox @debug @namespaces @mount";
+
+/// For each argument, the bits that are fixed, and their values.
+type Piece = [(u64, u64); 6];
+/// A truth, or an argument and a bit of it that the truth depends on.
+type Answer = Result<bool, (usize, u64)>;
+
+pub fn profile(architecture: Architecture, notes: &mut Notes<'_>) -> Value {
+    let (mut always, mut entries) = (Vec::new(), Vec::new());
+    for call in Syscall::all() {
+        let rules: Vec<_> = rules(notes.policy, call).collect();
+        match pieces(&rules, call) {
+            Some(pieces) if pieces == [Piece::default()] => always.push(call.name),
+            Some(pieces) => entries.extend(pieces.iter().map(|piece| entry(call, piece))),
+            None => rules.iter().filter(|(_, when)| when.is_some()).for_each(|(rule, _)| {
+                notes.rule(
+                    rule,
+                    Change::NotCarried,
+                    &format!("too intricate for a profile, so {} is denied", call.name),
+                );
+            }),
+        }
+    }
+    // libc falls back to `clone` only on this error.
+    let lacks = (!always.contains(&"clone3"))
+        .then(|| json!({ "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS }));
+    entries.retain(|entry| lacks.is_none() || entry.pointer("/names/0") != Some(&json!("clone3")));
+    document(architecture, &always, entries.into_iter().chain(lacks))
+}
+
+/// The shim's own filter narrows this again for the command.
+pub fn around_the_shim(policy: &Policy, architecture: Architecture) -> Value {
+    let needed: Vec<_> = FOR_THE_SHIM.split(' ').filter_map(syscalls::group).flatten().collect();
+    let is_wanted = |call: &Syscall| {
+        needed.contains(call) || rules(policy, *call).any(|(rule, _)| rule.effect == Effect::Allow)
+    };
+    document(
+        architecture,
+        &Syscall::all().filter(is_wanted).map(|call| call.name).collect::<Vec<_>>(),
+        std::iter::empty(),
+    )
+}
+
+fn document(architecture: Architecture, always: &[&str], others: impl Iterator<Item = Value>) -> Value {
+    let first = (!always.is_empty()).then(|| json!({ "names": always, "action": "SCMP_ACT_ALLOW" }));
+    json!({
+        "defaultAction": "SCMP_ACT_ERRNO",
+        "defaultErrnoRet": 1,
+        "architectures": [format!("SCMP_ARCH_{}", architecture.name().to_uppercase())],
+        "syscalls": first.into_iter().chain(others).collect::<Vec<_>>(),
+    })
+}
+
+fn entry(call: Syscall, piece: &Piece) -> Value {
+    let tests = piece.iter().enumerate().filter(|(_, (mask, _))| *mask != 0);
+    let args = tests.map(|(index, (mask, value))| json!({ "index": index, "value": mask, "valueTwo": value, "op": "SCMP_CMP_MASKED_EQ" }));
+    json!({ "names": [call.name], "action": "SCMP_ACT_ALLOW", "args": args.collect::<Vec<_>>() })
+}
+
+fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<&Condition>)> {
+    policy.rules.iter().filter_map(move |rule| match &rule.kind {
+        Kind::Syscalls { calls, when } if calls.contains(&call) => Some((rule, when.as_ref())),
+        _ => None,
+    })
+}
+
+/// The allowed ones. `None` if there are too many.
+fn pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<Piece>> {
+    let (mut waiting, mut allowed) = (vec![Piece::default()], Vec::new());
+    for _ in 0..MAX_PIECES * 64 {
+        let Some(piece) = waiting.pop() else { return Some(allowed).filter(|all| all.len() <= MAX_PIECES) };
+        let any = |effect| {
+            let each = rules.iter().filter(|(rule, _)| rule.effect == effect);
+            settle(each.map(|(_, when)| when.map_or(Ok(true), |when| holds(when, call, &piece))), true)
+        };
+        match settle([any(Effect::Allow), any(Effect::Deny).map(|denied| !denied)].into_iter(), false) {
+            Ok(is_allowed) => allowed.extend(is_allowed.then_some(piece)),
+            Err((index, bit)) => waiting.extend([bit, 0].map(|set| {
+                let mut half = piece;
+                half.get_mut(index)
+                    .into_iter()
+                    .for_each(|(mask, value)| (*mask, *value) = (*mask | bit, *value | set));
+                half
+            })),
+        }
+    }
+    None
+}
+
+/// "Any" if `decisive` is true, and "all" if it is false.
+fn settle(each: impl Iterator<Item = Answer>, decisive: bool) -> Answer {
+    let each: Vec<_> = each.collect();
+    if each.contains(&Ok(decisive)) {
+        Ok(decisive)
+    } else {
+        each.into_iter().find(Result::is_err).unwrap_or(Ok(!decisive))
+    }
+}
+
+fn holds(condition: &Condition, call: Syscall, piece: &Piece) -> Answer {
+    let (arg, mask, operator, value) = match *condition {
+        Condition::Any(ref each) => return settle(each.iter().map(|one| holds(one, call, piece)), true),
+        Condition::All(ref each) => return settle(each.iter().map(|one| holds(one, call, piece)), false),
+        Condition::Not(ref inner) => return holds(inner, call, piece).map(|holds| !holds),
+        Condition::Test { arg, mask, operator, value } => (arg, mask, operator, value),
+    };
+    let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
+    let ((fixed, bits), mask, value) =
+        (piece.get(usize::from(arg)).copied().unwrap_or_default(), mask & width, value & width);
+    let (least, free) = (bits & mask, mask & !fixed);
+    let differs = (least ^ value) & !free != 0;
+    match operator {
+        Comparison::Equal | Comparison::NotEqual if differs || free == 0 => {
+            Ok(differs == (operator == Comparison::NotEqual))
+        }
+        Comparison::Equal | Comparison::NotEqual => Err((arg.into(), 1 << free.ilog2())),
+        _ if operator.holds(&least, &value) == operator.holds(&(least | free), &value) => {
+            Ok(operator.holds(&least, &value))
+        }
+        _ => Err((arg.into(), 1 << free.ilog2())),
+    }
+}

@@ -1,0 +1,265 @@
+//! A JSON or YAML file as a tree that knows each value's line, and which of its keys have been read.
+
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use aee_lang::Source;
+use jsonc_parser::ast::Value as Json;
+use jsonc_parser::common::Ranged;
+use yaml_rust2::parser::{Event, Parser};
+use yaml_rust2::scanner::TScalarStyle;
+
+use super::{Malformed, Result, malformed};
+
+/// Counting what each alias stands for.
+const MAX_VALUES: usize = 200_000;
+const MAX_DEPTH: usize = 64;
+
+pub struct Node {
+    pub line: usize,
+    size: usize,
+    value: Value,
+}
+
+enum Value {
+    Null,
+    Text(String),
+    /// A number or a truth in JSON.
+    Bare(String),
+    List(Vec<Rc<Node>>),
+    Map(Vec<Rc<Entry>>),
+}
+
+struct Entry {
+    key: String,
+    line: usize,
+    value: Rc<Node>,
+    use_of: Cell<Use>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Unread,
+    Read,
+    /// With all that is in it.
+    Dismissed,
+}
+
+/// Comments and trailing commas are allowed.
+pub fn json(source: &Source) -> Result<Rc<Node>> {
+    let options = jsonc_parser::ParseOptions {
+        allow_loose_object_property_names: false,
+        allow_missing_commas: false,
+        allow_single_quoted_strings: false,
+        ..Default::default()
+    };
+    let parsed =
+        jsonc_parser::parse_to_ast(&source.text, &Default::default(), &options).map_err(|error| {
+            Malformed { line: error.line_display(), message: format!("this is not JSON: {}", error.kind()) }
+        })?;
+    parsed.value.map_or_else(|| malformed(1, "the file is empty"), |value| from_json(value, source))
+}
+
+fn from_json(value: Json<'_>, source: &Source) -> Result<Rc<Node>> {
+    let line = source.line(value.start());
+    Node::new(
+        line,
+        match value {
+            Json::NullKeyword(_) => Value::Null,
+            Json::StringLit(text) => Value::Text(text.value.into_owned()),
+            Json::NumberLit(number) => Value::Bare(number.value.to_owned()),
+            Json::BooleanLit(truth) => Value::Bare(truth.value.to_string()),
+            Json::Array(list) => Value::List(
+                list.elements.into_iter().map(|one| from_json(one, source)).collect::<Result<_>>()?,
+            ),
+            Json::Object(object) => {
+                let each = object.properties.into_iter().map(|field| {
+                    Ok((
+                        source.line(field.start()),
+                        field.name.into_string(),
+                        from_json(field.value, source)?,
+                    ))
+                });
+                map(each.collect::<Result<_>>()?)?
+            }
+        },
+    )
+}
+
+/// The entries under `<<` are merged in, after the others.
+fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
+    let (mut keys, mut entries, mut merged) = (HashSet::new(), Vec::new(), Vec::new());
+    for (line, key, value) in fields {
+        if !keys.insert(key.clone()) {
+            return malformed(line, format!("`{key}` is given twice"));
+        } else if key != "<<" {
+            entries.push(Rc::new(Entry { key, line, value, use_of: Cell::new(Use::Unread) }));
+        } else if let Value::List(several) = &value.value {
+            merged.extend(several.iter().cloned());
+        } else {
+            merged.push(value);
+        }
+    }
+    for other in merged {
+        entries.extend(other.fields()?.iter().filter(|entry| keys.insert(entry.key.clone())).cloned());
+    }
+    Ok(Value::Map(entries))
+}
+
+pub fn yaml(text: &str) -> Result<Rc<Node>> {
+    let (mut parser, mut anchors) = (Parser::new_from_str(text), HashMap::new());
+    // Each open list or mapping, with its line and anchor. The first is the file.
+    let mut open = vec![(1, 0, Vec::<Rc<Node>>::new())];
+    loop {
+        let (event, at) = parser.next_token().map_err(|error| Malformed {
+            line: error.marker().line(),
+            message: format!("this is not YAML: {}", error.info()),
+        })?;
+        let (anchor, node) = match event {
+            Event::StreamEnd => break,
+            Event::SequenceStart(..) | Event::MappingStart(..) if open.len() > MAX_DEPTH => {
+                return malformed(at.line(), format!("this nests more than {MAX_DEPTH} deep"));
+            }
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                open.push((at.line(), anchor, Vec::new()));
+                continue;
+            }
+            Event::SequenceEnd | Event::MappingEnd => {
+                let (line, anchor, items) = open.pop().unwrap_or_default();
+                let field =
+                    |[key, value]: &[Rc<Node>; 2]| Ok((key.line, key.text()?.to_owned(), Rc::clone(value)));
+                let value = match event {
+                    Event::SequenceEnd => Value::List(items),
+                    _ => map(items.as_chunks().0.iter().map(field).collect::<Result<_>>()?)?,
+                };
+                (anchor, Node::new(line, value)?)
+            }
+            Event::Scalar(text, style, anchor, _) => {
+                let is_null = style == TScalarStyle::Plain && ["", "~", "null"].contains(&text.as_str());
+                (anchor, Node::new(at.line(), if is_null { Value::Null } else { Value::Text(text) })?)
+            }
+            Event::Alias(anchor) => match anchors.get(&anchor) {
+                Some(node) => (0, Rc::clone(node)),
+                None => return malformed(at.line(), "this alias stands inside what it names"),
+            },
+            _ => continue,
+        };
+        anchors.insert(anchor, Rc::clone(&node));
+        open.last_mut().into_iter().for_each(|(.., items)| items.push(Rc::clone(&node)));
+    }
+    let mut documents =
+        open.into_iter().flat_map(|(.., items)| items).filter(|one| !matches!(one.value, Value::Null));
+    match (documents.next(), documents.next()) {
+        (Some(only), None) => Ok(only),
+        (_, Some(second)) => malformed(second.line, "a second document starts here; import each by itself"),
+        _ => malformed(1, "the file is empty"),
+    }
+}
+
+impl Node {
+    fn new(line: usize, value: Value) -> Result<Rc<Self>> {
+        let size = 1 + match &value {
+            Value::List(items) => items.iter().map(|item| item.size).sum(),
+            Value::Map(entries) => entries.iter().map(|entry| entry.value.size).sum(),
+            Value::Text(text) => text.len() / 64,
+            _ => 0,
+        };
+        if size > MAX_VALUES {
+            return malformed(line, format!("this holds more than {MAX_VALUES} values"));
+        }
+        Ok(Rc::new(Self { line, size, value }))
+    }
+
+    fn fields(&self) -> Result<&[Rc<Entry>]> {
+        match &self.value {
+            Value::Map(entries) => Ok(entries),
+            _ => malformed(self.line, "expected named fields here"),
+        }
+    }
+
+    fn take(&self, key: &str, use_of: Use) -> Result<Option<&Entry>> {
+        let found =
+            self.fields()?.iter().find(|entry| entry.key == key).inspect(|entry| entry.use_of.set(use_of));
+        Ok(found.map(|entry| &**entry).filter(|entry| !matches!(entry.value.value, Value::Null)))
+    }
+
+    pub fn get(&self, key: &str) -> Result<Option<&Self>> {
+        Ok(self.take(key, Use::Read)?.map(|entry| &*entry.value))
+    }
+
+    pub fn need(&self, key: &str) -> Result<&Self> {
+        self.get(key)?.map_or_else(|| malformed(self.line, format!("`{key}` is missing here")), Ok)
+    }
+
+    /// Passes over a field and all in it. Returns its line, unless it is absent, false or empty.
+    pub fn dismiss(&self, key: &str) -> Result<Option<usize>> {
+        let says_something = |entry: &&Entry| match &entry.value.value {
+            Value::Text(text) | Value::Bare(text) => !["", "false"].contains(&text.as_str()),
+            _ => entry.value.size > 1,
+        };
+        Ok(self.take(key, Use::Dismissed)?.filter(says_something).map(|entry| entry.line))
+    }
+
+    /// Marks nothing as read.
+    pub fn has_any(&self, keys: &[&str]) -> bool {
+        self.fields().is_ok_and(|entries| entries.iter().any(|entry| keys.contains(&entry.key.as_str())))
+    }
+
+    pub fn entries(&self) -> Result<impl Iterator<Item = (&str, &Self)>> {
+        Ok(self
+            .fields()?
+            .iter()
+            .inspect(|entry| entry.use_of.set(Use::Read))
+            .map(|entry| (&*entry.key, &*entry.value)))
+    }
+
+    /// Empty if the field is absent.
+    pub fn list(&self, key: &str) -> Result<Vec<&Self>> {
+        match self.get(key)? {
+            None => Ok(Vec::new()),
+            Some(Self { value: Value::List(items), .. }) => Ok(items.iter().map(|item| &**item).collect()),
+            Some(other) => malformed(other.line, format!("`{key}` must be a list")),
+        }
+    }
+
+    /// Each with its line.
+    pub fn texts(&self, key: &str) -> Result<Vec<(usize, &str)>> {
+        self.list(key)?.into_iter().map(|item| Ok((item.line, item.text()?))).collect()
+    }
+
+    pub fn text(&self) -> Result<&str> {
+        if let Value::Text(text) = &self.value {
+            Ok(text)
+        } else {
+            malformed(self.line, "expected text here")
+        }
+    }
+
+    pub fn word(&self, key: &str) -> Result<Option<&str>> {
+        self.get(key)?.map(Self::text).transpose()
+    }
+
+    pub fn parse<T: std::str::FromStr>(&self, what: &str) -> Result<T> {
+        let text = if let Value::Text(text) | Value::Bare(text) = &self.value { text } else { "" };
+        text.to_ascii_lowercase().parse().or_else(|_| malformed(self.line, format!("expected {what} here")))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.get(key)?.map(|value| value.parse("true or false")).transpose()
+    }
+
+    pub fn unread(&self, report: &mut dyn FnMut(usize, &str)) {
+        match &self.value {
+            Value::List(items) => items.iter().for_each(|item| item.unread(report)),
+            Value::Map(entries) => {
+                entries.iter().for_each(|entry| match entry.use_of.replace(Use::Dismissed) {
+                    Use::Unread => report(entry.line, &entry.key),
+                    Use::Read => entry.value.unread(report),
+                    Use::Dismissed => {}
+                })
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Turns other tools' settings into a policy.
+//!
+//! What cannot be said exactly is said more narrowly, or left out. Either way it is listed, and so is each
+//! place where the result permits more than its source.
+
+mod agentbound;
+mod document;
+mod globs;
+mod opensandbox;
+mod openshell;
+mod seccomp;
+mod srt;
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use aee_lang::Source;
+use aee_plan::Architecture;
+use clap::ValueEnum;
+
+use crate::draft::{Draft, is_valid};
+use crate::losses::{Change, Losses};
+
+pub const MAX_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Tool {
+    /// An OpenShell or NemoClaw policy, or a preset
+    #[value(alias = "nemoclaw")]
+    Openshell,
+    /// OpenSandbox's egress rules
+    Opensandbox,
+    /// The settings of srt or of Fence
+    #[value(alias = "fence")]
+    Srt,
+    /// A Docker or OCI seccomp profile
+    Seccomp,
+    /// An AgentBound manifest
+    Agentbound,
+}
+
+pub struct Malformed {
+    pub line: usize,
+    pub message: String,
+}
+
+type Result<T> = std::result::Result<T, Malformed>;
+
+fn malformed<T>(line: usize, message: impl Into<String>) -> Result<T> {
+    Err(Malformed { line, message: message.into() })
+}
+
+struct Import {
+    draft: Draft,
+    losses: Losses,
+    file: String,
+    written: HashSet<String>,
+}
+
+pub fn convert(
+    tool: Tool,
+    file: &Path,
+    bytes: &[u8],
+    architecture: Architecture,
+) -> Result<(String, Losses)> {
+    if bytes.len() > MAX_BYTES {
+        return malformed(1, format!("the file is larger than {} MiB", MAX_BYTES >> 20));
+    }
+    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let readable = valid.split('\0').next().unwrap_or(valid);
+    let source = Source::new("", readable);
+    if readable.len() < bytes.len() {
+        return malformed(
+            source.line(source.text.len()),
+            "the file is not UTF-8 text from here on; save it as UTF-8",
+        );
+    }
+    let is_yaml =
+        tool == Tool::Openshell || file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
+    let top = if is_yaml { document::yaml(&source.text)? } else { document::json(&source)? };
+
+    let mut draft = Draft::new("aee 1\n".to_owned());
+    let name = crate::disk::base_name(file);
+    draft.comment(&format!(
+        "Imported from {name}. `aeepc check` and `aeepc exposure` show where data can go."
+    ));
+    draft.paragraph();
+    let mut import = Import {
+        draft,
+        losses: Losses::default(),
+        file: file.display().to_string(),
+        written: HashSet::new(),
+    };
+    match tool {
+        Tool::Openshell => openshell::read(&top, &mut import),
+        Tool::Opensandbox => opensandbox::read(&top, &mut import),
+        Tool::Srt => srt::read(&top, &mut import),
+        Tool::Seccomp => seccomp::read(&top, architecture, &mut import),
+        Tool::Agentbound => agentbound::read(&top, &mut import),
+    }?;
+    top.unread(&mut |line, key| {
+        import.wider(line, format!("`{key}` is not known, so any restriction in it is lost"))
+    });
+
+    let text = import.draft.finish();
+    let compiled = crate::compile::compile_text(&text, architecture);
+    match compiled.diagnostics.iter().find(|one| one.is_error()) {
+        Some(error) => malformed(top.line, format!("this makes no valid policy: {}", error.message)),
+        None => Ok((text, import.losses)),
+    }
+}
+
+impl Import {
+    fn lost(&mut self, line: usize, message: impl Into<String>) {
+        self.losses.add(format!("{}:{line}", self.file), Change::NotCarried, message.into());
+    }
+
+    fn wider(&mut self, line: usize, message: impl Into<String>) {
+        self.losses.add(format!("{}:{line}", self.file), Change::PermitsMore, message.into());
+    }
+
+    /// Starts a paragraph.
+    fn section(&mut self, comment: &str) {
+        self.draft.paragraph();
+        self.draft.comment(comment);
+    }
+
+    /// Writes a statement that comes from this line, once, or lists it if the language cannot say it.
+    fn rule(&mut self, line: usize, statement: String) {
+        match (is_valid(&statement), statement.starts_with("deny")) {
+            (true, _) if self.written.insert(statement.clone()) => self.draft.rule(statement),
+            (true, _) => {}
+            (false, true) => self.wider(line, format!("this cannot be written as a rule: {statement}")),
+            (false, false) => self.lost(line, format!("this cannot be written as a rule: {statement}")),
+        }
+    }
+
+    /// For a source that does not speak of files.
+    fn use_base(&mut self, line: usize) {
+        self.draft.rule("use std.base".to_owned());
+        self.draft.offer("allow write, exec \".\"".to_owned(), "if the command works in this project");
+        self.wider(line, "the source names no files, so `use std.base` gives system programs, a private /tmp and home, and the usual variables");
+    }
+}
+
+fn joined(start: &str, list: impl IntoIterator<Item = String>) -> String {
+    list.into_iter()
+        .reduce(|all, one| format!("{all}, {one}"))
+        .map_or_else(String::new, |all| format!("{start}{all}"))
+}

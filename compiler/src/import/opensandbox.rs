@@ -1,0 +1,111 @@
+//! OpenSandbox's egress rules. There the first match wins, so each deny here spares the allows that came before it.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::document::Node;
+use super::{Import, Result, globs, joined, malformed};
+use crate::draft::is_valid;
+
+const MAX_RULES: usize = 10_000;
+
+pub fn read(top: &Node, import: &mut Import) -> Result<()> {
+    let policy = top.get("networkPolicy")?.or(top.get("network_policy")?);
+    if policy.is_some() {
+        for key in
+            ["image", "entrypoint", "metadata", "env", "timeout", "resourceLimits", "volumes", "extensions"]
+        {
+            let restricts = ["timeout", "resourceLimits"].contains(&key);
+            let note = if restricts { Import::wider } else { Import::lost };
+            top.dismiss(key)?
+                .into_iter()
+                .for_each(|line| note(import, line, format!("`{key}`: only the egress rules are read")));
+        }
+    }
+    let policy = policy.unwrap_or(top);
+    let by_default = policy.get("defaultAction")?.or(policy.get("default_action")?);
+    let rules = policy.list("egress")?;
+    if by_default.is_none() && !policy.has_any(&["egress"]) {
+        if policy.entries()?.next().is_some() {
+            return malformed(policy.line, "expected `networkPolicy`, or its `defaultAction` and `egress`");
+        }
+        import.lost(policy.line, "an empty policy allows everything in OpenSandbox's API and nothing in its sidecar; this allows nothing");
+    }
+    if let Some(past) = rules.get(MAX_RULES) {
+        return malformed(past.line, format!("there are more than {MAX_RULES} rules"));
+    }
+    import.use_base(policy.line);
+    import.draft.paragraph();
+
+    // The line of each target so far, and the allowed ones by each wider target that they lie under.
+    let (mut decided, mut inside) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+    for rule in &rules {
+        let (allows, written) = (rule.get("action")?.map_or(Ok(false), allows)?, rule.need("target")?);
+        let (target, line) = (normal(written.text()?), written.line);
+        let quoted = |target: &String| format!("\"{}\"", globs::host(target));
+        if !is_valid(&format!("deny connect {}", quoted(&target)))
+            || target.contains(':') && block(&target).is_none()
+        {
+            return malformed(line, format!("`{target}` is not a name, `*.name`, an address or a block"));
+        }
+        let wider = wider(&target);
+        if let Some(earlier) = wider.iter().chain([&target]).find_map(|other| decided.get(other)) {
+            import.lost(
+                line,
+                format!("the rule for {target} never applies, since line {earlier} matches first"),
+            );
+            continue;
+        }
+        if allows {
+            wider.into_iter().for_each(|other| inside.entry(other).or_default().push(target.clone()));
+            import.rule(line, format!("allow connect \"{}:*\"", globs::host(&target)));
+        } else {
+            let spared = joined(" except ", inside.get(&target).into_iter().flatten().map(quoted));
+            import.rule(line, format!("deny connect {}{spared}", quoted(&target)));
+        }
+        decided.insert(target, line);
+    }
+    if let Some(action) = by_default
+        && allows(action)?
+    {
+        import.section("The default action.");
+        import.rule(action.line, "allow connect \"*:*\", \"0.0.0.0/0:*\", \"[::/0]:*\"".to_owned());
+    }
+    import.lost(policy.line, "UDP to the allowed targets; `allow connect udp` opens it");
+    Ok(())
+}
+
+fn allows(action: &Node) -> Result<bool> {
+    match action.text()?.trim().to_ascii_lowercase().as_str() {
+        "allow" => Ok(true),
+        "deny" | "" => Ok(false),
+        other => malformed(action.line, format!("`{other}` is not an action; write allow or deny")),
+    }
+}
+
+fn block(target: &str) -> Option<IpNet> {
+    target
+        .parse::<IpNet>()
+        .or_else(|_| target.parse::<IpAddr>().map(IpNet::from))
+        .ok()
+        .map(|block| block.trunc())
+}
+
+fn spell(block: IpNet) -> String {
+    if block.prefix_len() == block.max_prefix_len() { block.addr().to_string() } else { block.to_string() }
+}
+
+fn normal(target: &str) -> String {
+    block(target.trim()).map_or_else(|| target.trim().trim_end_matches('.').to_ascii_lowercase(), spell)
+}
+
+/// Every target that covers this one. Two targets overlap only if one covers the other.
+fn wider(target: &str) -> Vec<String> {
+    if let Some(block) = block(target) {
+        return std::iter::successors(block.supernet(), IpNet::supernet).map(spell).collect();
+    }
+    let parents = target.match_indices('.').filter_map(|(at, _)| Some(format!("*{}", target.get(at..)?)));
+    parents.chain(["*".to_owned()]).filter(|other| other != target).collect()
+}

@@ -1,0 +1,114 @@
+//! Where an OpenShell endpoint is, and whether it is inspected.
+
+use std::net::IpAddr;
+
+use super::requests::{self, Site};
+use crate::import::document::Node;
+use crate::import::{Import, Result, globs, joined, malformed};
+
+/// Each loosens or tunes inspection, or binds a credential that a `secret` must now declare.
+const IDLE: [&str; 13] = [
+    "allow_encoded_slash",
+    "credential_binding",
+    "request_body_credential_rewrite",
+    "websocket_credential_rewrite",
+    "allow_uninspected_credentials",
+    "credential_signing",
+    "signing_service",
+    "signing_region",
+    "persisted_queries",
+    "graphql_persisted_queries",
+    "graphql_max_body_bytes",
+    "mcp",
+    "json_rpc",
+];
+
+pub fn read_all(endpoints: &[&Node], by: &str, import: &mut Import) -> Result<()> {
+    if let Some(endpoint) =
+        endpoints.iter().find(|endpoint| endpoints.len() > 1 && endpoint.has_any(&["path"]))
+    {
+        import.wider(endpoint.line, "where the paths of two endpoints overlap, the rules of both apply, and not only the more specific one's");
+    }
+    endpoints.iter().try_for_each(|endpoint| read(endpoint, by, import))
+}
+
+fn read(endpoint: &Node, by: &str, import: &mut Import) -> Result<()> {
+    let listed = endpoint.get("port")?.into_iter().chain(endpoint.list("ports")?);
+    let ports = listed
+        .map(|port| port.parse::<std::num::NonZeroU16>("a port from 1 to 65535"))
+        .collect::<Result<Vec<_>>>()?;
+    if ports.is_empty() {
+        return malformed(endpoint.line, "`port` is missing here");
+    }
+    let (hosts, line) = (hosts(endpoint, import)?, endpoint.line);
+    let (protocol, tls) = (endpoint.word("protocol")?.unwrap_or_default(), endpoint.word("tls")?);
+    let is_enforced = endpoint.word("enforcement")? == Some("enforce");
+    let is_open = endpoint.list("rules")?.is_empty()
+        && endpoint.list("deny_rules")?.is_empty()
+        && endpoint.word("access")?.is_none_or(|access| access == "full");
+    if protocol == "tcp" || (protocol.is_empty() && is_open) {
+        let targets =
+            hosts.iter().flat_map(|host| ports.iter().map(move |port| format!("\"{host}:{port}\"")));
+        hosts
+            .first()
+            .into_iter()
+            .for_each(|_| import.rule(line, joined("allow connect ", targets.clone()) + by));
+    } else {
+        if protocol.is_empty() || !is_enforced {
+            let lacking = if protocol.is_empty() { "`protocol`" } else { "`enforcement: enforce`" };
+            import.lost(line, format!("other requests to {}: with no {lacking} OpenShell lets them pass, and here the rules hold", hosts.join(", ")));
+        }
+        let origins = hosts
+            .iter()
+            .flat_map(|host| ports.iter().map(move |port| (host, port.get())))
+            .flat_map(|at| match at {
+                (host, 443) => vec![format!("https://{host}")],
+                (host, 80) => vec![format!("http://{host}")],
+                (host, port) if tls.is_some() => vec![format!("https://{host}:{port}")],
+                (host, port) => vec![format!("https://{host}:{port}"), format!("http://{host}:{port}")],
+            });
+        let site = Site { origins: origins.collect(), scope: endpoint.word("path")?, by };
+        requests::read(endpoint, protocol, &site, import)?;
+    }
+    for key in IDLE {
+        let note = if key.ends_with("bytes") || ["mcp", "json_rpc"].contains(&key) {
+            Import::wider
+        } else {
+            Import::lost
+        };
+        endpoint.dismiss(key)?.into_iter().for_each(|line| note(import, line, format!("`{key}`")));
+    }
+    Ok(())
+}
+
+fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
+    let (blocks, line) = (endpoint.texts("allowed_ips")?, endpoint.line);
+    let Some(host) = endpoint.word("host")?.filter(|host| !host.is_empty()) else {
+        if blocks.is_empty() {
+            return malformed(line, "`host` is missing here");
+        }
+        import.lost(line, "names that resolve into `allowed_ips`, and inspected rules on a block: only its addresses are opened");
+        let is_usable = |block: &&str| !is_never_reached(block.split('/').next().unwrap_or(block));
+        return Ok(blocks.into_iter().map(|(_, block)| block).filter(is_usable).map(globs::host).collect());
+    };
+    if let Some((line, _)) = blocks.first() {
+        import
+            .wider(*line, format!("`allowed_ips`: {host} may resolve to any address that its rule reaches"));
+    }
+    if is_never_reached(host) {
+        import.lost(line, format!("{host}, which OpenShell never reaches outside the sandbox"));
+        return Ok(Vec::new());
+    }
+    if host.starts_with("*.") {
+        import.wider(line, format!("{host} covers every depth of subdomain, and in OpenShell one"));
+    }
+    Ok(vec![globs::host(host.strip_prefix('*').filter(|rest| rest.starts_with("*.")).unwrap_or(host))])
+}
+
+fn is_never_reached(host: &str) -> bool {
+    match host.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical()) {
+        Ok(IpAddr::V4(v4)) => v4.is_loopback() || v4.is_link_local() || v4.is_unspecified(),
+        Ok(IpAddr::V6(v6)) => v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified(),
+        Err(_) => host.trim_end_matches('.').eq_ignore_ascii_case("localhost") || ["*", "**"].contains(&host),
+    }
+}

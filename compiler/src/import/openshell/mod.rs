@@ -1,0 +1,138 @@
+//! OpenShell's policies, and NemoClaw's policies and presets.
+
+mod endpoint;
+mod requests;
+
+use std::path::Path;
+
+use aee_plan::quote;
+
+use super::document::Node;
+use super::{Import, Result, joined, malformed};
+
+/// `std.base` gives the sandbox its own of each.
+const OWN: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/proc"];
+
+pub fn read(top: &Node, import: &mut Import) -> Result<()> {
+    if !top.has_any(&["version", "preset", "filesystem_policy", "network_policies"]) {
+        return malformed(top.line, "expected an OpenShell policy, with `version` and `network_policies`");
+    }
+    if let Some(version) = top.get("version")?
+        && version.parse::<u32>("the number 1")? != 1
+    {
+        return malformed(version.line, "only version 1 of OpenShell's policies is known");
+    }
+    let files = top.get("filesystem_policy")?;
+    if top.dismiss("preset")?.is_some() && files.is_none() {
+        import
+            .draft
+            .comment("A preset holds only network rules: `use` it from a policy, or give it as a second -p.");
+    } else {
+        read_files(top.line, files, import)?;
+    }
+    if let Some(line) = top.dismiss("landlock")? {
+        import.lost(
+            line,
+            "`landlock`: a rule that the host cannot enforce stops the launch, unless it is `optional`",
+        );
+    }
+    if let Some(line) = top.dismiss("process")? {
+        import.wider(line, "`process`: the command runs as whoever starts the shim, with no capabilities, and not as that user and group");
+    }
+    if let Some(line) = top.dismiss("network_middlewares")? {
+        import.wider(line, "`network_middlewares`: whatever they refuse or redact now passes");
+    }
+    top.dismiss("inference")?
+        .into_iter()
+        .for_each(|line| import.lost(line, "`inference`; `allow model` and `route model` do that job"));
+
+    let mut has_programs = false;
+    for (name, policy) in top.get("network_policies")?.map(Node::entries).transpose()?.into_iter().flatten() {
+        import.section(policy.word("name")?.unwrap_or(name));
+        let Some(by) = programs(name, policy, import)? else {
+            policy.dismiss("endpoints")?;
+            continue;
+        };
+        if !by.is_empty() && !std::mem::replace(&mut has_programs, true) {
+            import.lost(policy.line, "a binary's children and scripts: `by` matches the executable that connects, so name the interpreter");
+            import.wider(policy.line, "a binary's hash is not pinned");
+        }
+        endpoint::read_all(&policy.list("endpoints")?, &by, import)?;
+    }
+    Ok(())
+}
+
+fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<()> {
+    let paths = |key| -> Result<Vec<_>> {
+        let each = files.map_or(Ok(Vec::new()), |files| files.texts(key))?.into_iter();
+        each.map(|(line, path)| {
+            if path.starts_with('/') { Ok((line, path)) } else { malformed(line, "a path starts with /") }
+        })
+        .collect()
+    };
+    let (readable, writable, line) =
+        (paths("read_only")?, paths("read_write")?, files.map_or(line, |files| files.line));
+    import.draft.rule("use std.base".to_owned());
+    import.wider(line, "`use std.base` gives system programs, a terminal, a private /tmp and home, and the usual variables, whether listed or not");
+    if !(readable.is_empty() && writable.is_empty()) {
+        import.wider(line, "these paths were an image's, and are now this host's; remove those, such as /etc, that `std.base` makes needless");
+    }
+    import.draft.paragraph();
+    if files.map_or(Ok(Some(true)), |files| files.flag("include_workdir"))? == Some(true) {
+        import.rule(line, "allow write, exec \".\"".to_owned());
+    }
+    let is_inside =
+        |path: &str, other: &str| Path::new(path).starts_with(other) && Path::new(path) != Path::new(other);
+    for (paths, writes) in [(&readable, false), (&writable, true)] {
+        for &(line, path) in paths {
+            if OWN.iter().any(|own| Path::new(path) == Path::new(own)) || is_inside(path, "/proc") {
+                import.lost(line, format!("the host's {path}: the sandbox has its own"));
+                continue;
+            }
+            let actions = match (writes, is_inside(path, "/dev") || Path::new(path).starts_with("/sys")) {
+                (true, true) => "write",
+                (true, false) => "write, exec",
+                (false, true) => "read",
+                (false, false) => "exec",
+            };
+            import.rule(line, format!("allow {actions} {}", quote(path)));
+        }
+    }
+    for &(line, path) in
+        readable.iter().filter(|(_, path)| writable.iter().any(|(_, above)| is_inside(path, above)))
+    {
+        let spared =
+            writable.iter().filter(|(_, below)| is_inside(below, path)).map(|(_, below)| quote(below));
+        import.rule(line, format!("deny write {}{}", quote(path), joined(" except ", spared)));
+        import.lost(line, format!("writing to {path}, which OpenShell allows by the writable path above it"));
+    }
+    Ok(())
+}
+
+/// The `by` for a policy's rules, which is empty for any program. `None` if no program is left.
+fn programs(name: &str, policy: &Node, import: &mut Import) -> Result<Option<String>> {
+    if policy.get("binaries")?.is_none() {
+        import.wider(
+            policy.line,
+            format!("{name} lists no binaries, so any program may use it; newer OpenShell releases let none"),
+        );
+        return Ok(Some(String::new()));
+    }
+    let (mut exact, mut patterns) = (Vec::new(), Vec::new());
+    for binary in policy.list("binaries")? {
+        let path = binary.text().or_else(|_| binary.need("path")?.text())?;
+        if path.contains(['*', '?', '[', '{']) { &mut patterns } else { &mut exact }
+            .push((binary.line, path));
+    }
+    if patterns.iter().any(|(_, path)| ["/**", "**"].contains(path)) {
+        return Ok(Some(String::new()));
+    }
+    patterns.iter().for_each(|(line, path)| {
+        import.lost(*line, format!("the binaries {path}: `by` takes no pattern, so add each"))
+    });
+    if exact.is_empty() {
+        import.draft.comment("No binary of this policy could be named, so its endpoints are left out.");
+        import.lost(policy.line, format!("the endpoints of {name}, since no binary is left to use them"));
+    }
+    Ok((!exact.is_empty()).then(|| joined(" by ", exact.iter().map(|(_, path)| quote(path)))))
+}

@@ -1,0 +1,205 @@
+//! The request rules of an inspected OpenShell endpoint.
+//!
+//! An allow that cannot be said exactly is left out. A deny is widened until it can be.
+
+use aee_plan::quote;
+
+use crate::draft::is_valid;
+use crate::import::document::Node;
+use crate::import::{Import, Result, globs, joined, malformed};
+
+pub struct Site<'a> {
+    pub origins: Vec<String>,
+    /// The endpoint's own `path`.
+    pub scope: Option<&'a str>,
+    pub by: &'a str,
+}
+
+/// One of its rules, before the URL is put in.
+#[derive(Default)]
+struct Matcher {
+    action: String,
+    /// `None` for the endpoint's own.
+    path: Option<String>,
+    names: String,
+    tests: Vec<String>,
+    /// It matches more than the source's rule.
+    is_wider: bool,
+}
+
+pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Import) -> Result<()> {
+    let mut rules = Vec::new();
+    if let Some(access) = endpoint.get("access")? {
+        let action = match (protocol, access.text()?) {
+            ("" | "rest", "read-only") => "http GET, HEAD, OPTIONS",
+            ("" | "rest", "read-write") => "http GET, HEAD, OPTIONS, POST, PUT, PATCH",
+            ("" | "rest", "full") => "http ANY",
+            ("graphql", "read-only") => "graphql query",
+            ("graphql", "read-write" | "full") => "graphql query, mutation",
+            ("websocket", "read-write" | "full") => "http WEBSOCKET",
+            (_, "read-only" | "read-write" | "full") => "",
+            (_, other) => {
+                return malformed(access.line, format!("`{other}` is not read-only, read-write or full"));
+            }
+        };
+        rules.push((access.line, false, Matcher { action: action.to_owned(), ..Matcher::default() }));
+    }
+    let allowed = endpoint.list("rules")?.into_iter().map(|rule| Ok((rule.need("allow")?, false)));
+    for entry in allowed.chain(endpoint.list("deny_rules")?.into_iter().map(|rule| Ok((rule, true)))) {
+        let (rule, denies) = entry?;
+        rules.push((rule.line, denies, matcher(rule, protocol, denies)?));
+    }
+    if rules.is_empty() {
+        import.lost(endpoint.line, "this endpoint has no `access` or `rules`, so nothing is allowed there");
+    }
+    for (line, denies, matcher) in rules.into_iter().filter(|_| !site.origins.is_empty()) {
+        let exact = Some(statement(&matcher, denies, site))
+            .filter(|text| !matcher.action.is_empty() && is_valid(text));
+        match exact {
+            Some(text) if denies || !matcher.is_wider => {
+                if matcher.is_wider {
+                    import.lost(line, format!("part of this deny cannot be said, so it covers more: {text}"));
+                }
+                import.rule(line, text);
+            }
+            _ if denies => {
+                let text =
+                    statement(&Matcher { action: "http ANY".to_owned(), ..Matcher::default() }, true, site);
+                import.lost(line, format!("this deny cannot be said, so it covers the endpoint: {text}"));
+                import.rule(line, text);
+            }
+            _ => import.lost(
+                line,
+                format!(
+                    "this {protocol} rule on {} cannot be said without permitting more",
+                    site.origins.join(", ")
+                ),
+            ),
+        }
+    }
+    Ok(())
+}
+
+fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
+    let scope = site.scope.filter(|scope| !["", "**", "/**"].contains(scope));
+    let mut tests = matcher.tests.clone();
+    let path = match (&matcher.path, scope) {
+        // In a scope a star crosses slashes, as it does after `like`.
+        (Some(path), Some(scope)) if !denies => {
+            let whole = scope.strip_suffix("/**").map(|start| format!("path == {} || ", quote(start)));
+            tests.push(format!("({}path like \"{}\")", whole.unwrap_or_default(), globs::name(scope).text));
+            path.clone()
+        }
+        (Some(path), _) => path.clone(),
+        (None, Some(scope)) if denies => {
+            globs::path(&scope.replace('*', "**").replace("****", "**"), true).text
+        }
+        (None, Some(scope)) => globs::path(scope, false).text,
+        (None, None) => "/**".to_owned(),
+    };
+    let urls = joined("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
+    let when = if tests.is_empty() { String::new() } else { format!(" when {{ {} }}", tests.join(" && ")) };
+    format!(
+        "{} {} {urls}{}{when}{}",
+        if denies { "deny" } else { "allow" },
+        matcher.action,
+        matcher.names,
+        site.by
+    )
+}
+
+fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
+    let (method, mut found) = (rule.word("method")?.unwrap_or_default(), Matcher::default());
+    let any_of = |node: &Node| -> Result<Vec<String>> {
+        let several = || Ok(node.texts("any")?.into_iter().map(|(_, text)| text.to_owned()).collect());
+        node.text().map(|text| vec![text.to_owned()]).or_else(|_| several())
+    };
+    match protocol {
+        "" | "rest" | "websocket" if !rule.has_any(&["operation_type"]) => {
+            found.action = match (protocol, method.to_ascii_uppercase().as_str()) {
+                // An upgrade alone lets no message out, and here messages are not decided.
+                ("websocket", "GET") if !denies => String::new(),
+                ("websocket", _) => "http WEBSOCKET".to_owned(),
+                (_, "") if !denies => return malformed(rule.line, "`method` is missing here"),
+                (_, "*" | "") => "http ANY".to_owned(),
+                (_, word) if aee_lang::METHODS.contains(&word) => format!("http {word}"),
+                _ => String::new(),
+            };
+            let path =
+                if denies { rule.word("path")?.unwrap_or("/**") } else { rule.need("path")?.text()? };
+            let stars = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
+            // There a `**` stands for at least one name, and a path always has one.
+            let is_exact = denies || stars.text == "/**";
+            found.path = Some(if is_exact { stars.text } else { stars.text.replace("/**", "/*/**") });
+            found.is_wider = stars.is_wider;
+            for (key, values) in rule.get("query")?.map(Node::entries).transpose()?.into_iter().flatten() {
+                let each: Vec<_> = any_of(values)?
+                    .iter()
+                    .map(|glob| found.test(&format!("query.{key}"), glob, denies))
+                    .collect();
+                let is_plain =
+                    !each.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+                found.is_wider |= !is_plain;
+                found.tests.extend(is_plain.then(|| format!("query has {key} && ({})", each.join(" || "))));
+            }
+        }
+        "graphql" => {
+            found.action = match rule.need("operation_type")?.text()? {
+                kind @ ("query" | "mutation") => format!("graphql {kind}"),
+                "*" => "graphql query, mutation".to_owned(),
+                _ => String::new(),
+            };
+            let fields: Vec<_> = rule.texts("fields")?.iter().map(|(_, field)| globs::name(field)).collect();
+            found.is_wider =
+                rule.word("operation_name")?.is_some() || fields.iter().any(|field| field.is_wider);
+            found.names = joined(" fields ", fields.iter().map(|field| format!("\"{}\"", field.text)));
+        }
+        "mcp" => {
+            let named = rule.get("tool")?.or(rule
+                .get("params")?
+                .map(|params| params.get("name"))
+                .transpose()?
+                .flatten());
+            let globs = named.map_or(Ok(vec!["**".to_owned()]), any_of)?;
+            let kind = match method {
+                "tools/call" | "tools/*" | "" => "tool",
+                "resources/read" => "resource",
+                "prompts/get" => "prompt",
+                _ => return Ok(found),
+            };
+            let names = joined(
+                &format!(" {kind} "),
+                globs.iter().map(|glob| format!("\"{}\"", globs::name(glob).text)),
+            );
+            let dotted = globs
+                .iter()
+                .filter(|_| !denies)
+                .filter_map(|glob| more_dots(glob))
+                .map(|glob| format!("\"{glob}\""));
+            found.is_wider = globs.iter().any(|glob| globs::name(glob).is_wider);
+            (found.action, found.names) = ("mcp".to_owned(), names + &joined(" except ", dotted));
+        }
+        "json-rpc" => {
+            found.action = "http POST".to_owned();
+            found.tests.extend((method != "*").then(|| format!("body.method == {}", quote(method))));
+        }
+        _ => {}
+    }
+    Ok(found)
+}
+
+/// There a star does not cross a dot. This matches whatever has more dots than `glob`, if that matters.
+fn more_dots(glob: &str) -> Option<String> {
+    let crosses = glob.split('.').any(|part| part == "**");
+    (glob.contains('*') && !crosses).then(|| format!("*{}", ".*".repeat(glob.matches('.').count() + 1)))
+}
+
+impl Matcher {
+    fn test(&mut self, attribute: &str, glob: &str, denies: bool) -> String {
+        let stars = globs::name(glob);
+        self.is_wider |= stars.is_wider;
+        let fewer =
+            more_dots(glob).filter(|_| !denies).map(|more| format!(" && !({attribute} like \"{more}\")"));
+        format!("{attribute} like \"{}\"{}", stars.text, fewer.unwrap_or_default())
+    }
+}

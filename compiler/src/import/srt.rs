@@ -1,0 +1,254 @@
+//! The settings of srt, and of Fence, which grew from them.
+
+use aee_plan::quote;
+
+use super::document::Node;
+use super::{Import, Result, globs, joined, malformed};
+use crate::draft::is_valid;
+
+/// Both tools keep these from being written at any depth, and `std.protect` only at the top.
+const PROTECTED: [&str; 8] = [
+    ".bashrc",
+    ".bash_profile",
+    ".zshrc",
+    ".zprofile",
+    ".profile",
+    ".gitconfig",
+    ".gitmodules",
+    ".ripgreprc",
+];
+/// Each loosens the source's sandbox, or tunes how it is built.
+const IDLE: [&str; 14] = [
+    "ignoreViolations",
+    "enableWeakerNestedSandbox",
+    "enableWeakerNetworkIsolation",
+    "allowAppleEvents",
+    "ripgrep",
+    "mandatoryDenySearchDepth",
+    "seccomp",
+    "bwrapPath",
+    "socatPath",
+    "javaAgentJarPath",
+    "windows",
+    "macos",
+    "git",
+    "devices",
+];
+
+pub fn read(top: &Node, import: &mut Import) -> Result<()> {
+    if !top.has_any(&["network", "filesystem", "command", "extends"]) {
+        return malformed(top.line, "expected the settings of srt or Fence, with `network` or `filesystem`");
+    }
+    let (files, network) = (top.get("filesystem")?, top.get("network")?);
+    let is_fence = top.has_any(&["extends", "command", "ssh", "devices", "macos", "forceNewSession"])
+        || files.is_some_and(|files| {
+            files.has_any(&["defaultDenyRead", "strictDenyRead", "allowExecute", "wslInterop"])
+        })
+        || network.is_some_and(|network| network.has_any(&["allowLocalOutbound", "allowLocalOutboundPorts"]));
+    import.draft.rule("use std.base".to_owned());
+    import.draft.rule("use std.protect".to_owned());
+    import.draft.list("deny write", PROTECTED.map(|name| format!("\"./*/**/{name}\"")));
+    import.lost(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
+
+    read_files(top, files, is_fence, import)?;
+    network.map(|network| read_network(network, import)).transpose()?;
+    top.get("credentials")?.map(|credentials| read_credentials(credentials, import)).transpose()?;
+    top.get("command")?.map(|commands| read_commands(commands, import)).transpose()?;
+    if let Some(base) = top.get("extends")? {
+        import.wider(
+            base.line,
+            format!(
+                "the denies of {}, which this extends, are not read; import it too, and `use` it",
+                base.text()?
+            ),
+        );
+    }
+    top.dismiss("ssh")?
+        .into_iter()
+        .for_each(|line| import.wider(line, "`ssh`: no rule sees what is run over SSH"));
+    for key in IDLE {
+        top.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+    }
+    // A sandbox always has a session and terminals of its own.
+    ["$schema", "allowPty", "forceNewSession"].into_iter().try_for_each(|key| top.dismiss(key).map(drop))
+}
+
+/// In quotes. `None` if it would have to grant more, which is then listed.
+fn path(line: usize, written: &str, denies: bool, import: &mut Import) -> Option<String> {
+    let plain = ["$HOME", "${HOME}"].iter().find_map(|home| written.strip_prefix(home).filter(|_| denies));
+    let anchored = match plain {
+        Some(rest) => format!("~{rest}"),
+        None if ["", ".", "~"].contains(&written.split('/').next().unwrap_or_default()) => written.to_owned(),
+        None => format!("./{written}"),
+    };
+    let stars = globs::path(
+        anchored.strip_suffix("/**").filter(|rest| !rest.is_empty()).unwrap_or(&anchored),
+        denies,
+    );
+    if stars.is_wider {
+        let outcome = if denies { format!("denied as {}", stars.text) } else { "left out".to_owned() };
+        import.lost(line, format!("only `*` and `**` are wildcards, so {written} is {outcome}"));
+    }
+    (denies || !stars.is_wider).then(|| format!("\"{}\"", stars.text))
+}
+
+/// Whether a path that is let back in could lie inside one that is denied.
+fn may_be_inside(allowed: &str, denied: &str) -> bool {
+    let depth = |path: &str| ["\"/", "\"~", "\"."].iter().position(|anchor| path.starts_with(anchor));
+    let stem = denied.trim_end_matches('"').split('*').next().unwrap_or_default();
+    depth(denied) < depth(allowed) || (allowed.starts_with(stem) && allowed != denied)
+}
+
+fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Import) -> Result<()> {
+    let flag = |key| files.map_or(Ok(None), |files| files.flag(key)).map(|set| set == Some(true));
+    let (is_closed, is_strict) = (flag("defaultDenyRead")?, flag("strictDenyRead")?);
+    let line = files.map_or(top.line, |files| files.line);
+    import.draft.paragraph();
+    if is_strict {
+        import.wider(line, "`strictDenyRead`: `use std.base` still gives system programs");
+    } else if !is_closed {
+        import.draft.comment(
+            "The source can read whatever it does not deny. Name what is needed instead, if you can.",
+        );
+        import.rule(line, "allow exec \"/\", \"~\", \".\"".to_owned());
+    }
+    let Some(files) = files else { return Ok(()) };
+    let mut paths = |key, denies| -> Result<Vec<_>> {
+        Ok(files
+            .texts(key)?
+            .into_iter()
+            .filter_map(|(line, text)| Some((line, path(line, text, denies, import)?)))
+            .collect())
+    };
+    let (readable, runnable, writable) =
+        (paths("allowRead", false)?, paths("allowExecute", false)?, paths("allowWrite", false)?);
+    let (unreadable, unwritable) = (paths("denyRead", true)?, paths("denyWrite", true)?);
+    for (line, path) in readable.iter().chain(&runnable).filter(|_| is_closed || is_strict) {
+        import.rule(*line, format!("allow exec {path}"));
+    }
+    for (line, path) in writable {
+        import.rule(line, format!("allow write, exec {path}"));
+    }
+    import.draft.paragraph();
+    for (line, denied) in unreadable {
+        let spared =
+            readable.iter().map(|(_, path)| path).filter(|path| !is_fence && may_be_inside(path, &denied));
+        let spared =
+            joined(" except ", spared.filter(|path| is_valid(&format!("allow read {path}"))).cloned());
+        if !spared.is_empty() {
+            import.wider(
+                line,
+                format!(
+                    "if this file is Fence's, where `denyRead` beats `allowRead`: {denied} is denied{spared}"
+                ),
+            );
+        }
+        import.rule(line, format!("deny read {denied}{spared}"));
+    }
+    for (line, path) in unwritable {
+        import.rule(line, format!("deny write {path}"));
+    }
+    for key in ["allowGitConfig", "disabled", "wslInterop"] {
+        files.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+    }
+    Ok(())
+}
+
+fn read_network(network: &Node, import: &mut Import) -> Result<()> {
+    import.draft.paragraph();
+    let has_port = |host: &str| host.rsplit(']').next().is_some_and(|end| end.matches(':').count() == 1);
+    for (line, host) in network.texts("allowedDomains")? {
+        import.rule(
+            line,
+            format!("allow connect \"{}{}\"", globs::host(host), if has_port(host) { "" } else { ":*" }),
+        );
+    }
+    let reasons = network.get("deniedDomainReasons")?.map(Node::entries).transpose()?;
+    let reasons: std::collections::HashMap<_, _> = reasons.into_iter().flatten().collect();
+    for (line, host) in [network.texts("deniedDomains")?, network.texts("deniedResolvedAddresses")?].concat()
+    {
+        let because = reasons
+            .get(host)
+            .map(|reason| reason.text())
+            .transpose()?
+            .map(|reason| format!(" because {}", quote(reason)));
+        let (rule, because) =
+            (format!("deny connect \"{}\"", globs::host(host)), because.unwrap_or_default());
+        import.rule(line, Some(rule.clone() + &because).filter(|whole| is_valid(whole)).unwrap_or(rule));
+    }
+    let (binds, ports) =
+        (network.flag("allowLocalBinding")? == Some(true), network.list("allowLocalOutboundPorts")?);
+    let reaches_host = network.flag("allowLocalOutbound")?;
+    for port in ports.iter().filter(|_| reaches_host.unwrap_or(binds)) {
+        import.rule(port.line, format!("allow connect \"localhost:{}\"", port.parse::<u16>("a port")?));
+    }
+    if let Some(line) = network.dismiss("allowLocalOutbound")?.filter(|_| ports.is_empty()) {
+        import.lost(line, "`allowLocalOutbound` names no port; for each of the host's, add: allow connect \"localhost:PORT\"");
+    }
+    if let Some(line) = network.dismiss("allowLocalBinding")? {
+        import.lost(line, "`allowLocalBinding`: a server inside needs no rule, and the host reaches it only with: allow listen PORT");
+    }
+    for (line, socket) in network.texts("allowUnixSockets")? {
+        path(line, socket, false, import)
+            .into_iter()
+            .for_each(|path| import.rule(line, format!("allow socket {path}")));
+        import.wider(line, format!("{socket} is opened, as the source does on macOS and does not on Linux"));
+    }
+    for key in [
+        "allowAllUnixSockets",
+        "allowMachLookup",
+        "strictAllowlist",
+        "tlsTerminate",
+        "parentProxy",
+        "upstreamProxy",
+        "defaultAction",
+    ] {
+        network.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+    }
+    for key in ["httpProxyPort", "socksProxyPort", "mitmProxy"] {
+        network
+            .dismiss(key)?
+            .into_iter()
+            .for_each(|line| import.wider(line, format!("`{key}`: whatever that proxy refuses now passes")));
+    }
+    Ok(())
+}
+
+fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
+    import.draft.paragraph();
+    for (list, key) in [("files", "path"), ("envVars", "name")] {
+        for entry in credentials.list(list)? {
+            let (line, target) = (entry.line, entry.need(key)?.text()?);
+            let rule = match list {
+                "files" => path(line, target, true, import).map(|path| format!("deny read {path}")),
+                _ => Some(format!("deny env {}", quote(target))),
+            };
+            rule.into_iter().for_each(|rule| import.rule(line, rule));
+            if entry.word("mode")? == Some("mask") {
+                import.lost(
+                    line,
+                    format!(
+                        "the mask on {target}, which is denied instead; a `secret` and `with` do that job"
+                    ),
+                );
+                entry.entries()?.for_each(drop);
+            }
+        }
+    }
+    for key in ["allowPlaintextInject", "awsPairs", "sigv4"] {
+        credentials.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+    }
+    Ok(())
+}
+
+fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {
+    for (line, command) in commands.texts("deny")? {
+        import.wider(line, format!("the command `{command}` is not blocked: rules judge files and requests, and not command lines"));
+    }
+    if commands.flag("useDefaults")? != Some(false) {
+        import.wider(commands.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
+    }
+    ["allow", "acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"]
+        .into_iter()
+        .try_for_each(|key| commands.dismiss(key).map(drop))
+}

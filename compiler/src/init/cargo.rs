@@ -1,0 +1,111 @@
+//! Cargo.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use aee_plan::{Service, quote};
+use toml::Value;
+
+use super::Start;
+use super::project::{Project, downloads, modifier, plain, table, text};
+
+pub fn write(project: &Project, start: &mut Start) {
+    if !project.has(&["Cargo.toml"]) {
+        return;
+    }
+    start.section("Crates: downloads only. To add one, remove `locked` or change the lockfile outside.");
+    let home = std::env::var_os("CARGO_HOME").map_or_else(|| project.home.join(".cargo"), PathBuf::from);
+    // Under the private home, Cargo's own directory is already the sandbox's to write.
+    if !home.starts_with(&project.top) {
+        start.draft.list("private", (!home.starts_with(&project.home)).then(|| project.spell(&home)));
+        start.draft.list("cache", ["registry", "git"].map(|name| project.spell(&home.join(name))));
+    }
+    let directories = project.top.ancestors().map(|above| above.join(".cargo")).chain([home.clone()]);
+    let files = directories
+        .flat_map(|directory| ["config.toml", "config"].map(|name| directory.join(name)))
+        .filter(|path| path.is_file());
+    let (mut indexes, mut is_replaced) = (BTreeSet::new(), false);
+    for file in files.collect::<BTreeSet<_>>() {
+        start.settings(project, &file);
+        let settings = table(&file);
+        let each = |section: &str| {
+            settings.get(section).and_then(Value::as_table).into_iter().flat_map(|named| named.values())
+        };
+        is_replaced |= each("source").any(|source| source.get("replace-with").is_some());
+        let named = each("source")
+            .filter_map(|one| one.get("registry"))
+            .chain(each("registries").filter_map(|one| one.get("index")));
+        indexes.extend(named.filter_map(Value::as_str).filter_map(sparse));
+    }
+    let is_index = |name: &String| name.starts_with("CARGO_REGISTRIES_") && name.ends_with("_INDEX");
+    for (name, index) in std::env::vars_os().filter_map(|(name, value)| {
+        Some((name.into_string().ok().filter(is_index)?, sparse(value.to_str()?)?))
+    }) {
+        start.draft.rule(super::set(&name, &format!("sparse+{index}/")));
+        indexes.insert(index);
+    }
+    let lockfiles: Vec<_> = project.files(|name| name == "Cargo.lock").collect();
+    let pinned: String = lockfiles.iter().map(|path| text(path)).collect();
+    indexes.extend(
+        pinned.lines().filter_map(|line| sparse(line.strip_prefix("source = \"")?.trim_end_matches('"'))),
+    );
+
+    let cached = cached(&home);
+    if !is_replaced && (lockfiles.is_empty() || pinned.contains("source = \"registry+")) {
+        let own = own_index(project);
+        if own.is_none() {
+            let why = "Cargo did not say where its default index is";
+            start
+                .draft
+                .offer("allow cargo fetch \"https://INDEX\" files \"https://DOWNLOADS\"".to_owned(), why);
+        }
+        indexes.extend(own);
+    }
+    let locks = project.locks(lockfiles.into_iter(), Service::Cargo, &mut start.draft);
+    for index in &indexes {
+        let host = url::Url::parse(index).ok().and_then(|url| url.host_str().map(str::to_owned));
+        let settings = host
+            .and_then(|host| cached.get(&host).cloned())
+            .or_else(|| project.fetch(&format!("{index}/config.json")));
+        let settings: serde_json::Value =
+            settings.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        let files = downloads(index, settings.get("dl").and_then(serde_json::Value::as_str).into_iter());
+        start.draft.rule(format!(
+            "allow cargo fetch {}{files}{}",
+            quote(index),
+            modifier("locked", locks.iter().map(|(path, _)| path.clone()))
+        ));
+        start.tests.push(format!("http PUT {}", quote(&format!("{index}/api/v1/crates/new"))));
+    }
+}
+
+fn sparse(index: &str) -> Option<String> {
+    plain(index.strip_prefix("sparse+")?)
+}
+
+/// The `config.json` of each index that Cargo has used, by its host.
+fn cached(home: &Path) -> BTreeMap<String, String> {
+    let entries = home.join("registry/index").read_dir().into_iter().flatten().flatten();
+    let each = entries.filter_map(|entry| {
+        Some((
+            entry.file_name().to_str()?.rsplit_once('-')?.0.to_owned(),
+            text(&entry.path().join("config.json")),
+        ))
+    });
+    each.filter(|(_, settings)| !settings.is_empty()).collect()
+}
+
+/// Cargo names its default index in no setting, but does in the error that a proxy of no known kind causes. Nothing is sent.
+fn own_index(project: &Project) -> Option<String> {
+    let arguments = [
+        "info",
+        "no-such-crate",
+        "--color=never",
+        "--config",
+        "http.proxy='none://none'",
+        "--config",
+        "net.retry=0",
+    ];
+    let said = project.run("cargo", &arguments, Path::new("/"))?.stderr;
+    String::from_utf8_lossy(&said).split('`').find_map(|quoted| plain(quoted.strip_suffix("/config.json")?))
+}

@@ -1,0 +1,138 @@
+//! Looks at a project, and writes a first policy for it.
+//!
+//! It runs nothing of the project's. What needs a secret or a decision is left as a comment.
+
+mod cargo;
+mod git;
+mod node;
+mod project;
+mod python;
+mod toolchains;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use aee_lang::{Evaluator, Source};
+use aee_plan::{Architecture, quote};
+
+use self::project::Project;
+use crate::compile::compile_text;
+use crate::draft::Draft;
+
+/// Templates beside a `.env`, which hold no secret.
+const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
+
+pub struct Written {
+    pub path: PathBuf,
+    pub rules: usize,
+    pub undecided: usize,
+}
+
+struct Start {
+    draft: Draft,
+    /// Requests that are worth an `expect` line.
+    tests: Vec<String>,
+}
+
+pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
+    let path = if directory == Path::new(".") { "policy.aee".into() } else { directory.join("policy.aee") };
+    let refusal =
+        || format!("{} is there already, and init never overwrites; move it away first", path.display());
+    if path.symlink_metadata().is_ok() {
+        return Err(refusal());
+    }
+    let project = Project::find(directory, offline)?;
+    let head = "aee 1\n\n# Written by `aeepc init`. Everything is denied unless a rule allows it.\n\
+                # When a command fails, `aee-shim run --trace` names the line that would allow it.\n";
+    let mut start = Start { draft: Draft::new(head.to_owned()), tests: Vec::new() };
+    start.section("System programs, this project, and no writes to git hooks or editor settings.");
+    start.draft.rule("use std.agent".to_owned());
+    hide_settings(&project, &mut start);
+    for part in [toolchains::write, git::write, node::write, python::write, cargo::write] {
+        part(&project, &mut start);
+    }
+    start.draft.paragraph();
+    start.draft.comment("Quotas for the whole sandbox, such as:");
+    ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| start.draft.comment(limit));
+    expect(&project, &mut start);
+
+    let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::AlreadyExists => refusal(),
+        _ => format!("cannot write {}: {error}", path.display()),
+    });
+    created?.write_all(start.draft.finish().as_bytes()).map_err(|error| {
+        let _ = std::fs::remove_file(&path);
+        format!("cannot write {}: {error}", path.display())
+    })?;
+    Ok(Written { path, rules: start.draft.rules, undecided: start.draft.undecided })
+}
+
+impl Start {
+    fn section(&mut self, comment: &str) {
+        self.draft.paragraph();
+        self.draft.comment(comment);
+    }
+
+    fn once(&mut self, rule: String) {
+        if !self.draft.text.contains(&format!("\n{rule}\n")) {
+            self.draft.rule(rule);
+        }
+    }
+
+    /// A tool's settings are granted unless they hold a token. Returns whether they are there and kept out.
+    fn settings(&mut self, project: &Project, file: &Path) -> bool {
+        let (rule, is_secret) = (format!("read {}", project.spell(file)), crate::secrets::holds_token(file));
+        match (is_secret, file.starts_with(&project.top)) {
+            (true, true) => self.once(format!("deny {rule} because \"it holds a token\"")),
+            (true, false) => self
+                .draft
+                .offer(format!("allow {rule}"), "it holds a token; a `secret` and `with` keep that outside"),
+            (false, false) if file.is_file() => self.once(format!("allow {rule}")),
+            _ => {}
+        }
+        is_secret
+    }
+}
+
+fn hide_settings(project: &Project, start: &mut Start) {
+    start.section("Files that usually hold keys.");
+    // Some people call a virtual environment `.env`.
+    let environments = project
+        .files(|name| name == "pyvenv.cfg")
+        .filter_map(Path::parent)
+        .filter(|path| path.ends_with(".env"));
+    let spared = TEMPLATES
+        .iter()
+        .map(|kind| format!("\"./**/.env*.{kind}\""))
+        .chain(environments.map(|path| project.spell(path)));
+    let spared = spared.collect::<Vec<_>>().join(", ");
+    start.draft.rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}"));
+    let found = project.files(|name| name == ".env" || name.starts_with(".env."));
+    start.tests.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
+}
+
+/// Each is written with the verdict that it has now, so that a later change to that is noticed.
+fn expect(project: &Project, start: &mut Start) {
+    let usual = [
+        "write \".\"",
+        "read \"./.env\"",
+        "read \"~/.ssh/id_ed25519\"",
+        "write \"./.git/hooks/pre-commit\"",
+        "connect \"paste.example\"",
+    ];
+    let (policy, mut seen) = (compile_text(&start.draft.text, Architecture::NATIVE).policy, Vec::new());
+    let evaluator = Evaluator::new(&policy, project.places.clone());
+    start.section("`aeepc check` runs these.");
+    for phrase in usual.into_iter().map(str::to_owned).chain(std::mem::take(&mut start.tests)) {
+        let request = aee_lang::request(&Source::new("", &phrase)).ok().and_then(|mut all| all.pop());
+        let decision = request
+            .map(|request| evaluator.decide(&request))
+            .filter(|one| !one.varies && !seen.contains(&phrase));
+        start.draft.text.extend(decision.map(|decision| format!("expect {} {phrase}\n", decision.verdict())));
+        seen.push(phrase);
+    }
+}
+
+fn set(name: &str, value: &str) -> String {
+    format!("set env {} = {}", quote(name), quote(value))
+}

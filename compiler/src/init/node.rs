@@ -1,0 +1,101 @@
+//! npm, pnpm and yarn.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use aee_plan::{Service, quote};
+
+use super::project::{Project, modifier, plain, text};
+use super::{Start, set};
+
+const LOCKFILES: [&str; 4] = ["package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "yarn.lock"];
+
+pub fn write(project: &Project, start: &mut Start) {
+    if !project.has(&["package.json"]) {
+        return;
+    }
+    start.section(
+        "Node packages: downloads only. To add one, remove `locked` or change the lockfile outside.",
+    );
+    let caches = [
+        ("package.json", "~/.npm"),
+        ("pnpm-lock.yaml", "~/.local/share/pnpm/store"),
+        ("yarn.lock", "~/.cache/yarn"),
+    ];
+    start
+        .draft
+        .list("cache", caches.iter().filter(|(mark, _)| project.has(&[mark])).map(|(_, path)| quote(path)));
+
+    let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_uppercase())).ok();
+    let user = variable("npm_config_userconfig").map_or_else(|| project.home.join(".npmrc"), PathBuf::from);
+    let files: Vec<_> = [user.as_path()]
+        .into_iter()
+        .chain(project.files(|name| [".npmrc", ".yarnrc", ".yarnrc.yml"].contains(&name)))
+        .collect();
+    let lines: Vec<_> = files.iter().flat_map(|file| settings(file)).collect();
+    files.iter().for_each(|file| _ = start.settings(project, file));
+
+    // npm knows its own default, and its settings outside the home. It is asked outside the project, whose settings come first.
+    let own = settings(&project.top.join(".npmrc"))
+        .into_iter()
+        .rfind(|(key, _)| key == "registry")
+        .map(|(_, value)| value);
+    let asked = || project.ask("npm", &["config", "get", "registry"], Path::new("/"));
+    let main = variable("npm_config_registry").or(own).or_else(asked).and_then(|url| plain(&url));
+    main.iter().for_each(|url| start.draft.rule(set("npm_config_registry", url)));
+    let named = lines.iter().filter(|(key, _)| key.ends_with(":registry") || key == "npmRegistryServer");
+    let mut registries: BTreeSet<_> =
+        main.into_iter().chain(named.filter_map(|(_, url)| plain(url))).collect();
+
+    let locks =
+        project.locks(project.files(|name| LOCKFILES.contains(&name)), Service::Npm, &mut start.draft);
+    let bases = locks.iter().flat_map(|(_, lock)| &lock.downloads).filter_map(|(url, name, _)| {
+        Some(url.replace("%2f", "/").replace("%2F", "/").split_once(&format!("/{name}/-/"))?.0.to_owned())
+    });
+    registries.extend(bases.collect::<BTreeSet<_>>().iter().filter_map(|base| plain(base)));
+    if registries.is_empty() {
+        start
+            .draft
+            .offer("allow npm install \"https://REGISTRY\"".to_owned(), "`npm config get registry` names it");
+    }
+    // A line such as `//HOST/:_authToken=${NAME}`.
+    let tokens: BTreeMap<_, _> = lines
+        .iter()
+        .filter_map(|(key, value)| {
+            Some((
+                key.strip_suffix(":_authToken")?.trim_end_matches('/'),
+                value.strip_prefix("${")?.strip_suffix('}')?,
+            ))
+        })
+        .collect();
+    for registry in &registries {
+        let rule = format!(
+            "allow npm install {}{}",
+            quote(registry),
+            modifier("locked", locks.iter().map(|(path, _)| path.clone()))
+        );
+        start.draft.rule(rule);
+        start.tests.push(format!("http PUT {}", quote(&format!("{registry}/any-package"))));
+        // The project chooses both the variable and the host, so that is for its user to confirm.
+        if let Some((_, variable)) = tokens
+            .iter()
+            .find(|(host, _)| registry.strip_prefix("https:").is_some_and(|rest| rest.starts_with(**host)))
+        {
+            start.draft.offer(
+                format!("secret registry = env {}", quote(variable)),
+                "and add `with registry` above, if that needs a token",
+            );
+        }
+    }
+}
+
+/// The keys and values of an `.npmrc` or a `.yarnrc.yml`.
+fn settings(file: &Path) -> Vec<(String, String)> {
+    let separator = if file.extension().is_some() { ": " } else { "=" };
+    let pair = |line: &str| {
+        let (key, value) =
+            line.split_once(separator).filter(|_| !line.trim_start().starts_with(['#', ';']))?;
+        Some((key.trim().to_owned(), value.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned()))
+    };
+    text(file).lines().filter_map(pair).collect()
+}

@@ -1,0 +1,196 @@
+//! The project's files, and what the user's own tools say about their settings.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use aee_lang::Places;
+use aee_lockfile::Lock;
+use aee_plan::{Service, quote};
+use url::Url;
+
+const MAX_DEPTH: usize = 3;
+const MAX_ENTRIES: usize = 50_000;
+const MAX_TEXT_BYTES: usize = 64 << 20;
+/// Other people's files, and what a build makes.
+const SKIPPED: [&str; 10] = [
+    ".git",
+    "node_modules",
+    "target",
+    "vendor",
+    "third_party",
+    "site-packages",
+    "dist",
+    "build",
+    "fixtures",
+    "testdata",
+];
+
+pub struct Project {
+    pub top: PathBuf,
+    pub home: PathBuf,
+    pub places: Places,
+    /// Nearest the top first.
+    files: Vec<PathBuf>,
+    offline: bool,
+}
+
+impl Project {
+    pub fn find(directory: &Path, offline: bool) -> Result<Self, String> {
+        let unusable = |reason: &dyn std::fmt::Display| {
+            format!("cannot use {} as a project: {reason}", directory.display())
+        };
+        let places = crate::explain::places(Some(directory)).map_err(|error| unusable(&error))?;
+        let (top, home) = (PathBuf::from(&places.workspace), PathBuf::from(&places.home));
+        top.read_dir().map_err(|error| unusable(&error))?;
+        if home.starts_with(&top) {
+            return Err(unusable(&"it holds your whole home; change to a project's directory"));
+        }
+        let (mut waiting, mut files, mut left) =
+            (VecDeque::from([(top.clone(), 1)]), Vec::new(), MAX_ENTRIES);
+        while let Some((directory, depth)) = waiting.pop_front() {
+            let mut entries: Vec<_> =
+                directory.read_dir().into_iter().flatten().flatten().take(left).collect();
+            entries.sort_by_key(std::fs::DirEntry::file_name);
+            left -= entries.len();
+            let goes_on = depth < MAX_DEPTH && !directory.join("pyvenv.cfg").exists();
+            for entry in entries {
+                if entry.path().is_file() {
+                    files.push(entry.path());
+                } else if goes_on
+                    && entry.file_type().is_ok_and(|kind| kind.is_dir())
+                    && !SKIPPED.iter().any(|name| entry.file_name() == *name)
+                {
+                    waiting.push_back((entry.path(), depth + 1));
+                }
+            }
+        }
+        Ok(Self { top, home, places, files, offline })
+    }
+
+    pub fn files(&self, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = &Path> {
+        self.files
+            .iter()
+            .map(PathBuf::as_path)
+            .filter(move |path| path.file_name().and_then(|name| name.to_str()).is_some_and(&is_wanted))
+    }
+
+    pub fn has(&self, names: &[&str]) -> bool {
+        self.files(|name| names.contains(&name)).next().is_some()
+    }
+
+    /// As a policy writes it, in quotes.
+    pub fn spell(&self, path: &Path) -> String {
+        let under = |anchor: &str, start: &Path| Some(Path::new(anchor).join(path.strip_prefix(start).ok()?));
+        let spelt =
+            under(".", &self.top).or_else(|| under("~", &self.home)).unwrap_or_else(|| path.to_owned());
+        quote(spelt.to_string_lossy().trim_end_matches('/'))
+    }
+
+    /// The first on `PATH`.
+    pub fn program(&self, name: &str) -> Option<PathBuf> {
+        self.programs(name).next()
+    }
+
+    pub fn programs(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        let directories: Vec<_> =
+            std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
+        directories
+            .into_iter()
+            .map(move |directory| directory.join(name))
+            .filter(|path| path.is_absolute() && path.is_file())
+    }
+
+    /// What a program prints, if it succeeds.
+    pub fn ask(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<String> {
+        let output = self.run(name, arguments, directory)?;
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    /// Runs one of the user's programs. One inside the project is the project's own, and is passed over.
+    pub fn run(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<Output> {
+        let is_outside = |path: &PathBuf| {
+            !path
+                .parent()
+                .and_then(|above| above.canonicalize().ok())
+                .is_some_and(|real| real.starts_with(&self.top))
+        };
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let outside = std::env::split_paths(&path)
+            .filter(|directory| directory.is_absolute() && is_outside(&directory.join(name)));
+        let mut command = Command::new(self.programs(name).find(is_outside)?);
+        command.args(arguments).current_dir(directory).env("PATH", std::env::join_paths(outside).ok()?);
+        command.stdin(Stdio::null()).output().ok()
+    }
+
+    /// A page of a registry, asked for with no credential.
+    pub fn fetch(&self, url: &str) -> Option<String> {
+        let options = [
+            "-q",
+            "-fsL",
+            "--proto",
+            "=http,https",
+            "--max-time",
+            "10",
+            "--max-filesize",
+            "64M",
+            "--url",
+            url,
+        ];
+        (!self.offline).then(|| self.ask("curl", &options, Path::new("/"))).flatten()
+    }
+
+    /// Those of `files` that the shim can read as lockfiles. The others are named in a comment.
+    pub fn locks<'a>(
+        &self,
+        files: impl Iterator<Item = &'a Path>,
+        service: Service,
+        draft: &mut crate::Draft,
+    ) -> Vec<(String, Lock)> {
+        let read = |path: &Path| {
+            let unusable = |error: aee_lockfile::Error| {
+                draft.comment(&format!("{} pins nothing, since {}.", self.spell(path), error.reason))
+            };
+            Lock::read(path, service).map_err(unusable).ok().map(|lock| (self.spell(path), lock))
+        };
+        files.filter_map(read).collect()
+    }
+}
+
+/// Empty if it cannot be read.
+pub fn text(path: &Path) -> String {
+    let bytes = path.is_file().then(|| crate::disk::read_at_most(path, MAX_TEXT_BYTES).ok()).flatten();
+    aee_lang::Source::new("", &String::from_utf8_lossy(&bytes.unwrap_or_default())).text
+}
+
+pub fn table(path: &Path) -> toml::Table {
+    text(path).parse().unwrap_or_default()
+}
+
+/// Without its user, password, query and final slash.
+pub fn plain(address: &str) -> Option<String> {
+    let mut url = Url::parse(address.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
+    url.set_username("").and(url.set_password(None)).ok()?;
+    url.set_query(None);
+    url.set_fragment(None);
+    Some(url.as_str().trim_end_matches('/').to_owned())
+}
+
+pub fn origin(address: &str) -> Option<String> {
+    Some(Url::parse(&plain(address)?).ok()?.origin().ascii_serialization())
+}
+
+/// A modifier with its list, on a line of its own. Nothing if the list is empty.
+pub fn modifier(word: &str, list: impl IntoIterator<Item = String>) -> String {
+    let list: std::collections::BTreeSet<_> = list.into_iter().collect();
+    if list.is_empty() { String::new() } else { format!("\n  {word} {}", Vec::from_iter(list).join(", ")) }
+}
+
+/// The `files` of a registry whose downloads are at these URLs.
+pub fn downloads<'a>(registry: &str, urls: impl Iterator<Item = &'a str>) -> String {
+    let own = origin(registry);
+    modifier(
+        "files",
+        urls.filter_map(origin).filter(|other| Some(other) != own.as_ref()).map(|other| quote(&other)),
+    )
+}

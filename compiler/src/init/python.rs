@@ -1,0 +1,203 @@
+//! pip, uv and Poetry.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use aee_lockfile::package_name;
+use aee_plan::{Service, quote};
+use toml::Value;
+
+use super::project::{Project, downloads, modifier, origin, plain, table, text};
+use super::{Start, set};
+
+pub const MARKS: &[&str] =
+    &["pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "requirements-dev.txt"];
+/// What the usual build backends need, and no lockfile lists.
+const BUILD_TOOLS: [&str; 15] = [
+    "pip",
+    "setuptools",
+    "setuptools-scm",
+    "wheel",
+    "packaging",
+    "hatchling",
+    "hatch-vcs",
+    "editables",
+    "pathspec",
+    "pluggy",
+    "trove-classifiers",
+    "tomli",
+    "flit-core",
+    "poetry-core",
+    "uv-build",
+];
+
+pub fn write(project: &Project, start: &mut Start) {
+    if !project.has(MARKS) {
+        return;
+    }
+    start.section("Python packages: downloads only.");
+    let caches = [
+        (true, "~/.cache/pip"),
+        (project.program("uv").is_some(), "~/.cache/uv"),
+        (project.has(&["poetry.lock"]), "~/.cache/pypoetry"),
+    ];
+    start.draft.list("cache", caches.iter().filter(|(is_used, _)| *is_used).map(|(_, path)| quote(path)));
+
+    let is_listing = |name: &str| name.starts_with("requirements") && name.ends_with(".txt");
+    let listings: Vec<_> = project.files(is_listing).map(text).collect();
+    let manifests: Vec<_> =
+        project.files(|name| name == "pyproject.toml").map(|path| Value::Table(table(path))).collect();
+    let is_lock = |name: &str| ["uv.lock", "poetry.lock", "pylock.toml"].contains(&name);
+    let mut indexes = of_the_user(project, start);
+    let in_listings =
+        listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
+    let tables =
+        project.files(|name| is_lock(name) || name == "uv.toml").map(|path| Value::Table(table(path)));
+    let mut own = BTreeSet::from_iter(in_listings);
+    tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut own));
+    indexes.extend(own.iter().filter_map(|url| plain(url)));
+    if indexes.is_empty() {
+        start.draft.offer(
+            "allow pip install \"https://INDEX/simple\" files \"https://FILES\"".to_owned(),
+            "`pip config list` names it",
+        );
+    }
+
+    // A list that people keep by hand leaves out what its packages need, so only one that a tool wrote is a lock.
+    let is_whole = |listing: &str| listing.contains("--hash=") || listing.contains("# via");
+    let files = project.files(is_lock).chain(project.files(is_listing).filter(|path| is_whole(&text(path))));
+    let locks = project.locks(files, Service::Pip, &mut start.draft);
+    let required = |section: &str, key: &str| -> Vec<_> {
+        let lists = manifests.iter().filter_map(|manifest| manifest.get(section)?.get(key)?.as_array());
+        lists.flatten().filter_map(Value::as_str).filter_map(requirement).collect()
+    };
+    let builders = required("build-system", "requires");
+    let is_pinned = !locks.is_empty()
+        && listings.iter().all(|listing| is_whole(listing))
+        && builders.iter().all(|name| BUILD_TOOLS.contains(&name.as_str()));
+    let listed = listings.iter().flat_map(|listing| listing.lines()).filter_map(requirement);
+    let samples: Vec<_> =
+        listed.chain(required("project", "dependencies")).take(2).chain(["pip".to_owned()]).collect();
+
+    for index in &indexes {
+        let known: Vec<_> =
+            locks.iter().flat_map(|(_, lock)| &lock.downloads).map(|(url, ..)| url.as_str()).collect();
+        let page = known
+            .is_empty()
+            .then(|| samples.iter().find_map(|name| project.fetch(&format!("{index}/{name}/"))))
+            .flatten();
+        let links = page
+            .iter()
+            .flat_map(|page| page.split("href=").skip(1))
+            .filter_map(|rest| rest.split(['"', '\'']).nth(1));
+        let links = links.filter(|link| {
+            [".whl", ".tar.gz", ".zip"].iter().any(|ending| link.contains(ending)) && origin(link).is_some()
+        });
+        let rule = format!(
+            "allow pip install {}{}",
+            quote(index),
+            downloads(index, known.iter().copied().chain(links))
+        );
+        if known.is_empty() && page.is_none() {
+            start.draft.comment("If its downloads are on another host, a denial will name that for `files`.");
+        }
+        if is_pinned {
+            start.draft.rule(rule.clone() + &modifier("locked", locks.iter().map(|(path, _)| path.clone())));
+            start.draft.comment("Build tools, which no lockfile lists.");
+            start.draft.list(&format!("{rule}\n  packages"), BUILD_TOOLS.map(quote));
+        } else {
+            start.draft.rule(rule);
+        }
+        start.tests.push(format!("http POST {}", quote(&format!("{index}/upload"))));
+    }
+}
+
+/// The indexes in the user's settings, which are passed on as variables: their files may hold a password.
+fn of_the_user(project: &Project, start: &mut Start) -> BTreeSet<String> {
+    let pip = |arguments: &[&str]| {
+        let as_module = || project.ask("python3", &[&["-m", "pip"], arguments].concat(), Path::new("/"));
+        project.ask("pip", arguments, Path::new("/")).or_else(as_module).unwrap_or_default()
+    };
+    let settings = pip(&["config", "list"]);
+    let setting = |key: &str| {
+        let from_files = settings.lines().rev().find_map(|line| {
+            Some(line.split_once(&format!(".{key}='"))?.1.trim_end_matches('\'').replace("\\n", " "))
+        });
+        std::env::var(format!("PIP_{}", key.to_uppercase().replace('-', "_"))).ok().or(from_files)
+    };
+    // pip's help names its own default.
+    let by_default = || {
+        let help = pip(&["download", "--help"]).split_whitespace().collect::<String>();
+        Some(
+            help.split_once("--index-url<url>")?
+                .1
+                .split_once("(default")?
+                .1
+                .split(')')
+                .next()?
+                .trim_start_matches(':')
+                .to_owned(),
+        )
+    };
+    let chosen = setting("index-url").and_then(|url| plain(&url));
+    let extra: Vec<_> = setting("extra-index-url")
+        .iter()
+        .flat_map(|urls| urls.split_whitespace())
+        .filter_map(plain)
+        .collect();
+    let uv_file = table(&project.home.join(".config/uv/uv.toml"));
+    let mut of_uv = BTreeSet::new();
+    index_fields(&Value::Table(uv_file), "", &mut of_uv);
+    if project.program("uv").is_some() {
+        start.settings(project, &project.home.join(".config/uv/uv.toml"));
+    }
+    let in_variable =
+        ["UV_DEFAULT_INDEX", "UV_INDEX_URL"].iter().find_map(|name| plain(&std::env::var(name).ok()?));
+    let variables = [
+        ("PIP_INDEX_URL", chosen.clone()),
+        ("PIP_EXTRA_INDEX_URL", Some(extra.join(" ")).filter(|urls| !urls.is_empty())),
+        ("PIP_TRUSTED_HOST", setting("trusted-host")),
+        ("UV_DEFAULT_INDEX", in_variable.clone()),
+    ];
+    variables
+        .iter()
+        .filter_map(|(name, value)| Some(set(name, value.as_ref()?)))
+        .for_each(|rule| start.draft.rule(rule));
+    let main = chosen.or_else(|| plain(&by_default()?));
+    main.into_iter()
+        .chain(extra)
+        .chain(in_variable)
+        .chain(of_uv.iter().filter_map(|url| plain(url)))
+        .collect()
+}
+
+fn index_option(line: &str) -> Option<&str> {
+    let rest = ["--index-url", "--extra-index-url", "-i"]
+        .iter()
+        .find_map(|option| line.trim_start().strip_prefix(option))?;
+    rest.trim_start_matches(['=', ' ', '\t']).split_whitespace().next()
+}
+
+/// Wherever uv or Poetry names an index, in its settings or its lockfile.
+fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| index_fields(item, under, found)),
+        Value::String(url) if ["index-url", "extra-index-url", "registry", "index"].contains(&under) => {
+            found.insert(url.clone());
+        }
+        Value::Table(fields) => {
+            let kind = fields.get("type").and_then(Value::as_str);
+            let is_index = under == "index"
+                || (under == "source" && (kind == Some("legacy") || fields.contains_key("name")));
+            found.extend(fields.get("url").and_then(Value::as_str).filter(|_| is_index).map(str::to_owned));
+            fields.iter().for_each(|(key, field)| index_fields(field, key, found));
+        }
+        _ => {}
+    }
+}
+
+/// The package that a line such as `requests>=2` names.
+fn requirement(line: &str) -> Option<String> {
+    let name = line.trim_start().split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next()?;
+    name.starts_with(|c: char| c.is_ascii_alphanumeric()).then(|| package_name(Service::Pip, name))
+}

@@ -1,0 +1,117 @@
+//! The programs that the project is built with, where `std.base` does not reach them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use aee_lang::{Effect, Evaluator, FileAction, Request};
+use aee_plan::{Architecture, quote};
+
+use super::Start;
+use super::project::Project;
+use crate::ceiling::rooted;
+use crate::compile::compile_text;
+
+/// The files that mark a kind of project, its programs, and the variables that say where they are.
+const KINDS: [(&[&str], &[&str], &[&str]); 5] = [
+    (
+        &["package.json"],
+        &["node", "npm", "npx", "pnpm", "yarn", "corepack", "bun"],
+        &["NVM_DIR", "VOLTA_HOME", "PNPM_HOME"],
+    ),
+    (
+        super::python::MARKS,
+        &["python", "python3", "pip", "pip3", "uv", "poetry", "pytest"],
+        &["PYENV_ROOT", "PYENV_VERSION", "VIRTUAL_ENV", "CONDA_PREFIX"],
+    ),
+    (&["Cargo.toml"], &["cargo", "rustc", "rustup"], &["CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"]),
+    (&["go.mod"], &["go"], &["GOROOT"]),
+    (&["pom.xml", "build.gradle", "build.gradle.kts"], &["java", "mvn", "gradle"], &["JAVA_HOME"]),
+];
+/// In the home. Each holds other things too, so only the program itself is granted.
+const SHARED: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
+
+pub fn write(project: &Project, start: &mut Start) {
+    let kinds = KINDS.iter().filter(|(marks, ..)| project.has(marks));
+    let mut programs: Vec<_> =
+        kinds.clone().flat_map(|(_, names, _)| *names).filter_map(|name| project.program(name)).collect();
+    programs.extend(project.files(|name| name == "pyvenv.cfg").map(|path| path.with_file_name("bin/python")));
+    let mut places: BTreeSet<_> =
+        programs.iter().flat_map(|program| installation(program, project)).collect();
+    let variable = |name: &str, usual: &str| {
+        std::env::var_os(name).map_or_else(|| project.home.join(usual), PathBuf::from)
+    };
+    if project.has(&["Cargo.toml"]) {
+        places.insert(variable("RUSTUP_HOME", ".rustup"));
+    }
+    if project.has(super::python::MARKS) {
+        places.insert(variable("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"));
+        let own = project.home.join(".local/lib").read_dir().into_iter().flatten().flatten();
+        places.extend(own.map(|entry| entry.path().join("site-packages")));
+    }
+
+    let policy = compile_text(&start.draft.text, Architecture::NATIVE).policy;
+    let evaluator = Evaluator::new(&policy, project.places.clone());
+    let is_granted = |path: &Path| {
+        evaluator.decide(&Request::File(FileAction::Exec, rooted(path, &[]))).effect == Effect::Allow
+    };
+    let is_needed = |path: &&PathBuf| {
+        path.exists() && !is_granted(path) && !path.ancestors().skip(1).any(|above| places.contains(above))
+    };
+    let needed: Vec<_> = places.iter().filter(is_needed).map(|path| project.spell(path)).collect();
+    let is_set = |name: &&&str| std::env::var_os(name).is_some();
+    let variables: Vec<_> =
+        kinds.flat_map(|(.., names)| *names).filter(is_set).map(|name| quote(name)).collect();
+    if !(needed.is_empty() && variables.is_empty()) {
+        start.section("Toolchains outside the system's directories.");
+        start.draft.list("allow exec", needed);
+        start.draft.list("allow env", variables);
+    }
+}
+
+/// What a program needs: the tree that it was installed with, and the same for where it links to and for its interpreter.
+fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
+    let real = program.canonicalize().ok();
+    let head =
+        real.iter().filter_map(|real| crate::disk::read_at_most(real, 256).ok()).next().unwrap_or_default();
+    let interpreter = head
+        .strip_prefix(b"#!")
+        .and_then(|rest| String::from_utf8_lossy(rest).split_whitespace().next().map(PathBuf::from));
+    // A project's own link could lead anywhere, so only a Python is followed from there.
+    let is_own = program.starts_with(&project.top);
+    let is_python =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("python"));
+    let interpreters = interpreter
+        .filter(|_| !is_own)
+        .into_iter()
+        .flat_map(|path| path.canonicalize().into_iter().chain([path]));
+    let each = [program.to_owned()]
+        .into_iter()
+        .chain(real.filter(|real| !is_own || is_python(real)))
+        .chain(interpreters);
+    each.map(|path| tree(&path, project).unwrap_or(path)).collect()
+}
+
+fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
+    let package = program
+        .ancestors()
+        .filter(|above| above.parent().is_some_and(|parent| parent.ends_with("node_modules")))
+        .last();
+    let directory =
+        program.parent().filter(|directory| directory.ends_with("bin") || directory.ends_with("shims"));
+    let is_shared = |top: &Path| {
+        SHARED.iter().any(|name| project.home.join(name) == top)
+            || project.top.starts_with(top)
+            || top.components().count() <= 2
+            || top.join("credentials.toml").exists()
+            || top.join("registry").exists()
+    };
+    match directory.and_then(Path::parent) {
+        _ if package.is_some() => package.map(Path::to_owned),
+        Some(top) if !is_shared(top) => Some(top.to_owned()),
+        // Cargo's holds rustup's proxies and Cargo's subcommands, and nothing else.
+        Some(top) if top.join("bin/cargo").exists() && !top.ends_with(".local") && top != project.home => {
+            directory.map(Path::to_owned)
+        }
+        _ => None,
+    }
+}
