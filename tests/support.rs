@@ -10,6 +10,8 @@ pub const WORK: &str = "use std.base\nallow write, exec \".\"\n";
 pub const AGENT: &str = "use std.agent\n";
 /// Where `.ci/run` puts the official SDKs, for `PYTHONPATH`.
 pub const SDKS: &str = "/usr/local/lib/aee-sdks/current";
+/// The same for the schemas of Kubernetes and of workflows, and their validators.
+pub const SCHEMAS: &str = "/usr/local/lib/aee-sdks/schemas";
 pub const GIT: &str = "git config --global user.name lab && git config --global user.email lab@lab.test \
                        && git config --global init.defaultBranch main";
 
@@ -237,6 +239,13 @@ impl Lab {
     #[track_caller]
     pub fn json(&self, words: &str) -> serde_json::Value {
         serde_json::from_str(&self.host(&format!("aee-shim {words} --format json"))).unwrap()
+    }
+
+    /// The first word of `aeepc explain`.
+    #[track_caller]
+    pub fn verdict(&self, file: &str, request: &str) -> String {
+        let said = Run::of(self.command("aeepc").args(["explain", file, request])).ok();
+        said.split(' ').next().unwrap().to_owned()
     }
 
     /// Waits until the one running sandbox has a request waiting, and returns it.

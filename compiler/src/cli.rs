@@ -123,22 +123,36 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
     Ok(out.finish_with_diagnostics(status, []))
 }
 
+/// Does the work on the two, and at the same time on the two exchanged.
+fn both<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R + Sync) -> (R, R) {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let second = std::thread::Builder::new().spawn_scoped(scope, move || work(other, one));
+        (
+            work(one, other),
+            second.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| work(other, one)),
+        )
+    })
+}
+
 fn diff(old: &Path, new: &Path, review: &Review) -> Status {
     let (mut out, places) = (Output::new(review.format), places(review.workspace.as_deref())?);
-    // Warnings are for `check` to give, and the old policy's lines are not there to be annotated.
-    let mut without_warnings = |path: &Path| {
-        let mut compiled = load(path, as_given(path), Architecture::NATIVE, None)?;
+    let (before, after) = both(old, new, |path, _| load(path, as_given(path), Architecture::NATIVE, None));
+    // Warnings are for `check` to give.
+    let mut without_warnings = |mut compiled: Compiled| {
         compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
-        Ok::<_, String>(usable(compiled, &mut out).map(|(policy, _)| policy))
+        usable(compiled, &mut out).map(|(policy, _)| policy)
     };
-    let (Some(before), Some(after)) = (without_warnings(old)?, without_warnings(new)?) else {
+    let (Some(before), Some(after)) = (without_warnings(before?), without_warnings(after?)) else {
         return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
     };
     let names = (as_given(old), as_given(new));
     let (old, new) = (Named(&names.0, &before), Named(&names.1, &after));
-    let found = aee_compare::compare(&before, &after, &places, true);
-    let more = Difference { narrower: old, wider: new, found: found.more };
-    let less = Difference { narrower: new, wider: old, found: found.less };
+    let (more, less) = both(old, new, |narrower, wider| Difference {
+        narrower,
+        wider,
+        found: aee_compare::widenings(narrower.1, wider.1, &places),
+    });
     let status = if more.fails(review.strict) { POLICY_ERRORS } else { FINE };
     match review.format {
         ReviewFormat::Json => {
@@ -257,13 +271,14 @@ fn import(from: Tool, file: &Path, architecture: Architecture, format: Format) -
 
 fn export(order: &Export) -> Status {
     let (mut out, places) = (Output::new(order.common.format), places(order.common.workspace.as_deref())?);
-    let mut compiled =
-        load(&order.file, base_name(&order.file), order.processor.architecture(), Some(&places))?;
+    let mut disk = Disk::default();
+    let root = disk.root(&order.file, base_name(&order.file)).map_err(unreadable(&order.file))?;
+    let mut compiled = compile(vec![root], &mut disk, order.processor.architecture(), Some(places.clone()));
     compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
     let Some((policy, plan)) = usable(compiled, &mut out) else {
         return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
     };
-    let (text, losses) = export::convert(order, &policy, plan, &places)?;
+    let (text, losses) = export::convert(order, (&policy, &disk.read), plan, &places)?;
     converted(&text, &losses, order.common.format)
 }
 

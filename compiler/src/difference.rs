@@ -1,6 +1,6 @@
 //! Puts what a comparison found into words, JSON and diagnostics.
 
-use aee_compare::{Way, Widening};
+use aee_compare::{MAX_FOUND, Way, Widening};
 use aee_lang::{Code, Diagnostic, Places, Policy, Rule};
 use serde_json::{Value, json};
 
@@ -28,7 +28,7 @@ impl<'a> Difference<'a> {
     pub fn beyond(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
         let [narrower, wider] =
             [outer, inner].map(|policy| Named(policy.sources.first().map_or("", |root| &root.name), policy));
-        Self { narrower, wider, found: aee_compare::compare(outer, inner, places, false).more }
+        Self { narrower, wider, found: aee_compare::widenings(outer, inner, places) }
     }
 
     /// Under `strict`, what depends on how a name resolves counts too.
@@ -67,6 +67,7 @@ impl<'a> Difference<'a> {
             Way::SecretRead => ("secret_source", format!("reads a secret that {other} does not")),
             Way::Exposed => ("exposed", format!("shows the host's own value, which {other} keeps outside")),
             Way::Kept => ("cache", format!("outlasts the run, and under {other} nothing does")),
+            Way::Others => ("others", format!("there are more: the search stops at {MAX_FOUND}")),
             Way::TooComplex => (
                 "too_complex",
                 "these patterns take too much work to compare, so they count as permitting more".into(),
@@ -110,7 +111,7 @@ impl<'a> Difference<'a> {
         let mut lines = Vec::new();
         for (one, unshown) in self.shown() {
             let mark = if one.way == Way::Resolved { '?' } else { mark };
-            lines.push(format!("{mark} {}", one.subject));
+            lines.push(format!("{mark} {}", if one.subject.is_empty() { "..." } else { &one.subject }));
             let is_plain = one.way == Way::Allowed && one.confirmed;
             lines.extend((!is_plain).then(|| format!("    {}", self.describe(one).1)));
             lines.extend(self.causes(one).iter().map(|cause| format!("    {cause}")));

@@ -32,6 +32,9 @@ impl Glob {
     }
 
     pub fn matches(&self, text: &str) -> bool {
+        if let Some(only) = self.literal() {
+            return only == text;
+        }
         // Every offset at which the pieces so far can end.
         let mut pieces = self.0.iter();
         let mut ends: Vec<usize> =

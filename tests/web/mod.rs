@@ -7,6 +7,7 @@ mod bad_input;
 mod git;
 mod graphql;
 mod http;
+mod init;
 mod lasso;
 mod learn;
 mod mcp;

@@ -165,9 +165,8 @@ fn pip_and_uv_install_what_is_allowed_and_can_send_nothing() {
     );
 }
 
-#[test]
-fn cargo_fetches_what_is_allowed_and_can_send_nothing() {
-    needs_network!();
+/// With a dependency on crates.test. Also returns where the Rust toolchain is.
+pub fn rust_project() -> (Web, String) {
     let toolchain =
         Run::of(std::process::Command::new("rustc").args(["--print", "sysroot"])).ok().trim().to_owned();
     let web = Web::as_caller();
@@ -182,6 +181,13 @@ fn cargo_fetches_what_is_allowed_and_can_send_nothing() {
         .and(web.write("src/lib.rs", ""))
         .unwrap();
     web.write("Cargo.toml", "[package]\nname = 'app'\nedition = '2021'\n[dependencies]\nDemo-kit = { version = '1', registry = 'lab' }\n").unwrap();
+    (web, toolchain)
+}
+
+#[test]
+fn cargo_fetches_what_is_allowed_and_can_send_nothing() {
+    needs_network!();
+    let (web, toolchain) = rust_project();
     let rule = format!(
         "allow exec \"{toolchain}\"\nallow cargo fetch \"sparse+https://crates.test/\" files \"https://files.test\""
     );

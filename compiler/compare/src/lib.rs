@@ -18,8 +18,10 @@ use crate::requests::Search;
 use crate::space::Pair;
 
 /// The work that one comparison may take, and what each byte of the policies adds to that.
-pub const STEPS: u64 = 50_000_000;
-pub const STEPS_FOR_A_BYTE: u64 = 1_000;
+const STEPS: u64 = 20_000_000;
+const STEPS_FOR_A_BYTE: u64 = 1_000;
+/// The search stops at this many.
+pub const MAX_FOUND: usize = 1_000;
 
 /// How the wider policy permits more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +54,8 @@ pub enum Way {
     Kept,
     /// The comparison passed its limit, so nothing is known.
     TooComplex,
+    /// Stands for those past [`MAX_FOUND`].
+    Others,
 }
 
 #[derive(Clone, Debug)]
@@ -69,28 +73,21 @@ pub struct Widening<'a> {
     pub narrower: Option<&'a Rule>,
 }
 
-pub struct Comparison<'a> {
-    /// What the new policy permits and the old does not.
-    pub more: Vec<Widening<'a>>,
-    pub less: Vec<Widening<'a>>,
-}
-
-/// `less` is left empty unless `both_ways` is set.
-pub fn compare<'a>(old: &'a Policy, new: &'a Policy, places: &'a Places, both_ways: bool) -> Comparison<'a> {
-    let (pair, mut budget) = (Pair { policies: [old, new], places }, budget(&[old, new], STEPS));
-    let evaluators = [old, new].map(|policy| Evaluator::new(policy, places.clone()));
+/// What `wider` permits and `narrower` does not, in the order of `wider`'s lines.
+pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
+    let (policies, mut budget) = ([narrower, wider], budget(&[narrower, wider], STEPS));
+    let (pair, evaluators) =
+        (Pair { policies, places }, policies.map(|policy| Evaluator::new(policy, places.clone())));
     let spaces = pair.spaces(&mut budget).and_then(|plain| Ok((plain, space::resolved(&pair, &mut budget)?)));
-    let widenings = |is_reversed: bool| {
-        let Ok((plain, resolved)) = &spaces else { return vec![Widening::too_complex(None)] };
-        let mut search = Search::new(&evaluators, is_reversed, Budget(budget.0));
-        let mut found = search.run(plain, resolved);
-        found.extend(settings::widenings(search.order(&pair.policies), search.order(&evaluators), places));
-        found.sort_by_key(|one| {
-            one.wider.map_or((usize::MAX, 0), |rule| (rule.origin.source, rule.origin.span.start))
-        });
-        found
+    let Ok((plain, resolved)) = spaces else {
+        return vec![Widening::setting(Way::TooComplex, String::new(), None, None)];
     };
-    Comparison { more: widenings(false), less: if both_ways { widenings(true) } else { Vec::new() } }
+    let mut found = Search::new(&evaluators, budget).run(&plain, &resolved);
+    found.extend(settings::widenings(policies, &evaluators, places));
+    found.sort_by_key(|one| {
+        one.wider.map_or((usize::MAX, 0), |rule| (rule.origin.source, rule.origin.span.start))
+    });
+    found
 }
 
 fn budget(policies: &[&Policy], steps: u64) -> Budget {
@@ -101,9 +98,5 @@ fn budget(policies: &[&Policy], steps: u64) -> Budget {
 impl<'a> Widening<'a> {
     fn setting(way: Way, subject: String, wider: Option<&'a Rule>, narrower: Option<&'a Rule>) -> Self {
         Self { way, subject, confirmed: false, verdicts: None, wider, narrower }
-    }
-
-    fn too_complex(wider: Option<&'a Rule>) -> Self {
-        Self::setting(Way::TooComplex, String::new(), wider, None)
     }
 }

@@ -3,17 +3,18 @@
 //! Such a request matches a grant that only the wider policy has, or a restriction that only the narrower one has.
 //! So each search starts from one of those, and the rules that both have cost nothing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Source};
+use foldhash::HashSet;
 
 use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, solve};
 use crate::space::{Clause, Role, Side, Space};
-use crate::{Way, Widening};
+use crate::{MAX_FOUND, Way, Widening};
 
+/// Each pair has the narrower policy's first.
 pub struct Search<'a, 'e> {
     evaluators: &'e [Evaluator<'a>; 2],
-    is_reversed: bool,
     budget: Budget,
     /// The targets that have a finding, each by its rule's address.
     reported: HashSet<(*const Rule, (usize, usize))>,
@@ -21,21 +22,15 @@ pub struct Search<'a, 'e> {
 }
 
 impl<'a, 'e> Search<'a, 'e> {
-    pub fn new(evaluators: &'e [Evaluator<'a>; 2], is_reversed: bool, budget: Budget) -> Self {
-        Self { evaluators, is_reversed, budget, reported: HashSet::new(), found: Vec::new() }
-    }
-
-    /// The narrower policy's, then the wider one's.
-    pub fn order<'t, T>(&self, [old, new]: &'t [T; 2]) -> [&'t T; 2] {
-        if self.is_reversed { [new, old] } else { [old, new] }
+    pub fn new(evaluators: &'e [Evaluator<'a>; 2], budget: Budget) -> Self {
+        Self { evaluators, budget, reported: HashSet::default(), found: Vec::new() }
     }
 
     pub fn run(&mut self, spaces: &[Space<'a>], resolved: &[Space<'a>]) -> Vec<Widening<'a>> {
         let spaces =
             spaces.iter().map(|space| (space, false)).chain(resolved.iter().map(|space| (space, true)));
         for (space, is_resolved) in spaces {
-            for sides in &space.steps {
-                let [narrow, wide] = self.order(sides);
+            for [narrow, wide] in &space.steps {
                 let grants = wide
                     .clauses
                     .iter()
@@ -49,7 +44,12 @@ impl<'a, 'e> Search<'a, 'e> {
                     if self.try_each(&ways, seed, space, [narrow, wide]).is_err() {
                         let (wider, narrower) =
                             (is_wide.then_some(seed.rule), (!is_wide).then_some(seed.rule));
-                        self.found.push(Widening { narrower, ..Widening::too_complex(wider) });
+                        self.found.push(Widening::setting(Way::TooComplex, String::new(), wider, narrower));
+                        return self.finish();
+                    }
+                    if self.found.len() > MAX_FOUND {
+                        self.found.truncate(MAX_FOUND);
+                        self.found.push(Widening::setting(Way::Others, String::new(), None, None));
                         return self.finish();
                     }
                 }
@@ -63,7 +63,7 @@ impl<'a, 'e> Search<'a, 'e> {
         let mut found = std::mem::take(&mut self.found);
         let rule = |one: &Widening<'_>| (one.way, one.wider.map(std::ptr::from_ref));
         let paths: HashSet<_> = found.iter().map(|one| (rule(one), one.subject.clone())).collect();
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         found.retain(|one| {
             let is_path = one.narrower.is_some_and(|rule| matches!(rule.kind, Kind::Files { .. }));
             let mut above = one.subject.match_indices('/').filter_map(|(end, _)| one.subject.get(..end));
@@ -101,15 +101,14 @@ impl<'a, 'e> Search<'a, 'e> {
             let others = narrow.near(&seed.key, &None).filter(|one| one.role == Role::Grant);
             let is_exception = way == Way::Resolved && seed.role == Role::Hold;
             demands.extend(is_exception.then(|| !any(others.map(Clause::matched))));
-            for sides in &space.steps {
-                let [_, side] = self.order(sides);
+            for [_, side] in &space.steps {
                 permits(side, way, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
             }
             self.budget.spend(demands.len())?;
             let Some(model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
             let mut widening = self.confirm(way, seed, space, &model, is_grant);
             let near = [narrow, wide].into_iter().flat_map(|side| side.near(&seed.key, &seed.name));
-            let given = tested(near.map(|clause| &clause.formula));
+            let given = tested(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
             if !given.is_empty()
                 && let Some(fuller) =
                     solve(&all([seed.matched()].into_iter().chain(given)), &demands, &mut self.budget)?
@@ -146,7 +145,7 @@ impl<'a, 'e> Search<'a, 'e> {
         let (mut phrases, mut best) = ((space.spell)(model, seed), None);
         for phrase in phrases.iter().filter(|_| way != Way::Routed) {
             let Some(request) = parse(phrase) else { continue };
-            let [old, new] = self.order(self.evaluators).map(|evaluator| evaluator.decide(&request));
+            let [old, new] = self.evaluators.each_ref().map(|evaluator| evaluator.decide(&request));
             let confirmed = match way {
                 Way::Allowed => new.effect == Effect::Allow && old.effect == Effect::Deny,
                 Way::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
@@ -234,6 +233,14 @@ fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, deman
         _ => clause.role == Role::Stop || (clause.role, way) == (Role::Hold, Way::Unasked),
     });
     demands.extend(stops.map(|clause| !clause.formula.clone()));
+}
+
+fn has_tests(rule: &Rule) -> bool {
+    match &rule.kind {
+        Kind::Web(web) | Kind::Stdio(_, web) if web.when.is_some() => true,
+        Kind::Syscalls { when, .. } => when.is_some(),
+        _ => !rule.by.is_empty(),
+    }
 }
 
 /// Demands a value for every argument, attribute and program that these test, so that a request leaves nothing to vary.

@@ -12,8 +12,8 @@ use crate::{Way, Widening};
 
 /// Each pair has the narrower policy first.
 pub fn widenings<'a>(
-    [narrow, wide]: [&&'a Policy; 2],
-    evaluators: [&Evaluator<'a>; 2],
+    [narrow, wide]: [&'a Policy; 2],
+    [before, after]: &[Evaluator<'a>; 2],
     places: &Places,
 ) -> Vec<Widening<'a>> {
     let mut found = limits(narrow, wide);
@@ -23,8 +23,8 @@ pub fn widenings<'a>(
     found.extend(
         unknown.map(|(rule, _)| Widening::setting(Way::SecretRead, statement(wide, rule), Some(rule), None)),
     );
-    found.extend(exposed(narrow, wide, evaluators[1]));
-    found.extend(kept(narrow, wide, evaluators[0], places));
+    found.extend(exposed(narrow, wide, after));
+    found.extend(kept(narrow, wide, before, places));
     found
 }
 

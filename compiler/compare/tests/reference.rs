@@ -5,7 +5,7 @@
 
 #![cfg(test)]
 
-use aee_compare::{Way, compare, dead_rules};
+use aee_compare::{Way, dead_rules, widenings};
 use aee_lang::{Effect, Evaluator, FileAction, Places, Policy, Request, Source};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -66,8 +66,10 @@ fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
             return Ok(());
         };
         let places = places();
-        let (comparison, evaluators) =
-            (compare(&old, &new, &places, true), [&old, &new].map(|one| Evaluator::new(one, places.clone())));
+        let (comparison, evaluators) = (
+            [widenings(&old, &new, &places), widenings(&new, &old, &places)],
+            [&old, &new].map(|one| Evaluator::new(one, places.clone())),
+        );
         let dead = dead_rules(&new, &places);
         // From 0 for a denial, by 1 for an `ask`, to 2. An answer that varies counts for nothing.
         let levels = requests.iter().map(|request| {
@@ -89,7 +91,7 @@ fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
         });
         let levels: Vec<_> = levels.collect();
         for (found, order) in
-            [(&comparison.more, std::cmp::Ordering::Greater), (&comparison.less, std::cmp::Ordering::Less)]
+            [(&comparison[0], std::cmp::Ordering::Greater), (&comparison[1], std::cmp::Ordering::Less)]
         {
             let shown = levels.iter().find(|(_, level)| *level == Some(order));
             let reported: Vec<_> = found.iter().filter(|one| one.way != Way::Resolved).collect();
@@ -100,7 +102,7 @@ fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
             prop_assert!(!is_exact || doubt.is_none(), "unconfirmed {} ({order:?})", doubt.unwrap().subject);
             widened.set(widened.get() + u32::from(shown.is_some()));
         }
-        prop_assert!(compare(&new, &new, &places, false).more.is_empty());
+        prop_assert!(widenings(&new, &new, &places).is_empty());
         Ok(())
     };
     TestRunner::new(config).run(&(vec(rule(), 0..5), vec(rule(), 0..3), vec(rule(), 0..3)), check).unwrap();

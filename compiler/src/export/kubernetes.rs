@@ -8,7 +8,7 @@ use aee_lang::{
 use aee_plan::{Architecture, Plan, Resource};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
-use yaml_rust2::{YamlEmitter, YamlLoader};
+use yaml_rust2::{Yaml, YamlEmitter};
 
 use super::Notes;
 use crate::arguments::Export;
@@ -57,10 +57,27 @@ pub fn manifests(
 
 fn yaml(object: &Value) -> Result<String, String> {
     let mut text = String::new();
-    for document in YamlLoader::load_from_str(&object.to_string()).map_err(|error| error.to_string())? {
-        YamlEmitter::new(&mut text).dump(&document).map_err(|error| error.to_string())?;
-    }
+    YamlEmitter::new(&mut text).dump(&node(object)).map_err(|error| error.to_string())?;
     Ok(text + "\n")
+}
+
+/// Kubernetes reads YAML 1.1, where `y` and `1_0` are no text. So all but plain words are quoted, as in JSON.
+fn node(value: &Value) -> Yaml {
+    let is_word = |text: &str| {
+        text.len() > 1
+            && text.starts_with(char::is_alphabetic)
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-./".contains(c))
+    };
+    let escape = |c: char| if aee_lang::is_hidden(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    match value {
+        Value::Array(items) => Yaml::Array(items.iter().map(node).collect()),
+        Value::Object(fields) => {
+            Yaml::Hash(fields.iter().map(|(key, field)| (Yaml::String(key.clone()), node(field))).collect())
+        }
+        Value::String(text) if is_word(text) => Yaml::String(text.clone()),
+        // The emitter writes a `Real` as it stands.
+        other => Yaml::Real(other.to_string().chars().map(escape).collect()),
+    }
 }
 
 fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Value {

@@ -5,6 +5,8 @@ mod mounts;
 mod oci;
 mod seccomp;
 
+use std::path::PathBuf;
+
 use aee_lang::{Places, Policy, Rule};
 use aee_plan::Plan;
 use clap::ValueEnum;
@@ -31,16 +33,17 @@ struct Notes<'a> {
     losses: Losses,
 }
 
+/// `sources` are the policy's files.
 pub fn convert(
     order: &Export,
-    policy: &Policy,
+    (policy, sources): (&Policy, &[PathBuf]),
     plan: Plan,
     places: &Places,
 ) -> Result<(String, Losses), String> {
     let mut notes = Notes { policy, losses: Losses::default() };
     let command = if order.command.is_empty() { &["sh".to_owned()] } else { order.command.as_slice() };
     let text = match order.to {
-        Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, command, &mut notes)?),
+        Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, sources, command, &mut notes)?),
         Target::Seccomp => {
             notes.general(Change::PermitsMore, "a profile holds only the rules on system calls");
             format!("{:#}\n", seccomp::profile(plan.architecture, &mut notes))

@@ -1,13 +1,14 @@
 //! An OCI runtime configuration: an empty root, with this host's granted files bound into it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use aee_lang::{Effect, FileAction, Kind, Limit, Places, Rule, SecretSource, Targets};
+use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule, SecretSource, Targets};
 use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Mount};
 use super::{Notes, seccomp};
+use crate::ceiling::rooted;
 use crate::losses::Change::{NotCarried, PermitsMore};
 
 const CPU_PERIOD: u64 = 100_000;
@@ -15,20 +16,11 @@ const CPU_PERIOD: u64 = 100_000;
 pub fn configuration(
     plan: &Plan,
     places: &Places,
+    sources: &[PathBuf],
     command: &[String],
     notes: &mut Notes<'_>,
 ) -> Result<Value, String> {
-    // The shim masks a secret's file, so here it is denied.
-    let mut policy = notes.policy.clone();
-    for rule in &mut policy.rules {
-        if let Kind::Secret(secret) = &rule.kind
-            && let SecretSource::File(path) = &secret.source
-        {
-            let paths = Targets { list: vec![path.clone()], except: Vec::new() };
-            (rule.effect, rule.kind) = (Effect::Deny, Kind::Files { actions: vec![FileAction::Read], paths });
-        }
-    }
-    let layout = mounts::layout(&policy, places)?;
+    let layout = mounts::layout(&with_controls(notes.policy, sources), places)?;
     for link in &layout.refused {
         notes.general(
             NotCarried,
@@ -131,6 +123,26 @@ pub fn configuration(
         "mounts": mounts,
         "linux": linux,
     }))
+}
+
+/// As under the shim, a secret's file is masked, and the policy's own files are read-only.
+fn with_controls(policy: &Policy, sources: &[PathBuf]) -> Policy {
+    let secrets = policy.secrets().filter_map(|(_, secret)| match &secret.source {
+        SecretSource::File(path) => Some(path.clone()),
+        _ => None,
+    });
+    let sources = sources.iter().filter_map(|path| path.canonicalize().ok()).map(|path| rooted(&path, &[]));
+    let mut whole = policy.clone();
+    for (action, list) in [(FileAction::Read, secrets.collect()), (FileAction::Write, sources.collect())] {
+        let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
+        whole.rules.extend(policy.rules.first().map(|any| Rule {
+            effect: Effect::Deny,
+            asks: false,
+            kind,
+            ..any.clone()
+        }));
+    }
+    whole
 }
 
 /// The effective user and group.

@@ -122,6 +122,8 @@ impl<'a> Evaluator<'a> {
         by: Option<&str>,
     ) -> Option<bool> {
         let on_one = |pattern: &Url, url: &Url, surely: bool| match surely {
+            true if url.is_literal() => Some(pattern.covers(url)),
+            false if url.is_literal() => Some(pattern.possibly(url, true)),
             true => sometimes(pattern.covers(url), pattern.meets(url)),
             false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
         };

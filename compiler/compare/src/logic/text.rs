@@ -2,9 +2,9 @@
 //!
 //! A path is its names, each after a [`SEPARATOR`]. A slash is a character of a name, which a URL sends encoded.
 
-use std::collections::{BTreeSet, HashSet};
-
 use aee_lang::{Glob, Segment};
+use foldhash::HashSet;
+use smallvec::SmallVec;
 
 use super::{Budget, Exhausted};
 
@@ -13,6 +13,10 @@ pub const SEPARATOR: char = '\0';
 pub const FILLER: &str = "example";
 /// What a state costs to keep, in steps.
 const STATE_COST: usize = 12;
+/// For one search, counting each pattern's. This bounds its memory.
+const MAX_STATES: usize = 500_000;
+
+type Positions = SmallVec<[usize; 4]>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Step {
@@ -50,7 +54,7 @@ pub struct Pattern {
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct State {
     /// In order.
-    at: Vec<usize>,
+    at: Positions,
     depth: usize,
     covered: bool,
     /// The rest of this name is trimmed.
@@ -61,7 +65,7 @@ struct State {
 
 impl Pattern {
     pub fn new(segments: &[Segment], reading: Reading) -> Self {
-        let mut steps = Vec::new();
+        let mut steps = Vec::with_capacity(64);
         for segment in segments {
             match segment {
                 Segment::AnyDepth => steps.extend([Step::Maybe, Step::Char(SEPARATOR), Step::Across]),
@@ -112,7 +116,7 @@ impl Pattern {
         if !has_needle {
             return false;
         }
-        let (mut state, mut spare) = (self.start(), Vec::new());
+        let (mut state, mut spare) = (self.start(), Positions::new());
         for c in text.chars() {
             if state.covered || state.is_dead() {
                 break;
@@ -129,7 +133,7 @@ impl Pattern {
         state
     }
 
-    fn enter(&self, mut at: usize, into: &mut Vec<usize>) {
+    fn enter(&self, mut at: usize, into: &mut Positions) {
         loop {
             into.push(at);
             at += match self.steps.get(at) {
@@ -147,7 +151,7 @@ impl Pattern {
         state.at.last() == Some(&self.steps.len()) && state.depth >= self.reading.covers_from.unwrap_or(0)
     }
 
-    fn advance(&self, state: &mut State, c: char, spare: &mut Vec<usize>) {
+    fn advance(&self, state: &mut State, c: char, spare: &mut Positions) {
         let c = read(c, self.reading);
         if c == SEPARATOR {
             let ended = self.is_at_end(state);
@@ -175,7 +179,7 @@ impl Pattern {
     }
 
     fn accepts(&self, mut state: State) -> bool {
-        self.reading.tail.chars().for_each(|c| self.advance(&mut state, c, &mut Vec::new()));
+        self.reading.tail.chars().for_each(|c| self.advance(&mut state, c, &mut Positions::new()));
         state.covered || state.before.unwrap_or_else(|| self.is_at_end(&state))
     }
 
@@ -246,7 +250,7 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
         }
     }
     let start: Vec<_> = demands.iter().map(|(pattern, _)| pattern.start()).collect();
-    let (mut seen, mut spare) = (HashSet::from([start.clone()]), Vec::new());
+    let (mut seen, mut spare) = (HashSet::from_iter([start.clone()]), Positions::new());
     // Each with the one that it follows, and the character between them.
     let (mut reached, mut next) = (vec![(start, 0, SEPARATOR)], 0);
     while let Some(states) = reached.get_mut(next).map(|(states, ..)| std::mem::take(states)) {
@@ -274,13 +278,16 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
             }
         }
         next += 1;
+        if reached.len() * demands.len() > MAX_STATES {
+            return Err(Exhausted);
+        }
     }
     Ok(None)
 }
 
 /// A character that only unwanted patterns wait for is never better than one that none does.
 fn worth_trying(demands: &[(&Pattern, bool)], states: &[State]) -> Vec<char> {
-    let (mut tried, mut awaited, mut marks, mut is_free) = (Vec::new(), BTreeSet::new(), Vec::new(), true);
+    let (mut tried, mut awaited, mut marks, mut is_free) = (Vec::new(), Vec::new(), Vec::new(), true);
     for ((pattern, wanted), state) in demands.iter().zip(states) {
         let (reading, mut has_star) = (pattern.reading, state.covered || state.cut);
         for step in state.at.iter().filter_map(|at| pattern.steps.get(*at)) {
@@ -288,7 +295,7 @@ fn worth_trying(demands: &[(&Pattern, bool)], states: &[State]) -> Vec<char> {
                 has_star |= *step != Step::Maybe;
                 continue;
             };
-            awaited.insert(c.to_ascii_lowercase());
+            awaited.push(c.to_ascii_lowercase());
             tried.extend(wanted.then_some(c));
             marks.extend((*wanted && reading.ignores_case).then_some(c.to_ascii_uppercase()));
         }
@@ -299,7 +306,7 @@ fn worth_trying(demands: &[(&Pattern, bool)], states: &[State]) -> Vec<char> {
     let fresh =
         ('x'..='z').chain('a'..='w').chain('0'..='9').chain('\u{4e00}'..).find(|c| !awaited.contains(c));
     tried.extend(fresh.filter(|_| is_free).into_iter().chain([SEPARATOR]).chain(marks));
-    let mut distinct = BTreeSet::new();
+    let mut distinct = HashSet::default();
     tried.retain(|c| distinct.insert(*c));
     tried
 }

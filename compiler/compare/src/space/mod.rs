@@ -6,11 +6,13 @@ mod network;
 mod plain;
 mod web;
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Bound;
 
 use aee_lang::{Effect, FileAction, Kind, Places, Policy, Rule, SecretSource, Targets};
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
 pub use self::network::resolved;
 use crate::logic::{Budget, Exhausted, Formula, Model, all};
@@ -58,7 +60,7 @@ impl<'a> Clause<'a> {
     }
 
     fn fingerprint(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.key, &self.formula))
+        FixedState::default().hash_one((&self.key, &self.formula))
     }
 }
 
@@ -71,7 +73,7 @@ pub struct Side<'a> {
 
 impl<'a> Side<'a> {
     fn new(clauses: impl IntoIterator<Item = Clause<'a>>, budget: &mut Budget) -> Result<Self, Exhausted> {
-        let mut side = Self { clauses: Vec::new(), index: BTreeMap::new(), twins: HashMap::new() };
+        let mut side = Self { clauses: Vec::new(), index: BTreeMap::new(), twins: HashMap::default() };
         side.add(clauses, budget).map(|()| side)
     }
 
