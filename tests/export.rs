@@ -42,6 +42,23 @@ fn runc_holds_the_file_rules() {
 }
 
 #[test]
+fn runc_holds_a_deny_under_every_name_that_a_file_has() {
+    needs!("runc");
+    let lab = Lab::repository(
+        "mkdir -p hk closed ../dot/cfg; echo 1 > closed/.env; echo 2 > ../dot/cfg/token; ln -s dot/cfg ../.cfg; touch hk/hook",
+    );
+    lab.host("git config core.hooksPath hk; chmod 311 closed");
+    let script = "cat closed/.env ~/.cfg/token; /bin/whoami > /dev/null && echo 3; cp /bin/echo /tmp; /tmp/echo 4; echo >> hk/hook && echo 5";
+    let denies = "use std.protect\ndeny read \"./**/.env\", \"~/dot/cfg/token\"\ndeny exec \"/usr/bin/whoami\", \"/tmp\" except \".\"";
+    for grants in ["\"~/.cfg\"", "\"/\", \"~\""] {
+        let rules = format!("{WORK}allow read {grants}\n");
+        contained(&lab, &rules, script).prints("1\n2\n3\n4\n5\n");
+        contained(&lab, &(rules + denies), script).prints("");
+    }
+    lab.host("chmod 755 closed");
+}
+
+#[test]
 fn runc_holds_conditions_on_system_calls_as_the_shim_does() {
     needs!("runc", "python3");
     let script = r#"

@@ -52,8 +52,10 @@ network_policies:
     endpoints: [{host: one.example, port: 443}, {host: "x.example:1\", \"two.example", port: 443}]
     binaries: [{path: /usr/bin/curl}, {path: "/opt/*/bin/java"}]
   nobody:
-    endpoints: [{host: none.example, port: 443}]
-    binaries: []
+    endpoints:
+      - {host: none.example, port: 443}
+      - {host: api.example, port: 443, protocol: rest, access: full, deny_rules: [{method: PUT, path: "/open/**"}]}
+    binaries: [{path: "/opt/**"}]
 "#;
     let verdicts = [
         ("allow", "write \"/srv/app/data\""),
@@ -65,6 +67,7 @@ network_policies:
         ("deny", "http POST \"https://api.example/v3/jobs\""),
         ("allow", "http DELETE \"https://a.mirror.example/open/b\""),
         ("deny", "http DELETE \"https://api.example/open/ab\""),
+        ("deny", "http PUT \"https://api.example/open/b\""),
         ("deny", "connect \"169.254.169.254:80\""),
         ("allow", "connect \"db.example:5433\""),
         ("allow", "mcp \"https://tools.example/mcp\" tool \"read_file\""),
@@ -149,6 +152,16 @@ fn srt_and_fence_settings_run() {
         "aee-shim run -p policy.aee -- bash -c 'cat ~/notes ~/keys/{id,public} a.pem; echo made > new'",
     );
     assert_eq!((run.stdout.as_str(), lab.read("new").as_str()), ("notes\npublic\n", "made\n"), "{run:#?}");
+
+    let nested =
+        r#"{"filesystem": {"denyRead": ["~", "~/project/.env", "**/*.pem"], "allowRead": [".", "./sub"]}}"#;
+    let verdicts = [
+        ("allow", "read \"./a\""),
+        ("deny", "read \"~/a\""),
+        ("deny", "read \"./.env\""),
+        ("deny", "read \"./sub/a.pem\""),
+    ];
+    imported(&lab, "srt", nested, &verdicts);
 
     let fence = text.replace("// Comments and a last comma.", "\"command\": { \"deny\": [\"git push\"] },");
     imported(&lab, "srt", &fence, &[("deny", "read \"~/keys/public\"")])

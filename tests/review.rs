@@ -28,6 +28,7 @@ fn each_widening_has_a_request_that_explain_confirms_and_its_line() {
         ("allow connect \"a.example:80-89\"", "allow connect \"a.example:80-90\""),
         ("allow connect \"*.a.example:1\"", "allow connect \"a.example:1\""),
         ("allow connect \"a.example:1\" by \"/usr/bin/curl\"", "allow connect \"a.example:1\" by \"curl\""),
+        ("allow connect \"a.example:1\" by \"curl\"", "allow connect \"a.example:1\" by \"./curl\""),
         ("allow http ANY \"https://a.example/**\"", "allow connect \"a.example:443\""),
         ("allow http GET \"https://a.example/*\"", "allow http GET \"https://a.example/**\""),
         (&format!("{push} \"refs/heads/agent/**\""), &format!("{push} \"refs/heads/a*/**\"")),
@@ -94,6 +95,7 @@ fn the_same_meaning_in_other_words_is_no_difference() {
 fn limits_secrets_and_modifiers_are_compared_too() {
     let lab = Lab::new();
     let (post, model) = ("allow http POST \"https://a.example/x\"", "allow model \"https://a.example\"\n");
+    let any = "allow http ANY \"https://a.example/**\"";
     let other = "allow http POST \"https://b.example/x\"";
     for (kind, old, new) in [
         ("limit", "limit cpu 1", "limit cpu 1.5"),
@@ -121,6 +123,10 @@ fn limits_secrets_and_modifiers_are_compared_too() {
             "allow pip install \"https://a.example\"",
             "allow pip install \"https://a.example\" files \"https://b.example\"",
         ),
+        ("beside", &format!("{model}deny http POST \"https://a.example/v1/embeddings\""), model),
+        ("executable", "private \"/tmp\"\ndeny exec \"/tmp\"", "private \"/tmp\""),
+        ("exposed", "secret a = command \"cat\", \"./token\"\nallow read \".\"", "allow read \".\""),
+        ("limit", &format!("{model}{any}\nlimit tokens 9"), &format!("{any}\nlimit tokens 9")),
         ("cache", "private \"~/.npm\"", "cache \"~/.npm\""),
         (
             "request",
@@ -132,6 +138,17 @@ fn limits_secrets_and_modifiers_are_compared_too() {
         assert!(status == 1 && report["more"][0]["kind"] == kind, "{new}: {report}");
     }
     assert_eq!(diff(&lab, "limit cpu 2", "limit cpu 1").0, 0);
+    assert_eq!(diff(&lab, model, "allow model \"https://a.example/v1\"").0, 0);
+    let (status, report) = diff(&lab, post, "allow mcp \"https://a.example/x\" tool \"*\"");
+    assert_eq!((status, &report["more"][0]["kind"]), (0, &"beside".into()));
+
+    let denies = |start| {
+        ["admin", "hooks", "keys", "settings", "secrets"]
+            .map(|name| format!("\ndeny http ANY \"https://a.example{start}/**/{name}/**\""))
+            .concat()
+    };
+    let inner = format!("allow git fetch, push \"https://a.example/acme/*\"{}", denies("/acme"));
+    assert_eq!(diff(&lab, &format!("{any}{}", denies("")), &inner).1["more"], serde_json::json!([]));
 }
 
 #[test]
@@ -178,6 +195,23 @@ fn a_launch_beyond_its_ceiling_never_starts_and_cannot_change_the_ceiling() {
     lab.host("aeepc build std.agent -o ../built");
     lab.try_host("aee-shim run -p ../built --within std.agent -- echo ran").exits(125).says("no built plan");
     lab.try_host("aee-shim run --within std.agent -- echo ran").prints("ran\n");
+}
+
+#[test]
+fn a_ceilings_denies_hold_wherever_links_and_gits_settings_lead() {
+    let lab = Lab::repository(
+        "mkdir config hk; echo key > config/prod; ln -s config/prod .env; git config core.hooksPath hk; echo a > hk/hook",
+    );
+    let rules = "use std.base\nallow read \"./config\"\nallow write \"./hk\"\ndeny read \"./config/**/.env*\", \"./hk/**/.env*\"";
+    let script = "echo started; cat config/prod; echo b > hk/hook && echo written";
+    within(&lab, WORK, rules, script).prints("started\nkey\nwritten\n");
+    for hides in ["deny read \"./**/.env*\"", "secret a = file \"./.env\""] {
+        within(&lab, &format!("{WORK}{hides}\ndeny write repository \"hooks\""), rules, script)
+            .prints("started\n");
+    }
+    let same = format!("{WORK}deny write \"./config\", \"./link\" except \"./link/prod\"");
+    lab.host("ln -s config link");
+    within(&lab, &same, &same, "echo ran").prints("ran\n");
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn fmt_keeps_comments_and_meaning_and_leaves_a_broken_file_alone() {
 #[test]
 fn fmt_is_idempotent_and_changes_only_white_space() {
     let gaps = [" ", "  ", "\t", " \u{a0}"];
-    let ends = ["\n", "\n\n\n", " # a \"b\"\n", "\r\n\t", "\n #é\n\n", "#\n"];
+    let ends = ["\n", "\n\n\n", " # a \"b\"\n", "\r\n\t", "\n #é\n\n", "#\n", " #\n\n"];
     let config =
         Config { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
     let check = |(gaps, ends): (Vec<&str>, Vec<&str>)| {

@@ -3,8 +3,11 @@
 use std::path::{Component, Path, PathBuf};
 
 use aee_compare::Way;
-use aee_lang::{Anchor, Effect, Glob, Kind, PathPattern, Places, Policy, Segment};
-use aee_plan::{Architecture, Plan};
+use aee_lang::{
+    Anchor, Effect, FileAction, Glob, Kind, PathPattern, Places, Policy, Rule, Secret, SecretSource, Segment,
+    Targets,
+};
+use aee_plan::{Architecture, FileRule, Plan};
 
 use crate::difference::Difference;
 use crate::launch::{Launch, LoadError, load_with};
@@ -21,18 +24,17 @@ pub struct Host<'a> {
     pub resolve: &'a dyn Fn(&Path) -> PathBuf,
 }
 
-/// The ceiling's files become controls, and the plan gains its denies on addresses that an allowed name could resolve to.
+/// The ceiling's files become controls. The plan gains its denies on files and addresses, since links and names can lead anywhere.
 pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Result<Launch, LoadError> {
     let outer = load_with(&[ceiling.to_owned()], [])?;
     let refused =
         |reason: String| LoadError::Ceiling { path: ceiling.to_owned(), reason, rendered: String::new() };
-    let resolved = |Launch { plan, policy, .. }: &Launch, is_inner| {
+    let resolved = |Launch { plan, policy, .. }: &Launch| {
         let policy =
             policy.clone().ok_or("--within compares sources, so it takes no built plan".to_owned())?;
-        Ok(with_links(policy, &(host.reached)(plan)?, host, is_inner))
+        Ok(with_links(policy, &(host.reached)(plan)?, host))
     };
-    let (above, inner) =
-        (resolved(&outer, false).map_err(refused)?, resolved(&launch, true).map_err(refused)?);
+    let (above, inner) = (resolved(&outer).map_err(refused)?, resolved(&launch).map_err(refused)?);
     let mut difference = Difference::beyond(&above, &inner, &host.places);
     let can_be_added = |one: &mut aee_compare::Widening<'_>| {
         one.way == Way::Resolved && one.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
@@ -47,35 +49,57 @@ pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Resul
             rendered,
         });
     }
-    if !denies.is_empty() {
-        let mut added = above.clone();
-        added.rules = denies;
-        launch.plan = aee_backends::join(launch.plan, aee_backends::lower(&added, Architecture::NATIVE)?)?;
+    let mut added = outer.policy.unwrap_or_default();
+    let on_files = added.rules.iter().filter_map(hiding).collect::<Vec<_>>();
+    added.rules = [on_files, denies].concat();
+    let mut added = aee_backends::lower(&added, Architecture::NATIVE)?;
+    let own = &launch.plan.files.rules;
+    let is_alike = |a: &FileRule, b: &FileRule| {
+        (a.effect, a.access, &a.paths, &a.except) == (b.effect, b.access, &b.paths, &b.except)
+    };
+    added.files.rules.retain(|rule| !own.iter().any(|known| is_alike(known, rule)));
+    if !(added.files.rules.is_empty() && added.network.connect.is_empty()) {
+        launch.plan = aee_backends::join(launch.plan, added)?;
     }
     launch.controls.extend(outer.controls);
     Ok(launch)
 }
 
-/// Each file rule also names where its paths lead. What a deny spares is followed only where that counts against the launch.
-fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>, is_inner: bool) -> Policy {
-    let rules = policy.rules.iter_mut().filter_map(|rule| match &mut rule.kind {
-        Kind::Files { paths, .. } => Some((rule.effect, paths)),
-        _ => None,
-    });
-    for (position, (effect, paths)) in rules.enumerate() {
-        let follow = |patterns: &mut Vec<PathPattern>| {
-            let targets: Vec<_> = patterns.iter().flat_map(|pattern| followed(pattern, host)).collect();
-            patterns.extend(targets);
-        };
-        if effect == Effect::Allow {
-            paths.list.extend(
-                reached.iter().filter(|(rule, _)| *rule == position).map(|(_, path)| rooted(path, &[])),
-            );
-        } else {
-            follow(&mut paths.list);
+/// A rule that keeps files from the sandbox, as a `deny`.
+pub fn hiding(rule: &Rule) -> Option<Rule> {
+    match &rule.kind {
+        Kind::Files { .. } if rule.effect == Effect::Deny => Some(rule.clone()),
+        Kind::Secret(Secret { source: SecretSource::File(path), .. }) => {
+            Some(deny(FileAction::Read, vec![path.clone()], rule))
         }
-        if effect == Effect::Allow || is_inner {
-            follow(&mut paths.except);
+        _ => None,
+    }
+}
+
+/// With the place and the modifiers of `like`.
+pub fn deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
+    let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
+    Rule { effect: Effect::Deny, asks: false, kind, ..like.clone() }
+}
+
+/// Each rule on files also names where its paths lead.
+fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>) -> Policy {
+    let follow = |patterns: &mut Vec<PathPattern>| {
+        let targets: Vec<_> = patterns.iter().flat_map(|pattern| followed(pattern, host)).collect();
+        patterns.extend(targets);
+    };
+    let mut positions = 0..;
+    for rule in &mut policy.rules {
+        match &mut rule.kind {
+            Kind::Directories { paths, .. } => follow(paths),
+            Kind::Files { paths, .. } => {
+                let position = positions.next();
+                let own = reached.iter().filter(|(rule, _)| Some(*rule) == position);
+                paths.list.extend(own.map(|(_, path)| rooted(path, &[])));
+                (rule.effect == Effect::Deny).then(|| follow(&mut paths.list));
+                follow(&mut paths.except);
+            }
+            _ => {}
         }
     }
     policy

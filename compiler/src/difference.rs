@@ -31,9 +31,9 @@ impl<'a> Difference<'a> {
         Self { narrower, wider, found: aee_compare::widenings(outer, inner, places) }
     }
 
-    /// Under `strict`, what depends on how a name resolves counts too.
+    /// Under `strict`, warnings count too.
     pub fn fails(&self, strict: bool) -> bool {
-        self.found.iter().any(|one| strict || one.way != Way::Resolved)
+        self.found.iter().any(|one| strict || !one.is_warning())
     }
 
     /// The name in reports, and what follows the subject in a sentence.
@@ -58,6 +58,11 @@ impl<'a> Difference<'a> {
             Way::Routed => {
                 ("route", format!("is where a route sends prompts, and {other} does not send them there"))
             }
+            Way::Uncounted => {
+                ("limit", format!("has no `model` rule, so it escapes the `limit tokens` of {other}"))
+            }
+            Way::Beside => ("beside", format!("passes, and under {other} it does not")),
+            Way::Executable => ("executable", format!("can hold programs, and under {other} it cannot")),
             Way::Downloads => ("downloads", format!("is a place for downloads that {other} does not open")),
             Way::Resolved => {
                 ("address", format!("is allowed if the name resolves there, and {other} denies that address"))
@@ -110,7 +115,7 @@ impl<'a> Difference<'a> {
     pub fn lines(&self, mark: char) -> Vec<String> {
         let mut lines = Vec::new();
         for (one, unshown) in self.shown() {
-            let mark = if one.way == Way::Resolved { '?' } else { mark };
+            let mark = if one.is_warning() { '?' } else { mark };
             lines.push(format!("{mark} {}", if one.subject.is_empty() { "..." } else { &one.subject }));
             let is_plain = one.way == Way::Allowed && one.confirmed;
             lines.extend((!is_plain).then(|| format!("    {}", self.describe(one).1)));
@@ -122,7 +127,7 @@ impl<'a> Difference<'a> {
 
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
         let diagnostic = |(one, unshown): (&Widening<'_>, usize)| {
-            let code = if one.way == Way::Resolved { Code::MayPermitMore } else { Code::PermitsMore };
+            let code = if one.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
             let at = one.wider.map(|rule| self.wider.1.written(&rule.origin));
             let remedy = match (one.way, one.narrower) {
                 (Way::TooComplex, _) => "use fewer wildcards in this rule, and in those that overlap it",

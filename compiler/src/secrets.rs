@@ -78,15 +78,20 @@ pub fn is_file(path: &Path) -> bool {
 
 /// For a tool's settings. A line that takes its token from a variable holds none.
 pub fn holds_token(path: &Path) -> bool {
+    const KEYS: [&str; 9] =
+        ["_auth", "pass", "token", "secret", "authorization", "apikey", "api_key", "api-key", "extraheader"];
     let has_token = |line: &str| {
-        let has_password =
-            line.split("://").skip(1).any(|rest| rest.split('/').take(1).any(|host| host.contains('@')));
+        let has_password = line.split("://").zip(line.split("://").skip(1)).any(|(scheme, rest)| {
+            let user = rest.split('/').next().and_then(|host| host.rsplit_once('@'));
+            user.is_some_and(|(user, _)| user.contains(':') || !scheme.ends_with("ssh"))
+        });
         let key = line.split(['=', ':']).rev().skip(1).collect::<String>().to_lowercase();
-        has_password || ["_auth", "password", "token", "authorization"].iter().any(|word| key.contains(word))
+        has_password || KEYS.iter().any(|word| key.contains(word))
     };
     let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
     path.is_file()
-        && std::fs::read_to_string(path).is_ok_and(|text| text.lines().filter(is_set).any(has_token))
+        && std::fs::read(path)
+            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).lines().filter(is_set).any(has_token))
 }
 
 pub fn is_variable(name: &str, value: &str) -> bool {

@@ -47,6 +47,7 @@ fn lines(source: &Source) -> Vec<Line<'_>> {
             previous = Some((number, token));
         }
     }
+    lines.retain(|line| !(line.is_inside_statement && line.code.is_empty() && line.comment.is_empty()));
     lines
 }
 
@@ -62,8 +63,7 @@ fn join(lines: &[Line<'_>]) -> String {
             let code = indented(line);
             let gap = if is_annotated(line) { widest + 2 - code.chars().count() } else { 0 };
             let whole = code + &" ".repeat(gap) + line.comment;
-            let is_spare = whole.trim().is_empty()
-                && (line.is_inside_statement || text.is_empty() || text.ends_with("\n\n"));
+            let is_spare = whole.trim().is_empty() && (text.is_empty() || text.ends_with("\n\n"));
             if !is_spare {
                 text += whole.trim_end();
                 text.push('\n');

@@ -33,7 +33,7 @@ fn a_node_project_installs_builds_tests_and_fetches() {
     web.host(
         "npm install -s --package-lock-only --cafile ../../net/cert.pem; mv .npmrc ~; echo //npm.test/:_authToken=canary >> ~/.npmrc
          git remote set-url origin https://me:canary@forge.test/acme/app.git; git remote add other git@forge.test:acme/other.git
-         tools=~/.nvm/versions/node/v1/bin; mkdir -p $tools; printf '#!/bin/sh\\necho built\\n' > $tools/builder; chmod +x $tools/*; ln -s $(which node) $tools",
+         tools=~/.nvm/versions/node/v1/bin; mkdir -p $tools ${tools%/*}/lib; printf '#!/bin/sh\\necho built\\n' > $tools/builder; chmod +x $tools/*; ln -s $(which node) $tools",
     );
     let script = "npm ci -s; npm run -s build; cat out; npm test -s; git fetch -q other; git commit -qm x --allow-empty
         ! cat .env.local ~/.npmrc; ! npm install -s evil; ! git push -q other HEAD:x";
@@ -79,6 +79,28 @@ fn a_rust_project_fetches_builds_and_tests() {
     let (run, policy) = under_init(&web, &setting, "cargo test -q --lib; ! cat ~/.cargo/credentials.toml");
     run.shows("test result: ok");
     assert!(policy.contains("files \"https://files.test\"\n  locked \"./Cargo.lock\""), "{policy}");
+}
+
+#[test]
+fn init_grants_no_secret_beside_a_tool_and_locks_only_what_a_lockfile_covers() {
+    let lab = Lab::repository(
+        "mkdir docs; echo {} | tee package.json > docs/package.json; echo '{\"lockfileVersion\": 3}' > docs/package-lock.json",
+    );
+    lab.write("../.npmrc", b"# caf\xe9\n//a.example/:_authToken=canary\n").unwrap();
+    lab.host(
+        r#"mkdir -p ~/dotfiles/{bin,lib,ssh}; echo key > ~/dotfiles/ssh/id; ln -s dotfiles/ssh ~/.ssh; cp /bin/true ~/dotfiles/bin/yarn
+        git config --global include.path ~/more; git config -f ~/more url.ssh://git@a.example/.insteadOf a:
+        PATH=~/dotfiles/bin:$PATH npm_config_registry=https://a.example aeepc init --offline"#,
+    );
+    for (verdict, request) in [
+        ("allow", "exec \"~/dotfiles/bin/yarn\""),
+        ("deny", "read \"~/dotfiles/ssh/id\""),
+        ("deny", "read \"~/.npmrc\""),
+        ("allow", "read \"~/more\""),
+        ("allow", "npm install \"https://a.example\" packages \"any\""),
+    ] {
+        assert_eq!(lab.verdict("policy.aee", request), verdict, "{request} in {}", lab.read("policy.aee"));
+    }
 }
 
 #[test]

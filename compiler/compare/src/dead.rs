@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use aee_lang::{Effect, Evaluator, Glob, Kind, Places, Policy, Request, Rule, Segment};
 
 use crate::logic::{Budget, Exhausted, solve};
-use crate::space::{Clause, Pair, Role, Space};
+use crate::space::{Clause, Pair, Role, Space, Subject};
 use crate::{STEPS, budget};
 
 static NOTHING: LazyLock<Policy> = LazyLock::new(Policy::default);
@@ -27,13 +27,13 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Dead<'a>> {
     let mut verdicts = BTreeMap::new();
     let mut search = || {
         for space in (Pair { policies: [policy, &NOTHING], places }).spaces(&mut budget)? {
-            let Some([side, _]) = space.steps.first() else { continue };
+            let is_plain = matches!(space.subject, Subject::Requests | Subject::Files(_));
+            let Some([side, _]) = space.steps.first().filter(|_| is_plain) else { continue };
             let is_judged = |clause: &&Clause<'_>| {
                 clause.rule.origin.source == 0
                     && !clause.is_above
                     && matches!(clause.role, Role::Grant | Role::Stop)
                     && !matches!(clause.rule.kind, Kind::Route(_))
-                    && !space.is_of_downloads
             };
             for clause in side.clauses.iter().filter(is_judged) {
                 // A group of system calls is one target.
@@ -51,13 +51,18 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Dead<'a>> {
     };
     let _ = search();
     let mut dead: Vec<_> = verdicts.into_values().flatten().collect();
+    dead.extend(policy.rules.iter().filter(|rule| rule.origin.source == 0).filter_map(|rule| {
+        let Kind::SetEnv { name, .. } = &rule.kind else { return None };
+        Some(named(rule, Some(Request::Env(name.clone()).to_string()), &evaluator))
+            .filter(|one| one.denial.is_some())
+    }));
     dead.dedup_by_key(|one| &one.rule.origin);
     dead
 }
 
 /// `allow write` is there for writing, though it also grants reading.
 fn is_only_implied(clause: &Clause<'_>, space: &Space<'_>) -> bool {
-    matches!(&clause.rule.kind, Kind::Files { actions, .. } if space.action.is_none_or(|own| !actions.contains(&own)))
+    matches!(&clause.rule.kind, Kind::Files { actions, .. } if !actions.iter().any(|own| space.subject == Subject::Files(*own)))
 }
 
 /// `None` if it applies to some request, and otherwise a request that it names.
@@ -69,7 +74,7 @@ fn judge(
     let near = space.steps.iter().flat_map(|[side, _]| side.near(&clause.key, &clause.name));
     let stops = near.filter(|other| clause.role == Role::Grant && other.role == Role::Stop);
     let mut demands: Vec<_> = stops.map(|stop| !stop.formula.clone()).collect();
-    if demands.is_empty() && clause.formula.is_plain() {
+    if demands.is_empty() && clause.formula.is_plain() && !crate::requests::has_tests(clause.rule) {
         return Ok(None);
     }
     budget.spend(demands.len())?;
@@ -96,8 +101,12 @@ fn protected<'a>(
     policy: &Policy,
     evaluator: &Evaluator<'a>,
 ) -> Option<Dead<'a>> {
-    let (Kind::Files { paths, .. }, Role::Grant) = (&clause.rule.kind, clause.role) else { return None };
-    let (path, action) = (paths.list.get(clause.target.0).filter(|path| path.is_literal())?, space.action?);
+    let (Kind::Files { paths, .. }, Role::Grant, Subject::Files(action)) =
+        (&clause.rule.kind, clause.role, space.subject)
+    else {
+        return None;
+    };
+    let path = paths.list.get(clause.target.0).filter(|path| path.is_literal())?;
     let denial = |path| {
         let decision = evaluator.decide(&Request::File(action, path));
         decision

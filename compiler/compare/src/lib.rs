@@ -10,7 +10,7 @@ mod requests;
 mod settings;
 mod space;
 
-use aee_lang::{Evaluator, Places, Policy, Rule};
+use aee_lang::{Evaluator, Kind, Limit, Places, Policy, Rule};
 
 pub use crate::dead::{Dead, dead_rules};
 use crate::logic::Budget;
@@ -18,7 +18,7 @@ use crate::requests::Search;
 use crate::space::Pair;
 
 /// The work that one comparison may take, and what each byte of the policies adds to that.
-const STEPS: u64 = 20_000_000;
+const STEPS: u64 = 60_000_000;
 const STEPS_FOR_A_BYTE: u64 = 1_000;
 /// The search stops at this many.
 pub const MAX_FOUND: usize = 1_000;
@@ -41,6 +41,12 @@ pub enum Way {
     Diverted,
     /// A route sends requests to this model.
     Routed,
+    /// Its tokens are no longer counted, since no `model` rule names it.
+    Uncounted,
+    /// A service's other requests, such as its LFS or its agent card, pass where the narrower one stops them.
+    Beside,
+    /// A directory of the sandbox's own can hold programs.
+    Executable,
     /// A host under `files`.
     Downloads,
     /// The narrower one stops it, if the name resolves to some address.
@@ -78,11 +84,11 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
     let (policies, mut budget) = ([narrower, wider], budget(&[narrower, wider], STEPS));
     let (pair, evaluators) =
         (Pair { policies, places }, policies.map(|policy| Evaluator::new(policy, places.clone())));
-    let spaces = pair.spaces(&mut budget).and_then(|plain| Ok((plain, space::resolved(&pair, &mut budget)?)));
-    let Ok((plain, resolved)) = spaces else {
+    let Ok(spaces) = pair.spaces(&mut budget) else {
         return vec![Widening::setting(Way::TooComplex, String::new(), None, None)];
     };
-    let mut found = Search::new(&evaluators, budget).run(&plain, &resolved);
+    let counts_tokens = narrower.rules.iter().any(|rule| matches!(rule.kind, Kind::Limit(Limit::Tokens(_))));
+    let mut found = Search::new(&evaluators, counts_tokens, budget).run(&spaces);
     found.extend(settings::widenings(policies, &evaluators, places));
     found.sort_by_key(|one| {
         one.wider.map_or((usize::MAX, 0), |rule| (rule.origin.source, rule.origin.span.start))
@@ -96,6 +102,11 @@ fn budget(policies: &[&Policy], steps: u64) -> Budget {
 }
 
 impl<'a> Widening<'a> {
+    /// It depends on how a name resolves, or on a request that an `http` rule leaves out and no rule denies.
+    pub fn is_warning(&self) -> bool {
+        self.way == Way::Resolved || (self.way == Way::Beside && self.narrower.is_none())
+    }
+
     fn setting(way: Way, subject: String, wider: Option<&'a Rule>, narrower: Option<&'a Rule>) -> Self {
         Self { way, subject, confirmed: false, verdicts: None, wider, narrower }
     }

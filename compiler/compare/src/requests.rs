@@ -5,16 +5,18 @@
 
 use std::collections::BTreeMap;
 
-use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Source};
+use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Service, Source};
 use foldhash::HashSet;
 
 use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, solve};
-use crate::space::{Clause, Role, Side, Space};
+use crate::space::{Clause, Role, Side, Space, Subject};
 use crate::{MAX_FOUND, Way, Widening};
 
 /// Each pair has the narrower policy's first.
 pub struct Search<'a, 'e> {
     evaluators: &'e [Evaluator<'a>; 2],
+    /// The narrower policy has `limit tokens`.
+    counts_tokens: bool,
     budget: Budget,
     /// The targets that have a finding, each by its rule's address.
     reported: HashSet<(*const Rule, (usize, usize))>,
@@ -22,25 +24,18 @@ pub struct Search<'a, 'e> {
 }
 
 impl<'a, 'e> Search<'a, 'e> {
-    pub fn new(evaluators: &'e [Evaluator<'a>; 2], budget: Budget) -> Self {
-        Self { evaluators, budget, reported: HashSet::default(), found: Vec::new() }
+    pub fn new(evaluators: &'e [Evaluator<'a>; 2], counts_tokens: bool, budget: Budget) -> Self {
+        Self { evaluators, counts_tokens, budget, reported: HashSet::default(), found: Vec::new() }
     }
 
-    pub fn run(&mut self, spaces: &[Space<'a>], resolved: &[Space<'a>]) -> Vec<Widening<'a>> {
-        let spaces =
-            spaces.iter().map(|space| (space, false)).chain(resolved.iter().map(|space| (space, true)));
-        for (space, is_resolved) in spaces {
+    pub fn run(&mut self, spaces: &[Space<'a>]) -> Vec<Widening<'a>> {
+        for space in spaces {
             for [narrow, wide] in &space.steps {
-                let grants = wide
-                    .clauses
-                    .iter()
-                    .filter(|one| one.role == Role::Grant && !one.is_above && !is_resolved);
-                let restrictions =
-                    narrow.clauses.iter().filter(|one| one.role != Role::Grant || one.secret.is_some());
+                let grants = wide.clauses.iter().filter(|one| one.role == Role::Grant && !one.is_above);
                 for (seed, is_wide) in
-                    grants.map(|one| (one, true)).chain(restrictions.map(|one| (one, false)))
+                    grants.map(|one| (one, true)).chain(narrow.clauses.iter().map(|one| (one, false)))
                 {
-                    let ways = ways(seed, is_wide, is_resolved);
+                    let ways = self.ways(seed, is_wide, space.subject);
                     if self.try_each(&ways, seed, space, [narrow, wide]).is_err() {
                         let (wider, narrower) =
                             (is_wide.then_some(seed.rule), (!is_wide).then_some(seed.rule));
@@ -56,6 +51,28 @@ impl<'a, 'e> Search<'a, 'e> {
             }
         }
         self.finish()
+    }
+
+    /// The ways in which a clause could make a difference, the gravest first.
+    fn ways(&self, seed: &Clause<'_>, is_wide: bool, subject: Subject) -> Vec<Way> {
+        let each = match (subject, seed.role) {
+            (Subject::Resolved, role) => [(role != Role::Grant).then_some(Way::Resolved), None, None],
+            (Subject::Beside, role) => [(is_wide || role == Role::Stop).then_some(Way::Allowed), None, None],
+            (_, Role::Grant) if is_wide => [
+                Some(Way::Allowed),
+                seed.secret.map(|_| Way::SecretSent),
+                seed.rule.trusted.then_some(Way::Trusted),
+            ],
+            (_, Role::Grant) => [
+                seed.secret.filter(|_| matches!(seed.rule.kind, Kind::Web(_))).map(|_| Way::AnyCredential),
+                (self.counts_tokens && is_on_models(seed)).then_some(Way::Uncounted),
+                None,
+            ],
+            (_, Role::Stop) => [Some(Way::Allowed), (!seed.rule.optional).then_some(Way::Optional), None],
+            (_, Role::Hold) => [Some(Way::Unasked), None, None],
+            (_, Role::Divert) => [Some(Way::Diverted), None, None],
+        };
+        each.into_iter().flatten().collect()
     }
 
     /// Leaves out a request that was found twice, and a path that lies under one found for the same grant.
@@ -84,7 +101,7 @@ impl<'a, 'e> Search<'a, 'e> {
         // Whatever may be written may be read, so a `deny read` that is gone shows there.
         let denies_reading =
             matches!(&seed.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
-        if seed.role == Role::Stop && denies_reading && space.action != Some(FileAction::Read) {
+        if seed.role == Role::Stop && denies_reading && space.subject != Subject::Files(FileAction::Read) {
             return Ok(());
         }
         for &way in ways {
@@ -107,7 +124,7 @@ impl<'a, 'e> Search<'a, 'e> {
             self.budget.spend(demands.len())?;
             let Some(model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
             let mut widening = self.confirm(way, seed, space, &model, is_grant);
-            let near = [narrow, wide].into_iter().flat_map(|side| side.near(&seed.key, &seed.name));
+            let near = space.steps.iter().flatten().flat_map(|side| side.near(&seed.key, &seed.name));
             let given = tested(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
             if !given.is_empty()
                 && let Some(fuller) =
@@ -138,7 +155,8 @@ impl<'a, 'e> Search<'a, 'e> {
     ) -> Widening<'a> {
         let way = match way {
             Way::Allowed if model.number(&Part::Routed) == 1 => Way::Routed,
-            Way::Allowed if space.is_of_downloads => Way::Downloads,
+            Way::Allowed if space.subject == Subject::Downloads => Way::Downloads,
+            Way::Allowed if space.subject == Subject::Beside => Way::Beside,
             other => other,
         };
         let (wider, narrower) = (is_grant.then_some(seed.rule), (!is_grant).then_some(seed.rule));
@@ -147,7 +165,14 @@ impl<'a, 'e> Search<'a, 'e> {
             let Some(request) = parse(phrase) else { continue };
             let [old, new] = self.evaluators.each_ref().map(|evaluator| evaluator.decide(&request));
             let confirmed = match way {
-                Way::Allowed => new.effect == Effect::Allow && old.effect == Effect::Deny,
+                Way::Allowed => {
+                    // Only the shim reads a lockfile, and no lockfile pins everything.
+                    let is_locked =
+                        |rule: &&Rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty());
+                    new.effect == Effect::Allow
+                        && old.effect == Effect::Deny
+                        && (!old.varies || old.rules.iter().any(is_locked))
+                }
                 Way::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
                 _ => new.effect == Effect::Allow,
             };
@@ -180,21 +205,8 @@ pub fn parse(phrase: &str) -> Option<Request> {
     aee_lang::request(&Source::new("", phrase)).ok()?.pop()
 }
 
-/// The ways in which a clause could make a difference, the gravest first.
-fn ways(seed: &Clause<'_>, is_wide: bool, is_resolved: bool) -> Vec<Way> {
-    let each = match seed.role {
-        _ if is_resolved => [Some(Way::Resolved), None, None],
-        Role::Grant if is_wide => [
-            Some(Way::Allowed),
-            seed.secret.map(|_| Way::SecretSent),
-            seed.rule.trusted.then_some(Way::Trusted),
-        ],
-        Role::Grant => [matches!(seed.rule.kind, Kind::Web(_)).then_some(Way::AnyCredential), None, None],
-        Role::Stop => [Some(Way::Allowed), (!seed.rule.optional).then_some(Way::Optional), None],
-        Role::Hold => [Some(Way::Unasked), None, None],
-        Role::Divert => [Some(Way::Diverted), None, None],
-    };
-    each.into_iter().flatten().collect()
+fn is_on_models(clause: &Clause<'_>) -> bool {
+    matches!(&clause.rule.kind, Kind::Web(web) if web.service == Service::Model)
 }
 
 /// Whether a clause of the other policy does what `seed` does, wherever both match.
@@ -205,6 +217,7 @@ fn cancels(way: Way, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
         (Way::SecretSent, ..) => grants && other.secret == seed.secret,
         (Way::Trusted, ..) => grants && other.rule.trusted,
         (Way::AnyCredential, ..) => grants && other.secret.is_some(),
+        (Way::Uncounted, ..) => grants && is_on_models(other),
         (Way::Optional, ..) => other.role == Role::Stop && !other.rule.optional,
         (Way::Diverted, Kind::Route(ours), Kind::Route(theirs)) => {
             other.role == Role::Divert
@@ -223,7 +236,7 @@ fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, deman
         (Way::Diverted, kind) => !matches!(kind, Kind::Connect { .. }),
         // These are rebuilt, and carry no credential of the sandbox's choosing.
         (Way::AnyCredential, Kind::Web(web)) => {
-            web.service != aee_lang::Service::GitFetch && !web.service.is_registry()
+            web.service != Service::GitFetch && !web.service.is_registry()
         }
         _ => true,
     };
@@ -235,7 +248,7 @@ fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, deman
     demands.extend(stops.map(|clause| !clause.formula.clone()));
 }
 
-fn has_tests(rule: &Rule) -> bool {
+pub fn has_tests(rule: &Rule) -> bool {
     match &rule.kind {
         Kind::Web(web) | Kind::Stdio(_, web) if web.when.is_some() => true,
         Kind::Syscalls { when, .. } => when.is_some(),

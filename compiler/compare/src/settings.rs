@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem::discriminant;
 
 use aee_lang::{
-    Anchor, Effect, Evaluator, FileAction, Kind, Limit, PathPattern, Places, Policy, Request, Rule,
+    Anchor, Effect, Evaluator, FileAction, Glob, Kind, Limit, PathPattern, Places, Policy, Request, Rule,
     SecretSource,
 };
 
@@ -13,7 +13,7 @@ use crate::{Way, Widening};
 /// Each pair has the narrower policy first.
 pub fn widenings<'a>(
     [narrow, wide]: [&'a Policy; 2],
-    [before, after]: &[Evaluator<'a>; 2],
+    evaluators @ [before, after]: &[Evaluator<'a>; 2],
     places: &Places,
 ) -> Vec<Widening<'a>> {
     let mut found = limits(narrow, wide);
@@ -24,6 +24,7 @@ pub fn widenings<'a>(
         unknown.map(|(rule, _)| Widening::setting(Way::SecretRead, statement(wide, rule), Some(rule), None)),
     );
     found.extend(exposed(narrow, wide, after));
+    found.extend(executable(narrow, wide, evaluators));
     found.extend(kept(narrow, wide, before, places));
     found
 }
@@ -72,22 +73,26 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
 
 /// The variables and files whose contents a policy keeps from the sandbox, whatever it grants.
 fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
-    let each = policy.rules.iter().flat_map(|rule| {
-        let requests = match &rule.kind {
-            Kind::SetEnv { name, .. } => [Some(Request::Env(name.clone())), None],
-            Kind::Secret(secret) => {
-                let source = match &secret.source {
-                    SecretSource::Env(name) => Some(Request::Env(name.clone())),
-                    SecretSource::File(path) => Some(Request::File(FileAction::Read, path.clone())),
-                    SecretSource::Command(_) => None,
-                };
-                [secret.variable.clone().map(Request::Env).filter(|own| source.as_ref() != Some(own)), source]
-            }
-            _ => [None, None],
-        };
-        requests.into_iter().flatten().map(move |request| (rule, request))
-    });
-    each.collect()
+    let of = |rule: &Rule| match &rule.kind {
+        Kind::SetEnv { name, .. } => vec![Request::Env(name.clone())],
+        Kind::Secret(secret) => {
+            let mut requests = match &secret.source {
+                SecretSource::Env(name) => vec![Request::Env(name.clone())],
+                SecretSource::File(path) => vec![Request::File(FileAction::Read, path.clone())],
+                SecretSource::Command(words) => {
+                    let file = |word: &String| {
+                        crate::requests::parse(&format!("read \"{}\"", Glob(vec![word.clone()])))
+                    };
+                    words.iter().skip(1).filter_map(file).collect()
+                }
+            };
+            requests.extend(secret.variable.clone().map(Request::Env));
+            requests.dedup();
+            requests
+        }
+        _ => Vec::new(),
+    };
+    policy.rules.iter().flat_map(|rule| of(rule).into_iter().map(move |request| (rule, request))).collect()
 }
 
 fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
@@ -100,20 +105,44 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
     hidden(narrow).into_iter().filter_map(shows).collect()
 }
 
+fn directories(policy: &Policy) -> impl Iterator<Item = (&Rule, &PathPattern)> {
+    policy.rules.iter().flat_map(|rule| {
+        let paths = if let Kind::Directories { paths, .. } = &rule.kind { paths.as_slice() } else { &[] };
+        paths.iter().map(move |path| (rule, path))
+    })
+}
+
+/// A directory of the sandbox's own runs programs unless a `deny exec` names it. A new one is no worse than another that does.
+fn executable<'a>(
+    narrow: &'a Policy,
+    wide: &'a Policy,
+    [before, after]: &[Evaluator<'a>; 2],
+) -> Vec<Widening<'a>> {
+    let denial = |evaluator: &Evaluator<'a>, path: &PathPattern| {
+        let forbids = |rule: &&Rule| {
+            rule.effect == Effect::Deny
+                && matches!(&rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Exec))
+        };
+        evaluator.decide(&Request::File(FileAction::Exec, path.clone())).rules.into_iter().find(forbids)
+    };
+    let everywhere = directories(narrow).map(|(_, path)| denial(before, path)).collect::<Option<Vec<_>>>();
+    let loosened = |(rule, path): (&'a Rule, &PathPattern)| {
+        let gone = denial(before, path).or_else(|| everywhere.as_ref()?.first().copied())?;
+        Some(Widening::setting(Way::Executable, format!("the sandbox's own {path}"), Some(rule), Some(gone)))
+    };
+    directories(wide).filter(|(_, path)| denial(after, path).is_none()).filter_map(loosened).collect()
+}
+
 /// A cache is seen only by later runs in the same workspace, so it adds nothing to a workspace that can be written.
 fn kept<'a>(
-    narrow: &Policy,
+    narrow: &'a Policy,
     wide: &'a Policy,
     evaluator: &Evaluator<'_>,
     places: &Places,
 ) -> Vec<Widening<'a>> {
-    fn caches(policy: &Policy) -> impl Iterator<Item = (&Rule, &PathPattern)> {
-        policy.rules.iter().flat_map(|rule| {
-            let paths =
-                if let Kind::Directories { kept: true, paths } = &rule.kind { paths.as_slice() } else { &[] };
-            paths.iter().map(move |path| (rule, path))
-        })
-    }
+    let caches = |policy| {
+        directories(policy).filter(|(rule, _)| matches!(rule.kind, Kind::Directories { kept: true, .. }))
+    };
     let can_write = |path: &PathPattern| {
         evaluator.decide(&Request::File(FileAction::Write, path.clone())).effect == Effect::Allow
     };

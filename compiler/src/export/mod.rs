@@ -4,6 +4,7 @@ mod kubernetes;
 mod mounts;
 mod oci;
 mod seccomp;
+mod walk;
 
 use std::path::PathBuf;
 

@@ -1,13 +1,13 @@
-//! Matches the file rules against this host as it is now, and gives a mount wherever access changes.
+//! Gives a mount wherever access changes, among this host's files as they are now.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aee_lang::{Effect, Evaluator, FileAction, Kind, PathPattern, Places, Policy, Request, Segment};
+use aee_lang::{Decision, Effect, Evaluator, FileAction, Places, Policy, Request};
 
-use crate::ceiling::rooted;
+use super::walk::{Found, matches};
+use crate::ceiling::{deny, rooted};
 
-const MAX_ENTRIES: usize = 2_000_000;
 const MAX_MOUNTS: usize = 20_000;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -22,7 +22,9 @@ pub enum Mount {
     /// The host's file, by its real path.
     Bind(PathBuf, Access),
     /// A directory of the container's own.
-    Own,
+    Own {
+        exec: bool,
+    },
     Mask {
         is_directory: bool,
     },
@@ -31,49 +33,103 @@ pub enum Mount {
 pub struct Layout {
     /// Each comes after those above it.
     pub mounts: BTreeMap<PathBuf, Mount>,
-    /// Links that a sandbox could have planted, and that lead where it has less access.
-    pub refused: Vec<PathBuf>,
+    /// Each with why it is left out.
+    pub refused: Vec<(PathBuf, &'static str)>,
+}
+
+struct Judge<'a>(Evaluator<'a>);
+
+impl Judge<'_> {
+    fn each(&self, path: &Path, test: impl Fn(Decision<'_>) -> bool) -> Access {
+        let holds = |action| test(self.0.decide(&Request::File(action, rooted(path, &[]))));
+        Access {
+            read: holds(FileAction::Read),
+            write: holds(FileAction::Write),
+            exec: holds(FileAction::Exec),
+        }
+    }
+
+    fn granted(&self, path: &Path) -> Access {
+        self.each(path, |decision| decision.effect == Effect::Allow)
+    }
+
+    fn undenied(&self, path: &Path) -> Access {
+        self.each(path, |decision| decision.rules.iter().all(|rule| rule.effect != Effect::Deny))
+    }
 }
 
 pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
-    let evaluator = Evaluator::new(policy, places.clone());
-    let decide = |action, path: &Path| evaluator.decide(&Request::File(action, rooted(path, &[])));
-    let allows = |action, path: &Path| decide(action, path).effect == Effect::Allow;
-    let access = |path: &Path| Access {
-        read: allows(FileAction::Read, path),
-        write: allows(FileAction::Write, path),
-        exec: allows(FileAction::Exec, path),
-    };
-    let (named, own) = named(policy, places)?;
-    let mut layout =
-        Layout { mounts: own.into_iter().map(|path| (path, Mount::Own)).collect(), refused: Vec::new() };
-    // What each path is held to, with a link's denies passed on to its target.
-    let mut wanted = BTreeMap::<PathBuf, (Access, Access)>::new();
-    for path in named.iter().filter(|path| !path.starts_with("/proc") && !is_usual_device(path)) {
-        let Ok(real) = path.canonicalize() else { continue };
-        let within = if real.is_dir() { access(&path.join("\u{1}")) } else { access(path) };
+    let (Found { paths, unreadable }, own) = matches(policy, places)?;
+    let usable = paths.iter().filter(|path| !path.starts_with("/proc") && !is_usual_device(path));
+    let named: Vec<_> = usable.filter_map(|path| Some((path, path.canonicalize().ok()?))).collect();
+    let policy = with_targets(policy, places, &named, &unreadable);
+    let judge = Judge(Evaluator::new(&policy, places.clone()));
+    let mut layout = Layout { mounts: BTreeMap::new(), refused: Vec::new() };
+
+    // A bind of a link shows its target under a second name, so all that is named under that needs the second name too.
+    let reals: BTreeSet<_> = named.iter().map(|(_, real)| real).chain(&unreadable).collect();
+    let mut wanted: BTreeMap<_, _> = reals.iter().map(|real| ((*real).clone(), (*real).clone())).collect();
+    for (path, real) in named.iter().filter(|(path, real)| *path != real) {
         let is_planted = |above: &Path| {
-            above.is_symlink() && above.parent().is_some_and(|parent| allows(FileAction::Write, parent))
+            above.is_symlink() && above.parent().is_some_and(|parent| judge.granted(parent).write)
         };
-        let is_denied = |action| decide(action, path).rules.iter().any(|rule| rule.effect == Effect::Deny);
-        if real != *path && [FileAction::Write, FileAction::Exec].into_iter().any(is_denied) {
-            let (there, target) = (access(&real), wanted.get(&real).map(|(_, within)| *within));
-            let lesser = both(both(there, target.unwrap_or(there)), within);
-            wanted.insert(real.clone(), (lesser, lesser));
-        }
         if !path.ancestors().any(is_planted) {
-            wanted.entry(path.clone()).or_insert((access(path), within));
-        } else if both(within, access(&real)) != within {
-            layout.refused.push(path.clone());
+            let under = reals
+                .range::<&PathBuf, _>(real..)
+                .map_while(|inner| Some((inner, inner.strip_prefix(real).ok()?)));
+            wanted.extend(
+                under.map(|(inner, rest)| (path.join(rest).components().collect(), (*inner).clone())),
+            );
+        } else if both(judge.granted(path), judge.granted(real)) != judge.granted(path) {
+            layout.refused.push(((*path).clone(), "a sandbox could have planted the link that leads there"));
         }
     }
-    for (path, (itself, within)) in wanted {
-        layout.add(&path, itself, within);
+    layout
+        .mounts
+        .extend(own.into_iter().map(|path| (path.clone(), Mount::Own { exec: judge.undenied(&path).exec })));
+    for (path, real) in wanted {
+        let access = |below: &str| both(judge.granted(&path.join(below)), judge.undenied(&real.join(below)));
+        layout.add(&path, access(""), access(if real.is_dir() { "\u{1}" } else { "" }));
+    }
+    let is_stranded = |(path, _): &(&PathBuf, &Mount)| {
+        !path.exists() && matches!(layout.above(path), Some((_, Mount::Bind(_, Access { write: false, .. }))))
+    };
+    for path in layout.mounts.iter().filter(is_stranded).map(|(path, _)| path.clone()).collect::<Vec<_>>() {
+        layout.mounts.remove(&path);
+        layout.refused.push((path, "there is no directory to cover; make it, and export again"));
     }
     if layout.mounts.len() > MAX_MOUNTS {
         return Err(format!("the file rules need more than {MAX_MOUNTS} mounts; name whole directories"));
     }
     Ok(layout)
+}
+
+/// A deny covers a link and its target. A directory that cannot be listed could hold any match, so it is hidden whole.
+fn with_targets(
+    policy: &Policy,
+    places: &Places,
+    named: &[(&PathBuf, PathBuf)],
+    unreadable: &[PathBuf],
+) -> Policy {
+    let (judge, mut whole) = (Judge(Evaluator::new(policy, places.clone())), policy.clone());
+    let links: Vec<_> = named
+        .iter()
+        .filter(|(path, real)| *path != real)
+        .map(|(path, real)| (judge.undenied(path), real))
+        .collect();
+    let targets = |is_free: fn(&Access) -> bool| {
+        links.iter().filter(move |(access, _)| !is_free(access)).map(|(_, real)| rooted(real, &[]))
+    };
+    let hidden = targets(|access| access.read).chain(unreadable.iter().map(|path| rooted(path, &[])));
+    let denies = [
+        (FileAction::Read, hidden.collect()),
+        (FileAction::Write, targets(|access| access.write).collect()),
+        (FileAction::Exec, targets(|access| access.exec).collect()),
+    ];
+    whole.rules.extend(
+        denies.into_iter().filter_map(|(action, list)| Some(deny(action, list, policy.rules.first()?))),
+    );
+    whole
 }
 
 fn both(one: Access, other: Access) -> Access {
@@ -88,8 +144,12 @@ fn is_usual_device(path: &Path) -> bool {
 }
 
 impl Layout {
+    pub fn above<'a>(&self, path: &'a Path) -> Option<(&'a Path, Mount)> {
+        path.ancestors().skip(1).find_map(|above| Some((above, self.mounts.get(above)?.clone())))
+    }
+
     fn add(&mut self, path: &Path, itself: Access, within: Access) {
-        let above = path.ancestors().skip(1).find_map(|above| Some((above, self.mounts.get(above)?.clone())));
+        let above = self.above(path);
         let inherited =
             if let Some((_, Mount::Bind(_, access))) = &above { *access } else { Access::default() };
         // Inside a bind, a link shows as itself, and its target is judged on its own.
@@ -113,63 +173,5 @@ impl Layout {
                 );
             }
         }
-    }
-}
-
-/// Whatever exists that a rule names, and the `private` and `cache` directories.
-fn named(policy: &Policy, places: &Places) -> Result<(BTreeSet<PathBuf>, Vec<PathBuf>), String> {
-    let (mut starts, mut own) = (BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new(), Vec::new());
-    let split = |pattern: &'_ PathPattern| {
-        let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).map(str::to_owned).collect();
-        let each = places
-            .of(&pattern.anchor)
-            .into_iter()
-            .map(|start| Path::new("/").join([start, stem.clone()].concat().join("/")));
-        (each.collect::<Vec<_>>(), stem.len())
-    };
-    for rule in &policy.rules {
-        match &rule.kind {
-            Kind::Files { actions, paths } if !actions.contains(&FileAction::Socket) => {
-                for pattern in paths.list.iter().chain(&paths.except) {
-                    let (each, fixed) = split(pattern);
-                    each.into_iter().for_each(|start| {
-                        starts.entry(start).or_default().extend(pattern.segments.get(fixed..))
-                    });
-                }
-            }
-            Kind::Directories { paths, .. } => own.extend(paths.iter().flat_map(|path| split(path).0)),
-            _ => {}
-        }
-    }
-    let (mut waiting, mut found, mut left) = (Vec::from_iter(starts), BTreeSet::new(), MAX_ENTRIES);
-    while let Some((path, patterns)) = waiting.pop() {
-        found.extend(patterns.contains(&[][..]).then(|| path.clone()));
-        // The root is the container's own, so a grant of it is one of each entry.
-        let is_root = path.parent().is_none() && patterns.contains(&[][..]);
-        let wants_entries = is_root || patterns.iter().any(|rest| !rest.is_empty());
-        for entry in wants_entries.then(|| path.read_dir().ok()).flatten().into_iter().flatten().flatten() {
-            left = left
-                .checked_sub(1)
-                .ok_or(format!("the patterns reach more than {MAX_ENTRIES} files; narrow them"))?;
-            let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|kind| kind.is_dir()));
-            let mut next: BTreeSet<_> =
-                patterns.iter().flat_map(|rest| after(rest, &name.to_string_lossy(), is_directory)).collect();
-            next.extend(is_root.then_some(&[][..]));
-            waiting.extend(
-                (!next.is_empty() && entry.path() != Path::new("/proc")).then(|| (entry.path(), next)),
-            );
-        }
-    }
-    Ok((found, own))
-}
-
-/// What is left of a pattern under one name. `**` enters no link.
-fn after<'a>(pattern: &'a [Segment], name: &str, is_directory: bool) -> Vec<&'a [Segment]> {
-    match pattern.split_first() {
-        Some((Segment::AnyDepth, rest)) => {
-            after(rest, name, is_directory).into_iter().chain(is_directory.then_some(pattern)).collect()
-        }
-        Some((Segment::Name(glob), rest)) if glob.matches(name) => vec![rest],
-        _ => Vec::new(),
     }
 }

@@ -1,14 +1,16 @@
 //! An OCI runtime configuration: an empty root, with this host's granted files bound into it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule, SecretSource, Targets};
+use aee_lang::{Effect, Evaluator, FileAction, Kind, Limit, Places, Policy, Request, Rule};
 use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Mount};
 use super::{Notes, seccomp};
-use crate::ceiling::rooted;
+use crate::ceiling::{deny, hiding, rooted};
 use crate::losses::Change::{NotCarried, PermitsMore};
 
 const CPU_PERIOD: u64 = 100_000;
@@ -20,17 +22,22 @@ pub fn configuration(
     command: &[String],
     notes: &mut Notes<'_>,
 ) -> Result<Value, String> {
-    let layout = mounts::layout(&with_controls(notes.policy, sources), places)?;
-    for link in &layout.refused {
-        notes.general(
-            NotCarried,
-            &format!("{} is reached by a link that a sandbox could have planted", link.display()),
-        );
+    let layout = mounts::layout(&with_controls(notes.policy, places, sources), places)?;
+    layout
+        .refused
+        .iter()
+        .for_each(|(path, why)| notes.general(NotCarried, &format!("{}: {why}", path.display())));
+    if Path::new(&places.workspace).join(".git").is_file() {
+        notes.general(NotCarried, "the git directories of a linked worktree; grant them by their paths");
     }
+    notes.general(
+        NotCarried,
+        "the sandbox's own /etc/hosts, so `localhost` is no name unless the host's is granted",
+    );
     notes.policy.rules.iter().for_each(|rule| losses(rule, notes));
     notes.general(
         PermitsMore,
-        "file rules cover what exists now: a protected file that appears later is not moved aside",
+        "file rules cover what exists now: a protected file that appears later, or takes a link's place, is not moved aside",
     );
     notes.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
 
@@ -40,22 +47,18 @@ pub fn configuration(
         system("/dev", "tmpfs", &["nosuid", "strictatime", "mode=755", "size=65536k"]),
         system("/dev/pts", "devpts", &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]),
     ];
+    let mut sealed = vec!["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
     for (path, mount) in &layout.mounts {
         let at = path.to_str().ok_or(format!("{} is not valid UTF-8; rename it", path.display()))?;
         let bind = |source: &Path, options: Vec<&str>| json!({ "destination": at, "type": "bind", "source": source.to_str(), "options": options });
         mounts.push(match mount {
-            Mount::Own => system(at, "tmpfs", &["nosuid", "nodev", "mode=1777"]),
+            Mount::Own { exec } => {
+                system(at, "tmpfs", &["nosuid", "nodev", if *exec { "exec" } else { "noexec" }, "mode=1777"])
+            }
+            // It is sealed only once the mounts inside it are made.
             Mount::Mask { is_directory: true } => {
-                let has_inside = layout.mounts.keys().any(|other| other != path && other.starts_with(path));
-                system(
-                    at,
-                    "tmpfs",
-                    if has_inside {
-                        &["nosuid", "nodev", "mode=111"]
-                    } else {
-                        &["ro", "nosuid", "nodev", "mode=0"]
-                    },
-                )
+                sealed.push(at);
+                system(at, "tmpfs", &["nosuid", "nodev", "mode=111"])
             }
             // A device on a mount without devices cannot be opened.
             Mount::Mask { .. } => {
@@ -95,10 +98,7 @@ pub fn configuration(
                 "/sys/firmware"
             ]),
         ),
-        (
-            "readonlyPaths".to_owned(),
-            json!(["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"]),
-        ),
+        ("readonlyPaths".to_owned(), json!(sealed)),
         ("seccomp".to_owned(), seccomp::profile(plan.architecture, notes)),
     ]);
     for (key, id) in [("uidMappings", user), ("gidMappings", group)].into_iter().filter(|_| user != 0) {
@@ -125,23 +125,30 @@ pub fn configuration(
     }))
 }
 
-/// As under the shim, a secret's file is masked, and the policy's own files are read-only.
-fn with_controls(policy: &Policy, sources: &[PathBuf]) -> Policy {
-    let secrets = policy.secrets().filter_map(|(_, secret)| match &secret.source {
-        SecretSource::File(path) => Some(path.clone()),
-        _ => None,
-    });
-    let sources = sources.iter().filter_map(|path| path.canonicalize().ok()).map(|path| rooted(&path, &[]));
+/// As under the shim, a secret's file is masked. The policy's own files are read-only, and so is
+/// wherever git's configuration sends it, if its hooks or that configuration are.
+fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Policy {
+    let git = |name: &str, words: &[&str]| {
+        let inside = Request::File(
+            FileAction::Write,
+            rooted(&Path::new(&places.workspace).join(".git").join(name), &[]),
+        );
+        let decision = Evaluator::new(policy, places.clone()).decide(&inside);
+        let said = (decision.effect == Effect::Deny)
+            .then(|| Command::new("git").args(words).current_dir(&places.workspace).output().ok());
+        said.flatten().map(|said| String::from_utf8_lossy(&said.stdout).into_owned()).unwrap_or_default()
+    };
+    let (hooks, settings) = (
+        git("hooks", &["rev-parse", "--git-path", "hooks"]),
+        git("config", &["config", "--null", "--show-origin", "--list"]),
+    );
+    let of_git = hooks.lines().chain(settings.split('\0').filter_map(|origin| origin.strip_prefix("file:")));
+    let kept = of_git.map(|path| Path::new(&places.workspace).join(path)).chain(sources.iter().cloned());
+    let kept: BTreeSet<_> =
+        kept.filter_map(|path| path.canonicalize().ok()).map(|path| rooted(&path, &[])).collect();
     let mut whole = policy.clone();
-    for (action, list) in [(FileAction::Read, secrets.collect()), (FileAction::Write, sources.collect())] {
-        let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
-        whole.rules.extend(policy.rules.first().map(|any| Rule {
-            effect: Effect::Deny,
-            asks: false,
-            kind,
-            ..any.clone()
-        }));
-    }
+    whole.rules.extend(policy.secrets().filter_map(|(rule, _)| hiding(rule)));
+    whole.rules.extend(policy.rules.first().map(|any| deny(FileAction::Write, Vec::from_iter(kept), any)));
     whole
 }
 

@@ -58,7 +58,11 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
             );
             continue;
         }
-        if allows {
+        if allows
+            && (target == "localhost" || block(&target).is_some_and(|block| block.network().is_loopback()))
+        {
+            import.lost(line, format!("{target} is the sandbox's own, and needs no rule"));
+        } else if allows {
             wider.into_iter().for_each(|other| inside.entry(other).or_default().push(target.clone()));
             import.rule(line, format!("allow connect \"{}:*\"", globs::host(&target)));
         } else {

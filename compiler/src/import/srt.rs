@@ -1,5 +1,6 @@
 //! The settings of srt, and of Fence, which grew from them.
 
+use aee_lang::Glob;
 use aee_plan::quote;
 
 use super::document::Node;
@@ -48,6 +49,10 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     import.draft.rule("use std.base".to_owned());
     import.draft.rule("use std.protect".to_owned());
     import.draft.list("deny write", PROTECTED.map(|name| format!("\"./*/**/{name}\"")));
+    import.wider(
+        top.line,
+        "editors' and agents' settings can be written inside dependency directories, such as vendor",
+    );
     import.lost(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
 
     read_files(top, files, is_fence, import)?;
@@ -92,11 +97,21 @@ fn path(line: usize, written: &str, denies: bool, import: &mut Import) -> Option
     (denies || !stars.is_wider).then(|| format!("\"{}\"", stars.text))
 }
 
-/// Whether a path that is let back in could lie inside one that is denied.
-fn may_be_inside(allowed: &str, denied: &str) -> bool {
-    let depth = |path: &str| ["\"/", "\"~", "\"."].iter().position(|anchor| path.starts_with(anchor));
-    let stem = denied.trim_end_matches('"').split('*').next().unwrap_or_default();
-    depth(denied) < depth(allowed) || (allowed.starts_with(stem) && allowed != denied)
+/// Whether a path that is let back in surely lies inside one that is denied. In srt the more specific of the two wins.
+fn is_inside(allowed: &str, denied: &str) -> bool {
+    let [allowed, denied] = [allowed, denied]
+        .map(|path| path.trim_matches('"').trim_end_matches('/').split('/').collect::<Vec<_>>());
+    let matches =
+        |pattern: &&str, name: &&str| Glob(pattern.split('*').map(str::to_owned).collect()).matches(name);
+    match (denied.as_slice(), allowed.as_slice()) {
+        ([""] | ["", "home" | "Users"], ["." | "~", ..]) | (["~"], [".", ..]) => true,
+        ([.., "**", pattern], [.., name]) => pattern != name && matches(pattern, name),
+        _ => {
+            denied != allowed
+                && denied.len() <= allowed.len()
+                && denied.iter().zip(&allowed).all(|(a, b)| matches(a, b) && *a != "**")
+        }
+    }
 }
 
 fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Import) -> Result<()> {
@@ -126,15 +141,23 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
     for (line, path) in readable.iter().chain(&runnable).filter(|_| is_closed || is_strict) {
         import.rule(*line, format!("allow exec {path}"));
     }
-    for (line, path) in writable {
-        import.rule(line, format!("allow write, exec {path}"));
+    for (line, path) in &writable {
+        import.rule(*line, format!("allow write, exec {path}"));
     }
     import.draft.paragraph();
     for (line, denied) in unreadable {
+        let reopened = || readable.iter().chain(&writable).map(|(_, path)| path).filter(|_| !is_fence);
         let spared =
-            readable.iter().map(|(_, path)| path).filter(|path| !is_fence && may_be_inside(path, &denied));
-        let spared =
-            joined(" except ", spared.filter(|path| is_valid(&format!("allow read {path}"))).cloned());
+            reopened().filter(|path| is_inside(path, &denied) && is_valid(&format!("allow read {path}")));
+        let spared = joined(" except ", spared.cloned().collect::<std::collections::BTreeSet<_>>());
+        if let Some(other) = reopened()
+            .find(|path| path.starts_with("\".") && !denied.starts_with("\".") && !spared.contains(*path))
+        {
+            import.lost(
+                line,
+                format!("if {other} lies inside {denied}, it is denied too; `except` lets it back in"),
+            );
+        }
         if !spared.is_empty() {
             import.wider(
                 line,

@@ -7,7 +7,7 @@ use aee_plan::{Service, quote};
 use toml::Value;
 
 use super::Start;
-use super::project::{Project, downloads, modifier, plain, table, text};
+use super::project::{Project, downloads, plain, table, text};
 
 pub fn write(project: &Project, start: &mut Start) {
     if !project.has(&["Cargo.toml"]) {
@@ -73,7 +73,7 @@ pub fn write(project: &Project, start: &mut Start) {
         start.draft.rule(format!(
             "allow cargo fetch {}{files}{}",
             quote(index),
-            modifier("locked", locks.iter().map(|(path, _)| path.clone()))
+            project.locked(&locks, &["Cargo.toml"])
         ));
         start.tests.push(format!("http PUT {}", quote(&format!("{index}/api/v1/crates/new"))));
     }

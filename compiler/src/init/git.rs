@@ -1,11 +1,13 @@
 //! The project's remotes and submodules, and the repositories that its lockfiles name.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use aee_plan::quote;
 
 use super::Start;
 use super::project::{Project, plain, text};
+use crate::secrets::holds_token;
 
 const MAX_REPOSITORIES: usize = 200;
 
@@ -35,13 +37,23 @@ pub fn write(project: &Project, start: &mut Start) {
         return;
     }
     start.section("Git. An SSH remote is reached over https, and a private one needs the secret too.");
-    for file in [".gitconfig", ".config/git/config"].iter().filter(|_| has_repository) {
-        start.settings(project, &project.home.join(file));
+    let global = project.ask(
+        "git",
+        &["config", "--global", "--null", "--show-origin", "--includes", "--list"],
+        &project.top,
+    );
+    let global = global.unwrap_or_default();
+    let files: BTreeSet<_> = global.split('\0').filter_map(|origin| origin.strip_prefix("file:")).collect();
+    files.iter().filter(|_| has_repository).for_each(|file| _ = start.settings(project, Path::new(file)));
+    if holds_token(&project.top.join(".git/config")) {
+        start.draft.comment("The repository's own configuration seems to hold a token, and git must read it. Take the token out.");
     }
     for repository in remotes.union(&fetched).take(MAX_REPOSITORIES) {
         start.draft.rule(format!("allow git fetch {}", quote(repository)));
     }
-    if let Some(remote) = remotes.first().map(|remote| quote(remote)) {
+    let origin =
+        if has_repository { values(&["--local"], r"^remote\.origin\.url$") } else { BTreeSet::new() };
+    if let Some(remote) = origin.first().or(remotes.first()).map(|remote| quote(remote)) {
         start.draft.offer("secret forge = env \"FORGE_TOKEN\"".to_owned(), "stays outside the sandbox");
         start.draft.offer(
             format!("allow git push {remote} refs \"refs/heads/agent/**\" with forge"),
@@ -53,7 +65,7 @@ pub fn write(project: &Project, start: &mut Start) {
     }
 }
 
-/// `None` for a path on this machine.
+/// `None` for a path on this machine, or an alias that only SSH knows.
 fn over_https(remote: &str) -> Option<String> {
     let address = match (remote.split_once("://"), remote.split_once(':')) {
         (Some(("http" | "https", _)), _) => remote.to_owned(),
@@ -61,7 +73,7 @@ fn over_https(remote: &str) -> Option<String> {
             let (authority, path) = rest.split_once('/')?;
             format!("https://{}/{path}", authority.rsplit('@').next()?.split(':').next()?)
         }
-        (None, Some((host, path))) if !host.contains('/') => {
+        (None, Some((host, path))) if !host.contains('/') && host.contains('.') => {
             format!("https://{host}/{}", path.trim_start_matches('/'))
         }
         _ => return None,

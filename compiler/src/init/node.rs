@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use aee_plan::{Service, quote};
 
-use super::project::{Project, modifier, plain, text};
+use super::project::{Project, plain, text};
 use super::{Start, set};
 
 const LOCKFILES: [&str; 4] = ["package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "yarn.lock"];
@@ -28,8 +28,10 @@ pub fn write(project: &Project, start: &mut Start) {
 
     let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_uppercase())).ok();
     let user = variable("npm_config_userconfig").map_or_else(|| project.home.join(".npmrc"), PathBuf::from);
+    let of_yarn = [".yarnrc", ".yarnrc.yml"].map(|name| project.home.join(name));
     let files: Vec<_> = [user.as_path()]
         .into_iter()
+        .chain(of_yarn.iter().map(PathBuf::as_path))
         .chain(project.files(|name| [".npmrc", ".yarnrc", ".yarnrc.yml"].contains(&name)))
         .collect();
     let lines: Vec<_> = files.iter().flat_map(|file| settings(file)).collect();
@@ -43,7 +45,9 @@ pub fn write(project: &Project, start: &mut Start) {
     let asked = || project.ask("npm", &["config", "get", "registry"], Path::new("/"));
     let main = variable("npm_config_registry").or(own).or_else(asked).and_then(|url| plain(&url));
     main.iter().for_each(|url| start.draft.rule(set("npm_config_registry", url)));
-    let named = lines.iter().filter(|(key, _)| key.ends_with(":registry") || key == "npmRegistryServer");
+    let named = lines.iter().filter(|(key, _)| {
+        key.ends_with(":registry") || key == "yarn-registry" || key == "npmRegistryServer"
+    });
     let mut registries: BTreeSet<_> =
         main.into_iter().chain(named.filter_map(|(_, url)| plain(url))).collect();
 
@@ -69,11 +73,8 @@ pub fn write(project: &Project, start: &mut Start) {
         })
         .collect();
     for registry in &registries {
-        let rule = format!(
-            "allow npm install {}{}",
-            quote(registry),
-            modifier("locked", locks.iter().map(|(path, _)| path.clone()))
-        );
+        let rule =
+            format!("allow npm install {}{}", quote(registry), project.locked(&locks, &["package.json"]));
         start.draft.rule(rule);
         start.tests.push(format!("http PUT {}", quote(&format!("{registry}/any-package"))));
         // The project chooses both the variable and the host, so that is for its user to confirm.
@@ -89,13 +90,22 @@ pub fn write(project: &Project, start: &mut Start) {
     }
 }
 
-/// The keys and values of an `.npmrc` or a `.yarnrc.yml`.
+/// The keys and values of an `.npmrc`, a `.yarnrc` or a `.yarnrc.yml`.
 fn settings(file: &Path) -> Vec<(String, String)> {
-    let separator = if file.extension().is_some() { ": " } else { "=" };
+    let is_old_yarn = file.ends_with(".yarnrc");
+    let separator = if is_old_yarn {
+        " "
+    } else if file.extension().is_some() {
+        ": "
+    } else {
+        "="
+    };
     let pair = |line: &str| {
         let (key, value) =
-            line.split_once(separator).filter(|_| !line.trim_start().starts_with(['#', ';']))?;
-        Some((key.trim().to_owned(), value.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned()))
+            line.trim_start().split_once(separator).filter(|_| !line.trim_start().starts_with(['#', ';']))?;
+        let key =
+            if is_old_yarn && key == "registry" { "yarn-registry" } else { key.trim().trim_matches('"') };
+        Some((key.to_owned(), value.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned()))
     };
     text(file).lines().filter_map(pair).collect()
 }

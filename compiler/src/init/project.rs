@@ -140,18 +140,27 @@ impl Project {
         (!self.offline).then(|| self.ask("curl", &options, Path::new("/"))).flatten()
     }
 
+    /// `locked` with these lockfiles, if each of the `manifests` has one beside it or above it.
+    pub fn locked(&self, locks: &[(PathBuf, Lock)], manifests: &[&str]) -> String {
+        let is_pinned = |manifest: &Path| {
+            locks.iter().filter_map(|(lock, _)| lock.parent()).any(|above| manifest.starts_with(above))
+        };
+        let are_all = self.files(|name| manifests.contains(&name)).all(is_pinned);
+        modifier("locked", locks.iter().filter(|_| are_all).map(|(path, _)| self.spell(path)))
+    }
+
     /// Those of `files` that the shim can read as lockfiles. The others are named in a comment.
     pub fn locks<'a>(
         &self,
         files: impl Iterator<Item = &'a Path>,
         service: Service,
         draft: &mut crate::Draft,
-    ) -> Vec<(String, Lock)> {
+    ) -> Vec<(PathBuf, Lock)> {
         let read = |path: &Path| {
             let unusable = |error: aee_lockfile::Error| {
                 draft.comment(&format!("{} pins nothing, since {}.", self.spell(path), error.reason))
             };
-            Lock::read(path, service).map_err(unusable).ok().map(|lock| (self.spell(path), lock))
+            Lock::read(path, service).map_err(unusable).ok().map(|lock| (path.to_owned(), lock))
         };
         files.filter_map(read).collect()
     }

@@ -7,29 +7,14 @@ use aee_lockfile::package_name;
 use aee_plan::{Service, quote};
 use toml::Value;
 
-use super::project::{Project, downloads, modifier, origin, plain, table, text};
+use super::project::{Project, downloads, origin, plain, table, text};
 use super::{Start, set};
 
 pub const MARKS: &[&str] =
     &["pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "requirements-dev.txt"];
-/// What the usual build backends need, and no lockfile lists.
-const BUILD_TOOLS: [&str; 15] = [
-    "pip",
-    "setuptools",
-    "setuptools-scm",
-    "wheel",
-    "packaging",
-    "hatchling",
-    "hatch-vcs",
-    "editables",
-    "pathspec",
-    "pluggy",
-    "trove-classifiers",
-    "tomli",
-    "flit-core",
-    "poetry-core",
-    "uv-build",
-];
+/// No lockfile lists these. They need nothing else, so the list cannot fall behind.
+const BUILD_TOOLS: [&str; 7] =
+    ["pip", "setuptools", "wheel", "packaging", "flit-core", "poetry-core", "uv-build"];
 
 pub fn write(project: &Project, start: &mut Start) {
     if !project.has(MARKS) {
@@ -51,8 +36,9 @@ pub fn write(project: &Project, start: &mut Start) {
     let mut indexes = of_the_user(project, start);
     let in_listings =
         listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
-    let tables =
-        project.files(|name| is_lock(name) || name == "uv.toml").map(|path| Value::Table(table(path)));
+    let tables = project
+        .files(|name| is_lock(name) || name == "uv.toml" || name == "Pipfile")
+        .map(|path| Value::Table(table(path)));
     let mut own = BTreeSet::from_iter(in_listings);
     tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut own));
     indexes.extend(own.iter().filter_map(|url| plain(url)));
@@ -72,7 +58,8 @@ pub fn write(project: &Project, start: &mut Start) {
         lists.flatten().filter_map(Value::as_str).filter_map(requirement).collect()
     };
     let builders = required("build-system", "requires");
-    let is_pinned = !locks.is_empty()
+    let locked = project.locked(&locks, MARKS);
+    let is_pinned = !locked.is_empty()
         && listings.iter().all(|listing| is_whole(listing))
         && builders.iter().all(|name| BUILD_TOOLS.contains(&name.as_str()));
     let listed = listings.iter().flat_map(|listing| listing.lines()).filter_map(requirement);
@@ -102,7 +89,7 @@ pub fn write(project: &Project, start: &mut Start) {
             start.draft.comment("If its downloads are on another host, a denial will name that for `files`.");
         }
         if is_pinned {
-            start.draft.rule(rule.clone() + &modifier("locked", locks.iter().map(|(path, _)| path.clone())));
+            start.draft.rule(rule.clone() + &locked);
             start.draft.comment("Build tools, which no lockfile lists.");
             start.draft.list(&format!("{rule}\n  packages"), BUILD_TOOLS.map(quote));
         } else {

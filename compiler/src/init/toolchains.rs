@@ -1,7 +1,7 @@
 //! The programs that the project is built with, where `std.base` does not reach them.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use aee_lang::{Effect, Evaluator, FileAction, Request};
 use aee_plan::{Architecture, quote};
@@ -29,6 +29,9 @@ const KINDS: [(&[&str], &[&str], &[&str]); 5] = [
 ];
 /// In the home. Each holds other things too, so only the program itself is granted.
 const SHARED: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
+/// An installation has one of these beside its `bin` or `shims`.
+const PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
+const MAX_LINKS: usize = 40;
 
 pub fn write(project: &Project, start: &mut Start) {
     let kinds = KINDS.iter().filter(|(marks, ..)| project.has(marks));
@@ -42,6 +45,9 @@ pub fn write(project: &Project, start: &mut Start) {
     };
     if project.has(&["Cargo.toml"]) {
         places.insert(variable("RUSTUP_HOME", ".rustup"));
+    }
+    if project.has(&["package.json"]) {
+        places.insert(variable("PNPM_HOME", ".local/share/pnpm").join(".tools"));
     }
     if project.has(super::python::MARKS) {
         places.insert(variable("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"));
@@ -68,27 +74,32 @@ pub fn write(project: &Project, start: &mut Start) {
     }
 }
 
-/// What a program needs: the tree that it was installed with, and the same for where it links to and for its interpreter.
+/// What a program needs: the tree that it was installed with, and the same for each link on its way and for its interpreter.
 fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
-    let real = program.canonicalize().ok();
-    let head =
-        real.iter().filter_map(|real| crate::disk::read_at_most(real, 256).ok()).next().unwrap_or_default();
-    let interpreter = head
-        .strip_prefix(b"#!")
-        .and_then(|rest| String::from_utf8_lossy(rest).split_whitespace().next().map(PathBuf::from));
-    // A project's own link could lead anywhere, so only a Python is followed from there.
+    let hops = |start: PathBuf| {
+        let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+        let real = start.canonicalize().ok();
+        let plain = |hop: &PathBuf| hop.components().all(|part| part != Component::ParentDir);
+        std::iter::successors(Some(start), next).take(MAX_LINKS).filter(plain).chain(real)
+    };
+    // A project's own link could lead anywhere, so only a Python with its library is followed from there.
     let is_own = program.starts_with(&project.top);
-    let is_python =
-        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("python"));
-    let interpreters = interpreter
-        .filter(|_| !is_own)
+    let has_library = |top: &PathBuf| {
+        let mut entries = top.join("lib").read_dir().into_iter().flatten().flatten();
+        entries.any(|entry| entry.path().join("os.py").is_file())
+    };
+    if is_own {
+        return hops(program.to_owned()).filter_map(|hop| tree(&hop, project)).filter(has_library).collect();
+    }
+    let head = crate::disk::read_at_most(program, 256).unwrap_or_default();
+    let line = head.strip_prefix(b"#!").map(String::from_utf8_lossy).unwrap_or_default();
+    let interpreter = line.split_whitespace().next().map(PathBuf::from);
+    [program.to_owned()]
         .into_iter()
-        .flat_map(|path| path.canonicalize().into_iter().chain([path]));
-    let each = [program.to_owned()]
-        .into_iter()
-        .chain(real.filter(|real| !is_own || is_python(real)))
-        .chain(interpreters);
-    each.map(|path| tree(&path, project).unwrap_or(path)).collect()
+        .chain(interpreter)
+        .flat_map(hops)
+        .map(|hop| tree(&hop, project).unwrap_or(hop))
+        .collect()
 }
 
 fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
@@ -102,14 +113,14 @@ fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
         SHARED.iter().any(|name| project.home.join(name) == top)
             || project.top.starts_with(top)
             || top.components().count() <= 2
-            || top.join("credentials.toml").exists()
-            || top.join("registry").exists()
+            || !PARTS.iter().any(|part| top.join(part).is_dir())
+            || crate::secrets::places(&project.home).iter().any(|secret| secret.starts_with(top))
     };
     match directory.and_then(Path::parent) {
         _ if package.is_some() => package.map(Path::to_owned),
         Some(top) if !is_shared(top) => Some(top.to_owned()),
-        // Cargo's holds rustup's proxies and Cargo's subcommands, and nothing else.
-        Some(top) if top.join("bin/cargo").exists() && !top.ends_with(".local") && top != project.home => {
+        // Such a directory holds a toolchain's commands, and nothing else.
+        Some(top) if top.join("bin/rustup").exists() && !top.ends_with(".local") && top != project.home => {
             directory.map(Path::to_owned)
         }
         _ => None,

@@ -294,9 +294,9 @@ fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Optio
     }
 }
 
-/// Programs are judged as text: a bare name stands for any path that ends in it.
+/// Programs are judged as text: a bare name stands for any absolute path that ends in it.
 fn made_by(rule: &Rule, by: Option<&str>) -> Option<bool> {
-    let same =
-        |a: &str, b: &str| a == b || a.rsplit('/').next() == Some(b) || b.rsplit('/').next() == Some(a);
+    let ends = |path: &str, name: &str| path.starts_with('/') && path.rsplit('/').next() == Some(name);
+    let same = |a: &str, b: &str| a == b || ends(a, b) || ends(b, a);
     if rule.by.is_empty() { Some(true) } else { by.map(|by| rule.by.iter().any(|program| same(program, by))) }
 }

@@ -128,12 +128,13 @@ impl<'a> Evaluator<'a> {
             false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
         };
         // A model API is named with or without its version. Some servers serve both paths, so a deny covers both.
+        let is_versioned = |url: &Url| url.path.last().and_then(path::Segment::literal) == Some("v1");
         let mut other = url.clone();
-        if web.service == Service::Model
-            && other.path.pop_if(|last| last.literal() == Some("v1")).is_none()
-            && rule.effect == Effect::Deny
-        {
+        if web.service == Service::Model && other.path.pop_if(|_| is_versioned(url)).is_none() {
             other = url.join("v1");
+        }
+        if rule.effect == Effect::Allow && is_versioned(&other) {
+            other = url.clone();
         }
         let on_url = |url| {
             within(&web.urls, rule.effect == Effect::Allow, |pattern, surely| on_one(pattern, url, surely))

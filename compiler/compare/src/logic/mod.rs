@@ -142,11 +142,11 @@ impl Formula {
             }
     }
 
-    /// It only joins atoms that must hold, as a rule with no exception or condition does.
+    /// It only joins atoms that must hold.
     pub fn is_plain(&self) -> bool {
         self.positive
             && match &*self.node {
-                Node::Atom(part, _) => !matches!(part, Part::Argument(_) | Part::Attribute(..)),
+                Node::Atom(..) => true,
                 Node::All(each) => each.iter().all(Self::is_plain),
             }
     }

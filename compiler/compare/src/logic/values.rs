@@ -52,8 +52,9 @@ fn accepts(operator: Comparison, order: Ordering) -> bool {
     }
 }
 
+/// A program in the workspace or the home is not the one that a bare name finds.
 fn base_name(program: &str) -> &str {
-    program.rsplit('/').next().unwrap_or(program)
+    program.rsplit('/').next().filter(|_| program.starts_with('/')).unwrap_or(program)
 }
 
 fn names(pattern: &Host, role: HostRole, host: &Host) -> bool {

@@ -82,7 +82,8 @@ impl Context<'_> {
                     Comparison::Greater => between(number + 1, most),
                     Comparison::GreaterOrEqual => between(number, most),
                 };
-                (all([of_type(INTEGER), between(least, most)]), holds)
+                let is_count = matches!(path, [only] if only == "size" || only == "max_output");
+                (all([of_type(INTEGER), between(if is_count { 0 } else { least }, most)]), holds)
             }
         }
     }

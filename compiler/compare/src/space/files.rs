@@ -2,7 +2,7 @@
 
 use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment};
 
-use super::{Clause, Pair, Role, Space, roles, unless};
+use super::{Clause, Pair, Role, Space, Subject, roles, unless};
 use crate::logic::{Budget, Exhausted, Formula, Model, Part, Pattern, Reading, all, any, names_in, text};
 
 pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
@@ -22,7 +22,10 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
                 .filter(|own| matches!(own, Anchor::Variable(_)));
             vec![Request::File(action, anchored(model.text(&Part::Path), anchors, places)).to_string()]
         };
-        Ok(Space { action: Some(action), ..Space::new(sides, plain_path(Part::Path), Box::new(spell)) })
+        Ok(Space {
+            subject: Subject::Files(action),
+            ..Space::new(sides, plain_path(Part::Path), Box::new(spell))
+        })
     };
     [FileAction::Write, FileAction::Exec, FileAction::Read, FileAction::Socket]
         .into_iter()

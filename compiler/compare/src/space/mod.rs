@@ -14,7 +14,6 @@ use aee_lang::{Effect, FileAction, Kind, Places, Policy, Rule, SecretSource, Tar
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
-pub use self::network::resolved;
 use crate::logic::{Budget, Exhausted, Formula, Model, all};
 
 /// What a clause costs to build and to keep, in steps.
@@ -130,15 +129,24 @@ pub struct Space<'a> {
     /// What every request is like.
     pub domain: Formula,
     pub spell: Spell<'a>,
-    /// Its requests are downloads from the hosts that `files` names.
-    pub is_of_downloads: bool,
-    /// Of a space of files.
-    pub action: Option<FileAction>,
+    pub subject: Subject,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Requests,
+    Files(FileAction),
+    /// From the hosts that `files` names.
+    Downloads,
+    /// An HTTP request that a service takes besides those that its phrase stands for.
+    Beside,
+    /// Connections to a name, with the address that it resolves to.
+    Resolved,
 }
 
 impl<'a> Space<'a> {
     fn new(sides: [Side<'a>; 2], domain: Formula, spell: Spell<'a>) -> Self {
-        Self { steps: vec![sides], domain, spell, is_of_downloads: false, action: None }
+        Self { steps: vec![sides], domain, spell, subject: Subject::Requests }
     }
 }
 
@@ -155,6 +163,7 @@ impl<'a> Pair<'a> {
         spaces.extend(network::spaces(self, budget)?);
         spaces.extend(web::spaces(self, budget)?);
         spaces.extend(plain::spaces(self, budget)?);
+        spaces.extend(network::resolved(self, budget)?);
         Ok(spaces)
     }
 

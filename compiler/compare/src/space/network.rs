@@ -2,7 +2,7 @@
 
 use aee_lang::{Endpoint, Host, Kind, Policy, Ports, Protocol, Request, Rule, Targets};
 
-use super::{Clause, Pair, Role, Space, roles, unless};
+use super::{Clause, Pair, Role, Space, Subject, roles, unless};
 use crate::logic::{Atom, Budget, Exhausted, Formula, HostRole, Model, Part, all, any, atom};
 
 /// No name reaches these by itself.
@@ -109,7 +109,7 @@ pub fn clauses(policy: &Policy, protocol: Protocol, wanted: impl Fn(&str) -> boo
     clauses
 }
 
-/// Connections to a name, with the address that it resolves to. What stops one here is a rule on addresses.
+/// What stops a connection here is a rule on addresses.
 pub fn resolved<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
     let has_blocks = |(_, endpoints, role): (_, &Targets<Endpoint>, _)| {
         blocks(if role == Role::Grant { &endpoints.except } else { &endpoints.list }).next().is_some()
@@ -123,7 +123,7 @@ pub fn resolved<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a
             let address = model.host(&Part::Address).map(ToString::to_string).unwrap_or_default();
             spell(protocol, model).iter().map(|phrase| format!("{phrase} at {address}")).collect()
         };
-        Ok(Space::new(sides, !within(&LOCAL), Box::new(spell)))
+        Ok(Space { subject: Subject::Resolved, ..Space::new(sides, !within(&LOCAL), Box::new(spell)) })
     };
     [Protocol::Tcp, Protocol::Udp].into_iter().filter(matters).map(space).collect()
 }

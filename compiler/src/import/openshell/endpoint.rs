@@ -23,7 +23,7 @@ const IDLE: [&str; 13] = [
     "json_rpc",
 ];
 
-pub fn read_all(endpoints: &[&Node], by: &str, import: &mut Import) -> Result<()> {
+pub fn read_all(endpoints: &[&Node], by: Option<&str>, import: &mut Import) -> Result<()> {
     if let Some(endpoint) =
         endpoints.iter().find(|endpoint| endpoints.len() > 1 && endpoint.has_any(&["path"]))
     {
@@ -32,7 +32,7 @@ pub fn read_all(endpoints: &[&Node], by: &str, import: &mut Import) -> Result<()
     endpoints.iter().try_for_each(|endpoint| read(endpoint, by, import))
 }
 
-fn read(endpoint: &Node, by: &str, import: &mut Import) -> Result<()> {
+fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
     let listed = endpoint.get("port")?.into_iter().chain(endpoint.list("ports")?);
     let ports = listed
         .map(|port| port.parse::<std::num::NonZeroU16>("a port from 1 to 65535"))
@@ -41,7 +41,8 @@ fn read(endpoint: &Node, by: &str, import: &mut Import) -> Result<()> {
         return malformed(endpoint.line, "`port` is missing here");
     }
     let (hosts, line) = (hosts(endpoint, import)?, endpoint.line);
-    let (protocol, tls) = (endpoint.word("protocol")?.unwrap_or_default(), endpoint.word("tls")?);
+    let (protocol, tls) =
+        (&endpoint.word("protocol")?.unwrap_or_default().to_ascii_lowercase(), endpoint.word("tls")?);
     let is_enforced = endpoint.word("enforcement")? == Some("enforce");
     let is_open = endpoint.list("rules")?.is_empty()
         && endpoint.list("deny_rules")?.is_empty()
@@ -49,10 +50,9 @@ fn read(endpoint: &Node, by: &str, import: &mut Import) -> Result<()> {
     if protocol == "tcp" || (protocol.is_empty() && is_open) {
         let targets =
             hosts.iter().flat_map(|host| ports.iter().map(move |port| format!("\"{host}:{port}\"")));
-        hosts
-            .first()
-            .into_iter()
-            .for_each(|_| import.rule(line, joined("allow connect ", targets.clone()) + by));
+        if let Some(by) = by.filter(|_| !hosts.is_empty()) {
+            import.rule(line, joined("allow connect ", targets) + by);
+        }
     } else {
         if protocol.is_empty() || !is_enforced {
             let lacking = if protocol.is_empty() { "`protocol`" } else { "`enforcement: enforce`" };
@@ -95,7 +95,12 @@ fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
         import
             .wider(*line, format!("`allowed_ips`: {host} may resolve to any address that its rule reaches"));
     }
-    if is_never_reached(host) {
+    if host.contains(['/', '@', '?', '#']) {
+        return malformed(line, format!("`{host}` is not a host"));
+    } else if ["*", "**"].contains(&host) {
+        import.wider(line, format!("{host} is every name"));
+        return Ok(vec!["*".to_owned()]);
+    } else if is_never_reached(host) {
         import.lost(line, format!("{host}, which OpenShell never reaches outside the sandbox"));
         return Ok(Vec::new());
     }
@@ -109,6 +114,6 @@ fn is_never_reached(host: &str) -> bool {
     match host.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical()) {
         Ok(IpAddr::V4(v4)) => v4.is_loopback() || v4.is_link_local() || v4.is_unspecified(),
         Ok(IpAddr::V6(v6)) => v6.is_loopback() || v6.is_unicast_link_local() || v6.is_unspecified(),
-        Err(_) => host.trim_end_matches('.').eq_ignore_ascii_case("localhost") || ["*", "**"].contains(&host),
+        Err(_) => host.trim_end_matches('.').eq_ignore_ascii_case("localhost"),
     }
 }

@@ -49,15 +49,12 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     let mut has_programs = false;
     for (name, policy) in top.get("network_policies")?.map(Node::entries).transpose()?.into_iter().flatten() {
         import.section(policy.word("name")?.unwrap_or(name));
-        let Some(by) = programs(name, policy, import)? else {
-            policy.dismiss("endpoints")?;
-            continue;
-        };
-        if !by.is_empty() && !std::mem::replace(&mut has_programs, true) {
+        let by = programs(name, policy, import)?;
+        if by.as_ref().is_some_and(|by| !by.is_empty()) && !std::mem::replace(&mut has_programs, true) {
             import.lost(policy.line, "a binary's children and scripts: `by` matches the executable that connects, so name the interpreter");
             import.wider(policy.line, "a binary's hash is not pinned");
         }
-        endpoint::read_all(&policy.list("endpoints")?, &by, import)?;
+        endpoint::read_all(&policy.list("endpoints")?, by.as_deref(), import)?;
     }
     Ok(())
 }
@@ -131,7 +128,7 @@ fn programs(name: &str, policy: &Node, import: &mut Import) -> Result<Option<Str
         import.lost(*line, format!("the binaries {path}: `by` takes no pattern, so add each"))
     });
     if exact.is_empty() {
-        import.draft.comment("No binary of this policy could be named, so its endpoints are left out.");
+        import.draft.comment("No binary of this policy could be named, so it allows nothing.");
         import.lost(policy.line, format!("the endpoints of {name}, since no binary is left to use them"));
     }
     Ok((!exact.is_empty()).then(|| joined(" by ", exact.iter().map(|(_, path)| quote(path)))))

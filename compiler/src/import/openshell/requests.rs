@@ -12,7 +12,8 @@ pub struct Site<'a> {
     pub origins: Vec<String>,
     /// The endpoint's own `path`.
     pub scope: Option<&'a str>,
-    pub by: &'a str,
+    /// For its allows. `None` if no program can be named. A deny is for every program, since `by` sees fewer than a binary does.
+    pub by: Option<&'a str>,
 }
 
 /// One of its rules, before the URL is put in.
@@ -25,6 +26,8 @@ struct Matcher {
     tests: Vec<String>,
     /// It matches more than the source's rule.
     is_wider: bool,
+    /// It only opens a session, which here goes with the other rules.
+    is_opening: bool,
 }
 
 pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Import) -> Result<()> {
@@ -52,6 +55,8 @@ pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Impor
     if rules.is_empty() {
         import.lost(endpoint.line, "this endpoint has no `access` or `rules`, so nothing is allowed there");
     }
+    let has_any = rules.iter().any(|(_, denies, matcher)| !denies && !matcher.action.is_empty());
+    rules.retain(|(_, denies, matcher)| *denies || site.by.is_some() && !(matcher.is_opening && has_any));
     for (line, denies, matcher) in rules.into_iter().filter(|_| !site.origins.is_empty()) {
         let exact = Some(statement(&matcher, denies, site))
             .filter(|text| !matcher.action.is_empty() && is_valid(text));
@@ -104,12 +109,17 @@ fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
         if denies { "deny" } else { "allow" },
         matcher.action,
         matcher.names,
-        site.by
+        site.by.filter(|_| !denies).unwrap_or_default()
     )
 }
 
 fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
     let (method, mut found) = (rule.word("method")?.unwrap_or_default(), Matcher::default());
+    let opens_mcp = ["initialize", "ping"].contains(&method)
+        || method.starts_with("notifications/")
+        || method.ends_with("/list");
+    found.is_opening =
+        (protocol == "websocket" && method.eq_ignore_ascii_case("GET")) || (protocol == "mcp" && opens_mcp);
     let any_of = |node: &Node| -> Result<Vec<String>> {
         let several = || Ok(node.texts("any")?.into_iter().map(|(_, text)| text.to_owned()).collect());
         node.text().map(|text| vec![text.to_owned()]).or_else(|_| several())

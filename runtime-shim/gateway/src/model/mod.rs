@@ -86,9 +86,10 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
 
 /// An API's start with `v1` and without, and whether an allow counts there. Some servers serve both paths.
 fn readings(base: Location) -> [(Location, bool); 2] {
-    let is_versioned = base.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
-    let other = if is_versioned { base.above(1) } else { base.join(&["v1"]) };
-    [(base, true), (other, is_versioned)]
+    let is_versioned = |at: &Location| at.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
+    let other = if is_versioned(&base) { base.above(1) } else { base.join(&["v1"]) };
+    let counts = !is_versioned(&other);
+    [(base, true), (other, counts)]
 }
 
 async fn read(head: &Head, sent: &mut Sent, tail: &[&str]) -> Result<Map<String, Value>, Refusal> {

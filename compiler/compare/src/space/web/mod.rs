@@ -11,7 +11,7 @@ use aee_lang::{
 
 use self::patterns::{Shape, Step};
 use super::condition::{self, Context};
-use super::{Clause, Pair, Role, Space, network, roles, unless};
+use super::{Clause, Pair, Role, Space, Subject, network, roles, unless};
 use crate::logic::{Budget, Exhausted, Formula, Model, Part, all, any, flag, names_in};
 
 const MCP_KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
@@ -37,7 +37,7 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
 
     let mut spaces = Vec::new();
     for shape in shapes {
-        for steps in shape.variants() {
+        for steps in shape.variants().into_iter().chain(shape.beside().into_iter().map(|step| vec![step])) {
             let (space, has_http) = space(pair, shape, &steps, budget)?;
             spaces.push(space);
             // The variants differ only in what an `http` rule sees.
@@ -70,28 +70,27 @@ fn space<'a>(
         has_http |= clauses.iter().any(|clause| matches!(clause.rule.kind, Kind::Web(_)));
         side.add(clauses.into_iter().map(|clause| Clause { is_above: true, ..clause }), budget)?;
     }
-    let suffix = steps.first().map_or("", |step| step.suffix);
+    let first = steps.first().copied().unwrap_or(Step::OWN);
     let spell =
-        Box::new(move |model: &Model, clause: &Clause<'_>| spell(shape, suffix, model, clause, places));
-    Ok((
-        Space {
-            steps: sides,
-            domain: shape.domain(),
-            spell,
-            is_of_downloads: shape.is_of_downloads,
-            action: None,
-        },
-        has_http,
-    ))
+        Box::new(move |model: &Model, clause: &Clause<'_>| spell(shape, first, model, clause, places));
+    let subject = match (first.is_beside, shape.is_of_downloads) {
+        (true, _) => Subject::Beside,
+        (_, true) => Subject::Downloads,
+        _ => Subject::Requests,
+    };
+    Ok((Space { steps: sides, domain: shape.domain(), spell, subject }, has_http))
 }
 
-fn spell(shape: Shape, suffix: &str, model: &Model, clause: &Clause<'_>, places: &Places) -> Vec<String> {
+fn spell(shape: Shape, step: Step, model: &Model, clause: &Clause<'_>, places: &Places) -> Vec<String> {
+    let suffix = if step.is_beside { step.tail } else { step.suffix };
     let path = names_in(&format!("{}{suffix}", model.text(&Part::Path)));
     let url = Url { secure: model.number(&Part::Secure) == 1, endpoint: network::endpoint(model), path };
     let chosen = shape.verbs().get(model.number(&Part::Verb) as usize).copied();
     let (verb, service) = (chosen.unwrap_or(shape.kind), shape.service);
     if shape.is_of_downloads {
         return vec![format!("{} files {url}", service.action())];
+    } else if step.is_beside {
+        return vec![format!("http {} {url}, for `{}`,", step.method, service.action())];
     }
     let name = shape.has_names().then(|| Name(names_in(model.text(&Part::Name))));
     let values = condition::values(model, places);

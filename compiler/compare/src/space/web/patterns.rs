@@ -26,10 +26,12 @@ pub struct Step {
     /// How the client spells the end of the service's URL.
     pub suffix: &'static str,
     /// What follows that URL's path, and what follows if it has none.
-    tail: &'static str,
+    pub tail: &'static str,
     alone: &'static str,
     /// A push opens with a request that names no ref.
     pub is_handshake: bool,
+    /// The service also lets this through, though no request's phrase stands for it.
+    pub is_beside: bool,
 }
 
 /// A model API is named with or without its version.
@@ -37,6 +39,8 @@ pub struct Step {
 pub enum Spelling {
     AsWritten,
     PlusVersion,
+    /// Unless it has one.
+    PlusFirstVersion,
     LessVersion,
 }
 
@@ -71,7 +75,7 @@ impl Step {
     pub const OWN: Self = Self::new("", "");
 
     const fn new(method: &'static str, tail: &'static str) -> Self {
-        Self { method, suffix: "", tail, alone: tail, is_handshake: false }
+        Self { method, suffix: "", tail, alone: tail, is_handshake: false, is_beside: false }
     }
 
     fn with_tail(self, part: &Part, matches: impl Fn(&'static str) -> Formula) -> Formula {
@@ -120,6 +124,9 @@ impl Spelling {
                 let path = [&url.path[..], &[Segment::Name(Glob(vec!["v1".to_owned()]))]].concat();
                 all([Step::OWN.url(&Part::Path, &Url { path, ..url.clone() }, surely), is_versioned()])
             }
+            Self::PlusFirstVersion => {
+                all([Self::PlusVersion.url(url, surely), !is(&Part::Path, "/**/v1/v1")])
+            }
             Self::LessVersion => all([Step::new("", "\0v1").url(&Part::Path, url, surely), !is_versioned()]),
         }
     }
@@ -155,9 +162,42 @@ impl Shape {
         }
     }
 
+    /// The other HTTP requests that the service's rules let through.
+    pub fn beside(self) -> Vec<Step> {
+        let each: &[_] = match self.service {
+            _ if self.is_stdio || self.is_of_downloads => &[],
+            Service::GitFetch | Service::GitPush => {
+                &[("POST", "\0info\0lfs\0objects\0batch"), ("POST", ".git\0info\0lfs\0objects\0batch")]
+            }
+            Service::Graphql => &[("GET", "")],
+            Service::Mcp => &[("GET", ""), ("DELETE", "")],
+            Service::A2a => &[
+                ("GET", "\0.well-known\0agent-card.json"),
+                ("POST", "\0message:send"),
+                ("POST", "\0message:stream"),
+                ("POST", "\0v1\0message:send"),
+                ("GET", "\0tasks\0example"),
+            ],
+            Service::Model => &[
+                ("POST", "\0completions"),
+                ("POST", "\0embeddings"),
+                ("POST", "\0responses\0compact"),
+                ("POST", "\0responses\0input_tokens"),
+                ("POST", "\0messages\0count_tokens"),
+            ],
+            _ => &[],
+        };
+        let step = |&(method, tail): &(_, &'static str)| Step {
+            alone: if tail.is_empty() { "\0" } else { tail },
+            is_beside: true,
+            ..Step::new(method, tail)
+        };
+        each.iter().map(step).collect()
+    }
+
     pub fn spellings(self, grants: bool) -> &'static [Spelling] {
         match self.service {
-            Service::Model if grants => &[Spelling::AsWritten, Spelling::PlusVersion],
+            Service::Model if grants => &[Spelling::AsWritten, Spelling::PlusFirstVersion],
             Service::Model => &[Spelling::AsWritten, Spelling::PlusVersion, Spelling::LessVersion],
             _ => &[Spelling::AsWritten],
         }
