@@ -49,6 +49,8 @@ pub struct Pattern {
     reading: Reading,
     /// Every match holds this, which rules most text out at a glance.
     needle: String,
+    /// Every match starts with this, but for a slash that splits. It takes one step for each character.
+    stem: String,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -102,7 +104,11 @@ impl Pattern {
         let last_run = steps.rsplit(|step| plain(step).is_none()).find(|run| !run.is_empty());
         let needle =
             last_run.filter(|_| reading.tail.is_empty()).into_iter().flatten().filter_map(plain).collect();
-        Self { steps, reading, needle }
+        let is_exact = !reading.ignores_case && !reading.trims && reading.tail.is_empty();
+        let stem = steps
+            .iter()
+            .map_while(|step| if let (Step::Char(c), true) = (step, is_exact) { Some(*c) } else { None });
+        Self { stem: stem.collect(), steps, reading, needle }
     }
 
     pub fn matches(&self, text: &str) -> bool {
@@ -116,20 +122,21 @@ impl Pattern {
         if !has_needle {
             return false;
         }
-        let (mut state, mut spare) = (self.start(), Positions::new());
-        for c in text.chars() {
+        self.accepts(self.after(text))
+    }
+
+    fn after(&self, text: &str) -> State {
+        let skipped = if text.starts_with(&self.stem) { self.stem.as_str() } else { "" };
+        let depth = skipped.matches(SEPARATOR).count().min(self.reading.covers_from.unwrap_or(0));
+        let (mut state, mut spare) = (State { depth, ..State::default() }, Positions::new());
+        self.enter(skipped.chars().count(), &mut state.at);
+        state.at.sort_unstable();
+        for c in text.get(skipped.len()..).unwrap_or_default().chars() {
             if state.covered || state.is_dead() {
                 break;
             }
             self.advance(&mut state, c, &mut spare);
         }
-        self.accepts(state)
-    }
-
-    fn start(&self) -> State {
-        let mut state = State::default();
-        self.enter(0, &mut state.at);
-        state.at.sort_unstable();
         state
     }
 
@@ -249,7 +256,10 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
             return Ok(Some(text));
         }
     }
-    let start: Vec<_> = demands.iter().map(|(pattern, _)| pattern.start()).collect();
+    let stems = demands.iter().filter(|(pattern, wanted)| *wanted && !pattern.reading.splits);
+    let stem =
+        stems.map(|(pattern, _)| pattern.stem.as_str()).max_by_key(|stem| stem.len()).unwrap_or_default();
+    let start: Vec<_> = demands.iter().map(|(pattern, _)| pattern.after(stem)).collect();
     let (mut seen, mut spare) = (HashSet::from_iter([start.clone()]), Positions::new());
     // Each with the one that it follows, and the character between them.
     let (mut reached, mut next) = (vec![(start, 0, SEPARATOR)], 0);
@@ -262,7 +272,7 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
             let steps = std::iter::successors(Some(next), |at| reached.get(*at).map(|(_, from, _)| *from));
             let backward: Vec<_> =
                 steps.take_while(|at| *at > 0).filter_map(|at| Some(reached.get(at)?.2)).collect();
-            return Ok(Some(backward.into_iter().rev().collect()));
+            return Ok(Some(stem.chars().chain(backward.into_iter().rev()).collect()));
         }
         for c in worth_trying(demands, &states) {
             budget.spend(states.iter().map(|state| state.at.len() + STATE_COST).sum())?;
