@@ -44,7 +44,7 @@ enum Task {
         #[command(flatten)]
         suite: Suite,
     },
-    /// Measure start-up, idle memory, checking and inspection; as root, also direct mode and CPU limits
+    /// Measure start-up, idle memory, checking, comparing, inspection and layers; as root, also direct mode and CPU limits
     Speed {
         /// Also write the results to this file
         #[arg(long, value_name = "FILE")]
