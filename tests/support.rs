@@ -1,6 +1,6 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use aee_lab::User;
@@ -41,6 +41,12 @@ macro_rules! needs_root {
 }
 pub(crate) use needs_root;
 
+/// Whether this test is in a module named `contained`, whose labs have no namespaces to give.
+pub fn is_contained() -> bool {
+    std::thread::current().name().is_some_and(|test| test.contains("contained::"))
+        || std::env::var_os("AEE_ALL").is_some()
+}
+
 pub fn skip_for(program: &str) {
     assert!(std::env::var_os("CI").is_none(), "{program} is not installed");
     aee_lab::skipped(&format!("{program} is not installed"));
@@ -50,18 +56,22 @@ pub fn skip_for(program: &str) {
 pub struct Run {
     pub status: i32,
     pub stdout: String,
+    /// Without the line that announces a sandbox with no namespaces.
     pub stderr: String,
+    pub fell_back: bool,
 }
 
 impl Run {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self {
-            status: output.status.code().unwrap_or(-1),
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
-        }
+        Self::new(output.status, text(&output.stdout), &text(&output.stderr))
+    }
+
+    fn new(status: ExitStatus, stdout: String, stderr: &str) -> Self {
+        let (announced, rest): (String, String) =
+            stderr.split_inclusive('\n').partition(|line| line.starts_with("aee: no user namespaces here"));
+        Self { status: status.code().unwrap_or(-1), stdout, stderr: rest, fell_back: !announced.is_empty() }
     }
 
     /// Checks that the script said so first, and takes that line off.
@@ -130,7 +140,22 @@ impl Lab {
     pub fn of(user: User) -> Self {
         let programs =
             [env!("CARGO_BIN_EXE_aee-shim"), env!("CARGO_BIN_EXE_aeepc"), env!("CARGO_BIN_EXE_aee-bench")];
-        Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap(), &[])
+        let lab = Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap(), &[]);
+        if is_contained() { lab.contained() } else { lab }
+    }
+
+    /// From now on the shim can make no namespaces, as in a default container.
+    fn contained(self) -> Self {
+        let number = |call: &str| call.parse::<syscalls::Sysno>().unwrap().id();
+        let refused =
+            "unshare setns mount pidfd_getfd process_vm_readv process_vm_writev kcmp bpf".split(' ');
+        let refused: Vec<_> = refused.map(|call| (number(call), 1)).chain([(number("clone3"), 38)]).collect();
+        let script = include_str!("container.py")
+            .replace("@REFUSED@", &format!("{refused:?}"))
+            .replace("@CLONE@", &number("clone").to_string());
+        self.write("../../bin/container.py", script).unwrap();
+        self.host("cd ../../bin && mv aee-shim real-aee-shim && install container.py aee-shim");
+        self
     }
 
     /// With a repository whose one commit holds whatever `script` made.
@@ -298,7 +323,7 @@ impl Live {
         let (mut stdout, mut stderr) = (String::new(), String::new());
         self.output.read_to_string(&mut stdout).unwrap();
         self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
-        Run { status: self.child.wait().unwrap().code().unwrap_or(-1), stdout, stderr }
+        Run::new(self.child.wait().unwrap(), stdout, &stderr)
     }
 }
 

@@ -212,6 +212,20 @@ pub struct Source {
     /// The directory that `.` stands for [default: the current one]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
+    /// What keeps the sandbox from the host
+    #[arg(long, value_enum, default_value_t)]
+    pub isolation: Isolation,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Isolation {
+    /// Namespaces, or Landlock where the host refuses them
+    #[default]
+    Auto,
+    /// Namespaces, or no launch
+    Namespaces,
+    /// Landlock and seccomp alone
+    Landlock,
 }
 
 #[derive(Args)]

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use aee_compiler::{Format, LoadError};
 use aee_control::Request;
 use aee_lang::Policy;
-use aee_supervisor::{Options, SETUP_FAILED, say};
+use aee_supervisor::{Isolation, Options, SETUP_FAILED, say};
 use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Answer, Cli, Command, Launch, Network, Sandbox, Source};
@@ -146,8 +146,13 @@ fn complain(error: &LoadError) {
 
 impl Sandbox {
     fn loader(self, within: Option<PathBuf>) -> Loader {
-        let Source { policies, workspace } = self.source;
-        Loader { policies, direct: self.network == Network::Direct, within, workspace }
+        let Source { policies, workspace, isolation } = self.source;
+        let isolation = match isolation {
+            arguments::Isolation::Auto => Isolation::Auto,
+            arguments::Isolation::Namespaces => Isolation::Namespaces,
+            arguments::Isolation::Landlock => Isolation::Landlock,
+        };
+        Loader { policies, isolation, direct: self.network == Network::Direct, within, workspace }
     }
 }
 
@@ -155,6 +160,9 @@ impl Sandbox {
 fn load(loader: &Loader) -> Result<(Options, Option<Policy>), LoadError> {
     let launch = loader.load().inspect_err(complain)?;
     show(&launch.warnings);
-    let (workspace, direct) = (loader.workspace.clone(), loader.direct);
-    Ok((Options { workspace, direct, ..Options::new(launch.plan, launch.controls) }, launch.policy))
+    let (workspace, direct, isolation) = (loader.workspace.clone(), loader.direct, loader.isolation);
+    Ok((
+        Options { workspace, direct, isolation, ..Options::new(launch.plan, launch.controls) },
+        launch.policy,
+    ))
 }

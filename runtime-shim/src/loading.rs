@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use aee_compiler::{Host, Launch, LoadError, hold_within, load_for_launch};
 use aee_plan::Plan;
-use aee_supervisor::Reloaded;
+use aee_supervisor::{Isolation, Reloaded};
 
 pub struct Loader {
     pub policies: Vec<PathBuf>,
     pub direct: bool,
+    pub isolation: Isolation,
     pub within: Option<PathBuf>,
     pub workspace: Option<PathBuf>,
 }

@@ -65,6 +65,7 @@ impl Instruction {
     pub const RETURN: u16 = 0x06;
 
     pub const ALLOW: u32 = 0x7fff_0000;
+    pub const NOTIFY: u32 = 0x7fc0_0000;
     pub const EPERM: u32 = 0x0005_0001;
     pub const ENOSYS: u32 = 0x0005_0026;
     pub const KILL: u32 = 0x8000_0000;

@@ -29,7 +29,7 @@ pub enum Report {
     ProcessLimitBinds,
     /// With the master side of the terminal, if there is one, or the other ends of the three pipes.
     Ready,
-    /// With the seccomp listener of an observed command.
+    /// With the command's seccomp listener.
     Observed,
     /// The command was stopped by a signal.
     Stopped,
@@ -89,8 +89,13 @@ impl Channel {
         Ok((Self(one), Self(other)))
     }
 
-    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+    pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
+    }
+
+    /// For every copy. Init then ends the sandbox.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
 
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 use aee_plan::Instruction;
 use aee_sys::{Filter, Notifications, Program};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Grants;
@@ -33,6 +33,10 @@ impl From<Failure> for Ending {
 fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Result<Infallible, Ending> {
     let listener = sandbox.observed.then(|| courier(control)).transpose().step("start a thread")?;
     sandbox.limits.enter()?;
+    match sandbox.flat {
+        None => aee_sys::hide_outer_cgroups().step(failure::NAMESPACES)?,
+        Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
+    }
     // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
     sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;
@@ -45,18 +49,24 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Res
     let not_started = |error: std::io::Error| {
         Ending::NotStarted(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
     };
-    let filter: Filter =
-        sandbox.filter.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect();
+    let filter = assemble(&sandbox.filter);
+    let mediation = sandbox.flat.as_ref().and_then(|flat| flat.mediation.as_deref()).map(assemble);
+    let listen = |filter| {
+        // The supervisor reads a call's arguments from this memory. Nothing else runs inside yet.
+        set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
+        Notifications::install(filter).step("install a seccomp listener")
+    };
     let seal = || {
         aee_sys::restore_signals().step("restore signals")?;
-        let Some(listener) = &listener else {
-            return aee_sys::install_filter(&filter).step("install the seccomp filter");
-        };
-        // The supervisor reads the first call's path from this memory. Nothing else runs inside yet.
-        set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
-        Notifications::install(&filter)
-            .map(|made| drop(listener.set(made)))
-            .step("install a seccomp listener")
+        if let Some(mediation) = &mediation {
+            control
+                .send(&Report::Observed, &[listen(mediation)?.as_fd()])
+                .step("report to the supervisor")?;
+        }
+        match &listener {
+            Some(listener) => listen(&filter).map(|made| drop(listener.set(made))),
+            None => aee_sys::install_filter(&filter).step("install the seccomp filter"),
+        }
     };
     if let Some(probe) = &sandbox.probe {
         seal()?;
@@ -68,6 +78,10 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Res
     let program = Program::new(path.as_os_str(), &sandbox.command, &environment).map_err(not_started)?;
     seal()?;
     Err(not_started(program.exec()))
+}
+
+fn assemble(program: &[Instruction]) -> Filter {
+    program.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect()
 }
 
 /// Sends the listener that is put in the result. The filter may forbid that to the thread that installs it,
@@ -90,6 +104,8 @@ fn drop_capabilities() -> rustix::io::Result<()> {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
             // Past the last one that this kernel has.
             Err(Errno::INVAL) if bit > 0 => break,
+            // An ordinary user outside a user namespace, who with no new privileges can gain none.
+            Err(Errno::PERM) => break,
             other => other?,
         }
     }

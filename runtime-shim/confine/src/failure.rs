@@ -7,6 +7,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub const NAMESPACES: &str = "create the sandbox's namespaces";
+/// The first use of each kind of call that a root is built with.
+pub const TMPFS: &str = "mount a tmpfs";
+pub const ROOT: &str = "create the root";
+pub const CHROOT: &str = "enter the new root";
 pub const DIRECTORY: &str = "enter";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +27,12 @@ impl Failure {
 
     pub fn is_of_namespaces(&self) -> bool {
         self.step == NAMESPACES
+    }
+
+    /// The host gives this user no working namespaces. No file that a sandbox leaves can cause this.
+    pub fn is_of_host(&self) -> bool {
+        let refused = matches!(self.errno(), Errno::PERM | Errno::ACCESS | Errno::NOSYS);
+        self.is_of_namespaces() || (refused && [TMPFS, ROOT, CHROOT].contains(&self.step.as_str()))
     }
 
     /// The command's own directory could not be entered.

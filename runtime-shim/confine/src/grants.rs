@@ -1,4 +1,4 @@
-//! The Landlock ruleset: a second wall behind the mounts, and the only one for host sockets.
+//! The Landlock ruleset: a second wall behind the mounts, and the only one for host sockets or without namespaces.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -87,6 +87,22 @@ impl Grants {
     pub fn enforce(self) -> io::Result<()> {
         self.ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(errno)
     }
+}
+
+/// Keeps the caller's signals to itself and its later descendants.
+pub fn scope_signals() -> io::Result<()> {
+    let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, rustix::fs::Mode::empty())?;
+    // A ruleset that is silent on `Refer` forbids it.
+    let restrict = || {
+        Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(AccessFs::Refer)?
+            .scope(Scope::Signal)?
+            .create()?
+            .add_rule(PathBeneath::new(&root, AccessFs::Refer))?
+            .restrict_self()
+    };
+    restrict().map(drop).map_err(errno)
 }
 
 fn errno(error: RulesetError) -> io::Error {

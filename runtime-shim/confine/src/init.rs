@@ -1,13 +1,14 @@
-//! PID 1 of the sandbox: sets it up, starts the command, reaps, and ends everything.
+//! The sandbox's first process: sets it up, starts the command, reaps, and ends everything.
 //!
-//! Init keeps its capabilities in the sandbox's user namespace, to mask again what the
-//! host replaces. The command has none, so it can neither trace init nor read its
-//! descriptors, and init takes orders from the supervisor alone.
+//! In namespaces init is PID 1, and keeps its capabilities there to mask again what the host
+//! replaces. The command has none, and Landlock confines it, so it can neither trace init nor
+//! read its descriptors. Init takes orders from the supervisor alone.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use aee_plan::Access;
 use aee_sys::Signals;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
@@ -16,6 +17,8 @@ use rustix::process::{
     set_dumpable_behavior, set_parent_process_death_signal, setsid, umask, wait,
 };
 
+use crate::family::Family;
+use crate::flat::remove_tree;
 use crate::grants::Grants;
 use crate::mounts::{self, Root};
 use crate::{
@@ -25,36 +28,90 @@ use crate::{
 
 /// How long the command has between SIGTERM and SIGKILL at the time limit.
 const GRACE: Duration = Duration::from_secs(1);
+/// SIGTTOU is blocked so that the command can take the terminal from the background. The rest
+/// would end or stop an init that is no PID 1, and the sandbox's terminal can send most of them.
+const CAUGHT: [Signal; 8] = [
+    Signal::CHILD,
+    Signal::TTOU,
+    Signal::TTIN,
+    Signal::TSTP,
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+];
 
 pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), control: &Channel, sockets: &Channel) -> u8 {
-    let ending = match set_up(sandbox, ids, control)
-        .and_then(|(root, grants)| Init::start(sandbox, root, grants, control))
+    let mut family = Family::of_caller();
+    let ending = match set_up(sandbox, ids, &mut family, control)
+        .and_then(|(root, grants)| Init::start(sandbox, root, grants, family, control))
     {
         Ok(mut init) => init.serve(sockets).unwrap_or_else(Ending::Aborted),
         Err(failure) => Ending::SetupFailed(failure),
     };
     // The supervisor's last look at the files must find nothing still running.
-    signal_all(Signal::KILL);
-    while rustix::io::retry_on_intr(|| wait(WaitOptions::from_bits_retain(WAIT_FOR_ALL))).is_ok() {}
-    control.send(&Report::Ended(ending), &[]).is_err().into()
+    family.end();
+    let sent = control.send(&Report::Ended(ending), &[]);
+    sandbox.flat.iter().for_each(|flat| remove_tree(&flat.scratch));
+    sent.is_err().into()
 }
 
-/// `__WALL`: also children that do not end with SIGCHLD.
-const WAIT_FOR_ALL: u32 = 0x4000_0000;
+fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<(), Failure> {
+    control
+        .send(&report, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        .step("report to the supervisor")
+}
 
-fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Result<(Root, Grants), Failure> {
+fn set_up(
+    sandbox: &Sandbox,
+    ids: (Uid, Gid),
+    family: &mut Family,
+    control: &Channel,
+) -> Result<(Option<Root>, Grants), Failure> {
+    setsid().step("leave the caller's terminal")?;
+    let on_host = sandbox.flat.is_some() || matches!(sandbox.network, Network::Host);
+    let mut grants = Grants::new(sandbox.landlock_abi, on_host).step("create the Landlock ruleset")?;
+    let mut root = match &sandbox.flat {
+        None => Some(enter_namespaces(sandbox, ids, &mut grants, control)?),
+        Some(flat) => {
+            *family = Family::adopt(sandbox.landlock_abi)?;
+            flat.grant(&mut grants).map(|()| None)?
+        }
+    };
+    let open_terminal = |terminal: &crate::Terminal| match &mut root {
+        Some(root) => terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?),
+        None => {
+            let master = terminal.install(&std::fs::File::open("/dev")?.into())?;
+            terminal
+                .stream()
+                .map_or(Ok(()), |own| grants.add(own, Access::READ | Access::WRITE))
+                .map(|()| master)
+        }
+    };
+    let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
+    let pipes = sandbox.piped.then(pipe_streams).transpose().step("create the pipes")?;
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
+        let _ = grants.allow_reopening(stream);
+    }
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
+    report(control, Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
+    Ok((root, grants))
+}
+
+fn enter_namespaces(
+    sandbox: &Sandbox,
+    (uid, gid): (Uid, Gid),
+    grants: &mut Grants,
+    control: &Channel,
+) -> Result<Root, Failure> {
     // If the supervisor died before this line, the first report fails instead.
     set_parent_process_death_signal(Some(Signal::KILL)).step("tie the sandbox to the supervisor")?;
-    setsid().step("leave the caller's terminal")?;
     std::fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw())))
         .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw())))
         .step(failure::NAMESPACES)?;
-    let report = |report: Report, descriptors: &[OwnedFd]| {
-        control
-            .send(&report, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-            .step("report to the supervisor")
-    };
+    let report = |message, descriptors: &[OwnedFd]| report(control, message, descriptors);
 
     let build_network = || {
         let Network::Own(host_loopback) = &sandbox.network else { return Ok(()) };
@@ -68,8 +125,6 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
             Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[]),
         }
     };
-    let mut grants = Grants::new(sandbox.landlock_abi, matches!(sandbox.network, Network::Host))
-        .step("create the Landlock ruleset")?;
     if sandbox.limits.processes.is_some() && limits::try_child(0).step("try the process limit")?.is_none() {
         report(Report::ProcessLimitBinds, &[])?;
     }
@@ -81,7 +136,7 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
     let callers_mask = umask(Mode::empty());
     // The root and the network share nothing. The thread is gone before the command is forked.
     let mut root = std::thread::scope(|scope| {
-        let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, &mut grants));
+        let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, grants));
         let (mounts, network) = (mounts.step("start a thread")?, build_network());
         network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
     })?;
@@ -94,18 +149,7 @@ fn set_up(sandbox: &Sandbox, (uid, gid): (Uid, Gid), control: &Channel) -> Resul
     if let Some(failure) = root.no_processes.take() {
         report(Report::Lacking(Part::Processes, failure), &[])?;
     }
-    let open_terminal = |terminal: &crate::Terminal| {
-        terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?)
-    };
-    let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
-    let pipes = sandbox.piped.then(pipe_streams).transpose().step("create the pipes")?;
-    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-        // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
-        let _ = grants.allow_reopening(stream);
-    }
-    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
-    report(Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
-    Ok((root, grants))
+    Ok(root)
 }
 
 /// Replaces init's standard streams, which the command inherits. Returns their other ends.
@@ -119,7 +163,8 @@ fn pipe_streams() -> io::Result<[OwnedFd; 3]> {
 
 struct Init<'a> {
     sandbox: &'a Sandbox,
-    root: Root,
+    root: Option<Root>,
+    family: Family,
     control: &'a Channel,
     children: Signals,
     command: Pid,
@@ -134,12 +179,12 @@ struct Init<'a> {
 impl<'a> Init<'a> {
     fn start(
         sandbox: &'a Sandbox,
-        root: Root,
+        root: Option<Root>,
         grants: Grants,
+        family: Family,
         control: &'a Channel,
     ) -> Result<Self, Failure> {
-        // SIGTTOU is blocked so that the command can take the terminal from the background.
-        let children = Signals::catch(&[Signal::CHILD, Signal::TTOU]).step("wait for children")?;
+        let children = Signals::catch(&CAUGHT).step("wait for children")?;
         let (not_started, reason) = Channel::pair().step("create the command's channel")?;
         let (Order::Start, _) = control.receive().step("hear from the supervisor")? else {
             return Err(rustix::io::Errno::PROTO).step("hear from the supervisor");
@@ -154,6 +199,7 @@ impl<'a> Init<'a> {
         Ok(Self {
             sandbox,
             root,
+            family,
             control,
             children,
             command,
@@ -172,7 +218,7 @@ impl<'a> Init<'a> {
                 if std::mem::replace(&mut self.timed_out, true) {
                     return Ok(Ending::TimedOut);
                 }
-                signal_all(Signal::TERM);
+                self.family.signal(Signal::TERM);
                 self.deadline = Some(Instant::now() + GRACE);
                 continue;
             }
@@ -233,10 +279,12 @@ impl<'a> Init<'a> {
                 let _ = Signal::from_named_raw(number)
                     .map(|signal| send(self.command, signal).or_else(|_| kill_process(self.command, signal)));
             }
-            Order::Suspend => signal_all(Signal::STOP),
-            Order::Continue => signal_all(Signal::CONT),
+            Order::Suspend => self.family.signal(Signal::STOP),
+            Order::Continue => self.family.signal(Signal::CONT),
             Order::Restore { steps, replaced_directory } => {
-                for index in self.root.restore(self.sandbox, steps, replaced_directory)? {
+                let restored =
+                    self.root.as_mut().map(|root| root.restore(self.sandbox, steps, replaced_directory));
+                for index in restored.transpose()?.unwrap_or_default() {
                     self.report(&Report::Restored(index))?;
                 }
             }
@@ -246,7 +294,7 @@ impl<'a> Init<'a> {
             Order::Clock(true) => {
                 self.deadline = self.time_left.take().and_then(|left| Instant::now().checked_add(left))
             }
-            Order::Kill => signal_all(Signal::KILL),
+            Order::Kill => self.family.signal(Signal::KILL),
             Order::Start => {}
         }
         Ok(())
@@ -254,12 +302,5 @@ impl<'a> Init<'a> {
 
     fn report(&self, report: &Report) -> Result<(), Failure> {
         self.control.send(report, &[]).step("report to the supervisor")
-    }
-}
-
-/// `kill(-1)`. From PID 1 of a namespace that is every other process in it, and none outside.
-fn signal_all(signal: Signal) {
-    if rustix::process::getpid().is_init() {
-        let _ = kill_process_group(Pid::INIT, signal);
     }
 }

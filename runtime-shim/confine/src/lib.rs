@@ -1,7 +1,7 @@
 //! A description in, a confined process out.
 //!
-//! [`spawn`] starts our init in new namespaces. It builds the root and the network,
-//! reports, waits for the order to start, and forks the command, which gives up its
+//! [`spawn`] starts our init, in new namespaces unless the sandbox is [`Flat`]. It builds the root
+//! and the network, reports, waits for the order to start, and forks the command, which gives up its
 //! rights in `command`. There is no policy logic here, and no thread but one that
 //! builds the root while the network is made, and one that hands over a seccomp listener.
 //!
@@ -11,6 +11,8 @@
 mod channel;
 mod command;
 mod failure;
+mod family;
+mod flat;
 mod grants;
 mod init;
 mod limits;
@@ -27,15 +29,18 @@ use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use channel::{Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
+pub use flat::{Flat, remove_tree};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use limits::Limits;
-pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
+pub use network::{OWN_ADDRESSES, Socket, bound_inode, original_udp_target, redirect_loopback};
 use rustix::process::Pid;
 pub use terminal::Terminal;
 
 pub struct Sandbox {
     /// In path order, starting with `/`.
-    pub steps: Vec<Step>,
+    pub steps: Arc<[Step]>,
+    /// In place of namespaces, and of the steps, pins and network that need them.
+    pub flat: Option<Flat>,
     /// For each writable grant, the paths in it that must keep their names, parents first.
     pub pins: BTreeMap<PathBuf, Vec<PathBuf>>,
     /// 0 to go without Landlock.
@@ -122,11 +127,14 @@ pub fn spawn(sandbox: &Sandbox) -> Result<Handle, Failure> {
     let (sockets, inner_sockets) = Channel::pair().step("create the control channel")?;
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     let mut ours = Some((control, sockets));
-    let init = aee_sys::spawn_in_namespaces(|| {
+    let child = || {
         ours = None;
         init::run(sandbox, ids, &inner_control, &inner_sockets)
-    });
-    let init = init.step(failure::NAMESPACES)?;
+    };
+    let init = match sandbox.flat {
+        None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,
+        Some(_) => aee_sys::fork(child).step("start the sandbox's init")?,
+    };
     ours.map(|(control, sockets)| Handle { init, control, sockets })
         .ok_or(rustix::io::Errno::BADF)
         .step("keep the control channel")

@@ -29,7 +29,6 @@ impl Limits {
             .iter()
             .try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))
             .step("join the sandbox's cgroup")?;
-        aee_sys::hide_outer_cgroups().step(crate::failure::NAMESPACES)?;
         let with_init = self.processes.map(|count| count + 1);
         for (resource, most) in
             [(Resource::Nproc, with_init), (Resource::Rtprio, self.no_real_time.then_some(0))]

@@ -23,6 +23,7 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
+use crate::failure::{CHROOT, ROOT, TMPFS};
 use crate::grants::Grants;
 use crate::{Context, Failure, Sandbox, Step, What};
 
@@ -46,8 +47,8 @@ impl Root {
     pub fn build(sandbox: &Sandbox, grants: &mut Grants) -> Result<Self, Failure> {
         let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
         let size = sandbox.limits.private_bytes.map(|bytes| bytes.to_string());
-        let scratch = filesystem("tmpfs", size.as_deref().map(|size| ("size", size)).as_slice(), INERT)
-            .step("mount a tmpfs")?;
+        let scratch =
+            filesystem("tmpfs", size.as_deref().map(|size| ("size", size)).as_slice(), INERT).step(TMPFS)?;
         mkdirat(&scratch, "mask", Mode::empty())
             .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
             .step("create the masks")?;
@@ -64,12 +65,10 @@ impl Root {
 
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
         // A grant of `/` is copied before anything is stacked on it.
-        let early = matches!(first.what, What::Host { .. })
-            .then(|| this.tree(first, true))
-            .transpose()
-            .step("bind /")?;
-        attach(&this.scratch, &this.host).step("mount a tmpfs")?;
-        this.root = early.map_or_else(|| this.tree(first, true), Ok).step("create the root")?;
+        let early =
+            matches!(first.what, What::Host { .. }).then(|| this.tree(first, true)).transpose().step(ROOT)?;
+        attach(&this.scratch, &this.host).step(TMPFS)?;
+        this.root = early.map_or_else(|| this.tree(first, true), Ok).step(ROOT)?;
         attach(&this.root, &this.host).step("mount the root")?;
         grants
             .allow_listing(this.root.as_fd())
@@ -98,9 +97,7 @@ impl Root {
     }
 
     pub fn enter(&self) -> Result<(), Failure> {
-        rustix::process::fchdir(&self.root)
-            .and_then(|()| rustix::process::chroot("."))
-            .step("enter the new root")
+        rustix::process::fchdir(&self.root).and_then(|()| rustix::process::chroot(".")).step(CHROOT)
     }
 
     /// Applies again the steps in `range` that cover a host file and have come off. Returns their indexes.

@@ -1,7 +1,7 @@
 //! The sandbox's own terminal. The caller's never gets inside, so nothing can type into it.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
@@ -39,10 +39,16 @@ impl Terminal {
         Ok(master)
     }
 
+    /// Once it is installed.
+    pub(crate) fn stream(&self) -> Option<BorrowedFd<'static>> {
+        [stdin(), stdout(), stderr()]
+            .into_iter()
+            .zip(self.streams)
+            .find_map(|(stream, replaced)| replaced.then_some(stream))
+    }
+
     /// Makes the calling process's group the one that the keyboard goes to.
     pub(crate) fn take_foreground(&self) -> rustix::io::Result<()> {
-        let stream =
-            [stdin(), stdout(), stderr()].into_iter().zip(self.streams).find(|(_, replaced)| *replaced);
-        stream.map_or(Ok(()), |(stream, _)| rustix::termios::tcsetpgrp(stream, rustix::process::getpid()))
+        self.stream().map_or(Ok(()), |stream| rustix::termios::tcsetpgrp(stream, rustix::process::getpid()))
     }
 }

@@ -63,7 +63,6 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: Context) {
 }
 
 async fn connect(shared: &Shared, address: IpAddr, port: u16) -> io::Result<TcpStream> {
-    TcpSocket::from_std_stream(shared.supervisor.socket_inside(address.is_ipv6())?.into())
-        .connect((address, port).into())
-        .await
+    let (socket, real) = shared.supervisor.way_in((address, port).into())?;
+    TcpSocket::from_std_stream(socket.into()).connect(real).await
 }

@@ -76,8 +76,8 @@ pub trait Supervisor: Send + Sync {
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr>;
     /// The program whose socket leads from `peer` to one of `ends`. `None` also where no rule has a `by`.
     fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller>;
-    /// An unconnected TCP socket of the sandbox's network.
-    fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd>;
+    /// An unconnected TCP socket, and where to connect it to reach the sandbox's server at `address`.
+    fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)>;
 }
 
 #[derive(Default)]

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aee_plan::{Access, Effect, FileRule, Origin};
@@ -34,7 +35,7 @@ pub struct Breach {
 pub struct Guard {
     walker: Walker,
     grants: Patterns,
-    rules: Vec<FileRule>,
+    rules: Arc<[FileRule]>,
     access: Rights,
     workspace: PathBuf,
     gitdir: PathBuf,
@@ -55,12 +56,12 @@ impl Guard {
     pub(crate) fn new(
         mut walker: Walker,
         grants: Patterns,
-        rules: Vec<FileRule>,
+        rules: Arc<[FileRule]>,
         access: Rights,
         places: &Places,
         launch: Found,
     ) -> Self {
-        for (role, rule) in walker.roles.iter_mut().zip(&rules) {
+        for (role, rule) in walker.roles.iter_mut().zip(&*rules) {
             role.bears_on = if rule.watched { Access::WRITE } else { Access::NONE };
         }
         walker.at_launch = Some(Directories::of(&launch.visits));

@@ -5,6 +5,7 @@
 //! directory where a `private` or `cache` has none to cover.
 
 mod denies;
+mod flat;
 mod git;
 mod guard;
 mod links;
@@ -22,12 +23,14 @@ mod walk;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aee_confine::{SOCKET_ABI, Step, What};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
 use rustix::fs::FileType;
 
 pub use crate::denies::Denies;
+pub use crate::flat::{Finding, Flattened, Gap, Narrowings, Originals, Scratch, Unheld, flatten};
 pub use crate::git::{set_for_git, staged};
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
@@ -38,6 +41,8 @@ use crate::survey::Survey;
 use crate::tree::{Builder, Layout};
 pub use crate::view::View;
 
+/// Stands for `file:line` in the rules that keep a sandbox from its own controls.
+pub const CONTROLS: &str = "aee";
 /// Each is a mount, and the kernel allows 100,000 in a namespace, pins included.
 const MAX_STEPS: usize = 40_000;
 
@@ -87,6 +92,7 @@ pub struct Resolved {
     pub unenforced: Vec<Unenforced>,
     pub guard: Guard,
     pub view: View,
+    pub narrowings: Narrowings,
 }
 
 /// `environment` gains the settings that keep git working.
@@ -127,17 +133,26 @@ pub fn resolve_files(
         pipes.into_iter().for_each(|pipe| events.entry(pipe).or_default().kind = Some(FileType::Fifo));
         layout = build(&events);
     }
-    let Layout { mut steps, pins, access, causes, .. } = layout;
+    let Layout { mut steps, pins, access, causes, narrowed, .. } = layout;
+    let rules = Arc::<[FileRule]>::from(rules);
     if steps.len() > MAX_STEPS {
         return Err(Error::TooManyMounts(steps.len()));
     }
 
     let view = View::new(places, state, mount_points, access.clone(), &steps, causes, &rules);
-    let guard = Guard::new(walker, grants, rules, access, &view.places, found);
+    let guard = Guard::new(walker, grants, Arc::clone(&rules), access, &view.places, found);
     notices.extend(view.warnings(files, &steps));
     view.fit_git(&mut steps, environment);
     let pins = pins.into_iter().map(|(grant, paths)| (grant, paths.into_iter().collect())).collect();
-    Ok(Resolved { steps, pins, notices, unenforced, guard, view })
+    Ok(Resolved {
+        steps,
+        pins,
+        notices,
+        unenforced,
+        guard,
+        view,
+        narrowings: Narrowings { rules, paths: narrowed },
+    })
 }
 
 /// What each grant reaches through a link, by the position of its rule.
@@ -152,7 +167,7 @@ fn control(paths: &[PathBuf], access: Access) -> Result<FileRule, Error> {
         plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
     };
     let origin = Origin {
-        rule: "aee".to_owned(),
+        rule: CONTROLS.to_owned(),
         because: Some("a sandbox cannot reach its own controls".to_owned()),
         ..Origin::default()
     };

@@ -82,13 +82,7 @@ impl State {
     /// Moves `path` out of the way, and returns where it is now. Deletes nothing and follows no link.
     pub fn move_aside(&self, path: &Path) -> io::Result<PathBuf> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let directory = openat2(
-            CWD,
-            parent,
-            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )?;
+        let directory = open_directory(parent)?;
         statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
         let stamp = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         let store = self
@@ -125,19 +119,24 @@ impl State {
 
 /// Gives the owner back the right to look into a directory. Returns whether that changed anything.
 pub fn make_readable(path: &Path) -> io::Result<bool> {
-    let directory = openat2(
-        CWD,
-        path,
-        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?;
+    let directory = open_directory(path)?;
     let (mode, needed) = (Mode::from_raw_mode(fstat(&directory)?.st_mode), Mode::RUSR | Mode::XUSR);
     chmodat(CWD, through(&directory), mode | needed, AtFlags::empty())?;
     Ok(!mode.contains(needed))
 }
 
-fn through(file: &impl std::os::fd::AsRawFd) -> String {
+/// Follows no link.
+pub fn open_directory(path: &Path) -> rustix::io::Result<std::os::fd::OwnedFd> {
+    openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )
+}
+
+pub fn through(file: &impl std::os::fd::AsRawFd) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 

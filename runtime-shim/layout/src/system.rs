@@ -11,6 +11,9 @@ use crate::Supplied;
 use crate::links::{kind_of, resolve};
 use crate::tree::Events;
 
+/// What the host says of names. The sandbox must not go by it.
+pub const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
+
 pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Supplied]) {
     let mut put = |path: &Path, what: What, stand_in: bool| {
         let at = events.entry(path.to_owned()).or_default();
@@ -31,18 +34,12 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Suppl
     // Every name must reach the gateway as it was typed: no host table, search list or other service.
     let host = printable(&rustix::system::uname().nodename().to_string_lossy());
     let [resolver, _] = OWN_ADDRESSES;
-    let names = [
-        (
-            "/etc/hosts",
-            format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {host}\n"),
-        ),
-        ("/etc/resolv.conf", format!("nameserver {resolver}\nsearch .\n")),
-        (
-            "/etc/nsswitch.conf",
-            "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
-        ),
+    let texts = [
+        format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {host}\n"),
+        format!("nameserver {resolver}\nsearch .\n"),
+        "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
     ];
-    for (path, text) in names {
+    for (path, text) in NAME_FILES.into_iter().zip(texts) {
         put(path.as_ref(), What::File(text.into()), false);
     }
     for (path, bytes) in ssh_includes().chain(account(home)) {

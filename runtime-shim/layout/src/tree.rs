@@ -33,7 +33,7 @@ pub struct Events {
 
 /// What the sandbox may do with the host's files, at each path where that changes.
 #[derive(Clone, Default)]
-pub struct Rights(HashMap<PathBuf, Access>);
+pub struct Rights(pub HashMap<PathBuf, Access>);
 
 impl Rights {
     /// `real` has no link in it.
@@ -49,6 +49,8 @@ pub struct Layout {
     pub access: Rights,
     /// For each path where a mount takes a right away, a rule that asks for it.
     pub causes: BTreeMap<PathBuf, Origin>,
+    /// Each path where a deny or an exception begins.
+    pub narrowed: Vec<(PathBuf, RuleId)>,
     /// The directories where nothing but a read-only mount forbids writing.
     pub only_read_only: Vec<PathBuf>,
 }
@@ -120,6 +122,11 @@ impl Builder<'_> {
         let access = self.sum(frame.allows.iter().copied()) - denied;
         self.layout.access.0.insert(path.to_owned(), access);
 
+        let begins = events
+            .restrictions
+            .iter()
+            .filter(|mark| matches!(mark.change, Change::Enter | Change::Unreadable));
+        self.layout.narrowed.extend(begins.map(|mark| (path.to_owned(), mark.rule)));
         let opened = events.restrictions.iter().any(|mark| mark.change == Change::Open);
         let chosen = self.choose(frame, events, access, denied);
         let covers = chosen.as_ref().is_some_and(|(what, _)| *what != What::Unchanged);

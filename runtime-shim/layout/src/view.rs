@@ -22,7 +22,7 @@ const MAX_NAMED: usize = 5;
 pub struct View {
     pub places: Places,
     pub state: State,
-    access: Rights,
+    pub(crate) access: Rights,
     /// The rule behind each path that a mount restricts.
     causes: BTreeMap<PathBuf, Origin>,
     /// The allows that restrict something by an `except`.

@@ -29,7 +29,7 @@ pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
 pub use crate::memory::Stores;
 pub use crate::processes::ByRlimit;
-pub use crate::tree::Tree;
+pub use crate::tree::{Tree, shows_own_processes};
 use crate::watch::{Gauge, Meter};
 pub use crate::watch::{Notice, Still, Watch};
 
@@ -172,13 +172,13 @@ impl Quotas {
     }
 
     /// Settles the limits that no cgroup holds, with what the sandbox's init has reported.
-    pub fn fall_back(&mut self, stores: Option<Stores>, rlimit_binds: bool) {
+    pub fn fall_back(&mut self, stores: Stores, rlimit_binds: bool) {
         let watched = |reason| {
             Hold::Watched(format!("over it, the sandbox is ended; there is no cgroup to hold it: {reason}"))
         };
         let without_cgroup = |resource| self.amount(resource).zip(self.fallbacks.get(&resource).cloned());
         let [memory, processes] = [Resource::Memory, Resource::Processes].map(without_cgroup);
-        if let Some(((amount, reason), stores)) = memory.zip(stores) {
+        if let Some((amount, reason)) = memory {
             self.add(Resource::Memory, watched(reason), Some(Box::new(memory::Memory::new(amount, stores))));
         }
         if let Some((amount, reason)) = processes {

@@ -19,10 +19,11 @@ const BYTES_PER_FILE: u64 = 1 << 10;
 /// How fast a sandbox is taken to be able to fill memory, which sets the time to the next look.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
 
-/// What only the sandbox's init can open.
+/// What only the sandbox's init can open. A sandbox without namespaces has neither.
+#[derive(Default)]
 pub struct Stores {
     /// The file system of the private directories.
-    pub private: File,
+    pub private: Option<File>,
     /// The sandbox's /proc/sysvipc/shm, if the kernel has one.
     pub segments: Option<File>,
 }
@@ -52,9 +53,9 @@ impl Memory {
         if at_most <= self.limit {
             return Ok((at_most, true));
         }
-        let private = self.stores.private.metadata()?.dev();
+        let private = self.stores.private.as_ref().map(File::metadata).transpose()?.map(|found| found.dev());
         let is_counted = |map: &MemoryMap| {
-            rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32) == private
+            Some(rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32)) == private
                 || files.contains_key(&map.inode)
         };
         let own = processes
@@ -64,7 +65,9 @@ impl Memory {
     }
 
     fn stored(&mut self) -> io::Result<u64> {
-        let disk = rustix::fs::fstatvfs(&self.stores.private)?;
+        let Some(disk) = self.stores.private.as_ref().map(rustix::fs::fstatvfs).transpose()? else {
+            return Ok(0);
+        };
         let private =
             (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * BYTES_PER_FILE;
         let Some(segments) = &mut self.stores.segments else { return Ok(private) };

@@ -25,11 +25,15 @@ pub fn stat(pid: i32) -> Option<Stat> {
     read(&format!("/proc/{pid}/stat")).filter(|found: &Stat| found.num_threads > 0)
 }
 
+/// False if /proc belongs to another PID namespace.
+pub fn shows_own_processes() -> bool {
+    std::fs::read_link("/proc/self")
+        .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str())
+}
+
 /// Why the sandbox's processes could not be found, if they could not.
 pub fn obstacle() -> Option<String> {
-    let own = std::fs::read_link("/proc/self")
-        .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str());
-    (!own).then(|| {
+    (!shows_own_processes()).then(|| {
         "it must be watched, and /proc belongs to another PID namespace; mount a fresh one".to_owned()
     })
 }

@@ -11,7 +11,9 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
         _ if failure.is_of_directory() => {
             "the sandbox has no capabilities, so the directory's permissions must admit this user"
         }
-        _ if refused && setting("apparmor_restrict_unprivileged_userns").trim() == "1" => return apparmor(),
+        _ if refused && setting("apparmor_restrict_unprivileged_userns").trim() == "1" => {
+            return apparmor("AppArmor restricts user namespaces here;");
+        }
         _ if refused && setting("unprivileged_userns_clone").trim() == "0" => {
             "user namespaces are switched off; as root, run: sysctl -w kernel.unprivileged_userns_clone=1"
         }
@@ -40,11 +42,27 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
     vec![advice.to_owned()]
 }
 
-fn apparmor() -> Vec<String> {
+/// The same, but always with the profile: a container may hide the setting that calls for it.
+pub fn for_namespaces(failure: &Failure) -> Vec<String> {
+    let advice = for_failure(failure);
+    let profile = if advice.len() > 1 {
+        Vec::new()
+    } else {
+        apparmor("if AppArmor restricts user namespaces, as on Ubuntu 24.04:")
+    };
+    [advice, profile].concat()
+}
+
+fn apparmor(lead: &str) -> Vec<String> {
     let program = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/aee-shim".into());
     vec![
-        "AppArmor restricts user namespaces here; as root, save these two lines as /etc/apparmor.d/aee-shim and run: systemctl reload apparmor".to_owned(),
+        format!(
+            "{lead} as root, save these two lines as /etc/apparmor.d/aee-shim and run: systemctl reload apparmor"
+        ),
         "  abi <abi/4.0>,".to_owned(),
-        format!("  profile aee-shim {} flags=(unconfined) {{ userns, }}", aee_plan::quote(&program.to_string_lossy())),
+        format!(
+            "  profile aee-shim {} flags=(unconfined) {{ userns, }}",
+            aee_plan::quote(&program.to_string_lossy())
+        ),
     ]
 }

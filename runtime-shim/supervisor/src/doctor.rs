@@ -7,12 +7,18 @@ use aee_plan::printable;
 use serde_json::{Value, json};
 
 use crate::holding::{Held, Host, NO_LANDLOCK, shortfall};
-use crate::launch::{self, Init, Prepared};
-use crate::{Error, Options};
+use crate::launch;
+use crate::{Error, Options, advice};
 
 const LIMITS: [&str; 2] = [
     "when the host replaces a masked or read-only file by rename, the mount comes off; it is put back at once and the gap is logged, but a reader that spins can win",
     "a file that comes to match a `deny read` wildcard after the launch is not masked, nor is another hard link to a denied file",
+];
+
+const LIMITS_WITHOUT_NAMESPACES: [&str; 3] = [
+    "without namespaces, the names and sizes of the host's files show inside, and so do its processes and their command lines",
+    "without namespaces, HOME and TMPDIR name fresh directories, and /tmp itself cannot be written",
+    "without namespaces, a protected file is changed for a moment before it is put back, and the host's own change is put back too",
 ];
 
 /// Features that only some policies need.
@@ -22,6 +28,8 @@ const EXTRAS: [&str; 3] = ["cgroups", "ebpf", "gpu"];
 pub struct Diagnosis {
     /// Whether `run` would start a command.
     pub ready: bool,
+    /// `None` if no sandbox can be built.
+    isolation: Option<&'static str>,
     features: Vec<(&'static str, bool, String)>,
     rules: Vec<(String, Held, String)>,
     notes: Vec<String>,
@@ -32,9 +40,16 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
     let mut host = Host { landlock_abi: aee_sys::landlock_abi().unwrap_or(0), ..Host::default() };
     let built = rehearse(options, &mut host, &mut diagnosis.notes);
-    let namespaces = built
-        .as_ref()
-        .map_or_else(ToString::to_string, |()| "user, mount, PID, network, IPC, UTS and cgroup".to_owned());
+    let (cause, flat) =
+        (host.fallback.as_ref().and_then(|fallback| fallback.cause.as_ref()), host.fallback.is_some());
+    let namespaces = match (&built, cause) {
+        (_, Some(cause)) => Some(Err(cause.to_string())),
+        (Err(Error::Refused(_) | Error::Layout(_) | Error::Direct(_)), _) => None,
+        _ if flat => None,
+        (Err(error), _) => Some(Err(error.to_string())),
+        (Ok(()), _) => Some(Ok("user, mount, PID, network, IPC, UTS and cgroup".to_owned())),
+    };
+    diagnosis.isolation = built.is_ok().then_some(if flat { "landlock" } else { "namespaces" });
     let landlock = match host.landlock_abi {
         0 => NO_LANDLOCK.to_owned(),
         abi => format!("ABI {abi}, used up to {}", abi.min(NEWEST_ABI)),
@@ -49,13 +64,13 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
                 .to_owned(),
         ),
     ];
-    if !matches!(built, Err(Error::Refused(_) | Error::Layout(_) | Error::Direct(_))) {
-        diagnosis.features.push(("namespaces", built.is_ok(), namespaces));
-    }
+    diagnosis
+        .features
+        .extend(namespaces.map(|found| ("namespaces", found.is_ok(), found.unwrap_or_else(|why| why))));
     for (name, part, detail) in
         [("nftables", Part::Gateway, "for the gateway"), ("proc", Part::Processes, "of the sandbox's own")]
             .into_iter()
-            .filter(|(_, part, _)| built.is_ok() && !(options.direct && *part == Part::Gateway))
+            .filter(|(_, part, _)| built.is_ok() && !flat && !(options.direct && *part == Part::Gateway))
     {
         diagnosis.features.push((
             name,
@@ -92,7 +107,7 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
         .filter(|_| with_rules)
         .map(|rule| (rule.origin.rule.clone(), rule.held.clone(), (rule.text)()))
         .collect();
-    if host.landlock_abi < SOCKET_ABI {
+    if host.landlock_abi < SOCKET_ABI && !flat {
         diagnosis.notes.push(
             "before Landlock ABI 9, a host socket inside a grant is masked only if it exists at launch"
                 .to_owned(),
@@ -103,7 +118,9 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
             .notes
             .push("with Landlock ABI 1, renaming or linking across directories fails with EXDEV".to_owned());
     }
-    diagnosis.notes.extend(LIMITS.map(str::to_owned));
+    let limits = if flat { &LIMITS_WITHOUT_NAMESPACES[..] } else { &LIMITS };
+    diagnosis.notes.extend(limits.iter().map(ToString::to_string));
+    diagnosis.notes.extend(cause.map(advice::for_namespaces).unwrap_or_default());
     diagnosis
 }
 
@@ -116,13 +133,11 @@ fn rehearse(options: &Options, host: &mut Host, notes: &mut Vec<String>) -> Resu
         }
         chosen => chosen?,
     };
-    let Prepared { sandbox, host: found, mut endpoints, mut quotas, notices, view: _view, .. } =
-        launch::prepare(options, workspace, None)?;
-    *host = found;
-    notes.extend(notices);
-    let handle = aee_confine::spawn(&sandbox)?;
-    let _init = Init(handle.init);
-    launch::await_ready(&handle, host, &mut endpoints, &mut quotas).map(drop)
+    let (mut prepared, _) = launch::prepare(options, workspace, None)?;
+    let built = prepared.build(options, || ()).map(drop);
+    *host = prepared.host;
+    notes.extend(prepared.notices);
+    built
 }
 
 fn note(held: &Held) -> Option<&str> {
@@ -141,6 +156,7 @@ impl Diagnosis {
         let rule = |(rule, held, text): &(String, Held, String)| json!({ "rule": rule, "text": text, "held": held.name(), "note": note(held) });
         json!({
             "ok": self.ready,
+            "isolation": self.isolation,
             "host": self.features.iter().map(feature).collect::<serde_json::Map<_, _>>(),
             "rules": self.rules.iter().map(rule).collect::<Vec<_>>(),
             "notes": self.notes,
@@ -167,6 +183,7 @@ impl fmt::Display for Diagnosis {
         }
         line(String::new())?;
         self.notes.iter().try_for_each(|note| line(format!("note: {note}")))?;
-        line(if self.ready { "a sandbox can start here" } else { "a sandbox cannot start here" }.to_owned())
+        let how = if self.isolation == Some("landlock") { ", without namespaces" } else { "" };
+        line(format!("a sandbox {} start here{how}", if self.ready { "can" } else { "cannot" }))
     }
 }

@@ -6,12 +6,14 @@ use std::fmt::Display;
 use std::sync::LazyLock;
 
 use aee_confine::{Failure, Part, SCOPE_ABI, SOCKET_ABI};
-use aee_layout::Unenforced;
+use aee_layout::{CONTROLS, Unenforced};
 use aee_plan::{
     Access, Anchor, ConnectRule, Effect, Endpoint, FileRule, Limit, Origin, Plan, Ports, Protocol, Resource,
-    Segment,
+    Segment, SyscallRule,
 };
 use aee_quota::Hold;
+
+use crate::flat::Fallback;
 
 #[derive(Default)]
 pub struct Host {
@@ -23,6 +25,8 @@ pub struct Host {
     pub limits: HashMap<Resource, Hold>,
     /// In direct mode, the TCP ports on which even addresses go through the gateway.
     pub direct: Option<Vec<Ports>>,
+    /// Where the sandbox has no namespaces.
+    pub fallback: Option<Fallback>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,7 +115,7 @@ impl Host {
         for rule in &plan.seccomp.rules {
             add(
                 &rule.origin,
-                Held::Kernel,
+                self.syscall_rule(rule),
                 Box::new(move || brief(rule.effect, "syscall", &rule.calls) + more(" when ...", &rule.when)),
             );
         }
@@ -167,6 +171,12 @@ impl Host {
                 Held::Unenforced("this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned());
             add(&FLAG, held, Box::new(|| "no connection to the host's abstract Unix sockets".to_owned()));
         }
+        for reason in self.fallback.iter().flat_map(|fallback| &fallback.exposed) {
+            static OWN: LazyLock<Origin> =
+                LazyLock::new(|| Origin { rule: CONTROLS.to_owned(), ..Origin::default() });
+            let text = || "a sandbox cannot reach its own controls".to_owned();
+            add(&OWN, Held::Unenforced(reason.clone()), Box::new(text));
+        }
         for rule in &plan.gpu {
             add(
                 &rule.origin,
@@ -180,6 +190,34 @@ impl Host {
             add(origin, self.limit(quota.resource), Box::new(move || quota.statement()));
         }
         all
+    }
+
+    /// What to say when a rule stops the launch.
+    pub fn ways_on(&self) -> String {
+        let more = match &self.fallback {
+            None => "",
+            Some(Fallback { cause: None, .. }) => "; or move the file out of the grant, or drop --isolation",
+            Some(_) => {
+                "; or move the file out of the grant; or let aee-shim make user namespaces, \
+                on Ubuntu with the AppArmor profile that `aee-shim doctor` prints"
+            }
+        };
+        format!("not starting; to go on without a rule, mark it `optional`, or pass --best-effort{more}")
+    }
+
+    fn syscall_rule(&self, rule: &SyscallRule) -> Held {
+        let refused = |call: &&String| aee_broker::REFUSED.split_whitespace().any(|name| name == *call);
+        match rule
+            .calls
+            .iter()
+            .find(refused)
+            .filter(|_| self.fallback.is_some() && rule.effect == Effect::Allow)
+        {
+            Some(_) => Held::Capped(
+                "without namespaces, System V IPC, message queues and io_uring fail all the same".to_owned(),
+            ),
+            None => Held::Kernel,
+        }
     }
 
     fn by_gateway(&self, effect: Effect) -> Held {
@@ -227,6 +265,11 @@ impl Host {
                 )
         };
         match rule.effect {
+            Effect::Deny if let Some(fallback) = &self.fallback => match () {
+                () if fallback.awaiting.contains(&rule.origin.rule) => Held::Watched("if such a file appears inside a grant, the sandbox is ended".into()),
+                () if rule.watched => Held::Watched("a change is moved aside, and the original put back".into()),
+                () => Held::Kernel,
+            },
             Effect::Allow if self.landlock_abi == 0 => Held::Unenforced(NO_LANDLOCK.to_owned()),
             Effect::Allow if let Some(reason) = self.lacks(Part::Processes).filter(|_| rule.paths.iter().any(covers_proc)) => Held::Unenforced(reason),
             Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {

@@ -6,18 +6,22 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use aee_confine::{Context, Ending, Handle, Limits, Network, Report, Sandbox, Step, Terminal, What};
-use aee_layout::{Controls, Guard, Places, Resolved, Unenforced, View};
+use aee_confine::{
+    Channel, Context, Ending, Failure, Handle, Limits, Network, Report, Sandbox, Step, Terminal, What,
+};
+use aee_layout::{Controls, Guard, Narrowings, Places, Resolved, Unenforced, View};
 use aee_plan::{Access, Maps, Resource};
 use aee_quota::{Gpus, Quotas, Stores};
 use rustix::fs::FileType;
 use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 
+use crate::flat::{self, Mediated};
 use crate::holding::Host;
 use crate::network::{self, Attached, Endpoints, Programs};
-use crate::{Error, Options, inspection, trace};
+use crate::{Error, Isolation, Options, inspection, trace};
 
 pub struct Prepared {
     pub sandbox: Sandbox,
@@ -26,9 +30,19 @@ pub struct Prepared {
     /// The eBPF programs, in direct mode.
     pub kernel: Option<Attached>,
     pub quotas: Quotas,
-    pub guard: Guard,
-    pub view: View,
+    pub view: Arc<View>,
+    pub narrowings: Narrowings,
+    /// Once it is settled that there will be no namespaces.
+    pub mediated: Option<Mediated>,
     pub notices: Vec<String>,
+}
+
+/// A sandbox that waits for the order to start.
+pub struct Built {
+    pub init: Init,
+    pub handle: Handle,
+    /// Our ends of its terminal or pipes.
+    pub ends: Vec<OwnedFd>,
 }
 
 pub fn home() -> PathBuf {
@@ -54,7 +68,11 @@ pub fn workspace(given: Option<&Path>) -> Result<PathBuf, Error> {
     Ok(real)
 }
 
-pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>) -> Result<Prepared, Error> {
+pub fn prepare(
+    options: &Options,
+    workspace: PathBuf,
+    terminal: Option<Terminal>,
+) -> Result<(Prepared, Guard), Error> {
     let is_directory =
         |fd| rustix::fs::fstat(fd).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_dir());
     if [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()]
@@ -94,12 +112,12 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
     let (places, mut controls) = (places(options, workspace), controls(options, &quotas));
     endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
-    let Resolved { mut steps, pins, mut notices, unenforced, guard, view } =
+    let Resolved { mut steps, pins, mut notices, unenforced, guard, view, narrowings } =
         aee_layout::resolve_files(&rules, places, &controls, landlock_abi, &mut environment)?;
     let shown = steps.iter().filter(|step| matches!(step.what, What::Host { devices: true, .. }));
     quotas.cap_gpus(&mut gpus, &shown.map(|step| step.path.as_path()).collect::<Vec<_>>());
     show_cgroups(&mut steps, &quotas);
-    notices.extend(gpus.notices.into_iter().chain(inspection::exposed_files(plan, &view)));
+    notices.extend(gpus.notices);
     endpoints.programs =
         Programs::find(&plan.network, &view.places, environment.get(OsStr::new("PATH")), &mut notices);
     host.unenforced.extend(
@@ -115,7 +133,8 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let filter =
         if options.trace { trace::filter(&plan.seccomp.program)? } else { plan.seccomp.program.clone() };
     let sandbox = Sandbox {
-        steps,
+        steps: steps.into(),
+        flat: None,
         pins,
         landlock_abi,
         filter,
@@ -129,7 +148,11 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         environment,
         probe: options.probe.clone(),
     };
-    Ok(Prepared { sandbox, host, endpoints, kernel, quotas, guard, view, notices })
+    let view = Arc::new(view);
+    Ok((
+        Prepared { sandbox, host, endpoints, kernel, quotas, view, narrowings, mediated: None, notices },
+        guard,
+    ))
 }
 
 fn places(options: &Options, workspace: PathBuf) -> Places {
@@ -159,44 +182,86 @@ fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
     }
 }
 
-/// Takes init's reports until it is ready. Returns our ends of the sandbox's terminal or pipes.
-pub fn await_ready(
-    handle: &Handle,
-    host: &mut Host,
-    endpoints: &mut Endpoints,
-    quotas: &mut Quotas,
-) -> Result<Vec<OwnedFd>, Error> {
-    quotas.watch_gpus(handle.init);
-    let (mut stores, mut rlimit_binds) = (None, false);
-    let ends = loop {
-        match handle.control.receive().step("hear from the sandbox's init")? {
-            (Report::Ready, descriptors) => break descriptors,
-            (Report::Gateway(kinds), descriptors) => endpoints.adopt(kinds.into_iter().zip(descriptors)),
-            (Report::Stores, descriptors) => {
-                let mut files = descriptors.into_iter().map(File::from);
-                stores = files.next().map(|private| Stores { private, segments: files.next() });
-            }
-            (Report::ProcessLimitBinds, _) => rlimit_binds = true,
-            (Report::Lacking(part, failure), _) => host.lacking.push((part, failure)),
-            (Report::Ended(Ending::SetupFailed(failure)), _) => return Err(failure.into()),
-            (other, _) => {
-                return Err(Error::Refused(format!(
-                    "the sandbox's init reported {other:?} before it was ready"
-                )));
-            }
+impl Prepared {
+    /// The probe for namespaces is the set-up itself, since a host may refuse any step of it.
+    /// `meanwhile` runs while init works, and must start no thread.
+    pub fn build<T>(
+        &mut self,
+        options: &Options,
+        meanwhile: impl FnOnce() -> T,
+    ) -> Result<(Built, T), Error> {
+        if options.isolation == Isolation::Landlock {
+            self.fall_back(options, None)?;
         }
-    };
-    quotas.fall_back(stores, rlimit_binds);
-    host.limits = quotas.holds.clone();
-    Ok(ends)
+        let (spawned, result) = (self.spawn(), meanwhile());
+        let built = match spawned.and_then(|built| self.await_ready(built)) {
+            Err(Error::Setup(failure)) if options.isolation == Isolation::Auto && failure.is_of_host() => {
+                self.fall_back(options, Some(failure))?;
+                self.spawn().and_then(|built| self.await_ready(built))?
+            }
+            built => built?,
+        };
+        self.quotas.watch_gpus(built.init.pid);
+        self.host.limits = self.quotas.holds.clone();
+        if self.mediated.is_none() {
+            self.notices.extend(inspection::exposed_files(&options.plan, &self.view));
+        }
+        Ok((built, result))
+    }
+
+    fn fall_back(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
+        match (flat::obstacle(options, self.sandbox.landlock_abi), cause) {
+            (Some(why), Some(cause)) => Err(Error::NoFallback(cause, why)),
+            (Some(why), None) => Err(Error::Refused(why)),
+            (None, cause) => self.flatten(options, cause),
+        }
+    }
+
+    fn spawn(&self) -> Result<Built, Error> {
+        let handle = aee_confine::spawn(&self.sandbox)?;
+        let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
+        let init = Init { pid: handle.init, control: control.step("keep the control channel")? };
+        Ok(Built { init, handle, ends: Vec::new() })
+    }
+
+    fn await_ready(&mut self, built: Built) -> Result<Built, Error> {
+        let (mut stores, mut rlimit_binds) = (Stores::default(), false);
+        let ends = loop {
+            match built.handle.control.receive().step("hear from the sandbox's init")? {
+                (Report::Ready, descriptors) => break descriptors,
+                (Report::Gateway(kinds), descriptors) => {
+                    self.endpoints.adopt(kinds.into_iter().zip(descriptors))
+                }
+                (Report::Stores, descriptors) => {
+                    let mut files = descriptors.into_iter().map(File::from);
+                    stores = Stores { private: files.next(), segments: files.next() };
+                }
+                (Report::ProcessLimitBinds, _) => rlimit_binds = true,
+                (Report::Lacking(part, failure), _) => self.host.lacking.push((part, failure)),
+                (Report::Ended(Ending::SetupFailed(failure)), _) => return Err(failure.into()),
+                (other, _) => {
+                    return Err(Error::Refused(format!(
+                        "the sandbox's init reported {other:?} before it was ready"
+                    )));
+                }
+            }
+        };
+        self.quotas.fall_back(stores, rlimit_binds);
+        Ok(Built { ends, ..built })
+    }
 }
 
 /// Ends the sandbox when dropped, and waits until every process in it is gone.
-pub struct Init(pub rustix::process::Pid);
+pub struct Init {
+    pub pid: rustix::process::Pid,
+    /// Without a PID namespace the others would outlive an init that is killed, so it is left to end them.
+    control: Option<Channel>,
+}
 
 impl Drop for Init {
     fn drop(&mut self) {
-        let _ = kill_process(self.0, Signal::KILL);
-        let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.0), WaitOptions::empty()));
+        self.control.iter().for_each(Channel::hang_up);
+        let _ = kill_process(self.pid, if self.control.is_some() { Signal::CONT } else { Signal::KILL });
+        let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
     }
 }

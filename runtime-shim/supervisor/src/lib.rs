@@ -5,6 +5,7 @@ mod audit;
 mod control;
 mod doctor;
 mod ending;
+mod flat;
 mod holding;
 mod inotify;
 mod inspection;
@@ -13,6 +14,7 @@ mod limits;
 mod mcp;
 mod network;
 mod notice;
+mod originals;
 mod program;
 mod run;
 mod session;
@@ -33,6 +35,16 @@ pub use trace::{Learner, Need, Touch};
 /// The sandbox could not be set up, and the command never ran.
 pub const SETUP_FAILED: u8 = 125;
 
+/// What keeps the sandbox from the host.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Isolation {
+    /// Namespaces, or Landlock where the host refuses them.
+    #[default]
+    Auto,
+    Namespaces,
+    Landlock,
+}
+
 pub struct Options {
     pub plan: Plan,
     /// The files that the plan came from.
@@ -42,6 +54,7 @@ pub struct Options {
     pub best_effort: bool,
     /// The sandbox shares the host's network, under eBPF programs.
     pub direct: bool,
+    pub isolation: Isolation,
     pub command: Vec<OsString>,
     /// The command is the MCP server of this name, and its messages are filtered.
     pub server: Option<String>,
@@ -66,7 +79,7 @@ pub struct Reloaded {
 impl Options {
     pub fn new(plan: Plan, controls: Vec<PathBuf>) -> Self {
         let (workspace, audit, best_effort, direct, command, server, probe) = Default::default();
-        let (name, reload, copy_on_write, trace, learner) = Default::default();
+        let (name, reload, copy_on_write, trace, learner, isolation) = Default::default();
         Self {
             plan,
             controls,
@@ -74,6 +87,7 @@ impl Options {
             audit,
             best_effort,
             direct,
+            isolation,
             command,
             server,
             probe,
@@ -98,12 +112,19 @@ pub enum Error {
     Layers(#[from] aee_layers::Error),
     #[error(transparent)]
     Setup(#[from] aee_confine::Failure),
+    /// The host refuses namespaces, and for this further reason Landlock cannot stand in.
+    #[error("{0}")]
+    NoFallback(aee_confine::Failure, String),
 }
 
 impl Error {
     /// What went wrong, then what to do about it.
     fn lines(&self) -> Vec<String> {
-        let advice = if let Self::Setup(failure) = self { advice::for_failure(failure) } else { Vec::new() };
+        let advice = match self {
+            Self::Setup(failure) => advice::for_failure(failure),
+            Self::NoFallback(failure, why) => [vec![why.clone()], advice::for_failure(failure)].concat(),
+            _ => Vec::new(),
+        };
         [self.to_string()].into_iter().chain(advice).collect()
     }
 }

@@ -13,7 +13,8 @@ use rustix::termios::SpecialCodeIndex;
 use crate::audit::{Audit, Log};
 use crate::control::{Desk, Sources};
 use crate::ending::{self, Outcome};
-use crate::launch::{self, Init, Prepared};
+use crate::flat::Fallback;
+use crate::launch::{self, Built, Prepared};
 use crate::limits::Limits;
 use crate::network::{Kernel, Recorder};
 use crate::notice::say;
@@ -78,29 +79,31 @@ fn supervise(
     layered: Option<&Layered>,
 ) -> Result<(u8, bool), Error> {
     let (plan, server) = (&options.plan, options.server.as_deref());
-    let Prepared { sandbox, mut host, mut endpoints, kernel, mut quotas, guard, view, mut notices } =
+    let (mut prepared, guard) =
         launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
-    notices.extend(
-        mcp::notice(&plan.network, server).into_iter().chain(layered.and_then(|_| view.repository_outside())),
-    );
-    notices.iter().for_each(say);
+    let (steps, view) = (Arc::clone(&prepared.sandbox.steps), Arc::clone(&prepared.view));
+    let more =
+        mcp::notice(&plan.network, server).into_iter().chain(layered.and_then(|_| view.repository_outside()));
+    prepared.notices.drain(..).chain(more).for_each(say);
     if let Some((status, message)) = program::filter_forbids_exec(&plan.seccomp.program) {
         say(message);
         return Ok((status, false));
     }
 
     let signals = Signals::catch(&CAUGHT).step("catch signals")?;
-    let handle = aee_confine::spawn(&sandbox)?;
-    let (init, view) = (Init(handle.init), Arc::new(view));
-    // Init is building the root meanwhile.
-    let watcher = Watcher::new(guard, &sandbox.steps, &view, audit, layered);
-    let mut ends = launch::await_ready(&handle, &mut host, &mut endpoints, &mut quotas)?;
+    let (built, mut watcher) =
+        prepared.build(options, || Watcher::new(guard, &steps, &view, audit, layered))?;
+    let Prepared { sandbox, host, endpoints, kernel, mut quotas, mut mediated, notices, .. } = prepared;
+    // Last, so that the sandbox is gone before its cgroups and private directories are removed.
+    let Built { init, handle, mut ends } = built;
+    host.fallback.iter().map(Fallback::announcement).chain(notices).for_each(say);
     let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
     shortfall.iter().for_each(say);
     if stops {
-        return Err(Error::Refused(
-            "not starting; to go on without a rule, mark it `optional`, or pass --best-effort".to_owned(),
-        ));
+        return Err(Error::Refused(host.ways_on()));
+    }
+    if let Some(mediated) = &mut mediated {
+        watcher.keep(std::mem::take(&mut mediated.originals));
     }
     if !audit.launch(handle.init.as_raw_pid()) {
         return Err(Error::Refused("not starting".to_owned()));
@@ -120,8 +123,10 @@ fn supervise(
         .map(|listener| Desk::open(listener, plan, handle.init))
         .transpose()
         .step("serve the control socket")?;
+    let own = mediated.as_ref().map(|mediated| &mediated.scratch);
     let tracer =
-        options.trace.then(|| Tracer::new(options, &sandbox.steps, Arc::clone(&view), Arc::clone(audit)));
+        options.trace.then(|| Tracer::new(options, (&steps, own), Arc::clone(&view), Arc::clone(audit)));
+    let broker = mediated.as_ref().map(|mediated| mediated.broker(plan, &view, audit));
     let sources = Sources::note(&options.controls, layered.is_some());
     let Handle { control, sockets, .. } = handle;
     control.send(&Order::Start, &[]).step("start the command")?;
@@ -136,7 +141,7 @@ fn supervise(
             sources: &sources,
             layered,
             server: server.as_ref(),
-            init: init.0,
+            init: init.pid,
         },
         plan: std::borrow::Cow::Borrowed(plan),
         host,
@@ -154,6 +159,8 @@ fn supervise(
         desk,
         tracer,
         tracing: None,
+        broker,
+        brokering: None,
     };
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
     let ctrl_c = session.interrupted
@@ -161,7 +168,7 @@ fn supervise(
     let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    let (was_stopped, signals) =
+    let (was_stopped, (signals, ended_for)) =
         (session.asked_to_end || !matches!(ending, Ending::Exited(_)), session.finish(init));
     if let Some(server) = server {
         server.finish(|| {
@@ -169,8 +176,9 @@ fn supervise(
         });
     }
 
-    let Outcome { status, message, limit } = ending::explain(ending, fatal, plan, &sandbox, &view)
-        .inspect_err(|_| _ = audit.exit(SETUP_FAILED, None))?;
+    let Outcome { status, message, limit } =
+        ending::explain(ending, (fatal, ended_for), plan, &sandbox, &view)
+            .inspect_err(|_| _ = audit.exit(SETUP_FAILED, None))?;
     message.iter().for_each(say);
     audit.exit(status, limit.as_ref().map(|(quota, origin)| (*quota, origin)));
     Ok((status, ctrl_c))

@@ -1,10 +1,11 @@
 //! Serves a running sandbox: waits on all that can need attention, and passes each to its part.
 
 use std::borrow::Cow;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use aee_broker::{Broker, Serving};
 use aee_confine::{Channel, Context, Ending, Failure, Order, Report, Sandbox};
 use aee_layers::Layered;
 use aee_layout::View;
@@ -75,6 +76,9 @@ pub struct Session<'a> {
     /// Until the command's listener arrives.
     pub tracer: Option<Tracer>,
     pub tracing: Option<JoinHandle<()>>,
+    /// Until then too, where there are no namespaces.
+    pub broker: Option<Broker>,
+    pub brokering: Option<Serving>,
 }
 
 /// What needs attention after a wait.
@@ -93,6 +97,9 @@ impl Session<'_> {
             let ready = self.wait(true)?;
             if let Some(order) = self.watcher.pump() {
                 self.order(&order);
+            }
+            if self.watcher.fatal().is_some() {
+                self.order(&Order::Kill);
             }
             if ready.limits {
                 self.limits.pump();
@@ -120,11 +127,7 @@ impl Session<'_> {
                 let (report, mut descriptors) =
                     self.control.receive().step("hear from the sandbox's init")?;
                 match report {
-                    Report::Observed
-                        if let Some((tracer, listener)) = self.tracer.take().zip(descriptors.pop()) =>
-                    {
-                        self.tracing = Some(tracer.start(listener).step("trace the command")?);
-                    }
+                    Report::Observed if let Some(listener) = descriptors.pop() => self.listen(listener)?,
                     Report::Ended(ending) => return Ok(ending),
                     Report::Counted(started) => self.limits.counted(started),
                     Report::Restored(index) => self.watcher.restored(index),
@@ -134,6 +137,20 @@ impl Session<'_> {
                 }
             }
         }
+    }
+
+    fn listen(&mut self, listener: OwnedFd) -> Result<(), Failure> {
+        match (self.broker.take(), self.tracer.take()) {
+            (Some(broker), tracer) => {
+                crate::network::raise_descriptor_limit();
+                let observer = tracer.map(|mut tracer| Box::new(move |call: &_| tracer.observe(call)) as _);
+                self.brokering =
+                    Some(broker.start(listener, self.facts.init, observer).step("start the broker")?);
+            }
+            (None, Some(tracer)) => self.tracing = Some(tracer.start(listener).step("trace the command")?),
+            (None, None) => {}
+        }
+        Ok(())
     }
 
     fn wait(&self, block: bool) -> Result<Ready, Failure> {
@@ -221,8 +238,10 @@ impl Session<'_> {
         let _ = self.control.send(order, &[]);
     }
 
-    /// Call when nothing inside is left running.
-    pub fn finish(mut self, init: Option<Init>) -> Signals {
+    /// Call when nothing inside is left running. Also returns why a watched file ended the sandbox, if one did.
+    pub fn finish(mut self, init: Option<Init>) -> (Signals, Option<String>) {
+        let ended_for = self.watcher.fatal().map(str::to_owned);
+        self.brokering.take().into_iter().for_each(Serving::finish);
         self.recorder.approvals.close();
         self.watcher.last_look();
         if self.wait(false).is_ok_and(|ready| ready.network) {
@@ -234,6 +253,6 @@ impl Session<'_> {
         drop(init);
         self.tracing.take().into_iter().for_each(|thread| drop(thread.join()));
         self.relay.take().into_iter().for_each(Relay::finish);
-        self.signals
+        (self.signals, ended_for)
     }
 }

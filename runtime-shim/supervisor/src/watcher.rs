@@ -2,6 +2,7 @@
 //!
 //! Two things need it: a protected path that did not exist at launch, which is moved aside when
 //! it appears, and a covered file that the host replaces, which init must cover again.
+//! Without namespaces nothing is covered, and the keeper puts back what changes.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -11,12 +12,13 @@ use std::time::{Duration, Instant};
 
 use aee_confine::{Order, Step, What};
 use aee_layers::Layered;
-use aee_layout::{Breach, Guard, View, in_git_directory};
+use aee_layout::{Breach, Guard, Originals, View, in_git_directory};
 use rustix::fs::inotify::ReadFlags;
 
 use crate::audit::{Action, Audit, Decision};
 use crate::inotify::Inotify;
 use crate::notice::{Notices, say};
+use crate::originals::Keeper;
 
 const MAX_REMEMBERED: usize = 1000;
 /// How often everything is looked at when inotify cannot be had.
@@ -33,6 +35,7 @@ pub struct Watcher<'a> {
     /// Where files were moved aside from, up to a bound.
     moved: BTreeSet<PathBuf>,
     layered: Option<&'a Layered>,
+    keeper: Keeper,
 }
 
 impl<'a> Watcher<'a> {
@@ -43,13 +46,38 @@ impl<'a> Watcher<'a> {
         audit: &'a Audit,
         layered: Option<&'a Layered>,
     ) -> Self {
-        let (notices, inotify, moved) = Default::default();
-        let mut watcher =
-            Self { guard, steps, view, audit, notices, inotify, last_sweep: Instant::now(), moved, layered };
+        let (notices, inotify, moved, keeper) = Default::default();
+        let mut watcher = Self {
+            guard,
+            steps,
+            view,
+            audit,
+            notices,
+            inotify,
+            last_sweep: Instant::now(),
+            moved,
+            layered,
+            keeper,
+        };
         let mut directories = watcher.above_covers(0..steps.len());
         directories.extend(watcher.guard.directories().map(Path::to_owned));
         directories.iter().for_each(|directory| watcher.inotify.watch(directory));
         watcher
+    }
+
+    /// For a sandbox without namespaces.
+    pub fn keep(&mut self, originals: Originals) {
+        (self.steps, self.keeper) = (&[], Keeper::new(originals, &mut self.inotify));
+    }
+
+    /// Why the sandbox must end, or had to.
+    pub fn fatal(&self) -> Option<&str> {
+        self.keeper.fatal.as_deref()
+    }
+
+    fn put_back(&mut self, top: &Path, goes_on: bool) {
+        let restored = self.keeper.check(top, self.view, self.audit, goes_on.then_some(&mut self.inotify));
+        restored.into_iter().for_each(|path| self.guard.accept(path));
     }
 
     /// The host's directories in which a rename would take one of these steps' mounts away.
@@ -80,6 +108,10 @@ impl<'a> Watcher<'a> {
                 continue;
             };
             let (path, is_directory) = (directory.join(&name), kind.contains(ReadFlags::ISDIR));
+            self.put_back(&path, true);
+            if kind.intersects(ReadFlags::ATTRIB | ReadFlags::CLOSE_WRITE) {
+                continue;
+            }
             if kind.intersects(ReadFlags::DELETE | ReadFlags::MOVED_FROM) {
                 self.guard.removed(&path, is_directory);
                 // Git writes NAME.lock and renames it. One that is deleted instead was refused.
@@ -104,11 +136,12 @@ impl<'a> Watcher<'a> {
             }
         }
         if everything {
+            self.put_back("/".as_ref(), true);
             let breaches = self.guard.sweep(false);
             self.undo(breaches);
             (touched, self.last_sweep) = (Some(0..self.steps.len()), Instant::now());
         }
-        let steps = touched?;
+        let steps = touched.filter(|steps| !steps.is_empty())?;
         if replaced_directory {
             self.above_covers(steps.clone()).iter().for_each(|directory| self.inotify.watch(directory));
         }
@@ -145,6 +178,7 @@ impl<'a> Watcher<'a> {
             self.pump();
         }
         self.inotify.unwatch_all();
+        self.put_back("/".as_ref(), false);
         let breaches = self.guard.sweep(true);
         self.undo(breaches);
         let (notices, submodules) = self.view.git_aftermath(&self.guard, &self.moved);

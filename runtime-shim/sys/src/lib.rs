@@ -6,19 +6,21 @@ mod notify;
 mod probe;
 mod process;
 mod signal;
+mod socket;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
-pub use notify::{Call, Notifications};
+pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
     Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
     share_memory, spawn_in_namespaces,
 };
 pub use signal::{Received, Signals, restore_signals, without_signals, yield_to};
+pub use socket::{demand_ttl, mark_socket, peer_of, tie_to_loopback};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
@@ -78,22 +80,6 @@ impl FromIterator<(u16, u8, u8, u32)> for Filter {
             instructions.into_iter().map(|(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k }).collect(),
         )
     }
-}
-
-/// Sets the mark that nftables sees on a socket's packets.
-pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
-    let (fd, value) = (socket.as_raw_fd(), (&raw const mark).cast());
-    // SAFETY: `value` points at a live u32, which is the size passed.
-    check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_MARK, value, 4) }).map(drop)
-}
-
-/// The process and user at the other end of a Unix socket. The process is `None` if it has no ID in our namespace.
-pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pid>, u32)> {
-    let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
-    let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `value` points at a live `ucred`, which is the size passed.
-    check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) })?;
-    Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
 }
 
 /// Whether the kernel takes seccomp filters: one that does gets as far as reading the program.

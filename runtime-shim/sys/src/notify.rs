@@ -7,6 +7,15 @@ use crate::{Filter, check, install};
 
 pub struct Notifications(pub OwnedFd);
 
+#[derive(Clone, Copy)]
+pub enum Answer {
+    /// The kernel makes the call, with whatever its memory and descriptors hold by then.
+    GoOn,
+    Return(i64),
+    Fail(rustix::io::Errno),
+}
+
+#[derive(Clone, Copy)]
 pub struct Call {
     id: u64,
     /// In our PID namespace.
@@ -47,14 +56,45 @@ impl Notifications {
         })
     }
 
-    /// Lets the call go on, or fails it with EPERM. An error means that it is no longer waiting.
-    pub fn answer(&self, call: &Call, goes_on: bool) -> io::Result<()> {
-        let (error, flags) =
-            if goes_on { (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32) } else { (-libc::EPERM, 0) };
-        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+    /// An error means that the call is no longer waiting.
+    pub fn answer(&self, call: &Call, answer: Answer) -> io::Result<()> {
+        let (val, error, flags) = match answer {
+            Answer::GoOn => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Answer::Return(value) => (value, 0, 0),
+            Answer::Fail(errno) => (0, -errno.raw_os_error(), 0),
+        };
+        let answer = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: `answer` has the layout that this request reads.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
             .map(drop)
+    }
+
+    /// While it is, the call's thread ID has gone to no other thread.
+    pub fn is_waiting(&self, call: &Call) -> bool {
+        // SAFETY: this request reads one u64.
+        unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) == 0
+        }
+    }
+
+    /// Gives the caller a copy of `file`, in place of its descriptor `at` or as its lowest free one.
+    pub fn give(
+        &self,
+        call: &Call,
+        file: BorrowedFd<'_>,
+        at: Option<u32>,
+        close_on_exec: bool,
+    ) -> io::Result<u32> {
+        let request = libc::seccomp_notif_addfd {
+            id: call.id,
+            flags: if at.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD as u32 } else { 0 },
+            srcfd: file.as_raw_fd().cast_unsigned(),
+            newfd: at.unwrap_or(0),
+            newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+        };
+        // SAFETY: `request` has the layout that this request reads.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) })
+            .map(|number| number as u32)
     }
 }
 

@@ -14,10 +14,11 @@ use aee_layout::{Controls, Places};
 use aee_lockfile::Lock;
 use aee_plan::{Effect, Pattern};
 
-pub use self::secrets::exposed_files;
+pub use self::secrets::{exposed_files, secret_in};
+pub use self::trust::java_store_among;
 use crate::{Error, Options};
 
-type Environment = BTreeMap<OsString, OsString>;
+pub type Environment = BTreeMap<OsString, OsString>;
 
 /// `None` if no rule is inspected, and none is likely to be. Adds to what the sandbox is given, and to what is kept from it.
 pub fn prepare(

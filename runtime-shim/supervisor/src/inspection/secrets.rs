@@ -2,12 +2,13 @@
 
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use aee_gateway::{MAX_SECRET_BYTES, Secret};
 use aee_layout::{Controls, Places, View};
-use aee_plan::{Access, Plan, Source, quote};
+use aee_plan::{Access, Origin, Plan, Source, quote};
 
 use super::{Environment, file};
 use crate::{Error, Options};
@@ -129,4 +130,10 @@ pub fn exposed_files(plan: &Plan, view: &View) -> impl Iterator<Item = String> {
             format!("{}: {pattern} is masked, but a new one that is saved by rename shows inside for a moment; keep it outside the grants", secret.origin.rule)
         })
     })
+}
+
+/// The secret whose file is at `real`.
+pub fn secret_in<'a>(plan: &'a Plan, view: &View, real: &Path) -> Option<&'a Origin> {
+    let is_there = |secret: &&aee_plan::Secret| matches!(&secret.source, Source::File(pattern) if aee_layout::resolve(&file(&view.places, pattern)).path == real);
+    plan.secrets.iter().find(is_there).map(|secret| &secret.origin)
 }

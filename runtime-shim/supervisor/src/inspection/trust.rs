@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use aee_confine::{Step, What};
 use aee_layout::Supplied;
 use base64::Engine;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
@@ -33,6 +34,7 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 const JAVA_STORES: [&str; 3] =
     ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts", "/var/lib/ca-certificates/java-cacerts"];
+const JAVA_MAGIC: u32 = 0xfeed_feed;
 const JAVA_PASSWORD: &str = "changeit";
 
 /// `alone` says that no connection goes past the gateway, so that no other root is ever needed.
@@ -76,6 +78,14 @@ pub fn supply(
     environment.extend(alone.then(|| ("npm_config_cafile".into(), EXTRA.into())));
 }
 
+/// The store that one of these steps would put in the place of Java's own.
+pub fn java_store_among(steps: &[Step]) -> Option<&[u8]> {
+    steps.iter().find_map(|step| match &step.what {
+        What::File(bytes) if bytes.starts_with(&JAVA_MAGIC.to_be_bytes()) => Some(bytes.as_slice()),
+        _ => None,
+    })
+}
+
 /// The regular files among these, each once and with no link in it.
 fn existing(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
@@ -106,7 +116,7 @@ fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
 fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = [0xfeed_feed, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    let mut store = [JAVA_MAGIC, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
     for (number, certificate) in certificates.iter().enumerate() {
         let (alias, date, length) =
             (text(&format!("aee-{number}")), 0u64.to_be_bytes(), (certificate.len() as u32).to_be_bytes());

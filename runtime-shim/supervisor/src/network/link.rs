@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+use aee_broker::Routes;
 use aee_confine::Channel;
 use aee_direct::Flows;
 use aee_gateway::{Approvals, Event};
@@ -20,6 +21,7 @@ pub enum Way {
     /// nftables, with the socket that asks it.
     Redirected(Option<Mutex<OwnedFd>>),
     Direct(Flows),
+    Brokered(Arc<Routes>),
 }
 
 impl Default for Way {
@@ -60,6 +62,7 @@ impl aee_gateway::Supervisor for Link {
     ) -> io::Result<SocketAddr> {
         match &self.way {
             Way::Direct(flows) => flows.target(Protocol::Tcp, gateway, peer),
+            Way::Brokered(routes) => Ok(routes.target(Protocol::Tcp, peer).ok_or(Errno::NOENT)?),
             Way::Redirected(_) if gateway.is_ipv4() => Ok(ip_original_dst(stream)?.into()),
             Way::Redirected(_) => Ok(ipv6_original_dst(stream)?.into()),
         }
@@ -68,6 +71,7 @@ impl aee_gateway::Supervisor for Link {
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr> {
         let netfilter = match &self.way {
             Way::Direct(flows) => return flows.target(Protocol::Udp, gateway, peer),
+            Way::Brokered(routes) => return Ok(routes.target(Protocol::Udp, peer).ok_or(Errno::NOENT)?),
             Way::Redirected(netfilter) => {
                 netfilter.as_ref().and_then(|socket| socket.lock().ok()).ok_or(Errno::BADF)?
             }
@@ -83,10 +87,13 @@ impl aee_gateway::Supervisor for Link {
         self.callers.lock().ok()?.as_mut()?.identify(peer, ends)
     }
 
-    fn socket_inside(&self, ipv6: bool) -> io::Result<OwnedFd> {
+    fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+        if let Way::Brokered(routes) = &self.way {
+            return routes.way_in(address);
+        }
         let init = self.init.lock().map_err(|_| Errno::BADF)?;
-        init.send(&ipv6, &[])?;
+        init.send(&address.is_ipv6(), &[])?;
         let ((), mut sockets) = init.receive()?;
-        Ok(sockets.pop().ok_or(Errno::AFNOSUPPORT)?)
+        Ok((sockets.pop().ok_or(Errno::AFNOSUPPORT)?, address))
     }
 }

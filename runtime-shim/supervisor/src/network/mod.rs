@@ -14,6 +14,7 @@ use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+use aee_broker::Routes;
 use aee_confine::{Channel, Socket};
 use aee_gateway::{Gateway, Inspection, Sockets};
 use aee_layout::Unenforced;
@@ -69,6 +70,15 @@ impl Endpoints {
         }
     }
 
+    /// For a sandbox with no network of its own. Drops what a failed attempt at one has left.
+    pub fn broker(&mut self, network: &aee_plan::Network) -> io::Result<Arc<Routes>> {
+        let (routes, (tcp, udp, dns)) = Routes::open(network.host_loopback())?;
+        let routes = Arc::new(routes);
+        (self.sockets.tcp, self.sockets.udp, self.sockets.dns) = (vec![tcp], vec![udp], vec![dns]);
+        self.way = Way::Brokered(Arc::clone(&routes));
+        Ok(routes)
+    }
+
     /// When one of these can be read, the gateway is needed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let Sockets { dns, tcp, udp, inbound } = &self.sockets;
@@ -81,9 +91,7 @@ impl Endpoints {
         (pid, init): (Pid, Channel),
         recorder: Arc<Recorder>,
     ) -> io::Result<Running> {
-        // Each connection takes two descriptors. The command has already inherited the caller's limit.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
+        raise_descriptor_limit();
         let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
         let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
         let (addresses, inspects) = (tcp.chain(udp).collect::<io::Result<_>>()?, self.inspection.is_some());
@@ -92,6 +100,12 @@ impl Endpoints {
         let gateway = Gateway::start(plan, self.inspection, self.sockets, Arc::clone(&link) as _)?;
         Ok(Running { gateway, inspects, link, addresses, init: pid })
     }
+}
+
+/// Each connection takes two. Call once the command has inherited the caller's limit.
+pub fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
 }
 
 pub struct Running {
@@ -106,6 +120,9 @@ pub struct Running {
 impl Running {
     /// Sends to the gateway the parts of loopback that `plan` opens. That alone lets nothing out.
     pub fn redirect(&self, plan: &Plan) -> io::Result<()> {
+        if let Way::Brokered(routes) = &self.link.way {
+            routes.open_loopback(plan.network.host_loopback());
+        }
         let Way::Redirected(Some(netfilter)) = &self.link.way else { return Ok(()) };
         let netfilter = netfilter.lock().map_err(|_| Errno::BADF)?;
         aee_confine::redirect_loopback(netfilter.as_fd(), &plan.network.host_loopback(), &self.addresses)

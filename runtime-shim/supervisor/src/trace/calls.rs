@@ -7,7 +7,6 @@ use aee_plan::Instruction;
 
 use crate::Error;
 
-const NOTIFY: u32 = 0x7fc0_0000;
 const MAX_INSTRUCTIONS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +90,7 @@ pub static PATHS: LazyLock<HashMap<u32, Vec<Argument>>> = LazyLock::new(|| {
 pub fn filter(program: &[Instruction]) -> Result<Vec<Instruction>, Error> {
     let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
     let rewrite = |(position, step): (usize, &Instruction)| match *step {
-        step if step == returns(Instruction::EPERM) => returns(NOTIFY),
+        step if step == returns(Instruction::EPERM) => returns(Instruction::NOTIFY),
         step if step == returns(Instruction::ALLOW) => {
             Instruction(Instruction::JUMP, 0, 0, (program.len() - position - 1) as u32)
         }
@@ -105,7 +104,7 @@ pub fn filter(program: &[Instruction]) -> Result<Vec<Instruction>, Error> {
     let tail = [Instruction(Instruction::LOAD, 0, 0, 0)]
         .into_iter()
         .chain(tests)
-        .chain([Instruction::ALLOW, NOTIFY].map(returns));
+        .chain([Instruction::ALLOW, Instruction::NOTIFY].map(returns));
     Some(program.iter().enumerate().map(rewrite).chain(tail).collect::<Vec<_>>())
         .filter(|filter| filter.len() <= MAX_INSTRUCTIONS)
         .ok_or_else(|| {

@@ -16,15 +16,16 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use aee_confine::{Step, What};
-use aee_layout::{Denies, View};
+use aee_layout::{Denies, Scratch, View};
 use aee_plan::{Access, Architecture, Instruction, Seccomp};
-use aee_sys::{Call, Notifications};
+use aee_sys::{Answer, Call, Notifications};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 use self::caller::{Found, Named};
 pub use self::calls::{Need, filter};
-use self::denial::Denial;
+pub use self::denial::{Denial, of_file};
 use crate::audit::{Action, Audit, Decision};
 use crate::notice::say;
 use crate::{Options, program};
@@ -64,7 +65,13 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(options: &Options, steps: &[Step], view: Arc<View>, audit: Arc<Audit>) -> Self {
+    /// `scratch` stands for the steps where there are no namespaces.
+    pub fn new(
+        options: &Options,
+        (steps, scratch): (&[Step], Option<&Scratch>),
+        view: Arc<View>,
+        audit: Arc<Audit>,
+    ) -> Self {
         let own = |step: &Step| match step.what {
             What::Unchanged | What::Directory | What::Link(_) => None,
             What::Host { .. } | What::Mask | What::Frame { listable: false } => {
@@ -75,7 +82,28 @@ impl Tracer {
         Self {
             denies: Denies::new(&options.plan.files.rules, &view.places),
             seccomp: options.plan.seccomp.clone(),
-            mounts: steps.iter().filter_map(own).collect(),
+            mounts: match scratch {
+                None => steps.iter().filter_map(own).collect(),
+                Some(scratch) => {
+                    let shared = scratch
+                        .shared_memory
+                        .as_ref()
+                        .map(|_| ("/dev/shm".into(), Access::READ | Access::WRITE));
+                    let own = scratch
+                        .grants
+                        .iter()
+                        .cloned()
+                        .chain(shared)
+                        .map(|(path, access)| (path, Some(access | Access::READ)));
+                    own.chain(
+                        steps
+                            .iter()
+                            .filter(|step| matches!(step.what, What::Processes { .. } | What::Terminals))
+                            .map(|step| (step.path.clone(), Some(step.grant | Access::READ))),
+                    )
+                    .collect()
+                }
+            },
             learner: options.learner.clone(),
             root: None,
             told: HashSet::new(),
@@ -97,14 +125,15 @@ impl Tracer {
                     return;
                 }
                 if let Ok(call) = listener.receive() {
-                    let _ = listener.answer(&call, self.observe(&call));
+                    let answer = if self.observe(&call) { Answer::GoOn } else { Answer::Fail(Errno::PERM) };
+                    let _ = listener.answer(&call, answer);
                 }
             }
         })
     }
 
     /// Returns whether the call goes on.
-    fn observe(&mut self, call: &Call) -> bool {
+    pub fn observe(&mut self, call: &Call) -> bool {
         let verdict = aee_plan::verdict(
             &self.seccomp.program,
             Architecture::NATIVE.audit_number(),

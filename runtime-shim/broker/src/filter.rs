@@ -1,0 +1,251 @@
+//! Which calls wait for the broker, and which are refused since nothing here could hold them.
+//!
+//! It is installed beside the policy's own filter, whose refusals come first. No refusal here is a plain
+//! EPERM, which `--trace` takes for the policy's.
+
+use std::collections::BTreeMap;
+
+use aee_confine::SCOPE_ABI;
+use aee_plan::{Architecture, Instruction};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use syscalls::Sysno;
+
+use crate::network::STAND_INS;
+use crate::stand_ins::OPEN_PEER;
+
+const ALLOW: u32 = Instruction::ALLOW;
+const NOTIFY: u32 = Instruction::NOTIFY;
+/// The first Landlock versions that govern truncation, and a device's ioctls.
+const TRUNCATE_ABI: u32 = 3;
+const IOCTL_ABI: u32 = 5;
+/// Where the numbers of the x32 calls begin.
+const X32: u32 = 0x4000_0000;
+
+/// These reach the host's own by key or by name, or queue calls that no filter sees.
+pub const REFUSED: &str = "shmget shmat shmctl semget semop semctl semtimedop msgget msgsnd msgrcv msgctl
+    mq_open mq_unlink io_uring_setup io_uring_enter io_uring_register";
+
+/// On the lower half of an argument: its position, a mask, and what those bits must be.
+type Test = (u32, u32, u32);
+
+const fn is(position: u32, value: u32) -> Test {
+    (position, u32::MAX, value)
+}
+
+fn fails(errno: Errno) -> u32 {
+    Instruction::EPERM & !0xffff | errno.raw_os_error().cast_unsigned()
+}
+
+/// For each call, its cases in order. One that none fits is allowed.
+#[derive(Default)]
+struct Table(BTreeMap<u32, Vec<Instruction>>);
+
+impl Table {
+    fn when(&mut self, names: &str, tests: &[Test], verdict: u32) {
+        let mut case = vec![Instruction(Instruction::RETURN, 0, 0, verdict)];
+        for &(position, mask, value) in tests.iter().rev() {
+            let load = Instruction(Instruction::LOAD, 0, 0, 16 + 8 * position);
+            let and = (mask != u32::MAX).then_some(Instruction(Instruction::AND, 0, 0, mask));
+            let test = Instruction(Instruction::JUMP_EQUAL, 0, case.len() as u8, value);
+            case.splice(..0, [load].into_iter().chain(and).chain([test]));
+        }
+        for call in names.split_whitespace().filter_map(|name| name.parse::<Sysno>().ok()) {
+            self.0.entry(call.id().cast_unsigned()).or_default().extend(&case);
+        }
+    }
+
+    fn always(&mut self, names: &str, verdict: u32) {
+        self.when(names, &[], verdict);
+    }
+
+    fn network(&mut self) {
+        let (unix, netlink, stream, packets) = (1, 16, 1, 5);
+        self.when("socket", &[is(0, netlink), is(2, 0)], ALLOW);
+        self.when("socketpair", &[is(0, unix), (1, 0xf, stream)], ALLOW);
+        self.when("socketpair", &[is(0, unix), (1, 0xf, packets)], ALLOW);
+        self.always("socket socketpair connect bind listen getsockname getpeername", NOTIFY);
+        // TCP Fast Open connects without `connect`.
+        let fast_open = 0x2000_0000;
+        self.when("sendto sendmmsg", &[(3, fast_open, fast_open)], fails(Errno::OPNOTSUPP));
+        self.when("sendmsg", &[(2, fast_open, fast_open)], fails(Errno::OPNOTSUPP));
+        self.when("setsockopt", &[is(1, 6), is(2, 30)], fails(Errno::OPNOTSUPP));
+        // Source routes, the least time to live, and joining a multicast group, which the host would announce.
+        for (level, options) in [(0, [4, 21, 35, 39, 42, 46]), (41, [6, 57, 73, 20, 42, 46])] {
+            for option in options {
+                self.when("setsockopt", &[is(1, level), is(2, option)], fails(Errno::NOPROTOOPT));
+            }
+        }
+        let on_stand_in = (0, !(STAND_INS.len() as u32 - 1), STAND_INS.start.cast_unsigned());
+        self.when(
+            "sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg getsockopt setsockopt",
+            &[on_stand_in],
+            NOTIFY,
+        );
+    }
+
+    fn files(&mut self, landlock_abi: u32) {
+        self.always(
+            "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat utimensat
+             setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr",
+            NOTIFY,
+        );
+        self.always("setxattrat removexattrat file_setattr", fails(Errno::NOSYS));
+        let mode = OFlags::ACCMODE.bits();
+        for (name, flags) in [("open", 1), ("openat", 2)] {
+            if landlock_abi < TRUNCATE_ABI {
+                self.when(
+                    name,
+                    &[(flags, mode | OFlags::TRUNC.bits(), OFlags::TRUNC.bits())],
+                    fails(Errno::ACCESS),
+                );
+            }
+            // Opening for neither reading nor writing takes no right, and is enough for ioctls.
+            if landlock_abi < IOCTL_ABI {
+                self.when(name, &[(flags, mode, mode)], fails(Errno::ACCESS));
+            }
+            self.when(name, &[(flags, mode, OFlags::RDWR.bits())], NOTIFY);
+        }
+        if landlock_abi < IOCTL_ABI {
+            self.always("openat2", fails(Errno::NOSYS));
+        }
+        if landlock_abi < TRUNCATE_ABI {
+            self.always("truncate", NOTIFY);
+        }
+        // Those that the C library names a semaphore with.
+        self.always(if cfg!(target_arch = "x86_64") { "link unlink" } else { "linkat unlinkat" }, NOTIFY);
+        self.when("ioctl", &[is(1, OPEN_PEER)], NOTIFY);
+        // A file system's own requests change a file through a descriptor that only reads it. These three
+        // clone into one that writes, and map a file's extents.
+        for request in [0x4004_9409, 0x4020_940d, 0xc020_660b] {
+            self.when("ioctl", &[is(1, request)], ALLOW);
+        }
+        let (writes, reads) = (1 << 30, 1 << 31);
+        for kind in [b'f', b'X', b'v', 0x94, 0xf5].map(|kind| u32::from(kind) << 8) {
+            self.when("ioctl", &[(1, writes | reads | 0xff00, reads | kind)], ALLOW);
+            self.when("ioctl", &[(1, 0xff00, kind)], fails(Errno::NOTTY));
+        }
+    }
+
+    fn processes(&mut self, landlock_abi: u32) {
+        self.always(REFUSED, fails(Errno::NOSYS));
+        // With a listener of its own, a sandbox could answer itself once the broker is gone.
+        let (set_filter, listener) = (1, 8);
+        self.when("seccomp", &[is(0, set_filter), (1, listener, listener)], fails(Errno::BUSY));
+        // PR_SET_DUMPABLE would hide the caller's arguments from the broker, so it succeeds and does nothing.
+        self.when("prctl", &[is(0, 4), is(1, 0)], Instruction::EPERM & !0xffff);
+        let by_id = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
+        self.when(by_id, &[is(0, 0)], ALLOW);
+        self.always(by_id, NOTIFY);
+        self.always("setpriority ioprio_set", NOTIFY);
+        if landlock_abi < SCOPE_ABI {
+            self.always("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo setpgid", NOTIFY);
+            self.always("pidfd_send_signal", fails(Errno::NOSYS));
+            // Whom a descriptor signals: F_SETOWN, then F_SETOWN_EX, FIOSETOWN and SIOCSPGRP, which say it in memory.
+            self.when("fcntl", &[is(1, 8)], NOTIFY);
+            self.when("fcntl", &[is(1, 15)], fails(Errno::INVAL));
+            [0x8901, 0x8902]
+                .into_iter()
+                .for_each(|request| self.when("ioctl", &[is(1, request)], fails(Errno::INVAL)));
+        }
+    }
+}
+
+pub fn filter(landlock_abi: u32) -> Vec<Instruction> {
+    let mut table = Table::default();
+    table.network();
+    table.files(landlock_abi);
+    table.processes(landlock_abi);
+    let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
+    // Neighbours that are treated alike share a range.
+    let mut ranges = vec![(0, vec![returns(ALLOW)])];
+    for (number, mut cases) in table.0 {
+        let is_open = matches!(cases[..], [.., Instruction(Instruction::JUMP_EQUAL, ..), _]);
+        cases.extend(is_open.then(|| returns(ALLOW)));
+        ranges.pop_if(|(start, _)| *start == number);
+        ranges.extend([(number, cases), (number + 1, vec![returns(ALLOW)])]);
+        ranges.dedup_by(|later, earlier| later.1 == earlier.1);
+    }
+    ranges.push((X32, vec![returns(Instruction::ENOSYS)]));
+    let native = Instruction(Instruction::JUMP_EQUAL, 1, 0, Architecture::NATIVE.audit_number());
+    let load = |offset| Instruction(Instruction::LOAD, 0, 0, offset);
+    [vec![load(4), native, returns(Instruction::KILL), load(0)], search(&ranges)].concat()
+}
+
+/// Finds the last range that starts at or before the call's number.
+fn search(ranges: &[(u32, Vec<Instruction>)]) -> Vec<Instruction> {
+    match ranges.split_at(ranges.len() / 2) {
+        (low @ [_, ..], high @ [(middle, _), ..]) => {
+            let (low, test) =
+                (search(low), |yes, no| Instruction(Instruction::JUMP_GREATER_OR_EQUAL, yes, no, *middle));
+            let far = |_| vec![test(0, 1), Instruction(Instruction::JUMP, 0, 0, low.len() as u32)];
+            let choice = u8::try_from(low.len()).map_or_else(far, |near| vec![test(near, 0)]);
+            [choice, low, search(high)].concat()
+        }
+        (_, only) => only.iter().flat_map(|(_, cases)| cases).copied().collect(),
+    }
+}
+
+/// One program that leaves to `second` what `first` allows. A thread can have only one listener.
+pub fn followed_by(first: &[Instruction], second: &[Instruction]) -> Vec<Instruction> {
+    let onward = |(position, step): (usize, &Instruction)| match *step {
+        Instruction(Instruction::RETURN, _, _, ALLOW) => {
+            Instruction(Instruction::JUMP, 0, 0, (first.len() - position - 1) as u32)
+        }
+        step => step,
+    };
+    first.iter().enumerate().map(onward).chain(second.iter().copied()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(abi: u32, call: Sysno, arguments: &[u64]) -> u32 {
+        let mut all = [0; 6];
+        all.iter_mut().zip(arguments).for_each(|(slot, argument)| *slot = *argument);
+        aee_plan::verdict(&filter(abi), Architecture::NATIVE.audit_number(), call.id() as u32, all)
+            .unwrap_or(0)
+    }
+
+    #[test]
+    fn on_every_abi_reading_a_file_never_waits_and_connecting_always_does() {
+        for abi in 1..=10 {
+            let read_only = u64::from((OFlags::CLOEXEC | OFlags::NOFOLLOW).bits());
+            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, read_only]), ALLOW);
+            for call in [
+                Sysno::read,
+                Sysno::pread64,
+                Sysno::mmap,
+                Sysno::statx,
+                Sysno::getdents64,
+                Sysno::execve,
+                Sysno::close,
+            ] {
+                assert_eq!(verdict(abi, call, &[STAND_INS.start as u64]), ALLOW, "{call}");
+            }
+            for call in [
+                Sysno::socket,
+                Sysno::connect,
+                Sysno::listen,
+                Sysno::fchmod,
+                Sysno::utimensat,
+                Sysno::fsetxattr,
+            ] {
+                assert_eq!(verdict(abi, call, &[2, 1]), NOTIFY, "{call}");
+            }
+        }
+    }
+
+    #[test]
+    fn what_an_abi_does_not_govern_is_brokered_or_refused() {
+        for abi in 1..=10 {
+            let truncating = u64::from(OFlags::TRUNC.bits());
+            assert_eq!(verdict(abi, Sysno::truncate, &[]) == ALLOW, abi >= 3);
+            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, truncating]) == ALLOW, abi >= 3);
+            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, 3]) == ALLOW, abi >= 5);
+            assert_eq!(verdict(abi, Sysno::kill, &[1, 9]) == ALLOW, abi >= 6);
+            assert_eq!(verdict(abi, Sysno::fcntl, &[3, 8 | 1 << 32]) == ALLOW, abi >= 6);
+        }
+    }
+}

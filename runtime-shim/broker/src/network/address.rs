@@ -1,0 +1,158 @@
+//! Socket addresses, as they lie in a caller's memory.
+
+use std::ffi::OsStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use aee_confine::OWN_ADDRESSES;
+use rustix::io::Errno;
+use rustix::net::AddressFamily;
+
+use crate::caller::Caller;
+use crate::{DONE, Reply};
+
+const MAX_BYTES: usize = 128;
+
+#[derive(Clone, PartialEq)]
+pub enum Address {
+    /// An IPv4 address is never in IPv6's form.
+    Ip(SocketAddr),
+    Path(PathBuf),
+    Abstract(Vec<u8>),
+    Unspecified,
+}
+
+impl Address {
+    pub fn read(caller: &Caller<'_>, at: u64, length: u64) -> Result<Self, Errno> {
+        let length =
+            Some(length as u32 as usize).filter(|length| *length <= MAX_BYTES).ok_or(Errno::INVAL)?;
+        let bytes = caller.read(at, length)?;
+        let (family, rest) = bytes.split_first_chunk().ok_or(Errno::INVAL)?;
+        let ip =
+            |ip: IpAddr, port| Ok(Self::Ip(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(port))));
+        match (AddressFamily::from_raw(u16::from_ne_bytes(*family)), rest) {
+            (AddressFamily::UNSPEC, _) => Ok(Self::Unspecified),
+            (AddressFamily::UNIX, [] | [0, ..]) => Ok(Self::Abstract(rest.to_vec())),
+            (AddressFamily::UNIX, _) => {
+                Ok(Self::Path(OsStr::from_bytes(rest.split(|byte| *byte == 0).next().unwrap_or(rest)).into()))
+            }
+            (AddressFamily::INET, &[high, low, a, b, c, d, ..]) => ip([a, b, c, d].into(), [high, low]),
+            (AddressFamily::INET6, [high, low, _, _, _, _, rest @ ..]) => {
+                ip((*rest.first_chunk::<16>().ok_or(Errno::INVAL)?).into(), [*high, *low])
+            }
+            (AddressFamily::INET | AddressFamily::INET6, _) => Err(Errno::INVAL),
+            _ => Err(Errno::AFNOSUPPORT),
+        }
+    }
+
+    /// Of `connect` or `bind`.
+    pub fn of(caller: &Caller<'_>) -> Result<Self, Errno> {
+        Self::read(caller, caller.word(1), caller.word(2))
+    }
+
+    pub fn ip(&self, ipv6: bool) -> Result<SocketAddr, Errno> {
+        match self {
+            Self::Ip(address) if ipv6 || address.is_ipv4() => Ok(*address),
+            _ => Err(Errno::AFNOSUPPORT),
+        }
+    }
+
+    /// As a target, where no address means this machine.
+    pub fn target(&self, ipv6: bool) -> Result<SocketAddr, Errno> {
+        self.ip(ipv6)
+            .map(|to| if to.ip().is_unspecified() { (loopback(to.is_ipv6()), to.port()).into() } else { to })
+    }
+
+    /// Answers `getsockname` or `getpeername`.
+    pub fn tell(&self, caller: &Caller<'_>, ipv6: bool) -> Reply {
+        caller.write_sized(caller.word(1), caller.word(2), &self.bytes(ipv6)).and(DONE)
+    }
+
+    pub fn bytes(&self, ipv6: bool) -> Vec<u8> {
+        let (family, rest) = match self {
+            Self::Ip(address) => match in_family(*address, ipv6) {
+                SocketAddr::V4(v4) => {
+                    (AddressFamily::INET, [&v4.port().to_be_bytes()[..], &v4.ip().octets(), &[0; 8]].concat())
+                }
+                SocketAddr::V6(v6) => (
+                    AddressFamily::INET6,
+                    [&v6.port().to_be_bytes()[..], &[0; 4], &v6.ip().octets(), &[0; 4]].concat(),
+                ),
+            },
+            Self::Path(path) => (AddressFamily::UNIX, [path.as_os_str().as_bytes(), &[0]].concat()),
+            Self::Abstract(name) => (AddressFamily::UNIX, name.clone()),
+            Self::Unspecified => (AddressFamily::UNSPEC, Vec::new()),
+        };
+        [&family.as_raw().to_ne_bytes()[..], &rest].concat()
+    }
+}
+
+/// In the form that a socket of this family takes.
+pub fn in_family(address: SocketAddr, ipv6: bool) -> SocketAddr {
+    match address {
+        SocketAddr::V4(v4) if ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
+        other => other,
+    }
+}
+
+pub fn loopback(ipv6: bool) -> IpAddr {
+    if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() }
+}
+
+pub fn any(ipv6: bool) -> IpAddr {
+    if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
+}
+
+/// One of the addresses that the sandbox would have in a network of its own.
+pub fn is_inside(address: IpAddr) -> bool {
+    address.is_loopback() || address.is_unspecified() || OWN_ADDRESSES.contains(&address)
+}
+
+/// A port that the sandbox has bound. The host knows nothing of it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Binding {
+    pub address: SocketAddr,
+    pub v6_only: bool,
+}
+
+impl Binding {
+    pub fn takes(self, target: SocketAddr) -> bool {
+        let own = self.address.ip();
+        let family = own.is_ipv6() == target.is_ipv6() || (own.is_ipv6() && !self.v6_only);
+        self.address.port() == target.port() && (own == target.ip() || (own.is_unspecified() && family))
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.takes(other.address) || other.takes(self.address)
+    }
+}
+
+/// Hands out the ports that are asked for as 0.
+#[derive(Default)]
+pub struct Ports(u16);
+
+impl Ports {
+    /// Below the kernel's usual range, so that none is also the real port of a connection.
+    const FIRST: u16 = 20_000;
+    const COUNT: u16 = 12_000;
+
+    pub fn bind(
+        &mut self,
+        mut wanted: Binding,
+        is_taken: impl Fn(Binding) -> bool,
+    ) -> Result<Binding, Errno> {
+        if !is_inside(wanted.address.ip()) {
+            return Err(Errno::ADDRNOTAVAIL);
+        }
+        if wanted.address.port() != 0 {
+            return if is_taken(wanted) { Err(Errno::ADDRINUSE) } else { Ok(wanted) };
+        }
+        let mut next = |_| {
+            self.0 = (self.0 + 1) % Self::COUNT;
+            wanted.address.set_port(Self::FIRST + self.0);
+            (!is_taken(wanted)).then_some(wanted)
+        };
+        (0..Self::COUNT).find_map(&mut next).ok_or(Errno::ADDRINUSE)
+    }
+}

@@ -1,0 +1,68 @@
+//! Sockets of which the broker keeps a copy, until the sandbox has closed its own.
+
+use std::collections::{HashMap, HashSet};
+
+use aee_quota::Tree;
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use crate::caller::socket_at;
+
+/// Of each kind.
+const MAX_HELD: usize = 8192;
+
+pub struct Held<T> {
+    /// By inode, each with the thread and descriptor that it was last seen at.
+    sockets: HashMap<u64, (T, (u32, i32))>,
+    tree: Tree,
+    after_last_sweep: usize,
+}
+
+impl<T> Held<T> {
+    pub fn new(init: Pid) -> Self {
+        Self { sockets: HashMap::new(), tree: Tree::new(init), after_last_sweep: 0 }
+    }
+
+    /// Call before making a socket.
+    pub fn make_room(&mut self) -> Result<(), Errno> {
+        if self.sockets.len() >= MAX_HELD.min(2 * self.after_last_sweep + 64) {
+            self.sweep();
+        }
+        if self.sockets.len() < MAX_HELD { Ok(()) } else { Err(Errno::NOBUFS) }
+    }
+
+    pub fn add(&mut self, inode: u64, socket: T, seen: (u32, i32)) {
+        self.sockets.insert(inode, (socket, seen));
+    }
+
+    pub fn get(&mut self, inode: u64) -> Option<&mut T> {
+        self.sockets.get_mut(&inode).map(|(socket, _)| socket)
+    }
+
+    pub fn remove(&mut self, inode: u64) {
+        self.sockets.remove(&inode);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
+        self.sockets.iter().map(|(inode, (socket, _))| (*inode, socket))
+    }
+
+    pub fn sweep(&mut self) {
+        let moved =
+            self.sockets.iter().filter(|(inode, (_, (thread, fd)))| socket_at(*thread, *fd) != Ok(**inode));
+        let mut lost: HashSet<_> = moved.map(|(inode, _)| *inode).collect();
+        let processes = if lost.is_empty() { Vec::new() } else { self.tree.members().unwrap_or_default() };
+        for process in processes.into_iter().map(i32::cast_unsigned) {
+            let open = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+            for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+                let found = socket_at(process, fd).ok().filter(|inode| lost.remove(inode));
+                found
+                    .and_then(|inode| self.sockets.get_mut(&inode))
+                    .into_iter()
+                    .for_each(|(_, seen)| *seen = (process, fd));
+            }
+        }
+        self.sockets.retain(|inode, _| !lost.contains(inode));
+        self.after_last_sweep = self.sockets.len();
+    }
+}

@@ -1,0 +1,122 @@
+//! The sandbox's own servers, which are all that it may connect to on this machine unless a rule says more.
+//!
+//! A port or an abstract name that it binds is only noted here. The socket really listens on one of
+//! the kernel's choosing, so it neither collides with the host's servers nor poses as one.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix, sockopt};
+
+use super::address::{Address, Binding, loopback};
+use super::roll::Roll;
+use super::routes::port_of;
+use crate::errno;
+
+/// The sandbox's servers answer only connections that come with this time to live, as the host's programs' do not.
+const OWN_TTL: u8 = 255;
+
+pub struct Listeners(Roll<Listener>);
+
+enum Listener {
+    Port {
+        bound: Binding,
+        real: u16,
+        shared: bool,
+    },
+    Abstract {
+        name: Vec<u8>,
+        real: Vec<u8>,
+    },
+    /// With the low half of its file's inode number.
+    File(u32),
+}
+
+pub fn mark_as_own(socket: &OwnedFd, ipv6: bool) -> Result<(), Errno> {
+    sockopt::set_ip_ttl(socket, OWN_TTL.into())?;
+    if ipv6 { sockopt::set_ipv6_unicast_hops(socket, Some(OWN_TTL)) } else { Ok(()) }
+}
+
+impl Listeners {
+    pub fn new() -> Result<Self, Errno> {
+        Roll::new().map(Self)
+    }
+
+    /// The real address of one that has stopped listening may be anyone's by now.
+    fn find<T>(&mut self, wanted: impl Fn(&Listener) -> Option<T>) -> Option<T> {
+        self.0.entries.values().find_map(&wanted)?;
+        self.0.drop_closed().and_then(|()| self.0.drop_hung_up()).ok()?;
+        self.0.entries.values().find_map(wanted)
+    }
+
+    /// Where to connect for `address`.
+    pub fn real(&mut self, address: &Address) -> Option<Address> {
+        self.find(|listener| match (listener, address) {
+            (Listener::Port { bound, real, .. }, Address::Ip(target)) if bound.takes(*target) => {
+                Some(Address::Ip((loopback(target.is_ipv6()), *real).into()))
+            }
+            (Listener::Abstract { name, real }, Address::Abstract(wanted)) if name == wanted => {
+                Some(Address::Abstract(real.clone()))
+            }
+            _ => None,
+        })
+    }
+
+    pub fn has_file(&mut self, inode: u64) -> bool {
+        self.find(|listener| matches!(listener, Listener::File(own) if *own == inode as u32).then_some(()))
+            .is_some()
+    }
+
+    pub fn collides(&mut self, socket: &OwnedFd, wanted: Binding) -> bool {
+        let shares = sockopt::socket_reuseport(socket) == Ok(true);
+        let collides = |listener: &Listener| {
+            matches!(listener, Listener::Port { bound, shared, .. } if bound.overlaps(wanted) && !(*shared && shares)).then_some(())
+        };
+        self.find(collides).is_some()
+    }
+
+    pub fn has_socket(&self, inode: u64) -> bool {
+        self.0.entries.contains_key(&inode)
+    }
+
+    pub fn listen_on_port(
+        &mut self,
+        (socket, inode): (&OwnedFd, u64),
+        ipv6: bool,
+        bound: Binding,
+        backlog: i32,
+    ) -> Result<(), Errno> {
+        // A second thread can slip a real `bind` past the broker.
+        if port_of(socket)? != 0 || self.collides(socket, bound) {
+            return Err(Errno::ADDRINUSE);
+        }
+        aee_sys::demand_ttl(socket.as_fd(), ipv6, OWN_TTL).map_err(errno)?;
+        // Fails if that has happened since.
+        net::bind(socket, &std::net::SocketAddr::new(super::address::any(ipv6), 0))?;
+        net::listen(socket, backlog)?;
+        let shared = sockopt::socket_reuseport(socket)?;
+        self.0.add(socket, inode, Listener::Port { bound, real: port_of(socket)?, shared })
+    }
+
+    pub fn listen_on_name(
+        &mut self,
+        (socket, inode): (&OwnedFd, u64),
+        name: Vec<u8>,
+        backlog: i32,
+    ) -> Result<(), Errno> {
+        if self.real(&Address::Abstract(name.clone())).is_some() {
+            return Err(Errno::ADDRINUSE);
+        }
+        let real = format!("aee-{}-{inode}", std::process::id()).into_bytes();
+        net::bind(socket, &SocketAddrUnix::new_abstract_name(&real)?)?;
+        net::listen(socket, backlog)?;
+        self.0.add(socket, inode, Listener::Abstract { name, real })
+    }
+
+    pub fn listen_on_file(&mut self, (socket, inode): (&OwnedFd, u64), backlog: i32) -> Result<(), Errno> {
+        SocketAddrUnix::try_from(net::getsockname(socket)?)?.path().ok_or(Errno::INVAL)?;
+        let file = aee_confine::bound_inode(inode as u32).map_err(|_| Errno::OPNOTSUPP)?;
+        net::listen(socket, backlog)?;
+        self.0.add(socket, inode, Listener::File(file))
+    }
+}

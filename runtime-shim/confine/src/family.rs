@@ -1,0 +1,84 @@
+//! Signals every process of the sandbox, and none outside it.
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, getppid, kill_process, kill_process_group, set_child_subreaper,
+    test_kill_process, wait,
+};
+
+use crate::{Context, Failure, SCOPE_ABI, grants};
+
+/// `__WALL`: also children that do not end with SIGCHLD.
+const WAIT_FOR_ALL: WaitOptions = WaitOptions::from_bits_retain(0x4000_0000);
+const REAPED_AT_ONCE: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Family {
+    /// `kill(-1)` reaches the sandbox alone: init is PID 1 of a namespace, or Landlock scopes its signals.
+    Enclosed,
+    /// Init is a subreaper, so each process stays its descendant.
+    Descendants,
+}
+
+impl Family {
+    pub fn of_caller() -> Self {
+        if getpid().is_init() { Self::Enclosed } else { Self::Descendants }
+    }
+
+    /// For an init that is no PID 1.
+    pub fn adopt(landlock_abi: u32) -> Result<Self, Failure> {
+        set_child_subreaper(Some(getpid())).step("adopt the sandbox's orphans")?;
+        if landlock_abi < SCOPE_ABI {
+            return std::fs::read("/proc/thread-self/children")
+                .map(|_| Self::Descendants)
+                .step("list a process's children in /proc");
+        }
+        grants::scope_signals().step("apply the Landlock rules")?;
+        // Nothing but this refusal stands between `kill(-1)` and the user's other processes.
+        let is_scoped = getppid().is_some_and(|supervisor| test_kill_process(supervisor) == Err(Errno::PERM));
+        Ok(if is_scoped { Self::Enclosed } else { Self::Descendants })
+    }
+
+    pub fn signal(self, signal: Signal) {
+        if matches!(self, Self::Enclosed) {
+            let _ = kill_process_group(Pid::INIT, signal);
+            return;
+        }
+        let mut waiting = children(getpid());
+        // Parents first, so that none is left to replace a child.
+        while let Some(process) = waiting.pop() {
+            let _ = kill_process(process, signal);
+            waiting.extend(children(process));
+        }
+    }
+
+    /// Returns when init has no child left.
+    pub fn end(self) {
+        let reap = |options| retry_on_intr(|| wait(WAIT_FOR_ALL | options));
+        let mut reaped = 0;
+        loop {
+            match reap(WaitOptions::NOHANG) {
+                // Bounded, so that a stream of dying children cannot put off the next signal.
+                Ok(Some(_)) if reaped < REAPED_AT_ONCE => reaped += 1,
+                Ok(_) => {
+                    reaped = 0;
+                    self.signal(Signal::KILL);
+                    // A process that forked meanwhile may have been missed, so that one is not waited for.
+                    match self {
+                        Self::Enclosed => drop(reap(WaitOptions::empty())),
+                        Self::Descendants => std::thread::sleep(std::time::Duration::from_micros(50)),
+                    }
+                }
+                Err(_) => return,
+            }
+        }
+    }
+}
+
+fn children(process: Pid) -> Vec<Pid> {
+    let threads =
+        std::fs::read_dir(format!("/proc/{}/task", process.as_raw_pid())).into_iter().flatten().flatten();
+    let lists: String =
+        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+}

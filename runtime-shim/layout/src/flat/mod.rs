@@ -1,0 +1,200 @@
+//! The same rules for a sandbox without mounts, where Landlock is all that there is.
+//!
+//! Landlock's rights only add up on the way down. So a read-only grant with something denied in it
+//! is given entry by entry, around that. A writable one cannot be, since new entries would have
+//! no rights. There a `deny write` is watched, and any other deny is reported as not held.
+
+mod originals;
+mod scratch;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::io;
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aee_confine::{Step, What};
+use aee_plan::{Access, Effect, FileRule, Files, Origin};
+use rustix::fs::FileType;
+
+pub use self::originals::{Finding, Originals};
+pub use self::scratch::Scratch;
+use crate::links::{kind_of, resolve};
+use crate::patterns::RuleId;
+use crate::system::NAME_FILES;
+use crate::tree::Rights;
+use crate::{CONTROLS, View};
+
+/// Where each deny, and each exception of an allow, begins.
+pub struct Narrowings {
+    pub(crate) rules: Arc<[FileRule]>,
+    pub(crate) paths: Vec<(PathBuf, RuleId)>,
+}
+
+pub struct Flattened {
+    pub grants: Vec<(PathBuf, Access)>,
+    pub listed: Vec<PathBuf>,
+    /// The host's sockets that may be connected to.
+    pub sockets: Vec<PathBuf>,
+    /// The sandbox may have terminals of its own.
+    pub terminals: bool,
+    pub scratch: Scratch,
+    pub originals: Originals,
+    pub unheld: Vec<Unheld>,
+}
+
+pub struct Unheld {
+    pub origin: Origin,
+    pub path: PathBuf,
+    pub gap: Gap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// It lies in a grant that Landlock cannot leave it out of.
+    InGrant,
+    /// There is more in it than can be kept to put back.
+    TooLarge,
+    /// A `private` or `cache` that no variable can stand for.
+    Misplaced,
+    /// Root could change the machine's settings through it.
+    MachineSettings,
+}
+
+/// `environment` gains the variables that name the private directories and the shim's own files.
+pub fn flatten(
+    (files, view): (&Files, &View),
+    (steps, pins): (&[Step], &BTreeMap<PathBuf, Vec<PathBuf>>),
+    narrowings: &Narrowings,
+    environment: &mut BTreeMap<OsString, OsString>,
+) -> io::Result<Flattened> {
+    let mut wanted = view.access.clone();
+    wanted.0.extend(NAME_FILES.map(|path| (resolve(path.as_ref()).path, Access::NONE)));
+    let terminals = steps.iter().find(|step| step.what == What::Terminals);
+    if let Some(step) = terminals {
+        wanted
+            .0
+            .extend([(step.path.clone(), Access::NONE), (resolve("/dev/ptmx".as_ref()).path, step.grant)]);
+    }
+    let narrowed =
+        narrowings.paths.iter().filter_map(|(path, rule)| Some((path, narrowings.rules.get(*rule)?)));
+    let stores =
+        narrowed.clone().filter(|(_, rule)| rule.origin.rule == CONTROLS).map(|(path, _)| path.as_path());
+    let mut splitter = Splitter {
+        points: wanted.0.iter().map(|(path, access)| (path.as_path(), *access)).collect(),
+        wanted: &wanted,
+        stores: stores.collect(),
+        grants: Vec::new(),
+        listed: Vec::new(),
+    };
+    splitter.visit(Path::new("/"), Access::NONE);
+    let Splitter { mut grants, listed, .. } = splitter;
+    let given = Rights(grants.iter().cloned().collect());
+    let surplus = |path: &Path| given.at(path) - view.access(path);
+
+    let (mut unheld, mut originals) = (Vec::new(), Originals::default());
+    let mut lacks = |origin: &Origin, path: &Path, gap| {
+        unheld.push(Unheld { origin: origin.clone(), path: path.to_owned(), gap })
+    };
+    for (path, rule) in narrowed {
+        match (surplus(path) & rule.access, kind_of(path).ok()) {
+            (Access::NONE, _) | (_, Some(FileType::Socket)) => {}
+            (_, None) => originals.expect_none(path, &rule.origin),
+            (lost, Some(kind)) if lost != Access::WRITE && kind != FileType::Symlink => {
+                lacks(&rule.origin, path, Gap::InGrant)
+            }
+            _ if originals.keep(path, &rule.origin, view) => {}
+            _ => lacks(&rule.origin, path, Gap::TooLarge),
+        }
+    }
+    pins.values().flatten().for_each(|path| originals.pin(path));
+    let mut allows =
+        files.rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.access.has(Access::WRITE));
+    let is_root = rustix::process::geteuid().is_root();
+    for (path, gap, is_open) in [
+        ("/dev", Gap::InGrant, surplus("/dev".as_ref()) != Access::NONE),
+        ("/proc", Gap::MachineSettings, is_root && given.at("/proc".as_ref()).has(Access::WRITE)),
+    ] {
+        let covers = |rule: &&FileRule| {
+            rule.paths
+                .iter()
+                .flat_map(|named| view.places.literal(named, Effect::Allow))
+                .any(|top| Path::new(path).starts_with(top))
+        };
+        if is_open {
+            let rule = allows.clone().find(covers).or_else(|| allows.next_back());
+            rule.into_iter().for_each(|rule| lacks(&rule.origin, path.as_ref(), gap));
+        }
+    }
+
+    let scratch = Scratch::furnish(steps, view, environment)?;
+    for directory in &files.directories {
+        for path in view.places.literal(&directory.path, Effect::Allow).iter().map(|path| resolve(path).path)
+        {
+            if surplus(&path) != Access::NONE {
+                lacks(&directory.origin, &path, Gap::InGrant);
+            } else if scratch.misplaced.contains(&path) {
+                lacks(&directory.origin, &path, Gap::Misplaced);
+            }
+        }
+    }
+    grants.extend(scratch.grants.iter().cloned());
+    let sockets = view
+        .access
+        .0
+        .iter()
+        .filter(|(path, access)| access.has(Access::SOCKET) && kind_of(path) == Ok(FileType::Socket));
+    let sockets = sockets.map(|(path, _)| path.clone()).collect();
+    Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, originals, unheld })
+}
+
+struct Splitter<'a> {
+    wanted: &'a Rights,
+    /// The same, in order.
+    points: BTreeMap<&'a Path, Access>,
+    /// aee's own directories. Their names may show, so that the home that holds them can be listed.
+    stores: BTreeSet<&'a Path>,
+    grants: Vec<(PathBuf, Access)>,
+    listed: Vec<PathBuf>,
+}
+
+impl Splitter<'_> {
+    /// `above` is what the directories above have been given.
+    fn visit(&mut self, path: &Path, above: Access) {
+        let mut wanted = self.wanted.at(path) & Access::FILE;
+        let below = self.points.range::<Path, _>((Bound::Excluded(path), Bound::Unbounded));
+        let below: Vec<_> = below
+            .take_while(|(point, _)| point.starts_with(path))
+            .map(|(point, access)| (*point, *access))
+            .collect();
+        if wanted == Access::NONE && below.is_empty() {
+            return;
+        }
+        // Entries come and go in /proc as they do in a writable directory.
+        let is_processes = path.as_os_str() == "/proc";
+        wanted = if is_processes { wanted - Access::EXEC } else { wanted };
+        let lacking = below.iter().fold(Access::NONE, |all, (_, access)| all | (wanted - *access));
+        let given = above | if wanted.has(Access::WRITE) || is_processes { wanted } else { wanted - lacking };
+        if given != above {
+            if matches!(kind_of(path), Err(_) | Ok(FileType::Symlink | FileType::Socket)) {
+                return;
+            }
+            self.grants.push((path.to_owned(), given));
+        }
+        let next = |point: &Path| point.strip_prefix(path).ok()?.iter().next().map(|name| path.join(name));
+        let mut entries: BTreeSet<_> = below.iter().filter_map(|(point, _)| next(point)).collect();
+        if !given.has(wanted) {
+            let hides_names = |(point, access): &(&Path, Access)| {
+                !access.has(Access::READ)
+                    && !self.stores.contains(point)
+                    && kind_of(point).is_ok_and(FileType::is_dir)
+            };
+            if !below.iter().any(hides_names) {
+                self.listed.push(path.to_owned());
+            }
+            entries.extend(std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
+        }
+        entries.iter().for_each(|entry| self.visit(entry, given));
+    }
+}

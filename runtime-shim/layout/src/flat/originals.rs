@@ -1,0 +1,269 @@
+//! Keeps what a `deny write` covers, where no mount can, and puts it back when it changes.
+//!
+//! The copies are in the supervisor's memory, out of the sandbox's reach. A change by the host looks the
+//! same as one by the sandbox, so whatever is replaced is moved aside and never deleted.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::ops::Bound;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use aee_plan::{Access, Origin};
+use rustix::fs::{
+    CWD, FileType, Mode, OFlags, ResolveFlags, Stat, lstat, mkdirat, openat, openat2, symlinkat,
+};
+use rustix::io::Errno;
+
+use crate::View;
+use crate::state::{ASIDE, make_readable, open_directory, through};
+
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_ENTRIES: usize = 10_000;
+
+#[derive(Default)]
+pub struct Originals {
+    entries: BTreeMap<PathBuf, Entry>,
+    bytes: u64,
+}
+
+struct Entry {
+    origin: Rc<Origin>,
+    was: Was,
+    mode: Mode,
+}
+
+enum Was {
+    /// With the number of its names.
+    File(Vec<u8>, u64),
+    Link(PathBuf),
+    /// Unless it is sealed, its mode and its other entries may change.
+    Directory {
+        sealed: bool,
+    },
+    /// A pipe, or a file that this user cannot read.
+    Other,
+    /// A path that must not be read, and so must not appear.
+    Nothing,
+}
+
+pub struct Finding {
+    pub path: PathBuf,
+    pub origin: Rc<Origin>,
+    /// What was done about it. `None` for a file that cannot be hidden, and is left where it is.
+    pub outcome: Option<String>,
+}
+
+impl Originals {
+    /// Returns false if it is past the limits.
+    pub(super) fn keep(&mut self, top: &Path, origin: &Origin, view: &View) -> bool {
+        let (mut waiting, mut kept, origin) = (vec![top.to_owned()], Vec::new(), Rc::new(origin.clone()));
+        let mut bytes = self.bytes;
+        while let Some(path) = waiting.pop() {
+            let is_new = !self.entries.contains_key(&path) && !view.access(&path).has(Access::WRITE);
+            let Some(found) = is_new.then(|| lstat(&path).ok()).flatten() else { continue };
+            bytes += found.st_size.cast_unsigned();
+            if bytes > MAX_BYTES || self.entries.len() + kept.len() + waiting.len() > MAX_ENTRIES {
+                return false;
+            }
+            let was = look(&path, &found);
+            if matches!(was, Was::Directory { .. }) {
+                waiting.extend(listing(&path));
+            }
+            kept.push((
+                path,
+                Entry { origin: Rc::clone(&origin), was, mode: Mode::from_raw_mode(found.st_mode) },
+            ));
+        }
+        self.entries.extend(kept);
+        self.bytes = bytes;
+        true
+    }
+
+    pub(super) fn expect_none(&mut self, path: &Path, origin: &Origin) {
+        if !origin.optional {
+            self.entries.insert(
+                path.to_owned(),
+                Entry { origin: Rc::new(origin.clone()), was: Was::Nothing, mode: Mode::empty() },
+            );
+        }
+    }
+
+    /// Keeps a name that leads to what is kept.
+    pub(super) fn pin(&mut self, path: &Path) {
+        let kept = |(_, entry): &(&PathBuf, &Entry)| !matches!(entry.was, Was::Nothing);
+        let Ok(found) = lstat(path) else { return };
+        let was = match look_shallowly(path, &found) {
+            Some(was) if !self.entries.contains_key(path) => was,
+            _ => return,
+        };
+        // A link on the way to a protected file has nothing under it.
+        let cause = self
+            .under(path)
+            .find(kept)
+            .or_else(|| self.entries.iter().find(kept).filter(|_| matches!(was, Was::Link(_))));
+        if let Some(origin) = cause.map(|(_, entry)| Rc::clone(&entry.origin)) {
+            self.entries
+                .insert(path.to_owned(), Entry { origin, was, mode: Mode::from_raw_mode(found.st_mode) });
+        }
+    }
+
+    /// The rules under which a file that appears ends the sandbox.
+    pub fn awaiting(&self) -> impl Iterator<Item = &Origin> {
+        self.entries.values().filter(|entry| matches!(entry.was, Was::Nothing)).map(|entry| &*entry.origin)
+    }
+
+    pub fn awaits_under(&self, top: &Path) -> bool {
+        self.under(top).any(|(_, entry)| matches!(entry.was, Was::Nothing))
+    }
+
+    fn under<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Entry)> {
+        self.entries
+            .range::<Path, _>((Bound::Included(top), Bound::Unbounded))
+            .take_while(move |(path, _)| path.starts_with(top))
+    }
+
+    /// What to watch, at and under `top`.
+    pub fn paths<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = &'a Path> {
+        self.under(top).map(|(path, _)| path.as_path())
+    }
+
+    /// Undoes what has changed at and under `top`.
+    pub fn restore(&self, top: &Path, view: &View) -> Vec<Finding> {
+        let mut findings = Vec::<Finding>::new();
+        let mut note = |path: &Path, entry: &Entry, outcome| {
+            if !findings.last().is_some_and(|above| path.starts_with(&above.path)) {
+                findings.push(Finding { path: path.to_owned(), origin: Rc::clone(&entry.origin), outcome });
+            }
+        };
+        let is_stranger = |path: &Path| {
+            let is_aside = path.file_name().is_some_and(|name| name.to_string_lossy().contains(ASIDE));
+            !self.entries.contains_key(path) && !view.access(path).has(Access::WRITE) && !is_aside
+        };
+        let sealed = |entry: &&Entry| matches!(entry.was, Was::Directory { sealed: true });
+        let above = top.parent().and_then(|parent| self.entries.get(parent)).filter(sealed);
+        let mut strangers =
+            Vec::from_iter(above.filter(|_| is_stranger(top)).map(|entry| (top.to_owned(), entry)));
+        for (path, entry) in self.under(top) {
+            if matches!(entry.was, Was::Nothing) {
+                lstat(path).into_iter().for_each(|_| note(path, entry, None));
+            } else if !entry.is_at(path) {
+                note(path, entry, Some(entry.put_back(path, view)));
+            } else if sealed(&entry) {
+                strangers.extend(listing(path).filter(|path| is_stranger(path)).map(|path| (path, entry)));
+            }
+        }
+        for (path, entry) in strangers {
+            match view.state.move_aside(&path) {
+                Ok(to) => note(&path, entry, Some(format!("moved aside to {}", to.display()))),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => note(&path, entry, Some(stuck("moved aside", &error))),
+            }
+        }
+        findings
+    }
+}
+
+impl Entry {
+    fn is_at(&self, path: &Path) -> bool {
+        let found = lstat(path).or_else(|errno| {
+            // The sandbox may have taken away our permission to look.
+            let mut above: Vec<_> = path.ancestors().skip(1).filter(|_| errno == Errno::ACCESS).collect();
+            above.retain(|directory| lstat(directory.join(".")).is_err());
+            above.iter().rev().for_each(|directory| drop(make_readable(directory)));
+            lstat(path)
+        });
+        let Ok(found) = found else { return false };
+        let same_mode = Mode::from_raw_mode(found.st_mode) == self.mode;
+        match (&self.was, look_shallowly(path, &found)) {
+            (Was::Directory { sealed }, Some(Was::Directory { .. })) => same_mode || !sealed,
+            (Was::Link(target), Some(Was::Link(now))) => *target == now,
+            // Through a further name it could be written later, with nobody watching.
+            (Was::File(bytes, names), None) if same_mode && found.st_size == bytes.len() as i64 => {
+                matches!(look(path, &found), Was::File(now, more) if now == *bytes && more <= *names)
+            }
+            (Was::Other, None) => {
+                same_mode
+                    && found.st_size.cast_unsigned() <= MAX_BYTES
+                    && matches!(look(path, &found), Was::Other)
+            }
+            _ => false,
+        }
+    }
+
+    fn put_back(&self, path: &Path, view: &View) -> String {
+        let is_directory = lstat(path).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_dir());
+        let only_mode = is_directory && matches!(self.was, Was::Directory { .. });
+        let moved = match (!only_mode).then(|| view.state.move_aside(path)) {
+            Some(Ok(to)) => format!("moved aside to {}, and ", to.display()),
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                return stuck("moved aside", &error);
+            }
+            _ => String::new(),
+        };
+        self.create(path).map_or_else(
+            |error| moved.clone() + &stuck("put back", &error),
+            |()| format!("{moved}the original put back"),
+        )
+    }
+
+    fn create(&self, path: &Path) -> io::Result<()> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let directory = open_directory(parent)?;
+        let set_mode = |file: &std::os::fd::OwnedFd, mode: u32| {
+            std::fs::set_permissions(through(file), PermissionsExt::from_mode(mode))
+        };
+        let before = rustix::fs::fstat(&directory)?.st_mode & 0o7777;
+        let locked = before & 0o700 != 0o700;
+        if locked {
+            set_mode(&directory, before | 0o700)?;
+        }
+        let made = match &self.was {
+            Was::File(bytes, _) => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let mut file = File::from(openat(&directory, name, flags, Mode::RUSR | Mode::WUSR)?);
+                file.write_all(bytes).and_then(|()| set_mode(&file.into(), self.mode.bits()))
+            }
+            Was::Link(target) => Ok(symlinkat(target, &directory, name)?),
+            Was::Directory { .. } => {
+                let _ = mkdirat(&directory, name, Mode::RWXU);
+                set_mode(&open_directory(path)?, self.mode.bits())
+            }
+            Was::Other | Was::Nothing => Err(io::Error::other("no copy of it could be kept")),
+        };
+        if locked { made.and(set_mode(&directory, before)) } else { made }
+    }
+}
+
+fn stuck(action: &str, error: &io::Error) -> String {
+    format!("it could NOT be {action} ({error}), so check it before anything runs it")
+}
+
+fn listing(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// `None` for anything but a link or a directory.
+fn look_shallowly(path: &Path, found: &Stat) -> Option<Was> {
+    match FileType::from_raw_mode(found.st_mode) {
+        FileType::Symlink => std::fs::read_link(path).ok().map(Was::Link),
+        kind => kind.is_dir().then_some(Was::Directory { sealed: false }),
+    }
+}
+
+fn look(path: &Path, found: &Stat) -> Was {
+    let read = || {
+        let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?);
+        let (size, mut bytes) =
+            (found.st_size.cast_unsigned(), Vec::with_capacity(found.st_size as usize + 1));
+        file.take(size + 1).read_to_end(&mut bytes).ok().map(|_| Was::File(bytes, found.st_nlink as _))
+    };
+    match look_shallowly(path, found) {
+        Some(Was::Directory { .. }) => Was::Directory { sealed: true },
+        Some(link) => link,
+        None => FileType::from_raw_mode(found.st_mode).is_file().then(read).flatten().unwrap_or(Was::Other),
+    }
+}

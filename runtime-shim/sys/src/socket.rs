@@ -1,0 +1,59 @@
+//! Socket options.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use crate::{Filter, check};
+
+/// Sets the mark that nftables sees on a socket's packets.
+pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
+    set(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
+}
+
+/// From now on the socket sends and receives on loopback alone. Undoing that takes a capability.
+pub fn tie_to_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
+    set(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1)
+}
+
+/// The TCP listener takes no connection that was opened with a lower time to live.
+pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()> {
+    let header = |offset: i32| (libc::SKF_NET_OFF + offset).cast_unsigned();
+    let (load_byte, any_bit, at_least, jump, accept) = (0x30, 0x45, 0x35, 0x05, 0x06);
+    let (tcp_flags, syn, version_6) = (13, 2, 0x60);
+    let Filter(program) = Filter::from_iter([
+        (load_byte, 0, 0, tcp_flags),
+        (any_bit, 0, 6, syn),
+        (load_byte, 0, 0, header(0)),
+        (at_least, 2, 0, version_6),
+        (load_byte, 0, 0, header(8)),
+        (jump, 0, 0, 1),
+        (load_byte, 0, 0, header(7)),
+        (at_least, 0, 1, ttl.into()),
+        (accept, 0, 0, u32::MAX),
+        (accept, 0, 0, 0),
+    ]);
+    let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let (fd, value, size) = (socket.as_raw_fd(), (&raw const filter).cast(), size_of_val(&filter) as u32);
+    // SAFETY: `value` points at a live header of the size passed, and that at `len` instructions. Both are only read.
+    if check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size) }).is_ok() {
+        return set(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, 1);
+    }
+    // The newest kernels keep TCP filters for the privileged. This also drops the reset of a peer that has long closed.
+    set(socket, libc::IPPROTO_IP, libc::IP_MINTTL, ttl.into())?;
+    if ipv6 { set(socket, libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, ttl.into()) } else { Ok(()) }
+}
+
+fn set(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> io::Result<()> {
+    let (fd, value) = (socket.as_raw_fd(), (&raw const value).cast());
+    // SAFETY: `value` points at a live u32, which is the size passed.
+    check(unsafe { libc::setsockopt(fd, level, name, value, 4) }).map(drop)
+}
+
+/// The process and user at the other end of a Unix socket. The process is `None` if it has no ID in our namespace.
+pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pid>, u32)> {
+    let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+    let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `value` points at a live `ucred`, which is the size passed.
+    check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) })?;
+    Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
+}
