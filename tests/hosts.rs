@@ -1,8 +1,9 @@
 //! Hosts that refuse something we need. A seccomp filter around the shim plays each one.
 
+use aee_lab::User;
 use serde_json::Value;
 
-use crate::support::{Lab, Run, WORK, needs};
+use crate::support::{Lab, Run, WORK, needs, needs_root};
 
 /// Makes a call fail with an errno, where its argument has one of these bits or no bits are given.
 const REFUSE: &str = r#"
@@ -51,9 +52,39 @@ fn a_refused_step_exits_125_says_what_to_do_and_runs_nothing() {
         ("close_range", ENOSYS, ALWAYS, "descriptors"),
         ("seccomp", ENOSYS, ALWAYS, "seccomp"),
     ] {
-        refusing(&lab, call, errno, when, "run --best-effort -- echo ran").exits(125).prints("").says(advice);
+        refusing(&lab, call, errno, when, "run --isolation namespaces --best-effort -- echo ran")
+            .exits(125)
+            .prints("")
+            .says(advice);
     }
-    refusing(&lab, "clone", EPERM, NEW_USER_NAMESPACE, "doctor").exits(1);
+    refusing(&lab, "clone", EPERM, NEW_USER_NAMESPACE, "doctor --isolation namespaces").exits(1);
+}
+
+#[test]
+fn a_host_that_refuses_any_part_of_the_namespaces_gets_the_other_mode() {
+    needs!("python3");
+    let lab = Lab::new().file("../secret", "text").file("try", "cat ../secret; echo ran");
+    assert!(!refusing(&lab, "acct", EPERM, ALWAYS, "run -- sh try").prints("ran\n").fell_back);
+    // All but the first two are Ubuntu's way: the user namespace is made, and gives no power.
+    for (call, errno, when) in [
+        ("clone", EPERM, NEW_USER_NAMESPACE),
+        ("clone", ENOSPC, NEW_USER_NAMESPACE),
+        ("fsopen", EPERM, ALWAYS),
+        ("open_tree", EPERM, ALWAYS),
+        ("move_mount", EPERM, ALWAYS),
+        ("mount_setattr", ENOSYS, ALWAYS),
+        ("chroot", EPERM, ALWAYS),
+    ] {
+        let run = refusing(&lab, call, errno, when, "run -- sh try");
+        assert!(run.prints("ran\n").fell_back, "{call}");
+    }
+    for (call, errno) in
+        [("landlock_restrict_self", EPERM), ("seccomp", ENOSYS), ("landlock_create_ruleset", ENOSYS)]
+    {
+        refusing(&lab, call, errno, ALWAYS, "run --isolation landlock --best-effort -- echo ran")
+            .exits(125)
+            .prints("");
+    }
 }
 
 #[test]
@@ -138,4 +169,16 @@ fn doctor_says_how_each_rule_is_held() {
     );
     assert_eq!((&report["ok"], &report["host"]["landlock"]["available"]), (&true.into(), &true.into()));
     assert!(lab.host("cd; aee-shim doctor").contains("replaces a masked"));
+}
+
+#[test]
+fn ssh_accepts_a_system_configuration_that_belongs_to_root() {
+    needs!("ssh", "unshare", "setpriv");
+    needs_root!();
+    let lab = Lab::of(User::Caller)
+        .file("ssh/ssh_config", "Include /etc/ssh/ssh_config.d/*.conf\n")
+        .file("ssh/ssh_config.d/a.conf", "Port 2222\n");
+    // The mount is in a namespace of its own. This user is not in /etc/passwd either.
+    let script = "mount --bind ssh /etc/ssh && setpriv --reuid 61235 --regid 61235 --clear-groups aee-shim run -- ssh -G forge.test | grep -e '^port' -e '^user '";
+    Run::of(lab.command("unshare").args(["--mount", "bash", "-c", script])).prints("user lab\nport 2222\n");
 }

@@ -8,6 +8,7 @@
 mod audit;
 mod bench;
 mod compiler;
+mod contained;
 mod controls;
 mod direct;
 mod direct_agreement;
@@ -31,6 +32,7 @@ mod network_direct;
 mod process;
 mod protect;
 mod review;
+mod speed;
 mod steering;
 mod support;
 mod terminal;

@@ -44,7 +44,6 @@ pub(crate) use needs_root;
 /// Whether this test is in a module named `contained`, whose labs have no namespaces to give.
 pub fn is_contained() -> bool {
     std::thread::current().name().is_some_and(|test| test.contains("contained::"))
-        || std::env::var_os("AEE_ALL").is_some()
 }
 
 pub fn skip_for(program: &str) {
@@ -150,7 +149,7 @@ impl Lab {
         let refused =
             "unshare setns mount pidfd_getfd process_vm_readv process_vm_writev kcmp bpf".split(' ');
         let refused: Vec<_> = refused.map(|call| (number(call), 1)).chain([(number("clone3"), 38)]).collect();
-        let script = include_str!("container.py")
+        let script = include_str!("contained/container.py")
             .replace("@REFUSED@", &format!("{refused:?}"))
             .replace("@CLONE@", &number("clone").to_string());
         self.write("../../bin/container.py", script).unwrap();

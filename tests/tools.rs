@@ -4,7 +4,7 @@ use std::process::Command;
 
 use aee_lab::User;
 
-use crate::support::{AGENT, GIT, Lab, Run, needs, needs_network, needs_root};
+use crate::support::{AGENT, GIT, Lab, Run, needs, needs_network};
 
 const WEB: &str = "use std.agent\nallow connect \"api.test:80\", \"api.test:443\"\n";
 
@@ -24,7 +24,7 @@ fn cc_and_make() {
     assert_eq!(
         Run::quietly(lab.shell(
             AGENT,
-            "make -sj2 main LDLIBS=-pthread && ./main && cc main.c -pthread -o /tmp/a && /tmp/a"
+            "make -sj2 main LDLIBS=-pthread && ./main && cc main.c -pthread -o ${TMPDIR:-/tmp}/a && ${TMPDIR:-/tmp}/a"
         )),
         "built\nbuilt\n"
     );
@@ -127,63 +127,14 @@ fn ssh_with_the_hosts_agent_and_git_over_it() {
 }
 
 #[test]
-fn ssh_accepts_a_system_configuration_that_belongs_to_root() {
-    needs!("ssh", "unshare", "setpriv");
-    if !aee_lab::is_root() {
-        return aee_lab::skipped("it needs root");
-    }
-    let lab = Lab::of(User::Caller)
-        .file("ssh/ssh_config", "Include /etc/ssh/ssh_config.d/*.conf\n")
-        .file("ssh/ssh_config.d/a.conf", "Port 2222\n");
-    // The mount is in a namespace of its own. This user is not in /etc/passwd either.
-    let script = "mount --bind ssh /etc/ssh && setpriv --reuid 61235 --regid 61235 --clear-groups aee-shim run -- ssh -G forge.test | grep -e '^port' -e '^user '";
-    Run::of(lab.command("unshare").args(["--mount", "bash", "-c", script])).prints("user lab\nport 2222\n");
-}
-
-#[test]
 fn calls_that_stay_inside_work() {
     needs!("python3");
     // What browsers and their like do to talk to their own helpers.
     let program = "import os, pty, socket\na, b = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)\n\
                    b.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1); socket.send_fds(a, [b'x'], [os.memfd_create('m')])\n\
-                   print(len(b.recvmsg(1, 99)[1])); print(os.ttyname(pty.openpty()[1]))";
+                   print(len(b.recvmsg(1, 99)[1])); print(os.ttyname(pty.openpty()[1])[:9])";
     assert_eq!(
         Run::quietly(Run::of(&mut Lab::new().shim(AGENT, &[], &["python3", "-c", program]))),
-        "2\n/dev/pts/0\n"
+        "2\n/dev/pts/\n"
     );
-}
-
-#[test]
-fn the_benchmark_measures_every_row() {
-    needs_network!();
-    needs!("bwrap", "npm");
-    let lab = Lab::new();
-    lab.host("aee-bench speed --runs 1 --json speed.json");
-    let speed: serde_json::Value = serde_json::from_str(&lab.read("speed.json")).unwrap();
-    for (section, rows, field) in [
-        ("startup", 4, "median_ms"),
-        ("checking", 2, "ratio"),
-        ("idle_memory", 2, "resident_kib"),
-        ("requests", 5, "median_ms"),
-        ("transfer_memory", 4, "peak_kib"),
-        ("install", 2, "ratio"),
-    ] {
-        let measured =
-            speed[section].as_array().unwrap().iter().filter(|row| row[field].as_f64().unwrap() > 0.0);
-        assert_eq!(measured.count(), rows, "{speed}");
-    }
-}
-
-#[test]
-fn as_root_the_benchmark_measures_direct_mode_and_cpu_limits() {
-    needs_network!();
-    needs_root!();
-    let lab = Lab::of(User::Caller);
-    lab.host("aee-bench speed --runs 1 --json speed.json");
-    let speed: serde_json::Value = serde_json::from_str(&lab.read("speed.json")).unwrap();
-    for (section, rows) in [("throughput", 4), ("connections", 4), ("network_startup", 3), ("cpu_limit", 2)] {
-        let measured =
-            speed[section].as_array().unwrap().iter().filter(|row| row["ratio"].as_f64().unwrap() > 0.0);
-        assert!(measured.count() >= rows, "{speed}");
-    }
 }

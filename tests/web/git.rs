@@ -16,7 +16,7 @@ fn fetch_works_in_each_protocol_for_the_named_repositories_only() {
     let web = web!().with_forge();
     // Enough branches for git to compress its request.
     web.host("for n in {1..40}; do git commit -q --allow-empty -m $n; git branch b$n; done; git push -q --all ../../net/forge/acme/app.git; git -C ../../net/forge/acme/app.git config uploadpack.allowFilter true");
-    let script = "set -e; cd /tmp; git clone -q https://forge.test/acme/app a; git -c protocol.version=0 clone -q https://forge.test/acme/app.git/ b
+    let script = "set -e; cd $(mktemp -d); git clone -q https://forge.test/acme/app a; git -c protocol.version=0 clone -q https://forge.test/acme/app.git/ b
         /usr/bin/git clone -q --depth 1 --filter=blob:none -b b3 https://forge.test/acme/app c; git -C c fetch -q --unshallow; git -C c pull -q origin main
         git -C a branch -r | wc -l; git -C b branch -r | wc -l; git -C c log -1 --format=%s";
     web.run(&format!("{} by \"git\", \"/usr/bin/git\"", FETCH.trim()), script).prints("42\n42\n40\n");
@@ -36,7 +36,7 @@ fn a_fetch_carries_no_free_text() {
     let script = format!(
         r#"export GIT_USER_AGENT={loot}; url=https://forge.test/acme/app.git
         git -c http.extraHeader='X-Note: {loot}' -c transfer.advertiseSID=true ls-remote -o {loot} $url main refs/heads/{loot} | wc -l
-        git fetch -q $url refs/heads/{loot} refs/{loot}/a; git -c protocol.version=0 clone -q $url /tmp/a; git clone -q --shallow-exclude={loot} $url /tmp/b
+        git fetch -q $url refs/heads/{loot} refs/{loot}/a; git -c protocol.version=0 clone -q $url ~/a; git clone -q --shallow-exclude={loot} $url ~/b
         curl -sk -o /dev/null -u {loot}:a -H 'Git-Protocol: version=2:{loot}' "$url/info/refs?service=git-upload-pack&a={loot}"
         for body in {loot} '001e{loot}'"    0000" '0014command=ls-refs'$'\n''00010025ref-prefix {loot}0000'; do curl -sk -o /dev/null -d "$body" $url/git-upload-pack; done"#
     );
@@ -190,7 +190,7 @@ fn lfs_follows_the_repositorys_rules_and_the_servers_grants_stay_outside() {
         .exits(0)
         .says("denied git push \"https://forge.test/acme/app\" refs \"refs/heads/main\"");
     web.take_requests();
-    let clone = "git lfs install > /dev/null; GIT_CURL_VERBOSE=1 git clone -q -b agent/a https://forge.test/acme/app /tmp/a; cat /tmp/a/a.bin; wc -l < /tmp/a/b.bin";
+    let clone = "git lfs install > /dev/null; GIT_CURL_VERBOSE=1 git clone -q -b agent/a https://forge.test/acme/app ~/a; cat ~/a/a.bin; wc -l < ~/a/b.bin";
     assert!(!web.run(&rules, clone).prints("small\n5000\n").stderr.contains("Transfer grant"));
     let stored: Vec<_> =
         web.take_requests().into_iter().filter(|seen| seen["host"] == "storage.test").collect();

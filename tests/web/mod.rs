@@ -17,6 +17,16 @@ mod reload;
 mod secrets;
 mod trust;
 
+/// The same tests, where there are no namespaces.
+#[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
+#[path = "."]
+mod contained {
+    use super::{KEY, Web, web};
+    mod git;
+    mod registries;
+    mod trust;
+}
+
 use std::process::Command;
 
 use aee_lab::{User, canary};

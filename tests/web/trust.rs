@@ -1,7 +1,7 @@
 //! Who trusts whom: tools the gateway, and the gateway the real server.
 
 use super::web;
-use crate::support::{Live, Run, needs};
+use crate::support::{Live, Run, is_contained, needs};
 
 const PAGE: &str = "allow http GET \"https://echo.test/a\"\n";
 
@@ -15,12 +15,16 @@ fn curl_python_node_go_and_java_trust_the_gateway_unchanged() {
                 var request = HttpRequest.newBuilder(java.net.URI.create(\"https://echo.test/a\")).build();\n\
                 System.out.print(HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString()).body()); } }";
     web.write("main.go", go).and(web.write("Main.java", java)).unwrap();
-    let script = r#"curl -sS https://echo.test/a; env -i curl -sS https://echo.test/a
+    // Without mounts, only the variables name the authority.
+    let bare = if is_contained() { "" } else { "env -i" };
+    let script = format!("{bare} ")
+        + r#"curl -sS https://echo.test/a; curl -sS https://echo.test/a
         python3 -c 'import ssl, urllib.request as r; c = ssl.create_default_context(); c.verify_flags |= ssl.VERIFY_X509_STRICT; print(r.urlopen("https://echo.test/a", context=c).read().decode(), end="")'
         node -e 'fetch("https://echo.test/a").then((reply) => reply.text()).then((text) => process.stdout.write(text))'
         go run main.go; java Main.java"#;
-    let run = web.run(PAGE, script);
-    assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("ok\n".repeat(6).as_str(), ""));
+    let run = web.run(PAGE, &script);
+    run.prints(&"ok\n".repeat(6));
+    assert!(run.stderr.lines().all(|line| is_contained() && line.contains("JAVA_TOOL_OPTIONS")), "{run:#?}");
 }
 
 #[test]

@@ -33,6 +33,9 @@ fn answer(query: &[u8], shared: &Shared) -> Option<Vec<u8>> {
 
     let addresses = |name: &str| match name.rsplit('.').next() {
         Some("localhost") => Some((Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)),
+        _ if name.as_bytes().eq_ignore_ascii_case(rustix::system::uname().nodename().to_bytes()) => {
+            Some((Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST))
+        }
         _ => Some(shared.names.lock().ok()?.addresses(name)),
     };
     let data = match (host_name(&question.name), question.query_type) {

@@ -38,8 +38,9 @@ pub struct Diagnosis {
 /// Lists each rule only if `with_rules`.
 pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
-    let mut host = Host { landlock_abi: aee_sys::landlock_abi().unwrap_or(0), ..Host::default() };
+    let mut host = None;
     let built = rehearse(options, &mut host, &mut diagnosis.notes);
+    let host = host.unwrap_or_else(Host::probe);
     let (cause, flat) =
         (host.fallback.as_ref().and_then(|fallback| fallback.cause.as_ref()), host.fallback.is_some());
     let namespaces = match (&built, cause) {
@@ -124,7 +125,7 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     diagnosis
 }
 
-fn rehearse(options: &Options, host: &mut Host, notes: &mut Vec<String>) -> Result<(), Error> {
+fn rehearse(options: &Options, host: &mut Option<Host>, notes: &mut Vec<String>) -> Result<(), Error> {
     let workspace = match launch::workspace(options.workspace.as_deref()) {
         // The host can be examined from anywhere.
         Err(error) if options.workspace.is_none() => {
@@ -135,7 +136,7 @@ fn rehearse(options: &Options, host: &mut Host, notes: &mut Vec<String>) -> Resu
     };
     let (mut prepared, _) = launch::prepare(options, workspace, None)?;
     let built = prepared.build(options, || ()).map(drop);
-    *host = prepared.host;
+    *host = Some(prepared.host);
     notes.extend(prepared.notices);
     built
 }

@@ -83,6 +83,10 @@ impl Prepared {
             grants.extend(store.clone().map(|path| (path, Access::READ)));
             tell_java(store, &mut sandbox.environment);
         }
+        // With no resolv.conf to read, the C library would add the machine's own domain to short names.
+        if rustix::system::uname().nodename().to_bytes().contains(&b'.') {
+            sandbox.environment.insert("LOCALDOMAIN".into(), ".".into());
+        }
 
         let filter = aee_broker::filter(sandbox.landlock_abi);
         if options.trace {

@@ -62,6 +62,11 @@ pub const NO_LANDLOCK: &str =
     "this kernel offers no Landlock; use Linux 5.13 or later with landlock in its lsm= list";
 
 impl Host {
+    /// What can be known before a sandbox is built.
+    pub fn probe() -> Self {
+        Self { landlock_abi: aee_sys::landlock_abi().unwrap_or(0), ..Self::default() }
+    }
+
     pub fn lacks(&self, part: Part) -> Option<String> {
         let remedy = match part {
             Part::Gateway => "load the kernel modules nf_tables, nft_chain_nat and nft_redir",

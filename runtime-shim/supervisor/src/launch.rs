@@ -84,7 +84,8 @@ pub fn prepare(
                 .to_owned(),
         ));
     }
-    let (plan, landlock_abi) = (&options.plan, aee_sys::landlock_abi().unwrap_or(0));
+    let (plan, mut host) = (&options.plan, Host::probe());
+    let landlock_abi = host.landlock_abi;
     let directory = std::env::current_dir()
         .ok()
         .filter(|here| here.starts_with(&workspace))
@@ -95,7 +96,6 @@ pub fn prepare(
     let mut rules = Cow::Borrowed(&plan.files);
     let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
     let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
-    let mut host = Host { landlock_abi, ..Host::default() };
     let listening = Endpoints::listen(plan.network.listening(), &mut host.unenforced);
     let (network, mut endpoints, kernel) = if options.direct {
         let maps = Maps::new(plan)

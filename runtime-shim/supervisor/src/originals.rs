@@ -50,14 +50,10 @@ impl Keeper {
         audit: &Audit,
         inotify: Option<&mut Inotify>,
     ) -> Vec<PathBuf> {
-        let mut findings = self.originals.restore(top, view);
-        // What is new needs new watches, and may have changed again before they were in place.
-        if let Some(inotify) = inotify.filter(|_| !findings.is_empty() || self.originals.awaits_under(top)) {
-            self.watch(top, inotify);
-            findings.extend(self.originals.restore(top, view));
-        }
+        // What is put back is new and has no watch yet. Its own creation is the event that leads here again.
+        inotify.into_iter().for_each(|inotify| self.watch(top, inotify));
         let mut restored = Vec::new();
-        for Finding { path, origin, outcome } in findings {
+        for Finding { path, origin, outcome } in self.originals.restore(top, view) {
             let spelt = view.places.spell(&path);
             let (request, message) = match outcome {
                 Some(outcome) => {

@@ -115,10 +115,6 @@ impl Originals {
         self.entries.values().filter(|entry| matches!(entry.was, Was::Nothing)).map(|entry| &*entry.origin)
     }
 
-    pub fn awaits_under(&self, top: &Path) -> bool {
-        self.under(top).any(|(_, entry)| matches!(entry.was, Was::Nothing))
-    }
-
     fn under<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Entry)> {
         self.entries
             .range::<Path, _>((Bound::Included(top), Bound::Unbounded))

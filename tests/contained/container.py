@@ -15,4 +15,10 @@ assert libc.prctl(38, 1, 0, 0, 0) == 0
 assert libc.prctl(22, 2, struct.pack("HP", len(code), ctypes.addressof(program)), 0, 0) == 0
 for number in signal.SIGPIPE, signal.SIGXFSZ:
     signal.signal(number, signal.SIG_DFL)
-os.execv(os.path.join(os.path.dirname(__file__), "real-aee-shim"), ["aee-shim", *sys.argv[1:]])
+here = os.path.dirname(__file__)
+words = [here + "/real-aee-shim", *sys.argv[1:]]
+if os.path.exists(here + "/abi"):
+    # The shim's first Landlock call asks for the version.
+    inject = "inject=landlock_create_ruleset:when=1:retval=" + open(here + "/abi").read()
+    words = ["strace", "-Dqqo/dev/null", "-e", "landlock_create_ruleset", "-e", inject, *words]
+os.execvp(words[0], words)
