@@ -157,7 +157,7 @@ fn the_examples_and_the_policies_in_the_docs_pass_strictly() {
     let files =
         |directory: &str| std::fs::read_dir(top.join(directory)).unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;
-    for example in files("examples").filter(|path| path.is_file()) {
+    for example in files("examples").chain(files("examples/organisation")).filter(|path| path.is_file()) {
         Run::of(
             std::process::Command::new(env!("CARGO_BIN_EXE_aeepc"))
                 .args(["check", "--strict"])

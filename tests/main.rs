@@ -4,6 +4,7 @@
 //! by the effect, and proves that the command ran.
 
 #![cfg(test)]
+#![cfg(target_os = "linux")]
 
 mod audit;
 mod bench;

@@ -100,6 +100,20 @@ fn the_reference_filesystem_server_is_both_filtered_and_confined() {
     assert!(control.stdout.ends_with("hidden\nhidden\nopen\n") && lab.has("docs/new"), "{control:#?}");
 }
 
+#[test]
+fn the_example_holds_that_server_to_the_docs() {
+    needs!(SDKS, FILESYSTEM, "node");
+    let lab = Lab::new().file("docs/a", "open").file("key", "hidden").file("../client.py", CLIENT);
+    lab.write("../example.aee", include_str!("../examples/mcp-server.aee")).unwrap();
+    let steps =
+        r#"[["tool", "read_text_file", {"path": "key"}], ["tool", "read_text_file", {"path": "docs/a"}]]"#;
+    let shim = "aee-shim mcp --server files -p ../example.aee --workspace . --";
+    let said = lab.host(&format!(
+        "PYTHONPATH={SDKS} /usr/bin/python3 ../client.py auto '{steps}' {shim} {FILESYSTEM} ."
+    ));
+    assert!(said.contains("denied mcp") && said.ends_with("\nopen\n") && !said.contains("hidden"), "{said}");
+}
+
 const TOOLS: &str =
     "allow mcp \"s\" tool \"*\" except \"erase\"\nallow mcp \"s\" resource \"file:///open/*.md\"\n";
 

@@ -13,6 +13,8 @@ fn the_benchmark_measures_every_row() {
     let speed: serde_json::Value = serde_json::from_str(&lab.read("speed.json")).unwrap();
     for (section, rows, field) in [
         ("startup", 4, "median_ms"),
+        ("isolation_startup", 2, "ratio"),
+        ("file_reads", 3, "ratio"),
         ("checking", 2, "ratio"),
         ("idle_memory", 2, "resident_kib"),
         ("requests", 5, "median_ms"),

@@ -127,6 +127,22 @@ fn ssh_with_the_hosts_agent_and_git_over_it() {
 }
 
 #[test]
+fn headless_chromium() {
+    needs_network!();
+    needs!("chromium");
+    let page = "<p id=a></p><img src=http://other.test/beacon><script>fetch('/page').then(r => r.text()).then(t => a.textContent = 'got ' + t)</script>";
+    let lab = Lab::new().file("../../net/www/app.html", page).networked();
+    // Its own sandbox needs namespaces, which it is not given.
+    let script = "chromium --headless --no-sandbox --virtual-time-budget=9000 --screenshot=shot.png --dump-dom http://api.test/app.html";
+    let run = lab.shell(WEB, script);
+    assert!(
+        run.exits(0).says("denied connect \"other.test:80\"").stdout.contains("got the page"),
+        "{run:#?}"
+    );
+    assert!(lab.host("head -c4 shot.png").ends_with("PNG") && !lab.seen().unwrap().contains("beacon"));
+}
+
+#[test]
 fn calls_that_stay_inside_work() {
     needs!("python3");
     // What browsers and their like do to talk to their own helpers.

@@ -93,8 +93,11 @@ fn init(directory: &Path, offline: bool, format: Format) -> Status {
 }
 
 fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
-    let (mut status, mut out, places) =
-        (FINE, Output::new(review.format), places(review.workspace.as_deref())?);
+    let (mut status, mut out) = (FINE, Output::new(review.format));
+    let places = match places(review.workspace.as_deref()) {
+        Ok(places) => places,
+        Err(message) => return Ok(out.finish_with_diagnostics(complain(&message), [])),
+    };
     let outer = match within.map(|outer| meaning(outer, &mut out)).transpose()? {
         Some(None) => return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [])),
         outer => outer.flatten(),

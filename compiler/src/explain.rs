@@ -1,6 +1,6 @@
 //! Says why a request gets its verdict.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
 use aee_lang::{Decision, Effect, Kind, Name, Places, Policy, Request, Rule, WebRequest};
 use serde_json::{Value, json};
@@ -18,7 +18,11 @@ pub fn places(workspace: Option<&Path>) -> std::io::Result<Places> {
             .filter(|here| !home.starts_with(here))
             .unwrap_or_else(|| "/<workspace>".into()),
     };
-    let text = |path: &Path| path.to_string_lossy().into_owned();
+    // Rules know only Linux's form of a path, which has no drive.
+    let text = |path: &Path| {
+        let rest: PathBuf = path.components().filter(|part| !matches!(part, Component::Prefix(_))).collect();
+        rest.to_string_lossy().replace(MAIN_SEPARATOR, "/")
+    };
     let paths = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     Ok(Places {

@@ -4,6 +4,7 @@ mod a2a;
 mod agreement;
 mod asking;
 mod bad_input;
+mod examples;
 mod git;
 mod graphql;
 mod http;
@@ -12,6 +13,7 @@ mod lasso;
 mod learn;
 mod mcp;
 mod models;
+mod proxy;
 mod registries;
 mod reload;
 mod secrets;
@@ -22,7 +24,9 @@ mod trust;
 #[path = "."]
 mod contained {
     use super::{KEY, Web, web};
+    mod examples;
     mod git;
+    mod proxy;
     mod registries;
     mod trust;
 }

@@ -42,6 +42,12 @@ impl Env {
         passed.chain(set).filter(|(name, _)| !self.names(Effect::Deny, name)).collect()
     }
 
+    /// Whether a rule or a `set` has this very name, and not only a wildcard that matches it.
+    pub fn spells_out(&self, name: &str) -> bool {
+        self.values.iter().any(|set| set.name == name)
+            || self.rules.iter().flat_map(|rule| &rule.names).any(|glob| glob.to_string() == name)
+    }
+
     fn names(&self, effect: Effect, name: &OsString) -> bool {
         let matches = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(name.as_encoded_bytes()));
         self.rules.iter().any(|rule| rule.effect == effect && matches(&rule.names) && !matches(&rule.except))

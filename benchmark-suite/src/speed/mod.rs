@@ -6,6 +6,7 @@ mod cpu;
 mod direct;
 mod https;
 mod inspection;
+mod isolation;
 mod layers;
 pub mod load;
 mod memory;
@@ -23,6 +24,8 @@ use serde::Serialize;
 #[derive(Serialize)]
 struct Speed {
     startup: Vec<timing::Timed>,
+    #[serde(flatten)]
+    isolation: isolation::Isolation,
     checking: Vec<timing::Timed>,
     comparing: Vec<timing::Timed>,
     idle_memory: Vec<memory::Idle>,
@@ -97,6 +100,7 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
     let bench = Bench::new()?;
     let speed = Speed {
         startup: startup::measure(&bench, runs)?,
+        isolation: isolation::measure(&bench, runs)?,
         checking: scaling::measure(&bench, runs.div_ceil(15))?,
         comparing: scaling::comparing(&bench, runs.div_ceil(15))?,
         idle_memory: memory::measure(&bench)?,
@@ -109,6 +113,8 @@ pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
     let mut out = io::stdout();
     let timed = [
         ("Running /bin/true", &speed.startup),
+        ("Running /bin/true, by isolation", &speed.isolation.isolation_startup),
+        (&format!("Opening and reading a file {} times", isolation::READS), &speed.isolation.file_reads),
         ("aeepc check", &speed.checking),
         ("aeepc diff, 1000 rules each", &speed.comparing),
         (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),

@@ -47,6 +47,7 @@ pub use crate::event::{Event, Judged, Seen};
 use crate::inspect::Inspector;
 pub use crate::inspect::{Inspection, Lockfile};
 pub use crate::mcp::stdio::{McpRelay, McpServer};
+pub use crate::proxy::proxy_variables;
 use crate::rules::{InForce, Shared};
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 

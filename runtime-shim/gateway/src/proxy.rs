@@ -21,12 +21,21 @@ pub struct Tunnel {
     authority: String,
 }
 
+fn setting(name: &str) -> Option<String> {
+    [name, &name.to_lowercase()]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+}
+
+/// The variables to keep from the sandbox: they hold the proxy's password, and would lead tools away from the gateway.
+pub fn proxy_variables() -> impl Iterator<Item = String> {
+    let names = setting("HTTPS_PROXY").into_iter().flat_map(|_| ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"]);
+    names.flat_map(|name| [name.to_owned(), name.to_lowercase()])
+}
+
 impl Proxy {
     pub fn from_env() -> Self {
-        let setting = |names: [&str; 2]| {
-            names.into_iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
-        };
-        let address = setting(["HTTPS_PROXY", "https_proxy"]);
+        let address = setting("HTTPS_PROXY");
         let matcher = |address: &str| Matcher::builder().https(address);
         let unreadable = |address: &str| {
             matcher(address).build().intercept(&http::Uri::from_static("https://probe.example")).is_none()
@@ -34,10 +43,7 @@ impl Proxy {
         let broken = address.as_deref().is_some_and(unreadable);
         let address =
             if broken { "http://unreadable.invalid" } else { address.as_deref().unwrap_or_default() };
-        Self {
-            matcher: matcher(address).no(setting(["NO_PROXY", "no_proxy"]).unwrap_or_default()).build(),
-            broken,
-        }
+        Self { matcher: matcher(address).no(setting("NO_PROXY").unwrap_or_default()).build(), broken }
     }
 
     /// `None` for a direct connection. The host's loopback is never behind a proxy.

@@ -110,6 +110,9 @@ pub fn prepare(
     };
 
     let mut environment: BTreeMap<OsString, OsString> = plan.env.apply(std::env::vars_os());
+    for name in aee_gateway::proxy_variables().filter(|name| !plan.env.spells_out(name)) {
+        environment.remove(OsStr::new(&name));
+    }
     let (places, mut controls) = (places(options, workspace), controls(options, &quotas));
     endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
     let Resolved { mut steps, pins, mut notices, unenforced, guard, view, narrowings } =

@@ -24,9 +24,13 @@ pub fn has_delegated(cgroup: &Path) -> bool {
 pub fn enter_scope() -> Result<Hierarchy, String> {
     let program = BUSCTL.iter().find(|path| Path::new(path).exists()).ok_or("busctl is not installed")?;
     let name = fresh_name() + ".scope";
-    let arguments = request(&name, std::process::id(), rustix::process::geteuid().is_root());
+    let user = rustix::process::geteuid();
+    // Clients that start a server for the user, as MCP's do, leave this variable out.
+    let runtime =
+        std::env::var_os("XDG_RUNTIME_DIR").unwrap_or_else(|| format!("/run/user/{}", user.as_raw()).into());
     let output = Command::new(program)
-        .args(arguments)
+        .args(request(&name, std::process::id(), user.is_root()))
+        .env("XDG_RUNTIME_DIR", runtime)
         .stdin(Stdio::null())
         .output()
         .map_err(|error| error.to_string())?;
