@@ -39,6 +39,7 @@ use crate::state::MountPoints;
 pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
 use crate::survey::Survey;
 use crate::tree::{Builder, Layout};
+pub use crate::system::NAME_FILES;
 pub use crate::view::View;
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.

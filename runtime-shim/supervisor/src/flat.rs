@@ -43,6 +43,7 @@ pub fn obstacle(options: &Options, landlock_abi: u32) -> Option<String> {
     let why = match () {
         () if options.direct => "--network direct needs them",
         () if options.copy_on_write => "--copy-on-write needs them",
+        () if options.learner.is_some() => "learn needs them",
         () if landlock_abi == 0 => NO_LANDLOCK,
         () if !aee_quota::shows_own_processes() => {
             "/proc belongs to another PID namespace; mount a fresh one"

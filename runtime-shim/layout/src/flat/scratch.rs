@@ -22,6 +22,8 @@ pub struct Scratch {
     pub path: PathBuf,
     /// The sandbox's own directories, caches included.
     pub grants: Vec<(PathBuf, Access)>,
+    /// Unless it is a cache.
+    pub home: Option<PathBuf>,
     /// Stands for /dev/shm.
     pub shared_memory: Option<PathBuf>,
     /// The private directories that nothing stands for.
@@ -37,11 +39,10 @@ impl Scratch {
         let mut builder = tempfile::Builder::new();
         builder.prefix("aee-").rand_bytes(8).permissions(PermissionsExt::from_mode(0o700));
         let path = builder.tempdir_in(std::env::temp_dir().canonicalize()?)?.keep();
-        let mut scratch = Self { path, grants: Vec::new(), shared_memory: None, misplaced: Vec::new() };
+        let mut scratch = Self { path, grants: Vec::new(), home: None, shared_memory: None, misplaced: Vec::new() };
         let [home, tmp, var_tmp, shm] =
             [view.places.home.as_path(), "/tmp".as_ref(), "/var/tmp".as_ref(), "/dev/shm".as_ref()]
                 .map(|path| resolve(path).path);
-        let mut mirrored = false;
         for step in steps {
             let What::Own { kept_at, .. } = &step.what else { continue };
             scratch.grants.extend(kept_at.clone().map(|kept| (kept, step.grant)));
@@ -52,7 +53,7 @@ impl Scratch {
                 let place = kept_at.clone().map_or_else(|| scratch.fresh(name, step.grant), Ok)?;
                 // A kept directory is not ours to fill: an earlier sandbox may have left links in it.
                 if variable == "HOME" && kept_at.is_none() {
-                    mirrored = mirror(&home, &place, steps, view).map(|()| true)?;
+                    scratch.home = Some(mirror(&home, &place, steps, view).map(|()| place.clone())?);
                 }
                 environment.insert(variable.into(), place.into());
             }
@@ -66,6 +67,7 @@ impl Scratch {
             steps.iter().filter(|step| matches!(step.what, What::Own { kept_at: Some(_), .. })).collect();
         let in_cache =
             |path: &Path| kept.iter().any(|cache| path != cache.path && path.starts_with(&cache.path));
+        let mirrored = scratch.home.is_some();
         scratch.misplaced.retain(|path| !(mirrored && path.starts_with(&home)) || in_cache(path));
         scratch.supply(steps, environment).map(|()| scratch)
     }

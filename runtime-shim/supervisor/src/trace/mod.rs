@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use aee_confine::{Step, What};
-use aee_layout::{Denies, Scratch, View};
+use aee_layout::{Denies, NAME_FILES, Scratch, View, resolve};
 use aee_plan::{Access, Architecture, Instruction, Seccomp};
 use aee_sys::{Answer, Call, Notifications};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -59,6 +59,8 @@ pub struct Tracer {
     seccomp: Seccomp,
     /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
     mounts: HashMap<PathBuf, Option<Access>>,
+    /// The directory that `HOME` names, where that is not the real one's path.
+    fresh_home: Option<PathBuf>,
     learner: Option<Arc<dyn Learner>>,
     root: Option<OwnedFd>,
     told: HashSet<String>,
@@ -101,9 +103,12 @@ impl Tracer {
                             .filter(|step| matches!(step.what, What::Processes { .. } | What::Terminals))
                             .map(|step| (step.path.clone(), Some(step.grant | Access::READ))),
                     )
+                    // Kept from the sandbox on purpose, so no line would allow them.
+                    .chain(NAME_FILES.map(|path| (resolve(path.as_ref()).path, Some(Access::READ))))
                     .collect()
                 }
             },
+            fresh_home: scratch.and_then(|scratch| scratch.home.clone()),
             learner: options.learner.clone(),
             root: None,
             told: HashSet::new(),
@@ -161,6 +166,7 @@ impl Tracer {
         for named in
             calls::PATHS.get(&call.number).into_iter().flatten().filter_map(|path| caller::named(call, *path))
         {
+            let named = self.in_real_home(named);
             // The kernel opens a script's interpreter by itself.
             let script = self
                 .look_at(&named)
@@ -172,6 +178,15 @@ impl Tracer {
                 .and_then(|path| self.look_at(&Named { path, ..named }));
         }
         true
+    }
+
+    /// What is missing from a fresh home is missing because the real one's is not granted.
+    fn in_real_home(&self, named: Named) -> Named {
+        let rest = self.fresh_home.as_ref().and_then(|fresh| named.path.strip_prefix(fresh).ok());
+        match rest.filter(|_| !matches!(named.need, Need::Create | Need::Make) && !named.path.exists()) {
+            Some(rest) => Named { path: self.view.places.home.join(rest), ..named },
+            None => named,
+        }
     }
 
     /// Returns the host's file, if the sandbox may use it so.
