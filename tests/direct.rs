@@ -3,7 +3,8 @@
 use aee_lab::canary;
 
 use crate::support::{
-    Lab, Live, Run, WORK, allow, cgroups_of, eventually, get, needs, needs_network, needs_root, serve,
+    Lab, Live, Run, WORK, allow, cgroups_of, direct_flags, eventually, get, has_scopes, needs, needs_network,
+    needs_root, serve,
 };
 
 macro_rules! lab {
@@ -43,7 +44,7 @@ fn the_two_capabilities_and_a_cgroup_are_enough() {
     let fetch = ["203.0.113.10", "api.test", "203.0.113.11"].map(get).join("; ");
     // The other two stand in for being an ordinary user with a cgroup of their own.
     let run = |caps: &str| {
-        lab.try_host(&format!("setpriv --bounding-set -all,+setfcap,+dac_override,{caps} aee-shim run --network direct -p ../../policy.aee -- sh -c '{fetch}'"))
+        lab.try_host(&format!("setpriv --bounding-set -all,+setfcap,+dac_override,{caps} aee-shim run {} -p ../../policy.aee -- sh -c '{fetch}'", direct_flags().join(" ")))
     };
     run("+bpf,+net_admin").prints("the page\nthe page\n").says("denied connect \"203.0.113.11:80\"");
     run("+bpf").exits(125).prints("").says("CAP_NET_ADMIN");
@@ -55,7 +56,8 @@ fn it_works_where_no_cgroup_is_mounted_as_under_ip_netns_exec() {
     lab.policy(&allow("\"203.0.113.10:80\""));
     let fetch = ["203.0.113.10", "203.0.113.11"].map(get).join("; ");
     let script = format!(
-        "umount --lazy /sys/fs/cgroup && exec aee-shim run --network direct -p ../../policy.aee -- sh -c '{fetch}; read -r _'"
+        "umount --lazy /sys/fs/cgroup && exec aee-shim run {} -p ../../policy.aee -- sh -c '{fetch}; read -r _'",
+        direct_flags().join(" ")
     );
     let mut live = Live::start(lab.command("unshare").args(["--mount", "sh", "-c", &script]));
     assert_eq!(cgroups_of(live.child.id()).len(), 1);
@@ -249,8 +251,16 @@ fn other_families_protocols_and_routes_are_refused_whatever_calls_the_policy_all
     let rules = format!(
         "{WORK}allow syscall socket\nallow connect udp \"203.0.113.10:7000\", \"[2001:db8::99]:7000\""
     );
+    let mut expected = ["EPERM\n"; 10];
+    if !has_scopes() {
+        expected[4] = "ok\n";
+        lab.try_host("aee-shim run --network direct -- echo ran")
+            .exits(125)
+            .prints("")
+            .says("abstract Unix sockets");
+    }
     lab.python(&rules, &script)
-        .prints(&"EPERM\n".repeat(10))
+        .prints(&expected.concat())
         .says("only TCP and UDP")
         .says("a route of its own");
     assert_eq!(lab.seen().unwrap(), "");

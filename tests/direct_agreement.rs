@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::{Lab, Live, Run, WORK, checked, needs_network, needs_root};
+use crate::support::{Lab, Live, Run, WORK, checked, direct_flags, needs_network, needs_root};
 
 const HOSTS: &[&str] = &[
     "203.0.113.10",
@@ -168,11 +168,10 @@ fn both_modes_give_the_verdicts_of_the_reference() {
         let expected: BTreeSet<_> =
             requests.iter().map(String::as_str).filter(|line| line.ends_with('!')).collect();
         counts.set((counts.get().0 + expected.len(), counts.get().1 + requests.len()));
-        for mode in ["direct", "gateway"] {
+        for (mode, flags) in [("direct", direct_flags()), ("gateway", &[])] {
             lab.write("../arrived", "").unwrap();
             let words = ["python3", "-c", PROBE, &(requests.join("\n") + "\n")];
-            let answered =
-                Run::of(&mut lab.shim(&format!("{WORK}{rules}"), &["--network", mode], &words)).ok();
+            let answered = Run::of(&mut lab.shim(&format!("{WORK}{rules}"), flags, &words)).ok();
             prop_assert_eq!(
                 &answered.lines().collect::<BTreeSet<_>>(),
                 &expected,

@@ -133,6 +133,7 @@ fn where_a_container_masks_part_of_proc_the_launch_stops_and_says_why() {
     };
     run(WORK).exits(125).prints("").says("use std.base except \"/proc\"");
     run("use std.base except \"/proc\"").prints("ran\n");
+    lab.host("unshare -rm sh -c 'mount --bind /dev/null /proc/uptime && aee-shim run --isolation landlock -- cat /proc/self/stat'");
 }
 
 #[test]

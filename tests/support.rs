@@ -46,6 +46,15 @@ pub fn is_contained() -> bool {
     std::thread::current().name().is_some_and(|test| test.contains("contained::"))
 }
 
+/// Whether Landlock can keep a sandbox on the host's network from the host's abstract sockets.
+pub fn has_scopes() -> bool {
+    aee_sys::landlock_abi().unwrap() >= 6
+}
+
+pub fn direct_flags() -> &'static [&'static str] {
+    if has_scopes() { &["--network", "direct"] } else { &["--network", "direct", "--best-effort"] }
+}
+
 pub fn skip_for(program: &str) {
     assert!(std::env::var_os("CI").is_none(), "{program} is not installed");
     aee_lab::skipped(&format!("{program} is not installed"));
@@ -172,7 +181,7 @@ impl Lab {
 
     /// Root's, with the network, and `--network direct` for every run.
     pub fn direct() -> Self {
-        Self(Self::of(User::Caller).networked().0, &["--network", "direct"])
+        Self(Self::of(User::Caller).networked().0, direct_flags())
     }
 
     pub fn file(self, path: &str, text: &str) -> Self {

@@ -38,8 +38,8 @@ pub use crate::places::Places;
 use crate::state::MountPoints;
 pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
 use crate::survey::Survey;
-use crate::tree::{Builder, Layout};
 pub use crate::system::NAME_FILES;
+use crate::tree::{Builder, Layout};
 pub use crate::view::View;
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.

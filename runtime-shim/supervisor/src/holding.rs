@@ -71,7 +71,7 @@ impl Host {
         let remedy = match part {
             Part::Gateway => "load the kernel modules nf_tables, nft_chain_nat and nft_redir",
             Part::Processes => {
-                "a container that masks parts of /proc causes this; unmask them, or write: use std.base except \"/proc\""
+                "a container that masks parts of /proc causes this; unmask them, pass --isolation landlock, or write: use std.base except \"/proc\""
             }
         };
         self.lacking

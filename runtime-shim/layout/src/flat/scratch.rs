@@ -39,7 +39,8 @@ impl Scratch {
         let mut builder = tempfile::Builder::new();
         builder.prefix("aee-").rand_bytes(8).permissions(PermissionsExt::from_mode(0o700));
         let path = builder.tempdir_in(std::env::temp_dir().canonicalize()?)?.keep();
-        let mut scratch = Self { path, grants: Vec::new(), home: None, shared_memory: None, misplaced: Vec::new() };
+        let mut scratch =
+            Self { path, grants: Vec::new(), home: None, shared_memory: None, misplaced: Vec::new() };
         let [home, tmp, var_tmp, shm] =
             [view.places.home.as_path(), "/tmp".as_ref(), "/var/tmp".as_ref(), "/dev/shm".as_ref()]
                 .map(|path| resolve(path).path);
