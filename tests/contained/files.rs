@@ -175,3 +175,30 @@ fn trace_names_a_file_of_the_real_home_and_learn_says_what_it_needs() {
     lab.shell(&format!("{WORK}{}", traced.offered_line()), script).prints("text\n");
     lab.try_host("aee-shim learn -o policy.aee -- echo ran").exits(125).prints("").says("learn needs them");
 }
+
+#[test]
+fn a_renamed_directory_with_protected_files_comes_back_whole_and_brings_nothing_planted() {
+    needs!("git");
+    let lab = Lab::repository("mkdir pkg; echo old > pkg/.envrc; echo code > pkg/main.c");
+    let back = |name| format!("until test -d {name}; do sleep 0.01; done");
+    for script in [
+        format!("mv pkg old; {}", back("pkg")),
+        format!("mv .git old; {}; mv old .git; true", back(".git")),
+        // From within, the writes follow the directory wherever it is.
+        "cd .git; mv ../.git ../old; echo planted > hooks/pre-commit; echo planted >> config; echo planted > commondir".to_owned(),
+    ] {
+        lab.shell(AGENT, &script).exits(0).says("moved back from \"./old\"");
+        assert_eq!(lab.host("git status --short; git log --format=%s; grep -rl planted .; true"), "first\n", "{script}");
+    }
+    assert!(!lab.shell(AGENT, "rm -rf pkg").says("put back").stderr.contains("NOT"));
+    assert_eq!(lab.read("pkg/.envrc"), "old\n");
+}
+
+#[test]
+fn temporary_files_work_whatever_tmpdir_was() {
+    let lab = Lab::new().file("tmp/a", "");
+    let script = "import ctypes, os, tempfile; tempfile.mkstemp(); print(ctypes.CDLL(None).tmpfile() != 0, os.listdir('tmp'))";
+    for value in ["".into(), "/nonexistent".into(), "/usr".into(), lab.workspace().join("tmp")] {
+        Run::of(lab.shim(WORK, &[], &["python3", "-c", script]).env("TMPDIR", value)).prints("True ['a']\n");
+    }
+}

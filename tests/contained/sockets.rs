@@ -94,6 +94,9 @@ fn a_server_inside_takes_no_port_of_the_hosts_and_answers_no_other_machine() {
             crate::support::Run::of(lab.far_command("bash").args(["-c", &script])).stdout,
         )
     };
+    let again = "from socket import *\ns = create_server(('127.0.0.1', 0)); c = create_connection(s.getsockname())\n\
+                 create_connection(s.accept()[0].getsockname())";
+    lab.python(WORK, again).ok();
     let _inside = lab.live(WORK, server);
     assert_eq!(from_afar(), (false, String::new()));
     let _outside = Live::start(lab.command("bash").args(["-c", server]));

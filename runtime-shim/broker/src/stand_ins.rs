@@ -46,6 +46,11 @@ impl StandIns {
             let mode = Mode::from_raw_mode(caller.word(at + 2) as u32 & 0o777);
             return Some(open_for(caller, &file, kept, mode, flags));
         }
+        // C's `tmpfile` does not go by TMPDIR.
+        if path.as_os_str() == "/tmp" && flags.contains(OFlags::TMPFILE) {
+            let (kept, mode) = (OFlags::TMPFILE | OFlags::EXCL, Mode::RUSR | Mode::WUSR);
+            return Some(open_for(caller, self.directory()?, kept, mode, flags));
+        }
         let index = path.strip_prefix("/dev/pts").ok()?.to_str()?;
         let descriptors = std::fs::read_dir(caller.entry("fd")).ok()?.flatten();
         let mut masters = descriptors.filter_map(|entry| entry.file_name().into_string().ok());
@@ -56,9 +61,13 @@ impl StandIns {
     /// The sandbox has no right in that directory, so it holds only the files that were made here.
     fn shared(&self, path: &Path) -> Option<PathBuf> {
         let name = path.file_name().filter(|_| path.parent() == Some("/dev/shm".as_ref()))?;
-        let directory = self.shared_memory.as_ref()?;
+        Some(self.directory()?.join(name))
+    }
+
+    fn directory(&self) -> Option<&Path> {
+        let directory = self.shared_memory.as_deref()?;
         let _ = std::fs::DirBuilder::new().mode(0o700).create(directory);
-        Some(directory.join(name))
+        Some(directory)
     }
 
     /// Opens the other side of a terminal whose master the caller holds.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::holding::{Held, Host, NO_LANDLOCK, shortfall};
 use crate::launch;
-use crate::{Error, Options, advice};
+use crate::{Error, Isolation, Options, advice};
 
 const LIMITS: [&str; 2] = [
     "when the host replaces a masked or read-only file by rename, the mount comes off; it is put back at once and the gap is logged, but a reader that spins can win",
@@ -46,7 +46,7 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     let namespaces = match (&built, cause) {
         (_, Some(cause)) => Some(Err(cause.to_string())),
         (Err(Error::Refused(_) | Error::Layout(_) | Error::Direct(_)), _) => None,
-        _ if flat => None,
+        _ if flat || options.isolation == Isolation::Landlock => None,
         (Err(error), _) => Some(Err(error.to_string())),
         (Ok(()), _) => Some(Ok("user, mount, PID, network, IPC, UTS and cgroup".to_owned())),
     };

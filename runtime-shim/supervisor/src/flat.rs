@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aee_broker::{Broker, Routes};
 use aee_confine::{Context, Failure, Flat};
 use aee_layout::{CONTROLS, Denies, Flattened, Gap, Originals, Scratch, Unenforced, Unheld, View};
-use aee_plan::{Access, Instruction, Plan};
+use aee_plan::{Access, Instruction, Origin, Plan};
 
 use crate::audit::{Action, Audit, Decision};
 use crate::holding::NO_LANDLOCK;
@@ -75,7 +75,7 @@ impl Prepared {
                 &self.narrowings,
                 &mut sandbox.environment,
             )
-            .step("make the private directories")?;
+            .step("make the private directories in TMPDIR or /tmp")?;
         if program::find("java".as_ref(), sandbox.environment.get(OsStr::new("PATH"))).is_some() {
             let store = inspection::java_store_among(&sandbox.steps)
                 .map(|bytes| scratch.add_file("cacerts".as_ref(), bytes))
@@ -101,7 +101,8 @@ impl Prepared {
 
         let mut exposed = Vec::new();
         for Unheld { origin, path, gap } in unheld {
-            let (secret, reason) = (inspection::secret_in(plan, view, &path), reason(view, &path, gap));
+            let (secret, reason) =
+                (inspection::secret_in(plan, view, &path), reason(view, &origin, &path, gap));
             match secret.cloned().or(Some(origin).filter(|origin| origin.rule != CONTROLS)) {
                 Some(origin) => self.host.unenforced.push(Unenforced { origin, reason }),
                 None => exposed.push(reason),
@@ -115,12 +116,15 @@ impl Prepared {
     }
 }
 
-fn reason(view: &View, path: &Path, gap: Gap) -> String {
-    let path = view.places.spell(path);
+fn reason(view: &View, origin: &Origin, whole: &Path, gap: Gap) -> String {
+    let path = view.places.spell(whole);
     match gap {
         Gap::InGrant => format!("{path} lies inside a grant, and without namespaces it cannot be left out"),
         Gap::TooLarge => {
-            format!("{path} lies inside a writable grant, and is too large to be kept and put back")
+            format!(
+                "{path} lies inside a writable grant, and is too large to be kept and put back; {}",
+                view.exception(origin, "write", whole)
+            )
         }
         Gap::Misplaced => {
             format!("without namespaces a directory of the sandbox's own cannot be put at {path}")

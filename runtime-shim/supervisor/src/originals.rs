@@ -50,10 +50,11 @@ impl Keeper {
         audit: &Audit,
         inotify: Option<&mut Inotify>,
     ) -> Vec<PathBuf> {
+        let is_last = inotify.is_none();
         // What is put back is new and has no watch yet. Its own creation is the event that leads here again.
         inotify.into_iter().for_each(|inotify| self.watch(top, inotify));
         let mut restored = Vec::new();
-        for Finding { path, origin, outcome } in self.originals.restore(top, view) {
+        for Finding { path, origin, outcome } in self.originals.restore(top, view, is_last) {
             let spelt = view.places.spell(&path);
             let (request, message) = match outcome {
                 Some(outcome) => {

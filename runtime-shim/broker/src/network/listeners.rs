@@ -52,7 +52,10 @@ impl Listeners {
     /// Where to connect for `address`.
     pub fn real(&mut self, address: &Address) -> Option<Address> {
         self.find(|listener| match (listener, address) {
-            (Listener::Port { bound, real, .. }, Address::Ip(target)) if bound.takes(*target) => {
+            // An accepted socket shows the real port.
+            (Listener::Port { bound, real, .. }, Address::Ip(target))
+                if bound.takes(*target) || target.port() == *real =>
+            {
                 Some(Address::Ip((loopback(target.is_ipv6()), *real).into()))
             }
             (Listener::Abstract { name, real }, Address::Abstract(wanted)) if name == wanted => {

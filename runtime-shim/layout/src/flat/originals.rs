@@ -7,13 +7,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Bound;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use aee_plan::{Access, Origin};
 use rustix::fs::{
-    CWD, FileType, Mode, OFlags, ResolveFlags, Stat, lstat, mkdirat, openat, openat2, symlinkat,
+    CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, lstat, mkdirat, openat, openat2,
+    renameat_with, symlinkat,
 };
 use rustix::io::Errno;
 
@@ -22,17 +24,21 @@ use crate::state::{ASIDE, make_readable, open_directory, through};
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_ENTRIES: usize = 10_000;
+const MAX_HANDLES: usize = 256;
 
 #[derive(Default)]
 pub struct Originals {
     entries: BTreeMap<PathBuf, Entry>,
     bytes: u64,
+    handles: usize,
 }
 
 struct Entry {
     origin: Rc<Origin>,
     was: Was,
     mode: Mode,
+    /// On a directory that has more in it than is kept, to find it by if it is renamed.
+    handle: Option<OwnedFd>,
 }
 
 enum Was {
@@ -74,7 +80,12 @@ impl Originals {
             }
             kept.push((
                 path,
-                Entry { origin: Rc::clone(&origin), was, mode: Mode::from_raw_mode(found.st_mode) },
+                Entry {
+                    origin: Rc::clone(&origin),
+                    was,
+                    mode: Mode::from_raw_mode(found.st_mode),
+                    handle: None,
+                },
             ));
         }
         self.entries.extend(kept);
@@ -86,7 +97,12 @@ impl Originals {
         if !origin.optional {
             self.entries.insert(
                 path.to_owned(),
-                Entry { origin: Rc::new(origin.clone()), was: Was::Nothing, mode: Mode::empty() },
+                Entry {
+                    origin: Rc::new(origin.clone()),
+                    was: Was::Nothing,
+                    mode: Mode::empty(),
+                    handle: None,
+                },
             );
         }
     }
@@ -105,8 +121,12 @@ impl Originals {
             .find(kept)
             .or_else(|| self.entries.iter().find(kept).filter(|_| matches!(was, Was::Link(_))));
         if let Some(origin) = cause.map(|(_, entry)| Rc::clone(&entry.origin)) {
-            self.entries
-                .insert(path.to_owned(), Entry { origin, was, mode: Mode::from_raw_mode(found.st_mode) });
+            let handle = (self.handles < MAX_HANDLES).then(|| open_directory(path).ok()).flatten();
+            self.handles += usize::from(handle.is_some());
+            self.entries.insert(
+                path.to_owned(),
+                Entry { origin, was, mode: Mode::from_raw_mode(found.st_mode), handle },
+            );
         }
     }
 
@@ -126,8 +146,8 @@ impl Originals {
         self.under(top).map(|(path, _)| path.as_path())
     }
 
-    /// Undoes what has changed at and under `top`.
-    pub fn restore(&self, top: &Path, view: &View) -> Vec<Finding> {
+    /// Undoes what has changed at and under `top`. `is_last` if no later look will follow.
+    pub fn restore(&self, top: &Path, view: &View, is_last: bool) -> Vec<Finding> {
         let mut findings = Vec::<Finding>::new();
         let mut note = |path: &Path, entry: &Entry, outcome| {
             if !findings.last().is_some_and(|above| path.starts_with(&above.path)) {
@@ -146,7 +166,10 @@ impl Originals {
             if matches!(entry.was, Was::Nothing) {
                 lstat(path).into_iter().for_each(|_| note(path, entry, None));
             } else if !entry.is_at(path) {
-                note(path, entry, Some(entry.put_back(path, view)));
+                entry
+                    .put_back(path, view, is_last)
+                    .into_iter()
+                    .for_each(|outcome| note(path, entry, Some(outcome)));
             } else if sealed(&entry) {
                 strangers.extend(listing(path).filter(|path| is_stranger(path)).map(|path| (path, entry)));
             }
@@ -189,26 +212,51 @@ impl Entry {
         }
     }
 
-    fn put_back(&self, path: &Path, view: &View) -> String {
+    /// `None` if another change got in between, and nothing was done.
+    fn put_back(&self, path: &Path, view: &View, is_last: bool) -> Option<String> {
         let is_directory = lstat(path).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_dir());
         let only_mode = is_directory && matches!(self.was, Was::Directory { .. });
         let moved = match (!only_mode).then(|| view.state.move_aside(path)) {
-            Some(Ok(to)) => format!("moved aside to {}, and ", to.display()),
+            Some(Ok(to)) => Some(format!("moved aside to {}", to.display())),
             Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
-                return stuck("moved aside", &error);
+                return Some(stuck("moved aside", &error));
             }
-            _ => String::new(),
+            _ => None,
         };
-        self.create(path).map_or_else(
-            |error| moved.clone() + &stuck("put back", &error),
-            |()| format!("{moved}the original put back"),
-        )
+        let back = match self
+            .move_back(path, view)
+            .map_or_else(|| self.create(path).map(|()| None), |from| Ok(Some(from)))
+        {
+            Ok(Some(from)) => {
+                format!("it holds protected files, so it was moved back from {}", view.places.spell(&from))
+            }
+            Ok(None) => "the original put back".to_owned(),
+            Err(error)
+                if !is_last
+                    && matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::AlreadyExists) =>
+            {
+                return moved;
+            }
+            Err(error) => stuck("put back", &error),
+        };
+        Some(moved.map_or_else(|| back.clone(), |moved| format!("{moved}, and {back}")))
+    }
+
+    /// Returns where the directory had gone.
+    fn move_back(&self, path: &Path, view: &View) -> Option<PathBuf> {
+        let from = std::fs::read_link(through(self.handle.as_ref()?)).ok()?;
+        // Whatever is at that name by now, the sandbox could have moved it here by itself.
+        let old = from.parent().filter(|above| view.access(above).has(Access::WRITE))?;
+        let (old, new) = (open_directory(old).ok()?, open_directory(path.parent()?).ok()?);
+        renameat_with(old, from.file_name()?, new, path.file_name()?, RenameFlags::NOREPLACE)
+            .ok()
+            .map(|()| from)
     }
 
     fn create(&self, path: &Path) -> io::Result<()> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let directory = open_directory(parent)?;
-        let set_mode = |file: &std::os::fd::OwnedFd, mode: u32| {
+        let set_mode = |file: &OwnedFd, mode: u32| {
             std::fs::set_permissions(through(file), PermissionsExt::from_mode(mode))
         };
         let before = rustix::fs::fstat(&directory)?.st_mode & 0o7777;

@@ -38,7 +38,10 @@ impl Scratch {
     ) -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder.prefix("aee-").rand_bytes(8).permissions(PermissionsExt::from_mode(0o700));
-        let path = builder.tempdir_in(std::env::temp_dir().canonicalize()?)?.keep();
+        // Within a grant, the command's `git clean` would take them, and its `git add` their files.
+        let chosen = std::env::temp_dir().canonicalize().ok().filter(|top| view.access(top) == Access::NONE);
+        let made = chosen.and_then(|top| builder.tempdir_in(top).ok());
+        let path = made.map_or_else(|| builder.tempdir_in(resolve("/tmp".as_ref()).path), Ok)?.keep();
         let mut scratch =
             Self { path, grants: Vec::new(), home: None, shared_memory: None, misplaced: Vec::new() };
         let [home, tmp, var_tmp, shm] =
