@@ -183,3 +183,21 @@ fn ssh_accepts_a_system_configuration_that_belongs_to_root() {
     let script = "mount --bind ssh /etc/ssh && setpriv --reuid 61235 --regid 61235 --clear-groups aee-shim run -- ssh -G forge.test | grep -e '^port' -e '^user '";
     Run::of(lab.command("unshare").args(["--mount", "bash", "-c", script])).prints("user lab\nport 2222\n");
 }
+
+#[test]
+fn programs_in_a_nix_store_run_under_std_base() {
+    needs!("bwrap");
+    let lab = Lab::new();
+    lab.host("mkdir -p ../../nix/{store/abc-coreutils/bin,other} && cp /bin/echo ../../nix/store/abc-coreutils/bin && cp /bin/echo ../../nix/other");
+    let host = format!(
+        "bwrap $(for top in /bin /etc /lib* /proc /tmp /usr {0}; do echo --bind $top $top; done) --dev /dev --bind {0}/nix /nix \
+         --symlink /nix/store/abc-coreutils /run/current-system/sw",
+        lab.root().display()
+    );
+    for mode in ["namespaces", "landlock"] {
+        let run =
+            |program: &str| lab.try_host(&format!("{host} aee-shim run --isolation {mode} -- {program} ran"));
+        run("/run/current-system/sw/bin/echo").prints("ran\n");
+        run("/nix/other/echo").exits(126).says("not granted");
+    }
+}

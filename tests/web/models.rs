@@ -163,6 +163,7 @@ fn what_cannot_be_read_is_refused_and_under_a_limit_no_wider_rule_lets_it_throug
     ];
     let cases: Vec<_> = cases.iter().map(|(status, line)| (*status, line.as_str())).collect();
     web.expect(ALL, &cases);
+    web.expect(ALL, &[(403, &cases[0].1.replace("/v1/", "/v1/v1/"))]);
     let wide = format!("{ALL}allow http POST \"https://chat.test/v1/**\" with key\n");
     web.expect(&wide, &[(200, cases[1].1)]);
     web.expect(&format!("{wide}limit tokens 1000"), &cases);

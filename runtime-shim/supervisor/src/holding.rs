@@ -311,3 +311,38 @@ pub fn shortfall(holdings: &[Holding<'_>], best_effort: bool) -> (Vec<String>, b
     }
     (lines, stops)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How the one rule is held, and whether the launch stops.
+    fn held(host: &Host, rule: &str) -> (&'static str, bool) {
+        let policy = aee_lang::load_text(&format!("aee 1\n{rule}")).policy;
+        let plan = aee_backends::lower(&policy, aee_plan::Architecture::NATIVE).unwrap();
+        let holdings = host.holdings(&plan);
+        assert!(!shortfall(&holdings, true).1);
+        (holdings[0].held.name(), shortfall(&holdings, false).1)
+    }
+
+    #[test]
+    fn each_landlock_version_holds_what_it_can_and_stops_the_launch_for_the_rest() {
+        let from = |abi, first| if abi >= first { ("kernel", false) } else { ("unenforced", true) };
+        for landlock_abi in 0..=aee_confine::NEWEST_ABI + 1 {
+            let host = Host { landlock_abi, ..Host::default() };
+            assert_eq!(held(&host, "allow read \".\""), from(landlock_abi, 1));
+            assert_eq!(held(&host, "deny socket \"./a\""), from(landlock_abi, 9));
+            assert!(!held(&host, "deny socket \"./a\" optional").1);
+            assert_eq!(held(&host, "deny write \"./a\""), ("watched", false));
+            assert_eq!(held(&host, "allow connect \"a.example:443\""), ("gateway", false));
+
+            let direct = Host { direct: Some(Vec::new()), ..host };
+            assert_eq!(held(&direct, "allow connect \"10.0.0.0/8:22\""), ("kernel", landlock_abi < 6));
+
+            let fallback = Fallback { cause: None, awaiting: HashSet::new(), exposed: Vec::new() };
+            let flat = Host { landlock_abi, fallback: Some(fallback), ..Host::default() };
+            assert_eq!(held(&flat, "deny socket \"./a\""), ("kernel", false));
+            assert_eq!(held(&flat, "allow read \".\""), from(landlock_abi, 1));
+        }
+    }
+}
