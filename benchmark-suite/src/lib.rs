@@ -44,15 +44,8 @@ enum Task {
         #[command(flatten)]
         suite: Suite,
     },
-    /// Measure start-up, idle memory, checking, comparing, inspection and layers; as root, also direct mode and CPU limits
-    Speed {
-        /// Also write the results to this file
-        #[arg(long, value_name = "FILE")]
-        json: Option<PathBuf>,
-        /// Timed runs of each start-up
-        #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
-        runs: u16,
-    },
+    /// Time aee beside no sandbox and each other sandbox that is installed
+    Speed(speed::Speed),
     #[command(flatten)]
     Manual(aee_compiler::Manual),
     /// The work that `speed` measures
@@ -119,7 +112,7 @@ pub fn main() -> ExitCode {
                 jobs,
             )
         }),
-        Task::Speed { json, runs } => speed::measure(json.as_deref(), runs.into()).map_err(Error::from),
+        Task::Speed(speed) => speed.measure(),
         Task::Manual(manual) => manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string())),
         Task::Load(load) => load.run().map_err(Error::from),
     };
@@ -135,14 +128,7 @@ pub fn main() -> ExitCode {
 impl Suite {
     fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
         let scenarios = Scenario::chosen(&self.scenarios, &self.only)?;
-        for path in self.json.iter().chain(&self.html) {
-            // A mistyped path must not cost the run.
-            let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
-            let writable = if path.exists() { path } else { folder };
-            rustix::fs::access(writable, rustix::fs::Access::WRITE_OK)
-                .and(if path.is_dir() { Err(rustix::io::Errno::ISDIR) } else { Ok(()) })
-                .map_err(|error| Error::in_file(path, error))?;
-        }
+        self.json.iter().chain(&self.html).try_for_each(|path| check_writable(path))?;
         let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
         let report = run(scenarios, self.jobs.map_or((cpus + 1).min(8), usize::from))?;
         let json = report.json()?;
@@ -154,6 +140,14 @@ impl Suite {
         let text = if self.format == Format::Json { json } else { report.table() };
         Ok(io::stdout().write_all(text.as_bytes())?)
     }
+}
+
+/// A mistyped path must not cost the run.
+fn check_writable(path: &Path) -> Result<(), Error> {
+    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    rustix::fs::access(if path.exists() { path } else { folder }, rustix::fs::Access::WRITE_OK)
+        .and(if path.is_dir() { Err(rustix::io::Errno::ISDIR) } else { Ok(()) })
+        .map_err(|error| Error::in_file(path, error))
 }
 
 fn say(text: &str) {

@@ -4,6 +4,10 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+const PATIENCE: Timespec = Timespec { tv_sec: 600, tv_nsec: 0 };
+
 pub struct Worker {
     child: Child,
     output: BufReader<ChildStdout>,
@@ -18,10 +22,16 @@ impl Worker {
     }
 
     fn line(&mut self) -> io::Result<String> {
+        let mut output = [PollFd::new(self.output.get_ref(), PollFlags::IN)];
+        if self.output.buffer().is_empty()
+            && rustix::io::retry_on_intr(|| poll(&mut output, Some(&PATIENCE)))? == 0
+        {
+            return Err(io::Error::other(format!("a client or server was silent for {} s", PATIENCE.tv_sec)));
+        }
         (&mut self.output)
             .lines()
             .next()
-            .unwrap_or_else(|| Err(io::Error::other("a network client or server failed")))
+            .unwrap_or_else(|| Err(io::Error::other("a client or server ended early")))
     }
 
     pub fn id(&self) -> u32 {

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use aee_lab::User;
 use rustix::time::{ClockId, clock_gettime};
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Bench;
 use super::inspection::command;
-use super::timing::{Timed, in_turns};
+use super::tables::Tables;
+use super::timing::in_turns;
 use crate::worker::Worker;
 
 const CALLS: u32 = 200;
@@ -21,14 +21,8 @@ const TOKEN_EVERY: Duration = Duration::from_millis(2);
 const SITE: &str = "echo.test:8082";
 const PLAIN: &str = "allow mcp \"files\" tool \"read\"";
 
-#[derive(Default, Serialize)]
-pub struct Agents {
-    pub tool_calls: Vec<Timed>,
-    pub streamed_tokens: Vec<Timed>,
-}
-
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Agents> {
-    let own = bench.programs.join("aee-bench");
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
+    let (own, runs) = (bench.lab.root().join("bin/aee-bench"), bench.runs);
     let condition = format!("{PLAIN} when {{ args.path under \"./docs\" }}");
     let mut clients = Vec::new();
     for (name, rule, flags) in [
@@ -37,24 +31,20 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Agents> {
         ("with a condition", &condition, &[]),
         ("with a condition and an audit log", &condition, &["--audit", "../audit"]),
     ] {
-        let mut client = bench.command(&own);
+        let mut client = bench.command("aee-bench");
         client.args(["load", "calls"]);
         if !rule.is_empty() {
-            let policy = bench.home.path().join(format!("{}.aee", clients.len()));
+            let policy = bench.lab.home().join(format!("{}.aee", clients.len()));
             std::fs::write(&policy, format!("aee 1\nuse std.agent\nallow exec {own:?}\n{rule}\n"))?;
-            client
-                .arg(bench.programs.join("aee-shim"))
-                .args(["mcp", "--server", "files", "-p"])
-                .arg(policy)
-                .args(flags)
-                .arg("--");
+            client.args(["aee-shim", "mcp", "--server", "files", "-p"]).arg(policy).args(flags).arg("--");
         }
         clients.push((name.to_owned(), Worker::start(client.arg(&own).args(["load", "tools"]))?));
     }
-    let tool_calls = in_turns(clients, runs.div_ceil(3), |_, client| client.time("call"))?;
+    let calls = in_turns(clients, runs.div_ceil(3), |client| client.time("call"))?;
+    tables.add("tool_calls", "One MCP tool call over stdio", calls)?;
 
-    let Some(lab) = bench.lab(User::Ordinary, "streaming")? else {
-        return Ok(Agents { tool_calls, ..Agents::default() });
+    let Some(lab) = bench.networked(User::Ordinary, "streaming")? else {
+        return tables.skip(&["streamed_tokens"]);
     };
     let _server = Worker::start(lab.far_command("aee-bench").args(["load", "model", "0.0.0.0:8082"]))?;
     let rule = format!("allow model \"http://{SITE}/v1\" trusted");
@@ -66,10 +56,8 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Agents> {
         let mut client = command(&lab, rules.map(String::as_str), &["aee-bench", "load", "tokens", SITE])?;
         clients.push((name.to_owned(), Worker::start(&mut client)?));
     }
-    Ok(Agents {
-        tool_calls,
-        streamed_tokens: in_turns(clients, runs.div_ceil(10), |_, client| client.time("stream"))?,
-    })
+    let tokens = in_turns(clients, runs.div_ceil(10), |client| client.time("stream"))?;
+    tables.add("streamed_tokens", "A streamed token, from server to client", tokens)
 }
 
 pub fn tools() -> io::Result<()> {

@@ -22,18 +22,18 @@ pub fn same_mounts(mountinfo: &str) -> Vec<String> {
         };
         arguments.extend(words.into_iter().map(str::to_owned));
     }
-    arguments
+    [arguments, links()].concat()
 }
 
 /// The least that a person would write by hand: all of /etc, and nothing protected.
 pub fn few_mounts(workspace: &Path) -> Vec<String> {
     let system = "--ro-bind /usr /usr --ro-bind /etc /etc --proc /proc --dev /dev --tmpfs /tmp --bind";
     let workspace = workspace.to_string_lossy();
-    system.split(' ').chain([&*workspace, &*workspace]).map(str::to_owned).collect()
+    system.split(' ').chain([&*workspace, &*workspace]).map(str::to_owned).chain(links()).collect()
 }
 
 /// `/bin` and its like, as the host has them.
-pub fn links() -> Vec<String> {
+fn links() -> Vec<String> {
     let option = |path: &str| match std::fs::read_link(path) {
         Ok(target) => ["--symlink", &target.to_string_lossy(), path].map(str::to_owned),
         Err(_) => ["--ro-bind-try", path, path].map(str::to_owned),

@@ -6,29 +6,27 @@ use std::{fmt, io};
 use serde::Serialize;
 
 use super::Bench;
+use super::tables::{Row, Tables};
 
 #[derive(Serialize)]
-pub struct Share {
+struct Share {
     limit: f64,
     used: f64,
     ratio: f64,
 }
 
 /// Each limit is tried for a hundredth of a second for each of `runs`.
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Vec<Share>> {
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let (cpus, mut shares) = (std::thread::available_parallelism()?.get() as f64, Vec::new());
-    std::fs::copy(bench.programs.join("aee-bench"), bench.workspace().join("load"))?;
+    std::fs::copy(bench.programs.join("aee-bench"), bench.lab.workspace().join("load"))?;
     for limit in [0.1, 0.5, 1.0, 1.5].into_iter().filter(|limit| *limit < cpus) {
-        std::fs::write(
-            bench.workspace().join("cpu.aee"),
-            format!("aee 1\nuse std.agent\nlimit cpu {limit}\n"),
-        )?;
-        let shim = || bench.command(bench.programs.join("aee-shim"));
+        bench.lab.write("cpu.aee", format!("aee 1\nuse std.agent\nlimit cpu {limit}\n"))?;
+        let shim = || bench.command("aee-shim");
         if !shim().args(["doctor", "-p", "cpu.aee"]).status()?.success() {
-            eprintln!("aee-bench: this user has no cgroup, so CPU limits are skipped");
+            crate::say("this user has no cgroup, so CPU limits are skipped");
             break;
         }
-        let words = ["run", "-p", "cpu.aee", "--", "./load", "load", "spin", &(10 * runs).to_string()];
+        let words = ["run", "-p", "cpu.aee", "--", "./load", "load", "spin", &(10 * bench.runs).to_string()];
         let printed = shim().args(words).stdout(Stdio::piped()).output()?.stdout;
         let used: f64 = String::from_utf8_lossy(&printed)
             .trim()
@@ -36,7 +34,11 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Vec<Share>> {
             .map_err(|_| io::Error::other(format!("the run under limit cpu {limit} failed")))?;
         shares.push(Share { limit, used, ratio: used / limit });
     }
-    Ok(shares)
+    tables.add("cpu_limit", "Busy on every CPU", shares)
+}
+
+impl Row for Share {
+    const COLUMNS: &str = "CPUs used                     ratio";
 }
 
 impl fmt::Display for Share {

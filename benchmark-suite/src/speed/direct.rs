@@ -6,28 +6,22 @@ use std::io;
 use std::net::Ipv4Addr;
 
 use aee_lab::{Lab, User};
-use serde::Serialize;
 
 use super::Bench;
-use super::timing::{Timed, compare, in_turns};
+use super::network::SINK;
+use super::tables::Tables;
+use super::timing::{Subject, compare, in_turns};
 use crate::worker::Worker;
 
-const SINK: &str = "203.0.113.10:7100";
 const SANDBOXES: [(&str, u32); 3] = [("direct", 10), ("direct", 100_000), ("gateway", 10)];
 
-#[derive(Default, Serialize)]
-pub struct Direct {
-    pub throughput: Vec<Timed>,
-    pub connections: Vec<Timed>,
-    pub network_startup: Vec<Timed>,
-}
-
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Direct> {
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
+    let keys = ["throughput", "connections", "network_startup"];
     if !aee_lab::is_root() {
-        eprintln!("aee-bench: direct mode is skipped, for lack of root");
-        return Ok(Direct::default());
+        crate::say("direct mode is skipped, for lack of root");
+        return tables.skip(&keys);
     }
-    let Some(lab) = bench.lab(User::Caller, "direct mode")? else { return Ok(Direct::default()) };
+    let Some(lab) = bench.networked(User::Caller, "direct mode")? else { return tables.skip(&keys) };
     for (_, rules) in SANDBOXES {
         lab.write(format!("{rules}.aee"), policy(&lab, rules))?;
     }
@@ -39,22 +33,19 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Direct> {
         })
     };
 
-    let _sink = Worker::start(lab.far_command("aee-bench").args(["load", "sink", SINK]))?;
+    let _sink = Worker::start(lab.far_command("aee-bench").args(["load", "sink", "--one-cpu", SINK]))?;
     let time = |work: &str| {
-        let mut bare = lab.command("aee-bench");
-        bare.args(["load", "client", SINK]);
-        let commands = [("no sandbox".to_owned(), bare)].into_iter().chain(confined(&[
-            "aee-bench",
-            "load",
-            "client",
-            SINK,
-        ]));
-        let clients = commands.map(|(name, mut command)| Ok((name, Worker::start(&mut command)?)));
-        in_turns(clients.collect::<io::Result<_>>()?, runs, |_, client| client.time(work))
+        let (words, mut bare) = (["aee-bench", "load", "client", "--one-cpu", SINK], lab.command("env"));
+        bare.args(words);
+        let commands = [("no sandbox".to_owned(), bare)].into_iter().chain(confined(&words));
+        in_turns(commands.map(|command| Subject::from(command).started()), bench.runs, |client| {
+            client.time(work)
+        })
     };
-    let (throughput, connections) = (time("stream")?, time("connect")?);
-    let network_startup = compare(confined(&["/bin/true"]).into_iter().rev().collect(), runs.div_ceil(30))?;
-    Ok(Direct { throughput, connections, network_startup })
+    tables.add("throughput", "Sending 32 MiB", time("up 32")?)?;
+    tables.add("connections", "Making 200 connections", time("connect 200")?)?;
+    let starts = compare(confined(&["/bin/true"]).into_iter().rev(), bench.runs.div_ceil(30))?;
+    tables.add("network_startup", "Running /bin/true, by network mode", starts)
 }
 
 /// The sink is allowed as part of a block with a deny in it. The rest are hosts and blocks all over the address space.

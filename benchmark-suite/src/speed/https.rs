@@ -20,7 +20,7 @@ fn certificates(path: &str) -> io::Result<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(io::Error::other)
 }
 
-/// Answers `/bytes/N` with that many, and any other path with a file of the current directory.
+/// Answers a path that ends in `/bytes/N` with that many, and any other path with a file of the current directory.
 pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()> {
     let (chain, key) =
         (certificates(certificate)?, PrivateKeyDer::from_pem_file(key).map_err(io::Error::other)?);
@@ -42,9 +42,9 @@ pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()
 
 fn answer(mut stream: BufReader<impl Read + Write>) -> io::Result<()> {
     loop {
-        let line = receive(&mut stream)?;
+        let line = receive(&mut stream)?.line;
         let path = line.split(' ').nth(1).unwrap_or_default();
-        match path.strip_prefix("/bytes/").and_then(|size| size.parse().ok()) {
+        match path.split_once("/bytes/").and_then(|(_, size)| size.parse().ok()) {
             Some(size) => send(stream.get_mut(), "HTTP/1.1 200 OK", size, filler())?,
             None => {
                 let file = std::fs::read(path.trim_start_matches('/'))?;
@@ -54,14 +54,15 @@ fn answer(mut stream: BufReader<impl Read + Write>) -> io::Result<()> {
     }
 }
 
-/// One connection, kept. It trusts `SSL_CERT_FILE`.
+/// Keeps its connection for as long as the other end does. It trusts `SSL_CERT_FILE`.
 pub struct Client {
-    stream: BufReader<StreamOwned<ClientConnection, TcpStream>>,
+    config: Arc<ClientConfig>,
+    stream: Option<BufReader<StreamOwned<ClientConnection, TcpStream>>>,
     host: String,
 }
 
 impl Client {
-    pub fn connect(host: &str) -> io::Result<Self> {
+    pub fn new(host: &str) -> io::Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates(
             &std::env::var("SSL_CERT_FILE").map_err(io::Error::other)?,
@@ -69,29 +70,38 @@ impl Client {
         let config = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?;
-        let name =
-            ServerName::try_from(host.split(':').take(1).collect::<String>()).map_err(io::Error::other)?;
-        let tls =
-            ClientConnection::new(Arc::new(config.with_root_certificates(roots).with_no_client_auth()), name)
-                .map_err(io::Error::other)?;
-        let socket = TcpStream::connect(host)?;
-        socket.set_nodelay(true)?;
-        Ok(Self {
-            stream: BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)),
-            host: host.to_owned(),
-        })
+        let config = Arc::new(config.with_root_certificates(roots).with_no_client_auth());
+        Ok(Self { config, stream: None, host: host.to_owned() })
     }
 
-    /// Sends `up` bytes and gets `down`. The path differs with `number`.
-    pub fn request(&mut self, number: usize, up: u64, down: u64) -> io::Result<()> {
-        let (method, host, zeros) =
-            (if up == 0 { "GET" } else { "PUT" }, &self.host, "0".repeat(number % 16));
+    fn connect(&self) -> io::Result<BufReader<StreamOwned<ClientConnection, TcpStream>>> {
+        let name = ServerName::try_from(self.host.split(':').take(1).collect::<String>())
+            .map_err(io::Error::other)?;
+        let tls = ClientConnection::new(Arc::clone(&self.config), name).map_err(io::Error::other)?;
+        let socket = super::tcp::dial(&self.host)?;
+        socket.set_nodelay(true)?;
+        Ok(BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)))
+    }
+
+    /// Sends `up` bytes.
+    pub fn request(&mut self, number: u32, path: &str, up: u64) -> io::Result<()> {
+        let (method, host) = (if up == 0 { "GET" } else { "PUT" }, self.host.trim_end_matches(":443"));
         let head = format!(
-            "{method} /bytes/{zeros}{down} HTTP/1.1\r\nHost: {host}\r\nAccept: */*\r\nUser-Agent: aee-bench\r\nContent-Type: text/plain\r\nX-Number: {number}"
+            "{method} {path} HTTP/1.1\r\nHost: {host}\r\nAccept: */*\r\nUser-Agent: aee-bench\r\nContent-Type: text/plain\r\nX-Number: {number}"
         );
-        send(self.stream.get_mut(), &head, up, filler())?;
-        let status = receive(&mut self.stream)?;
-        status.starts_with("HTTP/1.1 200").then_some(()).ok_or_else(|| io::Error::other(status))
+        let mut stream = self.stream.take().map_or_else(|| self.connect(), Ok)?;
+        send(stream.get_mut(), &head, up, filler())?;
+        let reply = receive(&mut stream)?;
+        self.stream = (!reply.closes).then_some(stream);
+        let is_whole = path.rsplit('/').next().and_then(|size| size.parse().ok()) == Some(reply.size);
+        (reply.line.starts_with("HTTP/1.1 200") && is_whole)
+            .then_some(())
+            .ok_or_else(|| io::Error::other(reply.line))
+    }
+
+    pub fn request_anew(&mut self, number: u32, path: &str) -> io::Result<()> {
+        self.stream = None;
+        self.request(number, path, 0)
     }
 }
 
@@ -106,17 +116,21 @@ fn send(stream: &mut impl Write, head: &str, size: u64, body: impl Read) -> io::
     stream.flush()
 }
 
-/// Reads a whole message, and returns its first line.
-fn receive(stream: &mut impl BufRead) -> io::Result<String> {
-    let head = stream
-        .by_ref()
-        .lines()
-        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
-        .collect::<io::Result<Vec<_>>>()?;
-    let size = head
-        .iter()
-        .find_map(|line| line.to_ascii_lowercase().strip_prefix("content-length: ")?.parse().ok())
-        .unwrap_or(0);
+struct Message {
+    /// The first.
+    line: String,
+    size: u64,
+    closes: bool,
+}
+
+/// Reads a whole one.
+fn receive(stream: &mut impl BufRead) -> io::Result<Message> {
+    let lines = stream.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
+    let head = lines.collect::<io::Result<Vec<_>>>()?;
+    let fields = || head.iter().map(|line| line.to_ascii_lowercase());
+    let size = fields().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok()).unwrap_or(0);
+    let closes = fields().any(|line| line == "connection: close");
     let whole = io::copy(&mut stream.take(size), &mut io::sink())? == size;
-    head.into_iter().next().filter(|_| whole).ok_or(io::ErrorKind::UnexpectedEof.into())
+    let line = head.into_iter().next().filter(|_| whole).ok_or(io::ErrorKind::UnexpectedEof)?;
+    Ok(Message { line, size, closes })
 }

@@ -3,42 +3,27 @@
 //! With few runs the transfer and the install shrink too. Each row's name gives its size.
 
 use std::io;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
 
 use aee_lab::{Lab, User, canary};
 use base64::Engine;
-use serde::Serialize;
 use serde_json::json;
 use sha2::{Digest, Sha512};
 
-use super::Bench;
-use super::memory::{Peak, peak};
-use super::timing::{Timed, in_turns};
+use super::memory::peak;
+use super::tables::Tables;
+use super::timing::{Timed, in_turns, time};
+use super::{Bench, lacks, network};
 use crate::worker::Worker;
 
 const SITE: &str = "echo.test:8443";
 const FILES_IN_A_PACKAGE: usize = 5;
 
-#[derive(Default, Serialize)]
-pub struct Inspection {
-    pub requests: Vec<Timed>,
-    pub auditing: Vec<Timed>,
-    pub transfer_memory: Vec<Peak>,
-    pub install: Vec<Timed>,
-}
-
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
-    let Some(lab) = bench.lab(User::Ordinary, "inspection")? else { return Ok(Inspection::default()) };
-    let net = lab.root().join("net");
-    let (leaf, key) = (net.join("leaf.pem"), net.join("key.pem"));
-    let mut server = lab.far_command("env");
-    server
-        .arg("--chdir")
-        .arg(net.join("www"))
-        .args(["aee-bench", "load", "site", "0.0.0.0:8443"])
-        .args([leaf, key]);
-    let _server = Worker::start(&mut server)?;
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
+    let Some(lab) = bench.networked(User::Ordinary, "inspection")? else {
+        return tables.skip(&["requests", "auditing", "transfer_memory", "install"]);
+    };
+    let (_server, net, runs) = (network::site(&lab, "0.0.0.0:8443")?, lab.root().join("net"), bench.runs);
 
     let rule = format!("allow http GET, PUT \"https://{SITE}/bytes/**\"");
     let policies = [
@@ -58,13 +43,18 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
     for (name, rules) in &policies {
         clients.push(((*name).to_owned(), Worker::start(&mut command(&lab, Some(rules), &words)?)?));
     }
-    let requests = in_turns(clients, runs.div_ceil(3), |_, client| client.time("small"))?;
+    let small = |client: &mut Worker| client.time("small");
+    tables.add(
+        "requests",
+        "One HTTPS request on a kept connection",
+        in_turns(clients, runs.div_ceil(3), small)?,
+    )?;
 
     let mut clients = Vec::new();
     for (name, flags) in [("inspected", &[][..]), ("inspected and audited", &["--audit", "../audit"])] {
         clients.push((name.to_owned(), Worker::start(&mut with_flags(&lab, Some(&rule), flags, &words)?)?));
     }
-    let auditing = in_turns(clients, runs, |_, client| client.time("small"))?;
+    tables.add("auditing", "The same, with and without an audit log", in_turns(clients, runs, small)?)?;
 
     let (mebibytes, mut transfer_memory) = ((8 * runs).min(1024), Vec::new());
     for (way, (name, rules)) in
@@ -74,7 +64,8 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Inspection> {
         let taken = client.time(&format!("{way} {mebibytes}"))?;
         transfer_memory.push(peak(format!("{mebibytes} MiB {way}, {name}"), client.id(), taken)?);
     }
-    Ok(Inspection { requests, auditing, transfer_memory, install: install(&lab, runs)? })
+    tables.add("transfer_memory", "Supervisor during a transfer", transfer_memory)?;
+    tables.add("install", "npm ci", install(&lab, runs)?)
 }
 
 /// Under `rules`, or with no sandbox.
@@ -102,8 +93,7 @@ fn with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&str]) ->
 }
 
 fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
-    if aee_lab::missing(&["npm"]).is_some() {
-        eprintln!("aee-bench: the install is skipped, for lack of npm");
+    if lacks(&["npm"], "the install") {
         return Ok(Vec::new());
     }
     let count = (10 * runs).min(2000);
@@ -126,17 +116,14 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
     let subjects = subjects
         .into_iter()
         .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));
-    in_turns(subjects.collect::<io::Result<_>>()?, runs.div_ceil(100), |name, command| {
+    in_turns(subjects.collect::<io::Result<Vec<_>>>()?, runs.div_ceil(100), |command| {
         ["node_modules", "node_cache"]
             .into_iter()
             .for_each(|made| drop(std::fs::remove_dir_all(lab.workspace().join(made))));
         rustix::fs::sync();
-        let started = Instant::now();
-        let (status, taken) = (command.stdout(Stdio::null()).status()?, started.elapsed());
+        let taken = time(command)?;
         let installed = std::fs::read_dir(lab.workspace().join("node_modules"))?.count() > count;
-        (status.success() && installed)
-            .then_some(taken)
-            .ok_or_else(|| io::Error::other(format!("{name} failed with {status}")))
+        installed.then_some(taken).ok_or_else(|| io::Error::other("packages are missing"))
     })
 }
 

@@ -2,27 +2,20 @@
 
 use std::io;
 
-use serde::Serialize;
-
-use super::timing::{Timed, compare};
+use super::tables::Tables;
+use super::timing::compare;
 use super::{Bench, POLICY};
 
-pub const READS: usize = 50_000;
+const READS: usize = 50_000;
 
-#[derive(Serialize)]
-pub struct Isolation {
-    pub isolation_startup: Vec<Timed>,
-    pub file_reads: Vec<Timed>,
-}
-
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Isolation> {
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     // Only namespaces can hold a deny inside the workspace.
     let policy: String = POLICY.split_inclusive('\n').filter(|line| !line.starts_with("deny")).collect();
-    std::fs::write(bench.workspace().join("open.aee"), policy)?;
-    std::fs::write(bench.workspace().join("f"), "text\n")?;
+    bench.lab.write("open.aee", policy)?;
+    bench.lab.write("f", "text\n")?;
     let in_each_mode = |words: &[&str]| {
         ["namespaces", "landlock"].map(|mode| {
-            let mut command = bench.command(bench.programs.join("aee-shim"));
+            let mut command = bench.command("aee-shim");
             command.args(["run", "-p", "open.aee", "--isolation", mode, "--"]).args(words);
             (format!("--isolation {mode}"), command)
         })
@@ -31,8 +24,11 @@ pub fn measure(bench: &Bench, runs: usize) -> io::Result<Isolation> {
     bare.args(&files);
     let readers =
         [("no sandbox".to_owned(), bare)].into_iter().chain(in_each_mode(&[&["cat"], &files[..]].concat()));
-    Ok(Isolation {
-        isolation_startup: compare(in_each_mode(&["/bin/true"]).into(), runs)?,
-        file_reads: compare(readers.collect(), runs.div_ceil(15))?,
-    })
+    tables.add(
+        "isolation_startup",
+        "Running /bin/true, by isolation",
+        compare(in_each_mode(&["/bin/true"]), bench.runs)?,
+    )?;
+    let title = format!("Opening and reading a file {READS} times");
+    tables.add("file_reads", &title, compare(readers, bench.runs.div_ceil(15))?)
 }

@@ -1,30 +1,38 @@
 //! Work for the benchmarks, done by this program itself so that the work is as cheap as it can be.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Subcommand;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{agents, https};
+use super::{agents, https, tcp};
 
-pub const STREAM_MIB: usize = 32;
-pub const CONNECTIONS: usize = 200;
-const REQUESTS: usize = 200;
-const CHUNK: usize = 128 << 10;
+const REQUESTS: u32 = 200;
 
 #[derive(Subcommand)]
 pub enum Load {
-    /// Read as much as each connection announces, and answer, until the input ends
-    Sink { address: SocketAddr },
-    /// For each line of input, `stream` or `connect`, do that and print the nanoseconds
-    Client { address: SocketAddr },
+    /// Serve `client` until the input ends
+    Sink {
+        address: SocketAddr,
+        #[arg(long)]
+        one_cpu: bool,
+    },
+    /// For each line of input, `up MIB`, `down MIB` or `connect COUNT`, do that and print the nanoseconds
+    Client {
+        address: String,
+        #[arg(long)]
+        one_cpu: bool,
+    },
     /// Serve HTTPS until the input ends
     Site { address: SocketAddr, certificate: String, key: String },
-    /// For each line of input, `small`, `up MIB` or `down MIB`, make such requests and print the nanoseconds for one
+    /// As `client`, over HTTPS; and for `small` or `areas COUNT`, print the nanoseconds for one request of many
     Requests { host: String },
+    /// For each count on the input, open, close and stat a file so often, and print the nanoseconds
+    Files { path: PathBuf },
     /// Answer each MCP request on standard input
     Tools,
     /// For each line of input, call the tools of the server that this command starts, and print the nanoseconds for one
@@ -42,13 +50,21 @@ pub enum Load {
 
 impl Load {
     pub fn run(self) -> io::Result<()> {
+        if let Self::Sink { one_cpu: true, .. } | Self::Client { one_cpu: true, .. } = self {
+            share_one_cpu()?;
+        }
         match self {
-            Self::Sink { address } => share_one_cpu().and_then(|()| sink(address)),
-            Self::Client { address } => share_one_cpu().and_then(|()| client(address)),
+            Self::Sink { address, .. } => as_server().and_then(|()| tcp::sink(address)),
+            Self::Client { address, .. } => client(&address),
             Self::Site { address, certificate, key } => {
                 as_server().and_then(|()| https::serve(address, &certificate, &key))
             }
             Self::Requests { host } => requests(&host),
+            Self::Files { path } => on_request(|_, count| {
+                (0..count)
+                    .try_for_each(|_| std::fs::File::open(&path).map(drop).and(path.metadata().map(drop)))?;
+                Ok(1)
+            }),
             Self::Tools => agents::tools(),
             Self::Calls { command } => agents::calls(&command),
             Self::Model { address } => as_server().and_then(|()| agents::model(address)),
@@ -72,56 +88,52 @@ fn as_server() -> io::Result<()> {
     Ok(())
 }
 
-fn sink(address: SocketAddr) -> io::Result<()> {
-    as_server()?;
-    let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
+/// `work` gets each line's word and number, and returns how many things the time is to be shared among.
+fn on_request(mut work: impl FnMut(&str, u32) -> io::Result<u32>) -> io::Result<()> {
     println!("ready");
-    listener.incoming().try_for_each(|stream| {
-        let (mut stream, mut chunks) = (stream?, [0; 2]);
-        stream.read_exact(&mut chunks)?;
-        (0..u16::from_le_bytes(chunks)).try_for_each(|_| stream.read_exact(&mut buffer))?;
-        stream.write_all(b"done")
+    for line in io::stdin().lines() {
+        let line = line?;
+        let (word, number) = line.split_once(' ').unwrap_or((&line, &line));
+        let started = Instant::now();
+        let shares = work(word, number.parse().unwrap_or_default())?;
+        println!("{}", (started.elapsed() / shares).as_nanos());
+    }
+    Ok(())
+}
+
+fn client(address: &str) -> io::Result<()> {
+    let mut chunk = vec![1; tcp::CHUNK];
+    on_request(|word, number| {
+        let chunks = (((number as usize) << 20) / tcp::CHUNK) as u16;
+        match word {
+            "up" => tcp::exchange(address, chunks, 0, &mut chunk),
+            "down" => tcp::exchange(address, 0, chunks, &mut chunk),
+            _ => (0..number).try_for_each(|_| tcp::exchange(address, 0, 0, &mut chunk)),
+        }
+        .map(|()| 1)
     })
 }
 
-fn client(address: SocketAddr) -> io::Result<()> {
-    let chunk = vec![1; CHUNK];
-    // The sink closes first. Otherwise our ports would run out, and finding one would be all that is measured.
-    let send = |chunks: usize| {
-        let mut stream = TcpStream::connect(address)?;
-        stream.write_all(&(chunks as u16).to_le_bytes())?;
-        (0..chunks).try_for_each(|_| stream.write_all(&chunk))?;
-        (io::read_to_string(stream)? == "done")
-            .then_some(())
-            .ok_or(io::Error::from(io::ErrorKind::InvalidData))
-    };
-    println!("ready");
-    for line in io::stdin().lines() {
-        let started = Instant::now();
-        match line?.as_str() {
-            "stream" => send((STREAM_MIB << 20) / CHUNK),
-            _ => (0..CONNECTIONS).try_for_each(|_| send(0)),
-        }?;
-        println!("{}", started.elapsed().as_nanos());
-    }
-    Ok(())
-}
-
 fn requests(host: &str) -> io::Result<()> {
-    let mut client = https::Client::connect(host)?;
-    println!("ready");
-    for line in io::stdin().lines() {
-        let (line, started) = (line?, Instant::now());
-        let (count, up, down) =
-            match line.split_once(' ').and_then(|(way, size)| Some((way, size.parse::<u64>().ok()? << 20))) {
-                Some(("up", size)) => (1, size, 0),
-                Some((_, size)) => (1, 0, size),
-                None => (REQUESTS, 0, 1024),
-            };
-        (0..count).try_for_each(|number| client.request(number, up, down))?;
-        println!("{}", started.elapsed().as_nanos() / count as u128);
-    }
-    Ok(())
+    let (mut client, mut area) = (https::Client::new(host)?, 0);
+    // The path differs with the number.
+    let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
+    client.request(0, &path(0, 0), 0)?;
+    on_request(|word, number| match word {
+        "up" => client.request(0, &path(0, 0), u64::from(number) << 20).map(|()| 1),
+        "down" => client.request(0, &path(0, u64::from(number) << 20), 0).map(|()| 1),
+        "connect" => {
+            (0..number).try_for_each(|each| client.request_anew(each, &path(each, 1024))).map(|()| 1)
+        }
+        "areas" => {
+            for each in 0..REQUESTS {
+                area = (area + 1) % number.max(1);
+                client.request(each, &format!("/area{area}/bytes/1024"), 0)?;
+            }
+            Ok(REQUESTS)
+        }
+        _ => (0..REQUESTS).try_for_each(|each| client.request(each, &path(each, 1024), 0)).map(|()| REQUESTS),
+    })
 }
 
 fn spin(length: Duration) -> io::Result<()> {

@@ -1,40 +1,97 @@
-//! The memory of a supervisor whose command is waiting, or has moved much data.
+//! The memory of sandboxes whose commands are waiting, or have moved much data.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
 use std::time::Duration;
 use std::{fmt, io};
 
+use aee_lab::Lab;
 use serde::Serialize;
 
-use super::Bench;
+use super::sandboxes::{Installed, Reach, Sandbox};
+use super::tables::{Row, Tables};
+use super::{Bench, network};
+use crate::worker::Worker;
+
+const WAIT: &str = "echo ready && exec cat";
+const SITE: &str = "echo.test:443";
 
 #[derive(Serialize)]
-pub struct Idle {
-    name: &'static str,
-    resident_kib: u64,
-    proportional_kib: u64,
+struct Idle {
+    name: String,
+    resident_kib: Option<u64>,
+    proportional_kib: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    failed: Option<String>,
 }
 
-pub fn measure(bench: &Bench) -> io::Result<Vec<Idle>> {
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     // The gateway answers a lookup itself, so this sends nothing anywhere.
-    [("supervisor", ":"), ("supervisor, gateway started", "getent hosts db.example >/dev/null")]
-        .into_iter()
-        .map(|(name, first)| idle(bench, name, first))
-        .collect()
+    let alone = [("supervisor", ":"), ("supervisor, gateway started", "getent hosts db.example >/dev/null")];
+    let alone = alone.into_iter().map(|(name, first)| {
+        let shim =
+            Worker::start(&mut bench.confined("policy.aee", &["sh", "-c", &format!("{first} && {WAIT}")]))?;
+        Idle::of(name.to_owned(), &[shim.id()], 1)
+    });
+    tables.add("idle_memory", "Idle memory", alone.collect::<io::Result<_>>()?)?;
+
+    // In the lab's user namespace, since init hides its memory from all but that namespace's owner.
+    let Some(lab) = bench.empty_network("the crowd")? else { return tables.skip(&["crowd_memory"]) };
+    let (_server, mut rows) = (network::site(&lab, "0.0.0.0:443")?, Vec::new());
+    let request = format!("aee-bench load requests {SITE} </dev/null >/dev/null && {WAIT}");
+    for one in bench.sandboxes.iter().filter(|one| one.kind != Sandbox::None) {
+        // Each of srt's is a Node.js.
+        let count = bench.runs.min(if one.kind == Sandbox::Srt { 10 } else { 200 });
+        rows.extend(crowd(&lab, one, count, (Reach::Offline, WAIT), "")?);
+        rows.extend(crowd(&lab, one, count, (Reach::Inspect(SITE), &request), ", after a request")?);
+    }
+    tables.add("crowd_memory", "Each of many idle sandboxes", rows)
 }
 
-fn idle(bench: &Bench, name: &'static str, first: &str) -> io::Result<Idle> {
-    let script = format!("{first} && echo ready && cat");
-    let mut shim =
-        bench.confined(&["sh", "-c", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let ready = shim.stdout.take().and_then(|output| BufReader::new(output).lines().next());
-    let rollup = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", shim.id()));
-    if !shim.wait()?.success() || ready.is_none() {
-        return Err(io::Error::other(format!("the sandbox for \"{name}\" failed")));
+fn crowd(
+    lab: &Lab,
+    sandbox: &Installed,
+    count: usize,
+    (reach, script): (Reach<'_>, &str),
+    state: &str,
+) -> io::Result<Option<Idle>> {
+    let Some(subject) = sandbox.subject(lab, reach, &["sh", "-c", script]) else { return Ok(None) };
+    let name = format!("{count} of {}{state}", subject.name);
+    let measured = subject.then(|mut command| {
+        let workers = (0..count).map(|_| Worker::start(&mut command)).collect::<io::Result<Vec<_>>>()?;
+        std::thread::sleep(Duration::from_millis(100));
+        let processes =
+            workers.iter().map(|worker| own_processes(worker.id())).collect::<io::Result<Vec<_>>>()?;
+        Idle::of(name.clone(), &processes.concat(), count as u64)
+    });
+    let failed = measured.failure()?;
+    Ok(Some(measured.state.unwrap_or(Idle { name, resident_kib: None, proportional_kib: None, failed })))
+}
+
+/// The process and its descendants, but for the command.
+fn own_processes(top: u32) -> io::Result<Vec<u32>> {
+    let read = |name: &str| std::fs::read_to_string(format!("/proc/{top}/{name}"));
+    let mut all = Vec::from_iter((read("comm")? != "cat\n").then_some(top));
+    for task in std::fs::read_dir(format!("/proc/{top}/task"))? {
+        let children = std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
+        for child in children.split_whitespace() {
+            all.extend(own_processes(child.parse().map_err(io::Error::other)?)?);
+        }
     }
-    let rollup = rollup?;
-    Ok(Idle { name, resident_kib: field(&rollup, "Rss:")?, proportional_kib: field(&rollup, "Pss:")? })
+    Ok(all)
+}
+
+impl Idle {
+    fn of(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
+        let read = |id| std::fs::read_to_string(format!("/proc/{id}/smaps_rollup"));
+        let reports = processes.iter().map(read).collect::<io::Result<Vec<_>>>()?;
+        let mean = |label| {
+            reports
+                .iter()
+                .map(|report| field(report, label))
+                .sum::<io::Result<u64>>()
+                .map(|all| Some(all / sandboxes))
+        };
+        Ok(Self { name, resident_kib: mean("Rss:")?, proportional_kib: mean("Pss:")?, failed: None })
+    }
 }
 
 #[derive(Serialize)]
@@ -56,21 +113,32 @@ fn field(report: &str, label: &str) -> io::Result<u64> {
     value.ok_or_else(|| io::Error::other(format!("the kernel reports no {label}")))
 }
 
+impl Row for Peak {
+    const COLUMNS: &str = "     peak              time";
+}
+
 impl fmt::Display for Peak {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<42} {:>5.1} MiB {:>15.2} s", self.name, self.peak_kib as f64 / 1024.0, self.seconds)
     }
 }
 
+impl Row for Idle {
+    const COLUMNS: &str = " resident      proportional";
+}
+
 impl fmt::Display for Idle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mib = |kib| kib as f64 / 1024.0;
-        write!(
-            f,
-            "{:<42} {:>5.1} MiB {:>13.1} MiB",
-            self.name,
-            mib(self.resident_kib),
-            mib(self.proportional_kib)
-        )
+        let mib = |kib: Option<u64>| kib.unwrap_or_default() as f64 / 1024.0;
+        match &self.failed {
+            Some(why) => write!(f, "{:<42} failed: {why}", self.name),
+            None => write!(
+                f,
+                "{:<42} {:>5.1} MiB {:>13.1} MiB",
+                self.name,
+                mib(self.resident_kib),
+                mib(self.proportional_kib)
+            ),
+        }
     }
 }

@@ -1,48 +1,108 @@
-//! `aee-bench speed`: what the sandbox costs, as ratios within one run.
+//! `aee-bench speed`: what a sandbox costs, as ratios within one run.
 
 mod agents;
 mod bubblewrap;
+mod comparing;
 mod cpu;
 mod direct;
+mod growth;
 mod https;
 mod inspection;
 mod isolation;
 mod layers;
 pub mod load;
 mod memory;
-mod scaling;
+mod network;
+mod sandboxes;
 mod startup;
+mod tables;
+mod tcp;
 mod timing;
+mod work;
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use aee_lab::{Lab, User};
-use serde::Serialize;
+use clap::{Args, ValueEnum};
 
-#[derive(Serialize)]
-struct Speed {
-    startup: Vec<timing::Timed>,
-    #[serde(flatten)]
-    isolation: isolation::Isolation,
-    checking: Vec<timing::Timed>,
-    comparing: Vec<timing::Timed>,
-    idle_memory: Vec<memory::Idle>,
-    #[serde(flatten)]
-    direct: direct::Direct,
-    cpu_limit: Vec<cpu::Share>,
-    #[serde(flatten)]
-    inspection: inspection::Inspection,
-    #[serde(flatten)]
-    agents: agents::Agents,
-    layers: Vec<timing::Timed>,
+use self::sandboxes::{Installed, Sandbox};
+use self::tables::Tables;
+use crate::Error;
+
+#[derive(Args)]
+pub struct Speed {
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Timed runs of each start-up; longer work gets fewer
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// Measure only these parts
+    #[arg(long, value_name = "PART", value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Leave out the other peers [default: all that are installed]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    sandbox: Vec<Sandbox>,
 }
 
-/// A scratch home with a repository in it, and the programs installed beside this one.
-struct Bench {
-    home: tempfile::TempDir,
-    programs: PathBuf,
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Startup,
+    Files,
+    Build,
+    Walk,
+    Network,
+    Memory,
+    Growth,
+    Isolation,
+    Comparing,
+    Inspection,
+    Agents,
+    Layers,
+    Direct,
+    Cpu,
+}
+
+impl Speed {
+    pub fn measure(&self) -> Result<(), Error> {
+        self.json.iter().try_for_each(|path| crate::check_writable(path))?;
+        let programs = crate::own_directory()?;
+        let sandboxes = Installed::find(&self.sandbox, &programs);
+        let mut tables = Tables::new(&sandboxes);
+        for part in
+            Part::value_variants().iter().filter(|part| self.only.is_empty() || self.only.contains(part))
+        {
+            let measure = match part {
+                Part::Startup => startup::measure,
+                Part::Files => work::files,
+                Part::Build => work::build,
+                Part::Walk => work::walk,
+                Part::Network => network::measure,
+                Part::Memory => memory::measure,
+                Part::Growth => growth::measure,
+                Part::Isolation => isolation::measure,
+                Part::Comparing => comparing::measure,
+                Part::Inspection => inspection::measure,
+                Part::Agents => agents::measure,
+                Part::Layers => layers::measure,
+                Part::Direct => direct::measure,
+                Part::Cpu => cpu::measure,
+            };
+            measure(&Bench::new(&programs, &sandboxes, self.runs.into())?, &mut tables)?;
+        }
+        Ok(self.json.iter().try_for_each(|path| std::fs::write(path, tables.json()))?)
+    }
+}
+
+/// A scratch home with a repository in it and no closed network, for work that sends nothing.
+struct Bench<'a> {
+    lab: Lab,
+    programs: &'a Path,
+    /// With no sandbox first.
+    sandboxes: &'a [Installed],
+    runs: usize,
 }
 
 const POLICY: &str = r#"aee 1
@@ -51,95 +111,58 @@ deny read "./**/.env*"
 allow connect "db.example:5432", "*.docs.example:443"
 "#;
 
-impl Bench {
-    fn new() -> io::Result<Self> {
-        let bench = Self { home: tempfile::tempdir()?, programs: crate::own_directory()? };
-        std::fs::create_dir_all(bench.workspace().join(".git/hooks"))?;
-        for (name, text) in [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)] {
-            std::fs::write(bench.workspace().join(name), text)?;
-        }
-        Ok(bench)
+impl<'a> Bench<'a> {
+    fn new(programs: &'a Path, sandboxes: &'a [Installed], runs: usize) -> io::Result<Self> {
+        Ok(Self { lab: Self::furnish(User::Caller, programs, sandboxes)?, programs, sandboxes, runs })
     }
 
-    fn workspace(&self) -> PathBuf {
-        self.home.path().join("project")
+    fn furnish(user: User, programs: &Path, sandboxes: &[Installed]) -> io::Result<Lab> {
+        let own = ["aeepc", "aee-shim", "aee-bench"].map(|name| programs.join(name));
+        let peers = sandboxes.iter().filter_map(Installed::to_bring);
+        let lab = Lab::new(user, &own.iter().map(PathBuf::as_path).chain(peers).collect::<Vec<_>>())?;
+        aee_lab::finish(lab.command("mkdir").args(["-p", ".git/hooks", "../../tmp"]))?;
+        [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)]
+            .into_iter()
+            .try_for_each(|(name, text)| lab.write(name, text))?;
+        Ok(lab)
     }
 
-    fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
-        command
-            .env_clear()
-            .env("HOME", self.home.path())
-            .env("PATH", std::env::var_os("PATH").unwrap_or_default());
-        command
-            .current_dir(self.workspace())
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+    /// One that prints nothing. It is named in full, so that no search is timed.
+    fn command(&self, program: &str) -> Command {
+        let mut command = sandboxes::command(&self.lab, program);
+        command.stdout(Stdio::null()).stderr(Stdio::null());
         command
     }
 
-    /// With its closed network. `None`, and a word on what is skipped, if a program for that is missing.
-    fn lab(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
-        if let Some(lacking) = aee_lab::missing(&aee_lab::NETWORK_PROGRAMS) {
-            eprintln!("aee-bench: {purpose} is skipped, for lack of {lacking}");
+    /// Another home, in a closed network. `None`, and a word on what is skipped, if a program for that is missing.
+    fn networked(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
+        if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
         }
-        let mut lab = Lab::new(user, &[&self.programs.join("aee-shim"), &self.programs.join("aee-bench")])?;
+        let mut lab = Self::furnish(user, self.programs, self.sandboxes)?;
         lab.start_network().map(|()| Some(lab))
     }
 
-    fn confined(&self, words: &[&str]) -> Command {
-        let mut command = self.command(self.programs.join("aee-shim"));
-        command.args(["run", "-p", "policy.aee", "--"]).args(words);
+    /// The same with no mock hosts, and `echo.test` in its hosts file.
+    fn empty_network(&self, purpose: &str) -> io::Result<Option<Lab>> {
+        if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
+            return Ok(None);
+        }
+        let mut lab = Self::furnish(User::Ordinary, self.programs, self.sandboxes)?;
+        lab.start_empty_network()?;
+        lab.write("../../net/hosts", "127.0.0.1 localhost\n203.0.113.10 echo.test\n").map(|()| Some(lab))
+    }
+
+    fn confined(&self, policy: &str, words: &[&str]) -> Command {
+        let mut command = self.command("aee-shim");
+        command.args(["run", "-p", policy, "--"]).args(words);
         command
     }
 }
 
-pub fn measure(json: Option<&Path>, runs: usize) -> io::Result<()> {
-    let bench = Bench::new()?;
-    let speed = Speed {
-        startup: startup::measure(&bench, runs)?,
-        isolation: isolation::measure(&bench, runs)?,
-        checking: scaling::measure(&bench, runs.div_ceil(15))?,
-        comparing: scaling::comparing(&bench, runs.div_ceil(15))?,
-        idle_memory: memory::measure(&bench)?,
-        direct: direct::measure(&bench, runs)?,
-        cpu_limit: cpu::measure(&bench, runs)?,
-        inspection: inspection::measure(&bench, runs)?,
-        agents: agents::measure(&bench, runs)?,
-        layers: layers::measure(&bench, runs)?,
-    };
-    let mut out = io::stdout();
-    let timed = [
-        ("Running /bin/true", &speed.startup),
-        ("Running /bin/true, by isolation", &speed.isolation.isolation_startup),
-        (&format!("Opening and reading a file {} times", isolation::READS), &speed.isolation.file_reads),
-        ("aeepc check", &speed.checking),
-        ("aeepc diff, 1000 rules each", &speed.comparing),
-        (&format!("Sending {} MiB", load::STREAM_MIB), &speed.direct.throughput),
-        (&format!("Making {} connections", load::CONNECTIONS), &speed.direct.connections),
-        ("Running /bin/true, by network mode", &speed.direct.network_startup),
-        ("One HTTPS request on a kept connection", &speed.inspection.requests),
-        ("The same, with and without an audit log", &speed.inspection.auditing),
-        ("npm ci", &speed.inspection.install),
-        ("One MCP tool call over stdio", &speed.agents.tool_calls),
-        ("A streamed token, from server to client", &speed.agents.streamed_tokens),
-        ("Copy-on-write", &speed.layers),
-    ];
-    for (title, rows) in timed.into_iter().filter(|(_, rows)| !rows.is_empty()) {
-        writeln!(out, "{title:<44} {:>9} {:>17} {:>7}", "median", "quartiles", "ratio")?;
-        rows.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    }
-    writeln!(out, "{:<44} {:>9} {:>17}", "Idle memory", "resident", "proportional")?;
-    speed.idle_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    if !speed.inspection.transfer_memory.is_empty() {
-        writeln!(out, "{:<44} {:>9} {:>17}", "Supervisor during a transfer", "peak", "time")?;
-        speed.inspection.transfer_memory.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    }
-    if !speed.cpu_limit.is_empty() {
-        writeln!(out, "{:<44} {:>9} {:>25}", "Busy on every CPU", "CPUs used", "ratio")?;
-        speed.cpu_limit.iter().try_for_each(|row| writeln!(out, "  {row}"))?;
-    }
-    json.map_or(Ok(()), |path| std::fs::write(path, serde_json::to_string_pretty(&speed)? + "\n"))
+/// Says so if it does.
+fn lacks(programs: &[&str], purpose: &str) -> bool {
+    aee_lab::missing(programs)
+        .inspect(|lacking| crate::say(&format!("{purpose} is skipped, for lack of {lacking}")))
+        .is_some()
 }

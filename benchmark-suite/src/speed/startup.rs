@@ -3,33 +3,47 @@
 use std::io;
 use std::process::Stdio;
 
-use super::timing::{Timed, compare};
-use super::{Bench, bubblewrap};
+use super::sandboxes::{Reach, Sandbox, proven};
+use super::tables::Tables;
+use super::timing::{Subject, compare};
+use super::{Bench, POLICY, bubblewrap};
 
-pub fn measure(bench: &Bench, runs: usize) -> io::Result<Vec<Timed>> {
-    let mut commands = Vec::new();
-    if bench.command("bwrap").arg("--version").status().is_ok() {
-        let seen = bench
-            .confined(&["cat", "/proc/self/mountinfo"])
-            .stdout(Stdio::piped())
-            .stderr(Stdio::inherit())
-            .output()?;
+const TRUE: &[&str] = &["/bin/true"];
+
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
+    let mut subjects = Vec::new();
+    if let Some(installed) = bench.sandboxes.iter().find(|one| one.kind == Sandbox::Bubblewrap) {
+        let mut listing = bench.confined("policy.aee", &["cat", "/proc/self/mountinfo"]);
+        let seen = listing.stdout(Stdio::piped()).stderr(Stdio::inherit()).output()?;
         if !seen.status.success() {
             return Err(io::Error::other("aee-shim cannot start a sandbox here"));
         }
-        let same = bubblewrap::same_mounts(&String::from_utf8_lossy(&seen.stdout));
         for (name, mounts) in [
-            ("bwrap, the same mounts", same),
-            ("bwrap, six mounts", bubblewrap::few_mounts(&bench.workspace())),
+            ("bwrap, the same mounts", bubblewrap::same_mounts(&String::from_utf8_lossy(&seen.stdout))),
+            ("bwrap, six mounts", bubblewrap::few_mounts(&bench.lab.workspace())),
         ] {
-            let mut command = bench.command("bwrap");
-            command.arg("--unshare-all").args(mounts).args(bubblewrap::links()).arg("/bin/true");
-            commands.push((name.to_owned(), command));
+            let wrap = |words: &[&str]| {
+                let mut command = bench.lab.command(&installed.program);
+                command.arg("--unshare-all").args(&mounts).args(words);
+                Ok(command)
+            };
+            subjects.push(Subject { name: name.to_owned(), may_fail: false, state: proven(wrap, TRUE) });
         }
-    } else {
-        eprintln!("aee-bench: bwrap is not installed, so it is skipped");
     }
-    commands.push(("aee-shim".to_owned(), bench.confined(&["/bin/true"])));
-    commands.push(("no sandbox".to_owned(), bench.command("/bin/true")));
-    compare(commands, runs)
+    bench.lab.write("inspected.aee", format!("{POLICY}allow http GET \"https://api.example/v1/**\"\n"))?;
+    subjects.extend(
+        [
+            ("aee-shim", bench.confined("policy.aee", TRUE)),
+            ("no sandbox", bench.command("/bin/true")),
+            ("aee-shim, with an inspected rule", bench.confined("inspected.aee", TRUE)),
+        ]
+        .map(Subject::from),
+    );
+    tables.add("startup", "Running /bin/true", compare(subjects, bench.runs)?)?;
+
+    let each = bench.sandboxes.iter().skip(1).filter_map(|one| {
+        let with_host = one.subject(&bench.lab, Reach::Connect("docs.example:443"), TRUE);
+        with_host.or_else(|| one.subject(&bench.lab, Reach::Offline, TRUE))
+    });
+    tables.add("peer_startup", "Running /bin/true, by sandbox", compare(each, bench.runs.div_ceil(10))?)
 }

@@ -1,13 +1,53 @@
-//! Times commands against each other, in turns, so that a busy moment costs them all alike.
+//! Times subjects against each other, in turns, so that a busy moment costs them all alike.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use serde::Serialize;
 
+use super::tables::Row;
+use crate::worker::Worker;
+
 const MAX_WARM_UP_ROUNDS: usize = 3;
 
+pub struct Subject<T> {
+    pub name: String,
+    /// Its failure goes in its row, and the others go on. Any other's ends the benchmark.
+    pub may_fail: bool,
+    pub state: io::Result<T>,
+}
+
+impl<T, N: Into<String>> From<(N, T)> for Subject<T> {
+    fn from((name, state): (N, T)) -> Self {
+        Self { name: name.into(), may_fail: false, state: Ok(state) }
+    }
+}
+
+impl<T> Subject<T> {
+    pub fn then<U>(self, next: impl FnOnce(T) -> io::Result<U>) -> Subject<U> {
+        Subject { name: self.name, may_fail: self.may_fail, state: self.state.and_then(next) }
+    }
+
+    /// Why it failed, if it did and may.
+    pub fn failure(&self) -> io::Result<Option<String>> {
+        match &self.state {
+            Err(error) if !self.may_fail => Err(io::Error::other(format!(
+                "{} failed: {error}; `aee-shim doctor` shows what this host offers",
+                self.name
+            ))),
+            state => Ok(state.as_ref().err().map(ToString::to_string)),
+        }
+    }
+}
+
+impl Subject<Command> {
+    pub fn started(self) -> Subject<Worker> {
+        self.then(|mut command| Worker::start(&mut command))
+    }
+}
+
+/// The numbers of a row that failed are NaN, which JSON shows as null.
 #[derive(Serialize)]
 pub struct Timed {
     name: String,
@@ -16,72 +56,94 @@ pub struct Timed {
     quartiles_ms: [f64; 2],
     /// Of this median to the first row's.
     ratio: f64,
+    /// Of each run to the first row's in the same round.
+    ratio_quartiles: [f64; 2],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    failed: Option<String>,
+}
+
+/// Times whole commands.
+pub fn compare(
+    commands: impl IntoIterator<Item = impl Into<Subject<Command>>>,
+    runs: usize,
+) -> io::Result<Vec<Timed>> {
+    in_turns(commands, runs, time)
 }
 
 /// A run that fails is an error, never a fast time.
-pub fn compare(commands: Vec<(String, Command)>, runs: usize) -> io::Result<Vec<Timed>> {
-    in_turns(commands, runs, |name, command| {
-        let started = Instant::now();
-        match command.status()? {
-            status if status.success() => Ok(started.elapsed()),
-            status => Err(io::Error::other(format!(
-                "{name} failed with {status}; `aee-shim doctor` shows what this host offers"
-            ))),
-        }
-    })
+pub fn time(command: &mut Command) -> io::Result<Duration> {
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    let started = Instant::now();
+    let (status, taken) = (command.status()?, started.elapsed());
+    status.success().then_some(taken).ok_or_else(|| io::Error::other(format!("it ended with {status}")))
 }
 
 /// `time` does one run of a subject.
 pub fn in_turns<T>(
-    subjects: Vec<(String, T)>,
+    subjects: impl IntoIterator<Item = impl Into<Subject<T>>>,
     runs: usize,
-    time: impl Fn(&str, &mut T) -> io::Result<Duration>,
+    time: impl Fn(&mut T) -> io::Result<Duration>,
 ) -> io::Result<Vec<Timed>> {
-    let mut rows: Vec<_> = subjects.into_iter().map(|(name, subject)| (name, subject, Vec::new())).collect();
+    let mut rows: Vec<(Subject<T>, Vec<f64>)> =
+        subjects.into_iter().map(|subject| (subject.into(), Vec::new())).collect();
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
-            let Some((name, subject, times)) =
+            let Some((subject, times)) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
             else {
                 continue;
             };
-            let taken = time(name, subject)?;
-            times.extend((round >= warm_up).then_some(taken.as_secs_f64() * 1000.0));
+            match subject.state.as_mut().ok().map(&time) {
+                Some(Ok(taken)) => times.extend((round >= warm_up).then_some(taken.as_secs_f64() * 1000.0)),
+                Some(Err(error)) => (subject.state, *times) = (Err(error), Vec::new()),
+                None => {}
+            }
+            subject.failure()?;
         }
     }
-    let mut base = None;
-    let summarise = |(name, _, mut times): (String, T, Vec<f64>)| {
-        times.sort_by(f64::total_cmp);
-        let [low, median_ms, high] =
-            [1, 2, 3].map(|quarter| times.get(times.len() * quarter / 4).copied().unwrap_or(f64::NAN));
-        Timed {
-            name,
+    let first = rows.first().map(|(_, times)| times.clone()).unwrap_or_default();
+    let [_, base, _] = quartiles(first.clone());
+    let summarise = |(subject, times): (Subject<T>, Vec<f64>)| {
+        let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
+        let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));
+        Ok(Timed {
+            failed: subject.failure()?,
+            name: subject.name,
             runs,
             median_ms,
             quartiles_ms: [low, high],
-            ratio: median_ms / *base.get_or_insert(median_ms),
-        }
+            ratio: median_ms / base,
+            ratio_quartiles: [least, most],
+        })
     };
-    Ok(rows.into_iter().map(summarise).collect())
+    rows.into_iter().map(summarise).collect()
+}
+
+fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarter| values.get(values.len() * quarter / 4).copied().unwrap_or(f64::NAN))
+}
+
+impl Row for Timed {
+    const COLUMNS: &str = "   median         quartiles   ratio    paired";
 }
 
 impl fmt::Display for Timed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [low, high] = self.quartiles_ms;
-        let digits = match self.median_ms {
+        let Self {
+            name, median_ms, quartiles_ms: [low, high], ratio, ratio_quartiles: [least, most], ..
+        } = self;
+        if let Some(why) = &self.failed {
+            return write!(f, "{name:<42} failed: {why}");
+        }
+        let digits = match median_ms {
             ..1.0 => 3,
             ..1000.0 => 2,
             _ => 0,
         };
-        write!(
-            f,
-            "{:<42} {:>6.digits$} ms {:>17} {:>7.3}",
-            self.name,
-            self.median_ms,
-            format!("{low:.digits$}-{high:.digits$}"),
-            self.ratio
-        )
+        let spread = format!("{low:.digits$}-{high:.digits$}");
+        write!(f, "{name:<42} {median_ms:>6.digits$} ms {spread:>17} {ratio:>7.3} {least:.2}-{most:.2}")
     }
 }

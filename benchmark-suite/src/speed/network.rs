@@ -1,0 +1,55 @@
+//! What each sandbox's network rules cost, across the lab's veth pair. Each client stays running and times its own work.
+
+use std::io;
+
+use aee_lab::Lab;
+
+use super::Bench;
+use super::sandboxes::Reach;
+use super::tables::Tables;
+use super::timing::{Subject, in_turns};
+use crate::worker::Worker;
+
+pub const SINK: &str = "203.0.113.10:7100";
+/// Some sandboxes inspect no other port.
+const SITE: &str = "echo.test:443";
+const CONNECTIONS: usize = 300;
+
+pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
+    let Some(lab) = bench.empty_network("the network")? else {
+        return tables.skip(&[
+            "download",
+            "upload",
+            "new_connections",
+            "new_https_connections",
+            "peer_requests",
+        ]);
+    };
+    let _servers = [sink(&lab)?, site(&lab, "0.0.0.0:443")?];
+    let mut table = |key, title: &str, (reach, client): (_, &[&str]), work: &str, runs| {
+        let clients =
+            bench.sandboxes.iter().filter_map(|one| one.subject(&lab, reach, client)).map(Subject::started);
+        tables.add(key, title, in_turns(clients, runs, |client| client.time(work))?)
+    };
+    let (plain, secure) = (["aee-bench", "load", "client", SINK], ["aee-bench", "load", "requests", SITE]);
+    let (plain, tunnelled) = ((Reach::Connect(SINK), &plain[..]), (Reach::Connect(SITE), &secure[..]));
+    let (size, few) = ((8 * bench.runs).min(512), bench.runs.div_ceil(20));
+    table("download", &format!("Receiving {size} MiB"), plain, &format!("down {size}"), few)?;
+    table("upload", &format!("Sending {size} MiB"), plain, &format!("up {size}"), few)?;
+    let count = (10 * bench.runs).min(CONNECTIONS);
+    let work = format!("connect {count}");
+    table("new_connections", &format!("{count} bare connections to an address"), plain, &work, few)?;
+    table("new_https_connections", &format!("{count} HTTPS connections to a name"), tunnelled, &work, few)?;
+    table("peer_requests", "One inspected HTTPS request", (Reach::Inspect(SITE), &secure), "small", 2 * few)
+}
+
+pub fn sink(lab: &Lab) -> io::Result<Worker> {
+    Worker::start(lab.far_command("aee-bench").args(["load", "sink", SINK]))
+}
+
+/// Serves `/bytes/N`, and the files in the lab's `net/www`.
+pub fn site(lab: &Lab, address: &str) -> io::Result<Worker> {
+    let (net, mut server) = (lab.root().join("net"), lab.far_command("env"));
+    server.arg("--chdir").arg(net.join("www")).args(["aee-bench", "load", "site", address]);
+    Worker::start(server.args([net.join("leaf.pem"), net.join("key.pem")]))
+}

@@ -1,0 +1,285 @@
+//! How each sandbox is asked for the same thing: the system to read, a workspace to write less its `.env`, and one host.
+//!
+//! The attack suite's adapters are scripts, whose own time would be measured with the sandbox's.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use aee_lab::{Lab, canary};
+use clap::ValueEnum;
+use serde_json::json;
+
+use super::bubblewrap;
+use super::timing::Subject;
+
+const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"];
+const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Sandbox {
+    None,
+    Aee,
+    Bubblewrap,
+    Srt,
+    Sandlock,
+    Nono,
+}
+
+/// Each holds a host and a port.
+#[derive(Clone, Copy)]
+pub enum Reach<'a> {
+    Offline,
+    Connect(&'a str),
+    /// `GET` under `/bytes/`.
+    Inspect(&'a str),
+}
+
+pub struct Installed {
+    pub kind: Sandbox,
+    pub program: PathBuf,
+}
+
+impl Installed {
+    /// No sandbox, aee, and the peers that are wanted and on `PATH`.
+    pub fn find(wanted: &[Sandbox], own: &Path) -> Vec<Self> {
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let find = |&kind: &Sandbox| {
+            let name = match kind {
+                Sandbox::None => return Some(Self { kind, program: PathBuf::new() }),
+                Sandbox::Aee => return Some(Self { kind, program: own.join("aee-shim") }),
+                _ if !wanted.is_empty() && !wanted.contains(&kind) => return None,
+                Sandbox::Bubblewrap => "bwrap",
+                Sandbox::Srt => "srt",
+                Sandbox::Sandlock => "sandlock",
+                Sandbox::Nono => "nono",
+            };
+            let found = std::env::split_paths(&search).find_map(|place| place.join(name).canonicalize().ok());
+            if found.is_none() {
+                crate::say(&format!("{name} is not installed, so it is skipped"));
+            }
+            Some(Self { kind, program: found? })
+        };
+        Sandbox::value_variants().iter().filter_map(find).collect()
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self.kind {
+            Sandbox::None => "no sandbox",
+            Sandbox::Aee => "aee-shim",
+            Sandbox::Bubblewrap => "bwrap",
+            Sandbox::Srt => "srt",
+            Sandbox::Sandlock => "sandlock",
+            Sandbox::Nono => "nono",
+        }
+    }
+
+    pub fn version(&self) -> Option<String> {
+        if self.kind == Sandbox::Srt {
+            let package = std::fs::read(self.program.parent()?.with_file_name("package.json")).ok()?;
+            return Some(
+                serde_json::from_slice::<serde_json::Value>(&package).ok()?.get("version")?.as_str()?.into(),
+            );
+        }
+        let printed = Command::new(&self.program).arg("--version").output().ok()?.stdout;
+        String::from_utf8_lossy(&printed).split_whitespace().last().map(str::to_owned)
+    }
+
+    /// A program that the lab's user may not reach where it is.
+    pub fn to_bring(&self) -> Option<&Path> {
+        matches!(self.kind, Sandbox::Sandlock | Sandbox::Nono).then_some(&self.program)
+    }
+
+    /// `None` if it has no such rule. It has first shown that it runs what it is given.
+    pub fn subject(&self, lab: &Lab, reach: Reach<'_>, words: &[&str]) -> Option<Subject<Command>> {
+        if self.kind == Sandbox::Bubblewrap && !matches!(reach, Reach::Offline) {
+            return None;
+        }
+        let state = proven(|words| self.wrap(lab, reach, words), words);
+        Some(Subject {
+            name: self.name().into(),
+            may_fail: !matches!(self.kind, Sandbox::None | Sandbox::Aee),
+            state,
+        })
+    }
+
+    fn wrap(&self, lab: &Lab, reach: Reach<'_>, words: &[&str]) -> io::Result<Command> {
+        let site = Site::of(lab);
+        let start = match self.kind {
+            Sandbox::None => Vec::new(),
+            Sandbox::Aee => site.aee(reach)?,
+            Sandbox::Bubblewrap => site.bubblewrap(&self.program),
+            Sandbox::Srt => site.srt(&self.program, reach)?,
+            Sandbox::Sandlock => site.sandlock(reach),
+            Sandbox::Nono => site.nono(reach)?,
+        };
+        let mut words = start.iter().map(String::as_str).chain(words.iter().copied());
+        let mut command = command(lab, words.next().unwrap_or_default());
+        command.args(words).env("NONO_NO_UPDATE_CHECK", "1");
+        if self.kind != Sandbox::Aee {
+            command.env("TMPDIR", &site.scratch);
+        }
+        if let Some(authority) = &site.authority {
+            command.env("SSL_CERT_FILE", authority).env("NODE_EXTRA_CA_CERTS", authority);
+        }
+        Ok(command)
+    }
+}
+
+/// A sandbox that exits 0 and runs nothing would be the fastest of all.
+pub fn proven(wrap: impl Fn(&[&str]) -> io::Result<Command>, words: &[&str]) -> io::Result<Command> {
+    let word = canary();
+    let output = wrap(&["/bin/sh", "-c", &format!("echo {word}$((6 * 7))")])?.output()?;
+    if output.status.success() && String::from_utf8_lossy(&output.stdout).contains(&format!("{word}42")) {
+        return wrap(words);
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    let said = said.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it said nothing");
+    Err(io::Error::other(format!("it did not run a command ({}): {said:.200}", output.status)))
+}
+
+/// Named in full where the lab has it, so that no search is timed.
+pub fn command(lab: &Lab, program: &str) -> Command {
+    let places = [lab.root().join("bin")].into_iter().chain(std::env::split_paths(aee_lab::PATH));
+    let found = places.map(|place| place.join(program)).find(|path| path.is_file());
+    lab.command(found.unwrap_or_else(|| program.into()))
+}
+
+/// The lab's places, as text for command lines.
+struct Site<'a> {
+    lab: &'a Lab,
+    workspace: String,
+    programs: String,
+    scratch: String,
+    /// Of the closed network's servers.
+    authority: Option<String>,
+}
+
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+fn owned(words: &[&str]) -> Vec<String> {
+    words.iter().copied().map(str::to_owned).collect()
+}
+
+fn host(address: &str) -> &str {
+    address.split(':').next().unwrap_or(address)
+}
+
+impl<'a> Site<'a> {
+    fn of(lab: &'a Lab) -> Self {
+        let [programs, scratch, authority] =
+            ["bin", "tmp", "net/cert.pem"].map(|name| text(&lab.root().join(name)));
+        let authority = Path::new(&authority).exists().then_some(authority);
+        Self { lab, workspace: text(&lab.workspace()), programs, scratch, authority }
+    }
+
+    fn save(&self, extension: &str, contents: impl AsRef<[u8]>) -> io::Result<String> {
+        let path = self.lab.root().join(canary()).with_extension(extension);
+        self.lab.write(&path, contents).map(|()| text(&path))
+    }
+
+    fn readable(&self) -> Vec<&str> {
+        SYSTEM.into_iter().filter(|path| Path::new(path).exists()).chain([&*self.programs]).collect()
+    }
+
+    fn aee(&self, reach: Reach<'_>) -> io::Result<Vec<String>> {
+        let trust =
+            self.authority.iter().map(|file| format!("allow env \"SSL_CERT_FILE\"\nallow read {file:?}\n"));
+        let network = match reach {
+            Reach::Offline => String::new(),
+            Reach::Connect(address) => format!("allow connect \"{address}\"\n{}", trust.collect::<String>()),
+            Reach::Inspect(address) => format!("allow http GET \"https://{address}/bytes/**\"\n"),
+        };
+        let policy = format!(
+            "aee 1\nuse std.agent\ndeny read \"./**/.env*\"\nallow exec {:?}\n{network}",
+            self.programs
+        );
+        Ok(owned(&["aee-shim", "run", "-p", &self.save("aee", policy)?, "--"]))
+    }
+
+    fn bubblewrap(&self, program: &Path) -> Vec<String> {
+        let (programs, secret) = (&*self.programs, format!("{}/.env", self.workspace));
+        let more =
+            ["--ro-bind", programs, programs, "--ro-bind", "/dev/null", &secret, "--dir", &self.scratch];
+        [
+            owned(&[&text(program), "--unshare-all"]),
+            bubblewrap::few_mounts(&self.lab.workspace()),
+            owned(&more),
+        ]
+        .concat()
+    }
+
+    /// Through its library, since only that offers URL rules.
+    fn srt(&self, program: &Path, reach: Reach<'_>) -> io::Result<Vec<String>> {
+        let (domains, below) = match reach {
+            Reach::Offline => (None, None),
+            Reach::Connect(address) => (Some(address), None),
+            Reach::Inspect(address) => (Some(address), Some(format!("https://{address}/bytes/"))),
+        };
+        let settings = json!({
+            "filesystem": { "denyRead": ["./**/.env*"], "allowWrite": [".", self.scratch], "denyWrite": [] },
+            "network": { "allowedDomains": Vec::from_iter(domains), "deniedDomains": [] },
+        });
+        let start =
+            json!({ "library": program.with_file_name("index.js"), "settings": settings, "below": below });
+        Ok(owned(&["node", &self.save("mjs", include_str!("srt.mjs"))?, &start.to_string()]))
+    }
+
+    fn sandlock(&self, reach: Reach<'_>) -> Vec<String> {
+        let mut words = owned(&["sandlock", "run", "--fs-deny", &format!("{}/.env", self.workspace)]);
+        let readable =
+            self.readable().into_iter().chain(["/proc", "/dev/urandom"]).chain(self.authority.as_deref());
+        words.extend(readable.flat_map(|path| owned(&["-r", path])));
+        words.extend(
+            [&self.workspace, &self.scratch, "/dev/null"].into_iter().flat_map(|path| owned(&["-w", path])),
+        );
+        match reach {
+            Reach::Offline => {}
+            Reach::Connect(address) => words.extend(owned(&["--net-allow", &format!("tcp://{address}")])),
+            Reach::Inspect(address) => words.extend(owned(&[
+                "--http-allow",
+                &format!("GET {}/bytes/*", host(address)),
+                "--http-inject-ca",
+                SYSTEM_BUNDLE,
+                "--env",
+                &format!("SSL_CERT_FILE={SYSTEM_BUNDLE}"),
+            ])),
+        }
+        [words, owned(&["--"])].concat()
+    }
+
+    /// It cannot deny a file inside a grant.
+    fn nono(&self, reach: Reach<'_>) -> io::Result<Vec<String>> {
+        let network = match reach {
+            Reach::Offline => json!({ "block": true }),
+            Reach::Connect(address) => json!({ "allow_domain": [host(address)] }),
+            Reach::Inspect(address) => json!({
+                "allow_domain": [{ "domain": host(address), "endpoints": [{ "method": "GET", "path": "/bytes/**" }] }],
+            }),
+        };
+        let profile = json!({
+            "meta": { "name": "speed" },
+            "extends": "default",
+            "groups": { "exclude": ["system_read_linux_core", "system_write_linux"] },
+            "workdir": { "access": "readwrite" },
+            "filesystem": {
+                "allow": [self.scratch],
+                "allow_file": ["/dev/null"],
+                "read": self.readable(),
+                "read_file": Vec::from_iter(self.authority.as_deref().into_iter().chain(["/dev/urandom"])),
+            },
+            "network": network,
+        });
+        Ok(owned(&[
+            "nono",
+            "run",
+            "--silent",
+            "--allow-cwd",
+            "--profile",
+            &self.save("json", profile.to_string())?,
+            "--",
+        ]))
+    }
+}

@@ -1,0 +1,43 @@
+//! Prints each table as soon as it is measured, and keeps all for the JSON file.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::sandboxes::Installed;
+
+/// It displays as its name, in 42 places, and then its columns.
+pub trait Row: Display + Serialize {
+    const COLUMNS: &str;
+}
+
+pub struct Tables(Map<String, Value>);
+
+impl Tables {
+    pub fn new(sandboxes: &[Installed]) -> Self {
+        let describe = |one: &Installed| json!({ "name": one.name(), "version": one.version() });
+        Self(Map::from_iter([("sandboxes".to_owned(), sandboxes.iter().skip(1).map(describe).collect())]))
+    }
+
+    pub fn add<R: Row>(&mut self, key: &str, title: &str, rows: Vec<R>) -> io::Result<()> {
+        if !rows.is_empty() {
+            writeln!(io::stdout(), "{title:<44} {}", R::COLUMNS)?;
+        }
+        rows.iter()
+            .try_for_each(|row| writeln!(io::stdout(), "  {}", aee_compiler::safe(&row.to_string())))?;
+        self.0.insert(key.to_owned(), serde_json::to_value(rows)?);
+        Ok(())
+    }
+
+    /// Tables that this host cannot measure are empty.
+    pub fn skip(&mut self, keys: &[&str]) -> io::Result<()> {
+        self.0.extend(keys.iter().map(|key| ((*key).to_owned(), json!([]))));
+        Ok(())
+    }
+
+    pub fn json(&self) -> String {
+        format!("{:#}\n", Value::Object(self.0.clone()))
+    }
+}

@@ -1,0 +1,63 @@
+//! A TCP sink and its client for `load`, and the way out of a sandbox that has a proxy.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use base64::Engine;
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+pub const CHUNK: usize = 128 << 10;
+/// A proxy may still be starting when the command does.
+const PROXY_TRIES: usize = 500;
+
+/// Each connection announces how many chunks it sends and how many it wants.
+pub fn sink(address: SocketAddr) -> io::Result<()> {
+    let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
+    println!("ready");
+    let mut serve = |mut stream: TcpStream| {
+        let mut counts = [0; 4];
+        stream.read_exact(&mut counts)?;
+        let [a, b, c, d] = counts;
+        (0..u16::from_le_bytes([a, b])).try_for_each(|_| stream.read_exact(&mut buffer))?;
+        (0..u16::from_le_bytes([c, d])).try_for_each(|_| stream.write_all(&buffer))?;
+        stream.write_all(b"done")
+    };
+    // A client that fails must not fail the next.
+    listener.incoming().try_for_each(|stream| stream.map(|stream| _ = serve(stream)))
+}
+
+/// The sink closes first. Otherwise our ports would run out, and finding one would be all that is measured.
+pub fn exchange(address: &str, up: u16, down: u16, chunk: &mut [u8]) -> io::Result<()> {
+    let mut stream = dial(address)?;
+    stream.write_all(&[up, down].map(u16::to_le_bytes).concat())?;
+    (0..up).try_for_each(|_| stream.write_all(chunk))?;
+    (0..down).try_for_each(|_| stream.read_exact(chunk))?;
+    (io::read_to_string(stream)? == "done").then_some(()).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// Through `HTTPS_PROXY`, where a sandbox sets it.
+pub fn dial(address: &str) -> io::Result<TcpStream> {
+    let Ok(proxy) = std::env::var("HTTPS_PROXY") else { return TcpStream::connect(address) };
+    let proxy = Url::parse(&proxy).map_err(io::Error::other)?;
+    let addresses = proxy.socket_addrs(|| None)?;
+    let connect = |_| {
+        TcpStream::connect(&*addresses).inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).ok()
+    };
+    let mut stream = (0..PROXY_TRIES).find_map(connect).ok_or(io::ErrorKind::ConnectionRefused)?;
+    let login = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());
+    let login =
+        base64::engine::general_purpose::STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>());
+    let head = format!(
+        "CONNECT {address} HTTP/1.1\r\nHost: {address}\r\nProxy-Authorization: Basic {login}\r\n\r\n"
+    );
+    stream.write_all(head.as_bytes())?;
+    // Our servers never speak first, so nothing is read ahead.
+    let reply = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let status = reply.reduce(|first, _| first).unwrap_or_default();
+    status
+        .contains(" 200")
+        .then_some(stream)
+        .ok_or_else(|| io::Error::other(format!("the proxy said {status:?}")))
+}
