@@ -46,7 +46,12 @@ fn the_two_capabilities_and_a_cgroup_are_enough() {
     let run = |caps: &str| {
         lab.try_host(&format!("setpriv --bounding-set -all,+setfcap,+dac_override,{caps} aee-shim run {} -p ../../policy.aee -- sh -c '{fetch}'", direct_flags().join(" ")))
     };
-    run("+bpf,+net_admin").prints("the page\nthe page\n").says("denied connect \"203.0.113.11:80\"");
+    let mut least = run("+bpf,+net_admin");
+    if least.status != 0 && aee_sys::landlock_abi().unwrap() < 7 {
+        least.exits(125).prints("").says("CAP_PERFMON");
+        least = run("+bpf,+net_admin,+perfmon");
+    }
+    least.prints("the page\nthe page\n").says("denied connect \"203.0.113.11:80\"");
     run("+bpf").exits(125).prints("").says("CAP_NET_ADMIN");
 }
 
@@ -176,7 +181,9 @@ fn a_server_inside_is_the_sandboxs_own_but_for_listen_ports_from_loopback() {
     lab.shell(WORK, &call("127.0.0.1/3000")).prints("");
     lab.shell(&allow("\"localhost:*\""), &(call("127.0.0.1/3001") + &call("127.0.0.1/3000")))
         .prints("reached\n");
-    lab.refused(&format!("{WORK}allow listen 3000")).says("cannot listen on the host's port 3000");
+    lab.shell(&format!("{WORK}allow listen 3000"), ":")
+        .exits(if has_scopes() { 125 } else { 0 })
+        .says("cannot listen on the host's port 3000");
     live.finish()
         .says("add: allow listen 3001")
         .says("denied listen 3000 to a caller that is not on the host's loopback");

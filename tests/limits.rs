@@ -215,7 +215,10 @@ fn cgroups_go_with_their_run_or_with_the_next_and_never_with_anothers() {
     });
     assert_eq!(cgroups_of(ending.child.id()), made);
     ending.finish();
-    assert!(made.iter().all(|cgroup| !cgroup.exists()));
+    // A scope is systemd's to remove.
+    let is_scope = |cgroup: &std::path::PathBuf| cgroup.extension().is_some_and(|kind| kind == "scope");
+    assert!(made.iter().all(|cgroup| is_scope(cgroup) || !cgroup.exists()));
+    eventually("nothing is left", || made.iter().all(|cgroup| !cgroup.exists()));
 }
 
 #[test]

@@ -163,6 +163,39 @@ print(all(s.send(b"a") and s.recv(1) == b"a" for s in many))"#;
 }
 
 #[test]
+fn many_large_streams_stay_apart_and_count_against_the_upload_limit() {
+    // More streams than the gateway has pipes, some of which stall, end early or carry urgent data.
+    let script = r#"
+import os, socket, threading, time
+from concurrent.futures import ThreadPoolExecutor
+def echoed(number):
+    s, data = socket.create_connection(("api.test", 7000), timeout=60), b"x" + os.urandom(12 << 20)
+    def send():
+        try:
+            s.sendall(data[:6 << 20])
+            if number % 3 == 1: s.send(b"!", socket.MSG_OOB)
+            s.sendall(data[6 << 20:]); s.shutdown(socket.SHUT_WR)
+        except OSError: pass
+    threading.Thread(target=send).start()
+    time.sleep(number % 2 * 0.5)
+    try:
+        if number % 4 == 3: return s.makefile("rb").read(3 << 20) == data[:3 << 20], s.shutdown(socket.SHUT_RDWR)
+        return s.makefile("rb").read() == data, None
+    except ConnectionError: return False, None
+print(sum(whole for whole, _ in ThreadPoolExecutor(8).map(echoed, range(int(os.environ["STREAMS"])))))"#;
+    let lab = lab!();
+    let run = |streams: u8, more: &str| {
+        let rules = format!("{}set env \"STREAMS\" = \"{streams}\"\n{more}", allow("\"api.test:7000\""));
+        Run::of(&mut lab.shim(&rules, &[], &["python3", "-c", script]))
+    };
+    run(12, "").prints("12\n");
+    if !is_direct() {
+        run(1, "limit upload 13MiB").prints("1\n");
+        run(1, "limit upload 11MiB").prints("0\n").says("limit upload 11MiB");
+    }
+}
+
+#[test]
 fn what_the_command_sends_just_before_it_ends_still_arrives() {
     let lab = lab!();
     let rules = allow("\"203.0.113.10:7001\"") + "allow connect udp \"203.0.113.10:7000\"";

@@ -32,6 +32,11 @@ impl Readings<String> {
             Reading { exact, lower, bare }
         }))
     }
+
+    /// One of these starts with one of the `stems` of each pattern that could match.
+    pub fn loose(&self) -> impl Iterator<Item = &[String]> {
+        self.0.iter().flat_map(|reading| [&reading.lower[..], &reading.bare])
+    }
 }
 
 impl Readings<Segment> {
@@ -42,6 +47,11 @@ impl Readings<Segment> {
             bare.pop_if(|last| last.name() == Some(""));
             Reading { exact, lower, bare }
         }))
+    }
+
+    /// The names before its first wildcard.
+    pub fn stems(&self) -> impl Iterator<Item = Vec<String>> {
+        self.0.iter().map(|reading| reading.bare.iter().map_while(Segment::name).map(str::to_owned).collect())
     }
 
     pub fn test(&self, request: &Readings<String>) -> Match {

@@ -27,6 +27,8 @@ pub enum Error {
          without them, leave the flag out and the gateway holds the same rules"
     )]
     Privilege,
+    #[error("{0}. Older kernels also ask for CAP_PERFMON, which this process lacks")]
+    Verifier(Box<Self>),
     #[error("--network direct needs Linux 5.15; before that, a socket can slip out of its cgroup")]
     OldKernel,
     #[error("--network direct cannot {step}: {reason}; the gateway, which is the default, needs no eBPF")]
@@ -38,10 +40,17 @@ pub fn check_host() -> Result<(), Error> {
     if KernelVersion::current().is_ok_and(|running| running < KernelVersion::new(5, 15, 0)) {
         return Err(Error::OldKernel);
     }
-    let has = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let enough =
-        has.contains(CapabilitySet::SYS_ADMIN) || has.contains(CapabilitySet::BPF | CapabilitySet::NET_ADMIN);
-    enough.then_some(()).ok_or(Error::Privilege)
+    has(CapabilitySet::BPF | CapabilitySet::NET_ADMIN).then_some(()).ok_or(Error::Privilege)
+}
+
+fn has(wanted: CapabilitySet) -> bool {
+    let own = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    own.contains(CapabilitySet::SYS_ADMIN) || own.contains(wanted)
+}
+
+/// For a program that did not load. Without that capability, older verifiers refuse how the compiler uses the stack.
+fn with_advice(error: Error) -> Error {
+    if has(CapabilitySet::PERFMON) { error } else { Error::Verifier(Box::new(error)) }
 }
 
 /// Names the step of an error, unless the kernel refused us the right.

@@ -12,7 +12,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use crate::layout::{self, Contact, Endpoint};
 use crate::rules::{self, Rules};
 use crate::sockets::ports;
-use crate::{Error, Events, SLOTS, Sockets, failed};
+use crate::{Error, Events, SLOTS, Sockets, failed, with_advice};
 
 /// The verifier reads the loop over nested blocks once for each level, so it leaves room for only this many in later rules.
 const LEAST_DEPTH: u32 = 4;
@@ -93,8 +93,8 @@ impl Programs {
 
         for (name, hook) in HOOKS {
             let program = ebpf.program_mut(name).ok_or(ProgramError::UnexpectedProgramType);
-            let program = program.and_then(load).map_err(failed(format!("load the eBPF program {name}")))?;
-            aee_sys::attach_to_cgroup(program, cgroup, hook).map_err(|error| Error::Step {
+            let program = program.and_then(load).map_err(failed(format!("load the eBPF program {name}")));
+            aee_sys::attach_to_cgroup(program.map_err(with_advice)?, cgroup, hook).map_err(|error| Error::Step {
                 step: format!("attach the eBPF program {name} to the sandbox's cgroup"),
                 reason: error.to_string(),
             })?;

@@ -9,11 +9,20 @@ use crate::lock;
 
 const MAX_ENTRIES: usize = 1024;
 
-pub struct Cache<K, V>(Mutex<HashMap<K, V>>);
+pub struct Cache<K, V> {
+    entries: Mutex<HashMap<K, V>>,
+    room: usize,
+}
 
 impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self::larger_by(0)
+    }
+}
+
+impl<K, V> Cache<K, V> {
+    pub fn larger_by(count: usize) -> Self {
+        Self { entries: Mutex::default(), room: MAX_ENTRIES + count }
     }
 }
 
@@ -22,17 +31,17 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     where
         K: Borrow<Q>,
     {
-        lock(&self.0).get(key).cloned()
+        lock(&self.entries).get(key).cloned()
     }
 
     pub fn clear(&self) {
-        lock(&self.0).clear();
+        lock(&self.entries).clear();
     }
 
     /// A full cache starts again from empty.
     pub fn keep(&self, key: K, value: V) -> V {
-        let mut entries = lock(&self.0);
-        if entries.len() >= MAX_ENTRIES {
+        let mut entries = lock(&self.entries);
+        if entries.len() >= self.room {
             entries.clear();
         }
         entries.insert(key, value.clone());

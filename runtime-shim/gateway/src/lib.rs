@@ -21,6 +21,7 @@ mod location;
 mod mcp;
 mod model;
 mod names;
+mod pipe;
 mod proxy;
 mod registry;
 mod relay;

@@ -15,10 +15,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Context;
+use crate::pipe::Piece;
 use crate::rules::Lease;
 
 const FIRST_BUFFER: usize = 4 << 10;
-const LARGEST_BUFFER: usize = 256 << 10;
+/// A stream that has needed one this large goes on through pipes, while there are any.
+const LARGEST_BUFFER: usize = 64 << 10;
 
 pub struct Acceptor {
     listener: TcpListener,
@@ -98,22 +100,44 @@ async fn copy(
     may_send: impl Fn(usize) -> bool,
 ) -> io::Result<()> {
     buffer.reserve(FIRST_BUFFER);
+    let mut piece = None::<Piece>;
     loop {
-        if !may_send(buffer.len()) {
+        if !may_send(piece.as_ref().map_or(buffer.len(), |piece| piece.size)) {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
+        let sent = match piece.take() {
+            Some(piece) => piece.give(to.as_ref()).await,
+            None => to.write_all(&buffer).await,
+        };
         // A failed write takes the socket's error, so the other direction would see a clean end.
-        if to.write_all(&buffer).await.is_err() {
+        if sent.is_err() {
             broken.store(true, Ordering::Relaxed);
             return Ok(());
         }
         let grow = buffer.len() == buffer.capacity() && buffer.capacity() < LARGEST_BUFFER;
         buffer.clear();
         buffer.reserve(if grow { 4 * buffer.capacity() } else { 0 });
-        match from.read_buf(&mut buffer).await? {
+        let size = match buffer.capacity() {
+            ..LARGEST_BUFFER => from.read_buf(&mut buffer).await?,
+            _ => receive_much(from.as_ref(), &mut piece, &mut buffer).await?,
+        };
+        match size {
             0 if broken.load(Ordering::Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
             0 => return to.shutdown().await,
             _ => {}
+        }
+    }
+}
+
+/// Into `piece` if it can, and otherwise into `buffer`.
+async fn receive_much(from: &TcpStream, piece: &mut Option<Piece>, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    loop {
+        tokio::task::coop::consume_budget().await;
+        from.readable().await?;
+        *piece = Piece::take(from)?;
+        match piece.as_ref().map_or_else(|| from.try_read_buf(buffer), |piece| Ok(piece.size)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            size => return size,
         }
     }
 }

@@ -74,7 +74,7 @@ impl Shared {
     }
 
     pub fn inspects(&self, dial: Dial<'_>) -> bool {
-        self.inspector.as_ref().is_some_and(|inspector| inspector.rules_at(dial).next().is_some())
+        self.inspector.as_ref().is_some_and(|inspector| inspector.kinds_at(dial).next().is_some())
     }
 }
 

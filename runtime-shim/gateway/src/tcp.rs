@@ -151,7 +151,7 @@ fn objection<'a>(dial: Dial<'a>, asked: &'a str, shared: &'a Shared) -> Option<E
     } else if let verdict @ Verdict::Denied(_) = shared.table.decide(named) {
         return Some(Event::Decided(named, verdict));
     }
-    let mut rules = shared.inspector.iter().flat_map(|inspector| inspector.rules_at(named));
+    let mut rules = shared.inspector.iter().flat_map(|inspector| inspector.kinds_at(named));
     let is_held = shared.asking(named).is_some() && shared.asking(dial).is_none();
     (is_held || rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
 }

@@ -29,6 +29,20 @@ pub struct Caller {
     pub known_as: Vec<String>,
 }
 
+impl Dial<'_> {
+    /// Every way that a rule could name its peer, among blocks of these lengths.
+    pub fn hosts(self, prefixes: &BTreeSet<u8>) -> impl Iterator<Item = Host> {
+        let parents = std::iter::successors(self.name, |name| Some(name.split_once('.')?.1)).skip(1);
+        let address = self.address.map(|(address, _)| address.to_canonical());
+        let blocks = prefixes.iter().filter_map(move |&prefix| IpNet::new(address?, prefix).ok());
+        std::iter::once(Host::Any)
+            .chain(self.name.map(|name| Host::Name(name.to_owned())))
+            .chain(parents.map(|parent| Host::Subdomains(parent.to_owned())))
+            .chain(address.filter(|address| LOCALHOST.contains(address)).map(|_| Host::Localhost))
+            .chain(blocks.map(|block| Host::Block(block.trunc())))
+    }
+}
+
 impl std::fmt::Display for Dial<'_> {
     /// The request as a policy spells it.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -147,8 +161,8 @@ impl Table {
     }
 
     fn pick(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
-        let found: Vec<_> = self
-            .hosts(dial)
+        let found: Vec<_> = dial
+            .hosts(&self.prefixes)
             .filter_map(|host| self.entries.get_key_value(&(dial.protocol, host)))
             .flat_map(|((_, host), entries)| entries.iter().map(move |entry| (host, entry)))
             .filter(|(_, entry)| entry.ports.contains(dial.port))
@@ -170,18 +184,6 @@ impl Table {
             Some((_, rule)) => Verdict::Denied(&rule.origin),
             None => Verdict::Default,
         }
-    }
-
-    /// Every way that a rule could name this dial's peer.
-    fn hosts(&self, dial: Dial<'_>) -> impl Iterator<Item = Host> {
-        let parents = std::iter::successors(dial.name, |name| Some(name.split_once('.')?.1)).skip(1);
-        let address = dial.address.map(|(address, _)| address.to_canonical());
-        let blocks = self.prefixes.iter().filter_map(move |&prefix| IpNet::new(address?, prefix).ok());
-        std::iter::once(Host::Any)
-            .chain(dial.name.map(|name| Host::Name(name.to_owned())))
-            .chain(parents.map(|parent| Host::Subdomains(parent.to_owned())))
-            .chain(address.filter(|address| LOCALHOST.contains(address)).map(|_| Host::Localhost))
-            .chain(blocks.map(|block| Host::Block(block.trunc())))
     }
 }
 

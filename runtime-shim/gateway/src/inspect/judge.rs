@@ -3,6 +3,7 @@
 //! A rule whose URLs do not match cannot apply, so only the others are parsed and asked.
 //! Cedar skips a policy that fails, even a `forbid`, so here any failure denies.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
@@ -15,8 +16,9 @@ use cedar_policy::{
 use serde_json::Value;
 
 pub use super::attributes::Facts;
+use super::index::Index;
 use crate::cache::Cache;
-use crate::location::{Location, Site};
+use crate::location::Location;
 
 /// The answer is not kept for a question with a longer string in it.
 const MAX_KEPT_BYTES: usize = 256;
@@ -27,7 +29,7 @@ pub struct Judge {
     rules: Vec<Compiled>,
     workspace: String,
     home: String,
-    by_site: Cache<Site, Arc<[usize]>>,
+    pub index: Index,
     sets: Cache<Vec<usize>, Arc<PolicySet>>,
     /// Cedar is a function of its input, so the same question needs asking only once.
     answers: Cache<Question, (bool, Vec<usize>)>,
@@ -75,6 +77,7 @@ pub enum Ruling<'a> {
 
 impl Judge {
     pub fn new(rules: Vec<WebRule>, workspace: String, home: String) -> Self {
+        let (index, count) = (Index::new(&rules), rules.len());
         let rules = rules
             .into_iter()
             .map(|rule| Compiled { rule, patterns: OnceLock::new(), policy: OnceLock::new() })
@@ -83,9 +86,9 @@ impl Judge {
             rules,
             workspace,
             home,
-            by_site: Cache::default(),
+            index,
             sets: Cache::default(),
-            answers: Cache::default(),
+            answers: Cache::larger_by(count),
             fixed: OnceLock::new(),
         }
     }
@@ -175,14 +178,14 @@ impl Judge {
         }
     }
 
-    fn at<'a>(&'a self, positions: &[usize]) -> impl Iterator<Item = &'a WebRule> {
-        positions.iter().filter_map(|position| self.rules.get(*position)).map(|compiled| &compiled.rule)
+    pub fn at(&self, positions: impl IntoIterator<Item = impl Borrow<usize>>) -> impl Iterator<Item = &WebRule> {
+        positions.into_iter().filter_map(|position| self.rules.get(*position.borrow())).map(|compiled| &compiled.rule)
     }
 
     fn gather(&self, service: Service, location: &Location, question: &mut Question) {
-        let (site, asked) = (&location.site, OnceLock::new());
+        let (site, asked) = (&location.site, Readings::of_request(&location.path));
         let layer = if service == Service::Http { "http" } else { "url" };
-        for &position in self.on(site).iter() {
+        for position in self.index.near(site.dial(), &asked) {
             let Some(Compiled { rule, patterns, .. }) =
                 self.rules.get(position).filter(|found| found.rule.service == service)
             else {
@@ -191,9 +194,7 @@ impl Judge {
             let urls = || rule.urls.iter().chain(&rule.except);
             let patterns =
                 patterns.get_or_init(|| urls().map(|url| Readings::of_pattern(&url.path)).collect());
-            let test = |(url, pattern): (&Url, &Readings<Segment>)| match pattern
-                .test(asked.get_or_init(|| Readings::of_request(&location.path)))
-            {
+            let test = |(url, pattern): (&Url, &Readings<Segment>)| match pattern.test(&asked) {
                 Match::Surely if url.secure == site.secure && url.is_at(site.dial(), true) => Match::Surely,
                 Match::Surely | Match::Possibly if url.is_at(site.dial(), false) => Match::Possibly,
                 _ => Match::No,
@@ -204,15 +205,6 @@ impl Judge {
                 urls().zip(found()).for_each(|(url, found)| question.note(layer, &url.text, found));
             }
         }
-    }
-
-    fn on(&self, site: &Site) -> Arc<[usize]> {
-        self.by_site.get(site).unwrap_or_else(|| {
-            let here = (0..)
-                .zip(self.rules())
-                .filter(|(_, rule)| rule.urls.iter().any(|url| url.is_at(site.dial(), false)));
-            self.by_site.keep(site.clone(), here.map(|(position, _)| position).collect())
-        })
     }
 
     fn policies(&self, fixed: &Fixed, rules: &[usize]) -> Result<Arc<PolicySet>, Failure> {

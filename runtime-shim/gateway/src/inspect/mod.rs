@@ -11,6 +11,7 @@ pub mod events;
 mod exchange;
 mod fields;
 pub mod head;
+mod index;
 pub mod judge;
 mod outgoing;
 mod renewal;
@@ -21,12 +22,14 @@ pub mod upstream;
 mod verify;
 mod websocket;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use aee_lockfile::Lock;
 use aee_plan::{Dial, Effect, Network, Origin, Route, Service, Verdict, WebRule};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::index::Index;
 use self::judge::Judge;
 pub use self::server::serve;
 use self::tickets::Tickets;
@@ -123,7 +126,21 @@ impl Inspector {
 
     /// Those that make this host and port inspected.
     pub fn rules_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
-        self.judge.rules().chain(self.asks.rules()).filter(move |rule| names(rule, dial))
+        self.found(dial, Index::all)
+    }
+
+    /// One of each kind among them.
+    pub fn kinds_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
+        self.found(dial, Index::kinds)
+    }
+
+    fn found<'a>(
+        &'a self,
+        dial: Dial<'a>,
+        find: fn(&Index, Dial<'_>) -> BTreeSet<usize>,
+    ) -> impl Iterator<Item = &'a WebRule> {
+        let near = [&self.judge, &self.asks].into_iter().flat_map(move |judge| judge.at(find(&judge.index, dial)));
+        near.filter(move |rule| names(rule, dial))
     }
 }
 
@@ -162,11 +179,12 @@ impl Connection {
         let (shared, dial) = (Arc::clone(&context.shared), target.dial());
         let inspector = Arc::clone(shared.inspector.as_ref()?);
         let mut services = Vec::from_iter(shared.supervisor.is_learning().then_some(Service::GitFetch));
-        for rule in inspector.rules_at(dial) {
+        let kinds = Vec::from_iter(inspector.kinds_at(dial));
+        for rule in &kinds {
             services.extend((!services.contains(&rule.service)).then_some(rule.service));
         }
-        let knows_secret = inspector.rules_at(dial).any(|rule| rule.with.is_some());
-        let reads_bodies = inspector.rules_at(dial).any(admission::reads_body);
+        let knows_secret = kinds.iter().any(|rule| rule.with.is_some());
+        let reads_bodies = kinds.into_iter().any(admission::reads_body);
         Some(Self {
             covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
                 Some(origin.clone())

@@ -31,6 +31,9 @@ pub async fn as_it_came(
         return Err(Refusal::forbidden(format!("a {} request cannot have a body", head.method)));
     }
     let vetted = || {
+        if !connection.reads_bodies {
+            return Default::default();
+        }
         let deciding = connection
             .inspector
             .rules_at(connection.target.dial())

@@ -1,0 +1,158 @@
+//! Finds the inspected rules that could bear on a request, so that its cost does not grow with the others.
+//!
+//! It may name too many rules, never too few. It decides nothing.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use aee_plan::readings::Readings;
+use aee_plan::{Dial, Effect, Host, Url, WebRule};
+
+use super::admission::reads_body;
+
+/// Of positions in a list of rules.
+#[derive(Default)]
+pub struct Index {
+    hosts: HashMap<Host, OnHost>,
+    prefixes: BTreeSet<u8>,
+}
+
+#[derive(Default)]
+struct OnHost {
+    all: Vec<usize>,
+    kinds: Vec<usize>,
+    by_stem: HashMap<Vec<String>, Vec<usize>>,
+    longest_stem: usize,
+}
+
+impl Index {
+    pub fn new(rules: &[WebRule]) -> Self {
+        let (mut index, mut kinds) = (Self::default(), HashSet::new());
+        for (position, rule) in rules.iter().enumerate() {
+            let kind = (rule.effect == Effect::Allow, rule.service, rule.with.is_some(), reads_body(rule));
+            for url in rule.urls.iter().chain(&rule.files) {
+                let here = index.entry(url);
+                here.all.push(position);
+                here.kinds.extend(kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)).then_some(position));
+                for stem in Readings::of_pattern(&url.path).stems() {
+                    here.longest_stem = here.longest_stem.max(stem.len());
+                    here.by_stem.entry(stem).or_default().push(position);
+                }
+            }
+        }
+        index
+    }
+
+    fn entry(&mut self, url: &Url) -> &mut OnHost {
+        let mut host = url.endpoint.host.clone();
+        if let Host::Block(block) = &mut host {
+            *block = block.trunc();
+            self.prefixes.insert(block.prefix_len());
+        }
+        self.hosts.entry(host).or_default()
+    }
+
+    fn on(&self, dial: Dial<'_>) -> impl Iterator<Item = &OnHost> {
+        dial.hosts(&self.prefixes).filter_map(|host| self.hosts.get(&host))
+    }
+
+    pub fn all(&self, dial: Dial<'_>) -> BTreeSet<usize> {
+        self.on(dial).flat_map(|here| &here.all).copied().collect()
+    }
+
+    /// Leaves out a rule that is like an earlier one in its port, effect and service, and in having a secret or a condition on a body.
+    pub fn kinds(&self, dial: Dial<'_>) -> BTreeSet<usize> {
+        self.on(dial).flat_map(|here| &here.kinds).copied().collect()
+    }
+
+    pub fn near(&self, dial: Dial<'_>, path: &Readings<String>) -> BTreeSet<usize> {
+        let mut found = BTreeSet::new();
+        for here in self.on(dial) {
+            let starts = path.loose().flat_map(|names| (0..=here.longest_stem).map_while(|depth| names.get(..depth)));
+            found.extend(starts.filter_map(|start| here.by_stem.get(start)).flatten());
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aee_plan::readings::Match;
+    use aee_plan::{Endpoint, Glob, Ports, Segment, Service};
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+    use crate::location::Site;
+
+    const NAMES: &[&str] = &["a", "A", "b", "a/b", "a/", "a;x", "b?", ""];
+
+    fn url() -> impl Strategy<Value = Url> {
+        let block = |text: &str| Host::Block(text.parse().unwrap());
+        let hosts = vec![
+            Host::Any,
+            Host::Localhost,
+            Host::Name("a.test".into()),
+            Host::Subdomains("test".into()),
+            Host::Subdomains("a.test".into()),
+            block("10.0.0.1/8"),
+            block("10.0.0.1/32"),
+        ];
+        let mut segments = Vec::from_iter(NAMES.iter().map(|name| Segment::Name((*name).into())));
+        segments.extend([Segment::AnyDepth, Segment::Glob(Glob(vec!["a/".into(), String::new()]))]);
+        (select(hosts), 80..82u16, prop::collection::vec(select(segments), 0..3)).prop_map(|(host, port, path)| Url {
+            text: String::new(),
+            secure: true,
+            endpoint: Endpoint { host, ports: Ports(port, port) },
+            path,
+        })
+    }
+
+    fn rule() -> impl Strategy<Value = WebRule> {
+        let effect = select(&[Effect::Allow, Effect::Deny][..]);
+        (effect, prop::collection::vec(url(), 1..3), any::<bool>()).prop_map(|(effect, urls, bound)| WebRule {
+            origin: Default::default(),
+            effect,
+            service: Service::Http,
+            verbs: Vec::new(),
+            urls,
+            except: Vec::new(),
+            servers: Vec::new(),
+            names: Vec::new(),
+            except_names: Vec::new(),
+            files: Vec::new(),
+            locked: Vec::new(),
+            by: Vec::new(),
+            with: bound.then(String::new),
+            attributes: Vec::new(),
+            cedar: String::new(),
+        })
+    }
+
+    proptest! {
+        #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn it_finds_whatever_asking_each_rule_would(
+            rules in prop::collection::vec(rule(), 1..30),
+            host in select(&["a.test", "b.a.test", "other.example", "10.0.0.1", "10.1.0.1", "127.0.0.1"][..]),
+            path in prop::collection::vec(select(NAMES).prop_map(str::to_owned), 0..4),
+        ) {
+            let (index, site, path) = (Index::new(&rules), Site::new(true, host, Some(80)), Readings::of_request(&path));
+            let dial = site.dial();
+            let (all, kinds, near) = (index.all(dial), index.kinds(dial), index.near(dial, &path));
+            for (position, rule) in rules.iter().enumerate() {
+                let is_matched =
+                    |url: &Url| url.is_at(dial, false) && Readings::of_pattern(&url.path).test(&path) != Match::No;
+                prop_assert!(near.contains(&position) || !rule.urls.iter().any(is_matched));
+                let is_alike = |other: &WebRule| {
+                    super::super::names(other, dial) && (other.effect, &other.with) == (rule.effect, &rule.with)
+                };
+                if super::super::names(rule, dial) {
+                    prop_assert!(all.contains(&position));
+                    prop_assert!(kinds.iter().filter_map(|at| rules.get(*at)).any(is_alike));
+                }
+            }
+        }
+    }
+}
