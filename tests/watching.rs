@@ -25,7 +25,7 @@ fn no_way_of_making_a_denied_file_outlasts_the_run() {
         "mkdir a; echo x > b; ln -s ../b a/conf",
         "mkdir b; echo x > b/conf; chmod 500 b; mv b a; chmod 500 .",
         "mkdir b; echo x > b/conf; chmod 100 b; mv b a",
-        "mkdir a; setsid bash -c 'for n in {1..20000}; do echo x > a/conf; done' & until [ -e a/conf -o $((n += 1)) -gt 999 ]; do :; done; sleep 0.1",
+        "mkdir a; setsid bash -c 'for n in {1..20000}; do echo x > a/conf; : > begun; done' & until [ -e begun ]; do :; done; sleep 0.1",
     ];
     for way in ways {
         let made = |rule: &str| {
