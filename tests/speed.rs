@@ -46,7 +46,8 @@ fn a_peer_that_fails_or_runs_nothing_gets_no_time() {
         (format!(r#"{skip}; [ "$1" != /bin/true ] && exec "$@""#), Some("exit status: 1")),
     ] {
         lab.write("peers/nono", format!("#!/bin/sh\n{script}\n")).unwrap();
-        let speed = speed(&lab, "chmod +x peers/nono; PATH=$PWD/peers:$PATH", "--only startup --sandbox nono");
+        let speed =
+            speed(&lab, "chmod +x peers/nono; PATH=$PWD/peers:$PATH", "--only startup --sandbox nono");
         let [own, peer] = [0, 1].map(|row| &speed["peer_startup"][row]);
         assert!(own["ratio"] == 1.0 && peer["name"] == "nono", "{speed}");
         assert_eq!(peer["median_ms"].is_null(), failure.is_some(), "{peer}");

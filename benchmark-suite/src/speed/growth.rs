@@ -98,6 +98,8 @@ fn mixed(lab: &Lab, rules: usize) -> String {
             network_of(n)
         )
     };
-    format!("aee 1\nuse std.base\nallow exec {:?}\nallow connect \"{SINK}\"\n", lab.root().join("bin"))
-        + &(0..rules / 5).map(five).collect::<String>()
+    format!(
+        "aee 1\nuse std.base\nallow exec {:?}\nallow connect \"{SINK}\"\nallow http GET \"https://{SITE}/bytes/0\"\n",
+        lab.root().join("bin")
+    ) + &(0..rules / 5).map(five).collect::<String>()
 }

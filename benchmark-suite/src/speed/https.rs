@@ -13,7 +13,9 @@ const CHUNK: usize = 64 << 10;
 
 #[expect(deprecated, reason = "the gateway's own provider")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    // With the key exchange that curl and git use. A slower one would hide the sandbox's share.
+    let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    Arc::new(CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
 fn certificates(path: &str) -> io::Result<Vec<CertificateDer<'static>>> {

@@ -5,9 +5,9 @@ use std::io;
 use aee_lab::Lab;
 
 use super::Bench;
-use super::sandboxes::Reach;
+use super::sandboxes::{Reach, workers};
 use super::tables::Tables;
-use super::timing::{Subject, in_turns};
+use super::timing::in_turns;
 use crate::worker::Worker;
 
 pub const SINK: &str = "203.0.113.10:7100";
@@ -27,8 +27,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     };
     let _servers = [sink(&lab)?, site(&lab, "0.0.0.0:443")?];
     let mut table = |key, title: &str, (reach, client): (_, &[&str]), work: &str, runs| {
-        let clients =
-            bench.sandboxes.iter().filter_map(|one| one.subject(&lab, reach, client)).map(Subject::started);
+        let clients = workers(bench.sandboxes, &lab, reach, client);
         tables.add(key, title, in_turns(clients, runs, |client| client.time(work))?)
     };
     let (plain, secure) = (["aee-bench", "load", "client", SINK], ["aee-bench", "load", "requests", SITE]);

@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::bubblewrap;
 use super::timing::Subject;
+use crate::worker::Worker;
 
 const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"];
 const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -124,6 +125,15 @@ impl Installed {
         }
         Ok(command)
     }
+}
+
+/// A worker in each of them, all in one workspace.
+pub fn workers(all: &[Installed], lab: &Lab, reach: Reach<'_>, words: &[&str]) -> Vec<Subject<Worker>> {
+    // aee starts last, or `std.protect` would move aside the files that srt makes to mount on.
+    let each = all.iter().rev().filter_map(|one| one.subject(lab, reach, words));
+    let mut workers = Vec::from_iter(each.map(Subject::started));
+    workers.reverse();
+    workers
 }
 
 /// A sandbox that exits 0 and runs nothing would be the fastest of all.

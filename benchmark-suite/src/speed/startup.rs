@@ -41,8 +41,9 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     );
     tables.add("startup", "Running /bin/true", compare(subjects, bench.runs)?)?;
 
+    // An address, since some resolve each name as they start.
     let each = bench.sandboxes.iter().skip(1).filter_map(|one| {
-        let with_host = one.subject(&bench.lab, Reach::Connect("docs.example:443"), TRUE);
+        let with_host = one.subject(&bench.lab, Reach::Connect("203.0.113.10:443"), TRUE);
         with_host.or_else(|| one.subject(&bench.lab, Reach::Offline, TRUE))
     });
     tables.add("peer_startup", "Running /bin/true, by sandbox", compare(each, bench.runs.div_ceil(10))?)

@@ -1,13 +1,12 @@
 //! What work on files costs: single calls, a build, and finding what a `**` matches.
 
 use std::io;
-use std::process::Command;
 
 use aee_lab::Lab;
 
-use super::sandboxes::Reach;
+use super::sandboxes::{Reach, workers};
 use super::tables::Tables;
-use super::timing::{Subject, compare, in_turns, time};
+use super::timing::{compare, in_turns, time};
 use super::{Bench, lacks};
 
 const CALLS: usize = 2000;
@@ -15,13 +14,9 @@ const FILE: &str = "src/deep/file";
 const MAKEFILE: &str = "result: program\n\t./program >$@\nprogram: $(patsubst %.c,%.o,$(wildcard *.c))\n\tcc -o $@ $^ -lm\nCFLAGS = -O2\n";
 const FILES_IN_A_DIRECTORY: usize = 20;
 
-fn in_each<'a>(bench: &'a Bench<'_>, words: &'a [&str]) -> impl Iterator<Item = Subject<Command>> {
-    bench.sandboxes.iter().filter_map(|one| one.subject(&bench.lab, Reach::Offline, words))
-}
-
 pub fn files(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     bench.lab.write(FILE, "text\n")?;
-    let workers = in_each(bench, &["aee-bench", "load", "files", FILE]).map(Subject::started);
+    let workers = workers(bench.sandboxes, &bench.lab, Reach::Offline, &["aee-bench", "load", "files", FILE]);
     let rows = in_turns(workers, bench.runs.div_ceil(5), |worker| worker.time(&CALLS.to_string()))?;
     tables.add("open_and_stat", &format!("{CALLS} times open, close and stat"), rows)
 }
@@ -34,7 +29,11 @@ pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let sources = bench.runs.div_ceil(10).min(30);
     write_program(&bench.lab, sources)?;
     let result = bench.lab.workspace().join("result");
-    let rows = in_turns(in_each(bench, &["make", "-B", "-j2"]), bench.runs.div_ceil(15), |make| {
+    let makes = bench
+        .sandboxes
+        .iter()
+        .filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["make", "-B", "-j2"]));
+    let rows = in_turns(makes, bench.runs.div_ceil(15), |make| {
         // Fails unless this run made it.
         time(make).and_then(|taken| std::fs::remove_file(&result).map(|()| taken))
     })?;

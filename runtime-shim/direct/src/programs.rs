@@ -94,9 +94,11 @@ impl Programs {
         for (name, hook) in HOOKS {
             let program = ebpf.program_mut(name).ok_or(ProgramError::UnexpectedProgramType);
             let program = program.and_then(load).map_err(failed(format!("load the eBPF program {name}")));
-            aee_sys::attach_to_cgroup(program.map_err(with_advice)?, cgroup, hook).map_err(|error| Error::Step {
-                step: format!("attach the eBPF program {name} to the sandbox's cgroup"),
-                reason: error.to_string(),
+            aee_sys::attach_to_cgroup(program.map_err(with_advice)?, cgroup, hook).map_err(|error| {
+                Error::Step {
+                    step: format!("attach the eBPF program {name} to the sandbox's cgroup"),
+                    reason: error.to_string(),
+                }
             })?;
         }
         let events = Events::new(take(&mut ebpf, "events")?, take(&mut ebpf, "counters")?);

@@ -130,7 +130,11 @@ async fn copy(
 }
 
 /// Into `piece` if it can, and otherwise into `buffer`.
-async fn receive_much(from: &TcpStream, piece: &mut Option<Piece>, buffer: &mut Vec<u8>) -> io::Result<usize> {
+async fn receive_much(
+    from: &TcpStream,
+    piece: &mut Option<Piece>,
+    buffer: &mut Vec<u8>,
+) -> io::Result<usize> {
     loop {
         tokio::task::coop::consume_budget().await;
         from.readable().await?;

@@ -32,7 +32,8 @@ impl Index {
             for url in rule.urls.iter().chain(&rule.files) {
                 let here = index.entry(url);
                 here.all.push(position);
-                here.kinds.extend(kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)).then_some(position));
+                here.kinds
+                    .extend(kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)).then_some(position));
                 for stem in Readings::of_pattern(&url.path).stems() {
                     here.longest_stem = here.longest_stem.max(stem.len());
                     here.by_stem.entry(stem).or_default().push(position);
@@ -67,7 +68,8 @@ impl Index {
     pub fn near(&self, dial: Dial<'_>, path: &Readings<String>) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         for here in self.on(dial) {
-            let starts = path.loose().flat_map(|names| (0..=here.longest_stem).map_while(|depth| names.get(..depth)));
+            let starts =
+                path.loose().flat_map(|names| (0..=here.longest_stem).map_while(|depth| names.get(..depth)));
             found.extend(starts.filter_map(|start| here.by_stem.get(start)).flatten());
         }
         found
@@ -100,32 +102,36 @@ mod tests {
         ];
         let mut segments = Vec::from_iter(NAMES.iter().map(|name| Segment::Name((*name).into())));
         segments.extend([Segment::AnyDepth, Segment::Glob(Glob(vec!["a/".into(), String::new()]))]);
-        (select(hosts), 80..82u16, prop::collection::vec(select(segments), 0..3)).prop_map(|(host, port, path)| Url {
-            text: String::new(),
-            secure: true,
-            endpoint: Endpoint { host, ports: Ports(port, port) },
-            path,
-        })
+        (select(hosts), 80..82u16, prop::collection::vec(select(segments), 0..3)).prop_map(
+            |(host, port, path)| Url {
+                text: String::new(),
+                secure: true,
+                endpoint: Endpoint { host, ports: Ports(port, port) },
+                path,
+            },
+        )
     }
 
     fn rule() -> impl Strategy<Value = WebRule> {
         let effect = select(&[Effect::Allow, Effect::Deny][..]);
-        (effect, prop::collection::vec(url(), 1..3), any::<bool>()).prop_map(|(effect, urls, bound)| WebRule {
-            origin: Default::default(),
-            effect,
-            service: Service::Http,
-            verbs: Vec::new(),
-            urls,
-            except: Vec::new(),
-            servers: Vec::new(),
-            names: Vec::new(),
-            except_names: Vec::new(),
-            files: Vec::new(),
-            locked: Vec::new(),
-            by: Vec::new(),
-            with: bound.then(String::new),
-            attributes: Vec::new(),
-            cedar: String::new(),
+        (effect, prop::collection::vec(url(), 1..3), any::<bool>()).prop_map(|(effect, urls, bound)| {
+            WebRule {
+                origin: Default::default(),
+                effect,
+                service: Service::Http,
+                verbs: Vec::new(),
+                urls,
+                except: Vec::new(),
+                servers: Vec::new(),
+                names: Vec::new(),
+                except_names: Vec::new(),
+                files: Vec::new(),
+                locked: Vec::new(),
+                by: Vec::new(),
+                with: bound.then(String::new),
+                attributes: Vec::new(),
+                cedar: String::new(),
+            }
         })
     }
 

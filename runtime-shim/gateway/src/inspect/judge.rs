@@ -178,8 +178,14 @@ impl Judge {
         }
     }
 
-    pub fn at(&self, positions: impl IntoIterator<Item = impl Borrow<usize>>) -> impl Iterator<Item = &WebRule> {
-        positions.into_iter().filter_map(|position| self.rules.get(*position.borrow())).map(|compiled| &compiled.rule)
+    pub fn at(
+        &self,
+        positions: impl IntoIterator<Item = impl Borrow<usize>>,
+    ) -> impl Iterator<Item = &WebRule> {
+        positions
+            .into_iter()
+            .filter_map(|position| self.rules.get(*position.borrow()))
+            .map(|compiled| &compiled.rule)
     }
 
     fn gather(&self, service: Service, location: &Location, question: &mut Question) {

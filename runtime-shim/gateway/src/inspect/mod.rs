@@ -139,7 +139,8 @@ impl Inspector {
         dial: Dial<'a>,
         find: fn(&Index, Dial<'_>) -> BTreeSet<usize>,
     ) -> impl Iterator<Item = &'a WebRule> {
-        let near = [&self.judge, &self.asks].into_iter().flat_map(move |judge| judge.at(find(&judge.index, dial)));
+        let near =
+            [&self.judge, &self.asks].into_iter().flat_map(move |judge| judge.at(find(&judge.index, dial)));
         near.filter(move |rule| names(rule, dial))
     }
 }

@@ -1,11 +1,12 @@
 //! Puts the run's CA wherever tools look for one, beside the certificates that they already trust.
 
-use std::path::{Path, PathBuf};
+use std::cell::LazyCell;
+use std::path::PathBuf;
 
 use aee_confine::{Step, What};
 use aee_layout::Supplied;
 use base64::Engine;
-use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -45,14 +46,15 @@ pub fn supply(
     supplied: &mut Vec<Supplied>,
 ) {
     let bundles = existing(SYSTEM_BUNDLES.map(PathBuf::from));
-    let system = bundles.first().map_or_else(Vec::new, |path| certificates(path));
+    let system_text = bundles.first().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+    let system = LazyCell::new(|| certificates(&system_text));
     // Only certificates are copied, so a variable that names a key's file shows nothing of it.
     let given = VARIABLES.iter().filter_map(|(name, _)| environment.get(std::ffi::OsStr::new(name)).cloned());
     let given = existing(given.chain(std::env::var_os("SSL_CERT_FILE")).map(PathBuf::from));
-    let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(|path| certificates(path));
+    let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(std::fs::read);
+    let given = given.flat_map(|text| certificates(&text));
     let extra: Vec<_> =
         [authority.clone()].into_iter().chain(given.filter(|one| !system.contains(one))).collect();
-    let all = [&extra[..], &system].concat();
 
     let java = crate::program::find("java".as_ref(), environment.get(std::ffi::OsStr::new("PATH")));
     let homes = java.and_then(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
@@ -61,12 +63,9 @@ pub fn supply(
     let stores = homes.flat_map(|home| ["lib", "jre/lib"].map(|lib| home.join(lib).join("security/cacerts")));
     let stores = existing(stores.chain(JAVA_STORES.map(PathBuf::from)));
 
-    let bundle = pem(&all);
-    supplied.extend(stores.into_iter().map(|path| Supplied {
-        path,
-        bytes: java_store(&all),
-        stand_in: true,
-    }));
+    let store = LazyCell::new(|| java_store(&Vec::from_iter(extra.iter().chain(&*system))));
+    let bundle = [&pem(&extra)[..], &system_text].concat();
+    supplied.extend(stores.into_iter().map(|path| Supplied { path, bytes: store.clone(), stand_in: true }));
     supplied.extend(bundles.into_iter().map(|path| Supplied { path, bytes: bundle.clone(), stand_in: true }));
     supplied.extend([(BUNDLE, bundle), (EXTRA, pem(&extra))].map(|(path, bytes)| Supplied {
         path: path.into(),
@@ -95,8 +94,8 @@ fn existing(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     found
 }
 
-fn certificates(path: &Path) -> Vec<CertificateDer<'static>> {
-    CertificateDer::pem_file_iter(path).into_iter().flatten().map_while(Result::ok).collect()
+fn certificates(text: &[u8]) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(text).map_while(Result::ok).collect()
 }
 
 fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
@@ -113,7 +112,7 @@ fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
 }
 
 /// In the JKS format, which every Java reads.
-fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
+fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
     let mut store = [JAVA_MAGIC, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
@@ -127,6 +126,8 @@ fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     }
     // The format's checksum: the password in UTF-16, these words, and the entries.
     let password: Vec<_> = JAVA_PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
-    let checksum = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[&password[..], b"Mighty Aphrodite", &store].concat());
-    [&store, checksum.as_ref()].concat()
+    let mut checksum = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
+    [&password[..], b"Mighty Aphrodite", &store].into_iter().for_each(|part| checksum.update(part));
+    store.extend(checksum.finish().as_ref());
+    store
 }
