@@ -76,6 +76,11 @@ impl Client {
         Ok(Self { config, stream: None, host: host.to_owned() })
     }
 
+    /// With a connection of its own.
+    pub fn another(&self) -> Self {
+        Self { config: Arc::clone(&self.config), stream: None, host: self.host.clone() }
+    }
+
     fn connect(&self) -> io::Result<BufReader<StreamOwned<ClientConnection, TcpStream>>> {
         let name = ServerName::try_from(self.host.split(':').take(1).collect::<String>())
             .map_err(io::Error::other)?;

@@ -115,9 +115,12 @@ fn client(address: &str) -> io::Result<()> {
 }
 
 fn requests(host: &str) -> io::Result<()> {
-    let (mut client, mut area) = (https::Client::new(host)?, 0);
+    let (mut client, mut crowd, mut area) = (https::Client::new(host)?, Vec::new(), 0);
     // The path differs with the number.
     let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
+    let small = |client: &mut https::Client| {
+        (0..REQUESTS).try_for_each(|each| client.request(each, &path(each, 1024), 0)).map(|()| REQUESTS)
+    };
     client.request(0, &path(0, 0), 0)?;
     on_request(|word, number| match word {
         "up" => client.request(0, &path(0, 0), u64::from(number) << 20).map(|()| 1),
@@ -132,7 +135,12 @@ fn requests(host: &str) -> io::Result<()> {
             }
             Ok(REQUESTS)
         }
-        _ => (0..REQUESTS).try_for_each(|each| client.request(each, &path(each, 1024), 0)).map(|()| REQUESTS),
+        "together" => std::thread::scope(|scope| {
+            crowd.resize_with(number as usize, || client.another());
+            let running = Vec::from_iter(crowd.iter_mut().map(|client| scope.spawn(|| small(client))));
+            running.into_iter().map(|one| one.join().unwrap_or(Err(io::ErrorKind::Other.into()))).sum()
+        }),
+        _ => small(&mut client),
     })
 }
 

@@ -23,6 +23,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
             "new_connections",
             "new_https_connections",
             "peer_requests",
+            "parallel_requests",
         ]);
     };
     let _servers = [sink(&lab)?, site(&lab, "0.0.0.0:443")?];
@@ -39,7 +40,9 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let work = format!("connect {count}");
     table("new_connections", &format!("{count} bare connections to an address"), plain, &work, few)?;
     table("new_https_connections", &format!("{count} HTTPS connections to a name"), tunnelled, &work, few)?;
-    table("peer_requests", "One inspected HTTPS request", (Reach::Inspect(SITE), &secure), "small", 2 * few)
+    let inspected = (Reach::Inspect(SITE), &secure[..]);
+    table("peer_requests", "One inspected HTTPS request", inspected, "small", 4 * few)?;
+    table("parallel_requests", "The same, on 8 connections at once", inspected, "together 8", 2 * few)
 }
 
 pub fn sink(lab: &Lab) -> io::Result<Worker> {

@@ -8,7 +8,7 @@ const { SandboxManager } = await import(library)
 if (below) {
   settings.network.tlsTerminate = {}
   settings.network.filterRequest = async ({ method, url }) => ({
-    action: method === 'GET' && url.startsWith(below) ? 'allow' : 'deny',
+    action: method === 'GET' && new URL(url).href.startsWith(new URL(below).href) ? 'allow' : 'deny',
   })
 }
 await SandboxManager.initialize(settings)

@@ -22,6 +22,8 @@ pub fn sink(address: SocketAddr) -> io::Result<()> {
         let [a, b, c, d] = counts;
         (0..u16::from_le_bytes([a, b])).try_for_each(|_| stream.read_exact(&mut buffer))?;
         (0..u16::from_le_bytes([c, d])).try_for_each(|_| stream.write_all(&buffer))?;
+        // Some proxies drop what they still hold when the server closes, so it waits for the client to have it all.
+        stream.read_exact(if [c, d] == [0, 0] { &mut [] } else { &mut counts })?;
         stream.write_all(b"done")
     };
     // A client that fails must not fail the next.
@@ -34,6 +36,7 @@ pub fn exchange(address: &str, up: u16, down: u16, chunk: &mut [u8]) -> io::Resu
     stream.write_all(&[up, down].map(u16::to_le_bytes).concat())?;
     (0..up).try_for_each(|_| stream.write_all(chunk))?;
     (0..down).try_for_each(|_| stream.read_exact(chunk))?;
+    stream.write_all(if down == 0 { b"" } else { b"have" })?;
     (io::read_to_string(stream)? == "done").then_some(()).ok_or(io::ErrorKind::InvalidData.into())
 }
 

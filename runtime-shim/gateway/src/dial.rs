@@ -168,8 +168,9 @@ pub fn report(error: &io::Error, target: &Target, shared: &Shared) {
 }
 
 async fn resolve(name: &str, port: u16) -> io::Result<Vec<(IpAddr, Scope)>> {
-    let resolved = tokio::net::lookup_host((name, port)).await?;
-    let own = own_addresses()?;
+    // The lookup has a thread of its own, so the two overlap.
+    let (resolved, own) =
+        tokio::try_join!(biased; tokio::net::lookup_host((name, port)), async { own_addresses() })?;
     Ok(resolved
         .map(|found| found.ip().to_canonical())
         .map(|address| (address, Scope::of(address, own.contains(&address))))
