@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -10,6 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
 const CHUNK: usize = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[expect(deprecated, reason = "the gateway's own provider")]
 fn provider() -> Arc<CryptoProvider> {
@@ -42,16 +44,21 @@ pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()
     })
 }
 
-fn answer(mut stream: BufReader<impl Read + Write>) -> io::Result<()> {
+fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>) -> io::Result<()> {
     loop {
-        let line = receive(&mut stream)?.line;
+        let Message { line, closes, .. } = receive(&mut stream)?;
+        let head = if closes { "HTTP/1.1 200 OK\r\nConnection: close" } else { "HTTP/1.1 200 OK" };
         let path = line.split(' ').nth(1).unwrap_or_default();
         match path.split_once("/bytes/").and_then(|(_, size)| size.parse().ok()) {
-            Some(size) => send(stream.get_mut(), "HTTP/1.1 200 OK", size, filler())?,
+            Some(size) => send(stream.get_mut(), head, size, filler())?,
             None => {
                 let file = std::fs::read(path.trim_start_matches('/'))?;
-                send(stream.get_mut(), "HTTP/1.1 200 OK", file.len() as u64, file.as_slice())?;
+                send(stream.get_mut(), head, file.len() as u64, file.as_slice())?;
             }
+        }
+        if closes {
+            stream.get_mut().conn.send_close_notify();
+            return stream.get_mut().flush();
         }
     }
 }
@@ -86,6 +93,7 @@ impl Client {
             .map_err(io::Error::other)?;
         let tls = ClientConnection::new(Arc::clone(&self.config), name).map_err(io::Error::other)?;
         let socket = super::tcp::dial(&self.host)?;
+        socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_nodelay(true)?;
         Ok(BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)))
     }

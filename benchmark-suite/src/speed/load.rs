@@ -12,6 +12,8 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{agents, https, tcp};
 
 const REQUESTS: u32 = 200;
+/// A slow sandbox gets fewer requests.
+const LONGEST_SERIES: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum Load {
@@ -119,7 +121,9 @@ fn requests(host: &str) -> io::Result<()> {
     // The path differs with the number.
     let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
     let small = |client: &mut https::Client| {
-        (0..REQUESTS).try_for_each(|each| client.request(each, &path(each, 1024), 0)).map(|()| REQUESTS)
+        let started = Instant::now();
+        let numbers = (0..REQUESTS).take_while(|each| *each == 0 || started.elapsed() < LONGEST_SERIES);
+        numbers.map(|each| client.request(each, &path(each, 1024), 0).map(|()| 1)).sum::<io::Result<u32>>()
     };
     client.request(0, &path(0, 0), 0)?;
     on_request(|word, number| match word {

@@ -10,6 +10,8 @@ use super::tables::Row;
 use crate::worker::Worker;
 
 const MAX_WARM_UP_ROUNDS: usize = 3;
+/// A peer whose runs in one table have taken this long gets no more.
+const PEER_TIME: Duration = Duration::from_secs(20);
 
 pub struct Subject<T> {
     pub name: String,
@@ -84,28 +86,33 @@ pub fn in_turns<T>(
     runs: usize,
     time: impl Fn(&mut T) -> io::Result<Duration>,
 ) -> io::Result<Vec<Timed>> {
-    let mut rows: Vec<(Subject<T>, Vec<f64>)> =
-        subjects.into_iter().map(|subject| (subject.into(), Vec::new())).collect();
+    let mut rows: Vec<(Subject<T>, Vec<f64>, Duration)> =
+        subjects.into_iter().map(|subject| (subject.into(), Vec::new(), Duration::ZERO)).collect();
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
-            let Some((subject, times)) =
+            let Some((subject, times, spent)) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
             else {
                 continue;
             };
-            match subject.state.as_mut().ok().map(&time) {
-                Some(Ok(taken)) => times.extend((round >= warm_up).then_some(taken.as_secs_f64() * 1000.0)),
+            let (started, is_peer) = (Instant::now(), subject.may_fail);
+            let is_done = |spent: Duration| is_peer && spent > PEER_TIME;
+            let run = subject.state.as_mut().ok().filter(|_| !is_done(*spent)).map(&time);
+            *spent += started.elapsed();
+            match run {
+                Some(Ok(taken)) => times
+                    .extend((round >= warm_up || is_done(*spent)).then_some(taken.as_secs_f64() * 1000.0)),
                 Some(Err(error)) => (subject.state, *times) = (Err(error), Vec::new()),
                 None => {}
             }
             subject.failure()?;
         }
     }
-    let first = rows.first().map(|(_, times)| times.clone()).unwrap_or_default();
+    let first = rows.first().map(|(_, times, _)| times.clone()).unwrap_or_default();
     let [_, base, _] = quartiles(first.clone());
-    let summarise = |(subject, times): (Subject<T>, Vec<f64>)| {
+    let summarise = |(subject, times, _): (Subject<T>, Vec<f64>, _)| {
         let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
         let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));
         Ok(Timed {
