@@ -104,9 +104,13 @@ impl Client {
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: {host}\r\nAccept: */*\r\nUser-Agent: aee-bench\r\nContent-Type: text/plain\r\nX-Number: {number}"
         );
-        let mut stream = self.stream.take().map_or_else(|| self.connect(), Ok)?;
-        send(stream.get_mut(), &head, up, filler())?;
-        let reply = receive(&mut stream)?;
+        let exchange = |mut stream: BufReader<_>| {
+            send(stream.get_mut(), &head, up, filler())?;
+            receive(&mut stream).map(|reply| (reply, stream))
+        };
+        // The other end may have closed a kept connection while other subjects had their turns.
+        let kept = self.stream.take().map(exchange).filter(|done| done.is_ok() || number > 0 || up > 0);
+        let (reply, stream) = kept.unwrap_or_else(|| exchange(self.connect()?))?;
         self.stream = (!reply.closes).then_some(stream);
         let is_whole = path.rsplit('/').next().and_then(|size| size.parse().ok()) == Some(reply.size);
         (reply.line.starts_with("HTTP/1.1 200") && is_whole)

@@ -10,7 +10,7 @@ use super::tables::Row;
 use crate::worker::Worker;
 
 const MAX_WARM_UP_ROUNDS: usize = 3;
-/// A peer whose runs in one table have taken this long gets no more.
+/// A peer whose runs in one table have taken this long, and twice the first row's, gets no more.
 const PEER_TIME: Duration = Duration::from_secs(20);
 
 pub struct Subject<T> {
@@ -56,7 +56,7 @@ pub struct Timed {
     runs: usize,
     median_ms: f64,
     quartiles_ms: [f64; 2],
-    /// Of this median to the first row's.
+    /// Of this median to the first row's, over as many rounds.
     ratio: f64,
     /// Of each run to the first row's in the same round.
     ratio_quartiles: [f64; 2],
@@ -86,10 +86,11 @@ pub fn in_turns<T>(
     runs: usize,
     time: impl Fn(&mut T) -> io::Result<Duration>,
 ) -> io::Result<Vec<Timed>> {
-    let mut rows: Vec<(Subject<T>, Vec<f64>, Duration)> =
-        subjects.into_iter().map(|subject| (subject.into(), Vec::new(), Duration::ZERO)).collect();
+    let mut rows: Vec<(Subject<T>, Vec<f64>, Option<Duration>)> =
+        subjects.into_iter().map(|subject| (subject.into(), Vec::new(), Some(Duration::ZERO))).collect();
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
+        let allowance = PEER_TIME.max(2 * rows.first().and_then(|(_, _, spent)| *spent).unwrap_or_default());
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
             let Some((subject, times, spent)) =
@@ -97,23 +98,25 @@ pub fn in_turns<T>(
             else {
                 continue;
             };
-            let (started, is_peer) = (Instant::now(), subject.may_fail);
-            let is_done = |spent: Duration| is_peer && spent > PEER_TIME;
-            let run = subject.state.as_mut().ok().filter(|_| !is_done(*spent)).map(&time);
-            *spent += started.elapsed();
+            let (Ok(state), Some(before)) = (&mut subject.state, *spent) else {
+                subject.failure()?;
+                continue;
+            };
+            let (started, run) = (Instant::now(), time(state));
+            *spent =
+                Some(before + started.elapsed()).filter(|spent| !subject.may_fail || *spent <= allowance);
             match run {
-                Some(Ok(taken)) => times
-                    .extend((round >= warm_up || is_done(*spent)).then_some(taken.as_secs_f64() * 1000.0)),
-                Some(Err(error)) => (subject.state, *times) = (Err(error), Vec::new()),
-                None => {}
+                Ok(taken) => times
+                    .extend((round >= warm_up || spent.is_none()).then_some(taken.as_secs_f64() * 1000.0)),
+                Err(error) => (subject.state, *times) = (Err(error), Vec::new()),
             }
             subject.failure()?;
         }
     }
     let first = rows.first().map(|(_, times, _)| times.clone()).unwrap_or_default();
-    let [_, base, _] = quartiles(first.clone());
     let summarise = |(subject, times, _): (Subject<T>, Vec<f64>, _)| {
         let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
+        let [_, base, _] = quartiles(first.iter().take(times.len()).copied().collect());
         let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));
         Ok(Timed {
             failed: subject.failure()?,
