@@ -181,7 +181,7 @@ fn a_server_inside_is_the_sandboxs_own_but_for_listen_ports_from_loopback() {
     lab.shell(WORK, &call("127.0.0.1/3000")).prints("");
     lab.shell(&allow("\"localhost:*\""), &(call("127.0.0.1/3001") + &call("127.0.0.1/3000")))
         .prints("reached\n");
-    lab.shell(&format!("{WORK}allow listen 3000"), ":")
+    Run::of(&mut lab.shim(&format!("{WORK}allow listen 3000"), &[], &["true"]))
         .exits(if has_scopes() { 125 } else { 0 })
         .says("cannot listen on the host's port 3000");
     live.finish()
