@@ -21,7 +21,7 @@ pub async fn serve(socket: UdpSocket, shared: Arc<Shared>) {
     }
 }
 
-fn answer(query: &[u8], shared: &Shared) -> Option<Vec<u8>> {
+pub fn answer(query: &[u8], shared: &Shared) -> Option<Vec<u8>> {
     let request = Message::from_vec(query)
         .ok()
         .filter(|message| message.metadata.message_type == MessageType::Query)?;

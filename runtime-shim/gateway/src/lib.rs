@@ -12,8 +12,11 @@ mod cache;
 mod dial;
 mod dns;
 mod event;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod git;
 mod graphql;
+mod hello;
 mod inbound;
 mod inspect;
 mod json;

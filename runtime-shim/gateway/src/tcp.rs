@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aee_plan::{Dial, Effect, Protocol, Verdict};
-use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
 use tokio::task::JoinSet;
 
 use crate::dial::{Target, report};
+use crate::hello::{self, Hello};
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{Cut, InForce, OVERTAKEN};
 use crate::{Context, Event, Shared, inspect, lock};
@@ -21,7 +21,6 @@ use crate::{Context, Event, Shared, inspect, lock};
 const HEAD_START: Duration = Duration::from_millis(250);
 const CONNECT_TIME: Duration = Duration::from_secs(120);
 const FIRST_WORD_TIME: Duration = Duration::from_millis(500);
-const MAX_HELLO_BYTES: usize = 64 << 10;
 
 pub async fn serve(acceptor: Acceptor, context: Context) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
@@ -33,7 +32,8 @@ pub async fn serve(acceptor: Acceptor, context: Context) {
                 || (shared.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
             if inspects && !matches!(shared.table.decide(target.dial()), Verdict::Denied(_)) {
                 target.name.iter().for_each(|name| lock(&shared.names).keep(name));
-                return inspect::serve(inside, Target { inspected: true, ..target }, context, permit).await;
+                return inspect::server::serve(inside, Target { inspected: true, ..target }, context, permit)
+                    .await;
             }
             pass(inside, Arc::new(target), context).await;
             drop(permit);
@@ -67,7 +67,7 @@ async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
     };
     let bytes = bytes.get(..length).unwrap_or_default();
     let holds = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
-    match opens_tls(bytes) {
+    match hello::opens_tls(bytes) {
         true => port == 443 || holds("\x08http/1.1") || holds("\x00\x03\x02h2"),
         false => holds(" HTTP/1.1\r\n"),
     }
@@ -122,17 +122,12 @@ async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 /// Reads the client's first bytes. If they open TLS, nothing passes until the server name is checked:
 /// one address often serves many names, and the server goes by this one.
 async fn opening(from: &mut ReadHalf<'_>, target: &Target, in_force: &InForce) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(2048);
-    let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
-    while undecided(&bytes) && from.read_buf(&mut bytes).await? > 0 {}
-    if !opens_tls(&bytes) {
-        return Ok(bytes);
-    }
-    let (dial, asked) = (target.dial(), server_name(from, &mut bytes).await?);
-    let shared = in_force.current();
-    let event = match &asked {
-        Err(Unreadable) => Some(Event::WrongServerName(dial, None)),
-        Ok(asked) => {
+    let (hello, bytes) = hello::read(from).await?;
+    let (dial, shared) = (target.dial(), in_force.current());
+    let event = match &hello {
+        Hello::NotTls => None,
+        Hello::Unreadable => Some(Event::WrongServerName(dial, None)),
+        Hello::Tls(asked) => {
             lock(&target.history).server_name.clone_from(asked);
             asked.as_deref().and_then(|asked| objection(dial, asked, &shared))
         }
@@ -154,38 +149,4 @@ fn objection<'a>(dial: Dial<'a>, asked: &'a str, shared: &'a Shared) -> Option<E
     let mut rules = shared.inspector.iter().flat_map(|inspector| inspector.kinds_at(named));
     let is_held = shared.asking(named).is_some() && shared.asking(dial).is_none();
     (is_held || rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
-}
-
-/// A record's type, version and length, then its first byte. Some servers take any version on the first
-/// hello, or skip a warning before it. Protocols that open with a little-endian length must not match.
-fn opens_tls(bytes: &[u8]) -> bool {
-    matches!(bytes, [20..=23, 3, 1..=4, ..] | [22, 0..=15, _, _, _, 1, ..] | [21, 0..=15, _, 0, 2, 1, ..])
-}
-
-struct Unreadable;
-
-/// Reads on until `bytes` holds the whole hello.
-async fn server_name(
-    from: &mut ReadHalf<'_>,
-    bytes: &mut Vec<u8>,
-) -> io::Result<Result<Option<String>, Unreadable>> {
-    let (mut parser, mut parsed) = (rustls::server::Acceptor::default(), 0);
-    while bytes.len() < MAX_HELLO_BYTES {
-        if parsed == bytes.len() && from.read_buf(bytes).await? == 0 {
-            break;
-        }
-        let Ok(taken @ 1..) = parser.read_tls(&mut bytes.get(parsed..).unwrap_or_default()) else { break };
-        parsed += taken;
-        match parser.accept() {
-            Ok(Some(hello)) => {
-                return Ok(Ok(hello
-                    .client_hello()
-                    .server_name()
-                    .map(|name| name.trim_end_matches('.').to_ascii_lowercase())));
-            }
-            Ok(None) => {}
-            Err(_) => break,
-        }
-    }
-    Ok(Err(Unreadable))
 }

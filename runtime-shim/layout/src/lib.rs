@@ -31,7 +31,7 @@ use rustix::fs::FileType;
 
 pub use crate::denies::Denies;
 pub use crate::flat::{Finding, Flattened, Gap, Narrowings, Originals, Scratch, Unheld, flatten};
-pub use crate::git::{set_for_git, staged};
+pub use crate::git::{parse_git_config, set_for_git, staged};
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
 pub use crate::places::Places;

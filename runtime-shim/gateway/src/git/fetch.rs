@@ -69,7 +69,7 @@ pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: St
     Claim { parts: vec![Part::new(Service::GitFetch, repository.clone())], sending, dialect: Dialect::Text }
 }
 
-fn rebuild(mut body: &[u8]) -> Result<Vec<u8>, Refusal> {
+pub fn rebuild(mut body: &[u8]) -> Result<Vec<u8>, Refusal> {
     let (mut out, mut prefixes) = (Vec::new(), BTreeSet::new());
     loop {
         let (packet, size) = pktline::read(body)?.ok_or_else(|| malformed("it is cut off"))?;

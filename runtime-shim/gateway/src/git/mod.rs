@@ -1,6 +1,6 @@
 //! Git over HTTP: which repository a request is for, and what it does there.
 
-mod fetch;
+pub mod fetch;
 mod lfs;
 mod pktline;
 mod push;

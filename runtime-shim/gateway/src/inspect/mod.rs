@@ -16,11 +16,11 @@ pub mod judge;
 mod outgoing;
 mod renewal;
 pub mod reply;
-mod server;
+pub mod server;
 pub mod tickets;
 pub mod upstream;
 mod verify;
-mod websocket;
+pub mod websocket;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -31,7 +31,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::index::Index;
 use self::judge::Judge;
-pub use self::server::serve;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;

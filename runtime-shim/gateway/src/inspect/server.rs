@@ -34,15 +34,26 @@ pub async fn serve(inside: TcpStream, target: Target, context: crate::Context, p
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
         return;
     }
-    let (target, secure) = (Arc::new(target), first == [TLS_HANDSHAKE]);
-    let dial = target.dial();
+    let secure = first == [TLS_HANDSHAKE];
     let stream: Box<dyn Stream> = match secure {
-        true => match accept(inside, dial, &shared, inspector).await {
+        true => match accept(inside, target.dial(), &shared, inspector).await {
             Some(stream) => Box::new(stream),
             None => return,
         },
         false => Box::new(inside),
     };
+    converse(stream, Arc::new(target), secure, context, permit).await;
+}
+
+/// Answers the requests on `stream`, which is inside any TLS.
+pub async fn converse(
+    stream: Box<dyn Stream>,
+    target: Arc<Target>,
+    secure: bool,
+    context: crate::Context,
+    permit: OwnedSemaphorePermit,
+) {
+    let (shared, dial) = (Arc::clone(&context.shared), target.dial());
     let (recent, cut, leased) = (Recent::default(), Cut::default(), Arc::clone(&target));
     let lease = context.lease(&cut, move |new| match new.table.decide(leased.dial()) {
         Verdict::Default => new.inspects(leased.dial()),
@@ -99,8 +110,7 @@ async fn accept(
     let refuse = |event| shared.supervisor.record(&event);
     let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), inside).await;
     let hello = hello.inspect_err(|_| _ = refuse(Event::WrongServerName(dial, None))).ok()?;
-    let asked =
-        hello.client_hello().server_name().map(|name| name.trim_end_matches('.').to_ascii_lowercase());
+    let asked = crate::hello::server_name(&hello.client_hello());
     let address = dial.address.map(|(address, _)| address);
     let own =
         dial.name.or(address.filter(|address| aee_plan::LOCALHOST.contains(address)).map(|_| "localhost"));

@@ -43,8 +43,7 @@ pub fn open(
         let count = |bytes: &mut Vec<u8>| {
             connection.shared.spend(bytes.len(), None).map_err(|refusal| io::Error::other(refusal.reason))
         };
-        let mut frames =
-            needles.map(|needles| Frames { scrubber: Scrubber::new(needles), header: Vec::new(), left: 0 });
+        let mut frames = needles.map(Frames::new);
         let mask = |bytes: &mut Vec<u8>| frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes));
         tokio::select! {
             biased;
@@ -77,7 +76,7 @@ async fn copy(
 }
 
 /// The server's frames. Their payloads are searched as one text, however they are cut.
-struct Frames {
+pub struct Frames {
     scrubber: Scrubber,
     /// Of the next frame. A control frame is gathered here whole.
     header: Vec<u8>,
@@ -85,7 +84,11 @@ struct Frames {
 }
 
 impl Frames {
-    fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+    pub fn new(needles: Arc<Needles>) -> Self {
+        Self { scrubber: Scrubber::new(needles), header: Vec::new(), left: 0 }
+    }
+
+    pub fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
         let (mut rest, mut last) = (bytes.as_slice(), bytes.is_empty());
         while let Some((&byte, after)) = rest.split_first() {
             if self.left > 0 {

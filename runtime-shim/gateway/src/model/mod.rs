@@ -4,7 +4,7 @@ mod budget;
 mod call;
 mod reach;
 mod route;
-mod usage;
+pub mod usage;
 
 use std::sync::Arc;
 

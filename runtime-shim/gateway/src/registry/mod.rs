@@ -5,8 +5,8 @@
 
 mod cargo;
 mod listing;
-mod npm;
-mod pip;
+pub mod npm;
+pub mod pip;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -12,7 +12,12 @@ use crate::location::Location;
 pub const ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
 
 /// `inside` is the part of `names` under the registry, if they lie there.
-pub fn wanted(base: &Location, inside: Option<&[&str]>, names: &[&str], head: &Head) -> Option<Wanted> {
+pub(super) fn wanted(
+    base: &Location,
+    inside: Option<&[&str]>,
+    names: &[&str],
+    head: &Head,
+) -> Option<Wanted> {
     // GitHub's registry has a form of its own.
     if let Some(["download", scoped @ .., version, _]) = inside
         && let Some((name, [])) = package(scoped).filter(|(name, _)| name.starts_with('@'))

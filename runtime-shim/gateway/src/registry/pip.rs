@@ -14,7 +14,12 @@ pub const EITHER: &str =
     "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01";
 
 /// `inside` is the part of `names` under the registry, if they lie there.
-pub fn wanted(base: &Location, inside: Option<&[&str]>, names: &[&str], head: &Head) -> Option<Wanted> {
+pub(super) fn wanted(
+    base: &Location,
+    inside: Option<&[&str]>,
+    names: &[&str],
+    head: &Head,
+) -> Option<Wanted> {
     let normal = |name: &str| {
         Some(package_name(Service::Pip, name)).filter(|normal| is_name(name, "-_.") && !normal.is_empty())
     };

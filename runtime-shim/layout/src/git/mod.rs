@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use aee_plan::{Effect, Segment};
 use rustix::fs::{FileType, Mode, OFlags};
 
+pub use self::config::parse as parse_git_config;
 use self::config::{Config, path_value};
 pub use self::index::staged;
 pub use self::inert::is_inert;

@@ -1,0 +1,36 @@
+//! What the shim reads in a workspace.
+
+use aee_lockfile::Lock;
+use aee_plan::Service::{Cargo, Npm, Pip};
+
+use crate::{labelled, saved};
+
+pub fn lockfile(input: &[u8]) {
+    let Some((name, text)) = labelled(input) else { return };
+    let service = match name {
+        "package-lock.json" | "pnpm-lock.yaml" | "yarn.lock" => Npm,
+        "uv.lock" | "requirements.txt" => Pip,
+        "Cargo.lock" => Cargo,
+        _ => return,
+    };
+    let read = |text: &[u8]| {
+        let lock = saved(name, text, |path| Lock::read(path, service)).map_err(|error| error.reason)?;
+        for (_, package, version) in &lock.downloads {
+            assert!(service == Pip || lock.holds(service, package, Some(version)));
+        }
+        let mut downloads = lock.downloads.clone();
+        downloads.sort();
+        Ok::<_, String>((lock.holds(service, "a", Some("1.0.0")), downloads))
+    };
+    let clean = read(text).ok();
+    if let Some(text) = str::from_utf8(text).ok().filter(|text| !text.contains('\r')) {
+        let from_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        assert_eq!(read(from_windows.as_bytes()).ok(), clean);
+    }
+}
+
+pub fn git(input: &[u8]) {
+    let (entries, _) = aee_layout::parse_git_config(&String::from_utf8_lossy(input));
+    assert!(entries.iter().all(|(key, _)| key.is_ascii() && !key.contains(char::is_uppercase)));
+    aee_layout::staged(input);
+}

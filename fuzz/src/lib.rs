@@ -1,0 +1,44 @@
+//! What each parser must hold to, whatever it is given. A target panics on an input that breaks it.
+//!
+//! Each has a folder of valid inputs in `seeds/`, from which the fuzzer and the seeded test both start.
+
+mod files;
+mod messages;
+mod policies;
+mod rig;
+mod wire;
+
+pub type Check = fn(&[u8]);
+
+pub const TARGETS: [(&str, Check); 13] = [
+    ("a2a", messages::a2a),
+    ("dns", wire::dns),
+    ("git-files", files::git),
+    ("http", wire::http),
+    ("importers", policies::import),
+    ("language", policies::language),
+    ("lockfiles", files::lockfile),
+    ("mcp", messages::mcp),
+    ("pkt-lines", wire::pkt_lines),
+    ("plans", policies::plan),
+    ("replies", wire::reply),
+    ("server-name", wire::server_name),
+    ("urls", wire::url),
+];
+
+/// The first line, which says what kind of input follows, and the rest.
+fn labelled(input: &[u8]) -> Option<(&str, &[u8])> {
+    let (label, rest) = input.split_at(input.iter().position(|byte| *byte == b'\n')?);
+    Some((str::from_utf8(label).ok()?, &rest[1..]))
+}
+
+/// Runs `read` on a file of this name that holds `bytes`.
+fn saved<T>(name: &str, bytes: &[u8], read: impl FnOnce(&std::path::Path) -> T) -> T {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), bytes).unwrap();
+    read(&folder.path().join(name))
+}
+
+fn holds(bytes: &[u8], text: &str) -> bool {
+    bytes.windows(text.len()).any(|window| window == text.as_bytes())
+}

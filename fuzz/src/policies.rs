@@ -1,0 +1,92 @@
+//! Policies, plans and other tools' settings.
+
+use std::path::Path;
+
+use aee_compiler::{Tool, beyond, compile, compile_text, convert, human, load_for_launch};
+use aee_lang::{File, Files, Places};
+use aee_plan::{Architecture, Dial, Maps, Plan, Protocol, Table, is_hidden};
+
+use crate::{labelled, saved};
+
+struct NoFiles;
+
+impl Files for NoFiles {
+    fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
+        Err("there is no such file".to_owned())
+    }
+}
+
+pub fn places() -> Places {
+    Places {
+        workspace: "/home/u/w".to_owned(),
+        home: "/home/u".to_owned(),
+        repository: Vec::new(),
+        variables: Default::default(),
+    }
+}
+
+pub fn language(input: &[u8]) {
+    let root = File { id: String::new(), name: "policy.aee".to_owned(), bytes: input.to_vec() };
+    let compiled = compile(vec![root], &mut NoFiles, Architecture::X86_64, Some(places()));
+    let shown = human(&compiled.diagnostics, &compiled.policy.sources, false);
+    assert!(!shown.contains(|c| c != '\n' && is_hidden(c)), "a diagnostic can steer the terminal");
+    let Some(plan) = compiled.plan else { return };
+    let stored = serde_json::to_vec(&plan).unwrap();
+    assert_eq!(serde_json::from_slice::<Plan>(&stored).unwrap(), plan);
+    use_plan(&plan);
+
+    let format =
+        |bytes: &[u8]| aee_lang::format("policy.aee", bytes).1.expect("a valid policy can be formatted");
+    let formatted = format(input);
+    assert_eq!(format(formatted.as_bytes()), formatted);
+    let again = compile_text(&formatted, Architecture::X86_64);
+    assert_eq!(again.plan.expect("formatting keeps it valid").seccomp.program, plan.seccomp.program);
+    for (outer, inner) in [(&compiled.policy, &again.policy), (&again.policy, &compiled.policy)] {
+        let wider = beyond(outer, inner, &places());
+        assert!(wider.iter().all(|found| found.code != aee_lang::Code::PermitsMore), "{wider:?}");
+    }
+}
+
+pub fn plan(input: &[u8]) {
+    let Ok(launch) = saved("plan.json", input, |path| load_for_launch(&[path.to_owned()], false)) else {
+        return;
+    };
+    use_plan(&launch.plan);
+    aee_backends::join(launch.plan.clone(), launch.plan).iter().for_each(use_plan);
+}
+
+/// As `build` and the shim do.
+fn use_plan(plan: &Plan) {
+    aee_backends::outputs(plan).unwrap();
+    let (network, architecture) = (&plan.network, plan.architecture.audit_number());
+    let table = Table::new(network.connect.iter().cloned().chain(network.gates()).collect());
+    table.decide(Dial {
+        protocol: Protocol::Tcp,
+        port: 443,
+        name: Some("a.example"),
+        address: None,
+        caller: None,
+    });
+    Maps::new(plan).iter().for_each(|maps| drop(maps.gateway_ports()));
+    drop((network.listening(), network.host_loopback(), plan.env.apply([("A".into(), "b".into())])));
+    plan.limits.iter().for_each(|limit| drop(limit.parts().0.to_string()));
+    aee_plan::verdict(&plan.seccomp.program, architecture, 41, [u64::MAX; 6]);
+}
+
+pub fn import(input: &[u8]) {
+    let Some((label, settings)) = labelled(input) else { return };
+    let tool = match label.split('.').next() {
+        Some("openshell") => Tool::Openshell,
+        Some("opensandbox") => Tool::Opensandbox,
+        Some("srt") => Tool::Srt,
+        Some("seccomp") => Tool::Seccomp,
+        _ => Tool::Agentbound,
+    };
+    match convert(tool, Path::new(label), settings, Architecture::X86_64) {
+        Ok((policy, _)) => {
+            assert_eq!(aee_lang::format("", policy.as_bytes()).1.ok().as_ref(), Some(&policy));
+            assert!(!policy.contains(|c| c != '\n' && is_hidden(c)), "{policy:?}");
+        }
+        Err(malformed) => assert!(malformed.line > 0, "{}", malformed.message),
+    }
+}

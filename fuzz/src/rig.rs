@@ -1,0 +1,104 @@
+//! A gateway that decides and never dials. Each request that it allows is put to the reference evaluator.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use aee_gateway::fuzzing::Rig;
+use aee_gateway::{Approvals, Authority, Event, Inspection, Judged, Secret, Secrets, Supervisor};
+use aee_lang::{Effect, Evaluator, Policy, Source};
+use aee_plan::{Architecture, Caller, Plan};
+
+use crate::holds;
+use crate::policies::places;
+
+pub const HOST: &str = "a.example";
+pub const SECRET: &str = "s3cr3t-value";
+
+pub static COMPILED: LazyLock<(Policy, Plan)> = LazyLock::new(|| {
+    let compiled = aee_compiler::compile_text(include_str!("rig.aee"), Architecture::X86_64);
+    (compiled.policy, compiled.plan.unwrap())
+});
+
+thread_local! {
+    static WITNESS: Arc<Witness> = Arc::default();
+    pub static RIG: Rig = {
+        let inspection = Inspection {
+            authority: Authority::new().unwrap(),
+            secrets: Secrets::new(vec![Secret::new("token", SECRET.as_bytes()).unwrap()]),
+            lockfiles: Vec::new(),
+            workspace: places().workspace,
+            home: places().home,
+        };
+        Rig::new(&COMPILED.1, inspection, WITNESS.with(Arc::clone)).unwrap()
+    };
+}
+
+/// Returns whether any of them was allowed.
+pub fn send(requests: &[u8]) -> bool {
+    let replies = RIG.with(|rig| rig.converse(HOST, requests)).unwrap();
+    assert!(!holds(&replies, SECRET) || holds(requests, "s3cr3t"));
+    WITNESS.with(|witness| witness.allowed.swap(0, Ordering::Relaxed)) > 0
+}
+
+pub fn post(path: &str, media_type: &str, body: &[u8]) -> bool {
+    let head = format!(
+        "POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: {media_type}\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    );
+    send(&[head.as_bytes(), body].concat())
+}
+
+/// A request that no `expect` line could spell is left out. A handshake stands for every kind, of which one must be allowed.
+pub fn confirm(request: &str) {
+    let Ok(meant) = aee_lang::request(&Source::new("", request)) else { return };
+    let evaluator = Evaluator::new(&COMPILED.0, places());
+    let mut decisions = meant.iter().map(|one| evaluator.decide(one));
+    assert!(decisions.any(|one| one.effect == Effect::Allow || one.varies), "the gateway allowed {request}");
+}
+
+#[derive(Default)]
+struct Witness {
+    allowed: AtomicUsize,
+    approvals: Approvals,
+}
+
+impl Supervisor for Witness {
+    fn record(&self, event: &Event<'_>) -> bool {
+        if let Event::Request(Judged { request, refusal: None, .. }) = event {
+            confirm(request);
+            self.allowed.fetch_add(1, Ordering::Relaxed);
+        }
+        true
+    }
+
+    fn is_rehearsal(&self) -> bool {
+        true
+    }
+
+    fn is_learning(&self) -> bool {
+        false
+    }
+
+    fn approvals(&self) -> &Approvals {
+        &self.approvals
+    }
+
+    fn tcp_target(&self, _: BorrowedFd<'_>, _: SocketAddr, _: SocketAddr) -> io::Result<SocketAddr> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn udp_target(&self, _: SocketAddr, _: SocketAddr) -> io::Result<SocketAddr> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn caller(&self, _: SocketAddr, _: [SocketAddr; 2]) -> Option<Caller> {
+        None
+    }
+
+    fn way_in(&self, _: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}

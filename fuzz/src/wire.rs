@@ -1,0 +1,112 @@
+//! What the gateway reads from the sandbox, and from servers.
+
+use std::sync::LazyLock;
+
+use aee_gateway::fuzzing::{self, Hello, Masking};
+use hickory_proto::op::Message;
+use hickory_proto::rr::RData;
+
+use crate::rig::{HOST, RIG, SECRET, post, send};
+use crate::{holds, labelled};
+
+/// Cut where its last byte says.
+fn halves(input: &[u8]) -> (&[u8], &[u8]) {
+    input.split_at(input.last().map_or(0, |at| usize::from(*at) % input.len()))
+}
+
+pub fn dns(query: &[u8]) {
+    let Some(reply) = RIG.with(|rig| rig.look_up(query)) else { return };
+    assert_eq!(reply[..2], query[..2]);
+    for record in Message::from_vec(&reply).unwrap().answers {
+        match record.data {
+            RData::A(address) => assert!(address.is_loopback() || address.octets()[..2] == [198, 19]),
+            RData::AAAA(address) => assert!(
+                address.is_loopback() || address.octets()[..8] == aee_plan::NAME_BLOCKS.1.octets()[..8]
+            ),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+pub fn server_name(input: &[u8]) {
+    let [whole, cut] = [(input, &[][..]), halves(input)].map(|pieces| {
+        let (hello, read) = RIG.with(|rig| rig.hello(pieces)).unwrap();
+        assert!(input.starts_with(&read));
+        hello
+    });
+    // What follows a whole hello may or may not have been read with it.
+    let is_refused = |one: &Hello, other: &Hello| *one == Hello::Unreadable && *other != Hello::NotTls;
+    assert!(
+        whole == cut || is_refused(&whole, &cut) || is_refused(&cut, &whole),
+        "{whole:?}, but {cut:?} in two pieces"
+    );
+}
+
+pub fn url(input: &[u8]) {
+    let Some((raw, (names, sent))) =
+        str::from_utf8(input).ok().and_then(|raw| Some((raw, fuzzing::path(raw)?)))
+    else {
+        return;
+    };
+    assert_eq!(fuzzing::path(&sent), Some((names, sent.clone())));
+    let browser = |path: &str| url::Url::parse(&format!("https://{HOST}{path}")).unwrap();
+    assert_eq!(browser(&sent).path(), sent);
+    if !raw.contains(['\r', '\n', ' '])
+        && send(format!("GET /open{raw} HTTP/1.1\r\nHost: {HOST}\r\n\r\n").as_bytes())
+    {
+        let reached = browser(&format!("/open{raw}")).path().to_lowercase();
+        assert!(reached.starts_with("/open/") && !reached.starts_with("/open/shut/"), "{reached}");
+    }
+}
+
+pub fn http(input: &[u8]) {
+    match labelled(input) {
+        // A body that grows would otherwise seldom agree with its length.
+        Some((
+            path @ ("/form" | "/graphql" | "/v1/messages" | "/v1/responses" | "/v1/chat/completions"),
+            body,
+        )) => post(path, "application/json", body),
+        Some(("/acme/app.git/info/lfs/objects/batch", body)) => {
+            post("/acme/app.git/info/lfs/objects/batch", "application/vnd.git-lfs+json", body)
+        }
+        Some((media_type, body)) if media_type.starts_with(['a', 'm']) && !media_type.contains('\r') => {
+            post("/form", media_type, body)
+        }
+        _ => send(input),
+    };
+}
+
+pub fn pkt_lines(body: &[u8]) {
+    if let Some(rebuilt) = fuzzing::rebuilt_fetch(body) {
+        assert!(rebuilt.iter().all(|byte| byte.is_ascii_alphanumeric() || b" \n-_=:/".contains(byte)));
+        assert!(rebuilt.is_empty() || fuzzing::rebuilt_fetch(&rebuilt).is_some_and(|again| again == rebuilt));
+    }
+    if post("/acme/app.git/git-receive-pack", "application/x-git-receive-pack-request", body) {
+        // As git reads the commands: up to the first flush.
+        let mut rest = body;
+        while let Some(length @ 5..) =
+            rest.get(..4).and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok())
+        {
+            let line = String::from_utf8_lossy(&rest[4..length]);
+            let words: Vec<_> = line.split(['\0', '\n']).next().unwrap().split(' ').collect();
+            if let ([old, _, name], false) = (&words[..], holds(body, "push-cert")) {
+                assert!(name.starts_with("refs/heads/agent"), "{old} {name}");
+            }
+            rest = &rest[length..];
+        }
+    }
+}
+
+pub fn reply(input: &[u8]) {
+    static MASKING: LazyLock<Masking> = LazyLock::new(|| Masking::new(SECRET).unwrap());
+    let (first, second) = halves(input);
+    let masked = MASKING.body(&[first, second]);
+    assert!(masked.len() == input.len() && !holds(&masked, SECRET));
+    if let Ok(frames) = MASKING.frames(&[input, b""]) {
+        assert!(frames.len() <= input.len());
+    }
+    let events = |stream: &[u8]| RIG.with(|rig| rig.events(stream)).unwrap();
+    let passed = events(input);
+    assert!(!passed.contains(&b'\r') && events(&passed) == passed);
+    fuzzing::links(input);
+}

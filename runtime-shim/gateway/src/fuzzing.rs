@@ -1,0 +1,129 @@
+//! The gateway's parsers, with bytes in place of sockets.
+
+use std::io;
+use std::sync::Arc;
+
+use aee_plan::Plan;
+use http_body_util::BodyExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use crate::dial::Target;
+pub use crate::hello::Hello;
+use crate::inspect::{Inspector, body, events, server, websocket};
+use crate::location::{Location, Site};
+use crate::model::usage::Usage;
+use crate::registry::{npm, pip};
+use crate::rules::InForce;
+use crate::secret::{Needles, Scrubber};
+use crate::{Context, Inspection, Supervisor, dns, git, hello};
+
+/// In a rehearsal nothing waits for the outside, so this many turns answer all that was sent.
+const TURNS: usize = 24;
+
+pub struct Rig {
+    runtime: Runtime,
+    context: Context,
+}
+
+impl Rig {
+    /// `supervisor` must hold a rehearsal.
+    pub fn new(plan: &Plan, inspection: Inspection, supervisor: Arc<dyn Supervisor>) -> io::Result<Self> {
+        let in_force = InForce::new(plan, Some(Inspector::new(&plan.network, inspection)), supervisor);
+        let (closing, busy) = (watch::channel(false).1, mpsc::channel(1).0);
+        Ok(Self {
+            runtime: Builder::new_current_thread().enable_time().build()?,
+            context: Context { shared: in_force.current(), in_force, closing, _busy: busy },
+        })
+    }
+
+    pub fn look_up(&self, query: &[u8]) -> Option<Vec<u8>> {
+        dns::answer(query, &self.context.shared)
+    }
+
+    /// For a client that sends these two pieces.
+    pub fn hello(&self, (first, second): (&[u8], &[u8])) -> io::Result<(Hello, Vec<u8>)> {
+        self.runtime.block_on(hello::read(&mut first.chain(second)))
+    }
+
+    /// What a client gets that sends `requests` to `https://HOST`.
+    pub fn converse(&self, host: &str, requests: &[u8]) -> io::Result<Vec<u8>> {
+        let target = Arc::new(Target::inspected(&Site::new(true, host, None)));
+        let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
+        let ((mut client, stream), mut replies) = (tokio::io::duplex(usize::MAX), Vec::new());
+        self.runtime.block_on(async {
+            client.write_all(requests).await?;
+            tokio::spawn(server::converse(Box::new(stream), target, true, self.context.clone(), permit));
+            for _ in 0..TURNS {
+                tokio::task::yield_now().await;
+            }
+            client.shutdown().await?;
+            client.read_to_end(&mut replies).await
+        })?;
+        Ok(replies)
+    }
+
+    /// The stream of events as it is passed on, once its tokens have been counted.
+    pub fn events(&self, stream: &[u8]) -> io::Result<Vec<u8>> {
+        let response = events::through(http::Response::new(body::full(stream.to_vec())), Counter::default());
+        Ok(self.runtime.block_on(response.into_body().collect())?.to_bytes().into())
+    }
+}
+
+#[derive(Default)]
+struct Counter(Usage);
+
+impl events::Reader for Counter {
+    fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
+        self.0.read_event(&data);
+        Some(data)
+    }
+}
+
+/// The names that rules are matched against, and the spelling that is sent.
+pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
+    let location = Location::new(Site::default(), raw).ok()?;
+    Some((location.path.clone(), location.encoded_path()))
+}
+
+pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
+    git::fetch::rebuild(body).ok()
+}
+
+/// The links on a registry's page, as each kind of index.
+pub fn links(page: &[u8]) -> Vec<String> {
+    let found = [
+        pip::links("a", false, page),
+        pip::links("a", true, page),
+        npm::links(&Location::default(), "a", page),
+    ];
+    found.into_iter().flatten().flatten().collect()
+}
+
+pub struct Masking(Arc<Needles>);
+
+impl Masking {
+    pub fn new(secret: &str) -> io::Result<Self> {
+        Needles::new([secret.to_owned()].into_iter()).map(Arc::new).map(Self).map_err(io::Error::other)
+    }
+
+    pub fn body(&self, pieces: &[&[u8]]) -> Vec<u8> {
+        let (mut scrubber, mut passed) = (Scrubber::new(Arc::clone(&self.0)), Vec::new());
+        for piece in pieces {
+            scrubber.push(piece);
+            passed.extend(scrubber.release(false).0);
+        }
+        [passed, scrubber.release(true).0].concat()
+    }
+
+    /// An empty piece is the end.
+    pub fn frames(&self, pieces: &[&[u8]]) -> io::Result<Vec<u8>> {
+        let (mut frames, mut passed) = (websocket::Frames::new(Arc::clone(&self.0)), Vec::new());
+        for mut piece in pieces.iter().map(|piece| piece.to_vec()) {
+            frames.mask(&mut piece)?;
+            passed.extend(piece);
+        }
+        Ok(passed)
+    }
+}

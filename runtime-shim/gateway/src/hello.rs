@@ -1,0 +1,49 @@
+//! Reads a client's first bytes, as far as the server name if they open TLS.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+const MAX_HELLO_BYTES: usize = 64 << 10;
+
+#[derive(Debug, PartialEq)]
+pub enum Hello {
+    NotTls,
+    Unreadable,
+    /// With its server name in lower case, if it gives one.
+    Tls(Option<String>),
+}
+
+/// Also returns all that it read.
+pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec<u8>)> {
+    let mut bytes = Vec::with_capacity(2048);
+    let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
+    while undecided(&bytes) && from.read_buf(&mut bytes).await? > 0 {}
+    if !opens_tls(&bytes) {
+        return Ok((Hello::NotTls, bytes));
+    }
+    let (mut parser, mut parsed) = (rustls::server::Acceptor::default(), 0);
+    while bytes.len() < MAX_HELLO_BYTES {
+        if parsed == bytes.len() && from.read_buf(&mut bytes).await? == 0 {
+            break;
+        }
+        let Ok(taken @ 1..) = parser.read_tls(&mut bytes.get(parsed..).unwrap_or_default()) else { break };
+        parsed += taken;
+        match parser.accept() {
+            Ok(Some(hello)) => return Ok((Hello::Tls(server_name(&hello.client_hello())), bytes)),
+            Ok(None) => {}
+            Err(_) => break,
+        }
+    }
+    Ok((Hello::Unreadable, bytes))
+}
+
+pub fn server_name(hello: &rustls::server::ClientHello<'_>) -> Option<String> {
+    hello.server_name().map(|name| name.trim_end_matches('.').to_ascii_lowercase())
+}
+
+/// A record's type, version and length, then its first byte. Some servers take any version on the first
+/// hello, or skip a warning before it. Protocols that open with a little-endian length must not match.
+pub fn opens_tls(bytes: &[u8]) -> bool {
+    matches!(bytes, [20..=23, 3, 1..=4, ..] | [22, 0..=15, _, _, _, 1, ..] | [21, 0..=15, _, 0, 2, 1, ..])
+}
