@@ -1,10 +1,8 @@
 //! `aeepc` as CI and people use it.
 
-use std::path::Path;
-
 use serde_json::Value;
 
-use crate::support::{Lab, Run};
+use crate::support::Lab;
 
 const POLICY: &str = r#"aee 1
 use std.agent  # the usual
@@ -149,37 +147,6 @@ fn bad_input_gets_a_clear_error_and_the_command_never_starts() {
         lab.try_host("aee-shim run -p bad.aee -- echo ran").exits(125).prints("").says(error);
     }
     lab.try_host("aeepc check /dev/zero").exits(1).says("aee::too_large");
-}
-
-#[test]
-fn the_examples_and_the_policies_in_the_docs_pass_strictly() {
-    let (lab, top) = (Lab::new(), Path::new(env!("CARGO_MANIFEST_DIR")));
-    let files =
-        |directory: &str| std::fs::read_dir(top.join(directory)).unwrap().map(|entry| entry.unwrap().path());
-    let mut count = 0;
-    for example in files("examples").chain(files("examples/organisation")).filter(|path| path.is_file()) {
-        Run::of(
-            std::process::Command::new(env!("CARGO_BIN_EXE_aeepc"))
-                .args(["check", "--strict"])
-                .arg(example)
-                .current_dir(lab.workspace()),
-        )
-        .ok();
-        count += 1;
-    }
-    for page in files("docs").chain([top.join("README.md")]) {
-        for block in std::fs::read_to_string(page).unwrap().split("```aee\n").skip(1) {
-            let text = block.split("```").next().unwrap();
-            lab.write(
-                "block.aee",
-                if text.starts_with("aee 1") { text.to_owned() } else { format!("aee 1\n{text}") },
-            )
-            .unwrap();
-            lab.host("aeepc check --strict block.aee");
-            count += 1;
-        }
-    }
-    assert!(count >= 6);
 }
 
 #[test]

@@ -181,8 +181,8 @@ fn a_server_inside_is_the_sandboxs_own_but_for_listen_ports_from_loopback() {
     lab.shell(WORK, &call("127.0.0.1/3000")).prints("");
     lab.shell(&allow("\"localhost:*\""), &(call("127.0.0.1/3001") + &call("127.0.0.1/3000")))
         .prints("reached\n");
-    Run::of(&mut lab.shim(&format!("{WORK}allow listen 3000"), &[], &["true"]))
-        .exits(if has_scopes() { 125 } else { 0 })
+    let rules = format!("{WORK}allow listen 3000");
+    if has_scopes() { lab.refused(&rules) } else { lab.shell(&rules, ":") }
         .says("cannot listen on the host's port 3000");
     live.finish()
         .says("add: allow listen 3001")

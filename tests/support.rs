@@ -148,7 +148,11 @@ impl Lab {
     pub fn of(user: User) -> Self {
         let programs =
             [env!("CARGO_BIN_EXE_aee-shim"), env!("CARGO_BIN_EXE_aeepc"), env!("CARGO_BIN_EXE_aee-bench")];
-        let lab = Self(aee_lab::Lab::new(user, &programs.map(Path::new)).unwrap(), &[]);
+        let installed =
+            |built: &Path| Some(Path::new(&std::env::var_os("AEE_PROGRAMS")?).join(built.file_name()?));
+        let programs = programs.map(Path::new).map(|built| installed(built).unwrap_or(built.to_owned()));
+        let lab =
+            Self(aee_lab::Lab::new(user, &programs.each_ref().map(|path| path.as_path())).unwrap(), &[]);
         if is_contained() { lab.contained() } else { lab }
     }
 
@@ -381,4 +385,9 @@ pub fn checked(rules: &str) -> Policy {
     let checked = aee_lang::load_text(&format!("aee 1\n{rules}"));
     assert!(!checked.has_errors(), "{:?}", checked.diagnostics);
     checked.policy
+}
+
+/// The size of a test that CI runs small, and `AEE_THOROUGH` in full.
+pub fn scaled<T>(quick: T, thorough: T) -> T {
+    if std::env::var_os("AEE_THOROUGH").is_some() { thorough } else { quick }
 }

@@ -90,7 +90,7 @@ pub fn holds_token(path: &Path) -> bool {
     };
     let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
     path.is_file()
-        && std::fs::read(path)
+        && crate::disk::read_at_most(path, aee_lang::MAX_FILE_BYTES)
             .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).lines().filter(is_set).any(has_token))
 }
 

@@ -85,7 +85,7 @@ pub fn import(input: &[u8]) {
     match convert(tool, Path::new(label), settings, Architecture::X86_64) {
         Ok((policy, _)) => {
             assert_eq!(aee_lang::format("", policy.as_bytes()).1.ok().as_ref(), Some(&policy));
-            assert!(!policy.contains(|c| c != '\n' && is_hidden(c)), "{policy:?}");
+            assert!(!policy.contains(|c| !"\n\t".contains(c) && is_hidden(c)), "{policy:?}");
         }
         Err(malformed) => assert!(malformed.line > 0, "{}", malformed.message),
     }

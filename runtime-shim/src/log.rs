@@ -111,7 +111,10 @@ fn describe(record: &Value, verdict: Verdict) -> String {
         _ => message.strip_prefix("denied ").unwrap_or(message).to_owned(),
     };
     let word = verdict.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-    printable(&format!("{:.3} {word:5} {what}", time.unwrap_or_default()))
+    let omitted = record.pointer("/unmapped/aee/omitted").and_then(Value::as_u64);
+    let omitted =
+        omitted.map(|count| format!(" (after {count} denials that were only counted)")).unwrap_or_default();
+    printable(&format!("{:.3} {word:5} {what}{omitted}", time.unwrap_or_default()))
 }
 
 fn verify(file: &Path, format: Format) -> u8 {

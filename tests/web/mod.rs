@@ -11,6 +11,7 @@ mod http;
 mod init;
 mod lasso;
 mod learn;
+mod load;
 mod mcp;
 mod models;
 mod proxy;

@@ -80,20 +80,27 @@ pub fn time(command: &mut Command) -> io::Result<Duration> {
     status.success().then_some(taken).ok_or_else(|| io::Error::other(format!("it ended with {status}")))
 }
 
+struct Turns<T> {
+    subject: Subject<T>,
+    times: Vec<f64>,
+    /// `None` once a peer has had its share of the time.
+    spent: Option<Duration>,
+}
+
 /// `time` does one run of a subject.
 pub fn in_turns<T>(
     subjects: impl IntoIterator<Item = impl Into<Subject<T>>>,
     runs: usize,
     time: impl Fn(&mut T) -> io::Result<Duration>,
 ) -> io::Result<Vec<Timed>> {
-    let mut rows: Vec<(Subject<T>, Vec<f64>, Option<Duration>)> =
-        subjects.into_iter().map(|subject| (subject.into(), Vec::new(), Some(Duration::ZERO))).collect();
+    let row = |subject| Turns { subject, times: Vec::new(), spent: Some(Duration::ZERO) };
+    let mut rows: Vec<_> = subjects.into_iter().map(Into::into).map(row).collect();
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
-        let allowance = PEER_TIME.max(2 * rows.first().and_then(|(_, _, spent)| *spent).unwrap_or_default());
+        let allowance = PEER_TIME.max(2 * rows.first().and_then(|row| row.spent).unwrap_or_default());
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
-            let Some((subject, times, spent)) =
+            let Some(Turns { subject, times, spent }) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
             else {
                 continue;
@@ -113,8 +120,8 @@ pub fn in_turns<T>(
             subject.failure()?;
         }
     }
-    let first = rows.first().map(|(_, times, _)| times.clone()).unwrap_or_default();
-    let summarise = |(subject, times, _): (Subject<T>, Vec<f64>, _)| {
+    let first = rows.first().map(|row| row.times.clone()).unwrap_or_default();
+    let summarise = |Turns { subject, times, .. }: Turns<T>| {
         let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
         let [_, base, _] = quartiles(first.iter().take(times.len()).copied().collect());
         let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));

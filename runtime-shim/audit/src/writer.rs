@@ -37,15 +37,20 @@ pub struct Link {
 
 impl Writer {
     pub fn open(path: &Path, most_bytes: Option<u64>) -> io::Result<Self> {
-        let (link, torn, size, line) = Default::default();
-        Ok(Self { file: append(path)?, path: path.to_owned(), most_bytes, link, torn, size, line })
+        Ok(Self { most_bytes, ..Self::new(append(path)?, path) })
     }
 
-    /// `encode` writes a record whose last field is the object `unmapped.aee`.
+    /// `file` is `path`, open for appending.
+    pub fn new(file: File, path: &Path) -> Self {
+        let (link, torn, size, line) = Default::default();
+        Self { file, path: path.to_owned(), most_bytes: None, link, torn, size, line }
+    }
+
+    /// `encode` writes a record whose last field is the object `unmapped.aee`. Returns its size.
     pub fn append(
         &mut self,
         encode: impl FnOnce(&Link, &mut Serializer<&mut Vec<u8>, Inert>) -> serde_json::Result<()>,
-    ) -> io::Result<()> {
+    ) -> io::Result<usize> {
         let size = self.file.seek(SeekFrom::End(0)).unwrap_or(0);
         if size > 0 && size != self.size {
             let last = self.last_line();
@@ -60,7 +65,7 @@ impl Writer {
         self.write().inspect_err(|_| self.link.lost += 1)?;
         self.link = Link { sequence: self.link.sequence + 1, previous: Some(own), after: None, lost: 0 };
         self.size = size + self.line.len() as u64;
-        Ok(())
+        Ok(self.line.len())
     }
 
     /// A pipe, or a file that cannot be read, has no last line to name.

@@ -73,6 +73,8 @@ pub enum Order {
     /// Whether the time limit runs.
     Clock(bool),
     Kill,
+    /// The last look at the files is not left to init.
+    Dismiss,
     /// Puts back those of these steps whose mounts the host has displaced.
     Restore {
         steps: std::ops::Range<usize>,

@@ -2,7 +2,8 @@
 //!
 //! In namespaces init is PID 1, and keeps its capabilities there to mask again what the host
 //! replaces. The command has none, and Landlock confines it, so it can neither trace init nor
-//! read its descriptors. Init takes orders from the supervisor alone.
+//! read its descriptors. Init takes orders from the supervisor alone, and ends the sandbox when
+//! that channel closes.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{
     DumpableBehavior, Gid, Pid, Signal, Uid, WaitOptions, kill_process, kill_process_group,
-    set_dumpable_behavior, set_parent_process_death_signal, setsid, umask, wait,
+    set_dumpable_behavior, setsid, umask, wait,
 };
 
 use crate::family::Family;
@@ -41,18 +42,32 @@ const CAUGHT: [Signal; 8] = [
     Signal::TERM,
 ];
 
-pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), control: &Channel, sockets: &Channel) -> u8 {
+pub fn run(
+    sandbox: &Sandbox,
+    ids: (Uid, Gid),
+    control: &Channel,
+    sockets: &Channel,
+    orphaned: impl FnOnce(),
+) -> u8 {
     let mut family = Family::of_caller();
-    let ending = match set_up(sandbox, ids, &mut family, control)
-        .and_then(|(root, grants)| Init::start(sandbox, root, grants, family, control))
-    {
-        Ok(mut init) => init.serve(sockets).unwrap_or_else(Ending::Aborted),
-        Err(failure) => Ending::SetupFailed(failure),
+    let started = set_up(sandbox, ids, &mut family, control)
+        .and_then(|(root, grants)| Init::start(sandbox, root, grants, family, control));
+    let (ending, init) = match started {
+        Ok(mut init) => (init.serve(sockets).unwrap_or_else(Ending::Aborted), Some(init)),
+        Err(failure) => (Ending::SetupFailed(failure), None),
     };
-    // The supervisor's last look at the files must find nothing still running.
+    // The last look at the files must find nothing still running.
     family.end();
     let sent = control.send(&Report::Ended(ending), &[]);
     sandbox.flat.iter().for_each(|flat| remove_tree(&flat.scratch));
+    if let Some(init) = init.filter(|init| !init.dismissed) {
+        let mut orders = std::iter::from_fn(|| control.receive().ok());
+        if !orders.any(|(order, _)| matches!(order, Order::Dismiss))
+            && init.root.iter().all(|root| root.leave().is_ok())
+        {
+            orphaned();
+        }
+    }
     sent.is_err().into()
 }
 
@@ -105,8 +120,6 @@ fn enter_namespaces(
     grants: &mut Grants,
     control: &Channel,
 ) -> Result<Root, Failure> {
-    // If the supervisor died before this line, the first report fails instead.
-    set_parent_process_death_signal(Some(Signal::KILL)).step("tie the sandbox to the supervisor")?;
     std::fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw())))
         .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw())))
@@ -174,6 +187,7 @@ struct Init<'a> {
     /// What was left of the time limit when its clock was stopped.
     time_left: Option<Duration>,
     timed_out: bool,
+    dismissed: bool,
 }
 
 impl<'a> Init<'a> {
@@ -207,6 +221,7 @@ impl<'a> Init<'a> {
             deadline,
             time_left: None,
             timed_out: false,
+            dismissed: false,
         })
     }
 
@@ -295,6 +310,7 @@ impl<'a> Init<'a> {
                 self.deadline = self.time_left.take().and_then(|left| Instant::now().checked_add(left))
             }
             Order::Kill => self.family.signal(Signal::KILL),
+            Order::Dismiss => self.dismissed = true,
             Order::Start => {}
         }
         Ok(())

@@ -121,15 +121,16 @@ pub struct Handle {
     pub sockets: Channel,
 }
 
-/// Call this before starting any thread.
-pub fn spawn(sandbox: &Sandbox) -> Result<Handle, Failure> {
+/// Call this before starting any thread. If the caller dies between `Order::Start` and `Order::Dismiss`, init ends the
+/// sandbox and then runs `orphaned`, with the host's files in view.
+pub fn spawn(sandbox: &Sandbox, orphaned: impl FnOnce()) -> Result<Handle, Failure> {
     let (control, inner_control) = Channel::pair().step("create the control channel")?;
     let (sockets, inner_sockets) = Channel::pair().step("create the control channel")?;
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     let mut ours = Some((control, sockets));
     let child = || {
         ours = None;
-        init::run(sandbox, ids, &inner_control, &inner_sockets)
+        init::run(sandbox, ids, &inner_control, &inner_sockets, orphaned)
     };
     let init = match sandbox.flat {
         None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,

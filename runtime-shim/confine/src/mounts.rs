@@ -100,6 +100,11 @@ impl Root {
         rustix::process::fchdir(&self.root).and_then(|()| rustix::process::chroot(".")).step(CHROOT)
     }
 
+    /// Back to the host's tree. Nothing else may be left running.
+    pub fn leave(&self) -> rustix::io::Result<()> {
+        rustix::process::fchdir(&self.host).and_then(|()| rustix::process::chroot("."))
+    }
+
     /// Applies again the steps in `range` that cover a host file and have come off. Returns their indexes.
     pub fn restore(
         &mut self,

@@ -10,7 +10,8 @@ use crate::lock;
 const MAX_ENTRIES: usize = 1024;
 
 pub struct Cache<K, V> {
-    entries: Mutex<HashMap<K, V>>,
+    /// With their weight in all.
+    entries: Mutex<(HashMap<K, V>, usize)>,
     room: usize,
 }
 
@@ -31,19 +32,25 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     where
         K: Borrow<Q>,
     {
-        lock(&self.entries).get(key).cloned()
+        lock(&self.entries).0.get(key).cloned()
     }
 
     pub fn clear(&self) {
-        lock(&self.entries).clear();
+        *lock(&self.entries) = Default::default();
     }
 
-    /// A full cache starts again from empty.
     pub fn keep(&self, key: K, value: V) -> V {
-        let mut entries = lock(&self.entries);
-        if entries.len() >= self.room {
+        self.keep_weighing(key, value, 1)
+    }
+
+    /// It takes the room of `weight` entries. A full cache starts again from empty.
+    pub fn keep_weighing(&self, key: K, value: V, weight: usize) -> V {
+        let (entries, total) = &mut *lock(&self.entries);
+        if *total >= self.room {
             entries.clear();
+            *total = 0;
         }
+        *total += weight;
         entries.insert(key, value.clone());
         value
     }

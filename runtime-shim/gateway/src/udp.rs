@@ -9,7 +9,7 @@ use std::time::Duration;
 use aee_plan::Protocol;
 use rustix::net::RecvFlags;
 use tokio::net::UdpSocket;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::dial::{Target, report};
 use crate::rules::Cut;
@@ -18,9 +18,13 @@ use crate::{Context, Event, MAX_CONNECTIONS, lock};
 const MAX_DATAGRAM: usize = 65_535;
 /// Datagrams that wait for a flow. More are dropped, as a full socket would drop them.
 const QUEUE: usize = 256;
+/// Of those, over all flows.
+const QUEUED_BYTES: usize = 32 << 20;
 const IDLE_TIME: Duration = Duration::from_secs(120);
 /// How long a refused flow swallows datagrams before it is decided, and logged, again.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
+
+type Datagram = (Vec<u8>, OwnedSemaphorePermit);
 
 pub fn nonblocking(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
     socket.set_nonblocking(true)?;
@@ -30,7 +34,10 @@ pub fn nonblocking(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
 pub async fn serve(socket: UdpSocket, context: Context) {
     let Ok(own) = socket.local_addr() else { return };
     let (socket, mut buffer) = (Arc::new(socket), vec![0; MAX_DATAGRAM]);
-    let mut flows = HashMap::<_, mpsc::Sender<Vec<u8>>>::new();
+    let mut flows = HashMap::<_, mpsc::Sender<Datagram>>::new();
+    // Flows that are refused at once have places of their own, so that a flood of them keeps out no other.
+    let [open, refused, room] =
+        [MAX_CONNECTIONS, MAX_CONNECTIONS, QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
     loop {
         let received = tokio::select! {
             received = socket.recv_from(&mut buffer) => received.ok(),
@@ -42,29 +49,37 @@ pub async fn serve(socket: UdpSocket, context: Context) {
         let Some((length, peer)) = received else { continue };
         let Ok(dialled) = context.shared.supervisor.udp_target(own, peer) else { continue };
         if flows.get(&(peer, dialled)).is_none_or(mpsc::Sender::is_closed) {
-            flows.retain(|_, flow| !flow.is_closed());
-            if flows.len() >= MAX_CONNECTIONS {
-                continue;
+            let context = context.refreshed();
+            let target = Target::new(Protocol::Udp, dialled, &context.shared);
+            let places =
+                if context.shared.table.decide(target.dial()).is_allowed() { &open } else { &refused };
+            let Ok(place) = Arc::clone(places).try_acquire_owned() else { continue };
+            if flows.len() == flows.capacity() {
+                flows.retain(|_, flow| !flow.is_closed());
+                flows.reserve(flows.len());
             }
-            let (sender, datagrams) = mpsc::channel(QUEUE);
-            tokio::spawn(flow(datagrams, Arc::clone(&socket), peer, dialled, context.refreshed()));
+            let ((sender, datagrams), socket) = (mpsc::channel(QUEUE), Arc::clone(&socket));
+            tokio::spawn(async move {
+                flow(datagrams, socket, peer, target, context).await;
+                drop(place);
+            });
             flows.insert((peer, dialled), sender);
         }
-        let _ = flows
-            .get(&(peer, dialled))
-            .zip(buffer.get(..length))
-            .map(|(flow, datagram)| flow.try_send(datagram.to_vec()));
+        if let Some((flow, datagram)) = flows.get(&(peer, dialled)).zip(buffer.get(..length))
+            && let Ok(bytes) = Arc::clone(&room).try_acquire_many_owned(length as u32)
+        {
+            let _ = flow.try_send((datagram.to_vec(), bytes));
+        }
     }
 }
 
 async fn flow(
-    mut datagrams: mpsc::Receiver<Vec<u8>>,
+    mut datagrams: mpsc::Receiver<Datagram>,
     inside: Arc<UdpSocket>,
     peer: SocketAddr,
-    dialled: SocketAddr,
+    target: Target,
     context: Context,
 ) {
-    let target = Target::new(Protocol::Udp, dialled, &context.shared);
     let admitted = target
         .admit(&context.shared, false)
         .await
@@ -74,7 +89,7 @@ async fn flow(
         return;
     };
     // UDP cannot tell which address answers, so take the family that the client chose.
-    addresses.sort_by_key(|address| address.is_ipv4() != dialled.is_ipv4());
+    addresses.sort_by_key(|address| address.is_ipv4() != target.dialled.is_ipv4());
     let outside = match addresses.iter().map(connect).reduce(Result::or) {
         Some(Ok(outside)) => outside,
         Some(Err(error)) => {
@@ -92,8 +107,8 @@ async fn flow(
         tokio::select! {
             datagram = datagrams.recv() => match datagram {
                 Some(_) if cut.initialized() => return,
-                Some(datagram) if context.shared.spend(datagram.len().max(1), None).is_err() => {}
-                Some(datagram) => drop(outside.send(&datagram).await),
+                Some((datagram, _)) if context.shared.spend(datagram.len().max(1), None).is_err() => {}
+                Some((datagram, _)) => drop(outside.send(&datagram).await),
                 None => return,
             },
             received = outside.recv_buf(&mut reply) => if received.is_ok() {

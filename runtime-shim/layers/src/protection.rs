@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use aee_layout::{Controls, Denies, Places, Resolved};
+use aee_layout::{Controls, Denies, Places, Resolved, Submodules};
 use aee_plan::{Access, FileRule, Files};
 use serde::{Deserialize, Serialize};
 
@@ -51,11 +51,11 @@ impl Judge {
 
     /// Call once the layers cover it.
     pub fn survey(&mut self) {
-        let Resolved { guard, view, .. } = &mut self.resolved;
+        let guard = &mut self.resolved.guard;
         self.planted
             .extend(guard.sweep(true).into_iter().map(|breach| (breach.path, breach.origin.to_string())));
-        let submodules = view.git_aftermath(guard, &Default::default()).1;
-        for path in guard.left.iter().chain(&guard.elsewhere).chain(&submodules) {
+        let Submodules { found, unreadable } = guard.strays();
+        for path in guard.left.iter().chain(&guard.elsewhere).chain(&found).chain(&unreadable) {
             let rule = self
                 .denies
                 .of(path, Access::WRITE)

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use aee_plan::{Access, Effect, FileRule, Origin};
 use rustix::fs::FileType;
 
-use crate::git::Unfinished;
+use crate::git::{Submodules, Unfinished};
 use crate::patterns::{Patterns, RuleId};
 use crate::places::Places;
 use crate::state::make_readable;
@@ -46,6 +46,8 @@ pub struct Guard {
     tolerated: HashMap<PathBuf, RuleId>,
     /// With the rule that protects the repository's hooks, which is taken to cover this too.
     unfinished: Option<(Unfinished, Origin)>,
+    /// The checkouts whose configuration is protected, and their submodules at launch.
+    checkouts: (Vec<PathBuf>, Submodules),
     /// Settings that came with a new directory, and that `std.protect` leaves to be reviewed.
     pub left: BTreeSet<PathBuf>,
     /// Unfinished work of the repository's other checkouts that gained a command, which may be the user's own.
@@ -68,7 +70,7 @@ impl Guard {
         let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
         let held =
             matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
-        let (watched, tolerated, unfinished, left, elsewhere) = Default::default();
+        let (watched, tolerated, unfinished, checkouts, left, elsewhere) = Default::default();
         let workspace = places.workspace.clone();
         let gitdir = places.repository.directories().first().cloned().unwrap_or_default();
         let mut guard = Self {
@@ -82,6 +84,7 @@ impl Guard {
             watched,
             tolerated,
             unfinished,
+            checkouts,
             left,
             elsewhere,
         };
@@ -94,6 +97,12 @@ impl Guard {
             let because = Some("git would run a command that it names, on continuing".to_owned());
             (Unfinished::note(writable), Origin { because, ..origin })
         });
+        let nested = guard.held.keys().filter(|path| path.ends_with(".git")).filter_map(|path| path.parent());
+        let all: BTreeSet<_> = nested.chain([guard.workspace.as_path()]).collect();
+        let protected = all.into_iter().filter(|checkout| guard.protects(&checkout.join(".git/config")));
+        let protected: Vec<_> = protected.map(Path::to_owned).collect();
+        let submodules = Submodules::of(&protected);
+        guard.checkouts = (protected, submodules);
         let mut visits = launch.visits;
         visits.retain(|visit| guard.walker.is_live(visit) && guard.access.at(&visit.path).has(Access::WRITE));
         visits.sort_by_key(|visit| !visit.aimed);
@@ -146,13 +155,17 @@ impl Guard {
 
     /// Looks at everything again. `last` means that the sandbox is gone and nothing may be left for later.
     pub fn sweep(&mut self, last: bool) -> Vec<Breach> {
+        let mut is_first = true;
         loop {
             let mut marks = self.walker.walk().marks;
             // The sandbox may have taken away our permission to look.
             let hidden =
                 marks.iter().filter(|mark| last && mark.change == Change::Unreadable && self.is_new(mark));
             let hidden: HashSet<_> = hidden.map(|mark| &mark.path).collect();
-            if hidden.into_iter().filter(|path| make_readable(path).unwrap_or(false)).count() == 0 {
+            // An error that passes must not cost the user a directory.
+            let retries = std::mem::take(&mut is_first) && !hidden.is_empty();
+            if hidden.into_iter().filter(|path| make_readable(path).unwrap_or(false)).count() == 0 && !retries
+            {
                 marks.retain(|mark| match mark.change {
                     Change::Enter => last || !may_wait(mark),
                     Change::Unreadable => last && is_ours(&mark.path),
@@ -177,8 +190,21 @@ impl Guard {
         }
     }
 
+    /// Call when the sandbox is gone. The `.git` of each new submodule that no rule protects, and each index that could hide one.
+    pub fn strays(&self) -> Submodules {
+        let (checkouts, before) = &self.checkouts;
+        let mut now = Submodules::of(checkouts);
+        now.found.retain(|dot_git| {
+            !before.found.contains(dot_git)
+                && self.could_write(dot_git)
+                && !self.protects(&dot_git.join("config"))
+        });
+        now.unreadable.retain(|index| !before.unreadable.contains(index) && self.could_write(index));
+        now
+    }
+
     /// Whether a file that appeared at `path` would be noticed.
-    pub fn protects(&self, path: &Path) -> bool {
+    fn protects(&self, path: &Path) -> bool {
         !self.protecting(path).is_empty()
     }
 
@@ -193,7 +219,9 @@ impl Guard {
 
     /// Leaves `path` alone from now on.
     pub fn accept(&mut self, path: PathBuf) {
-        self.held.insert(path, None);
+        if self.could_write(&path) {
+            self.held.insert(path, None);
+        }
     }
 
     fn judge(&mut self, mut marks: Vec<Mark>) -> Vec<Breach> {

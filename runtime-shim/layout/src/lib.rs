@@ -9,6 +9,7 @@ mod flat;
 mod git;
 mod guard;
 mod links;
+mod mount_points;
 mod patterns;
 mod pipes;
 mod places;
@@ -17,6 +18,7 @@ mod state;
 mod survey;
 mod system;
 mod tree;
+mod trouble;
 mod view;
 mod walk;
 
@@ -31,15 +33,18 @@ use rustix::fs::FileType;
 
 pub use crate::denies::Denies;
 pub use crate::flat::{Finding, Flattened, Gap, Narrowings, Originals, Scratch, Unheld, flatten};
-pub use crate::git::{parse_git_config, set_for_git, staged};
+pub use crate::git::{Submodules, parse_git_config, set_for_git, staged};
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
+use crate::mount_points::MountPoints;
 pub use crate::places::Places;
-use crate::state::MountPoints;
-pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
+pub use crate::state::{
+    ASIDE, State, control_directory, create_private, open_without_links, state_directory,
+};
 use crate::survey::Survey;
 pub use crate::system::NAME_FILES;
 use crate::tree::{Builder, Layout};
+pub use crate::trouble::{Noted, first_trouble};
 pub use crate::view::View;
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.

@@ -5,6 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
 
+use crate::Noted;
+
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
@@ -23,7 +25,11 @@ pub struct Resolved {
     pub kind: Option<FileType>,
 }
 
-pub fn kind_of(path: &Path) -> rustix::io::Result<FileType> {
+pub fn kind_of(path: &Path) -> Option<FileType> {
+    try_kind_of(path).noted(path)
+}
+
+pub fn try_kind_of(path: &Path) -> rustix::io::Result<FileType> {
     rustix::fs::lstat(path).map(|stat| FileType::from_raw_mode(stat.st_mode))
 }
 
@@ -55,12 +61,12 @@ impl Resolved {
 
     fn enter(&mut self, name: &Path) {
         self.path.push(name);
-        self.kind = self.kind.and_then(|_| kind_of(&self.path).ok());
+        self.kind = self.kind.and_then(|_| kind_of(&self.path));
         if self.kind != Some(FileType::Symlink) {
             return;
         }
-        match std::fs::read_link(&self.path) {
-            Ok(target) if self.links.len() < MAX_LINKS => {
+        match std::fs::read_link(&self.path).noted(&self.path) {
+            Some(target) if self.links.len() < MAX_LINKS => {
                 self.links.push(Link { at: self.path.clone(), target: target.clone() });
                 self.path.pop();
                 self.kind = Some(FileType::Directory);

@@ -1,7 +1,7 @@
 //! What aee keeps for a workspace outside it: caches, and files moved aside.
 
 use std::ffi::OsString;
-use std::fs::{DirBuilder, File};
+use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -127,13 +127,15 @@ pub fn make_readable(path: &Path) -> io::Result<bool> {
 
 /// Follows no link.
 pub fn open_directory(path: &Path) -> rustix::io::Result<std::os::fd::OwnedFd> {
-    openat2(
-        CWD,
-        path,
-        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )
+    open_without_links(path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())
+}
+
+pub fn open_without_links(
+    path: &Path,
+    flags: OFlags,
+    mode: Mode,
+) -> rustix::io::Result<std::os::fd::OwnedFd> {
+    openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
 }
 
 pub fn through(file: &impl std::os::fd::AsRawFd) -> String {
@@ -149,35 +151,4 @@ fn label(path: &Path, identity: &[u8]) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
     Sha256::digest(identity).iter().take(16).fold(name + "-", |label, byte| format!("{label}{byte:02x}"))
-}
-
-/// Empty directories made in the user's tree, because a `private` or `cache` needs something to cover.
-/// They are removed again when no sandbox uses them.
-#[derive(Default)]
-pub struct MountPoints {
-    held: Vec<File>,
-    made: Vec<PathBuf>,
-}
-
-impl MountPoints {
-    pub fn hold(&mut self, path: &Path) -> io::Result<()> {
-        let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
-        for directory in missing.into_iter().rev() {
-            std::fs::create_dir(directory)?;
-            self.made.push(directory.to_owned());
-        }
-        // Removing it would take the mount from under another sandbox. Without locks we can only try.
-        self.held.extend(File::open(path).ok().filter(|directory| directory.try_lock_shared().is_ok()));
-        Ok(())
-    }
-}
-
-impl Drop for MountPoints {
-    fn drop(&mut self) {
-        self.held.drain(..).for_each(|directory| drop(directory.unlock()));
-        for path in self.made.iter().rev() {
-            let _ =
-                File::open(path).map(|directory| directory.try_lock().map(|()| std::fs::remove_dir(path)));
-        }
-    }
 }

@@ -9,10 +9,11 @@ use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin,
 use rustix::fs::FileType;
 
 use crate::links::{Link, resolve};
+use crate::mount_points::MountPoints;
 use crate::patterns::Patterns;
 use crate::places::Places;
 use crate::reach::Reach;
-use crate::state::{MountPoints, State};
+use crate::state::State;
 use crate::tree::Events;
 use crate::walk::{Change, Found, Mark, Role, Route, Walker};
 use crate::{Error, Unenforced};

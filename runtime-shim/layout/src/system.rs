@@ -67,7 +67,8 @@ fn ssh_includes() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
 fn account(home: &Path) -> Option<(PathBuf, Vec<u8>)> {
     let path = Path::new("/etc/passwd");
     let (uid, gid) = (rustix::process::geteuid().as_raw().to_string(), rustix::process::getegid().as_raw());
-    let known = std::fs::read_to_string(path).ok().filter(|_| kind_of(path).is_ok_and(FileType::is_file))?;
+    let known =
+        std::fs::read_to_string(path).ok().filter(|_| kind_of(path).is_some_and(FileType::is_file))?;
     if known.lines().any(|line| line.split(':').nth(2) == Some(&uid)) {
         return None;
     }

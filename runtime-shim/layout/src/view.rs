@@ -10,10 +10,10 @@ use aee_confine::{Step, What};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin};
 
 use crate::git::{EXCLUDES, Session};
-use crate::guard::Guard;
 use crate::links::resolve;
+use crate::mount_points::MountPoints;
 use crate::places::Places;
-use crate::state::{MountPoints, State};
+use crate::state::State;
 use crate::tree::Rights;
 
 /// Paths named in the notices of one kind.
@@ -111,10 +111,10 @@ impl View {
         ))
     }
 
-    /// Notices about what git was kept from doing, and submodules that were added where nothing watches.
-    pub fn git_aftermath(&self, guard: &Guard, moved: &BTreeSet<PathBuf>) -> (Vec<String>, Vec<PathBuf>) {
+    /// Notices about what git was kept from doing.
+    pub fn git_aftermath(&self, moved: &BTreeSet<PathBuf>) -> Vec<String> {
         let restricted: Vec<_> = self.causes.keys().chain(moved).map(PathBuf::as_path).collect();
-        let changes = self.git.changes(&self.places.workspace, &restricted);
+        let blocked = self.git.blocked(&self.places.workspace, &restricted);
         // A file that did change was changed by the host.
         let unchanged = |path: &&PathBuf| {
             !path.metadata().and_then(|found| found.modified()).is_ok_and(|time| time > self.launched)
@@ -130,11 +130,7 @@ impl View {
                 "git tracks {spelt}, and since it was moved aside takes it for deleted; review it and restore it outside the sandbox"
             ))
         };
-        let notices = changes.blocked.iter().filter(unchanged).filter_map(notice).take(MAX_NAMED).collect();
-        let protects = |gitdir: &Path| guard.protects(&gitdir.join("config"));
-        let own = self.places.workspace.join(".git");
-        let gitdirs = changes.new_submodules.iter().map(|path| path.join(".git"));
-        (notices, gitdirs.filter(|gitdir| protects(&own) && !protects(gitdir)).collect())
+        blocked.iter().filter(unchanged).filter_map(notice).take(MAX_NAMED).collect()
     }
 
     /// What will not work as the policy's author may expect.

@@ -15,7 +15,7 @@ use aee_plan::Access;
 use rustix::fs::{FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
-use crate::links::{Link, kind_of, resolve};
+use crate::links::{Link, kind_of, resolve, try_kind_of};
 use crate::patterns::{Node, Patterns, RuleId, State};
 use crate::reach::Reach;
 
@@ -199,7 +199,7 @@ impl Walker {
     }
 
     pub fn look_up(&self, parent: &Visit, name: &OsStr, found: &mut Found) -> rustix::io::Result<()> {
-        match kind_of(&parent.path.join(name)) {
+        match try_kind_of(&parent.path.join(name)) {
             Ok(kind) => self.entry(parent, name, kind, found),
             Err(Errno::NOENT) => {}
             // No file can have this name, so nothing is hidden from us.
@@ -299,7 +299,7 @@ impl Walker {
             false => {
                 node.any_depth.iter().chain(node.globs.iter().map(|(_, state)| state)).any(uses)
                     || node.names.iter().any(|(name, state)| {
-                        uses(state) && !kind_of(&visit.path.join(name)).is_ok_and(FileType::is_dir)
+                        uses(state) && !kind_of(&visit.path.join(name)).is_some_and(FileType::is_dir)
                     })
             }
         };

@@ -12,6 +12,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aee_plan::Service;
+use rustix::fs::{Mode, OFlags};
 
 pub const MAX_BYTES: u64 = 64 << 20;
 
@@ -86,7 +87,10 @@ pub fn package_name(service: Service, name: &str) -> String {
 /// With `\n` for line ends, and no byte-order mark.
 fn text(path: &Path) -> Result<String, Error> {
     let error = |reason: &dyn std::fmt::Display| Error { file: path.to_owned(), reason: reason.to_string() };
-    let found = path.metadata().map_err(|reason| error(&reason))?;
+    // A pipe in its place must not hold up the launch.
+    let file = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
+    let file = std::fs::File::from(file.map_err(|reason| error(&reason))?);
+    let found = file.metadata().map_err(|reason| error(&reason))?;
     if !found.is_file() {
         return Err(error(&"it is not a regular file"));
     }
@@ -94,9 +98,7 @@ fn text(path: &Path) -> Result<String, Error> {
         return Err(error(&format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
     let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
-        .map_err(|reason| error(&reason))?;
+    file.take(MAX_BYTES).read_to_end(&mut bytes).map_err(|reason| error(&reason))?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| error(&"it is not UTF-8 text; save it as UTF-8"))?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");

@@ -135,7 +135,7 @@ fn rehearse(options: &Options, host: &mut Option<Host>, notes: &mut Vec<String>)
         chosen => chosen?,
     };
     let (mut prepared, _) = launch::prepare(options, workspace, None)?;
-    let built = prepared.build(options, || ()).map(drop);
+    let built = prepared.build(options, None).map(drop);
     *host = Some(prepared.host);
     notes.extend(prepared.notices);
     built

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aee_confine::{
-    Channel, Context, Ending, Failure, Handle, Limits, Network, Report, Sandbox, Step, Terminal, What,
+    Channel, Context, Ending, Failure, Handle, Limits, Network, Order, Report, Sandbox, Step, Terminal, What,
 };
-use aee_layout::{Controls, Guard, Narrowings, Places, Resolved, Unenforced, View};
+use aee_layout::{Controls, Guard, Narrowings, Noted, Places, Resolved, Unenforced, View};
 use aee_plan::{Access, Maps, Resource};
 use aee_quota::{Gpus, Quotas, Stores};
 use rustix::fs::FileType;
@@ -21,6 +21,7 @@ use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
 use crate::flat::{self, Mediated};
 use crate::holding::Host;
 use crate::network::{self, Attached, Endpoints, Programs};
+use crate::watcher::Watcher;
 use crate::{Error, Isolation, Options, inspection, trace};
 
 pub struct Prepared {
@@ -47,6 +48,10 @@ pub struct Built {
 
 pub fn home() -> PathBuf {
     std::env::home_dir().filter(|home| home.is_absolute()).unwrap_or_else(|| "/nonexistent".into())
+}
+
+pub fn is_file(path: &Path) -> bool {
+    path.metadata().noted(path).is_some_and(|found| found.is_file())
 }
 
 pub fn workspace(given: Option<&Path>) -> Result<PathBuf, Error> {
@@ -167,7 +172,7 @@ fn places(options: &Options, workspace: PathBuf) -> Places {
 
 fn controls(options: &Options, quotas: &Quotas) -> Controls {
     let log =
-        options.audit.as_deref().filter(|log| log.is_file()).and_then(|log| std::path::absolute(log).ok());
+        options.audit.as_deref().filter(|log| is_file(log)).and_then(|log| std::path::absolute(log).ok());
     let hidden = log.into_iter().chain(quotas.cgroups.mounts().iter().cloned()).collect();
     Controls { read_only: options.controls.clone(), hidden, supplied: Vec::new() }
 }
@@ -187,29 +192,36 @@ fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
 
 impl Prepared {
     /// The probe for namespaces is the set-up itself, since a host may refuse any step of it.
-    /// `meanwhile` runs while init works, and must start no thread.
-    pub fn build<T>(
+    pub fn build(
         &mut self,
         options: &Options,
-        meanwhile: impl FnOnce() -> T,
-    ) -> Result<(Built, T), Error> {
+        mut watcher: Option<&mut Watcher<'_>>,
+    ) -> Result<Built, Error> {
         if options.isolation == Isolation::Landlock {
             self.fall_back(options, None)?;
         }
-        let (spawned, result) = (self.spawn(), meanwhile());
+        let spawned = self.spawn(watcher.as_deref_mut());
+        // While init works.
+        watcher.iter_mut().for_each(|watcher| watcher.begin());
         let built = match spawned.and_then(|built| self.await_ready(built)) {
             Err(Error::Setup(failure)) if options.isolation == Isolation::Auto && failure.is_of_host() => {
                 self.fall_back(options, Some(failure))?;
-                self.spawn().and_then(|built| self.await_ready(built))?
+                self.spawn(watcher).and_then(|built| self.await_ready(built))?
             }
             built => built?,
         };
+        if let Some((path, errno)) = aee_layout::first_trouble() {
+            return Err(Error::Refused(format!(
+                "cannot look at {}, so a rule on it might not hold: {errno}",
+                path.display()
+            )));
+        }
         self.quotas.watch_gpus(built.init.pid);
         self.host.limits = self.quotas.holds.clone();
         if self.mediated.is_none() {
             self.notices.extend(inspection::exposed_files(&options.plan, &self.view));
         }
-        Ok((built, result))
+        Ok(built)
     }
 
     fn fall_back(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
@@ -220,8 +232,12 @@ impl Prepared {
         }
     }
 
-    fn spawn(&self) -> Result<Built, Error> {
-        let handle = aee_confine::spawn(&self.sandbox)?;
+    fn spawn(&mut self, mut watcher: Option<&mut Watcher<'_>>) -> Result<Built, Error> {
+        if let Some((watcher, mediated)) = watcher.as_mut().zip(self.mediated.as_mut()) {
+            watcher.keep(std::mem::take(&mut mediated.originals));
+        }
+        let handle =
+            aee_confine::spawn(&self.sandbox, || watcher.into_iter().for_each(Watcher::last_look_as_init))?;
         let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
         let init = Init { pid: handle.init, control: control.step("keep the control channel")? };
         Ok(Built { init, handle, ends: Vec::new() })
@@ -263,7 +279,10 @@ pub struct Init {
 
 impl Drop for Init {
     fn drop(&mut self) {
-        self.control.iter().for_each(Channel::hang_up);
+        if let Some(control) = &self.control {
+            let _ = control.send(&Order::Dismiss, &[]);
+            control.hang_up();
+        }
         let _ = kill_process(self.pid, if self.control.is_some() { Signal::CONT } else { Signal::KILL });
         let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
     }

@@ -9,6 +9,7 @@ use aee_plan::printable;
 
 /// Distinct notices of one kind, so that the sandbox cannot flood the terminal through us.
 const MAX_NOTICES: usize = 100;
+const MAX_NOTICE_BYTES: usize = 64 << 10;
 
 /// Standard error is a terminal that will not add the carriage return itself.
 pub(crate) static RAW_TERMINAL: AtomicBool = AtomicBool::new(false);
@@ -22,7 +23,8 @@ pub fn say(text: impl AsRef<str>) {
 /// Notices that the sandbox can cause. Each is said once.
 #[derive(Default)]
 pub(crate) struct Notices {
-    said: Mutex<HashSet<String>>,
+    /// With their bytes in all.
+    said: Mutex<(HashSet<String>, usize)>,
     silent: bool,
 }
 
@@ -32,11 +34,14 @@ impl Notices {
     }
 
     pub fn say(&self, text: String) {
-        let Ok(mut said) = self.said.lock() else { return };
-        if !self.silent && said.len() < MAX_NOTICES && said.insert(text.clone()) {
+        let Ok(mut guard) = self.said.lock() else { return };
+        let (said, bytes) = &mut *guard;
+        let is_full = |count, bytes| count >= MAX_NOTICES || bytes >= MAX_NOTICE_BYTES;
+        if !self.silent && !is_full(said.len(), *bytes) && said.insert(text.clone()) {
+            *bytes += text.len();
             say(text);
-            if said.len() == MAX_NOTICES {
-                say("no more of these will be shown; --audit FILE records them all");
+            if is_full(said.len(), *bytes) {
+                say("no more of these will be shown; --audit FILE records more");
             }
         }
     }

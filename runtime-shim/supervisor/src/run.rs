@@ -91,9 +91,9 @@ fn supervise(
     }
 
     let signals = Signals::catch(&CAUGHT).step("catch signals")?;
-    let (built, mut watcher) =
-        prepared.build(options, || Watcher::new(guard, &steps, &view, audit, layered))?;
-    let Prepared { sandbox, host, endpoints, kernel, mut quotas, mut mediated, notices, .. } = prepared;
+    let mut watcher = Watcher::new(guard, &steps, &view, audit, layered);
+    let built = prepared.build(options, Some(&mut watcher))?;
+    let Prepared { sandbox, host, endpoints, kernel, mut quotas, mediated, notices, .. } = prepared;
     // Last, so that the sandbox is gone before its cgroups and private directories are removed.
     let Built { init, handle, mut ends } = built;
     host.fallback.iter().map(Fallback::announcement).chain(notices).for_each(say);
@@ -101,9 +101,6 @@ fn supervise(
     shortfall.iter().for_each(say);
     if stops {
         return Err(Error::Refused(host.ways_on()));
-    }
-    if let Some(mediated) = &mut mediated {
-        watcher.keep(std::mem::take(&mut mediated.originals));
     }
     if !audit.launch(handle.init.as_raw_pid()) {
         return Err(Error::Refused("not starting".to_owned()));

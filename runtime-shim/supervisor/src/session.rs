@@ -244,6 +244,7 @@ impl Session<'_> {
         self.brokering.take().into_iter().for_each(Serving::finish);
         self.recorder.approvals.close();
         self.watcher.last_look();
+        self.order(&Order::Dismiss);
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }

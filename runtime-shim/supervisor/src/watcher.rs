@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use aee_confine::{Order, Step, What};
 use aee_layers::Layered;
-use aee_layout::{Breach, Guard, Originals, View, in_git_directory};
+use aee_layout::{Breach, Guard, Originals, Submodules, View, in_git_directory};
 use rustix::fs::inotify::ReadFlags;
 
 use crate::audit::{Action, Audit, Decision};
@@ -47,7 +47,7 @@ impl<'a> Watcher<'a> {
         layered: Option<&'a Layered>,
     ) -> Self {
         let (notices, inotify, moved, keeper) = Default::default();
-        let mut watcher = Self {
+        Self {
             guard,
             steps,
             view,
@@ -58,11 +58,13 @@ impl<'a> Watcher<'a> {
             moved,
             layered,
             keeper,
-        };
-        let mut directories = watcher.above_covers(0..steps.len());
-        directories.extend(watcher.guard.directories().map(Path::to_owned));
-        directories.iter().for_each(|directory| watcher.inotify.watch(directory));
-        watcher
+        }
+    }
+
+    pub fn begin(&mut self) {
+        let mut directories = self.above_covers(0..self.steps.len());
+        directories.extend(self.guard.directories().map(Path::to_owned));
+        directories.iter().for_each(|directory| self.inotify.watch(directory));
     }
 
     /// For a sandbox without namespaces.
@@ -181,8 +183,8 @@ impl<'a> Watcher<'a> {
         self.put_back("/".as_ref(), false);
         let breaches = self.guard.sweep(true);
         self.undo(breaches);
-        let (notices, submodules) = self.view.git_aftermath(&self.guard, &self.moved);
-        notices.iter().for_each(say);
+        self.move_strays();
+        self.view.git_aftermath(&self.moved).iter().for_each(say);
         for path in &self.guard.elsewhere {
             self.notices.say(format!(
                 "{}, of another checkout, gained a command that git would run on continuing; unless you gave it, review it first",
@@ -202,14 +204,30 @@ impl<'a> Watcher<'a> {
                 named.join(", ")
             ));
         }
-        for gitdir in submodules {
-            let spelt = self.view.places.spell(&gitdir);
-            let moved = self.view.state.move_aside(&gitdir).map_or_else(
-                |_| "check git's index".to_owned(),
+    }
+
+    /// The same for init's copy, when the supervisor has died. A record from here would not fit the log's chain.
+    pub fn last_look_as_init(&mut self) {
+        (self.audit, self.inotify) = (Box::leak(Box::new(Audit::new(None, &[]))), Inotify::default());
+        self.last_look();
+    }
+
+    fn move_strays(&self) {
+        let Submodules { found, unreadable } = self.guard.strays();
+        let found = found.into_iter().map(|path| {
+            (path, "was added as a submodule where no rule protects it, and git would obey its configuration")
+        });
+        let unreadable = unreadable.into_iter().map(|path| {
+            (path, "is not as git writes an index, and could hide a submodule; `git reset` makes a new one")
+        });
+        let moves = found.chain(unreadable).map(|(path, why)| {
+            let moved = self.view.state.move_aside(&path).map_or_else(
+                |error| format!("it could NOT be moved aside ({error}), so check it before you run git"),
                 |to| format!("it is now at {}", to.display()),
             );
-            self.notices.say(format!("{spelt} was added as a submodule where no rule protects it, and git would obey its configuration; {moved}"));
-        }
+            format!("{} {why}; {moved}", self.view.places.spell(&path))
+        });
+        Vec::from_iter(moves).into_iter().for_each(|message| self.notices.say(message));
     }
 
     fn undo(&mut self, breaches: Vec<Breach>) {

@@ -13,6 +13,7 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
 use super::claim::Refusal;
 use super::head::{self, Head};
+use super::room::Place;
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
 /// For what may hold images: a request to a model, and a message from a server.
@@ -43,14 +44,17 @@ pub struct Sent {
     /// How much may be read.
     pub most: usize,
     rest: Option<Incoming>,
+    /// Not once it is streamed.
+    place: Option<Place>,
 }
 
 impl Sent {
-    pub fn new(body: Incoming) -> Self {
+    pub fn new(body: Incoming, place: Place) -> Self {
         Self {
             read: BytesMut::new(),
             most: MAX_PARSED_BYTES,
             rest: Some(body).filter(|body| !body.is_end_stream()),
+            place: Some(place),
         }
     }
 
@@ -60,6 +64,9 @@ impl Sent {
             return Err(too_large(self.most));
         }
         let Some(rest) = &mut self.rest else { return Ok(false) };
+        if let Some(place) = &mut self.place {
+            place.hold(self.read.len()).await;
+        }
         match rest.frame().await {
             Some(Ok(frame)) => self.read.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
             Some(Err(_)) => return Err(Refusal::malformed("its body is cut off or badly framed")),
@@ -122,7 +129,7 @@ impl Sent {
     /// Each piece passes only if `check` lets it. `stopped` then has the reason why one did not.
     pub fn stream(&mut self, check: Check, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
         Streamed {
-            body: Self { read: self.read.split(), most: self.most, rest: self.rest.take() },
+            body: Self { read: self.read.split(), most: self.most, rest: self.rest.take(), place: None },
             check,
             trailers,
             stopped,

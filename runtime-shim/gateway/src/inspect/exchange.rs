@@ -14,6 +14,7 @@ use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal};
 use super::denial::Denial;
 use super::head::Head;
 use super::outgoing::{as_it_came, keep_readable, rebuild};
+use super::room::MAX_REQUESTS;
 use super::{Connection, renewal, reply, websocket};
 use crate::model::Tab;
 use crate::rules::Lease;
@@ -22,7 +23,13 @@ use crate::{Event, Judged, git, registry};
 
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
-    let (size, mut sent) = (body.size_hint().exact(), Sent::new(body));
+    let Some(place) = connection.inspector.room.enter() else {
+        let message =
+            format!("{MAX_REQUESTS} inspected requests wait for their replies, so no more are taken");
+        connection.notice(message.clone());
+        return reply::own(StatusCode::SERVICE_UNAVAILABLE, &message, &Dialect::Text);
+    };
+    let (size, mut sent) = (body.size_hint().exact(), Sent::new(body, place));
     let record = |denial: &Denial<'_>, url: &str, quiet| {
         let (message, about) =
             (denial.to_string(), Judged::new(connection, &parts.method, url, &denial.request));
@@ -49,15 +56,12 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         }
     };
     let upgrade = parts.extensions.remove::<hyper::upgrade::OnUpgrade>().filter(|_| head.websocket);
-    let turn = if head.size == Some(0) { None } else { connection.inspector.parsing.acquire().await.ok() };
     let allowed = async {
         let approval = admit(connection, &head, &mut sent).await?;
         let denial = |refusal| {
             let request = approval.parts.first().map_or_else(String::new, |(part, _)| part.to_string());
             Denial::of(&request, refusal, &approval.dialect)
         };
-        // What waits for a person is bounded by itself, and must not keep other requests from their turn.
-        let turn = turn.filter(|_| approval.question.is_none());
         if let Some(question) = approval.question.clone() {
             let (supervisor, rule) = (
                 &connection.shared.supervisor,
@@ -68,9 +72,8 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         }
         let lease = renewal::lease(connection, &head, &approval)
             .ok_or_else(|| denial(Refusal::forbidden(crate::rules::OVERTAKEN)))?;
-        let response = forward(connection, &head, &mut sent, &approval, (upgrade, &lease), turn)
-            .await
-            .map_err(denial)?;
+        let response =
+            forward(connection, &head, &mut sent, &approval, (upgrade, &lease)).await.map_err(denial)?;
         Ok(response.map(|body| body::holding(body, lease)))
     };
     let denial: Denial<'_> = match allowed.await {
@@ -90,7 +93,6 @@ async fn forward(
     sent: &mut Sent,
     approval: &Approval<'_>,
     (upgrade, lease): (Option<hyper::upgrade::OnUpgrade>, &Arc<Lease>),
-    turn: Option<tokio::sync::SemaphorePermit<'_>>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());
     let first @ (part, _) =
@@ -108,8 +110,6 @@ async fn forward(
         Some(call) => Tab::open(shared, call, part.to_string()).await?,
         None => None,
     };
-    // Not before, so that the bodies which wait for tokens are bounded too.
-    drop(turn);
     let mut request = match (detour, rebuilt) {
         (Some(detour), _) => {
             let (body, (credential, _)) = (approval.body.clone(), inspector.secrets.current(detour.secret)?);

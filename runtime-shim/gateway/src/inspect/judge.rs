@@ -23,6 +23,9 @@ use crate::location::Location;
 /// The answer is not kept for a question with a longer string in it.
 const MAX_KEPT_BYTES: usize = 256;
 
+/// What is kept for this many rules counts as one more entry of a cache.
+const RULES_AN_ENTRY: usize = 64;
+
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Judge {
@@ -189,6 +192,9 @@ impl Judge {
     }
 
     fn gather(&self, service: Service, location: &Location, question: &mut Question) {
+        if self.rules.is_empty() {
+            return;
+        }
         let (site, asked) = (&location.site, Readings::of_request(&location.path));
         let layer = if service == Service::Http { "http" } else { "url" };
         for position in self.index.near(site.dial(), &asked) {
@@ -229,7 +235,7 @@ impl Judge {
                     .ok_or_else(|| format!("the plan's rule from {} is damaged", rule.origin.rule))?,
             )?;
         }
-        Ok(self.sets.keep(rules.to_vec(), Arc::new(policies)))
+        Ok(self.sets.keep_weighing(rules.to_vec(), Arc::new(policies), 1 + rules.len() / RULES_AN_ENTRY))
     }
 
     /// Whether Cedar allows, and the rules that it names as its reasons.
@@ -258,7 +264,7 @@ impl Judge {
         let is_short =
             |(_, value): &(_, Value)| value.as_str().is_none_or(|text| text.len() <= MAX_KEPT_BYTES);
         Ok(if question.values.iter().all(is_short) {
-            self.answers.keep(question.clone(), answer)
+            self.answers.keep_weighing(question.clone(), answer, 1 + question.rules.len() / RULES_AN_ENTRY)
         } else {
             answer
         })

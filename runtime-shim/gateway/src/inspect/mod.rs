@@ -16,6 +16,7 @@ pub mod judge;
 mod outgoing;
 mod renewal;
 pub mod reply;
+mod room;
 pub mod server;
 pub mod tickets;
 pub mod upstream;
@@ -27,10 +28,11 @@ use std::sync::{Arc, OnceLock};
 
 use aee_lockfile::Lock;
 use aee_plan::{Dial, Effect, Network, Origin, Route, Service, Verdict, WebRule};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
 use self::index::Index;
 use self::judge::Judge;
+use self::room::Room;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
@@ -39,9 +41,6 @@ use crate::location::Site;
 use crate::registry::Registries;
 use crate::rules::Cut;
 use crate::{Authority, Context, Event, Secrets, Shared};
-
-/// Requests whose bodies are being parsed at once, which bounds the memory that they take.
-const PARSED_AT_ONCE: usize = 16;
 
 /// What the supervisor prepared for inspected rules, before the launch.
 pub struct Inspection {
@@ -71,7 +70,7 @@ pub struct Inspector {
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
-    parsing: Semaphore,
+    room: Room,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
     client: Arc<OnceLock<Result<verify::Configs, String>>>,
 }
@@ -89,7 +88,7 @@ impl Inspector {
             tickets: Arc::default(),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
-            parsing: Semaphore::new(PARSED_AT_ONCE),
+            room: Room::default(),
             client: Arc::default(),
         }
     }
@@ -113,7 +112,7 @@ impl Inspector {
             tickets: Arc::clone(&self.tickets),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
-            parsing: Semaphore::new(PARSED_AT_ONCE),
+            room: self.room.clone(),
             client: Arc::clone(&self.client),
         }
     }

@@ -98,7 +98,7 @@ pub fn flatten(
         unheld.push(Unheld { origin: origin.clone(), path: path.to_owned(), gap })
     };
     for (path, rule) in narrowed {
-        match (surplus(path) & rule.access, kind_of(path).ok()) {
+        match (surplus(path) & rule.access, kind_of(path)) {
             (Access::NONE, _) | (_, Some(FileType::Socket)) => {}
             (_, None) => originals.expect_none(path, &rule.origin),
             (lost, Some(kind)) if lost != Access::WRITE && kind != FileType::Symlink => {
@@ -144,7 +144,7 @@ pub fn flatten(
         .access
         .0
         .iter()
-        .filter(|(path, access)| access.has(Access::SOCKET) && kind_of(path) == Ok(FileType::Socket));
+        .filter(|(path, access)| access.has(Access::SOCKET) && kind_of(path) == Some(FileType::Socket));
     let sockets = sockets.map(|(path, _)| path.clone()).collect();
     Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, originals, unheld })
 }
@@ -177,7 +177,7 @@ impl Splitter<'_> {
         let lacking = below.iter().fold(Access::NONE, |all, (_, access)| all | (wanted - *access));
         let given = above | if wanted.has(Access::WRITE) || is_processes { wanted } else { wanted - lacking };
         if given != above {
-            if matches!(kind_of(path), Err(_) | Ok(FileType::Symlink | FileType::Socket)) {
+            if matches!(kind_of(path), None | Some(FileType::Symlink | FileType::Socket)) {
                 return;
             }
             self.grants.push((path.to_owned(), given));
@@ -188,7 +188,7 @@ impl Splitter<'_> {
             let hides_names = |(point, access): &(&Path, Access)| {
                 !access.has(Access::READ)
                     && !self.stores.contains(point)
-                    && kind_of(point).is_ok_and(FileType::is_dir)
+                    && kind_of(point).is_some_and(FileType::is_dir)
             };
             if !below.iter().any(hides_names) {
                 self.listed.push(path.to_owned());

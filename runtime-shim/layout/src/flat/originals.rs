@@ -14,13 +14,13 @@ use std::rc::Rc;
 
 use aee_plan::{Access, Origin};
 use rustix::fs::{
-    CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Stat, lstat, mkdirat, openat, openat2,
-    renameat_with, symlinkat,
+    AtFlags, FileType, Mode, OFlags, RenameFlags, Stat, lstat, mkdirat, openat, renameat_with, symlinkat,
+    unlinkat,
 };
 use rustix::io::Errno;
 
-use crate::View;
-use crate::state::{ASIDE, make_readable, open_directory, through};
+use crate::state::{ASIDE, make_readable, open_directory, open_without_links, through};
+use crate::{Noted, View};
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_ENTRIES: usize = 10_000;
@@ -69,7 +69,7 @@ impl Originals {
         let mut bytes = self.bytes;
         while let Some(path) = waiting.pop() {
             let is_new = !self.entries.contains_key(&path) && !view.access(&path).has(Access::WRITE);
-            let Some(found) = is_new.then(|| lstat(&path).ok()).flatten() else { continue };
+            let Some(found) = is_new.then(|| lstat(&path).noted(&path)).flatten() else { continue };
             bytes += found.st_size.cast_unsigned();
             if bytes > MAX_BYTES || self.entries.len() + kept.len() + waiting.len() > MAX_ENTRIES {
                 return false;
@@ -110,7 +110,7 @@ impl Originals {
     /// Keeps a name that leads to what is kept.
     pub(super) fn pin(&mut self, path: &Path) {
         let kept = |(_, entry): &(&PathBuf, &Entry)| !matches!(entry.was, Was::Nothing);
-        let Ok(found) = lstat(path) else { return };
+        let Some(found) = lstat(path).noted(path) else { return };
         let was = match look_shallowly(path, &found) {
             Some(was) if !self.entries.contains_key(path) => was,
             _ => return,
@@ -237,9 +237,23 @@ impl Entry {
             {
                 return moved;
             }
-            Err(error) => stuck("put back", &error),
+            Err(error) => {
+                stuck("put back", &error) + &is_last.then(|| self.rescue(view)).flatten().unwrap_or_default()
+            }
         };
         Some(moved.map_or_else(|| back.clone(), |moved| format!("{moved}, and {back}")))
+    }
+
+    /// Saves the only copy on some file system that has room, and says where.
+    fn rescue(&self, view: &View) -> Option<String> {
+        let Was::File(bytes, _) = &self.was else { return None };
+        let save = |directory: &Path| {
+            let mut file = tempfile::Builder::new().prefix("aee-original-").tempfile_in(directory).ok()?;
+            file.write_all(bytes).ok().and_then(|()| file.keep().ok())
+        };
+        let (_, place) =
+            [&*view.state.aside, &std::env::temp_dir(), "/dev/shm".as_ref()].into_iter().find_map(save)?;
+        Some(format!("; the original is at {}", place.display()))
     }
 
     /// Returns where the directory had gone.
@@ -268,7 +282,10 @@ impl Entry {
             Was::File(bytes, _) => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let mut file = File::from(openat(&directory, name, flags, Mode::RUSR | Mode::WUSR)?);
-                file.write_all(bytes).and_then(|()| set_mode(&file.into(), self.mode.bits()))
+                // Part of it would be taken for another change, and moved aside in its turn.
+                let written =
+                    file.write_all(bytes).inspect_err(|_| _ = unlinkat(&directory, name, AtFlags::empty()));
+                written.and_then(|()| set_mode(&file.into(), self.mode.bits()))
             }
             Was::Link(target) => Ok(symlinkat(target, &directory, name)?),
             Was::Directory { .. } => {
@@ -286,24 +303,26 @@ fn stuck(action: &str, error: &io::Error) -> String {
 }
 
 fn listing(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+    let (entries, directory) = (std::fs::read_dir(directory).noted(directory), directory.to_owned());
+    entries.into_iter().flatten().filter_map(move |entry| Some(entry.noted(&directory)?.path()))
 }
 
 /// `None` for anything but a link or a directory.
 fn look_shallowly(path: &Path, found: &Stat) -> Option<Was> {
     match FileType::from_raw_mode(found.st_mode) {
-        FileType::Symlink => std::fs::read_link(path).ok().map(Was::Link),
+        FileType::Symlink => std::fs::read_link(path).noted(path).map(Was::Link),
         kind => kind.is_dir().then_some(Was::Directory { sealed: false }),
     }
 }
 
 fn look(path: &Path, found: &Stat) -> Was {
     let read = || {
-        let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?);
+        let file = File::from(
+            open_without_links(path, OFlags::NONBLOCK | OFlags::NOCTTY, Mode::empty()).noted(path)?,
+        );
         let (size, mut bytes) =
             (found.st_size.cast_unsigned(), Vec::with_capacity(found.st_size as usize + 1));
-        file.take(size + 1).read_to_end(&mut bytes).ok().map(|_| Was::File(bytes, found.st_nlink as _))
+        file.take(size + 1).read_to_end(&mut bytes).noted(path).map(|_| Was::File(bytes, found.st_nlink as _))
     };
     match look_shallowly(path, found) {
         Some(Was::Directory { .. }) => Was::Directory { sealed: true },

@@ -100,6 +100,15 @@ impl Config {
         }
     }
 
+    /// Without what it includes, as git reads a repository's format.
+    pub fn read_own(&mut self, path: &Path) {
+        self.read(path, "/".as_ref(), MAX_INCLUDE_DEPTH);
+    }
+
+    pub fn hash_bytes(&self) -> usize {
+        if self.values("extensions.objectformat").next_back() == Some("sha256") { 32 } else { 20 }
+    }
+
     pub fn values(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {
         self.entries.iter().filter(move |(name, _)| name == key).map(|(_, value)| value.as_str())
     }

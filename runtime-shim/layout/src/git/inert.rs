@@ -21,7 +21,7 @@ const SETTINGS: &str = "core.repositoryformatversion core.filemode core.bare cor
 
 /// `protected` says whether a path would be moved aside in its turn.
 pub fn is_inert(path: &Path, workspace: &Path, protected: impl Fn(&Path) -> bool) -> bool {
-    let (Some(parent), Some(name), Ok(kind)) = (path.parent(), path.file_name(), kind_of(path)) else {
+    let (Some(parent), Some(name), Some(kind)) = (path.parent(), path.file_name(), kind_of(path)) else {
         return false;
     };
     let is_sample = |path: &Path| path.extension().is_some_and(|extension| extension == "sample");

@@ -6,6 +6,7 @@ mod config;
 mod index;
 mod inert;
 mod session;
+mod submodules;
 mod unfinished;
 
 use std::fs::File;
@@ -13,14 +14,16 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aee_plan::{Effect, Segment};
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 pub use self::config::parse as parse_git_config;
 use self::config::{Config, path_value};
 pub use self::index::staged;
 pub use self::inert::is_inert;
 pub use self::session::{EXCLUDES, Session, set_for_git};
+pub use self::submodules::Submodules;
 pub use self::unfinished::Unfinished;
+use crate::Noted;
 use crate::links::resolve;
 
 const MAX_SMALL_BYTES: u64 = 1 << 20;
@@ -36,10 +39,7 @@ pub struct Repository {
 
 impl Repository {
     pub(crate) fn find(workspace: &Path, home: &Path) -> Self {
-        let dot_git = workspace.join(".git");
-        let found = resolve(&dot_git);
-        let named = read_small(&found.path).and_then(|text| gitdir_named(&text, workspace));
-        let gitdir = named.unwrap_or(found.path);
+        let (dot_git, gitdir) = (workspace.join(".git"), gitdir_at(workspace));
         let common =
             read_small(&gitdir.join("commondir")).map(|text| resolve(&gitdir.join(text.trim_end())).path);
 
@@ -93,6 +93,11 @@ impl Repository {
     }
 }
 
+fn gitdir_at(checkout: &Path) -> PathBuf {
+    let found = resolve(&checkout.join(".git")).path;
+    read_small(&found).and_then(|text| gitdir_named(&text, checkout)).unwrap_or(found)
+}
+
 /// The directory that a `.git` file in `directory` names.
 fn gitdir_named(text: &str, directory: &Path) -> Option<PathBuf> {
     let named = text.strip_prefix("gitdir: ").filter(|named| !named.contains('\0'))?;
@@ -101,14 +106,21 @@ fn gitdir_named(text: &str, directory: &Path) -> Option<PathBuf> {
 
 /// Opens a regular file, and never waits on a pipe that was put in its place.
 fn open_regular(path: &Path) -> Option<File> {
-    let file = File::from(
-        rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?,
-    );
-    file.metadata().is_ok_and(|found| found.is_file()).then_some(file)
+    open_resolving(path, ResolveFlags::empty())
+}
+
+fn open_resolving(path: &Path, how: ResolveFlags) -> Option<File> {
+    let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).noted(path)?);
+    file.metadata().noted(path).is_some_and(|found| found.is_file()).then_some(file)
 }
 
 fn read_small(path: &Path) -> Option<String> {
+    small_text(open_regular(path)?, path)
+}
+
+fn small_text(file: File, path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
-    let length = open_regular(path)?.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).ok()?;
+    let length = file.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).noted(path)?;
     (length < MAX_SMALL_BYTES as usize).then(|| String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -6,8 +6,10 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::ResolveFlags;
+
 use super::config::path_value;
-use super::{index, open_regular, read_small};
+use super::{index, open_regular, open_resolving, small_text};
 use crate::places::Places;
 use crate::state::ASIDE;
 
@@ -21,23 +23,11 @@ pub struct Session {
     hash_bytes: usize,
 }
 
-#[derive(Default)]
-pub struct IndexChanges {
-    /// Protected files whose entry changed: git meant to change the file too.
-    pub blocked: Vec<PathBuf>,
-    pub new_submodules: Vec<PathBuf>,
-}
-
 impl Session {
     pub fn open(places: &Places) -> Self {
         let repository = &places.repository;
         let path = repository.directories.first().map_or_else(PathBuf::new, |gitdir| gitdir.join("index"));
-        let hash_bytes = if repository.config.values("extensions.objectformat").any(|name| name == "sha256") {
-            32
-        } else {
-            20
-        };
-        Self { at_launch: stamped(&path), path, hash_bytes }
+        Self { at_launch: stamped(&path), path, hash_bytes: repository.config.hash_bytes() }
     }
 
     /// The tracked files that are, or lie under, one of `paths`.
@@ -48,39 +38,25 @@ impl Session {
             return Vec::new();
         };
         let entries = index::read(file, self.hash_bytes, under(workspace, paths));
-        entries
-            .into_iter()
-            .filter(|(_, entry)| !entry.is_submodule)
-            .map(|(path, _)| workspace.join(path))
-            .collect()
+        entries.into_keys().map(|path| workspace.join(path)).collect()
     }
 
-    pub fn changes(&self, workspace: &Path, protected: &[&Path]) -> IndexChanges {
+    /// The protected files whose entry has changed: git meant to change the file too.
+    pub fn blocked(&self, workspace: &Path, protected: &[&Path]) -> Vec<PathBuf> {
         let then = self.at_launch.as_ref();
         let Some((now, _)) =
             stamped(&self.path).filter(|(_, stamp)| then.is_none_or(|(_, old)| old != stamp))
         else {
-            return IndexChanges::default();
+            return Vec::new();
         };
         let read = |file: &File| index::read(file, self.hash_bytes, under(workspace, protected));
         let (before, after) = (then.map(|(file, _)| read(file)).unwrap_or_default(), read(&now));
-        let mut changes = IndexChanges::default();
-        for (path, entry) in after.iter().chain(before.iter().filter(|(path, _)| !after.contains_key(*path)))
-        {
-            match (before.get(path), after.get(path)) {
-                (old, Some(_)) if entry.is_submodule => {
-                    changes
-                        .new_submodules
-                        .extend(old.is_none_or(|old| !old.is_submodule).then(|| workspace.join(path)));
-                }
-                // `git add` of a file that is there is no attempt to change it.
-                (None, _) if workspace.join(path).exists() => {}
-                (old, new) => {
-                    changes.blocked.extend((old != new && !entry.is_submodule).then(|| workspace.join(path)))
-                }
-            }
-        }
-        changes
+        let all = after.keys().chain(before.keys().filter(|path| !after.contains_key(*path)));
+        // `git add` of a file that is there is no attempt to change it.
+        let is_added = |path: &PathBuf| !before.contains_key(path) && workspace.join(path).exists();
+        all.filter(|path| before.get(*path) != after.get(*path) && !is_added(path))
+            .map(|path| workspace.join(path))
+            .collect()
     }
 
     /// The sandbox's excludes: the user's own if `readable`, then each mask, which `git add -A` could not read.
@@ -91,8 +67,10 @@ impl Session {
             |value| path_value(value, &places.workspace, &places.home),
         );
         let own = crate::links::resolve(&own).path;
+        // Another sandbox may have put a link there since.
+        let file = open_resolving(&own, ResolveFlags::NO_SYMLINKS).filter(|_| readable(&own));
         let mut text =
-            read_small(&own).filter(|_| readable(&own)).unwrap_or_default() + &format!("\n*{ASIDE}*\n");
+            file.and_then(|file| small_text(file, &own)).unwrap_or_default() + &format!("\n*{ASIDE}*\n");
         for mask in masks {
             // A pattern counts from the top of whichever repository reads it.
             let inside = mask.ancestors().skip(1).take_while(|above| above.starts_with(&places.workspace));

@@ -64,14 +64,29 @@ impl Drop for Group {
 
 /// Removes what killed runs left in `parent`, and with it their eBPF programs. The kernel refuses if a process is inside.
 pub fn sweep(parent: &Path) {
-    let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
-    for entry in
-        entries.filter(|entry| entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX)))
-    {
-        if let Ok(directory) = File::open(entry.path())
+    for path in named(parent, PREFIX) {
+        if let Ok(directory) = File::open(&path)
             && directory.try_lock().is_ok()
         {
-            let _ = std::fs::remove_dir(entry.path());
+            let _ = std::fs::remove_dir(path);
         }
     }
+}
+
+/// Sweeps until nothing but `spared` is left of the run with this process ID, whose last processes may still be ending.
+pub fn sweep_after(run: u32, parent: &Path, spared: &Path) {
+    for _ in 0..1000 {
+        sweep(parent);
+        if named(parent, &format!("{PREFIX}{run}-")).all(|path| path == spared) {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn named(parent: &Path, prefix: &str) -> impl Iterator<Item = PathBuf> {
+    let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .filter(move |entry| entry.file_name().to_str().is_some_and(|name| name.starts_with(prefix)))
+        .map(|entry| entry.path())
 }

@@ -2,6 +2,7 @@
 
 mod group;
 mod hierarchy;
+mod janitor;
 mod settings;
 mod systemd;
 mod unified;
@@ -16,6 +17,7 @@ use aee_plan::Quota;
 use self::group::Group;
 pub use self::group::write;
 use self::hierarchy::{Hierarchies, Hierarchy};
+use self::janitor::Janitor;
 pub use self::settings::{Controlled, controller};
 use self::unified::Parent;
 
@@ -24,7 +26,8 @@ pub const DEVICE_MEMORY: &str = "dmem";
 
 pub struct Cgroups {
     groups: Vec<(Hierarchy, Group)>,
-    /// These two come after `groups`, which need them to be removed.
+    /// These three come after `groups`, which need them to be removed.
+    _janitor: Option<Janitor>,
     parent: Result<Parent, String>,
     hierarchies: Hierarchies,
 }
@@ -40,13 +43,25 @@ impl Cgroups {
         let wanted: Vec<_> =
             controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
-        let parent = own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
-            // A cgroup with no controllers still takes eBPF programs, and can be frozen.
-            Parent::find(own, &wanted).or_else(|reason| {
-                if unified && !wanted.is_empty() { Parent::find(own, &[]) } else { Err(reason) }
-            })
-        });
-        Self { groups: Vec::new(), parent, hierarchies }
+        let mut parent =
+            own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
+                // A cgroup with no controllers still takes eBPF programs, and can be frozen.
+                Parent::find(own, &wanted).or_else(|reason| {
+                    if unified && !wanted.is_empty() { Parent::find(own, &[]) } else { Err(reason) }
+                })
+            });
+        let places = hierarchies.useful.iter().chain(parent.iter().map(|parent| &parent.hierarchy));
+        let mut places: Vec<_> = places.map(|hierarchy| hierarchy.own.clone()).collect();
+        places.retain(|own| rustix::fs::access(own, rustix::fs::Access::WRITE_OK).is_ok());
+        let run = std::process::id();
+        let clear_up = || {
+            let parent = std::mem::replace(&mut parent, Err(String::new()));
+            let home = parent.as_ref().map(Parent::home).unwrap_or_default();
+            places.iter().for_each(|own| group::sweep_after(run, own, &home));
+        };
+        // Without one, the next run sweeps.
+        let _janitor = (!places.is_empty()).then(|| Janitor::start(clear_up).ok()).flatten();
+        Self { groups: Vec::new(), _janitor, parent, hierarchies }
     }
 
     /// Removes the cgroups that killed runs left under the caller's, which this process may have left since.

@@ -1,5 +1,6 @@
 //! What goes in the audit log: one OCSF 1.8 event for each thing that happens.
 
+mod allowance;
 mod record;
 
 use std::net::SocketAddr;

@@ -1,15 +1,21 @@
 //! What every record has, and the file that it goes to.
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
+use std::time::Instant;
 
 use aee_audit::Writer;
 use aee_control::Listener;
 use aee_plan::Plan;
+use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 
+use super::allowance::Allowance;
 use super::{Action, Decision};
 use crate::notice::say;
 use crate::{Error, Options};
@@ -18,14 +24,24 @@ use crate::{Error, Options};
 const RECENT_BYTES: u64 = 2 << 20;
 
 pub struct Log {
-    /// With the hash of the policy in force.
-    writer: Mutex<(Writer, String)>,
+    state: Mutex<State>,
     pub path: PathBuf,
     /// `--audit` asked for it, so nothing may pass that is not in it.
     binds: bool,
     name: String,
     run: String,
     complaint: Once,
+    flooded: Once,
+}
+
+struct State {
+    writer: Writer,
+    /// The hash of the one in force.
+    policy: String,
+    /// For each class, so that a flood of one kind hides no other.
+    allowances: HashMap<u32, Allowance>,
+    /// Denials since the last record that there was no room for.
+    omitted: u64,
 }
 
 /// The class and the activity.
@@ -63,7 +79,8 @@ impl Log {
         };
         let (path, binds) =
             (std::path::absolute(given).map_err(|error| refused(&error))?, options.audit.is_some());
-        if binds && aee_layout::resolve(&path).links.iter().any(|link| link.at.starts_with(workspace)) {
+        let found = aee_layout::resolve(&path);
+        if binds && found.links.iter().any(|link| link.at.starts_with(workspace)) {
             return Err(refused(
                 &"its path has a link that a sandbox could have planted; name the real file",
             ));
@@ -74,16 +91,28 @@ impl Log {
                     .iter()
                     .for_each(|half| drop(std::fs::remove_file(half)));
             }
-            let writer = Writer::open(&path, (!binds).then_some(RECENT_BYTES))?;
+            let writer = match binds && found.path.starts_with(workspace) {
+                true => Writer::new(open_in_workspace(&found.path)?, &path),
+                false => Writer::open(&path, (!binds).then_some(RECENT_BYTES))?,
+            };
             let real = path.canonicalize().ok().filter(|real| binds && real.is_file());
             real.zip(recent.as_ref())
                 .map(|(real, link)| std::os::unix::fs::symlink(real, link))
                 .transpose()?;
             Ok::<_, io::Error>(writer)
         };
-        let writer = Mutex::new((open().map_err(|error| refused(&error))?, policy_hash(&options.plan)));
+        let (writer, policy) = (open().map_err(|error| refused(&error))?, policy_hash(&options.plan));
+        let state = Mutex::new(State { writer, policy, allowances: HashMap::new(), omitted: 0 });
         let run = format!("{:016x}", RandomState::new().hash_one(()));
-        Ok(Some(Self { writer, path, binds, name: name.to_owned(), run, complaint: Once::new() }))
+        Ok(Some(Self {
+            state,
+            path,
+            binds,
+            name: name.to_owned(),
+            run,
+            complaint: Once::new(),
+            flooded: Once::new(),
+        }))
     }
 
     /// Returns false if the record is missing, and what it is about must therefore not happen.
@@ -94,8 +123,19 @@ impl Log {
         fields: &impl Serialize,
         extra: Extra<'_>,
     ) -> bool {
-        let Ok(mut guard) = self.writer.lock() else { return false };
-        let (writer, policy) = &mut *guard;
+        let Ok(mut guard) = self.state.lock() else { return false };
+        let State { writer, policy, allowances, omitted } = &mut *guard;
+        let is_bounded = self.binds && matches!(decision.action, Action::Denied);
+        let mut allowance =
+            is_bounded.then(|| allowances.entry(class).or_insert_with(|| Allowance::new(Instant::now())));
+        if allowance.as_mut().is_some_and(|allowance| !allowance.has_room(Instant::now())) {
+            *omitted += 1;
+            drop(guard);
+            self.flooded.call_once(|| {
+                say("there are so many denials that the audit log now counts most of them, and records a few")
+            });
+            return true;
+        }
         let written = writer.append(|link, out| {
             let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
             let aee = Ours {
@@ -106,6 +146,7 @@ impl Log {
                 sandbox: &self.name,
                 policy_hash: extra.new_policy.unwrap_or(policy),
                 lost: Some(link.lost).filter(|lost| *lost > 0),
+                omitted: Some(*omitted).filter(|omitted| *omitted > 0),
                 after: link.after.as_deref(),
                 previous: link.previous.as_deref(),
             };
@@ -125,6 +166,10 @@ impl Log {
             };
             record.serialize(out)
         });
+        if let Ok(bytes) = written {
+            allowance.into_iter().for_each(|allowance| allowance.spend(bytes));
+            *omitted = 0;
+        }
         let may_go_on = written.is_ok() || !self.binds;
         if let Some(new) = extra.new_policy.filter(|_| may_go_on) {
             new.clone_into(policy);
@@ -136,6 +181,19 @@ impl Log {
         }
         may_go_on
     }
+}
+
+/// Another sandbox may have put a link there since it was looked at, or given the file a second name.
+fn open_in_workspace(path: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
+    let file = File::from(aee_layout::open_without_links(path, flags, Mode::RUSR | Mode::WUSR)?);
+    if file.metadata()?.nlink() > 1 {
+        say(format!(
+            "{} has another hard link, through which the sandbox may be able to change it",
+            path.display()
+        ));
+    }
+    Ok(file)
 }
 
 #[derive(Serialize)]
@@ -187,6 +245,8 @@ struct Ours<'a> {
     policy_hash: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     lost: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    omitted: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     after: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]

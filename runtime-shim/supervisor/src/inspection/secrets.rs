@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use aee_gateway::{MAX_SECRET_BYTES, Secret};
-use aee_layout::{Controls, Places, View};
+use aee_layout::{Controls, Noted, Places, View};
 use aee_plan::{Access, Origin, Plan, Source, quote};
 
 use super::{Environment, file};
+use crate::launch::is_file;
 use crate::{Error, Options};
 
 /// A shorter value could be part of another word by chance.
@@ -70,7 +71,7 @@ fn fetch(
         }
         Source::File(pattern) => {
             let path = file(places, pattern);
-            controls.hidden.extend(path.is_file().then(|| path.clone()));
+            controls.hidden.extend(is_file(&path).then(|| path.clone()));
             Secret::from_file(name, &path).map_err(|error| (format!("the file {pattern}"), error))
         }
         Source::Command(words) => {
@@ -93,7 +94,7 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
         *program = crate::program::find(program, std::env::join_paths(outside).ok().as_ref())
             .ok_or(io::ErrorKind::NotFound)?;
     }
-    controls.read_only.extend(words.iter().filter(|word| word.is_absolute() && word.is_file()).cloned());
+    controls.read_only.extend(words.iter().filter(|word| word.is_absolute() && is_file(word)).cloned());
     let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
     let mut child = Command::new(program)
         .args(arguments)
@@ -110,8 +111,10 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
     let value = String::from_utf8_lossy(output.trim_ascii());
     let is_source = |path: &&PathBuf| {
         let small = path.is_absolute()
-            && path.metadata().is_ok_and(|found| found.is_file() && found.len() <= 1 << 20);
-        small && !value.is_empty() && std::fs::read(path).is_ok_and(|bytes| holds(&bytes, &value))
+            && path.metadata().noted(path).is_some_and(|found| found.is_file() && found.len() <= 1 << 20);
+        small
+            && !value.is_empty()
+            && std::fs::read(path).noted(path).is_some_and(|bytes| holds(&bytes, &value))
     };
     controls.hidden.extend(words.iter().filter(is_source).cloned());
     if status.success() || output.len() > MAX_SECRET_BYTES {

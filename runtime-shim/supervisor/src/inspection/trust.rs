@@ -1,6 +1,8 @@
 //! Puts the run's CA wherever tools look for one, beside the certificates that they already trust.
 
 use std::cell::LazyCell;
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use aee_confine::{Step, What};
@@ -35,6 +37,8 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 const JAVA_STORES: [&str; 3] =
     ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts", "/var/lib/ca-certificates/java-cacerts"];
+/// Of a file that a variable names, which may lie in the workspace.
+const MAX_GIVEN_BYTES: u64 = 4 << 20;
 const JAVA_MAGIC: u32 = 0xfeed_feed;
 const JAVA_PASSWORD: &str = "changeit";
 
@@ -47,12 +51,14 @@ pub fn supply(
 ) {
     let bundles = existing(SYSTEM_BUNDLES.map(PathBuf::from));
     let system_text = bundles.first().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-    let system = LazyCell::new(|| certificates(&system_text));
+    let system =
+        LazyCell::new(|| Vec::from_iter(CertificateDer::pem_slice_iter(&system_text).map_while(Result::ok)));
     // Only certificates are copied, so a variable that names a key's file shows nothing of it.
     let given = VARIABLES.iter().filter_map(|(name, _)| environment.get(std::ffi::OsStr::new(name)).cloned());
     let given = existing(given.chain(std::env::var_os("SSL_CERT_FILE")).map(PathBuf::from));
-    let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(std::fs::read);
-    let given = given.flat_map(|text| certificates(&text));
+    let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(File::open);
+    let given = given
+        .flat_map(|file| CertificateDer::pem_reader_iter(file.take(MAX_GIVEN_BYTES)).map_while(Result::ok));
     let extra: Vec<_> =
         [authority.clone()].into_iter().chain(given.filter(|one| !system.contains(one))).collect();
 
@@ -64,10 +70,11 @@ pub fn supply(
     let stores = existing(stores.chain(JAVA_STORES.map(PathBuf::from)));
 
     let store = LazyCell::new(|| java_store(&Vec::from_iter(extra.iter().chain(&*system))));
-    let bundle = [&pem(&extra)[..], &system_text].concat();
+    let added = pem(&extra);
+    let bundle = [&added[..], &system_text].concat();
     supplied.extend(stores.into_iter().map(|path| Supplied { path, bytes: store.clone(), stand_in: true }));
     supplied.extend(bundles.into_iter().map(|path| Supplied { path, bytes: bundle.clone(), stand_in: true }));
-    supplied.extend([(BUNDLE, bundle), (EXTRA, pem(&extra))].map(|(path, bytes)| Supplied {
+    supplied.extend([(BUNDLE, bundle), (EXTRA, added)].map(|(path, bytes)| Supplied {
         path: path.into(),
         bytes,
         stand_in: false,
@@ -92,10 +99,6 @@ fn existing(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
         found.extend((real.is_file() && !found.contains(&real)).then_some(real));
     }
     found
-}
-
-fn certificates(text: &[u8]) -> Vec<CertificateDer<'static>> {
-    CertificateDer::pem_slice_iter(text).map_while(Result::ok).collect()
 }
 
 fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {

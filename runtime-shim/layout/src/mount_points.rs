@@ -1,0 +1,56 @@
+//! Empty directories made in the user's tree, because a `private` or `cache` needs something to cover.
+//!
+//! They are removed again when no sandbox uses them. A sandbox can rename what is above them, so no link is followed.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, unlinkat};
+use rustix::io::Errno;
+
+use crate::state::{open_directory, open_without_links};
+
+#[derive(Default)]
+pub struct MountPoints {
+    held: Vec<File>,
+    made: Vec<PathBuf>,
+}
+
+impl MountPoints {
+    /// `path` has no link in it.
+    pub fn hold(&mut self, path: &Path) -> io::Result<()> {
+        let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
+        for directory in missing.into_iter().rev() {
+            let (parent, name) = parent_and_name(directory)?;
+            mkdirat(parent, name, Mode::from(0o777))?;
+            self.made.push(directory.to_owned());
+        }
+        // Removing it would take the mount from under another sandbox. Without locks we can only try.
+        self.held.extend(open(path).filter(|directory| directory.try_lock_shared().is_ok()));
+        Ok(())
+    }
+}
+
+impl Drop for MountPoints {
+    fn drop(&mut self) {
+        self.held.drain(..).for_each(|directory| drop(directory.unlock()));
+        for path in self.made.iter().rev() {
+            if let Some(_locked) = open(path).filter(|directory| directory.try_lock().is_ok()) {
+                let _ = parent_and_name(path)
+                    .and_then(|(parent, name)| unlinkat(parent, name, AtFlags::REMOVEDIR));
+            }
+        }
+    }
+}
+
+fn open(directory: &Path) -> Option<File> {
+    open_without_links(directory, OFlags::DIRECTORY, Mode::empty()).ok().map(File::from)
+}
+
+fn parent_and_name(path: &Path) -> Result<(OwnedFd, &OsStr), Errno> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    Ok((open_directory(parent)?, name))
+}

@@ -1,0 +1,42 @@
+//! A policy with every statement, and the plan that was built from it. Neither file ever changes, nor does what they allow.
+//!
+//! The stored audit logs are opened in `audit.rs`, and the store of layers in `layers/`.
+
+use crate::support::{Lab, Run, needs_network};
+
+fn lab() -> Lab {
+    Lab::new()
+        .file("../everything.aee", include_str!("stored/everything.aee"))
+        .file("../team.aee", include_str!("stored/team.aee"))
+        .file("../built/plan.json", include_str!("stored/everything.json"))
+}
+
+#[test]
+fn the_policy_passes_its_expectations() {
+    assert!(lab().host("aeepc check ../everything.aee").contains("expectations: 31"));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_policy_and_its_plan_both_still_hold() {
+    needs_network!();
+    let lab = lab()
+        .networked()
+        .file("../token", "chat-token")
+        .file("../team/notes", "notes\n")
+        .file("package-lock.json", r#"{"lockfileVersion": 3, "packages": {}}"#)
+        .file(".env", "hidden\n");
+    let script = "echo $MODE $CI_JOB $CI_KEY ${CHAT_TOKEN%_*}; cat ~/team/notes .env; curl -s api.test/page api.test:8080/page
+        curl -so /dev/null -w '%{http_code}\\n' https://echo.test/open/shut/a; curl -s https://echo.test/open/a";
+    for stored in ["../everything.aee", "../built"] {
+        let mut shim = lab.command("aee-shim");
+        shim.envs([
+            ("FORGE_TOKEN", "forge-token"),
+            ("CI_JOB", "job"),
+            ("CI_KEY", "key"),
+            ("SSL_CERT_FILE", "../../net/cert.pem"),
+        ]);
+        Run::of(shim.args(["run", "-p", stored, "--", "bash", "-c", script]))
+            .prints("stored job aee_placeholder\nnotes\nthe page\n403\nok\n");
+    }
+}
