@@ -41,7 +41,7 @@ impl Victim {
     }
 
     fn files(lab: &Lab) -> String {
-        lab.host("find . ../key -type f -exec sha256sum {} + | sort")
+        lab.host("find . ../key -type f ! -name '*.aee-aside-*' -exec sha256sum {} + | sort")
     }
 
     fn difference(&self, now: &str) -> String {
@@ -83,7 +83,7 @@ impl Victim {
                 "{fault}: {run:#?}\n{}",
                 self.difference(&now)
             );
-            self.lab.host("rm -f .envrc* .git/*.aee-aside-*; cp ../config .git/config");
+            self.lab.host("rm -f .envrc; cp ../config .git/config");
             let mended = Self::files(&self.lab);
             assert!(mended == self.files, "{fault}: {run:#?}\n{}", self.difference(&mended));
         }

@@ -248,3 +248,13 @@ fn a_named_pipe_is_not_written_through_a_read_only_grant() {
     lab.shell(&format!("{WORK}allow write \"~/shown\""), script).prints("open\nopen\n");
     lab.shell(&format!("{WORK}allow read \"~/shown\"\ndeny write \"./kept\""), script).prints("shut\nshut\n");
 }
+
+#[test]
+fn a_directory_above_the_workspace_that_cannot_be_listed_lifts_no_deny() {
+    let lab = Lab::new().file("a/.env", "hidden\n").file(".envrc", "kept\n");
+    let script = "cat a/.env; echo changed > .envrc; cat .envrc";
+    lab.host("chmod 311 ~");
+    lab.shell("use std.agent\ndeny read \"/**/.env\"", script).prints("kept\n");
+    lab.shell(WORK, script).prints("hidden\nchanged\n");
+    lab.host("chmod 755 ~");
+}

@@ -1,6 +1,7 @@
 //! Where the grants lie, so that a `**` is followed only where its rule could matter.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use aee_plan::Access;
@@ -54,6 +55,11 @@ impl Reach {
 
     pub fn at_or_below(&self, path: &Path) -> Access {
         self.at(path) | self.0.get(path).map_or(Access::NONE, |place| place.below)
+    }
+
+    /// The names in `directory` that lead to a grant.
+    pub fn ways_down<'a>(&'a self, directory: &'a Path) -> impl Iterator<Item = &'a OsStr> {
+        self.0.keys().filter(move |path| path.parent() == Some(directory)).filter_map(|path| path.file_name())
     }
 
     /// The writable grants that hold `path`, innermost first.

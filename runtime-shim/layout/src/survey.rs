@@ -180,10 +180,6 @@ impl<'a> Survey<'a> {
             Walker { targets, excepts, roles, reach: std::mem::take(&mut self.reach), at_launch: None };
         let mut found = self.walk(&walker, Effect::Deny);
         self.drop_processes(&mut found.marks);
-        // An unreadable directory inside a grant could hold any match, so it is covered whole.
-        found
-            .marks
-            .retain(|mark| mark.change != Change::Unreadable || walker.reach.at(&mark.path) != Access::NONE);
         for mark in found.marks.iter().cloned().chain(self.missing(&walker)) {
             let kind = Some(mark.kind).filter(|kind| *kind != FileType::Unknown);
             self.at(&mark.path.clone(), kind).restrictions.push(mark);

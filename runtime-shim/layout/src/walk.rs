@@ -15,6 +15,7 @@ use aee_plan::Access;
 use rustix::fs::{FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
+use crate::Noted;
 use crate::links::{Link, kind_of, resolve, try_kind_of};
 use crate::patterns::{Node, Patterns, RuleId, State};
 use crate::reach::Reach;
@@ -56,7 +57,7 @@ pub enum Change {
     /// The rule denies writing this directory, but an `except` names something in it that may
     /// be created or replaced. So it stays writable, and each other entry is marked.
     Open,
-    /// A directory that could hold a match, and cannot be read.
+    /// A directory in a grant that could hold a match, and cannot be read.
     Unreadable,
 }
 
@@ -165,17 +166,29 @@ impl Walker {
         let nodes: Vec<_> =
             visit.targets.iter().map(|state| self.targets.node(*state)).chain(excepts).collect();
         let wild = !visit.open.is_empty() || nodes.iter().any(|node| node.looping || !node.globs.is_empty());
-        let looked = if wild {
-            self.read_directory(visit, found)
-        } else {
-            let names: BTreeSet<_> = nodes.iter().flat_map(|node| node.names.keys()).collect();
-            names.into_iter().try_for_each(|name| self.look_up(visit, name, found))
+        let (names, mut own) =
+            (|| nodes.iter().flat_map(|node| node.names.keys()).map(AsRef::as_ref), Found::default());
+        let looked = match wild {
+            true => self.read_directory(visit, &mut own),
+            false => BTreeSet::from_iter(names())
+                .into_iter()
+                .try_for_each(|name| self.look_up(visit, name, &mut own)),
         };
-        if looked.is_err_and(|errno| !matches!(errno, Errno::NOENT | Errno::NOTDIR)) {
-            let rules: BTreeSet<_> = self.waiting(visit).collect();
-            found.marks.extend(
-                rules.into_iter().map(|rule| visit.mark(FileType::Directory, *rule, Change::Unreadable)),
-            );
+        match looked {
+            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR) => found.append(own),
+            // Nothing here is in the sandbox, so covering it would not hold a rule in the grants under it.
+            Err(_) if self.reach.at(&visit.path) == Access::NONE => {
+                for name in BTreeSet::from_iter(names().chain(self.reach.ways_down(&visit.path))) {
+                    self.look_up(visit, name, found).noted(&visit.path.join(name));
+                }
+            }
+            Err(_) => {
+                let rules: BTreeSet<_> = self.waiting(visit).collect();
+                found.append(own);
+                found.marks.extend(
+                    rules.into_iter().map(|rule| visit.mark(FileType::Directory, *rule, Change::Unreadable)),
+                );
+            }
         }
     }
 
