@@ -1,7 +1,7 @@
 //! What `apply` refuses, and what a kill or a full disk leaves.
 
 use super::SURVEY;
-use crate::support::{AGENT, Lab, Run, needs};
+use crate::support::{AGENT, Lab, Run, needs, scaled};
 
 #[test]
 fn a_file_that_changed_on_the_host_meanwhile_is_never_overwritten() {
@@ -120,6 +120,29 @@ fn no_planted_link_is_followed_and_nothing_comes_to_run_as_its_owner() {
         lab.host("cat ../outside/* link; readlink folder plain; stat -c %a tool"),
         "minenew\n../outside\n../outside/file\n755\n"
     );
+}
+
+#[test]
+fn an_io_error_lets_no_protected_path_through() {
+    needs!("strace");
+    let lab = Lab::repository("mkdir src; touch src/main");
+    let plant = "touch free; git init -q src/hostile; git -C src/hostile config core.fsmonitor evil; \
+                 mkdir .git/rebase-merge; echo 'exec evil' > .git/rebase-merge/git-rebase-todo; pause";
+    let mut live = lab.live_with(AGENT, &["--copy-on-write", "--name", "box"], plant);
+    live.signal("KILL");
+    live.finish();
+    let refusals = |run: &Run| run.stdout.matches("protected by").count();
+    let all = refusals(&lab.order("changes box"));
+    assert!(all >= 2);
+    for call in ["getdents64", "openat", "statx", "read"] {
+        let strace = format!("strace -f -o ../calls -e trace={call}");
+        lab.host(&format!("{strace} aee-shim changes box"));
+        for nth in (1..=lab.read("../calls").lines().count()).step_by(scaled(5, 1)) {
+            let run =
+                lab.try_host(&format!("{strace} -e inject={call}:error=EIO:when={nth} aee-shim changes box"));
+            assert!(run.status != 0 || refusals(&run) >= all, "{call} {nth}: {run:#?}");
+        }
+    }
 }
 
 const WORK: &str = "for n in 1 2; do echo new > edited$n; rm -r gone$n; mkdir -p added$n/deep; echo new > added$n/deep/file; done; chmod 700 kept; rm swapped; mkdir swapped";

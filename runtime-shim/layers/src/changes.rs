@@ -86,7 +86,9 @@ impl Claim {
             replaced: false,
             barred: None,
         };
-        comparison.all_in(&root).map(|()| comparison.changes)
+        comparison.all_in(&root)?;
+        aee_layout::untroubled().map_err(|error| crate::Error(error.to_string()))?;
+        Ok(comparison.changes)
     }
 }
 

@@ -44,7 +44,7 @@ pub use crate::state::{
 use crate::survey::Survey;
 pub use crate::system::NAME_FILES;
 use crate::tree::{Builder, Layout};
-pub use crate::trouble::{Noted, first_trouble};
+pub use crate::trouble::{Noted, untroubled};
 pub use crate::view::View;
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.
@@ -66,6 +66,8 @@ pub enum Error {
     TooManyMounts(usize),
     #[error("{0} is not valid UTF-8, so it cannot be protected; rename it")]
     Unnamed(String),
+    #[error("cannot look at {0}, so a rule on it might not hold: {1}")]
+    Unseen(String, rustix::io::Errno),
 }
 
 pub struct Unenforced {

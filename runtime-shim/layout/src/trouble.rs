@@ -1,6 +1,6 @@
 //! Remembers a look at the host's files that failed for a fault of the host's.
 //!
-//! Everywhere else, a file that cannot be looked at counts as missing. A rule would then leave it uncovered, so no command may start.
+//! Everywhere else, a file that cannot be looked at counts as missing. A rule would then leave it uncovered, so no command may start and no layer be applied.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,12 +8,15 @@ use std::sync::OnceLock;
 
 use rustix::io::Errno;
 
+use crate::Error;
+
 const FAULTS: [Errno; 4] = [Errno::IO, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
 
 static FIRST: OnceLock<(PathBuf, Errno)> = OnceLock::new();
 
-pub fn first_trouble() -> Option<&'static (PathBuf, Errno)> {
-    FIRST.get()
+/// Fails if any look so far has.
+pub fn untroubled() -> Result<(), Error> {
+    FIRST.get().map_or(Ok(()), |(path, errno)| Err(Error::Unseen(path.display().to_string(), *errno)))
 }
 
 pub trait Noted<T> {

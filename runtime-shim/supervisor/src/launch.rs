@@ -210,12 +210,7 @@ impl Prepared {
             }
             built => built?,
         };
-        if let Some((path, errno)) = aee_layout::first_trouble() {
-            return Err(Error::Refused(format!(
-                "cannot look at {}, so a rule on it might not hold: {errno}",
-                path.display()
-            )));
-        }
+        aee_layout::untroubled()?;
         self.quotas.watch_gpus(built.init.pid);
         self.host.limits = self.quotas.holds.clone();
         if self.mediated.is_none() {
