@@ -43,6 +43,33 @@ fn no_way_of_making_a_denied_file_outlasts_the_run() {
 }
 
 #[test]
+fn closing_a_directory_that_cannot_be_moved_hides_nothing() {
+    let rules = format!(
+        "{WORK}allow write \"~/other\"\ndeny write \"./**/conf\", \"~/other/**/conf\"\ndeny exec \"./data\""
+    );
+    for (top, flags) in
+        [(".", &[][..]), ("../other", &[]), ("data", &[]), (".", &["--isolation", "landlock"])]
+    {
+        for mode in ["300", "000"] {
+            let made = |rules: &str| {
+                let lab = Lab::new();
+                lab.host("mkdir data ../other");
+                let rules = if flags.is_empty() { rules } else { rules.split("deny exec").next().unwrap() };
+                let script = format!("cd {top}; mkdir {{1..1500}} a; echo x > a/conf; chmod {mode} .");
+                lab.shell_with(rules, flags, &script).exits(0);
+                crate::support::Run::of(
+                    lab.command("chmod").current_dir("/").arg("-R").arg("u+rwx").arg(lab.home()),
+                )
+                .ok();
+                lab.has(&format!("{top}/a/conf"))
+            };
+            assert!(made(&rules.replace("conf", "else")), "control: {top} {mode}");
+            assert!(!made(&rules), "{top} {mode} {flags:?}");
+        }
+    }
+}
+
+#[test]
 fn a_planted_link_is_moved_and_what_it_leads_to_is_not() {
     let lab = Lab::new().file("notes/conf", "the user's");
     lab.shell(&format!("{WORK}deny write \"./a/conf\", \"./b\""), "ln -s notes a; ln -s notes b");

@@ -54,8 +54,10 @@ impl Judge {
         let guard = &mut self.resolved.guard;
         self.planted
             .extend(guard.sweep(true).into_iter().map(|breach| (breach.path, breach.origin.to_string())));
-        let Submodules { found, unreadable } = guard.strays();
-        for path in guard.left.iter().chain(&guard.elsewhere).chain(&found).chain(&unreadable) {
+        let Submodules { found, unreadable, .. } = guard.strays();
+        for path in
+            guard.left.iter().chain(&guard.elsewhere).chain(&guard.unseen).chain(&found).chain(&unreadable)
+        {
             let rule = self
                 .denies
                 .of(path, Access::WRITE)

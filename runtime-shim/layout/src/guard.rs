@@ -41,6 +41,8 @@ pub struct Guard {
     gitdir: PathBuf,
     /// The matches at launch, which are held by mounts, each with the time that the host removed it.
     held: HashMap<PathBuf, Option<Instant>>,
+    /// The directories that could not be read at launch, which are not the sandbox's doing.
+    sealed: HashSet<PathBuf>,
     watched: HashMap<PathBuf, Vec<Visit>>,
     /// The hook directories of new repositories that were harmless when last read.
     tolerated: HashMap<PathBuf, RuleId>,
@@ -52,6 +54,8 @@ pub struct Guard {
     pub left: BTreeSet<PathBuf>,
     /// Unfinished work of the repository's other checkouts that gained a command, which may be the user's own.
     pub elsewhere: Vec<PathBuf>,
+    /// The directories that the last sweep could not read, and that cannot be moved aside, such as the workspace.
+    pub unseen: BTreeSet<PathBuf>,
 }
 
 impl Guard {
@@ -70,7 +74,9 @@ impl Guard {
         let matches = launch.marks.iter().filter(|mark| mark.change != Change::Leave);
         let held =
             matches.map(|mark| &mark.path).chain(&launch.links).map(|path| (path.clone(), None)).collect();
-        let (watched, tolerated, unfinished, checkouts, left, elsewhere) = Default::default();
+        let sealed = launch.marks.iter().filter(|mark| mark.change == Change::Unreadable);
+        let sealed = sealed.map(|mark| mark.path.clone()).collect();
+        let (watched, tolerated, unfinished, checkouts, left, elsewhere, unseen) = Default::default();
         let workspace = places.workspace.clone();
         let gitdir = places.repository.directories().first().cloned().unwrap_or_default();
         let mut guard = Self {
@@ -81,12 +87,14 @@ impl Guard {
             workspace,
             gitdir,
             held,
+            sealed,
             watched,
             tolerated,
             unfinished,
             checkouts,
             left,
             elsewhere,
+            unseen,
         };
         let mut writable = places.repository.directories().to_vec();
         writable.retain(|gitdir| guard.could_write(&gitdir.join("hooks")));
@@ -159,9 +167,12 @@ impl Guard {
         loop {
             let mut marks = self.walker.walk().marks;
             // The sandbox may have taken away our permission to look.
-            let hidden =
-                marks.iter().filter(|mark| last && mark.change == Change::Unreadable && self.is_new(mark));
-            let hidden: HashSet<_> = hidden.map(|mark| &mark.path).collect();
+            let hidden: Vec<_> = marks.iter().filter(|mark| last && self.was_hidden(mark)).collect();
+            let fixed = hidden
+                .iter()
+                .filter(|mark| !self.could_write(&mark.path) || self.held.contains_key(&mark.path));
+            self.unseen = fixed.map(|mark| mark.path.clone()).collect();
+            let hidden: HashSet<_> = hidden.into_iter().map(|mark| &mark.path).collect();
             // An error that passes must not cost the user a directory.
             let retries = std::mem::take(&mut is_first) && !hidden.is_empty();
             if hidden.into_iter().filter(|path| make_readable(path).unwrap_or(false)).count() == 0 && !retries
@@ -194,6 +205,12 @@ impl Guard {
     pub fn strays(&self) -> Submodules {
         let (checkouts, before) = &self.checkouts;
         let mut now = Submodules::of(checkouts);
+        let closed = now.closed.difference(&before.closed).flat_map(|checkout| checkout.ancestors());
+        // In order, so each is opened before those under it.
+        let closed: BTreeSet<_> = closed.filter(|directory| self.could_write(directory)).collect();
+        if closed.into_iter().filter(|directory| make_readable(directory).unwrap_or(false)).count() > 0 {
+            now = Submodules::of(checkouts);
+        }
         now.found.retain(|dot_git| {
             !before.found.contains(dot_git)
                 && self.could_write(dot_git)
@@ -259,6 +276,13 @@ impl Guard {
             }
         }
         breaches.into_iter().map(|(path, origin)| Breach { path, origin, advice: None }).collect()
+    }
+
+    /// The sandbox can change the mode of a grant's own top too, though it cannot replace it.
+    fn was_hidden(&self, Mark { path, change, .. }: &Mark) -> bool {
+        *change == Change::Unreadable
+            && !self.sealed.contains(path)
+            && (self.could_write(path) || self.access.at(path).has(Access::WRITE))
     }
 
     /// Whether the sandbox could have made this match, and no rule lets it.

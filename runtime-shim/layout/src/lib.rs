@@ -44,7 +44,7 @@ pub use crate::state::{
 use crate::survey::Survey;
 pub use crate::system::NAME_FILES;
 use crate::tree::{Builder, Layout};
-pub use crate::trouble::{Noted, untroubled};
+pub use crate::trouble::{Noted, first_unseen, untroubled};
 pub use crate::view::View;
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.

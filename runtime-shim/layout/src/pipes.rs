@@ -7,17 +7,20 @@ use std::collections::VecDeque;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use crate::links::kind_of;
+use crate::trouble::entries;
+
 /// For each mount, nearest its top first. Reading a whole toolchain would cost more than the rest of a launch.
 const MAX_ENTRIES: usize = 500;
 
 pub fn under(top: &Path) -> Vec<PathBuf> {
     let (mut waiting, mut left, mut pipes) = (VecDeque::from([top.to_owned()]), MAX_ENTRIES, Vec::new());
     while let Some(directory) = waiting.pop_front().filter(|_| left > 0) {
-        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(left) {
+        for entry in entries(&directory).take(left) {
             left -= 1;
             match entry.file_type() {
                 // A directory can be listed and yet not entered, and then nothing in it can be opened or covered.
-                Ok(kind) if kind.is_fifo() && entry.metadata().is_ok() => pipes.push(entry.path()),
+                Ok(kind) if kind.is_fifo() && kind_of(&entry.path()).is_some() => pipes.push(entry.path()),
                 Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
                 _ => {}
             }

@@ -2,6 +2,7 @@
 //!
 //! Everywhere else, a file that cannot be looked at counts as missing. A rule would then leave it uncovered, so no command may start and no layer be applied.
 
+use std::fs::DirEntry;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -13,6 +14,10 @@ use crate::Error;
 const FAULTS: [Errno; 4] = [Errno::IO, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
 
 static FIRST: OnceLock<(PathBuf, Errno)> = OnceLock::new();
+
+pub fn first_unseen() -> Option<&'static Path> {
+    FIRST.get().map(|(path, _)| path.as_path())
+}
 
 /// Fails if any look so far has.
 pub fn untroubled() -> Result<(), Error> {
@@ -32,4 +37,10 @@ impl<T, E: Into<io::Error>> Noted<T> for Result<T, E> {
         };
         self.map_err(note).ok()
     }
+}
+
+/// As many as can be read.
+pub fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    let (entries, directory) = (std::fs::read_dir(directory).noted(directory), directory.to_owned());
+    entries.into_iter().flatten().filter_map(move |entry| entry.noted(&directory))
 }

@@ -185,6 +185,13 @@ impl<'a> Watcher<'a> {
         self.undo(breaches);
         self.move_strays();
         self.view.git_aftermath(&self.moved).iter().for_each(say);
+        let unseen = self.guard.unseen.iter().map(PathBuf::as_path);
+        for path in unseen.chain(aee_layout::first_unseen()) {
+            let path = self.view.places.spell(path);
+            say(format!(
+                "{path} could NOT be looked at, so check it for protected files before anything runs there"
+            ));
+        }
         for path in &self.guard.elsewhere {
             self.notices.say(format!(
                 "{}, of another checkout, gained a command that git would run on continuing; unless you gave it, review it first",
@@ -213,7 +220,7 @@ impl<'a> Watcher<'a> {
     }
 
     fn move_strays(&self) {
-        let Submodules { found, unreadable } = self.guard.strays();
+        let Submodules { found, unreadable, .. } = self.guard.strays();
         let found = found.into_iter().map(|path| {
             (path, "was added as a submodule where no rule protects it, and git would obey its configuration")
         });

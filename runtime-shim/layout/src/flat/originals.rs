@@ -303,8 +303,7 @@ fn stuck(action: &str, error: &io::Error) -> String {
 }
 
 fn listing(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let (entries, directory) = (std::fs::read_dir(directory).noted(directory), directory.to_owned());
-    entries.into_iter().flatten().filter_map(move |entry| Some(entry.noted(&directory)?.path()))
+    crate::trouble::entries(directory).map(|entry| entry.path())
 }
 
 /// `None` for anything but a link or a directory.

@@ -5,9 +5,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Component, PathBuf};
 
+use rustix::io::Errno;
+
 use super::config::Config;
 use super::{gitdir_at, index, read_small};
-use crate::links::resolve;
+use crate::Noted;
+use crate::links::{kind_of, resolve, try_kind_of};
 
 /// Past this many, an index is taken for one that cannot be read.
 const MAX_CHECKOUTS: usize = 10_000;
@@ -18,6 +21,8 @@ pub struct Submodules {
     pub found: BTreeSet<PathBuf>,
     /// The indexes in which git could find others.
     pub unreadable: BTreeSet<PathBuf>,
+    /// The checkouts that an index names, and that we may not look into.
+    pub closed: BTreeSet<PathBuf>,
 }
 
 impl Submodules {
@@ -26,7 +31,7 @@ impl Submodules {
         while let Some(checkout) = waiting.pop() {
             let gitdir = gitdir_at(&checkout);
             let index = gitdir.join("index");
-            if index.symlink_metadata().is_err() || !seen.insert(checkout.clone()) {
+            if kind_of(&index).is_none() || !seen.insert(checkout.clone()) {
                 continue;
             }
             let (mut config, mut is_plain) = (Config::default(), true);
@@ -40,10 +45,12 @@ impl Submodules {
             let whole = index::submodules(&index, config.hash_bytes(), |name| {
                 // Git writes no path that leaves the checkout, but would follow one.
                 is_plain &= name.components().all(|part| matches!(part, Component::Normal(_)));
-                is_plain &= all.found.len() < MAX_CHECKOUTS;
+                is_plain &= all.found.len() + all.closed.len() < MAX_CHECKOUTS;
                 for path in tops.iter().filter(|_| is_plain).map(|top| top.join(name)) {
                     let dot_git = path.join(".git");
-                    if dot_git.symlink_metadata().is_ok()
+                    let kind = try_kind_of(&dot_git);
+                    all.closed.extend((kind == Err(Errno::ACCESS)).then(|| path.clone()));
+                    if kind.noted(&dot_git).is_some()
                         && resolve(&path).links.is_empty()
                         && all.found.insert(dot_git)
                     {

@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::{config, read_small};
+use crate::links::kind_of;
+use crate::trouble::entries;
 
 const FILES: [&str; 3] = ["rebase-merge/git-rebase-todo", "rebase-merge/strategy", "sequencer/opts"];
 const BUILT_IN_STRATEGIES: [&str; 7] = ["", "octopus", "ort", "ours", "recursive", "resolve", "subtree"];
@@ -31,7 +33,7 @@ impl Unfinished {
         now.extend(self.known.keys().cloned());
         now.retain(|file| {
             let known = self.known.get(file).unwrap_or(&none);
-            file.symlink_metadata().is_ok() && !commands(file).is_some_and(|now| now.is_subset(known))
+            kind_of(file).is_some() && !commands(file).is_some_and(|now| now.is_subset(known))
         });
         now.iter()
             .map(|file| file.parent().filter(|above| above.is_symlink()).unwrap_or(file).to_owned())
@@ -47,14 +49,15 @@ impl Unfinished {
 /// Those of these git directories, and of their submodules and worktrees.
 fn files(tops: &[PathBuf]) -> BTreeSet<PathBuf> {
     let inside = |directory: PathBuf| {
-        let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-        entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+        entries(&directory)
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.path())
     };
     let (mut waiting, mut found) = (tops.to_vec(), BTreeSet::new());
     for _ in 0..MAX_DIRECTORIES {
         let Some(directory) = waiting.pop() else { break };
         // A submodule's name may have several parts.
-        if tops.contains(&directory) || directory.join("HEAD").exists() {
+        if tops.contains(&directory) || kind_of(&directory.join("HEAD")).is_some() {
             found.extend(FILES.map(|name| directory.join(name)));
             waiting
                 .extend(["modules", "worktrees"].into_iter().flat_map(|name| inside(directory.join(name))));
