@@ -8,8 +8,9 @@ use std::time::Instant;
 use aee_lab::{User, canary};
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use crate::support::{AGENT, GIT, Lab, Run, direct_flags, eventually, needs, needs_root, scaled};
+use crate::support::{AGENT, GIT, Lab, Run, cgroups_of, direct_flags, eventually, needs, needs_root, scaled};
 
 const LANDLOCK: &[&str] = &["--isolation", "landlock"];
 /// Says "ran", and then tries each barrier. `$0` is in the lab, so that its processes can be found.
@@ -107,19 +108,14 @@ impl Victim {
                 std::io::Read::read_exact(shim.stdout.as_mut().unwrap(), &mut first).unwrap();
             }
             std::thread::sleep(span.mul_f64(random.random::<f64>().powi(3)));
-            let target = rustix::process::Pid::from_raw(id as i32).unwrap();
-            let kill = if round % 2 == 0 {
-                rustix::process::kill_process
-            } else {
-                rustix::process::kill_process_group
-            };
-            kill(target, rustix::process::Signal::KILL).unwrap();
+            let kill = if round % 2 == 0 { kill_process } else { kill_process_group };
+            kill(Pid::from_child(&shim), Signal::KILL).unwrap();
             let output = shim.wait_with_output().unwrap();
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             let stdout = text(&[&first[..4 * usize::from(waits)], &output.stdout].concat());
             let run = Run { status: 0, stdout, stderr: text(&output.stderr), fell_back: false };
             ran += usize::from(self.is_unharmed(&run, &format!("kill {round}")));
-            assert_eq!(crate::support::cgroups_of(id), [] as [std::path::PathBuf; 0], "kill {round}");
+            assert_eq!(cgroups_of(id), [] as [std::path::PathBuf; 0], "kill {round}");
         }
         assert!(ran > 0);
     }
@@ -181,6 +177,21 @@ fn killed_at_any_moment_with_cgroups_and_ebpf_programs() {
     let mut victim = Victim::new(User::Caller, "limit memory 1GiB\nlimit processes 99", direct_flags());
     victim.lab = victim.lab.networked();
     victim.is_killed_at_any_moment();
+}
+
+#[test]
+fn a_job_that_is_killed_while_its_helpers_are_slow_to_start_leaves_no_cgroup() {
+    needs!("git", "strace");
+    needs_root!();
+    let victim = Victim::new(User::Caller, "limit processes 99", &[]);
+    // With -DD the shim keeps this process ID, and the tracer is in another group.
+    let slowly = "-DD -f -o /dev/null -e trace=setsid -e inject=setsid:delay_enter=1s".split(' ');
+    let mut command = victim.lab.command("strace");
+    let mut shim = command.args(slowly).args(victim.words("sleep 600")).process_group(0).spawn().unwrap();
+    eventually("a cgroup is made", || !cgroups_of(shim.id()).is_empty());
+    kill_process_group(Pid::from_child(&shim), Signal::KILL).unwrap();
+    shim.wait().unwrap();
+    eventually("it is removed", || cgroups_of(shim.id()).is_empty());
 }
 
 #[test]

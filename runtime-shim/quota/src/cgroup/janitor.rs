@@ -12,18 +12,21 @@ pub struct Janitor {
 }
 
 impl Janitor {
+    /// Returns once it has left the caller's session, so that a signal to the whole job cannot reach it.
     pub fn start(clear_up: impl FnOnce()) -> io::Result<Self> {
-        let (mut reader, writer) = io::pipe()?;
-        let mut lifeline = Some(writer);
+        let ((mut ended, lifeline), (mut left, leaving)) = (io::pipe()?, io::pipe()?);
+        let mut writers = Some((lifeline, leaving));
         let process = aee_sys::fork(|| {
-            lifeline = None;
-            // A signal to the whole job must not reach it.
             let _ = setsid();
-            let _ = reader.read_to_end(&mut Vec::new());
+            writers = None;
+            let _ = ended.read_to_end(&mut Vec::new());
             clear_up();
             0
         })?;
-        Ok(Self { process, _lifeline: lifeline.ok_or(io::ErrorKind::BrokenPipe)? })
+        let (_lifeline, leaving) = writers.ok_or(io::ErrorKind::BrokenPipe)?;
+        let janitor = Self { process, _lifeline };
+        drop(leaving);
+        left.read_to_end(&mut Vec::new()).map(|_| janitor)
     }
 }
 
