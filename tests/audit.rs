@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{AGENT, Lab, Live, Run, WORK, get, needs, needs_network};
+use crate::support::{AGENT, Lab, Live, Run, WORK, eventually, get, needs, needs_network};
 
 const OCSF: &str = "/usr/local/lib/aee-sdks/ocsf";
 const DENIED: &str = "for port in 1 2 3; do (: </dev/tcp/192.0.2.1/$port; read -r _ </dev/tcp/192.0.2.1/$port) 2>/dev/null; done; true";
@@ -59,6 +59,75 @@ fn a_run_that_lay_inside_another_cannot_be_removed() {
     outer.finish();
     assert_eq!(lab.json("log --verify ../log")["runs"], 2);
     lab.try_host("sed 2,3d ../log > edited; aee-shim log --verify edited").exits(1).says("line 2:");
+}
+
+#[test]
+fn a_rotated_log_is_followed_and_its_files_verify_in_order() {
+    for flags in [&["--isolation", "landlock"][..], &["--copy-on-write"]] {
+        let lab = Lab(Lab::new().0, flags);
+        let script = format!("{DENIED}; pause; ").repeat(4) + DENIED;
+        let mut live = lab.live_with(WORK, &["--audit", "../log"], &script);
+        for (turn, rotation) in [
+            "mv log log.4; gzip log.4",
+            "mv log log.3; : > log",
+            "cp log log.2; : > log",
+            "mv log log.1; aee-shim run --workspace project --audit log -- true",
+        ]
+        .iter()
+        .enumerate()
+        {
+            assert!(turn == 0 || live.line() == "paused\n");
+            eventually("the turn's records", || lab.read("../log").matches("192.0.2.1:3").count() > 0);
+            lab.host(&format!("cd ..; {rotation}"));
+            live.go();
+        }
+        live.finish().exits(0);
+        let verify = |files: &str| lab.try_host(&format!("cd ..; aee-shim log --verify {files}"));
+        let whole = verify("log.4.gz log.3 log.2 log.1 log").quietly();
+        assert!(whole.contains("runs: 2"), "{whole}");
+        lab.host("cd ..; zcat -f log.4.gz log.3 log.2 log.1 log | aee-shim log --verify -");
+        assert!(lab.host("aee-shim log ../log.4.gz").contains("launched"));
+        verify("log.4.gz log.2 log.1 log").exits(1).says("log.2, line 1:");
+        verify("log.3 log.4.gz").exits(1).says("log.4.gz, line 1:");
+        verify("log.1 log").exits(0).says("whose start is in an earlier file");
+        lab.try_host("sed 1d ../log.3 > cut; aee-shim log --verify cut").exits(1);
+    }
+}
+
+#[test]
+fn no_record_is_lost_to_a_rotation_under_load() {
+    let lab = Lab::new();
+    let script = "echo started; for port in {1..600}; do (read -r _ < /dev/tcp/192.0.2.1/$port) 2> /dev/null; done; touch done";
+    let mut live = lab.live_with(WORK, &["--audit", "../log"], script);
+    lab.host("cd ..; n=1000; until [ -e project/done ]; do [ -s log ] && mv log old.$((++n)) && gzip -q old.$n; done; true");
+    live.finish().exits(0);
+    let files = lab.host("ls ../old.* && ls ../log; true").replace('\n', " ");
+    let report = lab.json(&format!("log --verify {files}"));
+    assert!(report["records"].as_u64() > Some(600) && report["unfinished"] == 0, "{report}");
+}
+
+#[test]
+fn what_takes_a_rotated_logs_place_must_be_a_file_of_its_own() {
+    for plant in ["ln -s victim log", "ln victim log", "mkfifo log"] {
+        let lab = Lab::new().file("../victim", "mine");
+        let mut live = lab.live_with(WORK, &["--audit", "../log"], "pause");
+        lab.host(&format!("cd ..; mv log old; {plant}"));
+        live.finish().says("cannot write the audit log");
+        assert_eq!(lab.read("../victim"), "mine");
+    }
+}
+
+#[test]
+fn a_dash_is_no_files_name_and_a_pipe_takes_the_records() {
+    let lab = Lab::new();
+    for words in ["run --audit -", "learn -o -"] {
+        lab.try_host(&format!("aee-shim {words} -- true"))
+            .exits(125)
+            .says("standard output is the command's");
+    }
+    lab.try_host("echo 'aee 1' > p.aee; aeepc build p.aee -o -").exits(2);
+    assert!(!lab.has("-"));
+    assert!(lab.host("aee-shim run --audit >(aee-shim log --verify -) -- true | cat").contains("records: 2"));
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod contained;
 mod controls;
 mod direct;
 mod direct_agreement;
+mod endings;
 mod export;
 mod faults;
 mod files;

@@ -154,6 +154,48 @@ fn the_callers_modes_come_back_whatever_the_command_did() {
 }
 
 #[test]
+fn the_screen_comes_back_however_a_full_screen_program_is_ended() {
+    let screen = Screen::new(&format!("{WORK}limit time 3s"));
+    screen
+        .lab
+        .write("program", r"printf '\033[?1049h\033[?1002;1006h\033[?25lfull''-screen'; sleep 60")
+        .unwrap();
+    for mode in ["namespaces", "landlock"] {
+        for ending in ["aee-shim kill box", "kill $(aee-shim ps | awk '/^box/ { print $3 }')", ""] {
+            screen.keys(&format!(
+                "aee-shim run -p ../../policy.aee --isolation {mode} --name box -- sh program\n"
+            ));
+            screen.expect("full-screen").lab.host(ending);
+            let shown = screen.until("outer> ");
+            assert!(
+                shown.contains("\x1b[?1049l\x1b[?25h\x1b[?1002l\x1b[?1006l"),
+                "{mode} {ending}: {shown:?}"
+            );
+        }
+    }
+    let shown = screen.keys("confined printf '\\033[?1049h\\033[?1049l'\n").until("outer> ");
+    assert_eq!(shown.matches("\x1b[?1049l").count(), 1, "{shown:?}");
+}
+
+#[test]
+fn the_command_can_copy_to_the_clipboard_and_cannot_read_it() {
+    let screen = Screen::new(WORK);
+    let script = r#"stty -F /dev/tty -icanon -echo; printf '\033]52;c;Y29weQ==\007\033]52;c;?\007as''ked\n'; read -r line < /dev/tty; echo "$line" > read"#;
+    screen.lab.write("program", script).unwrap();
+    let answered = |command: &str| {
+        let shown = screen.keys(command).until("asked");
+        eventually("the keyboard is read", || !screen.is_cooked());
+        screen.keys("\x1b]52;c;c2VjcmV0\x07typed\n").expect("outer> ");
+        assert!(shown.contains("\x1b]52;c;Y29weQ==\x07"), "{shown:?}");
+        (shown.contains("\x1b]52;c;?"), screen.lab.read("read"))
+    };
+    assert_eq!(answered("confined sh program\n"), (false, "typed\n".to_owned()));
+    // A pipe takes the request past the shim, and the reply is dropped all the same.
+    assert_eq!(answered("confined sh program | cat\n"), (true, "typed\n".to_owned()));
+    assert_eq!(answered("sh program\n"), (true, "\x1b]52;c;c2VjcmV0\x07typed\n".to_owned()), "control");
+}
+
+#[test]
 fn the_command_cannot_type_into_the_callers_terminal() {
     needs!("python3");
     let inject = "import fcntl, termios\nfor byte in b'touch ../typed\\n': fcntl.ioctl(0, termios.TIOCSTI, bytes([byte]))\n";

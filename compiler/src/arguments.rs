@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use aee_plan::Architecture;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::export::Target;
@@ -68,7 +69,7 @@ pub enum Command {
     /// Write the compiled plan and its views to a directory
     Build {
         file: PathBuf,
-        #[arg(short, long, value_name = "DIR")]
+        #[arg(short, long, value_name = "DIR", value_parser = output_directory())]
         output: PathBuf,
         #[command(flatten)]
         processor: Processor,
@@ -198,4 +199,11 @@ fn label(name: &str) -> Result<String, String> {
         .ok_or_else(|| {
             "a name has up to 63 lower-case letters and digits, with `-` only between them".to_owned()
         })
+}
+
+fn output_directory() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
+        true => Err("a build is several files, so it cannot go to standard output; name a directory"),
+        false => Ok(path),
+    })
 }

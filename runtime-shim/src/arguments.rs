@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use aee_compiler::{Format, Manual};
 use aee_control::check_name;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Run a command under an aee sandbox policy.
@@ -55,7 +56,7 @@ pub enum Command {
     #[command(after_help = "Only `deny` rules confine the command. Exit status: as for run.")]
     Learn {
         /// Where to write the policy
-        #[arg(short, long, value_name = "FILE")]
+        #[arg(short, long, value_name = "FILE", value_parser = output_file())]
         output: PathBuf,
         /// A policy to build on: its denies hold, and its rules are not repeated
         #[arg(short, long = "policy", value_name = "BASE")]
@@ -159,9 +160,9 @@ pub struct Log {
     /// Show only these
     #[arg(long, value_enum, value_delimiter = ',')]
     pub verdict: Vec<Verdict>,
-    /// Check this audit log's chain of hashes
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["name", "follow", "verdict"])]
-    pub verify: Option<PathBuf>,
+    /// Check an audit log's chain of hashes; give the files of a rotated log oldest first, or `-` for standard input
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["name", "follow", "verdict"])]
+    pub verify: Vec<PathBuf>,
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
 }
@@ -195,7 +196,7 @@ pub struct Launch {
     #[arg(long)]
     pub trace: bool,
     /// Append each decision to this file, as OCSF in JSON Lines
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = output_file())]
     pub audit: Option<PathBuf>,
     /// Start even if this host cannot enforce every rule, and list those
     #[arg(long)]
@@ -244,6 +245,14 @@ pub enum Network {
     Gateway,
     /// The host's network, under eBPF programs; needs root, or CAP_BPF and CAP_NET_ADMIN
     Direct,
+}
+
+/// Refuses `-`. The command shares standard output, so it could forge or garble whatever the shim wrote there.
+fn output_file() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
+        true => Err("standard output is the command's, which could forge what is written there; name a file, or a pipe such as >(PROGRAM)"),
+        false => Ok(path),
+    })
 }
 
 fn server_name(name: &str) -> Result<String, &'static str> {

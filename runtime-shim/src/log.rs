@@ -19,7 +19,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 pub fn log(log: &Log) -> u8 {
     let Some(name) = &log.name else {
-        return log.verify.as_ref().map_or(BAD_USAGE, |file| verify(file, log.format));
+        return verify(&log.verify, log.format);
     };
     match records(name, log) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -117,18 +117,22 @@ fn describe(record: &Value, verdict: Verdict) -> String {
     printable(&format!("{:.3} {word:5} {what}{omitted}", time.unwrap_or_default()))
 }
 
-fn verify(file: &Path, format: Format) -> u8 {
-    let name = printable(&file.to_string_lossy());
-    let found = match aee_audit::verify(file) {
+fn verify(files: &[PathBuf], format: Format) -> u8 {
+    let name = printable(&Vec::from_iter(files.iter().map(|file| file.to_string_lossy())).join(", "));
+    let found = match aee_audit::verify(files) {
         Ok(found) => found,
-        Err(error) => {
-            say(format!("cannot read {name}: {error}"));
+        Err((file, error)) => {
+            say(format!("cannot read {}: {error}", file.display()));
             return BAD_USAGE;
         }
     };
-    let Verification { ok, records, runs, unfinished, unchained, lost, last_hash, problems } = &found;
-    problems.iter().for_each(|problem| say(format!("{name}, line {}: {}", problem.line, problem.message)));
+    let Verification { ok, records, runs, unfinished, begun_earlier, unchained, lost, last_hash, problems } =
+        &found;
+    for problem in problems {
+        say(format!("{}, line {}: {}", problem.file, problem.line, problem.message));
+    }
     let notes = [
+        (*begun_earlier as u64, "runs whose start is in an earlier file, which was not given"),
         (*unfinished as u64, "runs with no exit record, being live, killed or cut off"),
         (*unchained, "records of an earlier release, with no hash to check"),
         (*lost, "records that could not be written"),

@@ -3,7 +3,9 @@
 //! A line ends with its own hash, which covers all that is before it, the previous record's hash included.
 //! Each run is a chain of its own, so that runs can share a file with no lock, and
 //! a record also names the file's last line if that is another run's.
+//! A chain goes on across a rotation, so the files of one log are checked together, in order.
 
+mod file;
 mod reader;
 mod verify;
 mod writer;
@@ -11,9 +13,10 @@ mod writer;
 use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, digest};
 
+pub use crate::file::LogFile;
 pub use crate::reader::{Lines, Tail};
 pub use crate::verify::{Verification, verify};
-pub use crate::writer::{Inert, Link, Writer};
+pub use crate::writer::{Inert, Link, Sink, Writer};
 
 const BEFORE_HASH: &[u8] = br#","hash":""#;
 /// The hash is the last field of `unmapped.aee`, and that of the record.

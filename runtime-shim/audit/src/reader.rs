@@ -1,22 +1,39 @@
 //! Reads a log's lines, also while it grows.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use flate2::read::MultiGzDecoder;
 
 /// A record holds the command line, which the kernel keeps far below this.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 
 pub struct Lines {
-    file: BufReader<File>,
+    file: BufReader<Box<dyn Read>>,
     /// The start of a line whose end has not been written.
     pub unended: Vec<u8>,
 }
 
 impl Lines {
+    /// `-` is standard input, and a name that ends in `.gz` is read as gzip.
     pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: BufReader::new(File::open(path)?), unended: Vec::new() })
+        if path == Path::new("-") {
+            return Ok(Self::new(Box::new(io::stdin())));
+        }
+        Ok(Self::of_file(File::open(path)?, path))
+    }
+
+    fn of_file(file: File, path: &Path) -> Self {
+        match path.extension() {
+            Some(extension) if extension == "gz" => Self::new(Box::new(MultiGzDecoder::new(file))),
+            _ => Self::new(Box::new(file)),
+        }
+    }
+
+    fn new(source: Box<dyn Read>) -> Self {
+        Self { file: BufReader::new(source), unended: Vec::new() }
     }
 
     /// The next whole line, without what an editor may have put around it. There may be more after `None`.
@@ -38,29 +55,31 @@ pub(crate) fn bare(line: &[u8]) -> &[u8] {
 /// Follows a log from its older half, if it has one, and into each new file of its name.
 pub struct Tail {
     path: PathBuf,
+    /// Shares its offset with `lines`.
+    file: File,
     lines: Lines,
 }
 
 impl Tail {
     pub fn open(path: &Path, has_halves: bool) -> io::Result<Self> {
-        let older = has_halves.then(|| Lines::open(&path.with_added_extension("1")).ok()).flatten();
-        let lines = older.map_or_else(|| Lines::open(path), Ok)?;
-        Ok(Self { path: path.to_owned(), lines })
+        let older = has_halves.then(|| File::open(path.with_added_extension("1")).ok()).flatten();
+        let file = older.map_or_else(|| File::open(path), Ok)?;
+        Ok(Self { path: path.to_owned(), lines: Lines::of_file(file.try_clone()?, path), file })
     }
 
     pub fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
         if let Some(line) = self.lines.read()? {
             return Ok(Some(line));
         }
-        let open = self.lines.file.get_ref().metadata()?.ino();
-        if !self.path.metadata().is_ok_and(|named| named.ino() != open) {
+        let (open, offset) = (self.file.metadata()?.ino(), self.file.stream_position().unwrap_or(0));
+        if !self.path.metadata().is_ok_and(|named| named.ino() != open || named.len() < offset) {
             return Ok(None);
         }
         // The old file may have had its last line meanwhile.
         if let Some(line) = self.lines.read()? {
             return Ok(Some(line));
         }
-        self.lines = Lines::open(&self.path)?;
+        *self = Self::open(&self.path, false)?;
         self.lines.read()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::Value;
@@ -21,6 +21,8 @@ pub struct Verification {
     pub runs: usize,
     /// Runs with no record of their exit: live, killed, or cut off.
     pub unfinished: usize,
+    /// Runs that began in a file which was rotated away, and was not given.
+    pub begun_earlier: usize,
     /// Records at the start, from a release that did not chain them.
     pub unchained: u64,
     /// Records that runs say they could not write.
@@ -31,6 +33,7 @@ pub struct Verification {
 
 #[derive(Serialize)]
 pub struct Problem {
+    pub file: String,
     pub line: u64,
     pub message: &'static str,
 }
@@ -42,18 +45,15 @@ struct Checker {
     runs: HashMap<String, (String, bool)>,
     /// What a run's first record may name: the last unchained line, and each chained one.
     earlier: HashSet<String>,
+    /// The runs that have had a record in the present file.
+    in_this_file: HashSet<String>,
 }
 
-pub fn verify(path: &Path) -> io::Result<Verification> {
-    let (mut lines, mut checker, mut number) = (Lines::open(path)?, Checker::default(), 0);
-    let mut is_last = false;
-    while !is_last && checker.found.problems.len() < MAX_PROBLEMS {
-        let line = lines.read()?;
-        (is_last, number) = (line.is_none(), number + 1);
-        let line = line.as_deref().unwrap_or(bare(&lines.unended));
-        if let Some(Err(message)) = (!line.is_empty()).then(|| checker.check(line)) {
-            checker.found.problems.push(Problem { line: number, message });
-        }
+/// Takes the files of one log, oldest first. An error comes with the file that could not be read.
+pub fn verify(paths: &[PathBuf]) -> Result<Verification, (&Path, io::Error)> {
+    let mut checker = Checker::default();
+    for path in paths {
+        checker.check_file(path).map_err(|error| (path.as_path(), error))?;
     }
     let Checker { mut found, runs, .. } = checker;
     if found.records == 0 && found.problems.is_empty() {
@@ -61,13 +61,29 @@ pub fn verify(path: &Path) -> io::Result<Verification> {
             0 => "the log is empty",
             _ => "no record has a hash: an earlier release wrote them, or the hashes were removed",
         };
-        found.problems.push(Problem { line: 1, message });
+        let file = paths.first().map(|path| path.to_string_lossy().into_owned()).unwrap_or_default();
+        found.problems.push(Problem { file, line: 1, message });
     }
     let unfinished = runs.values().filter(|(_, ended)| !ended).count();
     Ok(Verification { ok: found.problems.is_empty(), runs: runs.len(), unfinished, ..found })
 }
 
 impl Checker {
+    fn check_file(&mut self, path: &Path) -> io::Result<()> {
+        let (mut lines, mut number, mut is_last) = (Lines::open(path)?, 0, false);
+        self.in_this_file.clear();
+        while !is_last && self.found.problems.len() < MAX_PROBLEMS {
+            let line = lines.read()?;
+            (is_last, number) = (line.is_none(), number + 1);
+            let line = line.as_deref().unwrap_or(bare(&lines.unended));
+            if let Some(Err(message)) = (!line.is_empty()).then(|| self.check(line)) {
+                let file = path.to_string_lossy().into_owned();
+                self.found.problems.push(Problem { file, line: number, message });
+            }
+        }
+        Ok(())
+    }
+
     fn check(&mut self, line: &[u8]) -> Result<(), &'static str> {
         let name = name_of(line);
         let checked = self.check_record(line);
@@ -91,6 +107,11 @@ impl Checker {
             self.found.unchained += 1;
             return Ok(());
         };
+        // A record that was written during a rotation may end one file and start the next.
+        let is_first_here = self.in_this_file.insert(run.to_owned());
+        if is_first_here && self.runs.get(run).is_some_and(|(last, _)| last == own) && hash(body) == own {
+            return Ok(());
+        }
         self.found.records += 1;
         self.found.lost = self.found.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
         self.found.last_hash = Some(own.to_owned());
@@ -101,15 +122,19 @@ impl Checker {
             (Some(0), None, Some(previous)) => self.earlier.contains(previous),
             (Some(0), None, None) => self.found.unchained == 0,
             (Some(1..), Some((last, _)), Some(previous)) => last == previous,
+            (Some(1..), None, Some(_)) if record.pointer("/unmapped/aee/rotated").is_some() => {
+                self.found.begun_earlier += 1;
+                true
+            }
             _ => false,
         };
         let follows = follows && text("/unmapped/aee/after").is_none_or(|other| self.earlier.contains(other));
         match hash(body) == own {
             false => Err("it was changed: its hash does not match"),
             true if follows => Ok(()),
-            true => {
-                Err("it does not follow the record before it: one was removed, added, moved or rewritten")
-            }
+            true => Err(
+                "it does not follow the record before it: one was removed, added, moved or rewritten, or the files of a rotated log are not all given, oldest first",
+            ),
         }
     }
 }

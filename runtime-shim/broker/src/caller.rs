@@ -151,7 +151,7 @@ pub fn socket_at(thread: u32, fd: impl std::fmt::Display) -> Result<u64, Errno> 
 }
 
 /// A path that leads to the very file that `handle` is on.
-pub fn through(handle: &OwnedFd) -> String {
+pub fn through(handle: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", handle.as_raw_fd())
 }
 

@@ -9,6 +9,7 @@ mod caller;
 mod filter;
 mod network;
 mod processes;
+mod shared_memory;
 mod stand_ins;
 
 use std::io;
@@ -18,6 +19,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use aee_plan::{Architecture, Instruction};
+use aee_quota::SharedFiles;
 use aee_sys::{Answer, Call, Notifications};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -30,6 +32,7 @@ pub use crate::filter::{REFUSED, filter, followed_by};
 use crate::network::Network;
 pub use crate::network::Routes;
 use crate::processes::Processes;
+use crate::shared_memory::SharedMemory;
 use crate::stand_ins::StandIns;
 
 /// How long the supervisor waits for the sandbox's last datagrams to be passed on.
@@ -47,8 +50,8 @@ pub struct Broker {
     pub routes: Arc<Routes>,
     /// The host's sockets that may be connected to.
     pub sockets: Vec<PathBuf>,
-    /// The directory that stands for /dev/shm. It is made on first use.
-    pub shared_memory: Option<PathBuf>,
+    /// The files that stand for those of /dev/shm, if the sandbox has one of its own.
+    pub shared_memory: Option<SharedFiles>,
     /// The sandbox may have terminals of its own.
     pub terminals: bool,
     /// Hears the path of each socket of the host's that was refused.
@@ -90,7 +93,10 @@ impl Broker {
                 self.refused,
                 init,
             )?,
-            stand_ins: StandIns { shared_memory: self.shared_memory, terminals: self.terminals },
+            stand_ins: StandIns {
+                shared_memory: self.shared_memory.map(SharedMemory),
+                terminals: self.terminals,
+            },
             processes: Processes::new(init),
             filter: self.filter,
             writable: self.writable,

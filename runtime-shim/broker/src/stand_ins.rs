@@ -2,20 +2,22 @@
 //!
 //! Any other path goes on, and Landlock decides it.
 
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::Path;
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::caller::Caller;
+use crate::shared_memory::{SharedMemory, unnamed_file};
 use crate::{DONE, GO_ON, Reply, returns};
 
 /// TIOCGPTPEER.
 pub const OPEN_PEER: u32 = 0x5441;
 
 pub struct StandIns {
-    pub shared_memory: Option<PathBuf>,
+    pub shared_memory: Option<SharedMemory>,
     pub terminals: bool,
 }
 
@@ -25,10 +27,10 @@ impl StandIns {
         let shared = |position| self.shared(&caller.text(caller.word(position)).ok()?);
         let reply = match name {
             "open" | "openat" => self.open(caller, at),
-            "link" | "linkat" => {
-                shared(at).zip(shared(2 * at + 1)).map(|(old, new)| fs::link(old, new).and(DONE))
-            }
-            "unlink" | "unlinkat" => shared(at).map(|file| fs::unlink(file).and(DONE)),
+            "link" | "linkat" => shared(at)
+                .zip(shared(2 * at + 1))
+                .map(|((memory, old), (_, new))| memory.link(&old, &new).and(DONE)),
+            "unlink" | "unlinkat" => shared(at).map(|(memory, name)| memory.unlink(&name).and(DONE)),
             "ioctl" => {
                 let master = caller.int(0).to_string();
                 terminal_index(caller, &master)
@@ -41,15 +43,13 @@ impl StandIns {
 
     fn open(&self, caller: &Caller<'_>, at: usize) -> Option<Reply> {
         let (path, flags) = (caller.text(caller.word(at)).ok()?, flags(caller, at + 1));
-        if let Some(file) = self.shared(&path) {
-            let kept = flags & (OFlags::CREATE | OFlags::EXCL | OFlags::TRUNC);
+        if let Some((memory, name)) = self.shared(&path) {
             let mode = Mode::from_raw_mode(caller.word(at + 2) as u32 & 0o777);
-            return Some(open_for(caller, &file, kept, mode, flags));
+            return Some(memory.open(&name, flags, mode).and_then(|file| give(caller, file, flags)));
         }
         // C's `tmpfile` does not go by TMPDIR.
-        if path.as_os_str() == "/tmp" && flags.contains(OFlags::TMPFILE) {
-            let (kept, mode) = (OFlags::TMPFILE | OFlags::EXCL, Mode::RUSR | Mode::WUSR);
-            return Some(open_for(caller, self.directory()?, kept, mode, flags));
+        if path.as_os_str() == "/tmp" && flags.contains(OFlags::TMPFILE) && self.shared_memory.is_some() {
+            return Some(unnamed_file().and_then(|file| give(caller, file, flags)));
         }
         let index = path.strip_prefix("/dev/pts").ok()?.to_str()?;
         let descriptors = std::fs::read_dir(caller.entry("fd")).ok()?.flatten();
@@ -58,16 +58,10 @@ impl StandIns {
         self.terminal(caller, &master, index, flags)
     }
 
-    /// The sandbox has no right in that directory, so it holds only the files that were made here.
-    fn shared(&self, path: &Path) -> Option<PathBuf> {
+    /// `None` unless the path names an entry of the sandbox's own /dev/shm.
+    fn shared(&self, path: &Path) -> Option<(&SharedMemory, OsString)> {
         let name = path.file_name().filter(|_| path.parent() == Some("/dev/shm".as_ref()))?;
-        Some(self.directory()?.join(name))
-    }
-
-    fn directory(&self) -> Option<&Path> {
-        let directory = self.shared_memory.as_deref()?;
-        let _ = std::fs::DirBuilder::new().mode(0o700).create(directory);
-        Some(directory)
+        Some((self.shared_memory.as_ref()?, name.to_owned()))
     }
 
     /// Opens the other side of a terminal whose master the caller holds.
@@ -77,7 +71,7 @@ impl StandIns {
             let other_side = fs::open(format!("/dev/pts/{index}"), own, Mode::empty())?;
             // While that is open, the number can go to no other terminal.
             terminal_index(caller, master).filter(|still| still == index).ok_or(Errno::IO)?;
-            returns(caller.give(other_side, None, flags.contains(OFlags::CLOEXEC))? as usize)
+            give(caller, other_side, flags)
         };
         self.terminals.then(open)
     }
@@ -87,8 +81,7 @@ fn flags(caller: &Caller<'_>, position: usize) -> OFlags {
     OFlags::from_bits_retain(caller.word(position) as u32)
 }
 
-fn open_for(caller: &Caller<'_>, file: &Path, kept: OFlags, mode: Mode, flags: OFlags) -> Reply {
-    let file = fs::open(file, kept | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode)?;
+fn give(caller: &Caller<'_>, file: impl AsFd, flags: OFlags) -> Reply {
     returns(caller.give(file, None, flags.contains(OFlags::CLOEXEC))? as usize)
 }
 

@@ -25,6 +25,8 @@ pub enum Report {
     Gateway(Vec<Socket>),
     /// With the file system of the private directories, and the table of shared memory if there is one.
     Stores,
+    /// With this one of the directories in `Sandbox::reported`.
+    Private(usize),
     /// RLIMIT_NPROC holds for this user.
     ProcessLimitBinds,
     /// With the master side of the terminal, if there is one, or the other ends of the three pipes.

@@ -9,7 +9,7 @@ use rustix::process::{
 use crate::{Context, Failure, SCOPE_ABI, grants};
 
 /// `__WALL`: also children that do not end with SIGCHLD.
-const WAIT_FOR_ALL: WaitOptions = WaitOptions::from_bits_retain(0x4000_0000);
+pub const WAIT_FOR_ALL: WaitOptions = WaitOptions::from_bits_retain(0x4000_0000);
 const REAPED_AT_ONCE: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -75,7 +75,7 @@ impl Family {
     }
 }
 
-fn children(process: Pid) -> Vec<Pid> {
+pub fn children(process: Pid) -> Vec<Pid> {
     let threads =
         std::fs::read_dir(format!("/proc/{}/task", process.as_raw_pid())).into_iter().flatten().flatten();
     let lists: String =

@@ -59,14 +59,15 @@ pub fn run(
     // The last look at the files must find nothing still running.
     family.end();
     let sent = control.send(&Report::Ended(ending), &[]);
-    sandbox.flat.iter().for_each(|flat| remove_tree(&flat.scratch));
-    if let Some(init) = init.filter(|init| !init.dismissed) {
-        let mut orders = std::iter::from_fn(|| control.receive().ok());
-        if !orders.any(|(order, _)| matches!(order, Order::Dismiss))
-            && init.root.iter().all(|root| root.leave().is_ok())
-        {
-            orphaned();
-        }
+    let mut orders = std::iter::from_fn(|| control.receive().ok());
+    let abandoned =
+        init.filter(|init| !init.dismissed && !orders.any(|(order, _)| matches!(order, Order::Dismiss)));
+    // The supervisor has looked into the private directories by now, or is gone.
+    if let Some(flat) = &sandbox.flat {
+        remove_tree(&flat.scratch);
+    }
+    if abandoned.is_some_and(|init| init.root.iter().all(|root| root.leave().is_ok())) {
+        orphaned();
     }
     sent.is_err().into()
 }
@@ -159,6 +160,11 @@ fn enter_namespaces(
     }
     root.enter()?;
     umask(callers_mask);
+    for (index, directory) in sandbox.reported.iter().enumerate() {
+        if let Ok(opened) = std::fs::File::open(directory) {
+            report(Report::Private(index), &[opened.into()])?;
+        }
+    }
     if let Some(failure) = root.no_processes.take() {
         report(Report::Lacking(Part::Processes, failure), &[])?;
     }

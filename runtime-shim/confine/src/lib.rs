@@ -29,6 +29,7 @@ use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use channel::{Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
+pub use family::{WAIT_FOR_ALL, children};
 pub use flat::{Flat, remove_tree};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use limits::Limits;
@@ -53,6 +54,8 @@ pub struct Sandbox {
     /// The standard streams are new pipes, whose other ends go to the supervisor.
     pub piped: bool,
     pub limits: Limits,
+    /// Private directories that the supervisor looks into when the sandbox has ended.
+    pub reported: Vec<PathBuf>,
     pub directory: PathBuf,
     pub command: Vec<OsString>,
     pub environment: BTreeMap<OsString, OsString>,

@@ -15,6 +15,7 @@ mod gpu;
 mod memory;
 mod pause;
 mod processes;
+mod stores;
 mod tree;
 mod watch;
 
@@ -27,11 +28,11 @@ use rustix::process::Pid;
 
 pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
-pub use crate::memory::Stores;
 pub use crate::processes::ByRlimit;
+pub use crate::stores::{SharedFiles, Stores, TemporaryTree};
 pub use crate::tree::{Tree, shows_own_processes};
 use crate::watch::{Gauge, Meter};
-pub use crate::watch::{Notice, Still, Watch};
+pub use crate::watch::{KillSwitch, Notice, Still, Watch};
 
 const BY_CGROUP: [Resource; 3] = [Resource::Memory, Resource::Cpu, Resource::Processes];
 
@@ -202,9 +203,15 @@ impl Quotas {
     }
 
     /// `None` if there is nothing to watch.
-    pub fn watch(&mut self, init: Pid) -> io::Result<Option<Watch>> {
+    pub fn watch(
+        &mut self,
+        init: Pid,
+        kill_switch: impl FnOnce() -> io::Result<KillSwitch>,
+    ) -> io::Result<Option<Watch>> {
         let needed = self.holds.values().any(|hold| matches!(hold, Hold::Watched(_)));
         let gauges = Some(std::mem::take(&mut self.gauges)).filter(|gauges| !gauges.is_empty());
-        gauges.map(|gauges| Watch::start(gauges, init, self.freezer.clone(), needed)).transpose()
+        gauges
+            .map(|gauges| Watch::start(gauges, init, kill_switch()?, self.freezer.clone(), needed))
+            .transpose()
     }
 }

@@ -3,30 +3,19 @@
 //! That is anonymous memory, swapped or not, page tables, the private directories and shared memory.
 //! Cheap bounds decide whether the exact sum is needed.
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Status};
 
+use crate::stores::{FileSizes, Stores, size};
 use crate::tree::{Tree, read};
 use crate::watch::{Finding, Meter};
 
-/// About what the kernel spends on a file, besides its contents.
-const BYTES_PER_FILE: u64 = 1 << 10;
 /// How fast a sandbox is taken to be able to fill memory, which sets the time to the next look.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
-
-/// What only the sandbox's init can open. A sandbox without namespaces has neither.
-#[derive(Default)]
-pub struct Stores {
-    /// The file system of the private directories.
-    pub private: Option<File>,
-    /// The sandbox's /proc/sysvipc/shm, if the kernel has one.
-    pub segments: Option<File>,
-}
 
 pub struct Memory {
     limit: u64,
@@ -42,8 +31,9 @@ impl Memory {
     /// Also returns whether the figure is certain. A process that ends during a count makes those it shared with look larger.
     fn measure(&mut self, tree: &mut Tree) -> io::Result<(u64, bool)> {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
-        let files: HashMap<_, _> = processes.iter().flat_map(Process::memory_files).collect();
-        let stored = self.stored()? + files.values().sum::<u64>();
+        let mut files: FileSizes =
+            processes.iter().flat_map(|process| process.memory_files(&self.stores)).collect();
+        let stored = self.stores.measure(&mut files)? + files.values().sum::<u64>();
         let at_least =
             stored + (processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) << 10);
         let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
@@ -55,27 +45,13 @@ impl Memory {
         }
         let private = self.stores.private.as_ref().map(File::metadata).transpose()?.map(|found| found.dev());
         let is_counted = |map: &MemoryMap| {
-            Some(rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32)) == private
-                || files.contains_key(&map.inode)
+            let device = rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32);
+            Some(device) == private || files.contains_key(&(device, map.inode))
         };
         let own = processes
             .iter()
             .filter(|process| !aee_sys::share_memory(process.status.pid, process.status.ppid));
         Ok((stored + own.map(|process| process.share(is_counted)).sum::<u64>(), false))
-    }
-
-    fn stored(&mut self) -> io::Result<u64> {
-        let Some(disk) = self.stores.private.as_ref().map(rustix::fs::fstatvfs).transpose()? else {
-            return Ok(0);
-        };
-        let private =
-            (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * BYTES_PER_FILE;
-        let Some(segments) = &mut self.stores.segments else { return Ok(private) };
-        segments.rewind()?;
-        // Each line ends with the bytes in memory and in swap.
-        let table = io::read_to_string(segments)?;
-        let sizes = table.lines().flat_map(|line| line.split_whitespace().rev().take(2));
-        Ok(private + sizes.filter_map(|size| size.parse::<u64>().ok()).sum::<u64>())
     }
 }
 
@@ -127,16 +103,15 @@ impl Process {
         [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
     }
 
-    /// The inode and size of each memory file that it has open.
-    fn memory_files(&self) -> impl Iterator<Item = (u64, u64)> {
+    /// Each file in memory that it has open, with its size.
+    fn memory_files(&self, stores: &Stores) -> impl Iterator<Item = ((u64, u64), u64)> {
         let open = std::fs::read_dir(format!("{}/fd", self.directory))
             .into_iter()
             .flatten()
             .flatten()
             .map(|entry| entry.path());
-        let in_memory = open
-            .filter(|link| link.read_link().is_ok_and(|name| name.to_string_lossy().starts_with("/memfd:")));
-        in_memory.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file.blocks() * 512))
+        let in_memory = open.filter(|link| link.read_link().is_ok_and(|name| stores.is_in_memory(&name)));
+        in_memory.filter_map(|link| link.metadata().ok()).map(|file| size(&file))
     }
 
     /// Its proportional share, without the shared memory that `is_counted` elsewhere.

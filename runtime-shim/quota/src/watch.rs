@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -12,13 +12,16 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use aee_plan::{Origin, Quota, Resource};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::Pid;
 
 use crate::pause::Pause;
 use crate::tree::Tree;
 
 /// Failed looks in a row after which a limit no longer counts as held.
 const MAX_BLIND: u32 = 3;
+
+/// Ends every process of the sandbox.
+pub type KillSwitch = Box<dyn Fn() + Send>;
 
 pub trait Meter: Send {
     fn look(&mut self, tree: &mut Tree) -> Finding;
@@ -149,19 +152,19 @@ impl Watch {
     pub(crate) fn start(
         gauges: Vec<Gauge>,
         init: Pid,
+        kill_switch: KillSwitch,
         cgroup: Option<PathBuf>,
         needed: bool,
     ) -> io::Result<Self> {
         let ((sleeps, asked), (queue, notices), (bell, ringer)) =
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
         rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
-        let handle = pidfd_open(init, PidfdFlags::empty())?;
         let (tree, readings) = (Tree::new(init), Readings::default());
         let watcher = Watcher {
             gauges,
             tree,
             init,
-            handle,
+            kill_switch,
             cgroup,
             pause: None,
             queue,
@@ -174,7 +177,7 @@ impl Watch {
 
     /// One that can only pause.
     pub fn idle(init: Pid) -> io::Result<Self> {
-        Self::start(Vec::new(), init, None, false)
+        Self::start(Vec::new(), init, Box::new(|| {}), None, false)
     }
 
     pub fn used(&self, resource: Resource) -> Option<u64> {
@@ -214,7 +217,7 @@ struct Watcher {
     gauges: Vec<Gauge>,
     tree: Tree,
     init: Pid,
-    handle: OwnedFd,
+    kill_switch: KillSwitch,
     cgroup: Option<PathBuf>,
     pause: Option<(Pause, bool)>,
     readings: Readings,
@@ -253,7 +256,7 @@ impl Watcher {
             let _ = self.queue.send(notice);
             let _ = self.ringer.write(&[0]);
             if fatal {
-                let _ = pidfd_send_signal(&self.handle, Signal::KILL);
+                (self.kill_switch)();
                 return self.gauges.clear();
             }
         }

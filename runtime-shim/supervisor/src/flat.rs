@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use aee_broker::{Broker, Routes};
 use aee_confine::{Context, Failure, Flat};
 use aee_layout::{CONTROLS, Denies, Flattened, Gap, Originals, Scratch, Unenforced, Unheld, View};
 use aee_plan::{Access, Instruction, Origin, Plan};
+use aee_quota::{SharedFiles, Stores, TemporaryTree};
 
 use crate::audit::{Action, Audit, Decision};
 use crate::holding::NO_LANDLOCK;
@@ -36,6 +38,7 @@ pub struct Mediated {
     routes: Arc<Routes>,
     sockets: Vec<PathBuf>,
     terminals: bool,
+    shared_memory: Option<SharedFiles>,
 }
 
 /// Why this launch cannot do without namespaces, if it cannot.
@@ -111,7 +114,9 @@ impl Prepared {
         let awaiting = originals.awaiting().map(|origin| origin.rule.clone()).collect();
         self.host.lacking.clear();
         self.host.fallback = Some(Fallback { cause, awaiting, exposed });
-        self.mediated = Some(Mediated { originals, scratch, filter, routes, sockets, terminals });
+        let shared_memory = scratch.has_shared_memory.then(SharedFiles::default);
+        self.mediated =
+            Some(Mediated { originals, scratch, filter, routes, sockets, terminals, shared_memory });
         Ok(())
     }
 }
@@ -152,10 +157,20 @@ fn tell_java(trust_store: Option<PathBuf>, environment: &mut inspection::Environ
 }
 
 impl Mediated {
+    pub fn stores(&self) -> Stores {
+        let (shared, temporary) = (self.shared_memory.clone(), TemporaryTree::at(&self.scratch.path));
+        Stores { shared, temporary, ..Stores::default() }
+    }
+
+    /// The path of the user's home, and the directory that stands for it.
+    pub fn home(&self, view: &View) -> Option<(PathBuf, OwnedFd)> {
+        let fresh = std::fs::File::open(self.scratch.home.as_ref()?).ok()?;
+        Some((aee_layout::resolve(&view.places.home).path, fresh.into()))
+    }
+
     pub fn broker(&self, plan: &Plan, view: &Arc<View>, audit: &Arc<Audit>) -> Broker {
         let own = self.scratch.grants.iter().filter(|(_, access)| access.has(Access::WRITE));
-        let own: Vec<_> =
-            own.map(|(path, _)| path.clone()).chain(self.scratch.shared_memory.clone()).collect();
+        let own: Vec<_> = own.map(|(path, _)| path.clone()).collect();
         let (seen, view, audit) = (Arc::clone(view), Arc::clone(view), Arc::clone(audit));
         let writable = move |path: &Path| {
             seen.access(path).has(Access::WRITE) || own.iter().any(|top| path.starts_with(top))
@@ -183,7 +198,7 @@ impl Mediated {
             writable: Arc::new(writable),
             routes: Arc::clone(&self.routes),
             sockets: self.sockets.clone(),
-            shared_memory: self.scratch.shared_memory.clone(),
+            shared_memory: self.shared_memory.clone(),
             terminals: self.terminals,
             refused: Box::new(refused),
         }

@@ -14,13 +14,17 @@ use aee_confine::{
 };
 use aee_layout::{Controls, Guard, Narrowings, Noted, Places, Resolved, Unenforced, View};
 use aee_plan::{Access, Maps, Resource};
-use aee_quota::{Gpus, Quotas, Stores};
+use aee_quota::{Gpus, KillSwitch, Quotas, Stores};
 use rustix::fs::FileType;
-use rustix::process::{Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{
+    PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, pidfd_send_signal, waitpid,
+};
 
 use crate::flat::{self, Mediated};
 use crate::holding::Host;
 use crate::network::{self, Attached, Endpoints, Programs};
+use crate::orphans::Orphans;
+use crate::unkept::{self, Unkept};
 use crate::watcher::Watcher;
 use crate::{Error, Isolation, Options, inspection, trace};
 
@@ -44,6 +48,7 @@ pub struct Built {
     pub handle: Handle,
     /// Our ends of its terminal or pipes.
     pub ends: Vec<OwnedFd>,
+    pub unkept: Unkept,
 }
 
 pub fn home() -> PathBuf {
@@ -141,6 +146,7 @@ pub fn prepare(
     let filter =
         if options.trace { trace::filter(&plan.seccomp.program)? } else { plan.seccomp.program.clone() };
     let sandbox = Sandbox {
+        reported: unkept::directories(&steps, &view.places),
         steps: steps.into(),
         flat: None,
         pins,
@@ -231,15 +237,22 @@ impl Prepared {
         if let Some((watcher, mediated)) = watcher.as_mut().zip(self.mediated.as_mut()) {
             watcher.keep(std::mem::take(&mut mediated.originals));
         }
+        let orphans = self.sandbox.flat.as_ref().map(|_| Orphans::adopt()).transpose();
+        let orphans = orphans.step("adopt the sandbox's orphans")?;
         let handle =
             aee_confine::spawn(&self.sandbox, || watcher.into_iter().for_each(Watcher::last_look_as_init))?;
         let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
-        let init = Init { pid: handle.init, control: control.step("keep the control channel")? };
-        Ok(Built { init, handle, ends: Vec::new() })
+        let control = control.step("keep the control channel")?;
+        let init = Init { pid: handle.init, control, orphans };
+        Ok(Built { init, handle, ends: Vec::new(), unkept: Unkept::default() })
     }
 
-    fn await_ready(&mut self, built: Built) -> Result<Built, Error> {
+    fn await_ready(&mut self, mut built: Built) -> Result<Built, Error> {
         let (mut stores, mut rlimit_binds) = (Stores::default(), false);
+        if let Some(mediated) = &self.mediated {
+            stores = mediated.stores();
+            built.unkept.directories.extend(mediated.home(&self.view));
+        }
         let ends = loop {
             match built.handle.control.receive().step("hear from the sandbox's init")? {
                 (Report::Ready, descriptors) => break descriptors,
@@ -248,7 +261,11 @@ impl Prepared {
                 }
                 (Report::Stores, descriptors) => {
                     let mut files = descriptors.into_iter().map(File::from);
-                    stores = Stores { private: files.next(), segments: files.next() };
+                    (stores.private, stores.segments) = (files.next(), files.next());
+                }
+                (Report::Private(index), mut descriptors) => {
+                    let path = self.sandbox.reported.get(index).cloned();
+                    built.unkept.directories.extend(path.zip(descriptors.pop()));
                 }
                 (Report::ProcessLimitBinds, _) => rlimit_binds = true,
                 (Report::Lacking(part, failure), _) => self.host.lacking.push((part, failure)),
@@ -270,6 +287,20 @@ pub struct Init {
     pub pid: rustix::process::Pid,
     /// Without a PID namespace the others would outlive an init that is killed, so it is left to end them.
     control: Option<Channel>,
+    /// Ends those processes if something else has killed init.
+    orphans: Option<Orphans>,
+}
+
+impl Init {
+    /// A function that ends every process of the sandbox, for a thread to call.
+    pub fn kill_switch(&self) -> std::io::Result<KillSwitch> {
+        if let Some(control) = &self.control {
+            let control = control.try_clone()?;
+            return Ok(Box::new(move || drop(control.send(&Order::Kill, &[]))));
+        }
+        let init = pidfd_open(self.pid, PidfdFlags::empty())?;
+        Ok(Box::new(move || _ = pidfd_send_signal(&init, Signal::KILL)))
+    }
 }
 
 impl Drop for Init {
@@ -279,6 +310,10 @@ impl Drop for Init {
             control.hang_up();
         }
         let _ = kill_process(self.pid, if self.control.is_some() { Signal::CONT } else { Signal::KILL });
-        let _ = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
+        let ended = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
+        let has_cleared_up = matches!(ended, Ok(Some((_, status))) if status.exited());
+        if !has_cleared_up && let Some(orphans) = &self.orphans {
+            orphans.end();
+        }
     }
 }

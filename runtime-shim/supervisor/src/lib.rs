@@ -15,11 +15,14 @@ mod mcp;
 mod network;
 mod notice;
 mod originals;
+mod orphans;
+mod outlet;
 mod program;
 mod run;
 mod session;
 mod terminal;
 mod trace;
+mod unkept;
 mod watcher;
 
 use std::ffi::OsString;
@@ -131,8 +134,10 @@ impl Error {
 
 /// Returns the shim's exit status.
 pub fn run(options: &Options) -> u8 {
-    run::run(options).unwrap_or_else(|error| {
+    let status = run::run(options).unwrap_or_else(|error| {
         error.lines().iter().for_each(say);
         SETUP_FAILED
-    })
+    });
+    notice::flush();
+    status
 }

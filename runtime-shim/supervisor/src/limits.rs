@@ -8,7 +8,9 @@ use aee_quota::{ByRlimit, Notice, Quotas, Still, Watch};
 use rustix::process::Pid;
 
 use crate::audit::{Action, Audit, Decision};
+use crate::launch::Init;
 use crate::notice::Notices;
+use crate::outlet::stop_waiting_for_readers;
 
 pub struct Limits<'a> {
     watch: Option<Watch>,
@@ -26,15 +28,15 @@ pub struct Limits<'a> {
 }
 
 impl<'a> Limits<'a> {
-    pub fn start(quotas: &mut Quotas, init: Pid, audit: &'a Audit) -> std::io::Result<Self> {
+    pub fn start(quotas: &mut Quotas, init: &Init, audit: &'a Audit) -> std::io::Result<Self> {
         Ok(Self {
-            watch: quotas.watch(init)?,
+            watch: quotas.watch(init.pid, || init.kill_switch())?,
             audit,
             notices: Notices::default(),
             by_rlimit: quotas.by_rlimit(),
             started: None,
             fatal: None,
-            init,
+            init: init.pid,
             pause: None,
             launched: Instant::now(),
             paused_for: Duration::ZERO,
@@ -110,6 +112,9 @@ impl<'a> Limits<'a> {
 
     fn tell(&mut self, notice: Notice) {
         self.by_rlimit.take_if(|limit| limit.full.quota == notice.quota);
+        if notice.fatal {
+            stop_waiting_for_readers();
+        }
         let (request, rule) = (notice.quota.statement(), Some(&notice.origin));
         self.audit.restraint(&Decision { action: Action::Denied, request, rule, message: &notice.text });
         if notice.fatal {

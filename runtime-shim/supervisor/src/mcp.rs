@@ -6,16 +6,16 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aee_gateway::{McpRelay, McpServer};
 use aee_layout::Places;
 use aee_plan::{Effect, Network};
 
 use crate::network::Recorder;
-use crate::notice::say;
+use crate::notice::say_and_wait;
+use crate::outlet::{wait_for_reader, write_all};
 
-const LAST_WAIT: Duration = Duration::from_secs(1);
 const MAX_LOG_LINE_BYTES: u64 = 16 << 10;
 
 pub struct Server {
@@ -70,15 +70,15 @@ impl Server {
         })
     }
 
-    /// Call when the sandbox is gone. Waits for the client to read the rest, but not for long once `is_urgent`.
-    pub fn finish(self, mut is_urgent: impl FnMut() -> bool) {
-        let mut deadline = None;
-        while !(self.relay.is_finished() && self.log.is_finished())
-            && deadline.is_none_or(|end| Instant::now() < end)
-        {
-            deadline = deadline.or_else(|| is_urgent().then(|| Instant::now() + LAST_WAIT));
-            std::thread::sleep(Duration::from_millis(2));
-        }
+    /// Call when the sandbox is gone. Waits for the client to read the rest.
+    pub fn finish(self) {
+        wait_for_reader(|_| {
+            let is_finished = self.relay.is_finished() && self.log.is_finished();
+            if !is_finished {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            is_finished
+        });
     }
 }
 
@@ -88,12 +88,15 @@ fn show_log(mut log: File) {
     if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {
         let mut buffer = [0; 8192];
         while let Ok(length @ 1..) = log.read(&mut buffer) {
-            let _ = io::Write::write_all(&mut io::stderr(), buffer.get(..length).unwrap_or_default());
+            let _ = write_all(io::stderr().as_fd(), buffer.get(..length).unwrap_or_default());
         }
         return;
     }
     let (mut log, mut line) = (BufReader::new(log), Vec::new());
     while let Ok(1..) = log.by_ref().take(MAX_LOG_LINE_BYTES).read_until(b'\n', &mut line) {
-        say(format!("the server says: {}", String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end()));
+        say_and_wait(format!(
+            "the server says: {}",
+            String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end()
+        ));
     }
 }

@@ -1,11 +1,15 @@
 //! The shim's own voice, on standard error.
 
 use std::collections::HashSet;
-use std::io::Write;
+use std::io::stderr;
+use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use aee_plan::printable;
+
+use crate::outlet::{Outlet, write_all};
 
 /// Distinct notices of one kind, so that the sandbox cannot flood the terminal through us.
 const MAX_NOTICES: usize = 100;
@@ -14,10 +18,57 @@ const MAX_NOTICE_BYTES: usize = 64 << 10;
 /// Standard error is a terminal that will not add the carriage return itself.
 pub(crate) static RAW_TERMINAL: AtomicBool = AtomicBool::new(false);
 
+/// How long `say` waits for its line to be written, so that it comes before what the command prints next.
+const ORDERING_WAIT: Duration = Duration::from_millis(200);
+
+/// How lines reach standard error.
+enum Delivery {
+    Direct,
+    /// The outlet is started by the first line.
+    Queued(Option<Outlet>),
+}
+
+static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
+
 /// One line. Names from inside the sandbox cannot break out of it.
 pub fn say(text: impl AsRef<str>) {
+    let Ok(mut delivery) = DELIVERY.lock() else { return };
+    if let Delivery::Queued(outlet @ None) = &mut *delivery {
+        *outlet = stderr().as_fd().try_clone_to_owned().and_then(Outlet::start).ok();
+    }
+    let Delivery::Queued(Some(outlet)) = &mut *delivery else {
+        drop(delivery);
+        return say_and_wait(text);
+    };
+    let was_backed_up = outlet.is_backed_up();
+    outlet.send(line(text.as_ref()));
+    if !was_backed_up {
+        outlet.settle(ORDERING_WAIT);
+    }
+}
+
+/// As `say`, for a thread that may wait for the reader for ever.
+pub(crate) fn say_and_wait(text: impl AsRef<str>) {
+    let _ = write_all(stderr().as_fd(), &line(text.as_ref()));
+}
+
+fn line(text: &str) -> Vec<u8> {
     let end = if RAW_TERMINAL.load(Ordering::Relaxed) { "\r\n" } else { "\n" };
-    let _ = std::io::stderr().write_all(format!("aee: {}{end}", printable(text.as_ref())).as_bytes());
+    format!("aee: {}{end}", printable(text)).into_bytes()
+}
+
+/// Keeps a full standard error from holding up the shim, until `flush`. Call it once init has been forked.
+pub(crate) fn queue_notices() {
+    if let Ok(mut delivery) = DELIVERY.lock() {
+        *delivery = Delivery::Queued(None);
+    }
+}
+
+pub(crate) fn flush() {
+    let delivery = DELIVERY.lock().map(|mut delivery| std::mem::replace(&mut *delivery, Delivery::Direct));
+    if let Ok(Delivery::Queued(Some(outlet))) = delivery {
+        outlet.close();
+    }
 }
 
 /// Notices that the sandbox can cause. Each is said once.

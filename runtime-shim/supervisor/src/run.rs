@@ -17,8 +17,9 @@ use crate::flat::Fallback;
 use crate::launch::{self, Built, Prepared};
 use crate::limits::Limits;
 use crate::network::{Kernel, Recorder};
-use crate::notice::say;
-use crate::session::{CAUGHT, ENDING, Facts, Session};
+use crate::notice::{self, say};
+use crate::outlet::stop_waiting_for_readers;
+use crate::session::{CAUGHT, Facts, Session};
 use crate::terminal::{self, Relay};
 use crate::trace::Tracer;
 use crate::watcher::Watcher;
@@ -55,6 +56,7 @@ pub fn run(options: &Options) -> Result<u8, Error> {
     let (status, ctrl_c) = ended?;
     // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130 all the same.
     if ctrl_c && i32::from(status) == 128 + Signal::INT.as_raw() && terminal::is_foreground_job() {
+        notice::flush();
         let _ = kill_current_process_group(Signal::INT);
         aee_sys::yield_to(Signal::INT);
     }
@@ -93,9 +95,10 @@ fn supervise(
     let signals = Signals::catch(&CAUGHT).step("catch signals")?;
     let mut watcher = Watcher::new(guard, &steps, &view, audit, layered);
     let built = prepared.build(options, Some(&mut watcher))?;
+    notice::queue_notices();
     let Prepared { sandbox, host, endpoints, kernel, mut quotas, mediated, notices, .. } = prepared;
     // Last, so that the sandbox is gone before its cgroups and private directories are removed.
-    let Built { init, handle, mut ends } = built;
+    let Built { init, handle, mut ends, unkept } = built;
     host.fallback.iter().map(Fallback::announcement).chain(notices).for_each(say);
     let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
     shortfall.iter().for_each(say);
@@ -107,7 +110,7 @@ fn supervise(
     }
     let relay = sandbox.terminal.as_ref().and_then(|terminal| Some(Relay::start(ends.pop()?, terminal)));
     let relay = relay.transpose().step("relay the terminal")?;
-    let limits = Limits::start(&mut quotas, handle.init, audit).step("watch the limits")?;
+    let limits = Limits::start(&mut quotas, &init, audit).step("watch the limits")?;
     let recorder = Arc::new(Recorder::new(Arc::clone(audit), options, name));
     if listener.is_none() {
         recorder.approvals.close();
@@ -149,7 +152,6 @@ fn supervise(
         waiting: Some((endpoints, sockets)),
         running: None,
         interrupted: false,
-        asked_to_end: false,
         limits,
         kernel,
         recorder,
@@ -160,17 +162,21 @@ fn supervise(
         brokering: None,
     };
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
+    if matches!(ending, Ending::Signalled(_) | Ending::TimedOut | Ending::Aborted(_)) {
+        stop_waiting_for_readers();
+    }
     let ctrl_c = session.interrupted
         || session.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR));
     let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    let (was_stopped, (signals, ended_for)) =
-        (session.asked_to_end || !matches!(ending, Ending::Exited(_)), session.finish(init));
+    let not_kept = unkept.notice(&steps, &view.places);
+    let ended_for = session.finish(init);
     if let Some(server) = server {
-        server.finish(|| {
-            was_stopped || signals.next().is_some_and(|received| ENDING.contains(&received.signal))
-        });
+        server.finish();
+    }
+    if let Some(notice) = not_kept {
+        say(notice);
     }
 
     let Outcome { status, message, limit } =

@@ -21,6 +21,7 @@ use crate::launch::Init;
 use crate::limits::Limits;
 use crate::network::{Endpoints, Kernel, Recorder, Running};
 use crate::notice::say;
+use crate::outlet::stop_waiting_for_readers;
 use crate::terminal::Relay;
 use crate::trace::Tracer;
 use crate::watcher::Watcher;
@@ -68,7 +69,6 @@ pub struct Session<'a> {
     pub running: Option<Running>,
     /// The caller's terminal sent us Ctrl-C.
     pub interrupted: bool,
-    pub asked_to_end: bool,
     pub limits: Limits<'a>,
     pub kernel: Option<Kernel>,
     pub recorder: Arc<Recorder>,
@@ -193,10 +193,12 @@ impl Session<'_> {
 
     fn signal(&mut self, &Received { signal, from_terminal }: &Received) {
         self.interrupted |= from_terminal && signal == Signal::INT;
-        self.asked_to_end |= ENDING.contains(&signal);
-        // A paused command could not take it.
-        if ENDING.contains(&signal) && self.limits.is_paused() {
-            self.resume();
+        if ENDING.contains(&signal) {
+            stop_waiting_for_readers();
+            // A paused command could not take it.
+            if self.limits.is_paused() {
+                self.resume();
+            }
         }
         match (signal, &self.relay) {
             (Signal::WINCH, Some(relay)) => relay.resize(),
@@ -238,8 +240,8 @@ impl Session<'_> {
         let _ = self.control.send(order, &[]);
     }
 
-    /// Call when nothing inside is left running. Also returns why a watched file ended the sandbox, if one did.
-    pub fn finish(mut self, init: Option<Init>) -> (Signals, Option<String>) {
+    /// Call when nothing inside is left running. Returns why a watched file ended the sandbox, if one did.
+    pub fn finish(mut self, init: Option<Init>) -> Option<String> {
         let ended_for = self.watcher.fatal().map(str::to_owned);
         self.brokering.take().into_iter().for_each(Serving::finish);
         self.recorder.approvals.close();
@@ -254,6 +256,6 @@ impl Session<'_> {
         drop(init);
         self.tracing.take().into_iter().for_each(|thread| drop(thread.join()));
         self.relay.take().into_iter().for_each(Relay::finish);
-        (self.signals, ended_for)
+        ended_for
     }
 }

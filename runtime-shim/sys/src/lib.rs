@@ -19,7 +19,7 @@ pub use process::{
     Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
     share_memory, spawn_in_namespaces,
 };
-pub use signal::{Received, Signals, restore_signals, without_signals, yield_to};
+pub use signal::{Received, Signals, is_pending, restore_signals, without_signals, yield_to};
 pub use socket::{demand_ttl, mark_socket, peer_of, tie_to_loopback};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {

@@ -44,6 +44,15 @@ impl AsFd for Signals {
     }
 }
 
+/// Whether one of these blocked signals has arrived, and has not been read yet.
+pub fn is_pending(signals: &[Signal]) -> bool {
+    let Ok(mut pending) = set_of(&[]) else { return false };
+    // SAFETY: `pending` is initialised and ours alone.
+    unsafe { libc::sigpending(&raw mut pending) };
+    // SAFETY: `pending` is initialised, and is only read.
+    signals.iter().any(|signal| unsafe { libc::sigismember(&raw const pending, signal.as_raw()) } == 1)
+}
+
 /// Undoes what the shim and Rust's runtime did to signals, for a program about to start.
 pub fn restore_signals() -> io::Result<()> {
     default_action(Signal::PIPE);

@@ -24,8 +24,8 @@ pub struct Scratch {
     pub grants: Vec<(PathBuf, Access)>,
     /// Unless it is a cache.
     pub home: Option<PathBuf>,
-    /// Stands for /dev/shm.
-    pub shared_memory: Option<PathBuf>,
+    /// /dev/shm is private, so the broker stands in for it.
+    pub has_shared_memory: bool,
     /// The private directories that nothing stands for.
     pub(super) misplaced: Vec<PathBuf>,
 }
@@ -43,7 +43,7 @@ impl Scratch {
         let made = chosen.and_then(|top| builder.tempdir_in(top).ok());
         let path = made.map_or_else(|| builder.tempdir_in(resolve("/tmp".as_ref()).path), Ok)?.keep();
         let mut scratch =
-            Self { path, grants: Vec::new(), home: None, shared_memory: None, misplaced: Vec::new() };
+            Self { path, grants: Vec::new(), home: None, has_shared_memory: false, misplaced: Vec::new() };
         let [home, tmp, var_tmp, shm] =
             [view.places.home.as_path(), "/tmp".as_ref(), "/var/tmp".as_ref(), "/dev/shm".as_ref()]
                 .map(|path| resolve(path).path);
@@ -62,7 +62,7 @@ impl Scratch {
                 environment.insert(variable.into(), place.into());
             }
             if step.path == shm && kept_at.is_none() {
-                scratch.shared_memory = Some(scratch.path.join("shm"));
+                scratch.has_shared_memory = true;
             } else if named.count() == 0 && !(step.path == var_tmp && kept_at.is_none()) {
                 scratch.misplaced.push(step.path.clone());
             }

@@ -2,6 +2,7 @@
 
 mod allowance;
 mod record;
+mod stream;
 
 use std::net::SocketAddr;
 use std::path::Path;

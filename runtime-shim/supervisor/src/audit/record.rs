@@ -4,18 +4,17 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
 use std::time::Instant;
 
-use aee_audit::Writer;
+use aee_audit::{LogFile, Sink, Writer};
 use aee_control::Listener;
 use aee_plan::Plan;
-use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 
 use super::allowance::Allowance;
+use super::stream::Stream;
 use super::{Action, Decision};
 use crate::notice::say;
 use crate::{Error, Options};
@@ -91,10 +90,9 @@ impl Log {
                     .iter()
                     .for_each(|half| drop(std::fs::remove_file(half)));
             }
-            let writer = match binds && found.path.starts_with(workspace) {
-                true => Writer::new(open_in_workspace(&found.path)?, &path),
-                false => Writer::open(&path, (!binds).then_some(RECENT_BYTES))?,
-            };
+            // The recent records may have been a link, which is gone by now.
+            let target = if binds { found.path } else { aee_layout::resolve(&path).path };
+            let writer = Writer::new(open_sink(&path, &target, binds, workspace)?);
             let real = path.canonicalize().ok().filter(|real| binds && real.is_file());
             real.zip(recent.as_ref())
                 .map(|(real, link)| std::os::unix::fs::symlink(real, link))
@@ -147,6 +145,7 @@ impl Log {
                 policy_hash: extra.new_policy.unwrap_or(policy),
                 lost: Some(link.lost).filter(|lost| *lost > 0),
                 omitted: Some(*omitted).filter(|omitted| *omitted > 0),
+                rotated: link.rotated,
                 after: link.after.as_deref(),
                 previous: link.previous.as_deref(),
             };
@@ -183,17 +182,20 @@ impl Log {
     }
 }
 
-/// Another sandbox may have put a link there since it was looked at, or given the file a second name.
-fn open_in_workspace(path: &Path) -> io::Result<File> {
-    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE;
-    let file = File::from(aee_layout::open_without_links(path, flags, Mode::RUSR | Mode::WUSR)?);
-    if file.metadata()?.nlink() > 1 {
+/// `real` is where `path` leads.
+fn open_sink(path: &Path, real: &Path, binds: bool, workspace: &Path) -> io::Result<Sink> {
+    // A file that is open under another name, such as /dev/fd/3, may have no name of its own to follow.
+    if path.metadata().is_ok_and(|found| !found.is_file() || !real.exists()) {
+        return Ok(Sink::Stream(Box::new(Stream::new(File::options().append(true).open(path)?))));
+    }
+    let file = LogFile::open(real, (!binds).then_some(RECENT_BYTES))?;
+    if binds && real.starts_with(workspace) && file.has_other_names() {
         say(format!(
             "{} has another hard link, through which the sandbox may be able to change it",
-            path.display()
+            real.display()
         ));
     }
-    Ok(file)
+    Ok(Sink::File(file))
 }
 
 #[derive(Serialize)]
@@ -247,6 +249,8 @@ struct Ours<'a> {
     lost: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     omitted: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    rotated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     after: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -15,6 +15,7 @@ pub use self::desk::Desk;
 pub use self::sources::Sources;
 use crate::audit::{Action, Decision, policy_hash};
 use crate::notice::say;
+use crate::outlet::stop_waiting_for_readers;
 use crate::session::Session;
 
 impl Session<'_> {
@@ -28,7 +29,7 @@ impl Session<'_> {
             Ok(Request::Resume) => Ok("not paused".to_owned()).into(),
             Ok(Request::Kill) => {
                 self.order(&Order::Kill);
-                self.asked_to_end = true;
+                stop_waiting_for_readers();
                 Ok(self.note("Kill", "killed")).into()
             }
             Ok(Request::Reload { hash }) => self.reload(hash.as_deref()),

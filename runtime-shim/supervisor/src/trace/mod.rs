@@ -87,10 +87,8 @@ impl Tracer {
             mounts: match scratch {
                 None => steps.iter().filter_map(own).collect(),
                 Some(scratch) => {
-                    let shared = scratch
-                        .shared_memory
-                        .as_ref()
-                        .map(|_| ("/dev/shm".into(), Access::READ | Access::WRITE));
+                    let shared =
+                        scratch.has_shared_memory.then(|| ("/dev/shm".into(), Access::READ | Access::WRITE));
                     let own = scratch
                         .grants
                         .iter()

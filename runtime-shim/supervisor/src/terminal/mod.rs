@@ -4,10 +4,13 @@
 //! line editing and signals. In a pipeline, another program may want the keyboard, so it is taken
 //! only once the command changes its terminal's modes, or typed input is left lying.
 
+mod clipboard;
+mod modes;
+
 use std::io::{self, IsTerminal};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
-use std::thread::JoinHandle;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -19,7 +22,10 @@ use rustix::termios::{
     tcsetwinsize,
 };
 
-use crate::notice::RAW_TERMINAL;
+use self::clipboard::{ReplyFilter, RequestFilter};
+use self::modes::ScreenModes;
+use crate::notice::{RAW_TERMINAL, say};
+use crate::outlet::{wait_for_writer, write_all};
 
 /// How often to look whether the keyboard is ours to take.
 const TICK: Duration = Duration::from_millis(50);
@@ -42,7 +48,9 @@ pub fn describe() -> Option<aee_confine::Terminal> {
 
 pub struct Relay {
     master: OwnedFd,
-    output: Option<JoinHandle<()>>,
+    /// Closes when all output has been shown.
+    shown: Receiver<()>,
+    replies: ReplyFilter,
     /// The caller's terminal, for reading, even when standard input comes from elsewhere.
     keyboard: BorrowedFd<'static>,
     /// False without a keyboard, or once it has hung up.
@@ -62,7 +70,11 @@ impl Relay {
     pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
         ioctl_fionbio(&master, true)?;
         let reader = master.try_clone()?;
-        let output = std::thread::Builder::new().name("terminal".into()).spawn(move || show(&reader))?;
+        let (showing, shown) = mpsc::channel();
+        std::thread::Builder::new().name("terminal".into()).spawn(move || {
+            show(&reader);
+            drop(showing);
+        })?;
         let readable = |fd: &BorrowedFd<'_>| {
             fd.is_terminal() && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::ACCMODE != OFlags::WRONLY)
         };
@@ -72,7 +84,8 @@ impl Relay {
         let (saved, unread_since, typed, last_typed) = Default::default();
         let mut relay = Self {
             master,
-            output: Some(output),
+            shown,
+            replies: ReplyFilter::default(),
             has_input,
             exclusive,
             wanted: exclusive,
@@ -118,7 +131,7 @@ impl Relay {
             match read(self.keyboard, &mut buffer) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok(0) | Err(_) => self.has_input = false,
-                Ok(length) => self.typed.extend(buffer.iter().take(length)),
+                Ok(length) => self.replies.pass(buffer.get(..length).unwrap_or_default(), &mut self.typed),
             }
             self.last_typed.clone_from(&self.typed);
         }
@@ -164,7 +177,9 @@ impl Relay {
         for _ in 0..64 {
             match waiting().then(|| read(self.keyboard, &mut line)) {
                 Some(Ok(0)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
-                Some(Ok(length)) => self.typed.extend(line.iter().take(length)),
+                Some(Ok(length)) => {
+                    self.replies.pass(line.get(..length).unwrap_or_default(), &mut self.typed)
+                }
                 _ => return,
             }
         }
@@ -193,8 +208,8 @@ impl Relay {
     }
 
     /// Call when nothing inside is left, so that the output has an end.
-    pub fn finish(mut self) {
-        let _ = self.output.take().map(JoinHandle::join);
+    pub fn finish(self) {
+        wait_for_writer(&self.shown);
     }
 }
 
@@ -216,25 +231,24 @@ fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
     tcgetpgrp(keyboard).ok().is_none_or(|group| group == rustix::process::getpgrp())
 }
 
+/// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
 fn show(master: &OwnedFd) {
-    let wait = |fd: BorrowedFd<'_>, flags| _ = poll(&mut [PollFd::from_borrowed_fd(fd, flags)], None);
     let (screen, mut buffer) = (screen().unwrap_or(stderr()), vec![0; 16 << 10]);
+    let (mut requests, mut modes) = (RequestFilter::default(), ScreenModes::default());
+    let (mut output, mut has_complained) = (Vec::new(), false);
     loop {
-        let mut output = match read(master, buffer.as_mut_slice()) {
-            Ok(length @ 1..) => buffer.get(..length).unwrap_or_default(),
-            Err(Errno::AGAIN | Errno::INTR) => {
-                wait(std::os::fd::AsFd::as_fd(master), PollFlags::IN);
-                continue;
-            }
-            _ => return,
-        };
-        while !output.is_empty() {
-            match write(screen, output) {
-                Ok(length) => output = output.get(length..).unwrap_or_default(),
-                Err(Errno::AGAIN | Errno::INTR) => wait(screen, PollFlags::OUT),
-                // With the caller's terminal gone, output is dropped so that the command is not held up.
-                Err(_) => break,
-            }
+        output.clear();
+        match read(master, buffer.as_mut_slice()) {
+            Ok(length @ 1..) => requests.pass(buffer.get(..length).unwrap_or_default(), &mut output),
+            Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(master, PollFlags::IN)], None),
+            _ => break,
+        }
+        modes.follow(&output);
+        // With the caller's terminal gone, output is dropped so that the command is not held up.
+        let _ = write_all(screen, &output);
+        if requests.has_dropped && !std::mem::replace(&mut has_complained, true) {
+            say("the command asked the terminal for the clipboard's contents, and that request was dropped");
         }
     }
+    let _ = write_all(screen, modes.reset().as_bytes());
 }

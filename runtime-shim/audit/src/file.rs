@@ -1,0 +1,93 @@
+//! A log's regular file, which is followed by its name: after a rotation, records go to the new file.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, fstat, openat2, renameat, statat};
+
+pub struct LogFile {
+    /// The root as it was at the launch, which shows no copy-on-write layer.
+    root: OwnedFd,
+    /// From the root, with no link in it.
+    path: PathBuf,
+    file: File,
+    /// The device and inode of `file`.
+    identity: (u64, u64),
+    /// Past this size the file gets `.1` added to its name, and a new one is begun.
+    most_bytes: Option<u64>,
+}
+
+impl LogFile {
+    /// `path` is absolute. No link in it is followed, now or later, since a sandbox could have planted one.
+    pub fn open(path: &Path, most_bytes: Option<u64>) -> io::Result<Self> {
+        let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let path = path.strip_prefix("/").unwrap_or(path).to_owned();
+        let (file, found) = open_for_appending(&root, &path)?;
+        Ok(Self { root, path, file, identity: (found.dev(), found.ino()), most_bytes })
+    }
+
+    pub fn has_other_names(&self) -> bool {
+        fstat(&self.file).is_ok_and(|found| found.st_nlink > 1)
+    }
+
+    /// The file's size, or `None` if its name now leads to another file or to none.
+    pub(crate) fn size(&self) -> Option<u64> {
+        let named = statat(&self.root, &self.path, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        ((named.st_dev, named.st_ino) == self.identity).then_some(named.st_size.cast_unsigned())
+    }
+
+    /// Moves on to the file that has the name, and returns its size with whether it is another one.
+    pub(crate) fn follow(&mut self) -> io::Result<(u64, bool)> {
+        match self.size() {
+            Some(size) if self.most_bytes.is_none_or(|most| size <= most) => return Ok((size, false)),
+            Some(_) => renameat(&self.root, &self.path, &self.root, self.path.with_added_extension("1"))?,
+            None => {}
+        }
+        let (file, found) = open_for_appending(&self.root, &self.path)?;
+        // It could be a second name that a sandbox gave to a file of the user's.
+        if found.nlink() > 1 {
+            return Err(io::Error::other("the file that has taken its place has another hard link"));
+        }
+        (self.file, self.identity) = (file, (found.dev(), found.ino()));
+        Ok((found.len(), true))
+    }
+
+    /// Empty if the file cannot be read.
+    pub(crate) fn last_bytes(&self, most: u64) -> Vec<u8> {
+        let read = || {
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let file =
+                File::from(openat2(&self.root, &self.path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+            let size = file.metadata()?.len();
+            let mut end = vec![0; size.min(most) as usize];
+            file.read_exact_at(&mut end, size.saturating_sub(most)).map(|()| end)
+        };
+        read().unwrap_or_default()
+    }
+
+    /// If a full disk cuts the line short, its start is removed again, unless something has come after it.
+    pub(crate) fn append(&mut self, line: &[u8]) -> io::Result<()> {
+        let written = self.file.write(line)?;
+        let rest = self.file.write_all(line.get(written..).unwrap_or_default());
+        if rest.is_err()
+            && let Ok(end) = self.file.stream_position()
+            && self.file.seek(SeekFrom::End(0)).is_ok_and(|size| size == end)
+        {
+            let _ = self.file.set_len(end.saturating_sub(written as u64));
+        }
+        rest
+    }
+}
+
+fn open_for_appending(root: &OwnedFd, path: &Path) -> io::Result<(File, std::fs::Metadata)> {
+    // Without O_NONBLOCK, a named pipe in the file's place would hold up the open.
+    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(openat2(root, path, flags, Mode::RUSR | Mode::WUSR, ResolveFlags::NO_SYMLINKS)?);
+    match file.metadata()? {
+        found if found.is_file() => Ok((file, found)),
+        _ => Err(io::Error::other("it is no longer a regular file")),
+    }
+}

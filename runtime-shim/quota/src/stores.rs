@@ -1,0 +1,101 @@
+//! The places where a sandbox keeps memory that belongs to none of its processes.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::{File, Metadata};
+use std::io::{self, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+/// About what the kernel spends on a file, besides its contents.
+const BYTES_PER_FILE: u64 = 1 << 10;
+const TMPFS_MAGIC: u64 = 0x0102_1994;
+
+/// The memory files that stand for the entries of /dev/shm, by name.
+pub type SharedFiles = Arc<Mutex<HashMap<OsString, File>>>;
+/// The bytes that each file in memory takes, by its device and inode.
+pub(crate) type FileSizes = HashMap<(u64, u64), u64>;
+
+/// A sandbox with namespaces has the first two, and one without them has the others.
+#[derive(Default)]
+pub struct Stores {
+    /// The file system of the private directories.
+    pub private: Option<File>,
+    /// The sandbox's /proc/sysvipc/shm, if the kernel has one.
+    pub segments: Option<File>,
+    pub shared: Option<SharedFiles>,
+    pub temporary: Option<TemporaryTree>,
+}
+
+impl Stores {
+    /// Adds the files that it can tell apart to `files`, and returns the bytes of the rest.
+    pub(crate) fn measure(&mut self, files: &mut FileSizes) -> io::Result<u64> {
+        if let Some(Ok(shared)) = self.shared.as_ref().map(|shared| shared.lock()) {
+            files.extend(shared.values().filter_map(|file| file.metadata().ok()).map(|file| size(&file)));
+        }
+        let mut bytes = self.temporary.as_ref().map_or(Ok(0), |tree| tree.measure(files))?;
+        if let Some(private) = &self.private {
+            bytes += bytes_used(&rustix::fs::fstatvfs(private)?);
+        }
+        if let Some(segments) = &mut self.segments {
+            segments.rewind()?;
+            // Each line ends with the bytes in memory and in swap.
+            let table = io::read_to_string(segments)?;
+            let sizes = table.lines().flat_map(|line| line.split_whitespace().rev().take(2));
+            bytes += sizes.filter_map(|size| size.parse::<u64>().ok()).sum::<u64>();
+        }
+        Ok(bytes)
+    }
+
+    /// Whether an open file that /proc names so is in memory, and may have no other name.
+    pub(crate) fn is_in_memory(&self, name: &Path) -> bool {
+        name.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
+            || self.temporary.as_ref().is_some_and(|tree| name.starts_with(&tree.top))
+    }
+}
+
+/// The private directories of a sandbox without namespaces, on a tmpfs that the host uses too.
+pub struct TemporaryTree {
+    top: PathBuf,
+    /// What the whole tmpfs held at the launch.
+    bytes_at_launch: u64,
+}
+
+impl TemporaryTree {
+    /// `None` if `top` is on a disk.
+    pub fn at(top: &Path) -> Option<Self> {
+        rustix::fs::statfs(top).ok().filter(|found| found.f_type as u64 == TMPFS_MAGIC)?;
+        Some(Self { top: top.to_owned(), bytes_at_launch: bytes_used(&rustix::fs::statvfs(top).ok()?) })
+    }
+
+    /// If the command has closed a directory to us, all that the tmpfs has gained is counted.
+    fn measure(&self, files: &mut FileSizes) -> io::Result<u64> {
+        let (mut waiting, mut found, mut is_whole) = (vec![self.top.clone()], FileSizes::new(), true);
+        let mut note_failure = |error: io::Error| is_whole &= error.kind() == io::ErrorKind::NotFound;
+        while let Some(directory) = waiting.pop() {
+            let entries = std::fs::read_dir(directory).map_err(&mut note_failure);
+            for entry in entries.into_iter().flatten().flatten() {
+                let Ok(file) = entry.metadata().map_err(&mut note_failure) else { continue };
+                if file.is_dir() {
+                    waiting.push(entry.path());
+                }
+                found.extend([size(&file)]);
+            }
+        }
+        let seen: u64 = found.values().sum();
+        files.extend(found);
+        if is_whole {
+            return Ok(0);
+        }
+        Ok(bytes_used(&rustix::fs::statvfs(&self.top)?).saturating_sub(self.bytes_at_launch + seen))
+    }
+}
+
+pub(crate) fn size(file: &Metadata) -> ((u64, u64), u64) {
+    ((file.dev(), file.ino()), file.blocks() * 512 + BYTES_PER_FILE)
+}
+
+fn bytes_used(disk: &rustix::fs::StatVfs) -> u64 {
+    (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * BYTES_PER_FILE
+}

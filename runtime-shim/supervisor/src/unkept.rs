@@ -1,0 +1,84 @@
+//! Names the files that a command left in its private home or above the workspace, which vanish with the sandbox.
+//!
+//! Dotfiles are passed over, since every tool keeps its state in them. So is what lies directly in `/tmp`.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use aee_confine::{Step, What};
+use aee_layout::Places;
+
+const MAX_NAMED: usize = 8;
+
+/// The directories to look into, as the sandbox names them.
+pub fn directories(steps: &[Step], places: &Places) -> Vec<PathBuf> {
+    let private = steps.iter().filter(|step| matches!(step.what, What::Own { kept_at: None, .. }));
+    let home = aee_layout::resolve(&places.home).path;
+    let of_step = |step: &Step| {
+        if step.path == home {
+            return Some(home.clone());
+        }
+        let first = places.workspace.strip_prefix(&step.path).ok()?.parent()?.iter().next()?;
+        Some(step.path.join(first))
+    };
+    private.filter_map(of_step).collect()
+}
+
+/// Those directories, each held open.
+#[derive(Default)]
+pub struct Unkept {
+    pub directories: Vec<(PathBuf, OwnedFd)>,
+}
+
+impl Unkept {
+    /// Call when nothing inside is left running.
+    pub fn notice(&self, steps: &[Step], places: &Places) -> Option<String> {
+        let mut found = BTreeSet::new();
+        for (path, directory) in &self.directories {
+            let held = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+            collect(&held, path, steps, &mut found);
+        }
+        let first = found.first()?;
+        let named: Vec<_> = found.iter().take(MAX_NAMED).map(|path| places.spell(path)).collect();
+        let more = match found.len() - named.len() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Some(format!(
+            "not kept, being in a directory of the sandbox's own: {}{more}; to keep such a file, write it in the workspace, \
+             or create it first and add: allow write {}",
+            named.join(", "),
+            places.spell(first)
+        ))
+    }
+}
+
+/// `held` leads to the directory that the sandbox knew as `path`.
+fn collect(held: &Path, path: &Path, steps: &[Step], found: &mut BTreeSet<PathBuf>) {
+    for entry in std::fs::read_dir(held).into_iter().flatten().flatten() {
+        let (Ok(kind), path) = (entry.file_type(), path.join(entry.file_name())) else { continue };
+        let next_step = steps.get(steps.partition_point(|step| step.path < path));
+        match next_step.filter(|step| step.path.starts_with(&path)) {
+            Some(step) if step.path != path && kind.is_dir() => collect(&entry.path(), &path, steps, found),
+            // Without mounts a granted file shows as a link, and a save by rename replaces the link.
+            Some(_) if kind.is_file() && is_written(&entry, held) => drop(found.insert(path)),
+            Some(_) => {}
+            None if entry.file_name().as_encoded_bytes().starts_with(b".") => {}
+            None if kind.is_file() || kind.is_dir() && has_entries(&entry.path()) => drop(found.insert(path)),
+            None => {}
+        }
+    }
+}
+
+/// Whether the file is neither a mount nor the empty file that a mount covered.
+fn is_written(entry: &std::fs::DirEntry, directory: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let both = entry.metadata().ok().zip(directory.metadata().ok());
+    let is_dotfile = entry.file_name().as_encoded_bytes().starts_with(b".");
+    !is_dotfile && both.is_some_and(|(file, directory)| file.dev() == directory.dev() && file.len() > 0)
+}
+
+fn has_entries(directory: &Path) -> bool {
+    std::fs::read_dir(directory).map_or(true, |mut entries| entries.next().is_some())
+}
