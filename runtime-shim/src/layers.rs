@@ -63,10 +63,12 @@ pub fn changes(Named { name, format }: &Named) -> u8 {
 }
 
 pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
-    let Applied { count, refused, overtaken, resumed } = match store().apply(name, skip_refused) {
+    let Applied { count, mut refused, overtaken, resumed } = match store().apply(name, skip_refused) {
         Ok(applied) => applied,
         Err(error) => return conclude(*format, Err(error)),
     };
+    // The causes come first, and then what is refused for their sake.
+    refused.sort_by_key(Change::is_refused_with_its_repository);
     for change in refused.iter().take(MAX_REFUSALS_SHOWN) {
         say(format!("refused {}: {}", path(change), change.refusal.as_deref().unwrap_or_default()));
     }

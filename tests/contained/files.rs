@@ -165,7 +165,7 @@ fn everyday_git_work_is_undisturbed() {
 
 #[test]
 fn trace_names_a_file_of_the_real_home_and_learn_says_what_it_needs() {
-    let (lab, script) = (Lab::new().file("../notes/a", "text\n"), "cat ~/notes/a ~/missing; id -un > ~/own");
+    let (lab, script) = (Lab::new().file("../notes/a", "text\n"), "cat ~/notes/a ~/missing; id -un > ~/.own");
     let traced = lab.shell_with(WORK, &["--trace"], script);
     assert_eq!(
         traced.prints("").says("denied read \"~/notes/a\"").stderr.matches("aee:").count(),

@@ -1,12 +1,14 @@
 //! `--copy-on-write`.
 
 mod apply;
+mod git;
+mod host;
 mod model;
 
 use aee_lab::User;
 use serde_json::json;
 
-use crate::support::{AGENT, Lab, Run};
+use crate::support::{AGENT, Lab, Run, needs};
 
 /// Every name, kind, mode, link target and content in the workspace.
 const SURVEY: &str = r"find . -mindepth 1 -printf '%p %y %m %l\n' -type f -readable -exec cksum {} \; 2>/dev/null | LC_ALL=C sort | cat -v";
@@ -111,10 +113,10 @@ fn mistaken_names_and_places_are_refused_and_lose_nothing() {
         .says("is a layer over");
     lab.order("run --copy-on-write --workspace .. -- true").exits(125).says("XDG_STATE_HOME");
     let head = "~/.local/state/aee/layers/names/box.json";
-    lab.try_host(&format!("sed -i 's/\"format\":1/\"format\":2/' {head}; aee-shim discard box"))
+    lab.try_host(&format!("sed -i 's/\"format\":2/\"format\":99/' {head}; aee-shim discard box"))
         .exits(1)
         .says("install a newer aee");
-    lab.host(&format!("sed -i 's/\"format\":2/\"format\":1/' {head}"));
+    lab.host(&format!("sed -i 's/\"format\":99/\"format\":2/' {head}"));
     lab.turn("box", "cat file").prints("work\n");
     assert!(!lab.has("file"));
 
@@ -126,6 +128,81 @@ fn mistaken_names_and_places_are_refused_and_lose_nothing() {
     );
     assert!(!lab.order("run --copy-on-write -- true").stderr.contains("changes"));
     assert_eq!(lab.json("ps")["layers"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn a_deleted_file_stays_deleted_when_the_layers_are_merged() {
+    let lab = Lab::new().file("of-the-host/x", "");
+    for (turn, script) in
+        ["mkdir d; touch d/x", "rm d/x of-the-host/x"].into_iter().chain(["echo >> turns"; 11]).enumerate()
+    {
+        lab.turn("box", script).quietly();
+        lab.host(&format!("aee-shim snapshot box {turn}"));
+    }
+    let listing = "echo d/* of-the-host/*; tar cf /dev/zero .";
+    assert_eq!(lab.turn("box", listing).quietly(), "d/* of-the-host/*\n");
+    lab.host("rm -r of-the-host");
+    assert_eq!(lab.turn("box", listing).quietly(), "d/* of-the-host/*\n");
+
+    // Format 1 left those directories unmarked.
+    needs!("python3");
+    let unmark = r#"cd ~/.local/state/aee/layers/data; sed -i 's/"format":2/"format":1/' */layer.json
+        python3 -c 'import glob, os; [os.removexattr(d, a) for d in glob.glob("*/tree/d") for a in os.listxattr(d)]'"#;
+    lab.host(unmark);
+    assert_eq!(lab.turn("box", listing).quietly(), "d/* of-the-host/*\n");
+}
+
+#[test]
+fn a_rollback_does_not_claim_to_take_back_an_apply() {
+    let lab = Lab::new();
+    for label in ["one", "two", "three"] {
+        lab.turn("box", &format!("touch {label}")).quietly();
+        lab.host(&format!("aee-shim snapshot box {label}"));
+    }
+    lab.host("aee-shim rollback box two && aee-shim apply box && aee-shim fork box twin");
+    for name in ["box", "twin"] {
+        lab.order(&format!("rollback {name} one")).exits(1).prints("").says("has been applied");
+    }
+    for (label, listed) in [("three", "one\nthree\ntwo\n"), ("two", "one\ntwo\n")] {
+        lab.order(&format!("rollback box {label}")).exits(0);
+        lab.turn("box", "ls").prints(listed);
+    }
+    lab.turn("box", "touch four").quietly();
+    lab.order("apply box").exits(0);
+    for label in ["two", "three"] {
+        lab.order(&format!("rollback box {label}")).exits(1).says("has been applied");
+        lab.order(&format!("snapshot box {label}")).exits(1).says("choose a new label");
+    }
+}
+
+#[test]
+fn extended_attributes_survive_merging_and_apply() {
+    needs!("python3");
+    let lab = Lab::new().file("edited", "").file("marked", "").file("folder/file", "").file("shared", "");
+    let set = |path: &str, name: &str| {
+        format!("python3 -c 'import os; os.setxattr(\"{path}\", \"user.{name}\", b\"\\\\0v\")';")
+    };
+    let list = "python3 -c 'import os\nfor p in sorted(os.listdir()): print(p, [(a, os.getxattr(p, a)) for a in sorted(os.listxattr(p))])'";
+    lab.host(&[set("edited", "old"), set("folder", "old"), set("marked", "dropped")].concat());
+    let acl = r#"python3 -c 'import os, struct
+entries = [(1, 6, -1), (2, 4, os.getuid()), (4, 4, -1), (16, 4, -1), (32, 0, -1)]
+os.setxattr("shared", "system.posix_acl_access", struct.pack("i", 2) + b"".join(struct.pack("HHi", *e) for e in entries))
+os.removexattr("marked", "user.dropped")';"#;
+    let marks = ["marked", "folder", "new", "made"].map(|path| set(path, "new")).concat();
+    let inside = lab
+        .turn("box", &format!("echo more >> edited; touch new; mkdir made; {acl} {marks} {list}"))
+        .quietly();
+    assert!(inside.matches("user.new").count() == 4 && inside.contains("posix_acl"), "{inside}");
+    for turn in 0..11 {
+        lab.host(&format!("aee-shim snapshot box {turn}"));
+        lab.turn("box", "echo >> edited").quietly();
+    }
+    lab.host("aee-shim apply box");
+    assert_eq!(lab.host(list), inside);
+
+    lab.turn("box", "echo more >> edited").quietly();
+    lab.host(&set("edited", "of-the-host"));
+    lab.order("apply box").exits(1).says("refused edited");
 }
 
 /// The archive has a home with a workspace and a store, in which `stored` has two snapshots and `twin` is a fork.

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
+use crate::area::Area;
 use crate::bases::Base;
+use crate::encoded::Encoded;
 use crate::journal::{Journal, stage};
 use crate::store::{Claim, Store};
 use crate::{Change, Error, Result, Step as _, encoded, fresh_id, look, overlay, remove};
@@ -33,32 +35,24 @@ impl Store {
             .head
             .applying
             .as_ref()
-            .is_some_and(|journal| journal.steps.is_some() && journal.staging.is_dir())
+            .is_some_and(|journal| journal.steps.is_some() && journal.stagings().all(Path::is_dir))
         {
             return claim.carry_out().map(|applied| Applied { resumed: true, ..applied });
         }
         let mut claim = claim.without_staging()?;
-        let (workspace, has_layers) = (claim.head.workspace.clone(), !claim.head.layers.is_empty());
-        let mount = |path: &Path| {
-            rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).map(|found| found.stx_mnt_id)
-        };
-        let (is_near, folder) =
-            (mount(&self.path) == mount(&workspace), format!(".aee-apply-{}", fresh_id()));
-        let host = overlay::show_host(self, &workspace)?;
+        let (areas, workspace) = (claim.areas(), claim.head.workspace.clone());
+        let [mut journal, as_seen_now] = self.plan_staging(&areas);
+        overlay::show_host(self, &areas)?;
+        let (changes, covered) = claim.compare()?;
         let (refused, changes): (Vec<_>, Vec<_>) =
-            claim.compare(&host)?.into_iter().partition(|change| change.refusal.is_some());
+            changes.into_iter().partition(|change| change.refusal.is_some());
         if !refused.is_empty() && !skip_refused {
             return Ok(Applied { refused, ..Applied::default() });
         }
-        // A rename works within one mount only.
-        let (staging, as_seen_now) = match is_near {
-            true => (self.path.join(&folder), self.path.join(&folder)),
-            false => (workspace.join(&folder), host.join(&folder)),
-        };
-        let journal = Journal { staging, steps: None, partial: !refused.is_empty() };
+        journal.partial = !refused.is_empty();
         claim.head.applying = Some(journal.clone());
         let staged = claim.save().and_then(|()| stage(&changes, &workspace, &as_seen_now));
-        has_layers.then(|| overlay::uncover(&workspace)).transpose()?;
+        overlay::uncover(&covered)?;
         let saved = staged.and_then(|steps| {
             claim.head.applying = Some(Journal { steps: Some(steps), ..journal.clone() });
             claim.save()
@@ -71,6 +65,31 @@ impl Store {
         claim.carry_out().map(|applied| Applied { refused, ..applied })
     }
 
+    /// A journal with no steps, and the same with its staging directories as they are seen under the layers.
+    fn plan_staging(&self, areas: &[Area]) -> [Journal; 2] {
+        let mount = |path: &Path| {
+            rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).map(|found| found.stx_mnt_id)
+        };
+        let mut journals = [Journal::default(), Journal::default()];
+        for area in areas {
+            let folder = format!(".aee-apply-{}", fresh_id());
+            // A rename works within one mount only.
+            let places = if mount(&self.path) == mount(&area.root) {
+                [&self.path; 2]
+            } else {
+                [&area.root, &area.host]
+            };
+            for (journal, place) in journals.iter_mut().zip(places) {
+                if area.is_repository {
+                    journal.repository_staging = Some(Encoded(place.join(&folder)));
+                } else {
+                    journal.staging = place.join(&folder);
+                }
+            }
+        }
+        journals
+    }
+
     /// Takes back an apply that was interrupted. The layers stay. Returns each file that the host has
     /// changed since, which is left alone, with where its old contents are kept if it had any.
     pub fn undo(&self, name: &str) -> Result<Vec<(PathBuf, Option<PathBuf>)>> {
@@ -78,19 +97,25 @@ impl Store {
         let Some(journal) = claim.head.applying.clone() else {
             return Err(Error(format!("no apply of {name} is under way, so there is nothing to undo")));
         };
-        if journal.steps.is_some() && !journal.staging.is_dir() {
-            let staging = journal.staging.display();
+        if let Some(staging) = journal.stagings().find(|staging| journal.steps.is_some() && !staging.is_dir())
+        {
+            let staging = staging.display();
             return Err(Error(format!(
                 "{staging} had the old files, and is gone; `aee-shim apply {name}` can still finish"
             )));
         }
         overlay::take_charge()?;
-        let passed = journal.walk(&claim.head.workspace, false).map_err(|error| stuck(name, &error))?;
-        let kept = journal.staging.with_file_name(format!("aee-undone-{}", fresh_id()));
+        let passed = match journal.steps {
+            Some(_) => journal.walk_back(&claim.head.workspace).map_err(|error| stuck(name, &error))?,
+            None => Vec::new(),
+        };
+        let folder = format!("aee-undone-{}", fresh_id());
         let keep = |slot: usize| {
             let path =
                 journal.steps.iter().flatten().nth(slot).map(|step| step.path.clone()).unwrap_or_default();
-            let (old, to) = (journal.staging.join(slot.to_string()), kept.join(slot.to_string()));
+            let old = journal.slot(slot, &path);
+            let kept = old.parent().unwrap_or(&old).with_file_name(&folder);
+            let to = kept.join(slot.to_string());
             let moved =
                 look(&old)?.map(|_| std::fs::create_dir_all(&kept).and_then(|()| std::fs::rename(&old, &to)));
             Ok((path, moved.transpose().at("keep", &old)?.map(|()| to)))
@@ -105,11 +130,15 @@ impl Claim {
     fn carry_out(mut self) -> Result<Applied> {
         let Some(mut journal) = self.head.applying.take() else { return Ok(Applied::default()) };
         let (workspace, store) = (self.head.workspace.clone(), self.store.clone());
-        let passed = journal.walk(&workspace, true).map_err(|error| stuck(&self.name, &error))?;
+        let passed = journal.walk_forward(&workspace).map_err(|error| stuck(&self.name, &error))?;
         let steps = journal.steps.take().into_iter().flatten().enumerate();
         let (overtaken, taken): (Vec<_>, Vec<_>) =
             steps.partition(|(slot, _)| passed.binary_search(slot).is_ok());
-        if journal.partial || !overtaken.is_empty() {
+        let is_whole = !journal.partial && overtaken.is_empty();
+        if !taken.is_empty() {
+            self.head.note_applied(is_whole);
+        }
+        if !is_whole {
             // Later work on these starts from what is on the host now.
             for (_, step) in &taken {
                 let path = workspace.join(&step.path);
@@ -136,7 +165,7 @@ impl Claim {
     /// Clears up after an apply that had not begun to change the host, or had finished.
     pub fn without_staging(mut self) -> Result<Self> {
         if let Some(journal) = self.head.applying.take() {
-            remove(&journal.staging).and_then(|()| self.save())?;
+            journal.stagings().try_for_each(remove).and_then(|()| self.save())?;
         }
         Ok(self)
     }

@@ -2,15 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use crate::area::Area;
+use crate::attributes::Attributes;
 use crate::bases::{self, Base, Bases};
+use crate::git::PackedRefs;
 use crate::protection::{Judge, Policies, Protection};
 use crate::store::{Claim, Store, read};
-use crate::{Result, Step, encoded, look, names_in, overlay};
+use crate::{Result, Step, connectivity, encoded, git, look, names_in, overlay};
 
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
 const MAX_PATH_BYTES: usize = 3000;
+const WHOLE_OR_NOTHING: &str = "a repository is applied whole or not at all";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -20,8 +25,12 @@ pub enum Kind {
 }
 
 pub struct Change {
-    /// From the workspace.
+    /// From the workspace, or in full if it is in a repository outside that.
     pub path: PathBuf,
+    /// Where the host's own file can be seen.
+    pub(crate) on_host: PathBuf,
+    /// The outermost git directory that it is part of.
+    pub(crate) repository: Option<PathBuf>,
     pub(crate) old: Option<Metadata>,
     pub(crate) new: Option<Metadata>,
     /// Why `apply` refuses it.
@@ -35,6 +44,10 @@ impl Change {
             (_, None) => Kind::Deleted,
             _ => Kind::Modified,
         }
+    }
+
+    pub fn is_refused_with_its_repository(&self) -> bool {
+        self.refusal.as_ref().is_some_and(|why| why.starts_with(WHOLE_OR_NOTHING))
     }
 
     /// What it is afterwards, or else what it was.
@@ -52,32 +65,96 @@ impl Store {
     pub fn changes(&self, name: &str) -> Result<Vec<Change>> {
         let claim = self.claim(name)?.settled()?;
         overlay::take_charge()?;
-        let mut changes = claim.compare(&overlay::show_host(self, &claim.head.workspace)?)?;
+        overlay::show_host(self, &claim.areas())?;
+        let (mut changes, _) = claim.compare()?;
         changes.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(changes)
     }
 }
 
 impl Claim {
-    /// In an order in which they can be made. If there is a layer, the layers are left covering the workspace.
-    pub fn compare(&self, host: &Path) -> Result<Vec<Change>> {
-        let (merged, bases) = (&self.head.workspace, self.bases(host, None)?);
-        let (mut judges, mut layers) = (Vec::<(Protection, Judge)>::new(), Vec::new());
-        for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
-            let mut own = Vec::new();
-            for policy in read::<Policies>(&layer.join("policies.json"))?.policies {
+    /// The changes, in an order in which they can be made, and the areas that the layers are left covering.
+    pub fn compare(&self) -> Result<(Vec<Change>, Vec<Area>)> {
+        let (workspace, bases) = (&self.head.workspace, self.bases(None)?);
+        let (mut judges, mut judges_of) = (Vec::<(Protection, Judge)>::new(), BTreeMap::<_, Vec<_>>::new());
+        for id in &self.head.layers {
+            for policy in read::<Policies>(&self.store.layer(id).join("policies.json"))?.policies {
                 if !judges.iter().any(|(known, _)| *known == policy) {
-                    judges.push((policy.clone(), Judge::new(&policy, merged, &self.store.home)?));
+                    judges.push((policy.clone(), Judge::new(&policy, workspace, &self.store.home)?));
                 }
-                own.extend(judges.iter().position(|(known, _)| *known == policy));
+                judges_of
+                    .entry(id)
+                    .or_default()
+                    .extend(judges.iter().position(|(known, _)| *known == policy));
             }
-            layers.push(Layer { tree: layer.join("tree"), judges: own });
         }
-        let Some(top) = layers.last() else { return Ok(Vec::new()) };
-        overlay::cover(&self.store, merged, &self.head.layers, false)?;
+        let mut covered = self.areas();
+        covered.retain(|area| !area.layers(&self.store, &self.head.layers).is_empty());
+        for area in &covered {
+            overlay::cover(&self.store, area, &area.layers(&self.store, &self.head.layers), false)?;
+        }
         let mut judges: Vec<_> = judges.into_iter().map(|(_, judge)| judge).collect();
         judges.iter_mut().for_each(Judge::survey);
-        let mut comparison = Comparison { host, merged, bases, judges, changes: Vec::new() };
+        let mut changes = Vec::new();
+        for area in &covered {
+            let layer = |id: &String| Layer {
+                tree: self.store.layer(id).join(area.tree),
+                judges: judges_of.get(id).into_iter().flatten().filter_map(|at| judges.get(*at)).collect(),
+            };
+            let layers: Vec<_> = area.layers(&self.store, &self.head.layers).into_iter().map(layer).collect();
+            let (packed_refs, found) = Default::default();
+            let comparison = Comparison { area, workspace, bases: &bases, packed_refs, changes: found };
+            changes.extend(comparison.run(&layers)?);
+        }
+        aee_layout::untroubled().map_err(|error| crate::Error(error.to_string()))?;
+        Ok((changes, covered))
+    }
+}
+
+struct Layer<'a> {
+    tree: PathBuf,
+    judges: Vec<&'a Judge>,
+}
+
+/// A path that is being compared.
+struct Place<'a> {
+    path: PathBuf,
+    /// Those in which it is a directory.
+    layers: Vec<&'a Layer<'a>>,
+    /// The one that last changed it.
+    top: &'a Layer<'a>,
+    /// Whether it is a directory on the host, and in the result.
+    sides: [bool; 2],
+    /// A layer hides the host's entries here.
+    replaced: bool,
+    /// Why it cannot be made, and so nothing in it can.
+    barred: Option<String>,
+    /// The outermost git directory that it is, or lies in.
+    repository: Option<PathBuf>,
+}
+
+/// How a path in the result stands to the host's.
+#[derive(PartialEq)]
+enum Standing {
+    NoChange,
+    Change,
+    Conflict,
+    /// The host has removed this directory. It comes back only if something is to be put in it.
+    RemovedDirectory,
+}
+
+struct Comparison<'a> {
+    area: &'a Area,
+    workspace: &'a Path,
+    bases: &'a Bases,
+    packed_refs: PackedRefs,
+    changes: Vec<Change>,
+}
+
+impl Comparison<'_> {
+    fn run(mut self, layers: &[Layer<'_>]) -> Result<Vec<Change>> {
+        let Some(top) = layers.last() else { return Ok(Vec::new()) };
+        let is_repository = self.area.is_repository || git::is_git_directory(&self.area.host);
         let root = Place {
             path: PathBuf::new(),
             layers: layers.iter().collect(),
@@ -85,118 +162,161 @@ impl Claim {
             sides: [true; 2],
             replaced: false,
             barred: None,
+            repository: is_repository.then(|| self.area.root.clone()),
         };
-        comparison.all_in(&root)?;
-        aee_layout::untroubled().map_err(|error| crate::Error(error.to_string()))?;
-        Ok(comparison.changes)
+        self.all_in(&root)?;
+        if is_repository {
+            self.keep_repository_whole(&root, 0)?;
+        }
+        Ok(self.changes)
     }
-}
 
-struct Layer {
-    tree: PathBuf,
-    judges: Vec<usize>,
-}
-
-/// A directory that is being compared.
-struct Place<'a> {
-    path: PathBuf,
-    /// Those in which it is a directory.
-    layers: Vec<&'a Layer>,
-    /// The one that last changed it.
-    top: &'a Layer,
-    /// Whether it is a directory on the host, and in the result.
-    sides: [bool; 2],
-    /// A layer hides the host's entries here.
-    replaced: bool,
-    /// Why it cannot be made, and so nothing in it can.
-    barred: Option<String>,
-}
-
-struct Comparison<'a> {
-    host: &'a Path,
-    merged: &'a Path,
-    bases: Bases,
-    judges: Vec<Judge>,
-    changes: Vec<Change>,
-}
-
-impl Comparison<'_> {
     fn all_in(&mut self, place: &Place<'_>) -> Result<()> {
         let mut names = BTreeMap::<_, Vec<_>>::new();
         for layer in &place.layers {
-            names_in(&layer.tree.join(&place.path))?
-                .into_iter()
-                .for_each(|name| names.entry(name).or_default().push(*layer));
+            for name in names_in(&layer.tree.join(&place.path))? {
+                names.entry(name).or_default().push(*layer);
+            }
         }
         if place.replaced && place.sides[0] {
-            names_in(&self.host.join(&place.path))?
-                .into_iter()
-                .for_each(|name| _ = names.entry(name).or_default());
+            for name in names_in(&self.area.host.join(&place.path))? {
+                names.entry(name).or_default();
+            }
         }
         names.into_iter().try_for_each(|(name, holders)| self.one(place, place.path.join(name), holders))
     }
 
-    fn one(&mut self, above: &Place<'_>, path: PathBuf, holders: Vec<&Layer>) -> Result<()> {
-        let (on_host, in_result) = (self.host.join(&path), self.merged.join(&path));
+    fn one<'a>(&mut self, above: &Place<'a>, path: PathBuf, holders: Vec<&'a Layer<'a>>) -> Result<()> {
+        let (on_host, in_result) = (self.area.host.join(&path), self.area.root.join(&path));
+        let repository = above.repository.clone();
+        let mut change =
+            Change { path: self.area.key(&path), on_host, repository, old: None, new: None, refusal: None };
         if path.as_os_str().len() > MAX_PATH_BYTES {
-            let (new, refusal) =
-                (look(self.merged)?, Some(format!("its path is over {MAX_PATH_BYTES} bytes long")));
-            self.changes.push(Change { path, old: None, new, refusal });
+            let refusal = Some(format!("its path is over {MAX_PATH_BYTES} bytes long"));
+            self.changes.push(Change { new: look(&self.area.root)?, refusal, ..change });
             return Ok(());
         }
         let side = |is_there: bool, path| if is_there { look(path) } else { Ok(None) };
-        let (old, new) = (side(above.sides[0], &on_host)?, side(above.sides[1], &in_result)?);
         // Pipes and sockets are no work to keep.
         let is_plain = |found: &Metadata| found.is_dir() || found.is_file() || found.is_symlink();
-        let (old, new) = match (old, new) {
-            (Some(old), Some(new)) if !is_plain(&old) && !is_plain(&new) => return Ok(()),
-            (old, new) => (old, new.filter(is_plain)),
-        };
-        let top = holders.last().copied().unwrap_or(above.top);
-        let sides = [&old, &new].map(|side| side.as_ref().is_some_and(Metadata::is_dir));
+        (change.old, change.new) =
+            match (side(above.sides[0], &change.on_host)?, side(above.sides[1], &in_result)?) {
+                (Some(old), Some(new)) if !is_plain(&old) && !is_plain(&new) => return Ok(()),
+                // Git would wait for ever if it were asked to read one.
+                (_, Some(new)) if new.file_type().is_fifo() && above.repository.is_some() => {
+                    let refusal = Some("a git directory cannot hold a named pipe".to_owned());
+                    self.changes.push(Change { new: Some(new), refusal, ..change });
+                    return Ok(());
+                }
+                (old, new) => (old, new.filter(is_plain)),
+            };
+        let sides = [&change.old, &change.new].map(|side| side.as_ref().is_some_and(Metadata::is_dir));
+        let is_git_directory = sides[0] && git::is_git_directory(&change.on_host)
+            || sides[1] && git::is_git_directory(&in_result);
+        if is_git_directory {
+            change.repository.get_or_insert_with(|| in_result.clone());
+        }
+        let (top, repository) = (holders.last().copied().unwrap_or(above.top), change.repository.clone());
         let mut place = Place {
-            path: path.clone(),
+            path,
             layers: Vec::new(),
             top,
             sides,
             replaced: above.replaced,
             barred: None,
+            repository,
         };
         for layer in holders {
-            let Some(entry) = look(&layer.tree.join(&path))? else { continue };
-            place.replaced |= overlay::replaces(&layer.tree.join(&path), &entry);
+            let Some(entry) = look(&layer.tree.join(&place.path))? else { continue };
+            place.replaced |= overlay::replaces(&layer.tree.join(&place.path), &entry);
             place.layers.extend(entry.is_dir().then_some(layer));
         }
 
-        let base = self.bases.get(&encoded::text(&path)).unwrap_or(&Base::Absent);
-        // A file that was only opened for writing is in the layer too, and is no change even if the host has moved on.
-        let is_untouched =
-            new.is_some() && (!sides[1] || sides[0]) && base.is_at(&in_result, new.as_ref())?;
-        let mut change = match is_untouched || same((&on_host, old.as_ref()), (&in_result, new.as_ref()))? {
-            true => None,
-            false => {
-                let mut judges = top.judges.iter().filter_map(|judge| self.judges.get(*judge));
-                let protected = judges
-                    .find_map(|judge| judge.protects(&in_result))
-                    .map(|rule| format!("protected by {rule}"));
-                let conflict = (!base.is_at(&on_host, old.as_ref())?)
-                    .then(|| "changed on the host meanwhile".to_owned());
-                Some(Change { refusal: above.barred.clone().or(protected).or(conflict), path, old, new })
-            }
-        };
-        if sides != [true, false] {
-            let refusal = change.as_ref().and_then(|change| change.refusal.as_ref()).filter(|_| !sides[0]);
-            place.barred = refusal.cloned();
-            self.changes.extend(change.take());
+        let standing = self.standing(&place, &change, &in_result)?;
+        if standing != Standing::NoChange {
+            let protected = top.judges.iter().find_map(|judge| judge.protects(&in_result));
+            let conflict =
+                (standing == Standing::Conflict).then(|| "changed on the host meanwhile".to_owned());
+            change.refusal =
+                above.barred.clone().or(protected.map(|rule| format!("protected by {rule}"))).or(conflict);
+            place.barred = change.refusal.clone().filter(|_| !sides[0]);
         }
         let first = self.changes.len();
         if sides != [false; 2] {
             self.all_in(&place)?;
         }
-        // A directory goes after all that is in it.
-        let stays = self.changes.iter().skip(first).any(|inner| inner.refusal.is_some());
-        let kept = || stays.then(|| "something in it is refused".to_owned());
-        self.changes.extend(change.map(|change| Change { refusal: change.refusal.or_else(kept), ..change }));
+        let inner = || self.changes.iter().skip(first);
+        match standing {
+            Standing::NoChange => {}
+            Standing::RemovedDirectory if inner().all(|inner| inner.refusal.is_some()) => {}
+            // A directory goes after all that is in it.
+            _ if sides == [true, false] => {
+                if inner().any(|inner| inner.refusal.is_some()) {
+                    change.refusal.get_or_insert_with(|| "something in it is refused".to_owned());
+                }
+                self.changes.push(change);
+            }
+            _ => self.changes.insert(first, change),
+        }
+        if is_git_directory {
+            self.keep_repository_whole(&place, first)?;
+        }
+        Ok(())
+    }
+
+    fn standing(&mut self, place: &Place<'_>, change: &Change, in_result: &Path) -> Result<Standing> {
+        let (Change { path, on_host, .. }, old, new) = (change, change.old.as_ref(), change.new.as_ref());
+        let base = self.bases.get(&encoded::text(path)).unwrap_or(&Base::Absent);
+        let in_repository = place.repository.as_ref().and_then(|gitdir| in_result.strip_prefix(gitdir).ok());
+        // Git only touches an object that it finds there already, and the host may have pruned it since.
+        if old.is_none() && new.is_some() && in_repository.is_some_and(git::is_loose_object) {
+            return Ok(Standing::Change);
+        }
+        if old.is_none() && place.sides[1] && matches!(base, Base::Directory { .. }) {
+            return Ok(if place.replaced { Standing::Change } else { Standing::RemovedDirectory });
+        }
+        // A file that was only opened for writing is in the layer too, and is no change even if the host has moved on.
+        let is_untouched =
+            new.is_some() && (!place.sides[1] || place.sides[0]) && base.is_at(in_result, new)?;
+        if is_untouched || same((on_host, old), (in_result, new))? {
+            return Ok(Standing::NoChange);
+        }
+        let packed =
+            if old.is_none() && in_repository.is_some() { self.packed_refs.find(on_host)? } else { None };
+        let is_at_base = match packed {
+            Some(packed) => base.is_packed_as(packed.value.as_deref()),
+            None => base.is_at(on_host, old)?,
+        };
+        Ok(match in_repository {
+            _ if is_at_base => Standing::Change,
+            Some(path) if git::is_disposable(path) || git::is_loose_object(path) => Standing::NoChange,
+            _ => Standing::Conflict,
+        })
+    }
+
+    /// Refuses all of a git directory's changes, which start at `first`, or none. Objects go before what names them.
+    fn keep_repository_whole(&mut self, place: &Place<'_>, first: usize) -> Result<()> {
+        let Some(changes) = self.changes.get_mut(first..).filter(|changes| !changes.is_empty()) else {
+            return Ok(());
+        };
+        let gitdir = self.area.key(&place.path);
+        let is_object = |change: &Change| change.path.strip_prefix(&gitdir).is_ok_and(git::is_among_objects);
+        let refused = changes.iter().find(|change| change.refusal.is_some());
+        let mut why = refused.map(|change| format!("{} is refused", change.path.display()));
+        let (on_host, in_result) = (self.area.host.join(&place.path), self.area.root.join(&place.path));
+        if why.is_none()
+            && place.sides == [true; 2]
+            && [&on_host, &in_result].iter().all(|side| git::is_git_directory(side))
+        {
+            let keeps_objects = !changes.iter().any(|change| change.old.is_some() && is_object(change));
+            let complaint = connectivity::missing(&on_host, &in_result, keeps_objects, self.workspace)?;
+            why = complaint.map(|complaint| format!("it would lack objects ({complaint})"));
+            changes.sort_by_key(|change| !(change.old.is_none() && is_object(change)));
+        }
+        let Some(why) = why else { return Ok(()) };
+        for change in changes {
+            change.refusal.get_or_insert_with(|| format!("{WHOLE_OR_NOTHING}, and {why}"));
+        }
         Ok(())
     }
 }
@@ -206,7 +326,8 @@ fn same(
     (new_path, new): (&Path, Option<&Metadata>),
 ) -> Result<bool> {
     let Some((old, new)) = old.zip(new) else { return Ok(old.is_none() && new.is_none()) };
-    Ok(match old.file_type() == new.file_type() && bases::permissions(old) == bases::permissions(new) {
+    let is_alike = old.file_type() == new.file_type() && bases::permissions(old) == bases::permissions(new);
+    Ok(match is_alike && Attributes::of(old_path)? == Attributes::of(new_path)? {
         true if old.is_symlink() => {
             old_path.read_link().at("read", old_path)? == new_path.read_link().at("read", new_path)?
         }

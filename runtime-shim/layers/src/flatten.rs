@@ -3,6 +3,7 @@
 use std::fs::{File, FileTimes};
 use std::path::Path;
 
+use crate::attributes::Attributes;
 use crate::{Result, Step, look, names_in, overlay, remove};
 
 /// Puts the entries of the layer's directory `from` over those of `to`.
@@ -25,17 +26,31 @@ pub fn merge(from: &Path, to: &Path) -> Result<()> {
         if replaces {
             overlay::make_opaque(&to)?;
         }
+        overlay::hide_whiteouts_in(&to)?;
         merge(&from, &to)?;
-        take_after(&to, &entry)?;
+        take_after(&to, &from, &entry)?;
     }
     Ok(())
 }
 
-/// Gives `path` the mode and time of `model`, and its owner where we may.
-pub fn take_after(path: &Path, model: &std::fs::Metadata) -> Result<()> {
+/// Marks each directory of a layer that has a whiteout. The merged layers of format 1 lack those marks.
+pub fn hide_whiteouts(directory: &Path) -> Result<()> {
+    for path in names_in(directory)?.iter().map(|name| directory.join(name)) {
+        match look(&path)? {
+            Some(entry) if entry.is_dir() => hide_whiteouts(&path)?,
+            Some(entry) if overlay::is_whiteout(&entry) => overlay::hide_whiteouts_in(directory)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Gives `path` the attributes, mode and time of `original`, which `model` describes, and its owner where we may.
+pub fn take_after(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
     use std::os::unix::fs::MetadataExt;
     let file = File::open(path).at("open", path)?;
     let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));
+    Attributes::of(original)?.put_on(path)?;
     let timed = model.modified().and_then(|time| file.set_times(FileTimes::new().set_modified(time)));
     timed.and_then(|()| file.set_permissions(model.permissions())).at("set the mode of", path)
 }

@@ -11,14 +11,19 @@ use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags, openat2, renameat
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::attributes::Attributes;
 use crate::bases::permissions;
+use crate::encoded::Encoded;
 use crate::{Change, Error, Result, Step as _, encoded, flatten, look, names_in};
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Journal {
     #[serde(with = "encoded")]
     pub staging: PathBuf,
+    /// For the steps in a repository outside the workspace, which may be on another mount.
+    #[serde(default)]
+    pub repository_staging: Option<Encoded>,
     /// Each has the slot of its position. `None` while the staging directory holds nothing of the user's.
     pub steps: Option<Vec<Step>>,
     /// Some changes were refused, so the layers stay.
@@ -32,8 +37,13 @@ pub struct Step {
     pub path: PathBuf,
     /// Before and after.
     files: [Option<Mark>; 2],
-    /// Only a directory's mode changes, from and to these.
+    /// A directory stays, and its mode and attributes change from and to these.
     modes: Option<[u32; 2]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    attributes: Option<[Attributes; 2]>,
+    /// The git directory that it is part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    repository: Option<Encoded>,
 }
 
 /// Tells a file from another, and from itself after an edit. A rename changes none of it.
@@ -54,55 +64,103 @@ impl Mark {
     }
 }
 
-pub fn stage(changes: &[Change], merged: &Path, staging: &Path) -> Result<Vec<Step>> {
-    std::fs::create_dir(staging).at("create", staging)?;
-    let prepare = |(slot, Change { path, old, new, .. }): (usize, &Change)| {
-        let (from, slot, path) = (merged.join(path), staging.join(slot.to_string()), path.clone());
+/// Call while the layers cover the workspace. `journal` names the staging directories as they are seen meanwhile.
+pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<Vec<Step>> {
+    journal.stagings().try_for_each(|staging| std::fs::create_dir(staging).at("create", staging))?;
+    let prepare = |(position, Change { path, on_host, old, new, repository, .. }): (usize, &Change)| {
+        let (from, slot, repository) =
+            (workspace.join(path), journal.slot(position, path), repository.clone());
+        let mut step = Step {
+            path: path.clone(),
+            files: [None; 2],
+            modes: None,
+            attributes: None,
+            repository: repository.map(Encoded),
+        };
         match (old, new) {
             (Some(old), Some(new)) if old.is_dir() && new.is_dir() => {
-                return Ok(Step { path, files: [None; 2], modes: Some([old, new].map(permissions)) });
+                step.modes = Some([old, new].map(permissions));
+                step.attributes = Some([Attributes::of(on_host)?, Attributes::of(&from)?]);
+                return Ok(step);
             }
             (_, Some(new)) => copy(&from, new, &slot)?,
             (_, None) => {}
         }
-        Ok(Step {
-            path,
-            files: [old.as_ref().map(Mark::of), look(&slot)?.as_ref().map(Mark::of)],
-            modes: None,
-        })
+        step.files = [old.as_ref().map(Mark::of), look(&slot)?.as_ref().map(Mark::of)];
+        Ok(step)
     };
     let steps = changes.iter().enumerate().map(prepare).collect::<Result<_>>()?;
-    flush(staging).map(|()| steps)
+    journal.stagings().try_for_each(flush).map(|()| steps)
 }
 
 fn copy(from: &Path, found: &Metadata, to: &Path) -> Result<()> {
     if found.is_symlink() {
         return from.read_link().and_then(|target| std::os::unix::fs::symlink(target, to)).at("copy", from);
     } else if found.is_dir() {
-        return std::fs::create_dir(to).at("copy", from).and_then(|()| flatten::take_after(to, found));
+        return std::fs::create_dir(to).at("copy", from).and_then(|()| flatten::take_after(to, from, found));
     }
     File::open(from)
         .and_then(|mut file| std::io::copy(&mut file, &mut File::create_new(to)?))
         .at("copy", from)?;
-    flatten::take_after(to, found)?;
+    flatten::take_after(to, from, found)?;
     // Nothing that a sandbox wrote may come to run as its owner.
     std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & 0o777))
         .at("set the mode of", to)
 }
 
 impl Journal {
-    /// Takes every step, forward or back. Returns the positions of those that the host has made impossible since.
-    pub fn walk(&self, workspace: &Path, forward: bool) -> Result<Vec<usize>> {
+    pub fn stagings(&self) -> impl Iterator<Item = &Path> {
+        [self.staging.as_path()]
+            .into_iter()
+            .chain(self.repository_staging.iter().map(|staging| staging.0.as_path()))
+    }
+
+    /// Where the file waits that the step at `position` swaps with `path`.
+    pub fn slot(&self, position: usize, path: &Path) -> PathBuf {
+        let of_repository = self.repository_staging.as_ref().filter(|_| path.is_absolute());
+        of_repository.map_or(&self.staging, |staging| &staging.0).join(position.to_string())
+    }
+
+    /// Takes every step. Returns the positions of those that the host has made impossible since, in order.
+    /// A repository with such a step is put back as it was, and all its steps are among them.
+    pub fn walk_forward(&self, workspace: &Path) -> Result<Vec<usize>> {
+        let mut passed = self.walk(workspace, true, |_, _| true)?;
+        let steps = || self.steps.iter().flatten().enumerate();
+        let is_passed = |position: usize| passed.binary_search(&position).is_ok();
+        let mut torn = Vec::from_iter(
+            steps().filter(|(at, _)| is_passed(*at)).filter_map(|(_, step)| step.repository.as_ref()),
+        );
+        torn.dedup();
+        let is_torn = |step: &Step| step.repository.as_ref().is_some_and(|own| torn.contains(&own));
+        if !torn.is_empty() {
+            self.walk(workspace, false, |position, step| is_torn(step) && !is_passed(position))?;
+            passed = steps().filter(|(at, step)| is_passed(*at) || is_torn(step)).map(|(at, _)| at).collect();
+        }
+        Ok(passed)
+    }
+
+    /// Takes back every step. Returns the positions of those that the host has made impossible since.
+    pub fn walk_back(&self, workspace: &Path) -> Result<Vec<usize>> {
+        self.walk(workspace, false, |_, _| true)
+    }
+
+    fn walk(
+        &self,
+        workspace: &Path,
+        forward: bool,
+        is_chosen: impl Fn(usize, &Step) -> bool,
+    ) -> Result<Vec<usize>> {
         let (mut steps, mut passed) = (Vec::from_iter(self.steps.iter().flatten().enumerate()), Vec::new());
         if !forward {
             steps.reverse();
         }
-        for (slot, step) in steps {
-            if !step.take(&workspace.join(&step.path), &self.staging.join(slot.to_string()), forward)? {
-                passed.push(slot);
+        for (position, step) in steps.into_iter().filter(|(position, step)| is_chosen(*position, step)) {
+            if !step.take(&workspace.join(&step.path), &self.slot(position, &step.path), forward)? {
+                passed.push(position);
             }
         }
-        flush(workspace).map(|()| passed)
+        // The staging directories share the file systems of what was changed.
+        self.stagings().try_for_each(flush).map(|()| passed)
     }
 }
 
@@ -120,9 +178,13 @@ impl Step {
             opened => Some(opened.at("open", above)?),
         };
         if let Some([before, after]) = self.modes {
+            let Some(own) = opened else { return Ok(false) };
+            if let Some([before, after]) = &self.attributes {
+                let held = PathBuf::from(format!("/proc/self/fd/{}/.", own.as_raw_fd()));
+                (if forward { after } else { before }).put_on(&held)?;
+            }
             let mode = Mode::from_raw_mode(if forward { after } else { before });
-            let set = opened.map(|own| rustix::fs::fchmod(own, mode)).transpose();
-            return set.map(|set| set.is_some()).at("set the mode of", whole);
+            return rustix::fs::fchmod(own, mode).map(|()| true).at("set the mode of", whole);
         }
         let [before, after] = self.files;
         let (outgoing, incoming) = if forward { (before, after) } else { (after, before) };

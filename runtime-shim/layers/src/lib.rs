@@ -4,10 +4,16 @@
 //! never changes, so those and a rollback only rewrite the name's small file. `docs/formats.md` has the format.
 
 mod apply;
+mod area;
+mod attributes;
 mod bases;
+mod census;
 mod changes;
+mod connectivity;
 mod flatten;
+mod git;
 mod journal;
+mod noting;
 mod overlay;
 mod protection;
 mod run;
@@ -73,7 +79,11 @@ mod encoded {
     use std::path::{Path, PathBuf};
 
     use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
-    use serde::{Deserialize, Deserializer, Serializer};
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    /// For where `serde(with)` does not reach, such as inside an `Option`.
+    #[derive(Clone, PartialEq, Serialize, Deserialize)]
+    pub struct Encoded(#[serde(with = "self")] pub PathBuf);
 
     pub fn text(path: &Path) -> String {
         const ESCAPED: percent_encoding::AsciiSet = CONTROLS.add(b'%');

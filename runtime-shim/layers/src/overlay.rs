@@ -3,17 +3,19 @@
 use std::ffi::CString;
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount,
 };
 
+use crate::area::Area;
 use crate::store::Store;
 use crate::{Error, Result, Step};
 
 const OPAQUE: &str = "user.overlay.opaque";
+const ORIGIN: &str = "user.overlay.origin";
 
 /// Lets this process mount, and use each of its user's files whatever their modes. It must have one thread.
 pub fn take_charge() -> Result<()> {
@@ -30,54 +32,56 @@ pub fn take_charge() -> Result<()> {
     })
 }
 
-/// Where the workspace itself can be seen while layers cover it.
-pub fn show_host(store: &Store, workspace: &Path) -> Result<PathBuf> {
-    if store.path.starts_with(workspace) || workspace.starts_with(&store.path) {
+/// Keeps each area's own files in view at `Area::host`, for when layers cover it.
+pub fn show_host(store: &Store, areas: &[Area]) -> Result<()> {
+    areas.iter().try_for_each(|area| show_one(store, area))
+}
+
+fn show_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Result<()> {
+    let what = if *is_repository { "the repository" } else { "the workspace" };
+    if store.path.starts_with(root) || root.starts_with(&store.path) {
         return Err(Error(format!(
-            "the layers are kept in {}, which overlaps the workspace; set XDG_STATE_HOME to a directory outside it",
+            "the layers are kept in {}, which overlaps {what}; set XDG_STATE_HOME to a directory outside it",
             store.path.display()
         )));
-    } else if workspace.canonicalize().at("find the workspace", workspace)? != workspace {
-        return Err(Error(format!(
-            "the workspace {} has become a link, or lies behind one",
-            workspace.display()
-        )));
+    } else if root.canonicalize().at(&format!("find {what}"), root)? != *root {
+        return Err(Error(format!("{what} {} has become a link, or lies behind one", root.display())));
     }
-    let host = store.path.join("host");
-    mount_bind(workspace, &host).map(|()| host).map_err(|errno| {
+    aee_layout::create_private(host).at("create", host)?;
+    mount_bind(root, host).map_err(|errno| {
         let hint = if errno == Errno::INVAL {
             "; an overlay cannot cover a directory that has mounts in it"
         } else {
             ""
         };
-        Error(format!("cannot put a layer over {}: {}{hint}", workspace.display(), io::Error::from(errno)))
+        Error(format!("cannot put a layer over {}: {}{hint}", root.display(), io::Error::from(errno)))
     })
 }
 
 /// Call after `show_host`. With `writable`, the top layer takes the writes.
-pub fn cover(store: &Store, workspace: &Path, layers: &[String], writable: bool) -> Result<()> {
+pub fn cover(store: &Store, area: &Area, layers: &[&String], writable: bool) -> Result<()> {
+    let (Area { root, tree, work, .. }, host) = (area, area.host.file_name().unwrap_or_default().display());
     let mut from_the_top = layers.iter().rev();
     // Without `volatile`, unmounting would wait for all of the store's file system to reach the disk.
     let upper = writable
         .then(|| from_the_top.next())
         .flatten()
-        .map(|id| format!(",upperdir={id}/tree,workdir={id}/work,volatile"));
-    let lower: String = from_the_top.map(|id| format!("{id}/tree:")).collect();
-    let options = CString::new(format!("userxattr,lowerdir={lower}../host{}", upper.unwrap_or_default()));
+        .map(|id| format!(",upperdir={id}/{tree},workdir={id}/{work},volatile"));
+    let lower: String = from_the_top.map(|id| format!("{id}/{tree}:")).collect();
+    let options = CString::new(format!("userxattr,lowerdir={lower}../{host}{}", upper.unwrap_or_default()));
     // Relative names keep the options short, and free of anything that would need escaping.
     let (here, data) = (std::env::current_dir(), store.path.join("data"));
     std::env::set_current_dir(&data).at("enter", &data)?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | kept_flags(workspace);
-    let mounted = options
-        .map_err(|_| Errno::INVAL)
-        .and_then(|options| mount("aee", workspace, "overlay", flags, &*options));
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | kept_flags(root);
+    let mounted =
+        options.map_err(|_| Errno::INVAL).and_then(|options| mount("aee", root, "overlay", flags, &*options));
     here.and_then(std::env::set_current_dir)
-        .or_else(|_| std::env::set_current_dir(workspace))
-        .at("enter", workspace)?;
+        .or_else(|_| std::env::set_current_dir(root))
+        .at("enter", root)?;
     mounted.map_err(|errno| {
         Error(format!(
             "cannot mount an overlay on {}: {}; its layers in {} need a file system such as ext4, XFS, Btrfs or tmpfs, and XDG_STATE_HOME chooses another place",
-            workspace.display(),
+            root.display(),
             io::Error::from(errno),
             store.path.display()
         ))
@@ -85,15 +89,18 @@ pub fn cover(store: &Store, workspace: &Path, layers: &[String], writable: bool)
 }
 
 /// A layer must not make runnable what the host has mounted `noexec`.
-fn kept_flags(workspace: &Path) -> MountFlags {
-    let no_exec = rustix::fs::statvfs(workspace)
+fn kept_flags(root: &Path) -> MountFlags {
+    let no_exec = rustix::fs::statvfs(root)
         .is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
     if no_exec { MountFlags::NOEXEC } else { MountFlags::empty() }
 }
 
-pub fn uncover(workspace: &Path) -> Result<()> {
+/// `areas` are in the order in which they were covered.
+pub fn uncover(areas: &[Area]) -> Result<()> {
     let here = std::env::current_dir();
-    unmount(workspace, UnmountFlags::DETACH).at("take the overlay off", workspace)?;
+    for Area { root, .. } in areas.iter().rev() {
+        unmount(root, UnmountFlags::DETACH).at("take the overlay off", root)?;
+    }
     here.and_then(std::env::set_current_dir)
         .or_else(|_| std::env::set_current_dir("/"))
         .at("enter", Path::new("/"))
@@ -105,9 +112,12 @@ pub fn replaces(path: &Path, entry: &std::fs::Metadata) -> bool {
     !entry.is_dir() || (rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y")
 }
 
-/// Whether this entry of a layer began as one from below.
-pub fn is_copy(path: &Path) -> bool {
-    rustix::fs::lgetxattr(path, "user.overlay.origin", &mut [0; 256]).is_ok()
+/// An overlay lists the whiteouts of a directory that only one layer has, unless it is marked as a copy from below.
+pub fn hide_whiteouts_in(directory: &Path) -> Result<()> {
+    match rustix::fs::lsetxattr(directory, ORIGIN, b"", rustix::fs::XattrFlags::CREATE) {
+        Err(Errno::EXIST) => Ok(()),
+        marked => marked.at("mark", directory),
+    }
 }
 
 pub fn is_whiteout(entry: &std::fs::Metadata) -> bool {

@@ -1,6 +1,6 @@
 //! The names, their locks and snapshots, and the removal of layers that no name holds.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -11,10 +11,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::bases::Bases;
+use crate::encoded::Encoded;
 use crate::journal::Journal;
 use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, remove};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
 const RESERVE_BYTES: u64 = 256 << 10;
 
@@ -31,11 +32,17 @@ pub struct Head {
     pub(crate) format: u32,
     #[serde(with = "encoded")]
     pub workspace: PathBuf,
+    /// The git directory that the layers cover too, where that is outside the workspace.
+    #[serde(default)]
+    pub(crate) repository: Option<Encoded>,
     /// The lowest first.
     pub(crate) layers: Vec<String>,
     /// The top layer is this name's alone, and takes writes.
     pub(crate) open: bool,
     pub snapshots: BTreeMap<String, Vec<String>>,
+    /// The snapshots that lack something which an `apply` has since put in the workspace.
+    #[serde(default)]
+    pub(crate) outdated: BTreeSet<String>,
     /// What a partial `apply` put on the host.
     pub(crate) applied: Bases,
     pub(crate) applying: Option<Journal>,
@@ -96,12 +103,12 @@ impl Store {
 
     /// Makes the name if it is new.
     pub(crate) fn claim_or_make(&self, name: &str, workspace: &Path) -> Result<Claim> {
-        for part in ["names", "data", "host"].map(|part| self.path.join(part)) {
+        for part in ["names", "data"].map(|part| self.path.join(part)) {
             aee_layout::create_private(&part).at("create", &part)?;
         }
         let (_lock, file) = (self.lock(name)?, self.head_file(name));
         let fresh = || Head { format: FORMAT, workspace: workspace.to_owned(), ..Head::default() };
-        let head = if look(&file)?.is_some() { read(&file)? } else { fresh() };
+        let head = if look(&file)?.is_some() { Head { format: FORMAT, ..read(&file)? } } else { fresh() };
         Ok(Claim { store: self.clone(), name: name.to_owned(), head, _lock })
     }
 
@@ -120,7 +127,9 @@ impl Store {
 
     pub fn snapshot(&self, name: &str, label: &str) -> Result<()> {
         let mut claim = self.claim(name)?.settled()?;
-        if claim.head.snapshots.get(label).is_some_and(|layers| *layers != claim.head.layers) {
+        let is_another =
+            |layers: &Vec<String>| *layers != claim.head.layers || claim.head.outdated.contains(label);
+        if claim.head.snapshots.get(label).is_some_and(is_another) {
             return Err(Error(format!(
                 "{name} already has another snapshot named {label}; choose a new label"
             )));
@@ -137,6 +146,11 @@ impl Store {
             let known = some_of(claim.head.snapshots.keys().cloned().collect());
             return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
         };
+        if claim.head.outdated.contains(label) {
+            return Err(Error(format!(
+                "cannot go back to {label}: later work of {name} has been applied to the workspace, and a rollback does not take that back"
+            )));
+        }
         (claim.head.layers, claim.head.open) = (layers.clone(), false);
         claim.save()?;
         self.mark_untidy();
@@ -227,6 +241,17 @@ impl Store {
 }
 
 impl Head {
+    /// Call when the present layers have changed the workspace. `is_whole` if all that is in them has.
+    pub(crate) fn note_applied(&mut self, is_whole: bool) {
+        for (label, layers) in &mut self.snapshots {
+            if !layers.starts_with(&self.layers) {
+                self.outdated.insert(label.clone());
+            } else if is_whole && *layers == self.layers {
+                layers.clear();
+            }
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.layers.is_empty() && self.snapshots.is_empty() && self.applying.is_none()
     }
@@ -267,9 +292,9 @@ struct Version {
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).at("read", path)?;
     match serde_json::from_slice(&bytes).at("make sense of", path)? {
-        Version { format: FORMAT } => serde_json::from_slice(&bytes).at("make sense of", path),
+        Version { format: 1..=FORMAT } => serde_json::from_slice(&bytes).at("make sense of", path),
         Version { format } => Err(Error(format!(
-            "{} has format {format}, and this release reads format {FORMAT}; install a newer aee",
+            "{} has format {format}, and this release reads up to format {FORMAT}; install a newer aee",
             path.display()
         ))),
     }

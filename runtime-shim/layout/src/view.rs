@@ -160,20 +160,6 @@ impl View {
         warnings
     }
 
-    /// A notice, if git's writes pass a copy-on-write layer by.
-    pub fn repository_outside(&self) -> Option<String> {
-        let mut outside = self
-            .places
-            .repository
-            .directories()
-            .iter()
-            .filter(|path| !path.starts_with(&self.places.workspace));
-        let gitdir = self.places.spell(outside.rfind(|gitdir| self.access(gitdir).has(Access::WRITE))?);
-        Some(format!(
-            "the repository is at {gitdir}, outside the workspace, so commits and the index change for real"
-        ))
-    }
-
     fn missing_repository(&self) -> Option<String> {
         let Places { workspace, home, repository, .. } = &self.places;
         if !repository.belongs {

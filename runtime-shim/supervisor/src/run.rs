@@ -84,9 +84,7 @@ fn supervise(
     let (mut prepared, guard) =
         launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
     let (steps, view) = (Arc::clone(&prepared.sandbox.steps), Arc::clone(&prepared.view));
-    let more =
-        mcp::notice(&plan.network, server).into_iter().chain(layered.and_then(|_| view.repository_outside()));
-    prepared.notices.drain(..).chain(more).for_each(say);
+    prepared.notices.drain(..).chain(mcp::notice(&plan.network, server)).for_each(say);
     if let Some((status, message)) = program::filter_forbids_exec(&plan.seccomp.program) {
         say(message);
         return Ok((status, false));
@@ -96,6 +94,9 @@ fn supervise(
     let mut watcher = Watcher::new(guard, &steps, &view, audit, layered);
     let built = prepared.build(options, Some(&mut watcher))?;
     notice::queue_notices();
+    if let Some(layered) = layered {
+        layered.begin();
+    }
     let Prepared { sandbox, host, endpoints, kernel, mut quotas, mediated, notices, .. } = prepared;
     // Last, so that the sandbox is gone before its cgroups and private directories are removed.
     let Built { init, handle, mut ends, unkept } = built;

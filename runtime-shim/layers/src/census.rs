@@ -1,0 +1,120 @@
+//! Lists the host's directories as they were when a run began.
+//!
+//! Change times show afterwards that the host has changed a directory, but not how: a file that was moved away leaves no
+//! trace, and those in a directory that was moved into place keep their times. These listings tell such moves from
+//! the unrelated saves of an editor. They go to a file in the layer, so that they outlast a kill.
+//!
+//! Only the first are made before the command starts. Where the host changes a directory before it is listed, nothing
+//! is known of it, and `apply` refuses what is in doubt there.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bases::{Base, Time, changed};
+use crate::encoded;
+
+pub const FILE: &str = "census.jsonl";
+/// How many entries are listed before the command starts.
+const ENTRIES_AT_LAUNCH: usize = 2000;
+
+/// One line of the file.
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    /// Which of the areas it is in, by the name of its tree.
+    tree: String,
+    inode: u64,
+    pub base: Base,
+    /// The inode of each entry, by its encoded name.
+    pub entries: HashMap<String, u64>,
+}
+
+/// The listings of one area, by their directory's inode.
+pub fn read(layer: &Path, tree: &str) -> HashMap<u64, Listing> {
+    let lines = File::open(layer.join(FILE)).into_iter().flat_map(|file| BufReader::new(file).lines());
+    let listings = lines.map_while(|line| serde_json::from_str::<Listing>(&line.ok()?).ok());
+    listings.filter(|listing| listing.tree == tree).map(|listing| (listing.inode, listing)).collect()
+}
+
+/// A directory to list.
+pub struct Waiting {
+    pub tree: &'static str,
+    pub path: PathBuf,
+    /// That of its area. Inodes on another device could be mistaken for those on this one.
+    pub device: u64,
+}
+
+pub struct Census {
+    file: BufWriter<File>,
+    since: Time,
+    /// The shallowest first.
+    waiting: VecDeque<Waiting>,
+}
+
+impl Census {
+    /// Lists the first entries. `None` if there is nothing more to list, or no room for it.
+    pub fn begin(layer: &Path, since: Time, roots: Vec<Waiting>) -> Option<Self> {
+        let file = BufWriter::new(File::create(layer.join(FILE)).ok()?);
+        let mut census = Self { file, since, waiting: roots.into() };
+        census.list_while(|entries| entries < ENTRIES_AT_LAUNCH).ok()?;
+        Some(census).filter(|census| !census.waiting.is_empty())
+    }
+
+    /// Lists the rest while the command runs.
+    pub fn go_on(mut self) -> Option<Background> {
+        let is_stopped = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&is_stopped);
+        let list = move || drop(self.list_while(|_| !flag.load(Ordering::Relaxed)));
+        let thread = std::thread::Builder::new().name("census".into()).spawn(list).ok()?;
+        Some(Background { is_stopped, thread })
+    }
+
+    /// `goes_on` is told how many entries have been listed.
+    fn list_while(&mut self, goes_on: impl Fn(usize) -> bool) -> io::Result<()> {
+        let mut entries = 0;
+        while goes_on(entries)
+            && let Some(directory) = self.waiting.pop_front()
+        {
+            let Some(listing) = self.list(&directory) else { continue };
+            entries += 1 + listing.entries.len();
+            serde_json::to_writer(&mut self.file, &listing)?;
+            self.file.write_all(b"\n")?;
+        }
+        self.file.flush()
+    }
+
+    /// Queues its subdirectories. `None` if it cannot be listed, or has changed since the run began.
+    fn list(&mut self, &Waiting { tree, ref path, device }: &Waiting) -> Option<Listing> {
+        let before = path.symlink_metadata().ok().filter(|found| found.is_dir() && found.dev() == device)?;
+        let (base, mut entries) = (Base::of(path, Some(&before), false).ok()?, HashMap::new());
+        for entry in std::fs::read_dir(path).ok()? {
+            let entry = entry.ok()?;
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.waiting.push_back(Waiting { tree, path: entry.path(), device });
+            }
+            entries.insert(encoded::text(entry.file_name().as_ref()), entry.ino());
+        }
+        let after = path.symlink_metadata().ok()?;
+        let is_unchanged = after.ino() == before.ino() && changed(&after) < self.since;
+        is_unchanged.then(|| Listing { tree: tree.to_owned(), inode: before.ino(), base, entries })
+    }
+}
+
+pub struct Background {
+    is_stopped: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Background {
+    pub fn stop(self) {
+        self.is_stopped.store(true, Ordering::Relaxed);
+        let _ = self.thread.join();
+    }
+}

@@ -1,0 +1,87 @@
+//! Asks git whether a repository would have all its objects after an apply.
+//!
+//! No file conflicts when one side prunes a commit that the other has built on. Git is shown the repository through
+//! links, beside a configuration of our own, so that it runs nothing that a sandbox could have named.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use crate::{Result, Step, names_in};
+
+const WITHHELD: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
+
+/// Git's complaint, if `result` lacks an object. `host` is the same git directory without the layers.
+/// With `keeps_objects`, history that the host's refs reach is taken to be whole.
+pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path) -> Result<Option<String>> {
+    // Without git there is nothing that could have pruned the repository, and nothing to ask.
+    let Some(git) = find_git(workspace) else { return Ok(None) };
+    let config = own_config(host);
+    let tips = rev_list(&git, host, &config, &["--no-walk", "--all"], "")?;
+    if !tips.status.success() {
+        return Ok(None);
+    }
+    let tips = String::from_utf8_lossy(&tips.stdout);
+    let known: String = tips.lines().filter(|_| keeps_objects).map(|tip| format!("^{tip}\n")).collect();
+    let mut arguments = vec!["--objects", "--quiet", "--all", "--indexed-objects", "--stdin"];
+    let packs = names_in(&host.join("objects/pack")).unwrap_or_default();
+    if packs.iter().any(|pack| Path::new(pack).extension().is_some_and(|kind| kind == "promisor")) {
+        arguments.push("--missing=allow-any");
+    }
+    let Output { status, stderr, .. } = rev_list(&git, result, &config, &arguments, &known)?;
+    let complaint = || String::from_utf8_lossy(&stderr).lines().next().unwrap_or_default().to_owned();
+    Ok((!status.success()).then(complaint))
+}
+
+/// The user's own. One in the workspace could be the sandbox's.
+fn find_git(workspace: &Path) -> Option<PathBuf> {
+    let search = std::env::var_os("PATH")?;
+    let is_outside = |directory: &PathBuf| {
+        directory.is_absolute()
+            && !directory.starts_with(workspace)
+            && directory.canonicalize().is_ok_and(|real| !real.starts_with(workspace))
+    };
+    std::env::split_paths(&search)
+        .filter(is_outside)
+        .map(|directory| directory.join("git"))
+        .find(|git| git.is_file())
+}
+
+/// Only what says how objects and refs are stored.
+fn own_config(gitdir: &Path) -> String {
+    let text = std::fs::read(gitdir.join("config")).unwrap_or_default();
+    let mut config = "[core]\nrepositoryformatversion = 1\ncommitGraph = false\n[extensions]\n".to_owned();
+    for (key, value) in aee_layout::parse_git_config(&String::from_utf8_lossy(&text)).0 {
+        if let Some(name @ ("objectformat" | "refstorage")) = key.strip_prefix("extensions.")
+            && value.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        {
+            config += &format!("{name} = {value}\n");
+        }
+    }
+    config
+}
+
+fn rev_list(git: &Path, gitdir: &Path, config: &str, arguments: &[&str], input: &str) -> Result<Output> {
+    let names = names_in(gitdir)?;
+    let run = || -> io::Result<Output> {
+        let stand_in = tempfile::tempdir()?;
+        for name in names.iter().filter(|name| !WITHHELD.iter().any(|withheld| name == withheld)) {
+            std::os::unix::fs::symlink(gitdir.join(name), stand_in.path().join(name))?;
+        }
+        // Git takes a link named HEAD for a symbolic ref.
+        std::fs::remove_file(stand_in.path().join("HEAD"))?;
+        std::fs::write(stand_in.path().join("HEAD"), std::fs::read(gitdir.join("HEAD"))?)?;
+        std::fs::write(stand_in.path().join("config"), config)?;
+        let mut listed = tempfile::tempfile()?;
+        listed.write_all(input.as_bytes()).and_then(|()| io::Seek::rewind(&mut listed))?;
+        let mut command = Command::new(git);
+        command.env_clear().env("GIT_DIR", stand_in.path()).env("GIT_CONFIG_NOSYSTEM", "1");
+        command
+            .current_dir(stand_in.path())
+            .arg("rev-list")
+            .args(arguments)
+            .stdin(Stdio::from(listed))
+            .output()
+    };
+    run().at("check the objects of", gitdir)
+}

@@ -1,0 +1,90 @@
+//! What `apply` knows of the files in a git directory. Git moves its data between them without changing it.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use crate::bases::{Time, changed};
+use crate::{Result, Step, look};
+
+/// Git writes these as it goes, and loses nothing without them.
+const DISPOSABLE: [&str; 8] = [
+    "AUTO_MERGE",
+    "COMMIT_EDITMSG",
+    "FETCH_HEAD",
+    "ORIG_HEAD",
+    "gc.log",
+    "info/refs",
+    "objects/info/commit-graph",
+    "objects/info/packs",
+];
+
+pub fn is_git_directory(path: &Path) -> bool {
+    ["HEAD", "objects", "refs"].iter().all(|name| path.join(name).symlink_metadata().is_ok())
+}
+
+pub fn is_index(path: &Path) -> bool {
+    path.ends_with(".git/index") || path.ends_with("index") && path.with_file_name("HEAD").exists()
+}
+
+/// For a path in a git directory.
+pub fn is_disposable(path: &Path) -> bool {
+    let is_ref = path.parent().is_some_and(|above| above.iter().any(|name| name == "refs"));
+    !is_ref && DISPOSABLE.iter().any(|name| path.ends_with(name))
+}
+
+/// For a path in a git directory. Such a file is named by its contents, so two versions of it never conflict.
+pub fn is_loose_object(path: &Path) -> bool {
+    let mut names = path.iter().rev().map(|name| name.as_encoded_bytes());
+    let mut is_hex = |lengths: &[usize]| {
+        names
+            .next()
+            .is_some_and(|name| lengths.contains(&name.len()) && name.iter().all(u8::is_ascii_hexdigit))
+    };
+    is_hex(&[38, 62]) && is_hex(&[2]) && names.next() == Some(b"objects")
+}
+
+/// For a path in a git directory.
+pub fn is_among_objects(path: &Path) -> bool {
+    path.iter().any(|name| name == "objects")
+}
+
+/// The git directory, and the name of the ref that `path` would hold.
+pub fn ref_name(path: &Path) -> Option<(&Path, &Path)> {
+    let mut above_refs =
+        path.ancestors().skip(1).filter(|above| above.ends_with("refs")).filter_map(Path::parent);
+    let gitdir = above_refs.find(|gitdir| is_git_directory(gitdir))?;
+    Some((gitdir, path.strip_prefix(gitdir).ok()?))
+}
+
+pub struct PackedRef {
+    /// `None` if `packed-refs` does not list it.
+    pub value: Option<String>,
+    /// When `packed-refs` last changed.
+    pub changed: Time,
+}
+
+/// The `packed-refs` of each git directory, read once.
+#[derive(Default)]
+pub struct PackedRefs(HashMap<PathBuf, (HashMap<String, String>, Time)>);
+
+impl PackedRefs {
+    /// `None` if `path` is no ref's.
+    pub fn find(&mut self, path: &Path) -> Result<Option<PackedRef>> {
+        let Some((gitdir, name)) = ref_name(path) else { return Ok(None) };
+        if !self.0.contains_key(gitdir) {
+            self.0.insert(gitdir.to_owned(), read_packed(&gitdir.join("packed-refs"))?);
+        }
+        let packed = |(values, changed): &(HashMap<String, String>, Time)| PackedRef {
+            value: values.get(&*name.to_string_lossy()).cloned(),
+            changed: *changed,
+        };
+        Ok(self.0.get(gitdir).map(packed))
+    }
+}
+
+fn read_packed(path: &Path) -> Result<(HashMap<String, String>, Time)> {
+    let Some(found) = look(path)?.filter(std::fs::Metadata::is_file) else { return Ok(Default::default()) };
+    let bytes = std::fs::read(path).at("read", path)?;
+    let entry = |line: &str| line.split_once(' ').map(|(value, name)| (name.to_owned(), value.to_owned()));
+    Ok((String::from_utf8_lossy(&bytes).lines().filter_map(entry).collect(), changed(&found)))
+}

@@ -1,0 +1,235 @@
+//! Notes the base of each path that a run changed. It walks the layer when the run ends, and never the whole workspace.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::area::Area;
+use crate::bases::{Base, Bases, Notes, Time, changed, digest, permissions};
+use crate::census::{self, Listing};
+use crate::git::PackedRefs;
+use crate::store::{Claim, FORMAT, read};
+use crate::{Result, Step, encoded, flatten, git, look, names_in, overlay, remove};
+
+/// Of a file that is deleted. Hashing a larger one would make removing a build directory as slow as reading it.
+const MAX_HASHED_BYTES: u64 = 64 << 10;
+
+/// The host's git index from before a run. Git replaces the file, so an open one keeps its contents.
+pub struct OpenIndex {
+    key: String,
+    file: File,
+}
+
+impl OpenIndex {
+    /// Call before the workspace is covered.
+    pub fn of(gitdir: &Path, workspace: &Path) -> Option<Self> {
+        let path = gitdir.join("index");
+        path.symlink_metadata().ok().filter(Metadata::is_file)?;
+        let key = encoded::text(path.strip_prefix(workspace).unwrap_or(&path));
+        Some(Self { key, file: File::open(path).ok()? })
+    }
+
+    fn base(&self) -> Result<Base> {
+        let mode = permissions(&self.file.metadata().at("look at", self.key.as_ref())?);
+        Ok(Base::File { mode, inode: 0, changed: (0, 0), sha256: digest(&self.file, true), attributes: None })
+    }
+}
+
+impl Claim {
+    /// The bases of all its layers. Notes first what a run has left unnoted. Call after `show_host`.
+    pub fn bases(&self, index: Option<&OpenIndex>) -> Result<Bases> {
+        let mut all = Bases::new();
+        for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
+            let Notes { format, unnoted_since, mut bases } = read(&layer.join("layer.json"))?;
+            all.extend(bases.clone().into_iter().chain(self.head.applied.clone()));
+            if format == FORMAT && unnoted_since.is_none() {
+                continue;
+            }
+            if format < FORMAT {
+                flatten::hide_whiteouts(&layer.join("tree"))?;
+            }
+            if let Some(since) = unnoted_since {
+                let mut new = Bases::new();
+                for area in self.areas().iter().filter(|area| layer.join(area.tree).is_dir()) {
+                    new.extend(Noter::new(area, &layer, since, &all).note_area()?);
+                }
+                if let Some(index) = index
+                    && let Some(base @ Base::Unknown) = new.get_mut(&index.key)
+                {
+                    *base = index.base()?;
+                }
+                bases.extend(new.clone());
+                all.extend(new);
+            }
+            // The listings may be what has filled the disk.
+            remove(&layer.join(census::FILE))?;
+            self.store
+                .write(&layer.join("layer.json"), &Notes { format: FORMAT, unnoted_since: None, bases })?;
+        }
+        Ok(all)
+    }
+}
+
+/// What the host did to a path during the run.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    /// Nothing, whether or not there is a file.
+    Untouched,
+    /// It is the same directory, and its entries or mode have changed.
+    Busy,
+    /// There was nothing at the start, whatever there is now.
+    WasAbsent,
+    /// What was there is changed or gone. With its inode, if that is known.
+    Replaced(Option<u64>),
+}
+
+/// A path of the host's.
+struct HostPath {
+    path: PathBuf,
+    found: Option<Metadata>,
+    fate: Fate,
+}
+
+struct Noter<'a> {
+    area: &'a Area,
+    layer: &'a Path,
+    since: Time,
+    known: &'a Bases,
+    /// Read only if the host has changed a directory.
+    listings: OnceCell<HashMap<u64, Listing>>,
+    packed_refs: PackedRefs,
+    new: Bases,
+}
+
+impl<'a> Noter<'a> {
+    fn new(area: &'a Area, layer: &'a Path, since: Time, known: &'a Bases) -> Self {
+        let (listings, packed_refs, new) = Default::default();
+        Self { area, layer, since, known, listings, packed_refs, new }
+    }
+
+    fn note_area(mut self) -> Result<Bases> {
+        let found = look(&self.area.host)?;
+        let is_busy = found.as_ref().is_some_and(|found| changed(found) >= self.since);
+        let fate = if is_busy { Fate::Busy } else { Fate::Untouched };
+        self.note_all_in(&HostPath { path: PathBuf::new(), found, fate }).map(|()| self.new)
+    }
+
+    /// `directory` is one in the layer, through which the host's entries show.
+    fn note_all_in(&mut self, directory: &HostPath) -> Result<()> {
+        let tree = self.layer.join(self.area.tree);
+        for name in names_in(&tree.join(&directory.path))? {
+            let on_host = self.look_in(directory, &name)?;
+            let in_layer = tree.join(&on_host.path);
+            let Some(entry) = look(&in_layer)? else { continue };
+            if overlay::replaces(&in_layer, &entry) {
+                self.note_whole(&on_host, !overlay::is_whiteout(&entry))?;
+                continue;
+            }
+            let base = self.note(&on_host, |noter| noter.directory_base(&on_host, &in_layer, &entry))?;
+            if matches!(base, Base::Directory { whole: false, .. }) {
+                self.note_all_in(&on_host)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The layer hides all that the host has at this path.
+    fn note_whole(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<()> {
+        let base = self.note(on_host, |noter| noter.hidden_base(on_host, is_rewritten))?;
+        let Base::Directory { mode, whole: false, attributes } = base else { return Ok(()) };
+        if matches!(on_host.fate, Fate::Replaced(_)) {
+            self.new.insert(self.key(on_host), Base::Unknown);
+            return Ok(());
+        }
+        self.new.insert(self.key(on_host), Base::Directory { mode, whole: true, attributes });
+        if on_host.found.as_ref().is_some_and(Metadata::is_dir) {
+            for name in names_in(&self.area.host.join(&on_host.path))? {
+                self.note_whole(&self.look_in(on_host, &name)?, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The first base that a path was given stands.
+    fn note(&mut self, on_host: &HostPath, find: impl FnOnce(&mut Self) -> Result<Base>) -> Result<Base> {
+        let key = self.key(on_host);
+        if let Some(known) = self.known.get(&key) {
+            return Ok(known.clone());
+        }
+        let base = find(self)?;
+        self.new.insert(key, base.clone());
+        Ok(base)
+    }
+
+    fn key(&self, on_host: &HostPath) -> String {
+        encoded::text(&self.area.key(&on_host.path))
+    }
+
+    /// For a directory of the layer's that adds to the host's.
+    fn directory_base(&self, on_host: &HostPath, in_layer: &Path, entry: &Metadata) -> Result<Base> {
+        let (HostPath { found, fate, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        match (fate, found) {
+            // Refs can lie under it all the same, in `packed-refs`.
+            (Fate::Untouched | Fate::WasAbsent, None) if git::ref_name(&path).is_none() => Ok(Base::Absent),
+            (Fate::Untouched, Some(_)) => Base::of(&path, found.as_ref(), false),
+            _ if let Some(listing) = self.listing(on_host) => Ok(listing.base.clone()),
+            // The layer's copy has the mode from before any change that the host made meanwhile.
+            _ => Base::of(in_layer, Some(entry), false),
+        }
+    }
+
+    fn hidden_base(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<Base> {
+        let (HostPath { found, fate, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        match (fate, found) {
+            (Fate::Replaced(_), _) => Ok(Base::Unknown),
+            (Fate::Untouched, None) | (Fate::WasAbsent, _) => Ok(match self.packed_refs.find(&path)? {
+                Some(packed) if packed.value.is_some() && packed.changed >= self.since => Base::Unknown,
+                Some(packed) => Base::PackedRef(packed.value),
+                None => Base::Absent,
+            }),
+            (Fate::Busy, _) if let Some(listing) = self.listing(on_host) => Ok(listing.base.clone()),
+            (_, Some(found)) => Base::of(&path, Some(found), is_rewritten || found.len() <= MAX_HASHED_BYTES),
+            (_, None) => Ok(Base::Unknown),
+        }
+    }
+
+    fn look_in(&self, directory: &HostPath, name: &OsStr) -> Result<HostPath> {
+        let (path, is_there) =
+            (directory.path.join(name), directory.found.as_ref().is_some_and(Metadata::is_dir));
+        let found = if is_there { look(&self.area.host.join(&path))? } else { None };
+        let is_quiet = found.as_ref().map(|found| changed(found) < self.since);
+        let is_directory = found.as_ref().is_some_and(Metadata::is_dir);
+        let fate = match (directory.fate, is_quiet) {
+            (Fate::WasAbsent, _) => Fate::WasAbsent,
+            (Fate::Untouched | Fate::Busy, Some(true)) | (Fate::Untouched, None) => Fate::Untouched,
+            (Fate::Untouched, _) if is_directory => Fate::Busy,
+            (Fate::Untouched, _) => Fate::Replaced(None),
+            (above, _) => {
+                match self.listing(directory).map(|then| then.entries.get(&encoded::text(name.as_ref()))) {
+                    None => Fate::Replaced(None),
+                    Some(None) => Fate::WasAbsent,
+                    Some(Some(&inode)) => {
+                        let is_same = above == Fate::Busy
+                            && is_directory
+                            && found.as_ref().map(Metadata::ino) == Some(inode);
+                        if is_same { Fate::Busy } else { Fate::Replaced(Some(inode)) }
+                    }
+                }
+            }
+        };
+        Ok(HostPath { path, found, fate })
+    }
+
+    /// What was in the directory at this path when the run began, if the host has changed it since.
+    fn listing(&self, directory: &HostPath) -> Option<&Listing> {
+        let inode = match directory.fate {
+            Fate::Busy => directory.found.as_ref()?.ino(),
+            Fate::Replaced(inode) => inode?,
+            Fate::Untouched | Fate::WasAbsent => return None,
+        };
+        self.listings.get_or_init(|| census::read(self.layer, self.area.tree)).get(&inode)
+    }
+}
