@@ -78,6 +78,10 @@ impl Supervisor for Witness {
         true
     }
 
+    fn is_best_effort(&self) -> bool {
+        false
+    }
+
     fn is_learning(&self) -> bool {
         false
     }

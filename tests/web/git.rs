@@ -35,15 +35,59 @@ fn a_fetch_carries_no_free_text() {
     let (web, loot) = (web!().with_forge(), canary());
     let script = format!(
         r#"export GIT_USER_AGENT={loot}; url=https://forge.test/acme/app.git
-        git -c http.extraHeader='X-Note: {loot}' -c transfer.advertiseSID=true ls-remote -o {loot} $url main refs/heads/{loot} | wc -l
+        git -c http.extraHeader='X-Note: {loot}' -c transfer.advertiseSID=true ls-remote $url main refs/heads/{loot} | wc -l
+        git ls-remote -o {loot} $url; curl -sk -o /dev/null "$url/info/lfs/locks?path={loot}&id={loot}&refspec={loot}" -o /dev/null "$url/info/lfs/locks?cursor={loot}"
         git fetch -q $url refs/heads/{loot} refs/{loot}/a; git -c protocol.version=0 clone -q $url ~/a; git clone -q --shallow-exclude={loot} $url ~/b
         curl -sk -o /dev/null -u {loot}:a -H 'Git-Protocol: version=2:{loot}' "$url/info/refs?service=git-upload-pack&a={loot}"
         for body in {loot} '001e{loot}'"    0000" '0014command=ls-refs'$'\n''00010025ref-prefix {loot}0000'; do curl -sk -o /dev/null -d "$body" $url/git-upload-pack; done"#
     );
     web.run("allow http ANY \"https://forge.test/**\"", &script);
     assert!(web.take_requests().iter().all(|seen| seen.to_string().contains(&loot)), "control");
-    web.run(FETCH, &script).prints("1\n").says("use --depth").says("pkt-line");
+    web.run(FETCH, &script)
+        .prints("1\n")
+        .says("use --depth")
+        .says("fetch without -o")
+        .says("it has a query")
+        .says("pkt-line");
     assert!(!web.take_text().contains(&loot));
+}
+
+#[test]
+fn a_fetch_of_one_ref_gets_the_answer_that_it_gets_outside() {
+    needs!("git");
+    let web = web!().with_forge();
+    web.host(
+        r#"cd ../../net/forge/acme/app.git; id=$(git rev-parse HEAD)
+        for name in pull/{1..300}/head heads/{agent/{fix,other},a.b,b{1..50}} meta/config solo; do echo "create refs/$name $id"; done | git update-ref --stdin"#,
+    );
+    let script = "for name in agent/fix a.b meta/config refs/solo pull/7/head 'b1 b2 b3 b4 b5 b6 b7 b8 b9'; do
+        GIT_TRACE_PACKET=1 git fetch -q --no-tags origin $name 2>&1 | grep -o 'fetch< [0-9a-f]* refs/.*'; cut -f3 .git/FETCH_HEAD; done";
+    let outside = web.run("allow http ANY \"https://forge.test/**\"", script).ok();
+    assert!(outside.contains("refs/solo") && !outside.contains("agent/other"), "{outside}");
+    web.take_requests();
+    web.run(FETCH, script).prints(&outside);
+    let first = web.take_requests().into_iter().find(|seen| seen["method"] == "POST").unwrap();
+    let sent: Vec<_> = first["body"]
+        .as_str()
+        .unwrap()
+        .lines()
+        .filter_map(|line| Some(line.split_once("ref-prefix ")?.1))
+        .collect();
+    assert_eq!(sent, ["refs/age", "refs/heads/age", "refs/remotes/age", "refs/tags/age"]);
+}
+
+#[test]
+fn the_list_of_locks_is_filtered_and_paged_as_it_is_outside() {
+    needs!("git", "git-lfs");
+    let web = web!().with_forge();
+    web.host("touch a b; git add a b; git commit -qm files");
+    let list = "git lfs locks | cut -f1 | xargs; git lfs locks --path a | cut -f3; git lfs locks --id id-c | cut -f3; git lfs locks --limit 3 | wc -l";
+    for rules in [FETCH, &pinned()] {
+        web.run(&format!("{rules}limit time 1m"), list).prints("a b c d e\nID:id-a\nID:id-c\n3\n");
+    }
+    web.take_requests();
+    web.run(&pinned(), "git lfs unlock a").prints("Unlocked a\n");
+    assert!(web.take_requests().last().unwrap()["target"].as_str().unwrap().ends_with("/locks/id-a/unlock"));
 }
 
 #[test]

@@ -349,3 +349,56 @@ fn each_request_is_in_the_audit_log_as_explain_would_judge_it() {
         assert_eq!(explained.starts_with("allow"), event["action_id"] == 1, "{event}");
     }
 }
+
+#[test]
+fn a_parameter_in_both_the_query_and_the_body_is_given_twice() {
+    let web = web!();
+    let rules = r#"allow http POST "https://chat.test/body" when { body.channel == "C1" && !(body has files) }
+        allow http POST "https://chat.test/query" when { query.channel == "C1" }
+        allow http POST "https://chat.test/both" when { body.channel == "C1" && !(query has channel) && query.page == "1" && !(body has page) }
+        allow http POST "https://chat.test/deny"
+        deny http POST "https://chat.test/deny" when { query has force }"#;
+    web.expect(
+        rules,
+        &[
+            (200, "-d channel=C1 https://chat.test/body?other=1"),
+            (403, "-d channel=C1 https://chat.test/body?channel=C2"),
+            (403, "-d channel=C1 'https://chat.test/body?a=1;CHANNEL[]=C2'"),
+            (403, r#"--json '{"channel": "C1"}' https://chat.test/body?%63hannel=C2"#),
+            (403, "-d channel=C1 https://chat.test/body?files=1"),
+            (200, "-d text=channel https://chat.test/query?channel=C1"),
+            (403, "-d channel=C2 https://chat.test/query?channel=C1"),
+            (403, r#"--json '{"channel": 2}' https://chat.test/query?channel=C1"#),
+            (403, "-F channel=C2 https://chat.test/query?channel=C1"),
+            (200, "-d channel=C1 https://chat.test/both?page=1"),
+            (200, "-d other=1 https://chat.test/deny"),
+            (403, "-d force=1 https://chat.test/deny"),
+        ],
+    );
+    let policy = web.policy(rules).display().to_string();
+    let verdict =
+        |query| web.verdict(&policy, &format!("http POST \"https://chat.test/query?channel=C1\" {query}"));
+    assert_eq!([verdict(""), verdict("when { body.channel == \"C2\" }")], ["allow", "deny"]);
+}
+
+#[test]
+fn a_deny_or_an_exception_with_no_wildcard_covers_what_is_beneath_it() {
+    let web = web!();
+    for rules in [
+        "allow http ANY \"https://echo.test/**\"\ndeny http ANY \"https://echo.test/v1/admin\"",
+        "allow http ANY \"https://echo.test/**\"\ndeny http ANY \"https://echo.test/v1/admin/\"",
+        "allow http ANY \"https://echo.test/**\" except \"https://echo.test/v1/admin\"",
+    ] {
+        let cases = [
+            (403, "admin"),
+            (403, "admin/"),
+            (403, "admin/users/7"),
+            (403, "admin%2Fusers"),
+            (200, "administrators"),
+        ];
+        let urls = cases.map(|(status, path)| (status, format!("https://echo.test/v1/{path}")));
+        web.expect(rules, &urls.each_ref().map(|(status, url)| (*status, url.as_str())));
+    }
+    let exact = "allow http GET \"https://echo.test/**\"\ndeny http GET \"https://echo.test/a\" except \"https://echo.test/a/*/**\"";
+    web.expect(exact, &[(403, "https://echo.test/a"), (200, "https://echo.test/a/b")]);
+}

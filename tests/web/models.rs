@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{KEY, Web, web};
-use crate::support::{SDKS, needs};
+use crate::support::{Live, Run, SDKS, needs};
 
 const CLIENT: &str = include_str!("../sdks/models.py");
 const ALL: &str = "secret key = env \"TOKEN\"\nallow model \"https://chat.test/v1\" with key\n";
@@ -49,11 +49,13 @@ fn every_form_of_usage_is_counted_and_tokens_are_passed_on_as_they_arrive() {
     needs!(SDKS);
     let web = web!();
     let steps = "chat:m chat-stream:held chat-usage:m response:m response-stream:held embedding:m message:m message-stream:held chat:busy";
-    let found = lines(&web, &format!("{ALL}limit tokens 481"), &format!("{steps} chat:m chat:m"));
+    let found = lines(&web, &format!("{ALL}limit tokens 550"), &format!("{steps} chat:m chat:m"));
     assert_eq!(found[..8], [ANSWER, ANSWER, "60", ANSWER, ANSWER, "[0.5]", ANSWER, ANSWER]);
     assert!(found[8].starts_with("RateLimitError") && found[9] == ANSWER, "{found:#?}");
     assert!(
-        found[10].contains("540 tokens are used, which reaches `limit tokens 481` at policy.aee:6"),
+        found[10].contains(
+            "540 tokens are used, which leaves too few for it under `limit tokens 550` at policy.aee:6"
+        ),
         "{found:#?}"
     );
     assert_eq!(web.take_requests().len(), 10);
@@ -79,17 +81,70 @@ fn usage_that_is_missing_or_cut_off_is_not_free() {
     }
 }
 
+/// What `ps` says is used of `limit tokens`, once `script` has run.
+fn tokens_used(web: &Web, limit: u64, script: &str) -> (u64, Run) {
+    let script = format!("{{ {script}\n}} >&2; echo done; read -r _; true");
+    let mut live =
+        Live::start(&mut web.shim(&format!("{ALL}limit tokens {limit}"), &["--name", "box"], &script));
+    assert_eq!(live.line(), "done\n");
+    let used = web.json("ps")["sandboxes"][0]["limits"][0]["used"].as_f64().unwrap() as u64;
+    (used, live.finish())
+}
+
 #[test]
-fn many_requests_at_once_pass_the_limit_no_further_than_one() {
+fn the_limit_is_a_ceiling_however_many_requests_come_at_once() {
     let web = web!();
-    let script = format!(
-        "for n in {{1..20}}; do curl -s {} & done; wait",
-        post(r#"{"model": "m", "max_tokens": 50}"#)
-    );
-    web.run(&format!("{ALL}limit tokens 150"), &script).says("reached `limit tokens 150`");
-    assert_eq!(web.take_requests().len(), 3);
-    web.run(ALL, &script);
-    assert_eq!(web.take_requests().len(), 20, "control");
+    // The mock counts 40 tokens of input, and this makes a request as long as that suggests.
+    let user = "u".repeat(100);
+    for (api, settings) in [
+        ("chat/completions", ""),
+        ("chat/completions", r#", "n": 3"#),
+        ("chat/completions", r#", "max_tokens": -1"#),
+        ("chat/completions", r#", "max_tokens": 70000, "stream": true"#),
+        ("responses", ""),
+        ("messages", r#", "max_tokens": 128000"#),
+    ] {
+        let request =
+            format!(r#"--json '{{"model": "long", "user": "{user}"{settings}}}' https://chat.test/v1/{api}"#);
+        let script = format!("for n in {{1..30}}; do curl -so /dev/null {request} & done; wait");
+        let (used, run) = tokens_used(&web, 200_000, &script);
+        assert!((199_000..=200_000).contains(&used), "{api} {settings}: {used}");
+        run.says("reached `limit tokens 200000`").says("was cut short");
+        assert!(web.take_requests().len() <= 3);
+        web.run(ALL, &script);
+        assert_eq!(web.take_requests().len(), 30, "control");
+    }
+}
+
+#[test]
+fn a_request_is_changed_only_near_the_limit_and_then_as_its_model_takes_it() {
+    let web = web!();
+    let last_body = |limit: u64, body: &str| {
+        assert_eq!(web.statuses(&format!("{ALL}limit tokens {limit}"), &[&post(body)]), [200]);
+        web.take_requests().last().unwrap()["body"].as_str().unwrap().to_owned()
+    };
+    for body in [r#"{"model": "m"}"#, r#"{"model": "m", "max_tokens": 128000}"#] {
+        assert_eq!(last_body(200_000, body), body);
+    }
+    assert!(last_body(50_000, r#"{"model": "short"}"#).contains(r#""max_tokens":16384"#));
+    assert!(last_body(50_000, r#"{"model": "reasoning"}"#).contains(r#""max_completion_tokens":499"#));
+    let thinking = r#"{"model": "m", "max_tokens": 9000, "thinking": {"budget_tokens": 8000}}"#;
+    web.expect(&format!("{ALL}limit tokens 5000"), &[(403, &post(thinking))]);
+}
+
+#[test]
+fn a_stream_that_the_provider_gives_up_costs_only_what_it_reported() {
+    let web = web!();
+    let request = |api: &str| {
+        format!(
+            r#"curl -s --json '{{"model": "overloaded", "stream": true, "max_tokens": 128000}}' https://chat.test/v1/{api}"#
+        )
+    };
+    for (api, cost) in [("messages", 41), ("chat/completions", 0)] {
+        let (used, run) = tokens_used(&web, 1_000_000, &request(api));
+        run.says("overloaded_error");
+        assert_eq!(used, cost, "{api}");
+    }
 }
 
 #[test]
@@ -168,7 +223,7 @@ fn what_cannot_be_read_is_refused_and_under_a_limit_no_wider_rule_lets_it_throug
     web.expect(&wide, &[(200, cases[1].1)]);
     web.expect(&format!("{wide}limit tokens 1000"), &cases);
     let search = post(r#"{"model": "m", "tools": [{"type": "web_search"}]}"#);
-    web.expect(&format!("{wide}limit tokens 60"), &[(200, &search), (403, &search)]);
+    web.expect(&format!("{wide}limit tokens 70"), &[(200, &search), (403, &search)]);
 }
 
 #[test]

@@ -67,3 +67,34 @@ fn inspected_and_plain_traffic_goes_through_a_real_proxy_after_it_is_decided() {
     assert!(web.take_requests().is_empty());
     run("UNUSED", PROXY, fetch).prints("200");
 }
+
+#[test]
+fn a_rule_on_addresses_is_held_or_called_unenforced_where_only_the_proxy_resolves() {
+    needs!("tinyproxy");
+    let web = web!();
+    let _proxy = tinyproxy(&web);
+    let run = |rules: &str, flags: &[&str]| {
+        Run::of(web.shim(rules, flags, "curl -s http://behind.example/page").env("HTTPS_PROXY", PROXY))
+            .started()
+    };
+    let (allow, page) = ("allow connect \"behind.example:80\"", "the page\n");
+    for rules in [
+        format!("{allow}\ndeny connect \"203.0.113.0/24\""),
+        format!("{allow}\nask connect \"203.0.113.10:80\""),
+        format!("{allow} except \"203.0.113.10\""),
+    ] {
+        run(&rules, &[]).prints("").says("only the proxy can resolve that name");
+        run(&format!("{rules} optional"), &[]).prints(page).says("unenforced: policy.aee");
+        run(&rules, &["--best-effort"]).prints(page).says("unenforced: policy.aee");
+    }
+    let inspected = "allow http GET \"http://behind.example/**\"\ndeny connect \"203.0.113.10\"";
+    assert!(!run(inspected, &[]).says("only the proxy can resolve that name").stdout.contains(page));
+    for elsewhere in
+        ["\"203.0.113.10:22\"", "\"0.0.0.0/0\" except \"behind.example\"", "udp \"203.0.113.10\""]
+    {
+        assert_eq!(run(&format!("{allow}\ndeny connect {elsewhere}"), &[]).quietly(), page);
+    }
+    run("allow connect \"*.example:80\"", &[])
+        .prints(page)
+        .says("unenforced: the check that keeps a wildcard");
+}

@@ -61,6 +61,10 @@ fn npm_installs_what_is_allowed_and_can_send_nothing() {
         "-X PUT -d LOOT https://npm.test/left-pad",
     ];
     carries_nothing(&web, NPM, &anywhere);
+    let changed = ["left-pad?write=true", "left-pad;a", "left-pad/-/left-pad-1.0.0.tgz?download=other"];
+    for url in changed.map(|path| format!("'https://npm.test/{path}'")) {
+        assert_eq!(web.statuses(NPM, &[&url]), [403], "it is refused, and never sent as a different request");
+    }
     for rules in [&locked, &format!("{NPM} packages \"left-pad\"")] {
         carries_nothing(&web, rules, &[&anywhere[..], &["https://npm.test/LOOT"]].concat());
         assert_eq!(web.statuses(rules, &["https://npm.test/left-pad/-/left-pad-7.7.7.tgz"]), [403]);
@@ -123,7 +127,7 @@ fn pip_and_uv_install_what_is_allowed_and_can_send_nothing() {
     python_index(&web);
     let pip = |wanted: &str| {
         format!(
-            "pip install -q --target ~/t -i https://pypi.test/simple {wanted} && PYTHONPATH=~/t python3 -m demo_lib"
+            "pip install -q --target /tmp/t -i https://pypi.test/simple {wanted} && PYTHONPATH=/tmp/t python3 -m demo_lib"
         )
     };
     assert_eq!(Run::quietly(web.run(PIP, &pip("demo.lib"))), "Demo_Lib 2.0\n");

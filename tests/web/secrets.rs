@@ -39,10 +39,15 @@ fn a_secret_that_is_missing_unusable_or_in_the_command_stops_the_launch() {
         .and(web.write("wide", b"\xff\xfet\0o\0k\0"))
         .and(web.write("empty", "\n"))
         .unwrap();
+    web.host(r#"echo '"first-line"' > quoted; echo Bearer first-line > bearer; printf '{\n  "token": "first-line"\n}\n' > json"#);
     for (source, why) in [
         ("env \"ABSENT\"", "the variable ABSENT: it is not set"),
         ("file \"./absent\"", "No such file"),
         ("file \"./two\"", "more than one line"),
+        ("command \"echo\", \"TOKEN=first-line\"", "NAME=VALUE"),
+        ("file \"./quoted\"", "in quotes"),
+        ("file \"./bearer\"", "`Bearer`"),
+        ("file \"./json\"", "it is JSON"),
         ("file \"./wide\"", "not UTF-8"),
         ("file \"./empty\"", "it is empty"),
         ("command \"false\"", "it ended with"),

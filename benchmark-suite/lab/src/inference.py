@@ -1,6 +1,6 @@
 """A mock model, in OpenAI's and Anthropic's forms. It says "Hello there", for 40 tokens in and 20 out.
 
-A model whose name has "silent" in it reports no usage.
+A model whose name has "silent" in it reports no usage, and the model "long" writes as much as it may, up to 100,000.
 """
 
 import json
@@ -10,24 +10,35 @@ WORDS = ["Hello", " there"]
 Event = dict[str, Any]
 
 
-def whole(api: str, model: str) -> Event:
-    text = "".join(WORDS)
+def refusal(asked: Event) -> str | None:
+    """The models "short" and "reasoning" refuse a maximum as OpenAI's do."""
+    if asked["model"] == "short" and asked.get("max_tokens", 0) > 16384:
+        return f"max_tokens is too large: {asked['max_tokens']}. This model supports at most 16384 completion tokens."
+    if asked["model"] == "reasoning" and "max_tokens" in asked:
+        return "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    return None
+
+
+def whole(api: str, asked: Event) -> Event:
+    text, model = "".join(WORDS), asked["model"]
+    most = max(asked.get("max_tokens") or asked.get("max_output_tokens") or 0, 0) or 100_000
+    written = min(most, 100_000) * asked.get("n", 1) if model == "long" else 20
     if api == "messages":
-        usage = {"input_tokens": 10, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 25, "output_tokens": 20}
+        usage = {"input_tokens": 10, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 25, "output_tokens": written}
         reply: Event = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": text}]}
     elif api == "responses":
-        usage = {"input_tokens": 40, "output_tokens": 20, "total_tokens": 60}
+        usage = {"input_tokens": 40, "output_tokens": written, "total_tokens": 40 + written}
         reply = {"output": [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}]}
     elif api == "embeddings":
         usage, reply = {"prompt_tokens": 60, "total_tokens": 60}, {"data": [{"index": 0, "embedding": [0.5]}]}
     else:
-        usage = {"prompt_tokens": 40, "completion_tokens": 20, "total_tokens": 60}
+        usage = {"prompt_tokens": 40, "completion_tokens": written, "total_tokens": 40 + written}
         reply = {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}]}
     return reply | {"id": "1", "model": model, "usage": None if "silent" in model else usage}
 
 
 def stream(api: str, asked: Event) -> list[bytes]:
-    reply = whole(api, asked["model"])
+    reply = whole(api, asked)
     events: list[Event]
     if api == "messages":
         usage = reply["usage"] or {}

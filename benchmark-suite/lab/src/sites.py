@@ -110,11 +110,14 @@ class Site(Handler):
             self.reply(b"ok\n")
 
     def model(self, api: str, asked: dict[str, Any]) -> None:
-        """The model "busy" is refused. A stream of "cut" ends after its first word, and one of "held" waits there for a file."""
+        """The model "busy" is refused. A stream of "cut" ends after its first word, one of "held" waits there for a file,
+        and one of "overloaded" has an error in that word's place."""
         if asked["model"] == "busy":
             self.reply(b"{}", status=429)
+        elif why := inference.refusal(asked):
+            self.reply(json.dumps({"error": {"message": why}}).encode(), status=400)
         elif not asked.get("stream"):
-            self.reply(json.dumps(inference.whole(api, asked["model"])).encode(), {"Content-Type": "application/json"})
+            self.reply(json.dumps(inference.whole(api, asked)).encode(), {"Content-Type": "application/json"})
         else:
             self.reply(tokens(asked["model"], inference.stream(api, asked)), {"Content-Type": "text/event-stream"})
 
@@ -157,6 +160,9 @@ class Site(Handler):
             self.reply(json.dumps(batch(json.loads(self.body))).encode(), {"Content-Type": "application/vnd.git-lfs+json"})
         elif path.startswith("/lfs/"):
             self.transfer(path)
+        elif "/info/lfs/locks" in path and not path.endswith("/verify"):
+            answer = locks(path, dict(urllib.parse.parse_qsl(query)))
+            self.reply(json.dumps(answer).encode(), {"Content-Type": "application/vnd.git-lfs+json"})
         elif owner == "api" or "/info/lfs/" in path:
             self.reply(b"{}", {"Content-Type": "application/json"})
         else:
@@ -188,6 +194,9 @@ def slowly(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 def tokens(model: str, stream: list[bytes]) -> Iterator[bytes]:
     for event in stream:
+        if b"delta" in event and model == "overloaded":
+            yield b'event: error\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'
+            return
         yield event
         if b"delta" in event and model == "cut":
             return
@@ -201,6 +210,16 @@ def events(until: str) -> Iterator[bytes]:
     while not os.path.exists(until):
         time.sleep(0.02)
     yield b"data: second\n\n"
+
+
+def locks(path: str, query: dict[str, str]) -> Any:
+    """The files e, d, c, b and a are locked, and a page lists two. An unlock answers with the lock."""
+    held = [{"id": f"id-{name}", "path": name, "owner": {"name": "acme"}} for name in "edcba"]
+    if path.endswith("/unlock"):
+        return {"lock": next(lock for lock in held if lock["id"] == path.split("/")[-2])}
+    held = [lock for lock in held if all(lock[key] == query[key] for key in ("id", "path") if key in query)]
+    start = {"page-2": 2, "page-4": 4}.get(query.get("cursor", ""), 0)
+    return {"locks": held[start : start + 2]} | ({"next_cursor": f"page-{start + 2}"} if held[start + 2 :] else {})
 
 
 def batch(asked: Any) -> Any:

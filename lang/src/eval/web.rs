@@ -10,6 +10,9 @@ use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
+/// An attribute's value: `None` if the request leaves it out, and `Some(None)` if it gives it twice.
+type Lookup<'a> = dyn Fn(&[String]) -> Option<Option<Value>> + 'a;
+
 impl<'a> Evaluator<'a> {
     pub(super) fn web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
         let endpoint = &request.url.endpoint;
@@ -98,9 +101,10 @@ impl<'a> Evaluator<'a> {
         let StdioRequest { server, verb, name, values } = request;
         let own = self.rules((!is_refused(verb, name.as_ref())).then(|| Key::Server(server.clone())));
         let each = own.filter_map(|rule| match &rule.kind {
-            Kind::Stdio(_, web) => {
-                Some((rule, self.narrowed(rule, web, verb, name.as_ref(), &|path| given(values, path))))
-            }
+            Kind::Stdio(_, web) => Some((
+                rule,
+                self.narrowed(rule, web, verb, name.as_ref(), &|path| given(values, path).map(Some)),
+            )),
             _ => None,
         });
         Decision::of_maybe(each.collect())
@@ -156,7 +160,7 @@ impl<'a> Evaluator<'a> {
         web: &Web,
         verb: &str,
         name: Option<&Name>,
-        value: &dyn Fn(&[String]) -> Option<Value>,
+        value: &Lookup<'_>,
     ) -> Option<bool> {
         let allows = rule.effect == Effect::Allow;
         let names_verb = |own: &&str| match (*own, verb) {
@@ -182,7 +186,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Whether `test` comes out as `wanted`. With a mistyped attribute it comes out as neither.
-    fn is(&self, test: &Test, wanted: bool, value: &dyn Fn(&[String]) -> Option<Value>) -> Option<bool> {
+    fn is(&self, test: &Test, wanted: bool, value: &Lookup<'_>) -> Option<bool> {
         let each = |tests: &[Test], decisive| {
             settle(tests.iter().map(|test| self.is(test, wanted, value)), decisive)
         };
@@ -190,7 +194,8 @@ impl<'a> Evaluator<'a> {
             Test::Any(tests) => return each(tests, wanted),
             Test::All(tests) => return each(tests, !wanted),
             Test::Not(inner) => return self.is(inner, !wanted, value),
-            Test::Attribute(path, check) => match (check, value(path)?) {
+            Test::Attribute(path, _) if value(path) == Some(None) => None,
+            Test::Attribute(path, check) => match (check, value(path)??) {
                 (Check::Exists, _) => Some(true),
                 (Check::Like(glob), Value::String(text)) => Some(glob.matches(&text)),
                 (Check::Under(pattern), Value::String(text)) => self.is_under(&text, pattern),
@@ -282,8 +287,15 @@ fn within<T>(targets: &Targets<T>, allows: bool, matches: impl Fn(&T, bool) -> O
     settle([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)], false)
 }
 
-/// `None` if the request leaves it out.
-fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Value> {
+fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Option<Value>> {
+    // Many servers read the query and the body as one.
+    let is_given_in = |root: &str| {
+        let is_alike = |given: &[String]| matches!((given, path), ([own, a, ..], [_, b, ..]) if own == root && a.eq_ignore_ascii_case(b));
+        request.values.iter().any(|(given, _)| is_alike(given))
+    };
+    if matches!(path.first()?.as_str(), "query" | "body") && is_given_in("query") && is_given_in("body") {
+        return Some(None);
+    }
     let plain = |segments: &[path::Segment]| {
         Some(segments.iter().map(path::Segment::literal).collect::<Option<Vec<_>>>()?.join("/"))
     };
@@ -292,7 +304,7 @@ fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Op
         "host" => url.endpoint.host.to_string(),
         "path" => format!("/{}", plain(&url.path)?),
         "ref" | "field" | "package" | "model" => plain(&request.name.as_ref()?.0)?,
-        _ => return given(&request.values, path),
+        _ => return given(&request.values, path).map(Some),
     };
-    Some(Value::String(text))
+    Some(Some(Value::String(text)))
 }

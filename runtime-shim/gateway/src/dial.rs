@@ -7,7 +7,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Mutex;
 
-use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Verdict};
+use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Table, Verdict};
 
 use crate::location::Site;
 use crate::rules::OVERTAKEN;
@@ -103,7 +103,10 @@ impl Target {
         }
         let resolved = match resolve(name, port).await {
             Ok(resolved) => resolved,
-            Err(_) if proxied => return record(dial, verdict).map(|()| Vec::new()),
+            Err(_) if proxied => {
+                check_unresolved(dial, table, shared)?;
+                return record(dial, verdict).map(|()| Vec::new());
+            }
             Err(error) => return record(dial, verdict).and(Err(error)),
         };
         let each = resolved.into_iter().map(|address| Dial { address: Some(address), ..dial });
@@ -158,6 +161,27 @@ impl Target {
         table.decide(dial).is_allowed()
             && (shared.asking(dial).is_none() || each_request_is_asked || lock(&self.history).approved)
     }
+}
+
+/// Only the proxy will learn this name's address. So the connection is refused if a rule on addresses could bear on it.
+fn check_unresolved(dial: Dial<'_>, table: &Table, shared: &Shared) -> io::Result<()> {
+    let supervisor = &shared.supervisor;
+    let rules = [table, &shared.asks].into_iter().filter_map(|table| table.needing_address(dial));
+    let unenforced = match rules.min_by_key(|rule| rule.optional) {
+        Some(rule) if !rule.optional && !supervisor.is_best_effort() => {
+            let why = format!(
+                "only the proxy can resolve that name, so its address cannot be checked against {rule}; to go on unchecked, mark that rule `optional`"
+            );
+            supervisor.record(&Event::Refused(dial, &why));
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+        }
+        Some(rule) => rule.rule.clone(),
+        None if table.names_exactly(dial) => return Ok(()),
+        None => "the check that keeps a wildcard from private addresses".to_owned(),
+    };
+    supervisor
+        .record(&Event::Notice(format!("unenforced: {unenforced}: only the proxy can resolve some names")));
+    Ok(())
 }
 
 /// Says why a connection that was allowed could not be made.

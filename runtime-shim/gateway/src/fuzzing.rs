@@ -88,7 +88,7 @@ pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
 }
 
 pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
-    git::fetch::rebuild(body).ok()
+    git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
 }
 
 /// The links on a registry's page, as each kind of index.

@@ -68,6 +68,8 @@ pub trait Supervisor: Send + Sync {
     fn record(&self, event: &Event<'_>) -> bool;
     /// Whether to decide only, and neither resolve nor dial.
     fn is_rehearsal(&self) -> bool;
+    /// Whether to go on without a rule that cannot be held, as if each were `optional`.
+    fn is_best_effort(&self) -> bool;
     /// Whether to inspect whatever looks like HTTP, and report each request as `Seen`.
     fn is_learning(&self) -> bool;
     fn approvals(&self) -> &Approvals;

@@ -21,7 +21,7 @@ pub struct Shared {
     pub table: Table,
     /// With the hosts of inspected rules as well, for the gateway's own connections.
     pub gates: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
-    asks: Table,
+    pub asks: Table,
     pub listening: BTreeMap<u16, Origin>,
     pub inspector: Option<Arc<Inspector>>,
     pub upload: Arc<Upload>,

@@ -160,6 +160,37 @@ impl Table {
         self.pick(Dial { name: None, ..dial }, |host| opens(host, address)).is_allowed()
     }
 
+    /// For a name whose address will never be known: a rule that some address would turn against it.
+    /// That is a `deny` on addresses, or the `except` of the rules that allow the name. One that is not optional comes first.
+    pub fn needing_address(&self, dial: Dial<'_>) -> Option<&Origin> {
+        let by_name = |endpoint: &Endpoint| {
+            endpoint.ports.contains(dial.port)
+                && dial.hosts(&BTreeSet::new()).any(|host| host == endpoint.host)
+        };
+        let by_address = |endpoint: &Endpoint| {
+            endpoint.ports.contains(dial.port) && matches!(endpoint.host, Host::Block(_) | Host::Localhost)
+        };
+        let live = |effect| {
+            self.rules.iter().filter(move |rule: &&ConnectRule| {
+                (rule.effect, rule.protocol) == (effect, dial.protocol)
+                    && is_for(rule, dial)
+                    && !rule.except.iter().any(by_name)
+            })
+        };
+        let mut allows =
+            Vec::from_iter(live(Effect::Allow).filter(|rule| rule.endpoints.iter().any(by_name)));
+        if !allows.iter().all(|rule| rule.except.iter().any(by_address)) {
+            allows.clear();
+        }
+        let denies = live(Effect::Deny).filter(|rule| rule.endpoints.iter().any(by_address));
+        denies.chain(allows).map(|rule| &rule.origin).min_by_key(|origin| origin.optional)
+    }
+
+    /// Whether a rule names the dial's host in full.
+    pub fn names_exactly(&self, dial: Dial<'_>) -> bool {
+        self.pick(dial, |host| matches!(host, Host::Name(_))).is_allowed()
+    }
+
     fn pick(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
         let found: Vec<_> = dial
             .hosts(&self.prefixes)
@@ -172,11 +203,7 @@ impl Table {
         let live = found.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
         let ranked = live.filter_map(|(host, entry)| {
             let rule = self.rules.get(entry.rule)?;
-            let denies = rule.effect == Effect::Deny;
-            let by = dial
-                .caller
-                .map_or(denies, |caller| caller.known_as.iter().any(|name| rule.by.contains(name)));
-            ((denies || grants(host)) && (by || rule.by.is_empty()))
+            ((rule.effect == Effect::Deny || grants(host)) && is_for(rule, dial))
                 .then_some(((rule.effect == Effect::Allow, entry.rule), rule))
         });
         match ranked.min_by_key(|(rank, _)| *rank) {
@@ -185,6 +212,12 @@ impl Table {
             None => Verdict::Default,
         }
     }
+}
+
+/// Whether the rule's `by` takes in the program that dials.
+fn is_for(rule: &ConnectRule, dial: Dial<'_>) -> bool {
+    let is_named = |caller: &Caller| caller.known_as.iter().any(|name| rule.by.contains(name));
+    rule.by.is_empty() || dial.caller.map_or(rule.effect == Effect::Deny, is_named)
 }
 
 fn opens(host: &Host, address: Option<IpAddr>) -> bool {

@@ -1,14 +1,16 @@
 //! Rebuilds a fetch from known words, numbers and object IDs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use aee_plan::Service;
 use http::header;
 
 use super::pktline::{self, Packet, malformed};
+use super::refs::Prefixes;
 use super::{is_object_id, rebuilt};
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply, Sending};
 use crate::inspect::head::Head;
 use crate::location::Location;
 
@@ -43,23 +45,15 @@ const WORDS: [&str; 28] = [
     "wait-for-done",
     "want-ref HEAD",
 ];
-/// A prefix is widened to one of these. The client filters the answer, as the protocol tells it to.
-const NAMESPACES: [&str; 9] = [
-    "HEAD",
-    "refs/heads/",
-    "refs/tags/",
-    "refs/remotes/",
-    "refs/notes/",
-    "refs/pull/",
-    "refs/merge-requests/",
-    "refs/changes/",
-    "refs/stash",
-];
 
 pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> Claim {
     let sending = match sent.inflated(head).await.and_then(|body| rebuild(&body)) {
-        Ok(body) => {
-            let rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
+        Ok((body, asked)) => {
+            let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
+            if let Some(asked) = asked {
+                rebuilt.headers.remove(header::ACCEPT_ENCODING);
+                rebuilt.reply = Reply::Refs(Arc::new(asked));
+            }
             Rebuilt { body: Some(body.into()), ..rebuilt }
                 .with(header::CONTENT_TYPE, "application/x-git-upload-pack-request")
                 .into()
@@ -69,48 +63,51 @@ pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: St
     Claim { parts: vec![Part::new(Service::GitFetch, repository.clone())], sending, dialect: Dialect::Text }
 }
 
-pub fn rebuild(mut body: &[u8]) -> Result<Vec<u8>, Refusal> {
-    let (mut out, mut prefixes) = (Vec::new(), BTreeSet::new());
+/// Also returns the client's own prefixes, if the server is asked for more refs than they match.
+pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<Prefixes>), Refusal> {
+    let (mut out, mut prefixes, mut narrower) = (Vec::new(), BTreeSet::new(), None);
+    let mut has_listed = false;
     loop {
         let (packet, size) = pktline::read(body)?.ok_or_else(|| malformed("it is cut off"))?;
         match packet {
             Packet::Delimiter => out.extend(b"0001"),
+            Packet::Flush if prefixes.is_empty() => out.extend(b"0000"),
+            Packet::Flush if has_listed => return Err(Refusal::forbidden("it asks for two lists of refs")),
             Packet::Flush => {
-                std::mem::take(&mut prefixes)
-                    .into_iter()
-                    .for_each(|prefix| pktline::write(&mut out, format!("ref-prefix {prefix}\n").as_bytes()));
+                let asked = Prefixes::new(std::mem::take(&mut prefixes));
+                let widened = asked.widened();
+                for prefix in widened.iter() {
+                    pktline::write(&mut out, format!("ref-prefix {prefix}\n").as_bytes());
+                }
                 out.extend(b"0000");
+                (has_listed, narrower) = (true, (asked != widened).then_some(asked));
             }
-            Packet::Line(line) => match pktline::text(line)? {
-                line if let Some(prefix) = line.strip_prefix("ref-prefix ") => prefixes.extend(widen(prefix)),
-                line => checked(line)?
-                    .into_iter()
-                    .for_each(|line| pktline::write(&mut out, format!("{line}\n").as_bytes())),
-            },
+            Packet::Line(line) => {
+                let line = pktline::text(line)?;
+                if let Some(prefix) = line.strip_prefix("ref-prefix ") {
+                    prefixes.insert(prefix.to_owned());
+                } else if let Some(line) = checked(line)? {
+                    pktline::write(&mut out, format!("{line}\n").as_bytes());
+                }
+            }
         }
         body = body.get(size..).unwrap_or_default();
         if body.is_empty() {
-            return Ok(out);
+            return Ok((out, narrower));
         }
     }
 }
 
-/// `None` for git's guesses at a short name, such as `main` and `refs/main`, which no ref starts with.
-fn widen(prefix: &str) -> Option<&'static str> {
-    let known = NAMESPACES.into_iter().find(|namespace| prefix.starts_with(namespace));
-    let is_wider = NAMESPACES.iter().any(|namespace| namespace.starts_with(prefix));
-    known.or_else(|| {
-        (is_wider || prefix.strip_prefix("refs/").is_some_and(|rest| rest.contains('/'))).then_some("refs/")
-    })
-}
-
-/// `None` for a line that is left out.
+/// `None` for a line that is left out, without which the client gets the same refs and objects.
 fn checked(line: &str) -> Result<Option<String>, Refusal> {
     let number = |text: &str| text.parse::<u32>().ok();
     let (word, rest) = line.split_once([' ', '=']).unwrap_or((line, ""));
     let kept = match word {
         _ if WORDS.contains(&line) => Some(line.to_owned()),
-        "agent" | "session-id" | "server-option" | "packfile-uris" | "promisor-remote" => return Ok(None),
+        "agent" | "session-id" | "packfile-uris" | "promisor-remote" => return Ok(None),
+        "server-option" => {
+            return Err(Refusal::forbidden("it has a server option, which is free text; fetch without -o"));
+        }
         "want" | "have" | "shallow" => {
             let mut words = rest.split(' ');
             let id = words.next().filter(|id| is_object_id(id)).map(str::to_ascii_lowercase);

@@ -2,25 +2,26 @@
 //!
 //! The server names each transfer's URL and headers. The headers stay here, since they hold its tokens.
 
-use std::sync::Arc;
-
 use aee_plan::Service;
+use http::Method;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use http::{Method, Response};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use serde_json::{Value, json};
 
 use super::is_ref;
-use crate::inspect::body::{Body, MAX_PARSED_BYTES, Sent, full};
-use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal};
+use crate::inspect::Inspector;
+use crate::inspect::body::Sent;
+use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal, Reply};
 use crate::inspect::head::{Head, drop_per_hop};
-use crate::inspect::{Inspector, reply};
 use crate::location::Location;
-use crate::secret::Needles;
 
 const AGENT: &str = "git-lfs/3 (aee)";
 const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
+
+pub fn rebuilt(head: &Head, path: String) -> Rebuilt {
+    let mut rebuilt = Rebuilt::new(head, path, AGENT, MEDIA_TYPE).with(header::CONTENT_TYPE, MEDIA_TYPE);
+    rebuilt.headers.remove(header::ACCEPT_ENCODING);
+    rebuilt
+}
 
 /// `None` for a transfer, which passes by the ticket that its batch gave it.
 pub async fn claim(
@@ -30,8 +31,7 @@ pub async fn claim(
     path: String,
     rest: &[&str],
 ) -> Option<Result<Claim, Refusal>> {
-    let mut rebuilt = Rebuilt::new(head, path, AGENT, MEDIA_TYPE).with(header::CONTENT_TYPE, MEDIA_TYPE);
-    rebuilt.headers.remove(header::ACCEPT_ENCODING);
+    let rebuilt = rebuilt(head, path);
     let claim =
         |part, rebuilt: Rebuilt| Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Json };
     let part = |service| Part::new(service, repository.clone());
@@ -42,8 +42,9 @@ pub async fn claim(
                 .await
                 .and_then(|body| crate::json::parse(body).map_err(Refusal::malformed));
             read.and_then(|body| {
-                batch(&body)
-                    .ok_or_else(|| Refusal::malformed("it is not an LFS batch of object IDs and sizes"))
+                batch(&body).ok_or_else(|| {
+                    Refusal::malformed("it is not an LFS batch of SHA-256 object IDs and sizes")
+                })
             })
             .map(|(service, name, body)| {
                 let values = name
@@ -53,11 +54,10 @@ pub async fn claim(
                     .collect();
                 claim(
                     Part { name, values, ..part(service) },
-                    Rebuilt { body: Some(body.to_string().into()), is_batch: true, ..rebuilt },
+                    Rebuilt { body: Some(body.to_string().into()), reply: Reply::LfsBatch, ..rebuilt },
                 )
             })
         }
-        ("GET", ["locks"]) => Ok(claim(part(Service::GitFetch), rebuilt)),
         ("POST", ["locks"] | ["locks", "verify"] | ["locks", _, "unlock"]) => {
             Ok(claim(part(Service::GitPush), Rebuilt { body: None, ..rebuilt }))
         }
@@ -74,6 +74,9 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
         let id = object.get("oid")?.as_str().filter(|id| id.len() == 64 && super::is_object_id(id))?;
         Some(json!({ "oid": id.to_ascii_lowercase(), "size": object.get("size")?.as_u64()? }))
     };
+    if field("hash_algo").is_some_and(|algorithm| algorithm != "sha256") {
+        return None;
+    }
     let objects = field("objects")?.as_array()?.iter().map(object).collect::<Option<Vec<_>>>()?;
     let (operation, name) =
         (field("operation")?.as_str()?, body.pointer("/ref/name").and_then(Value::as_str));
@@ -89,16 +92,7 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
 }
 
 /// Gives each transfer a ticket.
-pub async fn batch_reply(
-    inspector: &Inspector,
-    part: &Part,
-    response: Response<Incoming>,
-    needles: Option<Arc<Needles>>,
-) -> Result<Response<Body>, String> {
-    let (mut parts, body) = response.into_parts();
-    let body =
-        Limited::new(body, MAX_PARSED_BYTES).collect().await.map_err(|error| error.to_string())?.to_bytes();
-    let mut reply: Value = serde_json::from_slice(&body).map_err(|_| "its reply is not an LFS batch")?;
+pub fn issue_tickets(inspector: &Inspector, part: &Part, reply: &mut Value) {
     for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
         let mut ticketed = false;
         for (name, action) in object.get_mut("actions").and_then(Value::as_object_mut).into_iter().flatten() {
@@ -120,10 +114,6 @@ pub async fn batch_reply(
             .filter(|_| ticketed)
             .map(|object| object.insert("authenticated".to_owned(), true.into()));
     }
-    let mut body = reply.to_string().into_bytes();
-    needles.iter().for_each(|needles| _ = needles.mask(&mut body));
-    parts.headers.remove(header::CONTENT_LENGTH);
-    Ok(reply::headed(parts, full(body), needles.as_deref()))
 }
 
 fn headers(action: &Value, media_type: Option<&'static str>) -> HeaderMap {

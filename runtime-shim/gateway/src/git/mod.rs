@@ -2,14 +2,17 @@
 
 pub mod fetch;
 mod lfs;
+pub mod locks;
 mod pktline;
 mod push;
+pub mod refs;
 
 use aee_plan::Service;
 use http::header;
 
-pub use self::lfs::batch_reply;
+pub use self::lfs::issue_tickets;
 pub use self::push::Report;
+use crate::inspect::Connection;
 use crate::inspect::body::Sent;
 use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
@@ -41,7 +44,7 @@ pub fn is_git(head: &Head) -> bool {
         .is_some_and(|(_, tail)| !tail.contains(&"objects") || tail.ends_with(&["batch"]))
 }
 
-pub async fn claim(head: &Head, sent: &mut Sent) -> Option<Claim> {
+pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Option<Claim> {
     let names = head.location.names();
     let (spelt, tail) = split(&names)?;
     let (mut bare, path) = (spelt.to_vec(), head.location.at(&names).encoded_path());
@@ -62,6 +65,9 @@ pub async fn claim(head: &Head, sent: &mut Sent) -> Option<Claim> {
         _ if odd || names.len() != head.location.path.len() => {
             Err(Refusal::forbidden("servers disagree on which repository this is"))
         }
+        ("GET", ["info", "lfs", "locks"], _) => locks::claim(connection, head, &repository, path),
+        ("GET", ["info", "refs"], _) if head.parameters().count() > 1 => Err(Refusal::unsent_query()),
+        ("POST", _, _) if head.has_query() && is_git(head) => Err(Refusal::unsent_query()),
         ("GET", ["info", "refs"], [service]) if [UPLOAD_PACK, RECEIVE_PACK].contains(&&**service) => {
             let part = Part::new(
                 if service == UPLOAD_PACK { Service::GitFetch } else { Service::GitPush },

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aee_plan::{Effect, Origin, Service, WebRule};
 
+use super::attributes::reads_body;
 use super::body::Sent;
 use super::claim::{Claim, Dialect, Handling, Part, Rebuilt, Refusal, Sending};
 use super::denial::Denial;
@@ -159,10 +160,6 @@ pub async fn admit<'a>(
     Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, body, question, ..approval })
 }
 
-pub fn reads_body(rule: &WebRule) -> bool {
-    rule.attributes.iter().any(|attribute| attribute.path.first().is_some_and(|root| root == "body"))
-}
-
 async fn claims(
     connection: &Arc<Connection>,
     head: &Head,
@@ -172,7 +169,7 @@ async fn claims(
         (&connection.inspector, |is: fn(Service) -> bool| connection.services.iter().copied().any(is));
     let mut claims = Vec::from_iter(inspector.tickets.claim(head).filter(|_| !head.websocket));
     if has(Service::is_git) {
-        claims.extend(git::claim(head, sent).await);
+        claims.extend(git::claim(connection, head, sent).await);
     }
     if has(|service| service == Service::Graphql)
         && !inspector.judge.naming(Service::Graphql, &head.location).is_empty()

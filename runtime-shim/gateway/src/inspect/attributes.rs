@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use aee_plan::readings::matches;
-use aee_plan::{Anchor, Attribute, Pattern, Reading, Segment};
+use aee_plan::{Anchor, Attribute, Pattern, Reading, Segment, WebRule};
 use serde_json::{Map, Value};
 
 use super::body::Sent;
@@ -17,6 +17,32 @@ pub struct Facts<'a> {
     /// Parsed only where a condition reads it.
     pub body: Option<&'a Value>,
     pub part: &'a Part,
+}
+
+pub fn reads_body(rule: &WebRule) -> bool {
+    fields_read(rule, "body").next().is_some()
+}
+
+/// The outermost names that the rule's condition reads in the `query` or the `body`.
+pub fn fields_read<'a>(rule: &'a WebRule, root: &'a str) -> impl Iterator<Item = &'a str> {
+    rule.attributes.iter().filter_map(move |attribute| match attribute.path.as_slice() {
+        [own, name, ..] if own == root => Some(name.as_str()),
+        _ => None,
+    })
+}
+
+/// Whether some server would take a parameter that is sent as `key` for the field `name`, or for a part of it.
+pub fn is_alike(key: &str, name: &str) -> bool {
+    // PHP reads a dot or a space as `_`, Rack drops brackets around a key, and Spring reads `a.b` as a part of `a`.
+    let fold = |text: &str| text.trim_matches([' ', '[', ']']).to_lowercase().replace(['.', ' '], "_");
+    let key = key.trim_start_matches([' ', '[', ']']);
+    let starts = [Some(key), key.split(['[', ']']).next(), key.split(['[', '.']).next()];
+    starts.into_iter().flatten().any(|start| fold(start) == fold(name))
+}
+
+pub fn is_in_query(head: &Head, name: &str) -> bool {
+    let pieces = head.query.iter().flat_map(|query| query.split(';'));
+    pieces.flat_map(|piece| form_urlencoded::parse(piece.as_bytes())).any(|(key, _)| is_alike(&key, name))
 }
 
 /// JSON, or a form as an object of strings.
@@ -44,8 +70,17 @@ pub async fn body(head: &Head, sent: &mut Sent) -> Result<Value, Refusal> {
 }
 
 impl Facts<'_> {
-    /// In the type that the attribute is read as.
-    pub fn read(&self, attribute: &Attribute, workspace: &str, home: &str) -> Option<Value> {
+    /// In the type that the attribute is read as. `rules` are all that are being asked about the request.
+    pub fn read(
+        &self,
+        attribute: &Attribute,
+        rules: &[&WebRule],
+        workspace: &str,
+        home: &str,
+    ) -> Option<Value> {
+        if self.query_contests(&attribute.path, rules) {
+            return None;
+        }
         let found = self.find(&attribute.path).ok()?;
         match (&attribute.read, found.as_deref()) {
             (Reading::Exists, found) => Some(found.is_some().into()),
@@ -57,6 +92,16 @@ impl Facts<'_> {
             (Reading::Integer, Some(value)) => value.as_i64().map(Value::from),
             _ => None,
         }
+    }
+
+    /// Many servers read the query and the body as one. So a field of the body is in doubt if the query has its name too.
+    /// If only the query has it, that is a rule's own business where a rule tests it there.
+    fn query_contests(&self, path: &[String], rules: &[&WebRule]) -> bool {
+        let (Some(head), [root, name, ..]) = (self.head, path) else { return false };
+        let is_tested =
+            || rules.iter().flat_map(|rule| fields_read(rule, "query")).any(|tested| tested == name);
+        let is_absent = || matches!(self.find(&[root.clone(), name.clone()]), Ok(None));
+        root == "body" && is_in_query(head, name) && !(is_tested() && is_absent())
     }
 
     fn find(&self, path: &[String]) -> Result<Option<Cow<'_, Value>>, Ambiguous> {

@@ -34,6 +34,18 @@ pub fn holding(body: Body, held: impl Send + Sync + 'static) -> Body {
     .boxed()
 }
 
+/// A body whose frames have been changed, so that the size which it would report is wrong.
+pub struct Unsized(pub Body);
+
+impl hyper::body::Body for Unsized {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.0).poll_frame(cx)
+    }
+}
+
 pub fn too_large(most: usize) -> Refusal {
     let reason = format!("the part of its body that is checked is over {} MiB", most >> 20);
     Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }

@@ -145,8 +145,19 @@ pub struct Rebuilt {
     pub proof: Option<Proof>,
     /// The server named its URL, so a signature there is not the sandbox's credential.
     pub has_ticket: bool,
-    /// Its reply names LFS transfers.
-    pub is_batch: bool,
+    pub reply: Reply,
+}
+
+/// What is done to the reply of a rebuilt request.
+#[derive(Clone)]
+pub enum Reply {
+    Unchanged,
+    /// It names LFS transfers, which get tickets.
+    LfsBatch,
+    /// It lists more locks than the client asked for.
+    LfsLocks(crate::git::locks::Filter),
+    /// It lists more refs than these prefixes match.
+    Refs(std::sync::Arc<crate::git::refs::Prefixes>),
 }
 
 /// Whether the rule's secret goes with a rebuilt request.
@@ -169,7 +180,7 @@ impl Rebuilt {
             secret: Carry::Always,
             proof: None,
             has_ticket: false,
-            is_batch: false,
+            reply: Reply::Unchanged,
         };
         let rebuilt = rebuilt.with(header::USER_AGENT, agent).with(header::ACCEPT, accept);
         if head.accepts_gzip() { rebuilt.with(header::ACCEPT_ENCODING, "gzip") } else { rebuilt }
@@ -213,6 +224,11 @@ pub struct Refusal {
 impl Refusal {
     pub fn forbidden(reason: impl Into<String>) -> Self {
         Self { status: StatusCode::FORBIDDEN, reason: reason.into() }
+    }
+
+    /// For a request that is rebuilt. Without its query it would be a different one.
+    pub fn unsent_query() -> Self {
+        Self::forbidden("it has a query, which is free text that this rule does not send")
     }
 
     pub fn malformed(reason: impl Into<String>) -> Self {

@@ -10,13 +10,13 @@ use hyper::body::{Body as _, Incoming};
 
 use super::admission::{Approval, admit};
 use super::body::{self, Body, Sent, full};
-use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal};
+use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal, Reply};
 use super::denial::Denial;
 use super::head::Head;
 use super::outgoing::{as_it_came, keep_readable, rebuild};
 use super::room::MAX_REQUESTS;
 use super::{Connection, renewal, reply, websocket};
-use crate::model::Tab;
+use crate::model::{AddedMaximum, Progress, Tab};
 use crate::rules::Lease;
 use crate::secret::Needles;
 use crate::{Event, Judged, git, registry};
@@ -72,8 +72,13 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         }
         let lease = renewal::lease(connection, &head, &approval)
             .ok_or_else(|| denial(Refusal::forbidden(crate::rules::OVERTAKEN)))?;
-        let response =
-            forward(connection, &head, &mut sent, &approval, (upgrade, &lease)).await.map_err(denial)?;
+        let response = match &approval.handling {
+            Some(Handling::Model(_)) => {
+                forward_to_model(connection, &head, &mut sent, &approval, &lease).await
+            }
+            _ => forward(connection, &head, &mut sent, &approval, (upgrade, &lease), None).await,
+        };
+        let response = response.map_err(denial)?;
         Ok(response.map(|body| body::holding(body, lease)))
     };
     let denial: Denial<'_> = match allowed.await {
@@ -87,12 +92,30 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     reply::own(denial.status, &message, &denial.dialect)
 }
 
+/// If the provider refuses a maximum that `limit tokens` added to the request, it goes again with another.
+async fn forward_to_model(
+    connection: &Arc<Connection>,
+    head: &Head,
+    sent: &mut Sent,
+    approval: &Approval<'_>,
+    lease: &Arc<Lease>,
+) -> Result<Response<Body>, Refusal> {
+    let (original, mut maximum) = (connection.shared.budget.is_set().then(|| sent.read.clone()), None);
+    loop {
+        let response = forward(connection, head, sent, approval, (None, lease), maximum).await?;
+        let (response, next) = AddedMaximum::after(response).await;
+        let Some((next, original)) = next.zip(original.clone()) else { return Ok(response) };
+        (maximum, sent.read) = (Some(next), original);
+    }
+}
+
 async fn forward(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
     approval: &Approval<'_>,
     (upgrade, lease): (Option<hyper::upgrade::OnUpgrade>, &Arc<Lease>),
+    maximum: Option<AddedMaximum>,
 ) -> Result<Response<Body>, Refusal> {
     let (Connection { inspector, shared, .. }, rebuilt) = (&**connection, approval.rebuilt.as_deref());
     let first @ (part, _) =
@@ -107,13 +130,15 @@ async fn forward(
     let (stopped, detour) = (Arc::new(OnceLock::new()), approval.detour.as_ref());
     let call = if let Some(Handling::Model(call)) = &approval.handling { Some(call) } else { None };
     let mut tab = match call {
-        Some(call) => Tab::open(shared, call, part.to_string()).await?,
+        Some(call) => Tab::open(shared, call, part.to_string(), maximum).await?,
         None => None,
     };
+    let capped = tab.as_ref().and_then(|tab| tab.capped(approval.body.as_deref().unwrap_or(&sent.read)));
+    let rewritten = capped.or_else(|| approval.body.clone());
     let mut request = match (detour, rebuilt) {
         (Some(detour), _) => {
-            let (body, (credential, _)) = (approval.body.clone(), inspector.secrets.current(detour.secret)?);
-            detour.request(connection, head, body.unwrap_or_default(), credential.as_ref())?
+            let (credential, _) = inspector.secrets.current(detour.secret)?;
+            detour.request(connection, head, rewritten.unwrap_or_default(), credential.as_ref())?
         }
         (_, Some(rebuilt)) => {
             rebuild(connection, head, sent, part, rebuilt, credential.as_ref(), &stopped).await?
@@ -121,7 +146,7 @@ async fn forward(
         _ => {
             let mut request =
                 as_it_came(connection, head, sent, first, credential.as_ref(), &stopped).await?;
-            if let Some(body) = approval.body.clone() {
+            if let Some(body) = rewritten {
                 shared.spend(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
                 request.headers_mut().remove(header::CONTENT_LENGTH);
                 *request.body_mut() = full(body);
@@ -148,18 +173,18 @@ async fn forward(
             if call.is_some() { &Dialect::Api } else { &Dialect::Text },
         )
     };
-    tab.iter_mut().for_each(|tab| tab.set_sent(true));
+    if let Some(tab) = &mut tab {
+        tab.progress = Progress::Sent;
+    }
     // A server may answer before it has read all of this.
     let request = request.map(|body| body::holding(body, Arc::clone(lease)));
     let sending = match detour {
         Some(detour) => inspector.upstream(shared, &detour.head.location.site).send(request).await,
         None => connection.upstream.send(request).await,
     };
-    if sending
-        .as_ref()
-        .is_err_and(|error| matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::PermissionDenied))
-    {
-        tab.iter_mut().for_each(|tab| tab.set_sent(false));
+    if let (Err(error), Some(tab)) = (&sending, &mut tab) {
+        let is_unsent = matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::PermissionDenied);
+        tab.progress = if is_unsent { Progress::NotRun } else { Progress::Answered };
     }
     let mut response = match sending {
         Ok(response) => response,
@@ -170,7 +195,9 @@ async fn forward(
         Err(error) => return Ok(failed(&error)),
     };
     if detour.is_some() && response.status().is_redirection() {
-        tab.iter_mut().for_each(|tab| tab.set_sent(false));
+        if let Some(tab) = &mut tab {
+            tab.progress = Progress::NotRun;
+        }
         return Ok(failed(&"its route's endpoint answers with a redirect; name the final URL in the route"));
     }
     if credential.is_some() || detour.is_some() {
@@ -241,8 +268,18 @@ async fn rebuilt_reply(
         headers.remove(header::AUTHORIZATION);
         connection.inspector.issue(part, rebuilt.method.clone(), &link, headers, rebuilt.secret);
     }
-    if rebuilt.is_batch && status == StatusCode::OK {
-        return git::batch_reply(&connection.inspector, part, response, needles).await;
+    let inspector = &connection.inspector;
+    match &rebuilt.reply {
+        Reply::LfsBatch if status == StatusCode::OK => {
+            reply::edited(response, needles, |batch| git::issue_tickets(inspector, part, batch)).await
+        }
+        Reply::LfsLocks(filter) if status == StatusCode::OK => {
+            reply::edited(response, needles, |page| filter.apply(page, &part.target, &inspector.cursors))
+                .await
+        }
+        Reply::Refs(asked) => {
+            Ok(git::refs::narrow(reply::pass(connection, response, needles)?, Arc::clone(asked)))
+        }
+        Reply::Unchanged | Reply::LfsBatch | Reply::LfsLocks(_) => reply::pass(connection, response, needles),
     }
-    reply::pass(connection, response, needles)
 }

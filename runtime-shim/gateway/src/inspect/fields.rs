@@ -1,15 +1,17 @@
-//! Watches the names of a body's fields as it passes: some override the method, and some are credentials.
+//! Watches the names of a body's fields as it passes: some override the method, some are credentials,
+//! and some would take the place of a query parameter that a condition has read.
 //!
 //! A body can be of any size and be cut anywhere, so each syntax has a small scanner that keeps only the name in hand.
 
 use memchr::memmem;
 
+use super::attributes::is_alike;
 use super::claim::Refusal;
 use super::head::{Head, overrides_method};
 
 const CREDENTIALS: [&str; 6] = ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
 /// Longer than any of those, even with every byte escaped.
-const MAX_KEY_BYTES: usize = 160;
+const MAX_KEY_BYTES: usize = 1024;
 const MAX_PART_HEAD_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
@@ -18,6 +20,8 @@ pub struct FieldCheck {
     has_secret: bool,
     /// The JSON fields that the rule's condition reads. Its author has said what they may be.
     vetted: Vec<String>,
+    /// The names that conditions have read from the query, and that the body must not give too.
+    contested: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -34,6 +38,7 @@ impl FieldCheck {
         head: &Head,
         has_secret: bool,
         vetted: impl FnOnce() -> Vec<String>,
+        contested: impl FnOnce() -> Vec<String>,
     ) -> Result<Option<Self>, Refusal> {
         let declared =
             String::from_utf8_lossy(head.headers.get("content-type").map_or(&[], |value| value.as_bytes()));
@@ -52,11 +57,17 @@ impl FieldCheck {
             _ if kind.contains("json") => (Scanner::Json(Json::default()), vetted()),
             _ => return Ok(None),
         };
-        Ok(Some(Self { scanner, has_secret, vetted }))
+        Ok(Some(Self { scanner, has_secret, vetted, contested: contested() }))
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         let (has_secret, vetted) = (self.has_secret, &self.vetted);
+        let uncontested = |key: &str| match self.contested.iter().find(|name| is_alike(key, name)) {
+            Some(name) => Err(Refusal::forbidden(format!(
+                "a condition reads query.{name}, and its body gives that too, which a server could read in its place"
+            ))),
+            None => Ok(()),
+        };
         let judge = |place: &str, key: &str| {
             if vetted.iter().any(|known| known == key) {
                 Ok(())
@@ -81,9 +92,9 @@ impl FieldCheck {
             }
         };
         match &mut self.scanner {
-            Scanner::Form(key) => form(key, bytes, |key| judge("form", key)),
-            Scanner::Json(json) => json.feed(bytes, |key| judge("JSON", key)),
-            Scanner::Multipart(parts) => parts.feed(bytes, |key| judge("form", key)),
+            Scanner::Form(key) => form(key, bytes, |key| uncontested(key).and(judge("form", key))),
+            Scanner::Json(json) => json.feed(bytes, uncontested, |key| judge("JSON", key)),
+            Scanner::Multipart(parts) => parts.feed(bytes, |key| uncontested(key).and(judge("form", key))),
         }
     }
 }
@@ -109,7 +120,7 @@ fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl Judge) -> Resul
     }
 }
 
-/// Finds the keys of the outermost object whose values are strings.
+/// Finds the keys of the outermost object.
 #[derive(Clone, Default)]
 struct Json {
     depth: usize,
@@ -121,7 +132,12 @@ struct Json {
 }
 
 impl Json {
-    fn feed(&mut self, bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+    fn key(&self) -> String {
+        serde_json::from_slice(&[b"\"", self.last.as_slice(), b"\""].concat()).unwrap_or_default()
+    }
+
+    /// `every` sees each key, and `of_strings` those whose values are strings.
+    fn feed(&mut self, bytes: &[u8], every: impl Judge, of_strings: impl Judge) -> Result<(), Refusal> {
         // Without its zeros, UTF-16 and UTF-32 read the same as far as these names go.
         for &byte in bytes.iter().filter(|byte| **byte != 0) {
             if self.in_string {
@@ -133,11 +149,8 @@ impl Json {
                 continue;
             }
             match byte {
-                b'"' if self.depth == 1 && self.after_colon => {
-                    let key =
-                        serde_json::from_slice::<String>(&[b"\"", self.last.as_slice(), b"\""].concat());
-                    judge(key.unwrap_or_default().trim_start())?;
-                }
+                b':' if self.depth == 1 => every(&self.key())?,
+                b'"' if self.depth == 1 && self.after_colon => of_strings(self.key().trim_start())?,
                 b'{' | b'[' => self.depth += 1,
                 b'}' | b']' => self.depth = self.depth.saturating_sub(1),
                 _ if byte.is_ascii_whitespace() => continue,
@@ -233,8 +246,12 @@ mod tests {
     /// The same whichever way the body is cut.
     fn is_refused(scanner: &Scanner, body: &str) -> bool {
         let cut = |size: usize| {
-            let mut check =
-                FieldCheck { scanner: scanner.clone(), has_secret: true, vetted: vec!["apikey".into()] };
+            let mut check = FieldCheck {
+                scanner: scanner.clone(),
+                has_secret: true,
+                vetted: vec!["apikey".into()],
+                contested: vec!["channel".into()],
+            };
             body.as_bytes().chunks(size).any(|piece| check.feed(piece).is_err())
         };
         assert!((1..12).all(|size| cut(size) == cut(usize::MAX)), "{body}");
@@ -248,6 +265,7 @@ mod tests {
             r#"{"a": {"b": ["}"]}, "token" : "x"}"#,
             r#"{"a": "\\", "\u0074oken": "x"}"#,
             r#"{"a": "\"", "_method":"DELETE"}"#,
+            r#"{"a": 1, "Channel": [7]}"#,
             "{\0\"\0t\0o\0k\0e\0n\0\"\0:\0\"\0",
         ] {
             assert!(is_refused(&json, body), "{body}");

@@ -142,6 +142,10 @@ impl Head {
         form_urlencoded::parse(self.query.as_deref().unwrap_or_default().as_bytes())
     }
 
+    pub fn has_query(&self) -> bool {
+        self.query.as_ref().is_some_and(|query| !query.is_empty())
+    }
+
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     }

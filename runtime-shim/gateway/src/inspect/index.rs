@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use aee_plan::readings::Readings;
 use aee_plan::{Dial, Effect, Host, Url, WebRule};
 
-use super::admission::reads_body;
+use super::attributes::reads_body;
 
 /// Of positions in a list of rules.
 #[derive(Default)]

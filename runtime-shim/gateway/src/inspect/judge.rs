@@ -153,7 +153,7 @@ impl Judge {
                     .map(|caller| if caller.known_as.contains(program) { Match::Surely } else { Match::No });
                 question.note("by", &quote(program), found.unwrap_or(Match::Possibly));
             }
-            let read = |attribute| facts.read(attribute, &self.workspace, &self.home);
+            let read = |attribute| facts.read(attribute, &rules, &self.workspace, &self.home);
             values.extend(
                 rule.attributes
                     .iter()

@@ -37,6 +37,7 @@ use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
 use crate::dial::Target;
+use crate::git::locks::Cursors;
 use crate::location::Site;
 use crate::registry::Registries;
 use crate::rules::Cut;
@@ -67,6 +68,7 @@ pub struct Inspector {
     asks: Judge,
     pub registries: Arc<Registries>,
     pub tickets: Arc<Tickets>,
+    pub cursors: Arc<Cursors>,
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
@@ -86,6 +88,7 @@ impl Inspector {
             asks: judge.with_rules(network.ask.inspect.clone()),
             judge,
             tickets: Arc::default(),
+            cursors: Arc::default(),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
             room: Room::default(),
@@ -110,6 +113,7 @@ impl Inspector {
             judge: self.judge.with_rules(network.inspect.clone()),
             asks: self.judge.with_rules(network.ask.inspect.clone()),
             tickets: Arc::clone(&self.tickets),
+            cursors: Arc::clone(&self.cursors),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
             room: self.room.clone(),
@@ -183,7 +187,7 @@ impl Connection {
             services.extend((!services.contains(&rule.service)).then_some(rule.service));
         }
         let knows_secret = kinds.iter().any(|rule| rule.with.is_some());
-        let reads_bodies = kinds.into_iter().any(admission::reads_body);
+        let reads_bodies = kinds.into_iter().any(attributes::reads_body);
         Some(Self {
             covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
                 Some(origin.clone())

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use aee_plan::{Attribute, Origin, Service};
+use aee_plan::{Attribute, Effect, Origin, Service};
 use http::header::{self, HeaderValue};
 use http::{Method, Request};
 
+use super::attributes::{fields_read, is_in_query};
 use super::body::{Body, Piece, Sent, full};
 use super::claim::{Carry, Part, Rebuilt, Refusal};
 use super::fields::FieldCheck;
@@ -46,7 +47,11 @@ pub async fn as_it_came(
     };
     // Each key at the top of those is known, and a webhook's `token` is no credential of the user's.
     let is_known = matches!(part.service, Service::Mcp | Service::A2a);
-    let form = if is_known { None } else { FieldCheck::new(head, credential.is_some(), vetted)? };
+    let form = if is_known {
+        None
+    } else {
+        FieldCheck::new(head, credential.is_some(), vetted, || contested(connection, head, *origin))?
+    };
     if let Some(mut form) = form.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES)) {
         form.feed(sent.whole().await?)?;
     }
@@ -67,6 +72,18 @@ pub async fn as_it_came(
     let body = streamed(connection, head, sent, form, credential.is_none(), stopped);
     let target = query.map_or_else(|| head.raw_path.clone(), |query| format!("{}?{query}", head.raw_path));
     request(head, &head.method, &target, headers, body)
+}
+
+/// The query parameters that the deciding rule, or a `deny` or an `ask`, has read. One that the query lacks is left out if a rule reads it in the body.
+fn contested(connection: &Connection, head: &Head, deciding: Option<&Origin>) -> Vec<String> {
+    let judges = [&connection.inspector.judge, &connection.inspector.asks];
+    let mut rules =
+        Vec::from_iter(judges.iter().flat_map(|judge| judge.naming(Service::Http, &head.location)));
+    rules.retain(|rule| rule.effect == Effect::Deny || Some(&rule.origin) == deciding);
+    let is_read_in_body =
+        |name: &str| rules.iter().flat_map(|rule| fields_read(rule, "body")).any(|own| own == name);
+    let names = rules.iter().flat_map(|rule| fields_read(rule, "query"));
+    names.filter(|name| is_in_query(head, name) || !is_read_in_body(name)).map(str::to_owned).collect()
 }
 
 pub async fn rebuild(

@@ -9,12 +9,12 @@ use bytes::{Buf, Bytes};
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::header::{self, HeaderMap, HeaderValue};
 use http::{Response, StatusCode};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Frame, Incoming};
 use serde_json::json;
 
 use super::Connection;
-use super::body::{Body, full};
+use super::body::{Body, MAX_PARSED_BYTES, full};
 use super::claim::Dialect;
 use super::head::{drop_per_hop, lists};
 use crate::secret::{Needles, Scrubber};
@@ -89,6 +89,24 @@ pub fn headed(parts: http::response::Parts, body: Body, needles: Option<&Needles
     response.headers_mut().remove(header::ALT_SVC);
     needles.into_iter().for_each(|needles| needles.mask_headers(response.headers_mut()));
     response
+}
+
+/// Reads a reply of JSON whole, and passes it on as `edit` leaves it.
+pub async fn edited(
+    response: Response<Incoming>,
+    needles: Option<Arc<Needles>>,
+    edit: impl FnOnce(&mut serde_json::Value),
+) -> Result<Response<Body>, String> {
+    let (mut parts, body) = response.into_parts();
+    let body = Limited::new(body, MAX_PARSED_BYTES).collect().await.map_err(|error| error.to_string())?;
+    let mut reply = serde_json::from_slice(&body.to_bytes()).map_err(|_| "its reply is not JSON")?;
+    edit(&mut reply);
+    let mut body = reply.to_string().into_bytes();
+    if let Some(needles) = &needles {
+        needles.mask(&mut body);
+    }
+    parts.headers.remove(header::CONTENT_LENGTH);
+    Ok(headed(parts, full(body), needles.as_deref()))
 }
 
 /// The error says why the reply cannot be let in.

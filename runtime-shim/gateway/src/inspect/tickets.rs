@@ -10,7 +10,7 @@ use aee_plan::readings::{Match, Readings};
 use http::{HeaderMap, Method};
 
 use super::Inspector;
-use super::claim::{Carry, Claim, Dialect, Part, Rebuilt};
+use super::claim::{Carry, Claim, Dialect, Part, Rebuilt, Reply};
 use super::head::Head;
 use crate::location::Location;
 use crate::lock;
@@ -69,7 +69,7 @@ impl Inspector {
             },
             proof: None,
             has_ticket: true,
-            is_batch: false,
+            reply: Reply::Unchanged,
             method,
             headers,
         };

@@ -1,17 +1,19 @@
 //! `limit tokens`: one allowance for every model that the sandbox uses.
 //!
-//! A request's cost is known only at its end. So each sets aside what it might take, and one that
-//! would then not fit waits for those under way. Sending many at once passes the limit no further than one does.
+//! A request's cost is known only at its end. So each sets aside the most that it could take, and one that would
+//! then not fit waits for those under way. One that does not fit by itself has its output cut to what is left.
 
 use std::sync::{Arc, Mutex};
 
 use aee_plan::{Origin, Quota};
+use bytes::Bytes;
 use http::{Response, StatusCode};
 use http_body_util::BodyExt;
 use tokio::sync::watch;
 
 use super::call::{Call, Work};
-use super::usage::Usage;
+use super::maximum::{AddedMaximum, lowered};
+use super::usage::{Failure, Usage};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
 use crate::inspect::claim::Refusal;
 use crate::inspect::events;
@@ -19,8 +21,10 @@ use crate::{Event, Shared, lock};
 
 /// Text has about four bytes a token, and code three.
 const BYTES_A_TOKEN: u64 = 3;
-/// For a request that sets no maximum: what is set aside, and the least that is counted if its usage is missing.
-const UNSTATED_OUTPUT: [u64; 2] = [32_768, 4096];
+/// What is set aside for an answer with no maximum, unless a longer one has been seen.
+const LONGEST_ANSWER: u64 = 128 << 10;
+/// The least that is counted for such an answer if its usage is missing.
+const UNREPORTED_ANSWER: u64 = 4096;
 
 #[derive(Default)]
 pub struct Budget {
@@ -31,7 +35,8 @@ pub struct Budget {
 #[derive(Default)]
 struct Account {
     spent: u64,
-    set_aside: u128,
+    set_aside: u64,
+    longest_answer: u64,
 }
 
 impl Budget {
@@ -46,19 +51,80 @@ impl Budget {
     pub fn spent(&self) -> u64 {
         self.account.borrow().spent
     }
+
+    /// Waits until the request fits. If it never can, the error has the tokens that are spent.
+    async fn set_aside(&self, call: &Call, input: u64, limit: u64) -> Result<Share, u64> {
+        let mut changes = self.account.subscribe();
+        loop {
+            let mut found = Err(Shortage::ForNow);
+            self.account.send_if_modified(|account| {
+                found = account.share(call, input, limit);
+                account.set_aside += found.as_ref().map_or(0, |share| share.tokens);
+                // Setting aside makes room for nobody, so those that wait are not woken.
+                false
+            });
+            match found {
+                Ok(share) => return Ok(share),
+                Err(Shortage::ForGood(spent)) => return Err(spent),
+                Err(Shortage::ForNow) => changes.changed().await.map_err(|_| self.spent())?,
+            }
+        }
+    }
+}
+
+/// What a request may take.
+struct Share {
+    tokens: u64,
+    /// The maximum that each of its answers must be given, if their own would not fit.
+    maximum: Option<u64>,
+}
+
+enum Shortage {
+    /// It may fit once the requests under way have ended.
+    ForNow,
+    /// With the tokens that are spent.
+    ForGood(u64),
+}
+
+impl Account {
+    fn share(&self, call: &Call, input: u64, limit: u64) -> Result<Share, Shortage> {
+        let unstated = call.answers.saturating_mul(self.longest_answer.max(LONGEST_ANSWER));
+        let wanted = input.saturating_add(call.most_output.unwrap_or(unstated));
+        let left = limit.saturating_sub(self.spent);
+        let each = left.saturating_sub(input) / call.answers;
+        match left.checked_sub(wanted) {
+            Some(spare) if spare >= self.set_aside => Ok(Share { tokens: wanted, maximum: None }),
+            // Compacting a conversation takes no maximum, and writes far less than it reads.
+            None if each < call.least_maximum || call.endpoint.maxima.is_empty() && each < input => {
+                Err(Shortage::ForGood(self.spent))
+            }
+            None if self.set_aside == 0 => Ok(Share { tokens: left, maximum: Some(each) }),
+            _ => Err(Shortage::ForNow),
+        }
+    }
+}
+
+/// How far a request has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    /// It is known that no model ran.
+    NotRun,
+    /// A model may be writing an answer that nobody will read.
+    Sent,
+    Answered,
 }
 
 /// One request's share. It is settled when dropped, however the request ends.
 pub struct Tab {
     shared: Arc<Shared>,
+    call: Arc<Call>,
     request: String,
-    set_aside: u64,
+    share: Share,
+    added: Option<AddedMaximum>,
     /// Estimated, and the request's own maximum.
     input: u64,
     most_output: Option<u64>,
-    adds_usage: bool,
-    /// False while it is known that no model ran.
-    may_have_run: bool,
+    pub progress: Progress,
     usage: Usage,
     /// Of a reply that is not a stream.
     body: Vec<u8>,
@@ -66,57 +132,64 @@ pub struct Tab {
 }
 
 impl Tab {
-    /// `None` if there is no limit, or the request uses no tokens.
-    pub async fn open(shared: &Arc<Shared>, call: &Call, request: String) -> Result<Option<Self>, Refusal> {
-        let (limit, account) = (lock(&shared.budget.limit).clone(), &shared.budget.account);
+    /// `None` if there is no limit, or the request uses no tokens. `retried` follows a maximum that the provider refused.
+    pub async fn open(
+        shared: &Arc<Shared>,
+        call: &Arc<Call>,
+        request: String,
+        retried: Option<AddedMaximum>,
+    ) -> Result<Option<Self>, Refusal> {
+        let limit = lock(&shared.budget.limit).clone();
         let Some((quota, origin)) = limit.as_ref().filter(|_| call.endpoint.work != Work::Count) else {
             return Ok(None);
         };
-        let input = (call.bytes as u64).div_ceil(BYTES_A_TOKEN);
-        let most_output = call.most_output;
-        let set_aside = input.saturating_add(most_output.unwrap_or(UNSTATED_OUTPUT[0]));
-        let take = |account: &mut Account| {
-            let fits = u128::from(account.spent) + account.set_aside < quota.amount.into();
-            account.set_aside += if fits { set_aside.into() } else { 0 };
-            fits
-        };
-        let mut changes = account.subscribe();
-        while !account.send_if_modified(take) {
-            let spent = changes.borrow_and_update().spent;
-            if spent >= quota.amount || changes.changed().await.is_err() {
-                shared.supervisor.record(&Event::OverLimit(*quota, origin));
-                let statement = quota.statement();
-                return Err(Refusal::forbidden(format!(
-                    "{spent} tokens are used, which reaches `{statement}` at {origin}; to allow it, raise that limit"
-                )));
-            }
-        }
-        let (shared, adds_usage, (may_have_run, usage, body, events)) =
-            (Arc::clone(shared), call.adds_usage, Default::default());
+        let (input, statement) = ((call.bytes as u64).div_ceil(BYTES_A_TOKEN), quota.statement());
+        let share = shared.budget.set_aside(call, input, quota.amount).await.map_err(|spent| {
+            shared.supervisor.record(&Event::OverLimit(*quota, origin));
+            Refusal::forbidden(format!(
+                "{spent} tokens are used, which leaves too few for it under `{statement}` at {origin}; to allow it, raise that limit"
+            ))
+        })?;
+        let key = call.endpoint.maxima.first().filter(|_| call.most_output.is_none());
+        let added = key.zip(share.maximum).map(|(key, tokens)| match retried {
+            Some(retried) => AddedMaximum { tokens: retried.tokens.min(tokens), ..retried },
+            None => AddedMaximum { key, tokens, attempt: 1 },
+        });
+        let most_output = call.most_output.map(|most| most.min(share.tokens.saturating_sub(input)));
+        let (shared, call, (usage, body, events)) =
+            (Arc::clone(shared), Arc::clone(call), Default::default());
+        let progress = Progress::NotRun;
         Ok(Some(Self {
             shared,
+            call,
             request,
-            set_aside,
+            share,
+            added,
             input,
             most_output,
-            adds_usage,
-            may_have_run,
+            progress,
             usage,
             body,
             events,
         }))
     }
 
-    pub fn set_sent(&mut self, is_sent: bool) {
-        self.may_have_run = is_sent;
+    /// What to send in place of `body`, if its output must be cut.
+    pub fn capped(&self, body: &[u8]) -> Option<Bytes> {
+        let tokens = self.added.map(|added| added.tokens).or(self.share.maximum)?;
+        lowered(body, self.call.endpoint.maxima, tokens, self.added.map(|added| added.key))
     }
 
     /// Counts the reply as it passes, and holds none of it back.
-    pub fn count(mut self, response: Response<Body>) -> Response<Body> {
+    pub fn count(mut self, mut response: Response<Body>) -> Response<Body> {
         let status = response.status();
         // 529 is Anthropic's "overloaded". Any other error of the server's may have come after the work.
         let is_busy = status == StatusCode::SERVICE_UNAVAILABLE || status.as_u16() == 529;
-        self.may_have_run = status.is_success() || status.is_server_error() && !is_busy;
+        let may_have_run = status.is_success() || status.is_server_error() && !is_busy;
+        self.progress = if may_have_run { Progress::Answered } else { Progress::NotRun };
+        if let Some(added) = self.added {
+            response.extensions_mut().insert(added);
+        }
         if status.is_server_error() {
             self.most_output = Some(0);
         }
@@ -141,15 +214,24 @@ impl Tab {
         if !self.body.is_empty() {
             self.usage.read_whole(&self.body);
         }
-        let Usage { input, output, total, is_final } = self.usage;
-        let input = if input > 0 || is_final && total > 0 { input } else { self.input };
-        let seen = self.events.max(self.body.len() as u64 / BYTES_A_TOKEN);
+        let Usage { input: reported, output, total, is_final, failure, written_bytes } = self.usage;
+        let input = if reported > 0 || is_final && total > 0 { reported } else { self.input };
         let is_whole = is_final && (output + total > 0 || self.most_output == Some(0));
-        match self.most_output.unwrap_or(seen.max(UNSTATED_OUTPUT[1])) {
-            _ if is_whole => (total.max(input + output), false),
-            _ if !self.may_have_run => (0, false),
-            most => (total.max(input.saturating_add(output.max(most).max(self.events))), true),
-        }
+        let written = written_bytes.div_ceil(BYTES_A_TOKEN);
+        let seen = self.events.max(written).max(self.body.len() as u64 / BYTES_A_TOKEN);
+        let most = match (self.progress, failure) {
+            _ if is_whole => return (total.max(input + output), false),
+            (Progress::NotRun, _) => return (0, false),
+            (_, Some(Failure::Busy)) if written == 0 => return (total.max(reported + output), false),
+            // The provider has stopped, so all that it wrote has been seen.
+            (_, Some(_)) => written,
+            (Progress::Sent, None) => self.share.tokens.saturating_sub(self.input),
+            (Progress::Answered, None) => {
+                let unstated = seen.max(UNREPORTED_ANSWER).min(self.share.tokens.saturating_sub(self.input));
+                self.most_output.unwrap_or(unstated).max(self.events)
+            }
+        };
+        (total.max(input.saturating_add(output.max(most))), true)
     }
 }
 
@@ -157,7 +239,7 @@ impl events::Reader for Tab {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
         self.events += 1;
         // A client that did not ask for that event may not expect one with no choices.
-        (!(self.usage.read_event(&data) && self.adds_usage)).then_some(data)
+        (!(self.usage.read_event(&data) && self.call.adds_usage)).then_some(data)
     }
 }
 
@@ -171,9 +253,18 @@ impl Drop for Tab {
             );
             self.shared.supervisor.record(&Event::Notice(text));
         }
+        let each = self.usage.output / self.call.answers;
+        if self.share.maximum.is_some_and(|maximum| each >= maximum) {
+            let text = format!(
+                "the answer of {} was cut short, since `limit tokens` had no more left",
+                self.request
+            );
+            self.shared.supervisor.record(&Event::Notice(text));
+        }
         self.shared.budget.account.send_modify(|account| {
-            (account.spent, account.set_aside) =
-                (account.spent.saturating_add(cost), account.set_aside - u128::from(self.set_aside));
+            account.spent = account.spent.saturating_add(cost);
+            account.set_aside -= self.share.tokens;
+            account.longest_answer = account.longest_answer.max(each);
         });
     }
 }

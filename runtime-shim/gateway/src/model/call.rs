@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use crate::json;
 
 const MAX_MODELS: usize = 16;
+const LEAST_OF_A_RESPONSE: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Endpoint {
@@ -13,7 +14,7 @@ pub struct Endpoint {
     pub tail: &'static [&'static str],
     pub work: Work,
     /// The keys that bound its output. A server ignores those of another API.
-    maxima: &'static [&'static str],
+    pub maxima: &'static [&'static str],
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,11 +58,16 @@ impl Endpoint {
             let its = fallback.as_object().map(|fallback| highest(fallback, self.maxima)).transpose()?;
             most = most.saturating_add(its.flatten().unwrap_or(own));
         }
-        // A list of numbers is one prompt, in tokens.
-        let prompts = json::member(body, "prompt")?.and_then(Value::as_array).into_iter().flatten();
-        let prompts = prompts.filter(|prompt| !prompt.is_number()).count().max(1) as u64;
-        Ok(Some(most.saturating_mul(prompts).saturating_mul(highest(body, &["n", "best_of"])?.unwrap_or(1))))
+        Ok(Some(most.saturating_mul(choices(body)?)))
     }
+}
+
+/// How many answers the request asks each model for.
+fn choices(body: &Map<String, Value>) -> Result<u64, String> {
+    // A list of numbers is one prompt, in tokens.
+    let prompts = json::member(body, "prompt")?.and_then(Value::as_array).into_iter().flatten();
+    let prompts = prompts.filter(|prompt| !prompt.is_number()).count().max(1) as u64;
+    Ok(prompts.saturating_mul(highest(body, &["n", "best_of"])?.unwrap_or(1)))
 }
 
 /// `None` also if one of them is below 1, which local servers take for no limit.
@@ -77,6 +83,10 @@ pub struct Call {
     pub(super) models: Vec<String>,
     pub(super) bytes: usize,
     pub(super) most_output: Option<u64>,
+    /// How many answers it may have written, over its prompts, choices and fallbacks.
+    pub(super) answers: u64,
+    /// The provider refuses a lower maximum than this.
+    pub(super) least_maximum: u64,
     /// We ask for the stream's usage, which the client did not.
     pub(super) adds_usage: bool,
 }
@@ -101,7 +111,13 @@ impl Call {
         let reports =
             options.map(|options| json::typed(options, "include_usage", Value::as_bool)).transpose()?;
         let adds_usage = counts && streams && endpoint.work == Work::Chat && reports != Some(Some(true));
-        Ok(Self { endpoint, models, bytes, most_output: endpoint.most_output(body)?, adds_usage })
+        let fallbacks = json::member(body, "fallbacks")?.and_then(Value::as_array).map_or(0, Vec::len);
+        let answers = choices(body)?.saturating_mul(1 + fallbacks as u64);
+        let thinking = body.get("thinking").and_then(|thinking| thinking.get("budget_tokens")?.as_u64());
+        let least = if endpoint.tail == ["responses"] { LEAST_OF_A_RESPONSE } else { 1 };
+        let least_maximum = thinking.map_or(least, |budget| budget.saturating_add(1));
+        let most_output = endpoint.most_output(body)?;
+        Ok(Self { endpoint, models, bytes, most_output, answers, least_maximum, adds_usage })
     }
 
     /// What to send in place of the client's `body`, if that differs.

@@ -2,6 +2,7 @@
 
 mod budget;
 mod call;
+mod maximum;
 mod reach;
 mod route;
 pub mod usage;
@@ -11,9 +12,10 @@ use std::sync::Arc;
 use aee_plan::{Effect, Service};
 use serde_json::{Map, Value};
 
-pub use self::budget::{Budget, Tab};
+pub use self::budget::{Budget, Progress, Tab};
 pub use self::call::Call;
 use self::call::Endpoint;
+pub use self::maximum::AddedMaximum;
 pub use self::route::Detour;
 use crate::inspect::Connection;
 use crate::inspect::body::{MAX_LARGE_BYTES, Sent};

@@ -48,7 +48,7 @@ pub struct Proof {
 }
 
 impl Proof {
-    /// The path to send. It has the query only if the index gives it one.
+    /// The path to send. A query must be the one that the index gives it.
     pub async fn confirm(
         &self,
         connection: &Connection,
@@ -60,11 +60,10 @@ impl Proof {
             keys.hash_one((&self.name, location.site.port, &location.site.host, location.names(), query))
         };
         let find = || {
-            let (listed, path) = (lock(listed), head.location.encoded_path());
-            let query = [head.query.as_deref(), None]
-                .into_iter()
-                .find(|query| listed.contains(&key(&head.location, *query)))?;
-            Some(query.map_or_else(|| path.clone(), |query| format!("{path}?{query}")))
+            let (path, query) =
+                (head.location.encoded_path(), head.query.as_deref().filter(|_| head.has_query()));
+            let target = || query.map_or_else(|| path.clone(), |query| format!("{path}?{query}"));
+            lock(listed).contains(&key(&head.location, query)).then(target)
         };
         if let Some(path) = find() {
             return Ok(path);

@@ -162,11 +162,15 @@ impl Registries {
             })
         };
         let sending = match kind {
+            _ if asked.path.iter().any(|name| name.contains(';')) => {
+                Sending::Refused(Refusal::forbidden("its path has a `;`, which servers read differently"))
+            }
+            Kind::Page(..) if head.has_query() => Sending::Refused(Refusal::unsent_query()),
             Kind::Page(location, accept) if vouched => request(&location, accept).into(),
             Kind::Page(location, accept) => {
                 Rebuilt { proof: proof(false), ..request(&location, accept) }.into()
             }
-            Kind::File(Some(location)) if vouched => request(&location, "*/*").into(),
+            Kind::File(Some(location)) if vouched && !head.has_query() => request(&location, "*/*").into(),
             Kind::File(_) => Rebuilt { proof: Some(proof(vouched)?), ..request(asked, "*/*") }.into(),
             Kind::Other => Sending::Refused(Refusal::forbidden("it is not a download that an install makes")),
         };

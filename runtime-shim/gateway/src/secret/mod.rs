@@ -2,6 +2,7 @@
 
 mod credential;
 mod scrub;
+mod wrapping;
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -63,6 +64,9 @@ fn clean(bytes: &[u8]) -> io::Result<String> {
         _ if bytes.len() > MAX_SECRET_BYTES => format!("it is longer than {} KiB", MAX_SECRET_BYTES >> 10),
         "" => "it is empty".to_owned(),
         _ if text.contains('\0') => "it is not UTF-8 text; save it as UTF-8".to_owned(),
+        _ if let Some(wrapping) = wrapping::describe(text) => {
+            format!("{wrapping}; it must be the credential alone")
+        }
         _ if text.contains(['\n', '\r']) => {
             "it has more than one line; it must be the credential alone".to_owned()
         }

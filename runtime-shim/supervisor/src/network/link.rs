@@ -42,6 +42,10 @@ impl aee_gateway::Supervisor for Link {
         self.recorder.record(event)
     }
 
+    fn is_best_effort(&self) -> bool {
+        self.recorder.best_effort
+    }
+
     fn is_rehearsal(&self) -> bool {
         self.recorder.rehearsal
     }

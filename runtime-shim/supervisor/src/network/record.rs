@@ -15,6 +15,7 @@ pub struct Recorder {
     pub notices: Notices,
     /// The requests are a probe's.
     pub rehearsal: bool,
+    pub best_effort: bool,
     /// For `limit upload`, and for `limit tokens`.
     over_limit: [Once; 2],
     /// The allows for git, and those for a registry that name no download host.
@@ -30,7 +31,17 @@ impl Recorder {
         let notices = if rehearsal { Notices::silent() } else { Notices::default() };
         let (narrower, approvals, over_limit) =
             (Mutex::default(), Arc::default(), [Once::new(), Once::new()]);
-        let recorder = Self { audit, notices, rehearsal, over_limit, narrower, approvals, learner, name };
+        let recorder = Self {
+            audit,
+            notices,
+            rehearsal,
+            best_effort: options.best_effort,
+            over_limit,
+            narrower,
+            approvals,
+            learner,
+            name,
+        };
         recorder.follow(&options.plan.network);
         recorder
     }

@@ -1,0 +1,104 @@
+//! The list of a repository's LFS locks, whose query chooses among them.
+//!
+//! A sandbox that may push can send any text to that repository, so its query passes. For one that may only fetch,
+//! the whole list is asked for, page by page, and is filtered here.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
+
+use aee_plan::Service;
+use serde_json::Value;
+
+use super::lfs;
+use crate::inspect::Connection;
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply};
+use crate::inspect::head::Head;
+use crate::inspect::judge::{Facts, Ruling};
+use crate::location::Location;
+use crate::lock;
+
+const MAX_CURSORS: usize = 1 << 16;
+
+/// The cursors that servers have given, which are therefore not the sandbox's text.
+#[derive(Default)]
+pub struct Cursors {
+    hashes: Mutex<HashSet<u64>>,
+    keys: RandomState,
+}
+
+impl Cursors {
+    fn hash(&self, repository: &Location, cursor: &str) -> u64 {
+        self.keys.hash_one((repository.to_string(), cursor))
+    }
+}
+
+/// The fields that a lock must have, with their values.
+#[derive(Clone, Default)]
+pub struct Filter(Vec<(String, String)>);
+
+pub fn claim(
+    connection: &Connection,
+    head: &Head,
+    repository: &Location,
+    path: String,
+) -> Result<Claim, Refusal> {
+    let (query, reply) = match may_push(connection, head, repository) {
+        true => (head.query.clone().unwrap_or_default(), Reply::Unchanged),
+        false => without_free_text(head, repository, &connection.inspector.cursors)?,
+    };
+    let path = if query.is_empty() { path } else { format!("{path}?{query}") };
+    let sending = Rebuilt { reply, ..lfs::rebuilt(head, path) }.into();
+    Ok(Claim {
+        parts: vec![Part::new(Service::GitFetch, repository.clone())],
+        sending,
+        dialect: Dialect::Json,
+    })
+}
+
+fn may_push(connection: &Connection, head: &Head, repository: &Location) -> bool {
+    let facts =
+        Facts { head: Some(head), body: None, part: &Part::new(Service::GitPush, repository.clone()) };
+    let ruling = connection.inspector.judge.decide(&facts, connection.target.caller.as_ref(), false);
+    matches!(ruling, Ruling::Allowed(rules) if rules.iter().any(|rule| rule.service == Service::GitPush))
+}
+
+fn without_free_text(
+    head: &Head,
+    repository: &Location,
+    cursors: &Cursors,
+) -> Result<(String, Reply), Refusal> {
+    let (mut kept, mut filter) = (std::collections::BTreeMap::new(), Filter::default());
+    for (key, value) in head.parameters().filter(|(_, value)| !value.is_empty()) {
+        match &*key {
+            "path" | "id" => filter.0.push((key.into_owned(), value.into_owned())),
+            "limit" if let Ok(limit) = value.parse::<u32>() => drop(kept.insert("limit", limit.to_string())),
+            "cursor" if lock(&cursors.hashes).contains(&cursors.hash(repository, &value)) => {
+                kept.insert("cursor", value.into_owned());
+            }
+            // A server uses it only to authorise the request, so without it the answer is the same or an error.
+            "refspec" => {}
+            _ => return Err(Refusal::unsent_query()),
+        }
+    }
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(kept).finish();
+    Ok((query, Reply::LfsLocks(filter)))
+}
+
+impl Filter {
+    /// Takes the other locks out of a page, and remembers the cursor of the next.
+    pub fn apply(&self, page: &mut Value, repository: &Location, cursors: &Cursors) {
+        if let Some(locks) = page.get_mut("locks").and_then(Value::as_array_mut) {
+            locks.retain(|lock| {
+                self.0.iter().all(|(key, value)| lock.get(key).is_some_and(|own| own == value))
+            });
+        }
+        if let Some(cursor) = page.get("next_cursor").and_then(Value::as_str) {
+            let mut hashes = lock(&cursors.hashes);
+            if hashes.len() >= MAX_CURSORS {
+                hashes.clear();
+            }
+            hashes.insert(cursors.hash(repository, cursor));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Puts a maximum on a request's output, where `limit tokens` has less left than the request could use.
+//!
+//! A request that set none may be refused for the one that we add, since it is more than the model can write or has
+//! the wrong name. The provider's error says which, and the request is sent again.
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use serde_json::{Map, Value};
+
+use crate::inspect::body::{Body, MAX_PARSED_BYTES, full};
+
+/// Every server that knows the first either obeys it or refuses it by name, and then asks for the second.
+const CHAT_KEYS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
+const MAX_ATTEMPTS: u8 = 6;
+/// A lower number in an error is not the model's maximum.
+const LEAST_OF_A_MODEL: u64 = 1024;
+
+/// A maximum for each answer of a request that set none.
+#[derive(Clone, Copy)]
+pub struct AddedMaximum {
+    pub(super) key: &'static str,
+    pub(super) tokens: u64,
+    pub(super) attempt: u8,
+}
+
+impl AddedMaximum {
+    /// The one to try next, if `response` refuses the one that is among its extensions.
+    pub async fn after(response: Response<Body>) -> (Response<Body>, Option<Self>) {
+        let is_refusal =
+            [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&response.status());
+        let Some(&tried) = response.extensions().get::<Self>().filter(|_| is_refusal) else {
+            return (response, None);
+        };
+        let (mut parts, body) = response.into_parts();
+        let error = Limited::new(body, MAX_PARSED_BYTES)
+            .collect()
+            .await
+            .map(|all| all.to_bytes())
+            .unwrap_or_default();
+        parts.headers.remove(http::header::CONTENT_LENGTH);
+        let next = tried.next(&String::from_utf8_lossy(&error));
+        (Response::from_parts(parts, full(error)), next)
+    }
+
+    fn next(self, error: &str) -> Option<Self> {
+        let again =
+            Some(Self { attempt: self.attempt + 1, ..self }).filter(|_| self.attempt < MAX_ATTEMPTS)?;
+        let [usual, newer] = CHAT_KEYS;
+        if self.key == usual && error.contains(newer) && error.contains("supported") {
+            return Some(Self { key: newer, ..again });
+        }
+        let numbers =
+            || error.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse::<u64>().ok());
+        if !error.contains(self.key) && numbers().all(|number| number != self.tokens) {
+            return None;
+        }
+        let named = numbers().filter(|number| (LEAST_OF_A_MODEL..self.tokens).contains(number)).max();
+        Some(Self { tokens: named.unwrap_or(self.tokens / 2), ..again })
+            .filter(|next| next.tokens >= LEAST_OF_A_MODEL)
+    }
+}
+
+/// `body` with each of its `maxima` lowered to `tokens`, and with `added` set if it is given.
+pub fn lowered(body: &[u8], maxima: &[&str], tokens: u64, added: Option<&str>) -> Option<Bytes> {
+    let lower = |settings: &mut Map<String, Value>| {
+        for (_, most) in
+            settings.iter_mut().filter(|(key, most)| maxima.contains(&key.as_str()) && !most.is_null())
+        {
+            *most = most.as_u64().filter(|most| (1..tokens).contains(most)).unwrap_or(tokens).into();
+        }
+    };
+    let mut body: Map<String, Value> = serde_json::from_slice(body).ok()?;
+    lower(&mut body);
+    let fallbacks = body.get_mut("fallbacks").and_then(Value::as_array_mut).into_iter().flatten();
+    fallbacks.filter_map(Value::as_object_mut).for_each(lower);
+    body.extend(added.map(|key| (key.to_owned(), tokens.into())));
+    Some(Value::from(body).to_string().into())
+}
