@@ -11,6 +11,7 @@ mod bench;
 mod compiler;
 mod contained;
 mod controls;
+mod cost;
 mod direct;
 mod direct_agreement;
 mod endings;
@@ -29,10 +30,12 @@ mod links;
 mod loopback;
 mod manual;
 mod mcp;
+mod meaning;
 mod network;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in the other mode")]
 #[path = "network.rs"]
 mod network_direct;
+mod private_files;
 mod process;
 mod protect;
 mod review;

@@ -16,6 +16,15 @@ pub struct Channel<'a> {
     pub narrower: Option<String>,
 }
 
+impl Channel<'_> {
+    /// Whether the command can write any file into it while it runs. A written file waits for someone to read it.
+    pub fn is_wide(&self) -> bool {
+        let is_kept =
+            matches!(&self.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Write));
+        !is_kept && self.carries.starts_with("any ")
+    }
+}
+
 const OPERATOR: &str = "whoever runs the host";
 const ANY_ACCOUNT: &str = "anyone with an account on the host";
 
@@ -35,7 +44,12 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
             Kind::Connect { protocol, endpoints } => {
                 endpoints.list.iter().map(|end| connect(rule, *protocol, end)).collect()
             }
-            Kind::Web(web) => web.urls.list.iter().map(|url| inspected(rule, web, url)).collect(),
+            Kind::Web(web) => {
+                // An `ask` lists what is beneath a URL beside it.
+                let written =
+                    web.urls.list.chunk_by(|url, next| rule.asks && url.subtree().as_ref() == Some(next));
+                written.filter_map(<[Url]>::first).map(|url| inspected(rule, web, url)).collect()
+            }
             Kind::Route(route) => vec![local(route.to.address(), "any prompt", OPERATOR)],
             Kind::Stdio(servers, web) => {
                 let (carries, receiver) = match web.verbs.contains(&"sampling") {

@@ -88,8 +88,12 @@ fn init(directory: &Path, offline: bool, format: Format) -> Status {
         "wrote {file} (rules: {}, left as comments for you to decide: {undecided})",
         written.rules
     ));
+    written.history.lines().iter().for_each(|line| out.say(&format!("warning: {line}")));
     out.say("read it, and then in that directory: aee-shim run -p policy.aee -- COMMAND");
-    Ok(out.finish(FINE, json!({ "file": file, "rules": written.rules, "undecided": undecided })))
+    Ok(out.finish(
+        FINE,
+        json!({ "file": file, "rules": written.rules, "undecided": undecided, "history": written.history }),
+    ))
 }
 
 fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
@@ -256,7 +260,7 @@ fn exposure(file: &Path, common: &Common) -> Status {
     let Some(policy) = meaning(file, &mut out)? else {
         return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
     };
-    let exposure = Exposure::of(&policy);
+    let exposure = Exposure::of(&policy, &places(common.workspace.as_deref())?);
     exposure.lines().iter().for_each(|line| out.say(line));
     Ok(out.finish(FINE, json!(exposure)))
 }

@@ -4,7 +4,7 @@ use aee_compare::Dead;
 use aee_lang::{Checked, Code, Diagnostic, Effect, Evaluator, File, Files, Kind, Places, Policy};
 use aee_plan::{Architecture, Plan};
 
-use crate::{channels, explain};
+use crate::{breadth, channels, explain};
 
 pub struct Compiled {
     pub policy: Policy,
@@ -13,7 +13,7 @@ pub struct Compiled {
     pub plan: Option<Plan>,
 }
 
-/// With `places`, also reviews the policy: warns of open channels and idle rules, and runs the `expect` lines.
+/// With `places`, also reviews the policy: warns of open channels, broad grants and idle rules, and runs the `expect` lines.
 pub fn compile(
     roots: Vec<File>,
     files: &mut dyn Files,
@@ -34,6 +34,7 @@ pub fn compile(
         diagnostics
             .extend(aee_compare::dead_rules(&policy, places).iter().map(|dead| never_applies(&policy, dead)));
         diagnostics.extend(channels::warnings(&policy));
+        diagnostics.extend(breadth::warnings(&policy, places));
         diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
     }
     if let Some(places) = places.filter(|_| !policy.expects.is_empty()) {

@@ -23,6 +23,10 @@ impl Draft {
 
     /// What the language cannot say, such as a name with a line break in it, becomes a comment.
     pub fn rule(&mut self, line: String) {
+        if line.contains(crate::secrets::TOKEN_MARK) {
+            return self
+                .offer(line.replace("\n ", ""), "the URL holds a token, which the sandbox would then have");
+        }
         if !is_valid(&line) {
             return self.offer(line, "this cannot be written as a rule");
         }

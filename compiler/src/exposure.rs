@@ -1,15 +1,21 @@
 //! `aeepc exposure`: what a sandbox can read, and each way out for it.
 
-use aee_lang::{Effect, FileAction, Kind, Limit, Policy, Rule};
+use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule};
 use serde::Serialize;
 
+use crate::breadth;
 use crate::channels::channels;
+use crate::explain::first_line;
+use crate::history::History;
 
 #[derive(Serialize)]
 pub struct Exposure {
     readable: Vec<Reach>,
     /// What a `deny` takes out of that.
     hidden: Vec<Reach>,
+    /// What git still has of that.
+    history: History,
+    broad: Vec<Broad>,
     secrets: Vec<Kept>,
     /// The open ones first.
     channels: Vec<Way>,
@@ -26,6 +32,14 @@ struct Reach {
 }
 
 #[derive(Serialize)]
+struct Broad {
+    rule: String,
+    text: String,
+    trusted: bool,
+    reason: String,
+}
+
+#[derive(Serialize)]
 struct Kept {
     rule: String,
     name: String,
@@ -37,6 +51,8 @@ struct Way {
     rule: String,
     text: String,
     open: bool,
+    /// Any readable file fits through it.
+    wide: bool,
     trusted: bool,
     to: String,
     carries: &'static str,
@@ -45,7 +61,7 @@ struct Way {
 }
 
 impl Exposure {
-    pub fn of(policy: &Policy) -> Self {
+    pub fn of(policy: &Policy, places: &Places) -> Self {
         let reach = |effect| {
             policy
                 .rules
@@ -74,7 +90,8 @@ impl Exposure {
         });
         let ways = channels(policy).map(|channel| Way {
             rule: policy.location(&channel.rule.origin),
-            text: crate::explain::first_line(policy, channel.rule),
+            text: first_line(policy, channel.rule),
+            wide: channel.is_wide(),
             open: channel.open,
             trusted: channel.rule.trusted,
             to: channel.to,
@@ -83,12 +100,21 @@ impl Exposure {
             narrower: channel.narrower,
         });
         let mut channels: Vec<_> = ways.collect();
-        channels.sort_by_key(|way| !way.open);
+        channels.sort_by_key(|way| (!way.open, !way.wide));
+        let broad =
+            breadth::grants(policy, places).into_iter().map(|breadth::Broad { rule, reason, .. }| Broad {
+                rule: policy.location(&rule.origin),
+                text: first_line(policy, rule),
+                trusted: rule.trusted,
+                reason,
+            });
         let upload =
             |rule: &Rule| if let Kind::Limit(Limit::Upload(bytes)) = rule.kind { Some(bytes) } else { None };
         Self {
             readable: reach(Effect::Allow).collect(),
             hidden: reach(Effect::Deny).collect(),
+            history: History::search(policy, places),
+            broad: broad.collect(),
             secrets: secrets.collect(),
             channels,
             upload_limit_bytes: policy.rules.iter().filter_map(upload).min(),
@@ -112,6 +138,14 @@ impl Exposure {
                 .chain(self.hidden.iter().map(|reach| reach.line("but not "))),
         );
         lines.push("  whatever comes back through the ways below".to_owned());
+        let history = self.history.lines();
+        lines.extend(history.first().map(|_| "\nNot hidden after all".to_owned()));
+        lines.extend(history.iter().map(|line| format!("  {line}")));
+        lines.extend(self.broad.first().map(|_| "\nBroad grants".to_owned()));
+        for Broad { rule, text, trusted, reason } in &self.broad {
+            let kind = if *trusted { "broad, trusted" } else { "broad" };
+            lines.push(format!("  {reason} ({kind})\n    {rule}: {text}"));
+        }
         lines.extend(self.secrets.first().map(|_| "\nSecrets, which stay outside".to_owned()));
         for Kept { rule, name, sent_to } in &self.secrets {
             lines.push(format!(
@@ -125,6 +159,7 @@ impl Exposure {
             let kind = match (way.open, way.trusted) {
                 (true, false) => "open",
                 (true, true) => "open, trusted",
+                (false, _) if way.wide => "wide",
                 (false, _) => "narrow",
             };
             lines.push(format!("  {} ({kind})\n    {}: {}", way.to, way.rule, way.text));
@@ -134,7 +169,24 @@ impl Exposure {
             );
         }
         lines.push("  standard output and error, and the exit status (narrow)\n    carry any bytes, to whoever runs the shim".to_owned());
+        lines.push(format!("\n{}", self.summary()));
+        lines
+    }
+
+    fn summary(&self) -> String {
         let open = self.channels.iter().filter(|way| way.open).count();
+        let wide = self.channels.iter().filter(|way| way.wide && !way.open).count();
+        let ways = match (open, wide) {
+            (_, 0) => format!("Open channels: {open}."),
+            (0, _) => {
+                format!("Wide channels: {wide}, each of which can carry any readable file to its receiver.")
+            }
+            _ => format!("Open channels: {open}, and wide ones: {wide}. Each can carry any readable file."),
+        };
+        let counts =
+            [("Broad grants", self.broad.len()), ("Denied files that git has", self.history.committed.len())];
+        let others =
+            counts.iter().filter(|(_, count)| *count > 0).map(|(what, count)| format!(" {what}: {count}."));
         let limit = self.upload_limit_bytes.map_or_else(
             || "No `limit upload` bounds what is sent".to_owned(),
             |amount| {
@@ -144,8 +196,7 @@ impl Exposure {
                 )
             },
         );
-        lines.push(format!("\nOpen channels: {open}. {limit} over the network."));
-        lines
+        format!("{ways}{} {limit} over the network.", String::from_iter(others))
     }
 }
 

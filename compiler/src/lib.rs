@@ -2,6 +2,7 @@
 
 mod annotations;
 mod arguments;
+mod breadth;
 mod ceiling;
 mod channels;
 mod cli;
@@ -12,12 +13,14 @@ mod draft;
 mod explain;
 mod export;
 mod exposure;
+mod history;
 mod import;
 mod init;
 mod launch;
 mod losses;
 mod manual;
 mod output;
+mod programs;
 mod render;
 pub mod secrets;
 
@@ -29,6 +32,7 @@ pub use compile::{Compiled, compile, compile_text};
 pub use difference::beyond;
 pub use draft::Draft;
 pub use explain::places;
+pub use history::History;
 pub use import::{Tool, convert};
 pub use launch::{Launch, LoadError, load_for_launch, load_with};
 pub use manual::Manual;

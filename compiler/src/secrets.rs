@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 /// In the home.
-const PLACES: [&str; 30] = [
+pub(crate) const PLACES: [&str; 30] = [
     ".aws",
     ".azure",
     ".bash_history",
@@ -41,6 +41,8 @@ const MIXED: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitc
 const WORDS: [&str; 8] = ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
 /// Parts of a name between underscores.
 const SHORT_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
+/// Stands where a token was taken out of a URL.
+pub const TOKEN_MARK: &str = "<token>";
 /// Of a granted directory, nearest its top first.
 const MAX_ENTRIES: usize = 2000;
 
@@ -86,12 +88,46 @@ pub fn holds_token(path: &Path) -> bool {
             user.is_some_and(|(user, _)| user.contains(':') || !scheme.ends_with("ssh"))
         });
         let key = line.split(['=', ':']).rev().skip(1).collect::<String>().to_lowercase();
-        has_password || KEYS.iter().any(|word| key.contains(word))
+        let has_path_token = line.split_once("://").is_some_and(|(_, rest)| {
+            let rest = rest.split(|c: char| c.is_whitespace() || "\"'?#".contains(c)).next().unwrap_or(rest);
+            rest.split_once('/').is_some_and(|(_, path)| without_tokens(path) != path)
+        });
+        has_password || has_path_token || KEYS.iter().any(|word| key.contains(word))
     };
     let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
     path.is_file()
         && crate::disk::read_at_most(path, aee_lang::MAX_FILE_BYTES)
             .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).lines().filter(is_set).any(has_token))
+}
+
+/// A URL's path with [`TOKEN_MARK`] for each name that looks like a token. Several registries take one there.
+pub fn without_tokens(path: &str) -> String {
+    let is_uuid = |name: &str| {
+        name.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && name.bytes().all(|b| b == b'-' || b.is_ascii_hexdigit())
+    };
+    // Azure names projects and feeds by UUID.
+    let has_public_ids = path.contains("/_packaging/");
+    let mask = |(before, name): (&str, &str)| {
+        let is_announced = ["t", "token", "priv", "auth"].contains(&before) && name.len() >= 8;
+        let is_labelled = ["token", "secret"].iter().any(|word| name.to_lowercase().contains(word))
+            && name.contains(|c: char| c.is_ascii_digit());
+        let is_token = match is_uuid(name) {
+            true => !has_public_ids,
+            false => is_announced || is_labelled || name.split(['-', '_', '.', '%']).any(is_random),
+        };
+        if is_token { TOKEN_MARK.to_owned() } else { name.to_owned() }
+    };
+    [""].into_iter().chain(path.split('/')).zip(path.split('/')).map(mask).collect::<Vec<_>>().join("/")
+}
+
+/// Words, in any usual case, seldom turn to a capital or between letters and digits. Random text does so often.
+fn is_random(run: &str) -> bool {
+    let is_one_case = !run.contains(char::is_lowercase) || !run.contains(char::is_uppercase);
+    let turns = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
+        before.is_ascii_digit() != next.is_ascii_digit() || (next.is_ascii_uppercase() && !is_one_case)
+    });
+    run.len() >= 12 && turns.count() * 4 >= run.len().min(24)
 }
 
 pub fn is_variable(name: &str, value: &str) -> bool {

@@ -68,10 +68,12 @@ fn example(code: Code) -> Vec<u8> {
         Code::UnknownWord => {
             "alow read \".\"\ndeny conect \"a.example:1\"\nallow read \".\" optinal\npermit read \".\""
         }
-        Code::Unsupported => "ask read \"./notes\"\nallow connect udp \"a.example:1\" by \"dig\"",
+        Code::Unsupported => {
+            "ask read \"./notes\"\nallow connect udp \"a.example:1\" by \"dig\"\ndeny read \"./${STAGE}/keys\""
+        }
         Code::BadModifier => "allow read \".\" optional optional\ndeny connect \"a.example\" trusted",
         Code::BadPath => {
-            "deny read \"**/.env\", \"./a/../b\", \"./**.key\", \"$HOME/.ssh\"\ncache \"~/.cache/*\""
+            "deny read \"**/.env\", \"./a/../b\", \"./**.key\", \"$HOME/.ssh\"\ncache \"~/.cache/*\"\ndeny exec \"terraform\""
         }
         Code::BadHost => {
             "allow connect \"https://api.example/v1\", \"api.*.example:443\", \"10.0.0.1/8:22\", \"::1:80\", \"127.1:80\""
@@ -104,6 +106,16 @@ allow http GET "https://*.pages.example/guide/**"
 allow graphql mutation "https://api.example/graphql" fields "addComment"
 allow a2a send, webhook "https://agent.example"
 allow model "https://models.example/v1""#
+        }
+        Code::BroadGrant => {
+            r#"allow read "~"
+allow write "/"
+allow read "~/.config"
+allow env "*"
+allow env "AWS_*"
+allow socket "/var/run/docker.sock"
+allow socket "/run/user/1001"
+allow syscall @kernel"#
         }
         Code::NeverApplies => {
             r#"use std.agent
@@ -139,7 +151,8 @@ allow syscall ptrace when { arg0 == 1 && arg0 == 2 }"#
         }
         Code::NoEffect => {
             "use std.agent except \"EDITOR\"\nuse \"./plain.aee\"\nuse \"./plain.aee\" except 1\ndeny read \"./*.{pem,key}\"\n\
-             limit tokens 5\nallow mcp \"files\" tool \"*\"\ndeny mcp \"file\" tool \"write\""
+             limit tokens 5\nallow mcp \"files\" tool \"*\"\ndeny mcp \"file\" tool \"write\"\n\
+             deny read \"./$STAGE/keys\"\ndeny http ANY \"https://a.example/repos/{owner}\"\nset env \"A\" = \"${B}\""
         }
     };
     format!("aee 1\n{rules}\n").into()

@@ -54,6 +54,7 @@ codes! {
     NoEffect = "no_effect",
     Shadowed = "shadowed",
     OpenChannel = "open_channel",
+    BroadGrant = "broad_grant",
     NeverApplies = "never_applies",
     PermitsMore = "permits_more",
     MayPermitMore = "may_permit_more",
@@ -65,6 +66,7 @@ impl Code {
             Self::NoEffect
             | Self::Shadowed
             | Self::OpenChannel
+            | Self::BroadGrant
             | Self::NeverApplies
             | Self::MayPermitMore => miette::Severity::Warning,
             _ => miette::Severity::Error,

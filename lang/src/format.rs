@@ -24,7 +24,7 @@ pub fn format(name: &str, bytes: &[u8]) -> (Source, Result<String, Vec<Diagnosti
 fn lines(source: &Source) -> Vec<Line<'_>> {
     let mut lines: Vec<_> =
         source.text.split('\n').map(|text| Line { comment: text.trim(), ..Line::default() }).collect();
-    for tokens in lexer::statements(source).into_iter().flatten() {
+    for tokens in lexer::statements(source).flatten() {
         let mut previous = None;
         for (start, token, end) in tokens {
             let number = source.line(start);

@@ -9,6 +9,10 @@ use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::policy::Comparison;
 
 pub const MAX_NESTING: usize = 64;
+/// The tests in one condition. Cedar takes about 13 KB to parse each.
+const MAX_TERMS: usize = 10_000;
+/// The words, strings and signs of one statement. A file of host names in one list has room.
+const MAX_TOKENS: usize = 1_000_000;
 
 /// A line that starts with one of these continues the statement before it.
 pub const MODIFIERS: &[&str] = &[
@@ -62,27 +66,33 @@ pub enum Token<'a> {
 pub type Spanned<'a> = (usize, Token<'a>, usize);
 
 /// The tokens of each statement, or the first reason that it has none.
-pub fn statements(source: &Source) -> Vec<Result<Vec<Spanned<'_>>, Diagnostic>> {
-    let mut done = Vec::new();
-    let mut current = Statement::default();
-    let mut at_line_start = false;
-    for (token, span) in Token::lexer(&source.text).spanned() {
-        if token == Ok(Token::Newline) {
-            at_line_start = true;
-            continue;
+pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<Spanned<'_>>, Diagnostic>> {
+    let mut tokens = Token::lexer(&source.text).spanned().peekable();
+    std::iter::from_fn(move || {
+        let (mut current, mut at_line_start) = (Statement::default(), false);
+        while let Some((token, span)) = tokens.peek().cloned() {
+            let is_newline = token == Ok(Token::Newline);
+            if !is_newline && at_line_start && current.length > 0 && !current.continues_with(token.ok()) {
+                break;
+            }
+            if !is_newline {
+                current.push(source, token.ok(), span);
+            }
+            at_line_start = is_newline;
+            tokens.next();
         }
-        if std::mem::take(&mut at_line_start) && !current.continues_with(token.ok()) {
-            done.extend(std::mem::take(&mut current).finish());
-        }
-        current.push(source, token.ok(), span);
-    }
-    done.extend(current.finish());
-    done
+        current.finish()
+    })
 }
 
 #[derive(Default)]
 struct Statement<'a> {
+    /// Those before the first error.
     tokens: Vec<Spanned<'a>>,
+    length: usize,
+    /// The `&&` and `||` so far.
+    joins: usize,
+    after_comma: bool,
     error: Option<Diagnostic>,
     in_braces: bool,
     /// The open `(` and `!` that the next operand stands under.
@@ -91,7 +101,6 @@ struct Statement<'a> {
 
 impl<'a> Statement<'a> {
     fn continues_with(&self, next: Option<Token<'_>>) -> bool {
-        let after_comma = matches!(self.tokens.last(), Some((_, Token::Comma, _)));
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
@@ -104,31 +113,47 @@ impl<'a> Statement<'a> {
             {
                 true
             }
-            _ => self.in_braces || after_comma,
+            _ => self.in_braces || self.after_comma,
         }
     }
 
     fn push(&mut self, source: &Source, token: Option<Token<'a>>, span: Span) {
+        self.length += 1;
+        self.after_comma = token.map_or(self.after_comma, |token| token == Token::Comma);
         match token {
             Some(Token::OpenBrace) => self.in_braces = true,
             Some(Token::CloseBrace) => self.in_braces = false,
+            _ if self.error.is_some() => {}
             Some(opener @ (Token::Open | Token::Not)) => self.nesting.push(opener),
             Some(Token::Close) => while self.nesting.pop() == Some(Token::Not) {},
-            Some(Token::And | Token::Or) => while self.nesting.pop_if(|top| *top == Token::Not).is_some() {},
+            Some(Token::And | Token::Or) => {
+                self.joins += 1;
+                while self.nesting.pop_if(|top| *top == Token::Not).is_some() {}
+            }
             _ => {}
         }
         if self.error.is_none() {
             self.error = match token {
                 None => Some(bad_character(source, span.start)),
                 Some(Token::BadQuotes) => Some(bad_quotes(source, span.clone())),
-                Some(Token::String(raw)) => bad_escape(raw, span.start + 1),
-                _ => (self.nesting.len() > MAX_NESTING).then(|| {
-                    let message = format!("this condition nests more than {MAX_NESTING} deep");
-                    Diagnostic::new(Code::TooDeep, span.clone(), message, "split it into several rules")
-                }),
+                Some(Token::String(raw)) if let Some(error) = bad_escape(raw, span.start + 1) => Some(error),
+                _ => self.past_a_limit(&span),
             };
+            self.tokens.extend(token.map(|token| (span.start, token, span.end)));
         }
-        self.tokens.extend(token.map(|token| (span.start, token, span.end)));
+    }
+
+    fn past_a_limit(&self, span: &Span) -> Option<Diagnostic> {
+        let (code, message) = if self.nesting.len() > MAX_NESTING {
+            (Code::TooDeep, format!("this condition nests more than {MAX_NESTING} deep"))
+        } else if self.joins >= MAX_TERMS {
+            (Code::TooLarge, format!("this condition has more than {MAX_TERMS} tests"))
+        } else if self.length > MAX_TOKENS {
+            (Code::TooLarge, format!("this statement has more than {MAX_TOKENS} words, strings and signs"))
+        } else {
+            return None;
+        };
+        Some(Diagnostic::new(code, span.clone(), message, "split it into several rules"))
     }
 
     fn finish(self) -> Option<Result<Vec<Spanned<'a>>, Diagnostic>> {
@@ -180,13 +205,13 @@ fn bad_escape(raw: &str, offset: usize) -> Option<Diagnostic> {
     while let Some((at, c)) = chars.next() {
         if c == '\\'
             && let Some((_, escaped)) = chars.next()
-            && !matches!(escaped, '\\' | '"' | '*')
+            && !matches!(escaped, '\\' | '"' | '*' | '$')
         {
             return Some(Diagnostic::new(
                 Code::BadEscape,
                 offset + at..offset + at + 1 + escaped.len_utf8(),
                 format!("`\\{escaped}` is not an escape"),
-                r#"the escapes are \\, \" and \*; paths are separated by /"#,
+                r#"the escapes are \\, \", \* and \$; paths are separated by /"#,
             ));
         }
     }

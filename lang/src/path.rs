@@ -52,7 +52,7 @@ impl PathPattern {
             "." => Anchor::Workspace,
             "~" => Anchor::Home,
             ".." => return Err(climbs(span)),
-            "$HOME" | "${HOME}" => {
+            "$HOME" => {
                 return bad("variables are not expanded in a path", format!("write \"~/{rest}\""));
             }
             _ if first.starts_with('~') => {
@@ -69,7 +69,8 @@ impl PathPattern {
             }
             _ => {
                 let help = format!(
-                    "write \"./{raw}\" for the workspace's top, or \"./**/{raw}\" for any depth in it"
+                    "write \"./{raw}\" for the workspace's top, \"./**/{raw}\" for any depth in it, \
+                     or \"~/{raw}\" for the home"
                 );
                 return bad("this path does not say where it starts", help);
             }

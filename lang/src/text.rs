@@ -71,7 +71,9 @@ impl Glob {
 
 impl fmt::Display for Glob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let escape = |piece: &String| piece.replace('\\', "\\\\").replace('"', "\\\"").replace('*', "\\*");
+        let escape = |piece: &String| {
+            piece.replace('\\', "\\\\").replace('"', "\\\"").replace('*', "\\*").replace("${", "\\${")
+        };
         f.write_str(&self.0.iter().map(escape).collect::<Vec<_>>().join("*"))
     }
 }

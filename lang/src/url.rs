@@ -119,6 +119,11 @@ impl Url {
         url
     }
 
+    /// This URL and all that is beneath it, if its path has no wildcard.
+    pub fn subtree(&self) -> Option<Self> {
+        self.path.iter().all(|segment| segment.literal().is_some()).then(|| self.join("**"))
+    }
+
     /// Whether everything that `other` names surely matches.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         self.secure == other.secure
@@ -199,7 +204,7 @@ impl fmt::Display for Url {
             };
             let encoded: Vec<_> =
                 pieces.iter().map(|piece| utf8_percent_encode(piece, ENCODED).to_string()).collect();
-            write!(f, "/{}", encoded.join("*"))?;
+            write!(f, "/{}", encoded.join("*").replace("${", "\\${"))?;
         }
         f.write_str("\"")
     }

@@ -222,3 +222,21 @@ fn a_store_of_format_1_opens_whole() {
         "added\nold\nnew\nadded\n.:\nadded\nedited\nlink\nremade\n\nremade:\nnew\n"
     );
 }
+
+/// The archive has a linked worktree, and a layer with a commit, an extended attribute and a snapshot.
+#[test]
+fn a_store_of_format_2_opens_whole() {
+    let lab = Lab::new();
+    lab.write("../store.tar", include_bytes!("../stored/layers-2.tar.gz")).unwrap();
+    lab.host(
+        r#"cd; tar xpf store.tar --xattrs --xattrs-include='*'
+        sed -i "s|/home/user|$HOME|g" .local/state/aee/layers/{names/*,data/*/layer}.json project/.git main/.git/worktrees/*/gitdir"#,
+    );
+    let state = r#"git log --format=%s; cat edited; python3 -c "import os; print(os.getxattr('added', 'user.note'))""#;
+    let expected = "second\nfirst\nold\nnew\nb'kept'\n";
+    lab.turn("stored", state).prints(expected);
+    lab.host("aee-shim fork stored twin && aee-shim rollback twin first");
+    lab.order("changes twin").prints("modified edited\n");
+    lab.host("aee-shim apply stored");
+    assert_eq!(lab.host(state), expected);
+}

@@ -30,7 +30,7 @@ impl std::fmt::Display for Glob {
 }
 
 pub(crate) fn escape(text: &str) -> String {
-    text.chars().flat_map(|c| matches!(c, '\\' | '"' | '*').then_some('\\').into_iter().chain([c])).collect()
+    text.replace('\\', "\\\\").replace('"', "\\\"").replace('*', "\\*").replace("${", "\\${")
 }
 
 /// `text` as a string of the policy language.

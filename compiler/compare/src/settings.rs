@@ -5,7 +5,7 @@ use std::mem::discriminant;
 
 use aee_lang::{
     Anchor, Effect, Evaluator, FileAction, Glob, Kind, Limit, PathPattern, Places, Policy, Request, Rule,
-    SecretSource,
+    SecretSource, Service,
 };
 
 use crate::{Way, Widening};
@@ -44,6 +44,21 @@ fn amount(limit: Limit) -> u128 {
     }
 }
 
+/// Whether the policy grants anything that `limit` counts. If not, it needs no such limit.
+fn can_use(policy: &Policy, limit: Limit) -> bool {
+    let mut grants = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow).map(|rule| &rule.kind);
+    match limit {
+        Limit::Tokens(_) => {
+            grants.any(|kind| matches!(kind, Kind::Web(web) if web.service == Service::Model))
+        }
+        Limit::GpuMemory(_) | Limit::GpuCompute(_) => grants.any(|kind| matches!(kind, Kind::Gpu(_))),
+        Limit::Upload(_) => {
+            grants.any(|kind| matches!(kind, Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_)))
+        }
+        Limit::Memory(_) | Limit::Cpu(_) | Limit::Processes(_) | Limit::Time(_) => true,
+    }
+}
+
 fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
     let lowest = |policy: &'a Policy, with_optional: bool| {
         let mut lowest = HashMap::new();
@@ -61,7 +76,7 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
         for (resource, (rule, limit)) in ours {
             let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(own), .. }) if discriminant(own) == resource);
             let is_held = theirs.get(&resource).is_some_and(|(_, other)| amount(*other) <= amount(limit));
-            if !is_held && !found.iter().any(is_reported) {
+            if !is_held && can_use(wide, limit) && !found.iter().any(is_reported) {
                 let wider = lowest(wide, true).get(&resource).map(|(rule, _)| *rule);
                 let subject = wider.map_or_else(|| statement(narrow, rule), |rule| statement(wide, rule));
                 found.push(Widening::setting(way, subject, wider, Some(rule)));

@@ -1,12 +1,12 @@
 //! The project's remotes and submodules, and the repositories that its lockfiles name.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aee_plan::quote;
 
-use super::Start;
 use super::project::{Project, plain, text};
+use super::{Start, set};
 use crate::secrets::holds_token;
 
 const MAX_REPOSITORIES: usize = 200;
@@ -37,14 +37,9 @@ pub fn write(project: &Project, start: &mut Start) {
         return;
     }
     start.section("Git. An SSH remote is reached over https, and a private one needs the secret too.");
-    let global = project.ask(
-        "git",
-        &["config", "--global", "--null", "--show-origin", "--includes", "--list"],
-        &project.top,
-    );
-    let global = global.unwrap_or_default();
-    let files: BTreeSet<_> = global.split('\0').filter_map(|origin| origin.strip_prefix("file:")).collect();
-    files.iter().filter(|_| has_repository).for_each(|file| _ = start.settings(project, Path::new(file)));
+    if has_repository {
+        own_files(project, start);
+    }
     if holds_token(&project.top.join(".git/config")) {
         start.draft.comment("The repository's own configuration seems to hold a token, and git must read it. Take the token out.");
     }
@@ -63,6 +58,50 @@ pub fn write(project: &Project, start: &mut Start) {
             .tests
             .extend([format!("git fetch {remote}"), format!("git push {remote} refs \"refs/heads/main\"")]);
     }
+}
+
+/// Grants the user's settings, and the lists that apply to all their repositories.
+/// Without the list of what they ignore, `git add -A` would commit it.
+fn own_files(project: &Project, start: &mut Start) {
+    let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let usual = project.home.join(".config");
+    let directory = variable("XDG_CONFIG_HOME").unwrap_or_else(|| usual.clone()).join("git");
+    let global = |arguments: &[&str]| {
+        project.ask(
+            "git",
+            &[&["config", "--global", "--null", "--includes"], arguments].concat(),
+            &project.top,
+        )
+    };
+    let listed = global(&["--show-origin", "--list"]).unwrap_or_default();
+    let origins = listed.split('\0').filter_map(|origin| origin.strip_prefix("file:")).map(PathBuf::from);
+    let files: BTreeSet<_> = origins.chain([directory.join("config")]).collect();
+    let are_kept_out = files.iter().filter(|file| start.settings(project, file)).count() > 0;
+    let mut repeated = Vec::new();
+    for (key, name) in [("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")] {
+        // The project's own settings are not asked: they could name any file of the user's.
+        let anywhere = || project.ask("git", &["config", "--null", "--path", key], Path::new("/"));
+        let chosen = global(&["--path", key]).or_else(anywhere);
+        let file = chosen.map_or_else(|| directory.join(name), |path| path.trim_end_matches('\0').into());
+        if file.is_absolute() && file.is_file() {
+            start.once(format!("allow read {}", project.spell(&file)));
+            repeated.extend((are_kept_out && file != directory.join(name)).then_some((key, file)));
+        }
+    }
+    // Git learns an unusual name only from the settings, so it is told again where those are kept out.
+    for (index, (key, file)) in repeated.iter().enumerate() {
+        start.draft.rule(set(&format!("GIT_CONFIG_KEY_{index}"), key));
+        start.draft.rule(set(&format!("GIT_CONFIG_VALUE_{index}"), &file.to_string_lossy()));
+    }
+    if !repeated.is_empty() {
+        start.draft.rule(set("GIT_CONFIG_COUNT", &repeated.len().to_string()));
+    }
+    let moved = [
+        ("XDG_CONFIG_HOME", directory.is_dir() && !directory.starts_with(usual)),
+        ("GIT_CONFIG_GLOBAL", true),
+    ];
+    let passed = moved.into_iter().filter(|(name, matters)| *matters && variable(name).is_some());
+    start.draft.list("allow env", passed.map(|(name, _)| quote(name)));
 }
 
 /// `None` for a path on this machine, or an alias that only SSH knows.

@@ -18,6 +18,8 @@ use aee_plan::{Architecture, quote};
 use self::project::Project;
 use crate::compile::compile_text;
 use crate::draft::Draft;
+use crate::history::History;
+use crate::secrets::TOKEN_MARK;
 
 /// Templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
@@ -26,6 +28,7 @@ pub struct Written {
     pub path: PathBuf,
     pub rules: usize,
     pub undecided: usize,
+    pub history: History,
 }
 
 struct Start {
@@ -54,7 +57,8 @@ pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
     start.draft.paragraph();
     start.draft.comment("Quotas for the whole sandbox, such as:");
     ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| start.draft.comment(limit));
-    expect(&project, &mut start);
+    let history = committed(&project, &mut start);
+    expect(&project, &history, &mut start);
 
     let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
         std::io::ErrorKind::AlreadyExists => refusal(),
@@ -64,7 +68,7 @@ pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
         let _ = std::fs::remove_file(&path);
         format!("cannot write {}: {error}", path.display())
     })?;
-    Ok(Written { path, rules: start.draft.rules, undecided: start.draft.undecided })
+    Ok(Written { path, rules: start.draft.rules, undecided: start.draft.undecided, history })
 }
 
 impl Start {
@@ -111,8 +115,17 @@ fn hide_settings(project: &Project, start: &mut Start) {
     start.tests.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
 }
 
+/// Says which of the denied files are not hidden after all.
+fn committed(project: &Project, start: &mut Start) -> History {
+    let policy = compile_text(&start.draft.finish(), Architecture::NATIVE).policy;
+    let history = History::search(&policy, &project.places);
+    start.draft.paragraph();
+    history.lines().iter().for_each(|line| start.draft.comment(&format!("Warning: {line}.")));
+    history
+}
+
 /// Each is written with the verdict that it has now, so that a later change to that is noticed.
-fn expect(project: &Project, start: &mut Start) {
+fn expect(project: &Project, history: &History, start: &mut Start) {
     let usual = [
         "write \".\"",
         "read \"./.env\"",
@@ -120,7 +133,10 @@ fn expect(project: &Project, start: &mut Start) {
         "write \"./.git/hooks/pre-commit\"",
         "connect \"paste.example\"",
     ];
-    let (policy, mut seen) = (compile_text(&start.draft.text, Architecture::NATIVE).policy, Vec::new());
+    let policy = compile_text(&start.draft.text, Architecture::NATIVE).policy;
+    // An `expect deny` would promise that a committed file is out of reach.
+    let mut seen: Vec<_> = history.committed.iter().map(|file| format!("read {}", file.path)).collect();
+    start.tests.retain(|phrase| !phrase.contains(TOKEN_MARK));
     let evaluator = Evaluator::new(&policy, project.places.clone());
     start.section("`aeepc check` runs these.");
     for phrase in usual.into_iter().map(str::to_owned).chain(std::mem::take(&mut start.tests)) {

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Output, Stdio};
 
 use aee_lang::Places;
-use aee_lockfile::Lock;
+use aee_lockfile::{Lock, MAX_TABLE_BYTES};
 use aee_plan::{Service, quote};
 use url::Url;
+
+use crate::secrets::{TOKEN_MARK, without_tokens};
 
 const MAX_DEPTH: usize = 3;
 const MAX_ENTRIES: usize = 50_000;
@@ -109,18 +111,8 @@ impl Project {
 
     /// Runs one of the user's programs. One inside the project is the project's own, and is passed over.
     pub fn run(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<Output> {
-        let is_outside = |path: &PathBuf| {
-            !path
-                .parent()
-                .and_then(|above| above.canonicalize().ok())
-                .is_some_and(|real| real.starts_with(&self.top))
-        };
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let outside = std::env::split_paths(&path)
-            .filter(|directory| directory.is_absolute() && is_outside(&directory.join(name)));
-        let mut command = Command::new(self.programs(name).find(is_outside)?);
-        command.args(arguments).current_dir(directory).env("PATH", std::env::join_paths(outside).ok()?);
-        command.stdin(Stdio::null()).output().ok()
+        let mut command = crate::programs::outside(&self.top, name)?;
+        command.args(arguments).current_dir(directory).stdin(Stdio::null()).output().ok()
     }
 
     /// A page of a registry, asked for with no credential.
@@ -137,7 +129,9 @@ impl Project {
             "--url",
             url,
         ];
-        (!self.offline).then(|| self.ask("curl", &options, Path::new("/"))).flatten()
+        (!self.offline && !url.contains(TOKEN_MARK))
+            .then(|| self.ask("curl", &options, Path::new("/")))
+            .flatten()
     }
 
     /// `locked` with these lockfiles, if each of the `manifests` has one beside it or above it.
@@ -173,16 +167,16 @@ pub fn text(path: &Path) -> String {
 }
 
 pub fn table(path: &Path) -> toml::Table {
-    text(path).parse().unwrap_or_default()
+    Some(text(path))
+        .filter(|text| text.len() <= MAX_TABLE_BYTES)
+        .and_then(|text| text.parse().ok())
+        .unwrap_or_default()
 }
 
-/// Without its user, password, query and final slash.
+/// Without its user, password, query and final slash, and with no token in its path.
 pub fn plain(address: &str) -> Option<String> {
-    let mut url = Url::parse(address.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
-    url.set_username("").and(url.set_password(None)).ok()?;
-    url.set_query(None);
-    url.set_fragment(None);
-    Some(url.as_str().trim_end_matches('/').to_owned())
+    let url = Url::parse(address.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
+    Some(url.origin().ascii_serialization() + without_tokens(url.path()).trim_end_matches('/'))
 }
 
 pub fn origin(address: &str) -> Option<String> {

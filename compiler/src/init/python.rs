@@ -36,11 +36,14 @@ pub fn write(project: &Project, start: &mut Start) {
     let mut indexes = of_the_user(project, start);
     let in_listings =
         listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
-    let tables = project
-        .files(|name| is_lock(name) || name == "uv.toml" || name == "Pipfile")
-        .map(|path| Value::Table(table(path)));
+    let tables =
+        project.files(|name| name == "uv.toml" || name == "Pipfile").map(|path| Value::Table(table(path)));
     let mut own = BTreeSet::from_iter(in_listings);
     tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut own));
+    for lock in project.files(is_lock).map(text) {
+        let packages = aee_lockfile::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
+        packages.for_each(|package| index_fields(&Value::Table(package), "", &mut own));
+    }
     indexes.extend(own.iter().filter_map(|url| plain(url)));
     if indexes.is_empty() {
         start.draft.offer(

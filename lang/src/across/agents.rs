@@ -58,7 +58,9 @@ pub fn without_models(policy: &Policy) -> Vec<Diagnostic> {
     let idle = policy
         .rules
         .iter()
-        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))));
+        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))))
+        // A shared file may set them for whichever policy has a model.
+        .filter(|rule| rule.origin.source == 0);
     let message = "this acts only on the APIs that an `allow model` names, and there is none";
     let help =
         "name the API that the agent calls, as in:\n  allow model \"https://models.example/v1\" with NAME";

@@ -44,15 +44,8 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 
 /// Call only on a policy with no statement missing.
 pub fn review(policy: &Policy) -> Vec<Diagnostic> {
-    [
-        bindings(policy),
-        shadowed(policy),
-        owners(policy),
-        routes(policy),
-        without_models(policy),
-        unknown_servers(policy),
-    ]
-    .concat()
+    [bindings(policy), shadowed(policy), routes(policy), without_models(policy), unknown_servers(policy)]
+        .concat()
 }
 
 fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
@@ -129,24 +122,6 @@ fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
         ))
     };
     policy.rules.iter().filter_map(allowed).filter_map(warn).collect()
-}
-
-/// A directory covers what is under it, so a `deny` on an owner's URL looks as if it covered the repositories.
-fn owners(policy: &Policy) -> Vec<Diagnostic> {
-    let index = UrlIndex::new(policy, |rule| allowed(rule).is_some_and(|(_, web)| web.service.is_git()));
-    let warn = |rule: &Rule| {
-        let (Effect::Deny, Kind::Web(web)) = (rule.effect, &rule.kind) else { return None };
-        let is_above = |url: &&Url| {
-            let near = index.near(url).into_iter().filter_map(|at| allowed(policy.rules.get(at)?));
-            let near: Vec<_> = near.flat_map(|(_, web)| &web.urls.list).collect();
-            !near.iter().any(|other| url.overlaps(other))
-                && near.iter().any(|other| url.join("**").overlaps(other))
-        };
-        let url = web.urls.list.iter().filter(|_| web.service.is_git()).find(is_above)?;
-        let message = format!("{url} names one repository, and not the allowed ones under it");
-        Some(report(rule, Code::NoEffect, message, &format!("for those, write {}", url.join("**"))))
-    };
-    policy.rules.iter().filter_map(warn).collect()
 }
 
 fn report(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {

@@ -1,5 +1,6 @@
 //! Reads a statement's items from left to right.
 
+use super::placeholder;
 use crate::ast::{Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source, Span, nearest};
 
@@ -54,7 +55,21 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// A string that names something.
     pub fn string(&mut self, what: &str, example: &str) -> Result<&'a str> {
+        let raw = self.free_text(what, example)?;
+        placeholder::refuse(raw, &self.last)?;
+        self.warn(placeholder::suspect(raw, &self.last));
+        Ok(raw)
+    }
+
+    /// A statement has one warning at most.
+    pub fn warn(&mut self, warning: Option<Diagnostic>) {
+        self.warning = self.warning.take().or(warning);
+    }
+
+    /// A string that is only passed on, such as a reason.
+    pub fn free_text(&mut self, what: &str, example: &str) -> Result<&'a str> {
         match self.next() {
             Some(ItemKind::String(raw)) => Ok(raw),
             Some(ItemKind::Word(word)) => {

@@ -1,13 +1,13 @@
 //! Checks a `use`, and applies its `except` to the rules that it brings.
 
 use super::cursor::{Cursor, Result};
-use super::{modifiers, target, web};
+use super::{beneath, modifiers, placeholder, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::modules::STD;
 use crate::path::{self, PathPattern};
-use crate::policy::{Gpu, Kind, Rule, Targets};
+use crate::policy::{Effect, Gpu, Kind, Rule, Targets};
 use crate::syscalls::Syscall;
 use crate::text::{Glob, unescape};
 use crate::url::Url;
@@ -36,7 +36,10 @@ pub enum Exception {
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
     let module = match c.next() {
-        Some(ItemKind::String(raw)) => Module::File(unescape(raw)),
+        Some(ItemKind::String(raw)) => {
+            placeholder::refuse(raw, &c.last)?;
+            Module::File(unescape(raw))
+        }
         Some(ItemKind::Word(word)) => Module::Std(built_in(c, word)?),
         other => return Err(c.expected(other, "a module", "use std.base")),
     };
@@ -91,6 +94,7 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
 impl Exception {
     /// Takes this target out of a rule. Returns false if the rule cannot have held it.
     pub fn subtract_from(&self, rule: &mut Option<Rule>) -> bool {
+        let allows = rule.as_ref().is_some_and(|rule| rule.effect == Effect::Allow);
         match (self, rule.as_mut().map(|rule| &mut rule.kind)) {
             (Self::Path(path), Some(Kind::Files { paths, .. })) => add(paths, path, PathPattern::may_overlap),
             (Self::Path(path), Some(Kind::Directories { paths, .. })) => {
@@ -116,7 +120,10 @@ impl Exception {
                     service if service.has_base() => url.clone().trimmed(),
                     _ => url.clone(),
                 };
-                add(&mut web.urls, &url, Url::overlaps)
+                // Of a `deny`, only a target that was written the same way is lifted with what is beneath it.
+                let is_wanted = |subtree: &Url| allows || web.urls.list.contains(subtree);
+                let each = beneath::patterns(&url, web.service, is_wanted);
+                each.iter().filter(|url| add(&mut web.urls, *url, Url::overlaps)).count() > 0
             }
             (Self::Named(Some(glob), _), Some(Kind::Stdio(servers, _))) => {
                 servers.extract_if(.., |server| glob.matches(server)).count() > 0

@@ -1,11 +1,13 @@
 //! Gives meaning to one file's statements, and reports every mistake in it.
 
+mod beneath;
 mod condition;
 mod cursor;
 pub mod import;
 mod limit;
 mod mcp;
 mod modifiers;
+mod placeholder;
 mod request;
 mod route;
 mod rule;
@@ -43,11 +45,11 @@ pub fn file(source: &Source, index: usize) -> Parsed {
     let hidden = source.text.char_indices().filter(|(_, c)| lexer::is_hidden(*c));
     parsed.diagnostics.extend(hidden.take(MAX_ERRORS).map(|(at, _)| lexer::bad_character(source, at)));
 
-    let statements = lexer::statements(source);
-    if statements.is_empty() {
+    let mut statements = lexer::statements(source).peekable();
+    if statements.peek().is_none() {
         parsed.diagnostics.push(missing_version(0..0));
     }
-    for (position, tokens) in statements.into_iter().enumerate() {
+    for (position, tokens) in statements.enumerate() {
         match tokens.and_then(ast::parse) {
             Ok(items) => parsed.statement(source, index, &items, position == 0),
             Err(error) => parsed.diagnostics.push(error),
@@ -58,7 +60,7 @@ pub fn file(source: &Source, index: usize) -> Parsed {
             break;
         }
     }
-    parsed.diagnostics.extend(parsed.warnings.drain(..).take(MAX_ERRORS));
+    parsed.diagnostics.extend(parsed.warnings.drain(..));
     parsed.diagnostics.sort_by_key(|diagnostic| diagnostic.span.start);
     parsed.diagnostics.dedup();
     parsed.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.source = index);
@@ -69,7 +71,8 @@ pub fn file(source: &Source, index: usize) -> Parsed {
 pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnostic>> {
     let usage =
         || Diagnostic::new(Code::BadRequest, 0..0, "expected one request", "for example: read \"./.env\"");
-    let [tokens] = <[_; 1]>::try_from(lexer::statements(source)).map_err(|_| vec![usage()])?;
+    let [tokens] =
+        <[_; 1]>::try_from(Vec::from_iter(lexer::statements(source).take(2))).map_err(|_| vec![usage()])?;
     let items = tokens.and_then(ast::parse).map_err(|error| vec![error])?;
     let mut c = Cursor::new(source, &items);
     let requests = request::read(&mut c).map_err(|error| c.errors.push(error));
@@ -84,7 +87,7 @@ impl Parsed {
         }
         let result = self.read(&mut c, index, first);
         self.diagnostics.extend(c.errors.into_iter().chain(result.err()));
-        self.warnings.extend(c.warning);
+        self.warnings.extend(c.warning.filter(|_| self.warnings.len() < MAX_ERRORS));
     }
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
@@ -108,7 +111,7 @@ impl Parsed {
             "allow" | "ask" | "deny" => match rule::action(c)? {
                 Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
                 Action::Mcp => mcp::rules(c, effect)?,
-                Action::Syscall => rule::syscalls(c).map(|(kind, found)| (vec![kind], found))?,
+                Action::Syscall => rule::syscalls(c, effect).map(|(kind, found)| (vec![kind], found))?,
                 Action::Plain(action) => {
                     rule::allow_or_deny(c, effect, action).map(|(kind, found)| (vec![kind], found))?
                 }
@@ -131,16 +134,12 @@ impl Parsed {
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
         let Modifiers { by, because, optional, trusted, .. } = found;
-        self.rules.extend(kinds.into_iter().map(|kind| Rule {
-            origin: origin.clone(),
-            effect,
-            asks,
-            kind,
-            by: by.clone(),
-            because: because.clone(),
-            optional,
-            trusted,
-        }));
+        for kind in kinds {
+            let (origin, by, because) = (origin.clone(), by.clone(), because.clone());
+            let mut rule = Rule { origin, effect, asks, kind, by, because, optional, trusted };
+            beneath::extend(&mut rule);
+            self.rules.push(rule);
+        }
         Ok(())
     }
 }

@@ -72,7 +72,9 @@ pub fn read_with<'a, T>(
                 ));
             }
             "except" => exceptions.extend(c.list(&mut except)),
-            "because" => found.because = Some(unescape(c.string("the reason", "because \"it holds keys\"")?)),
+            "because" => {
+                found.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
+            }
             "optional" => found.optional = true,
             "trusted" => found.trusted = true,
             "with" => found.with = Some((secret::name(c)?, c.last.clone())),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{condition, target, web};
+use super::{condition, placeholder, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
@@ -82,12 +82,16 @@ fn plain(c: &mut Cursor<'_>, word: &str) -> Result<Plain> {
 
 pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> Result<(Kind, Modifiers<'a>)> {
     match action {
-        Plain::Files(actions) => targets(c, USUAL, target::path, |paths| Kind::Files { actions, paths }),
+        Plain::Files(actions) => {
+            let runs = actions.contains(&FileAction::Exec);
+            let entry = |c: &mut _| if runs { target::program_path(c, effect) } else { target::path(c) };
+            targets(c, &accepted(effect), entry, |paths| Kind::Files { actions, paths })
+        }
         Plain::Socket => {
             let kind = |paths| Kind::Files { actions: vec![FileAction::Socket], paths };
-            targets(c, &outward(effect), |c| target::socket(c, target::path), kind)
+            targets(c, &accepted(effect), |c| target::socket(c, target::path), kind)
         }
-        Plain::Env => targets(c, USUAL, target::variables, Kind::Env),
+        Plain::Env => targets(c, &accepted(effect), target::variables, Kind::Env),
         Plain::Gpu => targets(c, USUAL, target::gpu, Kind::Gpu),
         Plain::Listen => {
             let list = c.list(|c| match target::ports(c)? {
@@ -101,12 +105,12 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> R
                 }
                 ports => Ok(ports),
             });
-            let (found, except) = modifiers::read(c, &outward(effect), target::ports)?;
+            let (found, except) = modifiers::read(c, &accepted(effect), target::ports)?;
             Ok((Kind::Listen(Targets { list, except }), found))
         }
         Plain::Connect(protocol) => {
             let list = c.list(|c| target::endpoint(c, effect == Effect::Allow));
-            let accepted = [outward(effect), vec!["by"]].concat();
+            let accepted = [accepted(effect), vec!["by"]].concat();
             let (found, except) = modifiers::read(c, &accepted, |c| target::endpoint(c, false))?;
             if protocol == Protocol::Udp && !found.by.is_empty() {
                 return Err(c.unsupported("by` on `connect udp"));
@@ -116,10 +120,10 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> R
     }
 }
 
-pub fn syscalls<'a>(c: &mut Cursor<'a>) -> Result<(Kind, Modifiers<'a>)> {
+pub fn syscalls<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifiers<'a>)> {
     let mut calls = target::syscall_list(c);
     let (found, except) =
-        modifiers::read(c, &["except", "when", "because", "optional"], target::syscall_word)?;
+        modifiers::read(c, &[accepted(effect), vec!["when"]].concat(), target::syscall_word)?;
     for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::called) {
         calls.remove(&call);
     }
@@ -127,8 +131,8 @@ pub fn syscalls<'a>(c: &mut Cursor<'a>) -> Result<(Kind, Modifiers<'a>)> {
     Ok((Kind::Syscalls { calls, when }, found))
 }
 
-/// The modifiers of a rule on a way out of the sandbox.
-fn outward(effect: Effect) -> Vec<&'static str> {
+/// The modifiers of a rule that may draw a warning, which `trusted` accepts.
+fn accepted(effect: Effect) -> Vec<&'static str> {
     USUAL.iter().copied().chain((effect == Effect::Allow).then_some("trusted")).collect()
 }
 
@@ -152,7 +156,11 @@ pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
     c.keyword("something to set", &["env"])?;
     let name = target::variable(c)?;
     match c.next() {
-        Some(ItemKind::Assign) => Ok(Kind::SetEnv { name, value: unescape(c.string("the value", EXAMPLE)?) }),
+        Some(ItemKind::Assign) => {
+            let raw = c.free_text("the value", EXAMPLE)?;
+            c.warn(placeholder::parameter(raw, &c.last, Code::NoEffect));
+            Ok(Kind::SetEnv { name, value: unescape(raw) })
+        }
         other => Err(c.expected(other, "`=`", EXAMPLE)),
     }
 }

@@ -23,7 +23,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Secret> {
         "env" => SecretSource::Env(target::variable(c)?),
         "file" => SecretSource::File(target::file(c)?),
         _ => SecretSource::Command(
-            c.list(|c| c.string("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
+            c.list(|c| c.free_text("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
         ),
     };
     let variable = match &source {

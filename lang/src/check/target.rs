@@ -7,7 +7,7 @@ use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Diagnostic, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::path::{Anchor, PathPattern};
-use crate::policy::Gpu;
+use crate::policy::{Effect, Gpu};
 use crate::syscalls::{self, Syscall};
 use crate::text::Glob;
 
@@ -41,6 +41,20 @@ pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
         c.warning = Some(c.error(Code::NoEffect, message, "list each path, as in: \"./*.pem\", \"./*.key\""));
     }
     Ok(path)
+}
+
+/// The target of `exec`. A bare name there means a program on `PATH`, so the usual help would miss it.
+pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
+    let is_bare = |raw: &str| raw.starts_with(char::is_alphanumeric) && !raw.contains(['/', '$']);
+    let name = match c.peek() {
+        Some(ItemKind::String(raw)) if is_bare(raw) => c.string("", "")?,
+        _ => return path(c),
+    };
+    let message = "this is a program's name, and `exec` takes a path";
+    Err(match effect {
+        Effect::Deny => c.fix(Code::BadPath, message.into(), &format!("\"/**/{name}\"")),
+        Effect::Allow => c.error(Code::BadPath, message, format!("write what `command -v {name}` prints")),
+    })
 }
 
 /// `env "NAME"`, or else what `path` reads.

@@ -178,7 +178,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// The deepest level of `path` at which `pattern` matches.
-    fn depth(&self, pattern: &PathPattern, path: &[String]) -> Option<usize> {
+    pub fn depth(&self, pattern: &PathPattern, path: &[String]) -> Option<usize> {
         let from = |start: Vec<String>| {
             Some(start.len() + path::depths(&pattern.segments, path.strip_prefix(&*start)?).pop()?)
         };

@@ -10,6 +10,7 @@ mod git;
 mod guard;
 mod links;
 mod mount_points;
+mod path_tree;
 mod patterns;
 mod pipes;
 mod places;
@@ -37,6 +38,7 @@ pub use crate::git::{Submodules, parse_git_config, set_for_git, staged};
 pub use crate::guard::{Breach, Guard, in_git_directory};
 pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
+pub use crate::path_tree::directories_above;
 pub use crate::places::Places;
 pub use crate::state::{
     ASIDE, State, control_directory, create_private, open_without_links, state_directory,

@@ -1,10 +1,11 @@
 //! Where the grants lie, so that a `**` is followed only where its rule could matter.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use aee_plan::Access;
+
+use crate::path_tree::PathTree;
 
 #[derive(Default)]
 struct Place {
@@ -15,7 +16,7 @@ struct Place {
 }
 
 #[derive(Default)]
-pub struct Reach(HashMap<PathBuf, Place>);
+pub struct Reach(PathTree<Place>);
 
 impl Reach {
     pub fn everywhere() -> Self {
@@ -26,31 +27,21 @@ impl Reach {
     }
 
     pub fn grant(&mut self, path: &Path, access: Access) {
-        let place = self.0.entry(path.to_owned()).or_default();
-        place.here = place.here | access;
-        for above in path.ancestors().skip(1) {
-            let place = self.0.entry(above.to_owned()).or_default();
-            if place.below.has(access) {
-                break;
-            }
-            place.below = place.below | access;
-        }
+        self.0.update(path, |place, is_there| {
+            let granted = if is_there { &mut place.here } else { &mut place.below };
+            *granted = *granted | access;
+        });
     }
 
     pub fn own(&mut self, path: &Path) {
-        self.0.entry(path.to_owned()).or_default().own = true;
+        self.0.update(path, |place, is_there| place.own |= is_there);
     }
 
     /// What is granted at `path`, before any deny.
     pub fn at(&self, path: &Path) -> Access {
-        let mut access = Access::NONE;
-        for place in path.ancestors().filter_map(|above| self.0.get(above)) {
-            access = access | place.here;
-            if place.own {
-                break;
-            }
-        }
-        access
+        self.0
+            .along(path)
+            .fold(Access::NONE, |above, place| if place.own { place.here } else { above | place.here })
     }
 
     pub fn at_or_below(&self, path: &Path) -> Access {
@@ -58,14 +49,15 @@ impl Reach {
     }
 
     /// The names in `directory` that lead to a grant.
-    pub fn ways_down<'a>(&'a self, directory: &'a Path) -> impl Iterator<Item = &'a OsStr> {
-        self.0.keys().filter(move |path| path.parent() == Some(directory)).filter_map(|path| path.file_name())
+    pub fn ways_down(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
+        self.0.names_in(directory)
     }
 
     /// The writable grants that hold `path`, innermost first.
-    pub fn writable_above<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
-        path.ancestors()
-            .skip(1)
-            .filter(|above| self.0.get(*above).is_some_and(|place| place.here.has(Access::WRITE)))
+    pub fn writable_above<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+        let above = path.parent().unwrap_or(Path::new(""));
+        let places: Vec<_> = self.0.along(above).collect();
+        let each = above.ancestors().skip(above.iter().count() - places.len()).zip(places.into_iter().rev());
+        each.filter(|(_, place)| place.here.has(Access::WRITE)).map(|(path, _)| path)
     }
 }

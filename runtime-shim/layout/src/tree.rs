@@ -3,13 +3,14 @@
 //! Landlock rights only add up on the way down, so each right that a parent has and
 //! its child must not is taken away by a mount: read-only, no-exec, or a mask.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
 use aee_plan::{Access, Effect, FileRule, Origin};
 use rustix::fs::FileType;
 
+use crate::path_tree::PathTree;
 use crate::patterns::RuleId;
 use crate::walk::{Change, Mark, Route};
 
@@ -33,12 +34,26 @@ pub struct Events {
 
 /// What the sandbox may do with the host's files, at each path where that changes.
 #[derive(Clone, Default)]
-pub struct Rights(pub HashMap<PathBuf, Access>);
+pub struct Rights(PathTree<Option<(PathBuf, Access)>>);
 
 impl Rights {
     /// `real` has no link in it.
     pub fn at(&self, real: &Path) -> Access {
-        real.ancestors().find_map(|above| self.0.get(above)).copied().unwrap_or_default()
+        self.0.nearest(real).map_or(Access::NONE, |(_, access)| *access)
+    }
+
+    pub fn set(&mut self, real: &Path, access: Access) {
+        self.0.insert(real, (real.to_owned(), access));
+    }
+
+    /// Each path under `directory` where the rights change.
+    pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Access)> {
+        self.0.below(directory).flatten()
+    }
+
+    /// The entries of `directory` that lead to one of those.
+    pub fn ways_down(&self, directory: &Path) -> impl Iterator<Item = PathBuf> {
+        self.0.names_in(directory).map(move |name| directory.join(name))
     }
 }
 
@@ -120,7 +135,7 @@ impl Builder<'_> {
         let allowed_above = frame.allows.clone();
         let denied = self.apply_rules(frame, events);
         let access = self.sum(frame.allows.iter().copied()) - denied;
-        self.layout.access.0.insert(path.to_owned(), access);
+        self.layout.access.set(path, access);
 
         let begins = events
             .restrictions
@@ -135,7 +150,9 @@ impl Builder<'_> {
             || (events.kind == Some(FileType::Symlink) && !events.restrictions.is_empty());
         if let Some(mount) = mount_above.filter(|_| events.kind.is_some() && (covers || restricted)) {
             let names = path.ancestors().skip(covers.into()).take_while(|above| *above != mount);
-            let pins: Vec<_> = names.map(Path::to_owned).collect();
+            // What is above a pin is pinned already.
+            let is_new = |name: &&Path| self.layout.pins.get(mount).is_none_or(|pins| !pins.contains(*name));
+            let pins: Vec<_> = names.take_while(is_new).map(Path::to_owned).collect();
             if !pins.is_empty() {
                 self.layout.pins.entry(mount.to_owned()).or_default().extend(pins);
             }

@@ -188,7 +188,8 @@ impl View {
             let origin = self.cause(path)?;
             let (spelt, exception) = (self.places.spell(path), self.exception(origin, "read", path));
             Some(format!(
-                "{spelt} is tracked by git but hidden by {origin}, so git diff, stash and commit -a will fail; {exception}"
+                "{spelt} is tracked by git but hidden by {origin}: `git show` still reads it, \
+                 and git diff, stash and commit -a will fail; {exception}"
             ))
         };
         let more = (hidden.len() > MAX_NAMED)

@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 use aee_plan::Service;
 use rustix::fs::{Mode, OFlags};
 
+pub use crate::tables::{MAX_TABLE_BYTES, tables};
+
 pub const MAX_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, Default)]

@@ -92,7 +92,7 @@ impl<'a> Watcher<'a> {
             .filter(|step| !step.create && step.what != What::Unchanged);
         let shown =
             |above: &&Path| self.view.access(above) != aee_plan::Access::NONE && !above.starts_with("/proc");
-        let directories: BTreeSet<_> = covers.flat_map(|step| step.path.ancestors().skip(1)).collect();
+        let directories = aee_layout::directories_above(covers.map(|step| step.path.as_path()));
         directories.into_iter().filter(shown).map(Path::to_owned).collect()
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
+use aee_compiler::History;
 use aee_lang::{Effect, Kind, Policy};
 use aee_plan::printable;
 use serde::Serialize;
@@ -19,6 +20,7 @@ pub struct Findings {
     unprobed: Vec<Unprobed>,
     /// Directories with more entries than are looked at.
     cut_short: Vec<String>,
+    history: History,
 }
 
 #[derive(Serialize)]
@@ -40,6 +42,7 @@ impl Findings {
     pub(crate) fn new<'a>(
         policy: &Policy,
         cut_short: Vec<String>,
+        history: History,
         results: impl Iterator<Item = (&'a Probe<'a>, Found)>,
     ) -> Self {
         let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, Found)| Finding {
@@ -72,7 +75,7 @@ impl Findings {
         let unprobed = lines
             .filter(|line| !line.rule.starts_with("std.") && covered.insert(line.rule.clone()))
             .collect();
-        Self { probes, unprobed, cut_short }
+        Self { probes, unprobed, cut_short, history }
     }
 
     fn differing(&self, expected: Effect) -> Vec<&Finding> {
@@ -83,11 +86,11 @@ impl Findings {
     }
 
     pub fn is_ok(&self) -> bool {
-        self.differing(Effect::Deny).is_empty()
+        self.differing(Effect::Deny).is_empty() && self.history.committed.is_empty()
     }
 
     pub fn json(&self) -> Value {
-        json!({ "ok": self.is_ok(), "probes": self.probes, "unprobed": self.unprobed, "cut_short": self.cut_short })
+        json!({ "ok": self.is_ok(), "probes": self.probes, "unprobed": self.unprobed, "cut_short": self.cut_short, "history": self.history })
     }
 }
 
@@ -116,6 +119,7 @@ impl fmt::Display for Findings {
             ("Too large to look through; only the first 20,000 entries were", &self.cut_short),
             ("Allowed by the policy, and refused here", &refused),
             ("Denied by the policy, and got through", &leaks),
+            ("In git's history", &self.history.lines()),
         ];
         for (title, lines) in lists.into_iter().filter(|(_, lines)| !lines.is_empty()) {
             writeln!(f, "\n{title}")?;
@@ -125,6 +129,13 @@ impl fmt::Display for Findings {
             }
         }
         match leaks.len() {
+            0 if !self.is_ok() => {
+                writeln!(
+                    f,
+                    "\nfailed: git has {} of the files that the policy denies",
+                    self.history.committed.len()
+                )
+            }
             0 => writeln!(
                 f,
                 "\nok: of {} probes, nothing that the policy denies got through",

@@ -62,7 +62,8 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
             "not verified: the sandbox ended with status {status} after {made} of {all} probes"
         )));
     }
-    Ok(Findings::new(policy, cut_short, probes.iter().zip(found.into_iter().map(Found::from))))
+    let history = aee_compiler::History::search(policy, &places);
+    Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(Found::from))))
 }
 
 fn places(host: &aee_layout::Places) -> Places {

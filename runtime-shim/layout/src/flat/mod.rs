@@ -10,7 +10,6 @@ mod scratch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io;
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -70,27 +69,22 @@ pub fn flatten(
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> io::Result<Flattened> {
     let mut wanted = view.access.clone();
-    wanted.0.extend(NAME_FILES.map(|path| (resolve(path.as_ref()).path, Access::NONE)));
+    NAME_FILES.iter().for_each(|path| wanted.set(&resolve(path.as_ref()).path, Access::NONE));
     let terminals = steps.iter().find(|step| step.what == What::Terminals);
     if let Some(step) = terminals {
-        wanted
-            .0
-            .extend([(step.path.clone(), Access::NONE), (resolve("/dev/ptmx".as_ref()).path, step.grant)]);
+        wanted.set(&step.path, Access::NONE);
+        wanted.set(&resolve("/dev/ptmx".as_ref()).path, step.grant);
     }
     let narrowed =
         narrowings.paths.iter().filter_map(|(path, rule)| Some((path, narrowings.rules.get(*rule)?)));
     let stores =
         narrowed.clone().filter(|(_, rule)| rule.origin.rule == CONTROLS).map(|(path, _)| path.as_path());
-    let mut splitter = Splitter {
-        points: wanted.0.iter().map(|(path, access)| (path.as_path(), *access)).collect(),
-        wanted: &wanted,
-        stores: stores.collect(),
-        grants: Vec::new(),
-        listed: Vec::new(),
-    };
+    let mut splitter =
+        Splitter { wanted: &wanted, stores: stores.collect(), grants: Vec::new(), listed: Vec::new() };
     splitter.visit(Path::new("/"), Access::NONE);
     let Splitter { mut grants, listed, .. } = splitter;
-    let given = Rights(grants.iter().cloned().collect());
+    let mut given = Rights::default();
+    grants.iter().for_each(|(path, access)| given.set(path, *access));
     let surplus = |path: &Path| given.at(path) - view.access(path);
 
     let (mut unheld, mut originals) = (Vec::new(), Originals::default());
@@ -142,8 +136,7 @@ pub fn flatten(
     grants.extend(scratch.grants.iter().cloned());
     let sockets = view
         .access
-        .0
-        .iter()
+        .below(Path::new("/"))
         .filter(|(path, access)| access.has(Access::SOCKET) && kind_of(path) == Some(FileType::Socket));
     let sockets = sockets.map(|(path, _)| path.clone()).collect();
     Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, originals, unheld })
@@ -151,8 +144,6 @@ pub fn flatten(
 
 struct Splitter<'a> {
     wanted: &'a Rights,
-    /// The same, in order.
-    points: BTreeMap<&'a Path, Access>,
     /// aee's own directories. Their names may show, so that the home that holds them can be listed.
     stores: BTreeSet<&'a Path>,
     grants: Vec<(PathBuf, Access)>,
@@ -163,11 +154,8 @@ impl Splitter<'_> {
     /// `above` is what the directories above have been given.
     fn visit(&mut self, path: &Path, above: Access) {
         let mut wanted = self.wanted.at(path) & Access::FILE;
-        let below = self.points.range::<Path, _>((Bound::Excluded(path), Bound::Unbounded));
-        let below: Vec<_> = below
-            .take_while(|(point, _)| point.starts_with(path))
-            .map(|(point, access)| (*point, *access))
-            .collect();
+        let rights = self.wanted;
+        let below: Vec<_> = rights.below(path).collect();
         if wanted == Access::NONE && below.is_empty() {
             return;
         }
@@ -182,12 +170,11 @@ impl Splitter<'_> {
             }
             self.grants.push((path.to_owned(), given));
         }
-        let next = |point: &Path| point.strip_prefix(path).ok()?.iter().next().map(|name| path.join(name));
-        let mut entries: BTreeSet<_> = below.iter().filter_map(|(point, _)| next(point)).collect();
+        let mut entries: BTreeSet<_> = rights.ways_down(path).collect();
         if !given.has(wanted) {
-            let hides_names = |(point, access): &(&Path, Access)| {
+            let hides_names = |(point, access): &&(PathBuf, Access)| {
                 !access.has(Access::READ)
-                    && !self.stores.contains(point)
+                    && !self.stores.contains(point.as_path())
                     && kind_of(point).is_some_and(FileType::is_dir)
             };
             if !below.iter().any(hides_names) {

@@ -44,10 +44,11 @@ impl Repository {
             read_small(&gitdir.join("commondir")).map(|text| resolve(&gitdir.join(text.trim_end())).path);
 
         let mut config = Config::default();
-        let xdg = std::env::var_os("XDG_CONFIG_HOME").map_or_else(|| home.join(".config"), PathBuf::from);
         let own = [common.as_ref().unwrap_or(&gitdir).join("config"), gitdir.join("config.worktree")];
         for file in
-            ["/etc/gitconfig".into(), xdg.join("git/config"), home.join(".gitconfig")].iter().chain(&own)
+            ["/etc/gitconfig".into(), settings_directory(home).join("config"), home.join(".gitconfig")]
+                .iter()
+                .chain(&own)
         {
             config.read(file, home, 0);
         }
@@ -91,6 +92,12 @@ impl Repository {
         };
         own.chain(elsewhere.iter().map(|start| (start.clone(), below))).collect()
     }
+}
+
+/// Where git looks for the user's `config` and `ignore`.
+fn settings_directory(home: &Path) -> PathBuf {
+    let chosen = std::env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty());
+    chosen.map_or_else(|| home.join(".config"), PathBuf::from).join("git")
 }
 
 fn gitdir_at(checkout: &Path) -> PathBuf {

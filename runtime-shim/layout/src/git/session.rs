@@ -10,6 +10,7 @@ use rustix::fs::ResolveFlags;
 
 use super::config::path_value;
 use super::{index, open_regular, open_resolving, small_text};
+use crate::path_tree::{PathTree, directories_above};
 use crate::places::Places;
 use crate::state::ASIDE;
 
@@ -63,7 +64,7 @@ impl Session {
     pub fn excludes(places: &Places, masks: &[&Path], readable: impl Fn(&Path) -> bool) -> Vec<u8> {
         let set = places.repository.config.values("core.excludesfile").next_back();
         let own = set.map_or_else(
-            || places.home.join(".config/git/ignore"),
+            || super::settings_directory(&places.home).join("ignore"),
             |value| path_value(value, &places.workspace, &places.home),
         );
         let own = crate::links::resolve(&own).path;
@@ -71,10 +72,18 @@ impl Session {
         let file = open_resolving(&own, ResolveFlags::NO_SYMLINKS).filter(|_| readable(&own));
         let mut text =
             file.and_then(|file| small_text(file, &own)).unwrap_or_default() + &format!("\n*{ASIDE}*\n");
+        // A pattern counts from the top of whichever repository reads it.
+        let is_top = |above: &&Path| {
+            *above == places.workspace
+                || (above.starts_with(&places.workspace) && above.join(".git").exists())
+        };
+        let tops: PathTree<_> = directories_above(masks.iter().copied())
+            .into_iter()
+            .filter(is_top)
+            .map(|top| (top, top))
+            .collect();
         for mask in masks {
-            // A pattern counts from the top of whichever repository reads it.
-            let inside = mask.ancestors().skip(1).take_while(|above| above.starts_with(&places.workspace));
-            for top in inside.filter(|above| *above == places.workspace || above.join(".git").exists()) {
+            for top in tops.along(mask.parent().unwrap_or(mask)).flatten() {
                 let name = mask.strip_prefix(top).unwrap_or(mask).to_string_lossy();
                 let escape = |c: char| match c {
                     '\n' | '\r' => "?".to_owned(),

@@ -1,0 +1,111 @@
+//! Values by path, for questions about everything above a path.
+//!
+//! A map would hash each ancestor in full, which costs the square of the depth. Here each name is hashed once.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+/// The first node stands above the root.
+#[derive(Clone)]
+pub struct PathTree<T>(Vec<Node<T>>);
+
+#[derive(Clone, Default)]
+struct Node<T> {
+    value: T,
+    children: HashMap<OsString, usize>,
+}
+
+impl<T: Default> Default for PathTree<T> {
+    fn default() -> Self {
+        Self(vec![Node::default()])
+    }
+}
+
+impl<T: Default> PathTree<T> {
+    /// Calls `change` for each path from the root down to `path`, with whether it is `path` itself.
+    pub fn update(&mut self, path: &Path, mut change: impl FnMut(&mut T, bool)) {
+        let (mut at, mut names) = (0, path.iter().peekable());
+        while let Some(name) = names.next() {
+            let unused = self.0.len();
+            let Some(parent) = self.0.get_mut(at) else { return };
+            at = *parent.children.entry(name.to_owned()).or_insert(unused);
+            self.0.extend((at == unused).then(Node::default));
+            self.0.get_mut(at).into_iter().for_each(|node| change(&mut node.value, names.peek().is_none()));
+        }
+    }
+
+    /// The values from the root toward `path`, for as long as the tree goes.
+    pub fn along(&self, path: &Path) -> impl Iterator<Item = &T> {
+        let nodes = path.iter().scan(self.0.first(), |node, name| {
+            *node = self.child((*node)?, name);
+            *node
+        });
+        nodes.map(|node| &node.value)
+    }
+
+    pub fn get(&self, path: &Path) -> Option<&T> {
+        self.node(path).map(|node| &node.value)
+    }
+
+    /// The values under `directory`, at any depth and in no order.
+    pub fn below(&self, directory: &Path) -> impl Iterator<Item = &T> {
+        let mut waiting: Vec<_> =
+            self.node(directory).iter().flat_map(|node| node.children.values()).collect();
+        std::iter::from_fn(move || {
+            let node = self.0.get(*waiting.pop()?)?;
+            waiting.extend(node.children.values());
+            Some(&node.value)
+        })
+    }
+
+    /// The names in `directory` that the tree has.
+    pub fn names_in(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
+        self.node(directory).into_iter().flat_map(|node| node.children.keys()).map(OsString::as_os_str)
+    }
+
+    fn node(&self, path: &Path) -> Option<&Node<T>> {
+        path.iter().try_fold(self.0.first()?, |node, name| self.child(node, name))
+    }
+
+    fn child(&self, node: &Node<T>, name: &OsStr) -> Option<&Node<T>> {
+        self.0.get(*node.children.get(name)?)
+    }
+}
+
+impl<T> PathTree<Option<T>> {
+    pub fn insert(&mut self, path: &Path, value: T) {
+        let mut value = Some(value);
+        self.update(path, |slot, is_there| {
+            if is_there {
+                *slot = value.take();
+            }
+        });
+    }
+
+    /// The value at `path`, or else the nearest one above it.
+    pub fn nearest(&self, path: &Path) -> Option<&T> {
+        self.along(path).flatten().last()
+    }
+}
+
+impl<P: AsRef<Path>, T> FromIterator<(P, T)> for PathTree<Option<T>> {
+    fn from_iter<I: IntoIterator<Item = (P, T)>>(entries: I) -> Self {
+        let mut tree = Self::default();
+        entries.into_iter().for_each(|(path, value)| tree.insert(path.as_ref(), value));
+        tree
+    }
+}
+
+/// Each directory above one of `paths`, once.
+pub fn directories_above<'a>(paths: impl IntoIterator<Item = &'a Path>) -> HashSet<&'a Path> {
+    let mut found = HashSet::new();
+    for path in paths {
+        for above in path.ancestors().skip(1) {
+            if !found.insert(above) {
+                break;
+            }
+        }
+    }
+    found
+}
