@@ -86,8 +86,9 @@ impl Parsed {
             self.diagnostics.push(missing_version(c.whole.clone()));
         }
         let result = self.read(&mut c, index, first);
+        let is_sound = c.errors.is_empty() && result.is_ok();
+        self.warnings.extend(c.warning.filter(|_| is_sound && self.warnings.len() < MAX_ERRORS));
         self.diagnostics.extend(c.errors.into_iter().chain(result.err()));
-        self.warnings.extend(c.warning.filter(|_| self.warnings.len() < MAX_ERRORS));
     }
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
