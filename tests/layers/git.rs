@@ -48,6 +48,21 @@ fn a_repository_that_cannot_be_applied_whole_is_left_as_it_is() {
             "git tag kept topic",
             "would lack objects",
         ),
+        (
+            "git tag rel/a",
+            "git tag -d rel/a; git tag rel/b",
+            "git tag -am user rel/b; git gc -q",
+            "refs/tags/rel/b",
+        ),
+        ("true", "git branch -qD topic", "git gc -q", "refs/heads/topic"),
+        ("true", "git gc -q", "git branch -qD topic", "refs/heads/topic"),
+        (
+            "true",
+            "git branch -qD topic; git reflog expire --expire=now --all; git gc -q --prune=now",
+            "git worktree add -q --detach ../other topic; cd ../other; echo a > topic; git stash -q
+             git switch -q --detach main; echo b > README; git stash -q",
+            "refused",
+        ),
         ("true", "git branch mine; mkfifo .git/packed-refs", "true", "named pipe"),
     ] {
         let lab = with_history();
@@ -59,6 +74,17 @@ fn a_repository_that_cannot_be_applied_whole_is_left_as_it_is() {
         assert!(lab.has("work"));
         assert_eq!(lab.host(STATE), state, "{inside}, {outside}");
     }
+}
+
+#[test]
+fn a_packed_branch_in_a_new_directory_and_a_rewritten_reflog_are_no_conflict() {
+    let lab = with_history();
+    lab.host("git switch -qc agent/fix; git gc -q");
+    let inside =
+        lab.turn("box", &format!("{GIT}; echo mine >> README; git commit -qam agent; {STATE}")).quietly();
+    lab.host("git reflog expire --expire=now --all");
+    lab.order("apply box").exits(0);
+    assert_eq!(lab.host(STATE), inside);
 }
 
 #[test]

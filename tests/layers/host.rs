@@ -100,3 +100,27 @@ fn a_file_that_the_sandbox_never_saw_is_not_taken_for_its_base() {
         assert_eq!(lab.read("src/g"), "theirs\n");
     }
 }
+
+#[test]
+fn what_the_host_adds_after_a_partial_apply_is_kept() {
+    for (first, second) in [("mkdir x; mv x new", "true"), ("mkdir new", "rm -r new")] {
+        let lab = Lab::new().file("both", "old");
+        lab.turn("box", &format!("{first}; echo inside > both")).quietly();
+        lab.host("echo outside > both; aee-shim apply box --skip-refused");
+        lab.turn("box", second).quietly();
+        lab.host("echo precious > new/file");
+        lab.turn("box", "true").quietly();
+        lab.order("apply box --skip-refused").exits(0);
+        assert_eq!(lab.read("new/file"), "precious\n", "{first}");
+    }
+}
+
+#[test]
+fn a_rollback_does_not_claim_to_take_back_what_a_fork_applied() {
+    let lab = Lab::new();
+    lab.turn("box", "touch a").quietly();
+    lab.host("aee-shim snapshot box first");
+    lab.turn("box", "touch b").quietly();
+    lab.host("aee-shim fork box twin; aee-shim fork box control; aee-shim rollback control first; aee-shim apply twin");
+    lab.order("rollback box first").exits(1).says("has been applied");
+}

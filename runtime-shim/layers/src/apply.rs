@@ -137,6 +137,7 @@ impl Claim {
         let is_whole = !journal.partial && overtaken.is_empty();
         if !taken.is_empty() {
             self.head.note_applied(is_whole);
+            self.head.layers.iter().for_each(|id| store.mark_applied(id));
         }
         if !is_whole {
             // Later work on these starts from what is on the host now.
@@ -145,7 +146,7 @@ impl Claim {
                 let found = if step.leaves_something() { look(&path)? } else { None };
                 // A file that has been edited since is no base for the layer's.
                 let base = if step.is_as_left(found.as_ref()) {
-                    Base::of(&path, found.as_ref(), true)?
+                    Base::of(&path, found.as_ref(), true)?.whole_if(self.replaces(&path))
                 } else {
                     Base::Unknown
                 };
@@ -160,6 +161,19 @@ impl Claim {
         let _claim = self.without_staging()?;
         let overtaken = overtaken.into_iter().map(|(_, step)| step.path).collect();
         store.tidy().map(|()| Applied { count: taken.len(), overtaken, ..Applied::default() })
+    }
+
+    /// Whether a layer hides the host's directory at `path`, which is absolute.
+    fn replaces(&self, path: &Path) -> bool {
+        let areas = self.areas();
+        let place =
+            areas.iter().rev().find_map(|area| Some((area.tree, path.strip_prefix(&area.root).ok()?)));
+        let in_layers = place.iter().flat_map(|(tree, rest)| {
+            self.head.layers.iter().map(move |id| self.store.layer(id).join(tree).join(rest))
+        });
+        in_layers
+            .into_iter()
+            .any(|entry| entry.symlink_metadata().is_ok_and(|found| overlay::replaces(&entry, &found)))
     }
 
     /// Clears up after an apply that had not begun to change the host, or had finished.

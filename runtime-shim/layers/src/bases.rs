@@ -71,6 +71,14 @@ impl Base {
         Ok(Self::File { mode, inode: found.ino(), changed: changed(found), sha256, attributes })
     }
 
+    /// Marks a directory whose entries a layer hides. What the host puts in it later is then never taken for a base.
+    pub fn whole_if(mut self, is_hidden: bool) -> Self {
+        if let Self::Directory { whole, .. } = &mut self {
+            *whole |= is_hidden;
+        }
+        self
+    }
+
     /// Whether this is what `path` holds.
     pub fn is_at(&self, path: &Path, found: Option<&Metadata>) -> Result<bool> {
         let agree = |known: &Option<String>, now: Option<String>| known.is_none() || *known == now;
@@ -93,7 +101,7 @@ impl Base {
     /// Whether this is a git ref that has no file now, and this value in `packed-refs`. Packing a ref does not change it.
     pub fn is_packed_as(&self, value: Option<&str>) -> bool {
         match (self, value) {
-            (Self::Absent, _) => true,
+            (Self::Absent, _) => value.is_none(),
             (Self::PackedRef(known), _) => known.as_deref() == value,
             (Self::File { sha256, .. }, Some(value)) => {
                 *sha256 == Some(hash(format!("{value}\n").as_bytes()))

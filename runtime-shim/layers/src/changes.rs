@@ -40,8 +40,8 @@ pub struct Change {
 impl Change {
     pub fn kind(&self) -> Kind {
         match (&self.old, &self.new) {
-            (None, _) => Kind::Added,
             (_, None) => Kind::Deleted,
+            (None, _) => Kind::Added,
             _ => Kind::Modified,
         }
     }
@@ -275,6 +275,13 @@ impl Comparison<'_> {
         if old.is_none() && place.sides[1] && matches!(base, Base::Directory { .. }) {
             return Ok(if place.replaced { Standing::Change } else { Standing::RemovedDirectory });
         }
+        if old.is_none()
+            && new.is_none()
+            && matches!(base, Base::File { .. })
+            && self.would_return(change, in_result)?
+        {
+            return Ok(Standing::Conflict);
+        }
         // A file that was only opened for writing is in the layer too, and is no change even if the host has moved on.
         let is_untouched =
             new.is_some() && (!place.sides[1] || place.sides[0]) && base.is_at(in_result, new)?;
@@ -292,6 +299,17 @@ impl Comparison<'_> {
             Some(path) if git::is_disposable(path) || git::is_loose_object(path) => Standing::NoChange,
             _ => Standing::Conflict,
         })
+    }
+
+    /// For a ref whose file is gone on both sides: whether one side deleted it, and the other packed it.
+    fn would_return(&mut self, change: &Change, in_result: &Path) -> Result<bool> {
+        let Some((gitdir, _)) = git::ref_name(in_result) else { return Ok(false) };
+        let mut value =
+            |path| self.packed_refs.find(path).map(|packed| packed.and_then(|packed| packed.value));
+        let (on_host, afterwards) = (value(&change.on_host)?, value(in_result)?);
+        let list = gitdir.strip_prefix(&self.area.root).unwrap_or(gitdir).join("packed-refs");
+        let has_own_list = self.bases.contains_key(&encoded::text(&self.area.key(&list)));
+        Ok(afterwards.is_some() && !(has_own_list && on_host == afterwards))
     }
 
     /// Refuses all of a git directory's changes, which start at `first`, or none. Objects go before what names them.

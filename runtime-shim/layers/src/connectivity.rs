@@ -17,7 +17,7 @@ pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path
     // Without git there is nothing that could have pruned the repository, and nothing to ask.
     let Some(git) = find_git(workspace) else { return Ok(None) };
     let config = own_config(host);
-    let tips = rev_list(&git, host, &config, &["--no-walk", "--all"], "")?;
+    let tips = rev_list(&git, host, &config, &["--no-walk", "--all", "--reflog"], "")?;
     if !tips.status.success() {
         return Ok(None);
     }
@@ -28,7 +28,13 @@ pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path
     if packs.iter().any(|pack| Path::new(pack).extension().is_some_and(|kind| kind == "promisor")) {
         arguments.push("--missing=allow-any");
     }
-    let Output { status, stderr, .. } = rev_list(&git, result, &config, &arguments, &known)?;
+    // The reflogs hold the older stashes. They are passed over only if the host's own already lack something.
+    let with_reflogs = [&arguments[..], &["--reflog"]].concat();
+    let mut found = rev_list(&git, result, &config, &with_reflogs, &known)?;
+    if !found.status.success() && !rev_list(&git, host, &config, &with_reflogs, &known)?.status.success() {
+        found = rev_list(&git, result, &config, &arguments, &known)?;
+    }
+    let Output { status, stderr, .. } = found;
     let complaint = || String::from_utf8_lossy(&stderr).lines().next().unwrap_or_default().to_owned();
     Ok((!status.success()).then(complaint))
 }

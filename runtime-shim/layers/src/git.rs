@@ -29,7 +29,10 @@ pub fn is_index(path: &Path) -> bool {
 /// For a path in a git directory.
 pub fn is_disposable(path: &Path) -> bool {
     let is_ref = path.parent().is_some_and(|above| above.iter().any(|name| name == "refs"));
-    !is_ref && DISPOSABLE.iter().any(|name| path.ends_with(name))
+    // `git gc` rewrites the reflogs. If a ref has really moved on both sides, the ref itself conflicts.
+    let is_reflog = path.starts_with("logs") || path.ends_with("logs/HEAD");
+    is_reflog && !path.ends_with("refs/stash")
+        || !is_ref && DISPOSABLE.iter().any(|name| path.ends_with(name))
 }
 
 /// For a path in a git directory. Such a file is named by its contents, so two versions of it never conflict.

@@ -95,6 +95,10 @@ mod encoded {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
-        Ok(OsString::from_vec(percent_decode_str(&String::deserialize(from)?).collect()).into())
+        Ok(path(&String::deserialize(from)?))
+    }
+
+    pub fn path(text: &str) -> PathBuf {
+        OsString::from_vec(percent_decode_str(text).collect()).into()
     }
 }

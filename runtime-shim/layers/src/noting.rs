@@ -44,12 +44,17 @@ impl Claim {
         let mut all = Bases::new();
         for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
             let Notes { format, unnoted_since, mut bases } = read(&layer.join("layer.json"))?;
-            all.extend(bases.clone().into_iter().chain(self.head.applied.clone()));
-            if format == FORMAT && unnoted_since.is_none() {
-                continue;
-            }
             if format < FORMAT {
                 flatten::hide_whiteouts(&layer.join("tree"))?;
+                self.note_packed_refs(&layer, &mut bases)?;
+            }
+            all.extend(bases.clone());
+            for (key, applied) in &self.head.applied {
+                let was_whole = matches!(all.get(key), Some(Base::Directory { whole: true, .. }));
+                all.insert(key.clone(), applied.clone().whole_if(was_whole));
+            }
+            if format == FORMAT && unnoted_since.is_none() {
+                continue;
             }
             if let Some(since) = unnoted_since {
                 let mut new = Bases::new();
@@ -70,6 +75,21 @@ impl Claim {
                 .write(&layer.join("layer.json"), &Notes { format: FORMAT, unnoted_since: None, bases })?;
         }
         Ok(all)
+    }
+
+    /// Format 1 took a packed ref for an absent one.
+    fn note_packed_refs(&self, layer: &Path, bases: &mut Bases) -> Result<()> {
+        let noted = look(&layer.join("layer.json"))?.map(|found| changed(&found));
+        let (Some(workspace), mut packed_refs) = (self.areas().pop(), PackedRefs::default()) else {
+            return Ok(());
+        };
+        for (key, base) in bases.iter_mut().filter(|(_, base)| **base == Base::Absent) {
+            let packed = packed_refs.find(&workspace.host.join(encoded::path(key)))?;
+            if let Some(packed) = packed.filter(|packed| Some(packed.changed) < noted) {
+                *base = Base::PackedRef(packed.value);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -126,6 +146,9 @@ impl<'a> Noter<'a> {
             let Some(entry) = look(&in_layer)? else { continue };
             if overlay::replaces(&in_layer, &entry) {
                 self.note_whole(&on_host, !overlay::is_whiteout(&entry))?;
+                if entry.is_dir() && git::ref_name(&self.area.host.join(&on_host.path)).is_some() {
+                    self.note_packed_in(&on_host)?;
+                }
                 continue;
             }
             let base = self.note(&on_host, |noter| noter.directory_base(&on_host, &in_layer, &entry))?;
@@ -148,6 +171,20 @@ impl<'a> Noter<'a> {
         if on_host.found.as_ref().is_some_and(Metadata::is_dir) {
             for name in names_in(&self.area.host.join(&on_host.path))? {
                 self.note_whole(&self.look_in(on_host, &name)?, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A directory of refs hides the host's files, but not the refs under its name that are packed.
+    fn note_packed_in(&mut self, directory: &HostPath) -> Result<()> {
+        let tree = self.layer.join(self.area.tree);
+        for name in names_in(&tree.join(&directory.path))? {
+            let on_host = self.look_in(directory, &name)?;
+            if look(&tree.join(&on_host.path))?.is_some_and(|entry| entry.is_dir()) {
+                self.note_packed_in(&on_host)?;
+            } else if on_host.found.is_none() {
+                self.note(&on_host, |noter| noter.hidden_base(&on_host, true))?;
             }
         }
         Ok(())

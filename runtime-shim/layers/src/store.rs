@@ -17,6 +17,7 @@ use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, rem
 
 pub const FORMAT: u32 = 2;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
+const APPLIED: &str = "applied";
 const RESERVE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone)]
@@ -43,6 +44,9 @@ pub struct Head {
     /// The snapshots that lack something which an `apply` has since put in the workspace.
     #[serde(default)]
     pub(crate) outdated: BTreeSet<String>,
+    /// The layers of its snapshots that this name has applied itself, which `outdated` accounts for.
+    #[serde(default)]
+    pub(crate) accounted: BTreeSet<String>,
     /// What a partial `apply` put on the host.
     pub(crate) applied: Bases,
     pub(crate) applying: Option<Journal>,
@@ -146,7 +150,9 @@ impl Store {
             let known = some_of(claim.head.snapshots.keys().cloned().collect());
             return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
         };
-        if claim.head.outdated.contains(label) {
+        let mut dropped =
+            claim.head.layers.iter().filter(|id| !layers.contains(id) && !claim.head.accounted.contains(*id));
+        if claim.head.outdated.contains(label) || dropped.any(|id| self.layer(id).join(APPLIED).exists()) {
             return Err(Error(format!(
                 "cannot go back to {label}: later work of {name} has been applied to the workspace, and a rollback does not take that back"
             )));
@@ -191,6 +197,12 @@ impl Store {
     pub(crate) fn forget(&self, name: &str) -> Result<()> {
         let file = self.head_file(name);
         remove(&file).and_then(|()| remove(&file.with_extension("lock")))
+    }
+
+    /// Tells the forks that share this layer, which may be running, that its work is in the workspace.
+    pub(crate) fn mark_applied(&self, id: &str) {
+        // If the disk is too full for this, only the name that was applied knows.
+        let _ = File::create(self.layer(id).join(APPLIED));
     }
 
     pub(crate) fn mark_untidy(&self) {
@@ -250,6 +262,9 @@ impl Head {
                 layers.clear();
             }
         }
+        self.accounted.extend(self.layers.iter().cloned());
+        self.accounted
+            .retain(|id| self.snapshots.values().flatten().chain(&self.layers).any(|held| held == id));
     }
 
     pub fn is_empty(&self) -> bool {
