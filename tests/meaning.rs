@@ -40,6 +40,9 @@ fn a_placeholder_is_an_error_or_a_warning_wherever_it_stands() {
         r#"deny http ANY "https://api.example/repos/{owner}/hooks""#,
         r#"deny http ANY "https://api.example/users/:id""#,
         r#"set env "PATH" = "${HOME}/bin""#,
+        r#"set env "PATH" = "/opt/bin:$PATH""#,
+        r#"deny read "./<stage>/keys""#,
+        r#"deny http GET "https://api.example/**" when { !(query.a == "$TENANT") }"#,
     ] {
         check(&lab, rule).exits(1).says("aee::no_effect");
     }
@@ -78,6 +81,9 @@ fn a_broad_grant_is_marked_until_it_is_trusted() {
         r#"allow socket "/run/user/1234/podman""#,
         r#"allow socket "~/.colima/default/docker.sock""#,
         r#"allow socket "/run""#,
+        r#"allow socket "/var/run/user/1000""#,
+        r#"allow socket "~/.colima""#,
+        r#"allow read "/home/*/.ssh""#,
         r#"allow socket env "DOCKER_HOST""#,
         r#"allow connect "localhost:2375""#,
         "allow syscall @kernel",
@@ -123,14 +129,18 @@ fn a_url_that_stops_requests_covers_what_is_beneath_it() {
         deny http ANY "https://api.example/v1/admin", "https://api.example/v1/*/logs"
         deny http GET "https://api.example/v1/list" except "https://api.example/v1/list/*/**"
         ask http GET "https://api.example/v1/billing/"
+        allow http GET "https://two.example/v1/**", "https://two.example/v1/a/b" except "https://two.example/v1/a"
         allow git fetch "https://forge.example/*/*"
+        ask git fetch "https://forge.example/held"
         deny git fetch "https://forge.example/private"
         allow mcp "https://tools.example/a/mcp" tool "*"
         deny mcp "https://tools.example/a" tool "drop"
         allow npm install "https://packages.example/npm/all"
         deny npm install "https://packages.example" packages "evil"
         expect deny http GET "https://team.example/v1/admin/users", "https://api.example/v1/keys/1",
-          "https://api.example/v1/admin/users", "https://api.example/v1/list", "https://api.example/v1"
+          "https://api.example/v1/admin/users", "https://api.example/v1/list", "https://api.example/v1",
+          "https://api.example/v1/list/", "https://two.example/v1/a/c"
+        expect ask git fetch "https://forge.example/held/app"
         expect allow http GET "https://team.example/v1/a", "https://api.example/v1/administrators",
           "https://api.example/v1/list/1", "https://api.example/v1/a/logs/1"
         expect ask http GET "https://api.example/v1/billing", "https://api.example/v1/billing/2026/1"
@@ -141,6 +151,30 @@ fn a_url_that_stops_requests_covers_what_is_beneath_it() {
         expect allow npm install "https://packages.example/npm/all" packages "fine"
         "#;
     lab.host(&format!("aeepc check {}", lab.policy(rules).display()));
+}
+
+#[test]
+fn a_deny_with_a_wildcard_that_stops_short_says_so_and_both_its_offers_pass() {
+    let lab = Lab::new();
+    for (action, granted, denied) in [
+        ("http GET", "https://api.example/v1/**", "https://api.example/v1/*/admin"),
+        ("git fetch", "https://forge.example/*/*", "https://forge.example/private-*"),
+    ] {
+        let deny = |targets: String| format!("allow {action} \"{granted}\"\ndeny {action} {targets}");
+        let (whole, except) = (format!("\"{denied}/**\""), format!("except \"{denied}/*/**\""));
+        check(&lab, &deny(format!("\"{denied}\""))).exits(1).says("aee::no_effect");
+        check(&lab, &deny(whole)).exits(0);
+        check(&lab, &deny(format!("\"{denied}\" {except}"))).exits(0);
+    }
+}
+
+#[test]
+fn adding_an_ask_to_a_repository_or_a_server_permits_nothing_more() {
+    let grants = "aee 1\nallow git push \"https://forge.example/acme/app\"\nallow mcp \"https://tools.example/mcp\" tool \"*\"\n";
+    let lab = Lab::new()
+        .file("old.aee", grants)
+        .file("new.aee", &format!("{grants}{}", grants.replace("aee 1\n", "").replace("allow", "ask")));
+    assert!(lab.host("aeepc diff old.aee new.aee").contains("permits nothing more"));
 }
 
 #[test]

@@ -56,6 +56,7 @@ fn a_token_in_a_registrys_url_is_not_copied() {
         "api/v4/projects/12345678/packages/npm",
         "artifactory/api/npm/MyCompanyNpmRegistry",
         "my-project-123456/python311-packages",
+        "auth/service-api/k8s-secrets/erc20-token/PyQt5WebEngine",
         "acme/3f2504e0-4f89-41d3-9a0c-0305e82c3301/_packaging/feed/npm/registry",
     ] {
         let policy = written(&format!("https://packages.example/{path}"));
@@ -106,6 +107,17 @@ fn a_denied_file_that_git_has_is_not_called_hidden() {
             "{policy}"
         );
     }
+}
+
+#[test]
+fn a_granted_repository_above_the_workspace_is_searched_too() {
+    needs!("git");
+    let lab = Lab::repository("mkdir app; echo KEY=1 > app/.env");
+    let is_named = |rules: &str| {
+        lab.host(&format!("cd app; aeepc exposure {}", lab.policy(rules).display()))
+            .contains("\"./.env\" is denied")
+    };
+    assert!(is_named(&format!("{DENY}allow read \"~/project\"")) && !is_named(DENY));
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn limits_secrets_and_modifiers_are_compared_too() {
     let other = "allow http POST \"https://b.example/x\"";
     for (kind, old, new) in [
         ("limit", "limit cpu 1", "limit cpu 1.5"),
-        ("limit", "limit tokens 5", ""),
+        ("limit", &format!("{model}limit tokens 5"), model),
         ("optional", "limit cpu 1", "limit cpu 1 optional"),
         ("optional", "allow read \".\"\ndeny read \"./a\"", "allow read \".\"\ndeny read \"./a\" optional"),
         ("trusted", post, &format!("{post} trusted")),

@@ -11,9 +11,11 @@ use crate::secrets;
 /// Stands for a name that no rule spells out.
 const ANY_NAME: &str = "<any>";
 /// Whoever can connect to one of these can run a program outside. `*` is a user's number.
-const ENGINES: [&str; 16] = [
+const ENGINES: [&str; 18] = [
     "/run/docker.sock",
-    "/var/run/docker.sock",
+    "~/.colima/default/docker.sock",
+    "~/.rd/docker.sock",
+    "/var/lib/lxd/unix.socket",
     "/run/user/*/docker.sock",
     "~/.docker/desktop/docker.sock",
     "~/.docker/run/docker.sock",
@@ -179,8 +181,10 @@ impl<'a> Survey<'a> {
         }
         // A rule that names such a place says what it means.
         let holds = |place: &&str| {
-            let path = self.names(&format!("~/{place}"));
-            level(&path).is_some_and(|level| level < path.len() || !target.is_literal())
+            let each =
+                [format!("~/{place}"), format!("/home/{ANY_NAME}/{place}")].map(|path| self.names(&path));
+            each.iter()
+                .any(|path| level(path).is_some_and(|level| level < path.len() || !target.is_literal()))
         };
         let place = secrets::PLACES.into_iter().find(holds)?;
         Some(format!("{target} covers \"~/{place}\", where a login or a key is usually kept"))
@@ -193,8 +197,12 @@ impl<'a> Survey<'a> {
         {
             return (!paths.except.contains(target)).then(|| target.to_string());
         }
-        let user = target.segments.get(2).and_then(Segment::literal).unwrap_or("1000");
-        let mut each = ENGINES.iter().map(|path| path.replace('*', user));
+        let mut names = target.segments.iter().filter_map(Segment::literal);
+        let user = names.find(|name| name.parse::<u32>().is_ok()).unwrap_or("1000");
+        let by_older_name =
+            ENGINES.iter().filter(|path| path.starts_with("/run")).map(|path| format!("/var{path}"));
+        let mut each =
+            ENGINES.map(str::to_owned).into_iter().chain(by_older_name).map(|path| path.replace('*', user));
         let is_reached =
             |path: &String| self.level(FileAction::Socket, target, paths, &self.names(path)).is_some();
         each.find(is_reached).filter(|_| target.anchor != Anchor::Workspace).map(|path| format!("\"{path}\""))

@@ -44,12 +44,7 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
             Kind::Connect { protocol, endpoints } => {
                 endpoints.list.iter().map(|end| connect(rule, *protocol, end)).collect()
             }
-            Kind::Web(web) => {
-                // An `ask` lists what is beneath a URL beside it.
-                let written =
-                    web.urls.list.chunk_by(|url, next| rule.asks && url.subtree().as_ref() == Some(next));
-                written.filter_map(<[Url]>::first).map(|url| inspected(rule, web, url)).collect()
-            }
+            Kind::Web(web) => web.urls.list.iter().map(|url| inspected(rule, web, url)).collect(),
             Kind::Route(route) => vec![local(route.to.address(), "any prompt", OPERATOR)],
             Kind::Stdio(servers, web) => {
                 let (carries, receiver) = match web.verbs.contains(&"sampling") {

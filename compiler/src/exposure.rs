@@ -181,7 +181,7 @@ impl Exposure {
             (0, _) => {
                 format!("Wide channels: {wide}, each of which can carry any readable file to its receiver.")
             }
-            _ => format!("Open channels: {open}, and wide ones: {wide}. Each can carry any readable file."),
+            _ => format!("Open channels: {open}. Wide ones: {wide}. Each can carry any readable file."),
         };
         let counts =
             [("Broad grants", self.broad.len()), ("Denied files that git has", self.history.committed.len())];

@@ -10,7 +10,9 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use aee_lang::{Anchor, Effect, Evaluator, FileAction, Kind, PathPattern, Places, Policy, Request, Rule};
+use aee_lang::{
+    Anchor, Effect, Evaluator, FileAction, Kind, PathPattern, Places, Policy, Request, Rule, Segment,
+};
 use serde::Serialize;
 
 use crate::ceiling::{hiding, rooted};
@@ -19,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Looked at in the search for repositories inside the workspace, nearest its top first.
 const MAX_ENTRIES: usize = 50_000;
 
-const ADVICE: &str = "change the keys in it, or remove it from the history and prune the repository";
+const ADVICE: &str = "change the keys in it, and remove it from the history and prune the repository";
 
 #[derive(Default, Serialize)]
 pub struct History {
@@ -48,8 +50,8 @@ impl History {
         let [whole, hiding] = [policy, &hidden].map(|policy| Evaluator::new(policy, places.clone()));
         let (workspace, deadline) = (Path::new(&places.workspace), Instant::now() + PATIENCE);
         let spell = |path: &Path| {
-            let inside = rooted(path.strip_prefix(workspace).unwrap_or(path), &[]);
-            PathPattern { anchor: Anchor::Workspace, ..inside }.to_string()
+            let inside = |rest| PathPattern { anchor: Anchor::Workspace, ..rooted(rest, &[]) };
+            path.strip_prefix(workspace).map_or_else(|_| rooted(path, &[]), inside).to_string()
         };
         let is_readable = |checkout: &PathBuf| {
             let own = PathPattern { anchor: Anchor::Repository, segments: Vec::new() };
@@ -57,7 +59,9 @@ impl History {
                 if checkout == workspace { own } else { rooted(&checkout.join(".git/objects"), &[]) };
             whole.decide(&Request::File(FileAction::Read, objects)).effect == Effect::Allow
         };
-        for checkout in checkouts(workspace).into_iter().filter(is_readable) {
+        let all: BTreeSet<_> =
+            checkouts_in(workspace).into_iter().chain(checkouts_above(policy, places)).collect();
+        for checkout in all.into_iter().filter(is_readable) {
             let mut paths = BTreeSet::new();
             if (Git { workspace, checkout: &checkout, deadline }).list(&mut paths).is_none() {
                 found.unsearched.push(spell(&checkout));
@@ -87,8 +91,22 @@ impl History {
     }
 }
 
+/// Those that hold a path which a rule on files names, as a repository above the workspace does.
+fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
+    let mut directories = BTreeSet::new();
+    for rule in &policy.rules {
+        let Kind::Files { paths, .. } = &rule.kind else { continue };
+        for path in paths.list.iter().filter(|path| path.anchor != Anchor::Repository) {
+            let start = ["/".to_owned()].into_iter().chain(places.of(&path.anchor).concat());
+            let plain = path.segments.iter().map_while(Segment::literal).map(str::to_owned);
+            directories.extend(start.chain(plain).collect::<PathBuf>().ancestors().map(Path::to_owned));
+        }
+    }
+    directories.into_iter().filter(|directory| directory.join(".git").exists()).collect()
+}
+
 /// The workspace and the directories in it that have a `.git`, as submodules do.
-fn checkouts(workspace: &Path) -> Vec<PathBuf> {
+fn checkouts_in(workspace: &Path) -> Vec<PathBuf> {
     let (mut waiting, mut left, mut found) =
         (VecDeque::from([workspace.to_owned()]), MAX_ENTRIES, Vec::new());
     while let Some(directory) = waiting.pop_front() {

@@ -109,12 +109,10 @@ pub fn without_tokens(path: &str) -> String {
     // Azure names projects and feeds by UUID.
     let has_public_ids = path.contains("/_packaging/");
     let mask = |(before, name): (&str, &str)| {
-        let is_announced = ["t", "token", "priv", "auth"].contains(&before) && name.len() >= 8;
-        let is_labelled = ["token", "secret"].iter().any(|word| name.to_lowercase().contains(word))
-            && name.contains(|c: char| c.is_ascii_digit());
+        let is_announced = ["t", "token", "priv"].contains(&before) && name.len() >= 8;
         let is_token = match is_uuid(name) {
             true => !has_public_ids,
-            false => is_announced || is_labelled || name.split(['-', '_', '.', '%']).any(is_random),
+            false => is_announced || name.split(['-', '_', '.', '%']).any(is_random),
         };
         if is_token { TOKEN_MARK.to_owned() } else { name.to_owned() }
     };
@@ -127,7 +125,10 @@ fn is_random(run: &str) -> bool {
     let turns = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
         before.is_ascii_digit() != next.is_ascii_digit() || (next.is_ascii_uppercase() && !is_one_case)
     });
-    run.len() >= 12 && turns.count() * 4 >= run.len().min(24)
+    let is_labelled = ["token", "secret"].iter().any(|word| run.to_lowercase().contains(word));
+    run.len() >= 12
+        && (is_labelled && run.contains(|c: char| c.is_ascii_digit())
+            || turns.count() * 3 >= run.len().min(24))
 }
 
 pub fn is_variable(name: &str, value: &str) -> bool {

@@ -30,8 +30,13 @@ impl Policy {
     }
 
     pub(crate) fn without_approval(&self) -> Option<Self> {
-        let refused =
-            |rule: &Rule| Rule { effect: if rule.asks { Effect::Deny } else { rule.effect }, ..rule.clone() };
+        let refused = |rule: &Rule| match &rule.kind {
+            _ if !rule.asks => rule.clone(),
+            Kind::Web(web) => {
+                Rule { effect: Effect::Deny, kind: Kind::Web(Box::new(web.holding())), ..rule.clone() }
+            }
+            _ => Rule { effect: Effect::Deny, ..rule.clone() },
+        };
         let asks = self.rules.iter().any(|rule| rule.asks);
         asks.then(|| Self { rules: self.rules.iter().map(refused).collect(), ..Self::default() })
     }

@@ -120,8 +120,15 @@ impl Url {
     }
 
     /// This URL and all that is beneath it, if its path has no wildcard.
-    pub fn subtree(&self) -> Option<Self> {
+    pub(crate) fn subtree(&self) -> Option<Self> {
         self.path.iter().all(|segment| segment.literal().is_some()).then(|| self.join("**"))
+    }
+
+    /// `URL/*/**`: what is beneath this URL, without the URL itself.
+    pub(crate) fn inside(&self) -> Self {
+        let mut url = self.join("**");
+        url.path.insert(url.path.len() - 1, Segment::Name(Glob(vec![String::new(); 2])));
+        url
     }
 
     /// Whether everything that `other` names surely matches.

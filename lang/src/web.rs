@@ -70,6 +70,8 @@ pub struct Web {
     pub verbs: Vec<&'static str>,
     /// Repositories have no `.git`, and no base has a final slash.
     pub urls: Targets<Url>,
+    /// What an `ask` holds beneath its URLs, without granting it.
+    pub beneath: Vec<Url>,
     pub names: Option<Targets<Name>>,
     /// Each ends in `**`.
     pub files: Vec<Url>,
@@ -79,6 +81,14 @@ pub struct Web {
 }
 
 impl Web {
+    /// The rule of an `ask` as it holds requests.
+    #[must_use]
+    pub fn holding(&self) -> Self {
+        let mut web = self.clone();
+        web.urls.list.append(&mut web.beneath);
+        web
+    }
+
     /// Whether the sandbox chooses the contents of a request's body.
     pub fn admits_body(&self) -> bool {
         match self.service {

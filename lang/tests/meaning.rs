@@ -425,7 +425,8 @@ fn a_rule_is_shadowed_only_if_a_layer_above_allows_all_of_it() {
 #[test]
 fn a_git_deny_that_would_miss_what_it_is_meant_for_is_reported() {
     let app = "allow git push \"https://a.example/acme/app\"\ndeny git push \"https://a.example/acme";
-    assert_eq!(codes(&format!("{app}\"")), [Code::NoEffect]);
+    assert_eq!(codes(&format!("{app}\"")), []);
+    assert_eq!(codes(&format!("{app}*\"")), [Code::NoEffect]);
     assert_eq!(codes(&format!("{app}/*\" when {{ ref == \"main\" }}")), [Code::BadName]);
     assert_eq!(codes(&format!("{app}/*\" when {{ ref like \"*/main\" }}")), []);
 }

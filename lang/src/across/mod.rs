@@ -44,8 +44,15 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 
 /// Call only on a policy with no statement missing.
 pub fn review(policy: &Policy) -> Vec<Diagnostic> {
-    [bindings(policy), shadowed(policy), routes(policy), without_models(policy), unknown_servers(policy)]
-        .concat()
+    [
+        bindings(policy),
+        shadowed(policy),
+        stopping_short(policy),
+        routes(policy),
+        without_models(policy),
+        unknown_servers(policy),
+    ]
+    .concat()
 }
 
 fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
@@ -122,6 +129,42 @@ fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
         ))
     };
     policy.rules.iter().filter_map(allowed).filter_map(warn).collect()
+}
+
+/// A `deny` with a wildcard in its path matches only that, and can look as if it covered what is beneath.
+fn stopping_short(policy: &Policy) -> Vec<Diagnostic> {
+    let index = UrlIndex::new(policy, |rule| allowed(rule).is_some());
+    let warn = |rule: &Rule| {
+        let (Effect::Deny, Kind::Web(web)) = (rule.effect, &rule.kind) else { return None };
+        let is_short = |url: &&Url| {
+            let near = index.near(url).into_iter().filter_map(|at| allowed(policy.rules.get(at)?));
+            let is_alike =
+                |other: &Web| other.service == web.service || other.service.is_git() && web.service.is_git();
+            let near: Vec<_> =
+                near.filter(|(_, other)| is_alike(other)).flat_map(|(_, other)| &other.urls.list).collect();
+            match url.path.last() {
+                Some(last) if web.service == Service::Http && last.literal().is_some() => {
+                    near.iter().any(|other| url.inside().overlaps(other))
+                }
+                _ if web.service.is_git() => {
+                    !near.iter().any(|other| url.overlaps(other))
+                        && near.iter().any(|other| url.join("**").overlaps(other))
+                }
+                _ => false,
+            }
+        };
+        let has_wildcard = |url: &&Url| web.urls.except.is_empty() && url.subtree().is_none();
+        let url = web.urls.list.iter().filter(has_wildcard).find(is_short)?;
+        let message = format!("{url} has a wildcard, so it does not cover what is allowed beneath it");
+        let (whole, alone) = (url.join("**"), url.inside());
+        Some(report(
+            rule,
+            Code::NoEffect,
+            message,
+            &format!("for that too, write {whole}; or else add: except {alone}"),
+        ))
+    };
+    policy.rules.iter().filter_map(warn).collect()
 }
 
 fn report(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {

@@ -58,9 +58,13 @@ impl<'a> Cursor<'a> {
     /// A string that names something.
     pub fn string(&mut self, what: &str, example: &str) -> Result<&'a str> {
         let raw = self.free_text(what, example)?;
-        placeholder::refuse(raw, &self.last)?;
-        self.warn(placeholder::suspect(raw, &self.last));
-        Ok(raw)
+        self.check_filled_in(raw, &self.last.clone()).map(|()| raw)
+    }
+
+    pub fn check_filled_in(&mut self, raw: &str, span: &Span) -> Result<()> {
+        placeholder::refuse(raw, span)?;
+        self.warn(placeholder::in_a_name(raw, span));
+        Ok(())
     }
 
     /// A statement has one warning at most.

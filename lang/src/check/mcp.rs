@@ -48,6 +48,7 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
             service: Service::Mcp,
             verbs: kinds.get(position).copied().into_iter().collect(),
             urls: Targets { list, except },
+            beneath: Vec::new(),
             names: patterns.as_ref().map(|all| Targets { list: own(&all.list), except: own(&all.except) }),
             files: Vec::new(),
             locked: Vec::new(),

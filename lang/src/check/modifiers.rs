@@ -2,7 +2,7 @@
 
 use super::cursor::{Cursor, Result};
 use super::{secret, target};
-use crate::ast::{Expr, ItemKind};
+use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
 use crate::text::unescape;
@@ -80,13 +80,30 @@ pub fn read_with<'a, T>(
             "with" => found.with = Some((secret::name(c)?, c.last.clone())),
             "by" => found.by = c.list(target::program),
             "when" => match c.next() {
-                Some(ItemKind::Block(expr)) => found.when = Some(expr),
+                Some(ItemKind::Block(expr)) => {
+                    check_strings(c, expr)?;
+                    found.when = Some(expr);
+                }
                 other => return Err(c.expected(other, "a condition in braces", "when { arg0 == 1 }")),
             },
             _ => own(c, word),
         }
     }
     Ok((found, exceptions))
+}
+
+fn check_strings(c: &mut Cursor<'_>, expr: &Expr<'_>) -> Result<()> {
+    match &expr.kind {
+        ExprKind::Any(parts) | ExprKind::All(parts) => {
+            parts.iter().try_for_each(|part| check_strings(c, part))
+        }
+        ExprKind::Not(inner) => check_strings(c, inner),
+        ExprKind::Compare(left, _, right) | ExprKind::WordOperator(left, _, right) => {
+            check_strings(c, left).and_then(|()| check_strings(c, right))
+        }
+        ExprKind::String(raw) => c.check_filled_in(raw, &expr.span),
+        ExprKind::Mask(..) | ExprKind::Word(_) => Ok(()),
+    }
 }
 
 /// For a statement that takes no `except`.

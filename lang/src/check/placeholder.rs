@@ -12,33 +12,43 @@ fn after_dollars(raw: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// `${NAME}`, if the string has one.
-pub fn parameter(raw: &str, span: &Span, code: Code) -> Option<Diagnostic> {
-    let rest = after_dollars(raw).find(|rest| rest.starts_with('{'))?;
-    let instead =
-        if rest.starts_with("{HOME}") { "a path in the home starts with ~/" } else { "write the value" };
-    let help = format!("{instead}; for a dollar sign itself, write \\$");
-    Some(Diagnostic::new(code, span.clone(), "nothing fills in `${...}` in a policy", help))
+fn starts_with_variable(rest: &str) -> bool {
+    let name = rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or(rest);
+    name.starts_with(|c: char| c.is_ascii_uppercase()) && !name.contains(|c: char| c.is_ascii_lowercase())
 }
 
 pub fn refuse(raw: &str, span: &Span) -> Result<(), Diagnostic> {
-    parameter(raw, span, Code::Unsupported).map_or(Ok(()), Err)
+    let Some(rest) = after_dollars(raw).find(|rest| rest.starts_with('{')) else { return Ok(()) };
+    let instead =
+        if rest.starts_with("{HOME}") { "a path in the home starts with ~/" } else { "write the value" };
+    let help = format!("{instead}; for a dollar sign itself, write \\$");
+    Err(Diagnostic::new(Code::Unsupported, span.clone(), "nothing fills in `${...}` in a policy", help))
+}
+
+/// A variable's value may be meant for a shell inside, so this is a warning.
+pub fn in_a_value(raw: &str, span: &Span) -> Option<Diagnostic> {
+    after_dollars(raw).find(|rest| rest.starts_with('{') || starts_with_variable(rest))?;
+    let message = "nothing fills in a variable here: the command gets the text as it stands";
+    Some(Diagnostic::new(
+        Code::NoEffect,
+        span.clone(),
+        message,
+        "write the value; for a dollar sign itself, write \\$",
+    ))
 }
 
 /// The placeholders of shells, templates and API manuals. Real names can look the same, so this is a warning.
-pub fn suspect(raw: &str, span: &Span) -> Option<Diagnostic> {
-    let is_variable = |rest: &str| {
-        let name = rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next().unwrap_or(rest);
-        name.starts_with(|c: char| c.is_ascii_uppercase()) && !name.contains(|c: char| c.is_ascii_lowercase())
-    };
+pub fn in_a_name(raw: &str, span: &Span) -> Option<Diagnostic> {
+    let is_url = raw.contains("://");
     let is_from_a_manual = |name: &str| {
-        [('{', '}'), ('<', '>')].iter().any(|(open, close)| name.starts_with(*open) && name.contains(*close))
-            || name.strip_prefix(':').is_some_and(|rest| rest.starts_with(char::is_alphabetic))
+        let is_word = |word: &str| word.starts_with(char::is_alphabetic) && !word.contains([',', ' ']);
+        let inside = |(open, close)| Some(name.strip_prefix(open)?.split_once(close)?.0);
+        [('{', '}'), ('<', '>')].into_iter().filter_map(inside).any(is_word)
+            || is_url && name.strip_prefix(':').is_some_and(is_word)
     };
-    let path = raw.split_once("://").map_or("", |(_, rest)| rest.split('?').next().unwrap_or(rest));
-    let found = after_dollars(raw).any(|rest| rest.starts_with('(') || is_variable(rest))
+    let found = after_dollars(raw).any(|rest| rest.starts_with('(') || starts_with_variable(rest))
         || raw.contains("{{")
-        || path.split('/').any(is_from_a_manual);
+        || raw.split('/').skip(1).any(is_from_a_manual);
     let message = "this looks like a placeholder, but nothing fills it in: it matches only itself";
     let help = "write the value, or `*` for any; for a dollar sign itself, write \\$";
     found.then(|| Diagnostic::new(Code::NoEffect, span.clone(), message, help))

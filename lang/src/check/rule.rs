@@ -158,7 +158,7 @@ pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
     match c.next() {
         Some(ItemKind::Assign) => {
             let raw = c.free_text("the value", EXAMPLE)?;
-            c.warn(placeholder::parameter(raw, &c.last, Code::NoEffect));
+            c.warn(placeholder::in_a_value(raw, &c.last));
             Ok(Kind::SetEnv { name, value: unescape(raw) })
         }
         other => Err(c.expected(other, "`=`", EXAMPLE)),

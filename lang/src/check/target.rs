@@ -52,6 +52,9 @@ pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
     };
     let message = "this is a program's name, and `exec` takes a path";
     Err(match effect {
+        _ if name.contains(' ') => {
+            c.error(Code::BadPath, message, "a rule cannot name a program's arguments")
+        }
         Effect::Deny => c.fix(Code::BadPath, message.into(), &format!("\"/**/{name}\"")),
         Effect::Allow => c.error(Code::BadPath, message, format!("write what `command -v {name}` prints")),
     })

@@ -1,7 +1,6 @@
 //! Checks a `when { ... }` on an inspected request.
 
 use super::cursor::Result;
-use super::placeholder;
 use crate::ast::{Expr, ExprKind};
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::path::PathPattern;
@@ -25,13 +24,6 @@ fn attributes(service: Service) -> &'static [&'static str] {
 
 pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
     let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, service)).collect::<Result<Vec<_>>>();
-    if let ExprKind::Compare(left, _, right) | ExprKind::WordOperator(left, _, right) = &expr.bare().kind {
-        for side in [left.bare(), right.bare()] {
-            if let ExprKind::String(raw) = side.kind {
-                placeholder::refuse(raw, &side.span)?;
-            }
-        }
-    }
     let (path, check) = match &expr.bare().kind {
         ExprKind::Any(exprs) => return each(exprs).map(Test::Any),
         ExprKind::All(exprs) => return each(exprs).map(Test::All),

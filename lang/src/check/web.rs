@@ -103,7 +103,17 @@ pub fn rules<'a>(
     only_over_https(&found, &list)?;
     let when = found.when.map(|expr| test::check(expr, service)).transpose()?;
     let with = found.with.clone().map(|(name, _)| name);
-    let web = Web { service, verbs, urls: Targets { list, except }, names, files, locked, with, when };
+    let web = Web {
+        service,
+        verbs,
+        urls: Targets { list, except },
+        beneath: Vec::new(),
+        names,
+        files,
+        locked,
+        with,
+        when,
+    };
     if let Some(expr) = found.when.filter(|_| also_fetch) {
         test::check(expr, Service::GitFetch)?;
     }

@@ -102,7 +102,12 @@ fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
         (None, Some(scope)) => globs::path(scope, false).text,
         (None, None) => "/**".to_owned(),
     };
-    let urls = joined("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
+    let each = |path: &str| joined("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
+    // There a deny of one path leaves what is beneath it alone.
+    let is_one_page = denies && matcher.action.starts_with("http") && !path.ends_with('*');
+    let beneath =
+        is_one_page.then(|| format!(" except {}", each(&format!("{}/*/**", path.trim_end_matches('/')))));
+    let urls = each(&path) + &beneath.unwrap_or_default();
     let when = if tests.is_empty() { String::new() } else { format!(" when {{ {} }}", tests.join(" && ")) };
     format!(
         "{} {} {urls}{}{when}{}",

@@ -171,7 +171,7 @@ impl<'a> Lowering<'a> {
                 .map(|(how, spared)| all([how.url(url, grants), spared.clone()]));
             (self.shape.key(url), any(each), Some(url))
         };
-        web.urls.list.iter().map(target).collect()
+        web.urls.list.iter().chain(web.beneath.iter().filter(|_| !grants)).map(target).collect()
     }
 
     /// A clause for each target and each name.
