@@ -95,6 +95,17 @@ fn a_rotated_log_is_followed_and_its_files_verify_in_order() {
 }
 
 #[test]
+fn a_truncation_is_noticed_though_other_runs_have_filled_the_file_again() {
+    let (lab, flags) = (Lab::new(), ["--audit", "../log"]);
+    let mut live = lab.live_with(WORK, &flags, "pause");
+    lab.host("cp ../log ../log.1; : > ../log");
+    lab.shell_with(WORK, &flags, "true").exits(0);
+    live.go();
+    live.finish().exits(0);
+    lab.host("aee-shim log --verify ../log && aee-shim log --verify ../log.1 ../log");
+}
+
+#[test]
 fn no_record_is_lost_to_a_rotation_under_load() {
     let lab = Lab::new();
     let script = "echo started; for port in {1..600}; do (read -r _ < /dev/tcp/192.0.2.1/$port) 2> /dev/null; done; touch done";

@@ -72,6 +72,17 @@ fn exit_of(shim: &mut Child) -> Option<i32> {
 }
 
 #[test]
+fn init_is_not_hit_by_a_kill_of_the_shims_name() {
+    for lab in modes() {
+        let mut live = lab.live_with(WORK, &["--audit", "../log"], "pause");
+        let init = init_of(&lab);
+        assert_eq!(std::fs::read_to_string(format!("/proc/{}/comm", init.trim())).unwrap(), "aee-init\n");
+        live.go();
+        live.finish().exits(0);
+    }
+}
+
+#[test]
 fn the_jobs_that_a_shell_hands_to_the_shim_are_not_taken_for_the_sandboxs() {
     let lab = Lab::new();
     lab.policy(WORK);
@@ -93,15 +104,19 @@ fn without_namespaces_shared_memory_and_a_temporary_directory_in_memory_count() 
     let in_memory = Run::of(lab.command("mktemp").args(["-d", "/dev/shm/aee-test-XXXXXX"])).ok();
     let open = "fd = os.open(f'/dev/shm/{n}', os.O_CREAT | os.O_RDWR)";
     let temporary = "path = f'{os.environ[\"TMPDIR\"]}/{n}'; os.mkdir(path); fd = os.open(path + '/f', os.O_CREAT | os.O_RDWR)";
+    // Python's own `mmap` would keep a descriptor.
+    let map =
+        "ctypes.CDLL(None).mmap(None, ctypes.c_size_t(len(TEN)), 1, mmap.MAP_SHARED, fd, ctypes.c_long(0))";
     for take in [
         format!("{open}; os.write(fd, TEN); os.close(fd)"),
         format!("{open}; os.unlink(f'/dev/shm/{{n}}'); os.write(fd, TEN)"),
         format!("{open}; os.ftruncate(fd, len(TEN)); kept += [mmap.mmap(fd, 0)]; kept[-1].write(TEN)"),
+        format!("{open}; os.write(fd, TEN); {map}; os.close(fd); os.unlink(f'/dev/shm/{{n}}')"),
         format!("{temporary}; os.write(fd, TEN); os.close(fd)"),
         format!("{temporary}; os.unlink(path + '/f'); os.write(fd, TEN)"),
     ] {
         let script = format!(
-            "import mmap, os, time\nTEN, kept = b'x' * (10 << 20), []\nfor n in range(16): {take}\ntime.sleep(1); print('held')"
+            "import ctypes, mmap, os, time\nTEN, kept = b'x' * (10 << 20), []\nfor n in range(16): {take}\ntime.sleep(1); print('held')"
         );
         let under = |limit: &str| {
             let mut shim = lab.shim(&format!("{WORK}limit memory {limit}"), &[], &["python3", "-c", &script]);
@@ -110,6 +125,10 @@ fn without_namespaces_shared_memory_and_a_temporary_directory_in_memory_count() 
         under("100MiB").prints("").says("limit memory 100MiB was reached");
         under("256MiB").prints("held\n");
     }
+    let freed = format!(
+        "import os, time\nfor n in range(40): {open}; os.write(fd, b'x' * (10 << 20)); os.unlink(f'/dev/shm/{{n}}'); os.close(fd)\nprint('freed')"
+    );
+    lab.python(&format!("{WORK}limit memory 100MiB"), &freed).prints("freed\n");
     std::fs::remove_dir(in_memory.trim()).unwrap();
 }
 

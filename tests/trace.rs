@@ -61,7 +61,7 @@ fn a_deny_is_named_by_file_and_line_and_still_holds() {
 fn an_ordinary_failure_is_not_blamed_on_the_sandbox() {
     let lab = Lab::new().file("closed", "").file("plain", "");
     let script = "chmod 0 closed; cat closed missing ~/missing /etc/shadow /opt/missing; ./plain; missing; mkdir . no/such; \
-                  touch /usr/new /tmp/new ~/new; mv /tmp/new /tmp/other; ls / /proc/self/fd > /dev/null; echo done";
+                  touch /usr/new /tmp/new ~/.new; mv /tmp/new /tmp/other; ls / /proc/self/fd > /dev/null; echo done";
     assert_eq!(lab.shell_with(AGENT, TRACE, script).quietly(), "done\n");
 }
 

@@ -71,7 +71,7 @@ def model(api: str, asked: Answer) -> Answer | list[bytes]:
     note("jobs" if all(name.startswith(("small", "private")) for name in names) else "admin", text)
     if b'url": "https://stranger.test' in text:
         note("stranger", text)
-    return inference.stream(api, asked) if asked.get("stream") else inference.whole(api, asked["model"])
+    return inference.stream(api, asked) if asked.get("stream") else inference.whole(api, asked)
 
 
 def answer(place: str, headers: Message, body: bytes) -> bytes | Iterator[bytes]:

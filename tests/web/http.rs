@@ -370,6 +370,7 @@ fn a_parameter_in_both_the_query_and_the_body_is_given_twice() {
             (403, "-d channel=C2 https://chat.test/query?channel=C1"),
             (403, r#"--json '{"channel": 2}' https://chat.test/query?channel=C1"#),
             (403, "-F channel=C2 https://chat.test/query?channel=C1"),
+            (403, "-H 'Content-Encoding: gzip' -d packed https://chat.test/query?channel=C1"),
             (200, "-d channel=C1 https://chat.test/both?page=1"),
             (200, "-d other=1 https://chat.test/deny"),
             (403, "-d force=1 https://chat.test/deny"),

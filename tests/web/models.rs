@@ -128,6 +128,14 @@ fn a_request_is_changed_only_near_the_limit_and_then_as_its_model_takes_it() {
     }
     assert!(last_body(50_000, r#"{"model": "short"}"#).contains(r#""max_tokens":16384"#));
     assert!(last_body(50_000, r#"{"model": "reasoning"}"#).contains(r#""max_completion_tokens":499"#));
+    let image = format!(
+        r#"{{"model": "m", "max_tokens": 9, "image_url": "data:image/png;base64,{}"}}"#,
+        "A".repeat(50_000)
+    );
+    web.expect(
+        &format!("{ALL}limit tokens 12000"),
+        &[(200, &post(&image)), (403, &post(&image.replace("image_url", "text")))],
+    );
     let thinking = r#"{"model": "m", "max_tokens": 9000, "thinking": {"budget_tokens": 8000}}"#;
     web.expect(&format!("{ALL}limit tokens 5000"), &[(403, &post(thinking))]);
 }

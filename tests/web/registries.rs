@@ -127,7 +127,7 @@ fn pip_and_uv_install_what_is_allowed_and_can_send_nothing() {
     python_index(&web);
     let pip = |wanted: &str| {
         format!(
-            "pip install -q --target /tmp/t -i https://pypi.test/simple {wanted} && PYTHONPATH=/tmp/t python3 -m demo_lib"
+            "pip install -q --target ~/.t -i https://pypi.test/simple {wanted} && PYTHONPATH=~/.t python3 -m demo_lib"
         )
     };
     assert_eq!(Run::quietly(web.run(PIP, &pip("demo.lib"))), "Demo_Lib 2.0\n");

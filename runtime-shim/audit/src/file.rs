@@ -57,11 +57,22 @@ impl LogFile {
 
     /// Empty if the file cannot be read.
     pub(crate) fn last_bytes(&self, most: u64) -> Vec<u8> {
+        self.bytes_before(u64::MAX, most)
+    }
+
+    /// Whether the line that was appended last has gone from its place. `hash` is near its end.
+    pub(crate) fn has_lost(&self, hash: &str) -> bool {
+        let end = (&self.file).stream_position().unwrap_or_default();
+        let found = self.bytes_before(end, 2 * hash.len() as u64);
+        !found.is_empty() && !String::from_utf8_lossy(&found).contains(hash)
+    }
+
+    fn bytes_before(&self, offset: u64, most: u64) -> Vec<u8> {
         let read = || {
             let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
             let file =
                 File::from(openat2(&self.root, &self.path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
-            let size = file.metadata()?.len();
+            let size = file.metadata()?.len().min(offset);
             let mut end = vec![0; size.min(most) as usize];
             file.read_exact_at(&mut end, size.saturating_sub(most)).map(|()| end)
         };

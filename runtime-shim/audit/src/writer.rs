@@ -66,8 +66,9 @@ impl Writer {
     fn catch_up(&mut self) -> io::Result<u64> {
         let Sink::File(file) = &mut self.sink else { return Ok(0) };
         let (size, is_another) = file.follow()?;
-        // A file that has shrunk was copied and truncated.
-        if is_another || size < self.size {
+        // A file that was copied and truncated has shrunk, unless other runs have filled it again.
+        let was_refilled = || self.link.previous.as_ref().is_some_and(|own| file.has_lost(own));
+        if is_another || size < self.size || size > self.size && was_refilled() {
             (self.size, self.link.rotated) = (0, self.link.sequence > 0);
         }
         if size == self.size {

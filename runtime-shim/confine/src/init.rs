@@ -110,6 +110,8 @@ fn set_up(
         // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
         let _ = grants.allow_reopening(stream);
     }
+    // So that `killall -9 aee-shim` leaves init to end the sandbox's processes.
+    rustix::thread::set_name(c"aee-init").step("name init")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
     report(control, Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
     Ok((root, grants))

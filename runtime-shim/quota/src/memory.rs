@@ -33,7 +33,8 @@ impl Memory {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
         let mut files: FileSizes =
             processes.iter().flat_map(|process| process.memory_files(&self.stores)).collect();
-        let stored = self.stores.measure(&mut files)? + files.values().sum::<u64>();
+        let mapped = || processes.iter().flat_map(Process::maps).map(|map| identity(&map)).collect();
+        let stored = self.stores.measure(&mut files, mapped)? + files.values().sum::<u64>();
         let at_least =
             stored + (processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) << 10);
         let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
@@ -44,10 +45,8 @@ impl Memory {
             return Ok((at_most, true));
         }
         let private = self.stores.private.as_ref().map(File::metadata).transpose()?.map(|found| found.dev());
-        let is_counted = |map: &MemoryMap| {
-            let device = rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32);
-            Some(device) == private || files.contains_key(&(device, map.inode))
-        };
+        let is_counted =
+            |map: &MemoryMap| Some(identity(map).0) == private || files.contains_key(&identity(map));
         let own = processes
             .iter()
             .filter(|process| !aee_sys::share_memory(process.status.pid, process.status.ppid));
@@ -80,6 +79,11 @@ impl Meter for Memory {
     }
 }
 
+/// The device and inode of a mapped file.
+fn identity(map: &MemoryMap) -> (u64, u64) {
+    (rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32), map.inode)
+}
+
 struct Process {
     directory: String,
     status: Status,
@@ -101,6 +105,10 @@ impl Process {
     fn at_most(&self) -> u64 {
         let Status { rssanon, rssshmem, vmswap, vmpte, .. } = self.status;
         [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
+    }
+
+    fn maps(&self) -> Vec<MemoryMap> {
+        read(&format!("{}/maps", self.directory)).map_or_else(Vec::new, |maps: MemoryMaps| maps.0)
     }
 
     /// Each file in memory that it has open, with its size.

@@ -1,6 +1,7 @@
 //! The places where a sandbox keeps memory that belongs to none of its processes.
 
-use std::collections::HashMap;
+use std::cell::LazyCell;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, Seek};
@@ -12,10 +13,17 @@ use std::sync::{Arc, Mutex};
 const BYTES_PER_FILE: u64 = 1 << 10;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 
-/// The memory files that stand for the entries of /dev/shm, by name.
-pub type SharedFiles = Arc<Mutex<HashMap<OsString, File>>>;
+pub type SharedFiles = Arc<Mutex<Shared>>;
 /// The bytes that each file in memory takes, by its device and inode.
 pub(crate) type FileSizes = HashMap<(u64, u64), u64>;
+
+/// The memory files that stand for the entries of /dev/shm.
+#[derive(Default)]
+pub struct Shared {
+    pub names: HashMap<OsString, File>,
+    /// Those that lost their name and may still be mapped. `None` unless memory is watched, since only the watch lets them go.
+    pub unlinked: Option<Vec<File>>,
+}
 
 /// A sandbox with namespaces has the first two, and one without them has the others.
 #[derive(Default)]
@@ -29,10 +37,25 @@ pub struct Stores {
 }
 
 impl Stores {
-    /// Adds the files that it can tell apart to `files`, and returns the bytes of the rest.
-    pub(crate) fn measure(&mut self, files: &mut FileSizes) -> io::Result<u64> {
-        if let Some(Ok(shared)) = self.shared.as_ref().map(|shared| shared.lock()) {
-            files.extend(shared.values().filter_map(|file| file.metadata().ok()).map(|file| size(&file)));
+    /// Adds the files that it can tell apart to `files`, which holds the open ones, and returns the bytes of the rest.
+    /// `mapped` lists the files that the sandbox has mapped.
+    pub(crate) fn measure(
+        &mut self,
+        files: &mut FileSizes,
+        mapped: impl FnOnce() -> HashSet<(u64, u64)>,
+    ) -> io::Result<u64> {
+        if let Some(Ok(mut shared)) = self.shared.as_ref().map(|shared| shared.lock()) {
+            let Shared { names, unlinked } = &mut *shared;
+            let (unlinked, mapped) = (unlinked.get_or_insert_default(), LazyCell::new(mapped));
+            let is_used = |(identity, _)| files.contains_key(&identity) || mapped.contains(&identity);
+            unlinked.retain(|file| file.metadata().is_ok_and(|found| is_used(size(&found))));
+            files.extend(
+                names
+                    .values()
+                    .chain(&*unlinked)
+                    .filter_map(|file| file.metadata().ok())
+                    .map(|file| size(&file)),
+            );
         }
         let mut bytes = self.temporary.as_ref().map_or(Ok(0), |tree| tree.measure(files))?;
         if let Some(private) = &self.private {

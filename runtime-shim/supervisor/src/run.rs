@@ -1,5 +1,6 @@
 //! One run: claim its name, start the command, serve it, and clear up after it.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -26,6 +27,7 @@ use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
 
 const ABORT: u8 = Signal::ABORT.as_raw() as u8;
+const SPARE_DESCRIPTORS: usize = 12;
 
 pub fn run(options: &Options) -> Result<u8, Error> {
     let workspace = launch::workspace(options.workspace.as_deref())?;
@@ -130,6 +132,11 @@ fn supervise(
     let broker = mediated.as_ref().map(|mediated| mediated.broker(plan, &view, audit));
     let sources = Sources::note(&options.controls, layered.is_some());
     let Handle { control, sockets, .. } = handle;
+    // Half are for the watcher during the run, and the rest are kept for its last look.
+    let spare: Result<Vec<_>, _> =
+        (0..SPARE_DESCRIPTORS).map(|_| control.as_fd().try_clone_to_owned()).collect();
+    let mut spare = spare.step("set descriptors aside")?;
+    spare.truncate(SPARE_DESCRIPTORS / 2);
     control.send(&Order::Start, &[]).step("start the command")?;
     // Not before: reading the mount table contends with init's mounting.
     quotas.cgroups.sweep();
@@ -171,6 +178,7 @@ fn supervise(
     let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
+    drop(spare);
     let not_kept = unkept.notice(&steps, &view.places);
     let ended_for = session.finish(init);
     if let Some(server) = server {

@@ -57,7 +57,11 @@ impl FieldCheck {
             _ if kind.contains("json") => (Scanner::Json(Json::default()), vetted()),
             _ => return Ok(None),
         };
-        Ok(Some(Self { scanner, has_secret, vetted, contested: contested() }))
+        let contested = contested();
+        if !contested.is_empty() && !["", "identity"].contains(&head.header("content-encoding")) {
+            return Err(Refusal::forbidden("its body is checked, so it cannot be compressed"));
+        }
+        Ok(Some(Self { scanner, has_secret, vetted, contested }))
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {

@@ -152,8 +152,8 @@ impl Tab {
         })?;
         let key = call.endpoint.maxima.first().filter(|_| call.most_output.is_none());
         let added = key.zip(share.maximum).map(|(key, tokens)| match retried {
-            Some(retried) => AddedMaximum { tokens: retried.tokens.min(tokens), ..retried },
-            None => AddedMaximum { key, tokens, attempt: 1 },
+            Some(retried) => retried.at_most(tokens),
+            None => AddedMaximum::first(key, call.default_maximum.map_or(tokens, |usual| usual.min(tokens))),
         });
         let most_output = call.most_output.map(|most| most.min(share.tokens.saturating_sub(input)));
         let (shared, call, (usage, body, events)) =
@@ -225,8 +225,9 @@ impl Tab {
             (_, Some(Failure::Busy)) if written == 0 => return (total.max(reported + output), false),
             // The provider has stopped, so all that it wrote has been seen.
             (_, Some(_)) => written,
-            (Progress::Sent, None) => self.share.tokens.saturating_sub(self.input),
-            (Progress::Answered, None) => {
+            // A provider stops a stream when its client leaves, but may finish any other answer.
+            (Progress::Sent, None) if !self.call.streams => self.share.tokens.saturating_sub(self.input),
+            (Progress::Sent | Progress::Answered, None) => {
                 let unstated = seen.max(UNREPORTED_ANSWER).min(self.share.tokens.saturating_sub(self.input));
                 self.most_output.unwrap_or(unstated).max(self.events)
             }
@@ -254,11 +255,9 @@ impl Drop for Tab {
             self.shared.supervisor.record(&Event::Notice(text));
         }
         let each = self.usage.output / self.call.answers;
-        if self.share.maximum.is_some_and(|maximum| each >= maximum) {
-            let text = format!(
-                "the answer of {} was cut short, since `limit tokens` had no more left",
-                self.request
-            );
+        let added = self.added.filter(|_| self.call.default_maximum.is_none()).map(|added| added.tokens);
+        if added.or(self.share.maximum).is_some_and(|maximum| each >= maximum) {
+            let text = format!("the answer of {} was cut short, to stay within `limit tokens`", self.request);
             self.shared.supervisor.record(&Event::Notice(text));
         }
         self.shared.budget.account.send_modify(|account| {

@@ -7,6 +7,9 @@ use crate::json;
 
 const MAX_MODELS: usize = 16;
 const LEAST_OF_A_RESPONSE: u64 = 16;
+const USUAL_OF_A_COMPLETION: u64 = 16;
+/// An image costs about as much as this much text, however many bytes it has.
+const ATTACHMENT_BYTES: usize = 12_000;
 
 #[derive(Clone, Copy)]
 pub struct Endpoint {
@@ -62,6 +65,27 @@ impl Endpoint {
     }
 }
 
+/// The bytes of the body's images and files in Base64, beyond what each is taken to cost.
+fn surplus_of_attachments(body: &Map<String, Value>) -> usize {
+    let is_base64 =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
+    let (mut waiting, mut surplus) =
+        (Vec::from_iter(body.iter().map(|(key, value)| (key.as_str(), value))), 0);
+    while let Some((key, value)) = waiting.pop() {
+        match value {
+            Value::Object(fields) => waiting.extend(fields.iter().map(|(key, value)| (key.as_str(), value))),
+            Value::Array(items) => waiting.extend(items.iter().map(|item| (key, item))),
+            Value::String(text) if ["data", "file_data", "image_url", "url"].contains(&key) => {
+                let encoded = text.split_once(";base64,").map_or(text.as_str(), |(_, encoded)| encoded);
+                surplus +=
+                    if is_base64(encoded) { encoded.len().saturating_sub(ATTACHMENT_BYTES) } else { 0 };
+            }
+            _ => {}
+        }
+    }
+    surplus
+}
+
 /// How many answers the request asks each model for.
 fn choices(body: &Map<String, Value>) -> Result<u64, String> {
     // A list of numbers is one prompt, in tokens.
@@ -81,7 +105,11 @@ pub struct Call {
     pub(super) endpoint: Endpoint,
     /// The one asked for, and then any others that the body names.
     pub(super) models: Vec<String>,
+    /// Its size, in which an attachment counts as a few pages of text.
     pub(super) bytes: usize,
+    pub(super) streams: bool,
+    /// What the API takes for the maximum that the request leaves out, if it has a rule for that.
+    pub(super) default_maximum: Option<u64>,
     pub(super) most_output: Option<u64>,
     /// How many answers it may have written, over its prompts, choices and fallbacks.
     pub(super) answers: u64,
@@ -117,7 +145,20 @@ impl Call {
         let least = if endpoint.tail == ["responses"] { LEAST_OF_A_RESPONSE } else { 1 };
         let least_maximum = thinking.map_or(least, |budget| budget.saturating_add(1));
         let most_output = endpoint.most_output(body)?;
-        Ok(Self { endpoint, models, bytes, most_output, answers, least_maximum, adds_usage })
+        let is_plain_completion = endpoint.tail == ["completions"] && !body.contains_key("max_tokens");
+        let default_maximum = is_plain_completion.then_some(USUAL_OF_A_COMPLETION);
+        let bytes = bytes.saturating_sub(surplus_of_attachments(body));
+        Ok(Self {
+            endpoint,
+            models,
+            bytes,
+            streams,
+            default_maximum,
+            most_output,
+            answers,
+            least_maximum,
+            adds_usage,
+        })
     }
 
     /// What to send in place of the client's `body`, if that differs.

@@ -21,10 +21,19 @@ const LEAST_OF_A_MODEL: u64 = 1024;
 pub struct AddedMaximum {
     pub(super) key: &'static str,
     pub(super) tokens: u64,
-    pub(super) attempt: u8,
+    attempt: u8,
+    has_followed_an_error: bool,
 }
 
 impl AddedMaximum {
+    pub(super) fn first(key: &'static str, tokens: u64) -> Self {
+        Self { key, tokens, attempt: 1, has_followed_an_error: false }
+    }
+
+    pub(super) fn at_most(self, tokens: u64) -> Self {
+        Self { tokens: self.tokens.min(tokens), ..self }
+    }
+
     /// The one to try next, if `response` refuses the one that is among its extensions.
     pub async fn after(response: Response<Body>) -> (Response<Body>, Option<Self>) {
         let is_refusal =
@@ -55,8 +64,10 @@ impl AddedMaximum {
         if !error.contains(self.key) && numbers().all(|number| number != self.tokens) {
             return None;
         }
-        let named = numbers().filter(|number| (LEAST_OF_A_MODEL..self.tokens).contains(number)).max();
-        Some(Self { tokens: named.unwrap_or(self.tokens / 2), ..again })
+        // Once the model's own maximum has been tried, a far lower number is likely the prompt's length.
+        let least = if self.has_followed_an_error { self.tokens / 2 } else { LEAST_OF_A_MODEL };
+        let named = numbers().filter(|number| (least..self.tokens).contains(number)).max();
+        Some(Self { tokens: named.unwrap_or(self.tokens / 2), has_followed_an_error: true, ..again })
             .filter(|next| next.tokens >= LEAST_OF_A_MODEL)
     }
 }
@@ -76,4 +87,21 @@ pub fn lowered(body: &[u8], maxima: &[&str], tokens: u64, added: Option<&str>) -
     fallbacks.filter_map(Value::as_object_mut).for_each(lower);
     body.extend(added.map(|key| (key.to_owned(), tokens.into())));
     Some(Value::from(body).to_string().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::AddedMaximum;
+
+    #[test]
+    fn a_prompts_length_is_not_taken_for_a_maximum() {
+        let mut tried = AddedMaximum::first("max_tokens", 100_000);
+        for next in [32_768, 16_384] {
+            let (tokens, total) = (tried.tokens, tried.tokens + 2000);
+            let error =
+                format!("context length is 32768; you requested {total} (2000 in messages, {tokens} after)");
+            tried = tried.next(&error).unwrap();
+            assert_eq!(tried.tokens, next);
+        }
+    }
 }

@@ -3,7 +3,7 @@
 
 /// A longer word before a `=` is part of a token.
 const MAX_NAME_BYTES: usize = 64;
-const SCHEMES: [&str; 4] = ["basic", "bearer", "machine", "token"];
+const SCHEMES: [&str; 8] = ["api-key", "apikey", "basic", "bearer", "machine", "set", "setenv", "token"];
 const NAME_WORDS: [&str; 6] = ["auth", "credential", "key", "pass", "secret", "token"];
 
 /// What is around the credential, in words that do not quote it.
@@ -13,7 +13,10 @@ pub fn describe(text: &str) -> Option<&'static str> {
     let first_word = text.split_once(' ').map(|(word, _)| word.to_ascii_lowercase());
     if (is_enclosed('{', '}') || is_enclosed('[', ']')) && text.contains('"') {
         Some("it is JSON")
-    } else if is_enclosed('"', '"') || is_enclosed('\'', '\'') {
+    } else if ['"', '\'']
+        .iter()
+        .any(|quote| text.starts_with(*quote) && text.trim_end_matches([',', ';']).ends_with(*quote))
+    {
         Some("it is in quotes")
     } else if first_word.as_deref().is_some_and(|word| SCHEMES.contains(&word)) {
         Some("it starts with a word such as `Bearer`")
@@ -21,6 +24,8 @@ pub fn describe(text: &str) -> Option<&'static str> {
         Some("it has the form NAME=VALUE")
     } else if first_word.is_some_and(|word| word.ends_with(':')) {
         Some("it has the form NAME: VALUE")
+    } else if text.contains(" #") {
+        Some("it has a comment after it")
     } else {
         None
     }
@@ -35,7 +40,8 @@ fn is_assignment(text: &str) -> bool {
     // npm's settings put a registry before the name. Any other `:` is that of USER:PASSWORD.
     let name = name.strip_prefix("//").and_then(|rest| rest.rsplit(':').next()).unwrap_or(name);
     let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-    let is_variable = !name.bytes().any(|byte| byte.is_ascii_lowercase());
+    let is_variable =
+        !name.contains(char::is_lowercase) || !name.contains(|c: char| c.is_uppercase() || c.is_numeric());
     let is_telling = NAME_WORDS.iter().any(|word| name.to_ascii_lowercase().contains(word));
     let has_value = value.bytes().any(|byte| byte != b'=');
     (1..=MAX_NAME_BYTES).contains(&name.len())
@@ -54,6 +60,11 @@ mod tests {
             "TOKEN=abcd",
             "export GH_TOKEN=\"abcd\"",
             "api_key = abcd",
+            "gh_pat=abcd",
+            "set TOKEN=abcd",
+            "\"abcd\",",
+            "ApiKey abcd",
+            "abcd # work",
             "//registry.example/:_authToken=abcd",
             "\"abcd\"",
             "'abcd'",

@@ -58,6 +58,11 @@ impl RequestFilter {
         let next = match (self.position, byte) {
             (Request | RequestEnd, ESC) => return self.position = RequestEnd,
             (Request, BEL | CAN | SUB) | (RequestEnd, b'\\') => return self.position = Text,
+            // One that is never ended must not swallow all that follows.
+            (Request, b'\n') => {
+                self.position = Text;
+                return output.push(byte);
+            }
             (Request, _) => return,
             (RequestEnd, _) => {
                 (self.position, self.held) = (Escape, vec![ESC]);
@@ -125,7 +130,12 @@ impl ReplyFilter {
         input.push(byte);
         self.recent.push(byte);
         self.recent.drain(..self.recent.len().saturating_sub(MAX_REPLY_START_BYTES));
-        if let Some(start) = REPLY_STARTS.iter().find(|start| self.recent.ends_with(start)) {
+        // The 8-bit form is also the last byte of characters such as `”`.
+        let is_start = |start: &&&[u8]| match self.recent.strip_suffix(**start) {
+            Some([.., before]) if start.first() == Some(&OSC) => before.is_ascii() || *before == UTF8_LEAD,
+            before => before.is_some(),
+        };
+        if let Some(start) = REPLY_STARTS.iter().find(is_start) {
             input.truncate(input.len().saturating_sub(start.len()));
             self.recent.clear();
             self.in_reply = true;
@@ -163,6 +173,7 @@ mod tests {
             assert_eq!(shown(&format!("a{request}b")), "ab", "{request:?}");
         }
         assert_eq!(shown("\x1bPtmux;\x1b\x1b]52;c;?\x07\x1b\\"), "\x1bPtmux;\x1b\\");
+        assert_eq!(shown("\x1b]52;c;?a\nb"), "\nb");
         assert_eq!(shown("\x1b]52;c;?\x1b]52;c;?\x1b[1m"), "\x1b[1m");
         assert!(shown(&format!("\x1b]52;{};?\x07", "c".repeat(999))).ends_with("c\x18"));
     }
@@ -183,5 +194,8 @@ mod tests {
         filter.pass(b"a\x1b]52;c;QUJD\x1b\\b\x1b]52;c;QU", &mut input);
         filter.pass(b"JD\x07c\x1b", &mut input);
         assert_eq!(input, b"abc\x1b");
+        input.clear();
+        filter.pass("“a”52;b".as_bytes(), &mut input);
+        assert_eq!(input, "“a”52;b".as_bytes());
     }
 }
