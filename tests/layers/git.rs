@@ -136,13 +136,11 @@ fn the_repository_of_a_linked_worktree_is_in_the_layer_too() {
 #[test]
 fn a_linked_worktree_on_another_mount_is_applied_and_its_hooks_stay_protected() {
     let lab = with_history();
-    let script = format!(
-        "mkdir ../other; mount -t tmpfs none ../other; git worktree add -qb work ../other/linked; rm -r .git/hooks; cd ../other/linked
-        turn() {{ aee-shim run --copy-on-write --name box -- bash -c \"$1\"; }}
+    let script = "mkdir ../other; mount -t tmpfs none ../other; git worktree add -qb work ../other/linked; rm -r .git/hooks; cd ../other/linked
+        turn() { aee-shim run --copy-on-write --name box -- bash -c \"$1\"; }
         turn 'echo mine >> README; git -c user.name=a -c user.email=a@a.test commit -qam agent'; aee-shim apply box > /dev/null
         turn 'git branch mine; mkdir ~/project/.git/hooks'; aee-shim apply box --skip-refused > /dev/null
-        git log -1 --format=%s; git status -s; git branch --list mine; (ls -A; ls -A ~/project/.git) | grep -e aee -e hooks"
-    );
+        git log -1 --format=%s; git status -s; git branch --list mine; (ls -A; ls -A ~/project/.git) | grep -e aee -e hooks".to_string();
     crate::support::Run::of(lab.command("unshare").args(["-Urm", "bash", "-c", &script]))
         .prints("agent\n")
         .says(".git/hooks/: protected by std.protect");

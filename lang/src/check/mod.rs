@@ -60,7 +60,7 @@ pub fn file(source: &Source, index: usize) -> Parsed {
             break;
         }
     }
-    parsed.diagnostics.extend(parsed.warnings.drain(..));
+    parsed.diagnostics.append(&mut parsed.warnings);
     parsed.diagnostics.sort_by_key(|diagnostic| diagnostic.span.start);
     parsed.diagnostics.dedup();
     parsed.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.source = index);
