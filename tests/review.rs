@@ -96,10 +96,13 @@ fn limits_secrets_and_modifiers_are_compared_too() {
     let lab = Lab::new();
     let (post, model) = ("allow http POST \"https://a.example/x\"", "allow model \"https://a.example\"\n");
     let any = "allow http ANY \"https://a.example/**\"";
+    let no_model = "deny model \"https://a.example\" models \"large\"";
     let other = "allow http POST \"https://b.example/x\"";
     for (kind, old, new) in [
         ("limit", "limit cpu 1", "limit cpu 1.5"),
         ("limit", &format!("{model}limit tokens 5"), model),
+        ("limit", "allow write \"/dev/nvidia0\"\nlimit gpu memory 1GiB", "allow write \"/dev/nvidia0\""),
+        ("limit", &format!("{any}\n{no_model}\nlimit tokens 5"), &format!("{any}\n{no_model}")),
         ("optional", "limit cpu 1", "limit cpu 1 optional"),
         ("optional", "allow read \".\"\ndeny read \"./a\"", "allow read \".\"\ndeny read \"./a\" optional"),
         ("trusted", post, &format!("{post} trusted")),

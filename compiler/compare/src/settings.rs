@@ -47,16 +47,28 @@ fn amount(limit: Limit) -> u128 {
 /// Whether the policy grants anything that `limit` counts. If not, it needs no such limit.
 fn can_use(policy: &Policy, limit: Limit) -> bool {
     let mut grants = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow).map(|rule| &rule.kind);
+    let is_network = |kind: &Kind| matches!(kind, Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_));
+    let names_a_model = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.service == Service::Model);
     match limit {
-        Limit::Tokens(_) => {
-            grants.any(|kind| matches!(kind, Kind::Web(web) if web.service == Service::Model))
-        }
-        Limit::GpuMemory(_) | Limit::GpuCompute(_) => grants.any(|kind| matches!(kind, Kind::Gpu(_))),
-        Limit::Upload(_) => {
-            grants.any(|kind| matches!(kind, Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_)))
-        }
+        // An API that only a `deny model` names is counted too, where another rule lets requests reach it.
+        Limit::Tokens(_) => policy.rules.iter().any(names_a_model) && grants.any(is_network),
+        Limit::GpuMemory(_) | Limit::GpuCompute(_) => grants.any(|kind| match kind {
+            Kind::Files { paths, .. } => paths.list.iter().any(may_be_a_gpu),
+            _ => matches!(kind, Kind::Gpu(_)),
+        }),
+        Limit::Upload(_) => grants.any(is_network),
         Limit::Memory(_) | Limit::Cpu(_) | Limit::Processes(_) | Limit::Time(_) => true,
     }
+}
+
+/// A rule on files can grant a GPU by its device. Any but the everyday ones is taken to be one.
+fn may_be_a_gpu(path: &PathPattern) -> bool {
+    const EVERYDAY: [&str; 8] = ["full", "null", "pts", "random", "shm", "tty", "urandom", "zero"];
+    let (Anchor::Root, [directory, device, ..]) = (&path.anchor, path.segments.as_slice()) else {
+        return false;
+    };
+    directory.literal().is_none_or(|name| name == "dev")
+        && device.literal().is_none_or(|name| !EVERYDAY.contains(&name))
 }
 
 fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
