@@ -76,11 +76,15 @@ struct Survey<'a> {
     policy: &'a Policy,
     evaluator: Evaluator<'a>,
     places: &'a Places,
+    /// A file that stands for a whole tree, with what that tree is.
+    wholes: [(Vec<String>, &'static str); 3],
+    /// Each usual place for keys, in the user's home and in anyone's, with its name there.
+    key_places: Vec<(Vec<String>, &'static str)>,
 }
 
 /// The author's own, in the order of the rules. Those marked `trusted` are among them.
 pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Broad<'a>> {
-    let survey = Survey { policy, evaluator: Evaluator::new(policy, places.clone()), places };
+    let survey = Survey::new(policy, places);
     let is_own_grant = |rule: &&Rule| {
         rule.effect == Effect::Allow && !rule.asks && !policy.modules.contains_key(&rule.origin.source)
     };
@@ -99,7 +103,31 @@ pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
     grants(policy, places).into_iter().filter(|broad| !broad.rule.trusted).map(warn).collect()
 }
 
+fn names(places: &Places, path: &str) -> Vec<String> {
+    let start = if path.starts_with('~') { places.of(&Anchor::Home).concat() } else { Vec::new() };
+    start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
+}
+
 impl<'a> Survey<'a> {
+    fn new(policy: &'a Policy, places: &'a Places) -> Self {
+        let wholes = [
+            (format!("/{ANY_NAME}/{ANY_NAME}"), "every file of this machine that its user can reach"),
+            (format!("~/{ANY_NAME}"), "the whole home, with the keys and logins in it"),
+            (format!("/home/{ANY_NAME}/{ANY_NAME}"), "every home on this machine"),
+        ];
+        let in_homes = |place| {
+            [format!("~/{place}"), format!("/home/{ANY_NAME}/{place}")]
+                .map(|path| (names(places, &path), place))
+        };
+        Self {
+            policy,
+            evaluator: Evaluator::new(policy, places.clone()),
+            places,
+            wholes: wholes.map(|(path, what)| (names(places, &path), what)),
+            key_places: secrets::PLACES.into_iter().flat_map(in_homes).collect(),
+        }
+    }
+
     fn of(&self, rule: &'a Rule) -> Option<Broad<'a>> {
         const REMOVE: &str = "remove it, and run such programs outside the sandbox";
         let outside = |target: String| {
@@ -161,32 +189,23 @@ impl<'a> Survey<'a> {
         (!is_spared && !self.is_denied(&request)).then_some(level)
     }
 
-    fn names(&self, path: &str) -> Vec<String> {
-        let start = if path.starts_with('~') { self.places.of(&Anchor::Home).concat() } else { Vec::new() };
-        start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
-    }
-
     fn files(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
         if !matches!(target.anchor, Anchor::Root | Anchor::Home) {
             return None;
         }
-        let wholes = [
-            (format!("/{ANY_NAME}/{ANY_NAME}"), "every file of this machine that its user can reach"),
-            (format!("~/{ANY_NAME}"), "the whole home, with the keys and logins in it"),
-            (format!("/home/{ANY_NAME}/{ANY_NAME}"), "every home on this machine"),
-        ];
-        let level = |path: &[String]| self.level(FileAction::Read, target, paths, path);
-        if let Some((_, what)) = wholes.iter().find(|(path, _)| level(&self.names(path)).is_some()) {
+        // Most targets start elsewhere than any of the paths, which is quick to see.
+        let mut start = self.places.of(&target.anchor).concat();
+        start.extend(target.segments.iter().map_while(Segment::literal).map(str::to_owned));
+        let level = |path: &[String]| {
+            path.starts_with(&start).then(|| self.level(FileAction::Read, target, paths, path))?
+        };
+        if let Some((_, what)) = self.wholes.iter().find(|(path, _)| level(path).is_some()) {
             return Some(format!("{target} covers {what}"));
         }
         // A rule that names such a place says what it means.
-        let holds = |place: &&str| {
-            let each =
-                [format!("~/{place}"), format!("/home/{ANY_NAME}/{place}")].map(|path| self.names(&path));
-            each.iter()
-                .any(|path| level(path).is_some_and(|level| level < path.len() || !target.is_literal()))
-        };
-        let place = secrets::PLACES.into_iter().find(holds)?;
+        let holds =
+            |path: &[String]| level(path).is_some_and(|level| level < path.len() || !target.is_literal());
+        let (_, place) = self.key_places.iter().find(|(path, _)| holds(path))?;
         Some(format!("{target} covers \"~/{place}\", where a login or a key is usually kept"))
     }
 
@@ -197,14 +216,15 @@ impl<'a> Survey<'a> {
         {
             return (!paths.except.contains(target)).then(|| target.to_string());
         }
-        let mut names = target.segments.iter().filter_map(Segment::literal);
-        let user = names.find(|name| name.parse::<u32>().is_ok()).unwrap_or("1000");
+        let mut plain = target.segments.iter().filter_map(Segment::literal);
+        let user = plain.find(|name| name.parse::<u32>().is_ok()).unwrap_or("1000");
         let by_older_name =
             ENGINES.iter().filter(|path| path.starts_with("/run")).map(|path| format!("/var{path}"));
         let mut each =
             ENGINES.map(str::to_owned).into_iter().chain(by_older_name).map(|path| path.replace('*', user));
-        let is_reached =
-            |path: &String| self.level(FileAction::Socket, target, paths, &self.names(path)).is_some();
+        let is_reached = |path: &String| {
+            self.level(FileAction::Socket, target, paths, &names(self.places, path)).is_some()
+        };
         each.find(is_reached).filter(|_| target.anchor != Anchor::Workspace).map(|path| format!("\"{path}\""))
     }
 

@@ -72,7 +72,7 @@ pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<Spanned<'_
         let (mut current, mut at_line_start) = (Statement::default(), false);
         while let Some((token, span)) = tokens.peek().cloned() {
             let is_newline = token == Ok(Token::Newline);
-            if !is_newline && at_line_start && current.length > 0 && !current.continues_with(token.ok()) {
+            if !is_newline && at_line_start && current.has_begun() && !current.continues_with(token.ok()) {
                 break;
             }
             if !is_newline {
@@ -89,7 +89,6 @@ pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<Spanned<'_
 struct Statement<'a> {
     /// Those before the first error.
     tokens: Vec<Spanned<'a>>,
-    length: usize,
     /// The `&&` and `||` so far.
     joins: usize,
     after_comma: bool,
@@ -100,6 +99,10 @@ struct Statement<'a> {
 }
 
 impl<'a> Statement<'a> {
+    fn has_begun(&self) -> bool {
+        !self.tokens.is_empty() || self.error.is_some()
+    }
+
     fn continues_with(&self, next: Option<Token<'_>>) -> bool {
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
@@ -118,7 +121,6 @@ impl<'a> Statement<'a> {
     }
 
     fn push(&mut self, source: &Source, token: Option<Token<'a>>, span: Span) {
-        self.length += 1;
         self.after_comma = token.map_or(self.after_comma, |token| token == Token::Comma);
         match token {
             Some(Token::OpenBrace) => self.in_braces = true,
@@ -148,7 +150,7 @@ impl<'a> Statement<'a> {
             (Code::TooDeep, format!("this condition nests more than {MAX_NESTING} deep"))
         } else if self.joins >= MAX_TERMS {
             (Code::TooLarge, format!("this condition has more than {MAX_TERMS} tests"))
-        } else if self.length > MAX_TOKENS {
+        } else if self.tokens.len() >= MAX_TOKENS {
             (Code::TooLarge, format!("this statement has more than {MAX_TOKENS} words, strings and signs"))
         } else {
             return None;

@@ -12,7 +12,7 @@ mod toolchains;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use aee_lang::{Evaluator, Source};
+use aee_lang::{Evaluator, Policy, Source};
 use aee_plan::{Architecture, quote};
 
 use self::project::Project;
@@ -57,8 +57,11 @@ pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
     start.draft.paragraph();
     start.draft.comment("Quotas for the whole sandbox, such as:");
     ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| start.draft.comment(limit));
-    let history = committed(&project, &mut start);
-    expect(&project, &history, &mut start);
+    let policy = compile_text(&start.draft.finish(), Architecture::NATIVE).policy;
+    let history = History::search(&policy, &project.places);
+    start.draft.paragraph();
+    history.lines().iter().for_each(|line| start.draft.comment(&format!("Warning: {line}.")));
+    expect(&project, &policy, &history, &mut start);
 
     let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
         std::io::ErrorKind::AlreadyExists => refusal(),
@@ -115,17 +118,8 @@ fn hide_settings(project: &Project, start: &mut Start) {
     start.tests.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
 }
 
-/// Says which of the denied files are not hidden after all.
-fn committed(project: &Project, start: &mut Start) -> History {
-    let policy = compile_text(&start.draft.finish(), Architecture::NATIVE).policy;
-    let history = History::search(&policy, &project.places);
-    start.draft.paragraph();
-    history.lines().iter().for_each(|line| start.draft.comment(&format!("Warning: {line}.")));
-    history
-}
-
 /// Each is written with the verdict that it has now, so that a later change to that is noticed.
-fn expect(project: &Project, history: &History, start: &mut Start) {
+fn expect(project: &Project, policy: &Policy, history: &History, start: &mut Start) {
     let usual = [
         "write \".\"",
         "read \"./.env\"",
@@ -133,11 +127,10 @@ fn expect(project: &Project, history: &History, start: &mut Start) {
         "write \"./.git/hooks/pre-commit\"",
         "connect \"paste.example\"",
     ];
-    let policy = compile_text(&start.draft.text, Architecture::NATIVE).policy;
     // An `expect deny` would promise that a committed file is out of reach.
     let mut seen: Vec<_> = history.committed.iter().map(|file| format!("read {}", file.path)).collect();
     start.tests.retain(|phrase| !phrase.contains(TOKEN_MARK));
-    let evaluator = Evaluator::new(&policy, project.places.clone());
+    let evaluator = Evaluator::new(policy, project.places.clone());
     start.section("`aeepc check` runs these.");
     for phrase in usual.into_iter().map(str::to_owned).chain(std::mem::take(&mut start.tests)) {
         let request = aee_lang::request(&Source::new("", &phrase)).ok().and_then(|mut all| all.pop());

@@ -36,9 +36,9 @@ pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
             || (name.contains('{') && name.contains(','))
             || (name.contains('[') && name.contains('*'))
     };
-    if c.warning.is_none() && c.last_text().split('/').any(from_a_shell) {
+    if c.last_text().split('/').any(from_a_shell) {
         let message = "only `*` and `**` are wildcards, so this matches `?`, `[]` and `{}` as they stand";
-        c.warning = Some(c.error(Code::NoEffect, message, "list each path, as in: \"./*.pem\", \"./*.key\""));
+        c.warn(Some(c.error(Code::NoEffect, message, "list each path, as in: \"./*.pem\", \"./*.key\"")));
     }
     Ok(path)
 }

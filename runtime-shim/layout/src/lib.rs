@@ -40,9 +40,7 @@ pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
 pub use crate::path_tree::directories_above;
 pub use crate::places::Places;
-pub use crate::state::{
-    ASIDE, State, control_directory, create_private, open_without_links, state_directory,
-};
+pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
 use crate::survey::Survey;
 pub use crate::system::NAME_FILES;
 use crate::tree::{Builder, Layout};

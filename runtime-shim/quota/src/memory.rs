@@ -33,7 +33,14 @@ impl Memory {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
         let mut files: FileSizes =
             processes.iter().flat_map(|process| process.memory_files(&self.stores)).collect();
-        let mapped = || processes.iter().flat_map(Process::maps).map(|map| identity(&map)).collect();
+        let mapped = || {
+            processes
+                .iter()
+                .filter_map(|process| process.maps("maps"))
+                .flatten()
+                .map(|map| identity(&map))
+                .collect()
+        };
         let stored = self.stores.measure(&mut files, mapped)? + files.values().sum::<u64>();
         let at_least =
             stored + (processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) << 10);
@@ -107,8 +114,9 @@ impl Process {
         [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
     }
 
-    fn maps(&self) -> Vec<MemoryMap> {
-        read(&format!("{}/maps", self.directory)).map_or_else(Vec::new, |maps: MemoryMaps| maps.0)
+    /// `name` is `maps`, or one of the fuller lists beside it.
+    fn maps(&self, name: &str) -> Option<Vec<MemoryMap>> {
+        read(&format!("{}/{name}", self.directory)).map(|maps: MemoryMaps| maps.0)
     }
 
     /// Each file in memory that it has open, with its size.
@@ -124,12 +132,11 @@ impl Process {
 
     /// Its proportional share, without the shared memory that `is_counted` elsewhere.
     fn share(&self, is_counted: impl Fn(&MemoryMap) -> bool) -> u64 {
-        let maps = |name: &str| read(&format!("{}/{name}", self.directory)).map(|maps: MemoryMaps| maps.0);
         let field = |map: &MemoryMap, name: &str| map.extension.map.get(name).copied().unwrap_or(0);
         let exact = || {
-            let all = maps("smaps_rollup")?.pop()?;
+            let all = self.maps("smaps_rollup")?.pop()?;
             let shared = field(&all, "Pss_Shmem");
-            let counted = if shared > 0 { maps("smaps")? } else { Vec::new() };
+            let counted = if shared > 0 { self.maps("smaps")? } else { Vec::new() };
             let counted =
                 counted.iter().filter(|map| matches!(map.pathname, MMapPath::Vsys(_)) || is_counted(map));
             let shared = shared.saturating_sub(counted.map(|map| field(map, "Pss")).sum());

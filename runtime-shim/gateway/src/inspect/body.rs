@@ -102,10 +102,8 @@ impl Sent {
 
     /// For a body that is passed on, so that what we read is what the server does.
     pub async fn unencoded(&mut self, head: &Head) -> Result<&[u8], Refusal> {
-        match head.header("content-encoding") {
-            "" | "identity" => self.whole().await,
-            _ => Err(Refusal::forbidden("its body is checked, so it cannot be compressed")),
-        }
+        head.refuse_compression()?;
+        self.whole().await
     }
 
     /// The body of a POST of JSON, which is passed on.

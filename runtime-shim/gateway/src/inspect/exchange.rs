@@ -73,7 +73,7 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         let lease = renewal::lease(connection, &head, &approval)
             .ok_or_else(|| denial(Refusal::forbidden(crate::rules::OVERTAKEN)))?;
         let response = match &approval.handling {
-            Some(Handling::Model(_)) => {
+            Some(Handling::Model(call)) if call.sets_no_maximum() && connection.shared.budget.is_set() => {
                 forward_to_model(connection, &head, &mut sent, &approval, &lease).await
             }
             _ => forward(connection, &head, &mut sent, &approval, (upgrade, &lease), None).await,
@@ -100,12 +100,14 @@ async fn forward_to_model(
     approval: &Approval<'_>,
     lease: &Arc<Lease>,
 ) -> Result<Response<Body>, Refusal> {
-    let (original, mut maximum) = (connection.shared.budget.is_set().then(|| sent.read.clone()), None);
+    let (original, mut maximum) = (sent.read.clone(), None);
     loop {
         let response = forward(connection, head, sent, approval, (None, lease), maximum).await?;
         let (response, next) = AddedMaximum::after(response).await;
-        let Some((next, original)) = next.zip(original.clone()) else { return Ok(response) };
-        (maximum, sent.read) = (Some(next), original);
+        if next.is_none() {
+            return Ok(response);
+        }
+        (maximum, sent.read) = (next, original.clone());
     }
 }
 

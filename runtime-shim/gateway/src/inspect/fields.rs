@@ -58,8 +58,8 @@ impl FieldCheck {
             _ => return Ok(None),
         };
         let contested = contested();
-        if !contested.is_empty() && !["", "identity"].contains(&head.header("content-encoding")) {
-            return Err(Refusal::forbidden("its body is checked, so it cannot be compressed"));
+        if !contested.is_empty() {
+            head.refuse_compression()?;
         }
         Ok(Some(Self { scanner, has_secret, vetted, contested }))
     }

@@ -142,6 +142,14 @@ impl Head {
         form_urlencoded::parse(self.query.as_deref().unwrap_or_default().as_bytes())
     }
 
+    /// For a body that is checked as it stands.
+    pub fn refuse_compression(&self) -> Result<(), Refusal> {
+        match self.header("content-encoding") {
+            "" | "identity" => Ok(()),
+            _ => Err(Refusal::forbidden("its body is checked, so it cannot be compressed")),
+        }
+    }
+
     pub fn has_query(&self) -> bool {
         self.query.as_ref().is_some_and(|query| !query.is_empty())
     }

@@ -143,14 +143,15 @@ impl Tab {
         let Some((quota, origin)) = limit.as_ref().filter(|_| call.endpoint.work != Work::Count) else {
             return Ok(None);
         };
-        let (input, statement) = ((call.bytes as u64).div_ceil(BYTES_A_TOKEN), quota.statement());
+        let input = (call.bytes as u64).div_ceil(BYTES_A_TOKEN);
         let share = shared.budget.set_aside(call, input, quota.amount).await.map_err(|spent| {
             shared.supervisor.record(&Event::OverLimit(*quota, origin));
+            let statement = quota.statement();
             Refusal::forbidden(format!(
                 "{spent} tokens are used, which leaves too few for it under `{statement}` at {origin}; to allow it, raise that limit"
             ))
         })?;
-        let key = call.endpoint.maxima.first().filter(|_| call.most_output.is_none());
+        let key = call.endpoint.maxima.first().filter(|_| call.sets_no_maximum());
         let added = key.zip(share.maximum).map(|(key, tokens)| match retried {
             Some(retried) => retried.at_most(tokens),
             None => AddedMaximum::first(key, call.default_maximum.map_or(tokens, |usual| usual.min(tokens))),

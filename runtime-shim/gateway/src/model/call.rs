@@ -161,6 +161,10 @@ impl Call {
         })
     }
 
+    pub fn sets_no_maximum(&self) -> bool {
+        self.most_output.is_none()
+    }
+
     /// What to send in place of the client's `body`, if that differs.
     pub fn rewritten(&self, body: &Value, model: Option<&str>) -> Option<Bytes> {
         let mut body = body.as_object().filter(|_| model.is_some() || self.adds_usage)?.clone();
