@@ -1,4 +1,8 @@
 #[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: aee_runtime_shim::ErasingAllocator = aee_runtime_shim::ErasingAllocator;
+
+#[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
     aee_runtime_shim::main()
 }

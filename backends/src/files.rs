@@ -1,13 +1,16 @@
-//! Lowers file rules to Landlock grants and mounts.
+//! Lowers file rules to Landlock grants, and to the rules that narrow them.
 //!
-//! Landlock can only add access, so a `deny` or an `except` inside a grant is
-//! held by a mount. Patterns stay unmatched: that needs the disk, at launch.
+//! Landlock can only add access, so a `deny` or an `except` inside a grant is not held
+//! here: the broker decides it at each access. Patterns stay unmatched until then.
 
-use aee_lang::{FileAction, PathPattern, Targets};
-use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
+use aee_lang::{FileAction, Kind, PathPattern, Policy, Rule, Targets};
+use aee_plan::{
+    Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn, Unless,
+};
 use serde_json::{Value, json};
 
 pub fn rule(
+    (policy, written): (&Policy, &Rule),
     origin: Origin,
     effect: Effect,
     actions: &[FileAction],
@@ -24,8 +27,24 @@ pub fn rule(
     };
     let access = actions.iter().map(implied).fold(Access::NONE, |all, one| all | one);
     let lower = |paths: &[PathPattern]| paths.iter().map(pattern).collect();
-    let watched = actions.contains(&FileAction::Write);
-    FileRule { origin, effect, access, watched, paths: lower(&paths.list), except: lower(&paths.except) }
+    let unless = |kind: &aee_lang::Unless| match kind {
+        aee_lang::Unless::New => Unless::New,
+        aee_lang::Unless::Harmless => Unless::Harmless,
+        aee_lang::Unless::Committed => Unless::Committed,
+    };
+    let stand_in = |instead: &aee_lang::StandIn| match instead {
+        aee_lang::StandIn::Empty => StandIn::Empty,
+        aee_lang::StandIn::File(path) => StandIn::File(pattern(path)),
+    };
+    FileRule {
+        names_write: actions.contains(&FileAction::Write),
+        except: lower(&paths.except),
+        unless: written.unless.iter().map(unless).collect(),
+        if_harmful: matches!(written.kind, Kind::HarmfulWrites(_)),
+        instead: written.instead.as_ref().map(stand_in),
+        module: (effect == Effect::Deny).then(|| policy.module(&written.origin)).flatten().map(str::to_owned),
+        ..FileRule::new(origin, effect, access, lower(&paths.list))
+    }
 }
 
 pub fn directory(origin: Origin, kept: bool, path: &PathPattern) -> Directory {
@@ -51,7 +70,7 @@ pub fn segment(segment: &aee_lang::Segment) -> Segment {
     }
 }
 
-/// `landlock.json`: the grants, and the mounts that narrow them.
+/// `landlock.json`: the grants, and under `mounts` all that narrows them.
 pub fn view(files: &Files, format: u32) -> Value {
     let text = |pattern: &Pattern| {
         let spelt = pattern.to_string();
@@ -66,20 +85,28 @@ pub fn view(files: &Files, format: u32) -> Value {
         let kind = if directory.kept { "cache" } else { "private" };
         mounts.push(json!({ "rule": directory.origin.rule, "mount": kind, "paths": [text(&directory.path)], "except": [] }));
     }
-    for FileRule { origin, effect, access, watched, paths, except } in &files.rules {
+    for rule @ FileRule { origin, effect, access, paths, except, .. } in &files.rules {
         let (paths, except) = (texts(paths), texts(except));
         if *effect == Effect::Allow {
             grants.push(json!({ "rule": origin.rule, "access": access, "paths": paths, "except": except }));
             continue;
         }
         let kind = match *access {
+            _ if rule.if_harmful => "checked",
             Access::WRITE => "read_only",
             Access::EXEC => "no_exec",
             Access::SOCKET => "no_socket",
             _ if access.has(Access::READ) => "mask",
             _ => "read_only_no_exec",
         };
-        mounts.push(json!({ "rule": origin.rule, "mount": kind, "watched": watched, "paths": paths, "except": except }));
+        let instead = rule.instead.as_ref().map(|instead| match instead {
+            StandIn::Empty => "empty".to_owned(),
+            StandIn::File(path) => text(path),
+        });
+        mounts.push(json!({
+            "rule": origin.rule, "mount": kind, "watched": rule.names_write, "paths": paths, "except": except,
+            "unless": rule.unless, "instead": instead,
+        }));
     }
     json!({ "format": format, "grants": grants, "mounts": mounts })
 }

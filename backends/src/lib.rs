@@ -10,7 +10,7 @@ mod quotas;
 pub mod seccomp;
 mod web;
 
-use aee_lang::{Kind, Policy, Rule};
+use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::{Architecture, Asks, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan, Secret};
 
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +64,10 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
             if !names.is_empty() {
                 plan.env.rules.push(EnvRule { origin: origin.clone(), effect, names, except: Vec::new() });
             }
-            plan.files.rules.push(files::rule(origin, effect, actions, paths));
+            plan.files.rules.push(files::rule((policy, rule), origin, effect, actions, paths));
+        }
+        Kind::HarmfulWrites(paths) => {
+            plan.files.rules.push(files::rule((policy, rule), origin, effect, &[FileAction::Write], paths));
         }
         Kind::Directories { kept, paths } => {
             plan.files

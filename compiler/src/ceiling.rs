@@ -56,6 +56,7 @@ pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Resul
     let own = &launch.plan.files.rules;
     let is_alike = |a: &FileRule, b: &FileRule| {
         (a.effect, a.access, &a.paths, &a.except) == (b.effect, b.access, &b.paths, &b.except)
+            && (&a.unless, a.if_harmful) == (&b.unless, b.if_harmful)
     };
     added.files.rules.retain(|rule| !own.iter().any(|known| is_alike(known, rule)));
     if !(added.files.rules.is_empty() && added.network.connect.is_empty()) {
@@ -68,7 +69,7 @@ pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Resul
 /// A rule that keeps files from the sandbox, as a `deny`.
 pub fn hiding(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
-        Kind::Files { .. } if rule.effect == Effect::Deny => Some(rule.clone()),
+        Kind::Files { .. } | Kind::HarmfulWrites(_) if rule.effect == Effect::Deny => Some(rule.clone()),
         Kind::Secret(Secret { source: SecretSource::File(path), .. }) => {
             Some(deny(FileAction::Read, vec![path.clone()], rule))
         }
@@ -76,10 +77,10 @@ pub fn hiding(rule: &Rule) -> Option<Rule> {
     }
 }
 
-/// With the place and the modifiers of `like`.
+/// With the place and the reason of `like`.
 pub fn deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
     let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
-    Rule { effect: Effect::Deny, asks: false, kind, ..like.clone() }
+    Rule { effect: Effect::Deny, asks: false, kind, unless: Vec::new(), instead: None, ..like.clone() }
 }
 
 /// Each rule on files also names where its paths lead.
@@ -92,7 +93,7 @@ fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>)
     for rule in &mut policy.rules {
         match &mut rule.kind {
             Kind::Directories { paths, .. } => follow(paths),
-            Kind::Files { paths, .. } => {
+            Kind::Files { paths, .. } | Kind::HarmfulWrites(paths) => {
                 let position = positions.next();
                 let own = reached.iter().filter(|(rule, _)| Some(*rule) == position);
                 paths.list.extend(own.map(|(_, path)| rooted(path, &[])));

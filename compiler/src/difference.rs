@@ -44,6 +44,15 @@ impl<'a> Difference<'a> {
             Way::Allowed => {
                 ("request", format!("may be allowed where {other} denies it, by a part that this leaves out"))
             }
+            Way::Excused(kind) => {
+                let word = match kind {
+                    aee_lang::Unless::New => "new",
+                    aee_lang::Unless::Harmless => "harmless",
+                    aee_lang::Unless::Committed => "committed",
+                };
+                ("unless", format!("passes if it is `{word}`, and under {other} it does not"))
+            }
+            Way::Harmful => ("harmful", format!("may make git run a command, and {other} refuses that")),
             Way::Unasked => ("approval", format!("needs no approval, and under {other} it does")),
             Way::SecretSent => ("secret", format!("carries a secret that {other} does not send there")),
             Way::AnyCredential => (

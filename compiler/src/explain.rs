@@ -2,7 +2,7 @@
 
 use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
-use aee_lang::{Decision, Effect, Kind, Name, Places, Policy, Request, Rule, WebRequest};
+use aee_lang::{Decision, Effect, Kind, Name, Places, Policy, Request, Rule, StandIn, Unless, WebRequest};
 use serde_json::{Value, json};
 
 const MAX_RULES_SHOWN: usize = 20;
@@ -39,6 +39,18 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
         lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
         lines.extend(rule.because.as_ref().map(|reason| format!("  because {reason}")));
+        lines.extend(rule.unless.iter().map(|unless| format!("  {}", excuse(*unless))));
+        match &rule.instead {
+            Some(StandIn::Empty) => lines.push("  a reader gets an empty file instead".to_owned()),
+            Some(StandIn::File(path)) => lines.push(format!("  a reader gets {path} instead")),
+            None => {}
+        }
+        if let (Kind::Web(_), Request::File(..)) = (&rule.kind, request) {
+            lines.push(
+                "  a lockfile says what a later run may download, so only git can change it inside"
+                    .to_owned(),
+            );
+        }
         if let Kind::Directories { .. } = rule.kind {
             lines.push(
                 "  the sandbox has its own writable directory there; a request is about the host's file"
@@ -73,6 +85,14 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     lines
 }
 
+fn excuse(unless: Unless) -> &'static str {
+    match unless {
+        Unless::New => "unless it is in a directory that the run made",
+        Unless::Harmless => "unless it is one of git's own files, and would make git run nothing",
+        Unless::Committed => "unless git writes what a commit that no sandbox made has there",
+    }
+}
+
 pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
     let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
     json!({
@@ -85,8 +105,11 @@ pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Valu
 }
 
 fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
-    let by_default =
-        decision.effect == Effect::Deny && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
+    let is_lockfile = matches!(request, Request::File(..))
+        && decision.rules.iter().any(|rule| matches!(rule.kind, Kind::Web(_)));
+    let by_default = decision.effect == Effect::Deny
+        && !is_lockfile
+        && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
     (by_default && !is_refused(request)).then(|| format!("allow {request}"))
 }
 

@@ -63,11 +63,10 @@ struct Way {
 impl Exposure {
     pub fn of(policy: &Policy, places: &Places) -> Self {
         let reach = |effect| {
-            policy
-                .rules
-                .iter()
-                .filter(move |rule| rule.effect == effect)
-                .filter_map(|rule| reach(policy, rule))
+            let own = policy.rules.iter().filter(move |rule| rule.effect == effect);
+            let stand_ins = policy.rules.iter().filter(move |_| effect == Effect::Allow);
+            own.filter_map(|rule| reach(policy, rule))
+                .chain(stand_ins.filter_map(|rule| stand_in(policy, rule)))
         };
         let mut sent = std::collections::HashMap::<_, Vec<_>>::new();
         for rule in &policy.rules {
@@ -210,6 +209,13 @@ impl Reach {
         };
         format!("  {lead}{kind}{}{except} ({})", self.targets.join(", "), self.rule)
     }
+}
+
+/// A reader of a denied file gets this one, even where the same rule denies it.
+fn stand_in(policy: &Policy, rule: &Rule) -> Option<Reach> {
+    let Some(aee_lang::StandIn::File(path)) = &rule.instead else { return None };
+    let (rule, targets) = (policy.location(&rule.origin), vec![path.to_string()]);
+    Some(Reach { rule, kind: "files", targets, except: Vec::new() })
 }
 
 fn reach(policy: &Policy, rule: &Rule) -> Option<Reach> {

@@ -107,10 +107,14 @@ fn read_plan(path: &Path) -> Result<Plan, String> {
             "it has format {format}, and this release reads formats 1 to {FORMAT}; install a newer aee"
         ));
     }
-    let plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;
+    let mut plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;
     if plan.architecture != Architecture::NATIVE {
         let (built, here) = (plan.architecture.name(), Architecture::NATIVE.name());
         return Err(format!("it was built for {built}; build it again with --arch {here}"));
+    }
+    if format < 6 {
+        aee_plan::migrate_file_rules(&mut plan.files.rules);
+        plan.format = plan.oldest_format();
     }
     Ok(plan)
 }

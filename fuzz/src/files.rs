@@ -31,6 +31,6 @@ pub fn lockfile(input: &[u8]) {
 
 pub fn git(input: &[u8]) {
     let (entries, _) = aee_layout::parse_git_config(&String::from_utf8_lossy(input));
-    assert!(entries.iter().all(|(key, _)| key.is_ascii() && !key.contains(char::is_uppercase)));
+    assert!(entries.iter().all(|entry| entry.key.is_ascii() && !entry.key.contains(char::is_uppercase)));
     aee_layout::staged(input);
 }

@@ -49,6 +49,7 @@ impl Index {
 
 fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
     match kind {
+        Kind::HarmfulWrites(_) => Vec::new(),
         Kind::Files { paths: Targets { list: paths, .. }, .. } | Kind::Directories { paths, .. } => {
             paths.iter().flat_map(|path| pattern_keys(path, places)).collect()
         }

@@ -17,7 +17,7 @@ const MAX_TOKENS: usize = 1_000_000;
 /// A line that starts with one of these continues the statement before it.
 pub const MODIFIERS: &[&str] = &[
     "except", "when", "because", "optional", "trusted", "with", "by", "refs", "fields", "files", "packages",
-    "locked", "models",
+    "locked", "models", "unless", "if", "instead",
 ];
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]

@@ -29,6 +29,13 @@ impl Policy {
         self.modules.get(&origin.source).map_or(origin, |used| self.written(used))
     }
 
+    /// The built-in module that the author named, if `origin` is in one.
+    pub fn module(&self, origin: &Origin) -> Option<&'static str> {
+        let source = self.sources.get(origin.source)?;
+        let own = crate::STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
+        self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(own.0))
+    }
+
     pub(crate) fn without_approval(&self) -> Option<Self> {
         let refused = |rule: &Rule| match &rule.kind {
             _ if !rule.asks => rule.clone(),
@@ -78,6 +85,27 @@ pub struct Rule {
     pub because: Option<String>,
     pub optional: bool,
     pub trusted: bool,
+    /// The writes that a `deny write` lets through all the same.
+    pub unless: Vec<Unless>,
+    /// What a `deny read` gives a reader in place of an error.
+    pub instead: Option<StandIn>,
+}
+
+/// A kind of write that `unless` lets through. A request is about a write of none of these kinds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Unless {
+    /// In a directory that the run made.
+    New,
+    /// To one of git's own files, with content that makes git run nothing.
+    Harmless,
+    /// By git, with what a commit that no sandbox made has there.
+    Committed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StandIn {
+    Empty,
+    File(PathPattern),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +136,8 @@ pub enum Kind {
         actions: Vec<FileAction>,
         paths: Targets<PathPattern>,
     },
+    /// `deny write ... if harmful`. It goes by content alone, so it decides no request.
+    HarmfulWrites(Targets<PathPattern>),
     /// `private`, or `cache` when kept.
     Directories {
         kept: bool,

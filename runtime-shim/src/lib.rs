@@ -14,6 +14,7 @@ use std::process::ExitCode;
 use aee_compiler::{Format, LoadError};
 use aee_control::Request;
 use aee_lang::Policy;
+pub use aee_supervisor::ErasingAllocator;
 use aee_supervisor::{Isolation, Options, SETUP_FAILED, say};
 use clap::{CommandFactory, Parser};
 

@@ -22,10 +22,49 @@ pub struct FileRule {
     pub effect: Effect,
     /// All that the rule gives or takes, with what its actions imply.
     pub access: Access,
-    /// The rule names `write`: what appears where it denies, or makes an exception, is moved aside.
-    pub watched: bool,
+    /// The rule names `write` itself, and does not only imply it.
+    #[serde(rename = "watched")]
+    pub names_write: bool,
     pub paths: Vec<Pattern>,
     pub except: Vec<Pattern>,
+    /// The writes that a deny lets through all the same.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unless: Vec<Unless>,
+    /// The deny is only of content that would make git run a command.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub if_harmful: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instead: Option<StandIn>,
+    /// For a deny in a built-in module, the module on whose `use` an `except` lifts it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+}
+
+impl FileRule {
+    /// A rule with no exception and no modifier.
+    pub fn new(origin: Origin, effect: Effect, access: Access, paths: Vec<Pattern>) -> Self {
+        let (names_write, except, unless, if_harmful, instead, module) = Default::default();
+        Self { origin, effect, access, names_write, paths, except, unless, if_harmful, instead, module }
+    }
+
+    pub(crate) fn needs_format_6(&self) -> bool {
+        !self.unless.is_empty() || self.if_harmful || self.instead.is_some() || self.module.is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unless {
+    New,
+    Harmless,
+    Committed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StandIn {
+    Empty,
+    File(Pattern),
 }
 
 /// `private`, or `cache` when kept.

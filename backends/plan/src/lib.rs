@@ -7,6 +7,7 @@ mod env;
 mod files;
 mod gpu;
 mod limits;
+mod migration;
 mod network;
 pub mod readings;
 mod seccomp;
@@ -16,16 +17,17 @@ mod web;
 use serde::{Deserialize, Serialize};
 
 pub use env::{Env, EnvRule, EnvValue};
-pub use files::{Access, Anchor, Directory, FileRule, Files, Pattern, Segment};
+pub use files::{Access, Anchor, Directory, FileRule, Files, Pattern, Segment, StandIn, Unless};
 pub use gpu::{Gpu, GpuRule, gpu_verdict};
 pub use limits::{Limit, Quota, Resource};
+pub use migration::migrate_file_rules;
 pub use network::*;
 pub use seccomp::{Comparison, Instruction, Next, Seccomp, SyscallRule, Test, verdict};
 pub use text::{Glob, is_hidden, printable, quote};
 pub use web::*;
 
 /// The newest format. Each is the one before with more in it.
-pub const FORMAT: u32 = 5;
+pub const FORMAT: u32 = 6;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -56,7 +58,9 @@ impl Plan {
         let Network { connect, inspect, stdio, routes, .. } = &self.network;
         let by_program = connect.iter().any(|rule| !rule.by.is_empty());
         let is_newer = |rule: &WebRule| matches!(rule.service, Service::Mcp | Service::A2a | Service::Model);
-        if !self.network.ask.is_empty() {
+        if self.files.rules.iter().any(FileRule::needs_format_6) {
+            6
+        } else if !self.network.ask.is_empty() {
             5
         } else if inspect.iter().chain(stdio).any(is_newer)
             || !routes.is_empty()

@@ -10,7 +10,7 @@ mod requests;
 mod settings;
 mod space;
 
-use aee_lang::{Evaluator, Kind, Limit, Places, Policy, Rule};
+use aee_lang::{Evaluator, Kind, Limit, Places, Policy, Rule, Unless};
 
 pub use crate::dead::{Dead, dead_rules};
 use crate::logic::Budget;
@@ -28,6 +28,10 @@ pub const MAX_FOUND: usize = 1_000;
 pub enum Way {
     /// The narrower policy denies the request.
     Allowed,
+    /// Both deny the write, but only the wider one lets this kind through.
+    Excused(Unless),
+    /// The narrower one refuses harmful content there.
+    Harmful,
     /// The narrower one makes it wait for approval.
     Unasked,
     /// The request carries a secret that the narrower one does not send there.

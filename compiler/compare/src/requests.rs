@@ -5,12 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Service, Source};
+use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Service, Source, Unless};
 use foldhash::HashSet;
 
-use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, solve};
+use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, flag, solve};
 use crate::space::{Clause, Role, Side, Space, Subject};
 use crate::{MAX_FOUND, Way, Widening};
+
+const KINDS_OF_WRITE: [Unless; 3] = [Unless::New, Unless::Harmless, Unless::Committed];
 
 /// Each pair has the narrower policy's first.
 pub struct Search<'a, 'e> {
@@ -122,7 +124,15 @@ impl<'a, 'e> Search<'a, 'e> {
                 permits(side, way, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
             }
             self.budget.spend(demands.len())?;
-            let Some(model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
+            let Some(mut model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
+            // An ordinary write says more than one that an `unless` lets through, so it is looked for first.
+            let ordinary = KINDS_OF_WRITE.map(|kind| flag(Part::Write(kind), false));
+            if !all(ordinary.clone()).holds(&model, &mut self.budget)
+                && let Some(plain) =
+                    solve(&all(ordinary.into_iter().chain([seed.matched()])), &demands, &mut self.budget)?
+            {
+                model = plain;
+            }
             let mut widening = self.confirm(way, seed, space, &model, is_grant);
             let near = space.steps.iter().flatten().flat_map(|side| side.near(&seed.key, &seed.name));
             let given = tested(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
@@ -154,6 +164,13 @@ impl<'a, 'e> Search<'a, 'e> {
         is_grant: bool,
     ) -> Widening<'a> {
         let way = match way {
+            Way::Allowed if matches!(seed.rule.kind, Kind::HarmfulWrites(_)) => Way::Harmful,
+            Way::Allowed
+                if let Some(kind) =
+                    KINDS_OF_WRITE.into_iter().find(|kind| model.number(&Part::Write(*kind)) == 1) =>
+            {
+                Way::Excused(kind)
+            }
             Way::Allowed if model.number(&Part::Routed) == 1 => Way::Routed,
             Way::Allowed if space.subject == Subject::Downloads => Way::Downloads,
             Way::Allowed if space.subject == Subject::Beside => Way::Beside,
@@ -174,6 +191,7 @@ impl<'a, 'e> Search<'a, 'e> {
                         && (!old.varies || old.rules.iter().any(is_locked))
                 }
                 Way::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
+                Way::Excused(_) => false,
                 _ => new.effect == Effect::Allow,
             };
             let rank = (confirmed, confirmed && !old.varies);

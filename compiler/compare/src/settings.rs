@@ -5,7 +5,7 @@ use std::mem::discriminant;
 
 use aee_lang::{
     Anchor, Effect, Evaluator, FileAction, Glob, Kind, Limit, PathPattern, Places, Policy, Request, Rule,
-    SecretSource, Service,
+    SecretSource, Service, StandIn,
 };
 
 use crate::{Way, Widening};
@@ -24,6 +24,7 @@ pub fn widenings<'a>(
         unknown.map(|(rule, _)| Widening::setting(Way::SecretRead, statement(wide, rule), Some(rule), None)),
     );
     found.extend(exposed(narrow, wide, after));
+    found.extend(stand_ins([narrow, wide], evaluators));
     found.extend(executable(narrow, wide, evaluators));
     found.extend(kept(narrow, wide, before, places));
     found
@@ -130,6 +131,28 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
             .then(|| Widening::setting(Way::Exposed, subject, decision.rules.first().copied(), Some(rule)))
     };
     hidden(narrow).into_iter().filter_map(shows).collect()
+}
+
+/// The file of an `instead` can be read through the denied ones, even where its own rule denies it.
+fn stand_ins<'a>(policies: [&'a Policy; 2], evaluators: &[Evaluator<'a>; 2]) -> Vec<Widening<'a>> {
+    let ([narrow, wide], [before, after]) = (policies, evaluators);
+    let shown = |policy: &'a Policy, evaluator: &Evaluator<'a>| {
+        let each = policy.rules.iter().filter_map(|rule| {
+            let Some(StandIn::File(path)) = &rule.instead else { return None };
+            let request = Request::File(FileAction::Read, path.clone());
+            let is_own = |other: &&Rule| other.effect == Effect::Allow || other.instead == rule.instead;
+            evaluator.decide(&request).rules.iter().all(is_own).then_some((rule, request))
+        });
+        each.collect::<Vec<_>>()
+    };
+    let known = shown(narrow, before);
+    let new =
+        shown(wide, after).into_iter().filter(|(_, request)| !known.iter().any(|(_, own)| own == request));
+    new.filter_map(|(rule, request)| {
+        let denial = before.decide(&request).rules.into_iter().find(|other| other.effect == Effect::Deny)?;
+        Some(Widening::setting(Way::Exposed, request.to_string(), Some(rule), Some(denial)))
+    })
+    .collect()
 }
 
 fn directories(policy: &Policy) -> impl Iterator<Item = (&Rule, &PathPattern)> {

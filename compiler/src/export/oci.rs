@@ -186,6 +186,11 @@ fn resources(plan: &Plan) -> Option<Value> {
 fn losses(rule: &Rule, notes: &mut Notes<'_>) {
     let is_built_in = notes.policy.modules.contains_key(&rule.origin.source);
     let (change, why) = match &rule.kind {
+        Kind::HarmfulWrites(_) => (PermitsMore, "a mount cannot judge what is written"),
+        _ if !rule.unless.is_empty() => {
+            (NotCarried, "a mount knows no `unless`, so it refuses those writes too")
+        }
+        _ if rule.instead.is_some() => (NotCarried, "a reader gets no stand-in"),
         _ if rule.effect == Effect::Deny => return,
         Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_) | Kind::Route(_) => {
             (NotCarried, "the container has no network but its own loopback")

@@ -113,7 +113,15 @@ fn hide_settings(project: &Project, start: &mut Start) {
         .map(|kind| format!("\"./**/.env*.{kind}\""))
         .chain(environments.map(|path| project.spell(path)));
     let spared = spared.collect::<Vec<_>>().join(", ");
-    start.draft.rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}"));
+    // Vite and others crash on a `.env` that they cannot read.
+    let template = TEMPLATES
+        .iter()
+        .map(|kind| project.top.join(format!(".env.{kind}")))
+        .find(|path| path.symlink_metadata().is_ok_and(|found| found.is_file()));
+    let stand_in = template.map_or_else(|| "empty".to_owned(), |path| project.spell(&path));
+    start
+        .draft
+        .rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}\n  instead {stand_in}"));
     let found = project.files(|name| name == ".env" || name.starts_with(".env."));
     start.tests.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
 }

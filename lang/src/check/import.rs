@@ -96,7 +96,9 @@ impl Exception {
     pub fn subtract_from(&self, rule: &mut Option<Rule>) -> bool {
         let allows = rule.as_ref().is_some_and(|rule| rule.effect == Effect::Allow);
         match (self, rule.as_mut().map(|rule| &mut rule.kind)) {
-            (Self::Path(path), Some(Kind::Files { paths, .. })) => add(paths, path, PathPattern::may_overlap),
+            (Self::Path(path), Some(Kind::Files { paths, .. } | Kind::HarmfulWrites(paths))) => {
+                add(paths, path, PathPattern::may_overlap)
+            }
             (Self::Path(path), Some(Kind::Directories { paths, .. })) => {
                 let covered = |directory: &mut PathPattern| {
                     let names: Vec<_> = directory.segments.iter().filter_map(|s| s.literal()).collect();

@@ -134,10 +134,12 @@ impl Parsed {
             let message = "only a request that the sandbox sends through the gateway can wait for approval";
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
-        let Modifiers { by, because, optional, trusted, .. } = found;
+        let Modifiers { by, because, optional, trusted, unless, instead, .. } = found;
         for kind in kinds {
             let (origin, by, because) = (origin.clone(), by.clone(), because.clone());
-            let mut rule = Rule { origin, effect, asks, kind, by, because, optional, trusted };
+            let (unless, instead) = (unless.clone(), instead.clone());
+            let mut rule =
+                Rule { origin, effect, asks, kind, by, because, optional, trusted, unless, instead };
             beneath::extend(&mut rule);
             self.rules.push(rule);
         }

@@ -1,10 +1,13 @@
 //! Reads what follows a statement's targets.
 
+use std::collections::BTreeSet;
+
 use super::cursor::{Cursor, Result};
 use super::{secret, target};
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
+use crate::policy::{StandIn, Unless};
 use crate::text::unescape;
 
 #[derive(Default)]
@@ -15,6 +18,9 @@ pub struct Modifiers<'a> {
     pub because: Option<String>,
     pub optional: bool,
     pub trusted: bool,
+    pub unless: Vec<Unless>,
+    pub if_harmful: bool,
+    pub instead: Option<StandIn>,
 }
 
 /// Reads to the end of the statement. `except` reads one entry of an `except` list.
@@ -64,7 +70,7 @@ pub fn read_with<'a, T>(
             seen.push(word);
         }
         match word {
-            "except" if let Some(list @ ("by" | "files" | "locked")) = before => {
+            "except" if let Some(list @ ("by" | "files" | "locked" | "unless")) = before => {
                 return Err(c.error(
                     Code::BadModifier,
                     format!("the list after `{list}` takes no `except`"),
@@ -79,6 +85,13 @@ pub fn read_with<'a, T>(
             "trusted" => found.trusted = true,
             "with" => found.with = Some((secret::name(c)?, c.last.clone())),
             "by" => found.by = c.list(target::program),
+            "if" | "unless" if seen.contains(&"if") && seen.contains(&"unless") => {
+                return Err(c.error(Code::BadModifier, "a rule takes `if` or `unless`", "keep one of them"));
+            }
+            "if" => found.if_harmful = c.keyword("a condition", &["harmful"]).map(|_| true)?,
+            "unless" => found.unless = BTreeSet::from_iter(c.list(unless)).into_iter().collect(),
+            "instead" if c.eat_word("empty") => found.instead = Some(StandIn::Empty),
+            "instead" => found.instead = Some(StandIn::File(target::file(c, "\"./.env.example\"")?)),
             "when" => match c.next() {
                 Some(ItemKind::Block(expr)) => {
                     check_strings(c, expr)?;
@@ -90,6 +103,14 @@ pub fn read_with<'a, T>(
         }
     }
     Ok((found, exceptions))
+}
+
+fn unless(c: &mut Cursor<'_>) -> Result<Unless> {
+    Ok(match c.keyword("a kind of write", &["new", "harmless", "committed"])? {
+        "new" => Unless::New,
+        "harmless" => Unless::Harmless,
+        _ => Unless::Committed,
+    })
 }
 
 fn check_strings(c: &mut Cursor<'_>, expr: &Expr<'_>) -> Result<()> {

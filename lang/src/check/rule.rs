@@ -85,7 +85,19 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> R
         Plain::Files(actions) => {
             let runs = actions.contains(&FileAction::Exec);
             let entry = |c: &mut _| if runs { target::program_path(c, effect) } else { target::path(c) };
-            targets(c, &accepted(effect), entry, |paths| Kind::Files { actions, paths })
+            let mut accepted = accepted(effect);
+            match (effect, actions.as_slice()) {
+                (Effect::Deny, [FileAction::Write]) => accepted.extend(["unless", "if"]),
+                (Effect::Deny, actions) if actions.contains(&FileAction::Read) => accepted.push("instead"),
+                _ => {}
+            }
+            let list = c.list(entry);
+            let (found, except) = modifiers::read(c, &accepted, entry)?;
+            let paths = Targets { list, except };
+            Ok((
+                if found.if_harmful { Kind::HarmfulWrites(paths) } else { Kind::Files { actions, paths } },
+                found,
+            ))
         }
         Plain::Socket => {
             let kind = |paths| Kind::Files { actions: vec![FileAction::Socket], paths };

@@ -21,7 +21,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Secret> {
     }
     let source = match c.keyword("a secret's source", &["env", "file", "command"])? {
         "env" => SecretSource::Env(target::variable(c)?),
-        "file" => SecretSource::File(target::file(c)?),
+        "file" => SecretSource::File(target::file(c, "\"~/.config/token\"")?),
         _ => SecretSource::Command(
             c.list(|c| c.free_text("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
         ),

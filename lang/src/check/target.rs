@@ -83,9 +83,8 @@ pub fn directory(c: &mut Cursor<'_>) -> Result<PathPattern> {
 }
 
 /// One file, which the shim reads.
-pub fn file(c: &mut Cursor<'_>) -> Result<PathPattern> {
-    let path = PathPattern::parse(c.string("a path", "\"./package-lock.json\"")?, &c.last)?
-        .refuse_climbing(&c.last)?;
+pub fn file(c: &mut Cursor<'_>, example: &str) -> Result<PathPattern> {
+    let path = PathPattern::parse(c.string("a path", example)?, &c.last)?.refuse_climbing(&c.last)?;
     if !path.is_literal() || path.segments.is_empty() {
         return Err(c.error(Code::BadPath, "this must be one file, with no `*`", "write its whole path"));
     }

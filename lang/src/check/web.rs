@@ -206,7 +206,7 @@ pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
 }
 
 fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
-    let path = target::file(c)?;
+    let path = target::file(c, "\"./package-lock.json\"")?;
     let manifests =
         [("package.json", "package-lock.json"), ("Cargo.toml", "Cargo.lock"), ("pyproject.toml", "uv.lock")];
     match manifests

@@ -111,6 +111,8 @@ pub struct Evaluator<'a> {
     /// Of the `http` rules, and of the other inspected ones.
     urls: [UrlIndex; 2],
     unapproved: Option<Box<Self>>,
+    /// Each file that a `locked` names, once, with its first rule.
+    lockfiles: Vec<(&'a Rule, &'a PathPattern)>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -122,7 +124,13 @@ impl<'a> Evaluator<'a> {
             )
         });
         let unapproved = policy.unapproved.as_ref().map(|policy| Box::new(Self::new(policy, places.clone())));
-        Self { policy, index: Index::new(policy, &places), urls, places, unapproved }
+        let mut seen = BTreeSet::new();
+        let lockfiles = policy.rules.iter().flat_map(|rule| {
+            let named = if let Kind::Web(web) = &rule.kind { web.locked.as_slice() } else { &[] };
+            named.iter().map(move |lockfile| (rule, lockfile))
+        });
+        let lockfiles = lockfiles.filter(|(_, lockfile)| seen.insert(*lockfile)).collect();
+        Self { policy, index: Index::new(policy, &places), urls, places, unapproved, lockfiles }
     }
 
     pub fn decide(&self, request: &Request) -> Decision<'a> {
@@ -215,6 +223,13 @@ impl<'a> Evaluator<'a> {
             named && reaches(rule) && deepest(&paths.except).is_none()
         };
         let mut decision = Decision::of(candidates.iter().copied().filter(applies));
+        // A lockfile says what a later run may download, so the sandbox cannot change it.
+        let locks = |(_, lockfile): &&(&Rule, &PathPattern)| self.depth(lockfile, path) == Some(path.len());
+        if (asked, decision.effect) == (FileAction::Write, Effect::Allow)
+            && let Some((rule, _)) = self.lockfiles.iter().find(locks)
+        {
+            return Decision { effect: Effect::Deny, rules: vec![rule], varies: false };
+        }
         if decision.rules.is_empty() && !candidates.iter().any(|rule| reaches(rule)) {
             decision.rules.extend(own.map(|(_, rule)| rule));
         }

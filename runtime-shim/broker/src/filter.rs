@@ -1,23 +1,24 @@
 //! Which calls wait for the broker, and which are refused since nothing here could hold them.
 //!
-//! It is installed beside the policy's own filter, whose refusals come first. No refusal here is a plain
-//! EPERM, which `--trace` takes for the policy's.
+//! It follows the policy's own filter, whose refusals come first.
 
 use std::collections::BTreeMap;
 
 use aee_confine::SCOPE_ABI;
+use aee_layout::Scope;
 use aee_plan::{Architecture, Instruction};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use syscalls::Sysno;
 
-use crate::network::STAND_INS;
-use crate::stand_ins::OPEN_PEER;
+use crate::files::{DUPLICATING_COMMANDS, STAGED};
+use crate::host::network::STAND_INS;
+use crate::host::stand_ins::OPEN_PEER;
 
 const ALLOW: u32 = Instruction::ALLOW;
 const NOTIFY: u32 = Instruction::NOTIFY;
 /// The first Landlock versions that govern truncation, and a device's ioctls.
-const TRUNCATE_ABI: u32 = 3;
+pub const TRUNCATE_ABI: u32 = 3;
 const IOCTL_ABI: u32 = 5;
 /// Where the numbers of the x32 calls begin.
 const X32: u32 = 0x4000_0000;
@@ -25,6 +26,29 @@ const X32: u32 = 0x4000_0000;
 /// These reach the host's own by key or by name, or queue calls that no filter sees.
 pub const REFUSED: &str = "shmget shmat shmctl semget semop semctl semtimedop msgget msgsnd msgrcv msgctl
     mq_open mq_unlink io_uring_setup io_uring_enter io_uring_register";
+
+/// These open files where no filter sees it, or by a path that is not the one that the rules know.
+pub const BYPASSING: &str = "io_uring_setup io_uring_enter io_uring_register open_by_handle_at uselib
+    open_tree open_tree_attr fsopen fspick fsmount";
+
+/// Which calls wait for the broker.
+#[derive(Clone, Copy, Default)]
+pub struct Coverage {
+    pub landlock_abi: u32,
+    pub without_namespaces: bool,
+    pub scope: Scope,
+    /// In namespaces, on a kernel whose Landlock does not govern connecting to a socket by its path.
+    pub connects: bool,
+    /// The policy allows `ptrace`, so the broker's own tracer must make way.
+    pub debuggers: bool,
+}
+
+impl Coverage {
+    /// Whether the broker opens files or looks into its callers at all.
+    pub fn has_files(&self) -> bool {
+        self.scope.writes || self.connects || self.without_namespaces
+    }
+}
 
 /// On the lower half of an argument: its position, a mask, and what those bits must be.
 type Test = (u32, u32, u32);
@@ -84,16 +108,75 @@ impl Table {
         );
     }
 
-    fn files(&mut self, landlock_abi: u32) {
+    /// What Landlock leaves open on every file that can be reached at all.
+    fn attributes(&mut self) {
         self.always(
             "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utime utimes futimesat utimensat
              setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr",
             NOTIFY,
         );
         self.always("setxattrat removexattrat file_setattr", fails(Errno::NOSYS));
+        // A file system's own requests change a file through a descriptor that only reads it. These three
+        // clone into one that writes, and map a file's extents.
+        for request in [0x4004_9409, 0x4020_940d, 0xc020_660b] {
+            self.when("ioctl", &[is(1, request)], ALLOW);
+        }
+        let (writes, reads) = (1 << 30, 1 << 31);
+        for kind in [b'f', b'X', b'v', 0x94, 0xf5].map(|kind| u32::from(kind) << 8) {
+            self.when("ioctl", &[(1, writes | reads | 0xff00, reads | kind)], ALLOW);
+            self.when("ioctl", &[(1, 0xff00, kind)], fails(Errno::NOTTY));
+        }
+    }
+
+    /// The calls that a rule on files can deny inside a grant.
+    fn narrowed_files(&mut self, Coverage { scope, debuggers, .. }: Coverage) {
+        let set = |position, flag: OFlags| (position, flag.bits(), flag.bits());
+        for (name, flags) in [("open", 1), ("openat", 2)] {
+            // Such a descriptor cannot be given to a caller. It opens nothing, and is judged when it is used.
+            self.when(name, &[set(flags, OFlags::PATH)], ALLOW);
+            if !scope.reads {
+                self.when(
+                    name,
+                    &[(flags, (OFlags::ACCMODE | OFlags::CREATE | OFlags::TRUNC).bits(), 0)],
+                    ALLOW,
+                );
+            }
+        }
+        self.always(
+            "open openat openat2 creat truncate mkdir mkdirat mknod mknodat symlink symlinkat link linkat
+             unlink unlinkat rmdir rename renameat renameat2 bind umask chroot landlock_restrict_self",
+            NOTIFY,
+        );
+        self.always(BYPASSING, fails(Errno::NOSYS));
+        let (read, write, exec) = (4, 2, 1);
+        let asked = write | if scope.reads { read } else { 0 } | if scope.mappings { exec } else { 0 };
+        for (names, mode) in [("access", 1), ("faccessat faccessat2", 2)] {
+            self.when(names, &[(mode, asked, 0)], ALLOW);
+            self.always(names, NOTIFY);
+        }
+        let is_staged = (0, !(STAGED.len() as u32 - 1), STAGED.start.cast_unsigned());
+        self.when("close fstat newfstatat fstatat statx dup dup2 dup3", &[is_staged], NOTIFY);
+        for command in DUPLICATING_COMMANDS {
+            self.when("fcntl", &[is_staged, is(1, command)], NOTIFY);
+        }
+        if scope.execs {
+            self.always("execve execveat", NOTIFY);
+        }
+        if scope.mappings {
+            let (executable, anonymous) = (4, 0x20);
+            self.when("mmap", &[(2, executable, executable), (3, anonymous, 0)], NOTIFY);
+        }
+        if !debuggers {
+            let untraced = 0x0080_0000;
+            self.when("clone", &[(0, untraced, untraced)], fails(Errno::INVAL));
+        }
+    }
+
+    /// What else Landlock leaves open where there are no mounts, and what has a stand-in there.
+    fn files_without_mounts(&mut self, Coverage { landlock_abi, scope, .. }: Coverage) {
         let mode = OFlags::ACCMODE.bits();
         for (name, flags) in [("open", 1), ("openat", 2)] {
-            if landlock_abi < TRUNCATE_ABI {
+            if landlock_abi < TRUNCATE_ABI && !scope.writes {
                 self.when(
                     name,
                     &[(flags, mode | OFlags::TRUNC.bits(), OFlags::TRUNC.bits())],
@@ -115,25 +198,10 @@ impl Table {
         // Those that the C library names a semaphore with.
         self.always(if cfg!(target_arch = "x86_64") { "link unlink" } else { "linkat unlinkat" }, NOTIFY);
         self.when("ioctl", &[is(1, OPEN_PEER)], NOTIFY);
-        // A file system's own requests change a file through a descriptor that only reads it. These three
-        // clone into one that writes, and map a file's extents.
-        for request in [0x4004_9409, 0x4020_940d, 0xc020_660b] {
-            self.when("ioctl", &[is(1, request)], ALLOW);
-        }
-        let (writes, reads) = (1 << 30, 1 << 31);
-        for kind in [b'f', b'X', b'v', 0x94, 0xf5].map(|kind| u32::from(kind) << 8) {
-            self.when("ioctl", &[(1, writes | reads | 0xff00, reads | kind)], ALLOW);
-            self.when("ioctl", &[(1, 0xff00, kind)], fails(Errno::NOTTY));
-        }
     }
 
     fn processes(&mut self, landlock_abi: u32) {
         self.always(REFUSED, fails(Errno::NOSYS));
-        // With a listener of its own, a sandbox could answer itself once the broker is gone.
-        let (set_filter, listener) = (1, 8);
-        self.when("seccomp", &[is(0, set_filter), (1, listener, listener)], fails(Errno::BUSY));
-        // PR_SET_DUMPABLE would hide the caller's arguments from the broker, so it succeeds and does nothing.
-        self.when("prctl", &[is(0, 4), is(1, 0)], Instruction::EPERM & !0xffff);
         let by_id = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
         self.when(by_id, &[is(0, 0)], ALLOW);
         self.always(by_id, NOTIFY);
@@ -151,11 +219,33 @@ impl Table {
     }
 }
 
-pub fn filter(landlock_abi: u32) -> Vec<Instruction> {
+pub fn filter(coverage: Coverage) -> Vec<Instruction> {
     let mut table = Table::default();
-    table.network();
-    table.files(landlock_abi);
-    table.processes(landlock_abi);
+    // With a listener of its own, a sandbox could answer itself once the broker is gone.
+    let (set_filter, listener) = (1, 8);
+    table.when("seccomp", &[is(0, set_filter), (1, listener, listener)], fails(Errno::BUSY));
+    if coverage.without_namespaces {
+        table.network();
+        table.files_without_mounts(coverage);
+        table.processes(coverage.landlock_abi);
+    }
+    if coverage.without_namespaces || coverage.scope.writes {
+        table.attributes();
+    }
+    if coverage.scope.writes {
+        table.narrowed_files(coverage);
+    }
+    if coverage.connects {
+        table.always("bind connect", NOTIFY);
+    }
+    if coverage.has_files() {
+        // Giving up being dumpable would hide the caller's arguments from the broker, so it succeeds and does nothing.
+        let set_dumpable = 4;
+        table.when("prctl", &[is(0, set_dumpable), is(1, 0)], Instruction::EPERM & !0xffff);
+    }
+    if coverage.debuggers {
+        table.always("ptrace", NOTIFY);
+    }
     let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
     // Neighbours that are treated alike share a range.
     let mut ranges = vec![(0, vec![returns(ALLOW)])];
@@ -197,6 +287,17 @@ pub fn followed_by(first: &[Instruction], second: &[Instruction]) -> Vec<Instruc
     first.iter().enumerate().map(onward).chain(second.iter().copied()).collect()
 }
 
+/// `program`, but what it refuses waits for the broker, which names the call and then refuses it.
+pub fn notifying(program: &[Instruction]) -> Vec<Instruction> {
+    let rewrite = |step: &Instruction| match *step {
+        Instruction(Instruction::RETURN, _, _, Instruction::EPERM) => {
+            Instruction(Instruction::RETURN, 0, 0, NOTIFY)
+        }
+        step => step,
+    };
+    program.iter().map(rewrite).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -204,7 +305,8 @@ mod tests {
     fn verdict(abi: u32, call: Sysno, arguments: &[u64]) -> u32 {
         let mut all = [0; 6];
         all.iter_mut().zip(arguments).for_each(|(slot, argument)| *slot = *argument);
-        aee_plan::verdict(&filter(abi), Architecture::NATIVE.audit_number(), call.id() as u32, all)
+        let coverage = Coverage { landlock_abi: abi, without_namespaces: true, ..Coverage::default() };
+        aee_plan::verdict(&filter(coverage), Architecture::NATIVE.audit_number(), call.id() as u32, all)
             .unwrap_or(0)
     }
 

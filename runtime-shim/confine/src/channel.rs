@@ -1,4 +1,4 @@
-//! Messages between the supervisor and init. The command never holds either end.
+//! Messages between the supervisor and init. No program inside ever holds an end.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -31,12 +31,10 @@ pub enum Report {
     ProcessLimitBinds,
     /// With the master side of the terminal, if there is one, or the other ends of the three pipes.
     Ready,
-    /// With the command's seccomp listener.
-    Observed,
+    /// With a copy of the command's seccomp listener, where there are no namespaces.
+    Listener,
     /// The command was stopped by a signal.
     Stopped,
-    /// This step had come off, and is in place again.
-    Restored(usize),
     /// Under RLIMIT_NPROC, when the command ends: how many processes and threads it started, or `None` if no more could.
     Counted(Option<u64>),
     /// Nothing but init is left.
@@ -75,19 +73,12 @@ pub enum Order {
     /// Whether the time limit runs.
     Clock(bool),
     Kill,
-    /// The last look at the files is not left to init.
-    Dismiss,
-    /// Puts back those of these steps whose mounts the host has displaced.
-    Restore {
-        steps: std::ops::Range<usize>,
-        replaced_directory: bool,
-    },
 }
 
 pub struct Channel(OwnedFd);
 
 impl Channel {
-    pub(crate) fn pair() -> io::Result<(Self, Self)> {
+    pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         Ok((Self(one), Self(other)))
@@ -130,6 +121,12 @@ impl Channel {
             _ => None,
         });
         Ok((serde_json::from_slice(&bytes)?, rights.flatten().collect()))
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
     }
 }
 

@@ -3,24 +3,34 @@
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aee_plan::Instruction;
+use aee_plan::{Architecture, Instruction};
 use aee_sys::{Filter, Notifications, Program};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal};
+use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Grants;
-use crate::{Channel, Context, Ending, Failure, Report, Sandbox, Terminal, failure};
+use crate::{Channel, Context, Ending, Failure, Sandbox, Terminal, failure};
 
-/// Returns only if the command could not be started.
-pub fn start(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Ending {
-    let Err(ending) = confine_and_exec(sandbox, grants, control);
+/// What this process tells init.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Progress {
+    /// With the seccomp listener.
+    Listening,
+    NotStarted(Ending),
+}
+
+/// Returns only if the command could not be started. `init` sends one message, once it traces this process.
+pub fn start(sandbox: &Sandbox, grants: Grants<'_>, init: &Channel, init_threads: u64) -> Ending {
+    let Err(ending) = confine_and_exec(sandbox, grants, init, init_threads);
     ending
 }
 
@@ -30,9 +40,16 @@ impl From<Failure> for Ending {
     }
 }
 
-fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Result<Infallible, Ending> {
-    let listener = sandbox.observed.then(|| courier(control)).transpose().step("start a thread")?;
-    sandbox.limits.enter()?;
+fn confine_and_exec(
+    sandbox: &Sandbox,
+    grants: Grants<'_>,
+    init: &Channel,
+    init_threads: u64,
+) -> Result<Infallible, Ending> {
+    let needs_courier =
+        sandbox.filters.notifying.as_deref().is_some_and(|filter| !allows_sending(filter, init));
+    let courier = needs_courier.then(|| Courier::start(init)).transpose().step("start a thread")?;
+    sandbox.limits.enter(init_threads)?;
     match sandbox.flat {
         None => aee_sys::hide_outer_cgroups().step(failure::NAMESPACES)?,
         Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
@@ -41,7 +58,7 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Res
     rustix::process::setpgid(None, None).step("start a process group")?;
     sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
-    grants.enforce().step("apply the Landlock rules")?;
+    grants.enforce_on_command().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;
     rustix::process::chdir(&sandbox.directory).at(failure::DIRECTORY, &sandbox.directory)?;
     aee_sys::close_others_on_exec().step("close inherited descriptors")?;
@@ -49,24 +66,19 @@ fn confine_and_exec(sandbox: &Sandbox, grants: Grants, control: &Channel) -> Res
     let not_started = |error: std::io::Error| {
         Ending::NotStarted(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
     };
-    let filter = assemble(&sandbox.filter);
-    let mediation = sandbox.flat.as_ref().and_then(|flat| flat.mediation.as_deref()).map(assemble);
-    let listen = |filter| {
-        // The supervisor reads a call's arguments from this memory. Nothing else runs inside yet.
-        set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
-        Notifications::install(filter).step("install a seccomp listener")
-    };
+    let [notifying, plain] =
+        [&sandbox.filters.notifying, &sandbox.filters.plain].map(|filter| filter.as_deref().map(assemble));
     let seal = || {
+        init.receive::<()>().step("hear from init")?;
         aee_sys::restore_signals().step("restore signals")?;
-        if let Some(mediation) = &mediation {
-            control
-                .send(&Report::Observed, &[listen(mediation)?.as_fd()])
-                .step("report to the supervisor")?;
+        if let Some(filter) = &notifying {
+            let listener = Notifications::install(filter).step("install a seccomp listener")?;
+            match &courier {
+                Some(courier) => courier.deliver(listener),
+                None => init.send(&Progress::Listening, &[listener.as_fd()]).step("report to init")?,
+            }
         }
-        match &listener {
-            Some(listener) => listen(&filter).map(|made| drop(listener.set(made))),
-            None => aee_sys::install_filter(&filter).step("install the seccomp filter"),
-        }
+        plain.iter().try_for_each(aee_sys::install_filter).step("install the seccomp filter")
     };
     if let Some(probe) = &sandbox.probe {
         seal()?;
@@ -84,19 +96,49 @@ fn assemble(program: &[Instruction]) -> Filter {
     program.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect()
 }
 
-/// Sends the listener that is put in the result. The filter may forbid that to the thread that installs it,
-/// which then waits in `execve` until the supervisor answers. That call ends this thread.
-fn courier(control: &Channel) -> std::io::Result<Arc<OnceLock<Notifications>>> {
-    let (control, listener) = (control.try_clone()?, Arc::new(OnceLock::<Notifications>::new()));
-    let made = Arc::clone(&listener);
-    let send = move || loop {
-        match made.get().map(|listener| control.send(&Report::Observed, &[listener.as_fd()])) {
-            Some(Ok(())) => return,
-            Some(Err(_)) => aee_sys::exit(126),
-            None => std::thread::sleep(Duration::from_micros(100)),
-        }
+/// Whether the filter lets the thread that installs it send the listener, and close it.
+fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
+    let is_x86 = Architecture::NATIVE == Architecture::X86_64;
+    let (sendmsg, close) = if is_x86 { (46, 3) } else { (211, 57) };
+    let (fd, flags) = (
+        std::os::fd::AsRawFd::as_raw_fd(&init.as_fd()) as u64,
+        rustix::net::SendFlags::NOSIGNAL.bits().into(),
+    );
+    let allows = |call, fd| {
+        aee_plan::verdict(filter, Architecture::NATIVE.audit_number(), call, [fd, 1, flags, 0, 0, 0])
+            == Some(Instruction::ALLOW)
     };
-    std::thread::Builder::new().spawn(send).map(|_| listener)
+    allows(sendmsg, fd) && allows(close, fd + 1)
+}
+
+/// A thread that the filter does not bind, and that sends the listener in the other's place.
+#[derive(Default)]
+struct Courier {
+    listener: OnceLock<Notifications>,
+    is_sent: AtomicBool,
+}
+
+impl Courier {
+    fn start(init: &Channel) -> io::Result<Arc<Self>> {
+        let (init, courier) = (init.try_clone()?, Arc::new(Self::default()));
+        let own = Arc::clone(&courier);
+        let send = move || loop {
+            match own.listener.get().map(|listener| init.send(&Progress::Listening, &[listener.as_fd()])) {
+                Some(Ok(())) => return own.is_sent.store(true, Ordering::SeqCst),
+                Some(Err(_)) => aee_sys::exit(126),
+                None => std::thread::sleep(Duration::from_micros(100)),
+            }
+        };
+        std::thread::Builder::new().spawn(send).map(|_| courier)
+    }
+
+    /// Makes no system call, since any might wait for the listener that has not been sent.
+    fn deliver(&self, listener: Notifications) {
+        self.listener.get_or_init(|| listener);
+        while !self.is_sent.load(Ordering::SeqCst) {
+            std::hint::spin_loop();
+        }
+    }
 }
 
 fn drop_capabilities() -> rustix::io::Result<()> {

@@ -11,6 +11,8 @@ pub const NAMESPACES: &str = "create the sandbox's namespaces";
 pub const TMPFS: &str = "mount a tmpfs";
 pub const ROOT: &str = "create the root";
 pub const CHROOT: &str = "enter the new root";
+pub const PROCESSES: &str = "mount a /proc of the sandbox's own";
+pub const DESCRIPTORS: &str = "borrow a process's descriptor";
 pub const DIRECTORY: &str = "enter";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +34,8 @@ impl Failure {
     /// The host gives this user no working namespaces. No file that a sandbox leaves can cause this.
     pub fn is_of_host(&self) -> bool {
         let refused = matches!(self.errno(), Errno::PERM | Errno::ACCESS | Errno::NOSYS);
-        self.is_of_namespaces() || (refused && [TMPFS, ROOT, CHROOT].contains(&self.step.as_str()))
+        self.is_of_namespaces()
+            || (refused && [TMPFS, ROOT, CHROOT, PROCESSES, DESCRIPTORS].contains(&self.step.as_str()))
     }
 
     /// The command's own directory could not be entered.

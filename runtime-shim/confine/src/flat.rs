@@ -1,11 +1,11 @@
 //! Set-up without namespaces. The host's files stay in place under Landlock, and the calls that
-//! Landlock does not govern wait for the supervisor.
+//! Landlock does not govern wait for the broker.
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_plan::{Access, Instruction};
+use aee_plan::Access;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
@@ -17,8 +17,6 @@ pub struct Flat {
     pub grants: Vec<(PathBuf, Access)>,
     /// Directories that may be listed, though not all in them may be read.
     pub listed: Vec<PathBuf>,
-    /// A filter that notifies. `None` if the sandbox's own has it within.
-    pub mediation: Option<Vec<Instruction>>,
     /// Holds the private directories. Init removes it, since init outlives even a supervisor that is killed.
     pub scratch: PathBuf,
 }
@@ -34,12 +32,19 @@ impl Flat {
                 opened => opened.at("grant", path)?,
             };
             match access {
-                Some(access) => grants.add(file.as_fd(), access),
+                Some(access) => grants.add(file.as_fd(), path, access),
                 None => grants.allow_listing(file.as_fd()),
             }
             .at("grant", path)?;
         }
-        Ok(())
+        let open = |path: &Path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let (processes, scratch) =
+            (open("/proc".as_ref()).step("open /proc")?, open(&self.scratch).at("open", &self.scratch)?);
+        let above = open(&self.scratch.join("..")).at("open", &self.scratch)?;
+        grants
+            .let_init_read(processes.as_fd())
+            .and_then(|()| grants.let_init_remove(scratch.as_fd(), above.as_fd()))
+            .step("grant init its own files")
     }
 }
 

@@ -1,7 +1,8 @@
-//! The Landlock ruleset: a second wall behind the mounts, and the only one for host sockets or without namespaces.
+//! The Landlock rulesets: a second wall behind the mounts, and the only one for host sockets or without namespaces.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
 use aee_plan::Access;
 use landlock::{
@@ -10,6 +11,8 @@ use landlock::{
 };
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
+use crate::Mediation;
+
 /// The newest version whose rights we use. Naming it keeps an update from changing a policy's meaning.
 pub const NEWEST_ABI: u32 = 9;
 /// The first version that governs connecting to a socket by its path.
@@ -17,14 +20,23 @@ pub const SOCKET_ABI: u32 = 9;
 /// The first version that can keep a sandbox on the host's network from its abstract sockets.
 pub const SCOPE_ABI: u32 = 6;
 
-pub struct Grants {
-    /// `None` on a host without Landlock.
-    ruleset: Option<RulesetCreated>,
+/// What a write grant gives, besides the use of a device that is open.
+const WRITING: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
+    WriteFile | Truncate | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | MakeChar | Refer
+});
+
+/// Both rulesets are `None` on a host without Landlock.
+pub struct Grants<'a> {
+    /// It lies within init's, so the command can neither trace init nor read its descriptors.
+    command: Option<RulesetCreated>,
+    /// `None` unless the broker makes calls for the command.
+    init: Option<RulesetCreated>,
+    mediation: &'a Mediation,
     abi: ABI,
 }
 
-impl Grants {
-    pub fn new(abi: u32, host_network: bool) -> io::Result<Self> {
+impl<'a> Grants<'a> {
+    pub fn new(abi: u32, host_network: bool, mediation: &'a Mediation) -> io::Result<Self> {
         let scopes =
             if host_network { Scope::Signal | Scope::AbstractUnixSocket } else { Scope::Signal.into() };
         let abi = ABI::from(abi.min(NEWEST_ABI) as i32);
@@ -34,31 +46,44 @@ impl Grants {
                 .handle_access(AccessFs::from_all(abi))?;
             if abi >= ABI::V6 { ruleset.scope(scopes)? } else { ruleset }.create()
         };
-        Ok(Self { ruleset: (abi != ABI::Unsupported).then(create).transpose().map_err(errno)?, abi })
+        let create_if =
+            |is_wanted: bool| (is_wanted && abi != ABI::Unsupported).then(create).transpose().map_err(errno);
+        Ok(Self {
+            command: create_if(true)?,
+            init: create_if(*mediation != Mediation::None)?,
+            mediation,
+            abi,
+        })
     }
 
-    pub fn add(&mut self, file: BorrowedFd<'_>, access: Access) -> io::Result<()> {
-        let write = make_bitflags!(AccessFs::{
-            WriteFile | Truncate | IoctlDev | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | MakeChar | Refer
-        });
-        let rights = [
+    /// `file` is what the sandbox has at `path`.
+    pub fn add(&mut self, file: BorrowedFd<'_>, path: &Path, access: Access) -> io::Result<()> {
+        let each = [
             (Access::READ, AccessFs::ReadFile | AccessFs::ReadDir),
-            (Access::WRITE, write),
+            (Access::WRITE, WRITING | AccessFs::IoctlDev),
             (Access::EXEC, AccessFs::Execute.into()),
             (Access::SOCKET, AccessFs::ResolveUnix.into()),
         ];
-        self.add_rights(
-            file,
-            rights
-                .into_iter()
-                .filter(|(one, _)| access.has(*one))
-                .fold(BitFlags::EMPTY, |all, (_, more)| all | more),
-        )
+        let rights = each
+            .into_iter()
+            .filter(|(one, _)| access.has(*one))
+            .fold(BitFlags::EMPTY, |all, (_, more)| all | more);
+        self.add_rights(file, Some(path), rights)
+    }
+
+    pub fn let_init_read(&mut self, directory: BorrowedFd<'_>) -> io::Result<()> {
+        add_rule(&mut self.init, directory, AccessFs::ReadFile | AccessFs::ReadDir)
+    }
+
+    /// The right to remove a directory is one on the directory `above` it.
+    pub fn let_init_remove(&mut self, tree: BorrowedFd<'_>, above: BorrowedFd<'_>) -> io::Result<()> {
+        add_rule(&mut self.init, tree, AccessFs::ReadDir | AccessFs::RemoveFile)?;
+        add_rule(&mut self.init, above, AccessFs::RemoveDir.into())
     }
 
     /// Runtimes list the directories above their own. Only what is granted exists, so all may be listed.
     pub fn allow_listing(&mut self, root: BorrowedFd<'_>) -> io::Result<()> {
-        self.add_rights(root, AccessFs::ReadDir.into())
+        self.add_rights(root, None, AccessFs::ReadDir.into())
     }
 
     /// Lets a redirected stream be opened again as /dev/stdout and the like, in the mode that it has.
@@ -70,23 +95,49 @@ impl Grants {
         let read = if mode == OFlags::WRONLY { BitFlags::EMPTY } else { AccessFs::ReadFile.into() };
         let write =
             if mode == OFlags::RDONLY { BitFlags::EMPTY } else { AccessFs::WriteFile | AccessFs::Truncate };
-        self.add_rights(stream, read | write)
+        self.add_rights(stream, None, read | write)
     }
 
-    fn add_rights(&mut self, file: BorrowedFd<'_>, rights: BitFlags<AccessFs>) -> io::Result<()> {
-        let Some(ruleset) = self.ruleset.as_mut().filter(|_| !rights.is_empty()) else { return Ok(()) };
+    fn add_rights(
+        &mut self,
+        file: BorrowedFd<'_>,
+        path: Option<&Path>,
+        rights: BitFlags<AccessFs>,
+    ) -> io::Result<()> {
+        if self.command.is_none() || rights.is_empty() {
+            return Ok(());
+        }
         let directory = FileType::from_raw_mode(fstat(file)?.st_mode).is_dir();
         let rights =
             rights & if directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
-        if !rights.is_empty() {
-            ruleset.add_rule(PathBeneath::new(file.as_fd(), rights)).map_err(errno)?;
-        }
-        Ok(())
+        let writes_itself = match self.mediation {
+            Mediation::AllWrites(direct) => path.is_some_and(|path| direct.iter().any(|own| own == path)),
+            Mediation::None | Mediation::Some => true,
+        };
+        add_rule(&mut self.init, file, rights)?;
+        add_rule(&mut self.command, file, if writes_itself { rights } else { rights & !WRITING })
     }
 
-    pub fn enforce(self) -> io::Result<()> {
-        self.ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(errno)
+    pub fn enforce_on_init(&mut self) -> io::Result<()> {
+        enforce(self.init.take())
     }
+
+    pub fn enforce_on_command(self) -> io::Result<()> {
+        enforce(self.command)
+    }
+}
+
+fn add_rule(
+    ruleset: &mut Option<RulesetCreated>,
+    file: BorrowedFd<'_>,
+    rights: BitFlags<AccessFs>,
+) -> io::Result<()> {
+    let Some(ruleset) = ruleset.as_mut().filter(|_| !rights.is_empty()) else { return Ok(()) };
+    ruleset.add_rule(PathBeneath::new(file.as_fd(), rights)).map(drop).map_err(errno)
+}
+
+fn enforce(ruleset: Option<RulesetCreated>) -> io::Result<()> {
+    ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(errno)
 }
 
 /// Keeps the caller's signals to itself and its later descendants.

@@ -2,12 +2,12 @@
 //!
 //! [`spawn`] starts our init, in new namespaces unless the sandbox is [`Flat`]. It builds the root
 //! and the network, reports, waits for the order to start, and forks the command, which gives up its
-//! rights in `command`. There is no policy logic here, and no thread but one that
-//! builds the root while the network is made, and one that hands over a seccomp listener.
+//! rights in `command`. From then on init runs the [`Broker`] that it was given. There is no policy logic here.
 //!
 //! Dependencies: `rustix` and `aee-sys` for system calls, `landlock` for its ruleset,
 //! `serde_json` for messages to the supervisor, `aee-plan` and `ipnet` for types.
 
+mod broker;
 mod channel;
 mod command;
 mod failure;
@@ -18,6 +18,7 @@ mod init;
 mod limits;
 mod mounts;
 mod network;
+mod setup;
 mod terminal;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
+pub use broker::{Broker, Change};
 pub use channel::{Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
@@ -40,15 +42,12 @@ pub use terminal::Terminal;
 pub struct Sandbox {
     /// In path order, starting with `/`.
     pub steps: Arc<[Step]>,
-    /// In place of namespaces, and of the steps, pins and network that need them.
+    /// In place of namespaces, and of the steps and network that need them.
     pub flat: Option<Flat>,
-    /// For each writable grant, the paths in it that must keep their names, parents first.
-    pub pins: BTreeMap<PathBuf, Vec<PathBuf>>,
     /// 0 to go without Landlock.
     pub landlock_abi: u32,
-    pub filter: Vec<Instruction>,
-    /// The filter notifies, and its listener goes to the supervisor.
-    pub observed: bool,
+    pub filters: Filters,
+    pub files: Mediation,
     pub network: Network,
     pub terminal: Option<Terminal>,
     /// The standard streams are new pipes, whose other ends go to the supervisor.
@@ -60,6 +59,25 @@ pub struct Sandbox {
     pub command: Vec<OsString>,
     pub environment: BTreeMap<OsString, OsString>,
     pub probe: Option<Probe>,
+}
+
+/// Each that is there is installed, in this order.
+#[derive(Default)]
+pub struct Filters {
+    /// Its listener goes to the broker.
+    pub notifying: Option<Vec<Instruction>>,
+    pub plain: Option<Vec<Instruction>>,
+}
+
+/// How much the broker has to do with the sandbox's files.
+#[derive(Clone, Default, PartialEq)]
+pub enum Mediation {
+    #[default]
+    None,
+    /// It makes some calls for the command, so init takes on the sandbox's Landlock rules too.
+    Some,
+    /// It makes every write. The command keeps its own right to write only at these paths.
+    AllWrites(Vec<PathBuf>),
 }
 
 /// Runs in place of the command, as confined as that would be, and is given its environment. Returns an exit status.
@@ -122,24 +140,34 @@ pub struct Handle {
     pub control: Channel,
     /// Answers a `bool`, true for IPv6, with a TCP socket of the sandbox's network that passes the gateway by.
     pub sockets: Channel,
+    /// Answers a `bool` once the threads that init traces are held still, or let go.
+    pub holds: Channel,
 }
 
-/// Call this before starting any thread. If the caller dies between `Order::Start` and `Order::Dismiss`, init ends the
-/// sandbox and then runs `orphaned`, with the host's files in view.
-pub fn spawn(sandbox: &Sandbox, orphaned: impl FnOnce()) -> Result<Handle, Failure> {
-    let (control, inner_control) = Channel::pair().step("create the control channel")?;
-    let (sockets, inner_sockets) = Channel::pair().step("create the control channel")?;
+/// Call this before starting any thread. `forget` runs first in init, and drops what init must not keep, such as secrets.
+pub fn spawn(sandbox: &Sandbox, mut broker: impl Broker, forget: impl FnOnce()) -> Result<Handle, Failure> {
+    let pair = || Channel::pair().step("create the control channel");
+    let ((control, inner_control), (sockets, inner_sockets), (holds, inner_holds)) =
+        (pair()?, pair()?, pair()?);
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
-    let mut ours = Some((control, sockets));
+    let mut ours = Some((control, sockets, holds));
     let child = || {
         ours = None;
-        init::run(sandbox, ids, &inner_control, &inner_sockets, orphaned)
+        forget();
+        if sandbox.probe.is_none() {
+            aee_sys::erase_environment();
+            aee_sys::ErasingAllocator::erase_stack();
+        }
+        aee_sys::ErasingAllocator::erase_freed_memory(false);
+        let channels =
+            init::Channels { control: &inner_control, sockets: &inner_sockets, holds: &inner_holds };
+        init::run(sandbox, ids, channels, &mut broker)
     };
     let init = match sandbox.flat {
         None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,
         Some(_) => aee_sys::fork(child).step("start the sandbox's init")?,
     };
-    ours.map(|(control, sockets)| Handle { init, control, sockets })
+    ours.map(|(control, sockets, holds)| Handle { init, control, sockets, holds })
         .ok_or(rustix::io::Errno::BADF)
         .step("keep the control channel")
 }

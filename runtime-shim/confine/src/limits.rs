@@ -18,18 +18,20 @@ pub struct Limits {
     pub processes: Option<u64>,
     /// The size of the private directories, where memory is only watched.
     pub private_bytes: Option<u64>,
+    /// How many files they may hold. The broker makes them, so no cgroup counts their inodes.
+    pub private_files: Option<u64>,
     /// A real-time thread would run past a CPU quota.
     pub no_real_time: bool,
 }
 
 impl Limits {
-    /// For the process that becomes the command.
-    pub(crate) fn enter(&self) -> Result<(), Failure> {
+    /// For the process that becomes the command. `init_threads` count toward RLIMIT_NPROC too.
+    pub(crate) fn enter(&self, init_threads: u64) -> Result<(), Failure> {
         self.cgroups
             .iter()
             .try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))
             .step("join the sandbox's cgroup")?;
-        let with_init = self.processes.map(|count| count + 1);
+        let with_init = self.processes.map(|count| count + init_threads);
         for (resource, most) in
             [(Resource::Nproc, with_init), (Resource::Rtprio, self.no_real_time.then_some(0))]
         {

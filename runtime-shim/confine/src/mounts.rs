@@ -1,8 +1,8 @@
 //! Builds the sandbox's root from its steps.
 //!
 //! Three trees are stacked on `/`: the host's, a scratch tmpfs, and the new root.
-//! Only the top one can be reached by a path. Init holds descriptors to the other
-//! two, to mask again what the host replaces and to pin names out of sight.
+//! Only the top one can be reached by a path. Init closes its descriptors to the other
+//! two before the command starts.
 //!
 //! Every path is opened without following links, so a link planted after the
 //! layout was decided fails the launch instead of redirecting a mount.
@@ -14,8 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, fstat, mkdirat, mknodat,
-    open, openat, openat2, statx, symlinkat,
+    Dir, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, open, openat, openat2, symlinkat,
 };
 use rustix::io::Errno;
 use rustix::mount::{
@@ -23,9 +22,9 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
-use crate::failure::{CHROOT, ROOT, TMPFS};
+use crate::failure::{CHROOT, PROCESSES, ROOT, TMPFS};
 use crate::grants::Grants;
-use crate::{Context, Failure, Sandbox, Step, What};
+use crate::{Context, Failure, Mediation, Sandbox, Step, What};
 
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const SEALED: Attr = INERT.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
@@ -39,16 +38,20 @@ pub struct Root {
     /// Frames that are still writable, for the steps under them.
     frames: Vec<OwnedFd>,
     pub terminals: Option<OwnedFd>,
+    /// The sandbox's own /proc.
+    pub processes: Option<OwnedFd>,
     /// Why a /proc of the sandbox's own is missing.
     pub no_processes: Option<Failure>,
 }
 
 impl Root {
-    pub fn build(sandbox: &Sandbox, grants: &mut Grants) -> Result<Self, Failure> {
+    pub fn build(sandbox: &Sandbox, grants: &mut Grants<'_>) -> Result<Self, Failure> {
         let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
-        let size = sandbox.limits.private_bytes.map(|bytes| bytes.to_string());
-        let scratch =
-            filesystem("tmpfs", size.as_deref().map(|size| ("size", size)).as_slice(), INERT).step(TMPFS)?;
+        let limits = [("size", sandbox.limits.private_bytes), ("nr_inodes", sandbox.limits.private_files)];
+        let limits: Vec<_> =
+            limits.iter().filter_map(|(key, most)| Some((*key, most.as_ref()?.to_string()))).collect();
+        let options: Vec<_> = limits.iter().map(|(key, most)| (*key, most.as_str())).collect();
+        let scratch = filesystem("tmpfs", &options, INERT).step(TMPFS)?;
         mkdirat(&scratch, "mask", Mode::empty())
             .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
             .step("create the masks")?;
@@ -60,6 +63,7 @@ impl Root {
             next_name: 0,
             frames: Vec::new(),
             terminals: None,
+            processes: None,
             no_processes: None,
         };
 
@@ -72,15 +76,17 @@ impl Root {
         attach(&this.root, &this.host).step("mount the root")?;
         grants
             .allow_listing(this.root.as_fd())
-            .and_then(|()| grants.add(this.root.as_fd(), first.grant))
+            .and_then(|()| grants.add(this.root.as_fd(), &first.path, first.grant))
             .step("grant /")?;
 
         for step in rest {
             match this.apply(step) {
-                Ok(Some(placed)) => grants.add(placed.as_fd(), step.grant).at("grant", &step.path)?,
+                Ok(Some(placed)) => {
+                    grants.add(placed.as_fd(), &step.path, step.grant).at("grant", &step.path)?
+                }
                 Ok(None) => {}
                 Err(error) if matches!(step.what, What::Processes { .. }) => {
-                    this.no_processes = Err::<(), _>(error).step("mount a /proc of the sandbox's own").err();
+                    this.no_processes = Err::<(), _>(error).step(PROCESSES).err();
                     // Where `/` is granted, the host's /proc would show instead.
                     this.apply(&Step { what: What::Mask, ..step.clone() }).at("hide", &step.path)?;
                 }
@@ -89,61 +95,16 @@ impl Root {
             }
         }
         this.seal_frames()?;
-        sandbox
-            .pins
-            .iter()
-            .try_for_each(|(grant, paths)| this.pin(grant, paths).at("pin names under", grant))?;
+        if sandbox.files != Mediation::None && this.processes.is_none() {
+            // The broker looks into its callers, whether or not they may.
+            let hidden = this.processes.insert(filesystem("proc", &[], SEALED).step(PROCESSES)?);
+            grants.let_init_read(OwnedFd::as_fd(hidden)).step("grant init its own files")?;
+        }
         Ok(this)
     }
 
     pub fn enter(&self) -> Result<(), Failure> {
         rustix::process::fchdir(&self.root).and_then(|()| rustix::process::chroot(".")).step(CHROOT)
-    }
-
-    /// Back to the host's tree. Nothing else may be left running.
-    pub fn leave(&self) -> rustix::io::Result<()> {
-        rustix::process::fchdir(&self.host).and_then(|()| rustix::process::chroot("."))
-    }
-
-    /// Applies again the steps in `range` that cover a host file and have come off. Returns their indexes.
-    pub fn restore(
-        &mut self,
-        sandbox: &Sandbox,
-        range: std::ops::Range<usize>,
-        replaced_directory: bool,
-    ) -> Result<Vec<usize>, Failure> {
-        let mut restored = Vec::new();
-        for (index, step) in sandbox.steps.iter().enumerate().take(range.end).skip(range.start) {
-            let mounted = find(&self.root, &step.path)
-                .and_then(|target| statx(target, "", AtFlags::EMPTY_PATH, StatxFlags::empty()));
-            let in_place = match mounted {
-                Ok(found) => step.create || found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => !step.create || restored.is_empty(),
-                // The command can lower init's limits. That must end the sandbox, not leave a file uncovered.
-                Err(errno) => return Err(errno).at("look at", &step.path),
-            };
-            if !in_place
-                && step.what != What::Unchanged
-                && self.apply(step).at("cover again", &step.path)?.is_some()
-            {
-                restored.push(index);
-            }
-        }
-        if !restored.is_empty() {
-            self.seal_frames()?;
-            // A directory that the host replaced has lost its pin as well.
-            let above = |pin: &&PathBuf| {
-                restored
-                    .iter()
-                    .filter_map(|index| sandbox.steps.get(*index))
-                    .any(|step| step.path.starts_with(pin))
-            };
-            for (grant, paths) in sandbox.pins.iter().filter(|_| replaced_directory) {
-                self.pin(grant, &paths.iter().filter(above).cloned().collect::<Vec<_>>())
-                    .at("pin names under", grant)?;
-            }
-        }
-        Ok(restored)
     }
 
     fn seal_frames(&mut self) -> Result<(), Failure> {
@@ -187,6 +148,9 @@ impl Root {
         if step.what == (What::Processes { read_only: false }) {
             seal_machine_settings(&tree)?;
         }
+        if matches!(step.what, What::Processes { .. }) {
+            self.processes = Some(tree.try_clone()?);
+        }
         Ok(Some(tree))
     }
 
@@ -226,23 +190,6 @@ impl Root {
             }
             What::Unchanged | What::Directory | What::Link(_) => Err(Errno::INVAL.into()),
         }
-    }
-
-    /// A mount point anywhere in the namespace cannot be renamed or removed. These go in a
-    /// hidden copy of the grant: in the visible one they would make `rename` fail with EXDEV.
-    fn pin(&mut self, grant: &Path, paths: &[PathBuf]) -> io::Result<()> {
-        let hidden = copy(&find(&self.host, grant)?, SEALED)?;
-        attach(&hidden, &self.fresh_directory(0)?)?;
-        for path in paths.iter().rev() {
-            match find(&hidden, path.strip_prefix(grant).unwrap_or(path)) {
-                Err(Errno::NOENT) => {}
-                found => {
-                    let target = found?;
-                    attach(&self.mask(is_directory(&target)?)?, &target)?;
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Mode 000, not empty and readable: git would commit that as an empty file.

@@ -37,6 +37,10 @@ pub enum Event<'a> {
     /// It needed approval, and did not get it for this reason.
     Unapproved(Dial<'a>, &'a Origin, &'a str),
     Seen(Seen<'a>),
+    /// The repository at this URL says that its branches are at these commits. The client has not heard yet.
+    Branches(&'a str, &'a [String]),
+    /// A push of these commits is about to be sent.
+    Pushing(&'a [String]),
     Notice(String),
 }
 

@@ -9,8 +9,8 @@ use crate::area::Area;
 use crate::attributes::Attributes;
 use crate::bases::{self, Base, Bases};
 use crate::git::PackedRefs;
-use crate::protection::{Judge, Policies, Protection};
-use crate::store::{Claim, Store, read};
+use crate::protection::{Judge, Protection, policies_of};
+use crate::store::{Claim, Store};
 use crate::{Result, Step, connectivity, encoded, git, look, names_in, overlay};
 
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
@@ -78,7 +78,7 @@ impl Claim {
         let (workspace, bases) = (&self.head.workspace, self.bases(None)?);
         let (mut judges, mut judges_of) = (Vec::<(Protection, Judge)>::new(), BTreeMap::<_, Vec<_>>::new());
         for id in &self.head.layers {
-            for policy in read::<Policies>(&self.store.layer(id).join("policies.json"))?.policies {
+            for policy in policies_of(&self.store.layer(id))? {
                 if !judges.iter().any(|(known, _)| *known == policy) {
                     judges.push((policy.clone(), Judge::new(&policy, workspace, &self.store.home)?));
                 }
@@ -93,8 +93,7 @@ impl Claim {
         for area in &covered {
             overlay::cover(&self.store, area, &area.layers(&self.store, &self.head.layers), false)?;
         }
-        let mut judges: Vec<_> = judges.into_iter().map(|(_, judge)| judge).collect();
-        judges.iter_mut().for_each(Judge::survey);
+        let judges: Vec<_> = judges.into_iter().map(|(_, judge)| judge).collect();
         let mut changes = Vec::new();
         for area in &covered {
             let layer = |id: &String| Layer {
@@ -234,7 +233,7 @@ impl Comparison<'_> {
 
         let standing = self.standing(&place, &change, &in_result)?;
         if standing != Standing::NoChange {
-            let protected = top.judges.iter().find_map(|judge| judge.protects(&in_result));
+            let protected = top.judges.iter().find_map(|judge| judge.protects(&in_result, self.area));
             let conflict =
                 (standing == Standing::Conflict).then(|| "changed on the host meanwhile".to_owned());
             change.refusal =

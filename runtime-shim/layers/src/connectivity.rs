@@ -4,7 +4,7 @@
 //! links, beside a configuration of our own, so that it runs nothing that a sandbox could have named.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use crate::{Result, Step, names_in};
@@ -15,7 +15,7 @@ const WITHHELD: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
 /// With `keeps_objects`, history that the host's refs reach is taken to be whole.
 pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path) -> Result<Option<String>> {
     // Without git there is nothing that could have pruned the repository, and nothing to ask.
-    let Some(git) = find_git(workspace) else { return Ok(None) };
+    let Some(git) = aee_history::find_git(workspace) else { return Ok(None) };
     let config = own_config(host);
     let tips = rev_list(&git, host, &config, &["--no-walk", "--all", "--reflog"], "")?;
     if !tips.status.success() {
@@ -39,25 +39,12 @@ pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path
     Ok((!status.success()).then(complaint))
 }
 
-/// The user's own. One in the workspace could be the sandbox's.
-fn find_git(workspace: &Path) -> Option<PathBuf> {
-    let search = std::env::var_os("PATH")?;
-    let is_outside = |directory: &PathBuf| {
-        directory.is_absolute()
-            && !directory.starts_with(workspace)
-            && directory.canonicalize().is_ok_and(|real| !real.starts_with(workspace))
-    };
-    std::env::split_paths(&search)
-        .filter(is_outside)
-        .map(|directory| directory.join("git"))
-        .find(|git| git.is_file())
-}
-
 /// Only what says how objects and refs are stored.
 fn own_config(gitdir: &Path) -> String {
     let text = std::fs::read(gitdir.join("config")).unwrap_or_default();
     let mut config = "[core]\nrepositoryformatversion = 1\ncommitGraph = false\n[extensions]\n".to_owned();
-    for (key, value) in aee_layout::parse_git_config(&String::from_utf8_lossy(&text)).0 {
+    for entry in aee_layout::parse_git_config(&String::from_utf8_lossy(&text)).0 {
+        let (key, value) = (entry.key, entry.value);
         if let Some(name @ ("objectformat" | "refstorage")) = key.strip_prefix("extensions.")
             && value.bytes().all(|byte| byte.is_ascii_alphanumeric())
         {

@@ -44,7 +44,7 @@ impl Claim {
         let mut all = Bases::new();
         for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
             let Notes { format, unnoted_since, mut bases } = read(&layer.join("layer.json"))?;
-            if format < FORMAT {
+            if format == 1 {
                 flatten::hide_whiteouts(&layer.join("tree"))?;
                 self.note_packed_refs(&layer, &mut bases)?;
             }
@@ -53,7 +53,7 @@ impl Claim {
                 let was_whole = matches!(all.get(key), Some(Base::Directory { whole: true, .. }));
                 all.insert(key.clone(), applied.clone().whole_if(was_whole));
             }
-            if format == FORMAT && unnoted_since.is_none() {
+            if format > 1 && unnoted_since.is_none() {
                 continue;
             }
             if let Some(since) = unnoted_since {

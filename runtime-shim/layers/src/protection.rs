@@ -1,13 +1,24 @@
-//! Judges a layer by the policy that it was written under, as the guard of a run without layers would have.
+//! Judges a layer by the policy that it was written under, before any of it reaches the workspace.
+//!
+//! The broker has judged each write already, but an older release or a host with no broker may have written the layer.
+//! A new directory's settings, which `unless new` lets a run write, are left for the user to copy.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_layout::{Controls, Denies, Places, Resolved, Submodules};
-use aee_plan::{Access, FileRule, Files};
+use aee_history::{History, Kind};
+use aee_layout::{Controls, Denial, GitFile, Kernel, Places, Surroundings, View};
+use aee_plan::{Access, FileRule, Files, Unless};
 use serde::{Deserialize, Serialize};
 
+use crate::area::Area;
+use crate::store::read;
 use crate::{Error, Result};
+
+/// The first format whose rules say `unless` and `if harmful` themselves.
+const SPELT_OUT: u32 = 3;
+const MAX_JUDGED_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,52 +36,110 @@ pub struct Policies {
     pub policies: Vec<Protection>,
 }
 
-pub struct Judge {
-    resolved: Resolved,
-    denies: Denies,
-    /// What has appeared where writing is denied, with the rule.
-    planted: HashMap<PathBuf, String>,
+pub fn policies_of(layer: &Path) -> Result<Vec<Protection>> {
+    let Policies { format, mut policies } = read(&layer.join("policies.json"))?;
+    for policy in policies.iter_mut().filter(|_| format < SPELT_OUT) {
+        aee_plan::migrate_file_rules(&mut policy.rules);
+    }
+    Ok(policies)
 }
+
+pub struct Judge {
+    view: View,
+    history: History,
+}
+
+/// What is at a path. It is `None` for anything that git could not store, and has no bytes for a directory.
+type Content = Option<(Kind, Vec<u8>)>;
 
 impl Judge {
     /// Call while the workspace shows the host's files.
     pub fn new(protection: &Protection, workspace: &Path, home: &Path) -> Result<Self> {
         let files = Files { rules: protection.rules.clone(), directories: Vec::new() };
-        let (places, controls) = (
-            Places::new(workspace.to_owned(), home.to_owned()),
-            Controls { read_only: protection.controls.clone(), ..Controls::default() },
-        );
-        let resolved = aee_layout::resolve_files(&files, places, &controls, u32::MAX, &mut BTreeMap::new());
-        let resolved = resolved.map_err(|error| Error(error.to_string()))?;
-        Ok(Self {
-            denies: Denies::new(&files.rules, &resolved.view.places),
-            resolved,
-            planted: HashMap::new(),
-        })
+        let places = Places::new(workspace.to_owned(), home.to_owned());
+        let controls = Controls { read_only: protection.controls.clone(), ..Controls::default() };
+        let kernel = Kernel { landlock_abi: u32::MAX, has_listener: true };
+        let resolved = aee_layout::resolve_files(&files, places, &controls, kernel, &mut BTreeMap::new());
+        let mut view = resolved.map_err(|error| Error(error.to_string()))?.view;
+        let aliases = view
+            .find_aliases()
+            .ok_or_else(|| Error(format!("cannot look through {}", workspace.display())))?;
+        view.rules.add_aliases(aliases);
+        Ok(Self { history: History::new(view.places.clone(), view.rules.clone(), |_| false), view })
     }
 
-    /// Call once the layers cover it.
-    pub fn survey(&mut self) {
-        let guard = &mut self.resolved.guard;
-        self.planted
-            .extend(guard.sweep(true).into_iter().map(|breach| (breach.path, breach.origin.to_string())));
-        let Submodules { found, unreadable, .. } = guard.strays();
-        for path in
-            guard.left.iter().chain(&guard.elsewhere).chain(&guard.unseen).chain(&found).chain(&unreadable)
-        {
-            let rule = self
-                .denies
-                .of(path, Access::WRITE)
-                .map_or_else(|| "std.protect".to_owned(), ToString::to_string);
-            self.planted.insert(path.clone(), rule);
+    /// The rule that forbids the layers' change at `path`. Call once they cover `area`.
+    pub fn protects(&self, path: &Path, area: &Area) -> Option<String> {
+        let rules = &self.view.rules;
+        let position = rules.position(path);
+        let denials = rules.denials_at(&position, path, Access::WRITE);
+        let standing =
+            denials.iter().find(|denial| !self.is_excused(denial, path, area)).map(|denial| denial.rule);
+        let led_astray = || {
+            rules.aimed(&position).find(|rule| rule.spares(Unless::Harmless)).filter(|_| path.is_symlink())
+        };
+        standing.or_else(led_astray).map(|rule| rule.text.origin.to_string())
+    }
+
+    fn is_excused(&self, denial: &Denial<'_>, path: &Path, area: &Area) -> bool {
+        let on_host = |path: &Path| {
+            path.strip_prefix(&area.root).map_or_else(|_| path.to_owned(), |rest| area.host.join(rest))
+        };
+        let is_fresh =
+            |directory: &Path| directory.is_dir() && on_host(directory).symlink_metadata().is_err();
+        let (rule, git_file, holder) =
+            (denial.rule, denial.git_file(), path.ancestors().nth(denial.below + 1));
+        if rule.is_absolute() || (rule.text.if_harmful && git_file.is_none()) {
+            return !rule.is_absolute();
         }
+        let (old, new, is_removed) =
+            (content(&on_host(path)), content(path), path.symlink_metadata().is_err());
+        let (places, rules, own_remotes) = (&self.view.places, &self.view.rules, &HashSet::new());
+        let around = Surroundings { places, rules, is_fresh: &is_fresh, own_remotes };
+        let is_harmless = match (git_file, &new) {
+            (Some(file), Some((Kind::File | Kind::Program, bytes))) => {
+                file.judge(path, old.as_ref().map(|(_, bytes)| bytes.as_slice()), bytes, &around).is_ok()
+            }
+            (Some(file), Some((Kind::Directory, _))) => {
+                file.is_work_in_progress() || (file == GitFile::Pointer && old.is_none())
+            }
+            (Some(file), None) => {
+                is_removed && (file.is_work_in_progress() || file.is_of_another_worktree(path, places))
+            }
+            (None, Some((kind, _))) if rule.spares(Unless::Harmless) && holder.is_some_and(is_fresh) => {
+                match kind {
+                    Kind::Directory => path.ends_with("hooks"),
+                    kind => *kind != Kind::Link && aee_layout::is_sample_hook(path),
+                }
+            }
+            _ => false,
+        };
+        let is_committed = || match (&old, &new) {
+            (_, Some((Kind::Directory, _))) => self.history.has_directory(path),
+            (_, Some((kind, bytes))) => self.history.has_file(path, *kind, bytes),
+            (Some((Kind::Directory, _)), None) => Ok(is_removed),
+            (Some((kind, bytes)), None) if is_removed => self.history.may_remove(path, *kind, bytes),
+            _ => Ok(false),
+        };
+        let leads_to_an_exception =
+            || path.is_dir() && !path.is_symlink() && rules.has_exception_within(&rules.position(path), rule);
+        is_harmless
+            || leads_to_an_exception()
+            || (rule.spares(Unless::Committed) && is_committed().unwrap_or(false))
     }
+}
 
-    /// The rule that forbids changing `path`.
-    pub fn protects(&self, path: &Path) -> Option<String> {
-        let view = &self.resolved.view;
-        let held = view.cause(path).filter(|_| !view.access(path).has(Access::WRITE));
-        let planted = path.ancestors().find_map(|above| self.planted.get(above)).cloned();
-        planted.or_else(|| held.or_else(|| self.denies.of(path, Access::READ)).map(ToString::to_string))
+fn content(path: &Path) -> Content {
+    let found = path.symlink_metadata().ok()?;
+    match found.file_type() {
+        kind if kind.is_dir() => Some((Kind::Directory, Vec::new())),
+        kind if kind.is_symlink() => {
+            Some((Kind::Link, path.read_link().ok()?.into_os_string().into_encoded_bytes()))
+        }
+        kind if kind.is_file() && found.len() <= MAX_JUDGED_BYTES => Some((
+            if found.permissions().mode() & 0o100 == 0 { Kind::File } else { Kind::Program },
+            std::fs::read(path).ok()?,
+        )),
+        _ => None,
     }
 }

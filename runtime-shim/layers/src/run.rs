@@ -11,7 +11,7 @@ use crate::bases::{self, Bases, Notes};
 use crate::census::{Background, Census, Waiting};
 use crate::encoded::Encoded;
 use crate::noting::OpenIndex;
-use crate::protection::{Policies, Protection};
+use crate::protection::{Policies, Protection, policies_of};
 use crate::store::{Claim, FORMAT, Store, read};
 use crate::{Error, Result, Step, flatten, fresh_id, names_in, overlay, remove};
 
@@ -97,7 +97,7 @@ impl Claim {
         let policies = vec![protection];
         if let Some(top) = self.head.layers.last().filter(|_| self.head.open).map(|id| self.store.layer(id))
             && self.areas().iter().all(|area| top.join(area.tree).is_dir())
-            && read::<Policies>(&top.join("policies.json"))?.policies == policies
+            && policies_of(&top)? == policies
         {
             return Ok(top);
         }
@@ -116,7 +116,7 @@ impl Claim {
     fn flatten(&self, bases: Bases) -> Result<String> {
         let (layers, mut policies) = (|| self.head.layers.iter().map(|id| self.store.layer(id)), Vec::new());
         for layer in layers() {
-            let own = read::<Policies>(&layer.join("policies.json"))?.policies;
+            let own = policies_of(&layer)?;
             policies.extend(own.into_iter().filter(|policy| !policies.contains(policy)).collect::<Vec<_>>());
         }
         let id = self.make_layer(policies, bases)?;
@@ -149,15 +149,6 @@ impl Layered {
     /// Call once init has been forked, since it starts a thread.
     pub fn begin(&self) {
         self.background.set(self.census.take().and_then(Census::go_on));
-    }
-
-    /// Whether a run has written at `path`. `None` where the layers do not cover it.
-    pub fn has(&self, path: &Path) -> Option<bool> {
-        let Claim { store, head, .. } = &self.claim;
-        let area = self.areas.iter().rfind(|area| path.starts_with(&area.root))?;
-        let in_layer =
-            store.layer(head.layers.last()?).join(area.tree).join(path.strip_prefix(&area.root).ok()?);
-        Some(in_layer.symlink_metadata().is_ok())
     }
 
     /// Runs `work` on a thread that sees the workspace itself.

@@ -15,7 +15,7 @@ use crate::encoded::Encoded;
 use crate::journal::Journal;
 use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, remove};
 
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
 const APPLIED: &str = "applied";
 const RESERVE_BYTES: u64 = 256 << 10;

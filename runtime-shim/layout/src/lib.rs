@@ -1,20 +1,18 @@
-//! Resolves a plan's file rules against this host, into the steps that `confine` carries out.
+//! Resolves a plan's file rules against this host: into the steps that `confine` carries out, and the rules that the broker decides by.
 //!
-//! This is where patterns, links and git's own files are read. It runs outside the
-//! sandbox, before it exists, and changes nothing in the user's tree but for an empty
-//! directory where a `private` or `cache` has none to cover.
+//! This is where patterns, links and git's own files are read. It changes nothing in the user's tree
+//! but for an empty directory where a `private` or `cache` has none to cover.
 
-mod denies;
 mod flat;
 mod git;
-mod guard;
+mod identity;
 mod links;
 mod mount_points;
 mod path_tree;
 mod patterns;
-mod pipes;
 mod places;
 mod reach;
+mod rules;
 mod state;
 mod survey;
 mod system;
@@ -25,31 +23,34 @@ mod walk;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use aee_confine::{SOCKET_ABI, Step, What};
-use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern};
+use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
-pub use crate::denies::Denies;
-pub use crate::flat::{Finding, Flattened, Gap, Narrowings, Originals, Scratch, Unheld, flatten};
-pub use crate::git::{Submodules, parse_git_config, set_for_git, staged};
-pub use crate::guard::{Breach, Guard, in_git_directory};
+pub use crate::flat::{Flattened, Gap, Scratch, Unheld, flatten};
+pub use crate::git::{
+    GitFile, Remote, Surroundings, common_directory, gitdir_at, is_sample_hook, object_id_bytes,
+    parse_git_config, remotes, set_for_git, staged,
+};
+pub use crate::identity::{Facts, FileId, facts};
 pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
-pub use crate::path_tree::directories_above;
 pub use crate::places::Places;
-pub use crate::state::{ASIDE, State, control_directory, create_private, state_directory};
+pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
+pub use crate::state::{State, control_directory, create_private, label, state_directory};
 use crate::survey::Survey;
-pub use crate::system::NAME_FILES;
+pub use crate::system::{NAME_FILES, host_sockets};
 use crate::tree::{Builder, Layout};
-pub use crate::trouble::{Noted, first_unseen, untroubled};
+pub use crate::trouble::{Noted, untroubled};
 pub use crate::view::View;
+use crate::walk::{Thoroughness, Walker};
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.
-pub const CONTROLS: &str = "aee";
-/// Each is a mount, and the kernel allows 100,000 in a namespace, pins included.
+const CONTROLS: &str = "aee";
+pub const NO_LISTENER: &str = "this host has no seccomp listener to give, as under WSL 2 with mirrored networking or inside another sandbox";
+/// Each is a mount, and the kernel allows 100,000 in a namespace.
 const MAX_STEPS: usize = 40_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +82,8 @@ pub struct Controls {
     /// Left readable, since a policy is usually tracked by git.
     pub read_only: Vec<PathBuf>,
     pub hidden: Vec<PathBuf>,
+    /// Each with the `locked` rule that names it.
+    pub lockfiles: Vec<(Origin, PathBuf)>,
     pub supplied: Vec<Supplied>,
 }
 
@@ -93,14 +96,22 @@ pub struct Supplied {
     pub stand_in: bool,
 }
 
+/// What the kernel offers for holding file rules.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    /// 0 without Landlock.
+    pub landlock_abi: u32,
+    /// Without a seccomp listener there is no broker.
+    pub has_listener: bool,
+}
+
 pub struct Resolved {
     pub steps: Vec<Step>,
-    pub pins: BTreeMap<PathBuf, Vec<PathBuf>>,
+    /// As the steps make them.
+    pub regions: Regions,
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
-    pub guard: Guard,
     pub view: View,
-    pub narrowings: Narrowings,
 }
 
 /// `environment` gains the settings that keep git working.
@@ -108,23 +119,47 @@ pub fn resolve_files(
     files: &Files,
     places: Places,
     controls: &Controls,
-    landlock_abi: u32,
+    Kernel { landlock_abi, has_listener }: Kernel,
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> Result<Resolved, Error> {
     let (state, mut mount_points) = (State::new(&places.workspace, &places.home), MountPoints::default());
     let mut survey = Survey::new(&places, files);
-    let grants = survey.grants()?;
+    survey.grants()?;
     survey.directories(&files.directories, &state, &mut mount_points)?;
 
-    // Were these missing, the sandbox could put a link in their place for a later run to follow.
-    let stores = [state.caches.clone(), state.aside.clone(), control_directory(&places.home)];
-    stores
-        .iter()
-        .filter(|store| survey.reach.at(&resolve(store).path).has(Access::WRITE))
-        .for_each(|store| drop(state::create(store)));
-    survey.rules.push(control(&controls.read_only, Access::WRITE)?);
-    survey.rules.push(control(&[&controls.hidden[..], &stores].concat(), Access::FILE | Access::SOCKET)?);
-    let (walker, found) = survey.restrictions();
+    let stores = [state.caches.clone(), state.records.clone(), control_directory(&places.home)];
+    for store in stores.iter().filter(|store| survey.reach.at(&resolve(store).path).has(Access::WRITE)) {
+        // Were it missing, the sandbox could put a link in its place for a later run to follow.
+        let _ = state::create(store);
+    }
+    let hidden = [&controls.hidden[..], &stores].concat();
+    let mut rules = Rules::new(with_controls(files, controls, &hidden)?, &places, &survey.granted);
+    let walker = Walker {
+        matcher: rules.matcher(),
+        bears_on: rules.all().iter().map(|rule| rule.text.access).collect(),
+        reach: &survey.reach,
+        thoroughness: if has_listener { Thoroughness::SpeltNames } else { Thoroughness::Contents },
+        is_skipped: &|path| path.starts_with("/proc"),
+    };
+    let found = walker.walk().whole()?;
+    rules.add_aliases(found.aliases.into_iter().filter(|alias| !alias.real.starts_with("/proc")));
+    let mut masked_stores = Vec::new();
+    let is_inside_a_grant =
+        |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::NONE);
+    let masked: Vec<_> =
+        found.matches.iter().filter(|found| is_inside_a_grant(&found.path)).map(|found| found.rule).collect();
+    for found in found.matches {
+        // Nobody replaces the directories among the controls, so a mask holds them and no read has to wait.
+        let is_store = found.kind.is_dir()
+            && rules.all().get(found.rule).is_some_and(|rule| rule.author == Author::Controls);
+        if is_store || !has_listener {
+            survey.at(&found.path, Some(found.kind)).is_held_by_mount = true;
+        }
+        masked_stores.extend(is_store.then_some(found.path));
+    }
+    for (path, kind) in found.exceptions.iter().filter(|_| !has_listener) {
+        survey.at(path, Some(*kind)).is_held_by_mount = true;
+    }
 
     if landlock_abi < SOCKET_ABI {
         system::host_sockets().iter().for_each(|socket| _ = survey.at(socket, Some(FileType::Socket)));
@@ -132,60 +167,66 @@ pub fn resolve_files(
     survey.at(&places.workspace, Some(FileType::Directory)).supply = Some(What::Directory);
     let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
-    let Survey { rules, mut events, mut notices, unenforced, .. } = survey;
+    let Survey { mut events, mut notices, mut unenforced, reach, .. } = survey;
     system::supply(&mut events, &places.home, &controls.supplied);
-    let build = |events: &_| Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(events);
-    let mut layout = build(&events);
-    let pipes: Vec<_> = layout.only_read_only.iter().flat_map(|top| pipes::under(top)).collect();
-    if !pipes.is_empty() {
-        pipes.into_iter().for_each(|pipe| events.entry(pipe).or_default().kind = Some(FileType::Fifo));
-        layout = build(&events);
-    }
-    let Layout { mut steps, pins, access, causes, narrowed, .. } = layout;
-    let rules = Arc::<[FileRule]>::from(rules);
-    if steps.len() > MAX_STEPS {
-        return Err(Error::TooManyMounts(steps.len()));
+    let mut layout = Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&events);
+    if layout.steps.len() > MAX_STEPS {
+        return Err(Error::TooManyMounts(layout.steps.len()));
     }
 
-    let view = View::new(places, state, mount_points, access.clone(), &steps, causes, &rules);
-    let guard = Guard::new(walker, grants, Arc::clone(&rules), access, &view.places, found);
+    let mut steps = std::mem::take(&mut layout.steps);
+    let view = View::new(places, mount_points, (rules, reach, masked_stores), layout, &steps);
     notices.extend(view.warnings(files, &steps));
     view.fit_git(&mut steps, environment);
-    let pins = pins.into_iter().map(|(grant, paths)| (grant, paths.into_iter().collect())).collect();
-    Ok(Resolved {
-        steps,
-        pins,
-        notices,
-        unenforced,
-        guard,
-        view,
-        narrowings: Narrowings { rules, paths: narrowed },
-    })
+    let regions = Regions::of_mounts(&steps, &view.granted);
+    if !has_listener {
+        let unheld = view
+            .rules
+            .narrowing(&regions)
+            .into_iter()
+            .chain(masked.iter().filter_map(|id| view.rules.all().get(*id)));
+        let reason = format!("{NO_LISTENER}, so it holds only for files that exist and are not replaced");
+        unenforced.extend(
+            unheld.map(|rule| Unenforced { origin: rule.text.origin.clone(), reason: reason.clone() }),
+        );
+    }
+    Ok(Resolved { regions, steps, notices, unenforced, view })
 }
 
 /// What each grant reaches through a link, by the position of its rule.
 pub fn through_links(files: &Files, places: &Places) -> Result<Vec<(usize, PathBuf)>, Error> {
     let mut survey = Survey::new(places, files);
-    survey.grants().map(|_| survey.linked)
+    survey.grants().map(|()| survey.granted.through_links)
 }
 
-fn control(paths: &[PathBuf], access: Access) -> Result<FileRule, Error> {
-    let pattern = |path: &PathBuf| {
-        let plain = links::without_climbing(path);
-        plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
+/// The policy's rules, and after them those that keep the sandbox from its controls.
+fn with_controls(
+    files: &Files,
+    controls: &Controls,
+    hidden: &[PathBuf],
+) -> Result<Vec<(Author, FileRule)>, Error> {
+    let deny = |origin: &Origin, access, paths: &[PathBuf]| {
+        let pattern = |path: &PathBuf| {
+            let plain = links::without_climbing(path);
+            plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
+        };
+        let paths = paths.iter().map(pattern).collect::<Result<_, _>>()?;
+        Ok(FileRule::new(origin.clone(), Effect::Deny, access, paths))
     };
-    let origin = Origin {
+    let because = |reason: &str| Some(reason.to_owned());
+    let own = Origin {
         rule: CONTROLS.to_owned(),
-        because: Some("a sandbox cannot reach its own controls".to_owned()),
+        because: because("a sandbox cannot reach its own controls"),
         ..Origin::default()
     };
-    let paths = paths.iter().map(pattern).collect::<Result<_, _>>()?;
-    Ok(FileRule {
-        origin,
-        effect: Effect::Deny,
-        access,
-        watched: access == Access::WRITE,
-        paths,
-        except: Vec::new(),
-    })
+    let mut rules: Vec<_> = files.rules.iter().map(|rule| (Author::Policy, rule.clone())).collect();
+    rules.push((Author::Controls, deny(&own, Access::WRITE, &controls.read_only)?));
+    rules.push((Author::Controls, deny(&own, Access::FILE | Access::SOCKET, hidden)?));
+    for (origin, path) in &controls.lockfiles {
+        let origin =
+            Origin { because: because("its lockfile says what a later run may download"), ..origin.clone() };
+        let rule = deny(&origin, Access::WRITE, std::slice::from_ref(path))?;
+        rules.push((Author::Lockfile, FileRule { unless: vec![Unless::Committed], ..rule }));
+    }
+    Ok(rules)
 }

@@ -15,6 +15,8 @@ pub struct Link {
     /// Where the link is, with no link before its last name.
     pub at: PathBuf,
     pub target: PathBuf,
+    /// What followed it in the path that named it.
+    pub rest: PathBuf,
 }
 
 pub struct Resolved {
@@ -49,17 +51,18 @@ pub fn without_climbing(path: &Path) -> Cow<'_, Path> {
 
 impl Resolved {
     fn follow(&mut self, path: &Path) {
-        for component in path.components() {
+        let mut components = path.components();
+        while let Some(component) = components.next() {
             match component {
                 Component::RootDir => self.path = "/".into(),
                 Component::ParentDir => drop(self.path.pop()),
-                Component::Normal(name) => self.enter(name.as_ref()),
+                Component::Normal(name) => self.enter(name.as_ref(), components.as_path()),
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }
     }
 
-    fn enter(&mut self, name: &Path) {
+    fn enter(&mut self, name: &Path, rest: &Path) {
         self.path.push(name);
         self.kind = self.kind.and_then(|_| kind_of(&self.path));
         if self.kind != Some(FileType::Symlink) {
@@ -67,7 +70,11 @@ impl Resolved {
         }
         match std::fs::read_link(&self.path).noted(&self.path) {
             Some(target) if self.links.len() < MAX_LINKS => {
-                self.links.push(Link { at: self.path.clone(), target: target.clone() });
+                self.links.push(Link {
+                    at: self.path.clone(),
+                    target: target.clone(),
+                    rest: rest.to_owned(),
+                });
                 self.path.pop();
                 self.kind = Some(FileType::Directory);
                 self.follow(&target);

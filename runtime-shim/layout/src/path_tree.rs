@@ -2,13 +2,17 @@
 //!
 //! A map would hash each ancestor in full, which costs the square of the depth. Here each name is hashed once.
 
-use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
+
+use foldhash::HashMap;
 
 /// The first node stands above the root.
 #[derive(Clone)]
 pub struct PathTree<T>(Vec<Node<T>>);
+
+#[derive(Clone, Copy)]
+pub struct NodeId(usize);
 
 #[derive(Clone, Default)]
 struct Node<T> {
@@ -64,6 +68,23 @@ impl<T: Default> PathTree<T> {
         self.node(directory).into_iter().flat_map(|node| node.children.keys()).map(OsString::as_os_str)
     }
 
+    /// Stands above the root. With `enter`, a path can be followed one name at a time.
+    pub fn top(&self) -> NodeId {
+        NodeId(0)
+    }
+
+    pub fn enter(&self, NodeId(node): NodeId, name: &OsStr) -> Option<NodeId> {
+        self.0.get(node)?.children.get(name).copied().map(NodeId)
+    }
+
+    pub fn value(&self, NodeId(node): NodeId) -> Option<&T> {
+        self.0.get(node).map(|node| &node.value)
+    }
+
+    pub fn names_at(&self, NodeId(node): NodeId) -> impl Iterator<Item = &OsStr> {
+        self.0.get(node).into_iter().flat_map(|node| node.children.keys()).map(OsString::as_os_str)
+    }
+
     fn node(&self, path: &Path) -> Option<&Node<T>> {
         path.iter().try_fold(self.0.first()?, |node, name| self.child(node, name))
     }
@@ -87,25 +108,4 @@ impl<T> PathTree<Option<T>> {
     pub fn nearest(&self, path: &Path) -> Option<&T> {
         self.along(path).flatten().last()
     }
-}
-
-impl<P: AsRef<Path>, T> FromIterator<(P, T)> for PathTree<Option<T>> {
-    fn from_iter<I: IntoIterator<Item = (P, T)>>(entries: I) -> Self {
-        let mut tree = Self::default();
-        entries.into_iter().for_each(|(path, value)| tree.insert(path.as_ref(), value));
-        tree
-    }
-}
-
-/// Each directory above one of `paths`, once.
-pub fn directories_above<'a>(paths: impl IntoIterator<Item = &'a Path>) -> HashSet<&'a Path> {
-    let mut found = HashSet::new();
-    for path in paths {
-        for above in path.ancestors().skip(1) {
-            if !found.insert(above) {
-                break;
-            }
-        }
-    }
-    found
 }

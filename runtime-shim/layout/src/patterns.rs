@@ -1,23 +1,26 @@
-//! All of a walk's patterns as one automaton over path names.
+//! Many patterns as one automaton over path names.
 //!
 //! Patterns share their common beginnings, so a directory entry costs a lookup
 //! for each live state however many rules there are.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use aee_plan::{Glob, Segment};
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::links::without_climbing;
 
 pub type State = usize;
+pub type States = SmallVec<[State; 6]>;
 /// An index into the launch's file rules.
 pub type RuleId = usize;
 
 #[derive(Default)]
 pub struct Node {
-    pub names: BTreeMap<OsString, State>,
+    pub names: HashMap<OsString, State>,
     pub globs: Vec<(Glob, State)>,
     pub any_depth: Option<State>,
     /// This is a `**`: it takes any name and stays.
@@ -30,16 +33,21 @@ pub struct Node {
 
 pub struct Patterns {
     nodes: Vec<Node>,
-}
-
-impl Default for Patterns {
-    fn default() -> Self {
-        Self { nodes: vec![Node::default()] }
-    }
+    ignores_case: bool,
 }
 
 #[expect(clippy::indexing_slicing, reason = "states come only from this automaton, which never shrinks")]
 impl Patterns {
+    pub fn new(ignores_case: bool) -> Self {
+        Self { nodes: vec![Node::default()], ignores_case }
+    }
+
+    fn folded<'a>(&self, name: &'a OsStr) -> Cow<'a, OsStr> {
+        // By way of upper case, so that letters such as the long s meet their plain forms.
+        let fold = |name: &str| Cow::Owned(name.to_uppercase().to_lowercase().into());
+        self.ignores_case.then(|| name.to_str()).flatten().map_or(Cow::Borrowed(name), fold)
+    }
+
     /// Add rules in order of their ids.
     pub fn add(&mut self, rule: RuleId, start: &Path, rest: &[Segment]) {
         let mut state = 0;
@@ -49,13 +57,18 @@ impl Patterns {
         for segment in rest {
             state = match segment {
                 Segment::Name(name) => self.name(rule, state, name.as_ref()),
-                Segment::Glob(glob) => self.edge(rule, state, |node, new| {
-                    let known = node.globs.iter().find(|(other, _)| other == glob).map(|(_, state)| *state);
-                    known.unwrap_or_else(|| {
-                        node.globs.push((glob.clone(), new));
-                        new
+                Segment::Glob(Glob(pieces)) => {
+                    let fold = |piece: &String| self.folded(piece.as_ref()).to_string_lossy().into_owned();
+                    let glob = Glob(pieces.iter().map(fold).collect());
+                    self.edge(rule, state, |node, new| {
+                        let known =
+                            node.globs.iter().find(|(other, _)| *other == glob).map(|(_, state)| *state);
+                        known.unwrap_or_else(|| {
+                            node.globs.push((glob, new));
+                            new
+                        })
                     })
-                }),
+                }
                 Segment::AnyDepth => {
                     let looping = self.edge(rule, state, |node, new| *node.any_depth.get_or_insert(new));
                     self.nodes[looping].looping = true;
@@ -67,9 +80,10 @@ impl Patterns {
     }
 
     fn name(&mut self, rule: RuleId, from: State, name: &OsStr) -> State {
-        self.edge(rule, from, |node, new| match node.names.get(name) {
+        let name = self.folded(name);
+        self.edge(rule, from, |node, new| match node.names.get(&*name) {
             Some(known) => *known,
-            None => *node.names.entry(name.to_owned()).or_insert(new),
+            None => *node.names.entry(name.into_owned()).or_insert(new),
         })
     }
 
@@ -88,27 +102,22 @@ impl Patterns {
         &self.nodes[state]
     }
 
-    pub fn start(&self) -> Vec<State> {
+    pub fn start(&self) -> States {
         [0].into_iter().chain(self.node(0).any_depth).collect()
     }
 
-    /// The states that `name` leads to by a name or a `*`, leaving out each `**` that merely stays.
-    pub fn advance(&self, states: &[State], name: &OsStr) -> Vec<State> {
-        let mut next = Vec::new();
+    /// Moves `states` past `name`. Returns those that it led to by a name or a `*`, leaving out each `**` that merely stays.
+    pub fn advance(&self, states: &mut States, name: &OsStr) -> States {
+        let (mut advanced, name) = (States::new(), self.folded(name));
         for node in states.iter().map(|state| self.node(*state)) {
             let globs = node.globs.iter().filter(|(glob, _)| glob.matches(name.as_encoded_bytes()));
-            for state in node.names.get(name).into_iter().chain(globs.map(|(_, state)| state)) {
-                next.extend([*state].into_iter().chain(self.node(*state).any_depth));
+            for state in node.names.get(&*name).into_iter().chain(globs.map(|(_, state)| state)) {
+                advanced.push(*state);
+                advanced.extend(self.node(*state).any_depth);
             }
         }
-        next
-    }
-
-    /// `advanced`, with each `**` of `states` that stays.
-    pub fn with_loops(&self, states: &[State], mut advanced: Vec<State>) -> Vec<State> {
-        advanced.extend(states.iter().filter(|state| self.node(**state).looping));
-        advanced.sort_unstable();
-        advanced.dedup();
+        states.retain(|state| self.node(*state).looping && !advanced.contains(state));
+        states.extend_from_slice(&advanced);
         advanced
     }
 
@@ -116,14 +125,9 @@ impl Patterns {
         states.iter().flat_map(|state| &self.node(*state).ends).copied()
     }
 
-    /// The rules that match `path` or a directory above it, as text.
-    pub fn covering(&self, path: &Path) -> Vec<RuleId> {
-        let (mut states, mut rules) = (self.start(), self.node(0).ends.clone());
-        for name in path.iter().skip(1) {
-            states = self.with_loops(&states, self.advance(&states, name));
-            rules.extend(self.ends(&states));
-        }
-        rules
+    /// The rules with a pattern that goes on from one of `states`.
+    pub fn beyond<'a>(&'a self, states: &'a [State]) -> impl Iterator<Item = RuleId> + 'a {
+        states.iter().flat_map(|state| &self.node(*state).beyond).copied()
     }
 }
 

@@ -1,12 +1,14 @@
 //! What a policy's anchors stand for on this host.
 
 use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use aee_plan::{Anchor, Effect, Pattern, Segment, quote};
 
 use crate::git::Repository;
 
+#[derive(Clone)]
 pub struct Places {
     /// Has no link in it.
     pub workspace: PathBuf,
@@ -37,6 +39,32 @@ impl Places {
                 .collect(),
         };
         starts.into_iter().map(|start| (start, pattern.segments.as_slice())).collect()
+    }
+
+    /// Whether the workspace is on a file system that takes `.ENV` for `.env`, as those shared from macOS and Windows do.
+    pub(crate) fn ignores_case(&self) -> bool {
+        let identity =
+            |name: &OsString| self.workspace.join(name).symlink_metadata().ok().map(|found| found.ino());
+        let mut names =
+            std::fs::read_dir(&self.workspace).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let other_case = |name: OsString| {
+            let other = [name.to_ascii_uppercase(), name.to_ascii_lowercase()]
+                .into_iter()
+                .find(|other| *other != name)?;
+            Some((name, other))
+        };
+        names
+            .find_map(other_case)
+            .is_some_and(|(name, other)| identity(&other).is_some() && identity(&other) == identity(&name))
+    }
+
+    /// Whether `path` is one of the system's own files, and none of the user's.
+    pub fn is_system(&self, path: &Path) -> bool {
+        crate::rules::is_system(path) && !path.starts_with(&self.workspace) && !self.is_in_home(path)
+    }
+
+    pub(crate) fn is_in_home(&self, path: &Path) -> bool {
+        self.home.parent().is_some() && path.starts_with(&self.home)
     }
 
     /// The path that a pattern with no wildcard names.

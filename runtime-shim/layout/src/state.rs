@@ -1,25 +1,18 @@
-//! What aee keeps for a workspace outside it: caches, and files moved aside.
+//! What aee keeps for a workspace outside it: caches and records.
 
-use std::ffi::OsString;
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, RenameFlags, ResolveFlags, chmodat, fstat, openat2, renameat_with, statat,
-};
-use rustix::io::Errno;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use sha2::{Digest, Sha256};
 
 use crate::links::resolve;
 
-/// In the name of a file that had to be moved aside within its own directory.
-pub const ASIDE: &str = ".aee-aside-";
-
 pub struct State {
     pub caches: PathBuf,
-    pub aside: PathBuf,
+    pub records: PathBuf,
     workspace: PathBuf,
 }
 
@@ -64,7 +57,7 @@ impl State {
     pub fn new(workspace: &Path, home: &Path) -> Self {
         Self {
             caches: base("XDG_CACHE_HOME", home, ".cache"),
-            aside: state_directory(home),
+            records: state_directory(home),
             workspace: workspace.to_owned(),
         }
     }
@@ -78,51 +71,6 @@ impl State {
         create(&kept)?;
         Ok(resolve(&kept).path)
     }
-
-    /// Moves `path` out of the way, and returns where it is now. Deletes nothing and follows no link.
-    pub fn move_aside(&self, path: &Path) -> io::Result<PathBuf> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let directory = open_directory(parent)?;
-        statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let stamp = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let store = self
-            .aside
-            .join("aside")
-            .join(label(&self.workspace, self.workspace.as_os_str().as_encoded_bytes()))
-            .join(stamp.to_string());
-        let beside: OsString = [name, format!("{ASIDE}{stamp}").as_ref()].join("".as_ref());
-        let attempt = || {
-            let away = create(&store)
-                .and_then(|()| Ok(rustix::fs::renameat(&directory, name, CWD, store.join(name))?));
-            away.map(|()| store.join(name)).or_else(|_| {
-                // The store is on another file system, or cannot be written.
-                let _ = std::fs::remove_dir(&store);
-                let short = OsString::from(format!("{ASIDE}{stamp}"));
-                let new = if beside.len() > 255 { &short } else { &beside };
-                renameat_with(&directory, name, &directory, new, RenameFlags::empty())
-                    .map(|()| parent.join(new))
-            })
-        };
-        match attempt() {
-            // The sandbox may have taken our own permission away.
-            Err(Errno::ACCESS) => {
-                let mode = Mode::from_raw_mode(fstat(&directory)?.st_mode);
-                let set = |mode| chmodat(CWD, through(&directory), mode, AtFlags::empty());
-                let moved = set(mode | Mode::RWXU).and_then(|()| attempt());
-                set(mode)?;
-                Ok(moved?)
-            }
-            moved => Ok(moved?),
-        }
-    }
-}
-
-/// Gives the owner back the right to look into a directory. Returns whether that changed anything.
-pub fn make_readable(path: &Path) -> io::Result<bool> {
-    let directory = open_directory(path)?;
-    let (mode, needed) = (Mode::from_raw_mode(fstat(&directory)?.st_mode), Mode::RUSR | Mode::XUSR);
-    chmodat(CWD, through(&directory), mode | needed, AtFlags::empty())?;
-    Ok(!mode.contains(needed))
 }
 
 /// Follows no link.
@@ -138,16 +86,12 @@ pub fn open_without_links(
     openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
 }
 
-pub fn through(file: &impl std::os::fd::AsRawFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
 pub fn create(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// A name that people can place and that no other `identity` shares.
-fn label(path: &Path, identity: &[u8]) -> String {
+pub fn label(path: &Path, identity: &[u8]) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
     Sha256::digest(identity).iter().take(16).fold(name + "-", |label, byte| format!("{label}{byte:02x}"))

@@ -1,8 +1,7 @@
-//! Matches the rules against the disk: first the grants, then what narrows them.
+//! Matches the grants and the private directories against the disk.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use aee_confine::What;
 use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
@@ -10,64 +9,56 @@ use rustix::fs::FileType;
 
 use crate::links::{Link, resolve};
 use crate::mount_points::MountPoints;
-use crate::patterns::Patterns;
 use crate::places::Places;
 use crate::reach::Reach;
+use crate::rules::{Granted, Matcher};
 use crate::state::State;
 use crate::tree::Events;
-use crate::walk::{Change, Found, Mark, Role, Route, Walker};
+use crate::walk::{Match, Thoroughness, Walker};
 use crate::{Error, Unenforced};
-
-const SLOW_WALK: Duration = Duration::from_secs(1);
 
 pub struct Survey<'a> {
     pub places: &'a Places,
-    pub rules: Vec<FileRule>,
+    pub rules: &'a [FileRule],
     pub events: BTreeMap<PathBuf, Events>,
     pub reach: Reach,
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
-    /// The grants that a link led to, each with its rule.
-    pub linked: Vec<(usize, PathBuf)>,
+    pub granted: Granted,
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(places: &'a Places, files: &Files) -> Self {
-        let (events, reach, notices, unenforced, linked) = Default::default();
-        Self { places, rules: files.rules.clone(), events, reach, notices, unenforced, linked }
+    pub fn new(places: &'a Places, files: &'a Files) -> Self {
+        let (events, reach, notices, unenforced, granted) = Default::default();
+        Self { places, rules: &files.rules, events, reach, notices, unenforced, granted }
     }
 
-    /// Returns the grants' patterns, for the guard.
-    pub fn grants(&mut self) -> Result<Patterns, Error> {
-        let (mut targets, mut roles) = (Patterns::default(), Vec::new());
+    pub fn grants(&mut self) -> Result<(), Error> {
+        let mut matcher = Matcher::new(false);
         let anything_below = [Segment::AnyDepth, Segment::Glob(Glob(vec![String::new(); 2]))];
         for (id, rule) in self.rules.iter().enumerate() {
-            roles.push(Role { bears_on: rule.access, may_open: false });
             let paths = rule.paths.iter().filter(|_| rule.effect == Effect::Allow);
             for (start, rest) in paths.flat_map(|path| self.places.expand(path, Effect::Allow)) {
-                targets.add(id, &start, rest);
+                matcher.targets.add(id, &start, rest);
                 if rule.access == Access::SOCKET {
-                    targets.add(id, &start, &[rest, &anything_below].concat());
+                    matcher.targets.add(id, &start, &[rest, &anything_below].concat());
                 }
             }
         }
         let walker = Walker {
-            targets,
-            excepts: Patterns::default(),
-            roles,
-            reach: Reach::everywhere(),
-            at_launch: None,
+            matcher: &matcher,
+            bears_on: self.rules.iter().map(|rule| rule.access).collect(),
+            reach: &Reach::everywhere(),
+            thoroughness: Thoroughness::Wildcards,
+            is_skipped: &|path| path.starts_with("/proc"),
         };
-        let mut marks = self.walk(&walker, Effect::Allow).marks;
+        let mut marks = walker.walk().whole()?.matches;
         marks.retain(|mark| {
             let only_sockets = self.rules.get(mark.rule).is_some_and(|rule| rule.access == Access::SOCKET);
             let in_host_terminals = mark.path.parent() == Some(Path::new("/dev/pts"));
-            mark.change == Change::Enter
-                && mark.kind != FileType::Symlink
-                && !in_host_terminals
-                && (mark.kind == FileType::Socket) == only_sockets
+            !in_host_terminals && (mark.kind == FileType::Socket) == only_sockets && !is_of_a_process(mark)
         });
-        self.drop_processes(&mut marks);
+        self.refuse_rules_on_processes();
 
         // Judged against every grant at once, so that their order does not matter.
         let mut claimed = Reach::default();
@@ -78,13 +69,13 @@ impl<'a> Survey<'a> {
             .for_each(|(mark, rule)| claimed.grant(&mark.path, rule.access));
         for mark in marks {
             let Some(rule) = self.rules.get(mark.rule) else { continue };
-            if let Some(link) = escape(&claimed, mark.route.links(), &mark.path) {
+            if let Some(link) = escape(&claimed, &mark.links, &mark.path) {
                 // A link that only a wildcard found is passed over: the file that it leads to is judged on its own.
                 let named = rule.paths.iter().flat_map(|path| self.places.expand(path, Effect::Allow)).any(
                     |(start, rest)| {
                         let fixed =
                             rest.iter().map_while(Segment::name).fold(start, |path, name| path.join(name));
-                        resolve(&fixed).links.contains(link)
+                        resolve(&fixed).links.iter().any(|own| own.at == link.at)
                     },
                 );
                 if named {
@@ -100,11 +91,13 @@ impl<'a> Survey<'a> {
                 continue;
             }
             self.reach.grant(&mark.path, rule.access);
-            self.linked.extend(mark.route.links().first().map(|_| (mark.rule, mark.path.clone())));
-            self.supply_links(mark.route.links());
+            if !mark.links.is_empty() {
+                self.granted.through_links.push((mark.rule, mark.path.clone()));
+            }
+            self.supply_links(&mark.links);
             self.at(&mark.path, Some(mark.kind)).grants.push(mark.rule);
         }
-        Ok(walker.targets)
+        Ok(())
     }
 
     pub fn directories(
@@ -138,6 +131,7 @@ impl<'a> Survey<'a> {
                     kept.map_err(|error| problem(format!("{error}, in {}", state.caches.display())))?;
                 self.supply_links(&found.links);
                 self.reach.own(&found.path);
+                self.granted.own_directories.push(found.path.clone());
                 let own = &mut self.at(&found.path, Some(FileType::Directory)).own;
                 *own = Some(kept.or(own.take().flatten()));
                 placed.push((directory, found.path));
@@ -158,113 +152,19 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
-    /// Denies, and the exceptions of allows. Returns the walker and what it found, for the guard.
-    pub fn restrictions(&mut self) -> (Walker, Found) {
-        let (mut targets, mut excepts, mut roles) = (Patterns::default(), Patterns::default(), Vec::new());
-        for (id, rule) in self.rules.iter().enumerate() {
-            let denies = rule.effect == Effect::Deny;
-            roles.push(Role {
-                bears_on: rule.access,
-                may_open: denies && rule.watched && !rule.access.has(Access::READ),
-            });
-            let add = |patterns: &mut Patterns, paths: &[Pattern]| {
-                paths
-                    .iter()
-                    .flat_map(|path| self.places.expand(path, Effect::Deny))
-                    .for_each(|(start, rest)| patterns.add(id, &start, rest));
-            };
-            add(&mut targets, if denies { &rule.paths } else { &rule.except });
-            add(&mut excepts, if denies { &rule.except } else { &[] });
-        }
-        let walker =
-            Walker { targets, excepts, roles, reach: std::mem::take(&mut self.reach), at_launch: None };
-        let mut found = self.walk(&walker, Effect::Deny);
-        self.drop_processes(&mut found.marks);
-        for mark in found.marks.iter().cloned().chain(self.missing(&walker)) {
-            let kind = Some(mark.kind).filter(|kind| *kind != FileType::Unknown);
-            self.at(&mark.path.clone(), kind).restrictions.push(mark);
-        }
-        for link in found.links.iter().filter(|link| !link.starts_with("/proc")) {
-            self.at(link, Some(FileType::Symlink)).pin = true;
-        }
-        (walker, found)
-    }
-
-    /// Files that a `deny read` names in full and that are not there yet: they are masked when they appear.
-    fn missing(&self, walker: &Walker) -> Vec<Mark> {
-        let hiding = self
-            .rules
-            .iter()
-            .enumerate()
-            .filter(|(_, rule)| rule.effect == Effect::Deny && rule.access.has(Access::READ));
-        let paths = hiding.flat_map(|(id, rule)| {
-            rule.paths
-                .iter()
-                .flat_map(|path| self.places.literal(path, Effect::Deny))
-                .map(move |path| (id, path))
-        });
-        let paths = paths
-            .filter(|(id, path)| !walker.excepts.covering(path).contains(id))
-            .map(|(id, path)| (id, resolve(&path)));
-        let missing = paths.filter(|(_, found)| {
-            found.kind.is_none()
-                && walker.reach.at(&found.path).has(Access::READ)
-                && !found.path.starts_with("/proc")
-        });
-        missing
-            .map(|(rule, found)| Mark {
-                path: found.path,
-                kind: FileType::Unknown,
-                rule,
-                change: Change::Enter,
-                route: Route::default(),
-                unpacking: false,
-            })
-            .collect()
-    }
-
-    fn walk(&mut self, walker: &Walker, effect: Effect) -> Found {
-        let started = Instant::now();
-        let found = walker.walk();
-        if started.elapsed() > SLOW_WALK {
-            let deep = |rule: &&FileRule| {
-                (rule.effect == effect).then(|| {
-                    rule.paths.iter().find(|path| path.segments.contains(&Segment::AnyDepth)).cloned()
-                })
-            };
-            let named = self
-                .rules
-                .iter()
-                .rev()
-                .filter_map(|rule| Some(format!("{} ({})", deep(&rule)??, rule.origin.rule)));
-            let (count, named) = (found.visits.len(), named.take(4).collect::<Vec<_>>().join(", "));
-            let seconds = started.elapsed().as_secs_f32();
-            self.notices.push(format!("matching {named} read {count} directories in {seconds:.1} s; start a pattern deeper, or `except` large directories"));
-        }
-        found
-    }
-
     /// The sandbox has its own /proc, whose process directories do not exist until it runs.
-    fn drop_processes(&mut self, marks: &mut Vec<Mark>) {
-        let in_process = |path: &Path| {
-            let name = path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str());
-            name.is_some_and(|name| name.ends_with("self") || name.bytes().all(|byte| byte.is_ascii_digit()))
+    fn refuse_rules_on_processes(&mut self) {
+        let names_processes = |path: &Pattern| match (&path.anchor, path.segments.as_slice()) {
+            (Anchor::Root, [top, next, ..]) if top.name() == Some("proc") => match next {
+                Segment::Name(name) => is_process(name),
+                Segment::Glob(glob) => glob.matches(b"1") || glob.matches(b"self"),
+                Segment::AnyDepth => false,
+            },
+            _ => false,
         };
-        let by_process = |mark: &mut Mark| {
-            in_process(&mark.path) || mark.route.links().iter().any(|link| in_process(&link.at))
-        };
-        let dropped: BTreeSet<_> = marks
-            .extract_if(.., by_process)
-            .filter(|mark| mark.path.starts_with("/proc"))
-            .map(|mark| mark.rule)
-            .collect();
-        let names_processes = |rule: &&FileRule| {
-            rule.paths
-                .iter()
-                .chain(&rule.except)
-                .any(|path| path.segments.first().and_then(Segment::name) == Some("proc"))
-        };
-        for rule in dropped.into_iter().filter_map(|rule| self.rules.get(rule)).filter(names_processes) {
+        for rule in
+            self.rules.iter().filter(|rule| rule.paths.iter().chain(&rule.except).any(names_processes))
+        {
             let reason =
                 "a rule cannot single out a process's files in /proc; name \"/proc\" as a whole".to_owned();
             self.unenforced.push(Unenforced { origin: rule.origin.clone(), reason });
@@ -290,6 +190,17 @@ impl<'a> Survey<'a> {
             real: self.places.spell(real),
         }
     }
+}
+
+fn is_process(name: &str) -> bool {
+    name.ends_with("self") || name.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn is_of_a_process(found: &Match) -> bool {
+    let is_in_one = |path: &Path| {
+        path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()).is_some_and(is_process)
+    };
+    is_in_one(&found.path) || found.links.iter().any(|link| is_in_one(&link.at))
 }
 
 /// A link that a sandbox could have planted, and that leads out of where it could write.

@@ -1,18 +1,18 @@
-//! Turns marks into mount steps: one wherever a path's rights differ from its parent's.
+//! Turns the grants into mount steps: one wherever a path's rights differ from its parent's.
 //!
-//! Landlock rights only add up on the way down, so each right that a parent has and
-//! its child must not is taken away by a mount: read-only, no-exec, or a mask.
+//! A rule that covers a whole grant takes its rights away here. One that narrows a grant is left to the
+//! broker, unless the host has no seccomp listener to give: then a mount holds it for the files that exist.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
-use aee_plan::{Access, Effect, FileRule, Origin};
+use aee_plan::{Access, Effect};
 use rustix::fs::FileType;
 
 use crate::path_tree::PathTree;
 use crate::patterns::RuleId;
-use crate::walk::{Change, Mark, Route};
+use crate::rules::Rules;
 
 /// Everything that happens at one path.
 #[derive(Default)]
@@ -20,16 +20,14 @@ pub struct Events {
     /// `None` if the host has nothing there.
     pub kind: Option<FileType>,
     pub grants: Vec<RuleId>,
-    /// Of denies, and of the exceptions of allows.
-    pub restrictions: Vec<Mark>,
+    /// A mount holds the rules here, though the path may lie inside a grant.
+    pub is_held_by_mount: bool,
     /// `private`, or `cache` with where it is kept.
     pub own: Option<Option<PathBuf>>,
     /// A link or directory to supply if the host's is not visible, or a file to put in its place.
     pub supply: Option<What>,
     /// The file stands in for the host's, so it is supplied only where that is readable.
     pub stand_in: bool,
-    /// A link that a deny went through.
-    pub pin: bool,
 }
 
 /// What the sandbox may do with the host's files, at each path where that changes.
@@ -60,14 +58,9 @@ impl Rights {
 #[derive(Default)]
 pub struct Layout {
     pub steps: Vec<Step>,
-    pub pins: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
     pub access: Rights,
-    /// For each path where a mount takes a right away, a rule that asks for it.
-    pub causes: BTreeMap<PathBuf, Origin>,
-    /// Each path where a deny or an exception begins.
-    pub narrowed: Vec<(PathBuf, RuleId)>,
-    /// The directories where nothing but a read-only mount forbids writing.
-    pub only_read_only: Vec<PathBuf>,
+    /// Somewhere nothing but a read-only mount forbids writing, and that does not stop a write to a named pipe.
+    pub leans_on_read_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,17 +79,14 @@ enum View {
 struct Frame<'a> {
     path: &'a Path,
     allows: Vec<RuleId>,
-    excepted: Vec<RuleId>,
-    denies: Vec<(RuleId, Route)>,
+    denied: Access,
     view: View,
     /// The Landlock rights so far.
     rights: Access,
-    /// The mount that this path is in, if that is a writable one of the host's.
-    writable_mount: Option<&'a Path>,
 }
 
 pub struct Builder<'a> {
-    pub rules: &'a [FileRule],
+    pub rules: &'a Rules,
     pub landlock_abi: u32,
     pub layout: Layout,
 }
@@ -109,16 +99,8 @@ impl Builder<'_> {
             abi if abi < aee_confine::SOCKET_ABI => Access::SOCKET,
             _ => Access::NONE,
         };
-        let (allows, excepted, denies) = Default::default();
-        let outside = Frame {
-            path: Path::new("/"),
-            allows,
-            excepted,
-            denies,
-            view: View::Own,
-            rights,
-            writable_mount: None,
-        };
+        let outside =
+            Frame { path: Path::new("/"), allows: Vec::new(), denied: Access::NONE, view: View::Own, rights };
         let mut stack: Vec<Frame<'_>> = Vec::new();
         // Paths sort by component, so this is a depth-first walk.
         for (path, events) in events {
@@ -131,33 +113,11 @@ impl Builder<'_> {
     }
 
     fn visit(&mut self, frame: &mut Frame<'_>, events: &Events) {
-        let (path, view_above, mount_above) = (frame.path, frame.view, frame.writable_mount);
-        let allowed_above = frame.allows.clone();
-        let denied = self.apply_rules(frame, events);
-        let access = self.sum(frame.allows.iter().copied()) - denied;
+        let (path, view_above) = (frame.path, frame.view);
+        self.apply_rules(frame, events);
+        let access = self.sum(frame.allows.iter().copied()) - frame.denied;
         self.layout.access.set(path, access);
-
-        let begins = events
-            .restrictions
-            .iter()
-            .filter(|mark| matches!(mark.change, Change::Enter | Change::Unreadable));
-        self.layout.narrowed.extend(begins.map(|mark| (path.to_owned(), mark.rule)));
-        let opened = events.restrictions.iter().any(|mark| mark.change == Change::Open);
-        let chosen = self.choose(frame, events, access, denied);
-        let covers = chosen.as_ref().is_some_and(|(what, _)| *what != What::Unchanged);
-        let restricted = events.pin
-            || opened
-            || (events.kind == Some(FileType::Symlink) && !events.restrictions.is_empty());
-        if let Some(mount) = mount_above.filter(|_| events.kind.is_some() && (covers || restricted)) {
-            let names = path.ancestors().skip(covers.into()).take_while(|above| *above != mount);
-            // What is above a pin is pinned already.
-            let is_new = |name: &&Path| self.layout.pins.get(mount).is_none_or(|pins| !pins.contains(*name));
-            let pins: Vec<_> = names.take_while(is_new).map(Path::to_owned).collect();
-            if !pins.is_empty() {
-                self.layout.pins.entry(mount.to_owned()).or_default().extend(pins);
-            }
-        }
-        let Some((what, grant)) = chosen else { return };
+        let Some((what, grant)) = self.choose(frame, events, access) else { return };
         if let View::Masked(mask) = view_above
             && let Some(step) = self.layout.steps.get_mut(mask)
         {
@@ -173,26 +133,9 @@ impl Builder<'_> {
                 View::Own
             }
         };
-        if covers {
-            frame.writable_mount = matches!(what, What::Host { read_only: false, .. }).then_some(path);
-            let took = |rule: &RuleId| {
-                frame.denies.iter().any(|(deny, _)| deny == rule) || allowed_above.contains(rule)
-            };
-            let cause = events
-                .restrictions
-                .iter()
-                .map(|mark| mark.rule)
-                .filter(took)
-                .min_by_key(|rule| !self.sum([*rule]).has(Access::READ));
-            let origin = cause.and_then(|rule| self.rules.get(rule)).map(|rule| rule.origin.clone());
-            self.layout.causes.extend(origin.map(|origin| (path.to_owned(), origin)));
-        }
-        if matches!(what, What::Host { read_only: true, .. })
+        self.layout.leans_on_read_only |= matches!(what, What::Host { read_only: true, .. })
             && events.kind == Some(FileType::Directory)
-            && frame.rights.has(Access::WRITE)
-        {
-            self.layout.only_read_only.push(path.to_owned());
-        }
+            && frame.rights.has(Access::WRITE);
         frame.rights = frame.rights | grant;
         self.layout.steps.push(Step {
             path: path.to_owned(),
@@ -202,49 +145,46 @@ impl Builder<'_> {
         });
     }
 
-    /// Returns what is denied here.
-    fn apply_rules(&self, frame: &mut Frame<'_>, events: &Events) -> Access {
+    fn apply_rules(&self, frame: &mut Frame<'_>, events: &Events) {
+        let position = self.rules.position(frame.path);
+        let is_excepted = |rule: &RuleId| self.rules.covering(&position).any(|covering| covering.id == *rule);
         if events.own.is_some() {
             frame.allows.clear();
         }
-        frame.allows.extend(&events.grants);
+        frame.allows.extend(events.grants.iter().filter(|rule| !is_excepted(rule)));
         // No grant of a directory reaches the host's devices or terminals.
         if frame.path.as_os_str() == "/dev" {
             frame.allows.clear();
         }
-        for mark in &events.restrictions {
-            if self.rules.get(mark.rule).is_some_and(|rule| rule.effect == Effect::Allow) {
-                frame.excepted.push(mark.rule);
-                continue;
-            }
-            frame.denies.retain(|(rule, route)| *rule != mark.rule || !route.same(&mark.route));
-            if matches!(mark.change, Change::Enter | Change::Unreadable) {
-                frame.denies.push((mark.rule, mark.route.clone()));
-            }
+        let is_inside_a_grant = matches!(frame.view, View::Host { .. })
+            && !matches!(frame.path.to_str(), Some("/proc" | "/dev/pts"))
+            && events.own.is_none()
+            && !matches!(events.supply, Some(What::File(_)))
+            && events.kind != Some(FileType::Socket);
+        if is_inside_a_grant && !events.is_held_by_mount {
+            return;
         }
-        frame.allows.retain(|rule| !frame.excepted.contains(rule));
-        self.sum(frame.denies.iter().map(|(rule, _)| *rule))
+        frame.allows.retain(|rule| !is_excepted(rule));
+        let holds = |rule: &&crate::Rule| match events.is_held_by_mount {
+            true => !rule.text.if_harmful,
+            false => {
+                rule.is_absolute()
+                    && rule.text.instead.is_none()
+                    && self.rules.covers_all_beneath(&position, rule)
+            }
+        };
+        let denies = self.rules.covering(&position).filter(|rule| rule.text.effect == Effect::Deny);
+        frame.denied = self.sum(denies.filter(holds).map(|rule| rule.id));
     }
 
     /// What to put at the frame's path, and the Landlock rights to add there.
-    fn choose(
-        &self,
-        frame: &Frame<'_>,
-        events: &Events,
-        access: Access,
-        denied: Access,
-    ) -> Option<(What, Access)> {
+    fn choose(&self, frame: &Frame<'_>, events: &Events, access: Access) -> Option<(What, Access)> {
+        let denied = frame.denied;
         let (path, on_host) = (frame.path, matches!(frame.view, View::Host { .. }));
         let is_socket = events.kind == Some(FileType::Socket);
         let readable = access.has(Access::READ);
         let visible = if is_socket {
             access.has(Access::SOCKET) || (readable && on_host && !frame.rights.has(Access::SOCKET))
-        } else if events.kind == Some(FileType::Fifo)
-            && events.grants.is_empty()
-            && frame.rights.has(Access::WRITE)
-        {
-            // A read-only mount would not stop a write to it. One that a rule names is left to be read.
-            access.has(Access::WRITE)
         } else {
             readable
         };
@@ -262,10 +202,10 @@ impl Builder<'_> {
             _ => {}
         }
         if let Some(kept_at) = events.own.as_ref().filter(|_| !visible) {
-            let no_exec = frame
-                .denies
-                .iter()
-                .any(|(rule, _)| self.sum([*rule]) & (Access::READ | Access::EXEC) == Access::EXEC);
+            let position = self.rules.position(path);
+            let no_exec = self.rules.covering(&position).any(|crate::Rule { text, .. }| {
+                text.effect == Effect::Deny && text.access & (Access::READ | Access::EXEC) == Access::EXEC
+            });
             let grant = if no_exec { Access::FILE - Access::EXEC } else { Access::FILE };
             return Some((What::Own { kept_at: kept_at.clone(), no_exec }, grant));
         }
@@ -311,7 +251,7 @@ impl Builder<'_> {
     fn sum(&self, rules: impl IntoIterator<Item = RuleId>) -> Access {
         rules
             .into_iter()
-            .filter_map(|rule| self.rules.get(rule))
-            .fold(Access::NONE, |all, rule| all | rule.access)
+            .filter_map(|rule| self.rules.all().get(rule))
+            .fold(Access::NONE, |all, rule| all | rule.text.access)
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! Everywhere else, a file that cannot be looked at counts as missing. A rule would then leave it uncovered, so no command may start and no layer be applied.
 
-use std::fs::DirEntry;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -15,8 +14,8 @@ const FAULTS: [Errno; 4] = [Errno::IO, Errno::NOMEM, Errno::MFILE, Errno::NFILE]
 
 static FIRST: OnceLock<(PathBuf, Errno)> = OnceLock::new();
 
-pub fn first_unseen() -> Option<&'static Path> {
-    FIRST.get().map(|(path, _)| path.as_path())
+pub fn is_fault(errno: Errno) -> bool {
+    FAULTS.contains(&errno)
 }
 
 /// Fails if any look so far has.
@@ -32,15 +31,9 @@ pub trait Noted<T> {
 impl<T, E: Into<io::Error>> Noted<T> for Result<T, E> {
     fn noted(self, path: &Path) -> Option<T> {
         let note = |error: E| {
-            let fault = Errno::from_io_error(&error.into()).filter(|errno| FAULTS.contains(errno));
+            let fault = Errno::from_io_error(&error.into()).filter(|errno| is_fault(*errno));
             fault.map(|errno| FIRST.get_or_init(|| (path.to_owned(), errno)))
         };
         self.map_err(note).ok()
     }
-}
-
-/// As many as can be read.
-pub fn entries(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
-    let (entries, directory) = (std::fs::read_dir(directory).noted(directory), directory.to_owned());
-    entries.into_iter().flatten().filter_map(move |entry| entry.noted(&directory))
 }

@@ -4,74 +4,115 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use aee_confine::{Step, What};
-use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin};
+use aee_plan::{Access, Anchor, Effect, FileRule, Files};
+use rustix::fs::FileType;
 
-use crate::git::{EXCLUDES, Session};
-use crate::links::resolve;
+use crate::git::{self, EXCLUDES};
+use crate::identity::FileId;
+use crate::links::{kind_of, resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
-use crate::state::State;
-use crate::tree::Rights;
+use crate::reach::Reach;
+use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
+use crate::tree::{Layout, Rights};
+use crate::walk::{Found, Thoroughness, Walker};
 
 /// Paths named in the notices of one kind.
 const MAX_NAMED: usize = 5;
 
 pub struct View {
     pub places: Places,
-    pub state: State,
-    pub(crate) access: Rights,
-    /// The rule behind each path that a mount restricts.
-    causes: BTreeMap<PathBuf, Origin>,
-    /// The allows that restrict something by an `except`.
-    excepting: BTreeSet<String>,
-    uses_agent: bool,
+    /// With the aliases that the launch found.
+    pub rules: Rules,
+    /// What the kernel permits.
+    pub(crate) granted: Rights,
+    reach: Reach,
+    /// The directories among the controls. They are large, and hold no file of the user's.
+    pub(crate) stores: Vec<PathBuf>,
+    leans_on_read_only: bool,
     links: BTreeSet<PathBuf>,
-    git: Session,
-    launched: SystemTime,
     _mount_points: MountPoints,
-}
-
-/// The paths that a mask covers, with or without exceptions showing through.
-fn masks(steps: &[Step]) -> Vec<&Path> {
-    let masks = steps.iter().filter(|step| matches!(step.what, What::Mask | What::Frame { listable: false }));
-    masks.map(|step| step.path.as_path()).collect()
 }
 
 impl View {
     pub(crate) fn new(
         places: Places,
-        state: State,
         mount_points: MountPoints,
-        access: Rights,
+        (rules, reach, stores): (Rules, Reach, Vec<PathBuf>),
+        Layout { access, leans_on_read_only, .. }: Layout,
         steps: &[Step],
-        causes: BTreeMap<PathBuf, Origin>,
-        rules: &[FileRule],
     ) -> Self {
-        let excepting = rules.iter().filter(|rule| rule.effect == Effect::Allow && !rule.except.is_empty());
+        let links =
+            steps.iter().filter(|step| matches!(step.what, What::Link(_))).map(|step| step.path.clone());
         Self {
-            git: Session::open(&places),
             places,
-            state,
-            access,
-            causes,
-            excepting: excepting.map(|rule| rule.origin.rule.clone()).collect(),
-            uses_agent: rules.iter().any(|rule| rule.origin.rule.starts_with("std.agent:")),
-            links: steps
-                .iter()
-                .filter(|step| matches!(step.what, What::Link(_)))
-                .map(|step| step.path.clone())
-                .collect(),
-            launched: SystemTime::now(),
+            rules,
+            granted: access,
+            reach,
+            stores,
+            leans_on_read_only,
+            links: links.collect(),
             _mount_points: mount_points,
         }
     }
 
     /// What the sandbox may do with the host's file at `real`, a path with no link in it.
     pub fn access(&self, real: &Path) -> Access {
-        self.access.at(real)
+        self.granted.at(real) - self.rules.taken(real)
+    }
+
+    /// The same before the broker narrows it.
+    pub fn kernel_access(&self, real: &Path) -> Access {
+        self.granted.at(real)
+    }
+
+    /// The host's sockets that may be connected to.
+    pub fn sockets(&self) -> Vec<PathBuf> {
+        let granted = self.granted.below(Path::new("/")).filter(|(_, access)| access.has(Access::SOCKET));
+        granted.map(|(path, _)| path.clone()).filter(|path| kind_of(path) == Some(FileType::Socket)).collect()
+    }
+
+    /// Which calls must wait for the broker, in a sandbox whose view is `regions`.
+    pub fn scope(&self, regions: &Regions) -> Scope {
+        let mut scope = self.rules.scope(regions);
+        // The kernel refuses these writes by itself, but the user would not be told why.
+        let is_shown_read_only = |(path, region): &(PathBuf, Region)| {
+            matches!(region, Region::Host(granted) if *granted & (Access::READ | Access::WRITE) == Access::READ)
+                && (path.starts_with(&self.places.workspace) || self.places.is_in_home(path))
+        };
+        scope.writes |= self.leans_on_read_only || regions.all().any(is_shown_read_only);
+        scope
+    }
+
+    /// The links that the rules' wildcards match. This walks the grants. `None` after a fault of the host's.
+    pub fn find_aliases(&self) -> Option<Vec<Alias>> {
+        let mut aliases = self.walk(Thoroughness::Wildcards)?.aliases;
+        aliases.retain(|alias| !self.places.is_system(&alias.real));
+        Some(aliases)
+    }
+
+    /// The denied files that have another hard link. This walks the grants too.
+    pub fn find_hard_links(&self) -> Option<Vec<(FileId, PathBuf)>> {
+        Some(self.walk(Thoroughness::Contents)?.hard_linked)
+    }
+
+    fn walk(&self, thoroughness: Thoroughness) -> Option<Found> {
+        let bears_on = |rule: &Rule| rule.text.access & (Access::READ | Access::WRITE);
+        let walker = Walker {
+            matcher: self.rules.matcher(),
+            bears_on: self.rules.all().iter().map(bears_on).collect(),
+            reach: &self.reach,
+            thoroughness,
+            is_skipped: &|path| self.is_skipped(path),
+        };
+        walker.walk().whole().ok()
+    }
+
+    fn is_skipped(&self, directory: &Path) -> bool {
+        (self.places.is_system(directory) && !self.places.workspace.starts_with(directory))
+            || self.stores.iter().any(|store| store == directory)
     }
 
     /// Whether the link at `path` exists inside.
@@ -79,58 +120,31 @@ impl View {
         self.access(path).has(Access::READ) || self.links.contains(path)
     }
 
-    /// The rule that takes a right away at `real`.
-    pub fn cause(&self, real: &Path) -> Option<&Origin> {
-        real.ancestors().find_map(|above| self.causes.get(above))
+    /// The rule that takes `access` away at `real`.
+    pub fn cause(&self, real: &Path, access: Access) -> Option<Denial<'_>> {
+        let denials =
+            self.rules.denials(real, access).into_iter().filter(|denial| !denial.rule.text.if_harmful);
+        denials.min_by_key(|denial| denial.rule.text.effect == Effect::Allow)
     }
 
-    /// What to add to the policy so that the rule at `origin` spares `path` from `action`.
-    pub fn exception(&self, origin: &Origin, action: &str, path: &Path) -> String {
+    /// What to add to the policy so that `rule` spares `path` from `action`.
+    pub fn exception(&self, rule: &Rule, action: &str, path: &Path) -> String {
         let path = self.places.spell(path);
-        match origin.rule.split_once(':') {
-            _ if self.excepting.contains(&origin.rule) => {
+        match (rule.author, rule.text.module.as_deref()) {
+            (Author::Controls, _) => "keep it outside the workspace instead".to_owned(),
+            (Author::Lockfile, _) => {
+                "change it outside the sandbox, or take `locked` off that rule".to_owned()
+            }
+            _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }
             // There the exception takes the path out of the workspace's grant as well.
-            Some(("std.protect", _)) if self.uses_agent => {
+            (_, Some("std.agent")) => {
                 format!("to allow it, write: use std.agent except {path} and add: allow write, exec {path}")
             }
-            Some(("std.protect", _)) => format!("to allow it, write: use std.protect except {path}"),
-            Some(_) => format!("to allow it, add to that rule: except {path}"),
-            None => "keep it outside the workspace instead".to_owned(),
+            (_, Some(module)) => format!("to allow it, write: use {module} except {path}"),
+            (_, None) => format!("to allow it, add to that rule: except {path}"),
         }
-    }
-
-    /// Says which rule denies writing `path`, if one does.
-    pub fn write_denial(&self, path: &Path) -> Option<String> {
-        let origin = self.cause(path).filter(|_| !self.access(path).has(Access::WRITE))?;
-        Some(format!(
-            "write {} is denied by {origin}; {}",
-            self.places.spell(path),
-            self.exception(origin, "write", path)
-        ))
-    }
-
-    /// Notices about what git was kept from doing.
-    pub fn git_aftermath(&self, moved: &BTreeSet<PathBuf>) -> Vec<String> {
-        let restricted: Vec<_> = self.causes.keys().chain(moved).map(PathBuf::as_path).collect();
-        let blocked = self.git.blocked(&self.places.workspace, &restricted);
-        // A file that did change was changed by the host.
-        let unchanged = |path: &&PathBuf| {
-            !path.metadata().and_then(|found| found.modified()).is_ok_and(|time| time > self.launched)
-        };
-        let notice = |path: &PathBuf| {
-            if !path.ancestors().any(|above| moved.contains(above)) {
-                return self
-                    .write_denial(path)
-                    .map(|denial| format!("git could not change a file: {denial}"));
-            }
-            let spelt = self.places.spell(path);
-            Some(format!(
-                "git tracks {spelt}, and since it was moved aside takes it for deleted; review it and restore it outside the sandbox"
-            ))
-        };
-        blocked.iter().filter(unchanged).filter_map(notice).take(MAX_NAMED).collect()
     }
 
     /// What will not work as the policy's author may expect.
@@ -140,7 +154,7 @@ impl View {
         if allows.iter().flat_map(|rule| &rule.paths).any(|path| path.anchor == Anchor::Repository) {
             warnings.extend(self.missing_repository());
         }
-        warnings.extend(self.hidden_tracked_files(steps));
+        warnings.extend(self.hidden_tracked_files());
         warnings.extend(self.missing_write_grants(&allows).take(MAX_NAMED));
         let lone = steps
             .iter()
@@ -180,16 +194,27 @@ impl View {
         })
     }
 
-    fn hidden_tracked_files(&self, steps: &[Step]) -> Vec<String> {
-        let tracked = self.git.tracked(&self.places.workspace, &masks(steps));
-        let hidden: Vec<_> =
-            tracked.iter().filter(|path| !self.access(path).has(Access::READ) && path.exists()).collect();
-        let warning = |path: &&PathBuf| {
-            let origin = self.cause(path)?;
-            let (spelt, exception) = (self.places.spell(path), self.exception(origin, "read", path));
+    /// The rules that keep the workspace's files from being read.
+    fn hiding(&self) -> Vec<&Rule> {
+        let position = self.rules.position(&self.places.workspace);
+        let mut rules = self.rules.ahead(&position);
+        rules.retain(|rule| rule.text.access.has(Access::READ));
+        rules
+    }
+
+    fn hidden_tracked_files(&self) -> Vec<String> {
+        if self.hiding().is_empty() {
+            return Vec::new();
+        }
+        let is_hidden = |path: &Path| self.rules.taken(path).has(Access::READ) && path.exists();
+        let hidden = git::tracked_files(&self.places, is_hidden);
+        let warning = |path: &PathBuf| {
+            let Denial { rule, name, .. } = self.cause(path, Access::READ)?;
+            let (spelt, exception) = (self.places.spell(path), self.exception(rule, "read", &name));
             Some(format!(
-                "{spelt} is tracked by git but hidden by {origin}: `git show` still reads it, \
-                 and git diff, stash and commit -a will fail; {exception}"
+                "{spelt} is tracked by git but hidden by {}: `git show` still reads it, \
+                 and once it changes, git diff, stash and commit -a will fail; {exception}",
+                rule.text.origin
             ))
         };
         let more = (hidden.len() > MAX_NAMED)
@@ -199,7 +224,7 @@ impl View {
 
     /// Under a private directory, what the command writes at such a path would vanish without an error.
     fn missing_write_grants(&self, allows: &[&FileRule]) -> impl Iterator<Item = String> {
-        let own = allows.iter().filter(|rule| rule.watched && !rule.origin.rule.starts_with("std."));
+        let own = allows.iter().filter(|rule| rule.names_write);
         own.flat_map(move |rule| {
             let named = rule
                 .paths
@@ -207,7 +232,9 @@ impl View {
                 .filter(|path| path.anchor != Anchor::Repository)
                 .flat_map(|path| self.places.literal(path, Effect::Allow));
             let missing = named.filter(|path| {
-                !path.exists() && !self.access(resolve(path).path.parent().unwrap_or(path)).has(Access::WRITE)
+                !path.exists()
+                    && !path.starts_with("/dev")
+                    && !self.access(resolve(path).path.parent().unwrap_or(path)).has(Access::WRITE)
             });
             missing.map(|path| {
                 format!(
@@ -219,21 +246,16 @@ impl View {
         })
     }
 
-    /// Adds the excludes file and the settings that keep git working.
+    /// Has git pass over the files that it cannot read, which would fail `git add -A`.
     pub(crate) fn fit_git(&self, steps: &mut Vec<Step>, environment: &mut BTreeMap<OsString, OsString>) {
-        let mut masks = masks(steps);
-        masks.retain(|mask| mask.starts_with(&self.places.workspace));
-        let excludes = (!masks.is_empty())
-            .then(|| Session::excludes(&self.places, &masks, |path| self.access(path).has(Access::READ)));
-        let config = self.places.repository.directories().last().map(|gitdir| gitdir.join("config"));
-        let read_only = config.is_some_and(|config| self.causes.contains_key(&config));
-        Session::configure(&self.places, read_only, excludes.is_some(), environment);
-        if let Some(bytes) = excludes {
-            let at = steps.partition_point(|step| step.path.as_path() < Path::new(EXCLUDES));
-            steps.insert(
-                at,
-                Step { path: EXCLUDES.into(), what: What::File(bytes), grant: Access::READ, create: true },
-            );
-        }
+        let hiding: Vec<_> = self.hiding().into_iter().map(|rule| &rule.text).collect();
+        let is_readable = |path: &Path| self.access(path).has(Access::READ);
+        let Some(bytes) = git::excludes(&self.places, &hiding, is_readable) else { return };
+        git::set_for_git(environment, "core.excludesFile", EXCLUDES);
+        let at = steps.partition_point(|step| step.path.as_path() < Path::new(EXCLUDES));
+        steps.insert(
+            at,
+            Step { path: EXCLUDES.into(), what: What::File(bytes), grant: Access::READ, create: true },
+        );
     }
 }

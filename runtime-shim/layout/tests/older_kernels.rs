@@ -6,7 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use aee_confine::What;
-use aee_layout::{Controls, Places, resolve_files};
+use aee_layout::{Controls, Kernel, Places, resolve_files};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin, Pattern, Segment};
 
 fn allow(access: Access, names: &[&str]) -> FileRule {
@@ -14,21 +14,20 @@ fn allow(access: Access, names: &[&str]) -> FileRule {
         anchor: Anchor::Workspace,
         segments: names.iter().map(|name| Segment::Name((*name).into())).collect(),
     };
-    FileRule {
-        origin: Origin::default(),
-        effect: Effect::Allow,
-        access,
-        watched: false,
-        paths: vec![path],
-        except: Vec::new(),
-    }
+    FileRule::new(Origin::default(), Effect::Allow, access, vec![path])
 }
 
 fn step(workspace: &Path, rules: &[FileRule], landlock_abi: u32, name: &str) -> Option<What> {
     let files = Files { rules: rules.to_vec(), directories: Vec::new() };
     let places = Places::new(workspace.to_owned(), "/nonexistent".into());
-    let resolved =
-        resolve_files(&files, places, &Controls::default(), landlock_abi, &mut Default::default()).unwrap();
+    let resolved = resolve_files(
+        &files,
+        places,
+        &Controls::default(),
+        Kernel { landlock_abi, has_listener: true },
+        &mut Default::default(),
+    )
+    .unwrap();
     resolved.steps.into_iter().find(|step| step.path == workspace.join(name)).map(|step| step.what)
 }
 

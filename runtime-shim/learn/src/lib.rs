@@ -12,21 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use aee_compiler::{Draft, Launch, LoadError, load_with};
 use aee_lang::{Effect, Evaluator, File, Policy, Source};
 use aee_plan::quote;
-use aee_supervisor::{Learner, Options, SETUP_FAILED, Touch, say};
-
-/// Programs try these and do without them, and each is a wide door into the kernel.
-const PROBED_CALLS: [&str; 10] = [
-    "add_key",
-    "bpf",
-    "io_uring_enter",
-    "io_uring_register",
-    "io_uring_setup",
-    "keyctl",
-    "perf_event_open",
-    "request_key",
-    "socket",
-    "userfaultfd",
-];
+use aee_supervisor::{Learner, Options, PROBED_CALLS, SETUP_FAILED, Touch, say};
 
 const HEADING: &str = "# Learnt from one run of";
 

@@ -21,6 +21,8 @@ pub const MAX_BYTES: u64 = 64 << 20;
 #[derive(Debug, Default)]
 pub struct Lock {
     versions: HashMap<String, Vec<String>>,
+    /// The file itself, and those that it includes.
+    pub files: Vec<PathBuf>,
     /// Each download that the file spells out, with its package and version.
     pub downloads: Vec<(String, String, String)>,
 }
@@ -35,7 +37,7 @@ impl Lock {
     /// The file's name says which tool wrote it.
     pub fn read(path: &Path, service: Service) -> Result<Self, Error> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        let mut lock = Self::default();
+        let mut lock = Self { files: vec![path.to_owned()], ..Self::default() };
         let read = match (service, name.rsplit('.').next().unwrap_or_default()) {
             (Service::Npm, "json") => javascript::npm,
             (Service::Npm, "yaml" | "yml") => javascript::pnpm,

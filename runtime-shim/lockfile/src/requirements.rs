@@ -19,6 +19,7 @@ pub fn read(path: &Path, lock: &mut Lock) -> Result<(), Error> {
         if seen.len() > MAX_FILES {
             return Err(error(format!("`-r` leads to more than {MAX_FILES} files")));
         }
+        lock.files.extend((seen.len() > 1).then(|| path.clone()));
         for (number, line) in statements(&text(&path)?) {
             if let Some(other) = ["--requirement", "-r"].iter().find_map(|flag| line.strip_prefix(flag)) {
                 waiting.push(

@@ -28,6 +28,7 @@ use rustix::process::Pid;
 
 pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
+pub use crate::pause::Brake;
 pub use crate::processes::ByRlimit;
 pub use crate::stores::{Shared, SharedFiles, Stores, TemporaryTree};
 pub use crate::tree::{Tree, shows_own_processes};
@@ -205,7 +206,7 @@ impl Quotas {
     /// `None` if there is nothing to watch.
     pub fn watch(
         &mut self,
-        init: Pid,
+        init: (Pid, Brake),
         kill_switch: impl FnOnce() -> io::Result<KillSwitch>,
     ) -> io::Result<Option<Watch>> {
         let needed = self.holds.values().any(|hold| matches!(hold, Hold::Watched(_)));

@@ -15,11 +15,15 @@ use crate::tree::{Tree, obstacle, stat};
 
 const FREEZE: &str = "cgroup.freeze";
 
+/// Has init hold still the threads that it traces, or let them go. Returns whether it did.
+pub type Brake = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
+
 /// The sandbox runs again when this is dropped.
 pub enum Pause {
     Frozen(PathBuf),
-    /// A thread traces them all. The kernel lets them go, with their pending signals, when it ends.
-    Traced(Option<(mpsc::Sender<()>, JoinHandle<()>)>),
+    /// Init holds those that it traces, and a thread of ours traces the rest. The kernel lets those go, with their
+    /// pending signals, when it ends.
+    Traced(Brake, Option<(mpsc::Sender<()>, JoinHandle<()>)>),
 }
 
 /// Tries it on the sandbox's init, for a moment. Yama, another security module or a container may forbid it.
@@ -30,15 +34,17 @@ pub fn can_trace(init: Pid) -> bool {
 
 impl Pause {
     /// Also returns whether every process is still.
-    pub fn begin(init: Pid, cgroup: Option<&Path>) -> (Self, bool) {
+    pub fn begin(init: Pid, cgroup: Option<&Path>, brake: &Brake) -> (Self, bool) {
         if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
             return (Self::Frozen(cgroup.to_owned()), true);
         }
+        let is_braked = brake(true);
         let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel());
         let tracer =
             std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
-        let is_whole = is_still.recv_timeout(Duration::from_secs(1)) == Ok(true) && obstacle().is_none();
-        (Self::Traced(tracer.ok().map(|tracer| (release, tracer))), is_whole)
+        let is_whole =
+            is_braked && is_still.recv_timeout(Duration::from_secs(1)) == Ok(true) && obstacle().is_none();
+        (Self::Traced(Brake::clone(brake), tracer.ok().map(|tracer| (release, tracer))), is_whole)
     }
 }
 
@@ -65,7 +71,9 @@ fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
         let mut new = 0;
         for thread in threads.filter(|thread| seen.insert(*thread)) {
             let has_ended = || stat(thread.as_raw_pid()).is_none_or(|found| matches!(found.state, 'Z' | 'X'));
-            is_whole &= aee_sys::hold_still(thread).is_ok() || has_ended();
+            is_whole &= aee_sys::hold_still(thread).is_ok()
+                || has_ended()
+                || tracer_of(thread) == Some(init.as_raw_pid());
             new += 1;
         }
         still.take_if(|_| new == 0).into_iter().for_each(|still| _ = still.send(is_whole));
@@ -76,11 +84,19 @@ fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
     }
 }
 
+fn tracer_of(thread: Pid) -> Option<i32> {
+    procfs::process::Process::new(thread.as_raw_pid())
+        .and_then(|thread| thread.status())
+        .ok()
+        .map(|status| status.tracerpid)
+}
+
 impl Drop for Pause {
     fn drop(&mut self) {
         match self {
             Self::Frozen(cgroup) => drop(write(&cgroup.join(FREEZE), "0")),
-            Self::Traced(tracer) => {
+            Self::Traced(brake, tracer) => {
+                brake(false);
                 if let Some((release, tracer)) = tracer.take() {
                     drop(release);
                     let _ = tracer.join();

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use aee_plan::{Origin, Quota, Resource};
 use rustix::process::Pid;
 
-use crate::pause::Pause;
+use crate::pause::{Brake, Pause};
 use crate::tree::Tree;
 
 /// Failed looks in a row after which a limit no longer counts as held.
@@ -151,7 +151,7 @@ pub struct Watch {
 impl Watch {
     pub(crate) fn start(
         gauges: Vec<Gauge>,
-        init: Pid,
+        (init, brake): (Pid, Brake),
         kill_switch: KillSwitch,
         cgroup: Option<PathBuf>,
         needed: bool,
@@ -164,6 +164,7 @@ impl Watch {
             gauges,
             tree,
             init,
+            brake,
             kill_switch,
             cgroup,
             pause: None,
@@ -176,8 +177,8 @@ impl Watch {
     }
 
     /// One that can only pause.
-    pub fn idle(init: Pid) -> io::Result<Self> {
-        Self::start(Vec::new(), init, Box::new(|| {}), None, false)
+    pub fn idle(init: Pid, brake: Brake) -> io::Result<Self> {
+        Self::start(Vec::new(), (init, brake), Box::new(|| {}), None, false)
     }
 
     pub fn used(&self, resource: Resource) -> Option<u64> {
@@ -217,6 +218,7 @@ struct Watcher {
     gauges: Vec<Gauge>,
     tree: Tree,
     init: Pid,
+    brake: Brake,
     kill_switch: KillSwitch,
     cgroup: Option<PathBuf>,
     pause: Option<(Pause, bool)>,
@@ -266,7 +268,7 @@ impl Watcher {
 
     fn set_paused(&mut self, paused: bool) {
         if paused != self.pause.is_some() {
-            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref()));
+            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref(), &self.brake));
         }
     }
 }

@@ -10,15 +10,9 @@ use crate::holding::{Held, Host, NO_LANDLOCK, shortfall};
 use crate::launch;
 use crate::{Error, Isolation, Options, advice};
 
-const LIMITS: [&str; 2] = [
-    "when the host replaces a masked or read-only file by rename, the mount comes off; it is put back at once and the gap is logged, but a reader that spins can win",
-    "a file that comes to match a `deny read` wildcard after the launch is not masked, nor is another hard link to a denied file",
-];
-
-const LIMITS_WITHOUT_NAMESPACES: [&str; 3] = [
+const LIMITS_WITHOUT_NAMESPACES: [&str; 2] = [
     "without namespaces, the names and sizes of the host's files show inside, and so do its processes and their command lines",
     "without namespaces, HOME and TMPDIR name fresh directories, and /tmp itself cannot be written",
-    "without namespaces, a protected file is changed for a moment before it is put back, and the host's own change is put back too",
 ];
 
 /// Features that only some policies need.
@@ -63,6 +57,11 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
             seccomp,
             if seccomp { "filters" } else { "this kernel takes no seccomp filters; use one built with them" }
                 .to_owned(),
+        ),
+        (
+            "listener",
+            host.has_listener,
+            if host.has_listener { "for the broker" } else { aee_layout::NO_LISTENER }.to_owned(),
         ),
     ];
     diagnosis
@@ -109,18 +108,15 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
         .map(|rule| (rule.origin.rule.clone(), rule.held.clone(), (rule.text)()))
         .collect();
     if host.landlock_abi < SOCKET_ABI && !flat {
-        diagnosis.notes.push(
-            "before Landlock ABI 9, a host socket inside a grant is masked only if it exists at launch"
-                .to_owned(),
-        );
+        let note = "before Landlock ABI 9, a datagram can be sent to a host socket that appears inside a grant after the launch";
+        diagnosis.notes.push(note.to_owned());
     }
     if host.landlock_abi == 1 {
         diagnosis
             .notes
             .push("with Landlock ABI 1, renaming or linking across directories fails with EXDEV".to_owned());
     }
-    let limits = if flat { &LIMITS_WITHOUT_NAMESPACES[..] } else { &LIMITS };
-    diagnosis.notes.extend(limits.iter().map(ToString::to_string));
+    diagnosis.notes.extend(LIMITS_WITHOUT_NAMESPACES.iter().filter(|_| flat).map(ToString::to_string));
     diagnosis.notes.extend(cause.map(advice::for_namespaces).unwrap_or_default());
     diagnosis
 }
@@ -134,8 +130,8 @@ fn rehearse(options: &Options, host: &mut Option<Host>, notes: &mut Vec<String>)
         }
         chosen => chosen?,
     };
-    let (mut prepared, _) = launch::prepare(options, workspace, None)?;
-    let built = prepared.build(options, None).map(drop);
+    let mut prepared = launch::prepare(options, workspace, None)?;
+    let built = prepared.build(options).map(drop);
     *host = Some(prepared.host);
     notes.extend(prepared.notices);
     built
@@ -145,7 +141,7 @@ fn note(held: &Held) -> Option<&str> {
     match held {
         Held::Watched(note) => Some(note),
         Held::Capped(note) | Held::Unenforced(note) => Some(note),
-        Held::Kernel | Held::Gateway => None,
+        Held::Kernel | Held::Gateway | Held::Broker => None,
     }
 }
 

@@ -20,10 +20,10 @@ pub struct Outcome {
 }
 
 /// `fatal` is from a watched limit. One that was found broken only at the last look counts all the same.
-/// `ended_for` is from a watched file. An error means that the command never ran.
+/// An error means that the command never ran.
 pub fn explain(
     ending: Ending,
-    (fatal, ended_for): (Option<Notice>, Option<String>),
+    fatal: Option<Notice>,
     plan: &Plan,
     sandbox: &Sandbox,
     view: &View,
@@ -33,7 +33,6 @@ pub fn explain(
         (_, Some(Notice { quota, origin, text, .. })) => {
             return Ok(Outcome { status: KILLED, message: Some(text), limit: Some((quota, origin)) });
         }
-        _ if let Some(why) = ended_for => (KILLED, Some(format!("the sandbox was ended: {why}"))),
         (Ending::TimedOut, _) => {
             let limit = plan.limit(Resource::Time).map(|(quota, origin)| (quota, origin.clone()));
             let message = limit

@@ -1,40 +1,30 @@
 //! Turns a prepared sandbox into one without namespaces, and joins the broker to it.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aee_broker::{Broker, Routes};
-use aee_confine::{Context, Failure, Flat};
-use aee_layout::{CONTROLS, Denies, Flattened, Gap, Originals, Scratch, Unenforced, Unheld, View};
-use aee_plan::{Access, Instruction, Origin, Plan};
+use aee_broker::{HostBroker, Routes};
+use aee_confine::{Channel, Context, Failure, Flat};
+use aee_layout::{Flattened, Gap, NO_LISTENER, Scratch, Unenforced, Unheld, View};
+use aee_plan::Access;
 use aee_quota::{SharedFiles, Stores, TemporaryTree};
 
-use crate::audit::{Action, Audit, Decision};
-use crate::holding::NO_LANDLOCK;
+use crate::denials::Denials;
+use crate::holding::{Host, NO_LANDLOCK};
 use crate::launch::Prepared;
-use crate::notice::Notices;
-use crate::trace::{self, Denial};
 use crate::{Error, Options, inspection, program};
 
 /// What the rules' holdings depend on.
 pub struct Fallback {
     /// What the host refused. `None` if this mode was asked for.
     pub cause: Option<Failure>,
-    /// The rules under which a file that appears ends the sandbox.
-    pub awaiting: HashSet<String>,
-    /// For each of the sandbox's own controls that is within its reach, why.
-    pub exposed: Vec<String>,
 }
 
 /// What the supervisor does in place of the namespaces.
 pub struct Mediated {
-    /// Until the watcher takes them.
-    pub originals: Originals,
     pub scratch: Scratch,
-    filter: Vec<Instruction>,
     routes: Arc<Routes>,
     sockets: Vec<PathBuf>,
     terminals: bool,
@@ -42,12 +32,13 @@ pub struct Mediated {
 }
 
 /// Why this launch cannot do without namespaces, if it cannot.
-pub fn obstacle(options: &Options, landlock_abi: u32) -> Option<String> {
+pub fn obstacle(options: &Options, host: &Host) -> Option<String> {
     let why = match () {
         () if options.direct => "--network direct needs them",
         () if options.copy_on_write => "--copy-on-write needs them",
         () if options.learner.is_some() => "learn needs them",
-        () if landlock_abi == 0 => NO_LANDLOCK,
+        () if host.landlock_abi == 0 => NO_LANDLOCK,
+        () if !host.has_listener => NO_LISTENER,
         () if !aee_quota::shows_own_processes() => {
             "/proc belongs to another PID namespace; mount a fresh one"
         }
@@ -71,20 +62,16 @@ impl Fallback {
 impl Prepared {
     pub fn flatten(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
         let (plan, sandbox, view) = (&options.plan, &mut self.sandbox, &*self.view);
-        let Flattened { mut grants, listed, sockets, terminals, mut scratch, originals, unheld } =
-            aee_layout::flatten(
-                (&plan.files, view),
-                (&sandbox.steps, &sandbox.pins),
-                &self.narrowings,
-                &mut sandbox.environment,
-            )
-            .step("make the private directories in TMPDIR or /tmp")?;
+        let Flattened { mut grants, listed, sockets, terminals, mut scratch, mut regions, unheld } =
+            aee_layout::flatten(&plan.files, view, &sandbox.steps, &mut sandbox.environment)
+                .step("make the private directories in TMPDIR or /tmp")?;
         if program::find("java".as_ref(), sandbox.environment.get(OsStr::new("PATH"))).is_some() {
             let store = inspection::java_store_among(&sandbox.steps)
                 .map(|bytes| scratch.add_file("cacerts".as_ref(), bytes))
                 .transpose()
                 .step("write Java's trust store")?;
             grants.extend(store.clone().map(|path| (path, Access::READ)));
+            store.iter().for_each(|path| regions.set(path, aee_layout::Region::Own));
             tell_java(store, &mut sandbox.environment);
         }
         // With no resolv.conf to read, the C library would add the machine's own domain to short names.
@@ -92,45 +79,26 @@ impl Prepared {
             sandbox.environment.insert("LOCALDOMAIN".into(), ".".into());
         }
 
-        let filter = aee_broker::filter(sandbox.landlock_abi);
-        if options.trace {
-            sandbox.filter = trace::filter(&aee_broker::followed_by(&plan.seccomp.program, &filter))?;
-        }
-        let mediation = (!options.trace).then(|| filter.clone());
-        sandbox.flat = Some(Flat { grants, listed, mediation, scratch: scratch.path.clone() });
+        sandbox.flat = Some(Flat { grants, listed, scratch: scratch.path.clone() });
         // Outside a user namespace RLIMIT_NPROC would count the user's other processes too.
         (sandbox.limits.processes, sandbox.limits.private_bytes) = (None, None);
         let routes = self.endpoints.broker(&plan.network).step("open the gateway's sockets")?;
 
-        let mut exposed = Vec::new();
-        for Unheld { origin, path, gap } in unheld {
-            let (secret, reason) =
-                (inspection::secret_in(plan, view, &path), reason(view, &origin, &path, gap));
-            match secret.cloned().or(Some(origin).filter(|origin| origin.rule != CONTROLS)) {
-                Some(origin) => self.host.unenforced.push(Unenforced { origin, reason }),
-                None => exposed.push(reason),
-            }
-        }
-        let awaiting = originals.awaiting().map(|origin| origin.rule.clone()).collect();
+        let unenforced =
+            |Unheld { origin, path, gap }| Unenforced { origin, reason: reason(view, &path, gap) };
+        self.host.unenforced.extend(unheld.into_iter().map(unenforced));
         self.host.lacking.clear();
-        self.host.fallback = Some(Fallback { cause, awaiting, exposed });
+        self.host.fallback = Some(Fallback { cause });
         let shared_memory = scratch.has_shared_memory.then(SharedFiles::default);
-        self.mediated =
-            Some(Mediated { originals, scratch, filter, routes, sockets, terminals, shared_memory });
-        Ok(())
+        self.mediated = Some(Mediated { scratch, routes, sockets, terminals, shared_memory });
+        self.settle_brokering(options, regions)
     }
 }
 
-fn reason(view: &View, origin: &Origin, whole: &Path, gap: Gap) -> String {
+fn reason(view: &View, whole: &Path, gap: Gap) -> String {
     let path = view.places.spell(whole);
     match gap {
         Gap::InGrant => format!("{path} lies inside a grant, and without namespaces it cannot be left out"),
-        Gap::TooLarge => {
-            format!(
-                "{path} lies inside a writable grant, and is too large to be kept and put back; {}",
-                view.exception(origin, "write", whole)
-            )
-        }
         Gap::Misplaced => {
             format!("without namespaces a directory of the sandbox's own cannot be put at {path}")
         }
@@ -168,39 +136,21 @@ impl Mediated {
         Some((aee_layout::resolve(&view.places.home).path, fresh.into()))
     }
 
-    pub fn broker(&self, plan: &Plan, view: &Arc<View>, audit: &Arc<Audit>) -> Broker {
+    pub fn broker(&self, forwarded: Channel, view: &Arc<View>, denials: &Arc<Denials>) -> HostBroker {
         let own = self.scratch.grants.iter().filter(|(_, access)| access.has(Access::WRITE));
         let own: Vec<_> = own.map(|(path, _)| path.clone()).collect();
-        let (seen, view, audit) = (Arc::clone(view), Arc::clone(view), Arc::clone(audit));
+        let (seen, denials) = (Arc::clone(view), Arc::clone(denials));
         let writable = move |path: &Path| {
             seen.access(path).has(Access::WRITE) || own.iter().any(|top| path.starts_with(top))
         };
-        let (rules, notices) = (plan.files.rules.clone(), Notices::default());
-        let refused = move |path: &Path| {
-            let denies = Denies::new(&rules, &view.places);
-            let Denial { request, rule, message } =
-                trace::of_file(&view, &denies, path, Access::SOCKET, path);
-            // The C library asks these first, and does without them.
-            if !["/run/nscd", "/run/systemd/userdb", "/run/systemd/resolve"]
-                .iter()
-                .any(|top| path.starts_with(top))
-            {
-                audit.file(
-                    &Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message },
-                    2,
-                    path,
-                );
-                notices.say(message);
-            }
-        };
-        Broker {
-            filter: self.filter.clone(),
+        HostBroker {
+            forwarded,
             writable: Arc::new(writable),
             routes: Arc::clone(&self.routes),
             sockets: self.sockets.clone(),
             shared_memory: self.shared_memory.clone(),
             terminals: self.terminals,
-            refused: Box::new(refused),
+            refused: Box::new(move |path| denials.socket(path)),
         }
     }
 }

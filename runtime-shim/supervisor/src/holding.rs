@@ -5,8 +5,9 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::LazyLock;
 
+use aee_broker::Coverage;
 use aee_confine::{Failure, Part, SCOPE_ABI, SOCKET_ABI};
-use aee_layout::{CONTROLS, Unenforced};
+use aee_layout::Unenforced;
 use aee_plan::{
     Access, Anchor, ConnectRule, Effect, Endpoint, FileRule, Limit, Origin, Plan, Ports, Protocol, Resource,
     Segment, SyscallRule,
@@ -19,6 +20,10 @@ use crate::flat::Fallback;
 pub struct Host {
     /// 0 without Landlock.
     pub landlock_abi: u32,
+    pub has_listener: bool,
+    pub coverage: Coverage,
+    /// The places of the rules that narrow a grant.
+    pub brokered: HashSet<String>,
     pub lacking: Vec<(Part, Failure)>,
     /// Single rules that cannot be held here, such as a `listen` whose port is taken.
     pub unenforced: Vec<Unenforced>,
@@ -35,6 +40,7 @@ pub enum Held {
     /// By the kernel or a driver; the note says how.
     Capped(String),
     Gateway,
+    Broker,
     /// The note says what is done when the shim notices.
     Watched(Cow<'static, str>),
     Unenforced(String),
@@ -52,6 +58,7 @@ impl Held {
         match self {
             Self::Kernel | Self::Capped(_) => "kernel",
             Self::Gateway => "gateway",
+            Self::Broker => "broker",
             Self::Watched(_) => "watched",
             Self::Unenforced(_) => "unenforced",
         }
@@ -64,7 +71,11 @@ pub const NO_LANDLOCK: &str =
 impl Host {
     /// What can be known before a sandbox is built.
     pub fn probe() -> Self {
-        Self { landlock_abi: aee_sys::landlock_abi().unwrap_or(0), ..Self::default() }
+        Self {
+            landlock_abi: aee_sys::landlock_abi().unwrap_or(0),
+            has_listener: aee_sys::Notifications::can_be_installed(),
+            ..Self::default()
+        }
     }
 
     pub fn lacks(&self, part: Part) -> Option<String> {
@@ -176,12 +187,6 @@ impl Host {
                 Held::Unenforced("this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned());
             add(&FLAG, held, Box::new(|| "no connection to the host's abstract Unix sockets".to_owned()));
         }
-        for reason in self.fallback.iter().flat_map(|fallback| &fallback.exposed) {
-            static OWN: LazyLock<Origin> =
-                LazyLock::new(|| Origin { rule: CONTROLS.to_owned(), ..Origin::default() });
-            let text = || "a sandbox cannot reach its own controls".to_owned();
-            add(&OWN, Held::Unenforced(reason.clone()), Box::new(text));
-        }
         for rule in &plan.gpu {
             add(
                 &rule.origin,
@@ -201,9 +206,9 @@ impl Host {
     pub fn ways_on(&self) -> String {
         let more = match &self.fallback {
             None => "",
-            Some(Fallback { cause: None, .. }) => "; or move the file out of the grant, or drop --isolation",
+            Some(Fallback { cause: None, .. }) => "; or drop --isolation",
             Some(_) => {
-                "; or move the file out of the grant; or let aee-shim make user namespaces, \
+                "; or let aee-shim make user namespaces, \
                 on Ubuntu with the AppArmor profile that `aee-shim doctor` prints"
             }
         };
@@ -211,17 +216,19 @@ impl Host {
     }
 
     fn syscall_rule(&self, rule: &SyscallRule) -> Held {
-        let refused = |call: &&String| aee_broker::REFUSED.split_whitespace().any(|name| name == *call);
-        match rule
-            .calls
-            .iter()
-            .find(refused)
-            .filter(|_| self.fallback.is_some() && rule.effect == Effect::Allow)
-        {
-            Some(_) => Held::Capped(
+        let names_one_of = |list: &str| {
+            rule.effect == Effect::Allow
+                && rule.calls.iter().any(|call| list.split_whitespace().any(|name| name == call))
+        };
+        match () {
+            () if self.fallback.is_some() && names_one_of(aee_broker::REFUSED) => Held::Capped(
                 "without namespaces, System V IPC, message queues and io_uring fail all the same".to_owned(),
             ),
-            None => Held::Kernel,
+            () if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) => Held::Capped(
+                "io_uring and the other calls that would open files past the broker fail all the same"
+                    .to_owned(),
+            ),
+            () => Held::Kernel,
         }
     }
 
@@ -270,17 +277,23 @@ impl Host {
                 )
         };
         match rule.effect {
-            Effect::Deny if let Some(fallback) = &self.fallback => match () {
-                () if fallback.awaiting.contains(&rule.origin.rule) => Held::Watched("if such a file appears inside a grant, the sandbox is ended".into()),
-                () if rule.watched => Held::Watched("a change is moved aside, and the original put back".into()),
-                () => Held::Kernel,
-            },
             Effect::Allow if self.landlock_abi == 0 => Held::Unenforced(NO_LANDLOCK.to_owned()),
-            Effect::Allow if let Some(reason) = self.lacks(Part::Processes).filter(|_| rule.paths.iter().any(covers_proc)) => Held::Unenforced(reason),
-            Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {
-                Held::Unenforced("this kernel's Landlock cannot deny a socket that appears after the launch; that takes Linux 7.1".to_owned())
+            Effect::Allow
+                if let Some(reason) =
+                    self.lacks(Part::Processes).filter(|_| rule.paths.iter().any(covers_proc)) =>
+            {
+                Held::Unenforced(reason)
             }
-            Effect::Deny if rule.watched => Held::Watched("the kernel holds the files that exist; one that appears is moved aside".into()),
+            Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {
+                match self.has_listener {
+                    true => Held::Broker,
+                    false => Held::Unenforced(format!(
+                        "{}, and its Landlock cannot deny a socket",
+                        aee_layout::NO_LISTENER
+                    )),
+                }
+            }
+            _ if self.brokered.contains(&rule.origin.rule) => Held::Broker,
             _ => Held::Kernel,
         }
     }
@@ -333,15 +346,18 @@ mod tests {
             assert_eq!(held(&host, "allow read \".\""), from(landlock_abi, 1));
             assert_eq!(held(&host, "deny socket \"./a\""), from(landlock_abi, 9));
             assert!(!held(&host, "deny socket \"./a\" optional").1);
-            assert_eq!(held(&host, "deny write \"./a\""), ("watched", false));
+            let brokered = Host { landlock_abi, has_listener: true, ..Host::default() };
+            assert_eq!(
+                held(&brokered, "deny socket \"./a\"").0,
+                if landlock_abi < 9 { "broker" } else { "kernel" }
+            );
             assert_eq!(held(&host, "allow connect \"a.example:443\""), ("gateway", false));
 
             let direct = Host { direct: Some(Vec::new()), ..host };
             assert_eq!(held(&direct, "allow connect \"10.0.0.0/8:22\""), ("kernel", landlock_abi < 6));
 
-            let fallback = Fallback { cause: None, awaiting: HashSet::new(), exposed: Vec::new() };
-            let flat = Host { landlock_abi, fallback: Some(fallback), ..Host::default() };
-            assert_eq!(held(&flat, "deny socket \"./a\""), ("kernel", false));
+            let flat = Host { fallback: Some(Fallback { cause: None }), ..brokered };
+            assert!(!held(&flat, "deny socket \"./a\"").1);
             assert_eq!(held(&flat, "allow read \".\""), from(landlock_abi, 1));
         }
     }

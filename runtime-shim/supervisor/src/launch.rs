@@ -10,9 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aee_confine::{
-    Channel, Context, Ending, Failure, Handle, Limits, Network, Order, Report, Sandbox, Step, Terminal, What,
+    Channel, Context, Ending, Failure, Filters, Handle, Limits, Mediation, Network, Order, Report, Sandbox,
+    Step, Terminal, What,
 };
-use aee_layout::{Controls, Guard, Narrowings, Noted, Places, Resolved, Unenforced, View};
+use aee_layout::{Controls, Kernel, Noted, Places, Regions, Resolved, Unenforced, View};
 use aee_plan::{Access, Maps, Resource};
 use aee_quota::{Gpus, KillSwitch, Quotas, Stores};
 use rustix::fs::FileType;
@@ -20,13 +21,16 @@ use rustix::process::{
     PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, pidfd_send_signal, waitpid,
 };
 
+use crate::brokering::BrokerChannels;
 use crate::flat::{self, Mediated};
 use crate::holding::Host;
 use crate::network::{self, Attached, Endpoints, Programs};
 use crate::orphans::Orphans;
 use crate::unkept::{self, Unkept};
-use crate::watcher::Watcher;
-use crate::{Error, Isolation, Options, inspection, trace};
+use crate::{Error, Isolation, Options, inspection};
+
+/// About what the kernel needs for an empty file of a tmpfs.
+const BYTES_FOR_A_FILE: u64 = 1024;
 
 pub struct Prepared {
     pub sandbox: Sandbox,
@@ -36,7 +40,7 @@ pub struct Prepared {
     pub kernel: Option<Attached>,
     pub quotas: Quotas,
     pub view: Arc<View>,
-    pub narrowings: Narrowings,
+    pub regions: Regions,
     /// Once it is settled that there will be no namespaces.
     pub mediated: Option<Mediated>,
     pub notices: Vec<String>,
@@ -46,6 +50,7 @@ pub struct Prepared {
 pub struct Built {
     pub init: Init,
     pub handle: Handle,
+    pub broker: BrokerChannels,
     /// Our ends of its terminal or pipes.
     pub ends: Vec<OwnedFd>,
     pub unkept: Unkept,
@@ -78,11 +83,7 @@ pub fn workspace(given: Option<&Path>) -> Result<PathBuf, Error> {
     Ok(real)
 }
 
-pub fn prepare(
-    options: &Options,
-    workspace: PathBuf,
-    terminal: Option<Terminal>,
-) -> Result<(Prepared, Guard), Error> {
+pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>) -> Result<Prepared, Error> {
     let is_directory =
         |fd| rustix::fs::fstat(fd).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_dir());
     if [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()]
@@ -125,8 +126,9 @@ pub fn prepare(
     }
     let (places, mut controls) = (places(options, workspace), controls(options, &quotas));
     endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
-    let Resolved { mut steps, pins, mut notices, unenforced, guard, view, narrowings } =
-        aee_layout::resolve_files(&rules, places, &controls, landlock_abi, &mut environment)?;
+    let offered = Kernel { landlock_abi, has_listener: host.has_listener };
+    let Resolved { mut steps, regions, mut notices, unenforced, view } =
+        aee_layout::resolve_files(&rules, places, &controls, offered, &mut environment)?;
     let shown = steps.iter().filter(|step| matches!(step.what, What::Host { devices: true, .. }));
     quotas.cap_gpus(&mut gpus, &shown.map(|step| step.path.as_path()).collect::<Vec<_>>());
     show_cgroups(&mut steps, &quotas);
@@ -141,18 +143,18 @@ pub fn prepare(
         cgroups: quotas.cgroups.entrances().step("open the sandbox's cgroup")?,
         processes: quotas.fallback(Resource::Processes),
         private_bytes: quotas.fallback(Resource::Memory),
+        private_files: plan
+            .limit(Resource::Memory)
+            .map(|(quota, _)| quota.amount / BYTES_FOR_A_FILE + steps.len() as u64),
         no_real_time: plan.limit(Resource::Cpu).is_some(),
     };
-    let filter =
-        if options.trace { trace::filter(&plan.seccomp.program)? } else { plan.seccomp.program.clone() };
     let sandbox = Sandbox {
         reported: unkept::directories(&steps, &view.places),
         steps: steps.into(),
         flat: None,
-        pins,
         landlock_abi,
-        filter,
-        observed: options.trace,
+        filters: Filters::default(),
+        files: Mediation::None,
         network,
         terminal,
         piped: options.server.is_some(),
@@ -163,10 +165,7 @@ pub fn prepare(
         probe: options.probe.clone(),
     };
     let view = Arc::new(view);
-    Ok((
-        Prepared { sandbox, host, endpoints, kernel, quotas, view, narrowings, mediated: None, notices },
-        guard,
-    ))
+    Ok(Prepared { sandbox, host, endpoints, kernel, quotas, view, regions, mediated: None, notices })
 }
 
 fn places(options: &Options, workspace: PathBuf) -> Places {
@@ -180,7 +179,7 @@ fn controls(options: &Options, quotas: &Quotas) -> Controls {
     let log =
         options.audit.as_deref().filter(|log| is_file(log)).and_then(|log| std::path::absolute(log).ok());
     let hidden = log.into_iter().chain(quotas.cgroups.mounts().iter().cloned()).collect();
-    Controls { read_only: options.controls.clone(), hidden, supplied: Vec::new() }
+    Controls { read_only: options.controls.clone(), hidden, ..Controls::default() }
 }
 
 /// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.
@@ -198,53 +197,45 @@ fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
 
 impl Prepared {
     /// The probe for namespaces is the set-up itself, since a host may refuse any step of it.
-    pub fn build(
-        &mut self,
-        options: &Options,
-        mut watcher: Option<&mut Watcher<'_>>,
-    ) -> Result<Built, Error> {
-        if options.isolation == Isolation::Landlock {
-            self.fall_back(options, None)?;
+    pub fn build(&mut self, options: &Options) -> Result<Built, Error> {
+        match options.isolation {
+            Isolation::Landlock => self.fall_back(options, None)?,
+            Isolation::Auto | Isolation::Namespaces => {
+                self.settle_brokering(options, self.regions.clone())?
+            }
         }
-        let spawned = self.spawn(watcher.as_deref_mut());
-        // While init works.
-        watcher.iter_mut().for_each(|watcher| watcher.begin());
-        let built = match spawned.and_then(|built| self.await_ready(built)) {
+        let built = match self.spawn(options).and_then(|built| self.await_ready(built)) {
             Err(Error::Setup(failure)) if options.isolation == Isolation::Auto && failure.is_of_host() => {
                 self.fall_back(options, Some(failure))?;
-                self.spawn(watcher).and_then(|built| self.await_ready(built))?
+                self.spawn(options).and_then(|built| self.await_ready(built))?
             }
             built => built?,
         };
         aee_layout::untroubled()?;
         self.quotas.watch_gpus(built.init.pid);
         self.host.limits = self.quotas.holds.clone();
-        if self.mediated.is_none() {
-            self.notices.extend(inspection::exposed_files(&options.plan, &self.view));
-        }
         Ok(built)
     }
 
     fn fall_back(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
-        match (flat::obstacle(options, self.sandbox.landlock_abi), cause) {
+        match (flat::obstacle(options, &self.host), cause) {
             (Some(why), Some(cause)) => Err(Error::NoFallback(cause, why)),
             (Some(why), None) => Err(Error::Refused(why)),
             (None, cause) => self.flatten(options, cause),
         }
     }
 
-    fn spawn(&mut self, mut watcher: Option<&mut Watcher<'_>>) -> Result<Built, Error> {
-        if let Some((watcher, mediated)) = watcher.as_mut().zip(self.mediated.as_mut()) {
-            watcher.keep(std::mem::take(&mut mediated.originals));
-        }
+    fn spawn(&mut self, options: &Options) -> Result<Built, Error> {
         let orphans = self.sandbox.flat.as_ref().map(|_| Orphans::adopt()).transpose();
         let orphans = orphans.step("adopt the sandbox's orphans")?;
-        let handle =
-            aee_confine::spawn(&self.sandbox, || watcher.into_iter().for_each(Watcher::last_look_as_init))?;
+        let (service, channels) = self.broker(options)?;
+        let (mut channels, inspection) = (Some(channels), &mut self.endpoints.inspection);
+        let handle = aee_confine::spawn(&self.sandbox, service, || (channels, *inspection) = (None, None))?;
+        let broker = channels.ok_or(rustix::io::Errno::BADF).step("keep the broker's channel")?;
         let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
         let control = control.step("keep the control channel")?;
         let init = Init { pid: handle.init, control, orphans };
-        Ok(Built { init, handle, ends: Vec::new(), unkept: Unkept::default() })
+        Ok(Built { init, handle, broker, ends: Vec::new(), unkept: Unkept::default() })
     }
 
     fn await_ready(&mut self, mut built: Built) -> Result<Built, Error> {
@@ -306,7 +297,6 @@ impl Init {
 impl Drop for Init {
     fn drop(&mut self) {
         if let Some(control) = &self.control {
-            let _ = control.send(&Order::Dismiss, &[]);
             control.hang_up();
         }
         let _ = kill_process(self.pid, if self.control.is_some() { Signal::CONT } else { Signal::KILL });

@@ -1,20 +1,21 @@
-//! Runs one sandbox from outside it: terminal, signals, network, limits, watched files, the audit log and the control socket.
+//! Runs one sandbox from outside it: terminal, signals, network, limits, the broker's questions, the audit log and the control socket.
 
 mod advice;
+mod answers;
 mod audit;
+mod brokering;
 mod control;
+mod denials;
 mod doctor;
 mod ending;
 mod flat;
 mod holding;
-mod inotify;
 mod inspection;
 mod launch;
 mod limits;
 mod mcp;
 mod network;
 mod notice;
-mod originals;
 mod orphans;
 mod outlet;
 mod program;
@@ -23,13 +24,14 @@ mod session;
 mod terminal;
 mod trace;
 mod unkept;
-mod watcher;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use aee_plan::Plan;
+pub use aee_sys::ErasingAllocator;
+pub use denials::PROBED_CALLS;
 pub use doctor::{Diagnosis, diagnose};
 pub use launch::{home, workspace};
 pub use notice::say;
@@ -67,7 +69,7 @@ pub struct Options {
     /// Reads the policy again. Without it there is no control socket.
     pub reload: Option<Box<dyn Fn() -> Reloaded + Sync>>,
     pub copy_on_write: bool,
-    /// Names what the kernel denies.
+    /// Also names the files that are missing inside because no rule grants them.
     pub trace: bool,
     pub learner: Option<Arc<dyn Learner>>,
 }
@@ -134,6 +136,8 @@ impl Error {
 
 /// Returns the shim's exit status.
 pub fn run(options: &Options) -> u8 {
+    // Until init has been forked, so that it inherits no secret.
+    ErasingAllocator::erase_freed_memory(true);
     let status = run::run(options).unwrap_or_else(|error| {
         error.lines().iter().for_each(say);
         SETUP_FAILED

@@ -1,10 +1,12 @@
 //! Tells the user and the audit log what the limits did, and pauses the sandbox.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aee_confine::Channel;
 use aee_plan::Resource;
-use aee_quota::{ByRlimit, Notice, Quotas, Still, Watch};
+use aee_quota::{Brake, ByRlimit, Notice, Quotas, Still, Watch};
 use rustix::process::Pid;
 
 use crate::audit::{Action, Audit, Decision};
@@ -20,7 +22,7 @@ pub struct Limits<'a> {
     by_rlimit: Option<ByRlimit>,
     started: Option<u64>,
     fatal: Option<Notice>,
-    init: Pid,
+    init: (Pid, Brake),
     /// With when it began.
     pause: Option<(Still, Instant)>,
     launched: Instant,
@@ -28,15 +30,21 @@ pub struct Limits<'a> {
 }
 
 impl<'a> Limits<'a> {
-    pub fn start(quotas: &mut Quotas, init: &Init, audit: &'a Audit) -> std::io::Result<Self> {
+    pub fn start(
+        quotas: &mut Quotas,
+        (init, holds): (&Init, Channel),
+        audit: &'a Audit,
+    ) -> std::io::Result<Self> {
+        let brake: Brake =
+            Arc::new(move |is_held| holds.send(&is_held, &[]).and_then(|()| holds.receive::<()>()).is_ok());
         Ok(Self {
-            watch: quotas.watch(init.pid, || init.kill_switch())?,
+            watch: quotas.watch((init.pid, Arc::clone(&brake)), || init.kill_switch())?,
             audit,
             notices: Notices::default(),
             by_rlimit: quotas.by_rlimit(),
             started: None,
             fatal: None,
-            init: init.pid,
+            init: (init.pid, brake),
             pause: None,
             launched: Instant::now(),
             paused_for: Duration::ZERO,
@@ -71,7 +79,7 @@ impl<'a> Limits<'a> {
         let watch = self
             .watch
             .take()
-            .map_or_else(|| Watch::idle(self.init), Ok)
+            .map_or_else(|| Watch::idle(self.init.0, Arc::clone(&self.init.1)), Ok)
             .map_err(|error| error.to_string())?;
         self.pause =
             Some((self.watch.insert(watch).pause(), Instant::now())).filter(|(still, _)| still.is_whole);

@@ -67,8 +67,8 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
     if view.access(&found.path).has(Access::EXEC) && !hidden_link {
         return None;
     }
-    if let Some(origin) = view.cause(&found.path) {
-        return Some(format!("exec {} is denied by {origin}", spell(program)));
+    if let Some(denial) = view.cause(&found.path, Access::EXEC) {
+        return Some(format!("exec {} is denied by {}", spell(program), denial.rule.text.origin));
     }
     // A toolchain needs the libraries beside its `bin`. A directory shared by many tools is no toolchain.
     let shared = |top: &Path| {

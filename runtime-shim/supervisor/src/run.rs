@@ -1,33 +1,35 @@
 //! One run: claim its name, start the command, serve it, and clear up after it.
 
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use aee_confine::{Context, Ending, Handle, Order};
 use aee_control::{Directory, Listener};
+use aee_history::History;
 use aee_layers::{Layered, Protection, Store};
-use aee_sys::Signals;
+use aee_layout::View;
+use aee_plan::Access;
+use aee_sys::{ErasingAllocator, Signals};
 use rustix::process::{Signal, kill_current_process_group};
 use rustix::termios::SpecialCodeIndex;
 
+use crate::answers::{Answers, cannot_record};
 use crate::audit::{Audit, Log};
 use crate::control::{Desk, Sources};
+use crate::denials::Denials;
 use crate::ending::{self, Outcome};
 use crate::flat::Fallback;
 use crate::launch::{self, Built, Prepared};
 use crate::limits::Limits;
 use crate::network::{Kernel, Recorder};
-use crate::notice::{self, say};
+use crate::notice::{self, Notices, say};
 use crate::outlet::stop_waiting_for_readers;
 use crate::session::{CAUGHT, Facts, Session};
 use crate::terminal::{self, Relay};
 use crate::trace::Tracer;
-use crate::watcher::Watcher;
 use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
 
 const ABORT: u8 = Signal::ABORT.as_raw() as u8;
-const SPARE_DESCRIPTORS: usize = 12;
 
 pub fn run(options: &Options) -> Result<u8, Error> {
     let workspace = launch::workspace(options.workspace.as_deref())?;
@@ -74,6 +76,13 @@ fn claim(options: &Options, name: &str) -> Result<Option<Listener>, Error> {
     }
 }
 
+fn history(view: &Arc<View>) -> Arc<History> {
+    let seen = Arc::clone(view);
+    let is_read_only =
+        move |path: &std::path::Path| seen.access(path) & (Access::READ | Access::WRITE) == Access::READ;
+    Arc::new(History::new(view.places.clone(), view.rules.clone(), is_read_only))
+}
+
 /// Returns the exit status, and whether the caller typed Ctrl-C.
 fn supervise(
     options: &Options,
@@ -83,7 +92,7 @@ fn supervise(
     layered: Option<&Layered>,
 ) -> Result<(u8, bool), Error> {
     let (plan, server) = (&options.plan, options.server.as_deref());
-    let (mut prepared, guard) =
+    let mut prepared =
         launch::prepare(options, workspace, terminal::describe().filter(|_| server.is_none()))?;
     let (steps, view) = (Arc::clone(&prepared.sandbox.steps), Arc::clone(&prepared.view));
     prepared.notices.drain(..).chain(mcp::notice(&plan.network, server)).for_each(say);
@@ -93,15 +102,15 @@ fn supervise(
     }
 
     let signals = Signals::catch(&CAUGHT).step("catch signals")?;
-    let mut watcher = Watcher::new(guard, &steps, &view, audit, layered);
-    let built = prepared.build(options, Some(&mut watcher))?;
+    let built = prepared.build(options)?;
+    ErasingAllocator::erase_freed_memory(false);
     notice::queue_notices();
     if let Some(layered) = layered {
         layered.begin();
     }
     let Prepared { sandbox, host, endpoints, kernel, mut quotas, mediated, notices, .. } = prepared;
     // Last, so that the sandbox is gone before its cgroups and private directories are removed.
-    let Built { init, handle, mut ends, unkept } = built;
+    let Built { init, handle, broker, mut ends, unkept } = built;
     host.fallback.iter().map(Fallback::announcement).chain(notices).for_each(say);
     let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
     shortfall.iter().for_each(say);
@@ -113,8 +122,10 @@ fn supervise(
     }
     let relay = sandbox.terminal.as_ref().and_then(|terminal| Some(Relay::start(ends.pop()?, terminal)));
     let relay = relay.transpose().step("relay the terminal")?;
-    let limits = Limits::start(&mut quotas, &init, audit).step("watch the limits")?;
-    let recorder = Arc::new(Recorder::new(Arc::clone(audit), options, name));
+    let Handle { control, sockets, holds, .. } = handle;
+    let limits = Limits::start(&mut quotas, (&init, holds), audit).step("watch the limits")?;
+    let history = host.coverage.scope.history.then(|| history(&view));
+    let recorder = Arc::new(Recorder::new(Arc::clone(audit), options, name, history.clone()));
     if listener.is_none() {
         recorder.approvals.close();
     }
@@ -123,20 +134,20 @@ fn supervise(
     let kernel = kernel.map(|attached| Kernel::start(attached, &plan.network, Arc::clone(&recorder)));
     let kernel = kernel.transpose().step("read the eBPF programs' reports")?;
     let desk = listener
-        .map(|listener| Desk::open(listener, plan, handle.init))
+        .map(|listener| Desk::open(listener, plan, init.pid))
         .transpose()
         .step("serve the control socket")?;
     let own = mediated.as_ref().map(|mediated| &mediated.scratch);
+    let denials = Arc::new(Denials::new(options, Arc::clone(&view), Arc::clone(audit)));
     let tracer =
-        options.trace.then(|| Tracer::new(options, (&steps, own), Arc::clone(&view), Arc::clone(audit)));
-    let broker = mediated.as_ref().map(|mediated| mediated.broker(plan, &view, audit));
-    let sources = Sources::note(&options.controls, layered.is_some());
-    let Handle { control, sockets, .. } = handle;
-    // Half are for the watcher during the run, and the rest are kept for its last look.
-    let spare: Result<Vec<_>, _> =
-        (0..SPARE_DESCRIPTORS).map(|_| control.as_fd().try_clone_to_owned()).collect();
-    let mut spare = spare.step("set descriptors aside")?;
-    spare.truncate(SPARE_DESCRIPTORS / 2);
+        options.trace.then(|| Tracer::new(options, (&steps, own), Arc::clone(&view), Arc::clone(&denials)));
+    let host_broker = mediated
+        .as_ref()
+        .zip(broker.forwarded)
+        .map(|(mediated, forwarded)| mediated.broker(forwarded, &view, &denials));
+    let answers =
+        Answers { view: Arc::clone(&view), denials, history: history.clone(), notices: Notices::default() };
+    let sources = Sources { are_brokered: host.has_listener, is_layered: layered.is_some() };
     control.send(&Order::Start, &[]).step("start the command")?;
     // Not before: reading the mount table contends with init's mounting.
     quotas.cgroups.sweep();
@@ -155,7 +166,6 @@ fn supervise(
         host,
         control,
         signals,
-        watcher,
         relay,
         waiting: Some((endpoints, sockets)),
         running: None,
@@ -164,9 +174,8 @@ fn supervise(
         kernel,
         recorder,
         desk,
-        tracer,
-        tracing: None,
-        broker,
+        unasked: Some((answers, broker.questions, tracer)),
+        host_broker,
         brokering: None,
     };
     let ending = session.serve().unwrap_or_else(Ending::Aborted);
@@ -178,9 +187,9 @@ fn supervise(
     let fatal = session.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
     // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
     let init = (!matches!(ending, Ending::Aborted(_))).then_some(init);
-    drop(spare);
     let not_kept = unkept.notice(&steps, &view.places);
-    let ended_for = session.finish(init);
+    session.finish(init);
+    history.iter().filter_map(|history| history.finish().err()).for_each(|error| say(cannot_record(&error)));
     if let Some(server) = server {
         server.finish();
     }
@@ -188,9 +197,8 @@ fn supervise(
         say(notice);
     }
 
-    let Outcome { status, message, limit } =
-        ending::explain(ending, (fatal, ended_for), plan, &sandbox, &view)
-            .inspect_err(|_| _ = audit.exit(SETUP_FAILED, None))?;
+    let Outcome { status, message, limit } = ending::explain(ending, fatal, plan, &sandbox, &view)
+        .inspect_err(|_| _ = audit.exit(SETUP_FAILED, None))?;
     message.iter().for_each(say);
     audit.exit(status, limit.as_ref().map(|(quota, origin)| (*quota, origin)));
     Ok((status, ctrl_c))

@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use aee_broker::{Broker, Serving};
+use aee_broker::{HostBroker, Serving};
 use aee_confine::{Channel, Context, Ending, Failure, Order, Report, Sandbox};
 use aee_layers::Layered;
 use aee_layout::View;
@@ -15,6 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, getpid, kill_current_process_group, kill_process};
 use rustix::termios::SpecialCodeIndex;
 
+use crate::answers::Answers;
 use crate::control::{Desk, Sources};
 use crate::holding::Host;
 use crate::launch::Init;
@@ -24,7 +24,6 @@ use crate::notice::say;
 use crate::outlet::stop_waiting_for_readers;
 use crate::terminal::Relay;
 use crate::trace::Tracer;
-use crate::watcher::Watcher;
 use crate::{Options, mcp};
 
 pub const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
@@ -62,7 +61,6 @@ pub struct Session<'a> {
     pub host: Host,
     pub control: Channel,
     pub signals: Signals,
-    pub watcher: Watcher<'a>,
     pub relay: Option<Relay>,
     /// The gateway's sockets, until it is started.
     pub waiting: Option<(Endpoints, Channel)>,
@@ -73,11 +71,10 @@ pub struct Session<'a> {
     pub kernel: Option<Kernel>,
     pub recorder: Arc<Recorder>,
     pub desk: Option<Desk<'a>>,
-    /// Until the command's listener arrives.
-    pub tracer: Option<Tracer>,
-    pub tracing: Option<JoinHandle<()>>,
-    /// Until then too, where there are no namespaces.
-    pub broker: Option<Broker>,
+    /// Until the broker's first question.
+    pub unasked: Option<(Answers, Channel, Option<Tracer>)>,
+    /// Until the command's listener arrives, where there are no namespaces.
+    pub host_broker: Option<HostBroker>,
     pub brokering: Option<Serving>,
 }
 
@@ -89,18 +86,13 @@ struct Ready {
     terminal: bool,
     network: bool,
     desk: bool,
+    question: bool,
 }
 
 impl Session<'_> {
     pub fn serve(&mut self) -> Result<Ending, Failure> {
         loop {
             let ready = self.wait(true)?;
-            if let Some(order) = self.watcher.pump() {
-                self.order(&order);
-            }
-            if self.watcher.fatal().is_some() {
-                self.order(&Order::Kill);
-            }
             if ready.limits {
                 self.limits.pump();
             }
@@ -127,35 +119,30 @@ impl Session<'_> {
                 let (report, mut descriptors) =
                     self.control.receive().step("hear from the sandbox's init")?;
                 match report {
-                    Report::Observed if let Some(listener) = descriptors.pop() => self.listen(listener)?,
+                    Report::Listener if let Some(listener) = descriptors.pop() => self.listen(listener)?,
                     Report::Ended(ending) => return Ok(ending),
                     Report::Counted(started) => self.limits.counted(started),
-                    Report::Restored(index) => self.watcher.restored(index),
-                    // With no terminal, a stop is not the user's doing, and must not put the watcher to sleep.
+                    // With no terminal, a stop is not the user's doing, and must not put the shim to sleep.
                     Report::Stopped if self.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),
                     _ => {}
                 }
+            }
+            if let Some((answers, questions, tracer)) = self.unasked.take_if(|_| ready.question) {
+                answers.start(questions, tracer).step("answer the broker")?;
             }
         }
     }
 
     fn listen(&mut self, listener: OwnedFd) -> Result<(), Failure> {
-        match (self.broker.take(), self.tracer.take()) {
-            (Some(broker), tracer) => {
-                crate::network::raise_descriptor_limit();
-                let observer = tracer.map(|mut tracer| Box::new(move |call: &_| tracer.observe(call)) as _);
-                self.brokering =
-                    Some(broker.start(listener, self.facts.init, observer).step("start the broker")?);
-            }
-            (None, Some(tracer)) => self.tracing = Some(tracer.start(listener).step("trace the command")?),
-            (None, None) => {}
+        if let Some(broker) = self.host_broker.take() {
+            crate::network::raise_descriptor_limit();
+            self.brokering = Some(broker.start(listener, self.facts.init).step("start the broker")?);
         }
         Ok(())
     }
 
     fn wait(&self, block: bool) -> Result<Ready, Failure> {
         let (terminal, terminal_tick) = self.relay.as_ref().map_or((None, None), Relay::interest);
-        let (files, files_tick) = self.watcher.interest();
         let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
         let mut polled = vec![readable(self.control.as_fd()), readable(self.signals.as_fd())];
         polled.extend(self.limits.interest().map(readable));
@@ -165,9 +152,10 @@ impl Session<'_> {
         polled.extend(self.waiting.iter().flat_map(|(endpoints, _)| endpoints.descriptors()).map(readable));
         let (network, terminal_at) =
             (desk.end..polled.len(), polled.len()..polled.len() + usize::from(terminal.is_some()));
-        polled.extend(terminal.into_iter().chain(files.map(readable)));
-        let timeout =
-            [terminal_tick, files_tick, (!block).then(Default::default)].into_iter().flatten().min();
+        polled.extend(terminal);
+        polled.extend(self.unasked.iter().map(|(_, questions, _)| readable(questions.as_fd())));
+        let question = terminal_at.end..polled.len();
+        let timeout = [terminal_tick, (!block).then(Default::default)].into_iter().flatten().min();
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())).step("wait for events")?;
         let any = |range| {
@@ -180,6 +168,7 @@ impl Session<'_> {
             terminal: any(terminal_at),
             network: any(network),
             desk: any(desk),
+            question: any(question),
         })
     }
 
@@ -240,22 +229,18 @@ impl Session<'_> {
         let _ = self.control.send(order, &[]);
     }
 
-    /// Call when nothing inside is left running. Returns why a watched file ended the sandbox, if one did.
-    pub fn finish(mut self, init: Option<Init>) -> Option<String> {
-        let ended_for = self.watcher.fatal().map(str::to_owned);
+    /// Call when nothing inside is left running.
+    pub fn finish(mut self, init: Option<Init>) {
         self.brokering.take().into_iter().for_each(Serving::finish);
         self.recorder.approvals.close();
-        self.watcher.last_look();
-        self.order(&Order::Dismiss);
+        // Without namespaces, init now removes the private directories.
+        self.control.hang_up();
         if self.wait(false).is_ok_and(|ready| ready.network) {
             self.start_gateway().unwrap_or_else(|failure| say(failure.to_string()));
         }
         self.kernel.take().into_iter().for_each(Kernel::finish);
         self.running.take().into_iter().for_each(|running| running.gateway.finish());
-        // Before the watcher is dropped: closing inotify waits long if the kernel is still freeing its watches.
         drop(init);
-        self.tracing.take().into_iter().for_each(|thread| drop(thread.join()));
         self.relay.take().into_iter().for_each(Relay::finish);
-        ended_for
     }
 }

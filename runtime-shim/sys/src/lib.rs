@@ -1,5 +1,6 @@
 //! The system calls that rustix has no safe form of. All of aee's unsafe code is here.
 
+mod erase;
 #[cfg(feature = "nvml")]
 mod gpu;
 mod notify;
@@ -7,20 +8,25 @@ mod probe;
 mod process;
 mod signal;
 mod socket;
+mod trace;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+pub use erase::{ErasingAllocator, erase_environment};
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
 pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
     Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
-    share_memory, spawn_in_namespaces,
+    read_memory, share_memory, spawn_in_namespaces,
 };
-pub use signal::{Received, Signals, is_pending, restore_signals, without_signals, yield_to};
-pub use socket::{demand_ttl, mark_socket, peer_of, tie_to_loopback};
+pub use signal::{
+    Received, Signals, ThreadInterrupter, is_pending, restore_signals, without_signals, yield_to,
+};
+pub use socket::{bind_as_given, connect_as_given, demand_ttl, mark_socket, peer_of, tie_to_loopback};
+pub use trace::{InterruptedCall, Resume, Tracee};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
@@ -54,6 +60,12 @@ pub fn landlock_abi() -> io::Result<u32> {
         libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, VERSION)
     })
     .map(|abi| abi as u32)
+}
+
+/// Adds a Landlock ruleset that another process made to the calling thread's domain.
+pub fn enter_landlock_domain(ruleset: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: takes no pointer.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
 }
 
 /// Installs a seccomp filter on the calling thread. Allocates nothing afterwards, so

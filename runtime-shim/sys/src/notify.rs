@@ -15,10 +15,10 @@ pub enum Answer {
     Fail(rustix::io::Errno),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Call {
-    id: u64,
-    /// In our PID namespace.
+    pub id: u64,
+    /// In the PID namespace of the process that received the call.
     pub thread: u32,
     pub number: u32,
     pub arguments: [u64; 6],
@@ -35,11 +35,29 @@ impl Notifications {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
     }
 
+    /// False if a filter that we inherited has a listener, as under WSL 2 with mirrored networking. There can be only one.
+    pub fn can_be_installed() -> bool {
+        // SAFETY: takes no pointer.
+        if unsafe { libc::prctl(libc::PR_GET_SECCOMP) } == 0 {
+            return true;
+        }
+        let is_busy = || {
+            let allow_all =
+                Filter::from_iter([((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, libc::SECCOMP_RET_ALLOW)]);
+            let _ = rustix::thread::set_no_new_privs(true);
+            Self::install(&allow_all).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+        };
+        // The filter ends with the thread that installs it.
+        let attempt = std::thread::Builder::new().spawn(is_busy);
+        !attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
+    }
+
     /// From Linux 6.6, the caller hands its CPU to us, and we hand it back.
-    pub fn take_turns(&self) {
+    pub fn enable_sync_wakeup(&self) {
         const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+        const SYNC_WAKE_UP: u64 = 1;
         // SAFETY: the argument is a flag, and no pointer.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, 1u64) };
+        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
     }
 
     /// Fails if the call has been withdrawn.
@@ -85,9 +103,31 @@ impl Notifications {
         at: Option<u32>,
         close_on_exec: bool,
     ) -> io::Result<u32> {
+        let flags = if at.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD as u32 } else { 0 };
+        self.add_descriptor(call, file, (flags, at), close_on_exec)
+    }
+
+    /// Gives the caller a copy of `file` as its lowest free descriptor, and answers the call with that number.
+    pub fn answer_with(&self, call: &Call, file: BorrowedFd<'_>, close_on_exec: bool) -> io::Result<()> {
+        match self.add_descriptor(call, file, (libc::SECCOMP_ADDFD_FLAG_SEND as u32, None), close_on_exec) {
+            // Linux 5.13 needs two steps.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                self.answer(call, Answer::Return(self.give(call, file, None, close_on_exec)?.into()))
+            }
+            sent => sent.map(drop),
+        }
+    }
+
+    fn add_descriptor(
+        &self,
+        call: &Call,
+        file: BorrowedFd<'_>,
+        (flags, at): (u32, Option<u32>),
+        close_on_exec: bool,
+    ) -> io::Result<u32> {
         let request = libc::seccomp_notif_addfd {
             id: call.id,
-            flags: if at.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD as u32 } else { 0 },
+            flags,
             srcfd: file.as_raw_fd().cast_unsigned(),
             newfd: at.unwrap_or(0),
             newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },

@@ -82,6 +82,16 @@ pub fn close_others_on_exec() -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
 }
 
+/// Copies from another process's memory, up to the first page that cannot be read. Returns how much.
+pub fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: buffer.len() };
+    // SAFETY: the kernel writes only into `buffer`, and checks the other process's address.
+    let read =
+        unsafe { libc::process_vm_readv(thread.cast_signed(), &raw const local, 1, &raw const remote, 1, 0) };
+    check(read as i64).map(|length| length as usize)
+}
+
 /// A program laid out for `execve`, so that starting it needs no other system call.
 pub struct Program {
     path: CString,

@@ -72,6 +72,30 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Makes a system call in which one of our own threads waits fail with `EINTR`.
+#[derive(Clone, Copy)]
+pub struct ThreadInterrupter(i32);
+
+impl ThreadInterrupter {
+    const SIGNAL: i32 = libc::SIGURG;
+
+    /// For the calling thread.
+    pub fn new() -> io::Result<Self> {
+        extern "C" fn do_nothing(_: i32) {}
+        // SAFETY: zeros are a valid action, with no flag and an empty mask.
+        let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+        action.sa_sigaction = do_nothing as *const () as usize;
+        // SAFETY: the handler does nothing, and `action` is only read.
+        check(unsafe { libc::sigaction(Self::SIGNAL, &raw const action, std::ptr::null_mut()) })?;
+        Ok(Self(rustix::thread::gettid().as_raw_pid()))
+    }
+
+    pub fn interrupt(self) {
+        // SAFETY: takes no pointer, and reaches only a thread of this process.
+        unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), self.0, Self::SIGNAL) };
+    }
+}
+
 fn default_action(signal: Signal) {
     // SAFETY: the default action runs none of our code.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };

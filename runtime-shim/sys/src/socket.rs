@@ -57,3 +57,16 @@ pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pi
     check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) })?;
     Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
 }
+
+/// As `bind`, with the address in the kernel's layout.
+pub fn bind_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel reads `address` alone, and takes it at any alignment.
+    check(unsafe { libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) }).map(drop)
+}
+
+/// As `connect`, with the address in the kernel's layout.
+pub fn connect_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel reads `address` alone, and takes it at any alignment.
+    check(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
+        .map(drop)
+}

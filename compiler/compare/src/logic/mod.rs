@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Not;
 use std::rc::Rc;
 
-use aee_lang::{Comparison, Host};
+use aee_lang::{Comparison, Host, Unless};
 
 pub use self::solve::solve;
 pub use self::text::{Pattern, Reading, names_in};
@@ -34,6 +34,8 @@ pub enum Part {
     /// Whether this lockfile pins the package.
     Pinned(String),
     Index,
+    /// Whether a write is of this kind.
+    Write(Unless),
     Argument(u8),
     Attribute(Vec<String>, Facet),
 }

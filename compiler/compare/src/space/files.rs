@@ -1,9 +1,11 @@
 //! Files and sockets.
 
-use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment};
+use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment, Unless};
 
 use super::{Clause, Pair, Role, Space, Subject, roles, unless};
-use crate::logic::{Budget, Exhausted, Formula, Model, Part, Pattern, Reading, all, any, names_in, text};
+use crate::logic::{
+    Budget, Exhausted, Formula, Model, Part, Pattern, Reading, all, any, flag, names_in, text,
+};
 
 pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
     let places = pair.places;
@@ -87,7 +89,11 @@ fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Cl
 
     let mut clauses = Vec::new();
     for (rule, kind, role) in roles(policy) {
-        let Kind::Files { actions, paths } = kind else { continue };
+        let (actions, paths, spared) = match kind {
+            Kind::Files { actions, paths } => (actions.as_slice(), paths, rule.unless.as_slice()),
+            Kind::HarmfulWrites(paths) => (&[FileAction::Write][..], paths, &[Unless::Harmless][..]),
+            _ => continue,
+        };
         let includes =
             |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
         let names_it =
@@ -95,7 +101,8 @@ fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Cl
         if !actions.iter().any(names_it) {
             continue;
         }
-        let unless = unless(paths, |pattern| covers(&Part::Path, pattern, places));
+        let excepted = unless(paths, |pattern| covers(&Part::Path, pattern, places));
+        let unless = all(spared.iter().map(|kind| flag(Part::Write(*kind), false)).chain([excepted]));
         for (target, pattern) in paths.list.iter().enumerate() {
             for segments in absolute(pattern, places) {
                 let (key, names) =

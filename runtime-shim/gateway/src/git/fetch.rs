@@ -46,13 +46,15 @@ const WORDS: [&str; 28] = [
     "want-ref HEAD",
 ];
 
+const LIST_REFS: &[u8] = b"command=ls-refs";
+
 pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> Claim {
     let sending = match sent.inflated(head).await.and_then(|body| rebuild(&body)) {
         Ok((body, asked)) => {
             let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
-            if let Some(asked) = asked {
+            if asked.is_some() || body.windows(LIST_REFS.len()).any(|part| part == LIST_REFS) {
                 rebuilt.headers.remove(header::ACCEPT_ENCODING);
-                rebuilt.reply = Reply::Refs(Arc::new(asked));
+                rebuilt.reply = Reply::Refs(asked.map(Arc::new));
             }
             Rebuilt { body: Some(body.into()), ..rebuilt }
                 .with(header::CONTENT_TYPE, "application/x-git-upload-pack-request")

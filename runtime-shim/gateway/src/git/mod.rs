@@ -14,7 +14,7 @@ pub use self::lfs::issue_tickets;
 pub use self::push::Report;
 use crate::inspect::Connection;
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
+use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply, Sending};
 use crate::inspect::head::Head;
 use crate::location::Location;
 
@@ -73,11 +73,12 @@ pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Opt
                 if service == UPLOAD_PACK { Service::GitFetch } else { Service::GitPush },
                 repository.clone(),
             );
-            Ok(Claim {
-                parts: vec![part],
-                sending: rebuilt(head, format!("{path}?service={service}"), "*/*").into(),
-                dialect: Dialect::Text,
-            })
+            let mut rebuilt = rebuilt(head, format!("{path}?service={service}"), "*/*");
+            if service == UPLOAD_PACK {
+                rebuilt.headers.remove(header::ACCEPT_ENCODING);
+                rebuilt.reply = Reply::Refs(None);
+            }
+            Ok(Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
         }
         ("POST", [UPLOAD_PACK], _) => Ok(fetch::claim(head, sent, &repository, path).await),
         ("POST", [RECEIVE_PACK], _) => push::claim(head, sent, &repository, path).await,

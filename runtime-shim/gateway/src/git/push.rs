@@ -85,7 +85,15 @@ pub async fn claim(
     // Before a large push, git sends one with no commands to see whether it is let in.
     let body = parts.is_empty().then(|| "0000".into());
     parts.extend(body.is_some().then(|| Part::new(Service::GitPush, repository.clone())));
-    let rebuilt = Rebuilt { body, ..rebuilt(head, path, "application/x-git-receive-pack-result") };
+    let pushed = lines
+        .iter()
+        .filter_map(|line| line.split(' ').nth(1))
+        .filter(|id| id.bytes().any(|digit| digit != b'0'));
+    let rebuilt = Rebuilt {
+        body,
+        pushed: pushed.map(str::to_owned).collect(),
+        ..rebuilt(head, path, "application/x-git-receive-pack-result")
+    };
     // Forges obey some of them, as by merging the branch into another.
     let sending = match capabilities.contains("push-options") {
         true => Sending::Refused(Refusal::forbidden(

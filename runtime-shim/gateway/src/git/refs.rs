@@ -75,8 +75,12 @@ fn split(prefix: &str) -> Option<(&'static str, &str)> {
     Some((namespace, rest.get(..rest.bytes().take(FRAGMENT_BYTES).take_while(is_plain).count())?))
 }
 
-/// Takes the refs that the client did not ask for out of a reply to `ls-refs`, as it passes.
-pub fn narrow(mut response: Response<Body>, asked: Arc<Prefixes>) -> Response<Body> {
+/// Takes the refs that the client did not ask for out of a list, as it passes. `seen` is shown the branches' commits first.
+pub fn narrow(
+    mut response: Response<Body>,
+    asked: Option<Arc<Prefixes>>,
+    seen: impl Fn(&[String]) + Send + Sync + 'static,
+) -> Response<Body> {
     if response.status() != StatusCode::OK || response.headers().contains_key(header::CONTENT_ENCODING) {
         return response;
     }
@@ -86,7 +90,12 @@ pub fn narrow(mut response: Response<Body>, asked: Arc<Prefixes>) -> Response<Bo
         let narrowed = body.map_frame(move |frame| {
             frame.map_data(|data| {
                 unread.extend_from_slice(&data);
-                take_wanted(&mut unread, &asked)
+                let mut branches = Vec::new();
+                let wanted = take_wanted(&mut unread, asked.as_deref(), &mut branches);
+                if !branches.is_empty() {
+                    seen(&branches);
+                }
+                wanted
             })
         });
         // Its size is no longer the one that the server gave.
@@ -95,15 +104,20 @@ pub fn narrow(mut response: Response<Body>, asked: Arc<Prefixes>) -> Response<Bo
 }
 
 /// Leaves a line that is not whole yet. What is no list of refs passes as it is, for the client to complain of.
-fn take_wanted(unread: &mut BytesMut, asked: &Prefixes) -> Bytes {
+fn take_wanted(unread: &mut BytesMut, asked: Option<&Prefixes>, branches: &mut Vec<String>) -> Bytes {
     let mut wanted = BytesMut::new();
     loop {
         match pktline::read(unread) {
             Ok(None) => return wanted.freeze(),
-            Ok(Some((Packet::Line(line), size)))
-                if name_in(line).is_some_and(|name| !asked.matches(name)) =>
-            {
-                unread.advance(size);
+            Ok(Some((Packet::Line(line), size))) if let Some((id, name)) = ref_in(line) => {
+                if asked.is_some_and(|asked| !asked.matches(name)) {
+                    unread.advance(size);
+                    continue;
+                }
+                branches.extend(
+                    (name.starts_with("refs/heads/") && id != "unborn").then(|| id.to_ascii_lowercase()),
+                );
+                wanted.unsplit(unread.split_to(size));
             }
             Ok(Some((_, size))) => wanted.unsplit(unread.split_to(size)),
             Err(_) => wanted.unsplit(unread.split()),
@@ -111,10 +125,10 @@ fn take_wanted(unread: &mut BytesMut, asked: &Prefixes) -> Bytes {
     }
 }
 
-fn name_in(line: &[u8]) -> Option<&str> {
-    let mut words = pktline::text(line).ok()?.split(' ');
-    words.next().filter(|first| *first == "unborn" || super::is_object_id(first))?;
-    words.next()
+/// The object's ID, and the ref's name.
+fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
+    let mut words = pktline::text(line).ok()?.split([' ', '\0']);
+    words.next().filter(|first| *first == "unborn" || super::is_object_id(first)).zip(words.next())
 }
 
 #[cfg(test)]

@@ -146,6 +146,8 @@ pub struct Rebuilt {
     /// The server named its URL, so a signature there is not the sandbox's credential.
     pub has_ticket: bool,
     pub reply: Reply,
+    /// The commits that it pushes.
+    pub pushed: Vec<String>,
 }
 
 /// What is done to the reply of a rebuilt request.
@@ -156,8 +158,8 @@ pub enum Reply {
     LfsBatch,
     /// It lists more locks than the client asked for.
     LfsLocks(crate::git::locks::Filter),
-    /// It lists more refs than these prefixes match.
-    Refs(std::sync::Arc<crate::git::refs::Prefixes>),
+    /// It lists refs, perhaps more than these prefixes match.
+    Refs(Option<std::sync::Arc<crate::git::refs::Prefixes>>),
 }
 
 /// Whether the rule's secret goes with a rebuilt request.
@@ -181,6 +183,7 @@ impl Rebuilt {
             proof: None,
             has_ticket: false,
             reply: Reply::Unchanged,
+            pushed: Vec::new(),
         };
         let rebuilt = rebuilt.with(header::USER_AGENT, agent).with(header::ACCEPT, accept);
         if head.accepts_gzip() { rebuilt.with(header::ACCEPT_ENCODING, "gzip") } else { rebuilt }

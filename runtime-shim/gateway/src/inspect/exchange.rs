@@ -165,6 +165,9 @@ async fn forward(
     }
     let mcp = mcp.map(|remote| remote.await_reply(&request));
     record(connection, head, approval)?;
+    if let Some(rebuilt) = rebuilt.filter(|rebuilt| !rebuilt.pushed.is_empty()) {
+        shared.supervisor.record(&Event::Pushing(&rebuilt.pushed));
+    }
 
     let failed = |why: &dyn std::fmt::Display| {
         let message = format!("{part} is permitted, but failed outside the sandbox: {why}");
@@ -280,7 +283,11 @@ async fn rebuilt_reply(
                 .await
         }
         Reply::Refs(asked) => {
-            Ok(git::refs::narrow(reply::pass(connection, response, needles)?, Arc::clone(asked)))
+            let (shared, repository) = (Arc::clone(&connection.shared), part.target.to_string());
+            let seen = move |commits: &[String]| {
+                _ = shared.supervisor.record(&Event::Branches(&repository, commits))
+            };
+            Ok(git::refs::narrow(reply::pass(connection, response, needles)?, asked.clone(), seen))
         }
         Reply::Unchanged | Reply::LfsBatch | Reply::LfsLocks(_) => reply::pass(connection, response, needles),
     }

@@ -70,6 +70,7 @@ impl Inspector {
             proof: None,
             has_ticket: true,
             reply: Reply::Unchanged,
+            pushed: Vec::new(),
             method,
             headers,
         };

@@ -1,35 +1,25 @@
 //! The same rules for a sandbox without mounts, where Landlock is all that there is.
 //!
-//! Landlock's rights only add up on the way down. So a read-only grant with something denied in it
-//! is given entry by entry, around that. A writable one cannot be, since new entries would have
-//! no rights. There a `deny write` is watched, and any other deny is reported as not held.
+//! Landlock's rights only add up on the way down. So a read-only grant with a private directory or one of
+//! aee's stores in it is given entry by entry, around that. The broker narrows the rest.
 
-mod originals;
 mod scratch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use aee_confine::{Step, What};
 use aee_plan::{Access, Effect, FileRule, Files, Origin};
 use rustix::fs::FileType;
 
-pub use self::originals::{Finding, Originals};
 pub use self::scratch::Scratch;
+use crate::View;
 use crate::links::{kind_of, resolve};
-use crate::patterns::RuleId;
+use crate::rules::{Region, Regions};
 use crate::system::NAME_FILES;
 use crate::tree::Rights;
-use crate::{CONTROLS, View};
-
-/// Where each deny, and each exception of an allow, begins.
-pub struct Narrowings {
-    pub(crate) rules: Arc<[FileRule]>,
-    pub(crate) paths: Vec<(PathBuf, RuleId)>,
-}
 
 pub struct Flattened {
     pub grants: Vec<(PathBuf, Access)>,
@@ -39,7 +29,7 @@ pub struct Flattened {
     /// The sandbox may have terminals of its own.
     pub terminals: bool,
     pub scratch: Scratch,
-    pub originals: Originals,
+    pub regions: Regions,
     pub unheld: Vec<Unheld>,
 }
 
@@ -53,8 +43,6 @@ pub struct Unheld {
 pub enum Gap {
     /// It lies in a grant that Landlock cannot leave it out of.
     InGrant,
-    /// There is more in it than can be kept to put back.
-    TooLarge,
     /// A `private` or `cache` that no variable can stand for.
     Misplaced,
     /// Root could change the machine's settings through it.
@@ -63,46 +51,31 @@ pub enum Gap {
 
 /// `environment` gains the variables that name the private directories and the shim's own files.
 pub fn flatten(
-    (files, view): (&Files, &View),
-    (steps, pins): (&[Step], &BTreeMap<PathBuf, Vec<PathBuf>>),
-    narrowings: &Narrowings,
+    files: &Files,
+    view: &View,
+    steps: &[Step],
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> io::Result<Flattened> {
-    let mut wanted = view.access.clone();
+    let mut wanted = view.granted.clone();
     NAME_FILES.iter().for_each(|path| wanted.set(&resolve(path.as_ref()).path, Access::NONE));
     let terminals = steps.iter().find(|step| step.what == What::Terminals);
     if let Some(step) = terminals {
         wanted.set(&step.path, Access::NONE);
         wanted.set(&resolve("/dev/ptmx".as_ref()).path, step.grant);
     }
-    let narrowed =
-        narrowings.paths.iter().filter_map(|(path, rule)| Some((path, narrowings.rules.get(*rule)?)));
-    let stores =
-        narrowed.clone().filter(|(_, rule)| rule.origin.rule == CONTROLS).map(|(path, _)| path.as_path());
+    let stores = view.stores.iter().map(PathBuf::as_path);
     let mut splitter =
         Splitter { wanted: &wanted, stores: stores.collect(), grants: Vec::new(), listed: Vec::new() };
     splitter.visit(Path::new("/"), Access::NONE);
     let Splitter { mut grants, listed, .. } = splitter;
     let mut given = Rights::default();
     grants.iter().for_each(|(path, access)| given.set(path, *access));
-    let surplus = |path: &Path| given.at(path) - view.access(path);
+    let surplus = |path: &Path| given.at(path) - view.granted.at(path);
 
-    let (mut unheld, mut originals) = (Vec::new(), Originals::default());
+    let mut unheld = Vec::new();
     let mut lacks = |origin: &Origin, path: &Path, gap| {
         unheld.push(Unheld { origin: origin.clone(), path: path.to_owned(), gap })
     };
-    for (path, rule) in narrowed {
-        match (surplus(path) & rule.access, kind_of(path)) {
-            (Access::NONE, _) | (_, Some(FileType::Socket)) => {}
-            (_, None) => originals.expect_none(path, &rule.origin),
-            (lost, Some(kind)) if lost != Access::WRITE && kind != FileType::Symlink => {
-                lacks(&rule.origin, path, Gap::InGrant)
-            }
-            _ if originals.keep(path, &rule.origin, view) => {}
-            _ => lacks(&rule.origin, path, Gap::TooLarge),
-        }
-    }
-    pins.values().flatten().for_each(|path| originals.pin(path));
     let mut allows =
         files.rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.access.has(Access::WRITE));
     let is_root = rustix::process::geteuid().is_root();
@@ -133,13 +106,23 @@ pub fn flatten(
             }
         }
     }
+    let mut regions = Regions::default();
+    for path in &listed {
+        regions.set(path, Region::Host(given.at(path) | Access::READ));
+    }
+    for (path, access) in &grants {
+        regions.set(path, Region::Host(*access));
+    }
+    // Nothing in a store is granted unless a writable grant is above it.
+    for store in view.stores.iter().filter(|store| given.at(store) == Access::NONE) {
+        regions.set(store, Region::Outside);
+    }
+    for (path, _) in &scratch.grants {
+        regions.set(path, Region::Own);
+    }
     grants.extend(scratch.grants.iter().cloned());
-    let sockets = view
-        .access
-        .below(Path::new("/"))
-        .filter(|(path, access)| access.has(Access::SOCKET) && kind_of(path) == Some(FileType::Socket));
-    let sockets = sockets.map(|(path, _)| path.clone()).collect();
-    Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, originals, unheld })
+    let sockets = view.sockets();
+    Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, regions, unheld })
 }
 
 struct Splitter<'a> {

@@ -2,19 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-use super::read_small;
+use super::{Remote, read_small};
 
 /// Git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
 const MAX_FILES: usize = 256;
 
-/// `section.key`, in lower case and without the subsection, and its value.
-pub type Entry = (String, String);
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// `section.key`, in lower case and without the subsection.
+    pub key: String,
+    pub subsection: Option<String>,
+    pub value: String,
+}
 
 /// The entries, and whether every line was understood.
 pub fn parse(text: &str) -> (Vec<Entry>, bool) {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let (mut rest, mut section, mut entries) = (text.as_str(), String::new(), Vec::new());
+    let mut subsection = None;
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '-';
     loop {
         rest = rest.trim_start_matches([' ', '\t', '\n']);
@@ -24,7 +30,9 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
             Some('[') => rest.get(1..).and_then(|inside| {
                 let (name, after) = inside.split_at(inside.find(|c| !is_name(c))?);
                 section = name.to_ascii_lowercase();
-                after_header(after)
+                let (found, after) = after_name(after)?;
+                subsection = found;
+                Some(after)
             }),
             Some(c) if c.is_ascii_alphabetic() => {
                 let (key, after) = rest.split_at(rest.find(|c| !is_name(c)).unwrap_or(rest.len()));
@@ -34,7 +42,8 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
                     None => (after.is_empty() || after.starts_with('\n')).then(|| ("true".to_owned(), after)),
                 };
                 found.map(|(value, after)| {
-                    entries.push((format!("{section}.{}", key.to_ascii_lowercase()), value));
+                    let key = format!("{section}.{}", key.to_ascii_lowercase());
+                    entries.push(Entry { key, subsection: subsection.clone(), value });
                     after
                 })
             }
@@ -47,15 +56,24 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
     }
 }
 
-fn after_header(text: &str) -> Option<&str> {
-    let (mut chars, mut quoted) = (text.chars(), false);
+/// The subsection of a header, and what follows the header.
+fn after_name(text: &str) -> Option<(Option<String>, &str)> {
+    if let Some(rest) = text.strip_prefix(']') {
+        return Some((None, rest));
+    }
+    if let Some(dotted) = text.strip_prefix('.') {
+        let (name, rest) = dotted.split_once(']')?;
+        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+        return is_plain.then(|| (Some(name.to_ascii_lowercase()), rest));
+    }
+    let (mut chars, mut name) =
+        (text.trim_start_matches([' ', '\t']).strip_prefix('"')?.chars(), String::new());
     loop {
         match chars.next()? {
             '\n' => return None,
-            ']' if !quoted => return Some(chars.as_str()),
-            '"' => quoted = !quoted,
-            '\\' => drop(chars.next()),
-            _ => {}
+            '"' => return Some((Some(name), chars.as_str().strip_prefix(']')?)),
+            '\\' => name.push(chars.next().filter(|escaped| *escaped != '\n')?),
+            c => name.push(c),
         }
     }
 }
@@ -80,7 +98,7 @@ fn value(text: &str) -> Option<(String, &str)> {
 }
 
 /// Several files' entries, in the order that git reads them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     entries: Vec<Entry>,
     /// Every file that one of them includes, on any condition, whether or not it exists.
@@ -89,11 +107,11 @@ pub struct Config {
 
 impl Config {
     pub fn read(&mut self, path: &Path, home: &Path, depth: usize) {
-        for (key, value) in parse(&read_small(path).unwrap_or_default()).0 {
-            if !matches!(key.as_str(), "include.path" | "includeif.path") {
-                self.entries.push((key, value));
+        for entry in parse(&read_small(path).unwrap_or_default()).0 {
+            if !matches!(entry.key.as_str(), "include.path" | "includeif.path") {
+                self.entries.push(entry);
             } else if depth < MAX_INCLUDE_DEPTH && self.included.len() < MAX_FILES {
-                let included = path_value(&value, path.parent().unwrap_or(path), home);
+                let included = path_value(&entry.value, path.parent().unwrap_or(path), home);
                 self.included.push(included.clone());
                 self.read(&included, home, depth + 1);
             }
@@ -110,7 +128,13 @@ impl Config {
     }
 
     pub fn values(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {
-        self.entries.iter().filter(move |(name, _)| name == key).map(|(_, value)| value.as_str())
+        self.entries.iter().filter(move |entry| entry.key == key).map(|entry| entry.value.as_str())
+    }
+
+    pub fn remotes(&self) -> Vec<Remote> {
+        let urls = self.entries.iter().filter(|entry| entry.key == "remote.url");
+        urls.filter_map(|entry| Some(Remote { name: entry.subsection.clone()?, url: entry.value.clone() }))
+            .collect()
     }
 }
 
@@ -125,14 +149,20 @@ mod tests {
     #[test]
     fn reads_every_spelling_of_an_entry() {
         let text = "\u{feff}# note\r\n[Core] hooksPath = \"a b\" ; why\r\n[includeIf \"gitdir:]\\\"\"]\n\tpath=x\\\ny\n[a.b]\nflag";
-        let expected = [("core.hookspath", "a b"), ("includeif.path", "xy"), ("a.flag", "true")];
-        assert_eq!(parse(text), (expected.map(|(key, value)| (key.into(), value.into())).to_vec(), true));
+        let (entries, is_understood) = parse(text);
+        let found = entries.iter().map(|entry| (&*entry.key, entry.subsection.as_deref(), &*entry.value));
+        let expected = [
+            ("core.hookspath", None, "a b"),
+            ("includeif.path", Some("gitdir:]\""), "xy"),
+            ("a.flag", Some("b"), "true"),
+        ];
+        assert_eq!((found.collect::<Vec<_>>(), is_understood), (expected.to_vec(), true));
     }
 
     #[test]
     fn a_comment_does_not_continue_onto_the_next_line() {
         let (entries, _) = parse("[core]\nbare = false # \\\nfsmonitor = run\n");
-        assert_eq!(entries[1], ("core.fsmonitor".into(), "run".into()));
+        assert_eq!((&*entries[1].key, &*entries[1].value), ("core.fsmonitor", "run"));
     }
 
     #[test]

@@ -1,70 +1,47 @@
 //! Lists the entries of git's index, versions 2 to 4.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{Read, Seek};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-
-use super::open_regular;
+use std::collections::HashSet;
 
 const MAX_BYTES: usize = 512 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 /// Version 4 spells a path by the one before it, so a short file can stand for far more.
 const MAX_GROWTH: usize = 16;
 const GITLINK: u32 = 0o160_000;
-/// From this many entries git reads on several threads, at whatever offsets an extension gives.
-const THREADED_ENTRIES: u32 = 20_000;
 
-fn bytes(mut file: &File) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let _ = file.rewind().and_then(|()| file.take(MAX_BYTES as u64).read_to_end(&mut bytes));
-    bytes
-}
-
-/// The object of each file that `wanted` picks by path. Reading stops at damage.
-pub fn read(file: &File, hash_bytes: usize, wanted: impl Fn(&[u8]) -> bool) -> BTreeMap<PathBuf, Vec<u8>> {
-    let mut entries = BTreeMap::new();
-    each(&bytes(file), hash_bytes, |path, mode, object| {
-        if mode != GITLINK && wanted(path) {
-            entries.insert(OsStr::from_bytes(path).into(), object.to_vec());
+/// Gives `visit` the path of each file. Reading stops at damage.
+pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
+    each(bytes, hash_bytes, |entry| {
+        if entry.mode != GITLINK {
+            visit(entry.path);
         }
     });
-    entries
 }
 
-/// Gives `visit` each path that may be a submodule. `None` if git could find more.
-pub fn submodules(path: &Path, hash_bytes: usize, mut visit: impl FnMut(&Path)) -> Option<()> {
-    let mut read = |path: &Path, takes_all: bool| {
-        let (bytes, mut has_nameless) = (bytes(&open_regular(path)?), false);
-        let extensions = each(&bytes, hash_bytes, |path, mode, _| match path {
-            _ if mode & 0o170_000 != GITLINK && !takes_all => {}
-            [] => has_nameless = true,
-            _ => visit(OsStr::from_bytes(path).as_ref()),
-        })?;
-        let offsets = bytes.len().checked_sub(12 + 2 * hash_bytes).and_then(|at| bytes.get(at..));
-        let is_threaded =
-            offsets.is_some_and(|end| end.starts_with(b"EOIE")) && word(&bytes, 8)? >= THREADED_ENTRIES;
-        (!is_threaded && bytes.len() < MAX_BYTES)
-            .then_some((shared_half(extensions, hash_bytes)?, has_nameless))
-    };
-    // An entry of a split index with no name takes one of the shared half's.
-    let (Some(shared), has_nameless) = read(path, false)? else { return Some(()) };
-    read(&path.with_file_name(format!("sharedindex.{shared}")), has_nameless).map(drop)
-}
-
-/// The hash that names the rest of a split index.
-fn shared_half(mut extensions: &[u8], hash_bytes: usize) -> Option<Option<String>> {
-    let mut found = None;
+/// The path of each submodule. `None` if git could find others.
+pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
+    let (mut found, mut fresh_starts) = (HashSet::new(), Vec::new());
+    let mut extensions = each(bytes, hash_bytes, |entry| {
+        fresh_starts.push(entry.fresh_start);
+        if entry.mode & 0o170_000 == GITLINK {
+            found.insert(entry.path.to_vec());
+        }
+    })?;
+    // To read on several threads, git goes by offsets that two extensions give.
+    let (end_of_entries, end_marker) =
+        (bytes.len() - extensions.len(), bytes.len().checked_sub(12 + 2 * hash_bytes));
+    if let Some(marker) = end_marker.filter(|at| bytes.get(*at..).is_some_and(|end| end.starts_with(b"EOIE")))
+    {
+        (word(bytes, marker + 8)? as usize == end_of_entries).then_some(())?;
+    }
     while extensions.len() >= 8 + hash_bytes {
         let (own, rest) = extensions.split_at_checked(8 + word(extensions, 4)? as usize)?;
-        if own.starts_with(b"link") {
-            let hash = own.get(8..8 + hash_bytes)?;
-            found = hash
-                .iter()
-                .any(|byte| *byte != 0)
-                .then(|| hash.iter().map(|byte| format!("{byte:02x}")).collect());
+        if own.starts_with(b"IEOT") {
+            let mut first = 0;
+            for block in own.get(12..)?.chunks(8) {
+                (*fresh_starts.get(first)? == Some(word(block, 0)? as usize)).then_some(())?;
+                first += word(block, 4)? as usize;
+            }
+            (first == fresh_starts.len()).then_some(())?;
         }
         extensions = rest;
     }
@@ -78,14 +55,23 @@ fn word(bytes: &[u8], at: usize) -> Option<u32> {
 /// What is staged, without the times that `git status` refreshes. `None` unless it is a whole index of SHA-1 objects.
 pub fn staged(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
-    let rest =
-        each(bytes, 20, |path, mode, object| all.extend([&mode.to_be_bytes(), object, path, &[0]].concat()))?;
+    let rest = each(bytes, 20, |entry| {
+        all.extend([&entry.mode.to_be_bytes(), entry.object, entry.path, &[0]].concat())
+    })?;
     // A split index has the rest of its entries in another file.
     (!rest.starts_with(b"link")).then_some(all)
 }
 
+struct Entry<'a> {
+    path: &'a [u8],
+    mode: u32,
+    object: &'a [u8],
+    /// Its offset, if it takes nothing from the entry before it.
+    fresh_start: Option<usize>,
+}
+
 /// Returns what follows the entries.
-fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8])) -> Option<&[u8]> {
+fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry<'_>)) -> Option<&[u8]> {
     let (version, count) = (word(bytes.strip_prefix(b"DIRC")?, 0)?, word(bytes, 8)?);
     let (mut rest, mut path) = (bytes.get(12..)?, Vec::new());
     let mut room = MAX_BYTES.min(MAX_GROWTH * bytes.len());
@@ -105,6 +91,7 @@ fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8]
             at += digits;
         }
         path.truncate(path.len().checked_sub(dropped)?);
+        let fresh_start = path.is_empty().then_some(bytes.len() - rest.len());
         let name = std::ffi::CStr::from_bytes_until_nul(rest.get(at..)?).ok()?.to_bytes();
         path.extend(name);
         // Git goes by the length in the flags, and would find the next entry somewhere else.
@@ -112,7 +99,7 @@ fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8], u32, &[u8]
             return None;
         }
         room = room.checked_sub(path.len())?;
-        visit(&path, mode, object);
+        visit(Entry { path: &path, mode, object, fresh_start });
         let end = at + name.len() + 1;
         rest = rest.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
     }

@@ -3,11 +3,10 @@
 //! All of these files are untrusted: an earlier sandbox may have written them.
 
 mod config;
+mod environment;
+mod harmless;
 mod index;
-mod inert;
-mod session;
-mod submodules;
-mod unfinished;
+mod settings;
 
 use std::fs::File;
 use std::io::Read;
@@ -18,16 +17,15 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 pub use self::config::parse as parse_git_config;
 use self::config::{Config, path_value};
+pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
+pub use self::harmless::{GitFile, Surroundings, is_sample_hook};
 pub use self::index::staged;
-pub use self::inert::is_inert;
-pub use self::session::{EXCLUDES, Session, set_for_git};
-pub use self::submodules::Submodules;
-pub use self::unfinished::Unfinished;
 use crate::Noted;
 use crate::links::resolve;
 
 const MAX_SMALL_BYTES: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Repository {
     /// The workspace's own git directory, then the shared one of a linked worktree.
     directories: Vec<PathBuf>,
@@ -65,7 +63,7 @@ impl Repository {
                 gitdir.starts_with(workspace)
                     || entries
                         .iter()
-                        .any(|(key, value)| key == "core.worktree" && leads_back(value) == workspace)
+                        .any(|entry| entry.key == "core.worktree" && leads_back(&entry.value) == workspace)
             }
         };
         let hook_paths = config.values("core.hookspath").map(|value| path_value(value, workspace, home));
@@ -75,6 +73,11 @@ impl Repository {
 
     pub fn directories(&self) -> &[PathBuf] {
         &self.directories
+    }
+
+    /// Those of every configuration that git reads here.
+    pub fn remotes(&self) -> Vec<Remote> {
+        self.config.remotes()
     }
 
     /// Where `repository "REST"` is. A deny also gets the places that the configuration sends git to.
@@ -100,7 +103,51 @@ fn settings_directory(home: &Path) -> PathBuf {
     chosen.map_or_else(|| home.join(".config"), PathBuf::from).join("git")
 }
 
-fn gitdir_at(checkout: &Path) -> PathBuf {
+#[derive(Clone, Debug, PartialEq)]
+pub struct Remote {
+    pub name: String,
+    pub url: String,
+}
+
+impl Remote {
+    /// Where it is, if it is a directory on this machine. A relative path counts from `checkout`.
+    pub fn directory(&self, checkout: &Path) -> Option<PathBuf> {
+        let is_path = |url: &&str| !url.split('/').next().is_some_and(|first| first.contains(':'));
+        let path = self.url.strip_prefix("file://").or(Some(self.url.as_str()).filter(is_path))?;
+        Some(resolve(&checkout.join(path)).path)
+    }
+
+    /// Its git directory, if it is on this machine.
+    pub fn gitdir(&self, checkout: &Path) -> Option<PathBuf> {
+        let directory = self.directory(checkout)?;
+        let candidates = [common_directory(&gitdir_at(&directory)), directory.with_added_extension("git")];
+        Some(candidates.into_iter().find(|gitdir| gitdir.join("objects").is_dir()).unwrap_or(directory))
+    }
+}
+
+/// Those that the configuration in `gitdir` itself names.
+pub fn remotes(gitdir: &Path) -> Vec<Remote> {
+    own_config(gitdir).remotes()
+}
+
+/// 20 for SHA-1, and 32 for SHA-256.
+pub fn object_id_bytes(gitdir: &Path) -> usize {
+    own_config(gitdir).hash_bytes()
+}
+
+fn own_config(gitdir: &Path) -> Config {
+    let mut config = Config::default();
+    config.read_own(&common_directory(gitdir).join("config"));
+    config
+}
+
+/// The git directory that holds the objects and refs, which a linked worktree shares.
+pub fn common_directory(gitdir: &Path) -> PathBuf {
+    read_small(&gitdir.join("commondir"))
+        .map_or_else(|| gitdir.to_owned(), |text| resolve(&gitdir.join(text.trim_end())).path)
+}
+
+pub fn gitdir_at(checkout: &Path) -> PathBuf {
     let found = resolve(&checkout.join(".git")).path;
     read_small(&found).and_then(|text| gitdir_named(&text, checkout)).unwrap_or(found)
 }

@@ -162,5 +162,5 @@ fn absent(gpu: &Gpu, driver: &Result<Driver, String>) -> String {
 }
 
 fn rule(origin: &Origin, effect: Effect, access: Access, paths: Vec<Pattern>) -> FileRule {
-    FileRule { origin: origin.clone(), effect, access, watched: false, paths, except: Vec::new() }
+    FileRule::new(origin.clone(), effect, access, paths)
 }

@@ -67,7 +67,6 @@ impl Session<'_> {
         let (mut ports, open) = (plan.network.listening(), self.plan.network.listening());
         ports.retain(|port, _| !open.contains_key(port) && self.kernel.is_none());
         self.host.unenforced.clear();
-        self.host.fallback.iter_mut().for_each(|fallback| fallback.exposed.clear());
         let mut more = Endpoints::listen(ports, &mut self.host.unenforced);
         let (mut notices, stops) = holding::shortfall(&self.host.holdings(&plan), facts.options.best_effort);
         if stops {

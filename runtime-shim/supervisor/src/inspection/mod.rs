@@ -14,7 +14,6 @@ use aee_layout::{Controls, Places};
 use aee_lockfile::Lock;
 use aee_plan::{Effect, Pattern};
 
-pub use self::secrets::{exposed_files, secret_in};
 pub use self::trust::java_store_among;
 use crate::{Error, Options};
 
@@ -48,6 +47,7 @@ pub fn prepare(
                     places.spell(&file)
                 ))
             })?;
+        controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
         lockfiles.push(Lockfile { name, service, lock });
     }
     let authority = Authority::new().step("create the certificate authority")?;

@@ -2,13 +2,12 @@
 
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use aee_gateway::{MAX_SECRET_BYTES, Secret};
-use aee_layout::{Controls, Noted, Places, View};
-use aee_plan::{Access, Origin, Plan, Source, quote};
+use aee_layout::{Controls, Noted, Places};
+use aee_plan::{Source, quote};
 
 use super::{Environment, file};
 use crate::launch::is_file;
@@ -122,21 +121,4 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
     } else {
         Err(io::Error::other(format!("it ended with {status}")))
     }
-}
-
-/// A notice for each secret's file that only a mask keeps from the sandbox.
-pub fn exposed_files(plan: &Plan, view: &View) -> impl Iterator<Item = String> {
-    plan.secrets.iter().filter_map(|secret| {
-        let Source::File(pattern) = &secret.source else { return None };
-        let real = aee_layout::resolve(&file(&view.places, pattern)).path;
-        view.access(real.parent()?).has(Access::READ).then(|| {
-            format!("{}: {pattern} is masked, but a new one that is saved by rename shows inside for a moment; keep it outside the grants", secret.origin.rule)
-        })
-    })
-}
-
-/// The secret whose file is at `real`.
-pub fn secret_in<'a>(plan: &'a Plan, view: &View, real: &Path) -> Option<&'a Origin> {
-    let is_there = |secret: &&aee_plan::Secret| matches!(&secret.source, Source::File(pattern) if aee_layout::resolve(&file(&view.places, pattern)).path == real);
-    plan.secrets.iter().find(is_there).map(|secret| &secret.origin)
 }

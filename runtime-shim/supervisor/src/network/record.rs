@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
 
 use aee_gateway::{Approvals, Event, Judged, Question};
+use aee_history::History;
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Service, Verdict, WebRule, quote};
 
+use crate::answers::cannot_record;
 use crate::audit::{Action, Audit, Decision};
 use crate::notice::{Notices, say};
 use crate::{Learner, Options};
@@ -22,11 +24,12 @@ pub struct Recorder {
     narrower: Mutex<Vec<WebRule>>,
     pub approvals: Arc<Approvals>,
     pub learner: Option<Arc<dyn Learner>>,
+    history: Option<Arc<History>>,
     name: String,
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>, options: &Options, name: &str) -> Self {
+    pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>) -> Self {
         let (rehearsal, learner, name) = (options.probe.is_some(), options.learner.clone(), name.to_owned());
         let notices = if rehearsal { Notices::silent() } else { Notices::default() };
         let (narrower, approvals, over_limit) =
@@ -40,6 +43,7 @@ impl Recorder {
             narrower,
             approvals,
             learner,
+            history,
             name,
         };
         recorder.follow(&options.plan.network);
@@ -58,11 +62,23 @@ impl Recorder {
         }
     }
 
+    fn note(&self, note: impl FnOnce(&History) -> std::io::Result<()>) -> bool {
+        self.history
+            .as_deref()
+            .map_or(Ok(()), note)
+            .inspect_err(|error| self.notices.say(cannot_record(error)))
+            .is_ok()
+    }
+
     /// Returns false if there is a log and the event is not in it.
     pub fn record(&self, event: &Event<'_>) -> bool {
         self.learner.iter().for_each(|learner| learner.network(event));
         let (dial, rule, refusal) = match *event {
             Event::Seen(_) => return true,
+            Event::Branches(repository, commits) => {
+                return self.note(|history| history.offered(repository, commits));
+            }
+            Event::Pushing(commits) => return self.note(|history| history.pushing(commits)),
             Event::Held(id, Question { request, rule, .. }) => {
                 let name = &self.name;
                 let message = format!(

@@ -25,9 +25,9 @@ pub struct Named {
     pub follows: bool,
 }
 
-pub fn named(call: &Call, Argument { path, at, usage }: Argument) -> Option<Named> {
-    let (thread, argument) =
-        (format!("/proc/{}", call.thread), |position: usize| call.arguments.get(position).copied());
+/// `thread` is the caller's directory in procfs.
+pub fn named(call: &Call, thread: &str, Argument { path, at, usage }: Argument) -> Option<Named> {
+    let argument = |position: usize| call.arguments.get(position).copied();
     let (memory, mut bytes) = (File::open(format!("{thread}/mem")).ok()?, [0; MAX_PATH_BYTES]);
     let length = memory.read_at(&mut bytes, argument(path)?).ok()?;
     let bytes = bytes.get(..length)?;

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use aee_plan::Instruction;
+use aee_plan::{Access, Instruction};
 
 use crate::Error;
-
-const MAX_INSTRUCTIONS: usize = 4096;
+use crate::brokering::MAX_INSTRUCTIONS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -22,6 +21,17 @@ pub enum Need {
     Make,
     Exec,
     Socket,
+}
+
+impl Need {
+    pub fn access(self) -> Access {
+        match self {
+            Self::Look | Self::Read => Access::READ,
+            Self::Write | Self::Create | Self::Make => Access::WRITE,
+            Self::Exec => Access::EXEC,
+            Self::Socket => Access::SOCKET,
+        }
+    }
 }
 
 /// One path among a call's arguments.

@@ -1,38 +1,26 @@
 //! `--trace` and `learn`: sees each call that names a file, and each that the filter denies.
 //!
-//! A file's call always goes on, and the mounts and Landlock decide it as they would unobserved.
-//! A denied call is failed from here, and fails too if nobody answers.
+//! The broker shows each here first. A file's call is then decided as it would be unobserved.
 
 mod caller;
 mod calls;
-mod denial;
 
-use std::collections::{HashMap, HashSet};
-use std::io;
-use std::os::fd::OwnedFd;
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use aee_confine::{Step, What};
-use aee_layout::{Denies, NAME_FILES, Scratch, View, resolve};
-use aee_plan::{Access, Architecture, Instruction, Seccomp};
-use aee_sys::{Answer, Call, Notifications};
-use rustix::event::{PollFd, PollFlags, poll};
+use aee_layout::{NAME_FILES, Scratch, View, resolve};
+use aee_plan::{Access, Architecture, Instruction};
+use aee_sys::Call;
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
 
 use self::caller::{Found, Named};
 pub use self::calls::{Need, filter};
-pub use self::denial::{Denial, of_file};
-use crate::audit::{Action, Audit, Decision};
-use crate::notice::say;
+use crate::denials::Denials;
 use crate::{Options, program};
-
-/// Distinct ones, on the terminal and in the log.
-const MAX_SHOWN: usize = 1000;
-const MAX_LOGGED: usize = 100_000;
 
 /// Hears what a trusted command does. It is told nothing that the policy's `deny` rules stop.
 pub trait Learner: Send + Sync {
@@ -54,16 +42,14 @@ pub struct Touch<'a> {
 
 pub struct Tracer {
     view: Arc<View>,
-    audit: Arc<Audit>,
-    denies: Denies,
-    seccomp: Seccomp,
+    denials: Arc<Denials>,
+    policy: Vec<Instruction>,
     /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
     mounts: HashMap<PathBuf, Option<Access>>,
     /// The directory that `HOME` names, where that is not the real one's path.
     fresh_home: Option<PathBuf>,
     learner: Option<Arc<dyn Learner>>,
     root: Option<OwnedFd>,
-    told: HashSet<String>,
 }
 
 impl Tracer {
@@ -72,7 +58,7 @@ impl Tracer {
         options: &Options,
         (steps, scratch): (&[Step], Option<&Scratch>),
         view: Arc<View>,
-        audit: Arc<Audit>,
+        denials: Arc<Denials>,
     ) -> Self {
         let own = |step: &Step| match step.what {
             What::Unchanged | What::Directory | What::Link(_) => None,
@@ -82,8 +68,7 @@ impl Tracer {
             _ => Some((step.path.clone(), Some(step.grant | Access::READ))),
         };
         Self {
-            denies: Denies::new(&options.plan.files.rules, &view.places),
-            seccomp: options.plan.seccomp.clone(),
+            policy: options.plan.seccomp.program.clone(),
             mounts: match scratch {
                 None => steps.iter().filter_map(own).collect(),
                 Some(scratch) => {
@@ -109,60 +94,27 @@ impl Tracer {
             fresh_home: scratch.and_then(|scratch| scratch.home.clone()),
             learner: options.learner.clone(),
             root: None,
-            told: HashSet::new(),
             view,
-            audit,
+            denials,
         }
     }
 
-    /// The thread ends with the sandbox's last process.
-    pub fn start(mut self, listener: OwnedFd) -> io::Result<JoinHandle<()>> {
-        let listener = Notifications(listener);
-        listener.take_turns();
-        std::thread::Builder::new().name("trace".into()).spawn(move || {
-            loop {
-                let mut polled = [PollFd::new(&listener, PollFlags::IN)];
-                if rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err()
-                    || polled[0].revents().contains(PollFlags::HUP)
-                {
-                    return;
-                }
-                if let Ok(call) = listener.receive() {
-                    let answer = if self.observe(&call) { Answer::GoOn } else { Answer::Fail(Errno::PERM) };
-                    let _ = listener.answer(&call, answer);
-                }
-            }
-        })
-    }
-
-    /// Returns whether the call goes on.
-    pub fn observe(&mut self, call: &Call) -> bool {
-        let verdict = aee_plan::verdict(
-            &self.seccomp.program,
-            Architecture::NATIVE.audit_number(),
-            call.number,
-            call.arguments,
-        );
-        if verdict != Some(Instruction::ALLOW) {
-            let name = syscalls::Sysno::new(call.number as usize).map_or("", |known| known.name());
-            let (denial, is_forbidden) = denial::of_call(&self.seccomp.rules, name, call.arguments);
-            if is_forbidden
-                || !self.learner.as_ref().is_some_and(|learner| learner.call(name, &denial.request))
-            {
-                self.tell(denial, |audit, decision| audit.restraint(decision));
-                return false;
-            }
+    /// Returns whether the call goes on. `procfs` knows the caller by the ID that the call has.
+    pub fn observe(&mut self, call: &Call, procfs: &OwnedFd) -> bool {
+        let verdict =
+            aee_plan::verdict(&self.policy, Architecture::NATIVE.audit_number(), call.number, call.arguments);
+        if verdict != Some(Instruction::ALLOW) && !self.denials.call(call, self.learner.as_deref()) {
+            return false;
         }
-        let open_root = || {
-            rustix::fs::open(
-                format!("/proc/{}/root", call.thread),
-                OFlags::PATH | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-        };
+        let thread = format!("/proc/self/fd/{}/{}", procfs.as_raw_fd(), call.thread);
+        let open_root =
+            || rustix::fs::open(format!("{thread}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         self.root = self.root.take().or_else(|| open_root().ok());
-        for named in
-            calls::PATHS.get(&call.number).into_iter().flatten().filter_map(|path| caller::named(call, *path))
+        for named in calls::PATHS
+            .get(&call.number)
+            .into_iter()
+            .flatten()
+            .filter_map(|path| caller::named(call, &thread, *path))
         {
             let named = self.in_real_home(named);
             // The kernel opens a script's interpreter by itself.
@@ -231,6 +183,10 @@ impl Tracer {
             });
             return Some(path);
         }
+        // The broker names what it denies itself, and may yet excuse it.
+        if hidden_link.is_none() && self.view.kernel_access(&path).has(access) && access != Access::SOCKET {
+            return None;
+        }
         let shown = hidden_link.unwrap_or(&path);
         // A grant by the name that was used brings the links on the way too.
         let as_named = if on_host.is_some() { Some(named.path.as_path()) } else { named.path.parent() };
@@ -240,30 +196,7 @@ impl Tracer {
         let can_be_written =
             |path: &&Path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden));
         let grant = grant.ancestors().find(can_be_written)?;
-        let denial = denial::of_file(&self.view, &self.denies, shown, access, grant);
-        self.tell(denial, |audit, decision| {
-            audit.file(decision, if access == Access::WRITE { 3 } else { 2 }, shown)
-        });
+        self.denials.by_the_kernel(shown, access, grant);
         None
-    }
-
-    fn tell(
-        &mut self,
-        Denial { request, rule, message }: Denial,
-        log: impl FnOnce(&Audit, &Decision<'_>) -> bool,
-    ) {
-        if self.told.len() < MAX_LOGGED && self.told.insert(aee_audit::hash(request.as_bytes())) {
-            log(
-                &self.audit,
-                &Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message },
-            );
-            match self.told.len() {
-                ..=MAX_SHOWN => say(message),
-                shown if shown == MAX_SHOWN + 1 => {
-                    say("no more of these will be shown; --audit FILE records them")
-                }
-                _ => {}
-            }
-        }
     }
 }

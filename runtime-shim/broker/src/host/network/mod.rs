@@ -10,7 +10,7 @@ mod routes;
 mod streams;
 
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,8 @@ use self::messages::Receivers;
 pub use self::routes::Routes;
 use self::streams::Streams;
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply, Writable};
+use crate::host::Writable;
+use crate::{DONE, GO_ON, Reply};
 
 /// The descriptors that UDP sockets are given, so that the filter can tell their calls from TCP's by number.
 /// They are the last that `select` takes.
@@ -111,6 +112,11 @@ impl Network {
             }
             _ => return None,
         })
+    }
+
+    /// The one that the call's first argument names, for init to bind to a path.
+    pub fn unbound_unix_socket(&mut self, caller: &Caller<'_>) -> Option<Arc<OwnedFd>> {
+        self.streams.unbound_unix_socket(caller.socket().ok()?)
     }
 
     fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {

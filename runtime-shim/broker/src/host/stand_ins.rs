@@ -1,6 +1,6 @@
 //! What has a fixed place among the host's files, and must still be the sandbox's own: /dev/shm and its terminals.
 //!
-//! Any other path goes on, and Landlock decides it.
+//! Any other path goes on, and Landlock decides it. An open for reading alone does not, since a rule may deny what it comes to name.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -10,7 +10,7 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::caller::Caller;
-use crate::shared_memory::{SharedMemory, unnamed_file};
+use crate::host::shared_memory::{SharedMemory, unnamed_file};
 use crate::{DONE, GO_ON, Reply, returns};
 
 /// TIOCGPTPEER.
@@ -26,6 +26,9 @@ impl StandIns {
         let at = usize::from(name.ends_with("at"));
         let shared = |position| self.shared(&caller.text(caller.word(position)).ok()?);
         let reply = match name {
+            "open" | "openat" if flags(caller, at + 1) & OFlags::ACCMODE == OFlags::RDONLY => {
+                self.open(caller, at).or(Some(Err(Errno::ACCESS)))
+            }
             "open" | "openat" => self.open(caller, at),
             "link" | "linkat" => shared(at)
                 .zip(shared(2 * at + 1))
@@ -50,6 +53,11 @@ impl StandIns {
         // C's `tmpfile` does not go by TMPDIR.
         if path.as_os_str() == "/tmp" && flags.contains(OFlags::TMPFILE) && self.shared_memory.is_some() {
             return Some(unnamed_file().and_then(|file| give(caller, file, flags)));
+        }
+        if path.as_os_str() == "/dev/tty" && self.terminals {
+            let own = OFlags::NOCTTY | OFlags::CLOEXEC | (flags & (OFlags::ACCMODE | OFlags::NONBLOCK));
+            let opened = fs::open(caller.controlling_terminal()?, own, Mode::empty());
+            return Some(opened.and_then(|terminal| give(caller, terminal, flags)));
         }
         let index = path.strip_prefix("/dev/pts").ok()?.to_str()?;
         let descriptors = std::fs::read_dir(caller.entry("fd")).ok()?.flatten();

@@ -1,11 +1,9 @@
-//! Words what the kernel denies: the request, its rule, and the line that would allow it.
+//! Words a denial: the request, its rule, and the line that would allow it.
 
 use std::path::Path;
 
-use aee_layout::{Denies, View};
+use aee_layout::View;
 use aee_plan::{Access, Comparison, Effect, Next, Origin, SyscallRule};
-
-use super::Need;
 
 pub struct Denial {
     pub request: String,
@@ -13,34 +11,37 @@ pub struct Denial {
     pub message: String,
 }
 
-impl Need {
-    pub fn access(self) -> Access {
-        match self {
-            Self::Look | Self::Read => Access::READ,
-            Self::Write | Self::Create | Self::Make => Access::WRITE,
-            Self::Exec => Access::EXEC,
-            Self::Socket => Access::SOCKET,
-        }
-    }
-}
-
-/// `grant` is what a rule would have to name.
-pub fn of_file(view: &View, denies: &Denies, path: &Path, access: Access, grant: &Path) -> Denial {
+/// `why` is what the path alone does not make plain, and `grant` what a rule would have to name.
+pub fn of_file(
+    view: &View,
+    (path, access): (&Path, Access),
+    cause: Option<aee_layout::Denial<'_>>,
+    why: Option<&str>,
+    grant: &Path,
+) -> Denial {
     let (action, spell) = (Vec::from(access).concat(), |path| view.places.spell(path));
     let (request, line) = (format!("{action} {}", spell(path)), format!("allow {action} {}", spell(grant)));
-    let is_granted_above = path.ancestors().any(|above| view.access(above).has(access));
-    let rule = denies.of(path, access).or_else(|| view.cause(path).filter(|_| is_granted_above)).cloned();
-    let message = match &rule {
-        None => format!("denied {request}: no rule allows it; to allow it, add: {line}"),
-        Some(origin) if is_granted_above => {
-            format!("denied {request} by {origin}; {}", view.exception(origin, &action, path))
-        }
-        Some(origin) => format!(
-            "denied {request} by {origin}; {}, and add: {line}",
-            view.exception(origin, &action, path)
-        ),
+    let Some(aee_layout::Denial { rule, name, .. }) = &cause else {
+        return Denial {
+            message: format!("denied {request}: no rule allows it; to allow it, add: {line}"),
+            request,
+            rule: None,
+        };
     };
-    Denial { request, rule, message }
+    let other_name = if name == path { String::new() } else { format!(", which is {},", spell(name)) };
+    let why = why.map(|why| format!("; {why}")).unwrap_or_default();
+    let is_granted_above = path.ancestors().any(|above| view.kernel_access(above).has(access));
+    let also = if is_granted_above || rule.text.effect == Effect::Allow {
+        String::new()
+    } else {
+        format!(", and add: {line}")
+    };
+    let (origin, exception) = (&rule.text.origin, view.exception(rule, &action, name));
+    Denial {
+        message: format!("denied {request}{other_name} by {origin}{why}; {exception}{also}"),
+        request,
+        rule: Some(origin.clone()),
+    }
 }
 
 /// Also returns whether a `deny` is behind it.

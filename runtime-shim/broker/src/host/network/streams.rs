@@ -20,7 +20,8 @@ use super::listeners::mark_as_own;
 use super::roll::Roll;
 use super::{Routes, Wanted};
 use crate::caller::{CURRENT_DIRECTORY, Caller, place, through};
-use crate::{DONE, GO_ON, Reply, Writable, errno, returns};
+use crate::host::Writable;
+use crate::{DONE, GO_ON, Reply, errno, returns};
 
 /// Connections that wait, each on a thread, for room in a server's queue.
 const MAX_WAITING: usize = 256;
@@ -127,10 +128,18 @@ impl Streams {
         }
     }
 
+    pub fn unbound_unix_socket(&mut self, inode: u64) -> Option<Arc<OwnedFd>> {
+        let fresh = self
+            .fresh
+            .get(inode)
+            .filter(|fresh| fresh.family == AddressFamily::UNIX && fresh.bound.is_none())?;
+        Some(Arc::clone(&fresh.socket))
+    }
+
     fn bind(&mut self, caller: &Caller<'_>, inode: u64, fresh: &Fresh) -> Reply {
         let bound = match (Address::of(caller)?, fresh.family) {
             _ if fresh.bound.is_some() => return Err(Errno::INVAL),
-            // Landlock decides where the file may be made.
+            // Landlock decides where the file may be made. Where a rule narrows that, the caller has no such right at all.
             (Address::Path(_), AddressFamily::UNIX) => return GO_ON,
             (Address::Abstract(name), AddressFamily::UNIX) if name.is_empty() => {
                 Address::Abstract(format!("\0{inode:x}").into())

@@ -1,0 +1,222 @@
+//! A file's mode, owner, times, length and extended attributes. Landlock leaves nearly all of these open everywhere.
+
+use std::path::PathBuf;
+use std::sync::PoisonError;
+
+use aee_layout::facts;
+use aee_plan::Access;
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
+
+use super::decide::Stop;
+use super::excuses::Change;
+use super::resolve::{Found, Handle, Last};
+use super::{Files, Outcome, Request, SUCCESS};
+use crate::caller::{CURRENT_DIRECTORY, Caller, descriptor_entry, processes};
+
+const MAX_VALUE_BYTES: u64 = 64 << 10;
+/// Sets a file's mode too.
+const ACCESS_LIST: &str = "system.posix_acl_access";
+
+/// How a call's first arguments name its file.
+#[derive(Clone, Copy)]
+enum Subject {
+    Path(Last),
+    Descriptor,
+    /// A directory and a path, with flags at this position.
+    At(Option<usize>),
+}
+
+enum Attribute {
+    Mode(Mode),
+    Owner(Option<Uid>, Option<Gid>),
+    Times(Timestamps),
+    Length(u64),
+    Extended(PathBuf, Option<(Vec<u8>, XattrFlags)>),
+}
+
+/// Is given the position of the first argument after those that name the file.
+type Reader = fn(&Caller<'_>, usize) -> Result<Attribute, Errno>;
+
+fn shape(name: &str) -> Option<(Subject, Reader)> {
+    use Subject::{At, Descriptor};
+    let (path, name_itself) = (Subject::Path(Last::Follow), Subject::Path(Last::Keep));
+    Some(match name {
+        "chmod" => (path, mode),
+        "fchmod" => (Descriptor, mode),
+        "fchmodat" => (At(None), mode),
+        "fchmodat2" => (At(Some(3)), mode),
+        "chown" => (path, owner),
+        "lchown" => (name_itself, owner),
+        "fchown" => (Descriptor, owner),
+        "fchownat" => (At(Some(4)), owner),
+        "utime" => (path, times::<0>),
+        "utimes" => (path, times::<1000>),
+        "futimesat" => (At(None), times::<1000>),
+        "utimensat" => (At(Some(3)), times::<1>),
+        "setxattr" => (path, set_extended),
+        "lsetxattr" => (name_itself, set_extended),
+        "fsetxattr" => (Descriptor, set_extended),
+        "removexattr" => (path, remove_extended),
+        "lremovexattr" => (name_itself, remove_extended),
+        "fremovexattr" => (Descriptor, remove_extended),
+        "truncate" => (path, length),
+        _ => return None,
+    })
+}
+
+pub fn is_about_them(name: &str) -> bool {
+    shape(name).is_some()
+}
+
+pub fn change(request: &Request<'_>) -> Outcome {
+    let (subject, read) = shape(request.name).ok_or(Errno::NOSYS)?;
+    let attribute = read(request.caller, if matches!(subject, Subject::At(_)) { 2 } else { 1 })?;
+    if matches!(&attribute, Attribute::Times(both) if [both.last_access.tv_nsec, both.last_modification.tv_nsec] == [fs::UTIME_OMIT; 2])
+    {
+        return SUCCESS;
+    }
+    let _names = request.files().keep_names_still();
+    // A standard stream may be opened again, but its file is not thereby the sandbox's to change.
+    let found = Found { is_by_descriptor: false, ..find(request, subject)? };
+    let file = found.existing()?;
+    match permit(request, &found, &attribute) {
+        // `chmod -R` passes over what is right already.
+        Err(Stop::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
+            SUCCESS
+        }
+        Err(Stop::Denied(Errno::ACCESS, denied)) if denied.rule.is_none() && request.name != "truncate" => {
+            Err(Stop::Denied(Errno::PERM, denied))
+        }
+        permitted => permitted
+            .and_then(|()| request.decider.act(&found.path, || attribute.set(request.decider.files, file)))
+            .and(SUCCESS),
+    }
+}
+
+fn find(Request { caller, decider, name, .. }: &Request<'_>, subject: Subject) -> Result<Found, Errno> {
+    let (files, fd) = (decider.files, caller.int(0));
+    let open_file = || {
+        // The link in procfs has the descriptor's access for its mode, and one that only marks a place has none.
+        let link = facts(processes()?, format!("{}/{}", caller.call.thread, descriptor_entry(fd)));
+        if fd >= 0 && link.is_ok_and(|link| link.mode != 0) {
+            files.find_descriptor(caller, fd)
+        } else {
+            Err(Errno::BADF)
+        }
+    };
+    let flags = match subject {
+        Subject::Path(last) => {
+            return files.find(caller, CURRENT_DIRECTORY, &caller.text(caller.word(0))?, last);
+        }
+        Subject::Descriptor => return open_file(),
+        Subject::At(flags) => {
+            AtFlags::from_bits_retain(flags.map_or(0, |position| caller.word(position) as u32))
+        }
+    };
+    if !(AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
+        return Err(Errno::INVAL);
+    }
+    if caller.word(1) == 0 && name.contains("utime") && fd != CURRENT_DIRECTORY {
+        return if flags.is_empty() { open_file() } else { Err(Errno::INVAL) };
+    }
+    match caller.text(caller.word(1))? {
+        text if text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) => {
+            files.find_descriptor(caller, fd)
+        }
+        text => files.find(caller, fd, &text, Last::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW))),
+    }
+}
+
+fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attribute) -> Result<(), Stop> {
+    let file = found.existing()?;
+    match (file.facts.kind, attribute) {
+        (FileType::Directory, Attribute::Length(_)) => return Err(Errno::ISDIR.into()),
+        (kind, Attribute::Length(_)) if !kind.is_file() => return Err(Errno::INVAL.into()),
+        (_, Attribute::Length(_)) => {
+            decider.demand_none(found, Access::WRITE, &decider.denials(found, Access::WRITE)?)?;
+            decider.before_writing(&found.path)?;
+        }
+        // Writing to a device is granted without its node.
+        (FileType::CharacterDevice | FileType::BlockDevice, _)
+            if decider.files.coverage.without_namespaces =>
+        {
+            return Err(Errno::PERM.into());
+        }
+        (FileType::RegularFile, _) if file.facts.names == 0 => {}
+        _ => decider.permit(found, &decider.denials(found, Access::WRITE)?, Change::Attributes)?,
+    }
+    let may_hide = match attribute {
+        Attribute::Mode(mode) => !mode.contains(Mode::RUSR | Mode::XUSR),
+        Attribute::Extended(name, _) => name.as_os_str() == ACCESS_LIST,
+        _ => false,
+    };
+    if may_hide && file.facts.kind.is_dir() && decider.files.coverage.scope.writes {
+        // A walk that cannot enter it would miss the other names of what is denied there.
+        match decider.demand_none_beneath(&file.fd, &found.path, "a directory above it would be closed") {
+            Err(Stop::Fail(Errno::ACCESS)) => {}
+            judged => judged?,
+        }
+    }
+    decider.demand_own_lock(found, false)
+}
+
+impl Attribute {
+    fn set(&self, files: &Files, file: &Handle) -> Result<(), Errno> {
+        let (own, number, follow) = (&files.descriptors, file.number(), AtFlags::empty());
+        match self {
+            Self::Mode(_) if file.facts.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
+            Self::Mode(mode) => fs::chmodat(own, number, *mode, follow),
+            Self::Owner(user, group) => fs::chownat(own, number, *user, *group, follow),
+            Self::Times(times) => fs::utimensat(own, number, times, follow),
+            Self::Length(length) => fs::ftruncate(files.reopen(file, OFlags::WRONLY)?, *length),
+            Self::Extended(name, value) => {
+                let _directory = files.current_directory.read().unwrap_or_else(PoisonError::into_inner);
+                match value {
+                    Some((value, flags)) => fs::setxattr(number, name, value, *flags),
+                    None => fs::removexattr(number, name),
+                }
+            }
+        }
+    }
+}
+
+fn mode(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    Ok(Attribute::Mode(Mode::from_raw_mode(caller.word(at) as u32 & 0o7777)))
+}
+
+fn owner(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    let id = |position| Some(caller.word(position) as u32).filter(|id| *id != u32::MAX);
+    Ok(Attribute::Owner(id(at).map(Uid::from_raw), id(at + 1).map(Gid::from_raw)))
+}
+
+/// `UNIT` is the nanoseconds in each time's second field, and 0 if it has none.
+fn times<const UNIT: i64>(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    let time = |seconds: u64, part: u64| Timespec {
+        tv_sec: seconds.cast_signed(),
+        tv_nsec: part.cast_signed().saturating_mul(UNIT),
+    };
+    let [last_access, last_modification] = match caller.word(at) {
+        0 => [Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }; 2],
+        address if UNIT == 0 => caller.words(address)?.map(|seconds| time(seconds, 0)),
+        address => caller.words(address).map(|[a, b, c, d]| [time(a, b), time(c, d)])?,
+    };
+    Ok(Attribute::Times(Timestamps { last_access, last_modification }))
+}
+
+fn set_extended(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    let size = Some(caller.word(at + 2)).filter(|size| *size <= MAX_VALUE_BYTES).ok_or(Errno::TOOBIG)?;
+    let value = (
+        caller.read(caller.word(at + 1), size as usize)?,
+        XattrFlags::from_bits_retain(caller.word(at + 3) as u32),
+    );
+    Ok(Attribute::Extended(caller.text(caller.word(at))?, Some(value)))
+}
+
+fn remove_extended(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    Ok(Attribute::Extended(caller.text(caller.word(at))?, None))
+}
+
+fn length(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
+    if caller.word(at).cast_signed() < 0 { Err(Errno::INVAL) } else { Ok(Attribute::Length(caller.word(at))) }
+}

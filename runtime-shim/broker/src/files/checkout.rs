@@ -1,0 +1,138 @@
+//! Makes a checkout of git's fail whole.
+//!
+//! Git goes on past a file that it may not write, and then records the commit as checked out. The next `commit -a`
+//! would carry the difference. So while git holds the lock of an index, what it removes and makes is noted. After a
+//! refusal that is taken back, and the new index is refused too.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use aee_layout::{FileId, facts};
+use aee_plan::Access;
+use foldhash::HashMap;
+use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use super::decide::Decider;
+use super::resolve::{Found, Handle};
+use super::staging::put_copy;
+use crate::lock;
+
+/// By git's thread.
+#[derive(Default)]
+pub struct Checkouts(Mutex<HashMap<u32, Checkout>>);
+
+struct Checkout {
+    index_lock: PathBuf,
+    steps: Vec<Step>,
+    has_refusal: bool,
+}
+
+struct Step {
+    path: PathBuf,
+    what: Done,
+    /// A rule denies the path, and has excused this.
+    was_excused: bool,
+}
+
+enum Done {
+    Made(FileId),
+    /// With a handle that keeps the file.
+    Removed(OwnedFd),
+}
+
+impl Checkouts {
+    pub fn is_under_way(&self, thread: u32) -> bool {
+        lock(&self.0).contains_key(&thread)
+    }
+
+    pub fn note_refusal(&self, thread: u32) {
+        lock(&self.0).entry(thread).and_modify(|checkout| checkout.has_refusal = true);
+    }
+
+    pub fn forget(&self, thread: u32) {
+        lock(&self.0).remove(&thread);
+    }
+
+    /// Whether `path` is the lock of a checkout that has to be taken back.
+    pub fn has_failed(&self, thread: u32, path: &Path) -> bool {
+        lock(&self.0).get(&thread).is_some_and(|checkout| checkout.has_refusal && checkout.index_lock == path)
+    }
+
+    fn add(&self, thread: u32, path: &Path, was_excused: bool, what: impl FnOnce() -> Option<Done>) {
+        let mut all = lock(&self.0);
+        let room = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 2;
+        let held: usize = all.values().map(|checkout| checkout.steps.len()).sum();
+        let Some(checkout) = all.get_mut(&thread).filter(|_| was_excused || held < room()) else { return };
+        let is_gits_own = checkout.index_lock.parent().is_some_and(|gitdir| path.starts_with(gitdir))
+            || path.iter().any(|name| name == ".git");
+        if !is_gits_own {
+            checkout.steps.extend(what().map(|what| Step { path: path.to_owned(), what, was_excused }));
+        }
+    }
+}
+
+impl Decider<'_> {
+    /// Call when something has been made at the name.
+    pub fn note_made(&self, found: &Found, was_excused: bool) {
+        let checkouts = &self.files.checkouts;
+        if found.path.ends_with("index.lock") && self.is_git() {
+            let checkout = Checkout { index_lock: found.path.clone(), steps: Vec::new(), has_refusal: false };
+            lock(&checkouts.0).insert(self.thread, checkout);
+        } else if found.file.is_none() {
+            let made = || found.entry.as_ref().and_then(|entry| facts(&entry.directory, &entry.name).ok());
+            checkouts.add(self.thread, &found.path, was_excused, || Some(Done::Made(made()?.id)));
+        }
+    }
+
+    pub fn note_removed(&self, found: &Found, was_excused: bool) {
+        let handle = || found.file.as_ref()?.fd.try_clone().ok().map(Done::Removed);
+        self.files.checkouts.add(self.thread, &found.path, was_excused, handle);
+    }
+
+    /// Call when the file at `path` is renamed or removed. If that ends a checkout that failed, all names must be taken.
+    pub fn end_checkout(&self, path: &Path) {
+        let mut all = lock(&self.files.checkouts.0);
+        let ended =
+            all.get(&self.thread).is_some_and(|own| own.index_lock == path).then(|| all.remove(&self.thread));
+        drop(all);
+        for step in ended
+            .flatten()
+            .filter(|checkout| checkout.has_refusal)
+            .into_iter()
+            .flat_map(|checkout| checkout.steps)
+            .rev()
+        {
+            // What someone else has put at a name since then stays.
+            let _ = self.take_back(step);
+        }
+    }
+
+    fn take_back(&self, Step { path, what, was_excused }: Step) -> Result<(), Errno> {
+        let found = self.files.find_plain(&path)?;
+        let (directory, name) = found.named().map(|entry| (&*entry.directory, &*entry.name))?;
+        match what {
+            Done::Made(id) if found.existing()?.facts.id == id => fs::unlinkat(
+                directory,
+                name,
+                if found.is(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() },
+            ),
+            Done::Removed(file) if was_excused || self.standing(&path, Access::WRITE).is_empty() => {
+                let file = Handle::new(file)?;
+                match file.facts.kind {
+                    FileType::Directory => fs::mkdirat(directory, name, Mode::from_raw_mode(file.facts.mode)),
+                    FileType::Symlink => fs::symlinkat(self.files.content(&file)?.1, directory, name),
+                    _ => put_copy(
+                        &file,
+                        &self.files.content(&file)?.1,
+                        (directory, name),
+                        RenameFlags::NOREPLACE,
+                    ),
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+}

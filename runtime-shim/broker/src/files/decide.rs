@@ -1,0 +1,249 @@
+//! Which rules stand against an access to a file.
+//!
+//! A handler holds a lock while it decides, so it never waits for the supervisor. It stops with what it needs,
+//! and is run again from the start once that is known.
+
+use std::cell::{OnceCell, RefCell};
+use std::path::{Path, PathBuf};
+
+use aee_layout::{Denial, Region, Rules};
+use aee_plan::{Access, Unless};
+use foldhash::HashMap;
+use rustix::io::Errno;
+
+use super::Files;
+use super::resolve::Found;
+use crate::caller::{processes, read_link};
+use crate::lock;
+use crate::questions::{Denied, Question, ask};
+
+/// A caller that keeps changing what it names gets `EAGAIN` in the end.
+const MAX_ATTEMPTS: usize = 256;
+/// Beyond so many, a denial is passed on each time.
+const MAX_REMEMBERED: usize = 10_000;
+
+pub enum Stop {
+    Fail(Errno),
+    Denied(Errno, Box<Denied>),
+    NeedsAliases,
+    NeedsHardLinks,
+    NeedsAnswer(Box<Question>, Vec<u8>),
+    /// The name changed between the look and the call.
+    Again,
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Self {
+        Self::Fail(errno)
+    }
+}
+
+pub struct Decider<'a> {
+    pub files: &'a Files,
+    pub rules: Rules,
+    pub thread: u32,
+    program: OnceCell<String>,
+    /// By the question's text and content.
+    answers: HashMap<(String, Vec<u8>), Result<bool, String>>,
+    /// While a directory's move is judged: where it would be, and where it is.
+    pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
+}
+
+impl Files {
+    /// `program` is the thread's, if it may have ended.
+    pub(super) fn decide<T>(
+        &self,
+        thread: u32,
+        program: Option<&str>,
+        handler: impl Fn(&Decider<'_>) -> Result<T, Stop>,
+    ) -> Result<T, Errno> {
+        let program = program.map_or_else(OnceCell::new, |name| name.to_owned().into());
+        let (answers, moving) = Default::default();
+        let mut decider =
+            Decider { files: self, rules: self.other_names.rules(), thread, program, answers, moving };
+        for _ in 0..MAX_ATTEMPTS {
+            match handler(&decider) {
+                Ok(result) => return Ok(result),
+                Err(Stop::Fail(errno)) => return Err(errno),
+                Err(Stop::Denied(errno, denied)) => {
+                    if denied.access == Access::WRITE && denied.rule.is_some() {
+                        self.checkouts.note_refusal(thread);
+                    }
+                    self.report(*denied);
+                    return Err(errno);
+                }
+                Err(Stop::NeedsAliases) => self.other_names.find_aliases(&self.supervisor)?,
+                Err(Stop::NeedsHardLinks) => self.other_names.find_hard_links(&self.supervisor)?,
+                Err(Stop::NeedsAnswer(question, content)) => {
+                    let answer = ask(&self.supervisor, &question, &content, None).map_err(|_| Errno::IO)?;
+                    decider.answers.insert((key(&question), content), answer);
+                }
+                Err(Stop::Again) => {}
+            }
+            (decider.rules, decider.moving) = (self.other_names.rules(), RefCell::default());
+        }
+        Err(Errno::AGAIN)
+    }
+
+    /// Returns when the user has been told, so that the line comes before the program's own complaint.
+    pub(super) fn report(&self, denied: Denied) {
+        let question = Question::Denied(denied);
+        if self.is_news(&question) {
+            let _ = ask::<()>(&self.supervisor, &question, &[], None);
+            self.note_told(&question);
+        }
+    }
+
+    fn is_news(&self, question: &Question) -> bool {
+        !lock(&self.told).contains(&key(question))
+    }
+
+    fn note_told(&self, question: &Question) {
+        let mut told = lock(&self.told);
+        if told.len() < MAX_REMEMBERED {
+            told.insert(key(question));
+        }
+    }
+}
+
+fn key(question: &Question) -> String {
+    serde_json::to_string(question).unwrap_or_default()
+}
+
+impl Decider<'_> {
+    /// The last name of the caller's program. Any program can choose that, so it only settles how a write is refused.
+    pub fn program(&self) -> &str {
+        self.program.get_or_init(|| {
+            let path = processes().and_then(|procfs| read_link(procfs, format!("{}/exe", self.thread)));
+            path.unwrap_or_default().file_name().unwrap_or_default().to_string_lossy().into_owned()
+        })
+    }
+
+    pub fn is_git(&self) -> bool {
+        self.program() == "git" || self.program().starts_with("git-")
+    }
+
+    pub fn answer(&self, question: Question, content: &[u8]) -> Result<Result<bool, String>, Stop> {
+        let known = (key(&question), content.to_vec());
+        self.answers.get(&known).cloned().ok_or_else(|| Stop::NeedsAnswer(Box::new(question), known.1))
+    }
+
+    /// Has the supervisor put something on record, once in a run.
+    pub fn record(&self, question: impl Fn() -> Question) -> Result<(), Stop> {
+        if self.files.is_news(&question()) {
+            self.answer(question(), &[])?.map_err(|_| Errno::IO)?;
+            self.files.note_told(&question());
+        }
+        Ok(())
+    }
+
+    pub fn is_hosts(&self, path: &Path) -> bool {
+        matches!(self.files.setup.regions.at(path), Region::Host(_))
+    }
+
+    /// Whether the grants give one action at `path`.
+    pub fn is_granted(&self, path: &Path, access: Access) -> bool {
+        match self.files.setup.regions.at(path) {
+            Region::Own => true,
+            Region::Host(granted) => granted.has(access) || access == Access::EXEC,
+            Region::Outside => false,
+        }
+    }
+
+    /// The rules that take one action away from a name. It fails if no grant gives it.
+    pub fn name_denials(&self, path: &Path, access: Access) -> Result<Vec<Denial<'_>>, Stop> {
+        if !self.is_granted(path, access) {
+            return Err(if access == Access::WRITE { self.ungranted(path) } else { Errno::ACCESS.into() });
+        }
+        if !self.is_hosts(path) || !self.files.coverage.scope.writes {
+            return Ok(Vec::new());
+        }
+        self.await_aliases(path, access)?;
+        Ok(self.standing(path, access))
+    }
+
+    pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), Stop> {
+        let depends =
+            self.files.coverage.scope.by_wildcard.has(access) && !self.files.setup.places.is_system(path);
+        if depends && !self.rules.knows_all_aliases { Err(Stop::NeedsAliases) } else { Ok(()) }
+    }
+
+    /// Without those that do not apply here by their own words.
+    pub fn standing(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
+        let mut denials = self.rules.denials(path, access);
+        denials.retain(|denial| {
+            let is_new = denial.rule.spares(Unless::New)
+                && denial.name == path
+                && self.is_in_a_new_directory(denial, path);
+            let cannot_harm = denial.rule.text.if_harmful && denial.git_file().is_none();
+            !is_new && !cannot_harm
+        });
+        denials
+    }
+
+    /// The same for a file, by each name that it is known to have.
+    pub fn denials(&self, found: &Found, access: Access) -> Result<Vec<Denial<'_>>, Stop> {
+        let is_stream = |file: &super::resolve::Handle| {
+            self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.has(access))
+        };
+        if found.path.is_relative() || (found.is_by_descriptor && found.file.as_ref().is_some_and(is_stream))
+        {
+            return Ok(Vec::new());
+        }
+        let mut denials = self.name_denials(&found.path, access)?;
+        if !self.is_hosts(&found.path) || !self.files.coverage.scope.writes {
+            return Ok(denials);
+        }
+        for spelling in found.spellings.iter().filter(|spelling| self.is_hosts(spelling)) {
+            denials.extend(self.standing(spelling, access));
+        }
+        // A write that is excused replaces the file, so its other names do not matter.
+        if let Some(file) = found.file.as_ref().filter(|_| denials.is_empty()) {
+            for name in self.denied_names(&found.path, &file.facts, found.is_deleted, access)? {
+                if let Some(denial) = self.standing(&name, access).first() {
+                    return Err(self.refusal(&found.path, access, denial, None));
+                }
+            }
+        }
+        Ok(denials)
+    }
+
+    /// For a call that makes, removes or renames the name itself.
+    pub fn entry_denials(&self, found: &Found) -> Result<Vec<Denial<'_>>, Stop> {
+        if !self.is_granted(found.path.parent().unwrap_or(&found.path), Access::WRITE) {
+            return Err(self.ungranted(&found.path));
+        }
+        self.denials(found, Access::WRITE)
+    }
+
+    /// Fails if any of the denials stands.
+    pub fn demand_none(&self, found: &Found, access: Access, denials: &[Denial<'_>]) -> Result<(), Stop> {
+        denials.first().map_or(Ok(()), |denial| Err(self.refusal(&found.path, access, denial, None)))
+    }
+
+    pub fn refusal(&self, path: &Path, access: Access, denial: &Denial<'_>, why: Option<String>) -> Stop {
+        let rule = Some((denial.rule.id, denial.name.clone().into()));
+        Stop::Denied(Errno::ACCESS, Box::new(Denied { path: path.into(), access, rule, why }))
+    }
+
+    fn ungranted(&self, path: &Path) -> Stop {
+        let errno = if self.files.coverage.without_namespaces { Errno::ACCESS } else { Errno::ROFS };
+        Stop::Denied(
+            errno,
+            Box::new(Denied { path: path.into(), access: Access::WRITE, rule: None, why: None }),
+        )
+    }
+
+    /// Makes a call on the caller's behalf, which is about `path`.
+    pub fn act<T: Send>(
+        &self,
+        path: &Path,
+        call: impl FnOnce() -> Result<T, Errno> + Send,
+    ) -> Result<T, Stop> {
+        match self.files.domains.run(self.thread, call) {
+            // The directories that lead to the grants are the sandbox's own, and read-only.
+            Err(Errno::ROFS) if !self.is_hosts(path) => Err(self.ungranted(path)),
+            result => Ok(result?),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! The writes that a rule lets pass by its own words: `unless new`, `harmless` or `committed`, and `if harmful`.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use aee_history::Kind;
+use aee_layout::{Author, Denial, FileId, GitFile, Surroundings, facts, is_sample_hook};
+use aee_plan::{Access, Effect, Unless};
+use foldhash::HashMap;
+use rustix::fs::{CWD, FileType};
+
+use super::decide::{Decider, Stop};
+use super::resolve::Found;
+use crate::caller::thread_file;
+use crate::lock;
+use crate::questions::Question;
+
+/// A lock of git's that is older may have been left by a crash, and may be removed.
+const STALE_LOCK: Duration = Duration::from_secs(10);
+const NOT_COMMITTED: &str = "no commit that was made outside a sandbox has that content there";
+
+/// What the sandbox has made in this run.
+#[derive(Default)]
+pub struct Made {
+    /// Directories, sockets, and the locks of protected files.
+    pub files: foldhash::HashSet<FileId>,
+    /// Where a directory of the user's was, with whether it was moved away whole. One made there is not new to the user.
+    pub former: HashMap<PathBuf, bool>,
+    /// By git directory.
+    remotes: HashMap<PathBuf, HashSet<String>>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Content(Kind, &'a [u8]),
+    Removal,
+    /// The file leaves the name, and is kept under another.
+    Departure,
+    NewDirectory,
+    Attributes,
+}
+
+/// `Err` if the denial stands, with what the path alone does not make plain.
+type Excuse = Result<(), Option<String>>;
+
+impl Decider<'_> {
+    /// Whether the sandbox made the directory, where the user had none.
+    pub fn is_fresh(&self, directory: &Path) -> bool {
+        let moving = self.moving.borrow();
+        let moved = moving.as_ref().and_then(|(new, old)| Some(old.join(directory.strip_prefix(new).ok()?)));
+        let Ok(found) = facts(CWD, moved.as_deref().unwrap_or(directory)) else { return false };
+        let made = lock(&self.files.made);
+        let was_users = |above| made.former.get(above).is_some_and(|whole| *whole || above == directory);
+        made.files.contains(&found.id) && !directory.ancestors().any(was_users)
+    }
+
+    /// Whether the name that the rule matches is in a directory that the sandbox made.
+    pub fn is_in_a_new_directory(&self, denial: &Denial<'_>, path: &Path) -> bool {
+        path.ancestors().nth(denial.below + 1).is_some_and(|holder| self.is_fresh(holder))
+    }
+
+    fn is_of_a_new_repository(&self, denial: &Denial<'_>, path: &Path) -> bool {
+        denial.rule.spares(Unless::Harmless)
+            && denial.name == path
+            && if path.ends_with(".git") && path.is_dir() {
+                self.is_fresh(path)
+            } else {
+                self.is_in_a_new_directory(denial, path)
+            }
+    }
+
+    /// Husky writes its scripts again at each install, as they are.
+    pub fn is_rewritten_by_husky(&self, denial: &Denial<'_>) -> bool {
+        denial.rule.spares(Unless::Harmless)
+            && denial.name.parent().is_some_and(|above| above.ends_with(".husky/_"))
+            && ["node", "nodejs", "bun", "deno"].contains(&self.program())
+    }
+
+    /// Whether a write could be excused once its content is known. Otherwise the open itself is refused.
+    pub fn may_be_excused(&self, denial: &Denial<'_>, found: &Found, replaces_all: bool) -> bool {
+        let (rule, is_new) = (denial.rule, || self.is_of_a_new_repository(denial, &found.path));
+        rule.text.if_harmful
+            || (denial.git_file().is_some() && (self.is_git() || is_new()))
+            || (is_sample_hook(&found.path) && is_new())
+            || (rule.spares(Unless::Committed) && self.is_git())
+            || (found.file.is_some()
+                && (self.is_rewritten_by_husky(denial) || (rule.author == Author::Lockfile && replaces_all)))
+    }
+
+    /// Fails unless each of the denials excuses the change.
+    pub fn permit(&self, found: &Found, denials: &[Denial<'_>], change: Change<'_>) -> Result<(), Stop> {
+        for denial in denials {
+            let excuse = match change {
+                Change::Content(kind, bytes) => self.excuse_content(found, denial, kind, bytes)?,
+                _ if denial.rule.text.if_harmful => Ok(()),
+                Change::NewDirectory => self.excuse_directory(&found.path, denial)?,
+                _ if self.is_of_a_new_repository(denial, &found.path) => Ok(()),
+                Change::Removal => self.excuse_removal(found, denial)?,
+                // `git init` tries out the executable bit on it.
+                Change::Attributes if denial.git_file() == Some(GitFile::Config) && self.is_git() => Ok(()),
+                Change::Attributes | Change::Departure => Err(None),
+            };
+            excuse.map_err(|why| self.refusal(&found.path, Access::WRITE, denial, why))?;
+        }
+        Ok(())
+    }
+
+    /// Git moves no directory to check a commit out.
+    fn goes_by_commits(&self, denial: &Denial<'_>) -> bool {
+        denial.rule.spares(Unless::Committed) && self.is_git() && self.moving.borrow().is_none()
+    }
+
+    fn excuse_content(
+        &self,
+        found: &Found,
+        denial: &Denial<'_>,
+        kind: Kind,
+        bytes: &[u8],
+    ) -> Result<Excuse, Stop> {
+        let (path, mut why) = (&found.path, None);
+        let old = || found.file.as_ref().map(|file| self.files.content(file)).transpose();
+        if let Some(git_file) = denial.git_file().filter(|_| kind != Kind::Link) {
+            match self.judge(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
+                Ok(()) => return Ok(Ok(())),
+                Err(objection) => why = Some(objection),
+            }
+        }
+        let may_stay = denial.rule.author == Author::Lockfile || self.is_rewritten_by_husky(denial);
+        if (kind != Kind::Link && is_sample_hook(path) && self.is_of_a_new_repository(denial, path))
+            || (may_stay && self.is_unchanged(found, bytes))
+        {
+            return Ok(Ok(()));
+        }
+        if why.is_none() && self.goes_by_commits(denial) {
+            return self.ask_history(Question::HasFile { path: path.into(), kind }, bytes, NOT_COMMITTED);
+        }
+        Ok(Err(why))
+    }
+
+    /// Whether the plain file that is there has this content already. One that may not be read tells nothing.
+    pub fn is_unchanged(&self, found: &Found, bytes: &[u8]) -> bool {
+        let same =
+            |file| self.files.content(file).is_ok_and(|(kind, old)| kind != Kind::Link && old == bytes);
+        self.denials(found, Access::READ).is_ok_and(|denials| denials.is_empty())
+            && found.file.as_ref().is_some_and(same)
+    }
+
+    fn judge(
+        &self,
+        git_file: GitFile,
+        path: &Path,
+        old: Option<&[u8]>,
+        new: &[u8],
+    ) -> Result<Result<(), String>, Stop> {
+        let gitdir = path.parent().unwrap_or(path);
+        let own_remotes = lock(&self.files.made).remotes.get(gitdir).cloned().unwrap_or_default();
+        let (places, is_fresh) = (&self.files.setup.places, |directory: &Path| self.is_fresh(directory));
+        let around =
+            Surroundings { places, rules: &self.rules, is_fresh: &is_fresh, own_remotes: &own_remotes };
+        let added = match git_file.judge(path, old, new, &around) {
+            Ok(added) => added,
+            Err(objection) => return Ok(Err(objection)),
+        };
+        if self.files.coverage.scope.history {
+            if old.is_none() && path.ends_with("config") {
+                self.record(|| Question::RefsChange { gitdir: gitdir.into(), place: "".into() })?;
+            }
+            for name in &added {
+                self.record(|| Question::RemoteAdded { gitdir: gitdir.into(), name: name.clone() })?;
+            }
+        }
+        if !added.is_empty() {
+            lock(&self.files.made).remotes.entry(gitdir.to_owned()).or_default().extend(added);
+        }
+        Ok(Ok(()))
+    }
+
+    fn excuse_directory(&self, path: &Path, denial: &Denial<'_>) -> Result<Excuse, Stop> {
+        let rule = denial.rule;
+        let is_gits = rule.spares(Unless::Harmless)
+            && denial.below == 0
+            && (path.ends_with(".git")
+                || (path.ends_with("hooks") && self.is_of_a_new_repository(denial, path)));
+        let mut exceptions =
+            rule.text.except.iter().flat_map(|except| self.files.setup.places.literal(except, Effect::Deny));
+        let leads_to_an_exception = (rule.text.effect == Effect::Deny
+            && exceptions.any(|except| except.starts_with(path)))
+            || (self.is_git() && self.rules.has_exception_within(&self.rules.position(path), rule));
+        match () {
+            () if is_gits || leads_to_an_exception => Ok(Ok(())),
+            () if self.goes_by_commits(denial) => {
+                self.ask_history(Question::HasDirectory { path: path.into() }, &[], NOT_COMMITTED)
+            }
+            () => Ok(Err(None)),
+        }
+    }
+
+    fn excuse_removal(&self, found: &Found, denial: &Denial<'_>) -> Result<Excuse, Stop> {
+        let (path, file, places) = (&found.path, found.existing()?, &self.files.setup.places);
+        if found.is(FileType::Directory) {
+            // The kernel removes none but an empty one.
+            return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) { Ok(()) } else { Err(None) });
+        }
+        let command = || thread_file(self.thread, "cmdline").unwrap_or_default();
+        let has_word = |wanted: &str| command().split('\0').any(|word| word == wanted);
+        if denial.git_file().is_some_and(|file| file.is_of_another_worktree(path, places)) && self.is_git() {
+            return Ok(Ok(()));
+        }
+        let is_checking_out =
+            || (self.files.checkouts.is_under_way(self.thread) && !has_word("rm")) || has_word("worktree");
+        if !self.goes_by_commits(denial) || !is_checking_out() {
+            return Ok(Err(None));
+        }
+        let (kind, bytes) = self.files.content(file)?;
+        self.ask_history(
+            Question::MayRemove { path: path.into(), kind },
+            &bytes,
+            "git has no copy of what is in it",
+        )
+    }
+
+    fn ask_history(&self, question: Question, content: &[u8], otherwise: &str) -> Result<Excuse, Stop> {
+        Ok(match self.answer(question, content)? {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Some(otherwise.to_owned())),
+            Err(trouble) => Err(Some(trouble)),
+        })
+    }
+
+    /// The rule on the file that `path` is the lock of. Git outside renames such a lock into place, unjudged.
+    pub fn locked_denial(&self, path: &Path) -> Option<Denial<'_>> {
+        let locked = Some(path)
+            .filter(|path| path.extension().is_some_and(|end| end == "lock") && self.is_hosts(path))?;
+        self.standing(&locked.with_extension(""), Access::WRITE)
+            .into_iter()
+            .find(|denial| !denial.rule.is_absolute())
+    }
+
+    /// Fails for a lock of a protected file that the sandbox did not make.
+    pub fn demand_own_lock(&self, found: &Found, is_removal: bool) -> Result<(), Stop> {
+        let Some((file, denial)) =
+            found.file.as_ref().and_then(|file| Some((file, self.locked_denial(&found.path)?)))
+        else {
+            return Ok(());
+        };
+        let is_stale =
+            || (SystemTime::UNIX_EPOCH + file.facts.changed).elapsed().is_ok_and(|age| age > STALE_LOCK);
+        if lock(&self.files.made).files.contains(&file.facts.id) || (is_removal && is_stale()) {
+            return Ok(());
+        }
+        Err(self.refusal(
+            &found.path,
+            Access::WRITE,
+            &denial,
+            Some("git outside the sandbox holds this lock".to_owned()),
+        ))
+    }
+
+    /// Puts it on record that the sandbox is about to write at `path`, if git keeps refs there.
+    pub fn before_writing(&self, path: &Path) -> Result<(), Stop> {
+        let is_lock = path.extension().is_some_and(|end| end == "lock");
+        if !self.files.coverage.scope.history || is_lock || !self.is_hosts(path) {
+            return Ok(());
+        }
+        let known = &self.files.setup.repositories;
+        let holds_refs =
+            |place: &&Path| ["refs", "packed-refs", "reftable"].iter().any(|name| place.ends_with(name));
+        let is_repository = |gitdir: &&Path| {
+            known.iter().any(|one| one == gitdir)
+                || gitdir.join("objects").is_dir()
+                || self.rules.protects_repository(gitdir)
+        };
+        let around = path.ancestors().filter(holds_refs).filter_map(Path::parent).filter(is_repository);
+        for gitdir in
+            around.chain(known.iter().map(PathBuf::as_path).filter(|gitdir| gitdir.starts_with(path)))
+        {
+            let place = path.strip_prefix(gitdir).unwrap_or("".as_ref());
+            let place = if place.starts_with("reftable") { "reftable".as_ref() } else { place };
+            self.record(|| Question::RefsChange { gitdir: gitdir.into(), place: place.into() })?;
+        }
+        Ok(())
+    }
+}

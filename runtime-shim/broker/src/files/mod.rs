@@ -1,0 +1,220 @@
+//! Decides what narrows the file grants, at the moment of each access.
+//!
+//! `resolve` finds what a call names, `decide` and `excuses` judge it, and a handler makes the call.
+//! Where files are brokered the command itself has no right to write, so a call that is let go on can change nothing.
+
+mod attributes;
+mod checkout;
+mod decide;
+mod domains;
+mod excuses;
+mod moves;
+mod names;
+mod open;
+mod other_names;
+mod programs;
+mod resolve;
+mod sockets;
+mod staging;
+mod umask;
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use aee_confine::Channel;
+use aee_layout::{FileId, Places, Regions, Rules, facts};
+use aee_plan::Access;
+use aee_sys::Answer;
+use foldhash::HashSet;
+use rustix::fs::{Mode, OFlags, fcntl_getfl};
+use rustix::process::Pid;
+
+use self::checkout::Checkouts;
+use self::decide::{Decider, Stop};
+use self::domains::Domains;
+use self::excuses::Made;
+use self::other_names::OtherNames;
+pub use self::staging::DUPLICATING_COMMANDS;
+use self::staging::Staging;
+use self::umask::Umasks;
+use crate::caller::{Caller, HANDLE, processes};
+use crate::filter::Coverage;
+use crate::service::Worker;
+use crate::{GO_ON, Reply};
+
+/// The descriptors that staged files are given, so that the filter can tell their calls by number.
+pub const STAGED: Range<i32> = 752..768;
+
+pub struct FileSetup {
+    pub places: Places,
+    pub rules: Rules,
+    pub regions: Regions,
+    /// The workspace is an overlay.
+    pub is_layered: bool,
+    /// Where the command keeps its own right to write, since it matters there who opens a file.
+    pub direct_writes: Vec<PathBuf>,
+    /// The git directories whose refs are on record, whatever they look like.
+    pub repositories: Vec<PathBuf>,
+    /// The host's sockets that may be connected to.
+    pub sockets: Vec<PathBuf>,
+}
+
+pub struct Files {
+    setup: FileSetup,
+    coverage: Coverage,
+    supervisor: Arc<Channel>,
+    host: Option<Arc<Channel>>,
+    root: Arc<OwnedFd>,
+    /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a path.
+    descriptors: OwnedFd,
+    /// Held for writing while the current directory is another.
+    current_directory: RwLock<()>,
+    /// Held for writing by each call that gives a file another name, and for reading by each that goes by a name.
+    tree: RwLock<()>,
+    /// Counts up before and after each move of a directory, for reads that take no lock.
+    directory_moves: AtomicU64,
+    /// Some caller may have a root of its own.
+    has_chroots: AtomicBool,
+    /// The standard streams may be opened again in the mode that they have, wherever their files are.
+    streams: Vec<(FileId, Access)>,
+    other_names: OtherNames,
+    made: Mutex<Made>,
+    staging: Staging,
+    checkouts: Checkouts,
+    umasks: Umasks,
+    pub domains: Domains,
+    /// The denials and the changes of refs that the supervisor has heard of.
+    told: Mutex<HashSet<String>>,
+}
+
+/// A call that waits, with what decides it.
+struct Request<'a> {
+    decider: &'a Decider<'a>,
+    caller: &'a Caller<'a>,
+    worker: &'a Worker,
+    name: &'a str,
+}
+
+type Outcome = Result<Option<Answer>, Stop>;
+const SUCCESS: Outcome = Ok(Some(Answer::Return(0)));
+const UNCHANGED_CALL: Outcome = Ok(Some(Answer::GoOn));
+
+impl Files {
+    /// `sees_exits` says that `forget` will be called for every thread.
+    pub fn new(
+        setup: FileSetup,
+        coverage: Coverage,
+        (supervisor, host): (Arc<Channel>, Option<Arc<Channel>>),
+        sees_exits: bool,
+    ) -> io::Result<Self> {
+        let descriptors = rustix::fs::openat(processes()?, "self/fd", HANDLE, Mode::empty())?;
+        rustix::process::fchdir(&descriptors)?;
+        let stream = |fd| {
+            let access = match fcntl_getfl(fd).ok()? & OFlags::ACCMODE {
+                OFlags::RDONLY => Access::READ,
+                OFlags::WRONLY => Access::WRITE,
+                _ => Access::READ | Access::WRITE,
+            };
+            Some((facts(fd, "").ok()?.id, access))
+        };
+        let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(stream).to_vec();
+        Ok(Self {
+            other_names: OtherNames::new(setup.rules.clone()),
+            setup,
+            coverage,
+            supervisor,
+            host,
+            root: Arc::new(rustix::fs::open("/", HANDLE, Mode::empty())?),
+            descriptors,
+            current_directory: RwLock::default(),
+            tree: RwLock::default(),
+            directory_moves: AtomicU64::default(),
+            has_chroots: AtomicBool::default(),
+            streams: streams.into_iter().flatten().collect(),
+            made: Mutex::default(),
+            staging: Staging::default(),
+            checkouts: Checkouts::default(),
+            umasks: Umasks::new(coverage.scope.writes, sees_exits),
+            domains: Domains::default(),
+            told: Mutex::default(),
+        })
+    }
+
+    /// `None` if the call is none of this part's.
+    pub fn reply(&self, name: &str, caller: &Caller<'_>, worker: &Worker) -> Option<Reply> {
+        let Coverage { scope, connects, .. } = self.coverage;
+        let handler: fn(&Request<'_>) -> Outcome = match name {
+            _ if attributes::is_about_them(name) => attributes::change,
+            "bind" if scope.writes || connects => sockets::bind,
+            "connect" if connects => sockets::connect,
+            _ if !scope.writes => return None,
+            "open" | "openat" | "openat2" | "creat" => open::open,
+            "mkdir" | "mkdirat" => names::make_directory,
+            "mknod" | "mknodat" => names::make_node,
+            "symlink" | "symlinkat" => names::make_symlink,
+            "link" | "linkat" => names::link,
+            "unlink" | "unlinkat" | "rmdir" => names::remove,
+            "rename" | "renameat" | "renameat2" => names::rename,
+            "access" | "faccessat" | "faccessat2" => programs::access,
+            "execve" | "execveat" => programs::execute,
+            "mmap" => programs::map,
+            "close" | "fstat" | "newfstatat" | "fstatat" | "statx" | "dup" | "dup2" | "dup3" => {
+                staging::use_descriptor
+            }
+            "fcntl" if DUPLICATING_COMMANDS.contains(&(caller.word(1) as u32)) => staging::use_descriptor,
+            "landlock_restrict_self" => return Some(self.domains.restrict(caller)),
+            "umask" => return Some(self.umasks.note_change(caller)),
+            "chroot" => {
+                self.has_chroots.store(true, Ordering::SeqCst);
+                return Some(GO_ON);
+            }
+            _ => return None,
+        };
+        self.publish_finished();
+        Some(
+            self.decide(caller.call.thread, None, |decider| {
+                handler(&Request { decider, caller, worker, name })
+            }),
+        )
+    }
+
+    /// Call when a thread has ended.
+    pub fn forget(&self, thread: Pid) {
+        let thread = thread.as_raw_pid().cast_unsigned();
+        self.umasks.forget(thread);
+        self.checkouts.forget(thread);
+        self.domains.forget(thread);
+    }
+
+    fn keep_names_still(&self) -> RwLockReadGuard<'_, ()> {
+        self.tree.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take_all_names(&self) -> RwLockWriteGuard<'_, ()> {
+        self.tree.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Request<'_> {
+    fn files(&self) -> &Files {
+        self.decider.files
+    }
+
+    /// Leaves the call to the part of the broker that stands in for namespaces.
+    fn forward(&self) -> Outcome {
+        Ok(crate::service::forward(self.files().host.as_deref(), self.caller.call)?)
+    }
+
+    /// The directory and the path that the arguments from `position` on name, and the position after them.
+    fn path_at(&self, position: usize) -> Result<(i32, PathBuf, usize), Stop> {
+        let has_directory = self.name.ends_with("at") || self.name.ends_with("at2");
+        let directory =
+            if has_directory { self.caller.int(position) } else { crate::caller::CURRENT_DIRECTORY };
+        let position = position + usize::from(has_directory);
+        Ok((directory, self.caller.text(self.caller.word(position))?, position + 1))
+    }
+}

@@ -1,0 +1,260 @@
+//! Changes that give many files other names at once: moving a directory, and making or removing a link.
+//!
+//! What lies beneath is looked at then. The change is refused if a name would enter or leave a denied place.
+
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+
+use aee_history::Kind;
+use aee_layout::{Alias, Denial, Region, facts};
+use aee_plan::{Access, Unless};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use super::decide::{Decider, Stop};
+use super::excuses::Change;
+use super::resolve::{Entry, Found, Handle, list};
+use super::staging::{put_copy, times_of};
+use crate::caller::read_link;
+use crate::lock;
+use crate::questions::Question;
+
+const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+/// The target of the link with which `git init` tries out a file system.
+const GIT_TEST_LINK: &str = "testing";
+
+impl Decider<'_> {
+    /// The entries beneath `directory` that are links, or that a rule would cover if it were at one of `places`.
+    fn notable_beneath(
+        &self,
+        directory: &OwnedFd,
+        places: &[&Path],
+    ) -> Result<Vec<(PathBuf, FileType)>, Stop> {
+        let places: Vec<_> = places.iter().filter(|place| self.is_hosts(place)).collect();
+        places.iter().try_for_each(|place| self.await_aliases(place, Access::WRITE))?;
+        let positions: Vec<_> = places.iter().map(|place| self.rules.position(place)).collect();
+        let (mut notable, mut waiting) = (Vec::new(), vec![(PathBuf::new(), positions)]);
+        while let Some((above, positions)) = waiting.pop() {
+            if !positions.iter().any(|position| self.rules.reaches_beneath(position)) {
+                continue;
+            }
+            let opened = fs::openat2(
+                directory,
+                Path::new(".").join(&above),
+                LISTING,
+                Mode::empty(),
+                ResolveFlags::NO_SYMLINKS,
+            )?;
+            for (name, kind) in list(opened)? {
+                let (path, mut positions) = (above.join(&name), positions.clone());
+                positions.iter_mut().for_each(|position| self.rules.step(position, &name));
+                if kind == FileType::Symlink
+                    || positions.iter().any(|position| self.rules.is_covered(position))
+                {
+                    notable.push((path.clone(), kind));
+                }
+                waiting.extend(kind.is_dir().then_some((path, positions)));
+            }
+        }
+        Ok(notable)
+    }
+
+    /// Fails if something beneath `directory` is denied once that is at `place`.
+    pub fn demand_none_beneath(&self, directory: &OwnedFd, place: &Path, why: &str) -> Result<(), Stop> {
+        for (rest, _) in self.notable_beneath(directory, &[place])? {
+            let path = place.join(rest);
+            if let Some(denial) = self.standing(&path, Access::WRITE).first() {
+                return Err(self.refusal(&path, Access::WRITE, denial, Some(why.to_owned())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Judges giving what is at `old` the name `new`, against which `arriving` stand. Returns the aliases that it makes.
+    pub fn permit_move(&self, old: &Found, new: &Found, arriving: &[Denial<'_>]) -> Result<Vec<Alias>, Stop> {
+        let file = old.existing()?;
+        self.before_writing(&new.path)?;
+        if !file.facts.kind.is_dir() {
+            self.permit_departure_of_link(file, &old.path)?;
+            return Ok(self.permit_arrival_of_link(file, &new.path)?.into_iter().collect());
+        }
+        if new.path.starts_with(&old.path) {
+            // The kernel refuses this, or does nothing.
+            return Ok(Vec::new());
+        }
+        let regions = &self.files.setup.regions;
+        if regions.below(&old.path).any(|(_, region)| *region == Region::Own || !self.is_hosts(&old.path)) {
+            return Err(Errno::BUSY.into());
+        }
+        let (mut aliases, mut copies, mut arrivals) = (Vec::new(), Vec::new(), Vec::new());
+        for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path])? {
+            let (here, there) = (self.files.find_plain(&old.path.join(&rest))?, new.path.join(&rest));
+            self.permit(&here, &self.name_denials(&here.path, Access::WRITE)?, Change::Departure)?;
+            self.permit_departure_of_link(here.existing()?, &here.path)?;
+            arrivals.push((here, Found { path: there, ..Found::default() }));
+        }
+        self.moving.replace(Some((new.path.clone(), old.path.clone())));
+        // `unless new` is about the directory as it will be.
+        let arriving =
+            if arriving.is_empty() { Vec::new() } else { self.name_denials(&new.path, Access::WRITE)? };
+        self.permit(new, &arriving, Change::NewDirectory)?;
+        for (here, there) in &arrivals {
+            let (file, denials) = (here.existing()?, self.name_denials(&there.path, Access::WRITE)?);
+            match file.facts.kind {
+                FileType::Directory => self.permit(there, &denials, Change::NewDirectory)?,
+                FileType::RegularFile
+                    if denials.iter().all(|denial| denial.rule.judges_git_files()) && !denials.is_empty() =>
+                {
+                    let (kind, bytes) = self.files.content(file)?;
+                    self.permit(there, &denials, Change::Content(kind, &bytes))?;
+                    copies.push((here, bytes));
+                }
+                _ => self.demand_none(there, Access::WRITE, &denials)?,
+            }
+            aliases.extend(self.permit_arrival_of_link(file, &there.path)?);
+        }
+        self.moving.take();
+        for (here, bytes) in copies {
+            // The sandbox may hold a descriptor that writes to the file that was judged.
+            let entry = here.named()?;
+            put_copy(here.existing()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
+        }
+        Ok(aliases)
+    }
+
+    /// Does nothing unless `file` is a link.
+    pub fn permit_arrival_of_link(&self, file: &Handle, path: &Path) -> Result<Option<Alias>, Stop> {
+        match file.facts.kind {
+            FileType::Symlink => self.permit_link(path, &read_link(&file.fd, "")?, None),
+            _ => Ok(None),
+        }
+    }
+
+    /// The same. Without the link, the files that a rule names through it would be open to the next run.
+    pub fn permit_departure_of_link(&self, file: &Handle, path: &Path) -> Result<(), Stop> {
+        if file.facts.kind != FileType::Symlink
+            || !self.is_hosts(path)
+            || self.rules.aimed(&self.rules.position(path)).next().is_none()
+        {
+            return Ok(());
+        }
+        self.demand_none_through(path, &aee_layout::resolve(path).path)
+    }
+
+    fn demand_none_through(&self, link: &Path, target: &Path) -> Result<(), Stop> {
+        match self.files.find_plain(target).ok().filter(|found| found.is(FileType::Directory)) {
+            Some(found) => self.demand_none_beneath(
+                &found.existing()?.fd,
+                link,
+                "that depends on a link which would change",
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Judges a new link at `path`. `excused` is a denial of that name itself, which has let the link pass.
+    pub fn permit_link(
+        &self,
+        path: &Path,
+        target: &Path,
+        excused: Option<&Denial<'_>>,
+    ) -> Result<Option<Alias>, Stop> {
+        if !self.is_hosts(path) {
+            return Ok(None);
+        }
+        let (position, refuse) = (self.rules.position(path), |denial: &Denial<'_>, why: &str| {
+            Err(self.refusal(path, Access::WRITE, denial, Some(why.to_owned())))
+        });
+        let as_gitdir = self.standing(&path.join("config"), Access::WRITE);
+        let as_gitdir =
+            as_gitdir.iter().find(|denial| denial.rule.spares(Unless::Harmless) && denial.below == 0);
+        if let Some(denial) = as_gitdir.filter(|_| target != Path::new(GIT_TEST_LINK)) {
+            return refuse(denial, "a link there would give git another configuration");
+        }
+        let beneath = self.rules.an_alias_beneath(path).map(|real| self.standing(&real, Access::WRITE));
+        if let Some(denial) = beneath.iter().flatten().next() {
+            return refuse(denial, "a link at a denied name leads through it");
+        }
+        let aimed = self.rules.aimed(&position).find(|rule| !rule.text.if_harmful);
+        let aimed = aimed.map(|rule| Denial { rule, name: path.to_owned(), below: 0 });
+        let Some(denial) = excused.or(aimed.as_ref()) else { return Ok(None) };
+        let resolved = aee_layout::resolve(&path.parent().unwrap_or(path).join(target));
+        let mut names = target.components().skip_while(|name| !matches!(name, Component::Normal(_)));
+        let may_change = resolved.links.iter().any(|link| self.is_granted(&link.at, Access::WRITE))
+            || names.any(|name| name == Component::ParentDir);
+        if may_change
+            || (excused.is_none() && denial.rule.judges_git_files() && target != Path::new(GIT_TEST_LINK))
+        {
+            return refuse(denial, "the rule could not follow a link there");
+        }
+        if excused.is_some() {
+            // What a protected name leads to is obeyed in its place.
+            let found = self.files.find_plain(&resolved.path).ok().filter(|found| found.file.is_some());
+            let is_open = self.is_granted(&resolved.path, Access::WRITE)
+                && self.standing(&resolved.path, Access::WRITE).is_empty();
+            if let Some(found) = found.filter(|_| is_open) {
+                let (kind, bytes) =
+                    self.files.content(found.existing()?).unwrap_or((Kind::Directory, Vec::new()));
+                if kind == Kind::Directory
+                    || self.answer(Question::HasFile { path: found.path.into(), kind }, &bytes)? != Ok(true)
+                {
+                    return refuse(denial, "a sandbox could have written what that link leads to");
+                }
+            }
+        } else {
+            self.demand_none_through(path, &resolved.path)?;
+        }
+        Ok((!self.files.setup.places.is_system(&resolved.path))
+            .then(|| Alias { real: resolved.path, name: path.to_owned() }))
+    }
+
+    /// Call when what was at the name has left it. `is_whole` says that its contents went with it.
+    pub fn note_gone(&self, found: &Found, is_whole: bool) {
+        if let Some(directory) =
+            found.file.as_ref().filter(|file| file.facts.kind.is_dir() && self.is_hosts(&found.path))
+        {
+            let mut made = lock(&self.files.made);
+            if !made.files.contains(&directory.facts.id) {
+                *made.former.entry(found.path.clone()).or_default() |= is_whole;
+            }
+        }
+    }
+}
+
+/// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.
+pub fn move_by_parts(from: &Entry, to: &Entry) -> Result<(), Errno> {
+    match fs::unlinkat(&to.directory, &to.name, AtFlags::REMOVEDIR) {
+        Ok(()) | Err(Errno::NOENT) => {}
+        Err(errno) => return Err(errno),
+    }
+    merge(from, to).inspect_err(|_| _ = merge(to, from))
+}
+
+fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
+    let (mode, old) = (
+        facts(&from.directory, &from.name)?.mode,
+        fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?,
+    );
+    let times = times_of(&old)?;
+    match fs::mkdirat(&to.directory, &to.name, Mode::RWXU) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno),
+    }
+    let new = fs::openat(&to.directory, &to.name, LISTING, Mode::empty())?;
+    fs::fchmod(&old, Mode::from_raw_mode(mode) | Mode::RWXU)?;
+    let (old, new) = (std::sync::Arc::new(old), std::sync::Arc::new(new));
+    for (name, _) in list(&old)? {
+        match fs::renameat(&old, &name, &new, &name) {
+            Err(Errno::XDEV | Errno::NOTEMPTY) => {
+                merge(
+                    &Entry { directory: old.clone(), name: name.clone() },
+                    &Entry { directory: new.clone(), name },
+                )?;
+            }
+            renamed => renamed?,
+        }
+    }
+    fs::fchmod(&new, Mode::from_raw_mode(mode))?;
+    fs::futimens(&new, &times)?;
+    fs::unlinkat(&from.directory, &from.name, AtFlags::REMOVEDIR)
+}

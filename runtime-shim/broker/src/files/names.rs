@@ -1,0 +1,264 @@
+//! The calls that make, remove and rename names.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+
+use aee_history::Kind;
+use aee_layout::{Region, facts};
+use aee_plan::Access;
+use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
+use rustix::io::Errno;
+
+use super::decide::Stop;
+use super::excuses::Change;
+use super::resolve::{Found, Last};
+use super::{Outcome, Request, SUCCESS};
+use crate::lock;
+
+impl Request<'_> {
+    /// The name that a call would make, and the position of the argument after it.
+    fn find_new(&self, position: usize, is_directory: bool) -> Result<(Found, usize), Stop> {
+        let (directory, text, next) = self.path_at(position)?;
+        let found = self.files().find(self.caller, directory, &text, Last::Entry([Errno::EXIST; 3]))?;
+        match found.file {
+            Some(_) => Err(Errno::EXIST.into()),
+            None if found.wants_directory && !is_directory => Err(Errno::NOENT.into()),
+            None => Ok((found, next)),
+        }
+    }
+
+    fn is_in_missing_shared_memory(&self, text: &Path) -> bool {
+        text.starts_with("/dev/shm") && self.files().setup.regions.at(text) == Region::Outside
+    }
+}
+
+pub fn make_directory(request: &Request<'_>) -> Outcome {
+    let (files, decider) = (request.files(), request.decider);
+    let _names = files.keep_names_still();
+    let (found, next) = request.find_new(0, true)?;
+    let (entry, denials) = (found.named()?, decider.entry_denials(&found)?);
+    decider.permit(&found, &denials, Change::NewDirectory)?;
+    let mode = Mode::from_raw_mode(request.caller.word(next) as u32 & 0o7777);
+    files.umasks.apply(decider.thread, || {
+        decider.act(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
+    })??;
+    // Without mounts, a directory can be moved in from the sandbox's own.
+    if decider.is_hosts(&found.path) || files.coverage.without_namespaces {
+        lock(&files.made).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
+    }
+    decider.note_made(&found, !denials.is_empty());
+    SUCCESS
+}
+
+pub fn make_node(request: &Request<'_>) -> Outcome {
+    const KIND_BITS: u32 = 0o170_000;
+    let (files, decider, caller) = (request.files(), request.decider, request.caller);
+    let next = if request.name == "mknodat" { 2 } else { 1 };
+    let (mode, device) = (caller.word(next) as u32 & 0xffff, u64::from(caller.word(next + 1) as u32));
+    let kind = match FileType::from_raw_mode(mode) {
+        _ if mode & KIND_BITS == 0 => FileType::RegularFile,
+        FileType::Directory => return Err(Errno::PERM.into()),
+        FileType::Symlink | FileType::Unknown => return Err(Errno::INVAL.into()),
+        kind => kind,
+    };
+    let _names = files.keep_names_still();
+    let (found, _) = request.find_new(0, false)?;
+    decider.demand_none(&found, Access::WRITE, &decider.entry_denials(&found)?)?;
+    decider.before_writing(&found.path)?;
+    let entry = found.named()?;
+    let make =
+        || fs::mknodat(&entry.directory, &entry.name, kind, Mode::from_raw_mode(mode & !KIND_BITS), device);
+    files.umasks.apply(decider.thread, || decider.act(&found.path, make))?.and(SUCCESS)
+}
+
+pub fn make_symlink(request: &Request<'_>) -> Outcome {
+    let (decider, target) = (request.decider, request.caller.text(request.caller.word(0))?);
+    if target.as_os_str().is_empty() {
+        return Err(Errno::NOENT.into());
+    }
+    let _names = request.files().take_all_names();
+    let (found, _) = request.find_new(1, false)?;
+    let (entry, denials) = (found.named()?, decider.entry_denials(&found)?);
+    decider.permit(&found, &denials, Change::Content(Kind::Link, target.as_os_str().as_bytes()))?;
+    let alias = decider.permit_link(&found.path, &target, denials.first())?;
+    decider.before_writing(&found.path)?;
+    decider.act(&found.path, || fs::symlinkat(&target, &entry.directory, &entry.name))?;
+    alias.into_iter().for_each(|alias| request.files().other_names.add_alias(alias));
+    decider.note_made(&found, !denials.is_empty());
+    SUCCESS
+}
+
+pub fn link(request: &Request<'_>) -> Outcome {
+    let (files, decider, caller) = (request.files(), request.decider, request.caller);
+    let flags = AtFlags::from_bits_retain(if request.name == "linkat" { caller.word(4) as u32 } else { 0 });
+    if !(AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
+        return Err(Errno::INVAL.into());
+    }
+    let (directory, text, next) = request.path_at(0)?;
+    if request.is_in_missing_shared_memory(&text) {
+        return request.forward();
+    }
+    let _names = files.take_all_names();
+    let old = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
+        true => files.find_descriptor(caller, directory)?,
+        false => {
+            files.find(caller, directory, &text, Last::following(flags.contains(AtFlags::SYMLINK_FOLLOW)))?
+        }
+    };
+    let (file, (new, _)) = (old.existing()?, request.find_new(next, false)?);
+    let (entry, denials) = (new.named()?, decider.entry_denials(&new)?);
+    if old.path.is_relative() || !decider.is_granted(&old.path, Access::WRITE) {
+        // Programs take this to mean that they should copy the file.
+        return Err(Errno::XDEV.into());
+    }
+    if file.facts.kind.is_dir() {
+        return Err(if file.facts.mount == facts(&entry.directory, "")?.mount {
+            Errno::PERM
+        } else {
+            Errno::XDEV
+        }
+        .into());
+    }
+    let old = Found { is_by_descriptor: false, ..old };
+    let file = old.existing()?;
+    if !old.is_deleted || file.facts.names > 0 {
+        decider.demand_none(&old, Access::WRITE, &decider.denials(&old, Access::WRITE)?)?;
+    }
+    decider.demand_own_lock(&old, false)?;
+    if !denials.is_empty() {
+        decider.demand_none(&old, Access::READ, &decider.denials(&old, Access::READ)?)?;
+        return decider.publish(file, &new, &denials, RenameFlags::NOREPLACE).and(SUCCESS);
+    }
+    let alias = decider.permit_arrival_of_link(file, &new.path)?;
+    [&old.path, &new.path].into_iter().try_for_each(|path| decider.before_writing(path))?;
+    decider.act(&new.path, || {
+        fs::linkat(&files.descriptors, file.number(), &entry.directory, &entry.name, AtFlags::SYMLINK_FOLLOW)
+    })?;
+    files.other_names.note_link(&file.facts);
+    alias.into_iter().for_each(|alias| files.other_names.add_alias(alias));
+    SUCCESS
+}
+
+pub fn remove(request: &Request<'_>) -> Outcome {
+    let (files, decider) = (request.files(), request.decider);
+    let flags = match request.name {
+        "rmdir" => AtFlags::REMOVEDIR,
+        "unlinkat" => AtFlags::from_bits_retain(request.caller.word(2) as u32),
+        _ => AtFlags::empty(),
+    };
+    if !AtFlags::REMOVEDIR.contains(flags) {
+        return Err(Errno::INVAL.into());
+    }
+    let (directory, text, _) = request.path_at(0)?;
+    if request.is_in_missing_shared_memory(&text) {
+        return request.forward();
+    }
+    let may_end_a_checkout = text.ends_with("index.lock");
+    let _names = (
+        may_end_a_checkout.then(|| files.take_all_names()),
+        (!may_end_a_checkout).then(|| files.keep_names_still()),
+    );
+    let on_dots =
+        if flags.is_empty() { [Errno::ISDIR; 3] } else { [Errno::INVAL, Errno::NOTEMPTY, Errno::BUSY] };
+    let found = files.find(request.caller, directory, &text, Last::Entry(on_dots))?;
+    let (entry, file) = (found.named()?, found.existing()?);
+    if file.facts.kind.is_dir() == flags.is_empty() {
+        return Err(if flags.is_empty() { Errno::ISDIR } else { Errno::NOTDIR }.into());
+    }
+    let denials = decider.entry_denials(&found)?;
+    if !denials.is_empty()
+        && !file.facts.kind.is_dir()
+        && denials.iter().all(|denial| decider.is_rewritten_by_husky(denial))
+    {
+        // Its next step is to write the same file again.
+        return SUCCESS;
+    }
+    decider.permit(&found, &denials, Change::Removal)?;
+    decider.demand_own_lock(&found, true)?;
+    if denials.is_empty() {
+        decider.permit_departure_of_link(file, &found.path)?;
+    }
+    decider.act(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
+    decider.note_gone(&found, false);
+    decider.note_removed(&found, !denials.is_empty());
+    decider.end_checkout(&found.path);
+    SUCCESS
+}
+
+pub fn rename(request: &Request<'_>) -> Outcome {
+    let (files, decider, caller) = (request.files(), request.decider, request.caller);
+    let flags =
+        RenameFlags::from_bits_retain(if request.name == "renameat2" { caller.word(4) as u32 } else { 0 });
+    let exchanges = flags.contains(RenameFlags::EXCHANGE);
+    if !(RenameFlags::NOREPLACE | RenameFlags::WHITEOUT).contains(flags) && flags != RenameFlags::EXCHANGE {
+        return Err(Errno::INVAL.into());
+    }
+    let ((old_directory, old_text, next), _names) = (request.path_at(0)?, files.take_all_names());
+    let (new_directory, new_text, _) = request.path_at(next)?;
+    let old = files.find(caller, old_directory, &old_text, Last::Entry([Errno::BUSY; 3]));
+    let on_dots = if flags.contains(RenameFlags::NOREPLACE) { Errno::EXIST } else { Errno::BUSY };
+    let (old, new) = match (old, files.find(caller, new_directory, &new_text, Last::Entry([on_dots; 3]))) {
+        // Both directories are found before either name is looked at.
+        (Err(Errno::BUSY), Err(errno)) if errno != on_dots => return Err(errno.into()),
+        (old, new) => (old?, new?),
+    };
+    let (from, to) = (old.named()?, new.named()?);
+    if facts(&from.directory, "")?.mount != facts(&to.directory, "")?.mount {
+        return Err(Errno::XDEV.into());
+    }
+    let file = old.existing()?;
+    match &new.file {
+        Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
+        None if exchanges => return Err(Errno::NOENT.into()),
+        _ => {}
+    }
+
+    let (leaving, arriving) = (decider.entry_denials(&old)?, decider.entry_denials(&new)?);
+    if exchanges || flags.contains(RenameFlags::WHITEOUT) {
+        decider.demand_none(&old, Access::WRITE, &leaving)?;
+        decider.demand_none(&new, Access::WRITE, &arriving)?;
+    }
+    decider.permit(&old, &leaving, Change::Departure)?;
+    decider.demand_own_lock(&old, false)?;
+    decider.demand_own_lock(&new, !exchanges)?;
+    if files.checkouts.has_failed(decider.thread, &old.path) {
+        decider.end_checkout(&old.path);
+        return Err(Errno::ACCESS.into());
+    }
+    if !arriving.is_empty() && !file.facts.kind.is_dir() {
+        decider.publish(file, &new, &arriving, flags)?;
+        decider.end_checkout(&old.path);
+        return if old.path == new.path {
+            SUCCESS
+        } else {
+            decider
+                .act(&old.path, || fs::unlinkat(&from.directory, &from.name, AtFlags::empty()))
+                .and(SUCCESS)
+        };
+    }
+
+    let mut aliases = decider.permit_move(&old, &new, &arriving)?;
+    match &new.file {
+        Some(_) if exchanges => aliases.extend(decider.permit_move(&new, &old, &leaving)?),
+        Some(replaced) => decider.permit_departure_of_link(replaced, &new.path)?,
+        None => {}
+    }
+    let moves_directory = u64::from(old.is(FileType::Directory) || new.is(FileType::Directory));
+    files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
+    let renamed = decider.act(&new.path, || {
+        match fs::renameat_with(&from.directory, &from.name, &to.directory, &to.name, flags) {
+            Err(Errno::XDEV) if files.setup.is_layered && file.facts.kind.is_dir() && !exchanges => {
+                super::moves::move_by_parts(from, to)
+            }
+            renamed => renamed,
+        }
+    });
+    files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
+    renamed?;
+    aliases.into_iter().for_each(|alias| files.other_names.add_alias(alias));
+    decider.note_gone(&old, true);
+    decider.note_gone(&new, exchanges);
+    decider.end_checkout(&old.path);
+    SUCCESS
+}

@@ -1,0 +1,356 @@
+//! Opens a file for the caller, and gives it the descriptor.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::Ordering;
+
+use aee_layout::{Author, Denial, Region, facts};
+use aee_plan::Access;
+use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::io::Errno;
+
+use super::decide::Stop;
+use super::resolve::{Found, Handle, Last, is_of_procfs};
+use super::{Outcome, Request, UNCHANGED_CALL};
+use crate::caller::{CURRENT_DIRECTORY, descriptor_entry, terminal_of};
+use crate::filter::TRUNCATE_ABI;
+use crate::questions::Denied;
+use crate::{errno, lock};
+
+/// The size of the first `open_how`, and the most that the kernel reads of a later one.
+const HOW_BYTES: std::ops::RangeInclusive<usize> = 24..=4096;
+
+pub struct Opening {
+    directory: i32,
+    text: PathBuf,
+    pub flags: OFlags,
+    pub mode: Mode,
+    how: ResolveFlags,
+}
+
+impl Opening {
+    fn of(request: &Request<'_>) -> Result<Self, Stop> {
+        let (caller, next) = (request.caller, if request.name.starts_with("openat") { 2 } else { 1 });
+        let [flags, mode, how] = match request.name {
+            "creat" => [(OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC).bits().into(), caller.word(1), 0],
+            "openat2" => read_how(request)?,
+            _ => [caller.word(next), caller.word(next + 1), 0],
+        };
+        let (flags, how) = (OFlags::from_bits_retain(flags as u32), ResolveFlags::from_bits_retain(how));
+        // The kernel checks the flags before it looks at the path.
+        let checked = match request.name {
+            "openat2" => Some(openat2(CWD, "", flags, Mode::from_bits_retain(mode as u32), how)),
+            _ if flags.intersects(OFlags::TMPFILE)
+                && flags.intersects(OFlags::CREATE | (OFlags::TMPFILE - OFlags::DIRECTORY)) =>
+            {
+                Some(openat(CWD, "", flags, Mode::empty()))
+            }
+            _ => None,
+        };
+        if let Some(Err(errno)) = checked.filter(|checked| !matches!(checked, Err(Errno::NOENT))) {
+            return Err(errno.into());
+        }
+        let (directory, text, _) = match request.name {
+            "creat" => (CURRENT_DIRECTORY, caller.text(caller.word(0))?, 0),
+            _ => request.path_at(0)?,
+        };
+        Ok(Self { directory, text, flags, mode: Mode::from_raw_mode(mode as u32 & 0o7777), how })
+    }
+
+    pub fn reads(&self) -> bool {
+        self.flags & OFlags::ACCMODE != OFlags::WRONLY
+    }
+
+    fn writes(&self) -> bool {
+        self.flags.intersects(OFlags::ACCMODE | OFlags::TRUNC)
+    }
+
+    fn own_flags(&self) -> OFlags {
+        self.flags | OFlags::CLOEXEC | OFlags::NOCTTY
+    }
+}
+
+fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
+    let size = caller.word(3) as usize;
+    if !HOW_BYTES.contains(&size) {
+        return Err(if size < *HOW_BYTES.start() { Errno::INVAL } else { Errno::TOOBIG });
+    }
+    if caller.read(caller.word(2), size)?.iter().skip(*HOW_BYTES.start()).any(|byte| *byte != 0) {
+        return Err(Errno::TOOBIG);
+    }
+    let how @ [flags, mode, _] = caller.words(caller.word(2))?;
+    if (flags | mode) >> 32 == 0 { Ok(how) } else { Err(Errno::INVAL) }
+}
+
+pub fn open(request: &Request<'_>) -> Outcome {
+    let (files, opening) = (request.files(), Opening::of(request)?);
+    let changes = opening.writes() || opening.flags.contains(OFlags::CREATE);
+    if request.name == "openat2"
+        && !changes
+        && !files.coverage.scope.reads
+        && files.coverage.landlock_abi >= TRUNCATE_ABI
+    {
+        return UNCHANGED_CALL;
+    }
+    if request.has_stand_in(&opening) {
+        return request.forward();
+    }
+    if opening.text == Path::new("/dev/null") && request.may_write_itself(&opening, &opening.text) {
+        return UNCHANGED_CALL;
+    }
+    if !changes && let Some(file) = request.read_quickly(&opening)? {
+        return request.give(file, &opening);
+    }
+
+    let names = files.keep_names_still();
+    let is_exclusive = opening.flags.contains(OFlags::CREATE | OFlags::EXCL);
+    let last = match is_exclusive {
+        true => Last::Entry([Errno::EXIST; 3]),
+        false => Last::following(!opening.flags.contains(OFlags::NOFOLLOW)),
+    };
+    let found = match files.find_as(request.caller, (opening.directory, &opening.text), last, opening.how) {
+        Err(Errno::NOTDIR) if opening.flags.contains(OFlags::CREATE) && ends_in_slash(&opening.text) => {
+            // Which of the two errors comes first depends on where the file that is no directory stands.
+            let again =
+                files.find(request.caller, opening.directory, &opening.text, Last::Entry([Errno::ISDIR; 3]));
+            return Err(again.map_or_else(|errno| errno, |_| Errno::ISDIR).into());
+        }
+        found => found?,
+    };
+    let refusal = match found.file.as_ref().map(|file| file.facts.kind) {
+        _ if opening.flags.contains(OFlags::CREATE) && found.wants_directory && found.entry.is_some() => {
+            Errno::ISDIR
+        }
+        None if opening.flags.contains(OFlags::CREATE) => return request.create(&opening, &found),
+        None => Errno::NOENT,
+        Some(_) if is_exclusive => Errno::EXIST,
+        Some(FileType::Directory) if opening.flags.contains(OFlags::TMPFILE) => {
+            return request.create_unnamed(&opening, &found);
+        }
+        Some(FileType::Directory) if changes => Errno::ISDIR,
+        Some(kind) if !kind.is_dir() && opening.flags.contains(OFlags::DIRECTORY) => Errno::NOTDIR,
+        // Such a descriptor cannot be given. Callers fall back on `openat`, with which the kernel makes it.
+        Some(kind) if opening.flags.contains(OFlags::PATH) && !kind.is_dir() && !kind.is_file() => {
+            Errno::NOSYS
+        }
+        Some(FileType::Symlink) => Errno::LOOP,
+        Some(_) => return request.open_existing(&opening, &found, names),
+    };
+    Err(refusal.into())
+}
+
+fn ends_in_slash(text: &Path) -> bool {
+    text.as_os_str().as_encoded_bytes().ends_with(b"/")
+}
+
+impl Request<'_> {
+    fn has_stand_in(&self, Opening { text, flags, .. }: &Opening) -> bool {
+        let is_fixed = text.starts_with("/dev/shm")
+            || text.starts_with("/dev/pts")
+            || (text == Path::new("/tmp") && flags.contains(OFlags::TMPFILE));
+        let is_missing = is_fixed && self.files().setup.regions.at(text) == Region::Outside;
+        self.files().coverage.without_namespaces
+            && ["open", "openat"].contains(&self.name)
+            && (is_missing
+                || (text == Path::new("/dev/tty")
+                    && terminal_of(self.caller.call.thread) != terminal_of("self")))
+    }
+
+    /// The flags are in a register, and demand a right that the command has nowhere but at these paths.
+    fn may_write_itself(&self, opening: &Opening, path: &Path) -> bool {
+        self.name != "openat2"
+            && [OFlags::WRONLY, OFlags::RDWR].contains(&(opening.flags & OFlags::ACCMODE))
+            && self.files().setup.direct_writes.iter().any(|top| path.starts_with(top))
+    }
+
+    /// The everyday read, in one call and with no lock: a path with no link in it, which no rule denies.
+    fn read_quickly(&self, opening: &Opening) -> Result<Option<OwnedFd>, Stop> {
+        let (files, decider) = (self.files(), self.decider);
+        let moves = files.directory_moves.load(Ordering::SeqCst);
+        let is_plain = !opening.text.as_os_str().is_empty()
+            && opening.text.components().all(|name| name != Component::ParentDir);
+        if !is_plain
+            || !opening.how.is_empty()
+            || opening.flags.contains(OFlags::PATH)
+            || files.has_chroots.load(Ordering::SeqCst)
+        {
+            return Ok(None);
+        }
+        let text = match opening.text.is_absolute() {
+            true => opening.text.clone(),
+            false => match self.caller.link(descriptor_entry(opening.directory)) {
+                Ok(start)
+                    if start.is_absolute()
+                        && !start.as_os_str().as_encoded_bytes().ends_with(b" (deleted)") =>
+                {
+                    start.join(&opening.text)
+                }
+                _ => return Ok(None),
+            },
+        };
+        let path: PathBuf = text.components().collect();
+        if path.starts_with("/proc") || path.starts_with("/dev") || !decider.is_granted(&path, Access::READ) {
+            return Ok(None);
+        }
+        if !decider.name_denials(&path, Access::READ)?.is_empty() {
+            return Ok(None);
+        }
+        let open = || openat2(CWD, &text, opening.own_flags(), Mode::empty(), ResolveFlags::NO_SYMLINKS);
+        let opened = self.worker.interruptibly(|| files.domains.run(decider.thread, open));
+        let is_steady = moves.is_multiple_of(2) && files.directory_moves.load(Ordering::SeqCst) == moves;
+        match opened.and_then(Handle::new) {
+            // Opening a named pipe twice would show.
+            Ok(file) if is_steady || file.facts.kind == FileType::Fifo => {
+                let has_denied_name = decider.is_hosts(&path)
+                    && !decider.denied_names(&path, &file.facts, false, Access::READ)?.is_empty();
+                Ok((!has_denied_name && !is_of_procfs(&file)).then_some(file.fd))
+            }
+            Err(errno @ Errno::INTR) => Err(errno.into()),
+            Err(errno @ Errno::NOENT) if is_steady => Err(errno.into()),
+            _ => Ok(None),
+        }
+    }
+
+    fn open_existing(&self, opening: &Opening, found: &Found, names: impl Sized) -> Outcome {
+        let (files, decider, file) = (self.files(), self.decider, found.existing()?);
+        if opening.reads() {
+            let denials = decider.denials(found, Access::READ)?;
+            if !opening.writes()
+                && let Some((stand_in, denied)) = self.stand_in(found, &denials)?
+            {
+                drop(names);
+                files.report(denied);
+                return self.give(stand_in, opening);
+            }
+            decider.demand_none(found, Access::READ, &denials)?;
+        }
+        if opening.writes() {
+            let denials = decider.denials(found, Access::WRITE)?;
+            if !denials.is_empty() {
+                return self.stage(opening, found, &denials);
+            }
+            decider.demand_own_lock(found, false)?;
+            decider.before_writing(&found.path)?;
+            if self.may_write_itself(opening, &found.path) {
+                return UNCHANGED_CALL;
+            }
+        }
+        let flags = opening.own_flags() - OFlags::CREATE - OFlags::PATH;
+        if let Some(entry) = found
+            .entry
+            .as_ref()
+            .filter(|_| flags.contains(OFlags::NOFOLLOW) && file.facts.kind != FileType::Fifo)
+        {
+            // Only an open by name keeps that flag on the descriptor.
+            let opened = decider.act(&found.path, || {
+                openat(&entry.directory, &entry.name, flags | OFlags::NONBLOCK, Mode::empty())
+            })?;
+            fs::fcntl_setfl(&opened, flags)?;
+            return if facts(&opened, "")?.id == file.facts.id {
+                self.give(opened, opening)
+            } else {
+                Err(Stop::Again)
+            };
+        }
+        // A file that is cut short must not have become protected meanwhile. Any other open may wait for long.
+        let names = (flags.contains(OFlags::TRUNC) && file.facts.kind.is_file()).then_some(names);
+        let own_terminal = self.own_terminal(found)?;
+        let file = own_terminal.as_ref().map_or(Ok(file), Found::existing)?;
+        let opened = self
+            .worker
+            .interruptibly(|| decider.act(&found.path, || files.reopen(file, flags - OFlags::NOFOLLOW)));
+        drop(names);
+        self.give(opened?, opening)
+    }
+
+    /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.
+    fn own_terminal(&self, found: &Found) -> Result<Option<Found>, Errno> {
+        if found.path != Path::new("/dev/tty") || terminal_of(self.caller.call.thread) == terminal_of("self")
+        {
+            return Ok(None);
+        }
+        self.files().find_plain(&self.caller.controlling_terminal().ok_or(Errno::NXIO)?).map(Some)
+    }
+
+    /// What a rule's `instead` puts in the file's place. Git gets none, since it would commit that.
+    fn stand_in(&self, found: &Found, denials: &[Denial<'_>]) -> Result<Option<(OwnedFd, Denied)>, Stop> {
+        let (files, decider) = (self.files(), self.decider);
+        let is_control = denials.iter().any(|denial| denial.rule.author == Author::Controls);
+        let Some(Denial { rule, name, .. }) =
+            denials.iter().find(|denial| denial.rule.text.instead.is_some())
+        else {
+            return Ok(None);
+        };
+        if is_control || !found.is(FileType::RegularFile) || decider.is_git() {
+            return Ok(None);
+        }
+        let mut opened = None;
+        let other = rule
+            .stand_in
+            .as_ref()
+            .and_then(|path| files.find(self.caller, CURRENT_DIRECTORY, path, Last::Follow).ok());
+        if let Some(other) = other
+            .filter(|other| other.is(FileType::RegularFile) && decider.is_granted(&other.path, Access::READ))
+        {
+            let (file, is_as_named) = (other.existing()?, Some(&other.path) == rule.stand_in.as_ref());
+            // The rule may cover its own stand-in, but must not show another denied file through a link there.
+            let is_own = |denial: &Denial<'_>| {
+                is_as_named && denial.rule.id == rule.id && denial.name == other.path && file.facts.names == 1
+            };
+            let is_readable = match decider.denials(&other, Access::READ) {
+                Err(Stop::Denied(..)) => false,
+                denials => denials?.iter().all(is_own),
+            };
+            opened = is_readable.then(|| files.reopen(file, OFlags::RDONLY).ok()).flatten();
+        }
+        let shown =
+            rule.stand_in.as_ref().filter(|_| opened.is_some()).map(|path| files.setup.places.spell(path));
+        let why = Some(format!("it reads {} instead", shown.as_deref().unwrap_or("an empty file")));
+        let empty =
+            || files.reopen(&Handle::new(fs::memfd_create("empty", MemfdFlags::CLOEXEC)?)?, OFlags::RDONLY);
+        let denied = Denied {
+            path: found.path.clone().into(),
+            access: Access::READ,
+            rule: Some((rule.id, name.into())),
+            why,
+        };
+        Ok(Some((opened.map_or_else(empty, Ok)?, denied)))
+    }
+
+    fn create(&self, opening: &Opening, found: &Found) -> Outcome {
+        let (files, decider, entry) = (self.files(), self.decider, found.named()?);
+        let denials = decider.entry_denials(found)?;
+        if !denials.is_empty() {
+            return self.stage(opening, found, &denials);
+        }
+        decider.before_writing(&found.path)?;
+        let create =
+            || openat(&entry.directory, &entry.name, opening.own_flags() | OFlags::EXCL, opening.mode);
+        let file = match files.umasks.apply(decider.thread, || decider.act(&found.path, create))? {
+            Err(Stop::Fail(Errno::EXIST)) if !opening.flags.contains(OFlags::EXCL) => {
+                return Err(Stop::Again);
+            }
+            created => created?,
+        };
+        if decider.locked_denial(&found.path).is_some() {
+            lock(&files.made).files.insert(facts(&file, "")?.id);
+        }
+        decider.note_made(found, false);
+        self.give(file, opening)
+            .inspect_err(|_| _ = fs::unlinkat(&entry.directory, &entry.name, fs::AtFlags::empty()))
+    }
+
+    /// The file gets a name only by a call that is judged in its turn.
+    fn create_unnamed(&self, opening: &Opening, found: &Found) -> Outcome {
+        let (decider, directory) = (self.decider, found.existing()?);
+        decider.name_denials(&found.path, Access::WRITE)?;
+        let create = || openat(&directory.fd, ".", opening.own_flags(), opening.mode);
+        self.give(self.files().umasks.apply(decider.thread, || decider.act(&found.path, create))??, opening)
+    }
+
+    fn give(&self, file: impl AsFd, opening: &Opening) -> Outcome {
+        let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
+        self.caller.listener.answer_with(&self.caller.call, file.as_fd(), closes_on_exec).map_err(errno)?;
+        Ok(None)
+    }
+}

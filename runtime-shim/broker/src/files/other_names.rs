@@ -1,0 +1,123 @@
+//! The other names of denied files: what a link at a denied name leads to, and their hard links.
+//!
+//! Only a walk finds these. The supervisor makes it when a call first depends on it, and no other call waits.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError, RwLock};
+use std::time::Duration;
+
+use aee_confine::Channel;
+use aee_layout::{Alias, Facts, FileId, Rules};
+use aee_plan::Access;
+use foldhash::HashMap;
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::decide::{Decider, Stop};
+use crate::lock;
+use crate::questions::{Question, ask};
+
+pub struct OtherNames {
+    rules: RwLock<Rules>,
+    /// Held during a walk, so that calls that need one share it.
+    walk: Mutex<()>,
+    hard_links: Mutex<HardLinks>,
+}
+
+#[derive(Default)]
+struct HardLinks {
+    /// When the last walk began, by the clock that stamps files.
+    walked: Option<Duration>,
+    denied: HashMap<FileId, Vec<PathBuf>>,
+    /// Files with no denied name, each with the number of names that it had then.
+    cleared: HashMap<FileId, u32>,
+}
+
+impl OtherNames {
+    pub fn new(rules: Rules) -> Self {
+        Self { rules: RwLock::new(rules), walk: Mutex::default(), hard_links: Mutex::default() }
+    }
+
+    pub fn rules(&self) -> Rules {
+        self.rules.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn add_alias(&self, alias: Alias) {
+        self.rules.write().unwrap_or_else(PoisonError::into_inner).add_aliases([alias]);
+    }
+
+    pub fn find_aliases(&self, supervisor: &Channel) -> Result<(), Errno> {
+        let _walk = lock(&self.walk);
+        if !self.rules().knows_all_aliases {
+            let found: Vec<(OsString, OsString)> = walk(supervisor, &Question::Aliases)?;
+            let mut rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
+            rules.add_aliases(
+                found.into_iter().map(|(real, name)| Alias { real: real.into(), name: name.into() }),
+            );
+            rules.knows_all_aliases = true;
+        }
+        Ok(())
+    }
+
+    pub fn find_hard_links(&self, supervisor: &Channel) -> Result<(), Errno> {
+        let before = lock(&self.hard_links).walked;
+        let _walk = lock(&self.walk);
+        if lock(&self.hard_links).walked != before {
+            return Ok(());
+        }
+        // Files are stamped by a clock that moves in ticks, so the walk begins in a later tick than the change.
+        let now = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default();
+        let began = now(ClockId::Realtime);
+        while now(ClockId::RealtimeCoarse) < began && now(ClockId::Realtime) >= began {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        let mut denied = HashMap::<_, Vec<_>>::default();
+        for (id, name) in walk::<(FileId, OsString)>(supervisor, &Question::HardLinks)? {
+            denied.entry(id).or_default().push(name.into());
+        }
+        let mut known = lock(&self.hard_links);
+        (known.walked, known.denied) = (Some(began), denied);
+        Ok(())
+    }
+
+    /// The sandbox has given a file that no rule denies another name.
+    pub fn note_link(&self, file: &Facts) {
+        lock(&self.hard_links).cleared.insert(file.id, file.names + 1);
+    }
+}
+
+fn walk<T: serde::de::DeserializeOwned>(supervisor: &Channel, question: &Question) -> Result<Vec<T>, Errno> {
+    ask::<Option<_>>(supervisor, question, &[], None).ok().flatten().ok_or(Errno::IO)
+}
+
+impl Decider<'_> {
+    /// The names under which a rule covers the file at `path`, if it has other hard links.
+    pub fn denied_names(
+        &self,
+        path: &Path,
+        file: &Facts,
+        is_deleted: bool,
+        access: Access,
+    ) -> Result<Vec<PathBuf>, Stop> {
+        let scope = self.files.coverage.scope;
+        let is_narrowed = access == Access::WRITE || scope.reads || (access == Access::EXEC && scope.execs);
+        let has_others = !file.kind.is_dir() && file.names + u32::from(is_deleted) > 1;
+        if !has_others || !is_narrowed || self.files.setup.places.is_system(path) {
+            return Ok(Vec::new());
+        }
+        let mut known = lock(&self.files.other_names.hard_links);
+        if let Some(names) = known.denied.get(&file.id) {
+            return Ok(names.clone());
+        }
+        if known.cleared.get(&file.id).is_none_or(|names| file.names > *names) {
+            // A stamp from the future, as a file server may give, would never be passed.
+            let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+            if known.walked.is_none_or(|walked| (walked..=now).contains(&file.changed)) {
+                return Err(Stop::NeedsHardLinks);
+            }
+            known.cleared.insert(file.id, file.names);
+        }
+        Ok(Vec::new())
+    }
+}

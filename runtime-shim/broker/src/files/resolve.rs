@@ -1,0 +1,424 @@
+//! Finds the file that a path names for the caller, and the path with no link in it that the rules know it by.
+//!
+//! Links are followed here and never by the kernel, which would take `/proc/self` for the broker.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use aee_history::Kind;
+use aee_layout::{Facts, facts};
+use rustix::fs::{self, Dir, FileType, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::io::Errno;
+
+use super::Files;
+use crate::caller::{Caller, HANDLE, processes, read_link};
+use crate::errno;
+
+const MAX_LINKS: usize = 40;
+/// The most that is read of a file to judge it. Only git's index comes near.
+const MAX_JUDGED_BYTES: u64 = 512 << 20;
+/// What procfs shows of the broker to any process. The broker itself could open all of it.
+const PUBLIC_ENTRIES: [&str; 10] =
+    ["task", "stat", "statm", "status", "cmdline", "comm", "cgroup", "limits", "mounts", "mountinfo"];
+
+/// What to do with a path's last name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Last {
+    Follow,
+    /// A link there is not followed, unless a slash comes after it.
+    Keep,
+    /// The call is about the name itself. These are its errors for `.`, `..` and `/`.
+    Entry([Errno; 3]),
+}
+
+pub struct Handle {
+    pub fd: OwnedFd,
+    pub facts: Facts,
+}
+
+pub struct Entry {
+    pub directory: Arc<OwnedFd>,
+    /// With the slash that followed it, if one did.
+    pub name: OsString,
+}
+
+#[derive(Default)]
+pub struct Found {
+    /// Has no link in it. It is relative for a file that never had a path, such as a pipe.
+    pub path: PathBuf,
+    pub file: Option<Handle>,
+    /// `None` if the path ended in no plain name.
+    pub entry: Option<Entry>,
+    /// The same file as each link on the way names it.
+    pub spellings: Vec<PathBuf>,
+    pub wants_directory: bool,
+    /// A descriptor led here, or a link of procfs that stands for one.
+    pub is_by_descriptor: bool,
+    /// The name in `path` has been removed.
+    pub is_deleted: bool,
+}
+
+#[derive(Clone)]
+struct Place {
+    fd: Arc<OwnedFd>,
+    path: PathBuf,
+}
+
+struct Walk<'a> {
+    files: &'a Files,
+    caller: &'a Caller<'a>,
+    how: ResolveFlags,
+    root: Place,
+    here: Place,
+    waiting: VecDeque<OsString>,
+    links: usize,
+    found: Found,
+}
+
+impl Last {
+    pub fn following(follows: bool) -> Self {
+        if follows { Self::Follow } else { Self::Keep }
+    }
+}
+
+impl Handle {
+    pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
+        facts(&fd, "").map(|facts| Self { fd, facts })
+    }
+
+    /// Its name in `Files::descriptors`.
+    pub fn number(&self) -> String {
+        self.fd.as_raw_fd().to_string()
+    }
+}
+
+impl Found {
+    pub fn existing(&self) -> Result<&Handle, Errno> {
+        self.file.as_ref().ok_or(Errno::NOENT)
+    }
+
+    pub fn named(&self) -> Result<&Entry, Errno> {
+        self.entry.as_ref().ok_or(Errno::NOENT)
+    }
+
+    pub fn is(&self, kind: FileType) -> bool {
+        self.file.as_ref().is_some_and(|file| file.facts.kind == kind)
+    }
+}
+
+impl Files {
+    pub(super) fn find(
+        &self,
+        caller: &Caller<'_>,
+        directory: i32,
+        text: &Path,
+        last: Last,
+    ) -> Result<Found, Errno> {
+        self.find_as(caller, (directory, text), last, ResolveFlags::empty())
+    }
+
+    /// `how` has the restrictions of `openat2`.
+    pub(super) fn find_as(
+        &self,
+        caller: &Caller<'_>,
+        (directory, text): (i32, &Path),
+        last: Last,
+        how: ResolveFlags,
+    ) -> Result<Found, Errno> {
+        if text.as_os_str().is_empty() {
+            return Err(Errno::NOENT);
+        }
+        let place = |fd: OwnedFd| Ok::<_, Errno>(Place { path: self.place_of(&fd)?, fd: Arc::new(fd) });
+        let root = match () {
+            () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
+                place(caller.descriptor(directory)?)?
+            }
+            () if self.has_chroots.load(Ordering::SeqCst) => place(caller.open_entry("root", HANDLE)?)?,
+            () => Place { fd: Arc::clone(&self.root), path: "/".into() },
+        };
+        let here = if text.is_absolute() { root.clone() } else { place(caller.descriptor(directory)?)? };
+        let mut walk = Walk {
+            files: self,
+            caller,
+            how,
+            root,
+            here,
+            waiting: VecDeque::new(),
+            links: 0,
+            found: Found::default(),
+        };
+        walk.enter(text)?;
+        walk.finish(last).and_then(|found| self.screened(found))
+    }
+
+    /// The file behind one of the caller's descriptors.
+    pub(super) fn find_descriptor(&self, caller: &Caller<'_>, fd: i32) -> Result<Found, Errno> {
+        self.screened(self.by_descriptor(caller.descriptor(fd)?, Found::default())?)
+    }
+
+    /// What is at a path of the broker's own choosing. It fails if there is a link before the last name.
+    pub(super) fn find_plain(&self, path: &Path) -> Result<Found, Errno> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let directory = Arc::new(openat2(fs::CWD, parent, HANDLE, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+        let (file, entry) = (look_up(&directory, name)?, Some(Entry { directory, name: name.to_owned() }));
+        Ok(Found { path: path.to_owned(), file, entry, ..Found::default() })
+    }
+
+    pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: Found) -> Result<Found, Errno> {
+        let file = Handle::new(fd)?;
+        found.path = self.place_of(&file.fd)?;
+        if let Some(former) = found.path.as_os_str().as_bytes().strip_suffix(b" (deleted)") {
+            // A file may really have such a name, so both are judged.
+            let is_memory_file = former.starts_with(b"/memfd:") && file.facts.names == 0;
+            let former =
+                if is_memory_file { "memfd".into() } else { PathBuf::from(OsStr::from_bytes(former)) };
+            found.spellings.push(std::mem::replace(&mut found.path, former));
+            found.is_deleted = true;
+        }
+        Ok(Found { file: Some(file), entry: None, is_by_descriptor: true, ..found })
+    }
+
+    fn place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
+        let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
+        loop {
+            let here = above.as_ref().unwrap_or(file);
+            match read_link(&self.descriptors, here.as_raw_fd().to_string()) {
+                // Procfs spells out no more than a page.
+                Err(Errno::NAMETOOLONG) => {}
+                place => return place.map(|top| names.iter().rev().fold(top, |path, name| path.join(name))),
+            }
+            let parent = openat(here, "..", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+            let (parent, id) = (parent.map_err(|_| Errno::NAMETOOLONG)?, facts(here, "")?.id);
+            let is_ours =
+                |name: &OsString| name != ".." && facts(&parent, name).is_ok_and(|found| found.id == id);
+            names.push(list(&parent)?.into_iter().map(|(name, _)| name).find(is_ours).ok_or(Errno::NOENT)?);
+            above = Some(parent);
+        }
+    }
+
+    /// Refuses what the kernel would open for the broker, and not for the caller.
+    fn screened(&self, found: Found) -> Result<Found, Errno> {
+        let is_foreign = |file: &Handle| !found.path.starts_with("/proc") && is_of_procfs(file);
+        if is_the_brokers_own(&found.path) || found.file.as_ref().is_some_and(is_foreign) {
+            return Err(Errno::ACCESS);
+        }
+        Ok(found)
+    }
+
+    pub(super) fn reopen(&self, file: &Handle, flags: OFlags) -> Result<OwnedFd, Errno> {
+        openat(&self.descriptors, file.number(), flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())
+    }
+
+    /// What git would store for a plain file or a link.
+    pub(super) fn content(&self, file: &Handle) -> Result<(Kind, Vec<u8>), Errno> {
+        match file.facts.kind {
+            FileType::Symlink => {
+                Ok((Kind::Link, read_link(&file.fd, "")?.into_os_string().into_encoded_bytes()))
+            }
+            FileType::RegularFile => {
+                let (opened, mut bytes) = (File::from(self.reopen(file, OFlags::NONBLOCK)?), Vec::new());
+                let length = opened.metadata().map_err(errno)?.len();
+                if length > MAX_JUDGED_BYTES {
+                    return Err(Errno::FBIG);
+                }
+                bytes.reserve_exact(length as usize);
+                opened.take(length).read_to_end(&mut bytes).map_err(errno)?;
+                Ok((if file.facts.mode & 0o100 == 0 { Kind::File } else { Kind::Program }, bytes))
+            }
+            _ => Err(Errno::ACCESS),
+        }
+    }
+}
+
+impl Walk<'_> {
+    /// Puts the names of a path, or of a link's target, before those that are waiting.
+    fn enter(&mut self, text: &Path) -> Result<(), Errno> {
+        let bytes = text.as_os_str().as_bytes();
+        self.found.wants_directory |= self.waiting.is_empty() && bytes.ends_with(b"/");
+        for name in bytes.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+            self.waiting.push_front(OsStr::from_bytes(name).to_owned());
+        }
+        if text.is_absolute() {
+            if self.how.contains(ResolveFlags::BENEATH) {
+                return Err(Errno::XDEV);
+            }
+            self.move_to(self.root.clone())?;
+        }
+        self.jump();
+        Ok(())
+    }
+
+    /// Passes all the leading directories in one call, if there is no link among them.
+    fn jump(&mut self) {
+        let leading = self.waiting.iter().take(self.waiting.len().saturating_sub(1));
+        let leading: Vec<_> = leading.take_while(|name| *name != "..").collect();
+        let (text, how) =
+            (PathBuf::from_iter(&leading), ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV));
+        if !leading.is_empty()
+            && let Ok(fd) = openat2(&self.here.fd, &text, HANDLE | OFlags::DIRECTORY, Mode::empty(), how)
+        {
+            self.here.path.extend(self.waiting.drain(..leading.len()).filter(|name| name != "."));
+            self.here.fd = Arc::new(fd);
+        }
+    }
+
+    fn move_to(&mut self, place: Place) -> Result<(), Errno> {
+        self.stay_on_mount(&place.fd)?;
+        self.here = place;
+        Ok(())
+    }
+
+    fn stay_on_mount(&self, next: &OwnedFd) -> Result<(), Errno> {
+        let crosses = self.how.contains(ResolveFlags::NO_XDEV)
+            && facts(next, "")?.mount != facts(&self.here.fd, "")?.mount;
+        if crosses { Err(Errno::XDEV) } else { Ok(()) }
+    }
+
+    fn finish(mut self, last: Last) -> Result<Found, Errno> {
+        let mut dots = None;
+        while let Some(name) = self.waiting.pop_front() {
+            let is_last = self.waiting.is_empty();
+            if name == "." || name == ".." {
+                dots = Some(name.len());
+                self.climb(&name)?;
+                continue;
+            }
+            dots = None;
+            let follows =
+                !is_last || last == Last::Follow || (last == Last::Keep && self.found.wants_directory);
+            let file = look_up(&self.here.fd, &name)?;
+            file.iter().try_for_each(|file| self.stay_on_mount(&file.fd))?;
+            let found = match file {
+                Some(link) if link.facts.kind == FileType::Symlink && follows => {
+                    match self.follow(&name, &link)? {
+                        Some(fd) => self.files.by_descriptor(fd, std::mem::take(&mut self.found))?,
+                        None => continue,
+                    }
+                }
+                file => {
+                    let path = self.here.path.join(&name);
+                    let slash = if self.found.wants_directory { "/" } else { "" };
+                    let entry = Entry {
+                        directory: Arc::clone(&self.here.fd),
+                        name: [name.as_os_str(), slash.as_ref()].join(OsStr::new("")),
+                    };
+                    Found { path, file, entry: Some(entry), ..std::mem::take(&mut self.found) }
+                }
+            };
+            let needs_directory = !is_last || (found.wants_directory && !matches!(last, Last::Entry(_)));
+            if needs_directory && found.file.is_some() && !found.is(FileType::Directory) {
+                return Err(Errno::NOTDIR);
+            }
+            if is_last {
+                return Ok(found);
+            }
+            let Found { path, file, spellings, wants_directory, .. } = found;
+            self.here = Place { fd: Arc::new(file.ok_or(Errno::NOENT)?.fd), path };
+            self.found = Found { spellings, wants_directory, ..Found::default() };
+        }
+        if let Last::Entry([dot, dot_dot, root]) = last {
+            return Err(dots.map_or(root, |count| if count == 1 { dot } else { dot_dot }));
+        }
+        let file = Some(Handle::new(self.here.fd.try_clone().map_err(errno)?)?);
+        Ok(Found { path: self.here.path, file, ..self.found })
+    }
+
+    /// Takes a step to `.` or `..`.
+    fn climb(&mut self, dots: &OsStr) -> Result<(), Errno> {
+        let stays = dots == "." || self.here.path == self.root.path;
+        if stays && dots == ".." && self.how.contains(ResolveFlags::BENEATH) {
+            return Err(Errno::XDEV);
+        }
+        let fd = openat(&self.here.fd, if stays { "." } else { ".." }, HANDLE, Mode::empty())?;
+        if !stays {
+            self.move_to(Place { path: self.files.place_of(&fd)?, fd: Arc::new(fd) })?;
+            if self.waiting.front().is_some_and(|next| next != "..") {
+                self.jump();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the file if the link is one of procfs that stands for a descriptor. Otherwise its target is next.
+    fn follow(&mut self, name: &OsStr, link: &Handle) -> Result<Option<OwnedFd>, Errno> {
+        self.links += 1;
+        if self.links > MAX_LINKS || self.how.contains(ResolveFlags::NO_SYMLINKS) {
+            return Err(Errno::LOOP);
+        }
+        let path = self.here.path.join(name);
+        if process_of(&path).is_some() && is_of_procfs(link) {
+            return match () {
+                () if is_the_brokers_own(&path) => Err(Errno::ACCESS),
+                () if self.how.contains(ResolveFlags::NO_MAGICLINKS) => Err(Errno::LOOP),
+                () if self
+                    .how
+                    .intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH | ResolveFlags::NO_XDEV) =>
+                {
+                    Err(Errno::XDEV)
+                }
+                () => openat(&self.here.fd, name, HANDLE, Mode::empty()).map(Some),
+            };
+        }
+        let process = || self.caller.status("Tgid:", 10);
+        let target = match path.to_str() {
+            Some("/proc/self") => process()?.to_string().into(),
+            Some("/proc/thread-self") => format!("{}/task/{}", process()?, self.caller.call.thread).into(),
+            _ => read_link(&link.fd, "")?,
+        };
+        if !self.waiting.iter().any(|name| name == "..") {
+            self.found.spellings.push(
+                self.waiting.iter().filter(|name| *name != ".").fold(path, |path, name| path.join(name)),
+            );
+        }
+        self.enter(&target).map(|()| None)
+    }
+}
+
+fn look_up(directory: &OwnedFd, name: &OsStr) -> Result<Option<Handle>, Errno> {
+    match openat(directory, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
+        Err(Errno::NOENT) => Ok(None),
+        opened => Handle::new(opened?).map(Some),
+    }
+}
+
+/// The names in a directory that is open for reading, without `.` and `..`.
+pub fn list(directory: impl AsFd) -> Result<Vec<(OsString, FileType)>, Errno> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(&directory)? {
+        let entry = entry?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        match entry.file_type() {
+            _ if name == "." || name == ".." => {}
+            FileType::Unknown => names.push((name.to_owned(), facts(&directory, name)?.kind)),
+            kind => names.push((name.to_owned(), kind)),
+        }
+    }
+    Ok(names)
+}
+
+pub fn is_of_procfs(file: &Handle) -> bool {
+    file.facts.may_be_virtual && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type == fs::PROC_SUPER_MAGIC)
+}
+
+/// The ID in a path that is under `/proc/ID`, and the rest.
+fn process_of(path: &Path) -> Option<(u32, &Path)> {
+    let mut names = path.strip_prefix("/proc").ok()?.iter();
+    Some((names.next()?.to_str()?.parse().ok()?, names.as_path()))
+}
+
+fn is_the_brokers_own(path: &Path) -> bool {
+    let is_public = |name: &OsStr| {
+        PUBLIC_ENTRIES.iter().any(|public| name == *public) || name.as_bytes().iter().all(u8::is_ascii_digit)
+    };
+    process_of(path).is_some_and(|(id, rest)| {
+        let own_thread = || facts(processes()?, format!("self/task/{id}"));
+        !rest.iter().all(is_public) && !rest.starts_with("net") && !matches!(own_thread(), Err(Errno::NOENT))
+    })
+}

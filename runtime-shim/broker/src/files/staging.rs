@@ -1,0 +1,253 @@
+//! Writes whose verdict is on their content.
+//!
+//! The caller gets a file in memory. When it has finished with that, the content is judged, and a fresh copy is put at
+//! the name. The sandbox never holds a descriptor that writes to a protected file.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use aee_layout::{Denial, facts};
+use aee_plan::{Access, Unless};
+use aee_sys::Answer;
+use rustix::fs::{
+    self, AtFlags, FileType, FlockOperation, MemfdFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps,
+};
+use rustix::io::Errno;
+
+use super::decide::{Decider, Stop};
+use super::excuses::Change;
+use super::open::Opening;
+use super::resolve::{Found, Handle};
+use super::{Files, Outcome, Request, STAGED, UNCHANGED_CALL};
+use crate::caller::descriptor_entry;
+use crate::{errno, lock};
+
+/// `F_DUPFD` and `F_DUPFD_CLOEXEC`.
+pub const DUPLICATING_COMMANDS: [u32; 2] = [0, 1030];
+const MAX_STAGED: usize = 256;
+
+#[derive(Default)]
+pub struct Staging {
+    files: Mutex<Vec<Arc<Staged>>>,
+    /// How many have not been published yet, those under way included.
+    count: AtomicUsize,
+    /// Held while finished files are published, so that no later call overtakes one.
+    publishing: Mutex<()>,
+}
+
+struct Staged {
+    /// Open for reading. The caller's copy holds a lock, which shows whether any process still has it.
+    content: Handle,
+    path: PathBuf,
+    thread: u32,
+    program: String,
+    is_exclusive: bool,
+    /// Git checks it out, and asks for its inode and times before it closes it.
+    is_checked_out: bool,
+    /// It passes only as it is, so a refusal must reach the writer.
+    must_be_unchanged: bool,
+    /// It may be open under another number too, so a `close` does not say that it is finished.
+    is_duplicated: AtomicBool,
+}
+
+impl Request<'_> {
+    pub(super) fn stage(&self, opening: &Opening, found: &Found, denials: &[Denial<'_>]) -> Outcome {
+        let (files, decider, replaces_all) =
+            (self.files(), self.decider, opening.flags.contains(OFlags::TRUNC));
+        let is_plain = found.entry.is_some() && (found.file.is_none() || found.is(FileType::RegularFile));
+        if let Some(denial) =
+            denials.iter().find(|denial| !is_plain || !decider.may_be_excused(denial, found, replaces_all))
+        {
+            return Err(decider.refusal(&found.path, Access::WRITE, denial, None));
+        }
+        if files.staging.count.load(Ordering::SeqCst) >= MAX_STAGED {
+            return Err(Errno::NFILE.into());
+        }
+        let mut memory = File::from(fs::memfd_create("aee-staged", MemfdFlags::CLOEXEC)?);
+        if let Some(file) = found.file.as_ref().filter(|_| !replaces_all) {
+            decider.demand_none(found, Access::READ, &decider.denials(found, Access::READ)?)?;
+            memory.write_all(&files.content(file)?.1).map_err(errno)?;
+        }
+        let content = Handle::new(memory.into())?;
+        let theirs = files.reopen(&content, opening.flags & (OFlags::ACCMODE | OFlags::APPEND))?;
+        fs::flock(&theirs, FlockOperation::NonBlockingLockExclusive)?;
+        let new_mode = opening.mode - files.umasks.of(decider.thread)?;
+        fs::fchmod(
+            &theirs,
+            found.file.as_ref().map_or(new_mode, |file| Mode::from_raw_mode(file.facts.mode)) | Mode::RUSR,
+        )?;
+
+        let is_free = |fd: &i32| match self.caller.link(descriptor_entry(*fd)) {
+            // A `close` that failed has left it open.
+            Ok(path) => path == OsStr::new("/memfd:aee-staged (deleted)") && self.staged_at(*fd).is_none(),
+            Err(errno) => errno == Errno::NOENT,
+        };
+        let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
+        let in_range = STAGED
+            .clone()
+            .find(is_free)
+            .and_then(|fd| self.caller.give(&theirs, Some(fd), closes_on_exec).ok());
+        let fd = in_range.map_or_else(|| self.caller.give(&theirs, None, closes_on_exec), Ok)?;
+        let is_judged = |denial: &Denial<'_>| denial.git_file().is_some();
+        let staged = Staged {
+            content,
+            path: found.path.clone(),
+            thread: decider.thread,
+            program: decider.program().to_owned(),
+            is_exclusive: opening.flags.contains(OFlags::EXCL),
+            is_checked_out: decider.is_git()
+                && denials.iter().any(|denial| denial.rule.spares(Unless::Committed) && !is_judged(denial)),
+            must_be_unchanged: !decider.is_git() && found.file.is_some() && !denials.iter().any(is_judged),
+            is_duplicated: AtomicBool::new(false),
+        };
+        files.staging.count.fetch_add(1, Ordering::SeqCst);
+        lock(&files.staging.files).push(Arc::new(staged));
+        Ok(Some(Answer::Return(fd.into())))
+    }
+
+    fn staged_at(&self, fd: i32) -> Option<Arc<Staged>> {
+        let id = facts(self.caller.descriptor(fd).ok()?, "").ok()?.id;
+        lock(&self.files().staging.files).iter().find(|staged| staged.content.facts.id == id).cloned()
+    }
+}
+
+/// A call on a descriptor in the range of the staged files. It may as well be any other file's.
+pub fn use_descriptor(request: &Request<'_>) -> Outcome {
+    let (files, fd) = (request.files(), request.caller.int(0));
+    let Some(staged) = files.has_staged().then(|| request.staged_at(fd)).flatten() else {
+        return UNCHANGED_CALL;
+    };
+    let has_content = || fs::fstat(&staged.content.fd).is_ok_and(|found| found.st_size > 0);
+    match request.name {
+        "close" if !staged.is_duplicated.load(Ordering::SeqCst) => files.publish_now(&staged)?,
+        "close" => {}
+        // A shell would go on as if its redirection had worked.
+        "dup" | "dup2" | "dup3" | "fcntl" if staged.must_be_unchanged => {
+            files.withdraw(&staged);
+            let (decider, found) = (request.decider, files.find_plain(&staged.path)?);
+            decider.demand_none(&found, Access::WRITE, &decider.denials(&found, Access::WRITE)?)?;
+        }
+        "dup" | "dup2" | "dup3" | "fcntl" => staged.is_duplicated.store(true, Ordering::SeqCst),
+        _ if staged.is_checked_out && has_content() => {
+            files.publish_now(&staged)?;
+            let found = files.find_plain(&staged.path)?;
+            if found.is(FileType::RegularFile) && request.decider.denials(&found, Access::READ)?.is_empty() {
+                request.caller.give(files.reopen(found.existing()?, OFlags::RDONLY)?, Some(fd), true)?;
+            }
+        }
+        _ => {}
+    }
+    UNCHANGED_CALL
+}
+
+impl Files {
+    pub fn has_staged(&self) -> bool {
+        self.staging.count.load(Ordering::SeqCst) > 0
+    }
+
+    /// Publishes the files that no process has open any more.
+    pub fn publish_finished(&self) {
+        if !self.has_staged() {
+            return;
+        }
+        let _publishing = lock(&self.staging.publishing);
+        let is_finished = |staged: &&Arc<Staged>| {
+            fs::flock(&staged.content.fd, FlockOperation::NonBlockingLockShared).is_ok()
+        };
+        let finished: Vec<_> = lock(&self.staging.files).iter().filter(is_finished).cloned().collect();
+        for staged in finished {
+            // The user is told of a refusal, though the writer no longer can be.
+            let _ = self.publish_now(&staged);
+        }
+    }
+
+    /// Returns whether it was still waiting.
+    fn take_staged(&self, staged: &Arc<Staged>) -> bool {
+        lock(&self.staging.files).extract_if(.., |other| Arc::ptr_eq(other, staged)).count() > 0
+    }
+
+    fn withdraw(&self, staged: &Arc<Staged>) {
+        self.staging.count.fetch_sub(self.take_staged(staged).into(), Ordering::SeqCst);
+    }
+
+    fn publish_now(&self, staged: &Arc<Staged>) -> Result<(), Errno> {
+        if !self.take_staged(staged) {
+            return Ok(());
+        }
+        let published = self.decide(staged.thread, Some(&staged.program), |decider| {
+            let _names = self.take_all_names();
+            let (source, found) =
+                (Handle::new(staged.content.fd.try_clone().map_err(errno)?)?, self.find_plain(&staged.path)?);
+            let flags = if staged.is_exclusive { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+            decider.publish(&source, &found, &decider.entry_denials(&found)?, flags)
+        });
+        self.staging.count.fetch_sub(1, Ordering::SeqCst);
+        published
+    }
+}
+
+impl Decider<'_> {
+    /// Judges what is in `source`, and puts a copy of that at the name. Call it with all names taken.
+    pub fn publish(
+        &self,
+        source: &Handle,
+        to: &Found,
+        denials: &[Denial<'_>],
+        flags: RenameFlags,
+    ) -> Result<(), Stop> {
+        if !source.facts.kind.is_file() {
+            return self.demand_none(to, Access::WRITE, denials).and(Err(Errno::ACCESS.into()));
+        }
+        let (entry, (kind, bytes)) = (to.named()?, self.files.content(source)?);
+        self.permit(to, denials, Change::Content(kind, &bytes))?;
+        // Git goes by the time of its index, so that one is always written.
+        let is_kept =
+            denials.iter().any(|denial| denial.git_file().is_none()) && self.is_unchanged(to, &bytes);
+        if !is_kept {
+            self.before_writing(&to.path)?;
+            self.act(&to.path, || put_copy(source, &bytes, (&entry.directory, &entry.name), flags))?;
+            self.note_made(to, true);
+        }
+        Ok(())
+    }
+}
+
+/// Makes a file with these bytes, and the mode and times of `like`. It appears at the name whole.
+pub fn put_copy(
+    like: &Handle,
+    bytes: &[u8],
+    (directory, name): (&OwnedFd, &OsStr),
+    flags: RenameFlags,
+) -> Result<(), Errno> {
+    let draft = format!(".aee-{:016x}", RandomState::new().hash_one(()));
+    let create = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR)?);
+    let mut fill = || {
+        file.write_all(bytes).map_err(errno)?;
+        fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & 0o777))?;
+        fs::futimens(&file, &times_of(&like.fd)?)?;
+        match fs::renameat_with(directory, &draft, directory, name, flags) {
+            // Some file systems take no flags.
+            Err(Errno::INVAL) if matches!(facts(directory, name), Err(Errno::NOENT)) => {
+                fs::renameat(directory, &draft, directory, name)
+            }
+            renamed => renamed,
+        }
+    };
+    fill().inspect_err(|_| _ = fs::unlinkat(directory, &draft, AtFlags::empty()))
+}
+
+pub fn times_of(file: impl AsFd) -> Result<Timestamps, Errno> {
+    let found = fs::fstat(file)?;
+    let time = |tv_sec, nanoseconds: u64| Timespec { tv_sec, tv_nsec: nanoseconds.cast_signed() };
+    Ok(Timestamps {
+        last_access: time(found.st_atime, found.st_atime_nsec),
+        last_modification: time(found.st_mtime, found.st_mtime_nsec),
+    })
+}

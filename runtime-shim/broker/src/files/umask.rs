@@ -1,0 +1,92 @@
+//! Creates files under the caller's umask. The kernel applies it, since a default ACL takes its place.
+
+use std::sync::{Mutex, PoisonError, RwLock};
+
+use foldhash::HashMap;
+use rustix::fs::Mode;
+use rustix::io::Errno;
+
+use crate::caller::{Caller, field, thread_file};
+use crate::{GO_ON, Reply, lock};
+
+pub struct Umasks {
+    /// The broker's own, which its threads share.
+    current: RwLock<Mode>,
+    known: Mutex<Known>,
+    /// Each call of `umask` and each exit is seen, so what was read of a thread can be kept.
+    may_keep: bool,
+}
+
+struct Known {
+    /// The mask of every thread, until one sets another.
+    common: Option<Mode>,
+    by_thread: HashMap<u32, Mode>,
+    /// The calls that were let go on, and have not been seen to take effect.
+    under_way: HashMap<u32, Mode>,
+}
+
+impl Umasks {
+    pub fn new(sees_changes: bool, sees_exits: bool) -> Self {
+        let inherited = rustix::process::umask(Mode::empty());
+        rustix::process::umask(inherited);
+        let known = Known {
+            common: sees_changes.then_some(inherited),
+            by_thread: HashMap::default(),
+            under_way: HashMap::default(),
+        };
+        Self {
+            current: RwLock::new(inherited),
+            known: Mutex::new(known),
+            may_keep: sees_changes && sees_exits,
+        }
+    }
+
+    pub fn note_change(&self, caller: &Caller<'_>) -> Reply {
+        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.word(0) as u32 & 0o777));
+        known.common.take_if(|common| *common != mask);
+        known.by_thread.clear();
+        if self.may_keep {
+            known.under_way.insert(caller.call.thread, mask);
+        }
+        GO_ON
+    }
+
+    pub fn forget(&self, thread: u32) {
+        let mut known = lock(&self.known);
+        known.by_thread.remove(&thread);
+        known.under_way.remove(&thread);
+    }
+
+    pub fn of(&self, thread: u32) -> Result<Mode, Errno> {
+        let read = |thread| {
+            field(&thread_file(thread, "status").ok()?, "Umask:", 8)
+                .map(|mask| Mode::from_raw_mode(mask as u32))
+        };
+        let mut known = lock(&self.known);
+        if let Some(mask) = known.common.or_else(|| known.by_thread.get(&thread).copied()) {
+            return Ok(mask);
+        }
+        known
+            .under_way
+            .retain(|other, wanted| *other != thread && read(*other).is_some_and(|mask| mask != *wanted));
+        let mask = read(thread).ok_or(Errno::SRCH)?;
+        if self.may_keep && known.under_way.is_empty() {
+            known.by_thread.insert(thread, mask);
+        }
+        Ok(mask)
+    }
+
+    /// `create` must not wait for long.
+    pub fn apply<T>(&self, thread: u32, create: impl FnOnce() -> T) -> Result<T, Errno> {
+        let (wanted, current) =
+            (self.of(thread)?, self.current.read().unwrap_or_else(PoisonError::into_inner));
+        if *current == wanted {
+            return Ok(create());
+        }
+        drop(current);
+        let mut current = self.current.write().unwrap_or_else(PoisonError::into_inner);
+        *current = wanted;
+        rustix::process::umask(wanted);
+        Ok(create())
+    }
+}

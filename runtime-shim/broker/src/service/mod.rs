@@ -1,0 +1,158 @@
+//! The broker's part in the sandbox's init: receives every call, and passes it to whoever decides it.
+
+mod pool;
+mod tracer;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aee_confine::{Change, Channel};
+use aee_plan::{Architecture, Instruction};
+use aee_sys::{Call, Notifications};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use syscalls::Sysno;
+
+use self::pool::Pool;
+pub use self::pool::Worker;
+use self::tracer::{Traced, Tracer};
+use crate::caller::{self, Caller};
+use crate::files::{FileSetup, Files};
+use crate::filter::{Coverage, filter};
+use crate::questions::{Forwarded, Question, ask};
+use crate::{GO_ON, Reply};
+
+pub struct Setup {
+    pub coverage: Coverage,
+    /// The policy's own filter.
+    pub policy: Vec<Instruction>,
+    /// The supervisor is shown each call first, for `--trace`.
+    pub is_observed: bool,
+    pub files: FileSetup,
+    pub supervisor: Channel,
+    /// Takes the calls that stand in for namespaces, where there are none.
+    pub host: Option<Channel>,
+}
+
+pub struct Service {
+    /// Until the command has been forked.
+    setup: Option<Setup>,
+    running: Option<(Arc<Dispatcher>, Tracer)>,
+    pool: Option<Pool>,
+}
+
+/// What the workers share.
+struct Dispatcher {
+    policy: Vec<Instruction>,
+    own_filter: Vec<Instruction>,
+    is_observed: bool,
+    supervisor: Arc<Channel>,
+    host: Option<Arc<Channel>>,
+    files: Option<Files>,
+    traced: Arc<Traced>,
+}
+
+impl Service {
+    pub fn new(setup: Setup) -> Self {
+        Self { setup: Some(setup), running: None, pool: None }
+    }
+}
+
+impl aee_confine::Broker for Service {
+    fn lasting_threads(&self) -> u64 {
+        pool::lasting_workers() as u64
+    }
+
+    fn adopt(&mut self, command: Pid, procfs: Option<OwnedFd>) -> io::Result<()> {
+        let Setup { coverage, policy, is_observed, files, supervisor, host } =
+            self.setup.take().ok_or(Errno::ALREADY)?;
+        procfs.into_iter().for_each(caller::find_processes_in);
+        // A checkout keeps a descriptor for each file that it removes. The command has its own limit by now.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        let (supervisor, host) = (Arc::new(supervisor), host.map(Arc::new));
+        let tracer =
+            Tracer::new((coverage.has_files() || is_observed).then_some(command), coverage.scope.execs)?;
+        let sees_exits =
+            tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
+        let channels = (Arc::clone(&supervisor), host.clone());
+        let files = coverage.has_files().then(|| Files::new(files, coverage, channels, sees_exits));
+        let (files, own_filter, traced) = (files.transpose()?, filter(coverage), Arc::clone(&tracer.shared));
+        self.running = Some((
+            Arc::new(Dispatcher { policy, own_filter, is_observed, supervisor, host, files, traced }),
+            tracer,
+        ));
+        Ok(())
+    }
+
+    fn listen(&mut self, listener: OwnedFd, starts_now: bool) -> io::Result<()> {
+        let (dispatcher, _) = self.running.as_ref().ok_or(Errno::SRCH)?;
+        let (own, listener) = (Arc::clone(dispatcher), Arc::new(Notifications(listener)));
+        listener.enable_sync_wakeup();
+        let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
+        let pool =
+            self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.bell), Box::new(serve)));
+        if starts_now { pool.start() } else { Ok(()) }
+    }
+
+    fn interest(&self) -> (Option<BorrowedFd<'_>>, Option<Duration>) {
+        self.pool.as_ref().map_or((None, None), |pool| (Some(pool.as_fd()), pool.next_look()))
+    }
+
+    fn pump(&mut self, is_ready: bool) -> io::Result<()> {
+        let Some(((_, tracer), pool)) = self.running.as_mut().zip(self.pool.as_mut()) else { return Ok(()) };
+        pool.pump(is_ready)?;
+        tracer.make_way(pool.listener());
+        Ok(())
+    }
+
+    fn next_change(&mut self) -> Option<Change> {
+        let (dispatcher, tracer) = self.running.as_mut()?;
+        tracer.next_change(dispatcher, self.pool.as_ref().map(Pool::listener))
+    }
+
+    fn hold_still(&mut self, is_held: bool) {
+        self.running.iter_mut().for_each(|(_, tracer)| tracer.hold_still(is_held));
+    }
+}
+
+impl Dispatcher {
+    fn verdict(program: &[Instruction], number: u32, arguments: [u64; 6]) -> Option<u32> {
+        aee_plan::verdict(program, Architecture::NATIVE.audit_number(), number, arguments)
+    }
+
+    fn reply(&self, caller: &Caller<'_>, worker: &Worker) -> Reply {
+        let call @ Call { number, arguments, .. } = caller.call;
+        if self.is_observed || Self::verdict(&self.policy, number, arguments) != Some(Instruction::ALLOW) {
+            let procfs = self.is_observed.then(caller::processes).transpose()?;
+            if !ask(&self.supervisor, &Question::Call(call), &[], procfs).unwrap_or(false) {
+                return Err(Errno::PERM);
+            }
+            match Self::verdict(&self.own_filter, number, arguments) {
+                Some(Instruction::ALLOW) => return GO_ON,
+                Some(Instruction::NOTIFY) => {}
+                Some(refusal) if refusal >> 16 == Instruction::EPERM >> 16 => {
+                    return Err(Errno::from_raw_os_error(i32::from(refusal as u16)));
+                }
+                _ => return Err(Errno::NOSYS),
+            }
+        }
+        match Sysno::new(number as usize).ok_or(Errno::NOSYS)?.name() {
+            "ptrace" => self.traced.make_way_for(caller),
+            "landlock_restrict_self" if !self.traced.is_tracing(call.thread) => Err(Errno::OPNOTSUPP),
+            name if let Some(reply) =
+                self.files.as_ref().and_then(|files| files.reply(name, caller, worker)) =>
+            {
+                reply
+            }
+            _ => forward(self.host.as_deref(), call),
+        }
+    }
+}
+
+/// Leaves the call to the part of the broker that runs in the supervisor.
+pub fn forward(host: Option<&Channel>, call: Call) -> Reply {
+    host.and_then(|host| host.send(&Forwarded::Call(call), &[]).ok()).map(|()| None).ok_or(Errno::NOSYS)
+}

@@ -1,0 +1,197 @@
+//! The threads that receive calls. One that waits, as on a named pipe, holds up no other.
+//!
+//! Init's own thread looks at the workers for as long as calls arrive. It starts another when all are stuck, and
+//! interrupts one whose caller has a signal or is gone. An idle sandbox wakes nothing.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use aee_sys::{Call, Notifications, ThreadInterrupter};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::caller::Caller;
+use crate::{drop_capabilities, lock};
+
+const LOOK_EVERY: Duration = Duration::from_millis(5);
+/// While nothing happens but that a call goes on waiting.
+const LOOK_SLOWLY_EVERY: Duration = Duration::from_millis(25);
+const MAX_WORKERS: usize = 1024;
+const STACK_BYTES: usize = 512 << 10;
+
+type Serve = Box<dyn Fn(&Caller<'_>, &Worker) + Send + Sync>;
+
+/// The kernel wakes every idle worker for each call, so more of them would slow each call down.
+pub fn lasting_workers() -> usize {
+    2
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    /// Each with the ID of the call that it had at the last look, and whether its caller had a signal then.
+    workers: Vec<(Weak<Worker>, Option<u64>, bool)>,
+    is_started: bool,
+    next_look: Option<Instant>,
+}
+
+struct Shared {
+    listener: Arc<Notifications>,
+    serve: Serve,
+    /// An eventfd that wakes init's own thread.
+    bell: Arc<OwnedFd>,
+    /// A call has arrived since the last look.
+    has_news: AtomicBool,
+    is_watched: AtomicBool,
+    idle: AtomicUsize,
+}
+
+#[derive(Default)]
+pub struct Worker(Mutex<Task>);
+
+#[derive(Default)]
+struct Task {
+    call: Option<Call>,
+    thread: Option<ThreadInterrupter>,
+    may_be_interrupted: bool,
+    was_interrupted: bool,
+}
+
+impl Worker {
+    /// Makes a system call that may wait for long. It fails with `EINTR` if the caller has a signal or is gone.
+    pub fn interruptibly<T>(&self, call: impl FnOnce() -> T) -> T {
+        lock(&self.0).may_be_interrupted = true;
+        let result = call();
+        let mut task = lock(&self.0);
+        task.may_be_interrupted = false;
+        if std::mem::take(&mut task.was_interrupted) {
+            // The signal may have come too late for the call. It must not fail the next one.
+            std::thread::yield_now();
+        }
+        result
+    }
+}
+
+impl Pool {
+    pub fn new(listener: Arc<Notifications>, bell: Arc<OwnedFd>, serve: Serve) -> Self {
+        let (has_news, is_watched, idle) = Default::default();
+        let shared = Arc::new(Shared { listener, serve, bell, has_news, is_watched, idle });
+        Self { shared, workers: Vec::new(), is_started: false, next_look: None }
+    }
+
+    pub fn listener(&self) -> &Arc<Notifications> {
+        &self.shared.listener
+    }
+
+    pub fn next_look(&self) -> Option<Duration> {
+        self.next_look.map(|time| time.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn start(&mut self) -> io::Result<()> {
+        self.is_started = true;
+        (0..lasting_workers()).try_for_each(|_| self.add_worker())
+    }
+
+    /// `is_ready` says whether our descriptor can be read.
+    pub fn pump(&mut self, is_ready: bool) -> io::Result<()> {
+        if is_ready && !self.is_started {
+            // It is also ready once the last process has ended.
+            self.is_started = true;
+            return if self.shared.has(PollFlags::IN) { self.start() } else { Ok(()) };
+        }
+        if is_ready {
+            let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
+            self.next_look.get_or_insert(Instant::now() + LOOK_EVERY);
+        }
+        if self.next_look.is_some_and(|time| time <= Instant::now()) {
+            self.look();
+        }
+        Ok(())
+    }
+
+    fn look(&mut self) {
+        let (mut stuck, mut busy, listener) = (0, 0, &self.shared.listener);
+        self.workers.retain_mut(|(worker, last_call, had_signal)| {
+            let Some(worker) = worker.upgrade() else { return false };
+            let mut task = lock(&worker.0);
+            let is_stuck = std::mem::replace(last_call, task.call.map(|call| call.id)) == *last_call
+                && task.call.is_some();
+            (stuck, busy) = (stuck + usize::from(is_stuck), busy + usize::from(task.call.is_some()));
+            let waiting = task.call.filter(|_| is_stuck && task.may_be_interrupted);
+            let has_signal = waiting
+                .is_some_and(|call| !listener.is_waiting(&call) || Caller::new(listener, call).has_signal());
+            // A signal for a whole process may yet go to another of its threads, so it must be seen twice.
+            if std::mem::replace(had_signal, has_signal) && has_signal {
+                task.was_interrupted = true;
+                task.thread.into_iter().for_each(ThreadInterrupter::interrupt);
+            }
+            true
+        });
+        // Many may be about to wait, as when a pool of jobs opens its pipes.
+        let more = if stuck == self.workers.len() { stuck.max(lasting_workers()) } else { 0 };
+        for _ in 0..more.min(MAX_WORKERS - self.workers.len()) {
+            // Without one, calls wait until the next look.
+            let _ = self.add_worker();
+        }
+        self.shared.is_watched.store(false, Ordering::SeqCst);
+        let has_news = self.shared.has_news.swap(false, Ordering::SeqCst);
+        self.next_look = (has_news || busy > 0)
+            .then(|| Instant::now() + if has_news { LOOK_EVERY } else { LOOK_SLOWLY_EVERY });
+        self.shared.is_watched.fetch_or(self.next_look.is_some(), Ordering::SeqCst);
+    }
+
+    fn add_worker(&mut self) -> io::Result<()> {
+        let (shared, worker) = (Arc::clone(&self.shared), Arc::new(Worker::default()));
+        let weak = Arc::downgrade(&worker);
+        std::thread::Builder::new()
+            .name("aee-broker".into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || shared.work(&worker))?;
+        self.workers.push((weak, None, false));
+        Ok(())
+    }
+}
+
+impl AsFd for Pool {
+    /// The workers are started by the first call, so a sandbox that makes none has none.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        if self.is_started { self.shared.bell.as_fd() } else { self.shared.listener.as_fd() }
+    }
+}
+
+impl Shared {
+    fn has(&self, event: PollFlags) -> bool {
+        let mut polled = [PollFd::new(&*self.listener, PollFlags::IN)];
+        poll(&mut polled, Some(&Timespec::default())).is_ok()
+            && polled.iter().any(|fd| fd.revents().contains(event))
+    }
+
+    fn work(&self, worker: &Worker) {
+        // A worker with more rights than its callers must not answer them.
+        if drop_capabilities().is_err() {
+            aee_sys::exit(1);
+        }
+        lock(&worker.0).thread = ThreadInterrupter::new().ok();
+        loop {
+            self.idle.fetch_add(1, Ordering::Relaxed);
+            let received = self.listener.receive();
+            self.idle.fetch_sub(1, Ordering::Relaxed);
+            let call = match received {
+                Ok(call) => call,
+                Err(_) if self.has(PollFlags::HUP) => return,
+                Err(_) => continue,
+            };
+            lock(&worker.0).call = Some(call);
+            self.has_news.store(true, Ordering::SeqCst);
+            if !self.is_watched.swap(true, Ordering::SeqCst) {
+                let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            }
+            (self.serve)(&Caller::new(&self.listener, call), worker);
+            lock(&worker.0).call = None;
+            if self.idle.load(Ordering::Relaxed) >= lasting_workers() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Traces the sandbox's threads, so that a signal never fails a brokered call with `EINTR`.
+//!
+//! The kernel gives up a call that the broker has not received yet when a signal arrives, and no flag of seccomp's
+//! prevents that. At the signal's delivery, the tracer has the call start again after the handler. It never stops at
+//! a system call. It also sees each program before its first instruction, and each thread before it runs.
+//!
+//! Where the host forbids tracing, the sandbox runs without it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use aee_confine::Change;
+use aee_plan::Instruction;
+use aee_sys::{Answer, Call, InterruptedCall, Notifications, Resume, Tracee};
+use foldhash::{HashMap, HashSet};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, wait, waitid};
+use syscalls::Sysno;
+
+use super::Dispatcher;
+use crate::caller::Caller;
+use crate::{GO_ON, Reply, lock};
+
+/// What an interrupted call returns inside the kernel: start again if the handler asks for that, in any case, or if no handler runs.
+const RESTART_IF_ASKED: i64 = -512;
+const RESTART_ALWAYS: i64 = -513;
+const RESTART_IF_UNHANDLED: i64 = -514;
+const INTERRUPTED: i64 = -4;
+
+/// The `PTRACE_EVENT_*` numbers. A stop with none is for a signal.
+const FORKED: std::ops::RangeInclusive<i32> = 1..=3;
+const EXECUTED: i32 = 4;
+const STOPPED: i32 = 128;
+
+/// The requests with which a debugger starts to trace.
+const TRACE_ME: u64 = 0;
+const ATTACH: u64 = 16;
+const SEIZE: u64 = 0x4206;
+
+/// What the workers know of the tracer.
+pub struct Traced {
+    /// An eventfd that wakes init's own thread.
+    pub bell: Arc<OwnedFd>,
+    threads: Mutex<HashSet<Tracee>>,
+    /// The threads that a debugger wants, each with its call.
+    wanted: Mutex<Vec<(Tracee, Call)>>,
+}
+
+pub struct Tracer {
+    pub shared: Arc<Traced>,
+    /// Those to let go at their next stop, with the calls that wait for that.
+    leaving: HashMap<Tracee, Vec<Call>>,
+    /// New threads that stopped before their parents did.
+    early: HashSet<Tracee>,
+    /// While the sandbox is paused: the threads that have stopped, and how each goes on.
+    held: Option<Vec<(Tracee, Resume)>>,
+    /// Those that job control has stopped.
+    suspended: HashSet<Tracee>,
+}
+
+fn tracee(thread: u32) -> Option<Tracee> {
+    Pid::from_raw(thread.cast_signed().max(0)).map(Tracee)
+}
+
+impl Traced {
+    pub fn is_tracing(&self, thread: u32) -> bool {
+        tracee(thread).is_some_and(|thread| lock(&self.threads).contains(&thread))
+    }
+
+    /// A thread has one tracer, so ours lets go of the one that a debugger asks for.
+    pub fn make_way_for(&self, caller: &Caller<'_>) -> Reply {
+        let wanted = match caller.word(0) {
+            TRACE_ME => caller.call.thread,
+            ATTACH | SEIZE => caller.word(1) as u32,
+            _ => return GO_ON,
+        };
+        let Some(thread) = tracee(wanted).filter(|_| self.is_tracing(wanted)) else { return GO_ON };
+        lock(&self.wanted).push((thread, caller.call));
+        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).map(|_| None)
+    }
+}
+
+impl Tracer {
+    /// With no command, it only waits for init's children.
+    pub fn new(command: Option<Pid>, stops_at_exec: bool) -> io::Result<Self> {
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let threads = command.map(Tracee).filter(|command| command.seize(stops_at_exec).is_ok());
+        let shared = Arc::new(Traced {
+            bell,
+            threads: Mutex::new(threads.into_iter().collect()),
+            wanted: Mutex::default(),
+        });
+        let (leaving, early, held, suspended) = Default::default();
+        Ok(Self { shared, leaving, early, held, suspended })
+    }
+
+    pub fn make_way(&mut self, listener: &Notifications) {
+        for (thread, call) in std::mem::take(&mut *lock(&self.shared.wanted)) {
+            if thread.interrupt().is_err() {
+                lock(&self.shared.threads).remove(&thread);
+                let _ = listener.answer(&call, Answer::GoOn);
+            } else if Some(thread) == tracee(call.thread) {
+                // It cannot stop while it waits in this call, so it makes the call again afterwards.
+                self.leaving.entry(thread).or_default();
+                let _ =
+                    listener.answer(&call, Answer::Fail(Errno::from_raw_os_error(-RESTART_ALWAYS as i32)));
+            } else {
+                self.leaving.entry(thread).or_default().push(call);
+            }
+        }
+    }
+
+    pub fn hold_still(&mut self, is_held: bool) {
+        if is_held {
+            self.held.get_or_insert_default();
+            lock(&self.shared.threads).iter().for_each(|thread| drop(thread.interrupt()));
+        } else {
+            self.held.take().into_iter().flatten().for_each(|(thread, how)| drop(thread.resume(how)));
+        }
+    }
+
+    /// Takes the next stop or exit of a child or a traced thread, if there is one.
+    pub fn next_change(
+        &mut self,
+        broker: &Dispatcher,
+        listener: Option<&Arc<Notifications>>,
+    ) -> Option<Change> {
+        if let Some(files) = broker.files.as_ref().filter(|files| files.has_staged()) {
+            // A parent hears of an exit once we have. By then, what the child wrote must be in its place.
+            let peek = WaitIdOptions::EXITED
+                | WaitIdOptions::STOPPED
+                | WaitIdOptions::NOHANG
+                | WaitIdOptions::NOWAIT;
+            waitid(WaitId::All, peek).ok()??;
+            files.publish_finished();
+        }
+        let (pid, status) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()??;
+        let (thread, event) = (Tracee(pid), status.as_raw() >> 16);
+        let Some(signal) = status.stopping_signal() else {
+            self.forget(thread, broker, listener);
+            return Some(Change::Ended(pid, status));
+        };
+        let is_known = lock(&self.shared.threads).contains(&thread);
+        let is_job_control =
+            [Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU].map(Signal::as_raw).contains(&signal);
+        let how = match event {
+            0 if !is_known => return Some(Change::Stopped(pid)),
+            0 => {
+                let _ = thread.rewrite_result(|call| after_a_signal(broker, call));
+                Resume::Run(signal)
+            }
+            STOPPED if is_job_control => Resume::Listen,
+            // Its parent's stop says which Landlock rules it has inherited.
+            STOPPED if !is_known && broker.files.as_ref().is_some_and(|files| files.domains.are_any()) => {
+                self.early.insert(thread);
+                return Some(Change::Nothing);
+            }
+            EXECUTED => {
+                self.executed(thread, broker, listener);
+                Resume::Run(0)
+            }
+            _ => Resume::Run(0),
+        };
+        if let Some(child) = FORKED.contains(&event).then(|| thread.other_thread()).flatten() {
+            self.forked(thread, child, broker, listener);
+        }
+        lock(&self.shared.threads).insert(thread);
+        let is_news = matches!(how, Resume::Listen) && self.suspended.insert(thread);
+        if !matches!(how, Resume::Listen) {
+            self.suspended.remove(&thread);
+        }
+        self.resume(thread, how, broker, listener);
+        Some(if is_news { Change::Stopped(pid) } else { Change::Nothing })
+    }
+
+    fn forked(
+        &mut self,
+        parent: Tracee,
+        child: Tracee,
+        broker: &Dispatcher,
+        listener: Option<&Arc<Notifications>>,
+    ) {
+        broker.files.iter().for_each(|files| files.domains.inherit(parent.0, child.0));
+        lock(&self.shared.threads).insert(child);
+        if self.early.remove(&child) {
+            self.resume(child, Resume::Run(0), broker, listener);
+        }
+    }
+
+    /// The broker can only look at `execve` and let it go on, so what was really started is judged here.
+    fn executed(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
+        if let Some(former) = thread.other_thread().filter(|former| *former != thread) {
+            broker.files.iter().for_each(|files| files.domains.inherit(former.0, thread.0));
+            self.forget(former, broker, listener);
+        }
+        if !broker.files.as_ref().is_some_and(|files| files.may_run(thread.0)) {
+            let _ = kill_process(thread.0, Signal::KILL);
+        }
+    }
+
+    fn resume(
+        &mut self,
+        thread: Tracee,
+        how: Resume,
+        broker: &Dispatcher,
+        listener: Option<&Arc<Notifications>>,
+    ) {
+        match &mut self.held {
+            Some(held) => held.push((thread, how)),
+            None if self.leaving.contains_key(&thread) => {
+                let _ = thread.resume(Resume::Detach(if let Resume::Run(signal) = how { signal } else { 0 }));
+                self.forget(thread, broker, listener);
+            }
+            None => drop(thread.resume(how)),
+        }
+    }
+
+    fn forget(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
+        lock(&self.shared.threads).remove(&thread);
+        self.early.remove(&thread);
+        self.suspended.remove(&thread);
+        broker.files.iter().for_each(|files| files.forget(thread.0));
+        for call in self.leaving.remove(&thread).into_iter().flatten() {
+            let _ = listener.map(|listener| listener.answer(&call, Answer::GoOn));
+        }
+    }
+}
+
+/// The result that the call would have had with no broker and no tracer, if that is another.
+fn after_a_signal(
+    broker: &Dispatcher,
+    &InterruptedCall { number, arguments, result }: &InterruptedCall,
+) -> Option<i64> {
+    if ![RESTART_IF_ASKED, INTERRUPTED].contains(&result) {
+        return None;
+    }
+    let name = Sysno::new(number as usize)?.name();
+    let waits =
+        |program: &[Instruction], verdict| Dispatcher::verdict(program, number, arguments) == Some(verdict);
+    let is_brokered =
+        waits(&broker.own_filter, Instruction::NOTIFY) || waits(&broker.policy, Instruction::EPERM);
+    let may_block = name.starts_with("open") || matches!(name, "creat" | "connect");
+    let [_, _, third, fourth, ..] = arguments;
+    match (result, name) {
+        // These may have been let go on, and then have waited in the kernel.
+        _ if name.starts_with("recv") || name.starts_with("send") => None,
+        (RESTART_IF_ASKED, _) if is_brokered => Some(RESTART_ALWAYS),
+        // The broker gave up a wait for this signal, as the kernel would have.
+        (INTERRUPTED, _) if is_brokered && may_block => Some(RESTART_IF_ASKED),
+        // A traced thread is woken even by a signal that it ignores. A call with a timeout would start that afresh.
+        (INTERRUPTED, "epoll_wait" | "epoll_pwait") if (fourth as i32) < 0 => Some(RESTART_IF_UNHANDLED),
+        (INTERRUPTED, "rt_sigtimedwait") if third == 0 => Some(RESTART_IF_UNHANDLED),
+        (INTERRUPTED, "semop") => Some(RESTART_IF_UNHANDLED),
+        _ => None,
+    }
+}

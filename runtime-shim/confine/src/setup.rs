@@ -1,0 +1,132 @@
+//! What init builds before the command starts: the root, the network, the terminal and the Landlock rules.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use aee_plan::Access;
+use rustix::fs::Mode;
+use rustix::process::{
+    DumpableBehavior, Gid, PidfdFlags, PidfdGetfdFlags, Uid, getpid, pidfd_getfd, pidfd_open,
+    set_dumpable_behavior, setsid, umask,
+};
+
+use crate::family::Family;
+use crate::grants::Grants;
+use crate::mounts::{self, Root};
+use crate::{Channel, Context, Failure, Mediation, Network, Part, Report, Sandbox, failure, limits, network};
+
+fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<(), Failure> {
+    control
+        .send(&report, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        .step("report to the supervisor")
+}
+
+/// Also returns the sandbox's own procfs, if it has one.
+pub fn set_up<'a>(
+    sandbox: &'a Sandbox,
+    ids: (Uid, Gid),
+    family: &mut Family,
+    control: &Channel,
+) -> Result<(Grants<'a>, Option<OwnedFd>), Failure> {
+    setsid().step("leave the caller's terminal")?;
+    let on_host = sandbox.flat.is_some() || matches!(sandbox.network, Network::Host);
+    let mut grants =
+        Grants::new(sandbox.landlock_abi, on_host, &sandbox.files).step("create the Landlock ruleset")?;
+    let mut root = match &sandbox.flat {
+        None => Some(enter_namespaces(sandbox, ids, &mut grants, control)?),
+        Some(flat) => {
+            *family = Family::adopt(sandbox.landlock_abi)?;
+            flat.grant(&mut grants).map(|()| None)?
+        }
+    };
+    let open_terminal = |terminal: &crate::Terminal| match &mut root {
+        Some(root) => terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?),
+        None => {
+            let master = terminal.install(&std::fs::File::open("/dev")?.into())?;
+            terminal
+                .stream()
+                .map_or(Ok(()), |own| grants.add(own, "".as_ref(), Access::READ | Access::WRITE))
+                .map(|()| master)
+        }
+    };
+    let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
+    let pipes = sandbox.piped.then(pipe_streams).transpose().step("create the pipes")?;
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
+        let _ = grants.allow_reopening(stream);
+    }
+    // So that `killall -9 aee-shim` leaves init to end the sandbox's processes.
+    rustix::thread::set_name(c"aee-init").step("name init")?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
+    report(control, Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
+    Ok((grants, root.and_then(|root| root.processes)))
+}
+
+fn enter_namespaces(
+    sandbox: &Sandbox,
+    (uid, gid): (Uid, Gid),
+    grants: &mut Grants<'_>,
+    control: &Channel,
+) -> Result<Root, Failure> {
+    std::fs::write("/proc/self/setgroups", "deny")
+        .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw())))
+        .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw())))
+        .step(failure::NAMESPACES)?;
+    if sandbox.files != Mediation::None {
+        let own = pidfd_open(getpid(), PidfdFlags::empty()).step(failure::DESCRIPTORS)?;
+        pidfd_getfd(&own, own.as_raw_fd(), PidfdGetfdFlags::empty()).step(failure::DESCRIPTORS)?;
+    }
+    let report = |message, descriptors: &[OwnedFd]| report(control, message, descriptors);
+
+    let build_network = || {
+        let Network::Own(host_loopback) = &sandbox.network else { return Ok(()) };
+        let ipv6 =
+            aee_sys::leave_network().and_then(|()| network::raise_loopback()).step(failure::NAMESPACES)?;
+        match network::open_gateway(host_loopback, ipv6) {
+            Ok(sockets) => {
+                let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
+                report(Report::Gateway(kinds), &descriptors)
+            }
+            Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[]),
+        }
+    };
+    if sandbox.limits.processes.is_some() && limits::try_child(0).step("try the process limit")?.is_none() {
+        report(Report::ProcessLimitBinds, &[])?;
+    }
+    // Opened here, it lists the sandbox's segments wherever it is read.
+    let segments = sandbox
+        .limits
+        .private_bytes
+        .map(|_| std::fs::File::open("/proc/sysvipc/shm").ok().map(OwnedFd::from));
+    let callers_mask = umask(Mode::empty());
+    // The root and the network share nothing. The thread is gone before the command is forked.
+    let mut root = std::thread::scope(|scope| {
+        let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, grants));
+        let (mounts, network) = (mounts.step("start a thread")?, build_network());
+        network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
+    })?;
+    if let Some(segments) = segments {
+        let private = root.scratch.try_clone().step("keep the tmpfs open")?;
+        report(Report::Stores, &[private].into_iter().chain(segments).collect::<Vec<_>>())?;
+    }
+    root.enter()?;
+    umask(callers_mask);
+    for (index, directory) in sandbox.reported.iter().enumerate() {
+        if let Ok(opened) = std::fs::File::open(directory) {
+            report(Report::Private(index), &[opened.into()])?;
+        }
+    }
+    if let Some(failure) = root.no_processes.take() {
+        report(Report::Lacking(Part::Processes, failure), &[])?;
+    }
+    Ok(root)
+}
+
+/// Replaces init's standard streams, which the command inherits. Returns their other ends.
+fn pipe_streams() -> io::Result<[OwnedFd; 3]> {
+    let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    rustix::stdio::dup2_stdin(input.0)?;
+    rustix::stdio::dup2_stdout(output.1)?;
+    rustix::stdio::dup2_stderr(errors.1)?;
+    Ok([input.1.into(), output.0.into(), errors.0.into()])
+}

@@ -1,0 +1,119 @@
+//! Runs the user's git outside the sandbox, on a repository's objects alone.
+//!
+//! It gets an empty git directory of our own, so it obeys no configuration, hook or replacement that a sandbox wrote.
+
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tempfile::TempDir;
+
+/// A sandbox can put a named pipe where git expects an object.
+const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_OUTPUT_BYTES: u64 = 256 << 20;
+
+pub struct Git {
+    program: PathBuf,
+    gitdir: PathBuf,
+    stand_in: std::sync::Arc<TempDir>,
+    pub id_bytes: usize,
+}
+
+/// Ends the process when dropped. Reading gives its output.
+pub struct Running {
+    pub child: Child,
+    output: ChildStdout,
+    deadline: Instant,
+    _stand_in: std::sync::Arc<TempDir>,
+}
+
+/// The user's own. One in the workspace could be the sandbox's.
+pub fn find_git(workspace: &Path) -> Option<PathBuf> {
+    let search = std::env::var_os("PATH")?;
+    let is_outside = |directory: &PathBuf| {
+        directory.is_absolute()
+            && !directory.starts_with(workspace)
+            && directory.canonicalize().is_ok_and(|real| !real.starts_with(workspace))
+    };
+    std::env::split_paths(&search)
+        .filter(is_outside)
+        .map(|directory| directory.join("git"))
+        .find(|git| git.is_file())
+}
+
+impl Git {
+    /// No sandbox can reach `store`.
+    pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
+        let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
+        aee_layout::create_private(store)?;
+        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_layout::object_id_bytes(gitdir));
+        let mut config =
+            "[core]\nrepositoryformatversion = 1\nbare = true\ncommitGraph = false\n[extensions]\n"
+                .to_owned();
+        if id_bytes == 32 {
+            config += "objectFormat = sha256\n";
+        }
+        if gitdir.join("reftable").is_dir() {
+            config += "refStorage = reftable\n";
+            std::os::unix::fs::symlink(gitdir.join("reftable"), stand_in.path().join("reftable"))?;
+        }
+        std::fs::write(stand_in.path().join("config"), config)?;
+        std::fs::write(stand_in.path().join("HEAD"), "ref: refs/heads/none\n")?;
+        std::fs::create_dir(stand_in.path().join("refs"))?;
+        Ok(Self { program, gitdir: gitdir.to_owned(), stand_in: stand_in.into(), id_bytes })
+    }
+
+    pub fn start(&self, arguments: &[&str], input: Stdio) -> io::Result<Running> {
+        let mut command = Command::new(&self.program);
+        command
+            .env_clear()
+            .env("GIT_DIR", self.stand_in.path())
+            .env("GIT_OBJECT_DIRECTORY", self.gitdir.join("objects"));
+        command.env("GIT_SHALLOW_FILE", self.gitdir.join("shallow"));
+        command.envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_NO_REPLACE_OBJECTS", "1")]);
+        command.current_dir(self.stand_in.path()).args(arguments);
+        let mut child = command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        Ok(Running { child, output, deadline: Instant::now() + PATIENCE, _stand_in: self.stand_in.clone() })
+    }
+
+    /// What it prints, and whether it succeeded.
+    pub fn output(&self, arguments: &[&str], input: &str) -> io::Result<(Vec<u8>, bool)> {
+        let mut listed = tempfile::tempfile_in(self.stand_in.path())?;
+        listed.write_all(input.as_bytes()).and_then(|()| listed.rewind())?;
+        let (mut running, mut output) = (self.start(arguments, listed.into())?, Vec::new());
+        let length = running.by_ref().take(MAX_OUTPUT_BYTES).read_to_end(&mut output)?;
+        let is_whole = (length as u64) < MAX_OUTPUT_BYTES && running.child.wait()?.success();
+        Ok((output, is_whole))
+    }
+
+    /// Of our side, the base and their side. `None` if they conflict.
+    pub fn merge(&self, sides: [&[u8]; 3]) -> io::Result<Option<Vec<u8>>> {
+        let names = ["ours", "base", "theirs"];
+        for (name, text) in names.iter().zip(sides) {
+            std::fs::write(self.stand_in.path().join(name), text)?;
+        }
+        let (merged, is_clean) = self.output(&[&["merge-file", "-p"], &names[..]].concat(), "")?;
+        Ok(is_clean.then_some(merged))
+    }
+}
+
+impl Read for Running {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = Timespec::try_from(self.deadline.saturating_duration_since(Instant::now())).ok();
+        match poll(&mut [PollFd::new(&self.output.as_fd(), PollFlags::IN)], left.as_ref())? {
+            0 => Err(io::ErrorKind::TimedOut.into()),
+            _ => self.output.read(buffer),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,208 @@
+//! Decides `unless committed`: whether a commit that no sandbox made has some content at some path.
+//!
+//! A sandbox can write all of a repository, so nothing in it is believed. `tips` keeps a record, outside every
+//! sandbox's reach, of the refs that sandboxes moved. `objects` follows the other refs, and checks each object's hash.
+
+mod git;
+mod objects;
+mod record;
+mod refs;
+mod tips;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use aee_layout::{Places, Rules, common_directory, gitdir_at};
+
+use crate::git::Git;
+pub use crate::git::find_git;
+pub use crate::objects::Kind;
+use crate::objects::{Objects, Version, blob_id};
+use crate::record::{Locked, Store};
+use crate::tips::Run;
+pub use crate::tips::local_remotes;
+
+/// The versions of a file that are tried, two at a time, as the other sides of a merge.
+const MAX_MERGED_VERSIONS: usize = 8;
+
+/// One run's questions about the workspace's repositories. Nothing is read until the first.
+pub struct History {
+    places: Places,
+    rules: Rules,
+    store: Store,
+    run: Mutex<Run>,
+    /// What git last removed at each protected path, which is its own side of a merge.
+    removed: Mutex<HashMap<PathBuf, Vec<u8>>>,
+}
+
+/// A path as one repository names it.
+struct Tracked {
+    /// The one with the objects and refs.
+    gitdir: PathBuf,
+    checkout: PathBuf,
+    name: PathBuf,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl History {
+    /// `is_read_only` says whether the sandbox can read a file of the host's, and not write it.
+    pub fn new(places: Places, rules: Rules, is_read_only: impl Fn(&Path) -> bool + Send + 'static) -> Self {
+        let (store, run) = (Store::new(&places.home), Mutex::new(Run::new(Box::new(is_read_only))));
+        Self { places, rules, store, run, removed: Mutex::default() }
+    }
+
+    /// Whether git may put `content` at `path`.
+    pub fn has_file(&self, path: &Path, kind: Kind, content: &[u8]) -> io::Result<bool> {
+        let Some(tracked) = self.tracked(path) else { return Ok(false) };
+        let ids = ids_of(content, &tracked.gitdir);
+        let mut seen = self.store.lock()?.load(&tracked.gitdir)?.seen_at(path);
+        // What the user has in the workspace may go to the same place in another checkout of its repository.
+        let own = self.places.workspace.join(&tracked.name);
+        if self.tracked(&own).is_some_and(|main| main.gitdir == tracked.gitdir && own != path) {
+            seen.extend(self.store.lock()?.load(&tracked.gitdir)?.seen_at(&own));
+            seen.extend(tips::on_disk(&own, &tracked.gitdir));
+        }
+        let mut versions = Vec::new();
+        let is_wanted = |version: &Version| ids.contains(&version.id) && version.kind.covers(kind);
+        let is_known = seen.iter().any(is_wanted)
+            || self.search(&tracked, &mut |version| {
+                versions.extend((versions.len() < MAX_MERGED_VERSIONS).then(|| version.clone()));
+                is_wanted(version)
+            })?
+            || (kind != Kind::Link && self.is_a_merge(&tracked, path, (kind, content), &seen, &versions)?);
+        if is_known {
+            self.remember(&tracked, path, kind, content)?;
+        }
+        Ok(is_known)
+    }
+
+    /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must have a copy.
+    pub fn may_remove(&self, path: &Path, kind: Kind, content: &[u8]) -> io::Result<bool> {
+        for tracked in self.tracked(path).into_iter().chain(self.in_a_worktree_being_removed(path)) {
+            let (ids, mut objects) = (ids_of(content, &tracked.gitdir), self.objects(&tracked.gitdir)?);
+            if ids.iter().any(|id| objects.blob(id).is_some())
+                && self.search(&tracked, &mut |version| version.kind != Kind::Directory)?
+            {
+                self.remember(&tracked, path, kind, content)?;
+                lock(&self.removed).insert(path.to_owned(), content.to_vec());
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn has_directory(&self, path: &Path) -> io::Result<bool> {
+        let Some(tracked) = self.tracked(path) else { return Ok(false) };
+        let was_there = self.store.lock()?.load(&tracked.gitdir)?.has_seen_under(path);
+        Ok(was_there || self.search(&tracked, &mut |version| version.kind == Kind::Directory)?)
+    }
+
+    /// In the nearest checkout around it.
+    fn tracked(&self, path: &Path) -> Option<Tracked> {
+        let mut checkouts =
+            path.ancestors().skip(1).take_while(|above| above.starts_with(&self.places.workspace));
+        let checkout = checkouts.find(|above| above.join(".git").symlink_metadata().is_ok())?;
+        let (gitdir, name) =
+            (common_directory(&gitdir_at(checkout)), path.strip_prefix(checkout).ok()?.to_owned());
+        // The record follows no other repositories.
+        let is_followed = self.places.repository.directories().contains(&gitdir)
+            || (self.rules.protects_repository(&gitdir) && gitdir.join("config").is_file());
+        is_followed.then(|| Tracked { gitdir, checkout: checkout.to_owned(), name })
+    }
+
+    /// `git worktree remove` may delete the worktree's `.git` before the rest.
+    fn in_a_worktree_being_removed(&self, path: &Path) -> Option<Tracked> {
+        let gitdir = self.places.repository.directories().last()?;
+        let checkout_of = |entry: std::fs::DirEntry| {
+            let way_back = String::from_utf8(refs::read_small(&entry.path().join("gitdir"))?).ok()?;
+            Some(aee_layout::resolve(entry.path().join(way_back.trim_end()).parent()?).path)
+        };
+        let checkouts = std::fs::read_dir(gitdir.join("worktrees")).ok()?.flatten().filter_map(checkout_of);
+        let checkout = checkouts.filter(|checkout| path.starts_with(checkout)).max()?;
+        Some(Tracked {
+            gitdir: gitdir.clone(),
+            name: path.strip_prefix(&checkout).ok()?.to_owned(),
+            checkout,
+        })
+    }
+
+    /// Shows `visit` each version of the path that no sandbox wrote, newest first, until it returns true.
+    fn search(&self, tracked: &Tracked, visit: &mut dyn FnMut(&Version) -> bool) -> io::Result<bool> {
+        let (mut tips, authored) = {
+            let locked = self.store.lock()?;
+            (self.look(&locked, &tracked.gitdir)?.tips(), locked.authored()?)
+        };
+        // A submodule's commit is as good as the commit that names it.
+        if let Some(above) = self.tracked(&tracked.checkout).filter(|above| above.gitdir != tracked.gitdir) {
+            self.search(&above, &mut |version| {
+                tips.extend((version.kind == Kind::Submodule).then(|| version.id.clone()));
+                false
+            })?;
+        }
+        let is_users =
+            |version: &Version| !authored.contains(&record::authored_file(&version.id, &tracked.name));
+        Ok(self
+            .objects(&tracked.gitdir)?
+            .search(tips, &tracked.name, |version| is_users(version) && visit(version)))
+    }
+
+    /// Whether git gets `content` by merging, without a conflict, what was at `path` with two versions that are known.
+    fn is_a_merge(
+        &self,
+        tracked: &Tracked,
+        path: &Path,
+        (kind, content): (Kind, &[u8]),
+        seen: &[Version],
+        committed: &[Version],
+    ) -> io::Result<bool> {
+        let Some(ours) = lock(&self.removed).get(path).cloned() else { return Ok(false) };
+        let (mut objects, git) = (self.objects(&tracked.gitdir)?, self.git(&tracked.gitdir)?);
+        let mut known: Vec<_> = seen.iter().take(MAX_MERGED_VERSIONS / 2).chain(committed).collect();
+        known.retain(|version| version.kind.covers(kind));
+        known.sort_by_key(|version| &version.id);
+        known.dedup_by_key(|version| &version.id);
+        let texts: Vec<_> = known.iter().filter_map(|version| objects.blob(&version.id)).collect();
+        for (base, theirs) in texts.iter().flat_map(|base| texts.iter().map(move |theirs| (base, theirs))) {
+            if base != theirs
+                && *base != ours
+                && git.merge([&ours, base, theirs])?.is_some_and(|merged| merged == content)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// What has been at a protected path may come back to it, as after a stash or from another branch.
+    fn remember(&self, tracked: &Tracked, path: &Path, kind: Kind, content: &[u8]) -> io::Result<()> {
+        let locked: Locked<'_> = self.store.lock()?;
+        let mut record = locked.load(&tracked.gitdir)?;
+        for id in ids_of(content, &tracked.gitdir) {
+            record.see(path, Version { kind, id });
+        }
+        locked.save(&tracked.gitdir, &record)
+    }
+
+    fn git(&self, gitdir: &Path) -> io::Result<Git> {
+        Git::new(&self.places.workspace, &self.store.path, gitdir)
+    }
+
+    fn objects(&self, gitdir: &Path) -> io::Result<Objects> {
+        Objects::open(&self.git(gitdir)?)
+    }
+}
+
+/// As it is, and with the line ends that git may have converted.
+fn ids_of(content: &[u8], gitdir: &Path) -> Vec<String> {
+    let id_bytes = aee_layout::object_id_bytes(gitdir);
+    let lines = content.split_inclusive(|byte| *byte == b'\n');
+    let unix = lines.flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]));
+    let mut ids = vec![blob_id(content, id_bytes), blob_id(&unix.collect::<Vec<_>>().concat(), id_bytes)];
+    ids.dedup();
+    ids
+}

@@ -1,0 +1,159 @@
+//! What is kept of repositories from one run to the next. `docs/formats.md` has the format.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use aee_layout::label;
+use serde::{Deserialize, Serialize};
+
+use crate::objects::Version;
+
+const FORMAT: u32 = 1;
+const MAX_EARLIER_TIPS: usize = 2_000;
+const MAX_VERSIONS_OF_A_PATH: usize = 32;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    /// For each ref, the last value that no sandbox gave it.
+    pub trusted: BTreeMap<String, String>,
+    /// Other commits that no sandbox made, oldest first: what refs held before, and what the user's remotes offered.
+    earlier: Vec<String>,
+    /// Values that a sandbox gave to refs of this repository.
+    pub suspect: BTreeSet<String>,
+    /// The files of refs that a sandbox has written, and may write again.
+    pub pending: BTreeSet<Pending>,
+    pub added_remotes: BTreeSet<String>,
+    /// What has been at each protected path, newest first.
+    seen: BTreeMap<String, Vec<Version>>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Pending {
+    pub run: String,
+    /// A file or directory, from the git directory. Empty for all of it.
+    pub place: String,
+}
+
+impl Record {
+    /// The likeliest first.
+    pub fn tips(&self) -> Vec<String> {
+        let (tags, others): (Vec<_>, Vec<_>) =
+            self.trusted.iter().partition(|(name, _)| name.starts_with("refs/tags/"));
+        let id = |(_, id): (&String, &String)| id.clone();
+        others
+            .into_iter()
+            .map(id)
+            .chain(self.earlier.iter().rev().cloned())
+            .chain(tags.into_iter().map(id))
+            .collect()
+    }
+
+    pub fn keep_trusting(&mut self, ids: impl IntoIterator<Item = String>) {
+        let mut known: HashSet<_> = self.earlier.iter().cloned().collect();
+        self.earlier.extend(ids.into_iter().filter(|id| known.insert(id.clone())));
+        self.earlier.drain(..self.earlier.len().saturating_sub(MAX_EARLIER_TIPS));
+    }
+
+    pub fn seen_at(&self, path: &Path) -> Vec<Version> {
+        self.seen.get(&*path.to_string_lossy()).cloned().unwrap_or_default()
+    }
+
+    pub fn has_seen_under(&self, directory: &Path) -> bool {
+        self.seen
+            .keys()
+            .any(|path| Path::new(path).parent().is_some_and(|above| above.starts_with(directory)))
+    }
+
+    pub fn see(&mut self, path: &Path, version: Version) {
+        let Some(path) = path.to_str() else { return };
+        let versions = self.seen.entry(path.to_owned()).or_default();
+        versions.retain(|known| *known != version);
+        versions.insert(0, version);
+        versions.truncate(MAX_VERSIONS_OF_A_PATH);
+    }
+}
+
+/// The line that says that a sandbox's commit has this blob under this name.
+pub fn authored_file(id: &str, name: &Path) -> String {
+    format!("{id} {}", label(name, name.as_os_str().as_encoded_bytes()))
+}
+
+pub struct Store {
+    pub path: PathBuf,
+}
+
+/// No other run reads or writes the store meanwhile.
+pub struct Locked<'a> {
+    path: &'a Path,
+    _lock: File,
+}
+
+impl Store {
+    pub fn new(home: &Path) -> Self {
+        Self { path: aee_layout::state_directory(home).join("git") }
+    }
+
+    pub fn lock(&self) -> io::Result<Locked<'_>> {
+        for part in ["repositories", "runs"] {
+            aee_layout::create_private(&self.path.join(part))?;
+        }
+        let lock = File::options().create(true).append(true).open(self.path.join("lock"))?;
+        lock.lock().map(|()| Locked { path: &self.path, _lock: lock })
+    }
+}
+
+impl Locked<'_> {
+    pub fn load(&self, gitdir: &Path) -> io::Result<Record> {
+        let record: Record = match std::fs::read(self.file_of(gitdir)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(Record { format: FORMAT, ..Record::default() });
+            }
+            read => serde_json::from_slice(&read?)?,
+        };
+        let newer = || io::Error::other(format!("{} is from a newer aee", self.file_of(gitdir).display()));
+        Some(record).filter(|record| record.format == FORMAT).ok_or_else(newer)
+    }
+
+    pub fn save(&self, gitdir: &Path, record: &Record) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(self.path)?;
+        file.write_all(&serde_json::to_vec(record)?)?;
+        Ok(file.persist(self.file_of(gitdir)).map(drop)?)
+    }
+
+    fn file_of(&self, gitdir: &Path) -> PathBuf {
+        let name = label(gitdir.parent().unwrap_or(gitdir), gitdir.as_os_str().as_encoded_bytes());
+        self.path.join("repositories").join(name).with_added_extension("json")
+    }
+
+    /// The commits and the protected files that sandboxes wrote, in any repository. So a copy or a push launders nothing.
+    pub fn authored(&self) -> io::Result<HashSet<String>> {
+        match std::fs::read_to_string(self.path.join("authored")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HashSet::new()),
+            read => Ok(read?.lines().map(str::to_owned).collect()),
+        }
+    }
+
+    pub fn add_authored(&self, lines: &[String]) -> io::Result<()> {
+        // A line that a full disk cut short must not swallow the next.
+        let text: String = lines.iter().map(|line| format!("\n{line}")).collect();
+        File::options().create(true).append(true).open(self.path.join("authored"))?.write_all(text.as_bytes())
+    }
+
+    /// The run counts as going on for as long as the result is open.
+    pub fn announce(&self, run: &str) -> io::Result<File> {
+        let file = File::create(self.path.join("runs").join(run))?;
+        file.lock().map(|()| file)
+    }
+
+    pub fn has_ended(&self, run: &str) -> bool {
+        let file = self.path.join("runs").join(run);
+        let goes_on = File::open(&file).is_ok_and(|file| file.try_lock().is_err());
+        if !goes_on {
+            let _ = std::fs::remove_file(file);
+        }
+        !goes_on
+    }
+}

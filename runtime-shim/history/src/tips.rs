@@ -1,0 +1,304 @@
+//! Sorts the values of refs into the user's and the sandboxes'.
+//!
+//! Before a sandbox first writes a ref's file, all refs are looked at and that file becomes pending. Until that
+//! sandbox has ended, each new value in a pending file is taken for the sandbox's. Any other is the user's.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use aee_layout::{Places, Remote};
+use aee_plan::Access;
+
+use crate::objects::{Kind, Version, blob_id};
+use crate::record::{Locked, Pending, Record, authored_file};
+use crate::refs::{self, Ref};
+use crate::{History, lock};
+
+const MAX_COMMITS_LISTED: &str = "--max-count=5000";
+const MAX_OFFERED: usize = 100_000;
+
+pub struct Run {
+    name: String,
+    /// Shows other runs that this one goes on.
+    announcement: Option<File>,
+    has_ended: bool,
+    /// Each git directory, with a place in it that this run has written.
+    written: BTreeSet<(PathBuf, String)>,
+    /// What the gateway saw repositories offer, by `address`.
+    offered: HashSet<(String, String)>,
+    pushed: BTreeSet<String>,
+    is_read_only: Box<dyn Fn(&Path) -> bool + Send>,
+}
+
+impl Run {
+    pub fn new(is_read_only: Box<dyn Fn(&Path) -> bool + Send>) -> Self {
+        let (announcement, has_ended, written, offered, pushed) = Default::default();
+        let name = format!("{:016x}", RandomState::new().hash_one(()));
+        Self { name, announcement, has_ended, written, offered, pushed, is_read_only }
+    }
+}
+
+impl History {
+    /// Call before the sandbox writes `place` in `gitdir`. An empty one is all of the directory.
+    pub fn before_refs_change(&self, gitdir: &Path, place: &Path) -> io::Result<()> {
+        let before = self.store.lock().and_then(|locked| Ok((self.look(&locked, gitdir)?, locked)));
+        let (mut run, place) = (lock(&self.run), place.to_string_lossy().into_owned());
+        // Even if the record cannot be written now, the next look goes by this.
+        run.written.insert((gitdir.to_owned(), place.clone()));
+        let (mut record, locked) = before?;
+        if run.announcement.is_none() {
+            run.announcement = Some(locked.announce(&run.name)?);
+        }
+        record.pending.insert(Pending { run: run.name.clone(), place });
+        locked.save(gitdir, &record)
+    }
+
+    /// What such a remote holds may be the sandbox's own work, whoever fetches it.
+    pub fn before_remote_is_added(&self, gitdir: &Path, name: &str) -> io::Result<()> {
+        let locked = self.store.lock()?;
+        let mut record = self.look(&locked, gitdir)?;
+        record.added_remotes.insert(name.to_owned());
+        locked.save(gitdir, &record)
+    }
+
+    /// The repository at `url` has said that its branches are at these commits.
+    pub fn offered(&self, url: &str, ids: &[String]) -> io::Result<()> {
+        let (address, mut run) = (address(url), lock(&self.run));
+        let room = MAX_OFFERED.saturating_sub(run.offered.len());
+        let Some(gitdir) = self.own_gitdir().filter(|gitdir| gitdir.is_dir()) else {
+            run.offered.extend(ids.iter().take(room).map(|id| (address.clone(), id.clone())));
+            return Ok(());
+        };
+        drop(run);
+        // First, so that what the sandbox has committed is known for its own when it comes back.
+        let locked = self.store.lock()?;
+        self.look(&locked, gitdir)?;
+        lock(&self.run).offered.extend(ids.iter().take(room).map(|id| (address.clone(), id.clone())));
+        self.look(&locked, gitdir).map(drop)
+    }
+
+    /// Call before a push of the commits is sent.
+    pub fn pushing(&self, ids: &[String]) -> io::Result<()> {
+        lock(&self.run).pushed.extend(ids.iter().map(|id| id.to_ascii_lowercase()));
+        self.own_gitdir().map_or(Ok(()), |gitdir| self.look(&self.store.lock()?, gitdir).map(drop))
+    }
+
+    /// Call when nothing inside is left running.
+    pub fn finish(&self) -> io::Result<()> {
+        let gitdirs: BTreeSet<_> = {
+            let mut run = lock(&self.run);
+            run.has_ended = true;
+            run.written.iter().map(|(gitdir, _)| gitdir.clone()).collect()
+        };
+        if gitdirs.is_empty() {
+            return Ok(());
+        }
+        let locked = self.store.lock()?;
+        let looks: Vec<_> = gitdirs.iter().map(|gitdir| self.look(&locked, gitdir).map(drop)).collect();
+        let mut run = lock(&self.run);
+        run.announcement = None;
+        locked.has_ended(&run.name);
+        looks.into_iter().collect()
+    }
+
+    fn own_gitdir(&self) -> Option<&Path> {
+        self.places.repository.directories().last().map(PathBuf::as_path)
+    }
+
+    /// Brings the record of `gitdir` up to date.
+    pub(crate) fn look(&self, locked: &Locked<'_>, gitdir: &Path) -> io::Result<Record> {
+        let mut vouched = HashSet::new();
+        // A commit that is the user's in the workspace's repository is so in a clone or a remote too.
+        if let Some(own) = self.own_gitdir().filter(|own| *own != gitdir) {
+            vouched.extend(self.look_at_one(locked, own, &self.fetched(locked, own)?)?.tips());
+        }
+        vouched.extend(self.fetched(locked, gitdir)?);
+        self.look_at_one(locked, gitdir, &vouched)
+    }
+
+    /// The commits that the user's remotes of `gitdir` have.
+    fn fetched(&self, locked: &Locked<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
+        let (added, mut ids) = (locked.load(gitdir)?.added_remotes, HashSet::new());
+        let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
+        let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
+        for remote @ Remote { name, url } in &aee_layout::remotes(gitdir) {
+            let is_users = !is_the_sandboxs && !added.contains(name);
+            match remote.gitdir(checkout) {
+                Some(local)
+                    if self.is_beyond_the_sandbox(&local)
+                        || (is_users && local_remotes(&self.places).contains(&local)) =>
+                {
+                    let own = self.own_gitdir().map(|own| self.sort_refs(locked, own, None)).transpose()?;
+                    let vouched = own.iter().flat_map(|(record, _)| record.tips()).collect();
+                    ids.extend(self.look_at_one(locked, &local, &vouched)?.trusted.into_values());
+                }
+                None if is_users => {
+                    let (run, wanted) = (lock(&self.run), address(url));
+                    let offered =
+                        run.offered.iter().filter(|(from, id)| *from == wanted && !run.pushed.contains(id));
+                    ids.extend(offered.map(|(_, id)| id.clone()));
+                }
+                _ => {}
+            }
+        }
+        Ok(ids)
+    }
+
+    /// Only a repository that the sandbox can read, and has no way to write.
+    fn is_beyond_the_sandbox(&self, gitdir: &Path) -> bool {
+        gitdir.join("objects").is_dir()
+            && ["refs", "refs/heads", "packed-refs"]
+                .iter()
+                .all(|name| (lock(&self.run).is_read_only)(&gitdir.join(name)))
+    }
+
+    /// `vouched` are commits that count as the user's unless a sandbox is known to have made them.
+    fn look_at_one(
+        &self,
+        locked: &Locked<'_>,
+        gitdir: &Path,
+        vouched: &HashSet<String>,
+    ) -> io::Result<Record> {
+        let (mut record, sandboxes) = self.sort_refs(locked, gitdir, Some(vouched))?;
+        let is_shared = Some(gitdir) == self.own_gitdir()
+            || local_remotes(&self.places).iter().any(|remote| remote == gitdir);
+        if !is_shared {
+            record.suspect.extend(sandboxes);
+        } else if !sandboxes.is_empty() {
+            let files = self.files_written(gitdir, &sandboxes, &record);
+            locked.add_authored(&[sandboxes, files].concat())?;
+        }
+        if gitdir.is_dir() && record != locked.load(gitdir)? || record.pending != locked.load(gitdir)?.pending
+        {
+            locked.save(gitdir, &record)?;
+        }
+        Ok(record)
+    }
+
+    /// Returns the record with the user's new values, and the sandboxes' new values. It saves nothing.
+    fn sort_refs(
+        &self,
+        locked: &Locked<'_>,
+        gitdir: &Path,
+        vouched: Option<&HashSet<String>>,
+    ) -> io::Result<(Record, Vec<String>)> {
+        let (mut record, authored) = (locked.load(gitdir)?, locked.authored()?);
+        // Asked first, so that a run that ends during the look is still pending after it.
+        let run = lock(&self.run);
+        let has_ended = |other: &str| if other == run.name { run.has_ended } else { locked.has_ended(other) };
+        let ended: Vec<_> =
+            record.pending.iter().filter(|pending| has_ended(&pending.run)).cloned().collect();
+        let written = run.written.iter().filter(|(own, _)| own == gitdir).map(|(_, place)| place);
+        let places: Vec<_> =
+            record.pending.iter().map(|pending| &pending.place).chain(written).map(PathBuf::from).collect();
+        let pushed =
+            run.pushed.iter().filter(|_| Some(gitdir) == self.own_gitdir()).cloned().collect::<Vec<_>>();
+        drop(run);
+
+        let refs = refs::read(gitdir, || self.git(gitdir))?;
+        let is_a_sandboxs = |name: &str, Ref { file, is_linked, .. }: &Ref| {
+            let remote = name.strip_prefix("refs/remotes/").unwrap_or_default();
+            *is_linked
+                || places.iter().any(|place| file.starts_with(place) || Path::new(name).starts_with(place))
+                || record.added_remotes.iter().any(|added| Path::new(remote).starts_with(added))
+        };
+        let (theirs, users): (Vec<_>, Vec<_>) = refs.iter().partition(|(name, one)| is_a_sandboxs(name, one));
+        let mut replaced: Vec<_> =
+            record.trusted.extract_if(.., |name, _| !refs.contains_key(name)).map(|(_, id)| id).collect();
+        for (name, Ref { id, .. }) in users {
+            if !authored.contains(id) && !record.suspect.contains(id) {
+                replaced.extend(record.trusted.insert(name.clone(), id.clone()).filter(|old| old != id));
+            }
+        }
+        let mut known: HashSet<_> = record.tips().into_iter().chain(replaced.iter().cloned()).collect();
+        let vouched =
+            vouched.into_iter().flatten().filter(|id| !authored.contains(*id) && known.insert((*id).clone()));
+        replaced.extend(vouched.cloned().collect::<Vec<_>>());
+        record.keep_trusting(replaced);
+
+        let values = theirs.iter().map(|(_, one)| one.id.clone()).chain(pushed);
+        let new: BTreeSet<_> = values.filter(|id| !known.contains(id) && !authored.contains(id)).collect();
+        // A ref with another name can be changed by a later sandbox unnoticed, and then be packed by the user.
+        let is_linked =
+            |place: &str| theirs.iter().any(|(_, one)| one.is_linked && one.file.starts_with(place));
+        record.pending.retain(|pending| !ended.contains(pending) || is_linked(&pending.place));
+        Ok((record, new.into_iter().collect()))
+    }
+
+    /// The protected files that the commits up to `tips` bring, so that a commit of the user's on top launders none.
+    fn files_written(&self, gitdir: &Path, tips: &[String], record: &Record) -> Vec<String> {
+        let input: String = tips
+            .iter()
+            .cloned()
+            .chain(record.tips().iter().map(|id| format!("^{id}")))
+            .map(|line| line + "\n")
+            .collect();
+        let arguments = [
+            "log",
+            "--ignore-missing",
+            "--stdin",
+            "--format=",
+            "--raw",
+            "-z",
+            "-c",
+            "--no-abbrev",
+            "--no-renames",
+            "--root",
+        ];
+        let listed = self
+            .git(gitdir)
+            .and_then(|git| git.output(&[&arguments[..], &[MAX_COMMITS_LISTED]].concat(), &input));
+        let (output, _) = listed.unwrap_or_default();
+        let mut fields =
+            output.split(|byte| *byte == 0).map(<[u8]>::trim_ascii_start).filter(|field| !field.is_empty());
+        let mut lines = BTreeSet::new();
+        while let Some((change, name)) = fields.next().zip(fields.next()) {
+            let (change, name) =
+                (String::from_utf8_lossy(change), Path::new(std::ffi::OsStr::from_bytes(name)));
+            let (id, path) =
+                (change.rsplit(' ').nth(1).unwrap_or_default(), self.places.workspace.join(name));
+            // What the user has, or had, at that path is the user's, whoever committed it.
+            let is_users = || {
+                record
+                    .seen_at(&path)
+                    .into_iter()
+                    .chain(on_disk(&path, gitdir))
+                    .any(|version| version.id == id)
+            };
+            if self.rules.taken(&path).has(Access::WRITE) && !is_users() {
+                lines.insert(authored_file(id, name));
+            }
+        }
+        lines.into_iter().collect()
+    }
+}
+
+/// The git directories of the workspace's remotes that are on this machine.
+pub fn local_remotes(places: &Places) -> Vec<PathBuf> {
+    places.repository.remotes().iter().filter_map(|remote| remote.gitdir(&places.workspace)).collect()
+}
+
+/// The plain file that is at `path` now.
+pub fn on_disk(path: &Path, gitdir: &Path) -> Option<Version> {
+    let found = path
+        .symlink_metadata()
+        .ok()
+        .filter(|found| found.is_file() && aee_layout::resolve(path).links.is_empty())?;
+    let kind = if found.permissions().mode() & 0o100 == 0 { Kind::File } else { Kind::Program };
+    Some(Version { kind, id: blob_id(&refs::read_small(path)?, aee_layout::object_id_bytes(gitdir)) })
+}
+
+/// The host and the path, which a repository's addresses for HTTP and for SSH have in common.
+fn address(url: &str) -> String {
+    let (host, path) = match url.split_once("://") {
+        Some((_, rest)) => rest.split_once('/').unwrap_or((rest, "")),
+        None => url.split_once(':').unwrap_or((url, "")),
+    };
+    let host = host.rsplit('@').next().and_then(|host| host.split(':').next()).unwrap_or_default();
+    format!("{host}/{}", path.trim_matches('/').trim_end_matches(".git")).to_ascii_lowercase()
+}

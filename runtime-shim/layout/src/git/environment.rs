@@ -1,0 +1,121 @@
+//! Keeps git usable around files that it cannot read.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aee_plan::{Effect, FileRule, Pattern, Segment};
+use rustix::fs::ResolveFlags;
+
+use super::config::path_value;
+use super::{index, open_regular, open_resolving, small_text};
+use crate::places::Places;
+
+/// Where the sandbox's own git excludes are. /dev is the one directory that is always ours.
+pub const EXCLUDES: &str = "/dev/aee/git-excludes";
+/// About 5,000 files. Reading a larger index would make a launch depend on the size of the tree.
+const MAX_INDEX_BYTES: u64 = 512 << 10;
+
+/// The files in the workspace's index that `is_wanted` picks.
+pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let (repository, mut bytes, mut found) = (&places.repository, Vec::new(), Vec::new());
+    let file = repository.directories.first().and_then(|gitdir| open_regular(&gitdir.join("index")));
+    if let Some(mut file) =
+        file.filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_INDEX_BYTES))
+    {
+        let _ = file.by_ref().take(MAX_INDEX_BYTES).read_to_end(&mut bytes);
+    }
+    index::files(&bytes, repository.config.hash_bytes(), |name| {
+        found.extend(Some(places.workspace.join(OsStr::from_bytes(name))).filter(|path| is_wanted(path)));
+    });
+    found
+}
+
+/// The patterns of `hiding` as git spells them, and then the user's own excludes if `is_readable`.
+/// `None` if no pattern reaches into the workspace.
+pub fn excludes(
+    places: &Places,
+    hiding: &[&FileRule],
+    is_readable: impl Fn(&Path) -> bool,
+) -> Option<Vec<u8>> {
+    let spelt =
+        |patterns: &[Pattern]| Vec::from_iter(patterns.iter().flat_map(|path| in_workspace(path, places)));
+    let mut text = String::new();
+    for rule in hiding {
+        let (hidden, shown) = match rule.effect {
+            Effect::Deny => (spelt(&rule.paths), spelt(&rule.except)),
+            Effect::Allow => (spelt(&rule.except), Vec::new()),
+        };
+        text.extend(hidden.iter().map(|pattern| format!("{pattern}\n")));
+        text.extend(shown.iter().map(|pattern| format!("!{pattern}\n!{pattern}/**\n")));
+    }
+    if text.is_empty() {
+        return None;
+    }
+    let set = places.repository.config.values("core.excludesfile").next_back();
+    let own = set.map_or_else(
+        || super::settings_directory(&places.home).join("ignore"),
+        |value| path_value(value, &places.workspace, &places.home),
+    );
+    let own = crate::links::resolve(&own).path;
+    // Another sandbox may have put a link there since.
+    let file = open_resolving(&own, ResolveFlags::NO_SYMLINKS).filter(|_| is_readable(&own));
+    text.extend(file.and_then(|file| small_text(file, &own)));
+    Some(text.into_bytes())
+}
+
+/// What is left of `pattern` once it has matched the workspace's own path, in each way that it can.
+fn in_workspace(pattern: &Pattern, places: &Places) -> Vec<String> {
+    let mut found = Vec::new();
+    for (start, rest) in places.expand(pattern, Effect::Deny) {
+        let name = |name: &OsStr| Segment::Name(name.to_string_lossy().into_owned());
+        let whole: Vec<_> = start.iter().skip(1).map(name).chain(rest.iter().cloned()).collect();
+        let mut tails = vec![whole.as_slice()];
+        for name in places.workspace.iter().skip(1) {
+            tails = tails.into_iter().flat_map(|tail| after(tail, name)).collect();
+            tails.sort_by_key(|tail| tail.len());
+            tails.dedup();
+        }
+        found.extend(
+            tails
+                .into_iter()
+                .filter(|tail| !tail.is_empty())
+                .map(|tail| tail.iter().map(for_git).collect::<String>()),
+        );
+    }
+    found
+}
+
+fn after<'a>(pattern: &'a [Segment], name: &OsStr) -> Vec<&'a [Segment]> {
+    match pattern.split_first() {
+        Some((Segment::AnyDepth, rest)) => [after(rest, name), vec![pattern]].concat(),
+        Some((Segment::Name(own), rest)) if *own == name.to_string_lossy() => vec![rest],
+        Some((Segment::Glob(glob), rest)) if glob.matches(name.as_bytes()) => vec![rest],
+        _ => Vec::new(),
+    }
+}
+
+fn for_git(segment: &Segment) -> String {
+    let escape = |c: char| match c {
+        '\n' | '\r' => "?".to_owned(),
+        '*' | '?' | '[' | '\\' | ' ' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    let literal = |text: &String| text.chars().map(escape).collect::<String>();
+    match segment {
+        Segment::Name(name) => format!("/{}", literal(name)),
+        Segment::Glob(glob) => format!("/{}", glob.0.iter().map(literal).collect::<Vec<_>>().join("*")),
+        Segment::AnyDepth => "/**".to_owned(),
+    }
+}
+
+/// Adds a setting to the command's environment, after any that it has.
+pub fn set_for_git(environment: &mut BTreeMap<OsString, OsString>, key: &str, value: &str) {
+    let count = environment.entry("GIT_CONFIG_COUNT".into()).or_default();
+    let index = count.to_str().and_then(|count| count.parse::<u16>().ok()).map_or(0, u32::from);
+    *count = (index + 1).to_string().into();
+    environment.insert(format!("GIT_CONFIG_KEY_{index}").into(), key.into());
+    environment.insert(format!("GIT_CONFIG_VALUE_{index}").into(), value.into());
+}

@@ -1,0 +1,211 @@
+//! Tells a harmless version of one of git's own files from one that would make git run something.
+//!
+//! This is the meaning of `unless harmless` and `if harmful`. What the old version already held is the user's, and may stay.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use aee_plan::quote;
+
+use super::{config, index, object_id_bytes, settings};
+use crate::links::resolve;
+use crate::places::Places;
+use crate::rules::Rules;
+
+const BUILT_IN_STRATEGIES: [&str; 7] = ["", "octopus", "ort", "ours", "recursive", "resolve", "subtree"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GitFile {
+    Config,
+    Index,
+    RebaseSteps,
+    RebaseStrategy,
+    SequencerOptions,
+    /// A `.git` that is a file, and names the git directory.
+    Pointer,
+    /// A linked worktree's `commondir`.
+    CommonDirectory,
+    /// A linked worktree's `gitdir`, which names its checkout.
+    WayBack,
+}
+
+pub struct Surroundings<'a> {
+    pub places: &'a Places,
+    pub rules: &'a Rules,
+    /// Whether the sandbox made this directory.
+    pub is_fresh: &'a dyn Fn(&Path) -> bool,
+    /// The remotes that the sandbox has added to this configuration.
+    pub own_remotes: &'a HashSet<String>,
+}
+
+impl GitFile {
+    pub fn at(path: &Path) -> Option<Self> {
+        Some(match path.file_name()?.to_str()?.to_ascii_lowercase().as_str() {
+            "config" | "config.worktree" => Self::Config,
+            "index" => Self::Index,
+            name if name.starts_with("sharedindex.") => Self::Index,
+            "git-rebase-todo" => Self::RebaseSteps,
+            "strategy" => Self::RebaseStrategy,
+            "opts" => Self::SequencerOptions,
+            ".git" => Self::Pointer,
+            "commondir" => Self::CommonDirectory,
+            "gitdir" => Self::WayBack,
+            _ => return None,
+        })
+    }
+
+    /// Git writes and removes it in the course of everyday work.
+    pub fn is_work_in_progress(self) -> bool {
+        matches!(self, Self::Index | Self::RebaseSteps | Self::RebaseStrategy | Self::SequencerOptions)
+    }
+
+    /// It ties a submodule or a linked worktree that is not the workspace to its repository, and goes when that is removed.
+    pub fn is_of_another_worktree(self, path: &Path, places: &Places) -> bool {
+        let above = path.parent().unwrap_or(path);
+        match self {
+            Self::Pointer => above != places.workspace,
+            _ => {
+                above.parent().is_some_and(|all| all.ends_with("worktrees"))
+                    && !places.repository.directories().iter().any(|own| own == above)
+            }
+        }
+    }
+
+    /// The error says what is harmful. The result has the remotes that a configuration gains.
+    pub fn judge(
+        self,
+        path: &Path,
+        old: Option<&[u8]>,
+        new: &[u8],
+        around: &Surroundings<'_>,
+    ) -> Result<Vec<String>, String> {
+        let directory = path.parent().unwrap_or(path);
+        let is_new_worktree = || {
+            directory.parent().is_some_and(|above| above.ends_with("worktrees"))
+                && (around.is_fresh)(directory)
+        };
+        let demand = |holds: bool, otherwise: &str| if holds { Ok(()) } else { Err(otherwise.to_owned()) };
+        match self {
+            _ if old == Some(new) => Ok(()),
+            Self::Config => return settings::judge(path, old.unwrap_or_default(), new, around),
+            Self::Index => judge_index(directory, old.unwrap_or_default(), new, around),
+            Self::RebaseSteps | Self::RebaseStrategy | Self::SequencerOptions => {
+                let known = self.commands(old.unwrap_or_default()).unwrap_or_default();
+                let commands = self.commands(new).ok_or("it is not as git writes it")?;
+                match commands.difference(&known).next() {
+                    Some(command) => Err(format!("git would run {} on continuing", quote(command))),
+                    None => Ok(()),
+                }
+            }
+            Self::Pointer => demand(
+                (directory != around.places.workspace || old.is_none())
+                    && points_at_a_protected_directory(directory, new, around),
+                "it would send git to a directory that no rule protects",
+            ),
+            Self::CommonDirectory => {
+                demand(is_new_worktree() && new == b"../..\n", "it would give git another configuration")
+            }
+            Self::WayBack => demand(
+                is_new_worktree() && new.trim_ascii_end().ends_with(b"/.git"),
+                "it would tie a worktree to another checkout",
+            ),
+        }
+        .map(|()| Vec::new())
+    }
+
+    /// What git would run on continuing. `None` if that cannot be told.
+    fn commands(self, bytes: &[u8]) -> Option<HashSet<String>> {
+        let text = String::from_utf8_lossy(bytes);
+        let strategy = |name: &str| {
+            (!BUILT_IN_STRATEGIES.contains(&name.trim())).then(|| format!("git-merge-{}", name.trim()))
+        };
+        Some(match self {
+            Self::RebaseStrategy => strategy(&text).into_iter().collect(),
+            Self::SequencerOptions => {
+                let (entries, is_understood) = config::parse(&text);
+                let named = entries.iter().filter(|entry| entry.key == "options.strategy");
+                is_understood.then(|| named.filter_map(|entry| strategy(&entry.value)).collect())?
+            }
+            _ => {
+                let steps = text.lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
+                steps
+                    .filter(|(step, _)| ["exec", "x"].contains(step))
+                    .map(|(_, command)| command.trim().to_owned())
+                    .collect()
+            }
+        })
+    }
+}
+
+/// `git init` copies these, and never runs them.
+pub fn is_sample_hook(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end == "sample")
+        && path.parent().is_some_and(|above| above.ends_with("hooks"))
+}
+
+/// `git status` runs in each submodule that an index names, and obeys its configuration.
+fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<(), String> {
+    // Git takes nothing else for an index. A branch can have the same name.
+    if !new.starts_with(b"DIRC") {
+        return Ok(());
+    }
+    let hash_bytes = object_id_bytes(gitdir);
+    let named = index::submodules(new, hash_bytes)
+        .ok_or("it is not as git writes an index, and could hide a submodule")?;
+    let is_protected = |name: &&Vec<u8>| {
+        let name = Path::new(OsStr::from_bytes(name));
+        // An entry of a split index that has no name takes one from the other half.
+        !name.as_os_str().is_empty()
+            && name.components().all(|part| matches!(part, Component::Normal(_)))
+            && around.rules.protects_repository(&around.places.workspace.join(name).join(".git"))
+    };
+    let mut unprotected = named.iter().filter(|name| !is_protected(name)).peekable();
+    let known = unprotected.peek().and_then(|_| index::submodules(old, hash_bytes)).unwrap_or_default();
+    match unprotected.find(|name| !known.contains(*name)) {
+        Some(name) => Err(format!(
+            "{} would be a submodule whose configuration no rule protects",
+            quote(&String::from_utf8_lossy(name))
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Only a submodule's or a worktree's directory will do, in a repository that cannot be swapped for another later.
+fn points_at_a_protected_directory(checkout: &Path, pointer: &[u8], around: &Surroundings<'_>) -> bool {
+    let named = pointer.strip_prefix(b"gitdir: ").map(|named| named.strip_suffix(b"\n").unwrap_or(named));
+    let Some(gitdir) = named
+        .filter(|named| !named.iter().any(u8::is_ascii_control))
+        .and_then(|named| plainly_joined(checkout, named))
+    else {
+        return false;
+    };
+    let stays = |top: &Path| {
+        around.places.repository.directories().iter().any(|own| own == top)
+            || (top.ends_with(".git") && top.parent().is_some_and(|above| checkout.starts_with(above)))
+            || (!(around.is_fresh)(top)
+                && top.join("config").is_file()
+                && around.rules.protects_repository(top))
+    };
+    let mut parts =
+        gitdir.ancestors().skip(1).filter(|above| above.ends_with("modules") || above.ends_with("worktrees"));
+    around.rules.protects_repository(&gitdir) && parts.any(|above| above.parent().is_some_and(stays))
+}
+
+/// `None` if the path has a link in it, or a `..` after a name that could become one.
+pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Option<PathBuf> {
+    let (mut joined, mut has_descended) = (start.to_owned(), false);
+    for part in Path::new(OsStr::from_bytes(path)).components() {
+        match part {
+            Component::ParentDir if has_descended => return None,
+            Component::ParentDir => drop(joined.pop()),
+            Component::CurDir => {}
+            _ => {
+                joined.push(part);
+                has_descended = true;
+            }
+        }
+    }
+    resolve(&joined).links.is_empty().then_some(joined)
+}

@@ -1,0 +1,158 @@
+//! Judges a change to git's configuration: no key may run a command, or redirect a remote of the user's.
+//!
+//! Only the keys that are listed here can be added, changed or removed. All others must stay as they are, in their order.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use aee_plan::quote;
+
+use super::Remote;
+use super::config::{Entry, parse};
+use super::harmless::{Surroundings, plainly_joined};
+
+/// Every key of these sections is harmless.
+const SECTIONS: [&str; 7] = ["advice", "color", "column", "i18n", "rerere", "status", "versionsort"];
+const KEYS: &str = "user.name user.email user.useconfigonly author.name author.email committer.name committer.email
+    core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.symlinks core.ignorecase
+    core.precomposeunicode core.autocrlf core.eol core.safecrlf core.quotepath core.sparsecheckout core.abbrev
+    core.sparsecheckoutcone core.sharedrepository core.longpaths core.whitespace core.compression core.preloadindex
+    core.untrackedcache core.commentchar core.trustctime core.checkstat core.splitindex index.sparse index.version
+    extensions.worktreeconfig extensions.partialclone extensions.relativeworktrees feature.manyfiles
+    init.defaultbranch receive.denynonfastforwards checkout.guess checkout.workers worktree.guessremote
+    commit.gpgsign commit.verbose commit.cleanup tag.gpgsign tag.sort branch.sort branch.autosetupmerge branch.autosetuprebase
+    branch.merge branch.rebase branch.description branch.gh-merge-base branch.vscode-merge-base
+    pull.rebase pull.ff push.default push.autosetupremote push.followtags fetch.prune fetch.prunetags fetch.parallel
+    merge.ff merge.conflictstyle merge.renames merge.renamelimit merge.log merge.stat merge.autostash
+    rebase.autostash rebase.autosquash rebase.updaterefs rebase.stat rebase.forkpoint apply.whitespace am.threeway
+    diff.algorithm diff.renames diff.renamelimit diff.context diff.colormoved diff.mnemonicprefix diff.noprefix diff.submodule
+    log.date log.decorate log.follow log.abbrevcommit blame.date blame.ignorerevsfile format.pretty
+    grep.linenumber grep.patterntype stash.showpatch stash.showstat gc.auto gc.autodetach maintenance.auto
+    remote.tagopt remote.prune remote.promisor remote.partialclonefilter remote.gh-resolved
+    submodule.active submodule.branch submodule.ignore submodule.shallow lfs.repositoryformatversion";
+
+/// Returns the remotes that `new` adds.
+pub fn judge(path: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<Vec<String>, String> {
+    let gitdir = path.parent().unwrap_or(path);
+    let read = |bytes: &[u8]| match parse(&String::from_utf8_lossy(bytes)) {
+        (entries, true) if !bytes.contains(&0) => Ok(entries),
+        _ => Err("it has a line that is not as git writes one".to_owned()),
+    };
+    if path.ends_with("config") && gitdir.parent().is_some_and(|above| above.ends_with("worktrees")) {
+        return Err("a worktree has no configuration by that name".to_owned());
+    }
+    let (old, new) = (read(old)?, read(new)?);
+    let mut users = names_of_remotes(&old);
+    if around.places.repository.directories().iter().any(|own| own == gitdir) {
+        users.extend(around.places.repository.remotes().into_iter().map(|remote| remote.name));
+    }
+    let is_fresh = (around.is_fresh)(gitdir);
+    users.retain(|name| !is_fresh && !around.own_remotes.contains(name));
+    let change =
+        Change { gitdir, is_fresh, users_remotes: users, remotes: names_of_remotes(&new), old: &old, around };
+
+    let fixed =
+        |entries: &[Entry]| Vec::from_iter(entries.iter().filter(|entry| !change.is_free(entry)).cloned());
+    let (before, after) = (fixed(&old), fixed(&new));
+    if before != after {
+        let added = after.iter().find(|entry| !before.contains(entry));
+        let entry = added.or_else(|| before.iter().find(|entry| !after.contains(entry))).or(after.first());
+        return Err(entry.map(|entry| change.objection(entry)).unwrap_or_default());
+    }
+    if let Some(entry) = new.iter().find(|entry| !old.contains(entry) && !change.may_be_added(entry)) {
+        return Err(change.objection(entry));
+    }
+    let known = names_of_remotes(&old);
+    Ok(change.remotes.into_iter().filter(|name| !is_fresh && !known.contains(name)).collect())
+}
+
+fn names_of_remotes(entries: &[Entry]) -> BTreeSet<String> {
+    entries
+        .iter()
+        .filter(|entry| entry.key == "remote.url")
+        .filter_map(|entry| entry.subsection.clone())
+        .collect()
+}
+
+struct Change<'a> {
+    gitdir: &'a Path,
+    is_fresh: bool,
+    users_remotes: BTreeSet<String>,
+    /// Those of the new version.
+    remotes: BTreeSet<String>,
+    old: &'a [Entry],
+    around: &'a Surroundings<'a>,
+}
+
+impl Change<'_> {
+    /// Whether it may be removed, or be added if its value passes too.
+    fn is_free(&self, Entry { key, subsection, .. }: &Entry) -> bool {
+        let is_users_remote = subsection.as_ref().is_none_or(|name| self.users_remotes.contains(name));
+        match key.as_str() {
+            "remote.url" | "remote.pushurl" | "remote.push" | "remote.mirror" => !is_users_remote,
+            "extensions.objectformat" | "extensions.refstorage" => self.is_fresh,
+            "core.worktree" => self.is_fresh || self.gitdir.iter().any(|name| name == "modules"),
+            "remote.fetch" | "remote.pushdefault" | "branch.remote" | "branch.pushremote"
+            | "submodule.url" | "submodule.update" => true,
+            _ => {
+                SECTIONS.iter().any(|section| key.split('.').next() == Some(section))
+                    || KEYS.split_ascii_whitespace().any(|known| known == key)
+            }
+        }
+    }
+
+    fn may_be_added(&self, entry @ Entry { key, value, .. }: &Entry) -> bool {
+        let replaces = || self.old.iter().any(|old| (&old.key, &old.subsection) == (key, &entry.subsection));
+        let is_users = self.users_remotes.contains(value) || value == ".";
+        match key.as_str() {
+            "remote.url" | "remote.pushurl" => self.is_plain_url(value),
+            "submodule.url" => self.is_plain_url(value) && (self.is_fresh || !replaces()),
+            "submodule.update" => ["checkout", "rebase", "merge", "none"].contains(&value.as_str()),
+            // A fetch outside must not move the user's own branches.
+            "remote.fetch" => {
+                let own = format!("refs/remotes/{}/", entry.subsection.as_deref().unwrap_or_default());
+                self.is_fresh || value.split_once(':').is_none_or(|(_, place)| place.starts_with(&own))
+            }
+            "branch.remote" => is_users || (self.remotes.contains(value) && (self.is_fresh || !replaces())),
+            "branch.pushremote" | "remote.pushdefault" => {
+                is_users || (self.is_fresh && self.remotes.contains(value))
+            }
+            "core.worktree" => plainly_joined(self.gitdir, value.as_bytes()).is_some_and(|checkout| {
+                let dot_git = checkout.join(".git");
+                self.around.rules.protects_repository(&dot_git)
+                    && (checkout != self.around.places.workspace || dot_git == self.gitdir)
+            }),
+            _ => true,
+        }
+    }
+
+    /// Git runs a helper for any other kind of address, and the hooks of a repository on this machine.
+    fn is_plain_url(&self, url: &str) -> bool {
+        let has_known_scheme = url
+            .split_once("://")
+            .is_none_or(|(scheme, _)| ["https", "http", "ssh", "git", "file"].contains(&scheme));
+        let (workspace, remote) =
+            (&self.around.places.workspace, Remote { name: String::new(), url: url.to_owned() });
+        let checkout = self.gitdir.parent().filter(|_| self.gitdir.ends_with(".git")).unwrap_or(workspace);
+        let is_safe = |gitdir: std::path::PathBuf| {
+            self.is_fresh || !gitdir.starts_with(workspace) || self.around.rules.protects_repository(&gitdir)
+        };
+        let runs_a_helper = url.split_once("::").is_some_and(|(before, _)| !before.contains('['));
+        has_known_scheme
+            && !runs_a_helper
+            && !url.starts_with('-')
+            && remote.gitdir(checkout).is_none_or(is_safe)
+    }
+
+    fn objection(&self, Entry { key, subsection, .. }: &Entry) -> String {
+        let (section, last) = key.split_once('.').unwrap_or_default();
+        let name =
+            subsection.as_ref().map_or_else(|| key.clone(), |middle| format!("{section}.{middle}.{last}"));
+        match section {
+            "remote" | "branch" | "submodule" | "url" => {
+                format!("that change to {} could redirect git, or make it run a command", quote(&name))
+            }
+            _ => format!("{} is not known to be harmless", quote(&name)),
+        }
+    }
+}

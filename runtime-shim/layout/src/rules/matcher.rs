@@ -1,0 +1,107 @@
+//! Follows a path through the rules' patterns and their exceptions, one name at a time.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use smallvec::SmallVec;
+
+use crate::patterns::{Node, Patterns, RuleId, States};
+
+pub struct Matcher {
+    pub targets: Patterns,
+    pub excepts: Patterns,
+}
+
+/// What the patterns make of one spelling of a path.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Progress {
+    targets: States,
+    excepts: States,
+    /// The states that the last name led to by more than a `**`.
+    aimed: States,
+    /// Each rule that matches the path or a directory above it, with the number of names that follow its first match.
+    pub covering: SmallVec<[(RuleId, usize); 2]>,
+    excepted: SmallVec<[RuleId; 8]>,
+}
+
+impl Matcher {
+    pub fn new(ignores_case: bool) -> Self {
+        Self { targets: Patterns::new(ignores_case), excepts: Patterns::new(ignores_case) }
+    }
+
+    pub fn at_root(&self) -> Progress {
+        let (targets, excepts) = (self.targets.start(), self.excepts.start());
+        let (covering, excepted) = Default::default();
+        let mut progress =
+            Progress { aimed: targets.clone(), targets, excepts: excepts.clone(), covering, excepted };
+        self.settle(&mut progress, &excepts);
+        progress
+    }
+
+    pub fn at(&self, path: &Path) -> Progress {
+        let mut progress = self.at_root();
+        for name in path.iter().skip(1) {
+            self.step(&mut progress, name);
+        }
+        progress
+    }
+
+    pub fn step(&self, progress: &mut Progress, name: &OsStr) {
+        for (_, below) in &mut progress.covering {
+            *below += 1;
+        }
+        progress.aimed = self.targets.advance(&mut progress.targets, name);
+        let excepts = self.excepts.advance(&mut progress.excepts, name);
+        self.settle(progress, &excepts);
+    }
+
+    fn settle(&self, Progress { aimed, covering, excepted, .. }: &mut Progress, excepts: &States) {
+        for rule in self.excepts.ends(excepts) {
+            if let Err(place) = excepted.binary_search(&rule) {
+                excepted.insert(place, rule);
+                covering.retain(|(other, _)| *other != rule);
+            }
+        }
+        for rule in self.targets.ends(aimed).filter(|rule| excepted.binary_search(rule).is_err()) {
+            if let Err(place) = covering.binary_search_by_key(&rule, |(other, _)| *other) {
+                covering.insert(place, (rule, 0));
+            }
+        }
+    }
+
+    /// The rules with a pattern that ends at this very name.
+    pub fn matched<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.ends(&progress.aimed).filter(|rule| progress.is_on(*rule))
+    }
+
+    /// The rules with a pattern that spells out this name, or has a `*` for it, and goes on.
+    pub fn aimed<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.beyond(&progress.aimed).filter(|rule| progress.is_on(*rule))
+    }
+
+    /// The rules that could yet match beneath the path.
+    pub fn ahead<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.beyond(&progress.targets).filter(|rule| progress.is_on(*rule))
+    }
+
+    pub fn nodes<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = &'a Node> + 'a {
+        progress.targets.iter().map(|state| self.targets.node(*state))
+    }
+
+    /// The points from which an exception of `rule` goes on beneath the path.
+    pub fn exceptions<'a>(
+        &'a self,
+        progress: &'a Progress,
+        rule: RuleId,
+    ) -> impl Iterator<Item = &'a Node> + 'a {
+        let nodes = progress.excepts.iter().map(|state| self.excepts.node(*state));
+        nodes.filter(move |node| node.beyond.binary_search(&rule).is_ok())
+    }
+}
+
+impl Progress {
+    /// No exception has taken the path out of this rule.
+    pub fn is_on(&self, rule: RuleId) -> bool {
+        self.excepted.binary_search(&rule).is_err()
+    }
+}

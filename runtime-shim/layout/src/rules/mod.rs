@@ -1,0 +1,346 @@
+//! Decides what narrows a grant: a `deny`, the `except` of an `allow`, and the sandbox's own controls.
+//!
+//! The decision is a pure function of a path and an access. It never looks at the disk. What it must know of
+//! links, it is told as aliases: the other names that a path has.
+
+mod matcher;
+mod regions;
+mod scope;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aee_plan::{Access, Effect, FileRule, Pattern, StandIn, Unless};
+use smallvec::{SmallVec, smallvec};
+
+pub(crate) use self::matcher::{Matcher, Progress};
+pub use self::regions::{Region, Regions};
+pub use self::scope::Scope;
+pub(crate) use self::scope::is_system;
+use crate::git::GitFile;
+use crate::path_tree::{NodeId, PathTree};
+use crate::patterns::{Patterns, RuleId};
+use crate::places::Places;
+
+pub struct Rule {
+    pub id: RuleId,
+    pub author: Author,
+    pub text: FileRule,
+    /// The file of its `instead`.
+    pub stand_in: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Author {
+    Policy,
+    /// The shim, to keep the sandbox from its policy, secrets, log and stores.
+    Controls,
+    /// The shim, for a `locked` rule.
+    Lockfile,
+}
+
+impl Rule {
+    pub fn spares(&self, kind: Unless) -> bool {
+        self.text.unless.contains(&kind)
+    }
+
+    /// It denies without a look at who writes what.
+    pub fn is_absolute(&self) -> bool {
+        self.text.unless.is_empty() && !self.text.if_harmful
+    }
+
+    pub fn judges_git_files(&self) -> bool {
+        self.text.if_harmful || self.spares(Unless::Harmless)
+    }
+}
+
+/// A link that a rule's pattern goes through.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alias {
+    /// Where it leads, with no link in it.
+    pub real: PathBuf,
+    /// The path that the pattern matches.
+    pub name: PathBuf,
+}
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Rules {
+    compiled: Arc<Compiled>,
+    aliases: Arc<PathTree<Vec<Spelling>>>,
+    /// It has been told of the links that wildcards match too, which takes a walk.
+    pub knows_all_aliases: bool,
+}
+
+struct Compiled {
+    rules: Vec<Rule>,
+    narrowings: Matcher,
+    /// The allows, if one of them has an exception.
+    grants: Patterns,
+    /// The directories of the sandbox's own, which no grant above reaches into.
+    floors: PathTree<bool>,
+}
+
+/// One of a path's names, as far as it has been followed.
+#[derive(Clone)]
+struct Spelling {
+    progress: Progress,
+    /// The alias that it began with, and the number of names since.
+    alias: Option<(Arc<Path>, usize)>,
+}
+
+/// What the rules make of a path. `Rules::step` takes it one name further.
+#[derive(Clone)]
+pub struct Position {
+    spellings: SmallVec<[Spelling; 1]>,
+    /// `None` once no alias leads to the path or beneath it.
+    toward_aliases: Option<NodeId>,
+}
+
+#[derive(Clone)]
+pub struct Denial<'a> {
+    pub rule: &'a Rule,
+    /// The name under which the rule covers the file.
+    pub name: PathBuf,
+    /// How many names of that follow the one that the rule matches.
+    pub below: usize,
+}
+
+impl Denial<'_> {
+    /// Which of git's files the rule takes it for, if it judges any.
+    pub fn git_file(&self) -> Option<GitFile> {
+        GitFile::at(&self.name).filter(|_| self.below == 0 && self.rule.judges_git_files())
+    }
+}
+
+/// What the launch found out about the grants.
+#[derive(Default)]
+pub(crate) struct Granted {
+    /// Each with its rule.
+    pub through_links: Vec<(RuleId, PathBuf)>,
+    pub own_directories: Vec<PathBuf>,
+}
+
+impl Rules {
+    pub(crate) fn new(texts: Vec<(Author, FileRule)>, places: &Places, granted: &Granted) -> Self {
+        let ignores_case = places.ignores_case();
+        let (mut narrowings, mut grants) = (Matcher::new(ignores_case), Patterns::new(ignores_case));
+        let has_exceptions =
+            texts.iter().any(|(_, text)| text.effect == Effect::Allow && !text.except.is_empty());
+        let mut rules = Vec::new();
+        for (id, (author, text)) in texts.into_iter().enumerate() {
+            let add = |patterns: &mut Patterns, paths: &[Pattern], effect| {
+                for (start, rest) in paths.iter().flat_map(|path| places.expand(path, effect)) {
+                    patterns.add(id, &start, rest);
+                }
+            };
+            if text.effect == Effect::Deny {
+                add(&mut narrowings.targets, &text.paths, Effect::Deny);
+                add(&mut narrowings.excepts, &text.except, Effect::Deny);
+            } else if has_exceptions {
+                add(&mut narrowings.targets, &text.except, Effect::Deny);
+                add(&mut grants, &text.paths, Effect::Allow);
+                for (_, path) in granted.through_links.iter().filter(|(rule, _)| *rule == id) {
+                    grants.add(id, path, &[]);
+                }
+            }
+            let stand_in = match &text.instead {
+                Some(StandIn::File(file)) => places.literal(file, Effect::Allow).pop(),
+                Some(StandIn::Empty) | None => None,
+            };
+            rules.push(Rule { id, author, text, stand_in });
+        }
+        let mut floors = PathTree::default();
+        for directory in &granted.own_directories {
+            floors.update(directory, |is_floor, is_there| *is_floor |= is_there);
+        }
+        Self {
+            compiled: Arc::new(Compiled { rules, narrowings, grants, floors }),
+            aliases: Arc::default(),
+            knows_all_aliases: false,
+        }
+    }
+
+    pub fn all(&self) -> &[Rule] {
+        &self.compiled.rules
+    }
+
+    pub(crate) fn matcher(&self) -> &Matcher {
+        &self.compiled.narrowings
+    }
+
+    pub fn add_aliases(&mut self, aliases: impl IntoIterator<Item = Alias>) {
+        let tree = Arc::make_mut(&mut self.aliases);
+        for Alias { real, name } in aliases {
+            let mut new = Some(Spelling {
+                progress: self.compiled.narrowings.at(&name),
+                alias: Some((name.into(), 0)),
+            });
+            tree.update(&real, |known, is_there| {
+                let is_new =
+                    |new: &mut Spelling| is_there && !known.iter().any(|one| one.progress == new.progress);
+                let added = new.take_if(is_new);
+                known.extend(added);
+            });
+        }
+    }
+
+    /// `path` is absolute, and has no `.` or `..` in it.
+    pub fn position(&self, path: &Path) -> Position {
+        let mut position = Position {
+            spellings: smallvec![Spelling { progress: self.matcher().at_root(), alias: None }],
+            toward_aliases: Some(self.aliases.top()),
+        };
+        self.enter_aliases(&mut position, "/".as_ref());
+        for name in path.iter().skip(1) {
+            self.step(&mut position, name);
+        }
+        position
+    }
+
+    pub fn step(&self, position: &mut Position, name: &OsStr) {
+        for Spelling { progress, alias } in &mut position.spellings {
+            self.matcher().step(progress, name);
+            if let Some((_, names_since)) = alias {
+                *names_since += 1;
+            }
+        }
+        self.enter_aliases(position, name);
+    }
+
+    fn enter_aliases(&self, position: &mut Position, name: &OsStr) {
+        position.toward_aliases = position.toward_aliases.and_then(|node| self.aliases.enter(node, name));
+        if let Some(spellings) = position.toward_aliases.and_then(|node| self.aliases.value(node)) {
+            position.spellings.extend(spellings.iter().cloned());
+        }
+    }
+
+    /// Each rule that takes one of the actions in `access` away at `path`, which is where `position` is.
+    pub fn denials_at(&self, position: &Position, path: &Path, access: Access) -> Vec<Denial<'_>> {
+        let mut denials = Vec::new();
+        for Spelling { progress, alias } in &position.spellings {
+            for (rule, below) in
+                progress.covering.iter().filter_map(|(id, below)| Some((self.all().get(*id)?, *below)))
+            {
+                let lost = rule.text.access & access;
+                if lost == Access::NONE
+                    || (rule.text.effect == Effect::Allow && self.granted_otherwise(position, path).has(lost))
+                {
+                    continue;
+                }
+                let name = alias.as_ref().map_or_else(
+                    || path.to_owned(),
+                    |(start, since)| {
+                        start
+                            .iter()
+                            .chain(path.iter().skip(path.iter().count().saturating_sub(*since)))
+                            .collect()
+                    },
+                );
+                denials.push(Denial { rule, name, below });
+            }
+        }
+        denials
+    }
+
+    pub fn denials(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
+        self.denials_at(&self.position(path), path, access)
+    }
+
+    /// What `aeepc explain` would call denied by a rule.
+    pub fn taken(&self, path: &Path) -> Access {
+        let position = self.position(path);
+        let is_taken = |one: &Access| {
+            self.denials_at(&position, path, *one).iter().any(|denial| !denial.rule.text.if_harmful)
+        };
+        let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET];
+        each.into_iter().filter(is_taken).fold(Access::NONE, |all, one| all | one)
+    }
+
+    /// An allow's exception takes nothing that another allow gives.
+    fn granted_otherwise(&self, position: &Position, path: &Path) -> Access {
+        let Compiled { grants, floors, .. } = &*self.compiled;
+        let (mut states, mut floors) = (grants.start(), floors.along(path).skip(1));
+        let mut covering: Vec<_> = grants.ends(&states).collect();
+        for name in path.iter().skip(1) {
+            if floors.next() == Some(&true) {
+                covering.clear();
+            }
+            let advanced = grants.advance(&mut states, name);
+            covering.extend(grants.ends(&advanced));
+        }
+        covering.retain(|rule| !self.covering(position).any(|excepted| excepted.id == *rule));
+        self.each(covering).fold(Access::NONE, |all, rule| all | rule.text.access)
+    }
+
+    fn each(&self, ids: impl IntoIterator<Item = RuleId>) -> impl Iterator<Item = &Rule> {
+        ids.into_iter().filter_map(|id| self.all().get(id))
+    }
+
+    /// The denies that match the path or a directory above it, and the allows whose exceptions do.
+    pub(crate) fn covering<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
+        self.each(position.spellings.iter().flat_map(|one| &one.progress.covering).map(|(id, _)| *id))
+    }
+
+    pub fn is_covered(&self, position: &Position) -> bool {
+        self.covering(position).next().is_some()
+    }
+
+    /// Whether `rule` covers all that is or could be beneath the path.
+    pub(crate) fn covers_all_beneath(&self, position: &Position, rule: &Rule) -> bool {
+        position.spellings.iter().any(|Spelling { progress, .. }| {
+            progress.covering.iter().any(|(id, _)| *id == rule.id)
+                && self.matcher().exceptions(progress, rule.id).next().is_none()
+        })
+    }
+
+    /// Whether an exception of `rule` spells out a name in this directory, so that the directory may be needed.
+    pub fn has_exception_within(&self, position: &Position, rule: &Rule) -> bool {
+        position
+            .spellings
+            .iter()
+            .any(|one| self.matcher().exceptions(&one.progress, rule.id).any(|node| !node.looping))
+    }
+
+    /// The rules whose patterns would go on through a link at this path.
+    pub fn aimed<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
+        self.each(position.spellings.iter().flat_map(|one| self.matcher().aimed(&one.progress)))
+    }
+
+    /// The rules that could yet match beneath the path, each once.
+    pub(crate) fn ahead(&self, position: &Position) -> Vec<&Rule> {
+        let ids = position.spellings.iter().flat_map(|one| self.matcher().ahead(&one.progress));
+        self.each(ids.collect::<std::collections::BTreeSet<_>>()).collect()
+    }
+
+    /// An alias leads to something beneath this path.
+    pub fn leads_to_an_alias(&self, position: &Position) -> bool {
+        position.toward_aliases.is_some_and(|node| self.aliases.names_at(node).next().is_some())
+    }
+
+    /// False if no rule can deny anything beneath the path.
+    pub fn reaches_beneath(&self, position: &Position) -> bool {
+        self.leads_to_an_alias(position)
+            || position.spellings.iter().any(|Spelling { progress, .. }| {
+                !progress.covering.is_empty() || self.matcher().ahead(progress).next().is_some()
+            })
+    }
+
+    /// A real path beneath `directory` to which an alias leads.
+    pub fn an_alias_beneath(&self, directory: &Path) -> Option<PathBuf> {
+        let mut path = directory.to_owned();
+        loop {
+            let name = self.aliases.names_in(&path).next()?.to_owned();
+            path.push(name);
+            if self.aliases.get(&path).is_some_and(|spellings| !spellings.is_empty()) {
+                return Some(path);
+            }
+        }
+    }
+
+    /// Whether the sandbox is kept from giving the git directory at `gitdir` a configuration of its choice.
+    pub fn protects_repository(&self, gitdir: &Path) -> bool {
+        ["config", "commondir", "hooks"].iter().all(|name| self.taken(&gitdir.join(name)).has(Access::WRITE))
+    }
+}

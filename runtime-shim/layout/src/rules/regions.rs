@@ -1,0 +1,61 @@
+//! What each part of the sandbox's view is, and what the kernel permits there.
+
+use std::path::{Path, PathBuf};
+
+use aee_confine::{Step, What};
+use aee_plan::Access;
+
+use crate::path_tree::PathTree;
+use crate::tree::Rights;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Region {
+    /// The host's files, with the rights that their grants add up to. The rules are about these alone.
+    Host(Access),
+    /// The sandbox's own files.
+    Own,
+    /// No grant reaches it.
+    Outside,
+}
+
+#[derive(Clone, Default)]
+pub struct Regions(PathTree<Option<(PathBuf, Region)>>);
+
+impl Regions {
+    pub(crate) fn of_mounts(steps: &[Step], rights: &Rights) -> Self {
+        let mut regions = Self::default();
+        for Step { path, what, .. } in steps {
+            match what {
+                What::Unchanged | What::Host { .. } | What::Processes { .. } => {
+                    regions.set(path, Region::Host(rights.at(path)));
+                }
+                What::Own { .. }
+                | What::Elsewhere(_)
+                | What::Frame { .. }
+                | What::Mask
+                | What::Terminals
+                | What::File(_) => regions.set(path, Region::Own),
+                What::Directory | What::Link(_) => {}
+            }
+        }
+        regions
+    }
+
+    pub fn set(&mut self, top: &Path, region: Region) {
+        self.0.insert(top, (top.to_owned(), region));
+    }
+
+    /// `path` has no link in it.
+    pub fn at(&self, path: &Path) -> Region {
+        self.0.nearest(path).map_or(Region::Outside, |(_, region)| *region)
+    }
+
+    /// Where each region under `directory` begins. The rules know a region by that path, so it must not move.
+    pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Region)> {
+        self.0.below(directory).flatten()
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &(PathBuf, Region)> {
+        self.0.get(Path::new("/")).into_iter().flatten().chain(self.below(Path::new("/")))
+    }
+}

@@ -1,0 +1,116 @@
+//! Works out which kinds of access the rules can narrow at all. Only those wait for the broker.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use aee_plan::{Access, Effect, Segment, Unless};
+
+use super::{Author, Position, Region, Regions, Rule, Rules};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Scope {
+    /// Opens that can write or create, and each call that makes, removes or renames a name.
+    pub writes: bool,
+    /// Opens for reading too.
+    pub reads: bool,
+    /// Starting a program.
+    pub execs: bool,
+    /// Mapping a file as code, for a `deny exec` of something that can be read.
+    pub mappings: bool,
+    /// The actions of the rules with a wildcard, which only a walk can match against the links that exist.
+    pub by_wildcard: Access,
+    /// Some rule goes by what commits hold, so it must be known which refs a sandbox has moved.
+    pub history: bool,
+}
+
+impl Rules {
+    /// Shows `visit` each rule that could match inside a grant, with what that grant gives.
+    fn each_within_a_grant<'a>(&'a self, regions: &Regions, mut visit: impl FnMut(&'a Rule, Access)) {
+        for (top, _) in regions.all() {
+            let mut waiting = vec![(top.clone(), self.position(top))];
+            while let Some((path, position)) = waiting.pop() {
+                let Region::Host(granted) = regions.at(&path) else { continue };
+                let ids =
+                    self.covering(&position).chain(self.behind_wildcards(&position)).map(|rule| rule.id);
+                self.each(ids).for_each(|rule| visit(rule, granted));
+                for name in self.names_ahead(&position) {
+                    let mut next = position.clone();
+                    self.step(&mut next, name);
+                    waiting.push((path.join(name), next));
+                }
+            }
+        }
+    }
+
+    /// The rules that take something away inside a grant, which only the broker can hold.
+    pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
+        let mut ids = std::collections::BTreeSet::new();
+        self.each_within_a_grant(regions, |rule, granted| {
+            ids.extend((rule.text.access & granted & Access::FILE != Access::NONE).then_some(rule.id))
+        });
+        self.each(ids).collect()
+    }
+
+    pub fn scope(&self, regions: &Regions) -> Scope {
+        let mut scope = Scope::default();
+        self.each_within_a_grant(regions, |rule, granted| {
+            scope.include(rule, granted);
+        });
+        for (top, region) in regions.all() {
+            // A directory that holds a mask or one of the sandbox's own must keep its name.
+            let above = top.parent().map(|above| regions.at(above));
+            scope.writes |= *region == Region::Own
+                && matches!(above, Some(Region::Host(granted)) if granted.has(Access::WRITE));
+        }
+        let has_wildcard = |rule: &&Rule| {
+            let patterns =
+                if rule.text.effect == Effect::Deny { &rule.text.paths } else { &rule.text.except };
+            patterns
+                .iter()
+                .flat_map(|path| &path.segments)
+                .any(|segment| !matches!(segment, Segment::Name(_)))
+        };
+        scope.by_wildcard =
+            self.all().iter().filter(has_wildcard).fold(Access::NONE, |all, rule| all | rule.text.access);
+        scope
+    }
+
+    fn behind_wildcards<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
+        let targets = &self.matcher().targets;
+        self.each(position.spellings.iter().flat_map(move |spelling| {
+            let nodes = self.matcher().nodes(&spelling.progress).flat_map(move |node| {
+                let globs = node.globs.iter().map(|(_, state)| targets.node(*state));
+                globs.chain(node.looping.then_some(node))
+            });
+            let rules = nodes.flat_map(|node| node.ends.iter().chain(&node.beyond)).copied();
+            rules.filter(|rule| spelling.progress.is_on(*rule))
+        }))
+    }
+
+    /// The names that patterns spell out from here, and those that lead to an alias.
+    fn names_ahead<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a OsStr> {
+        let nodes = position.spellings.iter().flat_map(|one| self.matcher().nodes(&one.progress));
+        let spelt = nodes.filter(|node| !node.looping).flat_map(|node| node.names.keys()).map(AsRef::as_ref);
+        spelt.chain(position.toward_aliases.into_iter().flat_map(|node| self.aliases.names_at(node)))
+    }
+}
+
+impl Scope {
+    fn include(&mut self, rule: &Rule, granted: Access) {
+        let lost = rule.text.access & granted & Access::FILE;
+        // A name that can be changed can be moved out from under any rule.
+        self.writes |= lost != Access::NONE;
+        self.reads |= lost.has(Access::READ);
+        self.execs |= lost.has(Access::EXEC);
+        self.mappings |= lost.has(Access::EXEC) && !lost.has(Access::READ);
+        self.history |=
+            lost.has(Access::WRITE) && (rule.spares(Unless::Committed) || rule.author == Author::Lockfile);
+    }
+}
+
+/// Programs and settings that every user can read. A protected name that links to one hides nothing.
+pub fn is_system(path: &Path) -> bool {
+    const TOPS: [&str; 12] =
+        ["usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "proc", "sys", "dev", "nix", "gnu"];
+    path.iter().nth(1).is_none_or(|top| TOPS.iter().any(|known| top == *known))
+}
