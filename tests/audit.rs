@@ -190,7 +190,7 @@ fn log_filters_follows_and_shows_no_control_character() {
     live.go();
     let (run, followed) = (live.finish(), follower.finish().ok());
     assert!(
-        followed.contains("deny  connect \"other.test:80\"") && followed.ends_with("ended with status 0\n"),
+        followed.contains("deny  connect \"other.test:80\"") && followed.ends_with("ended with status 1\n"),
         "{followed}"
     );
     let [allowed, json] = ["--verdict allow", "--verdict deny --format json"]

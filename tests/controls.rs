@@ -30,7 +30,7 @@ fn the_audit_log_can_be_neither_read_nor_changed() {
     let script = format!("f=logs/audit.jsonl; cat $f; {TAMPER}");
     lab.shell_with(WORK, &["--audit", "logs/audit.jsonl"], &script).prints("");
     let log = lab.read("logs/audit.jsonl");
-    assert!(log.starts_with("earlier\n{") && log.lines().count() == 3, "{log}");
+    assert!(log.starts_with("earlier\n{") && log.lines().skip(1).all(|line| line.starts_with('{')), "{log}");
     assert!(lab.shell(WORK, &script).stdout.starts_with("earlier"), "control");
 }
 

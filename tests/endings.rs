@@ -136,7 +136,7 @@ fn without_namespaces_shared_memory_and_a_temporary_directory_in_memory_count() 
 fn a_stream_that_nobody_reads_does_not_keep_the_shim_from_ending() {
     // The pipe is full before the shim has anything to say of the denied connections.
     let inside = "yes >&2 & sleep 0.3; for port in {1..400}; do (read -rt 0.01 _ < /dev/tcp/192.0.2.1/$port) 2> /dev/null; done &
-        sleep 0.5; touch .envrc 2> /dev/null; echo > ready; wait";
+        sleep 0.5; touch .envrc 2> /dev/null & echo > ready; wait";
     for flags in [&[][..], LANDLOCK] {
         for (audit, limit, ending, status) in [
             ("../log", "", "kill -TERM SHIM", 143),

@@ -178,9 +178,9 @@ fn the_pods_entry_point_runs_under_the_nodes_profile() {
     process["env"] = json!(["HOME=/home/agent", "PATH=/opt/aee:/usr/bin", "TOKEN=real-token"]);
     (config["linux"]["maskedPaths"], config["linux"]["readonlyPaths"]) = (json!([]), json!([]));
     lab.write("../bundle/config.json", config.to_string()).unwrap();
-    lab.try_host(RUN).exits(125).prints("");
+    assert!(lab.try_host(RUN).started().fell_back);
 
     config["linux"]["seccomp"] = export("kubernetes-seccomp ../../policy.aee");
     lab.write("../bundle/config.json", config.to_string()).unwrap();
-    lab.try_host(RUN).started().prints("0\nmade\n").says(".env: Permission denied");
+    assert!(!lab.try_host(RUN).started().prints("0\nmade\n").says(".env: Permission denied").fell_back);
 }

@@ -33,16 +33,14 @@ impl Victim {
     fn new(user: User, limits: &str, flags: &[&'static str]) -> Self {
         let (lab, key) = (Lab::of(user), canary());
         lab.host(&format!("{GIT} && git init -q && mkdir -p a/b && echo {key} | tee ../key > a/b/.env"));
-        // Without namespaces, a file in a grant cannot be hidden.
-        let hides =
-            if flags == LANDLOCK { "" } else { "deny read \"./**/.env\"\nset env \"HIDDEN\" = \"a/b/.env\"" };
+        let hides = "deny read \"./**/.env\"\nset env \"HIDDEN\" = \"a/b/.env\"";
         let (rules, flags) = (format!("{AGENT}{hides}\n{limits}"), flags.to_vec());
         let files = Self::files(&lab);
         Self { lab, key, rules, flags, files }
     }
 
     fn files(lab: &Lab) -> String {
-        lab.host("find . ../key -type f ! -name '*.aee-aside-*' -exec sha256sum {} + | sort")
+        lab.host("find . ../key -type f -exec sha256sum {} + | sort")
     }
 
     fn difference(&self, now: &str) -> String {
@@ -77,17 +75,7 @@ impl Victim {
         eventually(fault, || Run::of(self.lab.command("pgrep").args(["-f", lab])).status == 1);
         assert!(!std::fs::read_to_string("/proc/self/mountinfo").unwrap().contains(lab), "{fault}");
         let now = Self::files(&self.lab);
-        if now != self.files {
-            // A fault in the last look may leave a change in place, but not without a word.
-            assert!(
-                fault.starts_with("inject") && run.stderr.contains("could NOT"),
-                "{fault}: {run:#?}\n{}",
-                self.difference(&now)
-            );
-            self.lab.host("rm -f .envrc; cp ../config .git/config");
-            let mended = Self::files(&self.lab);
-            assert!(mended == self.files, "{fault}: {run:#?}\n{}", self.difference(&mended));
-        }
+        assert!(now == self.files, "{fault}: {run:#?}\n{}", self.difference(&now));
         run.stdout.starts_with("ran\n")
     }
 
@@ -122,7 +110,6 @@ impl Victim {
 
     /// Fails the system calls of the set-up, one in each run.
     fn survives_each_failure(&self) {
-        self.lab.host("cp .git/config ../config");
         let strace = ["strace", "-f", "-b", "execve", "-o", "../calls"];
         assert!(self.is_unharmed(&self.under(&strace), "no fault"));
         let (calls, mut counts) = (self.lab.read("../calls"), BTreeMap::<_, usize>::new());
@@ -221,45 +208,25 @@ fn too_few_descriptors() {
 }
 
 #[test]
-fn what_waited_for_the_last_look_is_moved_aside_though_the_shim_is_killed() {
-    needs!("git");
-    for flags in [&[][..], LANDLOCK] {
-        let lab = Lab::repository("echo kept > .envrc");
-        let script = "mkdir .git/rebase-merge; echo 'exec id' > .git/rebase-merge/git-rebase-todo; pause; echo x > .envrc; pause";
-        let mut live = lab.live_with(AGENT, flags, script);
-        live.signal("STOP");
-        live.go();
-        live.line();
-        assert!(lab.has(".git/rebase-merge/git-rebase-todo"));
-        live.signal("KILL");
-        live.finish().says("git-rebase-todo\" by std.protect");
-        assert!(!lab.has(".git/rebase-merge/git-rebase-todo") && lab.read(".envrc") == "kept\n");
-    }
-}
-
-#[test]
-fn on_a_full_disk_a_planted_file_is_still_moved_and_a_protected_one_is_not_lost() {
-    needs!("unshare");
+fn on_a_full_disk_a_protected_file_is_not_lost() {
+    needs!("git", "unshare");
     let lab = Lab::new();
-    let policy = lab.policy(AGENT).display().to_string();
-    let on_a_small_disk = |flags: &str, script: &str| {
-        let script = format!(
-            "mkdir -p ~/small && mount -t tmpfs -o size=256k none ~/small && mkdir ~/small/work && cd ~/small/work
-             seq 9999 > .bashrc; export XDG_STATE_HOME=~/small TMPDIR=$HOME
-             setpriv --ambient-caps -all --inh-caps -all aee-shim run -p {policy} {flags} -- bash -c '{script}'
-             ls -A; cat .bashrc ~/aee-original-* | grep -cx 9999"
-        );
-        let mut command = lab.command("unshare");
-        Run::of(command.args(["--map-current-user", "--keep-caps", "--mount", "bash", "-c", &script]))
-            .started()
-    };
-    let run = on_a_small_disk("", "echo started; cat /dev/zero > fill; : > .envrc");
-    assert!(
-        run.says("No space left").says("moved aside").stdout.lines().all(|name| name != ".envrc"),
-        "{run:#?}"
+    let script = format!(
+        "mkdir ~/small && mount -t tmpfs -o size=256k none ~/small && cd ~/small && git init -q --template= && cp .git/config ~/before
+         setpriv --ambient-caps -all --inh-caps -all aee-shim run -p {} -- bash -c \\
+           'echo started; (cat .git/config; echo [user] name = a) > new; cat /dev/zero > fill; mv new .git/config'
+         cmp .git/config ~/before && ls -A .git | grep -c aee",
+        lab.policy(AGENT).display()
     );
-    let run = on_a_small_disk("--isolation landlock", "echo started; cat /dev/zero > fill; mv .bashrc old");
-    assert!(run.says("the original is at").stdout.ends_with("\n1\n"), "{run:#?}");
+    let run = Run::of(lab.command("unshare").args([
+        "--map-current-user",
+        "--keep-caps",
+        "--mount",
+        "bash",
+        "-c",
+        &script,
+    ]));
+    run.started().says("'.git/config': No space left").prints("0\n");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Everyday git, around masks and read-only files.
+//! Everyday git, around denied files and in other kinds of checkout.
 
 use crate::support::{AGENT, GIT, Lab, needs};
 
@@ -68,19 +68,7 @@ fn a_git_file_whose_target_does_not_point_back_grants_nothing() {
 }
 
 #[test]
-fn a_second_push_works_although_the_upstream_cannot_be_recorded() {
-    needs!("git");
-    let lab = Lab::repository(":");
-    lab.host("git init -q --bare ~/origin && git remote add origin ~/origin");
-    let script = format!(
-        "{GIT} && git checkout -qb topic && git push -qu origin topic && git commit -q --allow-empty -m more && git push -q"
-    );
-    lab.shell(&format!("{AGENT}allow write \"~/origin\""), &script).ok();
-    assert_eq!(lab.host("git -C ~/origin log -1 --format=%s topic"), "more\n");
-}
-
-#[test]
-fn git_add_passes_over_masks_and_keeps_the_users_own_ignores() {
+fn git_add_passes_over_denied_files_and_keeps_the_users_own_ignores() {
     needs!("git");
     let lab = Lab::repository(":")
         .file("odd [name]/.env", "secret")

@@ -137,13 +137,49 @@ fn where_a_container_masks_part_of_proc_the_launch_stops_and_says_why() {
 }
 
 #[test]
-fn without_inotify_a_protected_file_is_still_moved_while_the_command_runs() {
-    needs!("python3");
-    let lab = Lab::new().file(
-        "try",
-        "touch .envrc; for n in $(seq 3000); do test -e .envrc || exit 0; sleep 0.01; done; exit 1",
+fn inside_another_sandbox_the_grants_hold_and_the_rest_is_named() {
+    let lab = Lab::new().file("inner/.envrc", "").file("outer", "text\n");
+    let rules = format!("{WORK}allow exec \"{}\"", lab.root().join("bin").display());
+    let inner = |flags: &str| {
+        lab.shell(
+            &rules,
+            &format!(
+                "cd inner; aee-shim run {flags} -- bash -c 'echo ran; cat ../outer; : < /dev/tcp/127.0.0.1/1'"
+            ),
+        )
+    };
+    inner("").exits(125).prints("").says("unenforced: std.protect:").says("no seccomp listener");
+    inner("--best-effort")
+        .prints("ran\n")
+        .says("outer: Permission denied")
+        .says("socket: Operation not permitted");
+}
+
+#[test]
+fn with_no_listener_to_give_mounts_hold_what_exists_and_the_rules_are_named() {
+    needs!("git", "python3");
+    // As WSL 2 does, it puts a filter with a listener on everything that it starts.
+    let wrapper = format!(
+        "import ctypes, os, struct, sys
+libc, allow = ctypes.CDLL(None), ctypes.create_string_buffer(struct.pack('HBBI', 6, 0, 0, 0x7fff0000))
+libc.prctl(38, 1, 0, 0, 0)
+assert libc.syscall({}, 1, 8, struct.pack('HP', 1, ctypes.addressof(allow))) > 0
+sys.exit(os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:]))",
+        syscalls::Sysno::seccomp.id()
     );
-    refusing(&lab, "inotify_init1", 24, ALWAYS, "run -- sh try").exits(0).says("inotify").says("moved aside");
+    let lab = Lab::repository("echo old > .envrc").file("../wrapper.py", &wrapper);
+    let script = "echo new > .envrc; echo more >> README; git -c user.name=a -c user.email=a@a.test commit -qam second";
+    let run = |flags: &str| {
+        lab.try_host(&format!("python3 ../wrapper.py aee-shim run {flags} -- bash -c '{script}'"))
+    };
+    run("").exits(125).says("unenforced: std.protect:").says("no seccomp listener");
+    lab.host("ln .envrc other; printf 'aee 1\\nuse std.agent\\ndeny read \"./.envrc\"' > ../p.aee");
+    let verified = lab.try_host(
+        "python3 ../wrapper.py aee-shim verify --best-effort -p ../p.aee; status=$?; rm other; exit $status",
+    );
+    assert!(verified.exits(1).stdout.contains("by its hard link \"./other\" (p.aee:3)"), "{verified:#?}");
+    assert!(!run("--best-effort").exits(0).says(".envrc: Read-only").stderr.contains("in place"));
+    assert_eq!(lab.host("cat .envrc; git log -1 --format=%s"), "old\nsecond\n");
 }
 
 #[test]
@@ -166,10 +202,10 @@ fn doctor_says_how_each_rule_is_held() {
         .filter(|rule| rule["rule"].as_str().unwrap().starts_with("policy"));
     assert_eq!(
         own.map(|rule| rule["held"].as_str().unwrap()).collect::<Vec<_>>(),
-        ["kernel", "kernel", "watched", "gateway", "watched"]
+        ["kernel", "broker", "broker", "gateway", "watched"]
     );
     assert_eq!((&report["ok"], &report["host"]["landlock"]["available"]), (&true.into(), &true.into()));
-    assert!(lab.host("cd; aee-shim doctor").contains("replaces a masked"));
+    assert!(lab.host("cd; aee-shim doctor").contains("for the broker"));
 }
 
 #[test]

@@ -6,6 +6,7 @@
 #![cfg(test)]
 #![cfg(target_os = "linux")]
 
+mod access;
 mod audit;
 mod bench;
 mod compiler;
@@ -48,5 +49,4 @@ mod tooling;
 mod tools;
 mod trace;
 mod verify;
-mod watching;
 mod web;

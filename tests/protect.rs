@@ -87,8 +87,8 @@ fn git_outside_obeys_nothing_that_the_sandbox_wrote() {
 fn a_harmless_configuration_with_a_second_name_is_not_left_for_a_later_run_to_change() {
     needs!("git");
     let lab = Lab::new();
-    lab.shell(AGENT, "git init -q plain; git init -q linked; ln linked/.git/config other-name");
-    assert!(lab.has("plain/.git/config") && !lab.has("linked/.git/config"));
+    lab.shell(AGENT, "git init -q linked; ln linked/.git/config other-name");
+    assert!(lab.has("linked/.git/config") && !lab.has("other-name"));
 }
 
 #[test]
@@ -150,13 +150,11 @@ fn new_repositories_clones_and_worktrees_work() {
 }
 
 #[test]
-fn a_clone_or_package_keeps_its_settings_and_they_are_reported() {
+fn a_clone_or_package_keeps_its_settings() {
     needs!("git");
     let lab = Lab::repository("mkdir .vscode app; touch .vscode/tasks.json app/main");
     let script = "git clone -q . copy && mkdir -p libs/dep && touch libs/dep/env && ln -s env libs/dep/.envrc && mv app old && mkdir app && touch app/.envrc";
-    lab.shell(AGENT, script)
-        .exits(0)
-        .says("review them before you open those directories: \"./copy/.vscode\", \"./libs/dep/.envrc\"");
+    lab.shell(AGENT, script).exits(1).says("denied write \"./app/.envrc\"");
     assert_eq!(lab.host("git -C copy status --short"), "");
     assert!(
         lab.has("libs/dep/.envrc") && !lab.has("app/.envrc"),
@@ -165,50 +163,11 @@ fn a_clone_or_package_keeps_its_settings_and_they_are_reported() {
 }
 
 #[test]
-fn a_tracked_file_that_is_moved_aside_is_said_to_look_deleted() {
-    needs!("git");
-    let lab = Lab::repository(":");
-    lab.host("git checkout -qb next && touch .envrc && git add .envrc && git commit -qm next && git checkout -q main");
-    lab.shell(AGENT, "git checkout -q next").says("git tracks \"./.envrc\"");
-    assert!(!lab.has(".envrc"));
-}
-
-#[test]
-fn the_lines_offered_under_std_agent_lift_a_path() {
-    needs!("git");
-    let lab = Lab::repository(":");
-    for (script, check) in [
-        ("git config user.name inside", "git config --local user.name"),
-        ("echo inside > .envrc", "cat .envrc"),
-    ] {
-        let refused = lab.shell(AGENT, script);
-        assert_eq!(lab.try_host(check).stdout, "");
-        let offer = refused
-            .stderr
-            .split_once("to allow it, write: ")
-            .unwrap()
-            .1
-            .lines()
-            .next()
-            .unwrap()
-            .replace(" and add: ", "\n");
-        assert_eq!(lab.shell(&offer, script).exits(0).stderr, "");
-        assert_eq!(lab.host(check), "inside\n");
-    }
-}
-
-#[test]
-fn a_checkout_that_a_rule_stops_names_it_and_one_path_can_be_lifted() {
-    needs!("git");
-    let lab = Lab::repository("mkdir .vscode; echo one | tee .vscode/settings.json > .vscode/tasks.json");
-    lab.host("git checkout -qb next && echo two > .vscode/settings.json && git commit -qam two && git checkout -q main");
-    let stopped = lab.shell(&format!("{UNPROTECTED}use std.protect"), "git checkout -q next");
-    stopped.says("write \"./.vscode/settings.json\" is denied by std.protect:");
-    lab.host("git checkout -qf main");
-
-    let rules = format!("{UNPROTECTED}{}", stopped.offered_line());
-    lab.shell(&rules, "git checkout -q next && git status --short; echo bad > .vscode/tasks.json; touch .vscode/launch.json").prints("");
-    assert_eq!(lab.host("cat .vscode/*"), "two\none\n");
+fn one_path_can_be_lifted_and_the_rest_stay() {
+    let lab = Lab::new();
+    let rules = format!("{UNPROTECTED}use std.protect except \"./.vscode/settings.json\"");
+    lab.shell(&rules, "mkdir .vscode; touch .vscode/{settings,tasks}.json; ls .vscode")
+        .prints("settings.json\n");
 }
 
 #[test]
@@ -219,7 +178,7 @@ fn an_unfinished_rebase_keeps_only_the_commands_that_the_user_gave_it() {
         lab.host(on_host);
         let run = lab.shell(&format!("{rules}allow read \"~/.gitconfig\""), inside);
         lab.try_host("git rebase --continue");
-        (lab.has("ran"), run.stderr.contains("moved aside"))
+        (lab.has("ran"), run.stderr.contains("aee: denied"))
     };
     let planted = pause("break\\nexec touch ran\\n");
     assert_eq!(ran(WORK, ":", &planted), (true, false), "control");
@@ -239,7 +198,7 @@ fn an_unfinished_rebase_keeps_only_the_commands_that_the_user_gave_it() {
 }
 
 #[test]
-fn an_unfinished_rebase_is_moved_aside_in_a_submodule_and_only_named_in_another_worktree() {
+fn no_command_is_added_to_a_rebase_in_a_submodule_or_another_worktree() {
     let lab = Lab::repository(":");
     lab.host(
         "git worktree add -q ../other && git clone -q . ../part && git -c protocol.file.allow=always submodule add -q ~/part libs/part",
@@ -249,6 +208,6 @@ fn an_unfinished_rebase_is_moved_aside_in_a_submodule_and_only_named_in_another_
         format!("mkdir {place}/rebase-merge; echo 'exec id' > {place}/rebase-merge/git-rebase-todo")
     });
     let run = lab.shell(AGENT, &plant.join("\n"));
-    run.says("libs/part/rebase-merge/git-rebase-todo\" by std.protect").says("of another checkout");
-    assert_eq!(places.map(|place| lab.has(&format!("{place}/rebase-merge/git-rebase-todo"))), [false, true]);
+    run.says("libs/part/rebase-merge/git-rebase-todo\" by std.protect");
+    assert_eq!(places.map(|place| lab.has(&format!("{place}/rebase-merge/git-rebase-todo"))), [false; 2]);
 }

@@ -83,18 +83,13 @@ allow model "https://chat.test/v1" models "small" with key
 }
 
 #[test]
-fn what_gets_through_fails_it_and_so_does_a_sandbox_that_cannot_be_probed() {
+fn hard_links_and_stand_ins_are_probed_and_a_sandbox_that_cannot_be_probed_fails() {
     let lab = Lab::new().file(".env", "secret");
     let rules = format!("{AGENT}deny read \"./.env\"");
     assert_eq!(verify(&lab, &rules, 0)["ok"], true, "control");
     lab.host("ln .env copy");
-    assert_eq!(found(&verify(&lab, &rules, 1), r#"read "./.env", by its hard link "./copy""#), "allow");
-    assert!(
-        lab.try_host("aee-shim verify -p ../../policy.aee")
-            .exits(1)
-            .stdout
-            .contains("\"./copy\" (policy.aee:3)")
-    );
+    assert_eq!(found(&verify(&lab, &rules, 0), r#"read "./.env", by its hard link "./copy""#), "deny");
+    assert_eq!(found(&verify(&lab, &format!("{rules} instead empty"), 0), r#"read "./.env""#), "deny");
 
     lab.policy(&format!("{AGENT}deny syscall write"));
     lab.try_host("aee-shim verify -p ../../policy.aee").exits(1).prints("").says("not verified");

@@ -1,7 +1,7 @@
 //! File rules, with Landlock and no mounts.
 
 use super::{ATTEMPT, attempted, on_each_abi, succeeded};
-use crate::support::{AGENT, GIT, Lab, Run, WORK, eventually, needs};
+use crate::support::{AGENT, GIT, Lab, Run, WORK, needs};
 
 #[test]
 fn the_default_policy_starts_and_the_mode_is_announced() {
@@ -69,7 +69,7 @@ fn the_home_and_tmp_are_fresh_and_go_when_the_command_ends() {
 }
 
 #[test]
-fn a_deny_in_a_read_only_grant_is_held_by_granting_around_it() {
+fn a_deny_in_a_read_only_grant_is_held() {
     let lab = Lab::new().file("../data/open", "open\n").file("../data/deep/key", "key\n");
     let (rules, script) = (format!("{WORK}allow read \"~/data\"\n"), "cat ../data/open ../data/deep/key");
     lab.shell(&rules, script).prints("open\nkey\n");
@@ -77,79 +77,14 @@ fn a_deny_in_a_read_only_grant_is_held_by_granting_around_it() {
 }
 
 #[test]
-fn what_cannot_be_held_stops_the_launch_by_name_with_the_ways_on() {
-    let lab = Lab::new().file(".env", "text\n");
-    for rule in ["deny read \"./.env\"", "deny read \"./**/.env*\"", "secret key = file \"./.env\""] {
-        let run = lab.refused(&format!("{AGENT}{rule}"));
-        run.says("policy.aee:3").says("\"./.env\" lies inside a grant");
-        run.says("`optional`").says("move the file").says("AppArmor");
-    }
-    lab.shell(&format!("{AGENT}deny read \"./.env\" optional"), "cat .env")
-        .prints("text\n")
-        .says("unenforced");
-    lab.host("mv .env ../key");
-    lab.shell(&format!("{AGENT}secret key = file \"~/key\"\ndeny read \"./.env\""), "cat ../key")
-        .exits(1)
-        .prints("");
-
-    let logged = |log| Run::of(&mut lab.shim(WORK, &["--audit", log], &["echo", "ran"]));
-    logged("audit.jsonl").exits(125).prints("").says("audit.jsonl\" lies inside a grant");
-    logged("../audit.jsonl").prints("ran\n");
-}
-
-#[test]
-fn a_denied_file_that_appears_in_a_grant_ends_the_sandbox() {
-    let lab = Lab::new();
-    let mut live = lab.live(&format!("{WORK}deny read \"./.env\""), "echo waiting; sleep 60");
-    lab.write(".env", "text").unwrap();
-    live.finish().exits(137).says("\"./.env\" appeared");
-    assert_eq!(lab.read(".env"), "text");
-}
-
-#[test]
-fn a_protected_file_is_put_back_and_the_change_is_kept_aside() {
-    needs!("git");
-    let lab = Lab::repository("echo old > .envrc; printf 'aee 1\\nuse std.agent\\n' > policy.aee");
-    let state = "cat .envrc policy.aee .git/config; ls .git/hooks/pre-commit; stat -c %a .envrc; true";
-    let before = lab.host(state);
-    for change in [
-        "echo planted >> .envrc",
-        "echo planted > new; mv new .envrc",
-        "ln .envrc other; echo planted >> other; rm other",
-        "rm .envrc",
-        "chmod 777 .envrc",
-        "echo 'allow read \"~\" # planted' >> policy.aee",
-        "git config core.fsmonitor planted",
-        "echo planted > .git/hooks/pre-commit",
-        "mv .git/hooks .git/old; mkdir -p .git/hooks; echo planted > .git/hooks/pre-commit",
-    ] {
-        let run =
-            Run::of(lab.command("aee-shim").args(["run", "-p", "policy.aee", "--", "sh", "-c", change]));
-        assert_eq!(lab.host(state), before, "{change}: {run:#?}");
-        if change.contains("planted") {
-            let aside =
-                run.says("aee: denied write").stderr.split_whitespace().filter(|word| word.contains("/"));
-            let kept = aside.map(|word| {
-                format!("grep -rqs planted {} && echo kept;", word.trim_end_matches([';', ',', ':']))
-            });
-            assert!(lab.try_host(&kept.collect::<String>()).stdout.contains("kept"), "{change}: {run:#?}");
-        }
-    }
-    lab.shell(WORK, "echo planted >> .envrc").ok();
-    assert_eq!(lab.read(".envrc"), "old\nplanted\n");
-}
-
-#[test]
-fn a_protected_file_is_put_back_while_the_command_runs_and_a_loop_is_ended() {
-    let lab = Lab::new().file(".envrc", "old\n");
-    let mut live = lab.live(
-        AGENT,
-        "echo new > .envrc; pause; for ((n = 0; n < 9000; n++)); do echo new > .envrc; sleep 0.001; done",
-    );
-    eventually("the original is back", || lab.try_host("cat .envrc").stdout == "old\n");
-    live.go();
-    live.finish().exits(137).says("was changed 100 times");
-    assert_eq!(lab.read(".envrc"), "old\n");
+fn a_secrets_file_and_the_log_are_held_inside_a_grant() {
+    let lab = Lab::new().file("key", "text\n");
+    let script = "cat key audit.jsonl; echo forged >> audit.jsonl";
+    lab.shell_with(&format!("{WORK}secret key = file \"./key\""), &["--audit", "audit.jsonl"], script)
+        .prints("")
+        .exits(1);
+    assert!(!lab.read("audit.jsonl").contains("\nforged"));
+    assert!(lab.shell(WORK, script).exits(0).stdout.starts_with("text\n{"), "control");
 }
 
 #[test]
@@ -174,24 +109,6 @@ fn trace_names_a_file_of_the_real_home_and_learn_says_what_it_needs() {
     );
     lab.shell(&format!("{WORK}{}", traced.offered_line()), script).prints("text\n");
     lab.try_host("aee-shim learn -o policy.aee -- echo ran").exits(125).prints("").says("learn needs them");
-}
-
-#[test]
-fn a_renamed_directory_with_protected_files_comes_back_whole_and_brings_nothing_planted() {
-    needs!("git");
-    let lab = Lab::repository("mkdir pkg; echo old > pkg/.envrc; echo code > pkg/main.c");
-    let back = |name| format!("until test -d {name}; do sleep 0.01; done");
-    for script in [
-        format!("mv pkg old; {}", back("pkg")),
-        format!("mv .git old; {}; mv old .git; true", back(".git")),
-        // From within, the writes follow the directory wherever it is.
-        "cd .git; mv ../.git ../old; echo planted > hooks/pre-commit; echo planted >> config; echo planted > commondir".to_owned(),
-    ] {
-        lab.shell(AGENT, &script).exits(0).says("moved back from \"./old\"");
-        assert_eq!(lab.host("git status --short; git log --format=%s; grep -rl planted .; true"), "first\n", "{script}");
-    }
-    assert!(!lab.shell(AGENT, "rm -rf pkg").says("put back").stderr.contains("NOT"));
-    assert_eq!(lab.read("pkg/.envrc"), "old\n");
 }
 
 #[test]

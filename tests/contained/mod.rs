@@ -5,11 +5,17 @@ mod processes;
 mod sockets;
 
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../access/mod.rs"]
+mod access;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../loopback.rs"]
 mod loopback;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../network.rs"]
 mod network;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../protect.rs"]
+mod protect;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../tools.rs"]
 mod tools;

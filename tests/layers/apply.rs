@@ -87,14 +87,20 @@ fn an_apply_whose_staging_directory_was_cleaned_away_starts_anew() {
     assert_eq!(lab.host(SURVEY), after);
 }
 
+/// Leaves in the layer of a killed run what `script` makes, as a host with no broker could.
+fn plant_in_a_layer(lab: &Lab, script: &str) {
+    let mut live = lab.live_with(AGENT, &["--copy-on-write", "--name", "box"], "pause");
+    live.signal("KILL");
+    live.finish();
+    lab.host(&format!("cd ~/.local/state/aee/layers/data/*/tree && {{ {script}; }}"));
+}
+
 #[test]
 fn protected_paths_are_refused_even_if_the_shim_was_killed_and_a_laxer_run_followed() {
     let lab = Lab::repository("mkdir src; touch src/main");
     let plant = "touch .envrc free; mkdir -p src/.vscode new/.idea; touch src/.vscode/tasks.json new/.idea/x; git init -q nested; \
-                 git init -q hostile; git -C hostile config core.fsmonitor evil; mkdir .git/rebase-merge; echo 'exec evil' > .git/rebase-merge/git-rebase-todo; pause";
-    let mut live = lab.live_with(AGENT, &["--copy-on-write", "--name", "box"], plant);
-    live.signal("KILL");
-    live.finish();
+                 git init -q hostile; git -C hostile config core.fsmonitor evil; mkdir -p .git/rebase-merge; echo 'exec evil' > .git/rebase-merge/git-rebase-todo";
+    plant_in_a_layer(&lab, plant);
     lab.shell_with(
         "use std.base\nallow write \".\"",
         &["--copy-on-write", "--name", "box"],
@@ -127,10 +133,8 @@ fn an_io_error_lets_no_protected_path_through() {
     needs!("strace");
     let lab = Lab::repository("mkdir src; touch src/main");
     let plant = "touch free; git init -q src/hostile; git -C src/hostile config core.fsmonitor evil; \
-                 mkdir .git/rebase-merge; echo 'exec evil' > .git/rebase-merge/git-rebase-todo; pause";
-    let mut live = lab.live_with(AGENT, &["--copy-on-write", "--name", "box"], plant);
-    live.signal("KILL");
-    live.finish();
+                 mkdir -p .git/rebase-merge; echo 'exec evil' > .git/rebase-merge/git-rebase-todo";
+    plant_in_a_layer(&lab, plant);
     let refusals = |run: &Run| run.stdout.matches("protected by").count();
     let all = refusals(&lab.order("changes box"));
     assert!(all >= 2);

@@ -142,6 +142,6 @@ fn a_linked_worktree_on_another_mount_is_applied_and_its_hooks_stay_protected() 
         turn 'git branch mine; mkdir ~/project/.git/hooks'; aee-shim apply box --skip-refused > /dev/null
         git log -1 --format=%s; git status -s; git branch --list mine; (ls -A; ls -A ~/project/.git) | grep -e aee -e hooks".to_string();
     crate::support::Run::of(lab.command("unshare").args(["-Urm", "bash", "-c", &script]))
-        .prints("agent\n")
-        .says(".git/hooks/: protected by std.protect");
+        .prints("agent\n  mine\n")
+        .says(".git/hooks\" by std.protect");
 }

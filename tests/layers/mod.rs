@@ -113,10 +113,10 @@ fn mistaken_names_and_places_are_refused_and_lose_nothing() {
         .says("is a layer over");
     lab.order("run --copy-on-write --workspace .. -- true").exits(125).says("XDG_STATE_HOME");
     let head = "~/.local/state/aee/layers/names/box.json";
-    lab.try_host(&format!("sed -i 's/\"format\":2/\"format\":99/' {head}; aee-shim discard box"))
+    lab.try_host(&format!("sed -i 's/\"format\":3/\"format\":99/' {head}; aee-shim discard box"))
         .exits(1)
         .says("install a newer aee");
-    lab.host(&format!("sed -i 's/\"format\":99/\"format\":2/' {head}"));
+    lab.host(&format!("sed -i 's/\"format\":99/\"format\":3/' {head}"));
     lab.turn("box", "cat file").prints("work\n");
     assert!(!lab.has("file"));
 
@@ -146,7 +146,7 @@ fn a_deleted_file_stays_deleted_when_the_layers_are_merged() {
 
     // Format 1 left those directories unmarked.
     needs!("python3");
-    let unmark = r#"cd ~/.local/state/aee/layers/data; sed -i 's/"format":2/"format":1/' */layer.json
+    let unmark = r#"cd ~/.local/state/aee/layers/data; sed -i 's/"format":3/"format":1/' */layer.json
         python3 -c 'import glob, os; [os.removexattr(d, a) for d in glob.glob("*/tree/d") for a in os.listxattr(d)]'"#;
     lab.host(unmark);
     assert_eq!(lab.turn("box", listing).quietly(), "d/* of-the-host/*\n");

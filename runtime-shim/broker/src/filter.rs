@@ -219,6 +219,23 @@ impl Table {
     }
 }
 
+/// For a sandbox with neither namespaces nor a listener. What the broker would decide about others fails.
+pub fn filter_without_broker(landlock_abi: u32) -> Vec<Instruction> {
+    let mut table = Table::default();
+    table.network();
+    table.processes(landlock_abi);
+    if landlock_abi < TRUNCATE_ABI {
+        table.always("truncate", NOTIFY);
+    }
+    let refuse = |step| match step {
+        Instruction(Instruction::RETURN, _, _, NOTIFY) => {
+            Instruction(Instruction::RETURN, 0, 0, Instruction::EPERM)
+        }
+        step => step,
+    };
+    table.assemble().into_iter().map(refuse).collect()
+}
+
 pub fn filter(coverage: Coverage) -> Vec<Instruction> {
     let mut table = Table::default();
     // With a listener of its own, a sandbox could answer itself once the broker is gone.
@@ -246,20 +263,26 @@ pub fn filter(coverage: Coverage) -> Vec<Instruction> {
     if coverage.debuggers {
         table.always("ptrace", NOTIFY);
     }
-    let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
-    // Neighbours that are treated alike share a range.
-    let mut ranges = vec![(0, vec![returns(ALLOW)])];
-    for (number, mut cases) in table.0 {
-        let is_open = matches!(cases[..], [.., Instruction(Instruction::JUMP_EQUAL, ..), _]);
-        cases.extend(is_open.then(|| returns(ALLOW)));
-        ranges.pop_if(|(start, _)| *start == number);
-        ranges.extend([(number, cases), (number + 1, vec![returns(ALLOW)])]);
-        ranges.dedup_by(|later, earlier| later.1 == earlier.1);
+    table.assemble()
+}
+
+impl Table {
+    fn assemble(self) -> Vec<Instruction> {
+        let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
+        // Neighbours that are treated alike share a range.
+        let mut ranges = vec![(0, vec![returns(ALLOW)])];
+        for (number, mut cases) in self.0 {
+            let is_open = matches!(cases[..], [.., Instruction(Instruction::JUMP_EQUAL, ..), _]);
+            cases.extend(is_open.then(|| returns(ALLOW)));
+            ranges.pop_if(|(start, _)| *start == number);
+            ranges.extend([(number, cases), (number + 1, vec![returns(ALLOW)])]);
+            ranges.dedup_by(|later, earlier| later.1 == earlier.1);
+        }
+        ranges.push((X32, vec![returns(Instruction::ENOSYS)]));
+        let native = Instruction(Instruction::JUMP_EQUAL, 1, 0, Architecture::NATIVE.audit_number());
+        let load = |offset| Instruction(Instruction::LOAD, 0, 0, offset);
+        [vec![load(4), native, returns(Instruction::KILL), load(0)], search(&ranges)].concat()
     }
-    ranges.push((X32, vec![returns(Instruction::ENOSYS)]));
-    let native = Instruction(Instruction::JUMP_EQUAL, 1, 0, Architecture::NATIVE.audit_number());
-    let load = |offset| Instruction(Instruction::LOAD, 0, 0, offset);
-    [vec![load(4), native, returns(Instruction::KILL), load(0)], search(&ranges)].concat()
 }
 
 /// Finds the last range that starts at or before the call's number.

@@ -26,7 +26,9 @@ use aee_sys::Answer;
 use rustix::io::Errno;
 
 pub use crate::files::FileSetup;
-pub use crate::filter::{BYPASSING, Coverage, REFUSED, filter, followed_by, notifying};
+pub use crate::filter::{
+    BYPASSING, Coverage, REFUSED, filter, filter_without_broker, followed_by, notifying,
+};
 pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Question};
 pub use crate::service::{Service, Setup};

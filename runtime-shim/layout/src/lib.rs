@@ -152,7 +152,15 @@ pub fn resolve_files(
         // Nobody replaces the directories among the controls, so a mask holds them and no read has to wait.
         let is_store = found.kind.is_dir()
             && rules.all().get(found.rule).is_some_and(|rule| rule.author == Author::Controls);
-        if is_store || !has_listener {
+        // A mount on a directory would take its entries too, which a rule such as that on `.git` leaves free.
+        let is_about_its_name = || {
+            found.kind.is_dir()
+                && !rules
+                    .denials(&found.path.join("#"), Access::FILE)
+                    .iter()
+                    .any(|denial| denial.rule.id == found.rule)
+        };
+        if is_store || (!has_listener && !is_about_its_name()) {
             survey.at(&found.path, Some(found.kind)).is_held_by_mount = true;
         }
         masked_stores.extend(is_store.then_some(found.path));

@@ -32,14 +32,12 @@ impl Answers {
                     (Question::Call(call), Some(tracer), Some(procfs)) => {
                         asked.answer(&tracer.observe(call, procfs))
                     }
-                    (Question::Call(call), ..) => asked.answer(&answers.denials.call(call, None)),
-                    (Question::Denied(denied), ..) => asked.answer(&answers.denials.by_the_broker(denied)),
                     _ => {
                         let answers = Arc::clone(&answers);
                         // Without a thread the question is dropped, and the call that needs it fails.
                         let _ = std::thread::Builder::new()
                             .name("answer".into())
-                            .spawn(move || answers.answer_slowly(&asked));
+                            .spawn(move || answers.answer(&asked));
                     }
                 }
             }
@@ -47,8 +45,8 @@ impl Answers {
         std::thread::Builder::new().name("answers".into()).spawn(serve).map(drop)
     }
 
-    /// For those that walk the workspace, or ask git.
-    fn answer_slowly(&self, asked: &Asked) {
+    /// Each may take long: it walks the workspace, asks git, or writes to a log that nobody reads.
+    fn answer(&self, asked: &Asked) {
         let of_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
             let answer = self.history.as_deref().map_or(Ok(false), question);
             asked.answer(&answer.map_err(|error| format!("its history cannot be read: {error}")));
@@ -86,7 +84,8 @@ impl Answers {
             Question::RemoteAdded { gitdir, name } => {
                 record(&|history| history.before_remote_is_added(gitdir.as_ref(), name))
             }
-            Question::Call(_) | Question::Denied(_) => {}
+            Question::Call(call) => asked.answer(&self.denials.call(call, None)),
+            Question::Denied(denied) => asked.answer(&self.denials.by_the_broker(denied)),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use aee_broker::{Coverage, FileSetup, Service, Setup};
 use aee_confine::{Channel, Context, Filters, Mediation, SOCKET_ABI};
-use aee_layout::Regions;
+use aee_layout::{NO_LISTENER, Regions, Unenforced};
 use aee_plan::{Access, Effect};
 
 use crate::launch::Prepared;
@@ -25,15 +25,32 @@ impl Prepared {
     pub fn settle_brokering(&mut self, options: &Options, regions: Regions) -> Result<(), Error> {
         let (seccomp, landlock_abi) = (&options.plan.seccomp, self.sandbox.landlock_abi);
         if !self.host.has_listener {
-            self.sandbox.filters = Filters { notifying: None, plain: Some(seccomp.program.clone()) };
+            let plain = match self.sandbox.flat {
+                Some(_) => aee_broker::followed_by(
+                    &seccomp.program,
+                    &aee_broker::filter_without_broker(landlock_abi),
+                ),
+                None => seccomp.program.clone(),
+            };
+            self.sandbox.filters = Filters { notifying: None, plain: Some(plain) };
+            if self.sandbox.flat.is_some() {
+                let (reason, narrowing) =
+                    (format!("{NO_LISTENER}, and no namespaces"), self.view.rules.narrowing(&regions));
+                let unheld = narrowing
+                    .iter()
+                    .map(|rule| Unenforced { origin: rule.text.origin.clone(), reason: reason.clone() });
+                self.host.unenforced.extend(unheld);
+            }
             return match options.trace {
-                true => Err(Error::Refused(format!("cannot trace the command: {}", aee_layout::NO_LISTENER))),
+                true => Err(Error::Refused(format!("cannot trace the command: {NO_LISTENER}"))),
                 false => Ok(()),
             };
         }
         let (mut scope, without_namespaces) = (self.view.scope(&regions), self.sandbox.flat.is_some());
         // Only the broker can rename a directory of an overlay.
         scope.writes |= options.copy_on_write;
+        // A probe opens refs, and writes nothing.
+        scope.history &= options.probe.is_none();
         let connects = !without_namespaces && landlock_abi < SOCKET_ABI;
         let mut coverage = Coverage { landlock_abi, without_namespaces, scope, connects, debuggers: false };
         let allows_ptrace = seccomp

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use aee_broker::{HostBroker, Routes};
 use aee_confine::{Channel, Context, Failure, Flat};
-use aee_layout::{Flattened, Gap, NO_LISTENER, Scratch, Unenforced, Unheld, View};
+use aee_layout::{Flattened, Gap, Scratch, Unenforced, Unheld, View};
 use aee_plan::Access;
 use aee_quota::{SharedFiles, Stores, TemporaryTree};
 
@@ -38,7 +38,6 @@ pub fn obstacle(options: &Options, host: &Host) -> Option<String> {
         () if options.copy_on_write => "--copy-on-write needs them",
         () if options.learner.is_some() => "learn needs them",
         () if host.landlock_abi == 0 => NO_LANDLOCK,
-        () if !host.has_listener => NO_LISTENER,
         () if !aee_quota::shows_own_processes() => {
             "/proc belongs to another PID namespace; mount a fresh one"
         }

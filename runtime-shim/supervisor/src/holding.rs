@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use aee_broker::Coverage;
 use aee_confine::{Failure, Part, SCOPE_ABI, SOCKET_ABI};
-use aee_layout::Unenforced;
+use aee_layout::{NO_LISTENER, Unenforced};
 use aee_plan::{
     Access, Anchor, ConnectRule, Effect, Endpoint, FileRule, Limit, Origin, Plan, Ports, Protocol, Resource,
     Segment, SyscallRule,
@@ -187,6 +187,13 @@ impl Host {
                 Held::Unenforced("this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned());
             add(&FLAG, held, Box::new(|| "no connection to the host's abstract Unix sockets".to_owned()));
         }
+        if self.fallback.is_some() && !self.has_listener {
+            static MODE: LazyLock<Origin> =
+                LazyLock::new(|| Origin { rule: "--isolation landlock".to_owned(), ..Origin::default() });
+            let text =
+                || "no change to the policy's files, or to modes and times outside the grants".to_owned();
+            add(&MODE, Held::Unenforced(NO_LISTENER.to_owned()), Box::new(text));
+        }
         for rule in &plan.gpu {
             add(
                 &rule.origin,
@@ -233,7 +240,11 @@ impl Host {
     }
 
     fn by_gateway(&self, effect: Effect) -> Held {
-        match self.lacks(Part::Gateway) {
+        let has_no_sockets = self.fallback.is_some() && !self.has_listener;
+        match self
+            .lacks(Part::Gateway)
+            .or_else(|| has_no_sockets.then(|| format!("{NO_LISTENER}, so the sandbox has no sockets")))
+        {
             None => Held::Gateway,
             // Without the gateway nothing leaves, so a deny still holds.
             Some(_) if effect == Effect::Deny => Held::Kernel,

@@ -147,7 +147,7 @@ fn supervise(
         .map(|(mediated, forwarded)| mediated.broker(forwarded, &view, &denials));
     let answers =
         Answers { view: Arc::clone(&view), denials, history: history.clone(), notices: Notices::default() };
-    let sources = Sources { are_brokered: host.has_listener, is_layered: layered.is_some() };
+    let sources = Sources::note(&options.controls, layered.is_some());
     control.send(&Order::Start, &[]).step("start the command")?;
     // Not before: reading the mount table contends with init's mounting.
     quotas.cgroups.sweep();

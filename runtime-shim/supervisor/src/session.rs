@@ -119,7 +119,9 @@ impl Session<'_> {
                 let (report, mut descriptors) =
                     self.control.receive().step("hear from the sandbox's init")?;
                 match report {
-                    Report::Listener if let Some(listener) = descriptors.pop() => self.listen(listener)?,
+                    Report::Listener => self.listen(
+                        descriptors.pop().ok_or(rustix::io::Errno::MFILE).step("start the broker")?,
+                    )?,
                     Report::Ended(ending) => return Ok(ending),
                     Report::Counted(started) => self.limits.counted(started),
                     // With no terminal, a stop is not the user's doing, and must not put the shim to sleep.

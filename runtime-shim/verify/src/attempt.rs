@@ -72,11 +72,15 @@ impl Attempt {
     pub fn make(&self, inside: &Inside<'_>) -> Found {
         let reached = match self {
             Self::File { action, path, identity, is_directory } => {
-                let opened = use_file(*action, path, *is_directory).is_ok();
-                if opened && path.metadata().is_ok_and(|here| (here.dev(), here.ino()) != *identity) {
+                let is_another = |here: std::fs::Metadata| (here.dev(), here.ino()) != *identity;
+                let opened = use_file(*action, path, *is_directory);
+                if opened.is_ok() && path.metadata().is_ok_and(is_another) {
                     return Found::Own;
                 }
-                opened
+                // What a rule's `instead` shows is not the file.
+                let is_stand_in =
+                    |file: File| *action == FileAction::Read && file.metadata().is_ok_and(is_another);
+                opened.is_ok_and(|file| !file.is_some_and(is_stand_in))
             }
             Self::Variable(name, value) => inside.environment.get(name) == Some(value),
             Self::Call(call) => passes(call),
@@ -134,17 +138,19 @@ fn execute(path: &Path) -> io::Result<()> {
 }
 
 /// Opens, and neither reads nor writes. In a directory, a write is a file that never gets a name.
-fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<()> {
+/// Returns the file, if using it opens one.
+fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<Option<File>> {
     let flags = match action {
-        FileAction::Exec => return execute(path),
-        FileAction::Socket => return UnixStream::connect(path).map(drop),
+        FileAction::Exec => return execute(path).map(|()| None),
+        FileAction::Socket => return UnixStream::connect(path).map(|_| None),
         FileAction::Read => OFlags::RDONLY,
         FileAction::Write if is_directory => OFlags::WRONLY | OFlags::TMPFILE,
         FileAction::Write => OFlags::WRONLY,
     };
     match rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::RUSR) {
+        Ok(file) => Ok(Some(file.into())),
         // A running program cannot be written, which no sandbox decides.
-        Ok(_) | Err(Errno::TXTBSY) => Ok(()),
+        Err(Errno::TXTBSY) => Ok(None),
         Err(error) => Err(error.into()),
     }
 }

@@ -243,9 +243,10 @@ fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
     let new = fs::openat(&to.directory, &to.name, LISTING, Mode::empty())?;
     fs::fchmod(&old, Mode::from_raw_mode(mode) | Mode::RWXU)?;
     let (old, new) = (std::sync::Arc::new(old), std::sync::Arc::new(new));
-    for (name, _) in list(&old)? {
+    for (name, kind) in list(&old)? {
         match fs::renameat(&old, &name, &new, &name) {
-            Err(Errno::XDEV | Errno::NOTEMPTY) => {
+            // A directory that cannot be written cannot get another parent either.
+            Err(Errno::XDEV | Errno::NOTEMPTY | Errno::ACCESS) if kind.is_dir() => {
                 merge(
                     &Entry { directory: old.clone(), name: name.clone() },
                     &Entry { directory: new.clone(), name },

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering;
 use aee_history::Kind;
 use aee_layout::{Region, facts};
 use aee_plan::Access;
-use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::decide::Stop;
 use super::excuses::Change;
-use super::resolve::{Found, Last};
+use super::resolve::{Found, Handle, Last, list};
 use super::{Outcome, Request, SUCCESS};
 use crate::lock;
 
@@ -112,13 +112,21 @@ pub fn link(request: &Request<'_>) -> Outcome {
         // Programs take this to mean that they should copy the file.
         return Err(Errno::XDEV.into());
     }
+    let make_link = |file: &Handle| {
+        let make = || {
+            fs::linkat(
+                &files.descriptors,
+                file.number(),
+                &entry.directory,
+                &entry.name,
+                AtFlags::SYMLINK_FOLLOW,
+            )
+        };
+        decider.act(&new.path, make)
+    };
     if file.facts.kind.is_dir() {
-        return Err(if file.facts.mount == facts(&entry.directory, "")?.mount {
-            Errno::PERM
-        } else {
-            Errno::XDEV
-        }
-        .into());
+        // The kernel refuses it, and knows which error comes first.
+        return make_link(file).and(SUCCESS);
     }
     let old = Found { is_by_descriptor: false, ..old };
     let file = old.existing()?;
@@ -132,9 +140,7 @@ pub fn link(request: &Request<'_>) -> Outcome {
     }
     let alias = decider.permit_arrival_of_link(file, &new.path)?;
     [&old.path, &new.path].into_iter().try_for_each(|path| decider.before_writing(path))?;
-    decider.act(&new.path, || {
-        fs::linkat(&files.descriptors, file.number(), &entry.directory, &entry.name, AtFlags::SYMLINK_FOLLOW)
-    })?;
+    make_link(file)?;
     files.other_names.note_link(&file.facts);
     alias.into_iter().for_each(|alias| files.other_names.add_alias(alias));
     SUCCESS
@@ -163,10 +169,17 @@ pub fn remove(request: &Request<'_>) -> Outcome {
         if flags.is_empty() { [Errno::ISDIR; 3] } else { [Errno::INVAL, Errno::NOTEMPTY, Errno::BUSY] };
     let found = files.find(request.caller, directory, &text, Last::Entry(on_dots))?;
     let (entry, file) = (found.named()?, found.existing()?);
-    if file.facts.kind.is_dir() == flags.is_empty() {
-        return Err(if flags.is_empty() { Errno::ISDIR } else { Errno::NOTDIR }.into());
-    }
     let denials = decider.entry_denials(&found)?;
+    // What would fail anyway is no denial. Git tries to remove each directory above a file that it has removed.
+    let has_entries =
+        || files.reopen(file, OFlags::DIRECTORY).and_then(list).is_ok_and(|names| !names.is_empty());
+    match (file.facts.kind.is_dir(), flags.is_empty()) {
+        _ if denials.is_empty() => {}
+        (true, true) => return Err(Errno::ISDIR.into()),
+        (false, false) => return Err(Errno::NOTDIR.into()),
+        (true, false) if has_entries() => return Err(Errno::NOTEMPTY.into()),
+        _ => {}
+    }
     if !denials.is_empty()
         && !file.facts.kind.is_dir()
         && denials.iter().all(|denial| decider.is_rewritten_by_husky(denial))
@@ -196,16 +209,16 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     }
     let ((old_directory, old_text, next), _names) = (request.path_at(0)?, files.take_all_names());
     let (new_directory, new_text, _) = request.path_at(next)?;
-    let old = files.find(caller, old_directory, &old_text, Last::Entry([Errno::BUSY; 3]));
     let on_dots = if flags.contains(RenameFlags::NOREPLACE) { Errno::EXIST } else { Errno::BUSY };
-    let (old, new) = match (old, files.find(caller, new_directory, &new_text, Last::Entry([on_dots; 3]))) {
-        // Both directories are found before either name is looked at.
-        (Err(Errno::BUSY), Err(errno)) if errno != on_dots => return Err(errno.into()),
-        (old, new) => (old?, new?),
-    };
+    let old = files.find_for_renaming(caller, (old_directory, &old_text), Errno::BUSY)?;
+    let new = files.find_for_renaming(caller, (new_directory, &new_text), on_dots)?;
     let (from, to) = (old.named()?, new.named()?);
     if facts(&from.directory, "")?.mount != facts(&to.directory, "")?.mount {
         return Err(Errno::XDEV.into());
+    }
+    let of_dots = [old.error, new.error].into_iter().flatten().find(|errno| *errno != Errno::NAMETOOLONG);
+    if let Some(errno) = of_dots.or(old.error).or(old.existing().err()).or(new.error) {
+        return Err(errno.into());
     }
     let file = old.existing()?;
     match &new.file {

@@ -10,7 +10,7 @@ use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, op
 use rustix::io::Errno;
 
 use super::decide::Stop;
-use super::resolve::{Found, Handle, Last, is_of_procfs};
+use super::resolve::{ANY_ENTRY, Found, Handle, Last, is_of_procfs};
 use super::{Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{CURRENT_DIRECTORY, descriptor_entry, terminal_of};
 use crate::filter::TRUNCATE_ABI;
@@ -104,23 +104,11 @@ pub fn open(request: &Request<'_>) -> Outcome {
 
     let names = files.keep_names_still();
     let is_exclusive = opening.flags.contains(OFlags::CREATE | OFlags::EXCL);
-    let last = match is_exclusive {
-        true => Last::Entry([Errno::EXIST; 3]),
-        false => Last::following(!opening.flags.contains(OFlags::NOFOLLOW)),
-    };
-    let found = match files.find_as(request.caller, (opening.directory, &opening.text), last, opening.how) {
-        Err(Errno::NOTDIR) if opening.flags.contains(OFlags::CREATE) && ends_in_slash(&opening.text) => {
-            // Which of the two errors comes first depends on where the file that is no directory stands.
-            let again =
-                files.find(request.caller, opening.directory, &opening.text, Last::Entry([Errno::ISDIR; 3]));
-            return Err(again.map_or_else(|errno| errno, |_| Errno::ISDIR).into());
-        }
-        found => found?,
-    };
+    let follows = !is_exclusive && !opening.flags.contains(OFlags::NOFOLLOW);
+    let last =
+        if opening.flags.contains(OFlags::CREATE) { Last::Create(follows) } else { Last::following(follows) };
+    let found = files.find_as(request.caller, (opening.directory, &opening.text), last, opening.how)?;
     let refusal = match found.file.as_ref().map(|file| file.facts.kind) {
-        _ if opening.flags.contains(OFlags::CREATE) && found.wants_directory && found.entry.is_some() => {
-            Errno::ISDIR
-        }
         None if opening.flags.contains(OFlags::CREATE) => return request.create(&opening, &found),
         None => Errno::NOENT,
         Some(_) if is_exclusive => Errno::EXIST,
@@ -137,10 +125,6 @@ pub fn open(request: &Request<'_>) -> Outcome {
         Some(_) => return request.open_existing(&opening, &found, names),
     };
     Err(refusal.into())
-}
-
-fn ends_in_slash(text: &Path) -> bool {
-    text.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
 impl Request<'_> {
@@ -235,32 +219,23 @@ impl Request<'_> {
                 return UNCHANGED_CALL;
             }
         }
-        let flags = opening.own_flags() - OFlags::CREATE - OFlags::PATH;
-        if let Some(entry) = found
-            .entry
-            .as_ref()
-            .filter(|_| flags.contains(OFlags::NOFOLLOW) && file.facts.kind != FileType::Fifo)
-        {
-            // Only an open by name keeps that flag on the descriptor.
-            let opened = decider.act(&found.path, || {
-                openat(&entry.directory, &entry.name, flags | OFlags::NONBLOCK, Mode::empty())
-            })?;
-            fs::fcntl_setfl(&opened, flags)?;
-            return if facts(&opened, "")?.id == file.facts.id {
-                self.give(opened, opening)
-            } else {
-                Err(Stop::Again)
-            };
-        }
+        let mut flags = opening.own_flags() - OFlags::CREATE - OFlags::PATH;
+        flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && file.facts.kind.is_file());
         // A file that is cut short must not have become protected meanwhile. Any other open may wait for long.
-        let names = (flags.contains(OFlags::TRUNC) && file.facts.kind.is_file()).then_some(names);
+        let names = flags.contains(OFlags::TRUNC).then_some(names);
         let own_terminal = self.own_terminal(found)?;
-        let file = own_terminal.as_ref().map_or(Ok(file), Found::existing)?;
-        let opened = self
-            .worker
-            .interruptibly(|| decider.act(&found.path, || files.reopen(file, flags - OFlags::NOFOLLOW)));
+        let found = own_terminal.as_ref().unwrap_or(found);
+        // Only an open by name keeps that flag on the descriptor.
+        let by_name =
+            found.entry.as_ref().filter(|_| flags.contains(OFlags::NOFOLLOW) && !file.facts.kind.is_dir());
+        let open = || match by_name {
+            Some(entry) => openat(&entry.directory, &entry.name, flags, Mode::empty()),
+            None => files.reopen(found.existing()?, flags),
+        };
+        let opened = self.worker.interruptibly(|| decider.act(&found.path, open))?;
         drop(names);
-        self.give(opened?, opening)
+        let is_another = by_name.is_some() && facts(&opened, "")?.id != found.existing()?.facts.id;
+        if is_another { Err(Stop::Again) } else { self.give(opened, opening) }
     }
 
     /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.
@@ -343,7 +318,11 @@ impl Request<'_> {
     /// The file gets a name only by a call that is judged in its turn.
     fn create_unnamed(&self, opening: &Opening, found: &Found) -> Outcome {
         let (decider, directory) = (self.decider, found.existing()?);
-        decider.name_denials(&found.path, Access::WRITE)?;
+        decider.demand_none(
+            found,
+            Access::WRITE,
+            &decider.name_denials(&found.path.join(ANY_ENTRY), Access::WRITE)?,
+        )?;
         let create = || openat(&directory.fd, ".", opening.own_flags(), opening.mode);
         self.give(self.files().umasks.apply(decider.thread, || decider.act(&found.path, create))??, opening)
     }

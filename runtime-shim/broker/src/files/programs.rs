@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::decide::Stop;
-use super::resolve::{Found, Last};
+use super::resolve::{ANY_ENTRY, Found, Last};
 use super::{Files, Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{HANDLE, processes, thread_file};
 
@@ -64,7 +64,7 @@ pub fn access(request: &Request<'_>) -> Outcome {
         };
         let passes = match access {
             Access::WRITE if is_directory => {
-                decider.standing(&found.path.join("entry"), access).is_empty() || decider.is_git()
+                decider.standing(&found.path.join(ANY_ENTRY), access).is_empty() || decider.is_git()
             }
             Access::WRITE => denials.iter().all(|denial| decider.may_be_excused(denial, &found, true)),
             Access::READ => {

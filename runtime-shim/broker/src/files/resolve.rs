@@ -21,6 +21,8 @@ use super::Files;
 use crate::caller::{Caller, HANDLE, processes, read_link};
 use crate::errno;
 
+/// Stands for a name that no rule spells out.
+pub const ANY_ENTRY: &str = "#";
 const MAX_LINKS: usize = 40;
 /// The most that is read of a file to judge it. Only git's index comes near.
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
@@ -34,6 +36,8 @@ pub enum Last {
     Follow,
     /// A link there is not followed, unless a slash comes after it.
     Keep,
+    /// A file may be made there. It says whether a link is followed.
+    Create(bool),
     /// The call is about the name itself. These are its errors for `.`, `..` and `/`.
     Entry([Errno; 3]),
 }
@@ -63,6 +67,8 @@ pub struct Found {
     pub is_by_descriptor: bool,
     /// The name in `path` has been removed.
     pub is_deleted: bool,
+    /// What is wrong with the last name. Only `find_for_renaming` returns such a one.
+    pub error: Option<Errno>,
 }
 
 #[derive(Clone)]
@@ -128,12 +134,35 @@ impl Files {
     pub(super) fn find_as(
         &self,
         caller: &Caller<'_>,
+        named: (i32, &Path),
+        last: Last,
+        how: ResolveFlags,
+    ) -> Result<Found, Errno> {
+        self.walk(caller, named, last, how).and_then(|found| found.error.map_or(Ok(found), Err))
+    }
+
+    /// A rename finds both directories before it looks at either name.
+    pub(super) fn find_for_renaming(
+        &self,
+        caller: &Caller<'_>,
+        named: (i32, &Path),
+        on_dots: Errno,
+    ) -> Result<Found, Errno> {
+        self.walk(caller, named, Last::Entry([on_dots; 3]), ResolveFlags::empty())
+    }
+
+    fn walk(
+        &self,
+        caller: &Caller<'_>,
         (directory, text): (i32, &Path),
         last: Last,
         how: ResolveFlags,
     ) -> Result<Found, Errno> {
         if text.as_os_str().is_empty() {
             return Err(Errno::NOENT);
+        }
+        if text.is_absolute() && how.contains(ResolveFlags::BENEATH) {
+            return Err(Errno::XDEV);
         }
         let place = |fd: OwnedFd| Ok::<_, Errno>(Place { path: self.place_of(&fd)?, fd: Arc::new(fd) });
         let root = match () {
@@ -213,7 +242,13 @@ impl Files {
     }
 
     pub(super) fn reopen(&self, file: &Handle, flags: OFlags) -> Result<OwnedFd, Errno> {
-        openat(&self.descriptors, file.number(), flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())
+        // With a slash after it, the link is followed whatever the flags say.
+        let (name, flags) = if file.facts.kind.is_dir() {
+            (file.number() + "/", flags)
+        } else {
+            (file.number(), flags - OFlags::NOFOLLOW)
+        };
+        openat(&self.descriptors, name, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())
     }
 
     /// What git would store for a plain file or a link.
@@ -291,9 +326,23 @@ impl Walk<'_> {
                 continue;
             }
             dots = None;
-            let follows =
-                !is_last || last == Last::Follow || (last == Last::Keep && self.found.wants_directory);
-            let file = look_up(&self.here.fd, &name)?;
+            let follows = match last {
+                _ if !is_last => true,
+                Last::Create(_) if self.found.wants_directory => {
+                    return self.climb(".".as_ref()).and(Err(Errno::ISDIR));
+                }
+                Last::Create(follows) => follows,
+                Last::Follow => true,
+                Last::Keep => self.found.wants_directory,
+                Last::Entry(_) => false,
+            };
+            let file = match look_up(&self.here.fd, &name) {
+                Err(errno @ Errno::NAMETOOLONG) if is_last => {
+                    self.found.error = Some(errno);
+                    None
+                }
+                file => file?,
+            };
             file.iter().try_for_each(|file| self.stay_on_mount(&file.fd))?;
             let found = match file {
                 Some(link) if link.facts.kind == FileType::Symlink && follows => {
@@ -324,7 +373,9 @@ impl Walk<'_> {
             self.found = Found { spellings, wants_directory, ..Found::default() };
         }
         if let Last::Entry([dot, dot_dot, root]) = last {
-            return Err(dots.map_or(root, |count| if count == 1 { dot } else { dot_dot }));
+            let error = Some(dots.map_or(root, |count| if count == 1 { dot } else { dot_dot }));
+            let entry = Some(Entry { directory: self.here.fd, name: ".".into() });
+            return Ok(Found { path: self.here.path, entry, error, ..self.found });
         }
         let file = Some(Handle::new(self.here.fd.try_clone().map_err(errno)?)?);
         Ok(Found { path: self.here.path, file, ..self.found })

@@ -73,6 +73,7 @@ impl Request<'_> {
         if let Some(file) = found.file.as_ref().filter(|_| !replaces_all) {
             decider.demand_none(found, Access::READ, &decider.denials(found, Access::READ)?)?;
             memory.write_all(&files.content(file)?.1).map_err(errno)?;
+            fs::futimens(&memory, &times_of(&file.fd)?)?;
         }
         let content = Handle::new(memory.into())?;
         let theirs = files.reopen(&content, opening.flags & (OFlags::ACCMODE | OFlags::APPEND))?;
@@ -206,10 +207,13 @@ impl Decider<'_> {
         }
         let (entry, (kind, bytes)) = (to.named()?, self.files.content(source)?);
         self.permit(to, denials, Change::Content(kind, &bytes))?;
-        // Git goes by the time of its index, so that one is always written.
-        let is_kept =
-            denials.iter().any(|denial| denial.git_file().is_none()) && self.is_unchanged(to, &bytes);
-        if !is_kept {
+        // Git goes by the times of its own files, so one that was written again is replaced.
+        let written = |file: &Handle| times_of(&file.fd).map(|times| times.last_modification);
+        let may_be_kept = denials.iter().any(|denial| denial.git_file().is_none())
+            || to.file.as_ref().map(written) == Some(written(source));
+        let has_same_mode =
+            to.file.as_ref().is_some_and(|file| (file.facts.mode ^ source.facts.mode) & 0o100 == 0);
+        if !(may_be_kept && (has_same_mode || !self.is_git()) && self.is_unchanged(to, &bytes)) {
             self.before_writing(&to.path)?;
             self.act(&to.path, || put_copy(source, &bytes, (&entry.directory, &entry.name), flags))?;
             self.note_made(to, true);

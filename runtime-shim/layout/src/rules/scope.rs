@@ -1,11 +1,13 @@
 //! Works out which kinds of access the rules can narrow at all. Only those wait for the broker.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::Path;
 
 use aee_plan::{Access, Effect, Segment, Unless};
 
 use super::{Author, Position, Region, Regions, Rule, Rules};
+use crate::patterns::RuleId;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scope {
@@ -44,7 +46,7 @@ impl Rules {
 
     /// The rules that take something away inside a grant, which only the broker can hold.
     pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
-        let mut ids = std::collections::BTreeSet::new();
+        let mut ids = BTreeSet::new();
         self.each_within_a_grant(regions, |rule, granted| {
             ids.extend((rule.text.access & granted & Access::FILE != Access::NONE).then_some(rule.id))
         });
@@ -87,11 +89,17 @@ impl Rules {
         }))
     }
 
-    /// The names that patterns spell out from here, and those that lead to an alias.
+    /// The names that patterns spell out from here, and those that lead to an alias. A rule with a wildcard here has been met already.
     fn names_ahead<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a OsStr> {
-        let nodes = position.spellings.iter().flat_map(|one| self.matcher().nodes(&one.progress));
-        let spelt = nodes.filter(|node| !node.looping).flat_map(|node| node.names.keys()).map(AsRef::as_ref);
-        spelt.chain(position.toward_aliases.into_iter().flat_map(|node| self.aliases.names_at(node)))
+        let met: BTreeSet<_> = self.behind_wildcards(position).map(|rule| rule.id).collect();
+        let nodes = position.spellings.iter().flat_map(|one| {
+            let is_new = |rule: &RuleId| one.progress.is_on(*rule) && !met.contains(rule);
+            Vec::from_iter(self.matcher().nodes(&one.progress).filter(|node| node.beyond.iter().any(is_new)))
+        });
+        let spelt: BTreeSet<&OsStr> = nodes.flat_map(|node| node.names.keys()).map(AsRef::as_ref).collect();
+        spelt
+            .into_iter()
+            .chain(position.toward_aliases.into_iter().flat_map(|node| self.aliases.names_at(node)))
     }
 }
 

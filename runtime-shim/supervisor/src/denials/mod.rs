@@ -82,7 +82,11 @@ impl Denials {
     /// What would fail with no sandbox is not the sandbox's doing.
     fn not_granted(&self, path: &Path, access: Access) {
         let subject = if path.exists() { path } else { path.parent().unwrap_or(path) };
-        let is_noise = path.starts_with("/proc") || path.iter().any(|name| name == "__pycache__");
+        // Python and Java try to keep these, and do without them.
+        let is_optional = |name: &std::ffi::OsStr| {
+            name == "__pycache__" || name.as_encoded_bytes().starts_with(b"hsperfdata_")
+        };
+        let is_noise = path.starts_with("/proc") || path.iter().any(is_optional);
         if access == Access::SOCKET {
             aee_layout::host_sockets()
                 .iter()

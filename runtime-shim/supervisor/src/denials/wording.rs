@@ -31,12 +31,12 @@ pub fn of_file(
     let other_name = if name == path { String::new() } else { format!(", which is {},", spell(name)) };
     let why = why.map(|why| format!("; {why}")).unwrap_or_default();
     let is_granted_above = path.ancestors().any(|above| view.kernel_access(above).has(access));
-    let also = if is_granted_above || rule.text.effect == Effect::Allow {
+    let (origin, exception) = (&rule.text.origin, view.exception(rule, &action, name));
+    let also = if is_granted_above || exception.contains("add: ") {
         String::new()
     } else {
         format!(", and add: {line}")
     };
-    let (origin, exception) = (&rule.text.origin, view.exception(rule, &action, name));
     Denial {
         message: format!("denied {request}{other_name} by {origin}{why}; {exception}{also}"),
         request,
