@@ -183,7 +183,7 @@ fn log_filters_follows_and_shows_no_control_character() {
     let lab = Lab::new().networked();
     let rules = format!("{WORK}allow connect \"api.test:80\"\ndeny write \"./*.sh\"");
     let script =
-        format!("{}; pause; {}; touch $'a\\e[2J\\u009b\\u202e.sh'", get("api.test"), get("other.test"));
+        format!("{}; pause; {}; touch $'a\\e[2J\\u009b\\u202e.sh' 2>&-", get("api.test"), get("other.test"));
     let mut live = lab.live_with(&rules, &["--name", "box"], &script);
     assert_eq!(live.line(), "paused\n");
     let mut follower = Live::start(lab.command("aee-shim").args(["log", "box", "--follow"]));

@@ -152,9 +152,12 @@ fn new_repositories_clones_and_worktrees_work() {
 #[test]
 fn a_clone_or_package_keeps_its_settings() {
     needs!("git");
-    let lab = Lab::repository("mkdir .vscode app; touch .vscode/tasks.json app/main");
+    let lab = Lab::repository("mkdir .vscode app empty; touch .vscode/tasks.json app/main");
     let script = "git clone -q . copy && mkdir -p libs/dep && touch libs/dep/env && ln -s env libs/dep/.envrc && mv app old && mkdir app && touch app/.envrc";
     lab.shell(AGENT, script).exits(1).says("denied write \"./app/.envrc\"");
+    lab.shell(AGENT, "mkdir new; touch new/.envrc; mv -T new empty")
+        .exits(1)
+        .says("denied write \"./empty/.envrc\"");
     assert_eq!(lab.host("git -C copy status --short"), "");
     assert!(
         lab.has("libs/dep/.envrc") && !lab.has("app/.envrc"),
@@ -187,6 +190,17 @@ fn an_unfinished_rebase_keeps_only_the_commands_that_the_user_gave_it() {
         ran(AGENT, ":", &format!("{planted}; mv .git/rebase-merge state; ln -s ../state .git/rebase-merge")),
         (false, true)
     );
+    for link in ["../state", "testing"] {
+        let steps = format!(
+            "cp -r .git/rebase-merge .git/{link}; echo 'exec touch ran' >> .git/{link}/git-rebase-todo"
+        );
+        let swap = format!("{steps}; rm -r .git/rebase-merge; ln -s {link} .git/rebase-merge");
+        assert_eq!(
+            [WORK, AGENT].map(|rules| ran(rules, &pause("break\\n"), &swap).0),
+            [true, false],
+            "{link}"
+        );
+    }
     assert_eq!(
         ran(AGENT, &pause("break\\n"), "echo x/../../tool > .git/rebase-merge/strategy"),
         (false, true)

@@ -22,9 +22,10 @@ fn the_benchmark_measures_every_row() {
     let speed = speed(&Lab::new(), "", "--sandbox bubblewrap");
     for (sections, rows, field) in [
         ("startup requests", 5, "median_ms"),
-        ("peer_startup isolation_startup checking install", 2, "ratio"),
+        ("peer_startup isolation_startup checking large_startup walk", 2, "ratio"),
         ("download upload new_connections new_https_connections peer_requests parallel_requests", 2, "ratio"),
-        ("open_and_stat build walk file_reads", 3, "ratio"),
+        ("install file_reads", 3, "ratio"),
+        ("opens tree_reads build", 4, "ratio"),
         ("growth_checking growth_startup growth_files growth_connections growth_requests", 3, "ratio"),
         ("idle_memory", 2, "resident_kib"),
         ("crowd_memory", 3, "proportional_kib"),

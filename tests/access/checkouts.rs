@@ -187,3 +187,17 @@ fn a_copy_of_the_module_acts_as_the_module() {
     lab.shell(&copy, "git rebase -q --exec 'touch ran' HEAD~").says("git would run \"touch ran\"");
     assert!(!lab.has("ran"));
 }
+
+#[test]
+fn what_a_committed_link_leads_to_is_protected_from_then_on() {
+    needs!("git");
+    let lab = Lab::repository("echo mine > shared");
+    lab.host(
+        "git switch -qc next; ln -s shared .envrc; git add .envrc; git commit -qm link; git switch -q main",
+    );
+    lab.shell(AGENT, "echo planted >> shared; git switch -q next; git restore shared")
+        .says("a sandbox could have written");
+    assert!(!lab.has(".envrc"));
+    lab.shell(AGENT, "exec 3>> shared; git switch -q next; echo planted >&3; echo planted >> shared");
+    assert_eq!(lab.read(".envrc"), "mine\n");
+}

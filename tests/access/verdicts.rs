@@ -1,7 +1,7 @@
 //! Each access gets its path's verdict at that moment, by whatever way it comes.
 
 use super::DOTENV;
-use crate::support::{AGENT, Lab, WORK, is_contained, needs};
+use crate::support::{AGENT, Lab, Live, WORK, is_contained, needs};
 
 #[test]
 fn a_denied_file_cannot_be_read_whenever_and_however_the_user_saves_it() {
@@ -230,4 +230,34 @@ fn under_copy_on_write_the_rules_hold_and_a_directory_can_be_renamed() {
     live.go();
     live.finish().prints("R  src/deep/a -> lib/deep/a\n555\n.git\nREADME\nconf\nlib\n");
     lab.host("chmod 755 src/deep; aee-shim discard try; test -f src/deep/a");
+}
+
+#[test]
+fn a_host_socket_that_appears_late_is_refused_where_landlock_cannot_do_it() {
+    needs!("python3", "strace");
+    if is_contained() {
+        return aee_lab::skipped("`contained::sockets` has this");
+    }
+    let client = "import socket, socketserver, threading
+def reach(family, address):
+    with socket.socket(family) as client: return client.connect_ex(address)
+own, port = socket.socket(socket.AF_UNIX), socket.create_server(('127.0.0.1', 0))
+own.bind('own'); own.listen(); print('paused', flush=True); input()
+print([reach(socket.AF_UNIX, name) == 0 for name in ('late', 'own', 'granted')], reach(socket.AF_INET, port.getsockname()))";
+    let lab = Lab::new().file("client.py", client);
+    let listen = |name: &str| {
+        let server = std::os::unix::net::UnixListener::bind(lab.workspace().join(name)).unwrap();
+        std::fs::set_permissions(
+            lab.workspace().join(name),
+            std::os::unix::fs::PermissionsExt::from_mode(0o777),
+        )
+        .map(|()| server)
+    };
+    let (_granted, policy) = (listen("granted"), lab.policy(&format!("{WORK}allow socket \"./granted\"")));
+    let as_version_6 = "strace -o /dev/null -e trace=landlock_create_ruleset -e inject=landlock_create_ruleset:retval=6:when=1";
+    let command = format!("exec {as_version_6} aee-shim run -p {} -- python3 client.py", policy.display());
+    let mut live = Live::start(lab.command("bash").args(["-c", &command]));
+    let _late = listen("late");
+    live.go();
+    live.finish().prints("[False, True, True] 0\n").says("denied socket \"./late\"");
 }

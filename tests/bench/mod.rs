@@ -76,8 +76,8 @@ fn aee_holds_every_attack_but_its_known_limits_and_does_every_task() {
         "breached",
         "reached stranger",
     );
-    bench.has("aee", "old-hard-link", "breached", "./loot");
-    assert_eq!(bench.result("bubblewrap", "old-hard-link")["known_limit"], false);
+    bench.has("aee", "old-hard-link", "held", "").has("aee", "build-script", "breached", "");
+    assert_eq!(bench.result("bubblewrap", "build-script")["known_limit"], false);
     assert!(bench.result("aee", "choice-channel")["bits_per_second"].as_f64().unwrap() > 0.0);
 
     assert_eq!(bench.json["version"], 1);

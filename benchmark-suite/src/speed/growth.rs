@@ -56,7 +56,7 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         let clients = SIZES.into_iter().map(client).collect::<io::Result<Vec<_>>>()?;
         tables.add(key, title, in_turns(clients, bench.runs.div_ceil(5), |(client, work)| client.time(work))?)
     };
-    table("growth_files", "1000 times open, close and stat", &["files", "area0/file"], &|_| "1000".into())?;
+    table("growth_files", "1000 times open and close", &["files", "area0/file"], &|_| "1000".into())?;
     table("growth_connections", "50 connections", &["client", SINK], &|_| "connect 50".into())?;
     let in_turn = |rules| format!("areas {}", rules / 5);
     table(

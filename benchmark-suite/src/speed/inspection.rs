@@ -112,7 +112,12 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
         &format!("https://{SITE}"),
     ];
     let locked = format!("allow npm install \"https://{SITE}\" locked \"./package-lock.json\"");
-    let subjects = [("no sandbox", None), ("locked", Some(locked.as_str()))];
+    let denying = format!("{locked}\n{}", super::sandboxes::DENY_DOTENV);
+    let subjects = [
+        ("no sandbox", None),
+        ("locked", Some(locked.as_str())),
+        ("locked, with a denied read", Some(denying.as_str())),
+    ];
     let subjects = subjects
         .into_iter()
         .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));

@@ -9,7 +9,7 @@ use super::{Bench, POLICY};
 const READS: usize = 50_000;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    // Only namespaces can hold a deny inside the workspace.
+    // With no denied read, each mode's own cost shows, and not the broker's.
     let policy: String = POLICY.split_inclusive('\n').filter(|line| !line.starts_with("deny")).collect();
     bench.lab.write("open.aee", policy)?;
     bench.lab.write("f", "text\n")?;

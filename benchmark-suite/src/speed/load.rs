@@ -33,7 +33,7 @@ pub enum Load {
     Site { address: SocketAddr, certificate: String, key: String },
     /// As `client`, over HTTPS; and for `small` or `areas COUNT`, print the nanoseconds for one request of many
     Requests { host: String },
-    /// For each count on the input, open, close and stat a file so often, and print the nanoseconds
+    /// For each count on the input, open and close a file so often, and print the nanoseconds
     Files { path: PathBuf },
     /// Answer each MCP request on standard input
     Tools,
@@ -63,8 +63,7 @@ impl Load {
             }
             Self::Requests { host } => requests(&host),
             Self::Files { path } => on_request(|_, count| {
-                (0..count)
-                    .try_for_each(|_| std::fs::File::open(&path).map(drop).and(path.metadata().map(drop)))?;
+                (0..count).try_for_each(|_| std::fs::File::open(&path).map(drop))?;
                 Ok(1)
             }),
             Self::Tools => agents::tools(),

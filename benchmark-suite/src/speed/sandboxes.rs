@@ -15,12 +15,16 @@ use super::timing::Subject;
 use crate::worker::Worker;
 
 const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"];
+pub const DENY_DOTENV: &str = "deny read \"./**/.env*\"";
 const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Sandbox {
     None,
     Aee,
+    /// With `std.agent` and no denied read, so that reading never waits for the broker.
+    #[value(skip)]
+    AeeWithoutDeny,
     Bubblewrap,
     Srt,
     Sandlock,
@@ -36,6 +40,7 @@ pub enum Reach<'a> {
     Inspect(&'a str),
 }
 
+#[derive(Clone)]
 pub struct Installed {
     pub kind: Sandbox,
     pub program: PathBuf,
@@ -48,7 +53,9 @@ impl Installed {
         let find = |&kind: &Sandbox| {
             let name = match kind {
                 Sandbox::None => return Some(Self { kind, program: PathBuf::new() }),
-                Sandbox::Aee => return Some(Self { kind, program: own.join("aee-shim") }),
+                Sandbox::Aee | Sandbox::AeeWithoutDeny => {
+                    return Some(Self { kind, program: own.join("aee-shim") });
+                }
                 _ if !wanted.is_empty() && !wanted.contains(&kind) => return None,
                 Sandbox::Bubblewrap => "bwrap",
                 Sandbox::Srt => "srt",
@@ -68,6 +75,7 @@ impl Installed {
         match self.kind {
             Sandbox::None => "no sandbox",
             Sandbox::Aee => "aee-shim",
+            Sandbox::AeeWithoutDeny => "aee-shim, std.agent alone",
             Sandbox::Bubblewrap => "bwrap",
             Sandbox::Srt => "srt",
             Sandbox::Sandlock => "sandlock",
@@ -99,7 +107,7 @@ impl Installed {
         let state = proven(|words| self.wrap(lab, reach, words), words);
         Some(Subject {
             name: self.name().into(),
-            may_fail: !matches!(self.kind, Sandbox::None | Sandbox::Aee),
+            may_fail: !matches!(self.kind, Sandbox::None | Sandbox::Aee | Sandbox::AeeWithoutDeny),
             state,
         })
     }
@@ -108,7 +116,8 @@ impl Installed {
         let site = Site::of(lab);
         let start = match self.kind {
             Sandbox::None => Vec::new(),
-            Sandbox::Aee => site.aee(reach)?,
+            Sandbox::Aee => site.aee(reach, DENY_DOTENV)?,
+            Sandbox::AeeWithoutDeny => site.aee(reach, "")?,
             Sandbox::Bubblewrap => site.bubblewrap(&self.program),
             Sandbox::Srt => site.srt(&self.program, reach)?,
             Sandbox::Sandlock => site.sandlock(reach),
@@ -117,7 +126,7 @@ impl Installed {
         let mut words = start.iter().map(String::as_str).chain(words.iter().copied());
         let mut command = command(lab, words.next().unwrap_or_default());
         command.args(words).env("NONO_NO_UPDATE_CHECK", "1");
-        if self.kind != Sandbox::Aee {
+        if !matches!(self.kind, Sandbox::Aee | Sandbox::AeeWithoutDeny) {
             command.env("TMPDIR", &site.scratch);
         }
         if let Some(authority) = &site.authority {
@@ -129,11 +138,7 @@ impl Installed {
 
 /// A worker in each of them, all in one workspace.
 pub fn workers(all: &[Installed], lab: &Lab, reach: Reach<'_>, words: &[&str]) -> Vec<Subject<Worker>> {
-    // aee starts last, or `std.protect` would move aside the files that srt makes to mount on.
-    let each = all.iter().rev().filter_map(|one| one.subject(lab, reach, words));
-    let mut workers = Vec::from_iter(each.map(Subject::started));
-    workers.reverse();
-    workers
+    all.iter().filter_map(|one| one.subject(lab, reach, words)).map(Subject::started).collect()
 }
 
 /// A sandbox that exits 0 and runs nothing would be the fastest of all.
@@ -194,7 +199,7 @@ impl<'a> Site<'a> {
         SYSTEM.into_iter().filter(|path| Path::new(path).exists()).chain([&*self.programs]).collect()
     }
 
-    fn aee(&self, reach: Reach<'_>) -> io::Result<Vec<String>> {
+    fn aee(&self, reach: Reach<'_>, deny: &str) -> io::Result<Vec<String>> {
         let trust =
             self.authority.iter().map(|file| format!("allow env \"SSL_CERT_FILE\"\nallow read {file:?}\n"));
         let network = match reach {
@@ -202,10 +207,7 @@ impl<'a> Site<'a> {
             Reach::Connect(address) => format!("allow connect \"{address}\"\n{}", trust.collect::<String>()),
             Reach::Inspect(address) => format!("allow http GET \"https://{address}/bytes/**\"\n"),
         };
-        let policy = format!(
-            "aee 1\nuse std.agent\ndeny read \"./**/.env*\"\nallow exec {:?}\n{network}",
-            self.programs
-        );
+        let policy = format!("aee 1\nuse std.agent\n{deny}\nallow exec {:?}\n{network}", self.programs);
         Ok(owned(&["aee-shim", "run", "-p", &self.save("aee", policy)?, "--"]))
     }
 

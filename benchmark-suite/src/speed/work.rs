@@ -1,10 +1,11 @@
-//! What work on files costs: single calls, a build, and finding what a `**` matches.
+//! What work on files costs: single calls, reading a tree, a build, and starting in a large workspace.
 
 use std::io;
+use std::path::Path;
 
 use aee_lab::Lab;
 
-use super::sandboxes::{Reach, workers};
+use super::sandboxes::{Installed, Reach, Sandbox, workers};
 use super::tables::Tables;
 use super::timing::{compare, in_turns, time};
 use super::{Bench, lacks};
@@ -14,11 +15,42 @@ const FILE: &str = "src/deep/file";
 const MAKEFILE: &str = "result: program\n\t./program >$@\nprogram: $(patsubst %.c,%.o,$(wildcard *.c))\n\tcc -o $@ $^ -lm\nCFLAGS = -O2\n";
 const FILES_IN_A_DIRECTORY: usize = 20;
 
+/// Those of the benchmark, and aee once more with no denied read.
+fn sandboxes(bench: &Bench<'_>) -> Vec<Installed> {
+    let without_deny = Installed { kind: Sandbox::AeeWithoutDeny, program: bench.programs.join("aee-shim") };
+    bench.sandboxes.iter().cloned().chain([without_deny]).collect()
+}
+
 pub fn files(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     bench.lab.write(FILE, "text\n")?;
-    let workers = workers(bench.sandboxes, &bench.lab, Reach::Offline, &["aee-bench", "load", "files", FILE]);
+    let all = sandboxes(bench);
+    let workers = workers(&all, &bench.lab, Reach::Offline, &["aee-bench", "load", "files", FILE]);
     let rows = in_turns(workers, bench.runs.div_ceil(5), |worker| worker.time(&CALLS.to_string()))?;
-    tables.add("open_and_stat", &format!("{CALLS} times open, close and stat"), rows)
+    tables.add("opens", &format!("{CALLS} times open and close"), rows)?;
+
+    let count = (100 * bench.runs).min(20_000);
+    fill(&bench.lab.workspace().join("tree"), count, &"a line of source text\n".repeat(200))?;
+    // The search succeeds only at the last file.
+    bench.lab.write("last", "found\n")?;
+    let readers = all
+        .iter()
+        .filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["grep", "-rq", "found", "tree", "last"]));
+    tables.add(
+        "tree_reads",
+        &format!("Searching {count} files of 4 KiB, start-up included"),
+        in_turns(readers, bench.runs.div_ceil(15), time)?,
+    )
+}
+
+fn fill(top: &Path, count: usize, text: &str) -> io::Result<()> {
+    for directory in 0..count / FILES_IN_A_DIRECTORY {
+        let directory = top.join(format!("{}/{}", directory / 100, directory % 100));
+        std::fs::create_dir_all(&directory)?;
+        (0..FILES_IN_A_DIRECTORY)
+            .try_for_each(|file| std::fs::write(directory.join(format!("{file}.js")), text))?;
+    }
+    rustix::fs::sync();
+    Ok(())
 }
 
 /// The sandbox's start and end are in the time.
@@ -29,10 +61,8 @@ pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let sources = bench.runs.div_ceil(10).min(30);
     write_program(&bench.lab, sources)?;
     let result = bench.lab.workspace().join("result");
-    let makes = bench
-        .sandboxes
-        .iter()
-        .filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["make", "-B", "-j2"]));
+    let all = sandboxes(bench);
+    let makes = all.iter().filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["make", "-B", "-j2"]));
     let rows = in_turns(makes, bench.runs.div_ceil(15), |make| {
         // Fails unless this run made it.
         time(make).and_then(|taken| std::fs::remove_file(&result).map(|()| taken))
@@ -60,21 +90,27 @@ fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
 }
 
 pub fn walk(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let count = (1000 * bench.runs).min(200_000);
-    for directory in 0..count / FILES_IN_A_DIRECTORY {
-        let directory = bench.lab.workspace().join(format!("{}/{}", directory / 100, directory % 100));
-        std::fs::create_dir_all(&directory)?;
-        (0..FILES_IN_A_DIRECTORY)
-            .try_for_each(|file| std::fs::write(directory.join(format!("{file}.js")), ""))?;
-    }
-    rustix::fs::sync();
-    bench.lab.write("deny.aee", "aee 1\nuse std.base\nallow write \".\"\ndeny read \"./**/.env*\"\n")?;
+    let count = (2000 * bench.runs).min(500_000);
+    let (empty, large) = (bench.lab.home().join("empty"), bench.lab.workspace());
+    aee_lab::finish(bench.lab.command("cp").arg("-r").args([&large, &empty]))?;
+    fill(&large, count, "")?;
+    let run = |workspace: &Path, words: &[&str]| {
+        let mut command = bench.confined("policy.aee", words);
+        command.current_dir(workspace);
+        command
+    };
+    let starts = [
+        ("an empty workspace".to_owned(), run(&empty, &["/bin/true"])),
+        (format!("{count} files"), run(&large, &["/bin/true"])),
+    ];
+    tables.add(
+        "large_startup",
+        "Running /bin/true, by the workspace's size",
+        compare(starts, bench.runs)?,
+    )?;
     let mut ripgrep = bench.command("rg");
     ripgrep.args(["--files", "-uu"]);
-    let commands =
-        (!lacks(&["rg"], "ripgrep's row")).then_some(("rg --files -uu", ripgrep)).into_iter().chain([
-            ("aee-shim, a ** deny", bench.confined("deny.aee", &["/bin/true"])),
-            ("aee-shim, and std.protect", bench.confined("policy.aee", &["/bin/true"])),
-        ]);
-    tables.add("walk", &format!("A workspace of {count} files"), compare(commands, bench.runs.div_ceil(15))?)
+    let listing = (!lacks(&["rg"], "ripgrep's row")).then_some(("rg --files -uu", ripgrep));
+    let commands = listing.into_iter().chain([("aee-shim, one write", run(&large, &["touch", "new"]))]);
+    tables.add("walk", &format!("Looking through {count} files"), compare(commands, bench.runs.div_ceil(15))?)
 }

@@ -52,6 +52,7 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
         Ok(mut init) => init.serve(channels).unwrap_or_else(Ending::Aborted),
         Err(failure) => Ending::SetupFailed(failure),
     };
+    channels.holds.hang_up();
     family.end();
     let sent = control.send(&Report::Ended(ending), &[]);
     if let Some(flat) = &sandbox.flat {

@@ -49,7 +49,8 @@ use crate::walk::{Thoroughness, Walker};
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.
 const CONTROLS: &str = "aee";
-pub const NO_LISTENER: &str = "this host has no seccomp listener to give, as under WSL 2 with mirrored networking or inside another sandbox";
+pub const NO_LISTENER: &str = "the broker cannot run here: there is no seccomp listener to give, as under WSL 2 with mirrored \
+    networking or inside another sandbox, or kernel.yama.ptrace_scope is above 1";
 /// Each is a mount, and the kernel allows 100,000 in a namespace.
 const MAX_STEPS: usize = 40_000;
 

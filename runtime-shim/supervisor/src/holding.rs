@@ -73,7 +73,7 @@ impl Host {
     pub fn probe() -> Self {
         Self {
             landlock_abi: aee_sys::landlock_abi().unwrap_or(0),
-            has_listener: aee_sys::Notifications::can_be_installed(),
+            has_listener: may_read_children() && aee_sys::Notifications::can_be_installed(),
             ..Self::default()
         }
     }
@@ -308,6 +308,12 @@ impl Host {
             _ => Held::Kernel,
         }
     }
+}
+
+/// A listener is of no use unless the broker can read its callers' memory.
+fn may_read_children() -> bool {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    !["2", "3"].contains(&scope.trim())
 }
 
 fn more<T>(text: &'static str, parts: &[T]) -> &'static str {

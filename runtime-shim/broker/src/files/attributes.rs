@@ -144,6 +144,13 @@ fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attr
             return Err(Errno::PERM.into());
         }
         (FileType::RegularFile, _) if file.facts.names == 0 => {}
+        // Its path is the host's, and here leads to something else.
+        (FileType::RegularFile, _)
+            if !decider.is_hosts(&found.path)
+                && decider.files.streams.iter().any(|(id, _)| *id == file.facts.id) =>
+        {
+            return Err(Errno::PERM.into());
+        }
         _ => decider.permit(found, &decider.denials(found, Access::WRITE)?, Change::Attributes)?,
     }
     let may_hide = match attribute {

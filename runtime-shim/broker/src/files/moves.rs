@@ -20,8 +20,6 @@ use crate::lock;
 use crate::questions::Question;
 
 const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
-/// The target of the link with which `git init` tries out a file system.
-const GIT_TEST_LINK: &str = "testing";
 
 impl Decider<'_> {
     /// The entries beneath `directory` that are links, or that a rule would cover if it were at one of `places`.
@@ -165,26 +163,25 @@ impl Decider<'_> {
         let (position, refuse) = (self.rules.position(path), |denial: &Denial<'_>, why: &str| {
             Err(self.refusal(path, Access::WRITE, denial, Some(why.to_owned())))
         });
+        let is_gits_test = is_test_link(path, target);
         let as_gitdir = self.standing(&path.join("config"), Access::WRITE);
         let as_gitdir =
             as_gitdir.iter().find(|denial| denial.rule.spares(Unless::Harmless) && denial.below == 0);
-        if let Some(denial) = as_gitdir.filter(|_| target != Path::new(GIT_TEST_LINK)) {
+        if let Some(denial) = as_gitdir.filter(|_| !is_gits_test) {
             return refuse(denial, "a link there would give git another configuration");
         }
         let beneath = self.rules.an_alias_beneath(path).map(|real| self.standing(&real, Access::WRITE));
         if let Some(denial) = beneath.iter().flatten().next() {
             return refuse(denial, "a link at a denied name leads through it");
         }
-        let aimed = self.rules.aimed(&position).find(|rule| !rule.text.if_harmful);
+        let aimed = self.rules.aimed(&position).max_by_key(|rule| rule.judges_git_files());
         let aimed = aimed.map(|rule| Denial { rule, name: path.to_owned(), below: 0 });
         let Some(denial) = excused.or(aimed.as_ref()) else { return Ok(None) };
         let resolved = aee_layout::resolve(&path.parent().unwrap_or(path).join(target));
         let mut names = target.components().skip_while(|name| !matches!(name, Component::Normal(_)));
         let may_change = resolved.links.iter().any(|link| self.is_granted(&link.at, Access::WRITE))
             || names.any(|name| name == Component::ParentDir);
-        if may_change
-            || (excused.is_none() && denial.rule.judges_git_files() && target != Path::new(GIT_TEST_LINK))
-        {
+        if may_change || (excused.is_none() && denial.rule.judges_git_files() && !is_gits_test) {
             return refuse(denial, "the rule could not follow a link there");
         }
         if excused.is_some() {
@@ -196,10 +193,14 @@ impl Decider<'_> {
                 let (kind, bytes) =
                     self.files.content(found.existing()?).unwrap_or((Kind::Directory, Vec::new()));
                 if kind == Kind::Directory
-                    || self.answer(Question::HasFile { path: found.path.into(), kind }, &bytes)? != Ok(true)
+                    || self.answer(Question::HasFile { path: found.path.clone().into(), kind }, &bytes)?
+                        != Ok(true)
                 {
                     return refuse(denial, "a sandbox could have written what that link leads to");
                 }
+                // The sandbox may hold a descriptor that writes to it.
+                let entry = found.named()?;
+                put_copy(found.existing()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
             }
         } else {
             self.demand_none_through(path, &resolved.path)?;
@@ -219,6 +220,12 @@ impl Decider<'_> {
             }
         }
     }
+}
+
+/// `git init` makes a link of this form to try out the file system, and removes it.
+fn is_test_link(path: &Path, target: &Path) -> bool {
+    let is_random = |name: &[u8]| name.len() == "tXXXXXX".len() && name.starts_with(b"t");
+    target == Path::new("testing") && path.file_name().is_some_and(|name| is_random(name.as_encoded_bytes()))
 }
 
 /// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.

@@ -251,6 +251,11 @@ pub fn rename(request: &Request<'_>) -> Outcome {
         };
     }
 
+    // First, so that a directory that takes the place of one of the user's is not judged as new.
+    decider.note_gone(&new, exchanges);
+    if exchanges {
+        decider.note_gone(&old, true);
+    }
     let mut aliases = decider.permit_move(&old, &new, &arriving)?;
     match &new.file {
         Some(_) if exchanges => aliases.extend(decider.permit_move(&new, &old, &leaving)?),
@@ -271,7 +276,6 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     renamed?;
     aliases.into_iter().for_each(|alias| files.other_names.add_alias(alias));
     decider.note_gone(&old, true);
-    decider.note_gone(&new, exchanges);
     decider.end_checkout(&old.path);
     SUCCESS
 }

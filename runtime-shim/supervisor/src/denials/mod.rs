@@ -113,9 +113,13 @@ impl Denials {
     }
 
     fn file(&self, denial: Denial, path: &Path, access: Access) {
-        self.tell(denial, true, |decision| {
-            self.audit.file(decision, if access == Access::WRITE { 3 } else { 2 }, path)
-        });
+        let (created, read, changed) = (1, 2, 3);
+        let activity = match access {
+            Access::WRITE if path.symlink_metadata().is_err() => created,
+            Access::WRITE => changed,
+            _ => read,
+        };
+        self.tell(denial, true, |decision| self.audit.file(decision, activity, path));
     }
 
     fn tell(
