@@ -189,13 +189,13 @@ fn a_directory_that_cannot_be_searched_for_denied_files_is_masked_whole() {
 }
 
 #[test]
-fn thousands_of_matches_start_and_a_denied_directory_is_one_mount() {
+fn thousands_of_matches_are_denied_and_none_is_a_mount() {
     let lab = Lab::new();
     lab.host("for n in {1..300}; do mkdir -p many/$n; for k in {1..10}; do echo secret > many/$n/$k.key; done; done");
     let script = "cat many/*/*.key 2>/dev/null | wc -l; grep -c /project/many /proc/self/mountinfo";
     lab.shell(WORK, script).prints("3000\n0\n");
-    lab.shell(&format!("{WORK}deny read \"./**/*.key\""), script).prints("0\n3000\n");
-    lab.shell(&format!("{WORK}deny read \"./**/*.key\", \"./many\""), script).prints("0\n1\n");
+    lab.shell(&format!("{WORK}deny read \"./**/*.key\""), script).prints("0\n0\n");
+    lab.shell(&format!("{WORK}deny read \"./**/*.key\", \"./many\""), script).prints("0\n0\n");
 }
 
 #[test]

@@ -50,7 +50,8 @@ fn each_widening_has_a_request_that_explain_confirms_and_its_line() {
         for found in more {
             let request = found["request"].as_str().unwrap();
             assert_eq!(lab.verdict("new.aee", request), "allow", "{found}");
-            assert_ne!(lab.verdict("old.aee", request), "allow", "{found}");
+            // Both allow such a write, and only the old one looks at what is written.
+            assert_eq!(lab.verdict("old.aee", request) == "allow", found["kind"] == "harmful", "{found}");
             assert!(found["new"]["rule"].as_str().unwrap().starts_with("new.aee:"), "{found}");
         }
         lab.try_host("aeepc check new.aee --within old.aee").exits(1).says("aee::permits_more");
@@ -183,7 +184,7 @@ fn a_launch_beyond_its_ceiling_never_starts_and_cannot_change_the_ceiling() {
     within(&lab, &outer, &data, "cat ~/data/table; echo >> outer.aee")
         .exits(1)
         .prints("rows\n")
-        .says("Read-only");
+        .says("denied write \"./outer.aee\"");
     within(&lab, &outer, &format!("{WORK}allow read \"~\""), "echo ran")
         .exits(125)
         .prints("")

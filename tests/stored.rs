@@ -2,7 +2,7 @@
 //!
 //! The stored audit logs are opened in `audit.rs`, and the store of layers in `layers/`.
 
-use crate::support::{Lab, Run, needs_network};
+use crate::support::{Lab, Run, needs, needs_network};
 
 fn lab() -> Lab {
     Lab::new()
@@ -39,4 +39,18 @@ fn the_policy_and_its_plan_both_still_hold() {
         Run::of(shim.args(["run", "-p", stored, "--", "bash", "-c", script]))
             .prints("stored job aee_placeholder\nnotes\nthe page\n403\nok\n");
     }
+}
+
+/// It was built from `use std.agent` before rules had `unless` and `if harmful`.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn an_older_plan_with_std_protect_keeps_its_meaning() {
+    needs!("git");
+    let lab = Lab::repository(":").file("../built/plan.json", include_str!("stored/agent.json"));
+    let script = "git init -q new && touch new/.envrc && echo works; touch .envrc; git -C new config core.pager planted
+                  mkdir .git/rebase-merge; echo 'exec planted' > .git/rebase-merge/git-rebase-todo";
+    Run::of(lab.command("aee-shim").args(["run", "-p", "../built", "--", "bash", "-c", script]))
+        .prints("works\n");
+    assert!(!lab.has(".envrc") && !lab.has(".git/rebase-merge/git-rebase-todo"));
+    assert!(!lab.read("new/.git/config").contains("planted"));
 }

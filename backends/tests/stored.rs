@@ -63,6 +63,18 @@ fn a_format_5_plan_opens_whole_and_its_cedar_forbids_what_needs_approval() {
     assert_eq!(Vec::from_iter(held.map(|policy| policy.effect())), [cedar_policy::Effect::Forbid; 5]);
 }
 
+#[test]
+fn a_format_6_plan_opens_whole_and_joins_an_older_one() {
+    let plan = opens_whole(include_str!("stored/format-6.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-5.json")), plan).unwrap();
+    let words = |rule: &aee_plan::FileRule| (rule.unless.len(), rule.if_harmful, rule.instead.is_some());
+    assert_eq!(joined.format, 6);
+    assert_eq!(
+        Vec::from_iter(joined.files.rules.iter().skip(1).map(words)),
+        [(2, false, false), (1, false, false), (0, true, false), (0, false, true), (0, false, true)]
+    );
+}
+
 fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();

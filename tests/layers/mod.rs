@@ -240,3 +240,21 @@ fn a_store_of_format_2_opens_whole() {
     lab.host("aee-shim apply stored");
     assert_eq!(lab.host(state), expected);
 }
+
+/// The archive has a layer in which git checked out a teammate's `.envrc`, and the record of a commit that a sandbox made.
+#[test]
+fn a_store_of_format_3_and_its_record_of_commits_open_whole() {
+    let lab = Lab::new();
+    lab.write("../store.tar", include_bytes!("../stored/layers-3.tar.gz")).unwrap();
+    // The record's file is named after its repository's path, so a run makes the name that it has here.
+    lab.host(
+        r#"cd; tar xpf store.tar --xattrs --xattrs-include='*'; cd .local/state/aee; mv git stored
+        sed -i "s|/home/user|$HOME|g" layers/{names/*,data/*/layer}.json stored/repositories/*
+        (cd ~/project; aee-shim run -- git branch own; git branch -qD own)
+        cp stored/authored git; cp stored/repositories/* git/repositories/*"#,
+    );
+    lab.host("aee-shim apply stored");
+    assert_eq!(lab.host("cat .envrc added; git branch --show-current"), "theirs\nnew\nnext\n");
+    lab.shell(AGENT, "git switch -q evil").exits(128).says("no commit that was made outside a sandbox");
+    lab.shell(AGENT, "git switch -q main; cat .envrc").prints("old\n");
+}

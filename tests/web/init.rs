@@ -41,7 +41,7 @@ fn a_node_project_installs_builds_tests_and_fetches() {
     run.prints("built\n@acme/kit@1.0.0\n")
         .says("packages \"evil\"")
         .says("denied git push")
-        .says(".env.local: Permission denied");
+        .says("denied read \"./.env.local\"");
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn the_value_is_nowhere_inside_whatever_its_source() {
         );
         run.shows("ok\n").shows("inside=aee_placeholder_").shows("COPY=https://me:aee_placeholder_");
         assert!(!format!("{run:?}{}", web.read("../log")).contains(&web.token), "{run:#?}");
-        assert_eq!(run.stderr.contains("print: Read-only"), source.contains("print"));
+        assert_eq!(run.stderr.contains("print: Permission denied"), source.contains("print"));
         assert_eq!(web.take_requests()[0]["headers"]["authorization"], format!("Bearer {}", web.token));
     }
     web.run("allow env \"TOKEN\"", "echo $TOKEN; cat token").shows(&web.token);

@@ -130,7 +130,8 @@ impl Walker<'_> {
         let nodes: Vec<_> = self.matcher.nodes(&visit.progress).filter(matters).collect();
         let is_granted = here != Access::NONE;
         let needs_listing = |node: &&Node| match node.looping {
-            true => is_granted,
+            // A link on the way to a grant may lead into it.
+            true => is_granted || !node.globs.is_empty(),
             false => !node.globs.is_empty() && (!is_granted || self.thoroughness > Thoroughness::SpeltNames),
         };
         let is_covered = self.thoroughness == Thoroughness::Contents
