@@ -231,6 +231,7 @@ pause()"#;
         .collect();
     let (failures, rest) = said.split_at(said.len() - WORKED.len());
     assert!(failures.starts_with("28\n502") && !failures.ends_with("0\n") && rest == WORKED, "{said}");
-    eventually("closed connections", || footprint(&live).1 <= before);
+    // The first notice keeps one descriptor, for standard error.
+    eventually("closed connections", || footprint(&live).1 <= before + 1);
     live.finish().says("is permitted, but failed outside the sandbox");
 }
