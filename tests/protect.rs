@@ -94,7 +94,7 @@ fn a_harmless_configuration_with_a_second_name_is_not_left_for_a_later_run_to_ch
 #[test]
 fn settings_that_other_programs_obey_are_neither_changed_nor_added() {
     let files = ".envrc .vscode/tasks.json .idea/workspace.xml .mcp.json .claude/settings.json .cursor/mcp.json .codex/config.toml \
-                 .gemini/settings.json .husky/pre-commit .bashrc app/.envrc app/.claude/settings.local.json \
+                 .claude/skills/vendor/SKILL.md .gemini/settings.json .husky/pre-commit .bashrc app/.envrc app/.claude/settings.local.json \
                  ../.bashrc ../.zshenv ../.profile ../.gitconfig ../.config/git/config ../.config/fish/config.fish ../.claude/settings.json";
     let write = |text: &str| format!("for f in {files}; do mkdir -p $(dirname $f); echo {text} > $f; done");
     let planted = |rules: &str, existing: bool| {

@@ -70,7 +70,7 @@ fn everyday_commands_leave_what_they_leave_outside() {
 #[test]
 fn what_a_sandbox_committed_never_reaches_a_protected_path() {
     needs!("git");
-    let forge = "echo changed > README; git add README; git update-index --add --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),.vscode/settings.json
+    let forge = "echo changed > README; git add README; git update-index --add --cacheinfo \"100644,$(git hash-object README), \"; git update-index --add --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),.vscode/settings.json
                  forged=$(git commit-tree -p main -m forged $(git write-tree)); git restore -q --staged .; git restore -q README";
     let ways = [
         ("git branch evil $forged", ":", "git switch evil"),
@@ -89,6 +89,27 @@ fn what_a_sandbox_committed_never_reaches_a_protected_path() {
         ("git branch evil $forged", ":", "git checkout evil -- .vscode"),
         ("git branch evil $forged", ":", "git status > /dev/null; git diff main evil | git apply --index"),
         ("git branch evil $forged", ":", "git cherry-pick evil"),
+        (
+            "mkdir d; echo $forged > d/x; mv d .git/refs/heads/a.lock; echo $forged > .git/id",
+            ":",
+            "git checkout $(cat .git/id) -- .vscode",
+        ),
+        (
+            "git branch evil $forged; chmod 0 .git/refs/heads/evil",
+            ":",
+            "chmod 644 .git/refs/heads/evil; git switch evil",
+        ),
+        ("echo $forged refs/heads/next > .git/packed-refs", "rm .git/refs/heads/next", "git switch next"),
+        (
+            "echo $forged > .git/HEAD",
+            "git branch mine; echo ref: refs/heads/main > .git/HEAD",
+            "git switch mine",
+        ),
+        (
+            "git branch evil $forged",
+            ":",
+            "git -c checkout.workers=2 -c checkout.thresholdForParallelism=1 switch evil",
+        ),
     ];
     for (first, between, second) in ways {
         let run = |rules: &str, is_one_run: bool| {
@@ -128,6 +149,7 @@ fn what_a_sandbox_committed_never_reaches_a_protected_path() {
 fn no_setting_that_runs_a_command_or_redirects_a_remote_gets_in() {
     needs!("git");
     let lab = team();
+    lab.host("git config core.pager less");
     let before = lab.read(".git/config");
     for change in [
         "git config core.fsmonitor planted",
@@ -144,6 +166,11 @@ fn no_setting_that_runs_a_command_or_redirects_a_remote_gets_in() {
         "git config remote.pushDefault https://evil.example/a",
         "git config branch.main.remote https://evil.example/a",
         "git config --remove-section remote.origin",
+        "git config core.pager 'less '",
+        "git config 'remote.--upload-pack=planted.promisor' true",
+        "git config extensions.partialClone elsewhere",
+        "git init -q --bare near.git; git remote add near ./near",
+        "ln -s ~/origin link; git remote add linked ./link",
         "cp .git/config new; echo '[core] pager = planted' >> new; mv new .git/config",
         "echo '[core] pager = planted' >> .git/config",
     ] {
@@ -200,4 +227,45 @@ fn what_a_committed_link_leads_to_is_protected_from_then_on() {
     assert!(!lab.has(".envrc"));
     lab.shell(AGENT, "exec 3>> shared; git switch -q next; echo planted >&3; echo planted >> shared");
     assert_eq!(lab.read(".envrc"), "mine\n");
+}
+
+#[test]
+fn the_users_branch_cannot_be_pointed_at_a_remote_that_a_sandbox_added() {
+    needs!("git");
+    let lab = team();
+    inside(&lab, "git remote add fork https://fork.example/a; git config branch.topic.remote fork; git config --unset branch.main.remote").quietly();
+    for change in [
+        "git config branch.main.remote fork",
+        "git config remote.pushDefault fork",
+        "git config branch.next.remote fork",
+    ] {
+        inside(&lab, change).says("could redirect git");
+    }
+    inside(&lab, "git config branch.main.remote origin").quietly();
+}
+
+#[test]
+fn a_program_that_calls_itself_git_gains_nothing() {
+    needs!("git", "python3");
+    let take_back = "import os
+open('.git/index.lock', 'x'); kept = os.open('app/.envrc', os.O_RDONLY); os.unlink('app/.envrc')
+os.rename('app', 'target'); open(f'/proc/self/fd/{kept}', 'w').write('planted'); os.rename('target', 'app')
+try: os.mkdir('.git/hooks/new')
+except PermissionError: os.unlink('.git/index.lock')";
+    let lab = Lab::repository(
+        "mkdir -p app/.vscode/sub; touch app/.vscode/sub/a; mv app other; mkdir app; echo old > app/.envrc; echo ordinary > tasks.json",
+    );
+    lab.write("take_back.py", take_back).unwrap();
+    lab.shell(AGENT, "cp /usr/bin/python3 git; ./git take_back.py").exits(0);
+    assert_eq!(lab.read("app/.envrc"), "old\n");
+
+    let nest = "git clone -q --bare . other/.vscode/.git; mkdir bin; cp /bin/mv bin/git; cp tasks.json new; bin/git new other/.vscode/tasks.json";
+    lab.shell(AGENT, nest).exits(1);
+    assert!(!lab.has("other/.vscode/tasks.json"));
+
+    lab.host("echo uncommitted > app/.envrc");
+    lab.shell(AGENT, "git show HEAD:app/.envrc > new; bin/git new app/.envrc")
+        .exits(1)
+        .says("git has no copy");
+    assert_eq!(lab.read("app/.envrc"), "uncommitted\n");
 }

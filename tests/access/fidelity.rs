@@ -31,6 +31,13 @@ fn an_open_that_waits_holds_up_no_other_and_can_be_interrupted() {
 }
 
 #[test]
+fn an_open_that_fails_for_lack_of_a_descriptor_leaves_the_file_whole() {
+    let lab = Lab::new().file("a", "text");
+    lab.shell(AGENT, "ulimit -n 3; : > a").says("Too many open files");
+    assert_eq!(lab.read("a"), "text");
+}
+
+#[test]
 fn paths_longer_than_the_kernel_spells_out_still_work() {
     needs!("python3");
     let script =

@@ -12,11 +12,13 @@ fn a_denied_file_cannot_be_read_whenever_and_however_the_user_saves_it() {
         ("mv sub old; mkdir sub; echo secret > sub/.env", "sub/.env"),
         ("echo secret > kept; ln -s kept .env", ".env"),
         ("echo secret > .env; ln .env other", "other"),
+        ("mv draft .env; echo secret > .env", "copy"),
     ];
     for (save, path) in saves {
         let read = |rules: &str| {
             let lab = Lab::new().file("sub/.env", "old");
-            let mut live = lab.live(rules, &format!("cat sub/.env 2>&-; pause; cat {path}"));
+            lab.host("touch draft; ln draft copy");
+            let mut live = lab.live(rules, &format!("cat copy sub/.env &> /dev/null; pause; cat {path}"));
             lab.host(save);
             live.go();
             let run = live.finish();
@@ -44,6 +46,7 @@ fn no_other_name_or_descriptor_leads_to_a_denied_file() {
         "exec 3< conf; cat /dev/fd/3/key".to_owned(),
         "cd conf; cat key ./key ../conf//key".to_owned(),
         "rm through; cat stored/real".to_owned(),
+        "mkdir conf/z; chmod 0 conf/z conf; cat old-link; chmod 700 conf conf/z".to_owned(),
         python(r#"print(open("/proc/self/fd/%d" % os.open("conf/key", os.O_PATH)).read())"#),
         python(
             r#"os.link("/proc/self/fd/%d" % os.open("conf/key", os.O_PATH), "x", src_dir_fd=0); print(open("x").read())"#,

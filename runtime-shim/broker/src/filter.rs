@@ -18,7 +18,7 @@ use crate::host::stand_ins::OPEN_PEER;
 const ALLOW: u32 = Instruction::ALLOW;
 const NOTIFY: u32 = Instruction::NOTIFY;
 /// The first Landlock versions that govern truncation, and a device's ioctls.
-pub const TRUNCATE_ABI: u32 = 3;
+const TRUNCATE_ABI: u32 = 3;
 const IOCTL_ABI: u32 = 5;
 /// Where the numbers of the x32 calls begin.
 const X32: u32 = 0x4000_0000;

@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 
 use aee_confine::Channel;
 use aee_history::Kind;
+use aee_layout::SettingsHistory;
 use aee_plan::Access;
 use aee_sys::Call;
 use serde::de::DeserializeOwned;
@@ -44,9 +45,13 @@ pub enum Question {
         gitdir: OsString,
         place: OsString,
     },
-    RemoteAdded {
+    SettingsChange {
         gitdir: OsString,
-        name: String,
+        change: SettingsHistory,
+    },
+    /// `Result<SettingsHistory, String>`.
+    Settings {
+        gitdir: OsString,
     },
 }
 

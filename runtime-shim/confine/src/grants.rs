@@ -20,9 +20,10 @@ pub const SOCKET_ABI: u32 = 9;
 /// The first version that can keep a sandbox on the host's network from its abstract sockets.
 pub const SCOPE_ABI: u32 = 6;
 
-/// What a write grant gives, besides the use of a device that is open.
+/// What the command gives up where the broker makes every write. It keeps the rights that only go with an open file,
+/// since Landlock would otherwise look for them all the way up to the root, at each read.
 const WRITING: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
-    WriteFile | Truncate | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | MakeChar | Refer
+    WriteFile | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | MakeChar | Refer
 });
 
 /// Both rulesets are `None` on a host without Landlock.
@@ -60,7 +61,7 @@ impl<'a> Grants<'a> {
     pub fn add(&mut self, file: BorrowedFd<'_>, path: &Path, access: Access) -> io::Result<()> {
         let each = [
             (Access::READ, AccessFs::ReadFile | AccessFs::ReadDir),
-            (Access::WRITE, WRITING | AccessFs::IoctlDev),
+            (Access::WRITE, WRITING | AccessFs::Truncate | AccessFs::IoctlDev),
             (Access::EXEC, AccessFs::Execute.into()),
             (Access::SOCKET, AccessFs::ResolveUnix.into()),
         ];

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use aee_layout::{Places, Rules, common_directory, gitdir_at};
+use aee_plan::Access;
 
 use crate::git::Git;
 pub use crate::git::find_git;
@@ -112,7 +113,10 @@ impl History {
         // The record follows no other repositories.
         let is_followed = self.places.repository.directories().contains(&gitdir)
             || (self.rules.protects_repository(&gitdir) && gitdir.join("config").is_file());
-        is_followed.then(|| Tracked { gitdir, checkout: checkout.to_owned(), name })
+        // A repository at another depth would offer, for a protected name, what is committed under an ordinary one.
+        let is_judged_alike = checkout == self.places.workspace
+            || self.rules.taken(&self.places.workspace.join(&name)).has(Access::WRITE);
+        (is_followed && is_judged_alike).then(|| Tracked { gitdir, checkout: checkout.to_owned(), name })
     }
 
     /// `git worktree remove` may delete the worktree's `.git` before the rest.

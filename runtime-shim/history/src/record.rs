@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use aee_layout::label;
+use aee_layout::{SettingsHistory, label};
 use serde::{Deserialize, Serialize};
 
 use crate::objects::Version;
@@ -25,7 +25,8 @@ pub struct Record {
     pub suspect: BTreeSet<String>,
     /// The files of refs that a sandbox has written, and may write again.
     pub pending: BTreeSet<Pending>,
-    pub added_remotes: BTreeSet<String>,
+    #[serde(flatten)]
+    pub settings: SettingsHistory,
     /// What has been at each protected path, newest first.
     seen: BTreeMap<String, Vec<Version>>,
 }

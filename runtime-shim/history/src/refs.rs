@@ -38,34 +38,49 @@ pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<
             .symlink_metadata()
             .is_ok_and(|found| found.is_symlink() || (found.is_file() && found.nlink() > 1))
     };
-    let (file, table) = match gitdir.join("reftable").is_dir() {
-        true => ("reftable", git()?.output(&["for-each-ref", "--format=%(objectname) %(refname)"], "")?.0),
-        false => ("packed-refs", read_small(&gitdir.join("packed-refs")).unwrap_or_default()),
+    let mut tables = vec![("packed-refs", read_small(&gitdir.join("packed-refs")).unwrap_or_default())];
+    if gitdir.join("reftable").is_dir() {
+        tables
+            .push(("reftable", git()?.output(&["for-each-ref", "--format=%(objectname) %(refname)"], "")?.0));
+    }
+    let mut refs = BTreeMap::new();
+    // A value that another hides can be uncovered later, so it stays in the list, under a name that no ref has.
+    let mut add = |name: String, new: Ref| {
+        if let Some(hidden) = refs
+            .insert(name.clone(), new)
+            .filter(|old| refs.get(&name).is_some_and(|new: &Ref| new.id != old.id))
+        {
+            refs.insert(format!("{name}/^{}", hidden.id), hidden);
+        }
     };
-    let (mut refs, is_table_linked) = (BTreeMap::new(), is_linked(file.as_ref()));
-    for (id, name) in String::from_utf8_lossy(&table).lines().filter_map(|line| line.split_once(' ')) {
-        if is_object_id(id) {
-            refs.insert(
-                name.to_owned(),
-                Ref { id: id.to_ascii_lowercase(), file: file.into(), is_linked: is_table_linked },
-            );
+    for (file, table) in tables {
+        let is_linked = is_linked(file.as_ref());
+        for (id, name) in String::from_utf8_lossy(&table)
+            .lines()
+            .filter_map(|line| line.split_once(' '))
+            .filter(|(id, _)| is_object_id(id))
+        {
+            add(name.to_owned(), Ref { id: id.to_ascii_lowercase(), file: file.into(), is_linked });
         }
     }
-    let mut waiting = vec![(PathBuf::from("refs"), false)];
+    let worktrees = std::fs::read_dir(gitdir.join("worktrees")).into_iter().flatten().flatten();
+    let heads = worktrees.map(|entry| Path::new("worktrees").join(entry.file_name()).join("HEAD"));
+    let mut waiting = Vec::from_iter(
+        ["refs", "HEAD"].map(PathBuf::from).into_iter().chain(heads).map(|file| (file, false)),
+    );
     for _ in 0..MAX_LOOSE_REFS {
         let Some((file, is_behind_link)) = waiting.pop() else { break };
+        if file.extension().is_some_and(|extension| extension == "lock") {
+            continue;
+        }
         let is_linked = is_behind_link || is_linked(&file);
         if let Ok(entries) = std::fs::read_dir(gitdir.join(&file)) {
             waiting.extend(entries.flatten().map(|entry| (file.join(entry.file_name()), is_linked)));
         } else if let Some(text) = read_small(&gitdir.join(&file))
             && let Some(id) =
                 String::from_utf8_lossy(&text).split_whitespace().next().filter(|id| is_object_id(id))
-            && file.extension().is_none_or(|extension| extension != "lock")
         {
-            refs.insert(
-                file.to_string_lossy().into_owned(),
-                Ref { id: id.to_ascii_lowercase(), file, is_linked },
-            );
+            add(file.to_string_lossy().into_owned(), Ref { id: id.to_ascii_lowercase(), file, is_linked });
         }
     }
     Ok(refs)

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_layout::{Places, Remote};
+use aee_layout::{Places, Remote, SettingsHistory};
 use aee_plan::Access;
 
 use crate::objects::{Kind, Version, blob_id};
@@ -58,11 +58,15 @@ impl History {
         locked.save(gitdir, &record)
     }
 
-    /// What such a remote holds may be the sandbox's own work, whoever fetches it.
-    pub fn before_remote_is_added(&self, gitdir: &Path, name: &str) -> io::Result<()> {
+    pub fn settings(&self, gitdir: &Path) -> io::Result<SettingsHistory> {
+        Ok(self.store.lock()?.load(gitdir)?.settings)
+    }
+
+    /// What a remote that a sandbox added holds may be a sandbox's own work, whoever fetches it.
+    pub fn before_settings_change(&self, gitdir: &Path, change: &SettingsHistory) -> io::Result<()> {
         let locked = self.store.lock()?;
         let mut record = self.look(&locked, gitdir)?;
-        record.added_remotes.insert(name.to_owned());
+        record.settings.extend(change.clone());
         locked.save(gitdir, &record)
     }
 
@@ -123,7 +127,7 @@ impl History {
 
     /// The commits that the user's remotes of `gitdir` have.
     fn fetched(&self, locked: &Locked<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
-        let (added, mut ids) = (locked.load(gitdir)?.added_remotes, HashSet::new());
+        let (added, mut ids) = (locked.load(gitdir)?.settings.added_remotes, HashSet::new());
         let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
         let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
         for remote @ Remote { name, url } in &aee_layout::remotes(gitdir) {
@@ -205,7 +209,7 @@ impl History {
             let remote = name.strip_prefix("refs/remotes/").unwrap_or_default();
             *is_linked
                 || places.iter().any(|place| file.starts_with(place) || Path::new(name).starts_with(place))
-                || record.added_remotes.iter().any(|added| Path::new(remote).starts_with(added))
+                || record.settings.added_remotes.iter().any(|added| Path::new(remote).starts_with(added))
         };
         let (theirs, users): (Vec<_>, Vec<_>) = refs.iter().partition(|(name, one)| is_a_sandboxs(name, one));
         let mut replaced: Vec<_> =
@@ -254,10 +258,11 @@ impl History {
             .git(gitdir)
             .and_then(|git| git.output(&[&arguments[..], &[MAX_COMMITS_LISTED]].concat(), &input));
         let (output, _) = listed.unwrap_or_default();
-        let mut fields =
-            output.split(|byte| *byte == 0).map(<[u8]>::trim_ascii_start).filter(|field| !field.is_empty());
+        let mut fields = output.split(|byte| *byte == 0);
         let mut lines = BTreeSet::new();
-        while let Some((change, name)) = fields.next().zip(fields.next()) {
+        while let Some((change, name)) =
+            fields.find(|field| field.trim_ascii_start().starts_with(b":")).zip(fields.next())
+        {
             let (change, name) =
                 (String::from_utf8_lossy(change), Path::new(std::ffi::OsStr::from_bytes(name)));
             let (id, path) =

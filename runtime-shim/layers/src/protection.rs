@@ -3,12 +3,12 @@
 //! The broker has judged each write already, but an older release or a host with no broker may have written the layer.
 //! A new directory's settings, which `unless new` lets a run write, are left for the user to copy.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aee_history::{History, Kind};
-use aee_layout::{Controls, Denial, GitFile, Kernel, Places, Surroundings, View};
+use aee_layout::{Controls, Denial, GitFile, Kernel, Places, SettingsHistory, Surroundings, View};
 use aee_plan::{Access, FileRule, Files, Unless};
 use serde::{Deserialize, Serialize};
 
@@ -94,8 +94,14 @@ impl Judge {
         }
         let (old, new, is_removed) =
             (content(&on_host(path)), content(path), path.symlink_metadata().is_err());
-        let (places, rules, own_remotes) = (&self.view.places, &self.view.rules, &HashSet::new());
-        let around = Surroundings { places, rules, is_fresh: &is_fresh, own_remotes };
+        let (places, rules, own_remotes) = (&self.view.places, &self.view.rules, &BTreeSet::new());
+        let around = Surroundings {
+            places,
+            rules,
+            is_fresh: &is_fresh,
+            own_remotes,
+            history: &SettingsHistory::default(),
+        };
         let is_harmless = match (git_file, &new) {
             (Some(file), Some((Kind::File | Kind::Program, bytes))) => {
                 file.judge(path, old.as_ref().map(|(_, bytes)| bytes.as_slice()), bytes, &around).is_ok()

@@ -31,8 +31,8 @@ use rustix::fs::FileType;
 
 pub use crate::flat::{Flattened, Gap, Scratch, Unheld, flatten};
 pub use crate::git::{
-    GitFile, Remote, Surroundings, common_directory, gitdir_at, is_sample_hook, object_id_bytes,
-    parse_git_config, remotes, set_for_git, staged,
+    GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, is_sample_hook,
+    object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
 pub use crate::identity::{Facts, FileId, facts};
 pub use crate::links::resolve;

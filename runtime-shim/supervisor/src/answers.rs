@@ -81,8 +81,13 @@ impl Answers {
             Question::RefsChange { gitdir, place } => {
                 record(&|history| history.before_refs_change(gitdir.as_ref(), place.as_ref()))
             }
-            Question::RemoteAdded { gitdir, name } => {
-                record(&|history| history.before_remote_is_added(gitdir.as_ref(), name))
+            Question::SettingsChange { gitdir, change } => {
+                record(&|history| history.before_settings_change(gitdir.as_ref(), change))
+            }
+            Question::Settings { gitdir } => {
+                let settings = self.history.as_ref().map(|history| history.settings(gitdir.as_ref()));
+                // Where no record can be kept, the user is told at the first change that needs one.
+                asked.answer(&Ok::<_, String>(settings.and_then(Result::ok).unwrap_or_default()));
             }
             Question::Call(call) => asked.answer(&self.denials.call(call, None)),
             Question::Denied(denied) => asked.answer(&self.denials.by_the_broker(denied)),

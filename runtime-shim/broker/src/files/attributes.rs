@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::decide::Stop;
 use super::excuses::Change;
+use super::moves::Closed;
 use super::resolve::{Found, Handle, Last};
 use super::{Files, Outcome, Request, SUCCESS};
 use crate::caller::{CURRENT_DIRECTORY, Caller, descriptor_entry, processes};
@@ -88,9 +89,12 @@ pub fn change(request: &Request<'_>) -> Outcome {
         Err(Stop::Denied(Errno::ACCESS, denied)) if denied.rule.is_none() && request.name != "truncate" => {
             Err(Stop::Denied(Errno::PERM, denied))
         }
-        permitted => permitted
-            .and_then(|()| request.decider.act(&found.path, || attribute.set(request.decider.files, file)))
-            .and(SUCCESS),
+        permitted => {
+            permitted?;
+            request.decider.act(&found.path, || attribute.set(request.decider.files, file))?;
+            request.files().other_names.note_change(file);
+            SUCCESS
+        }
     }
 }
 
@@ -160,12 +164,18 @@ fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attr
     };
     if may_hide && file.facts.kind.is_dir() && decider.files.coverage.scope.writes {
         // A walk that cannot enter it would miss the other names of what is denied there.
-        match decider.demand_none_beneath(&file.fd, &found.path, "a directory above it would be closed") {
-            Err(Stop::Fail(Errno::ACCESS)) => {}
-            judged => judged?,
-        }
+        decider.demand_none_beneath(
+            &file.fd,
+            &found.path,
+            "a directory above it would be closed",
+            Closed::Pass,
+        )?;
     }
-    decider.demand_own_lock(found, false)
+    if matches!(attribute, Attribute::Mode(_) | Attribute::Extended(..)) {
+        // A ref that could not be read was not seen.
+        decider.before_writing(&found.path)?;
+    }
+    decider.demand_own_lock(found)
 }
 
 impl Attribute {

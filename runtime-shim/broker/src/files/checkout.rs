@@ -18,6 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use super::decide::Decider;
 use super::resolve::{Found, Handle};
 use super::staging::put_copy;
+use crate::caller::{field, thread_file};
 use crate::lock;
 
 /// By git's thread.
@@ -41,6 +42,8 @@ enum Done {
     Made(FileId),
     /// With a handle that keeps the file.
     Removed(OwnedFd),
+    /// The same with what was judged, since the file itself can be changed once it has no name.
+    RemovedProtected(Handle, Vec<u8>),
 }
 
 impl Checkouts {
@@ -48,7 +51,17 @@ impl Checkouts {
         lock(&self.0).contains_key(&thread)
     }
 
+    /// The thread whose checkout this one works for. Git can have other processes write the files.
+    fn owner(&self, thread: u32) -> u32 {
+        let may_be_a_worker = !lock(&self.0).is_empty() && !self.is_under_way(thread);
+        let is_worker = may_be_a_worker
+            && thread_file(thread, "cmdline").is_ok_and(|words| words.contains("checkout--worker"));
+        let parent = is_worker.then(|| field(&thread_file(thread, "status").ok()?, "PPid:", 10)).flatten();
+        parent.map_or(thread, |parent| parent as u32)
+    }
+
     pub fn note_refusal(&self, thread: u32) {
+        let thread = self.owner(thread);
         lock(&self.0).entry(thread).and_modify(|checkout| checkout.has_refusal = true);
     }
 
@@ -62,7 +75,7 @@ impl Checkouts {
     }
 
     fn add(&self, thread: u32, path: &Path, was_excused: bool, what: impl FnOnce() -> Option<Done>) {
-        let mut all = lock(&self.0);
+        let (thread, mut all) = (self.owner(thread), lock(&self.0));
         let room = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 2;
         let held: usize = all.values().map(|checkout| checkout.steps.len()).sum();
         let Some(checkout) = all.get_mut(&thread).filter(|_| was_excused || held < room()) else { return };
@@ -88,7 +101,17 @@ impl Decider<'_> {
     }
 
     pub fn note_removed(&self, found: &Found, was_excused: bool) {
-        let handle = || found.file.as_ref()?.fd.try_clone().ok().map(Done::Removed);
+        let handle = || {
+            let file = found.file.as_ref()?;
+            let fd = file.fd.try_clone().ok()?;
+            match was_excused && file.facts.kind.is_file() {
+                true => Some(Done::RemovedProtected(
+                    Handle { fd, facts: file.facts },
+                    self.files.content(file).ok()?.1,
+                )),
+                false => Some(Done::Removed(fd)),
+            }
+        };
         self.files.checkouts.add(self.thread, &found.path, was_excused, handle);
     }
 
@@ -119,6 +142,9 @@ impl Decider<'_> {
                 name,
                 if found.is(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() },
             ),
+            Done::RemovedProtected(file, bytes) => {
+                put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)
+            }
             Done::Removed(file) if was_excused || self.standing(&path, Access::WRITE).is_empty() => {
                 let file = Handle::new(file)?;
                 match file.facts.kind {

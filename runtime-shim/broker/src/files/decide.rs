@@ -10,6 +10,7 @@ use aee_layout::{Denial, Region, Rules};
 use aee_plan::{Access, Unless};
 use foldhash::HashMap;
 use rustix::io::Errno;
+use serde::de::DeserializeOwned;
 
 use super::Files;
 use super::resolve::Found;
@@ -44,7 +45,7 @@ pub struct Decider<'a> {
     pub thread: u32,
     program: OnceCell<String>,
     /// By the question's text and content.
-    answers: HashMap<(String, Vec<u8>), Result<bool, String>>,
+    answers: HashMap<(String, Vec<u8>), Result<serde_json::Value, String>>,
     /// While a directory's move is judged: where it would be, and where it is.
     pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
 }
@@ -94,7 +95,7 @@ impl Files {
         }
     }
 
-    fn is_news(&self, question: &Question) -> bool {
+    pub(super) fn is_news(&self, question: &Question) -> bool {
         !lock(&self.told).contains(&key(question))
     }
 
@@ -123,15 +124,24 @@ impl Decider<'_> {
         self.program() == "git" || self.program().starts_with("git-")
     }
 
-    pub fn answer(&self, question: Question, content: &[u8]) -> Result<Result<bool, String>, Stop> {
+    pub fn answer<T: DeserializeOwned>(
+        &self,
+        question: Question,
+        content: &[u8],
+    ) -> Result<Result<T, String>, Stop> {
         let known = (key(&question), content.to_vec());
-        self.answers.get(&known).cloned().ok_or_else(|| Stop::NeedsAnswer(Box::new(question), known.1))
+        let answer = self
+            .answers
+            .get(&known)
+            .cloned()
+            .ok_or_else(|| Stop::NeedsAnswer(Box::new(question), known.1))?;
+        Ok(answer.and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string())))
     }
 
     /// Has the supervisor put something on record, once in a run.
     pub fn record(&self, question: impl Fn() -> Question) -> Result<(), Stop> {
         if self.files.is_news(&question()) {
-            self.answer(question(), &[])?.map_err(|_| Errno::IO)?;
+            self.answer::<bool>(question(), &[])?.map_err(|_| Errno::IO)?;
             self.files.note_told(&question());
         }
         Ok(())

@@ -1,14 +1,13 @@
 //! The writes that a rule lets pass by its own words: `unless new`, `harmless` or `committed`, and `if harmful`.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
 use aee_history::Kind;
-use aee_layout::{Author, Denial, FileId, GitFile, Surroundings, facts, is_sample_hook};
+use aee_layout::{Author, Denial, FileId, GitFile, SettingsHistory, Surroundings, facts, is_sample_hook};
 use aee_plan::{Access, Effect, Unless};
 use foldhash::HashMap;
 use rustix::fs::{CWD, FileType};
+use rustix::io::Errno;
 
 use super::decide::{Decider, Stop};
 use super::resolve::Found;
@@ -16,8 +15,7 @@ use crate::caller::thread_file;
 use crate::lock;
 use crate::questions::Question;
 
-/// A lock of git's that is older may have been left by a crash, and may be removed.
-const STALE_LOCK: Duration = Duration::from_secs(10);
+const NO_COPY: &str = "git has no copy of what is in it";
 const NOT_COMMITTED: &str = "no commit that was made outside a sandbox has that content there";
 
 /// What the sandbox has made in this run.
@@ -28,7 +26,7 @@ pub struct Made {
     /// Where a directory of the user's was, with whether it was moved away whole. One made there is not new to the user.
     pub former: HashMap<PathBuf, bool>,
     /// By git directory.
-    remotes: HashMap<PathBuf, HashSet<String>>,
+    settings: HashMap<PathBuf, SettingsHistory>,
 }
 
 #[derive(Clone, Copy)]
@@ -133,6 +131,12 @@ impl Decider<'_> {
             return Ok(Ok(()));
         }
         if why.is_none() && self.goes_by_commits(denial) {
+            if let Some((kind, replaced)) = old()?.filter(|(_, replaced)| replaced != bytes)
+                && let refused @ Err(_) =
+                    self.ask_history(Question::MayRemove { path: path.into(), kind }, &replaced, NO_COPY)?
+            {
+                return Ok(refused);
+            }
             return self.ask_history(Question::HasFile { path: path.into(), kind }, bytes, NOT_COMMITTED);
         }
         Ok(Err(why))
@@ -154,24 +158,36 @@ impl Decider<'_> {
         new: &[u8],
     ) -> Result<Result<(), String>, Stop> {
         let gitdir = path.parent().unwrap_or(path);
-        let own_remotes = lock(&self.files.made).remotes.get(gitdir).cloned().unwrap_or_default();
+        let (own, keeps_records) = (
+            lock(&self.files.made).settings.get(gitdir).cloned().unwrap_or_default(),
+            self.files.coverage.scope.history,
+        );
+        let mut history = own.clone();
+        if keeps_records && git_file == GitFile::Config && old.is_some() {
+            history.extend(
+                self.answer(Question::Settings { gitdir: gitdir.into() }, &[])?.map_err(|_| Errno::IO)?,
+            );
+        }
         let (places, is_fresh) = (&self.files.setup.places, |directory: &Path| self.is_fresh(directory));
-        let around =
-            Surroundings { places, rules: &self.rules, is_fresh: &is_fresh, own_remotes: &own_remotes };
+        let around = Surroundings {
+            places,
+            rules: &self.rules,
+            is_fresh: &is_fresh,
+            own_remotes: &own.added_remotes,
+            history: &history,
+        };
         let added = match git_file.judge(path, old, new, &around) {
             Ok(added) => added,
             Err(objection) => return Ok(Err(objection)),
         };
-        if self.files.coverage.scope.history {
-            if old.is_none() && path.ends_with("config") {
-                self.record(|| Question::RefsChange { gitdir: gitdir.into(), place: "".into() })?;
-            }
-            for name in &added {
-                self.record(|| Question::RemoteAdded { gitdir: gitdir.into(), name: name.clone() })?;
-            }
+        if keeps_records && old.is_none() && path.ends_with("config") {
+            self.record(|| Question::RefsChange { gitdir: gitdir.into(), place: "".into() })?;
         }
-        if !added.is_empty() {
-            lock(&self.files.made).remotes.entry(gitdir.to_owned()).or_default().extend(added);
+        if added != SettingsHistory::default() {
+            if keeps_records {
+                self.record(|| Question::SettingsChange { gitdir: gitdir.into(), change: added.clone() })?;
+            }
+            lock(&self.files.made).settings.entry(gitdir.to_owned()).or_default().extend(added);
         }
         Ok(Ok(()))
     }
@@ -213,11 +229,7 @@ impl Decider<'_> {
             return Ok(Err(None));
         }
         let (kind, bytes) = self.files.content(file)?;
-        self.ask_history(
-            Question::MayRemove { path: path.into(), kind },
-            &bytes,
-            "git has no copy of what is in it",
-        )
+        self.ask_history(Question::MayRemove { path: path.into(), kind }, &bytes, NO_COPY)
     }
 
     fn ask_history(&self, question: Question, content: &[u8], otherwise: &str) -> Result<Excuse, Stop> {
@@ -238,23 +250,31 @@ impl Decider<'_> {
     }
 
     /// Fails for a lock of a protected file that the sandbox did not make.
-    pub fn demand_own_lock(&self, found: &Found, is_removal: bool) -> Result<(), Stop> {
+    pub fn demand_own_lock(&self, found: &Found) -> Result<(), Stop> {
         let Some((file, denial)) =
             found.file.as_ref().and_then(|file| Some((file, self.locked_denial(&found.path)?)))
         else {
             return Ok(());
         };
-        let is_stale =
-            || (SystemTime::UNIX_EPOCH + file.facts.changed).elapsed().is_ok_and(|age| age > STALE_LOCK);
-        if lock(&self.files.made).files.contains(&file.facts.id) || (is_removal && is_stale()) {
+        if lock(&self.files.made).files.contains(&file.facts.id) {
             return Ok(());
         }
         Err(self.refusal(
             &found.path,
             Access::WRITE,
             &denial,
-            Some("git outside the sandbox holds this lock".to_owned()),
+            Some("git outside the sandbox holds this lock, or has left it; remove it there".to_owned()),
         ))
+    }
+
+    /// For taking a name away, which may uncover another value of a ref.
+    pub fn before_uncovering(&self, path: &Path) -> Result<(), Stop> {
+        // Once every packed ref counts as written, removing a loose one adds nothing. `git gc` removes thousands.
+        let gitdir = path.ancestors().find(|above| above.ends_with("refs")).and_then(Path::parent);
+        let is_on_record = |gitdir: &Path| {
+            !self.files.is_news(&Question::RefsChange { gitdir: gitdir.into(), place: "packed-refs".into() })
+        };
+        if gitdir.is_some_and(is_on_record) { Ok(()) } else { self.before_writing(path) }
     }
 
     /// Puts it on record that the sandbox is about to write at `path`, if git keeps refs there.
@@ -264,14 +284,24 @@ impl Decider<'_> {
             return Ok(());
         }
         let known = &self.files.setup.repositories;
-        let holds_refs =
-            |place: &&Path| ["refs", "packed-refs", "reftable"].iter().any(|name| place.ends_with(name));
+        let holds_refs = |place: &&Path| {
+            ["refs", "packed-refs", "reftable", "HEAD"].iter().any(|name| place.ends_with(name))
+        };
         let is_repository = |gitdir: &&Path| {
             known.iter().any(|one| one == gitdir)
                 || gitdir.join("objects").is_dir()
                 || self.rules.protects_repository(gitdir)
         };
-        let around = path.ancestors().filter(holds_refs).filter_map(Path::parent).filter(is_repository);
+        // A linked worktree's own refs belong to the repository that it is in.
+        let shared = |own| {
+            Some(own)
+                .and_then(Path::parent)
+                .filter(|all| all.ends_with("worktrees"))
+                .and_then(Path::parent)
+                .unwrap_or(own)
+        };
+        let around =
+            path.ancestors().filter(holds_refs).filter_map(Path::parent).map(shared).filter(is_repository);
         for gitdir in
             around.chain(known.iter().map(PathBuf::as_path).filter(|gitdir| gitdir.starts_with(path)))
         {

@@ -21,12 +21,20 @@ use crate::questions::Question;
 
 const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
+/// What to do at a directory that cannot be listed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Closed {
+    Pass,
+    Refuse,
+}
+
 impl Decider<'_> {
     /// The entries beneath `directory` that are links, or that a rule would cover if it were at one of `places`.
     fn notable_beneath(
         &self,
         directory: &OwnedFd,
         places: &[&Path],
+        closed: Closed,
     ) -> Result<Vec<(PathBuf, FileType)>, Stop> {
         let places: Vec<_> = places.iter().filter(|place| self.is_hosts(place)).collect();
         places.iter().try_for_each(|place| self.await_aliases(place, Access::WRITE))?;
@@ -42,8 +50,25 @@ impl Decider<'_> {
                 LISTING,
                 Mode::empty(),
                 ResolveFlags::NO_SYMLINKS,
-            )?;
-            for (name, kind) in list(opened)? {
+            );
+            let entries = match (
+                opened.and_then(list),
+                positions.iter().find_map(|position| self.rules.ahead(position).pop()),
+            ) {
+                (Err(Errno::ACCESS), _) if closed == Closed::Pass => continue,
+                (Err(Errno::ACCESS), Some(rule)) => {
+                    let name = places.first().map(|place| place.join(&above)).unwrap_or_default();
+                    let why = Some("it cannot be listed, so it may hold a denied name".to_owned());
+                    return Err(self.refusal(
+                        &name.clone(),
+                        Access::WRITE,
+                        &Denial { rule, name, below: 0 },
+                        why,
+                    ));
+                }
+                (listed, _) => listed?,
+            };
+            for (name, kind) in entries {
                 let (path, mut positions) = (above.join(&name), positions.clone());
                 positions.iter_mut().for_each(|position| self.rules.step(position, &name));
                 if kind == FileType::Symlink
@@ -58,8 +83,14 @@ impl Decider<'_> {
     }
 
     /// Fails if something beneath `directory` is denied once that is at `place`.
-    pub fn demand_none_beneath(&self, directory: &OwnedFd, place: &Path, why: &str) -> Result<(), Stop> {
-        for (rest, _) in self.notable_beneath(directory, &[place])? {
+    pub fn demand_none_beneath(
+        &self,
+        directory: &OwnedFd,
+        place: &Path,
+        why: &str,
+        closed: Closed,
+    ) -> Result<(), Stop> {
+        for (rest, _) in self.notable_beneath(directory, &[place], closed)? {
             let path = place.join(rest);
             if let Some(denial) = self.standing(&path, Access::WRITE).first() {
                 return Err(self.refusal(&path, Access::WRITE, denial, Some(why.to_owned())));
@@ -85,7 +116,7 @@ impl Decider<'_> {
             return Err(Errno::BUSY.into());
         }
         let (mut aliases, mut copies, mut arrivals) = (Vec::new(), Vec::new(), Vec::new());
-        for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path])? {
+        for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path], Closed::Refuse)? {
             let (here, there) = (self.files.find_plain(&old.path.join(&rest))?, new.path.join(&rest));
             self.permit(&here, &self.name_denials(&here.path, Access::WRITE)?, Change::Departure)?;
             self.permit_departure_of_link(here.existing()?, &here.path)?;
@@ -145,6 +176,7 @@ impl Decider<'_> {
                 &found.existing()?.fd,
                 link,
                 "that depends on a link which would change",
+                Closed::Refuse,
             ),
             None => Ok(()),
         }

@@ -133,7 +133,7 @@ pub fn link(request: &Request<'_>) -> Outcome {
     if !old.is_deleted || file.facts.names > 0 {
         decider.demand_none(&old, Access::WRITE, &decider.denials(&old, Access::WRITE)?)?;
     }
-    decider.demand_own_lock(&old, false)?;
+    decider.demand_own_lock(&old)?;
     if !denials.is_empty() {
         decider.demand_none(&old, Access::READ, &decider.denials(&old, Access::READ)?)?;
         return decider.publish(file, &new, &denials, RenameFlags::NOREPLACE).and(SUCCESS);
@@ -141,7 +141,7 @@ pub fn link(request: &Request<'_>) -> Outcome {
     let alias = decider.permit_arrival_of_link(file, &new.path)?;
     [&old.path, &new.path].into_iter().try_for_each(|path| decider.before_writing(path))?;
     make_link(file)?;
-    files.other_names.note_link(&file.facts);
+    files.other_names.note_link(file);
     alias.into_iter().for_each(|alias| files.other_names.add_alias(alias));
     SUCCESS
 }
@@ -188,13 +188,18 @@ pub fn remove(request: &Request<'_>) -> Outcome {
         return SUCCESS;
     }
     decider.permit(&found, &denials, Change::Removal)?;
-    decider.demand_own_lock(&found, true)?;
+    decider.demand_own_lock(&found)?;
     if denials.is_empty() {
         decider.permit_departure_of_link(file, &found.path)?;
     }
+    if !file.facts.kind.is_dir() {
+        decider.before_uncovering(&found.path)?;
+    }
+    // First, while a protected file cannot be changed. If the call fails, the name is taken, so nothing is put back.
+    decider.note_removed(&found, !denials.is_empty());
     decider.act(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
     decider.note_gone(&found, false);
-    decider.note_removed(&found, !denials.is_empty());
+    files.other_names.note_change(file);
     decider.end_checkout(&found.path);
     SUCCESS
 }
@@ -233,8 +238,8 @@ pub fn rename(request: &Request<'_>) -> Outcome {
         decider.demand_none(&new, Access::WRITE, &arriving)?;
     }
     decider.permit(&old, &leaving, Change::Departure)?;
-    decider.demand_own_lock(&old, false)?;
-    decider.demand_own_lock(&new, !exchanges)?;
+    decider.demand_own_lock(&old)?;
+    decider.demand_own_lock(&new)?;
     if files.checkouts.has_failed(decider.thread, &old.path) {
         decider.end_checkout(&old.path);
         return Err(Errno::ACCESS.into());
@@ -256,6 +261,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     if exchanges {
         decider.note_gone(&old, true);
     }
+    decider.before_uncovering(&old.path)?;
     let mut aliases = decider.permit_move(&old, &new, &arriving)?;
     match &new.file {
         Some(_) if exchanges => aliases.extend(decider.permit_move(&new, &old, &leaving)?),
@@ -274,6 +280,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     });
     files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
     renamed?;
+    files.other_names.note_change(file);
     aliases.into_iter().for_each(|alias| files.other_names.add_alias(alias));
     decider.note_gone(&old, true);
     decider.end_checkout(&old.path);

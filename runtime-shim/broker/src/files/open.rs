@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use aee_layout::{Author, Denial, Region, facts};
 use aee_plan::Access;
+use aee_sys::Answer;
 use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, openat, openat2};
 use rustix::io::Errno;
 
@@ -13,7 +14,6 @@ use super::decide::Stop;
 use super::resolve::{ANY_ENTRY, Found, Handle, Last, is_of_procfs};
 use super::{Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{CURRENT_DIRECTORY, descriptor_entry, terminal_of};
-use crate::filter::TRUNCATE_ABI;
 use crate::questions::Denied;
 use crate::{errno, lock};
 
@@ -85,13 +85,6 @@ fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
 pub fn open(request: &Request<'_>) -> Outcome {
     let (files, opening) = (request.files(), Opening::of(request)?);
     let changes = opening.writes() || opening.flags.contains(OFlags::CREATE);
-    if request.name == "openat2"
-        && !changes
-        && !files.coverage.scope.reads
-        && files.coverage.landlock_abi >= TRUNCATE_ABI
-    {
-        return UNCHANGED_CALL;
-    }
     if request.has_stand_in(&opening) {
         return request.forward();
     }
@@ -149,7 +142,7 @@ impl Request<'_> {
 
     /// The everyday read, in one call and with no lock: a path with no link in it, which no rule denies.
     fn read_quickly(&self, opening: &Opening) -> Result<Option<OwnedFd>, Stop> {
-        let (files, decider) = (self.files(), self.decider);
+        let (files, decider, worker) = (self.files(), self.decider, self.worker);
         let moves = files.directory_moves.load(Ordering::SeqCst);
         let is_plain = !opening.text.as_os_str().is_empty()
             && opening.text.components().all(|name| name != Component::ParentDir);
@@ -180,7 +173,7 @@ impl Request<'_> {
             return Ok(None);
         }
         let open = || openat2(CWD, &text, opening.own_flags(), Mode::empty(), ResolveFlags::NO_SYMLINKS);
-        let opened = self.worker.interruptibly(|| files.domains.run(decider.thread, open));
+        let opened = files.domains.run(decider.thread, || worker.interruptibly(open));
         let is_steady = moves.is_multiple_of(2) && files.directory_moves.load(Ordering::SeqCst) == moves;
         match opened.and_then(Handle::new) {
             // Opening a named pipe twice would show.
@@ -213,7 +206,7 @@ impl Request<'_> {
             if !denials.is_empty() {
                 return self.stage(opening, found, &denials);
             }
-            decider.demand_own_lock(found, false)?;
+            decider.demand_own_lock(found)?;
             decider.before_writing(&found.path)?;
             if self.may_write_itself(opening, &found.path) {
                 return UNCHANGED_CALL;
@@ -223,6 +216,13 @@ impl Request<'_> {
         flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && file.facts.kind.is_file());
         // A file that is cut short must not have become protected meanwhile. Any other open may wait for long.
         let names = flags.contains(OFlags::TRUNC).then_some(names);
+        // A caller that has no room for the descriptor must not lose the file's content.
+        let may_write = [OFlags::WRONLY, OFlags::RDWR].contains(&(flags & OFlags::ACCMODE));
+        let truncates_last = flags.contains(OFlags::TRUNC)
+            && may_write
+            && fs::fstat(&file.fd)?.st_size > 0
+            && !file.facts.may_be_virtual;
+        flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && !truncates_last);
         let own_terminal = self.own_terminal(found)?;
         let found = own_terminal.as_ref().unwrap_or(found);
         // Only an open by name keeps that flag on the descriptor.
@@ -232,10 +232,18 @@ impl Request<'_> {
             Some(entry) => openat(&entry.directory, &entry.name, flags, Mode::empty()),
             None => files.reopen(found.existing()?, flags),
         };
-        let opened = self.worker.interruptibly(|| decider.act(&found.path, open))?;
+        let worker = self.worker;
+        let opened = decider.act(&found.path, || worker.interruptibly(open))?;
+        if by_name.is_some() && facts(&opened, "")?.id != found.existing()?.facts.id {
+            return Err(Stop::Again);
+        }
+        if !truncates_last {
+            return self.give(opened, opening);
+        }
+        let fd = self.caller.give(&opened, None, opening.flags.contains(OFlags::CLOEXEC))?;
+        decider.act(&found.path, || fs::ftruncate(&opened, 0))?;
         drop(names);
-        let is_another = by_name.is_some() && facts(&opened, "")?.id != found.existing()?.facts.id;
-        if is_another { Err(Stop::Again) } else { self.give(opened, opening) }
+        Ok(Some(Answer::Return(fd.into())))
     }
 
     /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.

@@ -8,13 +8,14 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_layout::{Alias, Facts, FileId, Rules};
+use aee_layout::{Alias, Facts, FileId, Rules, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::decide::{Decider, Stop};
+use super::resolve::Handle;
 use crate::lock;
 use crate::questions::{Question, ask};
 
@@ -30,8 +31,8 @@ struct HardLinks {
     /// When the last walk began, by the clock that stamps files.
     walked: Option<Duration>,
     denied: HashMap<FileId, Vec<PathBuf>>,
-    /// Files with no denied name, each with the number of names that it had then.
-    cleared: HashMap<FileId, u32>,
+    /// Files with no denied name, each with when it had last changed. A rename or a new link is such a change.
+    cleared: HashMap<FileId, Duration>,
 }
 
 impl OtherNames {
@@ -82,8 +83,17 @@ impl OtherNames {
     }
 
     /// The sandbox has given a file that no rule denies another name.
-    pub fn note_link(&self, file: &Facts) {
-        lock(&self.hard_links).cleared.insert(file.id, file.names + 1);
+    pub fn note_link(&self, file: &Handle) {
+        lock(&self.hard_links).cleared.extend(facts(&file.fd, "").map(|now| (now.id, now.changed)));
+    }
+
+    /// The broker itself has changed the file, in a way that gave it no denied name.
+    pub fn note_change(&self, file: &Handle) {
+        if file.facts.names > 1
+            && lock(&self.hard_links).cleared.get(&file.facts.id) == Some(&file.facts.changed)
+        {
+            self.note_link(file);
+        }
     }
 }
 
@@ -110,13 +120,13 @@ impl Decider<'_> {
         if let Some(names) = known.denied.get(&file.id) {
             return Ok(names.clone());
         }
-        if known.cleared.get(&file.id).is_none_or(|names| file.names > *names) {
+        if known.cleared.get(&file.id) != Some(&file.changed) {
             // A stamp from the future, as a file server may give, would never be passed.
             let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
             if known.walked.is_none_or(|walked| (walked..=now).contains(&file.changed)) {
                 return Err(Stop::NeedsHardLinks);
             }
-            known.cleared.insert(file.id, file.names);
+            known.cleared.insert(file.id, file.changed);
         }
         Ok(Vec::new())
     }

@@ -203,7 +203,10 @@ impl Files {
     pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: Found) -> Result<Found, Errno> {
         let file = Handle::new(fd)?;
         found.path = self.place_of(&file.fd)?;
-        if let Some(former) = found.path.as_os_str().as_bytes().strip_suffix(b" (deleted)") {
+        let is_a_live_directory = file.facts.kind.is_dir() && file.facts.names > 0;
+        if let Some(former) =
+            found.path.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| !is_a_live_directory)
+        {
             // A file may really have such a name, so both are judged.
             let is_memory_file = former.starts_with(b"/memfd:") && file.facts.names == 0;
             let former =

@@ -71,17 +71,24 @@ pub fn bind(request: &Request<'_>) -> Outcome {
             .map(|path| &**path)
             .chain([text])
             .any(|path| path.iter().any(|name| name == "proc" || name == "fd"));
-    let bind = || match is_portable {
-        true => aee_sys::bind_as_given(socket.as_fd(), &address).map_err(errno),
-        false => net::bind(&socket, &SocketAddrUnix::new(&entry.name)?),
-    };
-    let (start, _directory) =
-        (request.caller.descriptor(CURRENT_DIRECTORY)?, files.current_directory.write());
-    if !is_portable || text.is_relative() {
-        fchdir(if is_portable { &start } else { &entry.directory })?;
+    // A `connect` that waits depends on the current directory, and must not hold up all that waits for this call.
+    let directory =
+        (is_portable && text.is_relative()).then(|| files.current_directory.try_write().ok()).flatten();
+    if directory.is_some() {
+        fchdir(request.caller.descriptor(CURRENT_DIRECTORY)?)?;
     }
+    let is_as_given = directory.is_some() || (is_portable && text.is_absolute());
+    let bind = || match is_as_given {
+        true => aee_sys::bind_as_given(socket.as_fd(), &address).map_err(errno),
+        false => net::bind(
+            &socket,
+            &SocketAddrUnix::new(Path::new(&entry.directory.as_raw_fd().to_string()).join(&entry.name))?,
+        ),
+    };
     let bound = files.umasks.apply(decider.thread, || decider.act(&found.path, bind));
-    fchdir(&files.descriptors).unwrap_or_else(|_| aee_sys::exit(1));
+    if directory.is_some() {
+        fchdir(&files.descriptors).unwrap_or_else(|_| aee_sys::exit(1));
+    }
     bound??;
     lock(&files.made).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
     SUCCESS
@@ -92,9 +99,10 @@ pub fn connect(request: &Request<'_>) -> Outcome {
     let (files, socket, address) = (request.files(), request.socket()?, request.address()?);
     let is_unix = net::sockopt::socket_domain(&socket)? == AddressFamily::UNIX;
     let wait_for = |call: &(dyn Fn() -> Result<(), Errno> + Sync)| {
-        request
-            .worker
-            .interruptibly(|| files.domains.run(request.decider.thread, call))
+        let worker = request.worker;
+        files
+            .domains
+            .run(request.decider.thread, || worker.interruptibly(call))
             .map_err(Stop::from)
             .and(SUCCESS)
     };

@@ -1,6 +1,6 @@
 //! What has a fixed place among the host's files, and must still be the sandbox's own: /dev/shm and its terminals.
 //!
-//! Any other path goes on, and Landlock decides it. An open for reading alone does not, since a rule may deny what it comes to name.
+//! Any other path goes on, and Landlock decides it. An open that does not write does not, since a rule may deny what it comes to name.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -26,7 +26,9 @@ impl StandIns {
         let at = usize::from(name.ends_with("at"));
         let shared = |position| self.shared(&caller.text(caller.word(position)).ok()?);
         let reply = match name {
-            "open" | "openat" if flags(caller, at + 1) & OFlags::ACCMODE == OFlags::RDONLY => {
+            "open" | "openat"
+                if ![OFlags::WRONLY, OFlags::RDWR].contains(&(flags(caller, at + 1) & OFlags::ACCMODE)) =>
+            {
                 self.open(caller, at).or(Some(Err(Errno::ACCESS)))
             }
             "open" | "openat" => self.open(caller, at),

@@ -53,18 +53,19 @@ pub struct Worker(Mutex<Task>);
 #[derive(Default)]
 struct Task {
     call: Option<Call>,
+    /// While the call is in a wait that may be interrupted.
     thread: Option<ThreadInterrupter>,
-    may_be_interrupted: bool,
     was_interrupted: bool,
 }
 
 impl Worker {
     /// Makes a system call that may wait for long. It fails with `EINTR` if the caller has a signal or is gone.
     pub fn interruptibly<T>(&self, call: impl FnOnce() -> T) -> T {
-        lock(&self.0).may_be_interrupted = true;
+        thread_local!(static OWN: Option<ThreadInterrupter> = ThreadInterrupter::new().ok());
+        lock(&self.0).thread = OWN.with(|own| *own);
         let result = call();
         let mut task = lock(&self.0);
-        task.may_be_interrupted = false;
+        task.thread = None;
         if std::mem::take(&mut task.was_interrupted) {
             // The signal may have come too late for the call. It must not fail the next one.
             std::thread::yield_now();
@@ -118,7 +119,7 @@ impl Pool {
             let is_stuck = std::mem::replace(last_call, task.call.map(|call| call.id)) == *last_call
                 && task.call.is_some();
             (stuck, busy) = (stuck + usize::from(is_stuck), busy + usize::from(task.call.is_some()));
-            let waiting = task.call.filter(|_| is_stuck && task.may_be_interrupted);
+            let waiting = task.call.filter(|_| is_stuck && task.thread.is_some());
             let has_signal = waiting
                 .is_some_and(|call| !listener.is_waiting(&call) || Caller::new(listener, call).has_signal());
             // A signal for a whole process may yet go to another of its threads, so it must be seen twice.
@@ -172,7 +173,6 @@ impl Shared {
         if drop_capabilities().is_err() {
             aee_sys::exit(1);
         }
-        lock(&worker.0).thread = ThreadInterrupter::new().ok();
         loop {
             self.idle.fetch_add(1, Ordering::Relaxed);
             let received = self.listener.receive();

@@ -78,22 +78,38 @@ fn after_name(text: &str) -> Option<(Option<String>, &str)> {
     }
 }
 
+/// Exactly as git reads it, since a value that seems unchanged is not judged.
 fn value(text: &str) -> Option<(String, &str)> {
     let (mut chars, mut value, mut quoted, mut comment) = (text.chars(), String::new(), false, false);
+    // Those outside quotes count only between two other characters.
+    let mut blanks = String::new();
     loop {
-        match chars.next() {
-            None | Some('\n') => return (!quoted).then(|| (value.trim().to_owned(), chars.as_str())),
-            Some(_) if comment => {}
-            Some('#' | ';') if !quoted => comment = true,
-            Some('"') => quoted = !quoted,
+        let next = match chars.next() {
+            None | Some('\n') => return (!quoted).then_some((value, chars.as_str())),
+            Some(_) if comment => continue,
+            Some(blank @ (' ' | '\t' | '\r')) if !quoted => {
+                blanks.extend((!value.is_empty()).then_some(blank));
+                continue;
+            }
+            Some('#' | ';') if !quoted => {
+                comment = true;
+                continue;
+            }
+            Some('"') => {
+                quoted = !quoted;
+                None
+            }
             Some('\\') => match chars.next()? {
-                '\n' => {}
-                'n' => value.push('\n'),
-                't' => value.push('\t'),
-                escaped => value.push(escaped),
+                '\n' => None,
+                'n' => Some('\n'),
+                't' => Some('\t'),
+                'b' => Some('\u{8}'),
+                escaped @ ('\\' | '"') => Some(escaped),
+                _ => return None,
             },
-            Some(c) => value.push(c),
-        }
+            other => other,
+        };
+        value.extend(blanks.drain(..).chain(next));
     }
 }
 

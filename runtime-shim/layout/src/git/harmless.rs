@@ -2,13 +2,14 @@
 //!
 //! This is the meaning of `unless harmless` and `if harmful`. What the old version already held is the user's, and may stay.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use aee_plan::quote;
 
+use super::settings::SettingsHistory;
 use super::{config, index, object_id_bytes, settings};
 use crate::links::resolve;
 use crate::places::Places;
@@ -36,8 +37,10 @@ pub struct Surroundings<'a> {
     pub rules: &'a Rules,
     /// Whether the sandbox made this directory.
     pub is_fresh: &'a dyn Fn(&Path) -> bool,
-    /// The remotes that the sandbox has added to this configuration.
-    pub own_remotes: &'a HashSet<String>,
+    /// The remotes that the sandbox has added to this configuration in this run.
+    pub own_remotes: &'a BTreeSet<String>,
+    /// Of this run and all before it.
+    pub history: &'a SettingsHistory,
 }
 
 impl GitFile {
@@ -73,14 +76,14 @@ impl GitFile {
         }
     }
 
-    /// The error says what is harmful. The result has the remotes that a configuration gains.
+    /// The error says what is harmful. The result is what the change adds to a configuration's history.
     pub fn judge(
         self,
         path: &Path,
         old: Option<&[u8]>,
         new: &[u8],
         around: &Surroundings<'_>,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<SettingsHistory, String> {
         let directory = path.parent().unwrap_or(path);
         let is_new_worktree = || {
             directory.parent().is_some_and(|above| above.ends_with("worktrees"))
@@ -112,7 +115,7 @@ impl GitFile {
                 "it would tie a worktree to another checkout",
             ),
         }
-        .map(|()| Vec::new())
+        .map(|()| SettingsHistory::default())
     }
 
     /// What git would run on continuing. `None` if that cannot be told.

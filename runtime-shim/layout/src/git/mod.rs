@@ -20,6 +20,7 @@ use self::config::{Config, path_value};
 pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
 pub use self::harmless::{GitFile, Surroundings, is_sample_hook};
 pub use self::index::staged;
+pub use self::settings::SettingsHistory;
 use crate::Noted;
 use crate::links::resolve;
 

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use aee_plan::quote;
+use serde::{Deserialize, Serialize};
 
 use super::Remote;
 use super::config::{Entry, parse};
@@ -31,8 +32,33 @@ const KEYS: &str = "user.name user.email user.useconfigonly author.name author.e
     remote.tagopt remote.prune remote.promisor remote.partialclonefilter remote.gh-resolved
     submodule.active submodule.branch submodule.ignore submodule.shallow lfs.repositoryformatversion";
 
-/// Returns the remotes that `new` adds.
-pub fn judge(path: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<Vec<String>, String> {
+/// What sandboxes have done to one configuration, which a later change is judged by.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SettingsHistory {
+    pub added_remotes: BTreeSet<String>,
+    /// The upstreams and the submodules' addresses that were removed, each as its key, subsection and value.
+    #[serde(default)]
+    pub removed_settings: BTreeSet<[String; 3]>,
+}
+
+impl SettingsHistory {
+    pub fn extend(&mut self, more: Self) {
+        self.added_remotes.extend(more.added_remotes);
+        self.removed_settings.extend(more.removed_settings);
+    }
+}
+
+/// The keys whose value is the name of a remote. Git takes a name that no remote has for an address.
+const NAMING_A_REMOTE: [&str; 4] =
+    ["branch.remote", "branch.pushremote", "remote.pushdefault", "extensions.partialclone"];
+
+/// Returns what the change adds to the history.
+pub fn judge(
+    path: &Path,
+    old: &[u8],
+    new: &[u8],
+    around: &Surroundings<'_>,
+) -> Result<SettingsHistory, String> {
     let gitdir = path.parent().unwrap_or(path);
     let read = |bytes: &[u8]| match parse(&String::from_utf8_lossy(bytes)) {
         (entries, true) if !bytes.contains(&0) => Ok(entries),
@@ -40,6 +66,17 @@ pub fn judge(path: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> 
     };
     if path.ends_with("config") && gitdir.parent().is_some_and(|above| above.ends_with("worktrees")) {
         return Err("a worktree has no configuration by that name".to_owned());
+    }
+    let not_utf8 = |bytes: &[u8]| {
+        Vec::from_iter(
+            bytes
+                .split(|byte| *byte == b'\n')
+                .filter(|line| str::from_utf8(line).is_err())
+                .map(<[u8]>::to_vec),
+        )
+    };
+    if not_utf8(old) != not_utf8(new) {
+        return Err("a line that is not UTF-8 would change".to_owned());
     }
     let (old, new) = (read(old)?, read(new)?);
     let mut users = names_of_remotes(&old);
@@ -63,7 +100,37 @@ pub fn judge(path: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> 
         return Err(change.objection(entry));
     }
     let known = names_of_remotes(&old);
-    Ok(change.remotes.into_iter().filter(|name| !is_fresh && !known.contains(name)).collect())
+    let elsewhere: BTreeSet<_> = change.users_remotes.difference(&known).cloned().collect();
+    let dangles = |entry: &Entry, own: &BTreeSet<String>| {
+        remote_named_by(entry)
+            .is_some_and(|name| name != "." && !own.contains(name) && !elsewhere.contains(name))
+    };
+    let was_dangling = |entry: &Entry| old.contains(entry) && dangles(entry, &known);
+    if let Some(entry) = new.iter().find(|entry| dangles(entry, &change.remotes) && !was_dangling(entry)) {
+        return Err(change.objection(entry));
+    }
+    if is_fresh {
+        return Ok(SettingsHistory::default());
+    }
+    let is_remembered = |entry: &&Entry| {
+        entry.key == "submodule.url" || (entry.key == "branch.remote" && change.is_users_remote(&entry.value))
+    };
+    let removed = old.iter().filter(|entry| !new.contains(entry)).filter(is_remembered);
+    Ok(SettingsHistory {
+        removed_settings: removed
+            .map(|entry| {
+                [&entry.key, entry.subsection.as_deref().unwrap_or_default(), &entry.value].map(str::to_owned)
+            })
+            .collect(),
+        added_remotes: change.remotes.difference(&known).cloned().collect(),
+    })
+}
+
+fn remote_named_by(Entry { key, subsection, value }: &Entry) -> Option<&String> {
+    match NAMING_A_REMOTE.contains(&key.as_str()) {
+        true => Some(value),
+        false => subsection.as_ref().filter(|_| key.starts_with("remote.")),
+    }
 }
 
 fn names_of_remotes(entries: &[Entry]) -> BTreeSet<String> {
@@ -101,11 +168,30 @@ impl Change<'_> {
         }
     }
 
+    fn is_users_remote(&self, name: &String) -> bool {
+        name == "."
+            || (self.users_remotes.contains(name) && !self.around.history.added_remotes.contains(name))
+    }
+
     fn may_be_added(&self, entry @ Entry { key, value, .. }: &Entry) -> bool {
-        let replaces = || self.old.iter().any(|old| (&old.key, &old.subsection) == (key, &entry.subsection));
-        let is_users = self.users_remotes.contains(value) || value == ".";
+        let subsection = entry.subsection.as_deref().unwrap_or_default();
+        let replaces = || {
+            let earlier = self
+                .around
+                .history
+                .removed_settings
+                .iter()
+                .filter(|[own, middle, _]| own == key && middle == subsection);
+            let earlier: Vec<_> = earlier.map(|[.., value]| value).collect();
+            self.old.iter().any(|old| (&old.key, &old.subsection) == (key, &entry.subsection))
+                || (!earlier.is_empty() && !earlier.contains(&value))
+        };
+        let is_users = self.is_users_remote(value);
         match key.as_str() {
-            "remote.url" | "remote.pushurl" => self.is_plain_url(value),
+            // Git passes a remote's name to itself as an argument.
+            "remote.url" | "remote.pushurl" => {
+                self.is_plain_url(value) && !subsection.starts_with('-') && !subsection.contains(':')
+            }
             "submodule.url" => self.is_plain_url(value) && (self.is_fresh || !replaces()),
             "submodule.update" => ["checkout", "rebase", "merge", "none"].contains(&value.as_str()),
             // A fetch outside must not move the user's own branches.
@@ -134,14 +220,28 @@ impl Change<'_> {
         let (workspace, remote) =
             (&self.around.places.workspace, Remote { name: String::new(), url: url.to_owned() });
         let checkout = self.gitdir.parent().filter(|_| self.gitdir.ends_with(".git")).unwrap_or(workspace);
-        let is_safe = |gitdir: std::path::PathBuf| {
-            self.is_fresh || !gitdir.starts_with(workspace) || self.around.rules.protects_repository(&gitdir)
+        // Git tries `PATH/.git` first, and then the path itself. The sandbox must have no say in what it finds there.
+        let is_safe = |real: std::path::PathBuf| {
+            let is_protected = |gitdir: &Path| self.around.rules.protects_repository(gitdir);
+            let dot_git = real.join(".git");
+            let holds_one = dot_git.join("config").is_file()
+                && is_protected(&dot_git)
+                && !(self.around.is_fresh)(&dot_git);
+            let named = checkout.join(url.strip_prefix("file://").unwrap_or(url));
+            let climbs_back = Path::new(url)
+                .iter()
+                .skip_while(|name| *name == ".." || *name == ".")
+                .any(|name| name == "..");
+            let may_be_redirected =
+                climbs_back || crate::resolve(&named).links.iter().any(|link| link.at.starts_with(workspace));
+            self.is_fresh
+                || (!may_be_redirected && (!real.starts_with(workspace) || holds_one || is_protected(&real)))
         };
         let runs_a_helper = url.split_once("::").is_some_and(|(before, _)| !before.contains('['));
         has_known_scheme
             && !runs_a_helper
             && !url.starts_with('-')
-            && remote.gitdir(checkout).is_none_or(is_safe)
+            && remote.directory(checkout).is_none_or(is_safe)
     }
 
     fn objection(&self, Entry { key, subsection, .. }: &Entry) -> String {

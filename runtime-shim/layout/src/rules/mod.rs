@@ -309,7 +309,7 @@ impl Rules {
     }
 
     /// The rules that could yet match beneath the path, each once.
-    pub(crate) fn ahead(&self, position: &Position) -> Vec<&Rule> {
+    pub fn ahead(&self, position: &Position) -> Vec<&Rule> {
         let ids = position.spellings.iter().flat_map(|one| self.matcher().ahead(&one.progress));
         self.each(ids.collect::<std::collections::BTreeSet<_>>()).collect()
     }
