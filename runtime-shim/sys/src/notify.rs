@@ -52,14 +52,6 @@ impl Notifications {
         !attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
     }
 
-    /// From Linux 6.6, the caller hands its CPU to us, and we hand it back.
-    pub fn enable_sync_wakeup(&self) {
-        const SET_FLAGS: libc::Ioctl = 0x4008_2104;
-        const SYNC_WAKE_UP: u64 = 1;
-        // SAFETY: the argument is a flag, and no pointer.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
-    }
-
     /// Fails if the call has been withdrawn.
     pub fn receive(&self) -> io::Result<Call> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };

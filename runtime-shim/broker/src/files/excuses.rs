@@ -284,6 +284,15 @@ impl Decider<'_> {
             return Ok(());
         }
         let known = &self.files.setup.repositories;
+        // Most paths are told apart by their bytes, which is much quicker than by their names.
+        let has =
+            |part: &[u8]| path.as_os_str().as_encoded_bytes().windows(part.len()).any(|own| own == part);
+        let may_hold_one = |gitdir: &PathBuf| {
+            gitdir.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
+        };
+        if !has(b"ref") && !has(b"HEAD") && !known.iter().any(may_hold_one) {
+            return Ok(());
+        }
         let holds_refs = |place: &&Path| {
             ["refs", "packed-refs", "reftable", "HEAD"].iter().any(|name| place.ends_with(name))
         };

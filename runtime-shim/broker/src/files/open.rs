@@ -1,7 +1,7 @@
 //! Opens a file for the caller, and gives it the descriptor.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
 use aee_layout::{Author, Denial, Region, facts};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use super::decide::Stop;
 use super::resolve::{ANY_ENTRY, Found, Handle, Last, is_of_procfs};
 use super::{Outcome, Request, UNCHANGED_CALL};
-use crate::caller::{CURRENT_DIRECTORY, descriptor_entry, terminal_of};
+use crate::caller::{CURRENT_DIRECTORY, terminal_of};
 use crate::questions::Denied;
 use crate::{errno, lock};
 
@@ -144,26 +144,11 @@ impl Request<'_> {
     fn read_quickly(&self, opening: &Opening) -> Result<Option<OwnedFd>, Stop> {
         let (files, decider, worker) = (self.files(), self.decider, self.worker);
         let moves = files.directory_moves.load(Ordering::SeqCst);
-        let is_plain = !opening.text.as_os_str().is_empty()
-            && opening.text.components().all(|name| name != Component::ParentDir);
-        if !is_plain
-            || !opening.how.is_empty()
-            || opening.flags.contains(OFlags::PATH)
-            || files.has_chroots.load(Ordering::SeqCst)
-        {
+        let is_plain = opening.how.is_empty() && !opening.flags.contains(OFlags::PATH);
+        let Some(text) =
+            is_plain.then(|| files.spelt_out(self.caller, opening.directory, &opening.text)).flatten()
+        else {
             return Ok(None);
-        }
-        let text = match opening.text.is_absolute() {
-            true => opening.text.clone(),
-            false => match self.caller.link(descriptor_entry(opening.directory)) {
-                Ok(start)
-                    if start.is_absolute()
-                        && !start.as_os_str().as_encoded_bytes().ends_with(b" (deleted)") =>
-                {
-                    start.join(&opening.text)
-                }
-                _ => return Ok(None),
-            },
         };
         let path: PathBuf = text.components().collect();
         if path.starts_with("/proc") || path.starts_with("/dev") || !decider.is_granted(&path, Access::READ) {

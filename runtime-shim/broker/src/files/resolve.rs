@@ -18,11 +18,13 @@ use rustix::fs::{self, Dir, FileType, Mode, OFlags, ResolveFlags, openat, openat
 use rustix::io::Errno;
 
 use super::Files;
-use crate::caller::{Caller, HANDLE, processes, read_link};
+use crate::caller::{Caller, HANDLE, descriptor_entry, processes, read_link};
 use crate::errno;
 
 /// Stands for a name that no rule spells out.
 pub const ANY_ENTRY: &str = "#";
+/// What procfs puts after the path of a file whose name has been removed.
+const DELETED: &[u8] = b" (deleted)";
 const MAX_LINKS: usize = 40;
 /// The most that is read of a file to judge it. Only git's index comes near.
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
@@ -164,6 +166,11 @@ impl Files {
         if text.is_absolute() && how.contains(ResolveFlags::BENEATH) {
             return Err(Errno::XDEV);
         }
+        if let Some(found) =
+            how.is_empty().then(|| self.find_quickly(caller, (directory, text), last)).flatten()
+        {
+            return self.screened(found);
+        }
         let place = |fd: OwnedFd| Ok::<_, Errno>(Place { path: self.place_of(&fd)?, fd: Arc::new(fd) });
         let root = match () {
             () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
@@ -187,6 +194,39 @@ impl Files {
         walk.finish(last).and_then(|found| self.screened(found))
     }
 
+    /// The path from the root, if that is known from the text alone and has no `..` in it.
+    pub(super) fn spelt_out(&self, caller: &Caller<'_>, directory: i32, text: &Path) -> Option<PathBuf> {
+        let bytes = text.as_os_str().as_bytes();
+        if bytes.is_empty()
+            || bytes.split(|byte| *byte == b'/').any(|name| name == b"..")
+            || self.has_chroots.load(Ordering::SeqCst)
+        {
+            return None;
+        }
+        if text.is_absolute() {
+            return Some(text.to_owned());
+        }
+        let start = caller.link(descriptor_entry(directory)).ok()?;
+        (start.is_absolute() && !start.as_os_str().as_bytes().ends_with(DELETED)).then(|| start.join(text))
+    }
+
+    /// The everyday path, in few calls: it ends in a plain name, and has no link in it.
+    fn find_quickly(
+        &self,
+        caller: &Caller<'_>,
+        (directory, text): (i32, &Path),
+        last: Last,
+    ) -> Option<Found> {
+        let name = text.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').next()?;
+        if name.is_empty() || name == b"." {
+            return None;
+        }
+        let found = self
+            .find_plain(&PathBuf::from_iter(self.spelt_out(caller, directory, text)?.components()))
+            .ok()?;
+        (!found.is(FileType::Symlink) || !matches!(last, Last::Follow | Last::Create(true))).then_some(found)
+    }
+
     /// The file behind one of the caller's descriptors.
     pub(super) fn find_descriptor(&self, caller: &Caller<'_>, fd: i32) -> Result<Found, Errno> {
         self.screened(self.by_descriptor(caller.descriptor(fd)?, Found::default())?)
@@ -205,7 +245,7 @@ impl Files {
         found.path = self.place_of(&file.fd)?;
         let is_a_live_directory = file.facts.kind.is_dir() && file.facts.names > 0;
         if let Some(former) =
-            found.path.as_os_str().as_bytes().strip_suffix(b" (deleted)").filter(|_| !is_a_live_directory)
+            found.path.as_os_str().as_bytes().strip_suffix(DELETED).filter(|_| !is_a_live_directory)
         {
             // A file may really have such a name, so both are judged.
             let is_memory_file = former.starts_with(b"/memfd:") && file.facts.names == 0;
