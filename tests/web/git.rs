@@ -254,3 +254,23 @@ fn lfs_follows_the_repositorys_rules_and_the_servers_grants_stay_outside() {
     );
     web.expect(FETCH, &[(403, &upload)]);
 }
+
+#[test]
+fn a_pull_brings_a_teammates_settings_but_not_what_a_sandbox_pushed() {
+    needs!("git");
+    let web = web!().with_forge();
+    let rules = format!("use std.protect\n{}", pinned());
+    for (version, text) in [(2, "theirs"), (0, "again")] {
+        web.host(&format!(
+            "rm -rf ~/other; git clone -q ../../net/forge/acme/app.git ~/other; cd ~/other; echo {text} > .envrc; git add .envrc; git commit -qm {text}; git push -q"
+        ));
+        web.run(&rules, &format!("git -c protocol.version={version} pull -q origin main; cat .envrc"))
+            .prints(&format!("{text}\n"));
+    }
+    let launder = format!(
+        "{GIT}; git update-index --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),.envrc
+         git push -q origin $(git commit-tree -p HEAD -m forged $(git write-tree)):refs/heads/agent/x && echo pushed; git reset -q; git update-ref -d refs/remotes/origin/agent/x"
+    );
+    web.run(&rules, &launder).prints("pushed\n");
+    web.run(&rules, "git pull -q origin agent/x; cat .envrc").prints("again\n").says("by std.protect:");
+}
