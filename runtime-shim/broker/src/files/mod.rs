@@ -12,11 +12,15 @@ mod moves;
 mod names;
 mod open;
 mod other_names;
+mod overlay;
+mod procfs;
 mod programs;
+mod repository;
 mod resolve;
 mod sockets;
 mod staging;
 mod umask;
+mod walk;
 
 use std::io;
 use std::ops::Range;

@@ -6,20 +6,20 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use aee_history::Kind;
-use aee_layout::{Alias, Denial, Region, facts};
+use aee_layout::{Alias, Denial, Region};
 use aee_plan::{Access, Unless};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
+use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::decide::{Decider, Stop};
 use super::excuses::Change;
-use super::resolve::{Entry, Found, Handle, list};
-use super::staging::{put_copy, times_of};
+use super::resolve::{Found, Handle, list};
+use super::staging::put_copy;
 use crate::caller::read_link;
 use crate::lock;
 use crate::questions::Question;
 
-const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+pub const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// What to do at a directory that cannot be listed.
 #[derive(Clone, Copy, PartialEq)]
@@ -258,43 +258,4 @@ impl Decider<'_> {
 fn is_test_link(path: &Path, target: &Path) -> bool {
     let is_random = |name: &[u8]| name.len() == "tXXXXXX".len() && name.starts_with(b"t");
     target == Path::new("testing") && path.file_name().is_some_and(|name| is_random(name.as_encoded_bytes()))
-}
-
-/// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.
-pub fn move_by_parts(from: &Entry, to: &Entry) -> Result<(), Errno> {
-    match fs::unlinkat(&to.directory, &to.name, AtFlags::REMOVEDIR) {
-        Ok(()) | Err(Errno::NOENT) => {}
-        Err(errno) => return Err(errno),
-    }
-    merge(from, to).inspect_err(|_| _ = merge(to, from))
-}
-
-fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
-    let (mode, old) = (
-        facts(&from.directory, &from.name)?.mode,
-        fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?,
-    );
-    let times = times_of(&old)?;
-    match fs::mkdirat(&to.directory, &to.name, Mode::RWXU) {
-        Ok(()) | Err(Errno::EXIST) => {}
-        Err(errno) => return Err(errno),
-    }
-    let new = fs::openat(&to.directory, &to.name, LISTING, Mode::empty())?;
-    fs::fchmod(&old, Mode::from_raw_mode(mode) | Mode::RWXU)?;
-    let (old, new) = (std::sync::Arc::new(old), std::sync::Arc::new(new));
-    for (name, kind) in list(&old)? {
-        match fs::renameat(&old, &name, &new, &name) {
-            // A directory that cannot be written cannot get another parent either.
-            Err(Errno::XDEV | Errno::NOTEMPTY | Errno::ACCESS) if kind.is_dir() => {
-                merge(
-                    &Entry { directory: old.clone(), name: name.clone() },
-                    &Entry { directory: new.clone(), name },
-                )?;
-            }
-            renamed => renamed?,
-        }
-    }
-    fs::fchmod(&new, Mode::from_raw_mode(mode))?;
-    fs::futimens(&new, &times)?;
-    fs::unlinkat(&from.directory, &from.name, AtFlags::REMOVEDIR)
 }

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use super::decide::Stop;
 use super::excuses::Change;
+use super::overlay::move_by_parts;
 use super::resolve::{Found, Handle, Last, list};
 use super::{Outcome, Request, SUCCESS};
 use crate::lock;
@@ -273,7 +274,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     let renamed = decider.act(&new.path, || {
         match fs::renameat_with(&from.directory, &from.name, &to.directory, &to.name, flags) {
             Err(Errno::XDEV) if files.setup.is_layered && file.facts.kind.is_dir() && !exchanges => {
-                super::moves::move_by_parts(from, to)
+                move_by_parts(from, to)
             }
             renamed => renamed,
         }

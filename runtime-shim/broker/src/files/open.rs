@@ -11,7 +11,8 @@ use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, op
 use rustix::io::Errno;
 
 use super::decide::Stop;
-use super::resolve::{ANY_ENTRY, Found, Handle, Last, is_of_procfs};
+use super::procfs::is_of_procfs;
+use super::resolve::{ANY_ENTRY, Found, Handle, Last};
 use super::{Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{CURRENT_DIRECTORY, terminal_of};
 use crate::questions::Denied;

@@ -1,0 +1,50 @@
+//! Renames a directory under `--copy-on-write`.
+
+use std::sync::Arc;
+
+use aee_layout::facts;
+use rustix::fs::{self, AtFlags, Mode};
+use rustix::io::Errno;
+
+use super::moves::LISTING;
+use super::resolve::{Entry, list};
+use super::staging::times_of;
+
+/// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.
+pub fn move_by_parts(from: &Entry, to: &Entry) -> Result<(), Errno> {
+    match fs::unlinkat(&to.directory, &to.name, AtFlags::REMOVEDIR) {
+        Ok(()) | Err(Errno::NOENT) => {}
+        Err(errno) => return Err(errno),
+    }
+    merge(from, to).inspect_err(|_| _ = merge(to, from))
+}
+
+fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
+    let (mode, old) = (
+        facts(&from.directory, &from.name)?.mode,
+        fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?,
+    );
+    let times = times_of(&old)?;
+    match fs::mkdirat(&to.directory, &to.name, Mode::RWXU) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno),
+    }
+    let new = fs::openat(&to.directory, &to.name, LISTING, Mode::empty())?;
+    fs::fchmod(&old, Mode::from_raw_mode(mode) | Mode::RWXU)?;
+    let (old, new) = (Arc::new(old), Arc::new(new));
+    for (name, kind) in list(&old)? {
+        match fs::renameat(&old, &name, &new, &name) {
+            // A directory that cannot be written cannot get another parent either.
+            Err(Errno::XDEV | Errno::NOTEMPTY | Errno::ACCESS) if kind.is_dir() => {
+                merge(
+                    &Entry { directory: old.clone(), name: name.clone() },
+                    &Entry { directory: new.clone(), name },
+                )?;
+            }
+            renamed => renamed?,
+        }
+    }
+    fs::fchmod(&new, Mode::from_raw_mode(mode))?;
+    fs::futimens(&new, &times)?;
+    fs::unlinkat(&from.directory, &from.name, AtFlags::REMOVEDIR)
+}

@@ -1,0 +1,36 @@
+//! Tells the files of procfs that the kernel would open for the broker, and not for its caller.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use aee_layout::facts;
+use rustix::fs;
+use rustix::io::Errno;
+
+use super::resolve::Handle;
+use crate::caller::processes;
+
+/// What procfs shows of the broker to any process. The broker itself could open all of it.
+const PUBLIC_ENTRIES: [&str; 10] =
+    ["task", "stat", "statm", "status", "cmdline", "comm", "cgroup", "limits", "mounts", "mountinfo"];
+
+pub fn is_of_procfs(file: &Handle) -> bool {
+    file.facts.may_be_virtual && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type == fs::PROC_SUPER_MAGIC)
+}
+
+/// The ID in a path that is under `/proc/ID`, and the rest.
+pub fn process_of(path: &Path) -> Option<(u32, &Path)> {
+    let mut names = path.strip_prefix("/proc").ok()?.iter();
+    Some((names.next()?.to_str()?.parse().ok()?, names.as_path()))
+}
+
+pub fn is_the_brokers_own(path: &Path) -> bool {
+    let is_public = |name: &OsStr| {
+        PUBLIC_ENTRIES.iter().any(|public| name == *public) || name.as_bytes().iter().all(u8::is_ascii_digit)
+    };
+    process_of(path).is_some_and(|(id, rest)| {
+        let own_thread = || facts(processes()?, format!("self/task/{id}"));
+        !rest.iter().all(is_public) && !rest.starts_with("net") && !matches!(own_thread(), Err(Errno::NOENT))
+    })
+}

@@ -1,0 +1,223 @@
+//! Resolves a path one name at a time, as the kernel would for the caller.
+//!
+//! Links are followed here and never by the kernel, which would take `/proc/self` for the broker.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use aee_layout::facts;
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::io::Errno;
+
+use super::Files;
+use super::procfs::{is_of_procfs, is_the_brokers_own, process_of};
+use super::resolve::{Entry, Found, Handle, Last, look_up};
+use crate::caller::{Caller, HANDLE, read_link};
+use crate::errno;
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone)]
+struct Place {
+    fd: Arc<OwnedFd>,
+    path: PathBuf,
+}
+
+struct Walk<'a> {
+    files: &'a Files,
+    caller: &'a Caller<'a>,
+    how: ResolveFlags,
+    root: Place,
+    here: Place,
+    waiting: VecDeque<OsString>,
+    links: usize,
+    found: Found,
+}
+
+pub fn walk(
+    files: &Files,
+    caller: &Caller<'_>,
+    (directory, text): (i32, &Path),
+    last: Last,
+    how: ResolveFlags,
+) -> Result<Found, Errno> {
+    let place = |fd: OwnedFd| Ok::<_, Errno>(Place { path: files.place_of(&fd)?, fd: Arc::new(fd) });
+    let root = match () {
+        () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
+            place(caller.descriptor(directory)?)?
+        }
+        () if files.has_chroots.load(Ordering::SeqCst) => place(caller.open_entry("root", HANDLE)?)?,
+        () => Place { fd: Arc::clone(&files.root), path: "/".into() },
+    };
+    let here = if text.is_absolute() { root.clone() } else { place(caller.descriptor(directory)?)? };
+    let mut walk =
+        Walk { files, caller, how, root, here, waiting: VecDeque::new(), links: 0, found: Found::default() };
+    walk.enter(text)?;
+    walk.finish(last)
+}
+
+impl Walk<'_> {
+    /// Puts the names of a path, or of a link's target, before those that are waiting.
+    fn enter(&mut self, text: &Path) -> Result<(), Errno> {
+        let bytes = text.as_os_str().as_bytes();
+        self.found.wants_directory |= self.waiting.is_empty() && bytes.ends_with(b"/");
+        for name in bytes.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+            self.waiting.push_front(OsStr::from_bytes(name).to_owned());
+        }
+        if text.is_absolute() {
+            if self.how.contains(ResolveFlags::BENEATH) {
+                return Err(Errno::XDEV);
+            }
+            self.move_to(self.root.clone())?;
+        }
+        self.jump();
+        Ok(())
+    }
+
+    /// Passes all the leading directories in one call, if there is no link among them.
+    fn jump(&mut self) {
+        let leading = self.waiting.iter().take(self.waiting.len().saturating_sub(1));
+        let leading: Vec<_> = leading.take_while(|name| *name != "..").collect();
+        let (text, how) =
+            (PathBuf::from_iter(&leading), ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV));
+        if !leading.is_empty()
+            && let Ok(fd) = openat2(&self.here.fd, &text, HANDLE | OFlags::DIRECTORY, Mode::empty(), how)
+        {
+            self.here.path.extend(self.waiting.drain(..leading.len()).filter(|name| name != "."));
+            self.here.fd = Arc::new(fd);
+        }
+    }
+
+    fn move_to(&mut self, place: Place) -> Result<(), Errno> {
+        self.stay_on_mount(&place.fd)?;
+        self.here = place;
+        Ok(())
+    }
+
+    fn stay_on_mount(&self, next: &OwnedFd) -> Result<(), Errno> {
+        let crosses = self.how.contains(ResolveFlags::NO_XDEV)
+            && facts(next, "")?.mount != facts(&self.here.fd, "")?.mount;
+        if crosses { Err(Errno::XDEV) } else { Ok(()) }
+    }
+
+    fn finish(mut self, last: Last) -> Result<Found, Errno> {
+        let mut dots = None;
+        while let Some(name) = self.waiting.pop_front() {
+            let is_last = self.waiting.is_empty();
+            if name == "." || name == ".." {
+                dots = Some(name.len());
+                self.climb(&name)?;
+                continue;
+            }
+            dots = None;
+            let follows = match last {
+                _ if !is_last => true,
+                Last::Create(_) if self.found.wants_directory => {
+                    return self.climb(".".as_ref()).and(Err(Errno::ISDIR));
+                }
+                Last::Create(follows) => follows,
+                Last::Follow => true,
+                Last::Keep => self.found.wants_directory,
+                Last::Entry(_) => false,
+            };
+            let file = match look_up(&self.here.fd, &name) {
+                Err(errno @ Errno::NAMETOOLONG) if is_last => {
+                    self.found.error = Some(errno);
+                    None
+                }
+                file => file?,
+            };
+            file.iter().try_for_each(|file| self.stay_on_mount(&file.fd))?;
+            let found = match file {
+                Some(link) if link.facts.kind == FileType::Symlink && follows => {
+                    match self.follow(&name, &link)? {
+                        Some(fd) => self.files.by_descriptor(fd, std::mem::take(&mut self.found))?,
+                        None => continue,
+                    }
+                }
+                file => {
+                    let path = self.here.path.join(&name);
+                    let slash = if self.found.wants_directory { "/" } else { "" };
+                    let entry = Entry {
+                        directory: Arc::clone(&self.here.fd),
+                        name: [name.as_os_str(), slash.as_ref()].join(OsStr::new("")),
+                    };
+                    Found { path, file, entry: Some(entry), ..std::mem::take(&mut self.found) }
+                }
+            };
+            let needs_directory = !is_last || (found.wants_directory && !matches!(last, Last::Entry(_)));
+            if needs_directory && found.file.is_some() && !found.is(FileType::Directory) {
+                return Err(Errno::NOTDIR);
+            }
+            if is_last {
+                return Ok(found);
+            }
+            let Found { path, file, spellings, wants_directory, .. } = found;
+            self.here = Place { fd: Arc::new(file.ok_or(Errno::NOENT)?.fd), path };
+            self.found = Found { spellings, wants_directory, ..Found::default() };
+        }
+        if let Last::Entry([dot, dot_dot, root]) = last {
+            let error = Some(dots.map_or(root, |count| if count == 1 { dot } else { dot_dot }));
+            let entry = Some(Entry { directory: self.here.fd, name: ".".into() });
+            return Ok(Found { path: self.here.path, entry, error, ..self.found });
+        }
+        let file = Some(Handle::new(self.here.fd.try_clone().map_err(errno)?)?);
+        Ok(Found { path: self.here.path, file, ..self.found })
+    }
+
+    /// Takes a step to `.` or `..`.
+    fn climb(&mut self, dots: &OsStr) -> Result<(), Errno> {
+        let stays = dots == "." || self.here.path == self.root.path;
+        if stays && dots == ".." && self.how.contains(ResolveFlags::BENEATH) {
+            return Err(Errno::XDEV);
+        }
+        let fd = openat(&self.here.fd, if stays { "." } else { ".." }, HANDLE, Mode::empty())?;
+        if !stays {
+            self.move_to(Place { path: self.files.place_of(&fd)?, fd: Arc::new(fd) })?;
+            if self.waiting.front().is_some_and(|next| next != "..") {
+                self.jump();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the file if the link is one of procfs that stands for a descriptor. Otherwise its target is next.
+    fn follow(&mut self, name: &OsStr, link: &Handle) -> Result<Option<OwnedFd>, Errno> {
+        self.links += 1;
+        if self.links > MAX_LINKS || self.how.contains(ResolveFlags::NO_SYMLINKS) {
+            return Err(Errno::LOOP);
+        }
+        let path = self.here.path.join(name);
+        if process_of(&path).is_some() && is_of_procfs(link) {
+            return match () {
+                () if is_the_brokers_own(&path) => Err(Errno::ACCESS),
+                () if self.how.contains(ResolveFlags::NO_MAGICLINKS) => Err(Errno::LOOP),
+                () if self
+                    .how
+                    .intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH | ResolveFlags::NO_XDEV) =>
+                {
+                    Err(Errno::XDEV)
+                }
+                () => openat(&self.here.fd, name, HANDLE, Mode::empty()).map(Some),
+            };
+        }
+        let process = || self.caller.status("Tgid:", 10);
+        let target = match path.to_str() {
+            Some("/proc/self") => process()?.to_string().into(),
+            Some("/proc/thread-self") => format!("{}/task/{}", process()?, self.caller.call.thread).into(),
+            _ => read_link(&link.fd, "")?,
+        };
+        if !self.waiting.iter().any(|name| name == "..") {
+            self.found.spellings.push(
+                self.waiting.iter().filter(|name| *name != ".").fold(path, |path, name| path.join(name)),
+            );
+        }
+        self.enter(&target).map(|()| None)
+    }
+}
