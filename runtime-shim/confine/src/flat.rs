@@ -1,12 +1,12 @@
 //! Set-up without namespaces. The host's files stay in place under Landlock, and the calls that
 //! Landlock does not govern wait for the broker.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aee_plan::Access;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::grants::Grants;
@@ -26,11 +26,15 @@ impl Flat {
         let listed = self.listed.iter().map(|path| (path, None));
         for (path, access) in self.grants.iter().map(|(path, access)| (path, Some(*access))).chain(listed) {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let file = match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+            let file = match rustix::fs::open(path, flags, Mode::empty()) {
                 // What this user cannot reach needs no rule.
                 Err(Errno::NOENT | Errno::ACCESS) => continue,
                 opened => opened.at("grant", path)?,
             };
+            // `openat2` would refuse links by itself, but inside another sandbox it cannot give such a descriptor.
+            if std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).at("grant", path)? != *path {
+                return Err(Errno::LOOP).at("grant", path);
+            }
             match access {
                 Some(access) => grants.add(file.as_fd(), path, access),
                 None => grants.allow_listing(file.as_fd()),

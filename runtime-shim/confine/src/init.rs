@@ -84,14 +84,13 @@ struct Init<'a> {
 impl<'a> Init<'a> {
     fn start(
         sandbox: &'a Sandbox,
-        (mut grants, procfs): (Grants<'_>, Option<OwnedFd>),
+        (grants, procfs): (Grants<'_>, Option<OwnedFd>),
         family: Family,
         control: &'a Channel,
         broker: &'a mut dyn Broker,
     ) -> Result<Self, Failure> {
         let children = Signals::catch(&CAUGHT).step("wait for children")?;
         let (progress, commands_end) = Channel::pair().step("create the command's channel")?;
-        grants.enforce_on_init().step("apply the Landlock rules")?;
         let (Order::Start, _) = control.receive().step("hear from the supervisor")? else {
             return Err(rustix::io::Errno::PROTO).step("hear from the supervisor");
         };

@@ -55,6 +55,7 @@ pub fn set_up<'a>(
         // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
         let _ = grants.allow_reopening(stream);
     }
+    grants.enforce_on_init().step("apply the Landlock rules")?;
     // So that `killall -9 aee-shim` leaves init to end the sandbox's processes.
     rustix::thread::set_name(c"aee-init").step("name init")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
