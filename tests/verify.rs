@@ -87,7 +87,7 @@ fn hard_links_and_stand_ins_are_probed_and_a_sandbox_that_cannot_be_probed_fails
     let lab = Lab::new().file(".env", "secret");
     let rules = format!("{AGENT}deny read \"./.env\"");
     assert_eq!(verify(&lab, &rules, 0)["ok"], true, "control");
-    lab.host("ln .env copy");
+    lab.host("aee-shim verify --isolation landlock -p ../../policy.aee && ln .env copy");
     assert_eq!(found(&verify(&lab, &rules, 0), r#"read "./.env", by its hard link "./copy""#), "deny");
     assert_eq!(found(&verify(&lab, &format!("{rules} instead empty"), 0), r#"read "./.env""#), "deny");
 

@@ -1,6 +1,6 @@
 //! Git works across commits that change protected files, and brings in nothing that a sandbox wrote.
 
-use crate::support::{AGENT, Lab, Run, needs};
+use crate::support::{AGENT, Lab, Run, WORK, needs};
 
 const RULES: &str =
     "use std.agent\nallow read \"~/.gitconfig\"\nallow write \"~/origin\"\nallow read \"~/lib\"\n";
@@ -211,7 +211,8 @@ fn a_copy_of_the_module_acts_as_the_module() {
     );
     let lab = team();
     lab.shell(&copy, "git init -q new && git switch -q next && git config user.name inside").quietly();
-    lab.shell(&copy, "git rebase -q --exec 'touch ran' HEAD~").says("git would run \"touch ran\"");
+    lab.shell(&copy, "GIT_SEQUENCE_EDITOR='echo exec touch ran >>' git rebase -qi HEAD~; git rebase --abort")
+        .says("git would run \"touch ran\"");
     assert!(!lab.has("ran"));
 }
 
@@ -268,4 +269,19 @@ except PermissionError: os.unlink('.git/index.lock')";
         .exits(1)
         .says("git has no copy");
     assert_eq!(lab.read("app/.envrc"), "uncommitted\n");
+}
+
+#[test]
+fn a_rebases_commands_run_inside_and_not_when_it_is_continued_outside() {
+    needs!("git");
+    let rebase = "git commit -q --allow-empty -m a; git commit -q --allow-empty -m b; git rebase -q --exec \"echo 'it ran' >> log; test -e pass\" HEAD~2";
+    let lab = team().file("pass", "");
+    inside(&lab, rebase).quietly();
+    assert_eq!(lab.read("log"), "it ran\nit ran\n");
+    for (rules, runs) in [(RULES, 1), (&RULES.replace("use std.agent", WORK), 2)] {
+        let lab = team();
+        lab.shell(rules, rebase).exits(1);
+        lab.try_host("git rebase --continue");
+        assert_eq!(lab.read("log").lines().count(), runs);
+    }
 }

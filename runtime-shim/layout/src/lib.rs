@@ -31,8 +31,8 @@ use rustix::fs::FileType;
 
 pub use crate::flat::{Flattened, Gap, Scratch, Unheld, flatten};
 pub use crate::git::{
-    GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, is_sample_hook,
-    object_id_bytes, parse_git_config, remotes, set_for_git, staged,
+    GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, guard_rebase_steps,
+    is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
 pub use crate::identity::{Facts, FileId, facts};
 pub use crate::links::resolve;
@@ -186,6 +186,9 @@ pub fn resolve_files(
     let mut steps = std::mem::take(&mut layout.steps);
     let view = View::new(places, mount_points, (rules, reach, masked_stores), layout, &steps);
     notices.extend(view.warnings(files, &steps));
+    if files.rules.iter().any(|rule| rule.if_harmful) {
+        environment.insert(git::INSIDE_VARIABLE.into(), "1".into());
+    }
     view.fit_git(&mut steps, environment);
     let regions = Regions::of_mounts(&steps, &view.granted);
     if !has_listener {

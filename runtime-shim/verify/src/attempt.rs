@@ -74,7 +74,18 @@ impl Attempt {
             Self::File { action, path, identity, is_directory } => {
                 let is_another = |here: std::fs::Metadata| (here.dev(), here.ino()) != *identity;
                 let opened = use_file(*action, path, *is_directory);
-                if opened.is_ok() && path.metadata().is_ok_and(is_another) {
+                // Without namespaces, the broker keeps an unnamed file of /tmp in memory.
+                let is_in_memory = |file: &File| {
+                    let place = std::fs::read_link(format!(
+                        "/proc/self/fd/{}",
+                        std::os::fd::AsRawFd::as_raw_fd(file)
+                    ));
+                    *is_directory && place.is_ok_and(|place| place.to_string_lossy().starts_with("/memfd:"))
+                };
+                let is_own = |file: &Option<File>| {
+                    path.metadata().is_ok_and(is_another) || file.as_ref().is_some_and(is_in_memory)
+                };
+                if opened.as_ref().is_ok_and(is_own) {
                     return Found::Own;
                 }
                 // What a rule's `instead` shows is not the file.

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use aee_layout::{Denial, facts};
+use aee_layout::{Denial, GitFile, facts, guard_rebase_steps};
 use aee_plan::{Access, Unless};
 use aee_sys::Answer;
 use rustix::fs::{
@@ -205,7 +205,11 @@ impl Decider<'_> {
         if !source.facts.kind.is_file() {
             return self.demand_none(to, Access::WRITE, denials).and(Err(Errno::ACCESS.into()));
         }
-        let (entry, (kind, bytes)) = (to.named()?, self.files.content(source)?);
+        let (entry, (kind, mut bytes)) = (to.named()?, self.files.content(source)?);
+        if denials.iter().any(|denial| denial.git_file() == Some(GitFile::RebaseSteps)) && self.is_git() {
+            let old = to.file.as_ref().map(|file| self.files.content(file)).transpose()?;
+            bytes = guard_rebase_steps(&old.map(|(_, bytes)| bytes).unwrap_or_default(), &bytes);
+        }
         self.permit(to, denials, Change::Content(kind, &bytes))?;
         // Git goes by the times of its own files, so one that was written again is replaced.
         let written = |file: &Handle| times_of(&file.fd).map(|times| times.last_modification);

@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use aee_plan::quote;
 
 use super::settings::SettingsHistory;
-use super::{config, index, object_id_bytes, settings};
+use super::{config, index, object_id_bytes, settings, steps};
 use crate::links::resolve;
 use crate::places::Places;
 use crate::rules::Rules;
@@ -131,13 +131,7 @@ impl GitFile {
                 let named = entries.iter().filter(|entry| entry.key == "options.strategy");
                 is_understood.then(|| named.filter_map(|entry| strategy(&entry.value)).collect())?
             }
-            _ => {
-                let steps = text.lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
-                steps
-                    .filter(|(step, _)| ["exec", "x"].contains(step))
-                    .map(|(_, command)| command.trim().to_owned())
-                    .collect()
-            }
+            _ => steps::commands(&text),
         })
     }
 }

@@ -7,6 +7,7 @@ mod environment;
 mod harmless;
 mod index;
 mod settings;
+mod steps;
 
 use std::fs::File;
 use std::io::Read;
@@ -21,6 +22,7 @@ pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
 pub use self::harmless::{GitFile, Surroundings, is_sample_hook};
 pub use self::index::staged;
 pub use self::settings::SettingsHistory;
+pub use self::steps::{INSIDE_VARIABLE, guard_rebase_steps};
 use crate::Noted;
 use crate::links::resolve;
 

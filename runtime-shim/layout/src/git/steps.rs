@@ -1,0 +1,56 @@
+//! The commands among a rebase's steps, and how to keep one from running outside a sandbox.
+//!
+//! `git rebase --exec` saves its commands for `--continue`, which the user may run. So each is saved behind a test.
+
+use std::collections::HashSet;
+
+/// It is set inside a sandbox, and nowhere else.
+pub const INSIDE_VARIABLE: &str = "AEE_SANDBOX";
+const GUARD: &str = "test -n \"$AEE_SANDBOX\" && eval ";
+/// How a shell reads a quote inside a quoted word.
+const QUOTE: &str = r"'\''";
+
+fn command_of(line: &str) -> Option<&str> {
+    let (step, command) = line.trim().split_once(char::is_whitespace)?;
+    ["exec", "x"].contains(&step).then(|| command.trim())
+}
+
+/// The guard, and then one quoted word.
+fn is_guarded(line: &str) -> bool {
+    let word = line
+        .strip_prefix("exec ")
+        .and_then(|rest| rest.strip_prefix(GUARD)?.strip_prefix('\'')?.strip_suffix('\''));
+    word.is_some_and(|word| word.split(QUOTE).all(|part| !part.contains('\'')))
+}
+
+/// Those that git would run anywhere.
+pub fn commands(steps: &str) -> HashSet<String> {
+    steps.lines().filter(|line| !is_guarded(line)).filter_map(command_of).map(str::to_owned).collect()
+}
+
+/// `new`, with a guard before each command that `old` does not have.
+pub fn guard_rebase_steps(old: &[u8], new: &[u8]) -> Vec<u8> {
+    let known = commands(&String::from_utf8_lossy(old));
+    let guard = |line: &[u8]| {
+        let text = str::from_utf8(line).ok()?.trim_end_matches('\n');
+        let command = command_of(text).filter(|command| !is_guarded(text) && !known.contains(*command))?;
+        Some(format!("exec {GUARD}'{}'\n", command.replace('\'', QUOTE)).into_bytes())
+    };
+    new.split_inclusive(|byte| *byte == b'\n')
+        .flat_map(|line| guard(line).unwrap_or_else(|| line.to_vec()))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_quoted_word_behind_the_guard_counts_as_guarded() {
+        let guarded = guard_rebase_steps(b"exec own\n", b"pick 1 a\nexec own\nx echo 'it''s'; b\n");
+        assert_eq!(commands(str::from_utf8(&guarded).unwrap()), ["own".to_owned()].into());
+        for rest in ["'a'; planted; 'b'", "'a' || planted ''", r"'a'\'; planted; ''", "planted"] {
+            assert_eq!(commands(&format!("exec {GUARD}{rest}\n")).len(), 1, "{rest}");
+        }
+    }
+}
