@@ -37,7 +37,7 @@ pub fn configuration(
     notes.policy.rules.iter().for_each(|rule| losses(rule, notes));
     notes.general(
         PermitsMore,
-        "file rules cover what exists now: a protected file that appears later, or takes a link's place, is not moved aside",
+        "file rules cover what exists now: a protected file that appears later, or takes a link's place, is not covered",
     );
     notes.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
 
