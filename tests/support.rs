@@ -44,6 +44,7 @@ pub(crate) use needs_root;
 /// Whether this test is in a module named `contained`, whose labs have no namespaces to give.
 pub fn is_contained() -> bool {
     std::thread::current().name().is_some_and(|test| test.contains("contained::"))
+        || std::env::var_os("ALLC").is_some()
 }
 
 /// Whether Landlock can keep a sandbox on the host's network from the host's abstract sockets.
@@ -162,7 +163,10 @@ impl Lab {
         let refused =
             "unshare setns mount pidfd_getfd process_vm_readv process_vm_writev kcmp bpf".split(' ');
         let refused: Vec<_> = refused.map(|call| (number(call), 1)).chain([(number("clone3"), 38)]).collect();
+        // Under `.ci/container` and `.ci/vm`, the host itself refuses.
+        let is_played = if std::env::var_os("AEE_REAL_CONTAINER").is_some() { "False" } else { "True" };
         let script = include_str!("contained/container.py")
+            .replace("@IS_PLAYED@", is_played)
             .replace("@REFUSED@", &format!("{refused:?}"))
             .replace("@CLONE@", &number("clone").to_string());
         self.write("../../bin/container.py", script).unwrap();

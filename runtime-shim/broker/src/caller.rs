@@ -1,20 +1,19 @@
 //! The thread whose call is waiting: its arguments, memory, descriptors and paths.
 
-use std::cell::OnceCell;
 use std::ffi::OsStr;
-use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use aee_sys::{Answer, Call, Notifications};
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, open, openat, openat2};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, open, openat};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use crate::memory::Memory;
 use crate::{Reply, errno};
 
 pub const CURRENT_DIRECTORY: i32 = -100;
@@ -25,8 +24,6 @@ const FIRST_READ_BYTES: usize = 256;
 
 /// The procfs in which callers have the IDs that their calls come with. The sandbox need not have one in view.
 static PROCESSES: OnceLock<OwnedFd> = OnceLock::new();
-/// A container's filter may refuse the quick way to read another process's memory.
-static MUST_OPEN_MEMORY: AtomicBool = AtomicBool::new(false);
 
 pub fn find_processes_in(procfs: OwnedFd) {
     let _ = PROCESSES.set(procfs);
@@ -58,12 +55,12 @@ pub fn field(status: &str, name: &str, radix: u32) -> Option<u64> {
 pub struct Caller<'a> {
     pub listener: &'a Arc<Notifications>,
     pub call: Call,
-    memory: OnceCell<Result<File, Errno>>,
+    pub memory: Memory,
 }
 
 impl<'a> Caller<'a> {
     pub fn new(listener: &'a Arc<Notifications>, call: Call) -> Self {
-        Self { listener, call, memory: OnceCell::new() }
+        Self { listener, call, memory: Memory::of(call.thread) }
     }
 
     pub fn answer(&self, reply: Reply) {
@@ -90,35 +87,12 @@ impl<'a> Caller<'a> {
         if self.listener.is_waiting(&self.call) { found } else { Err(Errno::INTR) }
     }
 
-    fn memory(&self) -> Result<&File, Errno> {
-        let open = || {
-            let in_mode = |mode: OFlags| self.open_entry("mem", mode | OFlags::CLOEXEC);
-            // Init only reads, and has no right to more.
-            in_mode(OFlags::RDWR).or_else(|_| in_mode(OFlags::RDONLY)).map(File::from)
-        };
-        self.memory.get_or_init(|| self.still_own(open())).as_ref().map_err(|errno| *errno)
-    }
-
     pub fn open_entry(&self, name: impl std::fmt::Display, flags: OFlags) -> Result<OwnedFd, Errno> {
         openat(processes()?, format!("{}/{name}", self.call.thread), flags, Mode::empty())
     }
 
-    /// As much as is mapped.
-    fn read_some(&self, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
-        if !MUST_OPEN_MEMORY.load(Ordering::Relaxed) {
-            match aee_sys::read_memory(self.call.thread, address, buffer).map_err(errno) {
-                Err(Errno::PERM | Errno::NOSYS) => {
-                    self.memory()?;
-                    MUST_OPEN_MEMORY.store(true, Ordering::Relaxed);
-                }
-                read => return read.map_err(|_| Errno::FAULT),
-            }
-        }
-        self.memory()?.read_at(buffer, address).map_err(|_| Errno::FAULT)
-    }
-
     fn fill(&self, address: u64, buffer: &mut [u8]) -> Result<(), Errno> {
-        if buffer.is_empty() || self.read_some(address, buffer)? == buffer.len() {
+        if buffer.is_empty() || self.memory.read_some(address, buffer)? == buffer.len() {
             Ok(())
         } else {
             Err(Errno::FAULT)
@@ -138,7 +112,7 @@ impl<'a> Caller<'a> {
     }
 
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
-        self.memory()?.write_all_at(bytes, address).map_err(|_| Errno::FAULT)
+        self.still_own(self.memory.file())?.write_all_at(bytes, address).map_err(|_| Errno::FAULT)
     }
 
     /// Fills a buffer whose size is at `size`, and leaves the whole length there.
@@ -150,7 +124,7 @@ impl<'a> Caller<'a> {
 
     pub fn text(&self, address: u64) -> Result<PathBuf, Errno> {
         let read = |buffer: &mut [u8]| {
-            let length = self.read_some(address, buffer)?;
+            let length = self.memory.read_some(address, buffer)?;
             match std::ffi::CStr::from_bytes_until_nul(buffer.get(..length).unwrap_or_default()) {
                 Ok(text) => Ok(OsStr::from_bytes(text.to_bytes()).into()),
                 Err(_) if length < buffer.len() => Err(Errno::FAULT),
@@ -170,6 +144,16 @@ impl<'a> Caller<'a> {
     /// Where the link of that name in the thread's own directory of procfs leads.
     pub fn link(&self, name: impl std::fmt::Display) -> Result<PathBuf, Errno> {
         read_link(processes()?, format!("{}/{name}", self.call.thread))
+    }
+
+    /// Where `/proc/self` or `/proc/thread-self` leads for it. `None` for any other path.
+    pub fn own_process_link(&self, path: &Path) -> Option<Result<PathBuf, Errno>> {
+        let rest = match path.to_str()? {
+            "/proc/self" => String::new(),
+            "/proc/thread-self" => format!("/task/{}", self.call.thread),
+            _ => return None,
+        };
+        Some(self.status("Tgid:", 10).map(|process| format!("{process}{rest}").into()))
     }
 
     /// The path of its controlling terminal, if that is a pseudoterminal.
@@ -197,30 +181,16 @@ impl<'a> Caller<'a> {
         self.still_own(socket_at(self.call.thread, self.int(0)))
     }
 
-    /// A handle on the file that the caller would find at `path`.
-    pub fn find(&self, directory: i32, path: &Path, follow: bool) -> Result<OwnedFd, Errno> {
-        // Opened by us, these would lead to our own descriptors.
-        let own = ["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"]
-            .iter()
-            .find_map(|top| path.strip_prefix(top).ok());
-        let own = own.and_then(|rest| {
-            let mut names = rest.iter();
-            Some((names.next()?.to_str()?.parse().ok()?, names.as_path()))
-        });
-        let (directory, path) = match own {
-            Some((fd, rest)) if rest.as_os_str().is_empty() && follow => return self.descriptor(fd),
-            found => found.unwrap_or((directory, path)),
-        };
-        let start = path.is_relative().then(|| self.descriptor(directory)).transpose()?;
-        let flags = if follow { HANDLE } else { HANDLE | OFlags::NOFOLLOW };
-        let start = start.as_ref().map_or(rustix::fs::CWD, AsFd::as_fd);
-        openat2(start, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
-    }
-
     /// Returns the caller's new descriptor, which is `at` or its lowest free one.
     pub fn give(&self, file: impl AsFd, at: Option<i32>, close_on_exec: bool) -> Result<i32, Errno> {
         let given = self.listener.give(&self.call, file.as_fd(), at.map(i32::cast_unsigned), close_on_exec);
         given.map(u32::cast_signed).map_err(errno)
+    }
+
+    /// The same at a free number in `range`, where the filter can tell its calls. It may have to be another.
+    pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
+        let free = range.into_iter().find(|fd| self.link(descriptor_entry(*fd)) == Err(Errno::NOENT));
+        self.give(&file, free, close_on_exec).or_else(|_| self.give(&file, None, close_on_exec))
     }
 
     /// Whether a call of the kernel's own would be interrupted by now.
@@ -254,12 +224,12 @@ pub fn socket_at(thread: u32, fd: impl std::fmt::Display) -> Result<u64, Errno> 
     }
 }
 
+/// The mode of the file behind a thread's descriptor, with its kind.
+pub fn descriptor_mode(thread: u32, fd: i32) -> Result<u32, Errno> {
+    Ok(rustix::fs::statat(processes()?, format!("{thread}/fd/{fd}"), AtFlags::empty())?.st_mode)
+}
+
 /// A path that leads to the very file that `handle` is on.
 pub fn through(handle: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", handle.as_raw_fd())
-}
-
-/// Where that file is now.
-pub fn place(handle: &OwnedFd) -> Result<PathBuf, Errno> {
-    std::fs::read_link(through(handle)).map_err(errno)
 }

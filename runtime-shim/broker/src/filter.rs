@@ -3,29 +3,24 @@
 //! It follows the policy's own filter, whose refusals come first.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use aee_confine::SCOPE_ABI;
 use aee_layout::Scope;
 use aee_plan::{Architecture, Instruction};
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 use syscalls::Sysno;
 
-use crate::files::{DUPLICATING_COMMANDS, STAGED};
+use crate::files::{DUPLICATING_COMMANDS, LISTINGS, OPEN_PEER, STAGED};
 use crate::host::network::STAND_INS;
-use crate::host::stand_ins::OPEN_PEER;
 
 const ALLOW: u32 = Instruction::ALLOW;
 const NOTIFY: u32 = Instruction::NOTIFY;
-/// The first Landlock versions that govern truncation, and a device's ioctls.
+/// The first Landlock version that governs truncation.
 const TRUNCATE_ABI: u32 = 3;
-const IOCTL_ABI: u32 = 5;
 /// Where the numbers of the x32 calls begin.
 const X32: u32 = 0x4000_0000;
-
-/// These reach the host's own by key or by name, or queue calls that no filter sees.
-pub const REFUSED: &str = "shmget shmat shmctl semget semop semctl semtimedop msgget msgsnd msgrcv msgctl
-    mq_open mq_unlink io_uring_setup io_uring_enter io_uring_register";
 
 /// These open files where no filter sees it, or by a path that is not the one that the rules know.
 pub const BYPASSING: &str = "io_uring_setup io_uring_enter io_uring_register open_by_handle_at uselib
@@ -35,6 +30,7 @@ pub const BYPASSING: &str = "io_uring_setup io_uring_enter io_uring_register ope
 #[derive(Clone, Copy, Default)]
 pub struct Coverage {
     pub landlock_abi: u32,
+    /// Then `scope` has the writes, since the broker makes each within the root that it shows.
     pub without_namespaces: bool,
     pub scope: Scope,
     /// In namespaces, on a kernel whose Landlock does not govern connecting to a socket by its path.
@@ -46,7 +42,7 @@ pub struct Coverage {
 impl Coverage {
     /// Whether the broker opens files or looks into its callers at all.
     pub fn has_files(&self) -> bool {
-        self.scope.writes || self.connects || self.without_namespaces
+        self.scope.writes || self.connects
     }
 }
 
@@ -55,6 +51,11 @@ type Test = (u32, u32, u32);
 
 const fn is(position: u32, value: u32) -> Test {
     (position, u32::MAX, value)
+}
+
+/// For a range that is aligned to its length, which is a power of two.
+fn on_descriptor_in(range: Range<i32>) -> Test {
+    (0, !(range.len() as u32 - 1), range.start.cast_unsigned())
 }
 
 fn fails(errno: Errno) -> u32 {
@@ -93,19 +94,18 @@ impl Table {
         let fast_open = 0x2000_0000;
         self.when("sendto sendmmsg", &[(3, fast_open, fast_open)], fails(Errno::OPNOTSUPP));
         self.when("sendmsg", &[(2, fast_open, fast_open)], fails(Errno::OPNOTSUPP));
-        self.when("setsockopt", &[is(1, 6), is(2, 30)], fails(Errno::OPNOTSUPP));
-        // Source routes, the least time to live, and joining a multicast group, which the host would announce.
-        for (level, options) in [(0, [4, 21, 35, 39, 42, 46]), (41, [6, 57, 73, 20, 42, 46])] {
-            for option in options {
-                self.when("setsockopt", &[is(1, level), is(2, option)], fails(Errno::NOPROTOOPT));
-            }
-        }
-        let on_stand_in = (0, !(STAND_INS.len() as u32 - 1), STAND_INS.start.cast_unsigned());
-        self.when(
-            "sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg getsockopt setsockopt",
-            &[on_stand_in],
-            NOTIFY,
-        );
+        let (tcp, fast_open_connect) = (6, 30);
+        self.when("setsockopt", &[is(1, tcp), is(2, fast_open_connect)], fails(Errno::OPNOTSUPP));
+    }
+
+    /// The calls that differ between a datagram socket and its stand-in, which may be at any descriptor.
+    fn datagrams(&mut self) {
+        let tcp = 6;
+        self.when("getsockopt setsockopt", &[is(1, tcp)], ALLOW);
+        self.when("sendto recvfrom read", &[on_descriptor_in(STAND_INS)], NOTIFY);
+        // With no address these are `send` and `recv`, as on a TCP connection.
+        self.when("sendto recvfrom", &[is(5, 0)], ALLOW);
+        self.always("sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg getsockopt setsockopt", NOTIFY);
     }
 
     /// What Landlock leaves open on every file that can be reached at all.
@@ -154,7 +154,7 @@ impl Table {
             self.when(names, &[(mode, asked, 0)], ALLOW);
             self.always(names, NOTIFY);
         }
-        let is_staged = (0, !(STAGED.len() as u32 - 1), STAGED.start.cast_unsigned());
+        let is_staged = on_descriptor_in(STAGED);
         self.when("close fstat newfstatat fstatat statx dup dup2 dup3", &[is_staged], NOTIFY);
         for command in DUPLICATING_COMMANDS {
             self.when("fcntl", &[is_staged, is(1, command)], NOTIFY);
@@ -172,36 +172,27 @@ impl Table {
         }
     }
 
-    /// What else Landlock leaves open where there are no mounts, and what has a stand-in there.
-    fn files_without_mounts(&mut self, Coverage { landlock_abi, scope, .. }: Coverage) {
-        let mode = OFlags::ACCMODE.bits();
-        for (name, flags) in [("open", 1), ("openat", 2)] {
-            if landlock_abi < TRUNCATE_ABI && !scope.writes {
-                self.when(
-                    name,
-                    &[(flags, mode | OFlags::TRUNC.bits(), OFlags::TRUNC.bits())],
-                    fails(Errno::ACCESS),
-                );
-            }
-            // Opening for neither reading nor writing takes no right, and is enough for ioctls.
-            if landlock_abi < IOCTL_ABI {
-                self.when(name, &[(flags, mode, mode)], fails(Errno::ACCESS));
-            }
-            self.when(name, &[(flags, mode, OFlags::RDWR.bits())], NOTIFY);
+    /// Every other call that names a path, where there are no mounts.
+    fn files_without_mounts(&mut self) {
+        // The C library's `fstat`.
+        let empty_path = AtFlags::EMPTY_PATH.bits();
+        for (names, flags) in [("newfstatat fstatat", 3), ("statx", 2)] {
+            self.when(names, &[on_descriptor_in(STAGED)], NOTIFY);
+            self.when(names, &[(flags, empty_path, empty_path), (0, 1 << 31, 0)], ALLOW);
         }
-        if landlock_abi < IOCTL_ABI {
-            self.always("openat2", fails(Errno::NOSYS));
-        }
-        if landlock_abi < TRUNCATE_ABI {
-            self.always("truncate", NOTIFY);
-        }
-        // Those that the C library names a semaphore with.
-        self.always(if cfg!(target_arch = "x86_64") { "link unlink" } else { "linkat unlinkat" }, NOTIFY);
+        self.always(
+            "open openat access faccessat faccessat2 execve execveat stat lstat newfstatat fstatat statx statfs readlink
+             readlinkat getxattr lgetxattr listxattr llistxattr getcwd chdir inotify_add_watch name_to_handle_at",
+            NOTIFY,
+        );
+        self.always("getxattrat listxattrat file_getattr statmount listmount", fails(Errno::NOSYS));
+        self.when("getdents64", &[on_descriptor_in(LISTINGS)], NOTIFY);
         self.when("ioctl", &[is(1, OPEN_PEER)], NOTIFY);
+        self.when("landlock_create_ruleset", &[is(2, 0)], NOTIFY);
     }
 
     fn processes(&mut self, landlock_abi: u32) {
-        self.always(REFUSED, fails(Errno::NOSYS));
+        self.always(crate::ipc::CALLS, NOTIFY);
         let by_id = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
         self.when(by_id, &[is(0, 0)], ALLOW);
         self.always(by_id, NOTIFY);
@@ -224,6 +215,7 @@ pub fn filter_without_broker(landlock_abi: u32) -> Vec<Instruction> {
     let mut table = Table::default();
     table.network();
     table.processes(landlock_abi);
+    table.always("io_uring_setup io_uring_enter io_uring_register", fails(Errno::NOSYS));
     if landlock_abi < TRUNCATE_ABI {
         table.always("truncate", NOTIFY);
     }
@@ -243,13 +235,12 @@ pub fn filter(coverage: Coverage) -> Vec<Instruction> {
     table.when("seccomp", &[is(0, set_filter), (1, listener, listener)], fails(Errno::BUSY));
     if coverage.without_namespaces {
         table.network();
-        table.files_without_mounts(coverage);
+        table.datagrams();
+        table.files_without_mounts();
         table.processes(coverage.landlock_abi);
     }
-    if coverage.without_namespaces || coverage.scope.writes {
-        table.attributes();
-    }
     if coverage.scope.writes {
+        table.attributes();
         table.narrowed_files(coverage);
     }
     if coverage.connects {
@@ -328,47 +319,33 @@ mod tests {
     fn verdict(abi: u32, call: Sysno, arguments: &[u64]) -> u32 {
         let mut all = [0; 6];
         all.iter_mut().zip(arguments).for_each(|(slot, argument)| *slot = *argument);
-        let coverage = Coverage { landlock_abi: abi, without_namespaces: true, ..Coverage::default() };
+        let scope = Scope { writes: true, ..Scope::default() };
+        let coverage = Coverage { landlock_abi: abi, without_namespaces: true, scope, ..Coverage::default() };
         aee_plan::verdict(&filter(coverage), Architecture::NATIVE.audit_number(), call.id() as u32, all)
             .unwrap_or(0)
     }
 
     #[test]
-    fn on_every_abi_reading_a_file_never_waits_and_connecting_always_does() {
+    fn on_every_abi_open_files_and_connections_never_wait_and_paths_always_do() {
+        let empty_path = AtFlags::EMPTY_PATH.bits().into();
         for abi in 1..=10 {
-            let read_only = u64::from((OFlags::CLOEXEC | OFlags::NOFOLLOW).bits());
-            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, read_only]), ALLOW);
-            for call in [
-                Sysno::read,
-                Sysno::pread64,
-                Sysno::mmap,
-                Sysno::statx,
-                Sysno::getdents64,
-                Sysno::execve,
-                Sysno::close,
-            ] {
-                assert_eq!(verdict(abi, call, &[STAND_INS.start as u64]), ALLOW, "{call}");
+            for call in
+                [Sysno::read, Sysno::write, Sysno::mmap, Sysno::getdents64, Sysno::sendto, Sysno::recvfrom]
+            {
+                assert_eq!(verdict(abi, call, &[3]), ALLOW, "{call}");
             }
-            for call in [
-                Sysno::socket,
-                Sysno::connect,
-                Sysno::listen,
-                Sysno::fchmod,
-                Sysno::utimensat,
-                Sysno::fsetxattr,
-            ] {
-                assert_eq!(verdict(abi, call, &[2, 1]), NOTIFY, "{call}");
+            assert_eq!(verdict(abi, Sysno::statx, &[3, 1, empty_path]), ALLOW);
+            for call in
+                [Sysno::openat, Sysno::statx, Sysno::execve, Sysno::connect, Sysno::fchmod, Sysno::truncate]
+            {
+                assert_eq!(verdict(abi, call, &[3, 1]), NOTIFY, "{call}");
             }
         }
     }
 
     #[test]
-    fn what_an_abi_does_not_govern_is_brokered_or_refused() {
+    fn signals_are_brokered_where_landlock_cannot_keep_them_inside() {
         for abi in 1..=10 {
-            let truncating = u64::from(OFlags::TRUNC.bits());
-            assert_eq!(verdict(abi, Sysno::truncate, &[]) == ALLOW, abi >= 3);
-            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, truncating]) == ALLOW, abi >= 3);
-            assert_eq!(verdict(abi, Sysno::openat, &[3, 1, 3]) == ALLOW, abi >= 5);
             assert_eq!(verdict(abi, Sysno::kill, &[1, 9]) == ALLOW, abi >= 6);
             assert_eq!(verdict(abi, Sysno::fcntl, &[3, 8 | 1 << 32]) == ALLOW, abi >= 6);
         }

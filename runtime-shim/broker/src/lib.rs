@@ -8,14 +8,17 @@
 //! |---|---|---|
 //! | `service` | The sandbox's init | Receives every call, and keeps signals from failing one |
 //! | `files` | The same, with the sandbox's view and rights | Decides what narrows the file grants |
-//! | `host` | The supervisor | Stands in for namespaces, where there are none |
+//! | `files::root`, `ipc` | The same | Stand in for the mount, PID and IPC namespaces, where there are none |
+//! | `host` | The supervisor | Stands in for the network namespace, and keeps signals inside |
 //!
-//! `questions` is how the first two ask the supervisor for what they cannot see.
+//! `questions` is how those in init ask the supervisor for what they cannot see.
 
 mod caller;
 mod files;
 mod filter;
 mod host;
+mod ipc;
+mod memory;
 mod questions;
 mod service;
 
@@ -25,10 +28,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use aee_sys::Answer;
 use rustix::io::Errno;
 
-pub use crate::files::FileSetup;
-pub use crate::filter::{
-    BYPASSING, Coverage, REFUSED, filter, filter_without_broker, followed_by, notifying,
-};
+pub use crate::files::{FileSetup, RootSetup};
+pub use crate::filter::{BYPASSING, Coverage, filter, filter_without_broker, followed_by, notifying};
 pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Question};
 pub use crate::service::{Service, Setup};

@@ -24,6 +24,11 @@ pub enum Question {
     Call(#[serde(with = "CallFields")] Call),
     /// Nothing, once the user has been told.
     Denied(Denied),
+    /// The same, of a call that failed because only the tracer could have led it to `path`.
+    Untraced {
+        call: String,
+        path: OsString,
+    },
     /// `Option<Vec<(OsString, OsString)>>`: where each link that a rule's wildcard matches leads, and its name.
     Aliases,
     /// `Option<Vec<(FileId, OsString)>>`: the denied files that have another hard link.
@@ -68,9 +73,14 @@ pub struct Denied {
 /// What init passes on to the part of the broker that runs in the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Forwarded {
+    /// May come with the socket's file that its address names.
     Call(#[serde(with = "CallFields")] Call),
     /// Comes with a channel, on which the socket that the call names is to be sent back.
     SocketOf(#[serde(with = "CallFields")] Call),
+    /// Init has bound the socket with this inode, to the path that the caller gave as `name`. Comes with that file.
+    Bound { socket: u64, name: OsString },
+    /// Comes with a large file in memory that has just lost its name.
+    Unlinked,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -26,6 +26,9 @@ pub trait Broker {
 
     /// Stops the threads that it traces, or lets them go on.
     fn hold_still(&mut self, is_held: bool);
+
+    /// Called when no process of the sandbox is left.
+    fn finish(&mut self);
 }
 
 pub enum Change {

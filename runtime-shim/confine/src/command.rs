@@ -60,7 +60,8 @@ fn confine_and_exec(
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
     grants.enforce_on_command().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;
-    rustix::process::chdir(&sandbox.directory).at(failure::DIRECTORY, &sandbox.directory)?;
+    let directory = sandbox.flat.as_ref().map_or(&sandbox.directory, |flat| &flat.directory);
+    rustix::process::chdir(directory).at(failure::DIRECTORY, &sandbox.directory)?;
     aee_sys::close_others_on_exec().step("close inherited descriptors")?;
 
     let not_started = |error: std::io::Error| {
@@ -84,12 +85,21 @@ fn confine_and_exec(
         seal()?;
         aee_sys::exit(probe(&sandbox.environment));
     }
-    let path = locate(sandbox).ok_or_else(|| not_started(Errno::NOENT.into()))?;
     let entry = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join(OsStr::new("="));
     let environment: Vec<_> = sandbox.environment.iter().map(entry).collect();
-    let program = Program::new(path.as_os_str(), &sandbox.command, &environment).map_err(not_started)?;
+    let program = |path: PathBuf| Program::new(path.as_os_str(), &sandbox.command, &environment);
+    let programs =
+        locate(sandbox).into_iter().map(program).collect::<Result<Vec<_>, _>>().map_err(not_started)?;
     seal()?;
-    Err(not_started(program.exec()))
+    let mut cause = io::Error::from(Errno::NOENT);
+    for error in programs.iter().map(Program::exec) {
+        match Errno::from_io_error(&error) {
+            Some(Errno::NOENT | Errno::NOTDIR) => {}
+            Some(Errno::ACCESS) => cause = error,
+            _ => return Err(not_started(error)),
+        }
+    }
+    Err(not_started(cause))
 }
 
 fn assemble(program: &[Instruction]) -> Filter {
@@ -158,14 +168,18 @@ fn drop_capabilities() -> rustix::io::Result<()> {
     )
 }
 
-/// Finds the program as a shell inside would.
-fn locate(sandbox: &Sandbox) -> Option<PathBuf> {
-    let name = sandbox.command.first()?;
+/// The paths to try in turn, as a shell inside would.
+fn locate(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let Some(name) = sandbox.command.first() else { return Vec::new() };
     let found: Vec<_> = candidates(name, sandbox.environment.get(OsStr::new("PATH"))).collect();
+    // Without mounts, this process sees the sandbox's root only once the filter is in place.
+    if sandbox.flat.is_some() {
+        return found;
+    }
     let runnable =
         |path: &&PathBuf| rustix::fs::access(*path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file();
     let named = |path: &&PathBuf| name.as_bytes().contains(&b'/') || path.is_file();
-    found.iter().find(runnable).or_else(|| found.iter().find(named)).cloned()
+    found.iter().find(runnable).or_else(|| found.iter().find(named)).into_iter().cloned().collect()
 }
 
 /// Where a command's name may lead, in order, given the sandbox's `PATH`.

@@ -1,8 +1,6 @@
-//! Set-up without namespaces. The host's files stay in place under Landlock, and the calls that
-//! Landlock does not govern wait for the broker.
+//! Set-up without namespaces. The host's files stay in place under Landlock, and the broker shows the sandbox its root.
 
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use aee_plan::Access;
@@ -15,51 +13,61 @@ use crate::{Context, Failure};
 pub struct Flat {
     /// Paths with no link in them.
     pub grants: Vec<(PathBuf, Access)>,
-    /// Directories that may be listed, though not all in them may be read.
-    pub listed: Vec<PathBuf>,
-    /// Holds the private directories. Init removes it, since init outlives even a supervisor that is killed.
-    pub scratch: PathBuf,
+    /// Those that init has, and the command has not.
+    pub broker_grants: Vec<(PathBuf, Access)>,
+    /// They hold the private directories. Init removes them, since init outlives even a supervisor that is killed.
+    pub scratch: Vec<PathBuf>,
+    /// Where the command's first directory really is.
+    pub directory: PathBuf,
 }
 
 impl Flat {
     pub(crate) fn grant(&self, grants: &mut Grants) -> Result<(), Failure> {
-        let listed = self.listed.iter().map(|path| (path, None));
-        for (path, access) in self.grants.iter().map(|(path, access)| (path, Some(*access))).chain(listed) {
-            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let file = match rustix::fs::open(path, flags, Mode::empty()) {
-                // What this user cannot reach needs no rule.
-                Err(Errno::NOENT | Errno::ACCESS) => continue,
-                opened => opened.at("grant", path)?,
-            };
-            // `openat2` would refuse links by itself, but inside another sandbox it cannot give such a descriptor.
-            if std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).at("grant", path)? != *path {
-                return Err(Errno::LOOP).at("grant", path);
-            }
-            match access {
-                Some(access) => grants.add(file.as_fd(), path, access),
-                None => grants.allow_listing(file.as_fd()),
-            }
-            .at("grant", path)?;
+        for (path, access) in &self.grants {
+            open(path)?.map_or(Ok(()), |file| grants.add(file.as_fd(), path, *access)).at("grant", path)?;
         }
-        let open = |path: &Path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let (processes, scratch) =
-            (open("/proc".as_ref()).step("open /proc")?, open(&self.scratch).at("open", &self.scratch)?);
-        let above = open(&self.scratch.join("..")).at("open", &self.scratch)?;
-        grants
-            .let_init_read(processes.as_fd())
-            .and_then(|()| grants.let_init_remove(scratch.as_fd(), above.as_fd()))
-            .step("grant init its own files")
+        // Where a container's filter refuses the direct way, the broker writes to its callers' memory through /proc.
+        let has_direct_way = aee_sys::read_memory(std::process::id(), 0, &mut []).is_ok();
+        let processes =
+            ("/proc".into(), if has_direct_way { Access::READ } else { Access::READ | Access::WRITE });
+        for (path, access) in self.broker_grants.iter().chain([&processes]) {
+            open(path)?
+                .map_or(Ok(()), |file| grants.add_for_init(file.as_fd(), *access))
+                .at("grant", path)?;
+        }
+        for scratch in &self.scratch {
+            if let Some((tree, above)) = open(scratch)?.zip(open(scratch.parent().unwrap_or(scratch))?) {
+                grants.let_init_remove(tree.as_fd(), above.as_fd()).step("grant init its own files")?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Also what the sandbox made read-only, as Go does with its modules. Nothing may be left running in it.
+/// `None` for what this user cannot reach, which needs no rule.
+fn open(path: &Path) -> Result<Option<OwnedFd>, Failure> {
+    let file = match rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+    {
+        Err(Errno::NOENT | Errno::ACCESS) => return Ok(None),
+        opened => opened.at("grant", path)?,
+    };
+    // `openat2` would refuse links by itself, but inside another sandbox it cannot give such a descriptor.
+    if std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).at("grant", path)? != *path {
+        return Err(Errno::LOOP).at("grant", path);
+    }
+    Ok(Some(file))
+}
+
+/// Also what the sandbox made read-only, as Go does with its modules. `top` has no link in it.
 pub fn remove_tree(top: &Path) {
     if std::fs::remove_dir_all(top).is_ok() {
         return;
     }
     let mut waiting = vec![top.to_owned()];
     while let Some(directory) = waiting.pop() {
-        let _ = std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o700));
+        // Another sandbox that can write here may have put a link in its place.
+        let Ok(Some(opened)) = open(&directory) else { continue };
+        let _ = rustix::fs::chmod(format!("/proc/self/fd/{}/", opened.as_raw_fd()), Mode::RWXU);
         let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
         waiting.extend(
             entries

@@ -59,21 +59,17 @@ impl<'a> Grants<'a> {
 
     /// `file` is what the sandbox has at `path`.
     pub fn add(&mut self, file: BorrowedFd<'_>, path: &Path, access: Access) -> io::Result<()> {
-        let each = [
-            (Access::READ, AccessFs::ReadFile | AccessFs::ReadDir),
-            (Access::WRITE, WRITING | AccessFs::Truncate | AccessFs::IoctlDev),
-            (Access::EXEC, AccessFs::Execute.into()),
-            (Access::SOCKET, AccessFs::ResolveUnix.into()),
-        ];
-        let rights = each
-            .into_iter()
-            .filter(|(one, _)| access.has(*one))
-            .fold(BitFlags::EMPTY, |all, (_, more)| all | more);
-        self.add_rights(file, Some(path), rights)
+        self.add_rights(file, Some(path), rights_for(access))
     }
 
-    pub fn let_init_read(&mut self, directory: BorrowedFd<'_>) -> io::Result<()> {
-        add_rule(&mut self.init, directory, AccessFs::ReadFile | AccessFs::ReadDir)
+    pub fn add_for_init(&mut self, file: BorrowedFd<'_>, access: Access) -> io::Result<()> {
+        let rights = rights_for(access) & self.possible_on(file)?;
+        add_rule(&mut self.init, file, rights)
+    }
+
+    fn possible_on(&self, file: BorrowedFd<'_>) -> io::Result<BitFlags<AccessFs>> {
+        let is_directory = FileType::from_raw_mode(fstat(file)?.st_mode).is_dir();
+        Ok(if is_directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) })
     }
 
     /// The right to remove a directory is one on the directory `above` it.
@@ -108,9 +104,7 @@ impl<'a> Grants<'a> {
         if self.command.is_none() || rights.is_empty() {
             return Ok(());
         }
-        let directory = FileType::from_raw_mode(fstat(file)?.st_mode).is_dir();
-        let rights =
-            rights & if directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        let rights = rights & self.possible_on(file)?;
         let writes_itself = match self.mediation {
             Mediation::AllWrites(direct) => path.is_some_and(|path| direct.iter().any(|own| own == path)),
             Mediation::None | Mediation::Some => true,
@@ -126,6 +120,16 @@ impl<'a> Grants<'a> {
     pub fn enforce_on_command(self) -> io::Result<()> {
         enforce(self.command)
     }
+}
+
+fn rights_for(access: Access) -> BitFlags<AccessFs> {
+    let each = [
+        (Access::READ, AccessFs::ReadFile | AccessFs::ReadDir),
+        (Access::WRITE, WRITING | AccessFs::Truncate | AccessFs::IoctlDev),
+        (Access::EXEC, AccessFs::Execute.into()),
+        (Access::SOCKET, AccessFs::ResolveUnix.into()),
+    ];
+    each.into_iter().filter(|(one, _)| access.has(*one)).fold(BitFlags::EMPTY, |all, (_, more)| all | more)
 }
 
 fn add_rule(

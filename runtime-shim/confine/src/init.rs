@@ -54,11 +54,12 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
     };
     channels.holds.hang_up();
     family.end();
+    broker.finish();
     let sent = control.send(&Report::Ended(ending), &[]);
     if let Some(flat) = &sandbox.flat {
         // The supervisor hangs up when it has looked into the private directories.
         while control.receive::<Order>().is_ok() {}
-        remove_tree(&flat.scratch);
+        flat.scratch.iter().for_each(|scratch| remove_tree(scratch));
     }
     sent.is_err().into()
 }

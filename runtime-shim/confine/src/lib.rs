@@ -35,7 +35,7 @@ pub use family::{WAIT_FOR_ALL, children};
 pub use flat::{Flat, remove_tree};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use limits::Limits;
-pub use network::{OWN_ADDRESSES, Socket, bound_inode, original_udp_target, redirect_loopback};
+pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
 use rustix::process::Pid;
 pub use terminal::Terminal;
 

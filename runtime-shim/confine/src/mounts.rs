@@ -98,7 +98,9 @@ impl Root {
         if sandbox.files != Mediation::None && this.processes.is_none() {
             // The broker looks into its callers, whether or not they may.
             let hidden = this.processes.insert(filesystem("proc", &[], SEALED).step(PROCESSES)?);
-            grants.let_init_read(OwnedFd::as_fd(hidden)).step("grant init its own files")?;
+            grants
+                .add_for_init(OwnedFd::as_fd(hidden), aee_plan::Access::READ)
+                .step("grant init its own files")?;
         }
         Ok(this)
     }
@@ -296,7 +298,7 @@ fn write_file(directory: &OwnedFd, name: &Path, bytes: &[u8]) -> io::Result<Owne
     Ok(find(directory, name)?)
 }
 
-/// A cache keeps the mount points of earlier runs.
+/// A cache has its mount points already.
 fn exists_ok(result: rustix::io::Result<()>) -> rustix::io::Result<()> {
     result.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
 }

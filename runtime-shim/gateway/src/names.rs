@@ -82,7 +82,7 @@ mod tests {
         for n in 0..5 * SLOTS {
             let name = format!("n{n}.test");
             let (address, _) = names.addresses(&name);
-            assert_eq!(address.octets()[..2], [198, 19]);
+            assert_eq!(address.octets()[..2], NAME_BLOCKS.0.octets()[..2]);
             assert_eq!(names.name(address.into()), Some(name));
         }
         assert!(names.by_name.len() < 2 * SLOTS);

@@ -3,6 +3,7 @@
 //! This is where patterns, links and git's own files are read. It changes nothing in the user's tree
 //! but for an empty directory where a `private` or `cache` has none to cover.
 
+mod cache_entries;
 mod flat;
 mod git;
 mod identity;
@@ -21,7 +22,7 @@ mod trouble;
 mod view;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -29,7 +30,8 @@ use aee_confine::{SOCKET_ABI, Step, What};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
-pub use crate::flat::{Flattened, Gap, Scratch, Unheld, flatten};
+use crate::cache_entries::CacheEntries;
+pub use crate::flat::{Flattened, Mount, MountTable, flatten};
 pub use crate::git::{
     GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, guard_rebase_steps,
     is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
@@ -41,7 +43,7 @@ pub use crate::places::Places;
 pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
 pub use crate::state::{State, control_directory, create_private, label, state_directory};
 use crate::survey::Survey;
-pub use crate::system::{NAME_FILES, host_sockets};
+pub use crate::system::host_sockets;
 use crate::tree::{Builder, Layout};
 pub use crate::trouble::{Noted, untroubled};
 pub use crate::view::View;
@@ -66,6 +68,10 @@ pub enum Error {
         "the file rules need {0} mounts, and the limit is {MAX_STEPS}; name whole directories, not the files in them"
     )]
     TooManyMounts(usize),
+    #[error(
+        "cannot make room in the cache {0} for what is granted under it: {1}; remove what is in the way there"
+    )]
+    Cache(String, std::io::Error),
     #[error("{0} is not valid UTF-8, so it cannot be protected; rename it")]
     Unnamed(String),
     #[error("cannot look at {0}, so a rule on it might not hold: {1}")]
@@ -86,6 +92,8 @@ pub struct Controls {
     /// Each with the `locked` rule that names it.
     pub lockfiles: Vec<(Origin, PathBuf)>,
     pub supplied: Vec<Supplied>,
+    /// The names that network rules spell out. They go to the gateway, whatever the host's `/etc/hosts` says of them.
+    pub gateway_names: BTreeSet<String>,
 }
 
 /// A read-only file of the shim's making.
@@ -177,13 +185,15 @@ pub fn resolve_files(
     let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
     let Survey { mut events, mut notices, mut unenforced, reach, .. } = survey;
-    system::supply(&mut events, &places.home, &controls.supplied);
+    system::supply(&mut events, &places.home, controls);
     let mut layout = Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&events);
     if layout.steps.len() > MAX_STEPS {
         return Err(Error::TooManyMounts(layout.steps.len()));
     }
 
     let mut steps = std::mem::take(&mut layout.steps);
+    mount_points.in_caches =
+        CacheEntries::for_steps(&steps).map_err(|(path, error)| Error::Cache(places.spell(&path), error))?;
     let view = View::new(places, mount_points, (rules, reach, masked_stores), layout, &steps);
     notices.extend(view.warnings(files, &steps));
     if files.rules.iter().any(|rule| rule.if_harmful) {

@@ -11,12 +11,14 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, unlinkat};
 use rustix::io::Errno;
 
+use crate::cache_entries::CacheEntries;
 use crate::state::{open_directory, open_without_links};
 
 #[derive(Default)]
 pub struct MountPoints {
     held: Vec<File>,
     made: Vec<PathBuf>,
+    pub in_caches: Vec<CacheEntries>,
 }
 
 impl MountPoints {

@@ -1,20 +1,21 @@
 //! The files that the sandbox supplies itself, so that everyday tools work unchanged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use aee_confine::{OWN_ADDRESSES, What};
 use aee_plan::printable;
 use rustix::fs::FileType;
 
-use crate::Supplied;
 use crate::links::{kind_of, resolve};
 use crate::tree::Events;
+use crate::{Controls, Supplied};
 
-/// What the host says of names. The sandbox must not go by it.
-pub const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
+/// What the host says of names. The sandbox must not go by it, but for the names of loopback.
+const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
-pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Supplied]) {
+pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Controls) {
     let mut put = |path: &Path, what: What, stand_in: bool| {
         let at = events.entry(path.to_owned()).or_default();
         (at.supply, at.stand_in) = (Some(what), stand_in);
@@ -31,11 +32,10 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Suppl
         put(path.as_ref(), What::Link(target.into()), false);
     }
 
-    // Every name must reach the gateway as it was typed: no host table, search list or other service.
-    let host = printable(&rustix::system::uname().nodename().to_string_lossy());
+    // Every other name must reach the gateway as it was typed: no host table, search list or other service.
     let [resolver, _] = OWN_ADDRESSES;
     let texts = [
-        format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {host}\n"),
+        loopback_names(&std::fs::read("/etc/hosts").unwrap_or_default(), &controls.gateway_names),
         format!("nameserver {resolver}\nsearch .\n"),
         "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
     ];
@@ -45,12 +45,36 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, more: &[Suppl
     for (path, bytes) in ssh_includes().chain(account(home)) {
         put(&path, What::File(bytes), true);
     }
-    for Supplied { path, bytes, stand_in } in more {
+    for Supplied { path, bytes, stand_in } in &controls.supplied {
         put(path, What::File(bytes.clone()), *stand_in);
     }
     for special in ["/", "/dev", "/proc"] {
         events.entry(special.into()).or_default().kind = Some(FileType::Directory);
     }
+}
+
+/// The sandbox's `/etc/hosts`: what the host's says of loopback, and then the names that every machine has.
+fn loopback_names(hosts: &[u8], gateway_names: &BTreeSet<String>) -> String {
+    let machine = printable(&rustix::system::uname().nodename().to_string_lossy());
+    let usual = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {machine}");
+    let (hosts, mut text, mut known) = (String::from_utf8_lossy(hosts), String::new(), BTreeSet::new());
+    for line in hosts.trim_start_matches('\u{feff}').lines().chain(usual.lines()) {
+        let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+        let Some(address) = words.next().and_then(|word| word.parse().ok()).filter(IpAddr::is_loopback)
+        else {
+            continue;
+        };
+        let is_kept = |name: &&str| {
+            let name = name.trim_end_matches('.').to_ascii_lowercase();
+            let is_usual = usual.split_whitespace().any(|word| word.eq_ignore_ascii_case(&name));
+            (is_usual || !gateway_names.contains(&name)) && known.insert((address.is_ipv6(), name))
+        };
+        let names: Vec<_> = words.filter(is_kept).collect();
+        if !names.is_empty() {
+            text += &format!("{address} {}\n", names.join(" "));
+        }
+    }
+    text
 }
 
 /// Inside, root's files seem to belong to nobody, and ssh refuses to include such a file. Copies are the user's.

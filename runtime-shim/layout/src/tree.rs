@@ -48,11 +48,6 @@ impl Rights {
     pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Access)> {
         self.0.below(directory).flatten()
     }
-
-    /// The entries of `directory` that lead to one of those.
-    pub fn ways_down(&self, directory: &Path) -> impl Iterator<Item = PathBuf> {
-        self.0.names_in(directory).map(move |name| directory.join(name))
-    }
 }
 
 #[derive(Default)]

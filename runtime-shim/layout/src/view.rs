@@ -16,6 +16,7 @@ use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
 use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
+use crate::state::State;
 use crate::tree::{Layout, Rights};
 use crate::walk::{Found, Thoroughness, Walker};
 
@@ -30,7 +31,9 @@ pub struct View {
     pub(crate) granted: Rights,
     reach: Reach,
     /// The directories among the controls. They are large, and hold no file of the user's.
-    pub(crate) stores: Vec<PathBuf>,
+    stores: Vec<PathBuf>,
+    /// The store that holds the caches.
+    pub(crate) caches: PathBuf,
     leans_on_read_only: bool,
     links: BTreeSet<PathBuf>,
     _mount_points: MountPoints,
@@ -47,6 +50,7 @@ impl View {
         let links =
             steps.iter().filter(|step| matches!(step.what, What::Link(_))).map(|step| step.path.clone());
         Self {
+            caches: State::new(&places.workspace, &places.home).caches,
             places,
             rules,
             granted: access,

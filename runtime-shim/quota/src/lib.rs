@@ -30,7 +30,7 @@ pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
 pub use crate::pause::Brake;
 pub use crate::processes::ByRlimit;
-pub use crate::stores::{Shared, SharedFiles, Stores, TemporaryTree};
+pub use crate::stores::{Stores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
 pub use crate::tree::{Tree, shows_own_processes};
 use crate::watch::{Gauge, Meter};
 pub use crate::watch::{KillSwitch, Notice, Still, Watch};

@@ -2,7 +2,6 @@
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, Seek};
 use std::os::unix::fs::MetadataExt;
@@ -11,29 +10,25 @@ use std::sync::{Arc, Mutex};
 
 /// About what the kernel spends on a file, besides its contents.
 const BYTES_PER_FILE: u64 = 1 << 10;
-const TMPFS_MAGIC: u64 = 0x0102_1994;
+pub const TMPFS_MAGIC: u64 = 0x0102_1994;
 
-pub type SharedFiles = Arc<Mutex<Shared>>;
+/// Files of the private directories that lost their name, and may still be mapped.
+/// It is `None` unless memory is watched, since only the watch lets them go.
+pub type UnlinkedFiles = Arc<Mutex<Option<Vec<File>>>>;
 /// The bytes that each file in memory takes, by its device and inode.
 pub(crate) type FileSizes = HashMap<(u64, u64), u64>;
 
-/// The memory files that stand for the entries of /dev/shm.
-#[derive(Default)]
-pub struct Shared {
-    pub names: HashMap<OsString, File>,
-    /// Those that lost their name and may still be mapped. `None` unless memory is watched, since only the watch lets them go.
-    pub unlinked: Option<Vec<File>>,
-}
-
-/// A sandbox with namespaces has the first two, and one without them has the others.
 #[derive(Default)]
 pub struct Stores {
-    /// The file system of the private directories.
+    /// The file system of the private directories, in namespaces.
     pub private: Option<File>,
-    /// The sandbox's /proc/sysvipc/shm, if the kernel has one.
+    /// Those directories where there are none.
+    pub temporary: Vec<TemporaryTree>,
+    pub unlinked: UnlinkedFiles,
+    /// The /proc/sysvipc/shm that lists the sandbox's segments, if the kernel has one.
     pub segments: Option<File>,
-    pub shared: Option<SharedFiles>,
-    pub temporary: Option<TemporaryTree>,
+    /// Where that lists the host's too: the process that makes all of the sandbox's.
+    pub segments_creator: Option<i32>,
 }
 
 impl Stores {
@@ -44,28 +39,24 @@ impl Stores {
         files: &mut FileSizes,
         mapped: impl FnOnce() -> HashSet<(u64, u64)>,
     ) -> io::Result<u64> {
-        if let Some(Ok(mut shared)) = self.shared.as_ref().map(|shared| shared.lock()) {
-            let Shared { names, unlinked } = &mut *shared;
+        if let Ok(mut unlinked) = self.unlinked.lock() {
             let (unlinked, mapped) = (unlinked.get_or_insert_default(), LazyCell::new(mapped));
             let is_used = |(identity, _)| files.contains_key(&identity) || mapped.contains(&identity);
             unlinked.retain(|file| file.metadata().is_ok_and(|found| is_used(size(&found))));
-            files.extend(
-                names
-                    .values()
-                    .chain(&*unlinked)
-                    .filter_map(|file| file.metadata().ok())
-                    .map(|file| size(&file)),
-            );
+            files.extend(unlinked.iter().filter_map(|file| file.metadata().ok()).map(|file| size(&file)));
         }
-        let mut bytes = self.temporary.as_ref().map_or(Ok(0), |tree| tree.measure(files))?;
+        let mut bytes = self.temporary.iter().map(|tree| tree.measure(files)).sum::<io::Result<u64>>()?;
         if let Some(private) = &self.private {
             bytes += bytes_used(&rustix::fs::fstatvfs(private)?);
         }
         if let Some(segments) = &mut self.segments {
             segments.rewind()?;
-            // Each line ends with the bytes in memory and in swap.
+            // Each line has its creator in the fifth column, and ends with the bytes in memory and in swap.
             let table = io::read_to_string(segments)?;
-            let sizes = table.lines().flat_map(|line| line.split_whitespace().rev().take(2));
+            let creator = self.segments_creator.map(|creator| creator.to_string());
+            let is_own =
+                |line: &&str| creator.is_none() || line.split_whitespace().nth(4) == creator.as_deref();
+            let sizes = table.lines().filter(is_own).flat_map(|line| line.split_whitespace().rev().take(2));
             bytes += sizes.filter_map(|size| size.parse::<u64>().ok()).sum::<u64>();
         }
         Ok(bytes)
@@ -74,7 +65,7 @@ impl Stores {
     /// Whether an open file that /proc names so is in memory, and may have no other name.
     pub(crate) fn is_in_memory(&self, name: &Path) -> bool {
         name.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
-            || self.temporary.as_ref().is_some_and(|tree| name.starts_with(&tree.top))
+            || self.temporary.iter().any(|tree| name.starts_with(&tree.top))
     }
 }
 

@@ -7,6 +7,7 @@ use aee_confine::{Channel, Context, Filters, Mediation, SOCKET_ABI};
 use aee_layout::{NO_LISTENER, Regions, Unenforced};
 use aee_plan::{Access, Effect};
 
+use crate::flat::Mediated;
 use crate::launch::Prepared;
 use crate::{Error, Options, trace};
 
@@ -48,7 +49,12 @@ impl Prepared {
         }
         let (mut scope, without_namespaces) = (self.view.scope(&regions), self.sandbox.flat.is_some());
         // Only the broker can rename a directory of an overlay.
-        scope.writes |= options.copy_on_write;
+        scope.writes |= options.copy_on_write || without_namespaces;
+        // Landlock would let the command open what a mount should cover, so the broker decides that too.
+        for (_, surplus) in self.mediated.iter().flat_map(|mediated| &mediated.root.covered) {
+            scope.reads |= surplus.has(Access::READ);
+            scope.execs |= surplus.has(Access::EXEC);
+        }
         // A probe opens refs, and writes nothing.
         scope.history &= options.probe.is_none();
         let connects = !without_namespaces && landlock_abi < SOCKET_ABI;
@@ -122,7 +128,12 @@ impl Prepared {
                 .into_iter()
                 .chain(remotes.into_iter().flatten())
                 .collect(),
-            sockets: if self.host.coverage.connects { self.view.sockets() } else { Vec::new() },
+            sockets: if self.host.coverage.connects || host.is_some() {
+                self.view.sockets()
+            } else {
+                Vec::new()
+            },
+            root: self.mediated.as_ref().map(Mediated::root_setup),
         };
         let (coverage, policy) = (self.host.coverage, options.plan.seccomp.program.clone());
         let service =

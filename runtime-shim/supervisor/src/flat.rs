@@ -1,20 +1,20 @@
 //! Turns a prepared sandbox into one without namespaces, and joins the broker to it.
 
-use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aee_broker::{HostBroker, Routes};
+use aee_broker::{HostBroker, RootSetup, Routes};
 use aee_confine::{Channel, Context, Failure, Flat};
-use aee_layout::{Flattened, Gap, Scratch, Unenforced, Unheld, View};
-use aee_plan::Access;
-use aee_quota::{SharedFiles, Stores, TemporaryTree};
+use aee_layout::{Flattened, NO_LISTENER, Unenforced};
+use aee_plan::{Access, Effect, Files};
+use aee_quota::{Stores, TemporaryTree, UnlinkedFiles};
+use rustix::process::Pid;
 
-use crate::denials::Denials;
 use crate::holding::{Host, NO_LANDLOCK};
 use crate::launch::Prepared;
-use crate::{Error, Options, inspection, program};
+use crate::{Error, Options};
 
 /// What the rules' holdings depend on.
 pub struct Fallback {
@@ -24,11 +24,9 @@ pub struct Fallback {
 
 /// What the supervisor does in place of the namespaces.
 pub struct Mediated {
-    pub scratch: Scratch,
+    pub root: Flattened,
     routes: Arc<Routes>,
-    sockets: Vec<PathBuf>,
-    terminals: bool,
-    shared_memory: Option<SharedFiles>,
+    unlinked: UnlinkedFiles,
 }
 
 /// Why this launch cannot do without namespaces, if it cannot.
@@ -36,7 +34,6 @@ pub fn obstacle(options: &Options, host: &Host) -> Option<String> {
     let why = match () {
         () if options.direct => "--network direct needs them",
         () if options.copy_on_write => "--copy-on-write needs them",
-        () if options.learner.is_some() => "learn needs them",
         () if host.landlock_abi == 0 => NO_LANDLOCK,
         () if !aee_quota::shows_own_processes() => {
             "/proc belongs to another PID namespace; mount a fresh one"
@@ -60,96 +57,77 @@ impl Fallback {
 
 impl Prepared {
     pub fn flatten(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
-        let (plan, sandbox, view) = (&options.plan, &mut self.sandbox, &*self.view);
-        let Flattened { mut grants, listed, sockets, terminals, mut scratch, mut regions, unheld } =
-            aee_layout::flatten(&plan.files, view, &sandbox.steps, &mut sandbox.environment)
-                .step("make the private directories in TMPDIR or /tmp")?;
-        if program::find("java".as_ref(), sandbox.environment.get(OsStr::new("PATH"))).is_some() {
-            let store = inspection::java_store_among(&sandbox.steps)
-                .map(|bytes| scratch.add_file("cacerts".as_ref(), bytes))
-                .transpose()
-                .step("write Java's trust store")?;
-            grants.extend(store.clone().map(|path| (path, Access::READ)));
-            store.iter().for_each(|path| regions.set(path, aee_layout::Region::Own));
-            tell_java(store, &mut sandbox.environment);
-        }
-        // With no resolv.conf to read, the C library would add the machine's own domain to short names.
-        if rustix::system::uname().nodename().to_bytes().contains(&b'.') {
-            sandbox.environment.insert("LOCALDOMAIN".into(), ".".into());
-        }
-
-        sandbox.flat = Some(Flat { grants, listed, scratch: scratch.path.clone() });
+        let (plan, sandbox) = (&options.plan, &mut self.sandbox);
+        let root = aee_layout::flatten(&self.view, &sandbox.steps, self.host.has_listener)
+            .step("make the private directories in TMPDIR or /tmp")?;
+        sandbox.flat = Some(Flat {
+            grants: root.grants.clone(),
+            broker_grants: root.broker_grants.clone(),
+            scratch: root.scratch_directories().map(Path::to_owned).collect(),
+            directory: root.table.real(&sandbox.directory),
+        });
         // Outside a user namespace RLIMIT_NPROC would count the user's other processes too.
         (sandbox.limits.processes, sandbox.limits.private_bytes) = (None, None);
         let routes = self.endpoints.broker(&plan.network).step("open the gateway's sockets")?;
-
-        let unenforced =
-            |Unheld { origin, path, gap }| Unenforced { origin, reason: reason(view, &path, gap) };
-        self.host.unenforced.extend(unheld.into_iter().map(unenforced));
+        if root.table.starting_at("/tmp".as_ref()).is_some_and(|mount| mount.access.has(Access::WRITE)) {
+            sandbox.environment.entry("TMPDIR".into()).or_insert_with(|| "/tmp".into());
+        }
+        if !self.host.has_listener {
+            self.do_without_broker(&plan.files, &root);
+        }
         self.host.lacking.clear();
         self.host.fallback = Some(Fallback { cause });
-        let shared_memory = scratch.has_shared_memory.then(SharedFiles::default);
-        self.mediated = Some(Mediated { scratch, routes, sockets, terminals, shared_memory });
+        let regions = root.regions.clone();
+        self.mediated = Some(Mediated { root, routes, unlinked: UnlinkedFiles::default() });
         self.settle_brokering(options, regions)
     }
-}
 
-fn reason(view: &View, whole: &Path, gap: Gap) -> String {
-    let path = view.places.spell(whole);
-    match gap {
-        Gap::InGrant => format!("{path} lies inside a grant, and without namespaces it cannot be left out"),
-        Gap::Misplaced => {
-            format!("without namespaces a directory of the sandbox's own cannot be put at {path}")
+    /// Then nothing stands at the sandbox's own paths, and only variables can lead a program to its directories.
+    fn do_without_broker(&mut self, files: &Files, root: &Flattened) {
+        for value in self.sandbox.environment.values_mut() {
+            if let Some(mount) = root.table.starting_at(value.as_ref()) {
+                *value = mount.source.clone().into();
+            }
         }
-        Gap::MachineSettings => {
-            format!("without namespaces root could change the machine's settings in {path}")
+        let last_grant = files.rules.iter().rfind(|rule| rule.effect == Effect::Allow);
+        for ((path, _), rule) in root.covered.iter().zip(last_grant) {
+            let path = self.view.places.spell(path);
+            let reason =
+                format!("{NO_LISTENER}, and with no namespaces {path} cannot be left out of a grant");
+            self.host.unenforced.push(Unenforced { origin: rule.origin.clone(), reason });
         }
     }
-}
-
-/// Java reads none of the usual variables.
-fn tell_java(trust_store: Option<PathBuf>, environment: &mut inspection::Environment) {
-    let variable = |name: &str| environment.get(OsStr::new(name)).map(PathBuf::from);
-    let properties = [
-        ("java.io.tmpdir", variable("TMPDIR")),
-        ("user.home", variable("HOME")),
-        ("javax.net.ssl.trustStore", trust_store),
-    ];
-    let mut options: Vec<_> = properties
-        .iter()
-        .filter_map(|(name, path)| Some(format!("\"-D{name}={}\"", path.as_ref()?.display()).into()))
-        .collect();
-    options.extend(environment.remove(OsStr::new("JAVA_TOOL_OPTIONS")));
-    environment.insert("JAVA_TOOL_OPTIONS".into(), options.join(OsStr::new(" ")));
 }
 
 impl Mediated {
-    pub fn stores(&self) -> Stores {
-        let (shared, temporary) = (self.shared_memory.clone(), TemporaryTree::at(&self.scratch.path));
-        Stores { shared, temporary, ..Stores::default() }
-    }
-
-    /// The path of the user's home, and the directory that stands for it.
-    pub fn home(&self, view: &View) -> Option<(PathBuf, OwnedFd)> {
-        let fresh = std::fs::File::open(self.scratch.home.as_ref()?).ok()?;
-        Some((aee_layout::resolve(&view.places.home).path, fresh.into()))
-    }
-
-    pub fn broker(&self, forwarded: Channel, view: &Arc<View>, denials: &Arc<Denials>) -> HostBroker {
-        let own = self.scratch.grants.iter().filter(|(_, access)| access.has(Access::WRITE));
-        let own: Vec<_> = own.map(|(path, _)| path.clone()).collect();
-        let (seen, denials) = (Arc::clone(view), Arc::clone(denials));
-        let writable = move |path: &Path| {
-            seen.access(path).has(Access::WRITE) || own.iter().any(|top| path.starts_with(top))
-        };
-        HostBroker {
-            forwarded,
-            writable: Arc::new(writable),
-            routes: Arc::clone(&self.routes),
-            sockets: self.sockets.clone(),
-            shared_memory: self.shared_memory.clone(),
-            terminals: self.terminals,
-            refused: Box::new(move |path| denials.socket(path)),
+    pub fn stores(&self, init: Pid) -> Stores {
+        let is_private =
+            |source: &Path| self.root.scratch_directories().any(|scratch| source.starts_with(scratch));
+        let private = self
+            .root
+            .table
+            .all()
+            .filter(|mount| mount.access.has(Access::WRITE) && is_private(&mount.source));
+        Stores {
+            private: None,
+            temporary: private.filter_map(|mount| TemporaryTree::at(&mount.source)).collect(),
+            unlinked: Arc::clone(&self.unlinked),
+            segments: File::open("/proc/sysvipc/shm").ok(),
+            segments_creator: Some(init.as_raw_pid()),
         }
+    }
+
+    /// Each of these private directories, held open.
+    pub fn open(&self, directories: &[PathBuf]) -> Vec<(PathBuf, OwnedFd)> {
+        let open = |path: &PathBuf| Some((path.clone(), File::open(self.root.table.real(path)).ok()?.into()));
+        directories.iter().filter_map(open).collect()
+    }
+
+    pub fn root_setup(&self) -> RootSetup {
+        RootSetup { table: self.root.table.clone(), links: self.root.links.clone() }
+    }
+
+    pub fn broker(&self, forwarded: Channel) -> HostBroker {
+        HostBroker { forwarded, routes: Arc::clone(&self.routes), unlinked: Arc::clone(&self.unlinked) }
     }
 }

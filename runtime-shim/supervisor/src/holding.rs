@@ -228,9 +228,6 @@ impl Host {
                 && rule.calls.iter().any(|call| list.split_whitespace().any(|name| name == call))
         };
         match () {
-            () if self.fallback.is_some() && names_one_of(aee_broker::REFUSED) => Held::Capped(
-                "without namespaces, System V IPC, message queues and io_uring fail all the same".to_owned(),
-            ),
             () if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) => Held::Capped(
                 "io_uring and the other calls that would open files past the broker fail all the same"
                     .to_owned(),

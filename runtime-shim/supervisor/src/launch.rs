@@ -14,7 +14,7 @@ use aee_confine::{
     Step, Terminal, What,
 };
 use aee_layout::{Controls, Kernel, Noted, Places, Regions, Resolved, Unenforced, View};
-use aee_plan::{Access, Maps, Resource};
+use aee_plan::{Access, Effect, Endpoint, Maps, Resource};
 use aee_quota::{Gpus, KillSwitch, Quotas, Stores};
 use rustix::fs::FileType;
 use rustix::process::{
@@ -179,7 +179,13 @@ fn controls(options: &Options, quotas: &Quotas) -> Controls {
     let log =
         options.audit.as_deref().filter(|log| is_file(log)).and_then(|log| std::path::absolute(log).ok());
     let hidden = log.into_iter().chain(quotas.cgroups.mounts().iter().cloned()).collect();
-    Controls { read_only: options.controls.clone(), hidden, ..Controls::default() }
+    let network = &options.plan.network;
+    let rules =
+        network.connect.iter().filter(|rule| rule.effect == Effect::Allow).cloned().chain(network.gates());
+    let name =
+        |endpoint: Endpoint| if let aee_plan::Host::Name(name) = endpoint.host { Some(name) } else { None };
+    let gateway_names = rules.flat_map(|rule| rule.endpoints).filter_map(name).collect();
+    Controls { read_only: options.controls.clone(), hidden, gateway_names, ..Controls::default() }
 }
 
 /// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.
@@ -241,8 +247,8 @@ impl Prepared {
     fn await_ready(&mut self, mut built: Built) -> Result<Built, Error> {
         let (mut stores, mut rlimit_binds) = (Stores::default(), false);
         if let Some(mediated) = &self.mediated {
-            stores = mediated.stores();
-            built.unkept.directories.extend(mediated.home(&self.view));
+            stores = mediated.stores(built.init.pid);
+            built.unkept.directories.extend(mediated.open(&self.sandbox.reported));
         }
         let ends = loop {
             match built.handle.control.receive().step("hear from the sandbox's init")? {

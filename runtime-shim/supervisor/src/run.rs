@@ -137,14 +137,12 @@ fn supervise(
         .map(|listener| Desk::open(listener, plan, init.pid))
         .transpose()
         .step("serve the control socket")?;
-    let own = mediated.as_ref().map(|mediated| &mediated.scratch);
+    let own = mediated.as_ref().map(|mediated| mediated.root.table.clone());
     let denials = Arc::new(Denials::new(options, Arc::clone(&view), Arc::clone(audit)));
     let tracer =
         options.trace.then(|| Tracer::new(options, (&steps, own), Arc::clone(&view), Arc::clone(&denials)));
-    let host_broker = mediated
-        .as_ref()
-        .zip(broker.forwarded)
-        .map(|(mediated, forwarded)| mediated.broker(forwarded, &view, &denials));
+    let host_broker =
+        mediated.as_ref().zip(broker.forwarded).map(|(mediated, forwarded)| mediated.broker(forwarded));
     let answers =
         Answers { view: Arc::clone(&view), denials, history: history.clone(), notices: Notices::default() };
     let sources = Sources::note(&options.controls, layered.is_some());

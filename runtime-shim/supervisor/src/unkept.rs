@@ -61,22 +61,12 @@ fn collect(held: &Path, path: &Path, steps: &[Step], found: &mut BTreeSet<PathBu
         let next_step = steps.get(steps.partition_point(|step| step.path < path));
         match next_step.filter(|step| step.path.starts_with(&path)) {
             Some(step) if step.path != path && kind.is_dir() => collect(&entry.path(), &path, steps, found),
-            // Without mounts a granted file shows as a link, and a save by rename replaces the link.
-            Some(_) if kind.is_file() && is_written(&entry, held) => drop(found.insert(path)),
             Some(_) => {}
             None if entry.file_name().as_encoded_bytes().starts_with(b".") => {}
             None if kind.is_file() || kind.is_dir() && has_entries(&entry.path()) => drop(found.insert(path)),
             None => {}
         }
     }
-}
-
-/// Whether the file is neither a mount nor the empty file that a mount covered.
-fn is_written(entry: &std::fs::DirEntry, directory: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let both = entry.metadata().ok().zip(directory.metadata().ok());
-    let is_dotfile = entry.file_name().as_encoded_bytes().starts_with(b".");
-    !is_dotfile && both.is_some_and(|(file, directory)| file.dev() == directory.dev() && file.len() > 0)
 }
 
 fn has_entries(directory: &Path) -> bool {

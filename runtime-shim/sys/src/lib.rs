@@ -3,6 +3,8 @@
 mod erase;
 #[cfg(feature = "nvml")]
 mod gpu;
+mod ipc;
+mod metadata;
 mod notify;
 mod probe;
 mod process;
@@ -11,22 +13,27 @@ mod socket;
 mod trace;
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 pub use erase::{ErasingAllocator, erase_environment};
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
+pub use ipc::{IpcKind, open_message_queue, unlink_message_queue};
+pub use metadata::{stat_bytes, statfs_bytes, statx_bytes};
 pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
     Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
-    read_memory, share_memory, spawn_in_namespaces,
+    read_memory, share_memory, spawn_in_namespaces, write_memory,
 };
 pub use signal::{
     Received, Signals, ThreadInterrupter, is_pending, restore_signals, without_signals, yield_to,
 };
-pub use socket::{bind_as_given, connect_as_given, demand_ttl, mark_socket, peer_of, tie_to_loopback};
-pub use trace::{InterruptedCall, Resume, Tracee};
+pub use socket::{
+    bind_as_given, connect_as_given, demand_ttl, mark_socket, option_bytes, peer_of, receive_with_control,
+    send_with_control, set_option_bytes, tie_to_loopback,
+};
+pub use trace::{InterruptedCall, Registers, Resume, SYSCALL_STOP, Tracee};
 
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
@@ -60,6 +67,16 @@ pub fn landlock_abi() -> io::Result<u32> {
         libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, VERSION)
     })
     .map(|abi| abi as u32)
+}
+
+/// Makes a Landlock ruleset from attributes in the kernel's layout.
+pub fn create_landlock_ruleset(attributes: &[u8]) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel reads `attributes` alone, which hold no pointer.
+    let fd = check(unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, attributes.as_ptr(), attributes.len(), 0)
+    })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
 /// Adds a Landlock ruleset that another process made to the calling thread's domain.

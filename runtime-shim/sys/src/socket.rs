@@ -1,4 +1,4 @@
-//! Socket options.
+//! Socket options, and the calls that take addresses and control messages in the kernel's layout.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -69,4 +69,60 @@ pub fn connect_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()
     // SAFETY: the kernel reads `address` alone, and takes it at any alignment.
     check(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
         .map(drop)
+}
+
+/// An option's value, of at most `room` bytes. It is for options whose values hold no pointer.
+pub fn option_bytes(socket: BorrowedFd<'_>, (level, name): (i32, i32), room: usize) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut size) = (vec![0u8; room], room as u32);
+    // SAFETY: `bytes` has the size passed.
+    check(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, bytes.as_mut_ptr().cast(), &raw mut size)
+    })?;
+    bytes.truncate(size as usize);
+    Ok(bytes)
+}
+
+/// Sets an option whose value is an integer, or shorter. That is too short to hold a pointer.
+pub fn set_option_bytes(socket: BorrowedFd<'_>, (level, name): (i32, i32), value: &[u8]) -> io::Result<()> {
+    let size = value.len().min(size_of::<i32>()) as u32;
+    // SAFETY: the kernel reads no more than `size` bytes of `value`.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value.as_ptr().cast(), size) }).map(drop)
+}
+
+/// As `sendmsg` on an IP socket. An empty address is the peer's.
+pub fn send_with_control(
+    socket: BorrowedFd<'_>,
+    (address, bytes, control): (&[u8], &[u8], &[u8]),
+    flags: i32,
+) -> io::Result<usize> {
+    let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let header =
+        header(std::ptr::from_ref(address).cast_mut(), &mut part, std::ptr::from_ref(control).cast_mut());
+    // SAFETY: the header points at three live slices with their lengths, which the kernel only reads.
+    check(unsafe { libc::sendmsg(socket.as_raw_fd(), &raw const header, flags) } as i64)
+        .map(|sent| sent as usize)
+}
+
+/// As `recvmsg` on an IP socket, which never waits. Returns how much it put into each of the three buffers.
+pub fn receive_with_control(
+    socket: BorrowedFd<'_>,
+    (address, bytes, control): (&mut [u8], &mut [u8], &mut [u8]),
+) -> io::Result<(usize, usize, usize)> {
+    let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    let mut header = header(address, &mut part, control);
+    // SAFETY: the header points at three live, exclusive slices with their lengths.
+    let length =
+        check(unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut header, libc::MSG_DONTWAIT) } as i64)?;
+    Ok((header.msg_namelen as usize, length as usize, header.msg_controllen as _))
+}
+
+fn header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]) -> libc::msghdr {
+    // SAFETY: the header is plain integers and pointers.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    if !address.is_empty() {
+        (header.msg_name, header.msg_namelen) = (address.cast(), address.len() as u32);
+    }
+    (header.msg_iov, header.msg_iovlen) = (part, 1);
+    (header.msg_control, header.msg_controllen) = (control.cast(), control.len() as _);
+    header
 }

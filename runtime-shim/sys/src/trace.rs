@@ -1,10 +1,13 @@
-//! Follows a tree of processes with `ptrace`, without ever stopping at a system call.
+//! Follows a tree of processes with `ptrace`, and reads and changes a stopped thread's registers.
 
 use std::io;
 
 use rustix::process::Pid;
 
 use crate::check;
+
+/// The signal that a stop at the start or the end of a system call reports.
+pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
 /// A thread that the calling thread traces.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,6 +17,8 @@ pub struct Tracee(pub Pid);
 pub enum Resume {
     /// With the signal to deliver, or 0.
     Run(i32),
+    /// The same, but it stops at the next start or end of a system call.
+    RunToSyscall(i32),
     /// It stays stopped, as by job control, until SIGCONT.
     Listen,
     /// It is no longer traced, and gets this signal, or none for 0.
@@ -28,12 +33,60 @@ pub struct InterruptedCall {
     pub result: i64,
 }
 
+pub struct Registers(libc::user_regs_struct);
+
+#[cfg(target_arch = "x86_64")]
+impl Registers {
+    /// Outside a system call, this is -1.
+    pub fn call_number(&self) -> u64 {
+        self.0.orig_rax
+    }
+
+    pub fn arguments(&mut self) -> [&mut u64; 6] {
+        let all = &mut self.0;
+        [&mut all.rdi, &mut all.rsi, &mut all.rdx, &mut all.r10, &mut all.r8, &mut all.r9]
+    }
+
+    pub fn stack_pointer(&mut self) -> &mut u64 {
+        &mut self.0.rsp
+    }
+
+    /// Whether the argument's register holds the call's result once that has ended.
+    pub fn is_result(_position: usize) -> bool {
+        false
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+impl Registers {
+    pub fn call_number(&self) -> u64 {
+        self.0.regs[8]
+    }
+
+    pub fn arguments(&mut self) -> [&mut u64; 6] {
+        let [a, b, c, d, e, f, ..] = &mut self.0.regs;
+        [a, b, c, d, e, f]
+    }
+
+    pub fn stack_pointer(&mut self) -> &mut u64 {
+        &mut self.0.sp
+    }
+
+    /// Whether the argument's register holds the call's result once that has ended.
+    pub fn is_result(position: usize) -> bool {
+        position == 0
+    }
+}
+
 impl Tracee {
     /// Its descendants are traced too, and all are killed if the tracer ends.
     pub fn seize(self, stops_at_exec: bool) -> io::Result<()> {
         let forks = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
         let exec = if stops_at_exec { libc::PTRACE_O_TRACEEXEC } else { 0 };
-        self.request(libc::PTRACE_SEIZE, (forks | exec | libc::PTRACE_O_EXITKILL) as usize)
+        self.request(
+            libc::PTRACE_SEIZE,
+            (forks | exec | libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACESYSGOOD) as usize,
+        )
     }
 
     pub fn interrupt(self) -> io::Result<()> {
@@ -43,6 +96,7 @@ impl Tracee {
     pub fn resume(self, how: Resume) -> io::Result<()> {
         match how {
             Resume::Run(signal) => self.request(libc::PTRACE_CONT, signal as usize),
+            Resume::RunToSyscall(signal) => self.request(libc::PTRACE_SYSCALL, signal as usize),
             Resume::Listen => self.request(libc::PTRACE_LISTEN, 0),
             Resume::Detach(signal) => self.request(libc::PTRACE_DETACH, signal as usize),
         }
@@ -57,24 +111,42 @@ impl Tracee {
         Pid::from_raw(id as i32).map(Self)
     }
 
+    pub fn registers(self) -> io::Result<Registers> {
+        // SAFETY: the registers are plain integers.
+        let mut registers = Registers(unsafe { std::mem::zeroed() });
+        self.transfer(libc::PTRACE_GETREGSET, &mut registers).map(|()| registers)
+    }
+
+    pub fn set_registers(self, mut registers: Registers) -> io::Result<()> {
+        self.transfer(libc::PTRACE_SETREGSET, &mut registers)
+    }
+
+    fn transfer(self, request: impl Into<i64>, Registers(all): &mut Registers) -> io::Result<()> {
+        let mut vector = libc::iovec { iov_len: size_of_val(all), iov_base: std::ptr::from_mut(all).cast() };
+        let (thread, set) = (self.0.as_raw_pid(), libc::NT_PRSTATUS as usize);
+        // SAFETY: these two requests read or write no more than the vector describes, which is plain integers.
+        check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), thread, set, &raw mut vector) })
+            .map(drop)
+    }
+
+    /// Writes one word of its memory. Unlike other ways to write there, this makes its stack grow.
+    pub fn poke(self, address: u64, word: u64) -> io::Result<()> {
+        // SAFETY: the address is the other process's, and the word is passed by value.
+        check(unsafe {
+            libc::syscall(libc::SYS_ptrace, libc::PTRACE_POKEDATA, self.0.as_raw_pid(), address, word)
+        })
+        .map(drop)
+    }
+
     /// For a thread that is stopped at a signal: has `rewrite` choose another result for its call.
     #[cfg(target_arch = "x86_64")]
     pub fn rewrite_result(self, rewrite: impl FnOnce(&InterruptedCall) -> Option<i64>) -> io::Result<()> {
-        // SAFETY: the registers are plain integers.
-        let mut all: libc::user_regs_struct = unsafe { std::mem::zeroed() };
-        // SAFETY: `all` has the layout that this request writes.
-        check(unsafe { libc::ptrace(libc::PTRACE_GETREGS, self.0.as_raw_pid(), 0usize, &raw mut all) })?;
-        // Outside a system call, the number is -1.
-        let Ok(number) = u32::try_from(all.orig_rax) else { return Ok(()) };
-        let arguments = [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9];
-        let Some(result) = rewrite(&InterruptedCall { number, arguments, result: all.rax.cast_signed() })
-        else {
-            return Ok(());
-        };
-        all.rax = result.cast_unsigned();
-        // SAFETY: `all` has the layout that this request reads.
-        check(unsafe { libc::ptrace(libc::PTRACE_SETREGS, self.0.as_raw_pid(), 0usize, &raw const all) })
-            .map(drop)
+        let mut registers = self.registers()?;
+        let Ok(number) = u32::try_from(registers.call_number()) else { return Ok(()) };
+        let (arguments, result) = (registers.arguments().map(|word| *word), registers.0.rax.cast_signed());
+        let Some(result) = rewrite(&InterruptedCall { number, arguments, result }) else { return Ok(()) };
+        registers.0.rax = result.cast_unsigned();
+        self.set_registers(registers)
     }
 
     /// Here the kernel has settled whether to restart the call before a tracer hears of the signal.

@@ -18,8 +18,11 @@ pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(
 /// The resolver that the sandbox is given. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Where the made-up addresses of names start: a /16 and a /64.
+///
+/// Tools that guard against private addresses refuse every reserved range, so these count as public. No service is
+/// there: 28.0.0.0/8 serves networks that the internet does not reach, and no address in 3000::/5 has been given out.
 pub const NAME_BLOCKS: (Ipv4Addr, Ipv6Addr) =
-    (Ipv4Addr::new(198, 19, 0, 0), Ipv6Addr::new(0xfd61, 0x6565, 0, 1, 0, 0, 0, 0));
+    (Ipv4Addr::new(28, 174, 0, 0), Ipv6Addr::new(0x31ae, 0xe000, 0, 1, 0, 0, 0, 0));
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

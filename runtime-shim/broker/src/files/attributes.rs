@@ -12,6 +12,7 @@ use super::decide::Stop;
 use super::excuses::Change;
 use super::moves::Closed;
 use super::resolve::{Found, Handle, Last};
+use super::root::Terminals;
 use super::{Files, Outcome, Request, SUCCESS};
 use crate::caller::{CURRENT_DIRECTORY, Caller, descriptor_entry, processes};
 
@@ -86,9 +87,6 @@ pub fn change(request: &Request<'_>) -> Outcome {
         Err(Stop::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
             SUCCESS
         }
-        Err(Stop::Denied(Errno::ACCESS, denied)) if denied.rule.is_none() && request.name != "truncate" => {
-            Err(Stop::Denied(Errno::PERM, denied))
-        }
         permitted => {
             permitted?;
             request.decider.act(&found.path, || attribute.set(request.decider.files, file))?;
@@ -143,9 +141,9 @@ fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attr
         }
         // Writing to a device is granted without its node.
         (FileType::CharacterDevice | FileType::BlockDevice, _)
-            if decider.files.coverage.without_namespaces =>
+            if decider.files.emulated.is_some() && !Terminals::is_one(&found.path) =>
         {
-            return Err(Errno::PERM.into());
+            return Err(Errno::ROFS.into());
         }
         (FileType::RegularFile, _) if file.facts.names == 0 => {}
         // Its path is the host's, and here leads to something else.

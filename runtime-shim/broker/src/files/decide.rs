@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
 use super::Files;
+use super::procfs::is_machine_setting;
 use super::resolve::Found;
 use crate::caller::{processes, read_link};
 use crate::lock;
@@ -88,7 +89,10 @@ impl Files {
 
     /// Returns when the user has been told, so that the line comes before the program's own complaint.
     pub(super) fn report(&self, denied: Denied) {
-        let question = Question::Denied(denied);
+        self.tell(Question::Denied(denied));
+    }
+
+    pub(super) fn tell(&self, question: Question) {
         if self.is_news(&question) {
             let _ = ask::<()>(&self.supervisor, &question, &[], None);
             self.note_told(&question);
@@ -153,8 +157,15 @@ impl Decider<'_> {
 
     /// Whether the grants give one action at `path`.
     pub fn is_granted(&self, path: &Path, access: Access) -> bool {
+        let emulated = self.files.emulated.as_ref();
         match self.files.setup.regions.at(path) {
-            Region::Own => true,
+            Region::Own => {
+                emulated.is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.has(access)))
+            }
+            // What is not a process's own in /proc acts on the whole machine. In namespaces it is mounted read-only.
+            Region::Host(_) if access == Access::WRITE && emulated.is_some() && is_machine_setting(path) => {
+                false
+            }
             Region::Host(granted) => granted.has(access) || access == Access::EXEC,
             Region::Outside => false,
         }
@@ -200,6 +211,9 @@ impl Decider<'_> {
         {
             return Ok(Vec::new());
         }
+        if found.is_out_of_view {
+            return Err(Errno::ACCESS.into());
+        }
         let mut denials = self.name_denials(&found.path, access)?;
         if !self.is_hosts(&found.path) || !self.files.coverage.scope.writes {
             return Ok(denials);
@@ -237,9 +251,8 @@ impl Decider<'_> {
     }
 
     fn ungranted(&self, path: &Path) -> Stop {
-        let errno = if self.files.coverage.without_namespaces { Errno::ACCESS } else { Errno::ROFS };
         Stop::Denied(
-            errno,
+            Errno::ROFS,
             Box::new(Denied { path: path.into(), access: Access::WRITE, rule: None, why: None }),
         )
     }

@@ -13,10 +13,14 @@ use rustix::process::Pid;
 
 use super::resolve::list;
 use crate::caller::Caller;
-use crate::{GO_ON, Reply, errno, lock};
+use crate::{GO_ON, Reply, errno, lock, returns};
 
 /// The flag of `landlock_restrict_self` that restricts every thread of the process.
 const ALL_THREADS: u64 = 8;
+
+/// The most that the kernel reads of a ruleset's attributes.
+const MAX_ATTRIBUTE_BYTES: usize = 4096;
+const MAX_MADE: usize = 1024;
 
 type Rulesets = Vec<Arc<OwnedFd>>;
 
@@ -24,6 +28,8 @@ type Rulesets = Vec<Arc<OwnedFd>>;
 pub struct Domains {
     by_thread: Mutex<HashMap<u32, Rulesets>>,
     are_any: AtomicBool,
+    /// Those that the broker made, by process and descriptor, for where it cannot take a copy of a caller's.
+    made: Mutex<HashMap<(u64, i32), Arc<OwnedFd>>>,
 }
 
 impl Domains {
@@ -31,14 +37,34 @@ impl Domains {
         self.are_any.load(Ordering::SeqCst)
     }
 
+    pub(super) fn create_ruleset(&self, caller: &Caller<'_>) -> Reply {
+        let (size, mut made) = (caller.word(1) as usize, lock(&self.made));
+        if size > MAX_ATTRIBUTE_BYTES || made.len() >= MAX_MADE {
+            return GO_ON;
+        }
+        let ruleset = aee_sys::create_landlock_ruleset(&caller.read(caller.word(0), size)?).map_err(errno)?;
+        let (process, fd) = (caller.status("Tgid:", 10)?, caller.give(&ruleset, None, true)?);
+        made.insert((process, fd), Arc::new(ruleset));
+        returns(fd as usize)
+    }
+
+    /// A program may make its ruleset and then fork, so its parent's counts too.
+    fn ruleset_of(&self, caller: &Caller<'_>) -> Result<Arc<OwnedFd>, Errno> {
+        let made = |field| lock(&self.made).get(&(caller.status(field, 10).ok()?, caller.int(0))).cloned();
+        match caller.copy_of_descriptor(caller.int(0)) {
+            Ok(ruleset) => Ok(Arc::new(ruleset)),
+            Err(Errno::BADF) => Err(Errno::BADF),
+            Err(_) => made("Tgid:").or_else(|| made("PPid:")).ok_or(Errno::OPNOTSUPP),
+        }
+    }
+
     pub(super) fn restrict(&self, caller: &Caller<'_>) -> Reply {
         // Without a ruleset, the call only says what to log.
         if caller.int(0) == -1 {
             return GO_ON;
         }
-        let unsupported = |errno| if errno == Errno::BADF { errno } else { Errno::OPNOTSUPP };
         let mut rulesets = self.of(caller.call.thread);
-        rulesets.push(Arc::new(caller.copy_of_descriptor(caller.int(0)).map_err(unsupported)?));
+        rulesets.push(self.ruleset_of(caller)?);
         within(&rulesets, || Ok(()))?;
         let mut threads = vec![caller.call.thread];
         if caller.word(1) & ALL_THREADS != 0 {
@@ -59,6 +85,7 @@ impl Domains {
 
     pub(super) fn forget(&self, thread: u32) {
         lock(&self.by_thread).remove(&thread);
+        lock(&self.made).retain(|(process, _), _| *process != u64::from(thread));
     }
 
     fn of(&self, thread: u32) -> Rulesets {

@@ -47,7 +47,9 @@ impl Decider<'_> {
     pub fn is_fresh(&self, directory: &Path) -> bool {
         let moving = self.moving.borrow();
         let moved = moving.as_ref().and_then(|(new, old)| Some(old.join(directory.strip_prefix(new).ok()?)));
-        let Ok(found) = facts(CWD, moved.as_deref().unwrap_or(directory)) else { return false };
+        let path = moved.as_deref().unwrap_or(directory);
+        let real = self.files.emulated.as_ref().map(|root| root.table.real(path));
+        let Ok(found) = facts(CWD, real.as_deref().unwrap_or(path)) else { return false };
         let made = lock(&self.files.made);
         let was_users = |above| made.former.get(above).is_some_and(|whole| *whole || above == directory);
         made.files.contains(&found.id) && !directory.ancestors().any(was_users)

@@ -17,6 +17,7 @@ mod procfs;
 mod programs;
 mod repository;
 mod resolve;
+mod root;
 mod sockets;
 mod staging;
 mod umask;
@@ -24,7 +25,7 @@ mod walk;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -35,6 +36,7 @@ use aee_plan::Access;
 use aee_sys::Answer;
 use foldhash::HashSet;
 use rustix::fs::{Mode, OFlags, fcntl_getfl};
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 use self::checkout::Checkouts;
@@ -42,12 +44,16 @@ use self::decide::{Decider, Stop};
 use self::domains::Domains;
 use self::excuses::Made;
 use self::other_names::OtherNames;
+use self::resolve::Last;
+pub use self::root::listings::LISTINGS;
+pub use self::root::{OPEN_PEER, RootSetup};
+use self::root::{Root, listings, lookups, redirect};
 pub use self::staging::DUPLICATING_COMMANDS;
 use self::staging::Staging;
 use self::umask::Umasks;
 use crate::caller::{Caller, HANDLE, processes};
 use crate::filter::Coverage;
-use crate::service::Worker;
+use crate::service::{Traced, Worker};
 use crate::{GO_ON, Reply};
 
 /// The descriptors that staged files are given, so that the filter can tell their calls by number.
@@ -65,6 +71,8 @@ pub struct FileSetup {
     pub repositories: Vec<PathBuf>,
     /// The host's sockets that may be connected to.
     pub sockets: Vec<PathBuf>,
+    /// Where there are no namespaces.
+    pub root: Option<RootSetup>,
 }
 
 pub struct Files {
@@ -73,6 +81,8 @@ pub struct Files {
     supervisor: Arc<Channel>,
     host: Option<Arc<Channel>>,
     root: Arc<OwnedFd>,
+    /// Where there are no namespaces.
+    pub emulated: Option<Root>,
     /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a path.
     descriptors: OwnedFd,
     /// Held for writing while the current directory is another.
@@ -110,10 +120,10 @@ const UNCHANGED_CALL: Outcome = Ok(Some(Answer::GoOn));
 impl Files {
     /// `sees_exits` says that `forget` will be called for every thread.
     pub fn new(
-        setup: FileSetup,
+        mut setup: FileSetup,
         coverage: Coverage,
         (supervisor, host): (Arc<Channel>, Option<Arc<Channel>>),
-        sees_exits: bool,
+        (traced, sees_exits): (&Arc<Traced>, bool),
     ) -> io::Result<Self> {
         let descriptors = rustix::fs::openat(processes()?, "self/fd", HANDLE, Mode::empty())?;
         rustix::process::fchdir(&descriptors)?;
@@ -126,13 +136,16 @@ impl Files {
             Some((facts(fd, "").ok()?.id, access))
         };
         let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(stream).to_vec();
+        let emulated = setup.root.take().map(|root| Root::new(root, Arc::clone(traced)));
+        let top = emulated.as_ref().map_or("/".into(), |root| root.table.real("/".as_ref()));
         Ok(Self {
             other_names: OtherNames::new(setup.rules.clone()),
             setup,
             coverage,
             supervisor,
             host,
-            root: Arc::new(rustix::fs::open("/", HANDLE, Mode::empty())?),
+            root: Arc::new(rustix::fs::open(top, HANDLE, Mode::empty())?),
+            emulated,
             descriptors,
             current_directory: RwLock::default(),
             tree: RwLock::default(),
@@ -151,7 +164,14 @@ impl Files {
     /// `None` if the call is none of this part's.
     pub fn reply(&self, name: &str, caller: &Caller<'_>, worker: &Worker) -> Option<Reply> {
         let Coverage { scope, connects, .. } = self.coverage;
+        if let Some(reply) = self.emulated.as_ref().and_then(|root| root.ipc.reply(name, caller)) {
+            return Some(reply);
+        }
+        if name == "chroot" {
+            self.has_chroots.store(true, Ordering::SeqCst);
+        }
         let handler: fn(&Request<'_>) -> Outcome = match name {
+            _ if let Some(handler) = without_mounts(name).filter(|_| self.emulated.is_some()) => handler,
             _ if attributes::is_about_them(name) => attributes::change,
             "bind" if scope.writes || connects => sockets::bind,
             "connect" if connects => sockets::connect,
@@ -172,10 +192,8 @@ impl Files {
             "fcntl" if DUPLICATING_COMMANDS.contains(&(caller.word(1) as u32)) => staging::use_descriptor,
             "landlock_restrict_self" => return Some(self.domains.restrict(caller)),
             "umask" => return Some(self.umasks.note_change(caller)),
-            "chroot" => {
-                self.has_chroots.store(true, Ordering::SeqCst);
-                return Some(GO_ON);
-            }
+            "landlock_create_ruleset" => return Some(self.domains.create_ruleset(caller)),
+            "chroot" => return Some(GO_ON),
             _ => return None,
         };
         self.publish_finished();
@@ -192,6 +210,7 @@ impl Files {
         self.umasks.forget(thread);
         self.checkouts.forget(thread);
         self.domains.forget(thread);
+        self.emulated.iter().for_each(|root| root.listings.forget(thread));
     }
 
     fn keep_names_still(&self) -> RwLockReadGuard<'_, ()> {
@@ -203,14 +222,34 @@ impl Files {
     }
 }
 
+/// The handlers of the calls that need no broker where the kernel has the sandbox's mounts, or need another there.
+fn without_mounts(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
+    Some(match name {
+        "stat" | "lstat" | "newfstatat" | "fstatat" | "statx" | "statfs" => lookups::status,
+        "readlink" | "readlinkat" => lookups::link_target,
+        "getxattr" | "lgetxattr" | "listxattr" | "llistxattr" => lookups::extended_attributes,
+        "getcwd" => lookups::current_directory,
+        "getdents64" => listings::list,
+        "chdir" | "chroot" | "inotify_add_watch" | "name_to_handle_at" => redirect::reach,
+        "execve" | "execveat" => redirect::execute,
+        "ioctl" => root::open_peer,
+        "connect" | "sendto" | "sendmsg" | "sendmmsg" => sockets::forward_with_target,
+        _ => return None,
+    })
+}
+
 impl Request<'_> {
+    fn root(&self) -> Result<&Root, Errno> {
+        self.files().emulated.as_ref().ok_or(Errno::NOSYS)
+    }
+
     fn files(&self) -> &Files {
         self.decider.files
     }
 
-    /// Leaves the call to the part of the broker that stands in for namespaces.
-    fn forward(&self) -> Outcome {
-        Ok(crate::service::forward(self.files().host.as_deref(), self.caller.call)?)
+    /// Leaves the call to the part of the broker that runs in the supervisor.
+    fn forward(&self, socket: Option<BorrowedFd<'_>>) -> Outcome {
+        Ok(crate::service::forward(self.files().host.as_deref(), self.caller.call, socket)?)
     }
 
     /// The directory and the path that the arguments from `position` on name, and the position after them.

@@ -1,11 +1,11 @@
 //! The calls that make, remove and rename names.
 
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use aee_history::Kind;
-use aee_layout::{Region, facts};
+use aee_layout::facts;
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
@@ -16,6 +16,10 @@ use super::overlay::move_by_parts;
 use super::resolve::{Found, Handle, Last, list};
 use super::{Outcome, Request, SUCCESS};
 use crate::lock;
+use crate::questions::Forwarded;
+
+/// A smaller file, such as a semaphore, is not worth a descriptor once it has no name.
+const LEAST_COUNTED_BYTES: i64 = 64 << 10;
 
 impl Request<'_> {
     /// The name that a call would make, and the position of the argument after it.
@@ -29,8 +33,21 @@ impl Request<'_> {
         }
     }
 
-    fn is_in_missing_shared_memory(&self, text: &Path) -> bool {
-        text.starts_with("/dev/shm") && self.files().setup.regions.at(text) == Region::Outside
+    /// The entry under one of the table's mounts stays, as it would under one of the kernel's.
+    fn demand_movable(&self, found: &Found) -> Result<(), Errno> {
+        if self.files().is_mount_point(&found.path) { Err(Errno::BUSY) } else { Ok(()) }
+    }
+
+    /// A file in memory counts toward `limit memory` for as long as it is mapped.
+    fn keep_counting(&self, found: &Found, file: &Handle) {
+        let is_large = || fs::fstat(&file.fd).is_ok_and(|found| found.st_size >= LEAST_COUNTED_BYTES);
+        if let Some(host) = &self.files().host
+            && !self.decider.is_hosts(&found.path)
+            && is_large()
+            && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type as u64 == aee_quota::TMPFS_MAGIC)
+        {
+            let _ = host.send(&Forwarded::Unlinked, &[file.fd.as_fd()]);
+        }
     }
 }
 
@@ -44,8 +61,7 @@ pub fn make_directory(request: &Request<'_>) -> Outcome {
     files.umasks.apply(decider.thread, || {
         decider.act(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
     })??;
-    // Without mounts, a directory can be moved in from the sandbox's own.
-    if decider.is_hosts(&found.path) || files.coverage.without_namespaces {
+    if decider.is_hosts(&found.path) {
         lock(&files.made).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
     }
     decider.note_made(&found, !denials.is_empty());
@@ -97,9 +113,6 @@ pub fn link(request: &Request<'_>) -> Outcome {
         return Err(Errno::INVAL.into());
     }
     let (directory, text, next) = request.path_at(0)?;
-    if request.is_in_missing_shared_memory(&text) {
-        return request.forward();
-    }
     let _names = files.take_all_names();
     let old = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
         true => files.find_descriptor(caller, directory)?,
@@ -109,7 +122,8 @@ pub fn link(request: &Request<'_>) -> Outcome {
     };
     let (file, (new, _)) = (old.existing()?, request.find_new(next, false)?);
     let (entry, denials) = (new.named()?, decider.entry_denials(&new)?);
-    if old.path.is_relative() || !decider.is_granted(&old.path, Access::WRITE) {
+    let is_elsewhere = old.is_out_of_view || files.crosses_mounts(&old.path, &new.path);
+    if old.path.is_relative() || is_elsewhere || !decider.is_granted(&old.path, Access::WRITE) {
         // Programs take this to mean that they should copy the file.
         return Err(Errno::XDEV.into());
     }
@@ -158,9 +172,6 @@ pub fn remove(request: &Request<'_>) -> Outcome {
         return Err(Errno::INVAL.into());
     }
     let (directory, text, _) = request.path_at(0)?;
-    if request.is_in_missing_shared_memory(&text) {
-        return request.forward();
-    }
     let may_end_a_checkout = text.ends_with("index.lock");
     let _names = (
         may_end_a_checkout.then(|| files.take_all_names()),
@@ -171,6 +182,9 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     let found = files.find(request.caller, directory, &text, Last::Entry(on_dots))?;
     let (entry, file) = (found.named()?, found.existing()?);
     let denials = decider.entry_denials(&found)?;
+    if file.facts.kind.is_dir() != flags.is_empty() {
+        request.demand_movable(&found)?;
+    }
     // What would fail anyway is no denial. Git tries to remove each directory above a file that it has removed.
     let has_entries =
         || files.reopen(file, OFlags::DIRECTORY).and_then(list).is_ok_and(|names| !names.is_empty());
@@ -199,6 +213,7 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     // First, while a protected file cannot be changed. If the call fails, the name is taken, so nothing is put back.
     decider.note_removed(&found, !denials.is_empty());
     decider.act(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
+    request.keep_counting(&found, file);
     decider.note_gone(&found, false);
     files.other_names.note_change(file);
     decider.end_checkout(&found.path);
@@ -219,7 +234,13 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     let old = files.find_for_renaming(caller, (old_directory, &old_text), Errno::BUSY)?;
     let new = files.find_for_renaming(caller, (new_directory, &new_text), on_dots)?;
     let (from, to) = (old.named()?, new.named()?);
-    if facts(&from.directory, "")?.mount != facts(&to.directory, "")?.mount {
+    let [old_parent, new_parent] = [&old, &new].map(|found| match found.error {
+        Some(errno) if errno != Errno::NAMETOOLONG => &found.path,
+        _ => found.path.parent().unwrap_or(&found.path),
+    });
+    if files.crosses_mounts(old_parent, new_parent)
+        || facts(&from.directory, "")?.mount != facts(&to.directory, "")?.mount
+    {
         return Err(Errno::XDEV.into());
     }
     let of_dots = [old.error, new.error].into_iter().flatten().find(|errno| *errno != Errno::NAMETOOLONG);
@@ -234,6 +255,8 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     }
 
     let (leaving, arriving) = (decider.entry_denials(&old)?, decider.entry_denials(&new)?);
+    request.demand_movable(&old)?;
+    request.demand_movable(&new)?;
     if exchanges || flags.contains(RenameFlags::WHITEOUT) {
         decider.demand_none(&old, Access::WRITE, &leaving)?;
         decider.demand_none(&new, Access::WRITE, &arriving)?;

@@ -1,10 +1,11 @@
 //! Opens a file for the caller, and gives it the descriptor.
 
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
-use aee_layout::{Author, Denial, Region, facts};
+use aee_layout::{Author, Denial, facts};
 use aee_plan::Access;
 use aee_sys::Answer;
 use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, openat, openat2};
@@ -13,8 +14,10 @@ use rustix::io::Errno;
 use super::decide::Stop;
 use super::procfs::is_of_procfs;
 use super::resolve::{ANY_ENTRY, Found, Handle, Last};
+use super::root::listings::Listings;
+use super::root::redirect::Argument;
 use super::{Outcome, Request, UNCHANGED_CALL};
-use crate::caller::{CURRENT_DIRECTORY, terminal_of};
+use crate::caller::{CURRENT_DIRECTORY, HANDLE, terminal_of};
 use crate::questions::Denied;
 use crate::{errno, lock};
 
@@ -84,18 +87,26 @@ fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
 }
 
 pub fn open(request: &Request<'_>) -> Outcome {
-    let (files, opening) = (request.files(), Opening::of(request)?);
+    let opening = Opening::of(request)?;
     let changes = opening.writes() || opening.flags.contains(OFlags::CREATE);
-    if request.has_stand_in(&opening) {
-        return request.forward();
+    let is_handle = opening.flags.contains(OFlags::PATH);
+    if is_handle && request.name != "openat2" {
+        return request.open_handle(opening);
     }
     if opening.text == Path::new("/dev/null") && request.may_write_itself(&opening, &opening.text) {
+        return UNCHANGED_CALL;
+    }
+    if !changes && request.may_read_itself(&opening)? {
         return UNCHANGED_CALL;
     }
     if !changes && let Some(file) = request.read_quickly(&opening)? {
         return request.give(file, &opening);
     }
+    open_carefully(request, &opening)
+}
 
+fn open_carefully(request: &Request<'_>, opening: &Opening) -> Outcome {
+    let (files, changes) = (request.files(), opening.writes() || opening.flags.contains(OFlags::CREATE));
     let names = files.keep_names_still();
     let is_exclusive = opening.flags.contains(OFlags::CREATE | OFlags::EXCL);
     let follows = !is_exclusive && !opening.flags.contains(OFlags::NOFOLLOW);
@@ -103,11 +114,11 @@ pub fn open(request: &Request<'_>) -> Outcome {
         if opening.flags.contains(OFlags::CREATE) { Last::Create(follows) } else { Last::following(follows) };
     let found = files.find_as(request.caller, (opening.directory, &opening.text), last, opening.how)?;
     let refusal = match found.file.as_ref().map(|file| file.facts.kind) {
-        None if opening.flags.contains(OFlags::CREATE) => return request.create(&opening, &found),
+        None if opening.flags.contains(OFlags::CREATE) => return request.create(opening, &found),
         None => Errno::NOENT,
         Some(_) if is_exclusive => Errno::EXIST,
         Some(FileType::Directory) if opening.flags.contains(OFlags::TMPFILE) => {
-            return request.create_unnamed(&opening, &found);
+            return request.create_unnamed(opening, &found);
         }
         Some(FileType::Directory) if changes => Errno::ISDIR,
         Some(kind) if !kind.is_dir() && opening.flags.contains(OFlags::DIRECTORY) => Errno::NOTDIR,
@@ -116,28 +127,56 @@ pub fn open(request: &Request<'_>) -> Outcome {
             Errno::NOSYS
         }
         Some(FileType::Symlink) => Errno::LOOP,
-        Some(_) => return request.open_existing(&opening, &found, names),
+        Some(_) => return request.open_existing(opening, &found, names),
     };
     Err(refusal.into())
 }
 
 impl Request<'_> {
-    fn has_stand_in(&self, Opening { text, flags, .. }: &Opening) -> bool {
-        let is_fixed = text.starts_with("/dev/shm")
-            || text.starts_with("/dev/pts")
-            || (text == Path::new("/tmp") && flags.contains(OFlags::TMPFILE));
-        let is_missing = is_fixed && self.files().setup.regions.at(text) == Region::Outside;
-        self.files().coverage.without_namespaces
-            && ["open", "openat"].contains(&self.name)
-            && (is_missing
-                || (text == Path::new("/dev/tty")
-                    && terminal_of(self.caller.call.thread) != terminal_of("self")))
+    /// An `O_PATH` open, which waits for the broker only where there are no mounts.
+    fn open_handle(&self, opening: Opening) -> Outcome {
+        let Opening { directory, text, flags, .. } = &opening;
+        // A program that confines itself with Landlock names the root to mean every file, and only the host's is above all.
+        if text == Path::new("/") {
+            return UNCHANGED_CALL;
+        }
+        let (follows, position) = (!flags.contains(OFlags::NOFOLLOW), usize::from(self.name == "openat"));
+        let found = self.files().find(self.caller, *directory, text, Last::following(follows))?;
+        let flags = *flags & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC);
+        let reached =
+            self.let_caller_reach(&Argument { position, directory: *directory, text, follows }, &found)?;
+        reached.unwrap_or_else(|| open_carefully(self, &Opening { flags, ..opening }))
+    }
+
+    /// Without mounts: whether the kernel finds the right file by itself, and Landlock holds all that the rules say.
+    fn may_read_itself(&self, opening: &Opening) -> Result<bool, Errno> {
+        let files = self.files();
+        let Some(root) =
+            files.emulated.as_ref().filter(|_| !files.coverage.scope.reads && opening.how.is_empty())
+        else {
+            return Ok(false);
+        };
+        let Some(path) = files.really_spelt_out(self.caller, opening.directory, &opening.text) else {
+            return Ok(false);
+        };
+        if !root.is_in_place(&path)
+            || root.is_pinned(&path)
+            || path.starts_with("/proc")
+            || path.starts_with("/dev")
+        {
+            return Ok(false);
+        }
+        match files.open_path(&path, HANDLE) {
+            Err(Errno::NOENT) => Err(Errno::NOENT),
+            opened => Ok(opened.is_ok() && !opening.flags.contains(OFlags::PATH)),
+        }
     }
 
     /// The flags are in a register, and demand a right that the command has nowhere but at these paths.
     fn may_write_itself(&self, opening: &Opening, path: &Path) -> bool {
         self.name != "openat2"
             && [OFlags::WRONLY, OFlags::RDWR].contains(&(opening.flags & OFlags::ACCMODE))
+            && (self.files().emulated.is_none() || (opening.text == path && path != Path::new("/dev/tty")))
             && self.files().setup.direct_writes.iter().any(|top| path.starts_with(top))
     }
 
@@ -155,10 +194,15 @@ impl Request<'_> {
         if path.starts_with("/proc") || path.starts_with("/dev") || !decider.is_granted(&path, Access::READ) {
             return Ok(None);
         }
-        if !decider.name_denials(&path, Access::READ)?.is_empty() {
+        let ends_in_a_name = text
+            .as_os_str()
+            .as_encoded_bytes()
+            .ends_with(path.file_name().unwrap_or_default().as_encoded_bytes());
+        let is_moved = files.emulated.as_ref().is_some_and(|root| root.is_pinned(&path) || !ends_in_a_name);
+        if is_moved || !decider.name_denials(&path, Access::READ)?.is_empty() {
             return Ok(None);
         }
-        let open = || openat2(CWD, &text, opening.own_flags(), Mode::empty(), ResolveFlags::NO_SYMLINKS);
+        let open = || files.open_path(&text, opening.own_flags());
         let opened = files.domains.run(decider.thread, || worker.interruptibly(open));
         let is_steady = moves.is_multiple_of(2) && files.directory_moves.load(Ordering::SeqCst) == moves;
         match opened.and_then(Handle::new) {
@@ -212,8 +256,11 @@ impl Request<'_> {
         let own_terminal = self.own_terminal(found)?;
         let found = own_terminal.as_ref().unwrap_or(found);
         // Only an open by name keeps that flag on the descriptor.
-        let by_name =
-            found.entry.as_ref().filter(|_| flags.contains(OFlags::NOFOLLOW) && !file.facts.kind.is_dir());
+        let by_name = found.entry.as_ref().filter(|_| {
+            flags.contains(OFlags::NOFOLLOW)
+                && !file.facts.kind.is_dir()
+                && !files.is_mount_point(&found.path)
+        });
         let open = || match by_name {
             Some(entry) => openat(&entry.directory, &entry.name, flags, Mode::empty()),
             None => files.reopen(found.existing()?, flags),
@@ -224,12 +271,30 @@ impl Request<'_> {
             return Err(Stop::Again);
         }
         if !truncates_last {
-            return self.give(opened, opening);
+            return self.give_own_part(opened, &found.path, opening);
         }
         let fd = self.caller.give(&opened, None, opening.flags.contains(OFlags::CLOEXEC))?;
         decider.act(&found.path, || fs::ftruncate(&opened, 0))?;
         drop(names);
         Ok(Some(Answer::Return(fd.into())))
+    }
+
+    /// Without namespaces, some files tell of the host's processes, terminals and IPC objects too.
+    fn give_own_part(&self, opened: OwnedFd, path: &Path, opening: &Opening) -> Outcome {
+        let Some(root) = &self.files().emulated else { return self.give(opened, opening) };
+        root.terminals.note_opened(path, &opened);
+        if Listings::is_shared_with_the_host(path) {
+            return root.listings.give(self.caller, opened, path, opening.flags.contains(OFlags::CLOEXEC));
+        }
+        if path.parent() != Some("/proc/sysvipc".as_ref()) {
+            return self.give(opened, opening);
+        }
+        let (name, table) =
+            (path.file_name().unwrap_or_default(), std::io::read_to_string(File::from(opened)));
+        let own = root.ipc.own_lines(&name.to_string_lossy(), &table.map_err(errno)?).unwrap_or_default();
+        let copy = fs::memfd_create("sysvipc", MemfdFlags::CLOEXEC)?;
+        rustix::io::pwrite(&copy, own.as_bytes(), 0)?;
+        self.give(copy, opening)
     }
 
     /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.

@@ -34,3 +34,7 @@ pub fn is_the_brokers_own(path: &Path) -> bool {
         !rest.iter().all(is_public) && !rest.starts_with("net") && !matches!(own_thread(), Err(Errno::NOENT))
     })
 }
+
+pub fn is_machine_setting(path: &Path) -> bool {
+    path.starts_with("/proc") && process_of(path).is_none()
+}

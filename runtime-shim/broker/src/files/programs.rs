@@ -3,6 +3,8 @@
 //! The broker cannot make these calls for the caller. It refuses the plain cases, and the tracer has each program
 //! judged once more before its first instruction.
 
+use std::path::Path;
+
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
@@ -10,34 +12,28 @@ use rustix::process::Pid;
 
 use super::decide::Stop;
 use super::resolve::{ANY_ENTRY, Found, Last};
-use super::{Files, Outcome, Request, UNCHANGED_CALL};
+use super::{Files, Outcome, Request, SUCCESS, UNCHANGED_CALL};
 use crate::caller::{HANDLE, processes, thread_file};
 
 impl Request<'_> {
-    /// `None` if the kernel will fail the call by itself.
-    fn find_existing(&self, flags_at: Option<usize>) -> Option<Found> {
+    fn find_existing(&self, flags_at: Option<usize>) -> Result<Found, Stop> {
         let flags =
             AtFlags::from_bits_retain(flags_at.map_or(0, |position| self.caller.word(position) as u32));
-        let ((directory, text, _), _names) = (self.path_at(0).ok()?, self.files().keep_names_still());
+        let ((directory, text, _), _names) = (self.path_at(0)?, self.files().keep_names_still());
+        let last = Last::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW));
         let found = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
-            true => self.files().find_descriptor(self.caller, directory),
-            false => self.files().find(
-                self.caller,
-                directory,
-                &text,
-                Last::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW)),
-            ),
+            true => self.files().find_descriptor(self.caller, directory)?,
+            false => self.files().find(self.caller, directory, &text, last)?,
         };
-        found.ok().filter(|found| found.file.is_some())
+        found.existing()?;
+        Ok(found)
     }
 
-    fn demand_executable(&self, found: Option<Found>) -> Outcome {
-        let Some(found) = found.filter(|found| self.decider.is_hosts(&found.path)) else {
-            return UNCHANGED_CALL;
-        };
-        self.decider
-            .demand_none(&found, Access::EXEC, &self.decider.denials(&found, Access::EXEC)?)
-            .and(UNCHANGED_CALL)
+    pub(super) fn demand_executable(&self, found: &Found) -> Result<(), Stop> {
+        if found.file.is_none() || !self.files().coverage.scope.execs || !self.decider.is_hosts(&found.path) {
+            return Ok(());
+        }
+        self.decider.demand_none(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)
     }
 }
 
@@ -45,8 +41,16 @@ impl Request<'_> {
 pub fn access(request: &Request<'_>) -> Outcome {
     let (decider, position) = (request.decider, if request.name == "access" { 1 } else { 2 });
     let asked = fs::Access::from_bits_retain(request.caller.word(position) as u32);
-    let Some(found) = request.find_existing((request.name == "faccessat2").then_some(3)) else {
-        return UNCHANGED_CALL;
+    let (files, flags_at) = (request.files(), (request.name == "faccessat2").then_some(3));
+    let flags =
+        AtFlags::from_bits_retain(flags_at.map_or(0, |position| request.caller.word(position) as u32));
+    let is_valid = asked.bits() < 8
+        && (AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags);
+    let found = match request.find_existing(flags_at) {
+        Ok(found) if is_valid => found,
+        Err(stop) if is_valid && files.emulated.is_some() => return Err(stop),
+        // The kernel fails the call by itself.
+        _ => return UNCHANGED_CALL,
     };
     let is_directory = found.is(fs::FileType::Directory);
     for (bit, access) in [
@@ -77,21 +81,36 @@ pub fn access(request: &Request<'_>) -> Outcome {
             return Err(Errno::ACCESS.into());
         }
     }
-    UNCHANGED_CALL
+    if files.emulated.is_none() {
+        return UNCHANGED_CALL;
+    }
+    fs::accessat(&files.descriptors, found.existing()?.number(), asked, AtFlags::empty())?;
+    let is_read_only =
+        found.path.is_absolute() && !found.is_out_of_view && !decider.is_granted(&found.path, Access::WRITE);
+    if asked.contains(fs::Access::WRITE_OK) && is_read_only { Err(Errno::ROFS.into()) } else { SUCCESS }
 }
 
 pub fn execute(request: &Request<'_>) -> Outcome {
-    request.demand_executable(request.find_existing((request.name == "execveat").then_some(4)))
+    match request.find_existing((request.name == "execveat").then_some(4)) {
+        Ok(found) => request.demand_executable(&found).and(UNCHANGED_CALL),
+        Err(_) => UNCHANGED_CALL,
+    }
 }
 
 /// This keeps the loader from being given a denied program. Whoever can read a file can still run a copy.
 pub fn map(request: &Request<'_>) -> Outcome {
-    request.demand_executable(request.files().find_descriptor(request.caller, request.caller.int(4)).ok())
+    match request.files().find_descriptor(request.caller, request.caller.int(4)) {
+        Ok(found) => request.demand_executable(&found).and(UNCHANGED_CALL),
+        Err(_) => UNCHANGED_CALL,
+    }
 }
 
 impl Files {
     /// For a process that is stopped after `execve`: whether its program and its loader may run.
     pub fn may_run(&self, process: Pid) -> bool {
+        if !self.coverage.scope.execs {
+            return true;
+        }
         let id = process.as_raw_pid().cast_unsigned();
         let judged = self.decide(id, None, |decider| {
             let program = fs::openat(processes()?, format!("{id}/exe"), HANDLE, fs::Mode::empty())?;
@@ -99,13 +118,15 @@ impl Files {
             let mut mapped: Vec<_> =
                 maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
             mapped.dedup();
-            let others = mapped
-                .into_iter()
-                .map(|path| Found { path: path.trim_end_matches(" (deleted)").into(), ..Found::default() });
+            let others = mapped.into_iter().map(|path| {
+                let real = Path::new(path.trim_end_matches(" (deleted)"));
+                let is_out_of_view = !path.starts_with("/memfd:") && self.is_out_of_view(real);
+                Found { path: self.shown(real.to_owned()), is_out_of_view, ..Found::default() }
+            });
             for found in
                 others.filter(|other| other.path != program.path).collect::<Vec<_>>().iter().chain([&program])
             {
-                if decider.is_hosts(&found.path) {
+                if found.is_out_of_view || decider.is_hosts(&found.path) {
                     decider.demand_none(found, Access::EXEC, &decider.denials(found, Access::EXEC)?)?;
                 }
             }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 
 use aee_history::Kind;
 use aee_layout::{Facts, facts};
-use rustix::fs::{self, Dir, FileType, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat};
 use rustix::io::Errno;
 
 use super::Files;
@@ -23,7 +23,7 @@ use crate::errno;
 /// Stands for a name that no rule spells out.
 pub const ANY_ENTRY: &str = "#";
 /// What procfs puts after the path of a file whose name has been removed.
-const DELETED: &[u8] = b" (deleted)";
+pub const DELETED: &[u8] = b" (deleted)";
 /// The most that is read of a file to judge it. Only git's index comes near.
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
 /// What to do with a path's last name.
@@ -63,6 +63,8 @@ pub struct Found {
     pub is_by_descriptor: bool,
     /// The name in `path` has been removed.
     pub is_deleted: bool,
+    /// The sandbox has another file, or none, at `path`.
+    pub is_out_of_view: bool,
     /// What is wrong with the last name. Only `find_for_renaming` returns such a one.
     pub error: Option<Errno>,
 }
@@ -148,11 +150,23 @@ impl Files {
         {
             return self.screened(found);
         }
-        walk(self, caller, (directory, text), last, how).and_then(|found| self.screened(found))
+        let shown = self.emulated.as_ref().and_then(|root| root.table.shown(text));
+        walk(self, caller, (directory, shown.as_deref().unwrap_or(text)), last, how)
+            .and_then(|found| self.screened(found))
     }
 
     /// The path from the root, if that is known from the text alone and has no `..` in it.
     pub(super) fn spelt_out(&self, caller: &Caller<'_>, directory: i32, text: &Path) -> Option<PathBuf> {
+        self.really_spelt_out(caller, directory, text).map(|path| self.shown(path))
+    }
+
+    /// The same as the kernel would take it, which without mounts may be another.
+    pub(super) fn really_spelt_out(
+        &self,
+        caller: &Caller<'_>,
+        directory: i32,
+        text: &Path,
+    ) -> Option<PathBuf> {
         let bytes = text.as_os_str().as_bytes();
         if bytes.is_empty()
             || bytes.split(|byte| *byte == b'/').any(|name| name == b"..")
@@ -192,14 +206,16 @@ impl Files {
     /// What is at a path of the broker's own choosing. It fails if there is a link before the last name.
     pub(super) fn find_plain(&self, path: &Path) -> Result<Found, Errno> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let directory = Arc::new(openat2(fs::CWD, parent, HANDLE, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
-        let (file, entry) = (look_up(&directory, name)?, Some(Entry { directory, name: name.to_owned() }));
+        let directory = Arc::new(self.open_path(parent, HANDLE)?);
+        let (file, entry) =
+            (self.look_up(&directory, path)?, Some(Entry { directory, name: name.to_owned() }));
         Ok(Found { path: path.to_owned(), file, entry, ..Found::default() })
     }
 
     pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: Found) -> Result<Found, Errno> {
-        let file = Handle::new(fd)?;
-        found.path = self.place_of(&file.fd)?;
+        let mut file = Handle::new(fd)?;
+        let real = self.real_place_of(&file.fd)?;
+        found.path = self.shown(real.clone());
         let is_a_live_directory = file.facts.kind.is_dir() && file.facts.names > 0;
         if let Some(former) =
             found.path.as_os_str().as_bytes().strip_suffix(DELETED).filter(|_| !is_a_live_directory)
@@ -211,10 +227,28 @@ impl Files {
             found.spellings.push(std::mem::replace(&mut found.path, former));
             found.is_deleted = true;
         }
+        // The user may have replaced a granted file, and its path then has " (deleted)" after it.
+        let is_pinned = self.emulated.as_ref().is_some_and(|root| root.is_pinned(&found.path));
+        found.is_out_of_view = self.is_hidden(&found.path);
+        if found.path.is_absolute() && self.is_out_of_view(&real) && !is_pinned {
+            match file.facts.kind {
+                FileType::Directory => file = Handle::new(self.open_path(&found.path, HANDLE)?)?,
+                _ => found.is_out_of_view = true,
+            }
+        }
         Ok(Found { file: Some(file), entry: None, is_by_descriptor: true, ..found })
     }
 
-    pub(super) fn place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
+    /// A directory of the caller's and its path. A host's that is out of view stands for the sandbox's of that name.
+    pub(super) fn enter(&self, directory: OwnedFd) -> Result<(OwnedFd, PathBuf), Errno> {
+        let real = self.real_place_of(&directory)?;
+        if self.is_out_of_view(&real) && facts(&directory, "")?.kind.is_dir() {
+            return Ok((self.open_path(&real, HANDLE)?, real));
+        }
+        Ok((directory, self.shown(real)))
+    }
+
+    fn real_place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
         let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
         loop {
             let here = above.as_ref().unwrap_or(file);
@@ -234,11 +268,31 @@ impl Files {
 
     /// Refuses what the kernel would open for the broker, and not for the caller.
     fn screened(&self, found: Found) -> Result<Found, Errno> {
+        if !found.is_by_descriptor && self.is_hidden(&found.path) {
+            return Err(Errno::NOENT);
+        }
         let is_foreign = |file: &Handle| !found.path.starts_with("/proc") && is_of_procfs(file);
         if is_the_brokers_own(&found.path) || found.file.as_ref().is_some_and(is_foreign) {
             return Err(Errno::ACCESS);
         }
         Ok(found)
+    }
+
+    /// `path` names an entry of `directory`.
+    pub(super) fn look_up(&self, directory: &OwnedFd, path: &Path) -> Result<Option<Handle>, Errno> {
+        let opened = match self.is_mount_point(path) {
+            true => self.open_path(path, HANDLE | OFlags::NOFOLLOW),
+            false => openat(
+                directory,
+                path.file_name().ok_or(Errno::INVAL)?,
+                HANDLE | OFlags::NOFOLLOW,
+                Mode::empty(),
+            ),
+        };
+        match opened {
+            Err(Errno::NOENT) => Ok(None),
+            opened => Handle::new(opened?).map(Some),
+        }
     }
 
     pub(super) fn reopen(&self, file: &Handle, flags: OFlags) -> Result<OwnedFd, Errno> {
@@ -269,13 +323,6 @@ impl Files {
             }
             _ => Err(Errno::ACCESS),
         }
-    }
-}
-
-pub fn look_up(directory: &OwnedFd, name: &OsStr) -> Result<Option<Handle>, Errno> {
-    match openat(directory, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()) {
-        Err(Errno::NOENT) => Ok(None),
-        opened => Handle::new(opened?).map(Some),
     }
 }
 

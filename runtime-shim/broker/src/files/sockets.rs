@@ -1,4 +1,4 @@
-//! Unix sockets that have a path: making one, and on older kernels connecting to one.
+//! Unix sockets that have a path: making one, and reaching one where Landlock does not govern that.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -8,7 +8,6 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 
 use aee_confine::Channel;
-use aee_layout::facts;
 use aee_plan::Access;
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -16,7 +15,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix};
 use rustix::process::fchdir;
 
 use super::decide::Stop;
-use super::resolve::Last;
+use super::resolve::{Found, Handle, Last};
 use super::{Outcome, Request, SUCCESS, UNCHANGED_CALL};
 use crate::caller::CURRENT_DIRECTORY;
 use crate::questions::{Denied, Forwarded};
@@ -27,8 +26,44 @@ const MAX_ADDRESS_BYTES: usize = 128;
 
 impl Request<'_> {
     fn address(&self) -> Result<Vec<u8>, Errno> {
-        let length = usize::try_from(self.caller.int(2)).ok().filter(|length| *length <= MAX_ADDRESS_BYTES);
-        self.caller.read(self.caller.word(1), length.ok_or(Errno::INVAL)?)
+        let caller = self.caller;
+        let [address, length] = match self.name {
+            "sendto" => [caller.word(4), caller.word(5)],
+            // Of several messages, only the first can go to a path in one call.
+            "sendmsg" | "sendmmsg" => caller.words(caller.word(1))?,
+            _ => [caller.word(1), caller.word(2)],
+        };
+        let length = usize::try_from(length as i32).ok().filter(|length| *length <= MAX_ADDRESS_BYTES);
+        caller.read(address, length.ok_or(Errno::INVAL)?)
+    }
+
+    /// The file at `text`, unless it is a socket of the host's that no rule names.
+    fn find_reachable(&self, text: &Path) -> Result<Handle, Stop> {
+        let (files, decider) = (self.files(), self.decider);
+        let names = files.keep_names_still();
+        let found = files.find(self.caller, CURRENT_DIRECTORY, text, Last::Follow)?;
+        drop(names);
+        let is_made_here = lock(&files.made).files.contains(&found.existing()?.facts.id);
+        let is_own = is_made_here || !(decider.is_hosts(&found.path) || found.is_out_of_view);
+        if !found.is(FileType::Socket) || is_own || files.setup.sockets.contains(&found.path) {
+            return Ok(found.file.ok_or(Errno::NOENT)?);
+        }
+        // Where it can write, a program takes the first to mean that its own server has gone, and starts another.
+        let errno =
+            if decider.is_granted(&found.path, Access::WRITE) { Errno::CONNREFUSED } else { Errno::ACCESS };
+        let denied = Denied { path: found.path.into(), access: Access::SOCKET, rule: None, why: None };
+        Err(Stop::Denied(errno, Box::new(denied)))
+    }
+
+    /// Whether `text` leads the kernel to the directory that holds `found`, as it does wherever there are mounts.
+    fn has_native_directory(&self, text: &Path, found: &Found) -> Result<bool, Errno> {
+        if self.files().emulated.is_none() {
+            return Ok(true);
+        }
+        let file = Some(Handle::new(found.named()?.directory.try_clone().map_err(errno)?)?);
+        let (start, above) =
+            (self.caller.descriptor(CURRENT_DIRECTORY)?, text.parent().unwrap_or(text).join("."));
+        Ok(self.files().leads_there_natively(start, &above, true, &Found { file, ..Found::default() }))
     }
 
     /// Without namespaces the supervisor has made each socket, and still has those that are not in use.
@@ -54,7 +89,7 @@ fn path_in(address: &[u8]) -> Option<&Path> {
 pub fn bind(request: &Request<'_>) -> Outcome {
     let (files, decider, address) = (request.files(), request.decider, request.address()?);
     let Some(text) = path_in(&address) else {
-        return if files.host.is_some() { request.forward() } else { UNCHANGED_CALL };
+        return if files.host.is_some() { request.forward(None) } else { UNCHANGED_CALL };
     };
     let (socket, _names) = (request.socket()?, files.take_all_names());
     let found = files.find(request.caller, CURRENT_DIRECTORY, text, Last::Entry([Errno::ADDRINUSE; 3]))?;
@@ -65,6 +100,7 @@ pub fn bind(request: &Request<'_>) -> Outcome {
     let entry = found.named()?;
     // A socket remembers its address as it was given. That is kept wherever it means the same to the broker.
     let is_portable = !files.has_chroots.load(Ordering::SeqCst)
+        && request.has_native_directory(text, &found)?
         && !found
             .spellings
             .iter()
@@ -78,8 +114,11 @@ pub fn bind(request: &Request<'_>) -> Outcome {
         fchdir(request.caller.descriptor(CURRENT_DIRECTORY)?)?;
     }
     let is_as_given = directory.is_some() || (is_portable && text.is_absolute());
+    let real =
+        files.emulated.as_ref().and_then(|root| SocketAddrUnix::new(root.table.real(&found.path)).ok());
     let bind = || match is_as_given {
         true => aee_sys::bind_as_given(socket.as_fd(), &address).map_err(errno),
+        false if let Some(real) = &real => net::bind(&socket, real),
         false => net::bind(
             &socket,
             &SocketAddrUnix::new(Path::new(&entry.directory.as_raw_fd().to_string()).join(&entry.name))?,
@@ -90,8 +129,20 @@ pub fn bind(request: &Request<'_>) -> Outcome {
         fchdir(&files.descriptors).unwrap_or_else(|_| aee_sys::exit(1));
     }
     bound??;
-    lock(&files.made).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
+    let Some(file) = files.look_up(&entry.directory, &found.path)? else { return SUCCESS };
+    lock(&files.made).files.insert(file.facts.id);
+    if let Some(host) = &files.host {
+        let bound = Forwarded::Bound { socket: rustix::fs::fstat(&socket)?.st_ino, name: text.into() };
+        host.send(&bound, &[file.fd.as_fd()]).map_err(errno)?;
+    }
     SUCCESS
+}
+
+/// Without namespaces the supervisor connects and sends, but only init knows where a path leads.
+pub fn forward_with_target(request: &Request<'_>) -> Outcome {
+    let address = request.address().unwrap_or_default();
+    let target = path_in(&address).map(|text| request.find_reachable(text)).transpose()?;
+    request.forward(target.as_ref().map(|file| file.fd.as_fd()))
 }
 
 /// Any `connect` could be made a Unix socket's by another thread, so the broker makes them all.
@@ -109,23 +160,7 @@ pub fn connect(request: &Request<'_>) -> Outcome {
     let Some(text) = path_in(&address).filter(|_| is_unix) else {
         return wait_for(&|| aee_sys::connect_as_given(socket.as_fd(), &address).map_err(errno));
     };
-    let names = files.keep_names_still();
-    let found = files.find(request.caller, CURRENT_DIRECTORY, text, Last::Follow)?;
-    drop(names);
-    let file = found.existing()?;
-    let is_own = !request.decider.is_hosts(&found.path) || lock(&files.made).files.contains(&file.facts.id);
-    if found.is(FileType::Socket) && !is_own && !files.setup.sockets.contains(&found.path) {
-        // Where it can write, a program takes the first to mean that its own server has gone, and starts another.
-        let errno = if request.decider.is_granted(&found.path, Access::WRITE) {
-            Errno::CONNREFUSED
-        } else {
-            Errno::ACCESS
-        };
-        return Err(Stop::Denied(
-            errno,
-            Box::new(Denied { path: found.path.into(), access: Access::SOCKET, rule: None, why: None }),
-        ));
-    }
+    let file = request.find_reachable(text)?;
     let _directory = files.current_directory.read().unwrap_or_else(PoisonError::into_inner);
     wait_for(&|| net::connect(&socket, &SocketAddrUnix::new(file.fd.as_raw_fd().to_string())?))
 }

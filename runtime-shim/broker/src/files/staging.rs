@@ -218,6 +218,9 @@ impl Decider<'_> {
         let has_same_mode =
             to.file.as_ref().is_some_and(|file| (file.facts.mode ^ source.facts.mode) & 0o100 == 0);
         if !(may_be_kept && (has_same_mode || !self.is_git()) && self.is_unchanged(to, &bytes)) {
+            if self.files.is_mount_point(&to.path) {
+                return Err(Errno::BUSY.into());
+            }
             self.before_writing(&to.path)?;
             self.act(&to.path, || put_copy(source, &bytes, (&entry.directory, &entry.name), flags))?;
             self.note_made(to, true);

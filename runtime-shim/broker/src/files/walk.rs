@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::Files;
 use super::procfs::{is_of_procfs, is_the_brokers_own, process_of};
-use super::resolve::{Entry, Found, Handle, Last, look_up};
+use super::resolve::{Entry, Found, Handle, Last};
 use crate::caller::{Caller, HANDLE, read_link};
 use crate::errno;
 
@@ -47,7 +47,7 @@ pub fn walk(
     last: Last,
     how: ResolveFlags,
 ) -> Result<Found, Errno> {
-    let place = |fd: OwnedFd| Ok::<_, Errno>(Place { path: files.place_of(&fd)?, fd: Arc::new(fd) });
+    let place = |fd: OwnedFd| files.enter(fd).map(|(fd, path)| Place { path, fd: Arc::new(fd) });
     let root = match () {
         () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
             place(caller.descriptor(directory)?)?
@@ -86,8 +86,14 @@ impl Walk<'_> {
         let leading: Vec<_> = leading.take_while(|name| *name != "..").collect();
         let (text, how) =
             (PathBuf::from_iter(&leading), ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV));
+        let (target, flags) = (self.here.path.join(&text), HANDLE | OFlags::DIRECTORY);
+        let open = || match self.files.crosses_mounts(&self.here.path, &target) {
+            true if self.how.contains(ResolveFlags::NO_XDEV) => Err(Errno::XDEV),
+            true => self.files.open_path(&target, flags),
+            false => openat2(&self.here.fd, &text, flags, Mode::empty(), how),
+        };
         if !leading.is_empty()
-            && let Ok(fd) = openat2(&self.here.fd, &text, HANDLE | OFlags::DIRECTORY, Mode::empty(), how)
+            && let Ok(fd) = open()
         {
             self.here.path.extend(self.waiting.drain(..leading.len()).filter(|name| name != "."));
             self.here.fd = Arc::new(fd);
@@ -126,7 +132,7 @@ impl Walk<'_> {
                 Last::Keep => self.found.wants_directory,
                 Last::Entry(_) => false,
             };
-            let file = match look_up(&self.here.fd, &name) {
+            let file = match self.files.look_up(&self.here.fd, &self.here.path.join(&name)) {
                 Err(errno @ Errno::NAMETOOLONG) if is_last => {
                     self.found.error = Some(errno);
                     None
@@ -179,7 +185,12 @@ impl Walk<'_> {
         }
         let fd = openat(&self.here.fd, if stays { "." } else { ".." }, HANDLE, Mode::empty())?;
         if !stays {
-            self.move_to(Place { path: self.files.place_of(&fd)?, fd: Arc::new(fd) })?;
+            let (fd, path) =
+                match self.here.path.parent().filter(|_| self.files.is_mount_point(&self.here.path)) {
+                    Some(above) => (self.files.open_path(above, HANDLE)?, above.to_owned()),
+                    None => self.files.enter(fd)?,
+                };
+            self.move_to(Place { path, fd: Arc::new(fd) })?;
             if self.waiting.front().is_some_and(|next| next != "..") {
                 self.jump();
             }
@@ -196,6 +207,7 @@ impl Walk<'_> {
         let path = self.here.path.join(name);
         if process_of(&path).is_some() && is_of_procfs(link) {
             return match () {
+                () if self.files.is_hidden(&path) => Err(Errno::NOENT),
                 () if is_the_brokers_own(&path) => Err(Errno::ACCESS),
                 () if self.how.contains(ResolveFlags::NO_MAGICLINKS) => Err(Errno::LOOP),
                 () if self
@@ -207,12 +219,7 @@ impl Walk<'_> {
                 () => openat(&self.here.fd, name, HANDLE, Mode::empty()).map(Some),
             };
         }
-        let process = || self.caller.status("Tgid:", 10);
-        let target = match path.to_str() {
-            Some("/proc/self") => process()?.to_string().into(),
-            Some("/proc/thread-self") => format!("{}/task/{}", process()?, self.caller.call.thread).into(),
-            _ => read_link(&link.fd, "")?,
-        };
+        let target = self.caller.own_process_link(&path).unwrap_or_else(|| read_link(&link.fd, ""))?;
         if !self.waiting.iter().any(|name| name == "..") {
             self.found.spellings.push(
                 self.waiting.iter().filter(|name| *name != ".").fold(path, |path, name| path.join(name)),

@@ -1,54 +1,38 @@
-//! Stands in for namespaces, in the supervisor: sockets, other processes, /dev/shm and terminals.
+//! Stands in for namespaces, in the supervisor: sockets, and the calls that name another process.
 //!
 //! Init receives each call and passes these on. They are answered from here, on a copy of its listener.
 
 pub mod network;
 mod processes;
-mod shared_memory;
-pub mod stand_ins;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_quota::SharedFiles;
+use aee_quota::UnlinkedFiles;
 use aee_sys::Notifications;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, getrlimit};
 use syscalls::Sysno;
 
-use self::network::Network;
 pub use self::network::Routes;
+use self::network::{Network, SocketFile};
 use self::processes::Processes;
-use self::shared_memory::SharedMemory;
-use self::stand_ins::StandIns;
 use crate::caller::Caller;
 use crate::questions::Forwarded;
-use crate::{Reply, drop_capabilities};
+use crate::{Reply, drop_capabilities, lock};
 
 /// How long the supervisor waits for the sandbox's last datagrams to be passed on.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
-/// Whether the sandbox may change the file at a path that has no link in it.
-pub type Writable = Arc<dyn Fn(&Path) -> bool + Send + Sync>;
-
 pub struct HostBroker {
     /// Brings the calls from init.
     pub forwarded: Channel,
-    pub writable: Writable,
     pub routes: Arc<Routes>,
-    /// The host's sockets that may be connected to.
-    pub sockets: Vec<PathBuf>,
-    /// The files that stand for those of /dev/shm, if the sandbox has one of its own.
-    pub shared_memory: Option<SharedFiles>,
-    /// The sandbox may have terminals of its own.
-    pub terminals: bool,
-    /// Hears the path of each socket of the host's that was refused.
-    pub refused: Box<dyn Fn(&Path) + Send>,
+    pub unlinked: UnlinkedFiles,
 }
 
 pub struct Serving(mpsc::Receiver<()>);
@@ -65,11 +49,8 @@ impl HostBroker {
     pub fn start(self, listener: OwnedFd, init: Pid) -> io::Result<Serving> {
         let (listener, (alive, ended)) = (Arc::new(Notifications(listener)), mpsc::channel());
         let mut server = Server {
-            network: Network::new(self.routes, &self.sockets, self.writable, self.refused, init)?,
-            stand_ins: StandIns {
-                shared_memory: self.shared_memory.map(SharedMemory),
-                terminals: self.terminals,
-            },
+            network: Network::new(self.routes, init)?,
+            unlinked: self.unlinked,
             processes: Processes::new(init),
             forwarded: self.forwarded,
         };
@@ -85,7 +66,7 @@ impl HostBroker {
 struct Server {
     forwarded: Channel,
     network: Network,
-    stand_ins: StandIns,
+    unlinked: UnlinkedFiles,
     processes: Processes,
 }
 
@@ -107,24 +88,44 @@ impl Server {
             if (calls | users).contains(PollFlags::HUP) {
                 return Ok(());
             }
-            match calls.contains(PollFlags::IN).then(|| self.forwarded.receive().ok()).flatten() {
-                Some((Forwarded::Call(call), _)) => {
-                    let caller = Caller::new(listener, call);
-                    caller.answer(self.reply(&caller));
-                }
-                Some((Forwarded::SocketOf(call), mut descriptors)) => {
-                    let socket = self.network.unbound_unix_socket(&Caller::new(listener, call));
-                    let socket = socket.as_ref().map(|socket| socket.as_fd());
-                    let _ = descriptors.pop().map(|back| Channel::from(back).send(&(), socket.as_slice()));
-                }
-                None => {}
+            if let Some((message, mut descriptors)) =
+                calls.contains(PollFlags::IN).then(|| self.forwarded.receive().ok()).flatten()
+            {
+                self.take(message, descriptors.pop(), listener);
             }
         }
     }
 
-    fn reply(&mut self, caller: &Caller<'_>) -> Reply {
+    fn take(&mut self, message: Forwarded, descriptor: Option<OwnedFd>, listener: &Arc<Notifications>) {
+        match (message, descriptor) {
+            (Forwarded::Call(call), file) => {
+                let caller = Caller::new(listener, call);
+                caller
+                    .answer(file.map(SocketFile::new).transpose().and_then(|file| self.reply(&caller, file)));
+            }
+            (Forwarded::SocketOf(call), Some(back)) => {
+                let socket = self.network.unbound_unix_socket(&Caller::new(listener, call));
+                let _ =
+                    Channel::from(back).send(&(), socket.as_ref().map(|socket| socket.as_fd()).as_slice());
+            }
+            (Forwarded::Bound { socket, name }, Some(file)) => {
+                let _ = SocketFile::new(file).map(|file| self.network.note_bound(socket, name.into(), file));
+            }
+            (Forwarded::Unlinked, Some(file)) => {
+                // Each takes one of the shim's descriptors, and most of those must stay free for the gateway.
+                let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
+                if let Some(files) = lock(&self.unlinked).as_mut().filter(|files| (files.len() as u64) < most)
+                {
+                    files.push(file.into());
+                }
+            }
+            (_, None) => {}
+        }
+    }
+
+    fn reply(&mut self, caller: &Caller<'_>, file: Option<SocketFile>) -> Reply {
         let name = Sysno::new(caller.call.number as usize).ok_or(Errno::NOSYS)?.name();
-        let reply = self.network.reply(name, caller).or_else(|| self.stand_ins.reply(name, caller));
-        reply.or_else(|| self.processes.reply(name, caller)).unwrap_or(Err(Errno::NOSYS))
+        let reply = self.network.reply(name, caller, file).or_else(|| self.processes.reply(name, caller));
+        reply.unwrap_or(Err(Errno::NOSYS))
     }
 }

@@ -1,6 +1,9 @@
 //! The broker's part in the sandbox's init: receives every call, and passes it to whoever decides it.
 
 mod pool;
+mod program_stack;
+mod redirections;
+mod restarts;
 mod tracer;
 
 use std::io;
@@ -17,10 +20,13 @@ use syscalls::Sysno;
 
 use self::pool::Pool;
 pub use self::pool::Worker;
-use self::tracer::{Traced, Tracer};
+pub use self::redirections::{Redirection, TemporaryLink};
+pub use self::tracer::Traced;
+use self::tracer::Tracer;
 use crate::caller::{self, Caller};
 use crate::files::{FileSetup, Files};
 use crate::filter::{Coverage, filter};
+use crate::host::network;
 use crate::questions::{Forwarded, Question, ask};
 use crate::{GO_ON, Reply};
 
@@ -73,13 +79,15 @@ impl aee_confine::Broker for Service {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let (supervisor, host) = (Arc::new(supervisor), host.map(Arc::new));
-        let tracer =
-            Tracer::new((coverage.has_files() || is_observed).then_some(command), coverage.scope.execs)?;
+        let stops_at_exec = coverage.scope.execs || coverage.without_namespaces;
+        let tracer = Tracer::new((coverage.has_files() || is_observed).then_some(command), stops_at_exec)?;
         let sees_exits =
             tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
         let channels = (Arc::clone(&supervisor), host.clone());
-        let files = coverage.has_files().then(|| Files::new(files, coverage, channels, sees_exits));
-        let (files, own_filter, traced) = (files.transpose()?, filter(coverage), Arc::clone(&tracer.shared));
+        let (own_filter, traced) = (filter(coverage), Arc::clone(&tracer.shared));
+        let files =
+            coverage.has_files().then(|| Files::new(files, coverage, channels, (&traced, sees_exits)));
+        let files = files.transpose()?;
         self.running = Some((
             Arc::new(Dispatcher { policy, own_filter, is_observed, supervisor, host, files, traced }),
             tracer,
@@ -90,6 +98,10 @@ impl aee_confine::Broker for Service {
     fn listen(&mut self, listener: OwnedFd, starts_now: bool) -> io::Result<()> {
         let (dispatcher, _) = self.running.as_ref().ok_or(Errno::SRCH)?;
         let (own, listener) = (Arc::clone(dispatcher), Arc::new(Notifications(listener)));
+        if dispatcher.host.is_some() {
+            // Most calls here are short and get no descriptor, and those it speeds up.
+            listener.enable_sync_wakeup();
+        }
         let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
         let pool =
             self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.bell), Box::new(serve)));
@@ -103,7 +115,7 @@ impl aee_confine::Broker for Service {
     fn pump(&mut self, is_ready: bool) -> io::Result<()> {
         let Some(((_, tracer), pool)) = self.running.as_mut().zip(self.pool.as_mut()) else { return Ok(()) };
         pool.pump(is_ready)?;
-        tracer.make_way(pool.listener());
+        tracer.serve_workers(pool.listener());
         Ok(())
     }
 
@@ -115,6 +127,13 @@ impl aee_confine::Broker for Service {
     fn hold_still(&mut self, is_held: bool) {
         self.running.iter_mut().for_each(|(_, tracer)| tracer.hold_still(is_held));
     }
+
+    fn finish(&mut self) {
+        let files = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref());
+        if let Some(root) = files.and_then(|files| files.emulated.as_ref()) {
+            root.ipc.remove_all();
+        }
+    }
 }
 
 impl Dispatcher {
@@ -124,6 +143,10 @@ impl Dispatcher {
 
     fn reply(&self, caller: &Caller<'_>, worker: &Worker) -> Reply {
         let call @ Call { number, arguments, .. } = caller.call;
+        let name = Sysno::new(number as usize).map_or("", |known| known.name());
+        if self.host.is_some() && self.traced.has_redirected(&call) {
+            return GO_ON;
+        }
         if self.is_observed || Self::verdict(&self.policy, number, arguments) != Some(Instruction::ALLOW) {
             let procfs = self.is_observed.then(caller::processes).transpose()?;
             if !ask(&self.supervisor, &Question::Call(call), &[], procfs).unwrap_or(false) {
@@ -138,20 +161,23 @@ impl Dispatcher {
                 _ => return Err(Errno::NOSYS),
             }
         }
-        match Sysno::new(number as usize).ok_or(Errno::NOSYS)?.name() {
+        match name {
             "ptrace" => self.traced.make_way_for(caller),
             "landlock_restrict_self" if !self.traced.is_tracing(call.thread) => Err(Errno::OPNOTSUPP),
+            name if let Some(reply) = network::without_forwarding(name, caller) => reply,
             name if let Some(reply) =
                 self.files.as_ref().and_then(|files| files.reply(name, caller, worker)) =>
             {
                 reply
             }
-            _ => forward(self.host.as_deref(), call),
+            _ => forward(self.host.as_deref(), call, None),
         }
     }
 }
 
 /// Leaves the call to the part of the broker that runs in the supervisor.
-pub fn forward(host: Option<&Channel>, call: Call) -> Reply {
-    host.and_then(|host| host.send(&Forwarded::Call(call), &[]).ok()).map(|()| None).ok_or(Errno::NOSYS)
+/// `socket` is the file that its address names, where that is a path which the caller may reach.
+pub fn forward(host: Option<&Channel>, call: Call, socket: Option<BorrowedFd<'_>>) -> Reply {
+    let sent = host.and_then(|host| host.send(&Forwarded::Call(call), socket.as_slice()).ok());
+    sent.map(|()| None).ok_or(Errno::NOSYS)
 }

@@ -1,8 +1,8 @@
 //! Traces the sandbox's threads, so that a signal never fails a brokered call with `EINTR`.
 //!
 //! The kernel gives up a call that the broker has not received yet when a signal arrives, and no flag of seccomp's
-//! prevents that. At the signal's delivery, the tracer has the call start again after the handler. It never stops at
-//! a system call. It also sees each program before its first instruction, and each thread before it runs.
+//! prevents that. At the signal's delivery, the tracer has the call start again after the handler. It also sees each program before
+//! its first instruction, and each thread before it runs. It stops a thread at a system call only to redirect that one.
 //!
 //! Where the host forbids tracing, the sandbox runs without it.
 
@@ -11,23 +11,17 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use aee_confine::Change;
-use aee_plan::Instruction;
-use aee_sys::{Answer, Call, InterruptedCall, Notifications, Resume, Tracee};
+use aee_sys::{Answer, Call, Notifications, Resume, SYSCALL_STOP, Tracee};
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, wait, waitid};
-use syscalls::Sysno;
 
 use super::Dispatcher;
+use super::redirections::{Redirection, UnderWay};
+use super::restarts::{RESTART_ALWAYS, after_a_signal};
 use crate::caller::Caller;
 use crate::{GO_ON, Reply, lock};
-
-/// What an interrupted call returns inside the kernel: start again if the handler asks for that, in any case, or if no handler runs.
-const RESTART_IF_ASKED: i64 = -512;
-const RESTART_ALWAYS: i64 = -513;
-const RESTART_IF_UNHANDLED: i64 = -514;
-const INTERRUPTED: i64 = -4;
 
 /// The `PTRACE_EVENT_*` numbers. A stop with none is for a signal.
 const FORKED: std::ops::RangeInclusive<i32> = 1..=3;
@@ -46,6 +40,9 @@ pub struct Traced {
     threads: Mutex<HashSet<Tracee>>,
     /// The threads that a debugger wants, each with its call.
     wanted: Mutex<Vec<(Tracee, Call)>>,
+    /// The calls that wait for the tracer to take them up, and those that it has.
+    to_redirect: Mutex<Vec<UnderWay>>,
+    redirected: Mutex<HashMap<Tracee, UnderWay>>,
 }
 
 pub struct Tracer {
@@ -69,6 +66,21 @@ impl Traced {
         tracee(thread).is_some_and(|thread| lock(&self.threads).contains(&thread))
     }
 
+    pub fn redirect(&self, call: Call, redirection: Redirection) -> Reply {
+        lock(&self.to_redirect).push(UnderWay { call, redirection, has_started: false });
+        self.ring()
+    }
+
+    /// Whether the call has its real path, so that it may go on.
+    pub fn has_redirected(&self, call: &Call) -> bool {
+        let is_this = |under_way: &UnderWay| under_way.has_started && under_way.call.number == call.number;
+        tracee(call.thread).is_some_and(|thread| lock(&self.redirected).get(&thread).is_some_and(is_this))
+    }
+
+    fn ring(&self) -> Reply {
+        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).map(|_| None)
+    }
+
     /// A thread has one tracer, so ours lets go of the one that a debugger asks for.
     pub fn make_way_for(&self, caller: &Caller<'_>) -> Reply {
         let wanted = match caller.word(0) {
@@ -78,7 +90,7 @@ impl Traced {
         };
         let Some(thread) = tracee(wanted).filter(|_| self.is_tracing(wanted)) else { return GO_ON };
         lock(&self.wanted).push((thread, caller.call));
-        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).map(|_| None)
+        self.ring()
     }
 }
 
@@ -91,21 +103,34 @@ impl Tracer {
             bell,
             threads: Mutex::new(threads.into_iter().collect()),
             wanted: Mutex::default(),
+            to_redirect: Mutex::default(),
+            redirected: Mutex::default(),
         });
         let (leaving, early, held, suspended) = Default::default();
         Ok(Self { shared, leaving, early, held, suspended })
     }
 
-    pub fn make_way(&mut self, listener: &Notifications) {
+    /// Takes up what the workers have asked for.
+    pub fn serve_workers(&mut self, listener: &Notifications) {
+        for under_way in std::mem::take(&mut *lock(&self.shared.to_redirect)) {
+            let call = under_way.call;
+            match tracee(call.thread)
+                .filter(|thread| listener.is_waiting(&call) && thread.interrupt().is_ok())
+            {
+                Some(thread) => {
+                    lock(&self.shared.redirected).insert(thread, under_way);
+                    start_again(listener, &call);
+                }
+                None => drop(listener.answer(&call, Answer::Fail(Errno::ACCESS))),
+            }
+        }
         for (thread, call) in std::mem::take(&mut *lock(&self.shared.wanted)) {
             if thread.interrupt().is_err() {
                 lock(&self.shared.threads).remove(&thread);
                 let _ = listener.answer(&call, Answer::GoOn);
             } else if Some(thread) == tracee(call.thread) {
-                // It cannot stop while it waits in this call, so it makes the call again afterwards.
                 self.leaving.entry(thread).or_default();
-                let _ =
-                    listener.answer(&call, Answer::Fail(Errno::from_raw_os_error(-RESTART_ALWAYS as i32)));
+                start_again(listener, &call);
             } else {
                 self.leaving.entry(thread).or_default().push(call);
             }
@@ -147,8 +172,15 @@ impl Tracer {
             [Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU].map(Signal::as_raw).contains(&signal);
         let how = match event {
             0 if !is_known => return Some(Change::Stopped(pid)),
+            0 if signal == SYSCALL_STOP => {
+                let mut redirected = lock(&self.shared.redirected);
+                if redirected.get_mut(&thread).map(|under_way| under_way.advance(thread)) != Some(Ok(true)) {
+                    redirected.remove(&thread);
+                }
+                Resume::Run(0)
+            }
             0 => {
-                let _ = thread.rewrite_result(|call| after_a_signal(broker, call));
+                let _ = thread.rewrite_result(|call| after_a_signal(broker, thread, call));
                 Resume::Run(signal)
             }
             STOPPED if is_job_control => Resume::Listen,
@@ -191,11 +223,15 @@ impl Tracer {
 
     /// The broker can only look at `execve` and let it go on, so what was really started is judged here.
     fn executed(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
-        if let Some(former) = thread.other_thread().filter(|former| *former != thread) {
+        let former = thread.other_thread().unwrap_or(thread);
+        let under_way = lock(&self.shared.redirected).remove(&former);
+        lock(&self.shared.redirected).remove(&thread);
+        let is_whole = under_way.is_none_or(|under_way| under_way.finish_execution(thread).is_ok());
+        if former != thread {
             broker.files.iter().for_each(|files| files.domains.inherit(former.0, thread.0));
             self.forget(former, broker, listener);
         }
-        if !broker.files.as_ref().is_some_and(|files| files.may_run(thread.0)) {
+        if !is_whole || !broker.files.as_ref().is_some_and(|files| files.may_run(thread.0)) {
             let _ = kill_process(thread.0, Signal::KILL);
         }
     }
@@ -207,9 +243,15 @@ impl Tracer {
         broker: &Dispatcher,
         listener: Option<&Arc<Notifications>>,
     ) {
+        let how = match how {
+            Resume::Run(signal) if lock(&self.shared.redirected).contains_key(&thread) => {
+                Resume::RunToSyscall(signal)
+            }
+            how => how,
+        };
         match &mut self.held {
             Some(held) => held.push((thread, how)),
-            None if self.leaving.contains_key(&thread) => {
+            None if self.leaving.contains_key(&thread) && !matches!(how, Resume::RunToSyscall(_)) => {
                 let _ = thread.resume(Resume::Detach(if let Resume::Run(signal) = how { signal } else { 0 }));
                 self.forget(thread, broker, listener);
             }
@@ -219,6 +261,7 @@ impl Tracer {
 
     fn forget(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
         lock(&self.shared.threads).remove(&thread);
+        lock(&self.shared.redirected).remove(&thread);
         self.early.remove(&thread);
         self.suspended.remove(&thread);
         broker.files.iter().for_each(|files| files.forget(thread.0));
@@ -228,31 +271,7 @@ impl Tracer {
     }
 }
 
-/// The result that the call would have had with no broker and no tracer, if that is another.
-fn after_a_signal(
-    broker: &Dispatcher,
-    &InterruptedCall { number, arguments, result }: &InterruptedCall,
-) -> Option<i64> {
-    if ![RESTART_IF_ASKED, INTERRUPTED].contains(&result) {
-        return None;
-    }
-    let name = Sysno::new(number as usize)?.name();
-    let waits =
-        |program: &[Instruction], verdict| Dispatcher::verdict(program, number, arguments) == Some(verdict);
-    let is_brokered =
-        waits(&broker.own_filter, Instruction::NOTIFY) || waits(&broker.policy, Instruction::EPERM);
-    let may_block = name.starts_with("open") || matches!(name, "creat" | "connect");
-    let [_, _, third, fourth, ..] = arguments;
-    match (result, name) {
-        // These may have been let go on, and then have waited in the kernel.
-        _ if name.starts_with("recv") || name.starts_with("send") => None,
-        (RESTART_IF_ASKED, _) if is_brokered => Some(RESTART_ALWAYS),
-        // The broker gave up a wait for this signal, as the kernel would have.
-        (INTERRUPTED, _) if is_brokered && may_block => Some(RESTART_IF_ASKED),
-        // A traced thread is woken even by a signal that it ignores. A call with a timeout would start that afresh.
-        (INTERRUPTED, "epoll_wait" | "epoll_pwait") if (fourth as i32) < 0 => Some(RESTART_IF_UNHANDLED),
-        (INTERRUPTED, "rt_sigtimedwait") if third == 0 => Some(RESTART_IF_UNHANDLED),
-        (INTERRUPTED, "semop") => Some(RESTART_IF_UNHANDLED),
-        _ => None,
-    }
+/// The thread cannot stop while it waits in a call, so it makes the call again afterwards.
+fn start_again(listener: &Notifications, call: &Call) {
+    let _ = listener.answer(call, Answer::Fail(Errno::from_raw_os_error(-RESTART_ALWAYS as i32)));
 }

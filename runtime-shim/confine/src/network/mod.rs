@@ -146,13 +146,3 @@ pub(crate) fn serve_socket(channel: &Channel) -> io::Result<()> {
         socket.as_ref().map(AsFd::as_fd).filter(|socket| aee_sys::mark_socket(*socket, INWARD).is_ok());
     channel.send(&(), socket.as_slice())
 }
-
-/// The low half of the inode number of the file that a Unix socket is bound to. `socket` is the socket's own inode.
-pub fn bound_inode(socket: u32) -> io::Result<u32> {
-    let (by_family, unix, show_file, file) = (20, 1, 2, 1);
-    let fields = [unix, u32::MAX, socket, show_file, u32::MAX, u32::MAX].map(u32::to_le_bytes).concat();
-    let diagnostics = netlink::open(Some(rustix::net::netlink::SOCK_DIAG))?;
-    let answer = netlink::exchange(diagnostics, &message(by_family, 0, &[&fields]))?;
-    let inode = answer.get(16..).and_then(|attributes| netlink::find(attributes, file)?.first_chunk());
-    inode.copied().map(u32::from_ne_bytes).ok_or_else(|| io::ErrorKind::NotFound.into())
-}

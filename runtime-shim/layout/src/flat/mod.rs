@@ -1,170 +1,197 @@
-//! The same rules for a sandbox without mounts, where Landlock is all that there is.
+//! Carries out the mount steps for a sandbox that cannot mount.
 //!
-//! Landlock's rights only add up on the way down. So a read-only grant with a private directory or one of
-//! aee's stores in it is given entry by entry, around that. The broker narrows the rest.
+//! Each of the sandbox's own directories becomes one in a scratch directory, with an empty entry wherever a mount
+//! would cover one. The broker then resolves every path through the `MountTable`, so the sandbox sees the same tree as
+//! in namespaces. Landlock grants the real files, and so bounds what the command and the broker can open.
 
 mod scratch;
+mod table;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::fs::{File, Permissions};
 use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
-use aee_plan::{Access, Effect, FileRule, Files, Origin};
+use aee_plan::Access;
 use rustix::fs::FileType;
 
-pub use self::scratch::Scratch;
+use self::scratch::Scratch;
+pub use self::table::{Mount, MountTable};
 use crate::View;
 use crate::links::{kind_of, resolve};
 use crate::rules::{Region, Regions};
-use crate::system::NAME_FILES;
-use crate::tree::Rights;
+use crate::state::create;
 
+#[derive(Default)]
 pub struct Flattened {
-    pub grants: Vec<(PathBuf, Access)>,
-    pub listed: Vec<PathBuf>,
-    /// The host's sockets that may be connected to.
-    pub sockets: Vec<PathBuf>,
-    /// The sandbox may have terminals of its own.
-    pub terminals: bool,
-    pub scratch: Scratch,
+    pub table: MountTable,
     pub regions: Regions,
-    pub unheld: Vec<Unheld>,
+    /// The Landlock rights of the command, by real path.
+    pub grants: Vec<(PathBuf, Access)>,
+    /// Those that only the broker has, since it shows no more than the sandbox's own part of each.
+    pub broker_grants: Vec<(PathBuf, Access)>,
+    /// Each path at which Landlock grants a host's file that the sandbox must not see, with those rights.
+    pub covered: Vec<(PathBuf, Access)>,
+    /// Where the broker makes the links that lead the kernel to a program.
+    pub links: PathBuf,
+    /// The first is for everything but /dev/shm, which has one in memory where the host allows.
+    scratch: Vec<Scratch>,
 }
 
-pub struct Unheld {
-    pub origin: Origin,
-    pub path: PathBuf,
-    pub gap: Gap,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gap {
-    /// It lies in a grant that Landlock cannot leave it out of.
-    InGrant,
-    /// A `private` or `cache` that no variable can stand for.
-    Misplaced,
-    /// Root could change the machine's settings through it.
-    MachineSettings,
-}
-
-/// `environment` gains the variables that name the private directories and the shim's own files.
-pub fn flatten(
-    files: &Files,
-    view: &View,
-    steps: &[Step],
-    environment: &mut BTreeMap<OsString, OsString>,
-) -> io::Result<Flattened> {
-    let mut wanted = view.granted.clone();
-    NAME_FILES.iter().for_each(|path| wanted.set(&resolve(path.as_ref()).path, Access::NONE));
-    let terminals = steps.iter().find(|step| step.what == What::Terminals);
-    if let Some(step) = terminals {
-        wanted.set(&step.path, Access::NONE);
-        wanted.set(&resolve("/dev/ptmx".as_ref()).path, step.grant);
+/// Without a broker nothing stands at the sandbox's paths, so links in its own directories lead to what would.
+pub fn flatten(view: &View, steps: &[Step], has_broker: bool) -> io::Result<Flattened> {
+    let mut builder = Builder { view, has_broker, built: Flattened::default(), frames: Vec::new() };
+    let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
+    let outside_grants = places.find_map(|place| builder.scratch_in(&place));
+    // No sandbox sees aee's own caches.
+    let in_store = || create(&view.caches).and_then(|()| Scratch::new(&view.caches.canonicalize()?));
+    builder.built.scratch.push(outside_grants.map_or_else(in_store, Ok)?);
+    builder.built.regions = Regions::of_mounts(steps, &view.granted);
+    builder.built.links = builder.new_directory()?;
+    builder.built.broker_grants.push((builder.built.links.clone(), Access::READ | Access::WRITE));
+    for step in steps {
+        builder.apply(step)?;
     }
-    let stores = view.stores.iter().map(PathBuf::as_path);
-    let mut splitter =
-        Splitter { wanted: &wanted, stores: stores.collect(), grants: Vec::new(), listed: Vec::new() };
-    splitter.visit(Path::new("/"), Access::NONE);
-    let Splitter { mut grants, listed, .. } = splitter;
-    let mut given = Rights::default();
-    grants.iter().for_each(|(path, access)| given.set(path, *access));
-    let surplus = |path: &Path| given.at(path) - view.granted.at(path);
+    for (frame, mode) in builder.frames.iter().rev() {
+        std::fs::set_permissions(frame, Permissions::from_mode(*mode))?;
+    }
+    Ok(builder.built)
+}
 
-    let mut unheld = Vec::new();
-    let mut lacks = |origin: &Origin, path: &Path, gap| {
-        unheld.push(Unheld { origin: origin.clone(), path: path.to_owned(), gap })
-    };
-    let mut allows =
-        files.rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.access.has(Access::WRITE));
-    let is_root = rustix::process::geteuid().is_root();
-    for (path, gap, is_open) in [
-        ("/dev", Gap::InGrant, surplus("/dev".as_ref()) != Access::NONE),
-        ("/proc", Gap::MachineSettings, is_root && given.at("/proc".as_ref()).has(Access::WRITE)),
-    ] {
-        let covers = |rule: &&FileRule| {
-            rule.paths
-                .iter()
-                .flat_map(|named| view.places.literal(named, Effect::Allow))
-                .any(|top| Path::new(path).starts_with(top))
+impl Flattened {
+    pub fn scratch_directories(&self) -> impl Iterator<Item = &Path> {
+        self.scratch.iter().map(|scratch| scratch.path.as_path())
+    }
+}
+
+struct Builder<'a> {
+    view: &'a View,
+    has_broker: bool,
+    built: Flattened,
+    /// The directories whose modes are set last, when they have been filled.
+    frames: Vec<(PathBuf, u32)>,
+}
+
+impl Builder<'_> {
+    /// Within a grant, the command's `git clean` would take it, and its `git add` the files in it.
+    fn scratch_in(&self, place: &Path) -> Option<Scratch> {
+        let place = place.canonicalize().ok().filter(|place| self.landlock_rights(place) == Access::NONE)?;
+        Scratch::new(&place).ok()
+    }
+
+    /// What the grants at and above `real` add up to. Landlock knows nothing of what covers a part of one.
+    fn landlock_rights(&self, real: &Path) -> Access {
+        real.ancestors().fold(Access::NONE, |all, above| all | self.view.granted.at(above)) & Access::FILE
+    }
+
+    fn unused_path(&mut self) -> io::Result<PathBuf> {
+        Ok(self.built.scratch.first_mut().ok_or(io::ErrorKind::NotFound)?.unused_path())
+    }
+
+    fn new_directory(&mut self) -> io::Result<PathBuf> {
+        self.unused_path().and_then(|path| make_directory(&path).map(|()| path))
+    }
+
+    fn apply(&mut self, step: &Step) -> io::Result<()> {
+        let Step { path, what, grant, .. } = step;
+        let (source, access) = match what {
+            What::Unchanged => return Ok(self.built.grants.push((path.clone(), *grant))),
+            What::Directory if step.create => return self.with_parents(path, make_directory),
+            What::Link(target) if step.create => return self.with_parents(path, |at| symlink(target, at)),
+            What::Directory | What::Link(_) => return Ok(()),
+            What::Elsewhere(source) => return Ok(self.show_cgroup(source)),
+            What::Host { .. } if kind_of(path).is_none() => return Ok(()),
+            What::Host { .. } | What::Processes { .. } | What::Terminals => (path.clone(), *grant),
+            What::Own { kept_at: Some(kept), .. } => (kept.clone(), *grant),
+            What::Own { kept_at: None, .. } => (self.private_directory(path)?, *grant),
+            What::Frame { listable } => (self.frame(if *listable { 0o755 } else { 0o111 })?, Access::READ),
+            What::Mask if path.is_dir() => (self.frame(0)?, Access::READ),
+            What::Mask => (self.file(&[], 0)?, Access::READ),
+            What::File(bytes) => (self.file(bytes, 0o644)?, Access::READ),
         };
-        if is_open {
-            let rule = allows.clone().find(covers).or_else(|| allows.next_back());
-            rule.into_iter().for_each(|rule| lacks(&rule.origin, path.as_ref(), gap));
+        let is_brokers =
+            matches!(what, What::Terminals) || (matches!(what, What::Processes { .. }) && self.has_broker);
+        let grants = if is_brokers { &mut self.built.broker_grants } else { &mut self.built.grants };
+        grants.push((source.clone(), access));
+        self.note_covered(step);
+        self.mount(Mount { path: path.clone(), source, access }, step.create)?;
+        if *what == What::Terminals {
+            // The host's own /dev/pts/ptmx is usually closed to everyone.
+            let source = resolve("/dev/ptmx".as_ref()).path;
+            self.built.broker_grants.push((source.clone(), access));
+            self.built.table.add(Mount { path: path.join("ptmx"), source, access });
+        }
+        Ok(())
+    }
+
+    fn note_covered(&mut self, Step { path, what, .. }: &Step) {
+        let above = path.parent().map_or(Access::NONE, |above| self.landlock_rights(above));
+        let surplus = match what {
+            What::Host { .. } => above - self.view.granted.at(path),
+            // What a supplied file stands in for is no secret, and a socket cannot be opened.
+            What::File(_) => Access::NONE,
+            What::Mask if kind_of(path) == Some(FileType::Socket) => Access::NONE,
+            _ => above,
+        };
+        if surplus != Access::NONE {
+            self.built.covered.push((path.clone(), surplus));
         }
     }
 
-    let scratch = Scratch::furnish(steps, view, environment)?;
-    for directory in &files.directories {
-        for path in view.places.literal(&directory.path, Effect::Allow).iter().map(|path| resolve(path).path)
-        {
-            if surplus(&path) != Access::NONE {
-                lacks(&directory.origin, &path, Gap::InGrant);
-            } else if scratch.misplaced.contains(&path) {
-                lacks(&directory.origin, &path, Gap::Misplaced);
-            }
+    fn mount(&mut self, mount: Mount, needs_entry: bool) -> io::Result<()> {
+        if needs_entry && mount.path.parent().is_some() {
+            self.with_parents(&mount.path, |at| match () {
+                () if !self.has_broker => symlink(&mount.source, at),
+                () if mount.source.is_dir() => make_directory(at),
+                () => File::create_new(at).map(drop),
+            })?;
+        }
+        self.built.table.add(mount);
+        Ok(())
+    }
+
+    /// Makes the entry for `path` in the directory of ours that holds it.
+    fn with_parents(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let real = self.built.table.real(path);
+        // A cache has its entries already, and may hold links that a sandbox left.
+        if !self.built.scratch_directories().any(|scratch| real.starts_with(scratch)) {
+            return Ok(());
+        }
+        std::fs::create_dir_all(real.parent().unwrap_or(&real))?;
+        make(&real)
+    }
+
+    fn private_directory(&mut self, path: &Path) -> io::Result<PathBuf> {
+        let in_memory = (path == Path::new("/dev/shm")).then(|| self.scratch_in(path)).flatten();
+        let Some(mut scratch) = in_memory else { return self.new_directory() };
+        let directory = scratch.unused_path();
+        self.built.scratch.push(scratch);
+        make_directory(&directory).map(|()| directory)
+    }
+
+    fn frame(&mut self, mode: u32) -> io::Result<PathBuf> {
+        self.new_directory().inspect(|path| self.frames.push((path.clone(), mode)))
+    }
+
+    fn file(&mut self, bytes: &[u8], mode: u32) -> io::Result<PathBuf> {
+        let path = self.unused_path()?;
+        std::fs::write(&path, bytes)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(mode)).map(|()| path)
+    }
+
+    /// With no cgroup namespace, runtimes look for the sandbox's cgroup at its whole path.
+    fn show_cgroup(&mut self, source: &Path) {
+        let mount = Mount { path: source.to_owned(), source: source.to_owned(), access: Access::READ };
+        let has_room = self.built.table.holding(source).is_some_and(|above| !above.is_in_place());
+        if has_room && self.mount(mount, true).is_ok() {
+            self.built.grants.push((source.to_owned(), Access::READ));
+            self.built.regions.set(source, Region::Own);
         }
     }
-    let mut regions = Regions::default();
-    for path in &listed {
-        regions.set(path, Region::Host(given.at(path) | Access::READ));
-    }
-    for (path, access) in &grants {
-        regions.set(path, Region::Host(*access));
-    }
-    // Nothing in a store is granted unless a writable grant is above it.
-    for store in view.stores.iter().filter(|store| given.at(store) == Access::NONE) {
-        regions.set(store, Region::Outside);
-    }
-    for (path, _) in &scratch.grants {
-        regions.set(path, Region::Own);
-    }
-    grants.extend(scratch.grants.iter().cloned());
-    let sockets = view.sockets();
-    Ok(Flattened { grants, listed, sockets, terminals: terminals.is_some(), scratch, regions, unheld })
 }
 
-struct Splitter<'a> {
-    wanted: &'a Rights,
-    /// aee's own directories. Their names may show, so that the home that holds them can be listed.
-    stores: BTreeSet<&'a Path>,
-    grants: Vec<(PathBuf, Access)>,
-    listed: Vec<PathBuf>,
-}
-
-impl Splitter<'_> {
-    /// `above` is what the directories above have been given.
-    fn visit(&mut self, path: &Path, above: Access) {
-        let mut wanted = self.wanted.at(path) & Access::FILE;
-        let rights = self.wanted;
-        let below: Vec<_> = rights.below(path).collect();
-        if wanted == Access::NONE && below.is_empty() {
-            return;
-        }
-        // Entries come and go in /proc as they do in a writable directory.
-        let is_processes = path.as_os_str() == "/proc";
-        wanted = if is_processes { wanted - Access::EXEC } else { wanted };
-        let lacking = below.iter().fold(Access::NONE, |all, (_, access)| all | (wanted - *access));
-        let given = above | if wanted.has(Access::WRITE) || is_processes { wanted } else { wanted - lacking };
-        if given != above {
-            if matches!(kind_of(path), None | Some(FileType::Symlink | FileType::Socket)) {
-                return;
-            }
-            self.grants.push((path.to_owned(), given));
-        }
-        let mut entries: BTreeSet<_> = rights.ways_down(path).collect();
-        if !given.has(wanted) {
-            let hides_names = |(point, access): &&(PathBuf, Access)| {
-                !access.has(Access::READ)
-                    && !self.stores.contains(point.as_path())
-                    && kind_of(point).is_some_and(FileType::is_dir)
-            };
-            if !below.iter().any(hides_names) {
-                self.listed.push(path.to_owned());
-            }
-            entries.extend(std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
-        }
-        entries.iter().for_each(|entry| self.visit(entry, given));
-    }
+fn make_directory(path: &Path) -> io::Result<()> {
+    std::fs::create_dir(path)?;
+    std::fs::set_permissions(path, Permissions::from_mode(0o755))
 }

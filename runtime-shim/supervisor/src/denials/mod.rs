@@ -97,7 +97,15 @@ impl Denials {
         }
     }
 
-    pub fn socket(&self, path: &Path) {
+    pub fn untraced(&self, call: &str, path: &Path) {
+        let (call, path) = (aee_plan::printable(call), self.view.places.spell(path));
+        say(format!(
+            "{call} {path} failed: without namespaces the shim must trace a process to lead it there, and this one is \
+             under a debugger or the host forbids tracing; use a path in the workspace"
+        ));
+    }
+
+    fn socket(&self, path: &Path) {
         if !PROBED_SOCKETS.iter().any(|top| path.starts_with(top)) {
             self.by_the_kernel(path, Access::SOCKET, path);
         }

@@ -14,7 +14,6 @@ use aee_layout::{Controls, Places};
 use aee_lockfile::Lock;
 use aee_plan::{Effect, Pattern};
 
-pub use self::trust::java_store_among;
 use crate::{Error, Options};
 
 pub type Environment = BTreeMap<OsString, OsString>;

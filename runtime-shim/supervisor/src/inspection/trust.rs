@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use aee_confine::{Step, What};
 use aee_layout::Supplied;
 use base64::Engine;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY};
@@ -82,14 +81,6 @@ pub fn supply(
     environment.extend(VARIABLES.map(|(name, path)| (name.into(), path.into())));
     // A `cafile` in npm's settings shuts out every other root. The whole bundle there would slow each request.
     environment.extend(alone.then(|| ("npm_config_cafile".into(), EXTRA.into())));
-}
-
-/// The store that one of these steps would put in the place of Java's own.
-pub fn java_store_among(steps: &[Step]) -> Option<&[u8]> {
-    steps.iter().find_map(|step| match &step.what {
-        What::File(bytes) if bytes.starts_with(&JAVA_MAGIC.to_be_bytes()) => Some(bytes.as_slice()),
-        _ => None,
-    })
 }
 
 /// The regular files among these, each once and with no link in it.

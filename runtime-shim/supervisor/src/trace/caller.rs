@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
+use aee_layout::MountTable;
 use aee_sys::Call;
 use rustix::fs::{AtFlags, FileType, OFlags};
 
@@ -66,6 +67,9 @@ fn opening(flags: u64) -> (Need, bool) {
     (need, !flags.contains(OFlags::NOFOLLOW))
 }
 
+/// The sandbox's root directory, and what stands for its mounts where it has none.
+type Root<'a> = (&'a OwnedFd, Option<&'a MountTable>);
+
 pub struct Found {
     /// With no link in it.
     pub path: PathBuf,
@@ -75,7 +79,7 @@ pub struct Found {
 }
 
 /// Where the sandbox's own tree ends, the host's is followed. `None` for what /proc shows of a process.
-pub fn find(root: &OwnedFd, Named { path, follows, .. }: &Named) -> Option<Found> {
+pub fn find(root: Root<'_>, Named { path, follows, .. }: &Named) -> Option<Found> {
     let mut found = Found { path: "/".into(), links: Vec::new(), missing: 0 };
     let names = |path: &Path| Vec::from_iter(path.components().rev().map(|name| name.as_os_str().to_owned()));
     let mut waiting = names(path);
@@ -111,8 +115,9 @@ pub fn find(root: &OwnedFd, Named { path, follows, .. }: &Named) -> Option<Found
 
 impl Found {
     /// Counts the path if it is missing inside. Returns where it leads, if it is a link.
-    fn look(&mut self, root: &OwnedFd) -> Option<PathBuf> {
-        let inside = self.path.strip_prefix("/").ok()?;
+    fn look(&mut self, (root, table): Root<'_>) -> Option<PathBuf> {
+        let real = table.map(|table| table.real(&self.path));
+        let inside = real.as_ref().unwrap_or(&self.path).strip_prefix("/").ok()?;
         match (self.missing == 0)
             .then(|| rustix::fs::statat(root, inside, AtFlags::SYMLINK_NOFOLLOW).ok())
             .flatten()

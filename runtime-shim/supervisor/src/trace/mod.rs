@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_confine::{Step, What};
-use aee_layout::{NAME_FILES, Scratch, View, resolve};
+use aee_layout::{MountTable, View};
 use aee_plan::{Access, Architecture, Instruction};
 use aee_sys::Call;
 use rustix::fs::{Mode, OFlags};
@@ -46,17 +46,16 @@ pub struct Tracer {
     policy: Vec<Instruction>,
     /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
     mounts: HashMap<PathBuf, Option<Access>>,
-    /// The directory that `HOME` names, where that is not the real one's path.
-    fresh_home: Option<PathBuf>,
+    /// Where there are no namespaces.
+    table: Option<MountTable>,
     learner: Option<Arc<dyn Learner>>,
     root: Option<OwnedFd>,
 }
 
 impl Tracer {
-    /// `scratch` stands for the steps where there are no namespaces.
     pub fn new(
         options: &Options,
-        (steps, scratch): (&[Step], Option<&Scratch>),
+        (steps, table): (&[Step], Option<MountTable>),
         view: Arc<View>,
         denials: Arc<Denials>,
     ) -> Self {
@@ -69,29 +68,8 @@ impl Tracer {
         };
         Self {
             policy: options.plan.seccomp.program.clone(),
-            mounts: match scratch {
-                None => steps.iter().filter_map(own).collect(),
-                Some(scratch) => {
-                    let shared =
-                        scratch.has_shared_memory.then(|| ("/dev/shm".into(), Access::READ | Access::WRITE));
-                    let own = scratch
-                        .grants
-                        .iter()
-                        .cloned()
-                        .chain(shared)
-                        .map(|(path, access)| (path, Some(access | Access::READ)));
-                    own.chain(
-                        steps
-                            .iter()
-                            .filter(|step| matches!(step.what, What::Processes { .. } | What::Terminals))
-                            .map(|step| (step.path.clone(), Some(step.grant | Access::READ))),
-                    )
-                    // Kept from the sandbox on purpose, so no line would allow them.
-                    .chain(NAME_FILES.map(|path| (resolve(path.as_ref()).path, Some(Access::READ))))
-                    .collect()
-                }
-            },
-            fresh_home: scratch.and_then(|scratch| scratch.home.clone()),
+            mounts: steps.iter().filter_map(own).collect(),
+            table,
             learner: options.learner.clone(),
             root: None,
             view,
@@ -116,7 +94,8 @@ impl Tracer {
             .flatten()
             .filter_map(|path| caller::named(call, &thread, *path))
         {
-            let named = self.in_real_home(named);
+            let shown = self.table.as_ref().and_then(|table| table.shown(&named.path));
+            let named = Named { path: shown.unwrap_or(named.path), ..named };
             // The kernel opens a script's interpreter by itself.
             let script = self
                 .look_at(&named)
@@ -130,18 +109,9 @@ impl Tracer {
         true
     }
 
-    /// What is missing from a fresh home is missing because the real one's is not granted.
-    fn in_real_home(&self, named: Named) -> Named {
-        let rest = self.fresh_home.as_ref().and_then(|fresh| named.path.strip_prefix(fresh).ok());
-        match rest.filter(|_| !matches!(named.need, Need::Create | Need::Make) && !named.path.exists()) {
-            Some(rest) => Named { path: self.view.places.home.join(rest), ..named },
-            None => named,
-        }
-    }
-
     /// Returns the host's file, if the sandbox may use it so.
     fn look_at(&mut self, named: &Named) -> Option<PathBuf> {
-        let Found { path, links, missing } = caller::find(self.root.as_ref()?, named)?;
+        let Found { path, links, missing } = caller::find((self.root.as_ref()?, self.table.as_ref()), named)?;
         let (makes, on_host) =
             (matches!(named.need, Need::Create | Need::Make), path.symlink_metadata().ok());
         let own = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();

@@ -27,7 +27,10 @@ impl Address {
     pub fn read(caller: &Caller<'_>, at: u64, length: u64) -> Result<Self, Errno> {
         let length =
             Some(length as u32 as usize).filter(|length| *length <= MAX_BYTES).ok_or(Errno::INVAL)?;
-        let bytes = caller.read(at, length)?;
+        Self::parse(&caller.read(at, length)?)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, Errno> {
         let (family, rest) = bytes.split_first_chunk().ok_or(Errno::INVAL)?;
         let ip =
             |ip: IpAddr, port| Ok(Self::Ip(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(port))));
@@ -62,6 +65,17 @@ impl Address {
     pub fn target(&self, ipv6: bool) -> Result<SocketAddr, Errno> {
         self.ip(ipv6)
             .map(|to| if to.ip().is_unspecified() { (loopback(to.is_ipv6()), to.port()).into() } else { to })
+    }
+
+    /// As the name that the socket with this inode is bound to. An empty one asks for any that is free.
+    pub fn as_abstract_name(&self, inode: u64) -> Result<Self, Errno> {
+        match self {
+            Self::Abstract(name) if name.is_empty() => {
+                Ok(Self::Abstract(format!("\0{:05x}", inode & 0xf_ffff).into()))
+            }
+            Self::Abstract(_) => Ok(self.clone()),
+            _ => Err(Errno::INVAL),
+        }
     }
 
     /// Answers `getsockname` or `getpeername`.
@@ -104,6 +118,11 @@ pub fn any(ipv6: bool) -> IpAddr {
     if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
+/// The host's address that stands for one of the sandbox's own.
+pub fn on_the_host(address: IpAddr) -> IpAddr {
+    if address.is_loopback() || address.is_unspecified() { address } else { loopback(address.is_ipv6()) }
+}
+
 /// One of the addresses that the sandbox would have in a network of its own.
 pub fn is_inside(address: IpAddr) -> bool {
     address.is_loopback() || address.is_unspecified() || OWN_ADDRESSES.contains(&address)
@@ -128,7 +147,7 @@ impl Binding {
     }
 }
 
-/// Hands out the ports that are asked for as 0.
+/// Hands out the ports that are asked for as 0, where the kernel does not.
 #[derive(Default)]
 pub struct Ports(u16);
 

@@ -47,6 +47,19 @@ impl<T> Held<T> {
         self.sockets.iter().map(|(inode, (socket, _))| (*inode, socket))
     }
 
+    /// The socket that `rank` puts highest, of those that the sandbox still has open.
+    pub fn find_open<R: Ord>(&mut self, rank: impl Fn(&T) -> Option<R>) -> Option<u64> {
+        let best = |all: &HashMap<u64, (T, (u32, i32))>| {
+            all.iter().filter_map(|(inode, (socket, seen))| Some((rank(socket)?, *inode, *seen))).max()
+        };
+        let (_, inode, (thread, fd)) = best(&self.sockets)?;
+        if socket_at(thread, fd) == Ok(inode) {
+            return Some(inode);
+        }
+        self.sweep();
+        best(&self.sockets).map(|(_, inode, _)| inode)
+    }
+
     pub fn sweep(&mut self) {
         let moved =
             self.sockets.iter().filter(|(inode, (_, (thread, fd)))| socket_at(*thread, *fd) != Ok(**inode));

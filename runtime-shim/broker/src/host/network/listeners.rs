@@ -1,6 +1,6 @@
 //! The sandbox's own servers, which are all that it may connect to on this machine unless a rule says more.
 //!
-//! A port or an abstract name that it binds is only noted here. The socket really listens on one of
+//! A port or an abstract name that it asks for is only noted here. The socket really listens on one of
 //! the kernel's choosing, so it neither collides with the host's servers nor poses as one.
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,7 +8,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, sockopt};
 
-use super::address::{Address, Binding, loopback};
+use super::SocketFile;
+use super::address::{Address, Binding, in_family, on_the_host};
 use super::roll::Roll;
 use super::routes::port_of;
 use crate::errno;
@@ -19,17 +20,9 @@ const OWN_TTL: u8 = 255;
 pub struct Listeners(Roll<Listener>);
 
 enum Listener {
-    Port {
-        bound: Binding,
-        real: u16,
-        shared: bool,
-    },
-    Abstract {
-        name: Vec<u8>,
-        real: Vec<u8>,
-    },
-    /// With the low half of its file's inode number.
-    File(u32),
+    Port { bound: Binding, real: u16, shared: bool },
+    Abstract { name: Vec<u8>, real: Vec<u8> },
+    File { name: Address, file: (u64, u64) },
 }
 
 pub fn mark_as_own(socket: &OwnedFd, ipv6: bool) -> Result<(), Errno> {
@@ -52,11 +45,8 @@ impl Listeners {
     /// Where to connect for `address`.
     pub fn real(&mut self, address: &Address) -> Option<Address> {
         self.find(|listener| match (listener, address) {
-            // An accepted socket shows the real port.
-            (Listener::Port { bound, real, .. }, Address::Ip(target))
-                if bound.takes(*target) || target.port() == *real =>
-            {
-                Some(Address::Ip((loopback(target.is_ipv6()), *real).into()))
+            (Listener::Port { bound, real, .. }, Address::Ip(target)) if bound.takes(*target) => {
+                Some(Address::Ip((on_the_host(target.ip()), *real).into()))
             }
             (Listener::Abstract { name, real }, Address::Abstract(wanted)) if name == wanted => {
                 Some(Address::Abstract(real.clone()))
@@ -65,9 +55,12 @@ impl Listeners {
         })
     }
 
-    pub fn has_file(&mut self, inode: u64) -> bool {
-        self.find(|listener| matches!(listener, Listener::File(own) if *own == inode as u32).then_some(()))
-            .is_some()
+    /// The path that the server at this file has bound, as it spelt that.
+    pub fn name_of(&mut self, wanted: &SocketFile) -> Option<Address> {
+        self.find(|listener| match listener {
+            Listener::File { name, file } if *file == wanted.id => Some(name.clone()),
+            _ => None,
+        })
     }
 
     pub fn collides(&mut self, socket: &OwnedFd, wanted: Binding) -> bool {
@@ -82,20 +75,31 @@ impl Listeners {
         self.0.entries.contains_key(&inode)
     }
 
+    /// `reserved` is the real port that the broker has bound the socket to, or 0.
     pub fn listen_on_port(
         &mut self,
         (socket, inode): (&OwnedFd, u64),
-        ipv6: bool,
-        bound: Binding,
+        (bound, ipv6): (Binding, bool),
+        reserved: u16,
         backlog: i32,
     ) -> Result<(), Errno> {
         // A second thread can slip a real `bind` past the broker.
-        if port_of(socket)? != 0 || self.collides(socket, bound) {
+        if port_of(socket)? != reserved || self.collides(socket, bound) {
             return Err(Errno::ADDRINUSE);
         }
         aee_sys::demand_ttl(socket.as_fd(), ipv6, OWN_TTL).map_err(errno)?;
-        // Fails if that has happened since.
-        net::bind(socket, &std::net::SocketAddr::new(super::address::any(ipv6), 0))?;
+        if reserved == 0 {
+            // Servers that share a port share the real one too, so that the kernel spreads the load over them.
+            let shared = self.find(|listener| match listener {
+                Listener::Port { bound: own, real, .. } if *own == bound => Some(*real),
+                _ => None,
+            });
+            // It fails if a `bind` has slipped past since.
+            net::bind(
+                socket,
+                &in_family((on_the_host(bound.address.ip()), shared.unwrap_or(0)).into(), ipv6),
+            )?;
+        }
         net::listen(socket, backlog)?;
         let shared = sockopt::socket_reuseport(socket)?;
         self.0.add(socket, inode, Listener::Port { bound, real: port_of(socket)?, shared })
@@ -116,10 +120,13 @@ impl Listeners {
         self.0.add(socket, inode, Listener::Abstract { name, real })
     }
 
-    pub fn listen_on_file(&mut self, (socket, inode): (&OwnedFd, u64), backlog: i32) -> Result<(), Errno> {
-        SocketAddrUnix::try_from(net::getsockname(socket)?)?.path().ok_or(Errno::INVAL)?;
-        let file = aee_confine::bound_inode(inode as u32).map_err(|_| Errno::OPNOTSUPP)?;
+    pub fn listen_on_file(
+        &mut self,
+        (socket, inode): (&OwnedFd, u64),
+        (name, file): (Address, &SocketFile),
+        backlog: i32,
+    ) -> Result<(), Errno> {
         net::listen(socket, backlog)?;
-        self.0.add(socket, inode, Listener::File(file))
+        self.0.add(socket, inode, Listener::File { name, file: file.id })
     }
 }

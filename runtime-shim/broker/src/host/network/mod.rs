@@ -1,41 +1,65 @@
 //! A network of the sandbox's own, played on the host's: its loopback is private, and all else leads to the gateway.
 
+mod accepted;
 mod address;
 mod datagrams;
 mod held;
 mod listeners;
-mod messages;
 mod roll;
 mod routes;
+mod shortcuts;
 mod streams;
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aee_sys::Notifications;
+use rustix::fs::{Mode, fchmod, fstat};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::Pid;
 
-use self::datagrams::Datagrams;
-use self::messages::Receivers;
+use self::address::Address;
+pub use self::datagrams::is_stand_in;
+use self::datagrams::{Datagrams, Waiting};
 pub use self::routes::Routes;
+use self::shortcuts::DATAGRAM_PAIR;
+pub use self::shortcuts::without_forwarding;
 use self::streams::Streams;
 use crate::caller::Caller;
-use crate::host::Writable;
 use crate::{DONE, GO_ON, Reply};
 
-/// The descriptors that UDP sockets are given, so that the filter can tell their calls from TCP's by number.
-/// They are the last that `select` takes.
-pub const STAND_INS: Range<i32> = 768..1024;
+/// The descriptors that datagram sockets are given while one is free. There a plain `read` or `recv` waits for the
+/// broker too, so it can fail because nothing took the last datagram. They are the last that `select` takes.
+pub const STAND_INS: Range<i32> = 960..1024;
+
+/// A Unix socket's file that init has found for a caller.
+#[derive(Clone)]
+pub struct SocketFile {
+    handle: Arc<OwnedFd>,
+    /// Its device and inode.
+    id: (u64, u64),
+}
+
+impl SocketFile {
+    pub fn new(handle: OwnedFd) -> Result<Self, Errno> {
+        fstat(&handle).map(|found| Self { handle: Arc::new(handle), id: (found.st_dev, found.st_ino) })
+    }
+}
+
+impl PartialEq for SocketFile {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
 
 pub struct Network {
     streams: Streams,
     datagrams: Datagrams,
-    receivers: Receivers,
+    waiting: Waiting,
 }
 
 /// The arguments of `socket`.
@@ -54,11 +78,6 @@ impl Wanted {
         Ok(Self { family, kind: SocketType::from_raw(kind & 0xf), flags, protocol: caller.int(2) })
     }
 
-    /// A Unix datagram socket could send to any of the host's. This kind keeps messages apart as well, and cannot.
-    fn stream_kind(&self) -> SocketType {
-        if self.kind == SocketType::STREAM { self.kind } else { SocketType::SEQPACKET }
-    }
-
     fn own_flags(&self) -> SocketFlags {
         self.flags | SocketFlags::CLOEXEC
     }
@@ -69,45 +88,41 @@ impl Wanted {
 }
 
 impl Network {
-    pub fn new(
-        routes: Arc<Routes>,
-        sockets: &[PathBuf],
-        writable: Writable,
-        refused: Box<dyn Fn(&Path) + Send>,
-        init: Pid,
-    ) -> Result<Self, Errno> {
-        let streams = Streams::new(Arc::clone(&routes), sockets, writable, refused, init)?;
-        Ok(Self { streams, datagrams: Datagrams::new(routes, init)?, receivers: Receivers::default() })
+    pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
+        let streams = Streams::new(Arc::clone(&routes), init)?;
+        Ok(Self { streams, datagrams: Datagrams::new(routes, init)?, waiting: Waiting::default() })
     }
 
     /// What to wait on, and for how long at most, before `pump`.
     pub fn interest(&self) -> (BorrowedFd<'_>, Option<Duration>) {
-        (self.datagrams.as_fd(), self.receivers.tick())
+        (self.datagrams.as_fd(), self.waiting.tick(&self.datagrams))
     }
 
     pub fn pump(&mut self, listener: &Arc<Notifications>) {
         self.datagrams.pump();
-        self.receivers.retry(listener, &mut self.datagrams);
+        self.waiting.retry(listener, &mut self.datagrams);
     }
 
-    pub fn reply(&mut self, name: &str, caller: &Caller<'_>) -> Option<Reply> {
+    /// `file` is what the call's address names, if that is a path.
+    pub fn reply(&mut self, name: &str, caller: &Caller<'_>, file: Option<SocketFile>) -> Option<Reply> {
         Some(match name {
             "socket" => Wanted::of(caller).and_then(|wanted| self.create(caller, &wanted)),
             "socketpair" => Wanted::of(caller).and_then(|wanted| pair(caller, &wanted)),
-            "connect" | "bind" | "listen" | "getsockname" | "getpeername" | "getsockopt" | "setsockopt"
-            | "sendto" | "sendmsg" | "sendmmsg" | "recvfrom" | "recvmsg" | "recvmmsg" => {
+            "sendto" | "sendmsg" | "sendmmsg" | "recvfrom" | "recvmsg" | "recvmmsg" | "read" => {
                 match caller.socket() {
-                    Ok(inode) if !self.datagrams.has(inode) => self.streams.reply(name, caller, inode),
-                    Ok(inode) if name.starts_with("send") => {
-                        messages::send(name, caller, inode, &mut self.datagrams)
-                            .inspect(|_| self.receivers.retry(caller.listener, &mut self.datagrams))
+                    Ok(inode) if self.datagrams.has(inode) => {
+                        self.waiting.start(caller, inode, file, &mut self.datagrams)
                     }
-                    Ok(inode) if name.starts_with("recv") => {
-                        self.receivers.receive(caller, inode, &mut self.datagrams)
-                    }
-                    Ok(inode) => self.datagrams.reply(name, caller, inode),
-                    Err(errno) if matches!(name, "connect" | "listen") => Err(errno),
-                    Err(_) => GO_ON,
+                    _ => GO_ON,
+                }
+            }
+            "connect" | "bind" | "listen" | "getsockname" | "getpeername" | "getsockopt" | "setsockopt" => {
+                match caller.socket() {
+                    Ok(inode) if self.datagrams.has(inode) => self.datagrams.reply(name, caller, inode, file),
+                    // Init took it for a stand-in, and so has not looked at the option.
+                    Ok(_) if name == "setsockopt" => Err(Errno::NOPROTOOPT),
+                    Ok(inode) => self.streams.reply(name, caller, inode, file),
+                    Err(errno) => Err(errno),
                 }
             }
             _ => return None,
@@ -116,13 +131,26 @@ impl Network {
 
     /// The one that the call's first argument names, for init to bind to a path.
     pub fn unbound_unix_socket(&mut self, caller: &Caller<'_>) -> Option<Arc<OwnedFd>> {
-        self.streams.unbound_unix_socket(caller.socket().ok()?)
+        let inode = caller.socket().ok()?;
+        self.streams.unbound_unix_socket(inode).or_else(|| self.datagrams.unbound_unix_twin(inode))
+    }
+
+    /// `real` is the inode of the socket that init has bound.
+    pub fn note_bound(&mut self, real: u64, name: PathBuf, file: SocketFile) {
+        self.streams.note_bound(real, Address::Path(name.clone()), file.clone());
+        self.datagrams.note_bound(real, Address::Path(name), file);
     }
 
     fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {
         let (tcp, udp) = (6, 17);
         match (wanted.family, wanted.kind) {
-            (AddressFamily::UNIX, _) => self.streams.create(caller, wanted),
+            (AddressFamily::UNIX, SocketType::STREAM | SocketType::SEQPACKET) => {
+                self.streams.create(caller, wanted)
+            }
+            (AddressFamily::UNIX, SocketType::DGRAM | SocketType::RAW) => {
+                self.datagrams.create(caller, wanted)
+            }
+            (AddressFamily::UNIX, _) => Err(Errno::SOCKTNOSUPPORT),
             (AddressFamily::INET | AddressFamily::INET6, kind) => match kind {
                 SocketType::STREAM if [0, tcp].contains(&wanted.protocol) => {
                     self.streams.create(caller, wanted)
@@ -137,11 +165,18 @@ impl Network {
     }
 }
 
+/// A pair of datagram sockets could send to any of the host's. Sequenced packets keep messages apart too, and cannot.
 fn pair(caller: &Caller<'_>, wanted: &Wanted) -> Reply {
     if wanted.family != AddressFamily::UNIX {
         return Err(Errno::OPNOTSUPP);
     }
-    let (one, other) = socketpair(wanted.family, wanted.stream_kind(), wanted.own_flags(), None)?;
-    let give = |socket| caller.give(socket, None, wanted.closes_on_exec()).map(i32::to_ne_bytes);
+    if ![SocketType::DGRAM, SocketType::RAW].contains(&wanted.kind) {
+        return Err(Errno::SOCKTNOSUPPORT);
+    }
+    let (one, other) = socketpair(wanted.family, SocketType::SEQPACKET, wanted.own_flags(), None)?;
+    let give = |socket: OwnedFd| {
+        fchmod(&socket, Mode::RWXU | Mode::RWXG | Mode::RWXO | DATAGRAM_PAIR)?;
+        caller.give(socket, None, wanted.closes_on_exec()).map(i32::to_ne_bytes)
+    };
     caller.write(caller.word(3), [give(one)?, give(other)?].as_flattened()).and(DONE)
 }

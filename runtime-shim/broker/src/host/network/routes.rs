@@ -109,7 +109,7 @@ impl Routes {
 
     /// Connects the sandbox's socket to the gateway.
     pub(super) fn connect(&self, socket: &Arc<OwnedFd>, ipv6: bool, target: SocketAddr) -> Result<(), Errno> {
-        if ipv6 {
+        if ipv6 && sockopt::ipv6_v6only(&**socket)? {
             sockopt::set_ipv6_v6only(&**socket, false)?;
         }
         lock(&self.state).connecting = Some((Arc::clone(socket), target));

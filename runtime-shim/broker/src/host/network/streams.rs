@@ -2,25 +2,24 @@
 //!
 //! Then it lets go of the copy, so the data never passes through it and the socket cannot be connected again.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_plan::Protocol;
-use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
+use rustix::fs::{OFlags, fcntl_getfl, fstat};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, sockopt};
 use rustix::process::Pid;
 
-use super::address::{Address, Binding, Ports, any, in_family};
+use super::accepted::Accepted;
+use super::address::{Address, Binding, Ports, any, in_family, is_inside, on_the_host};
 use super::held::Held;
 use super::listeners::mark_as_own;
 use super::roll::Roll;
-use super::{Routes, Wanted};
-use crate::caller::{CURRENT_DIRECTORY, Caller, place, through};
-use crate::host::Writable;
+use super::routes::port_of;
+use super::{Routes, SocketFile, Wanted};
+use crate::caller::{Caller, through};
 use crate::{DONE, GO_ON, Reply, errno, returns};
 
 /// Connections that wait, each on a thread, for room in a server's queue.
@@ -31,10 +30,7 @@ pub struct Streams {
     names: Roll<Names>,
     ports: Ports,
     routes: Arc<Routes>,
-    /// The host's sockets that may be connected to.
-    granted: HashSet<PathBuf>,
-    writable: Writable,
-    refused: Box<dyn Fn(&Path) + Send>,
+    accepted: Accepted,
     /// Each waiting thread holds a copy.
     waiting: Arc<()>,
 }
@@ -45,6 +41,10 @@ struct Fresh {
     socket: Arc<OwnedFd>,
     family: AddressFamily,
     bound: Option<Address>,
+    /// The real port, if the kernel has chosen one already.
+    reserved: u16,
+    /// Where it is bound to a path.
+    file: Option<SocketFile>,
 }
 
 /// What a socket's addresses seem to be, where the real ones differ.
@@ -65,44 +65,29 @@ impl Fresh {
 }
 
 impl Streams {
-    pub fn new(
-        routes: Arc<Routes>,
-        granted: &[PathBuf],
-        writable: Writable,
-        refused: Box<dyn Fn(&Path) + Send>,
-        init: Pid,
-    ) -> Result<Self, Errno> {
-        let (granted, ports, waiting) = (granted.iter().cloned().collect(), Ports::default(), Arc::default());
-        Ok(Self {
-            fresh: Held::new(init),
-            names: Roll::new()?,
-            ports,
-            routes,
-            granted,
-            writable,
-            refused,
-            waiting,
-        })
+    pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
+        let (ports, accepted, waiting) = Default::default();
+        Ok(Self { fresh: Held::new(init), names: Roll::new()?, ports, routes, accepted, waiting })
     }
 
     pub fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {
         self.fresh.make_room()?;
-        let socket = net::socket_with(wanted.family, wanted.stream_kind(), wanted.own_flags(), None)?;
+        let socket = net::socket_with(wanted.family, wanted.kind, wanted.own_flags(), None)?;
         if wanted.family != AddressFamily::UNIX {
             aee_sys::tie_to_loopback(socket.as_fd()).map_err(errno)?;
         }
         let (inode, fd) = (fstat(&socket)?.st_ino, caller.give(&socket, None, wanted.closes_on_exec())?);
         self.fresh.add(
             inode,
-            Fresh { socket: Arc::new(socket), family: wanted.family, bound: None },
+            Fresh { socket: Arc::new(socket), family: wanted.family, bound: None, reserved: 0, file: None },
             (caller.call.thread, fd),
         );
         returns(fd as usize)
     }
 
-    pub fn reply(&mut self, name: &str, caller: &Caller<'_>, inode: u64) -> Reply {
+    pub fn reply(&mut self, name: &str, caller: &Caller<'_>, inode: u64, file: Option<SocketFile>) -> Reply {
         match (name, self.fresh.get(inode).cloned()) {
-            ("connect", Some(fresh)) => self.connect(caller, inode, fresh),
+            ("connect", Some(fresh)) => self.connect(caller, inode, fresh, file),
             ("connect", None) => Err(Errno::ISCONN),
             ("listen", Some(fresh)) => self.listen(inode, fresh, caller.int(1)),
             ("listen", None) => {
@@ -112,7 +97,7 @@ impl Streams {
                     Err(Errno::INVAL)
                 }
             }
-            ("bind", Some(fresh)) => self.bind(caller, inode, &fresh),
+            ("bind", Some(fresh)) => self.bind(Address::of(caller)?, inode, fresh).and(DONE),
             ("getsockname", Some(fresh)) => {
                 fresh.bound.as_ref().map_or(GO_ON, |own| own.tell(caller, fresh.is_ipv6()))
             }
@@ -122,6 +107,9 @@ impl Streams {
                 if name == "getsockname" { own } else { peer }
                     .as_ref()
                     .map_or(GO_ON, |address| address.tell(caller, *ipv6))
+            }
+            ("getsockname", None) if let Some((own, ipv6)) = self.accepted.own_address(caller, inode) => {
+                own.tell(caller, ipv6)
             }
             // None of the rest reaches anything by itself.
             _ => GO_ON,
@@ -136,113 +124,159 @@ impl Streams {
         Some(Arc::clone(&fresh.socket))
     }
 
-    fn bind(&mut self, caller: &Caller<'_>, inode: u64, fresh: &Fresh) -> Reply {
-        let bound = match (Address::of(caller)?, fresh.family) {
-            _ if fresh.bound.is_some() => return Err(Errno::INVAL),
-            // Landlock decides where the file may be made. Where a rule narrows that, the caller has no such right at all.
-            (Address::Path(_), AddressFamily::UNIX) => return GO_ON,
-            (Address::Abstract(name), AddressFamily::UNIX) if name.is_empty() => {
-                Address::Abstract(format!("\0{inode:x}").into())
-            }
-            (name @ Address::Abstract(_), AddressFamily::UNIX)
-                if self.routes.listeners().real(&name).is_some() =>
-            {
-                return Err(Errno::ADDRINUSE);
-            }
-            (name @ Address::Abstract(_), AddressFamily::UNIX) => name,
-            (_, AddressFamily::UNIX) => return Err(Errno::INVAL),
-            (address, _) => Address::Ip(self.claim(fresh, address.ip(fresh.is_ipv6())?)?),
-        };
-        self.fresh.get(inode).into_iter().for_each(|fresh| fresh.bound = Some(bound.clone()));
-        DONE
+    pub fn note_bound(&mut self, inode: u64, name: Address, file: SocketFile) {
+        if let Some(fresh) = self.fresh.get(inode) {
+            (fresh.bound, fresh.file) = (Some(name), Some(file));
+        }
     }
 
-    fn claim(&mut self, fresh: &Fresh, address: SocketAddr) -> Result<SocketAddr, Errno> {
+    /// Init binds a socket to a path, and passes on every other address.
+    fn bind(&mut self, asked: Address, inode: u64, mut fresh: Fresh) -> Result<Fresh, Errno> {
+        if fresh.bound.is_some() {
+            return Err(Errno::INVAL);
+        }
+        let bound = match fresh.family {
+            AddressFamily::UNIX => {
+                let name = asked.as_abstract_name(inode)?;
+                let is_bound = self
+                    .fresh
+                    .find_open(|other| (other.bound.as_ref() == Some(&name)).then_some(()))
+                    .is_some();
+                if is_bound || self.routes.listeners().real(&name).is_some() {
+                    return Err(Errno::ADDRINUSE);
+                }
+                name
+            }
+            _ => {
+                let address = asked.ip(fresh.is_ipv6())?;
+                Address::Ip(self.claim(&mut fresh, address)?)
+            }
+        };
+        fresh.bound = Some(bound);
+        self.fresh.get(inode).into_iter().for_each(|held| *held = fresh.clone());
+        Ok(fresh)
+    }
+
+    /// A port that the kernel chooses is the real one, unless the sandbox has asked for that by its number already.
+    fn claim(&mut self, fresh: &mut Fresh, mut address: SocketAddr) -> Result<SocketAddr, Errno> {
+        if address.port() == 0 && is_inside(address.ip()) {
+            net::bind(&*fresh.socket, &in_family((on_the_host(address.ip()), 0).into(), fresh.is_ipv6()))?;
+            fresh.reserved = port_of(&*fresh.socket)?;
+            let is_free = !self
+                .routes
+                .listeners()
+                .collides(&fresh.socket, fresh.binding((address.ip(), fresh.reserved).into()));
+            address.set_port(if is_free { fresh.reserved } else { 0 });
+        } else if self.is_bound_by_another(fresh, address) {
+            return Err(Errno::ADDRINUSE);
+        }
         let is_taken = |wanted| self.routes.listeners().collides(&fresh.socket, wanted);
         self.ports.bind(fresh.binding(address), is_taken).map(|bound| bound.address)
     }
 
-    fn listen(&mut self, inode: u64, fresh: Fresh, backlog: i32) -> Reply {
-        let (socket, ipv6) = ((&*fresh.socket, inode), fresh.is_ipv6());
-        let own = match &fresh.bound {
-            None if fresh.family != AddressFamily::UNIX => {
-                Some(Address::Ip(self.claim(&fresh, (any(ipv6), 0).into())?))
-            }
-            bound => bound.clone(),
+    fn is_bound_by_another(&mut self, fresh: &Fresh, address: SocketAddr) -> bool {
+        let wanted = fresh.binding(address);
+        let reuses =
+            |socket: &OwnedFd| [sockopt::socket_reuseaddr(socket), sockopt::socket_reuseport(socket)];
+        let collides = |other: &Fresh| {
+            let own = other.binding(other.bound.as_ref()?.ip(true).ok()?);
+            let is_shared = reuses(&fresh.socket)
+                .into_iter()
+                .zip(reuses(&other.socket))
+                .any(|both| both == (Ok(true), Ok(true)));
+            (own.overlaps(wanted) && !is_shared).then_some(())
         };
-        match &own {
-            Some(Address::Ip(address)) => {
-                self.routes.listeners().listen_on_port(socket, ipv6, fresh.binding(*address), backlog)
-            }
-            Some(Address::Abstract(name)) => {
-                self.routes.listeners().listen_on_name(socket, name.clone(), backlog)
-            }
-            _ => self.routes.listeners().listen_on_file(socket, backlog),
-        }?;
-        self.fresh.remove(inode);
-        self.names.add(&*fresh.socket, inode, Names { ipv6, own, peer: None }).and(DONE)
+        self.fresh.find_open(collides).is_some()
     }
 
-    fn connect(&mut self, caller: &Caller<'_>, inode: u64, fresh: Fresh) -> Reply {
+    fn listen(&mut self, inode: u64, mut fresh: Fresh, backlog: i32) -> Reply {
+        let ipv6 = fresh.is_ipv6();
+        if fresh.bound.is_none() && fresh.family != AddressFamily::UNIX {
+            fresh = self.bind(Address::Ip((any(ipv6), 0).into()), inode, fresh)?;
+        }
+        let (socket, own) = ((&*fresh.socket, inode), fresh.bound.clone().ok_or(Errno::INVAL)?);
+        match (&own, &fresh.file) {
+            (Address::Ip(address), _) => self.routes.listeners().listen_on_port(
+                socket,
+                (fresh.binding(*address), ipv6),
+                fresh.reserved,
+                backlog,
+            ),
+            (Address::Abstract(name), _) => {
+                self.routes.listeners().listen_on_name(socket, name.clone(), backlog)
+            }
+            (_, file) => self.routes.listeners().listen_on_file(
+                socket,
+                (own.clone(), file.as_ref().ok_or(Errno::INVAL)?),
+                backlog,
+            ),
+        }?;
+        self.fresh.remove(inode);
+        self.accepted.note_listener(net::getsockname(&*fresh.socket)?, &own);
+        self.names.add(&*fresh.socket, inode, Names { ipv6, own: Some(own), peer: None }).and(DONE)
+    }
+
+    fn connect(&mut self, caller: &Caller<'_>, inode: u64, fresh: Fresh, file: Option<SocketFile>) -> Reply {
         let (asked, ipv6) = (Address::of(caller)?, fresh.is_ipv6());
-        let (peer, reply) = if fresh.family == AddressFamily::UNIX {
-            let (real, file) = self.unix_target(caller, &asked)?;
-            (Some(asked).filter(|_| file.is_none()), self.dial(caller, &fresh.socket, real.into(), file))
-        } else {
-            let target = asked.target(ipv6)?;
-            let reply = if self.routes.leads_out(Protocol::Tcp, target) {
-                self.routes.connect(&fresh.socket, ipv6, target).and(DONE)
-            } else {
-                let real =
-                    self.routes.listeners().real(&Address::Ip(target)).ok_or(Errno::CONNREFUSED)?.ip(ipv6)?;
-                mark_as_own(&fresh.socket, ipv6)?;
-                self.dial(caller, &fresh.socket, in_family(real, ipv6).into(), None)
-            };
-            (Some(Address::Ip(target)), reply)
+        let (peer, reply) = match (&asked, file) {
+            _ if fresh.family != AddressFamily::UNIX => {
+                let target = asked.target(ipv6)?;
+                (Some(Address::Ip(target)), self.connect_tcp(caller, &fresh, target))
+            }
+            (Address::Path(_), file) => {
+                let file = file.ok_or(Errno::NOENT)?;
+                let (peer, real) =
+                    (self.routes.listeners().name_of(&file), SocketAddrUnix::new(through(&*file.handle))?);
+                (peer, self.dial(caller, &fresh.socket, real.into(), Some(file)))
+            }
+            _ => {
+                let Some(Address::Abstract(real)) = self.routes.listeners().real(&asked) else {
+                    return Err(Errno::CONNREFUSED);
+                };
+                let real = SocketAddrUnix::new_abstract_name(&real)?;
+                (Some(asked), self.dial(caller, &fresh.socket, real.into(), None))
+            }
         };
         if matches!(reply, Ok(_) | Err(Errno::INPROGRESS)) {
             self.fresh.remove(inode);
-            self.names.add(&*fresh.socket, inode, Names { ipv6, own: None, peer })?;
+            let own = match fresh.bound {
+                Some(Address::Ip(own)) if own.ip().is_unspecified() => {
+                    let real = SocketAddr::try_from(net::getsockname(&*fresh.socket)?)?;
+                    let ip = Some(real.ip().to_canonical()).filter(|ip| !ip.is_unspecified());
+                    Some(Address::Ip(
+                        (ip.unwrap_or(super::address::loopback(own.is_ipv6())), own.port()).into(),
+                    ))
+                }
+                own => own,
+            };
+            self.names.add(&*fresh.socket, inode, Names { ipv6, own, peer })?;
         }
         reply
     }
 
-    /// The address holds only while the handle that comes with it is open.
-    fn unix_target(
-        &self,
-        caller: &Caller<'_>,
-        asked: &Address,
-    ) -> Result<(SocketAddrUnix, Option<OwnedFd>), Errno> {
-        let Address::Path(path) = asked else {
-            let Some(Address::Abstract(real)) = self.routes.listeners().real(asked) else {
-                return Err(Errno::CONNREFUSED);
-            };
-            return Ok((SocketAddrUnix::new_abstract_name(&real)?, None));
-        };
-        let file = caller.find(CURRENT_DIRECTORY, path, true)?;
-        let (found, place) = (fstat(&file)?, place(&file)?);
-        let (is_socket, may_be_own) =
-            (FileType::from_raw_mode(found.st_mode) == FileType::Socket, (self.writable)(&place));
-        if is_socket
-            && (self.granted.contains(&place)
-                || (may_be_own && self.routes.listeners().has_file(found.st_ino)))
-        {
-            return Ok((SocketAddrUnix::new(through(&file))?, Some(file)));
+    fn connect_tcp(&mut self, caller: &Caller<'_>, fresh: &Fresh, target: SocketAddr) -> Reply {
+        let ipv6 = fresh.is_ipv6();
+        if self.routes.leads_out(Protocol::Tcp, target) {
+            return self.routes.connect(&fresh.socket, ipv6, target).and(DONE);
         }
-        // Programs take this to mean that their own server has gone, and start another.
-        if may_be_own || !is_socket {
-            return Err(Errno::CONNREFUSED);
+        let real = self.routes.listeners().real(&Address::Ip(target)).ok_or(Errno::CONNREFUSED)?.ip(ipv6)?;
+        if let Some(Address::Ip(own)) = fresh.bound.as_ref().filter(|_| fresh.reserved == 0) {
+            // The server sees the port that the client asked for, unless one of the host's programs has it.
+            let bind =
+                |port| net::bind(&*fresh.socket, &in_family((on_the_host(own.ip()), port).into(), ipv6));
+            let _ = bind(own.port()).or_else(|_| bind(0));
         }
-        (self.refused)(&place);
-        Err(Errno::ACCESS)
+        mark_as_own(&fresh.socket, ipv6)?;
+        self.dial(caller, &fresh.socket, in_family(real, ipv6).into(), None)
     }
 
+    /// An address that leads through `file` holds only while that is open.
     fn dial(
         &self,
         caller: &Caller<'_>,
         socket: &Arc<OwnedFd>,
         to: SocketAddrAny,
-        file: Option<OwnedFd>,
+        file: Option<SocketFile>,
     ) -> Reply {
         if fcntl_getfl(&**socket)?.contains(OFlags::NONBLOCK) {
             return net::connect(&**socket, &to).and(DONE);

@@ -1,0 +1,161 @@
+//! Shows a sandbox without mounts the root that it would have with them.
+//!
+//! Every call that names a path waits for the broker, which resolves it through the `MountTable`. So what is not
+//! granted does not exist, and `/tmp` and the home are the sandbox's own at their usual paths.
+//!
+//! | Calls | How they are served |
+//! |---|---|
+//! | Those that open or change a file | The broker makes them, as it does in namespaces |
+//! | Those that describe one | `lookups` makes them, and writes the result into the caller's memory |
+//! | Those that only the caller can make | `redirect` has the tracer give the kernel the real path |
+//!
+//! A program that races the broker can get the kernel to look up a host's path. Landlock then refuses to open or
+//! run that file, and a descriptor that merely marks it leads nowhere.
+
+pub mod listings;
+pub mod lookups;
+pub mod redirect;
+mod terminals;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use aee_layout::{MountTable, facts};
+use aee_quota::Tree;
+use foldhash::HashMap;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
+
+use self::listings::Listings;
+pub use self::terminals::{OPEN_PEER, Terminals, open_peer};
+use super::Files;
+use super::procfs::process_of;
+use super::resolve::{Found, Handle};
+use crate::caller::HANDLE;
+use crate::errno;
+use crate::ipc::Ipc;
+use crate::service::Traced;
+
+#[derive(Clone)]
+pub struct RootSetup {
+    pub table: MountTable,
+    /// An empty directory that the broker may write in, and the sandbox does not see.
+    pub links: PathBuf,
+}
+
+pub struct Root {
+    pub table: MountTable,
+    /// The granted files as they were at the launch. Landlock's rule stays with a file that the user replaces.
+    pinned: HashMap<PathBuf, OwnedFd>,
+    links: PathBuf,
+    last_link: AtomicU64,
+    traced: Arc<Traced>,
+    pub terminals: Terminals,
+    pub listings: Listings,
+    pub ipc: Ipc,
+}
+
+impl Root {
+    pub fn new(RootSetup { table, links }: RootSetup, traced: Arc<Traced>) -> Self {
+        let pin = |path: &PathBuf| {
+            facts(CWD, path).ok().filter(|found| found.kind.is_file())?;
+            Some((path.clone(), open_real(path, HANDLE).ok()?))
+        };
+        let pinned =
+            table.all().filter(|mount| mount.is_in_place()).filter_map(|mount| pin(&mount.path)).collect();
+        let (last_link, listings) = Default::default();
+        Self {
+            table,
+            pinned,
+            links,
+            last_link,
+            traced,
+            terminals: Terminals::new(),
+            listings,
+            ipc: Ipc::new(),
+        }
+    }
+
+    pub fn is_pinned(&self, path: &Path) -> bool {
+        self.pinned.contains_key(path)
+    }
+
+    /// Whether the sandbox sees the host's file of the same name at `path`.
+    pub fn is_in_place(&self, path: &Path) -> bool {
+        self.table.holding(path).is_some_and(|mount| mount.is_in_place())
+    }
+
+    /// Whether `path` is another process's part of /proc, or another's terminal. Open the file before asking.
+    pub fn hides(&self, path: &Path) -> bool {
+        let is_own = |id: u32| {
+            self.traced.is_tracing(id)
+                || id == std::process::id()
+                || Tree::new(rustix::process::getpid()).contains(id.cast_signed()) == Some(true)
+        };
+        process_of(path).is_some_and(|(id, _)| !is_own(id)) || self.terminals.is_foreign(path)
+    }
+}
+
+fn open_real(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+    openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// In namespaces the kernel has the sandbox's mounts, and each of these changes nothing.
+impl Files {
+    /// Opens what the sandbox has at `path`, which has no `..` in it. It fails if there is a link on the way.
+    pub(super) fn open_path(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+        let Some(root) = &self.emulated else { return open_real(path, flags) };
+        match root.pinned.get(path).filter(|_| flags - OFlags::NOFOLLOW == HANDLE) {
+            Some(pinned) => pinned.try_clone().map_err(errno),
+            None => open_real(&root.table.real(path), flags),
+        }
+    }
+
+    pub(super) fn is_hidden(&self, path: &Path) -> bool {
+        self.emulated.as_ref().is_some_and(|root| root.hides(path))
+    }
+
+    /// Whether the entry at `path` is covered by what the table puts there.
+    pub(super) fn is_mount_point(&self, path: &Path) -> bool {
+        self.emulated.as_ref().is_some_and(|root| root.table.starting_at(path).is_some())
+    }
+
+    pub(super) fn crosses_mounts(&self, one: &Path, other: &Path) -> bool {
+        self.emulated.as_ref().is_some_and(|root| {
+            let top = |path| root.table.holding(path).map(|mount| &mount.path);
+            top(one) != top(other)
+        })
+    }
+
+    /// The sandbox's name for a real path. Programs find those in /proc/self/maps, and may use them.
+    pub(super) fn shown(&self, real: PathBuf) -> PathBuf {
+        self.emulated.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
+    }
+
+    /// Whether the sandbox has another file, or none, under the name of the one that is really at `real`.
+    pub(super) fn is_out_of_view(&self, real: &Path) -> bool {
+        self.emulated.as_ref().is_some_and(|root| {
+            real.is_absolute() && root.table.shown(real).is_none() && !root.is_in_place(real)
+        })
+    }
+
+    /// Whether the kernel would find the same file by the caller's own words, which start at `start` if relative.
+    pub(super) fn leads_there_natively(
+        &self,
+        start: impl AsFd,
+        text: &Path,
+        follows: bool,
+        found: &Found,
+    ) -> bool {
+        // These lead through the links of procfs, which mean the caller only when the caller follows them.
+        if found.is_by_descriptor || found.path.starts_with("/proc") {
+            return text.is_relative() || text.starts_with("/proc") || text.starts_with("/dev");
+        }
+        let flags = if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW };
+        let native = rustix::fs::openat(start, text, flags, Mode::empty()).and_then(Handle::new);
+        let identity = |file: &Handle| (file.facts.id, file.facts.mount);
+        native.is_ok_and(|native| found.file.as_ref().map(identity) == Some(identity(&native)))
+    }
+}

@@ -1,0 +1,77 @@
+//! Tells the sandbox's own pseudoterminals from the others in the host's /dev/pts.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use aee_layout::facts;
+use foldhash::HashMap;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::caller::{HANDLE, field, thread_file};
+use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use crate::{errno, lock};
+
+/// `TIOCGPTPEER`.
+pub const OPEN_PEER: u32 = 0x5441;
+const DIRECTORY: &str = "/dev/pts";
+
+/// A handle on each one's node. The node is removed with the terminal, before its number can go to another.
+pub struct Terminals(Mutex<HashMap<PathBuf, OwnedFd>>);
+
+impl Terminals {
+    /// With the one that init has made for the command, if it has.
+    pub fn new() -> Self {
+        let terminals = Self(Mutex::default());
+        for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
+            if rustix::termios::tcgetsid(stream).is_ok()
+                && let Ok(path) = std::fs::read_link(crate::caller::through(&stream))
+            {
+                terminals.add(path);
+            }
+        }
+        terminals
+    }
+
+    /// Call with each file that the broker has opened at `path`, before the caller has it.
+    pub fn note_opened(&self, path: &Path, file: &OwnedFd) {
+        if path.starts_with(DIRECTORY)
+            && let Ok(name) = rustix::pty::ptsname(file, Vec::new())
+        {
+            self.add(name.to_string_lossy().into_owned().into());
+        }
+    }
+
+    fn add(&self, path: PathBuf) {
+        if let Ok(node) = rustix::fs::open(&path, HANDLE, Mode::empty()) {
+            lock(&self.0).insert(path, node);
+        }
+    }
+
+    pub fn is_one(path: &Path) -> bool {
+        path.parent() == Some(DIRECTORY.as_ref()) && !path.ends_with("ptmx")
+    }
+
+    pub fn is_foreign(&self, path: &Path) -> bool {
+        let is_alive = |node: &OwnedFd| facts(node, "").is_ok_and(|found| found.names > 0);
+        Self::is_one(path) && !lock(&self.0).get(path).is_some_and(is_alive)
+    }
+}
+
+/// Opens the other side of a terminal whose master the caller holds. Landlock lets only the broker do that.
+pub fn open_peer(request: &Request<'_>) -> Outcome {
+    let (files, caller) = (request.files(), request.caller);
+    let facts = thread_file(caller.call.thread, &format!("fdinfo/{}", caller.int(0))).unwrap_or_default();
+    let Some(index) = field(&facts, "tty-index:", 10) else { return UNCHANGED_CALL };
+    let found =
+        files.find(caller, 0, &Path::new(DIRECTORY).join(index.to_string()), crate::files::Last::Keep)?;
+    let flags = OFlags::from_bits_retain(caller.word(2) as u32);
+    let peer =
+        files.reopen(found.file.as_ref().ok_or(Errno::IO)?, flags & (OFlags::ACCMODE | OFlags::NONBLOCK))?;
+    caller
+        .listener
+        .answer_with(&caller.call, peer.as_fd(), flags.contains(OFlags::CLOEXEC))
+        .map_err(errno)?;
+    Ok(None)
+}

@@ -1,0 +1,97 @@
+//! The address that an accepted socket shows as its own. The kernel gives it the listener's real one.
+
+use std::net::{IpAddr, SocketAddr};
+
+use rustix::net::{SocketAddrAny, SocketAddrUnix};
+
+use super::address::Address;
+use crate::caller::Caller;
+
+/// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets do.
+#[derive(Default)]
+pub struct Accepted {
+    ports: std::collections::HashMap<u16, u16>,
+    names: std::collections::HashMap<Vec<u8>, Address>,
+}
+
+const MAX_NAMES: usize = 8192;
+
+enum Real {
+    Ip(SocketAddr),
+    /// As /proc/net/unix spells it.
+    Unix(Vec<u8>),
+}
+
+impl Real {
+    fn of(address: SocketAddrAny) -> Option<Self> {
+        let Ok(unix) = SocketAddrUnix::try_from(address.clone()) else {
+            return SocketAddr::try_from(address).ok().map(Self::Ip);
+        };
+        let abstract_name = || Some([b"@", unix.abstract_name()?].concat());
+        unix.path_bytes().map(<[u8]>::to_vec).or_else(abstract_name).map(Self::Unix)
+    }
+}
+
+impl Accepted {
+    pub fn note_listener(&mut self, real: SocketAddrAny, shown: &Address) {
+        match (Real::of(real), shown) {
+            (Some(Real::Ip(real)), Address::Ip(shown)) if real.port() == shown.port() => {
+                _ = self.ports.remove(&real.port())
+            }
+            (Some(Real::Ip(real)), Address::Ip(shown)) => _ = self.ports.insert(real.port(), shown.port()),
+            (Some(Real::Unix(real)), shown) => {
+                if self.names.len() >= MAX_NAMES {
+                    self.names.clear();
+                }
+                self.names.insert(real, shown.clone());
+            }
+            _ => {}
+        }
+    }
+
+    /// With whether the socket is of IPv6. `None` if the kernel's answer is right.
+    pub fn own_address(&self, caller: &Caller<'_>, inode: u64) -> Option<(Address, bool)> {
+        if self.ports.is_empty() && self.names.is_empty() {
+            return None;
+        }
+        let real = match caller.copy_of_descriptor(caller.int(0)) {
+            Ok(socket) => Real::of(rustix::net::getsockname(socket).ok()?),
+            Err(_) => listed(caller, inode),
+        };
+        match real? {
+            Real::Ip(real) => Some((
+                Address::Ip((real.ip().to_canonical(), *self.ports.get(&real.port())?).into()),
+                real.is_ipv6(),
+            )),
+            Real::Unix(real) => Some((self.names.get(&real)?.clone(), false)),
+        }
+    }
+}
+
+/// Looks in the kernel's tables, for a container whose filter gives no copy of the socket.
+fn listed(caller: &Caller<'_>, inode: u64) -> Option<Real> {
+    let mut protocol = [0; 32];
+    let link = caller.entry(format_args!("fd/{}", caller.int(0)));
+    let length = rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).ok()?;
+    let (table, column) = match protocol.get(..length)? {
+        b"TCP\0" => ("tcp", 9),
+        b"TCPv6\0" => ("tcp6", 9),
+        name if name.starts_with(b"UNIX") => ("unix", 6),
+        _ => return None,
+    };
+    let (text, inode) = (std::fs::read(format!("/proc/net/{table}")).ok()?, inode.to_string());
+    let text = String::from_utf8_lossy(&text);
+    let line = text.lines().find(|line| line.split_whitespace().nth(column) == Some(&inode))?;
+    if table == "unix" {
+        return Some(Real::Unix(line.split_once(&format!(" {inode} "))?.1.into()));
+    }
+    // The address is in 32-bit words of this machine's byte order.
+    let (words, port) = line.split_whitespace().nth(1)?.split_once(':')?;
+    let word =
+        |digits: &[u8]| Some(u32::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?.to_ne_bytes());
+    let octets = words.as_bytes().chunks(8).map(word).collect::<Option<Vec<_>>>()?.concat();
+    let ip = <[u8; 4]>::try_from(&octets[..])
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(&octets[..]).map(IpAddr::from));
+    Some(Real::Ip((ip.ok()?, u16::from_str_radix(port, 16).ok()?).into()))
+}

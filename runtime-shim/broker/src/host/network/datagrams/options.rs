@@ -1,0 +1,83 @@
+//! A datagram socket's options. Its twin takes those that only shape a datagram or ask about one.
+//!
+//! Timeouts are the stand-in's own. The rest would reach beyond the sandbox, and are remembered and do nothing.
+
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+
+use super::stand_in::StandIn;
+use crate::caller::Caller;
+use crate::{DONE, GO_ON, Reply, errno};
+
+const SOL_SOCKET: i32 = 1;
+const SOL_IP: i32 = 0;
+const SOL_IPV6: i32 = 41;
+const SOL_UDP: i32 = 17;
+pub const SO_REUSEADDR: (i32, i32) = (SOL_SOCKET, 2);
+pub const SO_REUSEPORT: (i32, i32) = (SOL_SOCKET, 15);
+pub const SO_PASSCRED: (i32, i32) = (SOL_SOCKET, 16);
+pub const IPV6_V6ONLY: (i32, i32) = (SOL_IPV6, 26);
+const SO_ERROR: (i32, i32) = (SOL_SOCKET, 4);
+const UDP_SEGMENT: (i32, i32) = (SOL_UDP, 103);
+const UDP_GRO: (i32, i32) = (SOL_UDP, 104);
+/// Longer than a multicast group's address with its source.
+const MAX_VALUE_BYTES: usize = 512;
+
+enum Keeper {
+    StandIn,
+    Twin,
+    Broker,
+}
+
+fn keeper(option: (i32, i32)) -> Result<Keeper, Errno> {
+    Ok(match option {
+        // SO_RCVTIMEO and SO_SNDTIMEO, in both of their forms.
+        (SOL_SOCKET, 20 | 21 | 66 | 67) => Keeper::StandIn,
+        // SO_TYPE, SO_BROADCAST, SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_PRIORITY, the timestamps, SO_PROTOCOL and SO_DOMAIN.
+        (SOL_SOCKET, 3 | 6..=9 | 12 | 29 | 35 | 38 | 39) => Keeper::Twin,
+        // IP_TOS, IP_TTL, IP_PKTINFO, IP_MTU_DISCOVER, IP_RECVTTL, IP_RECVTOS, and the multicast TTL and loop.
+        (SOL_IP, 1 | 2 | 8 | 10 | 12 | 13 | 33 | 34) => Keeper::Twin,
+        // The same for IPv6, and IPV6_DONTFRAG.
+        (SOL_IPV6, 16 | 18 | 19 | 23 | 49 | 51 | 62 | 66 | 67) => Keeper::Twin,
+        // Programs try these two, and otherwise send and receive one datagram at a time.
+        UDP_SEGMENT | UDP_GRO => return Err(Errno::NOPROTOOPT),
+        (SOL_SOCKET | SOL_IP | SOL_IPV6, 0..128) => Keeper::Broker,
+        _ => return Err(Errno::NOPROTOOPT),
+    })
+}
+
+pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
+    let option = (caller.int(1), caller.int(2));
+    let length = usize::try_from(caller.int(4)).map_err(|_| Errno::INVAL)?;
+    let value = caller.read(caller.word(3), length.min(MAX_VALUE_BYTES))?;
+    match keeper(option)? {
+        Keeper::StandIn => GO_ON,
+        Keeper::Twin => {
+            aee_sys::set_option_bytes(socket.twin.as_fd(), option, &value).map_err(errno).and(DONE)
+        }
+        Keeper::Broker if option.0 != SOL_SOCKET && socket.is_unix() => Err(Errno::OPNOTSUPP),
+        Keeper::Broker if option.0 == SOL_IPV6 && !socket.is_ipv6() => Err(Errno::NOPROTOOPT),
+        Keeper::Broker => {
+            socket.remembered.insert(option, value);
+            DONE
+        }
+    }
+}
+
+pub fn get(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
+    let option = (caller.int(1), caller.int(2));
+    let room = caller.read(caller.word(4), 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+    let of_twin =
+        || aee_sys::option_bytes(socket.twin.as_fd(), option, room.min(MAX_VALUE_BYTES)).map_err(errno);
+    let mut value = match keeper(option)? {
+        Keeper::StandIn => return GO_ON,
+        Keeper::Twin => of_twin()?,
+        Keeper::Broker if option == SO_ERROR => {
+            socket.take_error().err().map_or(0, Errno::raw_os_error).to_ne_bytes().to_vec()
+        }
+        Keeper::Broker => socket.remembered.get(&option).cloned().unwrap_or_else(|| vec![0; 4]),
+    };
+    value.truncate(room);
+    caller.write_sized(caller.word(3), caller.word(4), &value).and(DONE)
+}

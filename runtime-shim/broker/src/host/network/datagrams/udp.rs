@@ -1,0 +1,207 @@
+//! Carries a UDP datagram to the gateway, or from one twin to another.
+//!
+//! Between twins it really crosses the host's loopback, so the kernel checks it and describes it to the receiver.
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use aee_plan::Protocol;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+
+use super::super::address::{Address, Binding, any, is_inside, on_the_host};
+use super::super::held::Held;
+use super::super::routes::port_of;
+use super::control::{self, Writer};
+use super::options::{IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
+use super::stand_in::{Datagram, StandIn};
+use super::{AT_ONCE, Datagrams, FLOW};
+use crate::errno;
+
+const MAX_DATAGRAM_BYTES: usize = 65_535;
+const MAX_CONTROL_BYTES: usize = 512;
+const MAX_FLOWS: usize = 2048;
+const MAX_SENDERS: usize = 8192;
+/// How long a flow outlives its socket, so that the gateway can still ask where it was going.
+const LINGER: Duration = Duration::from_secs(5);
+const DNS_PORT: u16 = 53;
+/// The control messages that a twin sends on: IP_TOS, IP_TTL, IPV6_HOPLIMIT, IPV6_DONTFRAG and IPV6_TCLASS.
+/// Others can choose an interface or a route.
+const HARMLESS: [(i32, i32); 5] = [(0, 1), (0, 2), (41, 52), (41, 62), (41, 67)];
+
+/// The sockets that lead to the gateway: one for each stand-in and target.
+#[derive(Default)]
+pub struct Flows {
+    by_key: HashMap<u64, Flow>,
+    keys: HashMap<(u64, SocketAddr), u64>,
+    count: u64,
+}
+
+struct Flow {
+    socket: UdpSocket,
+    owner: u64,
+    target: SocketAddr,
+    used: Instant,
+}
+
+impl StandIn {
+    fn binding(&self) -> Option<Binding> {
+        let address = self.own.as_ref()?.ip(true).ok()?;
+        Some(Binding { address, v6_only: self.is_set(IPV6_V6ONLY) })
+    }
+
+    fn shares_its_port(&self) -> bool {
+        self.is_set(SO_REUSEADDR) || self.is_set(SO_REUSEPORT)
+    }
+
+    fn hears(&self, from: SocketAddr) -> bool {
+        self.peer.as_ref().is_none_or(|peer| peer.address == Address::Ip(from))
+    }
+}
+
+impl Datagrams {
+    /// It does nothing to a socket that is bound already.
+    pub(super) fn bind_to_port(&mut self, inode: u64, asked: Option<SocketAddr>) -> Result<(), Errno> {
+        let socket = self.get(inode)?;
+        if socket.own.is_some() {
+            return Ok(());
+        }
+        let anywhere = SocketAddr::new(any(socket.is_ipv6()), 0);
+        let wanted = Binding { address: asked.unwrap_or(anywhere), v6_only: socket.is_set(IPV6_V6ONLY) };
+        let shares = socket.shares_its_port() && wanted.address.port() != 0;
+        let is_taken = |sockets: &Held<StandIn>, wanted| {
+            let overlaps = |other: &StandIn| other.binding().is_some_and(|own| own.overlaps(wanted));
+            sockets.iter().any(|(_, other)| overlaps(other) && !(shares && other.shares_its_port()))
+        };
+        if is_taken(&self.sockets, wanted) {
+            self.sockets.sweep();
+        }
+        let own = self.ports.bind(wanted, |wanted| is_taken(&self.sockets, wanted))?;
+        let socket = self.get(inode)?;
+        rustix::net::bind(&*socket.twin, &anywhere)?;
+        socket.own = Some(Address::Ip(own.address));
+        Ok(())
+    }
+
+    pub(super) fn send_udp(&mut self, inode: u64, to: SocketAddr, datagram: &Datagram) -> Result<(), Errno> {
+        if to.port() == 0 {
+            return Err(Errno::INVAL);
+        }
+        self.bind_to_port(inode, None)?;
+        let mut control = Writer::with_room(usize::MAX);
+        for message in
+            control::parse(&datagram.control)?.into_iter().filter(|(kind, _)| HARMLESS.contains(kind))
+        {
+            control.push(message);
+        }
+        let from = self.get(inode)?.name_toward(Some(&Address::Ip(to))).ip(true)?;
+        let leads_out = self.routes.leads_out(Protocol::Udp, to);
+        let receiver = if leads_out { None } else { self.receiver(from, to) };
+        let is_lookup = to.port() == DNS_PORT && is_inside(to.ip()) && receiver.is_none();
+        if is_lookup || leads_out {
+            let flow = self.flow(inode, to, is_lookup)?;
+            flow.used = Instant::now();
+            let is_too_long = flow.socket.send(&datagram.bytes).map_err(errno) == Err(Errno::MSGSIZE);
+            return if is_too_long { Err(Errno::MSGSIZE) } else { Ok(()) };
+        }
+        // With no receiver it goes to the sender's own twin, which drops it, so that the kernel still checks it.
+        let (own_port, real_port) =
+            (port_of(&*self.get(inode)?.twin)?, port_of(&*self.get(receiver.unwrap_or(inode))?.twin)?);
+        let senders = &mut self.get(receiver.unwrap_or(inode))?.senders;
+        if senders.len() >= MAX_SENDERS {
+            senders.clear();
+        }
+        match receiver {
+            Some(_) => senders.insert(own_port, from),
+            None => senders.remove(&own_port),
+        };
+        let socket = self.get(inode)?;
+        let real = SocketAddr::new(on_the_host(to.ip()), real_port);
+        let (address, flags) = (Address::Ip(real).bytes(socket.is_ipv6()), SendFlags::MORE | SendFlags::OOB);
+        let message = (&address[..], &datagram.bytes[..], &control.bytes[..]);
+        match aee_sys::send_with_control(socket.twin.as_fd(), message, datagram.flags & flags.bits() as i32)
+            .map_err(errno)
+        {
+            Ok(_) | Err(Errno::AGAIN) => {}
+            Err(errno) => return Err(errno),
+        }
+        if receiver.is_none() && socket.peer.is_some() && socket.hears(to) {
+            socket.fail_later(Errno::CONNREFUSED);
+        }
+        relay(self.get(receiver.unwrap_or(inode))?);
+        Ok(())
+    }
+
+    /// As the kernel chooses: a connected socket before any other, and one with an address before one without.
+    fn receiver(&mut self, from: SocketAddr, to: SocketAddr) -> Option<u64> {
+        self.sockets.find_open(|socket| {
+            let own = socket.binding().filter(|own| own.takes(to) && socket.hears(from))?;
+            Some((socket.peer.is_some(), !own.address.ip().is_unspecified()))
+        })
+    }
+
+    fn flow(&mut self, owner: u64, target: SocketAddr, is_lookup: bool) -> Result<&mut Flow, Errno> {
+        let Flows { by_key, keys, count } = &mut self.flows;
+        if !keys.contains_key(&(owner, target)) {
+            let oldest = by_key.values().map(|flow| flow.used).min().filter(|_| by_key.len() >= MAX_FLOWS);
+            let is_over = |_: &u64, flow: &mut Flow| {
+                Some(flow.used) == oldest
+                    || (self.sockets.get(flow.owner).is_none() && flow.used.elapsed() > LINGER)
+            };
+            for (_, flow) in by_key.extract_if(is_over) {
+                keys.remove(&(flow.owner, flow.target));
+                self.routes.close_flow(flow.socket);
+            }
+            let socket = self.routes.open_flow((!is_lookup).then_some(target)).map_err(errno)?;
+            *count += 1;
+            keys.insert((owner, target), FLOW | *count);
+            let flow =
+                by_key.entry(FLOW | *count).or_insert(Flow { socket, owner, target, used: Instant::now() });
+            epoll::add(&self.events, &flow.socket, EventData::new_u64(FLOW | *count), EventFlags::IN)?;
+        }
+        keys.get(&(owner, target)).and_then(|key| by_key.get_mut(key)).ok_or(Errno::NOBUFS)
+    }
+
+    pub(super) fn relay_from_flow(&mut self, key: u64) {
+        let Some(flow) = self.flows.by_key.get(&key) else { return };
+        let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
+        for _ in 0..AT_ONCE {
+            let Some(bytes) = flow.socket.recv(&mut buffer).ok().and_then(|length| buffer.get(..length))
+            else {
+                return;
+            };
+            if let Some(socket) = self.sockets.get(flow.owner).filter(|socket| socket.hears(flow.target)) {
+                let _ = socket.deliver(
+                    Address::Ip(flow.target),
+                    &Datagram { bytes: bytes.to_vec(), ..Datagram::default() },
+                );
+            }
+        }
+    }
+}
+
+/// Passes on what other twins have sent to this socket's. The host's programs can send there too, in vain.
+pub fn relay(socket: &mut StandIn) {
+    let (mut address, mut bytes, mut control) =
+        ([0; 128], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
+    for _ in 0..AT_ONCE {
+        let Ok(lengths) =
+            aee_sys::receive_with_control(socket.twin.as_fd(), (&mut address, &mut bytes, &mut control))
+        else {
+            return;
+        };
+        let first = |buffer: &[u8], length| buffer.get(..length).unwrap_or_default().to_vec();
+        let real = Address::parse(&first(&address, lengths.0)).and_then(|real| real.ip(true));
+        if let Some(&from) = real.ok().and_then(|real| socket.senders.get(&real.port())) {
+            let datagram = Datagram {
+                bytes: first(&bytes, lengths.1),
+                control: first(&control, lengths.2),
+                ..Datagram::default()
+            };
+            let _ = socket.deliver(Address::Ip(from), &datagram);
+        }
+    }
+}

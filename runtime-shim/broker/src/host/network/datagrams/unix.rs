@@ -1,0 +1,98 @@
+//! Carries a Unix datagram to another stand-in, or to a socket of the host's that a rule names.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SocketAddrUnix};
+
+use super::super::SocketFile;
+use super::super::address::Address;
+use super::stand_in::{self, Datagram, StandIn, Target};
+use super::{AT_ONCE, Datagrams};
+use crate::caller::through;
+
+impl Datagrams {
+    /// For init to bind to a path.
+    pub fn unbound_unix_twin(&mut self, inode: u64) -> Option<Arc<OwnedFd>> {
+        let socket = self.get(inode).ok().filter(|socket| socket.is_unix() && socket.own.is_none())?;
+        Some(Arc::clone(&socket.twin))
+    }
+
+    /// `twin` is the inode of the socket that init has bound.
+    pub fn note_bound(&mut self, twin: u64, name: Address, file: SocketFile) {
+        let is_its_own = |socket: &StandIn| {
+            socket.is_unix()
+                && socket.own.is_none()
+                && rustix::fs::fstat(&*socket.twin).is_ok_and(|found| found.st_ino == twin)
+        };
+        let inode = self.sockets.iter().find(|(_, socket)| is_its_own(socket)).map(|(inode, _)| inode);
+        if let Some(socket) = inode.and_then(|inode| self.sockets.get(inode)) {
+            (socket.own, socket.file) = (Some(name), Some(file));
+        }
+    }
+
+    /// An abstract name is only noted here.
+    pub(super) fn bind_to_name(&mut self, inode: u64, asked: Address) -> Result<(), Errno> {
+        let address = asked.as_abstract_name(inode)?;
+        if self.unix_receiver(&Target { address: address.clone(), file: None }).is_ok() {
+            return Err(Errno::ADDRINUSE);
+        }
+        self.get(inode).map(|socket| socket.own = Some(address))
+    }
+
+    /// `None` if the target is a file that no stand-in is bound to.
+    fn unix_receiver(&mut self, to: &Target) -> Result<Option<u64>, Errno> {
+        let is_there = |socket: &StandIn| match &to.file {
+            Some(file) => socket.file.as_ref() == Some(file),
+            None => socket.own.as_ref() == Some(&to.address),
+        };
+        let receiver = self.sockets.find_open(|socket| is_there(socket).then_some(()));
+        match (&to.address, &to.file) {
+            (Address::Path(_), Some(_)) => Ok(receiver),
+            (Address::Path(_), None) => Err(Errno::NOENT),
+            (Address::Abstract(_), None) => receiver.map(Some).ok_or(Errno::CONNREFUSED),
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    pub(super) fn unix_peer(&mut self, target: Target) -> Result<Target, Errno> {
+        match (self.unix_receiver(&target)?, &target.file) {
+            (Some(receiver), _) => Ok(Target { address: self.get(receiver)?.name_toward(None), ..target }),
+            (None, file) => {
+                let probe = rustix::net::socket_with(
+                    rustix::net::AddressFamily::UNIX,
+                    rustix::net::SocketType::DGRAM,
+                    rustix::net::SocketFlags::CLOEXEC,
+                    None,
+                )?;
+                rustix::net::connect(probe, &address_of(file.as_ref())?).map(|()| target)
+            }
+        }
+    }
+
+    pub(super) fn send_to_unix(&mut self, inode: u64, to: &Target, datagram: &Datagram) -> Result<(), Errno> {
+        let Some(receiver) = self.unix_receiver(to)? else {
+            return stand_in::send(&self.get(inode)?.twin, Some(&address_of(to.file.as_ref())?), datagram);
+        };
+        let from = self.get(inode)?.name_toward(None);
+        let receiver = self.get(receiver)?;
+        if receiver.peer.as_ref().is_some_and(|peer| peer.address != from) {
+            return Err(Errno::PERM);
+        }
+        receiver.deliver(from, datagram)
+    }
+}
+
+fn address_of(file: Option<&SocketFile>) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new(through(&*file.ok_or(Errno::NOENT)?.handle))
+}
+
+/// Passes on what the host's programs have sent to the socket's file. They appear under its peer's name, or none.
+pub fn relay(socket: &mut StandIn) {
+    for _ in 0..AT_ONCE {
+        let Ok(datagram) = stand_in::receive(&socket.twin, RecvFlags::empty()) else { return };
+        let from = socket.peer.as_ref().map_or(Address::Abstract(Vec::new()), |peer| peer.address.clone());
+        let _ = socket.deliver(from, &datagram);
+    }
+}

@@ -1,0 +1,41 @@
+//! The calls on a socket that init answers by itself, since most are on no stand-in and need not reach the supervisor.
+
+use rustix::fs::{FileType, Mode};
+use rustix::io::Errno;
+use rustix::net::SocketType;
+
+use super::is_stand_in;
+use crate::caller::{Caller, descriptor_mode};
+use crate::{DONE, GO_ON, Reply};
+
+/// Marks a `socketpair` that was asked for as datagrams. It is of another kind, which can reach nothing else.
+pub const DATAGRAM_PAIR: Mode = Mode::SGID;
+const SO_TYPE: (i32, i32) = (1, 3);
+/// By level: source routes, the least time to live, and joining a multicast group, which the host would announce.
+const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41, [6, 57, 73, 20, 42, 46])];
+
+/// `None` if the call needs more. A stand-in that another thread swaps in afterwards reaches nothing.
+pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
+    if !name.starts_with("send") && !name.starts_with("recv") && !name.ends_with("sockopt") && name != "read"
+    {
+        return None;
+    }
+    let (mode, (level, option)) =
+        (descriptor_mode(caller.call.thread, caller.int(0)).unwrap_or(0), (caller.int(1), caller.int(2)));
+    let is_datagram_pair =
+        FileType::from_raw_mode(mode) == FileType::Socket && mode & DATAGRAM_PAIR.bits() != 0;
+    match name {
+        _ if is_stand_in(mode) => None,
+        "setsockopt" if is_refused(level, option) => Some(Err(Errno::NOPROTOOPT)),
+        "getsockopt" if is_datagram_pair && (level, option) == SO_TYPE => {
+            let kind = SocketType::DGRAM.as_raw().to_ne_bytes();
+            let put = |address, bytes: &[u8]| caller.memory.write_from_init(address, bytes);
+            Some(put(caller.word(3), &kind).and(put(caller.word(4), &4u32.to_ne_bytes())).and(DONE))
+        }
+        _ => Some(GO_ON),
+    }
+}
+
+fn is_refused(level: i32, option: i32) -> bool {
+    REFUSED_OPTIONS.iter().any(|(own, options)| *own == level && options.contains(&option))
+}

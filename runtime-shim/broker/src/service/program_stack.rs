@@ -1,0 +1,71 @@
+//! The stack that a program starts with: the count of its arguments, pointers to them and to its environment, and
+//! the auxiliary vector. The strings lie above.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::io::Errno;
+
+use crate::memory::Memory;
+
+/// The entry of the auxiliary vector that points at the name which was given to `execve`.
+const AT_EXECFN: u64 = 31;
+const CHUNK_BYTES: usize = 16 << 10;
+/// More than the kernel allows for arguments and environment.
+const MAX_BYTES: usize = 16 << 20;
+
+/// A new start for the stack at `pointer`, to be put below it. Returns its address and its bytes.
+///
+/// With `words`, the first argument gives way to those and `name`, as it does for a script.
+pub fn rebuilt(
+    memory: &Memory,
+    pointer: u64,
+    name: &OsStr,
+    words: &[OsString],
+) -> Result<(u64, Vec<u8>), Errno> {
+    let old = read_to_the_top(memory, pointer);
+    let mut vector = old.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).skip(1);
+    let mut pointers = || Vec::from_iter(vector.by_ref().take_while(|word| *word != 0));
+    let (mut arguments, environment) = (pointers(), pointers());
+    let auxiliary: Vec<_> =
+        std::iter::from_fn(|| Some([vector.next().filter(|kind| *kind != 0)?, vector.next()?])).collect();
+
+    let string_at = |address: &u64| {
+        let rest = old.get(address.checked_sub(pointer)? as usize..)?;
+        rest.split(|byte| *byte == 0).next()
+    };
+    // Programs that set their title write over their arguments, and count on those lying side by side.
+    let mut strings = vec![name.as_bytes()];
+    if !words.is_empty() {
+        strings.extend(words.iter().map(|word| word.as_bytes()).chain([name.as_bytes()]));
+        strings
+            .extend(arguments.iter().skip(1).map(string_at).collect::<Option<Vec<_>>>().ok_or(Errno::FAULT)?);
+        arguments.clear();
+    }
+    let text = [strings.join(&0), vec![0]].concat();
+    let text_address = pointer.checked_sub(text.len() as u64).ok_or(Errno::FAULT)?;
+    let starts = strings
+        .iter()
+        .scan(text_address, |next, string| Some(std::mem::replace(next, *next + string.len() as u64 + 1)));
+    arguments.extend(starts.skip(1));
+
+    let mut vector = [&[arguments.len() as u64], &arguments[..], &[0], &environment, &[0]].concat();
+    for [kind, value] in auxiliary.into_iter().chain([[0, 0]]) {
+        vector.extend([kind, if kind == AT_EXECFN { text_address } else { value }]);
+    }
+    let mut bytes: Vec<_> = vector.into_iter().flat_map(u64::to_ne_bytes).collect();
+    let bottom = text_address.checked_sub(bytes.len() as u64).ok_or(Errno::FAULT)? & !15;
+    bytes.resize((text_address - bottom) as usize, 0);
+    Ok((bottom, [bytes, text].concat()))
+}
+
+fn read_to_the_top(memory: &Memory, pointer: u64) -> Vec<u8> {
+    let (mut all, mut chunk) = (Vec::new(), vec![0; CHUNK_BYTES]);
+    loop {
+        let length = memory.read_some(pointer + all.len() as u64, &mut chunk).unwrap_or(0);
+        all.extend(chunk.iter().take(length));
+        if length < CHUNK_BYTES || all.len() >= MAX_BYTES {
+            return all;
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Has a traced thread make its call again, with another path.
+//!
+//! The call is withdrawn and starts afresh. At its start the path is put below the thread's stack and the argument is
+//! pointed there. At its end the argument is put back. If a signal's handler comes between, the call asks again later.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aee_sys::{Call, Registers, Tracee};
+use rustix::io::Errno;
+
+use super::program_stack;
+use crate::errno;
+use crate::memory::Memory;
+
+/// What a function may keep below its stack pointer.
+const RED_ZONE_BYTES: u64 = 128;
+
+pub struct Redirection {
+    /// Of the path among the call's arguments.
+    pub position: usize,
+    pub path: PathBuf,
+    /// The path leads through it.
+    pub _link: Option<TemporaryLink>,
+    /// For `execve`: the program as the caller named it, and what `#!` lines put before that among the arguments.
+    pub program: Option<(PathBuf, Vec<OsString>)>,
+}
+
+/// A link in a directory of its own. Both are removed when it is dropped.
+pub struct TemporaryLink(PathBuf);
+
+impl TemporaryLink {
+    pub fn new(path: PathBuf, target: &Path) -> Result<Self, Errno> {
+        let (directory, mode) = (path.parent().ok_or(Errno::INVAL)?.to_owned(), rustix::fs::Mode::RWXU);
+        let link = Self(path);
+        rustix::fs::mkdir(&directory, mode)?;
+        // The broker may be under a caller's umask just now.
+        rustix::fs::chmod(&directory, mode)?;
+        rustix::fs::symlink(target, &link.0).map(|()| link)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for TemporaryLink {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+        let _ = self.0.parent().map(std::fs::remove_dir);
+    }
+}
+
+/// A redirection that has not ended.
+pub struct UnderWay {
+    pub call: Call,
+    pub redirection: Redirection,
+    pub has_started: bool,
+}
+
+impl UnderWay {
+    /// At a stop for a system call. Returns whether the thread must stop at the next one too.
+    pub fn advance(&mut self, thread: Tracee) -> Result<bool, Errno> {
+        let (mut registers, position) = (thread.registers().map_err(errno)?, self.redirection.position);
+        let argument = if self.has_started {
+            if Registers::is_result(position) {
+                return Ok(false);
+            }
+            *self.call.arguments.get(position).ok_or(Errno::INVAL)?
+        } else {
+            let call = (registers.call_number(), registers.arguments().map(|word| *word));
+            if call != (self.call.number.into(), self.call.arguments) {
+                return Ok(false);
+            }
+            let text = [self.redirection.path.as_os_str().as_bytes(), &[0]].concat();
+            let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
+            // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for ever.
+            put(thread, address, &text).map_or(0, |()| address)
+        };
+        **registers.arguments().get_mut(position).ok_or(Errno::INVAL)? = argument;
+        thread.set_registers(registers).map_err(errno)?;
+        Ok(!std::mem::replace(&mut self.has_started, true))
+    }
+
+    /// At the stop after `execve`: gives the program the name and the arguments that the kernel would have.
+    pub fn finish_execution(&self, thread: Tracee) -> Result<(), Errno> {
+        let Some((name, words)) = self.redirection.program.as_ref().filter(|_| self.has_started) else {
+            return Ok(());
+        };
+        let mut registers = thread.registers().map_err(errno)?;
+        let memory = Memory::of(thread.0.as_raw_pid().cast_unsigned());
+        let (bottom, bytes) =
+            program_stack::rebuilt(&memory, *registers.stack_pointer(), name.as_os_str(), words)?;
+        put(thread, bottom, &bytes)?;
+        *registers.stack_pointer() = bottom;
+        thread.set_registers(registers).map_err(errno)
+    }
+}
+
+/// `address` is on the thread's stack, or just below what that has grown to.
+fn put(thread: Tracee, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+    thread.poke(address, 0).map_err(errno)?;
+    Memory::of(thread.0.as_raw_pid().cast_unsigned()).write_from_init(address, bytes)
+}

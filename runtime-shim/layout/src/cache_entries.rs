@@ -1,0 +1,133 @@
+//! The entries that a cache needs for a while, so that what is granted under it has something to cover.
+//!
+//! They are listed in a file beside the cache, which each sandbox that uses it holds locked. The last one to end
+//! removes them. If that one is killed, the next to start does.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aee_confine::{Step, What};
+use rustix::fs::{self, AtFlags, FileType, Mode};
+use rustix::io::Errno;
+
+use crate::links::kind_of;
+use crate::state::open_directory;
+
+pub struct CacheEntries {
+    cache: PathBuf,
+    /// Their paths within the cache, each ended by NUL, with parents first.
+    list: File,
+}
+
+impl CacheEntries {
+    /// Makes the entries that `steps` need in each cache. An error comes with the path that the cache stands at.
+    pub fn for_steps(steps: &[Step]) -> Result<Vec<Self>, (PathBuf, io::Error)> {
+        let (mut all, mut mounts) = (Vec::new(), Vec::<(&Path, Option<usize>)>::new());
+        for step in steps {
+            while mounts.pop_if(|(top, _)| !step.path.starts_with(top)).is_some() {}
+            if let Some(&(top, Some(index))) = mounts.last()
+                && let Some((entries, rest)) = all.get(index).zip(step.path.strip_prefix(top).ok())
+            {
+                Self::make(entries, rest, step).map_err(|error| (top.to_owned(), error))?;
+            }
+            match &step.what {
+                What::Unchanged | What::Directory | What::Link(_) => {}
+                What::Own { kept_at: Some(cache), .. } => {
+                    mounts.push((&step.path, Some(all.len())));
+                    all.push(Self::open(cache).map_err(|error| (step.path.clone(), error))?);
+                }
+                _ => mounts.push((&step.path, None)),
+            }
+        }
+        Ok(all)
+    }
+
+    fn open(cache: &Path) -> io::Result<Self> {
+        let list = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(cache.with_added_extension("entries"))?;
+        let mut entries = Self { cache: cache.to_owned(), list };
+        entries.remove_if_unused();
+        // Without locks we can only try.
+        let _ = entries.list.lock_shared();
+        Ok(entries)
+    }
+
+    fn make(&self, within: &Path, step: &Step) -> io::Result<()> {
+        let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
+        paths.reverse();
+        for path in paths {
+            let (parent, name) = self.parent_and_name(path)?;
+            match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+                // Earlier versions left such a file for good.
+                Ok(found) if found.st_mode == FileType::RegularFile.as_raw_mode() && found.st_size == 0 => {
+                    self.note(path)?;
+                }
+                Ok(_) => {}
+                Err(_) => {
+                    self.note(path)?;
+                    let made = match &step.what {
+                        What::Link(target) if path == within => fs::symlinkat(target, &parent, name),
+                        _ if path == within && is_a_file(step) => {
+                            fs::mknodat(&parent, name, FileType::RegularFile, Mode::RUSR | Mode::WUSR, 0)
+                        }
+                        _ => fs::mkdirat(&parent, name, Mode::from(0o755)),
+                    };
+                    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&self, path: &Path) -> io::Result<()> {
+        (&self.list).write_all(&[path.as_os_str().as_bytes(), &[0]].concat())
+    }
+
+    /// A sandbox can put links in the cache, so none is followed.
+    fn parent_and_name<'a>(&self, within: &'a Path) -> Result<(OwnedFd, &'a OsStr), Errno> {
+        let (parent, name) = within.parent().zip(within.file_name()).ok_or(Errno::INVAL)?;
+        Ok((open_directory(&self.cache.join(parent))?, name))
+    }
+
+    fn remove_if_unused(&mut self) {
+        let mut list = Vec::new();
+        if self.list.try_lock().is_err()
+            || self.list.rewind().and_then(|()| self.list.read_to_end(&mut list)).is_err()
+        {
+            return;
+        }
+        for path in list.rsplit(|byte| *byte == 0) {
+            let Ok((parent, name)) = self.parent_and_name(OsStr::from_bytes(path).as_ref()) else { continue };
+            let Ok(found) = fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+            // What a sandbox has filled is part of the cache by now.
+            let _ = match FileType::from_raw_mode(found.st_mode) {
+                FileType::Directory => fs::unlinkat(&parent, name, AtFlags::REMOVEDIR),
+                FileType::RegularFile if found.st_size > 0 => Ok(()),
+                _ => fs::unlinkat(&parent, name, AtFlags::empty()),
+            };
+        }
+        let _ = self.list.set_len(0);
+    }
+}
+
+fn is_a_file(step: &Step) -> bool {
+    match step.what {
+        What::File(_) => true,
+        What::Host { .. } | What::Mask => kind_of(&step.path) != Some(FileType::Directory),
+        _ => false,
+    }
+}
+
+impl Drop for CacheEntries {
+    fn drop(&mut self) {
+        self.remove_if_unused();
+        let _ = self.list.unlock();
+    }
+}

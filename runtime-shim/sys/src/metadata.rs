@@ -1,0 +1,28 @@
+//! What the `stat` calls return, as the bytes that the kernel would write for a caller.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use crate::check;
+
+pub fn stat_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::stat>()]> {
+    let mut bytes = [0; _];
+    // SAFETY: `bytes` has the size that this call writes, at any alignment.
+    check(unsafe { libc::syscall(libc::SYS_fstat, file.as_raw_fd(), bytes.as_mut_ptr()) }).map(|_| bytes)
+}
+
+pub fn statfs_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::statfs>()]> {
+    let mut bytes = [0; _];
+    // SAFETY: `bytes` has the size that this call writes, at any alignment.
+    check(unsafe { libc::syscall(libc::SYS_fstatfs, file.as_raw_fd(), bytes.as_mut_ptr()) }).map(|_| bytes)
+}
+
+/// `flags` and `mask` are those of `statx`.
+pub fn statx_bytes(file: BorrowedFd<'_>, flags: i32, mask: u32) -> io::Result<[u8; 256]> {
+    let (mut bytes, flags) = ([0; _], flags | libc::AT_EMPTY_PATH);
+    // SAFETY: the path ends in NUL, and `bytes` has the size that this call writes, at any alignment.
+    check(unsafe {
+        libc::syscall(libc::SYS_statx, file.as_raw_fd(), c"".as_ptr(), flags, mask, bytes.as_mut_ptr())
+    })
+    .map(|_| bytes)
+}
