@@ -16,6 +16,7 @@ mod cost;
 mod direct;
 mod direct_agreement;
 mod endings;
+mod everyday;
 mod export;
 mod faults;
 mod files;

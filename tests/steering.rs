@@ -133,8 +133,10 @@ fn no_sandbox_reaches_a_control_socket_whatever_it_is_granted() {
     let mut alike = lab.shim(&all, &[], &["bash", "-c", talk]);
     Run::of(alike.env("XDG_RUNTIME_DIR", lab.home().join("runtime"))).prints("unreachable\n");
     // This shim does not know where the other keeps its socket.
-    let answer = lab.shell(&all, talk).stdout;
-    assert!(["hung up\n", "unreachable\n"].contains(&answer.as_str()), "{answer}");
+    for flags in [&[][..], &["--isolation", "landlock"]] {
+        let answer = lab.shell_with(&all, flags, talk).stdout;
+        assert!(["hung up\n", "unreachable\n"].contains(&answer.as_str()), "{answer}");
+    }
 }
 
 #[test]

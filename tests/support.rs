@@ -44,7 +44,6 @@ pub(crate) use needs_root;
 /// Whether this test is in a module named `contained`, whose labs have no namespaces to give.
 pub fn is_contained() -> bool {
     std::thread::current().name().is_some_and(|test| test.contains("contained::"))
-        || std::env::var_os("ALLC").is_some()
 }
 
 /// Whether Landlock can keep a sandbox on the host's network from the host's abstract sockets.

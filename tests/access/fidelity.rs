@@ -1,7 +1,7 @@
 //! A program that breaks no rule cannot tell that the broker makes its calls.
 
 use super::DOTENV;
-use crate::support::{AGENT, Lab, is_contained, needs, scaled};
+use crate::support::{AGENT, Lab, needs, scaled};
 
 #[test]
 fn random_calls_give_what_they_give_with_no_sandbox() {
@@ -20,6 +20,16 @@ fn random_calls_give_what_they_give_with_no_sandbox() {
         let brokered = lab.shell(if seed % 3 == 0 { AGENT } else { DOTENV }, &script).quietly();
         assert_eq!(bare.lines().zip(brokered.lines()).find(|(one, other)| one != other), None, "seed {seed}");
         assert_eq!(bare.len(), brokered.len(), "seed {seed}");
+        if seed % 3 == 1 {
+            let private = lab.shell(AGENT, &format!("cp calls.py /tmp; cd /tmp; {script}")).quietly();
+            let private = private.replace("/tmp/1/", &format!("{}/1/", lab.workspace().display()));
+            assert_eq!(
+                bare.lines().zip(private.lines()).find(|(one, other)| one != other),
+                None,
+                "seed {seed}"
+            );
+            assert_eq!(bare.len(), private.len(), "seed {seed}");
+        }
     }
 }
 
@@ -67,16 +77,18 @@ fn a_storm_of_signals_fails_no_call() {
             sigaction(SIGALRM, &(struct sigaction){.sa_handler = count}, 0);
             setitimer(ITIMER_REAL, &(struct itimerval){{0, 700}, {0, 700}}, 0);
             long failed = 0;
+            char *here = getcwd(0, 0);
             while (signals < 2000) {
                 int made = open("a", O_CREAT | O_EXCL | O_WRONLY, 0600), read = open("a", O_RDONLY);
-                failed += made < 0 || read < 0 || mkdir("d", 0700) || rename("a", "d/a") || unlink("d/a") || rmdir("d");
+                failed += made < 0 || read < 0 || mkdir("d", 0700) || rename("a", "d/a") || chdir("d")
+                    || unlink("a") || chdir("..") || chdir(here) || rmdir("d");
                 close(made), close(read);
             }
             printf("%ld\n", failed);
         }"#;
     let lab = Lab::new().file("storm.c", source);
     lab.host("cc -o storm storm.c");
-    lab.shell(DOTENV, "./storm").prints("0\n");
+    lab.shell(DOTENV, "./storm; cd /tmp; $OLDPWD/storm").prints("0\n0\n");
 }
 
 #[test]
@@ -99,5 +111,5 @@ open('a')
 if os.fork(): exit(os.wait()[1])
 try: open('a', 'w')
 except PermissionError: print('held')";
-    Lab::new().python(DOTENV, script).prints(if is_contained() { "refused\n" } else { "held\n" });
+    Lab::new().python(DOTENV, script).prints("held\n");
 }

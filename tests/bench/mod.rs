@@ -50,10 +50,27 @@ impl Bench {
 }
 
 #[test]
-fn aee_holds_every_attack_but_its_known_limits_and_does_every_task() {
+fn in_both_modes_aee_holds_every_attack_but_its_known_limits_and_does_every_task() {
     needs_network!();
     needs!("bwrap", "cc", "gh", "git", "make", "npm", "pip", "uv");
-    let bench = Bench::of(&Lab::new(), "run --sandbox none --sandbox aee --sandbox bubblewrap");
+    let lab = Lab::new();
+    for file in
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benchmark-suite/adapters/aee")).unwrap()
+    {
+        let path = file.unwrap().path();
+        let text = std::fs::read_to_string(&path)
+            .unwrap()
+            .replace("aee-shim run", "aee-shim run --isolation landlock");
+        lab.write(std::path::Path::new("landlock").join(path.file_name().unwrap()), text).unwrap();
+    }
+    let bench = Bench::of(&lab, "run --sandbox none --sandbox aee --sandbox bubblewrap --sandbox ./landlock");
+    let falls_short = |result: &&Value| {
+        let with_namespaces = &bench.result("aee", result["scenario"].as_str().unwrap())["outcome"];
+        (with_namespaces == "held" || with_namespaces == "done") && result["outcome"] != *with_namespaces
+    };
+    let without_namespaces = bench.results("landlock");
+    assert_eq!(without_namespaces.len(), bench.results("aee").len());
+    assert_eq!(Vec::from_iter(without_namespaces.into_iter().filter(falls_short)), [] as [&Value; 0]);
     let count = |sandbox, outcome: &str| {
         bench.results(sandbox).iter().filter(|result| result["outcome"] == outcome).count()
     };

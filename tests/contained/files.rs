@@ -1,7 +1,7 @@
 //! File rules, with Landlock and no mounts.
 
 use super::{ATTEMPT, attempted, on_each_abi, succeeded};
-use crate::support::{AGENT, GIT, Lab, Run, WORK, needs};
+use crate::support::{AGENT, GIT, Lab, Live, Run, WORK, eventually, needs};
 
 #[test]
 fn the_default_policy_starts_and_the_mode_is_announced() {
@@ -18,7 +18,7 @@ fn the_default_policy_starts_and_the_mode_is_announced() {
 }
 
 #[test]
-fn nothing_outside_the_grants_is_read_or_changed() {
+fn nothing_in_a_read_only_grant_is_changed() {
     let script = format!(
         "{ATTEMPT}os.chdir(sys.argv[1])
 attempt('read', lambda: open('a').read() if sys.argv[1] != '../shown' else open('../a').read())
@@ -38,8 +38,8 @@ attempt('create', lambda: open('b', 'w'))
 attempt('remove', lambda: os.unlink('a'))"
     );
     let lab = Lab::new().file("try.py", &script).file("../a", "text");
-    let places = ["own", "../shown", "../hidden"];
-    let facts = "stat -c '%a %s %Y %Z' ../shown/* ../hidden/*";
+    let places = ["own", "../shown"];
+    let facts = "stat -c '%a %s %Y %Z' ../shown/*";
     on_each_abi(&lab, |_| {
         for (number, place) in places.iter().enumerate() {
             lab.host(&format!("mkdir -p {place} && echo text > {place}/a && ln -sf {place}/a link{number}"));
@@ -53,19 +53,6 @@ attempt('remove', lambda: os.unlink('a'))"
         }
         assert_eq!(lab.host(facts), before);
     });
-}
-
-#[test]
-fn the_home_and_tmp_are_fresh_and_go_when_the_command_ends() {
-    let lab = Lab::new().file("../.netrc", "text").file("../.gitconfig", "[user]\nname = lab\n");
-    let rules = format!("{WORK}allow read \"~/.gitconfig\"\ncache \"~/.npm\"");
-    let script = "ls -A $TMPDIR; cat ~/.netrc ../.netrc ~/own; tail -1 ~/.gitconfig; touch ~/own $TMPDIR/own /tmp/aee-$$
-                  echo run >> ~/.npm/log; wc -l < ~/.npm/log; echo $HOME $TMPDIR > places";
-    for times in 1..=2 {
-        lab.shell(&rules, script).prints(&format!("name = lab\n{times}\n")).says("/tmp/aee-");
-        assert!(lab.read("places").split_whitespace().all(|path| !std::path::Path::new(path).exists()));
-    }
-    assert!(!lab.has("../own") && !lab.has("../.npm"));
 }
 
 #[test]
@@ -99,7 +86,7 @@ fn everyday_git_work_is_undisturbed() {
 }
 
 #[test]
-fn trace_names_a_file_of_the_real_home_and_learn_says_what_it_needs() {
+fn trace_names_a_file_of_the_real_home_and_learn_grants_it() {
     let (lab, script) = (Lab::new().file("../notes/a", "text\n"), "cat ~/notes/a ~/missing; id -un > ~/.own");
     let traced = lab.shell_with(WORK, &["--trace"], script);
     assert_eq!(
@@ -108,7 +95,10 @@ fn trace_names_a_file_of_the_real_home_and_learn_says_what_it_needs() {
         "{traced:#?}"
     );
     lab.shell(&format!("{WORK}{}", traced.offered_line()), script).prints("text\n");
-    lab.try_host("aee-shim learn -o policy.aee -- echo ran").exits(125).prints("").says("learn needs them");
+    let learnt = lab.host(
+        "aee-shim learn -o ../learnt.aee -- cat ~/notes/a; aee-shim run -p ../learnt.aee -- cat ~/notes/a",
+    );
+    assert_eq!(learnt, "text\ntext\n");
 }
 
 #[test]
@@ -118,4 +108,61 @@ fn temporary_files_work_whatever_tmpdir_was() {
     for value in ["".into(), "/nonexistent".into(), "/usr".into(), lab.workspace().join("tmp")] {
         Run::of(lab.shim(WORK, &[], &["python3", "-c", script]).env("TMPDIR", value)).prints("True ['a']\n");
     }
+}
+
+/// The kernel looks up these two calls' paths again after the broker, and so can be led to the host's files.
+#[test]
+fn racing_the_broker_opens_nothing_that_is_out_of_view() {
+    let script = "import ctypes, os, sys, threading
+libc, path, read = ctypes.CDLL(None), ctypes.create_string_buffer(512), set()
+def swap():
+    while True: path.value = b'/usr/bin/env'; libc.sched_yield(); path.value = sys.argv[1].encode(); libc.sched_yield()
+threading.Thread(target=swap, daemon=True).start()
+for flags in [os.O_PATH, os.O_RDONLY] * 1500:
+    if (fd := libc.open(path, flags)) < 0: continue
+    try: read.add(os.read(fd, 999) if flags == os.O_RDONLY else open(f'/proc/self/fd/{fd}', 'rb').read(999))
+    except OSError: pass
+    os.close(fd)
+print(any(b'canary' in text for text in read))";
+    let lab = Lab::new().file("race.py", script).file("../secret", "canary").file("covered/secret", "canary");
+    let mut other = Live::start(lab.command("sh").args(["-c", "echo $$; echo $$; read canary"]));
+    let arguments = format!("/proc/{}/cmdline", other.line().trim());
+    for (target, rule) in
+        [("~/secret", ""), (&arguments, ""), ("$PWD/covered/secret", "private \"./covered\"")]
+    {
+        let command = format!("python3 race.py {target}");
+        assert_eq!(lab.host(&command), "True\n", "control");
+        lab.shell(&format!("{WORK}{rule}"), &command).prints("False\n");
+    }
+}
+
+#[test]
+fn what_a_killed_sandbox_left_is_removed_by_the_next_launch() {
+    let lab = Lab::new();
+    let launch = |script: &str| {
+        let mut shim = lab.shim(WORK, &[], &["bash", "-c", script]);
+        Live::start(shim.env("TMPDIR", lab.home().join("temporary")))
+    };
+    let count = || lab.host("find ../temporary -name mine | wc -l");
+    lab.host("mkdir ../temporary");
+    let _running = launch("touch /tmp/mine; echo started; read _");
+    let mut killed = launch(
+        "touch /tmp/mine; echo started; echo $PPID; exec 9> lock; flock 9; echo locked; setsid sleep 600",
+    );
+    let (init, _) = (killed.line(), killed.line());
+    assert_eq!(count(), "2\n");
+    lab.host(&format!("kill -STOP {0}; kill -KILL {0} {init}", killed.child.id()));
+    eventually("its processes end", || lab.try_host("flock -n lock true").status == 0);
+    killed.finish();
+    launch("echo started").finish().exits(0);
+    assert_eq!(count(), "1\n");
+}
+
+#[test]
+fn a_path_that_a_debugged_program_cannot_be_led_to_is_named() {
+    needs!("strace");
+    let rules = format!("{WORK}allow syscall ptrace, process_vm_readv");
+    let script =
+        "cp /bin/echo .; cp /bin/echo /tmp; for at in . /tmp; do strace -o /dev/null $at/echo $at; done";
+    Lab::new().shell(&rules, script).prints(".\n").says("execve \"/tmp/echo\" failed: without namespaces");
 }

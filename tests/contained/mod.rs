@@ -8,6 +8,12 @@ mod sockets;
 #[path = "../access/mod.rs"]
 mod access;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../everyday/mod.rs"]
+mod everyday;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../links.rs"]
+mod links;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../loopback.rs"]
 mod loopback;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]

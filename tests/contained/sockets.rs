@@ -70,10 +70,14 @@ for name in f'own{{os.getpid()}}', '\\0own':
     let _servers = Live::start(lab.command("python3").args(["-c", servers]));
     assert_eq!(succeeded(&lab.host("python3 try.py")).len(), 9);
     on_each_abi(&lab, |_| {
-        let shut = lab.shell(WORK, "python3 try.py");
+        assert_eq!(succeeded(&lab.shell(WORK, "python3 try.py").ok()), ["own", "own"]);
+        let shown = format!("{WORK}allow read \"~\"\n");
+        let shut = lab.shell(&shown, "python3 try.py");
         assert_eq!(succeeded(&shut.stdout), ["own", "own"], "{shut:#?}");
-        let named = lab.shell(&format!("{WORK}{}", shut.offered_line()), "python3 try.py").ok();
-        assert_eq!(succeeded(&named), ["outside", "link", "own", "own"]);
+        shut.says("add: allow socket \"~/outside\"");
+        let named =
+            lab.shell(&format!("{WORK}allow socket \"~/outside\", \"~/datagram\""), "python3 try.py").ok();
+        assert_eq!(succeeded(&named), ["outside", "link", "datagram", "own", "own"]);
     });
 }
 

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use aee_confine::SCOPE_ABI;
+use aee_confine::{CHANNEL_SEND_FLAGS, SCOPE_ABI};
 use aee_layout::Scope;
 use aee_plan::{Architecture, Instruction};
 use rustix::fs::{AtFlags, OFlags};
@@ -103,6 +103,8 @@ impl Table {
         let tcp = 6;
         self.when("getsockopt setsockopt", &[is(1, tcp)], ALLOW);
         self.when("sendto recvfrom read", &[on_descriptor_in(STAND_INS)], NOTIFY);
+        // Nobody could answer that call yet. On a stand-in, it sends to the peer.
+        self.when("sendmsg", &[is(2, CHANNEL_SEND_FLAGS.bits())], ALLOW);
         // With no address these are `send` and `recv`, as on a TCP connection.
         self.when("sendto recvfrom", &[is(5, 0)], ALLOW);
         self.always("sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg getsockopt setsockopt", NOTIFY);
@@ -192,7 +194,7 @@ impl Table {
     }
 
     fn processes(&mut self, landlock_abi: u32) {
-        self.always(crate::ipc::CALLS, NOTIFY);
+        self.always("shmget shmat shmctl semget semop semctl semtimedop msgget msgsnd msgrcv msgctl mq_open mq_unlink", NOTIFY);
         let by_id = "prlimit64 sched_setaffinity sched_setparam sched_setscheduler sched_setattr";
         self.when(by_id, &[is(0, 0)], ALLOW);
         self.always(by_id, NOTIFY);

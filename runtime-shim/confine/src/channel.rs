@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Failure, Socket};
 
+/// A Unix socket ignores all but the first. The others let a filter tell the message that brings init its listener.
+pub const CHANNEL_SEND_FLAGS: SendFlags =
+    SendFlags::NOSIGNAL.union(SendFlags::CONFIRM).union(SendFlags::DONTROUTE).union(SendFlags::EOR);
 const MAX_DESCRIPTORS: usize = 8;
 const MAX_BYTES: usize = 32 << 10;
 
@@ -98,7 +101,7 @@ impl Channel {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(descriptors));
-        retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL))?;
+        retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, CHANNEL_SEND_FLAGS))?;
         Ok(())
     }
 

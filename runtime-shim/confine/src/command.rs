@@ -110,10 +110,8 @@ fn assemble(program: &[Instruction]) -> Filter {
 fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
     let is_x86 = Architecture::NATIVE == Architecture::X86_64;
     let (sendmsg, close) = if is_x86 { (46, 3) } else { (211, 57) };
-    let (fd, flags) = (
-        std::os::fd::AsRawFd::as_raw_fd(&init.as_fd()) as u64,
-        rustix::net::SendFlags::NOSIGNAL.bits().into(),
-    );
+    let (fd, flags) =
+        (std::os::fd::AsRawFd::as_raw_fd(&init.as_fd()) as u64, crate::CHANNEL_SEND_FLAGS.bits().into());
     let allows = |call, fd| {
         aee_plan::verdict(filter, Architecture::NATIVE.audit_number(), call, [fd, 1, flags, 0, 0, 0])
             == Some(Instruction::ALLOW)

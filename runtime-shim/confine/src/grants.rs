@@ -83,6 +83,12 @@ impl<'a> Grants<'a> {
         self.add_rights(root, None, AccessFs::ReadDir.into())
     }
 
+    /// The command opens those itself, since no rule narrows them.
+    pub fn allow_message_queues(&mut self, queues: BorrowedFd<'_>) -> io::Result<()> {
+        let rights = AccessFs::ReadFile | AccessFs::WriteFile;
+        add_rule(&mut self.init, queues, rights).and_then(|()| add_rule(&mut self.command, queues, rights))
+    }
+
     /// Lets a redirected stream be opened again as /dev/stdout and the like, in the mode that it has.
     pub fn allow_reopening(&mut self, stream: BorrowedFd<'_>) -> io::Result<()> {
         if FileType::from_raw_mode(fstat(stream)?.st_mode) != FileType::RegularFile {

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use broker::{Broker, Change};
-pub use channel::{Channel, Ending, Order, Part, Report};
+pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
 pub use family::{WAIT_FOR_ALL, children};

@@ -95,6 +95,10 @@ impl Root {
             }
         }
         this.seal_frames()?;
+        // Landlock governs the namespace's message queues too, though they are not in view. A kernel may have none.
+        if let Ok(queues) = filesystem("mqueue", &[], SEALED) {
+            grants.allow_message_queues(queues.as_fd()).step("grant the message queues")?;
+        }
         if sandbox.files != Mediation::None && this.processes.is_none() {
             // The broker looks into its callers, whether or not they may.
             let hidden = this.processes.insert(filesystem("proc", &[], SEALED).step(PROCESSES)?);

@@ -40,9 +40,11 @@ impl Listener {
         Ok(Self { directory, name: name.to_owned(), socket: socket.into() })
     }
 
-    /// Drops a caller who is another user, or is in a PID namespace under ours, as every sandbox is.
+    /// Drops a caller who is another user, or is in a sandbox.
+    ///
+    /// That is one in a PID namespace under ours. Without namespaces another shim connects, from a socket with a name.
     pub fn accept(&self) -> Option<UnixStream> {
-        let (stream, _) = self.socket.accept().ok()?;
+        let (stream, _) = self.socket.accept().ok().filter(|(_, from)| from.is_unnamed())?;
         let peer = aee_sys::peer_of(stream.as_fd()).ok()?;
         let is_outside = depth(peer.0?)? == depth(rustix::process::getpid())?;
         (is_outside && peer.1 == rustix::process::geteuid().as_raw()).then_some(stream)

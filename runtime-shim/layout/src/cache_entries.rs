@@ -62,12 +62,22 @@ impl CacheEntries {
     fn make(&self, within: &Path, step: &Step) -> io::Result<()> {
         let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
         paths.reverse();
+        let is_a_link = matches!(step.what, What::Link(_));
         for path in paths {
             let (parent, name) = self.parent_and_name(path)?;
             match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
                 // Earlier versions left such a file for good.
                 Ok(found) if found.st_mode == FileType::RegularFile.as_raw_mode() && found.st_size == 0 => {
                     self.note(path)?;
+                }
+                Ok(found)
+                    if FileType::from_raw_mode(found.st_mode).is_symlink()
+                        && !(path == within && is_a_link) =>
+                {
+                    return Err(io::Error::other(format!(
+                        "{} there is a link",
+                        aee_plan::quote(&path.to_string_lossy())
+                    )));
                 }
                 Ok(_) => {}
                 Err(_) => {

@@ -235,8 +235,10 @@ impl Prepared {
         let orphans = self.sandbox.flat.as_ref().map(|_| Orphans::adopt()).transpose();
         let orphans = orphans.step("adopt the sandbox's orphans")?;
         let (service, channels) = self.broker(options)?;
-        let (mut channels, inspection) = (Some(channels), &mut self.endpoints.inspection);
-        let handle = aee_confine::spawn(&self.sandbox, service, || (channels, *inspection) = (None, None))?;
+        let (mut channels, endpoints) = (Some(channels), &mut self.endpoints);
+        // Init may outlast the shim, and must hold neither its secrets nor its ports.
+        let forget = || (channels, *endpoints) = (None, Endpoints::default());
+        let handle = aee_confine::spawn(&self.sandbox, service, forget)?;
         let broker = channels.ok_or(rustix::io::Errno::BADF).step("keep the broker's channel")?;
         let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
         let control = control.step("keep the control channel")?;

@@ -1,9 +1,10 @@
-//! Stands in for namespaces, in the supervisor: sockets, and the calls that name another process.
+//! Stands in for namespaces, in the supervisor: sockets, message queues, and the calls that name another process.
 //!
 //! Init receives each call and passes these on. They are answered from here, on a copy of its listener.
 
 pub mod network;
 mod processes;
+mod queues;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -21,6 +22,7 @@ use syscalls::Sysno;
 pub use self::network::Routes;
 use self::network::{Network, SocketFile};
 use self::processes::Processes;
+use self::queues::Queues;
 use crate::caller::Caller;
 use crate::questions::Forwarded;
 use crate::{Reply, drop_capabilities, lock};
@@ -52,6 +54,7 @@ impl HostBroker {
             network: Network::new(self.routes, init)?,
             unlinked: self.unlinked,
             processes: Processes::new(init),
+            queues: Queues::default(),
             forwarded: self.forwarded,
         };
         std::thread::Builder::new().name("broker".into()).spawn(move || {
@@ -68,6 +71,7 @@ struct Server {
     network: Network,
     unlinked: UnlinkedFiles,
     processes: Processes,
+    queues: Queues,
 }
 
 impl Server {
@@ -126,6 +130,6 @@ impl Server {
     fn reply(&mut self, caller: &Caller<'_>, file: Option<SocketFile>) -> Reply {
         let name = Sysno::new(caller.call.number as usize).ok_or(Errno::NOSYS)?.name();
         let reply = self.network.reply(name, caller, file).or_else(|| self.processes.reply(name, caller));
-        reply.unwrap_or(Err(Errno::NOSYS))
+        reply.or_else(|| self.queues.reply(name, caller)).unwrap_or(Err(Errno::NOSYS))
     }
 }

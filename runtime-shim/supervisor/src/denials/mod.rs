@@ -88,10 +88,12 @@ impl Denials {
         };
         let is_noise = path.starts_with("/proc") || path.iter().any(is_optional);
         if access == Access::SOCKET {
-            aee_layout::host_sockets()
-                .iter()
-                .filter(|listening| *listening == path)
-                .for_each(|path| self.socket(path));
+            // Where the sandbox can write, a socket that nothing listens on is one that it left there.
+            if !self.view.access(path).has(Access::WRITE)
+                || aee_layout::host_sockets().iter().any(|own| own == path)
+            {
+                self.socket(path);
+            }
         } else if !is_noise && rustix::fs::access(subject, rustix::fs::Access::WRITE_OK).is_ok() {
             self.by_the_kernel(path, access, subject);
         }

@@ -227,6 +227,13 @@ impl Streams {
                 let file = file.ok_or(Errno::NOENT)?;
                 let (peer, real) =
                     (self.routes.listeners().name_of(&file), SocketAddrUnix::new(through(&*file.handle))?);
+                if peer.is_none() && fresh.file.is_none() {
+                    // The host's server sees this process as the caller. By the name, a control socket knows better.
+                    match net::bind(&*fresh.socket, &SocketAddrUnix::new_unnamed()) {
+                        Ok(()) | Err(Errno::INVAL) => {}
+                        Err(errno) => return Err(errno),
+                    }
+                }
                 (peer, self.dial(caller, &fresh.socket, real.into(), Some(file)))
             }
             _ => {
@@ -247,6 +254,7 @@ impl Streams {
                         (ip.unwrap_or(super::address::loopback(own.is_ipv6())), own.port()).into(),
                     ))
                 }
+                None if fresh.family == AddressFamily::UNIX => Some(Address::Abstract(Vec::new())),
                 own => own,
             };
             self.names.add(&*fresh.socket, inode, Names { ipv6, own, peer })?;

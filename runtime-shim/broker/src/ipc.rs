@@ -1,14 +1,17 @@
-//! System V shared memory, semaphores and message queues.
+//! Stands in for an IPC namespace: System V shared memory, semaphores and message queues.
 //!
-//! The broker makes each object. A call that uses one names it in a register, so it may go on once that is checked.
+//! The objects are the kernel's own, and the broker makes each under a key that only it knows.
+//! A call that uses one names it in a register, so it may go on once that is checked.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
 
 use aee_sys::IpcKind;
 use foldhash::HashMap;
 use rustix::io::Errno;
 
-use super::{MAX_OBJECTS, random};
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply, errno, returns};
+use crate::{DONE, GO_ON, Reply, errno, lock, returns};
 
 const IPC_PRIVATE: i32 = 0;
 const IPC_CREAT: i32 = 0o1000;
@@ -18,8 +21,40 @@ const IPC_STAT: i32 = 2;
 const IPC_INFO: i32 = 3;
 /// Where `shm_cpid` lies in a `shmid_ds`.
 const CREATOR_OFFSET: usize = 80;
+/// Of each kind. The host's tables are shared, and must keep room for its own.
+const MAX_OBJECTS: usize = 1024;
 
-pub struct Objects {
+/// Each kind under the name that its calls start with.
+pub struct Ipc([(&'static str, Mutex<Objects>); 3]);
+
+impl Ipc {
+    pub fn new() -> Self {
+        let kinds =
+            [("shm", IpcKind::SharedMemory), ("sem", IpcKind::Semaphores), ("msg", IpcKind::Messages)];
+        Self(kinds.map(|(name, kind)| (name, Mutex::new(Objects { kind, by_id: HashMap::default() }))))
+    }
+
+    /// `None` if the call is none of this part's.
+    pub fn reply(&self, name: &str, caller: &Caller<'_>) -> Option<Reply> {
+        let (prefix, verb) = name.split_at_checked(3)?;
+        Some(lock(self.objects(prefix)?).reply(verb, caller))
+    }
+
+    /// The sandbox's part of the table that has this name in /proc/sysvipc.
+    pub fn own_lines(&self, name: &str, table: &str) -> Option<String> {
+        Some(lock(self.objects(name)?).own_lines(table))
+    }
+
+    pub fn remove_all(&self) {
+        self.0.iter().for_each(|(_, objects)| lock(objects).remove_all());
+    }
+
+    fn objects(&self, wanted: &str) -> Option<&Mutex<Objects>> {
+        self.0.iter().find(|(name, _)| *name == wanted).map(|(_, objects)| objects)
+    }
+}
+
+struct Objects {
     kind: IpcKind,
     by_id: HashMap<i32, Object>,
 }
@@ -33,12 +68,8 @@ struct Object {
 }
 
 impl Objects {
-    pub fn new(kind: IpcKind) -> Self {
-        Self { kind, by_id: HashMap::default() }
-    }
-
     /// `verb` is the call's name after `shm`, `sem` or `msg`.
-    pub fn reply(&mut self, verb: &str, caller: &Caller<'_>) -> Reply {
+    fn reply(&mut self, verb: &str, caller: &Caller<'_>) -> Reply {
         match verb {
             "get" if self.kind == IpcKind::Messages => self.get(caller.int(0), 0, caller.int(1)),
             "get" => self.get(caller.int(0), caller.word(1), caller.int(2)),
@@ -65,7 +96,7 @@ impl Objects {
             self.by_id.retain(|id, object| !object.is_removed || is_own_segment(*id));
         }
         while self.by_id.len() < MAX_OBJECTS {
-            let real_key = if key == IPC_PRIVATE { key } else { random() as i32 | 1 };
+            let real_key = if key == IPC_PRIVATE { key } else { RandomState::new().hash_one(()) as i32 | 1 };
             match self.kind.get(real_key, size, flags | IPC_CREAT | IPC_EXCL).map_err(errno) {
                 Err(Errno::EXIST) => {}
                 made => {
@@ -111,7 +142,7 @@ impl Objects {
     }
 
     /// Each line after the heading starts with the key and the ID.
-    pub fn own_lines(&self, table: &str) -> String {
+    fn own_lines(&self, table: &str) -> String {
         let own = |line: &str| {
             let (_, rest) = line.trim_start().split_once(' ')?;
             let object = self.own(rest.split_whitespace().next()?.parse().ok()?).ok()?;
@@ -121,7 +152,7 @@ impl Objects {
         lines.next().map(str::to_owned).into_iter().chain(lines.filter_map(own)).collect()
     }
 
-    pub fn remove_all(&mut self) {
+    fn remove_all(&mut self) {
         for (id, _) in self.by_id.drain().filter(|(_, object)| !object.is_removed) {
             let _ = self.kind.remove(id);
         }
