@@ -53,3 +53,21 @@ fn sockets_behave_as_they_do_outside() {
     let differences = bare.lines().zip(inside.lines()).filter(|(one, other)| one != other);
     assert_eq!((Vec::from_iter(differences), bare.len()), (Vec::new(), inside.len()));
 }
+
+#[test]
+fn a_server_is_found_by_its_port_and_the_hosts_are_not_listed() {
+    needs_network!();
+    let lab = Lab::new().networked();
+    let serve = |port: u16| {
+        format!(
+            "import os, socket, sys
+kept = socket.create_server(('127.0.0.1', {port})), socket.socket(socket.AF_UNIX); kept[1].bind('\\0named-{port}'); kept[1].listen()"
+        )
+    };
+    let list = "os.system('ss -Hltn | grep -o :300.; grep -o @named.* /proc/net/unix')";
+    let _outside = Live::start(
+        lab.command("python3").args(["-c", &format!("{}; print(flush=True); input()", serve(3001))]),
+    );
+    assert_eq!(lab.host(&format!("python3 -c \"import os; {list}\"")), ":3001\n@named-3001\n", "control");
+    lab.python(WORK, &format!("{}; {list}", serve(3000))).prints(":3000\n@named-3000\n");
+}

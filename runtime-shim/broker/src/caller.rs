@@ -187,7 +187,14 @@ impl<'a> Caller<'a> {
         given.map(u32::cast_signed).map_err(errno)
     }
 
-    /// The same at a free number in `range`, where the filter can tell its calls. It may have to be another.
+    /// Answers an open with a file in memory.
+    pub fn answer_with_text(&self, text: &str, close_on_exec: bool) -> Reply {
+        let file = std::fs::File::from(rustix::fs::memfd_create("table", rustix::fs::MemfdFlags::CLOEXEC)?);
+        file.write_all_at(text.as_bytes(), 0).map_err(errno)?;
+        self.listener.answer_with(&self.call, file.as_fd(), close_on_exec).map(|()| None).map_err(errno)
+    }
+
+    /// As `give`, at a free number in `range`, where the filter can tell its calls. It may have to be another.
     pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
         let free = range.into_iter().find(|fd| self.link(descriptor_entry(*fd)) == Err(Errno::NOENT));
         self.give(&file, free, close_on_exec).or_else(|_| self.give(&file, None, close_on_exec))

@@ -77,6 +77,13 @@ pub(crate) enum Forwarded {
     Call(#[serde(with = "CallFields")] Call),
     /// Comes with a channel, on which the socket that the call names is to be sent back.
     SocketOf(#[serde(with = "CallFields")] Call),
+    /// Comes with that file of /proc/net, which the call opens.
+    SocketTable {
+        #[serde(with = "CallFields")]
+        call: Call,
+        name: OsString,
+        close_on_exec: bool,
+    },
     /// Init has bound the socket with this inode, to the path that the caller gave as `name`. Comes with that file.
     Bound { socket: u64, name: OsString },
     /// Comes with a large file in memory that has just lost its name.

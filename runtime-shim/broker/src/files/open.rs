@@ -1,6 +1,5 @@
 //! Opens a file for the caller, and gives it the descriptor.
 
-use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -14,7 +13,6 @@ use rustix::io::Errno;
 use super::decide::Stop;
 use super::procfs::is_of_procfs;
 use super::resolve::{ANY_ENTRY, Found, Handle, Last};
-use super::root::listings::Listings;
 use super::root::redirect::Argument;
 use super::{Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{CURRENT_DIRECTORY, HANDLE, terminal_of};
@@ -271,30 +269,15 @@ impl Request<'_> {
             return Err(Stop::Again);
         }
         if !truncates_last {
-            return self.give_own_part(opened, &found.path, opening);
+            return match files.emulated {
+                Some(_) => self.give_own_part(opened, &found.path, opening.flags.contains(OFlags::CLOEXEC)),
+                None => self.give(opened, opening),
+            };
         }
         let fd = self.caller.give(&opened, None, opening.flags.contains(OFlags::CLOEXEC))?;
         decider.act(&found.path, || fs::ftruncate(&opened, 0))?;
         drop(names);
         Ok(Some(Answer::Return(fd.into())))
-    }
-
-    /// Without namespaces, some files tell of the host's processes, terminals and IPC objects too.
-    fn give_own_part(&self, opened: OwnedFd, path: &Path, opening: &Opening) -> Outcome {
-        let Some(root) = &self.files().emulated else { return self.give(opened, opening) };
-        root.terminals.note_opened(path, &opened);
-        if Listings::is_shared_with_the_host(path) {
-            return root.listings.give(self.caller, opened, path, opening.flags.contains(OFlags::CLOEXEC));
-        }
-        if path.parent() != Some("/proc/sysvipc".as_ref()) {
-            return self.give(opened, opening);
-        }
-        let (name, table) =
-            (path.file_name().unwrap_or_default(), std::io::read_to_string(File::from(opened)));
-        let own = root.ipc.own_lines(&name.to_string_lossy(), &table.map_err(errno)?).unwrap_or_default();
-        let copy = fs::memfd_create("sysvipc", MemfdFlags::CLOEXEC)?;
-        rustix::io::pwrite(&copy, own.as_bytes(), 0)?;
-        self.give(copy, opening)
     }
 
     /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.

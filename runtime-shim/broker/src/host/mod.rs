@@ -112,6 +112,13 @@ impl Server {
                 let _ =
                     Channel::from(back).send(&(), socket.as_ref().map(|socket| socket.as_fd()).as_slice());
             }
+            (Forwarded::SocketTable { call, name, close_on_exec }, file) => {
+                let caller = Caller::new(listener, call);
+                caller.answer(
+                    file.ok_or(Errno::NFILE)
+                        .and_then(|file| self.network.give_table(&caller, &name, file, close_on_exec)),
+                );
+            }
             (Forwarded::Bound { socket, name }, Some(file)) => {
                 let _ = SocketFile::new(file).map(|file| self.network.note_bound(socket, name.into(), file));
             }

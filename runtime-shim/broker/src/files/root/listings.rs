@@ -30,10 +30,6 @@ const HEADER_BYTES: usize = 19;
 pub struct Listings(Mutex<HashMap<(u64, i32), Arc<(OwnedFd, PathBuf)>>>);
 
 impl Listings {
-    pub fn is_shared_with_the_host(directory: &Path) -> bool {
-        directory == Path::new("/proc") || directory == Path::new("/dev/pts")
-    }
-
     pub fn give(&self, caller: &Caller<'_>, directory: OwnedFd, path: &Path, close_on_exec: bool) -> Outcome {
         let (process, fd) =
             (caller.status("Tgid:", 10)?, caller.give_within(&directory, LISTINGS, close_on_exec)?);

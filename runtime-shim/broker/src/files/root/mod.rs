@@ -15,6 +15,7 @@
 pub mod listings;
 pub mod lookups;
 pub mod redirect;
+mod shared_files;
 mod terminals;
 
 use std::os::fd::{AsFd, OwnedFd};

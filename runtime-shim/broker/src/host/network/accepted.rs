@@ -1,17 +1,19 @@
 //! The address that an accepted socket shows as its own. The kernel gives it the listener's real one.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
 
 use super::address::Address;
+use super::tables::inode_column;
 use crate::caller::Caller;
 
 /// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets do.
 #[derive(Default)]
 pub struct Accepted {
-    ports: std::collections::HashMap<u16, u16>,
-    names: std::collections::HashMap<Vec<u8>, Address>,
+    ports: HashMap<u16, u16>,
+    names: HashMap<Vec<u8>, Address>,
 }
 
 const MAX_NAMES: usize = 8192;
@@ -49,6 +51,19 @@ impl Accepted {
         }
     }
 
+    pub fn shown_port(&self, real: u16) -> Option<u16> {
+        self.ports.get(&real).copied()
+    }
+
+    /// Both are spelt as /proc/net/unix spells them.
+    pub fn shown_name(&self, real: &[u8]) -> Option<String> {
+        match self.names.get(real)? {
+            Address::Path(path) => Some(path.to_string_lossy().into_owned()),
+            Address::Abstract(name) => Some(String::from_utf8_lossy(name).replace('\0', "@")),
+            Address::Ip(_) | Address::Unspecified => None,
+        }
+    }
+
     /// With whether the socket is of IPv6. `None` if the kernel's answer is right.
     pub fn own_address(&self, caller: &Caller<'_>, inode: u64) -> Option<(Address, bool)> {
         if self.ports.is_empty() && self.names.is_empty() {
@@ -60,7 +75,7 @@ impl Accepted {
         };
         match real? {
             Real::Ip(real) => Some((
-                Address::Ip((real.ip().to_canonical(), *self.ports.get(&real.port())?).into()),
+                Address::Ip((real.ip().to_canonical(), self.shown_port(real.port())?).into()),
                 real.is_ipv6(),
             )),
             Real::Unix(real) => Some((self.names.get(&real)?.clone(), false)),
@@ -73,12 +88,13 @@ fn listed(caller: &Caller<'_>, inode: u64) -> Option<Real> {
     let mut protocol = [0; 32];
     let link = caller.entry(format_args!("fd/{}", caller.int(0)));
     let length = rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).ok()?;
-    let (table, column) = match protocol.get(..length)? {
-        b"TCP\0" => ("tcp", 9),
-        b"TCPv6\0" => ("tcp6", 9),
-        name if name.starts_with(b"UNIX") => ("unix", 6),
+    let table = match protocol.get(..length)? {
+        b"TCP\0" => "tcp",
+        b"TCPv6\0" => "tcp6",
+        name if name.starts_with(b"UNIX") => "unix",
         _ => return None,
     };
+    let column = inode_column(table.as_ref())?;
     let (text, inode) = (std::fs::read(format!("/proc/net/{table}")).ok()?, inode.to_string());
     let text = String::from_utf8_lossy(&text);
     let line = text.lines().find(|line| line.split_whitespace().nth(column) == Some(&inode))?;

@@ -60,20 +60,25 @@ impl<T> Held<T> {
         best(&self.sockets).map(|(_, inode, _)| inode)
     }
 
+    /// The inode of every socket that the sandbox has, held here or not, with its process and descriptor.
+    pub fn all_open(&mut self) -> Vec<(u64, (u32, i32))> {
+        let mut all = Vec::new();
+        for process in self.tree.members().unwrap_or_default().into_iter().map(i32::cast_unsigned) {
+            let open = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+            for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+                all.extend(socket_at(process, fd).map(|inode| (inode, (process, fd))));
+            }
+        }
+        all
+    }
+
     pub fn sweep(&mut self) {
         let moved =
             self.sockets.iter().filter(|(inode, (_, (thread, fd)))| socket_at(*thread, *fd) != Ok(**inode));
         let mut lost: HashSet<_> = moved.map(|(inode, _)| *inode).collect();
-        let processes = if lost.is_empty() { Vec::new() } else { self.tree.members().unwrap_or_default() };
-        for process in processes.into_iter().map(i32::cast_unsigned) {
-            let open = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-            for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-                let found = socket_at(process, fd).ok().filter(|inode| lost.remove(inode));
-                found
-                    .and_then(|inode| self.sockets.get_mut(&inode))
-                    .into_iter()
-                    .for_each(|(_, seen)| *seen = (process, fd));
-            }
+        let open = if lost.is_empty() { Vec::new() } else { self.all_open() };
+        for (inode, place) in open.into_iter().filter(|(inode, _)| lost.remove(inode)) {
+            self.sockets.get_mut(&inode).into_iter().for_each(|(_, seen)| *seen = place);
         }
         self.sockets.retain(|inode, _| !lost.contains(inode));
         self.after_last_sweep = self.sockets.len();

@@ -9,7 +9,10 @@ mod roll;
 mod routes;
 mod shortcuts;
 mod streams;
+mod tables;
 
+use std::ffi::OsStr;
+use std::io::Read;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -29,8 +32,9 @@ pub use self::routes::Routes;
 use self::shortcuts::DATAGRAM_PAIR;
 pub use self::shortcuts::without_forwarding;
 use self::streams::Streams;
+pub use self::tables::inode_column;
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply};
+use crate::{DONE, GO_ON, Reply, errno};
 
 /// The descriptors that datagram sockets are given while one is free. There a plain `read` or `recv` waits for the
 /// broker too, so it can fail because nothing took the last datagram. They are the last that `select` takes.
@@ -133,6 +137,20 @@ impl Network {
     pub fn unbound_unix_socket(&mut self, caller: &Caller<'_>) -> Option<Arc<OwnedFd>> {
         let inode = caller.socket().ok()?;
         self.streams.unbound_unix_socket(inode).or_else(|| self.datagrams.unbound_unix_twin(inode))
+    }
+
+    /// Answers an open of that file in /proc/net, which init has made.
+    pub fn give_table(
+        &mut self,
+        caller: &Caller<'_>,
+        table: &OsStr,
+        file: OwnedFd,
+        close_on_exec: bool,
+    ) -> Reply {
+        let mut bytes = Vec::new();
+        std::fs::File::from(file).read_to_end(&mut bytes).map_err(errno)?;
+        caller
+            .answer_with_text(&self.streams.own_part(table, &String::from_utf8_lossy(&bytes)), close_on_exec)
     }
 
     /// `real` is the inode of the socket that init has bound.

@@ -2,6 +2,7 @@
 //!
 //! Then it lets go of the copy, so the data never passes through it and the socket cannot be connected again.
 
+use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use super::held::Held;
 use super::listeners::mark_as_own;
 use super::roll::Roll;
 use super::routes::port_of;
-use super::{Routes, SocketFile, Wanted};
+use super::{Routes, SocketFile, Wanted, tables};
 use crate::caller::{Caller, through};
 use crate::{DONE, GO_ON, Reply, errno, returns};
 
@@ -122,6 +123,12 @@ impl Streams {
             .get(inode)
             .filter(|fresh| fresh.family == AddressFamily::UNIX && fresh.bound.is_none())?;
         Some(Arc::clone(&fresh.socket))
+    }
+
+    /// `text` is the whole of that file in /proc/net.
+    pub fn own_part(&mut self, table: &OsStr, text: &str) -> String {
+        let own = self.fresh.all_open().into_iter().map(|(inode, _)| inode).collect();
+        tables::own_part(table, text, &own, &self.accepted)
     }
 
     pub fn note_bound(&mut self, inode: u64, name: Address, file: SocketFile) {

@@ -1,0 +1,47 @@
+//! The files that tell of the host's processes, terminals, sockets and IPC objects as well as the sandbox's.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use crate::errno;
+use crate::files::procfs::process_of;
+use crate::files::{Outcome, Request};
+use crate::host::network::inode_column;
+use crate::questions::Forwarded;
+
+impl Request<'_> {
+    /// Answers an open of `path`. Where that is such a file, the caller gets only the sandbox's part of it.
+    pub(in crate::files) fn give_own_part(
+        &self,
+        opened: OwnedFd,
+        path: &Path,
+        close_on_exec: bool,
+    ) -> Outcome {
+        let (root, caller) = (self.root()?, self.caller);
+        let (directory, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        root.terminals.note_opened(path, &opened);
+        if path == Path::new("/proc") || path == Path::new("/dev/pts") {
+            return root.listings.give(caller, opened, path, close_on_exec);
+        }
+        if directory == Path::new("/proc/sysvipc") {
+            let table = std::io::read_to_string(File::from(opened)).map_err(errno)?;
+            let own = root.ipc.own_lines(&name.to_string_lossy(), &table).unwrap_or_default();
+            return Ok(caller.answer_with_text(&own, close_on_exec)?);
+        }
+        if process_of(path).is_some() && directory.ends_with("net") && inode_column(name).is_some() {
+            let message = Forwarded::SocketTable { call: caller.call, name: name.to_owned(), close_on_exec };
+            self.files()
+                .host
+                .as_ref()
+                .ok_or(Errno::NOSYS)?
+                .send(&message, &[opened.as_fd()])
+                .map_err(errno)?;
+            return Ok(None);
+        }
+        caller.listener.answer_with(&caller.call, opened.as_fd(), close_on_exec).map_err(errno)?;
+        Ok(None)
+    }
+}
