@@ -18,10 +18,11 @@ fn the_hosts_processes_and_terminals_are_not_there() {
 }
 
 #[test]
-fn a_terminal_made_inside_can_be_opened_by_its_name() {
+fn a_new_session_takes_the_terminal_that_it_opens_by_name() {
     let script = "import os, subprocess
 master, other = os.openpty(); name = os.ttyname(other); os.chmod(name, 0o600)
-subprocess.run(['sh', '-c', f'printf text > {name}']); print(os.read(master, 9), name[9:] in os.listdir('/dev/pts'))";
+subprocess.run(['sh', '-c', f'exec 3<> {name}; printf text > /dev/tty || echo failed >&3'], start_new_session=True)
+print(os.read(master, 9), name[9:] in os.listdir('/dev/pts'))";
     Lab::new().python(WORK, script).prints("b'text' True\n");
 }
 

@@ -87,7 +87,7 @@ def too_long():
 
 @case
 def no_address():
-    bound().send(b"x")
+    os.write(bound().detach(), b"x")
 
 
 @case
@@ -180,6 +180,16 @@ for own, port, source in [(HERE, 0, 0), (HERE, 8123, 0), ("127.0.0.2", 8124, 812
         client.connect(server.getsockname())
         accepted, peer = server.accept()
         return before == client.getsockname() == peer, accepted.getsockname() == server.getsockname() == client.getpeername()
+
+
+@case
+def a_reset_connection_has_no_peer():
+    server = create_server((HERE, 0))
+    client = create_connection(server.getsockname())
+    with server.accept()[0] as accepted:
+        accepted.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+    select.select([client], [], [], 20)
+    client.getpeername()
 
 
 @case

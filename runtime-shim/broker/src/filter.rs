@@ -102,7 +102,7 @@ impl Table {
     fn datagrams(&mut self) {
         let tcp = 6;
         self.when("getsockopt setsockopt", &[is(1, tcp)], ALLOW);
-        self.when("sendto recvfrom read", &[on_descriptor_in(STAND_INS)], NOTIFY);
+        self.when("sendto recvfrom read write", &[on_descriptor_in(STAND_INS)], NOTIFY);
         // Nobody could answer that call yet. On a stand-in, it sends to the peer.
         self.when("sendmsg", &[is(2, CHANNEL_SEND_FLAGS.bits())], ALLOW);
         // With no address these are `send` and `recv`, as on a TCP connection.

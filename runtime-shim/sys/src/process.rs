@@ -94,9 +94,6 @@ pub fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> io::Result<u
 
 /// Copies into another process's memory, up to the first page that cannot be written. Returns how much.
 pub fn write_memory(thread: u32, address: u64, bytes: &[u8]) -> io::Result<usize> {
-    if thread == std::process::id() {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
     let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: bytes.len() };
     // SAFETY: the kernel only reads `bytes`, and checks the other process's address.

@@ -51,9 +51,8 @@ impl Registers {
         &mut self.0.rsp
     }
 
-    /// Whether the argument's register holds the call's result once that has ended.
-    pub fn is_result(_position: usize) -> bool {
-        false
+    pub fn result(&mut self) -> &mut u64 {
+        &mut self.0.rax
     }
 }
 
@@ -72,9 +71,9 @@ impl Registers {
         &mut self.0.sp
     }
 
-    /// Whether the argument's register holds the call's result once that has ended.
-    pub fn is_result(position: usize) -> bool {
-        position == 0
+    /// It takes the place of the first argument.
+    pub fn result(&mut self) -> &mut u64 {
+        &mut self.0.regs[0]
     }
 }
 
@@ -114,16 +113,32 @@ impl Tracee {
     pub fn registers(self) -> io::Result<Registers> {
         // SAFETY: the registers are plain integers.
         let mut registers = Registers(unsafe { std::mem::zeroed() });
-        self.transfer(libc::PTRACE_GETREGSET, &mut registers).map(|()| registers)
+        self.transfer(libc::PTRACE_GETREGSET, libc::NT_PRSTATUS, &mut registers.0).map(|()| registers)
     }
 
     pub fn set_registers(self, mut registers: Registers) -> io::Result<()> {
-        self.transfer(libc::PTRACE_SETREGSET, &mut registers)
+        self.transfer(libc::PTRACE_SETREGSET, libc::NT_PRSTATUS, &mut registers.0)
     }
 
-    fn transfer(self, request: impl Into<i64>, Registers(all): &mut Registers) -> io::Result<()> {
+    /// At the start of a system call, makes it another.
+    pub fn set_call_number(self, number: u32) -> io::Result<()> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let mut registers = self.registers()?;
+            registers.0.orig_rax = number.into();
+            self.set_registers(registers)
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            const NT_ARM_SYSTEM_CALL: i32 = 0x404;
+            self.transfer(libc::PTRACE_SETREGSET, NT_ARM_SYSTEM_CALL, &mut { number })
+        }
+    }
+
+    /// `all` is the register set of that number.
+    fn transfer<T>(self, request: impl Into<i64>, set: i32, all: &mut T) -> io::Result<()> {
         let mut vector = libc::iovec { iov_len: size_of_val(all), iov_base: std::ptr::from_mut(all).cast() };
-        let (thread, set) = (self.0.as_raw_pid(), libc::NT_PRSTATUS as usize);
+        let (thread, set) = (self.0.as_raw_pid(), set as usize);
         // SAFETY: these two requests read or write no more than the vector describes, which is plain integers.
         check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), thread, set, &raw mut vector) })
             .map(drop)

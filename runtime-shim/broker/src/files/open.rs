@@ -270,7 +270,7 @@ impl Request<'_> {
         }
         if !truncates_last {
             return match files.emulated {
-                Some(_) => self.give_own_part(opened, &found.path, opening.flags.contains(OFlags::CLOEXEC)),
+                Some(_) => self.give_own_part(opened, &found.path, opening.flags),
                 None => self.give(opened, opening),
             };
         }

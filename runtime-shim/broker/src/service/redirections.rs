@@ -1,7 +1,7 @@
-//! Has a traced thread make its call again, with another path.
+//! Has a traced thread make its call again with another path, or make another call in its place.
 //!
 //! The call is withdrawn and starts afresh. At its start the path is put below the thread's stack and the argument is
-//! pointed there. At its end the argument is put back. If a signal's handler comes between, the call asks again later.
+//! pointed there. At its end the arguments are put back. If a signal's handler comes between, the call asks again later.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use aee_sys::{Call, Registers, Tracee};
 use rustix::io::Errno;
+use syscalls::Sysno;
 
 use super::program_stack;
 use crate::errno;
@@ -16,15 +17,20 @@ use crate::memory::Memory;
 
 /// What a function may keep below its stack pointer.
 const RED_ZONE_BYTES: u64 = 128;
+const TIOCSCTTY: u64 = 0x540e;
 
-pub struct Redirection {
-    /// Of the path among the call's arguments.
-    pub position: usize,
-    pub path: PathBuf,
-    /// The path leads through it.
-    pub _link: Option<TemporaryLink>,
-    /// For `execve`: the program as the caller named it, and what `#!` lines put before that among the arguments.
-    pub program: Option<(PathBuf, Vec<OsString>)>,
+pub enum Redirection {
+    Path {
+        /// Of the path among the call's arguments.
+        position: usize,
+        path: PathBuf,
+        /// The path leads through it.
+        _link: Option<TemporaryLink>,
+        /// For `execve`: the program as the caller named it, and what `#!` lines put before that among the arguments.
+        program: Option<(PathBuf, Vec<OsString>)>,
+    },
+    /// For an open: the thread makes this new descriptor its controlling terminal, and the open returns that.
+    TakeTerminal(i32),
 }
 
 /// A link in a directory of its own. Both are removed when it is dropped.
@@ -62,30 +68,44 @@ pub struct UnderWay {
 impl UnderWay {
     /// At a stop for a system call. Returns whether the thread must stop at the next one too.
     pub fn advance(&mut self, thread: Tracee) -> Result<bool, Errno> {
-        let (mut registers, position) = (thread.registers().map_err(errno)?, self.redirection.position);
-        let argument = if self.has_started {
-            if Registers::is_result(position) {
-                return Ok(false);
+        let mut registers = thread.registers().map_err(errno)?;
+        let Call { number, mut arguments, .. } = self.call;
+        if self.has_started {
+            let result = match self.redirection {
+                Redirection::Path { .. } => *registers.result(),
+                Redirection::TakeTerminal(fd) => fd as u64,
+            };
+            set_arguments(&mut registers, arguments);
+            *registers.result() = result;
+            return thread.set_registers(registers).map(|()| false).map_err(errno);
+        }
+        if (registers.call_number(), registers.arguments().map(|word| *word)) != (number.into(), arguments) {
+            return Ok(false);
+        }
+        match &self.redirection {
+            Redirection::Path { position, path, .. } => {
+                let text = [path.as_os_str().as_bytes(), &[0]].concat();
+                let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
+                // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for ever.
+                *arguments.get_mut(*position).ok_or(Errno::INVAL)? =
+                    put(thread, address, &text).map_or(0, |()| address);
             }
-            *self.call.arguments.get(position).ok_or(Errno::INVAL)?
-        } else {
-            let call = (registers.call_number(), registers.arguments().map(|word| *word));
-            if call != (self.call.number.into(), self.call.arguments) {
-                return Ok(false);
-            }
-            let text = [self.redirection.path.as_os_str().as_bytes(), &[0]].concat();
-            let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
-            // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for ever.
-            put(thread, address, &text).map_or(0, |()| address)
-        };
-        **registers.arguments().get_mut(position).ok_or(Errno::INVAL)? = argument;
+            Redirection::TakeTerminal(fd) => arguments = [*fd as u64, TIOCSCTTY, 0, 0, 0, 0],
+        }
+        set_arguments(&mut registers, arguments);
         thread.set_registers(registers).map_err(errno)?;
-        Ok(!std::mem::replace(&mut self.has_started, true))
+        if matches!(self.redirection, Redirection::TakeTerminal(_)) {
+            thread.set_call_number(Sysno::ioctl.id().cast_unsigned()).map_err(errno)?;
+        }
+        self.has_started = true;
+        Ok(true)
     }
 
     /// At the stop after `execve`: gives the program the name and the arguments that the kernel would have.
     pub fn finish_execution(&self, thread: Tracee) -> Result<(), Errno> {
-        let Some((name, words)) = self.redirection.program.as_ref().filter(|_| self.has_started) else {
+        let (Redirection::Path { program: Some((name, words)), .. }, true) =
+            (&self.redirection, self.has_started)
+        else {
             return Ok(());
         };
         let mut registers = thread.registers().map_err(errno)?;
@@ -95,6 +115,12 @@ impl UnderWay {
         put(thread, bottom, &bytes)?;
         *registers.stack_pointer() = bottom;
         thread.set_registers(registers).map_err(errno)
+    }
+}
+
+fn set_arguments(registers: &mut Registers, arguments: [u64; 6]) {
+    for (register, argument) in registers.arguments().into_iter().zip(arguments) {
+        *register = argument;
     }
 }
 

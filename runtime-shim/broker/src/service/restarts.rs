@@ -31,11 +31,13 @@ pub fn after_a_signal(broker: &Dispatcher, thread: Tracee, call: &InterruptedCal
     let (thread, fd) = (thread.0.as_raw_pid().cast_unsigned(), first as i32);
     match (result, name) {
         // These may have been let go on, and then have waited in the kernel.
-        _ if name.starts_with("recv") || name.starts_with("send") || name == "read" => match result {
-            _ if !is_brokered => None,
-            RESTART_IF_ASKED => never_waits(thread, fd).then_some(RESTART_ALWAYS),
-            _ => descriptor_mode(thread, fd).is_ok_and(is_stand_in).then_some(RESTART_IF_ASKED),
-        },
+        _ if name.starts_with("recv") || name.starts_with("send") || ["read", "write"].contains(&name) => {
+            match result {
+                _ if !is_brokered => None,
+                RESTART_IF_ASKED => never_waits(thread, fd).then_some(RESTART_ALWAYS),
+                _ => descriptor_mode(thread, fd).is_ok_and(is_stand_in).then_some(RESTART_IF_ASKED),
+            }
+        }
         (RESTART_IF_ASKED, _) if is_brokered => Some(RESTART_ALWAYS),
         // The broker gave up a wait for this signal, as the kernel would have.
         (INTERRUPTED, _) if is_brokered && may_block => Some(RESTART_IF_ASKED),

@@ -68,7 +68,12 @@ impl Request<'_> {
                 }
                 None => (real, None),
             };
-        Ok(Some(self.redirect(Redirection { position: argument.position, path, _link: link, program: None })))
+        Ok(Some(self.redirect(Redirection::Path {
+            position: argument.position,
+            path,
+            _link: link,
+            program: None,
+        })))
     }
 
     fn link_to(&self, target: &Path, name: &OsStr) -> Result<TemporaryLink, Errno> {
@@ -77,7 +82,7 @@ impl Request<'_> {
         TemporaryLink::new(root.links.join(number.to_string()).join(name), target)
     }
 
-    fn redirect(&self, redirection: Redirection) -> Outcome {
+    pub(super) fn redirect(&self, redirection: Redirection) -> Outcome {
         Ok(self.root()?.traced.redirect(self.caller.call, redirection)?)
     }
 
@@ -186,5 +191,5 @@ pub fn execute(request: &Request<'_>) -> Outcome {
     // The kernel names the process after the link.
     let link = request.link_to(&root.table.real(&found.path), text.file_name().ok_or(Errno::ACCESS)?)?;
     let path: PathBuf = link.path().to_owned();
-    request.redirect(Redirection { position, path, _link: Some(link), program: Some((name, words)) })
+    request.redirect(Redirection::Path { position, path, _link: Some(link), program: Some((name, words)) })
 }

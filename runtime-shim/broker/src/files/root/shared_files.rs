@@ -4,25 +4,27 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+use super::Terminals;
 use crate::errno;
 use crate::files::procfs::process_of;
 use crate::files::{Outcome, Request};
 use crate::host::network::inode_column;
 use crate::questions::Forwarded;
+use crate::service::Redirection;
 
 impl Request<'_> {
     /// Answers an open of `path`. Where that is such a file, the caller gets only the sandbox's part of it.
-    pub(in crate::files) fn give_own_part(
-        &self,
-        opened: OwnedFd,
-        path: &Path,
-        close_on_exec: bool,
-    ) -> Outcome {
+    pub(in crate::files) fn give_own_part(&self, opened: OwnedFd, path: &Path, flags: OFlags) -> Outcome {
         let (root, caller) = (self.root()?, self.caller);
         let (directory, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        let close_on_exec = flags.contains(OFlags::CLOEXEC);
         root.terminals.note_opened(path, &opened);
+        if Terminals::is_one(path) && !flags.contains(OFlags::NOCTTY) && self.takes_the_next_terminal() {
+            return self.redirect(Redirection::TakeTerminal(caller.give(opened, None, close_on_exec)?));
+        }
         if path == Path::new("/proc") || path == Path::new("/dev/pts") {
             return root.listings.give(caller, opened, path, close_on_exec);
         }

@@ -8,8 +8,9 @@ use aee_layout::facts;
 use foldhash::HashMap;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::Pid;
 
-use crate::caller::{HANDLE, field, thread_file};
+use crate::caller::{HANDLE, field, terminal_of, thread_file};
 use crate::files::{Outcome, Request, UNCHANGED_CALL};
 use crate::{errno, lock};
 
@@ -56,6 +57,18 @@ impl Terminals {
     pub fn is_foreign(&self, path: &Path) -> bool {
         let is_alive = |node: &OwnedFd| facts(node, "").is_ok_and(|found| found.names > 0);
         Self::is_one(path) && !lock(&self.0).get(path).is_some_and(is_alive)
+    }
+}
+
+impl Request<'_> {
+    /// The leader of a session with no controlling terminal takes the first that it opens.
+    pub(super) fn takes_the_next_terminal(&self) -> bool {
+        let thread = self.caller.call.thread;
+        let session =
+            Pid::from_raw(thread.cast_signed()).and_then(|thread| rustix::process::getsid(Some(thread)).ok());
+        terminal_of(thread) == Some(0)
+            && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.status("Tgid:", 10).ok()
+            && self.root().is_ok_and(|root| root.traced.is_tracing(thread))
     }
 }
 

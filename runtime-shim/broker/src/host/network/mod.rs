@@ -36,8 +36,8 @@ pub use self::tables::inode_column;
 use crate::caller::Caller;
 use crate::{DONE, GO_ON, Reply, errno};
 
-/// The descriptors that datagram sockets are given while one is free. There a plain `read` or `recv` waits for the
-/// broker too, so it can fail because nothing took the last datagram. They are the last that `select` takes.
+/// The descriptors that datagram sockets are given while one is free. There a plain `read` or `write` waits for the
+/// broker too, so it can fail as it would on a real one. They are the last that `select` takes.
 pub const STAND_INS: Range<i32> = 960..1024;
 
 /// A Unix socket's file that init has found for a caller.
@@ -112,7 +112,7 @@ impl Network {
         Some(match name {
             "socket" => Wanted::of(caller).and_then(|wanted| self.create(caller, &wanted)),
             "socketpair" => Wanted::of(caller).and_then(|wanted| pair(caller, &wanted)),
-            "sendto" | "sendmsg" | "sendmmsg" | "recvfrom" | "recvmsg" | "recvmmsg" | "read" => {
+            "sendto" | "sendmsg" | "sendmmsg" | "recvfrom" | "recvmsg" | "recvmmsg" | "read" | "write" => {
                 match caller.socket() {
                     Ok(inode) if self.datagrams.has(inode) => {
                         self.waiting.start(caller, inode, file, &mut self.datagrams)

@@ -16,7 +16,10 @@ const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41
 
 /// `None` if the call needs more. A stand-in that another thread swaps in afterwards reaches nothing.
 pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
-    if !name.starts_with("send") && !name.starts_with("recv") && !name.ends_with("sockopt") && name != "read"
+    if !name.starts_with("send")
+        && !name.starts_with("recv")
+        && !name.ends_with("sockopt")
+        && !["read", "write"].contains(&name)
     {
         return None;
     }

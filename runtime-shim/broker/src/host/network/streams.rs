@@ -102,6 +102,7 @@ impl Streams {
             ("getsockname", Some(fresh)) => {
                 fresh.bound.as_ref().map_or(GO_ON, |own| own.tell(caller, fresh.is_ipv6()))
             }
+            ("getpeername", None) if has_lost_its_peer(caller) => Err(Errno::NOTCONN),
             ("getsockname" | "getpeername", None)
                 if let Some(Names { ipv6, own, peer }) = self.names.entries.get(&inode) =>
             {
@@ -228,7 +229,9 @@ impl Streams {
         let (peer, reply) = match (&asked, file) {
             _ if fresh.family != AddressFamily::UNIX => {
                 let target = asked.target(ipv6)?;
-                (Some(Address::Ip(target)), self.connect_tcp(caller, &fresh, target))
+                let is_real = !self.routes.leads_out(Protocol::Tcp, target)
+                    && self.routes.listeners().real(&Address::Ip(target)) == Some(Address::Ip(target));
+                ((!is_real).then_some(Address::Ip(target)), self.connect_tcp(caller, &fresh, target))
             }
             (Address::Path(_), file) => {
                 let file = file.ok_or(Errno::NOENT)?;
@@ -308,4 +311,9 @@ impl Streams {
         };
         std::thread::Builder::new().spawn(connect).map(|_| None).map_err(errno)
     }
+}
+
+/// As after a reset. A container's filter may give no way to tell.
+fn has_lost_its_peer(caller: &Caller<'_>) -> bool {
+    caller.copy_of_descriptor(caller.int(0)).is_ok_and(|socket| net::getpeername(socket).is_err())
 }

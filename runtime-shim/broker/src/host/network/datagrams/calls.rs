@@ -48,7 +48,7 @@ impl Message {
     fn of(caller: &Caller<'_>, name: &str, index: u64) -> Result<Self, Errno> {
         let parts = vec![[caller.word(1), caller.word(2)]];
         match name {
-            "read" => return Ok(Self { parts, ..Self::default() }),
+            "read" | "write" => return Ok(Self { parts, ..Self::default() }),
             "sendto" | "recvfrom" => {
                 return Ok(Self { name: [caller.word(4), caller.word(5)], parts, ..Self::default() });
             }
@@ -131,12 +131,12 @@ impl Waiting {
 
 impl Transfer {
     fn sends(&self) -> bool {
-        self.name.starts_with("send")
+        self.name.starts_with("send") || self.name == "write"
     }
 
     fn flags(&self, caller: &Caller<'_>) -> RecvFlags {
         RecvFlags::from_bits_retain(match self.name {
-            "read" => 0,
+            "read" | "write" => 0,
             "sendmsg" | "recvmsg" => caller.word(2) as u32,
             _ => caller.word(3) as u32,
         })
