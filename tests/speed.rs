@@ -24,7 +24,7 @@ fn the_benchmark_measures_every_row() {
         ("startup requests", 5, "median_ms"),
         ("peer_startup isolation_startup checking large_startup walk", 2, "ratio"),
         ("download upload new_connections new_https_connections peer_requests parallel_requests", 2, "ratio"),
-        ("install file_reads", 3, "ratio"),
+        ("install file_reads file_lookups isolation_build", 3, "ratio"),
         ("opens tree_reads build", 4, "ratio"),
         ("growth_checking growth_startup growth_files growth_connections growth_requests", 3, "ratio"),
         ("idle_memory", 2, "resident_kib"),

@@ -60,6 +60,13 @@ fn when_the_broker_is_killed_nothing_opens() {
 fn the_broker_holds_no_secret_and_the_command_cannot_look_into_it() {
     needs!("python3");
     crate::support::needs_root!();
+    if !rustix::thread::capabilities(None)
+        .unwrap()
+        .effective
+        .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
+    {
+        return aee_lab::skipped("it needs CAP_SYS_PTRACE");
+    }
     let lab = Lab::new().file("../token", "canary-from-a-file\n");
     let rules = format!(
         "{DOTENV}secret one = env \"TOKEN\"\nsecret two = file \"~/token\"\nsecret three = command \"rev\", \"~/reversed\"

@@ -37,7 +37,7 @@ fn the_whole_tree_ends_with_the_command_or_with_the_shim() {
     let script = "exec 9> lock; flock 9; trap '' TERM HUP
         (setsid sleep 60 &); sleep 60 & kill -STOP $!
         python3 -c 'import os, time\nfor _ in range(20000):\n  os.fork() and os._exit(0)\n  os.setsid()\ntime.sleep(60)'
-        echo $TMPDIR > place; pause";
+        touch /tmp/mine; pause";
     let is_free = || lab.try_host("flock -n lock true").status == 0;
     on_each_abi(&lab, |_| {
         let mut live = lab.live(WORK, script);
@@ -46,9 +46,13 @@ fn the_whole_tree_ends_with_the_command_or_with_the_shim() {
         live.finish().exits(0);
         assert!(is_free());
 
-        lab.live(WORK, script).signal("KILL");
+        let mut shim =
+            lab.shim(WORK, &[], &["bash", "-c", &format!("pause() {{ echo; read _; }}; {script}")]);
+        let (live, left) = (Live::start(shim.env("TMPDIR", lab.home())), || lab.host("find .. -name mine"));
+        assert_ne!(left(), "");
+        live.signal("KILL");
         eventually("all have ended", is_free);
-        eventually("their files are gone", || !std::path::Path::new(lab.read("place").trim()).exists());
+        eventually("their files are gone", || lab.try_host("find .. -name mine").stdout.is_empty());
     });
 }
 

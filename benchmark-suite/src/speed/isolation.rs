@@ -4,7 +4,8 @@ use std::io;
 
 use super::tables::Tables;
 use super::timing::compare;
-use super::{Bench, POLICY};
+use super::work::write_program;
+use super::{Bench, POLICY, lacks};
 
 const READS: usize = 50_000;
 
@@ -20,15 +21,25 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
             (format!("--isolation {mode}"), command)
         })
     };
-    let (files, mut bare) = (vec!["f"; READS], bench.command("cat"));
-    bare.args(&files);
-    let readers =
-        [("no sandbox".to_owned(), bare)].into_iter().chain(in_each_mode(&[&["cat"], &files[..]].concat()));
-    tables.add(
-        "isolation_startup",
-        "Running /bin/true, by isolation",
-        compare(in_each_mode(&["/bin/true"]), bench.runs)?,
-    )?;
-    let title = format!("Opening and reading a file {READS} times");
-    tables.add("file_reads", &title, compare(readers, bench.runs.div_ceil(15))?)
+    let beside_bare = |words: &[&str]| {
+        let mut bare = bench.command("env");
+        bare.args(words);
+        [("no sandbox".to_owned(), bare)].into_iter().chain(in_each_mode(words))
+    };
+    let starts = compare(in_each_mode(&["/bin/true"]), bench.runs)?;
+    tables.add("isolation_startup", "Running /bin/true, by isolation", starts)?;
+    let (files, rounds) = (vec!["f"; READS], bench.runs.div_ceil(15));
+    for (section, program, work) in
+        [("file_reads", "cat", "Opening and reading"), ("file_lookups", "du", "Looking up")]
+    {
+        let rows = compare(beside_bare(&[&[program], &files[..]].concat()), rounds)?;
+        tables.add(section, &format!("{work} a file {READS} times"), rows)?;
+    }
+    if lacks(&["cc", "make"], "the build") {
+        return tables.skip(&["isolation_build"]);
+    }
+    let sources = bench.runs.div_ceil(10).min(30);
+    write_program(&bench.lab, sources)?;
+    let title = format!("Building and running {sources} C files, by isolation");
+    tables.add("isolation_build", &title, compare(beside_bare(&["make", "-B", "-j2"]), rounds)?)
 }

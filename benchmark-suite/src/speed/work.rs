@@ -70,7 +70,7 @@ pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("build", &format!("Building and running {sources} C files, make -j2"), rows)
 }
 
-fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
+pub fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
     let headers = ["math", "pthread", "signal", "stdio", "stdlib", "string", "sys/stat", "time", "unistd"];
     let head = headers.map(|name| format!("#include <{name}.h>\n")).concat();
     let mut main = format!("{head}int main(void) {{\n");

@@ -11,8 +11,8 @@ use crate::launch;
 use crate::{Error, Isolation, Options, advice};
 
 const LIMITS_WITHOUT_NAMESPACES: [&str; 2] = [
-    "without namespaces, the names and sizes of the host's files show inside, and so do its processes and their command lines",
-    "without namespaces, HOME and TMPDIR name fresh directories, and /tmp itself cannot be written",
+    "without namespaces, each call that names a path waits for the broker, so work on many files is slower",
+    "without namespaces, the host's mounts and network interfaces show inside, and a program that sets out to can learn the names and sizes of its files",
 ];
 
 /// Features that only some policies need.

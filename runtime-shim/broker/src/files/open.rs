@@ -149,8 +149,9 @@ impl Request<'_> {
     /// Without mounts: whether the kernel finds the right file by itself, and Landlock holds all that the rules say.
     fn may_read_itself(&self, opening: &Opening) -> Result<bool, Errno> {
         let files = self.files();
+        // The flags of `openat2` are in memory, where they could become ones that cut the file short.
         let Some(root) =
-            files.emulated.as_ref().filter(|_| !files.coverage.scope.reads && opening.how.is_empty())
+            files.emulated.as_ref().filter(|_| !files.coverage.scope.reads && self.name != "openat2")
         else {
             return Ok(false);
         };
@@ -166,7 +167,7 @@ impl Request<'_> {
         }
         match files.open_path(&path, HANDLE) {
             Err(Errno::NOENT) => Err(Errno::NOENT),
-            opened => Ok(opened.is_ok() && !opening.flags.contains(OFlags::PATH)),
+            opened => Ok(opened.is_ok()),
         }
     }
 

@@ -96,11 +96,17 @@ impl Builder<'_> {
     fn apply(&mut self, step: &Step) -> io::Result<()> {
         let Step { path, what, grant, .. } = step;
         let (source, access) = match what {
-            What::Unchanged => return Ok(self.built.grants.push((path.clone(), *grant))),
+            What::Unchanged => {
+                self.built.grants.push((path.clone(), *grant));
+                return Ok(());
+            }
             What::Directory if step.create => return self.with_parents(path, make_directory),
             What::Link(target) if step.create => return self.with_parents(path, |at| symlink(target, at)),
             What::Directory | What::Link(_) => return Ok(()),
-            What::Elsewhere(source) => return Ok(self.show_cgroup(source)),
+            What::Elsewhere(source) => {
+                self.show_cgroup(source);
+                return Ok(());
+            }
             What::Host { .. } if kind_of(path).is_none() => return Ok(()),
             What::Host { .. } | What::Processes { .. } | What::Terminals => (path.clone(), *grant),
             What::Own { kept_at: Some(kept), .. } => (kept.clone(), *grant),

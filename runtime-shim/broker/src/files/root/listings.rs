@@ -25,9 +25,12 @@ const MAX_BATCH_BYTES: usize = 32 << 10;
 /// The size of a `linux_dirent64` without its name.
 const HEADER_BYTES: usize = 19;
 
-/// The open file and its path, by process and descriptor. The caller's copy shares the offset.
+/// The open file, whose offset the caller's copy shares, and its path.
+type Listing = (OwnedFd, PathBuf);
+
+/// By process and descriptor.
 #[derive(Default)]
-pub struct Listings(Mutex<HashMap<(u64, i32), Arc<(OwnedFd, PathBuf)>>>);
+pub struct Listings(Mutex<HashMap<(u64, i32), Arc<Listing>>>);
 
 impl Listings {
     pub fn give(&self, caller: &Caller<'_>, directory: OwnedFd, path: &Path, close_on_exec: bool) -> Outcome {
@@ -50,8 +53,7 @@ pub fn list(request: &Request<'_>) -> Outcome {
     let (root, caller) = (request.root()?, request.caller);
     let key = (caller.status("Tgid:", 10)?, caller.int(0));
     let listing = lock(&root.listings.0).get(&key).cloned();
-    let is_still_there =
-        |(_, path): &&(OwnedFd, PathBuf)| caller.link(descriptor_entry(key.1)).as_ref() == Ok(path);
+    let is_still_there = |(_, path): &&Listing| caller.link(descriptor_entry(key.1)).as_ref() == Ok(path);
     let Some((directory, path)) = listing.as_deref().filter(is_still_there) else { return UNCHANGED_CALL };
     let mut position = seek(directory, SeekFrom::Current(0))?;
     let (mut buffer, mut records) = (vec![MaybeUninit::uninit(); MAX_BATCH_BYTES], Vec::new());
