@@ -113,3 +113,21 @@ try: open('a', 'w')
 except PermissionError: print('held')";
     Lab::new().python(DOTENV, script).prints("held\n");
 }
+
+#[test]
+fn a_program_that_was_just_written_can_be_run() {
+    let script = "for job in 1 2 3; do (for _ in $(seq 150); do
+                    cp /bin/true a$job; ./a$job; cat /bin/true > b$job; chmod +x b$job; ./b$job; rm a$job b$job
+                  done) & done 2>&1; wait";
+    Lab::new().shell(AGENT, script).prints("");
+}
+
+#[test]
+fn a_programs_own_landlock_rule_covers_all_that_it_sees_beneath() {
+    let script = "import ctypes, os, struct
+libc = ctypes.CDLL(None); ruleset = libc.syscall(444, struct.pack('Q', 4), 8, 0)
+for path in '/etc', '/dev', '..': assert libc.syscall(445, ruleset, 1, struct.pack('=Qi', 4, os.open(path, os.O_PATH)), 0) == 0
+assert libc.syscall(446, ruleset, 0) == 0
+print([libc.open(path, 0) > 0 for path in (b'/etc/passwd', b'/etc/hosts', b'/dev/urandom', b'script.py', b'/usr/bin/env')])";
+    Lab::new().python(AGENT, script).prints("[True, True, True, True, False]\n");
+}

@@ -91,3 +91,18 @@ print(len(found))";
     assert_eq!(search(&init_of(&live)), "0\n");
     live.finish().prints("");
 }
+
+#[test]
+fn swapping_the_flags_of_openat2_cuts_no_protected_file_short() {
+    let script = "import ctypes, os, threading
+libc, how = ctypes.CDLL(None), (ctypes.c_uint64 * 3)()
+def swap():
+    while True: how[0] ^= os.O_TRUNC; libc.sched_yield()
+threading.Thread(target=swap, daemon=True).start()
+for _ in range(3000): libc.close(libc.syscall(437, -100, b'.envrc', how, 24))";
+    let lab = Lab::new().file(".envrc", "text");
+    lab.python(crate::support::AGENT, script).exits(0);
+    assert_eq!(lab.read(".envrc"), "text");
+    lab.python(crate::support::WORK, script).exits(0);
+    assert_eq!(lab.read(".envrc"), "", "control");
+}

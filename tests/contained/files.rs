@@ -147,7 +147,7 @@ fn what_a_killed_sandbox_left_is_removed_by_the_next_launch() {
     lab.host("mkdir ../temporary");
     let _running = launch("touch /tmp/mine; echo started; read _");
     let mut killed = launch(
-        "touch /tmp/mine; echo started; echo $PPID; exec 9> lock; flock 9; echo locked; setsid sleep 600",
+        "touch /tmp/mine; echo started; echo $PPID; exec 9> lock; flock 9; echo locked; setsid sleep 600 & wait",
     );
     let (init, _) = (killed.line(), killed.line());
     assert_eq!(count(), "2\n");
@@ -162,7 +162,32 @@ fn what_a_killed_sandbox_left_is_removed_by_the_next_launch() {
 fn a_path_that_a_debugged_program_cannot_be_led_to_is_named() {
     needs!("strace");
     let rules = format!("{WORK}allow syscall ptrace, process_vm_readv");
-    let script =
-        "cp /bin/echo .; cp /bin/echo /tmp; for at in . /tmp; do strace -o /dev/null $at/echo $at; done";
-    Lab::new().shell(&rules, script).prints(".\n").says("execve \"/tmp/echo\" failed: without namespaces");
+    let script = "strace -o /dev/null sh -c 'cd / && cd /tmp && cd && echo entered'; cp /bin/echo .; cp /bin/echo /tmp; for at in . /tmp; do strace -o /dev/null $at/echo $at; done";
+    Lab::new()
+        .shell(&rules, script)
+        .prints("entered\n.\n")
+        .says("execve \"/tmp/echo\" failed: without namespaces");
+}
+
+#[test]
+fn a_program_that_cannot_be_read_is_named() {
+    let script = "cp /bin/echo .; ./echo readable; chmod 111 echo; ./echo unreadable";
+    Lab::new()
+        .shell(WORK, script)
+        .prints("readable\n")
+        .says("execve \"./echo\" failed")
+        .says("make it readable");
+}
+
+#[test]
+fn private_directories_are_removed_however_deep_and_closed_they_are() {
+    let script = "import os
+os.chdir('/tmp')
+for _ in range(60): os.mkdir('d' * 60); os.chdir('d' * 60)
+os.makedirs('/'.join(['e' * 200] * 9) + '/closed/in'); os.chmod('/'.join(['e' * 200] * 9) + '/closed', 0)";
+    let lab = Lab::new();
+    lab.host("mkdir ../temporary");
+    Run::of(lab.shim(WORK, &[], &["python3", "-c", script]).env("TMPDIR", lab.home().join("temporary")))
+        .exits(0);
+    assert_eq!(lab.host("ls -A ../temporary"), "");
 }

@@ -106,3 +106,16 @@ fn a_private_directory_or_a_cache_can_stand_anywhere() {
     lab.shell(&rules, script).prints("/srv/scratch:\na\n\nbuild:\n0\n1\n");
     assert_eq!(lab.host("ls build"), "host\n");
 }
+
+#[test]
+fn a_program_runs_with_a_loader_in_a_private_directory_and_by_execveat() {
+    needs!("cc", "python3");
+    let source = "#include <stdio.h>\nint main(int count, char **words) { puts(words[count - 1]); }";
+    let by_directory = "import ctypes, os, platform
+call, words = {'x86_64': 322, 'aarch64': 281}[platform.machine()], (ctypes.c_char_p * 3)(b'own', b'at')
+ctypes.CDLL(None).syscall(call, os.open('/', os.O_PATH), b'tmp/own', words, None, 0x100)";
+    let script = "cp $(ldd /bin/true | grep -o '/[^ ]*/ld-[^ ]*') /tmp/loader; cc main.c -o /tmp/own -Wl,--dynamic-linker=/tmp/loader
+                  /tmp/own plain; python3 at.py; cd /; cd proc; test -e self/stat && echo processes";
+    let lab = Lab::new().file("main.c", source).file("at.py", by_directory);
+    lab.shell(WORK, script).prints("plain\nat\nprocesses\n");
+}

@@ -18,6 +18,28 @@ fn the_hosts_processes_and_terminals_are_not_there() {
 }
 
 #[test]
+fn threads_list_the_processes_at_once() {
+    let script = "import concurrent.futures, os
+with concurrent.futures.ThreadPoolExecutor(4) as pool: print(set(pool.map(lambda _: 'self' in os.listdir('/proc'), range(600))))";
+    Lab::new().python(WORK, script).prints("{True}\n");
+}
+
+#[test]
+fn a_datagram_server_inside_loses_nothing_that_the_host_sends() {
+    let server = "import socket
+server = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM); server.bind('log'); print(flush=True); input()
+print([int(server.recv(999)) for _ in range(900)] == list(range(900)))";
+    let client = "import socket
+client = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+for number in range(900): client.sendto(b'%999d' % number, 'log'); number == 5 and print(flush=True)";
+    let lab = Lab::new().file("server.py", server);
+    let mut server = lab.live(WORK, "timeout 60 python3 server.py");
+    let _client = Live::start(lab.command("python3").args(["-c", client]));
+    server.go();
+    server.finish().prints("True\n");
+}
+
+#[test]
 fn a_new_session_takes_the_terminal_that_it_opens_by_name() {
     let script = "import os, subprocess
 master, other = os.openpty(); name = os.ttyname(other); os.chmod(name, 0o600)

@@ -1,5 +1,5 @@
 """Prints one line for each use of sockets. The lines must be the same in any sandbox and in none."""
-import array, ctypes, errno, os, select, signal, struct, tempfile, threading, time
+import array, ctypes, errno, fcntl, os, select, signal, struct, tempfile, termios, threading, time
 from socket import *
 
 HERE = "127.0.0.1"
@@ -39,9 +39,11 @@ def a_copy_sends_and_receives():
 @case
 def a_socket_passed_to_another_works():
     one, (left, right) = bound(), socketpair()
-    send_fds(left, [b"x"], [bound().detach()])
+    with bound() as passed:
+        send_fds(left, [b"x"], [passed.fileno()])
+        address = passed.getsockname()
+    one.sendto(b"text", address)
     other = socket(fileno=recv_fds(right, 1, 1)[1][0])
-    one.sendto(b"text", other.getsockname())
     return other.recvmsg(9)[3] == one.getsockname()
 
 
@@ -78,6 +80,19 @@ for way in "recv", "recvfrom", "send":
         one.send(b"x")
         select.select([one], [], [], 20)
         getattr(one, way)(b"x" if way == "send" else 9)
+
+
+@case
+def ioctls():
+    one, other, address_of_interface = bound(), bound(), 0x8915
+    one.sendto(bytes(10), other.getsockname()), one.sendto(bytes(20), other.getsockname())
+    return fcntl.ioctl(other, termios.FIONREAD, bytes(4)), fcntl.ioctl(one, address_of_interface, b"lo".ljust(40, b"\0"))[20:24]
+
+
+@case
+def shut_down():
+    one = bound()
+    one.connect(one.getsockname()), one.shutdown(SHUT_WR), one.sendto(b"x", one.getsockname())
 
 
 @case

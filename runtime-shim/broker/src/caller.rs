@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use aee_sys::{Answer, Call, Notifications};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, open, openat};
@@ -14,11 +14,13 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::memory::Memory;
-use crate::{Reply, errno};
+use crate::{Reply, errno, lock};
 
 pub const CURRENT_DIRECTORY: i32 = -100;
 const MAX_PATH_BYTES: usize = 4096;
 pub const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+/// More descriptors than a program opens while the broker chooses one.
+const SAFE_DISTANCE: i32 = 64;
 /// Most paths are shorter, so most are read from one page.
 const FIRST_READ_BYTES: usize = 256;
 
@@ -93,7 +95,7 @@ impl<'a> Caller<'a> {
 
     fn fill(&self, address: u64, buffer: &mut [u8]) -> Result<(), Errno> {
         if buffer.is_empty() || self.memory.read_some(address, buffer)? == buffer.len() {
-            Ok(())
+            self.still_own(Ok(()))
         } else {
             Err(Errno::FAULT)
         }
@@ -196,7 +198,12 @@ impl<'a> Caller<'a> {
 
     /// As `give`, at a free number in `range`, where the filter can tell its calls. It may have to be another.
     pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
-        let free = range.into_iter().find(|fd| self.link(descriptor_entry(*fd)) == Err(Errno::NOENT));
+        static CHOOSING: Mutex<()> = Mutex::new(());
+        let (_alone, is_free) =
+            (lock(&CHOOSING), |fd: &i32| self.link(descriptor_entry(*fd)) == Err(Errno::NOENT));
+        // The kernel gives out the lowest number. If it has come near, another thread may get this one meanwhile.
+        let is_far = is_free(&(range.start - 1)) && is_free(&(range.start - SAFE_DISTANCE));
+        let free = range.into_iter().filter(|_| is_far).find(is_free);
         self.give(&file, free, close_on_exec).or_else(|_| self.give(&file, None, close_on_exec))
     }
 

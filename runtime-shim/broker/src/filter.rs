@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use syscalls::Sysno;
 
 use crate::files::{DUPLICATING_COMMANDS, LISTINGS, OPEN_PEER, STAGED};
-use crate::host::network::STAND_INS;
+use crate::host::network::{FIONREAD, STAND_INS};
 
 const ALLOW: u32 = Instruction::ALLOW;
 const NOTIFY: u32 = Instruction::NOTIFY;
@@ -103,6 +103,10 @@ impl Table {
         let tcp = 6;
         self.when("getsockopt setsockopt", &[is(1, tcp)], ALLOW);
         self.when("sendto recvfrom read write", &[on_descriptor_in(STAND_INS)], NOTIFY);
+        self.when("ioctl", &[on_descriptor_in(STAND_INS), is(1, FIONREAD)], NOTIFY);
+        for request in aee_sys::INTERFACE_ADDRESS_REQUESTS {
+            self.when("ioctl", &[is(1, request)], NOTIFY);
+        }
         // Nobody could answer that call yet. On a stand-in, it sends to the peer.
         self.when("sendmsg", &[is(2, CHANNEL_SEND_FLAGS.bits())], ALLOW);
         // With no address these are `send` and `recv`, as on a TCP connection.
@@ -176,7 +180,7 @@ impl Table {
 
     /// Every other call that names a path, where there are no mounts.
     fn files_without_mounts(&mut self) {
-        // The C library's `fstat`.
+        // The C library's `fstat`. With a path as well, the kernel looks that up among the host's files.
         let empty_path = AtFlags::EMPTY_PATH.bits();
         for (names, flags) in [("newfstatat fstatat", 3), ("statx", 2)] {
             self.when(names, &[on_descriptor_in(STAGED)], NOTIFY);
@@ -191,6 +195,7 @@ impl Table {
         self.when("getdents64", &[on_descriptor_in(LISTINGS)], NOTIFY);
         self.when("ioctl", &[is(1, OPEN_PEER)], NOTIFY);
         self.when("landlock_create_ruleset", &[is(2, 0)], NOTIFY);
+        self.always("landlock_add_rule", NOTIFY);
     }
 
     fn processes(&mut self, landlock_abi: u32) {

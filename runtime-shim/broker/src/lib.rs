@@ -31,7 +31,7 @@ use rustix::io::Errno;
 pub use crate::files::{FileSetup, RootSetup};
 pub use crate::filter::{BYPASSING, Coverage, filter, filter_without_broker, followed_by, notifying};
 pub use crate::host::{HostBroker, Routes, Serving};
-pub use crate::questions::{Asked, Denied, Question};
+pub use crate::questions::{Asked, Denied, Obstacle, Question};
 pub use crate::service::{Service, Setup};
 
 /// `None` if the call has been answered, or is answered later.

@@ -24,10 +24,11 @@ pub enum Question {
     Call(#[serde(with = "CallFields")] Call),
     /// Nothing, once the user has been told.
     Denied(Denied),
-    /// The same, of a call that failed because only the tracer could have led it to `path`.
-    Untraced {
+    /// The same, of an allowed call that cannot be served without namespaces.
+    Impossible {
         call: String,
         path: OsString,
+        obstacle: Obstacle,
     },
     /// `Option<Vec<(OsString, OsString)>>`: where each link that a rule's wildcard matches leads, and its name.
     Aliases,
@@ -58,6 +59,14 @@ pub enum Question {
     Settings {
         gitdir: OsString,
     },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// Only the tracer could have led the caller to the path.
+    Untraced,
+    /// The program may be run, and not read.
+    Unreadable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

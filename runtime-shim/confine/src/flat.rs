@@ -57,23 +57,3 @@ fn open(path: &Path) -> Result<Option<OwnedFd>, Failure> {
     }
     Ok(Some(file))
 }
-
-/// Also what the sandbox made read-only, as Go does with its modules. `top` has no link in it.
-pub fn remove_tree(top: &Path) {
-    if std::fs::remove_dir_all(top).is_ok() {
-        return;
-    }
-    let mut waiting = vec![top.to_owned()];
-    while let Some(directory) = waiting.pop() {
-        // Another sandbox that can write here may have put a link in its place.
-        let Ok(Some(opened)) = open(&directory) else { continue };
-        let _ = rustix::fs::chmod(format!("/proc/self/fd/{}/", opened.as_raw_fd()), Mode::RWXU);
-        let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-        waiting.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
-    }
-    let _ = std::fs::remove_dir_all(top);
-}

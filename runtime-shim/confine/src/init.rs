@@ -16,8 +16,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use crate::command::{self, Progress};
 use crate::family::Family;
-use crate::flat::remove_tree;
 use crate::grants::Grants;
+use crate::removal::remove_tree;
 use crate::setup::set_up;
 use crate::{Broker, Change, Channel, Context, Ending, Failure, Order, Report, Sandbox, limits, network};
 

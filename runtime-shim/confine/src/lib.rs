@@ -18,6 +18,7 @@ mod init;
 mod limits;
 mod mounts;
 mod network;
+mod removal;
 mod setup;
 mod terminal;
 
@@ -32,10 +33,11 @@ pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
 pub use family::{WAIT_FOR_ALL, children};
-pub use flat::{Flat, remove_tree};
+pub use flat::Flat;
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use limits::Limits;
 pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
+pub use removal::remove_tree;
 use rustix::process::Pid;
 pub use terminal::Terminal;
 

@@ -90,7 +90,9 @@ impl Answers {
                 asked.answer(&Ok::<_, String>(settings.and_then(Result::ok).unwrap_or_default()));
             }
             Question::Call(call) => asked.answer(&self.denials.call(call, None)),
-            Question::Untraced { call, path } => asked.answer(&self.denials.untraced(call, path.as_ref())),
+            Question::Impossible { call, path, obstacle } => {
+                asked.answer(&self.denials.impossible(call, path.as_ref(), *obstacle))
+            }
             Question::Denied(denied) => asked.answer(&self.denials.by_the_broker(denied)),
         }
     }

@@ -90,8 +90,9 @@ impl Prepared {
             }
         }
         let last_grant = files.rules.iter().rfind(|rule| rule.effect == Effect::Allow);
-        for ((path, _), rule) in root.covered.iter().zip(last_grant) {
-            let path = self.view.places.spell(path);
+        if let Some(rule) = last_grant.filter(|_| !root.covered.is_empty()) {
+            let path =
+                Vec::from_iter(root.covered.iter().map(|(path, _)| self.view.places.spell(path))).join(", ");
             let reason =
                 format!("{NO_LISTENER}, and with no namespaces {path} cannot be left out of a grant");
             self.host.unenforced.push(Unenforced { origin: rule.origin.clone(), reason });

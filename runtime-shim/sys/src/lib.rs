@@ -30,8 +30,8 @@ pub use signal::{
     Received, Signals, ThreadInterrupter, is_pending, restore_signals, without_signals, yield_to,
 };
 pub use socket::{
-    bind_as_given, connect_as_given, demand_ttl, mark_socket, option_bytes, peer_of, receive_with_control,
-    send_with_control, set_option_bytes, tie_to_loopback,
+    INTERFACE_ADDRESS_REQUESTS, bind_as_given, connect_as_given, demand_ttl, interface_address, mark_socket,
+    option_bytes, peer_of, receive_with_control, send_with_control, set_option_bytes, tie_to_loopback,
 };
 pub use trace::{InterruptedCall, Registers, Resume, SYSCALL_STOP, Tracee};
 
@@ -77,6 +77,17 @@ pub fn create_landlock_ruleset(attributes: &[u8]) -> io::Result<OwnedFd> {
     })?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+/// Adds a rule on `file`, and on all beneath it, to a Landlock ruleset.
+pub fn add_landlock_rule(ruleset: BorrowedFd<'_>, file: BorrowedFd<'_>, rights: u64) -> io::Result<()> {
+    const PATH_BENEATH: u32 = 1;
+    let rule = [&rights.to_ne_bytes()[..], &file.as_raw_fd().to_ne_bytes()].concat();
+    // SAFETY: `rule` has the packed layout that the kernel reads for this kind.
+    check(unsafe {
+        libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), PATH_BENEATH, rule.as_ptr(), 0)
+    })
+    .map(drop)
 }
 
 /// Adds a Landlock ruleset that another process made to the calling thread's domain.

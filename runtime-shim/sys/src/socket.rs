@@ -126,3 +126,15 @@ fn header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]) -> lib
     (header.msg_control, header.msg_controllen) = (control.cast(), control.len() as _);
     header
 }
+
+/// The ioctls that ask for an interface's address, its peer's, its broadcast address and its netmask.
+pub const INTERFACE_ADDRESS_REQUESTS: [u32; 4] = [0x8915, 0x8917, 0x8919, 0x891b];
+
+/// Makes one of those. `interface` is an `ifreq`.
+pub fn interface_address(socket: BorrowedFd<'_>, request: u32, interface: &mut [u64; 5]) -> io::Result<()> {
+    if !INTERFACE_ADDRESS_REQUESTS.contains(&request) {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: each of these requests reads and writes one `ifreq`, and follows no pointer in it.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, interface.as_mut_ptr()) }).map(drop)
+}

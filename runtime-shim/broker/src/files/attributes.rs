@@ -78,6 +78,10 @@ pub fn change(request: &Request<'_>) -> Outcome {
     {
         return SUCCESS;
     }
+    if matches!(attribute, Attribute::Mode(mode) if mode.intersects(Mode::XUSR | Mode::XGRP | Mode::XOTH)) {
+        // The file may be run next, which fails while the broker has it open for writing.
+        drop(request.files().writable_copies.write());
+    }
     let _names = request.files().keep_names_still();
     // A standard stream may be opened again, but its file is not thereby the sandbox's to change.
     let found = Found { is_by_descriptor: false, ..find(request, subject)? };

@@ -49,7 +49,7 @@ impl Domains {
     }
 
     /// A program may make its ruleset and then fork, so its parent's counts too.
-    fn ruleset_of(&self, caller: &Caller<'_>) -> Result<Arc<OwnedFd>, Errno> {
+    pub(super) fn ruleset_of(&self, caller: &Caller<'_>) -> Result<Arc<OwnedFd>, Errno> {
         let made = |field| lock(&self.made).get(&(caller.status(field, 10).ok()?, caller.int(0))).cloned();
         match caller.copy_of_descriptor(caller.int(0)) {
             Ok(ruleset) => Ok(Arc::new(ruleset)),

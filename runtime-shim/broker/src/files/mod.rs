@@ -89,6 +89,8 @@ pub struct Files {
     current_directory: RwLock<()>,
     /// Held for writing by each call that gives a file another name, and for reading by each that goes by a name.
     tree: RwLock<()>,
+    /// Held for reading while the broker still has a file open that a caller has been given to write.
+    writable_copies: RwLock<()>,
     /// Counts up before and after each move of a directory, for reads that take no lock.
     directory_moves: AtomicU64,
     /// Some caller may have a root of its own.
@@ -149,6 +151,7 @@ impl Files {
             descriptors,
             current_directory: RwLock::default(),
             tree: RwLock::default(),
+            writable_copies: RwLock::default(),
             directory_moves: AtomicU64::default(),
             has_chroots: AtomicBool::default(),
             streams: streams.into_iter().flatten().collect(),
@@ -171,6 +174,7 @@ impl Files {
             self.has_chroots.store(true, Ordering::SeqCst);
         }
         let handler: fn(&Request<'_>) -> Outcome = match name {
+            "ioctl" if caller.word(1) as u32 == OPEN_PEER => root::open_peer,
             _ if let Some(handler) = without_mounts(name).filter(|_| self.emulated.is_some()) => handler,
             _ if attributes::is_about_them(name) => attributes::change,
             "bind" if scope.writes || connects => sockets::bind,
@@ -231,8 +235,8 @@ fn without_mounts(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
         "getcwd" => lookups::current_directory,
         "getdents64" => listings::list,
         "chdir" | "chroot" | "inotify_add_watch" | "name_to_handle_at" => redirect::reach,
-        "execve" | "execveat" => redirect::execute,
-        "ioctl" => root::open_peer,
+        "execve" | "execveat" => root::programs::execute,
+        "landlock_add_rule" => root::extend_landlock_rule,
         "connect" | "sendto" | "sendmsg" | "sendmmsg" => sockets::forward_with_target,
         _ => return None,
     })

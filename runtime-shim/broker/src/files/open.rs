@@ -134,10 +134,6 @@ impl Request<'_> {
     /// An `O_PATH` open, which waits for the broker only where there are no mounts.
     fn open_handle(&self, opening: Opening) -> Outcome {
         let Opening { directory, text, flags, .. } = &opening;
-        // A program that confines itself with Landlock names the root to mean every file, and only the host's is above all.
-        if text == Path::new("/") {
-            return UNCHANGED_CALL;
-        }
         let (follows, position) = (!flags.contains(OFlags::NOFOLLOW), usize::from(self.name == "openat"));
         let found = self.files().find(self.caller, *directory, text, Last::following(follows))?;
         let flags = *flags & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC);
@@ -271,8 +267,10 @@ impl Request<'_> {
         }
         if !truncates_last {
             return match files.emulated {
-                Some(_) => self.give_own_part(opened, &found.path, opening.flags),
-                None => self.give(opened, opening),
+                Some(_) if found.path.starts_with("/proc") || found.path.starts_with("/dev/pts") => {
+                    self.give_own_part(opened, &found.path, opening.flags)
+                }
+                _ => self.give(opened, opening),
             };
         }
         let fd = self.caller.give(&opened, None, opening.flags.contains(OFlags::CLOEXEC))?;
@@ -370,9 +368,16 @@ impl Request<'_> {
         self.give(self.files().umasks.apply(decider.thread, || decider.act(&found.path, create))??, opening)
     }
 
-    fn give(&self, file: impl AsFd, opening: &Opening) -> Outcome {
+    /// The kernel refuses to run a file that anyone has open for writing, so the broker's copy must be closed by then.
+    fn give(&self, file: OwnedFd, opening: &Opening) -> Outcome {
         let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
-        self.caller.listener.answer_with(&self.caller.call, file.as_fd(), closes_on_exec).map_err(errno)?;
+        let _copy = opening.writes().then(|| self.files().writable_copies.read());
+        if opening.writes() && fs::fstat(&file)?.st_mode & 0o111 != 0 {
+            return Ok(Some(Answer::Return(self.caller.give(file, None, closes_on_exec)?.into())));
+        }
+        let answered = self.caller.listener.answer_with(&self.caller.call, file.as_fd(), closes_on_exec);
+        drop(file);
+        answered.map_err(errno)?;
         Ok(None)
     }
 }

@@ -248,7 +248,7 @@ impl Files {
         Ok((directory, self.shown(real)))
     }
 
-    fn real_place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
+    pub(super) fn real_place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
         let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
         loop {
             let here = above.as_ref().unwrap_or(file);

@@ -63,7 +63,7 @@ impl Request<'_> {
         let file = Some(Handle::new(found.named()?.directory.try_clone().map_err(errno)?)?);
         let (start, above) =
             (self.caller.descriptor(CURRENT_DIRECTORY)?, text.parent().unwrap_or(text).join("."));
-        Ok(self.files().leads_there_natively(start, &above, true, &Found { file, ..Found::default() }))
+        Ok(self.files().leads_there_natively(&start, &above, true, &Found { file, ..Found::default() }))
     }
 
     /// Without namespaces the supervisor has made each socket, and still has those that are not in use.

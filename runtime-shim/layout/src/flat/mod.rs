@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use aee_confine::{Step, What};
 use aee_plan::Access;
-use rustix::fs::FileType;
+use rustix::fs::{FileType, StatVfsMountFlags};
 
 use self::scratch::Scratch;
 pub use self::table::{Mount, MountTable};
@@ -43,7 +43,8 @@ pub struct Flattened {
 pub fn flatten(view: &View, steps: &[Step], has_broker: bool) -> io::Result<Flattened> {
     let mut builder = Builder { view, has_broker, built: Flattened::default(), frames: Vec::new() };
     let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
-    let outside_grants = places.find_map(|place| builder.scratch_in(&place));
+    let outside_grants =
+        places.find_map(|place| allows_programs(&place).then(|| builder.scratch_in(&place))?);
     // No sandbox sees aee's own caches.
     let in_store = || create(&view.caches).and_then(|()| Scratch::new(&view.caches.canonicalize()?));
     builder.built.scratch.push(outside_grants.map_or_else(in_store, Ok)?);
@@ -195,6 +196,10 @@ impl Builder<'_> {
             self.built.regions.set(source, Region::Own);
         }
     }
+}
+
+fn allows_programs(place: &Path) -> bool {
+    rustix::fs::statvfs(place).is_ok_and(|found| !found.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 fn make_directory(path: &Path) -> io::Result<()> {

@@ -13,8 +13,8 @@ use rustix::fs::{Mode, OFlags};
 use crate::state::open_without_links;
 
 const PREFIX: &str = ".aee-";
-/// The file that is made once the directory is locked.
-const MARKER: &str = "private-files-of-a-sandbox";
+/// It gets the sticky bit once it is locked, which also tells it from any directory of the user's.
+const MARKED: u32 = 0o1700;
 
 pub struct Scratch {
     pub path: PathBuf,
@@ -32,7 +32,7 @@ impl Scratch {
         let lock = File::open(directory.path())?;
         // The lock also keeps systemd-tmpfiles from clearing it out. Without one, no launch may take it for abandoned.
         if lock.lock_shared().is_ok() {
-            File::create(directory.path().join(MARKER))?;
+            lock.set_permissions(PermissionsExt::from_mode(MARKED))?;
         }
         Ok(Self { path: directory.keep(), _lock: lock, last_number: 0 })
     }
@@ -52,9 +52,10 @@ fn remove_abandoned(above: &Path) {
         else {
             continue;
         };
-        let is_ours =
-            directory.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw());
-        if is_ours && path.join(MARKER).exists() && directory.try_lock().is_ok() {
+        let is_ours = directory.metadata().is_ok_and(|found| {
+            found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o1777 == MARKED
+        });
+        if is_ours && directory.try_lock().is_ok() {
             remove_tree(&path);
         }
     }

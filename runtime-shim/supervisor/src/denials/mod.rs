@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aee_broker::Denied;
+use aee_broker::{Denied, Obstacle};
 use aee_layout::View;
 use aee_plan::{Access, SyscallRule};
 use aee_sys::Call;
@@ -99,12 +99,18 @@ impl Denials {
         }
     }
 
-    pub fn untraced(&self, call: &str, path: &Path) {
+    pub fn impossible(&self, call: &str, path: &Path, obstacle: Obstacle) {
+        let why = match obstacle {
+            Obstacle::Untraced => {
+                "only a tracer can lead a process into a `private` directory or a `cache`, and this one is under a \
+                 debugger or the host forbids tracing; use a directory that is neither"
+            }
+            Obstacle::Unreadable => {
+                "a program that cannot be read hides its calls from the broker; make it readable"
+            }
+        };
         let (call, path) = (aee_plan::printable(call), self.view.places.spell(path));
-        say(format!(
-            "{call} {path} failed: without namespaces the shim must trace a process to lead it there, and this one is \
-             under a debugger or the host forbids tracing; use a path in the workspace"
-        ));
+        say(format!("{call} {path} failed: without namespaces, {why}"));
     }
 
     fn socket(&self, path: &Path) {

@@ -1,24 +1,27 @@
 //! Shows a sandbox without mounts the root that it would have with them.
 //!
-//! Every call that names a path waits for the broker, which resolves it through the `MountTable`. So what is not
+//! The calls that name a path wait for the broker, which resolves it through the `MountTable`. So what is not
 //! granted does not exist, and `/tmp` and the home are the sandbox's own at their usual paths.
 //!
 //! | Calls | How they are served |
 //! |---|---|
 //! | Those that open or change a file | The broker makes them, as it does in namespaces |
 //! | Those that describe one | `lookups` makes them, and writes the result into the caller's memory |
-//! | Those that only the caller can make | `redirect` has the tracer give the kernel the real path |
+//! | Those that only the caller can make | `redirect` and `programs` have the tracer give the kernel the real path |
 //!
-//! A program that races the broker can get the kernel to look up a host's path. Landlock then refuses to open or
-//! run that file, and a descriptor that merely marks it leads nowhere.
+//! A program can still get the kernel to look up a host's path: by racing the broker, or by passing `AT_EMPTY_PATH`,
+//! which the filter takes for `fstat`. Landlock then refuses to open or run that file, and a descriptor that merely
+//! marks it leads nowhere.
 
+mod landlock;
 pub mod listings;
 pub mod lookups;
+pub mod programs;
 pub mod redirect;
 mod shared_files;
 mod terminals;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -29,6 +32,7 @@ use foldhash::HashMap;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
+pub use self::landlock::extend_landlock_rule;
 use self::listings::Listings;
 pub use self::terminals::{OPEN_PEER, Terminals, open_peer};
 use super::Files;
@@ -145,14 +149,16 @@ impl Files {
     /// Whether the kernel would find the same file by the caller's own words, which start at `start` if relative.
     pub(super) fn leads_there_natively(
         &self,
-        start: impl AsFd,
+        start: &OwnedFd,
         text: &Path,
         follows: bool,
         found: &Found,
     ) -> bool {
         // These lead through the links of procfs, which mean the caller only when the caller follows them.
         if found.is_by_descriptor || found.path.starts_with("/proc") {
-            return text.is_relative() || text.starts_with("/proc") || text.starts_with("/dev");
+            let start = self.real_place_of(&start).unwrap_or_default();
+            return ["/proc", "/dev"].iter().any(|top| start.join(text).starts_with(top))
+                && self.shown(start.clone()) == start;
         }
         let flags = if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW };
         let native = rustix::fs::openat(start, text, flags, Mode::empty()).and_then(Handle::new);

@@ -1,30 +1,26 @@
-//! The calls that nobody can make for the caller: `chdir`, `execve`, an `O_PATH` open, and adding an inotify watch.
+//! The calls that nobody can make for the caller, such as `chdir`, an `O_PATH` open and adding an inotify watch.
 //!
 //! Where the kernel would find the right file by itself, the call goes on. Otherwise the tracer has the caller make it
 //! again with the real path. Neither way can open or run what Landlock does not grant.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
-use aee_layout::Region;
-use aee_plan::Access;
-use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
-use crate::caller::CURRENT_DIRECTORY;
+use crate::caller::{CURRENT_DIRECTORY, HANDLE};
 use crate::files::decide::Stop;
 use crate::files::resolve::{Found, Last};
 use crate::files::{Outcome, Request, UNCHANGED_CALL};
-use crate::questions::Question;
+use crate::questions::{Obstacle, Question};
 use crate::service::{Redirection, TemporaryLink};
 
-/// The path is written below the caller's stack pointer, where a goroutine has little room.
+/// The path is written below the caller's stack pointer, where a goroutine has little room. A longer one goes
+/// through a link to its directory, and is then not much longer than its last name.
 const MAX_DIRECT_BYTES: usize = 200;
-/// How much of a script the kernel reads for its `#!` line, and how many scripts may name one another there.
-const FIRST_LINE_BYTES: usize = 256;
-const MAX_INTERPRETERS: usize = 5;
 const IN_DONT_FOLLOW: u64 = 0x0200_0000;
 
 /// A path in a call's arguments.
@@ -36,14 +32,26 @@ pub struct Argument<'a> {
 }
 
 impl Request<'_> {
-    fn is_native(&self, argument: &Argument<'_>, found: &Found) -> Result<bool, Errno> {
-        let &Argument { directory, text, follows, .. } = argument;
-        Ok(match text.is_absolute() {
-            true => self.files().leads_there_natively(fs::CWD, text, follows, found),
-            false => {
-                self.files().leads_there_natively(self.caller.descriptor(directory)?, text, follows, found)
-            }
-        })
+    /// Where the kernel would start to look.
+    fn start_of(&self, argument: &Argument<'_>) -> Result<OwnedFd, Errno> {
+        match argument.text.is_absolute() {
+            true => fs::open("/", HANDLE, Mode::empty()),
+            false => self.caller.descriptor(argument.directory),
+        }
+    }
+
+    pub(super) fn is_native(&self, argument: &Argument<'_>, found: &Found) -> Result<bool, Errno> {
+        found.existing()?;
+        Ok(self.files().leads_there_natively(
+            &self.start_of(argument)?,
+            argument.text,
+            argument.follows,
+            found,
+        ))
+    }
+
+    pub(super) fn is_traced(&self) -> bool {
+        self.root().is_ok_and(|root| root.traced.is_tracing(self.caller.call.thread))
     }
 
     /// `None` if the call needs the tracer, and a debugger has its place.
@@ -52,22 +60,13 @@ impl Request<'_> {
         argument: &Argument<'_>,
         found: &Found,
     ) -> Result<Option<Outcome>, Stop> {
-        let root = self.root()?;
-        found.existing()?;
         if self.is_native(argument, found)? {
             return Ok(Some(UNCHANGED_CALL));
         }
-        if !root.traced.is_tracing(self.caller.call.thread) {
+        if !self.is_traced() {
             return Ok(None);
         }
-        let real = root.table.real(&found.path);
-        let (path, link) =
-            match real.parent().zip(real.file_name()).filter(|_| real.as_os_str().len() > MAX_DIRECT_BYTES) {
-                Some((parent, name)) => {
-                    self.link_to(parent, "d".as_ref()).map(|link| (link.path().join(name), Some(link)))?
-                }
-                None => (real, None),
-            };
+        let (path, link) = self.short_path_to(found)?;
         Ok(Some(self.redirect(Redirection::Path {
             position: argument.position,
             path,
@@ -76,7 +75,18 @@ impl Request<'_> {
         })))
     }
 
-    fn link_to(&self, target: &Path, name: &OsStr) -> Result<TemporaryLink, Errno> {
+    /// Its last name is the file's own, and no link to that.
+    pub(super) fn short_path_to(&self, found: &Found) -> Result<(PathBuf, Option<TemporaryLink>), Errno> {
+        let real = self.root()?.table.real(&found.path);
+        match real.parent().zip(real.file_name()).filter(|_| real.as_os_str().len() > MAX_DIRECT_BYTES) {
+            Some((parent, name)) => {
+                self.link_to(parent, "d".as_ref()).map(|link| (link.path().join(name), Some(link)))
+            }
+            None => Ok((real, None)),
+        }
+    }
+
+    pub(super) fn link_to(&self, target: &Path, name: &OsStr) -> Result<TemporaryLink, Errno> {
         let root = self.root()?;
         let number = root.last_link.fetch_add(1, Ordering::Relaxed);
         TemporaryLink::new(root.links.join(number.to_string()).join(name), target)
@@ -86,46 +96,16 @@ impl Request<'_> {
         Ok(self.root()?.traced.redirect(self.caller.call, redirection)?)
     }
 
-    fn refuse_untraced(&self, path: &Path) -> Outcome {
-        self.files().tell(Question::Untraced { call: self.name.to_owned(), path: path.into() });
+    pub(super) fn give_up(&self, path: &Path, obstacle: Obstacle) -> Outcome {
+        self.files().tell(Question::Impossible { call: self.name.to_owned(), path: path.into(), obstacle });
         Err(Errno::ACCESS.into())
     }
 
-    /// What follows `#!` in a file that the caller may run: the interpreter, and perhaps one argument.
-    fn first_line(&self, found: &Found) -> Result<Option<Vec<OsString>>, Errno> {
-        let (files, file, mut bytes) = (self.files(), found.existing()?, [0; FIRST_LINE_BYTES]);
-        let opened =
-            found.is(FileType::RegularFile).then(|| files.reopen(file, OFlags::NONBLOCK).ok()).flatten();
-        let length = opened.and_then(|opened| rustix::io::read(opened, &mut bytes).ok()).unwrap_or(0);
-        let Some(rest) =
-            bytes.get(..length.min(FIRST_LINE_BYTES - 1)).and_then(|bytes| bytes.strip_prefix(b"#!"))
-        else {
-            return Ok(None);
-        };
-        let is_blank = |byte: &u8| b" \t".contains(byte);
-        let trimmed = |mut text: &'_ [u8]| {
-            while let Some((_, rest)) = text.split_first().filter(|(first, _)| is_blank(first)) {
-                text = rest;
-            }
-            while let Some((_, rest)) = text.split_last().filter(|(last, _)| is_blank(last)) {
-                text = rest;
-            }
-            text.to_vec()
-        };
-        let line = trimmed(rest.split(|byte| b"\n\0".contains(byte)).next().unwrap_or_default());
-        let words = line.splitn(2, is_blank).map(|word| OsStr::from_bytes(&trimmed(word)).to_owned());
-        Ok(Some(words.collect()).filter(|_| !line.is_empty()))
-    }
-
-    /// The checks that the kernel makes on a script, which it will not see.
-    fn demand_runnable(&self, script: &Found) -> Result<(), Errno> {
-        let files = self.files();
-        let granted = match files.setup.regions.at(&script.path) {
-            Region::Host(granted) => granted.has(Access::EXEC),
-            Region::Own | Region::Outside => self.decider.is_granted(&script.path, Access::EXEC),
-        };
-        granted.then_some(()).ok_or(Errno::ACCESS)?;
-        fs::accessat(&files.descriptors, script.existing()?.number(), fs::Access::EXEC_OK, AtFlags::empty())
+    /// As a current directory, the host's of the same path does as well as the sandbox's own.
+    fn has_namesake_on_the_host(&self, argument: &Argument<'_>, found: &Found) -> bool {
+        let native =
+            self.start_of(argument).and_then(|start| fs::openat(start, argument.text, HANDLE, Mode::empty()));
+        native.and_then(|native| self.files().real_place_of(&native)).is_ok_and(|real| real == found.path)
     }
 }
 
@@ -143,53 +123,12 @@ pub fn reach(request: &Request<'_>) -> Outcome {
         return UNCHANGED_CALL;
     }
     let found = request.files().find(caller, directory, &text, Last::following(follows))?;
-    let reached =
-        request.let_caller_reach(&Argument { position, directory, text: &text, follows }, &found)?;
-    reached.unwrap_or_else(|| request.refuse_untraced(&found.path))
-}
-
-/// The kernel would look for a script's interpreter among the host's files, so the broker reads that line itself.
-pub fn execute(request: &Request<'_>) -> Outcome {
-    let (files, caller, root) = (request.files(), request.caller, request.root()?);
-    let (directory, text, next) = request.path_at(0)?;
-    let judge = |found: Found| request.demand_executable(&found).map(|()| found);
-    if text.as_os_str().is_empty() || (request.name == "execveat" && caller.int(4) != 0) {
-        return crate::files::programs::execute(request);
-    }
-    let mut found = judge(files.find(caller, directory, &text, Last::Follow)?)?;
-    let position = next - 1;
-    found.existing()?;
-    let mut is_native =
-        request.is_native(&Argument { position, directory, text: &text, follows: true }, &found)?;
-    let name = match directory {
-        _ if text.is_absolute() => text.clone(),
-        CURRENT_DIRECTORY => text.clone(),
-        fd => Path::new("/dev/fd").join(fd.to_string()).join(&text),
-    };
-    let (mut scripts, mut words) = (Vec::new(), Vec::new());
-    while let Some(line) = request.first_line(&found)? {
-        if scripts.len() == MAX_INTERPRETERS {
-            return Err(Errno::LOOP.into());
+    let argument = Argument { position, directory, text: &text, follows };
+    match request.let_caller_reach(&argument, &found)? {
+        Some(outcome) => outcome,
+        None if request.name == "chdir" && request.has_namesake_on_the_host(&argument, &found) => {
+            UNCHANGED_CALL
         }
-        request
-            .demand_runnable(&found)
-            .or_else(|errno| if found.is_by_descriptor { Ok(()) } else { Err(errno) })?;
-        let text = Path::new(line.first().ok_or(Errno::NOEXEC)?);
-        let interpreter = judge(files.find(caller, CURRENT_DIRECTORY, text, Last::Follow)?)?;
-        interpreter.existing()?;
-        let argument = Argument { position, directory: CURRENT_DIRECTORY, text, follows: true };
-        is_native &= request.is_native(&argument, &interpreter)?;
-        scripts.push(std::mem::replace(&mut found, interpreter));
-        words.splice(..0, line);
+        None => request.give_up(&found.path, Obstacle::Untraced),
     }
-    if is_native {
-        return UNCHANGED_CALL;
-    }
-    if !root.traced.is_tracing(caller.call.thread) {
-        return request.refuse_untraced(&scripts.first().unwrap_or(&found).path);
-    }
-    // The kernel names the process after the link.
-    let link = request.link_to(&root.table.real(&found.path), text.file_name().ok_or(Errno::ACCESS)?)?;
-    let path: PathBuf = link.path().to_owned();
-    request.redirect(Redirection::Path { position, path, _link: Some(link), program: Some((name, words)) })
 }

@@ -68,7 +68,7 @@ impl Request<'_> {
             Pid::from_raw(thread.cast_signed()).and_then(|thread| rustix::process::getsid(Some(thread)).ok());
         terminal_of(thread) == Some(0)
             && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.status("Tgid:", 10).ok()
-            && self.root().is_ok_and(|root| root.traced.is_tracing(thread))
+            && self.is_traced()
     }
 }
 

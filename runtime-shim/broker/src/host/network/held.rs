@@ -6,7 +6,7 @@ use aee_quota::Tree;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::caller::socket_at;
+use crate::caller::{field, socket_at, thread_file};
 
 /// Of each kind.
 const MAX_HELD: usize = 8192;
@@ -77,10 +77,15 @@ impl<T> Held<T> {
             self.sockets.iter().filter(|(inode, (_, (thread, fd)))| socket_at(*thread, *fd) != Ok(**inode));
         let mut lost: HashSet<_> = moved.map(|(inode, _)| *inode).collect();
         let open = if lost.is_empty() { Vec::new() } else { self.all_open() };
+        // A socket that is being passed to another process is at no descriptor.
+        let is_any_in_flight = open.iter().any(|(_, (process, fd))| {
+            thread_file(process, &format!("fdinfo/{fd}"))
+                .is_ok_and(|facts| field(&facts, "scm_fds:", 10) > Some(0))
+        });
         for (inode, place) in open.into_iter().filter(|(inode, _)| lost.remove(inode)) {
             self.sockets.get_mut(&inode).into_iter().for_each(|(_, seen)| *seen = place);
         }
-        self.sockets.retain(|inode, _| !lost.contains(inode));
+        self.sockets.retain(|inode, _| is_any_in_flight || !lost.contains(inode));
         self.after_last_sweep = self.sockets.len();
     }
 }

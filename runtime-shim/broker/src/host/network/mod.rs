@@ -26,8 +26,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::Pid;
 
 use self::address::Address;
-pub use self::datagrams::is_stand_in;
 use self::datagrams::{Datagrams, Waiting};
+pub use self::datagrams::{FIONREAD, is_stand_in};
 pub use self::routes::Routes;
 use self::shortcuts::DATAGRAM_PAIR;
 pub use self::shortcuts::without_forwarding;
@@ -120,7 +120,8 @@ impl Network {
                     _ => GO_ON,
                 }
             }
-            "connect" | "bind" | "listen" | "getsockname" | "getpeername" | "getsockopt" | "setsockopt" => {
+            "connect" | "bind" | "listen" | "getsockname" | "getpeername" | "getsockopt" | "setsockopt"
+            | "ioctl" => {
                 match caller.socket() {
                     Ok(inode) if self.datagrams.has(inode) => self.datagrams.reply(name, caller, inode, file),
                     // Init took it for a stand-in, and so has not looked at the option.

@@ -6,6 +6,7 @@ use rustix::net::SocketType;
 
 use super::is_stand_in;
 use crate::caller::{Caller, descriptor_mode};
+use crate::files::OPEN_PEER;
 use crate::{DONE, GO_ON, Reply};
 
 /// Marks a `socketpair` that was asked for as datagrams. It is of another kind, which can reach nothing else.
@@ -16,11 +17,9 @@ const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41
 
 /// `None` if the call needs more. A stand-in that another thread swaps in afterwards reaches nothing.
 pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
-    if !name.starts_with("send")
-        && !name.starts_with("recv")
-        && !name.ends_with("sockopt")
-        && !["read", "write"].contains(&name)
-    {
+    let is_request_of_a_socket = name == "ioctl" && caller.word(1) as u32 != OPEN_PEER;
+    let transfers = name.starts_with("send") || name.starts_with("recv") || ["read", "write"].contains(&name);
+    if !transfers && !name.ends_with("sockopt") && !is_request_of_a_socket {
         return None;
     }
     let (mode, (level, option)) =

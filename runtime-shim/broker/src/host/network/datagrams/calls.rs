@@ -181,6 +181,9 @@ impl Transfer {
         datagrams.drain(self.inode);
         let socket = datagrams.get(self.inode)?;
         socket.take_error()?;
+        if socket.is_shut_for_writing() {
+            return Err(Errno::PIPE);
+        }
         let to = match message.name {
             [address, length] if address != 0 && length as u32 != 0 => {
                 let file = self.file.clone().filter(|_| self.count == 0);

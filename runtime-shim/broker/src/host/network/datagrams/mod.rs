@@ -21,6 +21,7 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 pub use self::calls::Waiting;
+pub use self::options::FIONREAD;
 pub use self::stand_in::is_stand_in;
 use self::stand_in::{Datagram, StandIn, Target};
 use self::udp::Flows;
@@ -39,7 +40,7 @@ const FLOW: u64 = 1 << 63;
 pub struct Datagrams {
     events: OwnedFd,
     sockets: Held<StandIn>,
-    /// Those whose sandbox has written more than could be carried on yet.
+    /// The keys of those that have more than could be carried on yet.
     behind: HashSet<u64>,
     flows: Flows,
     ports: Ports,
@@ -82,7 +83,12 @@ impl Datagrams {
         let socket = StandIn::new(wanted)?;
         let inode = rustix::fs::fstat(&socket.theirs)?.st_ino;
         epoll::add(&self.events, &socket.ours, EventData::new_u64(inode), EventFlags::IN | EventFlags::ET)?;
-        epoll::add(&self.events, &*socket.twin, EventData::new_u64(inode | TWIN), EventFlags::IN)?;
+        epoll::add(
+            &self.events,
+            &*socket.twin,
+            EventData::new_u64(inode | TWIN),
+            EventFlags::IN | EventFlags::ET,
+        )?;
         let fd = caller.give_within(&socket.theirs, STAND_INS, wanted.closes_on_exec())?;
         self.sockets.add(inode, socket, (caller.call.thread, fd));
         returns(fd as usize)
@@ -108,6 +114,7 @@ impl Datagrams {
                 socket.name_toward(socket.peer.as_ref().map(|peer| &peer.address)).tell(caller, ipv6)
             }
             "getpeername" => socket.peer.as_ref().ok_or(Errno::NOTCONN)?.address.tell(caller, ipv6),
+            "ioctl" => options::request(caller, socket),
             "getsockopt" => options::get(caller, socket),
             "setsockopt" => options::set(caller, socket),
             _ => Err(Errno::OPNOTSUPP),
@@ -164,10 +171,13 @@ impl Datagrams {
     }
 
     fn relay_from_twin(&mut self, inode: u64) {
-        match self.get(inode) {
+        let is_done = match self.get(inode) {
             Ok(socket) if socket.is_unix() => unix::relay(socket),
             Ok(socket) => udp::relay(socket),
-            Err(_) => {}
+            Err(_) => true,
+        };
+        if !is_done {
+            self.behind.insert(inode | TWIN);
         }
     }
 }

@@ -1,12 +1,13 @@
-//! A datagram socket's options. Its twin takes those that only shape a datagram or ask about one.
+//! A datagram socket's options and ioctls. Its twin takes the options that only shape a datagram or ask about one.
 //!
 //! Timeouts are the stand-in's own. The rest would reach beyond the sandbox, and are remembered and do nothing.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
+use rustix::net::sockopt;
 
-use super::stand_in::StandIn;
+use super::stand_in::{StandIn, next_length};
 use crate::caller::Caller;
 use crate::{DONE, GO_ON, Reply, errno};
 
@@ -18,6 +19,9 @@ pub const SO_REUSEADDR: (i32, i32) = (SOL_SOCKET, 2);
 pub const SO_REUSEPORT: (i32, i32) = (SOL_SOCKET, 15);
 pub const SO_PASSCRED: (i32, i32) = (SOL_SOCKET, 16);
 pub const IPV6_V6ONLY: (i32, i32) = (SOL_IPV6, 26);
+pub const FIONREAD: u32 = 0x541b;
+const SO_SNDBUF: (i32, i32) = (SOL_SOCKET, 7);
+const SO_RCVBUF: (i32, i32) = (SOL_SOCKET, 8);
 const SO_ERROR: (i32, i32) = (SOL_SOCKET, 4);
 const UDP_SEGMENT: (i32, i32) = (SOL_UDP, 103);
 const UDP_GRO: (i32, i32) = (SOL_UDP, 104);
@@ -51,6 +55,12 @@ pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
     let option = (caller.int(1), caller.int(2));
     let length = usize::try_from(caller.int(4)).map_err(|_| Errno::INVAL)?;
     let value = caller.read(caller.word(3), length.min(MAX_VALUE_BYTES))?;
+    // What waits to be read counts toward the buffer of the end that has sent it.
+    match option {
+        SO_RCVBUF => grow_send_buffer(&socket.ours, &value),
+        SO_SNDBUF => grow_send_buffer(&socket.theirs, &value),
+        _ => {}
+    }
     match keeper(option)? {
         Keeper::StandIn => GO_ON,
         Keeper::Twin => {
@@ -63,6 +73,25 @@ pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
             DONE
         }
     }
+}
+
+/// It never shrinks, since the largest datagram must always fit.
+fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
+    let wanted = value.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+    if sockopt::socket_send_buffer_size(end).is_ok_and(|size| size < 2 * wanted) {
+        let _ = sockopt::set_socket_send_buffer_size(end, wanted);
+    }
+}
+
+pub fn request(caller: &Caller<'_>, socket: &StandIn) -> Reply {
+    let (request, address) = (caller.word(1) as u32, caller.word(2));
+    if request == FIONREAD {
+        let length = next_length(&socket.theirs).unwrap_or(0) as u32;
+        return caller.write(address, &length.to_ne_bytes()).and(DONE);
+    }
+    let mut interface = caller.words(address)?;
+    aee_sys::interface_address(socket.twin.as_fd(), request, &mut interface).map_err(errno)?;
+    caller.write(address, interface.map(u64::to_ne_bytes).as_flattened()).and(DONE)
 }
 
 pub fn get(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {

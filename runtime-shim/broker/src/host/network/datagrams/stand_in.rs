@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use aee_confine::OWN_ADDRESSES;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, Mode};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{
@@ -184,9 +185,14 @@ impl StandIn {
         Ok(())
     }
 
+    pub fn is_shut_for_writing(&self) -> bool {
+        let mut polled = [PollFd::new(&self.ours, PollFlags::RDHUP)];
+        poll(&mut polled, Some(&Timespec::default())) == Ok(1)
+    }
+
     /// The next call that the broker makes on the socket fails so.
-    pub fn fail_later(&mut self, errno: Errno) {
-        if self.error.replace(errno).is_none() {
+    pub fn fail_later(&mut self, errno: Errno, wakes_reader: bool) {
+        if self.error.replace(errno).is_none() && wakes_reader {
             let _ = self.enqueue(None, &Datagram::default());
         }
     }
@@ -233,7 +239,7 @@ impl StandIn {
     }
 }
 
-fn next_length(socket: &OwnedFd) -> Result<usize, Errno> {
+pub fn next_length(socket: &OwnedFd) -> Result<usize, Errno> {
     net::recv(socket, &mut [0u8; 0], RecvFlags::DONTWAIT | RecvFlags::PEEK | RecvFlags::TRUNC)
         .map(|(_, length)| length)
 }

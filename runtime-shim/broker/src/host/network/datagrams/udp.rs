@@ -129,9 +129,10 @@ impl Datagrams {
             Err(errno) => return Err(errno),
         }
         if receiver.is_none() && socket.peer.is_some() && socket.hears(to) {
-            socket.fail_later(Errno::CONNREFUSED);
+            // Only what was written past the broker comes with its sender. It would be read past the broker too.
+            socket.fail_later(Errno::CONNREFUSED, datagram.sender.is_none());
         }
-        relay(self.get(receiver.unwrap_or(inode))?);
+        self.relay_from_twin(receiver.unwrap_or(inode));
         Ok(())
     }
 
@@ -184,14 +185,15 @@ impl Datagrams {
 }
 
 /// Passes on what other twins have sent to this socket's. The host's programs can send there too, in vain.
-pub fn relay(socket: &mut StandIn) {
+/// Returns whether none is left.
+pub fn relay(socket: &mut StandIn) -> bool {
     let (mut address, mut bytes, mut control) =
         ([0; 128], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
     for _ in 0..AT_ONCE {
         let Ok(lengths) =
             aee_sys::receive_with_control(socket.twin.as_fd(), (&mut address, &mut bytes, &mut control))
         else {
-            return;
+            return true;
         };
         let first = |buffer: &[u8], length| buffer.get(..length).unwrap_or_default().to_vec();
         let real = Address::parse(&first(&address, lengths.0)).and_then(|real| real.ip(true));
@@ -204,4 +206,5 @@ pub fn relay(socket: &mut StandIn) {
             let _ = socket.deliver(Address::Ip(from), &datagram);
         }
     }
+    false
 }

@@ -1,10 +1,12 @@
 //! Carries a Unix datagram to another stand-in, or to a socket of the host's that a rule names.
 
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SocketAddrUnix};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::super::SocketFile;
 use super::super::address::Address;
@@ -60,13 +62,9 @@ impl Datagrams {
         match (self.unix_receiver(&target)?, &target.file) {
             (Some(receiver), _) => Ok(Target { address: self.get(receiver)?.name_toward(None), ..target }),
             (None, file) => {
-                let probe = rustix::net::socket_with(
-                    rustix::net::AddressFamily::UNIX,
-                    rustix::net::SocketType::DGRAM,
-                    rustix::net::SocketFlags::CLOEXEC,
-                    None,
-                )?;
-                rustix::net::connect(probe, &address_of(file.as_ref())?).map(|()| target)
+                let probe =
+                    net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+                net::connect(probe, &address_of(file.as_ref())?).map(|()| target)
             }
         }
     }
@@ -88,11 +86,22 @@ fn address_of(file: Option<&SocketFile>) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new(through(&*file.ok_or(Errno::NOENT)?.handle))
 }
 
-/// Passes on what the host's programs have sent to the socket's file. They appear under its peer's name, or none.
-pub fn relay(socket: &mut StandIn) {
+/// Passes on what the host's programs have sent to the socket's file. Returns whether none is left.
+pub fn relay(socket: &mut StandIn) -> bool {
     for _ in 0..AT_ONCE {
-        let Ok(datagram) = stand_in::receive(&socket.twin, RecvFlags::empty()) else { return };
-        let from = socket.peer.as_ref().map_or(Address::Abstract(Vec::new()), |peer| peer.address.clone());
-        let _ = socket.deliver(from, &datagram);
+        let Ok((_, _, from)) = net::recvfrom(&*socket.twin, &mut [0u8; 0], RecvFlags::PEEK) else {
+            return true;
+        };
+        let from = from.and_then(|from| SocketAddrUnix::try_from(from).ok());
+        let path =
+            from.as_ref().and_then(|from| Some(Address::Path(OsStr::from_bytes(from.path_bytes()?).into())));
+        let delivered = stand_in::receive(&socket.twin, RecvFlags::PEEK)
+            .and_then(|datagram| socket.deliver(path.unwrap_or(Address::Abstract(Vec::new())), &datagram));
+        // Left with the twin, it makes its sender wait.
+        if delivered == Err(Errno::AGAIN) {
+            return false;
+        }
+        let _ = stand_in::receive(&socket.twin, RecvFlags::empty());
     }
+    false
 }

@@ -1,0 +1,149 @@
+//! Starts a program by the sandbox's paths.
+//!
+//! The kernel would look for a script's interpreter and a program's loader among the host's files, so the broker reads
+//! those names itself. If any leads elsewhere, the caller is redirected to the last one, with the arguments that it needs.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use aee_layout::Region;
+use aee_plan::Access;
+use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::io::Errno;
+
+use super::redirect::Argument;
+use crate::caller::CURRENT_DIRECTORY;
+use crate::files::decide::Stop;
+use crate::files::resolve::{Found, Last};
+use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use crate::questions::Obstacle;
+use crate::service::Redirection;
+
+/// How much of a script the kernel takes for its `#!` line, and how many scripts may name one another there.
+const FIRST_LINE_BYTES: usize = 255;
+const MAX_INTERPRETERS: usize = 5;
+/// Enough for an ELF header and the usual program headers.
+const START_BYTES: usize = 1024;
+const MAX_PATH_BYTES: usize = 4096;
+
+pub fn execute(request: &Request<'_>) -> Outcome {
+    let (caller, (directory, text, next)) = (request.caller, request.path_at(0)?);
+    if text.as_os_str().is_empty() {
+        return crate::files::programs::execute(request);
+    }
+    let follows = request.name == "execve" || caller.word(4) as u32 & AtFlags::SYMLINK_NOFOLLOW.bits() == 0;
+    let argument = Argument { position: next - 1, directory, text: &text, follows };
+    let (mut found, mut is_native) = request.find_program(&argument)?;
+    let (first, mut words) = (found.path.clone(), Vec::new());
+    for depth in 0.. {
+        let file = match request.files().reopen(found.existing()?, OFlags::NONBLOCK) {
+            // The kernel hides the memory of such a program, and with it the paths that it names.
+            Err(Errno::ACCESS) => return request.give_up(&found.path, Obstacle::Unreadable),
+            opened => File::from(opened?),
+        };
+        let mut start = vec![0; START_BYTES];
+        let length = file.read_at(&mut start, 0).unwrap_or(0);
+        start.truncate(length);
+        let (line, is_script) = match first_line(&start) {
+            Some(_) if depth == MAX_INTERPRETERS => return Err(Errno::LOOP.into()),
+            Some(line) => (line, true),
+            None => (Vec::from_iter(loader(&file, &start)), false),
+        };
+        let Some(text) = line.first().map(Path::new) else { break };
+        let (next, is_in_place) = request.find_program(&Argument {
+            directory: CURRENT_DIRECTORY,
+            text,
+            follows: true,
+            ..argument
+        })?;
+        if !is_script && is_in_place {
+            break;
+        }
+        (found, is_native) = (next, is_native && is_in_place);
+        words.splice(..0, line);
+        if !is_script {
+            break;
+        }
+    }
+    if is_native {
+        return UNCHANGED_CALL;
+    }
+    if !request.is_traced() {
+        return request.give_up(&first, Obstacle::Untraced);
+    }
+    let (path, link) = match text.file_name().filter(|_| follows) {
+        // The kernel names the process after the link.
+        Some(name) => {
+            let link = request.link_to(&request.root()?.table.real(&found.path), name)?;
+            (link.path().to_owned(), Some(link))
+        }
+        None => request.short_path_to(&found)?,
+    };
+    // The kernel would name it through a descriptor, which may be closed by the time an interpreter opens that.
+    let name = if directory == CURRENT_DIRECTORY { text.clone() } else { first };
+    request.redirect(Redirection::Path {
+        position: argument.position,
+        path,
+        _link: link,
+        program: Some((name, words)),
+    })
+}
+
+impl Request<'_> {
+    /// Also returns whether the kernel would find it by itself. It makes the kernel's checks, which may never see the file.
+    fn find_program(&self, argument: &Argument<'_>) -> Result<(Found, bool), Stop> {
+        let files = self.files();
+        let found =
+            files.find(self.caller, argument.directory, argument.text, Last::following(argument.follows))?;
+        let file = found.existing()?;
+        self.demand_executable(&found)?;
+        let is_granted = match files.setup.regions.at(&found.path) {
+            _ if found.is_by_descriptor => true,
+            Region::Host(granted) => granted.has(Access::EXEC),
+            Region::Own | Region::Outside => self.decider.is_granted(&found.path, Access::EXEC),
+        };
+        match file.facts.kind {
+            FileType::Symlink => return Err(Errno::LOOP.into()),
+            FileType::RegularFile if is_granted => {}
+            _ => return Err(Errno::ACCESS.into()),
+        }
+        fs::accessat(&files.descriptors, file.number(), fs::Access::EXEC_OK, AtFlags::empty())?;
+        Ok(self.is_native(argument, &found).map(|is_native| (found, is_native))?)
+    }
+}
+
+/// What follows `#!`: the interpreter, and perhaps one argument.
+fn first_line(start: &[u8]) -> Option<Vec<OsString>> {
+    let rest = start.get(..FIRST_LINE_BYTES).unwrap_or(start).strip_prefix(b"#!")?;
+    let line = without_blanks(rest.split(|byte| b"\n\0".contains(byte)).next()?);
+    let words = line.splitn(2, is_blank).map(|word| OsStr::from_bytes(without_blanks(word)).to_owned());
+    Some(words.collect()).filter(|_| !line.is_empty())
+}
+
+fn is_blank(byte: &u8) -> bool {
+    b" \t".contains(byte)
+}
+
+fn without_blanks(text: &[u8]) -> &[u8] {
+    let ends =
+        text.iter().position(|byte| !is_blank(byte)).zip(text.iter().rposition(|byte| !is_blank(byte)));
+    ends.and_then(|(first, last)| text.get(first..=last)).unwrap_or_default()
+}
+
+/// The `PT_INTERP` of a 64-bit ELF program.
+fn loader(file: &File, start: &[u8]) -> Option<OsString> {
+    const PT_INTERP: u32 = 3;
+    const PROGRAM_HEADER_BYTES: usize = 56;
+    let (table_field, count_field, offset_field, size_field) = (32, 56, 8, 32);
+    let word = |bytes: &[u8], at: usize| bytes.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes);
+    start.strip_prefix(b"\x7fELF\x02")?;
+    let (table, count) = (start.get(word(start, table_field)? as usize..)?, word(start, count_field)? as u16);
+    let mut headers = table.chunks_exact(PROGRAM_HEADER_BYTES).take(count.into());
+    let header = headers.find(|header| header.starts_with(&PT_INTERP.to_ne_bytes()))?;
+    let mut path = vec![0; MAX_PATH_BYTES.min(word(header, size_field)? as usize)];
+    file.read_exact_at(&mut path, word(header, offset_field)?).ok()?;
+    Some(OsStr::from_bytes(path.split(|byte| *byte == 0).next()?).to_owned())
+}

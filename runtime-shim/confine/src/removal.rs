@@ -1,0 +1,73 @@
+//! Removes a sandbox's private directories, however deep they are and whatever modes it gave them.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, Dir, Mode, OFlags};
+use rustix::io::Errno;
+
+const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// A directory on the way down.
+struct Level {
+    /// Its device and inode.
+    id: (u64, u64),
+    /// Those that are left, the last of which may be the one that is being emptied.
+    directories: Vec<CString>,
+}
+
+/// It follows no link, and keeps one directory open at a time.
+pub fn remove_tree(top: &Path) {
+    if let Ok(directory) = fs::open(top, LISTING, Mode::empty()) {
+        let _ = empty(directory);
+        let _ = fs::rmdir(top);
+    }
+}
+
+fn empty(mut here: OwnedFd) -> Result<(), Errno> {
+    let mut levels = vec![remove_files(&here)?];
+    while let Some(level) = levels.last_mut() {
+        if let Some(name) = level.directories.last() {
+            match enter(&here, name) {
+                Ok(below) => {
+                    levels.push(remove_files(&below)?);
+                    here = below;
+                }
+                Err(_) => drop(level.directories.pop()),
+            }
+            continue;
+        }
+        levels.pop();
+        let Some(above) = levels.last_mut() else { break };
+        here = fs::openat(&here, "..", LISTING, Mode::empty())?;
+        // Another sandbox that can write here may have moved the directory.
+        if id_of(&here)? != above.id {
+            return Err(Errno::STALE);
+        }
+        let _ = above.directories.pop().map(|name| fs::unlinkat(&here, name, AtFlags::REMOVEDIR));
+    }
+    Ok(())
+}
+
+/// Go, for one, leaves its modules' directories read-only.
+fn enter(above: &OwnedFd, name: &CStr) -> Result<OwnedFd, Errno> {
+    let handle = fs::openat(above, name, LISTING | OFlags::PATH, Mode::empty())?;
+    if !Mode::from_raw_mode(fs::fstat(&handle)?.st_mode).contains(Mode::RWXU) {
+        fs::chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), Mode::RWXU)?;
+    }
+    fs::openat(handle, ".", LISTING, Mode::empty())
+}
+
+fn remove_files(directory: &OwnedFd) -> Result<Level, Errno> {
+    let entries = Dir::read_from(directory)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
+    let mut directories = entries.collect::<Result<Vec<_>, _>>()?;
+    directories.retain(|name| {
+        ![c".", c".."].contains(&name.as_c_str()) && fs::unlinkat(directory, name, AtFlags::empty()).is_err()
+    });
+    Ok(Level { id: id_of(directory)?, directories })
+}
+
+fn id_of(directory: impl AsFd) -> Result<(u64, u64), Errno> {
+    fs::fstat(directory).map(|found| (found.st_dev, found.st_ino))
+}
