@@ -52,13 +52,6 @@ impl Notifications {
         !attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
     }
 
-    /// From Linux 6.6, a caller and the thread that answers it take turns on one CPU. Older kernels ignore this.
-    pub fn enable_sync_wakeup(&self) {
-        const SYNC_WAKE_UP: u64 = 1;
-        // SAFETY: this request takes its flags by value.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-    }
-
     /// Fails if the call has been withdrawn.
     pub fn receive(&self) -> io::Result<Call> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };

@@ -98,10 +98,6 @@ impl aee_confine::Broker for Service {
     fn listen(&mut self, listener: OwnedFd, starts_now: bool) -> io::Result<()> {
         let (dispatcher, _) = self.running.as_ref().ok_or(Errno::SRCH)?;
         let (own, listener) = (Arc::clone(dispatcher), Arc::new(Notifications(listener)));
-        if dispatcher.host.is_some() {
-            // Most calls here are short and get no descriptor, and those it speeds up.
-            listener.enable_sync_wakeup();
-        }
         let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
         let pool =
             self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.bell), Box::new(serve)));

@@ -19,19 +19,30 @@ use crate::files::{Outcome, Request, SUCCESS, UNCHANGED_CALL};
 const MAX_EXTENDED_BYTES: u64 = 64 << 10;
 
 impl Request<'_> {
-    /// A handle on the file, and its path.
-    fn look_up(&self, directory: i32, text: &Path, follows: bool) -> Result<(OwnedFd, PathBuf), Errno> {
+    /// A handle on the file and its path, in one call. `None` if there may be a link to follow on the way.
+    fn look_up_quickly(
+        &self,
+        directory: i32,
+        text: &Path,
+        follows: bool,
+    ) -> Result<Option<(OwnedFd, PathBuf)>, Errno> {
         let (files, bytes) = (self.files(), text.as_os_str().as_bytes());
         let is_plain = !bytes.ends_with(b"/") && !bytes.ends_with(b"/.");
         let spelt = is_plain.then(|| files.spelt_out(self.caller, directory, text)).flatten();
-        if let Some(path) = spelt.filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev")) {
-            match files.open_path(&path, if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW }) {
-                Ok(file) => return Ok((file, path)),
-                Err(Errno::NOENT) => return Err(Errno::NOENT),
-                Err(_) => {}
-            }
+        let Some(path) = spelt.filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev")) else {
+            return Ok(None);
+        };
+        match files.open_path(&path, if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW }) {
+            Err(Errno::NOENT) => Err(Errno::NOENT),
+            opened => Ok(opened.ok().map(|file| (file, path))),
         }
-        let found = files.find(self.caller, directory, text, Last::following(follows))?;
+    }
+
+    fn look_up(&self, directory: i32, text: &Path, follows: bool) -> Result<(OwnedFd, PathBuf), Errno> {
+        if let Some(found) = self.look_up_quickly(directory, text, follows)? {
+            return Ok(found);
+        }
+        let found = self.files().find(self.caller, directory, text, Last::following(follows))?;
         Ok((found.file.ok_or(Errno::NOENT)?.fd, found.path))
     }
 
@@ -79,6 +90,10 @@ pub fn link_target(request: &Request<'_>) -> Outcome {
     let room = usize::try_from(caller.int(next + 1)).ok().filter(|room| *room > 0).ok_or(Errno::INVAL)?;
     if text.as_os_str().is_empty() {
         return UNCHANGED_CALL;
+    }
+    // `realpath` asks this of every name in a path, and nearly none is a link.
+    if request.look_up_quickly(directory, &text, true)?.is_some() {
+        return Err(Errno::INVAL.into());
     }
     let (link, path) = request.look_up(directory, &text, false)?;
     if facts(&link, "")?.kind != FileType::Symlink {
