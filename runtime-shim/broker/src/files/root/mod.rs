@@ -156,7 +156,7 @@ impl Files {
     ) -> bool {
         // These lead through the links of procfs, which mean the caller only when the caller follows them.
         if found.is_by_descriptor || found.path.starts_with("/proc") {
-            let start = self.real_place_of(&start).unwrap_or_default();
+            let start = self.real_place_of(start).unwrap_or_default();
             return ["/proc", "/dev"].iter().any(|top| start.join(text).starts_with(top))
                 && self.shown(start.clone()) == start;
         }
