@@ -5,8 +5,15 @@ use std::path::{Path, PathBuf};
 use crate::support::{Lab, Live, Run, eventually, needs, needs_network};
 
 /// These install from a registry, or are the tests themselves, or need a container engine.
-const NOT_RUN: [&str; 6] =
-    ["cargo test", "sudo .ci/vm", "npm install --prefix", "docker run", "fuzz/run.sh", "cargo deny"];
+const NOT_RUN: [&str; 7] = [
+    "cargo test",
+    "sudo .ci/vm",
+    ".ci/container",
+    "npm install --prefix",
+    "docker run",
+    "fuzz/run.sh",
+    "cargo deny",
+];
 /// What makes a command short, or takes it to the programs that are already built.
 const CHANGES: [(&str, &str); 7] = [
     ("cargo install --locked --path . && ", ""),
