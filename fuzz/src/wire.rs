@@ -19,7 +19,9 @@ pub fn dns(query: &[u8]) {
     assert_eq!(reply[..2], query[..2]);
     for record in Message::from_vec(&reply).unwrap().answers {
         match record.data {
-            RData::A(address) => assert!(address.is_loopback() || address.octets()[..2] == [198, 19]),
+            RData::A(address) => assert!(
+                address.is_loopback() || address.octets()[..2] == aee_plan::NAME_BLOCKS.0.octets()[..2]
+            ),
             RData::AAAA(address) => assert!(
                 address.is_loopback() || address.octets()[..8] == aee_plan::NAME_BLOCKS.1.octets()[..8]
             ),
