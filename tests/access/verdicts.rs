@@ -257,8 +257,11 @@ print([reach(socket.AF_UNIX, name) == 0 for name in ('late', 'own', 'granted')],
         .map(|()| server)
     };
     let (_granted, policy) = (listen("granted"), lab.policy(&format!("{WORK}allow socket \"./granted\"")));
-    let as_version_6 = "strace -o /dev/null -e trace=landlock_create_ruleset -e inject=landlock_create_ruleset:retval=6:when=1";
-    let command = format!("exec {as_version_6} aee-shim run -p {} -- python3 client.py", policy.display());
+    let version = aee_sys::landlock_abi().unwrap().min(6);
+    let as_older = format!(
+        "strace -o /dev/null -e trace=landlock_create_ruleset -e inject=landlock_create_ruleset:retval={version}:when=1"
+    );
+    let command = format!("exec {as_older} aee-shim run -p {} -- python3 client.py", policy.display());
     let mut live = Live::start(lab.command("bash").args(["-c", &command]));
     let _late = listen("late");
     live.go();
