@@ -189,11 +189,16 @@ impl<'a> Caller<'a> {
         given.map(u32::cast_signed).map_err(errno)
     }
 
+    /// Gives the caller `file` as its lowest free descriptor, and answers the call with that number.
+    pub fn answer_with_file(&self, file: impl AsFd, close_on_exec: bool) -> Reply {
+        self.listener.answer_with(&self.call, file.as_fd(), close_on_exec).map(|()| None).map_err(errno)
+    }
+
     /// Answers an open with a file in memory.
     pub fn answer_with_text(&self, text: &str, close_on_exec: bool) -> Reply {
         let file = std::fs::File::from(rustix::fs::memfd_create("table", rustix::fs::MemfdFlags::CLOEXEC)?);
         file.write_all_at(text.as_bytes(), 0).map_err(errno)?;
-        self.listener.answer_with(&self.call, file.as_fd(), close_on_exec).map(|()| None).map_err(errno)
+        self.answer_with_file(file, close_on_exec)
     }
 
     /// As `give`, at a free number in `range`, where the filter can tell its calls. It may have to be another.

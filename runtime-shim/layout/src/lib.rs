@@ -41,7 +41,9 @@ pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
 pub use crate::places::Places;
 pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
-pub use crate::state::{State, control_directory, create_private, label, state_directory};
+pub use crate::state::{
+    State, control_directory, create_private, label, open_without_links, state_directory,
+};
 use crate::survey::Survey;
 pub use crate::system::host_sockets;
 use crate::tree::{Builder, Layout};

@@ -1,6 +1,6 @@
 //! Opens a file for the caller, and gives it the descriptor.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
@@ -16,8 +16,8 @@ use super::resolve::{ANY_ENTRY, Found, Handle, Last};
 use super::root::redirect::Argument;
 use super::{Outcome, Request, UNCHANGED_CALL};
 use crate::caller::{CURRENT_DIRECTORY, HANDLE, terminal_of};
+use crate::lock;
 use crate::questions::Denied;
-use crate::{errno, lock};
 
 /// The size of the first `open_how`, and the most that the kernel reads of a later one.
 const HOW_BYTES: std::ops::RangeInclusive<usize> = 24..=4096;
@@ -375,9 +375,7 @@ impl Request<'_> {
         if opening.writes() && fs::fstat(&file)?.st_mode & 0o111 != 0 {
             return Ok(Some(Answer::Return(self.caller.give(file, None, closes_on_exec)?.into())));
         }
-        let answered = self.caller.listener.answer_with(&self.caller.call, file.as_fd(), closes_on_exec);
-        drop(file);
-        answered.map_err(errno)?;
-        Ok(None)
+        // It closes our copy before the lock is let go.
+        Ok(self.caller.answer_with_file(file, closes_on_exec)?)
     }
 }

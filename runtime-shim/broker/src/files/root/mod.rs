@@ -26,10 +26,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use aee_layout::{MountTable, facts};
+use aee_layout::{MountTable, facts, open_without_links};
 use aee_quota::Tree;
 use foldhash::HashMap;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 
 pub use self::landlock::extend_landlock_rule;
@@ -66,7 +66,7 @@ impl Root {
     pub fn new(RootSetup { table, links }: RootSetup, traced: Arc<Traced>) -> Self {
         let pin = |path: &PathBuf| {
             facts(CWD, path).ok().filter(|found| found.kind.is_file())?;
-            Some((path.clone(), open_real(path, HANDLE).ok()?))
+            Some((path.clone(), open_without_links(path, HANDLE, Mode::empty()).ok()?))
         };
         let pinned =
             table.all().filter(|mount| mount.is_in_place()).filter_map(|mount| pin(&mount.path)).collect();
@@ -103,18 +103,14 @@ impl Root {
     }
 }
 
-fn open_real(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-}
-
 /// In namespaces the kernel has the sandbox's mounts, and each of these changes nothing.
 impl Files {
     /// Opens what the sandbox has at `path`, which has no `..` in it. It fails if there is a link on the way.
     pub(super) fn open_path(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-        let Some(root) = &self.emulated else { return open_real(path, flags) };
+        let Some(root) = &self.emulated else { return open_without_links(path, flags, Mode::empty()) };
         match root.pinned.get(path).filter(|_| flags - OFlags::NOFOLLOW == HANDLE) {
             Some(pinned) => pinned.try_clone().map_err(errno),
-            None => open_real(&root.table.real(path), flags),
+            None => open_without_links(&root.table.real(path), flags, Mode::empty()),
         }
     }
 

@@ -43,7 +43,6 @@ impl Request<'_> {
                 .map_err(errno)?;
             return Ok(None);
         }
-        caller.listener.answer_with(&caller.call, opened.as_fd(), close_on_exec).map_err(errno)?;
-        Ok(None)
+        Ok(caller.answer_with_file(opened, close_on_exec)?)
     }
 }

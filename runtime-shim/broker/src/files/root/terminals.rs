@@ -1,6 +1,6 @@
 //! Tells the sandbox's own pseudoterminals from the others in the host's /dev/pts.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -12,7 +12,7 @@ use rustix::process::Pid;
 
 use crate::caller::{HANDLE, field, terminal_of, thread_file};
 use crate::files::{Outcome, Request, UNCHANGED_CALL};
-use crate::{errno, lock};
+use crate::lock;
 
 /// `TIOCGPTPEER`.
 pub const OPEN_PEER: u32 = 0x5441;
@@ -82,9 +82,5 @@ pub fn open_peer(request: &Request<'_>) -> Outcome {
     let flags = OFlags::from_bits_retain(caller.word(2) as u32);
     let peer =
         files.reopen(found.file.as_ref().ok_or(Errno::IO)?, flags & (OFlags::ACCMODE | OFlags::NONBLOCK))?;
-    caller
-        .listener
-        .answer_with(&caller.call, peer.as_fd(), flags.contains(OFlags::CLOEXEC))
-        .map_err(errno)?;
-    Ok(None)
+    Ok(caller.answer_with_file(peer, flags.contains(OFlags::CLOEXEC))?)
 }

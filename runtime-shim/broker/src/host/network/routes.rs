@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use aee_plan::{Ports, Protocol};
@@ -16,6 +16,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, getsockname, socket_wi
 
 use super::address::{Address, in_family, is_inside};
 use super::listeners::{Listeners, mark_as_own};
+use crate::lock;
 
 /// Longer than the kernel tries to connect.
 const ACCEPT_TIME: Duration = Duration::from_secs(150);
@@ -37,10 +38,6 @@ struct State {
     flows: HashMap<u16, SocketAddr>,
     /// The gateway may accept it before `connect` has returned.
     connecting: Option<(Arc<OwnedFd>, SocketAddr)>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn port_of(socket: impl AsFd) -> Result<u16, Errno> {
