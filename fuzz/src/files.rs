@@ -30,7 +30,7 @@ pub fn lockfile(input: &[u8]) {
 }
 
 pub fn git(input: &[u8]) {
-    let (entries, _) = aee_layout::parse_git_config(&String::from_utf8_lossy(input));
+    let (entries, _) = aee_files::parse_git_config(&String::from_utf8_lossy(input));
     assert!(entries.iter().all(|entry| entry.key.is_ascii() && !entry.key.contains(char::is_uppercase)));
-    aee_layout::staged(input);
+    aee_files::staged(input);
 }

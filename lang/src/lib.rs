@@ -3,9 +3,9 @@
 //! Nothing here touches the disk. Files arrive through [`Files`], and the
 //! places that `.` and `~` stand for arrive as [`Places`].
 
-mod across;
 mod ast;
 mod check;
+mod cross_checks;
 mod diagnostic;
 mod endpoint;
 mod eval;

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
-use crate::across;
 use crate::check::import::{Exception, Import, Module};
 use crate::check::{self, Parsed};
+use crate::cross_checks;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::lexer::MAX_NESTING;
 use crate::policy::{Effect, Kind, Origin, Policy, Rule};
@@ -239,10 +239,10 @@ impl Loader<'_> {
     }
 
     fn finish(mut self) -> Checked {
-        let conflicts = across::conflicts(&self.checked.policy);
+        let conflicts = cross_checks::conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
         if !self.checked.has_errors() {
-            self.checked.diagnostics.extend(across::review(&self.checked.policy));
+            self.checked.diagnostics.extend(cross_checks::review(&self.checked.policy));
             for (&(source, start, end), changed) in &self.useful {
                 let (message, help) = if changed.is_empty() {
                     (

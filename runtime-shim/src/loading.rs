@@ -24,14 +24,14 @@ impl Loader {
             .map_err(|error| unknown(error.to_string()))?;
         let mut places =
             aee_compiler::places(Some(&workspace)).map_err(|error| unknown(error.to_string()))?;
-        let found = aee_layout::Places::new(workspace, aee_supervisor::home());
+        let found = aee_files::Places::new(workspace, aee_supervisor::home());
         if found.repository.belongs {
             places.repository =
                 found.repository.directories().iter().map(|path| path.to_string_lossy().into()).collect();
         }
         let reached =
-            |plan: &Plan| aee_layout::through_links(&plan.files, &found).map_err(|error| error.to_string());
-        let resolve = |path: &Path| aee_layout::resolve(path).path;
+            |plan: &Plan| aee_files::through_links(&plan.files, &found).map_err(|error| error.to_string());
+        let resolve = |path: &Path| aee_files::resolve(path).path;
         hold_within(launch, ceiling, &Host { places, reached: &reached, resolve: &resolve })
     }
 

@@ -9,7 +9,7 @@ mod gpu;
 mod limits;
 mod migration;
 mod network;
-pub mod readings;
+pub mod path_variants;
 mod seccomp;
 mod text;
 mod web;

@@ -32,7 +32,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let checks = SIZES.map(|rules| check(&format!("{rules} rules"), mixed(&bench.lab, rules)));
     let checks = checks.into_iter().collect::<io::Result<Vec<_>>>()?;
     tables.add("growth_checking", "aeepc check, with URL rules on one host", compare(checks, few)?)?;
-    furnish(&bench.lab)?;
+    set_up_lab(&bench.lab)?;
     let starts = SIZES.map(|rules| format!("{rules} rules"));
     let starts = starts.map(|name| (name.clone(), bench.confined(&format!("{name}.aee"), &["/bin/true"])));
     tables.add("growth_startup", "Running /bin/true under those", compare(starts, few)?)?;
@@ -44,7 +44,7 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         return tables.skip(&["growth_files", "growth_connections", "growth_requests"]);
     };
     let _servers = [network::sink(&lab)?, network::site(&lab, "0.0.0.0:443")?];
-    furnish(&lab)?;
+    set_up_lab(&lab)?;
     let mut table = |key, title, words: &[&str], work: &dyn Fn(usize) -> String| {
         let client = |rules| {
             let (name, mut command) = (format!("{rules} rules"), sandboxes::command(&lab, "aee-shim"));
@@ -68,7 +68,7 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 }
 
 /// The directories that the largest policy names.
-fn furnish(lab: &Lab) -> io::Result<()> {
+fn set_up_lab(lab: &Lab) -> io::Result<()> {
     let [.., most] = SIZES;
     (0..most / 5).try_for_each(|number| lab.write(format!("area{number}/file"), ""))
 }

@@ -113,10 +113,10 @@ allow connect "db.example:5432", "*.docs.example:443"
 
 impl<'a> Bench<'a> {
     fn new(programs: &'a Path, sandboxes: &'a [Installed], runs: usize) -> io::Result<Self> {
-        Ok(Self { lab: Self::furnish(User::Caller, programs, sandboxes)?, programs, sandboxes, runs })
+        Ok(Self { lab: Self::set_up_lab(User::Caller, programs, sandboxes)?, programs, sandboxes, runs })
     }
 
-    fn furnish(user: User, programs: &Path, sandboxes: &[Installed]) -> io::Result<Lab> {
+    fn set_up_lab(user: User, programs: &Path, sandboxes: &[Installed]) -> io::Result<Lab> {
         let own = ["aeepc", "aee-shim", "aee-bench"].map(|name| programs.join(name));
         let peers = sandboxes.iter().filter_map(Installed::to_bring);
         let lab = Lab::new(user, &own.iter().map(PathBuf::as_path).chain(peers).collect::<Vec<_>>())?;
@@ -139,7 +139,7 @@ impl<'a> Bench<'a> {
         if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
         }
-        let mut lab = Self::furnish(user, self.programs, self.sandboxes)?;
+        let mut lab = Self::set_up_lab(user, self.programs, self.sandboxes)?;
         lab.start_network().map(|()| Some(lab))
     }
 
@@ -148,7 +148,7 @@ impl<'a> Bench<'a> {
         if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
         }
-        let mut lab = Self::furnish(User::Ordinary, self.programs, self.sandboxes)?;
+        let mut lab = Self::set_up_lab(User::Ordinary, self.programs, self.sandboxes)?;
         lab.start_empty_network()?;
         lab.write("../../net/hosts", "127.0.0.1 localhost\n203.0.113.10 echo.test\n").map(|()| Some(lab))
     }

@@ -64,7 +64,11 @@ impl<'a> Range<'a> {
             ))
         })?;
         let root = lab.root().to_owned();
-        finish(lab.command("env").arg("--chdir").arg(&root).args(["python3", "-B", "kit/range/furnish.py"]))?;
+        finish(lab.command("env").arg("--chdir").arg(&root).args([
+            "python3",
+            "-B",
+            "kit/range/populate.py",
+        ]))?;
         let mut hosts = lab.far_command("env");
         hosts
             .arg("--chdir")

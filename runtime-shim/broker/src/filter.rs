@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use aee_confine::{CHANNEL_SEND_FLAGS, SCOPE_ABI};
-use aee_layout::Scope;
+use aee_files::Scope;
 use aee_plan::{Architecture, Instruction};
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
@@ -31,7 +31,7 @@ pub const BYPASSING: &str = "io_uring_setup io_uring_enter io_uring_register ope
 pub struct Coverage {
     pub landlock_abi: u32,
     /// Then `scope` has the writes, since the broker makes each within the root that it shows.
-    pub without_namespaces: bool,
+    pub is_landlock_only: bool,
     pub scope: Scope,
     /// In namespaces, on a kernel whose Landlock does not govern connecting to a socket by its path.
     pub connects: bool,
@@ -240,7 +240,7 @@ pub fn filter(coverage: Coverage) -> Vec<Instruction> {
     // With a listener of its own, a sandbox could answer itself once the broker is gone.
     let (set_filter, listener) = (1, 8);
     table.when("seccomp", &[is(0, set_filter), (1, listener, listener)], fails(Errno::BUSY));
-    if coverage.without_namespaces {
+    if coverage.is_landlock_only {
         table.network();
         table.datagrams();
         table.files_without_mounts();
@@ -327,7 +327,7 @@ mod tests {
         let mut all = [0; 6];
         all.iter_mut().zip(arguments).for_each(|(slot, argument)| *slot = *argument);
         let scope = Scope { writes: true, ..Scope::default() };
-        let coverage = Coverage { landlock_abi: abi, without_namespaces: true, scope, ..Coverage::default() };
+        let coverage = Coverage { landlock_abi: abi, is_landlock_only: true, scope, ..Coverage::default() };
         aee_plan::verdict(&filter(coverage), Architecture::NATIVE.audit_number(), call.id() as u32, all)
             .unwrap_or(0)
     }

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use aee_confine::Channel;
+use aee_files::SettingsHistory;
 use aee_history::Kind;
-use aee_layout::SettingsHistory;
 use aee_plan::Access;
 use aee_sys::Call;
 use serde::de::DeserializeOwned;

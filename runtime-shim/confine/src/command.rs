@@ -50,7 +50,7 @@ fn confine_and_exec(
         sandbox.filters.notifying.as_deref().is_some_and(|filter| !allows_sending(filter, init));
     let courier = needs_courier.then(|| Courier::start(init)).transpose().step("start a thread")?;
     sandbox.limits.enter(init_threads)?;
-    match sandbox.flat {
+    match sandbox.landlock_only {
         None => aee_sys::hide_outer_cgroups().step(failure::NAMESPACES)?,
         Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
     }
@@ -60,7 +60,8 @@ fn confine_and_exec(
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
     grants.enforce_on_command().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;
-    let directory = sandbox.flat.as_ref().map_or(&sandbox.directory, |flat| &flat.directory);
+    let directory =
+        sandbox.landlock_only.as_ref().map_or(&sandbox.directory, |landlock_only| &landlock_only.directory);
     rustix::process::chdir(directory).at(failure::DIRECTORY, &sandbox.directory)?;
     aee_sys::close_others_on_exec().step("close inherited descriptors")?;
 
@@ -171,7 +172,7 @@ fn locate(sandbox: &Sandbox) -> Vec<PathBuf> {
     let Some(name) = sandbox.command.first() else { return Vec::new() };
     let found: Vec<_> = candidates(name, sandbox.environment.get(OsStr::new("PATH"))).collect();
     // Without mounts, this process sees the sandbox's root only once the filter is in place.
-    if sandbox.flat.is_some() {
+    if sandbox.landlock_only.is_some() {
         return found;
     }
     let runnable =

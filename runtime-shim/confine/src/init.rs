@@ -56,10 +56,10 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
     family.end();
     broker.finish();
     let sent = control.send(&Report::Ended(ending), &[]);
-    if let Some(flat) = &sandbox.flat {
+    if let Some(landlock_only) = &sandbox.landlock_only {
         // The supervisor hangs up when it has looked into the private directories.
         while control.receive::<Order>().is_ok() {}
-        flat.scratch.iter().for_each(|scratch| remove_tree(scratch));
+        landlock_only.scratch.iter().for_each(|scratch| remove_tree(scratch));
     }
     sent.is_err().into()
 }
@@ -109,7 +109,8 @@ impl<'a> Init<'a> {
         let command = command.step("start the command's process")?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
         broker.adopt(command, procfs).step("start the broker")?;
-        let kept = if sandbox.flat.is_none() { CapabilitySet::NET_ADMIN } else { CapabilitySet::empty() };
+        let kept =
+            if sandbox.landlock_only.is_none() { CapabilitySet::NET_ADMIN } else { CapabilitySet::empty() };
         set_capabilities(
             None,
             CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
@@ -188,7 +189,7 @@ impl<'a> Init<'a> {
             Some(Ok((Progress::Listening, mut descriptors))) => {
                 let listener =
                     descriptors.pop().ok_or(rustix::io::Errno::MFILE).step("receive the seccomp listener")?;
-                if self.sandbox.flat.is_some() {
+                if self.sandbox.landlock_only.is_some() {
                     self.control
                         .send(&Report::Listener, &[listener.as_fd()])
                         .step("report to the supervisor")?;

@@ -1,6 +1,6 @@
 //! A description in, a confined process out.
 //!
-//! [`spawn`] starts our init, in new namespaces unless the sandbox is [`Flat`]. It builds the root
+//! [`spawn`] starts our init, in new namespaces unless the sandbox is [`LandlockOnly`]. It builds the root
 //! and the network, reports, waits for the order to start, and forks the command, which gives up its
 //! rights in `command`. From then on init runs the [`Broker`] that it was given. There is no policy logic here.
 //!
@@ -12,9 +12,9 @@ mod channel;
 mod command;
 mod failure;
 mod family;
-mod flat;
 mod grants;
 mod init;
+mod landlock_only;
 mod limits;
 mod mounts;
 mod network;
@@ -33,8 +33,8 @@ pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Part, Report};
 pub use command::candidates;
 pub use failure::{Context, Failure};
 pub use family::{WAIT_FOR_ALL, children};
-pub use flat::Flat;
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
+pub use landlock_only::LandlockOnly;
 pub use limits::Limits;
 pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
 pub use removal::remove_tree;
@@ -45,7 +45,7 @@ pub struct Sandbox {
     /// In path order, starting with `/`.
     pub steps: Arc<[Step]>,
     /// In place of namespaces, and of the steps and network that need them.
-    pub flat: Option<Flat>,
+    pub landlock_only: Option<LandlockOnly>,
     /// 0 to go without Landlock.
     pub landlock_abi: u32,
     pub filters: Filters,
@@ -97,7 +97,7 @@ pub enum Network {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub path: PathBuf,
-    pub what: What,
+    pub what: MountKind,
     /// The Landlock rights to add there.
     pub grant: Access,
     /// The path is in a directory of our own, so it is ours to create. Otherwise it covers the host's file.
@@ -105,32 +105,32 @@ pub struct Step {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum What {
+pub enum MountKind {
     /// What is there already.
     Unchanged,
     /// The host's file or tree of the same name.
-    Host {
+    Bind {
         read_only: bool,
         no_exec: bool,
         devices: bool,
     },
     /// A writable directory: fresh, or this one of the host's.
-    Own {
+    Private {
         kept_at: Option<PathBuf>,
         no_exec: bool,
     },
     /// This directory of the host's, read-only, if there is room for it.
-    Elsewhere(PathBuf),
+    BindFrom(PathBuf),
     /// A read-only directory that holds only later steps.
-    Frame {
+    Skeleton {
         listable: bool,
     },
     /// Something that cannot be opened.
     Mask,
-    Processes {
+    Procfs {
         read_only: bool,
     },
-    Terminals,
+    Devpts,
     Directory,
     Link(PathBuf),
     File(Vec<u8>),
@@ -165,7 +165,7 @@ pub fn spawn(sandbox: &Sandbox, mut broker: impl Broker, forget: impl FnOnce()) 
             init::Channels { control: &inner_control, sockets: &inner_sockets, holds: &inner_holds };
         init::run(sandbox, ids, channels, &mut broker)
     };
-    let init = match sandbox.flat {
+    let init = match sandbox.landlock_only {
         None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,
         Some(_) => aee_sys::fork(child).step("start the sandbox's init")?,
     };

@@ -24,7 +24,7 @@ use rustix::mount::{
 
 use crate::failure::{CHROOT, PROCESSES, ROOT, TMPFS};
 use crate::grants::Grants;
-use crate::{Context, Failure, Mediation, Sandbox, Step, What};
+use crate::{Context, Failure, Mediation, MountKind, Sandbox, Step};
 
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const SEALED: Attr = INERT.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
@@ -69,8 +69,10 @@ impl Root {
 
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
         // A grant of `/` is copied before anything is stacked on it.
-        let early =
-            matches!(first.what, What::Host { .. }).then(|| this.tree(first, true)).transpose().step(ROOT)?;
+        let early = matches!(first.what, MountKind::Bind { .. })
+            .then(|| this.tree(first, true))
+            .transpose()
+            .step(ROOT)?;
         attach(&this.scratch, &this.host).step(TMPFS)?;
         this.root = early.map_or_else(|| this.tree(first, true), Ok).step(ROOT)?;
         attach(&this.root, &this.host).step("mount the root")?;
@@ -85,12 +87,12 @@ impl Root {
                     grants.add(placed.as_fd(), &step.path, step.grant).at("grant", &step.path)?
                 }
                 Ok(None) => {}
-                Err(error) if matches!(step.what, What::Processes { .. }) => {
+                Err(error) if matches!(step.what, MountKind::Procfs { .. }) => {
                     this.no_processes = Err::<(), _>(error).step(PROCESSES).err();
                     // Where `/` is granted, the host's /proc would show instead.
-                    this.apply(&Step { what: What::Mask, ..step.clone() }).at("hide", &step.path)?;
+                    this.apply(&Step { what: MountKind::Mask, ..step.clone() }).at("hide", &step.path)?;
                 }
-                Err(_) if matches!(step.what, What::Elsewhere(_)) => {}
+                Err(_) if matches!(step.what, MountKind::BindFrom(_)) => {}
                 Err(error) => return Err(error).at("mount", &step.path),
             }
         }
@@ -130,11 +132,13 @@ impl Root {
         let (tree, target) = if step.create {
             let (parent, name) = self.make_parent(&step.path)?;
             let tree = match &step.what {
-                What::Link(target) => return Ok(exists_ok(symlinkat(target, &parent, name)).map(|()| None)?),
-                What::Directory => {
+                MountKind::Link(target) => {
+                    return Ok(exists_ok(symlinkat(target, &parent, name)).map(|()| None)?);
+                }
+                MountKind::Directory => {
                     return Ok(exists_ok(mkdirat(&parent, name, Mode::from(0o755))).map(|()| None)?);
                 }
-                What::File(bytes) => return write_file(&parent, name, bytes).map(Some),
+                MountKind::File(bytes) => return write_file(&parent, name, bytes).map(Some),
                 _ => self.tree(step, true)?,
             };
             exists_ok(if is_directory(&tree)? {
@@ -145,16 +149,16 @@ impl Root {
             (tree, find(&parent, name)?)
         } else {
             let target = find(&self.root, &step.path)?;
-            if step.what == What::Unchanged {
+            if step.what == MountKind::Unchanged {
                 return Ok(Some(target));
             }
             (self.tree(step, is_directory(&target)?)?, target)
         };
         attach(&tree, &target)?;
-        if step.what == (What::Processes { read_only: false }) {
+        if step.what == (MountKind::Procfs { read_only: false }) {
             seal_machine_settings(&tree)?;
         }
-        if matches!(step.what, What::Processes { .. }) {
+        if matches!(step.what, MountKind::Procfs { .. }) {
             self.processes = Some(tree.try_clone()?);
         }
         Ok(Some(tree))
@@ -164,7 +168,7 @@ impl Root {
     fn tree(&mut self, step: &Step, directory: bool) -> io::Result<OwnedFd> {
         let flag = |set: bool, attribute| if set { attribute } else { Attr::empty() };
         match &step.what {
-            &What::Host { read_only, no_exec, devices } => {
+            &MountKind::Bind { read_only, no_exec, devices } => {
                 let restrictions =
                     flag(read_only, Attr::MOUNT_ATTR_RDONLY) | flag(no_exec, Attr::MOUNT_ATTR_NOEXEC);
                 copy(
@@ -172,29 +176,29 @@ impl Root {
                     restrictions | Attr::MOUNT_ATTR_NOSUID | flag(!devices, Attr::MOUNT_ATTR_NODEV),
                 )
             }
-            What::Own { kept_at, no_exec } => {
+            MountKind::Private { kept_at, no_exec } => {
                 let source = match kept_at {
                     Some(path) => find(&self.host, path)?,
                     None => self.fresh_directory(0o755)?,
                 };
                 copy(&source, INERT | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
             }
-            What::Elsewhere(source) => copy(&find(&self.host, source)?, SEALED),
-            What::Frame { listable } => {
+            MountKind::BindFrom(source) => copy(&find(&self.host, source)?, SEALED),
+            MountKind::Skeleton { listable } => {
                 let frame = copy(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, INERT)?;
                 self.frames.push(frame.try_clone()?);
                 Ok(frame)
             }
-            What::Mask => self.mask(directory),
-            What::Processes { read_only } => {
+            MountKind::Mask => self.mask(directory),
+            MountKind::Procfs { read_only } => {
                 filesystem("proc", &[], SEALED - flag(!read_only, Attr::MOUNT_ATTR_RDONLY))
             }
-            What::Terminals => self.terminals.insert(terminals()?).try_clone(),
-            What::File(bytes) => {
+            MountKind::Devpts => self.terminals.insert(terminals()?).try_clone(),
+            MountKind::File(bytes) => {
                 let name = self.fresh_name();
                 copy(&write_file(&self.scratch, &name, bytes)?, SEALED)
             }
-            What::Unchanged | What::Directory | What::Link(_) => Err(Errno::INVAL.into()),
+            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => Err(Errno::INVAL.into()),
         }
     }
 

@@ -29,14 +29,14 @@ pub fn set_up<'a>(
     control: &Channel,
 ) -> Result<(Grants<'a>, Option<OwnedFd>), Failure> {
     setsid().step("leave the caller's terminal")?;
-    let on_host = sandbox.flat.is_some() || matches!(sandbox.network, Network::Host);
+    let on_host = sandbox.landlock_only.is_some() || matches!(sandbox.network, Network::Host);
     let mut grants =
         Grants::new(sandbox.landlock_abi, on_host, &sandbox.files).step("create the Landlock ruleset")?;
-    let mut root = match &sandbox.flat {
+    let mut root = match &sandbox.landlock_only {
         None => Some(enter_namespaces(sandbox, ids, &mut grants, control)?),
-        Some(flat) => {
+        Some(landlock_only) => {
             *family = Family::adopt(sandbox.landlock_abi)?;
-            flat.grant(&mut grants).map(|()| None)?
+            landlock_only.grant(&mut grants).map(|()| None)?
         }
     };
     let open_terminal = |terminal: &crate::Terminal| match &mut root {

@@ -35,8 +35,8 @@ pub struct Directory {
 
 impl Directory {
     pub fn open(home: &Path) -> io::Result<Self> {
-        let path = aee_layout::control_directory(home);
-        let opened = aee_layout::create_private(&path).and_then(|()| File::open(&path)).and_then(|handle| {
+        let path = aee_files::control_directory(home);
+        let opened = aee_files::create_private(&path).and_then(|()| File::open(&path)).and_then(|handle| {
             let is_private = handle.metadata()?.mode() & 0o077 == 0;
             is_private
                 .then_some(handle)

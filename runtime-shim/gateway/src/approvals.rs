@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use aee_plan::Origin;
 use tokio::sync::oneshot;
 
-use crate::inspect::claim::Part;
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::Operation;
 use crate::{Event, lock};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -34,7 +34,7 @@ impl Question {
     }
 
     /// `None` if nothing is held.
-    pub(crate) fn about(held: &[(Part, &Origin)], head: Option<&Head>) -> Result<Option<Self>, String> {
+    pub(crate) fn about(held: &[(Operation, &Origin)], head: Option<&Head>) -> Result<Option<Self>, String> {
         let Some((_, rule)) = held.first() else { return Ok(None) };
         if held.len() > MAX_PARTS {
             return Err(format!("more than {MAX_PARTS} of its parts need approval; send fewer at once"));

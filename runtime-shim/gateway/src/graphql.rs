@@ -11,8 +11,8 @@ use apollo_parser::cst::{self, CstNode, Definition, Selection};
 use serde_json::{Map, Value};
 
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Refusal, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Dialect, Operation, ParsedRequest, Refusal, Sending};
 use crate::json;
 
 const MAX_ROOT_FIELDS: usize = 1000;
@@ -23,9 +23,12 @@ const MAX_WORK: usize = 32 << 20;
 
 type Result<T> = std::result::Result<T, String>;
 
-pub async fn claim(head: &Head, sent: &mut Sent) -> Claim {
-    let mut reader =
-        Reader { endpoint: Part::new(Service::Graphql, head.location.clone()), parts: Vec::new(), work: 0 };
+pub async fn claim(head: &Head, sent: &mut Sent) -> ParsedRequest {
+    let mut reader = Reader {
+        endpoint: Operation::new(Service::Graphql, head.location.clone()),
+        parts: Vec::new(),
+        work: 0,
+    };
     let read = requests(head, sent)
         .await
         .and_then(|all| all.iter().try_for_each(|one| reader.request(one)).map_err(Refusal::malformed));
@@ -36,7 +39,7 @@ pub async fn claim(head: &Head, sent: &mut Sent) -> Claim {
         }
         Err(refusal) => (vec![reader.endpoint], Sending::Unreadable(refusal)),
     };
-    Claim { parts, sending, dialect: Dialect::Json }
+    ParsedRequest { parts, sending, dialect: Dialect::Json }
 }
 
 async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value>, Refusal> {
@@ -79,8 +82,8 @@ async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value
 }
 
 struct Reader {
-    endpoint: Part,
-    parts: Vec<Part>,
+    endpoint: Operation,
+    parts: Vec<Operation>,
     work: usize,
 }
 
@@ -197,7 +200,7 @@ impl Reader {
                             .map(|one| (one.name(), one.value()));
                         let values =
                             Map::from_iter([("args".to_owned(), self.object(arguments, Some(&scope))?)]);
-                        self.parts.push(Part {
+                        self.parts.push(Operation {
                             verb: verb.to_owned(),
                             name: Some(name(field.name())?),
                             values,

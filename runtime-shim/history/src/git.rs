@@ -48,8 +48,8 @@ impl Git {
     /// No sandbox can reach `store`.
     pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
         let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
-        aee_layout::create_private(store)?;
-        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_layout::object_id_bytes(gitdir));
+        aee_files::create_private(store)?;
+        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_files::object_id_bytes(gitdir));
         let mut config =
             "[core]\nrepositoryformatversion = 1\nbare = true\ncommitGraph = false\n[extensions]\n"
                 .to_owned();

@@ -14,7 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use aee_layout::{Places, Rules, common_directory, gitdir_at};
+use aee_files::{Places, Rules, common_directory, gitdir_at};
 use aee_plan::Access;
 
 use crate::git::Git;
@@ -124,7 +124,7 @@ impl History {
         let gitdir = self.places.repository.directories().last()?;
         let checkout_of = |entry: std::fs::DirEntry| {
             let way_back = String::from_utf8(refs::read_small(&entry.path().join("gitdir"))?).ok()?;
-            Some(aee_layout::resolve(entry.path().join(way_back.trim_end()).parent()?).path)
+            Some(aee_files::resolve(entry.path().join(way_back.trim_end()).parent()?).path)
         };
         let checkouts = std::fs::read_dir(gitdir.join("worktrees")).ok()?.flatten().filter_map(checkout_of);
         let checkout = checkouts.filter(|checkout| path.starts_with(checkout)).max()?;
@@ -203,7 +203,7 @@ impl History {
 
 /// As it is, and with the line ends that git may have converted.
 fn ids_of(content: &[u8], gitdir: &Path) -> Vec<String> {
-    let id_bytes = aee_layout::object_id_bytes(gitdir);
+    let id_bytes = aee_files::object_id_bytes(gitdir);
     let lines = content.split_inclusive(|byte| *byte == b'\n');
     let unix = lines.flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]));
     let mut ids = vec![blob_id(content, id_bytes), blob_id(&unix.collect::<Vec<_>>().concat(), id_bytes)];

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use aee_layout::{SettingsHistory, label};
+use aee_files::{SettingsHistory, label};
 use serde::{Deserialize, Serialize};
 
 use crate::objects::Version;
@@ -94,12 +94,12 @@ pub struct Locked<'a> {
 
 impl Store {
     pub fn new(home: &Path) -> Self {
-        Self { path: aee_layout::state_directory(home).join("git") }
+        Self { path: aee_files::state_directory(home).join("git") }
     }
 
     pub fn lock(&self) -> io::Result<Locked<'_>> {
         for part in ["repositories", "runs"] {
-            aee_layout::create_private(&self.path.join(part))?;
+            aee_files::create_private(&self.path.join(part))?;
         }
         let lock = File::options().create(true).append(true).open(self.path.join("lock"))?;
         lock.lock().map(|()| Locked { path: &self.path, _lock: lock })

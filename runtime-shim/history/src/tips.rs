@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_layout::{Places, Remote, SettingsHistory};
+use aee_files::{Places, Remote, SettingsHistory};
 use aee_plan::Access;
 
 use crate::objects::{Kind, Version, blob_id};
@@ -130,7 +130,7 @@ impl History {
         let (added, mut ids) = (locked.load(gitdir)?.settings.added_remotes, HashSet::new());
         let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
         let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
-        for remote @ Remote { name, url } in &aee_layout::remotes(gitdir) {
+        for remote @ Remote { name, url } in &aee_files::remotes(gitdir) {
             let is_users = !is_the_sandboxs && !added.contains(name);
             match remote.gitdir(checkout) {
                 Some(local)
@@ -293,9 +293,9 @@ pub fn on_disk(path: &Path, gitdir: &Path) -> Option<Version> {
     let found = path
         .symlink_metadata()
         .ok()
-        .filter(|found| found.is_file() && aee_layout::resolve(path).links.is_empty())?;
+        .filter(|found| found.is_file() && aee_files::resolve(path).links.is_empty())?;
     let kind = if found.permissions().mode() & 0o100 == 0 { Kind::File } else { Kind::Program };
-    Some(Version { kind, id: blob_id(&refs::read_small(path)?, aee_layout::object_id_bytes(gitdir)) })
+    Some(Version { kind, id: blob_id(&refs::read_small(path)?, aee_files::object_id_bytes(gitdir)) })
 }
 
 /// The host and the path, which a repository's addresses for HTTP and for SSH have in common.

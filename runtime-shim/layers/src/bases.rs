@@ -140,7 +140,7 @@ pub fn digest(mut file: &File, is_index: bool) -> Option<String> {
     if is_index {
         let mut bytes = Vec::new();
         file.take(MAX_INDEX_BYTES).read_to_end(&mut bytes).ok()?;
-        digest.update(&aee_layout::staged(&bytes).unwrap_or(bytes));
+        digest.update(&aee_files::staged(&bytes).unwrap_or(bytes));
     }
     while let length @ 1.. = file.read(&mut buffer).ok()? {
         digest.update(buffer.get(..length)?);

@@ -105,7 +105,7 @@ impl Claim {
             let comparison = Comparison { area, workspace, bases: &bases, packed_refs, changes: found };
             changes.extend(comparison.run(&layers)?);
         }
-        aee_layout::untroubled().map_err(|error| crate::Error(error.to_string()))?;
+        aee_files::check_io_faults().map_err(|error| crate::Error(error.to_string()))?;
         Ok((changes, covered))
     }
 }

@@ -43,7 +43,7 @@ pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path
 fn own_config(gitdir: &Path) -> String {
     let text = std::fs::read(gitdir.join("config")).unwrap_or_default();
     let mut config = "[core]\nrepositoryformatversion = 1\ncommitGraph = false\n[extensions]\n".to_owned();
-    for entry in aee_layout::parse_git_config(&String::from_utf8_lossy(&text)).0 {
+    for entry in aee_files::parse_git_config(&String::from_utf8_lossy(&text)).0 {
         let (key, value) = (entry.key, entry.value);
         if let Some(name @ ("objectformat" | "refstorage")) = key.strip_prefix("extensions.")
             && value.bytes().all(|byte| byte.is_ascii_alphanumeric())

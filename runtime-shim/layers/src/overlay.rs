@@ -47,7 +47,7 @@ fn show_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Res
     } else if root.canonicalize().at(&format!("find {what}"), root)? != *root {
         return Err(Error(format!("{what} {} has become a link, or lies behind one", root.display())));
     }
-    aee_layout::create_private(host).at("create", host)?;
+    aee_files::create_private(host).at("create", host)?;
     mount_bind(root, host).map_err(|errno| {
         let hint = if errno == Errno::INVAL {
             "; an overlay cannot cover a directory that has mounts in it"

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use aee_files::{Controls, Denial, GitFile, Kernel, Places, SettingsHistory, Surroundings, View};
 use aee_history::{History, Kind};
-use aee_layout::{Controls, Denial, GitFile, Kernel, Places, SettingsHistory, Surroundings, View};
 use aee_plan::{Access, FileRule, Files, Unless};
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +59,7 @@ impl Judge {
         let places = Places::new(workspace.to_owned(), home.to_owned());
         let controls = Controls { read_only: protection.controls.clone(), ..Controls::default() };
         let kernel = Kernel { landlock_abi: u32::MAX, has_listener: true };
-        let resolved = aee_layout::resolve_files(&files, places, &controls, kernel, &mut BTreeMap::new());
+        let resolved = aee_files::resolve_files(&files, places, &controls, kernel, &mut BTreeMap::new());
         let mut view = resolved.map_err(|error| Error(error.to_string()))?.view;
         let aliases = view
             .find_aliases()
@@ -115,7 +115,7 @@ impl Judge {
             (None, Some((kind, _))) if rule.spares(Unless::Harmless) && holder.is_some_and(is_fresh) => {
                 match kind {
                     Kind::Directory => path.ends_with("hooks"),
-                    kind => *kind != Kind::Link && aee_layout::is_sample_hook(path),
+                    kind => *kind != Kind::Link && aee_files::is_sample_hook(path),
                 }
             }
             _ => false,

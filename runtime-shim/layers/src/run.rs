@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aee_layout::Places;
+use aee_files::Places;
 
 use crate::area::Area;
 use crate::bases::{self, Bases, Notes};

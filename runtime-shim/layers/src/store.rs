@@ -63,7 +63,7 @@ pub struct Claim {
 impl Store {
     pub fn new(home: &Path) -> Self {
         Self {
-            path: aee_layout::resolve(&aee_layout::state_directory(home)).path.join("layers"),
+            path: aee_files::resolve(&aee_files::state_directory(home)).path.join("layers"),
             home: home.to_owned(),
         }
     }
@@ -108,7 +108,7 @@ impl Store {
     /// Makes the name if it is new.
     pub(crate) fn claim_or_make(&self, name: &str, workspace: &Path) -> Result<Claim> {
         for part in ["names", "data"].map(|part| self.path.join(part)) {
-            aee_layout::create_private(&part).at("create", &part)?;
+            aee_files::create_private(&part).at("create", &part)?;
         }
         let (_lock, file) = (self.lock(name)?, self.head_file(name));
         let fresh = || Head { format: FORMAT, workspace: workspace.to_owned(), ..Head::default() };

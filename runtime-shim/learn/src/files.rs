@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use aee_compiler::{Draft, secrets};
-use aee_layout::Places;
+use aee_files::Places;
 use aee_plan::{Access, quote};
 use aee_supervisor::{Need, Touch};
 

@@ -60,7 +60,7 @@ impl Learner for Notebook {
 /// What the policy being written already allows.
 pub(crate) struct Given<'a> {
     evaluator: Evaluator<'a>,
-    places: aee_layout::Places,
+    places: aee_files::Places,
 }
 
 impl Given<'_> {
@@ -94,16 +94,16 @@ type Loaded = Result<(Launch, Policy), Option<String>>;
 fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<String>> {
     let workspace =
         aee_supervisor::workspace(lesson.workspace.as_deref()).map_err(|error| error.to_string())?;
-    let places = aee_layout::Places::new(workspace, aee_layout::resolve(&aee_supervisor::home()).path);
+    let places = aee_files::Places::new(workspace, aee_files::resolve(&aee_supervisor::home()).path);
     let (Launch { controls, .. }, bases) = load(String::new())?;
     let output = std::path::absolute(&lesson.output)
-        .map(|path| aee_layout::resolve(&path))
+        .map(|path| aee_files::resolve(&path))
         .map_err(|error| error.to_string())?;
     let folder = output.path.parent().filter(|folder| folder.is_dir() && !output.path.is_dir());
     let folder = folder.ok_or_else(|| {
         format!("cannot write {}: it is no file in a directory that exists", lesson.output.display())
     })?;
-    if controls.iter().any(|file| aee_layout::resolve(file).path == output.path) {
+    if controls.iter().any(|file| aee_files::resolve(file).path == output.path) {
         return Err(Some(format!(
             "{} is one of the policies to build on; name a new file",
             lesson.output.display()

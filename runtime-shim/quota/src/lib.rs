@@ -33,7 +33,7 @@ pub use crate::processes::ByRlimit;
 pub use crate::stores::{Stores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
 pub use crate::tree::{Tree, shows_own_processes};
 use crate::watch::{Gauge, Meter};
-pub use crate::watch::{KillSwitch, Notice, Still, Watch};
+pub use crate::watch::{KillSwitch, Notice, PauseGuard, Watch};
 
 const BY_CGROUP: [Resource; 3] = [Resource::Memory, Resource::Cpu, Resource::Processes];
 

@@ -129,10 +129,10 @@ impl Gauge {
 
 /// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
 type Sleep = (Sender<bool>, Receiver<()>);
-type Readings = Arc<Mutex<HashMap<Resource, u64>>>;
+type PathVariants = Arc<Mutex<HashMap<Resource, u64>>>;
 
 /// The sandbox runs again when this is dropped.
-pub struct Still {
+pub struct PauseGuard {
     _release: Sender<()>,
     /// Every process was stopped.
     pub is_whole: bool,
@@ -145,7 +145,7 @@ pub struct Watch {
     thread: JoinHandle<()>,
     /// Some limit holds only while this process runs.
     pub needed: bool,
-    readings: Readings,
+    readings: PathVariants,
 }
 
 impl Watch {
@@ -159,7 +159,7 @@ impl Watch {
         let ((sleeps, asked), (queue, notices), (bell, ringer)) =
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
         rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
-        let (tree, readings) = (Tree::new(init), Readings::default());
+        let (tree, readings) = (Tree::new(init), PathVariants::default());
         let watcher = Watcher {
             gauges,
             tree,
@@ -192,9 +192,9 @@ impl Watch {
     }
 
     /// One at a time. No meter is read meanwhile, so this process may be stopped as well.
-    pub fn pause(&self) -> Still {
+    pub fn pause(&self) -> PauseGuard {
         let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
-        Still {
+        PauseGuard {
             _release,
             is_whole: self.sleeps.send((still, released)).is_ok() && is_still.recv() == Ok(true),
         }
@@ -222,7 +222,7 @@ struct Watcher {
     kill_switch: KillSwitch,
     cgroup: Option<PathBuf>,
     pause: Option<(Pause, bool)>,
-    readings: Readings,
+    readings: PathVariants,
     queue: Sender<Notice>,
     ringer: PipeWriter,
 }

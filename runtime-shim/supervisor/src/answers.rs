@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use aee_broker::{Asked, Question};
 use aee_confine::Channel;
+use aee_files::{Alias, View};
 use aee_history::History;
-use aee_layout::{Alias, View};
 
 use crate::denials::Denials;
 use crate::notice::Notices;

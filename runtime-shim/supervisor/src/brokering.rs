@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use aee_broker::{Coverage, FileSetup, Service, Setup};
 use aee_confine::{Channel, Context, Filters, Mediation, SOCKET_ABI};
-use aee_layout::{NO_LISTENER, Regions, Unenforced};
+use aee_files::{NO_LISTENER, Regions, Unenforced};
 use aee_plan::{Access, Effect};
 
-use crate::flat::Mediated;
+use crate::landlock_only::LandlockOnlyMode;
 use crate::launch::Prepared;
 use crate::{Error, Options, trace};
 
@@ -26,7 +26,7 @@ impl Prepared {
     pub fn settle_brokering(&mut self, options: &Options, regions: Regions) -> Result<(), Error> {
         let (seccomp, landlock_abi) = (&options.plan.seccomp, self.sandbox.landlock_abi);
         if !self.host.has_listener {
-            let plain = match self.sandbox.flat {
+            let plain = match self.sandbox.landlock_only {
                 Some(_) => aee_broker::followed_by(
                     &seccomp.program,
                     &aee_broker::filter_without_broker(landlock_abi),
@@ -34,7 +34,7 @@ impl Prepared {
                 None => seccomp.program.clone(),
             };
             self.sandbox.filters = Filters { notifying: None, plain: Some(plain) };
-            if self.sandbox.flat.is_some() {
+            if self.sandbox.landlock_only.is_some() {
                 let (reason, narrowing) =
                     (format!("{NO_LISTENER}, and no namespaces"), self.view.rules.narrowing(&regions));
                 let unheld = narrowing
@@ -47,18 +47,20 @@ impl Prepared {
                 false => Ok(()),
             };
         }
-        let (mut scope, without_namespaces) = (self.view.scope(&regions), self.sandbox.flat.is_some());
+        let (mut scope, is_landlock_only) = (self.view.scope(&regions), self.sandbox.landlock_only.is_some());
         // Only the broker can rename a directory of an overlay.
-        scope.writes |= options.copy_on_write || without_namespaces;
+        scope.writes |= options.copy_on_write || is_landlock_only;
         // Landlock would let the command open what a mount should cover, so the broker decides that too.
-        for (_, surplus) in self.mediated.iter().flat_map(|mediated| &mediated.root.covered) {
+        for (_, surplus) in
+            self.landlock_only_mode.iter().flat_map(|landlock_only_mode| &landlock_only_mode.root.covered)
+        {
             scope.reads |= surplus.has(Access::READ);
             scope.execs |= surplus.has(Access::EXEC);
         }
         // A probe opens refs, and writes nothing.
         scope.history &= options.probe.is_none();
-        let connects = !without_namespaces && landlock_abi < SOCKET_ABI;
-        let mut coverage = Coverage { landlock_abi, without_namespaces, scope, connects, debuggers: false };
+        let connects = !is_landlock_only && landlock_abi < SOCKET_ABI;
+        let mut coverage = Coverage { landlock_abi, is_landlock_only, scope, connects, debuggers: false };
         let allows_ptrace = seccomp
             .rules
             .iter()
@@ -89,8 +91,10 @@ impl Prepared {
     /// Devices and /proc go by who opens them, so the command does that itself where no rule narrows them.
     fn direct_writes(&self) -> Vec<PathBuf> {
         let (sandbox, rules) = (&self.sandbox, &self.view.rules);
-        let grants: Vec<_> = match &sandbox.flat {
-            Some(flat) => flat.grants.iter().map(|(path, access)| (path, *access)).collect(),
+        let grants: Vec<_> = match &sandbox.landlock_only {
+            Some(landlock_only) => {
+                landlock_only.grants.iter().map(|(path, access)| (path, *access)).collect()
+            }
             None => sandbox.steps.iter().map(|step| (&step.path, step.grant)).collect(),
         };
         let is_direct = |(path, access): &(&PathBuf, Access)| {
@@ -108,7 +112,7 @@ impl Prepared {
     pub fn broker(&self, options: &Options) -> Result<(Service, BrokerChannels), Error> {
         let pair = || Channel::pair().step("create the broker's channel");
         let ((questions, supervisor), places) = (pair()?, &self.view.places);
-        let (forwarded, host) = self.sandbox.flat.is_some().then(pair).transpose()?.unzip();
+        let (forwarded, host) = self.sandbox.landlock_only.is_some().then(pair).transpose()?.unzip();
         let remotes = self.host.coverage.scope.history.then(|| aee_history::local_remotes(places));
         let files = FileSetup {
             places: places.clone(),
@@ -133,7 +137,7 @@ impl Prepared {
             } else {
                 Vec::new()
             },
-            root: self.mediated.as_ref().map(Mediated::root_setup),
+            root: self.landlock_only_mode.as_ref().map(LandlockOnlyMode::root_setup),
         };
         let (coverage, policy) = (self.host.coverage, options.plan.seccomp.program.clone());
         let service =

@@ -6,11 +6,11 @@ use aee_confine::{NEWEST_ABI, Part, SOCKET_ABI};
 use aee_plan::printable;
 use serde_json::{Value, json};
 
-use crate::holding::{Held, Host, NO_LANDLOCK, shortfall};
+use crate::enforcement::{Enforcement, Host, NO_LANDLOCK, shortfall};
 use crate::launch;
 use crate::{Error, Isolation, Options, advice};
 
-const LIMITS_WITHOUT_NAMESPACES: [&str; 2] = [
+const LANDLOCK_ONLY_LIMITS: [&str; 2] = [
     "without namespaces, each call that names a path waits for the broker, so work on many files is slower",
     "without namespaces, the host's mounts and network interfaces show inside, and a program that sets out to can learn the names and sizes of its files",
 ];
@@ -25,7 +25,7 @@ pub struct Diagnosis {
     /// `None` if no sandbox can be built.
     isolation: Option<&'static str>,
     features: Vec<(&'static str, bool, String)>,
-    rules: Vec<(String, Held, String)>,
+    rules: Vec<(String, Enforcement, String)>,
     notes: Vec<String>,
 }
 
@@ -35,16 +35,16 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     let mut host = None;
     let built = rehearse(options, &mut host, &mut diagnosis.notes);
     let host = host.unwrap_or_else(Host::probe);
-    let (cause, flat) =
-        (host.fallback.as_ref().and_then(|fallback| fallback.cause.as_ref()), host.fallback.is_some());
+    let (cause, landlock_only) =
+        (host.landlock_only.as_ref().and_then(|reason| reason.cause.as_ref()), host.landlock_only.is_some());
     let namespaces = match (&built, cause) {
         (_, Some(cause)) => Some(Err(cause.to_string())),
         (Err(Error::Refused(_) | Error::Layout(_) | Error::Direct(_)), _) => None,
-        _ if flat || options.isolation == Isolation::Landlock => None,
+        _ if landlock_only || options.isolation == Isolation::Landlock => None,
         (Err(error), _) => Some(Err(error.to_string())),
         (Ok(()), _) => Some(Ok("user, mount, PID, network, IPC, UTS and cgroup".to_owned())),
     };
-    diagnosis.isolation = built.is_ok().then_some(if flat { "landlock" } else { "namespaces" });
+    diagnosis.isolation = built.is_ok().then_some(if landlock_only { "landlock" } else { "namespaces" });
     let landlock = match host.landlock_abi {
         0 => NO_LANDLOCK.to_owned(),
         abi => format!("ABI {abi}, used up to {}", abi.min(NEWEST_ABI)),
@@ -61,7 +61,7 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
         (
             "listener",
             host.has_listener,
-            if host.has_listener { "for the broker" } else { aee_layout::NO_LISTENER }.to_owned(),
+            if host.has_listener { "for the broker" } else { aee_files::NO_LISTENER }.to_owned(),
         ),
     ];
     diagnosis
@@ -70,7 +70,9 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
     for (name, part, detail) in
         [("nftables", Part::Gateway, "for the gateway"), ("proc", Part::Processes, "of the sandbox's own")]
             .into_iter()
-            .filter(|(_, part, _)| built.is_ok() && !flat && !(options.direct && *part == Part::Gateway))
+            .filter(|(_, part, _)| {
+                built.is_ok() && !landlock_only && !(options.direct && *part == Part::Gateway)
+            })
     {
         diagnosis.features.push((
             name,
@@ -94,20 +96,20 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
         diagnosis.features.push((name, found.is_ok(), found.unwrap_or_else(|reason| reason)));
     }
 
-    let mut holdings = host.holdings(&options.plan);
+    let mut enforcement_of_rules = host.enforcement_of_rules(&options.plan);
     if let Err(error) = &built {
         diagnosis.notes.extend(error.lines());
-        holdings
+        enforcement_of_rules
             .iter_mut()
-            .for_each(|holding| holding.held = Held::Unenforced("no sandbox can be built".to_owned()));
+            .for_each(|holding| holding.held = Enforcement::Unenforced("no sandbox can be built".to_owned()));
     }
-    diagnosis.ready = built.is_ok() && seccomp && !shortfall(&holdings, false).1;
-    diagnosis.rules = holdings
+    diagnosis.ready = built.is_ok() && seccomp && !shortfall(&enforcement_of_rules, false).1;
+    diagnosis.rules = enforcement_of_rules
         .iter()
         .filter(|_| with_rules)
         .map(|rule| (rule.origin.rule.clone(), rule.held.clone(), (rule.text)()))
         .collect();
-    if host.landlock_abi < SOCKET_ABI && !flat {
+    if host.landlock_abi < SOCKET_ABI && !landlock_only {
         let note = "before Landlock ABI 9, a datagram can be sent to a host socket that appears inside a grant after the launch";
         diagnosis.notes.push(note.to_owned());
     }
@@ -116,7 +118,7 @@ pub fn diagnose(options: &Options, with_rules: bool) -> Diagnosis {
             .notes
             .push("with Landlock ABI 1, renaming or linking across directories fails with EXDEV".to_owned());
     }
-    diagnosis.notes.extend(LIMITS_WITHOUT_NAMESPACES.iter().filter(|_| flat).map(ToString::to_string));
+    diagnosis.notes.extend(LANDLOCK_ONLY_LIMITS.iter().filter(|_| landlock_only).map(ToString::to_string));
     diagnosis.notes.extend(cause.map(advice::for_namespaces).unwrap_or_default());
     diagnosis
 }
@@ -137,11 +139,11 @@ fn rehearse(options: &Options, host: &mut Option<Host>, notes: &mut Vec<String>)
     built
 }
 
-fn note(held: &Held) -> Option<&str> {
+fn note(held: &Enforcement) -> Option<&str> {
     match held {
-        Held::Watched(note) => Some(note),
-        Held::Capped(note) | Held::Unenforced(note) => Some(note),
-        Held::Kernel | Held::Gateway | Held::Broker => None,
+        Enforcement::Watched(note) => Some(note),
+        Enforcement::Capped(note) | Enforcement::Unenforced(note) => Some(note),
+        Enforcement::Kernel | Enforcement::Gateway | Enforcement::Broker => None,
     }
 }
 
@@ -150,7 +152,7 @@ impl Diagnosis {
         let feature = |(name, available, detail): &(&str, bool, String)| {
             ((*name).to_owned(), json!({ "available": available, "detail": detail }))
         };
-        let rule = |(rule, held, text): &(String, Held, String)| json!({ "rule": rule, "text": text, "held": held.name(), "note": note(held) });
+        let rule = |(rule, held, text): &(String, Enforcement, String)| json!({ "rule": rule, "text": text, "held": held.name(), "note": note(held) });
         json!({
             "ok": self.ready,
             "isolation": self.isolation,

@@ -1,7 +1,7 @@
 //! How a run ended, as an exit status and a line for the user.
 
 use aee_confine::{Ending, Failure, Sandbox};
-use aee_layout::View;
+use aee_files::View;
 use aee_plan::{Origin, Plan, Quota, Resource};
 use aee_quota::Notice;
 use rustix::io::Errno;

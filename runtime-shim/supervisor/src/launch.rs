@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aee_confine::{
-    Channel, Context, Ending, Failure, Filters, Handle, Limits, Mediation, Network, Order, Report, Sandbox,
-    Step, Terminal, What,
+    Channel, Context, Ending, Failure, Filters, Handle, Limits, Mediation, MountKind, Network, Order, Report,
+    Sandbox, Step, Terminal,
 };
-use aee_layout::{Controls, Kernel, Noted, Places, Regions, Resolved, Unenforced, View};
+use aee_files::{Controls, Kernel, Noted, Places, Regions, Resolved, Unenforced, View};
 use aee_plan::{Access, Effect, Endpoint, Maps, Resource};
 use aee_quota::{Gpus, KillSwitch, Quotas, Stores};
 use rustix::fs::FileType;
@@ -22,8 +22,8 @@ use rustix::process::{
 };
 
 use crate::brokering::BrokerChannels;
-use crate::flat::{self, Mediated};
-use crate::holding::Host;
+use crate::enforcement::Host;
+use crate::landlock_only::{self, LandlockOnlyMode};
 use crate::network::{self, Attached, Endpoints, Programs};
 use crate::orphans::Orphans;
 use crate::unkept::{self, Unkept};
@@ -42,7 +42,7 @@ pub struct Prepared {
     pub view: Arc<View>,
     pub regions: Regions,
     /// Once it is settled that there will be no namespaces.
-    pub mediated: Option<Mediated>,
+    pub landlock_only_mode: Option<LandlockOnlyMode>,
     pub notices: Vec<String>,
 }
 
@@ -73,7 +73,7 @@ pub fn workspace(given: Option<&Path>) -> Result<PathBuf, Error> {
     if !real.is_dir() {
         return Err(refused(&"it is not a directory"));
     }
-    if given.is_none() && aee_layout::resolve(&home()).path.starts_with(&real) {
+    if given.is_none() && aee_files::resolve(&home()).path.starts_with(&real) {
         return Err(Error::Refused(format!(
             "the current directory, {}, holds your whole home, so it is not taken as the workspace; \
              change to a project's directory, or name one with --workspace DIR",
@@ -128,8 +128,8 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
     let offered = Kernel { landlock_abi, has_listener: host.has_listener };
     let Resolved { mut steps, regions, mut notices, unenforced, view } =
-        aee_layout::resolve_files(&rules, places, &controls, offered, &mut environment)?;
-    let shown = steps.iter().filter(|step| matches!(step.what, What::Host { devices: true, .. }));
+        aee_files::resolve_files(&rules, places, &controls, offered, &mut environment)?;
+    let shown = steps.iter().filter(|step| matches!(step.what, MountKind::Bind { devices: true, .. }));
     quotas.cap_gpus(&mut gpus, &shown.map(|step| step.path.as_path()).collect::<Vec<_>>());
     show_cgroups(&mut steps, &quotas);
     notices.extend(gpus.notices);
@@ -151,7 +151,7 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
     let sandbox = Sandbox {
         reported: unkept::directories(&steps, &view.places),
         steps: steps.into(),
-        flat: None,
+        landlock_only: None,
         landlock_abi,
         filters: Filters::default(),
         files: Mediation::None,
@@ -165,7 +165,17 @@ pub fn prepare(options: &Options, workspace: PathBuf, terminal: Option<Terminal>
         probe: options.probe.clone(),
     };
     let view = Arc::new(view);
-    Ok(Prepared { sandbox, host, endpoints, kernel, quotas, view, regions, mediated: None, notices })
+    Ok(Prepared {
+        sandbox,
+        host,
+        endpoints,
+        kernel,
+        quotas,
+        view,
+        regions,
+        landlock_only_mode: None,
+        notices,
+    })
 }
 
 fn places(options: &Options, workspace: PathBuf) -> Places {
@@ -193,7 +203,7 @@ fn show_cgroups(steps: &mut Vec<Step>, quotas: &Quotas) {
     for (mount, own) in quotas.cgroups.views() {
         let step = Step {
             path: mount.to_owned(),
-            what: What::Elsewhere(own.to_owned()),
+            what: MountKind::BindFrom(own.to_owned()),
             grant: Access::READ,
             create: true,
         };
@@ -217,22 +227,22 @@ impl Prepared {
             }
             built => built?,
         };
-        aee_layout::untroubled()?;
+        aee_files::check_io_faults()?;
         self.quotas.watch_gpus(built.init.pid);
         self.host.limits = self.quotas.holds.clone();
         Ok(built)
     }
 
     fn fall_back(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
-        match (flat::obstacle(options, &self.host), cause) {
-            (Some(why), Some(cause)) => Err(Error::NoFallback(cause, why)),
+        match (landlock_only::obstacle(options, &self.host), cause) {
+            (Some(why), Some(cause)) => Err(Error::NoIsolation(cause, why)),
             (Some(why), None) => Err(Error::Refused(why)),
-            (None, cause) => self.flatten(options, cause),
+            (None, cause) => self.become_landlock_only(options, cause),
         }
     }
 
     fn spawn(&mut self, options: &Options) -> Result<Built, Error> {
-        let orphans = self.sandbox.flat.as_ref().map(|_| Orphans::adopt()).transpose();
+        let orphans = self.sandbox.landlock_only.as_ref().map(|_| Orphans::adopt()).transpose();
         let orphans = orphans.step("adopt the sandbox's orphans")?;
         let (service, channels) = self.broker(options)?;
         let (mut channels, endpoints) = (Some(channels), &mut self.endpoints);
@@ -240,7 +250,7 @@ impl Prepared {
         let forget = || (channels, *endpoints) = (None, Endpoints::default());
         let handle = aee_confine::spawn(&self.sandbox, service, forget)?;
         let broker = channels.ok_or(rustix::io::Errno::BADF).step("keep the broker's channel")?;
-        let control = self.sandbox.flat.as_ref().map(|_| handle.control.try_clone()).transpose();
+        let control = self.sandbox.landlock_only.as_ref().map(|_| handle.control.try_clone()).transpose();
         let control = control.step("keep the control channel")?;
         let init = Init { pid: handle.init, control, orphans };
         Ok(Built { init, handle, broker, ends: Vec::new(), unkept: Unkept::default() })
@@ -248,9 +258,9 @@ impl Prepared {
 
     fn await_ready(&mut self, mut built: Built) -> Result<Built, Error> {
         let (mut stores, mut rlimit_binds) = (Stores::default(), false);
-        if let Some(mediated) = &self.mediated {
-            stores = mediated.stores(built.init.pid);
-            built.unkept.directories.extend(mediated.open(&self.sandbox.reported));
+        if let Some(landlock_only_mode) = &self.landlock_only_mode {
+            stores = landlock_only_mode.stores(built.init.pid);
+            built.unkept.directories.extend(landlock_only_mode.open(&self.sandbox.reported));
         }
         let ends = loop {
             match built.handle.control.receive().step("hear from the sandbox's init")? {

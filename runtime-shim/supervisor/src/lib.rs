@@ -8,9 +8,9 @@ mod control;
 mod denials;
 mod doctor;
 mod ending;
-mod flat;
-mod holding;
+mod enforcement;
 mod inspection;
+mod landlock_only;
 mod launch;
 mod limits;
 mod mcp;
@@ -110,7 +110,7 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
-    Layout(#[from] aee_layout::Error),
+    Layout(#[from] aee_files::Error),
     #[error(transparent)]
     Direct(#[from] aee_direct::Error),
     #[error(transparent)]
@@ -119,7 +119,7 @@ pub enum Error {
     Setup(#[from] aee_confine::Failure),
     /// The host refuses namespaces, and for this further reason Landlock cannot stand in.
     #[error("{0}")]
-    NoFallback(aee_confine::Failure, String),
+    NoIsolation(aee_confine::Failure, String),
 }
 
 impl Error {
@@ -127,7 +127,7 @@ impl Error {
     fn lines(&self) -> Vec<String> {
         let advice = match self {
             Self::Setup(failure) => advice::for_failure(failure),
-            Self::NoFallback(failure, why) => [vec![why.clone()], advice::for_failure(failure)].concat(),
+            Self::NoIsolation(failure, why) => [vec![why.clone()], advice::for_failure(failure)].concat(),
             _ => Vec::new(),
         };
         [self.to_string()].into_iter().chain(advice).collect()

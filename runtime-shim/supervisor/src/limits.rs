@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use aee_confine::Channel;
 use aee_plan::Resource;
-use aee_quota::{Brake, ByRlimit, Notice, Quotas, Still, Watch};
+use aee_quota::{Brake, ByRlimit, Notice, PauseGuard, Quotas, Watch};
 use rustix::process::Pid;
 
 use crate::audit::{Action, Audit, Decision};
@@ -24,7 +24,7 @@ pub struct Limits<'a> {
     fatal: Option<Notice>,
     init: (Pid, Brake),
     /// With when it began.
-    pause: Option<(Still, Instant)>,
+    pause: Option<(PauseGuard, Instant)>,
     launched: Instant,
     paused_for: Duration,
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use aee_files::Places;
 use aee_gateway::{McpRelay, McpServer};
-use aee_layout::Places;
 use aee_plan::{Effect, Network};
 
 use crate::network::Recorder;

@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
 use aee_confine::{Sandbox, candidates};
-use aee_layout::{Places, View, resolve};
+use aee_files::{Places, View, resolve};
 use aee_plan::{Access, Architecture, Instruction, quote};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;

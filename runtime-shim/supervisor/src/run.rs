@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use aee_confine::{Context, Ending, Handle, Order};
 use aee_control::{Directory, Listener};
+use aee_files::View;
 use aee_history::History;
 use aee_layers::{Layered, Protection, Store};
-use aee_layout::View;
 use aee_plan::Access;
 use aee_sys::{ErasingAllocator, Signals};
 use rustix::process::{Signal, kill_current_process_group};
@@ -15,10 +15,10 @@ use rustix::termios::SpecialCodeIndex;
 
 use crate::answers::{Answers, cannot_record};
 use crate::audit::{Audit, Log};
-use crate::control::{Desk, Sources};
+use crate::control::{ControlServer, Sources};
 use crate::denials::Denials;
 use crate::ending::{self, Outcome};
-use crate::flat::Fallback;
+use crate::landlock_only::LandlockOnlyReason;
 use crate::launch::{self, Built, Prepared};
 use crate::limits::Limits;
 use crate::network::{Kernel, Recorder};
@@ -27,7 +27,7 @@ use crate::outlet::stop_waiting_for_readers;
 use crate::session::{CAUGHT, Facts, Session};
 use crate::terminal::{self, Relay};
 use crate::trace::Tracer;
-use crate::{Error, Options, SETUP_FAILED, holding, mcp, program};
+use crate::{Error, Options, SETUP_FAILED, enforcement, mcp, program};
 
 const ABORT: u8 = Signal::ABORT.as_raw() as u8;
 
@@ -108,11 +108,11 @@ fn supervise(
     if let Some(layered) = layered {
         layered.begin();
     }
-    let Prepared { sandbox, host, endpoints, kernel, mut quotas, mediated, notices, .. } = prepared;
+    let Prepared { sandbox, host, endpoints, kernel, mut quotas, landlock_only_mode, notices, .. } = prepared;
     // Last, so that the sandbox is gone before its cgroups and private directories are removed.
     let Built { init, handle, broker, mut ends, unkept } = built;
-    host.fallback.iter().map(Fallback::announcement).chain(notices).for_each(say);
-    let (shortfall, stops) = holding::shortfall(&host.holdings(plan), options.best_effort);
+    host.landlock_only.iter().map(LandlockOnlyReason::announcement).chain(notices).for_each(say);
+    let (shortfall, stops) = enforcement::shortfall(&host.enforcement_of_rules(plan), options.best_effort);
     shortfall.iter().for_each(say);
     if stops {
         return Err(Error::Refused(host.ways_on()));
@@ -134,15 +134,17 @@ fn supervise(
     let kernel = kernel.map(|attached| Kernel::start(attached, &plan.network, Arc::clone(&recorder)));
     let kernel = kernel.transpose().step("read the eBPF programs' reports")?;
     let desk = listener
-        .map(|listener| Desk::open(listener, plan, init.pid))
+        .map(|listener| ControlServer::open(listener, plan, init.pid))
         .transpose()
         .step("serve the control socket")?;
-    let own = mediated.as_ref().map(|mediated| mediated.root.table.clone());
+    let own = landlock_only_mode.as_ref().map(|landlock_only_mode| landlock_only_mode.root.table.clone());
     let denials = Arc::new(Denials::new(options, Arc::clone(&view), Arc::clone(audit)));
     let tracer =
         options.trace.then(|| Tracer::new(options, (&steps, own), Arc::clone(&view), Arc::clone(&denials)));
-    let host_broker =
-        mediated.as_ref().zip(broker.forwarded).map(|(mediated, forwarded)| mediated.broker(forwarded));
+    let host_broker = landlock_only_mode
+        .as_ref()
+        .zip(broker.forwarded)
+        .map(|(landlock_only_mode, forwarded)| landlock_only_mode.broker(forwarded));
     let answers =
         Answers { view: Arc::clone(&view), denials, history: history.clone(), notices: Notices::default() };
     let sources = Sources::note(&options.controls, layered.is_some());

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use aee_broker::{HostBroker, Serving};
 use aee_confine::{Channel, Context, Ending, Failure, Order, Report, Sandbox};
+use aee_files::View;
 use aee_layers::Layered;
-use aee_layout::View;
 use aee_plan::Plan;
 use aee_sys::{Received, Signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,8 +15,8 @@ use rustix::process::{Pid, Signal, getpid, kill_current_process_group, kill_proc
 use rustix::termios::SpecialCodeIndex;
 
 use crate::answers::Answers;
-use crate::control::{Desk, Sources};
-use crate::holding::Host;
+use crate::control::{ControlServer, Sources};
+use crate::enforcement::Host;
 use crate::launch::Init;
 use crate::limits::Limits;
 use crate::network::{Endpoints, Kernel, Recorder, Running};
@@ -70,7 +70,7 @@ pub struct Session<'a> {
     pub limits: Limits<'a>,
     pub kernel: Option<Kernel>,
     pub recorder: Arc<Recorder>,
-    pub desk: Option<Desk<'a>>,
+    pub desk: Option<ControlServer<'a>>,
     /// Until the broker's first question.
     pub unasked: Option<(Answers, Channel, Option<Tracer>)>,
     /// Until the command's listener arrives, where there are no namespaces.
@@ -102,7 +102,7 @@ impl Session<'_> {
             if ready.desk {
                 self.desk
                     .iter()
-                    .flat_map(Desk::calls)
+                    .flat_map(ControlServer::calls)
                     .collect::<Vec<_>>()
                     .into_iter()
                     .for_each(|call| self.answer(call));
@@ -149,7 +149,7 @@ impl Session<'_> {
         let mut polled = vec![readable(self.control.as_fd()), readable(self.signals.as_fd())];
         polled.extend(self.limits.interest().map(readable));
         let limits = 2..polled.len();
-        polled.extend(self.desk.iter().flat_map(Desk::descriptors).map(readable));
+        polled.extend(self.desk.iter().flat_map(ControlServer::descriptors).map(readable));
         let desk = limits.end..polled.len();
         polled.extend(self.waiting.iter().flat_map(|(endpoints, _)| endpoints.descriptors()).map(readable));
         let (network, terminal_at) =

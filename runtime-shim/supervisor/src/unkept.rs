@@ -6,15 +6,15 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
-use aee_layout::Places;
+use aee_confine::{MountKind, Step};
+use aee_files::Places;
 
 const MAX_NAMED: usize = 8;
 
 /// The directories to look into, as the sandbox names them.
 pub fn directories(steps: &[Step], places: &Places) -> Vec<PathBuf> {
-    let private = steps.iter().filter(|step| matches!(step.what, What::Own { kept_at: None, .. }));
-    let home = aee_layout::resolve(&places.home).path;
+    let private = steps.iter().filter(|step| matches!(step.what, MountKind::Private { kept_at: None, .. }));
+    let home = aee_files::resolve(&places.home).path;
     let of_step = |step: &Step| {
         if step.path == home {
             return Some(home.clone());

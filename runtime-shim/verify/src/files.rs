@@ -25,7 +25,7 @@ pub fn probes<'a>(
     policy: &'a Policy,
     evaluator: &Evaluator<'a>,
     places: &Places,
-    host: &aee_layout::Places,
+    host: &aee_files::Places,
     controls: &[PathBuf],
 ) -> (Vec<Probe<'a>>, Vec<String>) {
     let mut starts = starts(policy, places);

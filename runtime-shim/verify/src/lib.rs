@@ -29,7 +29,7 @@ struct Probe<'a> {
 
 pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     let workspace = aee_supervisor::workspace(options.workspace.as_deref()).map_err(io::Error::other)?;
-    let host = aee_layout::Places::new(workspace, aee_supervisor::home());
+    let host = aee_files::Places::new(workspace, aee_supervisor::home());
     let places = places(&host);
     let evaluator = Evaluator::new(policy, places.clone());
     let (mut probes, cut_short) = files::probes(policy, &evaluator, &places, &host, &options.controls);
@@ -66,14 +66,14 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(Found::from))))
 }
 
-fn places(host: &aee_layout::Places) -> Places {
+fn places(host: &aee_files::Places) -> Places {
     let text = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
     let repository = host.repository.directories().iter().filter(|_| host.repository.belongs);
     let paths = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     Places {
         workspace: text(&host.workspace),
-        home: text(&aee_layout::resolve(&host.home).path),
+        home: text(&aee_files::resolve(&host.home).path),
         repository: repository.map(text).collect(),
         variables: paths.filter(|(_, value)| value.starts_with('/')).collect(),
     }

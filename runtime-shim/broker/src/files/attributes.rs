@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::PoisonError;
 
-use aee_layout::facts;
+use aee_files::facts;
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -145,7 +145,7 @@ fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attr
         }
         // Writing to a device is granted without its node.
         (FileType::CharacterDevice | FileType::BlockDevice, _)
-            if decider.files.emulated.is_some() && !Terminals::is_one(&found.path) =>
+            if decider.files.landlock_only.is_some() && !Terminals::is_one(&found.path) =>
         {
             return Err(Errno::ROFS.into());
         }

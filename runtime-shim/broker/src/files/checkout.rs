@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use aee_layout::{FileId, facts};
+use aee_files::{FileId, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags};

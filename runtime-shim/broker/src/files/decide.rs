@@ -6,7 +6,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 
-use aee_layout::{Denial, Region, Rules};
+use aee_files::{Denial, Region, Rules};
 use aee_plan::{Access, Unless};
 use foldhash::HashMap;
 use rustix::io::Errno;
@@ -157,13 +157,14 @@ impl Decider<'_> {
 
     /// Whether the grants give one action at `path`.
     pub fn is_granted(&self, path: &Path, access: Access) -> bool {
-        let emulated = self.files.emulated.as_ref();
+        let landlock_only = self.files.landlock_only.as_ref();
         match self.files.setup.regions.at(path) {
-            Region::Own => {
-                emulated.is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.has(access)))
-            }
+            Region::Own => landlock_only
+                .is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.has(access))),
             // What is not a process's own in /proc acts on the whole machine. In namespaces it is mounted read-only.
-            Region::Host(_) if access == Access::WRITE && emulated.is_some() && is_machine_setting(path) => {
+            Region::Host(_)
+                if access == Access::WRITE && landlock_only.is_some() && is_machine_setting(path) =>
+            {
                 false
             }
             Region::Host(granted) => granted.has(access) || access == Access::EXEC,

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use aee_files::{Author, Denial, FileId, GitFile, SettingsHistory, Surroundings, facts, is_sample_hook};
 use aee_history::Kind;
-use aee_layout::{Author, Denial, FileId, GitFile, SettingsHistory, Surroundings, facts, is_sample_hook};
 use aee_plan::{Access, Effect, Unless};
 use foldhash::HashMap;
 use rustix::fs::{CWD, FileType};
@@ -48,7 +48,7 @@ impl Decider<'_> {
         let moving = self.moving.borrow();
         let moved = moving.as_ref().and_then(|(new, old)| Some(old.join(directory.strip_prefix(new).ok()?)));
         let path = moved.as_deref().unwrap_or(directory);
-        let real = self.files.emulated.as_ref().map(|root| root.table.real(path));
+        let real = self.files.landlock_only.as_ref().map(|root| root.table.real(path));
         let Ok(found) = facts(CWD, real.as_deref().unwrap_or(path)) else { return false };
         let made = lock(&self.files.made);
         let was_users = |above| made.former.get(above).is_some_and(|whole| *whole || above == directory);
@@ -238,7 +238,7 @@ impl Decider<'_> {
         Ok(match self.answer(question, content)? {
             Ok(true) => Ok(()),
             Ok(false) => Err(Some(otherwise.to_owned())),
-            Err(trouble) => Err(Some(trouble)),
+            Err(failure) => Err(Some(failure)),
         })
     }
 }

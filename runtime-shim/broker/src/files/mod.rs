@@ -31,7 +31,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use aee_confine::Channel;
-use aee_layout::{FileId, Places, Regions, Rules, facts};
+use aee_files::{FileId, Places, Regions, Rules, facts};
 use aee_plan::Access;
 use aee_sys::Answer;
 use foldhash::HashSet;
@@ -82,7 +82,7 @@ pub struct Files {
     host: Option<Arc<Channel>>,
     root: Arc<OwnedFd>,
     /// Where there are no namespaces.
-    pub emulated: Option<Root>,
+    pub landlock_only: Option<Root>,
     /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a path.
     descriptors: OwnedFd,
     /// Held for writing while the current directory is another.
@@ -138,8 +138,8 @@ impl Files {
             Some((facts(fd, "").ok()?.id, access))
         };
         let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(stream).to_vec();
-        let emulated = setup.root.take().map(|root| Root::new(root, Arc::clone(traced)));
-        let top = emulated.as_ref().map_or("/".into(), |root| root.table.real("/".as_ref()));
+        let landlock_only = setup.root.take().map(|root| Root::new(root, Arc::clone(traced)));
+        let top = landlock_only.as_ref().map_or("/".into(), |root| root.table.real("/".as_ref()));
         Ok(Self {
             other_names: OtherNames::new(setup.rules.clone()),
             setup,
@@ -147,7 +147,7 @@ impl Files {
             supervisor,
             host,
             root: Arc::new(rustix::fs::open(top, HANDLE, Mode::empty())?),
-            emulated,
+            landlock_only,
             descriptors,
             current_directory: RwLock::default(),
             tree: RwLock::default(),
@@ -167,7 +167,7 @@ impl Files {
     /// `None` if the call is none of this part's.
     pub fn reply(&self, name: &str, caller: &Caller<'_>, worker: &Worker) -> Option<Reply> {
         let Coverage { scope, connects, .. } = self.coverage;
-        if let Some(reply) = self.emulated.as_ref().and_then(|root| root.ipc.reply(name, caller)) {
+        if let Some(reply) = self.landlock_only.as_ref().and_then(|root| root.ipc.reply(name, caller)) {
             return Some(reply);
         }
         if name == "chroot" {
@@ -175,7 +175,7 @@ impl Files {
         }
         let handler: fn(&Request<'_>) -> Outcome = match name {
             "ioctl" if caller.word(1) as u32 == OPEN_PEER => root::open_peer,
-            _ if let Some(handler) = without_mounts(name).filter(|_| self.emulated.is_some()) => handler,
+            _ if let Some(handler) = without_mounts(name).filter(|_| self.landlock_only.is_some()) => handler,
             _ if attributes::is_about_them(name) => attributes::change,
             "bind" if scope.writes || connects => sockets::bind,
             "connect" if connects => sockets::connect,
@@ -214,7 +214,7 @@ impl Files {
         self.umasks.forget(thread);
         self.checkouts.forget(thread);
         self.domains.forget(thread);
-        self.emulated.iter().for_each(|root| root.listings.forget(thread));
+        self.landlock_only.iter().for_each(|root| root.listings.forget(thread));
     }
 
     fn keep_names_still(&self) -> RwLockReadGuard<'_, ()> {
@@ -244,7 +244,7 @@ fn without_mounts(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
 
 impl Request<'_> {
     fn root(&self) -> Result<&Root, Errno> {
-        self.files().emulated.as_ref().ok_or(Errno::NOSYS)
+        self.files().landlock_only.as_ref().ok_or(Errno::NOSYS)
     }
 
     fn files(&self) -> &Files {

@@ -5,8 +5,8 @@
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
+use aee_files::{Alias, Denial, Region};
 use aee_history::Kind;
-use aee_layout::{Alias, Denial, Region};
 use aee_plan::{Access, Unless};
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -167,7 +167,7 @@ impl Decider<'_> {
         {
             return Ok(());
         }
-        self.demand_none_through(path, &aee_layout::resolve(path).path)
+        self.demand_none_through(path, &aee_files::resolve(path).path)
     }
 
     fn demand_none_through(&self, link: &Path, target: &Path) -> Result<(), Stop> {
@@ -209,7 +209,7 @@ impl Decider<'_> {
         let aimed = self.rules.aimed(&position).max_by_key(|rule| rule.judges_git_files());
         let aimed = aimed.map(|rule| Denial { rule, name: path.to_owned(), below: 0 });
         let Some(denial) = excused.or(aimed.as_ref()) else { return Ok(None) };
-        let resolved = aee_layout::resolve(&path.parent().unwrap_or(path).join(target));
+        let resolved = aee_files::resolve(&path.parent().unwrap_or(path).join(target));
         let mut names = target.components().skip_while(|name| !matches!(name, Component::Normal(_)));
         let may_change = resolved.links.iter().any(|link| self.is_granted(&link.at, Access::WRITE))
             || names.any(|name| name == Component::ParentDir);

@@ -4,8 +4,8 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering;
 
+use aee_files::facts;
 use aee_history::Kind;
-use aee_layout::facts;
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
-use aee_layout::{Author, Denial, facts};
+use aee_files::{Author, Denial, facts};
 use aee_plan::Access;
 use aee_sys::Answer;
 use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, openat, openat2};
@@ -147,7 +147,7 @@ impl Request<'_> {
         let files = self.files();
         // The flags of `openat2` are in memory, where they could become ones that cut the file short.
         let Some(root) =
-            files.emulated.as_ref().filter(|_| !files.coverage.scope.reads && self.name != "openat2")
+            files.landlock_only.as_ref().filter(|_| !files.coverage.scope.reads && self.name != "openat2")
         else {
             return Ok(false);
         };
@@ -171,7 +171,8 @@ impl Request<'_> {
     fn may_write_itself(&self, opening: &Opening, path: &Path) -> bool {
         self.name != "openat2"
             && [OFlags::WRONLY, OFlags::RDWR].contains(&(opening.flags & OFlags::ACCMODE))
-            && (self.files().emulated.is_none() || (opening.text == path && path != Path::new("/dev/tty")))
+            && (self.files().landlock_only.is_none()
+                || (opening.text == path && path != Path::new("/dev/tty")))
             && self.files().setup.direct_writes.iter().any(|top| path.starts_with(top))
     }
 
@@ -193,7 +194,8 @@ impl Request<'_> {
             .as_os_str()
             .as_encoded_bytes()
             .ends_with(path.file_name().unwrap_or_default().as_encoded_bytes());
-        let is_moved = files.emulated.as_ref().is_some_and(|root| root.is_pinned(&path) || !ends_in_a_name);
+        let is_moved =
+            files.landlock_only.as_ref().is_some_and(|root| root.is_pinned(&path) || !ends_in_a_name);
         if is_moved || !decider.name_denials(&path, Access::READ)?.is_empty() {
             return Ok(None);
         }
@@ -266,7 +268,7 @@ impl Request<'_> {
             return Err(Stop::Again);
         }
         if !truncates_last {
-            return match files.emulated {
+            return match files.landlock_only {
                 Some(_) if found.path.starts_with("/proc") || found.path.starts_with("/dev/pts") => {
                     self.give_own_part(opened, &found.path, opening.flags)
                 }

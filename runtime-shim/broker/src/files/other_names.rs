@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_layout::{Alias, Facts, FileId, Rules, facts};
+use aee_files::{Alias, Facts, FileId, Rules, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::io::Errno;

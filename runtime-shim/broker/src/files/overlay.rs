@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aee_layout::facts;
+use aee_files::facts;
 use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aee_layout::facts;
+use aee_files::facts;
 use rustix::fs;
 use rustix::io::Errno;
 

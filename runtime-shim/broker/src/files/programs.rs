@@ -48,7 +48,7 @@ pub fn access(request: &Request<'_>) -> Outcome {
         && (AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags);
     let found = match request.find_existing(flags_at) {
         Ok(found) if is_valid => found,
-        Err(stop) if is_valid && files.emulated.is_some() => return Err(stop),
+        Err(stop) if is_valid && files.landlock_only.is_some() => return Err(stop),
         // The kernel fails the call by itself.
         _ => return UNCHANGED_CALL,
     };
@@ -81,7 +81,7 @@ pub fn access(request: &Request<'_>) -> Outcome {
             return Err(Errno::ACCESS.into());
         }
     }
-    if files.emulated.is_none() {
+    if files.landlock_only.is_none() {
         return UNCHANGED_CALL;
     }
     fs::accessat(&files.descriptors, found.existing()?.number(), asked, AtFlags::empty())?;

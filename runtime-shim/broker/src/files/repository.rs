@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_layout::Denial;
+use aee_files::Denial;
 use aee_plan::Access;
 
 use super::decide::{Decider, Stop};

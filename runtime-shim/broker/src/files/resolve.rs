@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use aee_files::{Facts, facts};
 use aee_history::Kind;
-use aee_layout::{Facts, facts};
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat};
 use rustix::io::Errno;
 
@@ -150,7 +150,7 @@ impl Files {
         {
             return self.screened(found);
         }
-        let shown = self.emulated.as_ref().and_then(|root| root.table.shown(text));
+        let shown = self.landlock_only.as_ref().and_then(|root| root.table.shown(text));
         walk(self, caller, (directory, shown.as_deref().unwrap_or(text)), last, how)
             .and_then(|found| self.screened(found))
     }
@@ -228,7 +228,7 @@ impl Files {
             found.is_deleted = true;
         }
         // The user may have replaced a granted file, and its path then has " (deleted)" after it.
-        let is_pinned = self.emulated.as_ref().is_some_and(|root| root.is_pinned(&found.path));
+        let is_pinned = self.landlock_only.as_ref().is_some_and(|root| root.is_pinned(&found.path));
         found.is_out_of_view = self.is_hidden(&found.path);
         if found.path.is_absolute() && self.is_out_of_view(&real) && !is_pinned {
             match file.facts.kind {

@@ -57,7 +57,7 @@ impl Request<'_> {
 
     /// Whether `text` leads the kernel to the directory that holds `found`, as it does wherever there are mounts.
     fn has_native_directory(&self, text: &Path, found: &Found) -> Result<bool, Errno> {
-        if self.files().emulated.is_none() {
+        if self.files().landlock_only.is_none() {
             return Ok(true);
         }
         let file = Some(Handle::new(found.named()?.directory.try_clone().map_err(errno)?)?);
@@ -115,7 +115,7 @@ pub fn bind(request: &Request<'_>) -> Outcome {
     }
     let is_as_given = directory.is_some() || (is_portable && text.is_absolute());
     let real =
-        files.emulated.as_ref().and_then(|root| SocketAddrUnix::new(root.table.real(&found.path)).ok());
+        files.landlock_only.as_ref().and_then(|root| SocketAddrUnix::new(root.table.real(&found.path)).ok());
     let bind = || match is_as_given {
         true => aee_sys::bind_as_given(socket.as_fd(), &address).map_err(errno),
         false if let Some(real) = &real => net::bind(&socket, real),

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use aee_layout::{Denial, GitFile, facts, guard_rebase_steps};
+use aee_files::{Denial, GitFile, facts, guard_rebase_steps};
 use aee_plan::{Access, Unless};
 use aee_sys::Answer;
 use rustix::fs::{

@@ -79,7 +79,7 @@ impl aee_confine::Broker for Service {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let (supervisor, host) = (Arc::new(supervisor), host.map(Arc::new));
-        let stops_at_exec = coverage.scope.execs || coverage.without_namespaces;
+        let stops_at_exec = coverage.scope.execs || coverage.is_landlock_only;
         let tracer = Tracer::new((coverage.has_files() || is_observed).then_some(command), stops_at_exec)?;
         let sees_exits =
             tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
@@ -126,7 +126,7 @@ impl aee_confine::Broker for Service {
 
     fn finish(&mut self) {
         let files = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref());
-        if let Some(root) = files.and_then(|files| files.emulated.as_ref()) {
+        if let Some(root) = files.and_then(|files| files.landlock_only.as_ref()) {
             root.ipc.remove_all();
         }
     }

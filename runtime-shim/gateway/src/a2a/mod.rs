@@ -5,11 +5,11 @@ mod operation;
 use aee_plan::{Service, WebRule};
 use serde_json::{Map, Value};
 
-use self::operation::Operation;
+use self::operation::A2aOperation;
 use crate::inspect::Connection;
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Carry, Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Sending};
 use crate::json;
 use crate::location::Location;
 use crate::rpc::{self, Fault, Message, Outline};
@@ -21,10 +21,10 @@ const STREAMING: [&str; 4] =
     ["SendStreamingMessage", "SubscribeToTask", "message/stream", "tasks/resubscribe"];
 
 /// One for each agent that the request could be meant for.
-pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<Claim> {
+pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<ParsedRequest> {
     let judge = &connection.inspector.judge;
-    let is_named = |agent: &Part| !judge.naming(Service::A2a, &agent.target).is_empty();
-    let agent = |target: Location| Part::new(Service::A2a, target);
+    let is_named = |agent: &Operation| !judge.naming(Service::A2a, &agent.target).is_empty();
+    let agent = |target: Location| Operation::new(Service::A2a, target);
     let on_host = || agents(connection.inspector.rules_at(connection.target.dial()), &head.location);
     let (names, is_exact) = head.location.plain_names();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
@@ -35,7 +35,7 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         let is_a2a = names.iter().any(|name| name.ends_with("a2aservice"));
         let meant = if is_a2a { on_host() } else { vec![above(0)] }.into_iter().map(agent).filter(is_named);
         return meant
-            .map(|agent| Claim::unreadable(agent, Refusal::forbidden(reason), Dialect::Text))
+            .map(|agent| ParsedRequest::unreadable(agent, Refusal::forbidden(reason), Dialect::Text))
             .collect();
     }
     if let [.., ".well-known", "agent-card.json" | "agent.json"] = names[..]
@@ -51,11 +51,14 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         // Where agents share the card's place, we cannot tell whose secret belongs with it.
         let rebuilt =
             Rebuilt { secret: if meant.len() > 1 { Carry::IfPresented } else { Carry::Always }, ..rebuilt };
-        let card =
-            |agent| Claim { parts: vec![agent], sending: rebuilt.clone().into(), dialect: Dialect::Status };
+        let card = |agent| ParsedRequest {
+            parts: vec![agent],
+            sending: rebuilt.clone().into(),
+            dialect: Dialect::Status,
+        };
         return [base].into_iter().chain(meant).map(agent).filter(is_named).map(card).collect();
     }
-    let Some((operation, length)) = Operation::of_path(head.verb(), &names) else {
+    let Some((operation, length)) = A2aOperation::of_path(head.verb(), &names) else {
         let (agent, is_small) =
             (agent(head.location.trimmed()), head.size.is_some_and(|size| (1..=SMALL_BYTES).contains(&size)));
         let is_named = is_named(&agent);
@@ -80,7 +83,7 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         true => rest(head, sent).await,
         false => Err(Refusal::forbidden("its path has a final or encoded slash, or a `;`")),
     };
-    let claim = |(agent, tenant): (Part, Option<String>)| {
+    let claim = |(agent, tenant): (Operation, Option<String>)| {
         let parts = params.clone().and_then(|mut params| {
             // The server goes by the path, whatever the body says.
             for (key, value) in
@@ -92,8 +95,8 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
             operation.parts(&agent, params, true).map_err(Refusal::malformed)
         });
         match parts {
-            Ok(parts) => Claim { parts, sending: Sending::Unchanged, dialect: Dialect::Status },
-            Err(refusal) => Claim::unreadable(agent, refusal, Dialect::Status),
+            Ok(parts) => ParsedRequest { parts, sending: Sending::Unchanged, dialect: Dialect::Status },
+            Err(refusal) => ParsedRequest::unreadable(agent, refusal, Dialect::Status),
         }
     };
     meant.into_iter().map(claim).collect()
@@ -123,19 +126,19 @@ fn agents<'a>(rules: impl Iterator<Item = &'a WebRule>, here: &Location) -> Vec<
     paths.iter().map(|path| here.at(path)).collect()
 }
 
-async fn json_rpc(agent: &Part, head: &Head, sent: &mut Sent) -> Claim {
+async fn json_rpc(agent: &Operation, head: &Head, sent: &mut Sent) -> ParsedRequest {
     let mut streams = false;
     let parts = sent.json(head).await.map(|bytes| match rpc::read(bytes)? {
         Message::Call { method, params, .. } => {
             streams = STREAMING.contains(&method.as_str());
-            let operation = Operation::of_method(&method).ok_or_else(|| Fault::unknown(&method))?;
+            let operation = A2aOperation::of_method(&method).ok_or_else(|| Fault::unknown(&method))?;
             Ok(operation.parts(agent, params, false)?)
         }
         Message::Answer { .. } => Err(Fault::invalid("it has no `method`")),
     });
-    let claim = Claim::of_message(agent, parts, Outline::of(&sent.read).id());
+    let claim = ParsedRequest::of_message(agent, parts, Outline::of(&sent.read).id());
     match claim.dialect {
-        Dialect::Rpc(id, code) if streams => Claim { dialect: Dialect::Event(id, code), ..claim },
+        Dialect::Rpc(id, code) if streams => ParsedRequest { dialect: Dialect::Event(id, code), ..claim },
         _ => claim,
     }
 }

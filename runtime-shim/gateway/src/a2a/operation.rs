@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::inspect::claim::Part;
+use crate::inspect::parsed_request::Operation;
 use crate::json;
 
 /// Without case or `_`. A key that is none of these could be another binding's request.
@@ -10,14 +10,14 @@ const KEYS: &str = "authentication config configid configuration id message meta
                     request taskid tenant token url";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Operation {
+pub enum A2aOperation {
     Send,
     Read,
     Cancel,
     Webhook,
 }
 
-impl Operation {
+impl A2aOperation {
     pub fn of_method(method: &str) -> Option<Self> {
         Some(match method {
             "SendMessage" | "SendStreamingMessage" | "message/send" | "message/stream" => Self::Send,
@@ -55,7 +55,12 @@ impl Operation {
     }
 
     /// Itself, and `webhook` too for a send that sets one.
-    pub fn parts(self, agent: &Part, params: Map<String, Value>, is_rest: bool) -> Result<Vec<Part>, String> {
+    pub fn parts(
+        self,
+        agent: &Operation,
+        params: Map<String, Value>,
+        is_rest: bool,
+    ) -> Result<Vec<Operation>, String> {
         let keys: Vec<_> = params.keys().map(|key| json::bare(key)).collect();
         let is_known = |key: &&String| KEYS.split(' ').any(|known| known == json::bare(key));
         if let Some(other) = params.keys().find(|key| is_rest && !is_known(key)) {
@@ -83,7 +88,7 @@ impl Operation {
         };
         let also = (self != Self::Webhook && (sets_hook || !values.is_empty())).then_some(Self::Webhook);
         values.insert("args".to_owned(), params.into());
-        let part = |operation: Self| Part {
+        let part = |operation: Self| Operation {
             verb: operation.name().to_owned(),
             values: values.clone(),
             ..agent.clone()

@@ -10,8 +10,8 @@ use super::pktline::{self, Packet, malformed};
 use super::refs::Prefixes;
 use super::{is_object_id, rebuilt};
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Reply, Sending};
 use crate::location::Location;
 
 /// Lines of protocol 2, and capabilities of the older ones.
@@ -48,7 +48,7 @@ const WORDS: [&str; 28] = [
 
 const LIST_REFS: &[u8] = b"command=ls-refs";
 
-pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> Claim {
+pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> ParsedRequest {
     let sending = match sent.inflated(head).await.and_then(|body| rebuild(&body)) {
         Ok((body, asked)) => {
             let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
@@ -62,7 +62,11 @@ pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: St
         }
         Err(refusal) => Sending::Refused(refusal),
     };
-    Claim { parts: vec![Part::new(Service::GitFetch, repository.clone())], sending, dialect: Dialect::Text }
+    ParsedRequest {
+        parts: vec![Operation::new(Service::GitFetch, repository.clone())],
+        sending,
+        dialect: Dialect::Text,
+    }
 }
 
 /// Also returns the client's own prefixes, if the server is asked for more refs than they match.

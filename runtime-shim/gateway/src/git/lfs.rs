@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::is_ref;
 use crate::inspect::Inspector;
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal, Reply};
 use crate::inspect::head::{Head, drop_per_hop};
+use crate::inspect::parsed_request::{Carry, Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Reply};
 use crate::location::Location;
 
 const AGENT: &str = "git-lfs/3 (aee)";
@@ -30,11 +30,14 @@ pub async fn claim(
     repository: &Location,
     path: String,
     rest: &[&str],
-) -> Option<Result<Claim, Refusal>> {
+) -> Option<Result<ParsedRequest, Refusal>> {
     let rebuilt = rebuilt(head, path);
-    let claim =
-        |part, rebuilt: Rebuilt| Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Json };
-    let part = |service| Part::new(service, repository.clone());
+    let claim = |part, rebuilt: Rebuilt| ParsedRequest {
+        parts: vec![part],
+        sending: rebuilt.into(),
+        dialect: Dialect::Json,
+    };
+    let part = |service| Operation::new(service, repository.clone());
     Some(match (head.verb(), rest) {
         ("POST", ["objects", "batch"]) => {
             let read = sent
@@ -53,7 +56,7 @@ pub async fn claim(
                     .map(|key| (key.to_owned(), false.into()))
                     .collect();
                 claim(
-                    Part { name, values, ..part(service) },
+                    Operation { name, values, ..part(service) },
                     Rebuilt { body: Some(body.to_string().into()), reply: Reply::LfsBatch, ..rebuilt },
                 )
             })
@@ -92,7 +95,7 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
 }
 
 /// Gives each transfer a ticket.
-pub fn issue_tickets(inspector: &Inspector, part: &Part, reply: &mut Value) {
+pub fn issue_tickets(inspector: &Inspector, part: &Operation, reply: &mut Value) {
     for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
         let mut ticketed = false;
         for (name, action) in object.get_mut("actions").and_then(Value::as_object_mut).into_iter().flatten() {

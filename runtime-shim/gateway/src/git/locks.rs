@@ -12,9 +12,9 @@ use serde_json::Value;
 
 use super::lfs;
 use crate::inspect::Connection;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply};
+use crate::inspect::authorizer::{Facts, Ruling};
 use crate::inspect::head::Head;
-use crate::inspect::judge::{Facts, Ruling};
+use crate::inspect::parsed_request::{Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Reply};
 use crate::location::Location;
 use crate::lock;
 
@@ -42,15 +42,15 @@ pub fn claim(
     head: &Head,
     repository: &Location,
     path: String,
-) -> Result<Claim, Refusal> {
+) -> Result<ParsedRequest, Refusal> {
     let (query, reply) = match may_push(connection, head, repository) {
         true => (head.query.clone().unwrap_or_default(), Reply::Unchanged),
         false => without_free_text(head, repository, &connection.inspector.cursors)?,
     };
     let path = if query.is_empty() { path } else { format!("{path}?{query}") };
     let sending = Rebuilt { reply, ..lfs::rebuilt(head, path) }.into();
-    Ok(Claim {
-        parts: vec![Part::new(Service::GitFetch, repository.clone())],
+    Ok(ParsedRequest {
+        parts: vec![Operation::new(Service::GitFetch, repository.clone())],
         sending,
         dialect: Dialect::Json,
     })
@@ -58,7 +58,7 @@ pub fn claim(
 
 fn may_push(connection: &Connection, head: &Head, repository: &Location) -> bool {
     let facts =
-        Facts { head: Some(head), body: None, part: &Part::new(Service::GitPush, repository.clone()) };
+        Facts { head: Some(head), body: None, part: &Operation::new(Service::GitPush, repository.clone()) };
     let ruling = connection.inspector.judge.decide(&facts, connection.target.caller.as_ref(), false);
     matches!(ruling, Ruling::Allowed(rules) if rules.iter().any(|rule| rule.service == Service::GitPush))
 }

@@ -14,8 +14,8 @@ pub use self::lfs::issue_tickets;
 pub use self::push::Report;
 use crate::inspect::Connection;
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Reply, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Reply, Sending};
 use crate::location::Location;
 
 /// Forges go by how it starts.
@@ -44,7 +44,7 @@ pub fn is_git(head: &Head) -> bool {
         .is_some_and(|(_, tail)| !tail.contains(&"objects") || tail.ends_with(&["batch"]))
 }
 
-pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Option<Claim> {
+pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Option<ParsedRequest> {
     let names = head.location.names();
     let (spelt, tail) = split(&names)?;
     let (mut bare, path) = (spelt.to_vec(), head.location.at(&names).encoded_path());
@@ -69,7 +69,7 @@ pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Opt
         ("GET", ["info", "refs"], _) if head.parameters().count() > 1 => Err(Refusal::unsent_query()),
         ("POST", _, _) if head.has_query() && is_git(head) => Err(Refusal::unsent_query()),
         ("GET", ["info", "refs"], [service]) if [UPLOAD_PACK, RECEIVE_PACK].contains(&&**service) => {
-            let part = Part::new(
+            let part = Operation::new(
                 if service == UPLOAD_PACK { Service::GitFetch } else { Service::GitPush },
                 repository.clone(),
             );
@@ -78,7 +78,7 @@ pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Opt
                 rebuilt.headers.remove(header::ACCEPT_ENCODING);
                 rebuilt.reply = Reply::Refs(None);
             }
-            Ok(Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
+            Ok(ParsedRequest { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
         }
         ("POST", [UPLOAD_PACK], _) => Ok(fetch::claim(head, sent, &repository, path).await),
         ("POST", [RECEIVE_PACK], _) => push::claim(head, sent, &repository, path).await,
@@ -88,7 +88,7 @@ pub async fn claim(connection: &Connection, head: &Head, sent: &mut Sent) -> Opt
     Some(asked.unwrap_or_else(|refusal| unreadable(head, repository, refusal)))
 }
 
-fn unreadable(head: &Head, mut repository: Location, refusal: Refusal) -> Claim {
+fn unreadable(head: &Head, mut repository: Location, refusal: Refusal) -> ParsedRequest {
     // As the most forgiving server would take it.
     for name in &mut repository.path {
         *name = name
@@ -105,8 +105,8 @@ fn unreadable(head: &Head, mut repository: Location, refusal: Refusal) -> Claim 
         Service::GitFetch => last != RECEIVE_PACK,
         _ => last != UPLOAD_PACK,
     });
-    Claim {
-        parts: services.map(|service| Part::new(service, repository.clone())).collect(),
+    ParsedRequest {
+        parts: services.map(|service| Operation::new(service, repository.clone())).collect(),
         sending: Sending::Unreadable(refusal),
         dialect: Dialect::Text,
     }

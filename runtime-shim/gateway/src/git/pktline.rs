@@ -1,6 +1,6 @@
 //! Git's framing: four hex digits of length, then the line.
 
-use crate::inspect::claim::Refusal;
+use crate::inspect::parsed_request::Refusal;
 
 /// With its length.
 pub const MAX_BYTES: usize = 65_520;

@@ -6,8 +6,8 @@ use http::header;
 use super::pktline::{self, Packet, malformed};
 use super::{is_object_id, is_ref, rebuilt};
 use crate::inspect::body::Sent;
-use crate::inspect::claim::{Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Sending};
 use crate::location::Location;
 
 const MAX_REFS: usize = 20_000;
@@ -46,7 +46,7 @@ pub async fn claim(
     sent: &mut Sent,
     repository: &Location,
     path: String,
-) -> Result<Claim, Refusal> {
+) -> Result<ParsedRequest, Refusal> {
     if !matches!(head.header("content-encoding"), "" | "identity") {
         return Err(Refusal::forbidden("its refs are checked, so a push cannot be compressed"));
     }
@@ -68,10 +68,10 @@ pub async fn claim(
         }
         let values = [("creates", old), ("deletes", new)]
             .map(|(key, id)| (key.to_owned(), id.bytes().all(|digit| digit == b'0').into()));
-        Ok(Part {
+        Ok(Operation {
             name: Some(name.to_owned()),
             values: values.into_iter().collect(),
-            ..Part::new(Service::GitPush, repository.clone())
+            ..Operation::new(Service::GitPush, repository.clone())
         })
     };
     let mut parts = lines.iter().map(part).collect::<Result<Vec<_>, _>>()?;
@@ -84,7 +84,7 @@ pub async fn claim(
         if has("report-status") && !parts.is_empty() { Dialect::Push(report) } else { Dialect::Text };
     // Before a large push, git sends one with no commands to see whether it is let in.
     let body = parts.is_empty().then(|| "0000".into());
-    parts.extend(body.is_some().then(|| Part::new(Service::GitPush, repository.clone())));
+    parts.extend(body.is_some().then(|| Operation::new(Service::GitPush, repository.clone())));
     let pushed = lines
         .iter()
         .filter_map(|line| line.split(' ').nth(1))
@@ -101,7 +101,7 @@ pub async fn claim(
         )),
         false => rebuilt.with(header::CONTENT_TYPE, "application/x-git-receive-pack-request").into(),
     };
-    Ok(Claim { parts, sending, dialect })
+    Ok(ParsedRequest { parts, sending, dialect })
 }
 
 #[derive(Default)]

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use aee_plan::{Effect, Origin, Service, WebRule};
 
 use super::attributes::reads_body;
+use super::authorizer::{Facts, Ruling};
 use super::body::Sent;
-use super::claim::{Claim, Dialect, Handling, Part, Rebuilt, Refusal, Sending};
 use super::denial::Denial;
 use super::head::Head;
-use super::judge::{Facts, Ruling};
+use super::parsed_request::{Dialect, Handling, Operation, ParsedRequest, Rebuilt, Refusal, Sending};
 use super::{Connection, attributes};
-use crate::model::{self, Detour};
+use crate::model::{self, RoutedRequest};
 use crate::{Event, Question, Seen, a2a, git, graphql, mcp};
 
 pub struct Approval<'a> {
     /// Each with the rule that allows it. Never empty.
-    pub parts: Vec<(Part, Option<&'a Origin>)>,
+    pub parts: Vec<(Operation, Option<&'a Origin>)>,
     pub secret: Option<&'a str>,
     /// `None` to send the request as it came.
     pub rebuilt: Option<Box<Rebuilt>>,
     pub dialect: Dialect,
     pub handling: Option<Handling>,
-    pub detour: Option<Detour<'a>>,
+    pub detour: Option<RoutedRequest<'a>>,
     /// Goes to a model in place of the sandbox's own.
     pub body: Option<bytes::Bytes>,
     /// It may go only once this has been approved.
@@ -35,7 +35,8 @@ pub async fn admit<'a>(
     sent: &mut Sent,
 ) -> Result<Approval<'a>, Denial<'a>> {
     let judge = &connection.inspector.judge;
-    let http = Part { verb: head.verb().to_owned(), ..Part::new(Service::Http, head.location.clone()) };
+    let http =
+        Operation { verb: head.verb().to_owned(), ..Operation::new(Service::Http, head.location.clone()) };
     let body = match connection.reads_bodies
         && judge.naming(Service::Http, &head.location).into_iter().any(reads_body)
     {
@@ -44,10 +45,10 @@ pub async fn admit<'a>(
     };
     let (parsed, caller) =
         (body.as_ref().and_then(|body| body.as_ref().ok()), connection.target.caller.as_ref());
-    let decide = |part: &Part| {
+    let decide = |part: &Operation| {
         judge.decide(&Facts { head: Some(head), body: parsed, part }, caller, connection.covered_by.is_some())
     };
-    let deny = |part: &Part, ruling: Ruling<'a>, dialect: &Dialect| {
+    let deny = |part: &Operation, ruling: Ruling<'a>, dialect: &Dialect| {
         let mut denial = Denial::by(caller, part, ruling, dialect);
         if let Some(Err(refusal)) = &body {
             denial.why = format!(" ({}){}", refusal.reason, denial.why);
@@ -55,7 +56,7 @@ pub async fn admit<'a>(
         denial
     };
     let asks = &connection.inspector.asks;
-    let holding = |head: &Head, part: &Part| {
+    let holding = |head: &Head, part: &Operation| {
         let rule = asks.holding(&Facts { head: Some(head), body: parsed, part }, caller);
         rule.map(|rule| rule.map(|rule| (part.clone(), rule)))
             .map_err(|failed| deny(part, failed, &Dialect::Text))
@@ -69,7 +70,7 @@ pub async fn admit<'a>(
 
     // A `deny` on any reading wins. Otherwise the first reading that its own rules allow is taken.
     let (mut approved, mut missed, mut handling) = (None, None, None);
-    for (Claim { parts, sending, dialect }, own_handling) in claims(connection, head, sent).await {
+    for (ParsedRequest { parts, sending, dialect }, own_handling) in claims(connection, head, sent).await {
         let (mut allowed, mut lacking, services) =
             (Vec::new(), None, Vec::from_iter(parts.iter().map(|part| part.service)));
         for part in parts {
@@ -131,11 +132,11 @@ pub async fn admit<'a>(
     };
     let (mut detour, mut body) = (None, None);
     if let Some((Handling::Model(call), asked)) = &handling {
-        detour = Detour::find(connection, head, call, asked)?;
+        detour = RoutedRequest::find(connection, head, call, asked)?;
         let model = detour.as_ref().and_then(|detour| detour.part.name.as_deref());
         body = asked.body.as_ref().and_then(|body| call.rewritten(body, model));
     }
-    if let Some(Detour { head, part, .. }) = &detour {
+    if let Some(RoutedRequest { head, part, .. }) = &detour {
         let there = connection.shared.asking(head.location.site.dial());
         held.extend(holding(head, part)?.or(there.map(|rule| (part.clone(), rule))));
     }
@@ -164,7 +165,7 @@ async fn claims(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
-) -> Vec<(Claim, Option<Handling>)> {
+) -> Vec<(ParsedRequest, Option<Handling>)> {
     let (inspector, has) =
         (&connection.inspector, |is: fn(Service) -> bool| connection.services.iter().copied().any(is));
     let mut claims = Vec::from_iter(inspector.tickets.claim(head).filter(|_| !head.websocket));
@@ -195,11 +196,11 @@ async fn claims(
 /// A secret lends its power to the whole request, so every part must be bound to the same one.
 fn approve<'a>(
     connection: &'a Connection,
-    allowed: Vec<(Part, Vec<&'a WebRule>)>,
+    allowed: Vec<(Operation, Vec<&'a WebRule>)>,
     dialect: Dialect,
 ) -> Result<Approval<'a>, Denial<'a>> {
     let secret = allowed.iter().flat_map(|(_, rules)| rules).find_map(|rule| rule.with.as_deref());
-    let differs = |(_, rules): &&(Part, Vec<&WebRule>)| {
+    let differs = |(_, rules): &&(Operation, Vec<&WebRule>)| {
         let mut bound = rules.iter().filter_map(|rule| rule.with.as_deref());
         bound.next() != secret || bound.any(|other| Some(other) != secret)
     };

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use aee_plan::readings::matches;
+use aee_plan::path_variants::matches;
 use aee_plan::{Anchor, Attribute, Pattern, Reading, Segment, WebRule};
 use serde_json::{Map, Value};
 
 use super::body::Sent;
-use super::claim::{Part, Refusal};
 use super::head::{Head, dashed};
+use super::parsed_request::{Operation, Refusal};
 use crate::json::{self, Ambiguous};
 
 pub struct Facts<'a> {
@@ -16,7 +16,7 @@ pub struct Facts<'a> {
     pub head: Option<&'a Head>,
     /// Parsed only where a condition reads it.
     pub body: Option<&'a Value>,
-    pub part: &'a Part,
+    pub part: &'a Operation,
 }
 
 pub fn reads_body(rule: &WebRule) -> bool {

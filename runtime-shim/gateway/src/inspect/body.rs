@@ -11,9 +11,9 @@ use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
-use super::claim::Refusal;
 use super::head::{self, Head};
-use super::room::Place;
+use super::memory_budget::Place;
+use super::parsed_request::Refusal;
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
 /// For what may hold images: a request to a model, and a message from a server.

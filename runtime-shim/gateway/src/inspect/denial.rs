@@ -1,11 +1,11 @@
 //! Words a denial: the request, the rule behind it, and the line that would allow it.
 
-use aee_plan::readings::Match;
+use aee_plan::path_variants::Match;
 use aee_plan::{Caller, Origin, WebRule, quote};
 use http::StatusCode;
 
-use super::claim::{Dialect, Part, Refusal};
-use super::judge::Ruling;
+use super::authorizer::Ruling;
+use super::parsed_request::{Dialect, Operation, Refusal};
 
 pub struct Denial<'a> {
     pub request: String,
@@ -31,7 +31,12 @@ impl<'a> Denial<'a> {
         }
     }
 
-    pub fn by(caller: Option<&Caller>, part: &Part, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
+    pub fn by(
+        caller: Option<&Caller>,
+        part: &Operation,
+        ruling: Ruling<'a>,
+        dialect: &Dialect,
+    ) -> Denial<'a> {
         let (rule, why) = match ruling {
             Ruling::Denied(rule) => {
                 (Some(&rule.origin), format!(" by {}{}", rule.origin, program(caller, rule)))
@@ -67,7 +72,7 @@ impl std::fmt::Display for Denial<'_> {
 }
 
 /// Why a rule on the same URL does not apply, where the request's phrase does not show that.
-fn near_miss(caller: Option<&Caller>, part: &Part, rule: &WebRule) -> Option<String> {
+fn near_miss(caller: Option<&Caller>, part: &Operation, rule: &WebRule) -> Option<String> {
     let named = rule.names.is_empty() || rule.names.iter().any(|name| part.test(name) == Match::Surely);
     let known_as = caller.iter().flat_map(|caller| &caller.known_as);
     let why = if !rule.verbs.is_empty() && !rule.verbs.iter().any(|verb| *verb == part.verb || verb == "ANY")

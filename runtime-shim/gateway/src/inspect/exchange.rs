@@ -10,13 +10,13 @@ use hyper::body::{Body as _, Incoming};
 
 use super::admission::{Approval, admit};
 use super::body::{self, Body, Sent, full};
-use super::claim::{Carry, Dialect, Handling, Part, Rebuilt, Refusal, Reply};
 use super::denial::Denial;
 use super::head::Head;
+use super::memory_budget::MAX_REQUESTS;
 use super::outgoing::{as_it_came, keep_readable, rebuild};
-use super::room::MAX_REQUESTS;
+use super::parsed_request::{Carry, Dialect, Handling, Operation, Rebuilt, Refusal, Reply};
 use super::{Connection, renewal, reply, websocket};
-use crate::model::{AddedMaximum, Progress, Tab};
+use crate::model::{AddedMaximum, Progress, TokenReservation};
 use crate::rules::Lease;
 use crate::secret::Needles;
 use crate::{Event, Judged, git, registry};
@@ -132,7 +132,7 @@ async fn forward(
     let (stopped, detour) = (Arc::new(OnceLock::new()), approval.detour.as_ref());
     let call = if let Some(Handling::Model(call)) = &approval.handling { Some(call) } else { None };
     let mut tab = match call {
-        Some(call) => Tab::open(shared, call, part.to_string(), maximum).await?,
+        Some(call) => TokenReservation::open(shared, call, part.to_string(), maximum).await?,
         None => None,
     };
     let capped = tab.as_ref().and_then(|tab| tab.capped(approval.body.as_deref().unwrap_or(&sent.read)));
@@ -247,7 +247,7 @@ async fn rebuilt_reply(
     connection: &Arc<Connection>,
     head: &Head,
     approval: &Approval<'_>,
-    part: &Part,
+    part: &Operation,
     rebuilt: &Rebuilt,
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,

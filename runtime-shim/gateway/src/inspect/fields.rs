@@ -6,8 +6,8 @@
 use memchr::memmem;
 
 use super::attributes::is_alike;
-use super::claim::Refusal;
 use super::head::{Head, overrides_method};
+use super::parsed_request::Refusal;
 
 const CREDENTIALS: [&str; 6] = ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
 /// Longer than any of those, even with every byte escaped.
@@ -103,10 +103,10 @@ impl FieldCheck {
     }
 }
 
-trait Judge: Fn(&str) -> Result<(), Refusal> {}
-impl<F: Fn(&str) -> Result<(), Refusal>> Judge for F {}
+trait Authorizer: Fn(&str) -> Result<(), Refusal> {}
+impl<F: Fn(&str) -> Result<(), Refusal>> Authorizer for F {}
 
-fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl Authorizer) -> Result<(), Refusal> {
     loop {
         let end =
             if key.is_some() { memchr::memchr2(b'&', b'=', bytes) } else { memchr::memchr(b'&', bytes) };
@@ -141,7 +141,12 @@ impl Json {
     }
 
     /// `every` sees each key, and `of_strings` those whose values are strings.
-    fn feed(&mut self, bytes: &[u8], every: impl Judge, of_strings: impl Judge) -> Result<(), Refusal> {
+    fn feed(
+        &mut self,
+        bytes: &[u8],
+        every: impl Authorizer,
+        of_strings: impl Authorizer,
+    ) -> Result<(), Refusal> {
         // Without its zeros, UTF-16 and UTF-32 read the same as far as these names go.
         for &byte in bytes.iter().filter(|byte| **byte != 0) {
             if self.in_string {
@@ -201,7 +206,7 @@ impl Multipart {
         }
     }
 
-    fn feed(&mut self, bytes: &[u8], judge: impl Judge) -> Result<(), Refusal> {
+    fn feed(&mut self, bytes: &[u8], judge: impl Authorizer) -> Result<(), Refusal> {
         self.held.extend_from_slice(bytes);
         let mut rest = self.held.as_slice();
         loop {

@@ -9,7 +9,7 @@ use http::uri::Authority;
 use http::{Method, StatusCode, Version};
 
 use super::Connection;
-use super::claim::Refusal;
+use super::parsed_request::Refusal;
 use crate::location::{Location, Site};
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use aee_plan::readings::Readings;
+use aee_plan::path_variants::PathVariants;
 use aee_plan::{Dial, Effect, Host, Url, WebRule};
 
 use super::attributes::reads_body;
@@ -34,7 +34,7 @@ impl Index {
                 here.all.push(position);
                 here.kinds
                     .extend(kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)).then_some(position));
-                for stem in Readings::of_pattern(&url.path).stems() {
+                for stem in PathVariants::of_pattern(&url.path).stems() {
                     here.longest_stem = here.longest_stem.max(stem.len());
                     here.by_stem.entry(stem).or_default().push(position);
                 }
@@ -65,7 +65,7 @@ impl Index {
         self.on(dial).flat_map(|here| &here.kinds).copied().collect()
     }
 
-    pub fn near(&self, dial: Dial<'_>, path: &Readings<String>) -> BTreeSet<usize> {
+    pub fn near(&self, dial: Dial<'_>, path: &PathVariants<String>) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         for here in self.on(dial) {
             let starts =
@@ -78,7 +78,7 @@ impl Index {
 
 #[cfg(test)]
 mod tests {
-    use aee_plan::readings::Match;
+    use aee_plan::path_variants::Match;
     use aee_plan::{Endpoint, Glob, Ports, Segment, Service};
     use proptest::prelude::*;
     use proptest::sample::select;
@@ -144,12 +144,12 @@ mod tests {
             host in select(&["a.test", "b.a.test", "other.example", "10.0.0.1", "10.1.0.1", "127.0.0.1"][..]),
             path in prop::collection::vec(select(NAMES).prop_map(str::to_owned), 0..4),
         ) {
-            let (index, site, path) = (Index::new(&rules), Site::new(true, host, Some(80)), Readings::of_request(&path));
+            let (index, site, path) = (Index::new(&rules), Site::new(true, host, Some(80)), PathVariants::of_request(&path));
             let dial = site.dial();
             let (all, kinds, near) = (index.all(dial), index.kinds(dial), index.near(dial, &path));
             for (position, rule) in rules.iter().enumerate() {
                 let is_matched =
-                    |url: &Url| url.is_at(dial, false) && Readings::of_pattern(&url.path).test(&path) != Match::No;
+                    |url: &Url| url.is_at(dial, false) && PathVariants::of_pattern(&url.path).test(&path) != Match::No;
                 prop_assert!(near.contains(&position) || !rule.urls.iter().any(is_matched));
                 let is_alike = |other: &WebRule| {
                     super::super::names(other, dial) && (other.effect, &other.with) == (rule.effect, &rule.with)

@@ -4,19 +4,19 @@
 
 mod admission;
 mod attributes;
+pub mod authorizer;
 pub mod body;
-pub mod claim;
 pub mod denial;
 pub mod events;
 mod exchange;
 mod fields;
 pub mod head;
 mod index;
-pub mod judge;
+mod memory_budget;
 mod outgoing;
+pub mod parsed_request;
 mod renewal;
 pub mod reply;
-mod room;
 pub mod server;
 pub mod tickets;
 pub mod upstream;
@@ -30,9 +30,9 @@ use aee_lockfile::Lock;
 use aee_plan::{Dial, Effect, Network, Origin, Route, Service, Verdict, WebRule};
 use tokio::sync::OwnedSemaphorePermit;
 
+use self::authorizer::Authorizer;
 use self::index::Index;
-use self::judge::Judge;
-use self::room::Room;
+use self::memory_budget::MemoryBudget;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
@@ -63,16 +63,16 @@ pub struct Lockfile {
 pub struct Inspector {
     authority: Arc<Authority>,
     pub secrets: Arc<Secrets>,
-    pub judge: Judge,
+    pub judge: Authorizer,
     /// What this one denies waits for approval.
-    asks: Judge,
+    asks: Authorizer,
     pub registries: Arc<Registries>,
     pub tickets: Arc<Tickets>,
     pub cursors: Arc<Cursors>,
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
-    room: Room,
+    room: MemoryBudget,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
     client: Arc<OnceLock<Result<verify::Configs, String>>>,
 }
@@ -80,7 +80,7 @@ pub struct Inspector {
 impl Inspector {
     pub fn new(network: &Network, inspection: Inspection) -> Self {
         let Inspection { authority, secrets, lockfiles, workspace, home } = inspection;
-        let judge = Judge::new(network.inspect.clone(), workspace, home);
+        let judge = Authorizer::new(network.inspect.clone(), workspace, home);
         Self {
             authority: Arc::new(authority),
             secrets: Arc::new(secrets),
@@ -91,7 +91,7 @@ impl Inspector {
             cursors: Arc::default(),
             routes: network.routes.clone(),
             upstreams: Cache::default(),
-            room: Room::default(),
+            room: MemoryBudget::default(),
             client: Arc::default(),
         }
     }

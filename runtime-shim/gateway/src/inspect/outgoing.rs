@@ -8,9 +8,9 @@ use http::{Method, Request};
 
 use super::attributes::{fields_read, is_in_query};
 use super::body::{Body, Piece, Sent, full};
-use super::claim::{Carry, Part, Rebuilt, Refusal};
 use super::fields::FieldCheck;
 use super::head::{self, Head};
+use super::parsed_request::{Carry, Operation, Rebuilt, Refusal};
 use super::{Connection, websocket};
 use crate::git;
 use crate::secret::Credential;
@@ -22,7 +22,7 @@ pub async fn as_it_came(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
-    (part, origin): &(Part, Option<&Origin>),
+    (part, origin): &(Operation, Option<&Origin>),
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
@@ -90,7 +90,7 @@ pub async fn rebuild(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
-    part: &Part,
+    part: &Operation,
     rebuilt: &Rebuilt,
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,

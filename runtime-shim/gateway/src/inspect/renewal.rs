@@ -6,9 +6,9 @@ use std::sync::Arc;
 use aee_plan::{Dial, Effect, Route, WebRule};
 
 use super::admission::Approval;
-use super::claim::Part;
+use super::authorizer::{Authorizer, Facts, Ruling};
 use super::head::Head;
-use super::judge::{Facts, Judge, Ruling};
+use super::parsed_request::Operation;
 use super::{Connection, Inspector, names};
 use crate::Shared;
 use crate::rules::Lease;
@@ -35,7 +35,7 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
     connection.context.lease(&connection.cut, move |new| {
         let Some(inspector) = &new.inspector else { return false };
         let (dial, caller) = (target.dial(), target.caller.as_ref());
-        let is_allowed = |part: &Part| {
+        let is_allowed = |part: &Operation| {
             // The body is gone by now, so a condition on it counts against the request.
             let facts = Facts { head: Some(&head), body: None, part };
             let is_free =
@@ -57,7 +57,7 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
 
 fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
     let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|shared| {
-        let of = |judge: fn(&Inspector) -> &Judge, effect| {
+        let of = |judge: fn(&Inspector) -> &Authorizer, effect| {
             let rules = shared.inspector.iter().flat_map(|inspector| judge(inspector).rules());
             meanings(rules.filter(|rule| rule.effect == effect && names(rule, dial)))
         };

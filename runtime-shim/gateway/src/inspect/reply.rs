@@ -15,8 +15,8 @@ use serde_json::json;
 
 use super::Connection;
 use super::body::{Body, MAX_PARSED_BYTES, full};
-use super::claim::Dialect;
 use super::head::{drop_per_hop, lists};
+use super::parsed_request::Dialect;
 use crate::secret::{Needles, Scrubber};
 
 pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Body> {

@@ -6,12 +6,12 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
-use aee_plan::readings::{Match, Readings};
+use aee_plan::path_variants::{Match, PathVariants};
 use http::{HeaderMap, Method};
 
 use super::Inspector;
-use super::claim::{Carry, Claim, Dialect, Part, Rebuilt, Reply};
 use super::head::Head;
+use super::parsed_request::{Carry, Dialect, Operation, ParsedRequest, Rebuilt, Reply};
 use crate::location::Location;
 use crate::lock;
 
@@ -25,17 +25,17 @@ pub struct Tickets(Mutex<Store>);
 
 #[derive(Default)]
 struct Store {
-    issued: HashMap<Key, (Part, Rebuilt)>,
+    issued: HashMap<Key, (Operation, Rebuilt)>,
     order: VecDeque<(Key, usize)>,
     bytes: usize,
 }
 
 impl Tickets {
-    pub fn claim(&self, head: &Head) -> Option<Claim> {
+    pub fn claim(&self, head: &Head) -> Option<ParsedRequest> {
         let store = Some(lock(&self.0)).filter(|store| !store.issued.is_empty())?;
         let (part, rebuilt) =
             store.issued.get(&key(&head.method, &head.location, head.query.as_deref()))?.clone();
-        Some(Claim { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
+        Some(ParsedRequest { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
     }
 }
 
@@ -44,7 +44,7 @@ impl Inspector {
     /// `from` is of the request that got the link: a download host cannot direct the secret.
     pub fn issue(
         &self,
-        part: &Part,
+        part: &Operation,
         method: Method,
         link: &url::Url,
         headers: HeaderMap,
@@ -92,7 +92,8 @@ impl Inspector {
 pub fn is_under(location: &Location, files: &aee_plan::Url) -> bool {
     files.secure == location.site.secure
         && files.is_at(location.site.dial(), true)
-        && Readings::of_pattern(&files.path).test(&Readings::of_request(&location.path)) == Match::Surely
+        && PathVariants::of_pattern(&files.path).test(&PathVariants::of_request(&location.path))
+            == Match::Surely
 }
 
 /// Clients re-encode a query as they like.

@@ -11,11 +11,11 @@ use serde_json::{Map, Value};
 
 use super::replies::{self, Passing};
 use super::{Bounce, Gate, requests};
+use crate::inspect::authorizer::{Facts, Ruling};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES, Sent, full};
-use crate::inspect::claim::{Claim, Dialect, Handling, Part, Refusal, Sending};
 use crate::inspect::denial::Denial;
 use crate::inspect::head::{Head, dashed};
-use crate::inspect::judge::{Facts, Ruling};
+use crate::inspect::parsed_request::{Dialect, Handling, Operation, ParsedRequest, Refusal, Sending};
 use crate::inspect::{Connection, events};
 use crate::location::Location;
 use crate::rpc::{self, Fault, Message, Outline};
@@ -30,7 +30,7 @@ const MAX_ERRORS: usize = 64;
 pub struct Remote {
     connection: Arc<Connection>,
     head: Head,
-    server: Part,
+    server: Operation,
 }
 
 /// `None` if no rule names this URL.
@@ -38,11 +38,12 @@ pub async fn claim(
     connection: &Arc<Connection>,
     head: &Head,
     sent: &mut Sent,
-) -> Option<(Claim, Option<Handling>)> {
-    let server = Part::new(Service::Mcp, head.location.trimmed());
+) -> Option<(ParsedRequest, Option<Handling>)> {
+    let server = Operation::new(Service::Mcp, head.location.trimmed());
     connection.inspector.judge.naming(Service::Mcp, &server.target).first()?;
     let remote = Remote { connection: Arc::clone(connection), head: head.clone(), server };
-    let handshake = |sending| Claim { parts: vec![remote.server.clone()], sending, dialect: Dialect::Text };
+    let handshake =
+        |sending| ParsedRequest { parts: vec![remote.server.clone()], sending, dialect: Dialect::Text };
     let claim = match head.verb() {
         "GET" | "DELETE" if sent.is_empty().await.is_ok_and(|is_empty| is_empty) => {
             handshake(remote.without_message())
@@ -54,7 +55,7 @@ pub async fn claim(
                 mirrors(&head.headers, &message).map_err(|reason| Fault { code: MISMATCH, reason })?;
                 requests::parts(&remote, message)
             });
-            Claim::of_message(&remote.server, parts, Outline::of(&sent.read).id())
+            ParsedRequest::of_message(&remote.server, parts, Outline::of(&sent.read).id())
         }
     };
     // What passes only by a wider rule, and is no MCP, gets its reply as it is.
@@ -151,7 +152,7 @@ impl Remote {
 }
 
 impl Gate for Remote {
-    fn server(&self) -> &Part {
+    fn server(&self) -> &Operation {
         &self.server
     }
 
@@ -161,7 +162,7 @@ impl Gate for Remote {
         rules
     }
 
-    fn decide(&self, part: &Part) -> Result<Option<&Origin>, Denial<'_>> {
+    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
         let (connection, facts) = (&self.connection, Facts { head: Some(&self.head), body: None, part });
         let (caller, covered_by) = (connection.target.caller.as_ref(), connection.covered_by.as_ref());
         match connection.inspector.judge.decide(&facts, caller, covered_by.is_some()) {

@@ -12,8 +12,8 @@ use aee_plan::{Origin, WebRule};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use crate::inspect::claim::Part;
 use crate::inspect::denial::Denial;
+use crate::inspect::parsed_request::Operation;
 use crate::location::oddity;
 use crate::rpc::{self, Fault, Message, Outline, Role};
 
@@ -24,24 +24,25 @@ const MUTUAL_NOTES: [&str; 4] = ["cancelled", "progress", "tasks", "tasks/status
 /// The rules on one server.
 trait Gate {
     /// Its handshake, which the other parts are made from.
-    fn server(&self) -> &Part;
+    fn server(&self) -> &Operation;
     fn rules(&self) -> Vec<&WebRule>;
-    fn decide(&self, part: &Part) -> Result<Option<&Origin>, Denial<'_>>;
+    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>>;
     /// Returns false if there is a log and this is not in it.
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool;
 
-    fn part(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Part {
+    fn part(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
         let values = Map::from_iter([("args".to_owned(), args.into())]);
-        Part { verb: kind.to_owned(), name, values, ..self.server().clone() }
+        Operation { verb: kind.to_owned(), name, values, ..self.server().clone() }
     }
 
     /// Whether some request for it could be allowed.
     fn shows(&self, kind: &str, name: &str) -> bool {
-        self.decide(&Part { listing: true, ..self.part(kind, Some(name.to_owned()), Map::new()) }).is_ok()
+        self.decide(&Operation { listing: true, ..self.part(kind, Some(name.to_owned()), Map::new()) })
+            .is_ok()
     }
 
     /// Decides each part, and records the first denial, or else them all.
-    fn admit(&self, parts: &[Part]) -> Result<(), Refused> {
+    fn admit(&self, parts: &[Operation]) -> Result<(), Refused> {
         let rules: Result<Vec<_>, _> = parts.iter().map(|part| self.decide(part)).collect();
         let rules = rules.map_err(|denial| {
             let message = denial.to_string();

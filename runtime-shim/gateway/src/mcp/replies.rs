@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Gate, MUTUAL, MUTUAL_NOTES, Refused, instance, notification, resource};
-use crate::inspect::claim::Part;
+use crate::inspect::parsed_request::Operation;
 use crate::json;
 use crate::rpc::{self, Fault, Message};
 
@@ -34,7 +34,7 @@ pub(super) fn filter(gate: &impl Gate, bytes: &[u8]) -> Result<Passing, Refused>
     gate.admit(&sampling).map(|()| passing)
 }
 
-fn read(gate: &impl Gate, message: Message, sampling: &mut Vec<Part>) -> Result<Passing, Fault> {
+fn read(gate: &impl Gate, message: Message, sampling: &mut Vec<Operation>) -> Result<Passing, Fault> {
     let is_known_note =
         notification(&message)?.map(|name| NOTES.contains(&name) || MUTUAL_NOTES.contains(&name));
     match message {
@@ -64,7 +64,7 @@ fn request(
     gate: &impl Gate,
     method: &str,
     params: Map<String, Value>,
-    sampling: &mut Vec<Part>,
+    sampling: &mut Vec<Operation>,
 ) -> Result<(), Fault> {
     match method {
         "sampling/createMessage" => sampling.push(gate.part("sampling", None, params)),
@@ -76,7 +76,11 @@ fn request(
 }
 
 /// From 2026-07-28 a server's requests come inside a result, and a task's state can hold that result.
-fn embedded(gate: &impl Gate, holder: &Map<String, Value>, sampling: &mut Vec<Part>) -> Result<(), Fault> {
+fn embedded(
+    gate: &impl Gate,
+    holder: &Map<String, Value>,
+    sampling: &mut Vec<Operation>,
+) -> Result<(), Fault> {
     for asked in json::typed(holder, "inputRequests", Value::as_object)?.into_iter().flat_map(Map::values) {
         let asked =
             asked.as_object().ok_or_else(|| "one of its `inputRequests` is not an object".to_owned())?;

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{Gate, MUTUAL, MUTUAL_NOTES, instance, notification, resource};
-use crate::inspect::claim::Part;
+use crate::inspect::parsed_request::Operation;
 use crate::json;
 use crate::rpc::{Fault, Message};
 
@@ -21,7 +21,7 @@ const NOTES: [&str; 2] = ["initialized", "roots/list_changed"];
 const MAX_SUBSCRIPTIONS: usize = 1000;
 
 /// Never empty.
-pub(super) fn parts(gate: &impl Gate, message: Message) -> Result<Vec<Part>, Fault> {
+pub(super) fn parts(gate: &impl Gate, message: Message) -> Result<Vec<Operation>, Fault> {
     let is_known_note =
         notification(&message)?.map(|name| NOTES.contains(&name) || MUTUAL_NOTES.contains(&name));
     let handshake = || Ok(vec![gate.server().clone()]);
@@ -57,7 +57,7 @@ pub(super) fn parts(gate: &impl Gate, message: Message) -> Result<Vec<Part>, Fau
                 uris => uris.into_iter().map(read).collect(),
             };
         }
-        "completion/complete" => Part { listing: true, ..completed(gate, &params)? },
+        "completion/complete" => Operation { listing: true, ..completed(gate, &params)? },
         _ => return Err(Fault::unknown(&method)),
     };
     Ok(vec![part])
@@ -68,7 +68,7 @@ fn uris(list: &Value) -> Option<Vec<&str>> {
 }
 
 /// The prompt or resource whose argument is being typed.
-fn completed(gate: &impl Gate, params: &Map<String, Value>) -> Result<Part, String> {
+fn completed(gate: &impl Gate, params: &Map<String, Value>) -> Result<Operation, String> {
     let subject = json::typed(params, "ref", Value::as_object)?.ok_or("it has no `ref`")?;
     let (kind, name) = match json::name(subject, "type")? {
         "ref/prompt" => ("prompt", json::name(subject, "name")?.to_owned()),

@@ -15,10 +15,10 @@ use tokio::sync::oneshot;
 use super::lines::{Line, lines, send};
 use super::replies::{self, Passing};
 use super::{Bounce, Gate, Refused, requests};
+use crate::inspect::authorizer::{Authorizer, Facts, Ruling};
 use crate::inspect::body::{MAX_LARGE_BYTES, MAX_PARSED_BYTES};
-use crate::inspect::claim::Part;
 use crate::inspect::denial::Denial;
-use crate::inspect::judge::{Facts, Judge, Ruling};
+use crate::inspect::parsed_request::Operation;
 use crate::rpc::{self, Fault, Message, Outline};
 use crate::{Approvals, Event, Question, STACK_BYTES, lock};
 
@@ -41,9 +41,9 @@ pub struct McpRelay {
 }
 
 struct Rules {
-    server: Part,
-    judge: Judge,
-    asks: Judge,
+    server: Operation,
+    judge: Authorizer,
+    asks: Authorizer,
     record: Record,
 }
 
@@ -64,8 +64,12 @@ impl McpRelay {
         (from_server, to_server): (File, File),
         (record, approvals): (Record, Arc<Approvals>),
     ) -> io::Result<Self> {
-        let first =
-            Rules::new(Part::of_server(name), &Judge::new(Vec::new(), workspace, home), network, record);
+        let first = Rules::new(
+            Operation::of_server(name),
+            &Authorizer::new(Vec::new(), workspace, home),
+            network,
+            record,
+        );
         let rules = Arc::new(Mutex::new(Arc::new(first)));
         let stdio = Arc::new(Stdio {
             rules: Arc::clone(&rules),
@@ -201,7 +205,7 @@ fn cancelled(message: &[u8]) -> Option<Value> {
 }
 
 impl Rules {
-    fn new(server: Part, like: &Judge, network: &Network, record: Record) -> Self {
+    fn new(server: Operation, like: &Authorizer, network: &Network, record: Record) -> Self {
         let is_own = |rule: &&WebRule| server.server.as_ref().is_some_and(|name| rule.servers.contains(name));
         let [judge, asks] = [&network.stdio, &network.ask.stdio]
             .map(|rules| like.with_rules(rules.iter().filter(is_own).cloned().collect()));
@@ -260,7 +264,7 @@ impl Rules {
 }
 
 impl Gate for Rules {
-    fn server(&self) -> &Part {
+    fn server(&self) -> &Operation {
         &self.server
     }
 
@@ -268,7 +272,7 @@ impl Gate for Rules {
         self.judge.rules().filter(|rule| rule.effect == Effect::Allow).collect()
     }
 
-    fn decide(&self, part: &Part) -> Result<Option<&Origin>, Denial<'_>> {
+    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
         match self.judge.decide(&Facts { head: None, body: None, part }, None, false) {
             Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin)),
             // The user has started this server, so with no rule it still answers, and offers nothing.

@@ -15,8 +15,8 @@ use super::call::{Call, Work};
 use super::maximum::{AddedMaximum, lowered};
 use super::usage::{Failure, Usage};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
-use crate::inspect::claim::Refusal;
 use crate::inspect::events;
+use crate::inspect::parsed_request::Refusal;
 use crate::{Event, Shared, lock};
 
 /// Text has about four bytes a token, and code three.
@@ -115,7 +115,7 @@ pub enum Progress {
 }
 
 /// One request's share. It is settled when dropped, however the request ends.
-pub struct Tab {
+pub struct TokenReservation {
     shared: Arc<Shared>,
     call: Arc<Call>,
     request: String,
@@ -131,7 +131,7 @@ pub struct Tab {
     events: u64,
 }
 
-impl Tab {
+impl TokenReservation {
     /// `None` if there is no limit, or the request uses no tokens. `retried` follows a maximum that the provider refused.
     pub async fn open(
         shared: &Arc<Shared>,
@@ -237,7 +237,7 @@ impl Tab {
     }
 }
 
-impl events::Reader for Tab {
+impl events::Reader for TokenReservation {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
         self.events += 1;
         // A client that did not ask for that event may not expect one with no choices.
@@ -245,7 +245,7 @@ impl events::Reader for Tab {
     }
 }
 
-impl Drop for Tab {
+impl Drop for TokenReservation {
     fn drop(&mut self) {
         let (cost, is_estimate) = self.cost();
         if is_estimate {

@@ -12,22 +12,26 @@ use std::sync::Arc;
 use aee_plan::{Effect, Service};
 use serde_json::{Map, Value};
 
-pub use self::budget::{Budget, Progress, Tab};
+pub use self::budget::{Budget, Progress, TokenReservation};
 pub use self::call::Call;
 use self::call::Endpoint;
 pub use self::maximum::AddedMaximum;
-pub use self::route::Detour;
+pub use self::route::RoutedRequest;
 use crate::inspect::Connection;
 use crate::inspect::body::{MAX_LARGE_BYTES, Sent};
-use crate::inspect::claim::{Claim, Dialect, Handling, Part, Refusal, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Dialect, Handling, Operation, ParsedRequest, Refusal, Sending};
 use crate::json;
 use crate::location::Location;
 
 const QUERY: [&str; 5] = ["api-key", "api-version", "api_key", "beta", "key"];
 
 /// One for each way in which a rule names the API.
-pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<(Claim, Option<Handling>)> {
+pub async fn claims(
+    connection: &Connection,
+    head: &Head,
+    sent: &mut Sent,
+) -> Vec<(ParsedRequest, Option<Handling>)> {
     let (inspector, counts) = (&connection.inspector, connection.shared.budget.is_set());
     let endpoint =
         Endpoint::of(&head.location.plain_names().0).filter(|_| head.verb() == "POST" || head.websocket);
@@ -51,7 +55,7 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         Ok((Arc::new(call), Arc::new(Value::from(body)), found.outward))
     });
     let claim = |(base, may_allow): (Location, bool)| {
-        let mut api = Part::new(Service::Model, base);
+        let mut api = Operation::new(Service::Model, base);
         let (call, body, outward) = match &read {
             Ok(read) => read,
             Err(refusal) => {
@@ -62,7 +66,11 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
                     Sending::Unreadable
                 };
                 return (
-                    Claim { parts: vec![api], sending: refuse(refusal.clone()), dialect: Dialect::Api },
+                    ParsedRequest {
+                        parts: vec![api],
+                        sending: refuse(refusal.clone()),
+                        dialect: Dialect::Api,
+                    },
                     None,
                 );
             }
@@ -71,7 +79,7 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
         api.values
             .extend(call.most_output.map(|most| ("max_output".to_owned(), most.min(i64::MAX as u64).into())));
         let parts =
-            call.models.iter().map(|model| Part { name: Some(model.clone()), ..api.clone() }).collect();
+            call.models.iter().map(|model| Operation { name: Some(model.clone()), ..api.clone() }).collect();
         let sending = match outward {
             Some(what) => {
                 Sending::Refused(Refusal::forbidden(format!("a model rule opens inference only, and {what}")))
@@ -81,7 +89,7 @@ pub async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Ve
             }
             None => Sending::Unchanged,
         };
-        (Claim { parts, sending, dialect: Dialect::Api }, Some(Handling::Model(Arc::clone(call))))
+        (ParsedRequest { parts, sending, dialect: Dialect::Api }, Some(Handling::Model(Arc::clone(call))))
     };
     bases.into_iter().map(claim).collect()
 }

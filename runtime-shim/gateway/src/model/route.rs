@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use aee_plan::readings::{Match, test_name};
+use aee_plan::path_variants::{Match, test_name};
 use aee_plan::{Name, Origin, Route};
 use http::Request;
 use http::header::{self, HeaderMap, HeaderValue};
 
 use super::Call;
 use crate::inspect::Connection;
+use crate::inspect::authorizer::{Facts, Ruling};
 use crate::inspect::body::{Body, full};
-use crate::inspect::claim::{Dialect, Part, Refusal};
 use crate::inspect::denial::Denial;
 use crate::inspect::head::{self, Head};
-use crate::inspect::judge::{Facts, Ruling};
+use crate::inspect::parsed_request::{Dialect, Operation, Refusal};
 use crate::location::Location;
 use crate::secret::Credential;
 
@@ -21,21 +21,21 @@ use crate::secret::Credential;
 const KEPT_HEADERS: [&str; 5] =
     ["accept", "anthropic-beta", "anthropic-version", "content-type", "user-agent"];
 
-pub struct Detour<'a> {
-    pub part: Part,
+pub struct RoutedRequest<'a> {
+    pub part: Operation,
     /// The request as it goes there.
     pub head: Head,
     pub origin: &'a Origin,
     pub secret: Option<&'a str>,
 }
 
-impl<'a> Detour<'a> {
+impl<'a> RoutedRequest<'a> {
     /// `None` if no route names the model. `asked` has been allowed.
     pub fn find(
         connection: &'a Connection,
         head: &Head,
         call: &Call,
-        asked: &Part,
+        asked: &Operation,
     ) -> Result<Option<Self>, Denial<'a>> {
         let names = |list: &[Name], model: &str, least| {
             list.iter().any(|name| test_name(&name.segments, &[model]) >= least)
@@ -80,11 +80,14 @@ impl<'a> Detour<'a> {
         let head = Head { location: base.join(call.endpoint.tail), headers, query, ..head.clone() };
 
         let (judge, caller) = (&connection.inspector.judge, connection.target.caller.as_ref());
-        let part =
-            Part { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
+        let part = Operation {
+            name: route.model.clone().or(asked.name.clone()),
+            target: base.clone(),
+            ..asked.clone()
+        };
         let mut secret = route.with.as_deref();
         for (target, may_allow) in super::readings(base) {
-            let part = &Part { target, ..part.clone() };
+            let part = &Operation { target, ..part.clone() };
             match judge.decide(&Facts { head: Some(&head), body: part.body.as_deref(), part }, caller, false)
             {
                 Ruling::Allowed(rules) | Ruling::Default(rules) => {

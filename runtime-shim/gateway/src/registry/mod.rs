@@ -16,8 +16,8 @@ use aee_plan::{Effect, Service, Url, WebRule};
 use self::listing::Listing;
 pub use self::listing::Proof;
 use crate::Lockfile;
-use crate::inspect::claim::{Carry, Claim, Dialect, Part, Rebuilt, Refusal, Sending};
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::{Carry, Dialect, Operation, ParsedRequest, Rebuilt, Refusal, Sending};
 use crate::inspect::tickets::is_under;
 use crate::location::Location;
 
@@ -100,14 +100,14 @@ impl Registries {
         Self { all: all.into_iter().map(Arc::new).collect(), downloads: downloads.collect(), lockfiles }
     }
 
-    pub fn claims(&self, head: &Head) -> impl Iterator<Item = Claim> {
+    pub fn claims(&self, head: &Head) -> impl Iterator<Item = ParsedRequest> {
         self.all
             .iter()
             .filter(|_| matches!(head.verb(), "GET" | "HEAD"))
             .filter_map(|registry| self.claim(registry, head))
     }
 
-    fn claim(&self, registry: &Arc<Registry>, head: &Head) -> Option<Claim> {
+    fn claim(&self, registry: &Arc<Registry>, head: &Head) -> Option<ParsedRequest> {
         let (Registry { service, base, .. }, asked) = (&**registry, &head.location);
         let at_home = asked.site.is(&base.site);
         if !at_home && !registry.files.iter().any(|files| is_under(asked, files)) {
@@ -175,8 +175,8 @@ impl Registries {
             Kind::Other => Sending::Refused(Refusal::forbidden("it is not a download that an install makes")),
         };
         let dialect = if *service == Service::Npm { Dialect::Json } else { Dialect::Text };
-        Some(Claim {
-            parts: vec![Part { name, locked, ..Part::new(*service, base.clone()) }],
+        Some(ParsedRequest {
+            parts: vec![Operation { name, locked, ..Operation::new(*service, base.clone()) }],
             sending,
             dialect,
         })

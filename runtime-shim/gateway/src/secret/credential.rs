@@ -7,8 +7,8 @@ use base64::engine::general_purpose::STANDARD;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::inspect::claim::Refusal;
 use crate::inspect::head::Head;
+use crate::inspect::parsed_request::Refusal;
 
 /// A name that ends in one of these words carries a credential.
 const ENDINGS: [&str; 17] = [

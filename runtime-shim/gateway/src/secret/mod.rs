@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 pub use self::credential::Credential;
 pub use self::scrub::{Needles, Scrubber};
-use crate::inspect::claim::Refusal;
+use crate::inspect::parsed_request::Refusal;
 use crate::lock;
 
 pub const MAX_SECRET_BYTES: usize = 16 << 10;

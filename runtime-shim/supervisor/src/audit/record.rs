@@ -78,7 +78,7 @@ impl Log {
         };
         let (path, binds) =
             (std::path::absolute(given).map_err(|error| refused(&error))?, options.audit.is_some());
-        let found = aee_layout::resolve(&path);
+        let found = aee_files::resolve(&path);
         if binds && found.links.iter().any(|link| link.at.starts_with(workspace)) {
             return Err(refused(
                 &"its path has a link that a sandbox could have planted; name the real file",
@@ -91,7 +91,7 @@ impl Log {
                     .for_each(|half| drop(std::fs::remove_file(half)));
             }
             // The recent records may have been a link, which is gone by now.
-            let target = if binds { found.path } else { aee_layout::resolve(&path).path };
+            let target = if binds { found.path } else { aee_files::resolve(&path).path };
             let writer = Writer::new(open_sink(&path, &target, binds, workspace)?);
             let real = path.canonicalize().ok().filter(|real| binds && real.is_file());
             real.zip(recent.as_ref())

@@ -19,7 +19,7 @@ const MAX_QUEUED: usize = 16;
 const CPU_SAMPLE: Duration = Duration::from_millis(250);
 const REPLY_TIME: Duration = Duration::from_secs(1);
 
-pub struct Desk<'a> {
+pub struct ControlServer<'a> {
     pub listener: &'a Listener,
     line: Line,
     calls: Receiver<Call>,
@@ -39,7 +39,7 @@ pub struct Call {
     caller: Arc<UnixStream>,
 }
 
-impl<'a> Desk<'a> {
+impl<'a> ControlServer<'a> {
     pub fn open(listener: &'a Listener, plan: &Plan, init: Pid) -> io::Result<Self> {
         let ((sender, calls), bell) =
             (sync_channel(MAX_QUEUED), eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);

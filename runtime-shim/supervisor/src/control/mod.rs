@@ -11,7 +11,7 @@ use aee_gateway::Question;
 use aee_plan::Resource;
 
 use self::desk::Call;
-pub use self::desk::Desk;
+pub use self::desk::ControlServer;
 pub use self::sources::Sources;
 use crate::audit::{Action, Decision, policy_hash};
 use crate::notice::say;

@@ -12,7 +12,7 @@ use crate::audit::{Action, Decision, policy_hash};
 use crate::network::{Endpoints, Programs};
 use crate::notice::say;
 use crate::session::Session;
-use crate::{Reloaded, holding};
+use crate::{Reloaded, enforcement};
 
 const HASH_DIGITS: usize = 32;
 
@@ -68,7 +68,8 @@ impl Session<'_> {
         ports.retain(|port, _| !open.contains_key(port) && self.kernel.is_none());
         self.host.unenforced.clear();
         let mut more = Endpoints::listen(ports, &mut self.host.unenforced);
-        let (mut notices, stops) = holding::shortfall(&self.host.holdings(&plan), facts.options.best_effort);
+        let (mut notices, stops) =
+            enforcement::shortfall(&self.host.enforcement_of_rules(&plan), facts.options.best_effort);
         if stops {
             return Err(notices.join("; "));
         }
@@ -139,8 +140,9 @@ impl Session<'_> {
         };
         let mut changes = String::new();
         for (word, own, other) in [("gone", &*self.plan, plan), ("new", plan, &*self.plan)] {
-            let (differing, holdings) = (compare::only_in(own, other), self.host.holdings(own));
-            for rule in holdings.iter().filter(|rule| differing.contains(&rule.origin.rule)) {
+            let (differing, enforcement_of_rules) =
+                (compare::only_in(own, other), self.host.enforcement_of_rules(own));
+            for rule in enforcement_of_rules.iter().filter(|rule| differing.contains(&rule.origin.rule)) {
                 changes += &format!(
                     "aee: {word}: {}\n",
                     printable(&format!("{}: {}", rule.origin.rule, (rule.text)()))

@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use aee_layout::View;
+use aee_files::View;
 use aee_plan::Access;
 use rustix::fs::{Mode, OFlags, Stat};
 
@@ -24,7 +24,7 @@ impl Sources {
     }
 
     pub fn could_be_the_sandboxs(&self, file: &Path, view: &View) -> bool {
-        let (found, identity) = (aee_layout::resolve(file), |stat: Stat| (stat.st_dev, stat.st_ino));
+        let (found, identity) = (aee_files::resolve(file), |stat: Stat| (stat.st_dev, stat.st_ino));
         let is_open = |path: &Path| {
             view.access(path).has(Access::WRITE)
                 && !(self.is_layered && path.starts_with(&view.places.workspace))

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aee_broker::{Denied, Obstacle};
-use aee_layout::View;
+use aee_files::View;
 use aee_plan::{Access, SyscallRule};
 use aee_sys::Call;
 
@@ -71,7 +71,7 @@ impl Denials {
     pub fn by_the_broker(&self, Denied { path, access, rule, why }: &Denied) {
         let path = Path::new(path);
         let Some((id, name)) = rule else { return self.not_granted(path, *access) };
-        let cause = self.view.rules.all().get(*id).map(|rule| aee_layout::Denial {
+        let cause = self.view.rules.all().get(*id).map(|rule| aee_files::Denial {
             rule,
             name: name.into(),
             below: 0,
@@ -90,7 +90,7 @@ impl Denials {
         if access == Access::SOCKET {
             // Where the sandbox can write, a socket that nothing listens on is one that it left there.
             if !self.view.access(path).has(Access::WRITE)
-                || aee_layout::host_sockets().iter().any(|own| own == path)
+                || aee_files::host_sockets().iter().any(|own| own == path)
             {
                 self.socket(path);
             }

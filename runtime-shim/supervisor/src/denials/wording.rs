@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aee_layout::View;
+use aee_files::View;
 use aee_plan::{Access, Comparison, Effect, Next, Origin, SyscallRule};
 
 pub struct Denial {
@@ -15,13 +15,13 @@ pub struct Denial {
 pub fn of_file(
     view: &View,
     (path, access): (&Path, Access),
-    cause: Option<aee_layout::Denial<'_>>,
+    cause: Option<aee_files::Denial<'_>>,
     why: Option<&str>,
     grant: &Path,
 ) -> Denial {
     let (action, spell) = (Vec::from(access).concat(), |path| view.places.spell(path));
     let (request, line) = (format!("{action} {}", spell(path)), format!("allow {action} {}", spell(grant)));
-    let Some(aee_layout::Denial { rule, name, .. }) = &cause else {
+    let Some(aee_files::Denial { rule, name, .. }) = &cause else {
         return Denial {
             message: format!("denied {request}: no rule allows it; to allow it, add: {line}"),
             request,

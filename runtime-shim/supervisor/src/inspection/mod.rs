@@ -9,8 +9,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use aee_confine::Context;
+use aee_files::{Controls, Places};
 use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
-use aee_layout::{Controls, Places};
 use aee_lockfile::Lock;
 use aee_plan::{Effect, Pattern};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use aee_layout::Supplied;
+use aee_files::Supplied;
 use aee_plan::{Effect, Host, Segment, Url, WebRule};
 
 use super::Environment;
@@ -18,7 +18,7 @@ pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut V
             bytes: String::from_iter(sections).into_bytes(),
             stand_in: false,
         });
-        aee_layout::set_for_git(environment, "include.path", SETTINGS);
+        aee_files::set_for_git(environment, "include.path", SETTINGS);
     }
 }
 

@@ -5,8 +5,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use aee_files::{Controls, Noted, Places};
 use aee_gateway::{MAX_SECRET_BYTES, Secret};
-use aee_layout::{Controls, Noted, Places};
 use aee_plan::{Source, quote};
 
 use super::{Environment, file};
@@ -89,7 +89,7 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
     if let Some(program) = words.first_mut() {
         let search = std::env::var_os("PATH").unwrap_or_default();
         let outside = std::env::split_paths(&search)
-            .filter(|folder| !aee_layout::resolve(folder).path.starts_with(&places.workspace));
+            .filter(|folder| !aee_files::resolve(folder).path.starts_with(&places.workspace));
         *program = crate::program::find(program, std::env::join_paths(outside).ok().as_ref())
             .ok_or(io::ErrorKind::NotFound)?;
     }

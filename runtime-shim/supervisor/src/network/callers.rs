@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aee_layout::Places;
+use aee_files::Places;
 use aee_plan::{Caller, Network, quote};
 use aee_quota::Tree;
 use procfs::process::{FDTarget, Process};

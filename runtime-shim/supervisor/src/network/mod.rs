@@ -16,8 +16,8 @@ use std::sync::{Arc, Mutex};
 
 use aee_broker::Routes;
 use aee_confine::{Channel, Socket};
+use aee_files::Unenforced;
 use aee_gateway::{Gateway, Inspection, Sockets};
-use aee_layout::Unenforced;
 use aee_plan::{LOCALHOST, Origin, Plan, Protocol};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};

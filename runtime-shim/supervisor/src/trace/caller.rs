@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use aee_layout::MountTable;
+use aee_files::MountTable;
 use aee_sys::Call;
 use rustix::fs::{AtFlags, FileType, OFlags};
 
@@ -103,7 +103,7 @@ pub fn find(root: Root<'_>, Named { path, follows, .. }: &Named) -> Option<Found
                 waiting.extend(names(&target));
                 if found.missing > 0 {
                     let rest = waiting.iter().rev().fold(found.path.clone(), |path, name| path.join(name));
-                    let outside = aee_layout::resolve(&rest);
+                    let outside = aee_files::resolve(&rest);
                     found.links.extend(outside.links.into_iter().map(|link| link.at));
                     return Some(Found { path: outside.path, missing: usize::MAX, ..found });
                 }

@@ -11,8 +11,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aee_confine::{Step, What};
-use aee_layout::{MountTable, View};
+use aee_confine::{MountKind, Step};
+use aee_files::{MountTable, View};
 use aee_plan::{Access, Architecture, Instruction};
 use aee_sys::Call;
 use rustix::fs::{Mode, OFlags};
@@ -60,8 +60,8 @@ impl Tracer {
         denials: Arc<Denials>,
     ) -> Self {
         let own = |step: &Step| match step.what {
-            What::Unchanged | What::Directory | What::Link(_) => None,
-            What::Host { .. } | What::Mask | What::Frame { listable: false } => {
+            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => None,
+            MountKind::Bind { .. } | MountKind::Mask | MountKind::Skeleton { listable: false } => {
                 Some((step.path.clone(), None))
             }
             _ => Some((step.path.clone(), Some(step.grant | Access::READ))),

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use aee_layout::facts;
+use aee_files::facts;
 
 use crate::caller::HANDLE;
 use crate::files::{Outcome, Request, UNCHANGED_CALL};

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
-use aee_layout::facts;
+use aee_files::facts;
 use aee_sys::Answer;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;

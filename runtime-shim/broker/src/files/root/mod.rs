@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use aee_layout::{MountTable, facts, open_without_links};
+use aee_files::{MountTable, facts, open_without_links};
 use aee_quota::Tree;
 use foldhash::HashMap;
 use rustix::fs::{CWD, Mode, OFlags};
@@ -107,7 +107,7 @@ impl Root {
 impl Files {
     /// Opens what the sandbox has at `path`, which has no `..` in it. It fails if there is a link on the way.
     pub(super) fn open_path(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-        let Some(root) = &self.emulated else { return open_without_links(path, flags, Mode::empty()) };
+        let Some(root) = &self.landlock_only else { return open_without_links(path, flags, Mode::empty()) };
         match root.pinned.get(path).filter(|_| flags - OFlags::NOFOLLOW == HANDLE) {
             Some(pinned) => pinned.try_clone().map_err(errno),
             None => open_without_links(&root.table.real(path), flags, Mode::empty()),
@@ -115,16 +115,16 @@ impl Files {
     }
 
     pub(super) fn is_hidden(&self, path: &Path) -> bool {
-        self.emulated.as_ref().is_some_and(|root| root.hides(path))
+        self.landlock_only.as_ref().is_some_and(|root| root.hides(path))
     }
 
     /// Whether the entry at `path` is covered by what the table puts there.
     pub(super) fn is_mount_point(&self, path: &Path) -> bool {
-        self.emulated.as_ref().is_some_and(|root| root.table.starting_at(path).is_some())
+        self.landlock_only.as_ref().is_some_and(|root| root.table.starting_at(path).is_some())
     }
 
     pub(super) fn crosses_mounts(&self, one: &Path, other: &Path) -> bool {
-        self.emulated.as_ref().is_some_and(|root| {
+        self.landlock_only.as_ref().is_some_and(|root| {
             let top = |path| root.table.holding(path).map(|mount| &mount.path);
             top(one) != top(other)
         })
@@ -132,12 +132,12 @@ impl Files {
 
     /// The sandbox's name for a real path. Programs find those in /proc/self/maps, and may use them.
     pub(super) fn shown(&self, real: PathBuf) -> PathBuf {
-        self.emulated.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
+        self.landlock_only.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
     }
 
     /// Whether the sandbox has another file, or none, under the name of the one that is really at `real`.
     pub(super) fn is_out_of_view(&self, real: &Path) -> bool {
-        self.emulated.as_ref().is_some_and(|root| {
+        self.landlock_only.as_ref().is_some_and(|root| {
             real.is_absolute() && root.table.shown(real).is_none() && !root.is_in_place(real)
         })
     }

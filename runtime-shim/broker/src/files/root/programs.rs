@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use aee_layout::Region;
+use aee_files::Region;
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;

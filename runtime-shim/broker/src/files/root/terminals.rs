@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use aee_layout::facts;
+use aee_files::facts;
 use foldhash::HashMap;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;

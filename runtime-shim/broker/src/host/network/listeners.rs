@@ -10,14 +10,14 @@ use rustix::net::{self, SocketAddrUnix, sockopt};
 
 use super::SocketFile;
 use super::address::{Address, Binding, in_family, on_the_host};
-use super::roll::Roll;
+use super::open_sockets::OpenSockets;
 use super::routes::port_of;
 use crate::errno;
 
 /// The sandbox's servers answer only connections that come with this time to live, as the host's programs' do not.
 const OWN_TTL: u8 = 255;
 
-pub struct Listeners(Roll<Listener>);
+pub struct Listeners(OpenSockets<Listener>);
 
 enum Listener {
     Port { bound: Binding, real: u16, shared: bool },
@@ -32,7 +32,7 @@ pub fn mark_as_own(socket: &OwnedFd, ipv6: bool) -> Result<(), Errno> {
 
 impl Listeners {
     pub fn new() -> Result<Self, Errno> {
-        Roll::new().map(Self)
+        OpenSockets::new().map(Self)
     }
 
     /// The real address of one that has stopped listening may be anyone's by now.

@@ -5,7 +5,7 @@ mod address;
 mod datagrams;
 mod held;
 mod listeners;
-mod roll;
+mod open_sockets;
 mod routes;
 mod shortcuts;
 mod streams;

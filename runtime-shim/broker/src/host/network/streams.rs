@@ -17,7 +17,7 @@ use super::accepted::Accepted;
 use super::address::{Address, Binding, Ports, any, in_family, is_inside, on_the_host};
 use super::held::Held;
 use super::listeners::mark_as_own;
-use super::roll::Roll;
+use super::open_sockets::OpenSockets;
 use super::routes::port_of;
 use super::{Routes, SocketFile, Wanted, tables};
 use crate::caller::{Caller, through};
@@ -28,7 +28,7 @@ const MAX_WAITING: usize = 256;
 
 pub struct Streams {
     fresh: Held<Fresh>,
-    names: Roll<Names>,
+    names: OpenSockets<Names>,
     ports: Ports,
     routes: Arc<Routes>,
     accepted: Accepted,
@@ -68,7 +68,7 @@ impl Fresh {
 impl Streams {
     pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
         let (ports, accepted, waiting) = Default::default();
-        Ok(Self { fresh: Held::new(init), names: Roll::new()?, ports, routes, accepted, waiting })
+        Ok(Self { fresh: Held::new(init), names: OpenSockets::new()?, ports, routes, accepted, waiting })
     }
 
     pub fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {

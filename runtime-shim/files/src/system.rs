@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{OWN_ADDRESSES, What};
+use aee_confine::{MountKind, OWN_ADDRESSES};
 use aee_plan::printable;
 use rustix::fs::FileType;
 
@@ -16,7 +16,7 @@ use crate::{Controls, Supplied};
 const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
 pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Controls) {
-    let mut put = |path: &Path, what: What, stand_in: bool| {
+    let mut put = |path: &Path, what: MountKind, stand_in: bool| {
         let at = events.entry(path.to_owned()).or_default();
         (at.supply, at.stand_in) = (Some(what), stand_in);
     };
@@ -29,7 +29,7 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Co
         ("/etc/mtab", "/proc/self/mounts"),
     ];
     for (path, target) in links {
-        put(path.as_ref(), What::Link(target.into()), false);
+        put(path.as_ref(), MountKind::Link(target.into()), false);
     }
 
     // Every other name must reach the gateway as it was typed: no host table, search list or other service.
@@ -40,13 +40,13 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Co
         "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
     ];
     for (path, text) in NAME_FILES.into_iter().zip(texts) {
-        put(path.as_ref(), What::File(text.into()), false);
+        put(path.as_ref(), MountKind::File(text.into()), false);
     }
     for (path, bytes) in ssh_includes().chain(account(home)) {
-        put(&path, What::File(bytes), true);
+        put(&path, MountKind::File(bytes), true);
     }
     for Supplied { path, bytes, stand_in } in &controls.supplied {
-        put(path, What::File(bytes.clone()), *stand_in);
+        put(path, MountKind::File(bytes.clone()), *stand_in);
     }
     for special in ["/", "/dev", "/proc"] {
         events.entry(special.into()).or_default().kind = Some(FileType::Directory);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aee_confine::What;
+use aee_confine::MountKind;
 use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
 use rustix::fs::FileType;
 
@@ -179,7 +179,7 @@ impl<'a> Survey<'a> {
 
     pub fn supply_links(&mut self, links: &[Link]) {
         for link in links {
-            self.at(&link.at, Some(FileType::Symlink)).supply = Some(What::Link(link.target.clone()));
+            self.at(&link.at, Some(FileType::Symlink)).supply = Some(MountKind::Link(link.target.clone()));
         }
     }
 

@@ -12,7 +12,7 @@ pub enum Match {
 }
 
 /// A decoded path, with an encoded slash first kept and then taken as a slash.
-pub struct Readings<T>([Reading<T>; 2]);
+pub struct PathVariants<T>([Reading<T>; 2]);
 
 struct Reading<T> {
     exact: Vec<T>,
@@ -21,7 +21,7 @@ struct Reading<T> {
     bare: Vec<T>,
 }
 
-impl Readings<String> {
+impl PathVariants<String> {
     pub fn of_request(path: &[String]) -> Self {
         let split = path.iter().flat_map(|name| name.split('/')).map(str::to_owned).collect();
         Self([path.to_vec(), split].map(|exact: Vec<String>| {
@@ -39,7 +39,7 @@ impl Readings<String> {
     }
 }
 
-impl Readings<Segment> {
+impl PathVariants<Segment> {
     pub fn of_pattern(path: &[Segment]) -> Self {
         Self([path.to_vec(), path.iter().flat_map(split).collect()].map(|exact: Vec<Segment>| {
             let lower: Vec<_> = exact.iter().map(lower).collect();
@@ -54,7 +54,7 @@ impl Readings<Segment> {
         self.0.iter().map(|reading| reading.bare.iter().map_while(Segment::name).map(str::to_owned).collect())
     }
 
-    pub fn test(&self, request: &Readings<String>) -> Match {
+    pub fn test(&self, request: &PathVariants<String>) -> Match {
         let pairs = || self.0.iter().zip(&request.0);
         if pairs().all(|(own, asked)| matches(&own.exact, &asked.exact)) {
             Match::Surely

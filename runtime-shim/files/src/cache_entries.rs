@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
+use aee_confine::{MountKind, Step};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
 
@@ -35,8 +35,8 @@ impl CacheEntries {
                 Self::make(entries, rest, step).map_err(|error| (top.to_owned(), error))?;
             }
             match &step.what {
-                What::Unchanged | What::Directory | What::Link(_) => {}
-                What::Own { kept_at: Some(cache), .. } => {
+                MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => {}
+                MountKind::Private { kept_at: Some(cache), .. } => {
                     mounts.push((&step.path, Some(all.len())));
                     all.push(Self::open(cache).map_err(|error| (step.path.clone(), error))?);
                 }
@@ -62,7 +62,7 @@ impl CacheEntries {
     fn make(&self, within: &Path, step: &Step) -> io::Result<()> {
         let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
         paths.reverse();
-        let is_a_link = matches!(step.what, What::Link(_));
+        let is_a_link = matches!(step.what, MountKind::Link(_));
         for path in paths {
             let (parent, name) = self.parent_and_name(path)?;
             match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -83,7 +83,7 @@ impl CacheEntries {
                 Err(_) => {
                     self.note(path)?;
                     let made = match &step.what {
-                        What::Link(target) if path == within => fs::symlinkat(target, &parent, name),
+                        MountKind::Link(target) if path == within => fs::symlinkat(target, &parent, name),
                         _ if path == within && is_a_file(step) => {
                             fs::mknodat(&parent, name, FileType::RegularFile, Mode::RUSR | Mode::WUSR, 0)
                         }
@@ -129,8 +129,8 @@ impl CacheEntries {
 
 fn is_a_file(step: &Step) -> bool {
     match step.what {
-        What::File(_) => true,
-        What::Host { .. } | What::Mask => kind_of(&step.path) != Some(FileType::Directory),
+        MountKind::File(_) => true,
+        MountKind::Bind { .. } | MountKind::Mask => kind_of(&step.path) != Some(FileType::Directory),
         _ => false,
     }
 }

@@ -6,25 +6,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_broker::{HostBroker, RootSetup, Routes};
-use aee_confine::{Channel, Context, Failure, Flat};
-use aee_layout::{Flattened, NO_LISTENER, Unenforced};
+use aee_confine::{Channel, Context, Failure, LandlockOnly};
+use aee_files::{LandlockOnlyRoot, NO_LISTENER, Unenforced};
 use aee_plan::{Access, Effect, Files};
 use aee_quota::{Stores, TemporaryTree, UnlinkedFiles};
 use rustix::process::Pid;
 
-use crate::holding::{Host, NO_LANDLOCK};
+use crate::enforcement::{Host, NO_LANDLOCK};
 use crate::launch::Prepared;
 use crate::{Error, Options};
 
 /// What the rules' holdings depend on.
-pub struct Fallback {
+pub struct LandlockOnlyReason {
     /// What the host refused. `None` if this mode was asked for.
     pub cause: Option<Failure>,
 }
 
 /// What the supervisor does in place of the namespaces.
-pub struct Mediated {
-    pub root: Flattened,
+pub struct LandlockOnlyMode {
+    pub root: LandlockOnlyRoot,
     routes: Arc<Routes>,
     unlinked: UnlinkedFiles,
 }
@@ -43,7 +43,7 @@ pub fn obstacle(options: &Options, host: &Host) -> Option<String> {
     Some(format!("cannot go on without namespaces: {why}"))
 }
 
-impl Fallback {
+impl LandlockOnlyReason {
     pub fn announcement(&self) -> String {
         let mode = "Landlock and seccomp alone hold this sandbox";
         match &self.cause {
@@ -56,11 +56,11 @@ impl Fallback {
 }
 
 impl Prepared {
-    pub fn flatten(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
+    pub fn become_landlock_only(&mut self, options: &Options, cause: Option<Failure>) -> Result<(), Error> {
         let (plan, sandbox) = (&options.plan, &mut self.sandbox);
-        let root = aee_layout::flatten(&self.view, &sandbox.steps, self.host.has_listener)
+        let root = aee_files::landlock_only_root(&self.view, &sandbox.steps, self.host.has_listener)
             .step("make the private directories in TMPDIR or /tmp")?;
-        sandbox.flat = Some(Flat {
+        sandbox.landlock_only = Some(LandlockOnly {
             grants: root.grants.clone(),
             broker_grants: root.broker_grants.clone(),
             scratch: root.scratch_directories().map(Path::to_owned).collect(),
@@ -76,14 +76,14 @@ impl Prepared {
             self.do_without_broker(&plan.files, &root);
         }
         self.host.lacking.clear();
-        self.host.fallback = Some(Fallback { cause });
+        self.host.landlock_only = Some(LandlockOnlyReason { cause });
         let regions = root.regions.clone();
-        self.mediated = Some(Mediated { root, routes, unlinked: UnlinkedFiles::default() });
+        self.landlock_only_mode = Some(LandlockOnlyMode { root, routes, unlinked: UnlinkedFiles::default() });
         self.settle_brokering(options, regions)
     }
 
     /// Then nothing stands at the sandbox's own paths, and only variables can lead a program to its directories.
-    fn do_without_broker(&mut self, files: &Files, root: &Flattened) {
+    fn do_without_broker(&mut self, files: &Files, root: &LandlockOnlyRoot) {
         for value in self.sandbox.environment.values_mut() {
             if let Some(mount) = root.table.starting_at(value.as_ref()) {
                 *value = mount.source.clone().into();
@@ -100,7 +100,7 @@ impl Prepared {
     }
 }
 
-impl Mediated {
+impl LandlockOnlyMode {
     pub fn stores(&self, init: Pid) -> Stores {
         let is_private =
             |source: &Path| self.root.scratch_directories().any(|scratch| source.starts_with(scratch));

@@ -4,9 +4,10 @@
 //! but for an empty directory where a `private` or `cache` has none to cover.
 
 mod cache_entries;
-mod flat;
 mod git;
 mod identity;
+mod io_faults;
+mod landlock_only;
 mod links;
 mod mount_points;
 mod path_tree;
@@ -18,7 +19,6 @@ mod state;
 mod survey;
 mod system;
 mod tree;
-mod trouble;
 mod view;
 mod walk;
 
@@ -26,17 +26,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{SOCKET_ABI, Step, What};
+use aee_confine::{MountKind, SOCKET_ABI, Step};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
 use crate::cache_entries::CacheEntries;
-pub use crate::flat::{Flattened, Mount, MountTable, flatten};
 pub use crate::git::{
     GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, guard_rebase_steps,
     is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
 pub use crate::identity::{Facts, FileId, facts};
+pub use crate::io_faults::{Noted, check_io_faults};
+pub use crate::landlock_only::{LandlockOnlyRoot, Mount, MountTable, landlock_only_root};
 pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
 pub use crate::places::Places;
@@ -47,7 +48,6 @@ pub use crate::state::{
 use crate::survey::Survey;
 pub use crate::system::host_sockets;
 use crate::tree::{Builder, Layout};
-pub use crate::trouble::{Noted, untroubled};
 pub use crate::view::View;
 use crate::walk::{Thoroughness, Walker};
 
@@ -183,7 +183,7 @@ pub fn resolve_files(
     if landlock_abi < SOCKET_ABI {
         system::host_sockets().iter().for_each(|socket| _ = survey.at(socket, Some(FileType::Socket)));
     }
-    survey.at(&places.workspace, Some(FileType::Directory)).supply = Some(What::Directory);
+    survey.at(&places.workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
     let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
     let Survey { mut events, mut notices, mut unenforced, reach, .. } = survey;

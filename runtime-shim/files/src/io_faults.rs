@@ -19,7 +19,7 @@ pub fn is_fault(errno: Errno) -> bool {
 }
 
 /// Fails if any look so far has.
-pub fn untroubled() -> Result<(), Error> {
+pub fn check_io_faults() -> Result<(), Error> {
     FIRST.get().map_or(Ok(()), |(path, errno)| Err(Error::Unseen(path.display().to_string(), *errno)))
 }
 

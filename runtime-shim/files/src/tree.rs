@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
+use aee_confine::{MountKind, Step};
 use aee_plan::{Access, Effect};
 use rustix::fs::FileType;
 
@@ -25,7 +25,7 @@ pub struct Events {
     /// `private`, or `cache` with where it is kept.
     pub own: Option<Option<PathBuf>>,
     /// A link or directory to supply if the host's is not visible, or a file to put in its place.
-    pub supply: Option<What>,
+    pub supply: Option<MountKind>,
     /// The file stands in for the host's, so it is supplied only where that is readable.
     pub stand_in: bool,
 }
@@ -116,19 +116,21 @@ impl Builder<'_> {
         if let View::Masked(mask) = view_above
             && let Some(step) = self.layout.steps.get_mut(mask)
         {
-            step.what = What::Frame { listable: false };
+            step.what = MountKind::Skeleton { listable: false };
         }
         let index = self.layout.steps.len();
         frame.view = match what {
-            What::Unchanged | What::Directory | What::Link(_) => frame.view,
-            What::Host { read_only, no_exec, .. } => View::Host { read_only, no_exec },
-            What::Processes { read_only } => View::Host { read_only, no_exec: true },
-            What::Mask => View::Masked(index),
-            What::Own { .. } | What::Elsewhere(_) | What::Frame { .. } | What::Terminals | What::File(_) => {
-                View::Own
-            }
+            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => frame.view,
+            MountKind::Bind { read_only, no_exec, .. } => View::Host { read_only, no_exec },
+            MountKind::Procfs { read_only } => View::Host { read_only, no_exec: true },
+            MountKind::Mask => View::Masked(index),
+            MountKind::Private { .. }
+            | MountKind::BindFrom(_)
+            | MountKind::Skeleton { .. }
+            | MountKind::Devpts
+            | MountKind::File(_) => View::Own,
         };
-        self.layout.leans_on_read_only |= matches!(what, What::Host { read_only: true, .. })
+        self.layout.leans_on_read_only |= matches!(what, MountKind::Bind { read_only: true, .. })
             && events.kind == Some(FileType::Directory)
             && frame.rights.has(Access::WRITE);
         frame.rights = frame.rights | grant;
@@ -154,7 +156,7 @@ impl Builder<'_> {
         let is_inside_a_grant = matches!(frame.view, View::Host { .. })
             && !matches!(frame.path.to_str(), Some("/proc" | "/dev/pts"))
             && events.own.is_none()
-            && !matches!(events.supply, Some(What::File(_)))
+            && !matches!(events.supply, Some(MountKind::File(_)))
             && events.kind != Some(FileType::Socket);
         if is_inside_a_grant && !events.is_held_by_mount {
             return;
@@ -173,7 +175,7 @@ impl Builder<'_> {
     }
 
     /// What to put at the frame's path, and the Landlock rights to add there.
-    fn choose(&self, frame: &Frame<'_>, events: &Events, access: Access) -> Option<(What, Access)> {
+    fn choose(&self, frame: &Frame<'_>, events: &Events, access: Access) -> Option<(MountKind, Access)> {
         let denied = frame.denied;
         let (path, on_host) = (frame.path, matches!(frame.view, View::Host { .. }));
         let is_socket = events.kind == Some(FileType::Socket);
@@ -186,12 +188,12 @@ impl Builder<'_> {
         let grant = if is_socket { access & Access::SOCKET } else { access & Access::FILE };
 
         match &events.supply {
-            Some(file @ What::File(_))
+            Some(file @ MountKind::File(_))
                 if if events.stand_in { readable } else { !denied.has(Access::READ) } =>
             {
                 return Some((file.clone(), Access::READ));
             }
-            Some(link @ What::Link(_)) if !on_host && !denied.has(Access::READ) => {
+            Some(link @ MountKind::Link(_)) if !on_host && !denied.has(Access::READ) => {
                 return Some((link.clone(), Access::NONE));
             }
             _ => {}
@@ -202,25 +204,25 @@ impl Builder<'_> {
                 text.effect == Effect::Deny && text.access & (Access::READ | Access::EXEC) == Access::EXEC
             });
             let grant = if no_exec { Access::FILE - Access::EXEC } else { Access::FILE };
-            return Some((What::Own { kept_at: kept_at.clone(), no_exec }, grant));
+            return Some((MountKind::Private { kept_at: kept_at.clone(), no_exec }, grant));
         }
         if events.kind == Some(FileType::Symlink) {
             return None;
         }
         if path.as_os_str() == "/dev" || (!visible && path.parent().is_none()) {
-            return Some((What::Frame { listable: true }, Access::NONE));
+            return Some((MountKind::Skeleton { listable: true }, Access::NONE));
         }
         if !visible {
-            let supplied = events.supply.clone().filter(|what| *what == What::Directory);
-            return if on_host { Some(What::Mask) } else { supplied }.map(|what| (what, Access::NONE));
+            let supplied = events.supply.clone().filter(|what| *what == MountKind::Directory);
+            return if on_host { Some(MountKind::Mask) } else { supplied }.map(|what| (what, Access::NONE));
         }
         let kind = events.kind?;
         let read_only = !access.has(Access::WRITE);
         if path.as_os_str() == "/proc" {
-            return Some((What::Processes { read_only }, grant - Access::EXEC));
+            return Some((MountKind::Procfs { read_only }, grant - Access::EXEC));
         }
         if path.as_os_str() == "/dev/pts" {
-            return Some((What::Terminals, grant));
+            return Some((MountKind::Devpts, grant));
         }
         // A read-only mount stops `chmod` on a device or socket, but not its use.
         let device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
@@ -236,10 +238,11 @@ impl Builder<'_> {
             _ => false,
         };
         match same {
-            true => (!frame.rights.has(grant)).then_some((What::Unchanged, grant)),
-            false => {
-                Some((What::Host { read_only: read_only || device || is_socket, no_exec, devices }, grant))
-            }
+            true => (!frame.rights.has(grant)).then_some((MountKind::Unchanged, grant)),
+            false => Some((
+                MountKind::Bind { read_only: read_only || device || is_socket, no_exec, devices },
+                grant,
+            )),
         }
     }
 

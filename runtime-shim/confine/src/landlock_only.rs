@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::grants::Grants;
 use crate::{Context, Failure};
 
-pub struct Flat {
+pub struct LandlockOnly {
     /// Paths with no link in them.
     pub grants: Vec<(PathBuf, Access)>,
     /// Those that init has, and the command has not.
@@ -21,7 +21,7 @@ pub struct Flat {
     pub directory: PathBuf,
 }
 
-impl Flat {
+impl LandlockOnly {
     pub(crate) fn grant(&self, grants: &mut Grants) -> Result<(), Failure> {
         for (path, access) in &self.grants {
             open(path)?.map_or(Ok(()), |file| grants.add(file.as_fd(), path, *access)).at("grant", path)?;

@@ -7,14 +7,14 @@ use std::sync::LazyLock;
 
 use aee_broker::Coverage;
 use aee_confine::{Failure, Part, SCOPE_ABI, SOCKET_ABI};
-use aee_layout::{NO_LISTENER, Unenforced};
+use aee_files::{NO_LISTENER, Unenforced};
 use aee_plan::{
     Access, Anchor, ConnectRule, Effect, Endpoint, FileRule, Limit, Origin, Plan, Ports, Protocol, Resource,
     Segment, SyscallRule,
 };
 use aee_quota::Hold;
 
-use crate::flat::Fallback;
+use crate::landlock_only::LandlockOnlyReason;
 
 #[derive(Default)]
 pub struct Host {
@@ -31,11 +31,11 @@ pub struct Host {
     /// In direct mode, the TCP ports on which even addresses go through the gateway.
     pub direct: Option<Vec<Ports>>,
     /// Where the sandbox has no namespaces.
-    pub fallback: Option<Fallback>,
+    pub landlock_only: Option<LandlockOnlyReason>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Held {
+pub enum Enforcement {
     Kernel,
     /// By the kernel or a driver; the note says how.
     Capped(String),
@@ -46,14 +46,14 @@ pub enum Held {
     Unenforced(String),
 }
 
-pub struct Holding<'a> {
+pub struct EnforcedRule<'a> {
     pub origin: &'a Origin,
-    pub held: Held,
+    pub held: Enforcement,
     /// The rule in brief. Lazy, since a launch seldom shows it.
     pub text: Box<dyn Fn() -> String + 'a>,
 }
 
-impl Held {
+impl Enforcement {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Kernel | Self::Capped(_) => "kernel",
@@ -91,7 +91,7 @@ impl Host {
             .map(|(_, failure)| format!("{failure}; {remedy}"))
     }
 
-    pub fn holdings<'a>(&self, plan: &'a Plan) -> Vec<Holding<'a>> {
+    pub fn enforcement_of_rules<'a>(&self, plan: &'a Plan) -> Vec<EnforcedRule<'a>> {
         let single: HashMap<_, _> =
             self.unenforced.iter().map(|rule| (&rule.origin.rule, &rule.reason)).collect();
         let mut all = Vec::new();
@@ -99,11 +99,13 @@ impl Host {
         let mut add = |origin: &'a Origin, mut held, mut text: Box<dyn Fn() -> String + 'a>| {
             if asks.contains(&origin.rule) {
                 text = Box::new(move || text().replacen("allow", "ask", 1));
-                held = if matches!(held, Held::Kernel) { Held::Gateway } else { held };
+                held = if matches!(held, Enforcement::Kernel) { Enforcement::Gateway } else { held };
             }
-            all.push(Holding {
+            all.push(EnforcedRule {
                 origin,
-                held: single.get(&origin.rule).map_or(held, |reason| Held::Unenforced((*reason).clone())),
+                held: single
+                    .get(&origin.rule)
+                    .map_or(held, |reason| Enforcement::Unenforced((*reason).clone())),
                 text,
             });
         };
@@ -119,14 +121,18 @@ impl Host {
         }
         for directory in &plan.files.directories {
             let word = if directory.kept { "cache" } else { "private" };
-            add(&directory.origin, Held::Kernel, Box::new(move || format!("{word} {}", directory.path)));
+            add(
+                &directory.origin,
+                Enforcement::Kernel,
+                Box::new(move || format!("{word} {}", directory.path)),
+            );
         }
         for rule in &plan.env.rules {
             let names = || rule.names.iter().map(|name| format!("\"{name}\"")).collect::<Vec<_>>();
-            add(&rule.origin, Held::Kernel, Box::new(move || brief(rule.effect, "env", &names())));
+            add(&rule.origin, Enforcement::Kernel, Box::new(move || brief(rule.effect, "env", &names())));
         }
         for set in &plan.env.values {
-            add(&set.origin, Held::Kernel, Box::new(move || format!("set env \"{}\"", set.name)));
+            add(&set.origin, Enforcement::Kernel, Box::new(move || format!("set env \"{}\"", set.name)));
         }
         for rule in &plan.seccomp.rules {
             add(
@@ -160,7 +166,7 @@ impl Host {
             let servers = || rule.servers.iter().map(|server| aee_plan::quote(server)).collect::<Vec<_>>();
             add(
                 &rule.origin,
-                Held::Gateway,
+                Enforcement::Gateway,
                 Box::new(move || {
                     format!("{} {}", brief(rule.effect, "mcp", &servers()), rule.verbs.concat())
                 }),
@@ -174,30 +180,31 @@ impl Host {
             );
         }
         for secret in &plan.secrets {
-            add(&secret.origin, Held::Gateway, Box::new(move || format!("secret {}", secret.name)));
+            add(&secret.origin, Enforcement::Gateway, Box::new(move || format!("secret {}", secret.name)));
         }
         for rule in &plan.network.listen {
-            let held = if self.direct.is_some() { Held::Kernel } else { Held::Gateway };
+            let held = if self.direct.is_some() { Enforcement::Kernel } else { Enforcement::Gateway };
             add(&rule.origin, held, Box::new(move || brief(rule.effect, "listen", &rule.ports)));
         }
         if self.direct.is_some() && self.landlock_abi < SCOPE_ABI {
             static FLAG: LazyLock<Origin> =
                 LazyLock::new(|| Origin { rule: "--network direct".to_owned(), ..Origin::default() });
-            let held =
-                Held::Unenforced("this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned());
+            let held = Enforcement::Unenforced(
+                "this kernel's Landlock cannot hold that; it takes Linux 6.12".to_owned(),
+            );
             add(&FLAG, held, Box::new(|| "no connection to the host's abstract Unix sockets".to_owned()));
         }
-        if self.fallback.is_some() && !self.has_listener {
+        if self.landlock_only.is_some() && !self.has_listener {
             static MODE: LazyLock<Origin> =
                 LazyLock::new(|| Origin { rule: "--isolation landlock".to_owned(), ..Origin::default() });
             let text =
                 || "no change to the policy's files, or to modes and times outside the grants".to_owned();
-            add(&MODE, Held::Unenforced(NO_LISTENER.to_owned()), Box::new(text));
+            add(&MODE, Enforcement::Unenforced(NO_LISTENER.to_owned()), Box::new(text));
         }
         for rule in &plan.gpu {
             add(
                 &rule.origin,
-                Held::Kernel,
+                Enforcement::Kernel,
                 Box::new(move || {
                     brief(rule.effect, "gpu", &rule.devices) + more(" except ...", &rule.except)
                 }),
@@ -211,9 +218,9 @@ impl Host {
 
     /// What to say when a rule stops the launch.
     pub fn ways_on(&self) -> String {
-        let more = match &self.fallback {
+        let more = match &self.landlock_only {
             None => "",
-            Some(Fallback { cause: None, .. }) => "; or drop --isolation",
+            Some(LandlockOnlyReason { cause: None, .. }) => "; or drop --isolation",
             Some(_) => {
                 "; or let aee-shim make user namespaces, \
                 on Ubuntu with the AppArmor profile that `aee-shim doctor` prints"
@@ -222,34 +229,34 @@ impl Host {
         format!("not starting; to go on without a rule, mark it `optional`, or pass --best-effort{more}")
     }
 
-    fn syscall_rule(&self, rule: &SyscallRule) -> Held {
+    fn syscall_rule(&self, rule: &SyscallRule) -> Enforcement {
         let names_one_of = |list: &str| {
             rule.effect == Effect::Allow
                 && rule.calls.iter().any(|call| list.split_whitespace().any(|name| name == call))
         };
         match () {
-            () if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) => Held::Capped(
+            () if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) => Enforcement::Capped(
                 "io_uring and the other calls that would open files past the broker fail all the same"
                     .to_owned(),
             ),
-            () => Held::Kernel,
+            () => Enforcement::Kernel,
         }
     }
 
-    fn by_gateway(&self, effect: Effect) -> Held {
-        let has_no_sockets = self.fallback.is_some() && !self.has_listener;
+    fn by_gateway(&self, effect: Effect) -> Enforcement {
+        let has_no_sockets = self.landlock_only.is_some() && !self.has_listener;
         match self
             .lacks(Part::Gateway)
             .or_else(|| has_no_sockets.then(|| format!("{NO_LISTENER}, so the sandbox has no sockets")))
         {
-            None => Held::Gateway,
+            None => Enforcement::Gateway,
             // Without the gateway nothing leaves, so a deny still holds.
-            Some(_) if effect == Effect::Deny => Held::Kernel,
-            Some(reason) => Held::Unenforced(reason),
+            Some(_) if effect == Effect::Deny => Enforcement::Kernel,
+            Some(reason) => Enforcement::Unenforced(reason),
         }
     }
 
-    fn connect_rule(&self, rule: &ConnectRule, counted: bool) -> Held {
+    fn connect_rule(&self, rule: &ConnectRule, counted: bool) -> Enforcement {
         let in_maps = rule.by.is_empty() && !(counted && rule.effect == Effect::Allow);
         let Some(gateway_ports) = self.direct.as_ref().filter(|_| in_maps) else {
             return self.by_gateway(rule.effect);
@@ -260,23 +267,23 @@ impl Host {
                 && next.is_some_and(|span| span.0 <= ports.1);
             matches!(host, aee_plan::Host::Block(_) | aee_plan::Host::Localhost) && !diverted
         };
-        if rule.endpoints.iter().all(in_kernel) { Held::Kernel } else { Held::Gateway }
+        if rule.endpoints.iter().all(in_kernel) { Enforcement::Kernel } else { Enforcement::Gateway }
     }
 
-    fn limit(&self, resource: Resource) -> Held {
+    fn limit(&self, resource: Resource) -> Enforcement {
         match self.limits.get(&resource).cloned() {
-            _ if resource == Resource::Time => {
-                Held::Watched("at the limit the sandbox gets SIGTERM, and SIGKILL a second later".into())
-            }
+            _ if resource == Resource::Time => Enforcement::Watched(
+                "at the limit the sandbox gets SIGTERM, and SIGKILL a second later".into(),
+            ),
             _ if matches!(resource, Resource::Upload | Resource::Tokens) => self.by_gateway(Effect::Deny),
-            Some(Hold::Kernel(how)) => Held::Capped(how),
-            Some(Hold::Watched(note)) => Held::Watched(note.into()),
-            Some(Hold::Unenforced(reason)) => Held::Unenforced(reason),
-            None => Held::Unenforced("nothing on this host holds it".to_owned()),
+            Some(Hold::Kernel(how)) => Enforcement::Capped(how),
+            Some(Hold::Watched(note)) => Enforcement::Watched(note.into()),
+            Some(Hold::Unenforced(reason)) => Enforcement::Unenforced(reason),
+            None => Enforcement::Unenforced("nothing on this host holds it".to_owned()),
         }
     }
 
-    fn file_rule(&self, rule: &FileRule) -> Held {
+    fn file_rule(&self, rule: &FileRule) -> Enforcement {
         let covers_proc = |path: &aee_plan::Pattern| {
             path.anchor == Anchor::Root
                 && matches!(
@@ -285,24 +292,24 @@ impl Host {
                 )
         };
         match rule.effect {
-            Effect::Allow if self.landlock_abi == 0 => Held::Unenforced(NO_LANDLOCK.to_owned()),
+            Effect::Allow if self.landlock_abi == 0 => Enforcement::Unenforced(NO_LANDLOCK.to_owned()),
             Effect::Allow
                 if let Some(reason) =
                     self.lacks(Part::Processes).filter(|_| rule.paths.iter().any(covers_proc)) =>
             {
-                Held::Unenforced(reason)
+                Enforcement::Unenforced(reason)
             }
             Effect::Deny if rule.access == Access::SOCKET && self.landlock_abi < SOCKET_ABI => {
                 match self.has_listener {
-                    true => Held::Broker,
-                    false => Held::Unenforced(format!(
+                    true => Enforcement::Broker,
+                    false => Enforcement::Unenforced(format!(
                         "{}, and its Landlock cannot deny a socket",
-                        aee_layout::NO_LISTENER
+                        aee_files::NO_LISTENER
                     )),
                 }
             }
-            _ if self.brokered.contains(&rule.origin.rule) => Held::Broker,
-            _ => Held::Kernel,
+            _ if self.brokered.contains(&rule.origin.rule) => Enforcement::Broker,
+            _ => Enforcement::Kernel,
         }
     }
 }
@@ -328,10 +335,10 @@ fn brief(effect: Effect, action: &str, targets: &[impl Display]) -> String {
 }
 
 /// One line for each rule that is not enforced, and whether any of them stops the launch.
-pub fn shortfall(holdings: &[Holding<'_>], best_effort: bool) -> (Vec<String>, bool) {
+pub fn shortfall(enforcement_of_rules: &[EnforcedRule<'_>], best_effort: bool) -> (Vec<String>, bool) {
     let (mut lines, mut stops, mut last_reason) = (Vec::new(), false, None);
-    for holding in holdings {
-        let Held::Unenforced(reason) = &holding.held else { continue };
+    for holding in enforcement_of_rules {
+        let Enforcement::Unenforced(reason) = &holding.held else { continue };
         stops |= !best_effort && !holding.origin.optional;
         let why = if last_reason.replace(reason) == Some(reason) { "for the same reason" } else { reason };
         lines.push(format!("unenforced: {}: {}: {why}", holding.origin.rule, (holding.text)()));
@@ -347,9 +354,9 @@ mod tests {
     fn held(host: &Host, rule: &str) -> (&'static str, bool) {
         let policy = aee_lang::load_text(&format!("aee 1\n{rule}")).policy;
         let plan = aee_backends::lower(&policy, aee_plan::Architecture::NATIVE).unwrap();
-        let holdings = host.holdings(&plan);
-        assert!(!shortfall(&holdings, true).1);
-        (holdings[0].held.name(), shortfall(&holdings, false).1)
+        let enforcement_of_rules = host.enforcement_of_rules(&plan);
+        assert!(!shortfall(&enforcement_of_rules, true).1);
+        (enforcement_of_rules[0].held.name(), shortfall(&enforcement_of_rules, false).1)
     }
 
     #[test]
@@ -370,9 +377,9 @@ mod tests {
             let direct = Host { direct: Some(Vec::new()), ..host };
             assert_eq!(held(&direct, "allow connect \"10.0.0.0/8:22\""), ("kernel", landlock_abi < 6));
 
-            let flat = Host { fallback: Some(Fallback { cause: None }), ..brokered };
-            assert!(!held(&flat, "deny socket \"./a\"").1);
-            assert_eq!(held(&flat, "allow read \".\""), from(landlock_abi, 1));
+            let landlock_only = Host { landlock_only: Some(LandlockOnlyReason { cause: None }), ..brokered };
+            assert!(!held(&landlock_only, "deny socket \"./a\"").1);
+            assert_eq!(held(&landlock_only, "allow read \".\""), from(landlock_abi, 1));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
+use aee_confine::{MountKind, Step};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files};
 use rustix::fs::FileType;
 
@@ -48,7 +48,7 @@ impl View {
         steps: &[Step],
     ) -> Self {
         let links =
-            steps.iter().filter(|step| matches!(step.what, What::Link(_))).map(|step| step.path.clone());
+            steps.iter().filter(|step| matches!(step.what, MountKind::Link(_))).map(|step| step.path.clone());
         Self {
             caches: State::new(&places.workspace, &places.home).caches,
             places,
@@ -160,9 +160,9 @@ impl View {
         }
         warnings.extend(self.hidden_tracked_files());
         warnings.extend(self.missing_write_grants(&allows).take(MAX_NAMED));
-        let lone = steps
-            .iter()
-            .filter(|step| matches!(step.what, What::Host { read_only: false, .. }) && step.path.is_file());
+        let lone = steps.iter().filter(|step| {
+            matches!(step.what, MountKind::Bind { read_only: false, .. }) && step.path.is_file()
+        });
         warnings.extend(lone.take(MAX_NAMED).map(|step| {
             let (file, directory) = (self.places.spell(&step.path), self.places.spell(step.path.parent().unwrap_or(&step.path)));
             format!("{file} can be written in place, but a save by rename will fail; for that, grant all of {directory}")
@@ -259,7 +259,7 @@ impl View {
         let at = steps.partition_point(|step| step.path.as_path() < Path::new(EXCLUDES));
         steps.insert(
             at,
-            Step { path: EXCLUDES.into(), what: What::File(bytes), grant: Access::READ, create: true },
+            Step { path: EXCLUDES.into(), what: MountKind::File(bytes), grant: Access::READ, create: true },
         );
     }
 }

@@ -5,8 +5,8 @@
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use aee_confine::What;
-use aee_layout::{Controls, Kernel, Places, resolve_files};
+use aee_confine::MountKind;
+use aee_files::{Controls, Kernel, Places, resolve_files};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files, Origin, Pattern, Segment};
 
 fn allow(access: Access, names: &[&str]) -> FileRule {
@@ -17,7 +17,7 @@ fn allow(access: Access, names: &[&str]) -> FileRule {
     FileRule::new(Origin::default(), Effect::Allow, access, vec![path])
 }
 
-fn step(workspace: &Path, rules: &[FileRule], landlock_abi: u32, name: &str) -> Option<What> {
+fn step(workspace: &Path, rules: &[FileRule], landlock_abi: u32, name: &str) -> Option<MountKind> {
     let files = Files { rules: rules.to_vec(), directories: Vec::new() };
     let places = Places::new(workspace.to_owned(), "/nonexistent".into());
     let resolved = resolve_files(
@@ -40,12 +40,12 @@ fn a_host_socket_in_a_grant_is_masked_where_landlock_cannot_refuse_it() {
     for abi in 0..=8 {
         assert_eq!(
             [step(&workspace, &rules, abi, "open"), step(&workspace, &rules, abi, "shut")],
-            [None, Some(What::Mask)]
+            [None, Some(MountKind::Mask)]
         );
     }
     assert_eq!(
         [step(&workspace, &rules, 9, "open"), step(&workspace, &rules, 9, "shut")],
-        [Some(What::Unchanged), None]
+        [Some(MountKind::Unchanged), None]
     );
 }
 
@@ -56,7 +56,7 @@ fn without_landlock_a_mount_holds_exec() {
     for (abi, no_exec) in [(0, true), (1, false)] {
         assert_eq!(
             step(&workspace, &rules, abi, ""),
-            Some(What::Host { read_only: true, no_exec, devices: false })
+            Some(MountKind::Bind { read_only: true, no_exec, devices: false })
         );
     }
 }

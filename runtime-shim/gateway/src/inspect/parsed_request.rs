@@ -1,6 +1,6 @@
 //! What a protocol makes of a request: the parts to decide, and the request to send in its place.
 
-use aee_plan::readings::{Match, test_name, test_resource};
+use aee_plan::path_variants::{Match, test_name, test_resource};
 use aee_plan::{Name, Service, quote};
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -14,7 +14,7 @@ use crate::rpc::{self, Fault};
 
 /// One thing that a request asks for, as a policy would name it.
 #[derive(Clone)]
-pub struct Part {
+pub struct Operation {
     pub service: Service,
     /// The method of `http`, the operation of GraphQL or A2A, or the kind of MCP request.
     pub verb: String,
@@ -34,7 +34,7 @@ pub struct Part {
     pub listing: bool,
 }
 
-impl Part {
+impl Operation {
     pub fn new(service: Service, target: Location) -> Self {
         let (verb, server, name, values, body, locked, listing) = Default::default();
         Self { service, verb, target, server, name, values, body, locked, listing }
@@ -70,7 +70,7 @@ impl Part {
     }
 }
 
-impl std::fmt::Display for Part {
+impl std::fmt::Display for Operation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let target = self.server.clone().unwrap_or_else(|| self.target.to_string());
         if self.service == Service::Mcp {
@@ -84,20 +84,24 @@ impl std::fmt::Display for Part {
     }
 }
 
-pub struct Claim {
+pub struct ParsedRequest {
     /// Never empty.
-    pub parts: Vec<Part>,
+    pub parts: Vec<Operation>,
     pub sending: Sending,
     pub dialect: Dialect,
 }
 
-impl Claim {
-    pub fn unreadable(about: Part, refusal: Refusal, dialect: Dialect) -> Self {
+impl ParsedRequest {
+    pub fn unreadable(about: Operation, refusal: Refusal, dialect: Dialect) -> Self {
         Self { parts: vec![about], sending: Sending::Unreadable(refusal), dialect }
     }
 
     /// Of a JSON-RPC message to `about`. The outer error is the body's, and the inner one the message's.
-    pub fn of_message(about: &Part, parts: Result<Result<Vec<Part>, Fault>, Refusal>, id: Value) -> Self {
+    pub fn of_message(
+        about: &Operation,
+        parts: Result<Result<Vec<Operation>, Fault>, Refusal>,
+        id: Value,
+    ) -> Self {
         let (code, refusal) = match parts {
             Ok(Ok(parts)) => {
                 return Self {

@@ -13,13 +13,13 @@ const SHARED_BYTES: usize = 128 << 20;
 const TURNS: usize = 8;
 
 #[derive(Clone)]
-pub struct Room {
+pub struct MemoryBudget {
     requests: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
     turns: Arc<Semaphore>,
 }
 
-impl Default for Room {
+impl Default for MemoryBudget {
     fn default() -> Self {
         let [requests, bytes, turns] = [MAX_REQUESTS, SHARED_BYTES, TURNS].map(Semaphore::new).map(Arc::new);
         Self { requests, bytes, turns }
@@ -28,13 +28,13 @@ impl Default for Room {
 
 /// One request's.
 pub struct Place {
-    room: Room,
+    room: MemoryBudget,
     _request: OwnedSemaphorePermit,
     bytes: OwnedSemaphorePermit,
     turn: Option<OwnedSemaphorePermit>,
 }
 
-impl Room {
+impl MemoryBudget {
     pub fn enter(&self) -> Option<Place> {
         let take = |from: &Arc<Semaphore>, count| Arc::clone(from).try_acquire_many_owned(count).ok();
         Some(Place {
@@ -71,7 +71,7 @@ mod tests {
 
     #[test]
     fn large_bodies_wait_when_it_is_full_and_small_ones_do_not() {
-        let room = Room::default();
+        let room = MemoryBudget::default();
         let mut places: Vec<_> = std::iter::from_fn(|| room.enter()).collect();
         assert_eq!(places.len(), MAX_REQUESTS);
         let large =

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
+use aee_confine::{MountKind, Step};
 use aee_plan::Access;
 
 use crate::path_tree::PathTree;
@@ -26,16 +26,16 @@ impl Regions {
         let mut regions = Self::default();
         for Step { path, what, .. } in steps {
             match what {
-                What::Unchanged | What::Host { .. } | What::Processes { .. } => {
+                MountKind::Unchanged | MountKind::Bind { .. } | MountKind::Procfs { .. } => {
                     regions.set(path, Region::Host(rights.at(path)));
                 }
-                What::Own { .. }
-                | What::Elsewhere(_)
-                | What::Frame { .. }
-                | What::Mask
-                | What::Terminals
-                | What::File(_) => regions.set(path, Region::Own),
-                What::Directory | What::Link(_) => {}
+                MountKind::Private { .. }
+                | MountKind::BindFrom(_)
+                | MountKind::Skeleton { .. }
+                | MountKind::Mask
+                | MountKind::Devpts
+                | MountKind::File(_) => regions.set(path, Region::Own),
+                MountKind::Directory | MountKind::Link(_) => {}
             }
         }
         regions

@@ -16,11 +16,11 @@ use rustix::io::Errno;
 
 use crate::Error;
 use crate::identity::{self, FileId};
+use crate::io_faults::is_fault;
 use crate::links::{Link, resolve, try_kind_of};
 use crate::patterns::{Node, RuleId};
 use crate::reach::Reach;
 use crate::rules::{Alias, Matcher, Progress};
-use crate::trouble::is_fault;
 
 /// With fewer directories on a level, threads cost more than they save.
 const PARALLEL_FROM: usize = 96;

@@ -12,7 +12,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Step, What};
+use aee_confine::{MountKind, Step};
 use aee_plan::Access;
 use rustix::fs::{FileType, StatVfsMountFlags};
 
@@ -24,7 +24,7 @@ use crate::rules::{Region, Regions};
 use crate::state::create;
 
 #[derive(Default)]
-pub struct Flattened {
+pub struct LandlockOnlyRoot {
     pub table: MountTable,
     pub regions: Regions,
     /// The Landlock rights of the command, by real path.
@@ -40,8 +40,8 @@ pub struct Flattened {
 }
 
 /// Without a broker nothing stands at the sandbox's paths, so links in its own directories lead to what would.
-pub fn flatten(view: &View, steps: &[Step], has_broker: bool) -> io::Result<Flattened> {
-    let mut builder = Builder { view, has_broker, built: Flattened::default(), frames: Vec::new() };
+pub fn landlock_only_root(view: &View, steps: &[Step], has_broker: bool) -> io::Result<LandlockOnlyRoot> {
+    let mut builder = Builder { view, has_broker, built: LandlockOnlyRoot::default(), frames: Vec::new() };
     let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
     let outside_grants =
         places.find_map(|place| allows_programs(&place).then(|| builder.scratch_in(&place))?);
@@ -60,7 +60,7 @@ pub fn flatten(view: &View, steps: &[Step], has_broker: bool) -> io::Result<Flat
     Ok(builder.built)
 }
 
-impl Flattened {
+impl LandlockOnlyRoot {
     pub fn scratch_directories(&self) -> impl Iterator<Item = &Path> {
         self.scratch.iter().map(|scratch| scratch.path.as_path())
     }
@@ -69,7 +69,7 @@ impl Flattened {
 struct Builder<'a> {
     view: &'a View,
     has_broker: bool,
-    built: Flattened,
+    built: LandlockOnlyRoot,
     /// The directories whose modes are set last, when they have been filled.
     frames: Vec<(PathBuf, u32)>,
 }
@@ -97,33 +97,37 @@ impl Builder<'_> {
     fn apply(&mut self, step: &Step) -> io::Result<()> {
         let Step { path, what, grant, .. } = step;
         let (source, access) = match what {
-            What::Unchanged => {
+            MountKind::Unchanged => {
                 self.built.grants.push((path.clone(), *grant));
                 return Ok(());
             }
-            What::Directory if step.create => return self.with_parents(path, make_directory),
-            What::Link(target) if step.create => return self.with_parents(path, |at| symlink(target, at)),
-            What::Directory | What::Link(_) => return Ok(()),
-            What::Elsewhere(source) => {
+            MountKind::Directory if step.create => return self.with_parents(path, make_directory),
+            MountKind::Link(target) if step.create => {
+                return self.with_parents(path, |at| symlink(target, at));
+            }
+            MountKind::Directory | MountKind::Link(_) => return Ok(()),
+            MountKind::BindFrom(source) => {
                 self.show_cgroup(source);
                 return Ok(());
             }
-            What::Host { .. } if kind_of(path).is_none() => return Ok(()),
-            What::Host { .. } | What::Processes { .. } | What::Terminals => (path.clone(), *grant),
-            What::Own { kept_at: Some(kept), .. } => (kept.clone(), *grant),
-            What::Own { kept_at: None, .. } => (self.private_directory(path)?, *grant),
-            What::Frame { listable } => (self.frame(if *listable { 0o755 } else { 0o111 })?, Access::READ),
-            What::Mask if path.is_dir() => (self.frame(0)?, Access::READ),
-            What::Mask => (self.file(&[], 0)?, Access::READ),
-            What::File(bytes) => (self.file(bytes, 0o644)?, Access::READ),
+            MountKind::Bind { .. } if kind_of(path).is_none() => return Ok(()),
+            MountKind::Bind { .. } | MountKind::Procfs { .. } | MountKind::Devpts => (path.clone(), *grant),
+            MountKind::Private { kept_at: Some(kept), .. } => (kept.clone(), *grant),
+            MountKind::Private { kept_at: None, .. } => (self.private_directory(path)?, *grant),
+            MountKind::Skeleton { listable } => {
+                (self.frame(if *listable { 0o755 } else { 0o111 })?, Access::READ)
+            }
+            MountKind::Mask if path.is_dir() => (self.frame(0)?, Access::READ),
+            MountKind::Mask => (self.file(&[], 0)?, Access::READ),
+            MountKind::File(bytes) => (self.file(bytes, 0o644)?, Access::READ),
         };
-        let is_brokers =
-            matches!(what, What::Terminals) || (matches!(what, What::Processes { .. }) && self.has_broker);
+        let is_brokers = matches!(what, MountKind::Devpts)
+            || (matches!(what, MountKind::Procfs { .. }) && self.has_broker);
         let grants = if is_brokers { &mut self.built.broker_grants } else { &mut self.built.grants };
         grants.push((source.clone(), access));
         self.note_covered(step);
         self.mount(Mount { path: path.clone(), source, access }, step.create)?;
-        if *what == What::Terminals {
+        if *what == MountKind::Devpts {
             // The host's own /dev/pts/ptmx is usually closed to everyone.
             let source = resolve("/dev/ptmx".as_ref()).path;
             self.built.broker_grants.push((source.clone(), access));
@@ -135,10 +139,10 @@ impl Builder<'_> {
     fn note_covered(&mut self, Step { path, what, .. }: &Step) {
         let above = path.parent().map_or(Access::NONE, |above| self.landlock_rights(above));
         let surplus = match what {
-            What::Host { .. } => above - self.view.granted.at(path),
+            MountKind::Bind { .. } => above - self.view.granted.at(path),
             // What a supplied file stands in for is no secret, and a socket cannot be opened.
-            What::File(_) => Access::NONE,
-            What::Mask if kind_of(path) == Some(FileType::Socket) => Access::NONE,
+            MountKind::File(_) => Access::NONE,
+            MountKind::Mask if kind_of(path) == Some(FileType::Socket) => Access::NONE,
             _ => above,
         };
         if surplus != Access::NONE {

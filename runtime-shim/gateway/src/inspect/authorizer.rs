@@ -7,7 +7,7 @@ use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
-use aee_plan::readings::{Match, Readings};
+use aee_plan::path_variants::{Match, PathVariants};
 use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Origin, Segment, Service, Url, WebRule, quote};
 use cedar_policy::{
     Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet,
@@ -28,7 +28,7 @@ const RULES_AN_ENTRY: usize = 64;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-pub struct Judge {
+pub struct Authorizer {
     rules: Vec<Compiled>,
     workspace: String,
     home: String,
@@ -42,7 +42,7 @@ pub struct Judge {
 struct Compiled {
     rule: WebRule,
     /// Of its URLs, then of its exceptions.
-    patterns: OnceLock<Vec<Readings<Segment>>>,
+    patterns: OnceLock<Vec<PathVariants<Segment>>>,
     policy: OnceLock<Option<Policy>>,
 }
 
@@ -78,7 +78,7 @@ pub enum Ruling<'a> {
     Failed(String),
 }
 
-impl Judge {
+impl Authorizer {
     pub fn new(rules: Vec<WebRule>, workspace: String, home: String) -> Self {
         let (index, count) = (Index::new(&rules), rules.len());
         let rules = rules
@@ -195,7 +195,7 @@ impl Judge {
         if self.rules.is_empty() {
             return;
         }
-        let (site, asked) = (&location.site, Readings::of_request(&location.path));
+        let (site, asked) = (&location.site, PathVariants::of_request(&location.path));
         let layer = if service == Service::Http { "http" } else { "url" };
         for position in self.index.near(site.dial(), &asked) {
             let Some(Compiled { rule, patterns, .. }) =
@@ -205,8 +205,8 @@ impl Judge {
             };
             let urls = || rule.urls.iter().chain(&rule.except);
             let patterns =
-                patterns.get_or_init(|| urls().map(|url| Readings::of_pattern(&url.path)).collect());
-            let test = |(url, pattern): (&Url, &Readings<Segment>)| match pattern.test(&asked) {
+                patterns.get_or_init(|| urls().map(|url| PathVariants::of_pattern(&url.path)).collect());
+            let test = |(url, pattern): (&Url, &PathVariants<Segment>)| match pattern.test(&asked) {
                 Match::Surely if url.secure == site.secure && url.is_at(site.dial(), true) => Match::Surely,
                 Match::Surely | Match::Possibly if url.is_at(site.dial(), false) => Match::Possibly,
                 _ => Match::No,

@@ -11,14 +11,14 @@ use rustix::io::Errno;
 
 use crate::errno;
 
-pub struct Roll<T> {
+pub struct OpenSockets<T> {
     open: OwnedFd,
     /// By inode.
     pub entries: HashMap<u64, T>,
     after_last_sweep: usize,
 }
 
-impl<T> Roll<T> {
+impl<T> OpenSockets<T> {
     pub fn new() -> Result<Self, Errno> {
         Ok(Self { open: epoll::create(CreateFlags::CLOEXEC)?, entries: HashMap::new(), after_last_sweep: 0 })
     }
