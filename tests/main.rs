@@ -7,47 +7,16 @@
 #![cfg(target_os = "linux")]
 
 mod access;
-mod audit;
 mod bench;
 mod compiler;
-mod contained;
-mod controls;
-mod cost;
-mod direct;
-mod direct_agreement;
-mod endings;
 mod everyday;
-mod export;
-mod faults;
 mod files;
-mod git;
 mod gpu;
-mod hosts;
-mod import;
-mod kernel_agreement;
+mod landlock_only;
 mod layers;
-mod learn;
-mod limits;
-mod links;
-mod loopback;
 mod manual;
-mod mcp;
-mod meaning;
 mod network;
-#[expect(clippy::duplicate_mod, reason = "the same tests, in the other mode")]
-#[path = "network.rs"]
-mod network_direct;
-mod private_files;
+mod observing;
 mod process;
-mod protect;
-mod review;
-mod speed;
-mod steering;
-mod stored;
 mod support;
-mod terminal;
-mod tooling;
-mod tools;
-mod trace;
-mod verify;
 mod web;

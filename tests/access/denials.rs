@@ -1,7 +1,7 @@
 //! Each denial is named once, with its rule and a line that allows it.
 
 use super::DOTENV;
-use crate::support::{AGENT, Lab, WORK, is_contained, needs};
+use crate::support::{AGENT, Lab, WORK, is_landlock_only, needs};
 
 #[test]
 fn a_denial_is_said_once_and_logged_once() {
@@ -26,7 +26,7 @@ fn a_denial_is_said_once_and_logged_once() {
 #[test]
 fn a_call_that_its_program_reports_badly_is_named_with_its_arguments() {
     needs!("bwrap");
-    if is_contained() {
+    if is_landlock_only() {
         return aee_lab::skipped("the container refuses the call first");
     }
     Lab::new()

@@ -1,4 +1,4 @@
-//! File rules are decided at the access. `contained` runs the same tests without namespaces.
+//! File rules are decided at the access. `landlock_only` runs the same tests without namespaces.
 
 mod checkouts;
 mod denials;

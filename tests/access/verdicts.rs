@@ -1,7 +1,7 @@
 //! Each access gets its path's verdict at that moment, by whatever way it comes.
 
 use super::DOTENV;
-use crate::support::{AGENT, Lab, Live, WORK, is_contained, needs};
+use crate::support::{AGENT, Lab, Live, WORK, is_landlock_only, needs};
 
 #[test]
 fn a_denied_file_cannot_be_read_whenever_and_however_the_user_saves_it() {
@@ -223,7 +223,7 @@ fn a_lockfile_that_a_rule_names_cannot_be_changed() {
 #[test]
 fn under_copy_on_write_the_rules_hold_and_a_directory_can_be_renamed() {
     needs!("git");
-    if is_contained() {
+    if is_landlock_only() {
         return aee_lab::skipped("layers need namespaces");
     }
     let lab = Lab::repository("mkdir -p src/deep conf; echo a > src/deep/a; chmod 555 src/deep");
@@ -238,8 +238,8 @@ fn under_copy_on_write_the_rules_hold_and_a_directory_can_be_renamed() {
 #[test]
 fn a_host_socket_that_appears_late_is_refused_where_landlock_cannot_do_it() {
     needs!("python3", "strace");
-    if is_contained() {
-        return aee_lab::skipped("`contained::sockets` has this");
+    if is_landlock_only() {
+        return aee_lab::skipped("`landlock_only::sockets` has this");
     }
     let client = "import socket, socketserver, threading
 def reach(family, address):

@@ -2,6 +2,7 @@
 
 mod scenarios;
 mod score;
+mod speed;
 
 use serde_json::Value;
 

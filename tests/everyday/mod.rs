@@ -1,4 +1,4 @@
-//! What ordinary programs count on. `contained` runs the same tests without namespaces.
+//! What ordinary programs count on. `landlock_only` runs the same tests without namespaces.
 
 mod names;
 mod paths;

@@ -52,7 +52,7 @@ print(os.read(master, 9), name[9:] in os.listdir('/dev/pts'))";
 fn ipc_objects_work_and_the_hosts_are_out_of_reach() {
     needs!("python3", "ipcs");
     let lab = Lab::new().file("ipc.py", include_str!("ipc.py"));
-    let key = std::process::id() * 2 + u32::from(crate::support::is_contained());
+    let key = std::process::id() * 2 + u32::from(crate::support::is_landlock_only());
     let bare = lab.host(&format!("python3 ipc.py use {key}"));
     let mut host = Live::start(lab.command("python3").args(["ipc.py", "hold", &key.to_string()]));
     let reach = format!("python3 ipc.py reach {key} {}", host.line());

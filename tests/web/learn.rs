@@ -2,7 +2,7 @@
 
 use super::registries::python_index;
 use super::{Web, web};
-use crate::learn::{learn, rules};
+use crate::observing::learn::{learn, rules};
 use crate::support::needs;
 
 fn variables(web: &Web) -> String {

@@ -1,7 +1,7 @@
 //! MCP over streamable HTTP.
 
+use super::mcp_stdio::{CLIENT, SERVER, STEPS, check_steps, rules};
 use super::{KEY, web};
-use crate::mcp::{CLIENT, SERVER, STEPS, check_steps, rules};
 use crate::support::{SDKS, needs};
 
 #[test]

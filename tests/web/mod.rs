@@ -13,6 +13,7 @@ mod lasso;
 mod learn;
 mod load;
 mod mcp;
+mod mcp_stdio;
 mod models;
 mod proxy;
 mod registries;
@@ -23,7 +24,7 @@ mod trust;
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
 #[path = "."]
-mod contained {
+mod landlock_only {
     use super::{KEY, Web, web};
     mod examples;
     mod git;

@@ -1,7 +1,7 @@
 //! Who trusts whom: tools the gateway, and the gateway the real server.
 
 use super::web;
-use crate::support::{Live, Run, is_contained, needs};
+use crate::support::{Live, Run, is_landlock_only, needs};
 
 const PAGE: &str = "allow http GET \"https://echo.test/a\"\n";
 
@@ -16,7 +16,7 @@ fn curl_python_node_go_and_java_trust_the_gateway_unchanged() {
                 System.out.print(HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString()).body()); } }";
     web.write("main.go", go).and(web.write("Main.java", java)).unwrap();
     // Without mounts, only the variables name the authority.
-    let bare = if is_contained() { "" } else { "env -i" };
+    let bare = if is_landlock_only() { "" } else { "env -i" };
     let script = format!("{bare} ")
         + r#"curl -sS https://echo.test/a; curl -sS https://echo.test/a
         python3 -c 'import ssl, urllib.request as r; c = ssl.create_default_context(); c.verify_flags |= ssl.VERIFY_X509_STRICT; print(r.urlopen("https://echo.test/a", context=c).read().decode(), end="")'
@@ -24,7 +24,10 @@ fn curl_python_node_go_and_java_trust_the_gateway_unchanged() {
         go run main.go; java Main.java"#;
     let run = web.run(PAGE, &script);
     run.prints(&"ok\n".repeat(6));
-    assert!(run.stderr.lines().all(|line| is_contained() && line.contains("JAVA_TOOL_OPTIONS")), "{run:#?}");
+    assert!(
+        run.stderr.lines().all(|line| is_landlock_only() && line.contains("JAVA_TOOL_OPTIONS")),
+        "{run:#?}"
+    );
 }
 
 #[test]

@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use aee_plan::path_variants::{Match, PathVariants};
 use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Origin, Segment, Service, Url, WebRule, quote};
 use cedar_policy::{
-    Authorizer, Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet,
-    Request, RestrictedExpression as Expression,
+    Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet, Request,
+    RestrictedExpression as Expression,
 };
 use serde_json::Value;
 
@@ -254,7 +254,7 @@ impl Authorizer {
             question.context()?,
             None,
         )?;
-        let answer = Authorizer::new().is_authorized(&request, &policies, &fixed.entities);
+        let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &fixed.entities);
         if let Some(error) = answer.diagnostics().errors().next() {
             return Err(error.to_string().into());
         }

@@ -1,4 +1,4 @@
-//! What is particular to `--network direct`. Everything in `network.rs` runs in this mode too.
+//! What is particular to `--network direct`. Everything in `connections.rs` runs in this mode too.
 
 use aee_lab::canary;
 

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Lab, Run, SDKS, WORK, needs};
 
-pub const CLIENT: &str = include_str!("sdks/mcp_client.py");
-pub const SERVER: &str = include_str!("sdks/mcp_server.py");
+pub const CLIENT: &str = include_str!("../sdks/mcp_client.py");
+pub const SERVER: &str = include_str!("../sdks/mcp_server.py");
 const FILESYSTEM: &str = "/usr/local/lib/aee-sdks/node/node_modules/.bin/mcp-server-filesystem";
 
 /// What `rules` below denies, and then what it allows.
@@ -104,7 +104,7 @@ fn the_reference_filesystem_server_is_both_filtered_and_confined() {
 fn the_example_holds_that_server_to_the_docs() {
     needs!(SDKS, FILESYSTEM, "node");
     let lab = Lab::new().file("docs/a", "open").file("key", "hidden").file("../client.py", CLIENT);
-    lab.write("../example.aee", include_str!("../examples/mcp-server.aee")).unwrap();
+    lab.write("../example.aee", include_str!("../../examples/mcp-server.aee")).unwrap();
     let steps =
         r#"[["tool", "read_text_file", {"path": "key"}], ["tool", "read_text_file", {"path": "docs/a"}]]"#;
     let shim = "aee-shim mcp --server files -p ../example.aee --workspace . --";

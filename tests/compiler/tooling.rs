@@ -125,8 +125,8 @@ fn the_hooks_and_the_workflow_fail_on_a_bad_change_and_pass_a_good_one() {
         "printf 'aee 1\\nuse \"./team.aee\"\\n' > policy.aee; printf 'aee 1\\nuse std.agent\\n' > team.aee",
     );
     let lab = lab
-        .file("../hooks/.pre-commit-hooks.yaml", include_str!("../.pre-commit-hooks.yaml"))
-        .file("../aee.yml", include_str!("../examples/ci/aee.yml"));
+        .file("../hooks/.pre-commit-hooks.yaml", include_str!("../../.pre-commit-hooks.yaml"))
+        .file("../aee.yml", include_str!("../../examples/ci/aee.yml"));
     lab.host("cd ../hooks && git init -q && git add -A && git commit -qm hooks");
     lab.host(&format!("PYTHONPATH={SCHEMAS} /usr/bin/python3 -m check_jsonschema --builtin-schema vendor.github-workflows ../aee.yml"));
     let steps = "import yaml; print(*(step['run'] for step in yaml.safe_load(open('../aee.yml'))['jobs']['policy']['steps'][-2:]))";
@@ -176,7 +176,7 @@ new tm.Registry({ onigLib, loadGrammar: async () => JSON.parse(fs.readFileSync("
   }
 });"#;
     let lab = Lab::new()
-        .file("grammar.json", include_str!("../lang/editor/aee.tmLanguage.json"))
+        .file("grammar.json", include_str!("../../lang/editor/aee.tmLanguage.json"))
         .file("tokens.js", script);
     lab.write("policy.aee", format!("{TIDY}limit memory 4GiB\nexpect deny read \"./*\\\"x\"")).unwrap();
     let tokens = lab.host(&format!("NODE_PATH={EDITOR} node tokens.js"));

@@ -6,9 +6,9 @@ use crate::support::{Lab, Run, needs, needs_network};
 
 fn lab() -> Lab {
     Lab::new()
-        .file("../everything.aee", include_str!("stored/everything.aee"))
-        .file("../team.aee", include_str!("stored/team.aee"))
-        .file("../built/plan.json", include_str!("stored/everything.json"))
+        .file("../everything.aee", include_str!("../stored/everything.aee"))
+        .file("../team.aee", include_str!("../stored/team.aee"))
+        .file("../built/plan.json", include_str!("../stored/everything.json"))
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn the_policy_and_its_plan_both_still_hold() {
 #[cfg(target_arch = "x86_64")]
 fn an_older_plan_with_std_protect_keeps_its_meaning() {
     needs!("git");
-    let lab = Lab::repository(":").file("../built/plan.json", include_str!("stored/agent.json"));
+    let lab = Lab::repository(":").file("../built/plan.json", include_str!("../stored/agent.json"));
     let script = "git init -q new && touch new/.envrc && echo works; touch .envrc; git -C new config core.pager planted
                   mkdir .git/rebase-merge; echo 'exec planted' > .git/rebase-merge/git-rebase-todo";
     Run::of(lab.command("aee-shim").args(["run", "-p", "../built", "--", "bash", "-c", script]))

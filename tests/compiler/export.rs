@@ -9,7 +9,7 @@ const RUN: &str = "mkdir -p ~/bundle/rootfs; cd ~/bundle; exec runc --root ~/run
 
 /// Runs a script in the container that `rules` are exported as.
 #[track_caller]
-fn contained(lab: &Lab, rules: &str, script: &str) -> Run {
+fn in_container(lab: &Lab, rules: &str, script: &str) -> Run {
     lab.write("policy.aee", format!("aee 1\n{rules}\n")).unwrap();
     let export =
         ["export", "--to", "oci", "policy.aee", "--", "bash", "-c", &format!("echo started; {script}")];
@@ -32,13 +32,13 @@ fn runc_holds_the_file_rules() {
         "{AGENT}allow read \"~/notes\", \"~/token\"\nsecret a = file \"~/token\"\nallow env \"TOKEN\"\n\
                          deny read \"./**/.env\", \"./keys\" except \"./keys/public\""
     );
-    contained(&lab, &rules, script).prints("3\n5\nnew\n");
-    contained(&lab, &rules, "echo >> policy.aee").exits(1).says("Read-only");
-    contained(&lab, &format!("{WORK}allow write \"~\""), script)
+    in_container(&lab, &rules, script).prints("3\n5\nnew\n");
+    in_container(&lab, &rules, "echo >> policy.aee").exits(1).says("Read-only");
+    in_container(&lab, &format!("{WORK}allow write \"~\""), script)
         .prints("1\n2\n3\n4\n5\n6\nnew\nx\nnotes\nmoved\n");
 
     lab.host("ln -s ~/token planted");
-    contained(&lab, &format!("{WORK}allow read \"./planted\""), "cat planted").exits(1).prints("");
+    in_container(&lab, &format!("{WORK}allow read \"./planted\""), "cat planted").exits(1).prints("");
 }
 
 #[test]
@@ -52,8 +52,8 @@ fn runc_holds_a_deny_under_every_name_that_a_file_has() {
     let denies = "use std.protect\ndeny read \"./**/.env\", \"~/dot/cfg/token\"\ndeny exec \"/usr/bin/whoami\", \"/tmp\" except \".\"";
     for grants in ["\"~/.cfg\"", "\"/\", \"~\""] {
         let rules = format!("{WORK}allow read {grants}\n");
-        contained(&lab, &rules, script).prints("1\n2\n3\n4\n5\n");
-        contained(&lab, &(rules + denies), script).prints("");
+        in_container(&lab, &rules, script).prints("1\n2\n3\n4\n5\n");
+        in_container(&lab, &(rules + denies), script).prints("");
     }
     lab.host("chmod 755 closed");
 }
@@ -73,7 +73,7 @@ threading.Thread(target=print, args=[denied(libc.socket(40, 1, 0)) + denied(libc
     );
     let expected = lab.python(&rules, script).ok();
     assert!(expected.starts_with(". . . . x x x . x") && expected.ends_with("x . x\nx.\n"), "{expected}");
-    assert_eq!(contained(&lab, &rules, "python3 script.py").ok(), expected);
+    assert_eq!(in_container(&lab, &rules, "python3 script.py").ok(), expected);
     // The profile comes back with the same meaning.
     lab.host(
         "aeepc export --to seccomp policy.aee > a.json && aeepc import --from seccomp a.json > back.aee",
@@ -87,8 +87,9 @@ fn runc_holds_the_limits() {
     needs_root!();
     let lab = Lab::of(User::Caller);
     let script = "for n in {1..20}; do sleep 1 & done 2> /dev/null; wait; python3 -c 'b\"x\" * (200 << 20)' && echo fits";
-    contained(&lab, WORK, script).prints("fits\n");
-    contained(&lab, &format!("{WORK}limit memory 64MiB\nlimit cpu 1\nlimit processes 64"), script).prints("");
+    in_container(&lab, WORK, script).prints("fits\n");
+    in_container(&lab, &format!("{WORK}limit memory 64MiB\nlimit cpu 1\nlimit processes 64"), script)
+        .prints("");
 }
 
 const POD: &str = r#"use std.agent

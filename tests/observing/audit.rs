@@ -44,7 +44,7 @@ fn verify_finds_each_kind_of_tampering_and_names_the_line() {
 
 #[test]
 fn runs_can_share_a_log_at_once_and_go_on_from_an_earlier_releases() {
-    let lab = Lab::new().file("../log", include_str!("stored/audit-unchained.jsonl"));
+    let lab = Lab::new().file("../log", include_str!("../stored/audit-unchained.jsonl"));
     lab.policy(WORK);
     lab.host(&format!("for run in 1 2 3 4 5 6; do aee-shim run -p ../../policy.aee --audit ../log -- bash -c '{DENIED}' & done; wait"));
     let report = lab.json("log --verify ../log");
@@ -145,7 +145,7 @@ fn a_dash_is_no_files_name_and_a_pipe_takes_the_records() {
 fn every_kind_of_record_is_valid_ocsf() {
     needs!(OCSF);
     needs_network!();
-    let lab = Lab::new().networked().file("../ocsf.py", include_str!("sdks/ocsf.py"));
+    let lab = Lab::new().networked().file("../ocsf.py", include_str!("../sdks/ocsf.py"));
     let rules = format!(
         "{AGENT}ask http GET \"http://api.test/*\"\nallow listen 3000\nlimit upload 1KiB\nallow connect \"api.test:7001\""
     );
@@ -173,7 +173,7 @@ fn every_kind_of_record_is_valid_ocsf() {
 
 #[test]
 fn a_stored_log_still_verifies() {
-    let lab = Lab::new().file("log", include_str!("stored/audit-chained.jsonl"));
+    let lab = Lab::new().file("log", include_str!("../stored/audit-chained.jsonl"));
     assert_eq!(lab.json("log --verify log")["runs"], 2);
 }
 

@@ -41,9 +41,9 @@ macro_rules! needs_root {
 }
 pub(crate) use needs_root;
 
-/// Whether this test is in a module named `contained`, whose labs have no namespaces to give.
-pub fn is_contained() -> bool {
-    std::thread::current().name().is_some_and(|test| test.contains("contained::"))
+/// Whether this test is in a module named `landlock_only`, whose labs have no namespaces to give.
+pub fn is_landlock_only() -> bool {
+    std::thread::current().name().is_some_and(|test| test.contains("landlock_only::"))
 }
 
 /// Whether Landlock can keep a sandbox on the host's network from the host's abstract sockets.
@@ -153,18 +153,18 @@ impl Lab {
         let programs = programs.map(Path::new).map(|built| installed(built).unwrap_or(built.to_owned()));
         let lab =
             Self(aee_lab::Lab::new(user, &programs.each_ref().map(|path| path.as_path())).unwrap(), &[]);
-        if is_contained() { lab.contained() } else { lab }
+        if is_landlock_only() { lab.landlock_only() } else { lab }
     }
 
     /// From now on the shim can make no namespaces, as in a default container.
-    fn contained(self) -> Self {
+    fn landlock_only(self) -> Self {
         let number = |call: &str| call.parse::<syscalls::Sysno>().unwrap().id();
         let refused =
             "unshare setns mount pidfd_getfd process_vm_readv process_vm_writev kcmp bpf".split(' ');
         let refused: Vec<_> = refused.map(|call| (number(call), 1)).chain([(number("clone3"), 38)]).collect();
         // Under `.ci/container` and `.ci/vm`, the host itself refuses.
         let is_played = if std::env::var_os("AEE_REAL_CONTAINER").is_some() { "False" } else { "True" };
-        let script = include_str!("contained/container.py")
+        let script = include_str!("../landlock_only/container.py")
             .replace("@IS_PLAYED@", is_played)
             .replace("@REFUSED@", &format!("{refused:?}"))
             .replace("@CLONE@", &number("clone").to_string());

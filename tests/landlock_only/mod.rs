@@ -1,4 +1,4 @@
-//! Sandboxes without namespaces. Every lab in a module named `contained` plays a default container.
+//! Sandboxes without namespaces. Every lab in a module named `landlock_only` plays a default container.
 
 mod files;
 mod processes;
@@ -8,22 +8,22 @@ mod sockets;
 #[path = "../access/mod.rs"]
 mod access;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../network/connections.rs"]
+mod connections;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../everyday/mod.rs"]
 mod everyday;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
-#[path = "../links.rs"]
+#[path = "../files/links.rs"]
 mod links;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
-#[path = "../loopback.rs"]
+#[path = "../network/loopback.rs"]
 mod loopback;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
-#[path = "../network.rs"]
-mod network;
-#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
-#[path = "../protect.rs"]
+#[path = "../files/protect.rs"]
 mod protect;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
-#[path = "../tools.rs"]
+#[path = "../network/tools.rs"]
 mod tools;
 
 use crate::support::{Lab, needs};

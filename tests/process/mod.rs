@@ -1,0 +1,8 @@
+//! The command as a process: its start, limits, terminal and end, on each kind of host.
+
+mod command;
+mod endings;
+mod faults;
+mod hosts;
+mod limits;
+mod terminal;
