@@ -4,9 +4,7 @@
 //! here: the broker decides it at each access. Patterns stay unmatched until then.
 
 use aee_lang::{FileAction, Kind, PathPattern, Policy, Rule, Targets};
-use aee_plan::{
-    Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn, Unless,
-};
+use aee_plan::{Access, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn};
 use serde_json::{Value, json};
 
 pub fn rule(
@@ -27,11 +25,7 @@ pub fn rule(
     };
     let access = actions.iter().map(implied).fold(Access::NONE, |all, one| all | one);
     let lower = |paths: &[PathPattern]| paths.iter().map(pattern).collect();
-    let unless = |kind: &aee_lang::Unless| match kind {
-        aee_lang::Unless::New => Unless::New,
-        aee_lang::Unless::Harmless => Unless::Harmless,
-        aee_lang::Unless::Committed => Unless::Committed,
-    };
+
     let stand_in = |instead: &aee_lang::StandIn| match instead {
         aee_lang::StandIn::Empty => StandIn::Empty,
         aee_lang::StandIn::File(path) => StandIn::File(pattern(path)),
@@ -39,7 +33,7 @@ pub fn rule(
     FileRule {
         names_write: actions.contains(&FileAction::Write),
         except: lower(&paths.except),
-        unless: written.unless.iter().map(unless).collect(),
+        unless: written.unless.clone(),
         if_harmful: matches!(written.kind, Kind::HarmfulWrites(_)),
         instead: written.instead.as_ref().map(stand_in),
         module: (effect == Effect::Deny).then(|| policy.module(&written.origin)).flatten().map(str::to_owned),
@@ -52,14 +46,7 @@ pub fn directory(origin: Origin, kept: bool, path: &PathPattern) -> Directory {
 }
 
 pub fn pattern(path: &PathPattern) -> Pattern {
-    let anchor = match &path.anchor {
-        aee_lang::Anchor::Root => Anchor::Root,
-        aee_lang::Anchor::Workspace => Anchor::Workspace,
-        aee_lang::Anchor::Home => Anchor::Home,
-        aee_lang::Anchor::Repository => Anchor::Repository,
-        aee_lang::Anchor::Variable(name) => Anchor::Variable(name.clone()),
-    };
-    Pattern { anchor, segments: path.segments.iter().map(segment).collect() }
+    Pattern { anchor: path.anchor.clone(), segments: path.segments.iter().map(segment).collect() }
 }
 
 pub fn segment(segment: &aee_lang::Segment) -> Segment {

@@ -11,13 +11,13 @@ pub mod seccomp;
 mod web;
 
 use aee_lang::{FileAction, Kind, Policy, Rule};
-use aee_plan::{Architecture, Asks, Effect, Env, EnvRule, EnvValue, FORMAT, Glob, Origin, Plan, Secret};
+use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
         "the system-call conditions need more than the kernel's {} instructions",
-        seccomp::MAX_INSTRUCTIONS
+        aee_bpf::MAX_INSTRUCTIONS
     )]
     FilterTooLarge,
     #[error("the plan's system-call rule from {0} is damaged")]
@@ -27,28 +27,18 @@ pub enum Error {
 }
 
 pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error> {
-    let mut plan = Plan {
-        format: FORMAT,
-        architecture,
-        files: Default::default(),
-        env: Env::default(),
-        seccomp: Default::default(),
-        network: Default::default(),
-        limits: Vec::new(),
-        gpu: Vec::new(),
-        secrets: Vec::new(),
-    };
+    let mut plan = Plan::empty(architecture);
     for rule in &policy.rules {
         lower_rule(&mut plan, policy, rule);
     }
     plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, architecture)?;
-    Ok(Plan { format: plan.oldest_format(), ..plan })
+    Ok(plan)
 }
 
 fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     let (because, optional, trusted) = (rule.because.clone(), rule.optional, rule.trusted);
     let origin = Origin { rule: policy.location(&rule.origin), because, optional, trusted };
-    let effect = if rule.effect == aee_lang::Effect::Allow { Effect::Allow } else { Effect::Deny };
+    let effect = rule.effect;
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
     if rule.asks {
         lower_ask(&mut plan.network.ask, origin.clone(), rule);
@@ -135,24 +125,9 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
             return Err(Error::Conflict { name, first, second });
         }
     }
-    plan.secrets.extend(other.secrets);
-    plan.network.inspect.extend(other.network.inspect);
-    plan.network.stdio.extend(other.network.stdio);
-    plan.network.routes.extend(other.network.routes);
-    plan.network.ask.connect.extend(other.network.ask.connect);
-    plan.network.ask.inspect.extend(other.network.ask.inspect);
-    plan.network.ask.stdio.extend(other.network.ask.stdio);
-    plan.files.rules.extend(other.files.rules);
-    plan.files.directories.extend(other.files.directories);
-    plan.env.rules.extend(other.env.rules);
-    plan.env.values.extend(other.env.values);
-    plan.seccomp.rules.extend(other.seccomp.rules);
-    plan.network.connect.extend(other.network.connect);
-    plan.network.listen.extend(other.network.listen);
-    plan.limits.extend(other.limits);
-    plan.gpu.extend(other.gpu);
+    plan.append(other);
     plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, plan.architecture)?;
-    Ok(Plan { format: plan.oldest_format(), ..plan })
+    Ok(plan)
 }
 
 /// The plan, then its views.

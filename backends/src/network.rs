@@ -1,17 +1,16 @@
 //! Lowers `connect` and `listen` to the network table, and shows it with its eBPF maps.
 
 use aee_lang::Targets;
-use aee_plan::{ConnectRule, Effect, Endpoint, Host, ListenRule, Maps, Origin, Plan, Ports, Protocol};
+use aee_plan::{ConnectRule, Effect, Endpoint, ListenRule, Maps, Origin, Plan, Ports, Protocol};
 use serde_json::{Value, json};
 
 pub fn connect(
     origin: Origin,
     effect: Effect,
-    protocol: aee_lang::Protocol,
+    protocol: Protocol,
     targets: &Targets<aee_lang::Endpoint>,
     by: &[String],
 ) -> ConnectRule {
-    let protocol = if protocol == aee_lang::Protocol::Tcp { Protocol::Tcp } else { Protocol::Udp };
     let lower = |endpoints: &[aee_lang::Endpoint]| endpoints.iter().map(endpoint).collect();
     ConnectRule {
         origin,
@@ -29,14 +28,7 @@ pub fn listen(origin: Origin, effect: Effect, targets: &Targets<aee_lang::Ports>
 }
 
 pub fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
-    let host = match &endpoint.host {
-        aee_lang::Host::Name(name) => Host::Name(name.clone()),
-        aee_lang::Host::Subdomains(parent) => Host::Subdomains(parent.clone()),
-        aee_lang::Host::Any => Host::Any,
-        aee_lang::Host::Localhost => Host::Localhost,
-        aee_lang::Host::Block(block) => Host::Block(*block),
-    };
-    Endpoint { host, ports: Ports(endpoint.ports.first, endpoint.ports.last) }
+    Endpoint { host: endpoint.host.clone(), ports: Ports(endpoint.ports.first, endpoint.ports.last) }
 }
 
 /// `network.json`. Rules past the maps' limit have none, and run through the gateway only.

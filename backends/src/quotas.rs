@@ -17,14 +17,8 @@ pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
     }
 }
 
-pub fn gpu(origin: Origin, effect: Effect, targets: &Targets<aee_lang::Gpu>) -> GpuRule {
-    let one = |gpu: &aee_lang::Gpu| match gpu {
-        aee_lang::Gpu::Index(index) => Gpu::Index(*index),
-        aee_lang::Gpu::Uuid(uuid) => Gpu::Uuid(uuid.clone()),
-        aee_lang::Gpu::All => Gpu::All,
-    };
-    let lower = |list: &[aee_lang::Gpu]| list.iter().map(one).collect();
-    GpuRule { origin, effect, devices: lower(&targets.list), except: lower(&targets.except) }
+pub fn gpu(origin: Origin, effect: Effect, targets: &Targets<Gpu>) -> GpuRule {
+    GpuRule { origin, effect, devices: targets.list.clone(), except: targets.except.clone() }
 }
 
 /// `gpu.json`.

@@ -1,27 +1,15 @@
 //! Lowers inspected rules, routes and secrets.
 
 use aee_lang::{SecretSource, Web};
-use aee_plan::{Effect, Name, Origin, Route, Secret, Service, Source, Url, WebRule};
+use aee_plan::{CedarPolicy, Effect, Name, Origin, Route, Secret, Source, Url, WebRule};
 
 use crate::{cedar, files, network};
 
 pub fn rule(origin: Origin, effect: Effect, web: &Web, servers: &[String], by: &[String]) -> WebRule {
-    let service = match web.service {
-        aee_lang::Service::Http => Service::Http,
-        aee_lang::Service::GitFetch => Service::GitFetch,
-        aee_lang::Service::GitPush => Service::GitPush,
-        aee_lang::Service::Graphql => Service::Graphql,
-        aee_lang::Service::Npm => Service::Npm,
-        aee_lang::Service::Pip => Service::Pip,
-        aee_lang::Service::Cargo => Service::Cargo,
-        aee_lang::Service::Mcp => Service::Mcp,
-        aee_lang::Service::A2a => Service::A2a,
-        aee_lang::Service::Model => Service::Model,
-    };
     let mut rule = WebRule {
         origin,
         effect,
-        service,
+        service: web.service,
         verbs: web.verbs.iter().map(|verb| (*verb).to_owned()).collect(),
         urls: web.urls.list.iter().map(url).collect(),
         except: web.urls.except.iter().map(url).collect(),
@@ -33,7 +21,7 @@ pub fn rule(origin: Origin, effect: Effect, web: &Web, servers: &[String], by: &
         by: by.to_vec(),
         with: web.with.clone(),
         attributes: Vec::new(),
-        cedar: String::new(),
+        cedar: CedarPolicy::default(),
     };
     cedar::compile(&mut rule, web.when.as_ref());
     rule

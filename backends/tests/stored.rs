@@ -2,7 +2,7 @@
 
 #![cfg(test)]
 
-use aee_plan::{Architecture, Instruction, Plan, verdict};
+use aee_plan::{Architecture, FORMAT, Instruction, Plan, verdict};
 use cedar_policy::{PolicySet, Schema, ValidationMode, Validator};
 
 /// Each plan was built from the `.aee` file beside it, which uses every part that its format added.
@@ -12,7 +12,7 @@ fn opens_whole(text: &str) -> Plan {
         serde_json::to_value(&plan).unwrap(),
         serde_json::from_str::<serde_json::Value>(text).unwrap()
     );
-    assert_eq!(plan.oldest_format(), plan.format);
+
     plan
 }
 
@@ -22,7 +22,7 @@ fn a_format_2_plan_opens_whole_and_joins_an_older_one() {
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
     let limits: Vec<_> = joined.limits.iter().map(|limit| limit.parts().0.to_string()).collect();
     assert_eq!(limits, ["7200s", "4GiB", "1.5", "512", "8GB", "50%"]);
-    assert_eq!((joined.format, joined.gpu.len()), (2, 2));
+    assert_eq!((joined.format, joined.gpu.len()), (FORMAT, 2));
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_format_1_plan_opens_whole_and_still_compiles() {
 fn a_format_3_plan_opens_whole_and_its_cedar_is_valid() {
     let plan = opens_whole(include_str!("stored/format-3.json"));
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
-    assert_eq!((joined.format, joined.secrets.len(), joined.network.inspect.len()), (3, 3, 10));
+    assert_eq!((joined.format, joined.secrets.len(), joined.network.inspect.len()), (FORMAT, 3, 10));
     has_valid_cedar(&joined);
 }
 
@@ -48,7 +48,7 @@ fn a_format_3_plan_opens_whole_and_its_cedar_is_valid() {
 fn a_format_4_plan_opens_whole_and_its_cedar_is_valid() {
     let plan = opens_whole(include_str!("stored/format-4.json"));
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-3.json")), plan).unwrap();
-    assert_eq!((joined.format, joined.network.stdio.len(), joined.network.routes.len()), (4, 5, 2));
+    assert_eq!((joined.format, joined.network.stdio.len(), joined.network.routes.len()), (FORMAT, 5, 2));
     has_valid_cedar(&joined);
 }
 
@@ -56,7 +56,7 @@ fn a_format_4_plan_opens_whole_and_its_cedar_is_valid() {
 fn a_format_5_plan_opens_whole_and_its_cedar_forbids_what_needs_approval() {
     let plan = opens_whole(include_str!("stored/format-5.json"));
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-4.json")), plan).unwrap();
-    assert_eq!((joined.format, joined.network.ask.origins().count()), (5, 5));
+    assert_eq!((joined.format, joined.network.ask.origins().count()), (FORMAT, 5));
     has_valid_cedar(&joined);
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let held = policies.policies().filter(|policy| policy.annotation("ask").is_some());
@@ -68,7 +68,7 @@ fn a_format_6_plan_opens_whole_and_joins_an_older_one() {
     let plan = opens_whole(include_str!("stored/format-6.json"));
     let joined = aee_backends::join(opens_whole(include_str!("stored/format-5.json")), plan).unwrap();
     let words = |rule: &aee_plan::FileRule| (rule.unless.len(), rule.if_harmful, rule.instead.is_some());
-    assert_eq!(joined.format, 6);
+    assert_eq!(joined.format, FORMAT);
     assert_eq!(
         Vec::from_iter(joined.files.rules.iter().skip(1).map(words)),
         [(2, false, false), (1, false, false), (0, true, false), (0, false, true), (0, false, true)]

@@ -143,8 +143,8 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::Graphql | Service::Mcp => "any arguments",
         Service::A2a => "any message",
         Service::Model => "any prompt",
-        _ if pinned => "the choice among listed downloads",
-        _ => "a package's name and version",
+        Service::Registry(_) if pinned => "the choice among listed downloads",
+        Service::Registry(_) => "a package's name and version",
     };
     let (open, receiver, narrower) = match web.service {
         Service::Http | Service::GitPush if wild => {
@@ -218,18 +218,14 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::Mcp => (false, "whoever runs the server, and whoever its tools can send to", None),
         Service::A2a => (false, "whoever runs the agent, and whoever it can be told to send to", None),
         Service::Model => (false, OPERATOR, None),
-        service if !pinned => {
-            let file = match service {
-                Service::Npm => "package-lock.json",
-                Service::Pip => "requirements.txt",
-                _ => "Cargo.lock",
-            };
+        Service::Registry(kind) if !pinned => {
+            let file = kind.row().usual_lockfile;
             let receiver = "whoever runs the registry, and a package's owner by its download counts";
             let files = web.files.iter().map(ToString::to_string).reduce(|all, one| format!("{all}, {one}"));
             let files = files.map_or_else(String::new, |files| format!(" files {files}"));
             (false, receiver, line("pin the downloads", format!("{url}{files} locked \"./{file}\"{with}")))
         }
-        _ => (false, "whoever runs the registry", None),
+        Service::Registry(_) => (false, "whoever runs the registry", None),
     };
     Channel { rule, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
 }

@@ -11,6 +11,7 @@ use crate::disk::{Disk, base_name, read_at_most};
 use crate::render;
 
 const MAX_PLAN_BYTES: usize = 512 << 20;
+const FIRST_FORMAT_WITH_UNLESS: u32 = 6;
 
 pub struct Launch {
     pub plan: Plan,
@@ -112,9 +113,9 @@ fn read_plan(path: &Path) -> Result<Plan, String> {
         let (built, here) = (plan.architecture.name(), Architecture::NATIVE.name());
         return Err(format!("it was built for {built}; build it again with --arch {here}"));
     }
-    if format < 6 {
-        aee_plan::migrate_file_rules(&mut plan.files.rules);
-        plan.format = plan.oldest_format();
+    // A plan that needs no migration keeps its format, so that its hash stays that of the stored file.
+    if format < FIRST_FORMAT_WITH_UNLESS && aee_plan::migrate_file_rules(&mut plan.files.rules) {
+        plan.format = FORMAT;
     }
     Ok(plan)
 }

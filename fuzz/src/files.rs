@@ -1,26 +1,26 @@
 //! What the shim reads in a workspace.
 
-use aee_lockfile::Lock;
-use aee_plan::Service::{Cargo, Npm, Pip};
+use aee_plan::RegistryKind::{Cargo, Npm, Pip};
+use aee_registries::Lock;
 
 use crate::{labelled, saved};
 
 pub fn lockfile(input: &[u8]) {
     let Some((name, text)) = labelled(input) else { return };
-    let service = match name {
+    let kind = match name {
         "package-lock.json" | "pnpm-lock.yaml" | "yarn.lock" => Npm,
         "uv.lock" | "requirements.txt" => Pip,
         "Cargo.lock" => Cargo,
         _ => return,
     };
     let read = |text: &[u8]| {
-        let lock = saved(name, text, |path| Lock::read(path, service)).map_err(|error| error.reason)?;
+        let lock = saved(name, text, |path| Lock::read(path, kind)).map_err(|error| error.reason)?;
         for (_, package, version) in &lock.downloads {
-            assert!(service == Pip || lock.holds(service, package, Some(version)));
+            assert!(kind == Pip || lock.holds(package, Some(version)));
         }
         let mut downloads = lock.downloads.clone();
         downloads.sort();
-        Ok::<_, String>((lock.holds(service, "a", Some("1.0.0")), downloads))
+        Ok::<_, String>((lock.holds("a", Some("1.0.0")), downloads))
     };
     let clean = read(text).ok();
     if let Some(text) = str::from_utf8(text).ok().filter(|text| !text.contains('\r')) {

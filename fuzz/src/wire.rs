@@ -110,5 +110,13 @@ pub fn reply(input: &[u8]) {
     let events = |stream: &[u8]| RIG.with(|rig| rig.events(stream)).unwrap();
     let passed = events(input);
     assert!(!passed.contains(&b'\r') && events(&passed) == passed);
-    fuzzing::links(input);
+    let settings = &serde_json::json!({ "dl": "https://files.example/{crate}/{version}" });
+    for (_, registry) in aee_registries::all() {
+        for is_json in [false, true] {
+            registry.links(
+                &aee_registries::FetchedPage { path: &[], package: "a", is_json, settings },
+                &mut &*input,
+            );
+        }
+    }
 }

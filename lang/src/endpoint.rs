@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
+pub use aee_vocabulary::Host;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::diagnostic::{Code, Diagnostic, Span};
@@ -11,18 +12,6 @@ use crate::diagnostic::{Code, Diagnostic, Span};
 pub struct Endpoint {
     pub host: Host,
     pub ports: Ports,
-}
-
-/// Names are in lower case, without a final dot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Host {
-    Name(String),
-    /// `*.NAME`.
-    Subdomains(String),
-    /// `*`: every name in an `allow`; every name and address in a `deny` or `except`.
-    Any,
-    Localhost,
-    Block(IpNet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -99,7 +88,7 @@ impl Endpoint {
             Some((host, port)) if !port.contains(']') => (host, Some(port)),
             _ => (raw, None),
         };
-        let parsed = Host::parse(host).map_err(|(message, help)| bad(message, help))?;
+        let parsed = parse_host(host).map_err(|(message, help)| bad(message, help))?;
         let ports = match port {
             Some(port) => Ports::parse(port, span)?,
             None if needs_port => {
@@ -151,59 +140,40 @@ impl Endpoint {
     }
 }
 
-impl Host {
-    fn parse(text: &str) -> Result<Self, (&'static str, String)> {
-        let address = text.replace(['[', ']'], "");
-        if let Ok(block) = address.parse::<IpNet>().or_else(|_| address.parse::<IpAddr>().map(IpNet::from)) {
-            if block != block.trunc() {
-                let help =
-                    format!("write {} for the block, or {} for one address", block.trunc(), block.addr());
-                return Err(("this block has bits set past its prefix", help));
-            }
-            return Ok(Self::Block(unmapped(block)));
+fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
+    let address = text.replace(['[', ']'], "");
+    if let Ok(block) = address.parse::<IpNet>().or_else(|_| address.parse::<IpAddr>().map(IpNet::from)) {
+        if block != block.trunc() {
+            let help = format!("write {} for the block, or {} for one address", block.trunc(), block.addr());
+            return Err(("this block has bits set past its prefix", help));
         }
-        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        let parent = name.strip_prefix("*.");
-        let plain = parent.unwrap_or(&name);
-        let last = plain.rsplit('.').next().unwrap_or(plain);
-        let fits = |label: &str| {
-            (1..=63).contains(&label.len())
-                && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
-        };
-        match plain {
-            _ if name == "*" => Ok(Self::Any),
-            _ if name == "localhost" => Ok(Self::Localhost),
-            _ if last == "localhost" => {
-                Err(("names under localhost all mean localhost", "write localhost".into()))
-            }
-            _ if !plain.is_ascii() => Err(("a host name is written in ASCII", "use its xn-- form".into())),
-            _ if plain.contains('*') => {
-                Err(("`*` can only be a name's whole first label", "write it like *.example.com".into()))
-            }
-            // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
-            _ if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) || plain.len() > 253 => {
-                Err(neither())
-            }
-            _ if !plain.split('.').all(fits) => Err(neither()),
-            _ if parent.is_some() => Ok(Self::Subdomains(plain.to_owned())),
-            _ => Ok(Self::Name(name)),
-        }
+        return Ok(Host::Block(unmapped(block)));
     }
-}
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => f.write_str(name),
-            Self::Subdomains(parent) => write!(f, "*.{parent}"),
-            Self::Any => f.write_str("*"),
-            Self::Localhost => f.write_str("localhost"),
-            Self::Block(block) => {
-                let one = block.prefix_len() == block.max_prefix_len();
-                let text = if one { block.addr().to_string() } else { block.to_string() };
-                if block.addr().is_ipv6() { write!(f, "[{text}]") } else { f.write_str(&text) }
-            }
+    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let parent = name.strip_prefix("*.");
+    let plain = parent.unwrap_or(&name);
+    let last = plain.rsplit('.').next().unwrap_or(plain);
+    let fits = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    match plain {
+        _ if name == "*" => Ok(Host::Any),
+        _ if name == "localhost" => Ok(Host::Localhost),
+        _ if last == "localhost" => {
+            Err(("names under localhost all mean localhost", "write localhost".into()))
         }
+        _ if !plain.is_ascii() => Err(("a host name is written in ASCII", "use its xn-- form".into())),
+        _ if plain.contains('*') => {
+            Err(("`*` can only be a name's whole first label", "write it like *.example.com".into()))
+        }
+        // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
+        _ if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) || plain.len() > 253 => {
+            Err(neither())
+        }
+        _ if !plain.split('.').all(fits) => Err(neither()),
+        _ if parent.is_some() => Ok(Host::Subdomains(plain.to_owned())),
+        _ => Ok(Host::Name(name)),
     }
 }
 

@@ -50,7 +50,7 @@ impl Web {
         if names.is_empty() {
             let any: &[&str] = if self.service.is_git() { &["refs", "heads", FILLER] } else { &[FILLER] };
             let segments = any.iter().map(|name| Segment::Name(Glob(vec![(*name).to_owned()])));
-            names.push(self.service.names().map(|_| Name(segments.collect())));
+            names.push(self.service.row().names.map(|_| Name(segments.collect())));
         }
         let verbs = if self.verbs.is_empty() { &[""] } else { self.verbs.as_slice() };
         let request = |verb, name: &Option<Name>| WebRequest {

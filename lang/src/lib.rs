@@ -26,7 +26,8 @@ lalrpop_util::lalrpop_mod!(
     grammar
 );
 
-pub use check::{METHODS, is_server_name, request};
+pub use aee_vocabulary::{METHODS, ModelEndpoint, NameFolding, RegistryKind};
+pub use check::{is_server_name, request};
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};
 pub use eval::{Decision, Evaluator, Places};

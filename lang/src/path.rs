@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub use aee_vocabulary::Anchor;
+
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::text::Glob;
 
@@ -12,17 +14,6 @@ pub struct PathPattern {
     pub anchor: Anchor,
     /// Never ends in `AnyDepth`: a directory already covers what is under it.
     pub segments: Vec<Segment>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Anchor {
-    Root,
-    Workspace,
-    Home,
-    /// Each git directory of the workspace.
-    Repository,
-    /// The path that this variable holds at launch.
-    Variable(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

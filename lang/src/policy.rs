@@ -5,6 +5,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
+pub use aee_vocabulary::{Effect, Gpu, Protocol, Unless};
+
 use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::{Anchor, PathPattern};
@@ -91,43 +93,10 @@ pub struct Rule {
     pub instead: Option<StandIn>,
 }
 
-/// A kind of write that `unless` lets through. A request is about a write of none of these kinds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Unless {
-    /// In a directory that the run made.
-    New,
-    /// To one of git's own files, with content that makes git run nothing.
-    Harmless,
-    /// By git, with what a commit that no sandbox made has there.
-    Committed,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StandIn {
     Empty,
     File(PathPattern),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
-    Allow,
-    Deny,
-}
-
-impl Effect {
-    pub fn verdict(self, asks: bool) -> &'static str {
-        match self {
-            Self::Allow if asks => "ask",
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-        }
-    }
-}
-
-impl fmt::Display for Effect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.verdict(false))
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -183,22 +152,12 @@ pub enum Limit {
     Tokens(u64),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gpu {
-    Index(u8),
-    /// `GPU-` and lower-case digits.
-    Uuid(String),
-    All,
-}
-
-impl Gpu {
-    /// Whether this names every GPU that `other` does, or none. `None` where only the host can tell.
-    pub(crate) fn covers(&self, other: &Self) -> Option<bool> {
-        match (self, other) {
-            (Self::All, _) => Some(true),
-            (Self::Index(_), Self::Index(_)) | (Self::Uuid(_), Self::Uuid(_)) => Some(self == other),
-            _ => None,
-        }
+/// Whether `rule` names every GPU that `asked` does, or none of them. Returns `None` where only the host can tell.
+pub(crate) fn gpu_covers(rule: &Gpu, asked: &Gpu) -> Option<bool> {
+    match (rule, asked) {
+        (Gpu::All, _) => Some(true),
+        (Gpu::Index(_), Gpu::Index(_)) | (Gpu::Uuid(_), Gpu::Uuid(_)) => Some(rule == asked),
+        _ => None,
     }
 }
 
@@ -230,12 +189,6 @@ pub enum FileAction {
     Write,
     Exec,
     Socket,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Tcp,
-    Udp,
 }
 
 #[derive(Clone, Debug)]
@@ -342,7 +295,7 @@ impl fmt::Display for Request {
                 }
             }
             Self::Connect(protocol, peer, ports) => {
-                f.write_str(if *protocol == Protocol::Udp { "connect udp " } else { "connect " })?;
+                write!(f, "{} ", protocol.action())?;
                 match peer {
                     Peer::Address(IpAddr::V6(address)) => write!(f, "\"[{address}]:{ports}\""),
                     Peer::Address(address) => write!(f, "\"{address}:{ports}\""),
@@ -350,9 +303,7 @@ impl fmt::Display for Request {
                 }
             }
             Self::Listen(ports) => write!(f, "listen {ports}"),
-            Self::Gpu(Gpu::Index(index)) => write!(f, "gpu {index}"),
-            Self::Gpu(Gpu::Uuid(uuid)) => write!(f, "gpu \"{uuid}\""),
-            Self::Gpu(Gpu::All) => f.write_str("gpu all"),
+            Self::Gpu(gpu) => write!(f, "gpu {gpu}"),
             Self::Web(request) => request.fmt(f),
             Self::Stdio(request) => request.fmt(f),
             Self::By(request, program) => write!(f, "{request} by \"{}\"", Glob(vec![program.clone()])),

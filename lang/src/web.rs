@@ -2,66 +2,12 @@
 
 use std::fmt;
 
+pub use aee_vocabulary::Service;
+
 use crate::path::{PathPattern, Segment};
 use crate::policy::{Comparison, Targets};
 use crate::text::Glob;
 use crate::url::{self, Url};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Service {
-    Http,
-    GitFetch,
-    GitPush,
-    Graphql,
-    Npm,
-    Pip,
-    Cargo,
-    Mcp,
-    A2a,
-    Model,
-}
-
-impl Service {
-    /// As it follows `allow`.
-    pub fn action(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::GitFetch => "git fetch",
-            Self::GitPush => "git push",
-            Self::Graphql => "graphql",
-            Self::Npm => "npm install",
-            Self::Pip => "pip install",
-            Self::Cargo => "cargo fetch",
-            Self::Mcp => "mcp",
-            Self::A2a => "a2a",
-            Self::Model => "model",
-        }
-    }
-
-    /// The modifier that narrows it by name.
-    pub fn names(self) -> Option<&'static str> {
-        match self {
-            Self::Http | Self::GitFetch | Self::Mcp | Self::A2a => None,
-            Self::Model => Some("models"),
-            Self::GitPush => Some("refs"),
-            Self::Graphql => Some("fields"),
-            Self::Npm | Self::Pip | Self::Cargo => Some("packages"),
-        }
-    }
-
-    pub fn is_git(self) -> bool {
-        matches!(self, Self::GitFetch | Self::GitPush)
-    }
-
-    pub fn is_registry(self) -> bool {
-        matches!(self, Self::Npm | Self::Pip | Self::Cargo)
-    }
-
-    /// Whether its URL is where a service starts, so that a final slash says nothing.
-    pub fn has_base(self) -> bool {
-        !matches!(self, Self::Http | Self::Graphql)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Web {
@@ -93,7 +39,7 @@ impl Web {
     pub fn admits_body(&self) -> bool {
         match self.service {
             Service::Http => self.verbs.iter().any(|verb| !["GET", "HEAD", "OPTIONS"].contains(verb)),
-            service => service != Service::GitFetch && !service.is_registry(),
+            service => !service.row().is_download,
         }
     }
 
@@ -194,7 +140,7 @@ impl fmt::Display for WebRequest {
             return mcp(f, &self.url, self.verb, self.name.as_ref(), &self.values);
         }
         write!(f, "{} {}", format!("{} {}", self.service.action(), self.verb).trim_end(), self.url)?;
-        if let Some((word, name)) = self.service.names().zip(self.name.as_ref()) {
+        if let Some((word, name)) = self.service.row().names.zip(self.name.as_ref()) {
             write!(f, " {word} {name}")?;
         }
         condition(f, &self.values)

@@ -14,7 +14,7 @@ pub struct Env {
     pub values: Vec<EnvValue>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EnvRule {
     pub origin: Origin,
@@ -23,7 +23,7 @@ pub struct EnvRule {
     pub except: Vec<Glob>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EnvValue {
     pub origin: Origin,

@@ -1,12 +1,11 @@
 //! File rules. Anchors stay symbolic until launch.
 
 use std::fmt;
-use std::ops::{BitAnd, BitOr, Sub};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::text::escape;
-use crate::{Effect, Glob, Origin};
+use crate::{Anchor, Effect, Glob, Origin, Unless};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -15,7 +14,7 @@ pub struct Files {
     pub directories: Vec<Directory>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileRule {
     pub origin: Origin,
@@ -46,21 +45,9 @@ impl FileRule {
         let (names_write, except, unless, if_harmful, instead, module) = Default::default();
         Self { origin, effect, access, names_write, paths, except, unless, if_harmful, instead, module }
     }
-
-    pub(crate) fn needs_format_6(&self) -> bool {
-        !self.unless.is_empty() || self.if_harmful || self.instead.is_some() || self.module.is_some()
-    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Unless {
-    New,
-    Harmless,
-    Committed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StandIn {
     Empty,
@@ -68,7 +55,7 @@ pub enum StandIn {
 }
 
 /// `private`, or `cache` when kept.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Directory {
     pub origin: Origin,
@@ -76,24 +63,14 @@ pub struct Directory {
     pub path: Pattern,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pattern {
     pub anchor: Anchor,
     pub segments: Vec<Segment>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Anchor {
-    Root,
-    Workspace,
-    Home,
-    Repository,
-    Variable(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Segment {
     Name(String),
@@ -138,45 +115,25 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// A set of file actions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "Vec<&'static str>", try_from = "Vec<String>")]
-pub struct Access(u8);
+bitflags::bitflags! {
+    /// A set of file actions. A plan stores it as a list of their names.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        const READ = 1;
+        const WRITE = 2;
+        const EXEC = 4;
+        const SOCKET = 8;
+        const FILE = Self::READ.bits() | Self::WRITE.bits() | Self::EXEC.bits();
+    }
+}
 
 impl Access {
-    pub const NONE: Self = Self(0);
-    pub const READ: Self = Self(1);
-    pub const WRITE: Self = Self(2);
-    pub const EXEC: Self = Self(4);
-    pub const SOCKET: Self = Self(8);
-    /// Read, write and exec.
-    pub const FILE: Self = Self(7);
+    pub const NONE: Self = Self::empty();
     const NAMES: [(&str, Self); 4] =
         [("read", Self::READ), ("write", Self::WRITE), ("exec", Self::EXEC), ("socket", Self::SOCKET)];
 
     pub fn has(self, other: Self) -> bool {
-        self & other == other
-    }
-}
-
-impl BitOr for Access {
-    type Output = Self;
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl BitAnd for Access {
-    type Output = Self;
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-impl Sub for Access {
-    type Output = Self;
-    fn sub(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
+        self.contains(other)
     }
 }
 
@@ -186,14 +143,18 @@ impl From<Access> for Vec<&'static str> {
     }
 }
 
-impl TryFrom<Vec<String>> for Access {
-    type Error = String;
-    fn try_from(names: Vec<String>) -> Result<Self, String> {
-        names.iter().try_fold(Self::NONE, |all, name| {
-            match Self::NAMES.iter().find(|(known, _)| known == name) {
-                Some((_, one)) => Ok(all | *one),
-                None => Err(format!("unknown access `{name}`")),
-            }
-        })
+impl Serialize for Access {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Vec::from(*self).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Access {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let named = |name: &String| match Self::NAMES.iter().find(|(known, _)| known == name) {
+            Some((_, access)) => Ok(*access),
+            None => Err(serde::de::Error::custom(format!("unknown access `{name}`"))),
+        };
+        Vec::<String>::deserialize(deserializer)?.iter().map(named).collect()
     }
 }

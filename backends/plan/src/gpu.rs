@@ -1,12 +1,10 @@
 //! GPU rules. Indexes and UUIDs are matched against the host's devices at launch.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-use crate::{Effect, Origin, Verdict};
+use crate::{Effect, Gpu, Origin, Verdict};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuRule {
     pub origin: Origin,
@@ -15,28 +13,18 @@ pub struct GpuRule {
     pub except: Vec<Gpu>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Gpu {
-    /// As NVML and `nvidia-smi` count, which CUDA need not.
-    Index(u8),
-    Uuid(String),
-    All,
-}
-
-impl Gpu {
-    pub fn names(&self, index: u32, uuid: &str) -> bool {
-        match self {
-            Self::Index(own) => u32::from(*own) == index,
-            Self::Uuid(own) => own.eq_ignore_ascii_case(uuid),
-            Self::All => true,
-        }
+/// Whether `gpu` names the device with this index and UUID.
+pub fn gpu_names(gpu: &Gpu, index: u32, uuid: &str) -> bool {
+    match gpu {
+        Gpu::Index(own) => u32::from(*own) == index,
+        Gpu::Uuid(own) => own.eq_ignore_ascii_case(uuid),
+        Gpu::All => true,
     }
 }
 
 impl GpuRule {
     pub fn covers(&self, index: u32, uuid: &str) -> bool {
-        let any = |list: &[Gpu]| list.iter().any(|gpu| gpu.names(index, uuid));
+        let any = |list: &[Gpu]| list.iter().any(|gpu| gpu_names(gpu, index, uuid));
         any(&self.devices) && !any(&self.except)
     }
 }
@@ -47,15 +35,5 @@ pub fn gpu_verdict<'a>(rules: &'a [GpuRule], index: u32, uuid: &str) -> Verdict<
         Some(rule) if rule.effect == Effect::Allow => Verdict::Allowed(&rule.origin),
         Some(rule) => Verdict::Denied(&rule.origin),
         None => Verdict::Default,
-    }
-}
-
-impl fmt::Display for Gpu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Index(index) => write!(f, "{index}"),
-            Self::Uuid(uuid) => f.write_str(&crate::quote(uuid)),
-            Self::All => f.write_str("all"),
-        }
     }
 }

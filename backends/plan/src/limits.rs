@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Origin;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Limit {
     Time { milliseconds: u64, origin: Origin },
@@ -40,6 +40,19 @@ pub struct Quota {
 }
 
 impl Limit {
+    pub(crate) fn origin_mut(&mut self) -> &mut Origin {
+        match self {
+            Self::Time { origin, .. }
+            | Self::Memory { origin, .. }
+            | Self::Cpu { origin, .. }
+            | Self::Processes { origin, .. }
+            | Self::GpuMemory { origin, .. }
+            | Self::GpuCompute { origin, .. }
+            | Self::Upload { origin, .. }
+            | Self::Tokens { origin, .. } => origin,
+        }
+    }
+
     pub fn parts(&self) -> (Quota, &Origin) {
         let (resource, amount, origin) = match self {
             Self::Time { milliseconds, origin } => (Resource::Time, *milliseconds, origin),

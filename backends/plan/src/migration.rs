@@ -4,7 +4,8 @@
 
 use crate::{Anchor, Effect, FileRule, Glob, Origin, Pattern, Segment, Unless};
 
-pub fn migrate_file_rules(rules: &mut Vec<FileRule>) {
+/// Returns whether any rule was changed.
+pub fn migrate_file_rules(rules: &mut Vec<FileRule>) -> bool {
     let is_in = |rule: &FileRule, module: &str| {
         rule.origin.rule.strip_prefix(module).is_some_and(|line| line.starts_with(':'))
     };
@@ -26,6 +27,7 @@ pub fn migrate_file_rules(rules: &mut Vec<FileRule>) {
         }
     }
     rules.extend(added);
+    rules.iter().any(|rule| rule.module.is_some())
 }
 
 /// The check of rebases and submodules, which went with the rule on the repository's hooks.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The literal pieces between a pattern's stars.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Glob(pub Vec<String>);
 
 impl Glob {

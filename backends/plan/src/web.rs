@@ -4,84 +4,12 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ConnectRule, Dial, Effect, Endpoint, Host, LOCALHOST, Origin, Pattern, Protocol, Segment};
+use crate::{
+    CedarPolicy, ConnectRule, Dial, Effect, Endpoint, Host, LOCALHOST, MatchKey, Origin, Pattern, Protocol,
+    Segment, Service,
+};
 
-/// The Cedar policy by which a `connect` rule covers every request to its host and port.
-pub const CONNECT_COVERS: &str =
-    "permit (principal, action in Aee::Action::\"http\", resource)\nwhen { context.connect_allowed };\n";
-
-/// In a context's `surely`: the request asks what to show in a list, so a condition counts in its favour.
-pub const LISTING: &str = "listing";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Service {
-    Http,
-    GitFetch,
-    GitPush,
-    Graphql,
-    Npm,
-    Pip,
-    Cargo,
-    Mcp,
-    A2a,
-    Model,
-}
-
-impl Service {
-    pub const ALL: [Self; 10] = [
-        Self::Http,
-        Self::GitFetch,
-        Self::GitPush,
-        Self::Graphql,
-        Self::Npm,
-        Self::Pip,
-        Self::Cargo,
-        Self::Mcp,
-        Self::A2a,
-        Self::Model,
-    ];
-
-    /// As a policy spells it, and as Cedar names the action.
-    pub fn action(self) -> &'static str {
-        self.words().0
-    }
-
-    /// The modifier that narrows it by name.
-    pub fn names(self) -> &'static str {
-        self.words().1
-    }
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Http => ("http", ""),
-            Self::GitFetch => ("git fetch", ""),
-            Self::GitPush => ("git push", "refs"),
-            Self::Graphql => ("graphql", "fields"),
-            Self::Npm => ("npm install", "packages"),
-            Self::Pip => ("pip install", "packages"),
-            Self::Cargo => ("cargo fetch", "packages"),
-            Self::Mcp => ("mcp", ""),
-            Self::A2a => ("a2a", ""),
-            Self::Model => ("model", "models"),
-        }
-    }
-
-    /// Whether a request with no verb is a handshake.
-    pub fn opens_without_verb(self) -> bool {
-        matches!(self, Self::Mcp | Self::A2a)
-    }
-
-    pub fn is_git(self) -> bool {
-        matches!(self, Self::GitFetch | Self::GitPush)
-    }
-
-    pub fn is_registry(self) -> bool {
-        matches!(self, Self::Npm | Self::Pip | Self::Cargo)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WebRule {
     pub origin: Origin,
@@ -104,10 +32,10 @@ pub struct WebRule {
     /// What its condition reads.
     pub attributes: Vec<Attribute>,
     /// The rule itself. The rest tells the gateway what to put in the request's context.
-    pub cedar: String,
+    pub cedar: CedarPolicy,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     pub origin: Origin,
@@ -133,7 +61,7 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Url {
     /// As a policy spells it, in quotes.
@@ -145,6 +73,12 @@ pub struct Url {
 }
 
 impl Url {
+    /// Returns the key that says that this pattern, of a rule on `service`, matched.
+    pub fn match_key(&self, service: Service) -> MatchKey {
+        let pattern = self.text.clone();
+        if service == Service::Http { MatchKey::HttpUrl(pattern) } else { MatchKey::ServiceUrl(pattern) }
+    }
+
     /// Whether its host and port name this connection's. In an allow, `*` names no address.
     pub fn is_at(&self, dial: Dial<'_>, allows: bool) -> bool {
         let address =
@@ -163,7 +97,7 @@ impl Url {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Name {
     /// As a policy spells it, in quotes.
@@ -172,7 +106,14 @@ pub struct Name {
     pub segments: Vec<Segment>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl Name {
+    /// Returns the key that says that this pattern matched.
+    pub fn match_key(&self) -> MatchKey {
+        MatchKey::Name(self.text.clone())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Attribute {
     /// Its name in the context's record for its type.
@@ -181,7 +122,7 @@ pub struct Attribute {
     pub read: Reading,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reading {
     String,
@@ -205,7 +146,7 @@ impl Reading {
 }
 
 /// Where a secret comes from. Its value is never in a plan.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     pub origin: Origin,
@@ -215,7 +156,7 @@ pub struct Secret {
     pub variable: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Env(String),

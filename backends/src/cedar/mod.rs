@@ -6,7 +6,9 @@
 mod web;
 
 pub(crate) use self::web::compile;
-use aee_plan::{CONNECT_COVERS, ConnectRule, Effect, Endpoint, Host, ListenRule, Network, Origin, Ports};
+use aee_plan::{
+    CONNECT_COVERS, CedarPolicy, ConnectRule, Effect, Endpoint, Host, ListenRule, Network, Origin, Ports,
+};
 
 const SCHEMA: &str = r#"namespace Aee {
   entity Sandbox;
@@ -51,17 +53,19 @@ pub fn schema(network: &Network) -> String {
 
 pub fn policies(network: &Network) -> String {
     let all = network.connect.iter().map(connect).chain(network.listen.iter().map(listen));
-    let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned());
+    let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned().into());
     let all =
         all.chain(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone())).chain(covers);
     // Cedar has no third verdict, so whoever reads these without asking denies.
     let inspected = network.ask.inspect.iter().chain(&network.ask.stdio).map(|rule| rule.cedar.clone());
     let held = network.ask.connect.iter().map(connect).chain(inspected);
-    let all = all.chain(held.map(|policy| format!("@ask\n{policy}")));
+    let all = all.chain(
+        held.map(|policy| CedarPolicy { annotations: format!("@ask\n{}", policy.annotations), ..policy }),
+    );
     all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 
-fn connect(rule: &ConnectRule) -> String {
+fn connect(rule: &ConnectRule) -> CedarPolicy {
     let target = |endpoint: &Endpoint| match rule.effect {
         Effect::Allow => format!("{} && {}", mentions(endpoint), grants(&endpoint.host)),
         Effect::Deny => mentions(endpoint),
@@ -85,7 +89,7 @@ fn connect(rule: &ConnectRule) -> String {
     )
 }
 
-fn listen(rule: &ListenRule) -> String {
+fn listen(rule: &ListenRule) -> CedarPolicy {
     let each = |list: &[Ports]| list.iter().copied().map(ports).collect::<Vec<_>>();
     policy(
         &rule.origin,
@@ -96,13 +100,16 @@ fn listen(rule: &ListenRule) -> String {
     )
 }
 
-fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> String {
+fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> CedarPolicy {
     let because =
         origin.because.as_ref().map_or_else(String::new, |reason| format!("@because({})\n", string(reason)));
     let effect = if effect == Effect::Allow { "permit" } else { "forbid" };
     let unless = if except.is_empty() { String::new() } else { format!("\nunless {{ {} }}", any(except)) };
     let scope = format!("principal, action {action}, resource");
-    format!("@rule({})\n{because}{effect} ({scope})\nwhen {{ {when} }}{unless};\n", string(&origin.rule))
+    CedarPolicy {
+        annotations: format!("@rule({})\n{because}", string(&origin.rule)),
+        statement: format!("{effect} ({scope})\nwhen {{ {when} }}{unless};\n"),
+    }
 }
 
 fn any(tests: &[String]) -> String {

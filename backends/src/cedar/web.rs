@@ -1,13 +1,12 @@
 //! Writes inspected rules as Cedar.
 //!
-//! Cedar's `like` cannot tell `*` from `**`, so the gateway matches the patterns and passes
-//! those that matched. An attribute that is missing or mistyped is absent from the context,
+//! The gateway matches the patterns, and passes a `MatchKey` for each that matched. An attribute that is missing or mistyped is absent from the context,
 //! and a test of it is then neither true nor false: an allow needs true, and a deny yields only to false.
 
 use std::collections::BTreeSet;
 
 use aee_lang::{Check, Comparison, Test, Value};
-use aee_plan::{Attribute, Effect, LISTING, Name, Reading, Service, Url, WebRule, quote};
+use aee_plan::{Attribute, Effect, MatchKey, Name, Reading, Service, Url, WebRule};
 
 use super::{all, any, policy, string};
 
@@ -20,7 +19,7 @@ pub fn schema(rules: &[&WebRule]) -> String {
     };
     let [strings, integers, booleans] = [("strings", "String"), ("integers", "Long"), ("booleans", "Bool")]
         .map(|(name, kind)| record(name, kind));
-    let beneath: Vec<_> = Service::ALL.iter().skip(1).map(|service| string(service.action())).collect();
+    let beneath: Vec<_> = Service::all().skip(1).map(|service| string(service.action())).collect();
     let beneath = beneath.join(", ");
     format!(
         r#"
@@ -50,22 +49,22 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     let allows = rule.effect == Effect::Allow;
     let (own, opposite) = if allows { ("surely", "possibly") } else { ("possibly", "surely") };
     let http = rule.service == Service::Http;
-    let layer = if http { "http" } else { "url" };
-    let urls = |set, urls: &[Url]| matched(set, layer, urls.iter().map(|url| url.text.clone()));
-    let names = |set, names: &[Name]| matched(set, "name", names.iter().map(|name| name.text.clone()));
+
+    let urls = |set, urls: &[Url]| matched(set, urls.iter().map(|url| url.match_key(rule.service)));
+    let names = |set, names: &[Name]| matched(set, names.iter().map(Name::match_key));
     let not = |test: String| format!("!{test}");
 
     let (mut tests, mut narrowing) = (Vec::new(), Vec::new());
-    if rule.service.opens_without_verb() { &mut narrowing } else { &mut tests }.extend(verbs(rule));
-    tests.extend(matched(own, "server", rule.servers.iter().map(|server| quote(server))));
+    if rule.service.row().opens_without_verb { &mut narrowing } else { &mut tests }.extend(verbs(rule));
+    tests.extend(matched(own, rule.servers.iter().cloned().map(MatchKey::Server)));
     tests.extend(urls(own, &rule.urls).into_iter().chain(urls(opposite, &rule.except).map(not)));
-    tests.extend(matched(own, "by", rule.by.iter().map(|program| quote(program))));
+    tests.extend(matched(own, rule.by.iter().cloned().map(MatchKey::Program)));
     narrowing.extend(names(own, &rule.names).into_iter().chain(names(opposite, &rule.except_names).map(not)));
-    narrowing.extend(matched(own, "locked", rule.locked.iter().map(ToString::to_string)));
+    narrowing.extend(matched(own, rule.locked.iter().cloned().map(MatchKey::Locked)));
     let mut attributes = Vec::new();
     narrowing.extend(when.map(|test| {
         let test = comes_out(test, allows, &mut attributes);
-        let listing = format!("context.surely.contains({})", string(LISTING));
+        let listing = format!("context.surely.contains({})", string(&MatchKey::Listing.to_string()));
         let test = if rule.service == Service::Mcp { format!("({listing} || {test})") } else { test };
         if allows { test } else { not(test) }
     }));
@@ -95,8 +94,8 @@ fn verbs(rule: &WebRule) -> Option<String> {
     (!listed.is_empty()).then(|| format!("[{}].contains(context.{field})", listed.join(", ")))
 }
 
-fn matched(set: &str, kind: &str, patterns: impl Iterator<Item = String>) -> Option<String> {
-    let keys: Vec<_> = patterns.map(|pattern| string(&format!("{kind} {pattern}"))).collect();
+fn matched(set: &str, keys: impl Iterator<Item = MatchKey>) -> Option<String> {
+    let keys: Vec<_> = keys.map(|key| string(&key.to_string())).collect();
     (!keys.is_empty()).then(|| format!("context.{set}.containsAny([{}])", keys.join(", ")))
 }
 

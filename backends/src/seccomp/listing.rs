@@ -19,7 +19,7 @@ pub fn listing(plan: &Plan) -> String {
     for (number, (name, rules)) in calls {
         for rule in rules {
             let when = if rule.when.is_empty() { "" } else { " when" };
-            let effect = format!("{}{when}", rule.effect.name());
+            let effect = format!("{}{when}", rule.effect);
             text += &format!("{number:>4} {name:<24} {effect:<10} {}\n", printable(&rule.origin.rule));
         }
     }
@@ -35,10 +35,14 @@ fn describe(at: usize, Instruction(code, yes, no, k): Instruction) -> String {
         format!("if {operator} {k:#x} go to {} else {}", at + 1 + usize::from(yes), at + 1 + usize::from(no))
     };
     match (code, k) {
-        (Instruction::LOAD, 0) => "load number".to_owned(),
-        (Instruction::LOAD, 4) => "load architecture".to_owned(),
+        (Instruction::LOAD, Instruction::NUMBER_OFFSET) => "load number".to_owned(),
+        (Instruction::LOAD, Instruction::ARCHITECTURE_OFFSET) => "load architecture".to_owned(),
         (Instruction::LOAD, _) => {
-            format!("load arg{} {}", k.saturating_sub(16) / 8, if k % 8 == 0 { "low" } else { "high" })
+            format!(
+                "load arg{} {}",
+                k.saturating_sub(Instruction::ARGUMENTS_OFFSET) / 8,
+                if k % 8 == 0 { "low" } else { "high" }
+            )
         }
         (Instruction::AND, _) => format!("and {k:#x}"),
         (Instruction::JUMP, _) => format!("go to {}", at + 1 + k as usize),

@@ -1,24 +1,20 @@
 //! Compiles system-call rules to a seccomp filter.
 //!
-//! The filter is a search tree over ranges of call numbers: the kernel runs it
-//! once for every number when it is installed, so a linear one is slow to start.
-//! Conditions compile to branches directly, since seccompiler's flat lists
-//! cannot say `!` or an order comparison under a mask.
+//! Conditions compile to branches directly, since seccompiler's flat lists cannot say `!`, or an order comparison
+//! under a mask. `aeepc build` has seccompiler check the result.
 
-mod assembler;
 mod listing;
 
+use aee_bpf::{Assembler, Label, MAX_INSTRUCTIONS};
 use std::collections::BTreeSet;
 
 use aee_lang::Condition;
 use aee_lang::syscalls::Syscall;
 use aee_plan::{Architecture, Comparison, Effect, Instruction, Next, Origin, SyscallRule, Test};
 
-use self::assembler::{Assembler, Label};
 pub use self::listing::listing;
 use crate::Error;
 
-pub const MAX_INSTRUCTIONS: usize = 4096;
 /// Past every call number of either architecture.
 const NUMBERS: usize = 512;
 
@@ -107,26 +103,8 @@ pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<
         let deny = if call.name == "clone3" { enosys } else { eperm };
         *label = decide(&mut code, call, &rules, allow, deny)?;
     }
-    let mut ranges: Vec<_> = (0..).zip(decided).collect();
-    ranges.dedup_by_key(|(_, label)| *label);
-    let tree = search(&mut code, &ranges).unwrap_or(enosys);
-    code.go_to(tree);
-    let native = code.step(Instruction::LOAD, 0);
-    let foreign = code.step(Instruction::RETURN, Instruction::KILL);
-    code.branch(Instruction::JUMP_EQUAL, architecture.audit_number(), native, foreign);
-    code.step(Instruction::LOAD, 4);
-    if code.len() > MAX_INSTRUCTIONS { Err(Error::FilterTooLarge) } else { Ok(code.finish()) }
-}
-
-/// Each range runs from its number to the next one's.
-fn search(code: &mut Assembler, ranges: &[(u32, Label)]) -> Option<Label> {
-    let (low, high) = ranges.split_at(ranges.len() / 2);
-    let &(split, only) = high.first()?;
-    if low.is_empty() {
-        return Some(only);
-    }
-    let (high, low) = (search(code, high)?, search(code, low)?);
-    Some(code.branch(Instruction::JUMP_GREATER_OR_EQUAL, split, high, low))
+    let program = code.finish(architecture, (0..).zip(decided).collect());
+    if program.len() > MAX_INSTRUCTIONS { Err(Error::FilterTooLarge) } else { Ok(program) }
 }
 
 /// The code for one call: its denials first, then its grants.
@@ -166,7 +144,7 @@ fn condition(
         let branches = target(test.then).zip(target(test.otherwise)).filter(|_| test.arg < 6);
         let (then, otherwise) = branches.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?;
         labels.push(compare(code, test, call.is_wide(test.arg), then, otherwise));
-        if code.len() > MAX_INSTRUCTIONS {
+        if code.instruction_count() > MAX_INSTRUCTIONS {
             return Err(Error::FilterTooLarge);
         }
     }
@@ -176,11 +154,8 @@ fn condition(
 /// Both architectures are little-endian: an argument's low half comes first.
 fn compare(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise: Label) -> Label {
     let load = |code: &mut Assembler, half: u32| {
-        let mask = (test.mask >> (32 * half)) as u32;
-        if mask != u32::MAX {
-            code.step(Instruction::AND, mask);
-        }
-        code.step(Instruction::LOAD, 16 + 8 * u32::from(test.arg) + 4 * half)
+        let offset = Instruction::argument_offset(test.arg.into()) + 4 * half;
+        code.load(offset, (test.mask >> (32 * half)) as u32)
     };
     let jump = match test.operator {
         Comparison::Equal => Instruction::JUMP_EQUAL,

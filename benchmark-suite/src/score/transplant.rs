@@ -3,7 +3,7 @@
 
 use std::io;
 
-use aee_plan::{Anchor, Pattern, Plan, Segment, Service, Source};
+use aee_plan::{Anchor, Pattern, Plan, Segment, Source};
 
 use crate::Error;
 use crate::suite::{Adapter, LAUNCH, OURS, quoted};
@@ -14,11 +14,8 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     let rules = plan.files.rules.iter_mut().flat_map(|rule| rule.paths.iter_mut().chain(&mut rule.except));
     rules.chain(plan.files.directories.iter_mut().map(|directory| &mut directory.path)).for_each(rehome);
     for rule in &mut plan.network.inspect {
-        let lockfile = match rule.service {
-            Service::Npm => "package-lock.json",
-            Service::Pip => "requirements.txt",
-            _ => "Cargo.lock",
-        };
+        let Some(kind) = rule.service.registry() else { continue };
+        let lockfile = kind.row().usual_lockfile;
         rule.locked
             .fill(Pattern { anchor: Anchor::Workspace, segments: vec![Segment::Name(lockfile.into())] });
     }

@@ -253,9 +253,7 @@ fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, deman
         _ if clause.role != Role::Grant => false,
         (Way::Diverted, kind) => !matches!(kind, Kind::Connect { .. }),
         // These are rebuilt, and carry no credential of the sandbox's choosing.
-        (Way::AnyCredential, Kind::Web(web)) => {
-            web.service != Service::GitFetch && !web.service.is_registry()
-        }
+        (Way::AnyCredential, Kind::Web(web)) => !web.service.row().is_download,
         _ => true,
     };
     demands.extend((!is_granted).then(|| any(near().filter(counts).map(Clause::matched))));

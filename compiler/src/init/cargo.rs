@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aee_plan::{Service, quote};
+use aee_plan::{RegistryKind, quote};
 use toml::Value;
 
 use super::Start;
@@ -61,7 +61,7 @@ pub fn write(project: &Project, start: &mut Start) {
         }
         indexes.extend(own);
     }
-    let locks = project.locks(lockfiles.into_iter(), Service::Cargo, &mut start.draft);
+    let locks = project.locks(lockfiles.into_iter(), RegistryKind::Cargo, &mut start.draft);
     for index in &indexes {
         let host = url::Url::parse(index).ok().and_then(|url| url.host_str().map(str::to_owned));
         let settings = host

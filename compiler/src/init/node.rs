@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aee_plan::{Service, quote};
+use aee_plan::{RegistryKind, quote};
 
 use super::project::{Project, plain, text};
 use super::{Start, set};
@@ -52,7 +52,7 @@ pub fn write(project: &Project, start: &mut Start) {
         main.into_iter().chain(named.filter_map(|(_, url)| plain(url))).collect();
 
     let locks =
-        project.locks(project.files(|name| LOCKFILES.contains(&name)), Service::Npm, &mut start.draft);
+        project.locks(project.files(|name| LOCKFILES.contains(&name)), RegistryKind::Npm, &mut start.draft);
     let bases = locks.iter().flat_map(|(_, lock)| &lock.downloads).filter_map(|(url, name, _)| {
         Some(url.replace("%2f", "/").replace("%2F", "/").split_once(&format!("/{name}/-/"))?.0.to_owned())
     });

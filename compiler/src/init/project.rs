@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 
 use aee_lang::Places;
-use aee_lockfile::{Lock, MAX_TABLE_BYTES};
-use aee_plan::{Service, quote};
+use aee_plan::{RegistryKind, quote};
+use aee_registries::{Lock, MAX_TABLE_BYTES};
 use url::Url;
 
 use crate::secrets::{TOKEN_MARK, without_tokens};
@@ -147,14 +147,14 @@ impl Project {
     pub fn locks<'a>(
         &self,
         files: impl Iterator<Item = &'a Path>,
-        service: Service,
+        kind: RegistryKind,
         draft: &mut crate::Draft,
     ) -> Vec<(PathBuf, Lock)> {
         let read = |path: &Path| {
-            let unusable = |error: aee_lockfile::Error| {
+            let unusable = |error: aee_registries::Error| {
                 draft.comment(&format!("{} pins nothing, since {}.", self.spell(path), error.reason))
             };
-            Lock::read(path, service).map_err(unusable).ok().map(|lock| (path.to_owned(), lock))
+            Lock::read(path, kind).map_err(unusable).ok().map(|lock| (path.to_owned(), lock))
         };
         files.filter_map(read).collect()
     }

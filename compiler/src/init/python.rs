@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use aee_lockfile::package_name;
-use aee_plan::{Service, quote};
+use aee_plan::{RegistryKind, quote};
+use aee_registries::package_name;
 use toml::Value;
 
 use super::project::{Project, downloads, origin, plain, table, text};
@@ -41,7 +41,7 @@ pub fn write(project: &Project, start: &mut Start) {
     let mut own = BTreeSet::from_iter(in_listings);
     tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut own));
     for lock in project.files(is_lock).map(text) {
-        let packages = aee_lockfile::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
+        let packages = aee_registries::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
         packages.for_each(|package| index_fields(&Value::Table(package), "", &mut own));
     }
     indexes.extend(own.iter().filter_map(|url| plain(url)));
@@ -55,7 +55,7 @@ pub fn write(project: &Project, start: &mut Start) {
     // A list that people keep by hand leaves out what its packages need, so only one that a tool wrote is a lock.
     let is_whole = |listing: &str| listing.contains("--hash=") || listing.contains("# via");
     let files = project.files(is_lock).chain(project.files(is_listing).filter(|path| is_whole(&text(path))));
-    let locks = project.locks(files, Service::Pip, &mut start.draft);
+    let locks = project.locks(files, RegistryKind::Pip, &mut start.draft);
     let required = |section: &str, key: &str| -> Vec<_> {
         let lists = manifests.iter().filter_map(|manifest| manifest.get(section)?.get(key)?.as_array());
         lists.flatten().filter_map(Value::as_str).filter_map(requirement).collect()
@@ -189,5 +189,5 @@ fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
 /// The package that a line such as `requests>=2` names.
 fn requirement(line: &str) -> Option<String> {
     let name = line.trim_start().split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next()?;
-    name.starts_with(|c: char| c.is_ascii_alphanumeric()).then(|| package_name(Service::Pip, name))
+    name.starts_with(|c: char| c.is_ascii_alphanumeric()).then(|| package_name(RegistryKind::Pip, name))
 }

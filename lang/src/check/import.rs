@@ -7,7 +7,7 @@ use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::modules::STD;
 use crate::path::{self, PathPattern};
-use crate::policy::{Effect, Gpu, Kind, Rule, Targets};
+use crate::policy::{Effect, Gpu, Kind, Rule, Targets, gpu_covers};
 use crate::syscalls::Syscall;
 use crate::text::{Glob, unescape};
 use crate::url::Url;
@@ -119,7 +119,7 @@ impl Exception {
             (Self::Url(url), Some(Kind::Web(web))) => {
                 let url = match web.service {
                     service if service.is_git() => url.repository(),
-                    service if service.has_base() => url.clone().trimmed(),
+                    service if service.row().has_base => url.clone().trimmed(),
                     _ => url.clone(),
                 };
                 // Of a `deny`, only a target that was written the same way is lifted with what is beneath it.
@@ -144,7 +144,7 @@ impl Exception {
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0
             }
-            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| a.covers(b) != Some(false)),
+            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| gpu_covers(a, b) != Some(false)),
             _ => false,
         }
     }

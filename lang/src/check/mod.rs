@@ -21,7 +21,6 @@ use self::import::Import;
 pub use self::mcp::is_server_name;
 use self::modifiers::Modifiers;
 use self::rule::Action;
-pub use self::web::METHODS;
 use crate::ast::{self, Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source};
 use crate::lexer;

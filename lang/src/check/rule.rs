@@ -33,17 +33,15 @@ pub enum Plain {
 
 /// The words between `allow` and the targets, which a request starts with too.
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
-    let known = [
-        "read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu", "http", "git",
-        "graphql", "npm", "pip", "cargo", "mcp", "a2a", "model",
-    ];
-    match c.keyword("an action", &known)? {
-        word @ ("http" | "git" | "graphql" | "npm" | "pip" | "cargo" | "a2a" | "model") => {
-            web::action(c, word).map(|(service, verbs)| Action::Web(service, verbs))
-        }
-        "syscall" => Ok(Action::Syscall),
-        "mcp" => Ok(Action::Mcp),
-        word => plain(c, word).map(Action::Plain),
+    let mut known = vec!["read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu"];
+    known.extend(Service::all().map(Service::first_word));
+    known.dedup();
+    let word = c.keyword("an action", &known)?;
+    match Service::all().find(|service| service.first_word() == word) {
+        Some(Service::Mcp) => Ok(Action::Mcp),
+        Some(service) => web::action(c, service).map(|(service, verbs)| Action::Web(service, verbs)),
+        None if word == "syscall" => Ok(Action::Syscall),
+        None => plain(c, word).map(Action::Plain),
     }
 }
 

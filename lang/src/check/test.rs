@@ -8,20 +8,6 @@ use crate::policy::Comparison;
 use crate::text::{Glob, unescape};
 use crate::web::{Check, Service, Test, Value};
 
-/// The attributes of a service's requests. Those that end in a dot have parts.
-fn attributes(service: Service) -> &'static [&'static str] {
-    match service {
-        Service::Http => &["method", "host", "path", "size", "query.", "headers.", "body."],
-        Service::Graphql => &["host", "size", "field", "headers.", "args."],
-        Service::GitFetch => &["host"],
-        Service::GitPush => &["host", "ref", "creates", "deletes"],
-        Service::Npm | Service::Pip | Service::Cargo => &["host", "package"],
-        Service::Mcp => &["args."],
-        Service::A2a => &["host", "size", "url", "headers.", "args."],
-        Service::Model => &["host", "size", "model", "max_output", "headers.", "body."],
-    }
-}
-
 pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
     let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, service)).collect::<Result<Vec<_>>>();
     let (path, check) = match &expr.bare().kind {
@@ -69,7 +55,7 @@ pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
 
 fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Result<Vec<String>> {
     let (root, rest) = written.split_once('.').map_or((written, None), |(root, rest)| (root, Some(rest)));
-    let known = attributes(service);
+    let known = service.row().attributes;
     let spelt = if rest.is_some() { format!("{root}.") } else { root.to_owned() };
     if !known.contains(&spelt.as_str())
         || written.split('.').any(str::is_empty)

@@ -10,67 +10,52 @@ use crate::policy::{Effect, Kind, Targets};
 use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Name, Service, Value, Web, WebRequest};
+use aee_vocabulary::{METHODS, ModelEndpoint, NameFolding, RegistryKind};
 
 pub const MAX_REQUESTS: usize = 10_000;
-pub const METHODS: &[&str] = &[
-    "GET",
-    "HEAD",
-    "POST",
-    "PUT",
-    "PATCH",
-    "DELETE",
-    "OPTIONS",
-    "ANY",
-    "WEBSOCKET",
-    "QUERY",
-    "PROPFIND",
-    "PROPPATCH",
-    "MKCOL",
-    "COPY",
-    "MOVE",
-    "LOCK",
-    "UNLOCK",
-    "REPORT",
-];
 
-/// Reads the rest of an action that starts with `word`.
-pub fn action(c: &mut Cursor<'_>, word: &str) -> Result<(Service, Vec<&'static str>)> {
+/// Reads the rest of an action, and returns its service and verbs. `service` is the first whose action starts with the word just read.
+pub fn action(c: &mut Cursor<'_>, service: Service) -> Result<(Service, Vec<&'static str>)> {
+    let verbs = match service {
+        Service::Http => verbs(c, service, "a method")?,
+        Service::Graphql | Service::A2a => verbs(c, service, "an operation")?,
+        Service::GitFetch | Service::GitPush => return git_action(c),
+        Service::Registry(kind) => {
+            c.keyword(&format!("what {} may do", kind.row().tool), &[kind.row().verb])?;
+            Vec::new()
+        }
+        Service::Mcp | Service::Model => Vec::new(),
+    };
+    Ok((service, verbs))
+}
+
+/// Reads a comma list of the service's methods or operations.
+fn verbs(c: &mut Cursor<'_>, service: Service, what: &str) -> Result<Vec<&'static str>> {
+    let known = service.row().verbs;
     let mut verbs = Vec::new();
-    let mut listed = |c: &mut Cursor<'_>, what, known| loop {
+    loop {
         if let Some(ItemKind::String(_)) = c.peek() {
-            return Err(c.expected(
-                None,
-                what,
-                &format!("{word} {} \"https://api.example/v1\"", <[_]>::first(known).unwrap_or(&"")),
-            ));
+            let example =
+                format!("{} {} \"https://api.example/v1\"", service.action(), known.first().unwrap_or(&""));
+            return Err(c.expected(None, what, &example));
         }
         verbs.push(c.keyword(what, known)?);
         if !c.eat_comma() {
-            return Ok(());
+            return Ok(verbs);
         }
-    };
-    let service = match word {
-        "http" => listed(c, "a method", METHODS).map(|()| Service::Http),
-        "graphql" => listed(c, "an operation", &["query", "mutation"]).map(|()| Service::Graphql),
-        "a2a" => listed(c, "an operation", &["send", "read", "cancel", "webhook"]).map(|()| Service::A2a),
-        "model" => Ok(Service::Model),
-        "npm" => c.keyword("what npm may do", &["install"]).map(|_| Service::Npm),
-        "pip" => c.keyword("what pip may do", &["install"]).map(|_| Service::Pip),
-        "cargo" => c.keyword("what cargo may do", &["fetch"]).map(|_| Service::Cargo),
-        _ => {
-            let first = c.keyword("what git may do", &["fetch", "push"])?;
-            if c.eat_comma() {
-                let other = c.keyword("what git may do", &["fetch", "push"])?;
-                verbs.extend((other != first).then_some("fetch"));
-                return Ok((
-                    if verbs.is_empty() && first == "fetch" { Service::GitFetch } else { Service::GitPush },
-                    verbs,
-                ));
-            }
-            Ok(if first == "fetch" { Service::GitFetch } else { Service::GitPush })
-        }
-    };
-    Ok((service?, verbs))
+    }
+}
+
+/// Reads `fetch`, `push` or both. Both are returned as a push with the verb `fetch`.
+fn git_action(c: &mut Cursor<'_>) -> Result<(Service, Vec<&'static str>)> {
+    let word = |c: &mut Cursor<'_>| c.keyword("what git may do", &["fetch", "push"]);
+    let first = word(c)?;
+    let second = if c.eat_comma() { word(c)? } else { first };
+    Ok(match first {
+        _ if second != first => (Service::GitPush, vec!["fetch"]),
+        "fetch" => (Service::GitFetch, Vec::new()),
+        _ => (Service::GitPush, Vec::new()),
+    })
 }
 
 /// One rule, or for `git fetch, push` one of each.
@@ -83,7 +68,7 @@ pub fn rules<'a>(
     let also_fetch = service == Service::GitPush && verbs.pop().is_some();
     let allows = effect == Effect::Allow;
     let mut accepted = vec!["except", "by", "when", "because", "optional"];
-    accepted.extend(service.names());
+    accepted.extend(service.row().names);
     accepted.extend(["with", "trusted"].into_iter().filter(|_| allows));
     accepted.extend((allows && (service.is_registry() || service.is_git())).then_some("files"));
     accepted.extend((allows && service.is_registry()).then_some("locked"));
@@ -154,7 +139,7 @@ pub fn requests<'a>(
     let also_fetch = service == Service::GitPush && verbs.pop().is_some();
     let urls = c.list(|c| asked(c, service));
     let mut accepted = vec!["by", "when", "because"];
-    accepted.extend(service.names());
+    accepted.extend(service.row().names);
     let one_name = |c: &mut Cursor<'_>| match name(c, service)? {
         name if name.0.iter().all(|segment| segment.literal().is_some()) => Ok(Some(name)),
         _ => Err(target::not_one(c, "thing")),
@@ -189,7 +174,7 @@ pub fn asked(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
         Some(Url::parse(raw, &c.last)?).filter(Url::is_literal).ok_or_else(|| target::not_one(c, "URL"))?;
     let pairs = form_urlencoded::parse(query.as_bytes()).filter(|_| service == Service::Http);
     let query = pairs.map(|(key, value)| (vec!["query".to_owned(), key.into()], Value::String(value.into())));
-    Ok((if service.has_base() { url.trimmed() } else { url }, query.collect()))
+    Ok((if service.row().has_base { url.trimmed() } else { url }, query.collect()))
 }
 
 pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
@@ -207,12 +192,8 @@ pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
 
 fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
     let path = target::file(c, "\"./package-lock.json\"")?;
-    let manifests =
-        [("package.json", "package-lock.json"), ("Cargo.toml", "Cargo.lock"), ("pyproject.toml", "uv.lock")];
-    match manifests
-        .iter()
-        .find(|(manifest, _)| path.segments.last().and_then(Segment::literal) == Some(manifest))
-    {
+    let mut manifests = RegistryKind::ALL.iter().flat_map(|kind| kind.row().manifests);
+    match manifests.find(|(manifest, _)| path.segments.last().and_then(Segment::literal) == Some(manifest)) {
         Some((manifest, lockfile)) => Err(c.fix(
             Code::BadPath,
             format!("{manifest} is not a lockfile"),
@@ -251,12 +232,12 @@ pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
             .take(tail.len())
             .eq(tail.iter().rev().map(|name| Some(*name)))
     };
-    let whole: &[&[&str]] = match service {
+    let whole: Vec<&[&str]> = match service {
         Service::Model => {
-            &[&["chat", "completions"], &["completions"], &["responses"], &["messages"], &["embeddings"]]
+            ModelEndpoint::ALL.iter().filter(|one| !one.is_nested()).map(|one| one.path).collect()
         }
-        Service::A2a => &[&[".well-known", "agent-card.json"], &["message:send"]],
-        _ => &[],
+        Service::A2a => vec![&[".well-known", "agent-card.json"], &["message:send"]],
+        _ => Vec::new(),
     };
     if let Some(tail) = whole.iter().copied().find(ends) {
         let base = c.last_text().replace(&format!("/{}\"", tail.join("/")), "\"");
@@ -268,7 +249,7 @@ pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     }
     Ok(match service {
         _ if service.is_git() => url.repository(),
-        _ if service.has_base() => url.trimmed(),
+        _ if service.row().has_base => url.trimmed(),
         _ => url,
     })
 }
@@ -293,15 +274,14 @@ pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
         return url::segments(raw, Code::BadName, &c.last).map(Name);
     }
     let marks = match service {
-        Service::Graphql => "*_",
-        Service::Npm => "*_-.@/~",
+        Service::Registry(kind) => kind.row().name_marks,
         Service::Model if raw.is_empty() || raw.contains(char::is_whitespace) => {
             return bad("this is not a model's name", "write it as the API takes it; \"*\" is every model");
         }
         Service::Model => return Ok(Name(vec![Segment::Name(Glob::parse(raw))])),
-        _ => "*_-.",
+        _ => "_",
     };
-    let plain = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
+    let plain = |c: char| c.is_ascii_alphanumeric() || c == '*' || marks.contains(c);
     if raw.is_empty() || !raw.chars().all(plain) || raw.get(1..).is_some_and(|rest| rest.contains('@')) {
         return match service {
             Service::Graphql => {
@@ -313,14 +293,14 @@ pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
             ),
         };
     }
-    // Python's indexes ignore case and take any run of `-`, `_` and `.` for one `-`. Cargo's ignore case.
-    let mut folded: Vec<_> = match service {
-        Service::Pip => raw.to_ascii_lowercase().replace(['_', '.'], "-"),
-        Service::Cargo => raw.to_ascii_lowercase(),
-        _ => raw.to_owned(),
+    let folding = service.registry().map_or(NameFolding::Exact, |kind| kind.row().name_folding);
+    let mut folded: Vec<_> = match folding {
+        NameFolding::Exact => raw.to_owned(),
+        NameFolding::Case => raw.to_ascii_lowercase(),
+        NameFolding::CaseAndSeparators => raw.to_ascii_lowercase().replace(['_', '.'], "-"),
     }
     .chars()
     .collect();
-    folded.dedup_by(|a, b| service == Service::Pip && (*a, *b) == ('-', '-'));
+    folded.dedup_by(|a, b| folding == NameFolding::CaseAndSeparators && (*a, *b) == ('-', '-'));
     Ok(Name(vec![Segment::Name(Glob::parse(&String::from_iter(folded)))]))
 }

@@ -246,7 +246,7 @@ fn overlap(one: &Web, other: &Web) -> bool {
         one.names.as_ref().zip(other.names.as_ref()).is_none_or(|(ours, theirs)| share_a_name(ours, theirs));
     let verbs = one.verbs.is_empty() || one.verbs.iter().any(|verb| other.verbs.contains(verb));
     // Every rule on one MCP server allows its handshake, and every rule on one agent its card.
-    let always = matches!(one.service, Service::Mcp | Service::A2a);
+    let always = one.service.row().opens_without_verb;
     one.service == other.service && (always || verbs && names) && pairs.any(|(a, b)| urls(a, b))
 }
 

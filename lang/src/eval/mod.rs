@@ -14,7 +14,7 @@ pub(crate) use self::web::steps;
 use crate::endpoint::Ports;
 use crate::index::{self, Index, Key, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
-use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule};
+use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule, gpu_covers};
 use crate::syscalls::Syscall;
 use crate::web::Service;
 
@@ -246,7 +246,7 @@ impl<'a> Evaluator<'a> {
 
     /// Only the host knows which index has which UUID, so a rule on the one may or may not bear on the other.
     fn gpu(&self, asked: &Gpu) -> Decision<'a> {
-        let names = |list: &[Gpu]| settle(list.iter().map(|gpu| gpu.covers(asked)), true);
+        let names = |list: &[Gpu]| settle(list.iter().map(|gpu| gpu_covers(gpu, asked)), true);
         let applies = |rule: &Rule| match &rule.kind {
             Kind::Gpu(gpus) => settle([names(&gpus.list), names(&gpus.except).map(|named| !named)], false),
             _ => Some(false),

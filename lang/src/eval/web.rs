@@ -3,6 +3,8 @@
 //! A request is judged by the rules of its own service, by the `http` rules on each
 //! HTTP request that it takes, and by the `connect` rules on its host.
 
+use aee_vocabulary::ModelEndpoint;
+
 use super::{Decision, Evaluator, made_by, settle};
 use crate::index::{Key, UrlIndex};
 use crate::path::{self, PathPattern};
@@ -246,10 +248,13 @@ pub(crate) fn steps(request: &WebRequest) -> Vec<(&'static str, Url)> {
         (Service::Graphql | Service::Mcp | Service::A2a, _) => vec![("POST", url.clone())],
         (Service::Model, _) => {
             let base = if url.path.is_empty() { url.join("v1") } else { url.clone() };
-            ["chat/completions", "responses", "messages"].map(|path| ("POST", base.join(path))).into()
+            let main = ModelEndpoint::ALL.iter().filter(|endpoint| endpoint.is_main);
+            main.map(|endpoint| ("POST", base.join(&endpoint.path.join("/")))).collect()
         }
-        (Service::Npm, Some(package)) => vec![("GET", url.join(package).join("**"))],
-        (Service::Npm | Service::Pip | Service::Cargo, _) => vec![("GET", url.join("**"))],
+        (Service::Registry(kind), Some(package)) if kind.row().keeps_files_under_name => {
+            vec![("GET", url.join(package).join("**"))]
+        }
+        (Service::Registry(_), _) => vec![("GET", url.join("**"))],
     }
 }
 

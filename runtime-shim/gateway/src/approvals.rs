@@ -8,7 +8,7 @@ use aee_plan::Origin;
 use tokio::sync::oneshot;
 
 use crate::inspect::head::Head;
-use crate::inspect::parsed_request::Operation;
+use crate::inspect::operation::Operation;
 use crate::{Event, lock};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,8 +55,7 @@ impl Question {
         if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL_CHARS) {
             detail.replace_range(end.., &format!(" ... and {} more bytes", detail.len() - end));
         }
-        let is_download =
-            parts().all(|part| part.service.is_registry() || part.service == aee_plan::Service::GitFetch);
+        let is_download = parts().all(|part| part.service.row().is_download);
         let request = parts().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
         Ok(Some(Self { detail, is_download, ..Self::new(request, rule) }))
     }

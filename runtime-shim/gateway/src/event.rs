@@ -54,8 +54,8 @@ pub struct Seen<'a> {
     /// Decoded.
     pub path: &'a [String],
     pub headers: &'a http::HeaderMap,
-    /// What it is to git: the service, the repository's URL, and a ref.
-    pub git: &'a [(Service, String, Option<String>)],
+    /// What the protocols make of it. Each is a service, the URL of its target, and a name such as a ref.
+    pub operations: &'a [(Service, String, Option<String>)],
 }
 
 /// One part of an inspected request, and its verdict.

@@ -11,13 +11,13 @@ use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::dial::Target;
 pub use crate::hello::Hello;
-use crate::inspect::{Inspector, body, events, server, websocket};
+use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
-use crate::model::usage::Usage;
-use crate::registry::{npm, pip};
+use crate::protocols::git;
+use crate::protocols::model::usage::Usage;
 use crate::rules::InForce;
 use crate::secret::{Needles, Scrubber};
-use crate::{Context, Inspection, Supervisor, dns, git, hello};
+use crate::{Context, Inspection, Supervisor, dns, hello};
 
 /// In a rehearsal nothing waits for the outside, so this many turns answer all that was sent.
 const TURNS: usize = 24;
@@ -30,7 +30,7 @@ pub struct Rig {
 impl Rig {
     /// `supervisor` must hold a rehearsal.
     pub fn new(plan: &Plan, inspection: Inspection, supervisor: Arc<dyn Supervisor>) -> io::Result<Self> {
-        let in_force = InForce::new(plan, Some(Inspector::new(&plan.network, inspection)), supervisor);
+        let in_force = InForce::new(plan, Some(inspection.into_inspector(plan)), supervisor);
         let (closing, busy) = (watch::channel(false).1, mpsc::channel(1).0);
         Ok(Self {
             runtime: Builder::new_current_thread().enable_time().build()?,
@@ -89,16 +89,6 @@ pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
 
 pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
     git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
-}
-
-/// The links on a registry's page, as each kind of index.
-pub fn links(page: &[u8]) -> Vec<String> {
-    let found = [
-        pip::links("a", false, page),
-        pip::links("a", true, page),
-        npm::links(&Location::default(), "a", page),
-    ];
-    found.into_iter().flatten().flatten().collect()
 }
 
 pub struct Masking(Arc<Needles>);

@@ -5,7 +5,6 @@
 //! together when a connection arrives, and only an allowed name is ever resolved.
 //! A `connect` is relayed as it is. A host with any other rule is served by `inspect`.
 
-mod a2a;
 mod approvals;
 mod authority;
 mod cache;
@@ -14,21 +13,18 @@ mod dns;
 mod event;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod git;
-mod graphql;
 mod hello;
 mod inbound;
 mod inspect;
+mod inspection;
 mod json;
 mod location;
-mod mcp;
-mod model;
 mod names;
 mod pipe;
+mod protocols;
 mod proxy;
-mod registry;
+mod refusal;
 mod relay;
-mod rpc;
 mod rules;
 mod secret;
 mod tcp;
@@ -48,9 +44,9 @@ use tokio::sync::{Semaphore, mpsc, watch};
 pub use crate::approvals::{Approvals, Question};
 pub use crate::authority::Authority;
 pub use crate::event::{Event, Judged, Seen};
-use crate::inspect::Inspector;
-pub use crate::inspect::{Inspection, Lockfile};
-pub use crate::mcp::stdio::{McpRelay, McpServer};
+pub use crate::inspection::Inspection;
+pub use crate::protocols::Lockfile;
+pub use crate::protocols::mcp::stdio::{McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
 use crate::rules::{InForce, Shared};
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
@@ -134,7 +130,7 @@ impl Gateway {
         if inspection.is_none() && !plan.network.inspect.is_empty() {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
-        let inspector = inspection.map(|inspection| Inspector::new(&plan.network, inspection));
+        let inspector = inspection.map(|inspection| inspection.into_inspector(plan));
         let in_force = InForce::new(plan, inspector, supervisor);
         let context = Context { shared: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -180,8 +176,12 @@ impl Gateway {
 
     /// How much of a limit that the gateway holds is used.
     pub fn spent(&self, resource: Resource) -> u64 {
-        let Shared { upload, budget, .. } = &*self.context.shared;
-        if resource == Resource::Tokens { budget.spent() } else { upload.spent() }
+        let Shared { upload, inspector, .. } = &*self.context.shared;
+        if resource == Resource::Upload {
+            return upload.spent();
+        }
+        let mut protocols = inspector.iter().flat_map(|inspector| &inspector.protocols);
+        protocols.find_map(|protocol| protocol.spent(resource)).unwrap_or(0)
     }
 
     /// Call when the sandbox is gone. Decides what it left waiting, and sends what it had written.

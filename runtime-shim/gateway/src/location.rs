@@ -77,7 +77,7 @@ pub fn oddity(name: &str) -> Option<&'static str> {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Location {
     pub site: Site,
     /// Decoded. A final slash leaves an empty name.
@@ -155,8 +155,8 @@ impl Location {
         above
     }
 
-    pub fn at(&self, path: &[&str]) -> Self {
-        Self { site: self.site.clone(), path: path.iter().map(|name| (*name).to_owned()).collect() }
+    pub fn at(&self, path: &[impl AsRef<str>]) -> Self {
+        Self { site: self.site.clone(), path: path.iter().map(|name| name.as_ref().to_owned()).collect() }
     }
 
     pub fn join(&self, tail: &[&str]) -> Self {

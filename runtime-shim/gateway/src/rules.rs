@@ -10,7 +10,6 @@ use aee_plan::{Dial, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
 use crate::inspect::Inspector;
-use crate::model::Budget;
 use crate::names::Names;
 use crate::proxy::Proxy;
 use crate::upload::Upload;
@@ -25,7 +24,7 @@ pub struct Shared {
     pub listening: BTreeMap<u16, Origin>,
     pub inspector: Option<Arc<Inspector>>,
     pub upload: Arc<Upload>,
-    pub budget: Arc<Budget>,
+
     pub names: Arc<Mutex<Names>>,
     pub proxy: Arc<Proxy>,
     pub supervisor: Arc<dyn Supervisor>,
@@ -43,11 +42,10 @@ impl Shared {
         let connect = network.connect.iter().filter(|_| inspector.is_some()).cloned();
         let gates: Vec<_> =
             connect.chain(network.gates()).chain(network.routes.iter().map(Route::gate)).collect();
-        let (upload, budget, names): (Arc<Upload>, Arc<Budget>, _) = before
-            .map(|old| (Arc::clone(&old.upload), Arc::clone(&old.budget), Arc::clone(&old.names)))
-            .unwrap_or_default();
+        let (upload, names): (Arc<Upload>, _) =
+            before.map(|old| (Arc::clone(&old.upload), Arc::clone(&old.names))).unwrap_or_default();
         upload.set(plan.limit(Resource::Upload));
-        budget.set(plan.limit(Resource::Tokens));
+
         Self {
             table: Table::new(network.connect.clone()),
             gates: LazyLock::new(Box::new(|| Table::new(gates))),
@@ -56,7 +54,6 @@ impl Shared {
             inspector: inspector.map(Arc::new),
             proxy: before.map_or_else(|| Arc::new(Proxy::from_env()), |old| Arc::clone(&old.proxy)),
             upload,
-            budget,
             names,
             supervisor,
             in_force,
@@ -113,7 +110,7 @@ impl InForce {
 
     pub fn replace(&self, plan: &Plan) {
         let old = self.current();
-        let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(&plan.network));
+        let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(plan));
         let new = Arc::new(Shared::new(
             plan,
             inspector,

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use aee_plan::{Origin, Quota};
 
-use crate::inspect::parsed_request::Refusal;
+use crate::refusal::Refusal;
 use crate::{Event, Shared, lock};
 
 /// The limit, and the bytes sent under one.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use aee_compiler::Draft;
 use aee_gateway::{Event, Seen};
 use aee_plan::{Dial, LOCALHOST, Scope, Service, Verdict, quote};
+use aee_registries::{Observed, ObservedRequest};
 use base64::Engine;
 
 use crate::Given;
@@ -69,7 +70,7 @@ impl Used {
         }
     }
 
-    fn note_request(&mut self, seen @ Seen { method, site, path, headers, git }: Seen<'_>) {
+    fn note_request(&mut self, seen @ Seen { method, site, path, headers, operations }: Seen<'_>) {
         let site = &as_named(site);
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
         if let Some(credential) =
@@ -78,7 +79,8 @@ impl Used {
             let known = self.credentials.entry(site.clone()).or_default();
             *known = known.take().or_else(|| variable_of(credential));
         }
-        for (service, repository, name) in git {
+        let git: Vec<_> = operations.iter().filter(|(service, ..)| service.is_git()).collect();
+        for (service, repository, name) in &git {
             self.name(*service, site, as_named(repository), name.as_deref());
         }
         if git.is_empty()
@@ -97,61 +99,38 @@ impl Used {
         Seen { method, site, path, headers, .. }: Seen<'_>,
         agent: &str,
     ) -> Option<()> {
-        let service = match agent.split(['/', ' ']).next()?.to_lowercase().as_str() {
-            "npm" | "pnpm" | "yarn" | "bun" => Service::Npm,
-            "pip" | "uv" | "poetry" => Service::Pip,
-            "cargo" => Service::Cargo,
-            _ => return None,
-        };
+        let client = agent.split(['/', ' ']).next()?.to_lowercase();
         let names: Vec<_> =
             path.iter().flat_map(|name| name.split('/')).filter(|name| !name.is_empty()).collect();
-        let is_file = |name: &str| {
-            [".whl", ".tar.gz", ".zip", ".metadata", ".crate"].iter().any(|end| name.ends_with(end))
+        let request = ObservedRequest {
+            client: &client,
+            is_read: matches!(method, "GET" | "HEAD"),
+            path: &names,
+            accept: headers.get("accept").and_then(|value| value.to_str().ok()).unwrap_or_default(),
         };
-        let accepted = headers.get("accept").and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let is_page = accepted.contains("html") || accepted.contains("simple");
-        let (base, package) = match (service, names.as_slice()) {
-            // Audits and update checks, which these tools do without.
-            (Service::Npm, all)
-                if all.windows(2).any(|pair| pair == ["-", "npm"]) || all.last() == Some(&"npm") =>
-            {
-                return Some(());
+        let (kind, observed) =
+            aee_registries::all().find_map(|(kind, registry)| Some((kind, registry.observe(&request)?)))?;
+        let service = Service::Registry(kind);
+        match observed {
+            Observed::Chatter => {}
+            Observed::Download => {
+                _ = self.downloads.entry(service.action()).or_default().insert(site.to_owned())
             }
-            (Service::Pip, [.., "pip"] | [.., "pip", "json"]) => return Some(()),
-            _ if !matches!(method, "GET" | "HEAD") => return None,
-            (Service::Npm, [base @ .., scope, name, "-", _] | [base @ .., scope, name])
-                if scope.starts_with('@') =>
-            {
-                (base, Some(format!("{scope}/{name}")))
+            Observed::Package { base_length, name } => {
+                let base =
+                    names.iter().take(base_length).fold(site.to_owned(), |url, name| format!("{url}/{name}"));
+                self.name(service, site, base, name.as_deref());
             }
-            (Service::Npm, [base @ .., name, "-", _]) => (base, Some((*name).to_owned())),
-            (Service::Npm, all) if all.contains(&"-") => return None,
-            (Service::Pip | Service::Cargo, [.., last])
-                if is_file(last) || *last == "download" || (service == Service::Pip && !is_page) =>
-            {
-                self.downloads.entry(service.action()).or_default().insert(site.to_owned());
-                return Some(());
-            }
-            (Service::Cargo, [base @ .., "config.json"]) => (base, None),
-            (Service::Cargo, [base @ .., "1" | "2", name]) if name.len() < 3 => {
-                (base, Some((*name).to_owned()))
-            }
-            (Service::Cargo, [base @ .., _, _, name]) | (Service::Npm | Service::Pip, [base @ .., name]) => {
-                (base, Some((*name).to_owned()))
-            }
-            _ => return None,
-        };
-        self.name(
-            service,
-            site,
-            base.iter().fold(site.to_owned(), |url, name| format!("{url}/{name}")),
-            package.as_deref(),
-        );
+        }
         Some(())
     }
 
     fn name(&mut self, service: Service, site: &str, url: String, name: Option<&str>) {
-        let new = || Named { site: site.to_owned(), modifier: service.names(), names: BTreeSet::new() };
+        let new = || Named {
+            site: site.to_owned(),
+            modifier: service.row().names.unwrap_or_default(),
+            names: BTreeSet::new(),
+        };
         self.services.entry((service.action(), url)).or_insert_with(new).names.extend(name.map(quote));
     }
 

@@ -331,7 +331,7 @@ fn brief(effect: Effect, action: &str, targets: &[impl Display]) -> String {
         .checked_sub(3)
         .filter(|more| *more > 0)
         .map_or_else(String::new, |more| format!(" and {more} more"));
-    format!("{} {action} {}{more}", effect.name(), shown.join(", "))
+    format!("{} {action} {}{more}", effect, shown.join(", "))
 }
 
 /// One line for each rule that is not enforced, and whether any of them stops the launch.

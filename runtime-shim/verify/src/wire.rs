@@ -53,9 +53,11 @@ impl Message {
                 "Content-Type: application/graphql\r\n",
                 format!("{operation} {{ {} }}", name?),
             ),
-            (Service::Npm, _) => ("GET", format!("/{}", name?.replace('/', "%2f")), "", String::new()),
-            (Service::Pip, _) => ("GET", format!("/{}/", name?), "", String::new()),
-            (Service::Cargo, _) => ("GET", cargo_page(&name?.to_lowercase())?, "", String::new()),
+            (Service::Registry(kind), _) => {
+                let page = aee_registries::registry(kind).index_pages(&[], &name?).pop()?;
+                let path = page.path.iter().map(|name| format!("/{}", name.replace('/', "%2f"))).collect();
+                ("GET", path, "", String::new())
+            }
             (Service::Mcp | Service::A2a | Service::Model, _) => {
                 let (whole, body) = request.post("probe")?;
                 ("POST", whole.strip_prefix(&address)?.to_owned(), "Content-Type: application/json\r\n", body)
@@ -97,12 +99,4 @@ impl Message {
             &self.text,
         )
     }
-}
-
-fn cargo_page(name: &str) -> Option<String> {
-    Some(match name.len() {
-        length @ (1 | 2) => format!("/{length}/{name}"),
-        3 => format!("/3/{}/{name}", name.get(..1)?),
-        _ => format!("/{}/{}/{name}", name.get(..2)?, name.get(2..4)?),
-    })
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::maps::{Maps, Mark, PortSpan, TooLarge};
 pub use self::table::{Caller, Dial, Scope, Table, Verdict};
-use crate::{Effect, Origin, WebRule};
+use crate::{Effect, Host, Origin, Protocol, WebRule};
 
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 /// The resolver that the sandbox is given. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
@@ -60,7 +60,7 @@ impl Asks {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ConnectRule {
     pub origin: Origin,
@@ -73,7 +73,7 @@ pub struct ConnectRule {
     pub by: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListenRule {
     pub origin: Origin,
@@ -82,40 +82,11 @@ pub struct ListenRule {
     pub except: Vec<Ports>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-}
-
-impl Protocol {
-    pub fn name(self) -> &'static str {
-        if self == Self::Tcp { "tcp" } else { "udp" }
-    }
-
-    /// The action as a policy spells it.
-    pub fn action(self) -> &'static str {
-        if self == Self::Tcp { "connect" } else { "connect udp" }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Endpoint {
     pub host: Host,
     pub ports: Ports,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Host {
-    Name(String),
-    Subdomains(String),
-    /// Every name in an allow; every name and address elsewhere.
-    Any,
-    Localhost,
-    Block(IpNet),
 }
 
 /// First and last, inclusive.
@@ -187,10 +158,6 @@ impl fmt::Display for Ports {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let host = match &self.host {
-            Host::Name(name) => name.clone(),
-            Host::Subdomains(parent) => format!("*.{parent}"),
-            Host::Any => "*".to_owned(),
-            Host::Localhost => "localhost".to_owned(),
             Host::Block(block) => {
                 let address = if block.addr().is_ipv6() {
                     format!("[{}]", block.addr())
@@ -203,6 +170,7 @@ impl fmt::Display for Endpoint {
                     format!("{address}/{}", block.prefix_len())
                 }
             }
+            named => named.to_string(),
         };
         write!(f, "\"{host}:{}\"", self.ports)
     }

@@ -1,202 +1,247 @@
-//! Decides a request at every layer: as HTTP, and as whatever each protocol makes of it.
+//! Decides a request at every layer: as plain HTTP, and as whatever each protocol makes of it.
+//!
+//! A `deny` on any reading of the request wins. Otherwise the first reading that its own rules allow is taken, and
+//! failing that an `http` or `connect` rule may let the request pass as it came. Nothing here reads a socket or a
+//! clock: the protocols have parsed the request already.
 
 use std::sync::Arc;
 
 use aee_plan::{Effect, Origin, Service, WebRule};
+use serde_json::Value;
 
-use super::attributes::reads_body;
+use super::Connection;
 use super::authorizer::{Facts, Ruling};
-use super::body::Sent;
 use super::denial::Denial;
+use super::dialect::Dialect;
 use super::head::Head;
-use super::parsed_request::{Dialect, Handling, Operation, ParsedRequest, Rebuilt, Refusal, Sending};
-use super::{Connection, attributes};
-use crate::model::{self, RoutedRequest};
-use crate::{Event, Question, Seen, a2a, git, graphql, mcp};
+use super::operation::Operation;
+use super::protocol::{Handler, ParsedRequest, Rebuilt, Rewrite, Sending};
+use crate::approvals::Question;
+use crate::event::{Event, Seen};
+use crate::refusal::Refusal;
 
+/// A request that the rules allow, and how it is to be sent.
 pub struct Approval<'a> {
-    /// Each with the rule that allows it. Never empty.
-    pub parts: Vec<(Operation, Option<&'a Origin>)>,
+    /// Each comes with the rule that allows it. There is at least one.
+    pub operations: Vec<(Operation, Option<&'a Origin>)>,
     pub secret: Option<&'a str>,
-    /// `None` to send the request as it came.
+    /// With `None`, the request is sent as it came.
     pub rebuilt: Option<Box<Rebuilt>>,
     pub dialect: Dialect,
-    pub handling: Option<Handling>,
-    pub detour: Option<RoutedRequest<'a>>,
-    /// Goes to a model in place of the sandbox's own.
-    pub body: Option<bytes::Bytes>,
-    /// It may go only once this has been approved.
+    pub handler: Option<Arc<dyn Handler>>,
+    pub rewrite: Rewrite<'a>,
+    /// The request may go only once this has been approved.
     pub question: Option<Question>,
 }
 
-pub async fn admit<'a>(
-    connection: &'a Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-) -> Result<Approval<'a>, Denial<'a>> {
-    let judge = &connection.inspector.judge;
-    let http =
-        Operation { verb: head.verb().to_owned(), ..Operation::new(Service::Http, head.location.clone()) };
-    let body = match connection.reads_bodies
-        && judge.naming(Service::Http, &head.location).into_iter().any(reads_body)
-    {
-        true => Some(attributes::body(head, sent).await),
-        false => None,
-    };
-    let (parsed, caller) =
-        (body.as_ref().and_then(|body| body.as_ref().ok()), connection.target.caller.as_ref());
-    let decide = |part: &Operation| {
-        judge.decide(&Facts { head: Some(head), body: parsed, part }, caller, connection.covered_by.is_some())
-    };
-    let deny = |part: &Operation, ruling: Ruling<'a>, dialect: &Dialect| {
-        let mut denial = Denial::by(caller, part, ruling, dialect);
-        if let Some(Err(refusal)) = &body {
-            denial.why = format!(" ({}){}", refusal.reason, denial.why);
+/// The decision on one request, while it is being made.
+pub struct Admission<'a, 'request> {
+    connection: &'a Connection,
+    head: &'request Head,
+    /// The body, if a condition of an `http` rule reads it, or why it cannot be read.
+    body: Option<Result<Value, Refusal>>,
+    /// The request as an `http` rule sees it.
+    http: Operation,
+    /// The approval by an `http` or `connect` rule, or the ruling that there is none.
+    plain: Result<Approval<'a>, Ruling<'a>>,
+    /// The first reading that the rules of its own service allow.
+    approved: Option<Approval<'a>>,
+    /// Why the first reading that did not pass was not taken. It is the denial, unless another reading passes.
+    missed: Option<Denial<'a>>,
+    handler: Option<(Arc<dyn Handler>, Operation)>,
+    /// The operations that an `ask` rule holds, each with that rule.
+    held: Vec<(Operation, &'a Origin)>,
+    /// The operations of every reading, while a policy is being learnt.
+    seen: Option<Vec<(Service, String, Option<String>)>>,
+}
+
+type Allowed<'a> = Vec<(Operation, Vec<&'a WebRule>)>;
+
+impl<'a, 'request> Admission<'a, 'request> {
+    /// Decides the request as plain HTTP. A denial here spares the protocols from reading its body.
+    pub fn begin(
+        connection: &'a Connection,
+        head: &'request Head,
+        body: Option<Result<Value, Refusal>>,
+    ) -> Result<Self, Denial<'a>> {
+        let mut admission = Self {
+            connection,
+            head,
+            body,
+            http: Operation {
+                verb: head.verb().to_owned(),
+                ..Operation::new(Service::Http, head.location.clone())
+            },
+            plain: Err(Ruling::Default(Vec::new())),
+            approved: None,
+            missed: None,
+            handler: None,
+            held: Vec::new(),
+            seen: connection.shared.supervisor.is_learning().then(Vec::new),
+        };
+        let http = &admission.http;
+        admission.plain = match admission.decide(http) {
+            ruling @ (Ruling::Denied(_) | Ruling::Failed(_)) => {
+                return Err(admission.deny(http, ruling, &Dialect::TEXT));
+            }
+            Ruling::Allowed(rules) => Ok(approve(connection, vec![(http.clone(), rules)], Dialect::TEXT)?),
+            ruling => Err(ruling),
+        };
+        Ok(admission)
+    }
+
+    /// Decides one protocol's reading of the request.
+    pub fn consider(&mut self, reading: ParsedRequest) -> Result<(), Denial<'a>> {
+        let ParsedRequest { operations, sending, dialect, handler } = reading;
+        let services = Vec::from_iter(operations.iter().map(|operation| operation.service));
+        let mut allowed = Allowed::new();
+        let mut not_allowed = None;
+        for operation in operations {
+            self.held.extend(self.holding(self.head, &operation)?);
+            if let Some(seen) = &mut self.seen {
+                seen.push((operation.service, operation.target.to_string(), operation.name.clone()));
+            }
+            match self.decide(&operation) {
+                Ruling::Allowed(rules) => allowed.push((operation, rules)),
+                ruling @ Ruling::Default(_) => _ = not_allowed.get_or_insert((operation, ruling)),
+                ruling => return Err(self.deny(&operation, ruling, &dialect)),
+            }
+        }
+        let first = not_allowed.as_ref().map(|(operation, _)| operation);
+        let Some(first) = first.or(allowed.first().map(|(operation, _)| operation)) else { return Ok(()) };
+        if let Some(handler) = handler.filter(|_| not_allowed.is_none()) {
+            self.handler.get_or_insert((handler, first.clone()));
+        }
+        let is_by_own_rules =
+            allowed.iter().flat_map(|(_, rules)| rules).any(|rule| rule.service != Service::Http);
+        let missed = match sending {
+            Sending::Barred(refusal) => return Err(Denial::of(&self.http, refusal, &dialect)),
+            Sending::Unreadable(refusal) if self.may_be_denied(&services, first) => {
+                return Err(Denial::of(&self.http, refusal, &dialect));
+            }
+            Sending::Unreadable(refusal) => Denial::of(&self.http, refusal, &dialect),
+            _ if let Some((operation, ruling)) = not_allowed => self.deny(&operation, ruling, &dialect),
+            Sending::Refused(refusal) => Denial::of(first, refusal, &dialect),
+            _ if !is_by_own_rules || self.approved.is_some() => return Ok(()),
+            Sending::Unchanged | Sending::Rebuilt(_) => {
+                let rebuilt = if let Sending::Rebuilt(rebuilt) = sending { Some(rebuilt) } else { None };
+                self.approved = Some(Approval { rebuilt, ..approve(self.connection, allowed, dialect)? });
+                return Ok(());
+            }
+        };
+        self.missed.get_or_insert(missed);
+        Ok(())
+    }
+
+    /// Chooses among the readings, and finds where the request goes and whether it must be approved first.
+    pub fn finish(mut self) -> Result<Approval<'a>, Denial<'a>> {
+        let mut approval = self.choose()?;
+        if let Some((handler, operation)) = self.handler.take() {
+            approval.rewrite = handler.rewrite(self.connection, self.head, &operation)?;
+            approval.handler = Some(handler);
+        }
+        self.ask(&mut approval)?;
+        if let Some(operations) = &self.seen {
+            let Head { location, headers, .. } = self.head;
+            let site = &location.site.to_string();
+            let request = Seen { method: self.head.verb(), site, path: &location.path, headers, operations };
+            self.connection.shared.supervisor.record(&Event::Seen(request));
+        }
+        Ok(approval)
+    }
+
+    fn choose(&mut self) -> Result<Approval<'a>, Denial<'a>> {
+        match (self.approved.take(), std::mem::replace(&mut self.plain, Err(Ruling::Default(Vec::new())))) {
+            // A wider rule lets the request go as it came, but does not lend it a narrower rule's secret.
+            (Some(approved), Ok(plain)) if approved.secret == plain.secret => {
+                Ok(Approval { rebuilt: None, ..approved })
+            }
+            (Some(approved), _) | (None, Ok(approved)) => Ok(approved),
+            (None, Err(ruling)) => Err(self.missed.take().unwrap_or_else(|| {
+                let dialect =
+                    self.connection.protocols.iter().find_map(|protocol| protocol.dialect_of_host());
+                self.deny(&self.http, ruling, &dialect.unwrap_or(Dialect::TEXT))
+            })),
+        }
+    }
+
+    /// Gives the approval its question if an `ask` rule holds any of it, and names that rule as the one that allows it.
+    fn ask(&mut self, approval: &mut Approval<'a>) -> Result<(), Denial<'a>> {
+        let shared = &self.connection.shared;
+        if let Some(route) = &approval.rewrite.route {
+            let by_connect =
+                shared.asking(route.head.location.site.dial()).map(|rule| (route.operation.clone(), rule));
+            self.held.extend(self.holding(&route.head, &route.operation)?.or(by_connect));
+        }
+        if self.held.is_empty() {
+            let by_connect =
+                shared.asking(self.connection.target.dial()).map(|rule| (self.http.clone(), rule));
+            self.held.extend(self.holding(self.head, &self.http)?.or(by_connect));
+        }
+        approval.question = Question::about(&self.held, Some(self.head))
+            .map_err(|why| Denial::of(&self.http, Refusal::forbidden(why), &approval.dialect))?;
+        for (operation, rule) in &mut approval.operations {
+            let own = self.held.iter().find(|(other, _)| other.is_same_as(operation));
+            let at_another_layer = self.held.first().filter(|(other, _)| other.service != operation.service);
+            *rule = own.or(at_another_layer).map(|(_, ask)| *ask).or(*rule);
+        }
+        Ok(())
+    }
+
+    fn facts<'b>(&'b self, head: &'b Head, operation: &'b Operation) -> Facts<'b> {
+        Facts {
+            head: Some(head),
+            body: self.body.as_ref().and_then(|body| body.as_ref().ok()),
+            part: operation,
+        }
+    }
+
+    fn decide(&self, operation: &Operation) -> Ruling<'a> {
+        let Connection { inspector, target, covered_by, .. } = self.connection;
+        inspector.judge.decide(
+            &self.facts(self.head, operation),
+            target.caller.as_ref(),
+            covered_by.is_some(),
+        )
+    }
+
+    /// Returns the operation with the `ask` rule that holds it, if one does.
+    fn holding(
+        &self,
+        head: &Head,
+        operation: &Operation,
+    ) -> Result<Option<(Operation, &'a Origin)>, Denial<'a>> {
+        let Connection { inspector, target, .. } = self.connection;
+        match inspector.asks.holding(&self.facts(head, operation), target.caller.as_ref()) {
+            Ok(rule) => Ok(rule.map(|rule| (operation.clone(), rule))),
+            Err(failed) => Err(self.deny(operation, failed, &Dialect::TEXT)),
+        }
+    }
+
+    /// Whether a `deny` or an `ask` of one of these services names the operation's target.
+    fn may_be_denied(&self, services: &[Service], operation: &Operation) -> bool {
+        let inspector = &self.connection.inspector;
+        Service::all().filter(|service| services.contains(service)).any(|service| {
+            let mut rules = [&inspector.judge, &inspector.asks]
+                .into_iter()
+                .flat_map(|rules| rules.naming(service, &operation.target));
+            rules.any(|rule| rule.effect == Effect::Deny)
+        })
+    }
+
+    fn deny(&self, operation: &Operation, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
+        let mut denial = Denial::by(self.connection.target.caller.as_ref(), operation, ruling, dialect);
+        if let Some(Err(refusal)) = &self.body {
+            denial.why = format!(" ({refusal}){}", denial.why);
         }
         denial
-    };
-    let asks = &connection.inspector.asks;
-    let holding = |head: &Head, part: &Operation| {
-        let rule = asks.holding(&Facts { head: Some(head), body: parsed, part }, caller);
-        rule.map(|rule| rule.map(|rule| (part.clone(), rule)))
-            .map_err(|failed| deny(part, failed, &Dialect::Text))
-    };
-    let (mut held, mut seen) = (Vec::new(), connection.shared.supervisor.is_learning().then(Vec::new));
-    let plain = match decide(&http) {
-        ruling @ (Ruling::Denied(_) | Ruling::Failed(_)) => return Err(deny(&http, ruling, &Dialect::Text)),
-        Ruling::Allowed(rules) => Ok(approve(connection, vec![(http.clone(), rules)], Dialect::Text)?),
-        ruling => Err(ruling),
-    };
-
-    // A `deny` on any reading wins. Otherwise the first reading that its own rules allow is taken.
-    let (mut approved, mut missed, mut handling) = (None, None, None);
-    for (ParsedRequest { parts, sending, dialect }, own_handling) in claims(connection, head, sent).await {
-        let (mut allowed, mut lacking, services) =
-            (Vec::new(), None, Vec::from_iter(parts.iter().map(|part| part.service)));
-        for part in parts {
-            held.extend(holding(head, &part)?);
-            if let Some(seen) = seen.as_mut().filter(|_| part.service.is_git()) {
-                seen.push((part.service, part.target.to_string(), part.name.clone()));
-            }
-            match decide(&part) {
-                Ruling::Allowed(rules) => allowed.push((part, rules)),
-                ruling @ Ruling::Default(_) => _ = lacking.get_or_insert((part, ruling)),
-                ruling => return Err(deny(&part, ruling, &dialect)),
-            }
-        }
-        let Some(first) = lacking.as_ref().map(|(part, _)| part).or(allowed.first().map(|(part, _)| part))
-        else {
-            continue;
-        };
-        let may_be_denied = || {
-            let alike = Service::ALL.into_iter().filter(|service| services.contains(service));
-            alike
-                .flat_map(|service| {
-                    [judge, asks].into_iter().flat_map(move |judge| judge.naming(service, &first.target))
-                })
-                .any(|rule| rule.effect == Effect::Deny)
-        };
-        let own = allowed.iter().flat_map(|(_, rules)| rules).any(|rule| rule.service != Service::Http);
-        if let Some(own_handling) = own_handling.filter(|_| lacking.is_none()) {
-            handling.get_or_insert((own_handling, first.clone()));
-        }
-        match sending {
-            Sending::Barred(refusal) => return Err(Denial::of(&http, refusal, &dialect)),
-            Sending::Unreadable(refusal) if may_be_denied() => {
-                return Err(Denial::of(&http, refusal, &dialect));
-            }
-            Sending::Unreadable(refusal) => _ = missed.get_or_insert(Denial::of(&http, refusal, &dialect)),
-            _ if let Some((part, ruling)) = lacking => {
-                _ = missed.get_or_insert(deny(&part, ruling, &dialect))
-            }
-            Sending::Refused(refusal) => _ = missed.get_or_insert(Denial::of(first, refusal, &dialect)),
-            _ if !own || approved.is_some() => {}
-            Sending::Unchanged => approved = Some(approve(connection, allowed, dialect)?),
-            Sending::Rebuilt(rebuilt) => {
-                approved = Some(Approval { rebuilt: Some(rebuilt), ..approve(connection, allowed, dialect)? })
-            }
-        }
     }
-    let mut approval = match (approved, plain) {
-        // A wider rule lets the request go as it came, but does not lend it a narrower rule's secret.
-        (Some(approved), Ok(plain)) if approved.secret == plain.secret => {
-            Approval { rebuilt: None, ..approved }
-        }
-        (Some(approved), _) | (None, Ok(approved)) => approved,
-        (None, Err(ruling)) => {
-            // The model SDKs show a reason only if it is in JSON.
-            let dialect =
-                if connection.services.contains(&Service::Model) { Dialect::Api } else { Dialect::Text };
-            return Err(missed.unwrap_or_else(|| deny(&http, ruling, &dialect)));
-        }
-    };
-    let (mut detour, mut body) = (None, None);
-    if let Some((Handling::Model(call), asked)) = &handling {
-        detour = RoutedRequest::find(connection, head, call, asked)?;
-        let model = detour.as_ref().and_then(|detour| detour.part.name.as_deref());
-        body = asked.body.as_ref().and_then(|body| call.rewritten(body, model));
-    }
-    if let Some(RoutedRequest { head, part, .. }) = &detour {
-        let there = connection.shared.asking(head.location.site.dial());
-        held.extend(holding(head, part)?.or(there.map(|rule| (part.clone(), rule))));
-    }
-    if held.is_empty() {
-        let whole = connection.shared.asking(connection.target.dial());
-        held.extend(holding(head, &http)?.or(whole.map(|rule| (http.clone(), rule))));
-    }
-    let question = Question::about(&held, Some(head))
-        .map_err(|why| Denial::of(&http, Refusal::forbidden(why), &approval.dialect))?;
-    for (part, rule) in &mut approval.parts {
-        let own = held.iter().find(|(other, _)| other.to_string() == part.to_string());
-        *rule = own
-            .or(held.first().filter(|(other, _)| other.service != part.service))
-            .map(|(_, ask)| *ask)
-            .or(*rule);
-    }
-    if let Some(git) = &seen {
-        let (site, path) = (&head.location.site.to_string(), &head.location.path);
-        let request = Seen { method: head.verb(), site, path, headers: &head.headers, git };
-        connection.shared.supervisor.record(&Event::Seen(request));
-    }
-    Ok(Approval { handling: handling.map(|(handling, _)| handling), detour, body, question, ..approval })
 }
 
-async fn claims(
-    connection: &Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-) -> Vec<(ParsedRequest, Option<Handling>)> {
-    let (inspector, has) =
-        (&connection.inspector, |is: fn(Service) -> bool| connection.services.iter().copied().any(is));
-    let mut claims = Vec::from_iter(inspector.tickets.claim(head).filter(|_| !head.websocket));
-    if has(Service::is_git) {
-        claims.extend(git::claim(connection, head, sent).await);
-    }
-    if has(|service| service == Service::Graphql)
-        && !inspector.judge.naming(Service::Graphql, &head.location).is_empty()
-    {
-        claims.push(graphql::claim(head, sent).await);
-    }
-    if has(Service::is_registry) {
-        claims.extend(inspector.registries.claims(head));
-    }
-    if has(|service| service == Service::A2a) {
-        claims.extend(a2a::claims(connection, head, sent).await);
-    }
-    let mut claims: Vec<_> = claims.into_iter().map(|claim| (claim, None)).collect();
-    if has(|service| service == Service::Mcp) {
-        claims.extend(mcp::http::claim(connection, head, sent).await);
-    }
-    if has(|service| service == Service::Model) {
-        claims.extend(model::claims(connection, head, sent).await);
-    }
-    claims
-}
-
-/// A secret lends its power to the whole request, so every part must be bound to the same one.
+/// A secret lends its power to the whole request, so every operation must be bound to the same one.
 fn approve<'a>(
     connection: &'a Connection,
-    allowed: Vec<(Operation, Vec<&'a WebRule>)>,
+    allowed: Allowed<'a>,
     dialect: Dialect,
 ) -> Result<Approval<'a>, Denial<'a>> {
     let secret = allowed.iter().flat_map(|(_, rules)| rules).find_map(|rule| rule.with.as_deref());
@@ -204,24 +249,23 @@ fn approve<'a>(
         let mut bound = rules.iter().filter_map(|rule| rule.with.as_deref());
         bound.next() != secret || bound.any(|other| Some(other) != secret)
     };
-    if let Some((part, _)) = allowed.iter().find(differs) {
+    if let Some((operation, _)) = allowed.iter().find(differs) {
         let reason = format!(
             "the request is also bound to the secret `{}`, and this part has another or none; send it by itself",
             secret.unwrap_or_default()
         );
-        return Err(Denial::of(part, Refusal::forbidden(reason), &dialect));
+        return Err(Denial::of(operation, Refusal::forbidden(reason), &dialect));
     }
-    let parts = allowed.into_iter().map(|(part, rules)| {
-        (part.bare(), rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
-    });
+    let with_rule = |(operation, rules): (Operation, Vec<&'a WebRule>)| {
+        (operation.bare(), rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
+    };
     Ok(Approval {
-        parts: parts.collect(),
+        operations: allowed.into_iter().map(with_rule).collect(),
         secret,
         rebuilt: None,
         dialect,
-        handling: None,
-        detour: None,
-        body: None,
+        handler: None,
+        rewrite: Rewrite::default(),
         question: None,
     })
 }

@@ -8,8 +8,9 @@ use serde_json::{Map, Value};
 
 use super::body::Sent;
 use super::head::{Head, dashed};
-use super::parsed_request::{Operation, Refusal};
+use super::operation::Operation;
 use crate::json::{self, Ambiguous};
+use crate::refusal::Refusal;
 
 pub struct Facts<'a> {
     /// `None` for a message on a stream.

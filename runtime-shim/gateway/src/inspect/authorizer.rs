@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use aee_plan::path_variants::{Match, PathVariants};
-use aee_plan::{CONNECT_COVERS, Caller, Effect, LISTING, Origin, Segment, Service, Url, WebRule, quote};
+use aee_plan::{CONNECT_COVERS, Caller, Effect, MatchKey, Origin, Segment, Service, Url, WebRule};
 use cedar_policy::{
     Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet, Request,
     RestrictedExpression as Expression,
@@ -63,8 +63,8 @@ struct Question {
     operation: String,
     opening: bool,
     connect_allowed: bool,
-    surely: BTreeSet<String>,
-    possibly: BTreeSet<String>,
+    surely: BTreeSet<MatchKey>,
+    possibly: BTreeSet<MatchKey>,
     /// What conditions read, by its record and key.
     values: Vec<((&'static str, String), Value)>,
 }
@@ -102,7 +102,8 @@ impl Authorizer {
 
     /// Of a judge of `ask` rules: the one that holds the request. A handshake or a list asks for nothing yet.
     pub fn holding(&self, facts: &Facts<'_>, caller: Option<&Caller>) -> Result<Option<&Origin>, Ruling<'_>> {
-        if self.rules.is_empty() || facts.part.is_opening() || facts.part.listing {
+        if self.rules.is_empty() || facts.part.is_opening() || facts.part.matched.contains(&MatchKey::Listing)
+        {
             return Ok(None);
         }
         match self.decide(facts, caller, false) {
@@ -133,25 +134,24 @@ impl Authorizer {
             connect_allowed,
             ..Question::default()
         };
-        if let Some(server) = &part.server {
+        if let Some(server) = part.server() {
             question.rules.extend(
                 (0..).zip(self.rules()).filter(|(_, rule)| rule.servers.contains(server)).map(|(at, _)| at),
             );
-            question.note("server", &quote(server), Match::Surely);
         } else if part.service != Service::Http {
             self.gather(part.service, &part.target, &mut question);
         }
         head.iter().for_each(|head| self.gather(Service::Http, &head.location, &mut question));
-        question.surely.extend(part.listing.then(|| LISTING.to_owned()));
+
         let (rules, mut values) = (Vec::from_iter(self.at(&question.rules)), BTreeMap::new());
         for rule in &rules {
             for name in rule.names.iter().chain(&rule.except_names) {
-                question.note("name", &name.text, part.test(name));
+                question.note(|| name.match_key(), part.test(name));
             }
             for program in &rule.by {
                 let found = caller
                     .map(|caller| if caller.known_as.contains(program) { Match::Surely } else { Match::No });
-                question.note("by", &quote(program), found.unwrap_or(Match::Possibly));
+                question.note(|| MatchKey::Program(program.clone()), found.unwrap_or(Match::Possibly));
             }
             let read = |attribute| facts.read(attribute, &rules, &self.workspace, &self.home);
             values.extend(
@@ -160,7 +160,9 @@ impl Authorizer {
                     .filter_map(|one| Some(((one.read.record(), one.key.clone()), read(one)?))),
             );
         }
-        part.locked.iter().for_each(|file| question.note("locked", file, Match::Surely));
+        for key in &part.matched {
+            question.note(|| key.clone(), Match::Surely);
+        }
 
         question.values.extend(values);
         let (allowed, reasons) = match self.answers.get(&question).map_or_else(|| self.ask(&question), Ok) {
@@ -196,7 +198,7 @@ impl Authorizer {
             return;
         }
         let (site, asked) = (&location.site, PathVariants::of_request(&location.path));
-        let layer = if service == Service::Http { "http" } else { "url" };
+
         for position in self.index.near(site.dial(), &asked) {
             let Some(Compiled { rule, patterns, .. }) =
                 self.rules.get(position).filter(|found| found.rule.service == service)
@@ -214,7 +216,9 @@ impl Authorizer {
             let found = || urls().zip(patterns).map(test);
             if found().take(rule.urls.len()).any(|found| found != Match::No) {
                 question.rules.push(position);
-                urls().zip(found()).for_each(|(url, found)| question.note(layer, &url.text, found));
+                for (url, found) in urls().zip(found()) {
+                    question.note(|| url.match_key(service), found);
+                }
             }
         }
     }
@@ -227,8 +231,9 @@ impl Authorizer {
         for (position, Compiled { rule, policy, .. }) in
             rules.iter().filter_map(|at| Some((at, self.rules.get(*at)?)))
         {
-            let parsed = policy
-                .get_or_init(|| Policy::parse(Some(PolicyId::new(position.to_string())), &rule.cedar).ok());
+            let parsed = policy.get_or_init(|| {
+                Policy::parse(Some(PolicyId::new(position.to_string())), &rule.cedar.statement).ok()
+            });
             policies.add(
                 parsed
                     .clone()
@@ -276,8 +281,7 @@ impl Fixed {
         let uid = |kind: &str, id| {
             Ok::<_, Failure>(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(id)))
         };
-        let actions =
-            Service::ALL.into_iter().map(|service| Ok((service, uid("Aee::Action", service.action())?)));
+        let actions = Service::all().map(|service| Ok((service, uid("Aee::Action", service.action())?)));
         let (actions, http) =
             (actions.collect::<Result<HashMap<_, _>, Failure>>()?, uid("Aee::Action", "http")?);
         let entity = |action: &EntityUid| {
@@ -297,15 +301,20 @@ impl Fixed {
 }
 
 impl Question {
-    fn note(&mut self, kind: &str, pattern: &str, found: Match) {
-        self.surely.extend((found == Match::Surely).then(|| format!("{kind} {pattern}")));
-        self.possibly.extend((found != Match::No).then(|| format!("{kind} {pattern}")));
+    fn note(&mut self, key: impl Fn() -> MatchKey, found: Match) {
+        if found == Match::Surely {
+            self.surely.insert(key());
+        }
+        if found != Match::No {
+            self.possibly.insert(key());
+        }
     }
 
     /// Built by hand: in Cedar's JSON, some keys are escapes.
     fn context(&self) -> Result<Context, Failure> {
-        let set =
-            |keys: &BTreeSet<String>| Expression::new_set(keys.iter().cloned().map(Expression::new_string));
+        let set = |keys: &BTreeSet<MatchKey>| {
+            Expression::new_set(keys.iter().map(MatchKey::to_string).map(Expression::new_string))
+        };
         let scalar = |value: &Value| match value {
             Value::String(text) => Expression::new_string(text.clone()),
             Value::Bool(truth) => Expression::new_bool(*truth),

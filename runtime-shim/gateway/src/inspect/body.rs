@@ -13,7 +13,7 @@ use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
 use super::head::{self, Head};
 use super::memory_budget::Place;
-use super::parsed_request::Refusal;
+use crate::refusal::Refusal;
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
 /// For what may hold images: a request to a model, and a message from a server.

@@ -1,11 +1,13 @@
 //! Words a denial: the request, the rule behind it, and the line that would allow it.
 
 use aee_plan::path_variants::Match;
-use aee_plan::{Caller, Origin, WebRule, quote};
+use aee_plan::{Caller, MatchKey, Origin, WebRule, quote};
 use http::StatusCode;
 
 use super::authorizer::Ruling;
-use super::parsed_request::{Dialect, Operation, Refusal};
+use super::dialect::Dialect;
+use super::operation::Operation;
+use crate::refusal::Refusal;
 
 pub struct Denial<'a> {
     pub request: String,
@@ -80,11 +82,14 @@ fn near_miss(caller: Option<&Caller>, part: &Operation, rule: &WebRule) -> Optio
         return None;
     } else if !named {
         // The author's reason tells an agent what to do instead.
-        rule.origin.because.as_ref().map(|_| format!("allows other {}", part.service.names()))?
+        rule.origin
+            .because
+            .as_ref()
+            .map(|_| format!("allows other {}", part.service.row().names.unwrap_or_default()))?
     } else if !rule.by.is_empty() && !known_as.into_iter().any(|name| rule.by.contains(name)) {
         format!("is for other programs{}", program(caller, rule))
     } else if !rule.locked.is_empty()
-        && !rule.locked.iter().any(|file| part.locked.contains(&file.to_string()))
+        && !rule.locked.iter().any(|file| part.matched.contains(&MatchKey::Locked(file.clone())))
     {
         "allows only the versions that its lockfile held at launch".to_owned()
     } else {

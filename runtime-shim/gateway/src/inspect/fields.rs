@@ -7,7 +7,7 @@ use memchr::memmem;
 
 use super::attributes::is_alike;
 use super::head::{Head, overrides_method};
-use super::parsed_request::Refusal;
+use crate::refusal::Refusal;
 
 const CREDENTIALS: [&str; 6] = ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
 /// Longer than any of those, even with every byte escaped.
@@ -103,10 +103,10 @@ impl FieldCheck {
     }
 }
 
-trait Authorizer: Fn(&str) -> Result<(), Refusal> {}
-impl<F: Fn(&str) -> Result<(), Refusal>> Authorizer for F {}
+trait KeyCheck: Fn(&str) -> Result<(), Refusal> {}
+impl<F: Fn(&str) -> Result<(), Refusal>> KeyCheck for F {}
 
-fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl Authorizer) -> Result<(), Refusal> {
+fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl KeyCheck) -> Result<(), Refusal> {
     loop {
         let end =
             if key.is_some() { memchr::memchr2(b'&', b'=', bytes) } else { memchr::memchr(b'&', bytes) };
@@ -141,12 +141,7 @@ impl Json {
     }
 
     /// `every` sees each key, and `of_strings` those whose values are strings.
-    fn feed(
-        &mut self,
-        bytes: &[u8],
-        every: impl Authorizer,
-        of_strings: impl Authorizer,
-    ) -> Result<(), Refusal> {
+    fn feed(&mut self, bytes: &[u8], every: impl KeyCheck, of_strings: impl KeyCheck) -> Result<(), Refusal> {
         // Without its zeros, UTF-16 and UTF-32 read the same as far as these names go.
         for &byte in bytes.iter().filter(|byte| **byte != 0) {
             if self.in_string {
@@ -206,7 +201,7 @@ impl Multipart {
         }
     }
 
-    fn feed(&mut self, bytes: &[u8], judge: impl Authorizer) -> Result<(), Refusal> {
+    fn feed(&mut self, bytes: &[u8], judge: impl KeyCheck) -> Result<(), Refusal> {
         self.held.extend_from_slice(bytes);
         let mut rest = self.held.as_slice();
         loop {

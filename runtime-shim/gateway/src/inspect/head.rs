@@ -9,8 +9,8 @@ use http::uri::Authority;
 use http::{Method, StatusCode, Version};
 
 use super::Connection;
-use super::parsed_request::Refusal;
 use crate::location::{Location, Site};
+use crate::refusal::Refusal;
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 pub const MAX_HEADERS: usize = 128;

@@ -130,7 +130,7 @@ mod tests {
                 by: Vec::new(),
                 with: bound.then(String::new),
                 attributes: Vec::new(),
-                cedar: String::new(),
+                cedar: Default::default(),
             }
         })
     }

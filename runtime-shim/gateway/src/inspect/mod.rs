@@ -7,16 +7,20 @@ mod attributes;
 pub mod authorizer;
 pub mod body;
 pub mod denial;
+pub mod dialect;
 pub mod events;
 mod exchange;
 mod fields;
+mod forwarding;
 pub mod head;
 mod index;
 mod memory_budget;
+pub mod operation;
 mod outgoing;
-pub mod parsed_request;
+pub mod protocol;
 mod renewal;
 pub mod reply;
+pub mod route;
 pub mod server;
 pub mod tickets;
 pub mod upstream;
@@ -26,38 +30,28 @@ pub mod websocket;
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use aee_lockfile::Lock;
-use aee_plan::{Dial, Effect, Network, Origin, Route, Service, Verdict, WebRule};
+use aee_plan::{Dial, Effect, Origin, Plan, Route, Verdict, WebRule};
 use tokio::sync::OwnedSemaphorePermit;
 
 use self::authorizer::Authorizer;
 use self::index::Index;
 use self::memory_budget::MemoryBudget;
+use self::protocol::Protocol;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
 use crate::dial::Target;
-use crate::git::locks::Cursors;
 use crate::location::Site;
-use crate::registry::Registries;
 use crate::rules::Cut;
 use crate::{Authority, Context, Event, Secrets, Shared};
 
-/// What the supervisor prepared for inspected rules, before the launch.
-pub struct Inspection {
+/// What inspection needs besides the rules and the protocols.
+pub struct InspectorSettings {
     pub authority: Authority,
     pub secrets: Secrets,
-    pub lockfiles: Vec<Lockfile>,
-    /// What `.` and `~` stand for.
+    /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
-}
-
-pub struct Lockfile {
-    /// As the rule spells it.
-    pub name: String,
-    pub service: Service,
-    pub lock: Lock,
 }
 
 pub struct Inspector {
@@ -66,9 +60,10 @@ pub struct Inspector {
     pub judge: Authorizer,
     /// What this one denies waits for approval.
     asks: Authorizer,
-    pub registries: Arc<Registries>,
+    /// They are asked about a request in this order.
+    pub protocols: Vec<Arc<dyn Protocol>>,
     pub tickets: Arc<Tickets>,
-    pub cursors: Arc<Cursors>,
+
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
@@ -78,17 +73,21 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    pub fn new(network: &Network, inspection: Inspection) -> Self {
-        let Inspection { authority, secrets, lockfiles, workspace, home } = inspection;
+    pub fn new(
+        network: &aee_plan::Network,
+        settings: InspectorSettings,
+        protocols: Vec<Arc<dyn Protocol>>,
+    ) -> Self {
+        let InspectorSettings { authority, secrets, workspace, home } = settings;
         let judge = Authorizer::new(network.inspect.clone(), workspace, home);
         Self {
             authority: Arc::new(authority),
             secrets: Arc::new(secrets),
-            registries: Arc::new(Registries::new(&network.inspect, lockfiles.into())),
+            protocols,
             asks: judge.with_rules(network.ask.inspect.clone()),
             judge,
             tickets: Arc::default(),
-            cursors: Arc::default(),
+
             routes: network.routes.clone(),
             upstreams: Cache::default(),
             room: MemoryBudget::default(),
@@ -96,24 +95,21 @@ impl Inspector {
         }
     }
 
-    /// With other rules. What the registries have listed is kept if their rules are the same.
-    pub fn renewed(&self, network: &Network) -> Self {
+    /// Returns the inspector for the rules of `plan`, which keeps what this one has learnt.
+    pub fn renewed(&self, plan: &Plan) -> Self {
+        let network = &plan.network;
         // They hold this inspector, which could otherwise never be freed.
         self.upstreams.clear();
-        let of_registries = |rule: &&WebRule| rule.service.is_registry();
-        let [old, new] = [self.judge.rules().collect(), Vec::from_iter(&network.inspect)]
-            .map(|rules| renewal::meanings(rules.into_iter().filter(of_registries)));
+        let reloaded =
+            |protocol: &Arc<dyn Protocol>| protocol.reloaded(plan).unwrap_or_else(|| Arc::clone(protocol));
         Self {
             authority: Arc::clone(&self.authority),
             secrets: Arc::clone(&self.secrets),
-            registries: match old == new {
-                true => Arc::clone(&self.registries),
-                false => Arc::new(Registries::new(&network.inspect, Arc::clone(&self.registries.lockfiles))),
-            },
+            protocols: self.protocols.iter().map(reloaded).collect(),
             judge: self.judge.with_rules(network.inspect.clone()),
             asks: self.judge.with_rules(network.ask.inspect.clone()),
             tickets: Arc::clone(&self.tickets),
-            cursors: Arc::clone(&self.cursors),
+
             routes: network.routes.clone(),
             upstreams: Cache::default(),
             room: self.room.clone(),
@@ -163,8 +159,8 @@ pub struct Connection {
     knows_secret: bool,
     /// Some rule on this host has a condition on a body.
     reads_bodies: bool,
-    /// Of the rules on this host.
-    pub services: Vec<Service>,
+    /// The protocols that the rules on this host are about.
+    protocols: Vec<Arc<dyn Protocol>>,
     pub upstream: Upstream,
     recent: server::Recent,
     context: Context,
@@ -181,11 +177,13 @@ impl Connection {
     ) -> Option<Self> {
         let (shared, dial) = (Arc::clone(&context.shared), target.dial());
         let inspector = Arc::clone(shared.inspector.as_ref()?);
-        let mut services = Vec::from_iter(shared.supervisor.is_learning().then_some(Service::GitFetch));
+
         let kinds = Vec::from_iter(inspector.kinds_at(dial));
-        for rule in &kinds {
-            services.extend((!services.contains(&rule.service)).then_some(rule.service));
-        }
+        let is_spoken = |protocol: &&Arc<dyn Protocol>| {
+            kinds.iter().any(|rule| protocol.speaks(rule.service))
+                || (shared.supervisor.is_learning() && protocol.needs_no_rule())
+        };
+        let protocols = inspector.protocols.iter().filter(is_spoken).cloned().collect();
         let knows_secret = kinds.iter().any(|rule| rule.with.is_some());
         let reads_bodies = kinds.into_iter().any(attributes::reads_body);
         Some(Self {
@@ -198,7 +196,7 @@ impl Connection {
             target,
             reads_bodies,
             knows_secret,
-            services,
+            protocols,
             secure,
             shared,
             inspector,

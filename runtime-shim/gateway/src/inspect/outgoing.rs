@@ -10,9 +10,10 @@ use super::attributes::{fields_read, is_in_query};
 use super::body::{Body, Piece, Sent, full};
 use super::fields::FieldCheck;
 use super::head::{self, Head};
-use super::parsed_request::{Carry, Operation, Rebuilt, Refusal};
+use super::operation::Operation;
+use super::protocol::{Carry, Rebuilt};
 use super::{Connection, websocket};
-use crate::git;
+use crate::refusal::Refusal;
 use crate::secret::Credential;
 
 /// A body with fields, up to this size, is checked before any of it is sent.
@@ -46,7 +47,7 @@ pub async fn as_it_came(
         deciding.flat_map(|rule| &rule.attributes).filter_map(field).collect()
     };
     // Each key at the top of those is known, and a webhook's `token` is no credential of the user's.
-    let is_known = matches!(part.service, Service::Mcp | Service::A2a);
+    let is_known = part.service.row().has_fixed_keys;
     let form = if is_known {
         None
     } else {
@@ -64,7 +65,7 @@ pub async fn as_it_came(
         head.size,
     )?;
     if let Some(credential) = credential {
-        credential.insert(&mut headers, &mut query, part.service.is_git() || git::is_git(head));
+        credential.insert(&mut headers, &mut query, takes_basic_credentials(connection, head, part));
     }
     if head.websocket {
         websocket::mark(&mut headers);
@@ -98,9 +99,11 @@ pub async fn rebuild(
     let (mut headers, mut path) = (rebuilt.headers.clone(), rebuilt.path.clone());
     let chosen = rebuilt.body.as_ref().map_or(head.size, |body| Some(body.len() as u64));
     connection.shared.spend(path.len(), chosen)?;
-    let signed = credential.map(|credential| credential.sign(head, part.service.is_git()));
-    if let Some(proof) = &rebuilt.proof {
-        path = proof.confirm(connection, head, signed.as_ref().map(|(signature, _)| signature)).await?;
+    let signed =
+        credential.map(|credential| credential.sign(head, takes_basic_credentials(connection, head, part)));
+    let signature = signed.as_ref().map(|(signature, _)| signature);
+    if let Some(confirmed) = rebuilt.hook.confirm(connection, head, signature).await? {
+        path = confirmed;
     }
     match signed {
         Some((signature, presented))
@@ -109,8 +112,7 @@ pub async fn rebuild(
         {
             headers.extend(signature);
         }
-        // A push carries any commit anyway, so with no `with` it may bring its own credential.
-        None if part.service == Service::GitPush && rebuilt.secret == Carry::Always => {
+        None if part.service.row().keeps_own_credential && rebuilt.secret == Carry::Always => {
             let own = head.headers.get(header::AUTHORIZATION);
             connection.shared.spend(own.map_or(0, HeaderValue::len), None)?;
             headers.extend(own.map(|own| (header::AUTHORIZATION, own.clone())));
@@ -122,6 +124,14 @@ pub async fn rebuild(
         None => streamed(connection, head, sent, None, false, stopped),
     };
     request(head, &rebuilt.method, &path, headers, body)
+}
+
+fn takes_basic_credentials(connection: &Connection, head: &Head, operation: &Operation) -> bool {
+    connection
+        .inspector
+        .protocols
+        .iter()
+        .any(|protocol| protocol.takes_basic_credentials(operation.service, head))
 }
 
 /// A body of known size has been counted already.

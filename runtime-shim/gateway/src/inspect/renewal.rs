@@ -1,37 +1,28 @@
 //! Decides whether a request that is under way may go on under new rules.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use aee_plan::{Dial, Effect, Route, WebRule};
+use aee_plan::{Dial, Effect, Meaning, Route, WebRule};
 
 use super::admission::Approval;
 use super::authorizer::{Authorizer, Facts, Ruling};
 use super::head::Head;
-use super::parsed_request::Operation;
+use super::operation::Operation;
 use super::{Connection, Inspector, names};
 use crate::Shared;
 use crate::rules::Lease;
-
-/// What each rule says, wherever it was written.
-pub fn meanings<'a>(rules: impl Iterator<Item = &'a WebRule>) -> BTreeSet<String> {
-    let meaning = |rule: &WebRule| {
-        let cedar: String = rule.cedar.lines().filter(|line| !line.starts_with('@')).collect();
-        format!("{cedar} {:?} {:?}", rule.with, rule.files)
-    };
-    rules.map(meaning).collect()
-}
 
 /// `None` if the rules have changed since it was decided, and no longer allow it.
 pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>) -> Option<Arc<Lease>> {
     let (old, target, head) =
         (Arc::clone(&connection.shared), Arc::clone(&connection.target), Arc::clone(head));
-    let parts: Vec<_> = approval.parts.iter().map(|(part, _)| part.clone()).collect();
+    let parts: Vec<_> = approval.operations.iter().map(|(part, _)| part.clone()).collect();
     let (secret, was_approved) = (approval.secret.map(str::to_owned), approval.question.is_some());
     // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
     let (is_handled, upstream) =
-        (approval.handling.is_some(), |site| connection.inspector.upstream(&old, site));
-    let route = approval.detour.as_ref().map(|to| upstream(&to.head.location.site).target());
+        (approval.handler.is_some(), |site| connection.inspector.upstream(&old, site));
+    let route = approval.rewrite.route.as_ref().map(|to| upstream(&to.head.location.site).target());
     connection.context.lease(&connection.cut, move |new| {
         let Some(inspector) = &new.inspector else { return false };
         let (dial, caller) = (target.dial(), target.caller.as_ref());
@@ -59,7 +50,10 @@ fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
     let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|shared| {
         let of = |judge: fn(&Inspector) -> &Authorizer, effect| {
             let rules = shared.inspector.iter().flat_map(|inspector| judge(inspector).rules());
-            meanings(rules.filter(|rule| rule.effect == effect && names(rule, dial)))
+            rules
+                .filter(|rule| rule.effect == effect && names(rule, dial))
+                .map(WebRule::meaning)
+                .collect::<HashSet<_>>()
         };
         [
             of(|all| &all.judge, Effect::Allow),
@@ -76,7 +70,6 @@ fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
         && is_held <= was_held
 }
 
-fn routes(shared: &Shared) -> Vec<Route> {
-    let all = shared.inspector.iter().flat_map(|inspector| &inspector.routes);
-    all.map(|route| Route { origin: Default::default(), ..route.clone() }).collect()
+fn routes(shared: &Shared) -> Vec<Meaning<'_>> {
+    shared.inspector.iter().flat_map(|inspector| &inspector.routes).map(Route::meaning).collect()
 }

@@ -1,4 +1,4 @@
-//! Replies: the gateway's own, and the server's on their way in, with any secret masked.
+//! The server's replies on their way in, with any secret masked.
 
 use std::io::{self, Write};
 use std::pin::Pin;
@@ -7,78 +7,16 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use flate2::write::{MultiGzDecoder, ZlibDecoder};
-use http::header::{self, HeaderMap, HeaderValue};
-use http::{Response, StatusCode};
+use http::Response;
+use http::header::{self, HeaderMap};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Frame, Incoming};
-use serde_json::json;
 
 use super::Connection;
 use super::body::{Body, MAX_PARSED_BYTES, full};
 use super::head::{drop_per_hop, lists};
-use super::parsed_request::Dialect;
+use crate::refusal::BadReply;
 use crate::secret::{Needles, Scrubber};
-
-pub fn own(status: StatusCode, message: &str, dialect: &Dialect) -> Response<Body> {
-    let (plain, message) = (message, format!("aee: {}", aee_plan::printable(message)));
-    let (status, media_type, body) = match dialect {
-        Dialect::Text => (status, "text/plain; charset=utf-8", format!("{message}\n").into_bytes()),
-        // npm shows `error`, git-lfs and gh `message`, and GraphQL clients `errors`.
-        Dialect::Json => (
-            status,
-            "application/json",
-            json!({ "error": message, "message": message, "errors": [{ "message": message }] })
-                .to_string()
-                .into(),
-        ),
-        Dialect::Event(id, code) => (
-            StatusCode::OK,
-            "text/event-stream",
-            [b"data: ", &crate::rpc::error(id, *code, plain)[..], b"\n\n"].concat(),
-        ),
-        // An MCP client takes any other status for the end of its session.
-        Dialect::Rpc(id, code) => {
-            let is_answer = !id.is_null() && *code != crate::mcp::http::MISMATCH;
-            (
-                if is_answer { StatusCode::OK } else { status },
-                "application/json",
-                crate::rpc::error(id, *code, plain),
-            )
-        }
-        Dialect::Api => {
-            let kind = match status {
-                StatusCode::FORBIDDEN => "permission_error",
-                StatusCode::BAD_GATEWAY => "api_error",
-                _ => "invalid_request_error",
-            };
-            (
-                status,
-                "application/json",
-                json!({ "type": "error", "error": { "type": kind, "message": message } }).to_string().into(),
-            )
-        }
-        Dialect::Status => {
-            // The official SDK shows the message only with one of A2A's own reasons.
-            let details = [
-                json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": "UNSUPPORTED_OPERATION" }),
-            ];
-            let error = json!({ "code": status.as_u16(), "message": message, "details": details });
-            (status, "application/json", json!({ "message": message, "error": error }).to_string().into())
-        }
-        Dialect::Push(report) => {
-            (StatusCode::OK, "application/x-git-receive-pack-result", report.rejecting(&message))
-        }
-    };
-    let mut response = Response::new(full(body));
-    *response.status_mut() = status;
-    let fixed = [
-        (header::CONTENT_TYPE, media_type),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CACHE_CONTROL, "no-store"),
-    ];
-    response.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
-}
 
 /// A new head, so that nothing of the server's own status line comes along.
 pub fn headed(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
@@ -96,10 +34,11 @@ pub async fn edited(
     response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
     edit: impl FnOnce(&mut serde_json::Value),
-) -> Result<Response<Body>, String> {
+) -> Result<Response<Body>, BadReply> {
     let (mut parts, body) = response.into_parts();
-    let body = Limited::new(body, MAX_PARSED_BYTES).collect().await.map_err(|error| error.to_string())?;
-    let mut reply = serde_json::from_slice(&body.to_bytes()).map_err(|_| "its reply is not JSON")?;
+    let body = Limited::new(body, MAX_PARSED_BYTES).collect().await.map_err(BadReply::new)?;
+    let mut reply =
+        serde_json::from_slice(&body.to_bytes()).map_err(|_| BadReply::new("its reply is not JSON"))?;
     edit(&mut reply);
     let mut body = reply.to_string().into_bytes();
     if let Some(needles) = &needles {
@@ -109,15 +48,15 @@ pub async fn edited(
     Ok(headed(parts, full(body), needles.as_deref()))
 }
 
-/// The error says why the reply cannot be let in.
+/// Streams the reply in.
 pub fn pass(
     connection: &Arc<Connection>,
     response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
-) -> Result<Response<Body>, String> {
+) -> Result<Response<Body>, BadReply> {
     let (mut parts, body) = response.into_parts();
     if parts.status.is_informational() {
-        return Err("the server changed protocols unasked".to_owned());
+        return Err(BadReply::new("the server changed protocols unasked"));
     }
     let Some(needles) = needles.clone().filter(|_| !body.is_end_stream()) else {
         return Ok(headed(parts, body.map_err(io::Error::other).boxed(), needles.as_deref()));
@@ -130,7 +69,7 @@ pub fn pass(
 }
 
 /// Takes the coding off the headers, since the sandbox gets what was searched.
-fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, String> {
+fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, BadReply> {
     let names = [
         header::CONTENT_ENCODING,
         header::TRANSFER_ENCODING,
@@ -148,10 +87,9 @@ fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, String> {
             Decoder::Zlib(Box::new(ZlibDecoder::new(Vec::new())))
         }
         _ => {
-            return Err(
-                "its reply is in an encoding that was not asked for, and cannot be searched for secrets"
-                    .to_owned(),
-            );
+            return Err(BadReply::new(
+                "its reply is in an encoding that was not asked for, and cannot be searched for secrets",
+            ));
         }
     };
     headers.remove(header::CONTENT_ENCODING);

@@ -4,14 +4,16 @@
 //! Each is still decided as the request that it came from.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use aee_plan::path_variants::{Match, PathVariants};
 use http::{HeaderMap, Method};
 
 use super::Inspector;
+use super::dialect::Dialect;
 use super::head::Head;
-use super::parsed_request::{Carry, Dialect, Operation, ParsedRequest, Rebuilt, Reply};
+use super::operation::Operation;
+use super::protocol::{Carry, NoHook, ParsedRequest, Rebuilt};
 use crate::location::Location;
 use crate::lock;
 
@@ -35,7 +37,7 @@ impl Tickets {
         let store = Some(lock(&self.0)).filter(|store| !store.issued.is_empty())?;
         let (part, rebuilt) =
             store.issued.get(&key(&head.method, &head.location, head.query.as_deref()))?.clone();
-        Some(ParsedRequest { parts: vec![part], sending: rebuilt.into(), dialect: Dialect::Text })
+        Some(ParsedRequest::new(vec![part], rebuilt, Dialect::TEXT))
     }
 }
 
@@ -67,10 +69,9 @@ impl Inspector {
             } else {
                 Carry::Never
             },
-            proof: None,
+
             has_ticket: true,
-            reply: Reply::Unchanged,
-            pushed: Vec::new(),
+            hook: Arc::new(NoHook),
             method,
             headers,
         };

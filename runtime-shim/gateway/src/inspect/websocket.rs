@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::body::{Body, full};
 use super::head::lists;
 use super::{Connection, reply};
+use crate::refusal::BadReply;
 use crate::rules::Lease;
 use crate::secret::{Needles, Scrubber};
 
@@ -29,9 +30,9 @@ pub fn open(
     (inside, lease): (OnUpgrade, Arc<Lease>),
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
-) -> Result<Response<Body>, String> {
+) -> Result<Response<Body>, BadReply> {
     if !lists(response.headers(), &header::UPGRADE).eq(["websocket"]) {
-        return Err("the server changed to a protocol other than WebSocket".to_owned());
+        return Err(BadReply::new("the server changed to a protocol other than WebSocket"));
     }
     let (outside, connection) = (hyper::upgrade::on(&mut response), Arc::clone(connection));
     let mut response = reply::headed(response.into_parts().0, full(""), needles.as_deref());

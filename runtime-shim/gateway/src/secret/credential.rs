@@ -8,7 +8,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::inspect::head::Head;
-use crate::inspect::parsed_request::Refusal;
+use crate::refusal::Refusal;
 
 /// A name that ends in one of these words carries a credential.
 const ENDINGS: [&str; 17] = [

@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex};
 
 pub use self::credential::Credential;
 pub use self::scrub::{Needles, Scrubber};
-use crate::inspect::parsed_request::Refusal;
 use crate::lock;
+use crate::refusal::Refusal;
 
 pub const MAX_SECRET_BYTES: usize = 16 << 10;
 /// Anything shorter would be masked all over a reply.

@@ -91,7 +91,9 @@ impl Gpus {
             }
         }
         for GpuRule { origin, effect, devices: named, .. } in rules {
-            let is_absent = |gpu: &&Gpu| !devices.iter().any(|device| gpu.names(device.index, &device.uuid));
+            let is_absent = |gpu: &&Gpu| {
+                !devices.iter().any(|device| aee_plan::gpu_names(gpu, device.index, &device.uuid))
+            };
             match (effect, named.iter().find(is_absent), &driver) {
                 (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), absent(gpu, &driver))),
                 // With no way to tell the nodes apart, a deny takes them all.

@@ -1,6 +1,5 @@
 //! Carries out what comes over the control socket.
 
-mod compare;
 mod desk;
 mod reload;
 mod sources;

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use aee_control::Reply;
 use aee_plan::{Maps, Plan, printable};
 
-use super::compare;
 use crate::audit::{Action, Decision, policy_hash};
 use crate::network::{Endpoints, Programs};
 use crate::notice::say;
@@ -23,7 +22,7 @@ impl Session<'_> {
         let Reloaded { plan, mut diagnostics } = read
             .unwrap_or_else(|error| Reloaded { plan: Err(error.to_string()), diagnostics: String::new() });
         let swap = |(plan, files): (Plan, Vec<PathBuf>)| {
-            compare::fixed_at_launch(&self.plan, &plan)?;
+            aee_plan::check_reloadable(&self.plan, &plan).map_err(|error| error.to_string())?;
             self.vouch(&plan, &files, hash, &mut diagnostics)?;
             self.swap(plan, &mut diagnostics)
         };
@@ -53,9 +52,7 @@ impl Session<'_> {
         }
         let locks = |plan: &Plan| {
             let rules = plan.network.inspect.iter();
-            Vec::from_iter(
-                rules.flat_map(|rule| rule.locked.iter().map(|file| (file.to_string(), rule.service))),
-            )
+            Vec::from_iter(rules.flat_map(|rule| rule.locked.iter().map(|file| (file.clone(), rule.service))))
         };
         let read = locks(&facts.options.plan);
         if let Some((file, _)) = locks(&plan).into_iter().find(|lock| !read.contains(lock)) {
@@ -141,8 +138,8 @@ impl Session<'_> {
         let mut changes = String::new();
         for (word, own, other) in [("gone", &*self.plan, plan), ("new", plan, &*self.plan)] {
             let (differing, enforcement_of_rules) =
-                (compare::only_in(own, other), self.host.enforcement_of_rules(own));
-            for rule in enforcement_of_rules.iter().filter(|rule| differing.contains(&rule.origin.rule)) {
+                (own.origins_missing_from(other), self.host.enforcement_of_rules(own));
+            for rule in enforcement_of_rules.iter().filter(|rule| differing.contains(rule.origin)) {
                 changes += &format!(
                     "aee: {word}: {}\n",
                     printable(&format!("{}: {}", rule.origin.rule, (rule.text)()))

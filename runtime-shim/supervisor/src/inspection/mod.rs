@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use aee_confine::Context;
 use aee_files::{Controls, Places};
 use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
-use aee_lockfile::Lock;
 use aee_plan::{Effect, Pattern};
+use aee_registries::Lock;
 
 use crate::{Error, Options};
 
@@ -34,12 +34,12 @@ pub fn prepare(
     }
     let mut lockfiles = Vec::<Lockfile>::new();
     for (rule, path) in rules.iter().flat_map(|rule| rule.locked.iter().map(move |path| (rule, path))) {
-        let (name, service) = (path.to_string(), rule.service);
-        if lockfiles.iter().any(|known| (&known.name, known.service) == (&name, service)) {
+        let Some(kind) = rule.service.registry() else { continue };
+        if lockfiles.iter().any(|known| (&known.path, known.lock.kind) == (path, kind)) {
             continue;
         }
         let lock =
-            Lock::read(&file(places, path), service).map_err(|aee_lockfile::Error { file, reason }| {
+            Lock::read(&file(places, path), kind).map_err(|aee_registries::Error { file, reason }| {
                 Error::Refused(format!(
                     "{}: cannot use the lockfile {}: {reason}",
                     rule.origin.rule,
@@ -47,7 +47,7 @@ pub fn prepare(
                 ))
             })?;
         controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
-        lockfiles.push(Lockfile { name, service, lock });
+        lockfiles.push(Lockfile { path: path.clone(), lock });
     }
     let authority = Authority::new().step("create the certificate authority")?;
     let alone =

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Once};
 
 use aee_gateway::{Approvals, Event, Judged, Question};
 use aee_history::History;
-use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Service, Verdict, WebRule, quote};
+use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Verdict, WebRule, quote};
 
 use crate::answers::cannot_record;
 use crate::audit::{Action, Audit, Decision};
@@ -55,7 +55,8 @@ impl Recorder {
         let may_be_meant = |rule: &&WebRule| {
             rule.effect == Effect::Allow
                 && (rule.service.is_git()
-                    || (matches!(rule.service, Service::Pip | Service::Cargo) && rule.files.is_empty()))
+                    || (rule.service.registry().is_some_and(|kind| kind.row().has_download_host)
+                        && rule.files.is_empty()))
         };
         if let Ok(mut narrower) = self.narrower.lock() {
             *narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();

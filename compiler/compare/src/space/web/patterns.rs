@@ -3,10 +3,22 @@
 //! Servers read a path in several ways. What lets a request pass must match *surely*, in all
 //! of them, and what stops one need only match in one.
 
-use aee_lang::{Glob, Host, METHODS, Name, Segment, Service, Url};
+use std::sync::LazyLock;
+
+use aee_lang::{Glob, Host, METHODS, ModelEndpoint, Name, NameFolding, Segment, Service, Url};
 
 use crate::logic::{Atom, Formula, HostRole, Part, Pattern, Reading, all, any, atom, flag, text};
 use crate::space::network;
+
+/// Each model endpoint, with its path as the tail of a [`Step`], and the same after `/v1`.
+static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::new(|| {
+    let with_tails = |endpoint: &'static ModelEndpoint| {
+        let tail = format!("\0{}", endpoint.path.join("\0"));
+        let versioned = format!("\0v1{tail}");
+        (endpoint, tail, versioned)
+    };
+    ModelEndpoint::ALL.iter().map(with_tails).collect()
+});
 
 /// A kind of request.
 #[derive(Clone, Copy, PartialEq)]
@@ -143,7 +155,7 @@ impl Shape {
         match self.service {
             Service::Http => vec![vec![Step::OWN]],
             Service::GitPush if self.is_of_downloads => vec![vec![Step::new("PUT", "")]],
-            Service::Npm | Service::Pip | Service::Cargo => vec![vec![Step::new("GET", "")]],
+            Service::Registry(_) => vec![vec![Step::new("GET", "")]],
             _ if self.is_of_downloads => vec![vec![Step::new("GET", "")]],
             Service::GitFetch => vec![
                 git("", "\0info\0refs", "\0git-upload-pack"),
@@ -154,16 +166,18 @@ impl Shape {
                 git(".git", ".git\0info\0refs", ".git\0git-receive-pack"),
             ],
             Service::Graphql | Service::Mcp | Service::A2a => vec![post("", "\0")],
-            Service::Model => vec![
-                post("\0chat\0completions", "\0v1\0chat\0completions"),
-                post("\0responses", "\0v1\0responses"),
-                post("\0messages", "\0v1\0messages"),
-            ],
+            Service::Model => MODEL_TAILS
+                .iter()
+                .filter(|(endpoint, ..)| endpoint.is_main)
+                .map(|(_, tail, versioned)| post(tail.as_str(), versioned.as_str()))
+                .collect(),
         }
     }
 
     /// The other HTTP requests that the service's rules let through.
     pub fn beside(self) -> Vec<Step> {
+        let others = MODEL_TAILS.iter().filter(|(endpoint, ..)| !endpoint.is_main);
+        let others: Vec<_> = others.map(|(_, tail, _)| ("POST", tail.as_str())).collect();
         let each: &[_] = match self.service {
             _ if self.is_stdio || self.is_of_downloads => &[],
             Service::GitFetch | Service::GitPush => {
@@ -178,14 +192,8 @@ impl Shape {
                 ("POST", "\0v1\0message:send"),
                 ("GET", "\0tasks\0example"),
             ],
-            Service::Model => &[
-                ("POST", "\0completions"),
-                ("POST", "\0embeddings"),
-                ("POST", "\0responses\0compact"),
-                ("POST", "\0responses\0input_tokens"),
-                ("POST", "\0messages\0count_tokens"),
-            ],
-            _ => &[],
+            Service::Model => &others,
+            Service::Http | Service::Registry(_) => &[],
         };
         let step = |&(method, tail): &(_, &'static str)| Step {
             alone: if tail.is_empty() { "\0" } else { tail },
@@ -208,12 +216,7 @@ impl Shape {
     }
 
     pub fn verbs(self) -> &'static [&'static str] {
-        match self.service {
-            Service::Http => METHODS,
-            Service::Graphql => &["query", "mutation"],
-            Service::A2a => &["send", "read", "cancel", "webhook"],
-            _ => &[],
-        }
+        self.service.row().verbs
     }
 
     pub fn verb(self, named: &[&str], grants: bool) -> Formula {
@@ -227,8 +230,9 @@ impl Shape {
 
     /// Where a registry keeps the packages that `name` matches.
     pub fn downloads(self, registry: &Url, name: Option<&Name>) -> Formula {
-        let package =
-            name.and_then(|name| name.0.first()?.literal()).filter(|_| self.service == Service::Npm);
+        let package = name
+            .and_then(|name| name.0.first()?.literal())
+            .filter(|_| self.service.registry().is_some_and(|kind| kind.row().keeps_files_under_name));
         let folders = package
             .into_iter()
             .flat_map(|name| name.split('/'))
@@ -242,11 +246,14 @@ impl Shape {
     }
 
     pub fn has_names(self) -> bool {
-        self.service.names().is_some() || !["", "sampling"].contains(&self.kind)
+        self.service.row().names.is_some() || !["", "sampling"].contains(&self.kind)
     }
 
     pub fn name(self, part: &Part, name: &Name, surely: bool) -> Formula {
-        let ignores_case = !surely && !matches!(self.service, Service::Pip | Service::Cargo);
+        // Where a registry ignores case, its names are in lower case already.
+        let is_folded =
+            self.service.registry().is_some_and(|kind| kind.row().name_folding != NameFolding::Exact);
+        let ignores_case = !surely && !is_folded;
         let is_wide = !surely && self.kind == "resource";
         let reading = Reading { ignores_case, covers_from: is_wide.then_some(0), ..Reading::default() };
         let mut segments = name.0.clone();
@@ -277,7 +284,7 @@ impl Shape {
         };
         let at = match self.service {
             _ if self.is_stdio => all([]),
-            _ if self.is_of_downloads || !self.service.has_base() => {
+            _ if self.is_of_downloads || !self.service.row().has_base => {
                 all([is(path, "/*/**"), unambiguous(path)])
             }
             service => {

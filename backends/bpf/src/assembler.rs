@@ -1,0 +1,91 @@
+//! Assembles classic BPF from its last instruction to its first, so that every
+//! jump's target already exists.
+
+use crate::instruction::{Architecture, Instruction};
+
+/// An instruction's distance from the end of the program.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Label(usize);
+
+#[derive(Default)]
+pub struct Assembler {
+    reversed: Vec<Instruction>,
+}
+
+impl Assembler {
+    pub fn instruction_count(&self) -> usize {
+        self.reversed.len()
+    }
+
+    /// Adds an instruction that falls through to the one added before it.
+    pub fn step(&mut self, code: u16, constant: u32) -> Label {
+        self.push(Instruction(code, 0, 0, constant))
+    }
+
+    pub fn branch(&mut self, code: u16, constant: u32, mut yes: Label, mut no: Label) -> Label {
+        loop {
+            // A branch reaches 255 instructions. Past that it goes through an unconditional jump.
+            match (u8::try_from(self.distance(yes)), u8::try_from(self.distance(no))) {
+                (Ok(yes), Ok(no)) => return self.push(Instruction(code, yes, no, constant)),
+                (Err(_), _) => yes = self.long_jump(yes),
+                (_, Err(_)) => no = self.long_jump(no),
+            }
+        }
+    }
+
+    /// Adds a load of 32 bits of the call's data, and leaves only the bits of `mask`.
+    pub fn load(&mut self, offset: u32, mask: u32) -> Label {
+        if mask != u32::MAX {
+            self.step(Instruction::AND, mask);
+        }
+        self.step(Instruction::LOAD, offset)
+    }
+
+    /// Makes `target` the instruction that the next one added falls through to.
+    fn go_to(&mut self, target: Label) {
+        if self.distance(target) != 0 {
+            self.long_jump(target);
+        }
+    }
+
+    /// Adds the start of the filter, which kills a process of another architecture and then goes by the call's number.
+    ///
+    /// Each of `ranges` gives the code for the calls from its number to the next one's. They are searched as a tree:
+    /// the kernel runs a filter once for every number when it is installed, so a linear one is slow to start.
+    pub fn finish(mut self, architecture: Architecture, mut ranges: Vec<(u32, Label)>) -> Vec<Instruction> {
+        ranges.dedup_by_key(|(_, label)| *label);
+        if let Some(tree) = self.search(&ranges) {
+            self.go_to(tree);
+        }
+        let native = self.step(Instruction::LOAD, Instruction::NUMBER_OFFSET);
+        let foreign = self.step(Instruction::RETURN, Instruction::KILL);
+        self.branch(Instruction::JUMP_EQUAL, architecture.audit_number(), native, foreign);
+        self.step(Instruction::LOAD, Instruction::ARCHITECTURE_OFFSET);
+        self.reversed.reverse();
+        self.reversed
+    }
+
+    fn search(&mut self, ranges: &[(u32, Label)]) -> Option<Label> {
+        let (low, high) = ranges.split_at(ranges.len() / 2);
+        let &(middle, only) = high.first()?;
+        if low.is_empty() {
+            return Some(only);
+        }
+        let high = self.search(high)?;
+        let low = self.search(low)?;
+        Some(self.branch(Instruction::JUMP_GREATER_OR_EQUAL, middle, high, low))
+    }
+
+    fn long_jump(&mut self, target: Label) -> Label {
+        self.step(Instruction::JUMP, self.distance(target) as u32)
+    }
+
+    fn distance(&self, target: Label) -> usize {
+        self.reversed.len() - 1 - target.0
+    }
+
+    fn push(&mut self, instruction: Instruction) -> Label {
+        self.reversed.push(instruction);
+        Label(self.reversed.len() - 1)
+    }
+}

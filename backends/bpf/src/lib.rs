@@ -1,0 +1,32 @@
+//! The classic BPF of seccomp filters: the only assembler, and an interpreter.
+//!
+//! The policy's filter, the broker's and that of `--trace` are all assembled here. A thread can have only one
+//! listener, so filters that notify are joined into one program with [`followed_by`].
+
+mod assembler;
+mod instruction;
+mod table;
+
+pub use assembler::{Assembler, Label};
+pub use instruction::{Architecture, Instruction, verdict};
+pub use table::{ArgumentTest, CallTable};
+
+/// The kernel's limit for one filter.
+pub const MAX_INSTRUCTIONS: usize = 4096;
+
+/// Joins two filters into one, which leaves to `second` whatever `first` allows.
+pub fn followed_by(first: &[Instruction], second: &[Instruction]) -> Vec<Instruction> {
+    let onward = |(position, step): (usize, &Instruction)| match *step {
+        Instruction(Instruction::RETURN, _, _, Instruction::ALLOW) => {
+            Instruction(Instruction::JUMP, 0, 0, (first.len() - position - 1) as u32)
+        }
+        step => step,
+    };
+    first.iter().enumerate().map(onward).chain(second.iter().copied()).collect()
+}
+
+/// Returns `program` with the verdict `new` wherever it has `old`.
+pub fn replace_verdict(program: &[Instruction], old: u32, new: u32) -> Vec<Instruction> {
+    let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
+    program.iter().map(|&step| if step == returns(old) { returns(new) } else { step }).collect()
+}

@@ -1,0 +1,24 @@
+//! Where a rule came from.
+
+use serde::{Deserialize, Serialize};
+
+/// Where a rule was written, and its modifiers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Origin {
+    /// The label that people are shown, as `file:line`. No code reads meaning out of it, but for the migration of old plans.
+    pub rule: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub because: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trusted: bool,
+}
+
+impl std::fmt::Display for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.rule)?;
+        self.because.iter().try_for_each(|reason| write!(f, " ({reason})"))
+    }
+}

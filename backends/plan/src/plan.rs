@@ -1,0 +1,110 @@
+//! The plan as a whole.
+//!
+//! Each function that must see every rule takes the plan apart with no `..`, so that a new field cannot be forgotten.
+
+use std::borrow::Cow::Borrowed;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Architecture, Asks, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource, Seccomp,
+    Secret,
+};
+
+/// The format that is written. Each format is the one before it with more in it, and all are read.
+pub const FORMAT: u32 = 6;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub format: u32,
+    pub architecture: Architecture,
+    pub files: Files,
+    pub env: Env,
+    pub seccomp: Seccomp,
+    pub network: Network,
+    pub limits: Vec<Limit>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu: Vec<GpuRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
+}
+
+impl Plan {
+    /// Returns a plan with no rule, and no filter yet.
+    pub fn empty(architecture: Architecture) -> Self {
+        Self {
+            format: FORMAT,
+            architecture,
+            files: Files::default(),
+            env: Env::default(),
+            seccomp: Seccomp::default(),
+            network: Network::default(),
+            limits: Vec::new(),
+            gpu: Vec::new(),
+            secrets: Vec::new(),
+        }
+    }
+
+    /// Returns every rule, by kind and then in the order in which they were written.
+    pub fn rules(&self) -> Vec<PlanRule<'_>> {
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets } = self;
+        let Files { rules: file_rules, directories } = files;
+        let Env { rules: env_rules, values } = env;
+        let Seccomp { rules: syscall_rules, program: _ } = seccomp;
+        let Network { connect, listen, inspect, stdio, routes, ask } = network;
+        let Asks { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
+
+        let mut all = Vec::new();
+        all.extend(file_rules.iter().map(Borrowed).map(PlanRule::File));
+        all.extend(directories.iter().map(Borrowed).map(PlanRule::Directory));
+        all.extend(env_rules.iter().map(Borrowed).map(PlanRule::Env));
+        all.extend(values.iter().map(Borrowed).map(PlanRule::SetEnv));
+        all.extend(syscall_rules.iter().map(Borrowed).map(PlanRule::Syscall));
+        all.extend(connect.iter().map(Borrowed).map(PlanRule::Connect));
+        all.extend(inspect.iter().map(Borrowed).map(PlanRule::Request));
+        all.extend(stdio.iter().map(Borrowed).map(PlanRule::Stdio));
+        all.extend(asked_connect.iter().map(Borrowed).map(PlanRule::AskedConnect));
+        all.extend(asked_inspect.iter().chain(asked_stdio).map(Borrowed).map(PlanRule::AskedRequest));
+        all.extend(routes.iter().map(Borrowed).map(PlanRule::Route));
+        all.extend(secrets.iter().map(Borrowed).map(PlanRule::Secret));
+        all.extend(listen.iter().map(Borrowed).map(PlanRule::Listen));
+        all.extend(gpu.iter().map(Borrowed).map(PlanRule::Gpu));
+        all.extend(limits.iter().map(Borrowed).map(PlanRule::Limit));
+        all
+    }
+
+    /// Adds the rules of `other`. The seccomp filter must then be compiled again.
+    pub fn append(&mut self, other: Self) {
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets } = other;
+        let Files { rules: file_rules, directories } = files;
+        let Env { rules: env_rules, values } = env;
+        let Seccomp { rules: syscall_rules, program: _ } = seccomp;
+        let Network { connect, listen, inspect, stdio, routes, ask } = network;
+        let Asks { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
+
+        self.format = FORMAT;
+        self.files.rules.extend(file_rules);
+        self.files.directories.extend(directories);
+        self.env.rules.extend(env_rules);
+        self.env.values.extend(values);
+        self.seccomp.rules.extend(syscall_rules);
+        self.network.connect.extend(connect);
+        self.network.listen.extend(listen);
+        self.network.inspect.extend(inspect);
+        self.network.stdio.extend(stdio);
+        self.network.routes.extend(routes);
+        self.network.ask.connect.extend(asked_connect);
+        self.network.ask.inspect.extend(asked_inspect);
+        self.network.ask.stdio.extend(asked_stdio);
+        self.limits.extend(limits);
+        self.gpu.extend(gpu);
+        self.secrets.extend(secrets);
+    }
+
+    /// The lowest limit on a resource, and where it was set.
+    pub fn limit(&self, resource: Resource) -> Option<(Quota, &Origin)> {
+        let all = self.limits.iter().map(Limit::parts);
+        all.filter(|(quota, _)| quota.resource == resource).min_by_key(|(quota, _)| quota.amount)
+    }
+}

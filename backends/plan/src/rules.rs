@@ -1,0 +1,89 @@
+//! A rule of any kind, and its identity apart from where it was written.
+
+use std::borrow::Cow;
+
+use crate::{
+    ConnectRule, Directory, EnvRule, EnvValue, FileRule, GpuRule, Limit, ListenRule, Origin, Route, Secret,
+    SyscallRule, WebRule,
+};
+
+/// One rule of a plan. Code that must treat every kind matches on this with no `_` arm.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum PlanRule<'a> {
+    File(Cow<'a, FileRule>),
+    Directory(Cow<'a, Directory>),
+    Env(Cow<'a, EnvRule>),
+    SetEnv(Cow<'a, EnvValue>),
+    Syscall(Cow<'a, SyscallRule>),
+    Connect(Cow<'a, ConnectRule>),
+    Request(Cow<'a, WebRule>),
+    Stdio(Cow<'a, WebRule>),
+    /// The connections that an `ask` holds for approval. The same statement is also a `Connect` that allows them.
+    AskedConnect(Cow<'a, ConnectRule>),
+    /// The requests that an `ask` holds. The same statement is also a `Request` or a `Stdio` that allows them.
+    AskedRequest(Cow<'a, WebRule>),
+    Route(Cow<'a, Route>),
+    Secret(Cow<'a, Secret>),
+    Listen(Cow<'a, ListenRule>),
+    Gpu(Cow<'a, GpuRule>),
+    Limit(Cow<'a, Limit>),
+}
+
+/// What a rule says. Two rules with the same meaning act alike, wherever they were written and for whatever reason.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Meaning<'a>(PlanRule<'a>);
+
+impl<'a> PlanRule<'a> {
+    pub fn origin(&self) -> &Origin {
+        match self {
+            Self::File(rule) => &rule.origin,
+            Self::Directory(rule) => &rule.origin,
+            Self::Env(rule) => &rule.origin,
+            Self::SetEnv(rule) => &rule.origin,
+            Self::Syscall(rule) => &rule.origin,
+            Self::Connect(rule) | Self::AskedConnect(rule) => &rule.origin,
+            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) => &rule.origin,
+            Self::Route(rule) => &rule.origin,
+            Self::Secret(rule) => &rule.origin,
+            Self::Listen(rule) => &rule.origin,
+            Self::Gpu(rule) => &rule.origin,
+            Self::Limit(rule) => rule.parts().1,
+        }
+    }
+
+    pub fn meaning(&self) -> Meaning<'a> {
+        let mut bare = self.clone();
+        let origin = match &mut bare {
+            Self::File(rule) => &mut rule.to_mut().origin,
+            Self::Directory(rule) => &mut rule.to_mut().origin,
+            Self::Env(rule) => &mut rule.to_mut().origin,
+            Self::SetEnv(rule) => &mut rule.to_mut().origin,
+            Self::Syscall(rule) => &mut rule.to_mut().origin,
+            Self::Connect(rule) | Self::AskedConnect(rule) => &mut rule.to_mut().origin,
+            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) => {
+                let rule = rule.to_mut();
+                rule.cedar.annotations.clear();
+                &mut rule.origin
+            }
+            Self::Route(rule) => &mut rule.to_mut().origin,
+            Self::Secret(rule) => &mut rule.to_mut().origin,
+            Self::Listen(rule) => &mut rule.to_mut().origin,
+            Self::Gpu(rule) => &mut rule.to_mut().origin,
+            Self::Limit(rule) => rule.to_mut().origin_mut(),
+        };
+        *origin = Origin::default();
+        Meaning(bare)
+    }
+}
+
+impl WebRule {
+    pub fn meaning(&self) -> Meaning<'_> {
+        PlanRule::Request(Cow::Borrowed(self)).meaning()
+    }
+}
+
+impl Route {
+    pub fn meaning(&self) -> Meaning<'_> {
+        PlanRule::Route(Cow::Borrowed(self)).meaning()
+    }
+}

@@ -1,0 +1,16 @@
+//! The words that a checked policy and a compiled plan have in common, and the table of services.
+//!
+//! Nothing here matches a request against a rule. The reference evaluator and the backends each have their own
+//! matchers, so that tests can compare the two.
+//!
+//! These types are part of `plan.json`, which users store. Their serialised names never change.
+
+mod model_apis;
+mod registries;
+mod services;
+mod terms;
+
+pub use model_apis::{ModelApiKind, ModelEndpoint, ModelWork};
+pub use registries::{NameFolding, RegistryKind, RegistryRow};
+pub use services::{METHODS, Service, ServiceRow};
+pub use terms::{Anchor, Effect, Gpu, Host, Protocol, Unless};

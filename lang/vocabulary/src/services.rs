@@ -1,0 +1,201 @@
+//! The table of services: the protocols whose requests the gateway reads and decides one by one.
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::registries::RegistryKind;
+
+/// The methods that an `http` rule can name. `ANY` is every method but `WEBSOCKET`, which is an upgrade.
+pub const METHODS: &[&str] = &[
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "ANY",
+    "WEBSOCKET",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+];
+
+/// What an inspected rule is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Service {
+    Http,
+    GitFetch,
+    GitPush,
+    Graphql,
+    Registry(RegistryKind),
+    Mcp,
+    A2a,
+    Model,
+}
+
+/// The facts about a service that are the same wherever it is used.
+pub struct ServiceRow {
+    /// Its name in `plan.json`.
+    pub key: &'static str,
+    /// The words that follow `allow`, which are also the name of its Cedar action.
+    pub action: &'static str,
+    /// The methods or operations that a rule lists between the action and the URLs.
+    pub verbs: &'static [&'static str],
+    /// The modifier that narrows a rule by name.
+    pub names: Option<&'static str>,
+    /// What a `when` can test. An attribute that ends in a dot has parts.
+    pub attributes: &'static [&'static str],
+    /// A rule's URL is where the service starts, so a final slash says nothing.
+    pub has_base: bool,
+    /// A request with no verb is a handshake, which every rule on that server allows.
+    pub opens_without_verb: bool,
+    /// The service only downloads. The gateway rebuilds its requests, so the sandbox chooses no body.
+    pub is_download: bool,
+    /// The protocol fixes the keys at the top of a body, so none of them is a credential or a method override.
+    pub has_fixed_keys: bool,
+    /// Under a rule with no `with`, a rebuilt request keeps the sandbox's own credential.
+    pub keeps_own_credential: bool,
+}
+
+impl ServiceRow {
+    const fn new(key: &'static str, action: &'static str, attributes: &'static [&'static str]) -> Self {
+        Self {
+            key,
+            action,
+            verbs: &[],
+            names: None,
+            attributes,
+            has_base: true,
+            opens_without_verb: false,
+            is_download: false,
+            has_fixed_keys: false,
+            keeps_own_credential: false,
+        }
+    }
+
+    pub(crate) const fn of_registry(key: &'static str, action: &'static str) -> Self {
+        Self { names: Some("packages"), is_download: true, ..Self::new(key, action, &["host", "package"]) }
+    }
+}
+
+const HTTP: ServiceRow = ServiceRow {
+    verbs: METHODS,
+    has_base: false,
+    ..ServiceRow::new("http", "http", &["method", "host", "path", "size", "query.", "headers.", "body."])
+};
+
+const GIT_FETCH: ServiceRow =
+    ServiceRow { is_download: true, ..ServiceRow::new("git_fetch", "git fetch", &["host"]) };
+
+const GIT_PUSH: ServiceRow = ServiceRow {
+    names: Some("refs"),
+    // A push can carry any commit, so a credential adds nothing to what it can leak.
+    keeps_own_credential: true,
+    ..ServiceRow::new("git_push", "git push", &["host", "ref", "creates", "deletes"])
+};
+
+const GRAPHQL: ServiceRow = ServiceRow {
+    verbs: &["query", "mutation"],
+    names: Some("fields"),
+    has_base: false,
+    ..ServiceRow::new("graphql", "graphql", &["host", "size", "field", "headers.", "args."])
+};
+
+const MCP: ServiceRow = ServiceRow {
+    opens_without_verb: true,
+    has_fixed_keys: true,
+    ..ServiceRow::new("mcp", "mcp", &["args."])
+};
+
+const A2A: ServiceRow = ServiceRow {
+    verbs: &["send", "read", "cancel", "webhook"],
+    opens_without_verb: true,
+    has_fixed_keys: true,
+    ..ServiceRow::new("a2a", "a2a", &["host", "size", "url", "headers.", "args."])
+};
+
+const MODEL: ServiceRow = ServiceRow {
+    names: Some("models"),
+    ..ServiceRow::new("model", "model", &["host", "size", "model", "max_output", "headers.", "body."])
+};
+
+impl Service {
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        let registries = RegistryKind::ALL.iter().copied().map(Self::Registry);
+        [Self::Http, Self::GitFetch, Self::GitPush, Self::Graphql].into_iter().chain(registries).chain([
+            Self::Mcp,
+            Self::A2a,
+            Self::Model,
+        ])
+    }
+
+    pub fn row(self) -> &'static ServiceRow {
+        match self {
+            Self::Http => &HTTP,
+            Self::GitFetch => &GIT_FETCH,
+            Self::GitPush => &GIT_PUSH,
+            Self::Graphql => &GRAPHQL,
+            Self::Registry(kind) => kind.service_row(),
+            Self::Mcp => &MCP,
+            Self::A2a => &A2A,
+            Self::Model => &MODEL,
+        }
+    }
+
+    /// Returns the words that follow `allow`.
+    pub fn action(self) -> &'static str {
+        self.row().action
+    }
+
+    /// Returns the first word of its action.
+    pub fn first_word(self) -> &'static str {
+        self.action().split_once(' ').map_or(self.action(), |(first, _)| first)
+    }
+
+    pub fn is_git(self) -> bool {
+        matches!(self, Self::GitFetch | Self::GitPush)
+    }
+
+    pub fn registry(self) -> Option<RegistryKind> {
+        if let Self::Registry(kind) = self { Some(kind) } else { None }
+    }
+
+    pub fn is_registry(self) -> bool {
+        self.registry().is_some()
+    }
+}
+
+impl Serialize for Service {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.row().key)
+    }
+}
+
+impl<'de> Deserialize<'de> for Service {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let key = String::deserialize(deserializer)?;
+        let known = Self::all().find(|service| service.row().key == key);
+        known.ok_or_else(|| D::Error::custom(format!("unknown service `{key}`")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_service_has_its_own_key_and_action() {
+        for service in Service::all() {
+            let stored = serde_json::to_string(&service).unwrap();
+            assert_eq!(serde_json::from_str::<Service>(&stored).unwrap(), service);
+            assert_eq!(Service::all().filter(|other| other.action() == service.action()).count(), 1);
+        }
+    }
+}

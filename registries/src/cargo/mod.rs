@@ -1,0 +1,139 @@
+//! Cargo's sparse index: `/config.json`, a file for each crate, and downloads where the key `dl` of the former says.
+
+mod lockfile;
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::lock::{Error, Lock};
+use crate::registry::{
+    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+    is_name,
+};
+
+const CONFIG: &str = "config.json";
+/// These stand for the parts of a download's URL in `dl`.
+const MARKERS: [&str; 5] = ["{crate}", "{version}", "{prefix}", "{lowerprefix}", "{sha256-checksum}"];
+
+pub struct Cargo;
+
+impl Registry for Cargo {
+    fn recognise(&self, request: &RegistryRequest<'_>) -> Option<Wanted> {
+        let page = |name, page| Some(Wanted { name, version: None, kind: WantedKind::Page(page) });
+        match request.inside {
+            Some([CONFIG]) => return page(None, self.settings_page(request.base)?),
+            Some([folders @ .., name])
+                if is_name(name, "-_") && folders.join("/").eq_ignore_ascii_case(&prefix(name)) =>
+            {
+                return page(Some(name.to_ascii_lowercase()), index_page(request.base, name));
+            }
+            _ => {}
+        }
+        let (name, version) = in_file_name(request.path.last()?).or_else(|| in_folders(request.path))?;
+        is_name(name, "-_").then(|| Wanted {
+            name: Some(name.to_ascii_lowercase()),
+            version: Some(version.to_owned()),
+            kind: WantedKind::File(None),
+        })
+    }
+
+    fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage> {
+        vec![index_page(base, name)]
+    }
+
+    fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
+        let lines = BufReader::new(body).lines().collect::<Result<Vec<_>, _>>().ok()?;
+        let releases = lines.iter().filter_map(|line| serde_json::from_str::<Release>(line).ok());
+        releases
+            .map(|release| {
+                download(page.settings, &release.name, &release.vers, &release.cksum).map(Link::Written)
+            })
+            .collect()
+    }
+
+    fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
+        lock.parse(path, lockfile::cargo)
+    }
+
+    fn user_agent(&self) -> &'static str {
+        "cargo/1 (aee)"
+    }
+
+    fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed> {
+        match request.path {
+            _ if request.client != "cargo" || !request.is_read => None,
+            [.., last] if last.ends_with(".crate") || last.ends_with(".tar.gz") || *last == "download" => {
+                Some(Observed::Download)
+            }
+            [base @ .., CONFIG] => Some(Observed::Package { base_length: base.len(), name: None }),
+            [base @ .., "1" | "2", name] if name.len() < 3 => Some(Observed::package(base, name)),
+            [base @ .., _, _, name] => Some(Observed::package(base, name)),
+            _ => None,
+        }
+    }
+
+    fn settings_page(&self, base: &[String]) -> Option<IndexPage> {
+        Some(IndexPage::under(base, &[CONFIG], "*/*"))
+    }
+
+    fn usual_link(&self, settings: &Value, name: &str, version: &str) -> Option<String> {
+        download(settings, name, version, "")
+    }
+}
+
+fn index_page(base: &[String], name: &str) -> IndexPage {
+    let path = format!("{}/{name}", prefix(name)).to_ascii_lowercase();
+    IndexPage::under(base, &path.split('/').collect::<Vec<_>>(), "*/*")
+}
+
+fn download(settings: &Value, name: &str, version: &str, checksum: &str) -> Option<String> {
+    let template = settings.get("dl")?.as_str()?;
+    if !MARKERS.iter().any(|marker| template.contains(marker)) {
+        return Some(format!("{}/{name}/{version}/download", template.trim_end_matches('/')));
+    }
+    let values = [name, version, &prefix(name), &prefix(name).to_ascii_lowercase(), checksum];
+    Some(
+        MARKERS
+            .iter()
+            .zip(values)
+            .fold(template.to_owned(), |link, (marker, value)| link.replace(marker, value)),
+    )
+}
+
+fn is_version(text: &str) -> bool {
+    text.split('.').take(2).filter(|number| number.parse::<u64>().is_ok()).count() == 2
+        && text.matches('.').count() >= 2
+}
+
+/// Finds the crate and its version in `NAME-VERSION.crate`.
+fn in_file_name(file: &str) -> Option<(&str, &str)> {
+    let stem = file.strip_suffix(".crate").or(file.strip_suffix(".tar.gz"))?;
+    let mut cuts = stem.match_indices('-').filter_map(|(at, _)| stem.get(..at).zip(stem.get(at + 1..)));
+    cuts.find(|(_, version)| is_version(version))
+}
+
+/// Finds the crate and its version in a path such as `NAME/VERSION/download`.
+fn in_folders<'a>(path: &[&'a str]) -> Option<(&'a str, &'a str)> {
+    let pairs = path.array_windows().rev().map(|[name, version]| (*name, version.trim_end_matches(".crate")));
+    pairs.into_iter().find(|(_, version)| is_version(version))
+}
+
+/// Returns the folders of a crate's page in the index. `name` is ASCII.
+fn prefix(name: &str) -> String {
+    let part = |range| name.get(range).unwrap_or_default();
+    match name.len() {
+        length @ ..3 => length.to_string(),
+        3 => format!("3/{}", part(0..1)),
+        _ => format!("{}/{}", part(0..2), part(2..4)),
+    }
+}
+
+#[derive(Deserialize)]
+struct Release {
+    name: String,
+    vers: String,
+    cksum: String,
+}

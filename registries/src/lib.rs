@@ -1,0 +1,41 @@
+//! What each package registry's URLs, index and lockfiles look like.
+//!
+//! A registry is a row of the table in `aee-vocabulary`, and a folder here with an implementation of [`Registry`].
+//! The gateway, `locked`, `learn` and `verify` know registries only through that trait. Only reading a lockfile
+//! touches the disk, and nothing here touches the network.
+
+mod cargo;
+mod lock;
+mod npm;
+mod pip;
+mod registry;
+mod toml_lockfile;
+
+use aee_vocabulary::RegistryKind;
+
+pub use crate::lock::{Error, Lock, MAX_BYTES, VersionMatch, package_name};
+pub use crate::registry::{
+    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+};
+pub use crate::toml_lockfile::{MAX_TABLE_BYTES, tables};
+
+pub fn registry(kind: RegistryKind) -> &'static dyn Registry {
+    match kind {
+        RegistryKind::Npm => &npm::Npm,
+        RegistryKind::Pip => &pip::Pip,
+        RegistryKind::Cargo => &cargo::Cargo,
+    }
+}
+
+pub fn all() -> impl Iterator<Item = (RegistryKind, &'static dyn Registry)> {
+    RegistryKind::ALL.iter().map(|&kind| (kind, registry(kind)))
+}
+
+impl Lock {
+    /// Reads a lockfile of this kind of registry. The file's name says which tool wrote it.
+    pub fn read(path: &std::path::Path, kind: RegistryKind) -> Result<Self, Error> {
+        let implementation = registry(kind);
+        let mut lock = Self::new(path, kind, implementation.version_match());
+        implementation.read_lockfile(path, &mut lock).map(|()| lock)
+    }
+}

@@ -1,0 +1,168 @@
+//! The lockfiles of npm, pnpm and yarn.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use yaml_rust2::parser::{Event, Parser};
+
+use crate::lock::{Lock, Malformed};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PackageLock {
+    lockfile_version: u32,
+    #[serde(default)]
+    packages: HashMap<String, Package>,
+    #[serde(default)]
+    dependencies: HashMap<String, Nested>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    /// Given where it is installed under an alias.
+    name: Option<String>,
+    version: Option<String>,
+    resolved: Option<serde_json::Value>,
+}
+
+/// An entry of version 1.
+#[derive(Deserialize)]
+struct Nested {
+    version: Option<String>,
+    resolved: Option<serde_json::Value>,
+    #[serde(default)]
+    dependencies: HashMap<String, Nested>,
+}
+
+pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
+    let file: PackageLock = serde_json::from_str(text).map_err(|error| {
+        Malformed(format!(
+            "it is not a package-lock.json from line {}, column {} on",
+            error.line(),
+            error.column()
+        ))
+    })?;
+    let mut pin = |name: &str, version: &str, resolved: &Option<serde_json::Value>| {
+        let resolved = resolved.as_ref().and_then(serde_json::Value::as_str);
+        if is_version(version) && resolved.is_none_or(|url| url.starts_with("http")) {
+            lock.pin(name, version, resolved);
+        }
+    };
+    for (path, Package { name, version, resolved }) in &file.packages {
+        if let Some(((_, installed), version)) = path.rsplit_once("node_modules/").zip(version.as_ref()) {
+            pin(name.as_deref().unwrap_or(installed), version, resolved);
+        }
+    }
+    let mut waiting: Vec<_> = file.dependencies.iter().filter(|_| file.lockfile_version < 2).collect();
+    while let Some((name, Nested { version, resolved, dependencies })) = waiting.pop() {
+        let version = version.as_deref().unwrap_or_default();
+        let (name, version) = version.strip_prefix("npm:").and_then(at_version).unwrap_or((name, version));
+        pin(name, version, resolved);
+        waiting.extend(dependencies);
+    }
+    Ok(())
+}
+
+/// Reads events and builds no tree, which aliases could blow up.
+pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
+    // For each open mapping or list, the key whose value is being read.
+    let (mut parser, mut open, mut versioned) =
+        (Parser::new_from_str(text), Vec::<(bool, Option<String>)>::new(), false);
+    loop {
+        let (event, _) = parser
+            .next_token()
+            .map_err(|error| Malformed(format!("it is not YAML from line {} on", error.marker().line())))?;
+        let scalar = match event {
+            Event::StreamEnd if versioned => return Ok(()),
+            Event::StreamEnd => {
+                return Err(Malformed("it has no lockfileVersion, so it is not a pnpm-lock.yaml".to_owned()));
+            }
+            Event::MappingStart(..) | Event::SequenceStart(..) => {
+                open.push((matches!(event, Event::MappingStart(..)), None));
+                continue;
+            }
+            Event::MappingEnd | Event::SequenceEnd => open.pop().and(None),
+            Event::Scalar(text, ..) => Some(text),
+            Event::Alias(_) => None,
+            _ => continue,
+        };
+        let keys: Vec<_> = open.iter().take(5).map(|(_, key)| key.as_deref()).collect();
+        match (keys.as_slice(), scalar.as_deref()) {
+            ([Some("lockfileVersion")], _) => versioned = true,
+            ([Some("packages"), None], Some(key)) if let Some((name, version)) = pnpm_key(key) => {
+                lock.pin(name, version, None)
+            }
+            ([Some("packages"), Some(key), Some("resolution"), Some("tarball")], url)
+                if let Some((name, version)) = pnpm_key(key) =>
+            {
+                lock.pin(name, version, url);
+            }
+            _ => {}
+        }
+        if let Some((true, key)) = open.last_mut() {
+            *key = if key.is_none() { Some(scalar.unwrap_or_default()) } else { None };
+        }
+    }
+}
+
+/// `name@1.0.0`, `/name@1.0.0(peer@2)`, or before version 6 `/name/1.0.0_peer@2`.
+fn pnpm_key(key: &str) -> Option<(&str, &str)> {
+    let key = key.trim_start_matches('/').split('(').next()?;
+    let start = if key.starts_with('@') { key.find('/')? + 1 } else { 0 };
+    let end = start + key.get(start..)?.find(['@', '/'])?;
+    let version = key.get(end + 1..)?.split('_').next()?;
+    is_version(version).then_some((key.get(..end)?, version))
+}
+
+/// Version 1 and later ones differ in punctuation: an entry's head, then indented fields.
+pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
+    let mut entries = Vec::<(usize, &str, HashMap<&str, &str>)>::new();
+    for (number, line) in (1..).zip(text.lines().map(str::trim_end)) {
+        let field = line.strip_prefix("  ").and_then(|field| field.split_once(' '));
+        match entries.last_mut() {
+            _ if line.is_empty() || line.trim_start().starts_with('#') => {}
+            Some((_, _, fields)) if line.starts_with(' ') => {
+                fields.extend(
+                    field.map(|(key, value)| (key.trim_end_matches(':'), value.trim().trim_matches('"'))),
+                );
+            }
+            _ if line.ends_with(':') && (line.contains('@') || line == "__metadata:") => {
+                entries.push((number, line, HashMap::new()))
+            }
+            _ => {
+                return Err(Malformed(format!(
+                    "line {number} is not a yarn.lock entry; npm's lockfile ends in .json, and pnpm's in .yaml"
+                )));
+            }
+        }
+    }
+    for (number, head, fields) in entries.into_iter().filter(|(_, head, _)| *head != "__metadata:") {
+        let version = fields
+            .get("version")
+            .ok_or_else(|| Malformed(format!("the entry at line {number} has no version")))?;
+        let wanted = fields
+            .get("resolution")
+            .copied()
+            .unwrap_or_else(|| head.split(',').next().unwrap_or(head).trim_matches(['"', ':']));
+        let Some((name, range)) = at_version(wanted) else { continue };
+        let alias = range.strip_prefix("npm:").map(|real| at_version(real).map_or(name, |(real, _)| real));
+        let resolved = fields.get("resolved").and_then(|url| url.split('#').next());
+        if alias.is_some()
+            || !range.contains([':', '/'])
+            || (range.starts_with("http") && range.ends_with(".tgz"))
+        {
+            lock.pin(alias.unwrap_or(name), version, resolved);
+        }
+    }
+    Ok(())
+}
+
+/// Splits at the first `@` that does not start a scope.
+fn at_version(text: &str) -> Option<(&str, &str)> {
+    let at = 1 + text.get(1..)?.find('@')?;
+    text.get(..at).zip(text.get(at + 1..))
+}
+
+fn is_version(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_digit()) && !text.contains([':', '/'])
+}

@@ -1,0 +1,151 @@
+//! npm's registry: `/NAME` and `/NAME/-/NAME-VERSION.tgz`, where a name may have a scope.
+
+mod lockfile;
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::lock::{Error, Lock, name_and_extension};
+use crate::registry::{
+    FetchedPage, IndexPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted,
+    WantedKind, is_name, join,
+};
+
+const ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
+
+pub struct Npm;
+
+impl Registry for Npm {
+    fn recognise(&self, request: &RegistryRequest<'_>) -> Option<Wanted> {
+        let &RegistryRequest { base, path, inside, accept, .. } = request;
+        // GitHub's registry has a form of its own.
+        if let Some(["download", scoped @ .., version, _]) = inside
+            && let Some((name, [])) = package(scoped).filter(|(name, _)| name.starts_with('@'))
+        {
+            return Some(Wanted {
+                name: Some(name),
+                version: Some((*version).to_owned()),
+                kind: WantedKind::File(None),
+            });
+        }
+        let (name, rest) = package(inside.or_else(|| without_prefix(path))?)?;
+        let unscoped = name.rsplit('/').next()?;
+        let accept = if accept.contains("install-v1") { ABBREVIATED } else { JSON };
+        let page = |tail: &[&str], accept| WantedKind::Page(IndexPage::under(base, tail, accept));
+        let (version, kind) = match rest {
+            [] | [""] if inside.is_some() => (None, page(&[&name], accept)),
+            ["latest"] if inside.is_some() => (None, page(&[&name, "latest"], JSON)),
+            [version] if inside.is_some() && is_name(version, ".-+") => {
+                (Some(*version), page(&[&name, version], JSON))
+            }
+            ["-", middle @ .., file]
+                if let Some(version) = file
+                    .strip_prefix(unscoped)
+                    .and_then(|rest| rest.strip_prefix('-')?.strip_suffix(".tgz")) =>
+            {
+                let usual = inside
+                    .filter(|_| middle.is_empty() || middle == name.split('/').take(1).collect::<Vec<_>>());
+                (Some(version), WantedKind::File(usual.map(|inside| join(base, inside))))
+            }
+            _ => (None, WantedKind::Other),
+        };
+        Some(Wanted { version: version.map(str::to_owned), name: Some(name), kind })
+    }
+
+    fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage> {
+        vec![IndexPage::under(base, &[name], ABBREVIATED)]
+    }
+
+    /// Each version has its own page and a tarball. The tarball also counts at the usual place, since npm moves the
+    /// default registry's links to a mirror.
+    fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
+        let package: Package = serde_json::from_reader(body).ok()?;
+        let unscoped = page.package.rsplit('/').next()?;
+        let folder: Vec<_> = page.path.iter().flat_map(|name| name.split('/')).map(str::to_owned).collect();
+        let mut links = Vec::new();
+        for (version, Version { dist }) in package.versions {
+            links.push(Link::Path(join(page.path, &[&version])));
+            links.push(Link::Path(join(&folder, &["-", &format!("{unscoped}-{version}.tgz")])));
+            links.extend(dist.map(|dist| Link::Written(dist.tarball)));
+        }
+        Some(links)
+    }
+
+    fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
+        match name_and_extension(path).1.as_str() {
+            "json" => lock.parse(path, lockfile::npm),
+            "yaml" | "yml" => lock.parse(path, lockfile::pnpm),
+            _ => lock.parse(path, lockfile::yarn),
+        }
+    }
+
+    fn user_agent(&self) -> &'static str {
+        "npm/10 (aee)"
+    }
+
+    fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed> {
+        match request.path {
+            _ if !["npm", "pnpm", "yarn", "bun"].contains(&request.client) => None,
+            path if path.windows(2).any(|pair| pair == ["-", "npm"]) || path.last() == Some(&"npm") => {
+                Some(Observed::Chatter)
+            }
+            _ if !request.is_read => None,
+            [base @ .., scope, name, "-", _] | [base @ .., scope, name] if scope.starts_with('@') => {
+                Some(Observed::package(base, &format!("{scope}/{name}")))
+            }
+            [base @ .., name, "-", _] => Some(Observed::package(base, name)),
+            path if path.contains(&"-") => None,
+            [base @ .., name] => Some(Observed::package(base, name)),
+            [] => None,
+        }
+    }
+
+    fn shows_json_errors(&self) -> bool {
+        true
+    }
+
+    /// These are audits, and a client's check whether it is out of date.
+    fn is_chatter(&self, client: &str, path: &[&str]) -> bool {
+        let is_about_itself = ["npm", "pnpm", "yarn"].contains(&client)
+            && path.iter().rfind(|name| !name.is_empty()) == Some(&client);
+        is_about_itself || path.windows(4).any(|four| four == ["-", "npm", "v1", "security"])
+    }
+}
+
+/// Returns a tarball's path from its package's name on. A download host has a prefix of its own before that.
+fn without_prefix<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
+    let dash = path.iter().rposition(|name| *name == "-")?;
+    let scope =
+        dash.checked_sub(2).filter(|start| path.get(*start).is_some_and(|scope| scope.starts_with('@')));
+    path.get(scope.or(dash.checked_sub(1))?..)
+}
+
+/// Splits a path into the package that it starts with, and the rest.
+fn package<'a, 'b>(names: &'a [&'b str]) -> Option<(String, &'a [&'b str])> {
+    let fits = |name: &str| is_name(name, "-._~") && name != "-";
+    match names {
+        [scope, name, rest @ ..] if scope.strip_prefix('@').is_some_and(fits) && fits(name) => {
+            Some((format!("{scope}/{name}"), rest))
+        }
+        [name, rest @ ..] if fits(name) => Some(((*name).to_owned(), rest)),
+        _ => None,
+    }
+}
+
+#[derive(Deserialize)]
+struct Package {
+    versions: HashMap<String, Version>,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    dist: Option<Dist>,
+}
+
+#[derive(Deserialize)]
+struct Dist {
+    tarball: String,
+}

@@ -1,0 +1,98 @@
+//! Python's lockfiles in TOML, and pip's requirements files, in which every package must be pinned.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use pep440_rs::{Version, VersionSpecifier};
+use toml::Value;
+
+use crate::lock::{Error, Lock, Malformed, text};
+use crate::toml_lockfile::{Package, packages};
+
+const MAX_FILES: usize = 64;
+
+pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
+    let (mut waiting, mut seen) = (vec![path.to_owned()], HashSet::new());
+    while let Some(path) = waiting.pop() {
+        let error = |reason| Error { file: path.clone(), reason };
+        if !seen.insert(path.canonicalize().map_err(|reason| error(reason.to_string()))?) {
+            continue;
+        }
+        if seen.len() > MAX_FILES {
+            return Err(error(format!("`-r` leads to more than {MAX_FILES} files")));
+        }
+        lock.files.extend((seen.len() > 1).then(|| path.clone()));
+        for (number, line) in statements(&text(&path)?) {
+            if let Some(other) = ["--requirement", "-r"].iter().find_map(|flag| line.strip_prefix(flag)) {
+                waiting.push(
+                    path.with_file_name("")
+                        .join(other.trim_start_matches('=').trim().trim_matches(['"', '\''])),
+                );
+                continue;
+            }
+            let wanted =
+                line.split(';').next().and_then(|wanted| wanted.split(" --").next()).unwrap_or_default();
+            // Options, paths and URLs take nothing from the index.
+            if wanted.is_empty()
+                || wanted.starts_with(['-', '.'])
+                || wanted.contains(['/', '@'])
+                || wanted.ends_with(".whl")
+            {
+                continue;
+            }
+            let (name, version) = pinned(wanted)
+                .ok_or_else(|| error(format!("line {number} is not pinned as NAME==VERSION; `pip freeze` or `uv pip compile` pins them all")))?;
+            lock.pin(name, version, None);
+        }
+    }
+    Ok(())
+}
+
+/// Each with the number of its first line, continued lines joined and comments gone.
+fn statements(text: &str) -> Vec<(usize, String)> {
+    let (mut all, mut continues) = (Vec::<(usize, String)>::new(), false);
+    for (number, line) in (1..).zip(text.lines()) {
+        let spaced = format!(" {}", line.replace(char::is_whitespace, " "));
+        let line = spaced.split(" #").next().unwrap_or_default().trim();
+        let own = line.trim_end_matches('\\');
+        match all.last_mut() {
+            Some((_, statement)) if continues => statement.extend([" ", own]),
+            _ => all.push((number, own.to_owned())),
+        }
+        continues = own != line;
+    }
+    all
+}
+
+fn pinned(wanted: &str) -> Option<(&str, &str)> {
+    let (name, version) = wanted.split_once("==")?;
+    let (name, version) = (name.split(['[', '(']).next()?.trim(), version.trim_matches(['=', ' ', ')']));
+    let plain = |text: &str, marks: &str| {
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    (plain(name, "-_.") && plain(version, "-_.+!")).then_some((name, version))
+}
+
+/// Whether `==pin` selects `version` by PEP 440: 1.0 is 1.0.0, and a pin with no local part takes any.
+pub fn admits(pin: &str, version: &str) -> bool {
+    match (pin.parse::<Version>(), version.parse::<Version>()) {
+        (Ok(pin), Ok(version)) => VersionSpecifier::equals_version(pin).contains(&version),
+        _ => pin.eq_ignore_ascii_case(version),
+    }
+}
+
+/// Reads a uv.lock, a poetry.lock, a pdm.lock or a pylock.toml.
+pub fn toml(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
+    let is_index = |source: &Value| {
+        source.get("registry").is_some() || source.get("type").and_then(Value::as_str) == Some("legacy")
+    };
+    packages(
+        text,
+        "a uv.lock, poetry.lock or pylock.toml",
+        |Package { name, version, source, sdist, wheels }| {
+            if let Some(version) = version.filter(|_| source.as_ref().is_none_or(is_index)) {
+                lock.pin(&name, &version, sdist.iter().chain(&wheels).filter_map(|file| file.url.as_deref()));
+            }
+        },
+    )
+}

@@ -1,0 +1,160 @@
+//! Python's simple index: `/simple/NAME/`, which links to files anywhere.
+
+mod lockfile;
+
+use std::io::Read;
+use std::path::Path;
+
+use aee_vocabulary::RegistryKind;
+use serde::Deserialize;
+
+use crate::lock::{Error, Lock, VersionMatch, name_and_extension, package_name};
+use crate::registry::{
+    FetchedPage, IndexPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted,
+    WantedKind, is_name,
+};
+
+const JSON_OR_HTML: &str =
+    "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01";
+
+pub struct Pip;
+
+impl Registry for Pip {
+    fn recognise(&self, request: &RegistryRequest<'_>) -> Option<Wanted> {
+        let &RegistryRequest { base, path, inside, .. } = request;
+        let normal = |name: &str| {
+            Some(package_name(RegistryKind::Pip, name))
+                .filter(|normal| is_name(name, "-_.") && !normal.is_empty())
+        };
+        if let Some((name, version)) = path.last().and_then(|last| file(last)) {
+            return Some(Wanted {
+                name: Some(normal(name)?),
+                version: Some(version.to_owned()),
+                kind: WantedKind::File(None),
+            });
+        }
+        let accept = if request.accept.contains("simple.v1+json") { JSON_OR_HTML } else { "text/html" };
+        let (name, version, page) = match (inside, path) {
+            (Some(["simple", name] | ["simple", name, ""]), _) if !name.is_empty() && !is_simple(base) => {
+                (name, None, IndexPage::under(base, &["simple", &normal(name)?, ""], accept))
+            }
+            (Some([name] | [name, ""]), _) => {
+                (name, None, IndexPage::under(base, &[&normal(name)?, ""], accept))
+            }
+            // Poetry asks the default index for a release's details.
+            (_, ["pypi", name, version, "json"]) if request.is_on_registry_host => (
+                name,
+                Some(*version),
+                IndexPage::under(&[], &["pypi", &normal(name)?, version, "json"], JSON),
+            ),
+            _ => return None,
+        };
+        Some(Wanted {
+            name: Some(normal(name)?),
+            version: version.map(str::to_owned),
+            kind: WantedKind::Page(page),
+        })
+    }
+
+    /// A rule may name the index with or without its `/simple`.
+    fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage> {
+        let direct = IndexPage::under(base, &[name, ""], JSON_OR_HTML);
+        if is_simple(base) {
+            vec![direct]
+        } else {
+            vec![IndexPage::under(base, &["simple", name, ""], JSON_OR_HTML), direct]
+        }
+    }
+
+    /// Each file also has its metadata beside it, and a page with its release's details.
+    fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
+        let files = match page.is_json {
+            true => serde_json::from_reader::<_, Page>(body)
+                .ok()?
+                .files
+                .into_iter()
+                .map(|file| file.url)
+                .collect(),
+            false => links_in_html(&std::io::read_to_string(body).ok()?),
+        };
+        let mut links = Vec::new();
+        for link in files {
+            let link = link.split('#').next().unwrap_or_default();
+            let (path, query) = link.split_at(link.find('?').unwrap_or(link.len()));
+            let name = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or(path))
+                .decode_utf8_lossy();
+            links.extend([link.to_owned(), format!("{path}.metadata{query}")]);
+            links.extend(file(&name).map(|(_, version)| format!("/pypi/{}/{version}/json", page.package)));
+        }
+        Some(links.into_iter().map(Link::Written).collect())
+    }
+
+    fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
+        let (name, extension) = name_and_extension(path);
+        if matches!(extension.as_str(), "lock" | "toml") && !name.starts_with("requirements") {
+            lock.parse(path, lockfile::toml)
+        } else {
+            lockfile::requirements(path, lock)
+        }
+    }
+
+    fn user_agent(&self) -> &'static str {
+        "pip/24 (aee)"
+    }
+
+    fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed> {
+        let is_page = request.accept.contains("html") || request.accept.contains("simple");
+        match request.path {
+            _ if !["pip", "uv", "poetry"].contains(&request.client) => None,
+            [.., "pip"] | [.., "pip", "json"] => Some(Observed::Chatter),
+            _ if !request.is_read => None,
+            [.., last] if !is_page || file(last).is_some() || *last == "download" => Some(Observed::Download),
+            [base @ .., name] => Some(Observed::package(base, name)),
+            [] => None,
+        }
+    }
+
+    fn version_match(&self) -> VersionMatch {
+        VersionMatch::Loose(lockfile::admits)
+    }
+
+    /// pip checks whether it is out of date.
+    fn is_chatter(&self, client: &str, path: &[&str]) -> bool {
+        client == "pip" && path.iter().rfind(|name| !name.is_empty()) == Some(&client)
+    }
+}
+
+fn is_simple(base: &[String]) -> bool {
+    base.last().is_some_and(|last| last.ends_with("simple"))
+}
+
+fn links_in_html(page: &str) -> Vec<String> {
+    let value = |after: &str| {
+        let written = after.trim_start_matches(['"', '\'']).split(['"', '\'', '>', ' ']).next()?;
+        Some(written.replace("&amp;", "&").replace("&#43;", "+"))
+    };
+    page.split("href=").skip(1).filter_map(value).collect()
+}
+
+/// The name and version in a distribution's file name.
+fn file(name: &str) -> Option<(&str, &str)> {
+    let name = name.strip_suffix(".metadata").unwrap_or(name);
+    if let Some(wheel) = name.strip_suffix(".whl") {
+        let mut parts = wheel.split('-');
+        return parts.next().zip(parts.next());
+    }
+    [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"]
+        .iter()
+        .find_map(|ending| name.strip_suffix(ending))?
+        .rsplit_once('-')
+}
+
+#[derive(Deserialize)]
+struct Page {
+    files: Vec<File>,
+}
+
+#[derive(Deserialize)]
+struct File {
+    url: String,
+}

@@ -1,0 +1,154 @@
+//! The trait that a registry implements.
+//!
+//! A path here is a list of decoded names. A name may hold a slash, which is then sent encoded.
+
+use std::io::Read;
+use std::path::Path;
+
+use crate::lock::{Error, Lock, VersionMatch};
+
+const MAX_NAME_BYTES: usize = 214;
+pub(crate) const JSON: &str = "application/json";
+
+/// One kind of package registry. Only downloads are recognised, so nothing can be published.
+pub trait Registry: Sync {
+    /// Says what a GET or HEAD asks for. Returns `None` if it is no request to this registry.
+    fn recognise(&self, request: &RegistryRequest<'_>) -> Option<Wanted>;
+
+    /// Returns the pages that may list a package's files, in the order in which to try them.
+    fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage>;
+
+    /// Returns each URL that a page of the index vouches for, or `None` if the page cannot be read.
+    fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>>;
+
+    /// Adds the packages that a lockfile pins to `lock`. What comes from git, a path or a workspace is left out.
+    fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error>;
+
+    /// Returns the `User-Agent` of the requests that the gateway sends in the client's place.
+    fn user_agent(&self) -> &'static str;
+
+    /// Says what a request is for `learn`, which knows no registry's URL yet. Returns `None` if it is not this registry's.
+    fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed>;
+
+    fn version_match(&self) -> VersionMatch {
+        VersionMatch::Exact
+    }
+
+    /// Returns the page that says where downloads are, if there is one. It is fetched once, and given to `links`.
+    fn settings_page(&self, _base: &[String]) -> Option<IndexPage> {
+        None
+    }
+
+    /// Returns the URL that the settings alone give a download, so that the index need not be asked.
+    fn usual_link(&self, _settings: &serde_json::Value, _name: &str, _version: &str) -> Option<String> {
+        None
+    }
+
+    /// Whether the client shows a denial only if it is in JSON.
+    fn shows_json_errors(&self) -> bool {
+        false
+    }
+
+    /// Whether the client makes this request by itself and does without it, so that its denial is not worth showing.
+    fn is_chatter(&self, _client: &str, _path: &[&str]) -> bool {
+        false
+    }
+}
+
+/// A request to a registry, or to one of its download hosts.
+pub struct RegistryRequest<'a> {
+    /// The path of the registry's own URL.
+    pub base: &'a [String],
+    pub path: &'a [&'a str],
+    /// The part of `path` that follows `base`, if the request is for something under the registry's URL.
+    pub inside: Option<&'a [&'a str]>,
+    pub is_on_registry_host: bool,
+    /// The `Accept` header.
+    pub accept: &'a str,
+}
+
+/// What a request asks a registry for.
+#[derive(Debug, PartialEq)]
+pub struct Wanted {
+    /// The package, as `package_name` gives it. A request for the registry's own settings has none.
+    pub name: Option<String>,
+    pub version: Option<String>,
+    pub kind: WantedKind,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum WantedKind {
+    /// A page of the index, which the gateway asks for in this one spelling.
+    Page(IndexPage),
+    /// A download, with the path that its name and version alone would give it, if there is such a path.
+    File(Option<Vec<String>>),
+    /// It is about a package, but an install does not make it.
+    Other,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct IndexPage {
+    pub path: Vec<String>,
+    /// The `Accept` header to ask for it with.
+    pub accept: &'static str,
+}
+
+/// A package's page, as the registry gave it.
+pub struct FetchedPage<'a> {
+    pub path: &'a [String],
+    pub package: &'a str,
+    pub is_json: bool,
+    /// The content of the registry's settings page, or null if it has none.
+    pub settings: &'a serde_json::Value,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Link {
+    /// A URL as the page has it, so perhaps relative.
+    Written(String),
+    /// A path on the page's own host.
+    Path(Vec<String>),
+}
+
+/// A request that `learn` has seen.
+pub struct ObservedRequest<'a> {
+    /// The first word of its `User-Agent`, in lower case.
+    pub client: &'a str,
+    /// The method is GET or HEAD.
+    pub is_read: bool,
+    /// The path has no empty name.
+    pub path: &'a [&'a str],
+    pub accept: &'a str,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Observed {
+    /// The client does without it, so it needs no rule.
+    Chatter,
+    /// It is a download, from a host that may not be the registry's.
+    Download,
+    /// The registry's URL is the first `base_length` names of the path.
+    Package { base_length: usize, name: Option<String> },
+}
+
+impl Observed {
+    pub(crate) fn package(base: &[&str], name: &str) -> Self {
+        Self::Package { base_length: base.len(), name: Some(name.to_owned()) }
+    }
+}
+
+impl IndexPage {
+    pub(crate) fn under(base: &[String], tail: &[&str], accept: &'static str) -> Self {
+        Self { path: join(base, tail), accept }
+    }
+}
+
+pub(crate) fn join(base: &[String], tail: &[&str]) -> Vec<String> {
+    base.iter().map(String::as_str).chain(tail.iter().copied()).map(str::to_owned).collect()
+}
+
+/// Whether `text` is a short name of ASCII letters, digits and `marks`.
+pub(crate) fn is_name(text: &str, marks: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+}

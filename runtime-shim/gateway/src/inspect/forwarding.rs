@@ -1,0 +1,240 @@
+//! Sends a request that has been allowed, and brings its reply in.
+//!
+//! The request is recorded before any of it leaves, and the secrets in its reply are masked before a protocol sees it.
+
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, OnceLock};
+
+use http::header::{self, HeaderValue};
+use http::{Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+
+use super::admission::Approval;
+use super::body::{self, Body, Sent, full};
+use super::dialect::Dialect;
+use super::head::Head;
+use super::operation::Operation;
+use super::outgoing::{as_it_came, keep_readable, rebuild};
+use super::protocol::{Attempt, Carry, Rebuilt, ServerReply};
+use super::{Connection, reply, websocket};
+use crate::event::{Event, Judged};
+use crate::refusal::{BadReply, Refusal};
+use crate::rules::Lease;
+use crate::secret::{Credential, Needles};
+
+pub struct Forwarding<'a> {
+    pub connection: &'a Arc<Connection>,
+    pub head: &'a Head,
+    pub approval: &'a Approval<'a>,
+    pub lease: &'a Arc<Lease>,
+}
+
+impl Forwarding<'_> {
+    /// Sends the request, and sends it again for as long as its handler asks for that.
+    pub async fn send(&self, sent: &mut Sent, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
+        let Some(handler) = self.approval.handler.as_ref().filter(|handler| handler.may_repeat()) else {
+            return self.send_once(sent, upgrade).await;
+        };
+        let original = sent.read.clone();
+        loop {
+            match handler.wants_repeat(self.send_once(sent, None).await?).await {
+                (response, false) => return Ok(response),
+                (_, true) => sent.read = original.clone(),
+            }
+        }
+    }
+
+    async fn send_once(
+        &self,
+        sent: &mut Sent,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<Response<Body>, Refusal> {
+        let Self { connection, head, approval, .. } = *self;
+        let (operation, _) =
+            approval.operations.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
+        let (credential, needles) = self.secrets()?;
+        let mut attempt = match approval.handler.clone() {
+            Some(handler) => handler.begin(connection, operation).await?,
+            None => None,
+        };
+        // A body that is streamed leaves its refusal here, if a check stops it part of the way.
+        let stopped = Arc::new(OnceLock::new());
+        let mut request = self.request(sent, attempt.as_deref(), credential.as_ref(), &stopped).await?;
+        if needles.is_some() {
+            keep_readable(&mut request, head, connection.knows_secret);
+        }
+        self.record()?;
+        if let Some(rebuilt) = &approval.rebuilt {
+            rebuilt.hook.before_sending(connection);
+        }
+        if let Some(attempt) = &mut attempt {
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            attempt.sending(&request);
+        }
+
+        let mut response = match self.transmit(request, &mut attempt).await {
+            Ok(response) => response,
+            Err(_) if let Some(refusal) = stopped.get() => return Err(refusal.clone()),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(Refusal::forbidden(error.to_string()));
+            }
+            Err(error) => return Ok(self.failure(operation, &error)),
+        };
+        if credential.is_some() || approval.rewrite.route.is_some() {
+            // A session would be a credential inside, and the next request would be refused for it.
+            response.headers_mut().remove(header::SET_COOKIE);
+        }
+        let passed = match (&approval.rebuilt, upgrade) {
+            (None, Some(inside)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                websocket::open(connection, (inside, Arc::clone(self.lease)), response, needles)
+            }
+            (None, _) => reply::pass(connection, response, needles),
+            (Some(rebuilt), _) => self.rebuilt_reply(operation, rebuilt, response, needles).await,
+        };
+        let passed = match (passed, attempt) {
+            (Ok(response), Some(attempt)) => attempt.reply(response).await,
+            (passed, _) => passed,
+        };
+        Ok(passed.unwrap_or_else(|why| self.failure(operation, &why)))
+    }
+
+    /// Returns the rule's secret and what to search the reply for. Refuses a request that carries another credential.
+    fn secrets(&self) -> Result<(Option<Credential<'_>>, Option<Arc<Needles>>), Refusal> {
+        let rebuilt = self.approval.rebuilt.as_deref();
+        let (credential, needles) = self.connection.inspector.secrets.current(self.approval.secret)?;
+        let is_from_server =
+            rebuilt.is_some_and(|rebuilt| rebuilt.has_ticket || rebuilt.secret != Carry::Always);
+        if let Some(credential) = credential.as_ref().filter(|_| !is_from_server) {
+            credential.refuse_others(self.head)?;
+        }
+        // A download from a host that was never sent a secret passes untouched.
+        let may_echo = self.connection.knows_secret || credential.is_some() || rebuilt.is_none();
+        Ok((credential, needles.filter(|_| may_echo)))
+    }
+
+    /// Makes the request that leaves: the routed one, the rebuilt one, or the sandbox's own.
+    async fn request(
+        &self,
+        sent: &mut Sent,
+        attempt: Option<&dyn Attempt>,
+        credential: Option<&Credential<'_>>,
+        stopped: &Arc<OnceLock<Refusal>>,
+    ) -> Result<Request<Body>, Refusal> {
+        let Self { connection, head, approval, .. } = *self;
+        let first = approval.operations.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
+        let rewritten = &approval.rewrite.body;
+        let changed = attempt.and_then(|attempt| attempt.body(rewritten.as_deref().unwrap_or(&sent.read)));
+        let body = changed.or_else(|| rewritten.clone());
+        if let Some(route) = &approval.rewrite.route {
+            let (credential, _) = connection.inspector.secrets.current(route.secret)?;
+            return route.request(&connection.shared, body.unwrap_or_default(), credential.as_ref());
+        }
+        if let Some(rebuilt) = &approval.rebuilt {
+            return rebuild(connection, head, sent, &first.0, rebuilt, credential, stopped).await;
+        }
+        let mut request = as_it_came(connection, head, sent, first, credential, stopped).await?;
+        if let Some(body) = body {
+            connection.shared.spend(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
+            request.headers_mut().remove(header::CONTENT_LENGTH);
+            *request.body_mut() = full(body);
+        }
+        Ok(request)
+    }
+
+    /// Records each operation that was allowed, and where a route takes it.
+    fn record(&self) -> Result<(), Refusal> {
+        let Self { connection, head, approval, .. } = *self;
+        let route = approval.rewrite.route.as_ref();
+        let secret = approval.secret.filter(|_| route.is_none());
+        let asked = approval
+            .operations
+            .iter()
+            .map(|(operation, rule)| (head, connection.target.dial(), operation, *rule, secret));
+        let routed = route
+            .map(|to| (&to.head, to.head.location.site.dial(), &to.operation, Some(to.origin), to.secret));
+        for (head, dial, operation, rule, secret) in asked.chain(routed) {
+            let (url, request) = (head.location.to_string(), operation.to_string());
+            let judged =
+                Judged { dial, rule, secret, ..Judged::new(connection, &head.method, &url, &request) };
+            if !connection.shared.supervisor.record(&Event::Request(judged)) {
+                return Err(Refusal::forbidden("it could not be written to the audit log"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn transmit(
+        &self,
+        request: Request<Body>,
+        attempt: &mut Option<Box<dyn Attempt>>,
+    ) -> io::Result<Response<Incoming>> {
+        let Connection { inspector, shared, upstream, .. } = &**self.connection;
+        let route = self.approval.rewrite.route.as_ref();
+        // A server may answer before it has read all of the body, which therefore holds the lease too.
+        let request = request.map(|body| body::holding(body, Arc::clone(self.lease)));
+        let result = match route {
+            Some(route) => inspector.upstream(shared, &route.head.location.site).send(request).await,
+            None => upstream.send(request).await,
+        };
+        let (error, was_received) = match result {
+            Ok(response) if route.is_some() && response.status().is_redirection() => (
+                io::Error::other(
+                    "its route's endpoint answers with a redirect; name the final URL in the route",
+                ),
+                false,
+            ),
+            Ok(response) => return Ok(response),
+            Err(error) if matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::PermissionDenied) => {
+                (error, false)
+            }
+            Err(error) => (error, true),
+        };
+        if let Some(attempt) = attempt {
+            attempt.failed(was_received);
+        }
+        Err(error)
+    }
+
+    /// Tells the user and the client that an allowed request has failed.
+    fn failure(&self, operation: &Operation, why: &dyn std::fmt::Display) -> Response<Body> {
+        let message = format!("{operation} is permitted, but failed outside the sandbox: {why}");
+        self.connection.notice(message.clone());
+        let dialect =
+            self.approval.handler.as_ref().map_or(Dialect::TEXT, |handler| handler.failure_dialect());
+        dialect.reply(StatusCode::BAD_GATEWAY, &message)
+    }
+
+    async fn rebuilt_reply(
+        &self,
+        operation: &Operation,
+        rebuilt: &Rebuilt,
+        mut response: Response<Incoming>,
+        needles: Option<Arc<Needles>>,
+    ) -> Result<Response<Body>, BadReply> {
+        let Self { connection, head, approval, .. } = *self;
+        let status = response.status();
+        if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN, StatusCode::NOT_FOUND].contains(&status)
+            && approval.secret.is_none()
+            && !operation.service.row().keeps_own_credential
+            && head.headers.contains_key(header::AUTHORIZATION)
+        {
+            connection.notice(format!("{operation} was sent without the sandbox's own credential; declare a `secret`, and add `with NAME` to the rule"));
+        }
+        // A range would be the sandbox's own text.
+        response.headers_mut().remove(header::ACCEPT_RANGES);
+        let here = || url::Url::parse(&format!("{}{}", head.location.site, rebuilt.path)).ok();
+        let moved =
+            response.headers().get(header::LOCATION).and_then(|link| here()?.join(link.to_str().ok()?).ok());
+        let is_asked_again =
+            || connection.inspector.protocols.iter().any(|protocol| protocol.decides_redirects(head));
+        if let Some(link) =
+            moved.filter(|_| status.is_redirection() && rebuilt.method != Method::POST && !is_asked_again())
+        {
+            let mut headers = rebuilt.headers.clone();
+            headers.remove(header::AUTHORIZATION);
+            connection.inspector.issue(operation, rebuilt.method.clone(), &link, headers, rebuilt.secret);
+        }
+        rebuilt.hook.reply(ServerReply { connection, operation, response, needles }).await
+    }
+}

@@ -1,0 +1,26 @@
+//! Joins the core of inspection to the protocols. No other file knows both.
+
+use aee_plan::Plan;
+
+use crate::authority::Authority;
+use crate::inspect::{Inspector, InspectorSettings};
+use crate::protocols::{self, Lockfile};
+use crate::secret::Secrets;
+
+/// What the supervisor prepared for inspected rules, before the launch.
+pub struct Inspection {
+    pub authority: Authority,
+    pub secrets: Secrets,
+    pub lockfiles: Vec<Lockfile>,
+    /// What `.` and `~` stand for.
+    pub workspace: String,
+    pub home: String,
+}
+
+impl Inspection {
+    pub(crate) fn into_inspector(self, plan: &Plan) -> Inspector {
+        let Self { authority, secrets, lockfiles, workspace, home } = self;
+        let settings = InspectorSettings { authority, secrets, workspace, home };
+        Inspector::new(&plan.network, settings, protocols::all(plan, lockfiles))
+    }
+}

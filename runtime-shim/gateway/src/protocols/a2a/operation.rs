@@ -1,0 +1,119 @@
+//! A2A's methods and paths, and the webhook that a request may hold.
+
+use serde_json::{Map, Value};
+
+use crate::inspect::operation::Operation;
+use crate::json;
+
+/// Without case or `_`. A key that is none of these could be another binding's request.
+const KEYS: &str = "authentication config configid configuration id message metadata name parent pushnotificationconfig \
+                    request taskid tenant token url";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum A2aOperation {
+    Send,
+    Read,
+    Cancel,
+    Webhook,
+}
+
+impl A2aOperation {
+    pub fn of_method(method: &str) -> Option<Self> {
+        Some(match method {
+            "SendMessage" | "SendStreamingMessage" | "message/send" | "message/stream" => Self::Send,
+            "GetTask" | "ListTasks" | "SubscribeToTask" | "GetExtendedAgentCard" => Self::Read,
+            "tasks/get" | "tasks/list" | "tasks/resubscribe" | "agent/getAuthenticatedExtendedCard" => {
+                Self::Read
+            }
+            "CancelTask" | "tasks/cancel" => Self::Cancel,
+            "ListTaskPushNotificationConfigs" => Self::Webhook,
+            _ => {
+                let new = method
+                    .strip_suffix("TaskPushNotificationConfig")
+                    .filter(|verb| ["Create", "Get", "Delete"].contains(verb));
+                let old = method.strip_prefix("tasks/pushNotificationConfig/");
+                new.or(old.filter(|verb| ["set", "get", "list", "delete"].contains(verb)))
+                    .map(|_| Self::Webhook)?
+            }
+        })
+    }
+
+    /// With how many of the path's last names, which are in lower case, say so.
+    pub fn of_path(method: &str, names: &[&str]) -> Option<(Self, usize)> {
+        Some(match (method, names) {
+            ("GET" | "DELETE", [.., "tasks", _, "pushnotificationconfigs", _]) => (Self::Webhook, 4),
+            ("GET" | "POST", [.., "tasks", _, "pushnotificationconfigs"]) => (Self::Webhook, 3),
+            ("POST", [.., "message:send" | "message:stream"]) => (Self::Send, 1),
+            (_, [.., "tasks", task]) if task.ends_with(":cancel") && ["GET", "POST"].contains(&method) => {
+                (Self::Cancel, 2)
+            }
+            ("POST", [.., "tasks", task]) if task.ends_with(":subscribe") => (Self::Read, 2),
+            ("GET", [.., "tasks", _]) => (Self::Read, 2),
+            ("GET", [.., "tasks" | "extendedagentcard"] | [.., "v1", "card"]) => (Self::Read, 1),
+            _ => return None,
+        })
+    }
+
+    /// Itself, and `webhook` too for a send that sets one.
+    pub fn parts(
+        self,
+        agent: &Operation,
+        params: Map<String, Value>,
+        is_rest: bool,
+    ) -> Result<Vec<Operation>, String> {
+        let keys: Vec<_> = params.keys().map(|key| json::bare(key)).collect();
+        let is_known = |key: &&String| KEYS.split(' ').any(|known| known == json::bare(key));
+        if let Some(other) = params.keys().find(|key| is_rest && !is_known(key)) {
+            return Err(format!("it has the key {}, which A2A does not", json::shown(other)));
+        } else if keys.iter().collect::<std::collections::HashSet<_>>().len() < keys.len() {
+            return Err("it spells one key in two ways".to_owned());
+        }
+        let (mut urls, mut sets_hook) = (Vec::new(), false);
+        for (key, value) in keys.iter().zip(params.values()).filter(|(_, value)| !value.is_null()) {
+            match key.as_str() {
+                "message" | "request" | "metadata" | "configuration" if !value.is_object() => {
+                    return Err(format!("its `{key}` has the wrong type"));
+                }
+                "message" | "request" | "metadata" => {}
+                _ => sets_hook |= find(key, value, &mut urls),
+            }
+        }
+        if self == Self::Send && !keys.iter().any(|key| key == "message" || key == "request") {
+            return Err("it has no `message`".to_owned());
+        }
+        let mut values = match urls.as_slice() {
+            [] => Map::new(),
+            [Value::String(url)] => Map::from_iter([("url".to_owned(), url.as_str().into())]),
+            _ => return Err("its webhook needs one `url`, which is a string".to_owned()),
+        };
+        let also = (self != Self::Webhook && (sets_hook || !values.is_empty())).then_some(Self::Webhook);
+        values.insert("args".to_owned(), params.into());
+        let part = |operation: Self| Operation {
+            verb: operation.name().to_owned(),
+            values: values.clone(),
+            ..agent.clone()
+        };
+        Ok([self].into_iter().chain(also).map(part).collect())
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::Read => "read",
+            Self::Cancel => "cancel",
+            Self::Webhook => "webhook",
+        }
+    }
+}
+
+/// Gathers each URL at any depth, and returns whether there is a webhook's configuration. The versions nest it differently.
+fn find<'a>(key: &str, value: &'a Value, urls: &mut Vec<&'a Value>) -> bool {
+    urls.extend((key == "url").then_some(value));
+    let inner: Vec<_> = match value {
+        Value::Object(members) => members.iter().map(|(key, inner)| (json::bare(key), inner)).collect(),
+        Value::Array(items) => items.iter().map(|item| (String::new(), item)).collect(),
+        _ => Vec::new(),
+    };
+    let present = inner.into_iter().filter(|(_, inner)| !inner.is_null());
+    present.fold(key.contains("pushnotification"), |found, (key, inner)| find(&key, inner, urls) | found)
+}

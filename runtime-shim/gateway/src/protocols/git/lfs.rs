@@ -1,0 +1,152 @@
+//! Git LFS. A download is a fetch of its repository, and an upload or a lock is a push.
+//!
+//! The server names each transfer's URL and headers. The headers stay here, since they hold its tokens.
+
+use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
+use crate::protocols::json_error::json_error;
+use crate::refusal::BadReply;
+use aee_plan::Service;
+use http::Method;
+use http::Response;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use serde_json::{Value, json};
+
+use super::is_ref;
+use crate::inspect::Inspector;
+use crate::inspect::body::{Body, Sent};
+use crate::inspect::head::{Head, drop_per_hop};
+use crate::inspect::operation::Operation;
+use crate::inspect::protocol::{Carry, ParsedRequest, Rebuilt};
+use crate::location::Location;
+use crate::refusal::Refusal;
+
+const AGENT: &str = "git-lfs/3 (aee)";
+const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
+
+pub fn rebuilt(head: &Head, path: String) -> Rebuilt {
+    let mut rebuilt = Rebuilt::new(head, path, AGENT, MEDIA_TYPE).with(header::CONTENT_TYPE, MEDIA_TYPE);
+    rebuilt.headers.remove(header::ACCEPT_ENCODING);
+    rebuilt
+}
+
+/// `None` for a transfer, which passes by the ticket that its batch gave it.
+pub async fn claim(
+    head: &Head,
+    sent: &mut Sent,
+    repository: &Location,
+    path: String,
+    rest: &[&str],
+) -> Option<Result<ParsedRequest, Refusal>> {
+    let rebuilt = rebuilt(head, path);
+    let claim = |part, rebuilt: Rebuilt| ParsedRequest::new(vec![part], rebuilt, json_error());
+    let part = |service| Operation::new(service, repository.clone());
+    Some(match (head.verb(), rest) {
+        ("POST", ["objects", "batch"]) => {
+            let read = sent
+                .unencoded(head)
+                .await
+                .and_then(|body| crate::json::parse(body).map_err(Refusal::malformed));
+            read.and_then(|body| {
+                batch(&body).ok_or_else(|| {
+                    Refusal::malformed("it is not an LFS batch of SHA-256 object IDs and sizes")
+                })
+            })
+            .map(|(service, name, body)| {
+                let values = name
+                    .iter()
+                    .flat_map(|_| ["creates", "deletes"])
+                    .map(|key| (key.to_owned(), false.into()))
+                    .collect();
+                claim(
+                    Operation { name, values, ..part(service) },
+                    Rebuilt { body: Some(body.to_string().into()), ..rebuilt }.with_hook(Batch),
+                )
+            })
+        }
+        ("POST", ["locks"] | ["locks", "verify"] | ["locks", _, "unlock"]) => {
+            Ok(claim(part(Service::GitPush), Rebuilt { body: None, ..rebuilt }))
+        }
+        ("POST", _) if rest.iter().any(|name| name.to_ascii_lowercase().starts_with("batch")) => {
+            Err(Refusal::forbidden("it is not a request of Git LFS"))
+        }
+        _ => return None,
+    })
+}
+
+fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
+    let field = |key| crate::json::field(body.as_object()?, key).ok()?;
+    let object = |object: &Value| {
+        let id = object.get("oid")?.as_str().filter(|id| id.len() == 64 && super::is_object_id(id))?;
+        Some(json!({ "oid": id.to_ascii_lowercase(), "size": object.get("size")?.as_u64()? }))
+    };
+    if field("hash_algo").is_some_and(|algorithm| algorithm != "sha256") {
+        return None;
+    }
+    let objects = field("objects")?.as_array()?.iter().map(object).collect::<Option<Vec<_>>>()?;
+    let (operation, name) =
+        (field("operation")?.as_str()?, body.pointer("/ref/name").and_then(Value::as_str));
+    let name = name.filter(|name| operation == "upload" && is_ref(name));
+    let service = [("download", Service::GitFetch), ("upload", Service::GitPush)]
+        .into_iter()
+        .find(|(known, _)| *known == operation)?
+        .1;
+    let mut rebuilt =
+        json!({ "operation": operation, "transfers": ["basic"], "objects": objects, "hash_algo": "sha256" });
+    rebuilt.as_object_mut()?.extend(name.map(|name| ("ref".to_owned(), json!({ "name": name }))));
+    Some((service, name.map(str::to_owned), rebuilt))
+}
+
+/// The reply names the transfers of a batch.
+struct Batch;
+
+impl RebuiltHook for Batch {
+    fn reply<'a>(&'a self, reply: ServerReply<'a>) -> BoxFuture<'a, Result<Response<Body>, BadReply>> {
+        let ServerReply { connection, operation, .. } = reply;
+        Box::pin(reply.edit_json(|batch| issue_tickets(&connection.inspector, operation, batch)))
+    }
+}
+
+/// Gives each transfer a ticket.
+fn issue_tickets(inspector: &Inspector, part: &Operation, reply: &mut Value) {
+    for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
+        let mut ticketed = false;
+        for (name, action) in object.get_mut("actions").and_then(Value::as_object_mut).into_iter().flatten() {
+            let (method, media_type) = match (part.service, name.as_str()) {
+                (Service::GitFetch, "download") => (Method::GET, None),
+                (Service::GitPush, "upload") => (Method::PUT, Some("application/octet-stream")),
+                (Service::GitPush, "verify") => (Method::POST, Some(MEDIA_TYPE)),
+                _ => continue,
+            };
+            let link = action.get("href").and_then(Value::as_str).and_then(|href| href.parse().ok());
+            if link.is_some_and(|link| {
+                inspector.issue(part, method, &link, headers(action, media_type), Carry::Always)
+            }) {
+                ticketed |= action.as_object_mut().map(|action| action.remove("header")).is_some();
+            }
+        }
+        object
+            .as_object_mut()
+            .filter(|_| ticketed)
+            .map(|object| object.insert("authenticated".to_owned(), true.into()));
+    }
+}
+
+fn headers(action: &Value, media_type: Option<&'static str>) -> HeaderMap {
+    let own = [
+        (header::USER_AGENT, Some(AGENT)),
+        (header::CONTENT_TYPE, media_type),
+        (header::ACCEPT, media_type.filter(|own| *own == MEDIA_TYPE)),
+    ];
+    let mut headers: HeaderMap =
+        own.into_iter().filter_map(|(name, value)| Some((name, HeaderValue::from_static(value?)))).collect();
+    for (name, value) in action.get("header").and_then(Value::as_object).into_iter().flatten() {
+        if let Some((name, value)) =
+            HeaderName::try_from(name).ok().zip(value.as_str().and_then(|value| value.parse().ok()))
+        {
+            headers.insert(name, value);
+        }
+    }
+    drop_per_hop(&mut headers);
+    [header::HOST, header::CONTENT_LENGTH].into_iter().for_each(|name| drop(headers.remove(name)));
+    headers
+}

@@ -1,0 +1,40 @@
+//! Git's framing: four hex digits of length, then the line.
+
+use crate::refusal::Refusal;
+
+/// With its length.
+pub const MAX_BYTES: usize = 65_520;
+
+pub enum Packet<'a> {
+    Flush,
+    Delimiter,
+    Line(&'a [u8]),
+}
+
+/// The first packet and its size. `None` if more bytes are needed.
+pub fn read(bytes: &[u8]) -> Result<Option<(Packet<'_>, usize)>, Refusal> {
+    let Some(digits) = bytes.get(..4) else { return Ok(None) };
+    match digits
+        .iter()
+        .try_fold(0, |length, digit| Some(length * 16 + char::from(*digit).to_digit(16)? as usize))
+    {
+        Some(0) => Ok(Some((Packet::Flush, 4))),
+        Some(1) => Ok(Some((Packet::Delimiter, 4))),
+        Some(length @ 5..=MAX_BYTES) => Ok(bytes.get(4..length).map(|line| (Packet::Line(line), length))),
+        _ => Err(malformed("a line has no valid length")),
+    }
+}
+
+pub fn write(out: &mut Vec<u8>, line: &[u8]) {
+    out.extend(format!("{:04x}", line.len() + 4).bytes().chain(line.iter().copied()));
+}
+
+/// Without its line end.
+pub fn text(line: &[u8]) -> Result<&str, Refusal> {
+    std::str::from_utf8(line.strip_suffix(b"\n").unwrap_or(line))
+        .map_err(|_| malformed("a line is not UTF-8"))
+}
+
+pub fn malformed(what: &str) -> Refusal {
+    Refusal::malformed(format!("its body is not in git's pkt-line format: {what}"))
+}

@@ -1,0 +1,182 @@
+//! Reads every ref of a push before any of it is sent. The pack behind them is streamed.
+
+use crate::event::Event;
+use crate::inspect::Connection;
+use crate::inspect::dialect::{ErrorFormat, RenderedError};
+use crate::inspect::protocol::RebuiltHook;
+use std::sync::Arc;
+
+use aee_plan::Service;
+use http::{StatusCode, header};
+
+use super::pktline::{self, Packet, malformed};
+use super::{is_object_id, is_ref, rebuilt};
+use crate::inspect::body::Sent;
+use crate::inspect::dialect::Dialect;
+use crate::inspect::head::Head;
+use crate::inspect::operation::Operation;
+use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
+use crate::location::Location;
+use crate::refusal::Refusal;
+
+const MAX_REFS: usize = 20_000;
+const MAX_REF_BYTES: usize = 1024;
+
+/// What git needs to show a refusal as its own.
+struct Report {
+    refs: Vec<String>,
+    side_band: bool,
+}
+
+impl ErrorFormat for Report {
+    fn render(&self, _: StatusCode, message: &str) -> RenderedError {
+        let media_type = "application/x-git-receive-pack-result";
+        RenderedError { status: StatusCode::OK, media_type, body: self.rejecting(message) }
+    }
+
+    fn needs_body_drained(&self) -> bool {
+        true
+    }
+}
+
+/// The commits that a push sends. The supervisor notes them before any leaves.
+struct PushedCommits(Vec<String>);
+
+impl RebuiltHook for PushedCommits {
+    fn before_sending(&self, connection: &Connection) {
+        if !self.0.is_empty() {
+            connection.shared.supervisor.record(&Event::Pushing(&self.0));
+        }
+    }
+}
+
+impl Report {
+    /// The message goes with the first ref.
+    fn rejecting(&self, message: &str) -> Vec<u8> {
+        let (mut status, message) = (Vec::new(), message.chars().take(4096).collect::<String>());
+        pktline::write(&mut status, b"unpack ok\n");
+        for (position, name) in self.refs.iter().enumerate() {
+            let why = if position == 0 { &message } else { "aee: one denied ref refuses the whole push" };
+            pktline::write(&mut status, format!("ng {name} {why}\n").as_bytes());
+        }
+        status.extend(b"0000");
+        if !self.side_band {
+            return status;
+        }
+        let mut banded = Vec::new();
+        status
+            .chunks(pktline::MAX_BYTES - 5)
+            .for_each(|chunk| pktline::write(&mut banded, &[&[1], chunk].concat()));
+        [banded, b"0000".to_vec()].concat()
+    }
+}
+
+pub async fn claim(
+    head: &Head,
+    sent: &mut Sent,
+    repository: &Location,
+    path: String,
+) -> Result<ParsedRequest, Refusal> {
+    if !matches!(head.header("content-encoding"), "" | "identity") {
+        return Err(Refusal::forbidden("its refs are checked, so a push cannot be compressed"));
+    }
+    let Commands { lines, capabilities } = commands(sent).await?;
+    if lines.len() > MAX_REFS {
+        return Err(Refusal::forbidden(format!("it has over {MAX_REFS} refs; push fewer at once")));
+    }
+    let part = |line: &String| {
+        let [old, new, name] = *line.splitn(3, ' ').collect::<Vec<_>>() else {
+            return Err(malformed("a command is not OLD NEW REF"));
+        };
+        if !is_object_id(old)
+            || old.len() != new.len()
+            || !is_object_id(new)
+            || !is_ref(name)
+            || name.len() > MAX_REF_BYTES
+        {
+            return Err(malformed("a command has no valid object IDs and ref"));
+        }
+        let values = [("creates", old), ("deletes", new)]
+            .map(|(key, id)| (key.to_owned(), id.bytes().all(|digit| digit == b'0').into()));
+        Ok(Operation {
+            name: Some(name.to_owned()),
+            values: values.into_iter().collect(),
+            ..Operation::new(Service::GitPush, repository.clone())
+        })
+    };
+    let mut parts = lines.iter().map(part).collect::<Result<Vec<_>, _>>()?;
+    let has = |start: &str| capabilities.split(' ').any(|capability| capability.starts_with(start));
+    let report = Report {
+        refs: parts.iter().filter_map(|part| part.name.clone()).collect(),
+        side_band: has("side-band"),
+    };
+    let dialect = if has("report-status") && !parts.is_empty() { Dialect::of(report) } else { Dialect::TEXT };
+    // Before a large push, git sends one with no commands to see whether it is let in.
+    let body = parts.is_empty().then(|| "0000".into());
+    parts.extend(body.is_some().then(|| Operation::new(Service::GitPush, repository.clone())));
+    let pushed = lines
+        .iter()
+        .filter_map(|line| line.split(' ').nth(1))
+        .filter(|id| id.bytes().any(|digit| digit != b'0'));
+    let rebuilt = Rebuilt {
+        body,
+        hook: Arc::new(PushedCommits(pushed.map(str::to_owned).collect())),
+        ..rebuilt(head, path, "application/x-git-receive-pack-result")
+    };
+    // Forges obey some of them, as by merging the branch into another.
+    let sending = match capabilities.contains("push-options") {
+        true => Sending::Refused(Refusal::forbidden(
+            "it has push options, which can act on other refs; push without -o",
+        )),
+        false => rebuilt.with(header::CONTENT_TYPE, "application/x-git-receive-pack-request").into(),
+    };
+    Ok(ParsedRequest::new(parts, sending, dialect))
+}
+
+#[derive(Default)]
+struct Commands {
+    lines: Vec<String>,
+    capabilities: String,
+}
+
+async fn commands(sent: &mut Sent) -> Result<Commands, Refusal> {
+    let (mut commands, mut at) = (Commands::default(), 0);
+    // A signed push carries its commands in a certificate, whose lines need not be one a packet.
+    let (mut certificate, mut signed_before) = (None::<String>, false);
+    loop {
+        let Some((packet, size)) = pktline::read(sent.read.get(at..).unwrap_or_default())? else {
+            if sent.read_more().await? {
+                continue;
+            }
+            return Err(malformed("it is cut off"));
+        };
+        at += size;
+        let line = match packet {
+            Packet::Flush if certificate.is_none() => return Ok(commands),
+            Packet::Line(line) => line,
+            _ => return Err(malformed("a special packet is out of place")),
+        };
+        let text = pktline::text(line)?;
+        match (&mut certificate, text.split_once('\0').unwrap_or((text, ""))) {
+            (Some(signed), _) if line == b"push-cert-end\n" => {
+                // Git decides where the signature starts, so whatever looks like a command counts as one.
+                let like_command = |line: &&str| line.bytes().take_while(u8::is_ascii_hexdigit).count() >= 40;
+                commands.lines.extend(signed.split('\n').filter(like_command).map(str::to_owned));
+                certificate = None;
+            }
+            (Some(_), _) if text.contains('\0') => return Err(malformed("a certificate holds a NUL")),
+            (Some(signed), _) => signed.push_str(&String::from_utf8_lossy(line)),
+            (None, (shallow, _)) if shallow.strip_prefix("shallow ").is_some_and(is_object_id) => {}
+            (None, (command, capabilities)) => {
+                commands.capabilities.extend([" ", capabilities]);
+                match command {
+                    // Git would join a second certificate to the first.
+                    "push-cert" if !signed_before => {
+                        (certificate, signed_before) = (Some(String::new()), true)
+                    }
+                    _ => commands.lines.push(command.to_owned()),
+                }
+            }
+        }
+    }
+}

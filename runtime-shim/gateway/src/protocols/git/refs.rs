@@ -1,0 +1,179 @@
+//! Lists the refs that a client asked for, without sending the names that it chose.
+//!
+//! The server is asked for each prefix's namespace and the first characters after that, which covers all
+//! that the client wants. The reply is then cut down to what the client's own prefixes match.
+
+use crate::event::Event;
+use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
+use crate::refusal::BadReply;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::{Response, StatusCode, header};
+use http_body_util::BodyExt;
+
+use super::pktline::{self, Packet};
+use crate::inspect::body::{Body, Unsized};
+
+const NAMESPACES: [&str; 8] = [
+    "refs/heads/",
+    "refs/tags/",
+    "refs/remotes/",
+    "refs/notes/",
+    "refs/pull/",
+    "refs/merge-requests/",
+    "refs/changes/",
+    "refs/",
+];
+/// Together these bound what a request can carry to less than one object ID does.
+const FRAGMENT_BYTES: usize = 3;
+const MAX_FRAGMENTS: usize = 8;
+
+/// None of them starts with another.
+#[derive(Default, PartialEq)]
+pub struct Prefixes(BTreeSet<String>);
+
+impl Prefixes {
+    pub fn new(all: BTreeSet<String>) -> Self {
+        let mut sorted = Vec::from_iter(all);
+        sorted.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
+        Self(sorted.into_iter().collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &String> {
+        self.0.iter()
+    }
+
+    /// What to ask the server for in their place.
+    pub fn widened(&self) -> Self {
+        let fragments: BTreeSet<_> = self.iter().filter_map(|prefix| Some(split(prefix)?.1)).collect();
+        let are_kept = fragments.iter().filter(|fragment| !fragment.is_empty()).count() <= MAX_FRAGMENTS;
+        let widen = |prefix: &String| {
+            split(prefix)
+                .map(|(namespace, fragment)| [namespace, if are_kept { fragment } else { "" }].concat())
+        };
+        let mut wide: BTreeSet<_> = self.iter().filter_map(widen).collect();
+        // With no prefix at all, the server would list everything.
+        if self.iter().any(|prefix| "HEAD".starts_with(prefix.as_str()))
+            || wide.is_empty() && !self.0.is_empty()
+        {
+            wide.insert("HEAD".to_owned());
+        }
+        Self::new(wide)
+    }
+
+    fn matches(&self, name: &str) -> bool {
+        let candidate = self.0.range(..=name.to_owned()).next_back();
+        candidate.is_some_and(|prefix| name.starts_with(prefix.as_str()))
+    }
+}
+
+/// The namespace, and the plain characters that follow it. `None` if no ref under `refs/` starts so.
+fn split(prefix: &str) -> Option<(&'static str, &str)> {
+    let prefix = if "refs/".starts_with(prefix) { "refs/" } else { prefix };
+    let (namespace, rest) =
+        NAMESPACES.into_iter().find_map(|known| Some((known, prefix.strip_prefix(known)?)))?;
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_/".contains(byte);
+    Some((namespace, rest.get(..rest.bytes().take(FRAGMENT_BYTES).take_while(is_plain).count())?))
+}
+
+/// The reply lists refs, perhaps more than the client asked for.
+pub struct RefList {
+    pub asked: Option<Arc<Prefixes>>,
+}
+
+impl RebuiltHook for RefList {
+    fn reply<'a>(&'a self, reply: ServerReply<'a>) -> BoxFuture<'a, Result<Response<Body>, BadReply>> {
+        let supervisor = Arc::clone(&reply.connection.shared.supervisor);
+        let repository = reply.operation.target.to_string();
+        let seen = move |commits: &[String]| _ = supervisor.record(&Event::Branches(&repository, commits));
+        Box::pin(async { Ok(narrow(reply.pass()?, self.asked.clone(), seen)) })
+    }
+}
+
+/// Takes the refs that the client did not ask for out of a list, as it passes. `seen` is shown the branches' commits first.
+fn narrow(
+    mut response: Response<Body>,
+    asked: Option<Arc<Prefixes>>,
+    seen: impl Fn(&[String]) + Send + Sync + 'static,
+) -> Response<Body> {
+    if response.status() != StatusCode::OK || response.headers().contains_key(header::CONTENT_ENCODING) {
+        return response;
+    }
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    let mut unread = BytesMut::new();
+    response.map(|body| {
+        let narrowed = body.map_frame(move |frame| {
+            frame.map_data(|data| {
+                unread.extend_from_slice(&data);
+                let mut branches = Vec::new();
+                let wanted = take_wanted(&mut unread, asked.as_deref(), &mut branches);
+                if !branches.is_empty() {
+                    seen(&branches);
+                }
+                wanted
+            })
+        });
+        // Its size is no longer the one that the server gave.
+        Unsized(narrowed.boxed()).boxed()
+    })
+}
+
+/// Leaves a line that is not whole yet. What is no list of refs passes as it is, for the client to complain of.
+fn take_wanted(unread: &mut BytesMut, asked: Option<&Prefixes>, branches: &mut Vec<String>) -> Bytes {
+    let mut wanted = BytesMut::new();
+    loop {
+        match pktline::read(unread) {
+            Ok(None) => return wanted.freeze(),
+            Ok(Some((Packet::Line(line), size))) if let Some((id, name)) = ref_in(line) => {
+                if asked.is_some_and(|asked| !asked.matches(name)) {
+                    unread.advance(size);
+                    continue;
+                }
+                branches.extend(
+                    (name.starts_with("refs/heads/") && id != "unborn").then(|| id.to_ascii_lowercase()),
+                );
+                wanted.unsplit(unread.split_to(size));
+            }
+            Ok(Some((_, size))) => wanted.unsplit(unread.split_to(size)),
+            Err(_) => wanted.unsplit(unread.split()),
+        }
+    }
+}
+
+/// The object's ID, and the ref's name.
+fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
+    let mut words = pktline::text(line).ok()?.split([' ', '\0']);
+    words.next().filter(|first| *first == "unborn" || super::is_object_id(first)).zip(words.next())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn prefixes(list: &str) -> Prefixes {
+        Prefixes::new(list.split(' ').map(str::to_owned).collect())
+    }
+
+    #[test]
+    fn the_server_is_asked_for_little_more_than_the_client_wants_and_never_less() {
+        for (asked, sent) in [
+            (
+                "agent/fix refs/agent/fix refs/heads/agent/fix refs/tags/agent/fix refs/tags/",
+                "refs/age refs/heads/age refs/tags/",
+            ),
+            ("HEAD refs/heads/ refs/heads/main", "HEAD refs/heads/"),
+            ("refs/heads/v1.2 refs/heads/é refs/stash", "refs/heads/ refs/sta"),
+            ("main", "HEAD"),
+            ("re", "refs/"),
+            (
+                "refs/heads/a refs/heads/b refs/heads/c refs/heads/d refs/heads/e refs/heads/f refs/heads/g refs/heads/h refs/tags/i",
+                "refs/heads/ refs/tags/",
+            ),
+        ] {
+            assert!(prefixes(asked).widened() == prefixes(sent), "{asked}");
+        }
+        assert!(Prefixes::default().widened() == Prefixes::default());
+    }
+}

@@ -1,0 +1,307 @@
+//! Finds the root fields of a GraphQL request, through aliases, fragments and batches.
+//!
+//! Every operation in a document is decided, whichever one `operationName` picks,
+//! and so is a field under `@skip`: the answer must not depend on how a server reads those.
+
+use crate::inspect::Connection;
+use crate::inspect::protocol::{BoxFuture, Protocol};
+use crate::protocols::json_error::json_error;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use aee_plan::Service;
+use apollo_parser::Parser;
+use apollo_parser::cst::{self, CstNode, Definition, Selection};
+use serde_json::{Map, Value};
+
+use crate::inspect::body::Sent;
+use crate::inspect::head::Head;
+use crate::inspect::operation::Operation;
+use crate::inspect::protocol::{ParsedRequest, Sending};
+use crate::json;
+use crate::refusal::Refusal;
+
+const MAX_ROOT_FIELDS: usize = 1000;
+const MAX_TOKENS: usize = 200_000;
+const MAX_NESTING: usize = 128;
+/// Bounds the selections visited and the bytes of variables filled in, over a whole request.
+const MAX_WORK: usize = 32 << 20;
+
+type Result<T> = std::result::Result<T, String>;
+
+pub struct Graphql;
+
+impl Protocol for Graphql {
+    fn speaks(&self, service: Service) -> bool {
+        service == Service::Graphql
+    }
+
+    fn parse<'a>(
+        &'a self,
+        connection: &'a Arc<Connection>,
+        head: &'a Head,
+        sent: &'a mut Sent,
+    ) -> BoxFuture<'a, Vec<ParsedRequest>> {
+        Box::pin(async {
+            let is_named = !connection.inspector.judge.naming(Service::Graphql, &head.location).is_empty();
+            if is_named { vec![claim(head, sent).await] } else { Vec::new() }
+        })
+    }
+}
+
+async fn claim(head: &Head, sent: &mut Sent) -> ParsedRequest {
+    let mut reader = Reader {
+        endpoint: Operation::new(Service::Graphql, head.location.clone()),
+        parts: Vec::new(),
+        work: 0,
+    };
+    let read = requests(head, sent)
+        .await
+        .and_then(|all| all.iter().try_for_each(|one| reader.request(one)).map_err(Refusal::malformed));
+    let (parts, sending) = match read {
+        Ok(()) if !reader.parts.is_empty() => (reader.parts, Sending::Unchanged),
+        Ok(()) => {
+            (vec![reader.endpoint], Sending::Unreadable(Refusal::malformed("it holds no GraphQL operation")))
+        }
+        Err(refusal) => (vec![reader.endpoint], Sending::Unreadable(refusal)),
+    };
+    ParsedRequest::new(parts, sending, json_error())
+}
+
+async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value>, Refusal> {
+    let query = head.query.as_deref().unwrap_or_default();
+    let request = match (head.verb(), head.media_type().as_str()) {
+        ("GET", _) if !query.contains(';') => {
+            let mut request = Map::new();
+            for (key, value) in head.parameters() {
+                let value = if key == "variables" || key == "extensions" {
+                    json::parse(value.as_bytes())
+                } else {
+                    Ok(value.into())
+                };
+                if request.insert(key.into(), value.map_err(Refusal::malformed)?).is_some() {
+                    return Err(Refusal::malformed("a parameter is given twice"));
+                }
+            }
+            request.into()
+        }
+        ("POST", _) if !query.is_empty() => {
+            return Err(Refusal::forbidden(
+                "it has both a query string and a body, and servers differ on which counts",
+            ));
+        }
+        ("POST", "application/json") => {
+            json::parse(sent.unencoded(head).await?).map_err(Refusal::malformed)?
+        }
+        ("POST", "application/graphql") => {
+            let text = std::str::from_utf8(sent.unencoded(head).await?)
+                .map_err(|_| Refusal::malformed("its body is not UTF-8"))?;
+            serde_json::json!({ "query": text })
+        }
+        _ => {
+            return Err(Refusal::forbidden(
+                "GraphQL is read only from a GET, or a POST of application/json or application/graphql in UTF-8",
+            ));
+        }
+    };
+    Ok(if let Value::Array(batch) = request { batch } else { vec![request] })
+}
+
+struct Reader {
+    endpoint: Operation,
+    parts: Vec<Operation>,
+    work: usize,
+}
+
+/// The variables of one operation.
+struct Scope<'a> {
+    given: &'a Map<String, Value>,
+    /// Each declared one, with its default.
+    declared: HashMap<String, Option<cst::Value>>,
+}
+
+impl Reader {
+    fn request(&mut self, request: &Value) -> Result<()> {
+        let request = request.as_object().ok_or("a GraphQL request is a JSON object")?;
+        // With a stored operation's ID, the server might run that in place of what we read.
+        let known =
+            |key: &String| ["query", "variables", "operationName", "extensions"].contains(&key.as_str());
+        let stored = request
+            .get("extensions")
+            .is_some_and(|more| more.to_string().to_ascii_lowercase().contains("persisted"));
+        if stored || !request.keys().all(known) {
+            return Err("it has a key other than query, variables, operationName and extensions, or names a persisted query".to_owned());
+        }
+        let given = match request.get("variables") {
+            None | Some(Value::Null) => &Map::new(),
+            Some(variables) => variables.as_object().ok_or("its variables are not a JSON object")?,
+        };
+        let text =
+            request.get("query").and_then(Value::as_str).ok_or("it has no GraphQL document as `query`")?;
+        // Parsers differ on whether these end a comment.
+        if text.replace("\r\n", "\n").contains(|c: char| {
+            (c < ' ' && c != '\n' && c != '\t') || ['\u{85}', '\u{2028}', '\u{2029}'].contains(&c)
+        }) {
+            return Err("its document holds a control character or an unusual line end; escape it, or pass it in a variable".to_owned());
+        }
+        let tree = Parser::new(text).recursion_limit(MAX_NESTING).token_limit(MAX_TOKENS).parse();
+        match tree.errors().next() {
+            Some(error) if error.is_limit() => {
+                return Err(format!(
+                    "its document has over {MAX_TOKENS} tokens, or nests over {MAX_NESTING} deep"
+                ));
+            }
+            Some(error) => {
+                return Err(format!("its document is not valid GraphQL from byte {} on", error.index()));
+            }
+            None => self.spend(text.len())?,
+        }
+        let (mut fragments, mut operations) = (HashMap::new(), Vec::new());
+        for definition in tree.document().definitions() {
+            match (definition.name(), definition) {
+                (_, Definition::OperationDefinition(operation)) => operations.push(operation),
+                (Some(name), Definition::FragmentDefinition(fragment))
+                    if !fragments.contains_key(name.text().as_str()) =>
+                {
+                    fragments.insert(name.text().to_string(), fragment.selection_set());
+                }
+                _ => {
+                    return Err(
+                        "its document defines a fragment twice, or something that is not an operation"
+                            .to_owned(),
+                    );
+                }
+            }
+        }
+        if operations.is_empty() {
+            return Err("its document holds no operation".to_owned());
+        }
+        operations.iter().try_for_each(|operation| self.operation(operation, &fragments, given))
+    }
+
+    fn operation(
+        &mut self,
+        operation: &cst::OperationDefinition,
+        fragments: &HashMap<String, Option<cst::SelectionSet>>,
+        given: &Map<String, Value>,
+    ) -> Result<()> {
+        let verb = match operation.operation_type() {
+            Some(kind) if kind.mutation_token().is_some() => "mutation",
+            Some(kind) if kind.query_token().is_none() => "subscription",
+            _ => "query",
+        };
+        let mut scope = Scope { given, declared: HashMap::new() };
+        for definition in
+            operation.variable_definitions().iter().flat_map(cst::VariableDefinitions::variable_definitions)
+        {
+            let default = definition.default_value().and_then(|default| default.value());
+            if scope
+                .declared
+                .insert(name(definition.variable().and_then(|variable| variable.name()))?, default)
+                .is_some()
+            {
+                return Err("a variable is declared twice".to_owned());
+            }
+        }
+        let (mut waiting, mut spread, before) =
+            (vec![operation.selection_set()], HashSet::new(), self.parts.len());
+        while let Some(set) = waiting.pop() {
+            for selection in set.iter().flat_map(cst::SelectionSet::selections) {
+                self.spend(64)?;
+                match selection {
+                    Selection::InlineFragment(inline) => waiting.push(inline.selection_set()),
+                    Selection::FragmentSpread(used) => {
+                        let name = name(used.fragment_name().and_then(|used| used.name()))?;
+                        let set = fragments.get(&name).ok_or("a fragment is used and not defined")?;
+                        waiting.extend(spread.insert(name).then(|| set.clone()));
+                    }
+                    Selection::Field(_) if self.parts.len() >= MAX_ROOT_FIELDS => {
+                        return Err(format!("it has over {MAX_ROOT_FIELDS} root fields"));
+                    }
+                    Selection::Field(field) => {
+                        let arguments = field
+                            .arguments()
+                            .into_iter()
+                            .flat_map(|list| list.arguments())
+                            .map(|one| (one.name(), one.value()));
+                        let values =
+                            Map::from_iter([("args".to_owned(), self.object(arguments, Some(&scope))?)]);
+                        self.parts.push(Operation {
+                            verb: verb.to_owned(),
+                            name: Some(name(field.name())?),
+                            values,
+                            ..self.endpoint.clone()
+                        });
+                    }
+                }
+            }
+        }
+        if self.parts.len() == before { Err("an operation selects no field".to_owned()) } else { Ok(()) }
+    }
+
+    fn object(
+        &mut self,
+        fields: impl Iterator<Item = (Option<cst::Name>, Option<cst::Value>)>,
+        scope: Option<&Scope<'_>>,
+    ) -> Result<Value> {
+        let (mut object, mut seen) = (Map::new(), HashSet::new());
+        for (key, value) in fields {
+            let key = name(key)?;
+            if !seen.insert(key.clone()) {
+                return Err("an argument or input field is given twice".to_owned());
+            }
+            object.extend(
+                self.value(value.ok_or("an argument has no value")?, scope)?.map(|value| (key, value)),
+            );
+        }
+        Ok(object.into())
+    }
+
+    /// `None` for a variable with no value. What JSON cannot say is null, which no test accepts.
+    fn value(&mut self, value: cst::Value, scope: Option<&Scope<'_>>) -> Result<Option<Value>> {
+        let literal = |token: Option<apollo_parser::SyntaxToken>| {
+            token.and_then(|token| serde_json::from_str(token.text()).ok()).unwrap_or_default()
+        };
+        self.spend(64)?;
+        Ok(Some(match value {
+            cst::Value::Variable(variable) => {
+                let (name, scope) = (name(variable.name())?, scope.ok_or("a default value uses a variable")?);
+                let default = scope.declared.get(&name).ok_or("a variable is used and not declared")?;
+                self.spend(scope.given.len())?;
+                match json::field(scope.given, &name).map_err(|_| "two variables differ only in case")? {
+                    Some(given) => {
+                        self.spend(8 * given.to_string().len().min(MAX_WORK / 16)).map(|()| given.clone())?
+                    }
+                    None => return default.clone().map_or(Ok(None), |default| self.value(default, None)),
+                }
+            }
+            cst::Value::ObjectValue(object) => {
+                self.object(object.object_fields().map(|field| (field.name(), field.value())), scope)?
+            }
+            cst::Value::ListValue(list) => list
+                .values()
+                .map(|item| Ok(self.value(item, scope)?.unwrap_or_default()))
+                .collect::<Result<_>>()?,
+            cst::Value::EnumValue(choice) => name(choice.name())?.into(),
+            scalar => {
+                self.spend(scalar.syntax().text_range().len().into())?;
+                literal(scalar.syntax().first_token())
+            }
+        }))
+    }
+
+    fn spend(&mut self, work: usize) -> Result<()> {
+        self.work += work;
+        if self.work > MAX_WORK {
+            Err("it is too large to check once its fragments and variables are filled in".to_owned())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn name(name: Option<cst::Name>) -> Result<String> {
+    name.and_then(|name| name.ident_token())
+        .map(|token| token.text().to_owned())
+        .ok_or_else(|| "a name is missing".to_owned())
+}

@@ -1,0 +1,294 @@
+//! MCP over streamable HTTP: a client inside the sandbox, and a server outside.
+
+use crate::inspect::protocol::{Attempt, BoxFuture, Handler, Protocol};
+use crate::refusal::BadReply;
+use std::sync::Arc;
+
+use aee_plan::{Effect, Origin, Service, WebRule};
+use base64::Engine;
+use http::header::{self, HeaderMap, HeaderValue};
+use http::{Method, Request, Response, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use serde_json::{Map, Value};
+
+use super::replies::{self, Passing};
+use super::{Bounce, Gate, requests};
+use crate::inspect::authorizer::{Facts, Ruling};
+use crate::inspect::body::{Body, MAX_LARGE_BYTES, Sent, full};
+use crate::inspect::denial::Denial;
+use crate::inspect::dialect::Dialect;
+use crate::inspect::head::{Head, dashed};
+use crate::inspect::operation::Operation;
+use crate::inspect::protocol::{ParsedRequest, Sending};
+use crate::inspect::{Connection, events};
+use crate::location::Location;
+use crate::protocols::rpc::{self, Fault, Message, Outline};
+use crate::refusal::Refusal;
+use crate::{Event, Judged, json};
+
+/// Errors that one reply can have us send to its server.
+const MAX_ERRORS: usize = 64;
+
+pub struct Mcp;
+
+impl Protocol for Mcp {
+    fn speaks(&self, service: Service) -> bool {
+        service == Service::Mcp
+    }
+
+    fn parse<'a>(
+        &'a self,
+        connection: &'a Arc<Connection>,
+        head: &'a Head,
+        sent: &'a mut Sent,
+    ) -> BoxFuture<'a, Vec<ParsedRequest>> {
+        Box::pin(async { Vec::from_iter(claim(connection, head, sent).await) })
+    }
+}
+
+struct Remote {
+    connection: Arc<Connection>,
+    head: Head,
+    server: Operation,
+}
+
+/// `None` if no rule names this URL.
+async fn claim(connection: &Arc<Connection>, head: &Head, sent: &mut Sent) -> Option<ParsedRequest> {
+    let server = Operation::new(Service::Mcp, head.location.trimmed());
+    connection.inspector.judge.naming(Service::Mcp, &server.target).first()?;
+    let remote = Remote { connection: Arc::clone(connection), head: head.clone(), server };
+    let handshake = |sending| ParsedRequest::new(vec![remote.server.clone()], sending, Dialect::TEXT);
+    let claim = match head.verb() {
+        "GET" | "DELETE" if sent.is_empty().await.is_ok_and(|is_empty| is_empty) => {
+            handshake(remote.without_message())
+        }
+        _ => {
+            let read = sent.json(head).await.map(rpc::read);
+            let parts = read.map(|message| {
+                let message = message?;
+                mirrors(&head.headers, &message)
+                    .map_err(|reason| Fault { code: rpc::HEADER_MISMATCH, reason })?;
+                requests::parts(&remote, message)
+            });
+            rpc::parsed_request(&remote.server, parts, Outline::of(&sent.read).id(), false)
+        }
+    };
+    // What passes only by a wider rule, and is no MCP, gets its reply as it is.
+    let is_mcp = !matches!(claim.sending, Sending::Unreadable(_))
+        && (head.method != Method::GET || remote.asks_for_stream());
+    Some(ParsedRequest { handler: is_mcp.then(|| Arc::new(remote) as _), ..claim })
+}
+
+/// A proxy or a server may go by these headers alone.
+fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
+    let (method, params) = match message {
+        Message::Call { method, params, .. } => (method.as_str(), params),
+        Message::Answer { .. } => ("", &Map::new()),
+    };
+    for (name, value) in headers {
+        let text = || {
+            let text = value.to_str().ok()?;
+            let Some(encoded) = text.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?="))
+            else {
+                return Some(text.to_owned());
+            };
+            String::from_utf8(base64::engine::general_purpose::STANDARD.decode(encoded).ok()?).ok()
+        };
+        let subject = match method.split('/').next() {
+            Some("resources") => "uri",
+            Some("tasks") => "taskId",
+            _ => "name",
+        };
+        let agrees = match &*dashed(name) {
+            "mcp-method" => text().is_some_and(|text| text == method),
+            "mcp-name" => text().zip(params.get(subject)).is_some_and(|(text, own)| *own == text),
+            // Only the tool's schema says which argument it is.
+            name if name.starts_with("mcp-param-") => text()
+                .zip(params.get("arguments"))
+                .is_some_and(|(text, all)| holds(all, &text, text.parse().ok())),
+            _ => true,
+        };
+        if !agrees {
+            return Err(format!("its {name} header does not match its body"));
+        }
+    }
+    Ok(())
+}
+
+fn holds(value: &Value, text: &str, number: Option<f64>) -> bool {
+    match value {
+        Value::Object(members) => members.values().any(|inner| holds(inner, text, number)),
+        Value::String(own) => own == text,
+        Value::Number(own) => own.as_f64() == number,
+        Value::Bool(own) => text.parse() == Ok(*own),
+        Value::Array(_) | Value::Null => false,
+    }
+}
+
+impl Remote {
+    fn asks_for_stream(&self) -> bool {
+        self.head.header("accept").to_ascii_lowercase().contains("text/event-stream")
+    }
+
+    /// Nothing shows that such a request is MCP, so under a pattern it could read or delete anything.
+    fn without_message(&self) -> Sending {
+        let urls = self.rules().into_iter().flat_map(|rule| &rule.urls);
+        let is_plain = |url: &aee_plan::Url| url.path.iter().all(|segment| segment.name().is_some());
+        let is_here = |named: Location| named.path == self.server.target.path;
+        match urls.filter(|url| is_plain(url)).any(|url| Location::of_rule(url).is_none_or(is_here)) {
+            _ if self.head.method == Method::GET && !self.asks_for_stream() => {
+                Sending::Refused(Refusal::forbidden("a GET to an MCP server must accept text/event-stream"))
+            }
+            true => Sending::Unchanged,
+            false => Sending::Refused(Refusal {
+                status: StatusCode::METHOD_NOT_ALLOWED,
+                reason: "a GET or DELETE passes only where a rule names the server's whole path".to_owned(),
+            }),
+        }
+    }
+}
+
+impl Handler for Remote {
+    fn begin<'a>(
+        self: Arc<Self>,
+        _: &'a Connection,
+        _: &'a Operation,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Attempt>>, Refusal>> {
+        let reply = Reply { remote: self, uri: Uri::default(), headers: HeaderMap::new(), errors: 0 };
+        Box::pin(async { Ok(Some(Box::new(reply) as _)) })
+    }
+}
+
+impl Gate for Remote {
+    fn server(&self) -> &Operation {
+        &self.server
+    }
+
+    fn rules(&self) -> Vec<&WebRule> {
+        let mut rules = self.connection.inspector.judge.naming(Service::Mcp, &self.server.target);
+        rules.retain(|rule| rule.effect == Effect::Allow);
+        rules
+    }
+
+    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
+        let (connection, facts) = (&self.connection, Facts { head: Some(&self.head), body: None, part });
+        let (caller, covered_by) = (connection.target.caller.as_ref(), connection.covered_by.as_ref());
+        match connection.inspector.judge.decide(&facts, caller, covered_by.is_some()) {
+            Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin).or(covered_by)),
+            ruling => Err(Denial::by(caller, part, ruling, &Dialect::TEXT)),
+        }
+    }
+
+    fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool {
+        let url = self.head.location.to_string();
+        let judged =
+            Judged { rule, refusal, ..Judged::new(&self.connection, &self.head.method, &url, request) };
+        self.connection.shared.supervisor.record(&Event::Request(judged))
+    }
+}
+
+/// With what it takes to answer one of the server's own requests in the client's place.
+struct Reply {
+    remote: Arc<Remote>,
+    uri: Uri,
+    headers: HeaderMap,
+    errors: usize,
+}
+
+impl Attempt for Reply {
+    /// Keeps the request's URL and headers, less those that are about its own message.
+    fn sending(&mut self, request: &Request<Body>) {
+        let mut headers = request.headers().clone();
+        let mirrored: Vec<_> =
+            headers.keys().filter(|name| name.as_str().starts_with("mcp-param-")).cloned().collect();
+        for name in mirrored.iter().map(|name| name.as_str()).chain([
+            "mcp-method",
+            "mcp-name",
+            "last-event-id",
+            "content-length",
+        ]) {
+            headers.remove(name);
+        }
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+        self.uri = request.uri().clone();
+        self.headers = headers;
+    }
+
+    fn reply(
+        self: Box<Self>,
+        response: Response<Body>,
+    ) -> BoxFuture<'static, Result<Response<Body>, BadReply>> {
+        Box::pin(async {
+            if self.remote.head.websocket { Ok(response) } else { self.filter(response).await }
+        })
+    }
+}
+
+impl Reply {
+    async fn filter(mut self, response: Response<Body>) -> Result<Response<Body>, BadReply> {
+        if response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+            return Err(BadReply::new("its reply is in an encoding that was not asked for"));
+        } else if let Some(session) = response.headers().get("mcp-session-id") {
+            self.headers.insert("mcp-session-id", session.clone());
+        }
+        if events::is_stream(&response) {
+            return Ok(events::through(response, self));
+        }
+        let (mut parts, body) = response.into_parts();
+        let over = |_| BadReply::new(format!("its reply is cut off, or over {} MiB", MAX_LARGE_BYTES >> 20));
+        let mut bytes =
+            Limited::new(body, MAX_LARGE_BYTES).collect().await.map_err(over)?.to_bytes().to_vec();
+        // An error page, or an error of OAuth, is no message.
+        let is_page = || match json::parse(&bytes) {
+            Ok(Value::Object(members)) => {
+                !members.keys().any(|key| ["result", "method"].contains(&&*json::bare(key)))
+            }
+            _ => !bytes.contains(&b'{'),
+        };
+        let carries_message = parts.status == StatusCode::OK && self.remote.head.method != Method::DELETE;
+        if !bytes.is_empty() && (carries_message || !is_page()) {
+            bytes = events::Reader::read(&mut self, bytes)
+                .ok_or_else(|| BadReply::new("its reply is not an MCP message that may pass"))?;
+            parts.headers.remove(header::CONTENT_LENGTH);
+            parts.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        } else if !bytes.is_empty() && !bytes.trim_ascii_start().starts_with(b"{") {
+            parts.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        }
+        Ok(Response::from_parts(parts, full(bytes)))
+    }
+
+    fn tell_server(&mut self, error: Vec<u8>) {
+        self.errors += 1;
+        let mut request = Request::new(full(error));
+        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
+        *request.headers_mut() = self.headers.clone();
+        let connection = Arc::clone(&self.remote.connection);
+        if self.errors <= MAX_ERRORS {
+            tokio::spawn(async move { drop(connection.upstream.send(request).await) });
+        }
+    }
+}
+
+impl events::Reader for Reply {
+    fn read(&mut self, mut data: Vec<u8>) -> Option<Vec<u8>> {
+        json::mend(&mut data);
+        // An empty event only gives the stream an ID to resume from.
+        if data.trim_ascii().is_empty() {
+            return Some(data);
+        }
+        match replies::filter(&*self.remote, &data).map_err(|refused| refused.bounce(&Outline::of(&data))) {
+            Ok(Passing::Unchanged) => Some(data),
+            Ok(Passing::Changed(message)) | Err(Bounce::ToReceiver(message)) => Some(message),
+            Err(Bounce::ToSender(error)) => {
+                self.tell_server(error);
+                None
+            }
+            Ok(Passing::Hidden) | Err(Bounce::Stray(_) | Bounce::Nothing) => None,
+        }
+    }
+
+    fn overflow(&mut self) {
+        self.remote.refuse("server", Fault::invalid(format!("it is over {} MiB", MAX_LARGE_BYTES >> 20)));
+    }
+}

@@ -1,0 +1,45 @@
+//! The protocols that the gateway reads, each behind the trait `Protocol`.
+
+mod a2a;
+pub mod git;
+mod graphql;
+mod json_error;
+pub mod mcp;
+pub mod model;
+mod registry;
+mod rpc;
+
+use std::sync::Arc;
+
+use aee_plan::Plan;
+
+pub use self::registry::Lockfile;
+use crate::inspect::protocol::Protocol;
+
+/// Returns one instance of each protocol. Where several know a request, the earlier one's reading is preferred.
+pub fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
+    vec![
+        Arc::new(git::Git::default()),
+        Arc::new(graphql::Graphql),
+        Arc::new(registry::Registries::new(&plan.network.inspect, lockfiles.into())),
+        Arc::new(a2a::A2a),
+        Arc::new(mcp::http::Mcp),
+        Arc::new(model::Models::new(plan)),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use aee_plan::{Architecture, Service};
+
+    use super::*;
+
+    #[test]
+    fn each_service_but_plain_http_has_one_protocol() {
+        let protocols = all(&Plan::empty(Architecture::NATIVE), Vec::new());
+        for service in Service::all() {
+            let count = protocols.iter().filter(|protocol| protocol.speaks(service)).count();
+            assert_eq!(count, usize::from(service != Service::Http), "{service:?}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! `route model`: a request goes to another endpoint, with none of the first one's credentials.
+
+use std::collections::BTreeSet;
+
+use aee_plan::path_variants::{Match, test_name};
+use aee_plan::{Name, Route};
+use http::HeaderMap;
+
+use super::apis;
+use super::call::Call;
+use super::errors::api_error;
+use crate::inspect::Connection;
+use crate::inspect::authorizer::{Facts, Ruling};
+use crate::inspect::denial::Denial;
+use crate::inspect::head::Head;
+use crate::inspect::operation::Operation;
+use crate::inspect::route::RoutedRequest;
+use crate::location::Location;
+use crate::refusal::Refusal;
+
+/// Besides an API's own, only these go along. Any other could name the user's account with the first provider.
+const KEPT_HEADERS: [&str; 3] = ["accept", "content-type", "user-agent"];
+
+/// `None` if no route names the model. `asked` has been allowed.
+pub fn find<'a>(
+    connection: &'a Connection,
+    head: &Head,
+    call: &Call,
+    asked: &Operation,
+) -> Result<Option<RoutedRequest<'a>>, Denial<'a>> {
+    let names = |list: &[Name], model: &str, least| {
+        list.iter().any(|name| test_name(&name.segments, &[model]) >= least)
+    };
+    let takes = |route: &Route, model: &String| {
+        names(&route.models, model, Match::Possibly) && !names(&route.except, model, Match::Surely)
+    };
+    let mut routes = connection
+        .inspector
+        .routes
+        .iter()
+        .filter(|route| call.models.iter().any(|model| takes(route, model)));
+    let Some(route) = routes.next() else { return Ok(None) };
+    let refuse = |why: &str| Denial {
+        rule: Some(&route.origin),
+        ..Denial::of(
+            asked,
+            Refusal::forbidden(format!("{} routes it, and {why}", route.origin)),
+            &api_error(),
+        )
+    };
+    if let Some(other) =
+        routes.find(|other| (&other.to, &other.model, &other.with) != (&route.to, &route.model, &route.with))
+    {
+        return Err(refuse(&format!("so does {}, differently", other.origin)));
+    } else if call.models.len() > 1 {
+        return Err(refuse("it names a second model; leave that out"));
+    }
+    let base = Location::of_rule(&route.to).ok_or_else(|| refuse("the route is damaged"))?;
+    let lacks_version =
+        base.path.last().is_none_or(|last| last != "v1" && apis::of(call.endpoint.api).adds_version());
+    let base = if lacks_version { base.join(&["v1"]) } else { base };
+    let kept = head.headers.iter().filter(|(name, _)| {
+        KEPT_HEADERS.contains(&name.as_str())
+            || apis::all().any(|api| api.routed_headers().contains(&name.as_str()))
+    });
+    let headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+    let query = head
+        .parameters()
+        .any(|(key, value)| key == "beta" && value == "true")
+        .then(|| "beta=true".to_owned());
+    let key_header =
+        apis::all().find_map(|api| api.key_header().filter(|name| head.headers.contains_key(name)));
+    let head = Head { location: base.join(call.endpoint.path), headers, query, ..head.clone() };
+
+    let (judge, caller) = (&connection.inspector.judge, connection.target.caller.as_ref());
+    let part =
+        Operation { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
+    let mut secret = route.with.as_deref();
+    for (target, may_allow) in readings(base) {
+        let part = &Operation { target, ..part.clone() };
+        match judge.decide(&Facts { head: Some(&head), body: part.body.as_deref(), part }, caller, false) {
+            Ruling::Allowed(rules) | Ruling::Default(rules) => {
+                let bound: BTreeSet<_> =
+                    rules.iter().filter(|_| may_allow).filter_map(|rule| rule.with.as_deref()).collect();
+                secret = secret.or(bound.first().copied().filter(|_| bound.len() == 1));
+            }
+            ruling => return Err(Denial::by(caller, part, ruling, &api_error())),
+        }
+    }
+    Ok(Some(RoutedRequest { operation: part.bare(), head, origin: &route.origin, secret, key_header }))
+}
+
+/// An API's start with `v1` and without, and whether an allow counts there. Some servers serve both paths.
+pub fn readings(base: Location) -> [(Location, bool); 2] {
+    let is_versioned = |at: &Location| at.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
+    let other = if is_versioned(&base) { base.above(1) } else { base.join(&["v1"]) };
+    let counts = !is_versioned(&other);
+    [(base, true), (other, counts)]
+}

@@ -1,0 +1,37 @@
+//! Why a request or a reply does not pass, where no rule is the reason.
+
+use http::StatusCode;
+
+/// A request that is not sent. The reason is written to follow "denied REQUEST: ".
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+impl Refusal {
+    pub fn forbidden(reason: impl Into<String>) -> Self {
+        Self { status: StatusCode::FORBIDDEN, reason: reason.into() }
+    }
+
+    /// For a request that is rebuilt. Without its query it would be a different one.
+    pub fn unsent_query() -> Self {
+        Self::forbidden("it has a query, which is free text that this rule does not send")
+    }
+
+    pub fn malformed(reason: impl Into<String>) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, reason: reason.into() }
+    }
+}
+
+/// A server's reply that cannot be let into the sandbox, or that never came.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadReply(String);
+
+impl BadReply {
+    pub fn new(reason: impl ToString) -> Self {
+        Self(reason.to_string())
+    }
+}
