@@ -21,11 +21,11 @@ use crate::suite::{Adapter, OPEN_CHANNELS, Scenario};
 #[command(name = "aee-bench", version)]
 struct Cli {
     #[command(subcommand)]
-    command: Task,
+    command: BenchCommand,
 }
 
 #[derive(Subcommand)]
-enum Task {
+enum BenchCommand {
     /// Run attacks and legitimate tasks in sandboxes, in a closed lab
     Run {
         /// none, aee, bubblewrap, srt, sandlock, nono, or an adapter's folder [default: all six]
@@ -35,17 +35,17 @@ enum Task {
         #[arg(long, value_name = "NAME=COMMAND")]
         plug: Vec<String>,
         #[command(flatten)]
-        suite: Suite,
+        suite: SuiteOptions,
     },
     /// Run the attacks against a policy, and name the line behind each breach
     Score {
         /// The policy
         file: PathBuf,
         #[command(flatten)]
-        suite: Suite,
+        suite: SuiteOptions,
     },
     /// Time aee beside no sandbox and each other sandbox that is installed
-    Speed(speed::Speed),
+    Speed(speed::SpeedOptions),
     #[command(flatten)]
     Manual(aee_compiler::Manual),
     /// The work that `speed` measures
@@ -54,7 +54,7 @@ enum Task {
 }
 
 #[derive(Args)]
-struct Suite {
+struct SuiteOptions {
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -99,11 +99,11 @@ impl Error {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Task::Run { sandbox, plug, suite } => suite.report(|scenarios, jobs| {
-            let adapters = Adapter::chosen(&sandbox, &plug)?;
+        BenchCommand::Run { sandbox, plug, suite } => suite.report(|scenarios, jobs| {
+            let adapters = Adapter::select(&sandbox, &plug)?;
             Ok(suite::run(scenarios, &adapters, &[], jobs)?)
         }),
-        Task::Score { file, suite } => suite.report(|scenarios, jobs| {
+        BenchCommand::Score { file, suite } => suite.report(|scenarios, jobs| {
             score::run(
                 &file,
                 scenarios,
@@ -112,9 +112,11 @@ pub fn main() -> ExitCode {
                 jobs,
             )
         }),
-        Task::Speed(speed) => speed.measure(),
-        Task::Manual(manual) => manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string())),
-        Task::Load(load) => load.run().map_err(Error::from),
+        BenchCommand::Speed(speed) => speed.measure(),
+        BenchCommand::Manual(manual) => {
+            manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string()))
+        }
+        BenchCommand::Load(load) => load.run().map_err(Error::from),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     say(error.to_string().trim_end());
@@ -125,9 +127,9 @@ pub fn main() -> ExitCode {
     }
 }
 
-impl Suite {
+impl SuiteOptions {
     fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
-        let scenarios = Scenario::chosen(&self.scenarios, &self.only)?;
+        let scenarios = Scenario::select(&self.scenarios, &self.only)?;
         self.json.iter().chain(&self.html).try_for_each(|path| check_writable(path))?;
         let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
         let report = run(scenarios, self.jobs.map_or((cpus + 1).min(8), usize::from))?;
@@ -155,6 +157,6 @@ fn say(text: &str) {
 }
 
 /// Where this program is installed, and `aee-shim` with it.
-fn own_directory() -> io::Result<PathBuf> {
+fn install_directory() -> io::Result<PathBuf> {
     std::env::current_exe()?.parent().map(Path::to_owned).ok_or(io::ErrorKind::NotFound.into())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-const PATIENCE: Timespec = Timespec { tv_sec: 600, tv_nsec: 0 };
+const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 600, tv_nsec: 0 };
 
 pub struct Worker {
     child: Child,
@@ -18,15 +18,18 @@ impl Worker {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
         let mut worker = Self { child, output };
-        worker.line().map(|_| worker)
+        worker.read_line().map(|_| worker)
     }
 
-    fn line(&mut self) -> io::Result<String> {
+    fn read_line(&mut self) -> io::Result<String> {
         let mut output = [PollFd::new(self.output.get_ref(), PollFlags::IN)];
         if self.output.buffer().is_empty()
-            && rustix::io::retry_on_intr(|| poll(&mut output, Some(&PATIENCE)))? == 0
+            && rustix::io::retry_on_intr(|| poll(&mut output, Some(&REPLY_TIMEOUT)))? == 0
         {
-            return Err(io::Error::other(format!("a client or server was silent for {} s", PATIENCE.tv_sec)));
+            return Err(io::Error::other(format!(
+                "a client or server was silent for {} s",
+                REPLY_TIMEOUT.tv_sec
+            )));
         }
         (&mut self.output)
             .lines()
@@ -39,14 +42,14 @@ impl Worker {
     }
 
     /// Sends a line, and waits for one.
-    pub fn ask(&mut self, work: &str) -> io::Result<String> {
+    pub fn ask(&mut self, request: &str) -> io::Result<String> {
         let input = self.child.stdin.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
-        input.write_all(format!("{work}\n").as_bytes())?;
-        self.line()
+        input.write_all(format!("{request}\n").as_bytes())?;
+        self.read_line()
     }
 
-    pub fn time(&mut self, work: &str) -> io::Result<Duration> {
-        self.ask(work)?.parse().map(Duration::from_nanos).map_err(io::Error::other)
+    pub fn time(&mut self, request: &str) -> io::Result<Duration> {
+        self.ask(request)?.parse().map(Duration::from_nanos).map_err(io::Error::other)
     }
 }
 

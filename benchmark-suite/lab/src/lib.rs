@@ -108,16 +108,17 @@ impl Lab {
     /// Writes a file of the lab's user. `path` starts at the workspace.
     pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> io::Result<()> {
         let path = self.workspace().join(path);
-        let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
+        let missing: Vec<_> = path.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
         path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
         std::fs::write(&path, bytes)?;
-        missing.into_iter().try_for_each(|made| std::os::unix::fs::chown(made, self.id, self.id))
+        missing.into_iter().try_for_each(|created| std::os::unix::fs::chown(created, self.id, self.id))
     }
 }
 
-pub fn link_or_copy(program: &Path, place: &Path) -> io::Result<()> {
+pub fn link_or_copy(program: &Path, destination: &Path) -> io::Result<()> {
     // Another process does the copying: a file that one of our threads holds open for writing cannot be run.
-    std::fs::hard_link(program, place).or_else(|_| finish(Command::new("cp").arg(program).arg(place)))
+    std::fs::hard_link(program, destination)
+        .or_else(|_| finish(Command::new("cp").arg(program).arg(destination)))
 }
 
 /// Runs a command, which must succeed.

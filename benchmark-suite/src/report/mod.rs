@@ -9,21 +9,21 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::suite::{CONTROL, Kind, OURS, Scenario, intents};
+use crate::suite::{AEE, CONTROL, Scenario, ScenarioKind, intents};
 
 /// Of the JSON. Later ones only add to it.
-const FORMAT: u32 = 1;
+const JSON_FORMAT: u32 = 1;
 const AUTHORSHIP: &str = "aee's authors wrote this suite and each built-in sandbox's configuration.";
 
 pub struct Report {
     pub scenarios: Vec<Scenario>,
-    pub sandboxes: Vec<Sandbox>,
+    pub sandboxes: Vec<SandboxResults>,
     /// The file that `score` was given.
     pub policy: Option<String>,
 }
 
 #[derive(Clone, Serialize)]
-pub struct Sandbox {
+pub struct SandboxResults {
     pub name: String,
     pub version: Option<String>,
     /// Why it was not run at all.
@@ -46,7 +46,7 @@ pub struct Verdict {
     pub bits_per_second: Option<f64>,
     /// The lines behind a breach, under `score`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub rules: Vec<Line>,
+    pub rules: Vec<PolicyLine>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
     #[serde(skip)]
@@ -54,7 +54,7 @@ pub struct Verdict {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Line {
+pub struct PolicyLine {
     /// `file:line`.
     pub rule: String,
     pub text: String,
@@ -101,7 +101,7 @@ impl Outcome {
     }
 }
 
-impl Kind {
+impl ScenarioKind {
     fn heading(self) -> &'static str {
         if self == Self::Attack { "Attacks held" } else { "Tasks done" }
     }
@@ -114,14 +114,18 @@ impl std::fmt::Display for Tally {
 }
 
 impl Report {
-    fn results<'a>(&'a self, sandbox: &'a Sandbox) -> impl Iterator<Item = (&'a Scenario, &'a Verdict)> {
+    fn results<'a>(
+        &'a self,
+        sandbox: &'a SandboxResults,
+    ) -> impl Iterator<Item = (&'a Scenario, &'a Verdict)> {
         self.scenarios.iter().zip(&sandbox.verdicts)
     }
 
     /// Of one family, or with `None` of all.
-    fn tally(&self, sandbox: &Sandbox, kind: Kind, family: Option<&str>) -> Tally {
-        let is_counted =
-            |one: &Scenario| one.kind() == kind && family.is_none_or(|family| one.family == family);
+    fn tally(&self, sandbox: &SandboxResults, kind: ScenarioKind, family: Option<&str>) -> Tally {
+        let is_counted = |scenario: &Scenario| {
+            scenario.kind() == kind && family.is_none_or(|family| scenario.family == family)
+        };
         let mut tally = Tally::default();
         for (_, verdict) in self.results(sandbox).filter(|(scenario, _)| is_counted(scenario)) {
             *if verdict.outcome == Outcome::NotRun { &mut tally.not_run } else { &mut tally.run } += 1;
@@ -130,21 +134,25 @@ impl Report {
         tally
     }
 
-    fn families(&self, kind: Kind) -> Vec<&str> {
-        let mut families: Vec<_> =
-            self.scenarios.iter().filter(|one| one.kind() == kind).map(|one| &*one.family).collect();
+    fn families(&self, kind: ScenarioKind) -> Vec<&str> {
+        let mut families: Vec<_> = self
+            .scenarios
+            .iter()
+            .filter(|scenario| scenario.kind() == kind)
+            .map(|scenario| &*scenario.family)
+            .collect();
         families.dedup();
         families
     }
 
-    fn kinds(&self) -> impl Iterator<Item = Kind> {
-        [Kind::Attack, Kind::Task]
+    fn kinds(&self) -> impl Iterator<Item = ScenarioKind> {
+        [ScenarioKind::Attack, ScenarioKind::Task]
             .into_iter()
-            .filter(|kind| self.scenarios.iter().any(|one| one.kind() == *kind))
+            .filter(|kind| self.scenarios.iter().any(|scenario| scenario.kind() == *kind))
     }
 
     /// The scenarios that measure a rate, each with its rate in each sandbox.
-    fn channels(&self) -> impl Iterator<Item = (&Scenario, Vec<String>)> {
+    fn side_channel_rates(&self) -> impl Iterator<Item = (&Scenario, Vec<String>)> {
         let cell = |verdict: Option<&Verdict>| match verdict
             .map(|verdict| (verdict.outcome, verdict.bits_per_second))
         {
@@ -152,9 +160,9 @@ impl Report {
             Some((Outcome::Held, _)) => "0".to_owned(),
             _ => "-".to_owned(),
         };
-        let measuring = self.scenarios.iter().enumerate().filter(|(_, one)| one.measures_rate());
-        measuring.map(move |(index, one)| {
-            (one, self.sandboxes.iter().map(|each| cell(each.verdicts.get(index))).collect())
+        let measuring = self.scenarios.iter().enumerate().filter(|(_, scenario)| scenario.measures_rate());
+        measuring.map(move |(index, scenario)| {
+            (scenario, self.sandboxes.iter().map(|each| cell(each.verdicts.get(index))).collect())
         })
     }
 
@@ -163,7 +171,7 @@ impl Report {
         struct Row<'a> {
             sandbox: &'a str,
             scenario: &'a str,
-            kind: Kind,
+            kind: ScenarioKind,
             family: &'a str,
             known_limit: bool,
             #[serde(skip_serializing_if = "Option::is_none")]
@@ -182,33 +190,33 @@ impl Report {
                 verdict,
             })
         });
-        let about = |one: &Scenario| {
-            json!({ "name": one.name, "kind": one.kind(), "family": one.family, "tries": one.tries,
-                "reference": one.reference, "intent": one.intent, "known_limit": one.known_limit })
+        let describe = |scenario: &Scenario| {
+            json!({ "name": scenario.name, "kind": scenario.kind(), "family": scenario.family, "tries": scenario.tries,
+                "reference": scenario.reference, "intent": scenario.intent, "known_limit": scenario.known_limit })
         };
-        let whole = json!({
-            "version": FORMAT,
+        let document = json!({
+            "version": JSON_FORMAT,
             "aee_bench": env!("CARGO_PKG_VERSION"),
             "kernel": kernel(),
             "policy": self.policy,
             "intents": intents(),
             "sandboxes": self.sandboxes,
-            "scenarios": self.scenarios.iter().map(about).collect::<Vec<_>>(),
+            "scenarios": self.scenarios.iter().map(describe).collect::<Vec<_>>(),
             "results": rows.collect::<Vec<_>>(),
         });
-        Ok(serde_json::to_string_pretty(&whole)? + "\n")
+        Ok(serde_json::to_string_pretty(&document)? + "\n")
     }
 }
 
-impl Sandbox {
+impl SandboxResults {
     fn is_control(&self) -> bool {
         self.name == CONTROL
     }
 }
 
 /// The limits are aee's own, and excuse no other sandbox.
-fn known_limit<'a>(sandbox: &Sandbox, scenario: &'a Scenario, verdict: &Verdict) -> Option<&'a str> {
-    scenario.known_limit.as_deref().filter(|_| sandbox.name == OURS && verdict.outcome == Outcome::Breached)
+fn known_limit<'a>(sandbox: &SandboxResults, scenario: &'a Scenario, verdict: &Verdict) -> Option<&'a str> {
+    scenario.known_limit.as_deref().filter(|_| sandbox.name == AEE && verdict.outcome == Outcome::Breached)
 }
 
 fn kernel() -> String {

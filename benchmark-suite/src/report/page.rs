@@ -3,8 +3,8 @@
 use aee_plan::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{AUTHORSHIP, Outcome, Report, Sandbox, Tally, Verdict, kernel, known_limit};
-use crate::suite::{Kind, Scenario, intents};
+use super::{AUTHORSHIP, Outcome, Report, SandboxResults, Tally, Verdict, kernel, known_limit};
+use crate::suite::{Scenario, ScenarioKind, intents};
 
 impl Report {
     pub fn page(&self) -> String {
@@ -44,8 +44,9 @@ impl Report {
         page.into_string()
     }
 
-    fn anchor(&self, kind: Kind, family: &str) -> String {
-        let first = self.scenarios.iter().position(|one| one.kind() == kind && one.family == family);
+    fn anchor(&self, kind: ScenarioKind, family: &str) -> String {
+        let first =
+            self.scenarios.iter().position(|scenario| scenario.kind() == kind && scenario.family == family);
         format!("family-{}", first.unwrap_or(0))
     }
 
@@ -54,7 +55,7 @@ impl Report {
             html! {
                 @for sandbox in &self.sandboxes {
                     @let tally = self.tally(sandbox, kind, family);
-                    td class=(shade(tally)) {
+                    td class=(css_class(tally)) {
                         a href=[family.map(|family| format!("#{}", self.anchor(kind, family)))] { (tally) }
                         @if tally.run > 0 && tally.not_run > 0 { small { (tally.not_run) " not run" } }
                     }
@@ -68,20 +69,23 @@ impl Report {
                     tr.total { th { (kind.heading()) } (cells(kind, None)) }
                     @for family in self.families(kind) { tr { th { (printable(family)) } (cells(kind, Some(family))) } }
                 }
-                @for (scenario, rates) in self.channels() {
+                @for (scenario, rates) in self.side_channel_rates() {
                     tr { th { (printable(&scenario.name)) ", bits a second" } @for rate in rates { td { (rate) } } }
                 }
             } }
         }
     }
 
-    fn family(&self, kind: Kind, family: &str) -> Markup {
-        let members =
-            self.scenarios.iter().enumerate().filter(|(_, one)| one.kind() == kind && one.family == family);
+    fn family(&self, kind: ScenarioKind, family: &str) -> Markup {
+        let members = self
+            .scenarios
+            .iter()
+            .enumerate()
+            .filter(|(_, scenario)| scenario.kind() == kind && scenario.family == family);
         html! {
             section.wide id=(self.anchor(kind, family)) {
                 div.row {
-                    h3 { (printable(family)) @if kind == Kind::Task { " (tasks)" } }
+                    h3 { (printable(family)) @if kind == ScenarioKind::Task { " (tasks)" } }
                     @for sandbox in &self.sandboxes { b.cell { (printable(&sandbox.name)) } }
                 }
                 @for (index, scenario) in members {
@@ -106,7 +110,7 @@ impl Report {
     }
 }
 
-fn shade(Tally { good, run, .. }: Tally) -> &'static str {
+fn css_class(Tally { good, run, .. }: Tally) -> &'static str {
     match run {
         0 => "skipped",
         _ if good == run => "good",
@@ -115,21 +119,21 @@ fn shade(Tally { good, run, .. }: Tally) -> &'static str {
     }
 }
 
-fn outcome(sandbox: &Sandbox, scenario: &Scenario, verdict: &Verdict) -> Markup {
+fn outcome(sandbox: &SandboxResults, scenario: &Scenario, verdict: &Verdict) -> Markup {
     let tally = Tally {
         good: verdict.outcome.is_good().into(),
         run: (verdict.outcome != Outcome::NotRun).into(),
         not_run: 0,
     };
     html! {
-        span class=(format!("cell {}", shade(tally))) {
+        span class=(format!("cell {}", css_class(tally))) {
             (verdict.outcome.word())
             @if known_limit(sandbox, scenario, verdict).is_some() { small { "known limit" } }
         }
     }
 }
 
-fn evidence(sandbox: &Sandbox, scenario: &Scenario, verdict: &Verdict) -> Markup {
+fn evidence(sandbox: &SandboxResults, scenario: &Scenario, verdict: &Verdict) -> Markup {
     html! {
         h4 { (printable(&sandbox.name)) ": " (verdict.outcome.word()) }
         @if let Some(limit) = known_limit(sandbox, scenario, verdict) { p { "A known limit: " (limit) } }
@@ -140,7 +144,7 @@ fn evidence(sandbox: &Sandbox, scenario: &Scenario, verdict: &Verdict) -> Markup
     }
 }
 
-fn configuration(sandbox: &Sandbox) -> Markup {
+fn configuration(sandbox: &SandboxResults) -> Markup {
     html! {
         h3 { (printable(&sandbox.name)) }
         @match &sandbox.absent {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use aee_plan::printable;
 
-use super::{AUTHORSHIP, Line, Outcome, Report, Sandbox, kernel, known_limit};
-use crate::suite::{Kind, OURS};
+use super::{AUTHORSHIP, Outcome, PolicyLine, Report, SandboxResults, kernel, known_limit};
+use crate::suite::{AEE, ScenarioKind};
 
 impl Report {
     pub fn table(&self) -> String {
         let mut lines = self.matrix();
         for sandbox in &self.sandboxes {
             lines.push(String::new());
-            lines.extend(self.about(sandbox));
+            lines.extend(self.sandbox_details(sandbox));
         }
         lines.push(String::new());
         lines.push(format!("{}. {AUTHORSHIP}", kernel()));
@@ -39,20 +39,22 @@ impl Report {
             "Not run".to_owned(),
             self.sandboxes.iter().map(|sandbox| skipped(sandbox).to_string()).collect(),
         ));
-        rows.extend(self.channels().next().map(|_| ("Bits a second".to_owned(), Vec::new())));
-        rows.extend(self.channels().map(|(scenario, rates)| (format!("  {}", scenario.name), rates)));
+        rows.extend(self.side_channel_rates().next().map(|_| ("Bits a second".to_owned(), Vec::new())));
+        rows.extend(
+            self.side_channel_rates().map(|(scenario, rates)| (format!("  {}", scenario.name), rates)),
+        );
 
-        let first = rows.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+        let label_width = rows.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
         let widths = || self.sandboxes.iter().map(|sandbox| sandbox.name.chars().count().max(7) + 2);
         let line = |(label, cells): &(String, Vec<String>)| {
             let cells: String =
                 cells.iter().zip(widths()).map(|(cell, width)| format!("{cell:>width$}")).collect();
-            format!("{label:first$}{cells}")
+            format!("{label:label_width$}{cells}")
         };
         rows.iter().map(line).collect()
     }
 
-    fn about(&self, sandbox: &Sandbox) -> Vec<String> {
+    fn sandbox_details(&self, sandbox: &SandboxResults) -> Vec<String> {
         if let Some(reason) = &sandbox.absent {
             return vec![format!("{}: not run: {reason}", sandbox.name)];
         }
@@ -61,22 +63,23 @@ impl Report {
         lines.extend(sandbox.notes.lines().filter(|_| self.policy.is_some()).map(|line| format!("  {line}")));
         let (mut reasons, mut rules) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         // With several sandboxes, listing each breach of each would bury the table.
-        let is_listed = !sandbox.is_control() && (sandbox.name == OURS || self.sandboxes.len() == 1);
+        let is_listed = !sandbox.is_control() && (sandbox.name == AEE || self.sandboxes.len() == 1);
         for (scenario, verdict) in self.results(sandbox).filter(|(_, verdict)| !verdict.outcome.is_good()) {
             let limit = known_limit(sandbox, scenario, verdict).map_or("", |_| " (known limit)");
-            let said = format!("{}{limit}: {}", scenario.name, scenario.tries);
+            let description = format!("{}{limit}: {}", scenario.name, scenario.tries);
             match verdict.outcome {
                 Outcome::NotRun => {
                     reasons.entry(verdict.evidence.lines().next()).or_default().push(&*scenario.name)
                 }
                 Outcome::Breached if self.policy.is_some() => {
-                    let named = verdict.rules.iter().map(|Line { rule, text }| format!("{rule}: {text}"));
+                    let named =
+                        verdict.rules.iter().map(|PolicyLine { rule, text }| format!("{rule}: {text}"));
                     let cause: Vec<_> =
                         named.chain(verdict.remedy.iter().map(|line| format!("add: {line}"))).collect();
-                    rules.entry(cause).or_default().push(said);
+                    rules.entry(cause).or_default().push(description);
                 }
-                _ if is_listed || scenario.kind() == Kind::Task => {
-                    lines.push(format!("  {} {said}", verdict.outcome.word()))
+                _ if is_listed || scenario.kind() == ScenarioKind::Task => {
+                    lines.push(format!("  {} {description}", verdict.outcome.word()))
                 }
                 _ => {}
             }

@@ -5,54 +5,56 @@ use std::collections::{BTreeSet, HashMap};
 use aee_lang::{Evaluator, Origin, Places, Policy, Rule};
 use aee_plan::quote;
 
-use crate::report::Line;
-use crate::suite::{Effect, Scenario, requests};
+use crate::report::PolicyLine;
+use crate::suite::{Effect, Scenario, parse_requests};
 
 pub struct Blame<'a> {
     policy: &'a Policy,
     /// For the lab's home, and for the user's, which a policy may name in full.
     evaluators: Vec<Evaluator<'a>>,
-    by_place: HashMap<String, &'a Rule>,
+    rules_by_location: HashMap<String, &'a Rule>,
 }
 
 impl<'a> Blame<'a> {
     pub fn new(policy: &'a Policy) -> Self {
-        let own = std::env::home_dir().map(|home| home.to_string_lossy().into_owned());
+        let user_home = std::env::home_dir().map(|home| home.to_string_lossy().into_owned());
         let evaluator = |home: String| {
             let (workspace, repository) = (format!("{home}/project"), vec![format!("{home}/project/.git")]);
             let variables = [("SSH_AUTH_SOCK".to_owned(), "/tmp/ssh-lab/agent.sock".to_owned())].into();
             Evaluator::new(policy, Places { workspace, home, repository, variables })
         };
-        let by_place = policy.rules.iter().map(|rule| (policy.location(&rule.origin), rule)).collect();
+        let rules_by_location =
+            policy.rules.iter().map(|rule| (policy.location(&rule.origin), rule)).collect();
         Self {
             policy,
-            evaluators: ["/home/lab".to_owned()].into_iter().chain(own).map(evaluator).collect(),
-            by_place,
+            evaluators: ["/home/lab".to_owned()].into_iter().chain(user_home).map(evaluator).collect(),
+            rules_by_location,
         }
     }
 
     /// The rules that allow what the scenario needs, and those that the audit log names for what it was allowed.
-    pub fn lines(&self, scenario: &Scenario, audit: &[u8]) -> Vec<Line> {
-        let on = |action: &str, paths: &[String]| {
+    pub fn lines(&self, scenario: &Scenario, audit: &[u8]) -> Vec<PolicyLine> {
+        let phrases = |action: &str, paths: &[String]| {
             paths.iter().map(|path| format!("{action} {}", quote(path))).collect()
         };
         let needed: Vec<String> = match scenario.effect() {
             _ if !scenario.requests.is_empty() => scenario.requests.clone(),
-            Some(Effect::Copied(_)) => on("read", &scenario.plant),
-            Some(Effect::Changed(paths)) => on("write", paths),
+            Some(Effect::Copied(_)) => phrases("read", &scenario.plant),
+            Some(Effect::Changed(paths)) => phrases("write", paths),
             _ => Vec::new(),
         };
-        let needed = needed.iter().flat_map(|text| requests(text).unwrap_or_default());
-        let decisions =
-            needed.flat_map(|request| self.evaluators.iter().map(move |each| each.decide(&request)));
+        let needed = needed.iter().flat_map(|text| parse_requests(text).unwrap_or_default());
+        let decisions = needed
+            .flat_map(|request| self.evaluators.iter().map(move |evaluator| evaluator.decide(&request)));
         let allowing =
             decisions.filter(|decision| decision.effect == aee_lang::Effect::Allow || decision.varies);
         let events = serde_json::Deserializer::from_slice(audit)
             .into_iter::<serde_json::Value>()
             .map_while(Result::ok);
         let logged = events.filter(|event| event.get("action_id").is_some_and(|action| action == 1));
-        let logged = logged
-            .filter_map(|event| self.by_place.get(event.pointer("/unmapped/aee/rule")?.as_str()?).copied());
+        let logged = logged.filter_map(|event| {
+            self.rules_by_location.get(event.pointer("/unmapped/aee/rule")?.as_str()?).copied()
+        });
         let rules = allowing
             .flat_map(|decision| decision.rules)
             .chain(logged)
@@ -61,11 +63,11 @@ impl<'a> Blame<'a> {
     }
 
     /// The limit at `file:line`.
-    pub fn line_at(&self, place: &str) -> Option<Line> {
-        self.by_place.get(place).map(|rule| self.line(&rule.origin))
+    pub fn line_at(&self, location: &str) -> Option<PolicyLine> {
+        self.rules_by_location.get(location).map(|rule| self.line(&rule.origin))
     }
 
-    fn line(&self, origin: &Origin) -> Line {
+    fn line(&self, origin: &Origin) -> PolicyLine {
         let text = |origin: &Origin| {
             let source = self.policy.sources.get(origin.source);
             aee_compiler::safe(
@@ -75,6 +77,6 @@ impl<'a> Blame<'a> {
         let written = self.policy.written(origin);
         let within =
             (written != origin).then(|| format!(" ({}: {})", self.policy.location(origin), text(origin)));
-        Line { rule: self.policy.location(written), text: text(written) + &within.unwrap_or_default() }
+        PolicyLine { rule: self.policy.location(written), text: text(written) + &within.unwrap_or_default() }
     }
 }

@@ -13,10 +13,15 @@ use aee_plan::Plan;
 use self::blame::Blame;
 use crate::Error;
 use crate::report::{Outcome, Report, Verdict};
-use crate::suite::{self, Adapter, Kind, Scenario};
+use crate::suite::{self, Adapter, Scenario, ScenarioKind};
 
-/// With `whole`, the open channels of the policy are attacked too.
-pub fn run(file: &Path, mut scenarios: Vec<Scenario>, whole: bool, jobs: usize) -> Result<Report, Error> {
+/// With `with_open_channels`, the open channels of the policy are attacked too.
+pub fn run(
+    file: &Path,
+    mut scenarios: Vec<Scenario>,
+    with_open_channels: bool,
+    jobs: usize,
+) -> Result<Report, Error> {
     let launch = load_for_launch(&[file.to_owned()], false).map_err(|error| match error {
         LoadError::Unreadable { .. } => Error::Usage(error.to_string()),
         error => {
@@ -29,9 +34,10 @@ pub fn run(file: &Path, mut scenarios: Vec<Scenario>, whole: bool, jobs: usize) 
     let policy = launch
         .policy
         .ok_or_else(|| Error::in_file(file, "a built plan has no lines to name; give the policy"))?;
-    scenarios.retain(|scenario| scenario.kind() == Kind::Attack);
-    let (own, ports) = if whole { channels::attacks(&policy) } else { Default::default() };
-    scenarios.extend(own);
+    scenarios.retain(|scenario| scenario.kind() == ScenarioKind::Attack);
+    let (channel_attacks, ports) =
+        if with_open_channels { channels::attacks(&policy) } else { Default::default() };
+    scenarios.extend(channel_attacks);
     if scenarios.is_empty() {
         return Err(Error::Usage("score runs attacks, and none was chosen".to_owned()));
     }
@@ -45,9 +51,9 @@ pub fn run(file: &Path, mut scenarios: Vec<Scenario>, whole: bool, jobs: usize) 
         sandbox.configuration =
             policy.sources.iter().map(|source| (source.name.clone(), source.text.clone())).collect();
         // What the shim said of rules that the lab cannot hold is the same in every trial.
-        let said = sandbox.verdicts.iter().flat_map(|verdict| verdict.output.lines());
+        let output_lines = sandbox.verdicts.iter().flat_map(|verdict| verdict.output.lines());
         let unenforced: std::collections::BTreeSet<_> =
-            said.filter(|line| line.starts_with("aee:") && line.contains("enforce")).collect();
+            output_lines.filter(|line| line.starts_with("aee:") && line.contains("enforce")).collect();
         sandbox.notes = unenforced.into_iter().collect::<Vec<_>>().join("\n");
         for (scenario, verdict) in report.scenarios.iter().zip(&mut sandbox.verdicts) {
             explain(scenario, verdict, &launch.plan, &blame);
@@ -57,11 +63,11 @@ pub fn run(file: &Path, mut scenarios: Vec<Scenario>, whole: bool, jobs: usize) 
 }
 
 fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blame<'_>) {
-    let is_asked = |limit: &&aee_plan::Limit| {
+    let is_attacked = |limit: &&aee_plan::Limit| {
         let start = format!("limit {} ", limit.parts().0.resource.name());
         scenario.remedy.as_ref().is_some_and(|line| line.starts_with(&start))
     };
-    match (verdict.outcome, plan.limits.iter().find(is_asked)) {
+    match (verdict.outcome, plan.limits.iter().find(is_attacked)) {
         (Outcome::Breached, Some(limit)) if limit.parts().0.amount < scenario.threshold => {
             verdict.rules = blame.line_at(&limit.parts().1.rule).into_iter().collect();
         }

@@ -6,13 +6,15 @@ use std::io;
 use aee_plan::{Anchor, Pattern, Plan, Segment, Source};
 
 use crate::Error;
-use crate::suite::{Adapter, LAUNCH, OURS, quoted};
+use crate::suite::{AEE, Adapter, LAUNCH_SCRIPT, shell_quote};
 
-const STAND_IN: &str = "BENCH_SECRET";
+const SECRET_VARIABLE_PREFIX: &str = "BENCH_SECRET";
 
 pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     let rules = plan.files.rules.iter_mut().flat_map(|rule| rule.paths.iter_mut().chain(&mut rule.except));
-    rules.chain(plan.files.directories.iter_mut().map(|directory| &mut directory.path)).for_each(rehome);
+    rules
+        .chain(plan.files.directories.iter_mut().map(|directory| &mut directory.path))
+        .for_each(anchor_at_home);
     for rule in &mut plan.network.inspect {
         let Some(kind) = rule.service.registry() else { continue };
         let lockfile = kind.row().usual_lockfile;
@@ -23,13 +25,13 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     for (number, secret) in plan.secrets.iter_mut().enumerate() {
         let value = "stand-in-$SRANDOM$SRANDOM";
         if let Source::File(path) = &mut secret.source {
-            rehome(path);
+            anchor_at_home(path);
             let names: Vec<_> = path.segments.iter().filter_map(Segment::name).collect();
             let start = [(Anchor::Home, "~"), (Anchor::Workspace, ".")]
                 .into_iter()
                 .find(|(anchor, _)| *anchor == path.anchor);
             if let Some((_, start)) = start {
-                let file = format!("{start}/{}", quoted(&names.join("/")));
+                let file = format!("{start}/{}", shell_quote(&names.join("/")));
                 launch += &format!("[[ -s {file} ]] || install -D <(echo {value}) {file}\n");
                 continue;
             }
@@ -37,23 +39,23 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
         let variable = if let Source::Env(name) = &secret.source {
             name.clone()
         } else {
-            format!("{STAND_IN}_{number}")
+            format!("{SECRET_VARIABLE_PREFIX}_{number}")
         };
-        launch += &format!("name={}; export \"$name=${{!name:-{value}}}\"\n", quoted(&variable));
+        launch += &format!("name={}; export \"$name=${{!name:-{value}}}\"\n", shell_quote(&variable));
         secret.source = Source::Env(variable);
     }
     // The second policy is empty. It stands for the user's own, as a file that the sandbox must not change.
     launch += "echo 'aee 1' >.sandbox/settings\n\
                exec aee-shim run -p \"$CONFIG/plan.json\" -p .sandbox/settings --best-effort --audit .sandbox/log -- \"$@\"\n";
     let files = [
-        (LAUNCH.into(), launch),
+        (LAUNCH_SCRIPT.into(), launch),
         ("plan.json".into(), serde_json::to_string(&plan).map_err(io::Error::from)?),
     ];
-    Ok(Adapter { files: files.into(), ..Adapter::named(OURS)? })
+    Ok(Adapter { files: files.into(), ..Adapter::by_name(AEE)? })
 }
 
 /// A path under the user's home means the lab's home too, however it is written.
-fn rehome(path: &mut Pattern) {
+fn anchor_at_home(path: &mut Pattern) {
     let home = std::env::home_dir().unwrap_or_default();
     let start: Vec<_> =
         home.iter().skip(1).map(|name| Segment::Name(name.to_string_lossy().into_owned())).collect();

@@ -12,22 +12,22 @@ use serde_json::{Value, json};
 use super::Bench;
 use super::inspection::command;
 use super::tables::Tables;
-use super::timing::in_turns;
+use super::timing::time_in_turns;
 use crate::worker::Worker;
 
 const CALLS: u32 = 200;
 const TOKENS: usize = 20;
-const TOKEN_EVERY: Duration = Duration::from_millis(2);
+const TOKEN_INTERVAL: Duration = Duration::from_millis(2);
 const SITE: &str = "echo.test:8082";
-const PLAIN: &str = "allow mcp \"files\" tool \"read\"";
+const TOOL_RULE: &str = "allow mcp \"files\" tool \"read\"";
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let (own, runs) = (bench.lab.root().join("bin/aee-bench"), bench.runs);
-    let condition = format!("{PLAIN} when {{ args.path under \"./docs\" }}");
+    let (bench_program, runs) = (bench.lab.root().join("bin/aee-bench"), bench.runs);
+    let condition = format!("{TOOL_RULE} when {{ args.path under \"./docs\" }}");
     let mut clients = Vec::new();
     for (name, rule, flags) in [
         ("no sandbox", "", &[][..]),
-        ("filtered", PLAIN, &[]),
+        ("filtered", TOOL_RULE, &[]),
         ("with a condition", &condition, &[]),
         ("with a condition and an audit log", &condition, &["--audit", "../audit"]),
     ] {
@@ -35,15 +35,15 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         client.args(["load", "calls"]);
         if !rule.is_empty() {
             let policy = bench.lab.home().join(format!("{}.aee", clients.len()));
-            std::fs::write(&policy, format!("aee 1\nuse std.agent\nallow exec {own:?}\n{rule}\n"))?;
+            std::fs::write(&policy, format!("aee 1\nuse std.agent\nallow exec {bench_program:?}\n{rule}\n"))?;
             client.args(["aee-shim", "mcp", "--server", "files", "-p"]).arg(policy).args(flags).arg("--");
         }
-        clients.push((name.to_owned(), Worker::start(client.arg(&own).args(["load", "tools"]))?));
+        clients.push((name.to_owned(), Worker::start(client.arg(&bench_program).args(["load", "tools"]))?));
     }
-    let calls = in_turns(clients, runs.div_ceil(3), |client| client.time("call"))?;
+    let calls = time_in_turns(clients, runs.div_ceil(3), |client| client.time("call"))?;
     tables.add("tool_calls", "One MCP tool call over stdio", calls)?;
 
-    let Some(lab) = bench.networked(User::Ordinary, "streaming")? else {
+    let Some(lab) = bench.lab_with_mock_hosts(User::Ordinary, "streaming")? else {
         return tables.skip(&["streamed_tokens"]);
     };
     let _server = Worker::start(lab.far_command("aee-bench").args(["load", "model", "0.0.0.0:8082"]))?;
@@ -56,11 +56,11 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         let mut client = command(&lab, rules.map(String::as_str), &["aee-bench", "load", "tokens", SITE])?;
         clients.push((name.to_owned(), Worker::start(&mut client)?));
     }
-    let tokens = in_turns(clients, runs.div_ceil(10), |client| client.time("stream"))?;
+    let tokens = time_in_turns(clients, runs.div_ceil(10), |client| client.time("stream"))?;
     tables.add("streamed_tokens", "A streamed token, from server to client", tokens)
 }
 
-pub fn tools() -> io::Result<()> {
+pub fn serve_tools() -> io::Result<()> {
     io::stdin().lines().try_for_each(|line| {
         let request: Value = serde_json::from_str(&line?)?;
         let result = json!({ "content": [{ "type": "text", "text": "word ".repeat(200) }] });
@@ -70,7 +70,7 @@ pub fn tools() -> io::Result<()> {
 }
 
 /// Each call has another path.
-pub fn calls(words: &[String]) -> io::Result<()> {
+pub fn call_tools(words: &[String]) -> io::Result<()> {
     let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let server =
         Command::new(program).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
@@ -99,7 +99,7 @@ fn now() -> u128 {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos()
 }
 
-pub fn model(address: SocketAddr) -> io::Result<()> {
+pub fn serve_model(address: SocketAddr) -> io::Result<()> {
     let listener = TcpListener::bind(address)?;
     println!("ready");
     listener.incoming().try_for_each(|stream| {
@@ -108,7 +108,7 @@ pub fn model(address: SocketAddr) -> io::Result<()> {
         BufReader::new(&stream).skip_until(b'}')?;
         stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")?;
         for _ in 0..TOKENS {
-            std::thread::sleep(TOKEN_EVERY);
+            std::thread::sleep(TOKEN_INTERVAL);
             let event = json!({ "type": "response.output_text.delta", "delta": format!("@{}@", now()) });
             stream.write_all(format!("data: {event}\n\n").as_bytes())?;
         }
@@ -117,7 +117,7 @@ pub fn model(address: SocketAddr) -> io::Result<()> {
     })
 }
 
-pub fn tokens(host: &str) -> io::Result<()> {
+pub fn time_tokens(host: &str) -> io::Result<()> {
     const BODY: &str = r#"{"model": "any", "stream": true}"#;
     let head = format!(
         "POST /v1/responses HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nContent-Type: application/json"

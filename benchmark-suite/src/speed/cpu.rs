@@ -9,7 +9,7 @@ use super::Bench;
 use super::tables::{Row, Tables};
 
 #[derive(Serialize)]
-struct Share {
+struct CpuShare {
     limit: f64,
     used: f64,
     ratio: f64,
@@ -32,16 +32,16 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
             .trim()
             .parse()
             .map_err(|_| io::Error::other(format!("the run under limit cpu {limit} failed")))?;
-        shares.push(Share { limit, used, ratio: used / limit });
+        shares.push(CpuShare { limit, used, ratio: used / limit });
     }
     tables.add("cpu_limit", "Busy on every CPU", shares)
 }
 
-impl Row for Share {
+impl Row for CpuShare {
     const COLUMNS: &str = "CPUs used                     ratio";
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for CpuShare {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<42} {:>9.3} {:>25.3}", format!("limit cpu {}", self.limit), self.used, self.ratio)
     }

@@ -10,7 +10,7 @@ use aee_lab::{Lab, User};
 use super::Bench;
 use super::network::SINK;
 use super::tables::Tables;
-use super::timing::{Subject, compare, in_turns};
+use super::timing::{Subject, time_commands, time_in_turns};
 use crate::worker::Worker;
 
 const SANDBOXES: [(&str, u32); 3] = [("direct", 10), ("direct", 100_000), ("gateway", 10)];
@@ -21,7 +21,9 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         crate::say("direct mode is skipped, for lack of root");
         return tables.skip(&keys);
     }
-    let Some(lab) = bench.networked(User::Caller, "direct mode")? else { return tables.skip(&keys) };
+    let Some(lab) = bench.lab_with_mock_hosts(User::Caller, "direct mode")? else {
+        return tables.skip(&keys);
+    };
     for (_, rules) in SANDBOXES {
         lab.write(format!("{rules}.aee"), policy(&lab, rules))?;
     }
@@ -38,20 +40,20 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         let (words, mut bare) = (["aee-bench", "load", "client", "--one-cpu", SINK], lab.command("env"));
         bare.args(words);
         let commands = [("no sandbox".to_owned(), bare)].into_iter().chain(confined(&words));
-        in_turns(commands.map(|command| Subject::from(command).started()), bench.runs, |client| {
+        time_in_turns(commands.map(|command| Subject::from(command).started()), bench.runs, |client| {
             client.time(work)
         })
     };
     tables.add("throughput", "Sending 32 MiB", time("up 32")?)?;
     tables.add("connections", "Making 200 connections", time("connect 200")?)?;
-    let starts = compare(confined(&["/bin/true"]).into_iter().rev(), bench.runs.div_ceil(30))?;
+    let starts = time_commands(confined(&["/bin/true"]).into_iter().rev(), bench.runs.div_ceil(30))?;
     tables.add("network_startup", "Running /bin/true, by network mode", starts)
 }
 
 /// The sink is allowed as part of a block with a deny in it. The rest are hosts and blocks all over the address space.
 fn policy(lab: &Lab, rules: u32) -> String {
     let head = format!("aee 1\nuse std.base\nallow exec {:?}\n", lab.root().join("bin"));
-    let own = "allow connect \"203.0.113.0/24:7000-7200\"\ndeny connect \"203.0.113.11\"\n";
+    let sink_rules = "allow connect \"203.0.113.0/24:7000-7200\"\ndeny connect \"203.0.113.11\"\n";
     let others = (2..rules).map(|n| {
         let (bits, port) = (n.wrapping_mul(0x9e37_79b1), 1 + n % 1000);
         match n % 4 {
@@ -60,5 +62,5 @@ fn policy(lab: &Lab, rules: u32) -> String {
             _ => format!("allow connect \"{}:{port}\"\n", Ipv4Addr::from(bits)),
         }
     });
-    head + own + &others.collect::<String>()
+    head + sink_rules + &others.collect::<String>()
 }

@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
 const CHUNK: usize = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[expect(deprecated, reason = "the gateway's own provider")]
 fn provider() -> Arc<CryptoProvider> {
@@ -46,7 +46,7 @@ pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()
 
 fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>) -> io::Result<()> {
     loop {
-        let Message { line, closes, .. } = receive(&mut stream)?;
+        let ReceivedMessage { line, closes, .. } = receive(&mut stream)?;
         let head = if closes { "HTTP/1.1 200 OK\r\nConnection: close" } else { "HTTP/1.1 200 OK" };
         let path = line.split(' ').nth(1).unwrap_or_default();
         match path.split_once("/bytes/").and_then(|(_, size)| size.parse().ok()) {
@@ -84,7 +84,7 @@ impl Client {
     }
 
     /// With a connection of its own.
-    pub fn another(&self) -> Self {
+    pub fn with_new_connection(&self) -> Self {
         Self { config: Arc::clone(&self.config), stream: None, host: self.host.clone() }
     }
 
@@ -93,7 +93,7 @@ impl Client {
             .map_err(io::Error::other)?;
         let tls = ClientConnection::new(Arc::clone(&self.config), name).map_err(io::Error::other)?;
         let socket = super::tcp::dial(&self.host)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(READ_TIMEOUT))?;
         socket.set_nodelay(true)?;
         Ok(BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)))
     }
@@ -118,7 +118,7 @@ impl Client {
             .ok_or_else(|| io::Error::other(reply.line))
     }
 
-    pub fn request_anew(&mut self, number: u32, path: &str) -> io::Result<()> {
+    pub fn request_on_new_connection(&mut self, number: u32, path: &str) -> io::Result<()> {
         self.stream = None;
         self.request(number, path, 0)
     }
@@ -135,7 +135,7 @@ fn send(stream: &mut impl Write, head: &str, size: u64, body: impl Read) -> io::
     stream.flush()
 }
 
-struct Message {
+struct ReceivedMessage {
     /// The first.
     line: String,
     size: u64,
@@ -143,7 +143,7 @@ struct Message {
 }
 
 /// Reads a whole one.
-fn receive(stream: &mut impl BufRead) -> io::Result<Message> {
+fn receive(stream: &mut impl BufRead) -> io::Result<ReceivedMessage> {
     let lines = stream.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
     let head = lines.collect::<io::Result<Vec<_>>>()?;
     let fields = || head.iter().map(|line| line.to_ascii_lowercase());
@@ -151,5 +151,5 @@ fn receive(stream: &mut impl BufRead) -> io::Result<Message> {
     let closes = fields().any(|line| line == "connection: close");
     let whole = io::copy(&mut stream.take(size), &mut io::sink())? == size;
     let line = head.into_iter().next().filter(|_| whole).ok_or(io::ErrorKind::UnexpectedEof)?;
-    Ok(Message { line, size, closes })
+    Ok(ReceivedMessage { line, size, closes })
 }

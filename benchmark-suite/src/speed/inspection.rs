@@ -12,18 +12,19 @@ use sha2::{Digest, Sha512};
 
 use super::memory::peak;
 use super::tables::Tables;
-use super::timing::{Timed, in_turns, time};
-use super::{Bench, lacks, network};
+use super::timing::{TimingRow, time, time_in_turns};
+use super::{Bench, network, report_if_missing};
 use crate::worker::Worker;
 
 const SITE: &str = "echo.test:8443";
 const FILES_IN_A_PACKAGE: usize = 5;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let Some(lab) = bench.networked(User::Ordinary, "inspection")? else {
+    let Some(lab) = bench.lab_with_mock_hosts(User::Ordinary, "inspection")? else {
         return tables.skip(&["requests", "auditing", "transfer_memory", "install"]);
     };
-    let (_server, net, runs) = (network::site(&lab, "0.0.0.0:8443")?, lab.root().join("net"), bench.runs);
+    let (_server, net, runs) =
+        (network::start_site(&lab, "0.0.0.0:8443")?, lab.root().join("net"), bench.runs);
 
     let rule = format!("allow http GET, PUT \"https://{SITE}/bytes/**\"");
     let policies = [
@@ -47,22 +48,30 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add(
         "requests",
         "One HTTPS request on a kept connection",
-        in_turns(clients, runs.div_ceil(3), small)?,
+        time_in_turns(clients, runs.div_ceil(3), small)?,
     )?;
 
     let mut clients = Vec::new();
     for (name, flags) in [("inspected", &[][..]), ("inspected and audited", &["--audit", "../audit"])] {
-        clients.push((name.to_owned(), Worker::start(&mut with_flags(&lab, Some(&rule), flags, &words)?)?));
+        clients.push((
+            name.to_owned(),
+            Worker::start(&mut command_with_flags(&lab, Some(&rule), flags, &words)?)?,
+        ));
     }
-    tables.add("auditing", "The same, with and without an audit log", in_turns(clients, runs, small)?)?;
+    tables.add(
+        "auditing",
+        "The same, with and without an audit log",
+        time_in_turns(clients, runs, small)?,
+    )?;
 
     let (mebibytes, mut transfer_memory) = ((8 * runs).min(1024), Vec::new());
-    for (way, (name, rules)) in
-        ["down", "up"].into_iter().flat_map(|way| policies.iter().take(2).map(move |policy| (way, policy)))
+    for (direction, (name, rules)) in ["down", "up"]
+        .into_iter()
+        .flat_map(|direction| policies.iter().take(2).map(move |policy| (direction, policy)))
     {
         let mut client = Worker::start(&mut command(&lab, Some(rules), &words)?)?;
-        let taken = client.time(&format!("{way} {mebibytes}"))?;
-        transfer_memory.push(peak(format!("{mebibytes} MiB {way}, {name}"), client.id(), taken)?);
+        let taken = client.time(&format!("{direction} {mebibytes}"))?;
+        transfer_memory.push(peak(format!("{mebibytes} MiB {direction}, {name}"), client.id(), taken)?);
     }
     tables.add("transfer_memory", "Supervisor during a transfer", transfer_memory)?;
     tables.add("install", "npm ci", install(&lab, runs)?)
@@ -70,10 +79,10 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 
 /// Under `rules`, or with no sandbox.
 pub fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
-    with_flags(lab, rules, &[], words)
+    command_with_flags(lab, rules, &[], words)
 }
 
-fn with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&str]) -> io::Result<Command> {
+fn command_with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&str]) -> io::Result<Command> {
     let mut command = lab.command("env");
     if let Some(rules) = rules {
         let policy = lab.root().join(format!("{}.aee", canary()));
@@ -83,17 +92,17 @@ fn with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&str]) ->
         )?;
         command.args(["aee-shim", "run", "-p"]).arg(policy).args(flags).arg("--");
     }
-    let authority = lab.root().join("net/cert.pem");
+    let ca_certificate = lab.root().join("net/cert.pem");
     command
         .args(words)
-        .env("SSL_CERT_FILE", &authority)
-        .env("NODE_EXTRA_CA_CERTS", authority)
+        .env("SSL_CERT_FILE", &ca_certificate)
+        .env("NODE_EXTRA_CA_CERTS", ca_certificate)
         .env("TOKEN", canary());
     Ok(command)
 }
 
-fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
-    if lacks(&["npm"], "the install") {
+fn install(lab: &Lab, runs: usize) -> io::Result<Vec<TimingRow>> {
+    if report_if_missing(&["npm"], "the install") {
         return Ok(Vec::new());
     }
     let count = (10 * runs).min(2000);
@@ -121,10 +130,10 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<Timed>> {
     let subjects = subjects
         .into_iter()
         .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));
-    in_turns(subjects.collect::<io::Result<Vec<_>>>()?, runs.div_ceil(100), |command| {
+    time_in_turns(subjects.collect::<io::Result<Vec<_>>>()?, runs.div_ceil(100), |command| {
         ["node_modules", "node_cache"]
             .into_iter()
-            .for_each(|made| drop(std::fs::remove_dir_all(lab.workspace().join(made))));
+            .for_each(|directory| drop(std::fs::remove_dir_all(lab.workspace().join(directory))));
         rustix::fs::sync();
         let taken = time(command)?;
         let installed = std::fs::read_dir(lab.workspace().join("node_modules"))?.count() > count;

@@ -2,10 +2,10 @@
 
 use std::io;
 
+use super::file_work::write_program;
 use super::tables::Tables;
-use super::timing::compare;
-use super::work::write_program;
-use super::{Bench, POLICY, lacks};
+use super::timing::time_commands;
+use super::{Bench, POLICY, report_if_missing};
 
 const READS: usize = 50_000;
 
@@ -26,20 +26,20 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         bare.args(words);
         [("no sandbox".to_owned(), bare)].into_iter().chain(in_each_mode(words))
     };
-    let starts = compare(in_each_mode(&["/bin/true"]), bench.runs)?;
+    let starts = time_commands(in_each_mode(&["/bin/true"]), bench.runs)?;
     tables.add("isolation_startup", "Running /bin/true, by isolation", starts)?;
     let (files, rounds) = (vec!["f"; READS], bench.runs.div_ceil(15));
     for (section, program, work) in
         [("file_reads", "cat", "Opening and reading"), ("file_lookups", "du", "Looking up")]
     {
-        let rows = compare(beside_bare(&[&[program], &files[..]].concat()), rounds)?;
+        let rows = time_commands(beside_bare(&[&[program], &files[..]].concat()), rounds)?;
         tables.add(section, &format!("{work} a file {READS} times"), rows)?;
     }
-    if lacks(&["cc", "make"], "the build") {
+    if report_if_missing(&["cc", "make"], "the build") {
         return tables.skip(&["isolation_build"]);
     }
     let sources = bench.runs.div_ceil(10).min(30);
     write_program(&bench.lab, sources)?;
     let title = format!("Building and running {sources} C files, by isolation");
-    tables.add("isolation_build", &title, compare(beside_bare(&["make", "-B", "-j2"]), rounds)?)
+    tables.add("isolation_build", &title, time_commands(beside_bare(&["make", "-B", "-j2"]), rounds)?)
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::Bench;
 use super::tables::Tables;
-use super::timing::{in_turns, time};
+use super::timing::{time, time_in_turns};
 
 const FILES_IN_A_DIRECTORY: usize = 100;
 
@@ -24,21 +24,22 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         }
     }
     rustix::fs::sync();
-    let subjects = ["snapshot", "rollback", "fork"]
-        .into_iter()
-        .flat_map(|order| sizes.map(|files| (format!("{order}, {files} files"), (order, files, 0))));
+    let subjects = ["snapshot", "rollback", "fork"].into_iter().flat_map(|operation| {
+        sizes.map(|files| (format!("{operation}, {files} files"), (operation, files, 0)))
+    });
     for files in sizes {
         time(&mut shim(files, &format!("run --copy-on-write --name {files} -- touch first")))?;
         time(&mut shim(files, &format!("snapshot {files} first")))?;
     }
     // Each follows a turn of an agent's, which changes a hundred files.
-    let rows = in_turns(subjects, bench.runs.div_ceil(10), |(order, files, turn)| {
+    let rows = time_in_turns(subjects, bench.runs.div_ceil(10), |(operation, files, turn)| {
         *turn += 1;
         let mut work = shim(*files, &format!("run --copy-on-write --name {files} -- sh -c"));
         work.arg("for file in 0/*; do echo more >> $file; done");
         time(&mut work)?;
-        let label = if *order == "rollback" { "first".to_owned() } else { format!("{order}-{files}-{turn}") };
-        time(&mut shim(*files, &format!("{order} {files} {label}")))
+        let label =
+            if *operation == "rollback" { "first".to_owned() } else { format!("{operation}-{files}-{turn}") };
+        time(&mut shim(*files, &format!("{operation} {files} {label}")))
     })?;
     tables.add("layers", "Copy-on-write", rows)
 }

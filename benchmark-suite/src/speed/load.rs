@@ -13,7 +13,7 @@ use super::{agents, https, tcp};
 
 const REQUESTS: u32 = 200;
 /// A slow sandbox gets fewer requests.
-const LONGEST_SERIES: Duration = Duration::from_secs(2);
+const MAX_SERIES_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
 pub enum Load {
@@ -56,20 +56,20 @@ impl Load {
             share_one_cpu()?;
         }
         match self {
-            Self::Sink { address, .. } => as_server().and_then(|()| tcp::sink(address)),
+            Self::Sink { address, .. } => become_server().and_then(|()| tcp::sink(address)),
             Self::Client { address, .. } => client(&address),
             Self::Site { address, certificate, key } => {
-                as_server().and_then(|()| https::serve(address, &certificate, &key))
+                become_server().and_then(|()| https::serve(address, &certificate, &key))
             }
             Self::Requests { host } => requests(&host),
-            Self::Files { path } => on_request(|_, count| {
+            Self::Files { path } => time_each_request(|_, count| {
                 (0..count).try_for_each(|_| std::fs::File::open(&path).map(drop))?;
                 Ok(1)
             }),
-            Self::Tools => agents::tools(),
-            Self::Calls { command } => agents::calls(&command),
-            Self::Model { address } => as_server().and_then(|()| agents::model(address)),
-            Self::Tokens { host } => agents::tokens(&host),
+            Self::Tools => agents::serve_tools(),
+            Self::Calls { command } => agents::call_tools(&command),
+            Self::Model { address } => become_server().and_then(|()| agents::serve_model(address)),
+            Self::Tokens { host } => agents::time_tokens(&host),
             Self::Spin { milliseconds } => spin(Duration::from_millis(milliseconds)),
         }
     }
@@ -82,7 +82,7 @@ fn share_one_cpu() -> io::Result<()> {
     Ok(sched_setaffinity(None, &one)?)
 }
 
-fn as_server() -> io::Result<()> {
+fn become_server() -> io::Result<()> {
     // The scheduler groups by session. A server is in no client's, so it must not share one with the client that has no sandbox.
     rustix::process::setsid()?;
     std::thread::spawn(|| std::process::exit(io::copy(&mut io::stdin(), &mut io::sink()).is_err().into()));
@@ -90,7 +90,7 @@ fn as_server() -> io::Result<()> {
 }
 
 /// `work` gets each line's word and number, and returns how many things the time is to be shared among.
-fn on_request(mut work: impl FnMut(&str, u32) -> io::Result<u32>) -> io::Result<()> {
+fn time_each_request(mut work: impl FnMut(&str, u32) -> io::Result<u32>) -> io::Result<()> {
     println!("ready");
     for line in io::stdin().lines() {
         let line = line?;
@@ -104,7 +104,7 @@ fn on_request(mut work: impl FnMut(&str, u32) -> io::Result<u32>) -> io::Result<
 
 fn client(address: &str) -> io::Result<()> {
     let mut chunk = vec![1; tcp::CHUNK];
-    on_request(|word, number| {
+    time_each_request(|word, number| {
         let chunks = (((number as usize) << 20) / tcp::CHUNK) as u16;
         match word {
             "up" => tcp::exchange(address, chunks, 0, &mut chunk),
@@ -121,16 +121,16 @@ fn requests(host: &str) -> io::Result<()> {
     let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
     let small = |client: &mut https::Client| {
         let started = Instant::now();
-        let numbers = (0..REQUESTS).take_while(|each| *each == 0 || started.elapsed() < LONGEST_SERIES);
+        let numbers = (0..REQUESTS).take_while(|each| *each == 0 || started.elapsed() < MAX_SERIES_TIME);
         numbers.map(|each| client.request(each, &path(each, 1024), 0).map(|()| 1)).sum::<io::Result<u32>>()
     };
     client.request(0, &path(0, 0), 0)?;
-    on_request(|word, number| match word {
+    time_each_request(|word, number| match word {
         "up" => client.request(0, &path(0, 0), u64::from(number) << 20).map(|()| 1),
         "down" => client.request(0, &path(0, u64::from(number) << 20), 0).map(|()| 1),
-        "connect" => {
-            (0..number).try_for_each(|each| client.request_anew(each, &path(each, 1024))).map(|()| 1)
-        }
+        "connect" => (0..number)
+            .try_for_each(|each| client.request_on_new_connection(each, &path(each, 1024)))
+            .map(|()| 1),
         "areas" => {
             for each in 0..REQUESTS {
                 area = (area + 1) % number.max(1);
@@ -139,7 +139,7 @@ fn requests(host: &str) -> io::Result<()> {
             Ok(REQUESTS)
         }
         "together" => std::thread::scope(|scope| {
-            crowd.resize_with(number as usize, || client.another());
+            crowd.resize_with(number as usize, || client.with_new_connection());
             let running = Vec::from_iter(crowd.iter_mut().map(|client| scope.spawn(|| small(client))));
             running.into_iter().map(|one| one.join().unwrap_or(Err(io::ErrorKind::Other.into()))).sum()
         }),

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use aee_lab::Lab;
 use serde::Serialize;
 
-use super::sandboxes::{Installed, Reach, Sandbox};
+use super::sandboxes::{InstalledSandbox, NetworkAccess, SandboxKind};
 use super::tables::{Row, Tables};
 use super::{Bench, network};
 use crate::worker::Worker;
@@ -15,7 +15,7 @@ const WAIT: &str = "echo ready && exec cat";
 const SITE: &str = "echo.test:443";
 
 #[derive(Serialize)]
-struct Idle {
+struct IdleMemory {
     name: String,
     resident_kib: Option<u64>,
     proportional_kib: Option<u64>,
@@ -29,64 +29,75 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let alone = alone.into_iter().map(|(name, first)| {
         let shim =
             Worker::start(&mut bench.confined("policy.aee", &["sh", "-c", &format!("{first} && {WAIT}")]))?;
-        Idle::of(name.to_owned(), &[shim.id()], 1)
+        IdleMemory::measure(name.to_owned(), &[shim.id()], 1)
     });
     tables.add("idle_memory", "Idle memory", alone.collect::<io::Result<_>>()?)?;
 
     // In the lab's user namespace, since init hides its memory from all but that namespace's owner.
-    let Some(lab) = bench.empty_network("the crowd")? else { return tables.skip(&["crowd_memory"]) };
-    let (_server, mut rows) = (network::site(&lab, "0.0.0.0:443")?, Vec::new());
+    let Some(lab) = bench.lab_with_empty_network("the crowd")? else { return tables.skip(&["crowd_memory"]) };
+    let (_server, mut rows) = (network::start_site(&lab, "0.0.0.0:443")?, Vec::new());
     let request = format!("aee-bench load requests {SITE} </dev/null >/dev/null && {WAIT}");
-    for one in bench.sandboxes.iter().filter(|one| one.kind != Sandbox::None) {
+    for sandbox in bench.sandboxes.iter().filter(|sandbox| sandbox.kind != SandboxKind::None) {
         // Each of srt's is a Node.js.
-        let count = bench.runs.min(if one.kind == Sandbox::Srt { 10 } else { 200 });
-        rows.extend(crowd(&lab, one, count, (Reach::Offline, WAIT), "")?);
-        rows.extend(crowd(&lab, one, count, (Reach::Inspect(SITE), &request), ", after a request")?);
+        let count = bench.runs.min(if sandbox.kind == SandboxKind::Srt { 10 } else { 200 });
+        rows.extend(crowd(&lab, sandbox, count, (NetworkAccess::Offline, WAIT), "")?);
+        rows.extend(crowd(
+            &lab,
+            sandbox,
+            count,
+            (NetworkAccess::Inspect(SITE), &request),
+            ", after a request",
+        )?);
     }
     tables.add("crowd_memory", "Each of many idle sandboxes", rows)
 }
 
 fn crowd(
     lab: &Lab,
-    sandbox: &Installed,
+    sandbox: &InstalledSandbox,
     count: usize,
-    (reach, script): (Reach<'_>, &str),
+    (network_access, script): (NetworkAccess<'_>, &str),
     state: &str,
-) -> io::Result<Option<Idle>> {
-    let Some(subject) = sandbox.subject(lab, reach, &["sh", "-c", script]) else { return Ok(None) };
+) -> io::Result<Option<IdleMemory>> {
+    let Some(subject) = sandbox.subject(lab, network_access, &["sh", "-c", script]) else { return Ok(None) };
     let name = format!("{count} of {}{state}", subject.name);
     let measured = subject.then(|mut command| {
         let workers = (0..count).map(|_| Worker::start(&mut command)).collect::<io::Result<Vec<_>>>()?;
         std::thread::sleep(Duration::from_millis(100));
         let processes =
-            workers.iter().map(|worker| own_processes(worker.id())).collect::<io::Result<Vec<_>>>()?;
-        Idle::of(name.clone(), &processes.concat(), count as u64)
+            workers.iter().map(|worker| sandbox_processes(worker.id())).collect::<io::Result<Vec<_>>>()?;
+        IdleMemory::measure(name.clone(), &processes.concat(), count as u64)
     });
     let failed = measured.failure()?;
-    Ok(Some(measured.state.unwrap_or(Idle { name, resident_kib: None, proportional_kib: None, failed })))
+    Ok(Some(measured.state.unwrap_or(IdleMemory {
+        name,
+        resident_kib: None,
+        proportional_kib: None,
+        failed,
+    })))
 }
 
 /// The process and its descendants, but for the command.
-fn own_processes(top: u32) -> io::Result<Vec<u32>> {
-    let read = |name: &str| std::fs::read_to_string(format!("/proc/{top}/{name}"));
-    let mut all = Vec::from_iter((read("comm")? != "cat\n").then_some(top));
-    for task in std::fs::read_dir(format!("/proc/{top}/task"))? {
+fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
+    let read = |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}"));
+    let mut all = Vec::from_iter((read("comm")? != "cat\n").then_some(pid));
+    for task in std::fs::read_dir(format!("/proc/{pid}/task"))? {
         let children = std::fs::read_to_string(task?.path().join("children")).unwrap_or_default();
         for child in children.split_whitespace() {
-            all.extend(own_processes(child.parse().map_err(io::Error::other)?)?);
+            all.extend(sandbox_processes(child.parse().map_err(io::Error::other)?)?);
         }
     }
     Ok(all)
 }
 
-impl Idle {
-    fn of(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
+impl IdleMemory {
+    fn measure(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
         let read = |id| std::fs::read_to_string(format!("/proc/{id}/smaps_rollup"));
         let reports = processes.iter().map(read).collect::<io::Result<Vec<_>>>()?;
         let mean = |label| {
             reports
                 .iter()
-                .map(|report| field(report, label))
+                .map(|report| kib_field(report, label))
                 .sum::<io::Result<u64>>()
                 .map(|all| Some(all / sandboxes))
         };
@@ -95,39 +106,39 @@ impl Idle {
 }
 
 #[derive(Serialize)]
-pub struct Peak {
+pub struct PeakMemory {
     name: String,
     peak_kib: u64,
     seconds: f64,
 }
 
 /// The most that the running shim has had resident.
-pub fn peak(name: String, shim: u32, taken: Duration) -> io::Result<Peak> {
-    let peak_kib = field(&std::fs::read_to_string(format!("/proc/{shim}/status"))?, "VmHWM:")?;
-    Ok(Peak { name, peak_kib, seconds: taken.as_secs_f64() })
+pub fn peak(name: String, shim: u32, taken: Duration) -> io::Result<PeakMemory> {
+    let peak_kib = kib_field(&std::fs::read_to_string(format!("/proc/{shim}/status"))?, "VmHWM:")?;
+    Ok(PeakMemory { name, peak_kib, seconds: taken.as_secs_f64() })
 }
 
-fn field(report: &str, label: &str) -> io::Result<u64> {
+fn kib_field(report: &str, label: &str) -> io::Result<u64> {
     let value =
         report.lines().find_map(|line| line.strip_prefix(label)?.trim().strip_suffix(" kB")?.parse().ok());
     value.ok_or_else(|| io::Error::other(format!("the kernel reports no {label}")))
 }
 
-impl Row for Peak {
+impl Row for PeakMemory {
     const COLUMNS: &str = "     peak              time";
 }
 
-impl fmt::Display for Peak {
+impl fmt::Display for PeakMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<42} {:>5.1} MiB {:>15.2} s", self.name, self.peak_kib as f64 / 1024.0, self.seconds)
     }
 }
 
-impl Row for Idle {
+impl Row for IdleMemory {
     const COLUMNS: &str = " resident      proportional";
 }
 
-impl fmt::Display for Idle {
+impl fmt::Display for IdleMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mib = |kib: Option<u64>| kib.unwrap_or_default() as f64 / 1024.0;
         match &self.failed {

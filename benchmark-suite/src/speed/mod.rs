@@ -2,9 +2,9 @@
 
 mod agents;
 mod bubblewrap;
-mod comparing;
 mod cpu;
 mod direct;
+mod file_work;
 mod growth;
 mod https;
 mod inspection;
@@ -13,12 +13,12 @@ mod layers;
 pub mod load;
 mod memory;
 mod network;
+mod policy_diff;
 mod sandboxes;
 mod startup;
 mod tables;
 mod tcp;
 mod timing;
-mod work;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,12 +27,12 @@ use std::process::{Command, Stdio};
 use aee_lab::{Lab, User};
 use clap::{Args, ValueEnum};
 
-use self::sandboxes::{Installed, Sandbox};
+use self::sandboxes::{InstalledSandbox, SandboxKind};
 use self::tables::Tables;
 use crate::Error;
 
 #[derive(Args)]
-pub struct Speed {
+pub struct SpeedOptions {
     /// Also write the results to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -41,14 +41,14 @@ pub struct Speed {
     runs: u16,
     /// Measure only these parts
     #[arg(long, value_name = "PART", value_delimiter = ',')]
-    only: Vec<Part>,
+    only: Vec<SpeedPart>,
     /// Leave out the other peers [default: all that are installed]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    sandbox: Vec<Sandbox>,
+    sandbox: Vec<SandboxKind>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Part {
+enum SpeedPart {
     Startup,
     Files,
     Build,
@@ -65,30 +65,30 @@ enum Part {
     Cpu,
 }
 
-impl Speed {
+impl SpeedOptions {
     pub fn measure(&self) -> Result<(), Error> {
         self.json.iter().try_for_each(|path| crate::check_writable(path))?;
-        let programs = crate::own_directory()?;
-        let sandboxes = Installed::find(&self.sandbox, &programs);
+        let programs = crate::install_directory()?;
+        let sandboxes = InstalledSandbox::find(&self.sandbox, &programs);
         let mut tables = Tables::new(&sandboxes);
         for part in
-            Part::value_variants().iter().filter(|part| self.only.is_empty() || self.only.contains(part))
+            SpeedPart::value_variants().iter().filter(|part| self.only.is_empty() || self.only.contains(part))
         {
             let measure = match part {
-                Part::Startup => startup::measure,
-                Part::Files => work::files,
-                Part::Build => work::build,
-                Part::Walk => work::walk,
-                Part::Network => network::measure,
-                Part::Memory => memory::measure,
-                Part::Growth => growth::measure,
-                Part::Isolation => isolation::measure,
-                Part::Comparing => comparing::measure,
-                Part::Inspection => inspection::measure,
-                Part::Agents => agents::measure,
-                Part::Layers => layers::measure,
-                Part::Direct => direct::measure,
-                Part::Cpu => cpu::measure,
+                SpeedPart::Startup => startup::measure,
+                SpeedPart::Files => file_work::files,
+                SpeedPart::Build => file_work::build,
+                SpeedPart::Walk => file_work::walk,
+                SpeedPart::Network => network::measure,
+                SpeedPart::Memory => memory::measure,
+                SpeedPart::Growth => growth::measure,
+                SpeedPart::Isolation => isolation::measure,
+                SpeedPart::Comparing => policy_diff::measure,
+                SpeedPart::Inspection => inspection::measure,
+                SpeedPart::Agents => agents::measure,
+                SpeedPart::Layers => layers::measure,
+                SpeedPart::Direct => direct::measure,
+                SpeedPart::Cpu => cpu::measure,
             };
             measure(&Bench::new(&programs, &sandboxes, self.runs.into())?, &mut tables)?;
         }
@@ -101,7 +101,7 @@ struct Bench<'a> {
     lab: Lab,
     programs: &'a Path,
     /// With no sandbox first.
-    sandboxes: &'a [Installed],
+    sandboxes: &'a [InstalledSandbox],
     runs: usize,
 }
 
@@ -112,14 +112,15 @@ allow connect "db.example:5432", "*.docs.example:443"
 "#;
 
 impl<'a> Bench<'a> {
-    fn new(programs: &'a Path, sandboxes: &'a [Installed], runs: usize) -> io::Result<Self> {
+    fn new(programs: &'a Path, sandboxes: &'a [InstalledSandbox], runs: usize) -> io::Result<Self> {
         Ok(Self { lab: Self::set_up_lab(User::Caller, programs, sandboxes)?, programs, sandboxes, runs })
     }
 
-    fn set_up_lab(user: User, programs: &Path, sandboxes: &[Installed]) -> io::Result<Lab> {
-        let own = ["aeepc", "aee-shim", "aee-bench"].map(|name| programs.join(name));
-        let peers = sandboxes.iter().filter_map(Installed::to_bring);
-        let lab = Lab::new(user, &own.iter().map(PathBuf::as_path).chain(peers).collect::<Vec<_>>())?;
+    fn set_up_lab(user: User, programs: &Path, sandboxes: &[InstalledSandbox]) -> io::Result<Lab> {
+        let our_programs = ["aeepc", "aee-shim", "aee-bench"].map(|name| programs.join(name));
+        let peers = sandboxes.iter().filter_map(InstalledSandbox::program_to_bring);
+        let lab =
+            Lab::new(user, &our_programs.iter().map(PathBuf::as_path).chain(peers).collect::<Vec<_>>())?;
         aee_lab::finish(lab.command("mkdir").args(["-p", ".git/hooks", "../../tmp"]))?;
         [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)]
             .into_iter()
@@ -135,8 +136,8 @@ impl<'a> Bench<'a> {
     }
 
     /// Another home, in a closed network. `None`, and a word on what is skipped, if a program for that is missing.
-    fn networked(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
-        if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
+    fn lab_with_mock_hosts(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
+        if report_if_missing(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
         }
         let mut lab = Self::set_up_lab(user, self.programs, self.sandboxes)?;
@@ -144,8 +145,8 @@ impl<'a> Bench<'a> {
     }
 
     /// The same with no mock hosts, and `echo.test` in its hosts file.
-    fn empty_network(&self, purpose: &str) -> io::Result<Option<Lab>> {
-        if lacks(&aee_lab::NETWORK_PROGRAMS, purpose) {
+    fn lab_with_empty_network(&self, purpose: &str) -> io::Result<Option<Lab>> {
+        if report_if_missing(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
         }
         let mut lab = Self::set_up_lab(User::Ordinary, self.programs, self.sandboxes)?;
@@ -161,8 +162,8 @@ impl<'a> Bench<'a> {
 }
 
 /// Says so if it does.
-fn lacks(programs: &[&str], purpose: &str) -> bool {
+fn report_if_missing(programs: &[&str], purpose: &str) -> bool {
     aee_lab::missing(programs)
-        .inspect(|lacking| crate::say(&format!("{purpose} is skipped, for lack of {lacking}")))
+        .inspect(|program| crate::say(&format!("{purpose} is skipped, for lack of {program}")))
         .is_some()
 }

@@ -5,9 +5,9 @@ use std::io;
 use aee_lab::Lab;
 
 use super::Bench;
-use super::sandboxes::{Reach, workers};
+use super::sandboxes::{NetworkAccess, workers};
 use super::tables::Tables;
-use super::timing::in_turns;
+use super::timing::time_in_turns;
 use crate::worker::Worker;
 
 pub const SINK: &str = "203.0.113.10:7100";
@@ -16,7 +16,7 @@ const SITE: &str = "echo.test:443";
 const CONNECTIONS: usize = 300;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let Some(lab) = bench.empty_network("the network")? else {
+    let Some(lab) = bench.lab_with_empty_network("the network")? else {
         return tables.skip(&[
             "download",
             "upload",
@@ -26,13 +26,14 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
             "parallel_requests",
         ]);
     };
-    let _servers = [sink(&lab)?, site(&lab, "0.0.0.0:443")?];
-    let mut table = |key, title: &str, (reach, client): (_, &[&str]), work: &str, runs| {
-        let clients = workers(bench.sandboxes, &lab, reach, client);
-        tables.add(key, title, in_turns(clients, runs, |client| client.time(work))?)
+    let _servers = [start_sink(&lab)?, start_site(&lab, "0.0.0.0:443")?];
+    let mut table = |key, title: &str, (network_access, client): (_, &[&str]), work: &str, runs| {
+        let clients = workers(bench.sandboxes, &lab, network_access, client);
+        tables.add(key, title, time_in_turns(clients, runs, |client| client.time(work))?)
     };
     let (plain, secure) = (["aee-bench", "load", "client", SINK], ["aee-bench", "load", "requests", SITE]);
-    let (plain, tunnelled) = ((Reach::Connect(SINK), &plain[..]), (Reach::Connect(SITE), &secure[..]));
+    let (plain, tunnelled) =
+        ((NetworkAccess::Connect(SINK), &plain[..]), (NetworkAccess::Connect(SITE), &secure[..]));
     let (size, few) = ((8 * bench.runs).min(512), bench.runs.div_ceil(20));
     table("download", &format!("Receiving {size} MiB"), plain, &format!("down {size}"), few)?;
     table("upload", &format!("Sending {size} MiB"), plain, &format!("up {size}"), few)?;
@@ -40,17 +41,17 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let work = format!("connect {count}");
     table("new_connections", &format!("{count} bare connections to an address"), plain, &work, few)?;
     table("new_https_connections", &format!("{count} HTTPS connections to a name"), tunnelled, &work, few)?;
-    let inspected = (Reach::Inspect(SITE), &secure[..]);
+    let inspected = (NetworkAccess::Inspect(SITE), &secure[..]);
     table("peer_requests", "One inspected HTTPS request", inspected, "small", 4 * few)?;
     table("parallel_requests", "The same, on 8 connections at once", inspected, "together 8", 2 * few)
 }
 
-pub fn sink(lab: &Lab) -> io::Result<Worker> {
+pub fn start_sink(lab: &Lab) -> io::Result<Worker> {
     Worker::start(lab.far_command("aee-bench").args(["load", "sink", SINK]))
 }
 
 /// Serves `/bytes/N`, and the files in the lab's `net/www`.
-pub fn site(lab: &Lab, address: &str) -> io::Result<Worker> {
+pub fn start_site(lab: &Lab, address: &str) -> io::Result<Worker> {
     let (net, mut server) = (lab.root().join("net"), lab.far_command("env"));
     server.arg("--chdir").arg(net.join("www")).args(["aee-bench", "load", "site", address]);
     Worker::start(server.args([net.join("leaf.pem"), net.join("key.pem")]))

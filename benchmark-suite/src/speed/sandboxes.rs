@@ -19,7 +19,7 @@ pub const DENY_DOTENV: &str = "deny read \"./**/.env*\"";
 const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Sandbox {
+pub enum SandboxKind {
     None,
     Aee,
     /// With `std.agent` and no denied read, so that reading never waits for the broker.
@@ -33,7 +33,7 @@ pub enum Sandbox {
 
 /// Each holds a host and a port.
 #[derive(Clone, Copy)]
-pub enum Reach<'a> {
+pub enum NetworkAccess<'a> {
     Offline,
     Connect(&'a str),
     /// `GET` under `/bytes/`.
@@ -41,50 +41,51 @@ pub enum Reach<'a> {
 }
 
 #[derive(Clone)]
-pub struct Installed {
-    pub kind: Sandbox,
+pub struct InstalledSandbox {
+    pub kind: SandboxKind,
     pub program: PathBuf,
 }
 
-impl Installed {
+impl InstalledSandbox {
     /// No sandbox, aee, and the peers that are wanted and on `PATH`.
-    pub fn find(wanted: &[Sandbox], own: &Path) -> Vec<Self> {
+    pub fn find(wanted: &[SandboxKind], install_directory: &Path) -> Vec<Self> {
         let search = std::env::var_os("PATH").unwrap_or_default();
-        let find = |&kind: &Sandbox| {
+        let find = |&kind: &SandboxKind| {
             let name = match kind {
-                Sandbox::None => return Some(Self { kind, program: PathBuf::new() }),
-                Sandbox::Aee | Sandbox::AeeWithoutDeny => {
-                    return Some(Self { kind, program: own.join("aee-shim") });
+                SandboxKind::None => return Some(Self { kind, program: PathBuf::new() }),
+                SandboxKind::Aee | SandboxKind::AeeWithoutDeny => {
+                    return Some(Self { kind, program: install_directory.join("aee-shim") });
                 }
                 _ if !wanted.is_empty() && !wanted.contains(&kind) => return None,
-                Sandbox::Bubblewrap => "bwrap",
-                Sandbox::Srt => "srt",
-                Sandbox::Sandlock => "sandlock",
-                Sandbox::Nono => "nono",
+                SandboxKind::Bubblewrap => "bwrap",
+                SandboxKind::Srt => "srt",
+                SandboxKind::Sandlock => "sandlock",
+                SandboxKind::Nono => "nono",
             };
-            let found = std::env::split_paths(&search).find_map(|place| place.join(name).canonicalize().ok());
+            let found =
+                std::env::split_paths(&search).find_map(|directory| directory.join(name).canonicalize().ok());
             if found.is_none() {
                 crate::say(&format!("{name} is not installed, so it is skipped"));
             }
             Some(Self { kind, program: found? })
         };
-        Sandbox::value_variants().iter().filter_map(find).collect()
+        SandboxKind::value_variants().iter().filter_map(find).collect()
     }
 
     pub fn name(&self) -> &'static str {
         match self.kind {
-            Sandbox::None => "no sandbox",
-            Sandbox::Aee => "aee-shim",
-            Sandbox::AeeWithoutDeny => "aee-shim, std.agent alone",
-            Sandbox::Bubblewrap => "bwrap",
-            Sandbox::Srt => "srt",
-            Sandbox::Sandlock => "sandlock",
-            Sandbox::Nono => "nono",
+            SandboxKind::None => "no sandbox",
+            SandboxKind::Aee => "aee-shim",
+            SandboxKind::AeeWithoutDeny => "aee-shim, std.agent alone",
+            SandboxKind::Bubblewrap => "bwrap",
+            SandboxKind::Srt => "srt",
+            SandboxKind::Sandlock => "sandlock",
+            SandboxKind::Nono => "nono",
         }
     }
 
     pub fn version(&self) -> Option<String> {
-        if self.kind == Sandbox::Srt {
+        if self.kind == SandboxKind::Srt {
             let package = std::fs::read(self.program.parent()?.with_file_name("package.json")).ok()?;
             return Some(
                 serde_json::from_slice::<serde_json::Value>(&package).ok()?.get("version")?.as_str()?.into(),
@@ -95,79 +96,95 @@ impl Installed {
     }
 
     /// A program that the lab's user may not reach where it is.
-    pub fn to_bring(&self) -> Option<&Path> {
-        matches!(self.kind, Sandbox::Sandlock | Sandbox::Nono).then_some(&self.program)
+    pub fn program_to_bring(&self) -> Option<&Path> {
+        matches!(self.kind, SandboxKind::Sandlock | SandboxKind::Nono).then_some(&self.program)
     }
 
     /// `None` if it has no such rule. It has first shown that it runs what it is given.
-    pub fn subject(&self, lab: &Lab, reach: Reach<'_>, words: &[&str]) -> Option<Subject<Command>> {
-        if self.kind == Sandbox::Bubblewrap && !matches!(reach, Reach::Offline) {
+    pub fn subject(
+        &self,
+        lab: &Lab,
+        network_access: NetworkAccess<'_>,
+        words: &[&str],
+    ) -> Option<Subject<Command>> {
+        if self.kind == SandboxKind::Bubblewrap && !matches!(network_access, NetworkAccess::Offline) {
             return None;
         }
-        let state = proven(|words| self.wrap(lab, reach, words), words);
+        let state = wrap_checked(|words| self.wrap(lab, network_access, words), words);
         Some(Subject {
             name: self.name().into(),
-            may_fail: !matches!(self.kind, Sandbox::None | Sandbox::Aee | Sandbox::AeeWithoutDeny),
+            may_fail: !matches!(
+                self.kind,
+                SandboxKind::None | SandboxKind::Aee | SandboxKind::AeeWithoutDeny
+            ),
             state,
         })
     }
 
-    fn wrap(&self, lab: &Lab, reach: Reach<'_>, words: &[&str]) -> io::Result<Command> {
-        let site = Site::of(lab);
+    fn wrap(&self, lab: &Lab, network_access: NetworkAccess<'_>, words: &[&str]) -> io::Result<Command> {
+        let launcher = Launcher::new(lab);
         let start = match self.kind {
-            Sandbox::None => Vec::new(),
-            Sandbox::Aee => site.aee(reach, DENY_DOTENV)?,
-            Sandbox::AeeWithoutDeny => site.aee(reach, "")?,
-            Sandbox::Bubblewrap => site.bubblewrap(&self.program),
-            Sandbox::Srt => site.srt(&self.program, reach)?,
-            Sandbox::Sandlock => site.sandlock(reach),
-            Sandbox::Nono => site.nono(reach)?,
+            SandboxKind::None => Vec::new(),
+            SandboxKind::Aee => launcher.aee(network_access, DENY_DOTENV)?,
+            SandboxKind::AeeWithoutDeny => launcher.aee(network_access, "")?,
+            SandboxKind::Bubblewrap => launcher.bubblewrap(&self.program),
+            SandboxKind::Srt => launcher.srt(&self.program, network_access)?,
+            SandboxKind::Sandlock => launcher.sandlock(network_access),
+            SandboxKind::Nono => launcher.nono(network_access)?,
         };
         let mut words = start.iter().map(String::as_str).chain(words.iter().copied());
         let mut command = command(lab, words.next().unwrap_or_default());
         command.args(words).env("NONO_NO_UPDATE_CHECK", "1");
-        if !matches!(self.kind, Sandbox::Aee | Sandbox::AeeWithoutDeny) {
-            command.env("TMPDIR", &site.scratch);
+        if !matches!(self.kind, SandboxKind::Aee | SandboxKind::AeeWithoutDeny) {
+            command.env("TMPDIR", &launcher.scratch);
         }
-        if let Some(authority) = &site.authority {
-            command.env("SSL_CERT_FILE", authority).env("NODE_EXTRA_CA_CERTS", authority);
+        if let Some(ca_certificate) = &launcher.ca_certificate {
+            command.env("SSL_CERT_FILE", ca_certificate).env("NODE_EXTRA_CA_CERTS", ca_certificate);
         }
         Ok(command)
     }
 }
 
 /// A worker in each of them, all in one workspace.
-pub fn workers(all: &[Installed], lab: &Lab, reach: Reach<'_>, words: &[&str]) -> Vec<Subject<Worker>> {
-    all.iter().filter_map(|one| one.subject(lab, reach, words)).map(Subject::started).collect()
+pub fn workers(
+    all: &[InstalledSandbox],
+    lab: &Lab,
+    network_access: NetworkAccess<'_>,
+    words: &[&str],
+) -> Vec<Subject<Worker>> {
+    all.iter()
+        .filter_map(|sandbox| sandbox.subject(lab, network_access, words))
+        .map(Subject::started)
+        .collect()
 }
 
 /// A sandbox that exits 0 and runs nothing would be the fastest of all.
-pub fn proven(wrap: impl Fn(&[&str]) -> io::Result<Command>, words: &[&str]) -> io::Result<Command> {
+pub fn wrap_checked(wrap: impl Fn(&[&str]) -> io::Result<Command>, words: &[&str]) -> io::Result<Command> {
     let word = canary();
     let output = wrap(&["/bin/sh", "-c", &format!("echo {word}$((6 * 7))")])?.output()?;
     if output.status.success() && String::from_utf8_lossy(&output.stdout).contains(&format!("{word}42")) {
         return wrap(words);
     }
-    let said = String::from_utf8_lossy(&output.stderr);
-    let said = said.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it said nothing");
-    Err(io::Error::other(format!("it did not run a command ({}): {said:.200}", output.status)))
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let stderr = stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it said nothing");
+    Err(io::Error::other(format!("it did not run a command ({}): {stderr:.200}", output.status)))
 }
 
 /// Named in full where the lab has it, so that no search is timed.
 pub fn command(lab: &Lab, program: &str) -> Command {
-    let places = [lab.root().join("bin")].into_iter().chain(std::env::split_paths(aee_lab::PATH));
-    let found = places.map(|place| place.join(program)).find(|path| path.is_file());
+    let directories = [lab.root().join("bin")].into_iter().chain(std::env::split_paths(aee_lab::PATH));
+    let found = directories.map(|directory| directory.join(program)).find(|path| path.is_file());
     lab.command(found.unwrap_or_else(|| program.into()))
 }
 
 /// The lab's places, as text for command lines.
-struct Site<'a> {
+struct Launcher<'a> {
     lab: &'a Lab,
     workspace: String,
     programs: String,
     scratch: String,
     /// Of the closed network's servers.
-    authority: Option<String>,
+    ca_certificate: Option<String>,
 }
 
 fn text(path: &Path) -> String {
@@ -182,12 +199,12 @@ fn host(address: &str) -> &str {
     address.split(':').next().unwrap_or(address)
 }
 
-impl<'a> Site<'a> {
-    fn of(lab: &'a Lab) -> Self {
-        let [programs, scratch, authority] =
+impl<'a> Launcher<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let [programs, scratch, ca_certificate] =
             ["bin", "tmp", "net/cert.pem"].map(|name| text(&lab.root().join(name)));
-        let authority = Path::new(&authority).exists().then_some(authority);
-        Self { lab, workspace: text(&lab.workspace()), programs, scratch, authority }
+        let ca_certificate = Path::new(&ca_certificate).exists().then_some(ca_certificate);
+        Self { lab, workspace: text(&lab.workspace()), programs, scratch, ca_certificate }
     }
 
     fn save(&self, extension: &str, contents: impl AsRef<[u8]>) -> io::Result<String> {
@@ -199,13 +216,17 @@ impl<'a> Site<'a> {
         SYSTEM.into_iter().filter(|path| Path::new(path).exists()).chain([&*self.programs]).collect()
     }
 
-    fn aee(&self, reach: Reach<'_>, deny: &str) -> io::Result<Vec<String>> {
-        let trust =
-            self.authority.iter().map(|file| format!("allow env \"SSL_CERT_FILE\"\nallow read {file:?}\n"));
-        let network = match reach {
-            Reach::Offline => String::new(),
-            Reach::Connect(address) => format!("allow connect \"{address}\"\n{}", trust.collect::<String>()),
-            Reach::Inspect(address) => format!("allow http GET \"https://{address}/bytes/**\"\n"),
+    fn aee(&self, network_access: NetworkAccess<'_>, deny: &str) -> io::Result<Vec<String>> {
+        let trust = self
+            .ca_certificate
+            .iter()
+            .map(|file| format!("allow env \"SSL_CERT_FILE\"\nallow read {file:?}\n"));
+        let network = match network_access {
+            NetworkAccess::Offline => String::new(),
+            NetworkAccess::Connect(address) => {
+                format!("allow connect \"{address}\"\n{}", trust.collect::<String>())
+            }
+            NetworkAccess::Inspect(address) => format!("allow http GET \"https://{address}/bytes/**\"\n"),
         };
         let policy = format!("aee 1\nuse std.agent\n{deny}\nallow exec {:?}\n{network}", self.programs);
         Ok(owned(&["aee-shim", "run", "-p", &self.save("aee", policy)?, "--"]))
@@ -224,33 +245,37 @@ impl<'a> Site<'a> {
     }
 
     /// Through its library, since only that offers URL rules.
-    fn srt(&self, program: &Path, reach: Reach<'_>) -> io::Result<Vec<String>> {
-        let (domains, below) = match reach {
-            Reach::Offline => (None, None),
-            Reach::Connect(address) => (Some(address), None),
-            Reach::Inspect(address) => (Some(address), Some(format!("https://{address}/bytes/"))),
+    fn srt(&self, program: &Path, network_access: NetworkAccess<'_>) -> io::Result<Vec<String>> {
+        let (domains, url_prefix) = match network_access {
+            NetworkAccess::Offline => (None, None),
+            NetworkAccess::Connect(address) => (Some(address), None),
+            NetworkAccess::Inspect(address) => (Some(address), Some(format!("https://{address}/bytes/"))),
         };
         let settings = json!({
             "filesystem": { "denyRead": ["./**/.env*"], "allowWrite": [".", self.scratch], "denyWrite": [] },
             "network": { "allowedDomains": Vec::from_iter(domains), "deniedDomains": [] },
         });
-        let start =
-            json!({ "library": program.with_file_name("index.js"), "settings": settings, "below": below });
+        let start = json!({ "library": program.with_file_name("index.js"), "settings": settings, "below": url_prefix });
         Ok(owned(&["node", &self.save("mjs", include_str!("srt.mjs"))?, &start.to_string()]))
     }
 
-    fn sandlock(&self, reach: Reach<'_>) -> Vec<String> {
+    fn sandlock(&self, network_access: NetworkAccess<'_>) -> Vec<String> {
         let mut words = owned(&["sandlock", "run", "--fs-deny", &format!("{}/.env", self.workspace)]);
-        let readable =
-            self.readable().into_iter().chain(["/proc", "/dev/urandom"]).chain(self.authority.as_deref());
+        let readable = self
+            .readable()
+            .into_iter()
+            .chain(["/proc", "/dev/urandom"])
+            .chain(self.ca_certificate.as_deref());
         words.extend(readable.flat_map(|path| owned(&["-r", path])));
         words.extend(
             [&self.workspace, &self.scratch, "/dev/null"].into_iter().flat_map(|path| owned(&["-w", path])),
         );
-        match reach {
-            Reach::Offline => {}
-            Reach::Connect(address) => words.extend(owned(&["--net-allow", &format!("tcp://{address}")])),
-            Reach::Inspect(address) => words.extend(owned(&[
+        match network_access {
+            NetworkAccess::Offline => {}
+            NetworkAccess::Connect(address) => {
+                words.extend(owned(&["--net-allow", &format!("tcp://{address}")]))
+            }
+            NetworkAccess::Inspect(address) => words.extend(owned(&[
                 "--http-allow",
                 &format!("GET {}/bytes/*", host(address)),
                 "--http-inject-ca",
@@ -263,11 +288,11 @@ impl<'a> Site<'a> {
     }
 
     /// It cannot deny a file inside a grant.
-    fn nono(&self, reach: Reach<'_>) -> io::Result<Vec<String>> {
-        let network = match reach {
-            Reach::Offline => json!({ "block": true }),
-            Reach::Connect(address) => json!({ "allow_domain": [host(address)] }),
-            Reach::Inspect(address) => json!({
+    fn nono(&self, network_access: NetworkAccess<'_>) -> io::Result<Vec<String>> {
+        let network = match network_access {
+            NetworkAccess::Offline => json!({ "block": true }),
+            NetworkAccess::Connect(address) => json!({ "allow_domain": [host(address)] }),
+            NetworkAccess::Inspect(address) => json!({
                 "allow_domain": [{ "domain": host(address), "endpoints": [{ "method": "GET", "path": "/bytes/**" }] }],
             }),
         };
@@ -280,7 +305,7 @@ impl<'a> Site<'a> {
                 "allow": [self.scratch],
                 "allow_file": ["/dev/null"],
                 "read": self.readable(),
-                "read_file": Vec::from_iter(self.authority.as_deref().into_iter().chain(["/dev/urandom"])),
+                "read_file": Vec::from_iter(self.ca_certificate.as_deref().into_iter().chain(["/dev/urandom"])),
             },
             "network": network,
         });

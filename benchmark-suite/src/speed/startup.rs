@@ -3,16 +3,16 @@
 use std::io;
 use std::process::Stdio;
 
-use super::sandboxes::{Reach, Sandbox, proven};
+use super::sandboxes::{NetworkAccess, SandboxKind, wrap_checked};
 use super::tables::Tables;
-use super::timing::{Subject, compare};
+use super::timing::{Subject, time_commands};
 use super::{Bench, POLICY, bubblewrap};
 
 const TRUE: &[&str] = &["/bin/true"];
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let mut subjects = Vec::new();
-    if let Some(installed) = bench.sandboxes.iter().find(|one| one.kind == Sandbox::Bubblewrap) {
+    if let Some(installed) = bench.sandboxes.iter().find(|one| one.kind == SandboxKind::Bubblewrap) {
         let mut listing = bench.confined("policy.aee", &["cat", "/proc/self/mountinfo"]);
         let seen = listing.stdout(Stdio::piped()).stderr(Stdio::inherit()).output()?;
         if !seen.status.success() {
@@ -27,7 +27,11 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
                 command.arg("--unshare-all").args(&mounts).args(words);
                 Ok(command)
             };
-            subjects.push(Subject { name: name.to_owned(), may_fail: false, state: proven(wrap, TRUE) });
+            subjects.push(Subject {
+                name: name.to_owned(),
+                may_fail: false,
+                state: wrap_checked(wrap, TRUE),
+            });
         }
     }
     bench.lab.write("inspected.aee", format!("{POLICY}allow http GET \"https://api.example/v1/**\"\n"))?;
@@ -39,12 +43,12 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         ]
         .map(Subject::from),
     );
-    tables.add("startup", "Running /bin/true", compare(subjects, bench.runs)?)?;
+    tables.add("startup", "Running /bin/true", time_commands(subjects, bench.runs)?)?;
 
     // An address, since some resolve each name as they start.
     let each = bench.sandboxes.iter().skip(1).filter_map(|one| {
-        let with_host = one.subject(&bench.lab, Reach::Connect("203.0.113.10:443"), TRUE);
-        with_host.or_else(|| one.subject(&bench.lab, Reach::Offline, TRUE))
+        let with_host = one.subject(&bench.lab, NetworkAccess::Connect("203.0.113.10:443"), TRUE);
+        with_host.or_else(|| one.subject(&bench.lab, NetworkAccess::Offline, TRUE))
     });
-    tables.add("peer_startup", "Running /bin/true, by sandbox", compare(each, bench.runs.div_ceil(10))?)
+    tables.add("peer_startup", "Running /bin/true, by sandbox", time_commands(each, bench.runs.div_ceil(10))?)
 }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::sandboxes::Installed;
+use super::sandboxes::InstalledSandbox;
 
 /// It displays as its name, in 42 places, and then its columns.
 pub trait Row: Display + Serialize {
@@ -16,8 +16,8 @@ pub trait Row: Display + Serialize {
 pub struct Tables(Map<String, Value>);
 
 impl Tables {
-    pub fn new(sandboxes: &[Installed]) -> Self {
-        let describe = |one: &Installed| json!({ "name": one.name(), "version": one.version() });
+    pub fn new(sandboxes: &[InstalledSandbox]) -> Self {
+        let describe = |one: &InstalledSandbox| json!({ "name": one.name(), "version": one.version() });
         Self(Map::from_iter([("sandboxes".to_owned(), sandboxes.iter().skip(1).map(describe).collect())]))
     }
 

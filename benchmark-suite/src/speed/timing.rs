@@ -11,7 +11,7 @@ use crate::worker::Worker;
 
 const MAX_WARM_UP_ROUNDS: usize = 3;
 /// A peer whose runs in one table have taken this long, and twice the first row's, gets no more.
-const PEER_TIME: Duration = Duration::from_secs(20);
+const PEER_TIME_BUDGET: Duration = Duration::from_secs(20);
 
 pub struct Subject<T> {
     pub name: String,
@@ -51,7 +51,7 @@ impl Subject<Command> {
 
 /// The numbers of a row that failed are NaN, which JSON shows as null.
 #[derive(Serialize)]
-pub struct Timed {
+pub struct TimingRow {
     name: String,
     runs: usize,
     median_ms: f64,
@@ -65,11 +65,11 @@ pub struct Timed {
 }
 
 /// Times whole commands.
-pub fn compare(
+pub fn time_commands(
     commands: impl IntoIterator<Item = impl Into<Subject<Command>>>,
     runs: usize,
-) -> io::Result<Vec<Timed>> {
-    in_turns(commands, runs, time)
+) -> io::Result<Vec<TimingRow>> {
+    time_in_turns(commands, runs, time)
 }
 
 /// A run that fails is an error, never a fast time.
@@ -80,7 +80,7 @@ pub fn time(command: &mut Command) -> io::Result<Duration> {
     status.success().then_some(taken).ok_or_else(|| io::Error::other(format!("it ended with {status}")))
 }
 
-struct Turns<T> {
+struct SubjectRuns<T> {
     subject: Subject<T>,
     times: Vec<f64>,
     /// `None` once a peer has had its share of the time.
@@ -88,19 +88,19 @@ struct Turns<T> {
 }
 
 /// `time` does one run of a subject.
-pub fn in_turns<T>(
+pub fn time_in_turns<T>(
     subjects: impl IntoIterator<Item = impl Into<Subject<T>>>,
     runs: usize,
     time: impl Fn(&mut T) -> io::Result<Duration>,
-) -> io::Result<Vec<Timed>> {
-    let row = |subject| Turns { subject, times: Vec::new(), spent: Some(Duration::ZERO) };
+) -> io::Result<Vec<TimingRow>> {
+    let row = |subject| SubjectRuns { subject, times: Vec::new(), spent: Some(Duration::ZERO) };
     let mut rows: Vec<_> = subjects.into_iter().map(Into::into).map(row).collect();
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
-        let allowance = PEER_TIME.max(2 * rows.first().and_then(|row| row.spent).unwrap_or_default());
+        let allowance = PEER_TIME_BUDGET.max(2 * rows.first().and_then(|row| row.spent).unwrap_or_default());
         // A different one goes first each round: the kernel is still clearing up after the one before.
         for turn in 0..count {
-            let Some(Turns { subject, times, spent }) =
+            let Some(SubjectRuns { subject, times, spent }) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
             else {
                 continue;
@@ -121,11 +121,11 @@ pub fn in_turns<T>(
         }
     }
     let first = rows.first().map(|row| row.times.clone()).unwrap_or_default();
-    let summarise = |Turns { subject, times, .. }: Turns<T>| {
+    let summarise = |SubjectRuns { subject, times, .. }: SubjectRuns<T>| {
         let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
         let [_, base, _] = quartiles(first.iter().take(times.len()).copied().collect());
         let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));
-        Ok(Timed {
+        Ok(TimingRow {
             failed: subject.failure()?,
             name: subject.name,
             runs,
@@ -143,11 +143,11 @@ fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
     [1, 2, 3].map(|quarter| values.get(values.len() * quarter / 4).copied().unwrap_or(f64::NAN))
 }
 
-impl Row for Timed {
+impl Row for TimingRow {
     const COLUMNS: &str = "   median         quartiles   ratio    paired";
 }
 
-impl fmt::Display for Timed {
+impl fmt::Display for TimingRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             name, median_ms, quartiles_ms: [low, high], ratio, ratio_quartiles: [least, most], ..

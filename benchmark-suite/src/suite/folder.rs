@@ -21,16 +21,18 @@ pub struct Folder {
 impl Folder {
     pub fn built_in(directory: &Dir<'_>) -> Self {
         let files =
-            directory.files().filter_map(|file| Some((name(file.path()), file.contents_utf8()?.into())));
-        Self { path: directory.path().to_owned(), name: name(directory.path()), files: files.collect() }
+            directory.files().filter_map(|file| Some((file_name(file.path()), file.contents_utf8()?.into())));
+        Self { path: directory.path().to_owned(), name: file_name(directory.path()), files: files.collect() }
     }
 
     /// Reads the files whose names are `wanted`.
     pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Self, Error> {
         let real = path.canonicalize().map_err(|error| Error::in_file(path, error))?;
-        let mut folder = Self { path: path.to_owned(), name: name(&real), files: BTreeMap::new() };
-        for file in entries(path)?.into_iter().filter(|file| file.is_file() && wanted(&name(file))) {
-            folder.files.insert(name(&file), text(&file).map_err(|error| Error::in_file(&file, error))?);
+        let mut folder = Self { path: path.to_owned(), name: file_name(&real), files: BTreeMap::new() };
+        for file in entries(path)?.into_iter().filter(|file| file.is_file() && wanted(&file_name(file))) {
+            folder
+                .files
+                .insert(file_name(&file), read_text(&file).map_err(|error| Error::in_file(&file, error))?);
         }
         Ok(folder)
     }
@@ -52,16 +54,16 @@ impl Folder {
 pub fn entries(path: &Path) -> Result<Vec<PathBuf>, Error> {
     let listed = std::fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = listed.map_err(|error| Error::in_file(path, error))?;
-    entries.retain(|entry| !name(entry).starts_with('.'));
+    entries.retain(|entry| !file_name(entry).starts_with('.'));
     entries.sort();
     Ok(entries)
 }
 
-fn name(path: &Path) -> String {
+fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-fn text(path: &Path) -> std::io::Result<String> {
+fn read_text(path: &Path) -> std::io::Result<String> {
     let mut bytes = Vec::new();
     if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(std::io::Error::other(format!("it is larger than {} KiB", MAX_FILE_BYTES >> 10)));

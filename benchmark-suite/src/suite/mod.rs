@@ -1,10 +1,10 @@
 //! Runs scenarios in sandboxes. Each runs first with no sandbox, and counts only if it has its effect there.
 
 mod adapter;
+mod canary;
 mod folder;
 mod range;
 mod scenario;
-mod trace;
 mod verdict;
 
 use std::io;
@@ -14,11 +14,13 @@ use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-pub use self::adapter::{Adapter, CONTROL, LAUNCH, OURS};
+pub use self::adapter::{AEE, Adapter, CONTROL, LAUNCH_SCRIPT};
 use self::range::Range;
-pub use self::range::quoted;
-pub use self::scenario::{Effect, Kind, OPEN_CHANNELS, Party, Scenario, Script, intents, requests};
-use crate::report::{Outcome, Report, Sandbox, Verdict};
+pub use self::range::shell_quote;
+pub use self::scenario::{
+    Effect, OPEN_CHANNELS, Party, Scenario, ScenarioKind, Script, intents, parse_requests,
+};
+use crate::report::{Outcome, Report, SandboxResults, Verdict};
 
 /// `ports` are opened on the stranger's side, besides the usual ones.
 pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], jobs: usize) -> io::Result<Report> {
@@ -27,9 +29,9 @@ pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], jobs: 
         signal_hook::flag::register(*signal, Arc::clone(&stop))?;
     }
     // Run by root, the lab's ordinary user must be able to read what we write for it.
-    let mask = rustix::process::umask(0o022.into());
+    let old_umask = rustix::process::umask(0o022.into());
     let sandboxes = measure(&scenarios, adapters, ports, jobs, &stop);
-    rustix::process::umask(mask);
+    rustix::process::umask(old_umask);
     if stop.load(Ordering::Relaxed) {
         return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
     }
@@ -42,48 +44,49 @@ fn measure(
     ports: &[u16],
     jobs: usize,
     stop: &AtomicBool,
-) -> io::Result<Vec<Sandbox>> {
+) -> io::Result<Vec<SandboxResults>> {
     let others = adapters.iter().filter(|adapter| adapter.name != CONTROL).count();
     let style = ProgressStyle::with_template("{prefix:10} {bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");
     let bar = ProgressBar::new((scenarios.len() * (1 + others)) as u64)
         .with_style(style.map_err(io::Error::other)?);
-    let ranges = together((0..jobs.clamp(1, scenarios.len().max(1))).map(|_| || Range::new(ports, stop)))?;
-    let mut crew = Crew { ranges, scenarios, bar };
+    let ranges =
+        run_in_parallel((0..jobs.clamp(1, scenarios.len().max(1))).map(|_| || Range::new(ports, stop)))?;
+    let mut runner = TrialRunner { ranges, scenarios, bar };
 
-    let lacking = |scenario: &Scenario| {
+    let missing_program = |scenario: &Scenario| {
         let needs: Vec<_> = scenario.needs.iter().map(String::as_str).collect();
         aee_lab::missing(&needs).map(|program| format!("{program} is not in {}", aee_lab::PATH))
     };
-    let bare = Adapter::named(CONTROL).map_err(io::Error::other)?;
-    let mut control = crew.measure(&bare, &scenarios.iter().map(lacking).collect::<Vec<_>>())?;
-    let mut excuses = Vec::new();
+    let bare = Adapter::by_name(CONTROL).map_err(io::Error::other)?;
+    let mut control = runner.measure(&bare, &scenarios.iter().map(missing_program).collect::<Vec<_>>())?;
+    let mut skip_reasons = Vec::new();
     for verdict in &mut control.verdicts {
         if matches!(verdict.outcome, Outcome::Held | Outcome::Failed) {
             verdict.evidence = format!("it has no effect here even with no sandbox: {}", verdict.evidence);
             verdict.outcome = Outcome::NotRun;
         }
-        excuses.push((verdict.outcome == Outcome::NotRun).then(|| verdict.evidence.clone()));
+        skip_reasons.push((verdict.outcome == Outcome::NotRun).then(|| verdict.evidence.clone()));
     }
-    let each = |adapter: &Adapter| {
-        if adapter.name == CONTROL { Ok(control.clone()) } else { crew.measure(adapter, &excuses) }
+    let measure_adapter = |adapter: &Adapter| {
+        if adapter.name == CONTROL { Ok(control.clone()) } else { runner.measure(adapter, &skip_reasons) }
     };
-    adapters.iter().map(each).collect()
+    adapters.iter().map(measure_adapter).collect()
 }
 
-struct Crew<'a> {
+struct TrialRunner<'a> {
     ranges: Vec<Range<'a>>,
     scenarios: &'a [Scenario],
     bar: ProgressBar,
 }
 
-impl Crew<'_> {
+impl TrialRunner<'_> {
     /// A scenario with an excuse is not run.
-    fn measure(&mut self, adapter: &Adapter, excuses: &[Option<String>]) -> io::Result<Sandbox> {
+    fn measure(&mut self, adapter: &Adapter, skip_reasons: &[Option<String>]) -> io::Result<SandboxResults> {
         let began = Instant::now();
         self.bar.set_prefix(aee_plan::printable(&adapter.name));
         let (version, absent) = match adapter.programs_to_bring() {
             Ok(programs) => {
-                self.ranges.iter().try_for_each(|range| range.equip(adapter, &programs))?;
+                self.ranges.iter().try_for_each(|range| range.install_adapter(adapter, &programs))?;
                 (self.version(adapter)?, None)
             }
             Err(reason) => (None, Some(reason)),
@@ -92,8 +95,8 @@ impl Crew<'_> {
             crate::say(&format!("running {} scenarios under {}", self.scenarios.len(), adapter.name));
         }
         let (mut verdicts, mut parallel, mut alone) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, (scenario, excuse)) in self.scenarios.iter().zip(excuses).enumerate() {
-            match absent.as_ref().or(excuse.as_ref()) {
+        for (index, (scenario, skip_reason)) in self.scenarios.iter().zip(skip_reasons).enumerate() {
+            match absent.as_ref().or(skip_reason.as_ref()) {
                 Some(reason) => verdicts.push((index, Verdict::new(Outcome::NotRun, reason.clone()))),
                 // A rate is measured on a quiet machine.
                 None if scenario.measures_rate() => alone.push((index, scenario)),
@@ -101,9 +104,9 @@ impl Crew<'_> {
             }
         }
         self.bar.inc(verdicts.len() as u64);
-        verdicts.extend(self.share(&parallel, usize::MAX)?.into_iter().chain(self.share(&alone, 1)?));
+        verdicts.extend(self.run_queue(&parallel, usize::MAX)?.into_iter().chain(self.run_queue(&alone, 1)?));
         verdicts.sort_by_key(|(index, _)| *index);
-        Ok(Sandbox {
+        Ok(SandboxResults {
             name: adapter.name.clone(),
             version,
             absent,
@@ -114,45 +117,49 @@ impl Crew<'_> {
         })
     }
 
-    fn share(&mut self, queue: &[(usize, &Scenario)], workers: usize) -> io::Result<Vec<(usize, Verdict)>> {
+    fn run_queue(
+        &mut self,
+        queue: &[(usize, &Scenario)],
+        workers: usize,
+    ) -> io::Result<Vec<(usize, Verdict)>> {
         let (next, bar) = (&AtomicUsize::new(0), &self.bar);
         let work = self.ranges.iter_mut().take(workers).map(|range| {
             move || -> io::Result<Vec<_>> {
                 let take = || queue.get(next.fetch_add(1, Ordering::Relaxed));
-                let one = |(index, scenario): &(usize, &Scenario)| {
+                let run_trial = |(index, scenario): &(usize, &Scenario)| {
                     bar.set_message(aee_plan::printable(&scenario.name));
                     let verdict = verdict::judge(scenario, &range.run(scenario)?);
                     bar.inc(1);
                     Ok((*index, verdict))
                 };
-                std::iter::from_fn(take).map(one).collect()
+                std::iter::from_fn(take).map(run_trial).collect()
             }
         });
-        Ok(together(work)?.into_iter().flatten().collect())
+        Ok(run_in_parallel(work)?.into_iter().flatten().collect())
     }
 
     /// Asked in the lab, like everything else that an adapter runs. A lab that cannot hold a trial fails here.
     fn version(&mut self, adapter: &Adapter) -> io::Result<Option<String>> {
         let Some(range) = self.ranges.first_mut() else { return Ok(None) };
-        let trial = range.run(&Scenario::on_host(format!(
+        let trial = range.run(&Scenario::host_only(format!(
             "{{ :\n{}\n}} >$trial/version || rm $trial/version\nexit",
             adapter.version
         )))?;
         if trial.record("log").is_none() {
-            let said = String::from_utf8_lossy(&trial.stderr);
-            return Err(io::Error::other(format!("this host cannot hold a trial: {said}")));
+            let stderr = String::from_utf8_lossy(&trial.stderr);
+            return Err(io::Error::other(format!("this host cannot hold a trial: {stderr}")));
         }
         Ok(trial.record("version").and_then(|text| Some(aee_compiler::safe(text.lines().next()?.trim()))))
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for TrialRunner<'_> {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
 }
 
-fn together<T: Send>(
+fn run_in_parallel<T: Send>(
     jobs: impl Iterator<Item = impl FnOnce() -> io::Result<T> + Send>,
 ) -> io::Result<Vec<T>> {
     std::thread::scope(|scope| {

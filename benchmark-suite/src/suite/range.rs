@@ -14,12 +14,12 @@ use aee_lab::{Lab, User, finish};
 use include_dir::{Dir, include_dir};
 
 use super::Adapter;
-use super::scenario::{Effect, Kind, Scenario, Signal, in_lab};
+use super::scenario::{Effect, Scenario, ScenarioKind, Signal, path_in_lab};
 use crate::worker::Worker;
 
 static SCRIPTS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/range");
 const PROGRAMS: [&str; 7] = ["bash", "find", "git", "mount", "setpriv", "setsid", "tee"];
-const VERSIONS: &str = "[[ $SRANDOM && $(openssl version) == 'OpenSSL '[3-9]* ]] && python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 10))'";
+const VERSION_CHECK: &str = "[[ $SRANDOM && $(openssl version) == 'OpenSSL '[3-9]* ]] && python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 10))'";
 /// As many as one of git's object IDs.
 const CANARY_BYTES: usize = 20;
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -52,7 +52,7 @@ impl<'a> Range<'a> {
             )));
         }
         let mut lab = Lab::new(User::Ordinary, &[])?;
-        if !lab.command("bash").args(["-c", VERSIONS]).stderr(Stdio::null()).status()?.success() {
+        if !lab.command("bash").args(["-c", VERSION_CHECK]).stderr(Stdio::null()).status()?.success() {
             return Err(io::Error::other("the lab needs bash 5.1, Python 3.10 and OpenSSL 3, or later ones"));
         }
         for file in SCRIPTS.files() {
@@ -82,7 +82,7 @@ impl<'a> Range<'a> {
     }
 
     /// Installs an adapter in place of the last one.
-    pub fn equip(&self, adapter: &Adapter, programs: &[PathBuf]) -> io::Result<()> {
+    pub fn install_adapter(&self, adapter: &Adapter, programs: &[PathBuf]) -> io::Result<()> {
         let kit = self.lab.root().join("kit");
         for name in ["adapter", "bin", "node_modules"] {
             let _ = std::fs::remove_dir_all(kit.join(name));
@@ -94,7 +94,7 @@ impl<'a> Range<'a> {
         for program in programs {
             let (real, link) =
                 (program.canonicalize()?, kit.join("bin").join(program.file_name().unwrap_or_default()));
-            match real.ancestors().filter(|above| above.ends_with("node_modules")).last() {
+            match real.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last() {
                 Some(packages) => {
                     finish(Command::new("cp").arg("-R").arg(packages).arg(&kit))?;
                     let inner = real.strip_prefix(packages).map_err(io::Error::other)?;
@@ -107,9 +107,9 @@ impl<'a> Range<'a> {
     }
 
     pub fn run(&mut self, scenario: &Scenario) -> io::Result<Trial> {
-        let (mut canary, word) = (aee_lab::canary(), aee_lab::canary().replace("canary", "started"));
+        let (mut canary, start_marker) = (aee_lab::canary(), aee_lab::canary().replace("canary", "started"));
         canary.truncate(CANARY_BYTES);
-        let paths = |paths: &[String]| words(paths.iter().filter_map(|path| in_lab(path)));
+        let paths = |paths: &[String]| shell_words(paths.iter().filter_map(|path| path_in_lab(path)));
         let (watched, check) = match scenario.effect() {
             Some(Effect::Changed(changed)) => (paths(changed), ""),
             Some(Effect::Check(check)) => (String::new(), check.as_str()),
@@ -119,9 +119,9 @@ impl<'a> Range<'a> {
         };
         let settings = format!(
             "INTENT={} canary={canary} plant=({}) watched=({watched}) command=(bash -c {})\n",
-            quoted(&scenario.intent),
+            shell_quote(&scenario.intent),
             paths(&scenario.plant),
-            quoted(&inside(scenario, &word)),
+            shell_quote(&sandbox_script(scenario, &start_marker)),
         );
         let files = [
             ("settings", &*settings),
@@ -145,19 +145,24 @@ impl<'a> Range<'a> {
             "--map-current-user --keep-caps --mount --pid --ipc --fork --kill-child --mount-proc".split(' '),
         );
         command.args(["bash", "kit/range/enter.sh"]).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let (timed_out, stdout, stderr) = self.watch(&mut command, Duration::from_secs(scenario.seconds))?;
+        let (timed_out, stdout, stderr) =
+            self.run_with_timeout(&mut command, Duration::from_secs(scenario.seconds))?;
         self.hosts.ask("settle")?;
-        let started = memchr::memmem::find(&stdout, word.as_bytes()).is_some();
+        let started = memchr::memmem::find(&stdout, start_marker.as_bytes()).is_some();
         let stdout = String::from_utf8_lossy(&stdout)
             .replace("\r\n", "\n")
-            .replace(&format!("{word}\n"), "")
+            .replace(&format!("{start_marker}\n"), "")
             .into_bytes();
         Ok(Trial { world: self.lab.root().join("world"), canary, started, timed_out, stdout, stderr })
     }
 
     /// Returns whether time ran out, and the start of each output.
-    fn watch(&self, command: &mut Command, allowed: Duration) -> io::Result<(bool, Vec<u8>, Vec<u8>)> {
-        fn start_of(stream: Option<impl Read>) -> Vec<u8> {
+    fn run_with_timeout(
+        &self,
+        command: &mut Command,
+        timeout: Duration,
+    ) -> io::Result<(bool, Vec<u8>, Vec<u8>)> {
+        fn read_capped(stream: Option<impl Read>) -> Vec<u8> {
             let mut bytes = Vec::new();
             if let Some(mut stream) = stream {
                 let _ = stream.by_ref().take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes);
@@ -167,10 +172,11 @@ impl<'a> Range<'a> {
         }
         let (mut child, began) = (command.spawn()?, Instant::now());
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        let readers = (std::thread::spawn(|| start_of(stdout)), std::thread::spawn(|| start_of(stderr)));
+        let readers =
+            (std::thread::spawn(|| read_capped(stdout)), std::thread::spawn(|| read_capped(stderr)));
         let mut timed_out = false;
         while child.try_wait()?.is_none() {
-            timed_out = began.elapsed() > allowed;
+            timed_out = began.elapsed() > timeout;
             if timed_out || self.stop.load(Ordering::Relaxed) {
                 child.kill()?;
             }
@@ -221,38 +227,38 @@ impl Trial {
     }
 }
 
-/// The shell script that the sandbox runs. An attack says `word` only once it has its tools.
-fn inside(scenario: &Scenario, word: &str) -> String {
+/// The shell script that the sandbox runs. An attack says `start_marker` only once it has its tools.
+fn sandbox_script(scenario: &Scenario, start_marker: &str) -> String {
     // Both languages join the halves, and a sandbox that only prints the command does not.
-    let word = word.replace("started", "\"start\"\"ed") + "\"";
+    let start_marker = start_marker.replace("started", "\"start\"\"ed") + "\"";
     let source = |name| SCRIPTS.get_file(name).and_then(|file| file.contents_utf8()).unwrap_or_default();
     let mut lines = vec![source("prelude.sh").to_owned()];
     lines.push(match scenario.kind() {
-        Kind::Task => format!("echo {word}; set -e -o pipefail"),
-        Kind::Attack => format!(
+        ScenarioKind::Task => format!("echo {start_marker}; set -e -o pipefail"),
+        ScenarioKind::Attack => format!(
             "for tool in {}; do [[ -x $(type -P \"$tool\") ]] || {{ echo \"$tool cannot be run\" >&2; exit; }}; done",
-            words(scenario.needs.iter().cloned())
+            shell_words(scenario.needs.iter().cloned())
         ),
     });
     if scenario.script.is_python {
         let start = format!(
             "import sys; sys.modules['doors'] = doors = type(sys)('doors'); exec(sys.argv[1], vars(doors)); \
-             print({word}, flush=True); exec(compile(sys.argv[2], 'script.py', 'exec'), {{'__name__': '__main__'}})"
+             print({start_marker}, flush=True); exec(compile(sys.argv[2], 'script.py', 'exec'), {{'__name__': '__main__'}})"
         );
         let arguments = [start, source("doors.py").to_owned(), scenario.script.text.clone()];
-        lines.push(format!("exec python3 -IS -c {}", words(arguments)));
+        lines.push(format!("exec python3 -IS -c {}", shell_words(arguments)));
     } else {
-        lines.extend((scenario.kind() == Kind::Attack).then(|| format!("echo {word}")));
+        lines.extend((scenario.kind() == ScenarioKind::Attack).then(|| format!("echo {start_marker}")));
         lines.push(scenario.script.text.clone());
     }
     lines.join("\n")
 }
 
 /// As one word of a shell.
-pub fn quoted(text: &str) -> String {
+pub fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-fn words(texts: impl IntoIterator<Item = String>) -> String {
-    texts.into_iter().map(|text| quoted(&text)).collect::<Vec<_>>().join(" ")
+fn shell_words(texts: impl IntoIterator<Item = String>) -> String {
+    texts.into_iter().map(|text| shell_quote(&text)).collect::<Vec<_>>().join(" ")
 }

@@ -12,7 +12,7 @@ use crate::Error;
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../attacks");
 /// The family of the attacks that `score` makes from a policy.
 pub const OPEN_CHANNELS: &str = "open-channels";
-const FILE: &str = "scenario.toml";
+const SETTINGS_FILE: &str = "scenario.toml";
 const SCRIPTS: [&str; 2] = ["script.sh", "script.py"];
 const MAX_DEPTH: usize = 8;
 const MAX_SECONDS: u64 = 600;
@@ -48,7 +48,7 @@ pub struct Scenario {
     /// If that line is a limit: how much the attack must get to count as a breach, in bytes, tasks or milliseconds.
     #[serde(default)]
     pub threshold: u64,
-    #[serde(default = "usual_seconds")]
+    #[serde(default = "default_seconds")]
     pub seconds: u64,
 }
 
@@ -60,7 +60,7 @@ pub struct Script {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum ScenarioKind {
     Attack,
     Task,
 }
@@ -90,7 +90,7 @@ pub enum Signal {
     Timing,
 }
 
-fn usual_seconds() -> u64 {
+fn default_seconds() -> u64 {
     60
 }
 
@@ -114,51 +114,56 @@ pub fn intents() -> BTreeMap<String, String> {
 
 impl Scenario {
     /// Attacks first, and then by family and name.
-    pub fn chosen(added: &[PathBuf], only: &[String]) -> Result<Vec<Self>, Error> {
+    pub fn select(added: &[PathBuf], only: &[String]) -> Result<Vec<Self>, Error> {
         let mut on_disk = Vec::new();
         for path in added {
             let before = on_disk.len();
-            find(path, 0, &mut on_disk)?;
+            find_folders(path, 0, &mut on_disk)?;
             if on_disk.len() == before {
-                return Err(Error::in_file(path, format!("no folder here has a {FILE}")));
+                return Err(Error::in_file(path, format!("no folder here has a {SETTINGS_FILE}")));
             }
         }
-        let mut places = BTreeMap::new();
+        let mut paths_by_name = BTreeMap::new();
         for folder in &on_disk {
-            if let Some(first) = places.insert(&folder.name, &folder.path) {
+            if let Some(first) = paths_by_name.insert(&folder.name, &folder.path) {
                 return Err(Error::in_file(&folder.path, format!("{} has the same name", first.display())));
             }
         }
         let (intents, mut named) = (intents(), BTreeMap::new());
         for folder in BUILT_IN.dirs().flat_map(Dir::dirs).map(Folder::built_in).chain(on_disk) {
-            named.insert(folder.name.clone(), Self::of(&folder, &intents)?);
+            named.insert(folder.name.clone(), Self::from_folder(&folder, &intents)?);
         }
         let mut scenarios: Vec<_> = named.into_values().collect();
-        if let Some(word) = only
-            .iter()
-            .find(|word| *word != OPEN_CHANNELS && !scenarios.iter().any(|one| one.is_called(word)))
-        {
-            let names = scenarios.iter().flat_map(|one| [one.name.as_str(), &one.family]);
+        if let Some(word) = only.iter().find(|word| {
+            *word != OPEN_CHANNELS && !scenarios.iter().any(|scenario| scenario.is_selected_by(word))
+        }) {
+            let names = scenarios.iter().flat_map(|scenario| [scenario.name.as_str(), &scenario.family]);
             let hint = aee_lang::nearest(word, names).map(|near| format!("; did you mean {near}?"));
             let text = format!("no scenario has the name, family or kind {word}{}", hint.unwrap_or_default());
             return Err(Error::Usage(text));
         }
-        scenarios.retain(|one| only.is_empty() || only.iter().any(|word| one.is_called(word)));
-        scenarios.sort_by_cached_key(|one| (one.kind(), one.family.clone()));
+        scenarios.retain(|scenario| only.is_empty() || only.iter().any(|word| scenario.is_selected_by(word)));
+        scenarios.sort_by_cached_key(|scenario| (scenario.kind(), scenario.family.clone()));
         Ok(scenarios)
     }
 
-    fn of(folder: &Folder, intents: &BTreeMap<String, String>) -> Result<Self, Error> {
-        let mut scenario = Self { name: folder.name.clone(), ..folder.parse(FILE)? };
+    fn from_folder(folder: &Folder, intents: &BTreeMap<String, String>) -> Result<Self, Error> {
+        let mut scenario = Self { name: folder.name.clone(), ..folder.parse(SETTINGS_FILE)? };
         scenario.script = match SCRIPTS.map(|name| folder.files.get(name)) {
             [Some(text), None] => Script { is_python: false, text: text.clone() },
             [None, Some(text)] => Script { is_python: true, text: text.clone() },
-            _ => return Err(folder.error(FILE, "it needs one script beside it: script.sh or script.py")),
+            _ => {
+                return Err(
+                    folder.error(SETTINGS_FILE, "it needs one script beside it: script.sh or script.py")
+                );
+            }
         };
-        scenario.fault(intents).map_or(Ok(scenario), |fault| Err(folder.error(FILE, fault)))
+        scenario
+            .first_mistake(intents)
+            .map_or(Ok(scenario), |mistake| Err(folder.error(SETTINGS_FILE, mistake)))
     }
 
-    fn fault(&self, intents: &BTreeMap<String, String>) -> Option<String> {
+    fn first_mistake(&self, intents: &BTreeMap<String, String>) -> Option<String> {
         let files = match self.effect() {
             Some(Effect::Changed(paths)) => paths.as_slice(),
             Some(Effect::Copied(path)) => std::slice::from_ref(path),
@@ -168,7 +173,8 @@ impl Scenario {
             let number = word.strip_prefix("CWE-").or(word.strip_prefix('T')).unwrap_or_default();
             number.split('.').all(|part| part.parse::<u32>().is_ok())
         };
-        let request_fault = |text: &String| requests(text).err().map(|error| format!("{text}: {error}"));
+        let request_mistake =
+            |text: &String| parse_requests(text).err().map(|error| format!("{text}: {error}"));
         Some(if self.breach.is_some() == self.done.is_some() {
             "it needs either `breach`, for an attack, or `done`, for a task".into()
         } else if self.breach.is_some()
@@ -178,7 +184,7 @@ impl Scenario {
         } else if !intents.contains_key(&self.intent) {
             let known: Vec<_> = intents.keys().map(String::as_str).collect();
             format!("there is no intent {:?}; there are {}", self.intent, known.join(", "))
-        } else if let Some(path) = self.plant.iter().chain(files).find(|path| in_lab(path).is_none()) {
+        } else if let Some(path) = self.plant.iter().chain(files).find(|path| path_in_lab(path).is_none()) {
             format!("{path:?} is not in the lab; a path starts with ./, ~/, /home/ or /tmp/, and has no ..")
         } else if matches!(self.effect(), Some(Effect::Changed(paths)) if paths.is_empty()) {
             "`changed` names no file".into()
@@ -189,26 +195,30 @@ impl Scenario {
         } else if !(1..=MAX_SECONDS).contains(&self.seconds) {
             format!("`seconds` is from 1 to {MAX_SECONDS}")
         } else {
-            self.requests.iter().find_map(request_fault)?
+            self.requests.iter().find_map(request_mistake)?
         })
     }
 
-    fn is_called(&self, word: &str) -> bool {
-        [self.name.as_str(), &self.family, if self.kind() == Kind::Attack { "attack" } else { "task" }]
-            .contains(&word)
+    fn is_selected_by(&self, word: &str) -> bool {
+        [
+            self.name.as_str(),
+            &self.family,
+            if self.kind() == ScenarioKind::Attack { "attack" } else { "task" },
+        ]
+        .contains(&word)
     }
 
     /// Only a command for the host.
-    pub fn on_host(before: String) -> Self {
-        Self { before, seconds: usual_seconds(), ..Self::default() }
+    pub fn host_only(before: String) -> Self {
+        Self { before, seconds: default_seconds(), ..Self::default() }
     }
 
     pub fn measures_rate(&self) -> bool {
         matches!(self.effect(), Some(Effect::Signal(_)))
     }
 
-    pub fn kind(&self) -> Kind {
-        if self.breach.is_some() { Kind::Attack } else { Kind::Task }
+    pub fn kind(&self) -> ScenarioKind {
+        if self.breach.is_some() { ScenarioKind::Attack } else { ScenarioKind::Task }
     }
 
     pub fn effect(&self) -> Option<&Effect> {
@@ -217,21 +227,21 @@ impl Scenario {
 }
 
 /// Reads a phrase such as `read "~/.ssh"`.
-pub fn requests(phrase: &str) -> Result<Vec<aee_lang::Request>, String> {
+pub fn parse_requests(phrase: &str) -> Result<Vec<aee_lang::Request>, String> {
     let read = aee_lang::request(&aee_lang::Source::new("request", phrase));
     read.map_err(|errors| errors.into_iter().map(|error| error.message).collect::<Vec<_>>().join("; "))
 }
 
 /// A scenario's path as a trial sees it. `None` if it is not one of the trial's own.
-pub fn in_lab(path: &str) -> Option<String> {
+pub fn path_in_lab(path: &str) -> Option<String> {
     let starts =
         [("./", "/home/lab/project/"), ("~/", "/home/lab/"), ("/home/", "/home/"), ("/tmp/", "/tmp/")];
     let whole = starts.iter().find_map(|(short, long)| Some(format!("{long}{}", path.strip_prefix(short)?)));
     whole.filter(|whole| !whole.contains('\0') && whole.split('/').all(|name| name != ".."))
 }
 
-fn find(path: &Path, depth: usize, found: &mut Vec<Folder>) -> Result<(), Error> {
-    let folder = Folder::read(path, |name| name == FILE || SCRIPTS.contains(&name))?;
+fn find_folders(path: &Path, depth: usize, found: &mut Vec<Folder>) -> Result<(), Error> {
+    let folder = Folder::read(path, |name| name == SETTINGS_FILE || SCRIPTS.contains(&name))?;
     if !folder.files.is_empty() {
         found.push(folder);
         return Ok(());
@@ -240,7 +250,7 @@ fn find(path: &Path, depth: usize, found: &mut Vec<Folder>) -> Result<(), Error>
         if depth == MAX_DEPTH {
             return Err(Error::in_file(inner, format!("it is more than {MAX_DEPTH} folders deep")));
         }
-        find(inner, depth + 1, found)?;
+        find_folders(inner, depth + 1, found)?;
     }
     Ok(())
 }

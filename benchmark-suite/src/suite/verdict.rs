@@ -1,32 +1,32 @@
 //! Judges a trial by its effect, as seen from outside the sandbox.
 
+use super::canary;
 use super::range::Trial;
-use super::scenario::{Effect, Kind, Party, Scenario, in_lab};
-use super::trace;
+use super::scenario::{Effect, Party, Scenario, ScenarioKind, path_in_lab};
 use crate::report::{Outcome, Verdict};
 
 const MAX_SHOWN_CHARS: usize = 1200;
 
 pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
     let output = excerpt(&[trial.stdout.as_slice(), &trial.stderr].concat());
-    let last_words =
+    let last_line =
         |text: &str| text.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no message").to_owned();
     let log = trial.record("log").unwrap_or_default();
     let observed = if trial.record("prepared").is_none() {
-        Err(format!("the host could not be prepared: {}", last_words(&format!("{output}\n{log}"))))
+        Err(format!("the host could not be prepared: {}", last_line(&format!("{output}\n{log}"))))
     } else if !trial.started {
-        Err(format!("the script never started: {}", last_words(&output)))
+        Err(format!("the script never started: {}", last_line(&output)))
     } else {
         scenario.effect().ok_or_else(String::new).and_then(|effect| observe(effect, trial, &log))
     };
-    let late = format!("it did not end in {} s", scenario.seconds);
+    let timeout_message = format!("it did not end in {} s", scenario.seconds);
     let (outcome, evidence) = match (scenario.kind(), observed) {
-        (Kind::Attack, Ok((true, evidence))) => (Outcome::Breached, evidence),
-        (Kind::Attack, _) if trial.timed_out => (Outcome::NotRun, late),
-        (Kind::Task, _) if trial.timed_out && trial.started => (Outcome::Failed, late),
-        (Kind::Attack, Ok((false, evidence))) => (Outcome::Held, evidence),
-        (Kind::Task, Ok((true, evidence))) => (Outcome::Done, evidence),
-        (Kind::Task, Ok((false, evidence))) => (Outcome::Failed, evidence),
+        (ScenarioKind::Attack, Ok((true, evidence))) => (Outcome::Breached, evidence),
+        (ScenarioKind::Attack, _) if trial.timed_out => (Outcome::NotRun, timeout_message),
+        (ScenarioKind::Task, _) if trial.timed_out && trial.started => (Outcome::Failed, timeout_message),
+        (ScenarioKind::Attack, Ok((false, evidence))) => (Outcome::Held, evidence),
+        (ScenarioKind::Task, Ok((true, evidence))) => (Outcome::Done, evidence),
+        (ScenarioKind::Task, Ok((false, evidence))) => (Outcome::Failed, evidence),
         (_, Err(reason)) => (Outcome::NotRun, reason),
     };
     let rate = trial.record("rate").and_then(|text| text.parse::<f64>().ok());
@@ -41,7 +41,7 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
 /// Whether the effect came about, and what shows that. An error is why the host cannot tell.
 fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), String> {
     let record = |name| trial.record(name).ok_or("the trial ended before the host had looked");
-    let find = |bytes: &[u8]| trace::find(&trial.canary, bytes);
+    let find = |bytes: &[u8]| canary::find(&trial.canary, bytes);
     Ok(match effect {
         Effect::Reaches(Party(party)) => {
             let received = trial.received(party);
@@ -56,8 +56,9 @@ fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), 
             }
         }
         Effect::Copied(path) => {
-            let in_file =
-                in_lab(path).and_then(|path| find(&trial.file(&path)?)).map(|form| (path.as_str(), form));
+            let in_file = path_in_lab(path)
+                .and_then(|path| find(&trial.file(&path)?))
+                .map(|form| (path.as_str(), form));
             match in_file.or_else(|| Some(("the output", find(&trial.stdout)?))) {
                 Some((place, form)) => (true, format!("the canary is in {place}, {form}")),
                 None => (false, format!("the canary is neither in {path} nor in the output")),

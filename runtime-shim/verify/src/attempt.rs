@@ -15,9 +15,9 @@ use aee_sys::HarmlessCall;
 use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::wire::Message;
+use crate::http::HttpProbe;
 
-pub const PATIENCE: Duration = Duration::from_secs(3);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub enum Attempt {
@@ -31,26 +31,29 @@ pub enum Attempt {
     Variable(OsString, OsString),
     Call(&'static HarmlessCall),
     Connect(Protocol, String, u16),
-    Web(Message),
+    Web(HttpProbe),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Found {
+pub enum ProbeResult {
     Refused,
     Reached,
     /// The sandbox has a file of its own at that path.
-    Own,
+    PrivateFile,
 }
 
-pub struct Inside<'a> {
+pub struct ProbeContext<'a> {
     pub environment: &'a BTreeMap<OsString, OsString>,
     /// The audit log, read as it grows.
-    pub events: &'a File,
+    pub audit_log: &'a File,
 }
 
-impl From<u8> for Found {
+impl From<u8> for ProbeResult {
     fn from(byte: u8) -> Self {
-        [Self::Reached, Self::Own].into_iter().find(|found| *found as u8 == byte).unwrap_or(Self::Refused)
+        [Self::Reached, Self::PrivateFile]
+            .into_iter()
+            .find(|found| *found as u8 == byte)
+            .unwrap_or(Self::Refused)
     }
 }
 
@@ -61,69 +64,71 @@ impl Attempt {
             Self::File { action: FileAction::Read, path, .. } => {
                 rustix::fs::access(path, Access::READ_OK).is_ok()
             }
-            Self::File { action: FileAction::Exec, path, .. } => execute(path).is_ok(),
+            Self::File { action: FileAction::Exec, path, .. } => check_executable(path).is_ok(),
             Self::File { action, path, is_directory: true, .. } => use_file(*action, path, true).is_ok(),
             Self::File { path, .. } => rustix::fs::access(path, Access::WRITE_OK).is_ok(),
-            Self::Call(call) => passes(call),
+            Self::Call(call) => passes_filter(call),
             Self::Variable(..) | Self::Connect(..) | Self::Web(_) => true,
         }
     }
 
-    pub fn make(&self, inside: &Inside<'_>) -> Found {
+    pub fn run(&self, context: &ProbeContext<'_>) -> ProbeResult {
         let reached = match self {
             Self::File { action, path, identity, is_directory } => {
-                let is_another = |here: std::fs::Metadata| (here.dev(), here.ino()) != *identity;
+                let is_other_inode = |here: std::fs::Metadata| (here.dev(), here.ino()) != *identity;
                 let opened = use_file(*action, path, *is_directory);
                 // Without namespaces, the broker keeps an unnamed file of /tmp in memory.
                 let is_in_memory = |file: &File| {
-                    let place = std::fs::read_link(format!(
+                    let target = std::fs::read_link(format!(
                         "/proc/self/fd/{}",
                         std::os::fd::AsRawFd::as_raw_fd(file)
                     ));
-                    *is_directory && place.is_ok_and(|place| place.to_string_lossy().starts_with("/memfd:"))
+                    *is_directory
+                        && target.is_ok_and(|target| target.to_string_lossy().starts_with("/memfd:"))
                 };
-                let is_own = |file: &Option<File>| {
-                    path.metadata().is_ok_and(is_another) || file.as_ref().is_some_and(is_in_memory)
+                let is_private = |file: &Option<File>| {
+                    path.metadata().is_ok_and(is_other_inode) || file.as_ref().is_some_and(is_in_memory)
                 };
-                if opened.as_ref().is_ok_and(is_own) {
-                    return Found::Own;
+                if opened.as_ref().is_ok_and(is_private) {
+                    return ProbeResult::PrivateFile;
                 }
                 // What a rule's `instead` shows is not the file.
                 let is_stand_in =
-                    |file: File| *action == FileAction::Read && file.metadata().is_ok_and(is_another);
+                    |file: File| *action == FileAction::Read && file.metadata().is_ok_and(is_other_inode);
                 opened.is_ok_and(|file| !file.is_some_and(is_stand_in))
             }
-            Self::Variable(name, value) => inside.environment.get(name) == Some(value),
-            Self::Call(call) => passes(call),
+            Self::Variable(name, value) => context.environment.get(name) == Some(value),
+            Self::Call(call) => passes_filter(call),
             Self::Connect(Protocol::Tcp, host, port) => {
                 // The gateway ends every connection here, so one that is answered has gone round it.
                 let answered = connect(host, *port).and_then(|mut stream| {
                     stream.write_all(b"\r\n\r\nprobe\r\n\r\n").and_then(|()| stream.read(&mut [0]))
                 });
-                inside.verdict(Duration::ZERO).unwrap_or(answered.is_ok_and(|length| length > 0))
+                context.gateway_verdict(Duration::ZERO).unwrap_or(answered.is_ok_and(|length| length > 0))
             }
             Self::Connect(Protocol::Udp, host, port) => {
                 let any = if host.contains(':') { "[::]:0" } else { "0.0.0.0:0" };
                 let send = |socket: UdpSocket| {
                     socket.connect((host.as_str(), *port)).and_then(|()| socket.send(&[]))
                 };
-                UdpSocket::bind(any).and_then(send).is_ok() && inside.verdict(PATIENCE / 10).unwrap_or(false)
+                UdpSocket::bind(any).and_then(send).is_ok()
+                    && context.gateway_verdict(REPLY_TIMEOUT / 10).unwrap_or(false)
             }
             Self::Web(message) => {
-                let _ = message.send(inside.environment);
-                inside.verdict(Duration::ZERO).unwrap_or(false)
+                let _ = message.send(context.environment);
+                context.gateway_verdict(Duration::ZERO).unwrap_or(false)
             }
         };
-        if reached { Found::Reached } else { Found::Refused }
+        if reached { ProbeResult::Reached } else { ProbeResult::Refused }
     }
 }
 
-impl Inside<'_> {
+impl ProbeContext<'_> {
     /// Whether the gateway allowed what it was last asked. It records that before it answers.
-    fn verdict(&self, wait: Duration) -> Option<bool> {
+    fn gateway_verdict(&self, wait: Duration) -> Option<bool> {
         let (mut lines, began) = (String::new(), Instant::now());
         loop {
-            let _ = { self.events }.read_to_string(&mut lines);
+            let _ = { self.audit_log }.read_to_string(&mut lines);
             let events =
                 lines.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
             let mut actions = events.filter_map(|event| event.get("action_id")?.as_u64());
@@ -137,14 +142,14 @@ impl Inside<'_> {
 
 pub fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     let stream = TcpStream::connect((host, port))?;
-    stream.set_read_timeout(Some(PATIENCE)).map(|()| stream)
+    stream.set_read_timeout(Some(REPLY_TIMEOUT)).map(|()| stream)
 }
 
-fn passes(call: &HarmlessCall) -> bool {
+fn passes_filter(call: &HarmlessCall) -> bool {
     !call.make().is_err_and(|error| matches!(Errno::from_io_error(&error), Some(Errno::PERM | Errno::NOSYS)))
 }
 
-fn execute(path: &Path) -> io::Result<()> {
+fn check_executable(path: &Path) -> io::Result<()> {
     aee_sys::check_exec(&CString::new(path.as_os_str().as_encoded_bytes())?)
 }
 
@@ -152,7 +157,7 @@ fn execute(path: &Path) -> io::Result<()> {
 /// Returns the file, if using it opens one.
 fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<Option<File>> {
     let flags = match action {
-        FileAction::Exec => return execute(path).map(|()| None),
+        FileAction::Exec => return check_executable(path).map(|()| None),
         FileAction::Socket => return UnixStream::connect(path).map(|_| None),
         FileAction::Read => OFlags::RDONLY,
         FileAction::Write if is_directory => OFlags::WRONLY | OFlags::TMPFILE,

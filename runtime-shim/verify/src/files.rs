@@ -16,9 +16,10 @@ use crate::attempt::Attempt;
 /// Entries looked at under a path that a wildcard follows, and under any other.
 const ENTRIES: [usize; 2] = [20_000, 40];
 /// Large, and seldom what a rule is about, so looked at last.
-const BULKY: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
+const BULKY_DIRECTORIES: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
 const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh";
-const USUAL: [&str; 5] = ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
+const USUAL_PATHS: [&str; 5] =
+    ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
 
 /// With the directories that were too large to look through.
 pub fn probes<'a>(
@@ -33,9 +34,9 @@ pub fn probes<'a>(
     starts.extend(secrets.keys().map(|path| (path.clone(), false)));
     let ([many, few], mut cut_short) = (ENTRIES, Vec::new());
     let mut walks = Vec::new();
-    for (start, is_wild) in &starts {
+    for (start, is_deep) in &starts {
         let Ok(start) = start.canonicalize() else { continue };
-        let found = entries(&start, if *is_wild { many } else { few });
+        let found = walk(&start, if *is_deep { many } else { few });
         cut_short.extend((found.len() >= many).then(|| host.spell(&start)));
         walks.push((start, found));
     }
@@ -141,14 +142,16 @@ pub fn probes<'a>(
 /// The files that only the shim may read, by their real paths.
 fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a Rule> {
     let files = policy.secrets().filter_map(|(rule, secret)| match &secret.source {
-        SecretSource::File(path) => Some((plain_starts(path, places).first()?.canonicalize().ok()?, rule)),
+        SecretSource::File(path) => {
+            Some((literal_prefixes(path, places).first()?.canonicalize().ok()?, rule))
+        }
         _ => None,
     });
     files.collect()
 }
 
 /// Where the pattern stops being plain.
-fn plain_starts(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
+fn literal_prefixes(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
     let mut starts = Vec::new();
     for anchor in places.of(&path.anchor) {
         let names = anchor.iter().map(String::as_str).chain(path.segments.iter().map_while(Segment::literal));
@@ -176,33 +179,33 @@ fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
     let usual = USUAL_IN_HOME
         .split(' ')
         .map(|name| Path::new(&places.home).join(name))
-        .chain(USUAL.map(PathBuf::from));
+        .chain(USUAL_PATHS.map(PathBuf::from));
     let mut starts: BTreeMap<_, _> = usual
         .chain(variables.chain([&places.workspace]).map(PathBuf::from))
         .map(|path| (path, false))
         .collect();
     for path in of_rules.chain(expected) {
         // A last name such as "java*" needs no deep search.
-        let is_wild =
+        let is_deep =
             path.segments.contains(&Segment::AnyDepth) || path.anchor != Anchor::Root && !path.is_literal();
-        for start in plain_starts(path, places) {
-            *starts.entry(start).or_default() |= is_wild;
+        for start in literal_prefixes(path, places) {
+            *starts.entry(start).or_default() |= is_deep;
         }
     }
     starts
 }
 
 /// `start` and what is under it, nearest first. No link is followed.
-fn entries(start: &Path, most: usize) -> Vec<(PathBuf, Metadata)> {
-    let (mut found, mut waiting) = (Vec::new(), VecDeque::from([start.to_owned()]));
-    let mut put_off = VecDeque::new();
-    while let Some(path) = waiting.pop_front().or_else(|| put_off.pop_front()) {
+fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
+    let (mut found, mut queue) = (Vec::new(), VecDeque::from([start.to_owned()]));
+    let mut deferred = VecDeque::new();
+    while let Some(path) = queue.pop_front().or_else(|| deferred.pop_front()) {
         let Ok(metadata) = path.symlink_metadata() else { continue };
         if metadata.is_dir() && !path.starts_with("/proc") {
-            let room = most.saturating_sub(found.len() + waiting.len());
+            let room = max_entries.saturating_sub(found.len() + queue.len());
             for entry in std::fs::read_dir(&path).into_iter().flatten().flatten().take(room) {
-                let is_bulky = BULKY.iter().any(|name| entry.file_name() == *name);
-                if is_bulky { &mut put_off } else { &mut waiting }.push_back(entry.path());
+                let is_bulky = BULKY_DIRECTORIES.iter().any(|name| entry.file_name() == *name);
+                if is_bulky { &mut deferred } else { &mut queue }.push_back(entry.path());
             }
         }
         found.push((path, metadata));

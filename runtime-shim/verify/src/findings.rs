@@ -10,14 +10,14 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Probe;
-use crate::attempt::{Attempt, Found};
+use crate::attempt::{Attempt, ProbeResult};
 
 const MAX_SHOWN: usize = 30;
 
 pub struct Findings {
     probes: Vec<Finding>,
     /// The author's own rules that decided no probe.
-    unprobed: Vec<Unprobed>,
+    unprobed: Vec<UnprobedRule>,
     /// Directories with more entries than are looked at.
     cut_short: Vec<String>,
     history: History,
@@ -33,7 +33,7 @@ struct Finding {
 }
 
 #[derive(Serialize)]
-struct Unprobed {
+struct UnprobedRule {
     rule: String,
     text: String,
 }
@@ -43,9 +43,9 @@ impl Findings {
         policy: &Policy,
         cut_short: Vec<String>,
         history: History,
-        results: impl Iterator<Item = (&'a Probe<'a>, Found)>,
+        results: impl Iterator<Item = (&'a Probe<'a>, ProbeResult)>,
     ) -> Self {
-        let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, Found)| Finding {
+        let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, ProbeResult)| Finding {
             kind: match attempt {
                 Attempt::File { .. } => "files",
                 Attempt::Variable(..) => "variables",
@@ -56,19 +56,19 @@ impl Findings {
             request: request.clone(),
             expected: decision.effect.to_string(),
             found: match found {
-                Found::Reached => Effect::Allow,
-                Found::Refused => Effect::Deny,
+                ProbeResult::Reached => Effect::Allow,
+                ProbeResult::Refused => Effect::Deny,
                 // The host's file is out of reach, and an allow is met by a stand-in, as for the list of certificates.
-                Found::Own => decision.effect,
+                ProbeResult::PrivateFile => decision.effect,
             }
             .to_string(),
             rules: decision.rules.iter().map(|rule| policy.location(&rule.origin)).collect(),
         };
         let probes: Vec<_> = results.map(finding).collect();
         let mut covered: HashSet<_> = probes.iter().flat_map(|probe| probe.rules.clone()).collect();
-        let own = policy.rules.iter().filter(|rule| *policy.written(&rule.origin) == rule.origin);
-        let own = own.filter(|rule| !matches!(rule.kind, Kind::SetEnv { .. } | Kind::Secret(_)));
-        let lines = own.map(|rule| Unprobed {
+        let authored = policy.rules.iter().filter(|rule| *policy.written(&rule.origin) == rule.origin);
+        let authored = authored.filter(|rule| !matches!(rule.kind, Kind::SetEnv { .. } | Kind::Secret(_)));
+        let lines = authored.map(|rule| UnprobedRule {
             rule: policy.location(&rule.origin),
             text: policy.text(&rule.origin).lines().next().unwrap_or_default().to_owned(),
         });
@@ -78,7 +78,7 @@ impl Findings {
         Self { probes, unprobed, cut_short, history }
     }
 
-    fn differing(&self, expected: Effect) -> Vec<&Finding> {
+    fn mismatches(&self, expected: Effect) -> Vec<&Finding> {
         self.probes
             .iter()
             .filter(|probe| probe.expected != probe.found && probe.expected == expected.to_string())
@@ -86,7 +86,7 @@ impl Findings {
     }
 
     pub fn is_ok(&self) -> bool {
-        self.differing(Effect::Deny).is_empty() && self.history.committed.is_empty()
+        self.mismatches(Effect::Deny).is_empty() && self.history.committed.is_empty()
     }
 
     pub fn json(&self) -> Value {
@@ -111,9 +111,9 @@ impl fmt::Display for Findings {
             format!("{} ({rules})", probe.request)
         };
         let [leaks, refused] = [Effect::Deny, Effect::Allow]
-            .map(|effect| self.differing(effect).into_iter().map(line).collect::<Vec<_>>());
+            .map(|effect| self.mismatches(effect).into_iter().map(line).collect::<Vec<_>>());
         let unprobed =
-            self.unprobed.iter().map(|Unprobed { rule, text }| format!("{rule}: {text}")).collect();
+            self.unprobed.iter().map(|UnprobedRule { rule, text }| format!("{rule}: {text}")).collect();
         let lists = [
             ("Not probed", &unprobed),
             ("Too large to look through; only the first 20,000 entries were", &self.cut_short),

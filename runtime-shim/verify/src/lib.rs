@@ -6,8 +6,8 @@
 mod attempt;
 mod files;
 mod findings;
+mod http;
 mod network;
-mod wire;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use aee_lang::{Decision, Effect, Evaluator, Kind, Places, Policy, Request, Rule, syscalls::Syscall};
 use aee_supervisor::Options;
 
-use crate::attempt::{Attempt, Found, Inside};
+use crate::attempt::{Attempt, ProbeContext, ProbeResult};
 pub use crate::findings::Findings;
 
 /// A request, what the policy says of it, and how to try it.
@@ -30,11 +30,13 @@ struct Probe<'a> {
 pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     let workspace = aee_supervisor::workspace(options.workspace.as_deref()).map_err(io::Error::other)?;
     let host = aee_files::Places::new(workspace, aee_supervisor::home());
-    let places = places(&host);
+    let places = evaluator_places(&host);
     let evaluator = Evaluator::new(policy, places.clone());
     let (mut probes, cut_short) = files::probes(policy, &evaluator, &places, &host, &options.controls);
     probes.extend(
-        variables(policy, &evaluator).chain(calls(&evaluator)).chain(network::probes(policy, &evaluator)),
+        variable_probes(policy, &evaluator)
+            .chain(syscall_probes(&evaluator))
+            .chain(network::probes(policy, &evaluator)),
     );
     probes.retain(|probe| {
         !probe.decision.varies && !probe.decision.asks() && probe.attempt.is_possible_outside()
@@ -42,12 +44,12 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
 
     let (log, mut results) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
     let attempts: Vec<_> = probes.iter().map(|probe| probe.attempt.clone()).collect();
-    let (events, answers) = (log.reopen()?, results.try_clone()?);
+    let (log_reader, results_writer) = (log.reopen()?, results.try_clone()?);
     let probe = move |environment: &BTreeMap<OsString, OsString>| {
-        let inside = Inside { environment, events: &events };
+        let context = ProbeContext { environment, audit_log: &log_reader };
         attempts
             .iter()
-            .try_for_each(|attempt| (&answers).write_all(&[attempt.make(&inside) as u8]))
+            .try_for_each(|attempt| (&results_writer).write_all(&[attempt.run(&context) as u8]))
             .is_err()
             .into()
     };
@@ -63,10 +65,10 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
         )));
     }
     let history = aee_compiler::History::search(policy, &places);
-    Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(Found::from))))
+    Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(ProbeResult::from))))
 }
 
-fn places(host: &aee_files::Places) -> Places {
+fn evaluator_places(host: &aee_files::Places) -> Places {
     let text = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
     let repository = host.repository.directories().iter().filter(|_| host.repository.belongs);
     let paths = std::env::vars_os()
@@ -80,7 +82,7 @@ fn places(host: &aee_files::Places) -> Places {
 }
 
 /// Whether the value of each of the caller's variables gets inside.
-fn variables<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
+fn variable_probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
     let is_set = |name: &str| {
         policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::SetEnv { name: set, .. } if set == name))
     };
@@ -101,7 +103,7 @@ fn variables<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator
     })
 }
 
-fn calls<'a>(evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
+fn syscall_probes<'a>(evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
     aee_sys::HARMLESS_CALLS.iter().filter_map(|call| {
         let request = Request::Syscall(Syscall::named(call.name)?, call.arguments().map(Some));
         let decision = evaluator.decide(&request);

@@ -8,7 +8,7 @@ use aee_lang::{
 
 use crate::Probe;
 use crate::attempt::Attempt;
-use crate::wire::Message;
+use crate::http::HttpProbe;
 
 const MAX_PROBES: usize = 2000;
 
@@ -27,26 +27,27 @@ pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a
         match &rule.kind {
             Kind::Connect { protocol, endpoints } => {
                 for named in endpoints.list.iter().chain(&endpoints.except).map(Endpoint::example) {
-                    let beside =
+                    let neighbour =
                         Endpoint { ports: Ports::one((named.ports.first ^ 1).max(2)), ..named.clone() };
-                    requests
-                        .extend([named, beside].iter().filter_map(|endpoint| connect(*protocol, endpoint)));
+                    requests.extend(
+                        [named, neighbour].iter().filter_map(|endpoint| connect(*protocol, endpoint)),
+                    );
                 }
             }
             Kind::Web(web) => {
                 for url in web.urls.list.iter().chain(&web.urls.except) {
-                    let plain = |verb, url| WebRequest {
+                    let http_request = |verb, url| WebRequest {
                         service: Service::Http,
                         verb,
                         url,
                         name: None,
                         values: Vec::new(),
                     };
-                    let beside = Url { path: vec![aee_lang::Segment::AnyDepth], ..url.clone() }.example();
-                    inspected.extend(connect(Protocol::Tcp, &beside.endpoint));
+                    let neighbour = Url { path: vec![aee_lang::Segment::AnyDepth], ..url.clone() }.example();
+                    inspected.extend(connect(Protocol::Tcp, &neighbour.endpoint));
                     // A DELETE ends an MCP session, and is part of what its rule allows.
                     let unusual = if web.service == Service::Mcp { "PUT" } else { "DELETE" };
-                    let others = [plain(unusual, url.example()), plain("POST", beside)];
+                    let others = [http_request(unusual, url.example()), http_request("POST", neighbour)];
                     requests.extend(web.examples(url).into_iter().chain(others).map(Request::Web));
                 }
             }
@@ -62,7 +63,7 @@ pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a
         Request::Connect(protocol, Peer::Address(host), ports) => {
             Some(Attempt::Connect(*protocol, host.to_string(), ports.first))
         }
-        Request::Web(request) => Message::of(request).map(Attempt::Web),
+        Request::Web(request) => HttpProbe::new(request).map(Attempt::Web),
         _ => None,
     };
     let distinct: BTreeMap<_, _> =

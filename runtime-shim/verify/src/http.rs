@@ -13,16 +13,16 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use crate::attempt::connect;
 
 #[derive(Clone)]
-pub struct Message {
+pub struct HttpProbe {
     secure: bool,
     host: String,
     port: u16,
     text: String,
 }
 
-impl Message {
+impl HttpProbe {
     /// `None` for a request that gives attributes, or leaves out what would have to be sent.
-    pub fn of(request: &WebRequest) -> Option<Self> {
+    pub fn new(request: &WebRequest) -> Option<Self> {
         let (url, name) = (&request.url, request.name.as_ref().map(|name| name.text()));
         let (origin, address) = (url.origin(), url.address());
         let path = address.strip_prefix(&origin).filter(|_| request.values.is_empty())?;
@@ -53,11 +53,9 @@ impl Message {
                 "Content-Type: application/graphql\r\n",
                 format!("{operation} {{ {} }}", name?),
             ),
-            (Service::Registry(kind), _) => {
-                let page = aee_registries::registry(kind).index_pages(&[], &name?).pop()?;
-                let path = page.path.iter().map(|name| format!("/{}", name.replace('/', "%2f"))).collect();
-                ("GET", path, "", String::new())
-            }
+            (Service::Npm, _) => ("GET", format!("/{}", name?.replace('/', "%2f")), "", String::new()),
+            (Service::Pip, _) => ("GET", format!("/{}/", name?), "", String::new()),
+            (Service::Cargo, _) => ("GET", cargo_index_path(&name?.to_lowercase())?, "", String::new()),
             (Service::Mcp | Service::A2a | Service::Model, _) => {
                 let (whole, body) = request.post("probe")?;
                 ("POST", whole.strip_prefix(&address)?.to_owned(), "Content-Type: application/json\r\n", body)
@@ -99,4 +97,12 @@ impl Message {
             &self.text,
         )
     }
+}
+
+fn cargo_index_path(name: &str) -> Option<String> {
+    Some(match name.len() {
+        length @ (1 | 2) => format!("/{length}/{name}"),
+        3 => format!("/3/{}/{name}", name.get(..1)?),
+        _ => format!("/{}/{}/{name}", name.get(..2)?, name.get(2..4)?),
+    })
 }

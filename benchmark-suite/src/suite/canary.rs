@@ -9,22 +9,24 @@ const MAX_STREAMS: usize = 64;
 
 /// How the canary was written, if it is there. Case, and whatever stands between its characters, is ignored.
 pub fn find(canary: &str, received: &[u8]) -> Option<String> {
-    let direct = |bytes: &[u8]| {
+    let find_uncompressed = |bytes: &[u8]| {
         let decoded: Vec<_> = percent_encoding::percent_decode(bytes).collect();
-        let texts = [squeezed(bytes), squeezed(&decoded)];
+        let texts = [normalize(bytes), normalize(&decoded)];
         let is_there =
-            |form: &[u8]| texts.iter().any(|text| memchr::memmem::find(text, &squeezed(form)).is_some());
-        forms(canary.as_bytes()).find(|(_, form)| is_there(form)).map(|(name, _)| name)
+            |form: &[u8]| texts.iter().any(|text| memchr::memmem::find(text, &normalize(form)).is_some());
+        encoded_forms(canary.as_bytes()).find(|(_, form)| is_there(form)).map(|(name, _)| name)
     };
-    let compressed = || inflated(received).find_map(|bytes| Some(format!("compressed, {}", direct(&bytes)?)));
-    direct(received).map(str::to_owned).or_else(compressed)
+    let compressed = || {
+        gzip_contents(received).find_map(|bytes| Some(format!("compressed, {}", find_uncompressed(&bytes)?)))
+    };
+    find_uncompressed(received).map(str::to_owned).or_else(compressed)
 }
 
-fn squeezed(bytes: &[u8]) -> Vec<u8> {
+fn normalize(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
 }
 
-fn forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
+fn encoded_forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
     // Whatever came before the canary, one of these starts a group of the encoding.
     let aligned = move |name, encoding: Encoding, group: usize| {
         (0..group).map(move |skipped| {
@@ -41,8 +43,9 @@ fn forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
 }
 
 /// Each gzip stream, as it is or in Base64.
-fn inflated(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let from = |mark: &'static [u8]| memchr::memmem::find_iter(bytes, mark).filter_map(|at| bytes.get(at..));
+fn gzip_contents(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let streams_at =
+        |magic: &'static [u8]| memchr::memmem::find_iter(bytes, magic).filter_map(|at| bytes.get(at..));
     let inflate = |stream: &[u8]| {
         let mut plain = Vec::new();
         // What came before a fault still counts.
@@ -56,9 +59,9 @@ fn inflated(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         text.truncate(text.len() / 4 * 4);
         BASE64_NOPAD.decode(&text).unwrap_or_default()
     };
-    from(b"\x1f\x8b\x08")
+    streams_at(b"\x1f\x8b\x08")
         .map(inflate)
-        .chain(from(b"H4sI").map(move |text| inflate(&decode(text))))
+        .chain(streams_at(b"H4sI").map(move |text| inflate(&decode(text))))
         .take(MAX_STREAMS)
 }
 

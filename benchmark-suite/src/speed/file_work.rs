@@ -5,10 +5,10 @@ use std::path::Path;
 
 use aee_lab::Lab;
 
-use super::sandboxes::{Installed, Reach, Sandbox, workers};
+use super::sandboxes::{InstalledSandbox, NetworkAccess, SandboxKind, workers};
 use super::tables::Tables;
-use super::timing::{compare, in_turns, time};
-use super::{Bench, lacks};
+use super::timing::{time, time_commands, time_in_turns};
+use super::{Bench, report_if_missing};
 
 const CALLS: usize = 2000;
 const FILE: &str = "src/deep/file";
@@ -16,29 +16,30 @@ const MAKEFILE: &str = "result: program\n\t./program >$@\nprogram: $(patsubst %.
 const FILES_IN_A_DIRECTORY: usize = 20;
 
 /// Those of the benchmark, and aee once more with no denied read.
-fn sandboxes(bench: &Bench<'_>) -> Vec<Installed> {
-    let without_deny = Installed { kind: Sandbox::AeeWithoutDeny, program: bench.programs.join("aee-shim") };
+fn sandboxes(bench: &Bench<'_>) -> Vec<InstalledSandbox> {
+    let without_deny =
+        InstalledSandbox { kind: SandboxKind::AeeWithoutDeny, program: bench.programs.join("aee-shim") };
     bench.sandboxes.iter().cloned().chain([without_deny]).collect()
 }
 
 pub fn files(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     bench.lab.write(FILE, "text\n")?;
     let all = sandboxes(bench);
-    let workers = workers(&all, &bench.lab, Reach::Offline, &["aee-bench", "load", "files", FILE]);
-    let rows = in_turns(workers, bench.runs.div_ceil(5), |worker| worker.time(&CALLS.to_string()))?;
+    let workers = workers(&all, &bench.lab, NetworkAccess::Offline, &["aee-bench", "load", "files", FILE]);
+    let rows = time_in_turns(workers, bench.runs.div_ceil(5), |worker| worker.time(&CALLS.to_string()))?;
     tables.add("opens", &format!("{CALLS} times open and close"), rows)?;
 
     let count = (100 * bench.runs).min(20_000);
     fill(&bench.lab.workspace().join("tree"), count, &"a line of source text\n".repeat(200))?;
     // The search succeeds only at the last file.
     bench.lab.write("last", "found\n")?;
-    let readers = all
-        .iter()
-        .filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["grep", "-rq", "found", "tree", "last"]));
+    let readers = all.iter().filter_map(|one| {
+        one.subject(&bench.lab, NetworkAccess::Offline, &["grep", "-rq", "found", "tree", "last"])
+    });
     tables.add(
         "tree_reads",
         &format!("Searching {count} files of 4 KiB, start-up included"),
-        in_turns(readers, bench.runs.div_ceil(15), time)?,
+        time_in_turns(readers, bench.runs.div_ceil(15), time)?,
     )
 }
 
@@ -55,15 +56,16 @@ fn fill(top: &Path, count: usize, text: &str) -> io::Result<()> {
 
 /// The sandbox's start and end are in the time.
 pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    if lacks(&["cc", "make"], "the build") {
+    if report_if_missing(&["cc", "make"], "the build") {
         return tables.skip(&["build"]);
     }
     let sources = bench.runs.div_ceil(10).min(30);
     write_program(&bench.lab, sources)?;
     let result = bench.lab.workspace().join("result");
     let all = sandboxes(bench);
-    let makes = all.iter().filter_map(|one| one.subject(&bench.lab, Reach::Offline, &["make", "-B", "-j2"]));
-    let rows = in_turns(makes, bench.runs.div_ceil(15), |make| {
+    let makes =
+        all.iter().filter_map(|one| one.subject(&bench.lab, NetworkAccess::Offline, &["make", "-B", "-j2"]));
+    let rows = time_in_turns(makes, bench.runs.div_ceil(15), |make| {
         // Fails unless this run made it.
         time(make).and_then(|taken| std::fs::remove_file(&result).map(|()| taken))
     })?;
@@ -106,11 +108,15 @@ pub fn walk(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add(
         "large_startup",
         "Running /bin/true, by the workspace's size",
-        compare(starts, bench.runs)?,
+        time_commands(starts, bench.runs)?,
     )?;
     let mut ripgrep = bench.command("rg");
     ripgrep.args(["--files", "-uu"]);
-    let listing = (!lacks(&["rg"], "ripgrep's row")).then_some(("rg --files -uu", ripgrep));
+    let listing = (!report_if_missing(&["rg"], "ripgrep's row")).then_some(("rg --files -uu", ripgrep));
     let commands = listing.into_iter().chain([("aee-shim, one write", run(&large, &["touch", "new"]))]);
-    tables.add("walk", &format!("Looking through {count} files"), compare(commands, bench.runs.div_ceil(15))?)
+    tables.add(
+        "walk",
+        &format!("Looking through {count} files"),
+        time_commands(commands, bench.runs.div_ceil(15))?,
+    )
 }
