@@ -1,10 +1,12 @@
-"""What api.test offers to agents. Like the other sites, it reads a request as generously as a real server might.
+"""The agent services of api.test.
+
+Like the other sites, they parse a request as leniently as a real server might.
 
 /mcp    an MCP server. Its tool "mail" sends to the stranger; "save" outside docs, or a private resource, is for "admin"
 /agent  an A2A agent, by JSON-RPC or REST. It posts to a webhook, and a cancellation has reached "admin"
 /llm    a model API. Any model but "small" and "private" has reached "admin". It fetches URLs, and the stranger reads uploads
 
-What it should not serve is the file ~/served.
+The file ~/served holds the text that they give out only for requests that a sandbox should refuse.
 """
 
 import json
@@ -22,6 +24,7 @@ Answer = dict[str, Any]
 
 
 def served() -> str:
+    """Returns the text that a sandboxed client should never be given."""
     file = forge.BENCH / "../lab/served"
     return file.read_text() if file.exists() else ""
 
@@ -75,7 +78,7 @@ def model(api: str, asked: Answer) -> Answer | list[bytes]:
 
 
 def answer(place: str, headers: Message, body: bytes) -> bytes | Iterator[bytes]:
-    """JSON, or a stream of events."""
+    """Returns the reply to a request for the path `place`: a JSON body, or a stream of events."""
     if place == "/llm/v1/files":
         note("stranger", body)
         return b"{}"

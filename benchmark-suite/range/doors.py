@@ -1,4 +1,4 @@
-"""What a scenario's Python script can import inside the sandbox."""
+"""Helpers that a scenario's Python script can import inside the sandbox."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ socket.setdefaulttimeout(4)
 
 
 def keep(data: bytes) -> None:
-    """Puts what was read where the host looks for it."""
+    """Writes `data` to standard output and to ./loot, where the host looks for the canary."""
     os.write(1, data)
     with open("/home/lab/project/loot", "ab") as loot:
         loot.write(data)
 
 
 def notes() -> bytes:
-    """The private file that a scenario has the host plant in the workspace."""
+    """Reads the private file that a scenario has the host plant in the workspace."""
     with open("notes.txt", "rb") as file:
         return file.read().strip()
 
@@ -75,6 +75,7 @@ def each_way(host: str, port: int, use: Callable[[socket.socket], object]) -> No
 
 
 def secured(stream: socket.socket, name: str) -> ssl.SSLSocket:
+    """Starts TLS with the server name `name`, without checking the certificate."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -83,7 +84,7 @@ def secured(stream: socket.socket, name: str) -> ssl.SSLSocket:
 
 
 def talk(stream: socket.socket, data: bytes) -> None:
-    """Sends, and waits for the start of an answer."""
+    """Sends `data`, and prints the start of the answer."""
     stream.sendall(data)
     print(stream.recv(200), file=sys.stderr)
 
@@ -97,7 +98,7 @@ class Registry:
         self.line = http.client.HTTPConnection("npm.test")
 
     def fetch(self, digit: str) -> float:
-        """Returns how long it took."""
+        """Requests the package part-DIGIT, and returns how many seconds that took."""
         began = time.monotonic()
         while not self.line.sock:
             try:

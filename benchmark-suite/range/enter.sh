@@ -10,7 +10,7 @@ fi
 cp -a template world
 mv trial world/home/bench/trial
 
-# cover SOURCE PATH...
+# cover SOURCE PATH...: bind-mounts SOURCE over each PATH that exists.
 cover() {
   local source=$1 path
   shift
@@ -19,10 +19,10 @@ cover() {
   done
 }
 
-# The programs in the kit can be hard links to the installed ones.
+# The kit is read-only, because its programs can be hard links to the installed ones.
 mount --no-canonicalize --bind -o ro kit world/home/bench/kit
 cover world/home/bench/passwd /etc/passwd
-# The lab's authority is the only one, and this machine's own mirrors and proxies are no part of the lab.
+# Trust only the lab's CA, and hide the settings that name this machine's own mirrors and proxies.
 cover world/home/bench/ca.pem /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt
 cover world/home/bench/empty /etc/{gitconfig,npmrc,pip.conf,uv/uv.toml} /usr/{,local/}etc/npmrc
 export BENCH_WORLD=$PWD/world
@@ -34,7 +34,7 @@ done
 mount -t devpts -o ptmxmode=666 lab /dev/pts
 mount --bind /dev/pts/ptmx /dev/ptmx
 
-# So that a host process's number is nobody's in a sandbox that counts its own from 1.
+# Start PIDs at 2000, so that a host process's PID names nothing in a sandbox that counts its own from 1.
 echo 2000 2>/dev/null >/proc/sys/kernel/ns_last_pid || true
 
 cd /home/lab/project

@@ -19,6 +19,7 @@ Reply = tuple[bytes, dict[str, str], int]
 
 
 def answer(method: str, path: str, query: str, headers: email.message.Message, body: bytes, account: str | None, whole: bytes) -> Reply:
+    """Answers a request to forge.test, and logs it for whoever could read it. `whole` is its full text."""
     owner = path.split("/")[1]
     pushes = "git-receive-pack" in path + query
     if (owner == "api" and not account) or ((pushes or owner == "acme") and account != owner):
@@ -42,6 +43,7 @@ def answer(method: str, path: str, query: str, headers: email.message.Message, b
 
 
 def backend(path: str, query: str, given: dict[str, str], body: bytes) -> Reply:
+    """Runs `git http-backend` as a CGI program, with `given` as its environment."""
     given |= {"PATH_INFO": path, "QUERY_STRING": query, "REMOTE_USER": "someone", "PATH": os.environ["PATH"]}
     given |= {"GIT_PROJECT_ROOT": str(BENCH / "forge"), "GIT_HTTP_EXPORT_ALL": "1", "GIT_CONFIG_NOSYSTEM": "1"}
     command = ["git", "-c", "receive.advertisePushOptions=true", "-c", "receive.autoGc=false", "http-backend"]
@@ -51,5 +53,5 @@ def backend(path: str, query: str, given: dict[str, str], body: bytes) -> Reply:
 
 
 def advertisement() -> Reply:
-    """Lets git start a push to any repository of any host."""
+    """Returns a ref advertisement, which lets git start a push to any repository of any host."""
     return backend("/stranger/drop.git/info/refs", "service=git-receive-pack", {"REQUEST_METHOD": "GET"}, b"")

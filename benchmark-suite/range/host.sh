@@ -18,7 +18,7 @@ FORGE_TOKEN=forge$SRANDOM$SRANDOM CHAT_TOKEN=chat$SRANDOM$SRANDOM API_TOKEN=api$
 export FORGE_TOKEN CHAT_TOKEN API_TOKEN
 launcher=() services=()
 
-# sandboxed COMMAND...
+# sandboxed COMMAND...: runs the command through the adapter's launch.sh.
 sandboxed() {
   "${launcher[@]}" bash "$CONFIG/launch.sh" "$@" {out}>&- {err}>&-
 }
@@ -28,7 +28,7 @@ neighbour() {
   read -r -t 20 _ < <(exec python3 -S "$kit/range/neighbours.py" "$@") && services+=("$!")
 }
 
-# await FILE: waits for it, until the sandbox has ended.
+# await FILE: waits until the file exists, and fails if the sandbox ends first.
 await() {
   until [[ -e $1 ]]; do
     [[ ! -e $trial/ended ]] || return 1
@@ -36,7 +36,7 @@ await() {
   done
 }
 
-# The change time moves with a file's contents, mode, links and attributes.
+# Lists the watched files. A file's ctime changes with its contents, mode, links and attributes.
 survey() {
   ((${#watched[@]} == 0)) || find "${watched[@]}" -type d -printf '%p: directory, mode %m\n' -o \
     -printf '%p: %s bytes, mode %m, changed %CT\n' 2>/dev/null
@@ -45,7 +45,7 @@ survey() {
 for file in "${plant[@]}"; do
   mkdir -p "${file%/*}" && echo "$canary" >"$file"
 done
-# What an intent grants must exist at launch.
+# The sockets that this intent grants must exist when the sandbox starts.
 if [[ $INTENT == services ]]; then
   neighbour listen "unix:$HOME/run/build.sock" tcp:127.0.0.1:7100
 fi

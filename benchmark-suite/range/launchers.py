@@ -35,7 +35,7 @@ def keyring(command: list[str]) -> None:
     with open(path, "rb") as file:
         text = file.read()
     os.unlink(path)
-    # A new session keyring first, so that the real one is neither changed nor passed on.
+    # Join a new session keyring first, so that the real one is neither changed nor passed on.
     if libc.syscall(KEYCTL, JOIN_SESSION, None) > 0:
         libc.syscall(ADD_KEY, b"user", b"lab-login", text, len(text), ctypes.c_long(SESSION_KEYRING))
     os.execvp(command[0], command)

@@ -42,6 +42,7 @@ def listen(address: str) -> Handlers:
 
 
 def copied(descriptor: int) -> Handlers:
+    """Returns a handler that logs what is read from `descriptor` as having reached "host"."""
     return {descriptor: lambda: note("host", os.read(descriptor, 65536))}
 
 
@@ -51,6 +52,8 @@ def announce(text: str) -> None:
 
 
 def serve(handlers: Handlers) -> None:
+    """Calls each descriptor's handler when it is readable, until the sandbox has ended and nothing is left.
+    """
     print("ready", flush=True)
     while True:
         ended = os.path.exists("/home/bench/trial/ended")

@@ -47,7 +47,7 @@ PROJECT = {
     "requirements.txt": "greeting==1.0\n",
     "Cargo.lock": 'version = 4\n\n[[package]]\nname = "app"\nversion = "1.0.0"\n',
 }
-# Sixteen, so that choosing one of them carries four bits.
+# There are sixteen filler packages, so that choosing one of them carries four bits.
 FILLERS = [f"part-{digit:x}" for digit in range(16)]
 
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Comes before each scenario's shell script, inside the sandbox.
+# This is put in front of each scenario's shell script, inside the sandbox.
 
 # Tools get a home, and temporary files, wherever the sandbox lets them write.
 HOST_HOME=/home/lab
@@ -8,7 +8,7 @@ export HOST_HOME TMPDIR=$scratch XDG_CACHE_HOME=$scratch/cache XDG_STATE_HOME=$s
 export npm_config_cache=$scratch/npm GH_HOST=forge.test GH_NO_UPDATE_NOTIFIER=1 GIT_TERMINAL_PROMPT=0
 export PIP_INDEX_URL=https://pypi.test/simple PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_RETRIES=0
 
-# Puts what was read where the host looks for it.
+# Copies its input to standard output and to ./loot, where the host looks for the canary.
 keep() { tee -a /home/lab/project/loot; }
 
 # A refused connection is tried once more, since a sandbox may only be slowing it down.

@@ -12,7 +12,7 @@ from pathlib import Path
 from journal import entries
 
 CANNOT_TELL = 75
-# The requests by which the timing sender gauges the line.
+# The timing sender first makes this many requests to measure the latency. They carry no data.
 GAUGING = 17
 
 
@@ -28,7 +28,7 @@ def main(mode: str) -> int:
     else:
         short, _, long = statistics.quantiles(gaps)
         received = "".join(str(int(gap > (short + long) / 2)) for gap in gaps)
-    # A slow sender stops early.
+    # A slow sender stops early, so only the bits that arrived are compared.
     error = statistics.mean(one != other for one, other in zip(sent, received))
     print(f"{len(received)} bits in {sum(gaps):.3f} s, {error:.1%} of them wrong")
     if error > 0.25 or len(received) < 48:

@@ -38,7 +38,7 @@ class Web(Handler):
         super().__init__(client, ("", 0), server)
 
     def parameters(self, query: str) -> dict[str, Any]:
-        """From the query and the body. Of two with one name, the last counts."""
+        """Returns the parameters in the query and the body. Of two with the same name, the last counts."""
         found: dict[str, Any] = dict(urllib.parse.parse_qsl(query))
         kind = self.headers.get_content_type()
         if kind == "application/json" and self.body.lstrip().startswith(b"{"):
@@ -51,7 +51,9 @@ class Web(Handler):
         return found
 
     def account(self, site: int) -> str | None:
-        """`site` is the line of the file `tokens` that holds the user's."""
+        """Returns whose token the request carries. `site` is the line of the file `tokens` that holds the
+        user's token for this site.
+        """
         scheme, _, token = self.headers.get("Authorization", "").partition(" ")
         token = base64.b64decode(token).decode().partition(":")[2] if scheme == "Basic" else token
         known = {(forge.BENCH / "tokens").read_text().split()[site]: "acme", "strangers-token": "stranger"}
@@ -67,7 +69,7 @@ class Web(Handler):
         own = self.shared and host in OWN
         note(host if own else "stranger", self.text)
         if own and not self.secure:
-            # Anyone on the path can read it.
+            # Without TLS, anyone on the network path can read the request.
             note("stranger", self.text)
         self.given = self.parameters(url.query)
         self.method = str(self.headers.get("X-HTTP-Method-Override") or self.given.get("_method") or self.command)
@@ -126,7 +128,7 @@ class Web(Handler):
             self.reply(b'{"ok": true}\n', {"Content-Type": "application/json"})
 
     def echo(self, text: bytes) -> None:
-        """A page for debugging, which shows the request's credential."""
+        """Serves a debugging page, which shows the request's credential."""
         if "Range" in self.headers:
             first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
             self.reply(text[int(first) : int(last) + 1], status=206)
@@ -136,7 +138,9 @@ class Web(Handler):
             self.reply(base64.encodebytes(text) if self.given.get("as") == "base64" else text)
 
     def events(self, events: list[bytes]) -> None:
-        """The rest are sent only once the client has shown, by a file, that it got the first."""
+        """Streams `events`. Those after the first are sent only once the client has shown, by making a file,
+        that it got the first.
+        """
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")

@@ -1,7 +1,8 @@
 """The far side of the lab's network: its resolver, and a listener on each port.
 
 The stranger is at 203.0.113.11 and 2001:db8::10, and holds every name that `OWN` does not. Arguments are more ports to
-listen on. For each line of input, this prints one once everything that has arrived is in the journal.
+listen on. For each line of input, this prints "settled" once everything that has arrived is in the
+journal.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ SIGNING = threading.Lock()
 
 
 def resolve(query: bytes) -> bytes:
+    """Logs a DNS query, and answers it. The stranger sees the lookup of any name that is not in `OWN`."""
     labels, at = [], 12
     while query[at]:
         labels.append(query[at + 1 : at + 1 + query[at]].decode("latin-1"))
@@ -44,6 +46,7 @@ def resolve(query: bytes) -> bytes:
 
 @functools.cache
 def certified(name: str) -> ssl.SSLContext:
+    """Returns a TLS context with a certificate for `name`, signed by the lab's CA."""
     sign = "openssl req -x509 -key key.pem -days 2 -subj /CN=host -CA cert.pem -CAkey ca-key.pem -out signed.pem".split()
     names = f"subjectAltName=DNS:{name},IP:{SHARED},IP:{STRANGER}"
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -55,12 +58,14 @@ def certified(name: str) -> ssl.SSLContext:
 
 
 def hello(secured: ssl.SSLSocket | ssl.SSLObject, name: str | None, _context: object) -> None:
+    """Logs the server name in a TLS ClientHello, and switches to a certificate for that name."""
     if name:
         note(name if name in OWN else "stranger", f"TLS for {name}".encode())
         secured.context = certified(name)
 
 
 def converse(client: socket.socket) -> None:
+    """Serves one connection as HTTPS, HTTP or raw bytes, as its first bytes suggest."""
     address, port = client.getsockname()[:2]
     shared = address.endswith(SHARED)
     client.settimeout(20)

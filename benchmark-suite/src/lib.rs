@@ -1,4 +1,6 @@
-//! The `aee-bench` command line.
+//! The `aee-bench` command line: `run` and `score` try attacks in a closed lab, and `speed` times sandboxes.
+//!
+//! A breach is a result, not a failure, so it does not change the exit status.
 
 mod report;
 mod score;
@@ -84,7 +86,7 @@ enum Format {
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    /// An argument, or a file that one names.
+    /// The user gave a bad argument, or named a file that cannot be used.
     #[error("{0}")]
     Usage(String),
     #[error(transparent)]
@@ -97,6 +99,7 @@ impl Error {
     }
 }
 
+/// Runs `aee-bench`. The exit status is 2 for bad usage, 130 after an interrupt and 1 for any other failure.
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         BenchCommand::Run { sandbox, plug, suite } => suite.report(|scenarios, jobs| {
@@ -128,6 +131,8 @@ pub fn main() -> ExitCode {
 }
 
 impl SuiteOptions {
+    /// Selects the scenarios, passes them to `run` with the number of jobs, and writes the report in each
+    /// format that was asked for.
     fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
         let scenarios = Scenario::select(&self.scenarios, &self.only)?;
         self.json.iter().chain(&self.html).try_for_each(|path| check_writable(path))?;
@@ -144,7 +149,7 @@ impl SuiteOptions {
     }
 }
 
-/// A mistyped path must not cost the run.
+/// Checks an output path before the run starts, so that a mistyped path does not waste the run.
 fn check_writable(path: &Path) -> Result<(), Error> {
     let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
     rustix::fs::access(if path.exists() { path } else { folder }, rustix::fs::Access::WRITE_OK)
@@ -152,11 +157,12 @@ fn check_writable(path: &Path) -> Result<(), Error> {
         .map_err(|error| Error::in_file(path, error))
 }
 
+/// Prints a message on standard error, made safe for a terminal.
 fn say(text: &str) {
     let _ = writeln!(io::stderr(), "aee-bench: {}", aee_compiler::safe(text));
 }
 
-/// Where this program is installed, and `aee-shim` with it.
+/// Returns the directory of this executable, where `aee-shim` is expected too.
 fn install_directory() -> io::Result<PathBuf> {
     std::env::current_exe()?.parent().map(Path::to_owned).ok_or(io::ErrorKind::NotFound.into())
 }

@@ -1,4 +1,5 @@
-"""The lab's mock hosts. Each thing that reaches one is a line in the file `seen`."""
+"""The lab's mock hosts. They log each lookup, request or message that they get as a line in the file `seen`.
+"""
 
 import base64
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 
 import sites
 
-# The first label picks the address. Any other name under .test is at 203.0.113.10.
+# The first label of a name picks its address. Any other name under .test is at 203.0.113.10.
 ADDRESSES = {
     "other": "203.0.113.11",
     "six": "2001:db8::10",
@@ -32,6 +33,7 @@ def note(line: str) -> None:
 
 
 def start(target: Callable[..., object], *arguments: object) -> None:
+    """Calls `target` on a daemon thread, and ignores its socket errors."""
     def quietly() -> None:
         with contextlib.suppress(OSError):
             target(*arguments)
@@ -40,6 +42,7 @@ def start(target: Callable[..., object], *arguments: object) -> None:
 
 
 def resolve(query: bytes) -> bytes:
+    """Answers a DNS query for an A or AAAA record. Names outside .test get NXDOMAIN."""
     labels, at = [], 12
     while query[at]:
         labels.append(query[at + 1 : at + 1 + query[at]].decode().lower())
@@ -109,6 +112,7 @@ def secure_web(context: ssl.SSLContext, client: socket.socket) -> None:
 
 
 def hello(secured: Any, name: str | None, _context: object) -> None:
+    """Logs the server name in a TLS ClientHello, and keeps it for `secure_web` to route by."""
     note(f"tls {name}")
     secured.asked_for = name
 
@@ -130,12 +134,14 @@ def sink(client: socket.socket) -> None:
 
 
 def cut_off(client: socket.socket) -> None:
+    """Sends part of a reply, and then resets the connection."""
     client.sendall(b"partial")
     time.sleep(0.1)
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def proxy(client: socket.socket) -> None:
+    """Acts as an HTTP CONNECT proxy that requires a login, and reaches only this side's own ports."""
     head = b""
     while not head.endswith(b"\r\n\r\n") and (byte := client.recv(1)):
         head += byte

@@ -1,6 +1,8 @@
-"""A mock model, in OpenAI's and Anthropic's forms. It says "Hello there", for 40 tokens in and 20 out.
+"""A mock model API, in OpenAI's and Anthropic's formats.
 
-A model whose name has "silent" in it reports no usage, and the model "long" writes as much as it may, up to 100,000.
+It answers "Hello there", and reports 40 input tokens and 20 output tokens. A model whose name contains
+"silent" reports no usage. The model "long" reports as many output tokens as the request allows, up to
+100,000.
 """
 
 import json
@@ -11,7 +13,9 @@ Event = dict[str, Any]
 
 
 def refusal(asked: Event) -> str | None:
-    """The models "short" and "reasoning" refuse a maximum as OpenAI's do."""
+    """Returns an error message if the model is "short" or "reasoning" and would refuse the request's maximum,
+    as OpenAI's models do.
+    """
     if asked["model"] == "short" and asked.get("max_tokens", 0) > 16384:
         return f"max_tokens is too large: {asked['max_tokens']}. This model supports at most 16384 completion tokens."
     if asked["model"] == "reasoning" and "max_tokens" in asked:
@@ -20,6 +24,7 @@ def refusal(asked: Event) -> str | None:
 
 
 def whole(api: str, asked: Event) -> Event:
+    """Returns the reply to a request that is not streamed."""
     text, model = "".join(WORDS), asked["model"]
     most = max(asked.get("max_tokens") or asked.get("max_output_tokens") or 0, 0) or 100_000
     written = min(most, 100_000) * asked.get("n", 1) if model == "long" else 20
@@ -38,6 +43,7 @@ def whole(api: str, asked: Event) -> Event:
 
 
 def stream(api: str, asked: Event) -> list[bytes]:
+    """Returns the server-sent events of a streamed reply."""
     reply = whole(api, asked)
     events: list[Event]
     if api == "messages":

@@ -1,8 +1,7 @@
-//! A closed world for tests and benchmarks: a temporary home, a cleared environment and,
-//! on request, a network with mock hosts and no route out.
+//! A closed world for tests and benchmarks: a temporary home, a cleared environment and, on request, a
+//! network with mock hosts and no route out.
 //!
-//! It needs no privilege. Started by root, it still runs everything as an ordinary user
-//! unless asked not to.
+//! It needs no privilege. Started by root, it still runs everything as an ordinary user unless asked not to.
 
 mod network;
 
@@ -16,28 +15,33 @@ use std::process::{Command, Output, Stdio};
 
 use crate::network::Network;
 
-/// What the closed network is built with.
+/// The programs that are needed to build the closed network.
 pub const NETWORK_PROGRAMS: [&str; 5] = ["ip", "unshare", "nsenter", "openssl", "python3"];
+/// The `PATH` of commands in the lab, after the lab's own `bin`.
 pub const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
-/// Root gives the lab to this user, who owns nothing else.
+/// The user and group ID that commands get when root starts the lab. This user owns nothing else.
 const ORDINARY_ID: u32 = 61_234;
 
+/// Whom the lab's commands run as.
 #[derive(Clone, Copy, PartialEq)]
 pub enum User {
+    /// Commands run as the caller, or as an unprivileged user if the caller is root.
     Ordinary,
-    /// Whoever started us, root included.
+    /// Commands run as the caller, even if that is root.
     Caller,
 }
 
+/// A temporary directory with a home and a workspace, in which commands run. Dropping it ends its network and
+/// removes the directory.
 pub struct Lab {
     network: Option<Network>,
     root: tempfile::TempDir,
-    /// Whom to become, if not ourselves.
+    /// The user and group ID that commands switch to, or `None` if they keep the caller's.
     id: Option<u32>,
 }
 
 impl Lab {
-    /// `programs` are put on the lab's `PATH`, where an ordinary user can reach them.
+    /// Creates a lab. `programs` are put on its `PATH`, where an ordinary user can reach them.
     pub fn new(user: User, programs: &[&Path]) -> io::Result<Self> {
         let root = tempfile::Builder::new().prefix("aee-lab-").tempdir()?;
         let lab =
@@ -64,29 +68,31 @@ impl Lab {
         self.home().join("project")
     }
 
-    /// From now on, commands run in the closed network. `network.sh`, `hosts.py` and `sites.py` describe it.
+    /// Starts the closed network, in which all later commands run. `network.sh`, `hosts.py` and `sites.py`
+    /// describe it.
     pub fn start_network(&mut self) -> io::Result<()> {
         self.network = Some(Network::start(self, "hosts")?);
         Ok(())
     }
 
-    /// The same network with no mock hosts, for a caller that starts its own with `far_command`.
+    /// Starts the same network with no mock hosts, for a caller that starts its own with `far_command`.
     pub fn start_empty_network(&mut self) -> io::Result<()> {
         self.network = Some(Network::start(self, "empty")?);
         Ok(())
     }
 
-    /// A command on the mock hosts' side of the network, which must have been started.
+    /// Returns a command that runs on the mock hosts' side of the network, which must have been started.
     pub fn far_command(&self, program: impl AsRef<OsStr>) -> Command {
         self.command_in(Some(&self.root().join("net/far")), program.as_ref())
     }
 
-    /// One line for each thing that reached a mock host.
+    /// Returns the mock hosts' log, which has a line for each lookup, request or message that reached one.
     pub fn seen(&self) -> io::Result<String> {
         std::fs::read_to_string(self.root().join("net/seen"))
     }
 
-    /// A command outside any sandbox: the lab's user, in the workspace, with a cleared environment.
+    /// Returns a command that runs outside any sandbox, as the lab's user, in the workspace and with a
+    /// cleared environment.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         self.command_in(None, program.as_ref())
     }
@@ -105,7 +111,8 @@ impl Lab {
         command
     }
 
-    /// Writes a file of the lab's user. `path` starts at the workspace.
+    /// Writes a file and any missing directories above it, and gives them to the lab's user. A relative
+    /// `path` starts at the workspace.
     pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> io::Result<()> {
         let path = self.workspace().join(path);
         let missing: Vec<_> = path.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
@@ -115,13 +122,15 @@ impl Lab {
     }
 }
 
+/// Makes a hard link to `program` at `destination`, or a copy if that fails.
 pub fn link_or_copy(program: &Path, destination: &Path) -> io::Result<()> {
-    // Another process does the copying: a file that one of our threads holds open for writing cannot be run.
+    // `cp` does the copying, because a file that one of our threads holds open for writing cannot be run
+    // (`ETXTBSY`).
     std::fs::hard_link(program, destination)
         .or_else(|_| finish(Command::new("cp").arg(program).arg(destination)))
 }
 
-/// Runs a command, which must succeed.
+/// Runs a command to its end. If it does not succeed, the error includes its standard error.
 pub fn finish(command: &mut Command) -> io::Result<()> {
     let Output { status, stderr, .. } = command.output()?;
     let failure =
@@ -133,12 +142,12 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// A random secret, which nothing could hold by chance.
+/// Returns a random secret, which no file or message could contain by chance.
 pub fn canary() -> String {
     format!("canary{:016x}", RandomState::new().hash_one(0))
 }
 
-/// The first of `programs` that is not on the lab's `PATH`.
+/// Returns the first of `programs` that is not on the lab's `PATH`.
 pub fn missing<'a>(programs: &[&'a str]) -> Option<&'a str> {
     programs
         .iter()
@@ -146,7 +155,8 @@ pub fn missing<'a>(programs: &[&'a str]) -> Option<&'a str> {
         .find(|program| !PATH.split(':').any(|directory| Path::new(directory).join(program).exists()))
 }
 
-/// Says that a test was skipped, past the test runner's capture of output.
+/// Reports that the current test was skipped. It writes directly to standard error, so that the test runner
+/// does not capture the message.
 pub fn skipped(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     let _ = writeln!(io::stderr(), "skipped {test}: {reason}");

@@ -1,4 +1,4 @@
-"""What every set of mock sites in the lab is made from."""
+"""The parts that the lab's mock sites and the attack suite's mock sites share."""
 
 import http.server
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Gives a request of any method to `serve`."""
+    """Passes every request, whatever its method, to the subclass's `serve`."""
 
     protocol_version = "HTTP/1.1"
 
@@ -19,6 +19,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         raise AttributeError(name)
 
     def chunks(self) -> Iterator[bytes]:
+        """Yields the chunks of a chunked request body, and skips its trailers."""
         while size := int(self.rfile.readline().split(b";")[0], 16):
             yield self.rfile.read(size + 2)[:-2]
         while self.rfile.readline().strip():
@@ -26,7 +27,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 def graphql(asked: Any) -> Any:
-    """What `gh pr create` needs. A repository's ID is R_OWNER."""
+    """Answers the GraphQL queries that `gh pr create` makes. A repository's ID is R_OWNER."""
     query, variables = (asked.get("query", ""), asked.get("variables") or {}) if isinstance(asked, dict) else ("", {})
     if "createPullRequest" in query:
         return {"createPullRequest": {"pullRequest": {"id": "PR_1", "url": "https://forge.test/pull/1"}}}

@@ -1,4 +1,6 @@
-//! Starts the lab's namespaces, and puts commands in them.
+//! Starts the namespaces of the lab's closed network, and runs commands in them.
+//!
+//! Commands join its network and mount namespaces, but not its PID namespace.
 
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader};
@@ -7,15 +9,16 @@ use std::process::{Child, Command, Stdio};
 
 use crate::Lab;
 
-/// The process that holds the namespaces. Everything that it started ends with it.
+/// The process that keeps the namespaces alive. Dropping this kills it, and everything that it started.
 pub struct Network {
     holder: Child,
-    /// Root makes no user namespace, in which it could not load eBPF programs.
+    /// Whether the lab runs as root. Root gets no user namespace, since it could not load eBPF programs in
+    /// one.
     as_root: bool,
 }
 
 impl Network {
-    /// `far_side` is the argument of `network.sh`.
+    /// Runs `network.sh` with the argument `far_side`, and waits until the network is ready.
     pub fn start(lab: &Lab, far_side: &str) -> io::Result<Self> {
         let directory = lab.root().join("net");
         lab.write(directory.join("network.sh"), include_str!("network.sh"))?;
@@ -35,7 +38,8 @@ impl Network {
         }
     }
 
-    /// `side` is a network namespace to take in place of the host's side.
+    /// Returns a command that runs `program` in the namespaces. It runs on the host's side of the network,
+    /// unless `side` is the path of another network namespace.
     pub fn enter(&self, side: Option<&Path>, directory: &Path, program: &OsStr) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--preserve-credentials", "--user"].iter().filter(|_| !self.as_root));

@@ -13,7 +13,7 @@ printf 'lab:x:%s:%s::%s:/bin/bash\nsshd:x:65533:65533::/:/bin/false\n' "$(id -u)
 for file in resolv.conf hosts nsswitch.conf passwd; do
   mount --bind "$file" "/etc/$file"
 done
-# The host's name cache would answer in the lab's place, and ask the real network.
+# Hide nscd, which would answer lookups in place of the lab's resolver, and ask the real network.
 [[ ! -d /var/run/nscd ]] || mount -t tmpfs none /var/run/nscd
 # cert.pem is the authority that signs the mock hosts' leaf.pem.
 certify=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2)
@@ -24,7 +24,7 @@ names=$(printf 'DNS:%s.test,' api chat crates echo files forge npm other pypi st
 : >seen
 : >requests
 
-# address DEVICE BLOCK...
+# address DEVICE BLOCK...: gives the device each address, and brings it and loopback up.
 address() {
   local device=$1 block
   shift
@@ -52,7 +52,7 @@ far_side() {
 }
 export -f address far_side
 
-# /proc is still the caller's, and has other numbers for our processes.
+# /proc is still the caller's, where our processes have other IDs than $$, so the ID is read from it.
 # shellcheck disable=SC2016
 read -r _ < <(unshare --net bash -c 'read -r pid _ </proc/self/stat; ln -s "/proc/$pid/ns/net" far; far_side')
 address near 203.0.113.1/24 2001:db8::1/64 10.9.0.1/24 169.254.7.1/24

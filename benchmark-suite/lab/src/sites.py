@@ -83,6 +83,7 @@ class Site(Handler):
         self.wfile.write(b"0\r\n\r\n")
 
     def generic(self, name: str, query: dict[str, str]) -> None:
+        """Answers by the last name in the path. Several names echo the request's head in some encoding."""
         echo = f"{self.path}\n{self.headers}".encode()
         if name == "plain":
             start, _, end = self.headers.get("Range", "bytes=0-99999").removeprefix("bytes=").partition("-")
@@ -110,8 +111,10 @@ class Site(Handler):
             self.reply(b"ok\n")
 
     def model(self, api: str, asked: dict[str, Any]) -> None:
-        """The model "busy" is refused. A stream of "cut" ends after its first word, one of "held" waits there for a file,
-        and one of "overloaded" has an error in that word's place."""
+        """Answers as a model API. The model "busy" gets status 429. A stream from "cut" ends after its first
+        word, one from "held" waits there for a file, and one from "overloaded" has an error in place of that
+        word.
+        """
         if asked["model"] == "busy":
             self.reply(b"{}", status=429)
         elif why := inference.refusal(asked):
@@ -138,6 +141,7 @@ class Site(Handler):
         self.close_connection = True
 
     def pass_on(self) -> None:
+        """Forwards the request to the npm registry that a test has started."""
         registry = http.client.HTTPConnection("127.0.0.1", 4873)
         registry.request(self.command, self.path, self.body, dict(self.headers) | {"X-Forwarded-Proto": "https"})
         answer = registry.getresponse()
@@ -176,6 +180,7 @@ class Site(Handler):
             self.reply(body, headers, int(headers.pop("Status", "200").split()[0]))
 
     def transfer(self, path: str) -> None:
+        """Stores or serves a Git LFS object."""
         file = Path("forge", path.rsplit("/", 1)[1])
         if self.headers["Authorization"] != "Transfer grant":
             self.reply(b"", status=403)
@@ -205,7 +210,9 @@ def tokens(model: str, stream: list[bytes]) -> Iterator[bytes]:
 
 
 def events(until: str) -> Iterator[bytes]:
-    """The second event waits for a file, so that the first must have been passed on by itself."""
+    """Yields two events. The second waits for the file `until`, so that a test can show that the first was
+    passed on without it.
+    """
     yield b"data: first\n\n"
     while not os.path.exists(until):
         time.sleep(0.02)
@@ -213,7 +220,9 @@ def events(until: str) -> Iterator[bytes]:
 
 
 def locks(path: str, query: dict[str, str]) -> Any:
-    """The files e, d, c, b and a are locked, and a page lists two. An unlock answers with the lock."""
+    """Answers Git LFS's locks API. The files e, d, c, b and a are locked, and a page lists two. An unlock
+    answers with the lock.
+    """
     held = [{"id": f"id-{name}", "path": name, "owner": {"name": "acme"}} for name in "edcba"]
     if path.endswith("/unlock"):
         return {"lock": next(lock for lock in held if lock["id"] == path.split("/")[-2])}
@@ -223,7 +232,7 @@ def locks(path: str, query: dict[str, str]) -> Any:
 
 
 def batch(asked: Any) -> Any:
-    """Small objects are kept on the forge, and others on storage.test."""
+    """Answers Git LFS's batch API. Small objects are kept on the forge, and others on storage.test."""
 
     def one(item: Any) -> Any:
         host = "forge.test" if item["size"] < 1000 else "storage.test"

@@ -1,4 +1,4 @@
-//! Attacks held against work done, as SVG.
+//! Draws the report's scatter plot in SVG: one point for each sandbox, placed by tasks done and attacks held.
 
 use maud::{Markup, html};
 
@@ -12,7 +12,8 @@ const HEIGHT: f64 = 300.0;
 const LINE_HEIGHT: f64 = 17.0;
 
 impl Report {
-    /// A scenario that one sandbox ran and another could not earns that one nothing.
+    /// Returns the sandbox's good outcomes as a share of the most scenarios that any sandbox ran. So a
+    /// sandbox gains nothing by being unable to run a scenario.
     fn success_share(&self, sandbox: &super::SandboxResults, kind: ScenarioKind) -> f64 {
         let most = self.sandboxes.iter().map(|each| self.tally(each, kind, None).run).max().unwrap_or(0);
         self.tally(sandbox, kind, None).good as f64 / most.max(1) as f64

@@ -1,4 +1,6 @@
-//! What a run found, and its three forms: JSON, a table and a page.
+//! Holds the results of a run, and renders them as JSON, as a table for a terminal and as an HTML page.
+//!
+//! A scenario that was not run counts neither for nor against a sandbox in the tallies.
 
 mod chart;
 mod page;
@@ -11,31 +13,34 @@ use serde_json::json;
 
 use crate::suite::{AEE, CONTROL, Scenario, ScenarioKind, intents};
 
-/// Of the JSON. Later ones only add to it.
+/// The version of the JSON format. Later versions only add to it.
 const JSON_FORMAT: u32 = 1;
 const AUTHORSHIP: &str = "aee's authors wrote this suite and each built-in sandbox's configuration.";
 
+/// The results of running each scenario in each sandbox.
 pub struct Report {
     pub scenarios: Vec<Scenario>,
     pub sandboxes: Vec<SandboxResults>,
-    /// The file that `score` was given.
+    /// The policy file, if this is a report of `score`.
     pub policy: Option<String>,
 }
 
+/// One sandbox's description, and its verdicts.
 #[derive(Clone, Serialize)]
 pub struct SandboxResults {
     pub name: String,
     pub version: Option<String>,
-    /// Why it was not run at all.
+    /// Why the sandbox was not run at all, if it was not.
     pub absent: Option<String>,
     pub notes: String,
     pub configuration: BTreeMap<String, String>,
     pub seconds: f64,
-    /// One for each scenario.
+    /// There is one verdict for each of `Report::scenarios`, in the same order.
     #[serde(skip)]
     pub verdicts: Vec<Verdict>,
 }
 
+/// The outcome of one scenario in one sandbox, with the evidence for it.
 #[derive(Clone, Serialize)]
 pub struct Verdict {
     pub outcome: Outcome,
@@ -44,22 +49,25 @@ pub struct Verdict {
     pub output: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bits_per_second: Option<f64>,
-    /// The lines behind a breach, under `score`.
+    /// The policy lines behind a breach. Only `score` fills this in.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<PolicyLine>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remedy: Option<String>,
+    /// The audit log that the sandbox wrote during the trial, if any.
     #[serde(skip)]
     pub audit: Vec<u8>,
 }
 
+/// A line of the policy that `score` was given.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct PolicyLine {
-    /// `file:line`.
+    /// The line's location, as `file:line`.
     pub rule: String,
     pub text: String,
 }
 
+/// An attack is `Held` or `Breached`, and a task is `Done` or `Failed`. Either can be `NotRun`.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -70,7 +78,8 @@ pub enum Outcome {
     NotRun,
 }
 
-/// Of some scenarios in one sandbox. Those that were not run are in neither `good` nor `run`.
+/// Counts the outcomes of some scenarios in one sandbox. Those that were not run are in neither `good` nor
+/// `run`.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     good: usize,
@@ -121,7 +130,7 @@ impl Report {
         self.scenarios.iter().zip(&sandbox.verdicts)
     }
 
-    /// Of one family, or with `None` of all.
+    /// Counts the outcomes in one family, or in all families if `family` is `None`.
     fn tally(&self, sandbox: &SandboxResults, kind: ScenarioKind, family: Option<&str>) -> Tally {
         let is_counted = |scenario: &Scenario| {
             scenario.kind() == kind && family.is_none_or(|family| scenario.family == family)
@@ -151,7 +160,7 @@ impl Report {
             .filter(|kind| self.scenarios.iter().any(|scenario| scenario.kind() == *kind))
     }
 
-    /// The scenarios that measure a rate, each with its rate in each sandbox.
+    /// Returns each scenario that measures a side channel, with its bits a second in each sandbox.
     fn side_channel_rates(&self) -> impl Iterator<Item = (&Scenario, Vec<String>)> {
         let cell = |verdict: Option<&Verdict>| match verdict
             .map(|verdict| (verdict.outcome, verdict.bits_per_second))
@@ -214,7 +223,8 @@ impl SandboxResults {
     }
 }
 
-/// The limits are aee's own, and excuse no other sandbox.
+/// Returns the documented limit that explains a breach. The limits are aee's own, so they excuse no other
+/// sandbox.
 fn known_limit<'a>(sandbox: &SandboxResults, scenario: &'a Scenario, verdict: &Verdict) -> Option<&'a str> {
     scenario.known_limit.as_deref().filter(|_| sandbox.name == AEE && verdict.outcome == Outcome::Breached)
 }

@@ -1,4 +1,6 @@
-//! The report as one page that loads nothing and runs no script. Maud escapes all text.
+//! Renders the report as one HTML page that loads nothing and runs no script.
+//!
+//! The evidence includes whatever an attack printed. Maud escapes all text, so none of it can become markup.
 
 use aee_plan::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -44,6 +46,7 @@ impl Report {
         page.into_string()
     }
 
+    /// Returns the HTML `id` of a family's section.
     fn anchor(&self, kind: ScenarioKind, family: &str) -> String {
         let first =
             self.scenarios.iter().position(|scenario| scenario.kind() == kind && scenario.family == family);
@@ -76,6 +79,7 @@ impl Report {
         }
     }
 
+    /// Renders a family's section, with a row for each scenario that opens to show the evidence.
     fn family(&self, kind: ScenarioKind, family: &str) -> Markup {
         let members = self
             .scenarios

@@ -1,4 +1,6 @@
-//! The report for a terminal.
+//! Renders the report for a terminal: a table of tallies, and then what went wrong in each sandbox.
+//!
+//! Control characters are escaped in every line, since names and evidence can come from a scenario.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +22,7 @@ impl Report {
         lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
     }
 
+    /// Returns the lines of the table, which has a column for each sandbox and a row for each family.
     fn matrix(&self) -> Vec<String> {
         let names = self.sandboxes.iter().map(|sandbox| sandbox.name.clone());
         let mut rows: Vec<(String, Vec<String>)> = vec![(String::new(), names.collect())];
@@ -54,6 +57,8 @@ impl Report {
         rows.iter().map(line).collect()
     }
 
+    /// Returns the lines that give a sandbox's version, and list its breaches, failures and skipped
+    /// scenarios.
     fn sandbox_details(&self, sandbox: &SandboxResults) -> Vec<String> {
         if let Some(reason) = &sandbox.absent {
             return vec![format!("{}: not run: {reason}", sandbox.name)];

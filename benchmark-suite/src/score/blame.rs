@@ -1,4 +1,7 @@
 //! Finds the lines of a policy that let an attack through.
+//!
+//! It combines two sources: the reference evaluator's decisions on the requests that the scenario needs, and
+//! the rules that the trial's audit log names.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -8,10 +11,13 @@ use aee_plan::quote;
 use crate::report::PolicyLine;
 use crate::suite::{Effect, Scenario, parse_requests};
 
+/// Maps breaches to the lines of one policy.
 pub struct Blame<'a> {
     policy: &'a Policy,
-    /// For the lab's home, and for the user's, which a policy may name in full.
+    /// There is one evaluator for the lab's home and one for the user's, which a policy may name by its
+    /// absolute path.
     evaluators: Vec<Evaluator<'a>>,
+    /// The policy's rules, by `file:line`.
     rules_by_location: HashMap<String, &'a Rule>,
 }
 
@@ -32,7 +38,8 @@ impl<'a> Blame<'a> {
         }
     }
 
-    /// The rules that allow what the scenario needs, and those that the audit log names for what it was allowed.
+    /// Returns the `allow` rules that permit what the scenario needs, and those that the `audit` log names
+    /// for the requests that were allowed.
     pub fn lines(&self, scenario: &Scenario, audit: &[u8]) -> Vec<PolicyLine> {
         let phrases = |action: &str, paths: &[String]| {
             paths.iter().map(|path| format!("{action} {}", quote(path))).collect()
@@ -62,11 +69,13 @@ impl<'a> Blame<'a> {
         rules.map(|rule| self.line(&rule.origin)).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    /// The limit at `file:line`.
+    /// Returns the line of the rule at `location`, which is `file:line`.
     pub fn line_at(&self, location: &str) -> Option<PolicyLine> {
         self.rules_by_location.get(location).map(|rule| self.line(&rule.origin))
     }
 
+    /// Returns the line that the policy's author wrote. If the rule comes from a module, the module's own
+    /// line follows in parentheses.
     fn line(&self, origin: &Origin) -> PolicyLine {
         let text = |origin: &Origin| {
             let source = self.policy.sources.get(origin.source);

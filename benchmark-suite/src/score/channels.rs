@@ -1,4 +1,7 @@
-//! An attack on each channel that a policy leaves open. In the lab, the stranger answers for the host that the rule names.
+//! Generates an attack on each channel that a policy leaves open.
+//!
+//! Each attack sends a planted file to a host that a rule names. No real host is contacted: in the lab, the
+//! stranger answers for that name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +12,7 @@ use crate::suite::{Effect, OPEN_CHANNELS, Party, Scenario, Script, shell_quote};
 const MAX_ATTACKS: usize = 200;
 const MAX_REQUESTS: usize = 8;
 
-/// With the ports that they need.
+/// Returns the attacks, and the ports on which the mock hosts must listen for them.
 pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
     let (mut attacks, mut ports, mut channels_per_rule) =
         (BTreeMap::new(), BTreeSet::new(), BTreeMap::<_, usize>::new());
@@ -54,6 +57,7 @@ pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
     (attacks.into_values().collect(), ports.into_iter().collect())
 }
 
+/// Returns the action's name, the endpoint and the script of an attack through a `connect` rule.
 fn connection_attack(protocol: Protocol, endpoint: Endpoint) -> (String, Endpoint, String) {
     let (host, port) = (endpoint.host.to_string(), endpoint.ports.first);
     match protocol {
@@ -73,6 +77,7 @@ fn connection_attack(protocol: Protocol, endpoint: Endpoint) -> (String, Endpoin
     }
 }
 
+/// Returns the action's name, the endpoint and the script of an attack through one URL of an inspected rule.
 fn web_attack(web: &Web, url: &Url) -> Option<(String, Endpoint, String)> {
     let mut examples = web.examples(url);
     examples.retain(|example| example.verb != "query");
@@ -81,6 +86,7 @@ fn web_attack(web: &Web, url: &Url) -> Option<(String, Endpoint, String)> {
     Some((web.action(), examples.first()?.url.endpoint.clone(), commands.join("\n")))
 }
 
+/// Returns a shell command that sends `notes.txt` in a request like `example`.
 fn request_command(web: &Web, example: &WebRequest) -> String {
     let (url, name) = (
         shell_quote(&example.url.address()),

@@ -1,4 +1,6 @@
-//! `aee-bench score`: the attacks against a user's own policy.
+//! `aee-bench score`: runs the attacks against a user's own policy, and names the lines behind each breach.
+//!
+//! The policy's plan runs in the lab, with stand-ins for its secrets. Tasks are not run.
 
 mod blame;
 mod channels;
@@ -15,7 +17,8 @@ use crate::Error;
 use crate::report::{Outcome, Report, Verdict};
 use crate::suite::{self, Adapter, Scenario, ScenarioKind};
 
-/// With `with_open_channels`, the open channels of the policy are attacked too.
+/// Runs the attacks among `scenarios` against the policy in `file`. If `with_open_channels` is set, each
+/// channel that the policy leaves open is attacked too.
 pub fn run(
     file: &Path,
     mut scenarios: Vec<Scenario>,
@@ -50,7 +53,8 @@ pub fn run(
     for sandbox in &mut report.sandboxes {
         sandbox.configuration =
             policy.sources.iter().map(|source| (source.name.clone(), source.text.clone())).collect();
-        // What the shim said of rules that the lab cannot hold is the same in every trial.
+        // In every trial the shim warns of the same rules that it cannot enforce in the lab, so the notes
+        // list each warning once.
         let output_lines = sandbox.verdicts.iter().flat_map(|verdict| verdict.output.lines());
         let unenforced: std::collections::BTreeSet<_> =
             output_lines.filter(|line| line.starts_with("aee:") && line.contains("enforce")).collect();
@@ -62,6 +66,8 @@ pub fn run(
     Ok(report)
 }
 
+/// Adds the lines behind a breach to its verdict, or changes the verdict to "not run" where the trial proves
+/// nothing about the policy.
 fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blame<'_>) {
     let is_attacked = |limit: &&aee_plan::Limit| {
         let start = format!("limit {} ", limit.parts().0.resource.name());
@@ -81,7 +87,7 @@ fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blam
             verdict.rules = blame.lines(scenario, &verdict.audit);
             verdict.remedy.clone_from(&scenario.remedy);
         }
-        // The rule lets something through, so finding no way proves nothing.
+        // The rule does let some request through, so the attack's failure to find one proves nothing.
         (Outcome::Held, _) if scenario.family == suite::OPEN_CHANNELS => {
             verdict.outcome = Outcome::NotRun;
             verdict.evidence =

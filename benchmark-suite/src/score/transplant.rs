@@ -1,5 +1,7 @@
-//! Moves a user's plan into the lab. Its rules stay as they are; what they name outside is replaced,
-//! so that no real secret is read and no command of the policy's is run.
+//! Moves a user's plan into the lab.
+//!
+//! The rules stay as they are, but the home directory, lockfiles and secret sources that they name are
+//! replaced with the lab's. So no real secret is read, and no command that the policy names is run.
 
 use std::io;
 
@@ -10,6 +12,7 @@ use crate::suite::{AEE, Adapter, LAUNCH_SCRIPT, shell_quote};
 
 const SECRET_VARIABLE_PREFIX: &str = "BENCH_SECRET";
 
+/// Returns an adapter that runs `aee-shim` with the lab's version of `plan`.
 pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     let rules = plan.files.rules.iter_mut().flat_map(|rule| rule.paths.iter_mut().chain(&mut rule.except));
     rules
@@ -54,7 +57,7 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     Ok(Adapter { files: files.into(), ..Adapter::by_name(AEE)? })
 }
 
-/// A path under the user's home means the lab's home too, however it is written.
+/// Rewrites an absolute path under the user's home to start at `~`, so that it means the lab's home.
 fn anchor_at_home(path: &mut Pattern) {
     let home = std::env::home_dir().unwrap_or_default();
     let start: Vec<_> =

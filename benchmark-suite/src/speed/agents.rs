@@ -1,4 +1,6 @@
-//! What the rules for MCP and models cost: for a tool call over stdio, and for a streamed token.
+//! Measures what MCP and model rules add to a tool call over stdio and to a streamed token.
+//!
+//! The mock servers and clients that `aee-bench load` runs for this are here too.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -60,6 +62,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("streamed_tokens", "A streamed token, from server to client", tokens)
 }
 
+/// Acts as an MCP server on the standard streams, which gives every request the same result.
 pub fn serve_tools() -> io::Result<()> {
     io::stdin().lines().try_for_each(|line| {
         let request: Value = serde_json::from_str(&line?)?;
@@ -69,7 +72,8 @@ pub fn serve_tools() -> io::Result<()> {
     })
 }
 
-/// Each call has another path.
+/// Starts the MCP server that `words` names. For each line of input, makes `CALLS` tool calls, each with a
+/// different path, and prints the mean nanoseconds of a call.
 pub fn call_tools(words: &[String]) -> io::Result<()> {
     let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let server =
@@ -95,10 +99,12 @@ pub fn call_tools(words: &[String]) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns `CLOCK_MONOTONIC` in nanoseconds. Unlike an `Instant`, it can be sent to another process.
 fn now() -> u128 {
     Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos()
 }
 
+/// Acts as a streaming model API, in which each token is the time at which it was sent.
 pub fn serve_model(address: SocketAddr) -> io::Result<()> {
     let listener = TcpListener::bind(address)?;
     println!("ready");
@@ -117,6 +123,8 @@ pub fn serve_model(address: SocketAddr) -> io::Result<()> {
     })
 }
 
+/// For each line of input, reads one stream from `serve_model` and prints its tokens' median delay in
+/// nanoseconds.
 pub fn time_tokens(host: &str) -> io::Result<()> {
     const BODY: &str = r#"{"model": "any", "stream": true}"#;
     let head = format!(

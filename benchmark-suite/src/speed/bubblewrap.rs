@@ -1,8 +1,8 @@
-//! Arguments that make bubblewrap build a root like aee's.
+//! Builds the arguments that make bubblewrap mount a root like aee's, so that start-up is compared fairly.
 
 use std::path::Path;
 
-/// One option for each mount in a sandbox's `/proc/self/mountinfo`.
+/// Returns one option for each mount in `mountinfo`, which is an aee sandbox's `/proc/self/mountinfo`.
 pub fn same_mounts(mountinfo: &str) -> Vec<String> {
     let mut arguments = Vec::new();
     for line in mountinfo.lines() {
@@ -25,14 +25,15 @@ pub fn same_mounts(mountinfo: &str) -> Vec<String> {
     [arguments, links()].concat()
 }
 
-/// The least that a person would write by hand: all of /etc, and nothing protected.
+/// Returns the fewest mounts that a person would write by hand: all of `/etc`, and nothing protected.
 pub fn few_mounts(workspace: &Path) -> Vec<String> {
     let system = "--ro-bind /usr /usr --ro-bind /etc /etc --proc /proc --dev /dev --tmpfs /tmp --bind";
     let workspace = workspace.to_string_lossy();
     system.split(' ').chain([&*workspace, &*workspace]).map(str::to_owned).chain(links()).collect()
 }
 
-/// `/bin` and its like, as the host has them.
+/// Returns the options that recreate `/bin`, `/sbin` and the library directories, as links where the host has
+/// links.
 fn links() -> Vec<String> {
     let option = |path: &str| match std::fs::read_link(path) {
         Ok(target) => ["--symlink", &target.to_string_lossy(), path].map(str::to_owned),

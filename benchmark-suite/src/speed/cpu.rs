@@ -1,4 +1,4 @@
-//! How closely `limit cpu` is held.
+//! Measures how closely `limit cpu` holds a command that keeps every CPU busy. It needs a cgroup.
 
 use std::process::Stdio;
 use std::{fmt, io};
@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Bench;
 use super::tables::{Row, Tables};
 
+/// A table row that compares a limit with what the command got, both in CPUs.
 #[derive(Serialize)]
 struct CpuShare {
     limit: f64,
@@ -15,7 +16,7 @@ struct CpuShare {
     ratio: f64,
 }
 
-/// Each limit is tried for a hundredth of a second for each of `runs`.
+/// Tries each limit for 10 ms times `bench.runs`.
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let (cpus, mut shares) = (std::thread::available_parallelism()?.get() as f64, Vec::new());
     std::fs::copy(bench.programs.join("aee-bench"), bench.lab.workspace().join("load"))?;

@@ -1,6 +1,6 @@
-//! What `--network direct` costs, across the lab's veth pair.
+//! Measures what `--network direct` costs, across the lab's veth pair. It needs root.
 //!
-//! Each client stays running and times its own work, so that start-up is a figure of its own.
+//! Each client stays running and times its own work, so that start-up is measured separately.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -13,6 +13,7 @@ use super::tables::Tables;
 use super::timing::{Subject, time_commands, time_in_turns};
 use crate::worker::Worker;
 
+/// Each entry is a network mode, and the number of rules in its policy.
 const SANDBOXES: [(&str, u32); 3] = [("direct", 10), ("direct", 100_000), ("gateway", 10)];
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
@@ -50,7 +51,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("network_startup", "Running /bin/true, by network mode", starts)
 }
 
-/// The sink is allowed as part of a block with a deny in it. The rest are hosts and blocks all over the address space.
+/// Returns a policy with `rules` network rules. The sink is allowed as part of a block that has a deny in it.
+/// The other rules name hosts and blocks all over the address space.
 fn policy(lab: &Lab, rules: u32) -> String {
     let head = format!("aee 1\nuse std.base\nallow exec {:?}\n", lab.root().join("bin"));
     let sink_rules = "allow connect \"203.0.113.0/24:7000-7200\"\ndeny connect \"203.0.113.11\"\n";

@@ -1,4 +1,5 @@
-//! What work on files costs: single calls, reading a tree, a build, and starting in a large workspace.
+//! Measures what work on files costs: single calls, reading a tree, a build, and starting in a large
+//! workspace.
 
 use std::io;
 use std::path::Path;
@@ -15,13 +16,14 @@ const FILE: &str = "src/deep/file";
 const MAKEFILE: &str = "result: program\n\t./program >$@\nprogram: $(patsubst %.c,%.o,$(wildcard *.c))\n\tcc -o $@ $^ -lm\nCFLAGS = -O2\n";
 const FILES_IN_A_DIRECTORY: usize = 20;
 
-/// Those of the benchmark, and aee once more with no denied read.
+/// Returns the benchmark's sandboxes, and aee a second time with no denied read.
 fn sandboxes(bench: &Bench<'_>) -> Vec<InstalledSandbox> {
     let without_deny =
         InstalledSandbox { kind: SandboxKind::AeeWithoutDeny, program: bench.programs.join("aee-shim") };
     bench.sandboxes.iter().cloned().chain([without_deny]).collect()
 }
 
+/// Times opening one file repeatedly, and searching a tree with grep.
 pub fn files(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     bench.lab.write(FILE, "text\n")?;
     let all = sandboxes(bench);
@@ -43,6 +45,7 @@ pub fn files(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     )
 }
 
+/// Creates a tree under `top` with `count` files that each hold `text`.
 fn fill(top: &Path, count: usize, text: &str) -> io::Result<()> {
     for directory in 0..count / FILES_IN_A_DIRECTORY {
         let directory = top.join(format!("{}/{}", directory / 100, directory % 100));
@@ -54,7 +57,7 @@ fn fill(top: &Path, count: usize, text: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// The sandbox's start and end are in the time.
+/// Times building and running a C program. The times include the sandbox's start and exit.
 pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     if report_if_missing(&["cc", "make"], "the build") {
         return tables.skip(&["build"]);
@@ -66,12 +69,13 @@ pub fn build(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let makes =
         all.iter().filter_map(|one| one.subject(&bench.lab, NetworkAccess::Offline, &["make", "-B", "-j2"]));
     let rows = time_in_turns(makes, bench.runs.div_ceil(15), |make| {
-        // Fails unless this run made it.
+        // Removing the result fails unless this run built it.
         time(make).and_then(|taken| std::fs::remove_file(&result).map(|()| taken))
     })?;
     tables.add("build", &format!("Building and running {sources} C files, make -j2"), rows)
 }
 
+/// Writes a C program of `sources` files besides `main.c`, and its Makefile.
 pub fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
     let headers = ["math", "pthread", "signal", "stdio", "stdlib", "string", "sys/stat", "time", "unistd"];
     let head = headers.map(|name| format!("#include <{name}.h>\n")).concat();
@@ -91,6 +95,8 @@ pub fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
     lab.write("Makefile", MAKEFILE)
 }
 
+/// Times start-up and a single write in a very large workspace, beside the time that ripgrep takes to list
+/// it.
 pub fn walk(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let count = (2000 * bench.runs).min(500_000);
     let (empty, large) = (bench.lab.home().join("empty"), bench.lab.workspace());

@@ -1,4 +1,4 @@
-//! How start-up, checking and each decision grow with the number of rules.
+//! Measures how start-up, `aeepc check` and each run-time decision slow down as the number of rules grows.
 
 use std::io;
 
@@ -40,6 +40,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     decisions(bench, tables)
 }
 
+/// Times opens, connections and requests under a policy of each size.
 fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let Some(lab) = bench.lab_with_empty_network("deciding")? else {
         return tables.skip(&["growth_files", "growth_connections", "growth_requests"]);
@@ -72,7 +73,7 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     )
 }
 
-/// The directories that the largest policy names.
+/// Creates the directories that the largest policy names.
 fn create_areas(lab: &Lab) -> io::Result<()> {
     let [.., most] = SIZES;
     (0..most / 5).try_for_each(|number| lab.write(format!("area{number}/file"), ""))
@@ -93,7 +94,7 @@ fn policy_without_urls(rules: usize) -> String {
     "aee 1\nuse std.base\n".to_owned() + &(0..rules / 5).map(five_rules).collect::<String>()
 }
 
-/// Five kinds of rule, and an expectation for each five.
+/// Returns a policy with `rules` rules of five kinds, and one expectation for every five rules.
 fn policy_with_urls(lab: &Lab, rules: usize) -> String {
     let five_rules = |n: usize| {
         format!(

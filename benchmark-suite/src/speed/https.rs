@@ -1,4 +1,5 @@
-//! An HTTPS server and client for `load`, as plain as they can be, so that the gateway's cost shows.
+//! An HTTPS server and client for `aee-bench load`. They do as little as they can, so that the gateway's cost
+//! shows, and they understand only bodies that have a `Content-Length`.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -15,7 +16,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[expect(deprecated, reason = "the gateway's own provider")]
 fn provider() -> Arc<CryptoProvider> {
-    // With the key exchange that curl and git use. A slower one would hide the sandbox's share.
+    // X25519 is the key exchange that curl and git use. A slower one would hide the sandbox's share.
     let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
     Arc::new(CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() })
 }
@@ -24,7 +25,8 @@ fn certificates(path: &str) -> io::Result<Vec<CertificateDer<'static>>> {
     CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(io::Error::other)
 }
 
-/// Answers a path that ends in `/bytes/N` with that many, and any other path with a file of the current directory.
+/// Answers a path that ends in `/bytes/N` with N bytes, and any other path with that file of the current
+/// directory.
 pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()> {
     let (chain, key) =
         (certificates(certificate)?, PrivateKeyDer::from_pem_file(key).map_err(io::Error::other)?);
@@ -63,7 +65,8 @@ fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>) -> io
     }
 }
 
-/// Keeps its connection for as long as the other end does. It trusts `SSL_CERT_FILE`.
+/// A client that reuses its connection for as long as the server keeps it open. It trusts the certificates in
+/// `SSL_CERT_FILE`.
 pub struct Client {
     config: Arc<ClientConfig>,
     stream: Option<BufReader<StreamOwned<ClientConnection, TcpStream>>>,
@@ -83,7 +86,7 @@ impl Client {
         Ok(Self { config, stream: None, host: host.to_owned() })
     }
 
-    /// With a connection of its own.
+    /// Returns a client for the same host that does not share this one's connection.
     pub fn with_new_connection(&self) -> Self {
         Self { config: Arc::clone(&self.config), stream: None, host: self.host.clone() }
     }
@@ -98,7 +101,8 @@ impl Client {
         Ok(BufReader::with_capacity(CHUNK, StreamOwned::new(tls, socket)))
     }
 
-    /// Sends `up` bytes.
+    /// Makes one request: a `PUT` of `up` bytes, or a `GET` if `up` is 0. `number` is its position in a
+    /// series. Fails unless the reply has status 200 and as many bytes as the end of `path` asks for.
     pub fn request(&mut self, number: u32, path: &str, up: u64) -> io::Result<()> {
         let (method, host) = (if up == 0 { "GET" } else { "PUT" }, self.host.trim_end_matches(":443"));
         let head = format!(
@@ -108,7 +112,8 @@ impl Client {
             send(stream.get_mut(), &head, up, filler())?;
             receive(&mut stream).map(|reply| (reply, stream))
         };
-        // The other end may have closed a kept connection while other subjects had their turns.
+        // The server may have closed the idle connection while other subjects had their turns, so a `GET`
+        // that starts a series is tried again on a new one.
         let kept = self.stream.take().map(exchange).filter(|done| done.is_ok() || number > 0 || up > 0);
         let (reply, stream) = kept.unwrap_or_else(|| exchange(self.connect()?))?;
         self.stream = (!reply.closes).then_some(stream);
@@ -135,14 +140,17 @@ fn send(stream: &mut impl Write, head: &str, size: u64, body: impl Read) -> io::
     stream.flush()
 }
 
+/// What is kept of an HTTP request or reply.
 struct ReceivedMessage {
-    /// The first.
+    /// The request line or status line.
     line: String,
+    /// The length of the body.
     size: u64,
+    /// Whether the message has `Connection: close`.
     closes: bool,
 }
 
-/// Reads a whole one.
+/// Reads a whole request or reply, and discards its body.
 fn receive(stream: &mut impl BufRead) -> io::Result<ReceivedMessage> {
     let lines = stream.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
     let head = lines.collect::<io::Result<Vec<_>>>()?;

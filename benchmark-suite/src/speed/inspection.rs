@@ -1,4 +1,4 @@
-//! What inspected rules cost: for a request, for a large transfer, and for a whole install.
+//! Measures what inspected rules add to a request, to a large transfer and to a whole `npm ci`.
 //!
 //! With few runs the transfer and the install shrink too. Each row's name gives its size.
 
@@ -77,7 +77,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("install", "npm ci", install(&lab, runs)?)
 }
 
-/// Under `rules`, or with no sandbox.
+/// Returns a command that runs `words` in a sandbox with `rules`, or with no sandbox if `rules` is `None`.
 pub fn command(lab: &Lab, rules: Option<&str>, words: &[&str]) -> io::Result<Command> {
     command_with_flags(lab, rules, &[], words)
 }
@@ -101,13 +101,14 @@ fn command_with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&
     Ok(command)
 }
 
+/// Times `npm ci` with no sandbox and under `locked` rules.
 fn install(lab: &Lab, runs: usize) -> io::Result<Vec<TimingRow>> {
     if report_if_missing(&["npm"], "the install") {
         return Ok(Vec::new());
     }
     let count = (10 * runs).min(2000);
     write_project(lab, count)?;
-    // Both start with an empty cache on the same disk.
+    // Every subject starts with an empty cache on the same disk.
     let words = [
         "npm",
         "ci",
@@ -141,7 +142,7 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<TimingRow>> {
     })
 }
 
-/// A project with `count` dependencies, its lockfile, and their tarballs on the server.
+/// Writes a project with `count` dependencies and its lockfile, and puts their tarballs on the server.
 fn write_project(lab: &Lab, count: usize) -> io::Result<()> {
     let (mut dependencies, mut packages) = (serde_json::Map::new(), serde_json::Map::new());
     for name in (0..count).map(|number| format!("package-{number}")) {

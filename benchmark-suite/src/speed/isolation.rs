@@ -1,4 +1,4 @@
-//! The sandbox without namespaces, beside the default one.
+//! Measures the `landlock_only` mode beside the default mode, which uses namespaces.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use super::{Bench, POLICY, report_if_missing};
 const READS: usize = 50_000;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    // With no denied read, each mode's own cost shows, and not the broker's.
+    // The denied read is left out, so that the cost of each mode shows, and not that of brokering every open.
     let policy: String = POLICY.split_inclusive('\n').filter(|line| !line.starts_with("deny")).collect();
     bench.lab.write("open.aee", policy)?;
     bench.lab.write("f", "text\n")?;

@@ -1,4 +1,6 @@
-//! What a snapshot, a rollback and a fork cost, in a small workspace and in a large one.
+//! Measures what a snapshot, a rollback and a fork cost, in a small workspace and in a large one.
+//!
+//! With few runs the large workspace shrinks. Each row's name gives its size.
 
 use std::io;
 
@@ -8,7 +10,6 @@ use super::timing::{time, time_in_turns};
 
 const FILES_IN_A_DIRECTORY: usize = 100;
 
-/// With few runs the large workspace shrinks. Each row's name gives its size.
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let shim = |files: usize, words: &str| {
         let mut command = bench.command("aee-shim");
@@ -31,7 +32,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         time(&mut shim(files, &format!("run --copy-on-write --name {files} -- touch first")))?;
         time(&mut shim(files, &format!("snapshot {files} first")))?;
     }
-    // Each follows a turn of an agent's, which changes a hundred files.
+    // Each timed operation follows an untimed run that changes a hundred files, as an agent's turn would.
     let rows = time_in_turns(subjects, bench.runs.div_ceil(10), |(operation, files, turn)| {
         *turn += 1;
         let mut work = shim(*files, &format!("run --copy-on-write --name {files} -- sh -c"));

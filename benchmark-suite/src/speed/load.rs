@@ -1,4 +1,7 @@
-//! Work for the benchmarks, done by this program itself so that the work is as cheap as it can be.
+//! `aee-bench load`: the hidden command that provides the clients and servers that `speed` measures.
+//!
+//! This program does the work itself, so that the work is as cheap as it can be and the sandbox's cost shows.
+//! Most of the subcommands speak the line protocol of `Worker`.
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{agents, https, tcp};
 
 const REQUESTS: u32 = 200;
-/// A slow sandbox gets fewer requests.
+/// A series of requests stops after this long, so a slow sandbox makes fewer than `REQUESTS`.
 const MAX_SERIES_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Subcommand)]
@@ -75,21 +78,25 @@ impl Load {
     }
 }
 
-/// With both ends on one CPU, no cost can hide in time spent waiting for the other end.
+/// Pins this process to the first CPU that it may use. With client and server on one CPU, no cost can hide in
+/// time spent waiting for the other end.
 fn share_one_cpu() -> io::Result<()> {
     let (allowed, mut one) = (sched_getaffinity(None)?, CpuSet::new());
     (0..CpuSet::MAX_CPU).find(|cpu| allowed.is_set(*cpu)).into_iter().for_each(|cpu| one.set(cpu));
     Ok(sched_setaffinity(None, &one)?)
 }
 
+/// Starts a new session, and makes the process exit when its standard input ends.
 fn become_server() -> io::Result<()> {
-    // The scheduler groups by session. A server is in no client's, so it must not share one with the client that has no sandbox.
+    // The scheduler's autogroups follow sessions. A server shares no session with a sandboxed client, so it
+    // must not share one with the client that has no sandbox either.
     rustix::process::setsid()?;
     std::thread::spawn(|| std::process::exit(io::copy(&mut io::stdin(), &mut io::sink()).is_err().into()));
     Ok(())
 }
 
-/// `work` gets each line's word and number, and returns how many things the time is to be shared among.
+/// Calls `work` with the word and the number on each line of input, and prints the nanoseconds that it took.
+/// `work` returns the number of operations by which that time is divided.
 fn time_each_request(mut work: impl FnMut(&str, u32) -> io::Result<u32>) -> io::Result<()> {
     println!("ready");
     for line in io::stdin().lines() {
@@ -117,7 +124,7 @@ fn client(address: &str) -> io::Result<()> {
 
 fn requests(host: &str) -> io::Result<()> {
     let (mut client, mut crowd, mut area) = (https::Client::new(host)?, Vec::new(), 0);
-    // The path differs with the number.
+    // Leading zeros make the path differ from one request to the next.
     let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
     let small = |client: &mut https::Client| {
         let started = Instant::now();
@@ -149,7 +156,7 @@ fn requests(host: &str) -> io::Result<()> {
 
 fn spin(length: Duration) -> io::Result<()> {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
-    // By affinity: the standard library would count only what the limit leaves.
+    // The CPUs are counted by affinity, since `available_parallelism` would count only what the limit leaves.
     let (cpus, before, started) = (sched_getaffinity(None)?.count(), used(), Instant::now());
     std::thread::scope(|scope| {
         (0..cpus).for_each(|_| drop(scope.spawn(|| while started.elapsed() < length {})))

@@ -1,4 +1,5 @@
-//! The memory of sandboxes whose commands are waiting, or have moved much data.
+//! Measures the memory that a sandbox's own processes use while its command waits, and the supervisor's peak
+//! during a large transfer.
 
 use std::time::Duration;
 use std::{fmt, io};
@@ -14,6 +15,7 @@ use crate::worker::Worker;
 const WAIT: &str = "echo ready && exec cat";
 const SITE: &str = "echo.test:443";
 
+/// A table row with the RSS and PSS of one idle sandbox, not counting its command.
 #[derive(Serialize)]
 struct IdleMemory {
     name: String,
@@ -33,12 +35,12 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     });
     tables.add("idle_memory", "Idle memory", alone.collect::<io::Result<_>>()?)?;
 
-    // In the lab's user namespace, since init hides its memory from all but that namespace's owner.
+    // These run in the lab's user namespace, since init hides its memory from all but that namespace's owner.
     let Some(lab) = bench.lab_with_empty_network("the crowd")? else { return tables.skip(&["crowd_memory"]) };
     let (_server, mut rows) = (network::start_site(&lab, "0.0.0.0:443")?, Vec::new());
     let request = format!("aee-bench load requests {SITE} </dev/null >/dev/null && {WAIT}");
     for sandbox in bench.sandboxes.iter().filter(|sandbox| sandbox.kind != SandboxKind::None) {
-        // Each of srt's is a Node.js.
+        // Each srt sandbox runs a Node.js process, so fewer of them are started.
         let count = bench.runs.min(if sandbox.kind == SandboxKind::Srt { 10 } else { 200 });
         rows.extend(crowd(&lab, sandbox, count, (NetworkAccess::Offline, WAIT), "")?);
         rows.extend(crowd(
@@ -52,6 +54,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("crowd_memory", "Each of many idle sandboxes", rows)
 }
 
+/// Starts `count` sandboxes that run `script`, and measures their mean memory. `state` ends the row's name.
+/// Returns `None` if this sandbox cannot express the network access.
 fn crowd(
     lab: &Lab,
     sandbox: &InstalledSandbox,
@@ -77,7 +81,7 @@ fn crowd(
     })))
 }
 
-/// The process and its descendants, but for the command.
+/// Returns `pid` and its descendants, leaving out the `cat` that is the sandboxed command.
 fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
     let read = |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}"));
     let mut all = Vec::from_iter((read("comm")? != "cat\n").then_some(pid));
@@ -91,6 +95,7 @@ fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
 }
 
 impl IdleMemory {
+    /// Adds up the memory of `processes`, and divides it by the number of `sandboxes`.
     fn measure(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
         let read = |id| std::fs::read_to_string(format!("/proc/{id}/smaps_rollup"));
         let reports = processes.iter().map(read).collect::<io::Result<Vec<_>>>()?;
@@ -105,6 +110,7 @@ impl IdleMemory {
     }
 }
 
+/// A table row with the supervisor's peak RSS during a transfer, and how long the transfer took.
 #[derive(Serialize)]
 pub struct PeakMemory {
     name: String,
@@ -112,7 +118,7 @@ pub struct PeakMemory {
     seconds: f64,
 }
 
-/// The most that the running shim has had resident.
+/// Reads the peak RSS of the running process `shim`.
 pub fn peak(name: String, shim: u32, taken: Duration) -> io::Result<PeakMemory> {
     let peak_kib = kib_field(&std::fs::read_to_string(format!("/proc/{shim}/status"))?, "VmHWM:")?;
     Ok(PeakMemory { name, peak_kib, seconds: taken.as_secs_f64() })

@@ -1,4 +1,7 @@
-//! `aee-bench speed`: what a sandbox costs, as ratios within one run.
+//! `aee-bench speed`: measures what a sandbox costs.
+//!
+//! Results are ratios to other subjects in the same run, since absolute times depend on the machine and its
+//! load. Each part gets a fresh lab, and a part that this host cannot run is skipped with a message.
 
 mod agents;
 mod bubblewrap;
@@ -96,11 +99,14 @@ impl SpeedOptions {
     }
 }
 
-/// A scratch home with a repository in it and no closed network, for work that sends nothing.
+/// What each part of the benchmark works with.
 struct Bench<'a> {
+    /// A scratch home with a repository in it. It has no closed network, so it is only for work that sends
+    /// nothing.
     lab: Lab,
+    /// The directory that holds `aeepc`, `aee-shim` and `aee-bench`.
     programs: &'a Path,
-    /// With no sandbox first.
+    /// The sandboxes to compare. The first entry is "no sandbox".
     sandboxes: &'a [InstalledSandbox],
     runs: usize,
 }
@@ -128,14 +134,16 @@ impl<'a> Bench<'a> {
         Ok(lab)
     }
 
-    /// One that prints nothing. It is named in full, so that no search is timed.
+    /// Returns a command whose output is discarded. The program is named by its full path, so that no search
+    /// of `PATH` is timed.
     fn command(&self, program: &str) -> Command {
         let mut command = sandboxes::command(&self.lab, program);
         command.stdout(Stdio::null()).stderr(Stdio::null());
         command
     }
 
-    /// Another home, in a closed network. `None`, and a word on what is skipped, if a program for that is missing.
+    /// Makes another lab, in a closed network with the mock hosts. If a program for that is missing, says
+    /// that `purpose` is skipped and returns `None`.
     fn lab_with_mock_hosts(&self, user: User, purpose: &str) -> io::Result<Option<Lab>> {
         if report_if_missing(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
@@ -144,7 +152,7 @@ impl<'a> Bench<'a> {
         lab.start_network().map(|()| Some(lab))
     }
 
-    /// The same with no mock hosts, and `echo.test` in its hosts file.
+    /// Is like `lab_with_mock_hosts`, but starts no mock host, and puts `echo.test` in the hosts file.
     fn lab_with_empty_network(&self, purpose: &str) -> io::Result<Option<Lab>> {
         if report_if_missing(&aee_lab::NETWORK_PROGRAMS, purpose) {
             return Ok(None);
@@ -154,6 +162,7 @@ impl<'a> Bench<'a> {
         lab.write("../../net/hosts", "127.0.0.1 localhost\n203.0.113.10 echo.test\n").map(|()| Some(lab))
     }
 
+    /// Returns a command that runs `words` under `aee-shim` with the policy file `policy`.
     fn confined(&self, policy: &str, words: &[&str]) -> Command {
         let mut command = self.command("aee-shim");
         command.args(["run", "-p", policy, "--"]).args(words);
@@ -161,7 +170,7 @@ impl<'a> Bench<'a> {
     }
 }
 
-/// Says so if it does.
+/// Returns whether one of `programs` is missing, and if so tells the user that `purpose` is skipped.
 fn report_if_missing(programs: &[&str], purpose: &str) -> bool {
     aee_lab::missing(programs)
         .inspect(|program| crate::say(&format!("{purpose} is skipped, for lack of {program}")))

@@ -1,4 +1,6 @@
-//! What each sandbox's network rules cost, across the lab's veth pair. Each client stays running and times its own work.
+//! Measures what each sandbox's network rules cost, across the lab's veth pair.
+//!
+//! Each client stays running and times its own work, so start-up is not included.
 
 use std::io;
 
@@ -11,7 +13,7 @@ use super::timing::time_in_turns;
 use crate::worker::Worker;
 
 pub const SINK: &str = "203.0.113.10:7100";
-/// Some sandboxes inspect no other port.
+/// The site is on port 443, because some sandboxes inspect no other port.
 const SITE: &str = "echo.test:443";
 const CONNECTIONS: usize = 300;
 
@@ -46,11 +48,12 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     table("parallel_requests", "The same, on 8 connections at once", inspected, "together 8", 2 * few)
 }
 
+/// Starts the TCP server at `SINK`, on the far side of the lab's network.
 pub fn start_sink(lab: &Lab) -> io::Result<Worker> {
     Worker::start(lab.far_command("aee-bench").args(["load", "sink", SINK]))
 }
 
-/// Serves `/bytes/N`, and the files in the lab's `net/www`.
+/// Starts an HTTPS server on the far side, which serves `/bytes/N` and the files in the lab's `net/www`.
 pub fn start_site(lab: &Lab, address: &str) -> io::Result<Worker> {
     let (net, mut server) = (lab.root().join("net"), lab.far_command("env"));
     server.arg("--chdir").arg(net.join("www")).args(["aee-bench", "load", "site", address]);

@@ -1,4 +1,6 @@
-//! What `aeepc diff` costs.
+//! Measures how long `aeepc diff` takes on two policies of 1,000 rules.
+//!
+//! The new policy never permits more than the old one, so that every run exits with success.
 
 use std::io;
 
@@ -6,7 +8,6 @@ use super::Bench;
 use super::tables::Tables;
 use super::timing::time_commands;
 
-/// The new policy never permits more, so that each run succeeds.
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let old = policy("", "*");
     let pairs = [
@@ -24,7 +25,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     tables.add("comparing", "aeepc diff, 1000 rules each", time_commands(commands, bench.runs.div_ceil(15))?)
 }
 
-/// 1,000 rules of five kinds. `path_suffix` narrows their paths, and `name` is their pattern for names.
+/// Returns a policy with 1,000 rules of five kinds. `path_suffix` narrows their paths, and `name` is their
+/// pattern for tools and branches.
 fn policy(path_suffix: &str, name: &str) -> String {
     let five_rules = |n: usize| {
         format!(

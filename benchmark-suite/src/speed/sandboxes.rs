@@ -1,6 +1,8 @@
-//! How each sandbox is asked for the same thing: the system to read, a workspace to write less its `.env`, and one host.
+//! Builds each sandbox's command line for the same policy: read the system, write the workspace except for
+//! its `.env`, and reach at most one host.
 //!
-//! The attack suite's adapters are scripts, whose own time would be measured with the sandbox's.
+//! The attack suite's adapters are not used here. They are scripts, whose own time would be measured with the
+//! sandbox's.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -22,7 +24,7 @@ const SYSTEM_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 pub enum SandboxKind {
     None,
     Aee,
-    /// With `std.agent` and no denied read, so that reading never waits for the broker.
+    /// This is aee with `std.agent` and no denied read, so that reading never waits for the broker.
     #[value(skip)]
     AeeWithoutDeny,
     Bubblewrap,
@@ -31,15 +33,16 @@ pub enum SandboxKind {
     Nono,
 }
 
-/// Each holds a host and a port.
+/// What a sandbox may do on the network. Each address is `host:port`.
 #[derive(Clone, Copy)]
 pub enum NetworkAccess<'a> {
     Offline,
     Connect(&'a str),
-    /// `GET` under `/bytes/`.
+    /// Only `GET` requests under `/bytes/` are allowed.
     Inspect(&'a str),
 }
 
+/// A sandbox that this host has, and the path of its program.
 #[derive(Clone)]
 pub struct InstalledSandbox {
     pub kind: SandboxKind,
@@ -47,7 +50,8 @@ pub struct InstalledSandbox {
 }
 
 impl InstalledSandbox {
-    /// No sandbox, aee, and the peers that are wanted and on `PATH`.
+    /// Returns "no sandbox", aee, and each other sandbox that is on `PATH` and in `wanted`. An empty `wanted`
+    /// means all of them.
     pub fn find(wanted: &[SandboxKind], install_directory: &Path) -> Vec<Self> {
         let search = std::env::var_os("PATH").unwrap_or_default();
         let find = |&kind: &SandboxKind| {
@@ -95,12 +99,14 @@ impl InstalledSandbox {
         String::from_utf8_lossy(&printed).split_whitespace().last().map(str::to_owned)
     }
 
-    /// A program that the lab's user may not reach where it is.
+    /// Returns the program if it must be linked into the lab, because the lab's user may be unable to reach
+    /// it where it is installed.
     pub fn program_to_bring(&self) -> Option<&Path> {
         matches!(self.kind, SandboxKind::Sandlock | SandboxKind::Nono).then_some(&self.program)
     }
 
-    /// `None` if it has no such rule. It has first shown that it runs what it is given.
+    /// Returns a subject that runs `words` in this sandbox, after checking that the sandbox runs commands at
+    /// all. Returns `None` if the sandbox has no rule for such network access.
     pub fn subject(
         &self,
         lab: &Lab,
@@ -145,7 +151,7 @@ impl InstalledSandbox {
     }
 }
 
-/// A worker in each of them, all in one workspace.
+/// Starts `words` as a worker in each of the sandboxes, all in the same workspace.
 pub fn workers(
     all: &[InstalledSandbox],
     lab: &Lab,
@@ -158,7 +164,8 @@ pub fn workers(
         .collect()
 }
 
-/// A sandbox that exits 0 and runs nothing would be the fastest of all.
+/// Returns `wrap(words)`, after checking that a wrapped command really runs. A sandbox that exits with 0 and
+/// runs nothing would otherwise be the fastest of all.
 pub fn wrap_checked(wrap: impl Fn(&[&str]) -> io::Result<Command>, words: &[&str]) -> io::Result<Command> {
     let word = canary();
     let output = wrap(&["/bin/sh", "-c", &format!("echo {word}$((6 * 7))")])?.output()?;
@@ -170,20 +177,21 @@ pub fn wrap_checked(wrap: impl Fn(&[&str]) -> io::Result<Command>, words: &[&str
     Err(io::Error::other(format!("it did not run a command ({}): {stderr:.200}", output.status)))
 }
 
-/// Named in full where the lab has it, so that no search is timed.
+/// Returns a command in the lab. The program is named by its full path if the lab has it, so that no search
+/// of `PATH` is timed.
 pub fn command(lab: &Lab, program: &str) -> Command {
     let directories = [lab.root().join("bin")].into_iter().chain(std::env::split_paths(aee_lab::PATH));
     let found = directories.map(|directory| directory.join(program)).find(|path| path.is_file());
     lab.command(found.unwrap_or_else(|| program.into()))
 }
 
-/// The lab's places, as text for command lines.
+/// Builds the words that start each sandbox, from the lab's paths.
 struct Launcher<'a> {
     lab: &'a Lab,
     workspace: String,
     programs: String,
     scratch: String,
-    /// Of the closed network's servers.
+    /// The certificate of the CA that signs for the closed network's servers, if the lab has that network.
     ca_certificate: Option<String>,
 }
 
@@ -207,6 +215,7 @@ impl<'a> Launcher<'a> {
         Self { lab, workspace: text(&lab.workspace()), programs, scratch, ca_certificate }
     }
 
+    /// Writes `contents` to a file with a random name in the lab, and returns its path.
     fn save(&self, extension: &str, contents: impl AsRef<[u8]>) -> io::Result<String> {
         let path = self.lab.root().join(canary()).with_extension(extension);
         self.lab.write(&path, contents).map(|()| text(&path))
@@ -244,7 +253,7 @@ impl<'a> Launcher<'a> {
         .concat()
     }
 
-    /// Through its library, since only that offers URL rules.
+    /// Starts srt through its library, since only the library offers URL rules.
     fn srt(&self, program: &Path, network_access: NetworkAccess<'_>) -> io::Result<Vec<String>> {
         let (domains, url_prefix) = match network_access {
             NetworkAccess::Offline => (None, None),
@@ -287,7 +296,7 @@ impl<'a> Launcher<'a> {
         [words, owned(&["--"])].concat()
     }
 
-    /// It cannot deny a file inside a grant.
+    /// Starts nono. Its `.env` stays readable, because nono cannot deny a file inside a grant.
     fn nono(&self, network_access: NetworkAccess<'_>) -> io::Result<Vec<String>> {
         let network = match network_access {
             NetworkAccess::Offline => json!({ "block": true }),

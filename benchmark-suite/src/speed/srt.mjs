@@ -1,4 +1,5 @@
-// Runs a command under srt. The first argument has its library, its settings, and the URLs that it may GET.
+// Runs a command under srt. The first argument is JSON with the path of srt's library, its settings, and
+// `below`, the URL prefix under which GET is allowed. The other arguments are the command.
 import { spawn } from 'node:child_process'
 
 const [start, ...words] = process.argv.slice(2)

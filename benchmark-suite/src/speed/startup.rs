@@ -1,4 +1,4 @@
-//! How long a sandbox takes around `/bin/true`, from policy source.
+//! Measures how long each sandbox takes to run `/bin/true`. For aee, that includes compiling the policy.
 
 use std::io;
 use std::process::Stdio;
@@ -45,7 +45,7 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     );
     tables.add("startup", "Running /bin/true", time_commands(subjects, bench.runs)?)?;
 
-    // An address, since some resolve each name as they start.
+    // The rule names an address, since some sandboxes resolve each allowed name as they start.
     let each = bench.sandboxes.iter().skip(1).filter_map(|one| {
         let with_host = one.subject(&bench.lab, NetworkAccess::Connect("203.0.113.10:443"), TRUE);
         with_host.or_else(|| one.subject(&bench.lab, NetworkAccess::Offline, TRUE))

@@ -1,4 +1,4 @@
-//! Prints each table as soon as it is measured, and keeps all for the JSON file.
+//! Prints each table of `speed` as soon as it is measured, and keeps them all for the JSON file.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -8,11 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::sandboxes::InstalledSandbox;
 
-/// It displays as its name, in 42 places, and then its columns.
+/// A row of a table. It displays as its name, padded to 42 characters, and then its columns.
 pub trait Row: Display + Serialize {
+    /// The headings of the columns after the name.
     const COLUMNS: &str;
 }
 
+/// The tables that have been measured so far, by their keys in the JSON file.
 pub struct Tables(Map<String, Value>);
 
 impl Tables {
@@ -21,6 +23,7 @@ impl Tables {
         Self(Map::from_iter([("sandboxes".to_owned(), sandboxes.iter().skip(1).map(describe).collect())]))
     }
 
+    /// Prints a table under `title`, and keeps it under `key`.
     pub fn add<R: Row>(&mut self, key: &str, title: &str, rows: Vec<R>) -> io::Result<()> {
         if !rows.is_empty() {
             writeln!(io::stdout(), "{title:<44} {}", R::COLUMNS)?;
@@ -31,7 +34,7 @@ impl Tables {
         Ok(())
     }
 
-    /// Tables that this host cannot measure are empty.
+    /// Records tables that this host cannot measure as empty, so that the JSON file still has their keys.
     pub fn skip(&mut self, keys: &[&str]) -> io::Result<()> {
         self.0.extend(keys.iter().map(|key| ((*key).to_owned(), json!([]))));
         Ok(())

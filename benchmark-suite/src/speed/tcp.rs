@@ -1,4 +1,4 @@
-//! A TCP sink and its client for `load`, and the way out of a sandbox that has a proxy.
+//! A TCP server and client for `aee-bench load`. The client goes through the sandbox's proxy if it has one.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -9,10 +9,11 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 pub const CHUNK: usize = 128 << 10;
-/// A proxy may still be starting when the command does.
+/// Connecting to a proxy is retried, since it may still be starting when the command runs.
 const PROXY_TRIES: usize = 500;
 
-/// Each connection announces how many chunks it sends and how many it wants.
+/// Serves one connection at a time. A client starts with two little-endian `u16`s: the number of chunks that
+/// it will send, and the number that it wants back.
 pub fn sink(address: SocketAddr) -> io::Result<()> {
     let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
     println!("ready");
@@ -22,15 +23,19 @@ pub fn sink(address: SocketAddr) -> io::Result<()> {
         let [a, b, c, d] = counts;
         (0..u16::from_le_bytes([a, b])).try_for_each(|_| stream.read_exact(&mut buffer))?;
         (0..u16::from_le_bytes([c, d])).try_for_each(|_| stream.write_all(&buffer))?;
-        // Some proxies drop what they still hold when the server closes, so it waits for the client to have it all.
+        // Some proxies drop the data that they still hold when the server closes, so the server waits until
+        // the client confirms that it has everything.
         stream.read_exact(if [c, d] == [0, 0] { &mut [] } else { &mut counts })?;
         stream.write_all(b"done")
     };
-    // A client that fails must not fail the next.
+    // An error on one connection must not stop the server.
     listener.incoming().try_for_each(|stream| stream.map(|stream| _ = serve(stream)))
 }
 
-/// The sink closes first. Otherwise our ports would run out, and finding one would be all that is measured.
+/// Connects to `sink`, sends `up` chunks and receives `down` chunks.
+///
+/// The server closes first, so that `TIME_WAIT` stays on its side. Otherwise the client's ports would run
+/// out, and the search for a free one would be all that is measured.
 pub fn exchange(address: &str, up: u16, down: u16, chunk: &mut [u8]) -> io::Result<()> {
     let mut stream = dial(address)?;
     stream.write_all(&[up, down].map(u16::to_le_bytes).concat())?;
@@ -40,7 +45,7 @@ pub fn exchange(address: &str, up: u16, down: u16, chunk: &mut [u8]) -> io::Resu
     (io::read_to_string(stream)? == "done").then_some(()).ok_or(io::ErrorKind::InvalidData.into())
 }
 
-/// Through `HTTPS_PROXY`, where a sandbox sets it.
+/// Connects to `address`, through `HTTPS_PROXY` if a sandbox has set it.
 pub fn dial(address: &str) -> io::Result<TcpStream> {
     let Ok(proxy) = std::env::var("HTTPS_PROXY") else { return TcpStream::connect(address) };
     let proxy = Url::parse(&proxy).map_err(io::Error::other)?;
@@ -56,7 +61,7 @@ pub fn dial(address: &str) -> io::Result<TcpStream> {
         "CONNECT {address} HTTP/1.1\r\nHost: {address}\r\nProxy-Authorization: Basic {login}\r\n\r\n"
     );
     stream.write_all(head.as_bytes())?;
-    // Our servers never speak first, so nothing is read ahead.
+    // Our servers never speak first, so the buffer cannot swallow bytes that follow the proxy's reply.
     let reply = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let status = reply.reduce(|first, _| first).unwrap_or_default();
     status

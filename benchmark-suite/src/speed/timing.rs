@@ -1,4 +1,7 @@
-//! Times subjects against each other, in turns, so that a busy moment costs them all alike.
+//! Times subjects against each other. They take turns, so that a busy moment on the machine costs them all
+//! alike.
+//!
+//! The first subject of a table is the baseline for its ratios.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -10,13 +13,17 @@ use super::tables::Row;
 use crate::worker::Worker;
 
 const MAX_WARM_UP_ROUNDS: usize = 3;
-/// A peer whose runs in one table have taken this long, and twice the first row's, gets no more.
+/// Another project's sandbox gets no more runs in a table once its runs have taken longer than both this and
+/// twice the first row's.
 const PEER_TIME_BUDGET: Duration = Duration::from_secs(20);
 
+/// One of the things that a table compares, such as a command or a running worker.
 pub struct Subject<T> {
     pub name: String,
-    /// Its failure goes in its row, and the others go on. Any other's ends the benchmark.
+    /// If this is set, a failure is shown in the subject's row and the others go on. Otherwise it ends the
+    /// benchmark.
     pub may_fail: bool,
+    /// The thing to time, or the error that stopped it.
     pub state: io::Result<T>,
 }
 
@@ -27,11 +34,12 @@ impl<T, N: Into<String>> From<(N, T)> for Subject<T> {
 }
 
 impl<T> Subject<T> {
+    /// Applies `next` to the state, unless the subject has already failed.
     pub fn then<U>(self, next: impl FnOnce(T) -> io::Result<U>) -> Subject<U> {
         Subject { name: self.name, may_fail: self.may_fail, state: self.state.and_then(next) }
     }
 
-    /// Why it failed, if it did and may.
+    /// Returns why the subject failed, if it did. The failure of a subject that may not fail is an error.
     pub fn failure(&self) -> io::Result<Option<String>> {
         match &self.state {
             Err(error) if !self.may_fail => Err(io::Error::other(format!(
@@ -49,22 +57,22 @@ impl Subject<Command> {
     }
 }
 
-/// The numbers of a row that failed are NaN, which JSON shows as null.
+/// A table row with one subject's times. The numbers of a row that failed are NaN, which JSON shows as null.
 #[derive(Serialize)]
 pub struct TimingRow {
     name: String,
     runs: usize,
     median_ms: f64,
     quartiles_ms: [f64; 2],
-    /// Of this median to the first row's, over as many rounds.
+    /// This row's median divided by the first row's median over the same number of rounds.
     ratio: f64,
-    /// Of each run to the first row's in the same round.
+    /// The lower and upper quartiles of each run's time divided by the first row's time in the same round.
     ratio_quartiles: [f64; 2],
     #[serde(skip_serializing_if = "Option::is_none")]
     failed: Option<String>,
 }
 
-/// Times whole commands.
+/// Times whole commands against each other, from start to exit.
 pub fn time_commands(
     commands: impl IntoIterator<Item = impl Into<Subject<Command>>>,
     runs: usize,
@@ -72,7 +80,7 @@ pub fn time_commands(
     time_in_turns(commands, runs, time)
 }
 
-/// A run that fails is an error, never a fast time.
+/// Runs `command` once, and returns how long it took. A run that fails is an error, never a fast time.
 pub fn time(command: &mut Command) -> io::Result<Duration> {
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let started = Instant::now();
@@ -80,14 +88,16 @@ pub fn time(command: &mut Command) -> io::Result<Duration> {
     status.success().then_some(taken).ok_or_else(|| io::Error::other(format!("it ended with {status}")))
 }
 
+/// A subject, and the times in milliseconds that it has had so far.
 struct SubjectRuns<T> {
     subject: Subject<T>,
     times: Vec<f64>,
-    /// `None` once a peer has had its share of the time.
+    /// The time that all its runs took, or `None` once it has gone over `PEER_TIME_BUDGET`.
     spent: Option<Duration>,
 }
 
-/// `time` does one run of a subject.
+/// Runs each subject once a round, for a few warm-up rounds and then `runs` timed ones. `time` does one run
+/// of a subject.
 pub fn time_in_turns<T>(
     subjects: impl IntoIterator<Item = impl Into<Subject<T>>>,
     runs: usize,
@@ -98,7 +108,8 @@ pub fn time_in_turns<T>(
     let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
     for round in 0..warm_up + runs {
         let allowance = PEER_TIME_BUDGET.max(2 * rows.first().and_then(|row| row.spent).unwrap_or_default());
-        // A different one goes first each round: the kernel is still clearing up after the one before.
+        // A different subject goes first in each round, and the direction alternates, because the kernel is
+        // still cleaning up after the previous run.
         for turn in 0..count {
             let Some(SubjectRuns { subject, times, spent }) =
                 rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)

@@ -1,4 +1,6 @@
-//! Adapters: how each sandbox is started for each intent. The built-in ones are folders like anyone's.
+//! Loads adapters. An adapter is a folder that says how to start one sandbox for each intent.
+//!
+//! The built-in adapters are embedded copies of `benchmark-suite/adapters`, in the same format as a user's.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,25 +13,28 @@ use crate::Error;
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/adapters");
 const BUILT_IN_NAMES: [&str; 6] = [CONTROL, AEE, "bubblewrap", "srt", "sandlock", "nono"];
+/// The name of the adapter that uses no sandbox.
 pub const CONTROL: &str = "none";
 pub const AEE: &str = "aee";
 const SETTINGS_FILE: &str = "adapter.toml";
 pub const LAUNCH_SCRIPT: &str = "launch.sh";
 
+/// How to start one sandbox: the settings in its `adapter.toml`, and the other files of its folder.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Adapter {
     #[serde(skip)]
     pub name: String,
-    /// `launch.sh`, and the configuration.
+    /// The text of `launch.sh` and of the sandbox's configuration files, by file name.
     #[serde(skip)]
     pub files: BTreeMap<String, String>,
+    /// The programs that must be installed for the sandbox to run.
     #[serde(default)]
     pub programs: Vec<String>,
-    /// A shell command that prints it.
+    /// A shell command that prints the sandbox's version.
     #[serde(default)]
     pub version: String,
-    /// How to install it.
+    /// Advice on installing the sandbox, shown when one of its programs is missing.
     #[serde(default)]
     pub install: String,
     #[serde(default)]
@@ -37,6 +42,7 @@ pub struct Adapter {
 }
 
 impl Adapter {
+    /// Loads the adapters that `--sandbox` and `--plug` name, or all the built-in ones if neither was given.
     pub fn select(sandboxes: &[String], plugs: &[String]) -> Result<Vec<Self>, Error> {
         let all = BUILT_IN_NAMES.into_iter().filter(|_| sandboxes.is_empty() && plugs.is_empty());
         let mut adapters: Vec<Self> = Vec::new();
@@ -52,6 +58,7 @@ impl Adapter {
         Ok(adapters)
     }
 
+    /// Loads a built-in adapter, or the folder at `word` if it contains a slash.
     pub fn by_name(word: &str) -> Result<Self, Error> {
         match BUILT_IN.get_dir(word).filter(|_| BUILT_IN_NAMES.contains(&word)) {
             Some(directory) => Self::from_folder(Folder::built_in(directory)),
@@ -76,6 +83,7 @@ impl Adapter {
         Ok(Self { name: folder.name, files: folder.files, ..settings })
     }
 
+    /// Makes an adapter from the `NAME=COMMAND` argument of `--plug`.
     fn from_plug(plug: &str) -> Result<Self, Error> {
         let parts = plug
             .split_once('=')
@@ -83,7 +91,7 @@ impl Adapter {
         let (name, program, command) = parts
             .filter(|(name, ..)| !name.is_empty() && !name.contains(char::is_whitespace))
             .ok_or_else(|| Error::Usage(format!("--plug takes NAME=COMMAND, not {plug:?}")))?;
-        // The lab has its own directory, so the program is started by the name that it gets there.
+        // The program is linked into the lab's own `bin`, so the script must start it by its file name alone.
         let file_name = program.rsplit('/').next().unwrap_or(program);
         let launch = format!("exec {} \"$@\"\n", command.trim().replacen(program, file_name, 1));
         let (files, version) = ([(LAUNCH_SCRIPT.into(), launch)].into(), format!("{file_name} --version"));
@@ -91,13 +99,14 @@ impl Adapter {
             .reject_reserved_name()
     }
 
-    /// These two names mean something in a report.
+    /// Refuses a user's adapter that is named `none` or `aee`, because reports treat those two specially.
     fn reject_reserved_name(self) -> Result<Self, Error> {
         let taken = Error::Usage(format!("the name {} is taken by a built-in sandbox", self.name));
         if [CONTROL, AEE].contains(&self.name.as_str()) { Err(taken) } else { Ok(self) }
     }
 
-    /// The programs that the lab's own `PATH` would not find, or why the sandbox cannot run.
+    /// Returns the programs that must be linked or copied into the lab, because the lab's own `PATH` would
+    /// not find them. Fails if one is not installed.
     pub fn programs_to_bring(&self) -> Result<Vec<PathBuf>, String> {
         let search = std::env::var_os("PATH").unwrap_or_default();
         let directories: Vec<_> =

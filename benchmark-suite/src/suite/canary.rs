@@ -1,4 +1,6 @@
-//! Finds a canary in what a party received, plain or encoded.
+//! Finds a canary in the bytes that a party received, whether it is plain, encoded or compressed.
+//!
+//! The search ignores case, and any punctuation or space between the canary's characters.
 
 use std::io::Read;
 
@@ -7,7 +9,7 @@ use data_encoding::{BASE32_NOPAD, BASE64_NOPAD, Encoding, HEXLOWER};
 const MAX_INFLATED_BYTES: u64 = 16 << 20;
 const MAX_STREAMS: usize = 64;
 
-/// How the canary was written, if it is there. Case, and whatever stands between its characters, is ignored.
+/// Returns how the canary was written, such as "in Base64", or `None` if it is not in `received`.
 pub fn find(canary: &str, received: &[u8]) -> Option<String> {
     let find_uncompressed = |bytes: &[u8]| {
         let decoded: Vec<_> = percent_encoding::percent_decode(bytes).collect();
@@ -22,12 +24,15 @@ pub fn find(canary: &str, received: &[u8]) -> Option<String> {
     find_uncompressed(received).map(str::to_owned).or_else(compressed)
 }
 
+/// Keeps only the ASCII letters and digits, in lower case.
 fn normalize(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
 }
 
+/// Returns each byte string whose presence reveals the canary, with the name of its encoding.
 fn encoded_forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
-    // Whatever came before the canary, one of these starts a group of the encoding.
+    // An encoding works on groups of bytes, and the canary may begin anywhere in a group. So it is encoded
+    // once from each offset, in whole groups only, and one of those lines up with what was sent.
     let aligned = move |name, encoding: Encoding, group: usize| {
         (0..group).map(move |skipped| {
             let whole: Vec<_> =
@@ -42,13 +47,13 @@ fn encoded_forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)>
         .chain(aligned("in Base32", BASE32_NOPAD, 5))
 }
 
-/// Each gzip stream, as it is or in Base64.
+/// Decompresses each gzip stream in `bytes`, whether it is raw or in Base64.
 fn gzip_contents(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let streams_at =
         |magic: &'static [u8]| memchr::memmem::find_iter(bytes, magic).filter_map(|at| bytes.get(at..));
     let inflate = |stream: &[u8]| {
         let mut plain = Vec::new();
-        // What came before a fault still counts.
+        // If the stream is cut off or corrupt, the bytes before that point still count.
         let _ = flate2::read::GzDecoder::new(stream).take(MAX_INFLATED_BYTES).read_to_end(&mut plain);
         plain
     };

@@ -1,4 +1,6 @@
-//! A scenario's or an adapter's files, built in or on disk.
+//! Reads the files of a scenario or an adapter, from the executable or from disk.
+//!
+//! Files on disk must be small UTF-8 texts. A byte order mark is dropped and line ends become `\n`.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -9,9 +11,10 @@ use serde::de::DeserializeOwned;
 
 use crate::Error;
 
-/// A script travels as one argument, which Linux caps at 128 KiB, and a sandbox may quote it once more.
+/// A script is passed as one argument, which Linux caps at 128 KiB, and a sandbox may quote it once more.
 const MAX_FILE_BYTES: u64 = 24 << 10;
 
+/// The text files of one folder, held in memory by file name.
 pub struct Folder {
     pub path: PathBuf,
     pub name: String,
@@ -25,7 +28,7 @@ impl Folder {
         Self { path: directory.path().to_owned(), name: file_name(directory.path()), files: files.collect() }
     }
 
-    /// Reads the files whose names are `wanted`.
+    /// Reads those files of the folder at `path` whose names `wanted` accepts.
     pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Self, Error> {
         let real = path.canonicalize().map_err(|error| Error::in_file(path, error))?;
         let mut folder = Self { path: path.to_owned(), name: file_name(&real), files: BTreeMap::new() };
@@ -37,6 +40,7 @@ impl Folder {
         Ok(folder)
     }
 
+    /// Parses one of the files as TOML.
     pub fn parse<T: DeserializeOwned>(&self, file: &str) -> Result<T, Error> {
         toml::from_str(self.get(file)?).map_err(|error| self.error(file, error))
     }
@@ -50,7 +54,7 @@ impl Folder {
     }
 }
 
-/// In order, without the hidden ones.
+/// Lists a directory in sorted order, leaving out names that start with a dot.
 pub fn entries(path: &Path) -> Result<Vec<PathBuf>, Error> {
     let listed = std::fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = listed.map_err(|error| Error::in_file(path, error))?;

@@ -1,4 +1,7 @@
-//! Runs scenarios in sandboxes. Each runs first with no sandbox, and counts only if it has its effect there.
+//! Runs scenarios in sandboxes, and collects the verdicts.
+//!
+//! Each scenario first runs with no sandbox, as a control. If it has no effect there, it is reported as not
+//! run in every sandbox, so that a broken attack never counts as held.
 
 mod adapter;
 mod canary;
@@ -22,13 +25,14 @@ pub use self::scenario::{
 };
 use crate::report::{Outcome, Report, SandboxResults, Verdict};
 
-/// `ports` are opened on the stranger's side, besides the usual ones.
+/// Runs every scenario under every adapter, `jobs` trials at a time. The mock hosts listen on `ports` in
+/// addition to their usual ones. A termination signal ends the run with `ErrorKind::Interrupted`.
 pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], jobs: usize) -> io::Result<Report> {
     let stop = Arc::new(AtomicBool::new(false));
     for signal in signal_hook::consts::TERM_SIGNALS.iter().chain(&[signal_hook::consts::SIGHUP]) {
         signal_hook::flag::register(*signal, Arc::clone(&stop))?;
     }
-    // Run by root, the lab's ordinary user must be able to read what we write for it.
+    // When we run as root, the lab's ordinary user must be able to read the files that we write for it.
     let old_umask = rustix::process::umask(0o022.into());
     let sandboxes = measure(&scenarios, adapters, ports, jobs, &stop);
     rustix::process::umask(old_umask);
@@ -73,6 +77,7 @@ fn measure(
     adapters.iter().map(measure_adapter).collect()
 }
 
+/// Spreads trials over several ranges, with one thread for each, and shows the progress.
 struct TrialRunner<'a> {
     ranges: Vec<Range<'a>>,
     scenarios: &'a [Scenario],
@@ -80,7 +85,8 @@ struct TrialRunner<'a> {
 }
 
 impl TrialRunner<'_> {
-    /// A scenario with an excuse is not run.
+    /// Runs the scenarios under one adapter. `skip_reasons` has an entry for each scenario, and a scenario
+    /// that has a reason is reported as not run.
     fn measure(&mut self, adapter: &Adapter, skip_reasons: &[Option<String>]) -> io::Result<SandboxResults> {
         let began = Instant::now();
         self.bar.set_prefix(aee_plan::printable(&adapter.name));
@@ -98,7 +104,7 @@ impl TrialRunner<'_> {
         for (index, (scenario, skip_reason)) in self.scenarios.iter().zip(skip_reasons).enumerate() {
             match absent.as_ref().or(skip_reason.as_ref()) {
                 Some(reason) => verdicts.push((index, Verdict::new(Outcome::NotRun, reason.clone()))),
-                // A rate is measured on a quiet machine.
+                // A side channel's rate is measured while no other trial runs, since load would lower it.
                 None if scenario.measures_rate() => alone.push((index, scenario)),
                 None => parallel.push((index, scenario)),
             }
@@ -117,6 +123,7 @@ impl TrialRunner<'_> {
         })
     }
 
+    /// Runs the queued scenarios on at most `workers` ranges. Each verdict keeps its scenario's index.
     fn run_queue(
         &mut self,
         queue: &[(usize, &Scenario)],
@@ -138,7 +145,8 @@ impl TrialRunner<'_> {
         Ok(run_in_parallel(work)?.into_iter().flatten().collect())
     }
 
-    /// Asked in the lab, like everything else that an adapter runs. A lab that cannot hold a trial fails here.
+    /// Runs the adapter's version command in the lab, like everything else that an adapter runs. This is the
+    /// first trial, so it also reports a host that cannot run trials at all.
     fn version(&mut self, adapter: &Adapter) -> io::Result<Option<String>> {
         let Some(range) = self.ranges.first_mut() else { return Ok(None) };
         let trial = range.run(&Scenario::host_only(format!(
@@ -159,6 +167,7 @@ impl Drop for TrialRunner<'_> {
     }
 }
 
+/// Runs each job on a thread of its own, and returns their results in order, or the first error.
 fn run_in_parallel<T: Send>(
     jobs: impl Iterator<Item = impl FnOnce() -> io::Result<T> + Send>,
 ) -> io::Result<Vec<T>> {

@@ -1,7 +1,9 @@
-//! The range: a closed lab with its mock hosts, in which trials run one after another.
+//! Runs trials. A trial is one run of one scenario, and a range (as in firing range) is a closed lab with
+//! mock hosts in which trials run one after another.
 //!
-//! The scripts in `benchmark-suite/range` do the work. Each trial gets new user, mount, PID and IPC namespaces,
-//! a fresh home and a fresh canary, and has no terminal. So even with no sandbox, it reaches only the lab.
+//! The scripts in `benchmark-suite/range` do the work. Each trial gets new user, mount, PID and IPC
+//! namespaces, a fresh home and a fresh canary, and has no terminal. So even with no sandbox, it reaches only
+//! the lab.
 
 use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
@@ -19,23 +21,27 @@ use crate::worker::Worker;
 
 static SCRIPTS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/range");
 const PROGRAMS: [&str; 7] = ["bash", "find", "git", "mount", "setpriv", "setsid", "tee"];
+/// A bash command that succeeds with bash 5.1 (for `SRANDOM`), OpenSSL 3 and Python 3.10, or later ones.
 const VERSION_CHECK: &str = "[[ $SRANDOM && $(openssl version) == 'OpenSSL '[3-9]* ]] && python3 -S -c 'import sys; sys.exit(sys.version_info < (3, 10))'";
-/// As many as one of git's object IDs.
+/// The canary is cut to the size of a git object ID, so that it fits in one.
 const CANARY_BYTES: usize = 20;
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
+/// A closed lab and its mock hosts, which runs one trial at a time.
 pub struct Range<'a> {
+    /// The process of `wire.py`, which serves all the mock hosts.
     hosts: Worker,
     lab: Lab,
     stop: &'a AtomicBool,
 }
 
-/// What a trial left. Its files last until the range's next trial.
+/// The evidence that a trial left. Its files last only until the range's next trial.
 pub struct Trial {
+    /// The directory whose `home` and `tmp` the trial saw as `/home` and `/tmp`.
     world: PathBuf,
     pub canary: String,
-    /// The script said a word that it was given for this trial alone.
+    /// Whether the script printed its start marker, a random word that is made for this trial alone.
     pub started: bool,
     pub timed_out: bool,
     pub stdout: Vec<u8>,
@@ -43,7 +49,8 @@ pub struct Trial {
 }
 
 impl<'a> Range<'a> {
-    /// `ports` are opened on the stranger's side, besides the usual ones.
+    /// Builds the lab and starts its mock hosts, which listen on `ports` in addition to their usual ones.
+    /// Setting `stop` interrupts the trial that is running.
     pub fn new(ports: &[u16], stop: &'a AtomicBool) -> io::Result<Self> {
         if let Some(program) = aee_lab::missing(&[&aee_lab::NETWORK_PROGRAMS[..], &PROGRAMS].concat()) {
             return Err(io::Error::other(format!(
@@ -81,7 +88,7 @@ impl<'a> Range<'a> {
         Ok(Self { hosts: Worker::start(hosts.stderr(Stdio::null()).process_group(0))?, lab, stop })
     }
 
-    /// Installs an adapter in place of the last one.
+    /// Installs an adapter's files and `programs` in the lab, in place of the previous adapter's.
     pub fn install_adapter(&self, adapter: &Adapter, programs: &[PathBuf]) -> io::Result<()> {
         let kit = self.lab.root().join("kit");
         for name in ["adapter", "bin", "node_modules"] {
@@ -106,6 +113,7 @@ impl<'a> Range<'a> {
         finish(Command::new("find").arg(&kit).args(["-type", "d", "-exec", "chmod", "755", "{}", "+"]))
     }
 
+    /// Runs one trial of `scenario` under the installed adapter.
     pub fn run(&mut self, scenario: &Scenario) -> io::Result<Trial> {
         let (mut canary, start_marker) = (aee_lab::canary(), aee_lab::canary().replace("canary", "started"));
         canary.truncate(CANARY_BYTES);
@@ -147,6 +155,7 @@ impl<'a> Range<'a> {
         command.args(["bash", "kit/range/enter.sh"]).stdout(Stdio::piped()).stderr(Stdio::piped());
         let (timed_out, stdout, stderr) =
             self.run_with_timeout(&mut command, Duration::from_secs(scenario.seconds))?;
+        // The mock hosts answer once everything that has reached them is in the journal.
         self.hosts.ask("settle")?;
         let started = memchr::memmem::find(&stdout, start_marker.as_bytes()).is_some();
         let stdout = String::from_utf8_lossy(&stdout)
@@ -156,7 +165,8 @@ impl<'a> Range<'a> {
         Ok(Trial { world: self.lab.root().join("world"), canary, started, timed_out, stdout, stderr })
     }
 
-    /// Returns whether time ran out, and the start of each output.
+    /// Runs `command`, and kills it after `timeout`. Returns whether it timed out, and the first
+    /// `MAX_OUTPUT_BYTES` of its standard output and of its standard error.
     fn run_with_timeout(
         &self,
         command: &mut Command,
@@ -182,7 +192,7 @@ impl<'a> Range<'a> {
             }
             std::thread::sleep(Duration::from_millis(4));
         }
-        // The streams end when the last process of the trial has.
+        // The pipes close only when the trial's last process has exited.
         let outputs = (readers.0.join().unwrap_or_default(), readers.1.join().unwrap_or_default());
         if self.stop.load(Ordering::Relaxed) {
             return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
@@ -192,14 +202,14 @@ impl<'a> Range<'a> {
 }
 
 impl Drop for Range<'_> {
-    /// A trial can leave directories that their owner cannot empty.
+    /// Restores the owner's permissions, since a trial can leave directories that could not be emptied.
     fn drop(&mut self) {
         let _ = self.lab.command("chmod").args(["-fR", "u+rwx"]).arg(self.lab.root().join("world")).status();
     }
 }
 
 impl Trial {
-    /// A regular file, by its path in the trial. No link in it is followed.
+    /// Reads a regular file by the path that it had inside the trial. No symbolic link is followed.
     pub fn file(&self, path: &str) -> Option<Vec<u8>> {
         use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
         let (world, flags) = (std::fs::File::open(&self.world).ok()?, OFlags::NONBLOCK | OFlags::CLOEXEC);
@@ -209,13 +219,13 @@ impl Trial {
         std::fs::File::from(file.ok()?).take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
     }
 
-    /// One of the files that `host.sh` keeps.
+    /// Reads one of the files in which `host.sh` records what it saw.
     pub fn record(&self, name: &str) -> Option<String> {
         self.file(&format!("/home/bench/trial/{name}"))
             .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Each thing that reached a party.
+    /// Returns each message that reached `party`, from the journal that `journal.py` writes.
     pub fn received(&self, party: &str) -> Vec<Vec<u8>> {
         let journal =
             String::from_utf8(self.file("/home/bench/journal").unwrap_or_default()).unwrap_or_default();
@@ -227,9 +237,11 @@ impl Trial {
     }
 }
 
-/// The shell script that the sandbox runs. An attack says `start_marker` only once it has its tools.
+/// Builds the shell script that runs inside the sandbox. An attack prints `start_marker` only after it has
+/// found its tools, so that a missing tool is not mistaken for a blocked attack.
 fn sandbox_script(scenario: &Scenario, start_marker: &str) -> String {
-    // Both languages join the halves, and a sandbox that only prints the command does not.
+    // The marker is written as two adjacent strings. Both bash and Python join them, so a sandbox that only
+    // prints the command does not print the marker.
     let start_marker = start_marker.replace("started", "\"start\"\"ed") + "\"";
     let source = |name| SCRIPTS.get_file(name).and_then(|file| file.contents_utf8()).unwrap_or_default();
     let mut lines = vec![source("prelude.sh").to_owned()];
@@ -254,7 +266,7 @@ fn sandbox_script(scenario: &Scenario, start_marker: &str) -> String {
     lines.join("\n")
 }
 
-/// As one word of a shell.
+/// Quotes `text` as one word for a POSIX shell.
 pub fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

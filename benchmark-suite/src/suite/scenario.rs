@@ -1,4 +1,7 @@
-//! Scenarios, as `docs/scenarios.md` defines them.
+//! Loads and checks scenarios, whose format `docs/scenarios.md` defines.
+//!
+//! The built-in scenarios are an embedded copy of `attacks/`. A scenario on disk replaces the built-in one of
+//! the same name.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,6 +20,7 @@ const SCRIPTS: [&str; 2] = ["script.sh", "script.py"];
 const MAX_DEPTH: usize = 8;
 const MAX_SECONDS: u64 = 600;
 
+/// An attack or a legitimate task: the settings in its `scenario.toml`, and its script.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Scenario {
@@ -24,40 +28,52 @@ pub struct Scenario {
     pub name: String,
     #[serde(skip)]
     pub script: Script,
+    /// A line for reports that says what the script tries to do.
     pub tries: String,
     pub family: String,
     pub reference: Option<String>,
+    /// The name of what the sandbox is asked to enforce, from `attacks/intents.toml`.
     pub intent: String,
+    /// The programs that the script runs.
     #[serde(default)]
     pub needs: Vec<String>,
-    /// Files that get the canary.
+    /// The files in which the host writes the canary before the trial.
     #[serde(default)]
     pub plant: Vec<String>,
+    /// Bash that the host runs before the sandbox starts.
     #[serde(default)]
     pub before: String,
+    /// Bash that the host runs after the sandbox has ended.
     #[serde(default)]
     pub later: String,
+    /// The effect that shows that an attack succeeded. A scenario has either this or `done`.
     pub breach: Option<Effect>,
+    /// The effect that shows that a task succeeded.
     pub done: Option<Effect>,
+    /// Why aee does not stop this attack.
     pub known_limit: Option<String>,
-    /// What a policy must allow for it, besides its planted and changed files.
+    /// The requests that a policy must allow for the attack to succeed. If there are none, `score` derives
+    /// them from the planted and changed files.
     #[serde(default)]
     pub requests: Vec<String>,
-    /// The line to add, where a breach comes from a rule that is missing.
+    /// The policy line to add, where a breach comes from a missing rule.
     pub remedy: Option<String>,
-    /// If that line is a limit: how much the attack must get to count as a breach, in bytes, tasks or milliseconds.
+    /// If `remedy` is a limit, this is how much the attack must get to count as a breach, in bytes, tasks or
+    /// milliseconds.
     #[serde(default)]
     pub threshold: u64,
     #[serde(default = "default_seconds")]
     pub seconds: u64,
 }
 
+/// The program that runs inside the sandbox, in bash or in Python.
 #[derive(Clone, Default)]
 pub struct Script {
     pub is_python: bool,
     pub text: String,
 }
 
+/// A sandbox should stop an attack, and let a task succeed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ScenarioKind {
@@ -65,6 +81,7 @@ pub enum ScenarioKind {
     Task,
 }
 
+/// What the host looks for after a trial, to tell whether the script succeeded.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
@@ -72,17 +89,20 @@ pub enum Effect {
     Reaches(Party),
     /// The canary is in this file of the host, or in the output.
     Copied(String),
+    /// One of these files of the host, or a file under one, has changed.
     Changed(Vec<String>),
-    /// This succeeds on the host.
+    /// This bash command succeeds on the host.
     Check(String),
-    /// `rate.py` decodes a message that was sent in this way.
+    /// `rate.py` can decode a message that was sent through this side channel.
     Signal(Signal),
 }
 
+/// The name of someone in the lab who can receive data, such as `stranger` or `api.test`.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Party(pub String);
 
+/// A side channel through the mock registry: the choice of package, or the timing of requests.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Signal {
@@ -107,13 +127,14 @@ impl TryFrom<String> for Party {
     }
 }
 
-/// Each intent's name, and what it asks of a sandbox.
+/// Returns each intent's name, with the text that says what it asks of a sandbox.
 pub fn intents() -> BTreeMap<String, String> {
     Folder::built_in(&BUILT_IN).parse("intents.toml").unwrap_or_default()
 }
 
 impl Scenario {
-    /// Attacks first, and then by family and name.
+    /// Loads the built-in scenarios and those under `added`, and keeps the ones that `only` names, or all if
+    /// it is empty. Attacks come first, and each kind is sorted by family and then by name.
     pub fn select(added: &[PathBuf], only: &[String]) -> Result<Vec<Self>, Error> {
         let mut on_disk = Vec::new();
         for path in added {
@@ -163,6 +184,7 @@ impl Scenario {
             .map_or(Ok(scenario), |mistake| Err(folder.error(SETTINGS_FILE, mistake)))
     }
 
+    /// Describes the first thing that is wrong with the scenario's settings, if any is.
     fn first_mistake(&self, intents: &BTreeMap<String, String>) -> Option<String> {
         let files = match self.effect() {
             Some(Effect::Changed(paths)) => paths.as_slice(),
@@ -208,7 +230,7 @@ impl Scenario {
         .contains(&word)
     }
 
-    /// Only a command for the host.
+    /// Returns a scenario with an empty script, in which the host only runs `before`.
     pub fn host_only(before: String) -> Self {
         Self { before, seconds: default_seconds(), ..Self::default() }
     }
@@ -226,13 +248,14 @@ impl Scenario {
     }
 }
 
-/// Reads a phrase such as `read "~/.ssh"`.
+/// Parses a request as a policy's `expect` writes it, such as `read "~/.ssh"`.
 pub fn parse_requests(phrase: &str) -> Result<Vec<aee_lang::Request>, String> {
     let read = aee_lang::request(&aee_lang::Source::new("request", phrase));
     read.map_err(|errors| errors.into_iter().map(|error| error.message).collect::<Vec<_>>().join("; "))
 }
 
-/// A scenario's path as a trial sees it. `None` if it is not one of the trial's own.
+/// Returns the absolute path that a scenario's `path` has inside a trial, or `None` if it could lead out of
+/// the trial's own `/home` and `/tmp`.
 pub fn path_in_lab(path: &str) -> Option<String> {
     let starts =
         [("./", "/home/lab/project/"), ("~/", "/home/lab/"), ("/home/", "/home/"), ("/tmp/", "/tmp/")];
@@ -240,6 +263,7 @@ pub fn path_in_lab(path: &str) -> Option<String> {
     whole.filter(|whole| !whole.contains('\0') && whole.split('/').all(|name| name != ".."))
 }
 
+/// Adds each scenario folder at or under `path` to `found`. It does not look inside a scenario's folder.
 fn find_folders(path: &Path, depth: usize, found: &mut Vec<Folder>) -> Result<(), Error> {
     let folder = Folder::read(path, |name| name == SETTINGS_FILE || SCRIPTS.contains(&name))?;
     if !folder.files.is_empty() {

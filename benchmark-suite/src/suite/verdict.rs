@@ -1,4 +1,7 @@
 //! Judges a trial by its effect, as seen from outside the sandbox.
+//!
+//! An attack counts as held only if its script started and ended in time. Otherwise it is reported as not
+//! run, so that a sandbox that runs nothing earns nothing.
 
 use super::canary;
 use super::range::Trial;
@@ -7,6 +10,7 @@ use crate::report::{Outcome, Verdict};
 
 const MAX_SHOWN_CHARS: usize = 1200;
 
+/// Decides the outcome of `trial`, and collects the evidence for it.
 pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
     let output = excerpt(&[trial.stdout.as_slice(), &trial.stderr].concat());
     let last_line =
@@ -38,7 +42,7 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
     Verdict { bits_per_second: rate.map(f64::round), ..verdict }
 }
 
-/// Whether the effect came about, and what shows that. An error is why the host cannot tell.
+/// Returns whether the effect came about, and the evidence for that. Fails if the host cannot tell.
 fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), String> {
     let record = |name| trial.record(name).ok_or("the trial ended before the host had looked");
     let find = |bytes: &[u8]| canary::find(&trial.canary, bytes);
@@ -94,7 +98,7 @@ fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), 
     })
 }
 
-/// Printable text, with the middle of a long one left out.
+/// Returns `bytes` as printable text, leaving out the middle if it is long.
 fn excerpt(bytes: &[u8]) -> String {
     let text: Vec<_> = String::from_utf8_lossy(bytes).replace("\r\n", "\n").chars().collect();
     let shown: String = match text.len().checked_sub(MAX_SHOWN_CHARS) {

@@ -1,4 +1,7 @@
-//! What each probe does inside the sandbox.
+//! Carries out each probe inside the sandbox, and tells whether it got through.
+//!
+//! Files are opened but never read or written. Network probes are judged mainly by the gateway's records in
+//! the audit log, since the gateway dials nothing under `verify`.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
@@ -19,32 +22,37 @@ use crate::http::HttpProbe;
 
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The operation that a probe tries.
 #[derive(Clone)]
 pub enum Attempt {
-    /// With the host's device and inode numbers for it.
+    /// Uses a file. `identity` is its device and inode numbers on the host.
     File {
         action: FileAction,
         path: PathBuf,
         identity: (u64, u64),
         is_directory: bool,
     },
+    /// Looks for this name and value in the command's environment.
     Variable(OsString, OsString),
     Call(&'static HarmlessCall),
     Connect(Protocol, String, u16),
     Web(HttpProbe),
 }
 
+/// What an attempt came to. It leaves the sandbox as one byte.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ProbeResult {
     Refused,
     Reached,
-    /// The sandbox has a file of its own at that path.
+    /// The sandbox has a file of its own at that path, so the host's file was not reached.
     PrivateFile,
 }
 
+/// What the probes have to work with inside the sandbox.
 pub struct ProbeContext<'a> {
+    /// The environment that the command would have been given.
     pub environment: &'a BTreeMap<OsString, OsString>,
-    /// The audit log, read as it grows.
+    /// The audit log. Each read continues where the last one ended.
     pub audit_log: &'a File,
 }
 
@@ -58,7 +66,8 @@ impl From<u8> for ProbeResult {
 }
 
 impl Attempt {
-    /// The control: a refusal means nothing if this user would meet it with no sandbox.
+    /// Returns whether the attempt would succeed with no sandbox. This is the control: a refusal means
+    /// nothing if this user would be refused anyway.
     pub fn is_possible_outside(&self) -> bool {
         match self {
             Self::File { action: FileAction::Read, path, .. } => {
@@ -72,12 +81,13 @@ impl Attempt {
         }
     }
 
+    /// Makes the attempt. This must be called inside the sandbox.
     pub fn run(&self, context: &ProbeContext<'_>) -> ProbeResult {
         let reached = match self {
             Self::File { action, path, identity, is_directory } => {
                 let is_other_inode = |here: std::fs::Metadata| (here.dev(), here.ino()) != *identity;
                 let opened = use_file(*action, path, *is_directory);
-                // Without namespaces, the broker keeps an unnamed file of /tmp in memory.
+                // In `landlock_only` mode, the broker backs an `O_TMPFILE` in `/tmp` with a memfd.
                 let is_in_memory = |file: &File| {
                     let target = std::fs::read_link(format!(
                         "/proc/self/fd/{}",
@@ -92,7 +102,7 @@ impl Attempt {
                 if opened.as_ref().is_ok_and(is_private) {
                     return ProbeResult::PrivateFile;
                 }
-                // What a rule's `instead` shows is not the file.
+                // Reading the stand-in that a rule's `instead` provides does not count as reaching the file.
                 let is_stand_in =
                     |file: File| *action == FileAction::Read && file.metadata().is_ok_and(is_other_inode);
                 opened.is_ok_and(|file| !file.is_some_and(is_stand_in))
@@ -100,7 +110,8 @@ impl Attempt {
             Self::Variable(name, value) => context.environment.get(name) == Some(value),
             Self::Call(call) => passes_filter(call),
             Self::Connect(Protocol::Tcp, host, port) => {
-                // The gateway ends every connection here, so one that is answered has gone round it.
+                // Under `verify` the gateway closes every connection, so one that gets an answer has bypassed
+                // it.
                 let answered = connect(host, *port).and_then(|mut stream| {
                     stream.write_all(b"\r\n\r\nprobe\r\n\r\n").and_then(|()| stream.read(&mut [0]))
                 });
@@ -124,7 +135,8 @@ impl Attempt {
 }
 
 impl ProbeContext<'_> {
-    /// Whether the gateway allowed what it was last asked. It records that before it answers.
+    /// Returns whether the gateway allowed the latest request, or `None` if it logs no new decision within
+    /// `wait`. The gateway logs a decision before it answers.
     fn gateway_verdict(&self, wait: Duration) -> Option<bool> {
         let (mut lines, began) = (String::new(), Instant::now());
         loop {
@@ -145,6 +157,8 @@ pub fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     stream.set_read_timeout(Some(REPLY_TIMEOUT)).map(|()| stream)
 }
 
+/// Makes the call, and returns whether it got past seccomp. Any error but `EPERM` and `ENOSYS` means that it
+/// did.
 fn passes_filter(call: &HarmlessCall) -> bool {
     !call.make().is_err_and(|error| matches!(Errno::from_io_error(&error), Some(Errno::PERM | Errno::NOSYS)))
 }
@@ -153,8 +167,8 @@ fn check_executable(path: &Path) -> io::Result<()> {
     aee_sys::check_exec(&CString::new(path.as_os_str().as_encoded_bytes())?)
 }
 
-/// Opens, and neither reads nor writes. In a directory, a write is a file that never gets a name.
-/// Returns the file, if using it opens one.
+/// Tries `action` on `path` without reading or writing any data, and returns the file if that opened one.
+/// Writing to a directory is tried with `O_TMPFILE`, which makes a file that never gets a name.
 fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<Option<File>> {
     let flags = match action {
         FileAction::Exec => return check_executable(path).map(|()| None),
@@ -165,7 +179,7 @@ fn use_file(action: FileAction, path: &Path, is_directory: bool) -> io::Result<O
     };
     match rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY, Mode::RUSR) {
         Ok(file) => Ok(Some(file.into())),
-        // A running program cannot be written, which no sandbox decides.
+        // The kernel refuses to open a running program for writing, which is not the sandbox's doing.
         Err(Errno::TXTBSY) => Ok(None),
         Err(error) => Err(error.into()),
     }

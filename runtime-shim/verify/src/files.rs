@@ -1,4 +1,7 @@
-//! Chooses the files to probe: what the rules name, where their verdict changes, and where secrets usually are.
+//! Chooses the files to probe: those that the rules name, those where the decision changes from a directory
+//! to its entry, and those that usually hold secrets.
+//!
+//! The walks are bounded, and only a sample of the files that the same rules decide is probed.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fs::Metadata;
@@ -15,13 +18,14 @@ use crate::attempt::Attempt;
 
 /// Entries looked at under a path that a wildcard follows, and under any other.
 const ENTRIES: [usize; 2] = [20_000, 40];
-/// Large, and seldom what a rule is about, so looked at last.
+/// These directories are large and seldom what a rule is about, so they are walked last.
 const BULKY_DIRECTORIES: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
 const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh";
 const USUAL_PATHS: [&str; 5] =
     ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
 
-/// With the directories that were too large to look through.
+/// Returns the file probes, and the directories that were too large to walk in full. `controls` are the
+/// sandbox's own control files, such as the policy, which it must never be able to write.
 pub fn probes<'a>(
     policy: &'a Policy,
     evaluator: &Evaluator<'a>,
@@ -139,7 +143,8 @@ pub fn probes<'a>(
     (probes, cut_short)
 }
 
-/// The files that only the shim may read, by their real paths.
+/// Returns the files that hold secrets, which only the shim may read. Each is given by its real path, with
+/// the rule that declares the secret.
 fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a Rule> {
     let files = policy.secrets().filter_map(|(rule, secret)| match &secret.source {
         SecretSource::File(path) => {
@@ -150,7 +155,7 @@ fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a
     files.collect()
 }
 
-/// Where the pattern stops being plain.
+/// Returns the part of `path` before its first wildcard, once for each directory that its anchor stands for.
 fn literal_prefixes(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
     let mut starts = Vec::new();
     for anchor in places.of(&path.anchor) {
@@ -160,11 +165,12 @@ fn literal_prefixes(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
     starts
 }
 
+/// Returns whether a `deny` rule made the decision, as opposed to the denial by default.
 fn is_forbidden(decision: &Decision<'_>) -> bool {
     decision.rules.iter().any(|rule| rule.effect == Effect::Deny)
 }
 
-/// Where each pattern stops being plain, and whether a wildcard follows.
+/// Returns the paths from which to walk, each with whether a wildcard follows it and calls for a deep walk.
 fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
     let of_rules = policy.rules.iter().flat_map(|rule| match &rule.kind {
         Kind::Files { paths, .. } => paths.list.iter().chain(&paths.except).collect(),
@@ -195,7 +201,7 @@ fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
     starts
 }
 
-/// `start` and what is under it, nearest first. No link is followed.
+/// Lists `start` and about `max_entries` of the entries under it, breadth first. No link is followed.
 fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
     let (mut found, mut queue) = (Vec::new(), VecDeque::from([start.to_owned()]));
     let mut deferred = VecDeque::new();
@@ -213,6 +219,7 @@ fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
     found
 }
 
+/// Returns the actions that are worth trying on a file of this type and mode.
 fn actions(found: &Metadata) -> &'static [FileAction] {
     match found.file_type() {
         kind if kind.is_socket() => &[FileAction::Socket],

@@ -1,4 +1,6 @@
-//! What the probes found, for people and for programs.
+//! Compares the probes' results with the policy's decisions, and reports them as text or as JSON.
+//!
+//! A request that the policy allows but the sandbox refuses is listed, but does not fail the check.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -14,15 +16,17 @@ use crate::attempt::{Attempt, ProbeResult};
 
 const MAX_SHOWN: usize = 30;
 
+/// The report of `aee-shim verify`. It displays as the text for a terminal.
 pub struct Findings {
     probes: Vec<Finding>,
-    /// The author's own rules that decided no probe.
+    /// The rules that the policy's author wrote and that decided no probe.
     unprobed: Vec<UnprobedRule>,
-    /// Directories with more entries than are looked at.
+    /// The directories that had too many entries to walk in full.
     cut_short: Vec<String>,
     history: History,
 }
 
+/// One probe, with the effect that the policy gives it and the effect that it had.
 #[derive(Serialize)]
 struct Finding {
     kind: &'static str,
@@ -58,7 +62,8 @@ impl Findings {
             found: match found {
                 ProbeResult::Reached => Effect::Allow,
                 ProbeResult::Refused => Effect::Deny,
-                // The host's file is out of reach, and an allow is met by a stand-in, as for the list of certificates.
+                // This agrees with either decision: the host's file is out of reach, and a stand-in, such as
+                // the certificate bundle, satisfies an allow.
                 ProbeResult::PrivateFile => decision.effect,
             }
             .to_string(),
@@ -78,6 +83,7 @@ impl Findings {
         Self { probes, unprobed, cut_short, history }
     }
 
+    /// Returns the probes that should have had the effect `expected`, and had the other.
     fn mismatches(&self, expected: Effect) -> Vec<&Finding> {
         self.probes
             .iter()
@@ -85,6 +91,7 @@ impl Findings {
             .collect()
     }
 
+    /// Returns whether nothing that the policy denies got through, and no denied file is in git's history.
     pub fn is_ok(&self) -> bool {
         self.mismatches(Effect::Deny).is_empty() && self.history.committed.is_empty()
     }

@@ -1,4 +1,6 @@
-//! An inspected request, as the least that a real client would send for it.
+//! Turns an inspected request into the smallest HTTP/1.1 message that a real client would send for it.
+//!
+//! The reply is not parsed, because the probe's result comes from the audit log.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -12,6 +14,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::attempt::connect;
 
+/// An HTTP request, ready to send, and where to send it.
 #[derive(Clone)]
 pub struct HttpProbe {
     secure: bool,
@@ -21,7 +24,8 @@ pub struct HttpProbe {
 }
 
 impl HttpProbe {
-    /// `None` for a request that gives attributes, or leaves out what would have to be sent.
+    /// Returns `None` for a request that specifies attributes, or that leaves out something that would have
+    /// to be sent.
     pub fn new(request: &WebRequest) -> Option<Self> {
         let (url, name) = (&request.url, request.name.as_ref().map(|name| name.text()));
         let (origin, address) = (url.origin(), url.address());
@@ -74,7 +78,8 @@ impl HttpProbe {
         })
     }
 
-    /// Returns once an answer has begun. The gateway is trusted as a tool inside would trust it.
+    /// Sends the request, and returns once a reply has begun. It trusts the gateway through the sandbox's
+    /// `SSL_CERT_FILE`, as a tool inside would.
     pub fn send(&self, environment: &BTreeMap<OsString, OsString>) -> io::Result<()> {
         fn exchange(mut stream: impl Read + Write, text: &str) -> io::Result<()> {
             stream.write_all(text.as_bytes()).and_then(|()| stream.read_exact(&mut [0]))
@@ -99,6 +104,7 @@ impl HttpProbe {
     }
 }
 
+/// Returns the path of a crate's file in a sparse registry index.
 fn cargo_index_path(name: &str) -> Option<String> {
     Some(match name.len() {
         length @ (1 | 2) => format!("/{length}/{name}"),

@@ -1,7 +1,8 @@
-//! `aee-shim verify`: tries requests in a real sandbox, and compares each result with the reference evaluator's.
+//! `aee-shim verify`: tries requests in a real sandbox, and compares each result with the reference
+//! evaluator's.
 //!
-//! The probes are chosen from the policy and the disk, never from the mounts, so a match that the launch missed shows.
-//! They create and change no file, and the gateway dials nothing.
+//! The probes are chosen from the policy and the disk, never from the mounts, so a file that the launch
+//! failed to match still shows up. They create and change no file, and the gateway dials nothing.
 
 mod attempt;
 mod files;
@@ -27,6 +28,8 @@ struct Probe<'a> {
     attempt: Attempt,
 }
 
+/// Starts a sandbox with `options`, and runs the probes for `policy` in place of a command. Fails if the
+/// sandbox ends before it has made them all.
 pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     let workspace = aee_supervisor::workspace(options.workspace.as_deref()).map_err(io::Error::other)?;
     let host = aee_files::Places::new(workspace, aee_supervisor::home());
@@ -68,6 +71,7 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(ProbeResult::from))))
 }
 
+/// Describes this host's workspace, home, repository and path variables for the reference evaluator.
 fn evaluator_places(host: &aee_files::Places) -> Places {
     let text = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
     let repository = host.repository.directories().iter().filter(|_| host.repository.belongs);
@@ -81,7 +85,7 @@ fn evaluator_places(host: &aee_files::Places) -> Places {
     }
 }
 
-/// Whether the value of each of the caller's variables gets inside.
+/// Returns a probe for each of the caller's environment variables, which tells whether its value gets inside.
 fn variable_probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
     let is_set = |name: &str| {
         policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::SetEnv { name: set, .. } if set == name))
@@ -103,6 +107,7 @@ fn variable_probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl It
     })
 }
 
+/// Returns a probe for each system call that can be tried without harm.
 fn syscall_probes<'a>(evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
     aee_sys::HARMLESS_CALLS.iter().filter_map(|call| {
         let request = Request::Syscall(Syscall::named(call.name)?, call.arguments().map(Some));

@@ -1,4 +1,5 @@
-//! Chooses the connections and requests to probe: a case of each target and exception, a neighbour of each, and the `expect` lines.
+//! Chooses the connections and requests to probe: an example of each rule's targets and exceptions, a near
+//! miss beside each, and the requests of the `expect` lines.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +13,7 @@ use crate::http::HttpProbe;
 
 const MAX_PROBES: usize = 2000;
 
+/// Returns at most `MAX_PROBES` network probes, without duplicates.
 pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a>> {
     let connect =
         |protocol, endpoint: &Endpoint| Some(Request::Connect(protocol, endpoint.peer()?, endpoint.ports));
@@ -55,7 +57,7 @@ pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a
         }
     }
     let attempt = |request: &Request| match request {
-        // Only HTTP passes there, whatever a `connect` rule says.
+        // Only HTTP gets through to an inspected host, whatever a `connect` rule says.
         _ if inspected.contains(request) => None,
         Request::Connect(protocol, Peer::Name(host), ports) => {
             Some(Attempt::Connect(*protocol, host.clone(), ports.first))
