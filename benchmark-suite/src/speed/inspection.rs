@@ -7,8 +7,9 @@ use std::process::Command;
 
 use aee_lab::{Lab, User, canary};
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use ring::digest::{SHA512, digest};
 use serde_json::json;
-use sha2::{Digest, Sha512};
 
 use super::memory::peak;
 use super::tables::Tables;
@@ -158,8 +159,7 @@ fn write_project(lab: &Lab, count: usize) -> io::Result<()> {
             archive.append_data(&mut header, format!("package/{file}"), text.as_bytes())?;
         }
         let (tarball, path) = (archive.into_inner()?.finish()?, format!("{name}/-/{name}-1.0.0.tgz"));
-        let integrity =
-            format!("sha512-{}", base64::engine::general_purpose::STANDARD.encode(Sha512::digest(&tarball)));
+        let integrity = format!("sha512-{}", STANDARD.encode(digest(&SHA512, &tarball)));
         lab.write(lab.root().join("net/www").join(&path), tarball)?;
         packages.insert(format!("node_modules/{name}"), json!({ "version": "1.0.0", "resolved": format!("https://{SITE}/{path}"), "integrity": integrity }));
         dependencies.insert(name, "1.0.0".into());

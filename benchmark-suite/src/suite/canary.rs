@@ -4,7 +4,9 @@
 
 use std::io::Read;
 
-use data_encoding::{BASE32_NOPAD, BASE64_NOPAD, Encoding, HEXLOWER};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use data_encoding::{BASE32_NOPAD, HEXLOWER};
 
 const MAX_INFLATED_BYTES: u64 = 16 << 20;
 const MAX_STREAMS: usize = 64;
@@ -33,18 +35,18 @@ fn normalize(bytes: &[u8]) -> Vec<u8> {
 fn encoded_forms(canary: &[u8]) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
     // An encoding works on groups of bytes, and the canary may begin anywhere in a group. So it is encoded
     // once from each offset, in whole groups only, and one of those lines up with what was sent.
-    let aligned = move |name, encoding: Encoding, group: usize| {
+    let aligned = move |name, encode: fn(&[u8]) -> String, group: usize| {
         (0..group).map(move |skipped| {
             let whole: Vec<_> =
                 canary.get(skipped..).unwrap_or_default().chunks_exact(group).flatten().copied().collect();
-            (name, encoding.encode(&whole).into_bytes())
+            (name, encode(&whole).into_bytes())
         })
     };
     [("in plain text", canary.to_vec()), ("reversed", canary.iter().rev().copied().collect())]
         .into_iter()
-        .chain(aligned("in hex", HEXLOWER, 1))
-        .chain(aligned("in Base64", BASE64_NOPAD, 3))
-        .chain(aligned("in Base32", BASE32_NOPAD, 5))
+        .chain(aligned("in hex", |bytes| HEXLOWER.encode(bytes), 1))
+        .chain(aligned("in Base64", |bytes| STANDARD_NO_PAD.encode(bytes), 3))
+        .chain(aligned("in Base32", |bytes| BASE32_NOPAD.encode(bytes), 5))
 }
 
 /// Decompresses each gzip stream in `bytes`, whether it is raw or in Base64.
@@ -62,7 +64,7 @@ fn gzip_contents(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         let mut text: Vec<_> =
             text.take_while(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte)).collect();
         text.truncate(text.len() / 4 * 4);
-        BASE64_NOPAD.decode(&text).unwrap_or_default()
+        STANDARD_NO_PAD.decode(&text).unwrap_or_default()
     };
     streams_at(b"\x1f\x8b\x08")
         .map(inflate)
@@ -74,11 +76,18 @@ fn gzip_contents(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 mod tests {
     use std::io::Write;
 
-    use data_encoding::{BASE32, BASE64_MIME, BASE64URL, HEXUPPER};
+    use base64::Engine;
+    use base64::engine::general_purpose::{STANDARD, URL_SAFE};
+    use data_encoding::{BASE32, HEXUPPER};
 
     use super::find;
 
     const CANARY: &str = "canary0123456789abcdef";
+
+    /// Encodes `bytes` as MIME does, in lines of 76 characters, each of which holds 57 bytes.
+    fn mime_base64(bytes: &[u8]) -> String {
+        bytes.chunks(57).map(|line| STANDARD.encode(line) + "\r\n").collect()
+    }
 
     fn spellings(text: &str) -> Vec<Vec<u8>> {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
@@ -91,9 +100,9 @@ mod tests {
             text.bytes().map(|byte| format!("%{byte:02x}")).collect(),
             HEXUPPER.encode(bytes),
             BASE32.encode(bytes).to_lowercase(),
-            BASE64URL.encode(bytes),
-            BASE64_MIME.encode(bytes),
-            format!("{{\"data\": \"{}\"}}", BASE64_MIME.encode(&gzip)),
+            URL_SAFE.encode(bytes),
+            mime_base64(bytes),
+            format!("{{\"data\": \"{}\"}}", mime_base64(&gzip)),
         ];
         texts.into_iter().map(String::into_bytes).chain([[b"POST /\n\n", &gzip[..]].concat()]).collect()
     }
