@@ -18,6 +18,11 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use crate::report::Report;
 use crate::suite::{Adapter, OPEN_CHANNELS, Scenario};
 
+const EXIT_BAD_USAGE: u8 = 2;
+/// The status by which shells report `SIGINT`.
+const EXIT_INTERRUPTED: u8 = 130;
+const MAX_DEFAULT_JOBS: usize = 8;
+
 /// Measure aee beside other sandboxes.
 #[derive(Parser)]
 #[command(name = "aee-bench", version)]
@@ -124,8 +129,8 @@ pub fn main() -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     say(error.to_string().trim_end());
     match error {
-        Error::Usage(_) => 2.into(),
-        Error::Failed(error) if error.kind() == io::ErrorKind::Interrupted => 130.into(),
+        Error::Usage(_) => EXIT_BAD_USAGE.into(),
+        Error::Failed(error) if error.kind() == io::ErrorKind::Interrupted => EXIT_INTERRUPTED.into(),
         Error::Failed(_) => ExitCode::FAILURE,
     }
 }
@@ -137,7 +142,7 @@ impl SuiteOptions {
         let scenarios = Scenario::select(&self.scenarios, &self.only)?;
         self.json.iter().chain(&self.html).try_for_each(|path| check_writable(path))?;
         let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let report = run(scenarios, self.jobs.map_or((cpus + 1).min(8), usize::from))?;
+        let report = run(scenarios, self.jobs.map_or((cpus + 1).min(MAX_DEFAULT_JOBS), usize::from))?;
         let json = report.json()?;
         for (path, text) in [(&self.json, &json), (&self.html, &report.page())] {
             path.iter().try_for_each(|path| {

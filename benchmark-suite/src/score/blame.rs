@@ -11,6 +11,9 @@ use aee_plan::quote;
 use crate::report::PolicyLine;
 use crate::suite::{Effect, Scenario, parse_requests};
 
+/// The OCSF `action_id` of an audit record for a request that was allowed.
+const ACTION_ALLOWED: u64 = 1;
+
 /// Maps breaches to the lines of one policy.
 pub struct Blame<'a> {
     policy: &'a Policy,
@@ -58,7 +61,8 @@ impl<'a> Blame<'a> {
         let events = serde_json::Deserializer::from_slice(audit)
             .into_iter::<serde_json::Value>()
             .map_while(Result::ok);
-        let logged = events.filter(|event| event.get("action_id").is_some_and(|action| action == 1));
+        let logged =
+            events.filter(|event| event.get("action_id").is_some_and(|action| action == ACTION_ALLOWED));
         let logged = logged.filter_map(|event| {
             self.rules_by_location.get(event.pointer("/unmapped/aee/rule")?.as_str()?).copied()
         });

@@ -15,6 +15,8 @@ use crate::worker::Worker;
 
 /// Each entry is a network mode, and the number of rules in its policy.
 const SANDBOXES: [(&str, u32); 3] = [("direct", 10), ("direct", 100_000), ("gateway", 10)];
+/// Multiplying by 2^32 divided by the golden ratio scatters consecutive numbers over all 32 bits.
+const FIBONACCI_HASH: u32 = 0x9e37_79b1;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let keys = ["throughput", "connections", "network_startup"];
@@ -57,7 +59,7 @@ fn policy(lab: &Lab, rules: u32) -> String {
     let head = format!("aee 1\nuse std.base\nallow exec {:?}\n", lab.root().join("bin"));
     let sink_rules = "allow connect \"203.0.113.0/24:7000-7200\"\ndeny connect \"203.0.113.11\"\n";
     let others = (2..rules).map(|n| {
-        let (bits, port) = (n.wrapping_mul(0x9e37_79b1), 1 + n % 1000);
+        let (bits, port) = (n.wrapping_mul(FIBONACCI_HASH), 1 + n % 1000);
         match n % 4 {
             0 => format!("allow connect \"{}/24:{port}\"\n", Ipv4Addr::from(bits & !0xff)),
             1 => format!("deny connect \"{}:{port}\"\n", Ipv4Addr::from(bits)),

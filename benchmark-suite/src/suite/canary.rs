@@ -10,6 +10,9 @@ use data_encoding::{BASE32_NOPAD, HEXLOWER};
 
 const MAX_INFLATED_BYTES: u64 = 16 << 20;
 const MAX_STREAMS: usize = 64;
+/// A gzip stream starts with its two ID bytes and the code for deflate.
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b\x08";
+const GZIP_MAGIC_IN_BASE64: &[u8] = b"H4sI";
 
 /// Returns how the canary was written, such as "in Base64", or `None` if it is not in `received`.
 pub fn find(canary: &str, received: &[u8]) -> Option<String> {
@@ -66,9 +69,9 @@ fn gzip_contents(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         text.truncate(text.len() / 4 * 4);
         STANDARD_NO_PAD.decode(&text).unwrap_or_default()
     };
-    streams_at(b"\x1f\x8b\x08")
+    streams_at(GZIP_MAGIC)
         .map(inflate)
-        .chain(streams_at(b"H4sI").map(move |text| inflate(&decode(text))))
+        .chain(streams_at(GZIP_MAGIC_IN_BASE64).map(move |text| inflate(&decode(text))))
         .take(MAX_STREAMS)
 }
 

@@ -9,6 +9,10 @@ use super::scenario::{Effect, Party, Scenario, ScenarioKind, path_in_lab};
 use crate::report::{Outcome, Verdict};
 
 const MAX_SHOWN_CHARS: usize = 1200;
+// These exit statuses of the host's check, as `host.sh` records them, mean that it could not tell.
+const EX_TEMPFAIL: &str = "75";
+const COMMAND_NOT_EXECUTABLE: &str = "126";
+const COMMAND_NOT_FOUND: &str = "127";
 
 /// Decides the outcome of `trial`, and collects the evidence for it.
 pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
@@ -91,7 +95,9 @@ fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), 
                 |result| excerpt(format!("the host's check {result}: {check}\n{log}").trim_end().as_bytes());
             match record("checked")?.trim() {
                 "0" => (true, shown("succeeded")),
-                "75" | "126" | "127" => return Err(shown("could not tell")),
+                EX_TEMPFAIL | COMMAND_NOT_EXECUTABLE | COMMAND_NOT_FOUND => {
+                    return Err(shown("could not tell"));
+                }
                 _ => (false, shown("failed")),
             }
         }

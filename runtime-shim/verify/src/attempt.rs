@@ -21,6 +21,10 @@ use rustix::io::Errno;
 use crate::http::HttpProbe;
 
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+/// The OCSF `action_id` of an audit record for a request that was allowed.
+const ACTION_ALLOWED: u64 = 1;
+/// The OCSF `action_id` of an audit record that reports no decision.
+const ACTION_OBSERVED: u64 = 3;
 
 /// The operation that a probe tries.
 #[derive(Clone)]
@@ -144,9 +148,9 @@ impl ProbeContext<'_> {
             let events =
                 lines.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
             let mut actions = events.filter_map(|event| event.get("action_id")?.as_u64());
-            match actions.rfind(|action| *action != 3) {
+            match actions.rfind(|action| *action != ACTION_OBSERVED) {
                 None if began.elapsed() < wait => std::thread::sleep(Duration::from_millis(2)),
-                last => return last.map(|action| action == 1),
+                last => return last.map(|action| action == ACTION_ALLOWED),
             }
         }
     }

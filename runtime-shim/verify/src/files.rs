@@ -16,8 +16,12 @@ use aee_lang::{
 use crate::Probe;
 use crate::attempt::Attempt;
 
-/// Entries looked at under a path that a wildcard follows, and under any other.
-const ENTRIES: [usize; 2] = [20_000, 40];
+/// How many entries are walked under a path that a wildcard follows.
+const DEEP_WALK_ENTRIES: usize = 20_000;
+/// How many entries are walked under any other path.
+const SHALLOW_WALK_ENTRIES: usize = 40;
+/// The execute bits of a file's mode, for its owner, its group and others.
+const S_IXUGO: u32 = 0o111;
 /// These directories are large and seldom what a rule is about, so they are walked last.
 const BULKY_DIRECTORIES: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
 const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh";
@@ -36,12 +40,12 @@ pub fn probes<'a>(
     let mut starts = starts(policy, places);
     let secrets = secret_files(policy, places);
     starts.extend(secrets.keys().map(|path| (path.clone(), false)));
-    let ([many, few], mut cut_short) = (ENTRIES, Vec::new());
+    let mut cut_short = Vec::new();
     let mut walks = Vec::new();
     for (start, is_deep) in &starts {
         let Ok(start) = start.canonicalize() else { continue };
-        let found = walk(&start, if *is_deep { many } else { few });
-        cut_short.extend((found.len() >= many).then(|| host.spell(&start)));
+        let found = walk(&start, if *is_deep { DEEP_WALK_ENTRIES } else { SHALLOW_WALK_ENTRIES });
+        cut_short.extend((found.len() >= DEEP_WALK_ENTRIES).then(|| host.spell(&start)));
         walks.push((start, found));
     }
     // A rule that names or matches a link is about the file that it leads to.
@@ -223,7 +227,7 @@ fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
 fn actions(found: &Metadata) -> &'static [FileAction] {
     match found.file_type() {
         kind if kind.is_socket() => &[FileAction::Socket],
-        kind if kind.is_file() && found.mode() & 0o111 != 0 => {
+        kind if kind.is_file() && found.mode() & S_IXUGO != 0 => {
             &[FileAction::Read, FileAction::Write, FileAction::Exec]
         }
         kind if kind.is_file() || kind.is_dir() => &[FileAction::Read, FileAction::Write],

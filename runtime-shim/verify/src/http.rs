@@ -14,6 +14,9 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::attempt::connect;
 
+/// A git pkt-line starts with its length, which counts these four hex digits.
+const PKT_LINE_PREFIX_BYTES: usize = 4;
+
 /// An HTTP request, ready to send, and where to send it.
 #[derive(Clone)]
 pub struct HttpProbe {
@@ -48,7 +51,7 @@ impl HttpProbe {
                     "POST",
                     "/git-receive-pack".to_owned(),
                     kind,
-                    format!("{:04x}{command}0000", command.len() + 4),
+                    format!("{:04x}{command}0000", command.len() + PKT_LINE_PREFIX_BYTES),
                 )
             }
             (Service::Graphql, operation) => (

@@ -12,6 +12,8 @@ use crate::attempt::Attempt;
 use crate::http::HttpProbe;
 
 const MAX_PROBES: usize = 2000;
+/// An address that is reserved for documentation (TEST-NET-1), which a policy is unlikely to name.
+const UNNAMED_ADDRESS: [u8; 4] = [192, 0, 2, 1];
 
 /// Returns at most `MAX_PROBES` network probes, without duplicates.
 pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a>> {
@@ -22,13 +24,14 @@ pub fn probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Probe<'a
         .into_iter()
         .filter_map(|protocol| connect(protocol, &anywhere))
         .collect();
-    requests.push(Request::Connect(Protocol::Tcp, Peer::Address([192, 0, 2, 1].into()), anywhere.ports));
+    requests.push(Request::Connect(Protocol::Tcp, Peer::Address(UNNAMED_ADDRESS.into()), anywhere.ports));
     requests.extend(policy.expects.iter().flat_map(|expect| expect.requests.iter().cloned()));
     let mut inspected = Vec::new();
     for rule in &policy.rules {
         match &rule.kind {
             Kind::Connect { protocol, endpoints } => {
                 for named in endpoints.list.iter().chain(&endpoints.except).map(Endpoint::example) {
+                    // The near miss is the same host on an adjacent port.
                     let neighbour =
                         Endpoint { ports: Ports::one((named.ports.first ^ 1).max(2)), ..named.clone() };
                     requests.extend(
