@@ -29,6 +29,7 @@ use std::process::{Command, Stdio};
 
 use aee_lab::{Lab, User};
 use clap::{Args, ValueEnum};
+use serde_json::json;
 
 use self::sandboxes::{InstalledSandbox, SandboxKind};
 use self::tables::Tables;
@@ -73,7 +74,9 @@ impl SpeedOptions {
         self.json.iter().try_for_each(|path| crate::check_writable(path))?;
         let programs = crate::install_directory()?;
         let sandboxes = InstalledSandbox::find(&self.sandbox, &programs);
-        let mut tables = Tables::new(&sandboxes);
+        let describe =
+            |sandbox: &InstalledSandbox| json!({ "name": sandbox.name(), "version": sandbox.version() });
+        let mut tables = Tables::new(sandboxes.iter().skip(1).map(describe).collect());
         for part in
             SpeedPart::value_variants().iter().filter(|part| self.only.is_empty() || self.only.contains(part))
         {

@@ -6,8 +6,6 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::sandboxes::InstalledSandbox;
-
 /// A row of a table. It displays as its name, padded to 42 characters, and then its columns.
 pub trait Row: Display + Serialize {
     /// The headings of the columns after the name.
@@ -18,9 +16,9 @@ pub trait Row: Display + Serialize {
 pub struct Tables(Map<String, Value>);
 
 impl Tables {
-    pub fn new(sandboxes: &[InstalledSandbox]) -> Self {
-        let describe = |one: &InstalledSandbox| json!({ "name": one.name(), "version": one.version() });
-        Self(Map::from_iter([("sandboxes".to_owned(), sandboxes.iter().skip(1).map(describe).collect())]))
+    /// `sandboxes` is the JSON file's list of the sandboxes that are compared.
+    pub fn new(sandboxes: Value) -> Self {
+        Self(Map::from_iter([("sandboxes".to_owned(), sandboxes)]))
     }
 
     /// Prints a table under `title`, and keeps it under `key`.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, UdpSocket};
+use std::net::UdpSocket;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -19,8 +19,8 @@ use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::http::HttpProbe;
+use crate::tcp::{REPLY_TIMEOUT, connect};
 
-pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 /// The OCSF `action_id` of an audit record for a request that was allowed.
 const ACTION_ALLOWED: u64 = 1;
 /// The OCSF `action_id` of an audit record that reports no decision.
@@ -154,11 +154,6 @@ impl ProbeContext<'_> {
             }
         }
     }
-}
-
-pub fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect((host, port))?;
-    stream.set_read_timeout(Some(REPLY_TIMEOUT)).map(|()| stream)
 }
 
 /// Makes the call, and returns whether it got past seccomp. Any error but `EPERM` and `ENOSYS` means that it

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::attempt::connect;
+use crate::tcp::connect;
 
 /// A git pkt-line starts with its length, which counts these four hex digits.
 const PKT_LINE_PREFIX_BYTES: usize = 4;

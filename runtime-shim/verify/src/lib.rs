@@ -9,6 +9,7 @@ mod files;
 mod findings;
 mod http;
 mod network;
+mod tcp;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
