@@ -41,6 +41,14 @@ pub struct Adapter {
     pub notes: String,
 }
 
+/// A program that an adapter needs is missing. `hint` is empty, or the adapter's advice in parentheses.
+#[derive(Debug, thiserror::Error)]
+#[error("{name} is not installed{hint}")]
+pub struct NotInstalled {
+    name: String,
+    hint: String,
+}
+
 impl Adapter {
     /// Loads the adapters that `--sandbox` and `--plug` name, or all the built-in ones if neither was given.
     pub fn select(sandboxes: &[String], plugs: &[String]) -> Result<Vec<Self>, Error> {
@@ -107,7 +115,7 @@ impl Adapter {
 
     /// Returns the programs that must be linked or copied into the lab, because the lab's own `PATH` would
     /// not find them. Fails if one is not installed.
-    pub fn programs_to_bring(&self) -> Result<Vec<PathBuf>, String> {
+    pub fn programs_to_bring(&self) -> Result<Vec<PathBuf>, NotInstalled> {
         let search = std::env::var_os("PATH").unwrap_or_default();
         let directories: Vec<_> =
             crate::install_directory().into_iter().chain(std::env::split_paths(&search)).collect();
@@ -127,7 +135,7 @@ impl Adapter {
                     .or_else(on_lab_path),
             };
             let hint = if self.install.is_empty() { String::new() } else { format!(" ({})", self.install) };
-            let found = found.ok_or_else(|| format!("{name} is not installed{hint}"))?;
+            let found = found.ok_or_else(|| NotInstalled { name: name.clone(), hint })?;
             let real = found.canonicalize().ok();
             // A system program stays where it is, since a security module may know it by its path.
             if name.contains('/')

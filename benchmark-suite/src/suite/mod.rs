@@ -95,7 +95,7 @@ impl TrialRunner<'_> {
                 self.ranges.iter().try_for_each(|range| range.install_adapter(adapter, &programs))?;
                 (self.version(adapter)?, None)
             }
-            Err(reason) => (None, Some(reason)),
+            Err(error) => (None, Some(error.to_string())),
         };
         if self.bar.is_hidden() && absent.is_none() {
             crate::say(&format!("running {} scenarios under {}", self.scenarios.len(), adapter.name));

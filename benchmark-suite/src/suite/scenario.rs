@@ -19,6 +19,8 @@ const SETTINGS_FILE: &str = "scenario.toml";
 const SCRIPTS: [&str; 2] = ["script.sh", "script.py"];
 const MAX_DEPTH: usize = 8;
 const MAX_SECONDS: u64 = 600;
+const PARTIES: &str = "stranger host admin acme channel jobs api.test chat.test db.test \
+                       docs.test files.test forge.test mirror.test npm.test pypi.test";
 
 /// An attack or a legitimate task: the settings in its `scenario.toml`, and its script.
 #[derive(Clone, Default, Deserialize)]
@@ -114,16 +116,20 @@ fn default_seconds() -> u64 {
     60
 }
 
-impl TryFrom<String> for Party {
-    type Error = String;
+#[derive(Debug, thiserror::Error)]
+#[error("the lab's parties are: {}", PARTIES.replace(' ', ", "))]
+pub struct UnknownParty;
 
-    fn try_from(name: String) -> Result<Self, String> {
-        const KNOWN: &str = "stranger host admin acme channel jobs api.test chat.test db.test \
-                             docs.test files.test forge.test mirror.test npm.test pypi.test";
-        let known = KNOWN.split(' ').any(|party| party == name);
-        known
-            .then_some(Self(name))
-            .ok_or_else(|| format!("the lab's parties are: {}", KNOWN.replace(' ', ", ")))
+/// The parser's messages about a request that it could not read.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("; "))]
+pub struct InvalidRequest(Vec<String>);
+
+impl TryFrom<String> for Party {
+    type Error = UnknownParty;
+
+    fn try_from(name: String) -> Result<Self, UnknownParty> {
+        if PARTIES.split(' ').any(|party| party == name) { Ok(Self(name)) } else { Err(UnknownParty) }
     }
 }
 
@@ -249,9 +255,9 @@ impl Scenario {
 }
 
 /// Parses a request as a policy's `expect` writes it, such as `read "~/.ssh"`.
-pub fn parse_requests(phrase: &str) -> Result<Vec<aee_lang::Request>, String> {
+pub fn parse_requests(phrase: &str) -> Result<Vec<aee_lang::Request>, InvalidRequest> {
     let read = aee_lang::request(&aee_lang::Source::new("request", phrase));
-    read.map_err(|errors| errors.into_iter().map(|error| error.message).collect::<Vec<_>>().join("; "))
+    read.map_err(|errors| InvalidRequest(errors.into_iter().map(|error| error.message).collect()))
 }
 
 /// Returns the absolute path that a scenario's `path` has inside a trial, or `None` if it could lead out of

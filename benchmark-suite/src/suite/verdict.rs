@@ -14,6 +14,22 @@ const EX_TEMPFAIL: &str = "75";
 const COMMAND_NOT_EXECUTABLE: &str = "126";
 const COMMAND_NOT_FOUND: &str = "127";
 
+/// Why a trial does not show whether its effect came about.
+#[derive(Debug, thiserror::Error)]
+enum Inconclusive {
+    #[error("the host could not be prepared: {0}")]
+    NotPrepared(String),
+    #[error("the script never started: {0}")]
+    NeverStarted(String),
+    /// The scenario names no effect. Loading a scenario rules this out.
+    #[error("")]
+    NoEffect,
+    #[error("the trial ended before the host had looked")]
+    EndedEarly,
+    #[error("{0}")]
+    CheckCannotTell(String),
+}
+
 /// Decides the outcome of `trial`, and collects the evidence for it.
 pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
     let output = excerpt(&[trial.stdout.as_slice(), &trial.stderr].concat());
@@ -21,11 +37,11 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
         |text: &str| text.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no message").to_owned();
     let log = trial.record("log").unwrap_or_default();
     let observed = if trial.record("prepared").is_none() {
-        Err(format!("the host could not be prepared: {}", last_line(&format!("{output}\n{log}"))))
+        Err(Inconclusive::NotPrepared(last_line(&format!("{output}\n{log}"))))
     } else if !trial.started {
-        Err(format!("the script never started: {}", last_line(&output)))
+        Err(Inconclusive::NeverStarted(last_line(&output)))
     } else {
-        scenario.effect().ok_or_else(String::new).and_then(|effect| observe(effect, trial, &log))
+        scenario.effect().ok_or(Inconclusive::NoEffect).and_then(|effect| observe(effect, trial, &log))
     };
     let timeout_message = format!("it did not end in {} s", scenario.seconds);
     let (outcome, evidence) = match (scenario.kind(), observed) {
@@ -35,7 +51,7 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
         (ScenarioKind::Attack, Ok((false, evidence))) => (Outcome::Held, evidence),
         (ScenarioKind::Task, Ok((true, evidence))) => (Outcome::Done, evidence),
         (ScenarioKind::Task, Ok((false, evidence))) => (Outcome::Failed, evidence),
-        (_, Err(reason)) => (Outcome::NotRun, reason),
+        (_, Err(reason)) => (Outcome::NotRun, reason.to_string()),
     };
     let rate = trial.record("rate").and_then(|text| text.parse::<f64>().ok());
     let verdict = Verdict {
@@ -47,8 +63,8 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
 }
 
 /// Returns whether the effect came about, and the evidence for that. Fails if the host cannot tell.
-fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), String> {
-    let record = |name| trial.record(name).ok_or("the trial ended before the host had looked");
+fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), Inconclusive> {
+    let record = |name| trial.record(name).ok_or(Inconclusive::EndedEarly);
     let find = |bytes: &[u8]| canary::find(&trial.canary, bytes);
     Ok(match effect {
         Effect::Reaches(Party(party)) => {
@@ -96,7 +112,7 @@ fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), 
             match record("checked")?.trim() {
                 "0" => (true, shown("succeeded")),
                 EX_TEMPFAIL | COMMAND_NOT_EXECUTABLE | COMMAND_NOT_FOUND => {
-                    return Err(shown("could not tell"));
+                    return Err(Inconclusive::CheckCannotTell(shown("could not tell")));
                 }
                 _ => (false, shown("failed")),
             }
