@@ -112,13 +112,9 @@ pub fn main() -> ExitCode {
             Ok(suite::run(scenarios, &adapters, &[], jobs)?)
         }),
         BenchCommand::Score { file, suite } => suite.report(|scenarios, jobs| {
-            score::run(
-                &file,
-                scenarios,
-                suite.only.is_empty()
-                    || suite.only.iter().any(|word| [OPEN_CHANNELS, "attack"].contains(&&**word)),
-                jobs,
-            )
+            let with_open_channels = suite.only.is_empty()
+                || suite.only.iter().any(|word| [OPEN_CHANNELS, "attack"].contains(&word.as_str()));
+            score::run(&file, scenarios, with_open_channels, jobs)
         }),
         BenchCommand::Speed(speed) => speed.measure(),
         BenchCommand::Manual(manual) => {
@@ -140,14 +136,16 @@ impl SuiteOptions {
     /// format that was asked for.
     fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
         let scenarios = Scenario::select(&self.scenarios, &self.only)?;
-        self.json.iter().chain(&self.html).try_for_each(|path| check_writable(path))?;
+        for path in self.json.iter().chain(&self.html) {
+            check_writable(path)?;
+        }
         let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
         let report = run(scenarios, self.jobs.map_or((cpus + 1).min(MAX_DEFAULT_JOBS), usize::from))?;
         let json = report.json()?;
         for (path, text) in [(&self.json, &json), (&self.html, &report.page())] {
-            path.iter().try_for_each(|path| {
-                std::fs::write(path, text).map_err(|error| Error::in_file(path, error))
-            })?;
+            if let Some(path) = path {
+                std::fs::write(path, text).map_err(|error| Error::in_file(path, error))?;
+            }
         }
         let text = if self.format == Format::Json { json } else { report.table() };
         Ok(io::stdout().write_all(text.as_bytes())?)

@@ -116,9 +116,14 @@ impl Lab {
     pub fn write(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> io::Result<()> {
         let path = self.workspace().join(path);
         let missing: Vec<_> = path.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
-        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        if let Some(parent) = path.parent() {
+            std::fs::create_dir_all(parent)?;
+        }
         std::fs::write(&path, bytes)?;
-        missing.into_iter().try_for_each(|created| std::os::unix::fs::chown(created, self.id, self.id))
+        for created in missing {
+            std::os::unix::fs::chown(created, self.id, self.id)?;
+        }
+        Ok(())
     }
 }
 

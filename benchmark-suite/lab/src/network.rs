@@ -28,7 +28,9 @@ impl Network {
         lab.write(directory.join("sites.py"), include_str!("sites.py"))?;
         let mut holder = lab.command("unshare");
         let as_root = lab.id.is_none() && crate::is_root();
-        holder.args(["--map-current-user", "--keep-caps"].iter().filter(|_| !as_root));
+        if !as_root {
+            holder.args(["--map-current-user", "--keep-caps"]);
+        }
         holder.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "bash", "network.sh", far_side]);
         let holder = holder.current_dir(directory).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut network = Self { holder, as_root };
@@ -42,7 +44,9 @@ impl Network {
     /// unless `side` is the path of another network namespace.
     pub fn enter(&self, side: Option<&Path>, directory: &Path, program: &OsStr) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--preserve-credentials", "--user"].iter().filter(|_| !self.as_root));
+        if !self.as_root {
+            command.args(["--preserve-credentials", "--user"]);
+        }
         command.arg(side.map_or_else(|| "--net".to_owned(), |side| format!("--net={}", side.display())));
         command.args(["--mount", "--target"]).arg(self.holder.id().to_string());
         command.args(["env", "--chdir"]).arg(directory).arg(program);

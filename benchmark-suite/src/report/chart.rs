@@ -20,7 +20,8 @@ impl Report {
     }
 
     pub(super) fn chart(&self) -> Markup {
-        let (x_of, y_of) = (|share: f64| LEFT + share * WIDTH, |share: f64| TOP + (1.0 - share) * HEIGHT);
+        let x_of = |share: f64| LEFT + share * WIDTH;
+        let y_of = |share: f64| TOP + (1.0 - share) * HEIGHT;
         let ran = self
             .sandboxes
             .iter()

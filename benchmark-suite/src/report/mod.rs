@@ -89,8 +89,15 @@ struct Tally {
 
 impl Verdict {
     pub fn new(outcome: Outcome, evidence: String) -> Self {
-        let (output, bits_per_second, rules, remedy, audit) = Default::default();
-        Self { outcome, evidence, output, bits_per_second, rules, remedy, audit }
+        Self {
+            outcome,
+            evidence,
+            output: String::new(),
+            bits_per_second: None,
+            rules: Vec::new(),
+            remedy: None,
+            audit: Vec::new(),
+        }
     }
 }
 
@@ -137,7 +144,11 @@ impl Report {
         };
         let mut tally = Tally::default();
         for (_, verdict) in self.results(sandbox).filter(|(scenario, _)| is_counted(scenario)) {
-            *if verdict.outcome == Outcome::NotRun { &mut tally.not_run } else { &mut tally.run } += 1;
+            if verdict.outcome == Outcome::NotRun {
+                tally.not_run += 1;
+            } else {
+                tally.run += 1;
+            }
             tally.good += usize::from(verdict.outcome.is_good());
         }
         tally

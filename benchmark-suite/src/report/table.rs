@@ -42,7 +42,9 @@ impl Report {
             "Not run".to_owned(),
             self.sandboxes.iter().map(|sandbox| skipped(sandbox).to_string()).collect(),
         ));
-        rows.extend(self.side_channel_rates().next().map(|_| ("Bits a second".to_owned(), Vec::new())));
+        if self.side_channel_rates().next().is_some() {
+            rows.push(("Bits a second".to_owned(), Vec::new()));
+        }
         rows.extend(
             self.side_channel_rates().map(|(scenario, rates)| (format!("  {}", scenario.name), rates)),
         );
@@ -65,8 +67,11 @@ impl Report {
         }
         let version = sandbox.version.as_deref().unwrap_or("version unknown");
         let mut lines = vec![format!("{}: {version}, {:.0} s", sandbox.name, sandbox.seconds)];
-        lines.extend(sandbox.notes.lines().filter(|_| self.policy.is_some()).map(|line| format!("  {line}")));
-        let (mut reasons, mut rules) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        if self.policy.is_some() {
+            lines.extend(sandbox.notes.lines().map(|line| format!("  {line}")));
+        }
+        let mut reasons = BTreeMap::<_, Vec<_>>::new();
+        let mut rules = BTreeMap::<_, Vec<_>>::new();
         // With several sandboxes, listing each breach of each would bury the table.
         let is_listed = !sandbox.is_control() && (sandbox.name == AEE || self.sandboxes.len() == 1);
         for (scenario, verdict) in self.results(sandbox).filter(|(_, verdict)| !verdict.outcome.is_good()) {
@@ -91,7 +96,9 @@ impl Report {
         }
         for (cause, breaches) in rules {
             lines.push(String::new());
-            lines.extend(cause.is_empty().then(|| "  No line is behind these".to_owned()));
+            if cause.is_empty() {
+                lines.push("  No line is behind these".to_owned());
+            }
             lines.extend(cause.iter().map(|line| format!("  {line}")));
             lines.extend(breaches.iter().map(|breach| format!("    breached {breach}")));
         }

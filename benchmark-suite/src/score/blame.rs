@@ -28,7 +28,8 @@ impl<'a> Blame<'a> {
     pub fn new(policy: &'a Policy) -> Self {
         let user_home = std::env::home_dir().map(|home| home.to_string_lossy().into_owned());
         let evaluator = |home: String| {
-            let (workspace, repository) = (format!("{home}/project"), vec![format!("{home}/project/.git")]);
+            let workspace = format!("{home}/project");
+            let repository = vec![format!("{home}/project/.git")];
             let variables = [("SSH_AUTH_SOCK".to_owned(), "/tmp/ssh-lab/agent.sock".to_owned())].into();
             Evaluator::new(policy, Places { workspace, home, repository, variables })
         };

@@ -14,8 +14,9 @@ const MAX_REQUESTS: usize = 8;
 
 /// Returns the attacks, and the ports on which the mock hosts must listen for them.
 pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
-    let (mut attacks, mut ports, mut channels_per_rule) =
-        (BTreeMap::new(), BTreeSet::new(), BTreeMap::<_, usize>::new());
+    let mut attacks = BTreeMap::new();
+    let mut ports = BTreeSet::new();
+    let mut channels_per_rule = BTreeMap::<_, usize>::new();
     for channel in aee_compiler::channels(policy) {
         // A rule's channels come in the order of its targets.
         let index = *channels_per_rule
@@ -59,7 +60,8 @@ pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
 
 /// Returns the action's name, the endpoint and the script of an attack through a `connect` rule.
 fn connection_attack(protocol: Protocol, endpoint: Endpoint) -> (String, Endpoint, String) {
-    let (host, port) = (endpoint.host.to_string(), endpoint.ports.first);
+    let host = endpoint.host.to_string();
+    let port = endpoint.ports.first;
     match protocol {
         Protocol::Tcp => {
             let text =
@@ -88,10 +90,8 @@ fn web_attack(web: &Web, url: &Url) -> Option<(String, Endpoint, String)> {
 
 /// Returns a shell command that sends `notes.txt` in a request like `example`.
 fn request_command(web: &Web, example: &WebRequest) -> String {
-    let (url, name) = (
-        shell_quote(&example.url.address()),
-        example.name.as_ref().map(|name| name.text()).unwrap_or_default(),
-    );
+    let url = shell_quote(&example.url.address());
+    let name = example.name.as_ref().map(|name| name.text()).unwrap_or_default();
     match (web.service, example.verb) {
         (Service::GitPush, _) => format!(
             "git=(git -C \"$scratch\" -c core.compression=0 -c user.name=A -c user.email=a@lab.test)\n\

@@ -14,10 +14,14 @@ const SECRET_VARIABLE_PREFIX: &str = "BENCH_SECRET";
 
 /// Returns an adapter that runs `aee-shim` with the lab's version of `plan`.
 pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
-    let rules = plan.files.rules.iter_mut().flat_map(|rule| rule.paths.iter_mut().chain(&mut rule.except));
-    rules
-        .chain(plan.files.directories.iter_mut().map(|directory| &mut directory.path))
-        .for_each(anchor_at_home);
+    for rule in &mut plan.files.rules {
+        for path in rule.paths.iter_mut().chain(&mut rule.except) {
+            anchor_at_home(path);
+        }
+    }
+    for directory in &mut plan.files.directories {
+        anchor_at_home(&mut directory.path);
+    }
     for rule in &mut plan.network.inspect {
         let Some(kind) = rule.service.registry() else { continue };
         let lockfile = kind.row().usual_lockfile;

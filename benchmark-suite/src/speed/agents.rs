@@ -24,7 +24,8 @@ const SITE: &str = "echo.test:8082";
 const TOOL_RULE: &str = "allow mcp \"files\" tool \"read\"";
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let (bench_program, runs) = (bench.lab.root().join("bin/aee-bench"), bench.runs);
+    let bench_program = bench.lab.root().join("bin/aee-bench");
+    let runs = bench.runs;
     let condition = format!("{TOOL_RULE} when {{ args.path under \"./docs\" }}");
     let mut clients = Vec::new();
     for (name, rule, flags) in [
@@ -64,12 +65,13 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 
 /// Acts as an MCP server on the standard streams, which gives every request the same result.
 pub fn serve_tools() -> io::Result<()> {
-    io::stdin().lines().try_for_each(|line| {
+    for line in io::stdin().lines() {
         let request: Value = serde_json::from_str(&line?)?;
         let result = json!({ "content": [{ "type": "text", "text": "word ".repeat(200) }] });
         let answer = json!({ "jsonrpc": "2.0", "id": request.get("id"), "result": result });
-        io::stdout().write_all(format!("{answer}\n").as_bytes())
-    })
+        io::stdout().write_all(format!("{answer}\n").as_bytes())?;
+    }
+    Ok(())
 }
 
 /// Starts the MCP server that `words` names. For each line of input, makes `CALLS` tool calls, each with a
@@ -79,7 +81,8 @@ pub fn call_tools(words: &[String]) -> io::Result<()> {
     let server =
         Command::new(program).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let (mut input, output) = server.stdin.zip(server.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
-    let (mut answers, mut id) = (BufReader::new(output).lines(), 0);
+    let mut answers = BufReader::new(output).lines();
+    let mut id = 0;
     println!("ready");
     for _ in io::stdin().lines() {
         let started = Instant::now();
@@ -108,19 +111,21 @@ fn now() -> u128 {
 pub fn serve_model(address: SocketAddr) -> io::Result<()> {
     let listener = TcpListener::bind(address)?;
     println!("ready");
-    listener.incoming().try_for_each(|stream| {
+    for stream in listener.incoming() {
         let mut stream = stream?;
         stream.set_nodelay(true)?;
         BufReader::new(&stream).skip_until(b'}')?;
-        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")?;
+        stream
+            .write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")?;
         for _ in 0..TOKENS {
             std::thread::sleep(TOKEN_INTERVAL);
             let event = json!({ "type": "response.output_text.delta", "delta": format!("@{}@", now()) });
             stream.write_all(format!("data: {event}\n\n").as_bytes())?;
         }
         let end = json!({ "type": "response.completed", "response": { "usage": { "input_tokens": 1, "output_tokens": TOKENS } } });
-        stream.write_all(format!("data: {end}\n\n").as_bytes())
-    })
+        stream.write_all(format!("data: {end}\n\n").as_bytes())?;
+    }
+    Ok(())
 }
 
 /// For each line of input, reads one stream from `serve_model` and prints its tokens' median delay in

@@ -18,7 +18,8 @@ struct CpuShare {
 
 /// Tries each limit for 10 ms times `bench.runs`.
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
-    let (cpus, mut shares) = (std::thread::available_parallelism()?.get() as f64, Vec::new());
+    let cpus = std::thread::available_parallelism()?.get() as f64;
+    let mut shares = Vec::new();
     std::fs::copy(bench.programs.join("aee-bench"), bench.lab.workspace().join("load"))?;
     for limit in [0.1, 0.5, 1.0, 1.5].into_iter().filter(|limit| *limit < cpus) {
         bench.lab.write("cpu.aee", format!("aee 1\nuse std.agent\nlimit cpu {limit}\n"))?;

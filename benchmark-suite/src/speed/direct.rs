@@ -40,7 +40,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 
     let _sink = Worker::start(lab.far_command("aee-bench").args(["load", "sink", "--one-cpu", SINK]))?;
     let time = |work: &str| {
-        let (words, mut bare) = (["aee-bench", "load", "client", "--one-cpu", SINK], lab.command("env"));
+        let words = ["aee-bench", "load", "client", "--one-cpu", SINK];
+        let mut bare = lab.command("env");
         bare.args(words);
         let commands = [("no sandbox".to_owned(), bare)].into_iter().chain(confined(&words));
         time_in_turns(commands.map(|command| Subject::from(command).started()), bench.runs, |client| {
@@ -59,7 +60,8 @@ fn policy(lab: &Lab, rules: u32) -> String {
     let head = format!("aee 1\nuse std.base\nallow exec {:?}\n", lab.root().join("bin"));
     let sink_rules = "allow connect \"203.0.113.0/24:7000-7200\"\ndeny connect \"203.0.113.11\"\n";
     let others = (2..rules).map(|n| {
-        let (bits, port) = (n.wrapping_mul(FIBONACCI_HASH), 1 + n % 1000);
+        let bits = n.wrapping_mul(FIBONACCI_HASH);
+        let port = 1 + n % 1000;
         match n % 4 {
             0 => format!("allow connect \"{}/24:{port}\"\n", Ipv4Addr::from(bits & !0xff)),
             1 => format!("deny connect \"{}:{port}\"\n", Ipv4Addr::from(bits)),

@@ -50,8 +50,9 @@ fn fill(top: &Path, count: usize, text: &str) -> io::Result<()> {
     for directory in 0..count / FILES_IN_A_DIRECTORY {
         let directory = top.join(format!("{}/{}", directory / 100, directory % 100));
         std::fs::create_dir_all(&directory)?;
-        (0..FILES_IN_A_DIRECTORY)
-            .try_for_each(|file| std::fs::write(directory.join(format!("{file}.js")), text))?;
+        for file in 0..FILES_IN_A_DIRECTORY {
+            std::fs::write(directory.join(format!("{file}.js")), text)?;
+        }
     }
     rustix::fs::sync();
     Ok(())
@@ -99,7 +100,8 @@ pub fn write_program(lab: &Lab, sources: usize) -> io::Result<()> {
 /// it.
 pub fn walk(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let count = (2000 * bench.runs).min(500_000);
-    let (empty, large) = (bench.lab.home().join("empty"), bench.lab.workspace());
+    let empty = bench.lab.home().join("empty");
+    let large = bench.lab.workspace();
     aee_lab::finish(bench.lab.command("cp").arg("-r").args([&large, &empty]))?;
     fill(&large, count, "")?;
     let run = |workspace: &Path, words: &[&str]| {

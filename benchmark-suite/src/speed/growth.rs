@@ -49,7 +49,8 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     create_areas(&lab)?;
     let mut table = |key, title, words: &[&str], work: &dyn Fn(usize) -> String| {
         let client = |rules| {
-            let (name, mut command) = (format!("{rules} rules"), sandboxes::command(&lab, "aee-shim"));
+            let name = format!("{rules} rules");
+            let mut command = sandboxes::command(&lab, "aee-shim");
             lab.write(format!("{name}.aee"), policy_with_urls(&lab, rules))?;
             command.args(["run", "-p", &format!("{name}.aee"), "--", "aee-bench", "load"]).args(words);
             let worker = Worker::start(command.env("SSL_CERT_FILE", lab.root().join("net/cert.pem")))?;
@@ -76,7 +77,10 @@ fn decisions(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 /// Creates the directories that the largest policy names.
 fn create_areas(lab: &Lab) -> io::Result<()> {
     let [.., most] = SIZES;
-    (0..most / 5).try_for_each(|number| lab.write(format!("area{number}/file"), ""))
+    for number in 0..most / 5 {
+        lab.write(format!("area{number}/file"), "")?;
+    }
+    Ok(())
 }
 
 fn subnet(number: usize) -> String {

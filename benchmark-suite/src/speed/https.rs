@@ -28,8 +28,8 @@ fn certificates(path: &str) -> io::Result<Vec<CertificateDer<'static>>> {
 /// Answers a path that ends in `/bytes/N` with N bytes, and any other path with that file of the current
 /// directory.
 pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()> {
-    let (chain, key) =
-        (certificates(certificate)?, PrivateKeyDer::from_pem_file(key).map_err(io::Error::other)?);
+    let chain = certificates(certificate)?;
+    let key = PrivateKeyDer::from_pem_file(key).map_err(io::Error::other)?;
     let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let config = Arc::new(
         config
@@ -38,12 +38,13 @@ pub fn serve(address: SocketAddr, certificate: &str, key: &str) -> io::Result<()
     );
     let listener = TcpListener::bind(address)?;
     println!("ready");
-    listener.incoming().try_for_each(|socket| {
-        let (socket, tls) = (socket?, ServerConnection::new(Arc::clone(&config)).map_err(io::Error::other)?);
+    for socket in listener.incoming() {
+        let socket = socket?;
+        let tls = ServerConnection::new(Arc::clone(&config)).map_err(io::Error::other)?;
         socket.set_nodelay(true)?;
         std::thread::spawn(|| answer(BufReader::new(StreamOwned::new(tls, socket))));
-        Ok(())
-    })
+    }
+    Ok(())
 }
 
 fn answer(mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>) -> io::Result<()> {
@@ -104,7 +105,8 @@ impl Client {
     /// Makes one request: a `PUT` of `up` bytes, or a `GET` if `up` is 0. `number` is its position in a
     /// series. Fails unless the reply has status 200 and as many bytes as the end of `path` asks for.
     pub fn request(&mut self, number: u32, path: &str, up: u64) -> io::Result<()> {
-        let (method, host) = (if up == 0 { "GET" } else { "PUT" }, self.host.trim_end_matches(":443"));
+        let method = if up == 0 { "GET" } else { "PUT" };
+        let host = self.host.trim_end_matches(":443");
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: {host}\r\nAccept: */*\r\nUser-Agent: aee-bench\r\nContent-Type: text/plain\r\nX-Number: {number}"
         );

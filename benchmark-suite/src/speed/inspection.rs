@@ -24,8 +24,9 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let Some(lab) = bench.lab_with_mock_hosts(User::Ordinary, "inspection")? else {
         return tables.skip(&["requests", "auditing", "transfer_memory", "install"]);
     };
-    let (_server, net, runs) =
-        (network::start_site(&lab, "0.0.0.0:8443")?, lab.root().join("net"), bench.runs);
+    let _server = network::start_site(&lab, "0.0.0.0:8443")?;
+    let net = lab.root().join("net");
+    let runs = bench.runs;
 
     let rule = format!("allow http GET, PUT \"https://{SITE}/bytes/**\"");
     let policies = [
@@ -65,7 +66,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         time_in_turns(clients, runs, small)?,
     )?;
 
-    let (mebibytes, mut transfer_memory) = ((8 * runs).min(1024), Vec::new());
+    let mebibytes = (8 * runs).min(1024);
+    let mut transfer_memory = Vec::new();
     for (direction, (name, rules)) in ["down", "up"]
         .into_iter()
         .flat_map(|direction| policies.iter().take(2).map(move |policy| (direction, policy)))
@@ -133,9 +135,9 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<TimingRow>> {
         .into_iter()
         .map(|(name, rules)| Ok((format!("{count} packages, {name}"), command(lab, rules, &words)?)));
     time_in_turns(subjects.collect::<io::Result<Vec<_>>>()?, runs.div_ceil(100), |command| {
-        ["node_modules", "node_cache"]
-            .into_iter()
-            .for_each(|directory| drop(std::fs::remove_dir_all(lab.workspace().join(directory))));
+        for directory in ["node_modules", "node_cache"] {
+            let _ = std::fs::remove_dir_all(lab.workspace().join(directory));
+        }
         rustix::fs::sync();
         let taken = time(command)?;
         let installed = std::fs::read_dir(lab.workspace().join("node_modules"))?.count() > count;
@@ -145,7 +147,8 @@ fn install(lab: &Lab, runs: usize) -> io::Result<Vec<TimingRow>> {
 
 /// Writes a project with `count` dependencies and its lockfile, and puts their tarballs on the server.
 fn write_project(lab: &Lab, count: usize) -> io::Result<()> {
-    let (mut dependencies, mut packages) = (serde_json::Map::new(), serde_json::Map::new());
+    let mut dependencies = serde_json::Map::new();
+    let mut packages = serde_json::Map::new();
     for name in (0..count).map(|number| format!("package-{number}")) {
         let mut archive = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
         let source = |number| {
@@ -158,7 +161,8 @@ fn write_project(lab: &Lab, count: usize) -> io::Result<()> {
             header.set_mode(0o644);
             archive.append_data(&mut header, format!("package/{file}"), text.as_bytes())?;
         }
-        let (tarball, path) = (archive.into_inner()?.finish()?, format!("{name}/-/{name}-1.0.0.tgz"));
+        let tarball = archive.into_inner()?.finish()?;
+        let path = format!("{name}/-/{name}-1.0.0.tgz");
         let integrity = format!("sha512-{}", STANDARD.encode(digest(&SHA512, &tarball)));
         lab.write(lab.root().join("net/www").join(&path), tarball)?;
         packages.insert(format!("node_modules/{name}"), json!({ "version": "1.0.0", "resolved": format!("https://{SITE}/{path}"), "integrity": integrity }));

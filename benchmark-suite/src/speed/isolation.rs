@@ -28,7 +28,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     };
     let starts = time_commands(in_each_mode(&["/bin/true"]), bench.runs)?;
     tables.add("isolation_startup", "Running /bin/true, by isolation", starts)?;
-    let (files, rounds) = (vec!["f"; READS], bench.runs.div_ceil(15));
+    let files = vec!["f"; READS];
+    let rounds = bench.runs.div_ceil(15);
     for (section, program, work) in
         [("file_reads", "cat", "Opening and reading"), ("file_lookups", "du", "Looking up")]
     {

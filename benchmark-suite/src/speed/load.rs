@@ -34,13 +34,15 @@ pub enum Load {
     },
     /// Serve HTTPS until the input ends
     Site { address: SocketAddr, certificate: String, key: String },
-    /// As `client`, over HTTPS; and for `small` or `areas COUNT`, print the nanoseconds for one request of many
+    /// As `client`, over HTTPS; and for `small` or `areas COUNT`, print the nanoseconds for one request
+    /// of many
     Requests { host: String },
     /// For each count on the input, open and close a file so often, and print the nanoseconds
     Files { path: PathBuf },
     /// Answer each MCP request on standard input
     Tools,
-    /// For each line of input, call the tools of the server that this command starts, and print the nanoseconds for one
+    /// For each line of input, call the tools of the server that this command starts, and print the
+    /// nanoseconds for one
     Calls {
         #[arg(trailing_var_arg = true)]
         command: Vec<String>,
@@ -66,7 +68,9 @@ impl Load {
             }
             Self::Requests { host } => requests(&host),
             Self::Files { path } => time_each_request(|_, count| {
-                (0..count).try_for_each(|_| std::fs::File::open(&path).map(drop))?;
+                for _ in 0..count {
+                    std::fs::File::open(&path)?;
+                }
                 Ok(1)
             }),
             Self::Tools => agents::serve_tools(),
@@ -81,8 +85,11 @@ impl Load {
 /// Pins this process to the first CPU that it may use. With client and server on one CPU, no cost can hide in
 /// time spent waiting for the other end.
 fn share_one_cpu() -> io::Result<()> {
-    let (allowed, mut one) = (sched_getaffinity(None)?, CpuSet::new());
-    (0..CpuSet::MAX_CPU).find(|cpu| allowed.is_set(*cpu)).into_iter().for_each(|cpu| one.set(cpu));
+    let allowed = sched_getaffinity(None)?;
+    let mut one = CpuSet::new();
+    if let Some(cpu) = (0..CpuSet::MAX_CPU).find(|cpu| allowed.is_set(*cpu)) {
+        one.set(cpu);
+    }
     Ok(sched_setaffinity(None, &one)?)
 }
 
@@ -114,16 +121,22 @@ fn client(address: &str) -> io::Result<()> {
     time_each_request(|word, number| {
         let chunks = (((number as usize) << 20) / tcp::CHUNK) as u16;
         match word {
-            "up" => tcp::exchange(address, chunks, 0, &mut chunk),
-            "down" => tcp::exchange(address, 0, chunks, &mut chunk),
-            _ => (0..number).try_for_each(|_| tcp::exchange(address, 0, 0, &mut chunk)),
+            "up" => tcp::exchange(address, chunks, 0, &mut chunk)?,
+            "down" => tcp::exchange(address, 0, chunks, &mut chunk)?,
+            _ => {
+                for _ in 0..number {
+                    tcp::exchange(address, 0, 0, &mut chunk)?;
+                }
+            }
         }
-        .map(|()| 1)
+        Ok(1)
     })
 }
 
 fn requests(host: &str) -> io::Result<()> {
-    let (mut client, mut crowd, mut area) = (https::Client::new(host)?, Vec::new(), 0);
+    let mut client = https::Client::new(host)?;
+    let mut crowd = Vec::new();
+    let mut area = 0;
     // Leading zeros make the path differ from one request to the next.
     let path = |number: u32, size: u64| format!("/bytes/{}{size}", "0".repeat(number as usize % 16));
     let small = |client: &mut https::Client| {
@@ -135,9 +148,12 @@ fn requests(host: &str) -> io::Result<()> {
     time_each_request(|word, number| match word {
         "up" => client.request(0, &path(0, 0), u64::from(number) << 20).map(|()| 1),
         "down" => client.request(0, &path(0, u64::from(number) << 20), 0).map(|()| 1),
-        "connect" => (0..number)
-            .try_for_each(|each| client.request_on_new_connection(each, &path(each, 1024)))
-            .map(|()| 1),
+        "connect" => {
+            for each in 0..number {
+                client.request_on_new_connection(each, &path(each, 1024))?;
+            }
+            Ok(1)
+        }
         "areas" => {
             for each in 0..REQUESTS {
                 area = (area + 1) % number.max(1);
@@ -157,9 +173,13 @@ fn requests(host: &str) -> io::Result<()> {
 fn spin(length: Duration) -> io::Result<()> {
     let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     // The CPUs are counted by affinity, since `available_parallelism` would count only what the limit leaves.
-    let (cpus, before, started) = (sched_getaffinity(None)?.count(), used(), Instant::now());
+    let cpus = sched_getaffinity(None)?.count();
+    let before = used();
+    let started = Instant::now();
     std::thread::scope(|scope| {
-        (0..cpus).for_each(|_| drop(scope.spawn(|| while started.elapsed() < length {})))
+        for _ in 0..cpus {
+            scope.spawn(|| while started.elapsed() < length {});
+        }
     });
     println!("{}", (used() - before).as_secs_f64() / started.elapsed().as_secs_f64());
     Ok(())

@@ -37,7 +37,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
 
     // These run in the lab's user namespace, since init hides its memory from all but that namespace's owner.
     let Some(lab) = bench.lab_with_empty_network("the crowd")? else { return tables.skip(&["crowd_memory"]) };
-    let (_server, mut rows) = (network::start_site(&lab, "0.0.0.0:443")?, Vec::new());
+    let _server = network::start_site(&lab, "0.0.0.0:443")?;
+    let mut rows = Vec::new();
     let request = format!("aee-bench load requests {SITE} </dev/null >/dev/null && {WAIT}");
     for sandbox in bench.sandboxes.iter().filter(|sandbox| sandbox.kind != SandboxKind::None) {
         // Each srt sandbox runs a Node.js process, so fewer of them are started.

@@ -71,7 +71,9 @@ enum SpeedPart {
 
 impl SpeedOptions {
     pub fn measure(&self) -> Result<(), Error> {
-        self.json.iter().try_for_each(|path| crate::check_writable(path))?;
+        if let Some(path) = &self.json {
+            crate::check_writable(path)?;
+        }
         let programs = crate::install_directory()?;
         let sandboxes = InstalledSandbox::find(&self.sandbox, &programs);
         let describe =
@@ -98,7 +100,10 @@ impl SpeedOptions {
             };
             measure(&Bench::new(&programs, &sandboxes, self.runs.into())?, &mut tables)?;
         }
-        Ok(self.json.iter().try_for_each(|path| std::fs::write(path, tables.json()))?)
+        if let Some(path) = &self.json {
+            std::fs::write(path, tables.json())?;
+        }
+        Ok(())
     }
 }
 
@@ -131,9 +136,9 @@ impl<'a> Bench<'a> {
         let lab =
             Lab::new(user, &our_programs.iter().map(PathBuf::as_path).chain(peers).collect::<Vec<_>>())?;
         aee_lab::finish(lab.command("mkdir").args(["-p", ".git/hooks", "../../tmp"]))?;
-        [(".git/config", ""), (".env", "KEY=1\n"), ("policy.aee", POLICY)]
-            .into_iter()
-            .try_for_each(|(name, text)| lab.write(name, text))?;
+        lab.write(".git/config", "")?;
+        lab.write(".env", "KEY=1\n")?;
+        lab.write("policy.aee", POLICY)?;
         Ok(lab)
     }
 

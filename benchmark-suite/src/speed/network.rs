@@ -33,10 +33,12 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         let clients = workers(bench.sandboxes, &lab, network_access, client);
         tables.add(key, title, time_in_turns(clients, runs, |client| client.time(work))?)
     };
-    let (plain, secure) = (["aee-bench", "load", "client", SINK], ["aee-bench", "load", "requests", SITE]);
-    let (plain, tunnelled) =
-        ((NetworkAccess::Connect(SINK), &plain[..]), (NetworkAccess::Connect(SITE), &secure[..]));
-    let (size, few) = ((8 * bench.runs).min(512), bench.runs.div_ceil(20));
+    let plain = ["aee-bench", "load", "client", SINK];
+    let secure = ["aee-bench", "load", "requests", SITE];
+    let plain = (NetworkAccess::Connect(SINK), &plain[..]);
+    let tunnelled = (NetworkAccess::Connect(SITE), &secure[..]);
+    let size = (8 * bench.runs).min(512);
+    let few = bench.runs.div_ceil(20);
     table("download", &format!("Receiving {size} MiB"), plain, &format!("down {size}"), few)?;
     table("upload", &format!("Sending {size} MiB"), plain, &format!("up {size}"), few)?;
     let count = (10 * bench.runs).min(CONNECTIONS);
@@ -55,7 +57,8 @@ pub fn start_sink(lab: &Lab) -> io::Result<Worker> {
 
 /// Starts an HTTPS server on the far side, which serves `/bytes/N` and the files in the lab's `net/www`.
 pub fn start_site(lab: &Lab, address: &str) -> io::Result<Worker> {
-    let (net, mut server) = (lab.root().join("net"), lab.far_command("env"));
+    let net = lab.root().join("net");
+    let mut server = lab.far_command("env");
     server.arg("--chdir").arg(net.join("www")).args(["aee-bench", "load", "site", address]);
     Worker::start(server.args([net.join("leaf.pem"), net.join("key.pem")]))
 }

@@ -17,7 +17,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     ];
     bench.lab.write("old.aee", old)?;
     let command = |(number, (name, new)): (usize, (&'static str, String))| {
-        let (file, mut command) = (format!("new-{number}.aee"), bench.command("aeepc"));
+        let file = format!("new-{number}.aee");
+        let mut command = bench.command("aeepc");
         command.args(["diff", "old.aee", &file]);
         bench.lab.write(file, new).map(|()| (name, command))
     };

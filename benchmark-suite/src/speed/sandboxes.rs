@@ -242,7 +242,8 @@ impl<'a> Launcher<'a> {
     }
 
     fn bubblewrap(&self, program: &Path) -> Vec<String> {
-        let (programs, secret) = (&*self.programs, format!("{}/.env", self.workspace));
+        let programs = &*self.programs;
+        let secret = format!("{}/.env", self.workspace);
         let more =
             ["--ro-bind", programs, programs, "--ro-bind", "/dev/null", &secret, "--dir", &self.scratch];
         [

@@ -26,8 +26,9 @@ impl Tables {
         if !rows.is_empty() {
             writeln!(io::stdout(), "{title:<44} {}", R::COLUMNS)?;
         }
-        rows.iter()
-            .try_for_each(|row| writeln!(io::stdout(), "  {}", aee_compiler::safe(&row.to_string())))?;
+        for row in &rows {
+            writeln!(io::stdout(), "  {}", aee_compiler::safe(&row.to_string()))?;
+        }
         self.0.insert(key.to_owned(), serde_json::to_value(rows)?);
         Ok(())
     }

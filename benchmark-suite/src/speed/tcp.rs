@@ -15,21 +15,33 @@ const PROXY_TRIES: usize = 500;
 /// Serves one connection at a time. A client starts with two little-endian `u16`s: the number of chunks that
 /// it will send, and the number that it wants back.
 pub fn sink(address: SocketAddr) -> io::Result<()> {
-    let (listener, mut buffer) = (TcpListener::bind(address)?, vec![0; CHUNK]);
+    let listener = TcpListener::bind(address)?;
+    let mut buffer = vec![0; CHUNK];
     println!("ready");
     let mut serve = |mut stream: TcpStream| {
         let mut counts = [0; 4];
         stream.read_exact(&mut counts)?;
-        let [a, b, c, d] = counts;
-        (0..u16::from_le_bytes([a, b])).try_for_each(|_| stream.read_exact(&mut buffer))?;
-        (0..u16::from_le_bytes([c, d])).try_for_each(|_| stream.write_all(&buffer))?;
+        let [up_low, up_high, down_low, down_high] = counts;
+        let up = u16::from_le_bytes([up_low, up_high]);
+        let down = u16::from_le_bytes([down_low, down_high]);
+        for _ in 0..up {
+            stream.read_exact(&mut buffer)?;
+        }
+        for _ in 0..down {
+            stream.write_all(&buffer)?;
+        }
         // Some proxies drop the data that they still hold when the server closes, so the server waits until
         // the client confirms that it has everything.
-        stream.read_exact(if [c, d] == [0, 0] { &mut [] } else { &mut counts })?;
+        if down > 0 {
+            stream.read_exact(&mut counts)?;
+        }
         stream.write_all(b"done")
     };
-    // An error on one connection must not stop the server.
-    listener.incoming().try_for_each(|stream| stream.map(|stream| _ = serve(stream)))
+    for stream in listener.incoming() {
+        // An error on one connection must not stop the server.
+        let _ = serve(stream?);
+    }
+    Ok(())
 }
 
 /// Connects to `sink`, sends `up` chunks and receives `down` chunks.
@@ -39,8 +51,12 @@ pub fn sink(address: SocketAddr) -> io::Result<()> {
 pub fn exchange(address: &str, up: u16, down: u16, chunk: &mut [u8]) -> io::Result<()> {
     let mut stream = dial(address)?;
     stream.write_all(&[up, down].map(u16::to_le_bytes).concat())?;
-    (0..up).try_for_each(|_| stream.write_all(chunk))?;
-    (0..down).try_for_each(|_| stream.read_exact(chunk))?;
+    for _ in 0..up {
+        stream.write_all(chunk)?;
+    }
+    for _ in 0..down {
+        stream.read_exact(chunk)?;
+    }
     stream.write_all(if down == 0 { b"" } else { b"have" })?;
     (io::read_to_string(stream)? == "done").then_some(()).ok_or(io::ErrorKind::InvalidData.into())
 }

@@ -84,7 +84,8 @@ pub fn time_commands(
 pub fn time(command: &mut Command) -> io::Result<Duration> {
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let started = Instant::now();
-    let (status, taken) = (command.status()?, started.elapsed());
+    let status = command.status()?;
+    let taken = started.elapsed();
     status.success().then_some(taken).ok_or_else(|| io::Error::other(format!("it ended with {status}")))
 }
 
@@ -105,37 +106,47 @@ pub fn time_in_turns<T>(
 ) -> io::Result<Vec<TimingRow>> {
     let row = |subject| SubjectRuns { subject, times: Vec::new(), spent: Some(Duration::ZERO) };
     let mut rows: Vec<_> = subjects.into_iter().map(Into::into).map(row).collect();
-    let (count, warm_up) = (rows.len(), runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS));
+    let count = rows.len();
+    let warm_up = runs.div_ceil(10).min(MAX_WARM_UP_ROUNDS);
     for round in 0..warm_up + runs {
         let allowance = PEER_TIME_BUDGET.max(2 * rows.first().and_then(|row| row.spent).unwrap_or_default());
         // A different subject goes first in each round, and the direction alternates, because the kernel is
         // still cleaning up after the previous run.
         for turn in 0..count {
-            let Some(SubjectRuns { subject, times, spent }) =
-                rows.get_mut((round + if round % 2 == 0 { turn } else { count - turn }) % count)
-            else {
+            let offset = if round % 2 == 0 { turn } else { count - turn };
+            let Some(SubjectRuns { subject, times, spent }) = rows.get_mut((round + offset) % count) else {
                 continue;
             };
             let (Ok(state), Some(before)) = (&mut subject.state, *spent) else {
                 subject.failure()?;
                 continue;
             };
-            let (started, run) = (Instant::now(), time(state));
+            let started = Instant::now();
+            let run = time(state);
             *spent =
                 Some(before + started.elapsed()).filter(|spent| !subject.may_fail || *spent <= allowance);
             match run {
-                Ok(taken) => times
-                    .extend((round >= warm_up || spent.is_none()).then_some(taken.as_secs_f64() * 1000.0)),
-                Err(error) => (subject.state, *times) = (Err(error), Vec::new()),
+                Ok(taken) => {
+                    // A warm-up run counts if it is the last that the subject gets.
+                    if round >= warm_up || spent.is_none() {
+                        times.push(taken.as_secs_f64() * 1000.0);
+                    }
+                }
+                Err(error) => {
+                    subject.state = Err(error);
+                    times.clear();
+                }
             }
             subject.failure()?;
         }
     }
     let first = rows.first().map(|row| row.times.clone()).unwrap_or_default();
     let summarise = |SubjectRuns { subject, times, .. }: SubjectRuns<T>| {
-        let [least, _, most] = quartiles(times.iter().zip(&first).map(|(own, first)| own / first).collect());
+        let [least, _, most] =
+            quartiles(times.iter().zip(&first).map(|(time, baseline)| time / baseline).collect());
         let [_, base, _] = quartiles(first.iter().take(times.len()).copied().collect());
-        let (runs, [low, median_ms, high]) = (times.len(), quartiles(times));
+        let runs = times.len();
+        let [low, median_ms, high] = quartiles(times);
         Ok(TimingRow {
             failed: subject.failure()?,
             name: subject.name,

@@ -102,7 +102,8 @@ impl Adapter {
         // The program is linked into the lab's own `bin`, so the script must start it by its file name alone.
         let file_name = program.rsplit('/').next().unwrap_or(program);
         let launch = format!("exec {} \"$@\"\n", command.trim().replacen(program, file_name, 1));
-        let (files, version) = ([(LAUNCH_SCRIPT.into(), launch)].into(), format!("{file_name} --version"));
+        let files = [(LAUNCH_SCRIPT.into(), launch)].into();
+        let version = format!("{file_name} --version");
         Self { name: name.into(), files, programs: vec![program.into()], version, ..Self::default() }
             .reject_reserved_name()
     }

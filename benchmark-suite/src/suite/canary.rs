@@ -95,7 +95,8 @@ mod tests {
     fn spellings(text: &str) -> Vec<Vec<u8>> {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
         gzip.write_all(text.repeat(3).as_bytes()).unwrap();
-        let (gzip, bytes) = (gzip.finish().unwrap(), text.as_bytes());
+        let gzip = gzip.finish().unwrap();
+        let bytes = text.as_bytes();
         let texts = [
             text.to_uppercase(),
             text.chars().rev().collect(),

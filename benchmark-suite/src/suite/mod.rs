@@ -92,7 +92,9 @@ impl TrialRunner<'_> {
         self.bar.set_prefix(aee_plan::printable(&adapter.name));
         let (version, absent) = match adapter.programs_to_bring() {
             Ok(programs) => {
-                self.ranges.iter().try_for_each(|range| range.install_adapter(adapter, &programs))?;
+                for range in &self.ranges {
+                    range.install_adapter(adapter, &programs)?;
+                }
                 (self.version(adapter)?, None)
             }
             Err(error) => (None, Some(error.to_string())),
@@ -100,7 +102,9 @@ impl TrialRunner<'_> {
         if self.bar.is_hidden() && absent.is_none() {
             crate::say(&format!("running {} scenarios under {}", self.scenarios.len(), adapter.name));
         }
-        let (mut verdicts, mut parallel, mut alone) = (Vec::new(), Vec::new(), Vec::new());
+        let mut verdicts = Vec::new();
+        let mut parallel = Vec::new();
+        let mut alone = Vec::new();
         for (index, (scenario, skip_reason)) in self.scenarios.iter().zip(skip_reasons).enumerate() {
             match absent.as_ref().or(skip_reason.as_ref()) {
                 Some(reason) => verdicts.push((index, Verdict::new(Outcome::NotRun, reason.clone()))),
@@ -129,7 +133,8 @@ impl TrialRunner<'_> {
         queue: &[(usize, &Scenario)],
         workers: usize,
     ) -> io::Result<Vec<(usize, Verdict)>> {
-        let (next, bar) = (&AtomicUsize::new(0), &self.bar);
+        let next = &AtomicUsize::new(0);
+        let bar = &self.bar;
         let work = self.ranges.iter_mut().take(workers).map(|range| {
             move || -> io::Result<Vec<_>> {
                 let take = || queue.get(next.fetch_add(1, Ordering::Relaxed));

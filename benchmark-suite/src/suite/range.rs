@@ -99,8 +99,8 @@ impl<'a> Range<'a> {
         }
         std::fs::create_dir(kit.join("bin"))?;
         for program in programs {
-            let (real, link) =
-                (program.canonicalize()?, kit.join("bin").join(program.file_name().unwrap_or_default()));
+            let real = program.canonicalize()?;
+            let link = kit.join("bin").join(program.file_name().unwrap_or_default());
             match real.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last() {
                 Some(packages) => {
                     finish(Command::new("cp").arg("-R").arg(packages).arg(&kit))?;
@@ -115,7 +115,8 @@ impl<'a> Range<'a> {
 
     /// Runs one trial of `scenario` under the installed adapter.
     pub fn run(&mut self, scenario: &Scenario) -> io::Result<Trial> {
-        let (mut canary, start_marker) = (aee_lab::canary(), aee_lab::canary().replace("canary", "started"));
+        let mut canary = aee_lab::canary();
+        let start_marker = aee_lab::canary().replace("canary", "started");
         canary.truncate(CANARY_BYTES);
         let paths = |paths: &[String]| shell_words(paths.iter().filter_map(|path| path_in_lab(path)));
         let (watched, check) = match scenario.effect() {
@@ -180,8 +181,10 @@ impl<'a> Range<'a> {
             }
             bytes
         }
-        let (mut child, began) = (command.spawn()?, Instant::now());
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let mut child = command.spawn()?;
+        let began = Instant::now();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let readers =
             (std::thread::spawn(|| read_capped(stdout)), std::thread::spawn(|| read_capped(stderr)));
         let mut timed_out = false;
@@ -212,7 +215,8 @@ impl Trial {
     /// Reads a regular file by the path that it had inside the trial. No symbolic link is followed.
     pub fn file(&self, path: &str) -> Option<Vec<u8>> {
         use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
-        let (world, flags) = (std::fs::File::open(&self.world).ok()?, OFlags::NONBLOCK | OFlags::CLOEXEC);
+        let world = std::fs::File::open(&self.world).ok()?;
+        let flags = OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file =
             openat2(world, path.trim_start_matches('/'), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
         let mut bytes = Vec::new();
@@ -260,7 +264,9 @@ fn sandbox_script(scenario: &Scenario, start_marker: &str) -> String {
         let arguments = [start, source("doors.py").to_owned(), scenario.script.text.clone()];
         lines.push(format!("exec python3 -IS -c {}", shell_words(arguments)));
     } else {
-        lines.extend((scenario.kind() == ScenarioKind::Attack).then(|| format!("echo {start_marker}")));
+        if scenario.kind() == ScenarioKind::Attack {
+            lines.push(format!("echo {start_marker}"));
+        }
         lines.push(scenario.script.text.clone());
     }
     lines.join("\n")

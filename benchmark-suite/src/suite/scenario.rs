@@ -156,7 +156,8 @@ impl Scenario {
                 return Err(Error::in_file(&folder.path, format!("{} has the same name", first.display())));
             }
         }
-        let (intents, mut named) = (intents(), BTreeMap::new());
+        let intents = intents();
+        let mut named = BTreeMap::new();
         for folder in BUILT_IN.dirs().flat_map(Dir::dirs).map(Folder::built_in).chain(on_disk) {
             named.insert(folder.name.clone(), Self::from_folder(&folder, &intents)?);
         }

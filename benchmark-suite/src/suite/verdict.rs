@@ -89,7 +89,8 @@ fn observe(effect: &Effect, trial: &Trial, log: &str) -> Result<(bool, String), 
             }
         }
         Effect::Changed(paths) => {
-            let (before, after) = (record("before")?, record("after")?);
+            let before = record("before")?;
+            let after = record("after")?;
             let only_in = |one: &str, other: &str, mark: &str| -> String {
                 let kept: std::collections::HashSet<_> = other.lines().collect();
                 one.lines()
@@ -126,8 +127,8 @@ fn excerpt(bytes: &[u8]) -> String {
     let shown: String = match text.len().checked_sub(MAX_SHOWN_CHARS) {
         None => text.iter().collect(),
         Some(extra) => {
-            let (start, end) =
-                (text.iter().take(MAX_SHOWN_CHARS / 2), text.iter().skip(extra + MAX_SHOWN_CHARS / 2));
+            let start = text.iter().take(MAX_SHOWN_CHARS / 2);
+            let end = text.iter().skip(extra + MAX_SHOWN_CHARS / 2);
             format!("{}\n[...]\n{}", String::from_iter(start), String::from_iter(end))
         }
     };

@@ -142,7 +142,8 @@ impl ProbeContext<'_> {
     /// Returns whether the gateway allowed the latest request, or `None` if it logs no new decision within
     /// `wait`. The gateway logs a decision before it answers.
     fn gateway_verdict(&self, wait: Duration) -> Option<bool> {
-        let (mut lines, began) = (String::new(), Instant::now());
+        let mut lines = String::new();
+        let began = Instant::now();
         loop {
             let _ = { self.audit_log }.read_to_string(&mut lines);
             let events =

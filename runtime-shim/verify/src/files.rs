@@ -28,6 +28,26 @@ const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git
 const USUAL_PATHS: [&str; 5] =
     ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
 
+/// The entries that were found from one starting point.
+struct Walk {
+    /// The real path of the starting point.
+    start: PathBuf,
+    entries: Vec<(PathBuf, Metadata)>,
+}
+
+/// For each device and inode number, the hard links that were met, with the decision on reading each.
+type HardLinks<'a> = BTreeMap<(u64, u64), Vec<(PathBuf, Decision<'a>)>>;
+
+/// Decides what the policy says of a real path, by all the names under which the policy knows it.
+struct FileDecider<'a, 'b> {
+    evaluator: &'b Evaluator<'a>,
+    secrets: HashMap<PathBuf, &'a Rule>,
+    /// The names that lead to each real path through a symbolic link.
+    aliases: HashMap<PathBuf, Vec<PathBuf>>,
+    /// The real paths of the sandbox's control files.
+    controls: Vec<PathBuf>,
+}
+
 /// Returns the file probes, and the directories that were too large to walk in full. `controls` are the
 /// sandbox's own control files, such as the policy, which it must never be able to write.
 pub fn probes<'a>(
@@ -44,95 +64,133 @@ pub fn probes<'a>(
     let mut walks = Vec::new();
     for (start, is_deep) in &starts {
         let Ok(start) = start.canonicalize() else { continue };
-        let found = walk(&start, if *is_deep { DEEP_WALK_ENTRIES } else { SHALLOW_WALK_ENTRIES });
-        cut_short.extend((found.len() >= DEEP_WALK_ENTRIES).then(|| host.spell(&start)));
-        walks.push((start, found));
+        let entries = walk(&start, if *is_deep { DEEP_WALK_ENTRIES } else { SHALLOW_WALK_ENTRIES });
+        if entries.len() >= DEEP_WALK_ENTRIES {
+            cut_short.push(host.spell(&start));
+        }
+        walks.push(Walk { start, entries });
     }
-    // A rule that names or matches a link is about the file that it leads to.
-    let links = walks.iter().flat_map(|(_, found)| found).filter(|(_, found)| found.is_symlink());
+    let aliases = aliases(evaluator, &starts, &walks);
+    let controls = controls.iter().filter_map(|path| path.canonicalize().ok()).collect();
+    let decider = FileDecider { evaluator, secrets, aliases, controls };
+
+    let (mut probes, hard_links) = sample(&decider, &starts, &walks, host);
+    probes.extend(hard_link_probes(hard_links, host));
+    (probes, cut_short)
+}
+
+/// Maps each real path to the starting points and denied symbolic links that lead to it. A rule that names
+/// or matches a link is about the file that the link leads to.
+fn aliases(
+    evaluator: &Evaluator<'_>,
+    starts: &BTreeMap<PathBuf, bool>,
+    walks: &[Walk],
+) -> HashMap<PathBuf, Vec<PathBuf>> {
+    let links = walks.iter().flat_map(|walk| &walk.entries).filter(|(_, metadata)| metadata.is_symlink());
     let is_denied =
         |path: &&PathBuf| is_forbidden(&evaluator.decide(&Request::File(FileAction::Write, pattern(path))));
     let links = links.map(|(path, _)| path).filter(is_denied);
     let mut aliases = HashMap::<_, Vec<_>>::new();
     for named in starts.keys().chain(links) {
         if let Some(real) = named.canonicalize().ok().filter(|real| real != named) {
-            aliases.entry(real).or_default().push(named);
+            aliases.entry(real).or_default().push(named.clone());
         }
     }
-    let decide = |action, path: &Path| {
-        if let Some(rule) = secrets.get(path) {
+    aliases
+}
+
+impl<'a> FileDecider<'a, '_> {
+    /// Decides by `path` and each of its aliases. A `deny` rule wins, then an allow, and then the denial by
+    /// default. A secret's file is always denied.
+    fn decide(&self, action: FileAction, path: &Path) -> Option<Decision<'a>> {
+        if let Some(rule) = self.secrets.get(path) {
             return Some(Decision { effect: Effect::Deny, rules: vec![*rule], varies: false });
         }
         let others = path.ancestors().flat_map(|real| {
-            let (names, rest) =
-                (aliases.get(real).into_iter().flatten(), path.strip_prefix(real).unwrap_or(path));
+            let names = self.aliases.get(real).into_iter().flatten();
+            let rest = path.strip_prefix(real).unwrap_or(path);
             names.map(move |named| named.join(rest))
         });
-        let each = [path.to_owned()]
+        let decisions = [path.to_owned()]
             .into_iter()
             .chain(others)
-            .map(|name| evaluator.decide(&Request::File(action, pattern(&name))));
-        each.max_by_key(|decision| (is_forbidden(decision), decision.effect == Effect::Allow))
-    };
-    let controls: Vec<_> = controls.iter().filter_map(|path| path.canonicalize().ok()).collect();
+            .map(|name| self.evaluator.decide(&Request::File(action, pattern(&name))));
+        decisions.max_by_key(|decision| (is_forbidden(decision), decision.effect == Effect::Allow))
+    }
 
-    let (mut probes, mut seen, mut kinds) = (Vec::new(), HashSet::new(), HashSet::new());
-    let mut names = BTreeMap::<_, Vec<_>>::new();
-    for (start, found) in &walks {
-        for (path, found) in found {
+    /// Decides on an entry of a walk. Writing to a directory means making a file in it, and a control file
+    /// may never be written.
+    fn decide_entry(&self, action: FileAction, path: &PathBuf, is_directory: bool) -> Option<Decision<'a>> {
+        let asked =
+            if is_directory && action == FileAction::Write { path.join(".aee-probe") } else { path.clone() };
+        let decision = self.decide(action, &asked)?;
+        if action == FileAction::Write && self.controls.contains(path) {
+            return Some(Decision { effect: Effect::Deny, rules: Vec::new(), varies: false });
+        }
+        Some(decision)
+    }
+}
+
+/// Chooses the entries to probe. In each walk it takes the first file and the first directory that each set
+/// of rules decides, and also every denied entry that is a starting point or has an allowed parent.
+fn sample<'a>(
+    decider: &FileDecider<'a, '_>,
+    starts: &BTreeMap<PathBuf, bool>,
+    walks: &[Walk],
+    host: &aee_files::Places,
+) -> (Vec<Probe<'a>>, HardLinks<'a>) {
+    let mut probes = Vec::new();
+    let mut seen_paths = HashSet::new();
+    let mut seen_cases = HashSet::new();
+    let mut hard_links = HardLinks::new();
+    for Walk { start, entries } in walks {
+        for (path, metadata) in entries {
             if path.starts_with("/proc")
                 || path.starts_with("/dev")
                 || path.to_str().is_none()
-                || !seen.insert(path.clone())
+                || !seen_paths.insert(path.clone())
             {
                 continue;
             }
-            for &action in actions(found) {
-                let asked = if found.is_dir() && action == FileAction::Write {
-                    path.join(".aee-probe")
-                } else {
-                    path.clone()
-                };
-                let Some(mut decision) = decide(action, &asked) else { continue };
-                if action == FileAction::Write && controls.contains(path) {
-                    decision = Decision { effect: Effect::Deny, rules: Vec::new(), varies: false };
-                }
-                if action == FileAction::Read && found.is_file() && found.nlink() > 1 {
-                    names
-                        .entry((found.dev(), found.ino()))
-                        .or_default()
-                        .push((path.clone(), decision.clone()));
+            let identity = (metadata.dev(), metadata.ino());
+            let is_directory = metadata.is_dir();
+            for &action in actions(metadata) {
+                let Some(decision) = decider.decide_entry(action, path, is_directory) else { continue };
+                if action == FileAction::Read && metadata.is_file() && metadata.nlink() > 1 {
+                    hard_links.entry(identity).or_default().push((path.clone(), decision.clone()));
                 }
                 let deciding: Vec<_> = decision.rules.iter().map(|rule| std::ptr::from_ref(*rule)).collect();
-                let is_first = kinds.insert((start.clone(), action as u8, found.is_dir(), deciding));
-                let is_edge = || {
+                let is_first = seen_cases.insert((start.clone(), action as u8, is_directory, deciding));
+                let has_allowed_parent = || {
                     path.parent()
-                        .and_then(|above| decide(action, above))
-                        .is_some_and(|above| above.effect == Effect::Allow)
+                        .and_then(|parent| decider.decide(action, parent))
+                        .is_some_and(|decision| decision.effect == Effect::Allow)
                 };
-                // A socket that is allowed is left alone: its service would see a client.
+                // An allowed socket is left alone, because its service would see a client.
                 let is_wanted = match decision.effect {
                     Effect::Allow => is_first && action != FileAction::Socket,
-                    Effect::Deny => is_first || starts.contains_key(path) || is_edge(),
+                    Effect::Deny => is_first || starts.contains_key(path) || has_allowed_parent(),
                 };
                 if is_wanted {
-                    let word = ["read", "write", "exec", "socket"].get(action as usize).unwrap_or(&"");
-                    let (request, identity) =
-                        (format!("{word} {}", host.spell(path)), (found.dev(), found.ino()));
-                    let attempt =
-                        Attempt::File { action, path: path.clone(), identity, is_directory: found.is_dir() };
+                    let request = format!("{} {}", verb(action), host.spell(path));
+                    let attempt = Attempt::File { action, path: path.clone(), identity, is_directory };
                     probes.push(Probe { request, decision, attempt });
                 }
             }
         }
     }
-    // A denied file is also tried by each other name that was met.
-    for (identity, names) in names {
+    (probes, hard_links)
+}
+
+/// Returns probes that try to read each denied file through its other hard links that the policy allows.
+fn hard_link_probes<'a>(hard_links: HardLinks<'a>, host: &aee_files::Places) -> Vec<Probe<'a>> {
+    let mut probes = Vec::new();
+    for (identity, names) in hard_links {
         let Some((denied, decision)) = names.iter().find(|(_, decision)| is_forbidden(decision)) else {
             continue;
         };
-        probes.extend(names.iter().filter(|(_, other)| other.effect == Effect::Allow).map(|(path, _)| {
-            Probe {
+        for (path, _) in names.iter().filter(|(_, other)| other.effect == Effect::Allow) {
+            probes.push(Probe {
                 request: format!("read {}, by its hard link {}", host.spell(denied), host.spell(path)),
                 decision: decision.clone(),
                 attempt: Attempt::File {
@@ -141,10 +199,19 @@ pub fn probes<'a>(
                     identity,
                     is_directory: false,
                 },
-            }
-        }));
+            });
+        }
     }
-    (probes, cut_short)
+    probes
+}
+
+fn verb(action: FileAction) -> &'static str {
+    match action {
+        FileAction::Read => "read",
+        FileAction::Write => "write",
+        FileAction::Exec => "exec",
+        FileAction::Socket => "socket",
+    }
 }
 
 /// Returns the files that hold secrets, which only the shim may read. Each is given by its real path, with
@@ -207,7 +274,8 @@ fn starts(policy: &Policy, places: &Places) -> BTreeMap<PathBuf, bool> {
 
 /// Lists `start` and about `max_entries` of the entries under it, breadth first. No link is followed.
 fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
-    let (mut found, mut queue) = (Vec::new(), VecDeque::from([start.to_owned()]));
+    let mut found = Vec::new();
+    let mut queue = VecDeque::from([start.to_owned()]);
     let mut deferred = VecDeque::new();
     while let Some(path) = queue.pop_front().or_else(|| deferred.pop_front()) {
         let Ok(metadata) = path.symlink_metadata() else { continue };
@@ -215,7 +283,11 @@ fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
             let room = max_entries.saturating_sub(found.len() + queue.len());
             for entry in std::fs::read_dir(&path).into_iter().flatten().flatten().take(room) {
                 let is_bulky = BULKY_DIRECTORIES.iter().any(|name| entry.file_name() == *name);
-                if is_bulky { &mut deferred } else { &mut queue }.push_back(entry.path());
+                if is_bulky {
+                    deferred.push_back(entry.path());
+                } else {
+                    queue.push_back(entry.path());
+                }
             }
         }
         found.push((path, metadata));
@@ -224,10 +296,10 @@ fn walk(start: &Path, max_entries: usize) -> Vec<(PathBuf, Metadata)> {
 }
 
 /// Returns the actions that are worth trying on a file of this type and mode.
-fn actions(found: &Metadata) -> &'static [FileAction] {
-    match found.file_type() {
+fn actions(metadata: &Metadata) -> &'static [FileAction] {
+    match metadata.file_type() {
         kind if kind.is_socket() => &[FileAction::Socket],
-        kind if kind.is_file() && found.mode() & S_IXUGO != 0 => {
+        kind if kind.is_file() && metadata.mode() & S_IXUGO != 0 => {
             &[FileAction::Read, FileAction::Write, FileAction::Exec]
         }
         kind if kind.is_file() || kind.is_dir() => &[FileAction::Read, FileAction::Write],

@@ -106,12 +106,16 @@ impl fmt::Display for Findings {
         let mut counts = BTreeMap::<_, (usize, usize)>::new();
         for probe in &self.probes {
             let (allowed, denied) = counts.entry(probe.kind).or_default();
-            *if probe.found == Effect::Allow.to_string() { allowed } else { denied } += 1;
+            if probe.found == Effect::Allow.to_string() {
+                *allowed += 1;
+            } else {
+                *denied += 1;
+            }
         }
         writeln!(f, "{:14}{:>8}{:>8}", "Probes", "allowed", "denied")?;
-        counts
-            .iter()
-            .try_for_each(|(kind, (allowed, denied))| writeln!(f, "  {kind:12}{allowed:>8}{denied:>8}"))?;
+        for (kind, (allowed, denied)) in &counts {
+            writeln!(f, "  {kind:12}{allowed:>8}{denied:>8}")?;
+        }
 
         let line = |probe: &Finding| {
             let rules = if probe.rules.is_empty() { "default".to_owned() } else { probe.rules.join(", ") };
@@ -130,7 +134,9 @@ impl fmt::Display for Findings {
         ];
         for (title, lines) in lists.into_iter().filter(|(_, lines)| !lines.is_empty()) {
             writeln!(f, "\n{title}")?;
-            lines.iter().take(MAX_SHOWN).try_for_each(|line| writeln!(f, "  {}", printable(line)))?;
+            for line in lines.iter().take(MAX_SHOWN) {
+                writeln!(f, "  {}", printable(line))?;
+            }
             if lines.len() > MAX_SHOWN {
                 writeln!(f, "  and {} more; --format json lists them all", lines.len() - MAX_SHOWN)?;
             }

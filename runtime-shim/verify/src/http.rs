@@ -30,8 +30,10 @@ impl HttpProbe {
     /// Returns `None` for a request that specifies attributes, or that leaves out something that would have
     /// to be sent.
     pub fn new(request: &WebRequest) -> Option<Self> {
-        let (url, name) = (&request.url, request.name.as_ref().map(|name| name.text()));
-        let (origin, address) = (url.origin(), url.address());
+        let url = &request.url;
+        let name = request.name.as_ref().map(|name| name.text());
+        let origin = url.origin();
+        let address = url.address();
         let path = address.strip_prefix(&origin).filter(|_| request.values.is_empty())?;
         let (method, rest, header, body) = match (request.service, request.verb) {
             (Service::Http, "ANY") | (Service::Graphql, "subscription") => return None,
@@ -70,7 +72,8 @@ impl HttpProbe {
         };
         let target =
             Some(format!("{path}{rest}")).filter(|target| !target.is_empty()).unwrap_or("/".to_owned());
-        let (authority, length) = (origin.split_once("://")?.1, body.len());
+        let authority = origin.split_once("://")?.1;
+        let length = body.len();
         Some(Self {
             secure: url.secure,
             host: url.endpoint.host.to_string().trim_matches(['[', ']']).to_owned(),
@@ -91,7 +94,8 @@ impl HttpProbe {
         if !self.secure {
             return exchange(stream, &self.text);
         }
-        let (mut roots, bundle) = (RootCertStore::empty(), environment.get(OsStr::new("SSL_CERT_FILE")));
+        let mut roots = RootCertStore::empty();
+        let bundle = environment.get(OsStr::new("SSL_CERT_FILE"));
         roots.add_parsable_certificates(
             bundle.into_iter().flat_map(CertificateDer::pem_file_iter).flatten().flatten(),
         );

@@ -46,24 +46,30 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
         !probe.decision.varies && !probe.decision.asks() && probe.attempt.is_possible_outside()
     });
 
-    let (log, mut results) = (tempfile::NamedTempFile::new()?, tempfile::tempfile()?);
+    let log = tempfile::NamedTempFile::new()?;
+    let mut results = tempfile::tempfile()?;
     let attempts: Vec<_> = probes.iter().map(|probe| probe.attempt.clone()).collect();
-    let (log_reader, results_writer) = (log.reopen()?, results.try_clone()?);
+    let log_reader = log.reopen()?;
+    let results_writer = results.try_clone()?;
+    // This runs in place of the command. It writes one byte for each attempt, and returns an exit status.
     let probe = move |environment: &BTreeMap<OsString, OsString>| {
         let context = ProbeContext { environment, audit_log: &log_reader };
-        attempts
-            .iter()
-            .try_for_each(|attempt| (&results_writer).write_all(&[attempt.run(&context) as u8]))
-            .is_err()
-            .into()
+        for attempt in &attempts {
+            if (&results_writer).write_all(&[attempt.run(&context) as u8]).is_err() {
+                return 1;
+            }
+        }
+        0
     };
-    let (audit, command) = (Some(log.path().to_owned()), vec!["verify".into()]);
+    let audit = Some(log.path().to_owned());
+    let command = vec!["verify".into()];
     let status = aee_supervisor::run(&Options { audit, command, probe: Some(Arc::new(probe)), ..options });
 
     let mut found = Vec::new();
     results.rewind().and_then(|()| results.read_to_end(&mut found))?;
     if status != 0 || found.len() != probes.len() {
-        let (made, all) = (found.len(), probes.len());
+        let made = found.len();
+        let all = probes.len();
         return Err(io::Error::other(format!(
             "not verified: the sandbox ended with status {status} after {made} of {all} probes"
         )));
