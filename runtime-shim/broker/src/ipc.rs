@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply, errno, lock, returns};
+use crate::{CONTINUE, DONE, Reply, errno, lock, returns};
 
 const IPC_PRIVATE: i32 = 0;
 const IPC_CREAT: i32 = 0o1000;
@@ -25,13 +25,13 @@ const CREATOR_OFFSET: usize = 80;
 const MAX_OBJECTS: usize = 1024;
 
 /// Each kind under the name that its calls start with.
-pub struct Ipc([(&'static str, Mutex<Objects>); 3]);
+pub struct Ipc([(&'static str, Mutex<IpcTable>); 3]);
 
 impl Ipc {
     pub fn new() -> Self {
         let kinds =
             [("shm", IpcKind::SharedMemory), ("sem", IpcKind::Semaphores), ("msg", IpcKind::Messages)];
-        Self(kinds.map(|(name, kind)| (name, Mutex::new(Objects { kind, by_id: HashMap::default() }))))
+        Self(kinds.map(|(name, kind)| (name, Mutex::new(IpcTable { kind, by_id: HashMap::default() }))))
     }
 
     /// `None` if the call is none of this part's.
@@ -41,25 +41,25 @@ impl Ipc {
     }
 
     /// The sandbox's part of the table that has this name in /proc/sysvipc.
-    pub fn own_lines(&self, name: &str, table: &str) -> Option<String> {
-        Some(lock(self.objects(name)?).own_lines(table))
+    pub fn filter_table(&self, name: &str, table: &str) -> Option<String> {
+        Some(lock(self.objects(name)?).filter_table(table))
     }
 
     pub fn remove_all(&self) {
         self.0.iter().for_each(|(_, objects)| lock(objects).remove_all());
     }
 
-    fn objects(&self, wanted: &str) -> Option<&Mutex<Objects>> {
+    fn objects(&self, wanted: &str) -> Option<&Mutex<IpcTable>> {
         self.0.iter().find(|(name, _)| *name == wanted).map(|(_, objects)| objects)
     }
 }
 
-struct Objects {
+struct IpcTable {
     kind: IpcKind,
-    by_id: HashMap<i32, Object>,
+    by_id: HashMap<i32, IpcObject>,
 }
 
-struct Object {
+struct IpcObject {
     /// As the sandbox knows it.
     key: i32,
     real_key: i32,
@@ -67,14 +67,14 @@ struct Object {
     is_removed: bool,
 }
 
-impl Objects {
+impl IpcTable {
     /// `verb` is the call's name after `shm`, `sem` or `msg`.
     fn reply(&mut self, verb: &str, caller: &Caller<'_>) -> Reply {
         match verb {
-            "get" if self.kind == IpcKind::Messages => self.get(caller.int(0), 0, caller.int(1)),
-            "get" => self.get(caller.int(0), caller.word(1), caller.int(2)),
+            "get" if self.kind == IpcKind::Messages => self.get(caller.int_arg(0), 0, caller.int_arg(1)),
+            "get" => self.get(caller.int_arg(0), caller.arg(1), caller.int_arg(2)),
             "ctl" => self.control(caller),
-            _ => self.own(caller.int(0)).and(GO_ON),
+            _ => self.sandbox_object(caller.int_arg(0)).and(CONTINUE),
         }
     }
 
@@ -100,7 +100,7 @@ impl Objects {
             match self.kind.get(real_key, size, flags | IPC_CREAT | IPC_EXCL).map_err(errno) {
                 Err(Errno::EXIST) => {}
                 made => {
-                    self.by_id.insert(made?, Object { key, real_key, is_removed: false });
+                    self.by_id.insert(made?, IpcObject { key, real_key, is_removed: false });
                     return returns(made? as usize);
                 }
             }
@@ -108,44 +108,44 @@ impl Objects {
         Err(Errno::NOSPC)
     }
 
-    fn own(&self, id: i32) -> Result<&Object, Errno> {
+    fn sandbox_object(&self, id: i32) -> Result<&IpcObject, Errno> {
         self.by_id.get(&id).filter(|object| !object.is_removed || is_own_segment(id)).ok_or(Errno::INVAL)
     }
 
     fn control(&mut self, caller: &Caller<'_>) -> Reply {
         let position = if self.kind == IpcKind::Semaphores { 2 } else { 1 };
-        let (id, command, buffer) = (caller.int(0), caller.int(position), caller.word(position + 1));
+        let (id, command, buffer) = (caller.int_arg(0), caller.int_arg(position), caller.arg(position + 1));
         let [by_index, _] = self.kind.commands_by_index();
         // These give limits and totals. The second is `SHM_INFO`, `SEM_INFO` or `MSG_INFO`.
         if command == IPC_INFO || command == by_index + 1 {
-            return GO_ON;
+            return CONTINUE;
         }
         if command == IPC_STAT || self.kind.commands_by_index().contains(&command) {
             if command == IPC_STAT {
-                self.own(id)?;
+                self.sandbox_object(id)?;
             }
             let (result, mut description) = self.kind.describe(id, command).map_err(errno)?;
-            let key = self.own(if command == IPC_STAT { id } else { result as i32 })?.key;
+            let key = self.sandbox_object(if command == IPC_STAT { id } else { result as i32 })?.key;
             description.splice(..size_of_val(&key), key.to_ne_bytes());
             return caller.memory.write_from_init(buffer, &description).and(returns(result as usize));
         }
-        self.own(id)?;
+        self.sandbox_object(id)?;
         if command != IPC_RMID {
-            return GO_ON;
+            return CONTINUE;
         }
         self.kind.remove(id).map_err(errno)?;
         self.by_id.remove(&id);
         if self.kind == IpcKind::SharedMemory && is_own_segment(id) {
-            self.by_id.insert(id, Object { key: IPC_PRIVATE, real_key: IPC_PRIVATE, is_removed: true });
+            self.by_id.insert(id, IpcObject { key: IPC_PRIVATE, real_key: IPC_PRIVATE, is_removed: true });
         }
         DONE
     }
 
     /// Each line after the heading starts with the key and the ID.
-    fn own_lines(&self, table: &str) -> String {
+    fn filter_table(&self, table: &str) -> String {
         let own = |line: &str| {
             let (_, rest) = line.trim_start().split_once(' ')?;
-            let object = self.own(rest.split_whitespace().next()?.parse().ok()?).ok()?;
+            let object = self.sandbox_object(rest.split_whitespace().next()?.parse().ok()?).ok()?;
             Some(format!("{:10} {rest}", object.key))
         };
         let mut lines = table.split_inclusive('\n');

@@ -36,7 +36,7 @@ pub use crate::service::{Service, Setup};
 
 /// `None` if the call has been answered, or is answered later.
 type Reply = Result<Option<Answer>, Errno>;
-const GO_ON: Reply = Ok(Some(Answer::GoOn));
+const CONTINUE: Reply = Ok(Some(Answer::GoOn));
 const DONE: Reply = returns(0);
 
 const fn returns(value: usize) -> Reply {

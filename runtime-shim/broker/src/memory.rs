@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
-use crate::caller::processes;
+use crate::caller::procfs_root;
 use crate::errno;
 
 /// A container's filter may refuse the calls that reach another process's memory directly.
@@ -20,14 +20,14 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn of(thread: u32) -> Self {
+    pub fn new(thread: u32) -> Self {
         Self { thread, file: OnceCell::new() }
     }
 
     /// It stays with this memory, even if the thread ends and its ID goes to another.
     pub fn file(&self) -> Result<&File, Errno> {
         let open = |mode: OFlags| {
-            openat(processes()?, format!("{}/mem", self.thread), mode | OFlags::CLOEXEC, Mode::empty())
+            openat(procfs_root()?, format!("{}/mem", self.thread), mode | OFlags::CLOEXEC, Mode::empty())
         };
         // In namespaces init only reads, and has no right to more.
         let file =

@@ -8,22 +8,22 @@ use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use super::decide::Stop;
-use super::excuses::Change;
-use super::moves::Closed;
-use super::resolve::{Found, Handle, Last};
+use super::decide::EarlyExit;
+use super::excuses::FileChange;
+use super::moves::IfUnlistable;
+use super::resolve::{FileHandle, LastComponent, ResolvedPath};
 use super::root::Terminals;
-use super::{Files, Outcome, Request, SUCCESS};
-use crate::caller::{CURRENT_DIRECTORY, Caller, descriptor_entry, processes};
+use super::{FileBroker, Outcome, Request, SUCCESS};
+use crate::caller::{AT_FDCWD, Caller, descriptor_entry, procfs_root};
 
 const MAX_VALUE_BYTES: u64 = 64 << 10;
 /// Sets a file's mode too.
-const ACCESS_LIST: &str = "system.posix_acl_access";
+const ACCESS_ACL: &str = "system.posix_acl_access";
 
 /// How a call's first arguments name its file.
 #[derive(Clone, Copy)]
-enum Subject {
-    Path(Last),
+enum FileArgument {
+    Path(LastComponent),
     Descriptor,
     /// A directory and a path, with flags at this position.
     At(Option<usize>),
@@ -38,11 +38,12 @@ enum Attribute {
 }
 
 /// Is given the position of the first argument after those that name the file.
-type Reader = fn(&Caller<'_>, usize) -> Result<Attribute, Errno>;
+type AttributeReader = fn(&Caller<'_>, usize) -> Result<Attribute, Errno>;
 
-fn shape(name: &str) -> Option<(Subject, Reader)> {
-    use Subject::{At, Descriptor};
-    let (path, name_itself) = (Subject::Path(Last::Follow), Subject::Path(Last::Keep));
+fn signature_of(name: &str) -> Option<(FileArgument, AttributeReader)> {
+    use FileArgument::{At, Descriptor};
+    let (path, name_itself) =
+        (FileArgument::Path(LastComponent::Follow), FileArgument::Path(LastComponent::NoFollow));
     Some(match name {
         "chmod" => (path, mode),
         "fchmod" => (Descriptor, mode),
@@ -67,13 +68,13 @@ fn shape(name: &str) -> Option<(Subject, Reader)> {
     })
 }
 
-pub fn is_about_them(name: &str) -> bool {
-    shape(name).is_some()
+pub fn is_attribute_call(name: &str) -> bool {
+    signature_of(name).is_some()
 }
 
 pub fn change(request: &Request<'_>) -> Outcome {
-    let (subject, read) = shape(request.name).ok_or(Errno::NOSYS)?;
-    let attribute = read(request.caller, if matches!(subject, Subject::At(_)) { 2 } else { 1 })?;
+    let (subject, read) = signature_of(request.name).ok_or(Errno::NOSYS)?;
+    let attribute = read(request.caller, if matches!(subject, FileArgument::At(_)) { 2 } else { 1 })?;
     if matches!(&attribute, Attribute::Times(both) if [both.last_access.tv_nsec, both.last_modification.tv_nsec] == [fs::UTIME_OMIT; 2])
     {
         return SUCCESS;
@@ -82,29 +83,32 @@ pub fn change(request: &Request<'_>) -> Outcome {
         // The file may be run next, which fails while the broker has it open for writing.
         drop(request.files().writable_copies.write());
     }
-    let _names = request.files().keep_names_still();
+    let _names = request.files().lock_names_shared();
     // A standard stream may be opened again, but its file is not thereby the sandbox's to change.
-    let found = Found { is_by_descriptor: false, ..find(request, subject)? };
-    let file = found.existing()?;
+    let found = ResolvedPath { is_by_descriptor: false, ..find(request, subject)? };
+    let file = found.existing_file()?;
     match permit(request, &found, &attribute) {
         // `chmod -R` passes over what is right already.
-        Err(Stop::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
+        Err(EarlyExit::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
             SUCCESS
         }
         permitted => {
             permitted?;
-            request.decider.act(&found.path, || attribute.set(request.decider.files, file))?;
+            request.decider.run_as_caller(&found.path, || attribute.set(request.decider.files, file))?;
             request.files().other_names.note_change(file);
             SUCCESS
         }
     }
 }
 
-fn find(Request { caller, decider, name, .. }: &Request<'_>, subject: Subject) -> Result<Found, Errno> {
-    let (files, fd) = (decider.files, caller.int(0));
+fn find(
+    Request { caller, decider, name, .. }: &Request<'_>,
+    subject: FileArgument,
+) -> Result<ResolvedPath, Errno> {
+    let (files, fd) = (decider.files, caller.int_arg(0));
     let open_file = || {
         // The link in procfs has the descriptor's access for its mode, and one that only marks a place has none.
-        let link = facts(processes()?, format!("{}/{}", caller.call.thread, descriptor_entry(fd)));
+        let link = facts(procfs_root()?, format!("{}/{}", caller.call.thread, descriptor_entry(fd)));
         if fd >= 0 && link.is_ok_and(|link| link.mode != 0) {
             files.find_descriptor(caller, fd)
         } else {
@@ -112,77 +116,86 @@ fn find(Request { caller, decider, name, .. }: &Request<'_>, subject: Subject) -
         }
     };
     let flags = match subject {
-        Subject::Path(last) => {
-            return files.find(caller, CURRENT_DIRECTORY, &caller.text(caller.word(0))?, last);
+        FileArgument::Path(last) => {
+            return files.find(caller, AT_FDCWD, &caller.read_path(caller.arg(0))?, last);
         }
-        Subject::Descriptor => return open_file(),
-        Subject::At(flags) => {
-            AtFlags::from_bits_retain(flags.map_or(0, |position| caller.word(position) as u32))
+        FileArgument::Descriptor => return open_file(),
+        FileArgument::At(flags) => {
+            AtFlags::from_bits_retain(flags.map_or(0, |position| caller.arg(position) as u32))
         }
     };
     if !(AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
         return Err(Errno::INVAL);
     }
-    if caller.word(1) == 0 && name.contains("utime") && fd != CURRENT_DIRECTORY {
+    if caller.arg(1) == 0 && name.contains("utime") && fd != AT_FDCWD {
         return if flags.is_empty() { open_file() } else { Err(Errno::INVAL) };
     }
-    match caller.text(caller.word(1))? {
+    match caller.read_path(caller.arg(1))? {
         text if text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) => {
             files.find_descriptor(caller, fd)
         }
-        text => files.find(caller, fd, &text, Last::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW))),
+        text => files.find(
+            caller,
+            fd,
+            &text,
+            LastComponent::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW)),
+        ),
     }
 }
 
-fn permit(Request { decider, .. }: &Request<'_>, found: &Found, attribute: &Attribute) -> Result<(), Stop> {
-    let file = found.existing()?;
+fn permit(
+    Request { decider, .. }: &Request<'_>,
+    found: &ResolvedPath,
+    attribute: &Attribute,
+) -> Result<(), EarlyExit> {
+    let file = found.existing_file()?;
     match (file.facts.kind, attribute) {
         (FileType::Directory, Attribute::Length(_)) => return Err(Errno::ISDIR.into()),
         (kind, Attribute::Length(_)) if !kind.is_file() => return Err(Errno::INVAL.into()),
         (_, Attribute::Length(_)) => {
-            decider.demand_none(found, Access::WRITE, &decider.denials(found, Access::WRITE)?)?;
-            decider.before_writing(&found.path)?;
+            decider.refuse_if_denied(found, Access::WRITE, &decider.denials(found, Access::WRITE)?)?;
+            decider.record_ref_write(&found.path)?;
         }
         // Writing to a device is granted without its node.
         (FileType::CharacterDevice | FileType::BlockDevice, _)
-            if decider.files.landlock_only.is_some() && !Terminals::is_one(&found.path) =>
+            if decider.files.landlock_only.is_some() && !Terminals::is_pseudoterminal(&found.path) =>
         {
             return Err(Errno::ROFS.into());
         }
         (FileType::RegularFile, _) if file.facts.names == 0 => {}
         // Its path is the host's, and here leads to something else.
         (FileType::RegularFile, _)
-            if !decider.is_hosts(&found.path)
+            if !decider.is_host_path(&found.path)
                 && decider.files.streams.iter().any(|(id, _)| *id == file.facts.id) =>
         {
             return Err(Errno::PERM.into());
         }
-        _ => decider.permit(found, &decider.denials(found, Access::WRITE)?, Change::Attributes)?,
+        _ => decider.permit_change(found, &decider.denials(found, Access::WRITE)?, FileChange::Attributes)?,
     }
     let may_hide = match attribute {
         Attribute::Mode(mode) => !mode.contains(Mode::RUSR | Mode::XUSR),
-        Attribute::Extended(name, _) => name.as_os_str() == ACCESS_LIST,
+        Attribute::Extended(name, _) => name.as_os_str() == ACCESS_ACL,
         _ => false,
     };
     if may_hide && file.facts.kind.is_dir() && decider.files.coverage.scope.writes {
         // A walk that cannot enter it would miss the other names of what is denied there.
-        decider.demand_none_beneath(
+        decider.refuse_if_denied_beneath(
             &file.fd,
             &found.path,
             "a directory above it would be closed",
-            Closed::Pass,
+            IfUnlistable::Skip,
         )?;
     }
     if matches!(attribute, Attribute::Mode(_) | Attribute::Extended(..)) {
         // A ref that could not be read was not seen.
-        decider.before_writing(&found.path)?;
+        decider.record_ref_write(&found.path)?;
     }
     decider.demand_own_lock(found)
 }
 
 impl Attribute {
-    fn set(&self, files: &Files, file: &Handle) -> Result<(), Errno> {
-        let (own, number, follow) = (&files.descriptors, file.number(), AtFlags::empty());
+    fn set(&self, files: &FileBroker, file: &FileHandle) -> Result<(), Errno> {
+        let (own, number, follow) = (&files.descriptors, file.fd_name(), AtFlags::empty());
         match self {
             Self::Mode(_) if file.facts.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
             Self::Mode(mode) => fs::chmodat(own, number, *mode, follow),
@@ -201,11 +214,11 @@ impl Attribute {
 }
 
 fn mode(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    Ok(Attribute::Mode(Mode::from_raw_mode(caller.word(at) as u32 & 0o7777)))
+    Ok(Attribute::Mode(Mode::from_raw_mode(caller.arg(at) as u32 & 0o7777)))
 }
 
 fn owner(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    let id = |position| Some(caller.word(position) as u32).filter(|id| *id != u32::MAX);
+    let id = |position| Some(caller.arg(position) as u32).filter(|id| *id != u32::MAX);
     Ok(Attribute::Owner(id(at).map(Uid::from_raw), id(at + 1).map(Gid::from_raw)))
 }
 
@@ -215,27 +228,27 @@ fn times<const UNIT: i64>(caller: &Caller<'_>, at: usize) -> Result<Attribute, E
         tv_sec: seconds.cast_signed(),
         tv_nsec: part.cast_signed().saturating_mul(UNIT),
     };
-    let [last_access, last_modification] = match caller.word(at) {
+    let [last_access, last_modification] = match caller.arg(at) {
         0 => [Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }; 2],
-        address if UNIT == 0 => caller.words(address)?.map(|seconds| time(seconds, 0)),
-        address => caller.words(address).map(|[a, b, c, d]| [time(a, b), time(c, d)])?,
+        address if UNIT == 0 => caller.read_words(address)?.map(|seconds| time(seconds, 0)),
+        address => caller.read_words(address).map(|[a, b, c, d]| [time(a, b), time(c, d)])?,
     };
     Ok(Attribute::Times(Timestamps { last_access, last_modification }))
 }
 
 fn set_extended(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    let size = Some(caller.word(at + 2)).filter(|size| *size <= MAX_VALUE_BYTES).ok_or(Errno::TOOBIG)?;
+    let size = Some(caller.arg(at + 2)).filter(|size| *size <= MAX_VALUE_BYTES).ok_or(Errno::TOOBIG)?;
     let value = (
-        caller.read(caller.word(at + 1), size as usize)?,
-        XattrFlags::from_bits_retain(caller.word(at + 3) as u32),
+        caller.read(caller.arg(at + 1), size as usize)?,
+        XattrFlags::from_bits_retain(caller.arg(at + 3) as u32),
     );
-    Ok(Attribute::Extended(caller.text(caller.word(at))?, Some(value)))
+    Ok(Attribute::Extended(caller.read_path(caller.arg(at))?, Some(value)))
 }
 
 fn remove_extended(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    Ok(Attribute::Extended(caller.text(caller.word(at))?, None))
+    Ok(Attribute::Extended(caller.read_path(caller.arg(at))?, None))
 }
 
 fn length(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    if caller.word(at).cast_signed() < 0 { Err(Errno::INVAL) } else { Ok(Attribute::Length(caller.word(at))) }
+    if caller.arg(at).cast_signed() < 0 { Err(Errno::INVAL) } else { Ok(Attribute::Length(caller.arg(at))) }
 }

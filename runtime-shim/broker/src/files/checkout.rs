@@ -16,9 +16,9 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::decide::Decider;
-use super::resolve::{Found, Handle};
+use super::resolve::{FileHandle, ResolvedPath};
 use super::staging::put_copy;
-use crate::caller::{field, thread_file};
+use crate::caller::{procfs_field, read_thread_file};
 use crate::lock;
 
 /// By git's thread.
@@ -27,23 +27,23 @@ pub struct Checkouts(Mutex<HashMap<u32, Checkout>>);
 
 struct Checkout {
     index_lock: PathBuf,
-    steps: Vec<Step>,
+    steps: Vec<CheckoutStep>,
     has_refusal: bool,
 }
 
-struct Step {
+struct CheckoutStep {
     path: PathBuf,
-    what: Done,
+    what: StepKind,
     /// A rule denies the path, and has excused this.
     was_excused: bool,
 }
 
-enum Done {
-    Made(FileId),
+enum StepKind {
+    Created(FileId),
     /// With a handle that keeps the file.
     Removed(OwnedFd),
     /// The same with what was judged, since the file itself can be changed once it has no name.
-    RemovedProtected(Handle, Vec<u8>),
+    RemovedProtected(FileHandle, Vec<u8>),
 }
 
 impl Checkouts {
@@ -55,8 +55,9 @@ impl Checkouts {
     fn owner(&self, thread: u32) -> u32 {
         let may_be_a_worker = !lock(&self.0).is_empty() && !self.is_under_way(thread);
         let is_worker = may_be_a_worker
-            && thread_file(thread, "cmdline").is_ok_and(|words| words.contains("checkout--worker"));
-        let parent = is_worker.then(|| field(&thread_file(thread, "status").ok()?, "PPid:", 10)).flatten();
+            && read_thread_file(thread, "cmdline").is_ok_and(|words| words.contains("checkout--worker"));
+        let parent =
+            is_worker.then(|| procfs_field(&read_thread_file(thread, "status").ok()?, "PPid:", 10)).flatten();
         parent.map_or(thread, |parent| parent as u32)
     }
 
@@ -74,7 +75,7 @@ impl Checkouts {
         lock(&self.0).get(&thread).is_some_and(|checkout| checkout.has_refusal && checkout.index_lock == path)
     }
 
-    fn add(&self, thread: u32, path: &Path, was_excused: bool, what: impl FnOnce() -> Option<Done>) {
+    fn add(&self, thread: u32, path: &Path, was_excused: bool, what: impl FnOnce() -> Option<StepKind>) {
         let (thread, mut all) = (self.owner(thread), lock(&self.0));
         let room = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 2;
         let held: usize = all.values().map(|checkout| checkout.steps.len()).sum();
@@ -82,34 +83,38 @@ impl Checkouts {
         let is_gits_own = checkout.index_lock.parent().is_some_and(|gitdir| path.starts_with(gitdir))
             || path.iter().any(|name| name == ".git");
         if !is_gits_own {
-            checkout.steps.extend(what().map(|what| Step { path: path.to_owned(), what, was_excused }));
+            checkout.steps.extend(what().map(|what| CheckoutStep {
+                path: path.to_owned(),
+                what,
+                was_excused,
+            }));
         }
     }
 }
 
 impl Decider<'_> {
     /// Call when something has been made at the name.
-    pub fn note_made(&self, found: &Found, was_excused: bool) {
+    pub fn note_made(&self, found: &ResolvedPath, was_excused: bool) {
         let checkouts = &self.files.checkouts;
         if found.path.ends_with("index.lock") && self.is_git() {
             let checkout = Checkout { index_lock: found.path.clone(), steps: Vec::new(), has_refusal: false };
             lock(&checkouts.0).insert(self.thread, checkout);
         } else if found.file.is_none() {
             let made = || found.entry.as_ref().and_then(|entry| facts(&entry.directory, &entry.name).ok());
-            checkouts.add(self.thread, &found.path, was_excused, || Some(Done::Made(made()?.id)));
+            checkouts.add(self.thread, &found.path, was_excused, || Some(StepKind::Created(made()?.id)));
         }
     }
 
-    pub fn note_removed(&self, found: &Found, was_excused: bool) {
+    pub fn note_removed(&self, found: &ResolvedPath, was_excused: bool) {
         let handle = || {
             let file = found.file.as_ref()?;
             let fd = file.fd.try_clone().ok()?;
             match was_excused && file.facts.kind.is_file() {
-                true => Some(Done::RemovedProtected(
-                    Handle { fd, facts: file.facts },
+                true => Some(StepKind::RemovedProtected(
+                    FileHandle { fd, facts: file.facts },
                     self.files.content(file).ok()?.1,
                 )),
-                false => Some(Done::Removed(fd)),
+                false => Some(StepKind::Removed(fd)),
             }
         };
         self.files.checkouts.add(self.thread, &found.path, was_excused, handle);
@@ -133,20 +138,22 @@ impl Decider<'_> {
         }
     }
 
-    fn take_back(&self, Step { path, what, was_excused }: Step) -> Result<(), Errno> {
+    fn take_back(&self, CheckoutStep { path, what, was_excused }: CheckoutStep) -> Result<(), Errno> {
         let found = self.files.find_plain(&path)?;
-        let (directory, name) = found.named().map(|entry| (&*entry.directory, &*entry.name))?;
+        let (directory, name) = found.directory_entry().map(|entry| (&*entry.directory, &*entry.name))?;
         match what {
-            Done::Made(id) if found.existing()?.facts.id == id => fs::unlinkat(
+            StepKind::Created(id) if found.existing_file()?.facts.id == id => fs::unlinkat(
                 directory,
                 name,
                 if found.is(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() },
             ),
-            Done::RemovedProtected(file, bytes) => {
+            StepKind::RemovedProtected(file, bytes) => {
                 put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)
             }
-            Done::Removed(file) if was_excused || self.standing(&path, Access::WRITE).is_empty() => {
-                let file = Handle::new(file)?;
+            StepKind::Removed(file)
+                if was_excused || self.applicable_denials(&path, Access::WRITE).is_empty() =>
+            {
+                let file = FileHandle::new(file)?;
                 match file.facts.kind {
                     FileType::Directory => fs::mkdirat(directory, name, Mode::from_raw_mode(file.facts.mode)),
                     FileType::Symlink => fs::symlinkat(self.files.content(&file)?.1, directory, name),

@@ -12,10 +12,10 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
-use super::Files;
+use super::FileBroker;
 use super::procfs::is_machine_setting;
-use super::resolve::Found;
-use crate::caller::{processes, read_link};
+use super::resolve::ResolvedPath;
+use crate::caller::{procfs_root, read_link};
 use crate::lock;
 use crate::questions::{Denied, Question, ask};
 
@@ -24,24 +24,24 @@ const MAX_ATTEMPTS: usize = 256;
 /// Beyond so many, a denial is passed on each time.
 const MAX_REMEMBERED: usize = 10_000;
 
-pub enum Stop {
+pub enum EarlyExit {
     Fail(Errno),
     Denied(Errno, Box<Denied>),
     NeedsAliases,
     NeedsHardLinks,
     NeedsAnswer(Box<Question>, Vec<u8>),
     /// The name changed between the look and the call.
-    Again,
+    Retry,
 }
 
-impl From<Errno> for Stop {
+impl From<Errno> for EarlyExit {
     fn from(errno: Errno) -> Self {
         Self::Fail(errno)
     }
 }
 
 pub struct Decider<'a> {
-    pub files: &'a Files,
+    pub files: &'a FileBroker,
     pub rules: Rules,
     pub thread: u32,
     program: OnceCell<String>,
@@ -51,13 +51,13 @@ pub struct Decider<'a> {
     pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
 }
 
-impl Files {
+impl FileBroker {
     /// `program` is the thread's, if it may have ended.
     pub(super) fn decide<T>(
         &self,
         thread: u32,
         program: Option<&str>,
-        handler: impl Fn(&Decider<'_>) -> Result<T, Stop>,
+        handler: impl Fn(&Decider<'_>) -> Result<T, EarlyExit>,
     ) -> Result<T, Errno> {
         let program = program.map_or_else(OnceCell::new, |name| name.to_owned().into());
         let (answers, moving) = Default::default();
@@ -66,21 +66,21 @@ impl Files {
         for _ in 0..MAX_ATTEMPTS {
             match handler(&decider) {
                 Ok(result) => return Ok(result),
-                Err(Stop::Fail(errno)) => return Err(errno),
-                Err(Stop::Denied(errno, denied)) => {
+                Err(EarlyExit::Fail(errno)) => return Err(errno),
+                Err(EarlyExit::Denied(errno, denied)) => {
                     if denied.access == Access::WRITE && denied.rule.is_some() {
                         self.checkouts.note_refusal(thread);
                     }
                     self.report(*denied);
                     return Err(errno);
                 }
-                Err(Stop::NeedsAliases) => self.other_names.find_aliases(&self.supervisor)?,
-                Err(Stop::NeedsHardLinks) => self.other_names.find_hard_links(&self.supervisor)?,
-                Err(Stop::NeedsAnswer(question, content)) => {
+                Err(EarlyExit::NeedsAliases) => self.other_names.find_aliases(&self.supervisor)?,
+                Err(EarlyExit::NeedsHardLinks) => self.other_names.find_hard_links(&self.supervisor)?,
+                Err(EarlyExit::NeedsAnswer(question, content)) => {
                     let answer = ask(&self.supervisor, &question, &content, None).map_err(|_| Errno::IO)?;
-                    decider.answers.insert((key(&question), content), answer);
+                    decider.answers.insert((question_key(&question), content), answer);
                 }
-                Err(Stop::Again) => {}
+                Err(EarlyExit::Retry) => {}
             }
             (decider.rules, decider.moving) = (self.other_names.rules(), RefCell::default());
         }
@@ -89,29 +89,29 @@ impl Files {
 
     /// Returns when the user has been told, so that the line comes before the program's own complaint.
     pub(super) fn report(&self, denied: Denied) {
-        self.tell(Question::Denied(denied));
+        self.notify_supervisor(Question::Denied(denied));
     }
 
-    pub(super) fn tell(&self, question: Question) {
-        if self.is_news(&question) {
+    pub(super) fn notify_supervisor(&self, question: Question) {
+        if self.is_unreported(&question) {
             let _ = ask::<()>(&self.supervisor, &question, &[], None);
-            self.note_told(&question);
+            self.note_reported(&question);
         }
     }
 
-    pub(super) fn is_news(&self, question: &Question) -> bool {
-        !lock(&self.told).contains(&key(question))
+    pub(super) fn is_unreported(&self, question: &Question) -> bool {
+        !lock(&self.reported).contains(&question_key(question))
     }
 
-    fn note_told(&self, question: &Question) {
-        let mut told = lock(&self.told);
-        if told.len() < MAX_REMEMBERED {
-            told.insert(key(question));
+    fn note_reported(&self, question: &Question) {
+        let mut reported = lock(&self.reported);
+        if reported.len() < MAX_REMEMBERED {
+            reported.insert(question_key(question));
         }
     }
 }
 
-fn key(question: &Question) -> String {
+fn question_key(question: &Question) -> String {
     serde_json::to_string(question).unwrap_or_default()
 }
 
@@ -119,7 +119,7 @@ impl Decider<'_> {
     /// The last name of the caller's program. Any program can choose that, so it only settles how a write is refused.
     pub fn program(&self) -> &str {
         self.program.get_or_init(|| {
-            let path = processes().and_then(|procfs| read_link(procfs, format!("{}/exe", self.thread)));
+            let path = procfs_root().and_then(|procfs| read_link(procfs, format!("{}/exe", self.thread)));
             path.unwrap_or_default().file_name().unwrap_or_default().to_string_lossy().into_owned()
         })
     }
@@ -132,26 +132,26 @@ impl Decider<'_> {
         &self,
         question: Question,
         content: &[u8],
-    ) -> Result<Result<T, String>, Stop> {
-        let known = (key(&question), content.to_vec());
+    ) -> Result<Result<T, String>, EarlyExit> {
+        let known = (question_key(&question), content.to_vec());
         let answer = self
             .answers
             .get(&known)
             .cloned()
-            .ok_or_else(|| Stop::NeedsAnswer(Box::new(question), known.1))?;
+            .ok_or_else(|| EarlyExit::NeedsAnswer(Box::new(question), known.1))?;
         Ok(answer.and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string())))
     }
 
     /// Has the supervisor put something on record, once in a run.
-    pub fn record(&self, question: impl Fn() -> Question) -> Result<(), Stop> {
-        if self.files.is_news(&question()) {
+    pub fn record(&self, question: impl Fn() -> Question) -> Result<(), EarlyExit> {
+        if self.files.is_unreported(&question()) {
             self.answer::<bool>(question(), &[])?.map_err(|_| Errno::IO)?;
-            self.files.note_told(&question());
+            self.files.note_reported(&question());
         }
         Ok(())
     }
 
-    pub fn is_hosts(&self, path: &Path) -> bool {
+    pub fn is_host_path(&self, path: &Path) -> bool {
         matches!(self.files.setup.regions.at(path), Region::Host(_))
     }
 
@@ -173,25 +173,25 @@ impl Decider<'_> {
     }
 
     /// The rules that take one action away from a name. It fails if no grant gives it.
-    pub fn name_denials(&self, path: &Path, access: Access) -> Result<Vec<Denial<'_>>, Stop> {
+    pub fn name_denials(&self, path: &Path, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
         if !self.is_granted(path, access) {
             return Err(if access == Access::WRITE { self.ungranted(path) } else { Errno::ACCESS.into() });
         }
-        if !self.is_hosts(path) || !self.files.coverage.scope.writes {
+        if !self.is_host_path(path) || !self.files.coverage.scope.writes {
             return Ok(Vec::new());
         }
         self.await_aliases(path, access)?;
-        Ok(self.standing(path, access))
+        Ok(self.applicable_denials(path, access))
     }
 
-    pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), Stop> {
+    pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), EarlyExit> {
         let depends =
             self.files.coverage.scope.by_wildcard.has(access) && !self.files.setup.places.is_system(path);
-        if depends && !self.rules.knows_all_aliases { Err(Stop::NeedsAliases) } else { Ok(()) }
+        if depends && !self.rules.knows_all_aliases { Err(EarlyExit::NeedsAliases) } else { Ok(()) }
     }
 
     /// Without those that do not apply here by their own words.
-    pub fn standing(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
+    pub fn applicable_denials(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
         let mut denials = self.rules.denials(path, access);
         denials.retain(|denial| {
             let is_new = denial.rule.spares(Unless::New)
@@ -204,8 +204,8 @@ impl Decider<'_> {
     }
 
     /// The same for a file, by each name that it is known to have.
-    pub fn denials(&self, found: &Found, access: Access) -> Result<Vec<Denial<'_>>, Stop> {
-        let is_stream = |file: &super::resolve::Handle| {
+    pub fn denials(&self, found: &ResolvedPath, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
+        let is_stream = |file: &super::resolve::FileHandle| {
             self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.has(access))
         };
         if found.path.is_relative() || (found.is_by_descriptor && found.file.as_ref().is_some_and(is_stream))
@@ -216,16 +216,16 @@ impl Decider<'_> {
             return Err(Errno::ACCESS.into());
         }
         let mut denials = self.name_denials(&found.path, access)?;
-        if !self.is_hosts(&found.path) || !self.files.coverage.scope.writes {
+        if !self.is_host_path(&found.path) || !self.files.coverage.scope.writes {
             return Ok(denials);
         }
-        for spelling in found.spellings.iter().filter(|spelling| self.is_hosts(spelling)) {
-            denials.extend(self.standing(spelling, access));
+        for spelling in found.spellings.iter().filter(|spelling| self.is_host_path(spelling)) {
+            denials.extend(self.applicable_denials(spelling, access));
         }
         // A write that is excused replaces the file, so its other names do not matter.
         if let Some(file) = found.file.as_ref().filter(|_| denials.is_empty()) {
             for name in self.denied_names(&found.path, &file.facts, found.is_deleted, access)? {
-                if let Some(denial) = self.standing(&name, access).first() {
+                if let Some(denial) = self.applicable_denials(&name, access).first() {
                     return Err(self.refusal(&found.path, access, denial, None));
                 }
             }
@@ -234,7 +234,7 @@ impl Decider<'_> {
     }
 
     /// For a call that makes, removes or renames the name itself.
-    pub fn entry_denials(&self, found: &Found) -> Result<Vec<Denial<'_>>, Stop> {
+    pub fn entry_denials(&self, found: &ResolvedPath) -> Result<Vec<Denial<'_>>, EarlyExit> {
         if !self.is_granted(found.path.parent().unwrap_or(&found.path), Access::WRITE) {
             return Err(self.ungranted(&found.path));
         }
@@ -242,31 +242,42 @@ impl Decider<'_> {
     }
 
     /// Fails if any of the denials stands.
-    pub fn demand_none(&self, found: &Found, access: Access, denials: &[Denial<'_>]) -> Result<(), Stop> {
+    pub fn refuse_if_denied(
+        &self,
+        found: &ResolvedPath,
+        access: Access,
+        denials: &[Denial<'_>],
+    ) -> Result<(), EarlyExit> {
         denials.first().map_or(Ok(()), |denial| Err(self.refusal(&found.path, access, denial, None)))
     }
 
-    pub fn refusal(&self, path: &Path, access: Access, denial: &Denial<'_>, why: Option<String>) -> Stop {
+    pub fn refusal(
+        &self,
+        path: &Path,
+        access: Access,
+        denial: &Denial<'_>,
+        why: Option<String>,
+    ) -> EarlyExit {
         let rule = Some((denial.rule.id, denial.name.clone().into()));
-        Stop::Denied(Errno::ACCESS, Box::new(Denied { path: path.into(), access, rule, why }))
+        EarlyExit::Denied(Errno::ACCESS, Box::new(Denied { path: path.into(), access, rule, why }))
     }
 
-    fn ungranted(&self, path: &Path) -> Stop {
-        Stop::Denied(
+    fn ungranted(&self, path: &Path) -> EarlyExit {
+        EarlyExit::Denied(
             Errno::ROFS,
             Box::new(Denied { path: path.into(), access: Access::WRITE, rule: None, why: None }),
         )
     }
 
     /// Makes a call on the caller's behalf, which is about `path`.
-    pub fn act<T: Send>(
+    pub fn run_as_caller<T: Send>(
         &self,
         path: &Path,
         call: impl FnOnce() -> Result<T, Errno> + Send,
-    ) -> Result<T, Stop> {
+    ) -> Result<T, EarlyExit> {
         match self.files.domains.run(self.thread, call) {
             // The directories that lead to the grants are the sandbox's own, and read-only.
-            Err(Errno::ROFS) if !self.is_hosts(path) => Err(self.ungranted(path)),
+            Err(Errno::ROFS) if !self.is_host_path(path) => Err(self.ungranted(path)),
             result => Ok(result?),
         }
     }

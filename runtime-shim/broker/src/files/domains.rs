@@ -13,45 +13,47 @@ use rustix::process::Pid;
 
 use super::resolve::list;
 use crate::caller::Caller;
-use crate::{GO_ON, Reply, errno, lock, returns};
+use crate::{CONTINUE, Reply, errno, lock, returns};
 
 /// The flag of `landlock_restrict_self` that restricts every thread of the process.
-const ALL_THREADS: u64 = 8;
+const LANDLOCK_RESTRICT_SELF_TSYNC: u64 = 8;
 
 /// The most that the kernel reads of a ruleset's attributes.
 const MAX_ATTRIBUTE_BYTES: usize = 4096;
-const MAX_MADE: usize = 1024;
+const MAX_CREATED_RULESETS: usize = 1024;
 
 type Rulesets = Vec<Arc<OwnedFd>>;
 
 #[derive(Default)]
-pub struct Domains {
+pub struct LandlockDomains {
     by_thread: Mutex<HashMap<u32, Rulesets>>,
-    are_any: AtomicBool,
+    any_exist: AtomicBool,
     /// Those that the broker made, by process and descriptor, for where it cannot take a copy of a caller's.
     made: Mutex<HashMap<(u64, i32), Arc<OwnedFd>>>,
 }
 
-impl Domains {
-    pub fn are_any(&self) -> bool {
-        self.are_any.load(Ordering::SeqCst)
+impl LandlockDomains {
+    pub fn any_exist(&self) -> bool {
+        self.any_exist.load(Ordering::SeqCst)
     }
 
     pub(super) fn create_ruleset(&self, caller: &Caller<'_>) -> Reply {
-        let (size, mut made) = (caller.word(1) as usize, lock(&self.made));
-        if size > MAX_ATTRIBUTE_BYTES || made.len() >= MAX_MADE {
-            return GO_ON;
+        let (size, mut made) = (caller.arg(1) as usize, lock(&self.made));
+        if size > MAX_ATTRIBUTE_BYTES || made.len() >= MAX_CREATED_RULESETS {
+            return CONTINUE;
         }
-        let ruleset = aee_sys::create_landlock_ruleset(&caller.read(caller.word(0), size)?).map_err(errno)?;
-        let (process, fd) = (caller.status("Tgid:", 10)?, caller.give(&ruleset, None, true)?);
+        let ruleset = aee_sys::create_landlock_ruleset(&caller.read(caller.arg(0), size)?).map_err(errno)?;
+        let (process, fd) = (caller.status_field("Tgid:", 10)?, caller.give(&ruleset, None, true)?);
         made.insert((process, fd), Arc::new(ruleset));
         returns(fd as usize)
     }
 
     /// A program may make its ruleset and then fork, so its parent's counts too.
     pub(super) fn ruleset_of(&self, caller: &Caller<'_>) -> Result<Arc<OwnedFd>, Errno> {
-        let made = |field| lock(&self.made).get(&(caller.status(field, 10).ok()?, caller.int(0))).cloned();
-        match caller.copy_of_descriptor(caller.int(0)) {
+        let made = |procfs_field| {
+            lock(&self.made).get(&(caller.status_field(procfs_field, 10).ok()?, caller.int_arg(0))).cloned()
+        };
+        match caller.copy_of_descriptor(caller.int_arg(0)) {
             Ok(ruleset) => Ok(Arc::new(ruleset)),
             Err(Errno::BADF) => Err(Errno::BADF),
             Err(_) => made("Tgid:").or_else(|| made("PPid:")).ok_or(Errno::OPNOTSUPP),
@@ -60,24 +62,24 @@ impl Domains {
 
     pub(super) fn restrict(&self, caller: &Caller<'_>) -> Reply {
         // Without a ruleset, the call only says what to log.
-        if caller.int(0) == -1 {
-            return GO_ON;
+        if caller.int_arg(0) == -1 {
+            return CONTINUE;
         }
-        let mut rulesets = self.of(caller.call.thread);
+        let mut rulesets = self.rulesets_of_thread(caller.call.thread);
         rulesets.push(self.ruleset_of(caller)?);
-        within(&rulesets, || Ok(()))?;
+        run_in_domain(&rulesets, || Ok(()))?;
         let mut threads = vec![caller.call.thread];
-        if caller.word(1) & ALL_THREADS != 0 {
-            let all = list(caller.open_entry("task", OFlags::DIRECTORY | OFlags::CLOEXEC)?)?;
+        if caller.arg(1) & LANDLOCK_RESTRICT_SELF_TSYNC != 0 {
+            let all = list(caller.open_proc_entry("task", OFlags::DIRECTORY | OFlags::CLOEXEC)?)?;
             threads.extend(all.iter().filter_map(|(name, _)| name.to_str()?.parse::<u32>().ok()));
         }
-        self.are_any.store(true, Ordering::SeqCst);
+        self.any_exist.store(true, Ordering::SeqCst);
         lock(&self.by_thread).extend(threads.into_iter().map(|thread| (thread, rulesets.clone())));
-        GO_ON
+        CONTINUE
     }
 
     pub fn inherit(&self, parent: Pid, child: Pid) {
-        let rulesets = self.of(parent.as_raw_pid().cast_unsigned());
+        let rulesets = self.rulesets_of_thread(parent.as_raw_pid().cast_unsigned());
         if !rulesets.is_empty() {
             lock(&self.by_thread).insert(child.as_raw_pid().cast_unsigned(), rulesets);
         }
@@ -88,8 +90,8 @@ impl Domains {
         lock(&self.made).retain(|(process, _), _| *process != u64::from(thread));
     }
 
-    fn of(&self, thread: u32) -> Rulesets {
-        self.are_any().then(|| lock(&self.by_thread).get(&thread).cloned()).flatten().unwrap_or_default()
+    fn rulesets_of_thread(&self, thread: u32) -> Rulesets {
+        self.any_exist().then(|| lock(&self.by_thread).get(&thread).cloned()).flatten().unwrap_or_default()
     }
 
     /// Makes a system call with no more rights than `thread` has left.
@@ -98,13 +100,16 @@ impl Domains {
         thread: u32,
         call: impl FnOnce() -> Result<T, Errno> + Send,
     ) -> Result<T, Errno> {
-        let rulesets = self.of(thread);
-        if rulesets.is_empty() { call() } else { within(&rulesets, call) }
+        let rulesets = self.rulesets_of_thread(thread);
+        if rulesets.is_empty() { call() } else { run_in_domain(&rulesets, call) }
     }
 }
 
 /// A thread cannot leave a domain, so each call gets one of its own.
-fn within<T: Send>(rulesets: &Rulesets, call: impl FnOnce() -> Result<T, Errno> + Send) -> Result<T, Errno> {
+fn run_in_domain<T: Send>(
+    rulesets: &Rulesets,
+    call: impl FnOnce() -> Result<T, Errno> + Send,
+) -> Result<T, Errno> {
     let restricted = || {
         rulesets
             .iter()

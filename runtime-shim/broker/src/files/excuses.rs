@@ -9,9 +9,9 @@ use foldhash::HashMap;
 use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
 
-use super::decide::{Decider, Stop};
-use super::resolve::Found;
-use crate::caller::thread_file;
+use super::decide::{Decider, EarlyExit};
+use super::resolve::ResolvedPath;
+use crate::caller::read_thread_file;
 use crate::lock;
 use crate::questions::Question;
 
@@ -20,7 +20,7 @@ const NOT_COMMITTED: &str = "no commit that was made outside a sandbox has that 
 
 /// What the sandbox has made in this run.
 #[derive(Default)]
-pub struct Made {
+pub struct Creations {
     /// Directories, sockets, and the locks of protected files.
     pub files: foldhash::HashSet<FileId>,
     /// Where a directory of the user's was, with whether it was moved away whole. One made there is not new to the user.
@@ -30,7 +30,7 @@ pub struct Made {
 }
 
 #[derive(Clone, Copy)]
-pub enum Change<'a> {
+pub enum FileChange<'a> {
     Content(Kind, &'a [u8]),
     Removal,
     /// The file leaves the name, and is kept under another.
@@ -50,7 +50,7 @@ impl Decider<'_> {
         let path = moved.as_deref().unwrap_or(directory);
         let real = self.files.landlock_only.as_ref().map(|root| root.table.real(path));
         let Ok(found) = facts(CWD, real.as_deref().unwrap_or(path)) else { return false };
-        let made = lock(&self.files.made);
+        let made = lock(&self.files.creations);
         let was_users = |above| made.former.get(above).is_some_and(|whole| *whole || above == directory);
         made.files.contains(&found.id) && !directory.ancestors().any(was_users)
     }
@@ -78,7 +78,7 @@ impl Decider<'_> {
     }
 
     /// Whether a write could be excused once its content is known. Otherwise the open itself is refused.
-    pub fn may_be_excused(&self, denial: &Denial<'_>, found: &Found, replaces_all: bool) -> bool {
+    pub fn may_be_excused(&self, denial: &Denial<'_>, found: &ResolvedPath, replaces_all: bool) -> bool {
         let (rule, is_new) = (denial.rule, || self.is_of_a_new_repository(denial, &found.path));
         rule.text.if_harmful
             || (denial.git_file().is_some() && (self.is_git() || is_new()))
@@ -89,17 +89,24 @@ impl Decider<'_> {
     }
 
     /// Fails unless each of the denials excuses the change.
-    pub fn permit(&self, found: &Found, denials: &[Denial<'_>], change: Change<'_>) -> Result<(), Stop> {
+    pub fn permit_change(
+        &self,
+        found: &ResolvedPath,
+        denials: &[Denial<'_>],
+        change: FileChange<'_>,
+    ) -> Result<(), EarlyExit> {
         for denial in denials {
             let excuse = match change {
-                Change::Content(kind, bytes) => self.excuse_content(found, denial, kind, bytes)?,
+                FileChange::Content(kind, bytes) => self.excuse_content(found, denial, kind, bytes)?,
                 _ if denial.rule.text.if_harmful => Ok(()),
-                Change::NewDirectory => self.excuse_directory(&found.path, denial)?,
+                FileChange::NewDirectory => self.excuse_directory(&found.path, denial)?,
                 _ if self.is_of_a_new_repository(denial, &found.path) => Ok(()),
-                Change::Removal => self.excuse_removal(found, denial)?,
+                FileChange::Removal => self.excuse_removal(found, denial)?,
                 // `git init` tries out the executable bit on it.
-                Change::Attributes if denial.git_file() == Some(GitFile::Config) && self.is_git() => Ok(()),
-                Change::Attributes | Change::Departure => Err(None),
+                FileChange::Attributes if denial.git_file() == Some(GitFile::Config) && self.is_git() => {
+                    Ok(())
+                }
+                FileChange::Attributes | FileChange::Departure => Err(None),
             };
             excuse.map_err(|why| self.refusal(&found.path, Access::WRITE, denial, why))?;
         }
@@ -113,15 +120,15 @@ impl Decider<'_> {
 
     fn excuse_content(
         &self,
-        found: &Found,
+        found: &ResolvedPath,
         denial: &Denial<'_>,
         kind: Kind,
         bytes: &[u8],
-    ) -> Result<Excuse, Stop> {
+    ) -> Result<Excuse, EarlyExit> {
         let (path, mut why) = (&found.path, None);
         let old = || found.file.as_ref().map(|file| self.files.content(file)).transpose();
         if let Some(git_file) = denial.git_file().filter(|_| kind != Kind::Link) {
-            match self.judge(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
+            match self.judge_git_file(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
                 Ok(()) => return Ok(Ok(())),
                 Err(objection) => why = Some(objection),
             }
@@ -145,23 +152,23 @@ impl Decider<'_> {
     }
 
     /// Whether the plain file that is there has this content already. One that may not be read tells nothing.
-    pub fn is_unchanged(&self, found: &Found, bytes: &[u8]) -> bool {
+    pub fn is_unchanged(&self, found: &ResolvedPath, bytes: &[u8]) -> bool {
         let same =
             |file| self.files.content(file).is_ok_and(|(kind, old)| kind != Kind::Link && old == bytes);
         self.denials(found, Access::READ).is_ok_and(|denials| denials.is_empty())
             && found.file.as_ref().is_some_and(same)
     }
 
-    fn judge(
+    fn judge_git_file(
         &self,
         git_file: GitFile,
         path: &Path,
         old: Option<&[u8]>,
         new: &[u8],
-    ) -> Result<Result<(), String>, Stop> {
+    ) -> Result<Result<(), String>, EarlyExit> {
         let gitdir = path.parent().unwrap_or(path);
         let (own, keeps_records) = (
-            lock(&self.files.made).settings.get(gitdir).cloned().unwrap_or_default(),
+            lock(&self.files.creations).settings.get(gitdir).cloned().unwrap_or_default(),
             self.files.coverage.scope.history,
         );
         let mut history = own.clone();
@@ -189,12 +196,12 @@ impl Decider<'_> {
             if keeps_records {
                 self.record(|| Question::SettingsChange { gitdir: gitdir.into(), change: added.clone() })?;
             }
-            lock(&self.files.made).settings.entry(gitdir.to_owned()).or_default().extend(added);
+            lock(&self.files.creations).settings.entry(gitdir.to_owned()).or_default().extend(added);
         }
         Ok(Ok(()))
     }
 
-    fn excuse_directory(&self, path: &Path, denial: &Denial<'_>) -> Result<Excuse, Stop> {
+    fn excuse_directory(&self, path: &Path, denial: &Denial<'_>) -> Result<Excuse, EarlyExit> {
         let rule = denial.rule;
         let is_gits = rule.spares(Unless::Harmless)
             && denial.below == 0
@@ -214,13 +221,13 @@ impl Decider<'_> {
         }
     }
 
-    fn excuse_removal(&self, found: &Found, denial: &Denial<'_>) -> Result<Excuse, Stop> {
-        let (path, file, places) = (&found.path, found.existing()?, &self.files.setup.places);
+    fn excuse_removal(&self, found: &ResolvedPath, denial: &Denial<'_>) -> Result<Excuse, EarlyExit> {
+        let (path, file, places) = (&found.path, found.existing_file()?, &self.files.setup.places);
         if found.is(FileType::Directory) {
             // The kernel removes none but an empty one.
             return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) { Ok(()) } else { Err(None) });
         }
-        let command = || thread_file(self.thread, "cmdline").unwrap_or_default();
+        let command = || read_thread_file(self.thread, "cmdline").unwrap_or_default();
         let has_word = |wanted: &str| command().split('\0').any(|word| word == wanted);
         if denial.git_file().is_some_and(|file| file.is_of_another_worktree(path, places)) && self.is_git() {
             return Ok(Ok(()));
@@ -234,7 +241,7 @@ impl Decider<'_> {
         self.ask_history(Question::MayRemove { path: path.into(), kind }, &bytes, NO_COPY)
     }
 
-    fn ask_history(&self, question: Question, content: &[u8], otherwise: &str) -> Result<Excuse, Stop> {
+    fn ask_history(&self, question: Question, content: &[u8], otherwise: &str) -> Result<Excuse, EarlyExit> {
         Ok(match self.answer(question, content)? {
             Ok(true) => Ok(()),
             Ok(false) => Err(Some(otherwise.to_owned())),

@@ -40,21 +40,21 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use self::checkout::Checkouts;
-use self::decide::{Decider, Stop};
-use self::domains::Domains;
-use self::excuses::Made;
+use self::decide::{Decider, EarlyExit};
+use self::domains::LandlockDomains;
+use self::excuses::Creations;
 use self::other_names::OtherNames;
-use self::resolve::Last;
+use self::resolve::LastComponent;
 pub use self::root::listings::LISTINGS;
 pub use self::root::{OPEN_PEER, RootSetup};
-use self::root::{Root, listings, lookups, redirect};
+use self::root::{VirtualRoot, listings, lookups, redirect};
 pub use self::staging::DUPLICATING_COMMANDS;
 use self::staging::Staging;
 use self::umask::Umasks;
-use crate::caller::{Caller, HANDLE, processes};
+use crate::caller::{Caller, O_PATH_FLAGS, procfs_root};
 use crate::filter::Coverage;
-use crate::service::{Traced, Worker};
-use crate::{GO_ON, Reply};
+use crate::service::{SharedTracer, Worker};
+use crate::{CONTINUE, Reply};
 
 /// The descriptors that staged files are given, so that the filter can tell their calls by number.
 pub const STAGED: Range<i32> = 752..768;
@@ -75,20 +75,20 @@ pub struct FileSetup {
     pub root: Option<RootSetup>,
 }
 
-pub struct Files {
+pub struct FileBroker {
     setup: FileSetup,
     coverage: Coverage,
     supervisor: Arc<Channel>,
     host: Option<Arc<Channel>>,
     root: Arc<OwnedFd>,
     /// Where there are no namespaces.
-    pub landlock_only: Option<Root>,
+    pub landlock_only: Option<VirtualRoot>,
     /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a path.
     descriptors: OwnedFd,
     /// Held for writing while the current directory is another.
     current_directory: RwLock<()>,
     /// Held for writing by each call that gives a file another name, and for reading by each that goes by a name.
-    tree: RwLock<()>,
+    names_lock: RwLock<()>,
     /// Held for reading while the broker still has a file open that a caller has been given to write.
     writable_copies: RwLock<()>,
     /// Counts up before and after each move of a directory, for reads that take no lock.
@@ -98,13 +98,13 @@ pub struct Files {
     /// The standard streams may be opened again in the mode that they have, wherever their files are.
     streams: Vec<(FileId, Access)>,
     other_names: OtherNames,
-    made: Mutex<Made>,
+    creations: Mutex<Creations>,
     staging: Staging,
     checkouts: Checkouts,
     umasks: Umasks,
-    pub domains: Domains,
+    pub domains: LandlockDomains,
     /// The denials and the changes of refs that the supervisor has heard of.
-    told: Mutex<HashSet<String>>,
+    reported: Mutex<HashSet<String>>,
 }
 
 /// A call that waits, with what decides it.
@@ -115,19 +115,19 @@ struct Request<'a> {
     name: &'a str,
 }
 
-type Outcome = Result<Option<Answer>, Stop>;
+type Outcome = Result<Option<Answer>, EarlyExit>;
 const SUCCESS: Outcome = Ok(Some(Answer::Return(0)));
-const UNCHANGED_CALL: Outcome = Ok(Some(Answer::GoOn));
+const CONTINUE_CALL: Outcome = Ok(Some(Answer::GoOn));
 
-impl Files {
+impl FileBroker {
     /// `sees_exits` says that `forget` will be called for every thread.
     pub fn new(
         mut setup: FileSetup,
         coverage: Coverage,
         (supervisor, host): (Arc<Channel>, Option<Arc<Channel>>),
-        (traced, sees_exits): (&Arc<Traced>, bool),
+        (traced, sees_exits): (&Arc<SharedTracer>, bool),
     ) -> io::Result<Self> {
-        let descriptors = rustix::fs::openat(processes()?, "self/fd", HANDLE, Mode::empty())?;
+        let descriptors = rustix::fs::openat(procfs_root()?, "self/fd", O_PATH_FLAGS, Mode::empty())?;
         rustix::process::fchdir(&descriptors)?;
         let stream = |fd| {
             let access = match fcntl_getfl(fd).ok()? & OFlags::ACCMODE {
@@ -138,7 +138,7 @@ impl Files {
             Some((facts(fd, "").ok()?.id, access))
         };
         let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(stream).to_vec();
-        let landlock_only = setup.root.take().map(|root| Root::new(root, Arc::clone(traced)));
+        let landlock_only = setup.root.take().map(|root| VirtualRoot::new(root, Arc::clone(traced)));
         let top = landlock_only.as_ref().map_or("/".into(), |root| root.table.real("/".as_ref()));
         Ok(Self {
             other_names: OtherNames::new(setup.rules.clone()),
@@ -146,21 +146,21 @@ impl Files {
             coverage,
             supervisor,
             host,
-            root: Arc::new(rustix::fs::open(top, HANDLE, Mode::empty())?),
+            root: Arc::new(rustix::fs::open(top, O_PATH_FLAGS, Mode::empty())?),
             landlock_only,
             descriptors,
             current_directory: RwLock::default(),
-            tree: RwLock::default(),
+            names_lock: RwLock::default(),
             writable_copies: RwLock::default(),
             directory_moves: AtomicU64::default(),
             has_chroots: AtomicBool::default(),
             streams: streams.into_iter().flatten().collect(),
-            made: Mutex::default(),
+            creations: Mutex::default(),
             staging: Staging::default(),
             checkouts: Checkouts::default(),
             umasks: Umasks::new(coverage.scope.writes, sees_exits),
-            domains: Domains::default(),
-            told: Mutex::default(),
+            domains: LandlockDomains::default(),
+            reported: Mutex::default(),
         })
     }
 
@@ -174,9 +174,11 @@ impl Files {
             self.has_chroots.store(true, Ordering::SeqCst);
         }
         let handler: fn(&Request<'_>) -> Outcome = match name {
-            "ioctl" if caller.word(1) as u32 == OPEN_PEER => root::open_peer,
-            _ if let Some(handler) = without_mounts(name).filter(|_| self.landlock_only.is_some()) => handler,
-            _ if attributes::is_about_them(name) => attributes::change,
+            "ioctl" if caller.arg(1) as u32 == OPEN_PEER => root::open_peer,
+            _ if let Some(handler) = landlock_only_handler(name).filter(|_| self.landlock_only.is_some()) => {
+                handler
+            }
+            _ if attributes::is_attribute_call(name) => attributes::change,
             "bind" if scope.writes || connects => sockets::bind,
             "connect" if connects => sockets::connect,
             _ if !scope.writes => return None,
@@ -193,11 +195,11 @@ impl Files {
             "close" | "fstat" | "newfstatat" | "fstatat" | "statx" | "dup" | "dup2" | "dup3" => {
                 staging::use_descriptor
             }
-            "fcntl" if DUPLICATING_COMMANDS.contains(&(caller.word(1) as u32)) => staging::use_descriptor,
+            "fcntl" if DUPLICATING_COMMANDS.contains(&(caller.arg(1) as u32)) => staging::use_descriptor,
             "landlock_restrict_self" => return Some(self.domains.restrict(caller)),
             "umask" => return Some(self.umasks.note_change(caller)),
             "landlock_create_ruleset" => return Some(self.domains.create_ruleset(caller)),
-            "chroot" => return Some(GO_ON),
+            "chroot" => return Some(CONTINUE),
             _ => return None,
         };
         self.publish_finished();
@@ -217,24 +219,24 @@ impl Files {
         self.landlock_only.iter().for_each(|root| root.listings.forget(thread));
     }
 
-    fn keep_names_still(&self) -> RwLockReadGuard<'_, ()> {
-        self.tree.read().unwrap_or_else(PoisonError::into_inner)
+    fn lock_names_shared(&self) -> RwLockReadGuard<'_, ()> {
+        self.names_lock.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn take_all_names(&self) -> RwLockWriteGuard<'_, ()> {
-        self.tree.write().unwrap_or_else(PoisonError::into_inner)
+    fn lock_names_exclusive(&self) -> RwLockWriteGuard<'_, ()> {
+        self.names_lock.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The handlers of the calls that need no broker where the kernel has the sandbox's mounts, or need another there.
-fn without_mounts(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
+fn landlock_only_handler(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
     Some(match name {
         "stat" | "lstat" | "newfstatat" | "fstatat" | "statx" | "statfs" => lookups::status,
         "readlink" | "readlinkat" => lookups::link_target,
         "getxattr" | "lgetxattr" | "listxattr" | "llistxattr" => lookups::extended_attributes,
         "getcwd" => lookups::current_directory,
         "getdents64" => listings::list,
-        "chdir" | "chroot" | "inotify_add_watch" | "name_to_handle_at" => redirect::reach,
+        "chdir" | "chroot" | "inotify_add_watch" | "name_to_handle_at" => redirect::redirect_path_call,
         "execve" | "execveat" => root::programs::execute,
         "landlock_add_rule" => root::extend_landlock_rule,
         "connect" | "sendto" | "sendmsg" | "sendmmsg" => sockets::forward_with_target,
@@ -243,11 +245,11 @@ fn without_mounts(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
 }
 
 impl Request<'_> {
-    fn root(&self) -> Result<&Root, Errno> {
+    fn root(&self) -> Result<&VirtualRoot, Errno> {
         self.files().landlock_only.as_ref().ok_or(Errno::NOSYS)
     }
 
-    fn files(&self) -> &Files {
+    fn files(&self) -> &FileBroker {
         self.decider.files
     }
 
@@ -257,11 +259,10 @@ impl Request<'_> {
     }
 
     /// The directory and the path that the arguments from `position` on name, and the position after them.
-    fn path_at(&self, position: usize) -> Result<(i32, PathBuf, usize), Stop> {
+    fn path_at(&self, position: usize) -> Result<(i32, PathBuf, usize), EarlyExit> {
         let has_directory = self.name.ends_with("at") || self.name.ends_with("at2");
-        let directory =
-            if has_directory { self.caller.int(position) } else { crate::caller::CURRENT_DIRECTORY };
+        let directory = if has_directory { self.caller.int_arg(position) } else { crate::caller::AT_FDCWD };
         let position = position + usize::from(has_directory);
-        Ok((directory, self.caller.text(self.caller.word(position))?, position + 1))
+        Ok((directory, self.caller.read_path(self.caller.arg(position))?, position + 1))
     }
 }

@@ -11,9 +11,9 @@ use aee_plan::{Access, Unless};
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::decide::{Decider, Stop};
-use super::excuses::Change;
-use super::resolve::{Found, Handle, list};
+use super::decide::{Decider, EarlyExit};
+use super::excuses::FileChange;
+use super::resolve::{FileHandle, ResolvedPath, list};
 use super::staging::put_copy;
 use crate::caller::read_link;
 use crate::lock;
@@ -23,8 +23,8 @@ pub const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFla
 
 /// What to do at a directory that cannot be listed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Closed {
-    Pass,
+pub enum IfUnlistable {
+    Skip,
     Refuse,
 }
 
@@ -34,9 +34,9 @@ impl Decider<'_> {
         &self,
         directory: &OwnedFd,
         places: &[&Path],
-        closed: Closed,
-    ) -> Result<Vec<(PathBuf, FileType)>, Stop> {
-        let places: Vec<_> = places.iter().filter(|place| self.is_hosts(place)).collect();
+        closed: IfUnlistable,
+    ) -> Result<Vec<(PathBuf, FileType)>, EarlyExit> {
+        let places: Vec<_> = places.iter().filter(|place| self.is_host_path(place)).collect();
         places.iter().try_for_each(|place| self.await_aliases(place, Access::WRITE))?;
         let positions: Vec<_> = places.iter().map(|place| self.rules.position(place)).collect();
         let (mut notable, mut waiting) = (Vec::new(), vec![(PathBuf::new(), positions)]);
@@ -55,7 +55,7 @@ impl Decider<'_> {
                 opened.and_then(list),
                 positions.iter().find_map(|position| self.rules.ahead(position).pop()),
             ) {
-                (Err(Errno::ACCESS), _) if closed == Closed::Pass => continue,
+                (Err(Errno::ACCESS), _) if closed == IfUnlistable::Skip => continue,
                 (Err(Errno::ACCESS), Some(rule)) => {
                     let name = places.first().map(|place| place.join(&above)).unwrap_or_default();
                     let why = Some("it cannot be listed, so it may hold a denied name".to_owned());
@@ -83,16 +83,16 @@ impl Decider<'_> {
     }
 
     /// Fails if something beneath `directory` is denied once that is at `place`.
-    pub fn demand_none_beneath(
+    pub fn refuse_if_denied_beneath(
         &self,
         directory: &OwnedFd,
         place: &Path,
         why: &str,
-        closed: Closed,
-    ) -> Result<(), Stop> {
+        closed: IfUnlistable,
+    ) -> Result<(), EarlyExit> {
         for (rest, _) in self.notable_beneath(directory, &[place], closed)? {
             let path = place.join(rest);
-            if let Some(denial) = self.standing(&path, Access::WRITE).first() {
+            if let Some(denial) = self.applicable_denials(&path, Access::WRITE).first() {
                 return Err(self.refusal(&path, Access::WRITE, denial, Some(why.to_owned())));
             }
         }
@@ -100,9 +100,14 @@ impl Decider<'_> {
     }
 
     /// Judges giving what is at `old` the name `new`, against which `arriving` stand. Returns the aliases that it makes.
-    pub fn permit_move(&self, old: &Found, new: &Found, arriving: &[Denial<'_>]) -> Result<Vec<Alias>, Stop> {
-        let file = old.existing()?;
-        self.before_writing(&new.path)?;
+    pub fn permit_move(
+        &self,
+        old: &ResolvedPath,
+        new: &ResolvedPath,
+        arriving: &[Denial<'_>],
+    ) -> Result<Vec<Alias>, EarlyExit> {
+        let file = old.existing_file()?;
+        self.record_ref_write(&new.path)?;
         if !file.facts.kind.is_dir() {
             self.permit_departure_of_link(file, &old.path)?;
             return Ok(self.permit_arrival_of_link(file, &new.path)?.into_iter().collect());
@@ -112,47 +117,48 @@ impl Decider<'_> {
             return Ok(Vec::new());
         }
         let regions = &self.files.setup.regions;
-        if regions.below(&old.path).any(|(_, region)| *region == Region::Own || !self.is_hosts(&old.path)) {
+        if regions.below(&old.path).any(|(_, region)| *region == Region::Own || !self.is_host_path(&old.path))
+        {
             return Err(Errno::BUSY.into());
         }
         let (mut aliases, mut copies, mut arrivals) = (Vec::new(), Vec::new(), Vec::new());
-        for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path], Closed::Refuse)? {
+        for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path], IfUnlistable::Refuse)? {
             let (here, there) = (self.files.find_plain(&old.path.join(&rest))?, new.path.join(&rest));
-            self.permit(&here, &self.name_denials(&here.path, Access::WRITE)?, Change::Departure)?;
-            self.permit_departure_of_link(here.existing()?, &here.path)?;
-            arrivals.push((here, Found { path: there, ..Found::default() }));
+            self.permit_change(&here, &self.name_denials(&here.path, Access::WRITE)?, FileChange::Departure)?;
+            self.permit_departure_of_link(here.existing_file()?, &here.path)?;
+            arrivals.push((here, ResolvedPath { path: there, ..ResolvedPath::default() }));
         }
         self.moving.replace(Some((new.path.clone(), old.path.clone())));
         // `unless new` is about the directory as it will be.
         let arriving =
             if arriving.is_empty() { Vec::new() } else { self.name_denials(&new.path, Access::WRITE)? };
-        self.permit(new, &arriving, Change::NewDirectory)?;
+        self.permit_change(new, &arriving, FileChange::NewDirectory)?;
         for (here, there) in &arrivals {
-            let (file, denials) = (here.existing()?, self.name_denials(&there.path, Access::WRITE)?);
+            let (file, denials) = (here.existing_file()?, self.name_denials(&there.path, Access::WRITE)?);
             match file.facts.kind {
-                FileType::Directory => self.permit(there, &denials, Change::NewDirectory)?,
+                FileType::Directory => self.permit_change(there, &denials, FileChange::NewDirectory)?,
                 FileType::RegularFile
                     if denials.iter().all(|denial| denial.rule.judges_git_files()) && !denials.is_empty() =>
                 {
                     let (kind, bytes) = self.files.content(file)?;
-                    self.permit(there, &denials, Change::Content(kind, &bytes))?;
+                    self.permit_change(there, &denials, FileChange::Content(kind, &bytes))?;
                     copies.push((here, bytes));
                 }
-                _ => self.demand_none(there, Access::WRITE, &denials)?,
+                _ => self.refuse_if_denied(there, Access::WRITE, &denials)?,
             }
             aliases.extend(self.permit_arrival_of_link(file, &there.path)?);
         }
         self.moving.take();
         for (here, bytes) in copies {
             // The sandbox may hold a descriptor that writes to the file that was judged.
-            let entry = here.named()?;
-            put_copy(here.existing()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
+            let entry = here.directory_entry()?;
+            put_copy(here.existing_file()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
         }
         Ok(aliases)
     }
 
     /// Does nothing unless `file` is a link.
-    pub fn permit_arrival_of_link(&self, file: &Handle, path: &Path) -> Result<Option<Alias>, Stop> {
+    pub fn permit_arrival_of_link(&self, file: &FileHandle, path: &Path) -> Result<Option<Alias>, EarlyExit> {
         match file.facts.kind {
             FileType::Symlink => self.permit_link(path, &read_link(&file.fd, "")?, None),
             _ => Ok(None),
@@ -160,23 +166,23 @@ impl Decider<'_> {
     }
 
     /// The same. Without the link, the files that a rule names through it would be open to the next run.
-    pub fn permit_departure_of_link(&self, file: &Handle, path: &Path) -> Result<(), Stop> {
+    pub fn permit_departure_of_link(&self, file: &FileHandle, path: &Path) -> Result<(), EarlyExit> {
         if file.facts.kind != FileType::Symlink
-            || !self.is_hosts(path)
+            || !self.is_host_path(path)
             || self.rules.aimed(&self.rules.position(path)).next().is_none()
         {
             return Ok(());
         }
-        self.demand_none_through(path, &aee_files::resolve(path).path)
+        self.refuse_if_denied_through(path, &aee_files::resolve(path).path)
     }
 
-    fn demand_none_through(&self, link: &Path, target: &Path) -> Result<(), Stop> {
+    fn refuse_if_denied_through(&self, link: &Path, target: &Path) -> Result<(), EarlyExit> {
         match self.files.find_plain(target).ok().filter(|found| found.is(FileType::Directory)) {
-            Some(found) => self.demand_none_beneath(
-                &found.existing()?.fd,
+            Some(found) => self.refuse_if_denied_beneath(
+                &found.existing_file()?.fd,
                 link,
                 "that depends on a link which would change",
-                Closed::Refuse,
+                IfUnlistable::Refuse,
             ),
             None => Ok(()),
         }
@@ -188,21 +194,22 @@ impl Decider<'_> {
         path: &Path,
         target: &Path,
         excused: Option<&Denial<'_>>,
-    ) -> Result<Option<Alias>, Stop> {
-        if !self.is_hosts(path) {
+    ) -> Result<Option<Alias>, EarlyExit> {
+        if !self.is_host_path(path) {
             return Ok(None);
         }
         let (position, refuse) = (self.rules.position(path), |denial: &Denial<'_>, why: &str| {
             Err(self.refusal(path, Access::WRITE, denial, Some(why.to_owned())))
         });
         let is_gits_test = is_test_link(path, target);
-        let as_gitdir = self.standing(&path.join("config"), Access::WRITE);
+        let as_gitdir = self.applicable_denials(&path.join("config"), Access::WRITE);
         let as_gitdir =
             as_gitdir.iter().find(|denial| denial.rule.spares(Unless::Harmless) && denial.below == 0);
         if let Some(denial) = as_gitdir.filter(|_| !is_gits_test) {
             return refuse(denial, "a link there would give git another configuration");
         }
-        let beneath = self.rules.an_alias_beneath(path).map(|real| self.standing(&real, Access::WRITE));
+        let beneath =
+            self.rules.an_alias_beneath(path).map(|real| self.applicable_denials(&real, Access::WRITE));
         if let Some(denial) = beneath.iter().flatten().next() {
             return refuse(denial, "a link at a denied name leads through it");
         }
@@ -220,10 +227,10 @@ impl Decider<'_> {
             // What a protected name leads to is obeyed in its place.
             let found = self.files.find_plain(&resolved.path).ok().filter(|found| found.file.is_some());
             let is_open = self.is_granted(&resolved.path, Access::WRITE)
-                && self.standing(&resolved.path, Access::WRITE).is_empty();
+                && self.applicable_denials(&resolved.path, Access::WRITE).is_empty();
             if let Some(found) = found.filter(|_| is_open) {
                 let (kind, bytes) =
-                    self.files.content(found.existing()?).unwrap_or((Kind::Directory, Vec::new()));
+                    self.files.content(found.existing_file()?).unwrap_or((Kind::Directory, Vec::new()));
                 if kind == Kind::Directory
                     || self.answer(Question::HasFile { path: found.path.clone().into(), kind }, &bytes)?
                         != Ok(true)
@@ -231,22 +238,27 @@ impl Decider<'_> {
                     return refuse(denial, "a sandbox could have written what that link leads to");
                 }
                 // The sandbox may hold a descriptor that writes to it.
-                let entry = found.named()?;
-                put_copy(found.existing()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
+                let entry = found.directory_entry()?;
+                put_copy(
+                    found.existing_file()?,
+                    &bytes,
+                    (&entry.directory, &entry.name),
+                    RenameFlags::empty(),
+                )?;
             }
         } else {
-            self.demand_none_through(path, &resolved.path)?;
+            self.refuse_if_denied_through(path, &resolved.path)?;
         }
         Ok((!self.files.setup.places.is_system(&resolved.path))
             .then(|| Alias { real: resolved.path, name: path.to_owned() }))
     }
 
     /// Call when what was at the name has left it. `is_whole` says that its contents went with it.
-    pub fn note_gone(&self, found: &Found, is_whole: bool) {
+    pub fn note_gone(&self, found: &ResolvedPath, is_whole: bool) {
         if let Some(directory) =
-            found.file.as_ref().filter(|file| file.facts.kind.is_dir() && self.is_hosts(&found.path))
+            found.file.as_ref().filter(|file| file.facts.kind.is_dir() && self.is_host_path(&found.path))
         {
-            let mut made = lock(&self.files.made);
+            let mut made = lock(&self.files.creations);
             if !made.files.contains(&directory.facts.id) {
                 *made.former.entry(found.path.clone()).or_default() |= is_whole;
             }

@@ -10,10 +10,10 @@ use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::decide::Stop;
-use super::excuses::Change;
+use super::decide::EarlyExit;
+use super::excuses::FileChange;
 use super::overlay::move_by_parts;
-use super::resolve::{Found, Handle, Last, list};
+use super::resolve::{FileHandle, LastComponent, ResolvedPath, list};
 use super::{Outcome, Request, SUCCESS};
 use crate::lock;
 use crate::questions::Forwarded;
@@ -23,9 +23,10 @@ const LEAST_COUNTED_BYTES: i64 = 64 << 10;
 
 impl Request<'_> {
     /// The name that a call would make, and the position of the argument after it.
-    fn find_new(&self, position: usize, is_directory: bool) -> Result<(Found, usize), Stop> {
+    fn find_new(&self, position: usize, is_directory: bool) -> Result<(ResolvedPath, usize), EarlyExit> {
         let (directory, text, next) = self.path_at(position)?;
-        let found = self.files().find(self.caller, directory, &text, Last::Entry([Errno::EXIST; 3]))?;
+        let found =
+            self.files().find(self.caller, directory, &text, LastComponent::Entry([Errno::EXIST; 3]))?;
         match found.file {
             Some(_) => Err(Errno::EXIST.into()),
             None if found.wants_directory && !is_directory => Err(Errno::NOENT.into()),
@@ -34,15 +35,15 @@ impl Request<'_> {
     }
 
     /// The entry under one of the table's mounts stays, as it would under one of the kernel's.
-    fn demand_movable(&self, found: &Found) -> Result<(), Errno> {
+    fn demand_movable(&self, found: &ResolvedPath) -> Result<(), Errno> {
         if self.files().is_mount_point(&found.path) { Err(Errno::BUSY) } else { Ok(()) }
     }
 
     /// A file in memory counts toward `limit memory` for as long as it is mapped.
-    fn keep_counting(&self, found: &Found, file: &Handle) {
+    fn keep_counting(&self, found: &ResolvedPath, file: &FileHandle) {
         let is_large = || fs::fstat(&file.fd).is_ok_and(|found| found.st_size >= LEAST_COUNTED_BYTES);
         if let Some(host) = &self.files().host
-            && !self.decider.is_hosts(&found.path)
+            && !self.decider.is_host_path(&found.path)
             && is_large()
             && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type as u64 == aee_quota::TMPFS_MAGIC)
         {
@@ -53,54 +54,58 @@ impl Request<'_> {
 
 pub fn make_directory(request: &Request<'_>) -> Outcome {
     let (files, decider) = (request.files(), request.decider);
-    let _names = files.keep_names_still();
+    let _names = files.lock_names_shared();
     let (found, next) = request.find_new(0, true)?;
-    let (entry, denials) = (found.named()?, decider.entry_denials(&found)?);
-    decider.permit(&found, &denials, Change::NewDirectory)?;
-    let mode = Mode::from_raw_mode(request.caller.word(next) as u32 & 0o7777);
+    let (entry, denials) = (found.directory_entry()?, decider.entry_denials(&found)?);
+    decider.permit_change(&found, &denials, FileChange::NewDirectory)?;
+    let mode = Mode::from_raw_mode(request.caller.arg(next) as u32 & 0o7777);
     files.umasks.apply(decider.thread, || {
-        decider.act(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
+        decider.run_as_caller(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
     })??;
-    if decider.is_hosts(&found.path) {
-        lock(&files.made).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
+    if decider.is_host_path(&found.path) {
+        lock(&files.creations).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
     }
     decider.note_made(&found, !denials.is_empty());
     SUCCESS
 }
 
 pub fn make_node(request: &Request<'_>) -> Outcome {
-    const KIND_BITS: u32 = 0o170_000;
+    const S_IFMT: u32 = 0o170_000;
     let (files, decider, caller) = (request.files(), request.decider, request.caller);
     let next = if request.name == "mknodat" { 2 } else { 1 };
-    let (mode, device) = (caller.word(next) as u32 & 0xffff, u64::from(caller.word(next + 1) as u32));
+    let (mode, device) = (caller.arg(next) as u32 & 0xffff, u64::from(caller.arg(next + 1) as u32));
     let kind = match FileType::from_raw_mode(mode) {
-        _ if mode & KIND_BITS == 0 => FileType::RegularFile,
+        _ if mode & S_IFMT == 0 => FileType::RegularFile,
         FileType::Directory => return Err(Errno::PERM.into()),
         FileType::Symlink | FileType::Unknown => return Err(Errno::INVAL.into()),
         kind => kind,
     };
-    let _names = files.keep_names_still();
+    let _names = files.lock_names_shared();
     let (found, _) = request.find_new(0, false)?;
-    decider.demand_none(&found, Access::WRITE, &decider.entry_denials(&found)?)?;
-    decider.before_writing(&found.path)?;
-    let entry = found.named()?;
+    decider.refuse_if_denied(&found, Access::WRITE, &decider.entry_denials(&found)?)?;
+    decider.record_ref_write(&found.path)?;
+    let entry = found.directory_entry()?;
     let make =
-        || fs::mknodat(&entry.directory, &entry.name, kind, Mode::from_raw_mode(mode & !KIND_BITS), device);
-    files.umasks.apply(decider.thread, || decider.act(&found.path, make))?.and(SUCCESS)
+        || fs::mknodat(&entry.directory, &entry.name, kind, Mode::from_raw_mode(mode & !S_IFMT), device);
+    files.umasks.apply(decider.thread, || decider.run_as_caller(&found.path, make))?.and(SUCCESS)
 }
 
 pub fn make_symlink(request: &Request<'_>) -> Outcome {
-    let (decider, target) = (request.decider, request.caller.text(request.caller.word(0))?);
+    let (decider, target) = (request.decider, request.caller.read_path(request.caller.arg(0))?);
     if target.as_os_str().is_empty() {
         return Err(Errno::NOENT.into());
     }
-    let _names = request.files().take_all_names();
+    let _names = request.files().lock_names_exclusive();
     let (found, _) = request.find_new(1, false)?;
-    let (entry, denials) = (found.named()?, decider.entry_denials(&found)?);
-    decider.permit(&found, &denials, Change::Content(Kind::Link, target.as_os_str().as_bytes()))?;
+    let (entry, denials) = (found.directory_entry()?, decider.entry_denials(&found)?);
+    decider.permit_change(
+        &found,
+        &denials,
+        FileChange::Content(Kind::Link, target.as_os_str().as_bytes()),
+    )?;
     let alias = decider.permit_link(&found.path, &target, denials.first())?;
-    decider.before_writing(&found.path)?;
-    decider.act(&found.path, || fs::symlinkat(&target, &entry.directory, &entry.name))?;
+    decider.record_ref_write(&found.path)?;
+    decider.run_as_caller(&found.path, || fs::symlinkat(&target, &entry.directory, &entry.name))?;
     alias.into_iter().for_each(|alias| request.files().other_names.add_alias(alias));
     decider.note_made(&found, !denials.is_empty());
     SUCCESS
@@ -108,53 +113,56 @@ pub fn make_symlink(request: &Request<'_>) -> Outcome {
 
 pub fn link(request: &Request<'_>) -> Outcome {
     let (files, decider, caller) = (request.files(), request.decider, request.caller);
-    let flags = AtFlags::from_bits_retain(if request.name == "linkat" { caller.word(4) as u32 } else { 0 });
+    let flags = AtFlags::from_bits_retain(if request.name == "linkat" { caller.arg(4) as u32 } else { 0 });
     if !(AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
         return Err(Errno::INVAL.into());
     }
     let (directory, text, next) = request.path_at(0)?;
-    let _names = files.take_all_names();
+    let _names = files.lock_names_exclusive();
     let old = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
         true => files.find_descriptor(caller, directory)?,
-        false => {
-            files.find(caller, directory, &text, Last::following(flags.contains(AtFlags::SYMLINK_FOLLOW)))?
-        }
+        false => files.find(
+            caller,
+            directory,
+            &text,
+            LastComponent::following(flags.contains(AtFlags::SYMLINK_FOLLOW)),
+        )?,
     };
-    let (file, (new, _)) = (old.existing()?, request.find_new(next, false)?);
-    let (entry, denials) = (new.named()?, decider.entry_denials(&new)?);
+    let (file, (new, _)) = (old.existing_file()?, request.find_new(next, false)?);
+    let (entry, denials) = (new.directory_entry()?, decider.entry_denials(&new)?);
     let is_elsewhere = old.is_out_of_view || files.crosses_mounts(&old.path, &new.path);
     if old.path.is_relative() || is_elsewhere || !decider.is_granted(&old.path, Access::WRITE) {
         // Programs take this to mean that they should copy the file.
         return Err(Errno::XDEV.into());
     }
-    let make_link = |file: &Handle| {
+    let make_link = |file: &FileHandle| {
         let make = || {
             fs::linkat(
                 &files.descriptors,
-                file.number(),
+                file.fd_name(),
                 &entry.directory,
                 &entry.name,
                 AtFlags::SYMLINK_FOLLOW,
             )
         };
-        decider.act(&new.path, make)
+        decider.run_as_caller(&new.path, make)
     };
     if file.facts.kind.is_dir() {
         // The kernel refuses it, and knows which error comes first.
         return make_link(file).and(SUCCESS);
     }
-    let old = Found { is_by_descriptor: false, ..old };
-    let file = old.existing()?;
+    let old = ResolvedPath { is_by_descriptor: false, ..old };
+    let file = old.existing_file()?;
     if !old.is_deleted || file.facts.names > 0 {
-        decider.demand_none(&old, Access::WRITE, &decider.denials(&old, Access::WRITE)?)?;
+        decider.refuse_if_denied(&old, Access::WRITE, &decider.denials(&old, Access::WRITE)?)?;
     }
     decider.demand_own_lock(&old)?;
     if !denials.is_empty() {
-        decider.demand_none(&old, Access::READ, &decider.denials(&old, Access::READ)?)?;
+        decider.refuse_if_denied(&old, Access::READ, &decider.denials(&old, Access::READ)?)?;
         return decider.publish(file, &new, &denials, RenameFlags::NOREPLACE).and(SUCCESS);
     }
     let alias = decider.permit_arrival_of_link(file, &new.path)?;
-    [&old.path, &new.path].into_iter().try_for_each(|path| decider.before_writing(path))?;
+    [&old.path, &new.path].into_iter().try_for_each(|path| decider.record_ref_write(path))?;
     make_link(file)?;
     files.other_names.note_link(file);
     alias.into_iter().for_each(|alias| files.other_names.add_alias(alias));
@@ -165,7 +173,7 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     let (files, decider) = (request.files(), request.decider);
     let flags = match request.name {
         "rmdir" => AtFlags::REMOVEDIR,
-        "unlinkat" => AtFlags::from_bits_retain(request.caller.word(2) as u32),
+        "unlinkat" => AtFlags::from_bits_retain(request.caller.arg(2) as u32),
         _ => AtFlags::empty(),
     };
     if !AtFlags::REMOVEDIR.contains(flags) {
@@ -174,13 +182,13 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     let (directory, text, _) = request.path_at(0)?;
     let may_end_a_checkout = text.ends_with("index.lock");
     let _names = (
-        may_end_a_checkout.then(|| files.take_all_names()),
-        (!may_end_a_checkout).then(|| files.keep_names_still()),
+        may_end_a_checkout.then(|| files.lock_names_exclusive()),
+        (!may_end_a_checkout).then(|| files.lock_names_shared()),
     );
     let on_dots =
         if flags.is_empty() { [Errno::ISDIR; 3] } else { [Errno::INVAL, Errno::NOTEMPTY, Errno::BUSY] };
-    let found = files.find(request.caller, directory, &text, Last::Entry(on_dots))?;
-    let (entry, file) = (found.named()?, found.existing()?);
+    let found = files.find(request.caller, directory, &text, LastComponent::Entry(on_dots))?;
+    let (entry, file) = (found.directory_entry()?, found.existing_file()?);
     let denials = decider.entry_denials(&found)?;
     if file.facts.kind.is_dir() != flags.is_empty() {
         request.demand_movable(&found)?;
@@ -202,17 +210,17 @@ pub fn remove(request: &Request<'_>) -> Outcome {
         // Its next step is to write the same file again.
         return SUCCESS;
     }
-    decider.permit(&found, &denials, Change::Removal)?;
+    decider.permit_change(&found, &denials, FileChange::Removal)?;
     decider.demand_own_lock(&found)?;
     if denials.is_empty() {
         decider.permit_departure_of_link(file, &found.path)?;
     }
     if !file.facts.kind.is_dir() {
-        decider.before_uncovering(&found.path)?;
+        decider.record_ref_removal(&found.path)?;
     }
     // First, while a protected file cannot be changed. If the call fails, the name is taken, so nothing is put back.
     decider.note_removed(&found, !denials.is_empty());
-    decider.act(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
+    decider.run_as_caller(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
     request.keep_counting(&found, file);
     decider.note_gone(&found, false);
     files.other_names.note_change(file);
@@ -223,17 +231,17 @@ pub fn remove(request: &Request<'_>) -> Outcome {
 pub fn rename(request: &Request<'_>) -> Outcome {
     let (files, decider, caller) = (request.files(), request.decider, request.caller);
     let flags =
-        RenameFlags::from_bits_retain(if request.name == "renameat2" { caller.word(4) as u32 } else { 0 });
+        RenameFlags::from_bits_retain(if request.name == "renameat2" { caller.arg(4) as u32 } else { 0 });
     let exchanges = flags.contains(RenameFlags::EXCHANGE);
     if !(RenameFlags::NOREPLACE | RenameFlags::WHITEOUT).contains(flags) && flags != RenameFlags::EXCHANGE {
         return Err(Errno::INVAL.into());
     }
-    let ((old_directory, old_text, next), _names) = (request.path_at(0)?, files.take_all_names());
+    let ((old_directory, old_text, next), _names) = (request.path_at(0)?, files.lock_names_exclusive());
     let (new_directory, new_text, _) = request.path_at(next)?;
     let on_dots = if flags.contains(RenameFlags::NOREPLACE) { Errno::EXIST } else { Errno::BUSY };
     let old = files.find_for_renaming(caller, (old_directory, &old_text), Errno::BUSY)?;
     let new = files.find_for_renaming(caller, (new_directory, &new_text), on_dots)?;
-    let (from, to) = (old.named()?, new.named()?);
+    let (from, to) = (old.directory_entry()?, new.directory_entry()?);
     let [old_parent, new_parent] = [&old, &new].map(|found| match found.error {
         Some(errno) if errno != Errno::NAMETOOLONG => &found.path,
         _ => found.path.parent().unwrap_or(&found.path),
@@ -244,10 +252,10 @@ pub fn rename(request: &Request<'_>) -> Outcome {
         return Err(Errno::XDEV.into());
     }
     let of_dots = [old.error, new.error].into_iter().flatten().find(|errno| *errno != Errno::NAMETOOLONG);
-    if let Some(errno) = of_dots.or(old.error).or(old.existing().err()).or(new.error) {
+    if let Some(errno) = of_dots.or(old.error).or(old.existing_file().err()).or(new.error) {
         return Err(errno.into());
     }
-    let file = old.existing()?;
+    let file = old.existing_file()?;
     match &new.file {
         Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
         None if exchanges => return Err(Errno::NOENT.into()),
@@ -258,10 +266,10 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     request.demand_movable(&old)?;
     request.demand_movable(&new)?;
     if exchanges || flags.contains(RenameFlags::WHITEOUT) {
-        decider.demand_none(&old, Access::WRITE, &leaving)?;
-        decider.demand_none(&new, Access::WRITE, &arriving)?;
+        decider.refuse_if_denied(&old, Access::WRITE, &leaving)?;
+        decider.refuse_if_denied(&new, Access::WRITE, &arriving)?;
     }
-    decider.permit(&old, &leaving, Change::Departure)?;
+    decider.permit_change(&old, &leaving, FileChange::Departure)?;
     decider.demand_own_lock(&old)?;
     decider.demand_own_lock(&new)?;
     if files.checkouts.has_failed(decider.thread, &old.path) {
@@ -275,7 +283,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
             SUCCESS
         } else {
             decider
-                .act(&old.path, || fs::unlinkat(&from.directory, &from.name, AtFlags::empty()))
+                .run_as_caller(&old.path, || fs::unlinkat(&from.directory, &from.name, AtFlags::empty()))
                 .and(SUCCESS)
         };
     }
@@ -285,7 +293,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     if exchanges {
         decider.note_gone(&old, true);
     }
-    decider.before_uncovering(&old.path)?;
+    decider.record_ref_removal(&old.path)?;
     let mut aliases = decider.permit_move(&old, &new, &arriving)?;
     match &new.file {
         Some(_) if exchanges => aliases.extend(decider.permit_move(&new, &old, &leaving)?),
@@ -294,7 +302,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     }
     let moves_directory = u64::from(old.is(FileType::Directory) || new.is(FileType::Directory));
     files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
-    let renamed = decider.act(&new.path, || {
+    let renamed = decider.run_as_caller(&new.path, || {
         match fs::renameat_with(&from.directory, &from.name, &to.directory, &to.name, flags) {
             Err(Errno::XDEV) if files.setup.is_layered && file.facts.kind.is_dir() && !exchanges => {
                 move_by_parts(from, to)

@@ -10,19 +10,19 @@ use aee_sys::Answer;
 use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, openat, openat2};
 use rustix::io::Errno;
 
-use super::decide::Stop;
+use super::decide::EarlyExit;
 use super::procfs::is_of_procfs;
-use super::resolve::{ANY_ENTRY, Found, Handle, Last};
-use super::root::redirect::Argument;
-use super::{Outcome, Request, UNCHANGED_CALL};
-use crate::caller::{CURRENT_DIRECTORY, HANDLE, terminal_of};
+use super::resolve::{ANY_ENTRY, FileHandle, LastComponent, ResolvedPath};
+use super::root::redirect::PathArgument;
+use super::{CONTINUE_CALL, Outcome, Request};
+use crate::caller::{AT_FDCWD, O_PATH_FLAGS, terminal_of};
 use crate::lock;
 use crate::questions::Denied;
 
 /// The size of the first `open_how`, and the most that the kernel reads of a later one.
-const HOW_BYTES: std::ops::RangeInclusive<usize> = 24..=4096;
+const OPEN_HOW_BYTES: std::ops::RangeInclusive<usize> = 24..=4096;
 
-pub struct Opening {
+pub struct OpenArguments {
     directory: i32,
     text: PathBuf,
     pub flags: OFlags,
@@ -30,13 +30,13 @@ pub struct Opening {
     how: ResolveFlags,
 }
 
-impl Opening {
-    fn of(request: &Request<'_>) -> Result<Self, Stop> {
+impl OpenArguments {
+    fn read(request: &Request<'_>) -> Result<Self, EarlyExit> {
         let (caller, next) = (request.caller, if request.name.starts_with("openat") { 2 } else { 1 });
         let [flags, mode, how] = match request.name {
-            "creat" => [(OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC).bits().into(), caller.word(1), 0],
+            "creat" => [(OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC).bits().into(), caller.arg(1), 0],
             "openat2" => read_how(request)?,
-            _ => [caller.word(next), caller.word(next + 1), 0],
+            _ => [caller.arg(next), caller.arg(next + 1), 0],
         };
         let (flags, how) = (OFlags::from_bits_retain(flags as u32), ResolveFlags::from_bits_retain(how));
         // The kernel checks the flags before it looks at the path.
@@ -53,7 +53,7 @@ impl Opening {
             return Err(errno.into());
         }
         let (directory, text, _) = match request.name {
-            "creat" => (CURRENT_DIRECTORY, caller.text(caller.word(0))?, 0),
+            "creat" => (AT_FDCWD, caller.read_path(caller.arg(0))?, 0),
             _ => request.path_at(0)?,
         };
         Ok(Self { directory, text, flags, mode: Mode::from_raw_mode(mode as u32 & 0o7777), how })
@@ -67,35 +67,35 @@ impl Opening {
         self.flags.intersects(OFlags::ACCMODE | OFlags::TRUNC)
     }
 
-    fn own_flags(&self) -> OFlags {
+    fn broker_flags(&self) -> OFlags {
         self.flags | OFlags::CLOEXEC | OFlags::NOCTTY
     }
 }
 
 fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
-    let size = caller.word(3) as usize;
-    if !HOW_BYTES.contains(&size) {
-        return Err(if size < *HOW_BYTES.start() { Errno::INVAL } else { Errno::TOOBIG });
+    let size = caller.arg(3) as usize;
+    if !OPEN_HOW_BYTES.contains(&size) {
+        return Err(if size < *OPEN_HOW_BYTES.start() { Errno::INVAL } else { Errno::TOOBIG });
     }
-    if caller.read(caller.word(2), size)?.iter().skip(*HOW_BYTES.start()).any(|byte| *byte != 0) {
+    if caller.read(caller.arg(2), size)?.iter().skip(*OPEN_HOW_BYTES.start()).any(|byte| *byte != 0) {
         return Err(Errno::TOOBIG);
     }
-    let how @ [flags, mode, _] = caller.words(caller.word(2))?;
+    let how @ [flags, mode, _] = caller.read_words(caller.arg(2))?;
     if (flags | mode) >> 32 == 0 { Ok(how) } else { Err(Errno::INVAL) }
 }
 
 pub fn open(request: &Request<'_>) -> Outcome {
-    let opening = Opening::of(request)?;
+    let opening = OpenArguments::read(request)?;
     let changes = opening.writes() || opening.flags.contains(OFlags::CREATE);
     let is_handle = opening.flags.contains(OFlags::PATH);
     if is_handle && request.name != "openat2" {
         return request.open_handle(opening);
     }
     if opening.text == Path::new("/dev/null") && request.may_write_itself(&opening, &opening.text) {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
     if !changes && request.may_read_itself(&opening)? {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
     if !changes && let Some(file) = request.read_quickly(&opening)? {
         return request.give(file, &opening);
@@ -103,14 +103,18 @@ pub fn open(request: &Request<'_>) -> Outcome {
     open_carefully(request, &opening)
 }
 
-fn open_carefully(request: &Request<'_>, opening: &Opening) -> Outcome {
+fn open_carefully(request: &Request<'_>, opening: &OpenArguments) -> Outcome {
     let (files, changes) = (request.files(), opening.writes() || opening.flags.contains(OFlags::CREATE));
-    let names = files.keep_names_still();
+    let names = files.lock_names_shared();
     let is_exclusive = opening.flags.contains(OFlags::CREATE | OFlags::EXCL);
     let follows = !is_exclusive && !opening.flags.contains(OFlags::NOFOLLOW);
-    let last =
-        if opening.flags.contains(OFlags::CREATE) { Last::Create(follows) } else { Last::following(follows) };
-    let found = files.find_as(request.caller, (opening.directory, &opening.text), last, opening.how)?;
+    let last = if opening.flags.contains(OFlags::CREATE) {
+        LastComponent::Create(follows)
+    } else {
+        LastComponent::following(follows)
+    };
+    let found =
+        files.find_restricted(request.caller, (opening.directory, &opening.text), last, opening.how)?;
     let refusal = match found.file.as_ref().map(|file| file.facts.kind) {
         None if opening.flags.contains(OFlags::CREATE) => return request.create(opening, &found),
         None => Errno::NOENT,
@@ -132,18 +136,18 @@ fn open_carefully(request: &Request<'_>, opening: &Opening) -> Outcome {
 
 impl Request<'_> {
     /// An `O_PATH` open, which waits for the broker only where there are no mounts.
-    fn open_handle(&self, opening: Opening) -> Outcome {
-        let Opening { directory, text, flags, .. } = &opening;
+    fn open_handle(&self, opening: OpenArguments) -> Outcome {
+        let OpenArguments { directory, text, flags, .. } = &opening;
         let (follows, position) = (!flags.contains(OFlags::NOFOLLOW), usize::from(self.name == "openat"));
-        let found = self.files().find(self.caller, *directory, text, Last::following(follows))?;
+        let found = self.files().find(self.caller, *directory, text, LastComponent::following(follows))?;
         let flags = *flags & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC);
         let reached =
-            self.let_caller_reach(&Argument { position, directory: *directory, text, follows }, &found)?;
-        reached.unwrap_or_else(|| open_carefully(self, &Opening { flags, ..opening }))
+            self.let_caller_reach(&PathArgument { position, directory: *directory, text, follows }, &found)?;
+        reached.unwrap_or_else(|| open_carefully(self, &OpenArguments { flags, ..opening }))
     }
 
     /// Without mounts: whether the kernel finds the right file by itself, and Landlock holds all that the rules say.
-    fn may_read_itself(&self, opening: &Opening) -> Result<bool, Errno> {
+    fn may_read_itself(&self, opening: &OpenArguments) -> Result<bool, Errno> {
         let files = self.files();
         // The flags of `openat2` are in memory, where they could become ones that cut the file short.
         let Some(root) =
@@ -151,7 +155,7 @@ impl Request<'_> {
         else {
             return Ok(false);
         };
-        let Some(path) = files.really_spelt_out(self.caller, opening.directory, &opening.text) else {
+        let Some(path) = files.lexical_real_path(self.caller, opening.directory, &opening.text) else {
             return Ok(false);
         };
         if !root.is_in_place(&path)
@@ -161,14 +165,14 @@ impl Request<'_> {
         {
             return Ok(false);
         }
-        match files.open_path(&path, HANDLE) {
+        match files.open_path(&path, O_PATH_FLAGS) {
             Err(Errno::NOENT) => Err(Errno::NOENT),
             opened => Ok(opened.is_ok()),
         }
     }
 
     /// The flags are in a register, and demand a right that the command has nowhere but at these paths.
-    fn may_write_itself(&self, opening: &Opening, path: &Path) -> bool {
+    fn may_write_itself(&self, opening: &OpenArguments, path: &Path) -> bool {
         self.name != "openat2"
             && [OFlags::WRONLY, OFlags::RDWR].contains(&(opening.flags & OFlags::ACCMODE))
             && (self.files().landlock_only.is_none()
@@ -177,12 +181,12 @@ impl Request<'_> {
     }
 
     /// The everyday read, in one call and with no lock: a path with no link in it, which no rule denies.
-    fn read_quickly(&self, opening: &Opening) -> Result<Option<OwnedFd>, Stop> {
+    fn read_quickly(&self, opening: &OpenArguments) -> Result<Option<OwnedFd>, EarlyExit> {
         let (files, decider, worker) = (self.files(), self.decider, self.worker);
         let moves = files.directory_moves.load(Ordering::SeqCst);
         let is_plain = opening.how.is_empty() && !opening.flags.contains(OFlags::PATH);
         let Some(text) =
-            is_plain.then(|| files.spelt_out(self.caller, opening.directory, &opening.text)).flatten()
+            is_plain.then(|| files.lexical_path(self.caller, opening.directory, &opening.text)).flatten()
         else {
             return Ok(None);
         };
@@ -199,13 +203,13 @@ impl Request<'_> {
         if is_moved || !decider.name_denials(&path, Access::READ)?.is_empty() {
             return Ok(None);
         }
-        let open = || files.open_path(&text, opening.own_flags());
+        let open = || files.open_path(&text, opening.broker_flags());
         let opened = files.domains.run(decider.thread, || worker.interruptibly(open));
         let is_steady = moves.is_multiple_of(2) && files.directory_moves.load(Ordering::SeqCst) == moves;
-        match opened.and_then(Handle::new) {
+        match opened.and_then(FileHandle::new) {
             // Opening a named pipe twice would show.
             Ok(file) if is_steady || file.facts.kind == FileType::Fifo => {
-                let has_denied_name = decider.is_hosts(&path)
+                let has_denied_name = decider.is_host_path(&path)
                     && !decider.denied_names(&path, &file.facts, false, Access::READ)?.is_empty();
                 Ok((!has_denied_name && !is_of_procfs(&file)).then_some(file.fd))
             }
@@ -215,8 +219,8 @@ impl Request<'_> {
         }
     }
 
-    fn open_existing(&self, opening: &Opening, found: &Found, names: impl Sized) -> Outcome {
-        let (files, decider, file) = (self.files(), self.decider, found.existing()?);
+    fn open_existing(&self, opening: &OpenArguments, found: &ResolvedPath, names: impl Sized) -> Outcome {
+        let (files, decider, file) = (self.files(), self.decider, found.existing_file()?);
         if opening.reads() {
             let denials = decider.denials(found, Access::READ)?;
             if !opening.writes()
@@ -226,7 +230,7 @@ impl Request<'_> {
                 files.report(denied);
                 return self.give(stand_in, opening);
             }
-            decider.demand_none(found, Access::READ, &denials)?;
+            decider.refuse_if_denied(found, Access::READ, &denials)?;
         }
         if opening.writes() {
             let denials = decider.denials(found, Access::WRITE)?;
@@ -234,12 +238,12 @@ impl Request<'_> {
                 return self.stage(opening, found, &denials);
             }
             decider.demand_own_lock(found)?;
-            decider.before_writing(&found.path)?;
+            decider.record_ref_write(&found.path)?;
             if self.may_write_itself(opening, &found.path) {
-                return UNCHANGED_CALL;
+                return CONTINUE_CALL;
             }
         }
-        let mut flags = opening.own_flags() - OFlags::CREATE - OFlags::PATH;
+        let mut flags = opening.broker_flags() - OFlags::CREATE - OFlags::PATH;
         flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && file.facts.kind.is_file());
         // A file that is cut short must not have become protected meanwhile. Any other open may wait for long.
         let names = flags.contains(OFlags::TRUNC).then_some(names);
@@ -260,29 +264,29 @@ impl Request<'_> {
         });
         let open = || match by_name {
             Some(entry) => openat(&entry.directory, &entry.name, flags, Mode::empty()),
-            None => files.reopen(found.existing()?, flags),
+            None => files.reopen(found.existing_file()?, flags),
         };
         let worker = self.worker;
-        let opened = decider.act(&found.path, || worker.interruptibly(open))?;
-        if by_name.is_some() && facts(&opened, "")?.id != found.existing()?.facts.id {
-            return Err(Stop::Again);
+        let opened = decider.run_as_caller(&found.path, || worker.interruptibly(open))?;
+        if by_name.is_some() && facts(&opened, "")?.id != found.existing_file()?.facts.id {
+            return Err(EarlyExit::Retry);
         }
         if !truncates_last {
             return match files.landlock_only {
                 Some(_) if found.path.starts_with("/proc") || found.path.starts_with("/dev/pts") => {
-                    self.give_own_part(opened, &found.path, opening.flags)
+                    self.give_sandbox_view(opened, &found.path, opening.flags)
                 }
                 _ => self.give(opened, opening),
             };
         }
         let fd = self.caller.give(&opened, None, opening.flags.contains(OFlags::CLOEXEC))?;
-        decider.act(&found.path, || fs::ftruncate(&opened, 0))?;
+        decider.run_as_caller(&found.path, || fs::ftruncate(&opened, 0))?;
         drop(names);
         Ok(Some(Answer::Return(fd.into())))
     }
 
     /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.
-    fn own_terminal(&self, found: &Found) -> Result<Option<Found>, Errno> {
+    fn own_terminal(&self, found: &ResolvedPath) -> Result<Option<ResolvedPath>, Errno> {
         if found.path != Path::new("/dev/tty") || terminal_of(self.caller.call.thread) == terminal_of("self")
         {
             return Ok(None);
@@ -291,7 +295,11 @@ impl Request<'_> {
     }
 
     /// What a rule's `instead` puts in the file's place. Git gets none, since it would commit that.
-    fn stand_in(&self, found: &Found, denials: &[Denial<'_>]) -> Result<Option<(OwnedFd, Denied)>, Stop> {
+    fn stand_in(
+        &self,
+        found: &ResolvedPath,
+        denials: &[Denial<'_>],
+    ) -> Result<Option<(OwnedFd, Denied)>, EarlyExit> {
         let (files, decider) = (self.files(), self.decider);
         let is_control = denials.iter().any(|denial| denial.rule.author == Author::Controls);
         let Some(Denial { rule, name, .. }) =
@@ -306,17 +314,17 @@ impl Request<'_> {
         let other = rule
             .stand_in
             .as_ref()
-            .and_then(|path| files.find(self.caller, CURRENT_DIRECTORY, path, Last::Follow).ok());
+            .and_then(|path| files.find(self.caller, AT_FDCWD, path, LastComponent::Follow).ok());
         if let Some(other) = other
             .filter(|other| other.is(FileType::RegularFile) && decider.is_granted(&other.path, Access::READ))
         {
-            let (file, is_as_named) = (other.existing()?, Some(&other.path) == rule.stand_in.as_ref());
+            let (file, is_as_named) = (other.existing_file()?, Some(&other.path) == rule.stand_in.as_ref());
             // The rule may cover its own stand-in, but must not show another denied file through a link there.
             let is_own = |denial: &Denial<'_>| {
                 is_as_named && denial.rule.id == rule.id && denial.name == other.path && file.facts.names == 1
             };
             let is_readable = match decider.denials(&other, Access::READ) {
-                Err(Stop::Denied(..)) => false,
+                Err(EarlyExit::Denied(..)) => false,
                 denials => denials?.iter().all(is_own),
             };
             opened = is_readable.then(|| files.reopen(file, OFlags::RDONLY).ok()).flatten();
@@ -324,8 +332,9 @@ impl Request<'_> {
         let shown =
             rule.stand_in.as_ref().filter(|_| opened.is_some()).map(|path| files.setup.places.spell(path));
         let why = Some(format!("it reads {} instead", shown.as_deref().unwrap_or("an empty file")));
-        let empty =
-            || files.reopen(&Handle::new(fs::memfd_create("empty", MemfdFlags::CLOEXEC)?)?, OFlags::RDONLY);
+        let empty = || {
+            files.reopen(&FileHandle::new(fs::memfd_create("empty", MemfdFlags::CLOEXEC)?)?, OFlags::RDONLY)
+        };
         let denied = Denied {
             path: found.path.clone().into(),
             access: Access::READ,
@@ -335,23 +344,23 @@ impl Request<'_> {
         Ok(Some((opened.map_or_else(empty, Ok)?, denied)))
     }
 
-    fn create(&self, opening: &Opening, found: &Found) -> Outcome {
-        let (files, decider, entry) = (self.files(), self.decider, found.named()?);
+    fn create(&self, opening: &OpenArguments, found: &ResolvedPath) -> Outcome {
+        let (files, decider, entry) = (self.files(), self.decider, found.directory_entry()?);
         let denials = decider.entry_denials(found)?;
         if !denials.is_empty() {
             return self.stage(opening, found, &denials);
         }
-        decider.before_writing(&found.path)?;
+        decider.record_ref_write(&found.path)?;
         let create =
-            || openat(&entry.directory, &entry.name, opening.own_flags() | OFlags::EXCL, opening.mode);
-        let file = match files.umasks.apply(decider.thread, || decider.act(&found.path, create))? {
-            Err(Stop::Fail(Errno::EXIST)) if !opening.flags.contains(OFlags::EXCL) => {
-                return Err(Stop::Again);
+            || openat(&entry.directory, &entry.name, opening.broker_flags() | OFlags::EXCL, opening.mode);
+        let file = match files.umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))? {
+            Err(EarlyExit::Fail(Errno::EXIST)) if !opening.flags.contains(OFlags::EXCL) => {
+                return Err(EarlyExit::Retry);
             }
             created => created?,
         };
         if decider.locked_denial(&found.path).is_some() {
-            lock(&files.made).files.insert(facts(&file, "")?.id);
+            lock(&files.creations).files.insert(facts(&file, "")?.id);
         }
         decider.note_made(found, false);
         self.give(file, opening)
@@ -359,19 +368,22 @@ impl Request<'_> {
     }
 
     /// The file gets a name only by a call that is judged in its turn.
-    fn create_unnamed(&self, opening: &Opening, found: &Found) -> Outcome {
-        let (decider, directory) = (self.decider, found.existing()?);
-        decider.demand_none(
+    fn create_unnamed(&self, opening: &OpenArguments, found: &ResolvedPath) -> Outcome {
+        let (decider, directory) = (self.decider, found.existing_file()?);
+        decider.refuse_if_denied(
             found,
             Access::WRITE,
             &decider.name_denials(&found.path.join(ANY_ENTRY), Access::WRITE)?,
         )?;
-        let create = || openat(&directory.fd, ".", opening.own_flags(), opening.mode);
-        self.give(self.files().umasks.apply(decider.thread, || decider.act(&found.path, create))??, opening)
+        let create = || openat(&directory.fd, ".", opening.broker_flags(), opening.mode);
+        self.give(
+            self.files().umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))??,
+            opening,
+        )
     }
 
     /// The kernel refuses to run a file that anyone has open for writing, so the broker's copy must be closed by then.
-    fn give(&self, file: OwnedFd, opening: &Opening) -> Outcome {
+    fn give(&self, file: OwnedFd, opening: &OpenArguments) -> Outcome {
         let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
         let _copy = opening.writes().then(|| self.files().writable_copies.read());
         if opening.writes() && fs::fstat(&file)?.st_mode & 0o111 != 0 {

@@ -14,8 +14,8 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::decide::{Decider, Stop};
-use super::resolve::Handle;
+use super::decide::{Decider, EarlyExit};
+use super::resolve::FileHandle;
 use crate::lock;
 use crate::questions::{Question, ask};
 
@@ -83,12 +83,12 @@ impl OtherNames {
     }
 
     /// The sandbox has given a file that no rule denies another name.
-    pub fn note_link(&self, file: &Handle) {
+    pub fn note_link(&self, file: &FileHandle) {
         lock(&self.hard_links).cleared.extend(facts(&file.fd, "").map(|now| (now.id, now.changed)));
     }
 
     /// The broker itself has changed the file, in a way that gave it no denied name.
-    pub fn note_change(&self, file: &Handle) {
+    pub fn note_change(&self, file: &FileHandle) {
         if file.facts.names > 1
             && lock(&self.hard_links).cleared.get(&file.facts.id) == Some(&file.facts.changed)
         {
@@ -109,7 +109,7 @@ impl Decider<'_> {
         file: &Facts,
         is_deleted: bool,
         access: Access,
-    ) -> Result<Vec<PathBuf>, Stop> {
+    ) -> Result<Vec<PathBuf>, EarlyExit> {
         let scope = self.files.coverage.scope;
         let is_narrowed = access == Access::WRITE || scope.reads || (access == Access::EXEC && scope.execs);
         let has_others = !file.kind.is_dir() && file.names + u32::from(is_deleted) > 1;
@@ -124,7 +124,7 @@ impl Decider<'_> {
             // A stamp from the future, as a file server may give, would never be passed.
             let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
             if known.walked.is_none_or(|walked| (walked..=now).contains(&file.changed)) {
-                return Err(Stop::NeedsHardLinks);
+                return Err(EarlyExit::NeedsHardLinks);
             }
             known.cleared.insert(file.id, file.changed);
         }

@@ -7,11 +7,11 @@ use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
 use super::moves::LISTING;
-use super::resolve::{Entry, list};
+use super::resolve::{DirectoryEntry, list};
 use super::staging::times_of;
 
 /// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.
-pub fn move_by_parts(from: &Entry, to: &Entry) -> Result<(), Errno> {
+pub fn move_by_parts(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), Errno> {
     match fs::unlinkat(&to.directory, &to.name, AtFlags::REMOVEDIR) {
         Ok(()) | Err(Errno::NOENT) => {}
         Err(errno) => return Err(errno),
@@ -19,7 +19,7 @@ pub fn move_by_parts(from: &Entry, to: &Entry) -> Result<(), Errno> {
     merge(from, to).inspect_err(|_| _ = merge(to, from))
 }
 
-fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
+fn merge(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), Errno> {
     let (mode, old) = (
         facts(&from.directory, &from.name)?.mode,
         fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?,
@@ -37,8 +37,8 @@ fn merge(from: &Entry, to: &Entry) -> Result<(), Errno> {
             // A directory that cannot be written cannot get another parent either.
             Err(Errno::XDEV | Errno::NOTEMPTY | Errno::ACCESS) if kind.is_dir() => {
                 merge(
-                    &Entry { directory: old.clone(), name: name.clone() },
-                    &Entry { directory: new.clone(), name },
+                    &DirectoryEntry { directory: old.clone(), name: name.clone() },
+                    &DirectoryEntry { directory: new.clone(), name },
                 )?;
             }
             renamed => renamed?,

@@ -8,14 +8,14 @@ use aee_files::facts;
 use rustix::fs;
 use rustix::io::Errno;
 
-use super::resolve::Handle;
-use crate::caller::processes;
+use super::resolve::FileHandle;
+use crate::caller::procfs_root;
 
 /// What procfs shows of the broker to any process. The broker itself could open all of it.
 const PUBLIC_ENTRIES: [&str; 10] =
     ["task", "stat", "statm", "status", "cmdline", "comm", "cgroup", "limits", "mounts", "mountinfo"];
 
-pub fn is_of_procfs(file: &Handle) -> bool {
+pub fn is_of_procfs(file: &FileHandle) -> bool {
     file.facts.may_be_virtual && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type == fs::PROC_SUPER_MAGIC)
 }
 
@@ -30,7 +30,7 @@ pub fn is_the_brokers_own(path: &Path) -> bool {
         PUBLIC_ENTRIES.iter().any(|public| name == *public) || name.as_bytes().iter().all(u8::is_ascii_digit)
     };
     process_of(path).is_some_and(|(id, rest)| {
-        let own_thread = || facts(processes()?, format!("self/task/{id}"));
+        let own_thread = || facts(procfs_root()?, format!("self/task/{id}"));
         !rest.iter().all(is_public) && !rest.starts_with("net") && !matches!(own_thread(), Err(Errno::NOENT))
     })
 }

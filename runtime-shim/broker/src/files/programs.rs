@@ -10,47 +10,49 @@ use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::decide::Stop;
-use super::resolve::{ANY_ENTRY, Found, Last};
-use super::{Files, Outcome, Request, SUCCESS, UNCHANGED_CALL};
-use crate::caller::{HANDLE, processes, thread_file};
+use super::decide::EarlyExit;
+use super::resolve::{ANY_ENTRY, LastComponent, ResolvedPath};
+use super::{CONTINUE_CALL, FileBroker, Outcome, Request, SUCCESS};
+use crate::caller::{O_PATH_FLAGS, procfs_root, read_thread_file};
 
 impl Request<'_> {
-    fn find_existing(&self, flags_at: Option<usize>) -> Result<Found, Stop> {
+    fn find_existing(&self, flags_at: Option<usize>) -> Result<ResolvedPath, EarlyExit> {
         let flags =
-            AtFlags::from_bits_retain(flags_at.map_or(0, |position| self.caller.word(position) as u32));
-        let ((directory, text, _), _names) = (self.path_at(0)?, self.files().keep_names_still());
-        let last = Last::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW));
+            AtFlags::from_bits_retain(flags_at.map_or(0, |position| self.caller.arg(position) as u32));
+        let ((directory, text, _), _names) = (self.path_at(0)?, self.files().lock_names_shared());
+        let last = LastComponent::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW));
         let found = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
             true => self.files().find_descriptor(self.caller, directory)?,
             false => self.files().find(self.caller, directory, &text, last)?,
         };
-        found.existing()?;
+        found.existing_file()?;
         Ok(found)
     }
 
-    pub(super) fn demand_executable(&self, found: &Found) -> Result<(), Stop> {
-        if found.file.is_none() || !self.files().coverage.scope.execs || !self.decider.is_hosts(&found.path) {
+    pub(super) fn demand_executable(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
+        if found.file.is_none()
+            || !self.files().coverage.scope.execs
+            || !self.decider.is_host_path(&found.path)
+        {
             return Ok(());
         }
-        self.decider.demand_none(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)
+        self.decider.refuse_if_denied(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)
     }
 }
 
 /// Nothing is reported, since the caller only asks.
 pub fn access(request: &Request<'_>) -> Outcome {
     let (decider, position) = (request.decider, if request.name == "access" { 1 } else { 2 });
-    let asked = fs::Access::from_bits_retain(request.caller.word(position) as u32);
+    let asked = fs::Access::from_bits_retain(request.caller.arg(position) as u32);
     let (files, flags_at) = (request.files(), (request.name == "faccessat2").then_some(3));
-    let flags =
-        AtFlags::from_bits_retain(flags_at.map_or(0, |position| request.caller.word(position) as u32));
+    let flags = AtFlags::from_bits_retain(flags_at.map_or(0, |position| request.caller.arg(position) as u32));
     let is_valid = asked.bits() < 8
         && (AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags);
     let found = match request.find_existing(flags_at) {
         Ok(found) if is_valid => found,
         Err(stop) if is_valid && files.landlock_only.is_some() => return Err(stop),
         // The kernel fails the call by itself.
-        _ => return UNCHANGED_CALL,
+        _ => return CONTINUE_CALL,
     };
     let is_directory = found.is(fs::FileType::Directory);
     for (bit, access) in [
@@ -58,17 +60,19 @@ pub fn access(request: &Request<'_>) -> Outcome {
         (fs::Access::WRITE_OK, Access::WRITE),
         (fs::Access::EXEC_OK, Access::EXEC),
     ] {
-        if !asked.contains(bit) || !decider.is_hosts(&found.path) || (is_directory && access == Access::EXEC)
+        if !asked.contains(bit)
+            || !decider.is_host_path(&found.path)
+            || (is_directory && access == Access::EXEC)
         {
             continue;
         }
         let denials = match decider.denials(&found, access) {
-            Err(Stop::Denied(errno, _)) => return Err(errno.into()),
+            Err(EarlyExit::Denied(errno, _)) => return Err(errno.into()),
             denials => denials?,
         };
         let passes = match access {
             Access::WRITE if is_directory => {
-                decider.standing(&found.path.join(ANY_ENTRY), access).is_empty() || decider.is_git()
+                decider.applicable_denials(&found.path.join(ANY_ENTRY), access).is_empty() || decider.is_git()
             }
             Access::WRITE => denials.iter().all(|denial| decider.may_be_excused(denial, &found, true)),
             Access::READ => {
@@ -82,9 +86,9 @@ pub fn access(request: &Request<'_>) -> Outcome {
         }
     }
     if files.landlock_only.is_none() {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
-    fs::accessat(&files.descriptors, found.existing()?.number(), asked, AtFlags::empty())?;
+    fs::accessat(&files.descriptors, found.existing_file()?.fd_name(), asked, AtFlags::empty())?;
     let is_read_only =
         found.path.is_absolute() && !found.is_out_of_view && !decider.is_granted(&found.path, Access::WRITE);
     if asked.contains(fs::Access::WRITE_OK) && is_read_only { Err(Errno::ROFS.into()) } else { SUCCESS }
@@ -92,20 +96,20 @@ pub fn access(request: &Request<'_>) -> Outcome {
 
 pub fn execute(request: &Request<'_>) -> Outcome {
     match request.find_existing((request.name == "execveat").then_some(4)) {
-        Ok(found) => request.demand_executable(&found).and(UNCHANGED_CALL),
-        Err(_) => UNCHANGED_CALL,
+        Ok(found) => request.demand_executable(&found).and(CONTINUE_CALL),
+        Err(_) => CONTINUE_CALL,
     }
 }
 
 /// This keeps the loader from being given a denied program. Whoever can read a file can still run a copy.
 pub fn map(request: &Request<'_>) -> Outcome {
-    match request.files().find_descriptor(request.caller, request.caller.int(4)) {
-        Ok(found) => request.demand_executable(&found).and(UNCHANGED_CALL),
-        Err(_) => UNCHANGED_CALL,
+    match request.files().find_descriptor(request.caller, request.caller.int_arg(4)) {
+        Ok(found) => request.demand_executable(&found).and(CONTINUE_CALL),
+        Err(_) => CONTINUE_CALL,
     }
 }
 
-impl Files {
+impl FileBroker {
     /// For a process that is stopped after `execve`: whether its program and its loader may run.
     pub fn may_run(&self, process: Pid) -> bool {
         if !self.coverage.scope.execs {
@@ -113,21 +117,22 @@ impl Files {
         }
         let id = process.as_raw_pid().cast_unsigned();
         let judged = self.decide(id, None, |decider| {
-            let program = fs::openat(processes()?, format!("{id}/exe"), HANDLE, fs::Mode::empty())?;
-            let (program, maps) = (self.by_descriptor(program, Found::default())?, thread_file(id, "maps")?);
+            let program = fs::openat(procfs_root()?, format!("{id}/exe"), O_PATH_FLAGS, fs::Mode::empty())?;
+            let (program, maps) =
+                (self.by_descriptor(program, ResolvedPath::default())?, read_thread_file(id, "maps")?);
             let mut mapped: Vec<_> =
                 maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
             mapped.dedup();
             let others = mapped.into_iter().map(|path| {
                 let real = Path::new(path.trim_end_matches(" (deleted)"));
                 let is_out_of_view = !path.starts_with("/memfd:") && self.is_out_of_view(real);
-                Found { path: self.shown(real.to_owned()), is_out_of_view, ..Found::default() }
+                ResolvedPath { path: self.shown(real.to_owned()), is_out_of_view, ..ResolvedPath::default() }
             });
             for found in
                 others.filter(|other| other.path != program.path).collect::<Vec<_>>().iter().chain([&program])
             {
-                if found.is_out_of_view || decider.is_hosts(&found.path) {
-                    decider.demand_none(found, Access::EXEC, &decider.denials(found, Access::EXEC)?)?;
+                if found.is_out_of_view || decider.is_host_path(&found.path) {
+                    decider.refuse_if_denied(found, Access::EXEC, &decider.denials(found, Access::EXEC)?)?;
                 }
             }
             Ok(())

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use aee_files::Denial;
 use aee_plan::Access;
 
-use super::decide::{Decider, Stop};
-use super::resolve::Found;
+use super::decide::{Decider, EarlyExit};
+use super::resolve::ResolvedPath;
 use crate::lock;
 use crate::questions::Question;
 
@@ -14,20 +14,20 @@ impl Decider<'_> {
     /// The rule on the file that `path` is the lock of. Git outside renames such a lock into place, unjudged.
     pub fn locked_denial(&self, path: &Path) -> Option<Denial<'_>> {
         let locked = Some(path)
-            .filter(|path| path.extension().is_some_and(|end| end == "lock") && self.is_hosts(path))?;
-        self.standing(&locked.with_extension(""), Access::WRITE)
+            .filter(|path| path.extension().is_some_and(|end| end == "lock") && self.is_host_path(path))?;
+        self.applicable_denials(&locked.with_extension(""), Access::WRITE)
             .into_iter()
             .find(|denial| !denial.rule.is_absolute())
     }
 
     /// Fails for a lock of a protected file that the sandbox did not make.
-    pub fn demand_own_lock(&self, found: &Found) -> Result<(), Stop> {
+    pub fn demand_own_lock(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
         let Some((file, denial)) =
             found.file.as_ref().and_then(|file| Some((file, self.locked_denial(&found.path)?)))
         else {
             return Ok(());
         };
-        if lock(&self.files.made).files.contains(&file.facts.id) {
+        if lock(&self.files.creations).files.contains(&file.facts.id) {
             return Ok(());
         }
         Err(self.refusal(
@@ -39,19 +39,21 @@ impl Decider<'_> {
     }
 
     /// For taking a name away, which may uncover another value of a ref.
-    pub fn before_uncovering(&self, path: &Path) -> Result<(), Stop> {
+    pub fn record_ref_removal(&self, path: &Path) -> Result<(), EarlyExit> {
         // Once every packed ref counts as written, removing a loose one adds nothing. `git gc` removes thousands.
         let gitdir = path.ancestors().find(|above| above.ends_with("refs")).and_then(Path::parent);
         let is_on_record = |gitdir: &Path| {
-            !self.files.is_news(&Question::RefsChange { gitdir: gitdir.into(), place: "packed-refs".into() })
+            !self
+                .files
+                .is_unreported(&Question::RefsChange { gitdir: gitdir.into(), place: "packed-refs".into() })
         };
-        if gitdir.is_some_and(is_on_record) { Ok(()) } else { self.before_writing(path) }
+        if gitdir.is_some_and(is_on_record) { Ok(()) } else { self.record_ref_write(path) }
     }
 
     /// Puts it on record that the sandbox is about to write at `path`, if git keeps refs there.
-    pub fn before_writing(&self, path: &Path) -> Result<(), Stop> {
+    pub fn record_ref_write(&self, path: &Path) -> Result<(), EarlyExit> {
         let is_lock = path.extension().is_some_and(|end| end == "lock");
-        if !self.files.coverage.scope.history || is_lock || !self.is_hosts(path) {
+        if !self.files.coverage.scope.history || is_lock || !self.is_host_path(path) {
             return Ok(());
         }
         let known = &self.files.setup.repositories;

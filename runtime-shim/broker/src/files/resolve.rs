@@ -14,10 +14,10 @@ use aee_history::Kind;
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat};
 use rustix::io::Errno;
 
-use super::Files;
+use super::FileBroker;
 use super::procfs::{is_of_procfs, is_the_brokers_own};
 use super::walk::walk;
-use crate::caller::{Caller, HANDLE, descriptor_entry, read_link};
+use crate::caller::{Caller, O_PATH_FLAGS, descriptor_entry, read_link};
 use crate::errno;
 
 /// Stands for a name that no rule spells out.
@@ -28,34 +28,34 @@ pub const DELETED: &[u8] = b" (deleted)";
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
 /// What to do with a path's last name.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Last {
+pub enum LastComponent {
     Follow,
     /// A link there is not followed, unless a slash comes after it.
-    Keep,
+    NoFollow,
     /// A file may be made there. It says whether a link is followed.
     Create(bool),
     /// The call is about the name itself. These are its errors for `.`, `..` and `/`.
     Entry([Errno; 3]),
 }
 
-pub struct Handle {
+pub struct FileHandle {
     pub fd: OwnedFd,
     pub facts: Facts,
 }
 
-pub struct Entry {
+pub struct DirectoryEntry {
     pub directory: Arc<OwnedFd>,
     /// With the slash that followed it, if one did.
     pub name: OsString,
 }
 
 #[derive(Default)]
-pub struct Found {
+pub struct ResolvedPath {
     /// Has no link in it. It is relative for a file that never had a path, such as a pipe.
     pub path: PathBuf,
-    pub file: Option<Handle>,
+    pub file: Option<FileHandle>,
     /// `None` if the path ended in no plain name.
-    pub entry: Option<Entry>,
+    pub entry: Option<DirectoryEntry>,
     /// The same file as each link on the way names it.
     pub spellings: Vec<PathBuf>,
     pub wants_directory: bool,
@@ -69,29 +69,29 @@ pub struct Found {
     pub error: Option<Errno>,
 }
 
-impl Last {
+impl LastComponent {
     pub fn following(follows: bool) -> Self {
-        if follows { Self::Follow } else { Self::Keep }
+        if follows { Self::Follow } else { Self::NoFollow }
     }
 }
 
-impl Handle {
+impl FileHandle {
     pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
         facts(&fd, "").map(|facts| Self { fd, facts })
     }
 
-    /// Its name in `Files::descriptors`.
-    pub fn number(&self) -> String {
+    /// Its name in `FileBroker::descriptors`.
+    pub fn fd_name(&self) -> String {
         self.fd.as_raw_fd().to_string()
     }
 }
 
-impl Found {
-    pub fn existing(&self) -> Result<&Handle, Errno> {
+impl ResolvedPath {
+    pub fn existing_file(&self) -> Result<&FileHandle, Errno> {
         self.file.as_ref().ok_or(Errno::NOENT)
     }
 
-    pub fn named(&self) -> Result<&Entry, Errno> {
+    pub fn directory_entry(&self) -> Result<&DirectoryEntry, Errno> {
         self.entry.as_ref().ok_or(Errno::NOENT)
     }
 
@@ -100,25 +100,25 @@ impl Found {
     }
 }
 
-impl Files {
+impl FileBroker {
     pub(super) fn find(
         &self,
         caller: &Caller<'_>,
         directory: i32,
         text: &Path,
-        last: Last,
-    ) -> Result<Found, Errno> {
-        self.find_as(caller, (directory, text), last, ResolveFlags::empty())
+        last: LastComponent,
+    ) -> Result<ResolvedPath, Errno> {
+        self.find_restricted(caller, (directory, text), last, ResolveFlags::empty())
     }
 
     /// `how` has the restrictions of `openat2`.
-    pub(super) fn find_as(
+    pub(super) fn find_restricted(
         &self,
         caller: &Caller<'_>,
         named: (i32, &Path),
-        last: Last,
+        last: LastComponent,
         how: ResolveFlags,
-    ) -> Result<Found, Errno> {
+    ) -> Result<ResolvedPath, Errno> {
         self.resolve(caller, named, last, how).and_then(|found| found.error.map_or(Ok(found), Err))
     }
 
@@ -128,17 +128,17 @@ impl Files {
         caller: &Caller<'_>,
         named: (i32, &Path),
         on_dots: Errno,
-    ) -> Result<Found, Errno> {
-        self.resolve(caller, named, Last::Entry([on_dots; 3]), ResolveFlags::empty())
+    ) -> Result<ResolvedPath, Errno> {
+        self.resolve(caller, named, LastComponent::Entry([on_dots; 3]), ResolveFlags::empty())
     }
 
     fn resolve(
         &self,
         caller: &Caller<'_>,
         (directory, text): (i32, &Path),
-        last: Last,
+        last: LastComponent,
         how: ResolveFlags,
-    ) -> Result<Found, Errno> {
+    ) -> Result<ResolvedPath, Errno> {
         if text.as_os_str().is_empty() {
             return Err(Errno::NOENT);
         }
@@ -148,20 +148,20 @@ impl Files {
         if let Some(found) =
             how.is_empty().then(|| self.find_quickly(caller, (directory, text), last)).flatten()
         {
-            return self.screened(found);
+            return self.check_visible(found);
         }
         let shown = self.landlock_only.as_ref().and_then(|root| root.table.shown(text));
         walk(self, caller, (directory, shown.as_deref().unwrap_or(text)), last, how)
-            .and_then(|found| self.screened(found))
+            .and_then(|found| self.check_visible(found))
     }
 
     /// The path from the root, if that is known from the text alone and has no `..` in it.
-    pub(super) fn spelt_out(&self, caller: &Caller<'_>, directory: i32, text: &Path) -> Option<PathBuf> {
-        self.really_spelt_out(caller, directory, text).map(|path| self.shown(path))
+    pub(super) fn lexical_path(&self, caller: &Caller<'_>, directory: i32, text: &Path) -> Option<PathBuf> {
+        self.lexical_real_path(caller, directory, text).map(|path| self.shown(path))
     }
 
     /// The same as the kernel would take it, which without mounts may be another.
-    pub(super) fn really_spelt_out(
+    pub(super) fn lexical_real_path(
         &self,
         caller: &Caller<'_>,
         directory: i32,
@@ -177,7 +177,7 @@ impl Files {
         if text.is_absolute() {
             return Some(text.to_owned());
         }
-        let start = caller.link(descriptor_entry(directory)).ok()?;
+        let start = caller.read_proc_link(descriptor_entry(directory)).ok()?;
         (start.is_absolute() && !start.as_os_str().as_bytes().ends_with(DELETED)).then(|| start.join(text))
     }
 
@@ -186,35 +186,36 @@ impl Files {
         &self,
         caller: &Caller<'_>,
         (directory, text): (i32, &Path),
-        last: Last,
-    ) -> Option<Found> {
+        last: LastComponent,
+    ) -> Option<ResolvedPath> {
         let name = text.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').next()?;
         if name.is_empty() || name == b"." {
             return None;
         }
         let found = self
-            .find_plain(&PathBuf::from_iter(self.spelt_out(caller, directory, text)?.components()))
+            .find_plain(&PathBuf::from_iter(self.lexical_path(caller, directory, text)?.components()))
             .ok()?;
-        (!found.is(FileType::Symlink) || !matches!(last, Last::Follow | Last::Create(true))).then_some(found)
+        (!found.is(FileType::Symlink) || !matches!(last, LastComponent::Follow | LastComponent::Create(true)))
+            .then_some(found)
     }
 
     /// The file behind one of the caller's descriptors.
-    pub(super) fn find_descriptor(&self, caller: &Caller<'_>, fd: i32) -> Result<Found, Errno> {
-        self.screened(self.by_descriptor(caller.descriptor(fd)?, Found::default())?)
+    pub(super) fn find_descriptor(&self, caller: &Caller<'_>, fd: i32) -> Result<ResolvedPath, Errno> {
+        self.check_visible(self.by_descriptor(caller.descriptor(fd)?, ResolvedPath::default())?)
     }
 
     /// What is at a path of the broker's own choosing. It fails if there is a link before the last name.
-    pub(super) fn find_plain(&self, path: &Path) -> Result<Found, Errno> {
+    pub(super) fn find_plain(&self, path: &Path) -> Result<ResolvedPath, Errno> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let directory = Arc::new(self.open_path(parent, HANDLE)?);
+        let directory = Arc::new(self.open_path(parent, O_PATH_FLAGS)?);
         let (file, entry) =
-            (self.look_up(&directory, path)?, Some(Entry { directory, name: name.to_owned() }));
-        Ok(Found { path: path.to_owned(), file, entry, ..Found::default() })
+            (self.look_up(&directory, path)?, Some(DirectoryEntry { directory, name: name.to_owned() }));
+        Ok(ResolvedPath { path: path.to_owned(), file, entry, ..ResolvedPath::default() })
     }
 
-    pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: Found) -> Result<Found, Errno> {
-        let mut file = Handle::new(fd)?;
-        let real = self.real_place_of(&file.fd)?;
+    pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: ResolvedPath) -> Result<ResolvedPath, Errno> {
+        let mut file = FileHandle::new(fd)?;
+        let real = self.real_path_of(&file.fd)?;
         found.path = self.shown(real.clone());
         let is_a_live_directory = file.facts.kind.is_dir() && file.facts.names > 0;
         if let Some(former) =
@@ -232,23 +233,23 @@ impl Files {
         found.is_out_of_view = self.is_hidden(&found.path);
         if found.path.is_absolute() && self.is_out_of_view(&real) && !is_pinned {
             match file.facts.kind {
-                FileType::Directory => file = Handle::new(self.open_path(&found.path, HANDLE)?)?,
+                FileType::Directory => file = FileHandle::new(self.open_path(&found.path, O_PATH_FLAGS)?)?,
                 _ => found.is_out_of_view = true,
             }
         }
-        Ok(Found { file: Some(file), entry: None, is_by_descriptor: true, ..found })
+        Ok(ResolvedPath { file: Some(file), entry: None, is_by_descriptor: true, ..found })
     }
 
     /// A directory of the caller's and its path. A host's that is out of view stands for the sandbox's of that name.
     pub(super) fn enter(&self, directory: OwnedFd) -> Result<(OwnedFd, PathBuf), Errno> {
-        let real = self.real_place_of(&directory)?;
+        let real = self.real_path_of(&directory)?;
         if self.is_out_of_view(&real) && facts(&directory, "")?.kind.is_dir() {
-            return Ok((self.open_path(&real, HANDLE)?, real));
+            return Ok((self.open_path(&real, O_PATH_FLAGS)?, real));
         }
         Ok((directory, self.shown(real)))
     }
 
-    pub(super) fn real_place_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
+    pub(super) fn real_path_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
         let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
         loop {
             let here = above.as_ref().unwrap_or(file);
@@ -267,11 +268,11 @@ impl Files {
     }
 
     /// Refuses what the kernel would open for the broker, and not for the caller.
-    fn screened(&self, found: Found) -> Result<Found, Errno> {
+    fn check_visible(&self, found: ResolvedPath) -> Result<ResolvedPath, Errno> {
         if !found.is_by_descriptor && self.is_hidden(&found.path) {
             return Err(Errno::NOENT);
         }
-        let is_foreign = |file: &Handle| !found.path.starts_with("/proc") && is_of_procfs(file);
+        let is_foreign = |file: &FileHandle| !found.path.starts_with("/proc") && is_of_procfs(file);
         if is_the_brokers_own(&found.path) || found.file.as_ref().is_some_and(is_foreign) {
             return Err(Errno::ACCESS);
         }
@@ -279,34 +280,34 @@ impl Files {
     }
 
     /// `path` names an entry of `directory`.
-    pub(super) fn look_up(&self, directory: &OwnedFd, path: &Path) -> Result<Option<Handle>, Errno> {
+    pub(super) fn look_up(&self, directory: &OwnedFd, path: &Path) -> Result<Option<FileHandle>, Errno> {
         let opened = match self.is_mount_point(path) {
-            true => self.open_path(path, HANDLE | OFlags::NOFOLLOW),
+            true => self.open_path(path, O_PATH_FLAGS | OFlags::NOFOLLOW),
             false => openat(
                 directory,
                 path.file_name().ok_or(Errno::INVAL)?,
-                HANDLE | OFlags::NOFOLLOW,
+                O_PATH_FLAGS | OFlags::NOFOLLOW,
                 Mode::empty(),
             ),
         };
         match opened {
             Err(Errno::NOENT) => Ok(None),
-            opened => Handle::new(opened?).map(Some),
+            opened => FileHandle::new(opened?).map(Some),
         }
     }
 
-    pub(super) fn reopen(&self, file: &Handle, flags: OFlags) -> Result<OwnedFd, Errno> {
+    pub(super) fn reopen(&self, file: &FileHandle, flags: OFlags) -> Result<OwnedFd, Errno> {
         // With a slash after it, the link is followed whatever the flags say.
         let (name, flags) = if file.facts.kind.is_dir() {
-            (file.number() + "/", flags)
+            (file.fd_name() + "/", flags)
         } else {
-            (file.number(), flags - OFlags::NOFOLLOW)
+            (file.fd_name(), flags - OFlags::NOFOLLOW)
         };
         openat(&self.descriptors, name, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())
     }
 
     /// What git would store for a plain file or a link.
-    pub(super) fn content(&self, file: &Handle) -> Result<(Kind, Vec<u8>), Errno> {
+    pub(super) fn content(&self, file: &FileHandle) -> Result<(Kind, Vec<u8>), Errno> {
         match file.facts.kind {
             FileType::Symlink => {
                 Ok((Kind::Link, read_link(&file.fd, "")?.into_os_string().into_encoded_bytes()))

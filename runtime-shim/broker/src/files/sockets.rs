@@ -14,10 +14,10 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 use rustix::process::fchdir;
 
-use super::decide::Stop;
-use super::resolve::{Found, Handle, Last};
-use super::{Outcome, Request, SUCCESS, UNCHANGED_CALL};
-use crate::caller::CURRENT_DIRECTORY;
+use super::decide::EarlyExit;
+use super::resolve::{FileHandle, LastComponent, ResolvedPath};
+use super::{CONTINUE_CALL, Outcome, Request, SUCCESS};
+use crate::caller::AT_FDCWD;
 use crate::questions::{Denied, Forwarded};
 use crate::{errno, lock};
 
@@ -28,23 +28,23 @@ impl Request<'_> {
     fn address(&self) -> Result<Vec<u8>, Errno> {
         let caller = self.caller;
         let [address, length] = match self.name {
-            "sendto" => [caller.word(4), caller.word(5)],
+            "sendto" => [caller.arg(4), caller.arg(5)],
             // Of several messages, only the first can go to a path in one call.
-            "sendmsg" | "sendmmsg" => caller.words(caller.word(1))?,
-            _ => [caller.word(1), caller.word(2)],
+            "sendmsg" | "sendmmsg" => caller.read_words(caller.arg(1))?,
+            _ => [caller.arg(1), caller.arg(2)],
         };
         let length = usize::try_from(length as i32).ok().filter(|length| *length <= MAX_ADDRESS_BYTES);
         caller.read(address, length.ok_or(Errno::INVAL)?)
     }
 
     /// The file at `text`, unless it is a socket of the host's that no rule names.
-    fn find_reachable(&self, text: &Path) -> Result<Handle, Stop> {
+    fn find_reachable(&self, text: &Path) -> Result<FileHandle, EarlyExit> {
         let (files, decider) = (self.files(), self.decider);
-        let names = files.keep_names_still();
-        let found = files.find(self.caller, CURRENT_DIRECTORY, text, Last::Follow)?;
+        let names = files.lock_names_shared();
+        let found = files.find(self.caller, AT_FDCWD, text, LastComponent::Follow)?;
         drop(names);
-        let is_made_here = lock(&files.made).files.contains(&found.existing()?.facts.id);
-        let is_own = is_made_here || !(decider.is_hosts(&found.path) || found.is_out_of_view);
+        let is_made_here = lock(&files.creations).files.contains(&found.existing_file()?.facts.id);
+        let is_own = is_made_here || !(decider.is_host_path(&found.path) || found.is_out_of_view);
         if !found.is(FileType::Socket) || is_own || files.setup.sockets.contains(&found.path) {
             return Ok(found.file.ok_or(Errno::NOENT)?);
         }
@@ -52,24 +52,28 @@ impl Request<'_> {
         let errno =
             if decider.is_granted(&found.path, Access::WRITE) { Errno::CONNREFUSED } else { Errno::ACCESS };
         let denied = Denied { path: found.path.into(), access: Access::SOCKET, rule: None, why: None };
-        Err(Stop::Denied(errno, Box::new(denied)))
+        Err(EarlyExit::Denied(errno, Box::new(denied)))
     }
 
     /// Whether `text` leads the kernel to the directory that holds `found`, as it does wherever there are mounts.
-    fn has_native_directory(&self, text: &Path, found: &Found) -> Result<bool, Errno> {
+    fn has_native_directory(&self, text: &Path, found: &ResolvedPath) -> Result<bool, Errno> {
         if self.files().landlock_only.is_none() {
             return Ok(true);
         }
-        let file = Some(Handle::new(found.named()?.directory.try_clone().map_err(errno)?)?);
-        let (start, above) =
-            (self.caller.descriptor(CURRENT_DIRECTORY)?, text.parent().unwrap_or(text).join("."));
-        Ok(self.files().leads_there_natively(&start, &above, true, &Found { file, ..Found::default() }))
+        let file = Some(FileHandle::new(found.directory_entry()?.directory.try_clone().map_err(errno)?)?);
+        let (start, above) = (self.caller.descriptor(AT_FDCWD)?, text.parent().unwrap_or(text).join("."));
+        Ok(self.files().leads_there_natively(
+            &start,
+            &above,
+            true,
+            &ResolvedPath { file, ..ResolvedPath::default() },
+        ))
     }
 
     /// Without namespaces the supervisor has made each socket, and still has those that are not in use.
     fn socket(&self) -> Result<OwnedFd, Errno> {
         let Some(host) = &self.files().host else {
-            return self.caller.copy_of_descriptor(self.caller.int(0));
+            return self.caller.copy_of_descriptor(self.caller.int_arg(0));
         };
         let (ours, theirs) = Channel::pair().map_err(errno)?;
         host.send(&Forwarded::SocketOf(self.caller.call), &[theirs.as_fd()]).map_err(errno)?;
@@ -89,15 +93,15 @@ fn path_in(address: &[u8]) -> Option<&Path> {
 pub fn bind(request: &Request<'_>) -> Outcome {
     let (files, decider, address) = (request.files(), request.decider, request.address()?);
     let Some(text) = path_in(&address) else {
-        return if files.host.is_some() { request.forward(None) } else { UNCHANGED_CALL };
+        return if files.host.is_some() { request.forward(None) } else { CONTINUE_CALL };
     };
-    let (socket, _names) = (request.socket()?, files.take_all_names());
-    let found = files.find(request.caller, CURRENT_DIRECTORY, text, Last::Entry([Errno::ADDRINUSE; 3]))?;
+    let (socket, _names) = (request.socket()?, files.lock_names_exclusive());
+    let found = files.find(request.caller, AT_FDCWD, text, LastComponent::Entry([Errno::ADDRINUSE; 3]))?;
     if found.file.is_some() {
         return Err(Errno::ADDRINUSE.into());
     }
-    decider.demand_none(&found, Access::WRITE, &decider.entry_denials(&found)?)?;
-    let entry = found.named()?;
+    decider.refuse_if_denied(&found, Access::WRITE, &decider.entry_denials(&found)?)?;
+    let entry = found.directory_entry()?;
     // A socket remembers its address as it was given. That is kept wherever it means the same to the broker.
     let is_portable = !files.has_chroots.load(Ordering::SeqCst)
         && request.has_native_directory(text, &found)?
@@ -111,7 +115,7 @@ pub fn bind(request: &Request<'_>) -> Outcome {
     let directory =
         (is_portable && text.is_relative()).then(|| files.current_directory.try_write().ok()).flatten();
     if directory.is_some() {
-        fchdir(request.caller.descriptor(CURRENT_DIRECTORY)?)?;
+        fchdir(request.caller.descriptor(AT_FDCWD)?)?;
     }
     let is_as_given = directory.is_some() || (is_portable && text.is_absolute());
     let real =
@@ -124,13 +128,13 @@ pub fn bind(request: &Request<'_>) -> Outcome {
             &SocketAddrUnix::new(Path::new(&entry.directory.as_raw_fd().to_string()).join(&entry.name))?,
         ),
     };
-    let bound = files.umasks.apply(decider.thread, || decider.act(&found.path, bind));
+    let bound = files.umasks.apply(decider.thread, || decider.run_as_caller(&found.path, bind));
     if directory.is_some() {
         fchdir(&files.descriptors).unwrap_or_else(|_| aee_sys::exit(1));
     }
     bound??;
     let Some(file) = files.look_up(&entry.directory, &found.path)? else { return SUCCESS };
-    lock(&files.made).files.insert(file.facts.id);
+    lock(&files.creations).files.insert(file.facts.id);
     if let Some(host) = &files.host {
         let bound = Forwarded::Bound { socket: rustix::fs::fstat(&socket)?.st_ino, name: text.into() };
         host.send(&bound, &[file.fd.as_fd()]).map_err(errno)?;
@@ -154,7 +158,7 @@ pub fn connect(request: &Request<'_>) -> Outcome {
         files
             .domains
             .run(request.decider.thread, || worker.interruptibly(call))
-            .map_err(Stop::from)
+            .map_err(EarlyExit::from)
             .and(SUCCESS)
     };
     let Some(text) = path_in(&address).filter(|_| is_unix) else {

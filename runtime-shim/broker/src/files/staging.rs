@@ -20,11 +20,11 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::decide::{Decider, Stop};
-use super::excuses::Change;
-use super::open::Opening;
-use super::resolve::{Found, Handle};
-use super::{Files, Outcome, Request, STAGED, UNCHANGED_CALL};
+use super::decide::{Decider, EarlyExit};
+use super::excuses::FileChange;
+use super::open::OpenArguments;
+use super::resolve::{FileHandle, ResolvedPath};
+use super::{CONTINUE_CALL, FileBroker, Outcome, Request, STAGED};
 use crate::caller::descriptor_entry;
 use crate::{errno, lock};
 
@@ -43,7 +43,7 @@ pub struct Staging {
 
 struct Staged {
     /// Open for reading. The caller's copy holds a lock, which shows whether any process still has it.
-    content: Handle,
+    content: FileHandle,
     path: PathBuf,
     thread: u32,
     program: String,
@@ -57,7 +57,12 @@ struct Staged {
 }
 
 impl Request<'_> {
-    pub(super) fn stage(&self, opening: &Opening, found: &Found, denials: &[Denial<'_>]) -> Outcome {
+    pub(super) fn stage(
+        &self,
+        opening: &OpenArguments,
+        found: &ResolvedPath,
+        denials: &[Denial<'_>],
+    ) -> Outcome {
         let (files, decider, replaces_all) =
             (self.files(), self.decider, opening.flags.contains(OFlags::TRUNC));
         let is_plain = found.entry.is_some() && (found.file.is_none() || found.is(FileType::RegularFile));
@@ -71,20 +76,20 @@ impl Request<'_> {
         }
         let mut memory = File::from(fs::memfd_create("aee-staged", MemfdFlags::CLOEXEC)?);
         if let Some(file) = found.file.as_ref().filter(|_| !replaces_all) {
-            decider.demand_none(found, Access::READ, &decider.denials(found, Access::READ)?)?;
+            decider.refuse_if_denied(found, Access::READ, &decider.denials(found, Access::READ)?)?;
             memory.write_all(&files.content(file)?.1).map_err(errno)?;
             fs::futimens(&memory, &times_of(&file.fd)?)?;
         }
-        let content = Handle::new(memory.into())?;
+        let content = FileHandle::new(memory.into())?;
         let theirs = files.reopen(&content, opening.flags & (OFlags::ACCMODE | OFlags::APPEND))?;
         fs::flock(&theirs, FlockOperation::NonBlockingLockExclusive)?;
-        let new_mode = opening.mode - files.umasks.of(decider.thread)?;
+        let new_mode = opening.mode - files.umasks.mask_of(decider.thread)?;
         fs::fchmod(
             &theirs,
             found.file.as_ref().map_or(new_mode, |file| Mode::from_raw_mode(file.facts.mode)) | Mode::RUSR,
         )?;
 
-        let is_free = |fd: &i32| match self.caller.link(descriptor_entry(*fd)) {
+        let is_free = |fd: &i32| match self.caller.read_proc_link(descriptor_entry(*fd)) {
             // A `close` that failed has left it open.
             Ok(path) => path == OsStr::new("/memfd:aee-staged (deleted)") && self.staged_at(*fd).is_none(),
             Err(errno) => errno == Errno::NOENT,
@@ -120,9 +125,9 @@ impl Request<'_> {
 
 /// A call on a descriptor in the range of the staged files. It may as well be any other file's.
 pub fn use_descriptor(request: &Request<'_>) -> Outcome {
-    let (files, fd) = (request.files(), request.caller.int(0));
+    let (files, fd) = (request.files(), request.caller.int_arg(0));
     let Some(staged) = files.has_staged().then(|| request.staged_at(fd)).flatten() else {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     };
     let has_content = || fs::fstat(&staged.content.fd).is_ok_and(|found| found.st_size > 0);
     match request.name {
@@ -132,22 +137,22 @@ pub fn use_descriptor(request: &Request<'_>) -> Outcome {
         "dup" | "dup2" | "dup3" | "fcntl" if staged.must_be_unchanged => {
             files.withdraw(&staged);
             let (decider, found) = (request.decider, files.find_plain(&staged.path)?);
-            decider.demand_none(&found, Access::WRITE, &decider.denials(&found, Access::WRITE)?)?;
+            decider.refuse_if_denied(&found, Access::WRITE, &decider.denials(&found, Access::WRITE)?)?;
         }
         "dup" | "dup2" | "dup3" | "fcntl" => staged.is_duplicated.store(true, Ordering::SeqCst),
         _ if staged.is_checked_out && has_content() => {
             files.publish_now(&staged)?;
             let found = files.find_plain(&staged.path)?;
             if found.is(FileType::RegularFile) && request.decider.denials(&found, Access::READ)?.is_empty() {
-                request.caller.give(files.reopen(found.existing()?, OFlags::RDONLY)?, Some(fd), true)?;
+                request.caller.give(files.reopen(found.existing_file()?, OFlags::RDONLY)?, Some(fd), true)?;
             }
         }
         _ => {}
     }
-    UNCHANGED_CALL
+    CONTINUE_CALL
 }
 
-impl Files {
+impl FileBroker {
     pub fn has_staged(&self) -> bool {
         self.staging.count.load(Ordering::SeqCst) > 0
     }
@@ -182,9 +187,11 @@ impl Files {
             return Ok(());
         }
         let published = self.decide(staged.thread, Some(&staged.program), |decider| {
-            let _names = self.take_all_names();
-            let (source, found) =
-                (Handle::new(staged.content.fd.try_clone().map_err(errno)?)?, self.find_plain(&staged.path)?);
+            let _names = self.lock_names_exclusive();
+            let (source, found) = (
+                FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?,
+                self.find_plain(&staged.path)?,
+            );
             let flags = if staged.is_exclusive { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
             decider.publish(&source, &found, &decider.entry_denials(&found)?, flags)
         });
@@ -197,22 +204,22 @@ impl Decider<'_> {
     /// Judges what is in `source`, and puts a copy of that at the name. Call it with all names taken.
     pub fn publish(
         &self,
-        source: &Handle,
-        to: &Found,
+        source: &FileHandle,
+        to: &ResolvedPath,
         denials: &[Denial<'_>],
         flags: RenameFlags,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), EarlyExit> {
         if !source.facts.kind.is_file() {
-            return self.demand_none(to, Access::WRITE, denials).and(Err(Errno::ACCESS.into()));
+            return self.refuse_if_denied(to, Access::WRITE, denials).and(Err(Errno::ACCESS.into()));
         }
-        let (entry, (kind, mut bytes)) = (to.named()?, self.files.content(source)?);
+        let (entry, (kind, mut bytes)) = (to.directory_entry()?, self.files.content(source)?);
         if denials.iter().any(|denial| denial.git_file() == Some(GitFile::RebaseSteps)) && self.is_git() {
             let old = to.file.as_ref().map(|file| self.files.content(file)).transpose()?;
             bytes = guard_rebase_steps(&old.map(|(_, bytes)| bytes).unwrap_or_default(), &bytes);
         }
-        self.permit(to, denials, Change::Content(kind, &bytes))?;
+        self.permit_change(to, denials, FileChange::Content(kind, &bytes))?;
         // Git goes by the times of its own files, so one that was written again is replaced.
-        let written = |file: &Handle| times_of(&file.fd).map(|times| times.last_modification);
+        let written = |file: &FileHandle| times_of(&file.fd).map(|times| times.last_modification);
         let may_be_kept = denials.iter().any(|denial| denial.git_file().is_none())
             || to.file.as_ref().map(written) == Some(written(source));
         let has_same_mode =
@@ -221,8 +228,10 @@ impl Decider<'_> {
             if self.files.is_mount_point(&to.path) {
                 return Err(Errno::BUSY.into());
             }
-            self.before_writing(&to.path)?;
-            self.act(&to.path, || put_copy(source, &bytes, (&entry.directory, &entry.name), flags))?;
+            self.record_ref_write(&to.path)?;
+            self.run_as_caller(&to.path, || {
+                put_copy(source, &bytes, (&entry.directory, &entry.name), flags)
+            })?;
             self.note_made(to, true);
         }
         Ok(())
@@ -231,7 +240,7 @@ impl Decider<'_> {
 
 /// Makes a file with these bytes, and the mode and times of `like`. It appears at the name whole.
 pub fn put_copy(
-    like: &Handle,
+    like: &FileHandle,
     bytes: &[u8],
     (directory, name): (&OwnedFd, &OsStr),
     flags: RenameFlags,

@@ -6,18 +6,18 @@ use foldhash::HashMap;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
-use crate::caller::{Caller, field, thread_file};
-use crate::{GO_ON, Reply, lock};
+use crate::caller::{Caller, procfs_field, read_thread_file};
+use crate::{CONTINUE, Reply, lock};
 
 pub struct Umasks {
     /// The broker's own, which its threads share.
     current: RwLock<Mode>,
-    known: Mutex<Known>,
+    known: Mutex<KnownUmasks>,
     /// Each call of `umask` and each exit is seen, so what was read of a thread can be kept.
-    may_keep: bool,
+    may_cache: bool,
 }
 
-struct Known {
+struct KnownUmasks {
     /// The mask of every thread, until one sets another.
     common: Option<Mode>,
     by_thread: HashMap<u32, Mode>,
@@ -29,7 +29,7 @@ impl Umasks {
     pub fn new(sees_changes: bool, sees_exits: bool) -> Self {
         let inherited = rustix::process::umask(Mode::empty());
         rustix::process::umask(inherited);
-        let known = Known {
+        let known = KnownUmasks {
             common: sees_changes.then_some(inherited),
             by_thread: HashMap::default(),
             under_way: HashMap::default(),
@@ -37,18 +37,18 @@ impl Umasks {
         Self {
             current: RwLock::new(inherited),
             known: Mutex::new(known),
-            may_keep: sees_changes && sees_exits,
+            may_cache: sees_changes && sees_exits,
         }
     }
 
     pub fn note_change(&self, caller: &Caller<'_>) -> Reply {
-        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.word(0) as u32 & 0o777));
+        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.arg(0) as u32 & 0o777));
         known.common.take_if(|common| *common != mask);
         known.by_thread.clear();
-        if self.may_keep {
+        if self.may_cache {
             known.under_way.insert(caller.call.thread, mask);
         }
-        GO_ON
+        CONTINUE
     }
 
     pub fn forget(&self, thread: u32) {
@@ -57,9 +57,9 @@ impl Umasks {
         known.under_way.remove(&thread);
     }
 
-    pub fn of(&self, thread: u32) -> Result<Mode, Errno> {
+    pub fn mask_of(&self, thread: u32) -> Result<Mode, Errno> {
         let read = |thread| {
-            field(&thread_file(thread, "status").ok()?, "Umask:", 8)
+            procfs_field(&read_thread_file(thread, "status").ok()?, "Umask:", 8)
                 .map(|mask| Mode::from_raw_mode(mask as u32))
         };
         let mut known = lock(&self.known);
@@ -70,7 +70,7 @@ impl Umasks {
             .under_way
             .retain(|other, wanted| *other != thread && read(*other).is_some_and(|mask| mask != *wanted));
         let mask = read(thread).ok_or(Errno::SRCH)?;
-        if self.may_keep && known.under_way.is_empty() {
+        if self.may_cache && known.under_way.is_empty() {
             known.by_thread.insert(thread, mask);
         }
         Ok(mask)
@@ -79,7 +79,7 @@ impl Umasks {
     /// `create` must not wait for long.
     pub fn apply<T>(&self, thread: u32, create: impl FnOnce() -> T) -> Result<T, Errno> {
         let (wanted, current) =
-            (self.of(thread)?, self.current.read().unwrap_or_else(PoisonError::into_inner));
+            (self.mask_of(thread)?, self.current.read().unwrap_or_else(PoisonError::into_inner));
         if *current == wanted {
             return Ok(create());
         }

@@ -14,50 +14,60 @@ use aee_files::facts;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat, openat2};
 use rustix::io::Errno;
 
-use super::Files;
+use super::FileBroker;
 use super::procfs::{is_of_procfs, is_the_brokers_own, process_of};
-use super::resolve::{Entry, Found, Handle, Last};
-use crate::caller::{Caller, HANDLE, read_link};
+use super::resolve::{DirectoryEntry, FileHandle, LastComponent, ResolvedPath};
+use crate::caller::{Caller, O_PATH_FLAGS, read_link};
 use crate::errno;
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone)]
-struct Place {
+struct WalkDirectory {
     fd: Arc<OwnedFd>,
     path: PathBuf,
 }
 
 struct Walk<'a> {
-    files: &'a Files,
+    files: &'a FileBroker,
     caller: &'a Caller<'a>,
     how: ResolveFlags,
-    root: Place,
-    here: Place,
+    root: WalkDirectory,
+    here: WalkDirectory,
     waiting: VecDeque<OsString>,
     links: usize,
-    found: Found,
+    found: ResolvedPath,
 }
 
 pub fn walk(
-    files: &Files,
+    files: &FileBroker,
     caller: &Caller<'_>,
     (directory, text): (i32, &Path),
-    last: Last,
+    last: LastComponent,
     how: ResolveFlags,
-) -> Result<Found, Errno> {
-    let place = |fd: OwnedFd| files.enter(fd).map(|(fd, path)| Place { path, fd: Arc::new(fd) });
+) -> Result<ResolvedPath, Errno> {
+    let place = |fd: OwnedFd| files.enter(fd).map(|(fd, path)| WalkDirectory { path, fd: Arc::new(fd) });
     let root = match () {
         () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
             place(caller.descriptor(directory)?)?
         }
-        () if files.has_chroots.load(Ordering::SeqCst) => place(caller.open_entry("root", HANDLE)?)?,
-        () => Place { fd: Arc::clone(&files.root), path: "/".into() },
+        () if files.has_chroots.load(Ordering::SeqCst) => {
+            place(caller.open_proc_entry("root", O_PATH_FLAGS)?)?
+        }
+        () => WalkDirectory { fd: Arc::clone(&files.root), path: "/".into() },
     };
     let here = if text.is_absolute() { root.clone() } else { place(caller.descriptor(directory)?)? };
-    let mut walk =
-        Walk { files, caller, how, root, here, waiting: VecDeque::new(), links: 0, found: Found::default() };
+    let mut walk = Walk {
+        files,
+        caller,
+        how,
+        root,
+        here,
+        waiting: VecDeque::new(),
+        links: 0,
+        found: ResolvedPath::default(),
+    };
     walk.enter(text)?;
     walk.finish(last)
 }
@@ -86,7 +96,7 @@ impl Walk<'_> {
         let leading: Vec<_> = leading.take_while(|name| *name != "..").collect();
         let (text, how) =
             (PathBuf::from_iter(&leading), ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV));
-        let (target, flags) = (self.here.path.join(&text), HANDLE | OFlags::DIRECTORY);
+        let (target, flags) = (self.here.path.join(&text), O_PATH_FLAGS | OFlags::DIRECTORY);
         let open = || match self.files.crosses_mounts(&self.here.path, &target) {
             true if self.how.contains(ResolveFlags::NO_XDEV) => Err(Errno::XDEV),
             true => self.files.open_path(&target, flags),
@@ -100,7 +110,7 @@ impl Walk<'_> {
         }
     }
 
-    fn move_to(&mut self, place: Place) -> Result<(), Errno> {
+    fn move_to(&mut self, place: WalkDirectory) -> Result<(), Errno> {
         self.stay_on_mount(&place.fd)?;
         self.here = place;
         Ok(())
@@ -112,7 +122,7 @@ impl Walk<'_> {
         if crosses { Err(Errno::XDEV) } else { Ok(()) }
     }
 
-    fn finish(mut self, last: Last) -> Result<Found, Errno> {
+    fn finish(mut self, last: LastComponent) -> Result<ResolvedPath, Errno> {
         let mut dots = None;
         while let Some(name) = self.waiting.pop_front() {
             let is_last = self.waiting.is_empty();
@@ -124,13 +134,13 @@ impl Walk<'_> {
             dots = None;
             let follows = match last {
                 _ if !is_last => true,
-                Last::Create(_) if self.found.wants_directory => {
+                LastComponent::Create(_) if self.found.wants_directory => {
                     return self.climb(".".as_ref()).and(Err(Errno::ISDIR));
                 }
-                Last::Create(follows) => follows,
-                Last::Follow => true,
-                Last::Keep => self.found.wants_directory,
-                Last::Entry(_) => false,
+                LastComponent::Create(follows) => follows,
+                LastComponent::Follow => true,
+                LastComponent::NoFollow => self.found.wants_directory,
+                LastComponent::Entry(_) => false,
             };
             let file = match self.files.look_up(&self.here.fd, &self.here.path.join(&name)) {
                 Err(errno @ Errno::NAMETOOLONG) if is_last => {
@@ -150,31 +160,32 @@ impl Walk<'_> {
                 file => {
                     let path = self.here.path.join(&name);
                     let slash = if self.found.wants_directory { "/" } else { "" };
-                    let entry = Entry {
+                    let entry = DirectoryEntry {
                         directory: Arc::clone(&self.here.fd),
                         name: [name.as_os_str(), slash.as_ref()].join(OsStr::new("")),
                     };
-                    Found { path, file, entry: Some(entry), ..std::mem::take(&mut self.found) }
+                    ResolvedPath { path, file, entry: Some(entry), ..std::mem::take(&mut self.found) }
                 }
             };
-            let needs_directory = !is_last || (found.wants_directory && !matches!(last, Last::Entry(_)));
+            let needs_directory =
+                !is_last || (found.wants_directory && !matches!(last, LastComponent::Entry(_)));
             if needs_directory && found.file.is_some() && !found.is(FileType::Directory) {
                 return Err(Errno::NOTDIR);
             }
             if is_last {
                 return Ok(found);
             }
-            let Found { path, file, spellings, wants_directory, .. } = found;
-            self.here = Place { fd: Arc::new(file.ok_or(Errno::NOENT)?.fd), path };
-            self.found = Found { spellings, wants_directory, ..Found::default() };
+            let ResolvedPath { path, file, spellings, wants_directory, .. } = found;
+            self.here = WalkDirectory { fd: Arc::new(file.ok_or(Errno::NOENT)?.fd), path };
+            self.found = ResolvedPath { spellings, wants_directory, ..ResolvedPath::default() };
         }
-        if let Last::Entry([dot, dot_dot, root]) = last {
+        if let LastComponent::Entry([dot, dot_dot, root]) = last {
             let error = Some(dots.map_or(root, |count| if count == 1 { dot } else { dot_dot }));
-            let entry = Some(Entry { directory: self.here.fd, name: ".".into() });
-            return Ok(Found { path: self.here.path, entry, error, ..self.found });
+            let entry = Some(DirectoryEntry { directory: self.here.fd, name: ".".into() });
+            return Ok(ResolvedPath { path: self.here.path, entry, error, ..self.found });
         }
-        let file = Some(Handle::new(self.here.fd.try_clone().map_err(errno)?)?);
-        Ok(Found { path: self.here.path, file, ..self.found })
+        let file = Some(FileHandle::new(self.here.fd.try_clone().map_err(errno)?)?);
+        Ok(ResolvedPath { path: self.here.path, file, ..self.found })
     }
 
     /// Takes a step to `.` or `..`.
@@ -183,14 +194,14 @@ impl Walk<'_> {
         if stays && dots == ".." && self.how.contains(ResolveFlags::BENEATH) {
             return Err(Errno::XDEV);
         }
-        let fd = openat(&self.here.fd, if stays { "." } else { ".." }, HANDLE, Mode::empty())?;
+        let fd = openat(&self.here.fd, if stays { "." } else { ".." }, O_PATH_FLAGS, Mode::empty())?;
         if !stays {
             let (fd, path) =
                 match self.here.path.parent().filter(|_| self.files.is_mount_point(&self.here.path)) {
-                    Some(above) => (self.files.open_path(above, HANDLE)?, above.to_owned()),
+                    Some(above) => (self.files.open_path(above, O_PATH_FLAGS)?, above.to_owned()),
                     None => self.files.enter(fd)?,
                 };
-            self.move_to(Place { path, fd: Arc::new(fd) })?;
+            self.move_to(WalkDirectory { path, fd: Arc::new(fd) })?;
             if self.waiting.front().is_some_and(|next| next != "..") {
                 self.jump();
             }
@@ -199,7 +210,7 @@ impl Walk<'_> {
     }
 
     /// Returns the file if the link is one of procfs that stands for a descriptor. Otherwise its target is next.
-    fn follow(&mut self, name: &OsStr, link: &Handle) -> Result<Option<OwnedFd>, Errno> {
+    fn follow(&mut self, name: &OsStr, link: &FileHandle) -> Result<Option<OwnedFd>, Errno> {
         self.links += 1;
         if self.links > MAX_LINKS || self.how.contains(ResolveFlags::NO_SYMLINKS) {
             return Err(Errno::LOOP);
@@ -216,7 +227,7 @@ impl Walk<'_> {
                 {
                     Err(Errno::XDEV)
                 }
-                () => openat(&self.here.fd, name, HANDLE, Mode::empty()).map(Some),
+                () => openat(&self.here.fd, name, O_PATH_FLAGS, Mode::empty()).map(Some),
             };
         }
         let target = self.caller.own_process_link(&path).unwrap_or_else(|| read_link(&link.fd, ""))?;

@@ -50,7 +50,7 @@ impl HostBroker {
     /// The thread ends with the sandbox's last process. If it ends sooner, every call that is passed on fails.
     pub fn start(self, listener: OwnedFd, init: Pid) -> io::Result<Serving> {
         let (listener, (alive, ended)) = (Arc::new(Notifications(listener)), mpsc::channel());
-        let mut server = Server {
+        let mut server = HostServer {
             network: Network::new(self.routes, init)?,
             unlinked: self.unlinked,
             processes: Processes::new(init),
@@ -66,7 +66,7 @@ impl HostBroker {
     }
 }
 
-struct Server {
+struct HostServer {
     forwarded: Channel,
     network: Network,
     unlinked: UnlinkedFiles,
@@ -74,7 +74,7 @@ struct Server {
     queues: Queues,
 }
 
-impl Server {
+impl HostServer {
     fn serve(&mut self, listener: &Arc<Notifications>) -> Result<(), Errno> {
         loop {
             let (traffic, tick) = self.network.interest();
@@ -95,12 +95,17 @@ impl Server {
             if let Some((message, mut descriptors)) =
                 calls.contains(PollFlags::IN).then(|| self.forwarded.receive().ok()).flatten()
             {
-                self.take(message, descriptors.pop(), listener);
+                self.handle_message(message, descriptors.pop(), listener);
             }
         }
     }
 
-    fn take(&mut self, message: Forwarded, descriptor: Option<OwnedFd>, listener: &Arc<Notifications>) {
+    fn handle_message(
+        &mut self,
+        message: Forwarded,
+        descriptor: Option<OwnedFd>,
+        listener: &Arc<Notifications>,
+    ) {
         match (message, descriptor) {
             (Forwarded::Call(call), file) => {
                 let caller = Caller::new(listener, call);

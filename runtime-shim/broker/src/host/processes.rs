@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, getpgid};
 
 use crate::caller::Caller;
-use crate::{GO_ON, Reply};
+use crate::{CONTINUE, Reply};
 
 pub struct Processes {
     init: Pid,
@@ -22,27 +22,31 @@ impl Processes {
     pub fn reply(&mut self, name: &str, caller: &Caller<'_>) -> Option<Reply> {
         // A process's ID, or a group's made negative.
         let target = match name {
-            "kill" => caller.int(0),
-            "fcntl" => caller.int(2),
+            "kill" => caller.int_arg(0),
+            "fcntl" => caller.int_arg(2),
             "tkill" | "tgkill" | "rt_sigqueueinfo" | "rt_tgsigqueueinfo" | "prlimit64" => {
-                caller.int(0).max(0)
+                caller.int_arg(0).max(0)
             }
-            _ if name.starts_with("sched_set") => caller.int(0).max(0),
+            _ if name.starts_with("sched_set") => caller.int_arg(0).max(0),
             "setpriority" | "ioprio_set" => {
-                match caller.int(0) - i32::from(name == "ioprio_set" && caller.int(0) > 0) {
-                    0 => caller.int(1).max(0),
-                    1 => -caller.int(1).max(0),
+                match caller.int_arg(0) - i32::from(name == "ioprio_set" && caller.int_arg(0) > 0) {
+                    0 => caller.int_arg(1).max(0),
+                    1 => -caller.int_arg(1).max(0),
                     _ => return Some(Err(Errno::PERM)),
                 }
             }
             // In init's group, a signal to one's own group would reach init.
             "setpgid" => {
-                return Some(if caller.int(1) == self.init.as_raw_pid() { Err(Errno::PERM) } else { GO_ON });
+                return Some(if caller.int_arg(1) == self.init.as_raw_pid() {
+                    Err(Errno::PERM)
+                } else {
+                    CONTINUE
+                });
             }
             _ => return None,
         };
         Some(match self.is_own(target) {
-            Some(true) => GO_ON,
+            Some(true) => CONTINUE,
             Some(false) => Err(Errno::PERM),
             None => Err(Errno::SRCH),
         })

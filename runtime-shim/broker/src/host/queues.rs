@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::caller::{Caller, through};
+use crate::caller::{Caller, magic_link_to};
 use crate::{DONE, Reply, errno, returns};
 
 const MAX_NAME_BYTES: usize = 255;
@@ -31,10 +31,10 @@ impl Queues {
     }
 
     fn open(&mut self, caller: &Caller<'_>) -> Reply {
-        let (name, flags) = (name_of(caller)?, OFlags::from_bits_retain(caller.word(1) as u32));
+        let (name, flags) = (name_of(caller)?, OFlags::from_bits_retain(caller.arg(1) as u32));
         let reopen = |queue: &OwnedFd| {
             fs::open(
-                through(queue),
+                magic_link_to(queue),
                 flags & (OFlags::ACCMODE | OFlags::NONBLOCK) | OFlags::CLOEXEC,
                 Mode::empty(),
             )
@@ -44,7 +44,7 @@ impl Queues {
             Some(queue) => reopen(queue)?,
             None if flags.contains(OFlags::CREATE) => {
                 let (queue, mode) =
-                    (unnamed_queue(caller)?, caller.word(2) & 0o777 & !caller.status("Umask:", 8)?);
+                    (unnamed_queue(caller)?, caller.arg(2) & 0o777 & !caller.status_field("Umask:", 8)?);
                 let opened = reopen(&queue)?;
                 fs::fchmod(&queue, Mode::from_raw_mode(mode as u32))?;
                 self.0.insert(name, queue);
@@ -59,14 +59,14 @@ impl Queues {
 fn unnamed_queue(caller: &Caller<'_>) -> Result<OwnedFd, Errno> {
     let name =
         CString::new(format!("aee-{:016x}", RandomState::new().hash_one(()))).map_err(|_| Errno::INVAL)?;
-    let attributes = (caller.word(3) != 0).then(|| caller.words(caller.word(3))).transpose()?;
+    let attributes = (caller.arg(3) != 0).then(|| caller.read_words(caller.arg(3))).transpose()?;
     let flags = (OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC).bits().cast_signed();
     let queue = aee_sys::open_message_queue(&name, flags, 0o600, attributes.as_ref()).map_err(errno)?;
     aee_sys::unlink_message_queue(&name).map(|()| queue).map_err(errno)
 }
 
 fn name_of(caller: &Caller<'_>) -> Result<PathBuf, Errno> {
-    let name = caller.text(caller.word(0))?;
+    let name = caller.read_path(caller.arg(0))?;
     match name.as_os_str().as_encoded_bytes() {
         [] => Err(Errno::NOENT),
         bytes if bytes.contains(&b'/') || bytes == b"." || bytes == b".." => Err(Errno::ACCESS),

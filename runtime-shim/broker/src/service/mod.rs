@@ -21,14 +21,14 @@ use syscalls::Sysno;
 use self::pool::Pool;
 pub use self::pool::Worker;
 pub use self::redirections::{Redirection, TemporaryLink};
-pub use self::tracer::Traced;
+pub use self::tracer::SharedTracer;
 use self::tracer::Tracer;
 use crate::caller::{self, Caller};
-use crate::files::{FileSetup, Files};
+use crate::files::{FileBroker, FileSetup};
 use crate::filter::{Coverage, filter};
 use crate::host::network;
 use crate::questions::{Forwarded, Question, ask};
-use crate::{GO_ON, Reply};
+use crate::{CONTINUE, Reply};
 
 pub struct Setup {
     pub coverage: Coverage,
@@ -56,8 +56,8 @@ struct Dispatcher {
     is_observed: bool,
     supervisor: Arc<Channel>,
     host: Option<Arc<Channel>>,
-    files: Option<Files>,
-    traced: Arc<Traced>,
+    files: Option<FileBroker>,
+    traced: Arc<SharedTracer>,
 }
 
 impl Service {
@@ -74,7 +74,7 @@ impl aee_confine::Broker for Service {
     fn adopt(&mut self, command: Pid, procfs: Option<OwnedFd>) -> io::Result<()> {
         let Setup { coverage, policy, is_observed, files, supervisor, host } =
             self.setup.take().ok_or(Errno::ALREADY)?;
-        procfs.into_iter().for_each(caller::find_processes_in);
+        procfs.into_iter().for_each(caller::set_procfs_root);
         // A checkout keeps a descriptor for each file that it removes. The command has its own limit by now.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -86,7 +86,7 @@ impl aee_confine::Broker for Service {
         let channels = (Arc::clone(&supervisor), host.clone());
         let (own_filter, traced) = (filter(coverage), Arc::clone(&tracer.shared));
         let files =
-            coverage.has_files().then(|| Files::new(files, coverage, channels, (&traced, sees_exits)));
+            coverage.has_files().then(|| FileBroker::new(files, coverage, channels, (&traced, sees_exits)));
         let files = files.transpose()?;
         self.running = Some((
             Arc::new(Dispatcher { policy, own_filter, is_observed, supervisor, host, files, traced }),
@@ -100,12 +100,12 @@ impl aee_confine::Broker for Service {
         let (own, listener) = (Arc::clone(dispatcher), Arc::new(Notifications(listener)));
         let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
         let pool =
-            self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.bell), Box::new(serve)));
+            self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.wakeup), Box::new(serve)));
         if starts_now { pool.start() } else { Ok(()) }
     }
 
     fn interest(&self) -> (Option<BorrowedFd<'_>>, Option<Duration>) {
-        self.pool.as_ref().map_or((None, None), |pool| (Some(pool.as_fd()), pool.next_look()))
+        self.pool.as_ref().map_or((None, None), |pool| (Some(pool.as_fd()), pool.next_inspection()))
     }
 
     fn pump(&mut self, is_ready: bool) -> io::Result<()> {
@@ -141,15 +141,15 @@ impl Dispatcher {
         let call @ Call { number, arguments, .. } = caller.call;
         let name = Sysno::new(number as usize).map_or("", |known| known.name());
         if self.host.is_some() && self.traced.has_redirected(&call) {
-            return GO_ON;
+            return CONTINUE;
         }
         if self.is_observed || Self::verdict(&self.policy, number, arguments) != Some(Instruction::ALLOW) {
-            let procfs = self.is_observed.then(caller::processes).transpose()?;
+            let procfs = self.is_observed.then(caller::procfs_root).transpose()?;
             if !ask(&self.supervisor, &Question::Call(call), &[], procfs).unwrap_or(false) {
                 return Err(Errno::PERM);
             }
             match Self::verdict(&self.own_filter, number, arguments) {
-                Some(Instruction::ALLOW) => return GO_ON,
+                Some(Instruction::ALLOW) => return CONTINUE,
                 Some(Instruction::NOTIFY) => {}
                 Some(refusal) if refusal >> 16 == Instruction::EPERM >> 16 => {
                     return Err(Errno::from_raw_os_error(i32::from(refusal as u16)));

@@ -15,9 +15,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::caller::Caller;
 use crate::{drop_capabilities, lock};
 
-const LOOK_EVERY: Duration = Duration::from_millis(5);
+const INSPECTION_INTERVAL: Duration = Duration::from_millis(5);
 /// While nothing happens but that a call goes on waiting.
-const LOOK_SLOWLY_EVERY: Duration = Duration::from_millis(25);
+const SLOW_INSPECTION_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_WORKERS: usize = 1024;
 const STACK_BYTES: usize = 512 << 10;
 
@@ -29,29 +29,29 @@ pub fn lasting_workers() -> usize {
 }
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     /// Each with the ID of the call that it had at the last look, and whether its caller had a signal then.
     workers: Vec<(Weak<Worker>, Option<u64>, bool)>,
     is_started: bool,
-    next_look: Option<Instant>,
+    next_inspection: Option<Instant>,
 }
 
-struct Shared {
+struct PoolState {
     listener: Arc<Notifications>,
     serve: Serve,
     /// An eventfd that wakes init's own thread.
-    bell: Arc<OwnedFd>,
+    wakeup: Arc<OwnedFd>,
     /// A call has arrived since the last look.
-    has_news: AtomicBool,
+    has_new_call: AtomicBool,
     is_watched: AtomicBool,
     idle: AtomicUsize,
 }
 
 #[derive(Default)]
-pub struct Worker(Mutex<Task>);
+pub struct Worker(Mutex<WorkerTask>);
 
 #[derive(Default)]
-struct Task {
+struct WorkerTask {
     call: Option<Call>,
     /// While the call is in a wait that may be interrupted.
     thread: Option<ThreadInterrupter>,
@@ -75,18 +75,18 @@ impl Worker {
 }
 
 impl Pool {
-    pub fn new(listener: Arc<Notifications>, bell: Arc<OwnedFd>, serve: Serve) -> Self {
-        let (has_news, is_watched, idle) = Default::default();
-        let shared = Arc::new(Shared { listener, serve, bell, has_news, is_watched, idle });
-        Self { shared, workers: Vec::new(), is_started: false, next_look: None }
+    pub fn new(listener: Arc<Notifications>, wakeup: Arc<OwnedFd>, serve: Serve) -> Self {
+        let (has_new_call, is_watched, idle) = Default::default();
+        let shared = Arc::new(PoolState { listener, serve, wakeup, has_new_call, is_watched, idle });
+        Self { shared, workers: Vec::new(), is_started: false, next_inspection: None }
     }
 
     pub fn listener(&self) -> &Arc<Notifications> {
         &self.shared.listener
     }
 
-    pub fn next_look(&self) -> Option<Duration> {
-        self.next_look.map(|time| time.saturating_duration_since(Instant::now()))
+    pub fn next_inspection(&self) -> Option<Duration> {
+        self.next_inspection.map(|time| time.saturating_duration_since(Instant::now()))
     }
 
     pub fn start(&mut self) -> io::Result<()> {
@@ -102,16 +102,16 @@ impl Pool {
             return if self.shared.has(PollFlags::IN) { self.start() } else { Ok(()) };
         }
         if is_ready {
-            let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
-            self.next_look.get_or_insert(Instant::now() + LOOK_EVERY);
+            let _ = rustix::io::read(&self.shared.wakeup, &mut [0; 8]);
+            self.next_inspection.get_or_insert(Instant::now() + INSPECTION_INTERVAL);
         }
-        if self.next_look.is_some_and(|time| time <= Instant::now()) {
-            self.look();
+        if self.next_inspection.is_some_and(|time| time <= Instant::now()) {
+            self.inspect_workers();
         }
         Ok(())
     }
 
-    fn look(&mut self) {
+    fn inspect_workers(&mut self) {
         let (mut stuck, mut busy, listener) = (0, 0, &self.shared.listener);
         self.workers.retain_mut(|(worker, last_call, had_signal)| {
             let Some(worker) = worker.upgrade() else { return false };
@@ -136,10 +136,11 @@ impl Pool {
             let _ = self.add_worker();
         }
         self.shared.is_watched.store(false, Ordering::SeqCst);
-        let has_news = self.shared.has_news.swap(false, Ordering::SeqCst);
-        self.next_look = (has_news || busy > 0)
-            .then(|| Instant::now() + if has_news { LOOK_EVERY } else { LOOK_SLOWLY_EVERY });
-        self.shared.is_watched.fetch_or(self.next_look.is_some(), Ordering::SeqCst);
+        let has_new_call = self.shared.has_new_call.swap(false, Ordering::SeqCst);
+        self.next_inspection = (has_new_call || busy > 0).then(|| {
+            Instant::now() + if has_new_call { INSPECTION_INTERVAL } else { SLOW_INSPECTION_INTERVAL }
+        });
+        self.shared.is_watched.fetch_or(self.next_inspection.is_some(), Ordering::SeqCst);
     }
 
     fn add_worker(&mut self) -> io::Result<()> {
@@ -157,11 +158,11 @@ impl Pool {
 impl AsFd for Pool {
     /// The workers are started by the first call, so a sandbox that makes none has none.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        if self.is_started { self.shared.bell.as_fd() } else { self.shared.listener.as_fd() }
+        if self.is_started { self.shared.wakeup.as_fd() } else { self.shared.listener.as_fd() }
     }
 }
 
-impl Shared {
+impl PoolState {
     fn has(&self, event: PollFlags) -> bool {
         let mut polled = [PollFd::new(&*self.listener, PollFlags::IN)];
         poll(&mut polled, Some(&Timespec::default())).is_ok()
@@ -183,9 +184,9 @@ impl Shared {
                 Err(_) => continue,
             };
             lock(&worker.0).call = Some(call);
-            self.has_news.store(true, Ordering::SeqCst);
+            self.has_new_call.store(true, Ordering::SeqCst);
             if !self.is_watched.swap(true, Ordering::SeqCst) {
-                let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+                let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
             }
             (self.serve)(&Caller::new(&self.listener, call), worker);
             lock(&worker.0).call = None;

@@ -59,13 +59,13 @@ impl Drop for TemporaryLink {
 }
 
 /// A redirection that has not ended.
-pub struct UnderWay {
+pub struct PendingRedirection {
     pub call: Call,
     pub redirection: Redirection,
     pub has_started: bool,
 }
 
-impl UnderWay {
+impl PendingRedirection {
     /// At a stop for a system call. Returns whether the thread must stop at the next one too.
     pub fn advance(&mut self, thread: Tracee) -> Result<bool, Errno> {
         let mut registers = thread.registers().map_err(errno)?;
@@ -88,7 +88,7 @@ impl UnderWay {
                 let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
                 // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for ever.
                 *arguments.get_mut(*position).ok_or(Errno::INVAL)? =
-                    put(thread, address, &text).map_or(0, |()| address);
+                    write_to_stack(thread, address, &text).map_or(0, |()| address);
             }
             Redirection::TakeTerminal(fd) => arguments = [*fd as u64, TIOCSCTTY, 0, 0, 0, 0],
         }
@@ -109,10 +109,10 @@ impl UnderWay {
             return Ok(());
         };
         let mut registers = thread.registers().map_err(errno)?;
-        let memory = Memory::of(thread.0.as_raw_pid().cast_unsigned());
+        let memory = Memory::new(thread.0.as_raw_pid().cast_unsigned());
         let (bottom, bytes) =
             program_stack::rebuilt(&memory, *registers.stack_pointer(), name.as_os_str(), words)?;
-        put(thread, bottom, &bytes)?;
+        write_to_stack(thread, bottom, &bytes)?;
         *registers.stack_pointer() = bottom;
         thread.set_registers(registers).map_err(errno)
     }
@@ -125,7 +125,7 @@ fn set_arguments(registers: &mut Registers, arguments: [u64; 6]) {
 }
 
 /// `address` is on the thread's stack, or just below what that has grown to.
-fn put(thread: Tracee, address: u64, bytes: &[u8]) -> Result<(), Errno> {
+fn write_to_stack(thread: Tracee, address: u64, bytes: &[u8]) -> Result<(), Errno> {
     thread.poke(address, 0).map_err(errno)?;
-    Memory::of(thread.0.as_raw_pid().cast_unsigned()).write_from_init(address, bytes)
+    Memory::new(thread.0.as_raw_pid().cast_unsigned()).write_from_init(address, bytes)
 }

@@ -6,19 +6,19 @@ use rustix::fs::{FileType, OFlags};
 use syscalls::Sysno;
 
 use super::Dispatcher;
-use crate::caller::{descriptor_mode, field, thread_file};
+use crate::caller::{descriptor_mode, procfs_field, read_thread_file};
 use crate::host::network::is_stand_in;
 
 /// What an interrupted call returns inside the kernel: start again if the handler asks for that, in any case, or if no handler runs.
-const RESTART_IF_ASKED: i64 = -512;
-pub const RESTART_ALWAYS: i64 = -513;
-const RESTART_IF_UNHANDLED: i64 = -514;
-const INTERRUPTED: i64 = -4;
+const ERESTARTSYS: i64 = -512;
+pub const ERESTARTNOINTR: i64 = -513;
+const ERESTARTNOHAND: i64 = -514;
+const EINTR: i64 = -4;
 
 /// `None` if the result stands.
-pub fn after_a_signal(broker: &Dispatcher, thread: Tracee, call: &InterruptedCall) -> Option<i64> {
+pub fn result_after_signal(broker: &Dispatcher, thread: Tracee, call: &InterruptedCall) -> Option<i64> {
     let &InterruptedCall { number, arguments, result } = call;
-    if ![RESTART_IF_ASKED, INTERRUPTED].contains(&result) {
+    if ![ERESTARTSYS, EINTR].contains(&result) {
         return None;
     }
     let name = Sysno::new(number as usize)?.name();
@@ -34,25 +34,26 @@ pub fn after_a_signal(broker: &Dispatcher, thread: Tracee, call: &InterruptedCal
         _ if name.starts_with("recv") || name.starts_with("send") || ["read", "write"].contains(&name) => {
             match result {
                 _ if !is_brokered => None,
-                RESTART_IF_ASKED => never_waits(thread, fd).then_some(RESTART_ALWAYS),
-                _ => descriptor_mode(thread, fd).is_ok_and(is_stand_in).then_some(RESTART_IF_ASKED),
+                ERESTARTSYS => never_waits(thread, fd).then_some(ERESTARTNOINTR),
+                _ => descriptor_mode(thread, fd).is_ok_and(is_stand_in).then_some(ERESTARTSYS),
             }
         }
-        (RESTART_IF_ASKED, _) if is_brokered => Some(RESTART_ALWAYS),
+        (ERESTARTSYS, _) if is_brokered => Some(ERESTARTNOINTR),
         // The broker gave up a wait for this signal, as the kernel would have.
-        (INTERRUPTED, _) if is_brokered && may_block => Some(RESTART_IF_ASKED),
+        (EINTR, _) if is_brokered && may_block => Some(ERESTARTSYS),
         // A traced thread is woken even by a signal that it ignores. A call with a timeout would start that afresh.
-        (INTERRUPTED, "epoll_wait" | "epoll_pwait") if (fourth as i32) < 0 => Some(RESTART_IF_UNHANDLED),
-        (INTERRUPTED, "rt_sigtimedwait") if third == 0 => Some(RESTART_IF_UNHANDLED),
-        (INTERRUPTED, "semop") => Some(RESTART_IF_UNHANDLED),
-        (INTERRUPTED, "semtimedop") if fourth == 0 => Some(RESTART_IF_UNHANDLED),
+        (EINTR, "epoll_wait" | "epoll_pwait") if (fourth as i32) < 0 => Some(ERESTARTNOHAND),
+        (EINTR, "rt_sigtimedwait") if third == 0 => Some(ERESTARTNOHAND),
+        (EINTR, "semop") => Some(ERESTARTNOHAND),
+        (EINTR, "semtimedop") if fourth == 0 => Some(ERESTARTNOHAND),
         _ => None,
     }
 }
 
 fn never_waits(thread: u32, fd: i32) -> bool {
-    let flags =
-        thread_file(thread, &format!("fdinfo/{fd}")).ok().and_then(|facts| field(&facts, "flags:", 8));
+    let flags = read_thread_file(thread, &format!("fdinfo/{fd}"))
+        .ok()
+        .and_then(|facts| procfs_field(&facts, "flags:", 8));
     flags.is_some_and(|flags| flags as u32 & OFlags::NONBLOCK.bits() != 0)
         || descriptor_mode(thread, fd).is_ok_and(|mode| FileType::from_raw_mode(mode).is_file())
 }

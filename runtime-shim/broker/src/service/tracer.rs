@@ -18,41 +18,41 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_process, wait, waitid};
 
 use super::Dispatcher;
-use super::redirections::{Redirection, UnderWay};
-use super::restarts::{RESTART_ALWAYS, after_a_signal};
+use super::redirections::{PendingRedirection, Redirection};
+use super::restarts::{ERESTARTNOINTR, result_after_signal};
 use crate::caller::Caller;
-use crate::{GO_ON, Reply, lock};
+use crate::{CONTINUE, Reply, lock};
 
 /// The `PTRACE_EVENT_*` numbers. A stop with none is for a signal.
-const FORKED: std::ops::RangeInclusive<i32> = 1..=3;
-const EXECUTED: i32 = 4;
-const STOPPED: i32 = 128;
+const FORK_EVENTS: std::ops::RangeInclusive<i32> = 1..=3;
+const PTRACE_EVENT_EXEC: i32 = 4;
+const PTRACE_EVENT_STOP: i32 = 128;
 
 /// The requests with which a debugger starts to trace.
-const TRACE_ME: u64 = 0;
-const ATTACH: u64 = 16;
-const SEIZE: u64 = 0x4206;
+const PTRACE_TRACEME: u64 = 0;
+const PTRACE_ATTACH: u64 = 16;
+const PTRACE_SEIZE: u64 = 0x4206;
 
 /// What the workers know of the tracer.
-pub struct Traced {
+pub struct SharedTracer {
     /// An eventfd that wakes init's own thread.
-    pub bell: Arc<OwnedFd>,
+    pub wakeup: Arc<OwnedFd>,
     threads: Mutex<HashSet<Tracee>>,
     /// The threads that a debugger wants, each with its call.
     wanted: Mutex<Vec<(Tracee, Call)>>,
     /// The calls that wait for the tracer to take them up, and those that it has.
-    to_redirect: Mutex<Vec<UnderWay>>,
-    redirected: Mutex<HashMap<Tracee, UnderWay>>,
+    to_redirect: Mutex<Vec<PendingRedirection>>,
+    redirected: Mutex<HashMap<Tracee, PendingRedirection>>,
 }
 
 pub struct Tracer {
-    pub shared: Arc<Traced>,
+    pub shared: Arc<SharedTracer>,
     /// Those to let go at their next stop, with the calls that wait for that.
-    leaving: HashMap<Tracee, Vec<Call>>,
+    detaching: HashMap<Tracee, Vec<Call>>,
     /// New threads that stopped before their parents did.
     early: HashSet<Tracee>,
     /// While the sandbox is paused: the threads that have stopped, and how each goes on.
-    held: Option<Vec<(Tracee, Resume)>>,
+    paused: Option<Vec<(Tracee, Resume)>>,
     /// Those that job control has stopped.
     suspended: HashSet<Tracee>,
 }
@@ -61,53 +61,54 @@ fn tracee(thread: u32) -> Option<Tracee> {
     Pid::from_raw(thread.cast_signed().max(0)).map(Tracee)
 }
 
-impl Traced {
+impl SharedTracer {
     pub fn is_tracing(&self, thread: u32) -> bool {
         tracee(thread).is_some_and(|thread| lock(&self.threads).contains(&thread))
     }
 
     pub fn redirect(&self, call: Call, redirection: Redirection) -> Reply {
-        lock(&self.to_redirect).push(UnderWay { call, redirection, has_started: false });
-        self.ring()
+        lock(&self.to_redirect).push(PendingRedirection { call, redirection, has_started: false });
+        self.wake_tracer()
     }
 
     /// Whether the call has its real path, so that it may go on.
     pub fn has_redirected(&self, call: &Call) -> bool {
-        let is_this = |under_way: &UnderWay| under_way.has_started && under_way.call.number == call.number;
+        let is_this =
+            |under_way: &PendingRedirection| under_way.has_started && under_way.call.number == call.number;
         tracee(call.thread).is_some_and(|thread| lock(&self.redirected).get(&thread).is_some_and(is_this))
     }
 
-    fn ring(&self) -> Reply {
-        rustix::io::write(&self.bell, &1u64.to_ne_bytes()).map(|_| None)
+    fn wake_tracer(&self) -> Reply {
+        rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).map(|_| None)
     }
 
     /// A thread has one tracer, so ours lets go of the one that a debugger asks for.
     pub fn make_way_for(&self, caller: &Caller<'_>) -> Reply {
-        let wanted = match caller.word(0) {
-            TRACE_ME => caller.call.thread,
-            ATTACH | SEIZE => caller.word(1) as u32,
-            _ => return GO_ON,
+        let wanted = match caller.arg(0) {
+            PTRACE_TRACEME => caller.call.thread,
+            PTRACE_ATTACH | PTRACE_SEIZE => caller.arg(1) as u32,
+            _ => return CONTINUE,
         };
-        let Some(thread) = tracee(wanted).filter(|_| self.is_tracing(wanted)) else { return GO_ON };
+        let Some(thread) = tracee(wanted).filter(|_| self.is_tracing(wanted)) else { return CONTINUE };
         lock(&self.wanted).push((thread, caller.call));
-        self.ring()
+        self.wake_tracer()
     }
 }
 
 impl Tracer {
     /// With no command, it only waits for init's children.
     pub fn new(command: Option<Pid>, stops_at_exec: bool) -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let threads = command.map(Tracee).filter(|command| command.seize(stops_at_exec).is_ok());
-        let shared = Arc::new(Traced {
-            bell,
+        let shared = Arc::new(SharedTracer {
+            wakeup,
             threads: Mutex::new(threads.into_iter().collect()),
             wanted: Mutex::default(),
             to_redirect: Mutex::default(),
             redirected: Mutex::default(),
         });
-        let (leaving, early, held, suspended) = Default::default();
-        Ok(Self { shared, leaving, early, held, suspended })
+        let (detaching, early, paused, suspended) = Default::default();
+        Ok(Self { shared, detaching, early, paused, suspended })
     }
 
     /// Takes up what the workers have asked for.
@@ -119,7 +120,7 @@ impl Tracer {
             {
                 Some(thread) => {
                     lock(&self.shared.redirected).insert(thread, under_way);
-                    start_again(listener, &call);
+                    restart_call(listener, &call);
                 }
                 None => drop(listener.answer(&call, Answer::Fail(Errno::ACCESS))),
             }
@@ -129,20 +130,20 @@ impl Tracer {
                 lock(&self.shared.threads).remove(&thread);
                 let _ = listener.answer(&call, Answer::GoOn);
             } else if Some(thread) == tracee(call.thread) {
-                self.leaving.entry(thread).or_default();
-                start_again(listener, &call);
+                self.detaching.entry(thread).or_default();
+                restart_call(listener, &call);
             } else {
-                self.leaving.entry(thread).or_default().push(call);
+                self.detaching.entry(thread).or_default().push(call);
             }
         }
     }
 
     pub fn hold_still(&mut self, is_held: bool) {
         if is_held {
-            self.held.get_or_insert_default();
+            self.paused.get_or_insert_default();
             lock(&self.shared.threads).iter().for_each(|thread| drop(thread.interrupt()));
         } else {
-            self.held.take().into_iter().flatten().for_each(|(thread, how)| drop(thread.resume(how)));
+            self.paused.take().into_iter().flatten().for_each(|(thread, how)| drop(thread.resume(how)));
         }
     }
 
@@ -180,31 +181,33 @@ impl Tracer {
                 Resume::Run(0)
             }
             0 => {
-                let _ = thread.rewrite_result(|call| after_a_signal(broker, thread, call));
+                let _ = thread.rewrite_result(|call| result_after_signal(broker, thread, call));
                 Resume::Run(signal)
             }
-            STOPPED if is_job_control => Resume::Listen,
+            PTRACE_EVENT_STOP if is_job_control => Resume::Listen,
             // Its parent's stop says which Landlock rules it has inherited.
-            STOPPED if !is_known && broker.files.as_ref().is_some_and(|files| files.domains.are_any()) => {
+            PTRACE_EVENT_STOP
+                if !is_known && broker.files.as_ref().is_some_and(|files| files.domains.any_exist()) =>
+            {
                 self.early.insert(thread);
                 return Some(Change::Nothing);
             }
-            EXECUTED => {
+            PTRACE_EVENT_EXEC => {
                 self.executed(thread, broker, listener);
                 Resume::Run(0)
             }
             _ => Resume::Run(0),
         };
-        if let Some(child) = FORKED.contains(&event).then(|| thread.other_thread()).flatten() {
+        if let Some(child) = FORK_EVENTS.contains(&event).then(|| thread.other_thread()).flatten() {
             self.forked(thread, child, broker, listener);
         }
         lock(&self.shared.threads).insert(thread);
-        let is_news = matches!(how, Resume::Listen) && self.suspended.insert(thread);
+        let is_newly_suspended = matches!(how, Resume::Listen) && self.suspended.insert(thread);
         if !matches!(how, Resume::Listen) {
             self.suspended.remove(&thread);
         }
         self.resume(thread, how, broker, listener);
-        Some(if is_news { Change::Stopped(pid) } else { Change::Nothing })
+        Some(if is_newly_suspended { Change::Stopped(pid) } else { Change::Nothing })
     }
 
     fn forked(
@@ -249,9 +252,9 @@ impl Tracer {
             }
             how => how,
         };
-        match &mut self.held {
-            Some(held) => held.push((thread, how)),
-            None if self.leaving.contains_key(&thread) && !matches!(how, Resume::RunToSyscall(_)) => {
+        match &mut self.paused {
+            Some(paused) => paused.push((thread, how)),
+            None if self.detaching.contains_key(&thread) && !matches!(how, Resume::RunToSyscall(_)) => {
                 let _ = thread.resume(Resume::Detach(if let Resume::Run(signal) = how { signal } else { 0 }));
                 self.forget(thread, broker, listener);
             }
@@ -265,13 +268,13 @@ impl Tracer {
         self.early.remove(&thread);
         self.suspended.remove(&thread);
         broker.files.iter().for_each(|files| files.forget(thread.0));
-        for call in self.leaving.remove(&thread).into_iter().flatten() {
+        for call in self.detaching.remove(&thread).into_iter().flatten() {
             let _ = listener.map(|listener| listener.answer(&call, Answer::GoOn));
         }
     }
 }
 
 /// The thread cannot stop while it waits in a call, so it makes the call again afterwards.
-fn start_again(listener: &Notifications, call: &Call) {
-    let _ = listener.answer(call, Answer::Fail(Errno::from_raw_os_error(-RESTART_ALWAYS as i32)));
+fn restart_call(listener: &Notifications, call: &Call) {
+    let _ = listener.answer(call, Answer::Fail(Errno::from_raw_os_error(-ERESTARTNOINTR as i32)));
 }

@@ -16,7 +16,7 @@ use rustix::fs::{RawDir, RawDirEntry, SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::caller::{Caller, descriptor_entry};
-use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::lock;
 
 pub const LISTINGS: Range<i32> = 736..752;
@@ -35,7 +35,7 @@ pub struct Listings(Mutex<HashMap<(u64, i32), Arc<Listing>>>);
 impl Listings {
     pub fn give(&self, caller: &Caller<'_>, directory: OwnedFd, path: &Path, close_on_exec: bool) -> Outcome {
         let (process, fd) =
-            (caller.status("Tgid:", 10)?, caller.give_within(&directory, LISTINGS, close_on_exec)?);
+            (caller.status_field("Tgid:", 10)?, caller.give_within(&directory, LISTINGS, close_on_exec)?);
         let mut open = lock(&self.0);
         if open.len() < MAX_REMEMBERED {
             open.insert((process, fd), Arc::new((directory, path.to_owned())));
@@ -51,13 +51,14 @@ impl Listings {
 /// `getdents64` on a descriptor in the range. It may as well be any other directory's.
 pub fn list(request: &Request<'_>) -> Outcome {
     let (root, caller) = (request.root()?, request.caller);
-    let key = (caller.status("Tgid:", 10)?, caller.int(0));
+    let key = (caller.status_field("Tgid:", 10)?, caller.int_arg(0));
     let listing = lock(&root.listings.0).get(&key).cloned();
-    let is_still_there = |(_, path): &&Listing| caller.link(descriptor_entry(key.1)).as_ref() == Ok(path);
-    let Some((directory, path)) = listing.as_deref().filter(is_still_there) else { return UNCHANGED_CALL };
+    let is_still_there =
+        |(_, path): &&Listing| caller.read_proc_link(descriptor_entry(key.1)).as_ref() == Ok(path);
+    let Some((directory, path)) = listing.as_deref().filter(is_still_there) else { return CONTINUE_CALL };
     let mut position = seek(directory, SeekFrom::Current(0))?;
     let (mut buffer, mut records) = (vec![MaybeUninit::uninit(); MAX_BATCH_BYTES], Vec::new());
-    let (mut entries, room) = (RawDir::new(directory, &mut buffer), caller.word(2) as u32 as usize);
+    let (mut entries, room) = (RawDir::new(directory, &mut buffer), caller.arg(2) as u32 as usize);
     let mut is_full = false;
     while let Some(entry) = entries.next().transpose()? {
         if !root.hides(&path.join(std::ffi::OsStr::from_bytes(entry.file_name().to_bytes()))) {
@@ -74,7 +75,7 @@ pub fn list(request: &Request<'_>) -> Outcome {
     if is_full && records.is_empty() {
         return Err(Errno::INVAL.into());
     }
-    caller.memory.write_from_init(caller.word(1), &records)?;
+    caller.memory.write_from_init(caller.arg(1), &records)?;
     Ok(Some(Answer::Return(records.len() as i64)))
 }
 

@@ -10,10 +10,10 @@ use aee_sys::Answer;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;
 
-use crate::caller::{CURRENT_DIRECTORY, HANDLE, read_link};
+use crate::caller::{AT_FDCWD, O_PATH_FLAGS, read_link};
 use crate::errno;
-use crate::files::resolve::{DELETED, Last};
-use crate::files::{Outcome, Request, SUCCESS, UNCHANGED_CALL};
+use crate::files::resolve::{DELETED, LastComponent};
+use crate::files::{CONTINUE_CALL, Outcome, Request, SUCCESS};
 
 /// The kernel's limit for the value of an extended attribute, and for the list of their names.
 const MAX_EXTENDED_BYTES: u64 = 64 << 10;
@@ -28,11 +28,11 @@ impl Request<'_> {
     ) -> Result<Option<(OwnedFd, PathBuf)>, Errno> {
         let (files, bytes) = (self.files(), text.as_os_str().as_bytes());
         let is_plain = !bytes.ends_with(b"/") && !bytes.ends_with(b"/.");
-        let spelt = is_plain.then(|| files.spelt_out(self.caller, directory, text)).flatten();
+        let spelt = is_plain.then(|| files.lexical_path(self.caller, directory, text)).flatten();
         let Some(path) = spelt.filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev")) else {
             return Ok(None);
         };
-        match files.open_path(&path, if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW }) {
+        match files.open_path(&path, if follows { O_PATH_FLAGS } else { O_PATH_FLAGS | OFlags::NOFOLLOW }) {
             Err(Errno::NOENT) => Err(Errno::NOENT),
             opened => Ok(opened.ok().map(|file| (file, path))),
         }
@@ -42,7 +42,7 @@ impl Request<'_> {
         if let Some(found) = self.look_up_quickly(directory, text, follows)? {
             return Ok(found);
         }
-        let found = self.files().find(self.caller, directory, text, Last::following(follows))?;
+        let found = self.files().find(self.caller, directory, text, LastComponent::following(follows))?;
         Ok((found.file.ok_or(Errno::NOENT)?.fd, found.path))
     }
 
@@ -55,20 +55,21 @@ impl Request<'_> {
 pub fn status(request: &Request<'_>) -> Outcome {
     let (caller, is_extended) = (request.caller, request.name == "statx");
     let (directory, text, flags, buffer) = match request.name {
-        "statx" => (caller.int(0), caller.word(1), caller.int(2), caller.word(4)),
-        "newfstatat" | "fstatat" => (caller.int(0), caller.word(1), caller.int(3), caller.word(2)),
-        "lstat" => {
-            (CURRENT_DIRECTORY, caller.word(0), AtFlags::SYMLINK_NOFOLLOW.bits() as i32, caller.word(1))
-        }
-        _ => (CURRENT_DIRECTORY, caller.word(0), 0, caller.word(1)),
+        "statx" => (caller.int_arg(0), caller.arg(1), caller.int_arg(2), caller.arg(4)),
+        "newfstatat" | "fstatat" => (caller.int_arg(0), caller.arg(1), caller.int_arg(3), caller.arg(2)),
+        "lstat" => (AT_FDCWD, caller.arg(0), AtFlags::SYMLINK_NOFOLLOW.bits() as i32, caller.arg(1)),
+        _ => (AT_FDCWD, caller.arg(0), 0, caller.arg(1)),
     };
     let known = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::EMPTY_PATH;
     let asked = AtFlags::from_bits_retain(flags as u32);
     if !(known | AtFlags::STATX_FORCE_SYNC | AtFlags::STATX_DONT_SYNC).contains(asked) {
         return Err(Errno::INVAL.into());
     }
-    let text =
-        if text == 0 && asked.contains(AtFlags::EMPTY_PATH) { PathBuf::new() } else { caller.text(text)? };
+    let text = if text == 0 && asked.contains(AtFlags::EMPTY_PATH) {
+        PathBuf::new()
+    } else {
+        caller.read_path(text)?
+    };
     if text.as_os_str().is_empty() && asked.contains(AtFlags::EMPTY_PATH) {
         return crate::files::staging::use_descriptor(request);
     }
@@ -76,7 +77,7 @@ pub fn status(request: &Request<'_>) -> Outcome {
     let answered = match request.name {
         "statfs" => request.answer_with(buffer, &aee_sys::statfs_bytes(file.as_fd()).map_err(errno)?),
         _ if is_extended => {
-            let described = aee_sys::statx_bytes(file.as_fd(), flags, caller.word(3) as u32);
+            let described = aee_sys::statx_bytes(file.as_fd(), flags, caller.arg(3) as u32);
             request.answer_with(buffer, &described.map_err(errno)?)
         }
         _ => request.answer_with(buffer, &aee_sys::stat_bytes(file.as_fd()).map_err(errno)?),
@@ -87,9 +88,9 @@ pub fn status(request: &Request<'_>) -> Outcome {
 pub fn link_target(request: &Request<'_>) -> Outcome {
     let (files, caller) = (request.files(), request.caller);
     let (directory, text, next) = request.path_at(0)?;
-    let room = usize::try_from(caller.int(next + 1)).ok().filter(|room| *room > 0).ok_or(Errno::INVAL)?;
+    let room = usize::try_from(caller.int_arg(next + 1)).ok().filter(|room| *room > 0).ok_or(Errno::INVAL)?;
     if text.as_os_str().is_empty() {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
     // `realpath` asks this of every name in a path, and nearly none is a link.
     if request.look_up_quickly(directory, &text, true)?.is_some() {
@@ -105,40 +106,38 @@ pub fn link_target(request: &Request<'_>) -> Outcome {
         None => read_link(&link, "")?,
     };
     let bytes = target.as_os_str().as_bytes();
-    request.answer_with(caller.word(next), bytes.get(..room).unwrap_or(bytes))
+    request.answer_with(caller.arg(next), bytes.get(..room).unwrap_or(bytes))
 }
 
 /// `getxattr` and `listxattr`, and the forms of each that follow no link.
 pub fn extended_attributes(request: &Request<'_>) -> Outcome {
     let (files, caller) = (request.files(), request.caller);
     let (follows, lists) = (["getxattr", "listxattr"].contains(&request.name), request.name.contains("list"));
-    let (file, _) = request.look_up(CURRENT_DIRECTORY, &caller.text(caller.word(0))?, follows)?;
+    let (file, _) = request.look_up(AT_FDCWD, &caller.read_path(caller.arg(0))?, follows)?;
     let position = if lists { 1 } else { 2 };
-    let mut buffer = vec![0; caller.word(position + 1).min(MAX_EXTENDED_BYTES) as usize];
+    let mut buffer = vec![0; caller.arg(position + 1).min(MAX_EXTENDED_BYTES) as usize];
     let number = std::os::fd::AsRawFd::as_raw_fd(&file).to_string();
     let _directory = files.current_directory.read().unwrap_or_else(PoisonError::into_inner);
     let length = match lists {
         true => fs::listxattr(number, buffer.as_mut_slice())?,
-        false => fs::getxattr(number, caller.text(caller.word(1))?, buffer.as_mut_slice())?,
+        false => fs::getxattr(number, caller.read_path(caller.arg(1))?, buffer.as_mut_slice())?,
     };
     // With no room at all, the caller only asks for the length.
-    request.answer_with(caller.word(position), buffer.get(..length).unwrap_or_default())?;
+    request.answer_with(caller.arg(position), buffer.get(..length).unwrap_or_default())?;
     Ok(Some(Answer::Return(length as i64)))
 }
 
 pub fn current_directory(request: &Request<'_>) -> Outcome {
     let (table, caller) = (&request.root()?.table, request.caller);
-    let Some(path) = caller.link("cwd").ok().and_then(|real| table.shown(&real)) else {
-        return UNCHANGED_CALL;
+    let Some(path) = caller.read_proc_link("cwd").ok().and_then(|real| table.shown(&real)) else {
+        return CONTINUE_CALL;
     };
     let bytes = [path.as_os_str().as_bytes(), &[0]].concat();
-    if path.as_os_str().as_bytes().ends_with(DELETED)
-        && facts(caller.descriptor(CURRENT_DIRECTORY)?, "")?.names == 0
-    {
+    if path.as_os_str().as_bytes().ends_with(DELETED) && facts(caller.descriptor(AT_FDCWD)?, "")?.names == 0 {
         return Err(Errno::NOENT.into());
     }
-    if bytes.len() as u64 > caller.word(1) {
+    if bytes.len() as u64 > caller.arg(1) {
         return Err(Errno::RANGE.into());
     }
-    request.answer_with(caller.word(0), &bytes)
+    request.answer_with(caller.arg(0), &bytes)
 }

@@ -35,13 +35,13 @@ use rustix::io::Errno;
 pub use self::landlock::extend_landlock_rule;
 use self::listings::Listings;
 pub use self::terminals::{OPEN_PEER, Terminals, open_peer};
-use super::Files;
+use super::FileBroker;
 use super::procfs::process_of;
-use super::resolve::{Found, Handle};
-use crate::caller::HANDLE;
+use super::resolve::{FileHandle, ResolvedPath};
+use crate::caller::O_PATH_FLAGS;
 use crate::errno;
 use crate::ipc::Ipc;
-use crate::service::Traced;
+use crate::service::SharedTracer;
 
 #[derive(Clone)]
 pub struct RootSetup {
@@ -50,23 +50,23 @@ pub struct RootSetup {
     pub links: PathBuf,
 }
 
-pub struct Root {
+pub struct VirtualRoot {
     pub table: MountTable,
     /// The granted files as they were at the launch. Landlock's rule stays with a file that the user replaces.
     pinned: HashMap<PathBuf, OwnedFd>,
     links: PathBuf,
     last_link: AtomicU64,
-    traced: Arc<Traced>,
+    traced: Arc<SharedTracer>,
     pub terminals: Terminals,
     pub listings: Listings,
     pub ipc: Ipc,
 }
 
-impl Root {
-    pub fn new(RootSetup { table, links }: RootSetup, traced: Arc<Traced>) -> Self {
+impl VirtualRoot {
+    pub fn new(RootSetup { table, links }: RootSetup, traced: Arc<SharedTracer>) -> Self {
         let pin = |path: &PathBuf| {
             facts(CWD, path).ok().filter(|found| found.kind.is_file())?;
-            Some((path.clone(), open_without_links(path, HANDLE, Mode::empty()).ok()?))
+            Some((path.clone(), open_without_links(path, O_PATH_FLAGS, Mode::empty()).ok()?))
         };
         let pinned =
             table.all().filter(|mount| mount.is_in_place()).filter_map(|mount| pin(&mount.path)).collect();
@@ -104,11 +104,11 @@ impl Root {
 }
 
 /// In namespaces the kernel has the sandbox's mounts, and each of these changes nothing.
-impl Files {
+impl FileBroker {
     /// Opens what the sandbox has at `path`, which has no `..` in it. It fails if there is a link on the way.
     pub(super) fn open_path(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
         let Some(root) = &self.landlock_only else { return open_without_links(path, flags, Mode::empty()) };
-        match root.pinned.get(path).filter(|_| flags - OFlags::NOFOLLOW == HANDLE) {
+        match root.pinned.get(path).filter(|_| flags - OFlags::NOFOLLOW == O_PATH_FLAGS) {
             Some(pinned) => pinned.try_clone().map_err(errno),
             None => open_without_links(&root.table.real(path), flags, Mode::empty()),
         }
@@ -148,17 +148,17 @@ impl Files {
         start: &OwnedFd,
         text: &Path,
         follows: bool,
-        found: &Found,
+        found: &ResolvedPath,
     ) -> bool {
         // These lead through the links of procfs, which mean the caller only when the caller follows them.
         if found.is_by_descriptor || found.path.starts_with("/proc") {
-            let start = self.real_place_of(start).unwrap_or_default();
+            let start = self.real_path_of(start).unwrap_or_default();
             return ["/proc", "/dev"].iter().any(|top| start.join(text).starts_with(top))
                 && self.shown(start.clone()) == start;
         }
-        let flags = if follows { HANDLE } else { HANDLE | OFlags::NOFOLLOW };
-        let native = rustix::fs::openat(start, text, flags, Mode::empty()).and_then(Handle::new);
-        let identity = |file: &Handle| (file.facts.id, file.facts.mount);
+        let flags = if follows { O_PATH_FLAGS } else { O_PATH_FLAGS | OFlags::NOFOLLOW };
+        let native = rustix::fs::openat(start, text, flags, Mode::empty()).and_then(FileHandle::new);
+        let identity = |file: &FileHandle| (file.facts.id, file.facts.mount);
         native.is_ok_and(|native| found.file.as_ref().map(identity) == Some(identity(&native)))
     }
 }

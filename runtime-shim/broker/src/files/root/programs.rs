@@ -14,11 +14,11 @@ use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;
 
-use super::redirect::Argument;
-use crate::caller::CURRENT_DIRECTORY;
-use crate::files::decide::Stop;
-use crate::files::resolve::{Found, Last};
-use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use super::redirect::PathArgument;
+use crate::caller::AT_FDCWD;
+use crate::files::decide::EarlyExit;
+use crate::files::resolve::{LastComponent, ResolvedPath};
+use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::Obstacle;
 use crate::service::Redirection;
 
@@ -34,12 +34,12 @@ pub fn execute(request: &Request<'_>) -> Outcome {
     if text.as_os_str().is_empty() {
         return crate::files::programs::execute(request);
     }
-    let follows = request.name == "execve" || caller.word(4) as u32 & AtFlags::SYMLINK_NOFOLLOW.bits() == 0;
-    let argument = Argument { position: next - 1, directory, text: &text, follows };
+    let follows = request.name == "execve" || caller.arg(4) as u32 & AtFlags::SYMLINK_NOFOLLOW.bits() == 0;
+    let argument = PathArgument { position: next - 1, directory, text: &text, follows };
     let (mut found, mut is_native) = request.find_program(&argument)?;
     let (first, mut words) = (found.path.clone(), Vec::new());
     for depth in 0.. {
-        let file = match request.files().reopen(found.existing()?, OFlags::NONBLOCK) {
+        let file = match request.files().reopen(found.existing_file()?, OFlags::NONBLOCK) {
             // The kernel hides the memory of such a program, and with it the paths that it names.
             Err(Errno::ACCESS) => return request.give_up(&found.path, Obstacle::Unreadable),
             opened => File::from(opened?),
@@ -53,12 +53,8 @@ pub fn execute(request: &Request<'_>) -> Outcome {
             None => (Vec::from_iter(loader(&file, &start)), false),
         };
         let Some(text) = line.first().map(Path::new) else { break };
-        let (next, is_in_place) = request.find_program(&Argument {
-            directory: CURRENT_DIRECTORY,
-            text,
-            follows: true,
-            ..argument
-        })?;
+        let (next, is_in_place) =
+            request.find_program(&PathArgument { directory: AT_FDCWD, text, follows: true, ..argument })?;
         if !is_script && is_in_place {
             break;
         }
@@ -69,7 +65,7 @@ pub fn execute(request: &Request<'_>) -> Outcome {
         }
     }
     if is_native {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
     if !request.is_traced() {
         return request.give_up(&first, Obstacle::Untraced);
@@ -83,7 +79,7 @@ pub fn execute(request: &Request<'_>) -> Outcome {
         None => request.short_path_to(&found)?,
     };
     // The kernel would name it through a descriptor, which may be closed by the time an interpreter opens that.
-    let name = if directory == CURRENT_DIRECTORY { text.clone() } else { first };
+    let name = if directory == AT_FDCWD { text.clone() } else { first };
     request.redirect(Redirection::Path {
         position: argument.position,
         path,
@@ -94,11 +90,15 @@ pub fn execute(request: &Request<'_>) -> Outcome {
 
 impl Request<'_> {
     /// Also returns whether the kernel would find it by itself. It makes the kernel's checks, which may never see the file.
-    fn find_program(&self, argument: &Argument<'_>) -> Result<(Found, bool), Stop> {
+    fn find_program(&self, argument: &PathArgument<'_>) -> Result<(ResolvedPath, bool), EarlyExit> {
         let files = self.files();
-        let found =
-            files.find(self.caller, argument.directory, argument.text, Last::following(argument.follows))?;
-        let file = found.existing()?;
+        let found = files.find(
+            self.caller,
+            argument.directory,
+            argument.text,
+            LastComponent::following(argument.follows),
+        )?;
+        let file = found.existing_file()?;
         self.demand_executable(&found)?;
         let is_granted = match files.setup.regions.at(&found.path) {
             _ if found.is_by_descriptor => true,
@@ -110,7 +110,7 @@ impl Request<'_> {
             FileType::RegularFile if is_granted => {}
             _ => return Err(Errno::ACCESS.into()),
         }
-        fs::accessat(&files.descriptors, file.number(), fs::Access::EXEC_OK, AtFlags::empty())?;
+        fs::accessat(&files.descriptors, file.fd_name(), fs::Access::EXEC_OK, AtFlags::empty())?;
         Ok(self.is_native(argument, &found).map(|is_native| (found, is_native))?)
     }
 }

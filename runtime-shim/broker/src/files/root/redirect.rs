@@ -11,10 +11,10 @@ use std::sync::atomic::Ordering;
 use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
-use crate::caller::{CURRENT_DIRECTORY, HANDLE};
-use crate::files::decide::Stop;
-use crate::files::resolve::{Found, Last};
-use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use crate::caller::{AT_FDCWD, O_PATH_FLAGS};
+use crate::files::decide::EarlyExit;
+use crate::files::resolve::{LastComponent, ResolvedPath};
+use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::{Obstacle, Question};
 use crate::service::{Redirection, TemporaryLink};
 
@@ -24,7 +24,7 @@ const MAX_DIRECT_BYTES: usize = 200;
 const IN_DONT_FOLLOW: u64 = 0x0200_0000;
 
 /// A path in a call's arguments.
-pub struct Argument<'a> {
+pub struct PathArgument<'a> {
     pub position: usize,
     pub directory: i32,
     pub text: &'a Path,
@@ -33,15 +33,15 @@ pub struct Argument<'a> {
 
 impl Request<'_> {
     /// Where the kernel would start to look.
-    fn start_of(&self, argument: &Argument<'_>) -> Result<OwnedFd, Errno> {
+    fn start_of(&self, argument: &PathArgument<'_>) -> Result<OwnedFd, Errno> {
         match argument.text.is_absolute() {
-            true => fs::open("/", HANDLE, Mode::empty()),
+            true => fs::open("/", O_PATH_FLAGS, Mode::empty()),
             false => self.caller.descriptor(argument.directory),
         }
     }
 
-    pub(super) fn is_native(&self, argument: &Argument<'_>, found: &Found) -> Result<bool, Errno> {
-        found.existing()?;
+    pub(super) fn is_native(&self, argument: &PathArgument<'_>, found: &ResolvedPath) -> Result<bool, Errno> {
+        found.existing_file()?;
         Ok(self.files().leads_there_natively(
             &self.start_of(argument)?,
             argument.text,
@@ -57,11 +57,11 @@ impl Request<'_> {
     /// `None` if the call needs the tracer, and a debugger has its place.
     pub(in crate::files) fn let_caller_reach(
         &self,
-        argument: &Argument<'_>,
-        found: &Found,
-    ) -> Result<Option<Outcome>, Stop> {
+        argument: &PathArgument<'_>,
+        found: &ResolvedPath,
+    ) -> Result<Option<Outcome>, EarlyExit> {
         if self.is_native(argument, found)? {
-            return Ok(Some(UNCHANGED_CALL));
+            return Ok(Some(CONTINUE_CALL));
         }
         if !self.is_traced() {
             return Ok(None);
@@ -76,7 +76,10 @@ impl Request<'_> {
     }
 
     /// Its last name is the file's own, and no link to that.
-    pub(super) fn short_path_to(&self, found: &Found) -> Result<(PathBuf, Option<TemporaryLink>), Errno> {
+    pub(super) fn short_path_to(
+        &self,
+        found: &ResolvedPath,
+    ) -> Result<(PathBuf, Option<TemporaryLink>), Errno> {
         let real = self.root()?.table.real(&found.path);
         match real.parent().zip(real.file_name()).filter(|_| real.as_os_str().len() > MAX_DIRECT_BYTES) {
             Some((parent, name)) => {
@@ -97,37 +100,42 @@ impl Request<'_> {
     }
 
     pub(super) fn give_up(&self, path: &Path, obstacle: Obstacle) -> Outcome {
-        self.files().tell(Question::Impossible { call: self.name.to_owned(), path: path.into(), obstacle });
+        self.files().notify_supervisor(Question::Impossible {
+            call: self.name.to_owned(),
+            path: path.into(),
+            obstacle,
+        });
         Err(Errno::ACCESS.into())
     }
 
     /// As a current directory, the host's of the same path does as well as the sandbox's own.
-    fn has_namesake_on_the_host(&self, argument: &Argument<'_>, found: &Found) -> bool {
-        let native =
-            self.start_of(argument).and_then(|start| fs::openat(start, argument.text, HANDLE, Mode::empty()));
-        native.and_then(|native| self.files().real_place_of(&native)).is_ok_and(|real| real == found.path)
+    fn has_namesake_on_the_host(&self, argument: &PathArgument<'_>, found: &ResolvedPath) -> bool {
+        let native = self
+            .start_of(argument)
+            .and_then(|start| fs::openat(start, argument.text, O_PATH_FLAGS, Mode::empty()));
+        native.and_then(|native| self.files().real_path_of(&native)).is_ok_and(|real| real == found.path)
     }
 }
 
 /// `chdir`, `chroot`, `inotify_add_watch` and `name_to_handle_at`.
-pub fn reach(request: &Request<'_>) -> Outcome {
+pub fn redirect_path_call(request: &Request<'_>) -> Outcome {
     let caller = request.caller;
-    let flags = AtFlags::from_bits_retain(caller.word(4) as u32);
+    let flags = AtFlags::from_bits_retain(caller.arg(4) as u32);
     let (position, directory, follows) = match request.name {
-        "inotify_add_watch" => (1, CURRENT_DIRECTORY, caller.word(2) & IN_DONT_FOLLOW == 0),
-        "name_to_handle_at" => (1, caller.int(0), flags.contains(AtFlags::SYMLINK_FOLLOW)),
-        _ => (0, CURRENT_DIRECTORY, true),
+        "inotify_add_watch" => (1, AT_FDCWD, caller.arg(2) & IN_DONT_FOLLOW == 0),
+        "name_to_handle_at" => (1, caller.int_arg(0), flags.contains(AtFlags::SYMLINK_FOLLOW)),
+        _ => (0, AT_FDCWD, true),
     };
-    let text = caller.text(caller.word(position))?;
+    let text = caller.read_path(caller.arg(position))?;
     if text.as_os_str().is_empty() {
-        return UNCHANGED_CALL;
+        return CONTINUE_CALL;
     }
-    let found = request.files().find(caller, directory, &text, Last::following(follows))?;
-    let argument = Argument { position, directory, text: &text, follows };
+    let found = request.files().find(caller, directory, &text, LastComponent::following(follows))?;
+    let argument = PathArgument { position, directory, text: &text, follows };
     match request.let_caller_reach(&argument, &found)? {
         Some(outcome) => outcome,
         None if request.name == "chdir" && request.has_namesake_on_the_host(&argument, &found) => {
-            UNCHANGED_CALL
+            CONTINUE_CALL
         }
         None => request.give_up(&found.path, Obstacle::Untraced),
     }

@@ -17,12 +17,15 @@ use crate::service::Redirection;
 
 impl Request<'_> {
     /// Answers an open of `path`. Where that is such a file, the caller gets only the sandbox's part of it.
-    pub(in crate::files) fn give_own_part(&self, opened: OwnedFd, path: &Path, flags: OFlags) -> Outcome {
+    pub(in crate::files) fn give_sandbox_view(&self, opened: OwnedFd, path: &Path, flags: OFlags) -> Outcome {
         let (root, caller) = (self.root()?, self.caller);
         let (directory, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
         let close_on_exec = flags.contains(OFlags::CLOEXEC);
         root.terminals.note_opened(path, &opened);
-        if Terminals::is_one(path) && !flags.contains(OFlags::NOCTTY) && self.takes_the_next_terminal() {
+        if Terminals::is_pseudoterminal(path)
+            && !flags.contains(OFlags::NOCTTY)
+            && self.takes_the_next_terminal()
+        {
             return self.redirect(Redirection::TakeTerminal(caller.give(opened, None, close_on_exec)?));
         }
         if path == Path::new("/proc") || path == Path::new("/dev/pts") {
@@ -30,7 +33,7 @@ impl Request<'_> {
         }
         if directory == Path::new("/proc/sysvipc") {
             let table = std::io::read_to_string(File::from(opened)).map_err(errno)?;
-            let own = root.ipc.own_lines(&name.to_string_lossy(), &table).unwrap_or_default();
+            let own = root.ipc.filter_table(&name.to_string_lossy(), &table).unwrap_or_default();
             return Ok(caller.answer_with_text(&own, close_on_exec)?);
         }
         if process_of(path).is_some() && directory.ends_with("net") && inode_column(name).is_some() {

@@ -10,8 +10,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::caller::{HANDLE, field, terminal_of, thread_file};
-use crate::files::{Outcome, Request, UNCHANGED_CALL};
+use crate::caller::{O_PATH_FLAGS, procfs_field, read_thread_file, terminal_of};
+use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::lock;
 
 /// `TIOCGPTPEER`.
@@ -27,7 +27,7 @@ impl Terminals {
         let terminals = Self(Mutex::default());
         for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
             if rustix::termios::tcgetsid(stream).is_ok()
-                && let Ok(path) = std::fs::read_link(crate::caller::through(&stream))
+                && let Ok(path) = std::fs::read_link(crate::caller::magic_link_to(&stream))
             {
                 terminals.add(path);
             }
@@ -45,18 +45,18 @@ impl Terminals {
     }
 
     fn add(&self, path: PathBuf) {
-        if let Ok(node) = rustix::fs::open(&path, HANDLE, Mode::empty()) {
+        if let Ok(node) = rustix::fs::open(&path, O_PATH_FLAGS, Mode::empty()) {
             lock(&self.0).insert(path, node);
         }
     }
 
-    pub fn is_one(path: &Path) -> bool {
+    pub fn is_pseudoterminal(path: &Path) -> bool {
         path.parent() == Some(DIRECTORY.as_ref()) && !path.ends_with("ptmx")
     }
 
     pub fn is_foreign(&self, path: &Path) -> bool {
         let is_alive = |node: &OwnedFd| facts(node, "").is_ok_and(|found| found.names > 0);
-        Self::is_one(path) && !lock(&self.0).get(path).is_some_and(is_alive)
+        Self::is_pseudoterminal(path) && !lock(&self.0).get(path).is_some_and(is_alive)
     }
 }
 
@@ -67,7 +67,7 @@ impl Request<'_> {
         let session =
             Pid::from_raw(thread.cast_signed()).and_then(|thread| rustix::process::getsid(Some(thread)).ok());
         terminal_of(thread) == Some(0)
-            && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.status("Tgid:", 10).ok()
+            && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.status_field("Tgid:", 10).ok()
             && self.is_traced()
     }
 }
@@ -75,11 +75,16 @@ impl Request<'_> {
 /// Opens the other side of a terminal whose master the caller holds. Landlock lets only the broker do that.
 pub fn open_peer(request: &Request<'_>) -> Outcome {
     let (files, caller) = (request.files(), request.caller);
-    let facts = thread_file(caller.call.thread, &format!("fdinfo/{}", caller.int(0))).unwrap_or_default();
-    let Some(index) = field(&facts, "tty-index:", 10) else { return UNCHANGED_CALL };
-    let found =
-        files.find(caller, 0, &Path::new(DIRECTORY).join(index.to_string()), crate::files::Last::Keep)?;
-    let flags = OFlags::from_bits_retain(caller.word(2) as u32);
+    let facts =
+        read_thread_file(caller.call.thread, &format!("fdinfo/{}", caller.int_arg(0))).unwrap_or_default();
+    let Some(index) = procfs_field(&facts, "tty-index:", 10) else { return CONTINUE_CALL };
+    let found = files.find(
+        caller,
+        0,
+        &Path::new(DIRECTORY).join(index.to_string()),
+        crate::files::LastComponent::NoFollow,
+    )?;
+    let flags = OFlags::from_bits_retain(caller.arg(2) as u32);
     let peer =
         files.reopen(found.file.as_ref().ok_or(Errno::IO)?, flags & (OFlags::ACCMODE | OFlags::NONBLOCK))?;
     Ok(caller.answer_with_file(peer, flags.contains(OFlags::CLOEXEC))?)

@@ -11,21 +11,21 @@ use crate::caller::Caller;
 
 /// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets do.
 #[derive(Default)]
-pub struct Accepted {
+pub struct ListenerAddresses {
     ports: HashMap<u16, u16>,
     names: HashMap<Vec<u8>, Address>,
 }
 
 const MAX_NAMES: usize = 8192;
 
-enum Real {
+enum RealAddress {
     Ip(SocketAddr),
     /// As /proc/net/unix spells it.
     Unix(Vec<u8>),
 }
 
-impl Real {
-    fn of(address: SocketAddrAny) -> Option<Self> {
+impl RealAddress {
+    fn new(address: SocketAddrAny) -> Option<Self> {
         let Ok(unix) = SocketAddrUnix::try_from(address.clone()) else {
             return SocketAddr::try_from(address).ok().map(Self::Ip);
         };
@@ -34,14 +34,16 @@ impl Real {
     }
 }
 
-impl Accepted {
+impl ListenerAddresses {
     pub fn note_listener(&mut self, real: SocketAddrAny, shown: &Address) {
-        match (Real::of(real), shown) {
-            (Some(Real::Ip(real)), Address::Ip(shown)) if real.port() == shown.port() => {
+        match (RealAddress::new(real), shown) {
+            (Some(RealAddress::Ip(real)), Address::Ip(shown)) if real.port() == shown.port() => {
                 _ = self.ports.remove(&real.port())
             }
-            (Some(Real::Ip(real)), Address::Ip(shown)) => _ = self.ports.insert(real.port(), shown.port()),
-            (Some(Real::Unix(real)), shown) => {
+            (Some(RealAddress::Ip(real)), Address::Ip(shown)) => {
+                _ = self.ports.insert(real.port(), shown.port())
+            }
+            (Some(RealAddress::Unix(real)), shown) => {
                 if self.names.len() >= MAX_NAMES {
                     self.names.clear();
                 }
@@ -69,24 +71,24 @@ impl Accepted {
         if self.ports.is_empty() && self.names.is_empty() {
             return None;
         }
-        let real = match caller.copy_of_descriptor(caller.int(0)) {
-            Ok(socket) => Real::of(rustix::net::getsockname(socket).ok()?),
-            Err(_) => listed(caller, inode),
+        let real = match caller.copy_of_descriptor(caller.int_arg(0)) {
+            Ok(socket) => RealAddress::new(rustix::net::getsockname(socket).ok()?),
+            Err(_) => address_in_proc_net(caller, inode),
         };
         match real? {
-            Real::Ip(real) => Some((
+            RealAddress::Ip(real) => Some((
                 Address::Ip((real.ip().to_canonical(), self.shown_port(real.port())?).into()),
                 real.is_ipv6(),
             )),
-            Real::Unix(real) => Some((self.names.get(&real)?.clone(), false)),
+            RealAddress::Unix(real) => Some((self.names.get(&real)?.clone(), false)),
         }
     }
 }
 
 /// Looks in the kernel's tables, for a container whose filter gives no copy of the socket.
-fn listed(caller: &Caller<'_>, inode: u64) -> Option<Real> {
+fn address_in_proc_net(caller: &Caller<'_>, inode: u64) -> Option<RealAddress> {
     let mut protocol = [0; 32];
-    let link = caller.entry(format_args!("fd/{}", caller.int(0)));
+    let link = caller.proc_path(format_args!("fd/{}", caller.int_arg(0)));
     let length = rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).ok()?;
     let table = match protocol.get(..length)? {
         b"TCP\0" => "tcp",
@@ -99,7 +101,7 @@ fn listed(caller: &Caller<'_>, inode: u64) -> Option<Real> {
     let text = String::from_utf8_lossy(&text);
     let line = text.lines().find(|line| line.split_whitespace().nth(column) == Some(&inode))?;
     if table == "unix" {
-        return Some(Real::Unix(line.split_once(&format!(" {inode} "))?.1.into()));
+        return Some(RealAddress::Unix(line.split_once(&format!(" {inode} "))?.1.into()));
     }
     // The address is in 32-bit words of this machine's byte order.
     let (words, port) = line.split_whitespace().nth(1)?.split_once(':')?;
@@ -109,5 +111,5 @@ fn listed(caller: &Caller<'_>, inode: u64) -> Option<Real> {
     let ip = <[u8; 4]>::try_from(&octets[..])
         .map(IpAddr::from)
         .or_else(|_| <[u8; 16]>::try_from(&octets[..]).map(IpAddr::from));
-    Some(Real::Ip((ip.ok()?, u16::from_str_radix(port, 16).ok()?).into()))
+    Some(RealAddress::Ip((ip.ok()?, u16::from_str_radix(port, 16).ok()?).into()))
 }

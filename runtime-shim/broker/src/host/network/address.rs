@@ -50,8 +50,8 @@ impl Address {
     }
 
     /// Of `connect` or `bind`.
-    pub fn of(caller: &Caller<'_>) -> Result<Self, Errno> {
-        Self::read(caller, caller.word(1), caller.word(2))
+    pub fn from_call(caller: &Caller<'_>) -> Result<Self, Errno> {
+        Self::read(caller, caller.arg(1), caller.arg(2))
     }
 
     pub fn ip(&self, ipv6: bool) -> Result<SocketAddr, Errno> {
@@ -79,8 +79,8 @@ impl Address {
     }
 
     /// Answers `getsockname` or `getpeername`.
-    pub fn tell(&self, caller: &Caller<'_>, ipv6: bool) -> Reply {
-        caller.write_sized(caller.word(1), caller.word(2), &self.bytes(ipv6)).and(DONE)
+    pub fn write_to_caller(&self, caller: &Caller<'_>, ipv6: bool) -> Reply {
+        caller.write_sized(caller.arg(1), caller.arg(2), &self.bytes(ipv6)).and(DONE)
     }
 
     pub fn bytes(&self, ipv6: bool) -> Vec<u8> {
@@ -149,9 +149,9 @@ impl Binding {
 
 /// Hands out the ports that are asked for as 0, where the kernel does not.
 #[derive(Default)]
-pub struct Ports(u16);
+pub struct PortAllocator(u16);
 
-impl Ports {
+impl PortAllocator {
     /// Below the kernel's usual range, so that none is also the real port of a connection.
     const FIRST: u16 = 20_000;
     const COUNT: u16 = 12_000;

@@ -6,19 +6,19 @@ use aee_quota::Tree;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::caller::{field, socket_at, thread_file};
+use crate::caller::{procfs_field, read_thread_file, socket_at};
 
 /// Of each kind.
 const MAX_HELD: usize = 8192;
 
-pub struct Held<T> {
+pub struct HeldSockets<T> {
     /// By inode, each with the thread and descriptor that it was last seen at.
     sockets: HashMap<u64, (T, (u32, i32))>,
     tree: Tree,
     after_last_sweep: usize,
 }
 
-impl<T> Held<T> {
+impl<T> HeldSockets<T> {
     pub fn new(init: Pid) -> Self {
         Self { sockets: HashMap::new(), tree: Tree::new(init), after_last_sweep: 0 }
     }
@@ -79,8 +79,8 @@ impl<T> Held<T> {
         let open = if lost.is_empty() { Vec::new() } else { self.all_open() };
         // A socket that is being passed to another process is at no descriptor.
         let is_any_in_flight = open.iter().any(|(_, (process, fd))| {
-            thread_file(process, &format!("fdinfo/{fd}"))
-                .is_ok_and(|facts| field(&facts, "scm_fds:", 10) > Some(0))
+            read_thread_file(process, &format!("fdinfo/{fd}"))
+                .is_ok_and(|facts| procfs_field(&facts, "scm_fds:", 10) > Some(0))
         });
         for (inode, place) in open.into_iter().filter(|(inode, _)| lost.remove(inode)) {
             self.sockets.get_mut(&inode).into_iter().for_each(|(_, seen)| *seen = place);

@@ -26,7 +26,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::Pid;
 
 use self::address::Address;
-use self::datagrams::{Datagrams, Waiting};
+use self::datagrams::{BlockedTransfers, Datagrams};
 pub use self::datagrams::{FIONREAD, is_stand_in};
 pub use self::routes::Routes;
 use self::shortcuts::DATAGRAM_PAIR;
@@ -34,7 +34,7 @@ pub use self::shortcuts::without_forwarding;
 use self::streams::Streams;
 pub use self::tables::inode_column;
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply, errno};
+use crate::{CONTINUE, DONE, Reply, errno};
 
 /// The descriptors that datagram sockets are given while one is free. There a plain `read` or `write` waits for the
 /// broker too, so it can fail as it would on a real one. They are the last that `select` takes.
@@ -63,26 +63,26 @@ impl PartialEq for SocketFile {
 pub struct Network {
     streams: Streams,
     datagrams: Datagrams,
-    waiting: Waiting,
+    waiting: BlockedTransfers,
 }
 
 /// The arguments of `socket`.
-struct Wanted {
+struct SocketArguments {
     family: AddressFamily,
     kind: SocketType,
     flags: SocketFlags,
     protocol: i32,
 }
 
-impl Wanted {
-    fn of(caller: &Caller<'_>) -> Result<Self, Errno> {
+impl SocketArguments {
+    fn from_call(caller: &Caller<'_>) -> Result<Self, Errno> {
         let (family, kind) =
-            (u16::try_from(caller.int(0)).map_err(|_| Errno::AFNOSUPPORT)?, caller.word(1) as u32);
+            (u16::try_from(caller.int_arg(0)).map_err(|_| Errno::AFNOSUPPORT)?, caller.arg(1) as u32);
         let (family, flags) = (AddressFamily::from_raw(family), SocketFlags::from_bits_retain(kind & !0xf));
-        Ok(Self { family, kind: SocketType::from_raw(kind & 0xf), flags, protocol: caller.int(2) })
+        Ok(Self { family, kind: SocketType::from_raw(kind & 0xf), flags, protocol: caller.int_arg(2) })
     }
 
-    fn own_flags(&self) -> SocketFlags {
+    fn broker_flags(&self) -> SocketFlags {
         self.flags | SocketFlags::CLOEXEC
     }
 
@@ -94,7 +94,7 @@ impl Wanted {
 impl Network {
     pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
         let streams = Streams::new(Arc::clone(&routes), init)?;
-        Ok(Self { streams, datagrams: Datagrams::new(routes, init)?, waiting: Waiting::default() })
+        Ok(Self { streams, datagrams: Datagrams::new(routes, init)?, waiting: BlockedTransfers::default() })
     }
 
     /// What to wait on, and for how long at most, before `pump`.
@@ -110,19 +110,19 @@ impl Network {
     /// `file` is what the call's address names, if that is a path.
     pub fn reply(&mut self, name: &str, caller: &Caller<'_>, file: Option<SocketFile>) -> Option<Reply> {
         Some(match name {
-            "socket" => Wanted::of(caller).and_then(|wanted| self.create(caller, &wanted)),
-            "socketpair" => Wanted::of(caller).and_then(|wanted| pair(caller, &wanted)),
+            "socket" => SocketArguments::from_call(caller).and_then(|wanted| self.create(caller, &wanted)),
+            "socketpair" => SocketArguments::from_call(caller).and_then(|wanted| pair(caller, &wanted)),
             "sendto" | "sendmsg" | "sendmmsg" | "recvfrom" | "recvmsg" | "recvmmsg" | "read" | "write" => {
-                match caller.socket() {
+                match caller.socket_inode() {
                     Ok(inode) if self.datagrams.has(inode) => {
                         self.waiting.start(caller, inode, file, &mut self.datagrams)
                     }
-                    _ => GO_ON,
+                    _ => CONTINUE,
                 }
             }
             "connect" | "bind" | "listen" | "getsockname" | "getpeername" | "getsockopt" | "setsockopt"
             | "ioctl" => {
-                match caller.socket() {
+                match caller.socket_inode() {
                     Ok(inode) if self.datagrams.has(inode) => self.datagrams.reply(name, caller, inode, file),
                     // Init took it for a stand-in, and so has not looked at the option.
                     Ok(_) if name == "setsockopt" => Err(Errno::NOPROTOOPT),
@@ -136,7 +136,7 @@ impl Network {
 
     /// The one that the call's first argument names, for init to bind to a path.
     pub fn unbound_unix_socket(&mut self, caller: &Caller<'_>) -> Option<Arc<OwnedFd>> {
-        let inode = caller.socket().ok()?;
+        let inode = caller.socket_inode().ok()?;
         self.streams.unbound_unix_socket(inode).or_else(|| self.datagrams.unbound_unix_twin(inode))
     }
 
@@ -150,8 +150,10 @@ impl Network {
     ) -> Reply {
         let mut bytes = Vec::new();
         std::fs::File::from(file).read_to_end(&mut bytes).map_err(errno)?;
-        caller
-            .answer_with_text(&self.streams.own_part(table, &String::from_utf8_lossy(&bytes)), close_on_exec)
+        caller.answer_with_text(
+            &self.streams.filter_table(table, &String::from_utf8_lossy(&bytes)),
+            close_on_exec,
+        )
     }
 
     /// `real` is the inode of the socket that init has bound.
@@ -160,7 +162,7 @@ impl Network {
         self.datagrams.note_bound(real, Address::Path(name), file);
     }
 
-    fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {
+    fn create(&mut self, caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
         let (tcp, udp) = (6, 17);
         match (wanted.family, wanted.kind) {
             (AddressFamily::UNIX, SocketType::STREAM | SocketType::SEQPACKET) => {
@@ -185,17 +187,17 @@ impl Network {
 }
 
 /// A pair of datagram sockets could send to any of the host's. Sequenced packets keep messages apart too, and cannot.
-fn pair(caller: &Caller<'_>, wanted: &Wanted) -> Reply {
+fn pair(caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
     if wanted.family != AddressFamily::UNIX {
         return Err(Errno::OPNOTSUPP);
     }
     if ![SocketType::DGRAM, SocketType::RAW].contains(&wanted.kind) {
         return Err(Errno::SOCKTNOSUPPORT);
     }
-    let (one, other) = socketpair(wanted.family, SocketType::SEQPACKET, wanted.own_flags(), None)?;
+    let (one, other) = socketpair(wanted.family, SocketType::SEQPACKET, wanted.broker_flags(), None)?;
     let give = |socket: OwnedFd| {
         fchmod(&socket, Mode::RWXU | Mode::RWXG | Mode::RWXO | DATAGRAM_PAIR)?;
         caller.give(socket, None, wanted.closes_on_exec()).map(i32::to_ne_bytes)
     };
-    caller.write(caller.word(3), [give(one)?, give(other)?].as_flattened()).and(DONE)
+    caller.write(caller.arg(3), [give(one)?, give(other)?].as_flattened()).and(DONE)
 }

@@ -26,12 +26,12 @@ pub struct Routes {
     tcp: SocketAddr,
     udp: SocketAddr,
     dns: SocketAddr,
-    state: Mutex<State>,
+    state: Mutex<RouteTable>,
     listeners: Mutex<Listeners>,
 }
 
 #[derive(Default)]
-struct State {
+struct RouteTable {
     host_loopback: Vec<(Protocol, IpNet, Ports)>,
     /// By their own ports.
     connections: HashMap<u16, (SocketAddr, Instant)>,
@@ -53,8 +53,10 @@ impl Routes {
         let (tcp, udp, dns) =
             (TcpListener::bind(anywhere)?, UdpSocket::bind(anywhere)?, UdpSocket::bind(anywhere)?);
         rustix::net::listen(&tcp, BACKLOG)?;
-        let (state, listeners) =
-            (Mutex::new(State { host_loopback, ..State::default() }), Mutex::new(Listeners::new()?));
+        let (state, listeners) = (
+            Mutex::new(RouteTable { host_loopback, ..RouteTable::default() }),
+            Mutex::new(Listeners::new()?),
+        );
         let routes =
             Self { tcp: tcp.local_addr()?, udp: udp.local_addr()?, dns: dns.local_addr()?, state, listeners };
         Ok((routes, (tcp, udp, dns)))
@@ -111,7 +113,7 @@ impl Routes {
         }
         lock(&self.state).connecting = Some((Arc::clone(socket), target));
         let connected = rustix::net::connect(&**socket, &in_family(self.tcp, ipv6));
-        let State { connections, connecting, .. } = &mut *lock(&self.state);
+        let RouteTable { connections, connecting, .. } = &mut *lock(&self.state);
         if connecting.take().is_some() && matches!(connected, Ok(()) | Err(Errno::INPROGRESS)) {
             connections.insert(port_of(&**socket)?, (target, Instant::now()));
         }

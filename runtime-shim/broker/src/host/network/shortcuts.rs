@@ -7,7 +7,7 @@ use rustix::net::SocketType;
 use super::is_stand_in;
 use crate::caller::{Caller, descriptor_mode};
 use crate::files::OPEN_PEER;
-use crate::{DONE, GO_ON, Reply};
+use crate::{CONTINUE, DONE, Reply};
 
 /// Marks a `socketpair` that was asked for as datagrams. It is of another kind, which can reach nothing else.
 pub const DATAGRAM_PAIR: Mode = Mode::SGID;
@@ -17,13 +17,15 @@ const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41
 
 /// `None` if the call needs more. A stand-in that another thread swaps in afterwards reaches nothing.
 pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
-    let is_request_of_a_socket = name == "ioctl" && caller.word(1) as u32 != OPEN_PEER;
+    let is_request_of_a_socket = name == "ioctl" && caller.arg(1) as u32 != OPEN_PEER;
     let transfers = name.starts_with("send") || name.starts_with("recv") || ["read", "write"].contains(&name);
     if !transfers && !name.ends_with("sockopt") && !is_request_of_a_socket {
         return None;
     }
-    let (mode, (level, option)) =
-        (descriptor_mode(caller.call.thread, caller.int(0)).unwrap_or(0), (caller.int(1), caller.int(2)));
+    let (mode, (level, option)) = (
+        descriptor_mode(caller.call.thread, caller.int_arg(0)).unwrap_or(0),
+        (caller.int_arg(1), caller.int_arg(2)),
+    );
     let is_datagram_pair =
         FileType::from_raw_mode(mode) == FileType::Socket && mode & DATAGRAM_PAIR.bits() != 0;
     match name {
@@ -32,9 +34,9 @@ pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
         "getsockopt" if is_datagram_pair && (level, option) == SO_TYPE => {
             let kind = SocketType::DGRAM.as_raw().to_ne_bytes();
             let put = |address, bytes: &[u8]| caller.memory.write_from_init(address, bytes);
-            Some(put(caller.word(3), &kind).and(put(caller.word(4), &4u32.to_ne_bytes())).and(DONE))
+            Some(put(caller.arg(3), &kind).and(put(caller.arg(4), &4u32.to_ne_bytes())).and(DONE))
         }
-        _ => Some(GO_ON),
+        _ => Some(CONTINUE),
     }
 }
 

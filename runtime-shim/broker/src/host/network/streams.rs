@@ -13,32 +13,32 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, sockopt};
 use rustix::process::Pid;
 
-use super::accepted::Accepted;
-use super::address::{Address, Binding, Ports, any, in_family, is_inside, on_the_host};
-use super::held::Held;
+use super::accepted::ListenerAddresses;
+use super::address::{Address, Binding, PortAllocator, any, in_family, is_inside, on_the_host};
+use super::held::HeldSockets;
 use super::listeners::mark_as_own;
 use super::open_sockets::OpenSockets;
 use super::routes::port_of;
-use super::{Routes, SocketFile, Wanted, tables};
-use crate::caller::{Caller, through};
-use crate::{DONE, GO_ON, Reply, errno, returns};
+use super::{Routes, SocketArguments, SocketFile, tables};
+use crate::caller::{Caller, magic_link_to};
+use crate::{CONTINUE, DONE, Reply, errno, returns};
 
 /// Connections that wait, each on a thread, for room in a server's queue.
 const MAX_WAITING: usize = 256;
 
 pub struct Streams {
-    fresh: Held<Fresh>,
-    names: OpenSockets<Names>,
-    ports: Ports,
+    fresh: HeldSockets<FreshSocket>,
+    names: OpenSockets<ShownAddresses>,
+    ports: PortAllocator,
     routes: Arc<Routes>,
-    accepted: Accepted,
+    accepted: ListenerAddresses,
     /// Each waiting thread holds a copy.
     waiting: Arc<()>,
 }
 
 /// Neither connected nor listening.
 #[derive(Clone)]
-struct Fresh {
+struct FreshSocket {
     socket: Arc<OwnedFd>,
     family: AddressFamily,
     bound: Option<Address>,
@@ -49,13 +49,13 @@ struct Fresh {
 }
 
 /// What a socket's addresses seem to be, where the real ones differ.
-struct Names {
+struct ShownAddresses {
     ipv6: bool,
     own: Option<Address>,
     peer: Option<Address>,
 }
 
-impl Fresh {
+impl FreshSocket {
     fn is_ipv6(&self) -> bool {
         self.family == AddressFamily::INET6
     }
@@ -68,19 +68,32 @@ impl Fresh {
 impl Streams {
     pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
         let (ports, accepted, waiting) = Default::default();
-        Ok(Self { fresh: Held::new(init), names: OpenSockets::new()?, ports, routes, accepted, waiting })
+        Ok(Self {
+            fresh: HeldSockets::new(init),
+            names: OpenSockets::new()?,
+            ports,
+            routes,
+            accepted,
+            waiting,
+        })
     }
 
-    pub fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {
+    pub fn create(&mut self, caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
         self.fresh.make_room()?;
-        let socket = net::socket_with(wanted.family, wanted.kind, wanted.own_flags(), None)?;
+        let socket = net::socket_with(wanted.family, wanted.kind, wanted.broker_flags(), None)?;
         if wanted.family != AddressFamily::UNIX {
             aee_sys::tie_to_loopback(socket.as_fd()).map_err(errno)?;
         }
         let (inode, fd) = (fstat(&socket)?.st_ino, caller.give(&socket, None, wanted.closes_on_exec())?);
         self.fresh.add(
             inode,
-            Fresh { socket: Arc::new(socket), family: wanted.family, bound: None, reserved: 0, file: None },
+            FreshSocket {
+                socket: Arc::new(socket),
+                family: wanted.family,
+                bound: None,
+                reserved: 0,
+                file: None,
+            },
             (caller.call.thread, fd),
         );
         returns(fd as usize)
@@ -90,7 +103,7 @@ impl Streams {
         match (name, self.fresh.get(inode).cloned()) {
             ("connect", Some(fresh)) => self.connect(caller, inode, fresh, file),
             ("connect", None) => Err(Errno::ISCONN),
-            ("listen", Some(fresh)) => self.listen(inode, fresh, caller.int(1)),
+            ("listen", Some(fresh)) => self.listen(inode, fresh, caller.int_arg(1)),
             ("listen", None) => {
                 if self.routes.listeners().has_socket(inode) {
                     DONE
@@ -98,23 +111,23 @@ impl Streams {
                     Err(Errno::INVAL)
                 }
             }
-            ("bind", Some(fresh)) => self.bind(Address::of(caller)?, inode, fresh).and(DONE),
+            ("bind", Some(fresh)) => self.bind(Address::from_call(caller)?, inode, fresh).and(DONE),
             ("getsockname", Some(fresh)) => {
-                fresh.bound.as_ref().map_or(GO_ON, |own| own.tell(caller, fresh.is_ipv6()))
+                fresh.bound.as_ref().map_or(CONTINUE, |own| own.write_to_caller(caller, fresh.is_ipv6()))
             }
             ("getpeername", None) if has_lost_its_peer(caller) => Err(Errno::NOTCONN),
             ("getsockname" | "getpeername", None)
-                if let Some(Names { ipv6, own, peer }) = self.names.entries.get(&inode) =>
+                if let Some(ShownAddresses { ipv6, own, peer }) = self.names.entries.get(&inode) =>
             {
                 if name == "getsockname" { own } else { peer }
                     .as_ref()
-                    .map_or(GO_ON, |address| address.tell(caller, *ipv6))
+                    .map_or(CONTINUE, |address| address.write_to_caller(caller, *ipv6))
             }
             ("getsockname", None) if let Some((own, ipv6)) = self.accepted.own_address(caller, inode) => {
-                own.tell(caller, ipv6)
+                own.write_to_caller(caller, ipv6)
             }
             // None of the rest reaches anything by itself.
-            _ => GO_ON,
+            _ => CONTINUE,
         }
     }
 
@@ -127,9 +140,9 @@ impl Streams {
     }
 
     /// `text` is the whole of that file in /proc/net.
-    pub fn own_part(&mut self, table: &OsStr, text: &str) -> String {
+    pub fn filter_table(&mut self, table: &OsStr, text: &str) -> String {
         let own = self.fresh.all_open().into_iter().map(|(inode, _)| inode).collect();
-        tables::own_part(table, text, &own, &self.accepted)
+        tables::filter_table(table, text, &own, &self.accepted)
     }
 
     pub fn note_bound(&mut self, inode: u64, name: Address, file: SocketFile) {
@@ -139,7 +152,7 @@ impl Streams {
     }
 
     /// Init binds a socket to a path, and passes on every other address.
-    fn bind(&mut self, asked: Address, inode: u64, mut fresh: Fresh) -> Result<Fresh, Errno> {
+    fn bind(&mut self, asked: Address, inode: u64, mut fresh: FreshSocket) -> Result<FreshSocket, Errno> {
         if fresh.bound.is_some() {
             return Err(Errno::INVAL);
         }
@@ -157,7 +170,7 @@ impl Streams {
             }
             _ => {
                 let address = asked.ip(fresh.is_ipv6())?;
-                Address::Ip(self.claim(&mut fresh, address)?)
+                Address::Ip(self.bind_port(&mut fresh, address)?)
             }
         };
         fresh.bound = Some(bound);
@@ -166,7 +179,7 @@ impl Streams {
     }
 
     /// A port that the kernel chooses is the real one, unless the sandbox has asked for that by its number already.
-    fn claim(&mut self, fresh: &mut Fresh, mut address: SocketAddr) -> Result<SocketAddr, Errno> {
+    fn bind_port(&mut self, fresh: &mut FreshSocket, mut address: SocketAddr) -> Result<SocketAddr, Errno> {
         if address.port() == 0 && is_inside(address.ip()) {
             net::bind(&*fresh.socket, &in_family((on_the_host(address.ip()), 0).into(), fresh.is_ipv6()))?;
             fresh.reserved = port_of(&*fresh.socket)?;
@@ -182,11 +195,11 @@ impl Streams {
         self.ports.bind(fresh.binding(address), is_taken).map(|bound| bound.address)
     }
 
-    fn is_bound_by_another(&mut self, fresh: &Fresh, address: SocketAddr) -> bool {
+    fn is_bound_by_another(&mut self, fresh: &FreshSocket, address: SocketAddr) -> bool {
         let wanted = fresh.binding(address);
         let reuses =
             |socket: &OwnedFd| [sockopt::socket_reuseaddr(socket), sockopt::socket_reuseport(socket)];
-        let collides = |other: &Fresh| {
+        let collides = |other: &FreshSocket| {
             let own = other.binding(other.bound.as_ref()?.ip(true).ok()?);
             let is_shared = reuses(&fresh.socket)
                 .into_iter()
@@ -197,7 +210,7 @@ impl Streams {
         self.fresh.find_open(collides).is_some()
     }
 
-    fn listen(&mut self, inode: u64, mut fresh: Fresh, backlog: i32) -> Reply {
+    fn listen(&mut self, inode: u64, mut fresh: FreshSocket, backlog: i32) -> Reply {
         let ipv6 = fresh.is_ipv6();
         if fresh.bound.is_none() && fresh.family != AddressFamily::UNIX {
             fresh = self.bind(Address::Ip((any(ipv6), 0).into()), inode, fresh)?;
@@ -221,11 +234,17 @@ impl Streams {
         }?;
         self.fresh.remove(inode);
         self.accepted.note_listener(net::getsockname(&*fresh.socket)?, &own);
-        self.names.add(&*fresh.socket, inode, Names { ipv6, own: Some(own), peer: None }).and(DONE)
+        self.names.add(&*fresh.socket, inode, ShownAddresses { ipv6, own: Some(own), peer: None }).and(DONE)
     }
 
-    fn connect(&mut self, caller: &Caller<'_>, inode: u64, fresh: Fresh, file: Option<SocketFile>) -> Reply {
-        let (asked, ipv6) = (Address::of(caller)?, fresh.is_ipv6());
+    fn connect(
+        &mut self,
+        caller: &Caller<'_>,
+        inode: u64,
+        fresh: FreshSocket,
+        file: Option<SocketFile>,
+    ) -> Reply {
+        let (asked, ipv6) = (Address::from_call(caller)?, fresh.is_ipv6());
         let (peer, reply) = match (&asked, file) {
             _ if fresh.family != AddressFamily::UNIX => {
                 let target = asked.target(ipv6)?;
@@ -235,8 +254,10 @@ impl Streams {
             }
             (Address::Path(_), file) => {
                 let file = file.ok_or(Errno::NOENT)?;
-                let (peer, real) =
-                    (self.routes.listeners().name_of(&file), SocketAddrUnix::new(through(&*file.handle))?);
+                let (peer, real) = (
+                    self.routes.listeners().name_of(&file),
+                    SocketAddrUnix::new(magic_link_to(&*file.handle))?,
+                );
                 if peer.is_none() && fresh.file.is_none() {
                     // The host's server sees this process as the caller. By the name, a control socket knows better.
                     match net::bind(&*fresh.socket, &SocketAddrUnix::new_unnamed()) {
@@ -267,12 +288,12 @@ impl Streams {
                 None if fresh.family == AddressFamily::UNIX => Some(Address::Abstract(Vec::new())),
                 own => own,
             };
-            self.names.add(&*fresh.socket, inode, Names { ipv6, own, peer })?;
+            self.names.add(&*fresh.socket, inode, ShownAddresses { ipv6, own, peer })?;
         }
         reply
     }
 
-    fn connect_tcp(&mut self, caller: &Caller<'_>, fresh: &Fresh, target: SocketAddr) -> Reply {
+    fn connect_tcp(&mut self, caller: &Caller<'_>, fresh: &FreshSocket, target: SocketAddr) -> Reply {
         let ipv6 = fresh.is_ipv6();
         if self.routes.leads_out(Protocol::Tcp, target) {
             return self.routes.connect(&fresh.socket, ipv6, target).and(DONE);
@@ -315,5 +336,5 @@ impl Streams {
 
 /// As after a reset. A container's filter may give no way to tell.
 fn has_lost_its_peer(caller: &Caller<'_>) -> bool {
-    caller.copy_of_descriptor(caller.int(0)).is_ok_and(|socket| net::getpeername(socket).is_err())
+    caller.copy_of_descriptor(caller.int_arg(0)).is_ok_and(|socket| net::getpeername(socket).is_err())
 }

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 
-use super::accepted::Accepted;
+use super::accepted::ListenerAddresses;
 
 /// The column that holds a socket's inode, if the file of this name lists sockets.
 pub fn inode_column(table: &OsStr) -> Option<usize> {
@@ -17,7 +17,7 @@ pub fn inode_column(table: &OsStr) -> Option<usize> {
     }
 }
 
-pub fn own_part(table: &OsStr, text: &str, own: &HashSet<u64>, listeners: &Accepted) -> String {
+pub fn filter_table(table: &OsStr, text: &str, own: &HashSet<u64>, listeners: &ListenerAddresses) -> String {
     let own_line = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
         let inode = words
@@ -42,12 +42,12 @@ pub fn own_part(table: &OsStr, text: &str, own: &HashSet<u64>, listeners: &Accep
         .collect()
 }
 
-fn with_shown_port(end: &str, listeners: &Accepted) -> Option<String> {
+fn with_shown_port(end: &str, listeners: &ListenerAddresses) -> Option<String> {
     let (address, port) = end.split_once(':')?;
     Some(format!("{address}:{:04X}", listeners.shown_port(u16::from_str_radix(port, 16).ok()?)?))
 }
 
-fn with_shown_name(line: &str, inode: &str, listeners: &Accepted) -> Option<String> {
+fn with_shown_name(line: &str, inode: &str, listeners: &ListenerAddresses) -> Option<String> {
     let (start, real) = line.split_once(&format!(" {inode} "))?;
     Some(format!("{start} {inode} {}", listeners.shown_name(real.as_bytes())?))
 }

@@ -14,51 +14,52 @@ use syscalls::Sysno;
 use super::super::SocketFile;
 use super::super::address::Address;
 use super::Datagrams;
-use super::control::{self, SCM_CREDENTIALS, SCM_RIGHTS, Writer};
+use super::control::{self, ControlWriter, SCM_CREDENTIALS, SCM_RIGHTS};
 use super::options::SO_PASSCRED;
-use super::stand_in::{Datagram, StandIn, Target};
+use super::stand_in::{Datagram, Destination, StandIn};
 use crate::caller::Caller;
-use crate::{GO_ON, Reply, returns};
+use crate::{CONTINUE, Reply, returns};
 
 /// Of a message, and messages of a call.
-const MAX_PARTS: u64 = 1024;
+const UIO_MAXIOV: u64 = 1024;
 /// More than a socket's buffer holds.
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_CONTROL_BYTES: u64 = 128 << 10;
 /// Offsets in `msghdr` and `mmsghdr`, and the size of the latter.
-const NAME_SIZE: u64 = 8;
-const CONTROL_SIZE: u64 = 40;
-const FLAGS: u64 = 48;
-const LENGTH: u64 = 56;
-const STRIDE: u64 = 64;
+const MSG_NAMELEN_OFFSET: u64 = 8;
+const MSG_CONTROLLEN_OFFSET: u64 = 40;
+const MSG_FLAGS_OFFSET: u64 = 48;
+const MSG_LEN_OFFSET: u64 = 56;
+const MMSGHDR_BYTES: u64 = 64;
 const MSG_WAITFORONE: u32 = 0x1_0000;
 /// How often a waiting caller is looked at for signals.
 const TICK: Duration = Duration::from_millis(10);
 
 /// Where one datagram, its address and its control messages lie. Each pair is an address and a length.
 #[derive(Default)]
-struct Message {
+struct MessageLayout {
     name: [u64; 2],
     parts: Vec<[u64; 2]>,
     control: [u64; 2],
     header: Option<u64>,
 }
 
-impl Message {
-    fn of(caller: &Caller<'_>, name: &str, index: u64) -> Result<Self, Errno> {
-        let parts = vec![[caller.word(1), caller.word(2)]];
+impl MessageLayout {
+    fn read(caller: &Caller<'_>, name: &str, index: u64) -> Result<Self, Errno> {
+        let parts = vec![[caller.arg(1), caller.arg(2)]];
         match name {
             "read" | "write" => return Ok(Self { parts, ..Self::default() }),
             "sendto" | "recvfrom" => {
-                return Ok(Self { name: [caller.word(4), caller.word(5)], parts, ..Self::default() });
+                return Ok(Self { name: [caller.arg(4), caller.arg(5)], parts, ..Self::default() });
             }
             _ => {}
         }
-        let header = caller.word(1).wrapping_add(STRIDE * index);
-        let [name, name_size, parts, count, control, control_size] = caller.words(header)?;
-        let count = Some(count).filter(|count| *count <= MAX_PARTS).ok_or(Errno::MSGSIZE)?;
-        let parts =
-            (0..count).map(|index| caller.words(parts.wrapping_add(16 * index))).collect::<Result<_, _>>()?;
+        let header = caller.arg(1).wrapping_add(MMSGHDR_BYTES * index);
+        let [name, name_size, parts, count, control, control_size] = caller.read_words(header)?;
+        let count = Some(count).filter(|count| *count <= UIO_MAXIOV).ok_or(Errno::MSGSIZE)?;
+        let parts = (0..count)
+            .map(|index| caller.read_words(parts.wrapping_add(16 * index)))
+            .collect::<Result<_, _>>()?;
         Ok(Self { name: [name, name_size], parts, control: [control, control_size], header: Some(header) })
     }
 }
@@ -77,9 +78,9 @@ struct Transfer {
 
 /// The callers that wait for a datagram, or for room to send one.
 #[derive(Default)]
-pub struct Waiting(Vec<Transfer>);
+pub struct BlockedTransfers(Vec<Transfer>);
 
-impl Waiting {
+impl BlockedTransfers {
     pub fn tick(&self, datagrams: &Datagrams) -> Option<Duration> {
         (!self.0.is_empty() || datagrams.is_behind()).then_some(TICK)
     }
@@ -137,8 +138,8 @@ impl Transfer {
     fn flags(&self, caller: &Caller<'_>) -> RecvFlags {
         RecvFlags::from_bits_retain(match self.name {
             "read" | "write" => 0,
-            "sendmsg" | "recvmsg" => caller.word(2) as u32,
-            _ => caller.word(3) as u32,
+            "sendmsg" | "recvmsg" => caller.arg(2) as u32,
+            _ => caller.arg(3) as u32,
         })
     }
 
@@ -150,9 +151,9 @@ impl Transfer {
     /// It never waits.
     fn attempt(&mut self, caller: &Caller<'_>, datagrams: &mut Datagrams) -> Reply {
         let (flags, has_many) = (self.flags(caller), self.name.ends_with("mmsg"));
-        let wanted = if has_many { u64::from(caller.word(2) as u32).min(MAX_PARTS) } else { 1 };
+        let wanted = if has_many { u64::from(caller.arg(2) as u32).min(UIO_MAXIOV) } else { 1 };
         while self.count < wanted {
-            let message = Message::of(caller, self.name, self.count)?;
+            let message = MessageLayout::read(caller, self.name, self.count)?;
             let done = match self.sends() {
                 true => self.send(caller, &message, datagrams),
                 false => receive(caller, &message, flags, datagrams.get(self.inode)?).map(Some),
@@ -160,12 +161,12 @@ impl Transfer {
             let length = match done {
                 Ok(Some(length)) if has_many => length as u32,
                 Ok(Some(length)) => return returns(length),
-                Ok(None) if self.count == 0 => return GO_ON,
+                Ok(None) if self.count == 0 => return CONTINUE,
                 Ok(None) => break,
                 Err(Errno::AGAIN) if self.count > 0 && flags.bits() & MSG_WAITFORONE != 0 => break,
                 Err(errno) => return Err(errno),
             };
-            caller.write(message.header.unwrap_or(0).wrapping_add(LENGTH), &length.to_ne_bytes())?;
+            caller.write(message.header.unwrap_or(0).wrapping_add(MSG_LEN_OFFSET), &length.to_ne_bytes())?;
             self.count += 1;
         }
         returns(self.count as usize)
@@ -175,7 +176,7 @@ impl Transfer {
     fn send(
         &self,
         caller: &Caller<'_>,
-        message: &Message,
+        message: &MessageLayout,
         datagrams: &mut Datagrams,
     ) -> Result<Option<usize>, Errno> {
         datagrams.drain(self.inode);
@@ -187,7 +188,7 @@ impl Transfer {
         let to = match message.name {
             [address, length] if address != 0 && length as u32 != 0 => {
                 let file = self.file.clone().filter(|_| self.count == 0);
-                Target { address: Address::read(caller, address, length)?, file }
+                Destination { address: Address::read(caller, address, length)?, file }
             }
             _ => socket.peer.clone().ok_or(if socket.is_unix() {
                 Errno::NOTCONN
@@ -216,7 +217,7 @@ impl Transfer {
             datagrams.get(self.inode)?.target_of_rights = Some(to);
             return Ok(None);
         } else {
-            let pid = Pid::from_raw(caller.status("Tgid:", 10)? as i32).ok_or(Errno::SRCH)?;
+            let pid = Pid::from_raw(caller.status_field("Tgid:", 10)? as i32).ok_or(Errno::SRCH)?;
             datagram.sender = Some(UCred { pid, uid: geteuid(), gid: getegid() });
         }
         datagrams.send(self.inode, &to, &datagram).map(|()| Some(datagram.bytes.len()))
@@ -225,7 +226,7 @@ impl Transfer {
 
 fn receive(
     caller: &Caller<'_>,
-    message: &Message,
+    message: &MessageLayout,
     flags: RecvFlags,
     socket: &mut StandIn,
 ) -> Result<usize, Errno> {
@@ -242,7 +243,7 @@ fn receive(
     let [name, name_size] = message.name;
     if name != 0 {
         let is_unnamed = source == Address::Unspecified || source == Address::Abstract(Vec::new());
-        let size = message.header.map_or(name_size, |header| header.wrapping_add(NAME_SIZE));
+        let size = message.header.map_or(name_size, |header| header.wrapping_add(MSG_NAMELEN_OFFSET));
         caller.write_sized(
             name,
             size,
@@ -257,8 +258,8 @@ fn receive(
         returned.set(ReturnFlags::TRUNC, !rest.is_empty());
         returned.set(ReturnFlags::CTRUNC, control.is_truncated);
         caller.write(address, &control.bytes)?;
-        caller.write(header.wrapping_add(CONTROL_SIZE), &control.bytes.len().to_ne_bytes())?;
-        caller.write(header.wrapping_add(FLAGS), &returned.bits().to_ne_bytes())?;
+        caller.write(header.wrapping_add(MSG_CONTROLLEN_OFFSET), &control.bytes.len().to_ne_bytes())?;
+        caller.write(header.wrapping_add(MSG_FLAGS_OFFSET), &returned.bits().to_ne_bytes())?;
     }
     Ok(if flags.contains(RecvFlags::TRUNC) {
         datagram.bytes.len()
@@ -274,8 +275,8 @@ fn control_for(
     socket: &StandIn,
     room: usize,
     close_on_exec: bool,
-) -> Result<Writer, Errno> {
-    let mut control = Writer::with_room(room);
+) -> Result<ControlWriter, Errno> {
+    let mut control = ControlWriter::with_room(room);
     control::parse(&datagram.control)?.into_iter().for_each(|message| control.push(message));
     if let Some(UCred { pid, uid, gid }) =
         datagram.sender.filter(|_| socket.is_unix() && socket.is_set(SO_PASSCRED))

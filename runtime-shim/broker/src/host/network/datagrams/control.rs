@@ -7,9 +7,9 @@ pub const SCM_RIGHTS: (i32, i32) = (1, 1);
 pub const SCM_CREDENTIALS: (i32, i32) = (1, 2);
 
 /// The level and the kind, and the data.
-pub type Message<'a> = ((i32, i32), &'a [u8]);
+pub type ControlMessage<'a> = ((i32, i32), &'a [u8]);
 
-pub fn parse(mut bytes: &[u8]) -> Result<Vec<Message<'_>>, Errno> {
+pub fn parse(mut bytes: &[u8]) -> Result<Vec<ControlMessage<'_>>, Errno> {
     let mut messages = Vec::new();
     while let Some((length, &[a, b, c, d, e, f, g, h, ..])) = bytes.split_first_chunk() {
         let length = usize::from_ne_bytes(*length);
@@ -21,13 +21,13 @@ pub fn parse(mut bytes: &[u8]) -> Result<Vec<Message<'_>>, Errno> {
 }
 
 /// Fills a buffer as the kernel does, cutting short the message that does not fit.
-pub struct Writer {
+pub struct ControlWriter {
     pub bytes: Vec<u8>,
     pub is_truncated: bool,
     room: usize,
 }
 
-impl Writer {
+impl ControlWriter {
     pub fn with_room(room: usize) -> Self {
         Self { bytes: Vec::new(), is_truncated: false, room }
     }
@@ -37,7 +37,7 @@ impl Writer {
         self.room.checked_sub(self.bytes.len() + HEADER_BYTES)
     }
 
-    pub fn push(&mut self, ((level, kind), data): Message<'_>) {
+    pub fn push(&mut self, ((level, kind), data): ControlMessage<'_>) {
         let room = self.room_for_data();
         self.is_truncated |= room.is_none_or(|room| room < data.len());
         if let Some(data) = room.map(|room| data.get(..room).unwrap_or(data)) {

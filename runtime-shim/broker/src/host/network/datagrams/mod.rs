@@ -20,30 +20,30 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-pub use self::calls::Waiting;
+pub use self::calls::BlockedTransfers;
 pub use self::options::FIONREAD;
 pub use self::stand_in::is_stand_in;
-use self::stand_in::{Datagram, StandIn, Target};
+use self::stand_in::{Datagram, Destination, StandIn};
 use self::udp::Flows;
-use super::address::{Address, Ports};
-use super::held::Held;
-use super::{Routes, STAND_INS, SocketFile, Wanted};
+use super::address::{Address, PortAllocator};
+use super::held::HeldSockets;
+use super::{Routes, STAND_INS, SocketArguments, SocketFile};
 use crate::caller::Caller;
 use crate::{DONE, Reply, returns};
 
 /// Datagrams taken from one socket before the next has its turn.
-const AT_ONCE: usize = 512;
+const BATCH_SIZE: usize = 512;
 /// These set the keys of a twin's events and of a flow's apart from a stand-in's inode.
-const TWIN: u64 = 1 << 62;
-const FLOW: u64 = 1 << 63;
+const TWIN_KEY_BIT: u64 = 1 << 62;
+const FLOW_KEY_BIT: u64 = 1 << 63;
 
 pub struct Datagrams {
     events: OwnedFd,
-    sockets: Held<StandIn>,
+    sockets: HeldSockets<StandIn>,
     /// The keys of those that have more than could be carried on yet.
     behind: HashSet<u64>,
     flows: Flows,
-    ports: Ports,
+    ports: PortAllocator,
     routes: Arc<Routes>,
 }
 
@@ -58,7 +58,7 @@ impl Datagrams {
         let (behind, flows, ports) = Default::default();
         Ok(Self {
             events: epoll::create(CreateFlags::CLOEXEC)?,
-            sockets: Held::new(init),
+            sockets: HeldSockets::new(init),
             behind,
             flows,
             ports,
@@ -78,7 +78,7 @@ impl Datagrams {
         self.sockets.get(inode).ok_or(Errno::BADF)
     }
 
-    pub fn create(&mut self, caller: &Caller<'_>, wanted: &Wanted) -> Reply {
+    pub fn create(&mut self, caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
         self.sockets.make_room()?;
         let socket = StandIn::new(wanted)?;
         let inode = rustix::fs::fstat(&socket.theirs)?.st_ino;
@@ -86,7 +86,7 @@ impl Datagrams {
         epoll::add(
             &self.events,
             &*socket.twin,
-            EventData::new_u64(inode | TWIN),
+            EventData::new_u64(inode | TWIN_KEY_BIT),
             EventFlags::IN | EventFlags::ET,
         )?;
         let fd = caller.give_within(&socket.theirs, STAND_INS, wanted.closes_on_exec())?;
@@ -101,37 +101,39 @@ impl Datagrams {
         let ipv6 = socket.is_ipv6();
         match name {
             "connect" => {
-                let peer = match Address::of(caller)? {
+                let peer = match Address::from_call(caller)? {
                     Address::Unspecified => None,
-                    address => Some(self.peer(inode, Target { address, file })?),
+                    address => Some(self.peer(inode, Destination { address, file })?),
                 };
                 self.get(inode).map(|socket| socket.peer = peer).and(DONE)
             }
             "bind" if socket.own.is_some() => Err(Errno::INVAL),
-            "bind" if socket.is_unix() => self.bind_to_name(inode, Address::of(caller)?).and(DONE),
-            "bind" => self.bind_to_port(inode, Some(Address::of(caller)?.ip(ipv6)?)).and(DONE),
-            "getsockname" => {
-                socket.name_toward(socket.peer.as_ref().map(|peer| &peer.address)).tell(caller, ipv6)
+            "bind" if socket.is_unix() => self.bind_to_name(inode, Address::from_call(caller)?).and(DONE),
+            "bind" => self.bind_to_port(inode, Some(Address::from_call(caller)?.ip(ipv6)?)).and(DONE),
+            "getsockname" => socket
+                .name_toward(socket.peer.as_ref().map(|peer| &peer.address))
+                .write_to_caller(caller, ipv6),
+            "getpeername" => {
+                socket.peer.as_ref().ok_or(Errno::NOTCONN)?.address.write_to_caller(caller, ipv6)
             }
-            "getpeername" => socket.peer.as_ref().ok_or(Errno::NOTCONN)?.address.tell(caller, ipv6),
-            "ioctl" => options::request(caller, socket),
+            "ioctl" => options::ioctl(caller, socket),
             "getsockopt" => options::get(caller, socket),
             "setsockopt" => options::set(caller, socket),
             _ => Err(Errno::OPNOTSUPP),
         }
     }
 
-    fn peer(&mut self, inode: u64, target: Target) -> Result<Target, Errno> {
+    fn peer(&mut self, inode: u64, target: Destination) -> Result<Destination, Errno> {
         let socket = self.get(inode)?;
         if socket.is_unix() {
             return self.unix_peer(target);
         }
         let address = Address::Ip(target.address.target(socket.is_ipv6())?);
-        self.bind_to_port(inode, None).map(|()| Target { address, file: None })
+        self.bind_to_port(inode, None).map(|()| Destination { address, file: None })
     }
 
     /// It fails with `EAGAIN` if a Unix socket has no room for it.
-    fn send(&mut self, inode: u64, to: &Target, datagram: &Datagram) -> Result<(), Errno> {
+    fn send(&mut self, inode: u64, to: &Destination, datagram: &Datagram) -> Result<(), Errno> {
         let socket = self.get(inode)?;
         if socket.is_unix() {
             return self.send_to_unix(inode, to, datagram);
@@ -143,7 +145,7 @@ impl Datagrams {
     /// Carries on what the sandbox wrote to the socket with no call that the broker makes.
     fn drain(&mut self, inode: u64) {
         self.behind.remove(&inode);
-        for _ in 0..AT_ONCE {
+        for _ in 0..BATCH_SIZE {
             let Ok(Some((to, datagram))) = self.get(inode).map(StandIn::next_written) else { return };
             let Some(to) = to else { continue };
             if self.send(inode, &to, &datagram) == Err(Errno::AGAIN) {
@@ -155,7 +157,7 @@ impl Datagrams {
     }
 
     pub fn pump(&mut self) {
-        let mut events = Vec::<Event>::with_capacity(AT_ONCE);
+        let mut events = Vec::<Event>::with_capacity(BATCH_SIZE);
         let _ = epoll::wait(
             &self.events,
             rustix::buffer::spare_capacity(&mut events),
@@ -163,8 +165,8 @@ impl Datagrams {
         );
         for key in events.iter().map(|event| { event.data }.u64()).chain(std::mem::take(&mut self.behind)) {
             match key {
-                _ if key & FLOW != 0 => self.relay_from_flow(key),
-                _ if key & TWIN != 0 => self.relay_from_twin(key & !TWIN),
+                _ if key & FLOW_KEY_BIT != 0 => self.relay_from_flow(key),
+                _ if key & TWIN_KEY_BIT != 0 => self.relay_from_twin(key & !TWIN_KEY_BIT),
                 inode => self.drain(inode),
             }
         }
@@ -177,7 +179,7 @@ impl Datagrams {
             Err(_) => true,
         };
         if !is_done {
-            self.behind.insert(inode | TWIN);
+            self.behind.insert(inode | TWIN_KEY_BIT);
         }
     }
 }

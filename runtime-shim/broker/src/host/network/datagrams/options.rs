@@ -9,7 +9,7 @@ use rustix::net::sockopt;
 
 use super::stand_in::{StandIn, next_length};
 use crate::caller::Caller;
-use crate::{DONE, GO_ON, Reply, errno};
+use crate::{CONTINUE, DONE, Reply, errno};
 
 const SOL_SOCKET: i32 = 1;
 const SOL_IP: i32 = 0;
@@ -28,47 +28,47 @@ const UDP_GRO: (i32, i32) = (SOL_UDP, 104);
 /// Longer than a multicast group's address with its source.
 const MAX_VALUE_BYTES: usize = 512;
 
-enum Keeper {
+enum OptionOwner {
     StandIn,
     Twin,
     Broker,
 }
 
-fn keeper(option: (i32, i32)) -> Result<Keeper, Errno> {
+fn owner_of(option: (i32, i32)) -> Result<OptionOwner, Errno> {
     Ok(match option {
         // SO_RCVTIMEO and SO_SNDTIMEO, in both of their forms.
-        (SOL_SOCKET, 20 | 21 | 66 | 67) => Keeper::StandIn,
+        (SOL_SOCKET, 20 | 21 | 66 | 67) => OptionOwner::StandIn,
         // SO_TYPE, SO_BROADCAST, SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_PRIORITY, the timestamps, SO_PROTOCOL and SO_DOMAIN.
-        (SOL_SOCKET, 3 | 6..=9 | 12 | 29 | 35 | 38 | 39) => Keeper::Twin,
+        (SOL_SOCKET, 3 | 6..=9 | 12 | 29 | 35 | 38 | 39) => OptionOwner::Twin,
         // IP_TOS, IP_TTL, IP_PKTINFO, IP_MTU_DISCOVER, IP_RECVTTL, IP_RECVTOS, and the multicast TTL and loop.
-        (SOL_IP, 1 | 2 | 8 | 10 | 12 | 13 | 33 | 34) => Keeper::Twin,
+        (SOL_IP, 1 | 2 | 8 | 10 | 12 | 13 | 33 | 34) => OptionOwner::Twin,
         // The same for IPv6, and IPV6_DONTFRAG.
-        (SOL_IPV6, 16 | 18 | 19 | 23 | 49 | 51 | 62 | 66 | 67) => Keeper::Twin,
+        (SOL_IPV6, 16 | 18 | 19 | 23 | 49 | 51 | 62 | 66 | 67) => OptionOwner::Twin,
         // Programs try these two, and otherwise send and receive one datagram at a time.
         UDP_SEGMENT | UDP_GRO => return Err(Errno::NOPROTOOPT),
-        (SOL_SOCKET | SOL_IP | SOL_IPV6, 0..128) => Keeper::Broker,
+        (SOL_SOCKET | SOL_IP | SOL_IPV6, 0..128) => OptionOwner::Broker,
         _ => return Err(Errno::NOPROTOOPT),
     })
 }
 
 pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
-    let option = (caller.int(1), caller.int(2));
-    let length = usize::try_from(caller.int(4)).map_err(|_| Errno::INVAL)?;
-    let value = caller.read(caller.word(3), length.min(MAX_VALUE_BYTES))?;
+    let option = (caller.int_arg(1), caller.int_arg(2));
+    let length = usize::try_from(caller.int_arg(4)).map_err(|_| Errno::INVAL)?;
+    let value = caller.read(caller.arg(3), length.min(MAX_VALUE_BYTES))?;
     // What waits to be read counts toward the buffer of the end that has sent it.
     match option {
         SO_RCVBUF => grow_send_buffer(&socket.ours, &value),
         SO_SNDBUF => grow_send_buffer(&socket.theirs, &value),
         _ => {}
     }
-    match keeper(option)? {
-        Keeper::StandIn => GO_ON,
-        Keeper::Twin => {
+    match owner_of(option)? {
+        OptionOwner::StandIn => CONTINUE,
+        OptionOwner::Twin => {
             aee_sys::set_option_bytes(socket.twin.as_fd(), option, &value).map_err(errno).and(DONE)
         }
-        Keeper::Broker if option.0 != SOL_SOCKET && socket.is_unix() => Err(Errno::OPNOTSUPP),
-        Keeper::Broker if option.0 == SOL_IPV6 && !socket.is_ipv6() => Err(Errno::NOPROTOOPT),
-        Keeper::Broker => {
+        OptionOwner::Broker if option.0 != SOL_SOCKET && socket.is_unix() => Err(Errno::OPNOTSUPP),
+        OptionOwner::Broker if option.0 == SOL_IPV6 && !socket.is_ipv6() => Err(Errno::NOPROTOOPT),
+        OptionOwner::Broker => {
             socket.remembered.insert(option, value);
             DONE
         }
@@ -83,30 +83,30 @@ fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
     }
 }
 
-pub fn request(caller: &Caller<'_>, socket: &StandIn) -> Reply {
-    let (request, address) = (caller.word(1) as u32, caller.word(2));
+pub fn ioctl(caller: &Caller<'_>, socket: &StandIn) -> Reply {
+    let (request, address) = (caller.arg(1) as u32, caller.arg(2));
     if request == FIONREAD {
         let length = next_length(&socket.theirs).unwrap_or(0) as u32;
         return caller.write(address, &length.to_ne_bytes()).and(DONE);
     }
-    let mut interface = caller.words(address)?;
+    let mut interface = caller.read_words(address)?;
     aee_sys::interface_address(socket.twin.as_fd(), request, &mut interface).map_err(errno)?;
     caller.write(address, interface.map(u64::to_ne_bytes).as_flattened()).and(DONE)
 }
 
 pub fn get(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
-    let option = (caller.int(1), caller.int(2));
-    let room = caller.read(caller.word(4), 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+    let option = (caller.int_arg(1), caller.int_arg(2));
+    let room = caller.read(caller.arg(4), 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
     let of_twin =
         || aee_sys::option_bytes(socket.twin.as_fd(), option, room.min(MAX_VALUE_BYTES)).map_err(errno);
-    let mut value = match keeper(option)? {
-        Keeper::StandIn => return GO_ON,
-        Keeper::Twin => of_twin()?,
-        Keeper::Broker if option == SO_ERROR => {
+    let mut value = match owner_of(option)? {
+        OptionOwner::StandIn => return CONTINUE,
+        OptionOwner::Twin => of_twin()?,
+        OptionOwner::Broker if option == SO_ERROR => {
             socket.take_error().err().map_or(0, Errno::raw_os_error).to_ne_bytes().to_vec()
         }
-        Keeper::Broker => socket.remembered.get(&option).cloned().unwrap_or_else(|| vec![0; 4]),
+        OptionOwner::Broker => socket.remembered.get(&option).cloned().unwrap_or_else(|| vec![0; 4]),
     };
     value.truncate(room);
-    caller.write_sized(caller.word(3), caller.word(4), &value).and(DONE)
+    caller.write_sized(caller.arg(3), caller.arg(4), &value).and(DONE)
 }

@@ -17,7 +17,7 @@ use rustix::net::{
 };
 
 use super::super::address::{Address, any, loopback};
-use super::super::{SocketFile, Wanted};
+use super::super::{SocketArguments, SocketFile};
 use crate::errno;
 
 /// The kernel's limit for the descriptors of one message.
@@ -41,22 +41,22 @@ pub struct StandIn {
     /// As the sandbox knows it.
     pub own: Option<Address>,
     pub file: Option<SocketFile>,
-    pub peer: Option<Target>,
+    pub peer: Option<Destination>,
     /// The options that the twin does not take.
     pub remembered: HashMap<(i32, i32), Vec<u8>>,
     /// The address that each twin which has sent to this one stands for, by its real port.
     pub senders: HashMap<u16, SocketAddr>,
     /// Where a message with descriptors goes. Only the kernel can take those from the sandbox, so that call goes on.
-    pub target_of_rights: Option<Target>,
+    pub target_of_rights: Option<Destination>,
     /// It was written, and its receiver has no room yet.
-    pub stalled: Option<(Target, Datagram)>,
+    pub stalled: Option<(Destination, Datagram)>,
     /// One for each datagram that waits to be read.
     envelopes: VecDeque<Envelope>,
     error: Option<Errno>,
 }
 
 #[derive(Clone)]
-pub struct Target {
+pub struct Destination {
     pub address: Address,
     /// Where the address is a path.
     pub file: Option<SocketFile>,
@@ -84,9 +84,9 @@ struct Envelope {
 }
 
 impl StandIn {
-    pub fn new(wanted: &Wanted) -> Result<Self, Errno> {
+    pub fn new(wanted: &SocketArguments) -> Result<Self, Errno> {
         let (theirs, ours) =
-            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, wanted.own_flags(), None)?;
+            net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, wanted.broker_flags(), None)?;
         rustix::fs::fchmod(&theirs, Mode::RWXU | Mode::RWXG | Mode::RWXO | Mode::SVTX)?;
         // Each datagram then comes with its sender, which also tells an empty one from the end of the stream.
         sockopt::set_socket_passcred(&ours, true)?;
@@ -154,7 +154,7 @@ impl StandIn {
     }
 
     /// The next datagram that the sandbox wrote, and where it goes if it has anywhere to go.
-    pub fn next_written(&mut self) -> Option<(Option<Target>, Datagram)> {
+    pub fn next_written(&mut self) -> Option<(Option<Destination>, Datagram)> {
         if let Some((to, datagram)) = self.stalled.take() {
             return Some((Some(to), datagram));
         }

@@ -13,12 +13,12 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::super::address::{Address, Binding, any, is_inside, on_the_host};
-use super::super::held::Held;
+use super::super::held::HeldSockets;
 use super::super::routes::port_of;
-use super::control::{self, Writer};
+use super::control::{self, ControlWriter};
 use super::options::{IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
 use super::stand_in::{Datagram, StandIn};
-use super::{AT_ONCE, Datagrams, FLOW};
+use super::{BATCH_SIZE, Datagrams, FLOW_KEY_BIT};
 use crate::errno;
 
 const MAX_DATAGRAM_BYTES: usize = 65_535;
@@ -30,7 +30,7 @@ const LINGER: Duration = Duration::from_secs(5);
 const DNS_PORT: u16 = 53;
 /// The control messages that a twin sends on: IP_TOS, IP_TTL, IPV6_HOPLIMIT, IPV6_DONTFRAG and IPV6_TCLASS.
 /// Others can choose an interface or a route.
-const HARMLESS: [(i32, i32); 5] = [(0, 1), (0, 2), (41, 52), (41, 62), (41, 67)];
+const HARMLESS_CONTROL_MESSAGES: [(i32, i32); 5] = [(0, 1), (0, 2), (41, 52), (41, 62), (41, 67)];
 
 /// The sockets that lead to the gateway: one for each stand-in and target.
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl StandIn {
         self.is_set(SO_REUSEADDR) || self.is_set(SO_REUSEPORT)
     }
 
-    fn hears(&self, from: SocketAddr) -> bool {
+    fn accepts_from(&self, from: SocketAddr) -> bool {
         self.peer.as_ref().is_none_or(|peer| peer.address == Address::Ip(from))
     }
 }
@@ -72,7 +72,7 @@ impl Datagrams {
         let anywhere = SocketAddr::new(any(socket.is_ipv6()), 0);
         let wanted = Binding { address: asked.unwrap_or(anywhere), v6_only: socket.is_set(IPV6_V6ONLY) };
         let shares = socket.shares_its_port() && wanted.address.port() != 0;
-        let is_taken = |sockets: &Held<StandIn>, wanted| {
+        let is_taken = |sockets: &HeldSockets<StandIn>, wanted| {
             let overlaps = |other: &StandIn| other.binding().is_some_and(|own| own.overlaps(wanted));
             sockets.iter().any(|(_, other)| overlaps(other) && !(shares && other.shares_its_port()))
         };
@@ -91,9 +91,10 @@ impl Datagrams {
             return Err(Errno::INVAL);
         }
         self.bind_to_port(inode, None)?;
-        let mut control = Writer::with_room(usize::MAX);
-        for message in
-            control::parse(&datagram.control)?.into_iter().filter(|(kind, _)| HARMLESS.contains(kind))
+        let mut control = ControlWriter::with_room(usize::MAX);
+        for message in control::parse(&datagram.control)?
+            .into_iter()
+            .filter(|(kind, _)| HARMLESS_CONTROL_MESSAGES.contains(kind))
         {
             control.push(message);
         }
@@ -128,7 +129,7 @@ impl Datagrams {
             Ok(_) | Err(Errno::AGAIN) => {}
             Err(errno) => return Err(errno),
         }
-        if receiver.is_none() && socket.peer.is_some() && socket.hears(to) {
+        if receiver.is_none() && socket.peer.is_some() && socket.accepts_from(to) {
             // Only what was written past the broker comes with its sender. It would be read past the broker too.
             socket.fail_later(Errno::CONNREFUSED, datagram.sender.is_none());
         }
@@ -139,7 +140,7 @@ impl Datagrams {
     /// As the kernel chooses: a connected socket before any other, and one with an address before one without.
     fn receiver(&mut self, from: SocketAddr, to: SocketAddr) -> Option<u64> {
         self.sockets.find_open(|socket| {
-            let own = socket.binding().filter(|own| own.takes(to) && socket.hears(from))?;
+            let own = socket.binding().filter(|own| own.takes(to) && socket.accepts_from(from))?;
             Some((socket.peer.is_some(), !own.address.ip().is_unspecified()))
         })
     }
@@ -158,10 +159,19 @@ impl Datagrams {
             }
             let socket = self.routes.open_flow((!is_lookup).then_some(target)).map_err(errno)?;
             *count += 1;
-            keys.insert((owner, target), FLOW | *count);
-            let flow =
-                by_key.entry(FLOW | *count).or_insert(Flow { socket, owner, target, used: Instant::now() });
-            epoll::add(&self.events, &flow.socket, EventData::new_u64(FLOW | *count), EventFlags::IN)?;
+            keys.insert((owner, target), FLOW_KEY_BIT | *count);
+            let flow = by_key.entry(FLOW_KEY_BIT | *count).or_insert(Flow {
+                socket,
+                owner,
+                target,
+                used: Instant::now(),
+            });
+            epoll::add(
+                &self.events,
+                &flow.socket,
+                EventData::new_u64(FLOW_KEY_BIT | *count),
+                EventFlags::IN,
+            )?;
         }
         keys.get(&(owner, target)).and_then(|key| by_key.get_mut(key)).ok_or(Errno::NOBUFS)
     }
@@ -169,12 +179,14 @@ impl Datagrams {
     pub(super) fn relay_from_flow(&mut self, key: u64) {
         let Some(flow) = self.flows.by_key.get(&key) else { return };
         let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
-        for _ in 0..AT_ONCE {
+        for _ in 0..BATCH_SIZE {
             let Some(bytes) = flow.socket.recv(&mut buffer).ok().and_then(|length| buffer.get(..length))
             else {
                 return;
             };
-            if let Some(socket) = self.sockets.get(flow.owner).filter(|socket| socket.hears(flow.target)) {
+            if let Some(socket) =
+                self.sockets.get(flow.owner).filter(|socket| socket.accepts_from(flow.target))
+            {
                 let _ = socket.deliver(
                     Address::Ip(flow.target),
                     &Datagram { bytes: bytes.to_vec(), ..Datagram::default() },
@@ -189,7 +201,7 @@ impl Datagrams {
 pub fn relay(socket: &mut StandIn) -> bool {
     let (mut address, mut bytes, mut control) =
         ([0; 128], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
-    for _ in 0..AT_ONCE {
+    for _ in 0..BATCH_SIZE {
         let Ok(lengths) =
             aee_sys::receive_with_control(socket.twin.as_fd(), (&mut address, &mut bytes, &mut control))
         else {

@@ -10,9 +10,9 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, S
 
 use super::super::SocketFile;
 use super::super::address::Address;
-use super::stand_in::{self, Datagram, StandIn, Target};
-use super::{AT_ONCE, Datagrams};
-use crate::caller::through;
+use super::stand_in::{self, Datagram, Destination, StandIn};
+use super::{BATCH_SIZE, Datagrams};
+use crate::caller::magic_link_to;
 
 impl Datagrams {
     /// For init to bind to a path.
@@ -37,14 +37,14 @@ impl Datagrams {
     /// An abstract name is only noted here.
     pub(super) fn bind_to_name(&mut self, inode: u64, asked: Address) -> Result<(), Errno> {
         let address = asked.as_abstract_name(inode)?;
-        if self.unix_receiver(&Target { address: address.clone(), file: None }).is_ok() {
+        if self.unix_receiver(&Destination { address: address.clone(), file: None }).is_ok() {
             return Err(Errno::ADDRINUSE);
         }
         self.get(inode).map(|socket| socket.own = Some(address))
     }
 
     /// `None` if the target is a file that no stand-in is bound to.
-    fn unix_receiver(&mut self, to: &Target) -> Result<Option<u64>, Errno> {
+    fn unix_receiver(&mut self, to: &Destination) -> Result<Option<u64>, Errno> {
         let is_there = |socket: &StandIn| match &to.file {
             Some(file) => socket.file.as_ref() == Some(file),
             None => socket.own.as_ref() == Some(&to.address),
@@ -58,9 +58,11 @@ impl Datagrams {
         }
     }
 
-    pub(super) fn unix_peer(&mut self, target: Target) -> Result<Target, Errno> {
+    pub(super) fn unix_peer(&mut self, target: Destination) -> Result<Destination, Errno> {
         match (self.unix_receiver(&target)?, &target.file) {
-            (Some(receiver), _) => Ok(Target { address: self.get(receiver)?.name_toward(None), ..target }),
+            (Some(receiver), _) => {
+                Ok(Destination { address: self.get(receiver)?.name_toward(None), ..target })
+            }
             (None, file) => {
                 let probe =
                     net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
@@ -69,7 +71,12 @@ impl Datagrams {
         }
     }
 
-    pub(super) fn send_to_unix(&mut self, inode: u64, to: &Target, datagram: &Datagram) -> Result<(), Errno> {
+    pub(super) fn send_to_unix(
+        &mut self,
+        inode: u64,
+        to: &Destination,
+        datagram: &Datagram,
+    ) -> Result<(), Errno> {
         let Some(receiver) = self.unix_receiver(to)? else {
             return stand_in::send(&self.get(inode)?.twin, Some(&address_of(to.file.as_ref())?), datagram);
         };
@@ -83,12 +90,12 @@ impl Datagrams {
 }
 
 fn address_of(file: Option<&SocketFile>) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new(through(&*file.ok_or(Errno::NOENT)?.handle))
+    SocketAddrUnix::new(magic_link_to(&*file.ok_or(Errno::NOENT)?.handle))
 }
 
 /// Passes on what the host's programs have sent to the socket's file. Returns whether none is left.
 pub fn relay(socket: &mut StandIn) -> bool {
-    for _ in 0..AT_ONCE {
+    for _ in 0..BATCH_SIZE {
         let Ok((_, _, from)) = net::recvfrom(&*socket.twin, &mut [0u8; 0], RecvFlags::PEEK) else {
             return true;
         };
