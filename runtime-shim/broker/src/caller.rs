@@ -1,4 +1,8 @@
-//! The thread whose call is waiting: its arguments, memory, descriptors and paths.
+//! Gives access to the thread whose system call waits for the broker: its arguments, memory, descriptors and
+//! paths.
+//!
+//! A thread can end during a call and its ID can be reused, so a lookup by that ID is only trustworthy if the
+//! seccomp notification is still waiting afterwards.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -18,19 +22,23 @@ use crate::{Reply, errno, lock};
 
 pub const AT_FDCWD: i32 = -100;
 const MAX_PATH_BYTES: usize = 4096;
+/// The flags for a descriptor that identifies a file, and can neither read nor write it.
 pub const O_PATH_FLAGS: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
-/// More descriptors than a program opens while the broker chooses one.
+/// A program is assumed to open fewer descriptors than this while the broker chooses a number for it.
 const SAFE_DISTANCE: i32 = 64;
-/// Most paths are shorter, so most are read from one page.
+/// The size of the first attempt to read a path. Most paths are shorter, so most are read from one page.
 const FIRST_READ_BYTES: usize = 256;
 
-/// The procfs in which callers have the IDs that their calls come with. The sandbox need not have one in view.
+/// The procfs in which threads have the IDs that seccomp notifications carry. The sandbox need not have one
+/// in view.
 static PROCFS_ROOT: OnceLock<OwnedFd> = OnceLock::new();
 
+/// Chooses the procfs in which threads are looked up. Only the first call has an effect.
 pub fn set_procfs_root(procfs: OwnedFd) {
     let _ = PROCFS_ROOT.set(procfs);
 }
 
+/// Returns the procfs that was chosen, or else `/proc`.
 pub fn procfs_root() -> Result<BorrowedFd<'static>, Errno> {
     if PROCFS_ROOT.get().is_none() {
         set_procfs_root(open("/proc", O_PATH_FLAGS, Mode::empty())?);
@@ -38,7 +46,7 @@ pub fn procfs_root() -> Result<BorrowedFd<'static>, Errno> {
     PROCFS_ROOT.get().map(AsFd::as_fd).ok_or(Errno::NOENT)
 }
 
-/// The text of a thread's file in procfs, such as `status`.
+/// Reads one of a thread's files in procfs, such as `status`.
 pub fn read_thread_file(thread: impl std::fmt::Display, name: &str) -> Result<String, Errno> {
     let file = openat(procfs_root()?, format!("{thread}/{name}"), OFlags::CLOEXEC, Mode::empty())?;
     let mut bytes = Vec::with_capacity(4096);
@@ -49,11 +57,12 @@ pub fn read_thread_file(thread: impl std::fmt::Display, name: &str) -> Result<St
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A number in a `status` file.
+/// Parses the number that follows `name` in a file such as `status` or `fdinfo`.
 pub fn procfs_field(status: &str, name: &str, radix: u32) -> Option<u64> {
     status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(name)?.trim(), radix).ok())
 }
 
+/// A thread that is blocked in a system call, and the seccomp listener on which to answer it.
 pub struct Caller<'a> {
     pub listener: &'a Arc<Notifications>,
     pub call: Call,
@@ -71,11 +80,12 @@ impl<'a> Caller<'a> {
         }
     }
 
+    /// Returns the call's argument at `position`, counted from 0.
     pub fn arg(&self, position: usize) -> u64 {
         self.call.arguments.get(position).copied().unwrap_or(0)
     }
 
-    /// The kernel ignores the upper half of such an argument.
+    /// Returns an argument of type `int`. The kernel ignores the upper half of its register.
     pub fn int_arg(&self, position: usize) -> i32 {
         self.arg(position) as i32
     }
@@ -84,7 +94,7 @@ impl<'a> Caller<'a> {
         format!("/proc/{}/{name}", self.call.thread)
     }
 
-    /// What was found by the thread's ID is the caller's only if its call is still waiting afterwards.
+    /// Fails with `EINTR` if the call is no longer waiting, since the thread's ID may then be another's.
     fn if_still_waiting<T>(&self, found: Result<T, Errno>) -> Result<T, Errno> {
         if self.listener.is_waiting(&self.call) { found } else { Err(Errno::INTR) }
     }
@@ -101,7 +111,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Bound `length` first.
+    /// Copies bytes from the caller's memory. It allocates `length` bytes, so bound that first.
     pub fn read(&self, address: u64, length: usize) -> Result<Vec<u8>, Errno> {
         let mut bytes = vec![0; length];
         self.fill(address, &mut bytes).map(|()| bytes)
@@ -117,13 +127,15 @@ impl<'a> Caller<'a> {
         self.if_still_waiting(self.memory.file())?.write_all_at(bytes, address).map_err(|_| Errno::FAULT)
     }
 
-    /// Fills a buffer whose size is at `size`, and leaves the whole length there.
+    /// Writes `bytes` to a buffer whose `socklen_t` size is at the address `size`. As the kernel does, it
+    /// cuts them to fit and stores their whole length at `size`.
     pub fn write_sized(&self, address: u64, size: u64, bytes: &[u8]) -> Result<(), Errno> {
         let room = self.read(size, 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
         self.write(address, bytes.get(..room).unwrap_or(bytes))?;
         self.write(size, &(bytes.len() as u32).to_ne_bytes())
     }
 
+    /// Reads a NUL-terminated string of at most `PATH_MAX` bytes.
     pub fn read_path(&self, address: u64) -> Result<PathBuf, Errno> {
         let read = |buffer: &mut [u8]| {
             let length = self.memory.read_some(address, buffer)?;
@@ -143,12 +155,12 @@ impl<'a> Caller<'a> {
         procfs_field(&read_thread_file(self.call.thread, "status")?, name, radix).ok_or(Errno::SRCH)
     }
 
-    /// Where the link of that name in the thread's own directory of procfs leads.
+    /// Reads a link, such as `cwd`, in the thread's directory of procfs.
     pub fn read_proc_link(&self, name: impl std::fmt::Display) -> Result<PathBuf, Errno> {
         read_link(procfs_root()?, format!("{}/{name}", self.call.thread))
     }
 
-    /// Where `/proc/self` or `/proc/thread-self` leads for it. `None` for any other path.
+    /// Returns where `/proc/self` or `/proc/thread-self` leads for the caller, or `None` for any other path.
     pub fn own_process_link(&self, path: &Path) -> Option<Result<PathBuf, Errno>> {
         let rest = match path.to_str()? {
             "/proc/self" => String::new(),
@@ -158,7 +170,7 @@ impl<'a> Caller<'a> {
         Some(self.status_field("Tgid:", 10).map(|process| format!("{process}{rest}").into()))
     }
 
-    /// The path of its controlling terminal, if that is a pseudoterminal.
+    /// Returns the path of the caller's controlling terminal, if that is a pseudoterminal.
     pub fn controlling_terminal(&self) -> Option<PathBuf> {
         const PSEUDOTERMINAL_MAJOR: u32 = 136;
         let device = terminal_of(self.call.thread)
@@ -166,24 +178,26 @@ impl<'a> Caller<'a> {
         Some(format!("/dev/pts/{}", rustix::fs::minor(device)).into())
     }
 
-    /// A handle on the file behind a descriptor, which neither reads nor writes it.
+    /// Opens the file behind one of the caller's descriptors with `O_PATH`. `AT_FDCWD` gives its current
+    /// directory.
     pub fn descriptor(&self, fd: i32) -> Result<OwnedFd, Errno> {
         let closed = |errno| if errno == Errno::NOENT { Errno::BADF } else { errno };
         self.open_proc_entry(descriptor_entry(fd), O_PATH_FLAGS).map_err(closed)
     }
 
-    /// The open file itself. A container's filter may refuse this.
+    /// Duplicates one of the caller's descriptors with `pidfd_getfd`, which a container's filter may refuse.
     pub fn copy_of_descriptor(&self, fd: i32) -> Result<OwnedFd, Errno> {
         let process = Pid::from_raw(self.status_field("Tgid:", 10)? as i32).ok_or(Errno::SRCH)?;
         pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, fd, PidfdGetfdFlags::empty())
     }
 
-    /// The inode of the socket that the first argument names.
+    /// Returns the inode of the socket that the first argument names.
     pub fn socket_inode(&self) -> Result<u64, Errno> {
         self.if_still_waiting(socket_at(self.call.thread, self.int_arg(0)))
     }
 
-    /// Returns the caller's new descriptor, which is `at` or its lowest free one.
+    /// Installs `file` in the caller, at the number `at` or else at its lowest free one, and returns that
+    /// number.
     pub fn give(&self, file: impl AsFd, at: Option<i32>, close_on_exec: bool) -> Result<i32, Errno> {
         let given = self.listener.give(&self.call, file.as_fd(), at.map(i32::cast_unsigned), close_on_exec);
         given.map(u32::cast_signed).map_err(errno)
@@ -201,18 +215,21 @@ impl<'a> Caller<'a> {
         self.answer_with_file(file, close_on_exec)
     }
 
-    /// As `give`, at a free number in `range`, where the filter can tell its calls. It may have to be another.
+    /// Like `give`, but prefers a free number in `range`, by which the seccomp filter can recognise calls on
+    /// the file. If none can be chosen safely, the file gets the lowest free number.
     pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
         static CHOOSING: Mutex<()> = Mutex::new(());
         let (_alone, is_free) =
             (lock(&CHOOSING), |fd: &i32| self.read_proc_link(descriptor_entry(*fd)) == Err(Errno::NOENT));
-        // The kernel gives out the lowest number. If it has come near, another thread may get this one meanwhile.
+        // The kernel gives out the lowest number. If it has come near, another thread may get this one
+        // meanwhile.
         let is_far = is_free(&(range.start - 1)) && is_free(&(range.start - SAFE_DISTANCE));
         let free = range.into_iter().filter(|_| is_far).find(is_free);
         self.give(&file, free, close_on_exec).or_else(|_| self.give(&file, None, close_on_exec))
     }
 
-    /// Whether a call of the kernel's own would be interrupted by now.
+    /// Returns whether the caller has an unblocked signal pending, which would interrupt a wait in the
+    /// kernel.
     pub fn has_signal(&self) -> bool {
         let status = read_thread_file(self.call.thread, "status").unwrap_or_default();
         let set = |name| procfs_field(&status, name, 16).unwrap_or(0);
@@ -220,7 +237,7 @@ impl<'a> Caller<'a> {
     }
 }
 
-/// The name, in a thread's directory of procfs, of what a call's descriptor stands for.
+/// Returns the name of a descriptor's link in a thread's directory of procfs.
 pub fn descriptor_entry(fd: i32) -> String {
     if fd == AT_FDCWD { "cwd".to_owned() } else { format!("fd/{fd}") }
 }
@@ -230,11 +247,12 @@ pub fn read_link(directory: impl AsFd, path: impl rustix::path::Arg) -> Result<P
     Ok(std::ffi::OsString::from_vec(target.into_bytes()).into())
 }
 
-/// The device number of a thread's controlling terminal, or 0 if it has none.
+/// Returns the device number of a thread's controlling terminal, or 0 if it has none.
 pub fn terminal_of(thread: impl std::fmt::Display) -> Option<u64> {
     read_thread_file(thread, "stat").ok()?.rsplit(')').next()?.split_whitespace().nth(4)?.parse().ok()
 }
 
+/// Returns the inode of the socket at a thread's descriptor.
 pub fn socket_at(thread: u32, fd: impl std::fmt::Display) -> Result<u64, Errno> {
     match rustix::fs::stat(format!("/proc/{thread}/fd/{fd}")) {
         Ok(found) if FileType::from_raw_mode(found.st_mode) == FileType::Socket => Ok(found.st_ino),
@@ -243,12 +261,12 @@ pub fn socket_at(thread: u32, fd: impl std::fmt::Display) -> Result<u64, Errno> 
     }
 }
 
-/// The mode of the file behind a thread's descriptor, with its kind.
+/// Returns the `st_mode` of the file behind a thread's descriptor, including its type.
 pub fn descriptor_mode(thread: u32, fd: i32) -> Result<u32, Errno> {
     Ok(rustix::fs::statat(procfs_root()?, format!("{thread}/fd/{fd}"), AtFlags::empty())?.st_mode)
 }
 
-/// A path that leads to the very file that `handle` is on.
+/// Returns a path in procfs that leads to the very file behind one of our own descriptors.
 pub fn magic_link_to(handle: &impl AsRawFd) -> String {
     format!("/proc/self/fd/{}", handle.as_raw_fd())
 }

@@ -1,7 +1,8 @@
 //! Stands in for an IPC namespace: System V shared memory, semaphores and message queues.
 //!
-//! The objects are the kernel's own, and the broker makes each under a key that only it knows.
-//! A call that uses one names it in a register, so it may go on once that is checked.
+//! The objects are the kernel's own, and the broker makes each under a key that only it knows. A call that
+//! uses one passes its ID in a register, which cannot change, so the call may continue once the ID is
+//! checked.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
@@ -19,12 +20,13 @@ const IPC_EXCL: i32 = 0o2000;
 const IPC_RMID: i32 = 0;
 const IPC_STAT: i32 = 2;
 const IPC_INFO: i32 = 3;
-/// Where `shm_cpid` lies in a `shmid_ds`.
+/// The offset of `shm_cpid` in a `shmid_ds`.
 const CREATOR_OFFSET: usize = 80;
-/// Of each kind. The host's tables are shared, and must keep room for its own.
+/// The most objects of each kind. The kernel's tables are shared with the host, which must keep room for its
+/// own.
 const MAX_OBJECTS: usize = 1024;
 
-/// Each kind under the name that its calls start with.
+/// The sandbox's System V objects: a table for each kind, under the prefix that its calls start with.
 pub struct Ipc([(&'static str, Mutex<IpcTable>); 3]);
 
 impl Ipc {
@@ -34,13 +36,13 @@ impl Ipc {
         Self(kinds.map(|(name, kind)| (name, Mutex::new(IpcTable { kind, by_id: HashMap::default() }))))
     }
 
-    /// `None` if the call is none of this part's.
+    /// Serves a System V IPC call. Returns `None` for any other call.
     pub fn reply(&self, name: &str, caller: &Caller<'_>) -> Option<Reply> {
         let (prefix, verb) = name.split_at_checked(3)?;
         Some(lock(self.objects(prefix)?).reply(verb, caller))
     }
 
-    /// The sandbox's part of the table that has this name in /proc/sysvipc.
+    /// Keeps only the sandbox's objects in `table`, which is the text of the file `name` in /proc/sysvipc.
     pub fn filter_table(&self, name: &str, table: &str) -> Option<String> {
         Some(lock(self.objects(name)?).filter_table(table))
     }
@@ -60,7 +62,7 @@ struct IpcTable {
 }
 
 struct IpcObject {
-    /// As the sandbox knows it.
+    /// The key that the sandbox asked for. The kernel knows only `real_key`.
     key: i32,
     real_key: i32,
     /// A segment that was removed can still be attached, until its last user has left.
@@ -68,7 +70,7 @@ struct IpcObject {
 }
 
 impl IpcTable {
-    /// `verb` is the call's name after `shm`, `sem` or `msg`.
+    /// Serves a call. `verb` is its name without the `shm`, `sem` or `msg`.
     fn reply(&mut self, verb: &str, caller: &Caller<'_>) -> Reply {
         match verb {
             "get" if self.kind == IpcKind::Messages => self.get(caller.int_arg(0), 0, caller.int_arg(1)),
@@ -108,6 +110,7 @@ impl IpcTable {
         Err(Errno::NOSPC)
     }
 
+    /// Returns the object with this ID, or fails with `EINVAL` if it is not the sandbox's.
     fn sandbox_object(&self, id: i32) -> Result<&IpcObject, Errno> {
         self.by_id.get(&id).filter(|object| !object.is_removed || is_own_segment(id)).ok_or(Errno::INVAL)
     }
@@ -141,7 +144,8 @@ impl IpcTable {
         DONE
     }
 
-    /// Each line after the heading starts with the key and the ID.
+    /// Keeps the heading and the lines of the sandbox's objects. Each line starts with the key, which is
+    /// replaced by the sandbox's, and the ID.
     fn filter_table(&self, table: &str) -> String {
         let own = |line: &str| {
             let (_, rest) = line.trim_start().split_once(' ')?;
@@ -159,7 +163,8 @@ impl IpcTable {
     }
 }
 
-/// Once a removed segment is gone, its ID may go to one of the host's.
+/// Returns whether this process created the segment. Once a removed segment is gone, its ID may go to one of
+/// the host's.
 fn is_own_segment(id: i32) -> bool {
     let described = IpcKind::SharedMemory.describe(id, IPC_STAT);
     described.is_ok_and(|(_, bytes)| {

@@ -1,8 +1,9 @@
 //! Answers the system calls that the kernel cannot govern by itself, on the sandbox's behalf.
 //!
-//! A call that could do harm is never checked and then let go on, since its memory and descriptors can
-//! change in between. The broker copies what it names, decides on the copy, and makes the call itself.
-//! A call goes on only if its registers alone decide, or if the kernel holds it whatever it comes to name.
+//! A call that could do harm is never checked and then allowed to continue, since its memory and descriptors
+//! can change in between. The broker copies what it names, decides on the copy, and makes the call itself. A
+//! call continues only if its registers alone decide, or if the kernel enforces the policy whatever the call
+//! comes to name.
 //!
 //! | Part | Runs in | Does |
 //! |---|---|---|
@@ -11,7 +12,7 @@
 //! | `files::root`, `ipc` | The same | Stand in for the mount, PID and IPC namespaces, where there are none |
 //! | `host` | The supervisor | Stands in for the network namespace, and keeps signals inside |
 //!
-//! `questions` is how those in init ask the supervisor for what they cannot see.
+//! The parts in init use `questions` to ask the supervisor for what they cannot see.
 
 mod caller;
 mod files;
@@ -34,8 +35,10 @@ pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Obstacle, Question};
 pub use crate::service::{Service, Setup};
 
-/// `None` if the call has been answered, or is answered later.
+/// The answer to a seccomp notification. `Ok(None)` means that it has been sent already, or will be sent
+/// later.
 type Reply = Result<Option<Answer>, Errno>;
+/// Lets the kernel make the call, as `SECCOMP_USER_NOTIF_FLAG_CONTINUE` does.
 const CONTINUE: Reply = Ok(Some(Answer::GoOn));
 const DONE: Reply = returns(0);
 
@@ -47,7 +50,7 @@ fn errno(error: io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::INVAL)
 }
 
-/// A panic ends the process, so no lock is ever left poisoned.
+/// Locks a mutex. A panic ends the process, so no lock is ever left poisoned.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

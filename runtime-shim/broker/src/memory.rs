@@ -1,4 +1,6 @@
 //! Reads and writes the memory of one of the sandbox's threads.
+//!
+//! It uses `process_vm_readv` and `process_vm_writev`, and `/proc/ID/mem` where those are refused.
 
 use std::cell::OnceCell;
 use std::fs::File;
@@ -11,9 +13,10 @@ use rustix::io::Errno;
 use crate::caller::procfs_root;
 use crate::errno;
 
-/// A container's filter may refuse the calls that reach another process's memory directly.
+/// Is set once a container's filter has refused the calls that reach another process's memory directly.
 static MUST_OPEN_MEMORY: AtomicBool = AtomicBool::new(false);
 
+/// The address space of one thread.
 pub struct Memory {
     thread: u32,
     file: OnceCell<Result<File, Errno>>,
@@ -24,7 +27,7 @@ impl Memory {
         Self { thread, file: OnceCell::new() }
     }
 
-    /// It stays with this memory, even if the thread ends and its ID goes to another.
+    /// Opens `/proc/ID/mem` once. The file stays with this address space, even if the thread's ID is reused.
     pub fn file(&self) -> Result<&File, Errno> {
         let open = |mode: OFlags| {
             openat(procfs_root()?, format!("{}/mem", self.thread), mode | OFlags::CLOEXEC, Mode::empty())
@@ -35,6 +38,7 @@ impl Memory {
         file.as_ref().map_err(|errno| *errno)
     }
 
+    /// Tries a direct transfer. Returns `None` if `/proc/ID/mem` must be used instead.
     fn transfer(&self, direct: impl FnOnce() -> std::io::Result<usize>) -> Option<Result<usize, Errno>> {
         if MUST_OPEN_MEMORY.load(Ordering::Relaxed) {
             return None;
@@ -48,7 +52,7 @@ impl Memory {
         }
     }
 
-    /// As much as is mapped.
+    /// Reads as much of `buffer` as is mapped, and returns that length.
     pub fn read_some(&self, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
         match self.transfer(|| aee_sys::read_memory(self.thread, address, buffer)) {
             Some(read) => read,
@@ -56,7 +60,8 @@ impl Memory {
         }
     }
 
-    /// For init alone. The ID may have gone to another thread, but Landlock keeps init within the sandbox.
+    /// Writes without checking that the call still waits, so only init may use it. The ID may have gone to
+    /// another thread, but Landlock keeps init within the sandbox.
     pub fn write_from_init(&self, address: u64, bytes: &[u8]) -> Result<(), Errno> {
         match self.transfer(|| aee_sys::write_memory(self.thread, address, bytes)) {
             Some(written) => (written? == bytes.len()).then_some(()).ok_or(Errno::FAULT),

@@ -16,86 +16,76 @@ use aee_sys::Call;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Paths travel as `OsString`, since they need not be UTF-8. Each variant says what its answer is.
+/// A request from the broker to the supervisor. Each variant says what its answer is. Paths travel as
+/// `OsString`, since they need not be UTF-8.
 #[derive(Serialize, Deserialize)]
 pub enum Question {
-    /// Whether the call may go on. It is asked of each that the policy refuses, and under `--trace` of all.
-    /// It comes with the procfs that knows the caller, if the broker has one.
+    /// Asks whether the call may continue, as a `bool`. It is asked of each call that the policy refuses, and
+    /// under `--trace` of all. It comes with the procfs that knows the caller, if the broker has one.
     Call(#[serde(with = "CallFields")] Call),
-    /// Nothing, once the user has been told.
+    /// Reports a denial. The answer is `()`, once the user has been told.
     Denied(Denied),
-    /// The same, of an allowed call that cannot be served without namespaces.
-    Impossible {
-        call: String,
-        path: OsString,
-        obstacle: Obstacle,
-    },
-    /// `Option<Vec<(OsString, OsString)>>`: where each link that a rule's wildcard matches leads, and its name.
+    /// Reports an allowed call that cannot be served in `landlock_only` mode. It is answered like `Denied`.
+    Impossible { call: String, path: OsString, obstacle: Obstacle },
+    /// Asks where each link that a rule's wildcard matches leads, and for its name. The answer is
+    /// `Option<Vec<(OsString, OsString)>>`.
     Aliases,
-    /// `Option<Vec<(FileId, OsString)>>`: the denied files that have another hard link.
+    /// Asks for the denied files that have another hard link. The answer is
+    /// `Option<Vec<(FileId, OsString)>>`.
     HardLinks,
-    /// `Result<bool, String>`, for this and the next two. These two come with the file's content.
-    HasFile {
-        path: OsString,
-        kind: Kind,
-    },
-    MayRemove {
-        path: OsString,
-        kind: Kind,
-    },
-    HasDirectory {
-        path: OsString,
-    },
-    /// The same, for this and the next, once it is on record.
-    RefsChange {
-        gitdir: OsString,
-        place: OsString,
-    },
-    SettingsChange {
-        gitdir: OsString,
-        change: SettingsHistory,
-    },
-    /// `Result<SettingsHistory, String>`.
-    Settings {
-        gitdir: OsString,
-    },
+    /// Asks whether a commit made outside a sandbox has this file. It comes with the file's content. The
+    /// answer is a `bool`, or the text of an error, as a `Result`.
+    HasFile { path: OsString, kind: Kind },
+    /// Asks whether git has a copy of this file. It comes with the content, and is answered like `HasFile`.
+    MayRemove { path: OsString, kind: Kind },
+    /// Asks whether a commit made outside a sandbox has this directory. It is answered like `HasFile`.
+    HasDirectory { path: OsString },
+    /// Puts on record that the sandbox is about to change refs. It is then answered like `HasFile`.
+    RefsChange { gitdir: OsString, place: OsString },
+    /// Puts a change of git's settings on record. It is then answered like `HasFile`.
+    SettingsChange { gitdir: OsString, change: SettingsHistory },
+    /// Asks for the recorded changes of git's settings. The answer is a `Result` with a `SettingsHistory`.
+    Settings { gitdir: OsString },
 }
 
+/// Why an allowed call cannot be served in `landlock_only` mode.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Obstacle {
-    /// Only the tracer could have led the caller to the path.
+    /// Only the tracer could have redirected the call to the real path, and it does not trace this thread.
     Untraced,
     /// The program may be run, and not read.
     Unreadable,
 }
 
+/// An access to a file that the broker refused.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Denied {
     pub path: OsString,
     pub access: Access,
     /// The rule's ID, with the name under which it covers the file. `None` if no rule grants the access.
     pub rule: Option<(usize, OsString)>,
-    /// What the path alone does not make plain.
+    /// An explanation for the user, where the path alone does not make the reason plain.
     pub why: Option<String>,
 }
 
 /// What init passes on to the part of the broker that runs in the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Forwarded {
-    /// May come with the socket's file that its address names.
+    /// A call to serve. If its address is a path, it may come with the socket file at that path.
     Call(#[serde(with = "CallFields")] Call),
-    /// Comes with a channel, on which the socket that the call names is to be sent back.
+    /// Asks for the socket that the call names. It comes with a channel on which to send that back.
     SocketOf(#[serde(with = "CallFields")] Call),
-    /// Comes with that file of /proc/net, which the call opens.
+    /// Asks for the sandbox's part of a table in /proc/net, which the call opens. It comes with that file.
     SocketTable {
         #[serde(with = "CallFields")]
         call: Call,
         name: OsString,
         close_on_exec: bool,
     },
-    /// Init has bound the socket with this inode, to the path that the caller gave as `name`. Comes with that file.
+    /// Says that init has bound the socket with this inode to the path that the caller gave as `name`. It
+    /// comes with the socket file.
     Bound { socket: u64, name: OsString },
-    /// Comes with a large file in memory that has just lost its name.
+    /// Comes with a large tmpfs file that has just been unlinked, and still counts toward `limit memory`.
     Unlinked,
 }
 
@@ -108,6 +98,7 @@ struct CallFields {
     arguments: [u64; 6],
 }
 
+/// Sends a question, followed by `content`, and blocks until the supervisor has answered.
 pub(crate) fn ask<T: DeserializeOwned>(
     supervisor: &Channel,
     question: &Question,
@@ -132,7 +123,8 @@ pub struct Asked {
 }
 
 impl Asked {
-    /// Waits for one. An error means that the broker is gone, and `None` that this one did not arrive whole.
+    /// Waits for the next question. An error means that the broker is gone, and `None` that this question did
+    /// not arrive whole.
     pub fn receive(broker: &Channel) -> io::Result<Option<Self>> {
         let ((), descriptors) = broker.receive()?;
         let mut descriptors = descriptors.into_iter();

@@ -1,4 +1,6 @@
-//! A file's mode, owner, times, length and extended attributes. Landlock leaves nearly all of these open everywhere.
+//! Changes a file's mode, owner, times, length and extended attributes for the caller.
+//!
+//! Landlock leaves nearly all of these open everywhere, so the broker judges each as a write.
 
 use std::path::PathBuf;
 use std::sync::PoisonError;
@@ -17,7 +19,7 @@ use super::{FileBroker, Outcome, Request, SUCCESS};
 use crate::caller::{AT_FDCWD, Caller, descriptor_entry, procfs_root};
 
 const MAX_VALUE_BYTES: u64 = 64 << 10;
-/// Sets a file's mode too.
+/// Setting this extended attribute sets the file's mode too.
 const ACCESS_ACL: &str = "system.posix_acl_access";
 
 /// How a call's first arguments name its file.
@@ -25,7 +27,7 @@ const ACCESS_ACL: &str = "system.posix_acl_access";
 enum FileArgument {
     Path(LastComponent),
     Descriptor,
-    /// A directory and a path, with flags at this position.
+    /// A directory and a path, with `AT_*` flags at this position if the call has any.
     At(Option<usize>),
 }
 
@@ -37,7 +39,8 @@ enum Attribute {
     Extended(PathBuf, Option<(Vec<u8>, XattrFlags)>),
 }
 
-/// Is given the position of the first argument after those that name the file.
+/// Reads the new attribute from a call, given the position of the first argument after those that name the
+/// file.
 type AttributeReader = fn(&Caller<'_>, usize) -> Result<Attribute, Errno>;
 
 fn signature_of(name: &str) -> Option<(FileArgument, AttributeReader)> {
@@ -72,6 +75,7 @@ pub fn is_attribute_call(name: &str) -> bool {
     signature_of(name).is_some()
 }
 
+/// Serves any call that `is_attribute_call` accepts.
 pub fn change(request: &Request<'_>) -> Outcome {
     let (subject, read) = signature_of(request.name).ok_or(Errno::NOSYS)?;
     let attribute = read(request.caller, if matches!(subject, FileArgument::At(_)) { 2 } else { 1 })?;
@@ -88,7 +92,7 @@ pub fn change(request: &Request<'_>) -> Outcome {
     let found = ResolvedPath { is_by_descriptor: false, ..find(request, subject)? };
     let file = found.existing_file()?;
     match permit(request, &found, &attribute) {
-        // `chmod -R` passes over what is right already.
+        // A `chmod` that changes nothing succeeds, so that `chmod -R` passes over what is right already.
         Err(EarlyExit::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
             SUCCESS
         }
@@ -107,7 +111,7 @@ fn find(
 ) -> Result<ResolvedPath, Errno> {
     let (files, fd) = (decider.files, caller.int_arg(0));
     let open_file = || {
-        // The link in procfs has the descriptor's access for its mode, and one that only marks a place has none.
+        // The mode of the link in procfs shows the descriptor's access, and an `O_PATH` descriptor has none.
         let link = facts(procfs_root()?, format!("{}/{}", caller.call.thread, descriptor_entry(fd)));
         if fd >= 0 && link.is_ok_and(|link| link.mode != 0) {
             files.find_descriptor(caller, fd)
@@ -156,14 +160,14 @@ fn permit(
             decider.refuse_if_denied(found, Access::WRITE, &decider.denials(found, Access::WRITE)?)?;
             decider.record_ref_write(&found.path)?;
         }
-        // Writing to a device is granted without its node.
+        // A grant to write to a device does not cover the attributes of its node.
         (FileType::CharacterDevice | FileType::BlockDevice, _)
             if decider.files.landlock_only.is_some() && !Terminals::is_pseudoterminal(&found.path) =>
         {
             return Err(Errno::ROFS.into());
         }
         (FileType::RegularFile, _) if file.facts.names == 0 => {}
-        // Its path is the host's, and here leads to something else.
+        // A standard stream's file has a path of the host's, which in the sandbox leads to something else.
         (FileType::RegularFile, _)
             if !decider.is_host_path(&found.path)
                 && decider.files.streams.iter().any(|(id, _)| *id == file.facts.id) =>
@@ -187,7 +191,7 @@ fn permit(
         )?;
     }
     if matches!(attribute, Attribute::Mode(_) | Attribute::Extended(..)) {
-        // A ref that could not be read was not seen.
+        // A ref that could not be read was not seen, so making it readable counts as writing it.
         decider.record_ref_write(&found.path)?;
     }
     decider.demand_own_lock(found)
@@ -222,7 +226,7 @@ fn owner(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
     Ok(Attribute::Owner(id(at).map(Uid::from_raw), id(at + 1).map(Gid::from_raw)))
 }
 
-/// `UNIT` is the nanoseconds in each time's second field, and 0 if it has none.
+/// Reads the two times. `UNIT` is the nanoseconds in one unit of a time's second field, or 0 if it has none.
 fn times<const UNIT: i64>(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
     let time = |seconds: u64, part: u64| Timespec {
         tv_sec: seconds.cast_signed(),

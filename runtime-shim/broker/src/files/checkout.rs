@@ -1,8 +1,8 @@
-//! Makes a checkout of git's fail whole.
+//! Makes a git checkout fail as a whole if any of its writes is refused.
 //!
-//! Git goes on past a file that it may not write, and then records the commit as checked out. The next `commit -a`
-//! would carry the difference. So while git holds the lock of an index, what it removes and makes is noted. After a
-//! refusal that is taken back, and the new index is refused too.
+//! Git goes on past a file that it may not write, and then records the commit as checked out. The next
+//! `commit -a` would carry the difference. So while git holds the lock of an index, what it removes and makes
+//! is noted. After a refusal that is taken back, and the new index is refused too.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ use super::staging::put_copy;
 use crate::caller::{procfs_field, read_thread_file};
 use crate::lock;
 
-/// By git's thread.
+/// The checkouts that are under way, by the ID of git's thread.
 #[derive(Default)]
 pub struct Checkouts(Mutex<HashMap<u32, Checkout>>);
 
@@ -34,15 +34,16 @@ struct Checkout {
 struct CheckoutStep {
     path: PathBuf,
     what: StepKind,
-    /// A rule denies the path, and has excused this.
+    /// Whether a rule denies the path, and has excused this step.
     was_excused: bool,
 }
 
 enum StepKind {
     Created(FileId),
-    /// With a handle that keeps the file.
+    /// A file was removed. The descriptor keeps it alive.
     Removed(OwnedFd),
-    /// The same with what was judged, since the file itself can be changed once it has no name.
+    /// A protected file was removed. The content that was judged is kept, since the file itself can be
+    /// changed once it has no name.
     RemovedProtected(FileHandle, Vec<u8>),
 }
 
@@ -51,7 +52,7 @@ impl Checkouts {
         lock(&self.0).contains_key(&thread)
     }
 
-    /// The thread whose checkout this one works for. Git can have other processes write the files.
+    /// Returns the thread whose checkout this one works for. Git can have other processes write the files.
     fn owner(&self, thread: u32) -> u32 {
         let may_be_a_worker = !lock(&self.0).is_empty() && !self.is_under_way(thread);
         let is_worker = may_be_a_worker
@@ -70,7 +71,7 @@ impl Checkouts {
         lock(&self.0).remove(&thread);
     }
 
-    /// Whether `path` is the lock of a checkout that has to be taken back.
+    /// Returns whether `path` is the index lock of a checkout that has to be undone.
     pub fn has_failed(&self, thread: u32, path: &Path) -> bool {
         lock(&self.0).get(&thread).is_some_and(|checkout| checkout.has_refusal && checkout.index_lock == path)
     }
@@ -93,7 +94,7 @@ impl Checkouts {
 }
 
 impl Decider<'_> {
-    /// Call when something has been made at the name.
+    /// Notes that something has been made at the name. An `index.lock` of git's starts a checkout.
     pub fn note_made(&self, found: &ResolvedPath, was_excused: bool) {
         let checkouts = &self.files.checkouts;
         if found.path.ends_with("index.lock") && self.is_git() {
@@ -120,7 +121,8 @@ impl Decider<'_> {
         self.files.checkouts.add(self.thread, &found.path, was_excused, handle);
     }
 
-    /// Call when the file at `path` is renamed or removed. If that ends a checkout that failed, all names must be taken.
+    /// Ends the checkout whose index lock is `path`, and undoes it if it failed. Call it when a file is
+    /// renamed or removed, and hold `lock_names_exclusive` if that may end a failed checkout.
     pub fn end_checkout(&self, path: &Path) {
         let mut all = lock(&self.files.checkouts.0);
         let ended =

@@ -1,7 +1,7 @@
-//! Which rules stand against an access to a file.
+//! Finds the rules that deny an access to a file.
 //!
-//! A handler holds a lock while it decides, so it never waits for the supervisor. It stops with what it needs,
-//! and is run again from the start once that is known.
+//! A handler holds a lock while it decides, so it never waits for the supervisor. It stops with what it
+//! needs, and is run again from the start once that is known.
 
 use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
@@ -19,18 +19,22 @@ use crate::caller::{procfs_root, read_link};
 use crate::lock;
 use crate::questions::{Denied, Question, ask};
 
-/// A caller that keeps changing what it names gets `EAGAIN` in the end.
+/// A handler is run this often at most. A caller that keeps changing what it names then gets `EAGAIN`.
 const MAX_ATTEMPTS: usize = 256;
-/// Beyond so many, a denial is passed on each time.
+/// The most reports that are remembered. Further ones are passed to the supervisor each time.
 const MAX_REMEMBERED: usize = 10_000;
 
+/// Why a handler returned without an answer. The first two fail the call, and the others run the handler
+/// again.
 pub enum EarlyExit {
     Fail(Errno),
+    /// The call fails, and the denial is reported.
     Denied(Errno, Box<Denied>),
     NeedsAliases,
     NeedsHardLinks,
+    /// The supervisor must answer this question, which is sent with this content.
     NeedsAnswer(Box<Question>, Vec<u8>),
-    /// The name changed between the look and the call.
+    /// The name changed between the lookup and the call.
     Retry,
 }
 
@@ -40,19 +44,21 @@ impl From<Errno> for EarlyExit {
     }
 }
 
+/// The context in which one call is judged. It keeps the supervisor's answers across the handler's attempts.
 pub struct Decider<'a> {
     pub files: &'a FileBroker,
     pub rules: Rules,
     pub thread: u32,
     program: OnceCell<String>,
-    /// By the question's text and content.
+    /// The supervisor's answers, by the question's text and content.
     answers: HashMap<(String, Vec<u8>), Result<serde_json::Value, String>>,
-    /// While a directory's move is judged: where it would be, and where it is.
+    /// While the move of a directory is judged, this holds its new path and its old one.
     pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
 }
 
 impl FileBroker {
-    /// `program` is the thread's, if it may have ended.
+    /// Runs `handler` until it has all that it needs, and reports a denial. Pass the name of the thread's
+    /// program as `program` if the thread may have ended.
     pub(super) fn decide<T>(
         &self,
         thread: u32,
@@ -92,6 +98,7 @@ impl FileBroker {
         self.notify_supervisor(Question::Denied(denied));
     }
 
+    /// Sends a question that has no answer, unless the same one has been sent before.
     pub(super) fn notify_supervisor(&self, question: Question) {
         if self.is_unreported(&question) {
             let _ = ask::<()>(&self.supervisor, &question, &[], None);
@@ -116,7 +123,8 @@ fn question_key(question: &Question) -> String {
 }
 
 impl Decider<'_> {
-    /// The last name of the caller's program. Any program can choose that, so it only settles how a write is refused.
+    /// Returns the file name of the caller's program. Any program can choose that, so it only settles how a
+    /// write is refused.
     pub fn program(&self) -> &str {
         self.program.get_or_init(|| {
             let path = procfs_root().and_then(|procfs| read_link(procfs, format!("{}/exe", self.thread)));
@@ -128,6 +136,8 @@ impl Decider<'_> {
         self.program() == "git" || self.program().starts_with("git-")
     }
 
+    /// Returns the supervisor's answer. If it has not been asked yet, the handler must exit so that it can
+    /// be.
     pub fn answer<T: DeserializeOwned>(
         &self,
         question: Question,
@@ -151,17 +161,19 @@ impl Decider<'_> {
         Ok(())
     }
 
+    /// Returns whether `path` lies in a grant of the host's files, rather than among the sandbox's own.
     pub fn is_host_path(&self, path: &Path) -> bool {
         matches!(self.files.setup.regions.at(path), Region::Host(_))
     }
 
-    /// Whether the grants give one action at `path`.
+    /// Returns whether the grants give one kind of access at `path`.
     pub fn is_granted(&self, path: &Path, access: Access) -> bool {
         let landlock_only = self.files.landlock_only.as_ref();
         match self.files.setup.regions.at(path) {
             Region::Own => landlock_only
                 .is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.has(access))),
-            // What is not a process's own in /proc acts on the whole machine. In namespaces it is mounted read-only.
+            // What is not a process's own in /proc acts on the whole machine. In namespaces it is mounted
+            // read-only.
             Region::Host(_)
                 if access == Access::WRITE && landlock_only.is_some() && is_machine_setting(path) =>
             {
@@ -172,7 +184,7 @@ impl Decider<'_> {
         }
     }
 
-    /// The rules that take one action away from a name. It fails if no grant gives it.
+    /// Returns the rules that deny one kind of access to a name. It fails if no grant gives that access.
     pub fn name_denials(&self, path: &Path, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
         if !self.is_granted(path, access) {
             return Err(if access == Access::WRITE { self.ungranted(path) } else { Errno::ACCESS.into() });
@@ -184,13 +196,14 @@ impl Decider<'_> {
         Ok(self.applicable_denials(path, access))
     }
 
+    /// Exits with `NeedsAliases` if the verdict may depend on links that have not been searched for yet.
     pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), EarlyExit> {
         let depends =
             self.files.coverage.scope.by_wildcard.has(access) && !self.files.setup.places.is_system(path);
         if depends && !self.rules.knows_all_aliases { Err(EarlyExit::NeedsAliases) } else { Ok(()) }
     }
 
-    /// Without those that do not apply here by their own words.
+    /// Returns the denials of `path`, except those that `unless new` or `if harmful` lifts there.
     pub fn applicable_denials(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
         let mut denials = self.rules.denials(path, access);
         denials.retain(|denial| {
@@ -203,7 +216,7 @@ impl Decider<'_> {
         denials
     }
 
-    /// The same for a file, by each name that it is known to have.
+    /// Like `name_denials`, but for a file, under each name that it is known to have.
     pub fn denials(&self, found: &ResolvedPath, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
         let is_stream = |file: &super::resolve::FileHandle| {
             self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.has(access))
@@ -233,7 +246,8 @@ impl Decider<'_> {
         Ok(denials)
     }
 
-    /// For a call that makes, removes or renames the name itself.
+    /// Like `denials`, but for a call that makes, removes or renames the name, so its directory must be
+    /// writable.
     pub fn entry_denials(&self, found: &ResolvedPath) -> Result<Vec<Denial<'_>>, EarlyExit> {
         if !self.is_granted(found.path.parent().unwrap_or(&found.path), Access::WRITE) {
             return Err(self.ungranted(&found.path));
@@ -241,7 +255,7 @@ impl Decider<'_> {
         self.denials(found, Access::WRITE)
     }
 
-    /// Fails if any of the denials stands.
+    /// Fails with the first of the denials, if there is one.
     pub fn refuse_if_denied(
         &self,
         found: &ResolvedPath,
@@ -269,7 +283,8 @@ impl Decider<'_> {
         )
     }
 
-    /// Makes a call on the caller's behalf, which is about `path`.
+    /// Makes a call about `path` on the caller's behalf, under the Landlock rules that the caller has put on
+    /// itself.
     pub fn run_as_caller<T: Send>(
         &self,
         path: &Path,

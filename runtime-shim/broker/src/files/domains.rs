@@ -18,17 +18,19 @@ use crate::{CONTINUE, Reply, errno, lock, returns};
 /// The flag of `landlock_restrict_self` that restricts every thread of the process.
 const LANDLOCK_RESTRICT_SELF_TSYNC: u64 = 8;
 
-/// The most that the kernel reads of a ruleset's attributes.
+/// The most that the kernel reads of a `landlock_ruleset_attr`.
 const MAX_ATTRIBUTE_BYTES: usize = 4096;
 const MAX_CREATED_RULESETS: usize = 1024;
 
 type Rulesets = Vec<Arc<OwnedFd>>;
 
+/// The Landlock rulesets that each thread has restricted itself with.
 #[derive(Default)]
 pub struct LandlockDomains {
     by_thread: Mutex<HashMap<u32, Rulesets>>,
     any_exist: AtomicBool,
-    /// Those that the broker made, by process and descriptor, for where it cannot take a copy of a caller's.
+    /// The rulesets that the broker created for callers, by process and descriptor. They are used where
+    /// `pidfd_getfd` is refused.
     made: Mutex<HashMap<(u64, i32), Arc<OwnedFd>>>,
 }
 
@@ -37,6 +39,7 @@ impl LandlockDomains {
         self.any_exist.load(Ordering::SeqCst)
     }
 
+    /// Serves `landlock_create_ruleset`, and keeps a copy of the ruleset.
     pub(super) fn create_ruleset(&self, caller: &Caller<'_>) -> Reply {
         let (size, mut made) = (caller.arg(1) as usize, lock(&self.made));
         if size > MAX_ATTRIBUTE_BYTES || made.len() >= MAX_CREATED_RULESETS {
@@ -48,7 +51,8 @@ impl LandlockDomains {
         returns(fd as usize)
     }
 
-    /// A program may make its ruleset and then fork, so its parent's counts too.
+    /// Returns the ruleset that the first argument names. A program may create it and then fork, so its
+    /// parent's counts too.
     pub(super) fn ruleset_of(&self, caller: &Caller<'_>) -> Result<Arc<OwnedFd>, Errno> {
         let made = |procfs_field| {
             lock(&self.made).get(&(caller.status_field(procfs_field, 10).ok()?, caller.int_arg(0))).cloned()
@@ -60,6 +64,7 @@ impl LandlockDomains {
         }
     }
 
+    /// Serves `landlock_restrict_self`: notes the ruleset, and lets the call continue.
     pub(super) fn restrict(&self, caller: &Caller<'_>) -> Reply {
         // Without a ruleset, the call only says what to log.
         if caller.int_arg(0) == -1 {
@@ -105,7 +110,7 @@ impl LandlockDomains {
     }
 }
 
-/// A thread cannot leave a domain, so each call gets one of its own.
+/// Runs `call` under the rulesets. A thread cannot leave a Landlock domain, so each call gets a new thread.
 fn run_in_domain<T: Send>(
     rulesets: &Rulesets,
     call: impl FnOnce() -> Result<T, Errno> + Send,

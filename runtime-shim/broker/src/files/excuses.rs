@@ -1,4 +1,7 @@
-//! The writes that a rule lets pass by its own words: `unless new`, `harmless` or `committed`, and `if harmful`.
+//! Excuses the writes that a rule lets pass by its own words: `unless new`, `harmless` or `committed`, and
+//! `if harmful`.
+//!
+//! A write passes only if every rule that denies it also excuses it.
 
 use std::path::{Path, PathBuf};
 
@@ -23,12 +26,14 @@ const NOT_COMMITTED: &str = "no commit that was made outside a sandbox has that 
 pub struct Creations {
     /// Directories, sockets, and the locks of protected files.
     pub files: foldhash::HashSet<FileId>,
-    /// Where a directory of the user's was, with whether it was moved away whole. One made there is not new to the user.
+    /// The paths where a directory of the user's was, and whether each was moved away with its contents. A
+    /// directory that is made there is not new to the user.
     pub former: HashMap<PathBuf, bool>,
-    /// By git directory.
+    /// The changes of git's settings, by git directory.
     settings: HashMap<PathBuf, SettingsHistory>,
 }
 
+/// What a call would do at a denied name.
 #[derive(Clone, Copy)]
 pub enum FileChange<'a> {
     Content(Kind, &'a [u8]),
@@ -43,7 +48,7 @@ pub enum FileChange<'a> {
 type Excuse = Result<(), Option<String>>;
 
 impl Decider<'_> {
-    /// Whether the sandbox made the directory, where the user had none.
+    /// Returns whether the sandbox made the directory, where the user had none.
     pub fn is_fresh(&self, directory: &Path) -> bool {
         let moving = self.moving.borrow();
         let moved = moving.as_ref().and_then(|(new, old)| Some(old.join(directory.strip_prefix(new).ok()?)));
@@ -55,7 +60,7 @@ impl Decider<'_> {
         made.files.contains(&found.id) && !directory.ancestors().any(was_users)
     }
 
-    /// Whether the name that the rule matches is in a directory that the sandbox made.
+    /// Returns whether the name that the rule matches is in a directory that the sandbox made.
     pub fn is_in_a_new_directory(&self, denial: &Denial<'_>, path: &Path) -> bool {
         path.ancestors().nth(denial.below + 1).is_some_and(|holder| self.is_fresh(holder))
     }
@@ -70,14 +75,15 @@ impl Decider<'_> {
             }
     }
 
-    /// Husky writes its scripts again at each install, as they are.
+    /// Returns whether this is Husky, which writes its scripts again unchanged at each install.
     pub fn is_rewritten_by_husky(&self, denial: &Denial<'_>) -> bool {
         denial.rule.spares(Unless::Harmless)
             && denial.name.parent().is_some_and(|above| above.ends_with(".husky/_"))
             && ["node", "nodejs", "bun", "deno"].contains(&self.program())
     }
 
-    /// Whether a write could be excused once its content is known. Otherwise the open itself is refused.
+    /// Returns whether a write could be excused once its content is known. Otherwise the open itself is
+    /// refused.
     pub fn may_be_excused(&self, denial: &Denial<'_>, found: &ResolvedPath, replaces_all: bool) -> bool {
         let (rule, is_new) = (denial.rule, || self.is_of_a_new_repository(denial, &found.path));
         rule.text.if_harmful
@@ -113,7 +119,7 @@ impl Decider<'_> {
         Ok(())
     }
 
-    /// Git moves no directory to check a commit out.
+    /// Returns whether `unless committed` can excuse this call. Git moves no directory to check a commit out.
     fn goes_by_commits(&self, denial: &Denial<'_>) -> bool {
         denial.rule.spares(Unless::Committed) && self.is_git() && self.moving.borrow().is_none()
     }
@@ -151,7 +157,8 @@ impl Decider<'_> {
         Ok(Err(why))
     }
 
-    /// Whether the plain file that is there has this content already. One that may not be read tells nothing.
+    /// Returns whether the regular file that is there has this content already. For a file that may not be
+    /// read it returns false, so that nothing is learned of it.
     pub fn is_unchanged(&self, found: &ResolvedPath, bytes: &[u8]) -> bool {
         let same =
             |file| self.files.content(file).is_ok_and(|(kind, old)| kind != Kind::Link && old == bytes);
@@ -224,7 +231,7 @@ impl Decider<'_> {
     fn excuse_removal(&self, found: &ResolvedPath, denial: &Denial<'_>) -> Result<Excuse, EarlyExit> {
         let (path, file, places) = (&found.path, found.existing_file()?, &self.files.setup.places);
         if found.is(FileType::Directory) {
-            // The kernel removes none but an empty one.
+            // The kernel removes only an empty directory.
             return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) { Ok(()) } else { Err(None) });
         }
         let command = || read_thread_file(self.thread, "cmdline").unwrap_or_default();

@@ -1,7 +1,8 @@
 //! Decides what narrows the file grants, at the moment of each access.
 //!
-//! `resolve` finds what a call names, `decide` and `excuses` judge it, and a handler makes the call.
-//! Where files are brokered the command itself has no right to write, so a call that is let go on can change nothing.
+//! `resolve` finds what a call names, `decide` and `excuses` judge it, and a handler makes the call. Where
+//! files are brokered the command itself has no Landlock right to write, so a call that is allowed to
+//! continue can change nothing.
 
 mod attributes;
 mod checkout;
@@ -56,44 +57,48 @@ use crate::filter::Coverage;
 use crate::service::{SharedTracer, Worker};
 use crate::{CONTINUE, Reply};
 
-/// The descriptors that staged files are given, so that the filter can tell their calls by number.
+/// Staged files get descriptors in this range, so that the seccomp filter can recognise calls on them.
 pub const STAGED: Range<i32> = 752..768;
 
+/// The file rules, as matched against the host, and what else the broker needs to enforce them.
 pub struct FileSetup {
     pub places: Places,
     pub rules: Rules,
     pub regions: Regions,
-    /// The workspace is an overlay.
+    /// Whether the workspace is an overlay.
     pub is_layered: bool,
-    /// Where the command keeps its own right to write, since it matters there who opens a file.
+    /// The paths where the command keeps its own right to write, since it matters there who opens a file.
     pub direct_writes: Vec<PathBuf>,
     /// The git directories whose refs are on record, whatever they look like.
     pub repositories: Vec<PathBuf>,
     /// The host's sockets that may be connected to.
     pub sockets: Vec<PathBuf>,
-    /// Where there are no namespaces.
+    /// The root to show the sandbox, in `landlock_only` mode.
     pub root: Option<RootSetup>,
 }
 
+/// Serves the calls on files. All workers share it.
 pub struct FileBroker {
     setup: FileSetup,
     coverage: Coverage,
     supervisor: Arc<Channel>,
     host: Option<Arc<Channel>>,
     root: Arc<OwnedFd>,
-    /// Where there are no namespaces.
+    /// This stands in for the namespaces, in `landlock_only` mode.
     pub landlock_only: Option<VirtualRoot>,
-    /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a path.
+    /// Our own `fd` directory in procfs. It is also our current directory, for calls that take nothing but a
+    /// path.
     descriptors: OwnedFd,
-    /// Held for writing while the current directory is another.
+    /// This is locked for writing while the current directory is not `descriptors`.
     current_directory: RwLock<()>,
-    /// Held for writing by each call that gives a file another name, and for reading by each that goes by a name.
+    /// Each call that gives a file another name locks this for writing, and each that relies on a name for
+    /// reading.
     names_lock: RwLock<()>,
-    /// Held for reading while the broker still has a file open that a caller has been given to write.
+    /// This is locked for reading while the broker still has a file open that it gave a caller to write.
     writable_copies: RwLock<()>,
-    /// Counts up before and after each move of a directory, for reads that take no lock.
+    /// Counts up before and after each move of a directory, like a seqlock, for reads that take no lock.
     directory_moves: AtomicU64,
-    /// Some caller may have a root of its own.
+    /// Whether any caller has called `chroot`, and so may have a root of its own.
     has_chroots: AtomicBool,
     /// The standard streams may be opened again in the mode that they have, wherever their files are.
     streams: Vec<(FileId, Access)>,
@@ -107,7 +112,7 @@ pub struct FileBroker {
     reported: Mutex<HashSet<String>>,
 }
 
-/// A call that waits, with what decides it.
+/// A waiting call, with all that its handler needs.
 struct Request<'a> {
     decider: &'a Decider<'a>,
     caller: &'a Caller<'a>,
@@ -115,12 +120,14 @@ struct Request<'a> {
     name: &'a str,
 }
 
+/// What a handler returns: a `Reply`, or the reason why it stopped early.
 type Outcome = Result<Option<Answer>, EarlyExit>;
 const SUCCESS: Outcome = Ok(Some(Answer::Return(0)));
 const CONTINUE_CALL: Outcome = Ok(Some(Answer::GoOn));
 
 impl FileBroker {
-    /// `sees_exits` says that `forget` will be called for every thread.
+    /// Changes the process's current directory to `descriptors`. `sees_exits` says that `forget` will be
+    /// called for every thread.
     pub fn new(
         mut setup: FileSetup,
         coverage: Coverage,
@@ -164,7 +171,8 @@ impl FileBroker {
         })
     }
 
-    /// `None` if the call is none of this part's.
+    /// Serves a call on files or, in `landlock_only` mode, on System V IPC. Returns `None` for any other
+    /// call.
     pub fn reply(&self, name: &str, caller: &Caller<'_>, worker: &Worker) -> Option<Reply> {
         let Coverage { scope, connects, .. } = self.coverage;
         if let Some(reply) = self.landlock_only.as_ref().and_then(|root| root.ipc.reply(name, caller)) {
@@ -210,7 +218,7 @@ impl FileBroker {
         )
     }
 
-    /// Call when a thread has ended.
+    /// Drops what is known about a thread that has ended.
     pub fn forget(&self, thread: Pid) {
         let thread = thread.as_raw_pid().cast_unsigned();
         self.umasks.forget(thread);
@@ -228,7 +236,7 @@ impl FileBroker {
     }
 }
 
-/// The handlers of the calls that need no broker where the kernel has the sandbox's mounts, or need another there.
+/// Returns the handler of a call that only `landlock_only` mode brokers, or that it handles differently.
 fn landlock_only_handler(name: &str) -> Option<fn(&Request<'_>) -> Outcome> {
     Some(match name {
         "stat" | "lstat" | "newfstatat" | "fstatat" | "statx" | "statfs" => lookups::status,
@@ -258,7 +266,8 @@ impl Request<'_> {
         Ok(crate::service::forward(self.files().host.as_deref(), self.caller.call, socket)?)
     }
 
-    /// The directory and the path that the arguments from `position` on name, and the position after them.
+    /// Reads a path at `position`, after its directory if this is an `*at` call. Returns the directory, the
+    /// path, and the position of the next argument.
     fn path_at(&self, position: usize) -> Result<(i32, PathBuf, usize), EarlyExit> {
         let has_directory = self.name.ends_with("at") || self.name.ends_with("at2");
         let directory = if has_directory { self.caller.int_arg(position) } else { crate::caller::AT_FDCWD };

@@ -1,4 +1,5 @@
-//! Changes that give many files other names at once: moving a directory, and making or removing a link.
+//! Judges the changes that give many files other names at once: moving a directory, and making or removing a
+//! symbolic link.
 //!
 //! What lies beneath is looked at then. The change is refused if a name would enter or leave a denied place.
 
@@ -19,6 +20,7 @@ use crate::caller::read_link;
 use crate::lock;
 use crate::questions::Question;
 
+/// The flags that open a directory for listing.
 pub const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// What to do at a directory that cannot be listed.
@@ -29,7 +31,8 @@ pub enum IfUnlistable {
 }
 
 impl Decider<'_> {
-    /// The entries beneath `directory` that are links, or that a rule would cover if it were at one of `places`.
+    /// Returns the entries beneath `directory` that are links, or that a rule would cover if the directory
+    /// were at one of `places`.
     fn notable_beneath(
         &self,
         directory: &OwnedFd,
@@ -99,7 +102,8 @@ impl Decider<'_> {
         Ok(())
     }
 
-    /// Judges giving what is at `old` the name `new`, against which `arriving` stand. Returns the aliases that it makes.
+    /// Judges giving what is at `old` the name `new`, whose denials are `arriving`. Returns the aliases that
+    /// the move makes.
     pub fn permit_move(
         &self,
         old: &ResolvedPath,
@@ -157,7 +161,7 @@ impl Decider<'_> {
         Ok(aliases)
     }
 
-    /// Does nothing unless `file` is a link.
+    /// Judges a link that gets the name `path`. It does nothing unless `file` is a link.
     pub fn permit_arrival_of_link(&self, file: &FileHandle, path: &Path) -> Result<Option<Alias>, EarlyExit> {
         match file.facts.kind {
             FileType::Symlink => self.permit_link(path, &read_link(&file.fd, "")?, None),
@@ -165,7 +169,8 @@ impl Decider<'_> {
         }
     }
 
-    /// The same. Without the link, the files that a rule names through it would be open to the next run.
+    /// Judges a link that loses the name `path`. Without it, the files that a rule names through it would be
+    /// open to the next run. It does nothing unless `file` is a link.
     pub fn permit_departure_of_link(&self, file: &FileHandle, path: &Path) -> Result<(), EarlyExit> {
         if file.facts.kind != FileType::Symlink
             || !self.is_host_path(path)
@@ -253,7 +258,8 @@ impl Decider<'_> {
             .then(|| Alias { real: resolved.path, name: path.to_owned() }))
     }
 
-    /// Call when what was at the name has left it. `is_whole` says that its contents went with it.
+    /// Notes that a directory of the user's has left its name. `is_whole` says that its contents went with
+    /// it.
     pub fn note_gone(&self, found: &ResolvedPath, is_whole: bool) {
         if let Some(directory) =
             found.file.as_ref().filter(|file| file.facts.kind.is_dir() && self.is_host_path(&found.path))
@@ -266,7 +272,7 @@ impl Decider<'_> {
     }
 }
 
-/// `git init` makes a link of this form to try out the file system, and removes it.
+/// Recognises the link that `git init` makes to try out the file system, and then removes.
 fn is_test_link(path: &Path, target: &Path) -> bool {
     let is_random = |name: &[u8]| name.len() == "tXXXXXX".len() && name.starts_with(b"t");
     target == Path::new("testing") && path.file_name().is_some_and(|name| is_random(name.as_encoded_bytes()))

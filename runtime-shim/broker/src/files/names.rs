@@ -1,4 +1,7 @@
-//! The calls that make, remove and rename names.
+//! Serves the calls that make, remove and rename names.
+//!
+//! Each handler holds `names_lock` from the lookup to the call. It makes the kernel's own checks in the
+//! kernel's order, so that a program which breaks no rule gets the same errors.
 
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -18,11 +21,11 @@ use super::{Outcome, Request, SUCCESS};
 use crate::lock;
 use crate::questions::Forwarded;
 
-/// A smaller file, such as a semaphore, is not worth a descriptor once it has no name.
+/// An unlinked file that is smaller, such as a semaphore, is not worth a descriptor to keep counting it.
 const LEAST_COUNTED_BYTES: i64 = 64 << 10;
 
 impl Request<'_> {
-    /// The name that a call would make, and the position of the argument after it.
+    /// Finds the name that a call would make. Also returns the position of the argument after it.
     fn find_new(&self, position: usize, is_directory: bool) -> Result<(ResolvedPath, usize), EarlyExit> {
         let (directory, text, next) = self.path_at(position)?;
         let found =
@@ -34,12 +37,13 @@ impl Request<'_> {
         }
     }
 
-    /// The entry under one of the table's mounts stays, as it would under one of the kernel's.
+    /// Fails with `EBUSY` at a mount point of the `MountTable`, as the kernel does at one of its own.
     fn demand_movable(&self, found: &ResolvedPath) -> Result<(), Errno> {
         if self.files().is_mount_point(&found.path) { Err(Errno::BUSY) } else { Ok(()) }
     }
 
-    /// A file in memory counts toward `limit memory` for as long as it is mapped.
+    /// Hands an unlinked tmpfs file to the supervisor, since it counts toward `limit memory` for as long as
+    /// it is mapped.
     fn keep_counting(&self, found: &ResolvedPath, file: &FileHandle) {
         let is_large = || fs::fstat(&file.fd).is_ok_and(|found| found.st_size >= LEAST_COUNTED_BYTES);
         if let Some(host) = &self.files().host
@@ -193,7 +197,8 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     if file.facts.kind.is_dir() != flags.is_empty() {
         request.demand_movable(&found)?;
     }
-    // What would fail anyway is no denial. Git tries to remove each directory above a file that it has removed.
+    // What would fail anyway is no denial. Git tries to remove each directory above a file that it has
+    // removed.
     let has_entries =
         || files.reopen(file, OFlags::DIRECTORY).and_then(list).is_ok_and(|names| !names.is_empty());
     match (file.facts.kind.is_dir(), flags.is_empty()) {
@@ -207,7 +212,7 @@ pub fn remove(request: &Request<'_>) -> Outcome {
         && !file.facts.kind.is_dir()
         && denials.iter().all(|denial| decider.is_rewritten_by_husky(denial))
     {
-        // Its next step is to write the same file again.
+        // Husky's next step is to write the same file again, so the file stays.
         return SUCCESS;
     }
     decider.permit_change(&found, &denials, FileChange::Removal)?;
@@ -218,7 +223,8 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     if !file.facts.kind.is_dir() {
         decider.record_ref_removal(&found.path)?;
     }
-    // First, while a protected file cannot be changed. If the call fails, the name is taken, so nothing is put back.
+    // This comes first, while a protected file cannot be changed. If the call fails, the name is still taken,
+    // so nothing is put back.
     decider.note_removed(&found, !denials.is_empty());
     decider.run_as_caller(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
     request.keep_counting(&found, file);
@@ -288,7 +294,7 @@ pub fn rename(request: &Request<'_>) -> Outcome {
         };
     }
 
-    // First, so that a directory that takes the place of one of the user's is not judged as new.
+    // This comes first, so that a directory that takes the place of one of the user's is not judged as new.
     decider.note_gone(&new, exchanges);
     if exchanges {
         decider.note_gone(&old, true);

@@ -1,4 +1,7 @@
 //! Opens a file for the caller, and gives it the descriptor.
+//!
+//! An ordinary read takes a fast path with no lock. Any other open is resolved and judged first. A denied
+//! write may be staged, and a denied read may get the file that the rule's `instead` names.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -22,6 +25,7 @@ use crate::questions::Denied;
 /// The size of the first `open_how`, and the most that the kernel reads of a later one.
 const OPEN_HOW_BYTES: std::ops::RangeInclusive<usize> = 24..=4096;
 
+/// The arguments of `open`, `openat`, `openat2` or `creat`.
 pub struct OpenArguments {
     directory: i32,
     text: PathBuf,
@@ -72,6 +76,7 @@ impl OpenArguments {
     }
 }
 
+/// Reads the flags, mode and resolve flags of an `open_how`, with the kernel's checks of its size.
 fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
     let size = caller.arg(3) as usize;
     if !OPEN_HOW_BYTES.contains(&size) {
@@ -124,7 +129,8 @@ fn open_carefully(request: &Request<'_>, opening: &OpenArguments) -> Outcome {
         }
         Some(FileType::Directory) if changes => Errno::ISDIR,
         Some(kind) if !kind.is_dir() && opening.flags.contains(OFlags::DIRECTORY) => Errno::NOTDIR,
-        // Such a descriptor cannot be given. Callers fall back on `openat`, with which the kernel makes it.
+        // An `O_PATH` descriptor cannot be installed in a caller. Callers fall back on `openat`, with which
+        // the kernel makes it.
         Some(kind) if opening.flags.contains(OFlags::PATH) && !kind.is_dir() && !kind.is_file() => {
             Errno::NOSYS
         }
@@ -135,7 +141,7 @@ fn open_carefully(request: &Request<'_>, opening: &OpenArguments) -> Outcome {
 }
 
 impl Request<'_> {
-    /// An `O_PATH` open, which waits for the broker only where there are no mounts.
+    /// Serves an `O_PATH` open, which waits for the broker only in `landlock_only` mode.
     fn open_handle(&self, opening: OpenArguments) -> Outcome {
         let OpenArguments { directory, text, flags, .. } = &opening;
         let (follows, position) = (!flags.contains(OFlags::NOFOLLOW), usize::from(self.name == "openat"));
@@ -146,7 +152,8 @@ impl Request<'_> {
         reached.unwrap_or_else(|| open_carefully(self, &OpenArguments { flags, ..opening }))
     }
 
-    /// Without mounts: whether the kernel finds the right file by itself, and Landlock holds all that the rules say.
+    /// Returns whether a read may continue in `landlock_only` mode: the kernel finds the right file by
+    /// itself, and Landlock enforces all that the rules say.
     fn may_read_itself(&self, opening: &OpenArguments) -> Result<bool, Errno> {
         let files = self.files();
         // The flags of `openat2` are in memory, where they could become ones that cut the file short.
@@ -171,7 +178,8 @@ impl Request<'_> {
         }
     }
 
-    /// The flags are in a register, and demand a right that the command has nowhere but at these paths.
+    /// Returns whether a write may continue. That is safe because the flags are in a register, and demand a
+    /// right that the command has nowhere but at `direct_writes`.
     fn may_write_itself(&self, opening: &OpenArguments, path: &Path) -> bool {
         self.name != "openat2"
             && [OFlags::WRONLY, OFlags::RDWR].contains(&(opening.flags & OFlags::ACCMODE))
@@ -180,7 +188,8 @@ impl Request<'_> {
             && self.files().setup.direct_writes.iter().any(|top| path.starts_with(top))
     }
 
-    /// The everyday read, in one call and with no lock: a path with no link in it, which no rule denies.
+    /// Serves the usual read in one call and with no lock: a path with no link in it, which no rule denies.
+    /// Returns `None` for any other.
     fn read_quickly(&self, opening: &OpenArguments) -> Result<Option<OwnedFd>, EarlyExit> {
         let (files, decider, worker) = (self.files(), self.decider, self.worker);
         let moves = files.directory_moves.load(Ordering::SeqCst);
@@ -207,7 +216,7 @@ impl Request<'_> {
         let opened = files.domains.run(decider.thread, || worker.interruptibly(open));
         let is_steady = moves.is_multiple_of(2) && files.directory_moves.load(Ordering::SeqCst) == moves;
         match opened.and_then(FileHandle::new) {
-            // Opening a named pipe twice would show.
+            // A named pipe is not opened again, since its other end would notice.
             Ok(file) if is_steady || file.facts.kind == FileType::Fifo => {
                 let has_denied_name = decider.is_host_path(&path)
                     && !decider.denied_names(&path, &file.facts, false, Access::READ)?.is_empty();
@@ -219,6 +228,7 @@ impl Request<'_> {
         }
     }
 
+    /// `names` is the guard of `names_lock`. It is released before the open, unless that truncates.
     fn open_existing(&self, opening: &OpenArguments, found: &ResolvedPath, names: impl Sized) -> Outcome {
         let (files, decider, file) = (self.files(), self.decider, found.existing_file()?);
         if opening.reads() {
@@ -245,7 +255,8 @@ impl Request<'_> {
         }
         let mut flags = opening.broker_flags() - OFlags::CREATE - OFlags::PATH;
         flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && file.facts.kind.is_file());
-        // A file that is cut short must not have become protected meanwhile. Any other open may wait for long.
+        // A file that is cut short must not have become protected meanwhile. Any other open may wait for
+        // long.
         let names = flags.contains(OFlags::TRUNC).then_some(names);
         // A caller that has no room for the descriptor must not lose the file's content.
         let may_write = [OFlags::WRONLY, OFlags::RDWR].contains(&(flags & OFlags::ACCMODE));
@@ -256,7 +267,7 @@ impl Request<'_> {
         flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && !truncates_last);
         let own_terminal = self.own_terminal(found)?;
         let found = own_terminal.as_ref().unwrap_or(found);
-        // Only an open by name keeps that flag on the descriptor.
+        // Only an open by name keeps `O_NOFOLLOW` among the descriptor's flags.
         let by_name = found.entry.as_ref().filter(|_| {
             flags.contains(OFlags::NOFOLLOW)
                 && !file.facts.kind.is_dir()
@@ -285,7 +296,7 @@ impl Request<'_> {
         Ok(Some(Answer::Return(fd.into())))
     }
 
-    /// What `/dev/tty` is for the caller, if that is another terminal than it is for the broker.
+    /// Returns what `/dev/tty` is for the caller, if that is another terminal than it is for the broker.
     fn own_terminal(&self, found: &ResolvedPath) -> Result<Option<ResolvedPath>, Errno> {
         if found.path != Path::new("/dev/tty") || terminal_of(self.caller.call.thread) == terminal_of("self")
         {
@@ -294,7 +305,8 @@ impl Request<'_> {
         self.files().find_plain(&self.caller.controlling_terminal().ok_or(Errno::NXIO)?).map(Some)
     }
 
-    /// What a rule's `instead` puts in the file's place. Git gets none, since it would commit that.
+    /// Opens what a rule's `instead` puts in the file's place. Git gets no stand-in, since it would commit
+    /// that.
     fn stand_in(
         &self,
         found: &ResolvedPath,
@@ -319,7 +331,8 @@ impl Request<'_> {
             .filter(|other| other.is(FileType::RegularFile) && decider.is_granted(&other.path, Access::READ))
         {
             let (file, is_as_named) = (other.existing_file()?, Some(&other.path) == rule.stand_in.as_ref());
-            // The rule may cover its own stand-in, but must not show another denied file through a link there.
+            // The rule may cover its own stand-in, but must not show another denied file through a link
+            // there.
             let is_own = |denial: &Denial<'_>| {
                 is_as_named && denial.rule.id == rule.id && denial.name == other.path && file.facts.names == 1
             };
@@ -367,7 +380,7 @@ impl Request<'_> {
             .inspect_err(|_| _ = fs::unlinkat(&entry.directory, &entry.name, fs::AtFlags::empty()))
     }
 
-    /// The file gets a name only by a call that is judged in its turn.
+    /// Serves `O_TMPFILE`. The file can get a name only by a `linkat`, which is judged in its turn.
     fn create_unnamed(&self, opening: &OpenArguments, found: &ResolvedPath) -> Outcome {
         let (decider, directory) = (self.decider, found.existing_file()?);
         decider.refuse_if_denied(
@@ -382,14 +395,15 @@ impl Request<'_> {
         )
     }
 
-    /// The kernel refuses to run a file that anyone has open for writing, so the broker's copy must be closed by then.
+    /// Gives the caller the file. The kernel refuses to run a file that anyone has open for writing, so the
+    /// broker's copy must be closed before the caller can try.
     fn give(&self, file: OwnedFd, opening: &OpenArguments) -> Outcome {
         let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
         let _copy = opening.writes().then(|| self.files().writable_copies.read());
         if opening.writes() && fs::fstat(&file)?.st_mode & 0o111 != 0 {
             return Ok(Some(Answer::Return(self.caller.give(file, None, closes_on_exec)?.into())));
         }
-        // It closes our copy before the lock is let go.
+        // This closes our copy before the lock is released.
         Ok(self.caller.answer_with_file(file, closes_on_exec)?)
     }
 }

@@ -1,6 +1,7 @@
-//! The other names of denied files: what a link at a denied name leads to, and their hard links.
+//! Tracks the other names of denied files: what a link at a denied name leads to, and their hard links.
 //!
-//! Only a walk finds these. The supervisor makes it when a call first depends on it, and no other call waits.
+//! Only a walk of the directories finds these. The supervisor makes it when a call first depends on it, and
+//! no other call waits.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -19,9 +20,10 @@ use super::resolve::FileHandle;
 use crate::lock;
 use crate::questions::{Question, ask};
 
+/// The rules, with the aliases and the hard links that have been found so far.
 pub struct OtherNames {
     rules: RwLock<Rules>,
-    /// Held during a walk, so that calls that need one share it.
+    /// This is locked during a walk, so that calls that need one share it.
     walk: Mutex<()>,
     hard_links: Mutex<HardLinks>,
 }
@@ -31,7 +33,8 @@ struct HardLinks {
     /// When the last walk began, by the clock that stamps files.
     walked: Option<Duration>,
     denied: HashMap<FileId, Vec<PathBuf>>,
-    /// Files with no denied name, each with when it had last changed. A rename or a new link is such a change.
+    /// The files with no denied name, each with its `ctime` when that was found. A rename or a new link
+    /// changes it.
     cleared: HashMap<FileId, Duration>,
 }
 
@@ -67,7 +70,8 @@ impl OtherNames {
         if lock(&self.hard_links).walked != before {
             return Ok(());
         }
-        // Files are stamped by a clock that moves in ticks, so the walk begins in a later tick than the change.
+        // Files are stamped by a clock that moves in ticks, so the walk begins in a later tick than the
+        // change.
         let now = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default();
         let began = now(ClockId::Realtime);
         while now(ClockId::RealtimeCoarse) < began && now(ClockId::Realtime) >= began {
@@ -82,12 +86,12 @@ impl OtherNames {
         Ok(())
     }
 
-    /// The sandbox has given a file that no rule denies another name.
+    /// Notes that the sandbox has given another name to a file that no rule denies.
     pub fn note_link(&self, file: &FileHandle) {
         lock(&self.hard_links).cleared.extend(facts(&file.fd, "").map(|now| (now.id, now.changed)));
     }
 
-    /// The broker itself has changed the file, in a way that gave it no denied name.
+    /// Notes that the broker itself has changed the file, in a way that gave it no denied name.
     pub fn note_change(&self, file: &FileHandle) {
         if file.facts.names > 1
             && lock(&self.hard_links).cleared.get(&file.facts.id) == Some(&file.facts.changed)
@@ -102,7 +106,7 @@ fn walk<T: serde::de::DeserializeOwned>(supervisor: &Channel, question: &Questio
 }
 
 impl Decider<'_> {
-    /// The names under which a rule covers the file at `path`, if it has other hard links.
+    /// Returns the names under which a rule covers the file at `path`, if it has other hard links.
     pub fn denied_names(
         &self,
         path: &Path,

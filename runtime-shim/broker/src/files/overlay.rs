@@ -1,4 +1,6 @@
 //! Renames a directory under `--copy-on-write`.
+//!
+//! Unlike the kernel's rename, this is not atomic. After a failure it tries to move everything back.
 
 use std::sync::Arc;
 
@@ -10,7 +12,7 @@ use super::moves::LISTING;
 use super::resolve::{DirectoryEntry, list};
 use super::staging::times_of;
 
-/// An overlay in a user namespace cannot rename a directory of a lower layer, so its entries are moved one by one.
+/// Moves a directory entry by entry, since an overlay in a user namespace cannot rename one of a lower layer.
 pub fn move_by_parts(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), Errno> {
     match fs::unlinkat(&to.directory, &to.name, AtFlags::REMOVEDIR) {
         Ok(()) | Err(Errno::NOENT) => {}

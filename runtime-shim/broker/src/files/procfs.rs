@@ -1,4 +1,4 @@
-//! Tells the files of procfs that the kernel would open for the broker, and not for its caller.
+//! Recognises the files of procfs that the kernel would open for the broker, and not for its caller.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -19,12 +19,13 @@ pub fn is_of_procfs(file: &FileHandle) -> bool {
     file.facts.may_be_virtual && fs::fstatfs(&file.fd).is_ok_and(|found| found.f_type == fs::PROC_SUPER_MAGIC)
 }
 
-/// The ID in a path that is under `/proc/ID`, and the rest.
+/// Splits a path under `/proc/ID` into the ID and the rest.
 pub fn process_of(path: &Path) -> Option<(u32, &Path)> {
     let mut names = path.strip_prefix("/proc").ok()?.iter();
     Some((names.next()?.to_str()?.parse().ok()?, names.as_path()))
 }
 
+/// Returns whether `path` is a private entry of one of the broker's own threads.
 pub fn is_the_brokers_own(path: &Path) -> bool {
     let is_public = |name: &OsStr| {
         PUBLIC_ENTRIES.iter().any(|public| name == *public) || name.as_bytes().iter().all(u8::is_ascii_digit)
@@ -35,6 +36,7 @@ pub fn is_the_brokers_own(path: &Path) -> bool {
     })
 }
 
+/// Returns whether `path` is in `/proc`, and belongs to no process.
 pub fn is_machine_setting(path: &Path) -> bool {
     path.starts_with("/proc") && process_of(path).is_none()
 }

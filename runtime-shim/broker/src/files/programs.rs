@@ -1,7 +1,7 @@
-//! Starting and mapping programs, and asking what a file permits.
+//! Judges starting and mapping programs, and answers `access`.
 //!
-//! The broker cannot make these calls for the caller. It refuses the plain cases, and the tracer has each program
-//! judged once more before its first instruction.
+//! The broker cannot make these calls for the caller. It refuses the plain cases, and the tracer has each
+//! program judged once more before its first instruction.
 
 use std::path::Path;
 
@@ -16,6 +16,7 @@ use super::{CONTINUE_CALL, FileBroker, Outcome, Request, SUCCESS};
 use crate::caller::{O_PATH_FLAGS, procfs_root, read_thread_file};
 
 impl Request<'_> {
+    /// Finds the file that the call names. `flags_at` is the position of its `AT_*` flags, if it has any.
     fn find_existing(&self, flags_at: Option<usize>) -> Result<ResolvedPath, EarlyExit> {
         let flags =
             AtFlags::from_bits_retain(flags_at.map_or(0, |position| self.caller.arg(position) as u32));
@@ -40,7 +41,7 @@ impl Request<'_> {
     }
 }
 
-/// Nothing is reported, since the caller only asks.
+/// Serves `access` and its variants. No denial is reported, since the caller only asks.
 pub fn access(request: &Request<'_>) -> Outcome {
     let (decider, position) = (request.decider, if request.name == "access" { 1 } else { 2 });
     let asked = fs::Access::from_bits_retain(request.caller.arg(position) as u32);
@@ -101,7 +102,8 @@ pub fn execute(request: &Request<'_>) -> Outcome {
     }
 }
 
-/// This keeps the loader from being given a denied program. Whoever can read a file can still run a copy.
+/// Judges an executable `mmap`. This keeps the loader from being given a denied program, though whoever can
+/// read a file can still run a copy.
 pub fn map(request: &Request<'_>) -> Outcome {
     match request.files().find_descriptor(request.caller, request.caller.int_arg(4)) {
         Ok(found) => request.demand_executable(&found).and(CONTINUE_CALL),
@@ -110,7 +112,7 @@ pub fn map(request: &Request<'_>) -> Outcome {
 }
 
 impl FileBroker {
-    /// For a process that is stopped after `execve`: whether its program and its loader may run.
+    /// Returns whether the program and the loader of a process that is stopped after `execve` may run.
     pub fn may_run(&self, process: Pid) -> bool {
         if !self.coverage.scope.execs {
             return true;

@@ -1,4 +1,6 @@
-//! What must be watched in a git directory besides its protected files: their locks, and the refs.
+//! Watches what matters in a git directory besides its protected files: their locks, and the refs.
+//!
+//! A change of refs is put on record before it is made.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +13,8 @@ use crate::lock;
 use crate::questions::Question;
 
 impl Decider<'_> {
-    /// The rule on the file that `path` is the lock of. Git outside renames such a lock into place, unjudged.
+    /// Returns the denial of the file that `path` is the lock of. Git outside renames such a lock into place,
+    /// unjudged.
     pub fn locked_denial(&self, path: &Path) -> Option<Denial<'_>> {
         let locked = Some(path)
             .filter(|path| path.extension().is_some_and(|end| end == "lock") && self.is_host_path(path))?;
@@ -38,9 +41,10 @@ impl Decider<'_> {
         ))
     }
 
-    /// For taking a name away, which may uncover another value of a ref.
+    /// Like `record_ref_write`, but for removing a name, which may uncover another value of a ref.
     pub fn record_ref_removal(&self, path: &Path) -> Result<(), EarlyExit> {
-        // Once every packed ref counts as written, removing a loose one adds nothing. `git gc` removes thousands.
+        // Once every packed ref counts as written, removing a loose one adds nothing. `git gc` removes
+        // thousands.
         let gitdir = path.ancestors().find(|above| above.ends_with("refs")).and_then(Path::parent);
         let is_on_record = |gitdir: &Path| {
             !self

@@ -1,4 +1,7 @@
-//! Finds the file that a path names for the caller, and the path with no link in it that the rules know it by.
+//! Finds the file that a path names for the caller, and the path with no link in it that the rules know it
+//! by.
+//!
+//! The result holds descriptors, so a handler acts on the file that was judged even if the path changes.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -20,44 +23,49 @@ use super::walk::walk;
 use crate::caller::{Caller, O_PATH_FLAGS, descriptor_entry, read_link};
 use crate::errno;
 
-/// Stands for a name that no rule spells out.
+/// Stands for any name that no rule spells out.
 pub const ANY_ENTRY: &str = "#";
 /// What procfs puts after the path of a file whose name has been removed.
 pub const DELETED: &[u8] = b" (deleted)";
 /// The most that is read of a file to judge it. Only git's index comes near.
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
-/// What to do with a path's last name.
+/// How the last component of a path is resolved.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LastComponent {
     Follow,
     /// A link there is not followed, unless a slash comes after it.
     NoFollow,
-    /// A file may be made there. It says whether a link is followed.
+    /// A file may be created there. The flag says whether a link is followed.
     Create(bool),
     /// The call is about the name itself. These are its errors for `.`, `..` and `/`.
     Entry([Errno; 3]),
 }
 
+/// An open file, usually with `O_PATH`, and its metadata at the time when it was opened.
 pub struct FileHandle {
     pub fd: OwnedFd,
     pub facts: Facts,
 }
 
+/// A name in an open directory, for the `*at` calls. Nothing need exist at it.
 pub struct DirectoryEntry {
     pub directory: Arc<OwnedFd>,
-    /// With the slash that followed it, if one did.
+    /// This includes the slash that followed the name, if one did.
     pub name: OsString,
 }
 
+/// What a path or a descriptor of the caller's led to.
 #[derive(Default)]
 pub struct ResolvedPath {
-    /// Has no link in it. It is relative for a file that never had a path, such as a pipe.
+    /// The path with no link in it. It is relative for a file that never had a path, such as a pipe.
     pub path: PathBuf,
+    /// This is `None` if nothing exists at the path.
     pub file: Option<FileHandle>,
-    /// `None` if the path ended in no plain name.
+    /// This is `None` if the path ended in no plain name.
     pub entry: Option<DirectoryEntry>,
-    /// The same file as each link on the way names it.
+    /// The file's other paths, one through each link that was followed.
     pub spellings: Vec<PathBuf>,
+    /// Whether the path ended in a slash.
     pub wants_directory: bool,
     /// A descriptor led here, or a link of procfs that stands for one.
     pub is_by_descriptor: bool,
@@ -65,7 +73,7 @@ pub struct ResolvedPath {
     pub is_deleted: bool,
     /// The sandbox has another file, or none, at `path`.
     pub is_out_of_view: bool,
-    /// What is wrong with the last name. Only `find_for_renaming` returns such a one.
+    /// The error that the last component causes. Only `find_for_renaming` returns a result that has one.
     pub error: Option<Errno>,
 }
 
@@ -80,7 +88,7 @@ impl FileHandle {
         facts(&fd, "").map(|facts| Self { fd, facts })
     }
 
-    /// Its name in `FileBroker::descriptors`.
+    /// Returns the descriptor's name in `FileBroker::descriptors`.
     pub fn fd_name(&self) -> String {
         self.fd.as_raw_fd().to_string()
     }
@@ -101,6 +109,8 @@ impl ResolvedPath {
 }
 
 impl FileBroker {
+    /// Resolves `text` as the kernel would for the caller. A relative path starts at its descriptor
+    /// `directory`.
     pub(super) fn find(
         &self,
         caller: &Caller<'_>,
@@ -111,7 +121,7 @@ impl FileBroker {
         self.find_restricted(caller, (directory, text), last, ResolveFlags::empty())
     }
 
-    /// `how` has the restrictions of `openat2`.
+    /// Like `find`, under the restrictions of `openat2` that are in `how`.
     pub(super) fn find_restricted(
         &self,
         caller: &Caller<'_>,
@@ -122,7 +132,8 @@ impl FileBroker {
         self.resolve(caller, named, last, how).and_then(|found| found.error.map_or(Ok(found), Err))
     }
 
-    /// A rename finds both directories before it looks at either name.
+    /// Like `find`, but leaves an error of the last component in the result. A rename finds both directories
+    /// before it looks at either name.
     pub(super) fn find_for_renaming(
         &self,
         caller: &Caller<'_>,
@@ -155,12 +166,13 @@ impl FileBroker {
             .and_then(|found| self.check_visible(found))
     }
 
-    /// The path from the root, if that is known from the text alone and has no `..` in it.
+    /// Returns the absolute path as the sandbox knows it, if it follows from the text alone and has no `..`
+    /// in it.
     pub(super) fn lexical_path(&self, caller: &Caller<'_>, directory: i32, text: &Path) -> Option<PathBuf> {
         self.lexical_real_path(caller, directory, text).map(|path| self.shown(path))
     }
 
-    /// The same as the kernel would take it, which without mounts may be another.
+    /// Like `lexical_path`, but as the kernel would take it. In `landlock_only` mode the two can differ.
     pub(super) fn lexical_real_path(
         &self,
         caller: &Caller<'_>,
@@ -181,7 +193,7 @@ impl FileBroker {
         (start.is_absolute() && !start.as_os_str().as_bytes().ends_with(DELETED)).then(|| start.join(text))
     }
 
-    /// The everyday path, in few calls: it ends in a plain name, and has no link in it.
+    /// Resolves the usual kind of path in few calls: one that ends in a plain name and has no link in it.
     fn find_quickly(
         &self,
         caller: &Caller<'_>,
@@ -199,12 +211,13 @@ impl FileBroker {
             .then_some(found)
     }
 
-    /// The file behind one of the caller's descriptors.
+    /// Finds the file behind one of the caller's descriptors.
     pub(super) fn find_descriptor(&self, caller: &Caller<'_>, fd: i32) -> Result<ResolvedPath, Errno> {
         self.check_visible(self.by_descriptor(caller.descriptor(fd)?, ResolvedPath::default())?)
     }
 
-    /// What is at a path of the broker's own choosing. It fails if there is a link before the last name.
+    /// Finds what is at a path of the broker's own choosing. It fails if there is a link before the last
+    /// name.
     pub(super) fn find_plain(&self, path: &Path) -> Result<ResolvedPath, Errno> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let directory = Arc::new(self.open_path(parent, O_PATH_FLAGS)?);
@@ -213,6 +226,7 @@ impl FileBroker {
         Ok(ResolvedPath { path: path.to_owned(), file, entry, ..ResolvedPath::default() })
     }
 
+    /// Completes `found` with the file behind one of our own descriptors, and that file's path.
     pub(super) fn by_descriptor(&self, fd: OwnedFd, mut found: ResolvedPath) -> Result<ResolvedPath, Errno> {
         let mut file = FileHandle::new(fd)?;
         let real = self.real_path_of(&file.fd)?;
@@ -240,7 +254,8 @@ impl FileBroker {
         Ok(ResolvedPath { file: Some(file), entry: None, is_by_descriptor: true, ..found })
     }
 
-    /// A directory of the caller's and its path. A host's that is out of view stands for the sandbox's of that name.
+    /// Returns a directory of the caller's with its path. A host directory that is out of view is replaced by
+    /// the sandbox's directory of that name.
     pub(super) fn enter(&self, directory: OwnedFd) -> Result<(OwnedFd, PathBuf), Errno> {
         let real = self.real_path_of(&directory)?;
         if self.is_out_of_view(&real) && facts(&directory, "")?.kind.is_dir() {
@@ -249,6 +264,7 @@ impl FileBroker {
         Ok((directory, self.shown(real)))
     }
 
+    /// Returns the path that the kernel has for an open file, even for a directory deeper than `PATH_MAX`.
     pub(super) fn real_path_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
         let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
         loop {
@@ -279,7 +295,8 @@ impl FileBroker {
         Ok(found)
     }
 
-    /// `path` names an entry of `directory`.
+    /// Opens the last name of `path` in `directory`, without following a link. Returns `None` if nothing is
+    /// there.
     pub(super) fn look_up(&self, directory: &OwnedFd, path: &Path) -> Result<Option<FileHandle>, Errno> {
         let opened = match self.is_mount_point(path) {
             true => self.open_path(path, O_PATH_FLAGS | OFlags::NOFOLLOW),
@@ -296,6 +313,7 @@ impl FileBroker {
         }
     }
 
+    /// Opens the same file again with other flags, through its link in procfs.
     pub(super) fn reopen(&self, file: &FileHandle, flags: OFlags) -> Result<OwnedFd, Errno> {
         // With a slash after it, the link is followed whatever the flags say.
         let (name, flags) = if file.facts.kind.is_dir() {
@@ -306,7 +324,7 @@ impl FileBroker {
         openat(&self.descriptors, name, flags | OFlags::CLOEXEC | OFlags::NOCTTY, Mode::empty())
     }
 
-    /// What git would store for a plain file or a link.
+    /// Returns what git would store for a regular file or a link.
     pub(super) fn content(&self, file: &FileHandle) -> Result<(Kind, Vec<u8>), Errno> {
         match file.facts.kind {
             FileType::Symlink => {
@@ -327,7 +345,7 @@ impl FileBroker {
     }
 }
 
-/// The names in a directory that is open for reading, without `.` and `..`.
+/// Returns the names in a directory that is open for reading, without `.` and `..`.
 pub fn list(directory: impl AsFd) -> Result<Vec<(OsString, FileType)>, Errno> {
     let mut names = Vec::new();
     for entry in Dir::read_from(&directory)? {

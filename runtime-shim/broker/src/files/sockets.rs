@@ -1,4 +1,7 @@
-//! Unix sockets that have a path: making one, and reaching one where Landlock does not govern that.
+//! Binds Unix sockets to paths, and judges connecting to one where Landlock does not govern that.
+//!
+//! A socket is reached through the descriptor of the file that was judged, so swapping its path gains
+//! nothing.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -37,7 +40,7 @@ impl Request<'_> {
         caller.read(address, length.ok_or(Errno::INVAL)?)
     }
 
-    /// The file at `text`, unless it is a socket of the host's that no rule names.
+    /// Finds the file at `text`, and refuses it if it is a socket of the host's that no rule names.
     fn find_reachable(&self, text: &Path) -> Result<FileHandle, EarlyExit> {
         let (files, decider) = (self.files(), self.decider);
         let names = files.lock_names_shared();
@@ -48,14 +51,16 @@ impl Request<'_> {
         if !found.is(FileType::Socket) || is_own || files.setup.sockets.contains(&found.path) {
             return Ok(found.file.ok_or(Errno::NOENT)?);
         }
-        // Where it can write, a program takes the first to mean that its own server has gone, and starts another.
+        // Where it can write, a program takes `ECONNREFUSED` to mean that its own server has gone, and starts
+        // another.
         let errno =
             if decider.is_granted(&found.path, Access::WRITE) { Errno::CONNREFUSED } else { Errno::ACCESS };
         let denied = Denied { path: found.path.into(), access: Access::SOCKET, rule: None, why: None };
         Err(EarlyExit::Denied(errno, Box::new(denied)))
     }
 
-    /// Whether `text` leads the kernel to the directory that holds `found`, as it does wherever there are mounts.
+    /// Returns whether `text` leads the kernel to the directory that holds `found`, as it always does in
+    /// namespaces.
     fn has_native_directory(&self, text: &Path, found: &ResolvedPath) -> Result<bool, Errno> {
         if self.files().landlock_only.is_none() {
             return Ok(true);
@@ -70,7 +75,8 @@ impl Request<'_> {
         ))
     }
 
-    /// Without namespaces the supervisor has made each socket, and still has those that are not in use.
+    /// Returns a copy of the socket that the call names. In `landlock_only` mode the supervisor has made each
+    /// socket, and still has those that are neither connected nor listening.
     fn socket(&self) -> Result<OwnedFd, Errno> {
         let Some(host) = &self.files().host else {
             return self.caller.copy_of_descriptor(self.caller.int_arg(0));
@@ -82,6 +88,7 @@ impl Request<'_> {
     }
 }
 
+/// Returns the path in a `sockaddr_un`, or `None` for an abstract name or another family.
 fn path_in(address: &[u8]) -> Option<&Path> {
     let rest = address.strip_prefix(&AddressFamily::UNIX.as_raw().to_ne_bytes())?;
     rest.split(|byte| *byte == 0)
@@ -111,7 +118,8 @@ pub fn bind(request: &Request<'_>) -> Outcome {
             .map(|path| &**path)
             .chain([text])
             .any(|path| path.iter().any(|name| name == "proc" || name == "fd"));
-    // A `connect` that waits depends on the current directory, and must not hold up all that waits for this call.
+    // A blocked `connect` holds the lock of the current directory. Waiting for it here would hold up every
+    // call that waits for this one.
     let directory =
         (is_portable && text.is_relative()).then(|| files.current_directory.try_write().ok()).flatten();
     if directory.is_some() {
@@ -142,14 +150,16 @@ pub fn bind(request: &Request<'_>) -> Outcome {
     SUCCESS
 }
 
-/// Without namespaces the supervisor connects and sends, but only init knows where a path leads.
+/// Passes the call to the supervisor with the file that its address names. In `landlock_only` mode the
+/// supervisor connects and sends, but only init knows where a path leads.
 pub fn forward_with_target(request: &Request<'_>) -> Outcome {
     let address = request.address().unwrap_or_default();
     let target = path_in(&address).map(|text| request.find_reachable(text)).transpose()?;
     request.forward(target.as_ref().map(|file| file.fd.as_fd()))
 }
 
-/// Any `connect` could be made a Unix socket's by another thread, so the broker makes them all.
+/// Serves `connect` in namespaces. Another thread could turn any such call into one on a Unix socket, so the
+/// broker makes them all.
 pub fn connect(request: &Request<'_>) -> Outcome {
     let (files, socket, address) = (request.files(), request.socket()?, request.address()?);
     let is_unix = net::sockopt::socket_domain(&socket)? == AddressFamily::UNIX;

@@ -1,7 +1,7 @@
-//! Writes whose verdict is on their content.
+//! Stages the writes that can only be judged by their content.
 //!
-//! The caller gets a file in memory. When it has finished with that, the content is judged, and a fresh copy is put at
-//! the name. The sandbox never holds a descriptor that writes to a protected file.
+//! The caller gets a file in memory. When it has finished with that, the content is judged, and a fresh copy
+//! is put at the name. The sandbox never holds a descriptor that writes to a protected file.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -28,35 +28,40 @@ use super::{CONTINUE_CALL, FileBroker, Outcome, Request, STAGED};
 use crate::caller::descriptor_entry;
 use crate::{errno, lock};
 
-/// `F_DUPFD` and `F_DUPFD_CLOEXEC`.
+/// The `fcntl` commands that duplicate a descriptor.
 pub const DUPLICATING_COMMANDS: [u32; 2] = [0, 1030];
 const MAX_STAGED: usize = 256;
 
+/// The staged files that are still being written.
 #[derive(Default)]
 pub struct Staging {
     files: Mutex<Vec<Arc<Staged>>>,
-    /// How many have not been published yet, those under way included.
+    /// The number of files that have not been published yet, including those that are being published.
     count: AtomicUsize,
-    /// Held while finished files are published, so that no later call overtakes one.
+    /// This is locked while finished files are published, so that no later call overtakes one.
     publishing: Mutex<()>,
 }
 
 struct Staged {
-    /// Open for reading. The caller's copy holds a lock, which shows whether any process still has it.
+    /// Our descriptor of the memfd. The caller's holds a `flock`, which shows whether any process still has
+    /// it open.
     content: FileHandle,
     path: PathBuf,
     thread: u32,
     program: String,
     is_exclusive: bool,
-    /// Git checks it out, and asks for its inode and times before it closes it.
+    /// Whether git is checking the file out, and so asks for its inode and times before it closes it.
     is_checked_out: bool,
-    /// It passes only as it is, so a refusal must reach the writer.
+    /// Whether the write passes only if it changes nothing, so that a refusal must reach the writer.
     must_be_unchanged: bool,
-    /// It may be open under another number too, so a `close` does not say that it is finished.
+    /// Whether the file may be open under another number too, so that a `close` does not mean that it is
+    /// finished.
     is_duplicated: AtomicBool,
 }
 
 impl Request<'_> {
+    /// Answers a denied open with a memfd, if the content could excuse each denial. Otherwise it refuses the
+    /// open.
     pub(super) fn stage(
         &self,
         opening: &OpenArguments,
@@ -123,7 +128,7 @@ impl Request<'_> {
     }
 }
 
-/// A call on a descriptor in the range of the staged files. It may as well be any other file's.
+/// Serves a `close`, `dup` or `fstat` of a descriptor in `STAGED`, which may also be an ordinary file's.
 pub fn use_descriptor(request: &Request<'_>) -> Outcome {
     let (files, fd) = (request.files(), request.caller.int_arg(0));
     let Some(staged) = files.has_staged().then(|| request.staged_at(fd)).flatten() else {
@@ -173,7 +178,7 @@ impl FileBroker {
         }
     }
 
-    /// Returns whether it was still waiting.
+    /// Takes the file off the list. Returns whether it was still there.
     fn take_staged(&self, staged: &Arc<Staged>) -> bool {
         lock(&self.staging.files).extract_if(.., |other| Arc::ptr_eq(other, staged)).count() > 0
     }
@@ -201,7 +206,8 @@ impl FileBroker {
 }
 
 impl Decider<'_> {
-    /// Judges what is in `source`, and puts a copy of that at the name. Call it with all names taken.
+    /// Judges what is in `source`, and puts a copy of that at the name. Hold `lock_names_exclusive` around
+    /// it.
     pub fn publish(
         &self,
         source: &FileHandle,
@@ -238,7 +244,7 @@ impl Decider<'_> {
     }
 }
 
-/// Makes a file with these bytes, and the mode and times of `like`. It appears at the name whole.
+/// Makes a file with these bytes, and the mode and times of `like`. It appears at the name atomically.
 pub fn put_copy(
     like: &FileHandle,
     bytes: &[u8],

@@ -1,4 +1,6 @@
-//! Creates files under the caller's umask. The kernel applies it, since a default ACL takes its place.
+//! Creates files under the caller's umask.
+//!
+//! The broker sets its own umask and lets the kernel apply it, since a default ACL takes the umask's place.
 
 use std::sync::{Mutex, PoisonError, RwLock};
 
@@ -9,11 +11,12 @@ use rustix::io::Errno;
 use crate::caller::{Caller, procfs_field, read_thread_file};
 use crate::{CONTINUE, Reply, lock};
 
+/// Keeps track of the callers' umasks, and of the broker's.
 pub struct Umasks {
-    /// The broker's own, which its threads share.
+    /// The broker's own umask, which its threads share.
     current: RwLock<Mode>,
     known: Mutex<KnownUmasks>,
-    /// Each call of `umask` and each exit is seen, so what was read of a thread can be kept.
+    /// Whether each call of `umask` and each exit is seen, so that a thread's mask can be cached.
     may_cache: bool,
 }
 
@@ -21,7 +24,7 @@ struct KnownUmasks {
     /// The mask of every thread, until one sets another.
     common: Option<Mode>,
     by_thread: HashMap<u32, Mode>,
-    /// The calls that were let go on, and have not been seen to take effect.
+    /// The masks of the `umask` calls that were allowed to continue, and have not been seen to take effect.
     under_way: HashMap<u32, Mode>,
 }
 
@@ -41,6 +44,7 @@ impl Umasks {
         }
     }
 
+    /// Serves `umask`: drops what the call makes stale, and lets it continue.
     pub fn note_change(&self, caller: &Caller<'_>) -> Reply {
         let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.arg(0) as u32 & 0o777));
         known.common.take_if(|common| *common != mask);
@@ -76,7 +80,8 @@ impl Umasks {
         Ok(mask)
     }
 
-    /// `create` must not wait for long.
+    /// Runs `create` under the thread's umask. It holds a lock meanwhile, so `create` must not block for
+    /// long.
     pub fn apply<T>(&self, thread: u32, create: impl FnOnce() -> T) -> Result<T, Errno> {
         let (wanted, current) =
             (self.mask_of(thread)?, self.current.read().unwrap_or_else(PoisonError::into_inner));

@@ -20,7 +20,7 @@ use super::resolve::{DirectoryEntry, FileHandle, LastComponent, ResolvedPath};
 use crate::caller::{Caller, O_PATH_FLAGS, read_link};
 use crate::errno;
 
-/// The kernel's own limit.
+/// The kernel follows at most this many links in one path (`MAXSYMLINKS`).
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone)]
@@ -35,11 +35,13 @@ struct Walk<'a> {
     how: ResolveFlags,
     root: WalkDirectory,
     here: WalkDirectory,
+    /// The components that remain to be resolved.
     waiting: VecDeque<OsString>,
     links: usize,
     found: ResolvedPath,
 }
 
+/// Resolves `text`, which starts at the caller's descriptor `directory` if it is relative.
 pub fn walk(
     files: &FileBroker,
     caller: &Caller<'_>,
@@ -209,7 +211,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Returns the file if the link is one of procfs that stands for a descriptor. Otherwise its target is next.
+    /// Follows a link. For a magic link of procfs, it returns the file. For any other, it queues the target.
     fn follow(&mut self, name: &OsStr, link: &FileHandle) -> Result<Option<OwnedFd>, Errno> {
         self.links += 1;
         if self.links > MAX_LINKS || self.how.contains(ResolveFlags::NO_SYMLINKS) {

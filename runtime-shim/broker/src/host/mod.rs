@@ -1,6 +1,8 @@
-//! Stands in for namespaces, in the supervisor: sockets, message queues, and the calls that name another process.
+//! Stands in for namespaces, in the supervisor: sockets, message queues, and the calls that name another
+//! process.
 //!
-//! Init receives each call and passes these on. They are answered from here, on a copy of its listener.
+//! Init receives each call and passes these on. One thread answers them from here, on a copy of init's
+//! listener.
 
 pub mod network;
 mod processes;
@@ -30,24 +32,28 @@ use crate::{Reply, drop_capabilities, lock};
 /// How long the supervisor waits for the sandbox's last datagrams to be passed on.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
+/// The part of the broker that runs in the supervisor, in `landlock_only` mode.
 pub struct HostBroker {
     /// Brings the calls from init.
     pub forwarded: Channel,
     pub routes: Arc<Routes>,
+    /// Receives the unlinked tmpfs files that still count toward `limit memory`.
     pub unlinked: UnlinkedFiles,
 }
 
+/// A handle on the running `HostBroker`.
 pub struct Serving(mpsc::Receiver<()>);
 
 impl Serving {
-    /// Call when nothing inside is left running.
+    /// Waits briefly for the broker's thread to end. Call it when nothing inside is left running.
     pub fn finish(self) {
         let _ = self.0.recv_timeout(DRAIN_TIME);
     }
 }
 
 impl HostBroker {
-    /// The thread ends with the sandbox's last process. If it ends sooner, every call that is passed on fails.
+    /// Starts the thread that serves the calls. It ends with the sandbox's last process. If it ends sooner,
+    /// every call that is passed on fails.
     pub fn start(self, listener: OwnedFd, init: Pid) -> io::Result<Serving> {
         let (listener, (alive, ended)) = (Arc::new(Notifications(listener)), mpsc::channel());
         let mut server = HostServer {

@@ -1,6 +1,7 @@
-//! Calls that name another process, which must be one of the sandbox's.
+//! Checks the calls that name another process, which must be one of the sandbox's.
 //!
-//! The process is named in a register, which cannot change, so these calls may go on once they are checked.
+//! The process is named in a register, which cannot change, so these calls may continue once they are
+//! checked.
 
 use aee_quota::Tree;
 use rustix::io::Errno;
@@ -9,6 +10,7 @@ use rustix::process::{Pid, getpgid};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply};
 
+/// The sandbox's processes, which are init's descendants.
 pub struct Processes {
     init: Pid,
     tree: Tree,
@@ -19,8 +21,9 @@ impl Processes {
         Self { init, tree: Tree::new(init) }
     }
 
+    /// Returns `None` if the call is not one that names a process.
     pub fn reply(&mut self, name: &str, caller: &Caller<'_>) -> Option<Reply> {
-        // A process's ID, or a group's made negative.
+        // As for `kill`, the target is a process's ID, or a group's ID negated.
         let target = match name {
             "kill" => caller.int_arg(0),
             "fcntl" => caller.int_arg(2),
@@ -52,12 +55,12 @@ impl Processes {
         })
     }
 
-    /// `None` if there is no such process or group.
+    /// Returns whether the target is the sandbox's, or `None` if there is no such process or group.
     fn is_own(&mut self, target: i32) -> Option<bool> {
         match target {
             0 => Some(true),
             -1 => Some(false),
-            // An ancestor that ends during one look is no longer in the next.
+            // The lookup can fail if an ancestor ends during it. That ancestor is not in the second one.
             1.. => self.tree.contains(target).or_else(|| self.tree.contains(target)),
             // A group lies within one session, and every session that the sandbox is in is its own.
             _ => {

@@ -1,6 +1,8 @@
-//! POSIX message queues. The broker opens each, and from then on the kernel serves its descriptor.
+//! Gives the sandbox POSIX message queues of its own. The broker opens each, and from then on the kernel
+//! serves its descriptor.
 //!
-//! A queue loses its real name as soon as it is made. So nothing else can open it, and nothing is left after a kill.
+//! A queue loses its real name as soon as it is made. So nothing else can open it, and nothing is left after
+//! a kill.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -16,6 +18,7 @@ use crate::{DONE, Reply, errno, returns};
 
 const MAX_NAME_BYTES: usize = 255;
 
+/// The sandbox's queues, by the names that it knows them by.
 #[derive(Default)]
 pub struct Queues(HashMap<PathBuf, OwnedFd>);
 

@@ -1,4 +1,7 @@
 //! The broker's part in the sandbox's init: receives every call, and passes it to whoever decides it.
+//!
+//! Workers receive the seccomp notifications, and init's own thread is the tracer. The policy's filter is
+//! consulted before any handler, so a call that it refuses reaches none without the supervisor's consent.
 
 mod pool;
 mod program_stack;
@@ -30,26 +33,28 @@ use crate::host::network;
 use crate::questions::{Forwarded, Question, ask};
 use crate::{CONTINUE, Reply};
 
+/// What the supervisor gives init to run the broker with.
 pub struct Setup {
     pub coverage: Coverage,
     /// The policy's own filter.
     pub policy: Vec<Instruction>,
-    /// The supervisor is shown each call first, for `--trace`.
+    /// Whether the supervisor is shown each call first, for `--trace`.
     pub is_observed: bool,
     pub files: FileSetup,
     pub supervisor: Channel,
-    /// Takes the calls that stand in for namespaces, where there are none.
+    /// In `landlock_only` mode, the channel to the `HostBroker`, which stands in for namespaces.
     pub host: Option<Channel>,
 }
 
+/// The broker as init runs it, through `aee_confine::Broker`.
 pub struct Service {
-    /// Until the command has been forked.
+    /// This is taken when the command has been forked.
     setup: Option<Setup>,
     running: Option<(Arc<Dispatcher>, Tracer)>,
     pool: Option<Pool>,
 }
 
-/// What the workers share.
+/// Routes each call to its handler. All workers share it.
 struct Dispatcher {
     policy: Vec<Instruction>,
     own_filter: Vec<Instruction>,

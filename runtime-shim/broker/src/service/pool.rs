@@ -1,6 +1,6 @@
-//! The threads that receive calls. One that waits, as on a named pipe, holds up no other.
+//! The threads that receive calls. A call that blocks, as on a named pipe, holds up no other.
 //!
-//! Init's own thread looks at the workers for as long as calls arrive. It starts another when all are stuck, and
+//! Init's own thread inspects the workers for as long as calls arrive. It starts more when all are stuck, and
 //! interrupts one whose caller has a signal or is gone. An idle sandbox wakes nothing.
 
 use std::io;
@@ -16,21 +16,24 @@ use crate::caller::Caller;
 use crate::{drop_capabilities, lock};
 
 const INSPECTION_INTERVAL: Duration = Duration::from_millis(5);
-/// While nothing happens but that a call goes on waiting.
+/// The interval while calls are still waiting but no new one has arrived.
 const SLOW_INSPECTION_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_WORKERS: usize = 1024;
 const STACK_BYTES: usize = 512 << 10;
 
 type Serve = Box<dyn Fn(&Caller<'_>, &Worker) + Send + Sync>;
 
-/// The kernel wakes every idle worker for each call, so more of them would slow each call down.
+/// Returns how many workers stay when idle. The kernel wakes every idle worker for each call, so more of them
+/// would slow each call down.
 pub fn lasting_workers() -> usize {
     2
 }
 
+/// The workers, as init's own thread sees them.
 pub struct Pool {
     shared: Arc<PoolState>,
-    /// Each with the ID of the call that it had at the last look, and whether its caller had a signal then.
+    /// Each worker, the ID of the call that it had at the last inspection, and whether its caller had a
+    /// signal then.
     workers: Vec<(Weak<Worker>, Option<u64>, bool)>,
     is_started: bool,
     next_inspection: Option<Instant>,
@@ -41,25 +44,28 @@ struct PoolState {
     serve: Serve,
     /// An eventfd that wakes init's own thread.
     wakeup: Arc<OwnedFd>,
-    /// A call has arrived since the last look.
+    /// Whether a call has arrived since the last inspection.
     has_new_call: AtomicBool,
+    /// Whether an inspection is due anyway, so that a worker need not wake init's thread.
     is_watched: AtomicBool,
     idle: AtomicUsize,
 }
 
+/// One thread of the pool. Handlers use it to make calls that may block.
 #[derive(Default)]
 pub struct Worker(Mutex<WorkerTask>);
 
 #[derive(Default)]
 struct WorkerTask {
     call: Option<Call>,
-    /// While the call is in a wait that may be interrupted.
+    /// This is set while the worker is in a wait that may be interrupted.
     thread: Option<ThreadInterrupter>,
     was_interrupted: bool,
 }
 
 impl Worker {
-    /// Makes a system call that may wait for long. It fails with `EINTR` if the caller has a signal or is gone.
+    /// Makes a system call that may wait for long. It fails with `EINTR` if the caller has a signal or is
+    /// gone.
     pub fn interruptibly<T>(&self, call: impl FnOnce() -> T) -> T {
         thread_local!(static OWN: Option<ThreadInterrupter> = ThreadInterrupter::new().ok());
         lock(&self.0).thread = OWN.with(|own| *own);
@@ -85,6 +91,7 @@ impl Pool {
         &self.shared.listener
     }
 
+    /// Returns how long init may sleep before it must call `pump`.
     pub fn next_inspection(&self) -> Option<Duration> {
         self.next_inspection.map(|time| time.saturating_duration_since(Instant::now()))
     }
@@ -94,10 +101,10 @@ impl Pool {
         (0..lasting_workers()).try_for_each(|_| self.add_worker())
     }
 
-    /// `is_ready` says whether our descriptor can be read.
+    /// Starts or inspects the workers, whichever is due. `is_ready` says whether our descriptor can be read.
     pub fn pump(&mut self, is_ready: bool) -> io::Result<()> {
         if is_ready && !self.is_started {
-            // It is also ready once the last process has ended.
+            // The listener is also ready once the last process has ended.
             self.is_started = true;
             return if self.shared.has(PollFlags::IN) { self.start() } else { Ok(()) };
         }
@@ -132,7 +139,7 @@ impl Pool {
         // Many may be about to wait, as when a pool of jobs opens its pipes.
         let more = if stuck == self.workers.len() { stuck.max(lasting_workers()) } else { 0 };
         for _ in 0..more.min(MAX_WORKERS - self.workers.len()) {
-            // Without one, calls wait until the next look.
+            // If a thread cannot be started, calls wait until the next inspection.
             let _ = self.add_worker();
         }
         self.shared.is_watched.store(false, Ordering::SeqCst);

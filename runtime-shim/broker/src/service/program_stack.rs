@@ -1,5 +1,7 @@
-//! The stack that a program starts with: the count of its arguments, pointers to them and to its environment, and
-//! the auxiliary vector. The strings lie above.
+//! Rebuilds the stack that a program starts with, so that a redirected `execve` does not show.
+//!
+//! That stack holds `argc`, the pointers to the arguments and to the environment, and the auxiliary vector.
+//! The strings lie above those.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -11,12 +13,13 @@ use crate::memory::Memory;
 /// The entry of the auxiliary vector that points at the name which was given to `execve`.
 const AT_EXECFN: u64 = 31;
 const CHUNK_BYTES: usize = 16 << 10;
-/// More than the kernel allows for arguments and environment.
+/// This is more than the kernel allows for arguments and environment.
 const MAX_BYTES: usize = 16 << 20;
 
-/// A new start for the stack at `pointer`, to be put below it. Returns its address and its bytes.
+/// Builds a new start for the stack at `pointer`, to be put below it, in which `AT_EXECFN` is `name`. Returns
+/// its address and its bytes.
 ///
-/// With `words`, the first argument gives way to those and `name`, as it does for a script.
+/// If there are `words`, they and `name` replace the first argument, as the kernel does for a script.
 pub fn rebuilt(
     memory: &Memory,
     pointer: u64,

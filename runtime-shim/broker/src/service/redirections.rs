@@ -1,7 +1,8 @@
 //! Has a traced thread make its call again with another path, or make another call in its place.
 //!
-//! The call is withdrawn and starts afresh. At its start the path is put below the thread's stack and the argument is
-//! pointed there. At its end the arguments are put back. If a signal's handler comes between, the call asks again later.
+//! The call is withdrawn and starts afresh. At its start the path is put below the thread's stack and the
+//! argument is pointed there. At its end the arguments are put back. If a signal's handler comes between, the
+//! call asks again later.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -15,18 +16,21 @@ use super::program_stack;
 use crate::errno;
 use crate::memory::Memory;
 
-/// What a function may keep below its stack pointer.
+/// The ABI lets a function keep this much data below its stack pointer.
 const RED_ZONE_BYTES: u64 = 128;
 const TIOCSCTTY: u64 = 0x540e;
 
+/// How the tracer changes a call.
 pub enum Redirection {
+    /// Replaces a path among the call's arguments.
     Path {
-        /// Of the path among the call's arguments.
+        /// The position of the path among the call's arguments.
         position: usize,
         path: PathBuf,
-        /// The path leads through it.
+        /// Keeps alive the link that `path` leads through, if there is one.
         _link: Option<TemporaryLink>,
-        /// For `execve`: the program as the caller named it, and what `#!` lines put before that among the arguments.
+        /// For `execve`: the program as the caller named it, and what `#!` lines put before that among the
+        /// arguments.
         program: Option<(PathBuf, Vec<OsString>)>,
     },
     /// For an open: the thread makes this new descriptor its controlling terminal, and the open returns that.
@@ -58,7 +62,7 @@ impl Drop for TemporaryLink {
     }
 }
 
-/// A redirection that has not ended.
+/// A redirection that a worker has asked for, and the tracer has not finished.
 pub struct PendingRedirection {
     pub call: Call,
     pub redirection: Redirection,
@@ -66,7 +70,7 @@ pub struct PendingRedirection {
 }
 
 impl PendingRedirection {
-    /// At a stop for a system call. Returns whether the thread must stop at the next one too.
+    /// Handles a syscall-stop. Returns whether the thread must stop at the next one too.
     pub fn advance(&mut self, thread: Tracee) -> Result<bool, Errno> {
         let mut registers = thread.registers().map_err(errno)?;
         let Call { number, mut arguments, .. } = self.call;
@@ -86,7 +90,8 @@ impl PendingRedirection {
             Redirection::Path { position, path, .. } => {
                 let text = [path.as_os_str().as_bytes(), &[0]].concat();
                 let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
-                // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for ever.
+                // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for
+                // ever.
                 *arguments.get_mut(*position).ok_or(Errno::INVAL)? =
                     write_to_stack(thread, address, &text).map_or(0, |()| address);
             }
@@ -101,7 +106,8 @@ impl PendingRedirection {
         Ok(true)
     }
 
-    /// At the stop after `execve`: gives the program the name and the arguments that the kernel would have.
+    /// Gives the program the name and the arguments that the kernel would have. Call it at the stop after
+    /// `execve`.
     pub fn finish_execution(&self, thread: Tracee) -> Result<(), Errno> {
         let (Redirection::Path { program: Some((name, words)), .. }, true) =
             (&self.redirection, self.has_started)
@@ -124,7 +130,7 @@ fn set_arguments(registers: &mut Registers, arguments: [u64; 6]) {
     }
 }
 
-/// `address` is on the thread's stack, or just below what that has grown to.
+/// Writes at `address`, which is on the thread's stack or just below what that has grown to.
 fn write_to_stack(thread: Tracee, address: u64, bytes: &[u8]) -> Result<(), Errno> {
     thread.poke(address, 0).map_err(errno)?;
     Memory::new(thread.0.as_raw_pid().cast_unsigned()).write_from_init(address, bytes)

@@ -1,4 +1,7 @@
-//! What a call that a signal has interrupted would have returned with no broker and no tracer.
+//! Works out what a call that a signal has interrupted would have returned with no broker and no tracer.
+//!
+//! The tracer stores that result at the signal's delivery, before the kernel decides whether to restart the
+//! call. The constants here are negated, as they are in the result register.
 
 use aee_plan::Instruction;
 use aee_sys::{InterruptedCall, Tracee};
@@ -9,13 +12,15 @@ use super::Dispatcher;
 use crate::caller::{descriptor_mode, procfs_field, read_thread_file};
 use crate::host::network::is_stand_in;
 
-/// What an interrupted call returns inside the kernel: start again if the handler asks for that, in any case, or if no handler runs.
+/// The kernel restarts the call unless a handler without `SA_RESTART` runs.
 const ERESTARTSYS: i64 = -512;
+/// The kernel restarts the call in any case.
 pub const ERESTARTNOINTR: i64 = -513;
+/// The kernel restarts the call if no handler runs.
 const ERESTARTNOHAND: i64 = -514;
 const EINTR: i64 = -4;
 
-/// `None` if the result stands.
+/// Returns the result that the call should have, or `None` if its own stands.
 pub fn result_after_signal(broker: &Dispatcher, thread: Tracee, call: &InterruptedCall) -> Option<i64> {
     let &InterruptedCall { number, arguments, result } = call;
     if ![ERESTARTSYS, EINTR].contains(&result) {
@@ -30,7 +35,7 @@ pub fn result_after_signal(broker: &Dispatcher, thread: Tracee, call: &Interrupt
     let [first, _, third, fourth, ..] = arguments;
     let (thread, fd) = (thread.0.as_raw_pid().cast_unsigned(), first as i32);
     match (result, name) {
-        // These may have been let go on, and then have waited in the kernel.
+        // The broker may have let these continue, and they may then have blocked in the kernel.
         _ if name.starts_with("recv") || name.starts_with("send") || ["read", "write"].contains(&name) => {
             match result {
                 _ if !is_brokered => None,
@@ -41,7 +46,8 @@ pub fn result_after_signal(broker: &Dispatcher, thread: Tracee, call: &Interrupt
         (ERESTARTSYS, _) if is_brokered => Some(ERESTARTNOINTR),
         // The broker gave up a wait for this signal, as the kernel would have.
         (EINTR, _) if is_brokered && may_block => Some(ERESTARTSYS),
-        // A traced thread is woken even by a signal that it ignores. A call with a timeout would start that afresh.
+        // A traced thread is woken even by a signal that it ignores. A call with a timeout would start that
+        // afresh.
         (EINTR, "epoll_wait" | "epoll_pwait") if (fourth as i32) < 0 => Some(ERESTARTNOHAND),
         (EINTR, "rt_sigtimedwait") if third == 0 => Some(ERESTARTNOHAND),
         (EINTR, "semop") => Some(ERESTARTNOHAND),

@@ -1,8 +1,9 @@
 //! Traces the sandbox's threads, so that a signal never fails a brokered call with `EINTR`.
 //!
-//! The kernel gives up a call that the broker has not received yet when a signal arrives, and no flag of seccomp's
-//! prevents that. At the signal's delivery, the tracer has the call start again after the handler. It also sees each program before
-//! its first instruction, and each thread before it runs. It stops a thread at a system call only to redirect that one.
+//! The kernel gives up a call that the broker has not received yet when a signal arrives, and no flag of
+//! seccomp's prevents that. At the signal's delivery, the tracer has the call start again after the handler.
+//! It also sees each program before its first instruction, and each thread before it runs. It stops a thread
+//! at a system call only to redirect that one.
 //!
 //! Where the host forbids tracing, the sandbox runs without it.
 
@@ -23,37 +24,40 @@ use super::restarts::{ERESTARTNOINTR, result_after_signal};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply, lock};
 
-/// The `PTRACE_EVENT_*` numbers. A stop with none is for a signal.
+/// `PTRACE_EVENT_FORK`, `PTRACE_EVENT_VFORK` and `PTRACE_EVENT_CLONE`. A stop with no event is for a signal.
 const FORK_EVENTS: std::ops::RangeInclusive<i32> = 1..=3;
 const PTRACE_EVENT_EXEC: i32 = 4;
 const PTRACE_EVENT_STOP: i32 = 128;
 
-/// The requests with which a debugger starts to trace.
+/// A debugger starts to trace with one of these three requests.
 const PTRACE_TRACEME: u64 = 0;
 const PTRACE_ATTACH: u64 = 16;
 const PTRACE_SEIZE: u64 = 0x4206;
 
-/// What the workers know of the tracer.
+/// The state that the workers share with the tracer. Only init's own thread can use ptrace, so they queue
+/// their requests here.
 pub struct SharedTracer {
     /// An eventfd that wakes init's own thread.
     pub wakeup: Arc<OwnedFd>,
     threads: Mutex<HashSet<Tracee>>,
-    /// The threads that a debugger wants, each with its call.
+    /// The threads that a debugger wants to trace, each with its `ptrace` call.
     wanted: Mutex<Vec<(Tracee, Call)>>,
-    /// The calls that wait for the tracer to take them up, and those that it has.
+    /// The redirections that the tracer has not taken up yet.
     to_redirect: Mutex<Vec<PendingRedirection>>,
+    /// The redirections that it has taken up, by thread.
     redirected: Mutex<HashMap<Tracee, PendingRedirection>>,
 }
 
+/// Handles the stops and exits of the sandbox's threads, on init's own thread.
 pub struct Tracer {
     pub shared: Arc<SharedTracer>,
-    /// Those to let go at their next stop, with the calls that wait for that.
+    /// The tracees to detach from at their next stop, with the `ptrace` calls that wait for that.
     detaching: HashMap<Tracee, Vec<Call>>,
     /// New threads that stopped before their parents did.
     early: HashSet<Tracee>,
-    /// While the sandbox is paused: the threads that have stopped, and how each goes on.
+    /// While the sandbox is paused, this holds the threads that have stopped and how to resume each.
     paused: Option<Vec<(Tracee, Resume)>>,
-    /// Those that job control has stopped.
+    /// The tracees that job control has stopped.
     suspended: HashSet<Tracee>,
 }
 
@@ -66,12 +70,13 @@ impl SharedTracer {
         tracee(thread).is_some_and(|thread| lock(&self.threads).contains(&thread))
     }
 
+    /// Asks the tracer to redirect the call, and leaves the answer to it.
     pub fn redirect(&self, call: Call, redirection: Redirection) -> Reply {
         lock(&self.to_redirect).push(PendingRedirection { call, redirection, has_started: false });
         self.wake_tracer()
     }
 
-    /// Whether the call has its real path, so that it may go on.
+    /// Returns whether the tracer has put the real path into this call, so that it may continue.
     pub fn has_redirected(&self, call: &Call) -> bool {
         let is_this =
             |under_way: &PendingRedirection| under_way.has_started && under_way.call.number == call.number;
@@ -82,7 +87,8 @@ impl SharedTracer {
         rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).map(|_| None)
     }
 
-    /// A thread has one tracer, so ours lets go of the one that a debugger asks for.
+    /// Serves `ptrace`. A thread can have only one tracer, so ours detaches from one that a debugger asks
+    /// for.
     pub fn make_way_for(&self, caller: &Caller<'_>) -> Reply {
         let wanted = match caller.arg(0) {
             PTRACE_TRACEME => caller.call.thread,
@@ -96,7 +102,7 @@ impl SharedTracer {
 }
 
 impl Tracer {
-    /// With no command, it only waits for init's children.
+    /// Attaches to the command. With no command, the tracer only waits for init's children.
     pub fn new(command: Option<Pid>, stops_at_exec: bool) -> io::Result<Self> {
         let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let threads = command.map(Tracee).filter(|command| command.seize(stops_at_exec).is_ok());
@@ -138,6 +144,7 @@ impl Tracer {
         }
     }
 
+    /// Pauses every tracee, or resumes them all.
     pub fn hold_still(&mut self, is_held: bool) {
         if is_held {
             self.paused.get_or_insert_default();
@@ -224,7 +231,8 @@ impl Tracer {
         }
     }
 
-    /// The broker can only look at `execve` and let it go on, so what was really started is judged here.
+    /// Judges the program that `execve` really started, and kills it if it is denied. The broker could only
+    /// look at that call and let it continue.
     fn executed(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
         let former = thread.other_thread().unwrap_or(thread);
         let under_way = lock(&self.shared.redirected).remove(&former);
@@ -274,7 +282,7 @@ impl Tracer {
     }
 }
 
-/// The thread cannot stop while it waits in a call, so it makes the call again afterwards.
+/// Has the kernel restart the call. A thread cannot enter a ptrace stop while it waits for our answer.
 fn restart_call(listener: &Notifications, call: &Call) {
     let _ = listener.answer(call, Answer::Fail(Errno::from_raw_os_error(-ERESTARTNOINTR as i32)));
 }

@@ -1,4 +1,5 @@
-//! Makes a rule that a program adds to its own Landlock ruleset cover all that the sandbox sees under that directory.
+//! Makes a rule that a program adds to its own Landlock ruleset cover all that the sandbox sees under that
+//! directory.
 
 use std::os::fd::AsFd;
 
@@ -9,10 +10,12 @@ use crate::files::{CONTINUE_CALL, Outcome, Request};
 
 /// `LANDLOCK_RULE_PATH_BENEATH`.
 const LANDLOCK_RULE_PATH_BENEATH: i32 = 1;
-/// The rights that a rule on a file can have: to run, write, read and truncate it, its ioctls, and to connect to it.
+/// The rights that a rule on a file can have: to run, write, read and truncate it, its ioctls, and to connect
+/// to it.
 const FILE_RIGHTS: u64 = 0b111 | 0b111 << 14;
 
-/// What the table puts there is really somewhere else, so each part gets a rule of its own.
+/// Serves `landlock_add_rule`. What the table mounts under the directory is really somewhere else, so each
+/// mount gets a rule of its own.
 pub fn extend_landlock_rule(request: &Request<'_>) -> Outcome {
     let (files, caller, root) = (request.files(), request.caller, request.root()?);
     let named = || {

@@ -1,7 +1,7 @@
 //! Leaves the host's processes and terminals out of the listings of /proc and /dev/pts.
 //!
-//! Such a directory gets a descriptor in a range of its own, so that no other listing waits for the broker. A copy at
-//! another number lists every name, though nothing can be learned of what the names stand for.
+//! Such a directory gets a descriptor in a range of its own, so that no other listing waits for the broker. A
+//! copy at another number lists every name, though nothing can be learned of what the names stand for.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -19,16 +19,18 @@ use crate::caller::{Caller, descriptor_entry};
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::lock;
 
+/// Filtered directories get descriptors in this range, so that the seccomp filter can recognise calls on
+/// them.
 pub const LISTINGS: Range<i32> = 736..752;
 const MAX_REMEMBERED: usize = 1024;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 /// The size of a `linux_dirent64` without its name.
 const HEADER_BYTES: usize = 19;
 
-/// The open file, whose offset the caller's copy shares, and its path.
+/// An open directory, whose offset the caller's copy shares, and its path.
 type Listing = (OwnedFd, PathBuf);
 
-/// By process and descriptor.
+/// The filtered directories that callers have open, by process and descriptor.
 #[derive(Default)]
 pub struct Listings(Mutex<HashMap<(u64, i32), Arc<Listing>>>);
 
@@ -48,7 +50,7 @@ impl Listings {
     }
 }
 
-/// `getdents64` on a descriptor in the range. It may as well be any other directory's.
+/// Serves `getdents64` on a descriptor in `LISTINGS`, which may also be an ordinary directory's.
 pub fn list(request: &Request<'_>) -> Outcome {
     let (root, caller) = (request.root()?, request.caller);
     let key = (caller.status_field("Tgid:", 10)?, caller.int_arg(0));
@@ -79,11 +81,12 @@ pub fn list(request: &Request<'_>) -> Outcome {
     Ok(Some(Answer::Return(records.len() as i64)))
 }
 
+/// Encodes an entry as a `linux_dirent64`.
 fn record(entry: &RawDirEntry<'_>) -> Vec<u8> {
     let name = entry.file_name().to_bytes_with_nul();
     let length = (HEADER_BYTES + name.len()).next_multiple_of(8);
     let (inode, next) = (entry.ino().to_ne_bytes(), entry.next_entry_cookie().to_ne_bytes());
-    // The kind is the top four bits of a mode.
+    // `d_type` is the top four bits of a mode.
     let kind = (entry.file_type().as_raw_mode() >> 12) as u8;
     let mut record = [&inode[..], &next, &(length as u16).to_ne_bytes(), &[kind], name].concat();
     record.resize(length, 0);

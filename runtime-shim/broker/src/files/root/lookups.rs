@@ -1,4 +1,7 @@
-//! The calls that describe a file, made on the file that the sandbox has at the path.
+//! Serves the calls that describe a file, in `landlock_only` mode.
+//!
+//! The broker makes each on the file that the sandbox has at the path, and writes the result into the
+//! caller's memory.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -19,7 +22,8 @@ use crate::files::{CONTINUE_CALL, Outcome, Request, SUCCESS};
 const MAX_EXTENDED_BYTES: u64 = 64 << 10;
 
 impl Request<'_> {
-    /// A handle on the file and its path, in one call. `None` if there may be a link to follow on the way.
+    /// Opens the file with `O_PATH` in one call, and returns it with its path. Returns `None` if there may be
+    /// a link to follow on the way.
     fn look_up_quickly(
         &self,
         directory: i32,
@@ -52,6 +56,7 @@ impl Request<'_> {
     }
 }
 
+/// Serves `stat`, its variants and `statfs`.
 pub fn status(request: &Request<'_>) -> Outcome {
     let (caller, is_extended) = (request.caller, request.name == "statx");
     let (directory, text, flags, buffer) = match request.name {
@@ -85,6 +90,7 @@ pub fn status(request: &Request<'_>) -> Outcome {
     answered.and(SUCCESS)
 }
 
+/// Serves `readlink` and `readlinkat`.
 pub fn link_target(request: &Request<'_>) -> Outcome {
     let (files, caller) = (request.files(), request.caller);
     let (directory, text, next) = request.path_at(0)?;
@@ -109,7 +115,7 @@ pub fn link_target(request: &Request<'_>) -> Outcome {
     request.answer_with(caller.arg(next), bytes.get(..room).unwrap_or(bytes))
 }
 
-/// `getxattr` and `listxattr`, and the forms of each that follow no link.
+/// Serves `getxattr` and `listxattr`, and the forms of each that follow no link.
 pub fn extended_attributes(request: &Request<'_>) -> Outcome {
     let (files, caller) = (request.files(), request.caller);
     let (follows, lists) = (["getxattr", "listxattr"].contains(&request.name), request.name.contains("list"));
@@ -127,6 +133,7 @@ pub fn extended_attributes(request: &Request<'_>) -> Outcome {
     Ok(Some(Answer::Return(length as i64)))
 }
 
+/// Serves `getcwd`, where the sandbox knows the directory by another path than the kernel does.
 pub fn current_directory(request: &Request<'_>) -> Outcome {
     let (table, caller) = (&request.root()?.table, request.caller);
     let Some(path) = caller.read_proc_link("cwd").ok().and_then(|real| table.shown(&real)) else {

@@ -1,4 +1,4 @@
-//! Shows a sandbox without mounts the root that it would have with them.
+//! Shows a sandbox in `landlock_only` mode the root that it would have in a mount namespace.
 //!
 //! The calls that name a path wait for the broker, which resolves it through the `MountTable`. So what is not
 //! granted does not exist, and `/tmp` and the home are the sandbox's own at their usual paths.
@@ -9,9 +9,9 @@
 //! | Those that describe one | `lookups` makes them, and writes the result into the caller's memory |
 //! | Those that only the caller can make | `redirect` and `programs` have the tracer give the kernel the real path |
 //!
-//! A program can still get the kernel to look up a host's path: by racing the broker, or by passing `AT_EMPTY_PATH`,
-//! which the filter takes for `fstat`. Landlock then refuses to open or run that file, and a descriptor that merely
-//! marks it leads nowhere.
+//! A program can still get the kernel to look up a host's path: by racing the broker, or by passing
+//! `AT_EMPTY_PATH`, which the filter takes for `fstat`. Landlock then refuses to open or run that file, and
+//! an `O_PATH` descriptor of it leads nowhere.
 
 mod landlock;
 pub mod listings;
@@ -43,16 +43,19 @@ use crate::errno;
 use crate::ipc::Ipc;
 use crate::service::SharedTracer;
 
+/// What the broker needs to show the sandbox its root in `landlock_only` mode.
 #[derive(Clone)]
 pub struct RootSetup {
     pub table: MountTable,
-    /// An empty directory that the broker may write in, and the sandbox does not see.
+    /// An empty directory for temporary links, which the broker may write in and the sandbox does not see.
     pub links: PathBuf,
 }
 
+/// The state that stands in for the mount, PID and IPC namespaces.
 pub struct VirtualRoot {
     pub table: MountTable,
-    /// The granted files as they were at the launch. Landlock's rule stays with a file that the user replaces.
+    /// The granted files as they were at the launch. Landlock's rule stays with a file that the user
+    /// replaces.
     pinned: HashMap<PathBuf, OwnedFd>,
     links: PathBuf,
     last_link: AtomicU64,
@@ -87,12 +90,13 @@ impl VirtualRoot {
         self.pinned.contains_key(path)
     }
 
-    /// Whether the sandbox sees the host's file of the same name at `path`.
+    /// Returns whether the sandbox sees the host's file of the same name at `path`.
     pub fn is_in_place(&self, path: &Path) -> bool {
         self.table.holding(path).is_some_and(|mount| mount.is_in_place())
     }
 
-    /// Whether `path` is another process's part of /proc, or another's terminal. Open the file before asking.
+    /// Returns whether `path` is the part of /proc or the terminal of a process outside. Open the file before
+    /// asking.
     pub fn hides(&self, path: &Path) -> bool {
         let is_own = |id: u32| {
             self.traced.is_tracing(id)
@@ -103,7 +107,7 @@ impl VirtualRoot {
     }
 }
 
-/// In namespaces the kernel has the sandbox's mounts, and each of these changes nothing.
+/// These apply the `MountTable`. In namespaces the kernel has the sandbox's mounts, and they change nothing.
 impl FileBroker {
     /// Opens what the sandbox has at `path`, which has no `..` in it. It fails if there is a link on the way.
     pub(super) fn open_path(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
@@ -118,7 +122,7 @@ impl FileBroker {
         self.landlock_only.as_ref().is_some_and(|root| root.hides(path))
     }
 
-    /// Whether the entry at `path` is covered by what the table puts there.
+    /// Returns whether the entry at `path` is covered by what the table mounts there.
     pub(super) fn is_mount_point(&self, path: &Path) -> bool {
         self.landlock_only.as_ref().is_some_and(|root| root.table.starting_at(path).is_some())
     }
@@ -130,19 +134,22 @@ impl FileBroker {
         })
     }
 
-    /// The sandbox's name for a real path. Programs find those in /proc/self/maps, and may use them.
+    /// Returns the sandbox's name for a real path. Programs find real paths in /proc/self/maps, and may use
+    /// them.
     pub(super) fn shown(&self, real: PathBuf) -> PathBuf {
         self.landlock_only.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
     }
 
-    /// Whether the sandbox has another file, or none, under the name of the one that is really at `real`.
+    /// Returns whether the sandbox has another file, or none, under the name of the one that is really at
+    /// `real`.
     pub(super) fn is_out_of_view(&self, real: &Path) -> bool {
         self.landlock_only.as_ref().is_some_and(|root| {
             real.is_absolute() && root.table.shown(real).is_none() && !root.is_in_place(real)
         })
     }
 
-    /// Whether the kernel would find the same file by the caller's own words, which start at `start` if relative.
+    /// Returns whether the kernel would find the same file by the caller's own path, which starts at `start`
+    /// if it is relative.
     pub(super) fn leads_there_natively(
         &self,
         start: &OwnedFd,

@@ -1,7 +1,8 @@
-//! Starts a program by the sandbox's paths.
+//! Starts a program by the sandbox's paths, in `landlock_only` mode.
 //!
-//! The kernel would look for a script's interpreter and a program's loader among the host's files, so the broker reads
-//! those names itself. If any leads elsewhere, the caller is redirected to the last one, with the arguments that it needs.
+//! The kernel would look for a script's interpreter and a program's loader among the host's files, so the
+//! broker reads those names itself. If any leads elsewhere, the caller is redirected to the last one, with
+//! the arguments that it needs.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -22,13 +23,15 @@ use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::Obstacle;
 use crate::service::Redirection;
 
-/// How much of a script the kernel takes for its `#!` line, and how many scripts may name one another there.
+/// The kernel reads this much of a script for its `#!` line.
 const FIRST_LINE_BYTES: usize = 255;
+/// At most this many scripts may name one another as interpreters.
 const MAX_INTERPRETERS: usize = 5;
-/// Enough for an ELF header and the usual program headers.
+/// This is enough for an ELF header and the usual program headers.
 const START_BYTES: usize = 1024;
 const MAX_PATH_BYTES: usize = 4096;
 
+/// Serves `execve` and `execveat`.
 pub fn execute(request: &Request<'_>) -> Outcome {
     let (caller, (directory, text, next)) = (request.caller, request.path_at(0)?);
     if text.as_os_str().is_empty() {
@@ -78,7 +81,8 @@ pub fn execute(request: &Request<'_>) -> Outcome {
         }
         None => request.short_path_to(&found)?,
     };
-    // The kernel would name it through a descriptor, which may be closed by the time an interpreter opens that.
+    // The kernel would name it through a descriptor, which may be closed by the time an interpreter opens
+    // that.
     let name = if directory == AT_FDCWD { text.clone() } else { first };
     request.redirect(Redirection::Path {
         position: argument.position,
@@ -89,7 +93,8 @@ pub fn execute(request: &Request<'_>) -> Outcome {
 }
 
 impl Request<'_> {
-    /// Also returns whether the kernel would find it by itself. It makes the kernel's checks, which may never see the file.
+    /// Finds a program, and whether the kernel would find it by itself. It makes the kernel's checks, since
+    /// the kernel may never see the file.
     fn find_program(&self, argument: &PathArgument<'_>) -> Result<(ResolvedPath, bool), EarlyExit> {
         let files = self.files();
         let found = files.find(
@@ -115,7 +120,7 @@ impl Request<'_> {
     }
 }
 
-/// What follows `#!`: the interpreter, and perhaps one argument.
+/// Returns what follows `#!`: the interpreter, and perhaps one argument.
 fn first_line(start: &[u8]) -> Option<Vec<OsString>> {
     let rest = start.get(..FIRST_LINE_BYTES).unwrap_or(start).strip_prefix(b"#!")?;
     let line = without_blanks(rest.split(|byte| b"\n\0".contains(byte)).next()?);
@@ -133,7 +138,7 @@ fn without_blanks(text: &[u8]) -> &[u8] {
     ends.and_then(|(first, last)| text.get(first..=last)).unwrap_or_default()
 }
 
-/// The `PT_INTERP` of a 64-bit ELF program.
+/// Returns the `PT_INTERP` of a 64-bit ELF program.
 fn loader(file: &File, start: &[u8]) -> Option<OsString> {
     const PT_INTERP: u32 = 3;
     const PROGRAM_HEADER_BYTES: usize = 56;

@@ -1,7 +1,8 @@
-//! The calls that nobody can make for the caller, such as `chdir`, an `O_PATH` open and adding an inotify watch.
+//! Serves the calls that nobody can make for the caller, such as `chdir`, an `O_PATH` open and adding an
+//! inotify watch.
 //!
-//! Where the kernel would find the right file by itself, the call goes on. Otherwise the tracer has the caller make it
-//! again with the real path. Neither way can open or run what Landlock does not grant.
+//! Where the kernel would find the right file by itself, the call continues. Otherwise the tracer has the
+//! caller make it again with the real path. Neither way can open or run what Landlock does not grant.
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -18,8 +19,9 @@ use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::{Obstacle, Question};
 use crate::service::{Redirection, TemporaryLink};
 
-/// The path is written below the caller's stack pointer, where a goroutine has little room. A longer one goes
-/// through a link to its directory, and is then not much longer than its last name.
+/// The longest path that is passed as it is. The path is written below the caller's stack pointer, where a
+/// goroutine has little room. A longer one goes through a link to its directory, and is then not much longer
+/// than its last name.
 const MAX_DIRECT_BYTES: usize = 200;
 const IN_DONT_FOLLOW: u64 = 0x0200_0000;
 
@@ -32,7 +34,7 @@ pub struct PathArgument<'a> {
 }
 
 impl Request<'_> {
-    /// Where the kernel would start to look.
+    /// Opens the directory where the kernel would start to look.
     fn start_of(&self, argument: &PathArgument<'_>) -> Result<OwnedFd, Errno> {
         match argument.text.is_absolute() {
             true => fs::open("/", O_PATH_FLAGS, Mode::empty()),
@@ -40,6 +42,7 @@ impl Request<'_> {
         }
     }
 
+    /// Returns whether the kernel would find the same file by itself.
     pub(super) fn is_native(&self, argument: &PathArgument<'_>, found: &ResolvedPath) -> Result<bool, Errno> {
         found.existing_file()?;
         Ok(self.files().leads_there_natively(
@@ -54,7 +57,8 @@ impl Request<'_> {
         self.root().is_ok_and(|root| root.traced.is_tracing(self.caller.call.thread))
     }
 
-    /// `None` if the call needs the tracer, and a debugger has its place.
+    /// Lets the call continue, or redirects it to `found`. Returns `None` if that needs the tracer, and the
+    /// thread is not ours to trace, as under a debugger.
     pub(in crate::files) fn let_caller_reach(
         &self,
         argument: &PathArgument<'_>,
@@ -75,7 +79,7 @@ impl Request<'_> {
         })))
     }
 
-    /// Its last name is the file's own, and no link to that.
+    /// Returns a short real path to the file. Its last name is the file's own, and not a link to that.
     pub(super) fn short_path_to(
         &self,
         found: &ResolvedPath,
@@ -99,6 +103,7 @@ impl Request<'_> {
         Ok(self.root()?.traced.redirect(self.caller.call, redirection)?)
     }
 
+    /// Tells the user why an allowed call cannot be served, and fails it with `EACCES`.
     pub(super) fn give_up(&self, path: &Path, obstacle: Obstacle) -> Outcome {
         self.files().notify_supervisor(Question::Impossible {
             call: self.name.to_owned(),
@@ -108,7 +113,8 @@ impl Request<'_> {
         Err(Errno::ACCESS.into())
     }
 
-    /// As a current directory, the host's of the same path does as well as the sandbox's own.
+    /// Returns whether the kernel would find the host's directory of the same path. As a current directory,
+    /// that does as well as the sandbox's own.
     fn has_namesake_on_the_host(&self, argument: &PathArgument<'_>, found: &ResolvedPath) -> bool {
         let native = self
             .start_of(argument)
@@ -117,7 +123,7 @@ impl Request<'_> {
     }
 }
 
-/// `chdir`, `chroot`, `inotify_add_watch` and `name_to_handle_at`.
+/// Serves `chdir`, `chroot`, `inotify_add_watch` and `name_to_handle_at`.
 pub fn redirect_path_call(request: &Request<'_>) -> Outcome {
     let caller = request.caller;
     let flags = AtFlags::from_bits_retain(caller.arg(4) as u32);

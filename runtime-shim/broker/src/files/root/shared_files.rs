@@ -1,4 +1,5 @@
-//! The files that tell of the host's processes, terminals, sockets and IPC objects as well as the sandbox's.
+//! Filters the files that would show the host's processes, terminals, sockets and IPC objects as well as the
+//! sandbox's, in `landlock_only` mode.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};

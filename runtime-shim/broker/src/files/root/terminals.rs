@@ -1,4 +1,4 @@
-//! Tells the sandbox's own pseudoterminals from the others in the host's /dev/pts.
+//! Tells the sandbox's own pseudoterminals from the others in the host's /dev/pts, in `landlock_only` mode.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -14,15 +14,16 @@ use crate::caller::{O_PATH_FLAGS, procfs_field, read_thread_file, terminal_of};
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::lock;
 
-/// `TIOCGPTPEER`.
+/// The `TIOCGPTPEER` ioctl, which opens the other side of a pseudoterminal.
 pub const OPEN_PEER: u32 = 0x5441;
 const DIRECTORY: &str = "/dev/pts";
 
-/// A handle on each one's node. The node is removed with the terminal, before its number can go to another.
+/// The sandbox's pseudoterminals, each with a descriptor of its node. The node is removed with the terminal,
+/// before its number can go to another.
 pub struct Terminals(Mutex<HashMap<PathBuf, OwnedFd>>);
 
 impl Terminals {
-    /// With the one that init has made for the command, if it has.
+    /// Starts with the terminal that init has made for the command, if there is one.
     pub fn new() -> Self {
         let terminals = Self(Mutex::default());
         for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
@@ -61,7 +62,8 @@ impl Terminals {
 }
 
 impl Request<'_> {
-    /// The leader of a session with no controlling terminal takes the first that it opens.
+    /// Returns whether the caller leads a session with no controlling terminal, and so takes the first that
+    /// it opens.
     pub(super) fn takes_the_next_terminal(&self) -> bool {
         let thread = self.caller.call.thread;
         let session =

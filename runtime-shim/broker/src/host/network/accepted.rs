@@ -1,4 +1,6 @@
-//! The address that an accepted socket shows as its own. The kernel gives it the listener's real one.
+//! Finds the address that an accepted socket should show as its own.
+//!
+//! The kernel gives it the listener's real address, which is not the one that the sandbox bound.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -9,7 +11,8 @@ use super::address::Address;
 use super::tables::inode_column;
 use crate::caller::Caller;
 
-/// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets do.
+/// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets
+/// do.
 #[derive(Default)]
 pub struct ListenerAddresses {
     ports: HashMap<u16, u16>,
@@ -20,7 +23,7 @@ const MAX_NAMES: usize = 8192;
 
 enum RealAddress {
     Ip(SocketAddr),
-    /// As /proc/net/unix spells it.
+    /// A Unix address, as /proc/net/unix spells it.
     Unix(Vec<u8>),
 }
 
@@ -57,7 +60,7 @@ impl ListenerAddresses {
         self.ports.get(&real).copied()
     }
 
-    /// Both are spelt as /proc/net/unix spells them.
+    /// Returns the name that the sandbox knows for a real one. Both are spelt as in /proc/net/unix.
     pub fn shown_name(&self, real: &[u8]) -> Option<String> {
         match self.names.get(real)? {
             Address::Path(path) => Some(path.to_string_lossy().into_owned()),
@@ -66,7 +69,8 @@ impl ListenerAddresses {
         }
     }
 
-    /// With whether the socket is of IPv6. `None` if the kernel's answer is right.
+    /// Returns the socket's address as the sandbox knows it, and whether the socket is of IPv6. Returns
+    /// `None` if the kernel's answer is right.
     pub fn own_address(&self, caller: &Caller<'_>, inode: u64) -> Option<(Address, bool)> {
         if self.ports.is_empty() && self.names.is_empty() {
             return None;
@@ -85,7 +89,7 @@ impl ListenerAddresses {
     }
 }
 
-/// Looks in the kernel's tables, for a container whose filter gives no copy of the socket.
+/// Finds the socket's address in /proc/net, for a container whose filter refuses `pidfd_getfd`.
 fn address_in_proc_net(caller: &Caller<'_>, inode: u64) -> Option<RealAddress> {
     let mut protocol = [0; 32];
     let link = caller.proc_path(format_args!("fd/{}", caller.int_arg(0)));

@@ -1,4 +1,5 @@
-//! Socket addresses, as they lie in a caller's memory.
+//! Parses and encodes socket addresses as they lie in a caller's memory, and maps the sandbox's to the
+//! host's.
 
 use std::ffi::OsStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -12,13 +13,16 @@ use rustix::net::AddressFamily;
 use crate::caller::Caller;
 use crate::{DONE, Reply};
 
+/// The size of `sockaddr_storage`.
 const MAX_BYTES: usize = 128;
 
+/// A socket address of any family that the sandbox may use.
 #[derive(Clone, PartialEq)]
 pub enum Address {
-    /// An IPv4 address is never in IPv6's form.
+    /// An IPv4 address is always kept as such, and never mapped into IPv6.
     Ip(SocketAddr),
     Path(PathBuf),
+    /// An abstract Unix name with its leading NUL. It is empty for an unnamed socket.
     Abstract(Vec<u8>),
     Unspecified,
 }
@@ -49,7 +53,7 @@ impl Address {
         }
     }
 
-    /// Of `connect` or `bind`.
+    /// Reads the address argument of `connect` or `bind`.
     pub fn from_call(caller: &Caller<'_>) -> Result<Self, Errno> {
         Self::read(caller, caller.arg(1), caller.arg(2))
     }
@@ -61,13 +65,13 @@ impl Address {
         }
     }
 
-    /// As a target, where no address means this machine.
+    /// Returns the IP address to connect or send to. An unspecified address means this machine.
     pub fn target(&self, ipv6: bool) -> Result<SocketAddr, Errno> {
         self.ip(ipv6)
             .map(|to| if to.ip().is_unspecified() { (loopback(to.is_ipv6()), to.port()).into() } else { to })
     }
 
-    /// As the name that the socket with this inode is bound to. An empty one asks for any that is free.
+    /// Returns the abstract name to bind the socket with this inode to. An empty one asks for autobind.
     pub fn as_abstract_name(&self, inode: u64) -> Result<Self, Errno> {
         match self {
             Self::Abstract(name) if name.is_empty() => {
@@ -102,7 +106,7 @@ impl Address {
     }
 }
 
-/// In the form that a socket of this family takes.
+/// Returns the address in the form that a socket of this family takes.
 pub fn in_family(address: SocketAddr, ipv6: bool) -> SocketAddr {
     match address {
         SocketAddr::V4(v4) if ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
@@ -118,12 +122,12 @@ pub fn any(ipv6: bool) -> IpAddr {
     if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
-/// The host's address that stands for one of the sandbox's own.
+/// Returns the host's address that stands for one of the sandbox's own.
 pub fn on_the_host(address: IpAddr) -> IpAddr {
     if address.is_loopback() || address.is_unspecified() { address } else { loopback(address.is_ipv6()) }
 }
 
-/// One of the addresses that the sandbox would have in a network of its own.
+/// Returns whether the sandbox would have this address in a network namespace of its own.
 pub fn is_inside(address: IpAddr) -> bool {
     address.is_loopback() || address.is_unspecified() || OWN_ADDRESSES.contains(&address)
 }
@@ -136,6 +140,7 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// Returns whether a socket that is bound here receives what is sent to `target`.
     pub fn takes(self, target: SocketAddr) -> bool {
         let own = self.address.ip();
         let family = own.is_ipv6() == target.is_ipv6() || (own.is_ipv6() && !self.v6_only);
@@ -147,12 +152,13 @@ impl Binding {
     }
 }
 
-/// Hands out the ports that are asked for as 0, where the kernel does not.
+/// Chooses a port for a `bind` to port 0, where the kernel does not.
 #[derive(Default)]
 pub struct PortAllocator(u16);
 
 impl PortAllocator {
-    /// Below the kernel's usual range, so that none is also the real port of a connection.
+    /// The range lies below the kernel's usual one, so that no port in it is also the real port of a
+    /// connection.
     const FIRST: u16 = 20_000;
     const COUNT: u16 = 12_000;
 

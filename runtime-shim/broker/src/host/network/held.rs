@@ -1,4 +1,7 @@
-//! Sockets of which the broker keeps a copy, until the sandbox has closed its own.
+//! Keeps a copy of sockets until the sandbox has closed its own.
+//!
+//! No `close` reaches the broker, so it finds the closed ones by sweeping the sandbox's descriptors in
+//! procfs.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,11 +11,12 @@ use rustix::process::Pid;
 
 use crate::caller::{procfs_field, read_thread_file, socket_at};
 
-/// Of each kind.
+/// The most sockets that one `HeldSockets` keeps.
 const MAX_HELD: usize = 8192;
 
+/// Sockets of one kind that the broker holds for the sandbox.
 pub struct HeldSockets<T> {
-    /// By inode, each with the thread and descriptor that it was last seen at.
+    /// The sockets by inode, each with the thread and descriptor that it was last seen at.
     sockets: HashMap<u64, (T, (u32, i32))>,
     tree: Tree,
     after_last_sweep: usize,
@@ -23,7 +27,8 @@ impl<T> HeldSockets<T> {
         Self { sockets: HashMap::new(), tree: Tree::new(init), after_last_sweep: 0 }
     }
 
-    /// Call before making a socket.
+    /// Sweeps if that is due, and fails with `ENOBUFS` if there is still no room. Call it before making a
+    /// socket.
     pub fn make_room(&mut self) -> Result<(), Errno> {
         if self.sockets.len() >= MAX_HELD.min(2 * self.after_last_sweep + 64) {
             self.sweep();
@@ -47,7 +52,7 @@ impl<T> HeldSockets<T> {
         self.sockets.iter().map(|(inode, (socket, _))| (*inode, socket))
     }
 
-    /// The socket that `rank` puts highest, of those that the sandbox still has open.
+    /// Returns the inode of the socket that `rank` puts highest, of those that the sandbox still has open.
     pub fn find_open<R: Ord>(&mut self, rank: impl Fn(&T) -> Option<R>) -> Option<u64> {
         let best = |all: &HashMap<u64, (T, (u32, i32))>| {
             all.iter().filter_map(|(inode, (socket, seen))| Some((rank(socket)?, *inode, *seen))).max()
@@ -60,7 +65,8 @@ impl<T> HeldSockets<T> {
         best(&self.sockets).map(|(_, inode, _)| inode)
     }
 
-    /// The inode of every socket that the sandbox has, held here or not, with its process and descriptor.
+    /// Returns the inode of every socket that the sandbox has, held here or not, with its process and
+    /// descriptor.
     pub fn all_open(&mut self) -> Vec<(u64, (u32, i32))> {
         let mut all = Vec::new();
         for process in self.tree.members().unwrap_or_default().into_iter().map(i32::cast_unsigned) {
@@ -72,6 +78,7 @@ impl<T> HeldSockets<T> {
         all
     }
 
+    /// Drops the sockets that the sandbox has closed.
     pub fn sweep(&mut self) {
         let moved =
             self.sockets.iter().filter(|(inode, (_, (thread, fd)))| socket_at(*thread, *fd) != Ok(**inode));

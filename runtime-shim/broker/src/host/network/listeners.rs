@@ -1,4 +1,5 @@
-//! The sandbox's own servers, which are all that it may connect to on this machine unless a rule says more.
+//! Tracks the sandbox's own servers, which are all that it may connect to on this machine unless a rule says
+//! more.
 //!
 //! A port or an abstract name that it asks for is only noted here. The socket really listens on one of
 //! the kernel's choosing, so it neither collides with the host's servers nor poses as one.
@@ -14,9 +15,11 @@ use super::open_sockets::OpenSockets;
 use super::routes::port_of;
 use crate::errno;
 
-/// The sandbox's servers answer only connections that come with this time to live, as the host's programs' do not.
+/// The sandbox's servers answer only connections that come with this TTL, which the host's programs do not
+/// use.
 const OWN_TTL: u8 = 255;
 
+/// The sandbox's listening sockets, each with the address that it asked for and its real one.
 pub struct Listeners(OpenSockets<Listener>);
 
 enum Listener {
@@ -25,6 +28,7 @@ enum Listener {
     File { name: Address, file: (u64, u64) },
 }
 
+/// Gives a client's socket the TTL that the sandbox's servers demand.
 pub fn mark_as_own(socket: &OwnedFd, ipv6: bool) -> Result<(), Errno> {
     sockopt::set_ip_ttl(socket, OWN_TTL.into())?;
     if ipv6 { sockopt::set_ipv6_unicast_hops(socket, Some(OWN_TTL)) } else { Ok(()) }
@@ -35,14 +39,15 @@ impl Listeners {
         OpenSockets::new().map(Self)
     }
 
-    /// The real address of one that has stopped listening may be anyone's by now.
+    /// Finds a listener that is still listening. The real address of one that has stopped may be anyone's by
+    /// now.
     fn find<T>(&mut self, wanted: impl Fn(&Listener) -> Option<T>) -> Option<T> {
         self.0.entries.values().find_map(&wanted)?;
         self.0.drop_closed().and_then(|()| self.0.drop_hung_up()).ok()?;
         self.0.entries.values().find_map(wanted)
     }
 
-    /// Where to connect for `address`.
+    /// Returns the real address to connect to for `address`, if one of the sandbox's servers listens there.
     pub fn real(&mut self, address: &Address) -> Option<Address> {
         self.find(|listener| match (listener, address) {
             (Listener::Port { bound, real, .. }, Address::Ip(target)) if bound.takes(*target) => {
@@ -55,7 +60,7 @@ impl Listeners {
         })
     }
 
-    /// The path that the server at this file has bound, as it spelt that.
+    /// Returns the path that the server at this file has bound, as the server spelt it.
     pub fn name_of(&mut self, wanted: &SocketFile) -> Option<Address> {
         self.find(|listener| match listener {
             Listener::File { name, file } if *file == wanted.id => Some(name.clone()),
@@ -75,7 +80,8 @@ impl Listeners {
         self.0.entries.contains_key(&inode)
     }
 
-    /// `reserved` is the real port that the broker has bound the socket to, or 0.
+    /// Listens on a real port that stands for `bound`. `reserved` is the real port that the broker has bound
+    /// the socket to, or 0.
     pub fn listen_on_port(
         &mut self,
         (socket, inode): (&OwnedFd, u64),
@@ -89,7 +95,8 @@ impl Listeners {
         }
         aee_sys::demand_ttl(socket.as_fd(), ipv6, OWN_TTL).map_err(errno)?;
         if reserved == 0 {
-            // Servers that share a port share the real one too, so that the kernel spreads the load over them.
+            // Servers that share a port share the real one too, so that the kernel spreads the load over
+            // them.
             let shared = self.find(|listener| match listener {
                 Listener::Port { bound: own, real, .. } if *own == bound => Some(*real),
                 _ => None,

@@ -1,4 +1,8 @@
-//! A network of the sandbox's own, played on the host's: its loopback is private, and all else leads to the gateway.
+//! Emulates a network namespace on the host's network: the sandbox's loopback is private, and all else leads
+//! to the gateway.
+//!
+//! The broker makes every socket. `streams` serves TCP and Unix streams, whose data never passes through it,
+//! and `datagrams` serves the rest.
 
 mod accepted;
 mod address;
@@ -36,15 +40,16 @@ pub use self::tables::inode_column;
 use crate::caller::Caller;
 use crate::{CONTINUE, DONE, Reply, errno};
 
-/// The descriptors that datagram sockets are given while one is free. There a plain `read` or `write` waits for the
-/// broker too, so it can fail as it would on a real one. They are the last that `select` takes.
+/// Datagram sockets get descriptors in this range while one is free. There a plain `read` or `write` waits
+/// for the broker too, so it can fail as it would on a real socket. These are the highest numbers that
+/// `select` takes.
 pub const STAND_INS: Range<i32> = 960..1024;
 
 /// A Unix socket's file that init has found for a caller.
 #[derive(Clone)]
 pub struct SocketFile {
     handle: Arc<OwnedFd>,
-    /// Its device and inode.
+    /// The file's device and inode.
     id: (u64, u64),
 }
 
@@ -60,6 +65,7 @@ impl PartialEq for SocketFile {
     }
 }
 
+/// All the sockets of one sandbox.
 pub struct Network {
     streams: Streams,
     datagrams: Datagrams,
@@ -97,7 +103,7 @@ impl Network {
         Ok(Self { streams, datagrams: Datagrams::new(routes, init)?, waiting: BlockedTransfers::default() })
     }
 
-    /// What to wait on, and for how long at most, before `pump`.
+    /// Returns what to wait on, and for how long at most, before `pump`.
     pub fn interest(&self) -> (BorrowedFd<'_>, Option<Duration>) {
         (self.datagrams.as_fd(), self.waiting.tick(&self.datagrams))
     }
@@ -107,7 +113,8 @@ impl Network {
         self.waiting.retry(listener, &mut self.datagrams);
     }
 
-    /// `file` is what the call's address names, if that is a path.
+    /// Serves a call on a socket, and returns `None` for any other. `file` is what the call's address names,
+    /// if that is a path.
     pub fn reply(&mut self, name: &str, caller: &Caller<'_>, file: Option<SocketFile>) -> Option<Reply> {
         Some(match name {
             "socket" => SocketArguments::from_call(caller).and_then(|wanted| self.create(caller, &wanted)),
@@ -134,13 +141,13 @@ impl Network {
         })
     }
 
-    /// The one that the call's first argument names, for init to bind to a path.
+    /// Returns the socket that the call's first argument names, for init to bind to a path.
     pub fn unbound_unix_socket(&mut self, caller: &Caller<'_>) -> Option<Arc<OwnedFd>> {
         let inode = caller.socket_inode().ok()?;
         self.streams.unbound_unix_socket(inode).or_else(|| self.datagrams.unbound_unix_twin(inode))
     }
 
-    /// Answers an open of that file in /proc/net, which init has made.
+    /// Answers an open of a table in /proc/net with the sandbox's part of it. Init has opened it as `file`.
     pub fn give_table(
         &mut self,
         caller: &Caller<'_>,
@@ -156,7 +163,7 @@ impl Network {
         )
     }
 
-    /// `real` is the inode of the socket that init has bound.
+    /// Notes that init has bound the socket with the inode `real` to a path.
     pub fn note_bound(&mut self, real: u64, name: PathBuf, file: SocketFile) {
         self.streams.note_bound(real, Address::Path(name.clone()), file.clone());
         self.datagrams.note_bound(real, Address::Path(name), file);
@@ -186,7 +193,8 @@ impl Network {
     }
 }
 
-/// A pair of datagram sockets could send to any of the host's. Sequenced packets keep messages apart too, and cannot.
+/// Serves a `socketpair` of datagram sockets, which could send to any of the host's. The caller gets
+/// `SOCK_SEQPACKET`, which keeps messages apart too, and cannot.
 fn pair(caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
     if wanted.family != AddressFamily::UNIX {
         return Err(Errno::OPNOTSUPP);

@@ -1,4 +1,4 @@
-//! Facts about sockets that the broker no longer holds, kept for as long as the sandbox has each open.
+//! Keeps facts about sockets that the broker no longer holds, for as long as the sandbox has each open.
 //!
 //! A copy would keep a socket from closing. An epoll set does not, and /proc lists what is still in it.
 
@@ -11,9 +11,11 @@ use rustix::io::Errno;
 
 use crate::errno;
 
+/// A `T` for each socket that is still open.
 pub struct OpenSockets<T> {
+    /// The epoll set, in which each socket has its inode as its data.
     open: OwnedFd,
-    /// By inode.
+    /// The facts, by the socket's inode.
     pub entries: HashMap<u64, T>,
     after_last_sweep: usize,
 }
@@ -45,7 +47,7 @@ impl<T> OpenSockets<T> {
         Ok(())
     }
 
-    /// Those that were shut down, though they are still open.
+    /// Forgets the sockets that were shut down, though they are still open.
     pub fn drop_hung_up(&mut self) -> Result<(), Errno> {
         let mut events = Vec::<Event>::with_capacity(self.entries.len() + 1);
         epoll::wait(&self.open, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()))?;

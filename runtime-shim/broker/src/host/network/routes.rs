@@ -1,4 +1,5 @@
-//! What the broker and the gateway share: where each connection was going, and where the sandbox's servers are.
+//! What the broker and the gateway share: where each connection was going, and where the sandbox's servers
+//! are.
 //!
 //! The gateway's sockets are on the host's loopback. It serves only the peers that are listed here.
 
@@ -22,6 +23,7 @@ use crate::lock;
 const ACCEPT_TIME: Duration = Duration::from_secs(150);
 const BACKLOG: i32 = 4096;
 
+/// Maps the sandbox's connections to their destinations, and its addresses to its servers.
 pub struct Routes {
     tcp: SocketAddr,
     udp: SocketAddr,
@@ -32,11 +34,13 @@ pub struct Routes {
 
 #[derive(Default)]
 struct RouteTable {
+    /// The parts of the host's loopback that rules open, which lead to the gateway.
     host_loopback: Vec<(Protocol, IpNet, Ports)>,
-    /// By their own ports.
+    /// The destination of each TCP connection that the gateway has not accepted yet, by its source port.
     connections: HashMap<u16, (SocketAddr, Instant)>,
+    /// The destination of each UDP flow, by its source port.
     flows: HashMap<u16, SocketAddr>,
-    /// The gateway may accept it before `connect` has returned.
+    /// The connection that is being made. The gateway may accept it before `connect` has returned.
     connecting: Option<(Arc<OwnedFd>, SocketAddr)>,
 }
 
@@ -45,7 +49,7 @@ pub fn port_of(socket: impl AsFd) -> Result<u16, Errno> {
 }
 
 impl Routes {
-    /// Also returns the gateway's sockets: for TCP, for UDP, and for names.
+    /// Binds the gateway's sockets, and returns them too: for TCP, for UDP, and for DNS.
     pub fn open(
         host_loopback: Vec<(Protocol, IpNet, Ports)>,
     ) -> io::Result<(Self, (TcpListener, UdpSocket, UdpSocket))> {
@@ -67,7 +71,7 @@ impl Routes {
         lock(&self.state).host_loopback = host_loopback;
     }
 
-    /// Where the connection or flow from `peer` was going.
+    /// Returns where the connection or flow from `peer` was going. A connection's entry is used up by this.
     pub fn target(&self, protocol: Protocol, peer: SocketAddr) -> Option<SocketAddr> {
         let (mut state, port) =
             (lock(&self.state), Some(peer.port()).filter(|_| peer.ip() == self.tcp.ip())?);
@@ -85,7 +89,7 @@ impl Routes {
         })
     }
 
-    /// A socket that the sandbox's server at `address` will answer, and where to connect it.
+    /// Returns a socket that the sandbox's server at `address` will answer, and where to connect it.
     pub fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
         let real = self.listeners().real(&Address::Ip(address)).ok_or(Errno::CONNREFUSED)?.ip(true)?;
         let family = if real.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
@@ -99,6 +103,7 @@ impl Routes {
         lock(&self.listeners)
     }
 
+    /// Returns whether traffic to `target` goes to the gateway.
     pub(super) fn leads_out(&self, protocol: Protocol, target: SocketAddr) -> bool {
         let opens = |(kind, block, ports): &(Protocol, IpNet, Ports)| {
             *kind == protocol && block.contains(&target.ip()) && (ports.0..=ports.1).contains(&target.port())
@@ -120,7 +125,7 @@ impl Routes {
         connected
     }
 
-    /// A socket to the gateway, for one flow. Without a target it leads to the resolver.
+    /// Opens a socket to the gateway, for one UDP flow. Without a target it leads to the resolver.
     pub(super) fn open_flow(&self, target: Option<SocketAddr>) -> io::Result<UdpSocket> {
         let socket = UdpSocket::bind((self.udp.ip(), 0))?;
         socket.connect(if target.is_some() { self.udp } else { self.dns })?;

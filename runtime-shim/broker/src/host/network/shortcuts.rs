@@ -1,4 +1,5 @@
-//! The calls on a socket that init answers by itself, since most are on no stand-in and need not reach the supervisor.
+//! Answers in init the calls on a socket that need not reach the supervisor, which are most of those that are
+//! not on a stand-in.
 
 use rustix::fs::{FileType, Mode};
 use rustix::io::Errno;
@@ -9,13 +10,16 @@ use crate::caller::{Caller, descriptor_mode};
 use crate::files::OPEN_PEER;
 use crate::{CONTINUE, DONE, Reply};
 
-/// Marks a `socketpair` that was asked for as datagrams. It is of another kind, which can reach nothing else.
+/// This mode bit marks a `socketpair` that was asked for as datagrams. It is really of `SOCK_SEQPACKET`,
+/// which can reach nothing else.
 pub const DATAGRAM_PAIR: Mode = Mode::SGID;
 const SO_TYPE: (i32, i32) = (1, 3);
-/// By level: source routes, the least time to live, and joining a multicast group, which the host would announce.
+/// The options that are refused: source routes, the minimum TTL, and joining a multicast group, which the
+/// host would announce.
 const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41, [6, 57, 73, 20, 42, 46])];
 
-/// `None` if the call needs more. A stand-in that another thread swaps in afterwards reaches nothing.
+/// Answers the call, or returns `None` if it needs another handler. Letting it continue is safe, since a
+/// stand-in that another thread swaps in afterwards reaches nothing.
 pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
     let is_request_of_a_socket = name == "ioctl" && caller.arg(1) as u32 != OPEN_PEER;
     let transfers = name.starts_with("send") || name.starts_with("recv") || ["read", "write"].contains(&name);

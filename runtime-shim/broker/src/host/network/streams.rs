@@ -1,6 +1,6 @@
-//! TCP and Unix sockets. The broker makes each, and connects or listens with its own copy.
+//! Serves TCP and Unix stream sockets. The broker makes each, and connects or listens with its own copy.
 //!
-//! Then it lets go of the copy, so the data never passes through it and the socket cannot be connected again.
+//! Then it closes the copy, so the data never passes through it and the socket cannot be connected again.
 
 use std::ffi::OsStr;
 use std::net::SocketAddr;
@@ -23,20 +23,21 @@ use super::{Routes, SocketArguments, SocketFile, tables};
 use crate::caller::{Caller, magic_link_to};
 use crate::{CONTINUE, DONE, Reply, errno, returns};
 
-/// Connections that wait, each on a thread, for room in a server's queue.
+/// The most blocking `connect` calls at once. Each waits on a thread for room in a server's queue.
 const MAX_WAITING: usize = 256;
 
+/// The sandbox's stream sockets.
 pub struct Streams {
     fresh: HeldSockets<FreshSocket>,
     names: OpenSockets<ShownAddresses>,
     ports: PortAllocator,
     routes: Arc<Routes>,
     accepted: ListenerAddresses,
-    /// Each waiting thread holds a copy.
+    /// Each waiting thread holds a clone, so the reference count says how many there are.
     waiting: Arc<()>,
 }
 
-/// Neither connected nor listening.
+/// A socket that is neither connected nor listening yet.
 #[derive(Clone)]
 struct FreshSocket {
     socket: Arc<OwnedFd>,
@@ -44,11 +45,11 @@ struct FreshSocket {
     bound: Option<Address>,
     /// The real port, if the kernel has chosen one already.
     reserved: u16,
-    /// Where it is bound to a path.
+    /// The socket's file, if it is bound to a path.
     file: Option<SocketFile>,
 }
 
-/// What a socket's addresses seem to be, where the real ones differ.
+/// The addresses that the sandbox sees for a socket, where the real ones differ.
 struct ShownAddresses {
     ipv6: bool,
     own: Option<Address>,
@@ -139,7 +140,7 @@ impl Streams {
         Some(Arc::clone(&fresh.socket))
     }
 
-    /// `text` is the whole of that file in /proc/net.
+    /// Returns the sandbox's part of a table in /proc/net, whose whole text is `text`.
     pub fn filter_table(&mut self, table: &OsStr, text: &str) -> String {
         let own = self.fresh.all_open().into_iter().map(|(inode, _)| inode).collect();
         tables::filter_table(table, text, &own, &self.accepted)
@@ -151,7 +152,8 @@ impl Streams {
         }
     }
 
-    /// Init binds a socket to a path, and passes on every other address.
+    /// Binds to a port or an abstract name. Init binds a socket to a path itself, and passes on every other
+    /// address.
     fn bind(&mut self, asked: Address, inode: u64, mut fresh: FreshSocket) -> Result<FreshSocket, Errno> {
         if fresh.bound.is_some() {
             return Err(Errno::INVAL);
@@ -178,7 +180,8 @@ impl Streams {
         Ok(fresh)
     }
 
-    /// A port that the kernel chooses is the real one, unless the sandbox has asked for that by its number already.
+    /// Returns the address that the socket is then bound to. For port 0 the kernel chooses, and its choice is
+    /// shown as it is, unless the sandbox has asked for that port by its number already.
     fn bind_port(&mut self, fresh: &mut FreshSocket, mut address: SocketAddr) -> Result<SocketAddr, Errno> {
         if address.port() == 0 && is_inside(address.ip()) {
             net::bind(&*fresh.socket, &in_family((on_the_host(address.ip()), 0).into(), fresh.is_ipv6()))?;
@@ -259,7 +262,8 @@ impl Streams {
                     SocketAddrUnix::new(magic_link_to(&*file.handle))?,
                 );
                 if peer.is_none() && fresh.file.is_none() {
-                    // The host's server sees this process as the caller. By the name, a control socket knows better.
+                    // The host's server sees this process as its peer. Autobind gives the socket a name, by
+                    // which a control socket can tell that it is the sandbox's.
                     match net::bind(&*fresh.socket, &SocketAddrUnix::new_unnamed()) {
                         Ok(()) | Err(Errno::INVAL) => {}
                         Err(errno) => return Err(errno),
@@ -309,7 +313,8 @@ impl Streams {
         self.dial(caller, &fresh.socket, in_family(real, ipv6).into(), None)
     }
 
-    /// An address that leads through `file` holds only while that is open.
+    /// Connects the socket, on another thread if that may block. It keeps `file` open, since `to` may lead
+    /// through it.
     fn dial(
         &self,
         caller: &Caller<'_>,
@@ -334,7 +339,8 @@ impl Streams {
     }
 }
 
-/// As after a reset. A container's filter may give no way to tell.
+/// Returns whether the socket is no longer connected, as after a reset. Where a container's filter refuses
+/// `pidfd_getfd`, it cannot tell, and returns false.
 fn has_lost_its_peer(caller: &Caller<'_>) -> bool {
     caller.copy_of_descriptor(caller.int_arg(0)).is_ok_and(|socket| net::getpeername(socket).is_err())
 }

@@ -1,4 +1,5 @@
-//! The tables of sockets in /proc/net, with only the sandbox's own, at the addresses that it knows them by.
+//! Filters the tables of sockets in /proc/net down to the sandbox's own, at the addresses that it knows them
+//! by.
 //!
 //! Tools such as `lsof` and `ss` read these to find the process that holds a port.
 
@@ -7,7 +8,7 @@ use std::ffi::OsStr;
 
 use super::accepted::ListenerAddresses;
 
-/// The column that holds a socket's inode, if the file of this name lists sockets.
+/// Returns the column that holds a socket's inode, if the file of this name in /proc/net lists sockets.
 pub fn inode_column(table: &OsStr) -> Option<usize> {
     match table.to_str()?.trim_end_matches('6') {
         "unix" => Some(6),
@@ -17,6 +18,7 @@ pub fn inode_column(table: &OsStr) -> Option<usize> {
     }
 }
 
+/// Keeps the heading, and the lines of the sockets whose inodes are in `own`.
 pub fn filter_table(table: &OsStr, text: &str, own: &HashSet<u64>, listeners: &ListenerAddresses) -> String {
     let own_line = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();

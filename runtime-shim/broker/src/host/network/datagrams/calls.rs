@@ -1,4 +1,7 @@
-//! Sending and receiving on a stand-in: copies datagrams, addresses and control messages from and to the caller.
+//! Serves sending and receiving on a stand-in: copies datagrams, addresses and control messages from and to
+//! the caller.
+//!
+//! Nothing here blocks. A call that would is kept unanswered, and tried again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,22 +23,23 @@ use super::stand_in::{Datagram, Destination, StandIn};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply, returns};
 
-/// Of a message, and messages of a call.
+/// The kernel's limit for the `iovec`s of a message, and for the messages of a call.
 const UIO_MAXIOV: u64 = 1024;
-/// More than a socket's buffer holds.
+/// This is more than a socket's buffer holds.
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_CONTROL_BYTES: u64 = 128 << 10;
-/// Offsets in `msghdr` and `mmsghdr`, and the size of the latter.
+/// These are offsets in `msghdr` and `mmsghdr`, and the size of the latter.
 const MSG_NAMELEN_OFFSET: u64 = 8;
 const MSG_CONTROLLEN_OFFSET: u64 = 40;
 const MSG_FLAGS_OFFSET: u64 = 48;
 const MSG_LEN_OFFSET: u64 = 56;
 const MMSGHDR_BYTES: u64 = 64;
 const MSG_WAITFORONE: u32 = 0x1_0000;
-/// How often a waiting caller is looked at for signals.
+/// The interval at which a blocked caller is checked for signals.
 const TICK: Duration = Duration::from_millis(10);
 
-/// Where one datagram, its address and its control messages lie. Each pair is an address and a length.
+/// Where one datagram, its address and its control messages lie in the caller's memory. Each pair is an
+/// address and a length.
 #[derive(Default)]
 struct MessageLayout {
     name: [u64; 2],
@@ -71,7 +75,7 @@ struct Transfer {
     inode: u64,
     /// What the first message's address names, if that is a path.
     file: Option<SocketFile>,
-    /// The messages that are done.
+    /// The number of messages that have been transferred.
     count: u64,
     deadline: Option<Instant>,
 }
@@ -85,6 +89,7 @@ impl BlockedTransfers {
         (!self.0.is_empty() || datagrams.is_behind()).then_some(TICK)
     }
 
+    /// Serves a call that sends or receives. If it must block, it is answered by a later `retry`.
     pub fn start(
         &mut self,
         caller: &Caller<'_>,
@@ -143,12 +148,12 @@ impl Transfer {
         })
     }
 
-    /// A call that has done some of its messages reports those, and no error.
+    /// Returns the final reply. A call that has transferred some of its messages reports those, and no error.
     fn conclude(&self, reply: Reply) -> Reply {
         if reply.is_err() && self.count > 0 { returns(self.count as usize) } else { reply }
     }
 
-    /// It never waits.
+    /// Transfers as many messages as it can without blocking.
     fn attempt(&mut self, caller: &Caller<'_>, datagrams: &mut Datagrams) -> Reply {
         let (flags, has_many) = (self.flags(caller), self.name.ends_with("mmsg"));
         let wanted = if has_many { u64::from(caller.arg(2) as u32).min(UIO_MAXIOV) } else { 1 };
@@ -172,7 +177,8 @@ impl Transfer {
         returns(self.count as usize)
     }
 
-    /// `None` if the message has descriptors, so that the kernel must take it.
+    /// Sends one message, and returns its length. Returns `None` if it carries descriptors, which only the
+    /// kernel can take from the caller.
     fn send(
         &self,
         caller: &Caller<'_>,
@@ -268,7 +274,8 @@ fn receive(
     })
 }
 
-/// It gives the caller as many of the datagram's descriptors as fit.
+/// Builds the control messages of a received datagram, and gives the caller as many of its descriptors as
+/// fit.
 fn control_for(
     caller: &Caller<'_>,
     datagram: &Datagram,

@@ -1,4 +1,5 @@
-//! Control messages in the kernel's layout: a `cmsghdr` with the length, the level and the kind, and then the data.
+//! Parses and writes control messages in the kernel's layout: a `cmsghdr` with the length, the level and the
+//! type, and then the data.
 
 use rustix::io::Errno;
 
@@ -6,7 +7,7 @@ const HEADER_BYTES: usize = 16;
 pub const SCM_RIGHTS: (i32, i32) = (1, 1);
 pub const SCM_CREDENTIALS: (i32, i32) = (1, 2);
 
-/// The level and the kind, and the data.
+/// A control message's level and type, and its data.
 pub type ControlMessage<'a> = ((i32, i32), &'a [u8]);
 
 pub fn parse(mut bytes: &[u8]) -> Result<Vec<ControlMessage<'_>>, Errno> {
@@ -32,7 +33,7 @@ impl ControlWriter {
         Self { bytes: Vec::new(), is_truncated: false, room }
     }
 
-    /// `None` if not even a header fits.
+    /// Returns how much data the next message can have, or `None` if not even a header fits.
     pub fn room_for_data(&self) -> Option<usize> {
         self.room.checked_sub(self.bytes.len() + HEADER_BYTES)
     }

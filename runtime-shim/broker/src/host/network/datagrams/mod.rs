@@ -1,8 +1,9 @@
-//! UDP and Unix datagram sockets.
+//! Serves UDP and Unix datagram sockets.
 //!
-//! A real one can send anywhere, with the address in memory that no filter sees, and another thread can swap it for
-//! any socket that the broker has just looked at. So the sandbox never has one. It gets a stand-in, which is one end
-//! of a socket pair and can reach nothing else. The broker keeps a real twin of each, and carries each datagram on.
+//! A real one can send anywhere, with the address in memory that no filter sees, and another thread can swap
+//! it for any socket that the broker has just looked at. So the sandbox never has one. It gets a stand-in,
+//! which is one end of a socket pair and can reach nothing else. The broker keeps a real socket for each, its
+//! twin, and relays each datagram.
 
 mod calls;
 mod control;
@@ -31,16 +32,17 @@ use super::{Routes, STAND_INS, SocketArguments, SocketFile};
 use crate::caller::Caller;
 use crate::{DONE, Reply, returns};
 
-/// Datagrams taken from one socket before the next has its turn.
+/// The most datagrams that are taken from one socket before the next has its turn.
 const BATCH_SIZE: usize = 512;
-/// These set the keys of a twin's events and of a flow's apart from a stand-in's inode.
+/// These bits set the epoll keys of a twin and of a flow apart from a stand-in's, which is its inode.
 const TWIN_KEY_BIT: u64 = 1 << 62;
 const FLOW_KEY_BIT: u64 = 1 << 63;
 
+/// The sandbox's datagram sockets.
 pub struct Datagrams {
     events: OwnedFd,
     sockets: HeldSockets<StandIn>,
-    /// The keys of those that have more than could be carried on yet.
+    /// The epoll keys of the sockets that have more datagrams than could be relayed yet.
     behind: HashSet<u64>,
     flows: Flows,
     ports: PortAllocator,
@@ -94,7 +96,7 @@ impl Datagrams {
         returns(fd as usize)
     }
 
-    /// For the calls that neither send nor receive.
+    /// Serves the calls on a stand-in that neither send nor receive.
     pub fn reply(&mut self, name: &str, caller: &Caller<'_>, inode: u64, file: Option<SocketFile>) -> Reply {
         self.drain(inode);
         let socket = self.get(inode)?;
@@ -132,7 +134,7 @@ impl Datagrams {
         self.bind_to_port(inode, None).map(|()| Destination { address, file: None })
     }
 
-    /// It fails with `EAGAIN` if a Unix socket has no room for it.
+    /// Sends a datagram from the stand-in. It fails with `EAGAIN` if a Unix socket has no room for it.
     fn send(&mut self, inode: u64, to: &Destination, datagram: &Datagram) -> Result<(), Errno> {
         let socket = self.get(inode)?;
         if socket.is_unix() {
@@ -142,7 +144,7 @@ impl Datagrams {
         self.send_udp(inode, to, datagram)
     }
 
-    /// Carries on what the sandbox wrote to the socket with no call that the broker makes.
+    /// Relays what the sandbox wrote to the stand-in with calls that the broker did not make.
     fn drain(&mut self, inode: u64) {
         self.behind.remove(&inode);
         for _ in 0..BATCH_SIZE {

@@ -1,6 +1,8 @@
-//! A datagram socket's options and ioctls. Its twin takes the options that only shape a datagram or ask about one.
+//! Serves a datagram socket's options and ioctls. Its twin takes the options that only shape a datagram or
+//! ask about one.
 //!
-//! Timeouts are the stand-in's own. The rest would reach beyond the sandbox, and are remembered and do nothing.
+//! Timeouts are the stand-in's own. The rest would reach beyond the sandbox, and are remembered and do
+//! nothing.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -19,15 +21,17 @@ pub const SO_REUSEADDR: (i32, i32) = (SOL_SOCKET, 2);
 pub const SO_REUSEPORT: (i32, i32) = (SOL_SOCKET, 15);
 pub const SO_PASSCRED: (i32, i32) = (SOL_SOCKET, 16);
 pub const IPV6_V6ONLY: (i32, i32) = (SOL_IPV6, 26);
+/// The ioctl that asks for the length of the next datagram.
 pub const FIONREAD: u32 = 0x541b;
 const SO_SNDBUF: (i32, i32) = (SOL_SOCKET, 7);
 const SO_RCVBUF: (i32, i32) = (SOL_SOCKET, 8);
 const SO_ERROR: (i32, i32) = (SOL_SOCKET, 4);
 const UDP_SEGMENT: (i32, i32) = (SOL_UDP, 103);
 const UDP_GRO: (i32, i32) = (SOL_UDP, 104);
-/// Longer than a multicast group's address with its source.
+/// This is longer than a multicast group's address with its source.
 const MAX_VALUE_BYTES: usize = 512;
 
+/// Where the value of an option is kept.
 enum OptionOwner {
     StandIn,
     Twin,
@@ -38,9 +42,11 @@ fn owner_of(option: (i32, i32)) -> Result<OptionOwner, Errno> {
     Ok(match option {
         // SO_RCVTIMEO and SO_SNDTIMEO, in both of their forms.
         (SOL_SOCKET, 20 | 21 | 66 | 67) => OptionOwner::StandIn,
-        // SO_TYPE, SO_BROADCAST, SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_PRIORITY, the timestamps, SO_PROTOCOL and SO_DOMAIN.
+        // SO_TYPE, SO_BROADCAST, SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_PRIORITY, the timestamps, SO_PROTOCOL
+        // and SO_DOMAIN.
         (SOL_SOCKET, 3 | 6..=9 | 12 | 29 | 35 | 38 | 39) => OptionOwner::Twin,
-        // IP_TOS, IP_TTL, IP_PKTINFO, IP_MTU_DISCOVER, IP_RECVTTL, IP_RECVTOS, and the multicast TTL and loop.
+        // IP_TOS, IP_TTL, IP_PKTINFO, IP_MTU_DISCOVER, IP_RECVTTL, IP_RECVTOS, and the multicast TTL and
+        // loop.
         (SOL_IP, 1 | 2 | 8 | 10 | 12 | 13 | 33 | 34) => OptionOwner::Twin,
         // The same for IPv6, and IPV6_DONTFRAG.
         (SOL_IPV6, 16 | 18 | 19 | 23 | 49 | 51 | 62 | 66 | 67) => OptionOwner::Twin,
@@ -75,7 +81,7 @@ pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
     }
 }
 
-/// It never shrinks, since the largest datagram must always fit.
+/// Grows an end's send buffer. It never shrinks, since the largest datagram must always fit.
 fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
     let wanted = value.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
     if sockopt::socket_send_buffer_size(end).is_ok_and(|size| size < 2 * wanted) {
@@ -83,6 +89,7 @@ fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
     }
 }
 
+/// Serves `FIONREAD`, and the ioctls that ask for an interface's address.
 pub fn ioctl(caller: &Caller<'_>, socket: &StandIn) -> Reply {
     let (request, address) = (caller.arg(1) as u32, caller.arg(2));
     if request == FIONREAD {

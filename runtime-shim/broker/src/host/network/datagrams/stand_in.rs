@@ -1,4 +1,8 @@
-//! One datagram socket of the sandbox's: the pair that carries its bytes, and what a pair cannot carry.
+//! Holds one datagram socket of the sandbox's: the socket pair that carries its bytes, and what a pair cannot
+//! carry.
+//!
+//! Each datagram's source and control messages wait beside it in an envelope. The sandbox can read a datagram
+//! without the broker, so envelopes are matched to what is left by their lengths.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{IoSlice, IoSliceMut};
@@ -20,25 +24,29 @@ use super::super::address::{Address, any, loopback};
 use super::super::{SocketArguments, SocketFile};
 use crate::errno;
 
-/// The kernel's limit for the descriptors of one message.
+/// The kernel's limit for the descriptors of one message (`SCM_MAX_FD`).
 const MAX_RIGHTS: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_RIGHTS), ScmCredentials(1));
-/// Plain reads take datagrams and leave their envelopes, which are looked through at this count.
+/// Plain reads take datagrams and leave their envelopes. Stale ones are dropped once there are this many.
 const TIDY_AT: usize = 1024;
 
-/// A stand-in has the sticky bit, so that init can tell its calls from those of other sockets.
+/// Recognises a stand-in by its mode. It has the sticky bit, so that init can tell its calls from those of
+/// other sockets.
 pub fn is_stand_in(mode: u32) -> bool {
     FileType::from_raw_mode(mode) == FileType::Socket && Mode::from_raw_mode(mode).contains(Mode::SVTX)
 }
 
+/// What the sandbox has in the place of a datagram socket.
 pub struct StandIn {
     /// A copy of the sandbox's end.
     pub theirs: OwnedFd,
+    /// The broker's end of the pair.
     pub ours: OwnedFd,
-    /// It holds the options and the socket's file, and makes the kernel's own control messages.
+    /// The real socket. It holds the options and the socket's file, and makes the kernel's own control
+    /// messages.
     pub twin: Arc<OwnedFd>,
     pub family: AddressFamily,
-    /// As the sandbox knows it.
+    /// The bound address, as the sandbox knows it.
     pub own: Option<Address>,
     pub file: Option<SocketFile>,
     pub peer: Option<Destination>,
@@ -46,37 +54,41 @@ pub struct StandIn {
     pub remembered: HashMap<(i32, i32), Vec<u8>>,
     /// The address that each twin which has sent to this one stands for, by its real port.
     pub senders: HashMap<u16, SocketAddr>,
-    /// Where a message with descriptors goes. Only the kernel can take those from the sandbox, so that call goes on.
+    /// Where a message with descriptors goes. Only the kernel can take those from the sandbox, so that call
+    /// continues.
     pub target_of_rights: Option<Destination>,
-    /// It was written, and its receiver has no room yet.
+    /// A datagram that the sandbox has written, and for which the receiver has no room yet.
     pub stalled: Option<(Destination, Datagram)>,
-    /// One for each datagram that waits to be read.
+    /// There is one envelope for each datagram that waits to be read.
     envelopes: VecDeque<Envelope>,
     error: Option<Errno>,
 }
 
+/// Where a datagram is sent.
 #[derive(Clone)]
 pub struct Destination {
     pub address: Address,
-    /// Where the address is a path.
+    /// The socket file, if the address is a path.
     pub file: Option<SocketFile>,
 }
 
+/// One datagram, with all that travels beside its bytes.
 #[derive(Default)]
 pub struct Datagram {
     pub bytes: Vec<u8>,
     /// A UDP socket's control messages, in the kernel's layout.
     pub control: Vec<u8>,
-    /// These two are a Unix socket's.
+    /// The descriptors that a Unix datagram carries.
     pub rights: Vec<OwnedFd>,
+    /// The credentials of a Unix datagram's sender.
     pub sender: Option<UCred>,
-    /// Those of the call that sends it.
+    /// The flags of the call that sends it.
     pub flags: i32,
 }
 
 #[derive(Clone)]
 struct Envelope {
-    /// `None` for the empty datagram that only wakes a reader, so that it hears of an error.
+    /// This is `None` for the empty datagram that only wakes a reader, so that it hears of an error.
     source: Option<Address>,
     length: usize,
     control: Vec<u8>,
@@ -134,7 +146,7 @@ impl StandIn {
         self.remembered.get(&option).is_some_and(|value| value.iter().any(|byte| *byte != 0))
     }
 
-    /// Where `to` would see its datagrams come from.
+    /// Returns the address that `to` would see this socket's datagrams come from.
     pub fn name_toward(&self, to: Option<&Address>) -> Address {
         let unbound = if self.is_unix() {
             Address::Abstract(Vec::new())
@@ -153,7 +165,7 @@ impl StandIn {
         }
     }
 
-    /// The next datagram that the sandbox wrote, and where it goes if it has anywhere to go.
+    /// Returns the next datagram that the sandbox wrote, and where it goes if it has anywhere to go.
     pub fn next_written(&mut self) -> Option<(Option<Destination>, Datagram)> {
         if let Some((to, datagram)) = self.stalled.take() {
             return Some((Some(to), datagram));
@@ -164,7 +176,7 @@ impl StandIn {
         Some((named.or_else(|| self.peer.clone()), datagram))
     }
 
-    /// It fails with `EAGAIN` if there is no room.
+    /// Queues a datagram for the sandbox to read. It fails with `EAGAIN` if there is no room.
     pub fn deliver(&mut self, from: Address, datagram: &Datagram) -> Result<(), Errno> {
         self.enqueue(Some(from), datagram)
     }
@@ -190,7 +202,7 @@ impl StandIn {
         poll(&mut polled, Some(&Timespec::default())) == Ok(1)
     }
 
-    /// The next call that the broker makes on the socket fails so.
+    /// Makes the next call that the broker serves on the socket fail with `errno`.
     pub fn fail_later(&mut self, errno: Errno, wakes_reader: bool) {
         if self.error.replace(errno).is_none() && wakes_reader {
             let _ = self.enqueue(None, &Datagram::default());
@@ -206,7 +218,7 @@ impl StandIn {
         Err(errno)
     }
 
-    /// The next datagram for the sandbox, and its source. It never waits.
+    /// Returns the next datagram for the sandbox, and its source. It never blocks.
     pub fn take(&mut self, peeks: bool) -> Result<(Address, Datagram), Errno> {
         self.take_error()?;
         loop {
@@ -244,7 +256,7 @@ pub fn next_length(socket: &OwnedFd) -> Result<usize, Errno> {
         .map(|(_, length)| length)
 }
 
-/// From a Unix socket. It never waits.
+/// Receives a datagram from a Unix socket. It never blocks.
 pub fn receive(socket: &OwnedFd, flags: RecvFlags) -> Result<Datagram, Errno> {
     let mut datagram = Datagram { bytes: vec![0; next_length(socket)?], ..Datagram::default() };
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
@@ -262,7 +274,7 @@ pub fn receive(socket: &OwnedFd, flags: RecvFlags) -> Result<Datagram, Errno> {
     Ok(datagram)
 }
 
-/// On a Unix socket. It never waits.
+/// Sends a datagram on a Unix socket. It never blocks.
 pub fn send(socket: &OwnedFd, to: Option<&net::SocketAddrUnix>, datagram: &Datagram) -> Result<(), Errno> {
     let rights: Vec<_> = datagram.rights.iter().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];

@@ -1,6 +1,7 @@
 //! Carries a UDP datagram to the gateway, or from one twin to another.
 //!
-//! Between twins it really crosses the host's loopback, so the kernel checks it and describes it to the receiver.
+//! Between twins it really crosses the host's loopback, so the kernel checks it and describes it to the
+//! receiver.
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, UdpSocket};
@@ -28,8 +29,7 @@ const MAX_SENDERS: usize = 8192;
 /// How long a flow outlives its socket, so that the gateway can still ask where it was going.
 const LINGER: Duration = Duration::from_secs(5);
 const DNS_PORT: u16 = 53;
-/// The control messages that a twin sends on: IP_TOS, IP_TTL, IPV6_HOPLIMIT, IPV6_DONTFRAG and IPV6_TCLASS.
-/// Others can choose an interface or a route.
+/// The control messages that a twin passes on. Others can choose an interface or a route.
 const HARMLESS_CONTROL_MESSAGES: [(i32, i32); 5] = [(0, 1), (0, 2), (41, 52), (41, 62), (41, 67)];
 
 /// The sockets that lead to the gateway: one for each stand-in and target.
@@ -63,7 +63,7 @@ impl StandIn {
 }
 
 impl Datagrams {
-    /// It does nothing to a socket that is bound already.
+    /// Binds the stand-in to `asked`, or to any free port. It does nothing to a socket that is bound already.
     pub(super) fn bind_to_port(&mut self, inode: u64, asked: Option<SocketAddr>) -> Result<(), Errno> {
         let socket = self.get(inode)?;
         if socket.own.is_some() {
@@ -108,7 +108,8 @@ impl Datagrams {
             let is_too_long = flow.socket.send(&datagram.bytes).map_err(errno) == Err(Errno::MSGSIZE);
             return if is_too_long { Err(Errno::MSGSIZE) } else { Ok(()) };
         }
-        // With no receiver it goes to the sender's own twin, which drops it, so that the kernel still checks it.
+        // With no receiver it goes to the sender's own twin, which drops it, so that the kernel still checks
+        // it.
         let (own_port, real_port) =
             (port_of(&*self.get(inode)?.twin)?, port_of(&*self.get(receiver.unwrap_or(inode))?.twin)?);
         let senders = &mut self.get(receiver.unwrap_or(inode))?.senders;
@@ -130,14 +131,16 @@ impl Datagrams {
             Err(errno) => return Err(errno),
         }
         if receiver.is_none() && socket.peer.is_some() && socket.accepts_from(to) {
-            // Only what was written past the broker comes with its sender. It would be read past the broker too.
+            // Only a datagram that was written without the broker comes with its sender. Its reply would be
+            // read without the broker too, so that reader is not woken.
             socket.fail_later(Errno::CONNREFUSED, datagram.sender.is_none());
         }
         self.relay_from_twin(receiver.unwrap_or(inode));
         Ok(())
     }
 
-    /// As the kernel chooses: a connected socket before any other, and one with an address before one without.
+    /// Chooses the receiver as the kernel does: a connected socket before any other, and one with an address
+    /// before one without.
     fn receiver(&mut self, from: SocketAddr, to: SocketAddr) -> Option<u64> {
         self.sockets.find_open(|socket| {
             let own = socket.binding().filter(|own| own.takes(to) && socket.accepts_from(from))?;
@@ -196,7 +199,7 @@ impl Datagrams {
     }
 }
 
-/// Passes on what other twins have sent to this socket's. The host's programs can send there too, in vain.
+/// Passes on what other twins have sent to this socket's twin, and drops what the host's programs send there.
 /// Returns whether none is left.
 pub fn relay(socket: &mut StandIn) -> bool {
     let (mut address, mut bytes, mut control) =

@@ -15,13 +15,13 @@ use super::{BATCH_SIZE, Datagrams};
 use crate::caller::magic_link_to;
 
 impl Datagrams {
-    /// For init to bind to a path.
+    /// Returns the twin of an unbound Unix socket, for init to bind to a path.
     pub fn unbound_unix_twin(&mut self, inode: u64) -> Option<Arc<OwnedFd>> {
         let socket = self.get(inode).ok().filter(|socket| socket.is_unix() && socket.own.is_none())?;
         Some(Arc::clone(&socket.twin))
     }
 
-    /// `twin` is the inode of the socket that init has bound.
+    /// Notes that init has bound the twin with the inode `twin` to a path.
     pub fn note_bound(&mut self, twin: u64, name: Address, file: SocketFile) {
         let is_its_own = |socket: &StandIn| {
             socket.is_unix()
@@ -34,7 +34,7 @@ impl Datagrams {
         }
     }
 
-    /// An abstract name is only noted here.
+    /// Binds the stand-in to an abstract name. The name is only noted here, and the host never sees it.
     pub(super) fn bind_to_name(&mut self, inode: u64, asked: Address) -> Result<(), Errno> {
         let address = asked.as_abstract_name(inode)?;
         if self.unix_receiver(&Destination { address: address.clone(), file: None }).is_ok() {
@@ -43,7 +43,7 @@ impl Datagrams {
         self.get(inode).map(|socket| socket.own = Some(address))
     }
 
-    /// `None` if the target is a file that no stand-in is bound to.
+    /// Returns the inode of the stand-in at `to`, or `None` if that is a file which no stand-in is bound to.
     fn unix_receiver(&mut self, to: &Destination) -> Result<Option<u64>, Errno> {
         let is_there = |socket: &StandIn| match &to.file {
             Some(file) => socket.file.as_ref() == Some(file),
@@ -104,7 +104,7 @@ pub fn relay(socket: &mut StandIn) -> bool {
             from.as_ref().and_then(|from| Some(Address::Path(OsStr::from_bytes(from.path_bytes()?).into())));
         let delivered = stand_in::receive(&socket.twin, RecvFlags::PEEK)
             .and_then(|datagram| socket.deliver(path.unwrap_or(Address::Abstract(Vec::new())), &datagram));
-        // Left with the twin, it makes its sender wait.
+        // The datagram stays with the twin, and so makes its sender wait.
         if delivered == Err(Errno::AGAIN) {
             return false;
         }
