@@ -20,14 +20,17 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use crate::memory::Memory;
 use crate::{Reply, errno, lock};
 
+/// In the place of a directory's descriptor, this stands for the current directory.
 pub const AT_FDCWD: i32 = -100;
-const MAX_PATH_BYTES: usize = 4096;
+const PATH_MAX: usize = 4096;
 /// The flags for a descriptor that identifies a file, and can neither read nor write it.
 pub const O_PATH_FLAGS: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 /// A program is assumed to open fewer descriptors than this while the broker chooses a number for it.
 const SAFE_DISTANCE: i32 = 64;
 /// The size of the first attempt to read a path. Most paths are shorter, so most are read from one page.
 const FIRST_READ_BYTES: usize = 256;
+/// How much of a file in procfs is read at once.
+const PROCFS_READ_BYTES: usize = 4096;
 
 /// The procfs in which threads have the IDs that seccomp notifications carry. The sandbox need not have one
 /// in view.
@@ -49,10 +52,10 @@ pub fn procfs_root() -> Result<BorrowedFd<'static>, Errno> {
 /// Reads one of a thread's files in procfs, such as `status`.
 pub fn read_thread_file(thread: impl std::fmt::Display, name: &str) -> Result<String, Errno> {
     let file = openat(procfs_root()?, format!("{thread}/{name}"), OFlags::CLOEXEC, Mode::empty())?;
-    let mut bytes = Vec::with_capacity(4096);
+    let mut bytes = Vec::with_capacity(PROCFS_READ_BYTES);
     // Procfs gives whole lines, so a read that leaves much room has reached the end.
-    while rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? > 2048 {
-        bytes.reserve(4096);
+    while rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? > PROCFS_READ_BYTES / 2 {
+        bytes.reserve(PROCFS_READ_BYTES);
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -130,7 +133,8 @@ impl<'a> Caller<'a> {
     /// Writes `bytes` to a buffer whose `socklen_t` size is at the address `size`. As the kernel does, it
     /// cuts them to fit and stores their whole length at `size`.
     pub fn write_sized(&self, address: u64, size: u64, bytes: &[u8]) -> Result<(), Errno> {
-        let room = self.read(size, 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+        let room =
+            self.read(size, size_of::<u32>())?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
         self.write(address, bytes.get(..room).unwrap_or(bytes))?;
         self.write(size, &(bytes.len() as u32).to_ne_bytes())
     }
@@ -146,13 +150,18 @@ impl<'a> Caller<'a> {
             }
         };
         match read(&mut [0; FIRST_READ_BYTES]) {
-            Err(Errno::NAMETOOLONG) => read(&mut [0; MAX_PATH_BYTES]),
+            Err(Errno::NAMETOOLONG) => read(&mut [0; PATH_MAX]),
             short => short,
         }
     }
 
     pub fn status_field(&self, name: &str, radix: u32) -> Result<u64, Errno> {
         procfs_field(&read_thread_file(self.call.thread, "status")?, name, radix).ok_or(Errno::SRCH)
+    }
+
+    /// Returns the ID of the process that the thread belongs to.
+    pub fn process_id(&self) -> Result<u64, Errno> {
+        self.status_field("Tgid:", 10)
     }
 
     /// Reads a link, such as `cwd`, in the thread's directory of procfs.
@@ -167,7 +176,7 @@ impl<'a> Caller<'a> {
             "/proc/thread-self" => format!("/task/{}", self.call.thread),
             _ => return None,
         };
-        Some(self.status_field("Tgid:", 10).map(|process| format!("{process}{rest}").into()))
+        Some(self.process_id().map(|process| format!("{process}{rest}").into()))
     }
 
     /// Returns the path of the caller's controlling terminal, if that is a pseudoterminal.
@@ -187,7 +196,7 @@ impl<'a> Caller<'a> {
 
     /// Duplicates one of the caller's descriptors with `pidfd_getfd`, which a container's filter may refuse.
     pub fn copy_of_descriptor(&self, fd: i32) -> Result<OwnedFd, Errno> {
-        let process = Pid::from_raw(self.status_field("Tgid:", 10)? as i32).ok_or(Errno::SRCH)?;
+        let process = Pid::from_raw(self.process_id()? as i32).ok_or(Errno::SRCH)?;
         pidfd_getfd(pidfd_open(process, PidfdFlags::empty())?, fd, PidfdGetfdFlags::empty())
     }
 
@@ -249,7 +258,9 @@ pub fn read_link(directory: impl AsFd, path: impl rustix::path::Arg) -> Result<P
 
 /// Returns the device number of a thread's controlling terminal, or 0 if it has none.
 pub fn terminal_of(thread: impl std::fmt::Display) -> Option<u64> {
-    read_thread_file(thread, "stat").ok()?.rsplit(')').next()?.split_whitespace().nth(4)?.parse().ok()
+    // `tty_nr` is the fifth field after the program's name, which is in parentheses.
+    const TTY_NR: usize = 4;
+    read_thread_file(thread, "stat").ok()?.rsplit(')').next()?.split_whitespace().nth(TTY_NR)?.parse().ok()
 }
 
 /// Returns the inode of the socket at a thread's descriptor.

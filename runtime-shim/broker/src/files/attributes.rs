@@ -15,10 +15,14 @@ use super::excuses::FileChange;
 use super::moves::IfUnlistable;
 use super::resolve::{FileHandle, LastComponent, ResolvedPath};
 use super::root::Terminals;
-use super::{FileBroker, Outcome, Request, SUCCESS};
+use super::{ALLPERMS, FileBroker, Outcome, Request, SUCCESS};
 use crate::caller::{AT_FDCWD, Caller, descriptor_entry, procfs_root};
 
-const MAX_VALUE_BYTES: u64 = 64 << 10;
+const XATTR_SIZE_MAX: u64 = 64 << 10;
+/// The units of a time's second field, in nanoseconds. The times of `utime` have no such field.
+const WHOLE_SECONDS: i64 = 0;
+const MICROSECONDS: i64 = 1000;
+const NANOSECONDS: i64 = 1;
 /// Setting this extended attribute sets the file's mode too.
 const ACCESS_ACL: &str = "system.posix_acl_access";
 
@@ -56,10 +60,10 @@ fn signature_of(name: &str) -> Option<(FileArgument, AttributeReader)> {
         "lchown" => (name_itself, owner),
         "fchown" => (Descriptor, owner),
         "fchownat" => (At(Some(4)), owner),
-        "utime" => (path, times::<0>),
-        "utimes" => (path, times::<1000>),
-        "futimesat" => (At(None), times::<1000>),
-        "utimensat" => (At(Some(3)), times::<1>),
+        "utime" => (path, times::<WHOLE_SECONDS>),
+        "utimes" => (path, times::<MICROSECONDS>),
+        "futimesat" => (At(None), times::<MICROSECONDS>),
+        "utimensat" => (At(Some(3)), times::<NANOSECONDS>),
         "setxattr" => (path, set_extended),
         "lsetxattr" => (name_itself, set_extended),
         "fsetxattr" => (Descriptor, set_extended),
@@ -218,7 +222,7 @@ impl Attribute {
 }
 
 fn mode(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    Ok(Attribute::Mode(Mode::from_raw_mode(caller.arg(at) as u32 & 0o7777)))
+    Ok(Attribute::Mode(Mode::from_raw_mode(caller.arg(at) as u32 & ALLPERMS)))
 }
 
 fn owner(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
@@ -234,14 +238,14 @@ fn times<const UNIT: i64>(caller: &Caller<'_>, at: usize) -> Result<Attribute, E
     };
     let [last_access, last_modification] = match caller.arg(at) {
         0 => [Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW }; 2],
-        address if UNIT == 0 => caller.read_words(address)?.map(|seconds| time(seconds, 0)),
+        address if UNIT == WHOLE_SECONDS => caller.read_words(address)?.map(|seconds| time(seconds, 0)),
         address => caller.read_words(address).map(|[a, b, c, d]| [time(a, b), time(c, d)])?,
     };
     Ok(Attribute::Times(Timestamps { last_access, last_modification }))
 }
 
 fn set_extended(caller: &Caller<'_>, at: usize) -> Result<Attribute, Errno> {
-    let size = Some(caller.arg(at + 2)).filter(|size| *size <= MAX_VALUE_BYTES).ok_or(Errno::TOOBIG)?;
+    let size = Some(caller.arg(at + 2)).filter(|size| *size <= XATTR_SIZE_MAX).ok_or(Errno::TOOBIG)?;
     let value = (
         caller.read(caller.arg(at + 1), size as usize)?,
         XattrFlags::from_bits_retain(caller.arg(at + 3) as u32),

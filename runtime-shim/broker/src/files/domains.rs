@@ -46,7 +46,7 @@ impl LandlockDomains {
             return CONTINUE;
         }
         let ruleset = aee_sys::create_landlock_ruleset(&caller.read(caller.arg(0), size)?).map_err(errno)?;
-        let (process, fd) = (caller.status_field("Tgid:", 10)?, caller.give(&ruleset, None, true)?);
+        let (process, fd) = (caller.process_id()?, caller.give(&ruleset, None, true)?);
         made.insert((process, fd), Arc::new(ruleset));
         returns(fd as usize)
     }

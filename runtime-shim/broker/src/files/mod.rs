@@ -60,6 +60,11 @@ use crate::{CONTINUE, Reply};
 /// Staged files get descriptors in this range, so that the seccomp filter can recognise calls on them.
 pub const STAGED: Range<i32> = 752..768;
 
+/// The permission bits of a mode.
+const ACCESSPERMS: u32 = 0o777;
+/// The permission bits of a mode, with the set-ID and sticky bits.
+const ALLPERMS: u32 = 0o7777;
+
 /// The file rules, as matched against the host, and what else the broker needs to enforce them.
 pub struct FileSetup {
     pub places: Places,

@@ -17,7 +17,7 @@ use super::decide::EarlyExit;
 use super::excuses::FileChange;
 use super::overlay::move_by_parts;
 use super::resolve::{FileHandle, LastComponent, ResolvedPath, list};
-use super::{Outcome, Request, SUCCESS};
+use super::{ALLPERMS, Outcome, Request, SUCCESS};
 use crate::lock;
 use crate::questions::Forwarded;
 
@@ -62,7 +62,7 @@ pub fn make_directory(request: &Request<'_>) -> Outcome {
     let (found, next) = request.find_new(0, true)?;
     let (entry, denials) = (found.directory_entry()?, decider.entry_denials(&found)?);
     decider.permit_change(&found, &denials, FileChange::NewDirectory)?;
-    let mode = Mode::from_raw_mode(request.caller.arg(next) as u32 & 0o7777);
+    let mode = Mode::from_raw_mode(request.caller.arg(next) as u32 & ALLPERMS);
     files.umasks.apply(decider.thread, || {
         decider.run_as_caller(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
     })??;
@@ -77,7 +77,8 @@ pub fn make_node(request: &Request<'_>) -> Outcome {
     const S_IFMT: u32 = 0o170_000;
     let (files, decider, caller) = (request.files(), request.decider, request.caller);
     let next = if request.name == "mknodat" { 2 } else { 1 };
-    let (mode, device) = (caller.arg(next) as u32 & 0xffff, u64::from(caller.arg(next + 1) as u32));
+    let (mode, device) =
+        (caller.arg(next) as u32 & (S_IFMT | ALLPERMS), u64::from(caller.arg(next + 1) as u32));
     let kind = match FileType::from_raw_mode(mode) {
         _ if mode & S_IFMT == 0 => FileType::RegularFile,
         FileType::Directory => return Err(Errno::PERM.into()),

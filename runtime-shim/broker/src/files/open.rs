@@ -17,7 +17,7 @@ use super::decide::EarlyExit;
 use super::procfs::is_of_procfs;
 use super::resolve::{ANY_ENTRY, FileHandle, LastComponent, ResolvedPath};
 use super::root::redirect::PathArgument;
-use super::{CONTINUE_CALL, Outcome, Request};
+use super::{ALLPERMS, CONTINUE_CALL, Outcome, Request};
 use crate::caller::{AT_FDCWD, O_PATH_FLAGS, terminal_of};
 use crate::lock;
 use crate::questions::Denied;
@@ -60,7 +60,7 @@ impl OpenArguments {
             "creat" => (AT_FDCWD, caller.read_path(caller.arg(0))?, 0),
             _ => request.path_at(0)?,
         };
-        Ok(Self { directory, text, flags, mode: Mode::from_raw_mode(mode as u32 & 0o7777), how })
+        Ok(Self { directory, text, flags, mode: Mode::from_raw_mode(mode as u32 & ALLPERMS), how })
     }
 
     pub fn reads(&self) -> bool {
@@ -86,7 +86,7 @@ fn read_how(Request { caller, .. }: &Request<'_>) -> Result<[u64; 3], Errno> {
         return Err(Errno::TOOBIG);
     }
     let how @ [flags, mode, _] = caller.read_words(caller.arg(2))?;
-    if (flags | mode) >> 32 == 0 { Ok(how) } else { Err(Errno::INVAL) }
+    if (flags | mode) >> u32::BITS == 0 { Ok(how) } else { Err(Errno::INVAL) }
 }
 
 pub fn open(request: &Request<'_>) -> Outcome {
@@ -400,7 +400,8 @@ impl Request<'_> {
     fn give(&self, file: OwnedFd, opening: &OpenArguments) -> Outcome {
         let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
         let _copy = opening.writes().then(|| self.files().writable_copies.read());
-        if opening.writes() && fs::fstat(&file)?.st_mode & 0o111 != 0 {
+        let any_execute_bit = (Mode::XUSR | Mode::XGRP | Mode::XOTH).bits();
+        if opening.writes() && fs::fstat(&file)?.st_mode & any_execute_bit != 0 {
             return Ok(Some(Answer::Return(self.caller.give(file, None, closes_on_exec)?.into())));
         }
         // This closes our copy before the lock is released.

@@ -47,7 +47,7 @@ pub fn access(request: &Request<'_>) -> Outcome {
     let asked = fs::Access::from_bits_retain(request.caller.arg(position) as u32);
     let (files, flags_at) = (request.files(), (request.name == "faccessat2").then_some(3));
     let flags = AtFlags::from_bits_retain(flags_at.map_or(0, |position| request.caller.arg(position) as u32));
-    let is_valid = asked.bits() < 8
+    let is_valid = (fs::Access::READ_OK | fs::Access::WRITE_OK | fs::Access::EXEC_OK).contains(asked)
         && (AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags);
     let found = match request.find_existing(flags_at) {
         Ok(found) if is_valid => found,

@@ -338,7 +338,7 @@ impl FileBroker {
                 }
                 bytes.reserve_exact(length as usize);
                 opened.take(length).read_to_end(&mut bytes).map_err(errno)?;
-                Ok((if file.facts.mode & 0o100 == 0 { Kind::File } else { Kind::Program }, bytes))
+                Ok((if file.facts.mode & Mode::XUSR.bits() == 0 { Kind::File } else { Kind::Program }, bytes))
             }
             _ => Err(Errno::ACCESS),
         }

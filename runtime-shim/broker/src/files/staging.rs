@@ -24,12 +24,14 @@ use super::decide::{Decider, EarlyExit};
 use super::excuses::FileChange;
 use super::open::OpenArguments;
 use super::resolve::{FileHandle, ResolvedPath};
-use super::{CONTINUE_CALL, FileBroker, Outcome, Request, STAGED};
+use super::{ACCESSPERMS, CONTINUE_CALL, FileBroker, Outcome, Request, STAGED};
 use crate::caller::descriptor_entry;
 use crate::{errno, lock};
 
+const F_DUPFD: u32 = 0;
+const F_DUPFD_CLOEXEC: u32 = 1030;
 /// The `fcntl` commands that duplicate a descriptor.
-pub const DUPLICATING_COMMANDS: [u32; 2] = [0, 1030];
+pub const DUPLICATING_COMMANDS: [u32; 2] = [F_DUPFD, F_DUPFD_CLOEXEC];
 const MAX_STAGED: usize = 256;
 
 /// The staged files that are still being written.
@@ -228,8 +230,10 @@ impl Decider<'_> {
         let written = |file: &FileHandle| times_of(&file.fd).map(|times| times.last_modification);
         let may_be_kept = denials.iter().any(|denial| denial.git_file().is_none())
             || to.file.as_ref().map(written) == Some(written(source));
-        let has_same_mode =
-            to.file.as_ref().is_some_and(|file| (file.facts.mode ^ source.facts.mode) & 0o100 == 0);
+        let has_same_mode = to
+            .file
+            .as_ref()
+            .is_some_and(|file| (file.facts.mode ^ source.facts.mode) & Mode::XUSR.bits() == 0);
         if !(may_be_kept && (has_same_mode || !self.is_git()) && self.is_unchanged(to, &bytes)) {
             if self.files.is_mount_point(&to.path) {
                 return Err(Errno::BUSY.into());
@@ -256,7 +260,7 @@ pub fn put_copy(
     let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR)?);
     let mut fill = || {
         file.write_all(bytes).map_err(errno)?;
-        fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & 0o777))?;
+        fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & ACCESSPERMS))?;
         fs::futimens(&file, &times_of(&like.fd)?)?;
         match fs::renameat_with(directory, &draft, directory, name, flags) {
             // Some file systems take no flags.

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
+use super::ACCESSPERMS;
 use crate::caller::{Caller, procfs_field, read_thread_file};
 use crate::{CONTINUE, Reply, lock};
 
@@ -46,7 +47,7 @@ impl Umasks {
 
     /// Serves `umask`: drops what the call makes stale, and lets it continue.
     pub fn note_change(&self, caller: &Caller<'_>) -> Reply {
-        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.arg(0) as u32 & 0o777));
+        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.arg(0) as u32 & ACCESSPERMS));
         known.common.take_if(|common| *common != mask);
         known.by_thread.clear();
         if self.may_cache {

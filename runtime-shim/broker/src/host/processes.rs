@@ -10,6 +10,10 @@ use rustix::process::{Pid, getpgid};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply};
 
+/// What the first argument of `setpriority` says the second one is. Those of `ioprio_set` are greater by one.
+const PRIO_PROCESS: i32 = 0;
+const PRIO_PGRP: i32 = 1;
+
 /// The sandbox's processes, which are init's descendants.
 pub struct Processes {
     init: Pid,
@@ -33,8 +37,8 @@ impl Processes {
             _ if name.starts_with("sched_set") => caller.int_arg(0).max(0),
             "setpriority" | "ioprio_set" => {
                 match caller.int_arg(0) - i32::from(name == "ioprio_set" && caller.int_arg(0) > 0) {
-                    0 => caller.int_arg(1).max(0),
-                    1 => -caller.int_arg(1).max(0),
+                    PRIO_PROCESS => caller.int_arg(1).max(0),
+                    PRIO_PGRP => -caller.int_arg(1).max(0),
                     _ => return Some(Err(Errno::PERM)),
                 }
             }

@@ -33,6 +33,9 @@ use crate::host::network;
 use crate::questions::{Forwarded, Question, ask};
 use crate::{CONTINUE, Reply};
 
+/// The part of a filter's verdict that says what to do. The rest is data, such as an errno.
+const SECCOMP_RET_ACTION_FULL: u32 = 0xffff_0000;
+
 /// What the supervisor gives init to run the broker with.
 pub struct Setup {
     pub coverage: Coverage,
@@ -156,7 +159,9 @@ impl Dispatcher {
             match Self::verdict(&self.own_filter, number, arguments) {
                 Some(Instruction::ALLOW) => return CONTINUE,
                 Some(Instruction::NOTIFY) => {}
-                Some(refusal) if refusal >> 16 == Instruction::EPERM >> 16 => {
+                Some(refusal)
+                    if refusal & SECCOMP_RET_ACTION_FULL == Instruction::EPERM & SECCOMP_RET_ACTION_FULL =>
+                {
                     return Err(Errno::from_raw_os_error(i32::from(refusal as u16)));
                 }
                 _ => return Err(Errno::NOSYS),

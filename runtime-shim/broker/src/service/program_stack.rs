@@ -12,6 +12,9 @@ use crate::memory::Memory;
 
 /// The entry of the auxiliary vector that points at the name which was given to `execve`.
 const AT_EXECFN: u64 = 31;
+const AT_NULL: u64 = 0;
+/// The ABI demands this alignment of a program's first stack pointer.
+const STACK_ALIGNMENT: u64 = 16;
 const CHUNK_BYTES: usize = 16 << 10;
 /// This is more than the kernel allows for arguments and environment.
 const MAX_BYTES: usize = 16 << 20;
@@ -31,7 +34,8 @@ pub fn rebuilt(
     let mut pointers = || Vec::from_iter(vector.by_ref().take_while(|word| *word != 0));
     let (mut arguments, environment) = (pointers(), pointers());
     let auxiliary: Vec<_> =
-        std::iter::from_fn(|| Some([vector.next().filter(|kind| *kind != 0)?, vector.next()?])).collect();
+        std::iter::from_fn(|| Some([vector.next().filter(|kind| *kind != AT_NULL)?, vector.next()?]))
+            .collect();
 
     let string_at = |address: &u64| {
         let rest = old.get(address.checked_sub(pointer)? as usize..)?;
@@ -53,11 +57,11 @@ pub fn rebuilt(
     arguments.extend(starts.skip(1));
 
     let mut vector = [&[arguments.len() as u64], &arguments[..], &[0], &environment, &[0]].concat();
-    for [kind, value] in auxiliary.into_iter().chain([[0, 0]]) {
+    for [kind, value] in auxiliary.into_iter().chain([[AT_NULL, 0]]) {
         vector.extend([kind, if kind == AT_EXECFN { text_address } else { value }]);
     }
     let mut bytes: Vec<_> = vector.into_iter().flat_map(u64::to_ne_bytes).collect();
-    let bottom = text_address.checked_sub(bytes.len() as u64).ok_or(Errno::FAULT)? & !15;
+    let bottom = text_address.checked_sub(bytes.len() as u64).ok_or(Errno::FAULT)? & !(STACK_ALIGNMENT - 1);
     bytes.resize((text_address - bottom) as usize, 0);
     Ok((bottom, [bytes, text].concat()))
 }

@@ -18,6 +18,7 @@ use crate::memory::Memory;
 
 /// The ABI lets a function keep this much data below its stack pointer.
 const RED_ZONE_BYTES: u64 = 128;
+const WORD_BYTES: u64 = 8;
 const TIOCSCTTY: u64 = 0x540e;
 
 /// How the tracer changes a call.
@@ -89,7 +90,8 @@ impl PendingRedirection {
         match &self.redirection {
             Redirection::Path { position, path, .. } => {
                 let text = [path.as_os_str().as_bytes(), &[0]].concat();
-                let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64) & !7;
+                let address = registers.stack_pointer().wrapping_sub(RED_ZONE_BYTES + text.len() as u64)
+                    & !(WORD_BYTES - 1);
                 // If it cannot be written, the call fails with EFAULT. Left as it was, it would ask again for
                 // ever.
                 *arguments.get_mut(*position).ok_or(Errno::INVAL)? =

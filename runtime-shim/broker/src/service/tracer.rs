@@ -28,6 +28,9 @@ use crate::{CONTINUE, Reply, lock};
 const FORK_EVENTS: std::ops::RangeInclusive<i32> = 1..=3;
 const PTRACE_EVENT_EXEC: i32 = 4;
 const PTRACE_EVENT_STOP: i32 = 128;
+const NO_EVENT: i32 = 0;
+/// The event lies this many bits up in a wait status.
+const EVENT_SHIFT: u32 = 16;
 
 /// A debugger starts to trace with one of these three requests.
 const PTRACE_TRACEME: u64 = 0;
@@ -170,7 +173,7 @@ impl Tracer {
             files.publish_finished();
         }
         let (pid, status) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()??;
-        let (thread, event) = (Tracee(pid), status.as_raw() >> 16);
+        let (thread, event) = (Tracee(pid), status.as_raw() >> EVENT_SHIFT);
         let Some(signal) = status.stopping_signal() else {
             self.forget(thread, broker, listener);
             return Some(Change::Ended(pid, status));
@@ -179,15 +182,15 @@ impl Tracer {
         let is_job_control =
             [Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU].map(Signal::as_raw).contains(&signal);
         let how = match event {
-            0 if !is_known => return Some(Change::Stopped(pid)),
-            0 if signal == SYSCALL_STOP => {
+            NO_EVENT if !is_known => return Some(Change::Stopped(pid)),
+            NO_EVENT if signal == SYSCALL_STOP => {
                 let mut redirected = lock(&self.shared.redirected);
                 if redirected.get_mut(&thread).map(|under_way| under_way.advance(thread)) != Some(Ok(true)) {
                     redirected.remove(&thread);
                 }
                 Resume::Run(0)
             }
-            0 => {
+            NO_EVENT => {
                 let _ = thread.rewrite_result(|call| result_after_signal(broker, thread, call));
                 Resume::Run(signal)
             }

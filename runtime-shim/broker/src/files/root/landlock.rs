@@ -8,11 +8,23 @@ use aee_files::facts;
 use crate::caller::O_PATH_FLAGS;
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 
-/// `LANDLOCK_RULE_PATH_BENEATH`.
 const LANDLOCK_RULE_PATH_BENEATH: i32 = 1;
-/// The rights that a rule on a file can have: to run, write, read and truncate it, its ioctls, and to connect
-/// to it.
-const FILE_RIGHTS: u64 = 0b111 | 0b111 << 14;
+/// The size of a `landlock_path_beneath_attr`.
+const RULE_BYTES: usize = 12;
+
+const LANDLOCK_ACCESS_FS_EXECUTE: u64 = 1 << 0;
+const LANDLOCK_ACCESS_FS_WRITE_FILE: u64 = 1 << 1;
+const LANDLOCK_ACCESS_FS_READ_FILE: u64 = 1 << 2;
+const LANDLOCK_ACCESS_FS_TRUNCATE: u64 = 1 << 14;
+const LANDLOCK_ACCESS_FS_IOCTL_DEV: u64 = 1 << 15;
+const LANDLOCK_ACCESS_FS_RESOLVE_UNIX: u64 = 1 << 16;
+/// The rights that a rule can have on a file that is not a directory.
+const FILE_RIGHTS: u64 = LANDLOCK_ACCESS_FS_EXECUTE
+    | LANDLOCK_ACCESS_FS_WRITE_FILE
+    | LANDLOCK_ACCESS_FS_READ_FILE
+    | LANDLOCK_ACCESS_FS_TRUNCATE
+    | LANDLOCK_ACCESS_FS_IOCTL_DEV
+    | LANDLOCK_ACCESS_FS_RESOLVE_UNIX;
 
 /// Serves `landlock_add_rule`. What the table mounts under the directory is really somewhere else, so each
 /// mount gets a rule of its own.
@@ -21,7 +33,7 @@ pub fn extend_landlock_rule(request: &Request<'_>) -> Outcome {
     let named = || {
         // The rule is packed: its rights, and then a descriptor.
         let bytes = caller
-            .read(caller.arg(2), 12)
+            .read(caller.arg(2), RULE_BYTES)
             .ok()
             .filter(|_| caller.int_arg(1) == LANDLOCK_RULE_PATH_BENEATH)?;
         let (rights, fd) =

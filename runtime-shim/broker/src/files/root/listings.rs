@@ -26,6 +26,8 @@ const MAX_REMEMBERED: usize = 1024;
 const MAX_BATCH_BYTES: usize = 32 << 10;
 /// The size of a `linux_dirent64` without its name.
 const HEADER_BYTES: usize = 19;
+/// A `d_type` is the top four bits of a mode.
+const S_IFMT_SHIFT: u32 = 12;
 
 /// An open directory, whose offset the caller's copy shares, and its path.
 type Listing = (OwnedFd, PathBuf);
@@ -36,8 +38,7 @@ pub struct Listings(Mutex<HashMap<(u64, i32), Arc<Listing>>>);
 
 impl Listings {
     pub fn give(&self, caller: &Caller<'_>, directory: OwnedFd, path: &Path, close_on_exec: bool) -> Outcome {
-        let (process, fd) =
-            (caller.status_field("Tgid:", 10)?, caller.give_within(&directory, LISTINGS, close_on_exec)?);
+        let (process, fd) = (caller.process_id()?, caller.give_within(&directory, LISTINGS, close_on_exec)?);
         let mut open = lock(&self.0);
         if open.len() < MAX_REMEMBERED {
             open.insert((process, fd), Arc::new((directory, path.to_owned())));
@@ -53,7 +54,7 @@ impl Listings {
 /// Serves `getdents64` on a descriptor in `LISTINGS`, which may also be an ordinary directory's.
 pub fn list(request: &Request<'_>) -> Outcome {
     let (root, caller) = (request.root()?, request.caller);
-    let key = (caller.status_field("Tgid:", 10)?, caller.int_arg(0));
+    let key = (caller.process_id()?, caller.int_arg(0));
     let listing = lock(&root.listings.0).get(&key).cloned();
     let is_still_there =
         |(_, path): &&Listing| caller.read_proc_link(descriptor_entry(key.1)).as_ref() == Ok(path);
@@ -84,10 +85,9 @@ pub fn list(request: &Request<'_>) -> Outcome {
 /// Encodes an entry as a `linux_dirent64`.
 fn record(entry: &RawDirEntry<'_>) -> Vec<u8> {
     let name = entry.file_name().to_bytes_with_nul();
-    let length = (HEADER_BYTES + name.len()).next_multiple_of(8);
+    let length = (HEADER_BYTES + name.len()).next_multiple_of(size_of::<u64>());
     let (inode, next) = (entry.ino().to_ne_bytes(), entry.next_entry_cookie().to_ne_bytes());
-    // `d_type` is the top four bits of a mode.
-    let kind = (entry.file_type().as_raw_mode() >> 12) as u8;
+    let kind = (entry.file_type().as_raw_mode() >> S_IFMT_SHIFT) as u8;
     let mut record = [&inode[..], &next, &(length as u16).to_ne_bytes(), &[kind], name].concat();
     record.resize(length, 0);
     record

@@ -142,13 +142,17 @@ fn without_blanks(text: &[u8]) -> &[u8] {
 fn loader(file: &File, start: &[u8]) -> Option<OsString> {
     const PT_INTERP: u32 = 3;
     const PROGRAM_HEADER_BYTES: usize = 56;
-    let (table_field, count_field, offset_field, size_field) = (32, 56, 8, 32);
+    // The offsets of two fields of `Elf64_Ehdr`, and two of `Elf64_Phdr`.
+    const E_PHOFF: usize = 32;
+    const E_PHNUM: usize = 56;
+    const P_OFFSET: usize = 8;
+    const P_FILESZ: usize = 32;
     let word = |bytes: &[u8], at: usize| bytes.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes);
     start.strip_prefix(b"\x7fELF\x02")?;
-    let (table, count) = (start.get(word(start, table_field)? as usize..)?, word(start, count_field)? as u16);
+    let (table, count) = (start.get(word(start, E_PHOFF)? as usize..)?, word(start, E_PHNUM)? as u16);
     let mut headers = table.chunks_exact(PROGRAM_HEADER_BYTES).take(count.into());
     let header = headers.find(|header| header.starts_with(&PT_INTERP.to_ne_bytes()))?;
-    let mut path = vec![0; MAX_PATH_BYTES.min(word(header, size_field)? as usize)];
-    file.read_exact_at(&mut path, word(header, offset_field)?).ok()?;
+    let mut path = vec![0; MAX_PATH_BYTES.min(word(header, P_FILESZ)? as usize)];
+    file.read_exact_at(&mut path, word(header, P_OFFSET)?).ok()?;
     Some(OsStr::from_bytes(path.split(|byte| *byte == 0).next()?).to_owned())
 }

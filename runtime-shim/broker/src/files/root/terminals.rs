@@ -69,7 +69,7 @@ impl Request<'_> {
         let session =
             Pid::from_raw(thread.cast_signed()).and_then(|thread| rustix::process::getsid(Some(thread)).ok());
         terminal_of(thread) == Some(0)
-            && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.status_field("Tgid:", 10).ok()
+            && session.map(|leader| leader.as_raw_pid() as u64) == self.caller.process_id().ok()
             && self.is_traced()
     }
 }

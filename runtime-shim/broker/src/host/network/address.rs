@@ -14,7 +14,9 @@ use crate::caller::Caller;
 use crate::{DONE, Reply};
 
 /// The size of `sockaddr_storage`.
-const MAX_BYTES: usize = 128;
+pub const MAX_ADDRESS_BYTES: usize = 128;
+/// Autobind gives a socket a name of five hexadecimal digits.
+const AUTOBIND_MASK: u64 = 0xf_ffff;
 
 /// A socket address of any family that the sandbox may use.
 #[derive(Clone, PartialEq)]
@@ -30,7 +32,7 @@ pub enum Address {
 impl Address {
     pub fn read(caller: &Caller<'_>, at: u64, length: u64) -> Result<Self, Errno> {
         let length =
-            Some(length as u32 as usize).filter(|length| *length <= MAX_BYTES).ok_or(Errno::INVAL)?;
+            Some(length as u32 as usize).filter(|length| *length <= MAX_ADDRESS_BYTES).ok_or(Errno::INVAL)?;
         Self::parse(&caller.read(at, length)?)
     }
 
@@ -75,7 +77,7 @@ impl Address {
     pub fn as_abstract_name(&self, inode: u64) -> Result<Self, Errno> {
         match self {
             Self::Abstract(name) if name.is_empty() => {
-                Ok(Self::Abstract(format!("\0{:05x}", inode & 0xf_ffff).into()))
+                Ok(Self::Abstract(format!("\0{:05x}", inode & AUTOBIND_MASK).into()))
             }
             Self::Abstract(_) => Ok(self.clone()),
             _ => Err(Errno::INVAL),

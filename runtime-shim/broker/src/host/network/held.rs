@@ -13,6 +13,8 @@ use crate::caller::{procfs_field, read_thread_file, socket_at};
 
 /// The most sockets that one `HeldSockets` keeps.
 const MAX_HELD: usize = 8192;
+/// A sweep is due when the count has doubled since the last, and grown by this much more.
+const SWEEP_SLACK: usize = 64;
 
 /// Sockets of one kind that the broker holds for the sandbox.
 pub struct HeldSockets<T> {
@@ -30,7 +32,7 @@ impl<T> HeldSockets<T> {
     /// Sweeps if that is due, and fails with `ENOBUFS` if there is still no room. Call it before making a
     /// socket.
     pub fn make_room(&mut self) -> Result<(), Errno> {
-        if self.sockets.len() >= MAX_HELD.min(2 * self.after_last_sweep + 64) {
+        if self.sockets.len() >= MAX_HELD.min(2 * self.after_last_sweep + SWEEP_SLACK) {
             self.sweep();
         }
         if self.sockets.len() < MAX_HELD { Ok(()) } else { Err(Errno::NOBUFS) }

@@ -12,6 +12,7 @@ mod listeners;
 mod open_sockets;
 mod routes;
 mod shortcuts;
+mod socket_options;
 mod streams;
 mod tables;
 
@@ -44,6 +45,11 @@ use crate::{CONTINUE, DONE, Reply, errno};
 /// for the broker too, so it can fail as it would on a real socket. These are the highest numbers that
 /// `select` takes.
 pub const STAND_INS: Range<i32> = 960..1024;
+
+/// The bits of `socket`'s second argument that hold the type. The rest are flags.
+const SOCK_TYPE_MASK: u32 = 0xf;
+const IPPROTO_TCP: i32 = 6;
+const IPPROTO_UDP: i32 = 17;
 
 /// A Unix socket's file that init has found for a caller.
 #[derive(Clone)]
@@ -84,8 +90,14 @@ impl SocketArguments {
     fn from_call(caller: &Caller<'_>) -> Result<Self, Errno> {
         let (family, kind) =
             (u16::try_from(caller.int_arg(0)).map_err(|_| Errno::AFNOSUPPORT)?, caller.arg(1) as u32);
-        let (family, flags) = (AddressFamily::from_raw(family), SocketFlags::from_bits_retain(kind & !0xf));
-        Ok(Self { family, kind: SocketType::from_raw(kind & 0xf), flags, protocol: caller.int_arg(2) })
+        let (family, flags) =
+            (AddressFamily::from_raw(family), SocketFlags::from_bits_retain(kind & !SOCK_TYPE_MASK));
+        Ok(Self {
+            family,
+            kind: SocketType::from_raw(kind & SOCK_TYPE_MASK),
+            flags,
+            protocol: caller.int_arg(2),
+        })
     }
 
     fn broker_flags(&self) -> SocketFlags {
@@ -170,7 +182,6 @@ impl Network {
     }
 
     fn create(&mut self, caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
-        let (tcp, udp) = (6, 17);
         match (wanted.family, wanted.kind) {
             (AddressFamily::UNIX, SocketType::STREAM | SocketType::SEQPACKET) => {
                 self.streams.create(caller, wanted)
@@ -180,10 +191,10 @@ impl Network {
             }
             (AddressFamily::UNIX, _) => Err(Errno::SOCKTNOSUPPORT),
             (AddressFamily::INET | AddressFamily::INET6, kind) => match kind {
-                SocketType::STREAM if [0, tcp].contains(&wanted.protocol) => {
+                SocketType::STREAM if [0, IPPROTO_TCP].contains(&wanted.protocol) => {
                     self.streams.create(caller, wanted)
                 }
-                SocketType::DGRAM if [0, udp].contains(&wanted.protocol) => {
+                SocketType::DGRAM if [0, IPPROTO_UDP].contains(&wanted.protocol) => {
                     self.datagrams.create(caller, wanted)
                 }
                 _ => Err(Errno::PROTONOSUPPORT),

@@ -11,6 +11,9 @@ use rustix::io::Errno;
 
 use crate::errno;
 
+/// A sweep is due when the count has doubled since the last, and grown by more than this.
+const SWEEP_SLACK: usize = 256;
+
 /// A `T` for each socket that is still open.
 pub struct OpenSockets<T> {
     /// The epoll set, in which each socket has its inode as its data.
@@ -26,7 +29,7 @@ impl<T> OpenSockets<T> {
     }
 
     pub fn add(&mut self, socket: impl AsFd, inode: u64, facts: T) -> Result<(), Errno> {
-        if self.entries.len() > 2 * self.after_last_sweep + 256 {
+        if self.entries.len() > 2 * self.after_last_sweep + SWEEP_SLACK {
             self.drop_closed()?;
         }
         if !self.entries.contains_key(&inode) {

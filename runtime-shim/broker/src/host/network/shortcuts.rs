@@ -6,6 +6,11 @@ use rustix::io::Errno;
 use rustix::net::SocketType;
 
 use super::is_stand_in;
+use super::socket_options::{
+    IP_ADD_MEMBERSHIP, IP_ADD_SOURCE_MEMBERSHIP, IP_MCAST_JOIN_GROUP, IP_MCAST_JOIN_SOURCE_GROUP, IP_MINTTL,
+    IP_OPTIONS, IPV6_2292PKTOPTIONS, IPV6_ADD_MEMBERSHIP, IPV6_MCAST_JOIN_GROUP,
+    IPV6_MCAST_JOIN_SOURCE_GROUP, IPV6_MINHOPCOUNT, IPV6_RTHDR, SO_TYPE,
+};
 use crate::caller::{Caller, descriptor_mode};
 use crate::files::OPEN_PEER;
 use crate::{CONTINUE, DONE, Reply};
@@ -13,10 +18,22 @@ use crate::{CONTINUE, DONE, Reply};
 /// This mode bit marks a `socketpair` that was asked for as datagrams. It is really of `SOCK_SEQPACKET`,
 /// which can reach nothing else.
 pub const DATAGRAM_PAIR: Mode = Mode::SGID;
-const SO_TYPE: (i32, i32) = (1, 3);
 /// The options that are refused: source routes, the minimum TTL, and joining a multicast group, which the
 /// host would announce.
-const REFUSED_OPTIONS: [(i32, [i32; 6]); 2] = [(0, [4, 21, 35, 39, 42, 46]), (41, [6, 57, 73, 20, 42, 46])];
+const REFUSED_OPTIONS: [(i32, i32); 12] = [
+    IP_OPTIONS,
+    IP_MINTTL,
+    IP_ADD_MEMBERSHIP,
+    IP_ADD_SOURCE_MEMBERSHIP,
+    IP_MCAST_JOIN_GROUP,
+    IP_MCAST_JOIN_SOURCE_GROUP,
+    IPV6_2292PKTOPTIONS,
+    IPV6_RTHDR,
+    IPV6_MINHOPCOUNT,
+    IPV6_ADD_MEMBERSHIP,
+    IPV6_MCAST_JOIN_GROUP,
+    IPV6_MCAST_JOIN_SOURCE_GROUP,
+];
 
 /// Answers the call, or returns `None` if it needs another handler. Letting it continue is safe, since a
 /// stand-in that another thread swaps in afterwards reaches nothing.
@@ -34,16 +51,16 @@ pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
         FileType::from_raw_mode(mode) == FileType::Socket && mode & DATAGRAM_PAIR.bits() != 0;
     match name {
         _ if is_stand_in(mode) => None,
-        "setsockopt" if is_refused(level, option) => Some(Err(Errno::NOPROTOOPT)),
+        "setsockopt" if REFUSED_OPTIONS.contains(&(level, option)) => Some(Err(Errno::NOPROTOOPT)),
         "getsockopt" if is_datagram_pair && (level, option) == SO_TYPE => {
             let kind = SocketType::DGRAM.as_raw().to_ne_bytes();
             let put = |address, bytes: &[u8]| caller.memory.write_from_init(address, bytes);
-            Some(put(caller.arg(3), &kind).and(put(caller.arg(4), &4u32.to_ne_bytes())).and(DONE))
+            Some(
+                put(caller.arg(3), &kind)
+                    .and(put(caller.arg(4), &(kind.len() as u32).to_ne_bytes()))
+                    .and(DONE),
+            )
         }
         _ => Some(CONTINUE),
     }
-}
-
-fn is_refused(level: i32, option: i32) -> bool {
-    REFUSED_OPTIONS.iter().any(|(own, options)| *own == level && options.contains(&option))
 }

@@ -16,9 +16,9 @@ use syscalls::Sysno;
 
 use super::super::SocketFile;
 use super::super::address::Address;
+use super::super::socket_options::SO_PASSCRED;
 use super::Datagrams;
 use super::control::{self, ControlWriter, SCM_CREDENTIALS, SCM_RIGHTS};
-use super::options::SO_PASSCRED;
 use super::stand_in::{Datagram, Destination, StandIn};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply, returns};
@@ -34,6 +34,7 @@ const MSG_CONTROLLEN_OFFSET: u64 = 40;
 const MSG_FLAGS_OFFSET: u64 = 48;
 const MSG_LEN_OFFSET: u64 = 56;
 const MMSGHDR_BYTES: u64 = 64;
+const IOVEC_BYTES: u64 = 16;
 const MSG_WAITFORONE: u32 = 0x1_0000;
 /// The interval at which a blocked caller is checked for signals.
 const TICK: Duration = Duration::from_millis(10);
@@ -62,7 +63,7 @@ impl MessageLayout {
         let [name, name_size, parts, count, control, control_size] = caller.read_words(header)?;
         let count = Some(count).filter(|count| *count <= UIO_MAXIOV).ok_or(Errno::MSGSIZE)?;
         let parts = (0..count)
-            .map(|index| caller.read_words(parts.wrapping_add(16 * index)))
+            .map(|index| caller.read_words(parts.wrapping_add(IOVEC_BYTES * index)))
             .collect::<Result<_, _>>()?;
         Ok(Self { name: [name, name_size], parts, control: [control, control_size], header: Some(header) })
     }
@@ -223,7 +224,7 @@ impl Transfer {
             datagrams.get(self.inode)?.target_of_rights = Some(to);
             return Ok(None);
         } else {
-            let pid = Pid::from_raw(caller.status_field("Tgid:", 10)? as i32).ok_or(Errno::SRCH)?;
+            let pid = Pid::from_raw(caller.process_id()? as i32).ok_or(Errno::SRCH)?;
             datagram.sender = Some(UCred { pid, uid: geteuid(), gid: getegid() });
         }
         datagrams.send(self.inode, &to, &datagram).map(|()| Some(datagram.bytes.len()))

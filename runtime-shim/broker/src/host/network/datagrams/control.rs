@@ -3,9 +3,14 @@
 
 use rustix::io::Errno;
 
+use super::super::socket_options::SOL_SOCKET;
+
+/// The size of a `cmsghdr`.
 const HEADER_BYTES: usize = 16;
-pub const SCM_RIGHTS: (i32, i32) = (1, 1);
-pub const SCM_CREDENTIALS: (i32, i32) = (1, 2);
+/// Each message starts at a multiple of this, as `CMSG_ALIGN` has it.
+const ALIGNMENT: usize = 8;
+pub const SCM_RIGHTS: (i32, i32) = (SOL_SOCKET, 1);
+pub const SCM_CREDENTIALS: (i32, i32) = (SOL_SOCKET, 2);
 
 /// A control message's level and type, and its data.
 pub type ControlMessage<'a> = ((i32, i32), &'a [u8]);
@@ -16,7 +21,7 @@ pub fn parse(mut bytes: &[u8]) -> Result<Vec<ControlMessage<'_>>, Errno> {
         let length = usize::from_ne_bytes(*length);
         let kind = (i32::from_ne_bytes([a, b, c, d]), i32::from_ne_bytes([e, f, g, h]));
         messages.push((kind, bytes.get(HEADER_BYTES..length).ok_or(Errno::INVAL)?));
-        bytes = bytes.get(length.next_multiple_of(8)..).unwrap_or_default();
+        bytes = bytes.get(length.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
     }
     Ok(messages)
 }
@@ -44,7 +49,7 @@ impl ControlWriter {
         if let Some(data) = room.map(|room| data.get(..room).unwrap_or(data)) {
             let length = (HEADER_BYTES + data.len()).to_ne_bytes();
             self.bytes.extend([&length[..], &level.to_ne_bytes(), &kind.to_ne_bytes(), data].concat());
-            self.bytes.resize(self.bytes.len().next_multiple_of(8).min(self.room), 0);
+            self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT).min(self.room), 0);
         }
     }
 }

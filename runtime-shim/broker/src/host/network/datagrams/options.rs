@@ -9,27 +9,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::sockopt;
 
+use super::super::socket_options::*;
 use super::stand_in::{StandIn, next_length};
 use crate::caller::Caller;
 use crate::{CONTINUE, DONE, Reply, errno};
 
-const SOL_SOCKET: i32 = 1;
-const SOL_IP: i32 = 0;
-const SOL_IPV6: i32 = 41;
-const SOL_UDP: i32 = 17;
-pub const SO_REUSEADDR: (i32, i32) = (SOL_SOCKET, 2);
-pub const SO_REUSEPORT: (i32, i32) = (SOL_SOCKET, 15);
-pub const SO_PASSCRED: (i32, i32) = (SOL_SOCKET, 16);
-pub const IPV6_V6ONLY: (i32, i32) = (SOL_IPV6, 26);
 /// The ioctl that asks for the length of the next datagram.
 pub const FIONREAD: u32 = 0x541b;
-const SO_SNDBUF: (i32, i32) = (SOL_SOCKET, 7);
-const SO_RCVBUF: (i32, i32) = (SOL_SOCKET, 8);
-const SO_ERROR: (i32, i32) = (SOL_SOCKET, 4);
-const UDP_SEGMENT: (i32, i32) = (SOL_UDP, 103);
-const UDP_GRO: (i32, i32) = (SOL_UDP, 104);
 /// This is longer than a multicast group's address with its source.
 const MAX_VALUE_BYTES: usize = 512;
+/// The broker remembers only options whose numbers are below this.
+const OPTION_LIMIT: i32 = 128;
 
 /// Where the value of an option is kept.
 enum OptionOwner {
@@ -40,19 +30,18 @@ enum OptionOwner {
 
 fn owner_of(option: (i32, i32)) -> Result<OptionOwner, Errno> {
     Ok(match option {
-        // SO_RCVTIMEO and SO_SNDTIMEO, in both of their forms.
-        (SOL_SOCKET, 20 | 21 | 66 | 67) => OptionOwner::StandIn,
-        // SO_TYPE, SO_BROADCAST, SO_SNDBUF, SO_RCVBUF, SO_KEEPALIVE, SO_PRIORITY, the timestamps, SO_PROTOCOL
-        // and SO_DOMAIN.
-        (SOL_SOCKET, 3 | 6..=9 | 12 | 29 | 35 | 38 | 39) => OptionOwner::Twin,
-        // IP_TOS, IP_TTL, IP_PKTINFO, IP_MTU_DISCOVER, IP_RECVTTL, IP_RECVTOS, and the multicast TTL and
-        // loop.
-        (SOL_IP, 1 | 2 | 8 | 10 | 12 | 13 | 33 | 34) => OptionOwner::Twin,
-        // The same for IPv6, and IPV6_DONTFRAG.
-        (SOL_IPV6, 16 | 18 | 19 | 23 | 49 | 51 | 62 | 66 | 67) => OptionOwner::Twin,
+        SO_RCVTIMEO_OLD | SO_SNDTIMEO_OLD | SO_RCVTIMEO_NEW | SO_SNDTIMEO_NEW => OptionOwner::StandIn,
+        SO_TYPE | SO_BROADCAST | SO_SNDBUF | SO_RCVBUF | SO_KEEPALIVE | SO_PRIORITY | SO_TIMESTAMP_OLD
+        | SO_TIMESTAMPNS_OLD | SO_PROTOCOL | SO_DOMAIN => OptionOwner::Twin,
+        IP_TOS | IP_TTL | IP_PKTINFO | IP_MTU_DISCOVER | IP_RECVTTL | IP_RECVTOS | IP_MULTICAST_TTL
+        | IP_MULTICAST_LOOP => OptionOwner::Twin,
+        IPV6_UNICAST_HOPS | IPV6_MULTICAST_HOPS | IPV6_MULTICAST_LOOP | IPV6_MTU_DISCOVER
+        | IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_DONTFRAG | IPV6_RECVTCLASS | IPV6_TCLASS => {
+            OptionOwner::Twin
+        }
         // Programs try these two, and otherwise send and receive one datagram at a time.
         UDP_SEGMENT | UDP_GRO => return Err(Errno::NOPROTOOPT),
-        (SOL_SOCKET | SOL_IP | SOL_IPV6, 0..128) => OptionOwner::Broker,
+        (SOL_SOCKET | SOL_IP | SOL_IPV6, 0..OPTION_LIMIT) => OptionOwner::Broker,
         _ => return Err(Errno::NOPROTOOPT),
     })
 }
@@ -84,6 +73,7 @@ pub fn set(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
 /// Grows an end's send buffer. It never shrinks, since the largest datagram must always fit.
 fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
     let wanted = value.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+    // The kernel reports twice the size that was set.
     if sockopt::socket_send_buffer_size(end).is_ok_and(|size| size < 2 * wanted) {
         let _ = sockopt::set_socket_send_buffer_size(end, wanted);
     }
@@ -103,7 +93,9 @@ pub fn ioctl(caller: &Caller<'_>, socket: &StandIn) -> Reply {
 
 pub fn get(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
     let option = (caller.int_arg(1), caller.int_arg(2));
-    let room = caller.read(caller.arg(4), 4)?.first_chunk().copied().map_or(0, u32::from_ne_bytes) as usize;
+    let room =
+        caller.read(caller.arg(4), size_of::<u32>())?.first_chunk().copied().map_or(0, u32::from_ne_bytes)
+            as usize;
     let of_twin =
         || aee_sys::option_bytes(socket.twin.as_fd(), option, room.min(MAX_VALUE_BYTES)).map_err(errno);
     let mut value = match owner_of(option)? {
@@ -112,7 +104,9 @@ pub fn get(caller: &Caller<'_>, socket: &mut StandIn) -> Reply {
         OptionOwner::Broker if option == SO_ERROR => {
             socket.take_error().err().map_or(0, Errno::raw_os_error).to_ne_bytes().to_vec()
         }
-        OptionOwner::Broker => socket.remembered.get(&option).cloned().unwrap_or_else(|| vec![0; 4]),
+        OptionOwner::Broker => {
+            socket.remembered.get(&option).cloned().unwrap_or_else(|| vec![0; size_of::<i32>()])
+        }
     };
     value.truncate(room);
     caller.write_sized(caller.arg(3), caller.arg(4), &value).and(DONE)

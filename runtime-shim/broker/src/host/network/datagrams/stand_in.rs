@@ -29,6 +29,8 @@ const MAX_RIGHTS: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_RIGHTS), ScmCredentials(1));
 /// Plain reads take datagrams and leave their envelopes. Stale ones are dropped once there are this many.
 const TIDY_AT: usize = 1024;
+/// If more envelopes than this remain even then, the oldest are dropped.
+const MAX_ENVELOPES: usize = 16 * TIDY_AT;
 
 /// Recognises a stand-in by its mode. It has the sticky bit, so that init can tell its calls from those of
 /// other sockets.
@@ -184,7 +186,7 @@ impl StandIn {
     fn enqueue(&mut self, source: Option<Address>, datagram: &Datagram) -> Result<(), Errno> {
         if self.envelopes.len() >= TIDY_AT {
             self.drop_envelopes_of_read_datagrams()?;
-            self.envelopes.drain(..self.envelopes.len().saturating_sub(16 * TIDY_AT));
+            self.envelopes.drain(..self.envelopes.len().saturating_sub(MAX_ENVELOPES));
         }
         send(&self.ours, None, datagram)?;
         let Datagram { bytes, control, sender, .. } = datagram;

@@ -13,11 +13,13 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::super::address::{Address, Binding, any, is_inside, on_the_host};
+use super::super::address::{Address, Binding, MAX_ADDRESS_BYTES, any, is_inside, on_the_host};
 use super::super::held::HeldSockets;
 use super::super::routes::port_of;
+use super::super::socket_options::{
+    IP_TOS, IP_TTL, IPV6_DONTFRAG, IPV6_HOPLIMIT, IPV6_TCLASS, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT,
+};
 use super::control::{self, ControlWriter};
-use super::options::{IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
 use super::stand_in::{Datagram, StandIn};
 use super::{BATCH_SIZE, Datagrams, FLOW_KEY_BIT};
 use crate::errno;
@@ -30,7 +32,8 @@ const MAX_SENDERS: usize = 8192;
 const LINGER: Duration = Duration::from_secs(5);
 const DNS_PORT: u16 = 53;
 /// The control messages that a twin passes on. Others can choose an interface or a route.
-const HARMLESS_CONTROL_MESSAGES: [(i32, i32); 5] = [(0, 1), (0, 2), (41, 52), (41, 62), (41, 67)];
+const HARMLESS_CONTROL_MESSAGES: [(i32, i32); 5] =
+    [IP_TOS, IP_TTL, IPV6_HOPLIMIT, IPV6_DONTFRAG, IPV6_TCLASS];
 
 /// The sockets that lead to the gateway: one for each stand-in and target.
 #[derive(Default)]
@@ -203,7 +206,7 @@ impl Datagrams {
 /// Returns whether none is left.
 pub fn relay(socket: &mut StandIn) -> bool {
     let (mut address, mut bytes, mut control) =
-        ([0; 128], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
+        ([0; MAX_ADDRESS_BYTES], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
     for _ in 0..BATCH_SIZE {
         let Ok(lengths) =
             aee_sys::receive_with_control(socket.twin.as_fd(), (&mut address, &mut bytes, &mut control))
