@@ -228,8 +228,8 @@ impl<'a> Caller<'a> {
     /// the file. If none can be chosen safely, the file gets the lowest free number.
     pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
         static CHOOSING: Mutex<()> = Mutex::new(());
-        let (_alone, is_free) =
-            (lock(&CHOOSING), |fd: &i32| self.read_proc_link(descriptor_entry(*fd)) == Err(Errno::NOENT));
+        let _alone = lock(&CHOOSING);
+        let is_free = |fd: &i32| self.read_proc_link(descriptor_entry(*fd)) == Err(Errno::NOENT);
         // The kernel gives out the lowest number. If it has come near, another thread may get this one
         // meanwhile.
         let is_far = is_free(&(range.start - 1)) && is_free(&(range.start - SAFE_DISTANCE));

@@ -48,7 +48,9 @@ impl Ipc {
     }
 
     pub fn remove_all(&self) {
-        self.0.iter().for_each(|(_, objects)| lock(objects).remove_all());
+        for (_, objects) in &self.0 {
+            lock(objects).remove_all();
+        }
     }
 
     fn objects(&self, wanted: &str) -> Option<&Mutex<IpcTable>> {
@@ -117,7 +119,9 @@ impl IpcTable {
 
     fn control(&mut self, caller: &Caller<'_>) -> Reply {
         let position = if self.kind == IpcKind::Semaphores { 2 } else { 1 };
-        let (id, command, buffer) = (caller.int_arg(0), caller.int_arg(position), caller.arg(position + 1));
+        let id = caller.int_arg(0);
+        let command = caller.int_arg(position);
+        let buffer = caller.arg(position + 1);
         let [by_index, _] = self.kind.commands_by_index();
         // These give limits and totals. The second is `SHM_INFO`, `SEM_INFO` or `MSG_INFO`.
         if command == IPC_INFO || command == by_index + 1 {

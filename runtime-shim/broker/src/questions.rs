@@ -130,7 +130,8 @@ impl Asked {
         let mut descriptors = descriptors.into_iter();
         let mut read = || {
             let mut stream = BufReader::new(UnixStream::from(descriptors.next()?));
-            let (mut line, mut content) = (String::new(), Vec::new());
+            let mut line = String::new();
+            let mut content = Vec::new();
             stream.read_line(&mut line).and_then(|_| stream.read_to_end(&mut content)).ok()?;
             let question = serde_json::from_str(&line).ok()?;
             Some(Self { question, content, procfs: descriptors.next(), back: stream.into_inner() })

@@ -49,8 +49,8 @@ type AttributeReader = fn(&Caller<'_>, usize) -> Result<Attribute, Errno>;
 
 fn signature_of(name: &str) -> Option<(FileArgument, AttributeReader)> {
     use FileArgument::{At, Descriptor};
-    let (path, name_itself) =
-        (FileArgument::Path(LastComponent::Follow), FileArgument::Path(LastComponent::NoFollow));
+    let path = FileArgument::Path(LastComponent::Follow);
+    let name_itself = FileArgument::Path(LastComponent::NoFollow);
     Some(match name {
         "chmod" => (path, mode),
         "fchmod" => (Descriptor, mode),
@@ -83,7 +83,9 @@ pub fn is_attribute_call(name: &str) -> bool {
 pub fn change(request: &Request<'_>) -> Outcome {
     let (subject, read) = signature_of(request.name).ok_or(Errno::NOSYS)?;
     let attribute = read(request.caller, if matches!(subject, FileArgument::At(_)) { 2 } else { 1 })?;
-    if matches!(&attribute, Attribute::Times(both) if [both.last_access.tv_nsec, both.last_modification.tv_nsec] == [fs::UTIME_OMIT; 2])
+    if let Attribute::Times(times) = &attribute
+        && times.last_access.tv_nsec == fs::UTIME_OMIT
+        && times.last_modification.tv_nsec == fs::UTIME_OMIT
     {
         return SUCCESS;
     }
@@ -113,7 +115,8 @@ fn find(
     Request { caller, decider, name, .. }: &Request<'_>,
     subject: FileArgument,
 ) -> Result<ResolvedPath, Errno> {
-    let (files, fd) = (decider.files, caller.int_arg(0));
+    let files = decider.files;
+    let fd = caller.int_arg(0);
     let open_file = || {
         // The mode of the link in procfs shows the descriptor's access, and an `O_PATH` descriptor has none.
         let link = facts(procfs_root()?, format!("{}/{}", caller.call.thread, descriptor_entry(fd)));
@@ -203,7 +206,9 @@ fn permit(
 
 impl Attribute {
     fn set(&self, files: &FileBroker, file: &FileHandle) -> Result<(), Errno> {
-        let (own, number, follow) = (&files.descriptors, file.fd_name(), AtFlags::empty());
+        let own = &files.descriptors;
+        let number = file.fd_name();
+        let follow = AtFlags::empty();
         match self {
             Self::Mode(_) if file.facts.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
             Self::Mode(mode) => fs::chmodat(own, number, *mode, follow),

@@ -77,18 +77,15 @@ impl Checkouts {
     }
 
     fn add(&self, thread: u32, path: &Path, was_excused: bool, what: impl FnOnce() -> Option<StepKind>) {
-        let (thread, mut all) = (self.owner(thread), lock(&self.0));
+        let thread = self.owner(thread);
+        let mut all = lock(&self.0);
         let room = || getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize / 2;
         let held: usize = all.values().map(|checkout| checkout.steps.len()).sum();
         let Some(checkout) = all.get_mut(&thread).filter(|_| was_excused || held < room()) else { return };
         let is_gits_own = checkout.index_lock.parent().is_some_and(|gitdir| path.starts_with(gitdir))
             || path.iter().any(|name| name == ".git");
-        if !is_gits_own {
-            checkout.steps.extend(what().map(|what| CheckoutStep {
-                path: path.to_owned(),
-                what,
-                was_excused,
-            }));
+        if !is_gits_own && let Some(what) = what() {
+            checkout.steps.push(CheckoutStep { path: path.to_owned(), what, was_excused });
         }
     }
 }
@@ -128,13 +125,8 @@ impl Decider<'_> {
         let ended =
             all.get(&self.thread).is_some_and(|own| own.index_lock == path).then(|| all.remove(&self.thread));
         drop(all);
-        for step in ended
-            .flatten()
-            .filter(|checkout| checkout.has_refusal)
-            .into_iter()
-            .flat_map(|checkout| checkout.steps)
-            .rev()
-        {
+        let Some(failed) = ended.flatten().filter(|checkout| checkout.has_refusal) else { return };
+        for step in failed.steps.into_iter().rev() {
             // What someone else has put at a name since then stays.
             let _ = self.take_back(step);
         }

@@ -66,9 +66,14 @@ impl FileBroker {
         handler: impl Fn(&Decider<'_>) -> Result<T, EarlyExit>,
     ) -> Result<T, Errno> {
         let program = program.map_or_else(OnceCell::new, |name| name.to_owned().into());
-        let (answers, moving) = Default::default();
-        let mut decider =
-            Decider { files: self, rules: self.other_names.rules(), thread, program, answers, moving };
+        let mut decider = Decider {
+            files: self,
+            rules: self.other_names.rules(),
+            thread,
+            program,
+            answers: HashMap::default(),
+            moving: RefCell::default(),
+        };
         for _ in 0..MAX_ATTEMPTS {
             match handler(&decider) {
                 Ok(result) => return Ok(result),
@@ -88,7 +93,8 @@ impl FileBroker {
                 }
                 Err(EarlyExit::Retry) => {}
             }
-            (decider.rules, decider.moving) = (self.other_names.rules(), RefCell::default());
+            decider.rules = self.other_names.rules();
+            decider.moving = RefCell::default();
         }
         Err(Errno::AGAIN)
     }

@@ -41,12 +41,14 @@ impl LandlockDomains {
 
     /// Serves `landlock_create_ruleset`, and keeps a copy of the ruleset.
     pub(super) fn create_ruleset(&self, caller: &Caller<'_>) -> Reply {
-        let (size, mut made) = (caller.arg(1) as usize, lock(&self.made));
+        let size = caller.arg(1) as usize;
+        let mut made = lock(&self.made);
         if size > MAX_ATTRIBUTE_BYTES || made.len() >= MAX_CREATED_RULESETS {
             return CONTINUE;
         }
         let ruleset = aee_sys::create_landlock_ruleset(&caller.read(caller.arg(0), size)?).map_err(errno)?;
-        let (process, fd) = (caller.process_id()?, caller.give(&ruleset, None, true)?);
+        let process = caller.process_id()?;
+        let fd = caller.give(&ruleset, None, true)?;
         made.insert((process, fd), Arc::new(ruleset));
         returns(fd as usize)
     }
@@ -116,10 +118,9 @@ fn run_in_domain<T: Send>(
     call: impl FnOnce() -> Result<T, Errno> + Send,
 ) -> Result<T, Errno> {
     let restricted = || {
-        rulesets
-            .iter()
-            .try_for_each(|ruleset| aee_sys::enter_landlock_domain(ruleset.as_fd()))
-            .map_err(errno)?;
+        for ruleset in rulesets {
+            aee_sys::enter_landlock_domain(ruleset.as_fd()).map_err(errno)?;
+        }
         call()
     };
     std::thread::scope(|scope| {

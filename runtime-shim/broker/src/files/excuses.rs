@@ -85,7 +85,8 @@ impl Decider<'_> {
     /// Returns whether a write could be excused once its content is known. Otherwise the open itself is
     /// refused.
     pub fn may_be_excused(&self, denial: &Denial<'_>, found: &ResolvedPath, replaces_all: bool) -> bool {
-        let (rule, is_new) = (denial.rule, || self.is_of_a_new_repository(denial, &found.path));
+        let rule = denial.rule;
+        let is_new = || self.is_of_a_new_repository(denial, &found.path);
         rule.text.if_harmful
             || (denial.git_file().is_some() && (self.is_git() || is_new()))
             || (is_sample_hook(&found.path) && is_new())
@@ -131,7 +132,8 @@ impl Decider<'_> {
         kind: Kind,
         bytes: &[u8],
     ) -> Result<Excuse, EarlyExit> {
-        let (path, mut why) = (&found.path, None);
+        let path = &found.path;
+        let mut why = None;
         let old = || found.file.as_ref().map(|file| self.files.content(file)).transpose();
         if let Some(git_file) = denial.git_file().filter(|_| kind != Kind::Link) {
             match self.judge_git_file(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
@@ -174,17 +176,16 @@ impl Decider<'_> {
         new: &[u8],
     ) -> Result<Result<(), String>, EarlyExit> {
         let gitdir = path.parent().unwrap_or(path);
-        let (own, keeps_records) = (
-            lock(&self.files.creations).settings.get(gitdir).cloned().unwrap_or_default(),
-            self.files.coverage.scope.history,
-        );
+        let own = lock(&self.files.creations).settings.get(gitdir).cloned().unwrap_or_default();
+        let keeps_records = self.files.coverage.scope.history;
         let mut history = own.clone();
         if keeps_records && git_file == GitFile::Config && old.is_some() {
             history.extend(
                 self.answer(Question::Settings { gitdir: gitdir.into() }, &[])?.map_err(|_| Errno::IO)?,
             );
         }
-        let (places, is_fresh) = (&self.files.setup.places, |directory: &Path| self.is_fresh(directory));
+        let places = &self.files.setup.places;
+        let is_fresh = |directory: &Path| self.is_fresh(directory);
         let around = Surroundings {
             places,
             rules: &self.rules,
@@ -219,17 +220,19 @@ impl Decider<'_> {
         let leads_to_an_exception = (rule.text.effect == Effect::Deny
             && exceptions.any(|except| except.starts_with(path)))
             || (self.is_git() && self.rules.has_exception_within(&self.rules.position(path), rule));
-        match () {
-            () if is_gits || leads_to_an_exception => Ok(Ok(())),
-            () if self.goes_by_commits(denial) => {
-                self.ask_history(Question::HasDirectory { path: path.into() }, &[], NOT_COMMITTED)
-            }
-            () => Ok(Err(None)),
+        if is_gits || leads_to_an_exception {
+            Ok(Ok(()))
+        } else if self.goes_by_commits(denial) {
+            self.ask_history(Question::HasDirectory { path: path.into() }, &[], NOT_COMMITTED)
+        } else {
+            Ok(Err(None))
         }
     }
 
     fn excuse_removal(&self, found: &ResolvedPath, denial: &Denial<'_>) -> Result<Excuse, EarlyExit> {
-        let (path, file, places) = (&found.path, found.existing_file()?, &self.files.setup.places);
+        let path = &found.path;
+        let file = found.existing_file()?;
+        let places = &self.files.setup.places;
         if found.is(FileType::Directory) {
             // The kernel removes only an empty directory.
             return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) { Ok(()) } else { Err(None) });

@@ -229,7 +229,9 @@ impl FileBroker {
         self.umasks.forget(thread);
         self.checkouts.forget(thread);
         self.domains.forget(thread);
-        self.landlock_only.iter().for_each(|root| root.listings.forget(thread));
+        if let Some(root) = &self.landlock_only {
+            root.listings.forget(thread);
+        }
     }
 
     fn lock_names_shared(&self) -> RwLockReadGuard<'_, ()> {

@@ -40,9 +40,12 @@ impl Decider<'_> {
         closed: IfUnlistable,
     ) -> Result<Vec<(PathBuf, FileType)>, EarlyExit> {
         let places: Vec<_> = places.iter().filter(|place| self.is_host_path(place)).collect();
-        places.iter().try_for_each(|place| self.await_aliases(place, Access::WRITE))?;
+        for place in &places {
+            self.await_aliases(place, Access::WRITE)?;
+        }
         let positions: Vec<_> = places.iter().map(|place| self.rules.position(place)).collect();
-        let (mut notable, mut waiting) = (Vec::new(), vec![(PathBuf::new(), positions)]);
+        let mut notable = Vec::new();
+        let mut waiting = vec![(PathBuf::new(), positions)];
         while let Some((above, positions)) = waiting.pop() {
             if !positions.iter().any(|position| self.rules.reaches_beneath(position)) {
                 continue;
@@ -72,14 +75,19 @@ impl Decider<'_> {
                 (listed, _) => listed?,
             };
             for (name, kind) in entries {
-                let (path, mut positions) = (above.join(&name), positions.clone());
-                positions.iter_mut().for_each(|position| self.rules.step(position, &name));
+                let path = above.join(&name);
+                let mut positions = positions.clone();
+                for position in &mut positions {
+                    self.rules.step(position, &name);
+                }
                 if kind == FileType::Symlink
                     || positions.iter().any(|position| self.rules.is_covered(position))
                 {
                     notable.push((path.clone(), kind));
                 }
-                waiting.extend(kind.is_dir().then_some((path, positions)));
+                if kind.is_dir() {
+                    waiting.push((path, positions));
+                }
             }
         }
         Ok(notable)
@@ -125,9 +133,12 @@ impl Decider<'_> {
         {
             return Err(Errno::BUSY.into());
         }
-        let (mut aliases, mut copies, mut arrivals) = (Vec::new(), Vec::new(), Vec::new());
+        let mut aliases = Vec::new();
+        let mut copies = Vec::new();
+        let mut arrivals = Vec::new();
         for (rest, _) in self.notable_beneath(&file.fd, &[&old.path, &new.path], IfUnlistable::Refuse)? {
-            let (here, there) = (self.files.find_plain(&old.path.join(&rest))?, new.path.join(&rest));
+            let here = self.files.find_plain(&old.path.join(&rest))?;
+            let there = new.path.join(&rest);
             self.permit_change(&here, &self.name_denials(&here.path, Access::WRITE)?, FileChange::Departure)?;
             self.permit_departure_of_link(here.existing_file()?, &here.path)?;
             arrivals.push((here, ResolvedPath { path: there, ..ResolvedPath::default() }));
@@ -138,7 +149,8 @@ impl Decider<'_> {
             if arriving.is_empty() { Vec::new() } else { self.name_denials(&new.path, Access::WRITE)? };
         self.permit_change(new, &arriving, FileChange::NewDirectory)?;
         for (here, there) in &arrivals {
-            let (file, denials) = (here.existing_file()?, self.name_denials(&there.path, Access::WRITE)?);
+            let file = here.existing_file()?;
+            let denials = self.name_denials(&there.path, Access::WRITE)?;
             match file.facts.kind {
                 FileType::Directory => self.permit_change(there, &denials, FileChange::NewDirectory)?,
                 FileType::RegularFile
@@ -203,9 +215,10 @@ impl Decider<'_> {
         if !self.is_host_path(path) {
             return Ok(None);
         }
-        let (position, refuse) = (self.rules.position(path), |denial: &Denial<'_>, why: &str| {
+        let position = self.rules.position(path);
+        let refuse = |denial: &Denial<'_>, why: &str| {
             Err(self.refusal(path, Access::WRITE, denial, Some(why.to_owned())))
-        });
+        };
         let is_gits_test = is_test_link(path, target);
         let as_gitdir = self.applicable_denials(&path.join("config"), Access::WRITE);
         let as_gitdir =

@@ -17,7 +17,7 @@ use super::decide::EarlyExit;
 use super::excuses::FileChange;
 use super::overlay::move_by_parts;
 use super::resolve::{FileHandle, LastComponent, ResolvedPath, list};
-use super::{ALLPERMS, Outcome, Request, SUCCESS};
+use super::{ALLPERMS, FileBroker, Outcome, Request, SUCCESS};
 use crate::lock;
 use crate::questions::Forwarded;
 
@@ -57,10 +57,12 @@ impl Request<'_> {
 }
 
 pub fn make_directory(request: &Request<'_>) -> Outcome {
-    let (files, decider) = (request.files(), request.decider);
+    let files = request.files();
+    let decider = request.decider;
     let _names = files.lock_names_shared();
     let (found, next) = request.find_new(0, true)?;
-    let (entry, denials) = (found.directory_entry()?, decider.entry_denials(&found)?);
+    let entry = found.directory_entry()?;
+    let denials = decider.entry_denials(&found)?;
     decider.permit_change(&found, &denials, FileChange::NewDirectory)?;
     let mode = Mode::from_raw_mode(request.caller.arg(next) as u32 & ALLPERMS);
     files.umasks.apply(decider.thread, || {
@@ -75,10 +77,12 @@ pub fn make_directory(request: &Request<'_>) -> Outcome {
 
 pub fn make_node(request: &Request<'_>) -> Outcome {
     const S_IFMT: u32 = 0o170_000;
-    let (files, decider, caller) = (request.files(), request.decider, request.caller);
+    let files = request.files();
+    let decider = request.decider;
+    let caller = request.caller;
     let next = if request.name == "mknodat" { 2 } else { 1 };
-    let (mode, device) =
-        (caller.arg(next) as u32 & (S_IFMT | ALLPERMS), u64::from(caller.arg(next + 1) as u32));
+    let mode = caller.arg(next) as u32 & (S_IFMT | ALLPERMS);
+    let device = u64::from(caller.arg(next + 1) as u32);
     let kind = match FileType::from_raw_mode(mode) {
         _ if mode & S_IFMT == 0 => FileType::RegularFile,
         FileType::Directory => return Err(Errno::PERM.into()),
@@ -96,13 +100,15 @@ pub fn make_node(request: &Request<'_>) -> Outcome {
 }
 
 pub fn make_symlink(request: &Request<'_>) -> Outcome {
-    let (decider, target) = (request.decider, request.caller.read_path(request.caller.arg(0))?);
+    let decider = request.decider;
+    let target = request.caller.read_path(request.caller.arg(0))?;
     if target.as_os_str().is_empty() {
         return Err(Errno::NOENT.into());
     }
     let _names = request.files().lock_names_exclusive();
     let (found, _) = request.find_new(1, false)?;
-    let (entry, denials) = (found.directory_entry()?, decider.entry_denials(&found)?);
+    let entry = found.directory_entry()?;
+    let denials = decider.entry_denials(&found)?;
     decider.permit_change(
         &found,
         &denials,
@@ -111,13 +117,17 @@ pub fn make_symlink(request: &Request<'_>) -> Outcome {
     let alias = decider.permit_link(&found.path, &target, denials.first())?;
     decider.record_ref_write(&found.path)?;
     decider.run_as_caller(&found.path, || fs::symlinkat(&target, &entry.directory, &entry.name))?;
-    alias.into_iter().for_each(|alias| request.files().other_names.add_alias(alias));
+    if let Some(alias) = alias {
+        request.files().other_names.add_alias(alias);
+    }
     decider.note_made(&found, !denials.is_empty());
     SUCCESS
 }
 
 pub fn link(request: &Request<'_>) -> Outcome {
-    let (files, decider, caller) = (request.files(), request.decider, request.caller);
+    let files = request.files();
+    let decider = request.decider;
+    let caller = request.caller;
     let flags = AtFlags::from_bits_retain(if request.name == "linkat" { caller.arg(4) as u32 } else { 0 });
     if !(AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
         return Err(Errno::INVAL.into());
@@ -133,8 +143,10 @@ pub fn link(request: &Request<'_>) -> Outcome {
             LastComponent::following(flags.contains(AtFlags::SYMLINK_FOLLOW)),
         )?,
     };
-    let (file, (new, _)) = (old.existing_file()?, request.find_new(next, false)?);
-    let (entry, denials) = (new.directory_entry()?, decider.entry_denials(&new)?);
+    let file = old.existing_file()?;
+    let (new, _) = request.find_new(next, false)?;
+    let entry = new.directory_entry()?;
+    let denials = decider.entry_denials(&new)?;
     let is_elsewhere = old.is_out_of_view || files.crosses_mounts(&old.path, &new.path);
     if old.path.is_relative() || is_elsewhere || !decider.is_granted(&old.path, Access::WRITE) {
         // Programs take this to mean that they should copy the file.
@@ -167,15 +179,19 @@ pub fn link(request: &Request<'_>) -> Outcome {
         return decider.publish(file, &new, &denials, RenameFlags::NOREPLACE).and(SUCCESS);
     }
     let alias = decider.permit_arrival_of_link(file, &new.path)?;
-    [&old.path, &new.path].into_iter().try_for_each(|path| decider.record_ref_write(path))?;
+    decider.record_ref_write(&old.path)?;
+    decider.record_ref_write(&new.path)?;
     make_link(file)?;
     files.other_names.note_link(file);
-    alias.into_iter().for_each(|alias| files.other_names.add_alias(alias));
+    if let Some(alias) = alias {
+        files.other_names.add_alias(alias);
+    }
     SUCCESS
 }
 
 pub fn remove(request: &Request<'_>) -> Outcome {
-    let (files, decider) = (request.files(), request.decider);
+    let files = request.files();
+    let decider = request.decider;
     let flags = match request.name {
         "rmdir" => AtFlags::REMOVEDIR,
         "unlinkat" => AtFlags::from_bits_retain(request.caller.arg(2) as u32),
@@ -193,7 +209,8 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     let on_dots =
         if flags.is_empty() { [Errno::ISDIR; 3] } else { [Errno::INVAL, Errno::NOTEMPTY, Errno::BUSY] };
     let found = files.find(request.caller, directory, &text, LastComponent::Entry(on_dots))?;
-    let (entry, file) = (found.directory_entry()?, found.existing_file()?);
+    let entry = found.directory_entry()?;
+    let file = found.existing_file()?;
     let denials = decider.entry_denials(&found)?;
     if file.facts.kind.is_dir() != flags.is_empty() {
         request.demand_movable(&found)?;
@@ -235,56 +252,83 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     SUCCESS
 }
 
-pub fn rename(request: &Request<'_>) -> Outcome {
-    let (files, decider, caller) = (request.files(), request.decider, request.caller);
-    let flags =
-        RenameFlags::from_bits_retain(if request.name == "renameat2" { caller.arg(4) as u32 } else { 0 });
-    let exchanges = flags.contains(RenameFlags::EXCHANGE);
-    if !(RenameFlags::NOREPLACE | RenameFlags::WHITEOUT).contains(flags) && flags != RenameFlags::EXCHANGE {
-        return Err(Errno::INVAL.into());
-    }
-    let ((old_directory, old_text, next), _names) = (request.path_at(0)?, files.lock_names_exclusive());
-    let (new_directory, new_text, _) = request.path_at(next)?;
-    let on_dots = if flags.contains(RenameFlags::NOREPLACE) { Errno::EXIST } else { Errno::BUSY };
-    let old = files.find_for_renaming(caller, (old_directory, &old_text), Errno::BUSY)?;
-    let new = files.find_for_renaming(caller, (new_directory, &new_text), on_dots)?;
-    let (from, to) = (old.directory_entry()?, new.directory_entry()?);
-    let [old_parent, new_parent] = [&old, &new].map(|found| match found.error {
+/// Makes the checks of a rename that the kernel makes before it looks at any permission.
+fn check_rename(
+    files: &FileBroker,
+    old: &ResolvedPath,
+    new: &ResolvedPath,
+    flags: RenameFlags,
+) -> Result<(), Errno> {
+    let from = old.directory_entry()?;
+    let to = new.directory_entry()?;
+    let [old_parent, new_parent] = [old, new].map(|found| match found.error {
         Some(errno) if errno != Errno::NAMETOOLONG => &found.path,
         _ => found.path.parent().unwrap_or(&found.path),
     });
     if files.crosses_mounts(old_parent, new_parent)
         || facts(&from.directory, "")?.mount != facts(&to.directory, "")?.mount
     {
-        return Err(Errno::XDEV.into());
+        return Err(Errno::XDEV);
     }
     let of_dots = [old.error, new.error].into_iter().flatten().find(|errno| *errno != Errno::NAMETOOLONG);
     if let Some(errno) = of_dots.or(old.error).or(old.existing_file().err()).or(new.error) {
-        return Err(errno.into());
+        return Err(errno);
     }
-    let file = old.existing_file()?;
     match &new.file {
-        Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
-        None if exchanges => return Err(Errno::NOENT.into()),
-        _ => {}
+        Some(_) if flags.contains(RenameFlags::NOREPLACE) => Err(Errno::EXIST),
+        None if flags.contains(RenameFlags::EXCHANGE) => Err(Errno::NOENT),
+        _ => Ok(()),
     }
+}
 
-    let (leaving, arriving) = (decider.entry_denials(&old)?, decider.entry_denials(&new)?);
-    request.demand_movable(&old)?;
-    request.demand_movable(&new)?;
-    if exchanges || flags.contains(RenameFlags::WHITEOUT) {
-        decider.refuse_if_denied(&old, Access::WRITE, &leaving)?;
-        decider.refuse_if_denied(&new, Access::WRITE, &arriving)?;
+pub fn rename(request: &Request<'_>) -> Outcome {
+    let files = request.files();
+    let caller = request.caller;
+    let flags =
+        RenameFlags::from_bits_retain(if request.name == "renameat2" { caller.arg(4) as u32 } else { 0 });
+    if !(RenameFlags::NOREPLACE | RenameFlags::WHITEOUT).contains(flags) && flags != RenameFlags::EXCHANGE {
+        return Err(Errno::INVAL.into());
     }
-    decider.permit_change(&old, &leaving, FileChange::Departure)?;
-    decider.demand_own_lock(&old)?;
-    decider.demand_own_lock(&new)?;
+    let (old_directory, old_text, next) = request.path_at(0)?;
+    let _names = files.lock_names_exclusive();
+    let (new_directory, new_text, _) = request.path_at(next)?;
+    let on_dots = if flags.contains(RenameFlags::NOREPLACE) { Errno::EXIST } else { Errno::BUSY };
+    let old = files.find_for_renaming(caller, (old_directory, &old_text), Errno::BUSY)?;
+    let new = files.find_for_renaming(caller, (new_directory, &new_text), on_dots)?;
+    check_rename(files, &old, &new, flags)?;
+    judge_and_rename(request, &old, &new, flags)
+}
+
+/// Judges both names and makes the rename. Hold `lock_names_exclusive` around it.
+fn judge_and_rename(
+    request: &Request<'_>,
+    old: &ResolvedPath,
+    new: &ResolvedPath,
+    flags: RenameFlags,
+) -> Outcome {
+    let files = request.files();
+    let decider = request.decider;
+    let exchanges = flags.contains(RenameFlags::EXCHANGE);
+    let from = old.directory_entry()?;
+    let to = new.directory_entry()?;
+    let file = old.existing_file()?;
+    let leaving = decider.entry_denials(old)?;
+    let arriving = decider.entry_denials(new)?;
+    request.demand_movable(old)?;
+    request.demand_movable(new)?;
+    if exchanges || flags.contains(RenameFlags::WHITEOUT) {
+        decider.refuse_if_denied(old, Access::WRITE, &leaving)?;
+        decider.refuse_if_denied(new, Access::WRITE, &arriving)?;
+    }
+    decider.permit_change(old, &leaving, FileChange::Departure)?;
+    decider.demand_own_lock(old)?;
+    decider.demand_own_lock(new)?;
     if files.checkouts.has_failed(decider.thread, &old.path) {
         decider.end_checkout(&old.path);
         return Err(Errno::ACCESS.into());
     }
     if !arriving.is_empty() && !file.facts.kind.is_dir() {
-        decider.publish(file, &new, &arriving, flags)?;
+        decider.publish(file, new, &arriving, flags)?;
         decider.end_checkout(&old.path);
         return if old.path == new.path {
             SUCCESS
@@ -296,14 +340,14 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     }
 
     // This comes first, so that a directory that takes the place of one of the user's is not judged as new.
-    decider.note_gone(&new, exchanges);
+    decider.note_gone(new, exchanges);
     if exchanges {
-        decider.note_gone(&old, true);
+        decider.note_gone(old, true);
     }
     decider.record_ref_removal(&old.path)?;
-    let mut aliases = decider.permit_move(&old, &new, &arriving)?;
+    let mut aliases = decider.permit_move(old, new, &arriving)?;
     match &new.file {
-        Some(_) if exchanges => aliases.extend(decider.permit_move(&new, &old, &leaving)?),
+        Some(_) if exchanges => aliases.extend(decider.permit_move(new, old, &leaving)?),
         Some(replaced) => decider.permit_departure_of_link(replaced, &new.path)?,
         None => {}
     }
@@ -320,8 +364,10 @@ pub fn rename(request: &Request<'_>) -> Outcome {
     files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
     renamed?;
     files.other_names.note_change(file);
-    aliases.into_iter().for_each(|alias| files.other_names.add_alias(alias));
-    decider.note_gone(&old, true);
+    for alias in aliases {
+        files.other_names.add_alias(alias);
+    }
+    decider.note_gone(old, true);
     decider.end_checkout(&old.path);
     SUCCESS
 }

@@ -36,13 +36,15 @@ pub struct OpenArguments {
 
 impl OpenArguments {
     fn read(request: &Request<'_>) -> Result<Self, EarlyExit> {
-        let (caller, next) = (request.caller, if request.name.starts_with("openat") { 2 } else { 1 });
+        let caller = request.caller;
+        let next = if request.name.starts_with("openat") { 2 } else { 1 };
         let [flags, mode, how] = match request.name {
             "creat" => [(OFlags::CREATE | OFlags::WRONLY | OFlags::TRUNC).bits().into(), caller.arg(1), 0],
             "openat2" => read_how(request)?,
             _ => [caller.arg(next), caller.arg(next + 1), 0],
         };
-        let (flags, how) = (OFlags::from_bits_retain(flags as u32), ResolveFlags::from_bits_retain(how));
+        let flags = OFlags::from_bits_retain(flags as u32);
+        let how = ResolveFlags::from_bits_retain(how);
         // The kernel checks the flags before it looks at the path.
         let checked = match request.name {
             "openat2" => Some(openat2(CWD, "", flags, Mode::from_bits_retain(mode as u32), how)),
@@ -109,7 +111,8 @@ pub fn open(request: &Request<'_>) -> Outcome {
 }
 
 fn open_carefully(request: &Request<'_>, opening: &OpenArguments) -> Outcome {
-    let (files, changes) = (request.files(), opening.writes() || opening.flags.contains(OFlags::CREATE));
+    let files = request.files();
+    let changes = opening.writes() || opening.flags.contains(OFlags::CREATE);
     let names = files.lock_names_shared();
     let is_exclusive = opening.flags.contains(OFlags::CREATE | OFlags::EXCL);
     let follows = !is_exclusive && !opening.flags.contains(OFlags::NOFOLLOW);
@@ -144,7 +147,8 @@ impl Request<'_> {
     /// Serves an `O_PATH` open, which waits for the broker only in `landlock_only` mode.
     fn open_handle(&self, opening: OpenArguments) -> Outcome {
         let OpenArguments { directory, text, flags, .. } = &opening;
-        let (follows, position) = (!flags.contains(OFlags::NOFOLLOW), usize::from(self.name == "openat"));
+        let follows = !flags.contains(OFlags::NOFOLLOW);
+        let position = usize::from(self.name == "openat");
         let found = self.files().find(self.caller, *directory, text, LastComponent::following(follows))?;
         let flags = *flags & (OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC);
         let reached =
@@ -191,7 +195,9 @@ impl Request<'_> {
     /// Serves the usual read in one call and with no lock: a path with no link in it, which no rule denies.
     /// Returns `None` for any other.
     fn read_quickly(&self, opening: &OpenArguments) -> Result<Option<OwnedFd>, EarlyExit> {
-        let (files, decider, worker) = (self.files(), self.decider, self.worker);
+        let files = self.files();
+        let decider = self.decider;
+        let worker = self.worker;
         let moves = files.directory_moves.load(Ordering::SeqCst);
         let is_plain = opening.how.is_empty() && !opening.flags.contains(OFlags::PATH);
         let Some(text) =
@@ -230,7 +236,9 @@ impl Request<'_> {
 
     /// `names` is the guard of `names_lock`. It is released before the open, unless that truncates.
     fn open_existing(&self, opening: &OpenArguments, found: &ResolvedPath, names: impl Sized) -> Outcome {
-        let (files, decider, file) = (self.files(), self.decider, found.existing_file()?);
+        let files = self.files();
+        let decider = self.decider;
+        let file = found.existing_file()?;
         if opening.reads() {
             let denials = decider.denials(found, Access::READ)?;
             if !opening.writes()
@@ -312,7 +320,8 @@ impl Request<'_> {
         found: &ResolvedPath,
         denials: &[Denial<'_>],
     ) -> Result<Option<(OwnedFd, Denied)>, EarlyExit> {
-        let (files, decider) = (self.files(), self.decider);
+        let files = self.files();
+        let decider = self.decider;
         let is_control = denials.iter().any(|denial| denial.rule.author == Author::Controls);
         let Some(Denial { rule, name, .. }) =
             denials.iter().find(|denial| denial.rule.text.instead.is_some())
@@ -330,7 +339,8 @@ impl Request<'_> {
         if let Some(other) = other
             .filter(|other| other.is(FileType::RegularFile) && decider.is_granted(&other.path, Access::READ))
         {
-            let (file, is_as_named) = (other.existing_file()?, Some(&other.path) == rule.stand_in.as_ref());
+            let file = other.existing_file()?;
+            let is_as_named = Some(&other.path) == rule.stand_in.as_ref();
             // The rule may cover its own stand-in, but must not show another denied file through a link
             // there.
             let is_own = |denial: &Denial<'_>| {
@@ -358,7 +368,9 @@ impl Request<'_> {
     }
 
     fn create(&self, opening: &OpenArguments, found: &ResolvedPath) -> Outcome {
-        let (files, decider, entry) = (self.files(), self.decider, found.directory_entry()?);
+        let files = self.files();
+        let decider = self.decider;
+        let entry = found.directory_entry()?;
         let denials = decider.entry_denials(found)?;
         if !denials.is_empty() {
             return self.stage(opening, found, &denials);
@@ -382,7 +394,8 @@ impl Request<'_> {
 
     /// Serves `O_TMPFILE`. The file can get a name only by a `linkat`, which is judged in its turn.
     fn create_unnamed(&self, opening: &OpenArguments, found: &ResolvedPath) -> Outcome {
-        let (decider, directory) = (self.decider, found.existing_file()?);
+        let decider = self.decider;
+        let directory = found.existing_file()?;
         decider.refuse_if_denied(
             found,
             Access::WRITE,

@@ -82,7 +82,8 @@ impl OtherNames {
             denied.entry(id).or_default().push(name.into());
         }
         let mut known = lock(&self.hard_links);
-        (known.walked, known.denied) = (Some(began), denied);
+        known.walked = Some(began);
+        known.denied = denied;
         Ok(())
     }
 

@@ -22,10 +22,8 @@ pub fn move_by_parts(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), E
 }
 
 fn merge(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), Errno> {
-    let (mode, old) = (
-        facts(&from.directory, &from.name)?.mode,
-        fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?,
-    );
+    let mode = facts(&from.directory, &from.name)?.mode;
+    let old = fs::openat(&from.directory, &from.name, LISTING, Mode::empty())?;
     let times = times_of(&old)?;
     match fs::mkdirat(&to.directory, &to.name, Mode::RWXU) {
         Ok(()) | Err(Errno::EXIST) => {}
@@ -33,7 +31,8 @@ fn merge(from: &DirectoryEntry, to: &DirectoryEntry) -> Result<(), Errno> {
     }
     let new = fs::openat(&to.directory, &to.name, LISTING, Mode::empty())?;
     fs::fchmod(&old, Mode::from_raw_mode(mode) | Mode::RWXU)?;
-    let (old, new) = (Arc::new(old), Arc::new(new));
+    let old = Arc::new(old);
+    let new = Arc::new(new);
     for (name, kind) in list(&old)? {
         match fs::renameat(&old, &name, &new, &name) {
             // A directory that cannot be written cannot get another parent either.

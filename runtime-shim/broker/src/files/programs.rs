@@ -20,7 +20,8 @@ impl Request<'_> {
     fn find_existing(&self, flags_at: Option<usize>) -> Result<ResolvedPath, EarlyExit> {
         let flags =
             AtFlags::from_bits_retain(flags_at.map_or(0, |position| self.caller.arg(position) as u32));
-        let ((directory, text, _), _names) = (self.path_at(0)?, self.files().lock_names_shared());
+        let (directory, text, _) = self.path_at(0)?;
+        let _names = self.files().lock_names_shared();
         let last = LastComponent::following(!flags.contains(AtFlags::SYMLINK_NOFOLLOW));
         let found = match text.as_os_str().is_empty() && flags.contains(AtFlags::EMPTY_PATH) {
             true => self.files().find_descriptor(self.caller, directory)?,
@@ -43,9 +44,11 @@ impl Request<'_> {
 
 /// Serves `access` and its variants. No denial is reported, since the caller only asks.
 pub fn access(request: &Request<'_>) -> Outcome {
-    let (decider, position) = (request.decider, if request.name == "access" { 1 } else { 2 });
+    let decider = request.decider;
+    let position = if request.name == "access" { 1 } else { 2 };
     let asked = fs::Access::from_bits_retain(request.caller.arg(position) as u32);
-    let (files, flags_at) = (request.files(), (request.name == "faccessat2").then_some(3));
+    let files = request.files();
+    let flags_at = (request.name == "faccessat2").then_some(3);
     let flags = AtFlags::from_bits_retain(flags_at.map_or(0, |position| request.caller.arg(position) as u32));
     let is_valid = (fs::Access::READ_OK | fs::Access::WRITE_OK | fs::Access::EXEC_OK).contains(asked)
         && (AtFlags::EACCESS | AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH).contains(flags);
@@ -120,8 +123,8 @@ impl FileBroker {
         let id = process.as_raw_pid().cast_unsigned();
         let judged = self.decide(id, None, |decider| {
             let program = fs::openat(procfs_root()?, format!("{id}/exe"), O_PATH_FLAGS, fs::Mode::empty())?;
-            let (program, maps) =
-                (self.by_descriptor(program, ResolvedPath::default())?, read_thread_file(id, "maps")?);
+            let program = self.by_descriptor(program, ResolvedPath::default())?;
+            let maps = read_thread_file(id, "maps")?;
             let mut mapped: Vec<_> =
                 maps.lines().filter_map(|line| line.get(line.find(" /")? + 1..)).collect();
             mapped.dedup();

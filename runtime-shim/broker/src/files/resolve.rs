@@ -221,8 +221,8 @@ impl FileBroker {
     pub(super) fn find_plain(&self, path: &Path) -> Result<ResolvedPath, Errno> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let directory = Arc::new(self.open_path(parent, O_PATH_FLAGS)?);
-        let (file, entry) =
-            (self.look_up(&directory, path)?, Some(DirectoryEntry { directory, name: name.to_owned() }));
+        let file = self.look_up(&directory, path)?;
+        let entry = Some(DirectoryEntry { directory, name: name.to_owned() });
         Ok(ResolvedPath { path: path.to_owned(), file, entry, ..ResolvedPath::default() })
     }
 
@@ -266,7 +266,8 @@ impl FileBroker {
 
     /// Returns the path that the kernel has for an open file, even for a directory deeper than `PATH_MAX`.
     pub(super) fn real_path_of(&self, file: &OwnedFd) -> Result<PathBuf, Errno> {
-        let (mut above, mut names) = (None::<OwnedFd>, Vec::new());
+        let mut above = None::<OwnedFd>;
+        let mut names = Vec::new();
         loop {
             let here = above.as_ref().unwrap_or(file);
             match read_link(&self.descriptors, here.as_raw_fd().to_string()) {
@@ -275,7 +276,8 @@ impl FileBroker {
                 place => return place.map(|top| names.iter().rev().fold(top, |path, name| path.join(name))),
             }
             let parent = openat(here, "..", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-            let (parent, id) = (parent.map_err(|_| Errno::NAMETOOLONG)?, facts(here, "")?.id);
+            let parent = parent.map_err(|_| Errno::NAMETOOLONG)?;
+            let id = facts(here, "")?.id;
             let is_ours =
                 |name: &OsString| name != ".." && facts(&parent, name).is_ok_and(|found| found.id == id);
             names.push(list(&parent)?.into_iter().map(|(name, _)| name).find(is_ours).ok_or(Errno::NOENT)?);
@@ -331,7 +333,8 @@ impl FileBroker {
                 Ok((Kind::Link, read_link(&file.fd, "")?.into_os_string().into_encoded_bytes()))
             }
             FileType::RegularFile => {
-                let (opened, mut bytes) = (File::from(self.reopen(file, OFlags::NONBLOCK)?), Vec::new());
+                let opened = File::from(self.reopen(file, OFlags::NONBLOCK)?);
+                let mut bytes = Vec::new();
                 let length = opened.metadata().map_err(errno)?.len();
                 if length > MAX_JUDGED_BYTES {
                     return Err(Errno::FBIG);

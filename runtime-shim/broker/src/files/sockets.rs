@@ -42,7 +42,8 @@ impl Request<'_> {
 
     /// Finds the file at `text`, and refuses it if it is a socket of the host's that no rule names.
     fn find_reachable(&self, text: &Path) -> Result<FileHandle, EarlyExit> {
-        let (files, decider) = (self.files(), self.decider);
+        let files = self.files();
+        let decider = self.decider;
         let names = files.lock_names_shared();
         let found = files.find(self.caller, AT_FDCWD, text, LastComponent::Follow)?;
         drop(names);
@@ -66,7 +67,8 @@ impl Request<'_> {
             return Ok(true);
         }
         let file = Some(FileHandle::new(found.directory_entry()?.directory.try_clone().map_err(errno)?)?);
-        let (start, above) = (self.caller.descriptor(AT_FDCWD)?, text.parent().unwrap_or(text).join("."));
+        let start = self.caller.descriptor(AT_FDCWD)?;
+        let above = text.parent().unwrap_or(text).join(".");
         Ok(self.files().leads_there_natively(
             &start,
             &above,
@@ -98,11 +100,14 @@ fn path_in(address: &[u8]) -> Option<&Path> {
 }
 
 pub fn bind(request: &Request<'_>) -> Outcome {
-    let (files, decider, address) = (request.files(), request.decider, request.address()?);
+    let files = request.files();
+    let decider = request.decider;
+    let address = request.address()?;
     let Some(text) = path_in(&address) else {
         return if files.host.is_some() { request.forward(None) } else { CONTINUE_CALL };
     };
-    let (socket, _names) = (request.socket()?, files.lock_names_exclusive());
+    let socket = request.socket()?;
+    let _names = files.lock_names_exclusive();
     let found = files.find(request.caller, AT_FDCWD, text, LastComponent::Entry([Errno::ADDRINUSE; 3]))?;
     if found.file.is_some() {
         return Err(Errno::ADDRINUSE.into());
@@ -161,7 +166,9 @@ pub fn forward_with_target(request: &Request<'_>) -> Outcome {
 /// Serves `connect` in namespaces. Another thread could turn any such call into one on a Unix socket, so the
 /// broker makes them all.
 pub fn connect(request: &Request<'_>) -> Outcome {
-    let (files, socket, address) = (request.files(), request.socket()?, request.address()?);
+    let files = request.files();
+    let socket = request.socket()?;
+    let address = request.address()?;
     let is_unix = net::sockopt::socket_domain(&socket)? == AddressFamily::UNIX;
     let wait_for = |call: &(dyn Fn() -> Result<(), Errno> + Sync)| {
         let worker = request.worker;

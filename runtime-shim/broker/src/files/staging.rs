@@ -70,8 +70,9 @@ impl Request<'_> {
         found: &ResolvedPath,
         denials: &[Denial<'_>],
     ) -> Outcome {
-        let (files, decider, replaces_all) =
-            (self.files(), self.decider, opening.flags.contains(OFlags::TRUNC));
+        let files = self.files();
+        let decider = self.decider;
+        let replaces_all = opening.flags.contains(OFlags::TRUNC);
         let is_plain = found.entry.is_some() && (found.file.is_none() || found.is(FileType::RegularFile));
         if let Some(denial) =
             denials.iter().find(|denial| !is_plain || !decider.may_be_excused(denial, found, replaces_all))
@@ -132,7 +133,8 @@ impl Request<'_> {
 
 /// Serves a `close`, `dup` or `fstat` of a descriptor in `STAGED`, which may also be an ordinary file's.
 pub fn use_descriptor(request: &Request<'_>) -> Outcome {
-    let (files, fd) = (request.files(), request.caller.int_arg(0));
+    let files = request.files();
+    let fd = request.caller.int_arg(0);
     let Some(staged) = files.has_staged().then(|| request.staged_at(fd)).flatten() else {
         return CONTINUE_CALL;
     };
@@ -143,7 +145,8 @@ pub fn use_descriptor(request: &Request<'_>) -> Outcome {
         // A shell would go on as if its redirection had worked.
         "dup" | "dup2" | "dup3" | "fcntl" if staged.must_be_unchanged => {
             files.withdraw(&staged);
-            let (decider, found) = (request.decider, files.find_plain(&staged.path)?);
+            let decider = request.decider;
+            let found = files.find_plain(&staged.path)?;
             decider.refuse_if_denied(&found, Access::WRITE, &decider.denials(&found, Access::WRITE)?)?;
         }
         "dup" | "dup2" | "dup3" | "fcntl" => staged.is_duplicated.store(true, Ordering::SeqCst),
@@ -195,10 +198,8 @@ impl FileBroker {
         }
         let published = self.decide(staged.thread, Some(&staged.program), |decider| {
             let _names = self.lock_names_exclusive();
-            let (source, found) = (
-                FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?,
-                self.find_plain(&staged.path)?,
-            );
+            let source = FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?;
+            let found = self.find_plain(&staged.path)?;
             let flags = if staged.is_exclusive { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
             decider.publish(&source, &found, &decider.entry_denials(&found)?, flags)
         });
@@ -220,7 +221,8 @@ impl Decider<'_> {
         if !source.facts.kind.is_file() {
             return self.refuse_if_denied(to, Access::WRITE, denials).and(Err(Errno::ACCESS.into()));
         }
-        let (entry, (kind, mut bytes)) = (to.directory_entry()?, self.files.content(source)?);
+        let entry = to.directory_entry()?;
+        let (kind, mut bytes) = self.files.content(source)?;
         if denials.iter().any(|denial| denial.git_file() == Some(GitFile::RebaseSteps)) && self.is_git() {
             let old = to.file.as_ref().map(|file| self.files.content(file)).transpose()?;
             bytes = guard_rebase_steps(&old.map(|(_, bytes)| bytes).unwrap_or_default(), &bytes);

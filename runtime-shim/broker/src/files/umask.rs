@@ -47,7 +47,8 @@ impl Umasks {
 
     /// Serves `umask`: drops what the call makes stale, and lets it continue.
     pub fn note_change(&self, caller: &Caller<'_>) -> Reply {
-        let (mut known, mask) = (lock(&self.known), Mode::from_raw_mode(caller.arg(0) as u32 & ACCESSPERMS));
+        let mut known = lock(&self.known);
+        let mask = Mode::from_raw_mode(caller.arg(0) as u32 & ACCESSPERMS);
         known.common.take_if(|common| *common != mask);
         known.by_thread.clear();
         if self.may_cache {
@@ -84,8 +85,8 @@ impl Umasks {
     /// Runs `create` under the thread's umask. It holds a lock meanwhile, so `create` must not block for
     /// long.
     pub fn apply<T>(&self, thread: u32, create: impl FnOnce() -> T) -> Result<T, Errno> {
-        let (wanted, current) =
-            (self.mask_of(thread)?, self.current.read().unwrap_or_else(PoisonError::into_inner));
+        let wanted = self.mask_of(thread)?;
+        let current = self.current.read().unwrap_or_else(PoisonError::into_inner);
         if *current == wanted {
             return Ok(create());
         }

@@ -50,14 +50,12 @@ pub fn walk(
     how: ResolveFlags,
 ) -> Result<ResolvedPath, Errno> {
     let place = |fd: OwnedFd| files.enter(fd).map(|(fd, path)| WalkDirectory { path, fd: Arc::new(fd) });
-    let root = match () {
-        () if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) => {
-            place(caller.descriptor(directory)?)?
-        }
-        () if files.has_chroots.load(Ordering::SeqCst) => {
-            place(caller.open_proc_entry("root", O_PATH_FLAGS)?)?
-        }
-        () => WalkDirectory { fd: Arc::clone(&files.root), path: "/".into() },
+    let root = if how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH) {
+        place(caller.descriptor(directory)?)?
+    } else if files.has_chroots.load(Ordering::SeqCst) {
+        place(caller.open_proc_entry("root", O_PATH_FLAGS)?)?
+    } else {
+        WalkDirectory { fd: Arc::clone(&files.root), path: "/".into() }
     };
     let here = if text.is_absolute() { root.clone() } else { place(caller.descriptor(directory)?)? };
     let mut walk = Walk {
@@ -96,9 +94,10 @@ impl Walk<'_> {
     fn jump(&mut self) {
         let leading = self.waiting.iter().take(self.waiting.len().saturating_sub(1));
         let leading: Vec<_> = leading.take_while(|name| *name != "..").collect();
-        let (text, how) =
-            (PathBuf::from_iter(&leading), ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV));
-        let (target, flags) = (self.here.path.join(&text), O_PATH_FLAGS | OFlags::DIRECTORY);
+        let text = PathBuf::from_iter(&leading);
+        let how = ResolveFlags::NO_SYMLINKS | (self.how & ResolveFlags::NO_XDEV);
+        let target = self.here.path.join(&text);
+        let flags = O_PATH_FLAGS | OFlags::DIRECTORY;
         let open = || match self.files.crosses_mounts(&self.here.path, &target) {
             true if self.how.contains(ResolveFlags::NO_XDEV) => Err(Errno::XDEV),
             true => self.files.open_path(&target, flags),
@@ -151,7 +150,9 @@ impl Walk<'_> {
                 }
                 file => file?,
             };
-            file.iter().try_for_each(|file| self.stay_on_mount(&file.fd))?;
+            if let Some(file) = &file {
+                self.stay_on_mount(&file.fd)?;
+            }
             let found = match file {
                 Some(link) if link.facts.kind == FileType::Symlink && follows => {
                     match self.follow(&name, &link)? {
@@ -219,18 +220,19 @@ impl Walk<'_> {
         }
         let path = self.here.path.join(name);
         if process_of(&path).is_some() && is_of_procfs(link) {
-            return match () {
-                () if self.files.is_hidden(&path) => Err(Errno::NOENT),
-                () if is_the_brokers_own(&path) => Err(Errno::ACCESS),
-                () if self.how.contains(ResolveFlags::NO_MAGICLINKS) => Err(Errno::LOOP),
-                () if self
-                    .how
-                    .intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH | ResolveFlags::NO_XDEV) =>
-                {
-                    Err(Errno::XDEV)
-                }
-                () => openat(&self.here.fd, name, O_PATH_FLAGS, Mode::empty()).map(Some),
-            };
+            if self.files.is_hidden(&path) {
+                return Err(Errno::NOENT);
+            }
+            if is_the_brokers_own(&path) {
+                return Err(Errno::ACCESS);
+            }
+            if self.how.contains(ResolveFlags::NO_MAGICLINKS) {
+                return Err(Errno::LOOP);
+            }
+            if self.how.intersects(ResolveFlags::IN_ROOT | ResolveFlags::BENEATH | ResolveFlags::NO_XDEV) {
+                return Err(Errno::XDEV);
+            }
+            return openat(&self.here.fd, name, O_PATH_FLAGS, Mode::empty()).map(Some);
         }
         let target = self.caller.own_process_link(&path).unwrap_or_else(|| read_link(&link.fd, ""))?;
         if !self.waiting.iter().any(|name| name == "..") {

@@ -55,7 +55,8 @@ impl HostBroker {
     /// Starts the thread that serves the calls. It ends with the sandbox's last process. If it ends sooner,
     /// every call that is passed on fails.
     pub fn start(self, listener: OwnedFd, init: Pid) -> io::Result<Serving> {
-        let (listener, (alive, ended)) = (Arc::new(Notifications(listener)), mpsc::channel());
+        let listener = Arc::new(Notifications(listener));
+        let (alive, ended) = mpsc::channel();
         let mut server = HostServer {
             network: Network::new(self.routes, init)?,
             unlinked: self.unlinked,

@@ -34,7 +34,8 @@ impl Queues {
     }
 
     fn open(&mut self, caller: &Caller<'_>) -> Reply {
-        let (name, flags) = (name_of(caller)?, OFlags::from_bits_retain(caller.arg(1) as u32));
+        let name = name_of(caller)?;
+        let flags = OFlags::from_bits_retain(caller.arg(1) as u32);
         let reopen = |queue: &OwnedFd| {
             fs::open(
                 magic_link_to(queue),
@@ -46,8 +47,8 @@ impl Queues {
             Some(_) if flags.contains(OFlags::CREATE | OFlags::EXCL) => return Err(Errno::EXIST),
             Some(queue) => reopen(queue)?,
             None if flags.contains(OFlags::CREATE) => {
-                let (queue, mode) =
-                    (unnamed_queue(caller)?, caller.arg(2) & 0o777 & !caller.status_field("Umask:", 8)?);
+                let queue = unnamed_queue(caller)?;
+                let mode = caller.arg(2) & 0o777 & !caller.status_field("Umask:", 8)?;
                 let opened = reopen(&queue)?;
                 fs::fchmod(&queue, Mode::from_raw_mode(mode as u32))?;
                 self.0.insert(name, queue);

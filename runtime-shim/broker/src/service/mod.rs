@@ -82,17 +82,21 @@ impl aee_confine::Broker for Service {
     fn adopt(&mut self, command: Pid, procfs: Option<OwnedFd>) -> io::Result<()> {
         let Setup { coverage, policy, is_observed, files, supervisor, host } =
             self.setup.take().ok_or(Errno::ALREADY)?;
-        procfs.into_iter().for_each(caller::set_procfs_root);
+        if let Some(procfs) = procfs {
+            caller::set_procfs_root(procfs);
+        }
         // A checkout keeps a descriptor for each file that it removes. The command has its own limit by now.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-        let (supervisor, host) = (Arc::new(supervisor), host.map(Arc::new));
+        let supervisor = Arc::new(supervisor);
+        let host = host.map(Arc::new);
         let stops_at_exec = coverage.scope.execs || coverage.is_landlock_only;
         let tracer = Tracer::new((coverage.has_files() || is_observed).then_some(command), stops_at_exec)?;
         let sees_exits =
             tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
         let channels = (Arc::clone(&supervisor), host.clone());
-        let (own_filter, traced) = (filter(coverage), Arc::clone(&tracer.shared));
+        let own_filter = filter(coverage);
+        let traced = Arc::clone(&tracer.shared);
         let files =
             coverage.has_files().then(|| FileBroker::new(files, coverage, channels, (&traced, sees_exits)));
         let files = files.transpose()?;
@@ -105,7 +109,8 @@ impl aee_confine::Broker for Service {
 
     fn listen(&mut self, listener: OwnedFd, starts_now: bool) -> io::Result<()> {
         let (dispatcher, _) = self.running.as_ref().ok_or(Errno::SRCH)?;
-        let (own, listener) = (Arc::clone(dispatcher), Arc::new(Notifications(listener)));
+        let own = Arc::clone(dispatcher);
+        let listener = Arc::new(Notifications(listener));
         let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
         let pool =
             self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.wakeup), Box::new(serve)));
@@ -129,7 +134,9 @@ impl aee_confine::Broker for Service {
     }
 
     fn hold_still(&mut self, is_held: bool) {
-        self.running.iter_mut().for_each(|(_, tracer)| tracer.hold_still(is_held));
+        if let Some((_, tracer)) = &mut self.running {
+            tracer.hold_still(is_held);
+        }
     }
 
     fn finish(&mut self) {

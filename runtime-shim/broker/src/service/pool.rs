@@ -82,8 +82,14 @@ impl Worker {
 
 impl Pool {
     pub fn new(listener: Arc<Notifications>, wakeup: Arc<OwnedFd>, serve: Serve) -> Self {
-        let (has_new_call, is_watched, idle) = Default::default();
-        let shared = Arc::new(PoolState { listener, serve, wakeup, has_new_call, is_watched, idle });
+        let shared = Arc::new(PoolState {
+            listener,
+            serve,
+            wakeup,
+            has_new_call: AtomicBool::new(false),
+            is_watched: AtomicBool::new(false),
+            idle: AtomicUsize::new(0),
+        });
         Self { shared, workers: Vec::new(), is_started: false, next_inspection: None }
     }
 
@@ -98,7 +104,10 @@ impl Pool {
 
     pub fn start(&mut self) -> io::Result<()> {
         self.is_started = true;
-        (0..lasting_workers()).try_for_each(|_| self.add_worker())
+        for _ in 0..lasting_workers() {
+            self.add_worker()?;
+        }
+        Ok(())
     }
 
     /// Starts or inspects the workers, whichever is due. `is_ready` says whether our descriptor can be read.
@@ -119,20 +128,25 @@ impl Pool {
     }
 
     fn inspect_workers(&mut self) {
-        let (mut stuck, mut busy, listener) = (0, 0, &self.shared.listener);
+        let mut stuck = 0;
+        let mut busy = 0;
+        let listener = &self.shared.listener;
         self.workers.retain_mut(|(worker, last_call, had_signal)| {
             let Some(worker) = worker.upgrade() else { return false };
             let mut task = lock(&worker.0);
             let is_stuck = std::mem::replace(last_call, task.call.map(|call| call.id)) == *last_call
                 && task.call.is_some();
-            (stuck, busy) = (stuck + usize::from(is_stuck), busy + usize::from(task.call.is_some()));
+            stuck += usize::from(is_stuck);
+            busy += usize::from(task.call.is_some());
             let waiting = task.call.filter(|_| is_stuck && task.thread.is_some());
             let has_signal = waiting
                 .is_some_and(|call| !listener.is_waiting(&call) || Caller::new(listener, call).has_signal());
             // A signal for a whole process may yet go to another of its threads, so it must be seen twice.
             if std::mem::replace(had_signal, has_signal) && has_signal {
                 task.was_interrupted = true;
-                task.thread.into_iter().for_each(ThreadInterrupter::interrupt);
+                if let Some(thread) = task.thread {
+                    thread.interrupt();
+                }
             }
             true
         });
@@ -151,7 +165,8 @@ impl Pool {
     }
 
     fn add_worker(&mut self) -> io::Result<()> {
-        let (shared, worker) = (Arc::clone(&self.shared), Arc::new(Worker::default()));
+        let shared = Arc::clone(&self.shared);
+        let worker = Arc::new(Worker::default());
         let weak = Arc::downgrade(&worker);
         std::thread::Builder::new()
             .name("aee-broker".into())

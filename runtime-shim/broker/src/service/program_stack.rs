@@ -32,7 +32,8 @@ pub fn rebuilt(
     let old = read_to_the_top(memory, pointer);
     let mut vector = old.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).skip(1);
     let mut pointers = || Vec::from_iter(vector.by_ref().take_while(|word| *word != 0));
-    let (mut arguments, environment) = (pointers(), pointers());
+    let mut arguments = pointers();
+    let environment = pointers();
     let auxiliary: Vec<_> =
         std::iter::from_fn(|| Some([vector.next().filter(|kind| *kind != AT_NULL)?, vector.next()?]))
             .collect();
@@ -67,7 +68,8 @@ pub fn rebuilt(
 }
 
 fn read_to_the_top(memory: &Memory, pointer: u64) -> Vec<u8> {
-    let (mut all, mut chunk) = (Vec::new(), vec![0; CHUNK_BYTES]);
+    let mut all = Vec::new();
+    let mut chunk = vec![0; CHUNK_BYTES];
     loop {
         let length = memory.read_some(pointer + all.len() as u64, &mut chunk).unwrap_or(0);
         all.extend(chunk.iter().take(length));

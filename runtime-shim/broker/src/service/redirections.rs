@@ -43,7 +43,8 @@ pub struct TemporaryLink(PathBuf);
 
 impl TemporaryLink {
     pub fn new(path: PathBuf, target: &Path) -> Result<Self, Errno> {
-        let (directory, mode) = (path.parent().ok_or(Errno::INVAL)?.to_owned(), rustix::fs::Mode::RWXU);
+        let directory = path.parent().ok_or(Errno::INVAL)?.to_owned();
+        let mode = rustix::fs::Mode::RWXU;
         let link = Self(path);
         rustix::fs::mkdir(&directory, mode)?;
         // The broker may be under a caller's umask just now.

@@ -33,7 +33,8 @@ pub fn result_after_signal(broker: &Dispatcher, thread: Tracee, call: &Interrupt
         waits(&broker.own_filter, Instruction::NOTIFY) || waits(&broker.policy, Instruction::EPERM);
     let may_block = name.starts_with("open") || matches!(name, "creat" | "connect");
     let [first, _, third, fourth, ..] = arguments;
-    let (thread, fd) = (thread.0.as_raw_pid().cast_unsigned(), first as i32);
+    let thread = thread.0.as_raw_pid().cast_unsigned();
+    let fd = first as i32;
     match (result, name) {
         // The broker may have let these continue, and they may then have blocked in the kernel.
         _ if name.starts_with("recv") || name.starts_with("send") || ["read", "write"].contains(&name) => {

@@ -116,8 +116,13 @@ impl Tracer {
             to_redirect: Mutex::default(),
             redirected: Mutex::default(),
         });
-        let (detaching, early, paused, suspended) = Default::default();
-        Ok(Self { shared, detaching, early, paused, suspended })
+        Ok(Self {
+            shared,
+            detaching: HashMap::default(),
+            early: HashSet::default(),
+            paused: None,
+            suspended: HashSet::default(),
+        })
     }
 
     /// Takes up what the workers have asked for.
@@ -151,9 +156,13 @@ impl Tracer {
     pub fn hold_still(&mut self, is_held: bool) {
         if is_held {
             self.paused.get_or_insert_default();
-            lock(&self.shared.threads).iter().for_each(|thread| drop(thread.interrupt()));
+            for thread in lock(&self.shared.threads).iter() {
+                let _ = thread.interrupt();
+            }
         } else {
-            self.paused.take().into_iter().flatten().for_each(|(thread, how)| drop(thread.resume(how)));
+            for (thread, how) in self.paused.take().into_iter().flatten() {
+                let _ = thread.resume(how);
+            }
         }
     }
 
@@ -173,7 +182,8 @@ impl Tracer {
             files.publish_finished();
         }
         let (pid, status) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).ok()??;
-        let (thread, event) = (Tracee(pid), status.as_raw() >> EVENT_SHIFT);
+        let thread = Tracee(pid);
+        let event = status.as_raw() >> EVENT_SHIFT;
         let Some(signal) = status.stopping_signal() else {
             self.forget(thread, broker, listener);
             return Some(Change::Ended(pid, status));
@@ -227,7 +237,9 @@ impl Tracer {
         broker: &Dispatcher,
         listener: Option<&Arc<Notifications>>,
     ) {
-        broker.files.iter().for_each(|files| files.domains.inherit(parent.0, child.0));
+        if let Some(files) = &broker.files {
+            files.domains.inherit(parent.0, child.0);
+        }
         lock(&self.shared.threads).insert(child);
         if self.early.remove(&child) {
             self.resume(child, Resume::Run(0), broker, listener);
@@ -242,7 +254,9 @@ impl Tracer {
         lock(&self.shared.redirected).remove(&thread);
         let is_whole = under_way.is_none_or(|under_way| under_way.finish_execution(thread).is_ok());
         if former != thread {
-            broker.files.iter().for_each(|files| files.domains.inherit(former.0, thread.0));
+            if let Some(files) = &broker.files {
+                files.domains.inherit(former.0, thread.0);
+            }
             self.forget(former, broker, listener);
         }
         if !is_whole || !broker.files.as_ref().is_some_and(|files| files.may_run(thread.0)) {
@@ -278,7 +292,9 @@ impl Tracer {
         lock(&self.shared.redirected).remove(&thread);
         self.early.remove(&thread);
         self.suspended.remove(&thread);
-        broker.files.iter().for_each(|files| files.forget(thread.0));
+        if let Some(files) = &broker.files {
+            files.forget(thread.0);
+        }
         for call in self.detaching.remove(&thread).into_iter().flatten() {
             let _ = listener.map(|listener| listener.answer(&call, Answer::GoOn));
         }

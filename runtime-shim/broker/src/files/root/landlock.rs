@@ -29,15 +29,17 @@ const FILE_RIGHTS: u64 = LANDLOCK_ACCESS_FS_EXECUTE
 /// Serves `landlock_add_rule`. What the table mounts under the directory is really somewhere else, so each
 /// mount gets a rule of its own.
 pub fn extend_landlock_rule(request: &Request<'_>) -> Outcome {
-    let (files, caller, root) = (request.files(), request.caller, request.root()?);
+    let files = request.files();
+    let caller = request.caller;
+    let root = request.root()?;
     let named = || {
         // The rule is packed: its rights, and then a descriptor.
         let bytes = caller
             .read(caller.arg(2), RULE_BYTES)
             .ok()
             .filter(|_| caller.int_arg(1) == LANDLOCK_RULE_PATH_BENEATH)?;
-        let (rights, fd) =
-            (u64::from_ne_bytes(*bytes.first_chunk()?), i32::from_ne_bytes(*bytes.last_chunk()?));
+        let rights = u64::from_ne_bytes(*bytes.first_chunk()?);
+        let fd = i32::from_ne_bytes(*bytes.last_chunk()?);
         Some((files.domains.ruleset_of(caller).ok()?, rights, files.find_descriptor(caller, fd).ok()?.path))
     };
     let Some((ruleset, rights, top)) = named() else { return CONTINUE_CALL };

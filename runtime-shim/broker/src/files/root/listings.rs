@@ -38,7 +38,8 @@ pub struct Listings(Mutex<HashMap<(u64, i32), Arc<Listing>>>);
 
 impl Listings {
     pub fn give(&self, caller: &Caller<'_>, directory: OwnedFd, path: &Path, close_on_exec: bool) -> Outcome {
-        let (process, fd) = (caller.process_id()?, caller.give_within(&directory, LISTINGS, close_on_exec)?);
+        let process = caller.process_id()?;
+        let fd = caller.give_within(&directory, LISTINGS, close_on_exec)?;
         let mut open = lock(&self.0);
         if open.len() < MAX_REMEMBERED {
             open.insert((process, fd), Arc::new((directory, path.to_owned())));
@@ -53,15 +54,18 @@ impl Listings {
 
 /// Serves `getdents64` on a descriptor in `LISTINGS`, which may also be an ordinary directory's.
 pub fn list(request: &Request<'_>) -> Outcome {
-    let (root, caller) = (request.root()?, request.caller);
+    let root = request.root()?;
+    let caller = request.caller;
     let key = (caller.process_id()?, caller.int_arg(0));
     let listing = lock(&root.listings.0).get(&key).cloned();
     let is_still_there =
         |(_, path): &&Listing| caller.read_proc_link(descriptor_entry(key.1)).as_ref() == Ok(path);
     let Some((directory, path)) = listing.as_deref().filter(is_still_there) else { return CONTINUE_CALL };
     let mut position = seek(directory, SeekFrom::Current(0))?;
-    let (mut buffer, mut records) = (vec![MaybeUninit::uninit(); MAX_BATCH_BYTES], Vec::new());
-    let (mut entries, room) = (RawDir::new(directory, &mut buffer), caller.arg(2) as u32 as usize);
+    let mut buffer = vec![MaybeUninit::uninit(); MAX_BATCH_BYTES];
+    let mut records = Vec::new();
+    let mut entries = RawDir::new(directory, &mut buffer);
+    let room = caller.arg(2) as u32 as usize;
     let mut is_full = false;
     while let Some(entry) = entries.next().transpose()? {
         if !root.hides(&path.join(std::ffi::OsStr::from_bytes(entry.file_name().to_bytes()))) {
@@ -86,7 +90,8 @@ pub fn list(request: &Request<'_>) -> Outcome {
 fn record(entry: &RawDirEntry<'_>) -> Vec<u8> {
     let name = entry.file_name().to_bytes_with_nul();
     let length = (HEADER_BYTES + name.len()).next_multiple_of(size_of::<u64>());
-    let (inode, next) = (entry.ino().to_ne_bytes(), entry.next_entry_cookie().to_ne_bytes());
+    let inode = entry.ino().to_ne_bytes();
+    let next = entry.next_entry_cookie().to_ne_bytes();
     let kind = (entry.file_type().as_raw_mode() >> S_IFMT_SHIFT) as u8;
     let mut record = [&inode[..], &next, &(length as u16).to_ne_bytes(), &[kind], name].concat();
     record.resize(length, 0);

@@ -30,7 +30,8 @@ impl Request<'_> {
         text: &Path,
         follows: bool,
     ) -> Result<Option<(OwnedFd, PathBuf)>, Errno> {
-        let (files, bytes) = (self.files(), text.as_os_str().as_bytes());
+        let files = self.files();
+        let bytes = text.as_os_str().as_bytes();
         let is_plain = !bytes.ends_with(b"/") && !bytes.ends_with(b"/.");
         let spelt = is_plain.then(|| files.lexical_path(self.caller, directory, text)).flatten();
         let Some(path) = spelt.filter(|path| !path.starts_with("/proc") && !path.starts_with("/dev")) else {
@@ -58,7 +59,8 @@ impl Request<'_> {
 
 /// Serves `stat`, its variants and `statfs`.
 pub fn status(request: &Request<'_>) -> Outcome {
-    let (caller, is_extended) = (request.caller, request.name == "statx");
+    let caller = request.caller;
+    let is_extended = request.name == "statx";
     let (directory, text, flags, buffer) = match request.name {
         "statx" => (caller.int_arg(0), caller.arg(1), caller.int_arg(2), caller.arg(4)),
         "newfstatat" | "fstatat" => (caller.int_arg(0), caller.arg(1), caller.int_arg(3), caller.arg(2)),
@@ -92,7 +94,8 @@ pub fn status(request: &Request<'_>) -> Outcome {
 
 /// Serves `readlink` and `readlinkat`.
 pub fn link_target(request: &Request<'_>) -> Outcome {
-    let (files, caller) = (request.files(), request.caller);
+    let files = request.files();
+    let caller = request.caller;
     let (directory, text, next) = request.path_at(0)?;
     let room = usize::try_from(caller.int_arg(next + 1)).ok().filter(|room| *room > 0).ok_or(Errno::INVAL)?;
     if text.as_os_str().is_empty() {
@@ -117,8 +120,10 @@ pub fn link_target(request: &Request<'_>) -> Outcome {
 
 /// Serves `getxattr` and `listxattr`, and the forms of each that follow no link.
 pub fn extended_attributes(request: &Request<'_>) -> Outcome {
-    let (files, caller) = (request.files(), request.caller);
-    let (follows, lists) = (["getxattr", "listxattr"].contains(&request.name), request.name.contains("list"));
+    let files = request.files();
+    let caller = request.caller;
+    let follows = ["getxattr", "listxattr"].contains(&request.name);
+    let lists = request.name.contains("list");
     let (file, _) = request.look_up(AT_FDCWD, &caller.read_path(caller.arg(0))?, follows)?;
     let position = if lists { 1 } else { 2 };
     let mut buffer = vec![0; caller.arg(position + 1).min(MAX_EXTENDED_BYTES) as usize];
@@ -135,7 +140,8 @@ pub fn extended_attributes(request: &Request<'_>) -> Outcome {
 
 /// Serves `getcwd`, where the sandbox knows the directory by another path than the kernel does.
 pub fn current_directory(request: &Request<'_>) -> Outcome {
-    let (table, caller) = (&request.root()?.table, request.caller);
+    let table = &request.root()?.table;
+    let caller = request.caller;
     let Some(path) = caller.read_proc_link("cwd").ok().and_then(|real| table.shown(&real)) else {
         return CONTINUE_CALL;
     };

@@ -73,15 +73,14 @@ impl VirtualRoot {
         };
         let pinned =
             table.all().filter(|mount| mount.is_in_place()).filter_map(|mount| pin(&mount.path)).collect();
-        let (last_link, listings) = Default::default();
         Self {
             table,
             pinned,
             links,
-            last_link,
+            last_link: AtomicU64::new(0),
             traced,
             terminals: Terminals::new(),
-            listings,
+            listings: Listings::default(),
             ipc: Ipc::new(),
         }
     }

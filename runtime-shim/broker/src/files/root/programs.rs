@@ -33,14 +33,16 @@ const MAX_PATH_BYTES: usize = 4096;
 
 /// Serves `execve` and `execveat`.
 pub fn execute(request: &Request<'_>) -> Outcome {
-    let (caller, (directory, text, next)) = (request.caller, request.path_at(0)?);
+    let caller = request.caller;
+    let (directory, text, next) = request.path_at(0)?;
     if text.as_os_str().is_empty() {
         return crate::files::programs::execute(request);
     }
     let follows = request.name == "execve" || caller.arg(4) as u32 & AtFlags::SYMLINK_NOFOLLOW.bits() == 0;
     let argument = PathArgument { position: next - 1, directory, text: &text, follows };
     let (mut found, mut is_native) = request.find_program(&argument)?;
-    let (first, mut words) = (found.path.clone(), Vec::new());
+    let first = found.path.clone();
+    let mut words = Vec::new();
     for depth in 0.. {
         let file = match request.files().reopen(found.existing_file()?, OFlags::NONBLOCK) {
             // The kernel hides the memory of such a program, and with it the paths that it names.
@@ -61,7 +63,8 @@ pub fn execute(request: &Request<'_>) -> Outcome {
         if !is_script && is_in_place {
             break;
         }
-        (found, is_native) = (next, is_native && is_in_place);
+        found = next;
+        is_native &= is_in_place;
         words.splice(..0, line);
         if !is_script {
             break;
@@ -149,7 +152,8 @@ fn loader(file: &File, start: &[u8]) -> Option<OsString> {
     const P_FILESZ: usize = 32;
     let word = |bytes: &[u8], at: usize| bytes.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes);
     start.strip_prefix(b"\x7fELF\x02")?;
-    let (table, count) = (start.get(word(start, E_PHOFF)? as usize..)?, word(start, E_PHNUM)? as u16);
+    let table = start.get(word(start, E_PHOFF)? as usize..)?;
+    let count = word(start, E_PHNUM)? as u16;
     let mut headers = table.chunks_exact(PROGRAM_HEADER_BYTES).take(count.into());
     let header = headers.find(|header| header.starts_with(&PT_INTERP.to_ne_bytes()))?;
     let mut path = vec![0; MAX_PATH_BYTES.min(word(header, P_FILESZ)? as usize)];

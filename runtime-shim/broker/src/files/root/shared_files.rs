@@ -19,8 +19,10 @@ use crate::service::Redirection;
 impl Request<'_> {
     /// Answers an open of `path`. Where that is such a file, the caller gets only the sandbox's part of it.
     pub(in crate::files) fn give_sandbox_view(&self, opened: OwnedFd, path: &Path, flags: OFlags) -> Outcome {
-        let (root, caller) = (self.root()?, self.caller);
-        let (directory, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+        let root = self.root()?;
+        let caller = self.caller;
+        let directory = path.parent().unwrap_or(path);
+        let name = path.file_name().unwrap_or_default();
         let close_on_exec = flags.contains(OFlags::CLOEXEC);
         root.terminals.note_opened(path, &opened);
         if Terminals::is_pseudoterminal(path)

@@ -76,7 +76,8 @@ impl Request<'_> {
 
 /// Opens the other side of a terminal whose master the caller holds. Landlock lets only the broker do that.
 pub fn open_peer(request: &Request<'_>) -> Outcome {
-    let (files, caller) = (request.files(), request.caller);
+    let files = request.files();
+    let caller = request.caller;
     let facts =
         read_thread_file(caller.call.thread, &format!("fdinfo/{}", caller.int_arg(0))).unwrap_or_default();
     let Some(index) = procfs_field(&facts, "tty-index:", 10) else { return CONTINUE_CALL };

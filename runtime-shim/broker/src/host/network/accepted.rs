@@ -101,7 +101,8 @@ fn address_in_proc_net(caller: &Caller<'_>, inode: u64) -> Option<RealAddress> {
         _ => return None,
     };
     let column = inode_column(table.as_ref())?;
-    let (text, inode) = (std::fs::read(format!("/proc/net/{table}")).ok()?, inode.to_string());
+    let text = std::fs::read(format!("/proc/net/{table}")).ok()?;
+    let inode = inode.to_string();
     let text = String::from_utf8_lossy(&text);
     let line = text.lines().find(|line| line.split_whitespace().nth(column) == Some(&inode))?;
     if table == "unix" {

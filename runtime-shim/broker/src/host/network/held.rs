@@ -74,7 +74,9 @@ impl<T> HeldSockets<T> {
         for process in self.tree.members().unwrap_or_default().into_iter().map(i32::cast_unsigned) {
             let open = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
             for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-                all.extend(socket_at(process, fd).map(|inode| (inode, (process, fd))));
+                if let Ok(inode) = socket_at(process, fd) {
+                    all.push((inode, (process, fd)));
+                }
             }
         }
         all
@@ -92,7 +94,9 @@ impl<T> HeldSockets<T> {
                 .is_ok_and(|facts| procfs_field(&facts, "scm_fds:", 10) > Some(0))
         });
         for (inode, place) in open.into_iter().filter(|(inode, _)| lost.remove(inode)) {
-            self.sockets.get_mut(&inode).into_iter().for_each(|(_, seen)| *seen = place);
+            if let Some((_, seen)) = self.sockets.get_mut(&inode) {
+                *seen = place;
+            }
         }
         self.sockets.retain(|inode, _| is_any_in_flight || !lost.contains(inode));
         self.after_last_sweep = self.sockets.len();

@@ -88,10 +88,10 @@ struct SocketArguments {
 
 impl SocketArguments {
     fn from_call(caller: &Caller<'_>) -> Result<Self, Errno> {
-        let (family, kind) =
-            (u16::try_from(caller.int_arg(0)).map_err(|_| Errno::AFNOSUPPORT)?, caller.arg(1) as u32);
-        let (family, flags) =
-            (AddressFamily::from_raw(family), SocketFlags::from_bits_retain(kind & !SOCK_TYPE_MASK));
+        let family = u16::try_from(caller.int_arg(0)).map_err(|_| Errno::AFNOSUPPORT)?;
+        let kind = caller.arg(1) as u32;
+        let family = AddressFamily::from_raw(family);
+        let flags = SocketFlags::from_bits_retain(kind & !SOCK_TYPE_MASK);
         Ok(Self {
             family,
             kind: SocketType::from_raw(kind & SOCK_TYPE_MASK),

@@ -54,7 +54,9 @@ impl<T> OpenSockets<T> {
     pub fn drop_hung_up(&mut self) -> Result<(), Errno> {
         let mut events = Vec::<Event>::with_capacity(self.entries.len() + 1);
         epoll::wait(&self.open, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default()))?;
-        events.iter().for_each(|event| drop(self.entries.remove(&{ event.data }.u64())));
+        for event in &events {
+            self.entries.remove(&{ event.data }.u64());
+        }
         Ok(())
     }
 }

@@ -54,13 +54,12 @@ impl Routes {
         host_loopback: Vec<(Protocol, IpNet, Ports)>,
     ) -> io::Result<(Self, (TcpListener, UdpSocket, UdpSocket))> {
         let anywhere = (Ipv4Addr::LOCALHOST, 0);
-        let (tcp, udp, dns) =
-            (TcpListener::bind(anywhere)?, UdpSocket::bind(anywhere)?, UdpSocket::bind(anywhere)?);
+        let tcp = TcpListener::bind(anywhere)?;
+        let udp = UdpSocket::bind(anywhere)?;
+        let dns = UdpSocket::bind(anywhere)?;
         rustix::net::listen(&tcp, BACKLOG)?;
-        let (state, listeners) = (
-            Mutex::new(RouteTable { host_loopback, ..RouteTable::default() }),
-            Mutex::new(Listeners::new()?),
-        );
+        let state = Mutex::new(RouteTable { host_loopback, ..RouteTable::default() });
+        let listeners = Mutex::new(Listeners::new()?);
         let routes =
             Self { tcp: tcp.local_addr()?, udp: udp.local_addr()?, dns: dns.local_addr()?, state, listeners };
         Ok((routes, (tcp, udp, dns)))
@@ -73,8 +72,8 @@ impl Routes {
 
     /// Returns where the connection or flow from `peer` was going. A connection's entry is used up by this.
     pub fn target(&self, protocol: Protocol, peer: SocketAddr) -> Option<SocketAddr> {
-        let (mut state, port) =
-            (lock(&self.state), Some(peer.port()).filter(|_| peer.ip() == self.tcp.ip())?);
+        let mut state = lock(&self.state);
+        let port = Some(peer.port()).filter(|_| peer.ip() == self.tcp.ip())?;
         if protocol == Protocol::Udp {
             return state.flows.get(&port).copied();
         }

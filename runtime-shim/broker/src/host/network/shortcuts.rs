@@ -43,10 +43,9 @@ pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
     if !transfers && !name.ends_with("sockopt") && !is_request_of_a_socket {
         return None;
     }
-    let (mode, (level, option)) = (
-        descriptor_mode(caller.call.thread, caller.int_arg(0)).unwrap_or(0),
-        (caller.int_arg(1), caller.int_arg(2)),
-    );
+    let mode = descriptor_mode(caller.call.thread, caller.int_arg(0)).unwrap_or(0);
+    let level = caller.int_arg(1);
+    let option = caller.int_arg(2);
     let is_datagram_pair =
         FileType::from_raw_mode(mode) == FileType::Socket && mode & DATAGRAM_PAIR.bits() != 0;
     match name {

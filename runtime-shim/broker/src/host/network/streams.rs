@@ -68,14 +68,13 @@ impl FreshSocket {
 
 impl Streams {
     pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
-        let (ports, accepted, waiting) = Default::default();
         Ok(Self {
             fresh: HeldSockets::new(init),
             names: OpenSockets::new()?,
-            ports,
+            ports: PortAllocator::default(),
             routes,
-            accepted,
-            waiting,
+            accepted: ListenerAddresses::default(),
+            waiting: Arc::default(),
         })
     }
 
@@ -85,7 +84,8 @@ impl Streams {
         if wanted.family != AddressFamily::UNIX {
             aee_sys::tie_to_loopback(socket.as_fd()).map_err(errno)?;
         }
-        let (inode, fd) = (fstat(&socket)?.st_ino, caller.give(&socket, None, wanted.closes_on_exec())?);
+        let inode = fstat(&socket)?.st_ino;
+        let fd = caller.give(&socket, None, wanted.closes_on_exec())?;
         self.fresh.add(
             inode,
             FreshSocket {
@@ -148,7 +148,8 @@ impl Streams {
 
     pub fn note_bound(&mut self, inode: u64, name: Address, file: SocketFile) {
         if let Some(fresh) = self.fresh.get(inode) {
-            (fresh.bound, fresh.file) = (Some(name), Some(file));
+            fresh.bound = Some(name);
+            fresh.file = Some(file);
         }
     }
 
@@ -176,7 +177,9 @@ impl Streams {
             }
         };
         fresh.bound = Some(bound);
-        self.fresh.get(inode).into_iter().for_each(|held| *held = fresh.clone());
+        if let Some(held) = self.fresh.get(inode) {
+            *held = fresh.clone();
+        }
         Ok(fresh)
     }
 
@@ -218,7 +221,8 @@ impl Streams {
         if fresh.bound.is_none() && fresh.family != AddressFamily::UNIX {
             fresh = self.bind(Address::Ip((any(ipv6), 0).into()), inode, fresh)?;
         }
-        let (socket, own) = ((&*fresh.socket, inode), fresh.bound.clone().ok_or(Errno::INVAL)?);
+        let socket = (&*fresh.socket, inode);
+        let own = fresh.bound.clone().ok_or(Errno::INVAL)?;
         match (&own, &fresh.file) {
             (Address::Ip(address), _) => self.routes.listeners().listen_on_port(
                 socket,
@@ -247,7 +251,8 @@ impl Streams {
         fresh: FreshSocket,
         file: Option<SocketFile>,
     ) -> Reply {
-        let (asked, ipv6) = (Address::from_call(caller)?, fresh.is_ipv6());
+        let asked = Address::from_call(caller)?;
+        let ipv6 = fresh.is_ipv6();
         let (peer, reply) = match (&asked, file) {
             _ if fresh.family != AddressFamily::UNIX => {
                 let target = asked.target(ipv6)?;
@@ -257,10 +262,8 @@ impl Streams {
             }
             (Address::Path(_), file) => {
                 let file = file.ok_or(Errno::NOENT)?;
-                let (peer, real) = (
-                    self.routes.listeners().name_of(&file),
-                    SocketAddrUnix::new(magic_link_to(&*file.handle))?,
-                );
+                let peer = self.routes.listeners().name_of(&file);
+                let real = SocketAddrUnix::new(magic_link_to(&*file.handle))?;
                 if peer.is_none() && fresh.file.is_none() {
                     // The host's server sees this process as its peer. Autobind gives the socket a name, by
                     // which a control socket can tell that it is the sandbox's.
@@ -328,8 +331,10 @@ impl Streams {
         if Arc::strong_count(&self.waiting) > MAX_WAITING {
             return Err(Errno::AGAIN);
         }
-        let (listener, call, socket, waiting) =
-            (Arc::clone(caller.listener), caller.call, Arc::clone(socket), Arc::clone(&self.waiting));
+        let listener = Arc::clone(caller.listener);
+        let call = caller.call;
+        let socket = Arc::clone(socket);
+        let waiting = Arc::clone(&self.waiting);
         let connect = move || {
             let reply = net::connect(&*socket, &to).and(DONE);
             drop((socket, file, waiting));

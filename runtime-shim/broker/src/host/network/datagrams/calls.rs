@@ -156,7 +156,8 @@ impl Transfer {
 
     /// Transfers as many messages as it can without blocking.
     fn attempt(&mut self, caller: &Caller<'_>, datagrams: &mut Datagrams) -> Reply {
-        let (flags, has_many) = (self.flags(caller), self.name.ends_with("mmsg"));
+        let flags = self.flags(caller);
+        let has_many = self.name.ends_with("mmsg");
         let wanted = if has_many { u64::from(caller.arg(2) as u32).min(UIO_MAXIOV) } else { 1 };
         while self.count < wanted {
             let message = MessageLayout::read(caller, self.name, self.count)?;
@@ -205,15 +206,16 @@ impl Transfer {
         };
         let mut datagram = Datagram { flags: self.flags(caller).bits().cast_signed(), ..Datagram::default() };
         for &[address, length] in &message.parts {
-            let fits = length <= MAX_BYTES - datagram.bytes.len() as u64;
-            datagram
-                .bytes
-                .extend(fits.then(|| caller.read(address, length as usize)).ok_or(Errno::MSGSIZE)??);
+            if length > MAX_BYTES - datagram.bytes.len() as u64 {
+                return Err(Errno::MSGSIZE);
+            }
+            datagram.bytes.extend(caller.read(address, length as usize)?);
         }
         let [address, length] = message.control;
-        let control = (length <= MAX_CONTROL_BYTES)
-            .then(|| caller.read(address, length as usize))
-            .ok_or(Errno::NOBUFS)??;
+        if length > MAX_CONTROL_BYTES {
+            return Err(Errno::NOBUFS);
+        }
+        let control = caller.read(address, length as usize)?;
         if !socket.is_unix() {
             datagram.control = control;
         } else if socket.stalled.is_some() {
@@ -285,7 +287,9 @@ fn control_for(
     close_on_exec: bool,
 ) -> Result<ControlWriter, Errno> {
     let mut control = ControlWriter::with_room(room);
-    control::parse(&datagram.control)?.into_iter().for_each(|message| control.push(message));
+    for message in control::parse(&datagram.control)? {
+        control.push(message);
+    }
     if let Some(UCred { pid, uid, gid }) =
         datagram.sender.filter(|_| socket.is_unix() && socket.is_set(SO_PASSCRED))
     {

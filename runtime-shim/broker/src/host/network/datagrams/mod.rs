@@ -57,13 +57,12 @@ impl AsFd for Datagrams {
 
 impl Datagrams {
     pub fn new(routes: Arc<Routes>, init: Pid) -> Result<Self, Errno> {
-        let (behind, flows, ports) = Default::default();
         Ok(Self {
             events: epoll::create(CreateFlags::CLOEXEC)?,
             sockets: HeldSockets::new(init),
-            behind,
-            flows,
-            ports,
+            behind: HashSet::new(),
+            flows: Flows::default(),
+            ports: PortAllocator::default(),
             routes,
         })
     }

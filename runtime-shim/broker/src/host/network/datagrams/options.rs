@@ -81,7 +81,8 @@ fn grow_send_buffer(end: &OwnedFd, value: &[u8]) {
 
 /// Serves `FIONREAD`, and the ioctls that ask for an interface's address.
 pub fn ioctl(caller: &Caller<'_>, socket: &StandIn) -> Reply {
-    let (request, address) = (caller.arg(1) as u32, caller.arg(2));
+    let request = caller.arg(1) as u32;
+    let address = caller.arg(2);
     if request == FIONREAD {
         let length = next_length(&socket.theirs).unwrap_or(0) as u32;
         return caller.write(address, &length.to_ne_bytes()).and(DONE);

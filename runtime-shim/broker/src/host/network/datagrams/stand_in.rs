@@ -116,23 +116,20 @@ impl StandIn {
         if wanted.family == AddressFamily::INET6 {
             sockopt::set_ipv6_v6only(&twin, false)?;
         }
-        let (own, file, peer, remembered, senders, target_of_rights, stalled, envelopes, error) =
-            Default::default();
-        let (twin, family) = (Arc::new(twin), wanted.family);
         Ok(Self {
             theirs,
             ours,
-            twin,
-            family,
-            own,
-            file,
-            peer,
-            remembered,
-            senders,
-            target_of_rights,
-            stalled,
-            envelopes,
-            error,
+            twin: Arc::new(twin),
+            family: wanted.family,
+            own: None,
+            file: None,
+            peer: None,
+            remembered: HashMap::new(),
+            senders: HashMap::new(),
+            target_of_rights: None,
+            stalled: None,
+            envelopes: VecDeque::new(),
+            error: None,
         })
     }
 
@@ -284,7 +281,8 @@ pub fn send(socket: &OwnedFd, to: Option<&net::SocketAddrUnix>, datagram: &Datag
     if !rights.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(&rights));
     }
-    let (bytes, flags) = ([IoSlice::new(&datagram.bytes)], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    let bytes = [IoSlice::new(&datagram.bytes)];
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     match to {
         Some(to) => net::sendmsg_addr(socket, to, &bytes, &mut control, flags).map(drop),
         None => net::sendmsg(socket, &bytes, &mut control, flags).map(drop),

@@ -113,8 +113,8 @@ impl Datagrams {
         }
         // With no receiver it goes to the sender's own twin, which drops it, so that the kernel still checks
         // it.
-        let (own_port, real_port) =
-            (port_of(&*self.get(inode)?.twin)?, port_of(&*self.get(receiver.unwrap_or(inode))?.twin)?);
+        let own_port = port_of(&*self.get(inode)?.twin)?;
+        let real_port = port_of(&*self.get(receiver.unwrap_or(inode))?.twin)?;
         let senders = &mut self.get(receiver.unwrap_or(inode))?.senders;
         if senders.len() >= MAX_SENDERS {
             senders.clear();
@@ -125,7 +125,8 @@ impl Datagrams {
         };
         let socket = self.get(inode)?;
         let real = SocketAddr::new(on_the_host(to.ip()), real_port);
-        let (address, flags) = (Address::Ip(real).bytes(socket.is_ipv6()), SendFlags::MORE | SendFlags::OOB);
+        let address = Address::Ip(real).bytes(socket.is_ipv6());
+        let flags = SendFlags::MORE | SendFlags::OOB;
         let message = (&address[..], &datagram.bytes[..], &control.bytes[..]);
         match aee_sys::send_with_control(socket.twin.as_fd(), message, datagram.flags & flags.bits() as i32)
             .map_err(errno)
@@ -205,8 +206,9 @@ impl Datagrams {
 /// Passes on what other twins have sent to this socket's twin, and drops what the host's programs send there.
 /// Returns whether none is left.
 pub fn relay(socket: &mut StandIn) -> bool {
-    let (mut address, mut bytes, mut control) =
-        ([0; MAX_ADDRESS_BYTES], vec![0; MAX_DATAGRAM_BYTES], [0; MAX_CONTROL_BYTES]);
+    let mut address = [0; MAX_ADDRESS_BYTES];
+    let mut bytes = vec![0; MAX_DATAGRAM_BYTES];
+    let mut control = [0; MAX_CONTROL_BYTES];
     for _ in 0..BATCH_SIZE {
         let Ok(lengths) =
             aee_sys::receive_with_control(socket.twin.as_fd(), (&mut address, &mut bytes, &mut control))

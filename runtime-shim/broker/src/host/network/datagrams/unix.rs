@@ -30,7 +30,8 @@ impl Datagrams {
         };
         let inode = self.sockets.iter().find(|(_, socket)| is_its_own(socket)).map(|(inode, _)| inode);
         if let Some(socket) = inode.and_then(|inode| self.sockets.get(inode)) {
-            (socket.own, socket.file) = (Some(name), Some(file));
+            socket.own = Some(name);
+            socket.file = Some(file);
         }
     }
 
