@@ -6,18 +6,19 @@
 
 use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use aee_sys::{Answer, Call, Notifications};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, open, openat};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::memory::Memory;
+use crate::procfs::{procfs_field, procfs_root, read_thread_file, socket_at, terminal_of};
 use crate::{Reply, errno, lock};
 
 /// In the place of a directory's descriptor, this stands for the current directory.
@@ -29,41 +30,6 @@ pub const O_PATH_FLAGS: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const SAFE_DISTANCE: i32 = 64;
 /// The size of the first attempt to read a path. Most paths are shorter, so most are read from one page.
 const FIRST_READ_BYTES: usize = 256;
-/// How much of a file in procfs is read at once.
-const PROCFS_READ_BYTES: usize = 4096;
-
-/// The procfs in which threads have the IDs that seccomp notifications carry. The sandbox need not have one
-/// in view.
-static PROCFS_ROOT: OnceLock<OwnedFd> = OnceLock::new();
-
-/// Chooses the procfs in which threads are looked up. Only the first call has an effect.
-pub fn set_procfs_root(procfs: OwnedFd) {
-    let _ = PROCFS_ROOT.set(procfs);
-}
-
-/// Returns the procfs that was chosen, or else `/proc`.
-pub fn procfs_root() -> Result<BorrowedFd<'static>, Errno> {
-    if PROCFS_ROOT.get().is_none() {
-        set_procfs_root(open("/proc", O_PATH_FLAGS, Mode::empty())?);
-    }
-    PROCFS_ROOT.get().map(AsFd::as_fd).ok_or(Errno::NOENT)
-}
-
-/// Reads one of a thread's files in procfs, such as `status`.
-pub fn read_thread_file(thread: impl std::fmt::Display, name: &str) -> Result<String, Errno> {
-    let file = openat(procfs_root()?, format!("{thread}/{name}"), OFlags::CLOEXEC, Mode::empty())?;
-    let mut bytes = Vec::with_capacity(PROCFS_READ_BYTES);
-    // Procfs gives whole lines, so a read that leaves much room has reached the end.
-    while rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? > PROCFS_READ_BYTES / 2 {
-        bytes.reserve(PROCFS_READ_BYTES);
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// Parses the number that follows `name` in a file such as `status` or `fdinfo`.
-pub fn procfs_field(status: &str, name: &str, radix: u32) -> Option<u64> {
-    status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(name)?.trim(), radix).ok())
-}
 
 /// A thread that is blocked in a system call, and the seccomp listener on which to answer it.
 pub struct Caller<'a> {
@@ -254,30 +220,4 @@ pub fn descriptor_entry(fd: i32) -> String {
 pub fn read_link(directory: impl AsFd, path: impl rustix::path::Arg) -> Result<PathBuf, Errno> {
     let target = rustix::fs::readlinkat(directory, path, Vec::with_capacity(FIRST_READ_BYTES))?;
     Ok(std::ffi::OsString::from_vec(target.into_bytes()).into())
-}
-
-/// Returns the device number of a thread's controlling terminal, or 0 if it has none.
-pub fn terminal_of(thread: impl std::fmt::Display) -> Option<u64> {
-    // `tty_nr` is the fifth field after the program's name, which is in parentheses.
-    const TTY_NR: usize = 4;
-    read_thread_file(thread, "stat").ok()?.rsplit(')').next()?.split_whitespace().nth(TTY_NR)?.parse().ok()
-}
-
-/// Returns the inode of the socket at a thread's descriptor.
-pub fn socket_at(thread: u32, fd: impl std::fmt::Display) -> Result<u64, Errno> {
-    match rustix::fs::stat(format!("/proc/{thread}/fd/{fd}")) {
-        Ok(found) if FileType::from_raw_mode(found.st_mode) == FileType::Socket => Ok(found.st_ino),
-        Ok(_) => Err(Errno::NOTSOCK),
-        Err(errno) => Err(if errno == Errno::NOENT { Errno::BADF } else { errno }),
-    }
-}
-
-/// Returns the `st_mode` of the file behind a thread's descriptor, including its type.
-pub fn descriptor_mode(thread: u32, fd: i32) -> Result<u32, Errno> {
-    Ok(rustix::fs::statat(procfs_root()?, format!("{thread}/fd/{fd}"), AtFlags::empty())?.st_mode)
-}
-
-/// Returns a path in procfs that leads to the very file behind one of our own descriptors.
-pub fn magic_link_to(handle: &impl AsRawFd) -> String {
-    format!("/proc/self/fd/{}", handle.as_raw_fd())
 }

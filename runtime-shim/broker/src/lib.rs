@@ -20,6 +20,7 @@ mod filter;
 mod host;
 mod ipc;
 mod memory;
+mod procfs;
 mod questions;
 mod service;
 

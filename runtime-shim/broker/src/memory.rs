@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
-use crate::caller::procfs_root;
 use crate::errno;
+use crate::procfs::procfs_root;
 
 /// Is set once a container's filter has refused the calls that reach another process's memory directly.
 static MUST_OPEN_MEMORY: AtomicBool = AtomicBool::new(false);

@@ -13,8 +13,11 @@ use aee_files::SettingsHistory;
 use aee_history::Kind;
 use aee_plan::Access;
 use aee_sys::Call;
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::Reply;
 
 /// A request from the broker to the supervisor. Each variant says what its answer is. Paths travel as
 /// `OsString`, since they need not be UTF-8.
@@ -112,6 +115,13 @@ pub(crate) fn ask<T: DeserializeOwned>(
     ours.write_all(content)?;
     ours.shutdown(Shutdown::Write)?;
     Ok(serde_json::from_reader(BufReader::new(ours))?)
+}
+
+/// Leaves the call to the part of the broker that runs in the supervisor.
+/// `socket` is the file that its address names, where that is a path which the caller may reach.
+pub(crate) fn forward(host: Option<&Channel>, call: Call, socket: Option<BorrowedFd<'_>>) -> Reply {
+    let sent = host.and_then(|host| host.send(&Forwarded::Call(call), socket.as_slice()).ok());
+    sent.map(|()| None).ok_or(Errno::NOSYS)
 }
 
 /// A question that waits for its answer.

@@ -13,10 +13,11 @@ use rustix::io::Errno;
 use super::decide::EarlyExit;
 use super::excuses::FileChange;
 use super::moves::IfUnlistable;
-use super::resolve::{FileHandle, LastComponent, ResolvedPath};
+use super::paths::{FileHandle, LastComponent, ResolvedPath};
 use super::root::Terminals;
 use super::{ALLPERMS, FileBroker, Outcome, Request, SUCCESS};
-use crate::caller::{AT_FDCWD, Caller, descriptor_entry, procfs_root};
+use crate::caller::{AT_FDCWD, Caller, descriptor_entry};
+use crate::procfs::procfs_root;
 
 const XATTR_SIZE_MAX: u64 = 64 << 10;
 /// The units of a time's second field, in nanoseconds. The times of `utime` have no such field.

@@ -16,10 +16,10 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::decide::Decider;
-use super::resolve::{FileHandle, ResolvedPath};
+use super::paths::{FileHandle, ResolvedPath};
 use super::staging::put_copy;
-use crate::caller::{procfs_field, read_thread_file};
 use crate::lock;
+use crate::procfs::{procfs_field, read_thread_file};
 
 /// The checkouts that are under way, by the ID of git's thread.
 #[derive(Default)]

@@ -13,10 +13,11 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 
 use super::FileBroker;
+use super::paths::{FileHandle, ResolvedPath};
 use super::procfs::is_machine_setting;
-use super::resolve::ResolvedPath;
-use crate::caller::{procfs_root, read_link};
+use crate::caller::read_link;
 use crate::lock;
+use crate::procfs::procfs_root;
 use crate::questions::{Denied, Question, ask};
 
 /// A handler is run this often at most. A caller that keeps changing what it names then gets `EAGAIN`.
@@ -224,7 +225,7 @@ impl Decider<'_> {
 
     /// Like `name_denials`, but for a file, under each name that it is known to have.
     pub fn denials(&self, found: &ResolvedPath, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
-        let is_stream = |file: &super::resolve::FileHandle| {
+        let is_stream = |file: &FileHandle| {
             self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.has(access))
         };
         if found.path.is_relative() || (found.is_by_descriptor && found.file.as_ref().is_some_and(is_stream))

@@ -13,9 +13,9 @@ use rustix::fs::{CWD, FileType};
 use rustix::io::Errno;
 
 use super::decide::{Decider, EarlyExit};
-use super::resolve::ResolvedPath;
-use crate::caller::read_thread_file;
+use super::paths::ResolvedPath;
 use crate::lock;
+use crate::procfs::read_thread_file;
 use crate::questions::Question;
 
 const NO_COPY: &str = "git has no copy of what is in it";

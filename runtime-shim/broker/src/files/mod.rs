@@ -14,6 +14,7 @@ mod names;
 mod open;
 mod other_names;
 mod overlay;
+mod paths;
 mod procfs;
 mod programs;
 mod repository;
@@ -45,15 +46,16 @@ use self::decide::{Decider, EarlyExit};
 use self::domains::LandlockDomains;
 use self::excuses::Creations;
 use self::other_names::OtherNames;
-use self::resolve::LastComponent;
+use self::paths::LastComponent;
 pub use self::root::listings::LISTINGS;
 pub use self::root::{OPEN_PEER, RootSetup};
 use self::root::{VirtualRoot, listings, lookups, redirect};
 pub use self::staging::DUPLICATING_COMMANDS;
 use self::staging::Staging;
 use self::umask::Umasks;
-use crate::caller::{Caller, O_PATH_FLAGS, procfs_root};
+use crate::caller::{Caller, O_PATH_FLAGS};
 use crate::filter::Coverage;
+use crate::procfs::procfs_root;
 use crate::service::{SharedTracer, Worker};
 use crate::{CONTINUE, Reply};
 
@@ -270,7 +272,7 @@ impl Request<'_> {
 
     /// Leaves the call to the part of the broker that runs in the supervisor.
     fn forward(&self, socket: Option<BorrowedFd<'_>>) -> Outcome {
-        Ok(crate::service::forward(self.files().host.as_deref(), self.caller.call, socket)?)
+        Ok(crate::questions::forward(self.files().host.as_deref(), self.caller.call, socket)?)
     }
 
     /// Reads a path at `position`, after its directory if this is an `*at` call. Returns the directory, the

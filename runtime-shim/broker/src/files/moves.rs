@@ -14,7 +14,8 @@ use rustix::io::Errno;
 
 use super::decide::{Decider, EarlyExit};
 use super::excuses::FileChange;
-use super::resolve::{FileHandle, ResolvedPath, list};
+use super::paths::{FileHandle, ResolvedPath};
+use super::resolve::list;
 use super::staging::put_copy;
 use crate::caller::read_link;
 use crate::lock;

@@ -14,12 +14,14 @@ use rustix::fs::{self, CWD, FileType, MemfdFlags, Mode, OFlags, ResolveFlags, op
 use rustix::io::Errno;
 
 use super::decide::EarlyExit;
+use super::paths::{FileHandle, LastComponent, ResolvedPath};
 use super::procfs::is_of_procfs;
-use super::resolve::{ANY_ENTRY, FileHandle, LastComponent, ResolvedPath};
+use super::resolve::ANY_ENTRY;
 use super::root::redirect::PathArgument;
 use super::{ALLPERMS, CONTINUE_CALL, Outcome, Request};
-use crate::caller::{AT_FDCWD, O_PATH_FLAGS, terminal_of};
+use crate::caller::{AT_FDCWD, O_PATH_FLAGS};
 use crate::lock;
+use crate::procfs::terminal_of;
 use crate::questions::Denied;
 
 /// The size of the first `open_how`, and the most that the kernel reads of a later one.

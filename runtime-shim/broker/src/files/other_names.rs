@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::decide::{Decider, EarlyExit};
-use super::resolve::FileHandle;
+use super::paths::FileHandle;
 use crate::lock;
 use crate::questions::{Question, ask};
 

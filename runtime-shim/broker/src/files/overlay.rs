@@ -9,7 +9,8 @@ use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 
 use super::moves::LISTING;
-use super::resolve::{DirectoryEntry, list};
+use super::paths::DirectoryEntry;
+use super::resolve::list;
 use super::staging::times_of;
 
 /// Moves a directory entry by entry, since an overlay in a user namespace cannot rename one of a lower layer.

@@ -8,8 +8,8 @@ use aee_files::facts;
 use rustix::fs;
 use rustix::io::Errno;
 
-use super::resolve::FileHandle;
-use crate::caller::procfs_root;
+use super::paths::FileHandle;
+use crate::procfs::procfs_root;
 
 /// What procfs shows of the broker to any process. The broker itself could open all of it.
 const PUBLIC_ENTRIES: [&str; 10] =

@@ -11,9 +11,11 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::decide::EarlyExit;
-use super::resolve::{ANY_ENTRY, LastComponent, ResolvedPath};
+use super::paths::{LastComponent, ResolvedPath};
+use super::resolve::ANY_ENTRY;
 use super::{CONTINUE_CALL, FileBroker, Outcome, Request, SUCCESS};
-use crate::caller::{O_PATH_FLAGS, procfs_root, read_thread_file};
+use crate::caller::O_PATH_FLAGS;
+use crate::procfs::{procfs_root, read_thread_file};
 
 impl Request<'_> {
     /// Finds the file that the call names. `flags_at` is the position of its `AT_*` flags, if it has any.

@@ -8,7 +8,7 @@ use aee_files::Denial;
 use aee_plan::Access;
 
 use super::decide::{Decider, EarlyExit};
-use super::resolve::ResolvedPath;
+use super::paths::ResolvedPath;
 use crate::lock;
 use crate::questions::Question;
 

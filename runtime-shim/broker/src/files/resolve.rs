@@ -12,12 +12,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use aee_files::{Facts, facts};
+use aee_files::facts;
 use aee_history::Kind;
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat};
 use rustix::io::Errno;
 
 use super::FileBroker;
+use super::paths::{DirectoryEntry, FileHandle, LastComponent, ResolvedPath};
 use super::procfs::{is_of_procfs, is_the_brokers_own};
 use super::walk::walk;
 use crate::caller::{Caller, O_PATH_FLAGS, descriptor_entry, read_link};
@@ -29,84 +30,6 @@ pub const ANY_ENTRY: &str = "#";
 pub const DELETED: &[u8] = b" (deleted)";
 /// The most that is read of a file to judge it. Only git's index comes near.
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
-/// How the last component of a path is resolved.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LastComponent {
-    Follow,
-    /// A link there is not followed, unless a slash comes after it.
-    NoFollow,
-    /// A file may be created there. The flag says whether a link is followed.
-    Create(bool),
-    /// The call is about the name itself. These are its errors for `.`, `..` and `/`.
-    Entry([Errno; 3]),
-}
-
-/// An open file, usually with `O_PATH`, and its metadata at the time when it was opened.
-pub struct FileHandle {
-    pub fd: OwnedFd,
-    pub facts: Facts,
-}
-
-/// A name in an open directory, for the `*at` calls. Nothing need exist at it.
-pub struct DirectoryEntry {
-    pub directory: Arc<OwnedFd>,
-    /// This includes the slash that followed the name, if one did.
-    pub name: OsString,
-}
-
-/// What a path or a descriptor of the caller's led to.
-#[derive(Default)]
-pub struct ResolvedPath {
-    /// The path with no link in it. It is relative for a file that never had a path, such as a pipe.
-    pub path: PathBuf,
-    /// This is `None` if nothing exists at the path.
-    pub file: Option<FileHandle>,
-    /// This is `None` if the path ended in no plain name.
-    pub entry: Option<DirectoryEntry>,
-    /// The file's other paths, one through each link that was followed.
-    pub spellings: Vec<PathBuf>,
-    /// Whether the path ended in a slash.
-    pub wants_directory: bool,
-    /// A descriptor led here, or a link of procfs that stands for one.
-    pub is_by_descriptor: bool,
-    /// The name in `path` has been removed.
-    pub is_deleted: bool,
-    /// The sandbox has another file, or none, at `path`.
-    pub is_out_of_view: bool,
-    /// The error that the last component causes. Only `find_for_renaming` returns a result that has one.
-    pub error: Option<Errno>,
-}
-
-impl LastComponent {
-    pub fn following(follows: bool) -> Self {
-        if follows { Self::Follow } else { Self::NoFollow }
-    }
-}
-
-impl FileHandle {
-    pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
-        facts(&fd, "").map(|facts| Self { fd, facts })
-    }
-
-    /// Returns the descriptor's name in `FileBroker::descriptors`.
-    pub fn fd_name(&self) -> String {
-        self.fd.as_raw_fd().to_string()
-    }
-}
-
-impl ResolvedPath {
-    pub fn existing_file(&self) -> Result<&FileHandle, Errno> {
-        self.file.as_ref().ok_or(Errno::NOENT)
-    }
-
-    pub fn directory_entry(&self) -> Result<&DirectoryEntry, Errno> {
-        self.entry.as_ref().ok_or(Errno::NOENT)
-    }
-
-    pub fn is(&self, kind: FileType) -> bool {
-        self.file.as_ref().is_some_and(|file| file.facts.kind == kind)
-    }
-}
 
 impl FileBroker {
     /// Resolves `text` as the kernel would for the caller. A relative path starts at its descriptor

@@ -18,7 +18,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix};
 use rustix::process::fchdir;
 
 use super::decide::EarlyExit;
-use super::resolve::{FileHandle, LastComponent, ResolvedPath};
+use super::paths::{FileHandle, LastComponent, ResolvedPath};
 use super::{CONTINUE_CALL, Outcome, Request, SUCCESS};
 use crate::caller::AT_FDCWD;
 use crate::questions::{Denied, Forwarded};

@@ -23,7 +23,7 @@ use rustix::io::Errno;
 use super::decide::{Decider, EarlyExit};
 use super::excuses::FileChange;
 use super::open::OpenArguments;
-use super::resolve::{FileHandle, ResolvedPath};
+use super::paths::{FileHandle, ResolvedPath};
 use super::{ACCESSPERMS, CONTINUE_CALL, FileBroker, Outcome, Request, STAGED};
 use crate::caller::descriptor_entry;
 use crate::{errno, lock};

@@ -9,7 +9,8 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 
 use super::ACCESSPERMS;
-use crate::caller::{Caller, procfs_field, read_thread_file};
+use crate::caller::Caller;
+use crate::procfs::{procfs_field, read_thread_file};
 use crate::{CONTINUE, Reply, lock};
 
 /// Keeps track of the callers' umasks, and of the broker's.

@@ -15,8 +15,8 @@ use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat, openat2};
 use rustix::io::Errno;
 
 use super::FileBroker;
+use super::paths::{DirectoryEntry, FileHandle, LastComponent, ResolvedPath};
 use super::procfs::{is_of_procfs, is_the_brokers_own, process_of};
-use super::resolve::{DirectoryEntry, FileHandle, LastComponent, ResolvedPath};
 use crate::caller::{Caller, O_PATH_FLAGS, read_link};
 use crate::errno;
 

@@ -13,7 +13,8 @@ use std::path::PathBuf;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::caller::{Caller, magic_link_to};
+use crate::caller::Caller;
+use crate::procfs::magic_link_to;
 use crate::{DONE, Reply, errno, returns};
 
 const MAX_NAME_BYTES: usize = 255;

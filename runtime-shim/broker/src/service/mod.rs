@@ -26,11 +26,12 @@ pub use self::pool::Worker;
 pub use self::redirections::{Redirection, TemporaryLink};
 pub use self::tracer::SharedTracer;
 use self::tracer::Tracer;
-use crate::caller::{self, Caller};
+use crate::caller::Caller;
 use crate::files::{FileBroker, FileSetup};
 use crate::filter::{Coverage, filter};
 use crate::host::network;
-use crate::questions::{Forwarded, Question, ask};
+use crate::procfs::{procfs_root, set_procfs_root};
+use crate::questions::{Question, ask, forward};
 use crate::{CONTINUE, Reply};
 
 /// The part of a filter's verdict that says what to do. The rest is data, such as an errno.
@@ -83,7 +84,7 @@ impl aee_confine::Broker for Service {
         let Setup { coverage, policy, is_observed, files, supervisor, host } =
             self.setup.take().ok_or(Errno::ALREADY)?;
         if let Some(procfs) = procfs {
-            caller::set_procfs_root(procfs);
+            set_procfs_root(procfs);
         }
         // A checkout keeps a descriptor for each file that it removes. The command has its own limit by now.
         let limit = getrlimit(Resource::Nofile);
@@ -159,7 +160,7 @@ impl Dispatcher {
             return CONTINUE;
         }
         if self.is_observed || Self::verdict(&self.policy, number, arguments) != Some(Instruction::ALLOW) {
-            let procfs = self.is_observed.then(caller::procfs_root).transpose()?;
+            let procfs = self.is_observed.then(procfs_root).transpose()?;
             if !ask(&self.supervisor, &Question::Call(call), &[], procfs).unwrap_or(false) {
                 return Err(Errno::PERM);
             }
@@ -186,11 +187,4 @@ impl Dispatcher {
             _ => forward(self.host.as_deref(), call, None),
         }
     }
-}
-
-/// Leaves the call to the part of the broker that runs in the supervisor.
-/// `socket` is the file that its address names, where that is a path which the caller may reach.
-pub fn forward(host: Option<&Channel>, call: Call, socket: Option<BorrowedFd<'_>>) -> Reply {
-    let sent = host.and_then(|host| host.send(&Forwarded::Call(call), socket.as_slice()).ok());
-    sent.map(|()| None).ok_or(Errno::NOSYS)
 }

@@ -9,8 +9,8 @@ use rustix::fs::{FileType, OFlags};
 use syscalls::Sysno;
 
 use super::Dispatcher;
-use crate::caller::{descriptor_mode, procfs_field, read_thread_file};
 use crate::host::network::is_stand_in;
+use crate::procfs::{descriptor_mode, procfs_field, read_thread_file};
 
 /// The kernel restarts the call unless a handler without `SA_RESTART` runs.
 const ERESTARTSYS: i64 = -512;

@@ -15,7 +15,8 @@ use rustix::io::Errno;
 
 use crate::caller::{AT_FDCWD, O_PATH_FLAGS, read_link};
 use crate::errno;
-use crate::files::resolve::{DELETED, LastComponent};
+use crate::files::paths::LastComponent;
+use crate::files::resolve::DELETED;
 use crate::files::{CONTINUE_CALL, Outcome, Request, SUCCESS};
 
 /// The kernel's limit for the value of an extended attribute, and for the list of their names.

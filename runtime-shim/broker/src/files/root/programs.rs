@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use super::redirect::PathArgument;
 use crate::caller::AT_FDCWD;
 use crate::files::decide::EarlyExit;
-use crate::files::resolve::{LastComponent, ResolvedPath};
+use crate::files::paths::{LastComponent, ResolvedPath};
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::Obstacle;
 use crate::service::Redirection;

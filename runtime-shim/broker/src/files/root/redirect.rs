@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::caller::{AT_FDCWD, O_PATH_FLAGS};
 use crate::files::decide::EarlyExit;
-use crate::files::resolve::{LastComponent, ResolvedPath};
+use crate::files::paths::{LastComponent, ResolvedPath};
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::{Obstacle, Question};
 use crate::service::{Redirection, TemporaryLink};

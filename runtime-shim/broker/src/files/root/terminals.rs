@@ -10,9 +10,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::caller::{O_PATH_FLAGS, procfs_field, read_thread_file, terminal_of};
+use crate::caller::O_PATH_FLAGS;
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::lock;
+use crate::procfs::{procfs_field, read_thread_file, terminal_of};
 
 /// The `TIOCGPTPEER` ioctl, which opens the other side of a pseudoterminal.
 pub const OPEN_PEER: u32 = 0x5441;
@@ -28,7 +29,7 @@ impl Terminals {
         let terminals = Self(Mutex::default());
         for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
             if rustix::termios::tcgetsid(stream).is_ok()
-                && let Ok(path) = std::fs::read_link(crate::caller::magic_link_to(&stream))
+                && let Ok(path) = std::fs::read_link(crate::procfs::magic_link_to(&stream))
             {
                 terminals.add(path);
             }

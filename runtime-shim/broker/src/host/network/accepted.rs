@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
 
 use super::address::Address;
-use super::tables::inode_column;
+use super::inode_column;
 use crate::caller::Caller;
 
 /// The listeners' addresses that differ from the real ones. They outlast the listeners, as accepted sockets

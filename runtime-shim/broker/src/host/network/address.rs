@@ -3,12 +3,13 @@
 
 use std::ffi::OsStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use aee_confine::OWN_ADDRESSES;
 use rustix::io::Errno;
-use rustix::net::AddressFamily;
+use rustix::net::{AddressFamily, getsockname};
 
 use crate::caller::Caller;
 use crate::{DONE, Reply};
@@ -182,4 +183,9 @@ impl PortAllocator {
         };
         (0..Self::COUNT).find_map(&mut next).ok_or(Errno::ADDRINUSE)
     }
+}
+
+/// Returns the port that a socket is really bound to, or 0.
+pub fn port_of(socket: impl AsFd) -> Result<u16, Errno> {
+    Ok(SocketAddr::try_from(getsockname(socket)?)?.port())
 }

@@ -9,7 +9,7 @@ use aee_quota::Tree;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use crate::caller::{procfs_field, read_thread_file, socket_at};
+use crate::procfs::{procfs_field, read_thread_file, socket_at};
 
 /// The most sockets that one `HeldSockets` keeps.
 const MAX_HELD: usize = 8192;

@@ -10,9 +10,8 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, sockopt};
 
 use super::SocketFile;
-use super::address::{Address, Binding, in_family, on_the_host};
+use super::address::{Address, Binding, in_family, on_the_host, port_of};
 use super::open_sockets::OpenSockets;
-use super::routes::port_of;
 use crate::errno;
 
 /// The sandbox's servers answer only connections that come with this TTL, which the host's programs do not

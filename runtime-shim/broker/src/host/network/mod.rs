@@ -37,7 +37,6 @@ pub use self::routes::Routes;
 use self::shortcuts::DATAGRAM_PAIR;
 pub use self::shortcuts::without_forwarding;
 use self::streams::Streams;
-pub use self::tables::inode_column;
 use crate::caller::Caller;
 use crate::{CONTINUE, DONE, Reply, errno};
 
@@ -219,4 +218,14 @@ fn pair(caller: &Caller<'_>, wanted: &SocketArguments) -> Reply {
         caller.give(socket, None, wanted.closes_on_exec()).map(i32::to_ne_bytes)
     };
     caller.write(caller.arg(3), [give(one)?, give(other)?].as_flattened()).and(DONE)
+}
+
+/// Returns the column that holds a socket's inode, if the file of this name in /proc/net lists sockets.
+pub fn inode_column(table: &OsStr) -> Option<usize> {
+    match table.to_str()?.trim_end_matches('6') {
+        "unix" => Some(6),
+        "packet" => Some(8),
+        "tcp" | "udp" | "udplite" | "raw" | "icmp" | "netlink" => Some(9),
+        _ => None,
+    }
 }

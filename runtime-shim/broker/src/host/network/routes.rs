@@ -6,16 +6,16 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use aee_plan::{Ports, Protocol};
 use ipnet::IpNet;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, getsockname, socket_with, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
-use super::address::{Address, in_family, is_inside};
+use super::address::{Address, in_family, is_inside, port_of};
 use super::listeners::{Listeners, mark_as_own};
 use crate::lock;
 
@@ -42,10 +42,6 @@ struct RouteTable {
     flows: HashMap<u16, SocketAddr>,
     /// The connection that is being made. The gateway may accept it before `connect` has returned.
     connecting: Option<(Arc<OwnedFd>, SocketAddr)>,
-}
-
-pub fn port_of(socket: impl AsFd) -> Result<u16, Errno> {
-    Ok(SocketAddr::try_from(getsockname(socket)?)?.port())
 }
 
 impl Routes {

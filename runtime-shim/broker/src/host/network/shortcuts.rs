@@ -11,8 +11,9 @@ use super::socket_options::{
     IP_OPTIONS, IPV6_2292PKTOPTIONS, IPV6_ADD_MEMBERSHIP, IPV6_MCAST_JOIN_GROUP,
     IPV6_MCAST_JOIN_SOURCE_GROUP, IPV6_MINHOPCOUNT, IPV6_RTHDR, SO_TYPE,
 };
-use crate::caller::{Caller, descriptor_mode};
+use crate::caller::Caller;
 use crate::files::OPEN_PEER;
+use crate::procfs::descriptor_mode;
 use crate::{CONTINUE, DONE, Reply};
 
 /// This mode bit marks a `socketpair` that was asked for as datagrams. It is really of `SOCK_SEQPACKET`,

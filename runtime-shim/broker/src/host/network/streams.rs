@@ -14,13 +14,13 @@ use rustix::net::{self, AddressFamily, SocketAddrAny, SocketAddrUnix, sockopt};
 use rustix::process::Pid;
 
 use super::accepted::ListenerAddresses;
-use super::address::{Address, Binding, PortAllocator, any, in_family, is_inside, on_the_host};
+use super::address::{Address, Binding, PortAllocator, any, in_family, is_inside, on_the_host, port_of};
 use super::held::HeldSockets;
 use super::listeners::mark_as_own;
 use super::open_sockets::OpenSockets;
-use super::routes::port_of;
 use super::{Routes, SocketArguments, SocketFile, tables};
-use crate::caller::{Caller, magic_link_to};
+use crate::caller::Caller;
+use crate::procfs::magic_link_to;
 use crate::{CONTINUE, DONE, Reply, errno, returns};
 
 /// The most blocking `connect` calls at once. Each waits on a thread for room in a server's queue.

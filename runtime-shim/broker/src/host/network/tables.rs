@@ -7,16 +7,7 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 
 use super::accepted::ListenerAddresses;
-
-/// Returns the column that holds a socket's inode, if the file of this name in /proc/net lists sockets.
-pub fn inode_column(table: &OsStr) -> Option<usize> {
-    match table.to_str()?.trim_end_matches('6') {
-        "unix" => Some(6),
-        "packet" => Some(8),
-        "tcp" | "udp" | "udplite" | "raw" | "icmp" | "netlink" => Some(9),
-        _ => None,
-    }
-}
+use super::inode_column;
 
 /// Keeps the heading, and the lines of the sockets whose inodes are in `own`.
 pub fn filter_table(table: &OsStr, text: &str, own: &HashSet<u64>, listeners: &ListenerAddresses) -> String {

@@ -13,9 +13,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::super::address::{Address, Binding, MAX_ADDRESS_BYTES, any, is_inside, on_the_host};
+use super::super::address::{Address, Binding, MAX_ADDRESS_BYTES, any, is_inside, on_the_host, port_of};
 use super::super::held::HeldSockets;
-use super::super::routes::port_of;
 use super::super::socket_options::{
     IP_TOS, IP_TTL, IPV6_DONTFRAG, IPV6_HOPLIMIT, IPV6_TCLASS, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT,
 };

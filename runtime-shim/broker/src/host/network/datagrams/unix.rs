@@ -12,7 +12,7 @@ use super::super::SocketFile;
 use super::super::address::Address;
 use super::stand_in::{self, Datagram, Destination, StandIn};
 use super::{BATCH_SIZE, Datagrams};
-use crate::caller::magic_link_to;
+use crate::procfs::magic_link_to;
 
 impl Datagrams {
     /// Returns the twin of an unbound Unix socket, for init to bind to a path.
