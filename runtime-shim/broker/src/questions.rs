@@ -71,6 +71,12 @@ pub struct Denied {
     pub why: Option<String>,
 }
 
+/// Why the supervisor could not answer a question, in words for the user. It travels as a plain string.
+#[derive(Clone, Debug, PartialEq, Deserialize, thiserror::Error)]
+#[serde(transparent)]
+#[error("{0}")]
+pub(crate) struct SupervisorError(pub String);
+
 /// What init passes on to the part of the broker that runs in the supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Forwarded {

@@ -18,7 +18,7 @@ use super::procfs::is_machine_setting;
 use crate::caller::read_link;
 use crate::lock;
 use crate::procfs::procfs_root;
-use crate::questions::{Denied, Question, ask};
+use crate::questions::{Denied, Question, SupervisorError, ask};
 
 /// A handler is run this often at most. A caller that keeps changing what it names then gets `EAGAIN`.
 const MAX_ATTEMPTS: usize = 256;
@@ -52,7 +52,7 @@ pub struct Decider<'a> {
     pub thread: u32,
     program: OnceCell<String>,
     /// The supervisor's answers, by the question's text and content.
-    answers: HashMap<(String, Vec<u8>), Result<serde_json::Value, String>>,
+    answers: HashMap<(String, Vec<u8>), Result<serde_json::Value, SupervisorError>>,
     /// While the move of a directory is judged, this holds its new path and its old one.
     pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
 }
@@ -149,14 +149,16 @@ impl Decider<'_> {
         &self,
         question: Question,
         content: &[u8],
-    ) -> Result<Result<T, String>, EarlyExit> {
+    ) -> Result<Result<T, SupervisorError>, EarlyExit> {
         let known = (question_key(&question), content.to_vec());
         let answer = self
             .answers
             .get(&known)
             .cloned()
             .ok_or_else(|| EarlyExit::NeedsAnswer(Box::new(question), known.1))?;
-        Ok(answer.and_then(|value| serde_json::from_value(value).map_err(|error| error.to_string())))
+        Ok(answer.and_then(|value| {
+            serde_json::from_value(value).map_err(|error| SupervisorError(error.to_string()))
+        }))
     }
 
     /// Has the supervisor put something on record, once in a run.

@@ -44,8 +44,12 @@ pub enum FileChange<'a> {
     Attributes,
 }
 
-/// `Err` if the denial stands, with what the path alone does not make plain.
-type Excuse = Result<(), Option<String>>;
+/// Whether a rule lets a change pass that it would otherwise deny.
+enum Excuse {
+    Granted,
+    /// The denial stands. This holds the reason, where the path alone does not make it plain.
+    Refused(Option<String>),
+}
 
 impl Decider<'_> {
     /// Returns whether the sandbox made the directory, where the user had none.
@@ -105,17 +109,19 @@ impl Decider<'_> {
         for denial in denials {
             let excuse = match change {
                 FileChange::Content(kind, bytes) => self.excuse_content(found, denial, kind, bytes)?,
-                _ if denial.rule.text.if_harmful => Ok(()),
+                _ if denial.rule.text.if_harmful => Excuse::Granted,
                 FileChange::NewDirectory => self.excuse_directory(&found.path, denial)?,
-                _ if self.is_of_a_new_repository(denial, &found.path) => Ok(()),
+                _ if self.is_of_a_new_repository(denial, &found.path) => Excuse::Granted,
                 FileChange::Removal => self.excuse_removal(found, denial)?,
                 // `git init` tries out the executable bit on it.
                 FileChange::Attributes if denial.git_file() == Some(GitFile::Config) && self.is_git() => {
-                    Ok(())
+                    Excuse::Granted
                 }
-                FileChange::Attributes | FileChange::Departure => Err(None),
+                FileChange::Attributes | FileChange::Departure => Excuse::Refused(None),
             };
-            excuse.map_err(|why| self.refusal(&found.path, Access::WRITE, denial, why))?;
+            if let Excuse::Refused(why) = excuse {
+                return Err(self.refusal(&found.path, Access::WRITE, denial, why));
+            }
         }
         Ok(())
     }
@@ -137,26 +143,26 @@ impl Decider<'_> {
         let old = || found.file.as_ref().map(|file| self.files.content(file)).transpose();
         if let Some(git_file) = denial.git_file().filter(|_| kind != Kind::Link) {
             match self.judge_git_file(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
-                Ok(()) => return Ok(Ok(())),
-                Err(objection) => why = Some(objection),
+                Excuse::Granted => return Ok(Excuse::Granted),
+                Excuse::Refused(objection) => why = objection,
             }
         }
         let may_stay = denial.rule.author == Author::Lockfile || self.is_rewritten_by_husky(denial);
         if (kind != Kind::Link && is_sample_hook(path) && self.is_of_a_new_repository(denial, path))
             || (may_stay && self.is_unchanged(found, bytes))
         {
-            return Ok(Ok(()));
+            return Ok(Excuse::Granted);
         }
         if why.is_none() && self.goes_by_commits(denial) {
             if let Some((kind, replaced)) = old()?.filter(|(_, replaced)| replaced != bytes)
-                && let refused @ Err(_) =
+                && let refused @ Excuse::Refused(_) =
                     self.ask_history(Question::MayRemove { path: path.into(), kind }, &replaced, NO_COPY)?
             {
                 return Ok(refused);
             }
             return self.ask_history(Question::HasFile { path: path.into(), kind }, bytes, NOT_COMMITTED);
         }
-        Ok(Err(why))
+        Ok(Excuse::Refused(why))
     }
 
     /// Returns whether the regular file that is there has this content already. For a file that may not be
@@ -174,7 +180,7 @@ impl Decider<'_> {
         path: &Path,
         old: Option<&[u8]>,
         new: &[u8],
-    ) -> Result<Result<(), String>, EarlyExit> {
+    ) -> Result<Excuse, EarlyExit> {
         let gitdir = path.parent().unwrap_or(path);
         let own = lock(&self.files.creations).settings.get(gitdir).cloned().unwrap_or_default();
         let keeps_records = self.files.coverage.scope.history;
@@ -195,7 +201,7 @@ impl Decider<'_> {
         };
         let added = match git_file.judge(path, old, new, &around) {
             Ok(added) => added,
-            Err(objection) => return Ok(Err(objection)),
+            Err(objection) => return Ok(Excuse::Refused(Some(objection.to_string()))),
         };
         if keeps_records && old.is_none() && path.ends_with("config") {
             self.record(|| Question::RefsChange { gitdir: gitdir.into(), place: "".into() })?;
@@ -206,7 +212,7 @@ impl Decider<'_> {
             }
             lock(&self.files.creations).settings.entry(gitdir.to_owned()).or_default().extend(added);
         }
-        Ok(Ok(()))
+        Ok(Excuse::Granted)
     }
 
     fn excuse_directory(&self, path: &Path, denial: &Denial<'_>) -> Result<Excuse, EarlyExit> {
@@ -221,11 +227,11 @@ impl Decider<'_> {
             && exceptions.any(|except| except.starts_with(path)))
             || (self.is_git() && self.rules.has_exception_within(&self.rules.position(path), rule));
         if is_gits || leads_to_an_exception {
-            Ok(Ok(()))
+            Ok(Excuse::Granted)
         } else if self.goes_by_commits(denial) {
             self.ask_history(Question::HasDirectory { path: path.into() }, &[], NOT_COMMITTED)
         } else {
-            Ok(Err(None))
+            Ok(Excuse::Refused(None))
         }
     }
 
@@ -235,17 +241,21 @@ impl Decider<'_> {
         let places = &self.files.setup.places;
         if found.is(FileType::Directory) {
             // The kernel removes only an empty directory.
-            return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) { Ok(()) } else { Err(None) });
+            return Ok(if self.goes_by_commits(denial) || self.is_fresh(path) {
+                Excuse::Granted
+            } else {
+                Excuse::Refused(None)
+            });
         }
         let command = || read_thread_file(self.thread, "cmdline").unwrap_or_default();
         let has_word = |wanted: &str| command().split('\0').any(|word| word == wanted);
         if denial.git_file().is_some_and(|file| file.is_of_another_worktree(path, places)) && self.is_git() {
-            return Ok(Ok(()));
+            return Ok(Excuse::Granted);
         }
         let is_checking_out =
             || (self.files.checkouts.is_under_way(self.thread) && !has_word("rm")) || has_word("worktree");
         if !self.goes_by_commits(denial) || !is_checking_out() {
-            return Ok(Err(None));
+            return Ok(Excuse::Refused(None));
         }
         let (kind, bytes) = self.files.content(file)?;
         self.ask_history(Question::MayRemove { path: path.into(), kind }, &bytes, NO_COPY)
@@ -253,9 +263,9 @@ impl Decider<'_> {
 
     fn ask_history(&self, question: Question, content: &[u8], otherwise: &str) -> Result<Excuse, EarlyExit> {
         Ok(match self.answer(question, content)? {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Some(otherwise.to_owned())),
-            Err(failure) => Err(Some(failure)),
+            Ok(true) => Excuse::Granted,
+            Ok(false) => Excuse::Refused(Some(otherwise.to_owned())),
+            Err(failure) => Excuse::Refused(Some(failure.to_string())),
         })
     }
 }
