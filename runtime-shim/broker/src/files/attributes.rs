@@ -98,11 +98,10 @@ pub fn change(request: &Request<'_>) -> Outcome {
     // A standard stream may be opened again, but its file is not thereby the sandbox's to change.
     let found = ResolvedPath { is_by_descriptor: false, ..find(request, subject)? };
     let file = found.existing_file()?;
+    let keeps_mode = matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode);
     match permit(request, &found, &attribute) {
         // A `chmod` that changes nothing succeeds, so that `chmod -R` passes over what is right already.
-        Err(EarlyExit::Denied(..)) if matches!(attribute, Attribute::Mode(mode) if mode.bits() == file.facts.mode) => {
-            SUCCESS
-        }
+        Err(EarlyExit::Denied(..)) if keeps_mode => SUCCESS,
         permitted => {
             permitted?;
             request.decider.run_as_caller(&found.path, || attribute.set(request.decider.files, file))?;

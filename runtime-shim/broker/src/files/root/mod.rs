@@ -7,7 +7,7 @@
 //! |---|---|
 //! | Those that open or change a file | The broker makes them, as it does in namespaces |
 //! | Those that describe one | `lookups` makes them, and writes the result into the caller's memory |
-//! | Those that only the caller can make | `redirect` and `programs` have the tracer give the kernel the real path |
+//! | Those that only the caller can make | `redirect` and `programs` have the tracer put in the real path |
 //!
 //! A program can still get the kernel to look up a host's path: by racing the broker, or by passing
 //! `AT_EMPTY_PATH`, which the filter takes for `fstat`. Landlock then refuses to open or run that file, and

@@ -69,8 +69,11 @@ impl Listeners {
 
     pub fn collides(&mut self, socket: &OwnedFd, wanted: Binding) -> bool {
         let shares = sockopt::socket_reuseport(socket) == Ok(true);
-        let collides = |listener: &Listener| {
-            matches!(listener, Listener::Port { bound, shared, .. } if bound.overlaps(wanted) && !(*shared && shares)).then_some(())
+        let collides = |listener: &Listener| match listener {
+            Listener::Port { bound, shared, .. } if bound.overlaps(wanted) && !(*shared && shares) => {
+                Some(())
+            }
+            _ => None,
         };
         self.find(collides).is_some()
     }
