@@ -22,7 +22,7 @@ pub trait Broker {
     fn pump(&mut self, is_ready: bool) -> io::Result<()>;
 
     /// It waits for init's children, since it may trace them. `None` if nothing has happened.
-    fn next_change(&mut self) -> Option<Change>;
+    fn next_change(&mut self) -> Option<ChildEvent>;
 
     /// Stops the threads that it traces, or lets them go on.
     fn hold_still(&mut self, is_held: bool);
@@ -31,7 +31,7 @@ pub trait Broker {
     fn finish(&mut self);
 }
 
-pub enum Change {
+pub enum ChildEvent {
     /// The broker has dealt with it.
     Nothing,
     Stopped(Pid),

@@ -12,7 +12,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Socket};
+use crate::{Failure, GatewaySocket};
 
 /// A Unix socket ignores all but the first. The others let a filter tell the message that brings init its listener.
 pub const CHANNEL_SEND_FLAGS: SendFlags =
@@ -23,9 +23,9 @@ const MAX_BYTES: usize = 32 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Set-up went on without this part. The supervisor decides whether the command may start.
-    Lacking(Part, Failure),
+    Lacking(SetupPart, Failure),
     /// With one descriptor for each.
-    Gateway(Vec<Socket>),
+    Gateway(Vec<GatewaySocket>),
     /// With the file system of the private directories, and the table of shared memory if there is one.
     Stores,
     /// With this one of the directories in `Sandbox::reported`.
@@ -45,7 +45,7 @@ pub enum Report {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Part {
+pub enum SetupPart {
     Gateway,
     Processes,
 }

@@ -17,19 +17,19 @@ use rustix::io::Errno;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::grants::Grants;
+use crate::grants::Rulesets;
 use crate::{Channel, Context, Ending, Failure, Sandbox, Terminal, failure};
 
 /// What this process tells init.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub enum Progress {
+pub enum CommandReport {
     /// With the seccomp listener.
     Listening,
     NotStarted(Ending),
 }
 
 /// Returns only if the command could not be started. `init` sends one message, once it traces this process.
-pub fn start(sandbox: &Sandbox, grants: Grants<'_>, init: &Channel, init_threads: u64) -> Ending {
+pub fn start(sandbox: &Sandbox, grants: Rulesets<'_>, init: &Channel, init_threads: u64) -> Ending {
     let Err(ending) = confine_and_exec(sandbox, grants, init, init_threads);
     ending
 }
@@ -42,16 +42,16 @@ impl From<Failure> for Ending {
 
 fn confine_and_exec(
     sandbox: &Sandbox,
-    grants: Grants<'_>,
+    grants: Rulesets<'_>,
     init: &Channel,
     init_threads: u64,
 ) -> Result<Infallible, Ending> {
-    let needs_courier =
+    let needs_sender =
         sandbox.filters.notifying.as_deref().is_some_and(|filter| !allows_sending(filter, init));
-    let courier = needs_courier.then(|| Courier::start(init)).transpose().step("start a thread")?;
+    let sender = needs_sender.then(|| ListenerSender::start(init)).transpose().step("start a thread")?;
     sandbox.limits.enter(init_threads)?;
     match sandbox.landlock_only {
-        None => aee_sys::hide_outer_cgroups().step(failure::NAMESPACES)?,
+        None => aee_sys::unshare_cgroups().step(failure::NAMESPACES)?,
         Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
     }
     // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
@@ -70,20 +70,20 @@ fn confine_and_exec(
     };
     let [notifying, plain] =
         [&sandbox.filters.notifying, &sandbox.filters.plain].map(|filter| filter.as_deref().map(assemble));
-    let seal = || {
+    let install_filters = || {
         init.receive::<()>().step("hear from init")?;
         aee_sys::restore_signals().step("restore signals")?;
         if let Some(filter) = &notifying {
             let listener = Notifications::install(filter).step("install a seccomp listener")?;
-            match &courier {
-                Some(courier) => courier.deliver(listener),
-                None => init.send(&Progress::Listening, &[listener.as_fd()]).step("report to init")?,
+            match &sender {
+                Some(sender) => sender.deliver(listener),
+                None => init.send(&CommandReport::Listening, &[listener.as_fd()]).step("report to init")?,
             }
         }
         plain.iter().try_for_each(aee_sys::install_filter).step("install the seccomp filter")
     };
     if let Some(probe) = &sandbox.probe {
-        seal()?;
+        install_filters()?;
         aee_sys::exit(probe(&sandbox.environment));
     }
     let entry = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join(OsStr::new("="));
@@ -91,7 +91,7 @@ fn confine_and_exec(
     let program = |path: PathBuf| Program::new(path.as_os_str(), &sandbox.command, &environment);
     let programs =
         locate(sandbox).into_iter().map(program).collect::<Result<Vec<_>, _>>().map_err(not_started)?;
-    seal()?;
+    install_filters()?;
     let mut cause = io::Error::from(Errno::NOENT);
     for error in programs.iter().map(Program::exec) {
         match Errno::from_io_error(&error) {
@@ -122,23 +122,27 @@ fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
 
 /// A thread that the filter does not bind, and that sends the listener in the other's place.
 #[derive(Default)]
-struct Courier {
+struct ListenerSender {
     listener: OnceLock<Notifications>,
     is_sent: AtomicBool,
 }
 
-impl Courier {
+impl ListenerSender {
     fn start(init: &Channel) -> io::Result<Arc<Self>> {
-        let (init, courier) = (init.try_clone()?, Arc::new(Self::default()));
-        let own = Arc::clone(&courier);
+        let (init, sender) = (init.try_clone()?, Arc::new(Self::default()));
+        let shared = Arc::clone(&sender);
         let send = move || loop {
-            match own.listener.get().map(|listener| init.send(&Progress::Listening, &[listener.as_fd()])) {
-                Some(Ok(())) => return own.is_sent.store(true, Ordering::SeqCst),
+            match shared
+                .listener
+                .get()
+                .map(|listener| init.send(&CommandReport::Listening, &[listener.as_fd()]))
+            {
+                Some(Ok(())) => return shared.is_sent.store(true, Ordering::SeqCst),
                 Some(Err(_)) => aee_sys::exit(126),
                 None => std::thread::sleep(Duration::from_micros(100)),
             }
         };
-        std::thread::Builder::new().spawn(send).map(|_| courier)
+        std::thread::Builder::new().spawn(send).map(|_| sender)
     }
 
     /// Makes no system call, since any might wait for the listener that has not been sent.
@@ -188,7 +192,7 @@ pub fn candidates<'a>(name: &'a OsStr, search: Option<&'a OsString>) -> impl Ite
         Some(search) => search,
         None => OsStr::new("/usr/local/bin:/usr/bin:/bin"),
     };
-    let direct = name.as_bytes().contains(&b'/');
+    let has_slash = name.as_bytes().contains(&b'/');
     std::env::split_paths(search)
-        .map(move |directory| if direct { name.into() } else { Path::new(".").join(directory).join(name) })
+        .map(move |directory| if has_slash { name.into() } else { Path::new(".").join(directory).join(name) })
 }

@@ -27,7 +27,7 @@ const WRITING: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
 });
 
 /// Both rulesets are `None` on a host without Landlock.
-pub struct Grants<'a> {
+pub struct Rulesets<'a> {
     /// It lies within init's, so the command can neither trace init nor read its descriptors.
     command: Option<RulesetCreated>,
     /// `None` unless the broker makes calls for the command.
@@ -36,7 +36,7 @@ pub struct Grants<'a> {
     abi: ABI,
 }
 
-impl<'a> Grants<'a> {
+impl<'a> Rulesets<'a> {
     pub fn new(abi: u32, host_network: bool, mediation: &'a Mediation) -> io::Result<Self> {
         let scopes =
             if host_network { Scope::Signal | Scope::AbstractUnixSocket } else { Scope::Signal.into() };
@@ -47,8 +47,9 @@ impl<'a> Grants<'a> {
                 .handle_access(AccessFs::from_all(abi))?;
             if abi >= ABI::V6 { ruleset.scope(scopes)? } else { ruleset }.create()
         };
-        let create_if =
-            |is_wanted: bool| (is_wanted && abi != ABI::Unsupported).then(create).transpose().map_err(errno);
+        let create_if = |is_wanted: bool| {
+            (is_wanted && abi != ABI::Unsupported).then(create).transpose().map_err(to_io_error)
+        };
         Ok(Self {
             command: create_if(true)?,
             init: create_if(*mediation != Mediation::None)?,
@@ -63,11 +64,11 @@ impl<'a> Grants<'a> {
     }
 
     pub fn add_for_init(&mut self, file: BorrowedFd<'_>, access: Access) -> io::Result<()> {
-        let rights = rights_for(access) & self.possible_on(file)?;
+        let rights = rights_for(access) & self.rights_possible_on(file)?;
         add_rule(&mut self.init, file, rights)
     }
 
-    fn possible_on(&self, file: BorrowedFd<'_>) -> io::Result<BitFlags<AccessFs>> {
+    fn rights_possible_on(&self, file: BorrowedFd<'_>) -> io::Result<BitFlags<AccessFs>> {
         let is_directory = FileType::from_raw_mode(fstat(file)?.st_mode).is_dir();
         Ok(if is_directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) })
     }
@@ -110,9 +111,11 @@ impl<'a> Grants<'a> {
         if self.command.is_none() || rights.is_empty() {
             return Ok(());
         }
-        let rights = rights & self.possible_on(file)?;
+        let rights = rights & self.rights_possible_on(file)?;
         let writes_itself = match self.mediation {
-            Mediation::AllWrites(direct) => path.is_some_and(|path| direct.iter().any(|own| own == path)),
+            Mediation::AllWrites(direct) => {
+                path.is_some_and(|path| direct.iter().any(|exempt| exempt == path))
+            }
             Mediation::None | Mediation::Some => true,
         };
         add_rule(&mut self.init, file, rights)?;
@@ -144,11 +147,11 @@ fn add_rule(
     rights: BitFlags<AccessFs>,
 ) -> io::Result<()> {
     let Some(ruleset) = ruleset.as_mut().filter(|_| !rights.is_empty()) else { return Ok(()) };
-    ruleset.add_rule(PathBeneath::new(file.as_fd(), rights)).map(drop).map_err(errno)
+    ruleset.add_rule(PathBeneath::new(file.as_fd(), rights)).map(drop).map_err(to_io_error)
 }
 
 fn enforce(ruleset: Option<RulesetCreated>) -> io::Result<()> {
-    ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(errno)
+    ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(to_io_error)
 }
 
 /// Keeps the caller's signals to itself and its later descendants.
@@ -164,9 +167,9 @@ pub fn scope_signals() -> io::Result<()> {
             .add_rule(PathBeneath::new(&root, AccessFs::Refer))?
             .restrict_self()
     };
-    restrict().map(drop).map_err(errno)
+    restrict().map(drop).map_err(to_io_error)
 }
 
-fn errno(error: RulesetError) -> io::Error {
+fn to_io_error(error: RulesetError) -> io::Error {
     io::Error::from_raw_os_error(*landlock::Errno::from(error))
 }

@@ -14,18 +14,18 @@ use rustix::process::{
 };
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-use crate::command::{self, Progress};
-use crate::family::Family;
-use crate::grants::Grants;
+use crate::command::{self, CommandReport};
+use crate::grants::Rulesets;
 use crate::removal::remove_tree;
 use crate::setup::set_up;
-use crate::{Broker, Change, Channel, Context, Ending, Failure, Order, Report, Sandbox, limits, network};
+use crate::signal_scope::SignalScope;
+use crate::{Broker, Channel, ChildEvent, Context, Ending, Failure, Order, Report, Sandbox, limits, network};
 
 /// How long the command has between SIGTERM and SIGKILL at the time limit.
-const GRACE: Duration = Duration::from_secs(1);
+const TERM_GRACE: Duration = Duration::from_secs(1);
 /// SIGTTOU is blocked so that the command can take the terminal from the background. The rest
 /// would end or stop an init that is no PID 1, and the sandbox's terminal can send most of them.
-const CAUGHT: [Signal; 8] = [
+const CAUGHT_SIGNALS: [Signal; 8] = [
     Signal::CHILD,
     Signal::TTOU,
     Signal::TTIN,
@@ -36,7 +36,7 @@ const CAUGHT: [Signal; 8] = [
     Signal::TERM,
 ];
 
-/// Init's ends of those in `Handle`.
+/// Init's ends of those in `SandboxHandle`.
 #[derive(Clone, Copy)]
 pub struct Channels<'a> {
     pub control: &'a Channel,
@@ -45,15 +45,15 @@ pub struct Channels<'a> {
 }
 
 pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &mut dyn Broker) -> u8 {
-    let (mut family, control) = (Family::of_caller(), channels.control);
-    let started = set_up(sandbox, ids, &mut family, control)
-        .and_then(|built| Init::start(sandbox, built, family, control, broker));
+    let (mut signal_scope, control) = (SignalScope::of_caller(), channels.control);
+    let started = set_up(sandbox, ids, &mut signal_scope, control)
+        .and_then(|built| Init::start(sandbox, built, signal_scope, control, broker));
     let ending = match started {
         Ok(mut init) => init.serve(channels).unwrap_or_else(Ending::Aborted),
         Err(failure) => Ending::SetupFailed(failure),
     };
     channels.holds.hang_up();
-    family.end();
+    signal_scope.kill_and_reap();
     broker.finish();
     let sent = control.send(&Report::Ended(ending), &[]);
     if let Some(landlock_only) = &sandbox.landlock_only {
@@ -66,13 +66,13 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
 
 struct Init<'a> {
     sandbox: &'a Sandbox,
-    family: Family,
+    signal_scope: SignalScope,
     control: &'a Channel,
     broker: &'a mut dyn Broker,
-    children: Signals,
+    signals: Signals,
     command: Pid,
     /// With the broker's.
-    own_threads: u64,
+    init_threads: u64,
     /// Until the command's process has got as far as the command.
     progress: Option<Channel>,
     not_started: Option<Ending>,
@@ -85,12 +85,12 @@ struct Init<'a> {
 impl<'a> Init<'a> {
     fn start(
         sandbox: &'a Sandbox,
-        (grants, procfs): (Grants<'_>, Option<OwnedFd>),
-        family: Family,
+        (grants, procfs): (Rulesets<'_>, Option<OwnedFd>),
+        signal_scope: SignalScope,
         control: &'a Channel,
         broker: &'a mut dyn Broker,
     ) -> Result<Self, Failure> {
-        let children = Signals::catch(&CAUGHT).step("wait for children")?;
+        let signals = Signals::catch(&CAUGHT_SIGNALS).step("wait for children")?;
         let (progress, commands_end) = Channel::pair().step("create the command's channel")?;
         let (Order::Start, _) = control.receive().step("hear from the supervisor")? else {
             return Err(rustix::io::Errno::PROTO).step("hear from the supervisor");
@@ -100,7 +100,7 @@ impl<'a> Init<'a> {
         let init_threads = 1 + if sandbox.filters.notifying.is_some() { broker.lasting_threads() } else { 0 };
         let command = aee_sys::fork(|| {
             let _ = commands_end.send(
-                &Progress::NotStarted(command::start(sandbox, grants, &commands_end, init_threads)),
+                &CommandReport::NotStarted(command::start(sandbox, grants, &commands_end, init_threads)),
                 &[],
             );
             // The filter may forbid that message, so the status says it too.
@@ -122,12 +122,12 @@ impl<'a> Init<'a> {
         let (progress, not_started, time_left, timed_out) = (Some(progress), None, None, false);
         Ok(Self {
             sandbox,
-            family,
+            signal_scope,
             control,
             broker,
-            children,
+            signals,
             command,
-            own_threads: init_threads,
+            init_threads: init_threads,
             progress,
             not_started,
             deadline,
@@ -144,24 +144,24 @@ impl<'a> Init<'a> {
                 if std::mem::replace(&mut self.timed_out, true) {
                     return Ok(Ending::TimedOut);
                 }
-                self.family.signal(Signal::TERM);
-                self.deadline = Some(Instant::now() + GRACE);
+                self.signal_scope.signal(Signal::TERM);
+                self.deadline = Some(Instant::now() + TERM_GRACE);
                 continue;
             }
-            let (calls, next_look) = self.broker.interest();
+            let (calls, broker_timeout) = self.broker.interest();
             let [control, progress, socket, hold] =
                 [Some(self.control), self.progress.as_ref(), sockets, holds].map(|one| one.map(AsFd::as_fd));
-            let watched = [Some(self.children.as_fd()), control, progress, socket, hold, calls];
+            let watched = [Some(self.signals.as_fd()), control, progress, socket, hold, calls];
             let mut polled: Vec<_> =
                 watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
             let timeout =
-                left.into_iter().chain(next_look).min().and_then(|left| Timespec::try_from(left).ok());
+                left.into_iter().chain(broker_timeout).min().and_then(|left| Timespec::try_from(left).ok());
             rustix::io::retry_on_intr(|| poll(&mut polled, timeout.as_ref())).step("wait for events")?;
             let mut events = polled.iter().map(|fd| !fd.revents().is_empty());
             let [child, order, progress, socket, hold, calls] =
                 watched.map(|fd| fd.is_some() && events.next() == Some(true));
             if progress {
-                self.hear_from_the_command()?;
+                self.receive_command_report()?;
             }
             self.broker.pump(calls).step("start the broker's threads")?;
             if child && let Some(ending) = self.reap()? {
@@ -184,9 +184,9 @@ impl<'a> Init<'a> {
         }
     }
 
-    fn hear_from_the_command(&mut self) -> Result<(), Failure> {
+    fn receive_command_report(&mut self) -> Result<(), Failure> {
         match self.progress.as_ref().map(Channel::receive) {
-            Some(Ok((Progress::Listening, mut descriptors))) => {
+            Some(Ok((CommandReport::Listening, mut descriptors))) => {
                 let listener =
                     descriptors.pop().ok_or(rustix::io::Errno::MFILE).step("receive the seccomp listener")?;
                 if self.sandbox.landlock_only.is_some() {
@@ -199,22 +199,22 @@ impl<'a> Init<'a> {
                     .listen(listener, self.sandbox.limits.processes.is_some())
                     .step("start the broker")?;
             }
-            Some(Ok((Progress::NotStarted(ending), _))) => self.not_started = Some(ending),
+            Some(Ok((CommandReport::NotStarted(ending), _))) => self.not_started = Some(ending),
             Some(Err(_)) | None => self.progress = None,
         }
         Ok(())
     }
 
     fn reap(&mut self) -> Result<Option<Ending>, Failure> {
-        while self.children.next().is_some() {}
+        while self.signals.next().is_some() {}
         // Bounded, so that a stream of dying children cannot keep init from its deadline.
         for _ in 0..1024 {
             match self.broker.next_change() {
                 None => return Ok(None),
-                Some(Change::Ended(pid, status)) if pid == self.command => {
+                Some(ChildEvent::Ended(pid, status)) if pid == self.command => {
                     return self.ending(status).map(Some);
                 }
-                Some(Change::Stopped(pid)) if pid == self.command => self.report(&Report::Stopped)?,
+                Some(ChildEvent::Stopped(pid)) if pid == self.command => self.report(&Report::Stopped)?,
                 Some(_) => {}
             }
         }
@@ -224,11 +224,11 @@ impl<'a> Init<'a> {
 
     fn ending(&mut self, status: WaitStatus) -> Result<Ending, Failure> {
         let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
-        let own = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
+        let by_status = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
         // Init's own thread stands in for the command in this count.
-        let threads = self.own_threads - 1;
+        let threads = self.init_threads - 1;
         if let Some(Ok(next)) =
-            self.sandbox.limits.processes.map(|most| limits::try_child(most.max(2) + threads))
+            self.sandbox.limits.processes.map(|most| limits::probe_process_limit(most.max(2) + threads))
         {
             let started = |next: Pid| {
                 u64::from(next.as_raw_pid().abs_diff(self.command.as_raw_pid())).saturating_sub(threads)
@@ -237,9 +237,9 @@ impl<'a> Init<'a> {
         }
         // The other end has closed with the process, so this does not wait.
         while self.progress.is_some() && self.sandbox.probe.is_none() {
-            self.hear_from_the_command()?;
+            self.receive_command_report()?;
         }
-        Ok(if self.timed_out { Ending::TimedOut } else { self.not_started.take().unwrap_or(own) })
+        Ok(if self.timed_out { Ending::TimedOut } else { self.not_started.take().unwrap_or(by_status) })
     }
 
     fn obey(&mut self, order: Order) {
@@ -250,15 +250,15 @@ impl<'a> Init<'a> {
                 let _ = Signal::from_named_raw(number)
                     .map(|signal| send(self.command, signal).or_else(|_| kill_process(self.command, signal)));
             }
-            Order::Suspend => self.family.signal(Signal::STOP),
-            Order::Continue => self.family.signal(Signal::CONT),
+            Order::Suspend => self.signal_scope.signal(Signal::STOP),
+            Order::Continue => self.signal_scope.signal(Signal::CONT),
             Order::Clock(false) => {
                 self.time_left = self.deadline.take().map(|end| end.saturating_duration_since(Instant::now()))
             }
             Order::Clock(true) => {
                 self.deadline = self.time_left.take().and_then(|left| Instant::now().checked_add(left))
             }
-            Order::Kill => self.family.signal(Signal::KILL),
+            Order::Kill => self.signal_scope.signal(Signal::KILL),
             Order::Start => {}
         }
     }

@@ -7,7 +7,7 @@ use aee_plan::Access;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::grants::Grants;
+use crate::grants::Rulesets;
 use crate::{Context, Failure};
 
 pub struct LandlockOnly {
@@ -22,21 +22,25 @@ pub struct LandlockOnly {
 }
 
 impl LandlockOnly {
-    pub(crate) fn grant(&self, grants: &mut Grants) -> Result<(), Failure> {
+    pub(crate) fn grant(&self, grants: &mut Rulesets) -> Result<(), Failure> {
         for (path, access) in &self.grants {
-            open(path)?.map_or(Ok(()), |file| grants.add(file.as_fd(), path, *access)).at("grant", path)?;
+            open_without_links(path)?
+                .map_or(Ok(()), |file| grants.add(file.as_fd(), path, *access))
+                .at("grant", path)?;
         }
         // Where a container's filter refuses the direct way, the broker writes to its callers' memory through /proc.
-        let has_direct_way = aee_sys::read_memory(std::process::id(), 0, &mut []).is_ok();
-        let processes =
-            ("/proc".into(), if has_direct_way { Access::READ } else { Access::READ | Access::WRITE });
-        for (path, access) in self.broker_grants.iter().chain([&processes]) {
-            open(path)?
+        let has_process_vm_calls = aee_sys::read_memory(std::process::id(), 0, &mut []).is_ok();
+        let procfs =
+            ("/proc".into(), if has_process_vm_calls { Access::READ } else { Access::READ | Access::WRITE });
+        for (path, access) in self.broker_grants.iter().chain([&procfs]) {
+            open_without_links(path)?
                 .map_or(Ok(()), |file| grants.add_for_init(file.as_fd(), *access))
                 .at("grant", path)?;
         }
         for scratch in &self.scratch {
-            if let Some((tree, above)) = open(scratch)?.zip(open(scratch.parent().unwrap_or(scratch))?) {
+            if let Some((tree, above)) =
+                open_without_links(scratch)?.zip(open_without_links(scratch.parent().unwrap_or(scratch))?)
+            {
                 grants.let_init_remove(tree.as_fd(), above.as_fd()).step("grant init its own files")?;
             }
         }
@@ -45,7 +49,7 @@ impl LandlockOnly {
 }
 
 /// `None` for what this user cannot reach, which needs no rule.
-fn open(path: &Path) -> Result<Option<OwnedFd>, Failure> {
+fn open_without_links(path: &Path) -> Result<Option<OwnedFd>, Failure> {
     let file = match rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
     {
         Err(Errno::NOENT | Errno::ACCESS) => return Ok(None),

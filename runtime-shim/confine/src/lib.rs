@@ -11,7 +11,6 @@ mod broker;
 mod channel;
 mod command;
 mod failure;
-mod family;
 mod grants;
 mod init;
 mod landlock_only;
@@ -20,6 +19,7 @@ mod mounts;
 mod network;
 mod removal;
 mod setup;
+mod signal_scope;
 mod terminal;
 
 use std::collections::BTreeMap;
@@ -28,22 +28,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
-pub use broker::{Broker, Change};
-pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Part, Report};
+pub use broker::{Broker, ChildEvent};
+pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Report, SetupPart};
 pub use command::candidates;
 pub use failure::{Context, Failure};
-pub use family::{WAIT_FOR_ALL, children};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use landlock_only::LandlockOnly;
 pub use limits::Limits;
-pub use network::{OWN_ADDRESSES, Socket, original_udp_target, redirect_loopback};
+pub use network::{GatewaySocket, OWN_ADDRESSES, original_udp_target, redirect_loopback};
 pub use removal::remove_tree;
 use rustix::process::Pid;
+pub use signal_scope::{WAIT_FOR_ALL, children};
 pub use terminal::Terminal;
 
 pub struct Sandbox {
     /// In path order, starting with `/`.
-    pub steps: Arc<[Step]>,
+    pub steps: Arc<[MountStep]>,
     /// In place of namespaces, and of the steps and network that need them.
     pub landlock_only: Option<LandlockOnly>,
     /// 0 to go without Landlock.
@@ -95,7 +95,7 @@ pub enum Network {
 
 /// One thing to put at a path, which has no link in it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Step {
+pub struct MountStep {
     pub path: PathBuf,
     pub what: MountKind,
     /// The Landlock rights to add there.
@@ -137,7 +137,7 @@ pub enum MountKind {
 }
 
 /// The supervisor's hold on a sandbox. Dropping `control` ends the sandbox.
-pub struct Handle {
+pub struct SandboxHandle {
     pub init: Pid,
     pub control: Channel,
     /// Answers a `bool`, true for IPv6, with a TCP socket of the sandbox's network that passes the gateway by.
@@ -147,14 +147,18 @@ pub struct Handle {
 }
 
 /// Call this before starting any thread. `forget` runs first in init, and drops what init must not keep, such as secrets.
-pub fn spawn(sandbox: &Sandbox, mut broker: impl Broker, forget: impl FnOnce()) -> Result<Handle, Failure> {
+pub fn spawn(
+    sandbox: &Sandbox,
+    mut broker: impl Broker,
+    forget: impl FnOnce(),
+) -> Result<SandboxHandle, Failure> {
     let pair = || Channel::pair().step("create the control channel");
     let ((control, inner_control), (sockets, inner_sockets), (holds, inner_holds)) =
         (pair()?, pair()?, pair()?);
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
-    let mut ours = Some((control, sockets, holds));
+    let mut supervisor_ends = Some((control, sockets, holds));
     let child = || {
-        ours = None;
+        supervisor_ends = None;
         forget();
         if sandbox.probe.is_none() {
             aee_sys::erase_environment();
@@ -169,7 +173,8 @@ pub fn spawn(sandbox: &Sandbox, mut broker: impl Broker, forget: impl FnOnce()) 
         None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,
         Some(_) => aee_sys::fork(child).step("start the sandbox's init")?,
     };
-    ours.map(|(control, sockets, holds)| Handle { init, control, sockets, holds })
+    supervisor_ends
+        .map(|(control, sockets, holds)| SandboxHandle { init, control, sockets, holds })
         .ok_or(rustix::io::Errno::BADF)
         .step("keep the control channel")
 }

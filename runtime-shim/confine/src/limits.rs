@@ -46,7 +46,7 @@ impl Limits {
 }
 
 /// The next process ID, or `None` if RLIMIT_NPROC at `count` refuses init a child now. It never refuses the host's root.
-pub fn try_child(count: u64) -> io::Result<Option<Pid>> {
+pub fn probe_process_limit(count: u64) -> io::Result<Option<Pid>> {
     let before = getrlimit(Resource::Nproc);
     setrlimit(Resource::Nproc, Rlimit { current: Some(count), ..before })?;
     let child = aee_sys::fork(|| 0);

@@ -23,35 +23,35 @@ use rustix::mount::{
 };
 
 use crate::failure::{CHROOT, PROCESSES, ROOT, TMPFS};
-use crate::grants::Grants;
-use crate::{Context, Failure, Mediation, MountKind, Sandbox, Step};
+use crate::grants::Rulesets;
+use crate::{Context, Failure, Mediation, MountKind, MountStep, Sandbox};
 
-const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
-const SEALED: Attr = INERT.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
+const NOSUID_NODEV: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
+const SEALED: Attr = NOSUID_NODEV.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
 
-pub struct Root {
+pub struct SandboxRoot {
     host: OwnedFd,
     pub scratch: OwnedFd,
     /// The scratch tmpfs until the first step gives the real one.
     root: OwnedFd,
     next_name: usize,
     /// Frames that are still writable, for the steps under them.
-    frames: Vec<OwnedFd>,
-    pub terminals: Option<OwnedFd>,
+    skeletons: Vec<OwnedFd>,
+    pub devpts: Option<OwnedFd>,
     /// The sandbox's own /proc.
-    pub processes: Option<OwnedFd>,
+    pub procfs: Option<OwnedFd>,
     /// Why a /proc of the sandbox's own is missing.
-    pub no_processes: Option<Failure>,
+    pub procfs_failure: Option<Failure>,
 }
 
-impl Root {
-    pub fn build(sandbox: &Sandbox, grants: &mut Grants<'_>) -> Result<Self, Failure> {
+impl SandboxRoot {
+    pub fn build(sandbox: &Sandbox, grants: &mut Rulesets<'_>) -> Result<Self, Failure> {
         let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
         let limits = [("size", sandbox.limits.private_bytes), ("nr_inodes", sandbox.limits.private_files)];
         let limits: Vec<_> =
             limits.iter().filter_map(|(key, most)| Some((*key, most.as_ref()?.to_string()))).collect();
         let options: Vec<_> = limits.iter().map(|(key, most)| (*key, most.as_str())).collect();
-        let scratch = filesystem("tmpfs", &options, INERT).step(TMPFS)?;
+        let scratch = new_mount("tmpfs", &options, NOSUID_NODEV).step(TMPFS)?;
         mkdirat(&scratch, "mask", Mode::empty())
             .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
             .step("create the masks")?;
@@ -61,20 +61,20 @@ impl Root {
             scratch,
             root,
             next_name: 0,
-            frames: Vec::new(),
-            terminals: None,
-            processes: None,
-            no_processes: None,
+            skeletons: Vec::new(),
+            devpts: None,
+            procfs: None,
+            procfs_failure: None,
         };
 
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
         // A grant of `/` is copied before anything is stacked on it.
         let early = matches!(first.what, MountKind::Bind { .. })
-            .then(|| this.tree(first, true))
+            .then(|| this.detached_mount(first, true))
             .transpose()
             .step(ROOT)?;
         attach(&this.scratch, &this.host).step(TMPFS)?;
-        this.root = early.map_or_else(|| this.tree(first, true), Ok).step(ROOT)?;
+        this.root = early.map_or_else(|| this.detached_mount(first, true), Ok).step(ROOT)?;
         attach(&this.root, &this.host).step("mount the root")?;
         grants
             .allow_listing(this.root.as_fd())
@@ -88,22 +88,23 @@ impl Root {
                 }
                 Ok(None) => {}
                 Err(error) if matches!(step.what, MountKind::Procfs { .. }) => {
-                    this.no_processes = Err::<(), _>(error).step(PROCESSES).err();
+                    this.procfs_failure = Err::<(), _>(error).step(PROCESSES).err();
                     // Where `/` is granted, the host's /proc would show instead.
-                    this.apply(&Step { what: MountKind::Mask, ..step.clone() }).at("hide", &step.path)?;
+                    this.apply(&MountStep { what: MountKind::Mask, ..step.clone() })
+                        .at("hide", &step.path)?;
                 }
                 Err(_) if matches!(step.what, MountKind::BindFrom(_)) => {}
                 Err(error) => return Err(error).at("mount", &step.path),
             }
         }
-        this.seal_frames()?;
+        this.seal_skeletons()?;
         // Landlock governs the namespace's message queues too, though they are not in view. A kernel may have none.
-        if let Ok(queues) = filesystem("mqueue", &[], SEALED) {
+        if let Ok(queues) = new_mount("mqueue", &[], SEALED) {
             grants.allow_message_queues(queues.as_fd()).step("grant the message queues")?;
         }
-        if sandbox.files != Mediation::None && this.processes.is_none() {
+        if sandbox.files != Mediation::None && this.procfs.is_none() {
             // The broker looks into its callers, whether or not they may.
-            let hidden = this.processes.insert(filesystem("proc", &[], SEALED).step(PROCESSES)?);
+            let hidden = this.procfs.insert(new_mount("proc", &[], SEALED).step(PROCESSES)?);
             grants
                 .add_for_init(OwnedFd::as_fd(hidden), aee_plan::Access::READ)
                 .step("grant init its own files")?;
@@ -115,20 +116,20 @@ impl Root {
         rustix::process::fchdir(&self.root).and_then(|()| rustix::process::chroot(".")).step(CHROOT)
     }
 
-    fn seal_frames(&mut self) -> Result<(), Failure> {
-        let seal = |frame: OwnedFd| aee_sys::restrict_mount(frame.as_fd(), SEALED.bits(), false);
-        self.frames.drain(..).try_for_each(seal).step("make the root read-only")
+    fn seal_skeletons(&mut self) -> Result<(), Failure> {
+        let seal = |skeleton: OwnedFd| aee_sys::restrict_mount(skeleton.as_fd(), SEALED.bits(), false);
+        self.skeletons.drain(..).try_for_each(seal).step("make the root read-only")
     }
 
     /// Returns what is now at the path, unless that is a link or the host's file has gone.
-    fn apply(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
-        match self.place(step) {
+    fn apply(&mut self, step: &MountStep) -> io::Result<Option<OwnedFd>> {
+        match self.mount_step(step) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOENT) => Ok(None),
             placed => placed,
         }
     }
 
-    fn place(&mut self, step: &Step) -> io::Result<Option<OwnedFd>> {
+    fn mount_step(&mut self, step: &MountStep) -> io::Result<Option<OwnedFd>> {
         let (tree, target) = if step.create {
             let (parent, name) = self.make_parent(&step.path)?;
             let tree = match &step.what {
@@ -139,64 +140,65 @@ impl Root {
                     return Ok(exists_ok(mkdirat(&parent, name, Mode::from(0o755))).map(|()| None)?);
                 }
                 MountKind::File(bytes) => return write_file(&parent, name, bytes).map(Some),
-                _ => self.tree(step, true)?,
+                _ => self.detached_mount(step, true)?,
             };
             exists_ok(if is_directory(&tree)? {
                 mkdirat(&parent, name, Mode::from(0o755))
             } else {
                 empty_file(&parent, name)
             })?;
-            (tree, find(&parent, name)?)
+            (tree, open_in_root(&parent, name)?)
         } else {
-            let target = find(&self.root, &step.path)?;
+            let target = open_in_root(&self.root, &step.path)?;
             if step.what == MountKind::Unchanged {
                 return Ok(Some(target));
             }
-            (self.tree(step, is_directory(&target)?)?, target)
+            (self.detached_mount(step, is_directory(&target)?)?, target)
         };
         attach(&tree, &target)?;
         if step.what == (MountKind::Procfs { read_only: false }) {
-            seal_machine_settings(&tree)?;
+            seal_global_proc_entries(&tree)?;
         }
         if matches!(step.what, MountKind::Procfs { .. }) {
-            self.processes = Some(tree.try_clone()?);
+            self.procfs = Some(tree.try_clone()?);
         }
         Ok(Some(tree))
     }
 
     /// The mount for a step, not yet attached.
-    fn tree(&mut self, step: &Step, directory: bool) -> io::Result<OwnedFd> {
+    fn detached_mount(&mut self, step: &MountStep, directory: bool) -> io::Result<OwnedFd> {
         let flag = |set: bool, attribute| if set { attribute } else { Attr::empty() };
         match &step.what {
             &MountKind::Bind { read_only, no_exec, devices } => {
                 let restrictions =
                     flag(read_only, Attr::MOUNT_ATTR_RDONLY) | flag(no_exec, Attr::MOUNT_ATTR_NOEXEC);
-                copy(
-                    &find(&self.host, &step.path)?,
+                bind_mount(
+                    &open_in_root(&self.host, &step.path)?,
                     restrictions | Attr::MOUNT_ATTR_NOSUID | flag(!devices, Attr::MOUNT_ATTR_NODEV),
                 )
             }
             MountKind::Private { kept_at, no_exec } => {
                 let source = match kept_at {
-                    Some(path) => find(&self.host, path)?,
+                    Some(path) => open_in_root(&self.host, path)?,
                     None => self.fresh_directory(0o755)?,
                 };
-                copy(&source, INERT | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
+                bind_mount(&source, NOSUID_NODEV | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
             }
-            MountKind::BindFrom(source) => copy(&find(&self.host, source)?, SEALED),
+            MountKind::BindFrom(source) => bind_mount(&open_in_root(&self.host, source)?, SEALED),
             MountKind::Skeleton { listable } => {
-                let frame = copy(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, INERT)?;
-                self.frames.push(frame.try_clone()?);
-                Ok(frame)
+                let skeleton =
+                    bind_mount(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, NOSUID_NODEV)?;
+                self.skeletons.push(skeleton.try_clone()?);
+                Ok(skeleton)
             }
             MountKind::Mask => self.mask(directory),
             MountKind::Procfs { read_only } => {
-                filesystem("proc", &[], SEALED - flag(!read_only, Attr::MOUNT_ATTR_RDONLY))
+                new_mount("proc", &[], SEALED - flag(!read_only, Attr::MOUNT_ATTR_RDONLY))
             }
-            MountKind::Devpts => self.terminals.insert(terminals()?).try_clone(),
+            MountKind::Devpts => self.devpts.insert(new_devpts()?).try_clone(),
             MountKind::File(bytes) => {
                 let name = self.fresh_name();
-                copy(&write_file(&self.scratch, &name, bytes)?, SEALED)
+                bind_mount(&write_file(&self.scratch, &name, bytes)?, SEALED)
             }
             MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => Err(Errno::INVAL.into()),
         }
@@ -204,16 +206,19 @@ impl Root {
 
     /// Mode 000, not empty and readable: git would commit that as an empty file.
     fn mask(&self, directory: bool) -> io::Result<OwnedFd> {
-        copy(&find(&self.scratch, if directory { "mask" } else { "mask-file" }.as_ref())?, SEALED)
+        bind_mount(
+            &open_in_root(&self.scratch, if directory { "mask" } else { "mask-file" }.as_ref())?,
+            SEALED,
+        )
     }
 
     fn make_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let opened = match find(&self.root, parent) {
+        let opened = match open_in_root(&self.root, parent) {
             Err(Errno::NOENT) => {
-                let (above, own_name) = self.make_parent(parent)?;
-                mkdirat(&above, own_name, Mode::from(0o755))?;
-                find(&above, own_name)?
+                let (above, parent_name) = self.make_parent(parent)?;
+                mkdirat(&above, parent_name, Mode::from(0o755))?;
+                open_in_root(&above, parent_name)?
             }
             found => found?,
         };
@@ -228,12 +233,12 @@ impl Root {
     fn fresh_directory(&mut self, mode: u32) -> io::Result<OwnedFd> {
         let name = self.fresh_name();
         mkdirat(&self.scratch, &name, Mode::from(mode))?;
-        Ok(find(&self.scratch, &name)?)
+        Ok(open_in_root(&self.scratch, &name)?)
     }
 }
 
 /// What is not a process's own in /proc acts on the whole machine, and often asks only whether the writer is root.
-fn seal_machine_settings(proc: &OwnedFd) -> io::Result<()> {
+fn seal_global_proc_entries(proc: &OwnedFd) -> io::Result<()> {
     let listing = openat(proc, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     for entry in Dir::new(listing)? {
         let entry = entry?;
@@ -244,22 +249,22 @@ fn seal_machine_settings(proc: &OwnedFd) -> io::Result<()> {
             continue;
         }
         // Read-only files too: root owns them, and could change their mode for every /proc on the host.
-        let part = find(proc, OsStr::from_bytes(name).as_ref())?;
-        attach(&copy(&part, SEALED)?, &part)?;
+        let part = open_in_root(proc, OsStr::from_bytes(name).as_ref())?;
+        attach(&bind_mount(&part, SEALED)?, &part)?;
     }
     Ok(())
 }
 
 /// A set of terminals that the host does not share.
-pub fn terminals() -> io::Result<OwnedFd> {
-    filesystem(
+pub fn new_devpts() -> io::Result<OwnedFd> {
+    new_mount(
         "devpts",
         &[("ptmxmode", "0666"), ("mode", "0620")],
         Attr::MOUNT_ATTR_NOSUID | Attr::MOUNT_ATTR_NOEXEC,
     )
 }
 
-fn filesystem(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Result<OwnedFd> {
+fn new_mount(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     [("source", "aee")]
         .iter()
@@ -269,12 +274,12 @@ fn filesystem(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Res
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-fn find(top: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+fn open_in_root(top: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat2(top, path, flags, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS)
 }
 
-fn copy(source: &OwnedFd, attributes: Attr) -> io::Result<OwnedFd> {
+fn bind_mount(source: &OwnedFd, attributes: Attr) -> io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
     let tree = open_tree(source, "", flags | OpenTreeFlags::AT_RECURSIVE)?;
@@ -303,7 +308,7 @@ fn empty_file(directory: &OwnedFd, name: &Path) -> rustix::io::Result<()> {
 fn write_file(directory: &OwnedFd, name: &Path, bytes: &[u8]) -> io::Result<OwnedFd> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     std::fs::File::from(openat(directory, name, flags, Mode::from(0o644))?).write_all(bytes)?;
-    Ok(find(directory, name)?)
+    Ok(open_in_root(directory, name)?)
 }
 
 /// A cache has its mount points already.

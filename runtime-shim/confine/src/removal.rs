@@ -10,7 +10,7 @@ use rustix::io::Errno;
 const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// A directory on the way down.
-struct Level {
+struct TreeLevel {
     /// Its device and inode.
     id: (u64, u64),
     /// Those that are left, the last of which may be the one that is being emptied.
@@ -20,12 +20,12 @@ struct Level {
 /// It follows no link, and keeps one directory open at a time.
 pub fn remove_tree(top: &Path) {
     if let Ok(directory) = fs::open(top, LISTING, Mode::empty()) {
-        let _ = empty(directory);
+        let _ = empty_directory(directory);
         let _ = fs::rmdir(top);
     }
 }
 
-fn empty(mut here: OwnedFd) -> Result<(), Errno> {
+fn empty_directory(mut here: OwnedFd) -> Result<(), Errno> {
     let mut levels = vec![remove_files(&here)?];
     while let Some(level) = levels.last_mut() {
         if let Some(name) = level.directories.last() {
@@ -59,13 +59,13 @@ fn enter(above: &OwnedFd, name: &CStr) -> Result<OwnedFd, Errno> {
     fs::openat(handle, ".", LISTING, Mode::empty())
 }
 
-fn remove_files(directory: &OwnedFd) -> Result<Level, Errno> {
+fn remove_files(directory: &OwnedFd) -> Result<TreeLevel, Errno> {
     let entries = Dir::read_from(directory)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
     let mut directories = entries.collect::<Result<Vec<_>, _>>()?;
     directories.retain(|name| {
         ![c".", c".."].contains(&name.as_c_str()) && fs::unlinkat(directory, name, AtFlags::empty()).is_err()
     });
-    Ok(Level { id: id_of(directory)?, directories })
+    Ok(TreeLevel { id: id_of(directory)?, directories })
 }
 
 fn id_of(directory: impl AsFd) -> Result<(u64, u64), Errno> {

@@ -10,10 +10,12 @@ use rustix::process::{
     set_dumpable_behavior, setsid, umask,
 };
 
-use crate::family::Family;
-use crate::grants::Grants;
-use crate::mounts::{self, Root};
-use crate::{Channel, Context, Failure, Mediation, Network, Part, Report, Sandbox, failure, limits, network};
+use crate::grants::Rulesets;
+use crate::mounts::{self, SandboxRoot};
+use crate::signal_scope::SignalScope;
+use crate::{
+    Channel, Context, Failure, Mediation, Network, Report, Sandbox, SetupPart, failure, limits, network,
+};
 
 fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<(), Failure> {
     control
@@ -25,22 +27,22 @@ fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<
 pub fn set_up<'a>(
     sandbox: &'a Sandbox,
     ids: (Uid, Gid),
-    family: &mut Family,
+    signal_scope: &mut SignalScope,
     control: &Channel,
-) -> Result<(Grants<'a>, Option<OwnedFd>), Failure> {
+) -> Result<(Rulesets<'a>, Option<OwnedFd>), Failure> {
     setsid().step("leave the caller's terminal")?;
     let on_host = sandbox.landlock_only.is_some() || matches!(sandbox.network, Network::Host);
     let mut grants =
-        Grants::new(sandbox.landlock_abi, on_host, &sandbox.files).step("create the Landlock ruleset")?;
+        Rulesets::new(sandbox.landlock_abi, on_host, &sandbox.files).step("create the Landlock ruleset")?;
     let mut root = match &sandbox.landlock_only {
         None => Some(enter_namespaces(sandbox, ids, &mut grants, control)?),
         Some(landlock_only) => {
-            *family = Family::adopt(sandbox.landlock_abi)?;
+            *signal_scope = SignalScope::become_subreaper(sandbox.landlock_abi)?;
             landlock_only.grant(&mut grants).map(|()| None)?
         }
     };
     let open_terminal = |terminal: &crate::Terminal| match &mut root {
-        Some(root) => terminal.install(&root.terminals.take().map_or_else(mounts::terminals, Ok)?),
+        Some(root) => terminal.install(&root.devpts.take().map_or_else(mounts::new_devpts, Ok)?),
         None => {
             let master = terminal.install(&std::fs::File::open("/dev")?.into())?;
             terminal
@@ -60,15 +62,15 @@ pub fn set_up<'a>(
     rustix::thread::set_name(c"aee-init").step("name init")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
     report(control, Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
-    Ok((grants, root.and_then(|root| root.processes)))
+    Ok((grants, root.and_then(|root| root.procfs)))
 }
 
 fn enter_namespaces(
     sandbox: &Sandbox,
     (uid, gid): (Uid, Gid),
-    grants: &mut Grants<'_>,
+    grants: &mut Rulesets<'_>,
     control: &Channel,
-) -> Result<Root, Failure> {
+) -> Result<SandboxRoot, Failure> {
     std::fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw())))
         .and_then(|()| std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw())))
@@ -82,16 +84,18 @@ fn enter_namespaces(
     let build_network = || {
         let Network::Own(host_loopback) = &sandbox.network else { return Ok(()) };
         let ipv6 =
-            aee_sys::leave_network().and_then(|()| network::raise_loopback()).step(failure::NAMESPACES)?;
+            aee_sys::unshare_network().and_then(|()| network::raise_loopback()).step(failure::NAMESPACES)?;
         match network::open_gateway(host_loopback, ipv6) {
             Ok(sockets) => {
                 let (kinds, descriptors): (_, Vec<_>) = sockets.into_iter().unzip();
                 report(Report::Gateway(kinds), &descriptors)
             }
-            Err(failure) => report(Report::Lacking(Part::Gateway, failure), &[]),
+            Err(failure) => report(Report::Lacking(SetupPart::Gateway, failure), &[]),
         }
     };
-    if sandbox.limits.processes.is_some() && limits::try_child(0).step("try the process limit")?.is_none() {
+    if sandbox.limits.processes.is_some()
+        && limits::probe_process_limit(0).step("try the process limit")?.is_none()
+    {
         report(Report::ProcessLimitBinds, &[])?;
     }
     // Opened here, it lists the sandbox's segments wherever it is read.
@@ -102,7 +106,7 @@ fn enter_namespaces(
     let callers_mask = umask(Mode::empty());
     // The root and the network share nothing. The thread is gone before the command is forked.
     let mut root = std::thread::scope(|scope| {
-        let mounts = std::thread::Builder::new().spawn_scoped(scope, || Root::build(sandbox, grants));
+        let mounts = std::thread::Builder::new().spawn_scoped(scope, || SandboxRoot::build(sandbox, grants));
         let (mounts, network) = (mounts.step("start a thread")?, build_network());
         network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
     })?;
@@ -117,8 +121,8 @@ fn enter_namespaces(
             report(Report::Private(index), &[opened.into()])?;
         }
     }
-    if let Some(failure) = root.no_processes.take() {
-        report(Report::Lacking(Part::Processes, failure), &[])?;
+    if let Some(failure) = root.procfs_failure.take() {
+        report(Report::Lacking(SetupPart::Processes, failure), &[])?;
     }
     Ok(root)
 }

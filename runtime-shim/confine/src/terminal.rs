@@ -17,9 +17,8 @@ pub struct Terminal {
 
 impl Terminal {
     /// Makes it init's standard streams, which the command inherits. Returns the master side.
-    pub(crate) fn install(&self, terminals: &OwnedFd) -> io::Result<OwnedFd> {
-        let master =
-            openat(terminals, "ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+    pub(crate) fn install(&self, devpts: &OwnedFd) -> io::Result<OwnedFd> {
+        let master = openat(devpts, "ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
         unlockpt(&master)?;
         let slave =
             ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;

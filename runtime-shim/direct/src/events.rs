@@ -59,7 +59,8 @@ impl Iterator for Events {
         };
         let (peer, port, kind) = layout::read_contact(item.first_chunk()?);
         let (peer, number) = layout::read_endpoint(&peer);
-        let protocol = if number == layout::number(Protocol::Tcp) { Protocol::Tcp } else { Protocol::Udp };
+        let protocol =
+            if number == layout::protocol_number(Protocol::Tcp) { Protocol::Tcp } else { Protocol::Udp };
         Some(match kind {
             1 | 2 => Event::Outward { protocol, target: peer, allowed: kind == 1 },
             3 | 4 => Event::Inward { peer, port, allowed: kind == 4 },

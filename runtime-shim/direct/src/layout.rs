@@ -13,7 +13,7 @@ pub const CLOSED: u32 = 1;
 pub type Endpoint = [u8; 20];
 pub type Contact = [u8; 24];
 
-pub fn number(protocol: Protocol) -> u16 {
+pub fn protocol_number(protocol: Protocol) -> u16 {
     if protocol == Protocol::Tcp { 6 } else { 17 }
 }
 
@@ -36,7 +36,7 @@ pub fn flow(protocol: Protocol, peer: SocketAddr, gateway_port: u16) -> Contact 
     join(&[
         &address.octets(),
         &peer.port().to_be_bytes(),
-        &number(protocol).to_ne_bytes(),
+        &protocol_number(protocol).to_ne_bytes(),
         &gateway_port.to_be_bytes(),
     ])
 }
@@ -54,8 +54,11 @@ pub fn port_keys(
     let (mut from, until) = (u32::from(first), u32::from(last) + 1);
     std::iter::from_fn(move || {
         let free_bits = until.checked_sub(from)?.checked_ilog2()?.min(from.trailing_zeros());
-        let key =
-            join(&[&class.to_be_bytes(), &number(protocol).to_be_bytes(), &(from as u16).to_be_bytes()]);
+        let key = join(&[
+            &class.to_be_bytes(),
+            &protocol_number(protocol).to_be_bytes(),
+            &(from as u16).to_be_bytes(),
+        ]);
         from += 1 << free_bits;
         Some((64 - free_bits, key))
     })

@@ -40,17 +40,17 @@ pub fn check_host() -> Result<(), Error> {
     if KernelVersion::current().is_ok_and(|running| running < KernelVersion::new(5, 15, 0)) {
         return Err(Error::OldKernel);
     }
-    has(CapabilitySet::BPF | CapabilitySet::NET_ADMIN).then_some(()).ok_or(Error::Privilege)
+    has_capabilities(CapabilitySet::BPF | CapabilitySet::NET_ADMIN).then_some(()).ok_or(Error::Privilege)
 }
 
-fn has(wanted: CapabilitySet) -> bool {
+fn has_capabilities(wanted: CapabilitySet) -> bool {
     let own = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     own.contains(CapabilitySet::SYS_ADMIN) || own.contains(wanted)
 }
 
 /// For a program that did not load. Without that capability, older verifiers refuse how the compiler uses the stack.
 fn with_advice(error: Error) -> Error {
-    if has(CapabilitySet::PERFMON) { error } else { Error::Verifier(Box::new(error)) }
+    if has_capabilities(CapabilitySet::PERFMON) { error } else { Error::Verifier(Box::new(error)) }
 }
 
 /// Names the step of an error, unless the kernel refused us the right.

@@ -15,7 +15,7 @@ use crate::sockets::ports;
 use crate::{Error, Events, SLOTS, Sockets, failed, with_advice};
 
 /// The verifier reads the loop over nested blocks once for each level, so it leaves room for only this many in later rules.
-const LEAST_DEPTH: u32 = 4;
+const MIN_DEPTH: u32 = 4;
 
 /// Each program, with the kernel's number for its hook.
 const HOOKS: [(&str, u32); 15] = [
@@ -65,7 +65,7 @@ impl Programs {
         gateway: &Sockets,
         log_allowed: bool,
     ) -> Result<Self, Error> {
-        let depth = rules::depth(maps).max(LEAST_DEPTH);
+        let depth = rules::depth(maps).max(MIN_DEPTH);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DISABLE)
@@ -101,8 +101,8 @@ impl Programs {
                 }
             })?;
         }
-        let events = Events::new(take(&mut ebpf, "events")?, take(&mut ebpf, "counters")?);
-        Ok(Self { flows: Flows(take(&mut ebpf, "flows")?), events, rules })
+        let events = Events::new(take_map(&mut ebpf, "events")?, take_map(&mut ebpf, "counters")?);
+        Ok(Self { flows: Flows(take_map(&mut ebpf, "flows")?), events, rules })
     }
 }
 
@@ -116,7 +116,7 @@ fn load(program: &mut Program) -> Result<BorrowedFd<'_>, ProgramError> {
     Ok(program.fd()?.as_fd())
 }
 
-pub(crate) fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
+pub(crate) fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
     let map = ebpf.take_map(name).ok_or(MapError::KeyNotFound);
     map.and_then(T::try_from).map_err(failed(format!("open the eBPF map {name}")))
 }

@@ -6,15 +6,15 @@ use aya::maps::{Array, LpmTrie, MapData};
 use aya::{Ebpf, Pod};
 use ipnet::IpNet;
 
-use crate::programs::take;
+use crate::programs::take_map;
 use crate::{Error, failed, layout};
 
-const LISTENING: u32 = 0x7fff_ffff;
+const LISTENING_CLASS: u32 = 0x7fff_ffff;
 
 pub struct Rules {
-    blocks4: Trie<[u8; 8], [u8; 8]>,
-    blocks6: Trie<[u8; 20], [u8; 8]>,
-    ports: Trie<[u8; 8], u8>,
+    blocks4: BankedTrie<[u8; 8], [u8; 8]>,
+    blocks6: BankedTrie<[u8; 20], [u8; 8]>,
+    ports: BankedTrie<[u8; 8], u8>,
     switch: Array<MapData, u32>,
     /// Of the rules that are written next.
     generation: u32,
@@ -23,9 +23,9 @@ pub struct Rules {
 }
 
 /// With the keys of each bank.
-struct Trie<K: Pod, V: Pod>(LpmTrie<MapData, K, V>, [Vec<Key<K>>; 2]);
+struct BankedTrie<K: Pod, V: Pod>(LpmTrie<MapData, K, V>, [Vec<Key<K>>; 2]);
 
-impl<K: Pod, V: Pod> Trie<K, V> {
+impl<K: Pod, V: Pod> BankedTrie<K, V> {
     /// A bank is emptied only now, long after any program has read it.
     fn fill(&mut self, bank: u32, mut entries: impl Iterator<Item = (u32, K, V)>) -> Result<(), Error> {
         let Self(trie, [even, odd]) = self;
@@ -44,10 +44,10 @@ impl<K: Pod, V: Pod> Trie<K, V> {
 impl Rules {
     pub(crate) fn open(ebpf: &mut Ebpf, depth: u32) -> Result<Self, Error> {
         Ok(Self {
-            blocks4: Trie(take(ebpf, "blocks4")?, Default::default()),
-            blocks6: Trie(take(ebpf, "blocks6")?, Default::default()),
-            ports: Trie(take(ebpf, "ports")?, Default::default()),
-            switch: take(ebpf, "reloads")?,
+            blocks4: BankedTrie(take_map(ebpf, "blocks4")?, Default::default()),
+            blocks6: BankedTrie(take_map(ebpf, "blocks6")?, Default::default()),
+            ports: BankedTrie(take_map(ebpf, "ports")?, Default::default()),
+            switch: take_map(ebpf, "reloads")?,
             generation: 0,
             depth,
         })
@@ -59,9 +59,10 @@ impl Rules {
             let reason = format!("more than {} address blocks lie inside one another", self.depth);
             return Err(Error::Step { step: "take these rules without a restart".to_owned(), reason });
         }
-        let (bank, [ipv4, ipv6]) = (self.generation & 1, nested(maps));
-        let entry = |block: &Nested| layout::block(bank << 31 | block.class, block.length, block.depth > 1);
-        let key_bits = |block: &Nested| 32 + u32::from(block.length);
+        let (bank, [ipv4, ipv6]) = (self.generation & 1, nested_blocks(maps));
+        let entry =
+            |block: &NestedBlock| layout::block(bank << 31 | block.class, block.length, block.depth > 1);
+        let key_bits = |block: &NestedBlock| 32 + u32::from(block.length);
         let v4 = maps.ipv4.keys().zip(&ipv4).map(|(key, block)| {
             (key_bits(block), layout::join(&[&bank.to_ne_bytes(), &key.addr().octets()]), entry(block))
         });
@@ -73,8 +74,10 @@ impl Rules {
                 (class, span.protocol, span.ports, span.marks.iter().fold(0, |all, mark| all | *mark as u8))
             })
         });
-        let listening =
-            maps.listen.iter().map(|port| (LISTENING, Protocol::Tcp, Ports(*port, *port), Mark::Allow as u8));
+        let listening = maps
+            .listen
+            .iter()
+            .map(|port| (LISTENING_CLASS, Protocol::Tcp, Ports(*port, *port), Mark::Allow as u8));
         let marked = spans.chain(listening).flat_map(|(class, protocol, ports, marks)| {
             layout::port_keys(bank << 31 | class, protocol, ports)
                 .map(move |(length, key)| (length, key, marks))
@@ -93,17 +96,17 @@ impl Rules {
 }
 
 pub(crate) fn depth(maps: &Maps) -> u32 {
-    nested(maps).iter().flatten().map(|block| block.depth).max().unwrap_or(1)
+    nested_blocks(maps).iter().flatten().map(|block| block.depth).max().unwrap_or(1)
 }
 
-fn nested(maps: &Maps) -> [Vec<Nested>; 2] {
+fn nested_blocks(maps: &Maps) -> [Vec<NestedBlock>; 2] {
     [
         nest(maps.ipv4.iter().map(|(block, class)| ((*block).into(), *class))),
         nest(maps.ipv6.iter().map(|(block, class)| ((*block).into(), *class))),
     ]
 }
 
-struct Nested {
+struct NestedBlock {
     class: u32,
     length: u8,
     /// How many blocks hold this one, itself included.
@@ -111,12 +114,12 @@ struct Nested {
 }
 
 /// `blocks` is in order, so each comes after those that hold it.
-fn nest(blocks: impl Iterator<Item = (IpNet, u32)>) -> Vec<Nested> {
+fn nest(blocks: impl Iterator<Item = (IpNet, u32)>) -> Vec<NestedBlock> {
     let mut open: Vec<IpNet> = Vec::new();
     let place = |(block, class): (IpNet, u32)| {
         while open.pop_if(|outer| !outer.contains(&block)).is_some() {}
         open.push(block);
-        Nested { class, length: block.prefix_len(), depth: open.len() as u32 }
+        NestedBlock { class, length: block.prefix_len(), depth: open.len() as u32 }
     };
     blocks.map(place).collect()
 }

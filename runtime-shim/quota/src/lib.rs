@@ -28,18 +28,18 @@ use rustix::process::Pid;
 
 pub use crate::cgroup::Cgroups;
 pub use crate::gpu::{Gpus, describe as describe_gpus};
-pub use crate::pause::Brake;
-pub use crate::processes::ByRlimit;
-pub use crate::stores::{Stores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
-pub use crate::tree::{Tree, shows_own_processes};
-use crate::watch::{Gauge, Meter};
+pub use crate::pause::TraceePauser;
+pub use crate::processes::ProcessRlimit;
+pub use crate::stores::{MemoryStores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
+pub use crate::tree::{ProcessTree, shows_own_processes};
 pub use crate::watch::{KillSwitch, Notice, PauseGuard, Watch};
+use crate::watch::{Meter, WatchedLimit};
 
 const BY_CGROUP: [Resource; 3] = [Resource::Memory, Resource::Cpu, Resource::Processes];
 
 /// How a limit is held, with a note for the user.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Hold {
+pub enum LimitEnforcement {
     Kernel(String),
     Watched(String),
     Unenforced(String),
@@ -47,11 +47,11 @@ pub enum Hold {
 
 pub struct Quotas {
     pub cgroups: Cgroups,
-    pub holds: HashMap<Resource, Hold>,
+    pub holds: HashMap<Resource, LimitEnforcement>,
     limits: HashMap<Resource, (Quota, Origin)>,
     /// For each limit that no cgroup holds, why not.
     fallbacks: HashMap<Resource, String>,
-    gauges: Vec<Gauge>,
+    watched_limits: Vec<WatchedLimit>,
     /// The GPU limits whose meters wait to be started.
     gpus_to_watch: Vec<(Resource, gpu::Driver)>,
     /// The v2 cgroup that pauses the sandbox, and that a GPU driver caps.
@@ -64,7 +64,7 @@ pub fn describe_cgroups() -> Result<String, String> {
         Cgroups::new(&BY_CGROUP.map(|resource| cgroup::controller(resource).unwrap_or_default()), false);
     let probe = |(resource, amount): (Resource, u64)| {
         cgroups
-            .hold(Quota { resource, amount })
+            .set_limit(Quota { resource, amount })
             .map(|(_, version)| format!("{} on v{version}", resource.name()))
     };
     Ok(BY_CGROUP.into_iter().zip([1 << 30, 1000, 1]).map(probe).collect::<Result<Vec<_>, _>>()?.join(", "))
@@ -76,13 +76,14 @@ impl Quotas {
     pub fn new(plan: &Plan, unified: bool, best_effort: bool) -> Self {
         let all = BY_CGROUP.into_iter().chain([Resource::GpuMemory, Resource::GpuCompute]);
         // The lowest stands for the others, so it is optional only if they all are.
-        let own = |(quota, origin): (Quota, &Origin)| {
+        let with_optional = |(quota, origin): (Quota, &Origin)| {
             let mut alike =
                 plan.limits.iter().map(Limit::parts).filter(|(other, _)| other.resource == quota.resource);
             let optional = best_effort || alike.all(|(_, origin)| origin.optional);
             (quota.resource, (quota, Origin { optional, ..origin.clone() }))
         };
-        let limits: HashMap<_, _> = all.filter_map(|resource| plan.limit(resource)).map(own).collect();
+        let limits: HashMap<_, _> =
+            all.filter_map(|resource| plan.limit(resource)).map(with_optional).collect();
         let has = |resource| limits.contains_key(&resource);
         let controllers = limits.keys().filter_map(|resource| cgroup::controller(*resource));
         let controllers: Vec<_> =
@@ -90,33 +91,40 @@ impl Quotas {
         let for_gpu = has(Resource::GpuMemory) || has(Resource::GpuCompute);
         let mut cgroups = Cgroups::new(&controllers, unified || for_gpu);
         let freezer = for_gpu.then(|| cgroups.unified().ok().map(|(path, _)| path.to_owned())).flatten();
-        let (holds, fallbacks, gauges, gpus_to_watch) = Default::default();
-        let mut quotas = Self { cgroups, holds, limits, fallbacks, gauges, gpus_to_watch, freezer };
+        let (holds, fallbacks, watched_limits, gpus_to_watch) = Default::default();
+        let mut quotas = Self { cgroups, holds, limits, fallbacks, watched_limits, gpus_to_watch, freezer };
         for resource in BY_CGROUP {
             let Some((quota, _)) = quotas.limits.get(&resource) else { continue };
-            match quotas.cgroups.hold(*quota) {
+            match quotas.cgroups.set_limit(*quota) {
                 Ok((meter, version)) => quotas.add(
                     resource,
-                    Hold::Kernel(format!("by a v{version} cgroup")),
+                    LimitEnforcement::Kernel(format!("by a v{version} cgroup")),
                     Some(Box::new(meter)),
                 ),
                 Err(reason) => drop(quotas.fallbacks.insert(resource, reason)),
             }
         }
-        quotas.cgroups.complete_v1();
+        quotas.cgroups.join_v1_controllers_for_java();
         if let Some(reason) = quotas.fallbacks.get(&Resource::Cpu) {
-            quotas.add(Resource::Cpu, Hold::Unenforced(format!("it needs a cgroup: {reason}")), None);
+            quotas.add(
+                Resource::Cpu,
+                LimitEnforcement::Unenforced(format!("it needs a cgroup: {reason}")),
+                None,
+            );
         }
         quotas
     }
 
-    fn add(&mut self, resource: Resource, hold: Hold, meter: Option<Box<dyn Meter>>) {
-        if let Some(reason) = matches!(hold, Hold::Watched(_)).then(tree::obstacle).flatten() {
-            return self.add(resource, Hold::Unenforced(reason), None);
+    fn add(&mut self, resource: Resource, enforcement: LimitEnforcement, meter: Option<Box<dyn Meter>>) {
+        if let Some(reason) =
+            matches!(enforcement, LimitEnforcement::Watched(_)).then(tree::why_unwatchable).flatten()
+        {
+            return self.add(resource, LimitEnforcement::Unenforced(reason), None);
         }
-        self.holds.insert(resource, hold);
+        self.holds.insert(resource, enforcement);
         let limit = self.limits.get(&resource).cloned();
-        self.gauges.extend(limit.zip(meter).map(|((quota, origin), meter)| Gauge::new(quota, origin, meter)));
+        self.watched_limits
+            .extend(limit.zip(meter).map(|((quota, origin), meter)| WatchedLimit::new(quota, origin, meter)));
     }
 
     fn amount(&self, resource: Resource) -> Option<u64> {
@@ -132,12 +140,12 @@ impl Quotas {
     pub fn cap_gpus(&mut self, gpus: &mut Gpus, shown: &[&Path]) {
         for resource in [Resource::GpuMemory, Resource::GpuCompute] {
             let Some(amount) = self.amount(resource) else { continue };
-            let hold = match gpus.reachable(shown) {
-                None => Hold::Kernel("the sandbox has no GPU".to_owned()),
+            let enforcement = match gpus.reachable(shown) {
+                None => LimitEnforcement::Kernel("the sandbox has no GPU".to_owned()),
                 Some(_) if (resource, amount) == (Resource::GpuCompute, 100) => {
-                    Hold::Kernel("a GPU has no more time than that".to_owned())
+                    LimitEnforcement::Kernel("a GPU has no more time than that".to_owned())
                 }
-                Some(Err(reason)) => Hold::Unenforced(reason),
+                Some(Err(reason)) => LimitEnforcement::Unenforced(reason),
                 Some(Ok(driver)) => {
                     let capped = resource == Resource::GpuMemory
                         && self.freezer.as_ref().is_some_and(|cgroup| driver.cap_memory(cgroup, amount));
@@ -146,10 +154,10 @@ impl Quotas {
                         self.gpus_to_watch.push((resource, driver));
                         continue;
                     }
-                    Hold::Kernel("the driver refuses an allocation past it".to_owned())
+                    LimitEnforcement::Kernel("the driver refuses an allocation past it".to_owned())
                 }
             };
-            self.add(resource, hold, None);
+            self.add(resource, enforcement, None);
         }
     }
 
@@ -158,61 +166,76 @@ impl Quotas {
         for (resource, driver) in std::mem::take(&mut self.gpus_to_watch) {
             let amount = self.amount(resource).unwrap_or(0);
             let started: Result<(Box<dyn Meter>, _), _> = match resource {
-                Resource::GpuMemory => gpu::Memory::new(amount, driver)
+                Resource::GpuMemory => gpu::GpuMemoryMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over it, the sandbox is ended")),
                 _ if self.freezer.is_none() && !pause::can_trace(init) => {
                     Err("pausing takes a v2 cgroup or ptrace, and this user has neither".to_owned())
                 }
-                _ => gpu::Compute::new(amount, driver)
+                _ => gpu::GpuComputeMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over its share, the sandbox is paused in turns")),
             };
             match started {
-                Ok((meter, note)) => self.add(resource, Hold::Watched(note.to_owned()), Some(meter)),
-                Err(reason) => self.add(resource, Hold::Unenforced(reason), None),
+                Ok((meter, note)) => {
+                    self.add(resource, LimitEnforcement::Watched(note.to_owned()), Some(meter))
+                }
+                Err(reason) => self.add(resource, LimitEnforcement::Unenforced(reason), None),
             }
         }
     }
 
     /// Settles the limits that no cgroup holds, with what the sandbox's init has reported.
-    pub fn fall_back(&mut self, stores: Stores, rlimit_binds: bool) {
+    pub fn fall_back(&mut self, stores: MemoryStores, rlimit_binds: bool) {
         let watched = |reason| {
-            Hold::Watched(format!("over it, the sandbox is ended; there is no cgroup to hold it: {reason}"))
+            LimitEnforcement::Watched(format!(
+                "over it, the sandbox is ended; there is no cgroup to hold it: {reason}"
+            ))
         };
         let without_cgroup = |resource| self.amount(resource).zip(self.fallbacks.get(&resource).cloned());
         let [memory, processes] = [Resource::Memory, Resource::Processes].map(without_cgroup);
         if let Some((amount, reason)) = memory {
-            self.add(Resource::Memory, watched(reason), Some(Box::new(memory::Memory::new(amount, stores))));
+            self.add(
+                Resource::Memory,
+                watched(reason),
+                Some(Box::new(memory::MemoryMeter::new(amount, stores))),
+            );
         }
         if let Some((amount, reason)) = processes {
-            let hold =
-                if rlimit_binds { Hold::Kernel("by RLIMIT_NPROC".to_owned()) } else { watched(reason) };
+            let enforcement = if rlimit_binds {
+                LimitEnforcement::Kernel("by RLIMIT_NPROC".to_owned())
+            } else {
+                watched(reason)
+            };
             self.add(
                 Resource::Processes,
-                hold,
-                Some(Box::new(processes::Processes::new(amount, rlimit_binds))),
+                enforcement,
+                Some(Box::new(processes::ProcessMeter::new(amount, rlimit_binds))),
             );
         }
     }
 
     /// The process limit, where RLIMIT_NPROC may be what holds it.
-    pub fn by_rlimit(&self) -> Option<ByRlimit> {
+    pub fn by_rlimit(&self) -> Option<ProcessRlimit> {
         let (quota, origin) = self
             .limits
             .get(&Resource::Processes)
             .filter(|_| self.fallbacks.contains_key(&Resource::Processes))?;
-        Some(ByRlimit::new(*quota, origin))
+        Some(ProcessRlimit::new(*quota, origin))
     }
 
     /// `None` if there is nothing to watch.
     pub fn watch(
         &mut self,
-        init: (Pid, Brake),
+        init: (Pid, TraceePauser),
         kill_switch: impl FnOnce() -> io::Result<KillSwitch>,
     ) -> io::Result<Option<Watch>> {
-        let needed = self.holds.values().any(|hold| matches!(hold, Hold::Watched(_)));
-        let gauges = Some(std::mem::take(&mut self.gauges)).filter(|gauges| !gauges.is_empty());
-        gauges
-            .map(|gauges| Watch::start(gauges, init, kill_switch()?, self.freezer.clone(), needed))
+        let needed =
+            self.holds.values().any(|enforcement| matches!(enforcement, LimitEnforcement::Watched(_)));
+        let watched_limits = Some(std::mem::take(&mut self.watched_limits))
+            .filter(|watched_limits| !watched_limits.is_empty());
+        watched_limits
+            .map(|watched_limits| {
+                Watch::start(watched_limits, init, kill_switch()?, self.freezer.clone(), needed)
+            })
             .transpose()
     }
 }

@@ -10,26 +10,26 @@ use std::time::Duration;
 
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Status};
 
-use crate::stores::{FileSizes, Stores, size};
-use crate::tree::{Tree, read};
-use crate::watch::{Finding, Meter};
+use crate::stores::{FileSizes, MemoryStores, identity_and_size};
+use crate::tree::{ProcessTree, read};
+use crate::watch::{Meter, MeterReading};
 
 /// How fast a sandbox is taken to be able to fill memory, which sets the time to the next look.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
 
-pub struct Memory {
+pub struct MemoryMeter {
     limit: u64,
-    stores: Stores,
+    stores: MemoryStores,
     used: u64,
 }
 
-impl Memory {
-    pub fn new(limit: u64, stores: Stores) -> Self {
+impl MemoryMeter {
+    pub fn new(limit: u64, stores: MemoryStores) -> Self {
         Self { limit, stores, used: 0 }
     }
 
     /// Also returns whether the figure is certain. A process that ends during a count makes those it shared with look larger.
-    fn measure(&mut self, tree: &mut Tree) -> io::Result<(u64, bool)> {
+    fn measure(&mut self, tree: &mut ProcessTree) -> io::Result<(u64, bool)> {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
         let mut files: FileSizes =
             processes.iter().flat_map(|process| process.memory_files(&self.stores)).collect();
@@ -61,19 +61,19 @@ impl Memory {
     }
 }
 
-impl Meter for Memory {
-    fn look(&mut self, tree: &mut Tree) -> Finding {
+impl Meter for MemoryMeter {
+    fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         let confirmed = self.measure(tree).and_then(|(used, certain)| match used > self.limit && !certain {
             true => self.measure(tree).map(|(used, _)| used),
             false => Ok(used),
         });
         match confirmed {
-            Ok(used) if used > self.limit => Finding::over_memory(used),
+            Ok(used) if used > self.limit => MeterReading::over_memory(used),
             Ok(used) => {
                 self.used = used;
-                Finding::Within
+                MeterReading::Within
             }
-            Err(error) => Finding::Blind(error.to_string()),
+            Err(error) => MeterReading::Unreadable(error.to_string()),
         }
     }
 
@@ -120,14 +120,14 @@ impl Process {
     }
 
     /// Each file in memory that it has open, with its size.
-    fn memory_files(&self, stores: &Stores) -> impl Iterator<Item = ((u64, u64), u64)> {
+    fn memory_files(&self, stores: &MemoryStores) -> impl Iterator<Item = ((u64, u64), u64)> {
         let open = std::fs::read_dir(format!("{}/fd", self.directory))
             .into_iter()
             .flatten()
             .flatten()
             .map(|entry| entry.path());
         let in_memory = open.filter(|link| link.read_link().is_ok_and(|name| stores.is_in_memory(&name)));
-        in_memory.filter_map(|link| link.metadata().ok()).map(|file| size(&file))
+        in_memory.filter_map(|link| link.metadata().ok()).map(|file| identity_and_size(&file))
     }
 
     /// Its proportional share, without the shared memory that `is_counted` elsewhere.

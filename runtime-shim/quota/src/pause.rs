@@ -11,46 +11,50 @@ use std::time::Duration;
 use rustix::process::Pid;
 
 use crate::cgroup::write;
-use crate::tree::{Tree, obstacle, stat};
+use crate::tree::{ProcessTree, stat, why_unwatchable};
 
 const FREEZE: &str = "cgroup.freeze";
 
 /// Has init hold still the threads that it traces, or let them go. Returns whether it did.
-pub type Brake = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
+pub type TraceePauser = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
 
 /// The sandbox runs again when this is dropped.
 pub enum Pause {
     Frozen(PathBuf),
     /// Init holds those that it traces, and a thread of ours traces the rest. The kernel lets those go, with their
     /// pending signals, when it ends.
-    Traced(Brake, Option<(mpsc::Sender<()>, JoinHandle<()>)>),
+    Traced(TraceePauser, Option<(mpsc::Sender<()>, JoinHandle<()>)>),
 }
 
 /// Tries it on the sandbox's init, for a moment. Yama, another security module or a container may forbid it.
 pub fn can_trace(init: Pid) -> bool {
-    let attempt = std::thread::Builder::new().spawn(move || aee_sys::hold_still(init).is_ok());
+    let attempt = std::thread::Builder::new().spawn(move || aee_sys::seize_and_stop(init).is_ok());
     attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
 }
 
 impl Pause {
     /// Also returns whether every process is still.
-    pub fn begin(init: Pid, cgroup: Option<&Path>, brake: &Brake) -> (Self, bool) {
+    pub fn begin(init: Pid, cgroup: Option<&Path>, tracee_pauser: &TraceePauser) -> (Self, bool) {
         if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
             return (Self::Frozen(cgroup.to_owned()), true);
         }
-        let is_braked = brake(true);
+        let are_tracees_paused = tracee_pauser(true);
         let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel());
         let tracer =
             std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
-        let is_whole =
-            is_braked && is_still.recv_timeout(Duration::from_secs(1)) == Ok(true) && obstacle().is_none();
-        (Self::Traced(Brake::clone(brake), tracer.ok().map(|tracer| (release, tracer))), is_whole)
+        let is_whole = are_tracees_paused
+            && is_still.recv_timeout(Duration::from_secs(1)) == Ok(true)
+            && why_unwatchable().is_none();
+        (
+            Self::Traced(TraceePauser::clone(tracee_pauser), tracer.ok().map(|tracer| (release, tracer))),
+            is_whole,
+        )
     }
 }
 
 /// Once a pass finds nothing new, says on `still` whether all were stopped. A fork that was under way shows in the next pass.
 fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
-    let (mut tree, mut seen, mut still) = (Tree::new(init), HashSet::new(), Some(still));
+    let (mut tree, mut seen, mut still) = (ProcessTree::new(init), HashSet::new(), Some(still));
     let mut is_whole = true;
     loop {
         let members = tree.members().unwrap_or_default();
@@ -71,7 +75,7 @@ fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
         let mut new = 0;
         for thread in threads.filter(|thread| seen.insert(*thread)) {
             let has_ended = || stat(thread.as_raw_pid()).is_none_or(|found| matches!(found.state, 'Z' | 'X'));
-            is_whole &= aee_sys::hold_still(thread).is_ok()
+            is_whole &= aee_sys::seize_and_stop(thread).is_ok()
                 || has_ended()
                 || tracer_of(thread) == Some(init.as_raw_pid());
             new += 1;
@@ -95,8 +99,8 @@ impl Drop for Pause {
     fn drop(&mut self) {
         match self {
             Self::Frozen(cgroup) => drop(write(&cgroup.join(FREEZE), "0")),
-            Self::Traced(brake, tracer) => {
-                brake(false);
+            Self::Traced(tracee_pauser, tracer) => {
+                tracee_pauser(false);
                 if let Some((release, tracer)) = tracer.take() {
                     drop(release);
                     let _ = tracer.join();

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use aee_plan::{Origin, Quota};
 
-use crate::tree::{Tree, stat};
-use crate::watch::{Finding, Meter, Notice};
+use crate::tree::{ProcessTree, stat};
+use crate::watch::{Meter, MeterReading, Notice};
 
 const FULL: &str = "no more processes or threads can start";
 /// Looks that come quickly after the count has changed.
@@ -14,12 +14,12 @@ const QUICK_LOOKS: u32 = 20;
 const SHORT_RUN: Duration = Duration::from_secs(5);
 
 /// What can be told of RLIMIT_NPROC once the command has ended.
-pub struct ByRlimit {
+pub struct ProcessRlimit {
     pub full: Notice,
     began: Instant,
 }
 
-impl ByRlimit {
+impl ProcessRlimit {
     pub(crate) fn new(quota: Quota, origin: &Origin) -> Self {
         Self { full: Notice::reached(quota, origin, FULL), began: Instant::now() }
     }
@@ -36,7 +36,7 @@ impl ByRlimit {
     }
 }
 
-pub struct Processes {
+pub struct ProcessMeter {
     limit: u64,
     /// RLIMIT_NPROC holds the limit. The kernel does not say when, so the count only finds that out.
     by_kernel: bool,
@@ -44,20 +44,20 @@ pub struct Processes {
     unchanged: u32,
 }
 
-impl Processes {
+impl ProcessMeter {
     pub fn new(limit: u64, by_kernel: bool) -> Self {
         Self { limit, by_kernel, count: 0, unchanged: 0 }
     }
 }
 
-impl Meter for Processes {
-    fn look(&mut self, tree: &mut Tree) -> Finding {
+impl Meter for ProcessMeter {
+    fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         let count = match tree.members() {
             Ok(members) => {
                 members.into_iter().filter_map(stat).map(|process| process.num_threads as u64).sum()
             }
-            Err(_) if self.by_kernel => return Finding::Within,
-            Err(error) => return Finding::Blind(error.to_string()),
+            Err(_) if self.by_kernel => return MeterReading::Within,
+            Err(error) => return MeterReading::Unreadable(error.to_string()),
         };
         self.unchanged = if std::mem::replace(&mut self.count, count) == count {
             self.unchanged.saturating_add(1)
@@ -65,9 +65,13 @@ impl Meter for Processes {
             0
         };
         match self.by_kernel {
-            true => Finding::Held { times: (count >= self.limit.max(2)).into(), effect: FULL },
-            false if count > self.limit => Finding::Over(format!("it had {count} processes and threads")),
-            false => Finding::Within,
+            true => {
+                MeterReading::EnforcedByKernel { times: (count >= self.limit.max(2)).into(), effect: FULL }
+            }
+            false if count > self.limit => {
+                MeterReading::Over(format!("it had {count} processes and threads"))
+            }
+            false => MeterReading::Within,
         }
     }
 

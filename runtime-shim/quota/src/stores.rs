@@ -19,7 +19,7 @@ pub type UnlinkedFiles = Arc<Mutex<Option<Vec<File>>>>;
 pub(crate) type FileSizes = HashMap<(u64, u64), u64>;
 
 #[derive(Default)]
-pub struct Stores {
+pub struct MemoryStores {
     /// The file system of the private directories, in namespaces.
     pub private: Option<File>,
     /// Those directories where there are none.
@@ -31,7 +31,7 @@ pub struct Stores {
     pub segments_creator: Option<i32>,
 }
 
-impl Stores {
+impl MemoryStores {
     /// Adds the files that it can tell apart to `files`, which holds the open ones, and returns the bytes of the rest.
     /// `mapped` lists the files that the sandbox has mapped.
     pub(crate) fn measure(
@@ -42,8 +42,10 @@ impl Stores {
         if let Ok(mut unlinked) = self.unlinked.lock() {
             let (unlinked, mapped) = (unlinked.get_or_insert_default(), LazyCell::new(mapped));
             let is_used = |(identity, _)| files.contains_key(&identity) || mapped.contains(&identity);
-            unlinked.retain(|file| file.metadata().is_ok_and(|found| is_used(size(&found))));
-            files.extend(unlinked.iter().filter_map(|file| file.metadata().ok()).map(|file| size(&file)));
+            unlinked.retain(|file| file.metadata().is_ok_and(|found| is_used(identity_and_size(&found))));
+            files.extend(
+                unlinked.iter().filter_map(|file| file.metadata().ok()).map(|file| identity_and_size(&file)),
+            );
         }
         let mut bytes = self.temporary.iter().map(|tree| tree.measure(files)).sum::<io::Result<u64>>()?;
         if let Some(private) = &self.private {
@@ -94,7 +96,7 @@ impl TemporaryTree {
                 if file.is_dir() {
                     waiting.push(entry.path());
                 }
-                found.extend([size(&file)]);
+                found.extend([identity_and_size(&file)]);
             }
         }
         let seen: u64 = found.values().sum();
@@ -106,7 +108,7 @@ impl TemporaryTree {
     }
 }
 
-pub(crate) fn size(file: &Metadata) -> ((u64, u64), u64) {
+pub(crate) fn identity_and_size(file: &Metadata) -> ((u64, u64), u64) {
     ((file.dev(), file.ino()), file.blocks() * 512 + BYTES_PER_FILE)
 }
 

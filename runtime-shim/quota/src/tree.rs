@@ -9,7 +9,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::process::Pid;
 
-pub struct Tree {
+pub struct ProcessTree {
     init: i32,
     /// Whether each process is inside, with the inode that tells it from a later one of the same ID.
     known: HashMap<i32, (u64, bool)>,
@@ -32,13 +32,13 @@ pub fn shows_own_processes() -> bool {
 }
 
 /// Why the sandbox's processes could not be found, if they could not.
-pub fn obstacle() -> Option<String> {
+pub fn why_unwatchable() -> Option<String> {
     (!shows_own_processes()).then(|| {
         "it must be watched, and /proc belongs to another PID namespace; mount a fresh one".to_owned()
     })
 }
 
-impl Tree {
+impl ProcessTree {
     pub fn new(init: Pid) -> Self {
         Self { init: init.as_raw_pid(), known: HashMap::new() }
     }

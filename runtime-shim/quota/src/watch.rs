@@ -14,17 +14,17 @@ use std::time::{Duration, Instant};
 use aee_plan::{Origin, Quota, Resource};
 use rustix::process::Pid;
 
-use crate::pause::{Brake, Pause};
-use crate::tree::Tree;
+use crate::pause::{Pause, TraceePauser};
+use crate::tree::ProcessTree;
 
 /// Failed looks in a row after which a limit no longer counts as held.
-const MAX_BLIND: u32 = 3;
+const MAX_FAILED_READS: u32 = 3;
 
 /// Ends every process of the sandbox.
 pub type KillSwitch = Box<dyn Fn() + Send>;
 
 pub trait Meter: Send {
-    fn look(&mut self, tree: &mut Tree) -> Finding;
+    fn read(&mut self, tree: &mut ProcessTree) -> MeterReading;
 
     /// How much was in use at the last look, in the limit's own unit.
     fn used(&self) -> Option<u64>;
@@ -34,10 +34,10 @@ pub trait Meter: Send {
     }
 }
 
-pub enum Finding {
+pub enum MeterReading {
     Within,
     /// The kernel has held the limit this many times so far, with this effect.
-    Held {
+    EnforcedByKernel {
         times: u64,
         effect: &'static str,
     },
@@ -46,12 +46,12 @@ pub enum Finding {
     /// The sandbox must end, for this reason.
     Over(String),
     /// Use could not be measured this time, for this reason.
-    Blind(String),
+    Unreadable(String),
     /// Use cannot be measured at all.
-    Lost(String),
+    Unmeasurable(String),
 }
 
-impl Finding {
+impl MeterReading {
     pub fn over_memory(bytes: u64) -> Self {
         Self::Over(format!("it held {} MiB", bytes.div_ceil(1 << 20)))
     }
@@ -74,41 +74,43 @@ impl Notice {
     }
 }
 
-pub(crate) struct Gauge {
+pub(crate) struct WatchedLimit {
     quota: Quota,
     origin: Origin,
     meter: Box<dyn Meter>,
     due: Instant,
     times: u64,
-    blind: u32,
+    failed_reads: u32,
     throttles: bool,
 }
 
-impl Gauge {
+impl WatchedLimit {
     pub fn new(quota: Quota, origin: Origin, meter: Box<dyn Meter>) -> Self {
-        Self { quota, origin, meter, due: Instant::now(), times: 0, blind: 0, throttles: false }
+        Self { quota, origin, meter, due: Instant::now(), times: 0, failed_reads: 0, throttles: false }
     }
 
-    fn read(&mut self, tree: &mut Tree) -> Option<Notice> {
+    fn read(&mut self, tree: &mut ProcessTree) -> Option<Notice> {
         let started = Instant::now();
-        let finding = self.meter.look(tree);
+        let reading = self.meter.read(tree);
         // A large sandbox takes long to count, and gets at most a fifth of a CPU for it.
         self.due = Instant::now()
             + self.meter.interval().max((4 * started.elapsed()).min(Duration::from_millis(500)));
-        self.blind = match finding {
-            Finding::Blind(_) => self.blind + 1,
-            Finding::Lost(_) => MAX_BLIND,
+        self.failed_reads = match reading {
+            MeterReading::Unreadable(_) => self.failed_reads + 1,
+            MeterReading::Unmeasurable(_) => MAX_FAILED_READS,
             _ => 0,
         };
-        self.throttles = matches!(finding, Finding::Throttle);
+        self.throttles = matches!(reading, MeterReading::Throttle);
         let reached = |effect: &str| Notice::reached(self.quota, &self.origin, effect);
-        let (times, effect) = match finding {
-            Finding::Held { times, effect } => (times, effect),
-            Finding::Throttle => (1, "the sandbox is being slowed"),
-            Finding::Over(reason) => {
+        let (times, effect) = match reading {
+            MeterReading::EnforcedByKernel { times, effect } => (times, effect),
+            MeterReading::Throttle => (1, "the sandbox is being slowed"),
+            MeterReading::Over(reason) => {
                 return Some(Notice { fatal: true, ..reached(&format!("{reason}, and was ended")) });
             }
-            Finding::Blind(reason) | Finding::Lost(reason) if self.blind == MAX_BLIND => {
+            MeterReading::Unreadable(reason) | MeterReading::Unmeasurable(reason)
+                if self.failed_reads == MAX_FAILED_READS =>
+            {
                 let (fatal, rule) =
                     (!self.origin.optional, format!("{}: {}", self.origin.rule, self.quota.statement()));
                 let text = match fatal {
@@ -119,7 +121,9 @@ impl Gauge {
                 };
                 return Some(Notice { text, fatal, ..reached("") });
             }
-            Finding::Within | Finding::Blind(_) | Finding::Lost(_) => return None,
+            MeterReading::Within | MeterReading::Unreadable(_) | MeterReading::Unmeasurable(_) => {
+                return None;
+            }
         };
         let notice = (times > self.times).then(|| reached(effect));
         self.times = self.times.max(times);
@@ -128,8 +132,8 @@ impl Gauge {
 }
 
 /// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
-type Sleep = (Sender<bool>, Receiver<()>);
-type PathVariants = Arc<Mutex<HashMap<Resource, u64>>>;
+type PauseRequest = (Sender<bool>, Receiver<()>);
+type LatestUsage = Arc<Mutex<HashMap<Resource, u64>>>;
 
 /// The sandbox runs again when this is dropped.
 pub struct PauseGuard {
@@ -139,46 +143,46 @@ pub struct PauseGuard {
 }
 
 pub struct Watch {
-    sleeps: Sender<Sleep>,
+    pause_requests: Sender<PauseRequest>,
     notices: Receiver<Notice>,
-    bell: PipeReader,
+    wakeup_reader: PipeReader,
     thread: JoinHandle<()>,
     /// Some limit holds only while this process runs.
     pub needed: bool,
-    readings: PathVariants,
+    readings: LatestUsage,
 }
 
 impl Watch {
     pub(crate) fn start(
-        gauges: Vec<Gauge>,
-        (init, brake): (Pid, Brake),
+        watched_limits: Vec<WatchedLimit>,
+        (init, tracee_pauser): (Pid, TraceePauser),
         kill_switch: KillSwitch,
         cgroup: Option<PathBuf>,
         needed: bool,
     ) -> io::Result<Self> {
-        let ((sleeps, asked), (queue, notices), (bell, ringer)) =
+        let ((pause_requests, asked), (queue, notices), (wakeup_reader, wakeup_writer)) =
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
-        rustix::fs::fcntl_setfl(&ringer, rustix::fs::OFlags::NONBLOCK)?;
-        let (tree, readings) = (Tree::new(init), PathVariants::default());
+        rustix::fs::fcntl_setfl(&wakeup_writer, rustix::fs::OFlags::NONBLOCK)?;
+        let (tree, readings) = (ProcessTree::new(init), LatestUsage::default());
         let watcher = Watcher {
-            gauges,
+            watched_limits,
             tree,
             init,
-            brake,
+            tracee_pauser,
             kill_switch,
             cgroup,
             pause: None,
             queue,
-            ringer,
+            wakeup_writer,
             readings: Arc::clone(&readings),
         };
         let thread = std::thread::Builder::new().name("limits".into()).spawn(move || watcher.run(&asked))?;
-        Ok(Self { sleeps, notices, bell, thread, needed, readings })
+        Ok(Self { pause_requests, notices, wakeup_reader, thread, needed, readings })
     }
 
     /// One that can only pause.
-    pub fn idle(init: Pid, brake: Brake) -> io::Result<Self> {
-        Self::start(Vec::new(), (init, brake), Box::new(|| {}), None, false)
+    pub fn idle(init: Pid, tracee_pauser: TraceePauser) -> io::Result<Self> {
+        Self::start(Vec::new(), (init, tracee_pauser), Box::new(|| {}), None, false)
     }
 
     pub fn used(&self, resource: Resource) -> Option<u64> {
@@ -187,7 +191,7 @@ impl Watch {
 
     /// Call when this can be read.
     pub fn take(&mut self) -> Vec<Notice> {
-        let _ = self.bell.read(&mut [0; 64]);
+        let _ = self.wakeup_reader.read(&mut [0; 64]);
         self.notices.try_iter().collect()
     }
 
@@ -196,13 +200,13 @@ impl Watch {
         let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
         PauseGuard {
             _release,
-            is_whole: self.sleeps.send((still, released)).is_ok() && is_still.recv() == Ok(true),
+            is_whole: self.pause_requests.send((still, released)).is_ok() && is_still.recv() == Ok(true),
         }
     }
 
     /// Call when the sandbox has ended. Takes a last look.
     pub fn finish(self) -> Vec<Notice> {
-        drop(self.sleeps);
+        drop(self.pause_requests);
         let _ = self.thread.join();
         self.notices.try_iter().collect()
     }
@@ -210,27 +214,27 @@ impl Watch {
 
 impl AsFd for Watch {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeup_reader.as_fd()
     }
 }
 
 struct Watcher {
-    gauges: Vec<Gauge>,
-    tree: Tree,
+    watched_limits: Vec<WatchedLimit>,
+    tree: ProcessTree,
     init: Pid,
-    brake: Brake,
+    tracee_pauser: TraceePauser,
     kill_switch: KillSwitch,
     cgroup: Option<PathBuf>,
     pause: Option<(Pause, bool)>,
-    readings: PathVariants,
+    readings: LatestUsage,
     queue: Sender<Notice>,
-    ringer: PipeWriter,
+    wakeup_writer: PipeWriter,
 }
 
 impl Watcher {
-    fn run(mut self, asked: &Receiver<Sleep>) {
+    fn run(mut self, asked: &Receiver<PauseRequest>) {
         loop {
-            let due = self.gauges.iter().map(|gauge| gauge.due).min();
+            let due = self.watched_limits.iter().map(|watched| watched.due).min();
             match asked
                 .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
             {
@@ -242,33 +246,33 @@ impl Watcher {
                 Err(RecvTimeoutError::Timeout) => self.read(false),
                 Err(RecvTimeoutError::Disconnected) => return self.read(true),
             }
-            self.set_paused(self.gauges.iter().any(|gauge| gauge.throttles));
+            self.set_paused(self.watched_limits.iter().any(|watched| watched.throttles));
         }
     }
 
     fn read(&mut self, last: bool) {
         let now = Instant::now();
-        for gauge in self.gauges.iter_mut().filter(|gauge| last || gauge.due <= now) {
-            let notice = gauge.read(&mut self.tree);
-            if let (Some(used), Ok(mut readings)) = (gauge.meter.used(), self.readings.lock()) {
-                readings.insert(gauge.quota.resource, used);
+        for watched in self.watched_limits.iter_mut().filter(|watched| last || watched.due <= now) {
+            let notice = watched.read(&mut self.tree);
+            if let (Some(used), Ok(mut readings)) = (watched.meter.used(), self.readings.lock()) {
+                readings.insert(watched.quota.resource, used);
             }
             let Some(notice) = notice else { continue };
             let fatal = notice.fatal;
             let _ = self.queue.send(notice);
-            let _ = self.ringer.write(&[0]);
+            let _ = self.wakeup_writer.write(&[0]);
             if fatal {
                 (self.kill_switch)();
-                return self.gauges.clear();
+                return self.watched_limits.clear();
             }
         }
         // An optional limit that has lapsed must not keep the others waiting on a driver that hangs.
-        self.gauges.retain(|gauge| gauge.blind < MAX_BLIND);
+        self.watched_limits.retain(|watched| watched.failed_reads < MAX_FAILED_READS);
     }
 
     fn set_paused(&mut self, paused: bool) {
         if paused != self.pause.is_some() {
-            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref(), &self.brake));
+            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref(), &self.tracee_pauser));
         }
     }
 }

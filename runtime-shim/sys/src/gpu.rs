@@ -8,14 +8,14 @@ use nvml_wrapper::Device;
 
 /// `nvmlGetMemoryLimits_v1_t`. `nvmlSetMemoryLimits_v1_t` is its first three fields.
 #[repr(C)]
-struct Limits {
+struct NvmlMemoryLimits {
     cgroup: *const c_char,
     soft: u64,
     hard: u64,
     used: u64,
 }
 
-type Call = unsafe extern "C" fn(*mut c_void, *mut Limits) -> c_uint;
+type MemoryLimitsFn = unsafe extern "C" fn(*mut c_void, *mut NvmlMemoryLimits) -> c_uint;
 
 /// Sets the hard limit on a device's memory for a v2 cgroup, and returns the one that the driver then reports.
 ///
@@ -23,9 +23,9 @@ type Call = unsafe extern "C" fn(*mut c_void, *mut Limits) -> c_uint;
 pub fn cap_gpu_memory(device: &Device<'_>, cgroup: &Path, bytes: u64) -> Option<u64> {
     let path = CString::new(cgroup.as_os_str().as_bytes()).ok()?;
     let call = |name: &[u8], hard| {
-        let mut limits = Limits { cgroup: path.as_ptr(), soft: 0, hard, used: 0 };
+        let mut limits = NvmlMemoryLimits { cgroup: path.as_ptr(), soft: 0, hard, used: 0 };
         // SAFETY: nvml.h gives both functions this signature, and `device` keeps the library loaded.
-        let function = unsafe { device.nvml().lib().__library.get::<Call>(name) }.ok()?;
+        let function = unsafe { device.nvml().lib().__library.get::<MemoryLimitsFn>(name) }.ok()?;
         // SAFETY: the handle is used only while `device` is borrowed.
         let handle = unsafe { device.handle() };
         // SAFETY: `limits` has the layout of either argument, and it and the path outlive the call.

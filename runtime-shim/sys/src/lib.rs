@@ -23,8 +23,8 @@ pub use metadata::{stat_bytes, statfs_bytes, statx_bytes};
 pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
-    Program, close_others_on_exec, exit, fork, hide_outer_cgroups, hold_still, leave_mounts, leave_network,
-    read_memory, share_memory, spawn_in_namespaces, write_memory,
+    Program, close_others_on_exec, exit, fork, read_memory, seize_and_stop, share_memory,
+    spawn_in_namespaces, unshare_cgroups, unshare_mounts, unshare_network, write_memory,
 };
 pub use signal::{
     Received, Signals, ThreadInterrupter, is_pending, restore_signals, without_signals, yield_to,

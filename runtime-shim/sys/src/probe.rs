@@ -13,7 +13,7 @@ pub struct HarmlessCall {
 }
 
 /// No descriptor, process or flags have this value.
-const BAD: u64 = u32::MAX as u64;
+const INVALID: u64 = u32::MAX as u64;
 
 const fn call(name: &'static str, number: libc::c_long, [first, second, third]: [u64; 3]) -> HarmlessCall {
     HarmlessCall { name, number, arguments: [first, second, third, 0, 0, 0] }
@@ -21,23 +21,23 @@ const fn call(name: &'static str, number: libc::c_long, [first, second, third]: 
 
 pub static HARMLESS_CALLS: [HarmlessCall; 17] = [
     call("getppid", libc::SYS_getppid, [0; 3]),
-    call("ptrace", libc::SYS_ptrace, [libc::PTRACE_PEEKDATA as u64, BAD, 0]),
+    call("ptrace", libc::SYS_ptrace, [libc::PTRACE_PEEKDATA as u64, INVALID, 0]),
     call("process_vm_readv", libc::SYS_process_vm_readv, [0; 3]),
     call("process_vm_writev", libc::SYS_process_vm_writev, [0; 3]),
-    call("pidfd_getfd", libc::SYS_pidfd_getfd, [BAD, BAD, BAD]),
+    call("pidfd_getfd", libc::SYS_pidfd_getfd, [INVALID, INVALID, INVALID]),
     call("unshare", libc::SYS_unshare, [0; 3]),
-    call("setns", libc::SYS_setns, [BAD, 0, 0]),
+    call("setns", libc::SYS_setns, [INVALID, 0, 0]),
     // These two flags cannot go together.
     call("clone", libc::SYS_clone, [(libc::CLONE_NEWUSER | libc::CLONE_FS) as u64, 0, 0]),
     call("mount", libc::SYS_mount, [0; 3]),
-    call("umount2", libc::SYS_umount2, [0, BAD, 0]),
-    call("bpf", libc::SYS_bpf, [BAD, 0, 0]),
+    call("umount2", libc::SYS_umount2, [0, INVALID, 0]),
+    call("bpf", libc::SYS_bpf, [INVALID, 0, 0]),
     call("perf_event_open", libc::SYS_perf_event_open, [0; 3]),
-    call("keyctl", libc::SYS_keyctl, [BAD, 0, 0]),
+    call("keyctl", libc::SYS_keyctl, [INVALID, 0, 0]),
     call("add_key", libc::SYS_add_key, [0; 3]),
     call("io_uring_setup", libc::SYS_io_uring_setup, [0; 3]),
-    call("ioctl", libc::SYS_ioctl, [BAD, 0x5412, 0]),
-    call("socket", libc::SYS_socket, [libc::AF_VSOCK as u64, BAD, 0]),
+    call("ioctl", libc::SYS_ioctl, [INVALID, 0x5412, 0]),
+    call("socket", libc::SYS_socket, [libc::AF_VSOCK as u64, INVALID, 0]),
 ];
 
 impl HarmlessCall {

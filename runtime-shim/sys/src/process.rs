@@ -21,30 +21,30 @@ pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     let flags = (namespaces | libc::SIGCHLD) as libc::c_ulong;
     // SAFETY: without CLONE_VM or a stack this is a fork, so the two share no memory.
     let pid = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
-    Ok(parent_or(pid, child))
+    Ok(run_if_child(pid, child))
 }
 
 /// Moves the calling thread, and whatever it forks later, into a new network namespace.
-pub fn leave_network() -> io::Result<()> {
+pub fn unshare_network() -> io::Result<()> {
     // SAFETY: unlike the descriptor table, the network is nothing that another thread relies on sharing.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
 /// Gives the calling thread a mount namespace of its own, and with `with_user` first a user namespace, which takes a process with one thread.
-pub fn leave_mounts(with_user: bool) -> io::Result<()> {
+pub fn unshare_mounts(with_user: bool) -> io::Result<()> {
     // SAFETY: the descriptor table stays shared. Other threads keep their own root and current directory.
     check(unsafe { libc::unshare(libc::CLONE_NEWNS | if with_user { libc::CLONE_NEWUSER } else { 0 }) })
         .map(drop)
 }
 
 /// Makes the cgroups that this process is in the roots of all that it can see.
-pub fn hide_outer_cgroups() -> io::Result<()> {
+pub fn unshare_cgroups() -> io::Result<()> {
     // SAFETY: this changes only how cgroup paths are shown.
     check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
 }
 
 /// Stops another process's thread, unseen by its parent, until the calling thread ends.
-pub fn hold_still(thread: Pid) -> io::Result<()> {
+pub fn seize_and_stop(thread: Pid) -> io::Result<()> {
     [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().try_for_each(|request| {
         // SAFETY: neither request reads or writes memory.
         check(unsafe { libc::ptrace(request, thread.as_raw_pid(), 0usize, 0usize) }).map(drop)
@@ -62,10 +62,10 @@ pub fn share_memory(one: i32, other: i32) -> bool {
 pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     // SAFETY: the two share no memory, and the copy never returns into the caller.
     let pid = check(unsafe { libc::fork() })?;
-    Ok(parent_or(pid, child))
+    Ok(run_if_child(pid, child))
 }
 
-fn parent_or(pid: i64, child: impl FnOnce() -> u8) -> Pid {
+fn run_if_child(pid: i64, child: impl FnOnce() -> u8) -> Pid {
     Pid::from_raw(pid as i32)
         .unwrap_or_else(|| exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(PANICKED)))
 }
@@ -106,16 +106,16 @@ pub fn write_memory(thread: u32, address: u64, bytes: &[u8]) -> io::Result<usize
 /// A program laid out for `execve`, so that starting it needs no other system call.
 pub struct Program {
     path: CString,
-    arguments: Strings,
-    environment: Strings,
+    arguments: CStringArray,
+    environment: CStringArray,
 }
 
-struct Strings {
+struct CStringArray {
     _owned: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
-impl Strings {
+impl CStringArray {
     fn new(strings: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Self> {
         let owned = strings
             .into_iter()
@@ -135,8 +135,8 @@ impl Program {
     ) -> io::Result<Self> {
         Ok(Self {
             path: CString::new(path.as_bytes())?,
-            arguments: Strings::new(arguments)?,
-            environment: Strings::new(environment)?,
+            arguments: CStringArray::new(arguments)?,
+            environment: CStringArray::new(environment)?,
         })
     }
 

@@ -46,7 +46,7 @@ impl AsFd for Signals {
 
 /// Whether one of these blocked signals has arrived, and has not been read yet.
 pub fn is_pending(signals: &[Signal]) -> bool {
-    let Ok(mut pending) = set_of(&[]) else { return false };
+    let Ok(mut pending) = signal_set(&[]) else { return false };
     // SAFETY: `pending` is initialised and ours alone.
     unsafe { libc::sigpending(&raw mut pending) };
     // SAFETY: `pending` is initialised, and is only read.
@@ -61,7 +61,7 @@ pub fn restore_signals() -> io::Result<()> {
 
 /// Runs `work` with every signal blocked, so that no thread that it starts can take one from us.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let Ok((mut all, mut before)) = set_of(&[]).map(|empty| (empty, empty)) else { return work() };
+    let Ok((mut all, mut before)) = signal_set(&[]).map(|empty| (empty, empty)) else { return work() };
     // SAFETY: `all` is initialised and ours alone.
     unsafe { libc::sigfillset(&raw mut all) };
     // SAFETY: both sets are initialised, and only `before` is written.
@@ -101,7 +101,7 @@ fn default_action(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
 
-fn set_of(signals: &[Signal]) -> io::Result<libc::sigset_t> {
+fn signal_set(signals: &[Signal]) -> io::Result<libc::sigset_t> {
     // SAFETY: on Linux a set of zeros is the empty set.
     let mut set: libc::sigset_t = unsafe { std::mem::zeroed() };
     for signal in signals {
@@ -112,7 +112,7 @@ fn set_of(signals: &[Signal]) -> io::Result<libc::sigset_t> {
 }
 
 fn block_only(signals: &[Signal]) -> io::Result<libc::sigset_t> {
-    let set = set_of(signals)?;
+    let set = signal_set(signals)?;
     // SAFETY: `set` is only read, and the old mask may be null.
     check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const set, std::ptr::null_mut()) })?;
     Ok(set)
@@ -121,7 +121,7 @@ fn block_only(signals: &[Signal]) -> io::Result<libc::sigset_t> {
 /// Lets a pending, blocked signal take its course. For SIGTSTP, returns when the process runs again;
 /// the kernel discards that one where no shell could ever resume us.
 pub fn yield_to(signal: Signal) {
-    let Ok(set) = set_of(&[signal]) else { return };
+    let Ok(set) = signal_set(&[signal]) else { return };
     for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {
         // SAFETY: `set` is only read, and the old mask may be null.
         unsafe { libc::sigprocmask(how, &raw const set, std::ptr::null_mut()) };

@@ -7,12 +7,12 @@ use crate::{Filter, check};
 
 /// Sets the mark that nftables sees on a socket's packets.
 pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
-    set(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
+    set_u32_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
 }
 
 /// From now on the socket sends and receives on loopback alone. Undoing that takes a capability.
 pub fn tie_to_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
-    set(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1)
+    set_u32_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1)
 }
 
 /// The TCP listener takes no connection that was opened with a lower time to live.
@@ -36,14 +36,14 @@ pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()>
     let (fd, value, size) = (socket.as_raw_fd(), (&raw const filter).cast(), size_of_val(&filter) as u32);
     // SAFETY: `value` points at a live header of the size passed, and that at `len` instructions. Both are only read.
     if check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size) }).is_ok() {
-        return set(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, 1);
+        return set_u32_option(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, 1);
     }
     // The newest kernels keep TCP filters for the privileged. This also drops the reset of a peer that has long closed.
-    set(socket, libc::IPPROTO_IP, libc::IP_MINTTL, ttl.into())?;
-    if ipv6 { set(socket, libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, ttl.into()) } else { Ok(()) }
+    set_u32_option(socket, libc::IPPROTO_IP, libc::IP_MINTTL, ttl.into())?;
+    if ipv6 { set_u32_option(socket, libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, ttl.into()) } else { Ok(()) }
 }
 
-fn set(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> io::Result<()> {
+fn set_u32_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> io::Result<()> {
     let (fd, value) = (socket.as_raw_fd(), (&raw const value).cast());
     // SAFETY: `value` points at a live u32, which is the size passed.
     check(unsafe { libc::setsockopt(fd, level, name, value, 4) }).map(drop)
@@ -96,8 +96,11 @@ pub fn send_with_control(
     flags: i32,
 ) -> io::Result<usize> {
     let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-    let header =
-        header(std::ptr::from_ref(address).cast_mut(), &mut part, std::ptr::from_ref(control).cast_mut());
+    let header = message_header(
+        std::ptr::from_ref(address).cast_mut(),
+        &mut part,
+        std::ptr::from_ref(control).cast_mut(),
+    );
     // SAFETY: the header points at three live slices with their lengths, which the kernel only reads.
     check(unsafe { libc::sendmsg(socket.as_raw_fd(), &raw const header, flags) } as i64)
         .map(|sent| sent as usize)
@@ -109,14 +112,14 @@ pub fn receive_with_control(
     (address, bytes, control): (&mut [u8], &mut [u8], &mut [u8]),
 ) -> io::Result<(usize, usize, usize)> {
     let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-    let mut header = header(address, &mut part, control);
+    let mut header = message_header(address, &mut part, control);
     // SAFETY: the header points at three live, exclusive slices with their lengths.
     let length =
         check(unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut header, libc::MSG_DONTWAIT) } as i64)?;
     Ok((header.msg_namelen as usize, length as usize, header.msg_controllen as _))
 }
 
-fn header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]) -> libc::msghdr {
+fn message_header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]) -> libc::msghdr {
     // SAFETY: the header is plain integers and pointers.
     let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
     if !address.is_empty() {

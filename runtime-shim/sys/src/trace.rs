@@ -113,11 +113,12 @@ impl Tracee {
     pub fn registers(self) -> io::Result<Registers> {
         // SAFETY: the registers are plain integers.
         let mut registers = Registers(unsafe { std::mem::zeroed() });
-        self.transfer(libc::PTRACE_GETREGSET, libc::NT_PRSTATUS, &mut registers.0).map(|()| registers)
+        self.transfer_register_set(libc::PTRACE_GETREGSET, libc::NT_PRSTATUS, &mut registers.0)
+            .map(|()| registers)
     }
 
     pub fn set_registers(self, mut registers: Registers) -> io::Result<()> {
-        self.transfer(libc::PTRACE_SETREGSET, libc::NT_PRSTATUS, &mut registers.0)
+        self.transfer_register_set(libc::PTRACE_SETREGSET, libc::NT_PRSTATUS, &mut registers.0)
     }
 
     /// At the start of a system call, makes it another.
@@ -131,12 +132,12 @@ impl Tracee {
         #[cfg(target_arch = "aarch64")]
         {
             const NT_ARM_SYSTEM_CALL: i32 = 0x404;
-            self.transfer(libc::PTRACE_SETREGSET, NT_ARM_SYSTEM_CALL, &mut { number })
+            self.transfer_register_set(libc::PTRACE_SETREGSET, NT_ARM_SYSTEM_CALL, &mut { number })
         }
     }
 
     /// `all` is the register set of that number.
-    fn transfer<T>(self, request: impl Into<i64>, set: i32, all: &mut T) -> io::Result<()> {
+    fn transfer_register_set<T>(self, request: impl Into<i64>, set: i32, all: &mut T) -> io::Result<()> {
         let mut vector = libc::iovec { iov_len: size_of_val(all), iov_base: std::ptr::from_mut(all).cast() };
         let (thread, set) = (self.0.as_raw_pid(), set as usize);
         // SAFETY: these two requests read or write no more than the vector describes, which is plain integers.

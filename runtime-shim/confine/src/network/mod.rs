@@ -27,11 +27,11 @@ pub const OWN_ADDRESSES: [IpAddr; 2] =
 
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
 /// Marks the gateway's own connections into the sandbox. Setting a mark takes a capability.
-const INWARD: u32 = 1;
+const INWARD_MARK: u32 = 1;
 
 /// What a descriptor sent to the gateway is.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Socket {
+pub enum GatewaySocket {
     Dns,
     Listener(Protocol),
     Netfilter,
@@ -49,23 +49,26 @@ pub(crate) fn raise_loopback() -> io::Result<bool> {
 pub(crate) fn open_gateway(
     host_loopback: &[(Protocol, IpNet, Ports)],
     ipv6: bool,
-) -> Result<Vec<(Socket, OwnedFd)>, Failure> {
+) -> Result<Vec<(GatewaySocket, OwnedFd)>, Failure> {
     let families: Vec<_> = LOCALHOST.into_iter().zip(OWN_ADDRESSES).take(1 + usize::from(ipv6)).collect();
     let (mut sockets, mut gateways) = (Vec::new(), Vec::new());
     for &(loopback, _) in &families {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             let (socket, port) = bind(protocol, (loopback, 0).into()).step("open the gateway's sockets")?;
-            sockets.push((Socket::Listener(protocol), socket));
+            sockets.push((GatewaySocket::Listener(protocol), socket));
             gateways.push((protocol, SocketAddr::new(loopback, port)));
         }
     }
     let netfilter = netfilter::install(&rules(host_loopback, &gateways));
-    sockets.push((Socket::Netfilter, netfilter.step("redirect connections with nftables")?));
+    sockets.push((GatewaySocket::Netfilter, netfilter.step("redirect connections with nftables")?));
     let routes = netlink::open(None).step("add routes")?;
-    families.iter().try_for_each(|&(_, own)| route_everything(&routes, own)).step("add routes")?;
+    families
+        .iter()
+        .try_for_each(|&(_, own_address)| route_everything(&routes, own_address))
+        .step("add routes")?;
     let [resolver, _] = OWN_ADDRESSES;
     sockets.push((
-        Socket::Dns,
+        GatewaySocket::Dns,
         bind(Protocol::Udp, (resolver, 53).into()).step("open the resolver's socket")?.0,
     ));
     Ok(sockets)
@@ -81,19 +84,20 @@ pub fn redirect_loopback(
 }
 
 fn rules(host_loopback: &[(Protocol, IpNet, Ports)], gateways: &[(Protocol, SocketAddr)]) -> Vec<Rule> {
-    let mut rules = vec![Rule::default().marked(INWARD).accept()];
-    for (loopback, own) in LOCALHOST.into_iter().zip(OWN_ADDRESSES) {
+    let mut rules = vec![Rule::default().marked(INWARD_MARK).accept()];
+    for (loopback, own_address) in LOCALHOST.into_iter().zip(OWN_ADDRESSES) {
         let mut outward = Vec::new();
         for &(protocol, gateway) in gateways.iter().filter(|(_, gateway)| gateway.ip() == loopback) {
-            let opened = host_loopback
-                .iter()
-                .filter(|(kind, block, _)| *kind == protocol && block.addr().is_ipv4() == own.is_ipv4());
+            let opened = host_loopback.iter().filter(|(kind, block, _)| {
+                *kind == protocol && block.addr().is_ipv4() == own_address.is_ipv4()
+            });
             rules.extend(opened.map(|(_, block, ports)| {
                 Rule::default().to(*block).protocol(protocol).ports(*ports).redirect(gateway.port())
             }));
-            outward.push(Rule::default().to(block(own, 0)).protocol(protocol).redirect(gateway.port()));
+            outward
+                .push(Rule::default().to(block(own_address, 0)).protocol(protocol).redirect(gateway.port()));
         }
-        let inside = [block(loopback, if own.is_ipv4() { 8 } else { 128 }), own.into()];
+        let inside = [block(loopback, if own_address.is_ipv4() { 8 } else { 128 }), own_address.into()];
         rules.extend(inside.map(|block| Rule::default().to(block).accept()).into_iter().chain(outward));
     }
     rules
@@ -115,23 +119,27 @@ fn bind(protocol: Protocol, address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
     Ok((listener.into(), port))
 }
 
-/// Gives loopback the address `own`, and makes every address of its family local.
-fn route_everything(socket: &OwnedFd, own: IpAddr) -> io::Result<()> {
-    let (prefix, no_duplicate_check) = (IpNet::from(own).prefix_len(), 2);
+/// Gives loopback the address `own_address`, and makes every address of its family local.
+fn route_everything(socket: &OwnedFd, own_address: IpAddr) -> io::Result<()> {
+    let (prefix, no_duplicate_check) = (IpNet::from(own_address).prefix_len(), 2);
     let address = message(
         20,
         CREATE,
-        &[&[family(own), prefix, no_duplicate_check, 0], &LOOPBACK_INDEX, &attribute(2, &octets(own))],
+        &[
+            &[family(own_address), prefix, no_duplicate_check, 0],
+            &LOOPBACK_INDEX,
+            &attribute(2, &octets(own_address)),
+        ],
     );
     let (local_table, by_boot, host_scope, local_route) = (255, 3, 254, 2);
-    let header = [family(own), 0, 0, 0, local_table, by_boot, host_scope, local_route, 0, 0, 0, 0];
+    let header = [family(own_address), 0, 0, 0, local_table, by_boot, host_scope, local_route, 0, 0, 0, 0];
     // IPv4 would otherwise use each connection's target as its source.
-    let source = if own.is_ipv4() { attribute(7, &octets(own)) } else { Vec::new() };
+    let source = if own_address.is_ipv4() { attribute(7, &octets(own_address)) } else { Vec::new() };
     let route = message(24, CREATE, &[&header, &attribute(4, &LOOPBACK_INDEX), &source]);
     netlink::exchange(socket, &[address, route].concat()).map(drop)
 }
 
-/// Answers one request on [`crate::Handle::sockets`]. A socket that cannot be made is left out.
+/// Answers one request on [`crate::SandboxHandle::sockets`]. A socket that cannot be made is left out.
 pub(crate) fn serve_socket(channel: &Channel) -> io::Result<()> {
     let (ipv6, _): (bool, _) = channel.receive()?;
     let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
@@ -143,6 +151,6 @@ pub(crate) fn serve_socket(channel: &Channel) -> io::Result<()> {
     )
     .ok();
     let socket =
-        socket.as_ref().map(AsFd::as_fd).filter(|socket| aee_sys::mark_socket(*socket, INWARD).is_ok());
+        socket.as_ref().map(AsFd::as_fd).filter(|socket| aee_sys::mark_socket(*socket, INWARD_MARK).is_ok());
     channel.send(&(), socket.as_slice())
 }

@@ -16,10 +16,10 @@ use super::netlink::{self, APPEND, CREATE, attribute, family, find, message, nes
 const NFTABLES: u16 = 10;
 const CONNTRACK: u16 = 1;
 const INET: [u8; 4] = [1, 0, 0, 0];
-const NAME: &[u8] = b"aee\0";
+const TABLE_AND_CHAIN: &[u8] = b"aee\0";
 const REGISTER: u32 = 1;
 /// Rules in one transaction, which must fit the socket's buffer.
-const BATCH: usize = 128;
+const MESSAGES_PER_BATCH: usize = 128;
 
 /// One rule: its tests, then what to do.
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Rule {
     }
 
     pub fn protocol(self, protocol: Protocol) -> Self {
-        self.meta(16).compare(0, &[number(protocol)])
+        self.meta(16).compare(0, &[protocol_number(protocol)])
     }
 
     pub fn ports(self, Ports(first, last): Ports) -> Self {
@@ -48,22 +48,30 @@ impl Rule {
     }
 
     pub fn accept(self) -> Self {
-        self.with("immediate", &[word(1, 0), nested(2, &[nested(2, &[word(1, 1)])])])
+        self.expression("immediate", &[u32_attribute(1, 0), nested(2, &[nested(2, &[u32_attribute(1, 1)])])])
     }
 
     pub fn redirect(self, port: u16) -> Self {
-        self.with("immediate", &[word(1, REGISTER), data(2, &port.to_be_bytes())])
-            .with("redir", &[word(1, REGISTER)])
+        self.expression("immediate", &[u32_attribute(1, REGISTER), data_attribute(2, &port.to_be_bytes())])
+            .expression("redir", &[u32_attribute(1, REGISTER)])
     }
 
     /// Keys: 3 the mark, 15 the address family, 16 the transport protocol.
     fn meta(self, key: u32) -> Self {
-        self.with("meta", &[word(1, REGISTER), word(2, key)])
+        self.expression("meta", &[u32_attribute(1, REGISTER), u32_attribute(2, key)])
     }
 
     /// Headers: 1 network, 2 transport.
     fn payload(self, header: u32, offset: u32, length: u32) -> Self {
-        self.with("payload", &[word(1, REGISTER), word(2, header), word(3, offset), word(4, length)])
+        self.expression(
+            "payload",
+            &[
+                u32_attribute(1, REGISTER),
+                u32_attribute(2, header),
+                u32_attribute(3, offset),
+                u32_attribute(4, length),
+            ],
+        )
     }
 
     fn between(self, first: &[u8], last: &[u8]) -> Self {
@@ -72,56 +80,69 @@ impl Rule {
 
     /// Operators: 0 `==`, 3 `<=`, 5 `>=`.
     fn compare(self, operator: u32, value: &[u8]) -> Self {
-        self.with("cmp", &[word(1, REGISTER), word(2, operator), data(3, value)])
+        self.expression(
+            "cmp",
+            &[u32_attribute(1, REGISTER), u32_attribute(2, operator), data_attribute(3, value)],
+        )
     }
 
-    fn with(mut self, name: &str, fields: &[Vec<u8>]) -> Self {
+    fn expression(mut self, name: &str, fields: &[Vec<u8>]) -> Self {
         self.0.push(nested(1, &[attribute(1, format!("{name}\0").as_bytes()), nested(2, fields)]));
         self
     }
 }
 
-fn word(kind: u16, value: u32) -> Vec<u8> {
+fn u32_attribute(kind: u16, value: u32) -> Vec<u8> {
     attribute(kind, &value.to_be_bytes())
 }
 
-fn data(kind: u16, value: &[u8]) -> Vec<u8> {
+fn data_attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     nested(kind, &[attribute(1, value)])
 }
 
-fn number(protocol: Protocol) -> u8 {
+fn protocol_number(protocol: Protocol) -> u8 {
     if protocol == Protocol::Tcp { 6 } else { 17 }
 }
 
 /// Installs `rules` in a NAT chain on outgoing packets. Returns the socket, for `original_udp_target`.
 pub fn install(rules: &[Rule]) -> io::Result<OwnedFd> {
     let socket = netlink::open(Some(rustix::net::netlink::NETFILTER))?;
-    let output_hook = nested(4, &[word(1, 3), word(2, (-100i32).cast_unsigned())]);
-    let table = new(0, 0, &[attribute(1, NAME)]);
-    let chain = new(3, 0, &[attribute(1, NAME), attribute(3, NAME), output_hook, attribute(7, b"nat\0")]);
-    add(socket.as_fd(), vec![table, chain], rules).map(|()| socket)
+    let output_hook = nested(4, &[u32_attribute(1, 3), u32_attribute(2, (-100i32).cast_unsigned())]);
+    let table = create_message(0, 0, &[attribute(1, TABLE_AND_CHAIN)]);
+    let chain = create_message(
+        3,
+        0,
+        &[attribute(1, TABLE_AND_CHAIN), attribute(3, TABLE_AND_CHAIN), output_hook, attribute(7, b"nat\0")],
+    );
+    commit(socket.as_fd(), vec![table, chain], rules).map(|()| socket)
 }
 
 pub fn replace(socket: BorrowedFd<'_>, rules: &[Rule]) -> io::Result<()> {
-    let flush = message(NFTABLES << 8 | 8, 0, &[&INET, &attribute(1, NAME), &attribute(2, NAME)]);
-    add(socket, vec![flush], rules)
+    let flush = message(
+        NFTABLES << 8 | 8,
+        0,
+        &[&INET, &attribute(1, TABLE_AND_CHAIN), &attribute(2, TABLE_AND_CHAIN)],
+    );
+    commit(socket, vec![flush], rules)
 }
 
-fn new(object: u16, flags: u16, fields: &[Vec<u8>]) -> Vec<u8> {
+fn create_message(object: u16, flags: u16, fields: &[Vec<u8>]) -> Vec<u8> {
     message(NFTABLES << 8 | object, CREATE | flags, &[&INET, &fields.concat()])
 }
 
-fn add(socket: BorrowedFd<'_>, mut messages: Vec<Vec<u8>>, rules: &[Rule]) -> io::Result<()> {
-    messages.extend(
-        rules
-            .iter()
-            .map(|rule| new(6, APPEND, &[attribute(1, NAME), attribute(2, NAME), nested(4, &rule.0)])),
-    );
+fn commit(socket: BorrowedFd<'_>, mut messages: Vec<Vec<u8>>, rules: &[Rule]) -> io::Result<()> {
+    messages.extend(rules.iter().map(|rule| {
+        create_message(
+            6,
+            APPEND,
+            &[attribute(1, TABLE_AND_CHAIN), attribute(2, TABLE_AND_CHAIN), nested(4, &rule.0)],
+        )
+    }));
     let [begin, end] = [0x10, 0x11].map(|kind| message(kind, 0, &[&[0, 0], &NFTABLES.to_be_bytes()]));
     let send = |batch: &[Vec<u8>]| {
         netlink::exchange(socket, &[&begin[..], &batch.concat(), &end].concat()).map(drop)
     };
-    messages.chunks(BATCH).try_for_each(send)
+    messages.chunks(MESSAGES_PER_BATCH).try_for_each(send)
 }
 
 /// Where the datagram that came to `gateway` from `peer` was sent. UDP has no `SO_ORIGINAL_DST`.
@@ -134,7 +155,8 @@ pub fn original_udp_target(
     let addresses =
         nested(1, &[attribute(source, &octets(gateway.ip())), attribute(target, &octets(peer.ip()))]);
     let port = |kind, address: SocketAddr| attribute(kind, &address.port().to_be_bytes());
-    let ports = nested(2, &[attribute(1, &[number(Protocol::Udp)]), port(2, gateway), port(3, peer)]);
+    let ports =
+        nested(2, &[attribute(1, &[protocol_number(Protocol::Udp)]), port(2, gateway), port(3, peer)]);
     let reply_tuple = nested(2, &[addresses, ports]);
     let answer = netlink::exchange(
         netfilter,

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 const PREFIX: &str = "aee-sandbox-";
 
-pub struct Group {
+pub struct OwnedCgroup {
     pub path: PathBuf,
     directory: File,
 }
@@ -29,7 +29,7 @@ pub fn write(file: &Path, value: &str) -> io::Result<()> {
     File::options().write(true).open(file)?.write_all(value.as_bytes())
 }
 
-impl Group {
+impl OwnedCgroup {
     pub fn create(parent: &Path) -> io::Result<Self> {
         // Another run may sweep the directory away before it is locked.
         let attempt = || {
@@ -44,13 +44,13 @@ impl Group {
     }
 }
 
-impl AsFd for Group {
+impl AsFd for OwnedCgroup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.directory.as_fd()
     }
 }
 
-impl Drop for Group {
+impl Drop for OwnedCgroup {
     fn drop(&mut self) {
         // A process that has been reaped can count as a member for a moment longer.
         for _ in 0..1000 {

@@ -16,7 +16,7 @@ pub struct Hierarchy {
     pub controllers: Vec<String>,
     /// `None` for a mount of our own, which is attached nowhere.
     pub mount: Option<PathBuf>,
-    pub own: PathBuf,
+    pub own_cgroup: PathBuf,
 }
 
 #[derive(Debug, Default)]
@@ -60,7 +60,7 @@ impl Hierarchies {
                 let descends = below.components().all(|part| matches!(part, Component::Normal(_)));
                 descends.then(|| (mount.mount_point.clone(), mount.mount_point.iter().chain(below).collect()))
             })?;
-            Some(Hierarchy { controllers: member.controllers, mount: Some(mount), own })
+            Some(Hierarchy { controllers: member.controllers, mount: Some(mount), own_cgroup: own })
         });
         Self {
             useful: useful.collect(),
@@ -76,7 +76,7 @@ impl Hierarchies {
         }
         // Outside a cgroup namespace, a new mount would reset the options of the host's.
         let mount = || -> std::io::Result<_> {
-            aee_sys::hide_outer_cgroups()?;
+            aee_sys::unshare_cgroups()?;
             let context = fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)?;
             fsconfig_create(&context)?;
             Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
@@ -84,7 +84,11 @@ impl Hierarchies {
         self.own_mount =
             std::thread::Builder::new().spawn(mount).ok().and_then(|thread| thread.join().ok()?.ok());
         let own = self.own_mount.as_ref().map(|mount| format!("/proc/self/fd/{}", mount.as_raw_fd()).into());
-        self.useful.extend(own.map(|own| Hierarchy { controllers: Vec::new(), mount: None, own }));
+        self.useful.extend(own.map(|own| Hierarchy {
+            controllers: Vec::new(),
+            mount: None,
+            own_cgroup: own,
+        }));
     }
 
     pub fn unified(&self) -> Option<&Hierarchy> {
@@ -92,7 +96,7 @@ impl Hierarchies {
     }
 
     /// The v1 hierarchy that has this controller.
-    pub fn bound(&self, controller: &str) -> Option<&Hierarchy> {
+    pub fn v1_with(&self, controller: &str) -> Option<&Hierarchy> {
         self.useful.iter().find(|hierarchy| hierarchy.controllers.iter().any(|name| name == controller))
     }
 }
@@ -106,7 +110,7 @@ mod tests {
     }
 
     fn own(hierarchy: Option<&Hierarchy>) -> Option<&str> {
-        hierarchy?.own.to_str()
+        hierarchy?.own_cgroup.to_str()
     }
 
     #[test]
@@ -121,8 +125,8 @@ mod tests {
             "3:cpuset:/s\n2:cpu,cpuacct:/a:b\n1:name=systemd:/x\n0::/user.slice\n",
             &mounts.concat(),
         );
-        assert_eq!(own(found.bound("cpu")), Some("/cg/cpu,cpuacct/a:b"));
-        assert_eq!(own(found.bound("memory")), None);
+        assert_eq!(own(found.v1_with("cpu")), Some("/cg/cpu,cpuacct/a:b"));
+        assert_eq!(own(found.v1_with("memory")), None);
         assert_eq!(own(found.unified()), Some("/cg/unified/user.slice"));
         assert_eq!((found.useful.len(), found.mounts.len()), (3, 4));
     }
@@ -131,9 +135,9 @@ mod tests {
     fn a_container_sees_only_its_subtree() {
         let subtree = mount("/docker/1f", "/cg/memory", "cgroup", "memory");
         let memory = |path: &str| Hierarchies::parse(&format!("4:memory:{path}\n"), &subtree);
-        assert_eq!(own(memory("/docker/1f").bound("memory")), Some("/cg/memory"));
-        assert_eq!(own(memory("/docker/1f/job").bound("memory")), Some("/cg/memory/job"));
-        assert_eq!(own(memory("/docker/1f2").bound("memory")), None);
+        assert_eq!(own(memory("/docker/1f").v1_with("memory")), Some("/cg/memory"));
+        assert_eq!(own(memory("/docker/1f/job").v1_with("memory")), Some("/cg/memory/job"));
+        assert_eq!(own(memory("/docker/1f2").v1_with("memory")), None);
         for (path, root) in [("/../other", "/"), ("/", "/../..")] {
             assert_eq!(
                 own(Hierarchies::parse(&format!("0::{path}\n"), &mount(root, "/cg", "cgroup2", "x"))

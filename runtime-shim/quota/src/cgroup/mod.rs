@@ -14,21 +14,21 @@ use std::path::{Path, PathBuf};
 
 use aee_plan::Quota;
 
-use self::group::Group;
+use self::group::OwnedCgroup;
 pub use self::group::write;
 use self::hierarchy::{Hierarchies, Hierarchy};
 use self::janitor::Janitor;
-pub use self::settings::{Controlled, controller};
-use self::unified::Parent;
+pub use self::settings::{CgroupLimit, controller};
+use self::unified::ParentCgroup;
 
 /// The controller through which a GPU driver may cap its memory. The driver has another way.
 pub const DEVICE_MEMORY: &str = "dmem";
 
 pub struct Cgroups {
-    groups: Vec<(Hierarchy, Group)>,
+    groups: Vec<(Hierarchy, OwnedCgroup)>,
     /// These three come after `groups`, which need them to be removed.
     _janitor: Option<Janitor>,
-    parent: Result<Parent, String>,
+    parent: Result<ParentCgroup, String>,
     hierarchies: Hierarchies,
 }
 
@@ -41,22 +41,22 @@ impl Cgroups {
             hierarchies.mount_unified();
         }
         let wanted: Vec<_> =
-            controllers.iter().copied().filter(|name| hierarchies.bound(name).is_none()).collect();
+            controllers.iter().copied().filter(|name| hierarchies.v1_with(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
         let mut parent =
             own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
                 // A cgroup with no controllers still takes eBPF programs, and can be frozen.
-                Parent::find(own, &wanted).or_else(|reason| {
-                    if unified && !wanted.is_empty() { Parent::find(own, &[]) } else { Err(reason) }
+                ParentCgroup::find(own, &wanted).or_else(|reason| {
+                    if unified && !wanted.is_empty() { ParentCgroup::find(own, &[]) } else { Err(reason) }
                 })
             });
         let places = hierarchies.useful.iter().chain(parent.iter().map(|parent| &parent.hierarchy));
-        let mut places: Vec<_> = places.map(|hierarchy| hierarchy.own.clone()).collect();
+        let mut places: Vec<_> = places.map(|hierarchy| hierarchy.own_cgroup.clone()).collect();
         places.retain(|own| rustix::fs::access(own, rustix::fs::Access::WRITE_OK).is_ok());
         let run = std::process::id();
         let clear_up = || {
             let parent = std::mem::replace(&mut parent, Err(String::new()));
-            let home = parent.as_ref().map(Parent::home).unwrap_or_default();
+            let home = parent.as_ref().map(ParentCgroup::home).unwrap_or_default();
             places.iter().for_each(|own| group::sweep_after(run, own, &home));
         };
         // Without one, the next run sweeps.
@@ -69,41 +69,44 @@ impl Cgroups {
         if self.hierarchies.useful.is_empty() {
             self.hierarchies = Hierarchies::read();
         }
-        self.hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own));
+        self.hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own_cgroup));
     }
 
     /// Our cgroup in the hierarchy that has `controller`, or else in v2.
-    fn group(&mut self, controller: &str) -> Result<&(Hierarchy, Group), String> {
-        let hierarchy = match self.hierarchies.bound(controller) {
-            Some(bound) => bound,
+    fn group(&mut self, controller: &str) -> Result<&(Hierarchy, OwnedCgroup), String> {
+        let hierarchy = match self.hierarchies.v1_with(controller) {
+            Some(v1_with) => v1_with,
             None => &self.parent.as_ref()?.hierarchy,
         };
         if !self.groups.iter().any(|(own, _)| own == hierarchy) {
-            let refused = |error| format!("cannot make a cgroup in {}: {error}", hierarchy.own.display());
-            self.groups.push((hierarchy.clone(), Group::create(&hierarchy.own).map_err(refused)?));
+            let refused =
+                |error| format!("cannot make a cgroup in {}: {error}", hierarchy.own_cgroup.display());
+            self.groups
+                .push((hierarchy.clone(), OwnedCgroup::create(&hierarchy.own_cgroup).map_err(refused)?));
         }
         self.groups.iter().find(|(own, _)| own == hierarchy).ok_or_else(String::new)
     }
 
     /// Also returns the version of the cgroup.
-    pub(crate) fn hold(&mut self, quota: Quota) -> Result<(Controlled, u8), String> {
+    pub(crate) fn set_limit(&mut self, quota: Quota) -> Result<(CgroupLimit, u8), String> {
         let controller = controller(quota.resource).unwrap_or_default();
         let (hierarchy, group) = self.group(controller)?;
-        let held =
-            Controlled::set(&group.path, hierarchy.is_unified(), quota).map_err(|error| match error.kind() {
-                io::ErrorKind::NotFound => format!(
-                    "the cgroup {} has no {controller} controller to pass down",
-                    hierarchy.own.display()
-                ),
-                _ => format!("cannot set it in {}: {error}", group.path.display()),
-            });
+        let held = CgroupLimit::set(&group.path, hierarchy.is_unified(), quota).map_err(|error| match error
+            .kind()
+        {
+            io::ErrorKind::NotFound => format!(
+                "the cgroup {} has no {controller} controller to pass down",
+                hierarchy.own_cgroup.display()
+            ),
+            _ => format!("cannot set it in {}: {error}", group.path.display()),
+        });
         Ok((held?, 1 + u8::from(hierarchy.is_unified())))
     }
 
     /// Java ignores v1 limits unless it finds all of these controllers, so the sandbox gets a cgroup in each.
-    pub(crate) fn complete_v1(&mut self) {
+    pub(crate) fn join_v1_controllers_for_java(&mut self) {
         let all = ["memory", "cpu", "cpuacct", "cpuset"];
-        let sizes_runtimes = |(hierarchy, _): &(Hierarchy, Group)| {
+        let sizes_runtimes = |(hierarchy, _): &(Hierarchy, OwnedCgroup)| {
             hierarchy.controllers.iter().any(|name| all.contains(&name.as_str()))
         };
         if !self.groups.iter().any(sizes_runtimes) {
@@ -111,13 +114,13 @@ impl Cgroups {
         }
         for controller in all {
             let Some(Ok((hierarchy, group))) =
-                self.hierarchies.bound(controller).is_some().then(|| self.group(controller))
+                self.hierarchies.v1_with(controller).is_some().then(|| self.group(controller))
             else {
                 continue;
             };
             // A new cpuset is empty, and takes no process until it is filled.
             let inherit = |name| {
-                std::fs::read_to_string(hierarchy.own.join(name))
+                std::fs::read_to_string(hierarchy.own_cgroup.join(name))
                     .and_then(|value| write(&group.path.join(name), &value))
             };
             if controller == "cpuset"
@@ -144,7 +147,7 @@ impl Cgroups {
     pub fn entrances(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving one thread, as v1 can, does not wait for a lock that the whole host shares.
         let file = |hierarchy: &Hierarchy| if hierarchy.is_unified() { "cgroup.procs" } else { "tasks" };
-        let open = |(hierarchy, group): &(Hierarchy, Group)| {
+        let open = |(hierarchy, group): &(Hierarchy, OwnedCgroup)| {
             File::options().write(true).open(group.path.join(file(hierarchy)))
         };
         self.groups.iter().map(|group| open(group).map(OwnedFd::from)).collect()

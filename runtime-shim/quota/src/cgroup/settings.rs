@@ -7,8 +7,8 @@ use aee_plan::{Quota, Resource};
 use rustix::io::Errno;
 
 use super::group::write;
-use crate::tree::Tree;
-use crate::watch::{Finding, Meter};
+use crate::tree::ProcessTree;
+use crate::watch::{Meter, MeterReading};
 
 const PERIOD_MICROSECONDS: u64 = 100_000;
 
@@ -24,13 +24,13 @@ pub fn controller(resource: Resource) -> Option<&'static str> {
 }
 
 /// A limit that a cgroup holds.
-pub struct Controlled {
+pub struct CgroupLimit {
     cgroup: PathBuf,
     unified: bool,
     quota: Quota,
 }
 
-impl Controlled {
+impl CgroupLimit {
     pub fn set(cgroup: &Path, unified: bool, quota: Quota) -> io::Result<Self> {
         let set = |name: &str, value: &dyn ToString| write(&cgroup.join(name), &value.to_string());
         let unless = |harmless: Errno, result: io::Result<()>| match result {
@@ -88,7 +88,7 @@ impl Controlled {
     }
 }
 
-impl Meter for Controlled {
+impl Meter for CgroupLimit {
     fn used(&self) -> Option<u64> {
         let file = match self.quota.resource {
             Resource::Memory if self.unified => "memory.current",
@@ -99,10 +99,10 @@ impl Meter for Controlled {
         self.count(file, "").ok()
     }
 
-    fn look(&mut self, _: &mut Tree) -> Finding {
+    fn read(&mut self, _: &mut ProcessTree) -> MeterReading {
         match self.effects() {
-            Ok((times, effect)) => Finding::Held { times, effect },
-            Err(error) => Finding::Blind(format!("its cgroup was changed from outside: {error}")),
+            Ok((times, effect)) => MeterReading::EnforcedByKernel { times, effect },
+            Err(error) => MeterReading::Unreadable(format!("its cgroup was changed from outside: {error}")),
         }
     }
 }
@@ -123,7 +123,7 @@ mod tests {
         for (resource, amount) in
             [(Resource::Memory, 1 << 30), (Resource::Cpu, 1500), (Resource::Processes, 64)]
         {
-            Controlled::set(group.path(), true, Quota { resource, amount }).unwrap();
+            CgroupLimit::set(group.path(), true, Quota { resource, amount }).unwrap();
         }
         let read = |name| std::fs::read_to_string(group.path().join(name)).unwrap();
         assert_eq!(
@@ -136,17 +136,19 @@ mod tests {
     fn a_missing_controller_is_an_error_and_missing_swap_is_not() {
         let group = cgroup(&["memory.max"]);
         assert!(
-            Controlled::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
                 .is_ok()
         );
-        assert!(Controlled::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).is_err());
+        assert!(
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).is_err()
+        );
     }
 
     #[test]
     fn a_cpu_controller_that_is_taken_away_is_noticed() {
         let group = cgroup(&["cpu.max", "cpu.stat"]);
         let held =
-            Controlled::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).unwrap();
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).unwrap();
         assert!(held.effects().is_ok());
         std::fs::remove_file(group.path().join("cpu.max")).unwrap();
         assert!(held.effects().is_err());
@@ -155,8 +157,9 @@ mod tests {
     #[test]
     fn v2_blames_the_limit_only_for_its_own_kills() {
         let group = cgroup(&["memory.max"]);
-        let held = Controlled::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
-            .unwrap();
+        let held =
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+                .unwrap();
         assert!(held.effects().is_err(), "a controller that was taken away");
         for (events, kills) in
             [("max 9\noom 0\noom_kill 1\n", 0), ("max 9\noom 3\noom_kill 2\noom_group_kill 0\n", 2)]

@@ -39,7 +39,7 @@ pub fn enter_scope() -> Result<Hierarchy, String> {
     }
     // The answer only says that the job is queued.
     for _ in 0..2500 {
-        if let Some(scope) = Hierarchies::read().unified().filter(|found| found.own.ends_with(&name)) {
+        if let Some(scope) = Hierarchies::read().unified().filter(|found| found.own_cgroup.ends_with(&name)) {
             return Ok(scope.clone());
         }
         std::thread::sleep(Duration::from_millis(2));

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
-use super::group::{Group, write};
+use super::group::{OwnedCgroup, write};
 use super::hierarchy::Hierarchy;
 use super::systemd;
 
 /// What a cgroup's files say, as far as the choice goes.
 #[derive(Clone, Debug, Default)]
-struct Facts {
+struct CgroupFacts {
     writable: bool,
     root: bool,
     alone: bool,
@@ -25,13 +25,13 @@ struct Facts {
 }
 
 #[derive(Debug, PartialEq)]
-enum Way {
-    AsItIs,
+enum Preparation {
+    AlreadyEnabled,
     Enable,
-    StepAside,
+    MoveToLeaf,
 }
 
-impl Facts {
+impl CgroupFacts {
     fn read(cgroup: &Path, wanted: &[&str]) -> Self {
         let text = |name| std::fs::read_to_string(cgroup.join(name)).unwrap_or_default();
         let (offered, enabled) = (text("cgroup.controllers"), text("cgroup.subtree_control"));
@@ -48,41 +48,43 @@ impl Facts {
         }
     }
 
-    fn way(&self) -> Result<Way, &'static str> {
+    fn preparation(&self) -> Result<Preparation, &'static str> {
         match self {
             Self { writable: false, .. } => Err("this user cannot write to it"),
-            Self { missing, .. } if missing.is_empty() => Ok(Way::AsItIs),
-            Self { root: true, .. } => Ok(Way::Enable),
-            Self { alone: true, .. } => Ok(Way::StepAside),
+            Self { missing, .. } if missing.is_empty() => Ok(Preparation::AlreadyEnabled),
+            Self { root: true, .. } => Ok(Preparation::Enable),
+            Self { alone: true, .. } => Ok(Preparation::MoveToLeaf),
             _ => Err("it holds other processes, so it cannot pass controllers down"),
         }
     }
 
     /// systemd takes back controllers that it did not enable, unless it has delegated the cgroup.
     fn wants_scope(&self, delegated: bool) -> bool {
-        match self.way() {
-            Ok(Way::AsItIs) => !self.complete && !self.root,
-            Ok(Way::Enable | Way::StepAside) => !delegated,
+        match self.preparation() {
+            Ok(Preparation::AlreadyEnabled) => !self.complete && !self.root,
+            Ok(Preparation::Enable | Preparation::MoveToLeaf) => !delegated,
             Err(_) => true,
         }
     }
 }
 
 /// A cgroup to make ours in. Dropping it undoes what was done to it.
-pub struct Parent {
+pub struct ParentCgroup {
     pub hierarchy: Hierarchy,
     /// Where this process waits, and the controllers that it enabled from there.
-    aside: Option<(Group, Vec<String>)>,
+    leaf: Option<(OwnedCgroup, Vec<String>)>,
 }
 
-impl Parent {
+impl ParentCgroup {
     /// Passes down those of `wanted` that it has. With none wanted, only a child's own cgroup is needed.
     pub fn find(own: &Hierarchy, wanted: &[&str]) -> Result<Self, String> {
-        let facts = Facts::read(&own.own, wanted);
-        if own.mount.is_some() && systemd::is_running() && facts.wants_scope(systemd::has_delegated(&own.own))
+        let facts = CgroupFacts::read(&own.own_cgroup, wanted);
+        if own.mount.is_some()
+            && systemd::is_running()
+            && facts.wants_scope(systemd::has_delegated(&own.own_cgroup))
         {
             return match systemd::enter_scope() {
-                Ok(scope) => Self::prepare(&scope, &Facts::read(&scope.own, wanted)),
+                Ok(scope) => Self::prepare(&scope, &CgroupFacts::read(&scope.own_cgroup, wanted)),
                 Err(refusal) => Self::prepare(own, &facts)
                     .map_err(|reason| format!("{reason}; and systemd gave no scope: {refusal}")),
             };
@@ -90,15 +92,15 @@ impl Parent {
         Self::prepare(own, &facts)
     }
 
-    fn prepare(hierarchy: &Hierarchy, facts: &Facts) -> Result<Self, String> {
+    fn prepare(hierarchy: &Hierarchy, facts: &CgroupFacts) -> Result<Self, String> {
         let refused = |reason: &dyn std::fmt::Display| {
-            format!("cannot use the cgroup {}: {reason}", hierarchy.own.display())
+            format!("cannot use the cgroup {}: {reason}", hierarchy.own_cgroup.display())
         };
-        let mut parent = Self { hierarchy: hierarchy.clone(), aside: None };
-        let way = facts.way().map_err(|reason| refused(&reason))?;
-        if way == Way::StepAside {
-            parent.aside = Some((
-                Group::create(&hierarchy.own).map_err(|error| refused(&error))?,
+        let mut parent = Self { hierarchy: hierarchy.clone(), leaf: None };
+        let preparation = facts.preparation().map_err(|reason| refused(&reason))?;
+        if preparation == Preparation::MoveToLeaf {
+            parent.leaf = Some((
+                OwnedCgroup::create(&hierarchy.own_cgroup).map_err(|error| refused(&error))?,
                 facts.missing.clone(),
             ));
             enter(&parent.home()).map_err(|error| refused(&error))?;
@@ -110,19 +112,19 @@ impl Parent {
 
     /// The cgroup that this process belongs in.
     pub fn home(&self) -> PathBuf {
-        self.aside.as_ref().map_or(&self.hierarchy.own, |(leaf, _)| &leaf.path).clone()
+        self.leaf.as_ref().map_or(&self.hierarchy.own_cgroup, |(leaf, _)| &leaf.path).clone()
     }
 
     fn switch(&self, sign: char, controller: &str) -> io::Result<()> {
-        write(&self.hierarchy.own.join("cgroup.subtree_control"), &format!("{sign}{controller}"))
+        write(&self.hierarchy.own_cgroup.join("cgroup.subtree_control"), &format!("{sign}{controller}"))
     }
 }
 
-impl Drop for Parent {
+impl Drop for ParentCgroup {
     fn drop(&mut self) {
-        if let Some((_, enabled)) = &self.aside {
+        if let Some((_, enabled)) = &self.leaf {
             enabled.iter().for_each(|name| drop(self.switch('-', name)));
-            let _ = enter(&self.hierarchy.own);
+            let _ = enter(&self.hierarchy.own_cgroup);
         }
     }
 }
@@ -137,7 +139,7 @@ mod tests {
     use super::*;
 
     /// A cgroup with these files.
-    fn facts(offered: &str, enabled: &str, others: &str, root: bool) -> Facts {
+    fn facts(offered: &str, enabled: &str, others: &str, root: bool) -> CgroupFacts {
         let directory = tempfile::tempdir().unwrap();
         let procs = format!("{others}{}\n", std::process::id());
         let files =
@@ -145,25 +147,28 @@ mod tests {
         for (name, text) in &files[..4 - usize::from(root)] {
             std::fs::write(directory.path().join(format!("cgroup.{name}")), text).unwrap();
         }
-        Facts::read(directory.path(), &["memory", "cpu"])
+        CgroupFacts::read(directory.path(), &["memory", "cpu"])
     }
 
     #[test]
     fn a_login_session_needs_a_scope_and_a_delegated_service_does_not() {
         let session = facts("cpu memory pids", "", "7\n", false);
-        assert!(session.way().unwrap_err().contains("other processes") && session.wants_scope(true));
+        assert!(session.preparation().unwrap_err().contains("other processes") && session.wants_scope(true));
         let service = facts("cpuset memory pids", "", "", false);
-        assert_eq!((service.way(), &service.missing[..]), (Ok(Way::StepAside), &["memory".to_owned()][..]));
+        assert_eq!(
+            (service.preparation(), &service.missing[..]),
+            (Ok(Preparation::MoveToLeaf), &["memory".to_owned()][..])
+        );
         assert!(!service.wants_scope(true) && service.wants_scope(false));
-        let foreign = Facts { writable: false, ..service };
-        assert!(foreign.way().is_err() && foreign.wants_scope(true));
+        let foreign = CgroupFacts { writable: false, ..service };
+        assert!(foreign.preparation().is_err() && foreign.wants_scope(true));
     }
 
     #[test]
     fn the_root_passes_controllers_down_whoever_is_in_it() {
-        assert_eq!(facts("cpu memory", "memory", "1\n", true).way(), Ok(Way::Enable));
+        assert_eq!(facts("cpu memory", "memory", "1\n", true).preparation(), Ok(Preparation::Enable));
         let ready = facts("cpu memory", "cpu memory", "1\n", true);
-        assert!(ready.way() == Ok(Way::AsItIs) && !ready.wants_scope(false));
+        assert!(ready.preparation() == Ok(Preparation::AlreadyEnabled) && !ready.wants_scope(false));
     }
 
     #[test]

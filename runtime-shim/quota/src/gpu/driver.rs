@@ -32,7 +32,7 @@ pub struct Device {
 }
 
 /// One process's use of one device: bytes, or per cent of its time. `None` if the driver will not say.
-pub struct Use {
+pub struct ProcessUsage {
     pub device: u32,
     pub pid: i32,
     pub amount: Option<u64>,
@@ -76,7 +76,7 @@ impl Driver {
         self.devices.iter().all(|device| cap(device).is_some())
     }
 
-    pub fn memory(&self) -> Result<Vec<Use>, NvmlError> {
+    pub fn memory(&self) -> Result<Vec<ProcessUsage>, NvmlError> {
         let mut uses = Vec::new();
         for &Device { index, .. } in &self.devices {
             let device = self.nvml.device_by_index(index)?;
@@ -103,7 +103,7 @@ impl Driver {
             largest.extend(
                 device.memory_info().ok().map(|all| (UNLISTED, Some(all.used.saturating_sub(listed)))),
             );
-            uses.extend(largest.into_iter().map(|(pid, amount)| Use {
+            uses.extend(largest.into_iter().map(|(pid, amount)| ProcessUsage {
                 device: index,
                 pid,
                 amount,
@@ -114,7 +114,7 @@ impl Driver {
     }
 
     /// Each process's mean share over the samples that are newer than `seen`, which holds a time for each device.
-    pub fn compute(&self, seen: &mut HashMap<u32, u64>) -> Result<Vec<Use>, NvmlError> {
+    pub fn compute(&self, seen: &mut HashMap<u32, u64>) -> Result<Vec<ProcessUsage>, NvmlError> {
         let mut uses = Vec::new();
         for &Device { index, .. } in &self.devices {
             let since = seen.get(&index).copied().unwrap_or(0);
@@ -130,7 +130,7 @@ impl Driver {
             samples.sort_by_key(|sample| sample.pid);
             uses.extend(samples.chunk_by(|a, b| a.pid == b.pid).filter_map(|own| {
                 let sum: u64 = own.iter().map(|sample| u64::from(sample.sm_util.min(100))).sum();
-                Some(Use {
+                Some(ProcessUsage {
                     device: index,
                     pid: own.first()?.pid as i32,
                     amount: Some(sum / own.len() as u64),

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::watch::Finding;
+use crate::watch::MeterReading;
 
 /// The longest that the driver takes between samples of compute.
 const SAMPLE_TIME: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ impl Ledger {
     }
 
     /// `now` counts from the launch. `samples` has the per cent used of each device that has a new one, and its time.
-    pub fn enter(&mut self, now: Duration, samples: &HashMap<u32, (u64, Duration)>) -> Finding {
+    pub fn enter(&mut self, now: Duration, samples: &HashMap<u32, (u64, Duration)>) -> MeterReading {
         let (elapsed, mut most) = (now - std::mem::replace(&mut self.now, now), 0.0f64);
         for (device, &(percent, time)) in samples {
             let account = self.accounts.entry(*device).or_insert(Account {
@@ -62,11 +62,11 @@ impl Ledger {
         let in_debt = self.accounts.values().any(|account| account.debt > 0.0);
         self.queued = in_debt.then(|| self.queued.map_or(0.0, |queued| queued + most));
         match self.queued {
-            None => Finding::Within,
-            Some(..=MAX_QUEUED_SECONDS) => Finding::Throttle,
-            Some(_) => {
-                Finding::Over(format!("it used the GPU for {MAX_QUEUED_SECONDS} seconds more while paused"))
-            }
+            None => MeterReading::Within,
+            Some(..=MAX_QUEUED_SECONDS) => MeterReading::Throttle,
+            Some(_) => MeterReading::Over(format!(
+                "it used the GPU for {MAX_QUEUED_SECONDS} seconds more while paused"
+            )),
         }
     }
 }
@@ -89,8 +89,8 @@ mod tests {
                 shares.insert(0, (std::mem::take(&mut pending) / u64::from(period), INTERVAL * look));
             }
             paused = match ledger.enter(INTERVAL * look, &shares) {
-                Finding::Within => false,
-                Finding::Throttle => true,
+                MeterReading::Within => false,
+                MeterReading::Throttle => true,
                 _ => panic!("ended at look {look}"),
             };
         }
@@ -118,8 +118,8 @@ mod tests {
     #[test]
     fn work_that_pausing_does_not_stop_ends_the_sandbox() {
         let (mut ledger, busy) = (Ledger::new(50), |look| HashMap::from([(0, (100, INTERVAL * look))]));
-        let ended =
-            (1..1000).find(|look| matches!(ledger.enter(INTERVAL * *look, &busy(*look)), Finding::Over(_)));
+        let ended = (1..1000)
+            .find(|look| matches!(ledger.enter(INTERVAL * *look, &busy(*look)), MeterReading::Over(_)));
         assert!((300..330).contains(&ended.unwrap()), "{ended:?}");
     }
 }

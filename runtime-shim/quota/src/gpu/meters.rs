@@ -6,26 +6,26 @@ use std::time::{Duration, Instant};
 use super::ledger::Ledger;
 use super::sampler::Sampler;
 use super::{Driver, UNIFIED_MEMORY};
-use crate::tree::Tree;
-use crate::watch::{Finding, Meter};
+use crate::tree::ProcessTree;
+use crate::watch::{Meter, MeterReading};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Memory {
+pub struct GpuMemoryMeter {
     limit: u64,
     sampler: Sampler,
     unlisted_at_launch: u64,
     used: Option<u64>,
 }
 
-impl Memory {
+impl GpuMemoryMeter {
     pub fn new(limit: u64, driver: Driver) -> Result<Self, String> {
         let sampler = Sampler::new(move || driver.memory())?;
         Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler, used: None })
     }
 
     /// For a driver that leaves processes out: memory that nobody is listed for has grown past the limit, and CUDA is in use inside.
-    fn may_be_unlisted(&self, tree: &mut Tree) -> bool {
+    fn may_be_unlisted(&self, tree: &mut ProcessTree) -> bool {
         let uses_cuda = |pid| {
             std::fs::read(format!("/proc/{pid}/maps"))
                 .is_ok_and(|maps| String::from_utf8_lossy(&maps).contains(UNIFIED_MEMORY))
@@ -35,20 +35,20 @@ impl Memory {
     }
 }
 
-impl Meter for Memory {
-    fn look(&mut self, tree: &mut Tree) -> Finding {
+impl Meter for GpuMemoryMeter {
+    fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         match self
             .sampler
             .sample(tree)
             .map(|each| each.into_values().map(|(bytes, _)| bytes).fold(0, u64::saturating_add))
             .inspect(|used| self.used = Some(*used))
         {
-            Ok(used) if used > self.limit => Finding::over_memory(used),
-            Ok(0) if self.may_be_unlisted(tree) => Finding::Blind(
+            Ok(used) if used > self.limit => MeterReading::over_memory(used),
+            Ok(0) if self.may_be_unlisted(tree) => MeterReading::Unreadable(
                 "NVML lists no process for the memory in use, so it cannot be attributed".to_owned(),
             ),
-            Ok(_) => Finding::Within,
-            Err(finding) => finding,
+            Ok(_) => MeterReading::Within,
+            Err(reading) => reading,
         }
     }
 
@@ -61,14 +61,14 @@ impl Meter for Memory {
     }
 }
 
-pub struct Compute {
+pub struct GpuComputeMeter {
     sampler: Sampler,
     ledger: Ledger,
     started: Instant,
     used: Option<u64>,
 }
 
-impl Compute {
+impl GpuComputeMeter {
     pub fn new(percent: u64, driver: Driver) -> Result<Self, String> {
         let mut seen = HashMap::new();
         let sampler = Sampler::new(move || driver.compute(&mut seen))?;
@@ -76,12 +76,12 @@ impl Compute {
     }
 }
 
-impl Meter for Compute {
-    fn look(&mut self, tree: &mut Tree) -> Finding {
+impl Meter for GpuComputeMeter {
+    fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         self.sampler
             .sample(tree)
             .inspect(|shares| self.used = shares.values().map(|(percent, _)| *percent).max().or(Some(0)))
-            .map_or_else(|finding| finding, |shares| self.ledger.enter(self.started.elapsed(), &shares))
+            .map_or_else(|reading| reading, |shares| self.ledger.enter(self.started.elapsed(), &shares))
     }
 
     fn used(&self) -> Option<u64> {

@@ -14,7 +14,7 @@ use aee_plan::{
 
 pub use self::driver::Driver;
 use self::driver::{Device, SHARED_NODE};
-pub use self::meters::{Compute, Memory};
+pub use self::meters::{GpuComputeMeter, GpuMemoryMeter};
 
 /// What runtimes read of a GPU's PCI directory. The rest includes the card's memory itself.
 const PCI_FILES: [&str; 8] = [
@@ -61,7 +61,7 @@ impl Gpus {
         let all_allowed = devices.iter().all(|device| verdict(device).is_allowed());
         let mut exposed = false;
         for device in devices {
-            match (verdict(device), obstacle(device, all_allowed)) {
+            match (verdict(device), why_unusable(device, all_allowed)) {
                 (Verdict::Allowed(origin), Some(reason)) => gpus.unmet.push((origin.clone(), reason)),
                 (Verdict::Allowed(origin), None) => {
                     let in_sys = |bus| {
@@ -95,7 +95,7 @@ impl Gpus {
                 !devices.iter().any(|device| aee_plan::gpu_names(gpu, device.index, &device.uuid))
             };
             match (effect, named.iter().find(is_absent), &driver) {
-                (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), absent(gpu, &driver))),
+                (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), why_absent(gpu, &driver))),
                 // With no way to tell the nodes apart, a deny takes them all.
                 (Effect::Deny, _, Err(_)) => {
                     let mut nodes = Pattern::at("/dev");
@@ -144,7 +144,7 @@ impl Gpus {
     }
 }
 
-fn obstacle(Device { index, node, partitioned, .. }: &Device, all_allowed: bool) -> Option<String> {
+fn why_unusable(Device { index, node, partitioned, .. }: &Device, all_allowed: bool) -> Option<String> {
     if *partitioned {
         Some(format!("GPU {index} is split into MIG instances, which aee cannot give out"))
     } else if node == SHARED_NODE && !all_allowed {
@@ -154,7 +154,7 @@ fn obstacle(Device { index, node, partitioned, .. }: &Device, all_allowed: bool)
     }
 }
 
-fn absent(gpu: &Gpu, driver: &Result<Driver, String>) -> String {
+fn why_absent(gpu: &Gpu, driver: &Result<Driver, String>) -> String {
     let what = if *gpu == Gpu::All { "there is no GPU".to_owned() } else { format!("there is no GPU {gpu}") };
     match driver {
         Ok(Driver { devices, .. }) if devices.is_empty() => format!("{what}: the NVIDIA driver lists none"),

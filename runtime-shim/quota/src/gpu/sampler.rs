@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 
 use nvml_wrapper::error::NvmlError;
 
-use super::driver::{UNLISTED, Use};
-use crate::tree::Tree;
-use crate::watch::Finding;
+use super::driver::{ProcessUsage, UNLISTED};
+use crate::tree::ProcessTree;
+use crate::watch::MeterReading;
 
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 /// How long the driver may list a process that never showed in /proc. One that ended at once is soon dropped.
 const UNKNOWN_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-enum Owner {
+enum ProcessOwner {
     Sandbox,
     Other,
     UnknownSince(Instant),
@@ -25,9 +25,9 @@ enum Owner {
 
 pub struct Sampler {
     ask: SyncSender<()>,
-    answers: Receiver<Result<Vec<Use>, NvmlError>>,
+    answers: Receiver<Result<Vec<ProcessUsage>, NvmlError>>,
     /// A process's memory can outlive it, in a child that inherited the device. So owners are kept while they are listed.
-    owners: HashMap<(u32, i32), Owner>,
+    owners: HashMap<(u32, i32), ProcessOwner>,
     /// In the last sample, over all devices.
     pub unlisted: u64,
 }
@@ -35,18 +35,21 @@ pub struct Sampler {
 impl Sampler {
     /// Call before the sandbox starts: whatever is listed now is someone else's.
     pub fn new(
-        mut list: impl FnMut() -> Result<Vec<Use>, NvmlError> + Send + 'static,
+        mut list: impl FnMut() -> Result<Vec<ProcessUsage>, NvmlError> + Send + 'static,
     ) -> Result<Self, String> {
         let ((ask, asked), (answer, answers)) = (mpsc::sync_channel(1), mpsc::channel());
         let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
         std::thread::Builder::new().name("nvml".into()).spawn(serve).map_err(|error| error.to_string())?;
         let mut sampler = Self { ask, answers, owners: HashMap::new(), unlisted: 0 };
-        sampler.owners =
-            sampler.everyone()?.iter().map(|one| ((one.device, one.pid), Owner::Other)).collect();
+        sampler.owners = sampler
+            .sample_all_processes()?
+            .iter()
+            .map(|one| ((one.device, one.pid), ProcessOwner::Other))
+            .collect();
         Ok(sampler)
     }
 
-    fn everyone(&mut self) -> Result<Vec<Use>, String> {
+    fn sample_all_processes(&mut self) -> Result<Vec<ProcessUsage>, String> {
         // An answer that came too late is out of date.
         self.answers.try_iter().for_each(drop);
         let _ = self.ask.try_send(());
@@ -60,16 +63,16 @@ impl Sampler {
     }
 
     /// The sandbox's use of each device that anyone is using, and when it was sampled.
-    pub fn sample(&mut self, tree: &Tree) -> Result<HashMap<u32, (u64, Duration)>, Finding> {
-        let uses = self.everyone().map_err(Finding::Blind)?;
-        let owner = |&Use { device, pid, .. }: &Use| match tree.contains(pid) {
-            Some(true) => Owner::Sandbox,
-            Some(false) => Owner::Other,
+    pub fn sample(&mut self, tree: &ProcessTree) -> Result<HashMap<u32, (u64, Duration)>, MeterReading> {
+        let uses = self.sample_all_processes().map_err(MeterReading::Unreadable)?;
+        let owner = |&ProcessUsage { device, pid, .. }: &ProcessUsage| match tree.contains(pid) {
+            Some(true) => ProcessOwner::Sandbox,
+            Some(false) => ProcessOwner::Other,
             None => self
                 .owners
                 .get(&(device, pid))
                 .copied()
-                .unwrap_or_else(|| Owner::UnknownSince(Instant::now())),
+                .unwrap_or_else(|| ProcessOwner::UnknownSince(Instant::now())),
         };
         let owners: Vec<_> = uses.iter().map(owner).collect();
         // Samples of compute come at the driver's own pace, and nobody is listed in between.
@@ -77,18 +80,19 @@ impl Sampler {
         self.owners.retain(|(device, _), _| !sampled.contains(device));
         self.owners.extend(uses.iter().zip(&owners).map(|(one, owner)| ((one.device, one.pid), *owner)));
 
-        let no_figure = || Finding::Blind("NVML does not say how much each process uses".to_owned());
+        let no_figure =
+            || MeterReading::Unreadable("NVML does not say how much each process uses".to_owned());
         let mut totals = HashMap::new();
-        for (Use { device, pid, amount, time }, owner) in uses.into_iter().zip(owners) {
+        for (ProcessUsage { device, pid, amount, time }, owner) in uses.into_iter().zip(owners) {
             let (total, _) = totals.entry(device).or_insert((0u64, time));
             match owner {
-                Owner::Sandbox => *total = total.saturating_add(amount.ok_or_else(no_figure)?),
-                Owner::UnknownSince(since) if since.elapsed() > UNKNOWN_TIME => {
-                    return Err(Finding::Lost(format!(
+                ProcessOwner::Sandbox => *total = total.saturating_add(amount.ok_or_else(no_figure)?),
+                ProcessOwner::UnknownSince(since) if since.elapsed() > UNKNOWN_TIME => {
+                    return Err(MeterReading::Unmeasurable(format!(
                         "NVML lists process {pid}, which cannot be found, so its use cannot be attributed; in a container, share the host's process IDs"
                     )));
                 }
-                Owner::Other | Owner::UnknownSince(_) => {}
+                ProcessOwner::Other | ProcessOwner::UnknownSince(_) => {}
             }
         }
         Ok(totals)

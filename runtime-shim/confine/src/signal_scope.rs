@@ -13,20 +13,20 @@ pub const WAIT_FOR_ALL: WaitOptions = WaitOptions::from_bits_retain(0x4000_0000)
 const REAPED_AT_ONCE: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub enum Family {
+pub enum SignalScope {
     /// `kill(-1)` reaches the sandbox alone: init is PID 1 of a namespace, or Landlock scopes its signals.
-    Enclosed,
+    KillAll,
     /// Init is a subreaper, so each process stays its descendant.
     Descendants,
 }
 
-impl Family {
+impl SignalScope {
     pub fn of_caller() -> Self {
-        if getpid().is_init() { Self::Enclosed } else { Self::Descendants }
+        if getpid().is_init() { Self::KillAll } else { Self::Descendants }
     }
 
     /// For an init that is no PID 1.
-    pub fn adopt(landlock_abi: u32) -> Result<Self, Failure> {
+    pub fn become_subreaper(landlock_abi: u32) -> Result<Self, Failure> {
         set_child_subreaper(Some(getpid())).step("adopt the sandbox's orphans")?;
         if landlock_abi < SCOPE_ABI {
             return std::fs::read("/proc/thread-self/children")
@@ -36,11 +36,11 @@ impl Family {
         grants::scope_signals().step("apply the Landlock rules")?;
         // Nothing but this refusal stands between `kill(-1)` and the user's other processes.
         let is_scoped = getppid().is_some_and(|supervisor| test_kill_process(supervisor) == Err(Errno::PERM));
-        Ok(if is_scoped { Self::Enclosed } else { Self::Descendants })
+        Ok(if is_scoped { Self::KillAll } else { Self::Descendants })
     }
 
     pub fn signal(self, signal: Signal) {
-        if matches!(self, Self::Enclosed) {
+        if matches!(self, Self::KillAll) {
             let _ = kill_process_group(Pid::INIT, signal);
             return;
         }
@@ -53,7 +53,7 @@ impl Family {
     }
 
     /// Returns when init has no child left.
-    pub fn end(self) {
+    pub fn kill_and_reap(self) {
         let reap = |options| retry_on_intr(|| wait(WAIT_FOR_ALL | options));
         let mut reaped = 0;
         loop {
@@ -65,7 +65,7 @@ impl Family {
                     self.signal(Signal::KILL);
                     // A process that forked meanwhile may have been missed, so that one is not waited for.
                     match self {
-                        Self::Enclosed => drop(reap(WaitOptions::empty())),
+                        Self::KillAll => drop(reap(WaitOptions::empty())),
                         Self::Descendants => std::thread::sleep(std::time::Duration::from_micros(50)),
                     }
                 }
