@@ -1,4 +1,7 @@
-//! Messages between the supervisor and init. No program inside ever holds an end.
+//! Messages between the supervisor and init.
+//!
+//! Each message is one JSON value in one `SOCK_SEQPACKET` packet, and may carry descriptors. No program
+//! inside the sandbox ever holds an end of a channel.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,42 +17,51 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Failure, GatewaySocket};
 
-/// A Unix socket ignores all but the first. The others let a filter tell the message that brings init its listener.
+/// The flags of every `sendmsg` on a channel. A Unix socket ignores all but `NOSIGNAL`. The others let a
+/// seccomp filter recognise the message that brings init the listener.
 pub const CHANNEL_SEND_FLAGS: SendFlags =
     SendFlags::NOSIGNAL.union(SendFlags::CONFIRM).union(SendFlags::DONTROUTE).union(SendFlags::EOR);
 const MAX_DESCRIPTORS: usize = 8;
 const MAX_BYTES: usize = 32 << 10;
 
+/// A message from init to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
     /// Set-up went on without this part. The supervisor decides whether the command may start.
     Lacking(SetupPart, Failure),
-    /// With one descriptor for each.
+    /// The gateway's sockets are open. The message carries one descriptor for each entry.
     Gateway(Vec<GatewaySocket>),
-    /// With the file system of the private directories, and the table of shared memory if there is one.
+    /// The message carries the tmpfs of the private directories, then /proc/sysvipc/shm if the kernel has it.
     Stores,
-    /// With this one of the directories in `Sandbox::reported`.
+    /// The message carries the directory that has this index in `Sandbox::reported`.
     Private(usize),
-    /// RLIMIT_NPROC holds for this user.
+    /// The kernel enforces RLIMIT_NPROC on this user, as it does not on the host's root.
     ProcessLimitBinds,
-    /// With the master side of the terminal, if there is one, or the other ends of the three pipes.
+    /// Set-up is done, and init waits for `Order::Start`. The message carries the other ends of the three
+    /// pipes, or else the terminal's master side if there is a terminal.
     Ready,
-    /// With a copy of the command's seccomp listener, where there are no namespaces.
+    /// The message carries a copy of the command's seccomp listener. Init sends it only in `landlock_only`
+    /// mode.
     Listener,
     /// The command was stopped by a signal.
     Stopped,
-    /// Under RLIMIT_NPROC, when the command ends: how many processes and threads it started, or `None` if no more could.
+    /// Says how many processes and threads the command started, or `None` if the limit allowed no more. Init
+    /// sends it when the command ends, if RLIMIT_NPROC was set.
     Counted(Option<u64>),
-    /// Nothing but init is left.
+    /// The sandbox has ended, and no process but init is left.
     Ended(Ending),
 }
 
+/// A part of the sandbox that set-up can go on without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SetupPart {
+    /// The sockets and nftables rules that lead to the gateway.
     Gateway,
+    /// A /proc of the sandbox's own.
     Processes,
 }
 
+/// How the sandbox ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Ending {
     Exited(u8),
@@ -59,13 +71,15 @@ pub enum Ending {
     NotStarted(i32),
     /// The command never ran.
     SetupFailed(Failure),
-    /// A rule could no longer be held, so the sandbox was ended.
+    /// A rule could no longer be enforced, so the sandbox was ended.
     Aborted(Failure),
 }
 
+/// A message from the supervisor to init.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Start,
+    /// Sends a signal to the command, or to its whole process group.
     Signal {
         number: i32,
         whole_group: bool,
@@ -73,11 +87,12 @@ pub enum Order {
     /// Stops every process, until `Continue`.
     Suspend,
     Continue,
-    /// Whether the time limit runs.
+    /// Resumes the time limit's clock if true, and stops it if false.
     Clock(bool),
     Kill,
 }
 
+/// One end of a socket pair that carries messages and descriptors.
 pub struct Channel(OwnedFd);
 
 impl Channel {
@@ -91,7 +106,8 @@ impl Channel {
         self.0.try_clone().map(Self)
     }
 
-    /// For every copy. Init then ends the sandbox.
+    /// Shuts the socket down, for every copy of this descriptor. If it is the control channel, init then ends
+    /// the sandbox.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
@@ -115,7 +131,8 @@ impl Channel {
                 recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
             })
         };
-        // A peer that closed with our message unread is reported first, ahead of what it had sent.
+        // If the peer closed with our message unread, the kernel reports ECONNRESET first, ahead of what the
+        // peer had sent.
         let received = read()
             .or_else(|errno| if errno == rustix::io::Errno::CONNRESET { read() } else { Err(errno) })?;
         bytes.truncate(received.bytes);

@@ -1,5 +1,7 @@
-//! The last steps of the process that becomes the command. The order matters: each
-//! step needs a right that a later one gives up.
+//! The last steps of the process that becomes the command, from the fork to `execve`.
+//!
+//! The order matters: each step needs a right that a later one gives up. If any step fails, the command never
+//! runs.
 
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
@@ -20,15 +22,16 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use crate::grants::Rulesets;
 use crate::{Channel, Context, Ending, Failure, Sandbox, Terminal, failure};
 
-/// What this process tells init.
+/// A message from the command's process to init.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum CommandReport {
-    /// With the seccomp listener.
+    /// The notifying filter is installed. The message carries its listener.
     Listening,
     NotStarted(Ending),
 }
 
-/// Returns only if the command could not be started. `init` sends one message, once it traces this process.
+/// Confines the calling process and executes the command. Returns only if the command could not be started.
+/// `init` sends one message, once it traces this process.
 pub fn start(sandbox: &Sandbox, grants: Rulesets<'_>, init: &Channel, init_threads: u64) -> Ending {
     let Err(ending) = confine_and_exec(sandbox, grants, init, init_threads);
     ending
@@ -54,7 +57,7 @@ fn confine_and_exec(
         None => aee_sys::unshare_cgroups().step(failure::NAMESPACES)?,
         Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
     }
-    // A group of its own under init is not an orphan, so Ctrl-Z can stop it.
+    // A process group of its own under init is not orphaned, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
     sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
@@ -107,7 +110,7 @@ fn assemble(program: &[Instruction]) -> Filter {
     program.iter().map(|&Instruction(code, yes, no, k)| (code, yes, no, k)).collect()
 }
 
-/// Whether the filter lets the thread that installs it send the listener, and close it.
+/// Returns whether the filter lets the thread that installs it send the listener to init, and then close it.
 fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
     let is_x86 = Architecture::NATIVE == Architecture::X86_64;
     let (sendmsg, close) = if is_x86 { (46, 3) } else { (211, 57) };
@@ -120,7 +123,7 @@ fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
     allows(sendmsg, fd) && allows(close, fd + 1)
 }
 
-/// A thread that the filter does not bind, and that sends the listener in the other's place.
+/// A thread outside the seccomp filter, which sends the listener to init when the filtered thread cannot.
 #[derive(Default)]
 struct ListenerSender {
     listener: OnceLock<Notifications>,
@@ -145,7 +148,8 @@ impl ListenerSender {
         std::thread::Builder::new().spawn(send).map(|_| sender)
     }
 
-    /// Makes no system call, since any might wait for the listener that has not been sent.
+    /// Hands the listener to the thread, and spins until it is sent. It makes no system call, since any call
+    /// might wait for an answer through the listener that init does not have yet.
     fn deliver(&self, listener: Notifications) {
         self.listener.get_or_init(|| listener);
         while !self.is_sent.load(Ordering::SeqCst) {
@@ -157,9 +161,10 @@ impl ListenerSender {
 fn drop_capabilities() -> rustix::io::Result<()> {
     for bit in 0..u64::BITS {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            // Past the last one that this kernel has.
+            // This bit is past the last capability that the kernel has.
             Err(Errno::INVAL) if bit > 0 => break,
-            // An ordinary user outside a user namespace, who with no new privileges can gain none.
+            // An ordinary user outside a user namespace cannot change the bounding set. With `no_new_privs`,
+            // that user can gain no capability anyway.
             Err(Errno::PERM) => break,
             other => other?,
         }
@@ -171,7 +176,7 @@ fn drop_capabilities() -> rustix::io::Result<()> {
     )
 }
 
-/// The paths to try in turn, as a shell inside would.
+/// Returns the paths to try to execute in turn, as a shell inside the sandbox would find them.
 fn locate(sandbox: &Sandbox) -> Vec<PathBuf> {
     let Some(name) = sandbox.command.first() else { return Vec::new() };
     let found: Vec<_> = candidates(name, sandbox.environment.get(OsStr::new("PATH"))).collect();
@@ -185,7 +190,7 @@ fn locate(sandbox: &Sandbox) -> Vec<PathBuf> {
     found.iter().find(runnable).or_else(|| found.iter().find(named)).into_iter().cloned().collect()
 }
 
-/// Where a command's name may lead, in order, given the sandbox's `PATH`.
+/// Returns, in order, the paths that a command's name may lead to. `search` is the sandbox's `PATH`.
 pub fn candidates<'a>(name: &'a OsStr, search: Option<&'a OsString>) -> impl Iterator<Item = PathBuf> + 'a {
     let search = match search {
         _ if name.as_bytes().contains(&b'/') => OsStr::new("."),

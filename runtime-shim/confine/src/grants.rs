@@ -1,4 +1,7 @@
-//! The Landlock rulesets: a second wall behind the mounts, and the only one for host sockets or without namespaces.
+//! Builds and enforces the Landlock rulesets of init and of the command.
+//!
+//! In namespaces, Landlock is a second barrier behind the mounts. For the host's sockets, and in
+//! `landlock_only` mode, it is the only one.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,24 +16,26 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::Mediation;
 
-/// The newest version whose rights we use. Naming it keeps an update from changing a policy's meaning.
+/// The newest Landlock ABI whose rights we use. Naming it keeps an update from changing a policy's meaning.
 pub const NEWEST_ABI: u32 = 9;
-/// The first version that governs connecting to a socket by its path.
+/// The first Landlock ABI that governs connecting to a Unix socket by its path.
 pub const SOCKET_ABI: u32 = 9;
-/// The first version that can keep a sandbox on the host's network from its abstract sockets.
+/// The first Landlock ABI with scopes, which keep a sandbox from the host's processes and abstract sockets.
 pub const SCOPE_ABI: u32 = 6;
 
-/// What the command gives up where the broker makes every write. It keeps the rights that only go with an open file,
-/// since Landlock would otherwise look for them all the way up to the root, at each read.
+/// The rights that the command gives up where the broker makes every write. It keeps the rights that only go
+/// with an open file (`Truncate` and `IoctlDev`), since Landlock would otherwise look for them all the way up
+/// to the root at each read.
 const WRITING: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
     WriteFile | RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | MakeChar | Refer
 });
 
-/// Both rulesets are `None` on a host without Landlock.
+/// The two rulesets while they are being built. Both are `None` on a host without Landlock.
 pub struct Rulesets<'a> {
-    /// It lies within init's, so the command can neither trace init nor read its descriptors.
+    /// The command's domain is nested in init's, so the command can neither trace init nor read its
+    /// descriptors.
     command: Option<RulesetCreated>,
-    /// `None` unless the broker makes calls for the command.
+    /// Init has a ruleset only if the broker makes file calls for the command.
     init: Option<RulesetCreated>,
     mediation: &'a Mediation,
     abi: ABI,
@@ -58,7 +63,7 @@ impl<'a> Rulesets<'a> {
         })
     }
 
-    /// `file` is what the sandbox has at `path`.
+    /// Grants `access` in both rulesets. `file` is what the sandbox has at `path`.
     pub fn add(&mut self, file: BorrowedFd<'_>, path: &Path, access: Access) -> io::Result<()> {
         self.add_rights(file, Some(path), rights_for(access))
     }
@@ -73,18 +78,19 @@ impl<'a> Rulesets<'a> {
         Ok(if is_directory { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) })
     }
 
-    /// The right to remove a directory is one on the directory `above` it.
+    /// Lets init remove `tree`. Landlock checks the right to remove a directory on the directory `above` it.
     pub fn let_init_remove(&mut self, tree: BorrowedFd<'_>, above: BorrowedFd<'_>) -> io::Result<()> {
         add_rule(&mut self.init, tree, AccessFs::ReadDir | AccessFs::RemoveFile)?;
         add_rule(&mut self.init, above, AccessFs::RemoveDir.into())
     }
 
-    /// Runtimes list the directories above their own. Only what is granted exists, so all may be listed.
+    /// Lets every directory under `root` be listed. Runtimes list the directories above their own, and only
+    /// what is granted exists there.
     pub fn allow_listing(&mut self, root: BorrowedFd<'_>) -> io::Result<()> {
         self.add_rights(root, None, AccessFs::ReadDir.into())
     }
 
-    /// The command opens those itself, since no rule narrows them.
+    /// Lets the command open POSIX message queues itself, since no rule narrows them.
     pub fn allow_message_queues(&mut self, queues: BorrowedFd<'_>) -> io::Result<()> {
         let rights = AccessFs::ReadFile | AccessFs::WriteFile;
         add_rule(&mut self.init, queues, rights).and_then(|()| add_rule(&mut self.command, queues, rights))
@@ -154,7 +160,7 @@ fn enforce(ruleset: Option<RulesetCreated>) -> io::Result<()> {
     ruleset.map(RulesetCreated::restrict_self).transpose().map(drop).map_err(to_io_error)
 }
 
-/// Keeps the caller's signals to itself and its later descendants.
+/// Restricts the caller, so that its signals reach only itself and its later descendants.
 pub fn scope_signals() -> io::Result<()> {
     let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, rustix::fs::Mode::empty())?;
     // A ruleset that is silent on `Refer` forbids it.

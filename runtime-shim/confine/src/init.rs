@@ -1,7 +1,8 @@
-//! The sandbox's first process: starts the command, runs the broker, reaps, and ends everything.
+//! The sandbox's first process: it starts the command, runs the broker, reaps children, and ends everything.
 //!
-//! In namespaces init is PID 1. Once the command is forked it gives up every capability but the one that marks the
-//! gateway's sockets. It takes orders from the supervisor alone, and ends the sandbox when that channel closes.
+//! In namespaces init is PID 1. Once the command is forked, init gives up every capability but CAP_NET_ADMIN,
+//! with which it marks the gateway's sockets. It takes orders from the supervisor alone, and ends the sandbox
+//! when that channel closes.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -23,8 +24,9 @@ use crate::{Broker, Channel, ChildEvent, Context, Ending, Failure, Order, Report
 
 /// How long the command has between SIGTERM and SIGKILL at the time limit.
 const TERM_GRACE: Duration = Duration::from_secs(1);
-/// SIGTTOU is blocked so that the command can take the terminal from the background. The rest
-/// would end or stop an init that is no PID 1, and the sandbox's terminal can send most of them.
+/// The signals that init blocks and reads from a descriptor. SIGTTOU is blocked so that the command can take
+/// the terminal from the background. Those after it would end or stop an init that is not PID 1, and the
+/// sandbox's terminal can send most of them.
 const CAUGHT_SIGNALS: [Signal; 8] = [
     Signal::CHILD,
     Signal::TTOU,
@@ -36,7 +38,7 @@ const CAUGHT_SIGNALS: [Signal; 8] = [
     Signal::TERM,
 ];
 
-/// Init's ends of those in `SandboxHandle`.
+/// Init's ends of the channels in [`crate::SandboxHandle`].
 #[derive(Clone, Copy)]
 pub struct Channels<'a> {
     pub control: &'a Channel,
@@ -44,6 +46,7 @@ pub struct Channels<'a> {
     pub holds: &'a Channel,
 }
 
+/// Runs init from set-up to clean-up. Returns its exit status, which is 1 if it could not report the ending.
 pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &mut dyn Broker) -> u8 {
     let (mut signal_scope, control) = (SignalScope::of_caller(), channels.control);
     let started = set_up(sandbox, ids, &mut signal_scope, control)
@@ -71,9 +74,9 @@ struct Init<'a> {
     broker: &'a mut dyn Broker,
     signals: Signals,
     command: Pid,
-    /// With the broker's.
+    /// How many threads init has, the broker's included.
     init_threads: u64,
-    /// Until the command's process has got as far as the command.
+    /// The channel from the command's process, until `execve` or that process's end closes it.
     progress: Option<Channel>,
     not_started: Option<Ending>,
     deadline: Option<Instant>,
@@ -103,7 +106,8 @@ impl<'a> Init<'a> {
                 &CommandReport::NotStarted(command::start(sandbox, grants, &commands_end, init_threads)),
                 &[],
             );
-            // The filter may forbid that message, so the status says it too.
+            // The filter may forbid that message, so the exit status also says that the command did not
+            // start.
             126
         });
         let command = command.step("start the command's process")?;
@@ -116,7 +120,7 @@ impl<'a> Init<'a> {
             CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
         )
         .step("drop capabilities")?;
-        // If the process has failed already, it has said why.
+        // This tells the command's process to go on. If it has failed already, it has reported why.
         let _ = progress.send(&(), &[]);
         let deadline = sandbox.limits.time.and_then(|limit| Instant::now().checked_add(limit));
         let (progress, not_started, time_left, timed_out) = (Some(progress), None, None, false);
@@ -194,7 +198,8 @@ impl<'a> Init<'a> {
                         .send(&Report::Listener, &[listener.as_fd()])
                         .step("report to the supervisor")?;
                 }
-                // Later, the command's own processes may have used up the limit.
+                // Under a process limit the broker starts its threads at once. Later, the command's own
+                // processes may have used up the limit.
                 self.broker
                     .listen(listener, self.sandbox.limits.processes.is_some())
                     .step("start the broker")?;
@@ -205,9 +210,10 @@ impl<'a> Init<'a> {
         Ok(())
     }
 
+    /// Takes pending child events. Returns the ending if the command has ended.
     fn reap(&mut self) -> Result<Option<Ending>, Failure> {
         while self.signals.next().is_some() {}
-        // Bounded, so that a stream of dying children cannot keep init from its deadline.
+        // The count is bounded, so that a stream of dying children cannot keep init from its deadline.
         for _ in 0..1024 {
             match self.broker.next_change() {
                 None => return Ok(None),
@@ -225,7 +231,7 @@ impl<'a> Init<'a> {
     fn ending(&mut self, status: WaitStatus) -> Result<Ending, Failure> {
         let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
         let by_status = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
-        // Init's own thread stands in for the command in this count.
+        // Init's main thread stands in for the command in this count.
         let threads = self.init_threads - 1;
         if let Some(Ok(next)) =
             self.sandbox.limits.processes.map(|most| limits::probe_process_limit(most.max(2) + threads))

@@ -1,4 +1,6 @@
-//! Set-up without namespaces. The host's files stay in place under Landlock, and the broker shows the sandbox its root.
+//! Set-up for `landlock_only` mode, which has no namespaces.
+//!
+//! The host's files stay in place under Landlock, and the broker shows the sandbox its root.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -10,14 +12,16 @@ use rustix::io::Errno;
 use crate::grants::Rulesets;
 use crate::{Context, Failure};
 
+/// What a sandbox in `landlock_only` mode has in place of mounts.
 pub struct LandlockOnly {
-    /// Paths with no link in them.
+    /// What both init and the command are granted. No path has a symbolic link in it.
     pub grants: Vec<(PathBuf, Access)>,
-    /// Those that init has, and the command has not.
+    /// What init is granted for the broker's use, and the command is not.
     pub broker_grants: Vec<(PathBuf, Access)>,
-    /// They hold the private directories. Init removes them, since init outlives even a supervisor that is killed.
+    /// The directories that hold the private directories. Init removes them, since it outlives even a
+    /// supervisor that is killed.
     pub scratch: Vec<PathBuf>,
-    /// Where the command's first directory really is.
+    /// The host's path of the command's working directory.
     pub directory: PathBuf,
 }
 
@@ -28,7 +32,8 @@ impl LandlockOnly {
                 .map_or(Ok(()), |file| grants.add(file.as_fd(), path, *access))
                 .at("grant", path)?;
         }
-        // Where a container's filter refuses the direct way, the broker writes to its callers' memory through /proc.
+        // Where a container's filter refuses `process_vm_readv`, the broker reads and writes its callers'
+        // memory through /proc.
         let has_process_vm_calls = aee_sys::read_memory(std::process::id(), 0, &mut []).is_ok();
         let procfs =
             ("/proc".into(), if has_process_vm_calls { Access::READ } else { Access::READ | Access::WRITE });
@@ -48,7 +53,8 @@ impl LandlockOnly {
     }
 }
 
-/// `None` for what this user cannot reach, which needs no rule.
+/// Opens `path` with `O_PATH`, and fails if it leads through a link. Returns `None` for what this user cannot
+/// reach, which needs no rule.
 fn open_without_links(path: &Path) -> Result<Option<OwnedFd>, Failure> {
     let file = match rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
     {

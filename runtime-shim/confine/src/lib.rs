@@ -1,11 +1,11 @@
-//! A description in, a confined process out.
+//! Starts a confined process from a description of its sandbox.
 //!
-//! [`spawn`] starts our init, in new namespaces unless the sandbox is [`LandlockOnly`]. It builds the root
-//! and the network, reports, waits for the order to start, and forks the command, which gives up its
-//! rights in `command`. From then on init runs the [`Broker`] that it was given. There is no policy logic here.
+//! [`spawn`] starts our init, in new namespaces unless the sandbox is [`LandlockOnly`]. Init builds the root
+//! and the network, reports, waits for the order to start, and forks the command, which gives up its rights
+//! in `command`. From then on init runs the [`Broker`] that it was given. There is no policy logic here.
 //!
-//! Dependencies: `rustix` and `aee-sys` for system calls, `landlock` for its ruleset,
-//! `serde_json` for messages to the supervisor, `aee-plan` and `ipnet` for types.
+//! Each dependency has a reason: `rustix` and `aee-sys` make system calls, `landlock` builds the rulesets,
+//! `serde` and `serde_json` encode messages to the supervisor, and `aee-plan` and `ipnet` give types.
 
 mod broker;
 mod channel;
@@ -41,12 +41,13 @@ use rustix::process::Pid;
 pub use signal_scope::{WAIT_FOR_ALL, children};
 pub use terminal::Terminal;
 
+/// Everything that init needs to build a sandbox and start its command.
 pub struct Sandbox {
-    /// In path order, starting with `/`.
+    /// The steps that build the root. They are in path order, starting with `/`.
     pub steps: Arc<[MountStep]>,
-    /// In place of namespaces, and of the steps and network that need them.
+    /// If this is set, the sandbox has no namespaces, and init does not use `steps` or `network`.
     pub landlock_only: Option<LandlockOnly>,
-    /// 0 to go without Landlock.
+    /// The Landlock ABI to use, or 0 to go without Landlock.
     pub landlock_abi: u32,
     pub filters: Filters,
     pub files: Mediation,
@@ -63,69 +64,74 @@ pub struct Sandbox {
     pub probe: Option<Probe>,
 }
 
-/// Each that is there is installed, in this order.
+/// The command's seccomp filters. Those that are present are installed in this order.
 #[derive(Default)]
 pub struct Filters {
-    /// Its listener goes to the broker.
+    /// A filter that sends notifications. Its listener goes to the broker.
     pub notifying: Option<Vec<Instruction>>,
     pub plain: Option<Vec<Instruction>>,
 }
 
-/// How much the broker has to do with the sandbox's files.
+/// Which of the command's file calls the broker makes for it.
 #[derive(Clone, Default, PartialEq)]
 pub enum Mediation {
     #[default]
     None,
-    /// It makes some calls for the command, so init takes on the sandbox's Landlock rules too.
+    /// The broker makes some calls for the command, so init takes on the sandbox's Landlock rules too.
     Some,
-    /// It makes every write. The command keeps its own right to write only at these paths.
+    /// The broker makes every write. The command keeps its own right to write only at these paths.
     AllWrites(Vec<PathBuf>),
 }
 
-/// Runs in place of the command, as confined as that would be, and is given its environment. Returns an exit status.
-/// Since nothing is executed, it keeps the shim's memory and descriptors, so it must be the shim's own code.
+/// A function that runs in place of the command, under the same confinement. It takes the command's
+/// environment, and returns an exit status. Since nothing is executed, it keeps the shim's memory and
+/// descriptors, so it must be the shim's own code.
 pub type Probe = Arc<dyn Fn(&BTreeMap<OsString, OsString>) -> u8 + Send + Sync>;
 
+/// The network namespace that the sandbox runs in.
 pub enum Network {
-    /// A namespace with only loopback, of which these parts lead to the gateway.
+    /// The sandbox has a namespace with only loopback. These addresses and ports of it lead to the gateway.
     Own(Vec<(Protocol, ipnet::IpNet, Ports)>),
-    /// The host's. Programs on one of the sandbox's cgroups must hold the rules.
+    /// The sandbox shares the host's network. eBPF programs on one of its cgroups must enforce the rules.
     Host,
 }
 
-/// One thing to put at a path, which has no link in it.
+/// One step in building the root: what to put at a path. The path has no symbolic link in it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MountStep {
     pub path: PathBuf,
     pub what: MountKind,
     /// The Landlock rights to add there.
     pub grant: Access,
-    /// The path is in a directory of our own, so it is ours to create. Otherwise it covers the host's file.
+    /// If true, the path is in a directory of our own, so the mount point is created. Otherwise the mount
+    /// covers the host's file.
     pub create: bool,
 }
 
+/// What a [`MountStep`] puts at its path.
 #[derive(Clone, Debug, PartialEq)]
 pub enum MountKind {
-    /// What is there already.
+    /// Nothing is mounted. The step only adds its grant to what is there already.
     Unchanged,
-    /// The host's file or tree of the same name.
+    /// A bind mount of the host's file or tree at the same path.
     Bind {
         read_only: bool,
         no_exec: bool,
         devices: bool,
     },
-    /// A writable directory: fresh, or this one of the host's.
+    /// A writable directory. It is the host's directory `kept_at`, or else a fresh one on the sandbox's
+    /// tmpfs.
     Private {
         kept_at: Option<PathBuf>,
         no_exec: bool,
     },
-    /// This directory of the host's, read-only, if there is room for it.
+    /// A read-only bind mount of this directory of the host's. It is left out if it cannot be mounted.
     BindFrom(PathBuf),
-    /// A read-only directory that holds only later steps.
+    /// A read-only directory that holds only what later steps put there.
     Skeleton {
         listable: bool,
     },
-    /// Something that cannot be opened.
+    /// An empty file or directory of mode 000, which cannot be opened.
     Mask,
     Procfs {
         read_only: bool,
@@ -136,17 +142,20 @@ pub enum MountKind {
     File(Vec<u8>),
 }
 
-/// The supervisor's hold on a sandbox. Dropping `control` ends the sandbox.
+/// The supervisor's side of a running sandbox. Dropping `control` ends the sandbox.
 pub struct SandboxHandle {
     pub init: Pid,
+    /// Carries each [`Order`] to init, and each [`Report`] back.
     pub control: Channel,
-    /// Answers a `bool`, true for IPv6, with a TCP socket of the sandbox's network that passes the gateway by.
+    /// Takes a `bool`, true for IPv6. Init answers with a TCP socket in the sandbox's network namespace,
+    /// whose connections are not redirected to the gateway.
     pub sockets: Channel,
-    /// Answers a `bool` once the threads that init traces are held still, or let go.
+    /// Takes a `bool`, true to stop init's tracees and false to resume them. Init answers when that is done.
     pub holds: Channel,
 }
 
-/// Call this before starting any thread. `forget` runs first in init, and drops what init must not keep, such as secrets.
+/// Starts the sandbox's init. Call this before starting any thread. `forget` runs first in init, and drops
+/// what init must not keep, such as secrets.
 pub fn spawn(
     sandbox: &Sandbox,
     mut broker: impl Broker,

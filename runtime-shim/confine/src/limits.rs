@@ -1,4 +1,6 @@
-//! What the sandbox's own processes must do for its limits to hold.
+//! The part of the limits that init and the command's process apply themselves: cgroups and rlimits.
+//!
+//! The cgroups are made, and other limits are watched, by `aee-quota` in the supervisor.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -9,23 +11,27 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, 
 
 use crate::{Context, Failure};
 
+/// The limits that are applied from inside the sandbox.
 #[derive(Default)]
 pub struct Limits {
     pub time: Option<Duration>,
-    /// The command joins a cgroup by each. Init stays outside, so that no limit can starve or kill it.
+    /// The files to which the command's process writes to join its cgroups. Init stays outside them, so that
+    /// no limit can starve or kill it.
     pub cgroups: Vec<OwnedFd>,
-    /// For RLIMIT_NPROC, which counts within the sandbox's user namespace.
+    /// The value for RLIMIT_NPROC, which counts within the sandbox's user namespace.
     pub processes: Option<u64>,
-    /// The size of the private directories, where memory is only watched.
+    /// The size of the private directories' tmpfs. It is set where no cgroup limits memory.
     pub private_bytes: Option<u64>,
-    /// How many files they may hold. The broker makes them, so no cgroup counts their inodes.
+    /// How many files the private directories may hold. The broker makes them, so no cgroup counts their
+    /// inodes.
     pub private_files: Option<u64>,
-    /// A real-time thread would run past a CPU quota.
+    /// Forbids real-time scheduling, since a real-time thread would run past a CPU quota.
     pub no_real_time: bool,
 }
 
 impl Limits {
-    /// For the process that becomes the command. `init_threads` count toward RLIMIT_NPROC too.
+    /// Applies the limits to the process that becomes the command. `init_threads` count toward RLIMIT_NPROC
+    /// too.
     pub(crate) fn enter(&self, init_threads: u64) -> Result<(), Failure> {
         self.cgroups
             .iter()
@@ -45,7 +51,8 @@ impl Limits {
     }
 }
 
-/// The next process ID, or `None` if RLIMIT_NPROC at `count` refuses init a child now. It never refuses the host's root.
+/// Forks a child that exits at once, with RLIMIT_NPROC set to `count`. Returns its process ID, or `None` if
+/// the limit refused it. The kernel never refuses the host's root.
 pub fn probe_process_limit(count: u64) -> io::Result<Option<Pid>> {
     let before = getrlimit(Resource::Nproc);
     setrlimit(Resource::Nproc, Rlimit { current: Some(count), ..before })?;

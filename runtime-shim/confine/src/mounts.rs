@@ -29,13 +29,14 @@ use crate::{Context, Failure, Mediation, MountKind, MountStep, Sandbox};
 const NOSUID_NODEV: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const SEALED: Attr = NOSUID_NODEV.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
 
+/// The sandbox's root, with the descriptors that were needed to build it.
 pub struct SandboxRoot {
     host: OwnedFd,
     pub scratch: OwnedFd,
-    /// The scratch tmpfs until the first step gives the real one.
+    /// The new root. Until the first step has made it, this is a copy of `scratch`.
     root: OwnedFd,
     next_name: usize,
-    /// Frames that are still writable, for the steps under them.
+    /// The skeleton directories, which stay writable until the steps under them are done.
     skeletons: Vec<OwnedFd>,
     pub devpts: Option<OwnedFd>,
     /// The sandbox's own /proc.
@@ -98,12 +99,14 @@ impl SandboxRoot {
             }
         }
         this.seal_skeletons()?;
-        // Landlock governs the namespace's message queues too, though they are not in view. A kernel may have none.
+        // Landlock governs the namespace's message queues too, though they are not in view. A kernel may have
+        // none.
         if let Ok(queues) = new_mount("mqueue", &[], SEALED) {
             grants.allow_message_queues(queues.as_fd()).step("grant the message queues")?;
         }
         if sandbox.files != Mediation::None && this.procfs.is_none() {
-            // The broker looks into its callers, whether or not they may.
+            // The broker reads its callers' entries in /proc, so it gets a procfs even if the sandbox has
+            // none.
             let hidden = this.procfs.insert(new_mount("proc", &[], SEALED).step(PROCESSES)?);
             grants
                 .add_for_init(OwnedFd::as_fd(hidden), aee_plan::Access::READ)
@@ -121,7 +124,8 @@ impl SandboxRoot {
         self.skeletons.drain(..).try_for_each(seal).step("make the root read-only")
     }
 
-    /// Returns what is now at the path, unless that is a link or the host's file has gone.
+    /// Applies a step, and returns the file that is then at its path. Returns `None` if the step made a link
+    /// or a plain directory, or if the host's file has gone.
     fn apply(&mut self, step: &MountStep) -> io::Result<Option<OwnedFd>> {
         match self.mount_step(step) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOENT) => Ok(None),
@@ -165,7 +169,7 @@ impl SandboxRoot {
         Ok(Some(tree))
     }
 
-    /// The mount for a step, not yet attached.
+    /// Makes the mount for a step, and does not attach it.
     fn detached_mount(&mut self, step: &MountStep, directory: bool) -> io::Result<OwnedFd> {
         let flag = |set: bool, attribute| if set { attribute } else { Attr::empty() };
         match &step.what {
@@ -204,7 +208,7 @@ impl SandboxRoot {
         }
     }
 
-    /// Mode 000, not empty and readable: git would commit that as an empty file.
+    /// Makes a mask. It has mode 000 because git would commit a readable mask as an empty file.
     fn mask(&self, directory: bool) -> io::Result<OwnedFd> {
         bind_mount(
             &open_in_root(&self.scratch, if directory { "mask" } else { "mask-file" }.as_ref())?,
@@ -212,6 +216,7 @@ impl SandboxRoot {
         )
     }
 
+    /// Opens the parent of `path`, and creates it if it is missing. Also returns the last component.
     fn make_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         let opened = match open_in_root(&self.root, parent) {
@@ -237,7 +242,8 @@ impl SandboxRoot {
     }
 }
 
-/// What is not a process's own in /proc acts on the whole machine, and often asks only whether the writer is root.
+/// Makes each entry of /proc that belongs to no process read-only. Such files act on the whole machine, and
+/// the kernel often checks only that the writer is root.
 fn seal_global_proc_entries(proc: &OwnedFd) -> io::Result<()> {
     let listing = openat(proc, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     for entry in Dir::new(listing)? {
@@ -248,14 +254,15 @@ fn seal_global_proc_entries(proc: &OwnedFd) -> io::Result<()> {
         {
             continue;
         }
-        // Read-only files too: root owns them, and could change their mode for every /proc on the host.
+        // Read-only files are covered too: root owns them, and could change their mode for every /proc on the
+        // host.
         let part = open_in_root(proc, OsStr::from_bytes(name).as_ref())?;
         attach(&bind_mount(&part, SEALED)?, &part)?;
     }
     Ok(())
 }
 
-/// A set of terminals that the host does not share.
+/// Makes a devpts instance, whose terminals the host does not share.
 pub fn new_devpts() -> io::Result<OwnedFd> {
     new_mount(
         "devpts",
@@ -264,6 +271,7 @@ pub fn new_devpts() -> io::Result<OwnedFd> {
     )
 }
 
+/// Makes a detached mount of a new file system.
 fn new_mount(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     [("source", "aee")]
@@ -274,11 +282,13 @@ fn new_mount(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Resu
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
+/// Opens `path` with `O_PATH`, taking `top` as the root and following no link.
 fn open_in_root(top: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     openat2(top, path, flags, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS)
 }
 
+/// Makes a detached, recursive bind mount of `source`, with `attributes` added throughout.
 fn bind_mount(source: &OwnedFd, attributes: Attr) -> io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
@@ -311,7 +321,7 @@ fn write_file(directory: &OwnedFd, name: &Path, bytes: &[u8]) -> io::Result<Owne
     Ok(open_in_root(directory, name)?)
 }
 
-/// A cache has its mount points already.
+/// Ignores `EEXIST`, since a cache that is kept between runs has its mount points already.
 fn exists_ok(result: rustix::io::Result<()>) -> rustix::io::Result<()> {
     result.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
 }

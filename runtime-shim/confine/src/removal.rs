@@ -1,4 +1,6 @@
 //! Removes a sandbox's private directories, however deep they are and whatever modes it gave them.
+//!
+//! The tree is hostile, so the walk follows no link and does not recurse. What cannot be removed is left.
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -9,15 +11,15 @@ use rustix::io::Errno;
 
 const LISTING: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// A directory on the way down.
+/// One of the directories between the top and the one that is open.
 struct TreeLevel {
-    /// Its device and inode.
+    /// The directory's device and inode.
     id: (u64, u64),
-    /// Those that are left, the last of which may be the one that is being emptied.
+    /// The subdirectories that are left to remove. The last one may be the one that is being emptied.
     directories: Vec<CString>,
 }
 
-/// It follows no link, and keeps one directory open at a time.
+/// Removes `top` and everything under it. It follows no link, and keeps one directory open at a time.
 pub fn remove_tree(top: &Path) {
     if let Ok(directory) = fs::open(top, LISTING, Mode::empty()) {
         let _ = empty_directory(directory);
@@ -50,7 +52,8 @@ fn empty_directory(mut here: OwnedFd) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Go, for one, leaves its modules' directories read-only.
+/// Opens a subdirectory, after giving its owner full access. Go, for one, leaves the directories of its
+/// modules read-only.
 fn enter(above: &OwnedFd, name: &CStr) -> Result<OwnedFd, Errno> {
     let handle = fs::openat(above, name, LISTING | OFlags::PATH, Mode::empty())?;
     if !Mode::from_raw_mode(fs::fstat(&handle)?.st_mode).contains(Mode::RWXU) {
@@ -59,6 +62,7 @@ fn enter(above: &OwnedFd, name: &CStr) -> Result<OwnedFd, Errno> {
     fs::openat(handle, ".", LISTING, Mode::empty())
 }
 
+/// Unlinks each entry that it can. The rest are taken to be subdirectories.
 fn remove_files(directory: &OwnedFd) -> Result<TreeLevel, Errno> {
     let entries = Dir::read_from(directory)?.map(|entry| entry.map(|entry| entry.file_name().to_owned()));
     let mut directories = entries.collect::<Result<Vec<_>, _>>()?;

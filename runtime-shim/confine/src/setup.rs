@@ -1,4 +1,6 @@
 //! What init builds before the command starts: the root, the network, the terminal and the Landlock rules.
+//!
+//! Init reports each part that the supervisor needs as it is made, and `Report::Ready` last.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -23,7 +25,8 @@ fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<
         .step("report to the supervisor")
 }
 
-/// Also returns the sandbox's own procfs, if it has one.
+/// Builds the sandbox around init. Returns the rulesets, of which the command's is still to be enforced, and
+/// the sandbox's own procfs if it has one.
 pub fn set_up<'a>(
     sandbox: &'a Sandbox,
     ids: (Uid, Gid),
@@ -54,11 +57,12 @@ pub fn set_up<'a>(
     let master = sandbox.terminal.as_ref().map(open_terminal).transpose().step("create a terminal")?;
     let pipes = sandbox.piped.then(pipe_streams).transpose().step("create the pipes")?;
     for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-        // A memory file takes no rule and needs none. Any other failure only leaves the stream closed to reopening.
+        // A memfd takes no rule and needs none. Any other failure only means that the stream cannot be
+        // reopened.
         let _ = grants.allow_reopening(stream);
     }
     grants.enforce_on_init().step("apply the Landlock rules")?;
-    // So that `killall -9 aee-shim` leaves init to end the sandbox's processes.
+    // Init takes another name, so that `killall -9 aee-shim` leaves it alive to end the sandbox's processes.
     rustix::thread::set_name(c"aee-init").step("name init")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
     report(control, Report::Ready, pipes.as_ref().map_or(master.as_slice(), |pipes| pipes))?;
@@ -98,13 +102,14 @@ fn enter_namespaces(
     {
         report(Report::ProcessLimitBinds, &[])?;
     }
-    // Opened here, it lists the sandbox's segments wherever it is read.
+    // A file that is opened in this IPC namespace lists the sandbox's segments, whichever process reads it.
     let segments = sandbox
         .limits
         .private_bytes
         .map(|_| std::fs::File::open("/proc/sysvipc/shm").ok().map(OwnedFd::from));
     let callers_mask = umask(Mode::empty());
-    // The root and the network share nothing. The thread is gone before the command is forked.
+    // The root and the network share nothing, so they are built in parallel. The thread is gone before the
+    // command is forked.
     let mut root = std::thread::scope(|scope| {
         let mounts = std::thread::Builder::new().spawn_scoped(scope, || SandboxRoot::build(sandbox, grants));
         let (mounts, network) = (mounts.step("start a thread")?, build_network());
@@ -127,7 +132,7 @@ fn enter_namespaces(
     Ok(root)
 }
 
-/// Replaces init's standard streams, which the command inherits. Returns their other ends.
+/// Replaces init's standard streams, which the command inherits, with pipes. Returns their other ends.
 fn pipe_streams() -> io::Result<[OwnedFd; 3]> {
     let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
     rustix::stdio::dup2_stdin(input.0)?;

@@ -1,4 +1,7 @@
 //! Signals every process of the sandbox, and none outside it.
+//!
+//! Init uses `kill(-1)` only where the kernel keeps that inside the sandbox. Elsewhere it walks its
+//! descendants in /proc.
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
@@ -8,10 +11,11 @@ use rustix::process::{
 
 use crate::{Context, Failure, SCOPE_ABI, grants};
 
-/// `__WALL`: also children that do not end with SIGCHLD.
+/// `__WALL`: `wait` also reports children whose exit signal is not SIGCHLD.
 pub const WAIT_FOR_ALL: WaitOptions = WaitOptions::from_bits_retain(0x4000_0000);
 const REAPED_AT_ONCE: usize = 1024;
 
+/// How init reaches all of the sandbox's processes.
 #[derive(Clone, Copy)]
 pub enum SignalScope {
     /// `kill(-1)` reaches the sandbox alone: init is PID 1 of a namespace, or Landlock scopes its signals.
@@ -25,7 +29,7 @@ impl SignalScope {
         if getpid().is_init() { Self::KillAll } else { Self::Descendants }
     }
 
-    /// For an init that is no PID 1.
+    /// Makes an init that is not PID 1 a subreaper, and scopes its signals with Landlock if the kernel can.
     pub fn become_subreaper(landlock_abi: u32) -> Result<Self, Failure> {
         set_child_subreaper(Some(getpid())).step("adopt the sandbox's orphans")?;
         if landlock_abi < SCOPE_ABI {
@@ -45,25 +49,26 @@ impl SignalScope {
             return;
         }
         let mut waiting = children(getpid());
-        // Parents first, so that none is left to replace a child.
+        // Parents are signalled first, so that none is left to replace a child.
         while let Some(process) = waiting.pop() {
             let _ = kill_process(process, signal);
             waiting.extend(children(process));
         }
     }
 
-    /// Returns when init has no child left.
+    /// Kills every process of the sandbox. Returns when init has no child left.
     pub fn kill_and_reap(self) {
         let reap = |options| retry_on_intr(|| wait(WAIT_FOR_ALL | options));
         let mut reaped = 0;
         loop {
             match reap(WaitOptions::NOHANG) {
-                // Bounded, so that a stream of dying children cannot put off the next signal.
+                // The count is bounded, so that a stream of dying children cannot put off the next signal.
                 Ok(Some(_)) if reaped < REAPED_AT_ONCE => reaped += 1,
                 Ok(_) => {
                     reaped = 0;
                     self.signal(Signal::KILL);
-                    // A process that forked meanwhile may have been missed, so that one is not waited for.
+                    // A walk of /proc can miss a process that was forked meanwhile, so a blocking wait might
+                    // never return.
                     match self {
                         Self::KillAll => drop(reap(WaitOptions::empty())),
                         Self::Descendants => std::thread::sleep(std::time::Duration::from_micros(50)),
@@ -75,6 +80,7 @@ impl SignalScope {
     }
 }
 
+/// Returns the children of every thread of `process`, as /proc lists them.
 pub fn children(process: Pid) -> Vec<Pid> {
     let threads =
         std::fs::read_dir(format!("/proc/{}/task", process.as_raw_pid())).into_iter().flatten().flatten();

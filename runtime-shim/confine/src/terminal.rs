@@ -1,4 +1,6 @@
-//! The sandbox's own terminal. The caller's never gets inside, so nothing can type into it.
+//! The sandbox's own pseudoterminal.
+//!
+//! The caller's terminal never gets inside, so nothing in the sandbox can type into it.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -8,6 +10,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize};
 
+/// How to set up the sandbox's pseudoterminal.
 pub struct Terminal {
     /// Which of standard input, output and error it replaces.
     pub streams: [bool; 3],
@@ -16,7 +19,8 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// Makes it init's standard streams, which the command inherits. Returns the master side.
+    /// Opens a terminal in `devpts`, and makes it init's controlling terminal and standard streams, which the
+    /// command inherits. Returns the master side.
     pub(crate) fn install(&self, devpts: &OwnedFd) -> io::Result<OwnedFd> {
         let master = openat(devpts, "ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
         unlockpt(&master)?;
@@ -38,7 +42,7 @@ impl Terminal {
         Ok(master)
     }
 
-    /// Once it is installed.
+    /// Returns a standard stream that is the terminal. Call it only after `install`.
     pub(crate) fn stream(&self) -> Option<BorrowedFd<'static>> {
         [stdin(), stdout(), stderr()]
             .into_iter()
@@ -46,7 +50,7 @@ impl Terminal {
             .find_map(|(stream, replaced)| replaced.then_some(stream))
     }
 
-    /// Makes the calling process's group the one that the keyboard goes to.
+    /// Makes the calling process's group the terminal's foreground process group.
     pub(crate) fn take_foreground(&self) -> rustix::io::Result<()> {
         self.stream().map_or(Ok(()), |stream| rustix::termios::tcsetpgrp(stream, rustix::process::getpid()))
     }

@@ -1,4 +1,6 @@
-//! What the programs report through their ring buffer.
+//! Reads what the eBPF programs report through their ring buffer.
+//!
+//! The programs count the events for which the buffer had no room, and that count arrives as [`Event::Lost`].
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,8 +10,10 @@ use aya::maps::{Array, MapData, RingBuf};
 
 use crate::layout::{self, CLOSED, LOST};
 
+/// Something that the programs allowed or refused.
 #[derive(Debug)]
 pub enum Event {
+    /// A connection or datagram from the sandbox.
     Outward {
         protocol: Protocol,
         target: SocketAddr,
@@ -27,10 +31,11 @@ pub enum Event {
     Routed(Protocol, SocketAddr),
     /// A UDP socket was talking to too many names at once.
     Crowded(SocketAddr),
-    /// The buffer was full. Each of this many requests was refused.
+    /// The ring buffer was full, so this many requests were refused unreported.
     Lost(u64),
 }
 
+/// The reader of the ring buffer. Its descriptor is readable when an event waits.
 pub struct Events {
     ring: RingBuf<MapData>,
     counters: Array<MapData, u64>,
@@ -42,7 +47,8 @@ impl Events {
         Self { ring, counters, lost: 0 }
     }
 
-    /// From now on, whatever would be reported as allowed is refused. For when the log cannot be written.
+    /// Makes the programs refuse whatever they would report as allowed. Call it when the log cannot be
+    /// written.
     pub fn close(&mut self) {
         let _ = self.counters.set(CLOSED, 1, 0);
     }
@@ -51,7 +57,7 @@ impl Events {
 impl Iterator for Events {
     type Item = Event;
 
-    /// `None` when nothing is waiting. There may be more later.
+    /// Returns `None` when no event is waiting. There may be more later.
     fn next(&mut self) -> Option<Event> {
         let Some(item) = self.ring.next() else {
             let lost = self.counters.get(&LOST, 0).ok().filter(|lost| *lost > self.lost)?;

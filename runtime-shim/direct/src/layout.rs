@@ -1,4 +1,6 @@
-//! The structures of `../bpf/maps.h`, as bytes.
+//! Encodes and decodes the structures of `../bpf/maps.h`, as bytes.
+//!
+//! Nothing checks at build time that the two files agree, so change them together.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -6,28 +8,32 @@ use aee_plan::{Ports, Protocol};
 
 /// How many names one UDP socket can talk to at once.
 pub const SLOTS: usize = 8;
-/// Indexes into `counters`.
+/// The index in `counters` of the number of events that were lost.
 pub const LOST: u32 = 0;
+/// The index in `counters` of the flag that `Events::close` sets.
 pub const CLOSED: u32 = 1;
 
+/// A `struct endpoint`: an IPv6 or IPv4-mapped address, a port and a protocol number.
 pub type Endpoint = [u8; 20];
+/// A `struct contact`: an endpoint, our own port and the kind of event.
 pub type Contact = [u8; 24];
 
 pub fn protocol_number(protocol: Protocol) -> u16 {
     if protocol == Protocol::Tcp { 6 } else { 17 }
 }
 
-/// The address, and the protocol's number.
+/// Returns an endpoint's address and protocol number.
 pub fn read_endpoint(&[address @ .., p0, p1, n0, n1]: &Endpoint) -> (SocketAddr, u16) {
     let address = Ipv6Addr::from(address).to_canonical();
     ((address, u16::from_be_bytes([p0, p1])).into(), u16::from_ne_bytes([n0, n1]))
 }
 
-/// The peer, our own port, and the kind of event.
+/// Returns a contact's peer, our own port, and the kind of event.
 pub fn read_contact(&[peer @ .., p0, p1, k0, k1]: &Contact) -> (Endpoint, u16, u16) {
     (peer, u16::from_be_bytes([p0, p1]), u16::from_ne_bytes([k0, k1]))
 }
 
+/// Encodes a key of the `flows` map, which is a contact with no kind.
 pub fn flow(protocol: Protocol, peer: SocketAddr, gateway_port: u16) -> Contact {
     let address = match peer.ip() {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
@@ -41,11 +47,12 @@ pub fn flow(protocol: Protocol, peer: SocketAddr, gateway_port: u16) -> Contact 
     ])
 }
 
+/// Encodes a `struct block`. `nested` says that some shorter block contains this one.
 pub fn block(class: u32, length: u8, nested: bool) -> [u8; 8] {
     join(&[&class.to_be_bytes(), &u16::from(length).to_ne_bytes(), &u16::from(nested).to_ne_bytes()])
 }
 
-/// The keys, each with its length in bits, that cover a range of ports.
+/// Returns the trie keys that cover a range of ports, each with its prefix length in bits.
 pub fn port_keys(
     class: u32,
     protocol: Protocol,
@@ -64,7 +71,7 @@ pub fn port_keys(
     })
 }
 
-/// The parts in turn, then zeros.
+/// Concatenates `parts`, and pads the result with zeros.
 pub fn join<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
     let mut bytes = parts.iter().copied().flatten();
     std::array::from_fn(|_| bytes.next().copied().unwrap_or(0))

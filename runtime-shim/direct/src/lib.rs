@@ -20,6 +20,7 @@ pub use crate::programs::{Flows, Programs};
 pub use crate::rules::Rules;
 pub use crate::sockets::Sockets;
 
+/// Why direct mode cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -35,7 +36,8 @@ pub enum Error {
     Step { step: String, reason: String },
 }
 
-/// Whether the kernel will do, and this process has the capabilities. Only loading shows whether they count on the host.
+/// Checks that the kernel is new enough, and that this process has the capabilities. Only loading the
+/// programs shows whether those capabilities count on the host, as in a user namespace they do not.
 pub fn check_host() -> Result<(), Error> {
     if KernelVersion::current().is_ok_and(|running| running < KernelVersion::new(5, 15, 0)) {
         return Err(Error::OldKernel);
@@ -48,12 +50,13 @@ fn has_capabilities(wanted: CapabilitySet) -> bool {
     own.contains(CapabilitySet::SYS_ADMIN) || own.contains(wanted)
 }
 
-/// For a program that did not load. Without that capability, older verifiers refuse how the compiler uses the stack.
+/// Adds advice to the error of a program that did not load. Without CAP_PERFMON, older verifiers refuse the
+/// way that the compiler uses the stack.
 fn with_advice(error: Error) -> Error {
     if has_capabilities(CapabilitySet::PERFMON) { error } else { Error::Verifier(Box::new(error)) }
 }
 
-/// Names the step of an error, unless the kernel refused us the right.
+/// Returns a function that names the step of an error. `EPERM` becomes `Error::Privilege` instead.
 fn failed<E: std::error::Error + 'static>(step: impl Into<String>) -> impl FnOnce(E) -> Error {
     move |error| {
         let top: &dyn std::error::Error = &error;

@@ -1,4 +1,6 @@
-//! Puts the programs in the kernel.
+//! Loads the eBPF programs, and attaches them to the sandbox's cgroup.
+//!
+//! The rules are in the maps before the first program is attached.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
@@ -14,7 +16,8 @@ use crate::rules::{self, Rules};
 use crate::sockets::ports;
 use crate::{Error, Events, SLOTS, Sockets, failed, with_advice};
 
-/// The verifier reads the loop over nested blocks once for each level, so it leaves room for only this many in later rules.
+/// The least nesting of address blocks that the programs are loaded for. The verifier walks the loop over
+/// nested blocks once for each level, so only this much room is left for the rules of a reload.
 const MIN_DEPTH: u32 = 4;
 
 /// Each program, with the kernel's number for its hook.
@@ -36,16 +39,18 @@ const HOOKS: [(&str, u32); 15] = [
     ("getsockname6", 32),
 ];
 
+/// The maps of the attached programs. Dropping them does not detach the programs.
 pub struct Programs {
     pub flows: Flows,
     pub events: Events,
     pub rules: Rules,
 }
 
-/// Where each connection or datagram that arrives at the gateway was going.
+/// The map of the original destination of each connection or datagram that arrives at the gateway.
 pub struct Flows(HashMap<MapData, Contact, Endpoint>);
 
 impl Flows {
+    /// Returns the original destination of what came to `gateway` from `peer`.
     pub fn target(
         &self,
         protocol: Protocol,
@@ -58,7 +63,8 @@ impl Flows {
 }
 
 impl Programs {
-    /// With `log_allowed`, what passes is reported too, and is refused if it cannot be.
+    /// Loads the programs with the rules in `maps`, and attaches them. With `log_allowed`, what they allow is
+    /// reported too, and is refused if it cannot be reported.
     pub fn attach(
         cgroup: BorrowedFd<'_>,
         maps: &Maps,

@@ -1,4 +1,7 @@
-//! The compiled rules in the kernel's tries. New ones are written beside those in force, and one store switches to them.
+//! Writes the compiled rules into the kernel's longest-prefix-match tries.
+//!
+//! Each trie has two banks of entries. New rules go into the bank that is not in force, and one store then
+//! switches banks, so that no packet meets a mixture.
 
 use aee_plan::{Maps, Mark, Ports, Protocol};
 use aya::maps::lpm_trie::Key;
@@ -9,24 +12,27 @@ use ipnet::IpNet;
 use crate::programs::take_map;
 use crate::{Error, failed, layout};
 
+/// The class of the `listen` ports, which is `LISTENING` in `../bpf/maps.h`.
 const LISTENING_CLASS: u32 = 0x7fff_ffff;
 
+/// The maps that hold the rules.
 pub struct Rules {
     blocks4: BankedTrie<[u8; 8], [u8; 8]>,
     blocks6: BankedTrie<[u8; 20], [u8; 8]>,
     ports: BankedTrie<[u8; 8], u8>,
     switch: Array<MapData, u32>,
-    /// Of the rules that are written next.
+    /// The generation of the rules that are written next. Its lowest bit is their bank.
     generation: u32,
-    /// The most blocks around one address that the programs look at.
+    /// The most nested blocks around one address that the programs look at.
     depth: u32,
 }
 
-/// With the keys of each bank.
+/// A trie, with the keys that each of its two banks holds.
 struct BankedTrie<K: Pod, V: Pod>(LpmTrie<MapData, K, V>, [Vec<Key<K>>; 2]);
 
 impl<K: Pod, V: Pod> BankedTrie<K, V> {
-    /// A bank is emptied only now, long after any program has read it.
+    /// Replaces a bank's entries. The old ones are removed only at this point, long after any program has
+    /// read them.
     fn fill(&mut self, bank: u32, mut entries: impl Iterator<Item = (u32, K, V)>) -> Result<(), Error> {
         let Self(trie, [even, odd]) = self;
         let keys = if bank == 0 { even } else { odd };
@@ -53,7 +59,7 @@ impl Rules {
         })
     }
 
-    /// Changes no verdict until `switch`.
+    /// Writes `maps` into the bank that is not in force. No verdict changes until `switch`.
     pub fn write(&mut self, maps: &Maps) -> Result<(), Error> {
         if depth(maps) > self.depth {
             let reason = format!("more than {} address blocks lie inside one another", self.depth);
@@ -95,6 +101,7 @@ impl Rules {
     }
 }
 
+/// Returns the most blocks that contain any one address.
 pub(crate) fn depth(maps: &Maps) -> u32 {
     nested_blocks(maps).iter().flatten().map(|block| block.depth).max().unwrap_or(1)
 }
@@ -109,11 +116,11 @@ fn nested_blocks(maps: &Maps) -> [Vec<NestedBlock>; 2] {
 struct NestedBlock {
     class: u32,
     length: u8,
-    /// How many blocks hold this one, itself included.
+    /// How many blocks contain this one, itself included.
     depth: u32,
 }
 
-/// `blocks` is in order, so each comes after those that hold it.
+/// Finds the depth of each block. `blocks` must be sorted, so that each comes after those that contain it.
 fn nest(blocks: impl Iterator<Item = (IpNet, u32)>) -> Vec<NestedBlock> {
     let mut open: Vec<IpNet> = Vec::new();
     let place = |(block, class): (IpNet, u32)| {

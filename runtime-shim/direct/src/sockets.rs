@@ -1,4 +1,5 @@
-//! The gateway's sockets, on the host's loopback.
+//! Opens the gateway's sockets for direct mode. They are on the host's loopback, at ports that the kernel
+//! picks.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
@@ -7,16 +8,18 @@ use aee_plan::LOCALHOST;
 
 use crate::SLOTS;
 
+/// The sockets to which the programs redirect what the gateway must see.
 pub struct Sockets {
     pub dns: UdpSocket,
-    /// IPv4 first, then IPv6 if the host has it.
+    /// One listener for IPv4, then one for IPv6 if the host has it.
     pub tcp: Vec<TcpListener>,
-    /// [`SLOTS`] for each of those families.
+    /// [`SLOTS`] sockets for each of those address families.
     pub udp: Vec<UdpSocket>,
 }
 
 impl Sockets {
-    /// Call from inside the sandbox's cgroup. The programs then keep everything else on the host away from these.
+    /// Binds the sockets. Call it from inside the sandbox's cgroup, so that the programs keep everything else
+    /// on the host away from them.
     pub fn bind() -> io::Result<Self> {
         let mut sockets =
             Self { dns: UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?, tcp: Vec::new(), udp: Vec::new() };
@@ -33,7 +36,7 @@ impl Sockets {
     }
 }
 
-/// In network order, then zeros.
+/// Returns the ports of these addresses in network byte order, padded with zeros.
 pub(crate) fn ports<const N: usize>(mut bound: impl Iterator<Item = io::Result<SocketAddr>>) -> [u16; N] {
     std::array::from_fn(|_| bound.next().and_then(Result::ok).map_or(0, |address| address.port().to_be()))
 }

@@ -1,14 +1,14 @@
-//! Holds a sandbox to its limits, in the best way that the host has, and gives it its GPUs.
+//! Enforces a sandbox's limits in the best way that the host offers, and gives the sandbox its GPUs.
 //!
 //! | Limit | First choice | Otherwise |
 //! |---|---|---|
 //! | `memory` | A cgroup | Watched |
 //! | `cpu` | A cgroup | Unenforced |
-//! | `processes` | A cgroup | RLIMIT_NPROC, or watched for root, whom that does not bind |
+//! | `processes` | A cgroup | RLIMIT_NPROC, or watched for root, whom that does not limit |
 //! | `gpu memory` | The driver's cap on a cgroup | Watched |
 //! | `gpu compute` | Watched | |
 //!
-//! `limit time` is held by the sandbox's init.
+//! `limit time` is enforced by the sandbox's init.
 
 mod cgroup;
 mod gpu;
@@ -37,19 +37,23 @@ use crate::watch::{Meter, WatchedLimit};
 
 const BY_CGROUP: [Resource; 3] = [Resource::Memory, Resource::Cpu, Resource::Processes];
 
-/// How a limit is held, with a note for the user.
+/// How a limit is enforced on this host, with a note for the user.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LimitEnforcement {
+    /// The kernel or the GPU driver refuses use past the limit.
     Kernel(String),
+    /// A thread measures use, and ends or pauses the sandbox when it is over the limit.
     Watched(String),
     Unenforced(String),
 }
 
+/// One sandbox's limits, and the means that enforce each.
 pub struct Quotas {
     pub cgroups: Cgroups,
+    /// How each limit is enforced. It is complete after `fall_back` and `watch_gpus`.
     pub holds: HashMap<Resource, LimitEnforcement>,
     limits: HashMap<Resource, (Quota, Origin)>,
-    /// For each limit that no cgroup holds, why not.
+    /// The reason, for each limit that no cgroup enforces.
     fallbacks: HashMap<Resource, String>,
     watched_limits: Vec<WatchedLimit>,
     /// The GPU limits whose meters wait to be started.
@@ -58,7 +62,7 @@ pub struct Quotas {
     freezer: Option<PathBuf>,
 }
 
-/// Which version of cgroup would hold each limit here, in a line.
+/// Says in one line which cgroup version would enforce each limit on this host, for `doctor`.
 pub fn describe_cgroups() -> Result<String, String> {
     let mut cgroups =
         Cgroups::new(&BY_CGROUP.map(|resource| cgroup::controller(resource).unwrap_or_default()), false);
@@ -75,7 +79,7 @@ impl Quotas {
     /// With `best_effort`, every limit is optional.
     pub fn new(plan: &Plan, unified: bool, best_effort: bool) -> Self {
         let all = BY_CGROUP.into_iter().chain([Resource::GpuMemory, Resource::GpuCompute]);
-        // The lowest stands for the others, so it is optional only if they all are.
+        // The lowest limit on a resource stands for the others, so it is optional only if they all are.
         let with_optional = |(quota, origin): (Quota, &Origin)| {
             let mut alike =
                 plan.limits.iter().map(Limit::parts).filter(|(other, _)| other.resource == quota.resource);
@@ -131,12 +135,12 @@ impl Quotas {
         self.limits.get(&resource).map(|(quota, _)| quota.amount)
     }
 
-    /// The amount of a limit that no cgroup holds.
+    /// Returns the amount of a limit, if no cgroup enforces it.
     pub fn fallback(&self, resource: Resource) -> Option<u64> {
         self.amount(resource).filter(|_| self.fallbacks.contains_key(&resource))
     }
 
-    /// Settles the GPU limits, for the devices among the files that the sandbox is `shown`.
+    /// Decides how to enforce the GPU limits, for the devices among the files that the sandbox is `shown`.
     pub fn cap_gpus(&mut self, gpus: &mut Gpus, shown: &[&Path]) {
         for resource in [Resource::GpuMemory, Resource::GpuCompute] {
             let Some(amount) = self.amount(resource) else { continue };
@@ -161,7 +165,8 @@ impl Quotas {
         }
     }
 
-    /// Starts threads, so call it once the sandbox's init has been forked.
+    /// Starts the meters of the GPU limits that must be watched. They run threads, so call this only once the
+    /// sandbox's init has been forked.
     pub fn watch_gpus(&mut self, init: Pid) {
         for (resource, driver) in std::mem::take(&mut self.gpus_to_watch) {
             let amount = self.amount(resource).unwrap_or(0);
@@ -183,7 +188,7 @@ impl Quotas {
         }
     }
 
-    /// Settles the limits that no cgroup holds, with what the sandbox's init has reported.
+    /// Decides how to enforce the limits that no cgroup does, from what the sandbox's init has reported.
     pub fn fall_back(&mut self, stores: MemoryStores, rlimit_binds: bool) {
         let watched = |reason| {
             LimitEnforcement::Watched(format!(
@@ -213,7 +218,7 @@ impl Quotas {
         }
     }
 
-    /// The process limit, where RLIMIT_NPROC may be what holds it.
+    /// Returns the process limit, if RLIMIT_NPROC may be what enforces it.
     pub fn by_rlimit(&self) -> Option<ProcessRlimit> {
         let (quota, origin) = self
             .limits
@@ -222,7 +227,7 @@ impl Quotas {
         Some(ProcessRlimit::new(*quota, origin))
     }
 
-    /// `None` if there is nothing to watch.
+    /// Starts the thread that reads the meters. Returns `None` if there is no meter.
     pub fn watch(
         &mut self,
         init: (Pid, TraceePauser),

@@ -1,7 +1,7 @@
-//! `limit memory` where there is no cgroup: adds up what the sandbox holds that the kernel cannot reclaim.
+//! Measures `limit memory` where there is no cgroup, by adding up the sandbox's unreclaimable memory.
 //!
-//! That is anonymous memory, swapped or not, page tables, the private directories and shared memory.
-//! Cheap bounds decide whether the exact sum is needed.
+//! That is anonymous memory, swapped or not, page tables, the private directories and shared memory. Cheap
+//! bounds decide whether the exact sum is needed.
 
 use std::fs::File;
 use std::io;
@@ -14,9 +14,10 @@ use crate::stores::{FileSizes, MemoryStores, identity_and_size};
 use crate::tree::{ProcessTree, read};
 use crate::watch::{Meter, MeterReading};
 
-/// How fast a sandbox is taken to be able to fill memory, which sets the time to the next look.
+/// How fast a sandbox is assumed to be able to fill memory. This sets the time to the next reading.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
 
+/// Ends the sandbox when its memory is over the limit.
 pub struct MemoryMeter {
     limit: u64,
     stores: MemoryStores,
@@ -28,7 +29,8 @@ impl MemoryMeter {
         Self { limit, stores, used: 0 }
     }
 
-    /// Also returns whether the figure is certain. A process that ends during a count makes those it shared with look larger.
+    /// Returns the bytes in use, and whether it is certain on which side of the limit they are. A process
+    /// that ends during an exact count makes those that it shared pages with look larger.
     fn measure(&mut self, tree: &mut ProcessTree) -> io::Result<(u64, bool)> {
         let processes: Vec<_> = tree.members()?.into_iter().filter_map(Process::read).collect();
         let mut files: FileSizes =
@@ -86,7 +88,7 @@ impl Meter for MemoryMeter {
     }
 }
 
-/// The device and inode of a mapped file.
+/// Returns the device and inode of a mapped file.
 fn identity(map: &MemoryMap) -> (u64, u64) {
     (rustix::fs::makedev(map.dev.0 as u32, map.dev.1 as u32), map.inode)
 }
@@ -97,7 +99,7 @@ struct Process {
 }
 
 impl Process {
-    /// When its first thread has ended, only the others show its memory.
+    /// Reads a process's status. Once its main thread has ended, only the other threads show its memory.
     fn read(pid: i32) -> Option<Self> {
         let with_memory = |directory: String| {
             let status: Status = read(&format!("{directory}/status"))?;
@@ -109,17 +111,18 @@ impl Process {
         })
     }
 
+    /// Returns an upper bound on the process's memory, which counts shared pages in full.
     fn at_most(&self) -> u64 {
         let Status { rssanon, rssshmem, vmswap, vmpte, .. } = self.status;
         [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
     }
 
-    /// `name` is `maps`, or one of the fuller lists beside it.
+    /// Reads the process's `maps`, `smaps` or `smaps_rollup`.
     fn maps(&self, name: &str) -> Option<Vec<MemoryMap>> {
         read(&format!("{}/{name}", self.directory)).map(|maps: MemoryMaps| maps.0)
     }
 
-    /// Each file in memory that it has open, with its size.
+    /// Returns each file in memory that the process has open, with its size.
     fn memory_files(&self, stores: &MemoryStores) -> impl Iterator<Item = ((u64, u64), u64)> {
         let open = std::fs::read_dir(format!("{}/fd", self.directory))
             .into_iter()
@@ -130,7 +133,7 @@ impl Process {
         in_memory.filter_map(|link| link.metadata().ok()).map(|file| identity_and_size(&file))
     }
 
-    /// Its proportional share, without the shared memory that `is_counted` elsewhere.
+    /// Returns the process's proportional set size, without the shared memory that `is_counted` elsewhere.
     fn share(&self, is_counted: impl Fn(&MemoryMap) -> bool) -> u64 {
         let field = |map: &MemoryMap, name: &str| map.extension.map.get(name).copied().unwrap_or(0);
         let exact = || {
@@ -147,7 +150,7 @@ impl Process {
                     + (self.status.vmpte.unwrap_or(0) << 10),
             )
         };
-        // One that cannot be read exactly counts in full, unless it has ended.
+        // A process that cannot be read exactly counts in full, unless it has ended.
         exact().or_else(|| Some(Self::read(self.status.tgid)?.at_most())).unwrap_or(0)
     }
 }

@@ -1,6 +1,7 @@
-//! Holds every process of the sandbox still, in a way that none of them can undo or see.
+//! Pauses every process of the sandbox, in a way that none of them can undo or see.
 //!
-//! SIGSTOP would not do: a timer can send SIGCONT, and a shell inside would take its job for stopped.
+//! It uses the v2 cgroup freezer, or else ptrace. SIGSTOP would not do: a timer can send SIGCONT, and a shell
+//! inside would take its job for stopped.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -15,25 +16,26 @@ use crate::tree::{ProcessTree, stat, why_unwatchable};
 
 const FREEZE: &str = "cgroup.freeze";
 
-/// Has init hold still the threads that it traces, or let them go. Returns whether it did.
+/// Asks init to stop its tracees (true) or to resume them (false). Returns whether it did.
 pub type TraceePauser = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
 
-/// The sandbox runs again when this is dropped.
+/// A pause in progress. The sandbox runs again when this is dropped.
 pub enum Pause {
     Frozen(PathBuf),
-    /// Init holds those that it traces, and a thread of ours traces the rest. The kernel lets those go, with their
-    /// pending signals, when it ends.
+    /// Init stops its own tracees, and a thread of ours traces the other threads. When that thread ends, the
+    /// kernel resumes them with their pending signals.
     Traced(TraceePauser, Option<(mpsc::Sender<()>, JoinHandle<()>)>),
 }
 
-/// Tries it on the sandbox's init, for a moment. Yama, another security module or a container may forbid it.
+/// Returns whether ptrace is allowed, by stopping the sandbox's init for a moment. Yama, another security
+/// module or a container may forbid it.
 pub fn can_trace(init: Pid) -> bool {
     let attempt = std::thread::Builder::new().spawn(move || aee_sys::seize_and_stop(init).is_ok());
     attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
 }
 
 impl Pause {
-    /// Also returns whether every process is still.
+    /// Pauses the sandbox. Also returns whether every process was stopped.
     pub fn begin(init: Pid, cgroup: Option<&Path>, tracee_pauser: &TraceePauser) -> (Self, bool) {
         if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
             return (Self::Frozen(cgroup.to_owned()), true);
@@ -52,7 +54,8 @@ impl Pause {
     }
 }
 
-/// Once a pass finds nothing new, says on `still` whether all were stopped. A fork that was under way shows in the next pass.
+/// Stops each of the sandbox's threads, in repeated passes, until `released` closes. Once a pass finds no new
+/// thread, it sends on `still` whether all were stopped. A fork that was under way shows in the next pass.
 fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
     let (mut tree, mut seen, mut still) = (ProcessTree::new(init), HashSet::new(), Some(still));
     let mut is_whole = true;

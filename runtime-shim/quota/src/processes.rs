@@ -1,4 +1,6 @@
-//! `limit processes` where there is no cgroup: counts the sandbox's threads.
+//! Measures `limit processes` where there is no cgroup, by counting the sandbox's threads.
+//!
+//! RLIMIT_NPROC enforces the limit where it can. The count then only serves to tell the user that it was met.
 
 use std::time::{Duration, Instant};
 
@@ -8,13 +10,15 @@ use crate::tree::{ProcessTree, stat};
 use crate::watch::{Meter, MeterReading, Notice};
 
 const FULL: &str = "no more processes or threads can start";
-/// Looks that come quickly after the count has changed.
+/// How many readings come at the short interval after the count has changed.
 const QUICK_LOOKS: u32 = 20;
-/// A run this short may have met the limit between two looks, with no other reason to have started so many.
+/// A run this short may have met the limit between two readings, and has no other reason to have started so
+/// many processes.
 const SHORT_RUN: Duration = Duration::from_secs(5);
 
-/// What can be told of RLIMIT_NPROC once the command has ended.
+/// What is needed to tell the user, once the command has ended, that it met RLIMIT_NPROC.
 pub struct ProcessRlimit {
+    /// The notice to give if init found that no more processes could start.
     pub full: Notice,
     began: Instant,
 }
@@ -24,7 +28,8 @@ impl ProcessRlimit {
         Self { full: Notice::reached(quota, origin, FULL), began: Instant::now() }
     }
 
-    /// For a command that failed after starting this many processes and threads in all, its own included.
+    /// Returns a warning if a command that failed may have met the limit. `started` counts all the processes
+    /// and threads that it started, its own included.
     pub fn suspicion(&self, started: u64) -> Option<String> {
         let Notice { quota, origin, .. } = &self.full;
         (started >= quota.amount && self.began.elapsed() < SHORT_RUN).then(|| {
@@ -36,9 +41,10 @@ impl ProcessRlimit {
     }
 }
 
+/// Counts the sandbox's threads against the limit.
 pub struct ProcessMeter {
     limit: u64,
-    /// RLIMIT_NPROC holds the limit. The kernel does not say when, so the count only finds that out.
+    /// RLIMIT_NPROC enforces the limit. The kernel does not report a refusal, so the count only detects one.
     by_kernel: bool,
     count: u64,
     unchanged: u32,

@@ -1,4 +1,4 @@
-//! The places where a sandbox keeps memory that belongs to none of its processes.
+//! Measures the memory that a sandbox keeps outside its processes: in tmpfs files and System V segments.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
@@ -12,28 +12,30 @@ use std::sync::{Arc, Mutex};
 const BYTES_PER_FILE: u64 = 1 << 10;
 pub const TMPFS_MAGIC: u64 = 0x0102_1994;
 
-/// Files of the private directories that lost their name, and may still be mapped.
-/// It is `None` unless memory is watched, since only the watch lets them go.
+/// Files of the private directories that were unlinked, and may still be mapped. The list is `None` unless
+/// memory is watched, since only the meter closes them.
 pub type UnlinkedFiles = Arc<Mutex<Option<Vec<File>>>>;
 /// The bytes that each file in memory takes, by its device and inode.
 pub(crate) type FileSizes = HashMap<(u64, u64), u64>;
 
+/// The places where a sandbox can keep memory that belongs to none of its processes.
 #[derive(Default)]
 pub struct MemoryStores {
-    /// The file system of the private directories, in namespaces.
+    /// The tmpfs of the private directories, in namespaces.
     pub private: Option<File>,
-    /// Those directories where there are none.
+    /// The private directories that are on a tmpfs, in `landlock_only` mode.
     pub temporary: Vec<TemporaryTree>,
     pub unlinked: UnlinkedFiles,
     /// The /proc/sysvipc/shm that lists the sandbox's segments, if the kernel has one.
     pub segments: Option<File>,
-    /// Where that lists the host's too: the process that makes all of the sandbox's.
+    /// The process that creates all of the sandbox's segments. It is set where `segments` lists the host's
+    /// too.
     pub segments_creator: Option<i32>,
 }
 
 impl MemoryStores {
-    /// Adds the files that it can tell apart to `files`, which holds the open ones, and returns the bytes of the rest.
-    /// `mapped` lists the files that the sandbox has mapped.
+    /// Adds each file that it can identify to `files`, which already holds the open ones. Returns the bytes
+    /// that belong to none of those. `mapped` lists the files that the sandbox has mapped.
     pub(crate) fn measure(
         &mut self,
         files: &mut FileSizes,
@@ -64,14 +66,15 @@ impl MemoryStores {
         Ok(bytes)
     }
 
-    /// Whether an open file that /proc names so is in memory, and may have no other name.
+    /// Returns whether the open file that /proc shows as `name` is in memory, where it may have no other
+    /// name.
     pub(crate) fn is_in_memory(&self, name: &Path) -> bool {
         name.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
             || self.temporary.iter().any(|tree| name.starts_with(&tree.top))
     }
 }
 
-/// The private directories of a sandbox without namespaces, on a tmpfs that the host uses too.
+/// The private directories of a sandbox in `landlock_only` mode, on a tmpfs that the host uses too.
 pub struct TemporaryTree {
     top: PathBuf,
     /// What the whole tmpfs held at the launch.
@@ -79,13 +82,14 @@ pub struct TemporaryTree {
 }
 
 impl TemporaryTree {
-    /// `None` if `top` is on a disk.
+    /// Returns `None` unless `top` is on a tmpfs.
     pub fn at(top: &Path) -> Option<Self> {
         rustix::fs::statfs(top).ok().filter(|found| found.f_type as u64 == TMPFS_MAGIC)?;
         Some(Self { top: top.to_owned(), bytes_at_launch: bytes_used(&rustix::fs::statvfs(top).ok()?) })
     }
 
-    /// If the command has closed a directory to us, all that the tmpfs has gained is counted.
+    /// Adds the tree's files to `files`. If the command has made a directory unreadable, it also returns
+    /// whatever else the tmpfs has gained since the launch.
     fn measure(&self, files: &mut FileSizes) -> io::Result<u64> {
         let (mut waiting, mut found, mut is_whole) = (vec![self.top.clone()], FileSizes::new(), true);
         let mut note_failure = |error: io::Error| is_whole &= error.kind() == io::ErrorKind::NotFound;
@@ -108,6 +112,7 @@ impl TemporaryTree {
     }
 }
 
+/// Returns a file's device and inode, and the bytes that it takes.
 pub(crate) fn identity_and_size(file: &Metadata) -> ((u64, u64), u64) {
     ((file.dev(), file.ino()), file.blocks() * 512 + BYTES_PER_FILE)
 }

@@ -9,29 +9,31 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::process::Pid;
 
+/// The descendants of the sandbox's init.
 pub struct ProcessTree {
     init: i32,
-    /// Whether each process is inside, with the inode that tells it from a later one of the same ID.
+    /// For each process ID, the inode in /proc that tells it from a later process with the same ID, and
+    /// whether it is inside the sandbox.
     known: HashMap<i32, (u64, bool)>,
 }
 
-/// A process may have any bytes in its name, which must not make it unreadable.
+/// Parses a file of /proc. A process may have any bytes in its name, which must not make it unreadable.
 pub fn read<T: FromRead>(path: &str) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&std::fs::read(path).ok()?).as_bytes()).ok()
 }
 
-/// `None` also for a process that is being released, which shows no parent.
+/// Reads a process's `stat`. Returns `None` also for a process that is being released, which shows no parent.
 pub fn stat(pid: i32) -> Option<Stat> {
     read(&format!("/proc/{pid}/stat")).filter(|found: &Stat| found.num_threads > 0)
 }
 
-/// False if /proc belongs to another PID namespace.
+/// Returns false if /proc belongs to another PID namespace.
 pub fn shows_own_processes() -> bool {
     std::fs::read_link("/proc/self")
         .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str())
 }
 
-/// Why the sandbox's processes could not be found, if they could not.
+/// Returns the reason, if the sandbox's processes cannot be found in /proc.
 pub fn why_unwatchable() -> Option<String> {
     (!shows_own_processes()).then(|| {
         "it must be watched, and /proc belongs to another PID namespace; mount a fresh one".to_owned()
@@ -43,7 +45,8 @@ impl ProcessTree {
         Self { init: init.as_raw_pid(), known: HashMap::new() }
     }
 
-    /// Without init. Each process outside is read once, so a call costs little more than the listing.
+    /// Returns the sandbox's processes, without init. A process is read only when it is first seen, so a call
+    /// costs little more than listing /proc.
     pub fn members(&mut self) -> io::Result<Vec<i32>> {
         let entries = std::fs::read_dir("/proc")?.flatten();
         let listed: HashMap<i32, u64> = entries
@@ -59,7 +62,7 @@ impl ProcessTree {
         Ok(self.known.iter().filter(|(_, (_, inside))| *inside).map(|(pid, _)| *pid).collect())
     }
 
-    /// The CPUs that the sandbox uses in the time that follows.
+    /// Sleeps for `during`, and returns how many CPUs the sandbox used meanwhile.
     pub fn cpus_used(&mut self, during: Duration) -> Option<f64> {
         let mut ticks = || {
             let all = self.members().ok()?.into_iter().chain([self.init]).filter_map(stat);
@@ -76,7 +79,7 @@ impl ProcessTree {
         )
     }
 
-    /// `None` if there is no such process.
+    /// Returns whether a process is inside the sandbox, or `None` if there is no such process.
     pub fn contains(&self, pid: i32) -> Option<bool> {
         // /proc may hide other users' processes.
         let hidden = || {
@@ -86,7 +89,8 @@ impl ProcessTree {
         self.ancestry(pid, false).map(|(_, inside)| inside).or_else(|| hidden().then_some(false))
     }
 
-    /// The process and its ancestors, up to one whose side is known. `None` if one of them ended meanwhile.
+    /// Returns the process with its ancestors, and whether they are inside the sandbox. With `recall`, the
+    /// walk stops at a process that is already known. Returns `None` if one of them ended meanwhile.
     fn ancestry(&self, mut pid: i32, recall: bool) -> Option<(Vec<i32>, bool)> {
         let mut line = Vec::new();
         loop {

@@ -17,31 +17,34 @@ use rustix::process::Pid;
 use crate::pause::{Pause, TraceePauser};
 use crate::tree::ProcessTree;
 
-/// Failed looks in a row after which a limit no longer counts as held.
+/// After this many failed readings in a row, a limit no longer counts as enforced.
 const MAX_FAILED_READS: u32 = 3;
 
 /// Ends every process of the sandbox.
 pub type KillSwitch = Box<dyn Fn() + Send>;
 
+/// Measures the sandbox's use of one resource against its limit.
 pub trait Meter: Send {
     fn read(&mut self, tree: &mut ProcessTree) -> MeterReading;
 
-    /// How much was in use at the last look, in the limit's own unit.
+    /// Returns how much was in use at the last reading, in the limit's own unit.
     fn used(&self) -> Option<u64>;
 
+    /// Returns how long to wait before the next reading.
     fn interval(&self) -> Duration {
         Duration::from_millis(250)
     }
 }
 
+/// What a meter found, and what must be done about it.
 pub enum MeterReading {
     Within,
-    /// The kernel has held the limit this many times so far, with this effect.
+    /// The kernel has enforced the limit this many times so far, with this effect.
     EnforcedByKernel {
         times: u64,
         effect: &'static str,
     },
-    /// The sandbox must wait until a look finds otherwise.
+    /// The sandbox must be paused until a reading says otherwise.
     Throttle,
     /// The sandbox must end, for this reason.
     Over(String),
@@ -57,13 +60,13 @@ impl MeterReading {
     }
 }
 
-/// Something that a limit did.
+/// A message for the user and the audit log about what a limit did.
 #[derive(Clone, Debug)]
 pub struct Notice {
     pub quota: Quota,
     pub origin: Origin,
     pub text: String,
-    /// It ended the sandbox.
+    /// The limit ended the sandbox.
     pub fatal: bool,
 }
 
@@ -74,12 +77,15 @@ impl Notice {
     }
 }
 
+/// A limit with its meter, and what earlier readings found.
 pub(crate) struct WatchedLimit {
     quota: Quota,
     origin: Origin,
     meter: Box<dyn Meter>,
+    /// When the meter is next read.
     due: Instant,
     times: u64,
+    /// How many readings in a row have failed.
     failed_reads: u32,
     throttles: bool,
 }
@@ -92,7 +98,8 @@ impl WatchedLimit {
     fn read(&mut self, tree: &mut ProcessTree) -> Option<Notice> {
         let started = Instant::now();
         let reading = self.meter.read(tree);
-        // A large sandbox takes long to count, and gets at most a fifth of a CPU for it.
+        // A large sandbox takes long to measure, so the interval grows to keep that to about a fifth of a
+        // CPU.
         self.due = Instant::now()
             + self.meter.interval().max((4 * started.elapsed()).min(Duration::from_millis(500)));
         self.failed_reads = match reading {
@@ -131,23 +138,25 @@ impl WatchedLimit {
     }
 }
 
-/// Pauses the sandbox, answers on the first channel, and lets it go when the second closes.
+/// Asks the thread to pause the sandbox. It answers on the first channel whether every process was stopped,
+/// and ends the pause when the second one closes.
 type PauseRequest = (Sender<bool>, Receiver<()>);
 type LatestUsage = Arc<Mutex<HashMap<Resource, u64>>>;
 
-/// The sandbox runs again when this is dropped.
+/// A pause that was requested. The sandbox runs again when this is dropped.
 pub struct PauseGuard {
     _release: Sender<()>,
     /// Every process was stopped.
     pub is_whole: bool,
 }
 
+/// The supervisor's handle on the thread. Its descriptor is readable when a notice waits.
 pub struct Watch {
     pause_requests: Sender<PauseRequest>,
     notices: Receiver<Notice>,
     wakeup_reader: PipeReader,
     thread: JoinHandle<()>,
-    /// Some limit holds only while this process runs.
+    /// Some limit is enforced only while this process runs.
     pub needed: bool,
     readings: LatestUsage,
 }
@@ -180,7 +189,7 @@ impl Watch {
         Ok(Self { pause_requests, notices, wakeup_reader, thread, needed, readings })
     }
 
-    /// One that can only pause.
+    /// Starts a watch with no meters, which can only pause the sandbox.
     pub fn idle(init: Pid, tracee_pauser: TraceePauser) -> io::Result<Self> {
         Self::start(Vec::new(), (init, tracee_pauser), Box::new(|| {}), None, false)
     }
@@ -189,13 +198,14 @@ impl Watch {
         self.readings.lock().ok()?.get(&resource).copied()
     }
 
-    /// Call when this can be read.
+    /// Returns the notices that are waiting. Call it when the descriptor is readable.
     pub fn take(&mut self) -> Vec<Notice> {
         let _ = self.wakeup_reader.read(&mut [0; 64]);
         self.notices.try_iter().collect()
     }
 
-    /// One at a time. No meter is read meanwhile, so this process may be stopped as well.
+    /// Pauses the sandbox. Only one guard may exist at a time. No meter is read meanwhile, so this process
+    /// may be stopped as well.
     pub fn pause(&self) -> PauseGuard {
         let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
         PauseGuard {
@@ -204,7 +214,7 @@ impl Watch {
         }
     }
 
-    /// Call when the sandbox has ended. Takes a last look.
+    /// Reads each meter a last time, and returns the remaining notices. Call it when the sandbox has ended.
     pub fn finish(self) -> Vec<Notice> {
         drop(self.pause_requests);
         let _ = self.thread.join();
@@ -218,6 +228,7 @@ impl AsFd for Watch {
     }
 }
 
+/// The state of the thread.
 struct Watcher {
     watched_limits: Vec<WatchedLimit>,
     tree: ProcessTree,

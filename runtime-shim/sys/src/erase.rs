@@ -1,10 +1,13 @@
 //! Keeps secrets out of the memory that a forked child inherits.
+//!
+//! Init is forked from the supervisor and executes no program, so it would otherwise keep the supervisor's
+//! freed blocks, old stack frames and environment.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// Larger than any secret, and than any file that is searched for one.
+/// Larger blocks are not erased. This is more than any secret, and than any file that is searched for one.
 const MAX_ERASED_BYTES: usize = 2 << 20;
 
 static ERASES: AtomicBool = AtomicBool::new(false);
@@ -17,6 +20,7 @@ fn is_erased(layout: Layout) -> bool {
 pub struct ErasingAllocator;
 
 impl ErasingAllocator {
+    /// Turns the erasing of freed blocks on or off, for the whole process.
     pub fn erase_freed_memory(on: bool) {
         ERASES.store(on, Ordering::Relaxed);
     }
@@ -36,7 +40,7 @@ unsafe impl GlobalAlloc for ErasingAllocator {
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as above.
+        // SAFETY: the caller's promises are those that `System` asks for.
         unsafe { System.alloc_zeroed(layout) }
     }
 
@@ -60,7 +64,8 @@ unsafe impl GlobalAlloc for ErasingAllocator {
         // SAFETY: the caller promises that the size is not zero.
         let moved = unsafe { System.alloc(resized) };
         if !moved.is_null() {
-            // SAFETY: the two blocks are apart, and each has at least this many bytes.
+            // SAFETY: the new block cannot overlap the old one, which is still allocated, and each has at
+            // least this many bytes.
             unsafe { moved.copy_from_nonoverlapping(block, size.min(layout.size())) };
             // SAFETY: the caller gives up the old block.
             unsafe { self.dealloc(block, layout) };
@@ -69,7 +74,8 @@ unsafe impl GlobalAlloc for ErasingAllocator {
     }
 }
 
-/// Overwrites every variable where it lies, so that `/proc/PID/environ` is blank too. No other thread may be running.
+/// Overwrites every environment variable in place, so that `/proc/PID/environ` is blank too. No other thread
+/// may be running.
 pub fn erase_environment() {
     unsafe extern "C" {
         static mut environ: *mut *mut c_char;
@@ -77,7 +83,7 @@ pub fn erase_environment() {
     // SAFETY: no other thread uses the environment.
     let mut entry = unsafe { environ };
     while !entry.is_null() {
-        // SAFETY: the list ends in a null pointer, which has not been passed.
+        // SAFETY: the list ends in a null pointer, at which the loop returns, so `entry` is still inside it.
         let text = unsafe { entry.read() };
         if text.is_null() {
             return;

@@ -1,4 +1,6 @@
-//! The two NVML calls, new in driver 615, that nvml-wrapper lacks.
+//! The two NVML calls for memory limits, which are new in driver 615 and which nvml-wrapper lacks.
+//!
+//! They are looked up by name at run time, so an older driver only makes the cap unavailable.
 
 use std::ffi::{CString, c_char, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -6,7 +8,7 @@ use std::path::Path;
 
 use nvml_wrapper::Device;
 
-/// `nvmlGetMemoryLimits_v1_t`. `nvmlSetMemoryLimits_v1_t` is its first three fields.
+/// NVML's `nvmlGetMemoryLimits_v1_t`. Its first three fields are `nvmlSetMemoryLimits_v1_t`.
 #[repr(C)]
 struct NvmlMemoryLimits {
     cgroup: *const c_char,
@@ -17,7 +19,8 @@ struct NvmlMemoryLimits {
 
 type MemoryLimitsFn = unsafe extern "C" fn(*mut c_void, *mut NvmlMemoryLimits) -> c_uint;
 
-/// Sets the hard limit on a device's memory for a v2 cgroup, and returns the one that the driver then reports.
+/// Sets the hard limit on a device's memory for a v2 cgroup, and returns the one that the driver then
+/// reports.
 ///
 /// The soft limit stays 0: it reserves memory in the cgroups above, and outlives a cgroup that is removed.
 pub fn cap_gpu_memory(device: &Device<'_>, cgroup: &Path, bytes: u64) -> Option<u64> {

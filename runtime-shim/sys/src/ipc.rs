@@ -1,4 +1,6 @@
-//! System V IPC objects and POSIX message queues.
+//! System V IPC objects and POSIX message queues, for the broker to use on the sandbox's behalf.
+//!
+//! Descriptions stay as bytes in the kernel's layout, since the broker copies them to its caller.
 
 use std::ffi::CStr;
 use std::io;
@@ -6,6 +8,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use crate::check;
 
+/// The three kinds of System V IPC object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum IpcKind {
     SharedMemory,
@@ -14,14 +17,15 @@ pub enum IpcKind {
 }
 
 impl IpcKind {
-    /// Returns the object's ID. `size` is its bytes or semaphores, and a queue has none.
+    /// Calls `shmget`, `semget` or `msgget`, and returns the object's ID. `size` is the number of bytes or of
+    /// semaphores, and is ignored for a queue.
     pub fn get(self, key: i32, size: u64, flags: i32) -> io::Result<i32> {
         let (call, second, third) = match self {
             Self::SharedMemory => (libc::SYS_shmget, size, flags),
             Self::Semaphores => (libc::SYS_semget, size, flags),
             Self::Messages => (libc::SYS_msgget, flags as u64, 0),
         };
-        // SAFETY: takes no pointer.
+        // SAFETY: the call takes no pointer, so it touches none of our memory.
         check(unsafe { libc::syscall(call, key, second, third) }).map(|id| id as i32)
     }
 
@@ -29,7 +33,8 @@ impl IpcKind {
         self.control(id, libc::IPC_RMID).map(drop)
     }
 
-    /// The commands that describe the object at an index of the kernel's table: `*_STAT` and `*_STAT_ANY`.
+    /// Returns the commands that describe the object at an index of the kernel's table: `*_STAT` and
+    /// `*_STAT_ANY`.
     pub fn commands_by_index(self) -> [i32; 2] {
         match self {
             Self::SharedMemory => [13, 15],
@@ -38,7 +43,8 @@ impl IpcKind {
         }
     }
 
-    /// For `IPC_STAT` and the commands by index: the call's result, and the description in the kernel's layout.
+    /// Runs `IPC_STAT` or one of the commands by index, and refuses any other. Returns the call's result, and
+    /// the description in the kernel's layout.
     pub fn describe(self, id_or_index: i32, command: i32) -> io::Result<(i64, Vec<u8>)> {
         if command != libc::IPC_STAT && !self.commands_by_index().contains(&command) {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -68,7 +74,7 @@ impl IpcKind {
     }
 }
 
-/// `name` has no leading slash, and `attributes` is an `mq_attr`.
+/// Calls `mq_open`. `name` has no leading slash, and `attributes` is an `mq_attr`.
 pub fn open_message_queue(
     name: &CStr,
     flags: i32,
@@ -78,7 +84,7 @@ pub fn open_message_queue(
     let attributes = attributes.map_or(std::ptr::null(), |words| words.as_ptr());
     // SAFETY: the name ends in NUL, and the attributes are null or of the size that the kernel reads.
     let fd = check(unsafe { libc::syscall(libc::SYS_mq_open, name.as_ptr(), flags, mode, attributes) })?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
+    // SAFETY: the call has just returned this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 

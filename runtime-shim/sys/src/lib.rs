@@ -1,4 +1,7 @@
 //! The system calls that rustix has no safe form of. All of aee's unsafe code is here.
+//!
+//! Each unsafe block makes one call, and says why that is sound. This file has the calls for mounts,
+//! Landlock, seccomp filters and eBPF.
 
 mod erase;
 #[cfg(feature = "nvml")]
@@ -35,13 +38,14 @@ pub use socket::{
 };
 pub use trace::{InterruptedCall, Registers, Resume, SYSCALL_STOP, Tracee};
 
+/// Turns a negative result into the error that `errno` holds.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Adds `MOUNT_ATTR_*` flags to a mount, and to those under it if `recursive`. Also cuts it off
-/// from the host, so that no later mount appears under it without the flags.
+/// Adds `MOUNT_ATTR_*` flags to a mount, and to those under it if `recursive`. Also makes its propagation
+/// private, so that no later mount of the host's appears under it without the flags.
 pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -> io::Result<()> {
     let attr = libc::mount_attr {
         attr_set: attributes.into(),
@@ -59,7 +63,7 @@ pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -
     .map(drop)
 }
 
-/// The kernel's Landlock version.
+/// Returns the kernel's Landlock ABI version.
 pub fn landlock_abi() -> io::Result<u32> {
     const VERSION: u32 = 1;
     // SAFETY: with this flag the kernel requires a null pointer, and touches no memory.
@@ -75,7 +79,7 @@ pub fn create_landlock_ruleset(attributes: &[u8]) -> io::Result<OwnedFd> {
     let fd = check(unsafe {
         libc::syscall(libc::SYS_landlock_create_ruleset, attributes.as_ptr(), attributes.len(), 0)
     })?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
+    // SAFETY: the call has just returned this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
@@ -92,7 +96,7 @@ pub fn add_landlock_rule(ruleset: BorrowedFd<'_>, file: BorrowedFd<'_>, rights: 
 
 /// Adds a Landlock ruleset that another process made to the calling thread's domain.
 pub fn enter_landlock_domain(ruleset: BorrowedFd<'_>) -> io::Result<()> {
-    // SAFETY: takes no pointer.
+    // SAFETY: the call takes no pointer, so it touches none of our memory.
     check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
 }
 
@@ -111,7 +115,7 @@ fn install(program: &Filter, flags: libc::c_ulong) -> io::Result<i64> {
     })
 }
 
-/// Classic BPF in the kernel's layout.
+/// A classic BPF program in the kernel's layout. It is collected from `(code, jt, jf, k)` tuples.
 pub struct Filter(Vec<libc::sock_filter>);
 
 impl FromIterator<(u16, u8, u8, u32)> for Filter {
@@ -122,7 +126,8 @@ impl FromIterator<(u16, u8, u8, u32)> for Filter {
     }
 }
 
-/// Whether the kernel takes seccomp filters: one that does gets as far as reading the program.
+/// Returns whether the kernel takes seccomp filters. One that does gets as far as reading the program, and
+/// fails with `EFAULT` on a null pointer.
 pub fn has_seccomp_filters() -> bool {
     // SAFETY: the kernel checks the null pointer, and installs nothing.
     let result = check(unsafe {
@@ -131,7 +136,8 @@ pub fn has_seccomp_filters() -> bool {
     result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
-/// Attaches an eBPF program to a cgroup's `hook` for as long as the cgroup lasts, beside those of the cgroups above.
+/// Attaches an eBPF program to a cgroup's `hook` for as long as the cgroup lasts, beside those of the cgroups
+/// above.
 pub fn attach_to_cgroup(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>, hook: u32) -> io::Result<()> {
     const ATTACH: u32 = 8;
     const ALLOW_MULTI: u32 = 2;

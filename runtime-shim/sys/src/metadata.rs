@@ -1,4 +1,6 @@
-//! What the `stat` calls return, as the bytes that the kernel would write for a caller.
+//! The results of the `stat` calls, as the bytes that the kernel writes.
+//!
+//! The broker copies them unchanged into the memory of the process that made the call.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -17,7 +19,7 @@ pub fn statfs_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::sta
     check(unsafe { libc::syscall(libc::SYS_fstatfs, file.as_raw_fd(), bytes.as_mut_ptr()) }).map(|_| bytes)
 }
 
-/// `flags` and `mask` are those of `statx`.
+/// Calls `statx` on `file` itself, with these `flags` and this `mask`.
 pub fn statx_bytes(file: BorrowedFd<'_>, flags: i32, mask: u32) -> io::Result<[u8; 256]> {
     let (mut bytes, flags) = ([0; _], flags | libc::AT_EMPTY_PATH);
     // SAFETY: the path ends in NUL, and `bytes` has the size that this call writes, at any alignment.

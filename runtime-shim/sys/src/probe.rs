@@ -1,11 +1,13 @@
-//! Calls that show what a sandbox permits, and do nothing even where they are permitted.
+//! System calls that show what a sandbox permits, and that do nothing even where they are permitted.
+//!
+//! `aee-shim verify` makes them from inside. The fields are private, so that no other call can be built.
 
 use std::ffi::CStr;
 use std::io;
 
 use crate::check;
 
-/// Its arguments are ones that the kernel rejects, or that ask for nothing.
+/// A system call with arguments that the kernel rejects, or that ask for nothing.
 pub struct HarmlessCall {
     pub name: &'static str,
     number: libc::c_long,
@@ -53,7 +55,8 @@ impl HarmlessCall {
     }
 }
 
-/// Asks whether a file could be executed, and does not execute it. `InvalidInput` before Linux 6.14.
+/// Asks whether a file could be executed, and does not execute it. Fails with `InvalidInput` before Linux
+/// 6.14.
 pub fn check_exec(path: &CStr) -> io::Result<()> {
     const AT_EXECVE_CHECK: libc::c_int = 0x10000;
     let (arguments, environment) = ([path.as_ptr(), std::ptr::null()], [std::ptr::null::<libc::c_char>()]);

@@ -1,4 +1,6 @@
-//! Making, replacing and ending processes.
+//! Forks, executes and ends processes, unshares namespaces, and copies another process's memory.
+//!
+//! A forked child runs a closure and then exits, even if it panics. It never returns into the caller.
 
 use std::ffi::{CString, OsStr, c_char};
 use std::io;
@@ -9,10 +11,11 @@ use rustix::process::Pid;
 
 use crate::check;
 
-/// The status of a child that panicked: the sandbox could not be set up.
+/// The exit status of a child that panicked. It means that the sandbox could not be set up.
 const PANICKED: u8 = 125;
 
-/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network, cgroup and time.
+/// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network, cgroup and
+/// time.
 ///
 /// No other thread may be running: the copy would wait for ever on a lock that one held.
 pub fn spawn_in_namespaces(child: impl FnOnce() -> u8) -> io::Result<Pid> {
@@ -30,20 +33,21 @@ pub fn unshare_network() -> io::Result<()> {
     check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }
 
-/// Gives the calling thread a mount namespace of its own, and with `with_user` first a user namespace, which takes a process with one thread.
+/// Gives the calling thread a mount namespace of its own. If `with_user`, it first gets a user namespace,
+/// which only a process with one thread can do.
 pub fn unshare_mounts(with_user: bool) -> io::Result<()> {
     // SAFETY: the descriptor table stays shared. Other threads keep their own root and current directory.
     check(unsafe { libc::unshare(libc::CLONE_NEWNS | if with_user { libc::CLONE_NEWUSER } else { 0 }) })
         .map(drop)
 }
 
-/// Makes the cgroups that this process is in the roots of all that it can see.
+/// Moves the calling thread into a new cgroup namespace, whose roots are the cgroups that it is in.
 pub fn unshare_cgroups() -> io::Result<()> {
     // SAFETY: this changes only how cgroup paths are shown.
     check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
 }
 
-/// Stops another process's thread, unseen by its parent, until the calling thread ends.
+/// Stops another process's thread by tracing it, unseen by its parent, until the calling thread ends.
 pub fn seize_and_stop(thread: Pid) -> io::Result<()> {
     [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().try_for_each(|request| {
         // SAFETY: neither request reads or writes memory.
@@ -51,20 +55,21 @@ pub fn seize_and_stop(thread: Pid) -> io::Result<()> {
     })
 }
 
-/// Whether two processes have one address space, as they do during a `vfork`.
+/// Returns whether two processes have one address space, as they do during a `vfork`.
 pub fn share_memory(one: i32, other: i32) -> bool {
     const ADDRESS_SPACE: i32 = 1;
-    // SAFETY: takes no pointer.
+    // SAFETY: the call takes no pointer, so it touches none of our memory.
     unsafe { libc::syscall(libc::SYS_kcmp, one, other, ADDRESS_SPACE, 0usize, 0usize) == 0 }
 }
 
-/// Runs `child` in a copy of this process, which has no other thread.
+/// Runs `child` in a copy of this process, and returns the copy's ID. The copy has only the calling thread.
 pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     // SAFETY: the two share no memory, and the copy never returns into the caller.
     let pid = check(unsafe { libc::fork() })?;
     Ok(run_if_child(pid, child))
 }
 
+/// Takes the result of a fork. The parent returns the child's ID, and the child runs `child` and exits.
 fn run_if_child(pid: i64, child: impl FnOnce() -> u8) -> Pid {
     Pid::from_raw(pid as i32)
         .unwrap_or_else(|| exit(catch_unwind(AssertUnwindSafe(child)).unwrap_or(PANICKED)))
@@ -72,17 +77,18 @@ fn run_if_child(pid: i64, child: impl FnOnce() -> u8) -> Pid {
 
 /// Ends the process without flushing buffers that it shares with its parent.
 pub fn exit(status: u8) -> ! {
-    // SAFETY: takes no pointer and does not return.
+    // SAFETY: the call takes no pointer and does not return.
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Keeps every descriptor but the standard three from the next program.
+/// Sets close-on-exec on every descriptor but the three standard streams.
 pub fn close_others_on_exec() -> io::Result<()> {
     // SAFETY: this only sets a flag, so each descriptor stays valid for its owner.
     check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
 }
 
-/// Copies from another process's memory, up to the first page that cannot be read. Returns how much.
+/// Copies from another process's memory, up to the first page that cannot be read. Returns how many bytes it
+/// copied.
 pub fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: buffer.len() };
@@ -92,7 +98,8 @@ pub fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> io::Result<u
     check(read as i64).map(|length| length as usize)
 }
 
-/// Copies into another process's memory, up to the first page that cannot be written. Returns how much.
+/// Copies into another process's memory, up to the first page that cannot be written. Returns how many bytes
+/// it copied.
 pub fn write_memory(thread: u32, address: u64, bytes: &[u8]) -> io::Result<usize> {
     let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: bytes.len() };
@@ -110,6 +117,7 @@ pub struct Program {
     environment: CStringArray,
 }
 
+/// A null-terminated array of pointers, with the strings that they point at.
 struct CStringArray {
     _owned: Vec<CString>,
     pointers: Vec<*const c_char>,
@@ -127,7 +135,8 @@ impl CStringArray {
 }
 
 impl Program {
-    /// `path` holds a slash; each entry of `environment` is `NAME=VALUE`.
+    /// `path` must contain a slash, so that `PATH` is not searched. Each entry of `environment` is
+    /// `NAME=VALUE`.
     pub fn new(
         path: &OsStr,
         arguments: &[impl AsRef<OsStr>],
@@ -140,7 +149,8 @@ impl Program {
         })
     }
 
-    /// Returns only on failure. A script with no `#!` goes to the shell, as it would from one.
+    /// Executes the program, and returns only on failure. A script with no `#!` line is given to `/bin/sh`,
+    /// as a shell would do.
     pub fn exec(&self) -> io::Error {
         // SAFETY: both arrays end in null and point at NUL-terminated strings that `self` owns.
         unsafe {

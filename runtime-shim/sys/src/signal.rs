@@ -1,4 +1,6 @@
-//! Signals as a descriptor, so that no handler ever runs.
+//! Blocks signals and reads them from a signalfd, so that no handler has to do any work.
+//!
+//! The only handler is the empty one that [`ThreadInterrupter`] installs for SIGURG.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -7,11 +9,13 @@ use rustix::process::Signal;
 
 use crate::check;
 
+/// A non-blocking signalfd.
 pub struct Signals(OwnedFd);
 
+/// A signal that was read from [`Signals`].
 pub struct Received {
     pub signal: Signal,
-    /// Sent by the terminal, which means it for a whole process group.
+    /// The kernel sent the signal for the terminal, which means it for a whole process group.
     pub from_terminal: bool,
 }
 
@@ -19,16 +23,16 @@ impl Signals {
     /// Blocks exactly `signals` in this thread and in those that it starts later.
     pub fn catch(signals: &[Signal]) -> io::Result<Self> {
         let set = block_only(signals)?;
-        // An inherited "ignore" would make the kernel reap our children unseen.
+        // If we inherited SIG_IGN for SIGCHLD, the kernel would reap our children unseen.
         default_action(Signal::CHILD);
         // SAFETY: `set` is initialised, and is only read.
         let fd =
             check(unsafe { libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) })?;
-        // SAFETY: the descriptor is new, and nothing else owns it.
+        // SAFETY: the call has just returned this descriptor, so nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
     }
 
-    /// The next pending signal. Does not wait.
+    /// Returns the next pending signal, without waiting.
     pub fn next(&self) -> Option<Received> {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::read(&self.0, &mut info).ok()?;
@@ -44,7 +48,7 @@ impl AsFd for Signals {
     }
 }
 
-/// Whether one of these blocked signals has arrived, and has not been read yet.
+/// Returns whether one of these blocked signals has arrived, and has not been read yet.
 pub fn is_pending(signals: &[Signal]) -> bool {
     let Ok(mut pending) = signal_set(&[]) else { return false };
     // SAFETY: `pending` is initialised and ours alone.
@@ -72,14 +76,14 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Makes a system call in which one of our own threads waits fail with `EINTR`.
+/// Interrupts one of our own threads, so that the system call in which it waits fails with `EINTR`.
 #[derive(Clone, Copy)]
 pub struct ThreadInterrupter(i32);
 
 impl ThreadInterrupter {
     const SIGNAL: i32 = libc::SIGURG;
 
-    /// For the calling thread.
+    /// Returns an interrupter for the calling thread.
     pub fn new() -> io::Result<Self> {
         extern "C" fn do_nothing(_: i32) {}
         // SAFETY: zeros are a valid action, with no flag and an empty mask.
@@ -91,7 +95,7 @@ impl ThreadInterrupter {
     }
 
     pub fn interrupt(self) {
-        // SAFETY: takes no pointer, and reaches only a thread of this process.
+        // SAFETY: the call takes no pointer, and reaches only a thread of this process.
         unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), self.0, Self::SIGNAL) };
     }
 }
@@ -118,8 +122,8 @@ fn block_only(signals: &[Signal]) -> io::Result<libc::sigset_t> {
     Ok(set)
 }
 
-/// Lets a pending, blocked signal take its course. For SIGTSTP, returns when the process runs again;
-/// the kernel discards that one where no shell could ever resume us.
+/// Unblocks a pending signal for a moment, so that it takes its course. For SIGTSTP, this returns when the
+/// process runs again. The kernel discards SIGTSTP in an orphaned process group, which no shell could resume.
 pub fn yield_to(signal: Signal) {
     let Ok(set) = signal_set(&[signal]) else { return };
     for how in [libc::SIG_UNBLOCK, libc::SIG_BLOCK] {

@@ -1,4 +1,7 @@
 //! Socket options, and the calls that take addresses and control messages in the kernel's layout.
+//!
+//! The broker passes on bytes that the sandbox chose, so no function here may let the kernel follow a pointer
+//! in them.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -10,12 +13,13 @@ pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
     set_u32_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
 }
 
-/// From now on the socket sends and receives on loopback alone. Undoing that takes a capability.
+/// Binds the socket to the loopback interface, so that it sends and receives there alone. Undoing that takes
+/// a capability.
 pub fn tie_to_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     set_u32_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1)
 }
 
-/// The TCP listener takes no connection that was opened with a lower time to live.
+/// Makes a TCP listener drop each SYN whose time to live, or hop limit, is below `ttl`.
 pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()> {
     let header = |offset: i32| (libc::SKF_NET_OFF + offset).cast_unsigned();
     let (load_byte, any_bit, at_least, jump, accept) = (0x30, 0x45, 0x35, 0x05, 0x06);
@@ -34,11 +38,13 @@ pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()>
     ]);
     let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
     let (fd, value, size) = (socket.as_raw_fd(), (&raw const filter).cast(), size_of_val(&filter) as u32);
-    // SAFETY: `value` points at a live header of the size passed, and that at `len` instructions. Both are only read.
+    // SAFETY: `value` points at a live header of the size passed, and the header points at `len`
+    // instructions. The kernel only reads both.
     if check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size) }).is_ok() {
         return set_u32_option(socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, 1);
     }
-    // The newest kernels keep TCP filters for the privileged. This also drops the reset of a peer that has long closed.
+    // The newest kernels let only the privileged attach a filter to a TCP socket. `IP_MINTTL` is the second
+    // choice because it also drops the reset from a peer that has long closed.
     set_u32_option(socket, libc::IPPROTO_IP, libc::IP_MINTTL, ttl.into())?;
     if ipv6 { set_u32_option(socket, libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, ttl.into()) } else { Ok(()) }
 }
@@ -49,7 +55,8 @@ fn set_u32_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> 
     check(unsafe { libc::setsockopt(fd, level, name, value, 4) }).map(drop)
 }
 
-/// The process and user at the other end of a Unix socket. The process is `None` if it has no ID in our namespace.
+/// Returns the process and user at the other end of a Unix socket. The process is `None` if it has no ID in
+/// our namespace.
 pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pid>, u32)> {
     let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
     let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
@@ -58,20 +65,20 @@ pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pi
     Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
 }
 
-/// As `bind`, with the address in the kernel's layout.
+/// Calls `bind` with an address in the kernel's layout.
 pub fn bind_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads `address` alone, and takes it at any alignment.
     check(unsafe { libc::bind(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) }).map(drop)
 }
 
-/// As `connect`, with the address in the kernel's layout.
+/// Calls `connect` with an address in the kernel's layout.
 pub fn connect_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads `address` alone, and takes it at any alignment.
     check(unsafe { libc::connect(socket.as_raw_fd(), address.as_ptr().cast(), address.len() as u32) })
         .map(drop)
 }
 
-/// An option's value, of at most `room` bytes. It is for options whose values hold no pointer.
+/// Returns an option's value, of at most `room` bytes. Use it only for options whose values hold no pointer.
 pub fn option_bytes(socket: BorrowedFd<'_>, (level, name): (i32, i32), room: usize) -> io::Result<Vec<u8>> {
     let (mut bytes, mut size) = (vec![0u8; room], room as u32);
     // SAFETY: `bytes` has the size passed.
@@ -89,7 +96,7 @@ pub fn set_option_bytes(socket: BorrowedFd<'_>, (level, name): (i32, i32), value
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value.as_ptr().cast(), size) }).map(drop)
 }
 
-/// As `sendmsg` on an IP socket. An empty address is the peer's.
+/// Calls `sendmsg` on an IP socket. An empty address stands for the connected peer.
 pub fn send_with_control(
     socket: BorrowedFd<'_>,
     (address, bytes, control): (&[u8], &[u8], &[u8]),
@@ -106,7 +113,8 @@ pub fn send_with_control(
         .map(|sent| sent as usize)
 }
 
-/// As `recvmsg` on an IP socket, which never waits. Returns how much it put into each of the three buffers.
+/// Calls `recvmsg` on an IP socket, without waiting. Returns how many bytes it put into each of the three
+/// buffers.
 pub fn receive_with_control(
     socket: BorrowedFd<'_>,
     (address, bytes, control): (&mut [u8], &mut [u8], &mut [u8]),
@@ -120,7 +128,7 @@ pub fn receive_with_control(
 }
 
 fn message_header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]) -> libc::msghdr {
-    // SAFETY: the header is plain integers and pointers.
+    // SAFETY: the header is only integers and pointers, for which zeros are valid.
     let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
     if !address.is_empty() {
         (header.msg_name, header.msg_namelen) = (address.cast(), address.len() as u32);
@@ -133,7 +141,7 @@ fn message_header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]
 /// The ioctls that ask for an interface's address, its peer's, its broadcast address and its netmask.
 pub const INTERFACE_ADDRESS_REQUESTS: [u32; 4] = [0x8915, 0x8917, 0x8919, 0x891b];
 
-/// Makes one of those. `interface` is an `ifreq`.
+/// Makes one of the [`INTERFACE_ADDRESS_REQUESTS`], and refuses any other ioctl. `interface` is an `ifreq`.
 pub fn interface_address(socket: BorrowedFd<'_>, request: u32, interface: &mut [u64; 5]) -> io::Result<()> {
     if !INTERFACE_ADDRESS_REQUESTS.contains(&request) {
         return Err(io::ErrorKind::InvalidInput.into());

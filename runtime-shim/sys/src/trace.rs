@@ -1,4 +1,6 @@
 //! Follows a tree of processes with `ptrace`, and reads and changes a stopped thread's registers.
+//!
+//! The kernel takes requests only from the thread that seized the tracee.
 
 use std::io;
 
@@ -6,26 +8,27 @@ use rustix::process::Pid;
 
 use crate::check;
 
-/// The signal that a stop at the start or the end of a system call reports.
+/// The signal that a syscall-enter-stop or syscall-exit-stop reports, under `PTRACE_O_TRACESYSGOOD`.
 pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
 /// A thread that the calling thread traces.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tracee(pub Pid);
 
+/// How a stopped tracee goes on.
 #[derive(Clone, Copy)]
 pub enum Resume {
-    /// With the signal to deliver, or 0.
+    /// The tracee runs, and gets this signal, or none for 0.
     Run(i32),
-    /// The same, but it stops at the next start or end of a system call.
+    /// The tracee runs as for `Run`, and stops at the next entry to or exit from a system call.
     RunToSyscall(i32),
-    /// It stays stopped, as by job control, until SIGCONT.
+    /// The tracee stays stopped, as by job control, until SIGCONT.
     Listen,
-    /// It is no longer traced, and gets this signal, or none for 0.
+    /// The tracee is no longer traced, and gets this signal, or none for 0.
     Detach(i32),
 }
 
-/// The system call that a signal found a thread in.
+/// The system call that a thread was in when a signal arrived.
 pub struct InterruptedCall {
     pub number: u32,
     pub arguments: [u64; 6],
@@ -33,11 +36,12 @@ pub struct InterruptedCall {
     pub result: i64,
 }
 
+/// A stopped tracee's general-purpose registers.
 pub struct Registers(libc::user_regs_struct);
 
 #[cfg(target_arch = "x86_64")]
 impl Registers {
-    /// Outside a system call, this is -1.
+    /// Returns the system call's number, which is -1 outside a system call.
     pub fn call_number(&self) -> u64 {
         self.0.orig_rax
     }
@@ -71,14 +75,15 @@ impl Registers {
         &mut self.0.sp
     }
 
-    /// It takes the place of the first argument.
+    /// The result shares its register with the first argument.
     pub fn result(&mut self) -> &mut u64 {
         &mut self.0.regs[0]
     }
 }
 
 impl Tracee {
-    /// Its descendants are traced too, and all are killed if the tracer ends.
+    /// Starts to trace the thread. Its later descendants are traced too, and all are killed if the tracer
+    /// ends.
     pub fn seize(self, stops_at_exec: bool) -> io::Result<()> {
         let forks = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
         let exec = if stops_at_exec { libc::PTRACE_O_TRACEEXEC } else { 0 };
@@ -101,17 +106,17 @@ impl Tracee {
         }
     }
 
-    /// At a fork, the new thread. At an exec, the ID that the thread had before.
+    /// Returns the new thread at a fork event. At an exec event, returns the ID that the thread had before.
     pub fn other_thread(self) -> Option<Self> {
         let mut id: libc::c_ulong = 0;
-        // SAFETY: this request writes one unsigned long.
+        // SAFETY: this request writes one unsigned long, which `id` is.
         check(unsafe { libc::ptrace(libc::PTRACE_GETEVENTMSG, self.0.as_raw_pid(), 0usize, &raw mut id) })
             .ok()?;
         Pid::from_raw(id as i32).map(Self)
     }
 
     pub fn registers(self) -> io::Result<Registers> {
-        // SAFETY: the registers are plain integers.
+        // SAFETY: the registers are plain integers, for which zeros are valid.
         let mut registers = Registers(unsafe { std::mem::zeroed() });
         self.transfer_register_set(libc::PTRACE_GETREGSET, libc::NT_PRSTATUS, &mut registers.0)
             .map(|()| registers)
@@ -121,7 +126,7 @@ impl Tracee {
         self.transfer_register_set(libc::PTRACE_SETREGSET, libc::NT_PRSTATUS, &mut registers.0)
     }
 
-    /// At the start of a system call, makes it another.
+    /// Changes which system call the tracee makes. It must be stopped at the call's entry.
     pub fn set_call_number(self, number: u32) -> io::Result<()> {
         #[cfg(target_arch = "x86_64")]
         {
@@ -136,16 +141,18 @@ impl Tracee {
         }
     }
 
-    /// `all` is the register set of that number.
+    /// Reads or writes the register set with the number `set`. `all` must have that set's layout.
     fn transfer_register_set<T>(self, request: impl Into<i64>, set: i32, all: &mut T) -> io::Result<()> {
         let mut vector = libc::iovec { iov_len: size_of_val(all), iov_base: std::ptr::from_mut(all).cast() };
         let (thread, set) = (self.0.as_raw_pid(), set as usize);
-        // SAFETY: these two requests read or write no more than the vector describes, which is plain integers.
+        // SAFETY: `PTRACE_GETREGSET` and `PTRACE_SETREGSET` touch no more than the vector describes, and that
+        // is plain integers, for which any bytes are valid.
         check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), thread, set, &raw mut vector) })
             .map(drop)
     }
 
-    /// Writes one word of its memory. Unlike other ways to write there, this makes its stack grow.
+    /// Writes one word of the tracee's memory. Unlike other ways to write there, this can make its stack
+    /// grow.
     pub fn poke(self, address: u64, word: u64) -> io::Result<()> {
         // SAFETY: the address is the other process's, and the word is passed by value.
         check(unsafe {
@@ -154,7 +161,8 @@ impl Tracee {
         .map(drop)
     }
 
-    /// For a thread that is stopped at a signal: has `rewrite` choose another result for its call.
+    /// Lets `rewrite` choose another result for the system call that a signal interrupted. The tracee must be
+    /// in a signal-delivery-stop.
     #[cfg(target_arch = "x86_64")]
     pub fn rewrite_result(self, rewrite: impl FnOnce(&InterruptedCall) -> Option<i64>) -> io::Result<()> {
         let mut registers = self.registers()?;
@@ -165,7 +173,8 @@ impl Tracee {
         self.set_registers(registers)
     }
 
-    /// Here the kernel has settled whether to restart the call before a tracer hears of the signal.
+    /// Always fails: on other architectures, the kernel decides whether to restart the call before a tracer
+    /// hears of the signal.
     #[cfg(not(target_arch = "x86_64"))]
     pub fn rewrite_result(self, _: impl FnOnce(&InterruptedCall) -> Option<i64>) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())

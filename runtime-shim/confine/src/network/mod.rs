@@ -21,15 +21,17 @@ pub use self::netfilter::original_udp_target;
 use self::netlink::{ACK, CREATE, attribute, family, message, octets};
 use crate::{Channel, Context, Failure};
 
-/// The sandbox's addresses besides loopback. Resolvers skip a family that has none. The first serves DNS.
+/// The sandbox's addresses besides loopback. It needs them because resolvers skip an address family that has
+/// none. The first one serves DNS.
 pub const OWN_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(RESOLVER), IpAddr::V6(Ipv6Addr::new(0xfd61, 0x6565, 0, 0, 0, 0, 0, 1))];
 
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
-/// Marks the gateway's own connections into the sandbox. Setting a mark takes a capability.
+/// The socket mark of the gateway's own connections into the sandbox, which are not redirected. The command
+/// cannot set it, since that takes a capability.
 const INWARD_MARK: u32 = 1;
 
-/// What a descriptor sent to the gateway is.
+/// The purpose of a socket that init sends to the gateway.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum GatewaySocket {
     Dns,
@@ -37,15 +39,17 @@ pub enum GatewaySocket {
     Netfilter,
 }
 
-/// Returns whether the kernel has IPv6.
+/// Brings the loopback interface up. Returns whether the kernel has IPv6.
 pub(crate) fn raise_loopback() -> io::Result<bool> {
     let up = 1u32.to_ne_bytes();
     netlink::exchange(netlink::open(None)?, &message(16, ACK, &[&[0; 4], &LOOPBACK_INDEX, &up, &up]))?;
-    // Lets servers inside use ports below 1024. Containers may refuse it, which only keeps those closed.
+    // This lets servers inside use ports below 1024. A container may refuse it, which only keeps those ports
+    // closed.
     let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     Ok(UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).is_ok())
 }
 
+/// Opens the gateway's sockets, and installs the routes and nftables rules that lead to them.
 pub(crate) fn open_gateway(
     host_loopback: &[(Protocol, IpNet, Ports)],
     ipv6: bool,
@@ -83,6 +87,7 @@ pub fn redirect_loopback(
     netfilter::replace(netfilter, &rules(host_loopback, gateways))
 }
 
+/// Returns the nftables rules in order. The first that matches a packet decides.
 fn rules(host_loopback: &[(Protocol, IpNet, Ports)], gateways: &[(Protocol, SocketAddr)]) -> Vec<Rule> {
     let mut rules = vec![Rule::default().marked(INWARD_MARK).accept()];
     for (loopback, own_address) in LOCALHOST.into_iter().zip(OWN_ADDRESSES) {
@@ -139,7 +144,8 @@ fn route_everything(socket: &OwnedFd, own_address: IpAddr) -> io::Result<()> {
     netlink::exchange(socket, &[address, route].concat()).map(drop)
 }
 
-/// Answers one request on [`crate::SandboxHandle::sockets`]. A socket that cannot be made is left out.
+/// Answers one request on [`crate::SandboxHandle::sockets`]. If the socket cannot be made, the answer carries
+/// none.
 pub(crate) fn serve_socket(channel: &Channel) -> io::Result<()> {
     let (ipv6, _): (bool, _) = channel.receive()?;
     let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };

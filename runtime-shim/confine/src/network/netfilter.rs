@@ -18,10 +18,10 @@ const CONNTRACK: u16 = 1;
 const INET: [u8; 4] = [1, 0, 0, 0];
 const TABLE_AND_CHAIN: &[u8] = b"aee\0";
 const REGISTER: u32 = 1;
-/// Rules in one transaction, which must fit the socket's buffer.
+/// The most messages in one transaction, which must fit the socket's buffer.
 const MESSAGES_PER_BATCH: usize = 128;
 
-/// One rule: its tests, then what to do.
+/// An nftables rule, as its encoded expressions: first the matches, then the action.
 #[derive(Default)]
 pub struct Rule(Vec<Vec<u8>>);
 
@@ -117,6 +117,7 @@ pub fn install(rules: &[Rule]) -> io::Result<OwnedFd> {
     commit(socket.as_fd(), vec![table, chain], rules).map(|()| socket)
 }
 
+/// Replaces the rules of the chain that `install` made.
 pub fn replace(socket: BorrowedFd<'_>, rules: &[Rule]) -> io::Result<()> {
     let flush = message(
         NFTABLES << 8 | 8,
@@ -130,6 +131,7 @@ fn create_message(object: u16, flags: u16, fields: &[Vec<u8>]) -> Vec<u8> {
     message(NFTABLES << 8 | object, CREATE | flags, &[&INET, &fields.concat()])
 }
 
+/// Sends `messages`, and then one more to append each rule, in as many transactions as they need.
 fn commit(socket: BorrowedFd<'_>, mut messages: Vec<Vec<u8>>, rules: &[Rule]) -> io::Result<()> {
     messages.extend(rules.iter().map(|rule| {
         create_message(
@@ -145,7 +147,8 @@ fn commit(socket: BorrowedFd<'_>, mut messages: Vec<Vec<u8>>, rules: &[Rule]) ->
     messages.chunks(MESSAGES_PER_BATCH).try_for_each(send)
 }
 
-/// Where the datagram that came to `gateway` from `peer` was sent. UDP has no `SO_ORIGINAL_DST`.
+/// Asks conntrack for the original destination of the datagram that came to `gateway` from `peer`. UDP has no
+/// `SO_ORIGINAL_DST`.
 pub fn original_udp_target(
     netfilter: BorrowedFd<'_>,
     gateway: SocketAddr,

@@ -1,4 +1,6 @@
-//! Just enough netlink to configure one namespace: requests out, acknowledgements back.
+//! Just enough netlink to configure one network namespace: it encodes requests and reads their answers.
+//!
+//! It is written by hand, so that this crate needs no netlink dependency.
 
 use std::io;
 use std::net::IpAddr;
@@ -17,10 +19,12 @@ pub const APPEND: u16 = 0x800;
 const ERROR: u16 = 2;
 const NESTED: u16 = 0x8000;
 
+/// Opens a netlink socket. `None` stands for `NETLINK_ROUTE`.
 pub fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
     Ok(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?)
 }
 
+/// Encodes a request: an `nlmsghdr`, followed by `parts`.
 pub fn message(kind: u16, flags: u16, parts: &[&[u8]]) -> Vec<u8> {
     let body = parts.concat();
     let length = (HEADER + body.len()) as u32;
@@ -28,6 +32,7 @@ pub fn message(kind: u16, flags: u16, parts: &[&[u8]]) -> Vec<u8> {
         .concat()
 }
 
+/// Encodes an `nlattr` with its value and padding.
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
@@ -38,7 +43,7 @@ pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | NESTED, &attributes.concat())
 }
 
-/// The value of the first attribute of this kind.
+/// Returns the value of the first attribute of this kind.
 pub fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
     while let Some(&[a, b, c, d]) = attributes.first_chunk() {
         let length = usize::from(u16::from_ne_bytes([a, b]));
@@ -51,8 +56,8 @@ pub fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
     None
 }
 
-/// The kernel handles a request before `send` returns, so its answers are already queued.
-/// Returns the body of the last one that is not an acknowledgement.
+/// Sends requests, and returns the first error or else the body of the last answer that is not an
+/// acknowledgement. The kernel handles a request before `send` returns, so its answers are already queued.
 pub fn exchange(socket: impl AsFd, request: &[u8]) -> io::Result<Vec<u8>> {
     send(&socket, request, SendFlags::empty())?;
     let (mut answer, mut buffer) = (Ok(Vec::new()), [0; 1024]);
@@ -71,7 +76,7 @@ pub fn exchange(socket: impl AsFd, request: &[u8]) -> io::Result<Vec<u8>> {
     }
 }
 
-/// `AF_INET` or `AF_INET6`, which netfilter's protocol numbers share.
+/// Returns `AF_INET` or `AF_INET6`. Netfilter's `NFPROTO_IPV4` and `NFPROTO_IPV6` have the same values.
 pub fn family(address: IpAddr) -> u8 {
     if address.is_ipv4() { 2 } else { 10 }
 }

@@ -1,6 +1,7 @@
-//! One cgroup of ours, which lasts as long as this value.
+//! Creates and removes the cgroups of a run.
 //!
-//! Its maker holds a lock on the directory, so one without a lock was left by a run that was killed.
+//! The process that made a cgroup holds a lock on its directory, so one without a lock was left by a run that
+//! was killed.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,18 +14,19 @@ use rustix::io::Errno;
 
 const PREFIX: &str = "aee-sandbox-";
 
+/// A cgroup that we made. Dropping this value removes it.
 pub struct OwnedCgroup {
     pub path: PathBuf,
     directory: File,
 }
 
-/// A name that no other run has.
+/// Returns a cgroup name that no other run has.
 pub fn fresh_name() -> String {
     let nanoseconds = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
     format!("{PREFIX}{}-{nanoseconds:08x}", std::process::id())
 }
 
-/// Never creates the file: one that is missing means that the kernel lacks the setting.
+/// Writes a cgroup's file, and never creates it: a missing file means that the kernel lacks the setting.
 pub fn write(file: &Path, value: &str) -> io::Result<()> {
     File::options().write(true).open(file)?.write_all(value.as_bytes())
 }
@@ -62,7 +64,8 @@ impl Drop for OwnedCgroup {
     }
 }
 
-/// Removes what killed runs left in `parent`, and with it their eBPF programs. The kernel refuses if a process is inside.
+/// Removes the cgroups that killed runs left in `parent`, and with them their eBPF programs. The kernel
+/// refuses to remove one that still has a process.
 pub fn sweep(parent: &Path) {
     for path in named(parent, PREFIX) {
         if let Ok(directory) = File::open(&path)
@@ -73,7 +76,8 @@ pub fn sweep(parent: &Path) {
     }
 }
 
-/// Sweeps until nothing but `spared` is left of the run with this process ID, whose last processes may still be ending.
+/// Sweeps until `spared` is the only cgroup left of the run with this process ID, whose last processes may
+/// still be ending. Gives up after about ten seconds.
 pub fn sweep_after(run: u32, parent: &Path, spared: &Path) {
     for _ in 0..1000 {
         sweep(parent);

@@ -1,4 +1,6 @@
-//! Finds this process's own cgroups in the file system.
+//! Finds this process's own cgroups in the file system, from /proc/self/cgroup and /proc/self/mountinfo.
+//!
+//! A host may have v1 hierarchies, the v2 ("unified") one, or both.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
@@ -10,20 +12,23 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 /// The controllers that we make cgroups in.
 const USED: [&str; 5] = ["memory", "cpu", "pids", "cpuacct", "cpuset"];
 
+/// A cgroup hierarchy, and this process's place in it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hierarchy {
-    /// Those that are bound to it, for v1. Empty for v2.
+    /// The controllers that are bound to a v1 hierarchy. The list is empty for v2.
     pub controllers: Vec<String>,
-    /// `None` for a mount of our own, which is attached nowhere.
+    /// The mount point. It is `None` for a mount of our own, which is attached nowhere.
     pub mount: Option<PathBuf>,
+    /// The directory of the cgroup that this process is in.
     pub own_cgroup: PathBuf,
 }
 
+/// The cgroup hierarchies that this process can see.
 #[derive(Debug, Default)]
 pub struct Hierarchies {
-    /// Those that we could use.
+    /// The hierarchies in which we could make cgroups.
     pub useful: Vec<Hierarchy>,
-    /// Every place where one of any kind is mounted.
+    /// The mount point of every cgroup file system, whether or not it is useful.
     pub mounts: Vec<PathBuf>,
     own_mount: Option<OwnedFd>,
 }
@@ -69,7 +74,8 @@ impl Hierarchies {
         }
     }
 
-    /// Mounts this process's own v2 cgroup, if it has the right and nothing shows it, as under `ip netns exec`.
+    /// Mounts this process's own v2 cgroup if no mount shows it, as under `ip netns exec`. Without the right
+    /// to mount, this does nothing.
     pub fn mount_unified(&mut self) {
         if self.unified().is_some() {
             return;
@@ -95,7 +101,7 @@ impl Hierarchies {
         self.useful.iter().find(|hierarchy| hierarchy.is_unified())
     }
 
-    /// The v1 hierarchy that has this controller.
+    /// Returns the v1 hierarchy that has this controller.
     pub fn v1_with(&self, controller: &str) -> Option<&Hierarchy> {
         self.useful.iter().find(|hierarchy| hierarchy.controllers.iter().any(|name| name == controller))
     }

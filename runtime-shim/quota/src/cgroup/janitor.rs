@@ -4,15 +4,17 @@ use std::io::{self, PipeWriter, Read};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, setsid, waitpid};
 
-/// Dropping it ends the process, with nothing done.
+/// The janitor's process. Dropping this value kills it before it has removed anything.
 pub struct Janitor {
     process: Pid,
-    /// Init inherits it, so it closes when both have ended.
+    /// The janitor waits for this pipe to close. Init inherits it, so it closes when both the supervisor and
+    /// init have ended.
     _lifeline: PipeWriter,
 }
 
 impl Janitor {
-    /// Returns once it has left the caller's session, so that a signal to the whole job cannot reach it.
+    /// Forks the janitor. Returns once it has left the caller's session, so that a signal to the whole job
+    /// cannot reach it.
     pub fn start(clear_up: impl FnOnce()) -> io::Result<Self> {
         let ((mut ended, lifeline), (mut left, leaving)) = (io::pipe()?, io::pipe()?);
         let mut writers = Some((lifeline, leaving));

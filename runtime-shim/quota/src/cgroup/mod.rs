@@ -1,4 +1,6 @@
-//! The sandbox's cgroups: one in each hierarchy that it needs, always under the caller's own or in a scope from systemd.
+//! The sandbox's cgroups: one in each hierarchy that it needs.
+//!
+//! They are always made under the caller's own cgroup, or in a scope from systemd.
 
 mod group;
 mod hierarchy;
@@ -21,19 +23,22 @@ use self::janitor::Janitor;
 pub use self::settings::{CgroupLimit, controller};
 use self::unified::ParentCgroup;
 
-/// The controller through which a GPU driver may cap its memory. The driver has another way.
+/// The controller through which a GPU driver may cap its memory. It is optional, since the driver has another
+/// way.
 pub const DEVICE_MEMORY: &str = "dmem";
 
+/// The cgroups of one sandbox. Each is made when it is first needed, and removed when this value is dropped.
 pub struct Cgroups {
     groups: Vec<(Hierarchy, OwnedCgroup)>,
-    /// These three come after `groups`, which need them to be removed.
+    /// This field and the next two are dropped after `groups`, whose removal needs them.
     _janitor: Option<Janitor>,
     parent: Result<ParentCgroup, String>,
     hierarchies: Hierarchies,
 }
 
 impl Cgroups {
-    /// Makes ready for these controllers, and for a v2 cgroup in any case if `unified`.
+    /// Prepares to make cgroups with these controllers. If `unified`, it prepares for a v2 cgroup in any
+    /// case.
     pub(crate) fn new(controllers: &[&str], unified: bool) -> Self {
         let needed = unified || !controllers.is_empty();
         let mut hierarchies = if needed { Hierarchies::read() } else { Hierarchies::default() };
@@ -59,7 +64,7 @@ impl Cgroups {
             let home = parent.as_ref().map(ParentCgroup::home).unwrap_or_default();
             places.iter().for_each(|own| group::sweep_after(run, own, &home));
         };
-        // Without one, the next run sweeps.
+        // If no janitor can be started, the next run sweeps.
         let _janitor = (!places.is_empty()).then(|| Janitor::start(clear_up).ok()).flatten();
         Self { groups: Vec::new(), _janitor, parent, hierarchies }
     }
@@ -72,7 +77,7 @@ impl Cgroups {
         self.hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own_cgroup));
     }
 
-    /// Our cgroup in the hierarchy that has `controller`, or else in v2.
+    /// Returns our cgroup in the v1 hierarchy that has `controller`, or else in v2. Makes it on first use.
     fn group(&mut self, controller: &str) -> Result<&(Hierarchy, OwnedCgroup), String> {
         let hierarchy = match self.hierarchies.v1_with(controller) {
             Some(v1_with) => v1_with,
@@ -87,7 +92,7 @@ impl Cgroups {
         self.groups.iter().find(|(own, _)| own == hierarchy).ok_or_else(String::new)
     }
 
-    /// Also returns the version of the cgroup.
+    /// Sets a limit in the cgroup that has its controller. Also returns the cgroup version, 1 or 2.
     pub(crate) fn set_limit(&mut self, quota: Quota) -> Result<(CgroupLimit, u8), String> {
         let controller = controller(quota.resource).unwrap_or_default();
         let (hierarchy, group) = self.group(controller)?;
@@ -131,19 +136,20 @@ impl Cgroups {
         }
     }
 
-    /// The sandbox's v2 cgroup.
+    /// Returns the path and the directory of the sandbox's v2 cgroup.
     pub fn unified(&mut self) -> Result<(&Path, BorrowedFd<'_>), String> {
         self.group("").map(|(_, group)| (group.path.as_path(), group.as_fd()))
     }
 
-    /// Runs `work` with this process in the sandbox's v2 cgroup. A socket stays in the cgroup that it was made in.
+    /// Runs `work` with this process in the sandbox's v2 cgroup, and then moves back. A socket stays in the
+    /// cgroup that it was made in.
     pub fn visit<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
         let (inside, home) = (self.unified()?.0.to_owned(), self.parent.as_ref()?.home());
         let result = unified::enter(&inside).and_then(|()| work());
         unified::enter(&home).and(result).map_err(|error| format!("in {}: {error}", inside.display()))
     }
 
-    /// A process joins the sandbox's cgroups by writing `0` to each of these.
+    /// Opens the files through which a process joins the sandbox's cgroups, by writing `0` to each.
     pub fn entrances(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving one thread, as v1 can, does not wait for a lock that the whole host shares.
         let file = |hierarchy: &Hierarchy| if hierarchy.is_unified() { "cgroup.procs" } else { "tasks" };
@@ -153,12 +159,13 @@ impl Cgroups {
         self.groups.iter().map(|group| open(group).map(OwnedFd::from)).collect()
     }
 
-    /// The host's cgroup file systems, through which a process could leave or change its own.
+    /// Returns the mount points of the host's cgroup file systems, through which a process could leave or
+    /// change its cgroup.
     pub fn mounts(&self) -> &[PathBuf] {
         if self.groups.is_empty() { &[] } else { &self.hierarchies.mounts }
     }
 
-    /// Where each hierarchy is mounted, and our cgroup in it.
+    /// Returns each hierarchy's mount point, with our cgroup in it.
     pub fn views(&self) -> impl Iterator<Item = (&Path, &Path)> {
         self.groups
             .iter()

@@ -1,4 +1,4 @@
-//! The files of each controller, in both versions: what sets a limit, and what shows it at work.
+//! The files of each cgroup controller, in v1 and v2: those that set a limit, and those that show its effect.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use crate::watch::{Meter, MeterReading};
 
 const PERIOD_MICROSECONDS: u64 = 100_000;
 
+/// Returns the name of the cgroup controller that limits `resource`, if one does.
 pub fn controller(resource: Resource) -> Option<&'static str> {
     match resource {
         Resource::Memory => Some("memory"),
@@ -23,7 +24,7 @@ pub fn controller(resource: Resource) -> Option<&'static str> {
     }
 }
 
-/// A limit that a cgroup holds.
+/// A limit that a cgroup enforces. As a meter, it only reports what the kernel has done.
 pub struct CgroupLimit {
     cgroup: PathBuf,
     unified: bool,
@@ -45,7 +46,7 @@ impl CgroupLimit {
             }
             (Resource::Memory, false) => set("memory.limit_in_bytes", &amount)
                 .and(set("memory.memsw.limit_in_bytes", &amount).or_else(|_| set("memory.swappiness", &0)))
-                // Inherited as 1, this would leave the sandbox hanging at its limit.
+                // If `oom_kill_disable` were inherited as 1, the sandbox would hang at its limit.
                 .and(set("memory.oom_control", &0)),
             (Resource::Cpu, true) => set("cpu.max", &format!("{runtime} {PERIOD_MICROSECONDS}")),
             // v1 refuses a quota above that of a cgroup further up, which then holds the sandbox to less.
@@ -57,16 +58,17 @@ impl CgroupLimit {
         Ok(Self { cgroup: cgroup.to_owned(), unified, quota })
     }
 
-    /// The number after `key` on its line. 0 if this kernel does not report it.
+    /// Returns the number after `key` on its line of `file`, or 0 if this kernel does not report it.
     fn count(&self, file: &str, key: &str) -> io::Result<u64> {
         let text = std::fs::read_to_string(self.cgroup.join(file))?;
         Ok(text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0))
     }
 
-    /// How often the limit has stopped something, and what that means.
+    /// Returns how often the limit has stopped something, and the words that describe the effect.
     fn effects(&self) -> io::Result<(u64, &'static str)> {
         const KILLED: &str = "the kernel killed a process";
-        // A kill also counts here when the whole host is out of memory.
+        // `oom_kill` also counts kills for which the whole host was out of memory. So a kill is blamed on the
+        // limit only if the cgroup met it (v2) or came near it (v1).
         Ok(match (self.quota.resource, self.unified) {
             (Resource::Memory, true) => {
                 (self.count("memory.events", "oom_kill ")?.min(self.count("memory.events", "oom ")?), KILLED)
@@ -79,7 +81,8 @@ impl CgroupLimit {
                 (if peak >= self.quota.amount / 4 * 3 { kills } else { 0 }, KILLED)
             }
             (Resource::Cpu, unified) => {
-                // v2 keeps cpu.stat when the controller is taken away.
+                // This read fails if the controller was taken away. `cpu.stat` would not show that, since v2
+                // keeps it.
                 self.count(if unified { "cpu.max" } else { "cpu.cfs_quota_us" }, "")?;
                 (self.count("cpu.stat", "nr_throttled ")?.min(1), "the sandbox is being slowed")
             }

@@ -1,4 +1,6 @@
-//! Asks systemd for a scope whose subtree is ours to manage.
+//! Asks systemd for a transient scope whose subtree is delegated to us.
+//!
+//! The request is made by running `busctl`, so no D-Bus library is linked.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -7,14 +9,15 @@ use std::time::Duration;
 use super::group::fresh_name;
 use super::hierarchy::{Hierarchies, Hierarchy};
 
-/// Never looked up in `PATH`, which may hold a directory that a sandbox can write.
+/// Where `busctl` may be. It is never looked up in `PATH`, which may hold a directory that a sandbox can
+/// write.
 const BUSCTL: [&str; 3] = ["/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl"];
 
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").exists()
 }
 
-/// Whether systemd has marked this cgroup as one that it keeps out of.
+/// Returns whether systemd has marked this cgroup as delegated, and so keeps out of it.
 pub fn has_delegated(cgroup: &Path) -> bool {
     let mut value = [0; 1];
     rustix::fs::getxattr(cgroup, "user.delegate", &mut value).is_ok() && value == *b"1"

@@ -1,7 +1,7 @@
-//! Gets a v2 cgroup whose children can have controllers.
+//! Finds or prepares a v2 cgroup whose children can have controllers.
 //!
-//! Only the root may hold processes and pass controllers down at once. Anywhere else this
-//! process must be alone, and steps into a leaf for the length of the run.
+//! Only the root cgroup may both hold processes and enable controllers for its children. In any other, this
+//! process must be alone, and moves into a leaf cgroup for the length of the run.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,18 +12,20 @@ use super::group::{OwnedCgroup, write};
 use super::hierarchy::Hierarchy;
 use super::systemd;
 
-/// What a cgroup's files say, as far as the choice goes.
+/// What a cgroup's files say about whether it can be the parent of ours.
 #[derive(Clone, Debug, Default)]
 struct CgroupFacts {
     writable: bool,
     root: bool,
+    /// This process is the only one in the cgroup.
     alone: bool,
-    /// It has controllers to pass down, among those wanted, that it does not pass down yet.
+    /// The wanted controllers that the cgroup has, and has not yet enabled in `cgroup.subtree_control`.
     missing: Vec<String>,
-    /// It has every controller that is wanted.
+    /// The cgroup has every controller that is wanted.
     complete: bool,
 }
 
+/// What must be done before a cgroup's children have the wanted controllers.
 #[derive(Debug, PartialEq)]
 enum Preparation {
     AlreadyEnabled,
@@ -58,7 +60,8 @@ impl CgroupFacts {
         }
     }
 
-    /// systemd takes back controllers that it did not enable, unless it has delegated the cgroup.
+    /// Returns whether to ask systemd for a scope instead. systemd takes back controllers that it did not
+    /// enable, unless it has delegated the cgroup.
     fn wants_scope(&self, delegated: bool) -> bool {
         match self.preparation() {
             Ok(Preparation::AlreadyEnabled) => !self.complete && !self.root,
@@ -68,15 +71,17 @@ impl CgroupFacts {
     }
 }
 
-/// A cgroup to make ours in. Dropping it undoes what was done to it.
+/// The v2 cgroup in which we make ours. Dropping it undoes a move into a leaf, and disables the controllers
+/// that were enabled from there.
 pub struct ParentCgroup {
     pub hierarchy: Hierarchy,
-    /// Where this process waits, and the controllers that it enabled from there.
+    /// The leaf cgroup that this process moved into, and the controllers that it enabled from there.
     leaf: Option<(OwnedCgroup, Vec<String>)>,
 }
 
 impl ParentCgroup {
-    /// Passes down those of `wanted` that it has. With none wanted, only a child's own cgroup is needed.
+    /// Finds a parent, and enables those of the `wanted` controllers that it has. If none is wanted, it is
+    /// enough that a child cgroup can be made.
     pub fn find(own: &Hierarchy, wanted: &[&str]) -> Result<Self, String> {
         let facts = CgroupFacts::read(&own.own_cgroup, wanted);
         if own.mount.is_some()
@@ -105,12 +110,12 @@ impl ParentCgroup {
             ));
             enter(&parent.home()).map_err(|error| refused(&error))?;
         }
-        // One that is refused shows when its limit is set.
+        // A controller that is refused is reported later, when its limit is set.
         facts.missing.iter().for_each(|name| drop(parent.switch('+', name)));
         Ok(parent)
     }
 
-    /// The cgroup that this process belongs in.
+    /// Returns the cgroup that this process belongs in during the run.
     pub fn home(&self) -> PathBuf {
         self.leaf.as_ref().map_or(&self.hierarchy.own_cgroup, |(leaf, _)| &leaf.path).clone()
     }
@@ -129,7 +134,7 @@ impl Drop for ParentCgroup {
     }
 }
 
-/// Moves this process.
+/// Moves this process into `cgroup`.
 pub fn enter(cgroup: &Path) -> io::Result<()> {
     write(&cgroup.join("cgroup.procs"), "0")
 }
@@ -138,7 +143,7 @@ pub fn enter(cgroup: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    /// A cgroup with these files.
+    /// Returns the facts of a cgroup with these files.
     fn facts(offered: &str, enabled: &str, others: &str, root: bool) -> CgroupFacts {
         let directory = tempfile::tempdir().unwrap();
         let procs = format!("{others}{}\n", std::process::id());

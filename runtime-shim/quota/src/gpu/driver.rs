@@ -1,4 +1,6 @@
-//! NVIDIA's management library, loaded only when a policy needs it.
+//! Asks NVML, NVIDIA's management library, about the host's GPUs and their use.
+//!
+//! The library is loaded at run time, and only when a policy needs it.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -11,32 +13,35 @@ use nvml_wrapper::error::NvmlError;
 
 /// Under WSL2, one node stands for every GPU.
 pub const SHARED_NODE: &str = "/dev/dxg";
-/// In place of a process ID: what is in use and belongs to no process that is listed.
+/// A stand-in process ID for memory that is in use and belongs to no process that NVML lists.
 pub const UNLISTED: i32 = -1;
 
+/// The loaded library, and the devices to ask it about.
 #[derive(Clone)]
 pub struct Driver {
     nvml: Arc<Nvml>,
     pub devices: Vec<Device>,
 }
 
+/// One of the host's GPUs.
 #[derive(Clone, Debug)]
 pub struct Device {
     pub index: u32,
     pub uuid: String,
     pub node: String,
-    /// Its directory under /sys/bus/pci/devices.
+    /// The name of the device's directory under /sys/bus/pci/devices.
     pub bus: Option<String>,
-    /// It is split into MIG instances.
+    /// The device is split into MIG instances.
     pub partitioned: bool,
 }
 
-/// One process's use of one device: bytes, or per cent of its time. `None` if the driver will not say.
+/// One process's use of one device.
 pub struct ProcessUsage {
     pub device: u32,
     pub pid: i32,
+    /// Bytes of memory, or per cent of the device's time. It is `None` if the driver will not say.
     pub amount: Option<u64>,
-    /// When the driver sampled it. Zero for memory.
+    /// When the driver took the sample. It is zero for memory.
     pub time: Duration,
 }
 
@@ -62,12 +67,14 @@ impl Driver {
         let count = nvml
             .device_count()
             .map_err(|error| format!("the NVIDIA driver cannot list its GPUs: {error}"))?;
-        // One that is broken, or that the host keeps from us as Slurm does, is absent. The rest still work.
+        // A GPU that is broken, or that the host keeps from us as Slurm does, is left out. The rest still
+        // work.
         let devices = (0..count).filter_map(|index| describe(index).ok()).collect();
         Ok(Self { nvml: Arc::new(nvml), devices })
     }
 
-    /// Has the driver refuse allocations past `bytes` on each device, to the processes of a v2 cgroup.
+    /// Makes the driver refuse the processes of a v2 cgroup any allocation past `bytes` on each device.
+    /// Returns whether every device took the cap.
     pub fn cap_memory(&self, cgroup: &Path, bytes: u64) -> bool {
         let cap = |device: &Device| {
             let device = self.nvml.device_by_index(device.index).ok()?;
@@ -76,6 +83,7 @@ impl Driver {
         self.devices.iter().all(|device| cap(device).is_some())
     }
 
+    /// Returns each process's memory on each device, and the rest under [`UNLISTED`].
     pub fn memory(&self) -> Result<Vec<ProcessUsage>, NvmlError> {
         let mut uses = Vec::new();
         for &Device { index, .. } in &self.devices {
@@ -113,7 +121,8 @@ impl Driver {
         Ok(uses)
     }
 
-    /// Each process's mean share over the samples that are newer than `seen`, which holds a time for each device.
+    /// Returns each process's mean share over the new samples. `seen` holds the time of each device's last
+    /// sample, and is updated.
     pub fn compute(&self, seen: &mut HashMap<u32, u64>) -> Result<Vec<ProcessUsage>, NvmlError> {
         let mut uses = Vec::new();
         for &Device { index, .. } in &self.devices {

@@ -1,4 +1,5 @@
-//! GPU time used against GPU time earned. The sandbox waits while it is in debt on any device.
+//! Weighs the GPU time that the sandbox has used against what its share has earned. The sandbox is paused
+//! while it is in debt on any device.
 //!
 //! A pause stops new work, and not what the GPU has queued. That is paid for with a longer pause.
 
@@ -12,20 +13,22 @@ const SAMPLE_TIME: Duration = Duration::from_secs(1);
 /// GPU time that a paused sandbox may use for work that it had queued.
 const MAX_QUEUED_SECONDS: f64 = 30.0;
 
+/// The sandbox's account of GPU time on each device.
 pub struct Ledger {
     share: f64,
     accounts: HashMap<u32, Account>,
     now: Duration,
-    /// GPU seconds used since the sandbox began to wait. `None` while it runs.
+    /// The GPU seconds used since the sandbox was paused. It is `None` while the sandbox runs.
     queued: Option<f64>,
 }
 
 struct Account {
-    /// In GPU seconds. At most one second's earnings are kept as credit.
+    /// The debt in GPU seconds. At most one second's earnings are kept as credit.
     debt: f64,
-    /// By the driver's clock.
+    /// The time of the last sample, by the driver's clock.
     sampled: Option<Duration>,
-    /// The shortest time seen between samples, which is how long one stands for: an idle GPU gives none.
+    /// The shortest time seen between samples. One sample stands for this long, and not for the whole gap
+    /// before it, since an idle GPU gives none.
     period: Duration,
 }
 
@@ -34,7 +37,8 @@ impl Ledger {
         Self { share: percent as f64 / 100.0, accounts: HashMap::new(), now: Duration::ZERO, queued: None }
     }
 
-    /// `now` counts from the launch. `samples` has the per cent used of each device that has a new one, and its time.
+    /// Books new samples, and decides whether the sandbox may run. `now` counts from the launch. For each
+    /// device that has a new sample, `samples` holds the per cent used and the sample's time.
     pub fn enter(&mut self, now: Duration, samples: &HashMap<u32, (u64, Duration)>) -> MeterReading {
         let (elapsed, mut most) = (now - std::mem::replace(&mut self.now, now), 0.0f64);
         for (device, &(percent, time)) in samples {

@@ -1,4 +1,4 @@
-//! `limit gpu memory` and `limit gpu compute`, where they are watched.
+//! The meters for `limit gpu compute`, and for `limit gpu memory` where the driver's cap is not enough.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use crate::watch::{Meter, MeterReading};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
+/// Ends the sandbox when its memory on all devices together is over the limit.
 pub struct GpuMemoryMeter {
     limit: u64,
     sampler: Sampler,
@@ -24,7 +25,8 @@ impl GpuMemoryMeter {
         Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler, used: None })
     }
 
-    /// For a driver that leaves processes out: memory that nobody is listed for has grown past the limit, and CUDA is in use inside.
+    /// Returns whether the driver may be leaving the sandbox's processes out of its list: unlisted memory has
+    /// grown by more than the limit, and a process inside uses CUDA.
     fn may_be_unlisted(&self, tree: &mut ProcessTree) -> bool {
         let uses_cuda = |pid| {
             std::fs::read(format!("/proc/{pid}/maps"))
@@ -61,6 +63,7 @@ impl Meter for GpuMemoryMeter {
     }
 }
 
+/// Pauses the sandbox while it has used more than its share of a GPU's time.
 pub struct GpuComputeMeter {
     sampler: Sampler,
     ledger: Ledger,

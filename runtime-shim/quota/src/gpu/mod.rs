@@ -16,7 +16,8 @@ pub use self::driver::Driver;
 use self::driver::{Device, SHARED_NODE};
 pub use self::meters::{GpuComputeMeter, GpuMemoryMeter};
 
-/// What runtimes read of a GPU's PCI directory. The rest includes the card's memory itself.
+/// The files that runtimes read in a GPU's PCI directory. The others are not granted, since they include the
+/// card's memory itself.
 const PCI_FILES: [&str; 8] = [
     "class",
     "vendor",
@@ -29,6 +30,7 @@ const PCI_FILES: [&str; 8] = [
 ];
 const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
 
+/// The result of matching a policy's GPU rules against the host.
 #[derive(Default)]
 pub struct Gpus {
     driver: Option<Result<Driver, String>>,
@@ -37,7 +39,7 @@ pub struct Gpus {
     pub notices: Vec<String>,
 }
 
-/// The host's GPUs, in a line.
+/// Describes the host's GPUs in one line, for `doctor`.
 pub fn describe() -> Result<String, String> {
     let driver = Driver::load()?;
     (!driver.devices.is_empty())
@@ -96,7 +98,7 @@ impl Gpus {
             };
             match (effect, named.iter().find(is_absent), &driver) {
                 (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), why_absent(gpu, &driver))),
-                // With no way to tell the nodes apart, a deny takes them all.
+                // Without the driver the device nodes cannot be told apart, so a deny covers them all.
                 (Effect::Deny, _, Err(_)) => {
                     let mut nodes = Pattern::at("/dev");
                     nodes.segments.push(Segment::Glob(Glob(vec!["nvidia".to_owned(), String::new()])));
@@ -118,7 +120,8 @@ impl Gpus {
         Self { driver: Some(driver), ..gpus }
     }
 
-    /// The driver, with only the devices among `shown`. `None` if the sandbox sees no GPU, by whatever rule.
+    /// Returns the driver, with only the devices whose nodes are among `shown`. Returns `None` if the sandbox
+    /// sees no GPU by any rule, and an error if it sees one whose use cannot be measured.
     pub(crate) fn reachable(&mut self, shown: &[&Path]) -> Option<Result<Driver, String>> {
         if let Some(other) =
             shown.iter().find(|path| ["/dev/dri", "/dev/kfd"].iter().any(|nodes| path.starts_with(nodes)))

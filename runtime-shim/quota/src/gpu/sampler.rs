@@ -13,7 +13,7 @@ use crate::tree::ProcessTree;
 use crate::watch::MeterReading;
 
 const ANSWER_TIME: Duration = Duration::from_secs(4);
-/// How long the driver may list a process that never showed in /proc. One that ended at once is soon dropped.
+/// How long the driver may list a process that never showed in /proc. It soon drops one that ended at once.
 const UNKNOWN_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -23,17 +23,20 @@ enum ProcessOwner {
     UnknownSince(Instant),
 }
 
+/// Samples GPU use, and remembers which of the listed processes are the sandbox's.
 pub struct Sampler {
     ask: SyncSender<()>,
     answers: Receiver<Result<Vec<ProcessUsage>, NvmlError>>,
-    /// A process's memory can outlive it, in a child that inherited the device. So owners are kept while they are listed.
+    /// The owner of each listed process, by device and process ID. An owner is kept for as long as the
+    /// process is listed, since its memory can outlive it in a child that inherited the device.
     owners: HashMap<(u32, i32), ProcessOwner>,
-    /// In the last sample, over all devices.
+    /// The bytes that belonged to no listed process in the last sample, over all devices.
     pub unlisted: u64,
 }
 
 impl Sampler {
-    /// Call before the sandbox starts: whatever is listed now is someone else's.
+    /// Starts the thread that calls `list`. Call this before the command starts, since whatever is listed at
+    /// this point is taken to be someone else's.
     pub fn new(
         mut list: impl FnMut() -> Result<Vec<ProcessUsage>, NvmlError> + Send + 'static,
     ) -> Result<Self, String> {
@@ -62,7 +65,7 @@ impl Sampler {
         Ok(uses)
     }
 
-    /// The sandbox's use of each device that anyone is using, and when it was sampled.
+    /// Returns the sandbox's use of each device that anyone is using, and when it was sampled.
     pub fn sample(&mut self, tree: &ProcessTree) -> Result<HashMap<u32, (u64, Duration)>, MeterReading> {
         let uses = self.sample_all_processes().map_err(MeterReading::Unreadable)?;
         let owner = |&ProcessUsage { device, pid, .. }: &ProcessUsage| match tree.contains(pid) {
