@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +21,14 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Rulesets;
 use crate::{Channel, Context, Ending, Failure, Sandbox, Terminal, failure};
+
+/// The exit status of the command's process when it could not start the command.
+pub const NOT_STARTED_STATUS: u8 = 126;
+
+const IS_X86_64: bool = matches!(Architecture::NATIVE, Architecture::X86_64);
+/// The system call numbers on x86-64, or else on aarch64.
+const SYS_SENDMSG: u32 = if IS_X86_64 { 46 } else { 211 };
+const SYS_CLOSE: u32 = if IS_X86_64 { 3 } else { 57 };
 
 /// A message from the command's process to init.
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -112,15 +120,13 @@ fn assemble(program: &[Instruction]) -> Filter {
 
 /// Returns whether the filter lets the thread that installs it send the listener to init, and then close it.
 fn allows_sending(filter: &[Instruction], init: &Channel) -> bool {
-    let is_x86 = Architecture::NATIVE == Architecture::X86_64;
-    let (sendmsg, close) = if is_x86 { (46, 3) } else { (211, 57) };
-    let (fd, flags) =
-        (std::os::fd::AsRawFd::as_raw_fd(&init.as_fd()) as u64, crate::CHANNEL_SEND_FLAGS.bits().into());
+    let fd = init.as_fd().as_raw_fd() as u64;
+    let flags = crate::CHANNEL_SEND_FLAGS.bits().into();
     let allows = |call, fd| {
         aee_plan::verdict(filter, Architecture::NATIVE.audit_number(), call, [fd, 1, flags, 0, 0, 0])
             == Some(Instruction::ALLOW)
     };
-    allows(sendmsg, fd) && allows(close, fd + 1)
+    allows(SYS_SENDMSG, fd) && allows(SYS_CLOSE, fd + 1)
 }
 
 /// A thread outside the seccomp filter, which sends the listener to init when the filtered thread cannot.
@@ -141,7 +147,7 @@ impl ListenerSender {
                 .map(|listener| init.send(&CommandReport::Listening, &[listener.as_fd()]))
             {
                 Some(Ok(())) => return shared.is_sent.store(true, Ordering::SeqCst),
-                Some(Err(_)) => aee_sys::exit(126),
+                Some(Err(_)) => aee_sys::exit(NOT_STARTED_STATUS),
                 None => std::thread::sleep(Duration::from_micros(100)),
             }
         };

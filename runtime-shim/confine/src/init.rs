@@ -22,6 +22,7 @@ use crate::setup::set_up;
 use crate::signal_scope::SignalScope;
 use crate::{Broker, Channel, ChildEvent, Context, Ending, Failure, Order, Report, Sandbox, limits, network};
 
+const EVENTS_AT_ONCE: usize = 1024;
 /// How long the command has between SIGTERM and SIGKILL at the time limit.
 const TERM_GRACE: Duration = Duration::from_secs(1);
 /// The signals that init blocks and reads from a descriptor. SIGTTOU is blocked so that the command can take
@@ -108,7 +109,7 @@ impl<'a> Init<'a> {
             );
             // The filter may forbid that message, so the exit status also says that the command did not
             // start.
-            126
+            command::NOT_STARTED_STATUS
         });
         let command = command.step("start the command's process")?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;
@@ -214,7 +215,7 @@ impl<'a> Init<'a> {
     fn reap(&mut self) -> Result<Option<Ending>, Failure> {
         while self.signals.next().is_some() {}
         // The count is bounded, so that a stream of dying children cannot keep init from its deadline.
-        for _ in 0..1024 {
+        for _ in 0..EVENTS_AT_ONCE {
             match self.broker.next_change() {
                 None => return Ok(None),
                 Some(ChildEvent::Ended(pid, status)) if pid == self.command => {

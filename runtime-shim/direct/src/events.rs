@@ -14,17 +14,9 @@ use crate::layout::{self, CLOSED, LOST};
 #[derive(Debug)]
 pub enum Event {
     /// A connection or datagram from the sandbox.
-    Outward {
-        protocol: Protocol,
-        target: SocketAddr,
-        allowed: bool,
-    },
+    Outward { protocol: Protocol, target: SocketAddr, allowed: bool },
     /// A TCP connection to one of the sandbox's servers.
-    Inward {
-        peer: SocketAddr,
-        port: u16,
-        allowed: bool,
-    },
+    Inward { peer: SocketAddr, port: u16, allowed: bool },
     /// An IP socket of this protocol number, which is neither TCP nor UDP, was refused.
     Socket(u16),
     /// A packet that carried its own route, with this first hop, was dropped.
@@ -68,10 +60,14 @@ impl Iterator for Events {
         let protocol =
             if number == layout::protocol_number(Protocol::Tcp) { Protocol::Tcp } else { Protocol::Udp };
         Some(match kind {
-            1 | 2 => Event::Outward { protocol, target: peer, allowed: kind == 1 },
-            3 | 4 => Event::Inward { peer, port, allowed: kind == 4 },
-            5 => Event::Socket(number),
-            6 => Event::Routed(protocol, peer),
+            layout::ALLOWED | layout::DENIED => {
+                Event::Outward { protocol, target: peer, allowed: kind == layout::ALLOWED }
+            }
+            layout::DENIED_INBOUND | layout::ALLOWED_INBOUND => {
+                Event::Inward { peer, port, allowed: kind == layout::ALLOWED_INBOUND }
+            }
+            layout::DENIED_SOCKET => Event::Socket(number),
+            layout::DENIED_ROUTE => Event::Routed(protocol, peer),
             _ => Event::Crowded(peer),
         })
     }

@@ -13,13 +13,24 @@ pub const LOST: u32 = 0;
 /// The index in `counters` of the flag that `Events::close` sets.
 pub const CLOSED: u32 = 1;
 
+// These are the values of `enum event`. Its last, `CROWDED`, is whatever is none of them.
+pub const ALLOWED: u16 = 1;
+pub const DENIED: u16 = 2;
+pub const DENIED_INBOUND: u16 = 3;
+pub const ALLOWED_INBOUND: u16 = 4;
+pub const DENIED_SOCKET: u16 = 5;
+pub const DENIED_ROUTE: u16 = 6;
+
+const IPPROTO_TCP: u16 = 6;
+const IPPROTO_UDP: u16 = 17;
+
 /// A `struct endpoint`: an IPv6 or IPv4-mapped address, a port and a protocol number.
 pub type Endpoint = [u8; 20];
 /// A `struct contact`: an endpoint, our own port and the kind of event.
 pub type Contact = [u8; 24];
 
 pub fn protocol_number(protocol: Protocol) -> u16 {
-    if protocol == Protocol::Tcp { 6 } else { 17 }
+    if protocol == Protocol::Tcp { IPPROTO_TCP } else { IPPROTO_UDP }
 }
 
 /// Returns an endpoint's address and protocol number.

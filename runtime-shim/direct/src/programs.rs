@@ -20,23 +20,40 @@ use crate::{Error, Events, SLOTS, Sockets, failed, with_advice};
 /// nested blocks once for each level, so only this much room is left for the rules of a reload.
 const MIN_DEPTH: u32 = 4;
 
-/// Each program, with the kernel's number for its hook.
+// These are values of the kernel's `enum bpf_attach_type`.
+const BPF_CGROUP_INET_INGRESS: u32 = 0;
+const BPF_CGROUP_INET_EGRESS: u32 = 1;
+const BPF_CGROUP_INET_SOCK_CREATE: u32 = 2;
+const BPF_CGROUP_INET4_BIND: u32 = 8;
+const BPF_CGROUP_INET6_BIND: u32 = 9;
+const BPF_CGROUP_INET4_CONNECT: u32 = 10;
+const BPF_CGROUP_INET6_CONNECT: u32 = 11;
+const BPF_CGROUP_UDP4_SENDMSG: u32 = 14;
+const BPF_CGROUP_UDP6_SENDMSG: u32 = 15;
+const BPF_CGROUP_UDP4_RECVMSG: u32 = 19;
+const BPF_CGROUP_UDP6_RECVMSG: u32 = 20;
+const BPF_CGROUP_INET4_GETPEERNAME: u32 = 29;
+const BPF_CGROUP_INET6_GETPEERNAME: u32 = 30;
+const BPF_CGROUP_INET4_GETSOCKNAME: u32 = 31;
+const BPF_CGROUP_INET6_GETSOCKNAME: u32 = 32;
+
+/// Each program's name, with the hook that it is attached to.
 const HOOKS: [(&str, u32); 15] = [
-    ("ingress", 0),
-    ("egress", 1),
-    ("create", 2),
-    ("bind4", 8),
-    ("bind6", 9),
-    ("connect4", 10),
-    ("connect6", 11),
-    ("sendmsg4", 14),
-    ("sendmsg6", 15),
-    ("recvmsg4", 19),
-    ("recvmsg6", 20),
-    ("getpeername4", 29),
-    ("getpeername6", 30),
-    ("getsockname4", 31),
-    ("getsockname6", 32),
+    ("ingress", BPF_CGROUP_INET_INGRESS),
+    ("egress", BPF_CGROUP_INET_EGRESS),
+    ("create", BPF_CGROUP_INET_SOCK_CREATE),
+    ("bind4", BPF_CGROUP_INET4_BIND),
+    ("bind6", BPF_CGROUP_INET6_BIND),
+    ("connect4", BPF_CGROUP_INET4_CONNECT),
+    ("connect6", BPF_CGROUP_INET6_CONNECT),
+    ("sendmsg4", BPF_CGROUP_UDP4_SENDMSG),
+    ("sendmsg6", BPF_CGROUP_UDP6_SENDMSG),
+    ("recvmsg4", BPF_CGROUP_UDP4_RECVMSG),
+    ("recvmsg6", BPF_CGROUP_UDP6_RECVMSG),
+    ("getpeername4", BPF_CGROUP_INET4_GETPEERNAME),
+    ("getpeername6", BPF_CGROUP_INET6_GETPEERNAME),
+    ("getsockname4", BPF_CGROUP_INET4_GETSOCKNAME),
+    ("getsockname6", BPF_CGROUP_INET6_GETSOCKNAME),
 ];
 
 /// The maps of the attached programs. Dropping them does not detach the programs.

@@ -14,6 +14,10 @@ use crate::{Error, failed, layout};
 
 /// The class of the `listen` ports, which is `LISTENING` in `../bpf/maps.h`.
 const LISTENING_CLASS: u32 = 0x7fff_ffff;
+/// A class has its bank in the top bit.
+const BANK_SHIFT: u32 = 31;
+/// The key of an address block starts with its bank, as a `u32`.
+const BANK_KEY_BITS: u32 = u32::BITS;
 
 /// The maps that hold the rules.
 pub struct Rules {
@@ -66,9 +70,10 @@ impl Rules {
             return Err(Error::Step { step: "take these rules without a restart".to_owned(), reason });
         }
         let (bank, [ipv4, ipv6]) = (self.generation & 1, nested_blocks(maps));
-        let entry =
-            |block: &NestedBlock| layout::block(bank << 31 | block.class, block.length, block.depth > 1);
-        let key_bits = |block: &NestedBlock| 32 + u32::from(block.length);
+        let entry = |block: &NestedBlock| {
+            layout::block(bank << BANK_SHIFT | block.class, block.length, block.depth > 1)
+        };
+        let key_bits = |block: &NestedBlock| BANK_KEY_BITS + u32::from(block.length);
         let v4 = maps.ipv4.keys().zip(&ipv4).map(|(key, block)| {
             (key_bits(block), layout::join(&[&bank.to_ne_bytes(), &key.addr().octets()]), entry(block))
         });
@@ -85,7 +90,7 @@ impl Rules {
             .iter()
             .map(|port| (LISTENING_CLASS, Protocol::Tcp, Ports(*port, *port), Mark::Allow as u8));
         let marked = spans.chain(listening).flat_map(|(class, protocol, ports, marks)| {
-            layout::port_keys(bank << 31 | class, protocol, ports)
+            layout::port_keys(bank << BANK_SHIFT | class, protocol, ports)
                 .map(move |(length, key)| (length, key, marks))
         });
         self.blocks4.fill(bank, v4)?;

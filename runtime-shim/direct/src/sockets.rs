@@ -8,6 +8,8 @@ use aee_plan::LOCALHOST;
 
 use crate::SLOTS;
 
+const LISTEN_BACKLOG: i32 = 4096;
+
 /// The sockets to which the programs redirect what the gateway must see.
 pub struct Sockets {
     pub dns: UdpSocket,
@@ -26,7 +28,7 @@ impl Sockets {
         let exists = |address: &IpAddr| address.is_ipv4() || UdpSocket::bind((*address, 0)).is_ok();
         for address in LOCALHOST.into_iter().filter(exists) {
             let listener = TcpListener::bind((address, 0))?;
-            rustix::net::listen(&listener, 4096)?;
+            rustix::net::listen(&listener, LISTEN_BACKLOG)?;
             sockets.tcp.push(listener);
             for _ in 0..SLOTS {
                 sockets.udp.push(UdpSocket::bind((address, 0))?);

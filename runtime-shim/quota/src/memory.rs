@@ -16,6 +16,8 @@ use crate::watch::{Meter, MeterReading};
 
 /// How fast a sandbox is assumed to be able to fill memory. This sets the time to the next reading.
 const BYTES_PER_MILLISECOND: u64 = 4 << 20;
+/// The unit of the sizes in `/proc/PID/status`.
+const KIB: u64 = 1024;
 
 /// Ends the sandbox when its memory is over the limit.
 pub struct MemoryMeter {
@@ -45,7 +47,7 @@ impl MemoryMeter {
         };
         let stored = self.stores.measure(&mut files, mapped)? + files.values().sum::<u64>();
         let at_least =
-            stored + (processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) << 10);
+            stored + processes.iter().filter_map(|process| process.status.rssanon).max().unwrap_or(0) * KIB;
         let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
         if at_least > self.limit {
             return Ok((at_least, true));
@@ -114,7 +116,7 @@ impl Process {
     /// Returns an upper bound on the process's memory, which counts shared pages in full.
     fn at_most(&self) -> u64 {
         let Status { rssanon, rssshmem, vmswap, vmpte, .. } = self.status;
-        [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() << 10
+        [rssanon, rssshmem, vmswap, vmpte].iter().flatten().sum::<u64>() * KIB
     }
 
     /// Reads the process's `maps`, `smaps` or `smaps_rollup`.
@@ -147,7 +149,7 @@ impl Process {
                 field(&all, "Pss_Anon")
                     + field(&all, "SwapPss")
                     + shared
-                    + (self.status.vmpte.unwrap_or(0) << 10),
+                    + self.status.vmpte.unwrap_or(0) * KIB,
             )
         };
         // A process that cannot be read exactly counts in full, unless it has ended.

@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex};
 
 /// About what the kernel spends on a file, besides its contents.
 const BYTES_PER_FILE: u64 = 1 << 10;
+/// The unit of `st_blocks`, on every file system.
+const STAT_BLOCK_BYTES: u64 = 512;
 pub const TMPFS_MAGIC: u64 = 0x0102_1994;
 
 /// Files of the private directories that were unlinked, and may still be mapped. The list is `None` unless
@@ -114,7 +116,7 @@ impl TemporaryTree {
 
 /// Returns a file's device and inode, and the bytes that it takes.
 pub(crate) fn identity_and_size(file: &Metadata) -> ((u64, u64), u64) {
-    ((file.dev(), file.ino()), file.blocks() * 512 + BYTES_PER_FILE)
+    ((file.dev(), file.ino()), file.blocks() * STAT_BLOCK_BYTES + BYTES_PER_FILE)
 }
 
 fn bytes_used(disk: &rustix::fs::StatVfs) -> u64 {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Larger blocks are not erased. This is more than any secret, and than any file that is searched for one.
 const MAX_ERASED_BYTES: usize = 2 << 20;
+const ERASED_STACK_BYTES: usize = 96 << 10;
 
 static ERASES: AtomicBool = AtomicBool::new(false);
 
@@ -28,7 +29,7 @@ impl ErasingAllocator {
     /// Overwrites the part of the stack that the caller's earlier calls have used.
     #[inline(never)]
     pub fn erase_stack() {
-        std::hint::black_box(&mut [0u8; 96 << 10]);
+        std::hint::black_box(&mut [0u8; ERASED_STACK_BYTES]);
     }
 }
 

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use nvml_wrapper::Device;
 
+const NVML_SUCCESS: c_uint = 0;
+
 /// NVML's `nvmlGetMemoryLimits_v1_t`. Its first three fields are `nvmlSetMemoryLimits_v1_t`.
 #[repr(C)]
 struct NvmlMemoryLimits {
@@ -32,7 +34,7 @@ pub fn cap_gpu_memory(device: &Device<'_>, cgroup: &Path, bytes: u64) -> Option<
         // SAFETY: the handle is used only while `device` is borrowed.
         let handle = unsafe { device.handle() };
         // SAFETY: `limits` has the layout of either argument, and it and the path outlive the call.
-        (unsafe { function(handle.cast(), &raw mut limits) } == 0).then_some(limits.hard)
+        (unsafe { function(handle.cast(), &raw mut limits) } == NVML_SUCCESS).then_some(limits.hard)
     };
     call(b"nvmlDeviceSetMemoryLimits_v1\0", bytes)?;
     call(b"nvmlDeviceGetMemoryLimits_v1\0", u64::MAX)

@@ -8,6 +8,14 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use crate::check;
 
+// These are the kernel's values. libc lacks some of them, and under musl adds a flag to others.
+const SHM_STAT: i32 = 13;
+const SHM_STAT_ANY: i32 = 15;
+const SEM_STAT: i32 = 18;
+const SEM_STAT_ANY: i32 = 20;
+const MSG_STAT: i32 = 11;
+const MSG_STAT_ANY: i32 = 13;
+
 /// The three kinds of System V IPC object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum IpcKind {
@@ -37,9 +45,9 @@ impl IpcKind {
     /// `*_STAT_ANY`.
     pub fn commands_by_index(self) -> [i32; 2] {
         match self {
-            Self::SharedMemory => [13, 15],
-            Self::Semaphores => [18, 20],
-            Self::Messages => [11, 13],
+            Self::SharedMemory => [SHM_STAT, SHM_STAT_ANY],
+            Self::Semaphores => [SEM_STAT, SEM_STAT_ANY],
+            Self::Messages => [MSG_STAT, MSG_STAT_ANY],
         }
     }
 

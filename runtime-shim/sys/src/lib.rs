@@ -65,10 +65,15 @@ pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -
 
 /// Returns the kernel's Landlock ABI version.
 pub fn landlock_abi() -> io::Result<u32> {
-    const VERSION: u32 = 1;
+    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
     // SAFETY: with this flag the kernel requires a null pointer, and touches no memory.
     check(unsafe {
-        libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, VERSION)
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            std::ptr::null::<u8>(),
+            0usize,
+            LANDLOCK_CREATE_RULESET_VERSION,
+        )
     })
     .map(|abi| abi as u32)
 }
@@ -85,11 +90,17 @@ pub fn create_landlock_ruleset(attributes: &[u8]) -> io::Result<OwnedFd> {
 
 /// Adds a rule on `file`, and on all beneath it, to a Landlock ruleset.
 pub fn add_landlock_rule(ruleset: BorrowedFd<'_>, file: BorrowedFd<'_>, rights: u64) -> io::Result<()> {
-    const PATH_BENEATH: u32 = 1;
+    const LANDLOCK_RULE_PATH_BENEATH: u32 = 1;
     let rule = [&rights.to_ne_bytes()[..], &file.as_raw_fd().to_ne_bytes()].concat();
     // SAFETY: `rule` has the packed layout that the kernel reads for this kind.
     check(unsafe {
-        libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), PATH_BENEATH, rule.as_ptr(), 0)
+        libc::syscall(
+            libc::SYS_landlock_add_rule,
+            ruleset.as_raw_fd(),
+            LANDLOCK_RULE_PATH_BENEATH,
+            rule.as_ptr(),
+            0,
+        )
     })
     .map(drop)
 }
@@ -139,9 +150,11 @@ pub fn has_seccomp_filters() -> bool {
 /// Attaches an eBPF program to a cgroup's `hook` for as long as the cgroup lasts, beside those of the cgroups
 /// above.
 pub fn attach_to_cgroup(program: BorrowedFd<'_>, cgroup: BorrowedFd<'_>, hook: u32) -> io::Result<()> {
-    const ATTACH: u32 = 8;
-    const ALLOW_MULTI: u32 = 2;
-    let attr = [cgroup.as_raw_fd().cast_unsigned(), program.as_raw_fd().cast_unsigned(), hook, ALLOW_MULTI];
+    const BPF_PROG_ATTACH: u32 = 8;
+    const BPF_F_ALLOW_MULTI: u32 = 2;
+    let attr =
+        [cgroup.as_raw_fd().cast_unsigned(), program.as_raw_fd().cast_unsigned(), hook, BPF_F_ALLOW_MULTI];
     // SAFETY: `attr` is the first four fields of this command, has the size passed, and is only read.
-    check(unsafe { libc::syscall(libc::SYS_bpf, ATTACH, &raw const attr, size_of_val(&attr)) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_bpf, BPF_PROG_ATTACH, &raw const attr, size_of_val(&attr)) })
+        .map(drop)
 }

@@ -7,6 +7,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::check;
 
+/// The size of the kernel's `struct statx`.
+const STATX_BYTES: usize = 256;
+
 pub fn stat_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::stat>()]> {
     let mut bytes = [0; _];
     // SAFETY: `bytes` has the size that this call writes, at any alignment.
@@ -20,7 +23,7 @@ pub fn statfs_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::sta
 }
 
 /// Calls `statx` on `file` itself, with these `flags` and this `mask`.
-pub fn statx_bytes(file: BorrowedFd<'_>, flags: i32, mask: u32) -> io::Result<[u8; 256]> {
+pub fn statx_bytes(file: BorrowedFd<'_>, flags: i32, mask: u32) -> io::Result<[u8; STATX_BYTES]> {
     let (mut bytes, flags) = ([0; _], flags | libc::AT_EMPTY_PATH);
     // SAFETY: the path ends in NUL, and `bytes` has the size that this call writes, at any alignment.
     check(unsafe {

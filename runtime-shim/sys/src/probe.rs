@@ -38,7 +38,7 @@ pub static HARMLESS_CALLS: [HarmlessCall; 17] = [
     call("keyctl", libc::SYS_keyctl, [INVALID, 0, 0]),
     call("add_key", libc::SYS_add_key, [0; 3]),
     call("io_uring_setup", libc::SYS_io_uring_setup, [0; 3]),
-    call("ioctl", libc::SYS_ioctl, [INVALID, 0x5412, 0]),
+    call("ioctl", libc::SYS_ioctl, [INVALID, libc::TIOCSTI as _, 0]),
     call("socket", libc::SYS_socket, [libc::AF_VSOCK as u64, INVALID, 0]),
 ];
 

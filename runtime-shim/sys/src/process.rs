@@ -57,9 +57,9 @@ pub fn seize_and_stop(thread: Pid) -> io::Result<()> {
 
 /// Returns whether two processes have one address space, as they do during a `vfork`.
 pub fn share_memory(one: i32, other: i32) -> bool {
-    const ADDRESS_SPACE: i32 = 1;
+    const KCMP_VM: i32 = 1;
     // SAFETY: the call takes no pointer, so it touches none of our memory.
-    unsafe { libc::syscall(libc::SYS_kcmp, one, other, ADDRESS_SPACE, 0usize, 0usize) == 0 }
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
 }
 
 /// Runs `child` in a copy of this process, and returns the copy's ID. The copy has only the calling thread.
@@ -84,7 +84,10 @@ pub fn exit(status: u8) -> ! {
 /// Sets close-on-exec on every descriptor but the three standard streams.
 pub fn close_others_on_exec() -> io::Result<()> {
     // SAFETY: this only sets a flag, so each descriptor stays valid for its owner.
-    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+    check(unsafe {
+        libc::syscall(libc::SYS_close_range, libc::STDERR_FILENO + 1, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+    })
+    .map(drop)
 }
 
 /// Copies from another process's memory, up to the first page that cannot be read. Returns how many bytes it

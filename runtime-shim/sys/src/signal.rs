@@ -36,6 +36,7 @@ impl Signals {
     pub fn next(&self) -> Option<Received> {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::read(&self.0, &mut info).ok()?;
+        // These are the fields `ssi_signo` and `ssi_code`.
         let [a, b, c, d, _, _, _, _, e, f, g, h, ..] = info;
         let signal = Signal::from_named_raw(i32::from_ne_bytes([a, b, c, d]))?;
         Some(Received { signal, from_terminal: i32::from_ne_bytes([e, f, g, h]) == libc::SI_KERNEL })

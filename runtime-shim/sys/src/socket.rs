@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use crate::{Filter, check};
 
+const LOOPBACK_INDEX: u32 = 1;
+
 /// Sets the mark that nftables sees on a socket's packets.
 pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
     set_u32_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
@@ -16,26 +18,12 @@ pub fn mark_socket(socket: BorrowedFd<'_>, mark: u32) -> io::Result<()> {
 /// Binds the socket to the loopback interface, so that it sends and receives there alone. Undoing that takes
 /// a capability.
 pub fn tie_to_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
-    set_u32_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, 1)
+    set_u32_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, LOOPBACK_INDEX)
 }
 
 /// Makes a TCP listener drop each SYN whose time to live, or hop limit, is below `ttl`.
 pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()> {
-    let header = |offset: i32| (libc::SKF_NET_OFF + offset).cast_unsigned();
-    let (load_byte, any_bit, at_least, jump, accept) = (0x30, 0x45, 0x35, 0x05, 0x06);
-    let (tcp_flags, syn, version_6) = (13, 2, 0x60);
-    let Filter(program) = Filter::from_iter([
-        (load_byte, 0, 0, tcp_flags),
-        (any_bit, 0, 6, syn),
-        (load_byte, 0, 0, header(0)),
-        (at_least, 2, 0, version_6),
-        (load_byte, 0, 0, header(8)),
-        (jump, 0, 0, 1),
-        (load_byte, 0, 0, header(7)),
-        (at_least, 0, 1, ttl.into()),
-        (accept, 0, 0, u32::MAX),
-        (accept, 0, 0, 0),
-    ]);
+    let Filter(program) = ttl_filter(ttl);
     let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
     let (fd, value, size) = (socket.as_raw_fd(), (&raw const filter).cast(), size_of_val(&filter) as u32);
     // SAFETY: `value` points at a live header of the size passed, and the header points at `len`
@@ -49,10 +37,44 @@ pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()>
     if ipv6 { set_u32_option(socket, libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, ttl.into()) } else { Ok(()) }
 }
 
+/// Returns a socket filter that drops each SYN whose time to live, or hop limit, is below `ttl`.
+fn ttl_filter(ttl: u8) -> Filter {
+    const LOAD_BYTE: u16 = (libc::BPF_LD | libc::BPF_B | libc::BPF_ABS) as u16;
+    const IF_ANY_BIT: u16 = (libc::BPF_JMP | libc::BPF_JSET | libc::BPF_K) as u16;
+    const IF_AT_LEAST: u16 = (libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K) as u16;
+    const JUMP: u16 = (libc::BPF_JMP | libc::BPF_JA) as u16;
+    const RETURN: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
+    const TCP_FLAGS_OFFSET: u32 = 13;
+    const TCP_SYN: u32 = 2;
+    const IP_VERSION_OFFSET: i32 = 0;
+    /// The version is the high half of its byte.
+    const IP_VERSION_6: u32 = 0x60;
+    const IPV4_TTL_OFFSET: i32 = 8;
+    const IPV6_HOP_LIMIT_OFFSET: i32 = 7;
+    // A filter returns how many bytes of the packet to keep.
+    const KEEP: u32 = u32::MAX;
+    const DROP: u32 = 0;
+
+    let in_ip_header = |offset: i32| (libc::SKF_NET_OFF + offset).cast_unsigned();
+    // The middle two numbers say how many instructions to skip if the test is true, and if it is false.
+    Filter::from_iter([
+        (LOAD_BYTE, 0, 0, TCP_FLAGS_OFFSET),
+        (IF_ANY_BIT, 0, 6, TCP_SYN),
+        (LOAD_BYTE, 0, 0, in_ip_header(IP_VERSION_OFFSET)),
+        (IF_AT_LEAST, 2, 0, IP_VERSION_6),
+        (LOAD_BYTE, 0, 0, in_ip_header(IPV4_TTL_OFFSET)),
+        (JUMP, 0, 0, 1),
+        (LOAD_BYTE, 0, 0, in_ip_header(IPV6_HOP_LIMIT_OFFSET)),
+        (IF_AT_LEAST, 0, 1, ttl.into()),
+        (RETURN, 0, 0, KEEP),
+        (RETURN, 0, 0, DROP),
+    ])
+}
+
 fn set_u32_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> io::Result<()> {
     let (fd, value) = (socket.as_raw_fd(), (&raw const value).cast());
     // SAFETY: `value` points at a live u32, which is the size passed.
-    check(unsafe { libc::setsockopt(fd, level, name, value, 4) }).map(drop)
+    check(unsafe { libc::setsockopt(fd, level, name, value, size_of::<u32>() as u32) }).map(drop)
 }
 
 /// Returns the process and user at the other end of a Unix socket. The process is `None` if it has no ID in
@@ -139,7 +161,12 @@ fn message_header(address: *mut [u8], part: *mut libc::iovec, control: *mut [u8]
 }
 
 /// The ioctls that ask for an interface's address, its peer's, its broadcast address and its netmask.
-pub const INTERFACE_ADDRESS_REQUESTS: [u32; 4] = [0x8915, 0x8917, 0x8919, 0x891b];
+pub const INTERFACE_ADDRESS_REQUESTS: [u32; 4] = [
+    libc::SIOCGIFADDR as u32,
+    libc::SIOCGIFDSTADDR as u32,
+    libc::SIOCGIFBRDADDR as u32,
+    libc::SIOCGIFNETMASK as u32,
+];
 
 /// Makes one of the [`INTERFACE_ADDRESS_REQUESTS`], and refuses any other ioctl. `interface` is an `ifreq`.
 pub fn interface_address(socket: BorrowedFd<'_>, request: u32, interface: &mut [u64; 5]) -> io::Result<()> {

@@ -6,6 +6,7 @@
 
 mod netfilter;
 mod netlink;
+mod uapi;
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
@@ -18,7 +19,8 @@ use serde::{Deserialize, Serialize};
 
 use self::netfilter::Rule;
 pub use self::netfilter::original_udp_target;
-use self::netlink::{ACK, CREATE, attribute, family, message, octets};
+use self::netlink::{attribute, family, message, octets};
+use self::uapi::*;
 use crate::{Channel, Context, Failure};
 
 /// The sandbox's addresses besides loopback. It needs them because resolvers skip an address family that has
@@ -27,6 +29,8 @@ pub const OWN_ADDRESSES: [IpAddr; 2] =
     [IpAddr::V4(RESOLVER), IpAddr::V6(Ipv6Addr::new(0xfd61, 0x6565, 0, 0, 0, 0, 0, 1))];
 
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
+const DNS_PORT: u16 = 53;
+const LISTEN_BACKLOG: i32 = 4096;
 /// The socket mark of the gateway's own connections into the sandbox, which are not redirected. The command
 /// cannot set it, since that takes a capability.
 const INWARD_MARK: u32 = 1;
@@ -41,8 +45,12 @@ pub enum GatewaySocket {
 
 /// Brings the loopback interface up. Returns whether the kernel has IPv6.
 pub(crate) fn raise_loopback() -> io::Result<bool> {
-    let up = 1u32.to_ne_bytes();
-    netlink::exchange(netlink::open(None)?, &message(16, ACK, &[&[0; 4], &LOOPBACK_INDEX, &up, &up]))?;
+    let up = IFF_UP.to_ne_bytes();
+    // The body is an `ifinfomsg`: family and type, index, flags, and the mask of flags to change.
+    netlink::exchange(
+        netlink::open(None)?,
+        &message(RTM_NEWLINK, NLM_F_ACK, &[&[0; 4], &LOOPBACK_INDEX, &up, &up]),
+    )?;
     // This lets servers inside use ports below 1024. A container may refuse it, which only keeps those ports
     // closed.
     let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
@@ -73,7 +81,7 @@ pub(crate) fn open_gateway(
     let [resolver, _] = OWN_ADDRESSES;
     sockets.push((
         GatewaySocket::Dns,
-        bind(Protocol::Udp, (resolver, 53).into()).step("open the resolver's socket")?.0,
+        bind(Protocol::Udp, (resolver, DNS_PORT).into()).step("open the resolver's socket")?.0,
     ));
     Ok(sockets)
 }
@@ -119,28 +127,32 @@ fn bind(protocol: Protocol, address: SocketAddr) -> io::Result<(OwnedFd, u16)> {
             .map(|(port, socket)| (socket.into(), port));
     }
     let listener = TcpListener::bind(address)?;
-    rustix::net::listen(&listener, 4096)?;
+    rustix::net::listen(&listener, LISTEN_BACKLOG)?;
     let port = listener.local_addr()?.port();
     Ok((listener.into(), port))
 }
 
 /// Gives loopback the address `own_address`, and makes every address of its family local.
 fn route_everything(socket: &OwnedFd, own_address: IpAddr) -> io::Result<()> {
-    let (prefix, no_duplicate_check) = (IpNet::from(own_address).prefix_len(), 2);
+    let prefix = IpNet::from(own_address).prefix_len();
+    // The body is an `ifaddrmsg` (family, prefix length, flags, scope and index), then the address.
     let address = message(
-        20,
-        CREATE,
+        RTM_NEWADDR,
+        NLM_F_CREATE,
         &[
-            &[family(own_address), prefix, no_duplicate_check, 0],
+            &[family(own_address), prefix, IFA_F_NODAD, 0],
             &LOOPBACK_INDEX,
-            &attribute(2, &octets(own_address)),
+            &attribute(IFA_LOCAL, &octets(own_address)),
         ],
     );
-    let (local_table, by_boot, host_scope, local_route) = (255, 3, 254, 2);
-    let header = [family(own_address), 0, 0, 0, local_table, by_boot, host_scope, local_route, 0, 0, 0, 0];
+    // This is an `rtmsg` whose prefix length is 0, so the route covers every address.
+    let header =
+        [family(own_address), 0, 0, 0, RT_TABLE_LOCAL, RTPROT_BOOT, RT_SCOPE_HOST, RTN_LOCAL, 0, 0, 0, 0];
     // IPv4 would otherwise use each connection's target as its source.
-    let source = if own_address.is_ipv4() { attribute(7, &octets(own_address)) } else { Vec::new() };
-    let route = message(24, CREATE, &[&header, &attribute(4, &LOOPBACK_INDEX), &source]);
+    let source =
+        if own_address.is_ipv4() { attribute(RTA_PREFSRC, &octets(own_address)) } else { Vec::new() };
+    let route =
+        message(RTM_NEWROUTE, NLM_F_CREATE, &[&header, &attribute(RTA_OIF, &LOOPBACK_INDEX), &source]);
     netlink::exchange(socket, &[address, route].concat()).map(drop)
 }
 

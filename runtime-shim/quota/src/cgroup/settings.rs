@@ -11,6 +11,10 @@ use crate::tree::ProcessTree;
 use crate::watch::{Meter, MeterReading};
 
 const PERIOD_MICROSECONDS: u64 = 100_000;
+/// The kernel's least `cpu.cfs_quota_us`.
+const MIN_QUOTA_MICROSECONDS: u64 = 1000;
+/// `limit cpu` counts in thousandths of a CPU.
+const UNITS_PER_CPU: u64 = 1000;
 
 /// Returns the name of the cgroup controller that limits `resource`, if one does.
 pub fn controller(resource: Resource) -> Option<&'static str> {
@@ -38,7 +42,8 @@ impl CgroupLimit {
             Err(error) if Errno::from_io_error(&error) == Some(harmless) => Ok(()),
             other => other,
         };
-        let (amount, runtime) = (quota.amount, quota.amount.saturating_mul(PERIOD_MICROSECONDS) / 1000);
+        let amount = quota.amount;
+        let runtime = amount.saturating_mul(PERIOD_MICROSECONDS) / UNITS_PER_CPU;
         match (quota.resource, unified) {
             // Swap would stretch the limit. A kernel that does not count it has no file for it.
             (Resource::Memory, true) => {
@@ -50,8 +55,10 @@ impl CgroupLimit {
                 .and(set("memory.oom_control", &0)),
             (Resource::Cpu, true) => set("cpu.max", &format!("{runtime} {PERIOD_MICROSECONDS}")),
             // v1 refuses a quota above that of a cgroup further up, which then holds the sandbox to less.
-            (Resource::Cpu, false) if runtime >= 1000 => set("cpu.cfs_period_us", &PERIOD_MICROSECONDS)
-                .and(unless(Errno::INVAL, set("cpu.cfs_quota_us", &runtime))),
+            (Resource::Cpu, false) if runtime >= MIN_QUOTA_MICROSECONDS => {
+                set("cpu.cfs_period_us", &PERIOD_MICROSECONDS)
+                    .and(unless(Errno::INVAL, set("cpu.cfs_quota_us", &runtime)))
+            }
             (Resource::Processes, _) => set("pids.max", &amount),
             _ => Err(Errno::INVAL.into()),
         }?;
