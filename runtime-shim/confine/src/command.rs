@@ -20,7 +20,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Rulesets;
-use crate::{Channel, Context, Ending, Failure, Sandbox, Terminal, failure};
+use crate::{Channel, Context, Ending, Failure, Sandbox, failure};
 
 /// The exit status of the command's process when it could not start the command.
 pub const NOT_STARTED_STATUS: u8 = 126;
@@ -67,7 +67,9 @@ fn confine_and_exec(
     }
     // A process group of its own under init is not orphaned, so Ctrl-Z can stop it.
     rustix::process::setpgid(None, None).step("start a process group")?;
-    sandbox.terminal.iter().try_for_each(Terminal::take_foreground).step("take the terminal")?;
+    if let Some(terminal) = &sandbox.terminal {
+        terminal.take_foreground().step("take the terminal")?;
+    }
     rustix::thread::set_no_new_privs(true).step("give up new privileges")?;
     grants.enforce_on_command().step("apply the Landlock rules")?;
     drop_capabilities().step("drop capabilities")?;
@@ -91,7 +93,7 @@ fn confine_and_exec(
                 None => init.send(&CommandReport::Listening, &[listener.as_fd()]).step("report to init")?,
             }
         }
-        plain.iter().try_for_each(aee_sys::install_filter).step("install the seccomp filter")
+        plain.as_ref().map_or(Ok(()), aee_sys::install_filter).step("install the seccomp filter")
     };
     if let Some(probe) = &sandbox.probe {
         install_filters()?;
@@ -138,7 +140,8 @@ struct ListenerSender {
 
 impl ListenerSender {
     fn start(init: &Channel) -> io::Result<Arc<Self>> {
-        let (init, sender) = (init.try_clone()?, Arc::new(Self::default()));
+        let init = init.try_clone()?;
+        let sender = Arc::new(Self::default());
         let shared = Arc::clone(&sender);
         let send = move || loop {
             match shared

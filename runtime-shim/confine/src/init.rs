@@ -49,7 +49,8 @@ pub struct Channels<'a> {
 
 /// Runs init from set-up to clean-up. Returns its exit status, which is 1 if it could not report the ending.
 pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &mut dyn Broker) -> u8 {
-    let (mut signal_scope, control) = (SignalScope::of_caller(), channels.control);
+    let mut signal_scope = SignalScope::of_caller();
+    let control = channels.control;
     let started = set_up(sandbox, ids, &mut signal_scope, control)
         .and_then(|built| Init::start(sandbox, built, signal_scope, control, broker));
     let ending = match started {
@@ -63,7 +64,9 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
     if let Some(landlock_only) = &sandbox.landlock_only {
         // The supervisor hangs up when it has looked into the private directories.
         while control.receive::<Order>().is_ok() {}
-        landlock_only.scratch.iter().for_each(|scratch| remove_tree(scratch));
+        for scratch in &landlock_only.scratch {
+            remove_tree(scratch);
+        }
     }
     sent.is_err().into()
 }
@@ -124,7 +127,7 @@ impl<'a> Init<'a> {
         // This tells the command's process to go on. If it has failed already, it has reported why.
         let _ = progress.send(&(), &[]);
         let deadline = sandbox.limits.time.and_then(|limit| Instant::now().checked_add(limit));
-        let (progress, not_started, time_left, timed_out) = (Some(progress), None, None, false);
+
         Ok(Self {
             sandbox,
             signal_scope,
@@ -132,17 +135,18 @@ impl<'a> Init<'a> {
             broker,
             signals,
             command,
-            init_threads: init_threads,
-            progress,
-            not_started,
+            init_threads,
+            progress: Some(progress),
+            not_started: None,
             deadline,
-            time_left,
-            timed_out,
+            time_left: None,
+            timed_out: false,
         })
     }
 
     fn serve(&mut self, Channels { sockets, holds, .. }: Channels<'_>) -> Result<Ending, Failure> {
-        let (mut sockets, mut holds) = (Some(sockets), Some(holds));
+        let mut sockets = Some(sockets);
+        let mut holds = Some(holds);
         loop {
             let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
@@ -179,14 +183,16 @@ impl<'a> Init<'a> {
                 sockets = sockets.filter(|channel| network::serve_socket(channel).is_ok());
             }
             if hold {
-                let mut serve = |channel: &Channel| {
-                    channel
-                        .receive()
-                        .and_then(|(is_held, _)| channel.send(&self.broker.hold_still(is_held), &[]))
-                };
-                holds = holds.filter(|channel| serve(channel).is_ok());
+                holds = holds.filter(|channel| self.serve_hold(channel).is_ok());
             }
         }
+    }
+
+    /// Answers one request on [`crate::SandboxHandle::holds`].
+    fn serve_hold(&mut self, channel: &Channel) -> std::io::Result<()> {
+        let (is_held, _) = channel.receive()?;
+        self.broker.hold_still(is_held);
+        channel.send(&(), &[])
     }
 
     fn receive_command_report(&mut self) -> Result<(), Failure> {
@@ -254,8 +260,9 @@ impl<'a> Init<'a> {
             Order::Signal { number, whole_group } => {
                 let send = if whole_group { kill_process_group } else { kill_process };
                 // The command may not have its group yet, or may have left it.
-                let _ = Signal::from_named_raw(number)
-                    .map(|signal| send(self.command, signal).or_else(|_| kill_process(self.command, signal)));
+                if let Some(signal) = Signal::from_named_raw(number) {
+                    let _ = send(self.command, signal).or_else(|_| kill_process(self.command, signal));
+                }
             }
             Order::Suspend => self.signal_scope.signal(Signal::STOP),
             Order::Continue => self.signal_scope.signal(Signal::CONT),

@@ -162,8 +162,9 @@ pub fn spawn(
     forget: impl FnOnce(),
 ) -> Result<SandboxHandle, Failure> {
     let pair = || Channel::pair().step("create the control channel");
-    let ((control, inner_control), (sockets, inner_sockets), (holds, inner_holds)) =
-        (pair()?, pair()?, pair()?);
+    let (control, inner_control) = pair()?;
+    let (sockets, inner_sockets) = pair()?;
+    let (holds, inner_holds) = pair()?;
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     let mut supervisor_ends = Some((control, sockets, holds));
     let child = || {

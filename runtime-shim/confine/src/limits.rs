@@ -33,10 +33,9 @@ impl Limits {
     /// Applies the limits to the process that becomes the command. `init_threads` count toward RLIMIT_NPROC
     /// too.
     pub(crate) fn enter(&self, init_threads: u64) -> Result<(), Failure> {
-        self.cgroups
-            .iter()
-            .try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))
-            .step("join the sandbox's cgroup")?;
+        for cgroup in &self.cgroups {
+            rustix::io::write(cgroup, b"0").step("join the sandbox's cgroup")?;
+        }
         let with_init = self.processes.map(|count| count + init_threads);
         for (resource, most) in
             [(Resource::Nproc, with_init), (Resource::Rtprio, self.no_real_time.then_some(0))]

@@ -46,28 +46,9 @@ pub struct SandboxRoot {
 }
 
 impl SandboxRoot {
+    /// Mounts each step, and adds its Landlock rule to `grants`. The caller stays in the old root until `enter`.
     pub fn build(sandbox: &Sandbox, grants: &mut Rulesets<'_>) -> Result<Self, Failure> {
-        let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
-        let limits = [("size", sandbox.limits.private_bytes), ("nr_inodes", sandbox.limits.private_files)];
-        let limits: Vec<_> =
-            limits.iter().filter_map(|(key, most)| Some((*key, most.as_ref()?.to_string()))).collect();
-        let options: Vec<_> = limits.iter().map(|(key, most)| (*key, most.as_str())).collect();
-        let scratch = new_mount("tmpfs", &options, NOSUID_NODEV).step(TMPFS)?;
-        mkdirat(&scratch, "mask", Mode::empty())
-            .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
-            .step("create the masks")?;
-        let root = scratch.try_clone().step("keep the tmpfs open")?;
-        let mut this = Self {
-            host,
-            scratch,
-            root,
-            next_name: 0,
-            skeletons: Vec::new(),
-            devpts: None,
-            procfs: None,
-            procfs_failure: None,
-        };
-
+        let mut this = Self::with_scratch(sandbox)?;
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
         // A grant of `/` is copied before anything is stacked on it.
         let early = matches!(first.what, MountKind::Bind { .. })
@@ -113,6 +94,30 @@ impl SandboxRoot {
                 .step("grant init its own files")?;
         }
         Ok(this)
+    }
+
+    /// Opens the host's root, and makes the scratch tmpfs with the masks in it.
+    fn with_scratch(sandbox: &Sandbox) -> Result<Self, Failure> {
+        let host = open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).step("open the host's root")?;
+        let limits = [("size", sandbox.limits.private_bytes), ("nr_inodes", sandbox.limits.private_files)];
+        let limits: Vec<_> =
+            limits.iter().filter_map(|(key, most)| Some((*key, most.as_ref()?.to_string()))).collect();
+        let options: Vec<_> = limits.iter().map(|(key, most)| (*key, most.as_str())).collect();
+        let scratch = new_mount("tmpfs", &options, NOSUID_NODEV).step(TMPFS)?;
+        mkdirat(&scratch, "mask", Mode::empty())
+            .and_then(|()| empty_file(&scratch, "mask-file".as_ref()))
+            .step("create the masks")?;
+        let root = scratch.try_clone().step("keep the tmpfs open")?;
+        Ok(Self {
+            host,
+            scratch,
+            root,
+            next_name: 0,
+            skeletons: Vec::new(),
+            devpts: None,
+            procfs: None,
+            procfs_failure: None,
+        })
     }
 
     pub fn enter(&self) -> Result<(), Failure> {
@@ -274,10 +279,10 @@ pub fn new_devpts() -> io::Result<OwnedFd> {
 /// Makes a detached mount of a new file system.
 fn new_mount(kind: &str, options: &[(&str, &str)], attributes: Attr) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    [("source", "aee")]
-        .iter()
-        .chain(options)
-        .try_for_each(|(key, value)| fsconfig_set_string(&context, *key, *value))?;
+    fsconfig_set_string(&context, "source", "aee")?;
+    for (key, value) in options {
+        fsconfig_set_string(&context, *key, *value)?;
+    }
     fsconfig_create(&context)?;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }

@@ -47,7 +47,9 @@ fn empty_directory(mut here: OwnedFd) -> Result<(), Errno> {
         if id_of(&here)? != above.id {
             return Err(Errno::STALE);
         }
-        let _ = above.directories.pop().map(|name| fs::unlinkat(&here, name, AtFlags::REMOVEDIR));
+        if let Some(name) = above.directories.pop() {
+            let _ = fs::unlinkat(&here, name, AtFlags::REMOVEDIR);
+        }
     }
     Ok(())
 }

@@ -112,7 +112,8 @@ fn enter_namespaces(
     // command is forked.
     let mut root = std::thread::scope(|scope| {
         let mounts = std::thread::Builder::new().spawn_scoped(scope, || SandboxRoot::build(sandbox, grants));
-        let (mounts, network) = (mounts.step("start a thread")?, build_network());
+        let mounts = mounts.step("start a thread")?;
+        let network = build_network();
         network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
     })?;
     if let Some(segments) = segments {
@@ -134,7 +135,9 @@ fn enter_namespaces(
 
 /// Replaces init's standard streams, which the command inherits, with pipes. Returns their other ends.
 fn pipe_streams() -> io::Result<[OwnedFd; 3]> {
-    let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let input = io::pipe()?;
+    let output = io::pipe()?;
+    let errors = io::pipe()?;
     rustix::stdio::dup2_stdin(input.0)?;
     rustix::stdio::dup2_stdout(output.1)?;
     rustix::stdio::dup2_stderr(errors.1)?;

@@ -69,7 +69,8 @@ impl Rules {
             let reason = format!("more than {} address blocks lie inside one another", self.depth);
             return Err(Error::Step { step: "take these rules without a restart".to_owned(), reason });
         }
-        let (bank, [ipv4, ipv6]) = (self.generation & 1, nested_blocks(maps));
+        let bank = self.generation & 1;
+        let [ipv4, ipv6] = nested_blocks(maps);
         let entry = |block: &NestedBlock| {
             layout::block(bank << BANK_SHIFT | block.class, block.length, block.depth > 1)
         };

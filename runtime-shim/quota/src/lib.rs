@@ -89,14 +89,24 @@ impl Quotas {
         let limits: HashMap<_, _> =
             all.filter_map(|resource| plan.limit(resource)).map(with_optional).collect();
         let has = |resource| limits.contains_key(&resource);
-        let controllers = limits.keys().filter_map(|resource| cgroup::controller(*resource));
-        let controllers: Vec<_> =
-            controllers.chain(has(Resource::GpuMemory).then_some(cgroup::DEVICE_MEMORY)).collect();
+        let mut controllers: Vec<_> =
+            limits.keys().filter_map(|resource| cgroup::controller(*resource)).collect();
+        if has(Resource::GpuMemory) {
+            controllers.push(cgroup::DEVICE_MEMORY);
+        }
         let for_gpu = has(Resource::GpuMemory) || has(Resource::GpuCompute);
         let mut cgroups = Cgroups::new(&controllers, unified || for_gpu);
-        let freezer = for_gpu.then(|| cgroups.unified().ok().map(|(path, _)| path.to_owned())).flatten();
-        let (holds, fallbacks, watched_limits, gpus_to_watch) = Default::default();
-        let mut quotas = Self { cgroups, holds, limits, fallbacks, watched_limits, gpus_to_watch, freezer };
+        let freezer = if for_gpu { cgroups.unified().ok().map(|(path, _)| path.to_owned()) } else { None };
+
+        let mut quotas = Self {
+            cgroups,
+            holds: HashMap::new(),
+            limits,
+            fallbacks: HashMap::new(),
+            watched_limits: Vec::new(),
+            gpus_to_watch: Vec::new(),
+            freezer,
+        };
         for resource in BY_CGROUP {
             let Some((quota, _)) = quotas.limits.get(&resource) else { continue };
             match quotas.cgroups.set_limit(*quota) {
@@ -120,15 +130,17 @@ impl Quotas {
     }
 
     fn add(&mut self, resource: Resource, enforcement: LimitEnforcement, meter: Option<Box<dyn Meter>>) {
-        if let Some(reason) =
-            matches!(enforcement, LimitEnforcement::Watched(_)).then(tree::why_unwatchable).flatten()
+        if matches!(enforcement, LimitEnforcement::Watched(_))
+            && let Some(reason) = tree::why_unwatchable()
         {
             return self.add(resource, LimitEnforcement::Unenforced(reason), None);
         }
         self.holds.insert(resource, enforcement);
-        let limit = self.limits.get(&resource).cloned();
-        self.watched_limits
-            .extend(limit.zip(meter).map(|((quota, origin), meter)| WatchedLimit::new(quota, origin, meter)));
+        if let Some(meter) = meter
+            && let Some((quota, origin)) = self.limits.get(&resource)
+        {
+            self.watched_limits.push(WatchedLimit::new(*quota, origin.clone(), meter));
+        }
     }
 
     fn amount(&self, resource: Resource) -> Option<u64> {
@@ -235,12 +247,10 @@ impl Quotas {
     ) -> io::Result<Option<Watch>> {
         let needed =
             self.holds.values().any(|enforcement| matches!(enforcement, LimitEnforcement::Watched(_)));
-        let watched_limits = Some(std::mem::take(&mut self.watched_limits))
-            .filter(|watched_limits| !watched_limits.is_empty());
-        watched_limits
-            .map(|watched_limits| {
-                Watch::start(watched_limits, init, kill_switch()?, self.freezer.clone(), needed)
-            })
-            .transpose()
+        let watched_limits = std::mem::take(&mut self.watched_limits);
+        if watched_limits.is_empty() {
+            return Ok(None);
+        }
+        Watch::start(watched_limits, init, kill_switch()?, self.freezer.clone(), needed).map(Some)
     }
 }

@@ -67,9 +67,8 @@ impl MemoryMeter {
 
 impl Meter for MemoryMeter {
     fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
-        let confirmed = self.measure(tree).and_then(|(used, certain)| match used > self.limit && !certain {
-            true => self.measure(tree).map(|(used, _)| used),
-            false => Ok(used),
+        let confirmed = self.measure(tree).and_then(|(used, certain)| {
+            if used > self.limit && !certain { self.measure(tree).map(|(used, _)| used) } else { Ok(used) }
         });
         match confirmed {
             Ok(used) if used > self.limit => MeterReading::over_memory(used),

@@ -41,7 +41,8 @@ impl Pause {
             return (Self::Frozen(cgroup.to_owned()), true);
         }
         let are_tracees_paused = tracee_pauser(true);
-        let ((release, released), (still, is_still)) = (mpsc::channel(), mpsc::channel());
+        let (release, released) = mpsc::channel();
+        let (still, is_still) = mpsc::channel();
         let tracer =
             std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
         let is_whole = are_tracees_paused
@@ -57,7 +58,9 @@ impl Pause {
 /// Stops each of the sandbox's threads, in repeated passes, until `released` closes. Once a pass finds no new
 /// thread, it sends on `still` whether all were stopped. A fork that was under way shows in the next pass.
 fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
-    let (mut tree, mut seen, mut still) = (ProcessTree::new(init), HashSet::new(), Some(still));
+    let mut tree = ProcessTree::new(init);
+    let mut seen = HashSet::new();
+    let mut still = Some(still);
     let mut is_whole = true;
     loop {
         let members = tree.members().unwrap_or_default();
@@ -83,7 +86,11 @@ fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
                 || tracer_of(thread) == Some(init.as_raw_pid());
             new += 1;
         }
-        still.take_if(|_| new == 0).into_iter().for_each(|still| _ = still.send(is_whole));
+        if new == 0
+            && let Some(still) = still.take()
+        {
+            let _ = still.send(is_whole);
+        }
         let wait = Duration::from_millis(if new > 0 { 2 } else { 100 });
         if released.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
             return;

@@ -44,7 +44,8 @@ impl MemoryStores {
         mapped: impl FnOnce() -> HashSet<(u64, u64)>,
     ) -> io::Result<u64> {
         if let Ok(mut unlinked) = self.unlinked.lock() {
-            let (unlinked, mapped) = (unlinked.get_or_insert_default(), LazyCell::new(mapped));
+            let unlinked = unlinked.get_or_insert_default();
+            let mapped = LazyCell::new(mapped);
             let is_used = |(identity, _)| files.contains_key(&identity) || mapped.contains(&identity);
             unlinked.retain(|file| file.metadata().is_ok_and(|found| is_used(identity_and_size(&found))));
             files.extend(
@@ -93,7 +94,9 @@ impl TemporaryTree {
     /// Adds the tree's files to `files`. If the command has made a directory unreadable, it also returns
     /// whatever else the tmpfs has gained since the launch.
     fn measure(&self, files: &mut FileSizes) -> io::Result<u64> {
-        let (mut waiting, mut found, mut is_whole) = (vec![self.top.clone()], FileSizes::new(), true);
+        let mut waiting = vec![self.top.clone()];
+        let mut found = FileSizes::new();
+        let mut is_whole = true;
         let mut note_failure = |error: io::Error| is_whole &= error.kind() == io::ErrorKind::NotFound;
         while let Some(directory) = waiting.pop() {
             let entries = std::fs::read_dir(directory).map_err(&mut note_failure);

@@ -70,7 +70,8 @@ impl ProcessTree {
                 all.map(|one| (one.utime + one.stime) as f64 + (one.cutime + one.cstime) as f64).sum::<f64>(),
             )
         };
-        let (before, started) = (ticks()?, Instant::now());
+        let before = ticks()?;
+        let started = Instant::now();
         std::thread::sleep(during);
         Some(
             (ticks()? - before).max(0.0)

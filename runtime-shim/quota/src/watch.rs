@@ -118,8 +118,8 @@ impl WatchedLimit {
             MeterReading::Unreadable(reason) | MeterReading::Unmeasurable(reason)
                 if self.failed_reads == MAX_FAILED_READS =>
             {
-                let (fatal, rule) =
-                    (!self.origin.optional, format!("{}: {}", self.origin.rule, self.quota.statement()));
+                let fatal = !self.origin.optional;
+                let rule = format!("{}: {}", self.origin.rule, self.quota.statement());
                 let text = match fatal {
                     true => format!(
                         "the sandbox was ended, since a limit can no longer be held: {rule}: {reason}"
@@ -169,10 +169,12 @@ impl Watch {
         cgroup: Option<PathBuf>,
         needed: bool,
     ) -> io::Result<Self> {
-        let ((pause_requests, asked), (queue, notices), (wakeup_reader, wakeup_writer)) =
-            (mpsc::channel(), mpsc::channel(), io::pipe()?);
+        let (pause_requests, asked) = mpsc::channel();
+        let (queue, notices) = mpsc::channel();
+        let (wakeup_reader, wakeup_writer) = io::pipe()?;
         rustix::fs::fcntl_setfl(&wakeup_writer, rustix::fs::OFlags::NONBLOCK)?;
-        let (tree, readings) = (ProcessTree::new(init), LatestUsage::default());
+        let tree = ProcessTree::new(init);
+        let readings = LatestUsage::default();
         let watcher = Watcher {
             watched_limits,
             tree,
@@ -207,7 +209,8 @@ impl Watch {
     /// Pauses the sandbox. Only one guard may exist at a time. No meter is read meanwhile, so this process
     /// may be stopped as well.
     pub fn pause(&self) -> PauseGuard {
-        let ((still, is_still), (_release, released)) = (mpsc::channel(), mpsc::channel());
+        let (still, is_still) = mpsc::channel();
+        let (_release, released) = mpsc::channel();
         PauseGuard {
             _release,
             is_whole: self.pause_requests.send((still, released)).is_ok() && is_still.recv() == Ok(true),

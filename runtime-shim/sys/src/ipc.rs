@@ -62,7 +62,8 @@ impl IpcKind {
 
     fn control(self, id: i32, command: i32) -> io::Result<(i64, Vec<u8>)> {
         let mut bytes = vec![0u8; self.description_size()];
-        let (command, buffer) = (command as usize, bytes.as_mut_ptr().expose_provenance());
+        let command = command as usize;
+        let buffer = bytes.as_mut_ptr().expose_provenance();
         let (call, arguments) = match self {
             Self::SharedMemory => (libc::SYS_shmctl, [command, buffer, 0]),
             Self::Semaphores => (libc::SYS_semctl, [0, command, buffer]),

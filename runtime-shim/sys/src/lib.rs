@@ -53,8 +53,8 @@ pub fn restrict_mount(mount: BorrowedFd<'_>, attributes: u32, recursive: bool) -
         propagation: libc::MS_PRIVATE,
         userns_fd: 0,
     };
-    let (fd, flags) =
-        (mount.as_raw_fd(), libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 });
+    let fd = mount.as_raw_fd();
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path ends in NUL, and `attr` has the kernel's layout and the
     // size passed. Both outlive the call, which only reads them.
     check(unsafe {

@@ -24,7 +24,8 @@ pub fn statfs_bytes(file: BorrowedFd<'_>) -> io::Result<[u8; size_of::<libc::sta
 
 /// Calls `statx` on `file` itself, with these `flags` and this `mask`.
 pub fn statx_bytes(file: BorrowedFd<'_>, flags: i32, mask: u32) -> io::Result<[u8; STATX_BYTES]> {
-    let (mut bytes, flags) = ([0; _], flags | libc::AT_EMPTY_PATH);
+    let mut bytes = [0; _];
+    let flags = flags | libc::AT_EMPTY_PATH;
     // SAFETY: the path ends in NUL, and `bytes` has the size that this call writes, at any alignment.
     check(unsafe {
         libc::syscall(libc::SYS_statx, file.as_raw_fd(), c"".as_ptr(), flags, mask, bytes.as_mut_ptr())

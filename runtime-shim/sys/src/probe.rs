@@ -59,7 +59,8 @@ impl HarmlessCall {
 /// 6.14.
 pub fn check_exec(path: &CStr) -> io::Result<()> {
     const AT_EXECVE_CHECK: libc::c_int = 0x10000;
-    let (arguments, environment) = ([path.as_ptr(), std::ptr::null()], [std::ptr::null::<libc::c_char>()]);
+    let arguments = [path.as_ptr(), std::ptr::null()];
+    let environment = [std::ptr::null::<libc::c_char>()];
     // SAFETY: the path ends in NUL and both lists in a null pointer, and all outlive the call. A kernel
     // that knows the flag only checks, and one that does not refuses it.
     check(unsafe {

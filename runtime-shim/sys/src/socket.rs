@@ -25,7 +25,9 @@ pub fn tie_to_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
 pub fn demand_ttl(socket: BorrowedFd<'_>, ipv6: bool, ttl: u8) -> io::Result<()> {
     let Filter(program) = ttl_filter(ttl);
     let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
-    let (fd, value, size) = (socket.as_raw_fd(), (&raw const filter).cast(), size_of_val(&filter) as u32);
+    let fd = socket.as_raw_fd();
+    let value = (&raw const filter).cast();
+    let size = size_of_val(&filter) as u32;
     // SAFETY: `value` points at a live header of the size passed, and the header points at `len`
     // instructions. The kernel only reads both.
     if check(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, size) }).is_ok() {
@@ -72,7 +74,8 @@ fn ttl_filter(ttl: u8) -> Filter {
 }
 
 fn set_u32_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> io::Result<()> {
-    let (fd, value) = (socket.as_raw_fd(), (&raw const value).cast());
+    let fd = socket.as_raw_fd();
+    let value = (&raw const value).cast();
     // SAFETY: `value` points at a live u32, which is the size passed.
     check(unsafe { libc::setsockopt(fd, level, name, value, size_of::<u32>() as u32) }).map(drop)
 }
@@ -80,8 +83,10 @@ fn set_u32_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: u32) -> 
 /// Returns the process and user at the other end of a Unix socket. The process is `None` if it has no ID in
 /// our namespace.
 pub fn peer_of(socket: BorrowedFd<'_>) -> io::Result<(Option<rustix::process::Pid>, u32)> {
-    let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
-    let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of::<libc::ucred>() as u32;
+    let fd = socket.as_raw_fd();
+    let value = (&raw mut peer).cast();
     // SAFETY: `value` points at a live `ucred`, which is the size passed.
     check(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut size) })?;
     Ok((rustix::process::Pid::from_raw(peer.pid), peer.uid))
@@ -102,7 +107,8 @@ pub fn connect_as_given(socket: BorrowedFd<'_>, address: &[u8]) -> io::Result<()
 
 /// Returns an option's value, of at most `room` bytes. Use it only for options whose values hold no pointer.
 pub fn option_bytes(socket: BorrowedFd<'_>, (level, name): (i32, i32), room: usize) -> io::Result<Vec<u8>> {
-    let (mut bytes, mut size) = (vec![0u8; room], room as u32);
+    let mut bytes = vec![0u8; room];
+    let mut size = room as u32;
     // SAFETY: `bytes` has the size passed.
     check(unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, name, bytes.as_mut_ptr().cast(), &raw mut size)

@@ -144,7 +144,8 @@ impl Tracee {
     /// Reads or writes the register set with the number `set`. `all` must have that set's layout.
     fn transfer_register_set<T>(self, request: impl Into<i64>, set: i32, all: &mut T) -> io::Result<()> {
         let mut vector = libc::iovec { iov_len: size_of_val(all), iov_base: std::ptr::from_mut(all).cast() };
-        let (thread, set) = (self.0.as_raw_pid(), set as usize);
+        let thread = self.0.as_raw_pid();
+        let set = set as usize;
         // SAFETY: `PTRACE_GETREGSET` and `PTRACE_SETREGSET` touch no more than the vector describes, and that
         // is plain integers, for which any bytes are valid.
         check(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), thread, set, &raw mut vector) })
@@ -167,7 +168,8 @@ impl Tracee {
     pub fn rewrite_result(self, rewrite: impl FnOnce(&InterruptedCall) -> Option<i64>) -> io::Result<()> {
         let mut registers = self.registers()?;
         let Ok(number) = u32::try_from(registers.call_number()) else { return Ok(()) };
-        let (arguments, result) = (registers.arguments().map(|word| *word), registers.0.rax.cast_signed());
+        let arguments = registers.arguments().map(|word| *word);
+        let result = registers.0.rax.cast_signed();
         let Some(result) = rewrite(&InterruptedCall { number, arguments, result }) else { return Ok(()) };
         registers.0.rax = result.cast_unsigned();
         self.set_registers(registers)

@@ -63,7 +63,8 @@ pub(crate) fn open_gateway(
     ipv6: bool,
 ) -> Result<Vec<(GatewaySocket, OwnedFd)>, Failure> {
     let families: Vec<_> = LOCALHOST.into_iter().zip(OWN_ADDRESSES).take(1 + usize::from(ipv6)).collect();
-    let (mut sockets, mut gateways) = (Vec::new(), Vec::new());
+    let mut sockets = Vec::new();
+    let mut gateways = Vec::new();
     for &(loopback, _) in &families {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             let (socket, port) = bind(protocol, (loopback, 0).into()).step("open the gateway's sockets")?;
@@ -74,10 +75,9 @@ pub(crate) fn open_gateway(
     let netfilter = netfilter::install(&rules(host_loopback, &gateways));
     sockets.push((GatewaySocket::Netfilter, netfilter.step("redirect connections with nftables")?));
     let routes = netlink::open(None).step("add routes")?;
-    families
-        .iter()
-        .try_for_each(|&(_, own_address)| route_everything(&routes, own_address))
-        .step("add routes")?;
+    for &(_, own_address) in &families {
+        route_everything(&routes, own_address).step("add routes")?;
+    }
     let [resolver, _] = OWN_ADDRESSES;
     sockets.push((
         GatewaySocket::Dns,

@@ -57,7 +57,8 @@ pub fn find(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
 /// acknowledgement. The kernel handles a request before `send` returns, so its answers are already queued.
 pub fn exchange(socket: impl AsFd, request: &[u8]) -> io::Result<Vec<u8>> {
     send(&socket, request, SendFlags::empty())?;
-    let (mut answer, mut buffer) = (Ok(Vec::new()), [0; 1024]);
+    let mut answer = Ok(Vec::new());
+    let mut buffer = [0; 1024];
     loop {
         let length = match recv(&socket, &mut buffer, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => return answer,

@@ -89,12 +89,10 @@ impl Hierarchies {
         };
         self.own_mount =
             std::thread::Builder::new().spawn(mount).ok().and_then(|thread| thread.join().ok()?.ok());
-        let own = self.own_mount.as_ref().map(|mount| format!("/proc/self/fd/{}", mount.as_raw_fd()).into());
-        self.useful.extend(own.map(|own| Hierarchy {
-            controllers: Vec::new(),
-            mount: None,
-            own_cgroup: own,
-        }));
+        if let Some(mount) = &self.own_mount {
+            let own_cgroup = format!("/proc/self/fd/{}", mount.as_raw_fd()).into();
+            self.useful.push(Hierarchy { controllers: Vec::new(), mount: None, own_cgroup });
+        }
     }
 
     pub fn unified(&self) -> Option<&Hierarchy> {

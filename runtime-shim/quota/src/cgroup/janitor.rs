@@ -16,7 +16,8 @@ impl Janitor {
     /// Forks the janitor. Returns once it has left the caller's session, so that a signal to the whole job
     /// cannot reach it.
     pub fn start(clear_up: impl FnOnce()) -> io::Result<Self> {
-        let ((mut ended, lifeline), (mut left, leaving)) = (io::pipe()?, io::pipe()?);
+        let (mut ended, lifeline) = io::pipe()?;
+        let (mut left, leaving) = io::pipe()?;
         let mut writers = Some((lifeline, leaving));
         let process = aee_sys::fork(|| {
             let _ = setsid();

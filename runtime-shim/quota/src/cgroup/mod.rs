@@ -62,10 +62,12 @@ impl Cgroups {
         let clear_up = || {
             let parent = std::mem::replace(&mut parent, Err(String::new()));
             let home = parent.as_ref().map(ParentCgroup::home).unwrap_or_default();
-            places.iter().for_each(|own| group::sweep_after(run, own, &home));
+            for place in &places {
+                group::sweep_after(run, place, &home);
+            }
         };
         // If no janitor can be started, the next run sweeps.
-        let _janitor = (!places.is_empty()).then(|| Janitor::start(clear_up).ok()).flatten();
+        let _janitor = if places.is_empty() { None } else { Janitor::start(clear_up).ok() };
         Self { groups: Vec::new(), _janitor, parent, hierarchies }
     }
 
@@ -74,13 +76,15 @@ impl Cgroups {
         if self.hierarchies.useful.is_empty() {
             self.hierarchies = Hierarchies::read();
         }
-        self.hierarchies.useful.iter().for_each(|hierarchy| group::sweep(&hierarchy.own_cgroup));
+        for hierarchy in &self.hierarchies.useful {
+            group::sweep(&hierarchy.own_cgroup);
+        }
     }
 
     /// Returns our cgroup in the v1 hierarchy that has `controller`, or else in v2. Makes it on first use.
     fn group(&mut self, controller: &str) -> Result<&(Hierarchy, OwnedCgroup), String> {
         let hierarchy = match self.hierarchies.v1_with(controller) {
-            Some(v1_with) => v1_with,
+            Some(v1) => v1,
             None => &self.parent.as_ref()?.hierarchy,
         };
         if !self.groups.iter().any(|(own, _)| own == hierarchy) {
@@ -118,11 +122,10 @@ impl Cgroups {
             return;
         }
         for controller in all {
-            let Some(Ok((hierarchy, group))) =
-                self.hierarchies.v1_with(controller).is_some().then(|| self.group(controller))
-            else {
+            if self.hierarchies.v1_with(controller).is_none() {
                 continue;
-            };
+            }
+            let Ok((hierarchy, group)) = self.group(controller) else { continue };
             // A new cpuset is empty, and takes no process until it is filled.
             let inherit = |name| {
                 std::fs::read_to_string(hierarchy.own_cgroup.join(name))
@@ -144,7 +147,8 @@ impl Cgroups {
     /// Runs `work` with this process in the sandbox's v2 cgroup, and then moves back. A socket stays in the
     /// cgroup that it was made in.
     pub fn visit<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
-        let (inside, home) = (self.unified()?.0.to_owned(), self.parent.as_ref()?.home());
+        let inside = self.unified()?.0.to_owned();
+        let home = self.parent.as_ref()?.home();
         let result = unified::enter(&inside).and_then(|()| work());
         unified::enter(&home).and(result).map_err(|error| format!("in {}: {error}", inside.display()))
     }

@@ -123,7 +123,9 @@ mod tests {
 
     fn cgroup(files: &[&str]) -> tempfile::TempDir {
         let directory = tempfile::tempdir().unwrap();
-        files.iter().for_each(|name| std::fs::write(directory.path().join(name), "").unwrap());
+        for name in files {
+            std::fs::write(directory.path().join(name), "").unwrap();
+        }
         directory
     }
 

@@ -36,7 +36,8 @@ enum Preparation {
 impl CgroupFacts {
     fn read(cgroup: &Path, wanted: &[&str]) -> Self {
         let text = |name| std::fs::read_to_string(cgroup.join(name)).unwrap_or_default();
-        let (offered, enabled) = (text("cgroup.controllers"), text("cgroup.subtree_control"));
+        let offered = text("cgroup.controllers");
+        let enabled = text("cgroup.subtree_control");
         let has = |list: &str, name: &str| list.split_whitespace().any(|listed| listed == name);
         let missing = wanted.iter().filter(|name| has(&offered, name) && !has(&enabled, name));
         Self {
@@ -111,7 +112,9 @@ impl ParentCgroup {
             enter(&parent.home()).map_err(|error| refused(&error))?;
         }
         // A controller that is refused is reported later, when its limit is set.
-        facts.missing.iter().for_each(|name| drop(parent.switch('+', name)));
+        for name in &facts.missing {
+            let _ = parent.switch('+', name);
+        }
         Ok(parent)
     }
 
@@ -128,7 +131,9 @@ impl ParentCgroup {
 impl Drop for ParentCgroup {
     fn drop(&mut self) {
         if let Some((_, enabled)) = &self.leaf {
-            enabled.iter().for_each(|name| drop(self.switch('-', name)));
+            for name in enabled {
+                let _ = self.switch('-', name);
+            }
             let _ = enter(&self.hierarchy.own_cgroup);
         }
     }

@@ -108,9 +108,9 @@ impl Driver {
                     .or_insert(bytes);
             }
             let listed = largest.values().flatten().fold(0, |all: u64, bytes| all.saturating_add(*bytes));
-            largest.extend(
-                device.memory_info().ok().map(|all| (UNLISTED, Some(all.used.saturating_sub(listed)))),
-            );
+            if let Ok(all) = device.memory_info() {
+                largest.insert(UNLISTED, Some(all.used.saturating_sub(listed)));
+            }
             uses.extend(largest.into_iter().map(|(pid, amount)| ProcessUsage {
                 device: index,
                 pid,

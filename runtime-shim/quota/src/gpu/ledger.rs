@@ -40,7 +40,8 @@ impl Ledger {
     /// Books new samples, and decides whether the sandbox may run. `now` counts from the launch. For each
     /// device that has a new sample, `samples` holds the per cent used and the sample's time.
     pub fn enter(&mut self, now: Duration, samples: &HashMap<u32, (u64, Duration)>) -> MeterReading {
-        let (elapsed, mut most) = (now - std::mem::replace(&mut self.now, now), 0.0f64);
+        let elapsed = now - std::mem::replace(&mut self.now, now);
+        let mut most = 0.0f64;
         for (device, &(percent, time)) in samples {
             let account = self.accounts.entry(*device).or_insert(Account {
                 debt: -self.share,
@@ -59,9 +60,9 @@ impl Ledger {
             most = most.max(used);
         }
         let earned = self.share * elapsed.as_secs_f64();
-        self.accounts
-            .values_mut()
-            .for_each(|account| account.debt = (account.debt - earned).max(-self.share));
+        for account in self.accounts.values_mut() {
+            account.debt = (account.debt - earned).max(-self.share);
+        }
 
         let in_debt = self.accounts.values().any(|account| account.debt > 0.0);
         self.queued = in_debt.then(|| self.queued.map_or(0.0, |queued| queued + most));

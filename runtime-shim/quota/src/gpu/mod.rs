@@ -57,7 +57,9 @@ impl Gpus {
         if rules.is_empty() {
             return Self::default();
         }
-        let (files, driver, mut gpus) = (files.to_mut(), Driver::load(), Self::default());
+        let files = files.to_mut();
+        let driver = Driver::load();
+        let mut gpus = Self::default();
         let devices = driver.as_ref().map_or(&[][..], |driver| &driver.devices);
         let verdict = |device: &Device| gpu_verdict(rules, device.index, &device.uuid);
         let all_allowed = devices.iter().all(|device| verdict(device).is_allowed());
@@ -66,21 +68,7 @@ impl Gpus {
             match (verdict(device), why_unusable(device, all_allowed)) {
                 (Verdict::Allowed(origin), Some(reason)) => gpus.unmet.push((origin.clone(), reason)),
                 (Verdict::Allowed(origin), None) => {
-                    let in_sys = |bus| {
-                        PCI_FILES.map(|name| Pattern::at(&format!("/sys/bus/pci/devices/{bus}/{name}")))
-                    };
-                    files.rules.push(rule(
-                        origin,
-                        Effect::Allow,
-                        Access::READ | Access::WRITE,
-                        vec![Pattern::at(&device.node)],
-                    ));
-                    files.rules.push(rule(
-                        origin,
-                        Effect::Allow,
-                        Access::READ,
-                        device.bus.iter().flat_map(in_sys).collect(),
-                    ));
+                    allow_device(files, origin, device);
                     exposed = true;
                 }
                 (Verdict::Denied(origin), _) => files.rules.push(rule(
@@ -99,16 +87,7 @@ impl Gpus {
             match (effect, named.iter().find(is_absent), &driver) {
                 (Effect::Allow, Some(gpu), _) => gpus.unmet.push((origin.clone(), why_absent(gpu, &driver))),
                 // Without the driver the device nodes cannot be told apart, so a deny covers them all.
-                (Effect::Deny, _, Err(_)) => {
-                    let mut nodes = Pattern::at("/dev");
-                    nodes.segments.push(Segment::Glob(Glob(vec!["nvidia".to_owned(), String::new()])));
-                    files.rules.push(rule(
-                        origin,
-                        Effect::Deny,
-                        Access::FILE,
-                        vec![nodes, Pattern::at(SHARED_NODE)],
-                    ));
-                }
+                (Effect::Deny, _, Err(_)) => deny_every_node(files, origin),
                 _ => {}
             }
         }
@@ -145,6 +124,25 @@ impl Gpus {
                 .ok_or_else(|| "the NVIDIA driver does not list the GPU that is granted".to_owned())
         })
     }
+}
+
+/// Grants a GPU's device node, and the [`PCI_FILES`] of its directory in /sys.
+fn allow_device(files: &mut Files, origin: &Origin, device: &Device) {
+    let in_sys = |bus| PCI_FILES.map(|name| Pattern::at(&format!("/sys/bus/pci/devices/{bus}/{name}")));
+    files.rules.push(rule(
+        origin,
+        Effect::Allow,
+        Access::READ | Access::WRITE,
+        vec![Pattern::at(&device.node)],
+    ));
+    files.rules.push(rule(origin, Effect::Allow, Access::READ, device.bus.iter().flat_map(in_sys).collect()));
+}
+
+/// Denies `/dev/nvidia*`, and WSL2's shared node.
+fn deny_every_node(files: &mut Files, origin: &Origin) {
+    let mut nodes = Pattern::at("/dev");
+    nodes.segments.push(Segment::Glob(Glob(vec!["nvidia".to_owned(), String::new()])));
+    files.rules.push(rule(origin, Effect::Deny, Access::FILE, vec![nodes, Pattern::at(SHARED_NODE)]));
 }
 
 fn why_unusable(Device { index, node, partitioned, .. }: &Device, all_allowed: bool) -> Option<String> {

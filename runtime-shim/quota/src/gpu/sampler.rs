@@ -40,7 +40,8 @@ impl Sampler {
     pub fn new(
         mut list: impl FnMut() -> Result<Vec<ProcessUsage>, NvmlError> + Send + 'static,
     ) -> Result<Self, String> {
-        let ((ask, asked), (answer, answers)) = (mpsc::sync_channel(1), mpsc::channel());
+        let (ask, asked) = mpsc::sync_channel(1);
+        let (answer, answers) = mpsc::channel();
         let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
         std::thread::Builder::new().name("nvml".into()).spawn(serve).map_err(|error| error.to_string())?;
         let mut sampler = Self { ask, answers, owners: HashMap::new(), unlisted: 0 };
@@ -54,7 +55,7 @@ impl Sampler {
 
     fn sample_all_processes(&mut self) -> Result<Vec<ProcessUsage>, String> {
         // An answer that came too late is out of date.
-        self.answers.try_iter().for_each(drop);
+        while self.answers.try_recv().is_ok() {}
         let _ = self.ask.try_send(());
         let answer = self.answers.recv_timeout(ANSWER_TIME).map_err(|_| "NVML does not answer".to_owned())?;
         let mut uses = answer.map_err(|error| format!("NVML cannot report each process's use: {error}"))?;
