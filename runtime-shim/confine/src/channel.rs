@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use aee_plan::Protocol;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -15,7 +16,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, GatewaySocket};
+use crate::Failure;
 
 /// The flags of every `sendmsg` on a channel. A Unix socket ignores all but `NOSIGNAL`. The others let a
 /// seccomp filter recognise the message that brings init the listener.
@@ -50,6 +51,14 @@ pub enum Report {
     Counted(Option<u64>),
     /// The sandbox has ended, and no process but init is left.
     Ended(Ending),
+}
+
+/// The purpose of a socket that init sends to the gateway.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum GatewaySocket {
+    Dns,
+    Listener(Protocol),
+    Netfilter,
 }
 
 /// A part of the sandbox that set-up can go on without.

@@ -29,13 +29,13 @@ use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use broker::{Broker, ChildEvent};
-pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, Order, Report, SetupPart};
+pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, GatewaySocket, Order, Report, SetupPart};
 pub use command::candidates;
 pub use failure::{Context, Failure};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use landlock_only::LandlockOnly;
 pub use limits::Limits;
-pub use network::{GatewaySocket, OWN_ADDRESSES, original_udp_target, redirect_loopback};
+pub use network::{OWN_ADDRESSES, original_udp_target, redirect_loopback};
 pub use removal::remove_tree;
 use rustix::process::Pid;
 pub use signal_scope::{WAIT_FOR_ALL, children};

@@ -11,6 +11,8 @@ mod sockets;
 
 use std::io;
 
+use aya::Ebpf;
+use aya::maps::{Map, MapError};
 use aya::util::KernelVersion;
 use rustix::thread::CapabilitySet;
 
@@ -43,6 +45,11 @@ pub fn check_host() -> Result<(), Error> {
         return Err(Error::OldKernel);
     }
     has_capabilities(CapabilitySet::BPF | CapabilitySet::NET_ADMIN).then_some(()).ok_or(Error::Privilege)
+}
+
+fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
+    let map = ebpf.take_map(name).ok_or(MapError::KeyNotFound);
+    map.and_then(T::try_from).map_err(failed(format!("open the eBPF map {name}")))
 }
 
 fn has_capabilities(wanted: CapabilitySet) -> bool {

@@ -7,14 +7,14 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aee_plan::{Maps, NAME_BLOCKS, Protocol, RESOLVER};
-use aya::maps::{HashMap, Map, MapData, MapError};
+use aya::maps::{HashMap, MapData};
 use aya::programs::{Program, ProgramError};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{EbpfLoader, VerifierLogLevel};
 
 use crate::layout::{self, Contact, Endpoint};
 use crate::rules::{self, Rules};
 use crate::sockets::ports;
-use crate::{Error, Events, SLOTS, Sockets, failed, with_advice};
+use crate::{Error, Events, SLOTS, Sockets, failed, take_map, with_advice};
 
 /// The least nesting of address blocks that the programs are loaded for. The verifier walks the loop over
 /// nested blocks once for each level, so only this much room is left for the rules of a reload.
@@ -137,9 +137,4 @@ fn load(program: &mut Program) -> Result<BorrowedFd<'_>, ProgramError> {
         _ => Err(ProgramError::UnexpectedProgramType),
     }?;
     Ok(program.fd()?.as_fd())
-}
-
-pub(crate) fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
-    let map = ebpf.take_map(name).ok_or(MapError::KeyNotFound);
-    map.and_then(T::try_from).map_err(failed(format!("open the eBPF map {name}")))
 }

@@ -9,8 +9,7 @@ use aya::maps::{Array, LpmTrie, MapData};
 use aya::{Ebpf, Pod};
 use ipnet::IpNet;
 
-use crate::programs::take_map;
-use crate::{Error, failed, layout};
+use crate::{Error, failed, layout, take_map};
 
 /// The class of the `listen` ports, which is `LISTENING` in `../bpf/maps.h`.
 const LISTENING_CLASS: u32 = 0x7fff_ffff;

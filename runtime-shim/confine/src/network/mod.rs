@@ -15,13 +15,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use aee_plan::{LOCALHOST, Ports, Protocol, RESOLVER};
 use ipnet::IpNet;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use serde::{Deserialize, Serialize};
 
 use self::netfilter::Rule;
 pub use self::netfilter::original_udp_target;
 use self::netlink::{attribute, family, message, octets};
 use self::uapi::*;
-use crate::{Channel, Context, Failure};
+use crate::{Channel, Context, Failure, GatewaySocket};
 
 /// The sandbox's addresses besides loopback. It needs them because resolvers skip an address family that has
 /// none. The first one serves DNS.
@@ -34,14 +33,6 @@ const LISTEN_BACKLOG: i32 = 4096;
 /// The socket mark of the gateway's own connections into the sandbox, which are not redirected. The command
 /// cannot set it, since that takes a capability.
 const INWARD_MARK: u32 = 1;
-
-/// The purpose of a socket that init sends to the gateway.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum GatewaySocket {
-    Dns,
-    Listener(Protocol),
-    Netfilter,
-}
 
 /// Brings the loopback interface up. Returns whether the kernel has IPv6.
 pub(crate) fn raise_loopback() -> io::Result<bool> {
