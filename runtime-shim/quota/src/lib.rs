@@ -26,8 +26,8 @@ use std::path::{Path, PathBuf};
 use aee_plan::{Limit, Origin, Plan, Quota, Resource};
 use rustix::process::Pid;
 
-pub use crate::cgroup::Cgroups;
-pub use crate::gpu::{Gpus, describe as describe_gpus};
+pub use crate::cgroup::{CgroupError, Cgroups};
+pub use crate::gpu::{GpuError, Gpus, describe as describe_gpus};
 pub use crate::pause::TraceePauser;
 pub use crate::processes::ProcessRlimit;
 pub use crate::stores::{MemoryStores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
@@ -54,7 +54,7 @@ pub struct Quotas {
     pub holds: HashMap<Resource, LimitEnforcement>,
     limits: HashMap<Resource, (Quota, Origin)>,
     /// The reason, for each limit that no cgroup enforces.
-    fallbacks: HashMap<Resource, String>,
+    fallbacks: HashMap<Resource, CgroupError>,
     watched_limits: Vec<WatchedLimit>,
     /// The GPU limits whose meters wait to be started.
     gpus_to_watch: Vec<(Resource, gpu::Driver)>,
@@ -63,7 +63,7 @@ pub struct Quotas {
 }
 
 /// Says in one line which cgroup version would enforce each limit on this host, for `doctor`.
-pub fn describe_cgroups() -> Result<String, String> {
+pub fn describe_cgroups() -> Result<String, CgroupError> {
     let mut cgroups =
         Cgroups::new(&BY_CGROUP.map(|resource| cgroup::controller(resource).unwrap_or_default()), false);
     let probe = |(resource, amount): (Resource, u64)| {
@@ -161,7 +161,7 @@ impl Quotas {
                 Some(_) if (resource, amount) == (Resource::GpuCompute, 100) => {
                     LimitEnforcement::Kernel("a GPU has no more time than that".to_owned())
                 }
-                Some(Err(reason)) => LimitEnforcement::Unenforced(reason),
+                Some(Err(error)) => LimitEnforcement::Unenforced(error.to_string()),
                 Some(Ok(driver)) => {
                     let capped = resource == Resource::GpuMemory
                         && self.freezer.as_ref().is_some_and(|cgroup| driver.cap_memory(cgroup, amount));
@@ -185,9 +185,7 @@ impl Quotas {
             let started: Result<(Box<dyn Meter>, _), _> = match resource {
                 Resource::GpuMemory => gpu::GpuMemoryMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over it, the sandbox is ended")),
-                _ if self.freezer.is_none() && !pause::can_trace(init) => {
-                    Err("pausing takes a v2 cgroup or ptrace, and this user has neither".to_owned())
-                }
+                _ if self.freezer.is_none() && !pause::can_trace(init) => Err(GpuError::CannotPause),
                 _ => gpu::GpuComputeMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over its share, the sandbox is paused in turns")),
             };
@@ -195,7 +193,7 @@ impl Quotas {
                 Ok((meter, note)) => {
                     self.add(resource, LimitEnforcement::Watched(note.to_owned()), Some(meter))
                 }
-                Err(reason) => self.add(resource, LimitEnforcement::Unenforced(reason), None),
+                Err(error) => self.add(resource, LimitEnforcement::Unenforced(error.to_string()), None),
             }
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! They are always made under the caller's own cgroup, or in a scope from systemd.
 
+mod error;
 mod group;
 mod hierarchy;
 mod janitor;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use aee_plan::Quota;
 
+pub use self::error::CgroupError;
 use self::group::OwnedCgroup;
 pub use self::group::write;
 use self::hierarchy::{Hierarchies, Hierarchy};
@@ -32,7 +34,7 @@ pub struct Cgroups {
     groups: Vec<(Hierarchy, OwnedCgroup)>,
     /// This field and the next two are dropped after `groups`, whose removal needs them.
     _janitor: Option<Janitor>,
-    parent: Result<ParentCgroup, String>,
+    parent: Result<ParentCgroup, CgroupError>,
     hierarchies: Hierarchies,
 }
 
@@ -48,19 +50,18 @@ impl Cgroups {
         let wanted: Vec<_> =
             controllers.iter().copied().filter(|name| hierarchies.v1_with(name).is_none()).collect();
         let own = hierarchies.unified().filter(|_| unified || !wanted.is_empty());
-        let mut parent =
-            own.ok_or_else(|| "no cgroup v2 file system is mounted".to_owned()).and_then(|own| {
-                // A cgroup with no controllers still takes eBPF programs, and can be frozen.
-                ParentCgroup::find(own, &wanted).or_else(|reason| {
-                    if unified && !wanted.is_empty() { ParentCgroup::find(own, &[]) } else { Err(reason) }
-                })
-            });
+        let mut parent = own.ok_or(CgroupError::NotMounted).and_then(|own| {
+            // A cgroup with no controllers still takes eBPF programs, and can be frozen.
+            ParentCgroup::find(own, &wanted).or_else(|reason| {
+                if unified && !wanted.is_empty() { ParentCgroup::find(own, &[]) } else { Err(reason) }
+            })
+        });
         let places = hierarchies.useful.iter().chain(parent.iter().map(|parent| &parent.hierarchy));
         let mut places: Vec<_> = places.map(|hierarchy| hierarchy.own_cgroup.clone()).collect();
         places.retain(|own| rustix::fs::access(own, rustix::fs::Access::WRITE_OK).is_ok());
         let run = std::process::id();
         let clear_up = || {
-            let parent = std::mem::replace(&mut parent, Err(String::new()));
+            let parent = std::mem::replace(&mut parent, Err(CgroupError::NotMounted));
             let home = parent.as_ref().map(ParentCgroup::home).unwrap_or_default();
             for place in &places {
                 group::sweep_after(run, place, &home);
@@ -82,34 +83,35 @@ impl Cgroups {
     }
 
     /// Returns our cgroup in the v1 hierarchy that has `controller`, or else in v2. Makes it on first use.
-    fn group(&mut self, controller: &str) -> Result<&(Hierarchy, OwnedCgroup), String> {
+    fn group(&mut self, controller: &str) -> Result<&(Hierarchy, OwnedCgroup), CgroupError> {
         let hierarchy = match self.hierarchies.v1_with(controller) {
             Some(v1) => v1,
-            None => &self.parent.as_ref()?.hierarchy,
+            None => &self.parent.as_ref().map_err(Clone::clone)?.hierarchy,
         };
         if !self.groups.iter().any(|(own, _)| own == hierarchy) {
-            let refused =
-                |error| format!("cannot make a cgroup in {}: {error}", hierarchy.own_cgroup.display());
+            let refused = |error: io::Error| CgroupError::Create {
+                parent: hierarchy.own_cgroup.clone(),
+                reason: error.to_string(),
+            };
             self.groups
                 .push((hierarchy.clone(), OwnedCgroup::create(&hierarchy.own_cgroup).map_err(refused)?));
         }
-        self.groups.iter().find(|(own, _)| own == hierarchy).ok_or_else(String::new)
+        // The group is in the list by this point, so the error is never returned.
+        self.groups.iter().find(|(own, _)| own == hierarchy).ok_or(CgroupError::NotMounted)
     }
 
     /// Sets a limit in the cgroup that has its controller. Also returns the cgroup version, 1 or 2.
-    pub(crate) fn set_limit(&mut self, quota: Quota) -> Result<(CgroupLimit, u8), String> {
+    pub(crate) fn set_limit(&mut self, quota: Quota) -> Result<(CgroupLimit, u8), CgroupError> {
         let controller = controller(quota.resource).unwrap_or_default();
         let (hierarchy, group) = self.group(controller)?;
-        let held = CgroupLimit::set(&group.path, hierarchy.is_unified(), quota).map_err(|error| match error
-            .kind()
-        {
-            io::ErrorKind::NotFound => format!(
-                "the cgroup {} has no {controller} controller to pass down",
-                hierarchy.own_cgroup.display()
-            ),
-            _ => format!("cannot set it in {}: {error}", group.path.display()),
-        });
-        Ok((held?, 1 + u8::from(hierarchy.is_unified())))
+        let refused = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                CgroupError::NoController { parent: hierarchy.own_cgroup.clone(), controller }
+            }
+            _ => CgroupError::SetLimit { cgroup: group.path.clone(), reason: error.to_string() },
+        };
+        let limit = CgroupLimit::set(&group.path, hierarchy.is_unified(), quota).map_err(refused)?;
+        Ok((limit, 1 + u8::from(hierarchy.is_unified())))
     }
 
     /// Java ignores v1 limits unless it finds all of these controllers, so the sandbox gets a cgroup in each.
@@ -140,17 +142,19 @@ impl Cgroups {
     }
 
     /// Returns the path and the directory of the sandbox's v2 cgroup.
-    pub fn unified(&mut self) -> Result<(&Path, BorrowedFd<'_>), String> {
+    pub fn unified(&mut self) -> Result<(&Path, BorrowedFd<'_>), CgroupError> {
         self.group("").map(|(_, group)| (group.path.as_path(), group.as_fd()))
     }
 
     /// Runs `work` with this process in the sandbox's v2 cgroup, and then moves back. A socket stays in the
     /// cgroup that it was made in.
-    pub fn visit<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
+    pub fn visit<T>(&mut self, work: impl FnOnce() -> io::Result<T>) -> Result<T, CgroupError> {
         let inside = self.unified()?.0.to_owned();
-        let home = self.parent.as_ref()?.home();
+        let home = self.parent.as_ref().map_err(Clone::clone)?.home();
         let result = unified::enter(&inside).and_then(|()| work());
-        unified::enter(&home).and(result).map_err(|error| format!("in {}: {error}", inside.display()))
+        unified::enter(&home)
+            .and(result)
+            .map_err(|error| CgroupError::Visit { cgroup: inside, reason: error.to_string() })
     }
 
     /// Opens the files through which a process joins the sandbox's cgroups, by writing `0` to each.

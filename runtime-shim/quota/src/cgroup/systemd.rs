@@ -13,6 +13,20 @@ use super::hierarchy::{Hierarchies, Hierarchy};
 /// write.
 const BUSCTL: [&str; 3] = ["/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl"];
 
+/// Why systemd gave no scope.
+#[derive(Debug, thiserror::Error)]
+pub enum ScopeError {
+    #[error("busctl is not installed")]
+    NoBusctl,
+    #[error(transparent)]
+    Spawn(#[from] std::io::Error),
+    /// This is what `busctl` wrote to its standard error.
+    #[error("{0}")]
+    Refused(String),
+    #[error("it did not start within 5 seconds")]
+    TimedOut,
+}
+
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").exists()
 }
@@ -24,8 +38,8 @@ pub fn has_delegated(cgroup: &Path) -> bool {
 }
 
 /// Moves this process into a new scope, which systemd removes when it is empty.
-pub fn enter_scope() -> Result<Hierarchy, String> {
-    let program = BUSCTL.iter().find(|path| Path::new(path).exists()).ok_or("busctl is not installed")?;
+pub fn enter_scope() -> Result<Hierarchy, ScopeError> {
+    let program = BUSCTL.iter().find(|path| Path::new(path).exists()).ok_or(ScopeError::NoBusctl)?;
     let name = fresh_name() + ".scope";
     let user = rustix::process::geteuid();
     // Clients that start a server for the user, as MCP's do, leave this variable out.
@@ -35,10 +49,9 @@ pub fn enter_scope() -> Result<Hierarchy, String> {
         .args(request(&name, std::process::id(), user.is_root()))
         .env("XDG_RUNTIME_DIR", runtime)
         .stdin(Stdio::null())
-        .output()
-        .map_err(|error| error.to_string())?;
+        .output()?;
     if !output.status.success() {
-        return Err(String::from_utf8_lossy(&output.stderr).trim().to_owned());
+        return Err(ScopeError::Refused(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
     }
     // The answer only says that the job is queued.
     for _ in 0..2500 {
@@ -47,7 +60,7 @@ pub fn enter_scope() -> Result<Hierarchy, String> {
         }
         std::thread::sleep(Duration::from_millis(2));
     }
-    Err("it did not start within 5 seconds".to_owned())
+    Err(ScopeError::TimedOut)
 }
 
 fn request(name: &str, pid: u32, root: bool) -> Vec<String> {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
+use super::error::CgroupError;
 use super::group::{OwnedCgroup, write};
 use super::hierarchy::Hierarchy;
 use super::systemd;
@@ -33,6 +34,14 @@ enum Preparation {
     MoveToLeaf,
 }
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+enum UnusableParent {
+    #[error("this user cannot write to it")]
+    NotWritable,
+    #[error("it holds other processes, so it cannot pass controllers down")]
+    HasOtherProcesses,
+}
+
 impl CgroupFacts {
     fn read(cgroup: &Path, wanted: &[&str]) -> Self {
         let text = |name| std::fs::read_to_string(cgroup.join(name)).unwrap_or_default();
@@ -51,13 +60,13 @@ impl CgroupFacts {
         }
     }
 
-    fn preparation(&self) -> Result<Preparation, &'static str> {
+    fn preparation(&self) -> Result<Preparation, UnusableParent> {
         match self {
-            Self { writable: false, .. } => Err("this user cannot write to it"),
+            Self { writable: false, .. } => Err(UnusableParent::NotWritable),
             Self { missing, .. } if missing.is_empty() => Ok(Preparation::AlreadyEnabled),
             Self { root: true, .. } => Ok(Preparation::Enable),
             Self { alone: true, .. } => Ok(Preparation::MoveToLeaf),
-            _ => Err("it holds other processes, so it cannot pass controllers down"),
+            _ => Err(UnusableParent::HasOtherProcesses),
         }
     }
 
@@ -83,7 +92,7 @@ pub struct ParentCgroup {
 impl ParentCgroup {
     /// Finds a parent, and enables those of the `wanted` controllers that it has. If none is wanted, it is
     /// enough that a child cgroup can be made.
-    pub fn find(own: &Hierarchy, wanted: &[&str]) -> Result<Self, String> {
+    pub fn find(own: &Hierarchy, wanted: &[&str]) -> Result<Self, CgroupError> {
         let facts = CgroupFacts::read(&own.own_cgroup, wanted);
         if own.mount.is_some()
             && systemd::is_running()
@@ -91,16 +100,19 @@ impl ParentCgroup {
         {
             return match systemd::enter_scope() {
                 Ok(scope) => Self::prepare(&scope, &CgroupFacts::read(&scope.own_cgroup, wanted)),
-                Err(refusal) => Self::prepare(own, &facts)
-                    .map_err(|reason| format!("{reason}; and systemd gave no scope: {refusal}")),
+                Err(refusal) => Self::prepare(own, &facts).map_err(|error| CgroupError::NoScope {
+                    error: Box::new(error),
+                    refusal: refusal.to_string(),
+                }),
             };
         }
         Self::prepare(own, &facts)
     }
 
-    fn prepare(hierarchy: &Hierarchy, facts: &CgroupFacts) -> Result<Self, String> {
-        let refused = |reason: &dyn std::fmt::Display| {
-            format!("cannot use the cgroup {}: {reason}", hierarchy.own_cgroup.display())
+    fn prepare(hierarchy: &Hierarchy, facts: &CgroupFacts) -> Result<Self, CgroupError> {
+        let refused = |reason: &dyn std::fmt::Display| CgroupError::UnusableParent {
+            parent: hierarchy.own_cgroup.clone(),
+            reason: reason.to_string(),
         };
         let mut parent = Self { hierarchy: hierarchy.clone(), leaf: None };
         let preparation = facts.preparation().map_err(|reason| refused(&reason))?;
@@ -163,7 +175,10 @@ mod tests {
     #[test]
     fn a_login_session_needs_a_scope_and_a_delegated_service_does_not() {
         let session = facts("cpu memory pids", "", "7\n", false);
-        assert!(session.preparation().unwrap_err().contains("other processes") && session.wants_scope(true));
+        assert!(
+            session.preparation().unwrap_err().to_string().contains("other processes")
+                && session.wants_scope(true)
+        );
         let service = facts("cpuset memory pids", "", "", false);
         assert_eq!(
             (service.preparation(), &service.missing[..]),

@@ -11,6 +11,8 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
+use super::error::GpuError;
+
 /// Under WSL2, one node stands for every GPU.
 pub const SHARED_NODE: &str = "/dev/dxg";
 /// A stand-in process ID for memory that is in use and belongs to no process that NVML lists.
@@ -46,10 +48,10 @@ pub struct ProcessUsage {
 }
 
 impl Driver {
-    pub fn load() -> Result<Self, String> {
+    pub fn load() -> Result<Self, GpuError> {
         let nvml = aee_sys::without_signals(Nvml::init).map_err(|error| match error {
-            NvmlError::LibloadingError(error) => format!("no NVIDIA driver is installed ({error})"),
-            other => format!("the NVIDIA driver does not answer: {other}"),
+            NvmlError::LibloadingError(error) => GpuError::NoDriver(error.to_string()),
+            other => GpuError::DriverInit(other.to_string()),
         })?;
         let describe = |index| -> Result<_, NvmlError> {
             let device = nvml.device_by_index(index)?;
@@ -64,9 +66,7 @@ impl Driver {
             let partitioned = device.mig_mode().is_ok_and(|mode| mode.current != 0);
             Ok(Device { index, uuid: device.uuid()?, node, bus, partitioned })
         };
-        let count = nvml
-            .device_count()
-            .map_err(|error| format!("the NVIDIA driver cannot list its GPUs: {error}"))?;
+        let count = nvml.device_count().map_err(|error| GpuError::DeviceList(error.to_string()))?;
         // A GPU that is broken, or that the host keeps from us as Slurm does, is left out. The rest still
         // work.
         let devices = (0..count).filter_map(|index| describe(index).ok()).collect();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::ledger::Ledger;
 use super::sampler::Sampler;
-use super::{Driver, UNIFIED_MEMORY};
+use super::{Driver, GpuError, UNIFIED_MEMORY};
 use crate::tree::ProcessTree;
 use crate::watch::{Meter, MeterReading};
 
@@ -20,7 +20,7 @@ pub struct GpuMemoryMeter {
 }
 
 impl GpuMemoryMeter {
-    pub fn new(limit: u64, driver: Driver) -> Result<Self, String> {
+    pub fn new(limit: u64, driver: Driver) -> Result<Self, GpuError> {
         let sampler = Sampler::new(move || driver.memory())?;
         Ok(Self { limit, unlisted_at_launch: sampler.unlisted, sampler, used: None })
     }
@@ -72,7 +72,7 @@ pub struct GpuComputeMeter {
 }
 
 impl GpuComputeMeter {
-    pub fn new(percent: u64, driver: Driver) -> Result<Self, String> {
+    pub fn new(percent: u64, driver: Driver) -> Result<Self, GpuError> {
         let mut seen = HashMap::new();
         let sampler = Sampler::new(move || driver.compute(&mut seen))?;
         Ok(Self { sampler, ledger: Ledger::new(percent), started: Instant::now(), used: None })

@@ -1,6 +1,7 @@
 //! `allow gpu`: matches the rules against the host's devices, and turns them into file rules.
 
 mod driver;
+mod error;
 mod ledger;
 mod meters;
 mod sampler;
@@ -14,6 +15,7 @@ use aee_plan::{
 
 pub use self::driver::Driver;
 use self::driver::{Device, SHARED_NODE};
+pub use self::error::GpuError;
 pub use self::meters::{GpuComputeMeter, GpuMemoryMeter};
 
 /// The files that runtimes read in a GPU's PCI directory. The others are not granted, since they include the
@@ -33,18 +35,16 @@ const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
 /// The result of matching a policy's GPU rules against the host.
 #[derive(Default)]
 pub struct Gpus {
-    driver: Option<Result<Driver, String>>,
+    driver: Option<Result<Driver, GpuError>>,
     /// The `allow` rules that this host cannot meet, and why.
     pub unmet: Vec<(Origin, String)>,
     pub notices: Vec<String>,
 }
 
 /// Describes the host's GPUs in one line, for `doctor`.
-pub fn describe() -> Result<String, String> {
+pub fn describe() -> Result<String, GpuError> {
     let driver = Driver::load()?;
-    (!driver.devices.is_empty())
-        .then(|| list(&driver.devices))
-        .ok_or_else(|| "the NVIDIA driver lists no GPU".to_owned())
+    if driver.devices.is_empty() { Err(GpuError::NoDevice) } else { Ok(list(&driver.devices)) }
 }
 
 fn list(devices: &[Device]) -> String {
@@ -101,14 +101,11 @@ impl Gpus {
 
     /// Returns the driver, with only the devices whose nodes are among `shown`. Returns `None` if the sandbox
     /// sees no GPU by any rule, and an error if it sees one whose use cannot be measured.
-    pub(crate) fn reachable(&mut self, shown: &[&Path]) -> Option<Result<Driver, String>> {
+    pub(crate) fn reachable(&mut self, shown: &[&Path]) -> Option<Result<Driver, GpuError>> {
         if let Some(other) =
             shown.iter().find(|path| ["/dev/dri", "/dev/kfd"].iter().any(|nodes| path.starts_with(nodes)))
         {
-            return Some(Err(format!(
-                "{} is granted, and only the use of NVIDIA's own devices can be measured",
-                other.display()
-            )));
+            return Some(Err(GpuError::NotNvidia(other.to_path_buf())));
         }
         let is_node = |path: &&Path| {
             path.to_str().is_some_and(|path| {
@@ -119,9 +116,7 @@ impl Gpus {
         shown.iter().any(is_node).then(|| {
             let mut driver = self.driver.get_or_insert_with(Driver::load).clone()?;
             driver.devices.retain(|device| shown.contains(&Path::new(&device.node)));
-            Some(driver)
-                .filter(|driver| !driver.devices.is_empty())
-                .ok_or_else(|| "the NVIDIA driver does not list the GPU that is granted".to_owned())
+            if driver.devices.is_empty() { Err(GpuError::GrantedDeviceUnlisted) } else { Ok(driver) }
         })
     }
 }
@@ -155,7 +150,7 @@ fn why_unusable(Device { index, node, partitioned, .. }: &Device, all_allowed: b
     }
 }
 
-fn why_absent(gpu: &Gpu, driver: &Result<Driver, String>) -> String {
+fn why_absent(gpu: &Gpu, driver: &Result<Driver, GpuError>) -> String {
     let what = if *gpu == Gpu::All { "there is no GPU".to_owned() } else { format!("there is no GPU {gpu}") };
     match driver {
         Ok(Driver { devices, .. }) if devices.is_empty() => format!("{what}: the NVIDIA driver lists none"),

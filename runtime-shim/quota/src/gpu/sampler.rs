@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nvml_wrapper::error::NvmlError;
 
 use super::driver::{ProcessUsage, UNLISTED};
+use super::error::GpuError;
 use crate::tree::ProcessTree;
 use crate::watch::MeterReading;
 
@@ -39,11 +40,14 @@ impl Sampler {
     /// this point is taken to be someone else's.
     pub fn new(
         mut list: impl FnMut() -> Result<Vec<ProcessUsage>, NvmlError> + Send + 'static,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, GpuError> {
         let (ask, asked) = mpsc::sync_channel(1);
         let (answer, answers) = mpsc::channel();
         let serve = move || asked.iter().try_for_each(|()| answer.send(list()));
-        std::thread::Builder::new().name("nvml".into()).spawn(serve).map_err(|error| error.to_string())?;
+        std::thread::Builder::new()
+            .name("nvml".into())
+            .spawn(serve)
+            .map_err(|error| GpuError::Thread(error.to_string()))?;
         let mut sampler = Self { ask, answers, owners: HashMap::new(), unlisted: 0 };
         sampler.owners = sampler
             .sample_all_processes()?
@@ -53,12 +57,12 @@ impl Sampler {
         Ok(sampler)
     }
 
-    fn sample_all_processes(&mut self) -> Result<Vec<ProcessUsage>, String> {
+    fn sample_all_processes(&mut self) -> Result<Vec<ProcessUsage>, GpuError> {
         // An answer that came too late is out of date.
         while self.answers.try_recv().is_ok() {}
         let _ = self.ask.try_send(());
-        let answer = self.answers.recv_timeout(ANSWER_TIME).map_err(|_| "NVML does not answer".to_owned())?;
-        let mut uses = answer.map_err(|error| format!("NVML cannot report each process's use: {error}"))?;
+        let answer = self.answers.recv_timeout(ANSWER_TIME).map_err(|_| GpuError::TimedOut)?;
+        let mut uses = answer.map_err(|error| GpuError::NoUsage(error.to_string()))?;
         self.unlisted = uses
             .extract_if(.., |one| one.pid == UNLISTED)
             .filter_map(|one| one.amount)
@@ -68,7 +72,8 @@ impl Sampler {
 
     /// Returns the sandbox's use of each device that anyone is using, and when it was sampled.
     pub fn sample(&mut self, tree: &ProcessTree) -> Result<HashMap<u32, (u64, Duration)>, MeterReading> {
-        let uses = self.sample_all_processes().map_err(MeterReading::Unreadable)?;
+        let uses =
+            self.sample_all_processes().map_err(|error| MeterReading::Unreadable(error.to_string()))?;
         let owner = |&ProcessUsage { device, pid, .. }: &ProcessUsage| match tree.contains(pid) {
             Some(true) => ProcessOwner::Sandbox,
             Some(false) => ProcessOwner::Other,
