@@ -46,7 +46,8 @@ pub struct SandboxRoot {
 }
 
 impl SandboxRoot {
-    /// Mounts each step, and adds its Landlock rule to `grants`. The caller stays in the old root until `enter`.
+    /// Mounts each step, and adds its Landlock rule to `grants`. The caller stays in the old root until
+    /// `enter`.
     pub fn build(sandbox: &Sandbox, grants: &mut Rulesets<'_>) -> Result<Self, Failure> {
         let mut this = Self::with_scratch(sandbox)?;
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;

@@ -62,7 +62,8 @@ pub fn share_memory(one: i32, other: i32) -> bool {
     unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
 }
 
-/// Runs `child` in a copy of this process, and returns the copy's ID. The copy has only the calling thread.
+/// Runs `child` in a copy of this process, and returns the copy's ID. The copy has only the calling thread,
+/// so `child` must need no lock that another thread may hold.
 pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     // SAFETY: the two share no memory, and the copy never returns into the caller.
     let pid = check(unsafe { libc::fork() })?;

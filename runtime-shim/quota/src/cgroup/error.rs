@@ -1,6 +1,6 @@
 //! Why a cgroup could not be had.
 //!
-//! Each message is a clause that a caller puts into a sentence of its own, such as a limit's note in `doctor`.
+//! Each message is a clause, which a caller puts into a sentence such as a limit's note in `doctor`.
 
 use std::path::PathBuf;
 
