@@ -32,7 +32,7 @@ impl CacheEntries {
             if let Some(&(top, Some(index))) = mounts.last()
                 && let Some((entries, rest)) = all.get(index).zip(step.path.strip_prefix(top).ok())
             {
-                Self::make(entries, rest, step).map_err(|error| (top.to_owned(), error))?;
+                Self::make_entry(entries, rest, step).map_err(|error| (top.to_owned(), error))?;
             }
             match &step.what {
                 MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => {}
@@ -59,7 +59,7 @@ impl CacheEntries {
         Ok(entries)
     }
 
-    fn make(&self, within: &Path, step: &Step) -> io::Result<()> {
+    fn make_entry(&self, within: &Path, step: &Step) -> io::Result<()> {
         let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
         paths.reverse();
         let is_a_link = matches!(step.what, MountKind::Link(_));
@@ -68,7 +68,7 @@ impl CacheEntries {
             match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
                 // Earlier versions left such a file for good.
                 Ok(found) if found.st_mode == FileType::RegularFile.as_raw_mode() && found.st_size == 0 => {
-                    self.note(path)?;
+                    self.add_to_list(path)?;
                 }
                 Ok(found)
                     if FileType::from_raw_mode(found.st_mode).is_symlink()
@@ -81,7 +81,7 @@ impl CacheEntries {
                 }
                 Ok(_) => {}
                 Err(_) => {
-                    self.note(path)?;
+                    self.add_to_list(path)?;
                     let made = match &step.what {
                         MountKind::Link(target) if path == within => fs::symlinkat(target, &parent, name),
                         _ if path == within && is_a_file(step) => {
@@ -96,7 +96,7 @@ impl CacheEntries {
         Ok(())
     }
 
-    fn note(&self, path: &Path) -> io::Result<()> {
+    fn add_to_list(&self, path: &Path) -> io::Result<()> {
         (&self.list).write_all(&[path.as_os_str().as_bytes(), &[0]].concat())
     }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub struct FileId(u32, u64);
 
 #[derive(Clone, Copy)]
-pub struct Facts {
+pub struct FileFacts {
     pub id: FileId,
     pub kind: FileType,
     /// Without the kind.
@@ -29,7 +29,7 @@ pub struct Facts {
 }
 
 /// Follows no link at the end of `path`. An empty one is `directory` itself.
-pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result<Facts> {
+pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result<FileFacts> {
     let wanted = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::INO;
     let wanted = wanted | StatxFlags::CTIME | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::BLOCKS;
     let found = statx(directory, path.as_ref(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, wanted)?;
@@ -38,7 +38,7 @@ pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result
         true => time(found.stx_btime).as_nanos() as u64,
         false => rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor),
     };
-    Ok(Facts {
+    Ok(FileFacts {
         // An overlay may put its layer's number in the upper half.
         id: FileId(found.stx_ino as u32, origin),
         kind: FileType::from_raw_mode(found.stx_mode.into()),

@@ -8,6 +8,7 @@ mod git;
 mod identity;
 mod io_faults;
 mod landlock_only;
+mod layout;
 mod links;
 mod mount_points;
 mod path_tree;
@@ -18,7 +19,6 @@ mod rules;
 mod state;
 mod survey;
 mod system;
-mod tree;
 mod view;
 mod walk;
 
@@ -35,19 +35,19 @@ pub use crate::git::{
     GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, guard_rebase_steps,
     is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
-pub use crate::identity::{Facts, FileId, facts};
+pub use crate::identity::{FileFacts, FileId, facts};
 pub use crate::io_faults::{Noted, check_io_faults};
 pub use crate::landlock_only::{LandlockOnlyRoot, Mount, MountTable, landlock_only_root};
+use crate::layout::{Layout, LayoutBuilder};
 pub use crate::links::resolve;
 use crate::mount_points::MountPoints;
 pub use crate::places::Places;
 pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
 pub use crate::state::{
-    State, control_directory, create_private, label, open_without_links, state_directory,
+    StoreDirectories, control_directory, create_private, label, open_without_links, state_directory,
 };
 use crate::survey::Survey;
 pub use crate::system::host_sockets;
-use crate::tree::{Builder, Layout};
 pub use crate::view::View;
 use crate::walk::{Thoroughness, Walker};
 
@@ -116,7 +116,7 @@ pub struct Kernel {
     pub has_listener: bool,
 }
 
-pub struct Resolved {
+pub struct ResolvedFiles {
     pub steps: Vec<Step>,
     /// As the steps make them.
     pub regions: Regions,
@@ -132,16 +132,17 @@ pub fn resolve_files(
     controls: &Controls,
     Kernel { landlock_abi, has_listener }: Kernel,
     environment: &mut BTreeMap<OsString, OsString>,
-) -> Result<Resolved, Error> {
-    let (state, mut mount_points) = (State::new(&places.workspace, &places.home), MountPoints::default());
+) -> Result<ResolvedFiles, Error> {
+    let (state, mut mount_points) =
+        (StoreDirectories::new(&places.workspace, &places.home), MountPoints::default());
     let mut survey = Survey::new(&places, files);
-    survey.grants()?;
-    survey.directories(&files.directories, &state, &mut mount_points)?;
+    survey.resolve_grants()?;
+    survey.resolve_directories(&files.directories, &state, &mut mount_points)?;
 
     let stores = [state.caches.clone(), state.records.clone(), control_directory(&places.home)];
     for store in stores.iter().filter(|store| survey.reach.at(&resolve(store).path).has(Access::WRITE)) {
         // Were it missing, the sandbox could put a link in its place for a later run to follow.
-        let _ = state::create(store);
+        let _ = state::create_with_parents(store);
     }
     let hidden = [&controls.hidden[..], &stores].concat();
     let mut rules = Rules::new(with_controls(files, controls, &hidden)?, &places, &survey.granted);
@@ -152,7 +153,7 @@ pub fn resolve_files(
         thoroughness: if has_listener { Thoroughness::SpeltNames } else { Thoroughness::Contents },
         is_skipped: &|path| path.starts_with("/proc"),
     };
-    let found = walker.walk().whole()?;
+    let found = walker.walk().complete()?;
     rules.add_aliases(found.aliases.into_iter().filter(|alias| !alias.real.starts_with("/proc")));
     let mut masked_stores = Vec::new();
     let is_inside_a_grant =
@@ -172,23 +173,23 @@ pub fn resolve_files(
                     .any(|denial| denial.rule.id == found.rule)
         };
         if is_store || (!has_listener && !is_about_its_name()) {
-            survey.at(&found.path, Some(found.kind)).is_held_by_mount = true;
+            survey.needs_at(&found.path, Some(found.kind)).is_held_by_mount = true;
         }
         masked_stores.extend(is_store.then_some(found.path));
     }
     for (path, kind) in found.exceptions.iter().filter(|_| !has_listener) {
-        survey.at(path, Some(*kind)).is_held_by_mount = true;
+        survey.needs_at(path, Some(*kind)).is_held_by_mount = true;
     }
 
     if landlock_abi < SOCKET_ABI {
-        system::host_sockets().iter().for_each(|socket| _ = survey.at(socket, Some(FileType::Socket)));
+        system::host_sockets().iter().for_each(|socket| _ = survey.needs_at(socket, Some(FileType::Socket)));
     }
-    survey.at(&places.workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
+    survey.needs_at(&places.workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
     let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
-    let Survey { mut events, mut notices, mut unenforced, reach, .. } = survey;
-    system::supply(&mut events, &places.home, controls);
-    let mut layout = Builder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&events);
+    let Survey { mut needs, mut notices, mut unenforced, reach, .. } = survey;
+    system::supply(&mut needs, &places.home, controls);
+    let mut layout = LayoutBuilder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&needs);
     if layout.steps.len() > MAX_STEPS {
         return Err(Error::TooManyMounts(layout.steps.len()));
     }
@@ -201,7 +202,7 @@ pub fn resolve_files(
     if files.rules.iter().any(|rule| rule.if_harmful) {
         environment.insert(git::INSIDE_VARIABLE.into(), "1".into());
     }
-    view.fit_git(&mut steps, environment);
+    view.add_git_excludes(&mut steps, environment);
     let regions = Regions::of_mounts(&steps, &view.granted);
     if !has_listener {
         let unheld = view
@@ -214,13 +215,13 @@ pub fn resolve_files(
             unheld.map(|rule| Unenforced { origin: rule.text.origin.clone(), reason: reason.clone() }),
         );
     }
-    Ok(Resolved { regions, steps, notices, unenforced, view })
+    Ok(ResolvedFiles { regions, steps, notices, unenforced, view })
 }
 
 /// What each grant reaches through a link, by the position of its rule.
 pub fn through_links(files: &Files, places: &Places) -> Result<Vec<(usize, PathBuf)>, Error> {
     let mut survey = Survey::new(places, files);
-    survey.grants().map(|()| survey.granted.through_links)
+    survey.resolve_grants().map(|()| survey.granted.through_links)
 }
 
 /// The policy's rules, and after them those that keep the sandbox from its controls.
@@ -231,7 +232,7 @@ fn with_controls(
 ) -> Result<Vec<(Author, FileRule)>, Error> {
     let deny = |origin: &Origin, access, paths: &[PathBuf]| {
         let pattern = |path: &PathBuf| {
-            let plain = links::without_climbing(path);
+            let plain = links::without_dot_dot(path);
             plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
         };
         let paths = paths.iter().map(pattern).collect::<Result<_, _>>()?;

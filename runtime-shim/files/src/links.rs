@@ -19,7 +19,7 @@ pub struct Link {
     pub rest: PathBuf,
 }
 
-pub struct Resolved {
+pub struct ResolvedPath {
     /// For a missing file, where it would be.
     pub path: PathBuf,
     pub links: Vec<Link>,
@@ -35,21 +35,21 @@ pub fn try_kind_of(path: &Path) -> rustix::io::Result<FileType> {
     rustix::fs::lstat(path).map(|stat| FileType::from_raw_mode(stat.st_mode))
 }
 
-pub fn resolve(path: &Path) -> Resolved {
-    let mut resolved = Resolved { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory) };
+pub fn resolve(path: &Path) -> ResolvedPath {
+    let mut resolved = ResolvedPath { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory) };
     resolved.follow(path);
     resolved
 }
 
 /// `path` with no `..` in it. Only the links before the last `..` are followed.
-pub fn without_climbing(path: &Path) -> Cow<'_, Path> {
+pub fn without_dot_dot(path: &Path) -> Cow<'_, Path> {
     let climb = path.ancestors().find(|above| above.ends_with(".."));
     climb
         .and_then(|climb| Some(resolve(climb).path.join(path.strip_prefix(climb).ok()?)))
         .map_or(path.into(), Cow::Owned)
 }
 
-impl Resolved {
+impl ResolvedPath {
     fn follow(&mut self, path: &Path) {
         let mut components = path.components();
         while let Some(component) = components.next() {

@@ -16,30 +16,30 @@ use crate::state::{open_directory, open_without_links};
 
 #[derive(Default)]
 pub struct MountPoints {
-    held: Vec<File>,
-    made: Vec<PathBuf>,
+    locked: Vec<File>,
+    created: Vec<PathBuf>,
     pub in_caches: Vec<CacheEntries>,
 }
 
 impl MountPoints {
     /// `path` has no link in it.
-    pub fn hold(&mut self, path: &Path) -> io::Result<()> {
+    pub fn create_and_lock(&mut self, path: &Path) -> io::Result<()> {
         let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
         for directory in missing.into_iter().rev() {
             let (parent, name) = parent_and_name(directory)?;
             mkdirat(parent, name, Mode::from(0o777))?;
-            self.made.push(directory.to_owned());
+            self.created.push(directory.to_owned());
         }
         // Removing it would take the mount from under another sandbox. Without locks we can only try.
-        self.held.extend(open(path).filter(|directory| directory.try_lock_shared().is_ok()));
+        self.locked.extend(open(path).filter(|directory| directory.try_lock_shared().is_ok()));
         Ok(())
     }
 }
 
 impl Drop for MountPoints {
     fn drop(&mut self) {
-        self.held.drain(..).for_each(|directory| drop(directory.unlock()));
-        for path in self.made.iter().rev() {
+        self.locked.drain(..).for_each(|directory| drop(directory.unlock()));
+        for path in self.created.iter().rev() {
             if let Some(_locked) = open(path).filter(|directory| directory.try_lock().is_ok()) {
                 let _ = parent_and_name(path)
                     .and_then(|(parent, name)| unlinkat(parent, name, AtFlags::REMOVEDIR));

@@ -11,18 +11,18 @@ use aee_plan::{Glob, Segment};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::links::without_climbing;
+use crate::links::without_dot_dot;
 
-pub type State = usize;
-pub type States = SmallVec<[State; 6]>;
+pub type StateId = usize;
+pub type StateSet = SmallVec<[StateId; 6]>;
 /// An index into the launch's file rules.
 pub type RuleId = usize;
 
 #[derive(Default)]
-pub struct Node {
-    pub names: HashMap<OsString, State>,
-    pub globs: Vec<(Glob, State)>,
-    pub any_depth: Option<State>,
+pub struct PatternNode {
+    pub names: HashMap<OsString, StateId>,
+    pub globs: Vec<(Glob, StateId)>,
+    pub any_depth: Option<StateId>,
     /// This is a `**`: it takes any name and stays.
     pub looping: bool,
     /// The rules with a pattern that ends here.
@@ -32,14 +32,14 @@ pub struct Node {
 }
 
 pub struct Patterns {
-    nodes: Vec<Node>,
+    nodes: Vec<PatternNode>,
     ignores_case: bool,
 }
 
 #[expect(clippy::indexing_slicing, reason = "states come only from this automaton, which never shrinks")]
 impl Patterns {
     pub fn new(ignores_case: bool) -> Self {
-        Self { nodes: vec![Node::default()], ignores_case }
+        Self { nodes: vec![PatternNode::default()], ignores_case }
     }
 
     fn folded<'a>(&self, name: &'a OsStr) -> Cow<'a, OsStr> {
@@ -51,12 +51,12 @@ impl Patterns {
     /// Add rules in order of their ids.
     pub fn add(&mut self, rule: RuleId, start: &Path, rest: &[Segment]) {
         let mut state = 0;
-        for name in without_climbing(start).iter().skip(1) {
-            state = self.name(rule, state, name);
+        for name in without_dot_dot(start).iter().skip(1) {
+            state = self.name_edge(rule, state, name);
         }
         for segment in rest {
             state = match segment {
-                Segment::Name(name) => self.name(rule, state, name.as_ref()),
+                Segment::Name(name) => self.name_edge(rule, state, name.as_ref()),
                 Segment::Glob(Glob(pieces)) => {
                     let fold = |piece: &String| self.folded(piece.as_ref()).to_string_lossy().into_owned();
                     let glob = Glob(pieces.iter().map(fold).collect());
@@ -76,10 +76,10 @@ impl Patterns {
                 }
             };
         }
-        note(&mut self.nodes[state].ends, rule);
+        push_once(&mut self.nodes[state].ends, rule);
     }
 
-    fn name(&mut self, rule: RuleId, from: State, name: &OsStr) -> State {
+    fn name_edge(&mut self, rule: RuleId, from: StateId, name: &OsStr) -> StateId {
         let name = self.folded(name);
         self.edge(rule, from, |node, new| match node.names.get(&*name) {
             Some(known) => *known,
@@ -88,27 +88,32 @@ impl Patterns {
     }
 
     /// `link` returns the state that the edge leads to, and takes `new` if there is none yet.
-    fn edge(&mut self, rule: RuleId, from: State, link: impl FnOnce(&mut Node, State) -> State) -> State {
+    fn edge(
+        &mut self,
+        rule: RuleId,
+        from: StateId,
+        link: impl FnOnce(&mut PatternNode, StateId) -> StateId,
+    ) -> StateId {
         let new = self.nodes.len();
-        note(&mut self.nodes[from].beyond, rule);
+        push_once(&mut self.nodes[from].beyond, rule);
         let to = link(&mut self.nodes[from], new);
         if to == new {
-            self.nodes.push(Node::default());
+            self.nodes.push(PatternNode::default());
         }
         to
     }
 
-    pub fn node(&self, state: State) -> &Node {
+    pub fn node(&self, state: StateId) -> &PatternNode {
         &self.nodes[state]
     }
 
-    pub fn start(&self) -> States {
+    pub fn start(&self) -> StateSet {
         [0].into_iter().chain(self.node(0).any_depth).collect()
     }
 
     /// Moves `states` past `name`. Returns those that it led to by a name or a `*`, leaving out each `**` that merely stays.
-    pub fn advance(&self, states: &mut States, name: &OsStr) -> States {
-        let (mut advanced, name) = (States::new(), self.folded(name));
+    pub fn advance(&self, states: &mut StateSet, name: &OsStr) -> StateSet {
+        let (mut advanced, name) = (StateSet::new(), self.folded(name));
         for node in states.iter().map(|state| self.node(*state)) {
             let globs = node.globs.iter().filter(|(glob, _)| glob.matches(name.as_encoded_bytes()));
             for state in node.names.get(&*name).into_iter().chain(globs.map(|(_, state)| state)) {
@@ -121,17 +126,17 @@ impl Patterns {
         advanced
     }
 
-    pub fn ends<'a>(&'a self, states: &'a [State]) -> impl Iterator<Item = RuleId> + 'a {
+    pub fn ends<'a>(&'a self, states: &'a [StateId]) -> impl Iterator<Item = RuleId> + 'a {
         states.iter().flat_map(|state| &self.node(*state).ends).copied()
     }
 
     /// The rules with a pattern that goes on from one of `states`.
-    pub fn beyond<'a>(&'a self, states: &'a [State]) -> impl Iterator<Item = RuleId> + 'a {
+    pub fn beyond<'a>(&'a self, states: &'a [StateId]) -> impl Iterator<Item = RuleId> + 'a {
         states.iter().flat_map(|state| &self.node(*state).beyond).copied()
     }
 }
 
-fn note(rules: &mut Vec<RuleId>, rule: RuleId) {
+fn push_once(rules: &mut Vec<RuleId>, rule: RuleId) {
     if rules.last() != Some(&rule) {
         rules.push(rule);
     }

@@ -8,56 +8,56 @@ use aee_plan::Access;
 use crate::path_tree::PathTree;
 
 #[derive(Default)]
-struct Place {
+struct GrantsAtPath {
     here: Access,
     below: Access,
     /// A directory of the sandbox's own, which hides the grants above it.
-    own: bool,
+    is_private: bool,
 }
 
 #[derive(Default)]
-pub struct Reach(PathTree<Place>);
+pub struct Reach(PathTree<GrantsAtPath>);
 
 impl Reach {
     pub fn everywhere() -> Self {
         let mut reach = Self::default();
-        reach.own(Path::new("/"));
+        reach.mark_private(Path::new("/"));
         reach.grant(Path::new("/"), Access::FILE | Access::SOCKET);
         reach
     }
 
     pub fn grant(&mut self, path: &Path, access: Access) {
-        self.0.update(path, |place, is_there| {
-            let granted = if is_there { &mut place.here } else { &mut place.below };
+        self.0.update(path, |grants, is_there| {
+            let granted = if is_there { &mut grants.here } else { &mut grants.below };
             *granted = *granted | access;
         });
     }
 
-    pub fn own(&mut self, path: &Path) {
-        self.0.update(path, |place, is_there| place.own |= is_there);
+    pub fn mark_private(&mut self, path: &Path) {
+        self.0.update(path, |grants, is_there| grants.is_private |= is_there);
     }
 
     /// What is granted at `path`, before any deny.
     pub fn at(&self, path: &Path) -> Access {
-        self.0
-            .along(path)
-            .fold(Access::NONE, |above, place| if place.own { place.here } else { above | place.here })
+        self.0.along(path).fold(Access::NONE, |above, grants| {
+            if grants.is_private { grants.here } else { above | grants.here }
+        })
     }
 
     pub fn at_or_below(&self, path: &Path) -> Access {
-        self.at(path) | self.0.get(path).map_or(Access::NONE, |place| place.below)
+        self.at(path) | self.0.get(path).map_or(Access::NONE, |grants| grants.below)
     }
 
     /// The names in `directory` that lead to a grant.
-    pub fn ways_down(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
+    pub fn names_toward_grants(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
         self.0.names_in(directory)
     }
 
     /// The writable grants that hold `path`, innermost first.
     pub fn writable_above<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
         let above = path.parent().unwrap_or(Path::new(""));
-        let places: Vec<_> = self.0.along(above).collect();
-        let each = above.ancestors().skip(above.iter().count() - places.len()).zip(places.into_iter().rev());
-        each.filter(|(_, place)| place.here.has(Access::WRITE)).map(|(path, _)| path)
+        let levels: Vec<_> = self.0.along(above).collect();
+        let each = above.ancestors().skip(above.iter().count() - levels.len()).zip(levels.into_iter().rev());
+        each.filter(|(_, grants)| grants.here.has(Access::WRITE)).map(|(path, _)| path)
     }
 }

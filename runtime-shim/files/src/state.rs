@@ -10,20 +10,20 @@ use sha2::{Digest, Sha256};
 
 use crate::links::resolve;
 
-pub struct State {
+pub struct StoreDirectories {
     pub caches: PathBuf,
     pub records: PathBuf,
     workspace: PathBuf,
 }
 
-fn base(variable: &str, home: &Path, usual: &str) -> PathBuf {
+fn xdg_directory(variable: &str, home: &Path, usual: &str) -> PathBuf {
     let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     set.unwrap_or_else(|| home.join(usual)).join("aee")
 }
 
 /// Holds what must outlast a run. No sandbox sees it.
 pub fn state_directory(home: &Path) -> PathBuf {
-    base("XDG_STATE_HOME", home, ".local/state")
+    xdg_directory("XDG_STATE_HOME", home, ".local/state")
 }
 
 /// No sandbox sees this either. After `su`, the variable may name another user's directory.
@@ -45,7 +45,7 @@ pub fn create_private(path: &Path) -> io::Result<()> {
         Some(above)
             if above.parent().is_some() && (is_ours(above) || (above != path && is_shared(above))) =>
         {
-            create(path)
+            create_with_parents(path)
         }
         above => {
             Err(io::Error::other(format!("{} is not this user's to fill", above.unwrap_or(path).display())))
@@ -53,10 +53,10 @@ pub fn create_private(path: &Path) -> io::Result<()> {
     }
 }
 
-impl State {
+impl StoreDirectories {
     pub fn new(workspace: &Path, home: &Path) -> Self {
         Self {
-            caches: base("XDG_CACHE_HOME", home, ".cache"),
+            caches: xdg_directory("XDG_CACHE_HOME", home, ".cache"),
             records: state_directory(home),
             workspace: workspace.to_owned(),
         }
@@ -68,7 +68,7 @@ impl State {
             .caches
             .join(label(&self.workspace, self.workspace.as_os_str().as_encoded_bytes()))
             .join(label(path, spelt.as_bytes()));
-        create(&kept)?;
+        create_with_parents(&kept)?;
         Ok(resolve(&kept).path)
     }
 }
@@ -86,7 +86,7 @@ pub fn open_without_links(
     openat2(CWD, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
 }
 
-pub fn create(path: &Path) -> io::Result<()> {
+pub fn create_with_parents(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 

@@ -7,33 +7,33 @@ use aee_confine::MountKind;
 use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
 use rustix::fs::FileType;
 
+use crate::layout::PathNeeds;
 use crate::links::{Link, resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
-use crate::rules::{Granted, Matcher};
-use crate::state::State;
-use crate::tree::Events;
-use crate::walk::{Match, Thoroughness, Walker};
+use crate::rules::{Matcher, ResolvedGrants};
+use crate::state::StoreDirectories;
+use crate::walk::{PathMatch, Thoroughness, Walker};
 use crate::{Error, Unenforced};
 
 pub struct Survey<'a> {
     pub places: &'a Places,
     pub rules: &'a [FileRule],
-    pub events: BTreeMap<PathBuf, Events>,
+    pub needs: BTreeMap<PathBuf, PathNeeds>,
     pub reach: Reach,
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
-    pub granted: Granted,
+    pub granted: ResolvedGrants,
 }
 
 impl<'a> Survey<'a> {
     pub fn new(places: &'a Places, files: &'a Files) -> Self {
-        let (events, reach, notices, unenforced, granted) = Default::default();
-        Self { places, rules: &files.rules, events, reach, notices, unenforced, granted }
+        let (needs, reach, notices, unenforced, granted) = Default::default();
+        Self { places, rules: &files.rules, needs, reach, notices, unenforced, granted }
     }
 
-    pub fn grants(&mut self) -> Result<(), Error> {
+    pub fn resolve_grants(&mut self) -> Result<(), Error> {
         let mut matcher = Matcher::new(false);
         let anything_below = [Segment::AnyDepth, Segment::Glob(Glob(vec![String::new(); 2]))];
         for (id, rule) in self.rules.iter().enumerate() {
@@ -52,24 +52,24 @@ impl<'a> Survey<'a> {
             thoroughness: Thoroughness::Wildcards,
             is_skipped: &|path| path.starts_with("/proc"),
         };
-        let mut marks = walker.walk().whole()?.matches;
-        marks.retain(|mark| {
-            let only_sockets = self.rules.get(mark.rule).is_some_and(|rule| rule.access == Access::SOCKET);
-            let in_host_terminals = mark.path.parent() == Some(Path::new("/dev/pts"));
-            !in_host_terminals && (mark.kind == FileType::Socket) == only_sockets && !is_of_a_process(mark)
+        let mut matches = walker.walk().complete()?.matches;
+        matches.retain(|found| {
+            let only_sockets = self.rules.get(found.rule).is_some_and(|rule| rule.access == Access::SOCKET);
+            let in_host_terminals = found.path.parent() == Some(Path::new("/dev/pts"));
+            !in_host_terminals && (found.kind == FileType::Socket) == only_sockets && !is_of_a_process(found)
         });
         self.refuse_rules_on_processes();
 
         // Judged against every grant at once, so that their order does not matter.
-        let mut claimed = Reach::default();
-        claimed.grant(&self.places.workspace, Access::WRITE);
-        marks
+        let mut all_grants = Reach::default();
+        all_grants.grant(&self.places.workspace, Access::WRITE);
+        matches
             .iter()
-            .filter_map(|mark| Some((mark, self.rules.get(mark.rule)?)))
-            .for_each(|(mark, rule)| claimed.grant(&mark.path, rule.access));
-        for mark in marks {
-            let Some(rule) = self.rules.get(mark.rule) else { continue };
-            if let Some(link) = escape(&claimed, &mark.links, &mark.path) {
+            .filter_map(|found| Some((found, self.rules.get(found.rule)?)))
+            .for_each(|(found, rule)| all_grants.grant(&found.path, rule.access));
+        for found in matches {
+            let Some(rule) = self.rules.get(found.rule) else { continue };
+            if let Some(link) = escaping_link(&all_grants, &found.links, &found.path) {
                 // A link that only a wildcard found is passed over: the file that it leads to is judged on its own.
                 let named = rule.paths.iter().flat_map(|path| self.places.expand(path, Effect::Allow)).any(
                     |(start, rest)| {
@@ -79,31 +79,31 @@ impl<'a> Survey<'a> {
                     },
                 );
                 if named {
-                    return Err(self.link_error(&rule.origin, link, &mark.path));
+                    return Err(self.link_error(&rule.origin, link, &found.path));
                 }
                 continue;
             }
-            if mark.path == Path::new("/dev") {
+            if found.path == Path::new("/dev") {
                 self.notices.push(format!(
                     "{}: a grant of \"/dev\" shows no device; name each one",
                     rule.origin.rule
                 ));
                 continue;
             }
-            self.reach.grant(&mark.path, rule.access);
-            if !mark.links.is_empty() {
-                self.granted.through_links.push((mark.rule, mark.path.clone()));
+            self.reach.grant(&found.path, rule.access);
+            if !found.links.is_empty() {
+                self.granted.through_links.push((found.rule, found.path.clone()));
             }
-            self.supply_links(&mark.links);
-            self.at(&mark.path, Some(mark.kind)).grants.push(mark.rule);
+            self.supply_links(&found.links);
+            self.needs_at(&found.path, Some(found.kind)).grants.push(found.rule);
         }
         Ok(())
     }
 
-    pub fn directories(
+    pub fn resolve_directories(
         &mut self,
         directories: &[Directory],
-        state: &State,
+        state: &StoreDirectories,
         mount_points: &mut MountPoints,
     ) -> Result<(), Error> {
         let mut placed = Vec::new();
@@ -115,7 +115,7 @@ impl<'a> Survey<'a> {
                     path: self.places.spell(&path),
                     reason,
                 };
-                if let Some(link) = escape(&self.reach, &found.links, &found.path) {
+                if let Some(link) = escaping_link(&self.reach, &found.links, &found.path) {
                     return Err(self.link_error(&directory.origin, link, &found.path));
                 }
                 // A service account's home is often the root, or /dev/null.
@@ -130,10 +130,10 @@ impl<'a> Survey<'a> {
                 let kept =
                     kept.map_err(|error| problem(format!("{error}, in {}", state.caches.display())))?;
                 self.supply_links(&found.links);
-                self.reach.own(&found.path);
-                self.granted.own_directories.push(found.path.clone());
-                let own = &mut self.at(&found.path, Some(FileType::Directory)).own;
-                *own = Some(kept.or(own.take().flatten()));
+                self.reach.mark_private(&found.path);
+                self.granted.private_directories.push(found.path.clone());
+                let private = &mut self.needs_at(&found.path, Some(FileType::Directory)).private;
+                *private = Some(kept.or(private.take().flatten()));
                 placed.push((directory, found.path));
             }
         }
@@ -147,7 +147,7 @@ impl<'a> Survey<'a> {
                 path: self.places.spell(path),
                 reason: reason(error),
             };
-            mount_points.hold(path).map_err(problem)?;
+            mount_points.create_and_lock(path).map_err(problem)?;
         }
         Ok(())
     }
@@ -171,15 +171,16 @@ impl<'a> Survey<'a> {
         }
     }
 
-    pub fn at(&mut self, path: &Path, kind: Option<FileType>) -> &mut Events {
-        let events = self.events.entry(path.to_owned()).or_default();
-        events.kind = events.kind.or(kind);
-        events
+    pub fn needs_at(&mut self, path: &Path, kind: Option<FileType>) -> &mut PathNeeds {
+        let needs = self.needs.entry(path.to_owned()).or_default();
+        needs.kind = needs.kind.or(kind);
+        needs
     }
 
     pub fn supply_links(&mut self, links: &[Link]) {
         for link in links {
-            self.at(&link.at, Some(FileType::Symlink)).supply = Some(MountKind::Link(link.target.clone()));
+            self.needs_at(&link.at, Some(FileType::Symlink)).supply =
+                Some(MountKind::Link(link.target.clone()));
         }
     }
 
@@ -196,7 +197,7 @@ fn is_process(name: &str) -> bool {
     name.ends_with("self") || name.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn is_of_a_process(found: &Match) -> bool {
+fn is_of_a_process(found: &PathMatch) -> bool {
     let is_in_one = |path: &Path| {
         path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()).is_some_and(is_process)
     };
@@ -204,6 +205,6 @@ fn is_of_a_process(found: &Match) -> bool {
 }
 
 /// A link that a sandbox could have planted, and that leads out of where it could write.
-fn escape<'a>(grants: &Reach, links: &'a [Link], real: &Path) -> Option<&'a Link> {
+fn escaping_link<'a>(grants: &Reach, links: &'a [Link], real: &Path) -> Option<&'a Link> {
     links.iter().find(|link| grants.writable_above(&link.at).any(|grant| !real.starts_with(grant)))
 }

@@ -8,16 +8,16 @@ use aee_confine::{MountKind, OWN_ADDRESSES};
 use aee_plan::printable;
 use rustix::fs::FileType;
 
+use crate::layout::PathNeeds;
 use crate::links::{kind_of, resolve};
-use crate::tree::Events;
 use crate::{Controls, Supplied};
 
 /// What the host says of names. The sandbox must not go by it, but for the names of loopback.
 const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
-pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Controls) {
+pub fn supply(needs: &mut BTreeMap<PathBuf, PathNeeds>, home: &Path, controls: &Controls) {
     let mut put = |path: &Path, what: MountKind, stand_in: bool| {
-        let at = events.entry(path.to_owned()).or_default();
+        let at = needs.entry(path.to_owned()).or_default();
         (at.supply, at.stand_in) = (Some(what), stand_in);
     };
     let links = [
@@ -49,7 +49,7 @@ pub fn supply(events: &mut BTreeMap<PathBuf, Events>, home: &Path, controls: &Co
         put(path, MountKind::File(bytes.clone()), *stand_in);
     }
     for special in ["/", "/dev", "/proc"] {
-        events.entry(special.into()).or_default().kind = Some(FileType::Directory);
+        needs.entry(special.into()).or_default().kind = Some(FileType::Directory);
     }
 }
 

@@ -11,14 +11,14 @@ use rustix::fs::FileType;
 
 use crate::git::{self, EXCLUDES};
 use crate::identity::FileId;
+use crate::layout::{Layout, Rights};
 use crate::links::{kind_of, resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
 use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
-use crate::state::State;
-use crate::tree::{Layout, Rights};
-use crate::walk::{Found, Thoroughness, Walker};
+use crate::state::StoreDirectories;
+use crate::walk::{Thoroughness, WalkResult, Walker};
 
 /// Paths named in the notices of one kind.
 const MAX_NAMED: usize = 5;
@@ -50,7 +50,7 @@ impl View {
         let links =
             steps.iter().filter(|step| matches!(step.what, MountKind::Link(_))).map(|step| step.path.clone());
         Self {
-            caches: State::new(&places.workspace, &places.home).caches,
+            caches: StoreDirectories::new(&places.workspace, &places.home).caches,
             places,
             rules,
             granted: access,
@@ -102,7 +102,7 @@ impl View {
         Some(self.walk(Thoroughness::Contents)?.hard_linked)
     }
 
-    fn walk(&self, thoroughness: Thoroughness) -> Option<Found> {
+    fn walk(&self, thoroughness: Thoroughness) -> Option<WalkResult> {
         let bears_on = |rule: &Rule| rule.text.access & (Access::READ | Access::WRITE);
         let walker = Walker {
             matcher: self.rules.matcher(),
@@ -111,7 +111,7 @@ impl View {
             thoroughness,
             is_skipped: &|path| self.is_skipped(path),
         };
-        walker.walk().whole().ok()
+        walker.walk().complete().ok()
     }
 
     fn is_skipped(&self, directory: &Path) -> bool {
@@ -199,7 +199,7 @@ impl View {
     }
 
     /// The rules that keep the workspace's files from being read.
-    fn hiding(&self) -> Vec<&Rule> {
+    fn hiding_rules(&self) -> Vec<&Rule> {
         let position = self.rules.position(&self.places.workspace);
         let mut rules = self.rules.ahead(&position);
         rules.retain(|rule| rule.text.access.has(Access::READ));
@@ -207,7 +207,7 @@ impl View {
     }
 
     fn hidden_tracked_files(&self) -> Vec<String> {
-        if self.hiding().is_empty() {
+        if self.hiding_rules().is_empty() {
             return Vec::new();
         }
         let is_hidden = |path: &Path| self.rules.taken(path).has(Access::READ) && path.exists();
@@ -251,8 +251,12 @@ impl View {
     }
 
     /// Has git pass over the files that it cannot read, which would fail `git add -A`.
-    pub(crate) fn fit_git(&self, steps: &mut Vec<Step>, environment: &mut BTreeMap<OsString, OsString>) {
-        let hiding: Vec<_> = self.hiding().into_iter().map(|rule| &rule.text).collect();
+    pub(crate) fn add_git_excludes(
+        &self,
+        steps: &mut Vec<Step>,
+        environment: &mut BTreeMap<OsString, OsString>,
+    ) {
+        let hiding: Vec<_> = self.hiding_rules().into_iter().map(|rule| &rule.text).collect();
         let is_readable = |path: &Path| self.access(path).has(Access::READ);
         let Some(bytes) = git::excludes(&self.places, &hiding, is_readable) else { return };
         git::set_for_git(environment, "core.excludesFile", EXCLUDES);

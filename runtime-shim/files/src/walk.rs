@@ -18,9 +18,9 @@ use crate::Error;
 use crate::identity::{self, FileId};
 use crate::io_faults::is_fault;
 use crate::links::{Link, resolve, try_kind_of};
-use crate::patterns::{Node, RuleId};
+use crate::patterns::{PatternNode, RuleId};
 use crate::reach::Reach;
-use crate::rules::{Alias, Matcher, Progress};
+use crate::rules::{Alias, MatchProgress, Matcher};
 
 /// With fewer directories on a level, threads cost more than they save.
 const PARALLEL_FROM: usize = 96;
@@ -46,7 +46,7 @@ pub struct Walker<'a> {
     pub is_skipped: &'a (dyn Fn(&Path) -> bool + Sync),
 }
 
-pub struct Match {
+pub struct PathMatch {
     pub path: PathBuf,
     pub kind: FileType,
     pub rule: RuleId,
@@ -55,8 +55,8 @@ pub struct Match {
 }
 
 #[derive(Default)]
-pub struct Found {
-    pub matches: Vec<Match>,
+pub struct WalkResult {
+    pub matches: Vec<PathMatch>,
     /// Where an exception ends what a rule covers.
     pub exceptions: Vec<(PathBuf, FileType)>,
     pub aliases: Vec<Alias>,
@@ -72,16 +72,16 @@ struct Visit {
     path: PathBuf,
     /// The same as the patterns spell it, if a link led here.
     name: Option<PathBuf>,
-    progress: Progress,
+    progress: MatchProgress,
     links: Arc<[Link]>,
 }
 
 impl Walker<'_> {
-    pub fn walk(&self) -> Found {
-        let (mut all, mut behind_links) = (Found::default(), HashSet::new());
+    pub fn walk(&self) -> WalkResult {
+        let (mut all, mut behind_links) = (WalkResult::default(), HashSet::new());
         let root =
             Visit { path: "/".into(), name: None, progress: self.matcher.at_root(), links: Arc::default() };
-        self.arrive(root, FileType::Directory, &mut all);
+        self.record_matches(root, FileType::Directory, &mut all);
         while !all.directories.is_empty() {
             let mut level = std::mem::take(&mut all.directories);
             // Links can go round in a circle.
@@ -98,9 +98,9 @@ impl Walker<'_> {
         all
     }
 
-    fn look_into_all(&self, visits: &[Visit], all: &mut Found) {
+    fn look_into_all(&self, visits: &[Visit], all: &mut WalkResult) {
         let look = |visits: &[Visit]| {
-            let mut found = Found::default();
+            let mut found = WalkResult::default();
             for visit in visits {
                 self.look_into(visit, &mut found);
             }
@@ -120,16 +120,16 @@ impl Walker<'_> {
         });
     }
 
-    fn look_into(&self, visit: &Visit, found: &mut Found) {
+    fn look_into(&self, visit: &Visit, found: &mut WalkResult) {
         let (here, ahead) = (self.reach.at(&visit.path), self.reach.at_or_below(&visit.path));
-        let matters = |node: &&Node| match node.looping {
+        let matters = |node: &&PatternNode| match node.looping {
             true if self.thoroughness == Thoroughness::SpeltNames || (self.is_skipped)(&visit.path) => false,
             true => self.any_bears_on(&node.beyond, visit, ahead),
             false => self.any_bears_on(&node.beyond, visit, Access::FILE | Access::SOCKET),
         };
         let nodes: Vec<_> = self.matcher.nodes(&visit.progress).filter(matters).collect();
         let is_granted = here != Access::NONE;
-        let needs_listing = |node: &&Node| match node.looping {
+        let needs_listing = |node: &&PatternNode| match node.looping {
             // A link on the way to a grant may lead into it.
             true => is_granted || !node.globs.is_empty(),
             false => !node.globs.is_empty() && (!is_granted || self.thoroughness > Thoroughness::SpeltNames),
@@ -144,13 +144,13 @@ impl Walker<'_> {
             match self.list(visit, found) {
                 Ok(()) | Err(Errno::NOENT | Errno::NOTDIR) => return,
                 // What is in it may still be found by name.
-                Err(errno) => found.note(&visit.path, errno),
+                Err(errno) => found.note_fault(&visit.path, errno),
             }
         }
         let mut names: BTreeSet<_> =
             nodes.iter().flat_map(|node| node.names.keys()).map(AsRef::as_ref).collect();
         if nodes.iter().any(|node| node.looping || !node.globs.is_empty()) {
-            names.extend(self.reach.ways_down(&visit.path));
+            names.extend(self.reach.names_toward_grants(&visit.path));
         }
         for name in names {
             self.look_up(visit, name, found);
@@ -160,10 +160,10 @@ impl Walker<'_> {
     fn any_bears_on(&self, rules: &[RuleId], visit: &Visit, granted: Access) -> bool {
         let bears =
             |rule: &RuleId| self.bears_on.get(*rule).is_some_and(|own| *own & granted != Access::NONE);
-        rules.iter().any(|rule| bears(rule) && visit.progress.is_on(*rule))
+        rules.iter().any(|rule| bears(rule) && visit.progress.still_applies(*rule))
     }
 
-    fn list(&self, visit: &Visit, found: &mut Found) -> rustix::io::Result<()> {
+    fn list(&self, visit: &Visit, found: &mut WalkResult) -> rustix::io::Result<()> {
         let directory = rustix::fs::open(
             &visit.path,
             OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
@@ -182,15 +182,15 @@ impl Walker<'_> {
         Ok(())
     }
 
-    fn look_up(&self, parent: &Visit, name: &OsStr, found: &mut Found) {
+    fn look_up(&self, parent: &Visit, name: &OsStr, found: &mut WalkResult) {
         let path = parent.path.join(name);
         match try_kind_of(&path) {
             Ok(kind) => self.entry(parent, name, kind, found),
-            Err(errno) => found.note(&path, errno),
+            Err(errno) => found.note_fault(&path, errno),
         }
     }
 
-    fn entry(&self, parent: &Visit, name: &OsStr, kind: FileType, found: &mut Found) {
+    fn entry(&self, parent: &Visit, name: &OsStr, kind: FileType, found: &mut WalkResult) {
         let is_plain = !matches!(kind, FileType::Directory | FileType::Symlink);
         let mut progress = parent.progress.clone();
         self.matcher.step(&mut progress, name);
@@ -198,17 +198,17 @@ impl Walker<'_> {
             return;
         }
         let (path, name) = (parent.path.join(name), parent.name.as_ref().map(|above| above.join(name)));
-        if parent.progress.covering.iter().any(|(rule, _)| !progress.is_on(*rule)) {
+        if parent.progress.covering.iter().any(|(rule, _)| !progress.still_applies(*rule)) {
             found.exceptions.push((path.clone(), kind));
         }
         let visit = Visit { path, name, progress, links: Arc::clone(&parent.links) };
         match kind {
-            FileType::Symlink => self.follow(visit, found),
-            _ => self.arrive(visit, kind, found),
+            FileType::Symlink => self.follow_link(visit, found),
+            _ => self.record_matches(visit, kind, found),
         }
     }
 
-    fn follow(&self, visit: Visit, found: &mut Found) {
+    fn follow_link(&self, visit: Visit, found: &mut WalkResult) {
         let named: Vec<_> =
             self.matcher.matched(&visit.progress).chain(self.matcher.aimed(&visit.progress)).collect();
         if !self.any_bears_on(&named, &visit, Access::FILE | Access::SOCKET) {
@@ -223,7 +223,7 @@ impl Walker<'_> {
         }
         if let Some(kind) = resolved.kind {
             let links = [&*visit.links, &resolved.links].concat().into();
-            self.arrive(
+            self.record_matches(
                 Visit { path: resolved.path, name: Some(name), progress: visit.progress, links },
                 kind,
                 found,
@@ -231,9 +231,9 @@ impl Walker<'_> {
         }
     }
 
-    fn arrive(&self, visit: Visit, kind: FileType, found: &mut Found) {
+    fn record_matches(&self, visit: Visit, kind: FileType, found: &mut WalkResult) {
         for rule in self.matcher.matched(&visit.progress) {
-            found.matches.push(Match {
+            found.matches.push(PathMatch {
                 path: visit.path.clone(),
                 kind,
                 rule,
@@ -246,22 +246,22 @@ impl Walker<'_> {
             match identity::facts(CWD, &visit.path) {
                 Ok(facts) if facts.names > 1 => found.hard_linked.push((facts.id, visit.path)),
                 Ok(_) => {}
-                Err(errno) => found.note(&visit.path, errno),
+                Err(errno) => found.note_fault(&visit.path, errno),
             }
         }
     }
 }
 
-impl Found {
+impl WalkResult {
     /// Fails if a fault of the host's kept something from being found.
-    pub fn whole(mut self) -> Result<Self, Error> {
+    pub fn complete(mut self) -> Result<Self, Error> {
         match self.fault.take() {
             Some((path, errno)) => Err(Error::Unseen(path.display().to_string(), errno)),
             None => Ok(self),
         }
     }
 
-    fn note(&mut self, path: &Path, errno: Errno) {
+    fn note_fault(&mut self, path: &Path, errno: Errno) {
         if is_fault(errno) {
             self.fault.get_or_insert_with(|| (path.to_owned(), errno));
         }

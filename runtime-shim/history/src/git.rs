@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 /// A sandbox can put a named pipe where git expects an object.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 
 pub struct Git {
@@ -23,7 +23,7 @@ pub struct Git {
 }
 
 /// Ends the process when dropped. Reading gives its output.
-pub struct Running {
+pub struct GitProcess {
     pub child: Child,
     output: ChildStdout,
     deadline: Instant,
@@ -66,7 +66,7 @@ impl Git {
         Ok(Self { program, gitdir: gitdir.to_owned(), stand_in: stand_in.into(), id_bytes })
     }
 
-    pub fn start(&self, arguments: &[&str], input: Stdio) -> io::Result<Running> {
+    pub fn start(&self, arguments: &[&str], input: Stdio) -> io::Result<GitProcess> {
         let mut command = Command::new(&self.program);
         command
             .env_clear()
@@ -77,7 +77,7 @@ impl Git {
         command.current_dir(self.stand_in.path()).args(arguments);
         let mut child = command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Running { child, output, deadline: Instant::now() + PATIENCE, _stand_in: self.stand_in.clone() })
+        Ok(GitProcess { child, output, deadline: Instant::now() + TIMEOUT, _stand_in: self.stand_in.clone() })
     }
 
     /// What it prints, and whether it succeeded.
@@ -101,7 +101,7 @@ impl Git {
     }
 }
 
-impl Read for Running {
+impl Read for GitProcess {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = Timespec::try_from(self.deadline.saturating_duration_since(Instant::now())).ok();
         match poll(&mut [PollFd::new(&self.output.as_fd(), PollFlags::IN)], left.as_ref())? {
@@ -111,7 +111,7 @@ impl Read for Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for GitProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

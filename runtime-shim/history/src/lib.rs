@@ -19,10 +19,10 @@ use aee_plan::Access;
 
 use crate::git::Git;
 pub use crate::git::find_git;
-pub use crate::objects::Kind;
-use crate::objects::{Objects, Version, blob_id};
-use crate::record::{Locked, Store};
-use crate::tips::Run;
+pub use crate::objects::EntryKind;
+use crate::objects::{ObjectReader, PathVersion, blob_id};
+use crate::record::{LockedStore, RecordStore};
+use crate::tips::RunState;
 pub use crate::tips::local_remotes;
 
 /// The versions of a file that are tried, two at a time, as the other sides of a merge.
@@ -32,14 +32,14 @@ const MAX_MERGED_VERSIONS: usize = 8;
 pub struct History {
     places: Places,
     rules: Rules,
-    store: Store,
-    run: Mutex<Run>,
+    store: RecordStore,
+    run: Mutex<RunState>,
     /// What git last removed at each protected path, which is its own side of a merge.
     removed: Mutex<HashMap<PathBuf, Vec<u8>>>,
 }
 
 /// A path as one repository names it.
-struct Tracked {
+struct TrackedPath {
     /// The one with the objects and refs.
     gitdir: PathBuf,
     checkout: PathBuf,
@@ -53,29 +53,31 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl History {
     /// `is_read_only` says whether the sandbox can read a file of the host's, and not write it.
     pub fn new(places: Places, rules: Rules, is_read_only: impl Fn(&Path) -> bool + Send + 'static) -> Self {
-        let (store, run) = (Store::new(&places.home), Mutex::new(Run::new(Box::new(is_read_only))));
+        let (store, run) =
+            (RecordStore::new(&places.home), Mutex::new(RunState::new(Box::new(is_read_only))));
         Self { places, rules, store, run, removed: Mutex::default() }
     }
 
     /// Whether git may put `content` at `path`.
-    pub fn has_file(&self, path: &Path, kind: Kind, content: &[u8]) -> io::Result<bool> {
+    pub fn has_file(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
         let Some(tracked) = self.tracked(path) else { return Ok(false) };
-        let ids = ids_of(content, &tracked.gitdir);
+        let ids = blob_ids_of(content, &tracked.gitdir);
         let mut seen = self.store.lock()?.load(&tracked.gitdir)?.seen_at(path);
         // What the user has in the workspace may go to the same place in another checkout of its repository.
         let own = self.places.workspace.join(&tracked.name);
         if self.tracked(&own).is_some_and(|main| main.gitdir == tracked.gitdir && own != path) {
             seen.extend(self.store.lock()?.load(&tracked.gitdir)?.seen_at(&own));
-            seen.extend(tips::on_disk(&own, &tracked.gitdir));
+            seen.extend(tips::version_on_disk(&own, &tracked.gitdir));
         }
         let mut versions = Vec::new();
-        let is_wanted = |version: &Version| ids.contains(&version.id) && version.kind.covers(kind);
+        let is_wanted = |version: &PathVersion| ids.contains(&version.id) && version.kind.covers(kind);
         let is_known = seen.iter().any(is_wanted)
             || self.search(&tracked, &mut |version| {
                 versions.extend((versions.len() < MAX_MERGED_VERSIONS).then(|| version.clone()));
                 is_wanted(version)
             })?
-            || (kind != Kind::Link && self.is_a_merge(&tracked, path, (kind, content), &seen, &versions)?);
+            || (kind != EntryKind::Link
+                && self.is_a_merge(&tracked, path, (kind, content), &seen, &versions)?);
         if is_known {
             self.remember(&tracked, path, kind, content)?;
         }
@@ -83,11 +85,11 @@ impl History {
     }
 
     /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must have a copy.
-    pub fn may_remove(&self, path: &Path, kind: Kind, content: &[u8]) -> io::Result<bool> {
+    pub fn may_remove(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
         for tracked in self.tracked(path).into_iter().chain(self.in_a_worktree_being_removed(path)) {
-            let (ids, mut objects) = (ids_of(content, &tracked.gitdir), self.objects(&tracked.gitdir)?);
+            let (ids, mut objects) = (blob_ids_of(content, &tracked.gitdir), self.objects(&tracked.gitdir)?);
             if ids.iter().any(|id| objects.blob(id).is_some())
-                && self.search(&tracked, &mut |version| version.kind != Kind::Directory)?
+                && self.search(&tracked, &mut |version| version.kind != EntryKind::Directory)?
             {
                 self.remember(&tracked, path, kind, content)?;
                 lock(&self.removed).insert(path.to_owned(), content.to_vec());
@@ -100,11 +102,11 @@ impl History {
     pub fn has_directory(&self, path: &Path) -> io::Result<bool> {
         let Some(tracked) = self.tracked(path) else { return Ok(false) };
         let was_there = self.store.lock()?.load(&tracked.gitdir)?.has_seen_under(path);
-        Ok(was_there || self.search(&tracked, &mut |version| version.kind == Kind::Directory)?)
+        Ok(was_there || self.search(&tracked, &mut |version| version.kind == EntryKind::Directory)?)
     }
 
     /// In the nearest checkout around it.
-    fn tracked(&self, path: &Path) -> Option<Tracked> {
+    fn tracked(&self, path: &Path) -> Option<TrackedPath> {
         let mut checkouts =
             path.ancestors().skip(1).take_while(|above| above.starts_with(&self.places.workspace));
         let checkout = checkouts.find(|above| above.join(".git").symlink_metadata().is_ok())?;
@@ -116,11 +118,11 @@ impl History {
         // A repository at another depth would offer, for a protected name, what is committed under an ordinary one.
         let is_judged_alike = checkout == self.places.workspace
             || self.rules.taken(&self.places.workspace.join(&name)).has(Access::WRITE);
-        (is_followed && is_judged_alike).then(|| Tracked { gitdir, checkout: checkout.to_owned(), name })
+        (is_followed && is_judged_alike).then(|| TrackedPath { gitdir, checkout: checkout.to_owned(), name })
     }
 
     /// `git worktree remove` may delete the worktree's `.git` before the rest.
-    fn in_a_worktree_being_removed(&self, path: &Path) -> Option<Tracked> {
+    fn in_a_worktree_being_removed(&self, path: &Path) -> Option<TrackedPath> {
         let gitdir = self.places.repository.directories().last()?;
         let checkout_of = |entry: std::fs::DirEntry| {
             let way_back = String::from_utf8(refs::read_small(&entry.path().join("gitdir"))?).ok()?;
@@ -128,7 +130,7 @@ impl History {
         };
         let checkouts = std::fs::read_dir(gitdir.join("worktrees")).ok()?.flatten().filter_map(checkout_of);
         let checkout = checkouts.filter(|checkout| path.starts_with(checkout)).max()?;
-        Some(Tracked {
+        Some(TrackedPath {
             gitdir: gitdir.clone(),
             name: path.strip_prefix(&checkout).ok()?.to_owned(),
             checkout,
@@ -136,20 +138,20 @@ impl History {
     }
 
     /// Shows `visit` each version of the path that no sandbox wrote, newest first, until it returns true.
-    fn search(&self, tracked: &Tracked, visit: &mut dyn FnMut(&Version) -> bool) -> io::Result<bool> {
+    fn search(&self, tracked: &TrackedPath, visit: &mut dyn FnMut(&PathVersion) -> bool) -> io::Result<bool> {
         let (mut tips, authored) = {
             let locked = self.store.lock()?;
-            (self.look(&locked, &tracked.gitdir)?.tips(), locked.authored()?)
+            (self.update_record(&locked, &tracked.gitdir)?.tips(), locked.authored()?)
         };
         // A submodule's commit is as good as the commit that names it.
         if let Some(above) = self.tracked(&tracked.checkout).filter(|above| above.gitdir != tracked.gitdir) {
             self.search(&above, &mut |version| {
-                tips.extend((version.kind == Kind::Submodule).then(|| version.id.clone()));
+                tips.extend((version.kind == EntryKind::Submodule).then(|| version.id.clone()));
                 false
             })?;
         }
         let is_users =
-            |version: &Version| !authored.contains(&record::authored_file(&version.id, &tracked.name));
+            |version: &PathVersion| !authored.contains(&record::authored_file(&version.id, &tracked.name));
         Ok(self
             .objects(&tracked.gitdir)?
             .search(tips, &tracked.name, |version| is_users(version) && visit(version)))
@@ -158,11 +160,11 @@ impl History {
     /// Whether git gets `content` by merging, without a conflict, what was at `path` with two versions that are known.
     fn is_a_merge(
         &self,
-        tracked: &Tracked,
+        tracked: &TrackedPath,
         path: &Path,
-        (kind, content): (Kind, &[u8]),
-        seen: &[Version],
-        committed: &[Version],
+        (kind, content): (EntryKind, &[u8]),
+        seen: &[PathVersion],
+        committed: &[PathVersion],
     ) -> io::Result<bool> {
         let Some(ours) = lock(&self.removed).get(path).cloned() else { return Ok(false) };
         let (mut objects, git) = (self.objects(&tracked.gitdir)?, self.git(&tracked.gitdir)?);
@@ -183,11 +185,17 @@ impl History {
     }
 
     /// What has been at a protected path may come back to it, as after a stash or from another branch.
-    fn remember(&self, tracked: &Tracked, path: &Path, kind: Kind, content: &[u8]) -> io::Result<()> {
-        let locked: Locked<'_> = self.store.lock()?;
+    fn remember(
+        &self,
+        tracked: &TrackedPath,
+        path: &Path,
+        kind: EntryKind,
+        content: &[u8],
+    ) -> io::Result<()> {
+        let locked: LockedStore<'_> = self.store.lock()?;
         let mut record = locked.load(&tracked.gitdir)?;
-        for id in ids_of(content, &tracked.gitdir) {
-            record.see(path, Version { kind, id });
+        for id in blob_ids_of(content, &tracked.gitdir) {
+            record.add_seen(path, PathVersion { kind, id });
         }
         locked.save(&tracked.gitdir, &record)
     }
@@ -196,13 +204,13 @@ impl History {
         Git::new(&self.places.workspace, &self.store.path, gitdir)
     }
 
-    fn objects(&self, gitdir: &Path) -> io::Result<Objects> {
-        Objects::open(&self.git(gitdir)?)
+    fn objects(&self, gitdir: &Path) -> io::Result<ObjectReader> {
+        ObjectReader::open(&self.git(gitdir)?)
     }
 }
 
 /// As it is, and with the line ends that git may have converted.
-fn ids_of(content: &[u8], gitdir: &Path) -> Vec<String> {
+fn blob_ids_of(content: &[u8], gitdir: &Path) -> Vec<String> {
     let id_bytes = aee_files::object_id_bytes(gitdir);
     let lines = content.split_inclusive(|byte| *byte == b'\n');
     let unix = lines.flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]));

@@ -10,14 +10,14 @@ use data_encoding::HEXLOWER;
 use ring::digest;
 use serde::{Deserialize, Serialize};
 
-use crate::git::{Git, Running};
+use crate::git::{Git, GitProcess};
 
 const MAX_COMMITS: usize = 50_000;
 const MAX_OBJECT_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum EntryKind {
     File,
     Program,
     Link,
@@ -25,7 +25,7 @@ pub enum Kind {
     Submodule,
 }
 
-impl Kind {
+impl EntryKind {
     /// A program may be written as a plain file, but not the other way round.
     pub(crate) fn covers(self, written: Self) -> bool {
         self == written || (self, written) == (Self::Program, Self::File)
@@ -33,13 +33,13 @@ impl Kind {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Version {
-    pub kind: Kind,
+pub struct PathVersion {
+    pub kind: EntryKind,
     pub id: String,
 }
 
-pub struct Objects {
-    git: BufReader<Running>,
+pub struct ObjectReader {
+    git: BufReader<GitProcess>,
     id_bytes: usize,
 }
 
@@ -62,7 +62,7 @@ pub fn is_object_id(text: &str) -> bool {
     [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-impl Objects {
+impl ObjectReader {
     pub fn open(git: &Git) -> io::Result<Self> {
         Ok(Self {
             git: BufReader::new(git.start(&["cat-file", "--batch"], Stdio::piped())?),
@@ -79,7 +79,7 @@ impl Objects {
         &mut self,
         tips: Vec<String>,
         path: &Path,
-        mut visit: impl FnMut(&Version) -> bool,
+        mut visit: impl FnMut(&PathVersion) -> bool,
     ) -> bool {
         let (mut waiting, mut commits) = (VecDeque::from(tips), HashSet::new());
         let (mut versions, mut trees) = (HashSet::new(), HashMap::new());
@@ -113,11 +113,11 @@ impl Objects {
         &mut self,
         tree: &str,
         path: &Path,
-        known: &mut HashMap<(usize, String), Option<Version>>,
-    ) -> Option<Version> {
-        let mut found = Version { kind: Kind::Directory, id: tree.to_owned() };
+        known: &mut HashMap<(usize, String), Option<PathVersion>>,
+    ) -> Option<PathVersion> {
+        let mut found = PathVersion { kind: EntryKind::Directory, id: tree.to_owned() };
         for (depth, name) in path.iter().enumerate() {
-            let tree = Some(found).filter(|above| above.kind == Kind::Directory)?.id;
+            let tree = Some(found).filter(|above| above.kind == EntryKind::Directory)?.id;
             found = known
                 .entry((depth, tree))
                 .or_insert_with_key(|(_, tree)| self.entry(tree, name.as_bytes()))
@@ -126,7 +126,7 @@ impl Objects {
         Some(found)
     }
 
-    fn entry(&mut self, tree: &str, wanted: &[u8]) -> Option<Version> {
+    fn entry(&mut self, tree: &str, wanted: &[u8]) -> Option<PathVersion> {
         let (_, entries) = self.read(tree).filter(|(kind, _)| kind == "tree")?;
         let mut rest = entries.as_slice();
         loop {
@@ -135,13 +135,13 @@ impl Objects {
             let (id, after) = after.get(1..)?.split_at_checked(self.id_bytes)?;
             if name.get(1..) == Some(wanted) {
                 let kind = match mode {
-                    b"40000" | b"040000" => Kind::Directory,
-                    b"100755" => Kind::Program,
-                    b"120000" => Kind::Link,
-                    b"160000" => Kind::Submodule,
-                    _ => Kind::File,
+                    b"40000" | b"040000" => EntryKind::Directory,
+                    b"100755" => EntryKind::Program,
+                    b"120000" => EntryKind::Link,
+                    b"160000" => EntryKind::Submodule,
+                    _ => EntryKind::File,
                 };
-                return Some(Version { kind, id: HEXLOWER.encode(id) });
+                return Some(PathVersion { kind, id: HEXLOWER.encode(id) });
             }
             rest = after;
         }

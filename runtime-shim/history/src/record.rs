@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use aee_files::{SettingsHistory, label};
 use serde::{Deserialize, Serialize};
 
-use crate::objects::Version;
+use crate::objects::PathVersion;
 
 const FORMAT: u32 = 1;
 const MAX_EARLIER_TIPS: usize = 2_000;
 const MAX_VERSIONS_OF_A_PATH: usize = 32;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct RepositoryRecord {
     format: u32,
     /// For each ref, the last value that no sandbox gave it.
     pub trusted: BTreeMap<String, String>,
@@ -24,21 +24,21 @@ pub struct Record {
     /// Values that a sandbox gave to refs of this repository.
     pub suspect: BTreeSet<String>,
     /// The files of refs that a sandbox has written, and may write again.
-    pub pending: BTreeSet<Pending>,
+    pub pending: BTreeSet<PendingPlace>,
     #[serde(flatten)]
     pub settings: SettingsHistory,
     /// What has been at each protected path, newest first.
-    seen: BTreeMap<String, Vec<Version>>,
+    seen: BTreeMap<String, Vec<PathVersion>>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Pending {
+pub struct PendingPlace {
     pub run: String,
     /// A file or directory, from the git directory. Empty for all of it.
     pub place: String,
 }
 
-impl Record {
+impl RepositoryRecord {
     /// The likeliest first.
     pub fn tips(&self) -> Vec<String> {
         let (tags, others): (Vec<_>, Vec<_>) =
@@ -58,7 +58,7 @@ impl Record {
         self.earlier.drain(..self.earlier.len().saturating_sub(MAX_EARLIER_TIPS));
     }
 
-    pub fn seen_at(&self, path: &Path) -> Vec<Version> {
+    pub fn seen_at(&self, path: &Path) -> Vec<PathVersion> {
         self.seen.get(&*path.to_string_lossy()).cloned().unwrap_or_default()
     }
 
@@ -68,7 +68,7 @@ impl Record {
             .any(|path| Path::new(path).parent().is_some_and(|above| above.starts_with(directory)))
     }
 
-    pub fn see(&mut self, path: &Path, version: Version) {
+    pub fn add_seen(&mut self, path: &Path, version: PathVersion) {
         let Some(path) = path.to_str() else { return };
         let versions = self.seen.entry(path.to_owned()).or_default();
         versions.retain(|known| *known != version);
@@ -82,35 +82,35 @@ pub fn authored_file(id: &str, name: &Path) -> String {
     format!("{id} {}", label(name, name.as_os_str().as_encoded_bytes()))
 }
 
-pub struct Store {
+pub struct RecordStore {
     pub path: PathBuf,
 }
 
 /// No other run reads or writes the store meanwhile.
-pub struct Locked<'a> {
+pub struct LockedStore<'a> {
     path: &'a Path,
     _lock: File,
 }
 
-impl Store {
+impl RecordStore {
     pub fn new(home: &Path) -> Self {
         Self { path: aee_files::state_directory(home).join("git") }
     }
 
-    pub fn lock(&self) -> io::Result<Locked<'_>> {
+    pub fn lock(&self) -> io::Result<LockedStore<'_>> {
         for part in ["repositories", "runs"] {
             aee_files::create_private(&self.path.join(part))?;
         }
         let lock = File::options().create(true).append(true).open(self.path.join("lock"))?;
-        lock.lock().map(|()| Locked { path: &self.path, _lock: lock })
+        lock.lock().map(|()| LockedStore { path: &self.path, _lock: lock })
     }
 }
 
-impl Locked<'_> {
-    pub fn load(&self, gitdir: &Path) -> io::Result<Record> {
-        let record: Record = match std::fs::read(self.file_of(gitdir)) {
+impl LockedStore<'_> {
+    pub fn load(&self, gitdir: &Path) -> io::Result<RepositoryRecord> {
+        let record: RepositoryRecord = match std::fs::read(self.file_of(gitdir)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Ok(Record { format: FORMAT, ..Record::default() });
+                return Ok(RepositoryRecord { format: FORMAT, ..RepositoryRecord::default() });
             }
             read => serde_json::from_slice(&read?)?,
         };
@@ -118,7 +118,7 @@ impl Locked<'_> {
         Some(record).filter(|record| record.format == FORMAT).ok_or_else(newer)
     }
 
-    pub fn save(&self, gitdir: &Path, record: &Record) -> io::Result<()> {
+    pub fn save(&self, gitdir: &Path, record: &RepositoryRecord) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(self.path)?;
         file.write_all(&serde_json::to_vec(record)?)?;
         Ok(file.persist(self.file_of(gitdir)).map(drop)?)

@@ -14,15 +14,15 @@ use std::path::{Path, PathBuf};
 use aee_files::{Places, Remote, SettingsHistory};
 use aee_plan::Access;
 
-use crate::objects::{Kind, Version, blob_id};
-use crate::record::{Locked, Pending, Record, authored_file};
+use crate::objects::{EntryKind, PathVersion, blob_id};
+use crate::record::{LockedStore, PendingPlace, RepositoryRecord, authored_file};
 use crate::refs::{self, Ref};
 use crate::{History, lock};
 
 const MAX_COMMITS_LISTED: &str = "--max-count=5000";
 const MAX_OFFERED: usize = 100_000;
 
-pub struct Run {
+pub struct RunState {
     name: String,
     /// Shows other runs that this one goes on.
     announcement: Option<File>,
@@ -35,7 +35,7 @@ pub struct Run {
     is_read_only: Box<dyn Fn(&Path) -> bool + Send>,
 }
 
-impl Run {
+impl RunState {
     pub fn new(is_read_only: Box<dyn Fn(&Path) -> bool + Send>) -> Self {
         let (announcement, has_ended, written, offered, pushed) = Default::default();
         let name = format!("{:016x}", RandomState::new().hash_one(()));
@@ -46,7 +46,7 @@ impl Run {
 impl History {
     /// Call before the sandbox writes `place` in `gitdir`. An empty one is all of the directory.
     pub fn before_refs_change(&self, gitdir: &Path, place: &Path) -> io::Result<()> {
-        let before = self.store.lock().and_then(|locked| Ok((self.look(&locked, gitdir)?, locked)));
+        let before = self.store.lock().and_then(|locked| Ok((self.update_record(&locked, gitdir)?, locked)));
         let (mut run, place) = (lock(&self.run), place.to_string_lossy().into_owned());
         // Even if the record cannot be written now, the next look goes by this.
         run.written.insert((gitdir.to_owned(), place.clone()));
@@ -54,7 +54,7 @@ impl History {
         if run.announcement.is_none() {
             run.announcement = Some(locked.announce(&run.name)?);
         }
-        record.pending.insert(Pending { run: run.name.clone(), place });
+        record.pending.insert(PendingPlace { run: run.name.clone(), place });
         locked.save(gitdir, &record)
     }
 
@@ -65,7 +65,7 @@ impl History {
     /// What a remote that a sandbox added holds may be a sandbox's own work, whoever fetches it.
     pub fn before_settings_change(&self, gitdir: &Path, change: &SettingsHistory) -> io::Result<()> {
         let locked = self.store.lock()?;
-        let mut record = self.look(&locked, gitdir)?;
+        let mut record = self.update_record(&locked, gitdir)?;
         record.settings.extend(change.clone());
         locked.save(gitdir, &record)
     }
@@ -81,15 +81,15 @@ impl History {
         drop(run);
         // First, so that what the sandbox has committed is known for its own when it comes back.
         let locked = self.store.lock()?;
-        self.look(&locked, gitdir)?;
+        self.update_record(&locked, gitdir)?;
         lock(&self.run).offered.extend(ids.iter().take(room).map(|id| (address.clone(), id.clone())));
-        self.look(&locked, gitdir).map(drop)
+        self.update_record(&locked, gitdir).map(drop)
     }
 
     /// Call before a push of the commits is sent.
     pub fn pushing(&self, ids: &[String]) -> io::Result<()> {
         lock(&self.run).pushed.extend(ids.iter().map(|id| id.to_ascii_lowercase()));
-        self.own_gitdir().map_or(Ok(()), |gitdir| self.look(&self.store.lock()?, gitdir).map(drop))
+        self.own_gitdir().map_or(Ok(()), |gitdir| self.update_record(&self.store.lock()?, gitdir).map(drop))
     }
 
     /// Call when nothing inside is left running.
@@ -103,7 +103,8 @@ impl History {
             return Ok(());
         }
         let locked = self.store.lock()?;
-        let looks: Vec<_> = gitdirs.iter().map(|gitdir| self.look(&locked, gitdir).map(drop)).collect();
+        let looks: Vec<_> =
+            gitdirs.iter().map(|gitdir| self.update_record(&locked, gitdir).map(drop)).collect();
         let mut run = lock(&self.run);
         run.announcement = None;
         locked.has_ended(&run.name);
@@ -115,18 +116,23 @@ impl History {
     }
 
     /// Brings the record of `gitdir` up to date.
-    pub(crate) fn look(&self, locked: &Locked<'_>, gitdir: &Path) -> io::Result<Record> {
+    pub(crate) fn update_record(
+        &self,
+        locked: &LockedStore<'_>,
+        gitdir: &Path,
+    ) -> io::Result<RepositoryRecord> {
         let mut vouched = HashSet::new();
         // A commit that is the user's in the workspace's repository is so in a clone or a remote too.
         if let Some(own) = self.own_gitdir().filter(|own| *own != gitdir) {
-            vouched.extend(self.look_at_one(locked, own, &self.fetched(locked, own)?)?.tips());
+            vouched
+                .extend(self.update_one_record(locked, own, &self.commits_of_remotes(locked, own)?)?.tips());
         }
-        vouched.extend(self.fetched(locked, gitdir)?);
-        self.look_at_one(locked, gitdir, &vouched)
+        vouched.extend(self.commits_of_remotes(locked, gitdir)?);
+        self.update_one_record(locked, gitdir, &vouched)
     }
 
     /// The commits that the user's remotes of `gitdir` have.
-    fn fetched(&self, locked: &Locked<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
+    fn commits_of_remotes(&self, locked: &LockedStore<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
         let (added, mut ids) = (locked.load(gitdir)?.settings.added_remotes, HashSet::new());
         let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
         let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
@@ -137,9 +143,10 @@ impl History {
                     if self.is_beyond_the_sandbox(&local)
                         || (is_users && local_remotes(&self.places).contains(&local)) =>
                 {
-                    let own = self.own_gitdir().map(|own| self.sort_refs(locked, own, None)).transpose()?;
+                    let own =
+                        self.own_gitdir().map(|own| self.classify_refs(locked, own, None)).transpose()?;
                     let vouched = own.iter().flat_map(|(record, _)| record.tips()).collect();
-                    ids.extend(self.look_at_one(locked, &local, &vouched)?.trusted.into_values());
+                    ids.extend(self.update_one_record(locked, &local, &vouched)?.trusted.into_values());
                 }
                 None if is_users => {
                     let (run, wanted) = (lock(&self.run), address(url));
@@ -162,13 +169,13 @@ impl History {
     }
 
     /// `vouched` are commits that count as the user's unless a sandbox is known to have made them.
-    fn look_at_one(
+    fn update_one_record(
         &self,
-        locked: &Locked<'_>,
+        locked: &LockedStore<'_>,
         gitdir: &Path,
         vouched: &HashSet<String>,
-    ) -> io::Result<Record> {
-        let (mut record, sandboxes) = self.sort_refs(locked, gitdir, Some(vouched))?;
+    ) -> io::Result<RepositoryRecord> {
+        let (mut record, sandboxes) = self.classify_refs(locked, gitdir, Some(vouched))?;
         let is_shared = Some(gitdir) == self.own_gitdir()
             || local_remotes(&self.places).iter().any(|remote| remote == gitdir);
         if !is_shared {
@@ -185,12 +192,12 @@ impl History {
     }
 
     /// Returns the record with the user's new values, and the sandboxes' new values. It saves nothing.
-    fn sort_refs(
+    fn classify_refs(
         &self,
-        locked: &Locked<'_>,
+        locked: &LockedStore<'_>,
         gitdir: &Path,
         vouched: Option<&HashSet<String>>,
-    ) -> io::Result<(Record, Vec<String>)> {
+    ) -> io::Result<(RepositoryRecord, Vec<String>)> {
         let (mut record, authored) = (locked.load(gitdir)?, locked.authored()?);
         // Asked first, so that a run that ends during the look is still pending after it.
         let run = lock(&self.run);
@@ -235,7 +242,7 @@ impl History {
     }
 
     /// The protected files that the commits up to `tips` bring, so that a commit of the user's on top launders none.
-    fn files_written(&self, gitdir: &Path, tips: &[String], record: &Record) -> Vec<String> {
+    fn files_written(&self, gitdir: &Path, tips: &[String], record: &RepositoryRecord) -> Vec<String> {
         let input: String = tips
             .iter()
             .cloned()
@@ -272,7 +279,7 @@ impl History {
                 record
                     .seen_at(&path)
                     .into_iter()
-                    .chain(on_disk(&path, gitdir))
+                    .chain(version_on_disk(&path, gitdir))
                     .any(|version| version.id == id)
             };
             if self.rules.taken(&path).has(Access::WRITE) && !is_users() {
@@ -289,13 +296,13 @@ pub fn local_remotes(places: &Places) -> Vec<PathBuf> {
 }
 
 /// The plain file that is at `path` now.
-pub fn on_disk(path: &Path, gitdir: &Path) -> Option<Version> {
+pub fn version_on_disk(path: &Path, gitdir: &Path) -> Option<PathVersion> {
     let found = path
         .symlink_metadata()
         .ok()
         .filter(|found| found.is_file() && aee_files::resolve(path).links.is_empty())?;
-    let kind = if found.permissions().mode() & 0o100 == 0 { Kind::File } else { Kind::Program };
-    Some(Version { kind, id: blob_id(&refs::read_small(path)?, aee_files::object_id_bytes(gitdir)) })
+    let kind = if found.permissions().mode() & 0o100 == 0 { EntryKind::File } else { EntryKind::Program };
+    Some(PathVersion { kind, id: blob_id(&refs::read_small(path)?, aee_files::object_id_bytes(gitdir)) })
 }
 
 /// The host and the path, which a repository's addresses for HTTP and for SSH have in common.

@@ -11,8 +11,8 @@ use crate::area::Area;
 use crate::bases::Base;
 use crate::encoded::Encoded;
 use crate::journal::{Journal, stage};
-use crate::store::{Claim, Store};
-use crate::{Change, Error, Result, Step as _, encoded, fresh_id, look, overlay, remove};
+use crate::store::{LockedName, Store};
+use crate::{Change, Error, PathContext, Result, encoded, fresh_id, lstat, overlay, remove};
 
 #[derive(Default)]
 pub struct Applied {
@@ -28,41 +28,41 @@ pub struct Applied {
 impl Store {
     /// If anything is refused, nothing is done, unless `skip_refused`. Call while the process has one thread.
     pub fn apply(&self, name: &str, skip_refused: bool) -> Result<Applied> {
-        let claim = self.claim(name)?;
-        overlay::take_charge()?;
+        let locked = self.lock_name(name)?;
+        overlay::enter_mount_namespace()?;
         // If the staging directory has been removed, the layers still hold all that is left to do.
-        if claim
-            .head
+        if locked
+            .stack
             .applying
             .as_ref()
             .is_some_and(|journal| journal.steps.is_some() && journal.stagings().all(Path::is_dir))
         {
-            return claim.carry_out().map(|applied| Applied { resumed: true, ..applied });
+            return locked.carry_out().map(|applied| Applied { resumed: true, ..applied });
         }
-        let mut claim = claim.without_staging()?;
-        let (areas, workspace) = (claim.areas(), claim.head.workspace.clone());
+        let mut locked = locked.without_staging()?;
+        let (areas, workspace) = (locked.areas(), locked.stack.workspace.clone());
         let [mut journal, as_seen_now] = self.plan_staging(&areas);
-        overlay::show_host(self, &areas)?;
-        let (changes, covered) = claim.compare()?;
+        overlay::bind_host(self, &areas)?;
+        let (changes, covered) = locked.compare()?;
         let (refused, changes): (Vec<_>, Vec<_>) =
             changes.into_iter().partition(|change| change.refusal.is_some());
         if !refused.is_empty() && !skip_refused {
             return Ok(Applied { refused, ..Applied::default() });
         }
         journal.partial = !refused.is_empty();
-        claim.head.applying = Some(journal.clone());
-        let staged = claim.save().and_then(|()| stage(&changes, &workspace, &as_seen_now));
-        overlay::uncover(&covered)?;
+        locked.stack.applying = Some(journal.clone());
+        let staged = locked.save().and_then(|()| stage(&changes, &workspace, &as_seen_now));
+        overlay::unmount_layers(&covered)?;
         let saved = staged.and_then(|steps| {
-            claim.head.applying = Some(Journal { steps: Some(steps), ..journal.clone() });
-            claim.save()
+            locked.stack.applying = Some(Journal { steps: Some(steps), ..journal.clone() });
+            locked.save()
         });
         if let Err(error) = saved {
-            claim.head.applying = Some(journal);
-            let _ = claim.without_staging();
+            locked.stack.applying = Some(journal);
+            let _ = locked.without_staging();
             return Err(Error(format!("{error}; nothing was applied")));
         }
-        claim.carry_out().map(|applied| Applied { refused, ..applied })
+        locked.carry_out().map(|applied| Applied { refused, ..applied })
     }
 
     /// A journal with no steps, and the same with its staging directories as they are seen under the layers.
@@ -93,8 +93,8 @@ impl Store {
     /// Takes back an apply that was interrupted. The layers stay. Returns each file that the host has
     /// changed since, which is left alone, with where its old contents are kept if it had any.
     pub fn undo(&self, name: &str) -> Result<Vec<(PathBuf, Option<PathBuf>)>> {
-        let mut claim = self.claim(name)?;
-        let Some(journal) = claim.head.applying.clone() else {
+        let mut locked = self.lock_name(name)?;
+        let Some(journal) = locked.stack.applying.clone() else {
             return Err(Error(format!("no apply of {name} is under way, so there is nothing to undo")));
         };
         if let Some(staging) = journal.stagings().find(|staging| journal.steps.is_some() && !staging.is_dir())
@@ -104,9 +104,9 @@ impl Store {
                 "{staging} had the old files, and is gone; `aee-shim apply {name}` can still finish"
             )));
         }
-        overlay::take_charge()?;
-        let passed = match journal.steps {
-            Some(_) => journal.walk_back(&claim.head.workspace).map_err(|error| stuck(name, &error))?,
+        overlay::enter_mount_namespace()?;
+        let skipped = match journal.steps {
+            Some(_) => journal.walk_back(&locked.stack.workspace).map_err(|error| half_done(name, &error))?,
             None => Vec::new(),
         };
         let folder = format!("aee-undone-{}", fresh_id());
@@ -116,76 +116,76 @@ impl Store {
             let old = journal.slot(slot, &path);
             let kept = old.parent().unwrap_or(&old).with_file_name(&folder);
             let to = kept.join(slot.to_string());
-            let moved =
-                look(&old)?.map(|_| std::fs::create_dir_all(&kept).and_then(|()| std::fs::rename(&old, &to)));
+            let moved = lstat(&old)?
+                .map(|_| std::fs::create_dir_all(&kept).and_then(|()| std::fs::rename(&old, &to)));
             Ok((path, moved.transpose().at("keep", &old)?.map(|()| to)))
         };
-        let left = passed.into_iter().map(keep).collect::<Result<_>>()?;
-        claim.head.applying = Some(Journal { steps: None, ..journal });
-        claim.save().and_then(|()| claim.without_staging()).map(|_| left)
+        let left = skipped.into_iter().map(keep).collect::<Result<_>>()?;
+        locked.stack.applying = Some(Journal { steps: None, ..journal });
+        locked.save().and_then(|()| locked.without_staging()).map(|_| left)
     }
 }
 
-impl Claim {
+impl LockedName {
     fn carry_out(mut self) -> Result<Applied> {
-        let Some(mut journal) = self.head.applying.take() else { return Ok(Applied::default()) };
-        let (workspace, store) = (self.head.workspace.clone(), self.store.clone());
-        let passed = journal.walk_forward(&workspace).map_err(|error| stuck(&self.name, &error))?;
+        let Some(mut journal) = self.stack.applying.take() else { return Ok(Applied::default()) };
+        let (workspace, store) = (self.stack.workspace.clone(), self.store.clone());
+        let skipped = journal.walk_forward(&workspace).map_err(|error| half_done(&self.name, &error))?;
         let steps = journal.steps.take().into_iter().flatten().enumerate();
         let (overtaken, taken): (Vec<_>, Vec<_>) =
-            steps.partition(|(slot, _)| passed.binary_search(slot).is_ok());
+            steps.partition(|(slot, _)| skipped.binary_search(slot).is_ok());
         let is_whole = !journal.partial && overtaken.is_empty();
         if !taken.is_empty() {
-            self.head.note_applied(is_whole);
-            self.head.layers.iter().for_each(|id| store.mark_applied(id));
+            self.stack.note_applied(is_whole);
+            self.stack.layers.iter().for_each(|id| store.mark_applied(id));
         }
         if !is_whole {
             // Later work on these starts from what is on the host now.
             for (_, step) in &taken {
                 let path = workspace.join(&step.path);
-                let found = if step.leaves_something() { look(&path)? } else { None };
+                let found = if step.leaves_something() { lstat(&path)? } else { None };
                 // A file that has been edited since is no base for the layer's.
                 let base = if step.is_as_left(found.as_ref()) {
-                    Base::of(&path, found.as_ref(), true)?.whole_if(self.replaces(&path))
+                    Base::read(&path, found.as_ref(), true)?.whole_if(self.hides_lower(&path))
                 } else {
                     Base::Unknown
                 };
-                self.head.applied.insert(encoded::text(&step.path), base);
+                self.stack.applied.insert(encoded::text(&step.path), base);
             }
         } else {
-            (self.head.layers, self.head.applied, self.head.open) = Default::default();
+            (self.stack.layers, self.stack.applied, self.stack.open) = Default::default();
         }
-        self.head.applying = Some(journal);
-        self.save().map_err(|error| stuck(&self.name, &error))?;
+        self.stack.applying = Some(journal);
+        self.save().map_err(|error| half_done(&self.name, &error))?;
         store.mark_untidy();
-        let _claim = self.without_staging()?;
+        let _locked = self.without_staging()?;
         let overtaken = overtaken.into_iter().map(|(_, step)| step.path).collect();
         store.tidy().map(|()| Applied { count: taken.len(), overtaken, ..Applied::default() })
     }
 
     /// Whether a layer hides the host's directory at `path`, which is absolute.
-    fn replaces(&self, path: &Path) -> bool {
+    fn hides_lower(&self, path: &Path) -> bool {
         let areas = self.areas();
         let place =
             areas.iter().rev().find_map(|area| Some((area.tree, path.strip_prefix(&area.root).ok()?)));
         let in_layers = place.iter().flat_map(|(tree, rest)| {
-            self.head.layers.iter().map(move |id| self.store.layer(id).join(tree).join(rest))
+            self.stack.layers.iter().map(move |id| self.store.layer(id).join(tree).join(rest))
         });
         in_layers
             .into_iter()
-            .any(|entry| entry.symlink_metadata().is_ok_and(|found| overlay::replaces(&entry, &found)))
+            .any(|entry| entry.symlink_metadata().is_ok_and(|found| overlay::hides_lower(&entry, &found)))
     }
 
     /// Clears up after an apply that had not begun to change the host, or had finished.
     pub fn without_staging(mut self) -> Result<Self> {
-        if let Some(journal) = self.head.applying.take() {
+        if let Some(journal) = self.stack.applying.take() {
             journal.stagings().try_for_each(remove).and_then(|()| self.save())?;
         }
         Ok(self)
     }
 }
 
-fn stuck(name: &str, error: &Error) -> Error {
+fn half_done(name: &str, error: &Error) -> Error {
     Error(format!(
         "{error}; the apply is half done: once that is put right, `aee-shim apply {name}` finishes it, and --undo takes it back"
     ))

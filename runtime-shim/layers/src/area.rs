@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::store::{Claim, Store};
+use crate::store::{LockedName, Store};
 
 #[derive(Clone)]
 pub struct Area {
@@ -28,10 +28,10 @@ impl Area {
     }
 }
 
-impl Claim {
+impl LockedName {
     /// In the order in which they are covered: a bare repository may hold its worktrees.
     pub fn areas(&self) -> Vec<Area> {
-        let repository = self.head.repository.as_ref().map(|root| Area {
+        let repository = self.stack.repository.as_ref().map(|root| Area {
             root: root.0.clone(),
             host: self.store.path.join("host-repository"),
             tree: "repository",
@@ -39,7 +39,7 @@ impl Claim {
             is_repository: true,
         });
         let workspace = Area {
-            root: self.head.workspace.clone(),
+            root: self.stack.workspace.clone(),
             host: self.store.path.join("host"),
             tree: "tree",
             work: "work",

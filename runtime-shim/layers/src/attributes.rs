@@ -13,7 +13,7 @@ use rustix::fs::{XattrFlags, lgetxattr, llistxattr, lremovexattr, lsetxattr};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Step};
+use crate::{PathContext, Result};
 
 /// The kernel's limit on a value, and on a list of names.
 const MAX_BYTES: usize = 64 << 10;
@@ -27,13 +27,13 @@ pub struct Attributes(BTreeMap<String, String>);
 
 impl Attributes {
     /// Follows no link. A file that is gone, or on a file system without attributes, has none.
-    pub fn of(path: &Path) -> Result<Self> {
-        let names =
-            read(|buffer| Ok(llistxattr(path, buffer)?.0.to_vec())).at("list the attributes of", path)?;
+    pub fn read(path: &Path) -> Result<Self> {
+        let names = read_bytes(|buffer| Ok(llistxattr(path, buffer)?.0.to_vec()))
+            .at("list the attributes of", path)?;
         let is_kept =
             |name: &&[u8]| KEPT.iter().any(|kept| name.starts_with(kept)) && !name.starts_with(OF_OVERLAY);
         let pair = |name: &[u8]| {
-            let value = read(|buffer| Ok(lgetxattr(path, OsStr::from_bytes(name), buffer)?.0.to_vec()));
+            let value = read_bytes(|buffer| Ok(lgetxattr(path, OsStr::from_bytes(name), buffer)?.0.to_vec()));
             Ok((HEXLOWER.encode(name), HEXLOWER.encode(&value.at("read the attributes of", path)?)))
         };
         names.split(|byte| *byte == 0).filter(is_kept).map(pair).collect::<Result<_>>().map(Self)
@@ -44,13 +44,13 @@ impl Attributes {
         if self.0.is_empty() {
             return String::new();
         }
-        crate::bases::hash(format!("{:?}", self.0).as_bytes())
+        crate::bases::sha256_hex(format!("{:?}", self.0).as_bytes())
     }
 
     /// Gives `path` these and no others, as far as its file system has attributes.
-    pub fn put_on(&self, path: &Path) -> Result<()> {
+    pub fn write_to(&self, path: &Path) -> Result<()> {
         let decode = |text: &String| HEXLOWER.decode(text.as_bytes()).unwrap_or_default();
-        let present = Self::of(path)?;
+        let present = Self::read(path)?;
         for name in present.0.keys().filter(|name| !self.0.contains_key(*name)) {
             lremovexattr(path, OsStr::from_bytes(&decode(name))).at("remove an attribute of", path)?;
         }
@@ -64,7 +64,7 @@ impl Attributes {
     }
 }
 
-fn read(
+fn read_bytes(
     call: impl FnOnce(&mut [MaybeUninit<u8>]) -> rustix::io::Result<Vec<u8>>,
 ) -> rustix::io::Result<Vec<u8>> {
     match call(&mut [MaybeUninit::uninit(); MAX_BYTES]) {

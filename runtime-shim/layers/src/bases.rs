@@ -11,14 +11,14 @@ use ring::digest::SHA256;
 use serde::{Deserialize, Serialize};
 
 use crate::attributes::Attributes;
-use crate::{Result, Step, encoded, git};
+use crate::{PathContext, Result, encoded, git};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 
 /// By `Area::key`. The host had nothing at a changed path that is not listed.
 pub type Bases = BTreeMap<String, Base>;
 /// Seconds and nanoseconds.
-pub type Time = (i64, i64);
+pub type Timestamp = (i64, i64);
 
 /// `attributes` is a digest of the extended attributes, and is missing where they are not known.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub enum Base {
     File {
         mode: u32,
         inode: u64,
-        changed: Time,
+        changed: Timestamp,
         sha256: Option<String>,
         #[serde(default)]
         attributes: Option<String>,
@@ -50,25 +50,25 @@ pub enum Base {
 /// A layer's `layer.json`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Notes {
+pub struct LayerNotes {
     pub format: u32,
     /// When a run began whose changes are not in `bases` yet.
-    pub unnoted_since: Option<Time>,
+    pub unnoted_since: Option<Timestamp>,
     pub bases: Bases,
 }
 
 impl Base {
-    pub fn of(path: &Path, found: Option<&Metadata>, hashed: bool) -> Result<Self> {
+    pub fn read(path: &Path, found: Option<&Metadata>, hashed: bool) -> Result<Self> {
         let Some(found) = found else { return Ok(Self::Absent) };
         if found.is_symlink() {
             return Ok(Self::Link(encoded::text(&path.read_link().at("read", path)?)));
         }
-        let (mode, attributes) = (permissions(found), Some(Attributes::of(path)?.digest()));
+        let (mode, attributes) = (permissions(found), Some(Attributes::read(path)?.digest()));
         if found.is_dir() {
             return Ok(Self::Directory { mode, whole: false, attributes });
         }
         let sha256 = (hashed && found.is_file()).then(|| sha256(path)).flatten();
-        Ok(Self::File { mode, inode: found.ino(), changed: changed(found), sha256, attributes })
+        Ok(Self::File { mode, inode: found.ino(), changed: change_time(found), sha256, attributes })
     }
 
     /// Marks a directory whose entries a layer hides. What the host puts in it later is then never taken for a base.
@@ -82,7 +82,7 @@ impl Base {
     /// Whether this is what `path` holds.
     pub fn is_at(&self, path: &Path, found: Option<&Metadata>) -> Result<bool> {
         let agree = |known: &Option<String>, now: Option<String>| known.is_none() || *known == now;
-        Ok(match (self, Self::of(path, found, false)?) {
+        Ok(match (self, Self::read(path, found, false)?) {
             (Self::Directory { mode, attributes, .. }, Self::Directory { mode: m, attributes: a, .. }) => {
                 *mode == m && agree(attributes, a)
             }
@@ -104,7 +104,7 @@ impl Base {
             (Self::Absent, _) => value.is_none(),
             (Self::PackedRef(known), _) => known.as_deref() == value,
             (Self::File { sha256, .. }, Some(value)) => {
-                *sha256 == Some(hash(format!("{value}\n").as_bytes()))
+                *sha256 == Some(sha256_hex(format!("{value}\n").as_bytes()))
             }
             _ => false,
         }
@@ -116,16 +116,16 @@ pub fn permissions(found: &Metadata) -> u32 {
 }
 
 /// The inode's change time, which a rename also moves on, and which nobody can set back.
-pub fn changed(found: &Metadata) -> Time {
+pub fn change_time(found: &Metadata) -> Timestamp {
     (found.ctime(), found.ctime_nsec())
 }
 
-pub fn now() -> Time {
+pub fn now() -> Timestamp {
     let since = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     (since.as_secs().cast_signed(), since.subsec_nanos().into())
 }
 
-pub fn hash(bytes: &[u8]) -> String {
+pub fn sha256_hex(bytes: &[u8]) -> String {
     HEXLOWER.encode(ring::digest::digest(&SHA256, bytes).as_ref())
 }
 

@@ -18,7 +18,7 @@ use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
 
-use crate::bases::{Base, Time, changed};
+use crate::bases::{Base, Timestamp, change_time};
 use crate::encoded;
 
 pub const FILE: &str = "census.jsonl";
@@ -44,7 +44,7 @@ pub fn read(layer: &Path, tree: &str) -> HashMap<u64, Listing> {
 }
 
 /// A directory to list.
-pub struct Waiting {
+pub struct QueuedDirectory {
     pub tree: &'static str,
     pub path: PathBuf,
     /// That of its area. Inodes on another device could be mistaken for those on this one.
@@ -53,14 +53,14 @@ pub struct Waiting {
 
 pub struct Census {
     file: BufWriter<File>,
-    since: Time,
+    since: Timestamp,
     /// The shallowest first.
-    waiting: VecDeque<Waiting>,
+    waiting: VecDeque<QueuedDirectory>,
 }
 
 impl Census {
     /// Lists the first entries. `None` if there is nothing more to list, or no room for it.
-    pub fn begin(layer: &Path, since: Time, roots: Vec<Waiting>) -> Option<Self> {
+    pub fn begin(layer: &Path, since: Timestamp, roots: Vec<QueuedDirectory>) -> Option<Self> {
         let file = BufWriter::new(File::create(layer.join(FILE)).ok()?);
         let mut census = Self { file, since, waiting: roots.into() };
         census.list_while(|entries| entries < ENTRIES_AT_LAUNCH).ok()?;
@@ -68,12 +68,12 @@ impl Census {
     }
 
     /// Lists the rest while the command runs.
-    pub fn go_on(mut self) -> Option<Background> {
+    pub fn continue_in_thread(mut self) -> Option<CensusThread> {
         let is_stopped = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&is_stopped);
         let list = move || drop(self.list_while(|_| !flag.load(Ordering::Relaxed)));
         let thread = std::thread::Builder::new().name("census".into()).spawn(list).ok()?;
-        Some(Background { is_stopped, thread })
+        Some(CensusThread { is_stopped, thread })
     }
 
     /// `goes_on` is told how many entries have been listed.
@@ -91,28 +91,28 @@ impl Census {
     }
 
     /// Queues its subdirectories. `None` if it cannot be listed, or has changed since the run began.
-    fn list(&mut self, &Waiting { tree, ref path, device }: &Waiting) -> Option<Listing> {
+    fn list(&mut self, &QueuedDirectory { tree, ref path, device }: &QueuedDirectory) -> Option<Listing> {
         let before = path.symlink_metadata().ok().filter(|found| found.is_dir() && found.dev() == device)?;
-        let (base, mut entries) = (Base::of(path, Some(&before), false).ok()?, HashMap::new());
+        let (base, mut entries) = (Base::read(path, Some(&before), false).ok()?, HashMap::new());
         for entry in std::fs::read_dir(path).ok()? {
             let entry = entry.ok()?;
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                self.waiting.push_back(Waiting { tree, path: entry.path(), device });
+                self.waiting.push_back(QueuedDirectory { tree, path: entry.path(), device });
             }
             entries.insert(encoded::text(entry.file_name().as_ref()), entry.ino());
         }
         let after = path.symlink_metadata().ok()?;
-        let is_unchanged = after.ino() == before.ino() && changed(&after) < self.since;
+        let is_unchanged = after.ino() == before.ino() && change_time(&after) < self.since;
         is_unchanged.then(|| Listing { tree: tree.to_owned(), inode: before.ino(), base, entries })
     }
 }
 
-pub struct Background {
+pub struct CensusThread {
     is_stopped: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
 
-impl Background {
+impl CensusThread {
     pub fn stop(self) {
         self.is_stopped.store(true, Ordering::Relaxed);
         let _ = self.thread.join();

@@ -9,16 +9,16 @@ use crate::area::Area;
 use crate::attributes::Attributes;
 use crate::bases::{self, Base, Bases};
 use crate::git::PackedRefs;
-use crate::protection::{Judge, Protection, policies_of};
-use crate::store::{Claim, Store};
-use crate::{Result, Step, connectivity, encoded, git, look, names_in, overlay};
+use crate::protection::{Protection, ProtectionChecker, policies_of};
+use crate::store::{LockedName, Store};
+use crate::{PathContext, Result, connectivity, encoded, git, lstat, names_in, overlay};
 
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
 const MAX_PATH_BYTES: usize = 3000;
 const WHOLE_OR_NOTHING: &str = "a repository is applied whole or not at all";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum ChangeKind {
     Added,
     Modified,
     Deleted,
@@ -38,11 +38,11 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> ChangeKind {
         match (&self.old, &self.new) {
-            (_, None) => Kind::Deleted,
-            (None, _) => Kind::Added,
-            _ => Kind::Modified,
+            (_, None) => ChangeKind::Deleted,
+            (None, _) => ChangeKind::Added,
+            _ => ChangeKind::Modified,
         }
     }
 
@@ -63,44 +63,54 @@ impl Change {
 impl Store {
     /// In the order of their paths. Call while the process has one thread.
     pub fn changes(&self, name: &str) -> Result<Vec<Change>> {
-        let claim = self.claim(name)?.settled()?;
-        overlay::take_charge()?;
-        overlay::show_host(self, &claim.areas())?;
-        let (mut changes, _) = claim.compare()?;
+        let locked = self.lock_name(name)?.without_unfinished_apply()?;
+        overlay::enter_mount_namespace()?;
+        overlay::bind_host(self, &locked.areas())?;
+        let (mut changes, _) = locked.compare()?;
         changes.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(changes)
     }
 }
 
-impl Claim {
+impl LockedName {
     /// The changes, in an order in which they can be made, and the areas that the layers are left covering.
     pub fn compare(&self) -> Result<(Vec<Change>, Vec<Area>)> {
-        let (workspace, bases) = (&self.head.workspace, self.bases(None)?);
-        let (mut judges, mut judges_of) = (Vec::<(Protection, Judge)>::new(), BTreeMap::<_, Vec<_>>::new());
-        for id in &self.head.layers {
+        let (workspace, bases) = (&self.stack.workspace, self.bases(None)?);
+        let (mut checkers, mut checkers_of) =
+            (Vec::<(Protection, ProtectionChecker)>::new(), BTreeMap::<_, Vec<_>>::new());
+        for id in &self.stack.layers {
             for policy in policies_of(&self.store.layer(id))? {
-                if !judges.iter().any(|(known, _)| *known == policy) {
-                    judges.push((policy.clone(), Judge::new(&policy, workspace, &self.store.home)?));
+                if !checkers.iter().any(|(known, _)| *known == policy) {
+                    checkers.push((
+                        policy.clone(),
+                        ProtectionChecker::new(&policy, workspace, &self.store.home)?,
+                    ));
                 }
-                judges_of
+                checkers_of
                     .entry(id)
                     .or_default()
-                    .extend(judges.iter().position(|(known, _)| *known == policy));
+                    .extend(checkers.iter().position(|(known, _)| *known == policy));
             }
         }
         let mut covered = self.areas();
-        covered.retain(|area| !area.layers(&self.store, &self.head.layers).is_empty());
+        covered.retain(|area| !area.layers(&self.store, &self.stack.layers).is_empty());
         for area in &covered {
-            overlay::cover(&self.store, area, &area.layers(&self.store, &self.head.layers), false)?;
+            overlay::mount_layers(&self.store, area, &area.layers(&self.store, &self.stack.layers), false)?;
         }
-        let judges: Vec<_> = judges.into_iter().map(|(_, judge)| judge).collect();
+        let checkers: Vec<_> = checkers.into_iter().map(|(_, checker)| checker).collect();
         let mut changes = Vec::new();
         for area in &covered {
-            let layer = |id: &String| Layer {
+            let layer = |id: &String| LayerTree {
                 tree: self.store.layer(id).join(area.tree),
-                judges: judges_of.get(id).into_iter().flatten().filter_map(|at| judges.get(*at)).collect(),
+                checkers: checkers_of
+                    .get(id)
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|at| checkers.get(*at))
+                    .collect(),
             };
-            let layers: Vec<_> = area.layers(&self.store, &self.head.layers).into_iter().map(layer).collect();
+            let layers: Vec<_> =
+                area.layers(&self.store, &self.stack.layers).into_iter().map(layer).collect();
             let (packed_refs, found) = Default::default();
             let comparison = Comparison { area, workspace, bases: &bases, packed_refs, changes: found };
             changes.extend(comparison.run(&layers)?);
@@ -110,18 +120,18 @@ impl Claim {
     }
 }
 
-struct Layer<'a> {
+struct LayerTree<'a> {
     tree: PathBuf,
-    judges: Vec<&'a Judge>,
+    checkers: Vec<&'a ProtectionChecker>,
 }
 
 /// A path that is being compared.
-struct Place<'a> {
+struct ComparedPath<'a> {
     path: PathBuf,
     /// Those in which it is a directory.
-    layers: Vec<&'a Layer<'a>>,
+    layers: Vec<&'a LayerTree<'a>>,
     /// The one that last changed it.
-    top: &'a Layer<'a>,
+    top: &'a LayerTree<'a>,
     /// Whether it is a directory on the host, and in the result.
     sides: [bool; 2],
     /// A layer hides the host's entries here.
@@ -134,7 +144,7 @@ struct Place<'a> {
 
 /// How a path in the result stands to the host's.
 #[derive(PartialEq)]
-enum Standing {
+enum PathOutcome {
     NoChange,
     Change,
     Conflict,
@@ -151,10 +161,10 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    fn run(mut self, layers: &[Layer<'_>]) -> Result<Vec<Change>> {
+    fn run(mut self, layers: &[LayerTree<'_>]) -> Result<Vec<Change>> {
         let Some(top) = layers.last() else { return Ok(Vec::new()) };
         let is_repository = self.area.is_repository || git::is_git_directory(&self.area.host);
-        let root = Place {
+        let root = ComparedPath {
             path: PathBuf::new(),
             layers: layers.iter().collect(),
             top,
@@ -163,39 +173,46 @@ impl Comparison<'_> {
             barred: None,
             repository: is_repository.then(|| self.area.root.clone()),
         };
-        self.all_in(&root)?;
+        self.compare_entries(&root)?;
         if is_repository {
             self.keep_repository_whole(&root, 0)?;
         }
         Ok(self.changes)
     }
 
-    fn all_in(&mut self, place: &Place<'_>) -> Result<()> {
+    fn compare_entries(&mut self, compared: &ComparedPath<'_>) -> Result<()> {
         let mut names = BTreeMap::<_, Vec<_>>::new();
-        for layer in &place.layers {
-            for name in names_in(&layer.tree.join(&place.path))? {
+        for layer in &compared.layers {
+            for name in names_in(&layer.tree.join(&compared.path))? {
                 names.entry(name).or_default().push(*layer);
             }
         }
-        if place.replaced && place.sides[0] {
-            for name in names_in(&self.area.host.join(&place.path))? {
+        if compared.replaced && compared.sides[0] {
+            for name in names_in(&self.area.host.join(&compared.path))? {
                 names.entry(name).or_default();
             }
         }
-        names.into_iter().try_for_each(|(name, holders)| self.one(place, place.path.join(name), holders))
+        names
+            .into_iter()
+            .try_for_each(|(name, holders)| self.compare_path(compared, compared.path.join(name), holders))
     }
 
-    fn one<'a>(&mut self, above: &Place<'a>, path: PathBuf, holders: Vec<&'a Layer<'a>>) -> Result<()> {
+    fn compare_path<'a>(
+        &mut self,
+        above: &ComparedPath<'a>,
+        path: PathBuf,
+        holders: Vec<&'a LayerTree<'a>>,
+    ) -> Result<()> {
         let (on_host, in_result) = (self.area.host.join(&path), self.area.root.join(&path));
         let repository = above.repository.clone();
         let mut change =
             Change { path: self.area.key(&path), on_host, repository, old: None, new: None, refusal: None };
         if path.as_os_str().len() > MAX_PATH_BYTES {
             let refusal = Some(format!("its path is over {MAX_PATH_BYTES} bytes long"));
-            self.changes.push(Change { new: look(&self.area.root)?, refusal, ..change });
+            self.changes.push(Change { new: lstat(&self.area.root)?, refusal, ..change });
             return Ok(());
         }
-        let side = |is_there: bool, path| if is_there { look(path) } else { Ok(None) };
+        let side = |is_there: bool, path| if is_there { lstat(path) } else { Ok(None) };
         // Pipes and sockets are no work to keep.
         let is_plain = |found: &Metadata| found.is_dir() || found.is_file() || found.is_symlink();
         (change.old, change.new) =
@@ -216,7 +233,7 @@ impl Comparison<'_> {
             change.repository.get_or_insert_with(|| in_result.clone());
         }
         let (top, repository) = (holders.last().copied().unwrap_or(above.top), change.repository.clone());
-        let mut place = Place {
+        let mut compared = ComparedPath {
             path,
             layers: Vec::new(),
             top,
@@ -226,28 +243,28 @@ impl Comparison<'_> {
             repository,
         };
         for layer in holders {
-            let Some(entry) = look(&layer.tree.join(&place.path))? else { continue };
-            place.replaced |= overlay::replaces(&layer.tree.join(&place.path), &entry);
-            place.layers.extend(entry.is_dir().then_some(layer));
+            let Some(entry) = lstat(&layer.tree.join(&compared.path))? else { continue };
+            compared.replaced |= overlay::hides_lower(&layer.tree.join(&compared.path), &entry);
+            compared.layers.extend(entry.is_dir().then_some(layer));
         }
 
-        let standing = self.standing(&place, &change, &in_result)?;
-        if standing != Standing::NoChange {
-            let protected = top.judges.iter().find_map(|judge| judge.protects(&in_result, self.area));
+        let outcome = self.outcome(&compared, &change, &in_result)?;
+        if outcome != PathOutcome::NoChange {
+            let protected = top.checkers.iter().find_map(|checker| checker.protects(&in_result, self.area));
             let conflict =
-                (standing == Standing::Conflict).then(|| "changed on the host meanwhile".to_owned());
+                (outcome == PathOutcome::Conflict).then(|| "changed on the host meanwhile".to_owned());
             change.refusal =
                 above.barred.clone().or(protected.map(|rule| format!("protected by {rule}"))).or(conflict);
-            place.barred = change.refusal.clone().filter(|_| !sides[0]);
+            compared.barred = change.refusal.clone().filter(|_| !sides[0]);
         }
         let first = self.changes.len();
         if sides != [false; 2] {
-            self.all_in(&place)?;
+            self.compare_entries(&compared)?;
         }
         let inner = || self.changes.iter().skip(first);
-        match standing {
-            Standing::NoChange => {}
-            Standing::RemovedDirectory if inner().all(|inner| inner.refusal.is_some()) => {}
+        match outcome {
+            PathOutcome::NoChange => {}
+            PathOutcome::RemovedDirectory if inner().all(|inner| inner.refusal.is_some()) => {}
             // A directory goes after all that is in it.
             _ if sides == [true, false] => {
                 if inner().any(|inner| inner.refusal.is_some()) {
@@ -258,34 +275,40 @@ impl Comparison<'_> {
             _ => self.changes.insert(first, change),
         }
         if is_git_directory {
-            self.keep_repository_whole(&place, first)?;
+            self.keep_repository_whole(&compared, first)?;
         }
         Ok(())
     }
 
-    fn standing(&mut self, place: &Place<'_>, change: &Change, in_result: &Path) -> Result<Standing> {
+    fn outcome(
+        &mut self,
+        compared: &ComparedPath<'_>,
+        change: &Change,
+        in_result: &Path,
+    ) -> Result<PathOutcome> {
         let (Change { path, on_host, .. }, old, new) = (change, change.old.as_ref(), change.new.as_ref());
         let base = self.bases.get(&encoded::text(path)).unwrap_or(&Base::Absent);
-        let in_repository = place.repository.as_ref().and_then(|gitdir| in_result.strip_prefix(gitdir).ok());
+        let in_repository =
+            compared.repository.as_ref().and_then(|gitdir| in_result.strip_prefix(gitdir).ok());
         // Git only touches an object that it finds there already, and the host may have pruned it since.
         if old.is_none() && new.is_some() && in_repository.is_some_and(git::is_loose_object) {
-            return Ok(Standing::Change);
+            return Ok(PathOutcome::Change);
         }
-        if old.is_none() && place.sides[1] && matches!(base, Base::Directory { .. }) {
-            return Ok(if place.replaced { Standing::Change } else { Standing::RemovedDirectory });
+        if old.is_none() && compared.sides[1] && matches!(base, Base::Directory { .. }) {
+            return Ok(if compared.replaced { PathOutcome::Change } else { PathOutcome::RemovedDirectory });
         }
         if old.is_none()
             && new.is_none()
             && matches!(base, Base::File { .. })
             && self.would_return(change, in_result)?
         {
-            return Ok(Standing::Conflict);
+            return Ok(PathOutcome::Conflict);
         }
         // A file that was only opened for writing is in the layer too, and is no change even if the host has moved on.
         let is_untouched =
-            new.is_some() && (!place.sides[1] || place.sides[0]) && base.is_at(in_result, new)?;
-        if is_untouched || same((on_host, old), (in_result, new))? {
-            return Ok(Standing::NoChange);
+            new.is_some() && (!compared.sides[1] || compared.sides[0]) && base.is_at(in_result, new)?;
+        if is_untouched || are_identical((on_host, old), (in_result, new))? {
+            return Ok(PathOutcome::NoChange);
         }
         let packed =
             if old.is_none() && in_repository.is_some() { self.packed_refs.find(on_host)? } else { None };
@@ -294,9 +317,9 @@ impl Comparison<'_> {
             None => base.is_at(on_host, old)?,
         };
         Ok(match in_repository {
-            _ if is_at_base => Standing::Change,
-            Some(path) if git::is_disposable(path) || git::is_loose_object(path) => Standing::NoChange,
-            _ => Standing::Conflict,
+            _ if is_at_base => PathOutcome::Change,
+            Some(path) if git::is_disposable(path) || git::is_loose_object(path) => PathOutcome::NoChange,
+            _ => PathOutcome::Conflict,
         })
     }
 
@@ -312,21 +335,22 @@ impl Comparison<'_> {
     }
 
     /// Refuses all of a git directory's changes, which start at `first`, or none. Objects go before what names them.
-    fn keep_repository_whole(&mut self, place: &Place<'_>, first: usize) -> Result<()> {
+    fn keep_repository_whole(&mut self, compared: &ComparedPath<'_>, first: usize) -> Result<()> {
         let Some(changes) = self.changes.get_mut(first..).filter(|changes| !changes.is_empty()) else {
             return Ok(());
         };
-        let gitdir = self.area.key(&place.path);
+        let gitdir = self.area.key(&compared.path);
         let is_object = |change: &Change| change.path.strip_prefix(&gitdir).is_ok_and(git::is_among_objects);
         let refused = changes.iter().find(|change| change.refusal.is_some());
         let mut why = refused.map(|change| format!("{} is refused", change.path.display()));
-        let (on_host, in_result) = (self.area.host.join(&place.path), self.area.root.join(&place.path));
+        let (on_host, in_result) = (self.area.host.join(&compared.path), self.area.root.join(&compared.path));
         if why.is_none()
-            && place.sides == [true; 2]
+            && compared.sides == [true; 2]
             && [&on_host, &in_result].iter().all(|side| git::is_git_directory(side))
         {
             let keeps_objects = !changes.iter().any(|change| change.old.is_some() && is_object(change));
-            let complaint = connectivity::missing(&on_host, &in_result, keeps_objects, self.workspace)?;
+            let complaint =
+                connectivity::missing_objects(&on_host, &in_result, keeps_objects, self.workspace)?;
             why = complaint.map(|complaint| format!("it would lack objects ({complaint})"));
             changes.sort_by_key(|change| !(change.old.is_none() && is_object(change)));
         }
@@ -338,19 +362,19 @@ impl Comparison<'_> {
     }
 }
 
-fn same(
+fn are_identical(
     (old_path, old): (&Path, Option<&Metadata>),
     (new_path, new): (&Path, Option<&Metadata>),
 ) -> Result<bool> {
     let Some((old, new)) = old.zip(new) else { return Ok(old.is_none() && new.is_none()) };
     let is_alike = old.file_type() == new.file_type() && bases::permissions(old) == bases::permissions(new);
-    Ok(match is_alike && Attributes::of(old_path)? == Attributes::of(new_path)? {
+    Ok(match is_alike && Attributes::read(old_path)? == Attributes::read(new_path)? {
         true if old.is_symlink() => {
             old_path.read_link().at("read", old_path)? == new_path.read_link().at("read", new_path)?
         }
         true if old.is_file() => {
             old.len() == new.len()
-                && bases::sha256(old_path).is_some_and(|one| Some(one) == bases::sha256(new_path))
+                && bases::sha256(old_path).is_some_and(|hash| Some(hash) == bases::sha256(new_path))
         }
         alike => alike,
     })

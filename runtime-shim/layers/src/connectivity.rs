@@ -7,13 +7,18 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
-use crate::{Result, Step, names_in};
+use crate::{PathContext, Result, names_in};
 
 const WITHHELD: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
 
 /// Git's complaint, if `result` lacks an object. `host` is the same git directory without the layers.
 /// With `keeps_objects`, history that the host's refs reach is taken to be whole.
-pub fn missing(host: &Path, result: &Path, keeps_objects: bool, workspace: &Path) -> Result<Option<String>> {
+pub fn missing_objects(
+    host: &Path,
+    result: &Path,
+    keeps_objects: bool,
+    workspace: &Path,
+) -> Result<Option<String>> {
     // Without git there is nothing that could have pruned the repository, and nothing to ask.
     let Some(git) = aee_history::find_git(workspace) else { return Ok(None) };
     let config = own_config(host);

@@ -4,31 +4,31 @@ use std::fs::{File, FileTimes};
 use std::path::Path;
 
 use crate::attributes::Attributes;
-use crate::{Result, Step, look, names_in, overlay, remove};
+use crate::{PathContext, Result, lstat, names_in, overlay, remove};
 
 /// Puts the entries of the layer's directory `from` over those of `to`.
 pub fn merge(from: &Path, to: &Path) -> Result<()> {
     for name in names_in(from)? {
         let (from, to) = (from.join(&name), to.join(&name));
-        let (Some(entry), below) = (look(&from)?, look(&to)?) else { continue };
-        let replaces =
-            overlay::replaces(&from, &entry) || below.as_ref().is_some_and(|below| !below.is_dir());
-        if replaces {
+        let (Some(entry), below) = (lstat(&from)?, lstat(&to)?) else { continue };
+        let hides_lower =
+            overlay::hides_lower(&from, &entry) || below.as_ref().is_some_and(|below| !below.is_dir());
+        if hides_lower {
             remove(&to)?;
         }
         if !entry.is_dir() {
             std::fs::hard_link(&from, &to).at("link", &from)?;
             continue;
         }
-        if replaces || below.is_none() {
+        if hides_lower || below.is_none() {
             std::fs::create_dir(&to).at("create", &to)?;
         }
-        if replaces {
+        if hides_lower {
             overlay::make_opaque(&to)?;
         }
         overlay::hide_whiteouts_in(&to)?;
         merge(&from, &to)?;
-        take_after(&to, &from, &entry)?;
+        copy_metadata(&to, &from, &entry)?;
     }
     Ok(())
 }
@@ -36,7 +36,7 @@ pub fn merge(from: &Path, to: &Path) -> Result<()> {
 /// Marks each directory of a layer that has a whiteout. The merged layers of format 1 lack those marks.
 pub fn hide_whiteouts(directory: &Path) -> Result<()> {
     for path in names_in(directory)?.iter().map(|name| directory.join(name)) {
-        match look(&path)? {
+        match lstat(&path)? {
             Some(entry) if entry.is_dir() => hide_whiteouts(&path)?,
             Some(entry) if overlay::is_whiteout(&entry) => overlay::hide_whiteouts_in(directory)?,
             _ => {}
@@ -46,11 +46,11 @@ pub fn hide_whiteouts(directory: &Path) -> Result<()> {
 }
 
 /// Gives `path` the attributes, mode and time of `original`, which `model` describes, and its owner where we may.
-pub fn take_after(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
+pub fn copy_metadata(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
     use std::os::unix::fs::MetadataExt;
     let file = File::open(path).at("open", path)?;
     let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));
-    Attributes::of(original)?.put_on(path)?;
+    Attributes::read(original)?.write_to(path)?;
     let timed = model.modified().and_then(|time| file.set_times(FileTimes::new().set_modified(time)));
     timed.and_then(|()| file.set_permissions(model.permissions())).at("set the mode of", path)
 }

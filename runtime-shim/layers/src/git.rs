@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::bases::{Time, changed};
-use crate::{Result, Step, look};
+use crate::bases::{Timestamp, change_time};
+use crate::{PathContext, Result, lstat};
 
 /// Git writes these as it goes, and loses nothing without them.
 const DISPOSABLE: [&str; 8] = [
@@ -63,12 +63,12 @@ pub struct PackedRef {
     /// `None` if `packed-refs` does not list it.
     pub value: Option<String>,
     /// When `packed-refs` last changed.
-    pub changed: Time,
+    pub changed: Timestamp,
 }
 
 /// The `packed-refs` of each git directory, read once.
 #[derive(Default)]
-pub struct PackedRefs(HashMap<PathBuf, (HashMap<String, String>, Time)>);
+pub struct PackedRefs(HashMap<PathBuf, (HashMap<String, String>, Timestamp)>);
 
 impl PackedRefs {
     /// `None` if `path` is no ref's.
@@ -77,7 +77,7 @@ impl PackedRefs {
         if !self.0.contains_key(gitdir) {
             self.0.insert(gitdir.to_owned(), read_packed(&gitdir.join("packed-refs"))?);
         }
-        let packed = |(values, changed): &(HashMap<String, String>, Time)| PackedRef {
+        let packed = |(values, changed): &(HashMap<String, String>, Timestamp)| PackedRef {
             value: values.get(&*name.to_string_lossy()).cloned(),
             changed: *changed,
         };
@@ -85,9 +85,9 @@ impl PackedRefs {
     }
 }
 
-fn read_packed(path: &Path) -> Result<(HashMap<String, String>, Time)> {
-    let Some(found) = look(path)?.filter(std::fs::Metadata::is_file) else { return Ok(Default::default()) };
+fn read_packed(path: &Path) -> Result<(HashMap<String, String>, Timestamp)> {
+    let Some(found) = lstat(path)?.filter(std::fs::Metadata::is_file) else { return Ok(Default::default()) };
     let bytes = std::fs::read(path).at("read", path)?;
     let entry = |line: &str| line.split_once(' ').map(|(value, name)| (name.to_owned(), value.to_owned()));
-    Ok((String::from_utf8_lossy(&bytes).lines().filter_map(entry).collect(), changed(&found)))
+    Ok((String::from_utf8_lossy(&bytes).lines().filter_map(entry).collect(), change_time(&found)))
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::attributes::Attributes;
 use crate::bases::permissions;
 use crate::encoded::Encoded;
-use crate::{Change, Error, Result, Step as _, encoded, flatten, look, names_in};
+use crate::{Change, Error, PathContext, Result, encoded, flatten, lstat, names_in};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,18 +25,18 @@ pub struct Journal {
     #[serde(default)]
     pub repository_staging: Option<Encoded>,
     /// Each has the slot of its position. `None` while the staging directory holds nothing of the user's.
-    pub steps: Option<Vec<Step>>,
+    pub steps: Option<Vec<JournalStep>>,
     /// Some changes were refused, so the layers stay.
     pub partial: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Step {
+pub struct JournalStep {
     #[serde(with = "encoded")]
     pub path: PathBuf,
     /// Before and after.
-    files: [Option<Mark>; 2],
+    files: [Option<FileStamp>; 2],
     /// A directory stays, and its mode and attributes change from and to these.
     modes: Option<[u32; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,14 +49,14 @@ pub struct Step {
 /// Tells a file from another, and from itself after an edit. A rename changes none of it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Mark {
+struct FileStamp {
     inode: u64,
     /// The size, and when it was written. Not of a directory.
     contents: Option<(u64, i64, i64)>,
 }
 
-impl Mark {
-    fn of(found: &Metadata) -> Self {
+impl FileStamp {
+    fn from_metadata(found: &Metadata) -> Self {
         Self {
             inode: found.ino(),
             contents: (!found.is_dir()).then(|| (found.len(), found.mtime(), found.mtime_nsec())),
@@ -65,12 +65,12 @@ impl Mark {
 }
 
 /// Call while the layers cover the workspace. `journal` names the staging directories as they are seen meanwhile.
-pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<Vec<Step>> {
+pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<Vec<JournalStep>> {
     journal.stagings().try_for_each(|staging| std::fs::create_dir(staging).at("create", staging))?;
     let prepare = |(position, Change { path, on_host, old, new, repository, .. }): (usize, &Change)| {
         let (from, slot, repository) =
             (workspace.join(path), journal.slot(position, path), repository.clone());
-        let mut step = Step {
+        let mut step = JournalStep {
             path: path.clone(),
             files: [None; 2],
             modes: None,
@@ -80,13 +80,16 @@ pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<
         match (old, new) {
             (Some(old), Some(new)) if old.is_dir() && new.is_dir() => {
                 step.modes = Some([old, new].map(permissions));
-                step.attributes = Some([Attributes::of(on_host)?, Attributes::of(&from)?]);
+                step.attributes = Some([Attributes::read(on_host)?, Attributes::read(&from)?]);
                 return Ok(step);
             }
             (_, Some(new)) => copy(&from, new, &slot)?,
             (_, None) => {}
         }
-        step.files = [old.as_ref().map(Mark::of), look(&slot)?.as_ref().map(Mark::of)];
+        step.files = [
+            old.as_ref().map(FileStamp::from_metadata),
+            lstat(&slot)?.as_ref().map(FileStamp::from_metadata),
+        ];
         Ok(step)
     };
     let steps = changes.iter().enumerate().map(prepare).collect::<Result<_>>()?;
@@ -97,12 +100,14 @@ fn copy(from: &Path, found: &Metadata, to: &Path) -> Result<()> {
     if found.is_symlink() {
         return from.read_link().and_then(|target| std::os::unix::fs::symlink(target, to)).at("copy", from);
     } else if found.is_dir() {
-        return std::fs::create_dir(to).at("copy", from).and_then(|()| flatten::take_after(to, from, found));
+        return std::fs::create_dir(to)
+            .at("copy", from)
+            .and_then(|()| flatten::copy_metadata(to, from, found));
     }
     File::open(from)
         .and_then(|mut file| std::io::copy(&mut file, &mut File::create_new(to)?))
         .at("copy", from)?;
-    flatten::take_after(to, from, found)?;
+    flatten::copy_metadata(to, from, found)?;
     // Nothing that a sandbox wrote may come to run as its owner.
     std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & 0o777))
         .at("set the mode of", to)
@@ -124,19 +129,20 @@ impl Journal {
     /// Takes every step. Returns the positions of those that the host has made impossible since, in order.
     /// A repository with such a step is put back as it was, and all its steps are among them.
     pub fn walk_forward(&self, workspace: &Path) -> Result<Vec<usize>> {
-        let mut passed = self.walk(workspace, true, |_, _| true)?;
+        let mut skipped = self.walk(workspace, true, |_, _| true)?;
         let steps = || self.steps.iter().flatten().enumerate();
-        let is_passed = |position: usize| passed.binary_search(&position).is_ok();
+        let is_skipped = |position: usize| skipped.binary_search(&position).is_ok();
         let mut torn = Vec::from_iter(
-            steps().filter(|(at, _)| is_passed(*at)).filter_map(|(_, step)| step.repository.as_ref()),
+            steps().filter(|(at, _)| is_skipped(*at)).filter_map(|(_, step)| step.repository.as_ref()),
         );
         torn.dedup();
-        let is_torn = |step: &Step| step.repository.as_ref().is_some_and(|own| torn.contains(&own));
+        let is_torn = |step: &JournalStep| step.repository.as_ref().is_some_and(|own| torn.contains(&own));
         if !torn.is_empty() {
-            self.walk(workspace, false, |position, step| is_torn(step) && !is_passed(position))?;
-            passed = steps().filter(|(at, step)| is_passed(*at) || is_torn(step)).map(|(at, _)| at).collect();
+            self.walk(workspace, false, |position, step| is_torn(step) && !is_skipped(position))?;
+            skipped =
+                steps().filter(|(at, step)| is_skipped(*at) || is_torn(step)).map(|(at, _)| at).collect();
         }
-        Ok(passed)
+        Ok(skipped)
     }
 
     /// Takes back every step. Returns the positions of those that the host has made impossible since.
@@ -148,30 +154,30 @@ impl Journal {
         &self,
         workspace: &Path,
         forward: bool,
-        is_chosen: impl Fn(usize, &Step) -> bool,
+        is_chosen: impl Fn(usize, &JournalStep) -> bool,
     ) -> Result<Vec<usize>> {
-        let (mut steps, mut passed) = (Vec::from_iter(self.steps.iter().flatten().enumerate()), Vec::new());
+        let (mut steps, mut skipped) = (Vec::from_iter(self.steps.iter().flatten().enumerate()), Vec::new());
         if !forward {
             steps.reverse();
         }
         for (position, step) in steps.into_iter().filter(|(position, step)| is_chosen(*position, step)) {
             if !step.take(&workspace.join(&step.path), &self.slot(position, &step.path), forward)? {
-                passed.push(position);
+                skipped.push(position);
             }
         }
         // The staging directories share the file systems of what was changed.
-        self.stagings().try_for_each(flush).map(|()| passed)
+        self.stagings().try_for_each(flush).map(|()| skipped)
     }
 }
 
-impl Step {
+impl JournalStep {
     /// Returns false, having done nothing, if the host has something else there by now.
     fn take(&self, whole: &Path, slot: &Path, forward: bool) -> Result<bool> {
         let (above, name) = whole.parent().zip(whole.file_name()).ok_or(Errno::INVAL).at("change", whole)?;
         let opened = if self.modes.is_some() {
-            directory(whole, OFlags::RDONLY)
+            open_directory(whole, OFlags::RDONLY)
         } else {
-            directory(above, OFlags::PATH)
+            open_directory(above, OFlags::PATH)
         };
         let opened = match opened {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
@@ -181,17 +187,17 @@ impl Step {
             let Some(own) = opened else { return Ok(false) };
             if let Some([before, after]) = &self.attributes {
                 let held = PathBuf::from(format!("/proc/self/fd/{}/.", own.as_raw_fd()));
-                (if forward { after } else { before }).put_on(&held)?;
+                (if forward { after } else { before }).write_to(&held)?;
             }
             let mode = Mode::from_raw_mode(if forward { after } else { before });
             return rustix::fs::fchmod(own, mode).map(|()| true).at("set the mode of", whole);
         }
         let [before, after] = self.files;
         let (outgoing, incoming) = if forward { (before, after) } else { (after, before) };
-        match look(slot)?.map(|found| found.ino()) {
-            waiting if waiting == incoming.map(|mark| mark.inode) => {}
+        match lstat(slot)?.map(|found| found.ino()) {
+            waiting if waiting == incoming.map(|stamp| stamp.inode) => {}
             // A slot that someone emptied must not pass for a step that was taken.
-            taken if taken == outgoing.map(|mark| mark.inode) => {
+            taken if taken == outgoing.map(|stamp| stamp.inode) => {
                 return Ok(taken.is_some() || whole.symlink_metadata().is_ok());
             }
             _ => {
@@ -203,10 +209,10 @@ impl Step {
         }
         let Some(parent) = opened else { return Ok(false) };
         let held = PathBuf::from(format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
-        let found = look(&held)?;
+        let found = lstat(&held)?;
         let has_entries = found.as_ref().is_some_and(Metadata::is_dir) && !names_in(&held)?.is_empty();
         let renamed = match (outgoing, incoming) {
-            _ if found.as_ref().map(Mark::of) != outgoing || has_entries => return Ok(false),
+            _ if found.as_ref().map(FileStamp::from_metadata) != outgoing || has_entries => return Ok(false),
             (Some(_), Some(_)) => renameat_with(CWD, slot, &parent, name, RenameFlags::EXCHANGE),
             (None, _) => renameat_with(CWD, slot, &parent, name, RenameFlags::NOREPLACE),
             (_, None) => renameat_with(&parent, name, CWD, slot, RenameFlags::NOREPLACE),
@@ -215,7 +221,8 @@ impl Step {
     }
 
     pub fn is_as_left(&self, found: Option<&Metadata>) -> bool {
-        self.modes.is_some() || matches!(self.files, [_, after] if after == found.map(Mark::of))
+        self.modes.is_some()
+            || matches!(self.files, [_, after] if after == found.map(FileStamp::from_metadata))
     }
 
     pub fn leaves_something(&self) -> bool {
@@ -227,6 +234,6 @@ fn flush(path: &Path) -> Result<()> {
     File::open(path).and_then(|directory| Ok(rustix::fs::syncfs(directory)?)).at("flush", path)
 }
 
-fn directory(path: &Path, access: OFlags) -> rustix::io::Result<OwnedFd> {
+fn open_directory(path: &Path, access: OFlags) -> rustix::io::Result<OwnedFd> {
     openat2(CWD, path, access | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }

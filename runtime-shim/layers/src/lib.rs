@@ -23,10 +23,10 @@ use std::io;
 use std::path::Path;
 
 pub use crate::apply::Applied;
-pub use crate::changes::{Change, Kind};
+pub use crate::changes::{Change, ChangeKind};
 pub use crate::protection::Protection;
 pub use crate::run::Layered;
-pub use crate::store::{Head, Store};
+pub use crate::store::{LayerStack, Store};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -34,18 +34,18 @@ pub struct Error(String);
 
 type Result<T> = std::result::Result<T, Error>;
 
-trait Step<T> {
+trait PathContext<T> {
     fn at(self, step: &str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
+impl<T, E: Into<io::Error>> PathContext<T> for std::result::Result<T, E> {
     fn at(self, step: &str, path: &Path) -> Result<T> {
         self.map_err(|error| Error(format!("cannot {step} {}: {}", path.display(), error.into())))
     }
 }
 
 /// What is at `path`, following no link there.
-fn look(path: &Path) -> Result<Option<std::fs::Metadata>> {
+fn lstat(path: &Path) -> Result<Option<std::fs::Metadata>> {
     match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         found => found.map(Some).at("look at", path),
@@ -59,7 +59,7 @@ fn names_in(directory: &Path) -> Result<Vec<std::ffi::OsString>> {
 }
 
 fn remove(path: &Path) -> Result<()> {
-    match look(path)? {
+    match lstat(path)? {
         Some(found) if found.is_dir() => std::fs::remove_dir_all(path).at("remove", path),
         Some(_) => std::fs::remove_file(path).at("remove", path),
         None => Ok(()),

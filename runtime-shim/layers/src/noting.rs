@@ -8,11 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::area::Area;
-use crate::bases::{Base, Bases, Notes, Time, changed, digest, permissions};
+use crate::bases::{Base, Bases, LayerNotes, Timestamp, change_time, digest, permissions};
 use crate::census::{self, Listing};
 use crate::git::PackedRefs;
-use crate::store::{Claim, FORMAT, read};
-use crate::{Result, Step, encoded, flatten, git, look, names_in, overlay, remove};
+use crate::store::{FORMAT, LockedName, read_json};
+use crate::{PathContext, Result, encoded, flatten, git, lstat, names_in, overlay, remove};
 
 /// Of a file that is deleted. Hashing a larger one would make removing a build directory as slow as reading it.
 const MAX_HASHED_BYTES: u64 = 64 << 10;
@@ -25,7 +25,7 @@ pub struct OpenIndex {
 
 impl OpenIndex {
     /// Call before the workspace is covered.
-    pub fn of(gitdir: &Path, workspace: &Path) -> Option<Self> {
+    pub fn open(gitdir: &Path, workspace: &Path) -> Option<Self> {
         let path = gitdir.join("index");
         path.symlink_metadata().ok().filter(Metadata::is_file)?;
         let key = encoded::text(path.strip_prefix(workspace).unwrap_or(&path));
@@ -38,18 +38,18 @@ impl OpenIndex {
     }
 }
 
-impl Claim {
-    /// The bases of all its layers. Notes first what a run has left unnoted. Call after `show_host`.
+impl LockedName {
+    /// The bases of all its layers. Notes first what a run has left unnoted. Call after `bind_host`.
     pub fn bases(&self, index: Option<&OpenIndex>) -> Result<Bases> {
         let mut all = Bases::new();
-        for layer in self.head.layers.iter().map(|id| self.store.layer(id)) {
-            let Notes { format, unnoted_since, mut bases } = read(&layer.join("layer.json"))?;
+        for layer in self.stack.layers.iter().map(|id| self.store.layer(id)) {
+            let LayerNotes { format, unnoted_since, mut bases } = read_json(&layer.join("layer.json"))?;
             if format == 1 {
                 flatten::hide_whiteouts(&layer.join("tree"))?;
                 self.note_packed_refs(&layer, &mut bases)?;
             }
             all.extend(bases.clone());
-            for (key, applied) in &self.head.applied {
+            for (key, applied) in &self.stack.applied {
                 let was_whole = matches!(all.get(key), Some(Base::Directory { whole: true, .. }));
                 all.insert(key.clone(), applied.clone().whole_if(was_whole));
             }
@@ -59,7 +59,7 @@ impl Claim {
             if let Some(since) = unnoted_since {
                 let mut new = Bases::new();
                 for area in self.areas().iter().filter(|area| layer.join(area.tree).is_dir()) {
-                    new.extend(Noter::new(area, &layer, since, &all).note_area()?);
+                    new.extend(BaseNoter::new(area, &layer, since, &all).note_area()?);
                 }
                 if let Some(index) = index
                     && let Some(base @ Base::Unknown) = new.get_mut(&index.key)
@@ -71,15 +71,17 @@ impl Claim {
             }
             // The listings may be what has filled the disk.
             remove(&layer.join(census::FILE))?;
-            self.store
-                .write(&layer.join("layer.json"), &Notes { format: FORMAT, unnoted_since: None, bases })?;
+            self.store.write(
+                &layer.join("layer.json"),
+                &LayerNotes { format: FORMAT, unnoted_since: None, bases },
+            )?;
         }
         Ok(all)
     }
 
     /// Format 1 took a packed ref for an absent one.
     fn note_packed_refs(&self, layer: &Path, bases: &mut Bases) -> Result<()> {
-        let noted = look(&layer.join("layer.json"))?.map(|found| changed(&found));
+        let noted = lstat(&layer.join("layer.json"))?.map(|found| change_time(&found));
         let (Some(workspace), mut packed_refs) = (self.areas().pop(), PackedRefs::default()) else {
             return Ok(());
         };
@@ -95,7 +97,7 @@ impl Claim {
 
 /// What the host did to a path during the run.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum HostChange {
     /// Nothing, whether or not there is a file.
     Untouched,
     /// It is the same directory, and its entries or mode have changed.
@@ -110,13 +112,13 @@ enum Fate {
 struct HostPath {
     path: PathBuf,
     found: Option<Metadata>,
-    fate: Fate,
+    host_change: HostChange,
 }
 
-struct Noter<'a> {
+struct BaseNoter<'a> {
     area: &'a Area,
     layer: &'a Path,
-    since: Time,
+    since: Timestamp,
     known: &'a Bases,
     /// Read only if the host has changed a directory.
     listings: OnceCell<HashMap<u64, Listing>>,
@@ -124,17 +126,17 @@ struct Noter<'a> {
     new: Bases,
 }
 
-impl<'a> Noter<'a> {
-    fn new(area: &'a Area, layer: &'a Path, since: Time, known: &'a Bases) -> Self {
+impl<'a> BaseNoter<'a> {
+    fn new(area: &'a Area, layer: &'a Path, since: Timestamp, known: &'a Bases) -> Self {
         let (listings, packed_refs, new) = Default::default();
         Self { area, layer, since, known, listings, packed_refs, new }
     }
 
     fn note_area(mut self) -> Result<Bases> {
-        let found = look(&self.area.host)?;
-        let is_busy = found.as_ref().is_some_and(|found| changed(found) >= self.since);
-        let fate = if is_busy { Fate::Busy } else { Fate::Untouched };
-        self.note_all_in(&HostPath { path: PathBuf::new(), found, fate }).map(|()| self.new)
+        let found = lstat(&self.area.host)?;
+        let is_busy = found.as_ref().is_some_and(|found| change_time(found) >= self.since);
+        let host_change = if is_busy { HostChange::Busy } else { HostChange::Untouched };
+        self.note_all_in(&HostPath { path: PathBuf::new(), found, host_change }).map(|()| self.new)
     }
 
     /// `directory` is one in the layer, through which the host's entries show.
@@ -143,8 +145,8 @@ impl<'a> Noter<'a> {
         for name in names_in(&tree.join(&directory.path))? {
             let on_host = self.look_in(directory, &name)?;
             let in_layer = tree.join(&on_host.path);
-            let Some(entry) = look(&in_layer)? else { continue };
-            if overlay::replaces(&in_layer, &entry) {
+            let Some(entry) = lstat(&in_layer)? else { continue };
+            if overlay::hides_lower(&in_layer, &entry) {
                 self.note_whole(&on_host, !overlay::is_whiteout(&entry))?;
                 if entry.is_dir() && git::ref_name(&self.area.host.join(&on_host.path)).is_some() {
                     self.note_packed_in(&on_host)?;
@@ -163,7 +165,7 @@ impl<'a> Noter<'a> {
     fn note_whole(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<()> {
         let base = self.note(on_host, |noter| noter.hidden_base(on_host, is_rewritten))?;
         let Base::Directory { mode, whole: false, attributes } = base else { return Ok(()) };
-        if matches!(on_host.fate, Fate::Replaced(_)) {
+        if matches!(on_host.host_change, HostChange::Replaced(_)) {
             self.new.insert(self.key(on_host), Base::Unknown);
             return Ok(());
         }
@@ -181,7 +183,7 @@ impl<'a> Noter<'a> {
         let tree = self.layer.join(self.area.tree);
         for name in names_in(&tree.join(&directory.path))? {
             let on_host = self.look_in(directory, &name)?;
-            if look(&tree.join(&on_host.path))?.is_some_and(|entry| entry.is_dir()) {
+            if lstat(&tree.join(&on_host.path))?.is_some_and(|entry| entry.is_dir()) {
                 self.note_packed_in(&on_host)?;
             } else if on_host.found.is_none() {
                 self.note(&on_host, |noter| noter.hidden_base(&on_host, true))?;
@@ -207,28 +209,34 @@ impl<'a> Noter<'a> {
 
     /// For a directory of the layer's that adds to the host's.
     fn directory_base(&self, on_host: &HostPath, in_layer: &Path, entry: &Metadata) -> Result<Base> {
-        let (HostPath { found, fate, .. }, path) = (on_host, self.area.host.join(&on_host.path));
-        match (fate, found) {
+        let (HostPath { found, host_change, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        match (host_change, found) {
             // Refs can lie under it all the same, in `packed-refs`.
-            (Fate::Untouched | Fate::WasAbsent, None) if git::ref_name(&path).is_none() => Ok(Base::Absent),
-            (Fate::Untouched, Some(_)) => Base::of(&path, found.as_ref(), false),
+            (HostChange::Untouched | HostChange::WasAbsent, None) if git::ref_name(&path).is_none() => {
+                Ok(Base::Absent)
+            }
+            (HostChange::Untouched, Some(_)) => Base::read(&path, found.as_ref(), false),
             _ if let Some(listing) = self.listing(on_host) => Ok(listing.base.clone()),
             // The layer's copy has the mode from before any change that the host made meanwhile.
-            _ => Base::of(in_layer, Some(entry), false),
+            _ => Base::read(in_layer, Some(entry), false),
         }
     }
 
     fn hidden_base(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<Base> {
-        let (HostPath { found, fate, .. }, path) = (on_host, self.area.host.join(&on_host.path));
-        match (fate, found) {
-            (Fate::Replaced(_), _) => Ok(Base::Unknown),
-            (Fate::Untouched, None) | (Fate::WasAbsent, _) => Ok(match self.packed_refs.find(&path)? {
-                Some(packed) if packed.value.is_some() && packed.changed >= self.since => Base::Unknown,
-                Some(packed) => Base::PackedRef(packed.value),
-                None => Base::Absent,
-            }),
-            (Fate::Busy, _) if let Some(listing) = self.listing(on_host) => Ok(listing.base.clone()),
-            (_, Some(found)) => Base::of(&path, Some(found), is_rewritten || found.len() <= MAX_HASHED_BYTES),
+        let (HostPath { found, host_change, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        match (host_change, found) {
+            (HostChange::Replaced(_), _) => Ok(Base::Unknown),
+            (HostChange::Untouched, None) | (HostChange::WasAbsent, _) => {
+                Ok(match self.packed_refs.find(&path)? {
+                    Some(packed) if packed.value.is_some() && packed.changed >= self.since => Base::Unknown,
+                    Some(packed) => Base::PackedRef(packed.value),
+                    None => Base::Absent,
+                })
+            }
+            (HostChange::Busy, _) if let Some(listing) = self.listing(on_host) => Ok(listing.base.clone()),
+            (_, Some(found)) => {
+                Base::read(&path, Some(found), is_rewritten || found.len() <= MAX_HASHED_BYTES)
+            }
             (_, None) => Ok(Base::Unknown),
         }
     }
@@ -236,36 +244,38 @@ impl<'a> Noter<'a> {
     fn look_in(&self, directory: &HostPath, name: &OsStr) -> Result<HostPath> {
         let (path, is_there) =
             (directory.path.join(name), directory.found.as_ref().is_some_and(Metadata::is_dir));
-        let found = if is_there { look(&self.area.host.join(&path))? } else { None };
-        let is_quiet = found.as_ref().map(|found| changed(found) < self.since);
+        let found = if is_there { lstat(&self.area.host.join(&path))? } else { None };
+        let is_quiet = found.as_ref().map(|found| change_time(found) < self.since);
         let is_directory = found.as_ref().is_some_and(Metadata::is_dir);
-        let fate = match (directory.fate, is_quiet) {
-            (Fate::WasAbsent, _) => Fate::WasAbsent,
-            (Fate::Untouched | Fate::Busy, Some(true)) | (Fate::Untouched, None) => Fate::Untouched,
-            (Fate::Untouched, _) if is_directory => Fate::Busy,
-            (Fate::Untouched, _) => Fate::Replaced(None),
+        let host_change = match (directory.host_change, is_quiet) {
+            (HostChange::WasAbsent, _) => HostChange::WasAbsent,
+            (HostChange::Untouched | HostChange::Busy, Some(true)) | (HostChange::Untouched, None) => {
+                HostChange::Untouched
+            }
+            (HostChange::Untouched, _) if is_directory => HostChange::Busy,
+            (HostChange::Untouched, _) => HostChange::Replaced(None),
             (above, _) => {
                 match self.listing(directory).map(|then| then.entries.get(&encoded::text(name.as_ref()))) {
-                    None => Fate::Replaced(None),
-                    Some(None) => Fate::WasAbsent,
+                    None => HostChange::Replaced(None),
+                    Some(None) => HostChange::WasAbsent,
                     Some(Some(&inode)) => {
-                        let is_same = above == Fate::Busy
+                        let is_same = above == HostChange::Busy
                             && is_directory
                             && found.as_ref().map(Metadata::ino) == Some(inode);
-                        if is_same { Fate::Busy } else { Fate::Replaced(Some(inode)) }
+                        if is_same { HostChange::Busy } else { HostChange::Replaced(Some(inode)) }
                     }
                 }
             }
         };
-        Ok(HostPath { path, found, fate })
+        Ok(HostPath { path, found, host_change })
     }
 
     /// What was in the directory at this path when the run began, if the host has changed it since.
     fn listing(&self, directory: &HostPath) -> Option<&Listing> {
-        let inode = match directory.fate {
-            Fate::Busy => directory.found.as_ref()?.ino(),
-            Fate::Replaced(inode) => inode?,
-            Fate::Untouched | Fate::WasAbsent => return None,
+        let inode = match directory.host_change {
+            HostChange::Busy => directory.found.as_ref()?.ino(),
+            HostChange::Replaced(inode) => inode?,
+            HostChange::Untouched | HostChange::WasAbsent => return None,
         };
         self.listings.get_or_init(|| census::read(self.layer, self.area.tree)).get(&inode)
     }

@@ -12,13 +12,13 @@ use rustix::mount::{
 
 use crate::area::Area;
 use crate::store::Store;
-use crate::{Error, Result, Step};
+use crate::{Error, PathContext, Result};
 
 const OPAQUE: &str = "user.overlay.opaque";
 const ORIGIN: &str = "user.overlay.origin";
 
 /// Lets this process mount, and use each of its user's files whatever their modes. It must have one thread.
-pub fn take_charge() -> Result<()> {
+pub fn enter_mount_namespace() -> Result<()> {
     let ids =
         [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];
     let as_user = || {
@@ -33,11 +33,11 @@ pub fn take_charge() -> Result<()> {
 }
 
 /// Keeps each area's own files in view at `Area::host`, for when layers cover it.
-pub fn show_host(store: &Store, areas: &[Area]) -> Result<()> {
-    areas.iter().try_for_each(|area| show_one(store, area))
+pub fn bind_host(store: &Store, areas: &[Area]) -> Result<()> {
+    areas.iter().try_for_each(|area| bind_one(store, area))
 }
 
-fn show_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Result<()> {
+fn bind_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Result<()> {
     let what = if *is_repository { "the repository" } else { "the workspace" };
     if store.path.starts_with(root) || root.starts_with(&store.path) {
         return Err(Error(format!(
@@ -58,8 +58,8 @@ fn show_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Res
     })
 }
 
-/// Call after `show_host`. With `writable`, the top layer takes the writes.
-pub fn cover(store: &Store, area: &Area, layers: &[&String], writable: bool) -> Result<()> {
+/// Call after `bind_host`. With `writable`, the top layer takes the writes.
+pub fn mount_layers(store: &Store, area: &Area, layers: &[&String], writable: bool) -> Result<()> {
     let (Area { root, tree, work, .. }, host) = (area, area.host.file_name().unwrap_or_default().display());
     let mut from_the_top = layers.iter().rev();
     // Without `volatile`, unmounting would wait for all of the store's file system to reach the disk.
@@ -96,7 +96,7 @@ fn kept_flags(root: &Path) -> MountFlags {
 }
 
 /// `areas` are in the order in which they were covered.
-pub fn uncover(areas: &[Area]) -> Result<()> {
+pub fn unmount_layers(areas: &[Area]) -> Result<()> {
     let here = std::env::current_dir();
     for Area { root, .. } in areas.iter().rev() {
         unmount(root, UnmountFlags::DETACH).at("take the overlay off", root)?;
@@ -107,7 +107,7 @@ pub fn uncover(areas: &[Area]) -> Result<()> {
 }
 
 /// Whether this entry of a layer hides the directory below it, and not only adds to it.
-pub fn replaces(path: &Path, entry: &std::fs::Metadata) -> bool {
+pub fn hides_lower(path: &Path, entry: &std::fs::Metadata) -> bool {
     let mut value = [0];
     !entry.is_dir() || (rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y")
 }

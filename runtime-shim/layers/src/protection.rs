@@ -8,16 +8,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aee_files::{Controls, Denial, GitFile, Kernel, Places, SettingsHistory, Surroundings, View};
-use aee_history::{History, Kind};
+use aee_history::{EntryKind, History};
 use aee_plan::{Access, FileRule, Files, Unless};
 use serde::{Deserialize, Serialize};
 
 use crate::area::Area;
-use crate::store::read;
+use crate::store::read_json;
 use crate::{Error, Result};
 
 /// The first format whose rules say `unless` and `if harmful` themselves.
-const SPELT_OUT: u32 = 3;
+const FIRST_FORMAT_WITH_MODIFIERS: u32 = 3;
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -37,22 +37,22 @@ pub struct Policies {
 }
 
 pub fn policies_of(layer: &Path) -> Result<Vec<Protection>> {
-    let Policies { format, mut policies } = read(&layer.join("policies.json"))?;
-    for policy in policies.iter_mut().filter(|_| format < SPELT_OUT) {
+    let Policies { format, mut policies } = read_json(&layer.join("policies.json"))?;
+    for policy in policies.iter_mut().filter(|_| format < FIRST_FORMAT_WITH_MODIFIERS) {
         aee_plan::migrate_file_rules(&mut policy.rules);
     }
     Ok(policies)
 }
 
-pub struct Judge {
+pub struct ProtectionChecker {
     view: View,
     history: History,
 }
 
 /// What is at a path. It is `None` for anything that git could not store, and has no bytes for a directory.
-type Content = Option<(Kind, Vec<u8>)>;
+type Content = Option<(EntryKind, Vec<u8>)>;
 
-impl Judge {
+impl ProtectionChecker {
     /// Call while the workspace shows the host's files.
     pub fn new(protection: &Protection, workspace: &Path, home: &Path) -> Result<Self> {
         let files = Files { rules: protection.rules.clone(), directories: Vec::new() };
@@ -103,10 +103,10 @@ impl Judge {
             history: &SettingsHistory::default(),
         };
         let is_harmless = match (git_file, &new) {
-            (Some(file), Some((Kind::File | Kind::Program, bytes))) => {
+            (Some(file), Some((EntryKind::File | EntryKind::Program, bytes))) => {
                 file.judge(path, old.as_ref().map(|(_, bytes)| bytes.as_slice()), bytes, &around).is_ok()
             }
-            (Some(file), Some((Kind::Directory, _))) => {
+            (Some(file), Some((EntryKind::Directory, _))) => {
                 file.is_work_in_progress() || (file == GitFile::Pointer && old.is_none())
             }
             (Some(file), None) => {
@@ -114,16 +114,16 @@ impl Judge {
             }
             (None, Some((kind, _))) if rule.spares(Unless::Harmless) && holder.is_some_and(is_fresh) => {
                 match kind {
-                    Kind::Directory => path.ends_with("hooks"),
-                    kind => *kind != Kind::Link && aee_files::is_sample_hook(path),
+                    EntryKind::Directory => path.ends_with("hooks"),
+                    kind => *kind != EntryKind::Link && aee_files::is_sample_hook(path),
                 }
             }
             _ => false,
         };
         let is_committed = || match (&old, &new) {
-            (_, Some((Kind::Directory, _))) => self.history.has_directory(path),
+            (_, Some((EntryKind::Directory, _))) => self.history.has_directory(path),
             (_, Some((kind, bytes))) => self.history.has_file(path, *kind, bytes),
-            (Some((Kind::Directory, _)), None) => Ok(is_removed),
+            (Some((EntryKind::Directory, _)), None) => Ok(is_removed),
             (Some((kind, bytes)), None) if is_removed => self.history.may_remove(path, *kind, bytes),
             _ => Ok(false),
         };
@@ -138,12 +138,12 @@ impl Judge {
 fn content(path: &Path) -> Content {
     let found = path.symlink_metadata().ok()?;
     match found.file_type() {
-        kind if kind.is_dir() => Some((Kind::Directory, Vec::new())),
+        kind if kind.is_dir() => Some((EntryKind::Directory, Vec::new())),
         kind if kind.is_symlink() => {
-            Some((Kind::Link, path.read_link().ok()?.into_os_string().into_encoded_bytes()))
+            Some((EntryKind::Link, path.read_link().ok()?.into_os_string().into_encoded_bytes()))
         }
         kind if kind.is_file() && found.len() <= MAX_JUDGED_BYTES => Some((
-            if found.permissions().mode() & 0o100 == 0 { Kind::File } else { Kind::Program },
+            if found.permissions().mode() & 0o100 == 0 { EntryKind::File } else { EntryKind::Program },
             std::fs::read(path).ok()?,
         )),
         _ => None,

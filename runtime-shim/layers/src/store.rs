@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::bases::Bases;
 use crate::encoded::Encoded;
 use crate::journal::Journal;
-use crate::{Error, Result, Step, encoded, fresh_id, look, names_in, overlay, remove};
+use crate::{Error, PathContext, Result, encoded, fresh_id, lstat, names_in, overlay, remove};
 
 pub const FORMAT: u32 = 3;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
@@ -29,7 +29,7 @@ pub struct Store {
 /// All that a name holds.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Head {
+pub struct LayerStack {
     pub(crate) format: u32,
     #[serde(with = "encoded")]
     pub workspace: PathBuf,
@@ -53,10 +53,10 @@ pub struct Head {
 }
 
 /// A name, which nothing else uses while this lasts.
-pub struct Claim {
+pub struct LockedName {
     pub store: Store,
     pub name: String,
-    pub head: Head,
+    pub stack: LayerStack,
     _lock: File,
 }
 
@@ -72,23 +72,23 @@ impl Store {
         self.path.join("data").join(id)
     }
 
-    fn head_file(&self, name: &str) -> PathBuf {
+    fn stack_file(&self, name: &str) -> PathBuf {
         self.path.join(format!("names/{name}.json"))
     }
 
     /// Whether it has changes that are not applied, or that cannot be told.
     pub fn holds_work(&self, name: &str) -> bool {
-        let has_work = |head: Head| !head.layers.is_empty() || head.applying.is_some();
-        self.head_file(name).exists() && read(&self.head_file(name)).map_or(true, has_work)
+        let has_work = |stack: LayerStack| !stack.layers.is_empty() || stack.applying.is_some();
+        self.stack_file(name).exists() && read_json(&self.stack_file(name)).map_or(true, has_work)
     }
 
     /// Each name in order, with what it holds.
-    pub fn list(&self) -> Vec<(String, Result<Head>)> {
+    pub fn list(&self) -> Vec<(String, Result<LayerStack>)> {
         let files = names_in(&self.path.join("names")).unwrap_or_default();
         let mut names: Vec<_> =
             files.iter().filter_map(|file| file.to_str()?.strip_suffix(".json")).collect();
         names.sort_unstable();
-        names.into_iter().map(|name| (name.to_owned(), read(&self.head_file(name)))).collect()
+        names.into_iter().map(|name| (name.to_owned(), read_json(&self.stack_file(name)))).collect()
     }
 
     fn lock(&self, name: &str) -> Result<File> {
@@ -106,96 +106,108 @@ impl Store {
     }
 
     /// Makes the name if it is new.
-    pub(crate) fn claim_or_make(&self, name: &str, workspace: &Path) -> Result<Claim> {
+    pub(crate) fn lock_or_create_name(&self, name: &str, workspace: &Path) -> Result<LockedName> {
         for part in ["names", "data"].map(|part| self.path.join(part)) {
             aee_files::create_private(&part).at("create", &part)?;
         }
-        let (_lock, file) = (self.lock(name)?, self.head_file(name));
-        let fresh = || Head { format: FORMAT, workspace: workspace.to_owned(), ..Head::default() };
-        let head = if look(&file)?.is_some() { Head { format: FORMAT, ..read(&file)? } } else { fresh() };
-        Ok(Claim { store: self.clone(), name: name.to_owned(), head, _lock })
+        let (_lock, file) = (self.lock(name)?, self.stack_file(name));
+        let fresh =
+            || LayerStack { format: FORMAT, workspace: workspace.to_owned(), ..LayerStack::default() };
+        let stack = if lstat(&file)?.is_some() {
+            LayerStack { format: FORMAT, ..read_json(&file)? }
+        } else {
+            fresh()
+        };
+        Ok(LockedName { store: self.clone(), name: name.to_owned(), stack, _lock })
     }
 
-    pub(crate) fn claim(&self, name: &str) -> Result<Claim> {
+    pub(crate) fn lock_name(&self, name: &str) -> Result<LockedName> {
         let unknown = || {
             let known: Vec<_> = self.list().into_iter().map(|(name, _)| name).collect();
             let others =
-                if known.is_empty() { String::new() } else { format!("; there are: {}", some_of(known)) };
+                if known.is_empty() { String::new() } else { format!("; there are: {}", list_some(known)) };
             Error(format!("there is no copy-on-write layer named {name}{others}"))
         };
-        look(&self.head_file(name))?.ok_or_else(unknown)?;
-        Some(self.claim_or_make(name, Path::new(""))?)
-            .filter(|claim| claim.head.workspace.is_absolute())
+        lstat(&self.stack_file(name))?.ok_or_else(unknown)?;
+        Some(self.lock_or_create_name(name, Path::new(""))?)
+            .filter(|locked| locked.stack.workspace.is_absolute())
             .ok_or_else(unknown)
     }
 
     pub fn snapshot(&self, name: &str, label: &str) -> Result<()> {
-        let mut claim = self.claim(name)?.settled()?;
+        let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
         let is_another =
-            |layers: &Vec<String>| *layers != claim.head.layers || claim.head.outdated.contains(label);
-        if claim.head.snapshots.get(label).is_some_and(is_another) {
+            |layers: &Vec<String>| *layers != locked.stack.layers || locked.stack.outdated.contains(label);
+        if locked.stack.snapshots.get(label).is_some_and(is_another) {
             return Err(Error(format!(
                 "{name} already has another snapshot named {label}; choose a new label"
             )));
         }
-        claim.head.snapshots.insert(label.to_owned(), claim.head.layers.clone());
-        claim.head.open = false;
-        claim.save()
+        locked.stack.snapshots.insert(label.to_owned(), locked.stack.layers.clone());
+        locked.stack.open = false;
+        locked.save()
     }
 
     /// Later snapshots are kept. What none of them holds is removed at the next run.
     pub fn rollback(&self, name: &str, label: &str) -> Result<()> {
-        let mut claim = self.claim(name)?.settled()?;
-        let Some(layers) = claim.head.snapshots.get(label) else {
-            let known = some_of(claim.head.snapshots.keys().cloned().collect());
+        let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
+        let Some(layers) = locked.stack.snapshots.get(label) else {
+            let known = list_some(locked.stack.snapshots.keys().cloned().collect());
             return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
         };
-        let mut dropped =
-            claim.head.layers.iter().filter(|id| !layers.contains(id) && !claim.head.accounted.contains(*id));
-        if claim.head.outdated.contains(label) || dropped.any(|id| self.layer(id).join(APPLIED).exists()) {
+        let mut dropped = locked
+            .stack
+            .layers
+            .iter()
+            .filter(|id| !layers.contains(id) && !locked.stack.accounted.contains(*id));
+        if locked.stack.outdated.contains(label) || dropped.any(|id| self.layer(id).join(APPLIED).exists()) {
             return Err(Error(format!(
                 "cannot go back to {label}: later work of {name} has been applied to the workspace, and a rollback does not take that back"
             )));
         }
-        (claim.head.layers, claim.head.open) = (layers.clone(), false);
-        claim.save()?;
+        (locked.stack.layers, locked.stack.open) = (layers.clone(), false);
+        locked.save()?;
         self.mark_untidy();
         if self.path.join("reserve").exists() {
             return Ok(());
         }
         // The disk has been full, so the room is needed now.
-        overlay::take_charge().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
+        overlay::enter_mount_namespace().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
     }
 
     pub fn fork(&self, name: &str, new: &str) -> Result<()> {
         let taken =
             || Error(format!("there is already a layer named {new}; choose another name, or discard that"));
-        let mut claim = self.claim(name)?.settled()?;
-        let twin = Some(new).filter(|new| !self.head_file(new).exists()).ok_or_else(taken)?;
-        let twin = self.claim_or_make(twin, Path::new(""))?;
-        if twin.head.workspace.is_absolute() {
+        let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
+        let twin = Some(new).filter(|new| !self.stack_file(new).exists()).ok_or_else(taken)?;
+        let twin = self.lock_or_create_name(twin, Path::new(""))?;
+        if twin.stack.workspace.is_absolute() {
             return Err(taken());
-        } else if std::mem::take(&mut claim.head.open) {
-            claim.save()?;
+        } else if std::mem::take(&mut locked.stack.open) {
+            locked.save()?;
         }
-        Claim { head: claim.head.clone(), ..twin }.save()
+        LockedName { stack: locked.stack.clone(), ..twin }.save()
     }
 
     /// Also takes a name whose file is damaged.
     pub fn discard(&self, name: &str) -> Result<()> {
         let is_damaged = || {
-            let bytes = std::fs::read(self.head_file(name));
-            bytes.is_ok_and(|bytes| serde_json::from_slice::<Version>(&bytes).is_err())
+            let bytes = std::fs::read(self.stack_file(name));
+            bytes.is_ok_and(|bytes| serde_json::from_slice::<FormatOnly>(&bytes).is_err())
         };
-        let _held = if is_damaged() { self.lock(name)? } else { self.claim(name)?.settled()?._lock };
+        let _held = if is_damaged() {
+            self.lock(name)?
+        } else {
+            self.lock_name(name)?.without_unfinished_apply()?._lock
+        };
         self.forget(name)?;
         // Without the namespace, only a directory that the sandbox closed to its owner stays.
-        let _ = overlay::take_charge();
+        let _ = overlay::enter_mount_namespace();
         self.tidy()
     }
 
     pub(crate) fn forget(&self, name: &str) -> Result<()> {
-        let file = self.head_file(name);
+        let file = self.stack_file(name);
         remove(&file).and_then(|()| remove(&file.with_extension("lock")))
     }
 
@@ -211,7 +223,7 @@ impl Store {
     }
 
     /// Keeps layers from being removed while a name comes to hold them.
-    pub(crate) fn steady(&self) -> Result<File> {
+    pub(crate) fn prevent_tidying(&self) -> Result<File> {
         File::open(&self.path).and_then(|store| store.lock_shared().map(|()| store)).at("lock", &self.path)
     }
 
@@ -235,11 +247,11 @@ impl Store {
         let alone =
             File::open(&self.path).and_then(|store| store.lock().map(|()| store)).at("lock", &self.path)?;
         names_in(&self.path.join("names"))?;
-        let Ok(heads) = self.list().into_iter().map(|(_, head)| head).collect::<Result<Vec<_>>>() else {
+        let Ok(stacks) = self.list().into_iter().map(|(_, stack)| stack).collect::<Result<Vec<_>>>() else {
             return Ok(());
         };
         let held: HashSet<_> =
-            heads.iter().flat_map(|head| head.snapshots.values().flatten().chain(&head.layers)).collect();
+            stacks.iter().flat_map(|stack| stack.snapshots.values().flatten().chain(&stack.layers)).collect();
         let mut unheld = names_in(&data)?;
         unheld.retain(|id| id.to_str().is_some_and(|id| !held.contains(&id.to_owned())));
         remove(&self.path.join("untidy"))?;
@@ -252,7 +264,7 @@ impl Store {
     }
 }
 
-impl Head {
+impl LayerStack {
     /// Call when the present layers have changed the workspace. `is_whole` if all that is in them has.
     pub(crate) fn note_applied(&mut self, is_whole: bool) {
         for (label, layers) in &mut self.snapshots {
@@ -272,10 +284,10 @@ impl Head {
     }
 }
 
-impl Claim {
-    pub fn settled(self) -> Result<Self> {
+impl LockedName {
+    pub fn without_unfinished_apply(self) -> Result<Self> {
         let name = &self.name;
-        match self.head.applying {
+        match self.stack.applying {
             Some(Journal { steps: Some(_), .. }) => Err(Error(format!(
                 "an apply of {name} was interrupted; finish it with `aee-shim apply {name}`, or take it back with `aee-shim apply {name} --undo`"
             ))),
@@ -284,12 +296,12 @@ impl Claim {
     }
 
     pub fn save(&self) -> Result<()> {
-        let _steady = self.store.steady()?;
-        self.store.write(&self.store.head_file(&self.name), &self.head)
+        let _no_tidying = self.store.prevent_tidying()?;
+        self.store.write(&self.store.stack_file(&self.name), &self.stack)
     }
 }
 
-fn some_of(names: Vec<String>) -> String {
+fn list_some(names: Vec<String>) -> String {
     match names.split_at_checked(20) {
         _ if names.is_empty() => "none".to_owned(),
         Some((first, [_, ..])) => {
@@ -300,15 +312,15 @@ fn some_of(names: Vec<String>) -> String {
 }
 
 #[derive(Deserialize)]
-struct Version {
+struct FormatOnly {
     format: u32,
 }
 
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).at("read", path)?;
     match serde_json::from_slice(&bytes).at("make sense of", path)? {
-        Version { format: 1..=FORMAT } => serde_json::from_slice(&bytes).at("make sense of", path),
-        Version { format } => Err(Error(format!(
+        FormatOnly { format: 1..=FORMAT } => serde_json::from_slice(&bytes).at("make sense of", path),
+        FormatOnly { format } => Err(Error(format!(
             "{} has format {format}, and this release reads up to format {FORMAT}; install a newer aee",
             path.display()
         ))),

@@ -9,7 +9,7 @@ const MAX_INCLUDE_DEPTH: usize = 10;
 const MAX_FILES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct ConfigEntry {
     /// `section.key`, in lower case and without the subsection.
     pub key: String,
     pub subsection: Option<String>,
@@ -17,7 +17,7 @@ pub struct Entry {
 }
 
 /// The entries, and whether every line was understood.
-pub fn parse(text: &str) -> (Vec<Entry>, bool) {
+pub fn parse(text: &str) -> (Vec<ConfigEntry>, bool) {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let (mut rest, mut section, mut entries) = (text.as_str(), String::new(), Vec::new());
     let mut subsection = None;
@@ -30,7 +30,7 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
             Some('[') => rest.get(1..).and_then(|inside| {
                 let (name, after) = inside.split_at(inside.find(|c| !is_name(c))?);
                 section = name.to_ascii_lowercase();
-                let (found, after) = after_name(after)?;
+                let (found, after) = parse_subsection(after)?;
                 subsection = found;
                 Some(after)
             }),
@@ -43,7 +43,7 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
                 };
                 found.map(|(value, after)| {
                     let key = format!("{section}.{}", key.to_ascii_lowercase());
-                    entries.push(Entry { key, subsection: subsection.clone(), value });
+                    entries.push(ConfigEntry { key, subsection: subsection.clone(), value });
                     after
                 })
             }
@@ -57,7 +57,7 @@ pub fn parse(text: &str) -> (Vec<Entry>, bool) {
 }
 
 /// The subsection of a header, and what follows the header.
-fn after_name(text: &str) -> Option<(Option<String>, &str)> {
+fn parse_subsection(text: &str) -> Option<(Option<String>, &str)> {
     if let Some(rest) = text.strip_prefix(']') {
         return Some((None, rest));
     }
@@ -116,7 +116,7 @@ fn value(text: &str) -> Option<(String, &str)> {
 /// Several files' entries, in the order that git reads them.
 #[derive(Clone, Default)]
 pub struct Config {
-    entries: Vec<Entry>,
+    entries: Vec<ConfigEntry>,
     /// Every file that one of them includes, on any condition, whether or not it exists.
     pub included: Vec<PathBuf>,
 }
@@ -135,7 +135,7 @@ impl Config {
     }
 
     /// Without what it includes, as git reads a repository's format.
-    pub fn read_own(&mut self, path: &Path) {
+    pub fn read_without_includes(&mut self, path: &Path) {
         self.read(path, "/".as_ref(), MAX_INCLUDE_DEPTH);
     }
 

@@ -10,7 +10,7 @@ use aee_plan::{Effect, FileRule, Pattern, Segment};
 use rustix::fs::ResolveFlags;
 
 use super::config::path_value;
-use super::{index, open_regular, open_resolving, small_text};
+use super::{index, open_regular, open_resolving, read_small_text};
 use crate::places::Places;
 
 /// Where the sandbox's own git excludes are. /dev is the one directory that is always ours.
@@ -55,14 +55,14 @@ pub fn excludes(
         return None;
     }
     let set = places.repository.config.values("core.excludesfile").next_back();
-    let own = set.map_or_else(
+    let users_file = set.map_or_else(
         || super::settings_directory(&places.home).join("ignore"),
         |value| path_value(value, &places.workspace, &places.home),
     );
-    let own = crate::links::resolve(&own).path;
+    let users_file = crate::links::resolve(&users_file).path;
     // Another sandbox may have put a link there since.
-    let file = open_resolving(&own, ResolveFlags::NO_SYMLINKS).filter(|_| is_readable(&own));
-    text.extend(file.and_then(|file| small_text(file, &own)));
+    let file = open_resolving(&users_file, ResolveFlags::NO_SYMLINKS).filter(|_| is_readable(&users_file));
+    text.extend(file.and_then(|file| read_small_text(file, &users_file)));
     Some(text.into_bytes())
 }
 
@@ -74,7 +74,7 @@ fn in_workspace(pattern: &Pattern, places: &Places) -> Vec<String> {
         let whole: Vec<_> = start.iter().skip(1).map(name).chain(rest.iter().cloned()).collect();
         let mut tails = vec![whole.as_slice()];
         for name in places.workspace.iter().skip(1) {
-            tails = tails.into_iter().flat_map(|tail| after(tail, name)).collect();
+            tails = tails.into_iter().flat_map(|tail| tails_after(tail, name)).collect();
             tails.sort_by_key(|tail| tail.len());
             tails.dedup();
         }
@@ -82,22 +82,22 @@ fn in_workspace(pattern: &Pattern, places: &Places) -> Vec<String> {
             tails
                 .into_iter()
                 .filter(|tail| !tail.is_empty())
-                .map(|tail| tail.iter().map(for_git).collect::<String>()),
+                .map(|tail| tail.iter().map(gitignore_segment).collect::<String>()),
         );
     }
     found
 }
 
-fn after<'a>(pattern: &'a [Segment], name: &OsStr) -> Vec<&'a [Segment]> {
+fn tails_after<'a>(pattern: &'a [Segment], name: &OsStr) -> Vec<&'a [Segment]> {
     match pattern.split_first() {
-        Some((Segment::AnyDepth, rest)) => [after(rest, name), vec![pattern]].concat(),
-        Some((Segment::Name(own), rest)) if *own == name.to_string_lossy() => vec![rest],
+        Some((Segment::AnyDepth, rest)) => [tails_after(rest, name), vec![pattern]].concat(),
+        Some((Segment::Name(users_file), rest)) if *users_file == name.to_string_lossy() => vec![rest],
         Some((Segment::Glob(glob), rest)) if glob.matches(name.as_bytes()) => vec![rest],
         _ => Vec::new(),
     }
 }
 
-fn for_git(segment: &Segment) -> String {
+fn gitignore_segment(segment: &Segment) -> String {
     let escape = |c: char| match c {
         '\n' | '\r' => "?".to_owned(),
         '*' | '?' | '[' | '\\' | ' ' => format!("\\{c}"),

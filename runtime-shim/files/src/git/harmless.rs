@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use aee_plan::quote;
 
 use super::settings::SettingsHistory;
-use super::{config, index, object_id_bytes, settings, steps};
+use super::{config, index, object_id_bytes, rebase_steps, settings};
 use crate::links::resolve;
 use crate::places::Places;
 use crate::rules::Rules;
@@ -131,7 +131,7 @@ impl GitFile {
                 let named = entries.iter().filter(|entry| entry.key == "options.strategy");
                 is_understood.then(|| named.filter_map(|entry| strategy(&entry.value)).collect())?
             }
-            _ => steps::commands(&text),
+            _ => rebase_steps::commands(&text),
         })
     }
 }

@@ -10,7 +10,7 @@ const GITLINK: u32 = 0o160_000;
 
 /// Gives `visit` the path of each file. Reading stops at damage.
 pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
-    each(bytes, hash_bytes, |entry| {
+    for_each_entry(bytes, hash_bytes, |entry| {
         if entry.mode != GITLINK {
             visit(entry.path);
         }
@@ -20,7 +20,7 @@ pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
 /// The path of each submodule. `None` if git could find others.
 pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
     let (mut found, mut fresh_starts) = (HashSet::new(), Vec::new());
-    let mut extensions = each(bytes, hash_bytes, |entry| {
+    let mut extensions = for_each_entry(bytes, hash_bytes, |entry| {
         fresh_starts.push(entry.fresh_start);
         if entry.mode & 0o170_000 == GITLINK {
             found.insert(entry.path.to_vec());
@@ -31,15 +31,15 @@ pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
         (bytes.len() - extensions.len(), bytes.len().checked_sub(12 + 2 * hash_bytes));
     if let Some(marker) = end_marker.filter(|at| bytes.get(*at..).is_some_and(|end| end.starts_with(b"EOIE")))
     {
-        (word(bytes, marker + 8)? as usize == end_of_entries).then_some(())?;
+        (read_u32(bytes, marker + 8)? as usize == end_of_entries).then_some(())?;
     }
     while extensions.len() >= 8 + hash_bytes {
-        let (own, rest) = extensions.split_at_checked(8 + word(extensions, 4)? as usize)?;
-        if own.starts_with(b"IEOT") {
+        let (extension, rest) = extensions.split_at_checked(8 + read_u32(extensions, 4)? as usize)?;
+        if extension.starts_with(b"IEOT") {
             let mut first = 0;
-            for block in own.get(12..)?.chunks(8) {
-                (*fresh_starts.get(first)? == Some(word(block, 0)? as usize)).then_some(())?;
-                first += word(block, 4)? as usize;
+            for block in extension.get(12..)?.chunks(8) {
+                (*fresh_starts.get(first)? == Some(read_u32(block, 0)? as usize)).then_some(())?;
+                first += read_u32(block, 4)? as usize;
             }
             (first == fresh_starts.len()).then_some(())?;
         }
@@ -48,21 +48,21 @@ pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
     Some(found)
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
+fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
 /// What is staged, without the times that `git status` refreshes. `None` unless it is a whole index of SHA-1 objects.
 pub fn staged(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
-    let rest = each(bytes, 20, |entry| {
+    let rest = for_each_entry(bytes, 20, |entry| {
         all.extend([&entry.mode.to_be_bytes(), entry.object, entry.path, &[0]].concat())
     })?;
     // A split index has the rest of its entries in another file.
     (!rest.starts_with(b"link")).then_some(all)
 }
 
-struct Entry<'a> {
+struct IndexEntry<'a> {
     path: &'a [u8],
     mode: u32,
     object: &'a [u8],
@@ -71,12 +71,12 @@ struct Entry<'a> {
 }
 
 /// Returns what follows the entries.
-fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry<'_>)) -> Option<&[u8]> {
-    let (version, count) = (word(bytes.strip_prefix(b"DIRC")?, 0)?, word(bytes, 8)?);
+fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEntry<'_>)) -> Option<&[u8]> {
+    let (version, count) = (read_u32(bytes.strip_prefix(b"DIRC")?, 0)?, read_u32(bytes, 8)?);
     let (mut rest, mut path) = (bytes.get(12..)?, Vec::new());
     let mut room = MAX_BYTES.min(MAX_GROWTH * bytes.len());
     for _ in 0..count {
-        let (mode, object) = (word(rest, 24)?, rest.get(40..40 + hash_bytes)?);
+        let (mode, object) = (read_u32(rest, 24)?, rest.get(40..40 + hash_bytes)?);
         let flags = usize::from(u16::from_be_bytes(*rest.get(40 + hash_bytes..)?.first_chunk()?));
         let mut at = 42 + hash_bytes + if flags & 0x4000 != 0 { 2 } else { 0 };
         // Version 4 keeps the start of the path before, and says how much to drop.
@@ -99,7 +99,7 @@ fn each(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry<'_>)) -> Op
             return None;
         }
         room = room.checked_sub(path.len())?;
-        visit(Entry { path: &path, mode, object, fresh_start });
+        visit(IndexEntry { path: &path, mode, object, fresh_start });
         let end = at + name.len() + 1;
         rest = rest.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
     }

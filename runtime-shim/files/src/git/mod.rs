@@ -6,8 +6,8 @@ mod config;
 mod environment;
 mod harmless;
 mod index;
+mod rebase_steps;
 mod settings;
-mod steps;
 
 use std::fs::File;
 use std::io::Read;
@@ -21,8 +21,8 @@ use self::config::{Config, path_value};
 pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
 pub use self::harmless::{GitFile, Surroundings, is_sample_hook};
 pub use self::index::staged;
+pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
 pub use self::settings::SettingsHistory;
-pub use self::steps::{INSIDE_VARIABLE, guard_rebase_steps};
 use crate::Noted;
 use crate::links::resolve;
 
@@ -140,7 +140,7 @@ pub fn object_id_bytes(gitdir: &Path) -> usize {
 
 fn own_config(gitdir: &Path) -> Config {
     let mut config = Config::default();
-    config.read_own(&common_directory(gitdir).join("config"));
+    config.read_without_includes(&common_directory(gitdir).join("config"));
     config
 }
 
@@ -173,10 +173,10 @@ fn open_resolving(path: &Path, how: ResolveFlags) -> Option<File> {
 }
 
 fn read_small(path: &Path) -> Option<String> {
-    small_text(open_regular(path)?, path)
+    read_small_text(open_regular(path)?, path)
 }
 
-fn small_text(file: File, path: &Path) -> Option<String> {
+fn read_small_text(file: File, path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
     let length = file.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).noted(path)?;
     (length < MAX_SMALL_BYTES as usize).then(|| String::from_utf8_lossy(&bytes).into_owned())

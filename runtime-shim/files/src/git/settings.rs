@@ -9,7 +9,7 @@ use aee_plan::quote;
 use serde::{Deserialize, Serialize};
 
 use super::Remote;
-use super::config::{Entry, parse};
+use super::config::{ConfigEntry, parse};
 use super::harmless::{Surroundings, plainly_joined};
 
 /// Every key of these sections is harmless.
@@ -85,11 +85,18 @@ pub fn judge(
     }
     let is_fresh = (around.is_fresh)(gitdir);
     users.retain(|name| !is_fresh && !around.own_remotes.contains(name));
-    let change =
-        Change { gitdir, is_fresh, users_remotes: users, remotes: names_of_remotes(&new), old: &old, around };
+    let change = ConfigChange {
+        gitdir,
+        is_fresh,
+        users_remotes: users,
+        remotes: names_of_remotes(&new),
+        old: &old,
+        around,
+    };
 
-    let fixed =
-        |entries: &[Entry]| Vec::from_iter(entries.iter().filter(|entry| !change.is_free(entry)).cloned());
+    let fixed = |entries: &[ConfigEntry]| {
+        Vec::from_iter(entries.iter().filter(|entry| !change.may_change(entry)).cloned())
+    };
     let (before, after) = (fixed(&old), fixed(&new));
     if before != after {
         let added = after.iter().find(|entry| !before.contains(entry));
@@ -101,18 +108,18 @@ pub fn judge(
     }
     let known = names_of_remotes(&old);
     let elsewhere: BTreeSet<_> = change.users_remotes.difference(&known).cloned().collect();
-    let dangles = |entry: &Entry, own: &BTreeSet<String>| {
+    let dangles = |entry: &ConfigEntry, own: &BTreeSet<String>| {
         remote_named_by(entry)
             .is_some_and(|name| name != "." && !own.contains(name) && !elsewhere.contains(name))
     };
-    let was_dangling = |entry: &Entry| old.contains(entry) && dangles(entry, &known);
+    let was_dangling = |entry: &ConfigEntry| old.contains(entry) && dangles(entry, &known);
     if let Some(entry) = new.iter().find(|entry| dangles(entry, &change.remotes) && !was_dangling(entry)) {
         return Err(change.objection(entry));
     }
     if is_fresh {
         return Ok(SettingsHistory::default());
     }
-    let is_remembered = |entry: &&Entry| {
+    let is_remembered = |entry: &&ConfigEntry| {
         entry.key == "submodule.url" || (entry.key == "branch.remote" && change.is_users_remote(&entry.value))
     };
     let removed = old.iter().filter(|entry| !new.contains(entry)).filter(is_remembered);
@@ -126,14 +133,14 @@ pub fn judge(
     })
 }
 
-fn remote_named_by(Entry { key, subsection, value }: &Entry) -> Option<&String> {
+fn remote_named_by(ConfigEntry { key, subsection, value }: &ConfigEntry) -> Option<&String> {
     match NAMING_A_REMOTE.contains(&key.as_str()) {
         true => Some(value),
         false => subsection.as_ref().filter(|_| key.starts_with("remote.")),
     }
 }
 
-fn names_of_remotes(entries: &[Entry]) -> BTreeSet<String> {
+fn names_of_remotes(entries: &[ConfigEntry]) -> BTreeSet<String> {
     entries
         .iter()
         .filter(|entry| entry.key == "remote.url")
@@ -141,19 +148,19 @@ fn names_of_remotes(entries: &[Entry]) -> BTreeSet<String> {
         .collect()
 }
 
-struct Change<'a> {
+struct ConfigChange<'a> {
     gitdir: &'a Path,
     is_fresh: bool,
     users_remotes: BTreeSet<String>,
     /// Those of the new version.
     remotes: BTreeSet<String>,
-    old: &'a [Entry],
+    old: &'a [ConfigEntry],
     around: &'a Surroundings<'a>,
 }
 
-impl Change<'_> {
+impl ConfigChange<'_> {
     /// Whether it may be removed, or be added if its value passes too.
-    fn is_free(&self, Entry { key, subsection, .. }: &Entry) -> bool {
+    fn may_change(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> bool {
         let is_users_remote = subsection.as_ref().is_none_or(|name| self.users_remotes.contains(name));
         match key.as_str() {
             "remote.url" | "remote.pushurl" | "remote.push" | "remote.mirror" => !is_users_remote,
@@ -173,7 +180,7 @@ impl Change<'_> {
             || (self.users_remotes.contains(name) && !self.around.history.added_remotes.contains(name))
     }
 
-    fn may_be_added(&self, entry @ Entry { key, value, .. }: &Entry) -> bool {
+    fn may_be_added(&self, entry @ ConfigEntry { key, value, .. }: &ConfigEntry) -> bool {
         let subsection = entry.subsection.as_deref().unwrap_or_default();
         let replaces = || {
             let earlier = self
@@ -244,7 +251,7 @@ impl Change<'_> {
             && remote.directory(checkout).is_none_or(is_safe)
     }
 
-    fn objection(&self, Entry { key, subsection, .. }: &Entry) -> String {
+    fn objection(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> String {
         let (section, last) = key.split_once('.').unwrap_or_default();
         let name =
             subsection.as_ref().map_or_else(|| key.clone(), |middle| format!("{section}.{middle}.{last}"));

@@ -21,7 +21,7 @@ pub use self::table::{Mount, MountTable};
 use crate::View;
 use crate::links::{kind_of, resolve};
 use crate::rules::{Region, Regions};
-use crate::state::create;
+use crate::state::create_with_parents;
 
 #[derive(Default)]
 pub struct LandlockOnlyRoot {
@@ -41,12 +41,14 @@ pub struct LandlockOnlyRoot {
 
 /// Without a broker nothing stands at the sandbox's paths, so links in its own directories lead to what would.
 pub fn landlock_only_root(view: &View, steps: &[Step], has_broker: bool) -> io::Result<LandlockOnlyRoot> {
-    let mut builder = Builder { view, has_broker, built: LandlockOnlyRoot::default(), frames: Vec::new() };
+    let mut builder =
+        RootBuilder { view, has_broker, built: LandlockOnlyRoot::default(), skeletons: Vec::new() };
     let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
     let outside_grants =
         places.find_map(|place| allows_programs(&place).then(|| builder.scratch_in(&place))?);
     // No sandbox sees aee's own caches.
-    let in_store = || create(&view.caches).and_then(|()| Scratch::new(&view.caches.canonicalize()?));
+    let in_store =
+        || create_with_parents(&view.caches).and_then(|()| Scratch::new(&view.caches.canonicalize()?));
     builder.built.scratch.push(outside_grants.map_or_else(in_store, Ok)?);
     builder.built.regions = Regions::of_mounts(steps, &view.granted);
     builder.built.links = builder.new_directory()?;
@@ -54,8 +56,8 @@ pub fn landlock_only_root(view: &View, steps: &[Step], has_broker: bool) -> io::
     for step in steps {
         builder.apply(step)?;
     }
-    for (frame, mode) in builder.frames.iter().rev() {
-        std::fs::set_permissions(frame, Permissions::from_mode(*mode))?;
+    for (skeleton, mode) in builder.skeletons.iter().rev() {
+        std::fs::set_permissions(skeleton, Permissions::from_mode(*mode))?;
     }
     Ok(builder.built)
 }
@@ -66,15 +68,15 @@ impl LandlockOnlyRoot {
     }
 }
 
-struct Builder<'a> {
+struct RootBuilder<'a> {
     view: &'a View,
     has_broker: bool,
     built: LandlockOnlyRoot,
     /// The directories whose modes are set last, when they have been filled.
-    frames: Vec<(PathBuf, u32)>,
+    skeletons: Vec<(PathBuf, u32)>,
 }
 
-impl Builder<'_> {
+impl RootBuilder<'_> {
     /// Within a grant, the command's `git clean` would take it, and its `git add` the files in it.
     fn scratch_in(&self, place: &Path) -> Option<Scratch> {
         let place = place.canonicalize().ok().filter(|place| self.landlock_rights(place) == Access::NONE)?;
@@ -115,9 +117,9 @@ impl Builder<'_> {
             MountKind::Private { kept_at: Some(kept), .. } => (kept.clone(), *grant),
             MountKind::Private { kept_at: None, .. } => (self.private_directory(path)?, *grant),
             MountKind::Skeleton { listable } => {
-                (self.frame(if *listable { 0o755 } else { 0o111 })?, Access::READ)
+                (self.skeleton(if *listable { 0o755 } else { 0o111 })?, Access::READ)
             }
-            MountKind::Mask if path.is_dir() => (self.frame(0)?, Access::READ),
+            MountKind::Mask if path.is_dir() => (self.skeleton(0)?, Access::READ),
             MountKind::Mask => (self.file(&[], 0)?, Access::READ),
             MountKind::File(bytes) => (self.file(bytes, 0o644)?, Access::READ),
         };
@@ -181,8 +183,8 @@ impl Builder<'_> {
         make_directory(&directory).map(|()| directory)
     }
 
-    fn frame(&mut self, mode: u32) -> io::Result<PathBuf> {
-        self.new_directory().inspect(|path| self.frames.push((path.clone(), mode)))
+    fn skeleton(&mut self, mode: u32) -> io::Result<PathBuf> {
+        self.new_directory().inspect(|path| self.skeletons.push((path.clone(), mode)))
     }
 
     fn file(&mut self, bytes: &[u8], mode: u32) -> io::Result<PathBuf> {

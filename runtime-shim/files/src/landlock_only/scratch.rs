@@ -14,7 +14,7 @@ use crate::state::open_without_links;
 
 const PREFIX: &str = ".aee-";
 /// It gets the sticky bit once it is locked, which also tells it from any directory of the user's.
-const MARKED: u32 = 0o1700;
+const LOCKED_MODE: u32 = 0o1700;
 
 pub struct Scratch {
     pub path: PathBuf,
@@ -32,7 +32,7 @@ impl Scratch {
         let lock = File::open(directory.path())?;
         // The lock also keeps systemd-tmpfiles from clearing it out. Without one, no launch may take it for abandoned.
         if lock.lock_shared().is_ok() {
-            lock.set_permissions(PermissionsExt::from_mode(MARKED))?;
+            lock.set_permissions(PermissionsExt::from_mode(LOCKED_MODE))?;
         }
         Ok(Self { path: directory.keep(), _lock: lock, last_number: 0 })
     }
@@ -53,7 +53,7 @@ fn remove_abandoned(above: &Path) {
             continue;
         };
         let is_ours = directory.metadata().is_ok_and(|found| {
-            found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o1777 == MARKED
+            found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o1777 == LOCKED_MODE
         });
         if is_ours && directory.try_lock().is_ok() {
             remove_tree(&path);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use smallvec::SmallVec;
 
-use crate::patterns::{Node, Patterns, RuleId, States};
+use crate::patterns::{PatternNode, Patterns, RuleId, StateSet};
 
 pub struct Matcher {
     pub targets: Patterns,
@@ -14,11 +14,11 @@ pub struct Matcher {
 
 /// What the patterns make of one spelling of a path.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Progress {
-    targets: States,
-    excepts: States,
+pub struct MatchProgress {
+    targets: StateSet,
+    excepts: StateSet,
     /// The states that the last name led to by more than a `**`.
-    aimed: States,
+    aimed: StateSet,
     /// Each rule that matches the path or a directory above it, with the number of names that follow its first match.
     pub covering: SmallVec<[(RuleId, usize); 2]>,
     excepted: SmallVec<[RuleId; 8]>,
@@ -29,16 +29,16 @@ impl Matcher {
         Self { targets: Patterns::new(ignores_case), excepts: Patterns::new(ignores_case) }
     }
 
-    pub fn at_root(&self) -> Progress {
+    pub fn at_root(&self) -> MatchProgress {
         let (targets, excepts) = (self.targets.start(), self.excepts.start());
         let (covering, excepted) = Default::default();
         let mut progress =
-            Progress { aimed: targets.clone(), targets, excepts: excepts.clone(), covering, excepted };
-        self.settle(&mut progress, &excepts);
+            MatchProgress { aimed: targets.clone(), targets, excepts: excepts.clone(), covering, excepted };
+        self.update_covering(&mut progress, &excepts);
         progress
     }
 
-    pub fn at(&self, path: &Path) -> Progress {
+    pub fn at(&self, path: &Path) -> MatchProgress {
         let mut progress = self.at_root();
         for name in path.iter().skip(1) {
             self.step(&mut progress, name);
@@ -46,16 +46,20 @@ impl Matcher {
         progress
     }
 
-    pub fn step(&self, progress: &mut Progress, name: &OsStr) {
+    pub fn step(&self, progress: &mut MatchProgress, name: &OsStr) {
         for (_, below) in &mut progress.covering {
             *below += 1;
         }
         progress.aimed = self.targets.advance(&mut progress.targets, name);
         let excepts = self.excepts.advance(&mut progress.excepts, name);
-        self.settle(progress, &excepts);
+        self.update_covering(progress, &excepts);
     }
 
-    fn settle(&self, Progress { aimed, covering, excepted, .. }: &mut Progress, excepts: &States) {
+    fn update_covering(
+        &self,
+        MatchProgress { aimed, covering, excepted, .. }: &mut MatchProgress,
+        excepts: &StateSet,
+    ) {
         for rule in self.excepts.ends(excepts) {
             if let Err(place) = excepted.binary_search(&rule) {
                 excepted.insert(place, rule);
@@ -70,38 +74,38 @@ impl Matcher {
     }
 
     /// The rules with a pattern that ends at this very name.
-    pub fn matched<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
-        self.targets.ends(&progress.aimed).filter(|rule| progress.is_on(*rule))
+    pub fn matched<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.ends(&progress.aimed).filter(|rule| progress.still_applies(*rule))
     }
 
     /// The rules with a pattern that spells out this name, or has a `*` for it, and goes on.
-    pub fn aimed<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
-        self.targets.beyond(&progress.aimed).filter(|rule| progress.is_on(*rule))
+    pub fn aimed<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.beyond(&progress.aimed).filter(|rule| progress.still_applies(*rule))
     }
 
     /// The rules that could yet match beneath the path.
-    pub fn ahead<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = RuleId> + 'a {
-        self.targets.beyond(&progress.targets).filter(|rule| progress.is_on(*rule))
+    pub fn ahead<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
+        self.targets.beyond(&progress.targets).filter(|rule| progress.still_applies(*rule))
     }
 
-    pub fn nodes<'a>(&'a self, progress: &'a Progress) -> impl Iterator<Item = &'a Node> + 'a {
+    pub fn nodes<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = &'a PatternNode> + 'a {
         progress.targets.iter().map(|state| self.targets.node(*state))
     }
 
     /// The points from which an exception of `rule` goes on beneath the path.
     pub fn exceptions<'a>(
         &'a self,
-        progress: &'a Progress,
+        progress: &'a MatchProgress,
         rule: RuleId,
-    ) -> impl Iterator<Item = &'a Node> + 'a {
+    ) -> impl Iterator<Item = &'a PatternNode> + 'a {
         let nodes = progress.excepts.iter().map(|state| self.excepts.node(*state));
         nodes.filter(move |node| node.beyond.binary_search(&rule).is_ok())
     }
 }
 
-impl Progress {
+impl MatchProgress {
     /// No exception has taken the path out of this rule.
-    pub fn is_on(&self, rule: RuleId) -> bool {
+    pub fn still_applies(&self, rule: RuleId) -> bool {
         self.excepted.binary_search(&rule).is_err()
     }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use aee_plan::{Access, Effect, FileRule, Pattern, StandIn, Unless};
 use smallvec::{SmallVec, smallvec};
 
-pub(crate) use self::matcher::{Matcher, Progress};
+pub(crate) use self::matcher::{MatchProgress, Matcher};
 pub use self::regions::{Region, Regions};
 pub use self::scope::Scope;
 pub(crate) use self::scope::is_system;
@@ -67,25 +67,25 @@ pub struct Alias {
 /// Cheap to clone.
 #[derive(Clone)]
 pub struct Rules {
-    compiled: Arc<Compiled>,
+    compiled: Arc<CompiledRules>,
     aliases: Arc<PathTree<Vec<Spelling>>>,
     /// It has been told of the links that wildcards match too, which takes a walk.
     pub knows_all_aliases: bool,
 }
 
-struct Compiled {
+struct CompiledRules {
     rules: Vec<Rule>,
     narrowings: Matcher,
     /// The allows, if one of them has an exception.
     grants: Patterns,
     /// The directories of the sandbox's own, which no grant above reaches into.
-    floors: PathTree<bool>,
+    private_tops: PathTree<bool>,
 }
 
 /// One of a path's names, as far as it has been followed.
 #[derive(Clone)]
 struct Spelling {
-    progress: Progress,
+    progress: MatchProgress,
     /// The alias that it began with, and the number of names since.
     alias: Option<(Arc<Path>, usize)>,
 }
@@ -116,14 +116,14 @@ impl Denial<'_> {
 
 /// What the launch found out about the grants.
 #[derive(Default)]
-pub(crate) struct Granted {
+pub(crate) struct ResolvedGrants {
     /// Each with its rule.
     pub through_links: Vec<(RuleId, PathBuf)>,
-    pub own_directories: Vec<PathBuf>,
+    pub private_directories: Vec<PathBuf>,
 }
 
 impl Rules {
-    pub(crate) fn new(texts: Vec<(Author, FileRule)>, places: &Places, granted: &Granted) -> Self {
+    pub(crate) fn new(texts: Vec<(Author, FileRule)>, places: &Places, granted: &ResolvedGrants) -> Self {
         let ignores_case = places.ignores_case();
         let (mut narrowings, mut grants) = (Matcher::new(ignores_case), Patterns::new(ignores_case));
         let has_exceptions =
@@ -151,12 +151,12 @@ impl Rules {
             };
             rules.push(Rule { id, author, text, stand_in });
         }
-        let mut floors = PathTree::default();
-        for directory in &granted.own_directories {
-            floors.update(directory, |is_floor, is_there| *is_floor |= is_there);
+        let mut private_tops = PathTree::default();
+        for directory in &granted.private_directories {
+            private_tops.update(directory, |is_private, is_there| *is_private |= is_there);
         }
         Self {
-            compiled: Arc::new(Compiled { rules, narrowings, grants, floors }),
+            compiled: Arc::new(CompiledRules { rules, narrowings, grants, private_tops }),
             aliases: Arc::default(),
             knows_all_aliases: false,
         }
@@ -260,27 +260,27 @@ impl Rules {
 
     /// An allow's exception takes nothing that another allow gives.
     fn granted_otherwise(&self, position: &Position, path: &Path) -> Access {
-        let Compiled { grants, floors, .. } = &*self.compiled;
-        let (mut states, mut floors) = (grants.start(), floors.along(path).skip(1));
+        let CompiledRules { grants, private_tops, .. } = &*self.compiled;
+        let (mut states, mut private_tops) = (grants.start(), private_tops.along(path).skip(1));
         let mut covering: Vec<_> = grants.ends(&states).collect();
         for name in path.iter().skip(1) {
-            if floors.next() == Some(&true) {
+            if private_tops.next() == Some(&true) {
                 covering.clear();
             }
             let advanced = grants.advance(&mut states, name);
             covering.extend(grants.ends(&advanced));
         }
         covering.retain(|rule| !self.covering(position).any(|excepted| excepted.id == *rule));
-        self.each(covering).fold(Access::NONE, |all, rule| all | rule.text.access)
+        self.with_ids(covering).fold(Access::NONE, |all, rule| all | rule.text.access)
     }
 
-    fn each(&self, ids: impl IntoIterator<Item = RuleId>) -> impl Iterator<Item = &Rule> {
+    fn with_ids(&self, ids: impl IntoIterator<Item = RuleId>) -> impl Iterator<Item = &Rule> {
         ids.into_iter().filter_map(|id| self.all().get(id))
     }
 
     /// The denies that match the path or a directory above it, and the allows whose exceptions do.
     pub(crate) fn covering<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
-        self.each(position.spellings.iter().flat_map(|one| &one.progress.covering).map(|(id, _)| *id))
+        self.with_ids(position.spellings.iter().flat_map(|one| &one.progress.covering).map(|(id, _)| *id))
     }
 
     pub fn is_covered(&self, position: &Position) -> bool {
@@ -305,13 +305,13 @@ impl Rules {
 
     /// The rules whose patterns would go on through a link at this path.
     pub fn aimed<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
-        self.each(position.spellings.iter().flat_map(|one| self.matcher().aimed(&one.progress)))
+        self.with_ids(position.spellings.iter().flat_map(|one| self.matcher().aimed(&one.progress)))
     }
 
     /// The rules that could yet match beneath the path, each once.
     pub fn ahead(&self, position: &Position) -> Vec<&Rule> {
         let ids = position.spellings.iter().flat_map(|one| self.matcher().ahead(&one.progress));
-        self.each(ids.collect::<std::collections::BTreeSet<_>>()).collect()
+        self.with_ids(ids.collect::<std::collections::BTreeSet<_>>()).collect()
     }
 
     /// An alias leads to something beneath this path.

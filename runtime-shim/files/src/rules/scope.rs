@@ -34,7 +34,7 @@ impl Rules {
                 let Region::Host(granted) = regions.at(&path) else { continue };
                 let ids =
                     self.covering(&position).chain(self.behind_wildcards(&position)).map(|rule| rule.id);
-                self.each(ids).for_each(|rule| visit(rule, granted));
+                self.with_ids(ids).for_each(|rule| visit(rule, granted));
                 for name in self.names_ahead(&position) {
                     let mut next = position.clone();
                     self.step(&mut next, name);
@@ -50,7 +50,7 @@ impl Rules {
         self.each_within_a_grant(regions, |rule, granted| {
             ids.extend((rule.text.access & granted & Access::FILE != Access::NONE).then_some(rule.id))
         });
-        self.each(ids).collect()
+        self.with_ids(ids).collect()
     }
 
     pub fn scope(&self, regions: &Regions) -> Scope {
@@ -79,13 +79,13 @@ impl Rules {
 
     fn behind_wildcards<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
         let targets = &self.matcher().targets;
-        self.each(position.spellings.iter().flat_map(move |spelling| {
+        self.with_ids(position.spellings.iter().flat_map(move |spelling| {
             let nodes = self.matcher().nodes(&spelling.progress).flat_map(move |node| {
                 let globs = node.globs.iter().map(|(_, state)| targets.node(*state));
                 globs.chain(node.looping.then_some(node))
             });
             let rules = nodes.flat_map(|node| node.ends.iter().chain(&node.beyond)).copied();
-            rules.filter(|rule| spelling.progress.is_on(*rule))
+            rules.filter(|rule| spelling.progress.still_applies(*rule))
         }))
     }
 
@@ -93,7 +93,7 @@ impl Rules {
     fn names_ahead<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a OsStr> {
         let met: BTreeSet<_> = self.behind_wildcards(position).map(|rule| rule.id).collect();
         let nodes = position.spellings.iter().flat_map(|one| {
-            let is_new = |rule: &RuleId| one.progress.is_on(*rule) && !met.contains(rule);
+            let is_new = |rule: &RuleId| one.progress.still_applies(*rule) && !met.contains(rule);
             Vec::from_iter(self.matcher().nodes(&one.progress).filter(|node| node.beyond.iter().any(is_new)))
         });
         let spelt: BTreeSet<&OsStr> = nodes.flat_map(|node| node.names.keys()).map(AsRef::as_ref).collect();

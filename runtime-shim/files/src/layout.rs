@@ -16,14 +16,14 @@ use crate::rules::Rules;
 
 /// Everything that happens at one path.
 #[derive(Default)]
-pub struct Events {
+pub struct PathNeeds {
     /// `None` if the host has nothing there.
     pub kind: Option<FileType>,
     pub grants: Vec<RuleId>,
     /// A mount holds the rules here, though the path may lie inside a grant.
     pub is_held_by_mount: bool,
     /// `private`, or `cache` with where it is kept.
-    pub own: Option<Option<PathBuf>>,
+    pub private: Option<Option<PathBuf>>,
     /// A link or directory to supply if the host's is not visible, or a file to put in its place.
     pub supply: Option<MountKind>,
     /// The file stands in for the host's, so it is supplied only where that is readable.
@@ -59,9 +59,9 @@ pub struct Layout {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum View {
+enum MountView {
     /// A directory of ours, where only later steps exist.
-    Own,
+    Private,
     Host {
         read_only: bool,
         no_exec: bool,
@@ -71,98 +71,103 @@ enum View {
 }
 
 #[derive(Clone)]
-struct Frame<'a> {
+struct PathLevel<'a> {
     path: &'a Path,
     allows: Vec<RuleId>,
     denied: Access,
-    view: View,
+    view: MountView,
     /// The Landlock rights so far.
     rights: Access,
 }
 
-pub struct Builder<'a> {
+pub struct LayoutBuilder<'a> {
     pub rules: &'a Rules,
     pub landlock_abi: u32,
     pub layout: Layout,
 }
 
-impl Builder<'_> {
-    pub fn build(mut self, events: &BTreeMap<PathBuf, Events>) -> Layout {
+impl LayoutBuilder<'_> {
+    pub fn build(mut self, needs: &BTreeMap<PathBuf, PathNeeds>) -> Layout {
         // With no Landlock, everything that a mount permits is permitted.
         let rights = match self.landlock_abi {
             0 => Access::FILE | Access::SOCKET,
             abi if abi < aee_confine::SOCKET_ABI => Access::SOCKET,
             _ => Access::NONE,
         };
-        let outside =
-            Frame { path: Path::new("/"), allows: Vec::new(), denied: Access::NONE, view: View::Own, rights };
-        let mut stack: Vec<Frame<'_>> = Vec::new();
+        let outside = PathLevel {
+            path: Path::new("/"),
+            allows: Vec::new(),
+            denied: Access::NONE,
+            view: MountView::Private,
+            rights,
+        };
+        let mut stack: Vec<PathLevel<'_>> = Vec::new();
         // Paths sort by component, so this is a depth-first walk.
-        for (path, events) in events {
+        for (path, needs) in needs {
             while stack.pop_if(|above| !path.starts_with(above.path)).is_some() {}
-            let mut frame = Frame { path, ..stack.last().unwrap_or(&outside).clone() };
-            self.visit(&mut frame, events);
-            stack.push(frame);
+            let mut level = PathLevel { path, ..stack.last().unwrap_or(&outside).clone() };
+            self.visit(&mut level, needs);
+            stack.push(level);
         }
         self.layout
     }
 
-    fn visit(&mut self, frame: &mut Frame<'_>, events: &Events) {
-        let (path, view_above) = (frame.path, frame.view);
-        self.apply_rules(frame, events);
-        let access = self.sum(frame.allows.iter().copied()) - frame.denied;
+    fn visit(&mut self, level: &mut PathLevel<'_>, needs: &PathNeeds) {
+        let (path, view_above) = (level.path, level.view);
+        self.apply_rules(level, needs);
+        let access = self.access_of(level.allows.iter().copied()) - level.denied;
         self.layout.access.set(path, access);
-        let Some((what, grant)) = self.choose(frame, events, access) else { return };
-        if let View::Masked(mask) = view_above
+        let Some((what, grant)) = self.choose_step(level, needs, access) else { return };
+        if let MountView::Masked(mask) = view_above
             && let Some(step) = self.layout.steps.get_mut(mask)
         {
             step.what = MountKind::Skeleton { listable: false };
         }
         let index = self.layout.steps.len();
-        frame.view = match what {
-            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => frame.view,
-            MountKind::Bind { read_only, no_exec, .. } => View::Host { read_only, no_exec },
-            MountKind::Procfs { read_only } => View::Host { read_only, no_exec: true },
-            MountKind::Mask => View::Masked(index),
+        level.view = match what {
+            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => level.view,
+            MountKind::Bind { read_only, no_exec, .. } => MountView::Host { read_only, no_exec },
+            MountKind::Procfs { read_only } => MountView::Host { read_only, no_exec: true },
+            MountKind::Mask => MountView::Masked(index),
             MountKind::Private { .. }
             | MountKind::BindFrom(_)
             | MountKind::Skeleton { .. }
             | MountKind::Devpts
-            | MountKind::File(_) => View::Own,
+            | MountKind::File(_) => MountView::Private,
         };
         self.layout.leans_on_read_only |= matches!(what, MountKind::Bind { read_only: true, .. })
-            && events.kind == Some(FileType::Directory)
-            && frame.rights.has(Access::WRITE);
-        frame.rights = frame.rights | grant;
+            && needs.kind == Some(FileType::Directory)
+            && level.rights.has(Access::WRITE);
+        level.rights = level.rights | grant;
         self.layout.steps.push(Step {
             path: path.to_owned(),
             what,
             grant,
-            create: !matches!(view_above, View::Host { .. }),
+            create: !matches!(view_above, MountView::Host { .. }),
         });
     }
 
-    fn apply_rules(&self, frame: &mut Frame<'_>, events: &Events) {
-        let position = self.rules.position(frame.path);
+    fn apply_rules(&self, level: &mut PathLevel<'_>, needs: &PathNeeds) {
+        let position = self.rules.position(level.path);
         let is_excepted = |rule: &RuleId| self.rules.covering(&position).any(|covering| covering.id == *rule);
-        if events.own.is_some() {
-            frame.allows.clear();
+        if needs.private.is_some() {
+            level.allows.clear();
         }
-        frame.allows.extend(events.grants.iter().filter(|rule| !is_excepted(rule)));
+        level.allows.extend(needs.grants.iter().filter(|rule| !is_excepted(rule)));
         // No grant of a directory reaches the host's devices or terminals.
-        if frame.path.as_os_str() == "/dev" {
-            frame.allows.clear();
+        if level.path.as_os_str() == "/dev" {
+            level.allows.clear();
         }
-        let is_inside_a_grant = matches!(frame.view, View::Host { .. })
-            && !matches!(frame.path.to_str(), Some("/proc" | "/dev/pts"))
-            && events.own.is_none()
-            && !matches!(events.supply, Some(MountKind::File(_)))
-            && events.kind != Some(FileType::Socket);
-        if is_inside_a_grant && !events.is_held_by_mount {
+        let is_inside_a_grant = matches!(level.view, MountView::Host { .. })
+            && !matches!(level.path.to_str(), Some("/proc" | "/dev/pts"))
+            && needs.private.is_none()
+            && !matches!(needs.supply, Some(MountKind::File(_)))
+            && needs.kind != Some(FileType::Socket);
+        if is_inside_a_grant && !needs.is_held_by_mount {
             return;
         }
-        frame.allows.retain(|rule| !is_excepted(rule));
-        let holds = |rule: &&crate::Rule| match events.is_held_by_mount {
+        level.allows.retain(|rule| !is_excepted(rule));
+        let holds = |rule: &&crate::Rule| match needs.is_held_by_mount {
             true => !rule.text.if_harmful,
             false => {
                 rule.is_absolute()
@@ -171,25 +176,30 @@ impl Builder<'_> {
             }
         };
         let denies = self.rules.covering(&position).filter(|rule| rule.text.effect == Effect::Deny);
-        frame.denied = self.sum(denies.filter(holds).map(|rule| rule.id));
+        level.denied = self.access_of(denies.filter(holds).map(|rule| rule.id));
     }
 
     /// What to put at the frame's path, and the Landlock rights to add there.
-    fn choose(&self, frame: &Frame<'_>, events: &Events, access: Access) -> Option<(MountKind, Access)> {
-        let denied = frame.denied;
-        let (path, on_host) = (frame.path, matches!(frame.view, View::Host { .. }));
-        let is_socket = events.kind == Some(FileType::Socket);
+    fn choose_step(
+        &self,
+        level: &PathLevel<'_>,
+        needs: &PathNeeds,
+        access: Access,
+    ) -> Option<(MountKind, Access)> {
+        let denied = level.denied;
+        let (path, on_host) = (level.path, matches!(level.view, MountView::Host { .. }));
+        let is_socket = needs.kind == Some(FileType::Socket);
         let readable = access.has(Access::READ);
         let visible = if is_socket {
-            access.has(Access::SOCKET) || (readable && on_host && !frame.rights.has(Access::SOCKET))
+            access.has(Access::SOCKET) || (readable && on_host && !level.rights.has(Access::SOCKET))
         } else {
             readable
         };
         let grant = if is_socket { access & Access::SOCKET } else { access & Access::FILE };
 
-        match &events.supply {
+        match &needs.supply {
             Some(file @ MountKind::File(_))
-                if if events.stand_in { readable } else { !denied.has(Access::READ) } =>
+                if if needs.stand_in { readable } else { !denied.has(Access::READ) } =>
             {
                 return Some((file.clone(), Access::READ));
             }
@@ -198,7 +208,7 @@ impl Builder<'_> {
             }
             _ => {}
         }
-        if let Some(kept_at) = events.own.as_ref().filter(|_| !visible) {
+        if let Some(kept_at) = needs.private.as_ref().filter(|_| !visible) {
             let position = self.rules.position(path);
             let no_exec = self.rules.covering(&position).any(|crate::Rule { text, .. }| {
                 text.effect == Effect::Deny && text.access & (Access::READ | Access::EXEC) == Access::EXEC
@@ -206,17 +216,17 @@ impl Builder<'_> {
             let grant = if no_exec { Access::FILE - Access::EXEC } else { Access::FILE };
             return Some((MountKind::Private { kept_at: kept_at.clone(), no_exec }, grant));
         }
-        if events.kind == Some(FileType::Symlink) {
+        if needs.kind == Some(FileType::Symlink) {
             return None;
         }
         if path.as_os_str() == "/dev" || (!visible && path.parent().is_none()) {
             return Some((MountKind::Skeleton { listable: true }, Access::NONE));
         }
         if !visible {
-            let supplied = events.supply.clone().filter(|what| *what == MountKind::Directory);
+            let supplied = needs.supply.clone().filter(|what| *what == MountKind::Directory);
             return if on_host { Some(MountKind::Mask) } else { supplied }.map(|what| (what, Access::NONE));
         }
-        let kind = events.kind?;
+        let kind = needs.kind?;
         let read_only = !access.has(Access::WRITE);
         if path.as_os_str() == "/proc" {
             return Some((MountKind::Procfs { read_only }, grant - Access::EXEC));
@@ -227,9 +237,9 @@ impl Builder<'_> {
         // A read-only mount stops `chmod` on a device or socket, but not its use.
         let device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
         let devices = device || (path.starts_with("/dev") && !path.starts_with("/dev/shm"));
-        let no_exec = !access.has(Access::EXEC) && frame.rights.has(Access::EXEC);
-        let same = match frame.view {
-            View::Host { read_only: above, no_exec: none_above } => {
+        let no_exec = !access.has(Access::EXEC) && level.rights.has(Access::EXEC);
+        let same = match level.view {
+            MountView::Host { read_only: above, no_exec: none_above } => {
                 !device
                     && (is_socket
                         || (above == read_only
@@ -238,7 +248,7 @@ impl Builder<'_> {
             _ => false,
         };
         match same {
-            true => (!frame.rights.has(grant)).then_some((MountKind::Unchanged, grant)),
+            true => (!level.rights.has(grant)).then_some((MountKind::Unchanged, grant)),
             false => Some((
                 MountKind::Bind { read_only: read_only || device || is_socket, no_exec, devices },
                 grant,
@@ -246,7 +256,7 @@ impl Builder<'_> {
         }
     }
 
-    fn sum(&self, rules: impl IntoIterator<Item = RuleId>) -> Access {
+    fn access_of(&self, rules: impl IntoIterator<Item = RuleId>) -> Access {
         rules
             .into_iter()
             .filter_map(|rule| self.rules.all().get(rule))
