@@ -10,8 +10,8 @@ use aee_confine::{MountKind, Step};
 use aee_plan::{Access, Effect};
 use rustix::fs::FileType;
 
-use crate::path_tree::PathTree;
 use crate::patterns::RuleId;
+use crate::rights::Rights;
 use crate::rules::Rules;
 
 /// Everything that happens at one path.
@@ -28,26 +28,6 @@ pub struct PathNeeds {
     pub supply: Option<MountKind>,
     /// The file stands in for the host's, so it is supplied only where that is readable.
     pub stand_in: bool,
-}
-
-/// What the sandbox may do with the host's files, at each path where that changes.
-#[derive(Clone, Default)]
-pub struct Rights(PathTree<Option<(PathBuf, Access)>>);
-
-impl Rights {
-    /// `real` has no link in it.
-    pub fn at(&self, real: &Path) -> Access {
-        self.0.nearest(real).map_or(Access::NONE, |(_, access)| *access)
-    }
-
-    pub fn set(&mut self, real: &Path, access: Access) {
-        self.0.insert(real, (real.to_owned(), access));
-    }
-
-    /// Each path under `directory` where the rights change.
-    pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Access)> {
-        self.0.below(directory).flatten()
-    }
 }
 
 #[derive(Default)]

@@ -15,6 +15,7 @@ mod path_tree;
 mod patterns;
 mod places;
 mod reach;
+mod rights;
 mod rules;
 mod state;
 mod survey;

@@ -60,7 +60,7 @@ impl Places {
 
     /// Whether `path` is one of the system's own files, and none of the user's.
     pub fn is_system(&self, path: &Path) -> bool {
-        crate::rules::is_system(path) && !path.starts_with(&self.workspace) && !self.is_in_home(path)
+        is_system_path(path) && !path.starts_with(&self.workspace) && !self.is_in_home(path)
     }
 
     pub(crate) fn is_in_home(&self, path: &Path) -> bool {
@@ -89,4 +89,11 @@ impl Places {
             under(".", &self.workspace).or_else(|| under("~", &self.home)).unwrap_or_else(|| path.into());
         quote(&spelt.to_string_lossy())
     }
+}
+
+/// Programs and settings that every user can read. A protected name that links to one hides nothing.
+fn is_system_path(path: &Path) -> bool {
+    const TOPS: [&str; 12] =
+        ["usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "proc", "sys", "dev", "nix", "gnu"];
+    path.iter().nth(1).is_none_or(|top| TOPS.iter().any(|known| top == *known))
 }

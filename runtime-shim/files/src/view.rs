@@ -11,11 +11,12 @@ use rustix::fs::FileType;
 
 use crate::git::{self, EXCLUDES};
 use crate::identity::FileId;
-use crate::layout::{Layout, Rights};
+use crate::layout::Layout;
 use crate::links::{kind_of, resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
+use crate::rights::Rights;
 use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
 use crate::state::StoreDirectories;
 use crate::walk::{Thoroughness, WalkResult, Walker};

@@ -11,6 +11,7 @@ use crate::area::Area;
 use crate::bases::Base;
 use crate::encoded::Encoded;
 use crate::journal::{Journal, stage};
+use crate::namespace::enter_mount_namespace;
 use crate::store::{LockedName, Store};
 use crate::{Change, Error, PathContext, Result, encoded, fresh_id, lstat, overlay, remove};
 
@@ -29,7 +30,7 @@ impl Store {
     /// If anything is refused, nothing is done, unless `skip_refused`. Call while the process has one thread.
     pub fn apply(&self, name: &str, skip_refused: bool) -> Result<Applied> {
         let locked = self.lock_name(name)?;
-        overlay::enter_mount_namespace()?;
+        enter_mount_namespace()?;
         // If the staging directory has been removed, the layers still hold all that is left to do.
         if locked
             .stack
@@ -104,7 +105,7 @@ impl Store {
                 "{staging} had the old files, and is gone; `aee-shim apply {name}` can still finish"
             )));
         }
-        overlay::enter_mount_namespace()?;
+        enter_mount_namespace()?;
         let skipped = match journal.steps {
             Some(_) => journal.walk_back(&locked.stack.workspace).map_err(|error| half_done(name, &error))?,
             None => Vec::new(),

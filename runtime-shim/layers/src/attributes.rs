@@ -4,8 +4,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::fs::{File, FileTimes};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use data_encoding::HEXLOWER;
@@ -44,7 +46,7 @@ impl Attributes {
         if self.0.is_empty() {
             return String::new();
         }
-        crate::bases::sha256_hex(format!("{:?}", self.0).as_bytes())
+        crate::sha256_hex(format!("{:?}", self.0).as_bytes())
     }
 
     /// Gives `path` these and no others, as far as its file system has attributes.
@@ -62,6 +64,15 @@ impl Attributes {
         }
         Ok(())
     }
+}
+
+/// Gives `path` the attributes, mode and time of `original`, which `model` describes, and its owner where we may.
+pub fn copy_metadata(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
+    let file = File::open(path).at("open", path)?;
+    let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));
+    Attributes::read(original)?.write_to(path)?;
+    let timed = model.modified().and_then(|time| file.set_times(FileTimes::new().set_modified(time)));
+    timed.and_then(|()| file.set_permissions(model.permissions())).at("set the mode of", path)
 }
 
 fn read_bytes(

@@ -11,15 +11,13 @@ use ring::digest::SHA256;
 use serde::{Deserialize, Serialize};
 
 use crate::attributes::Attributes;
-use crate::{PathContext, Result, encoded, git};
+use crate::timestamp::{Timestamp, change_time};
+use crate::{PathContext, Result, encoded, git, sha256_hex};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 
 /// By `Area::key`. The host had nothing at a changed path that is not listed.
 pub type Bases = BTreeMap<String, Base>;
-/// Seconds and nanoseconds.
-pub type Timestamp = (i64, i64);
-
 /// `attributes` is a digest of the extended attributes, and is missing where they are not known.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -113,20 +111,6 @@ impl Base {
 
 pub fn permissions(found: &Metadata) -> u32 {
     found.mode() & 0o7777
-}
-
-/// The inode's change time, which a rename also moves on, and which nobody can set back.
-pub fn change_time(found: &Metadata) -> Timestamp {
-    (found.ctime(), found.ctime_nsec())
-}
-
-pub fn now() -> Timestamp {
-    let since = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    (since.as_secs().cast_signed(), since.subsec_nanos().into())
-}
-
-pub fn sha256_hex(bytes: &[u8]) -> String {
-    HEXLOWER.encode(ring::digest::digest(&SHA256, bytes).as_ref())
 }
 
 /// `None` if it cannot be read.

@@ -18,8 +18,9 @@ use std::thread::JoinHandle;
 
 use serde::{Deserialize, Serialize};
 
-use crate::bases::{Base, Timestamp, change_time};
+use crate::bases::Base;
 use crate::encoded;
+use crate::timestamp::{Timestamp, change_time};
 
 pub const FILE: &str = "census.jsonl";
 /// How many entries are listed before the command starts.

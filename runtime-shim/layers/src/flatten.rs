@@ -1,9 +1,8 @@
 //! Merges a stack of layers into one, of hard links. The old layers stay for the snapshots and forks that hold them.
 
-use std::fs::{File, FileTimes};
 use std::path::Path;
 
-use crate::attributes::Attributes;
+use crate::attributes::copy_metadata;
 use crate::{PathContext, Result, lstat, names_in, overlay, remove};
 
 /// Puts the entries of the layer's directory `from` over those of `to`.
@@ -43,14 +42,4 @@ pub fn hide_whiteouts(directory: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Gives `path` the attributes, mode and time of `original`, which `model` describes, and its owner where we may.
-pub fn copy_metadata(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
-    use std::os::unix::fs::MetadataExt;
-    let file = File::open(path).at("open", path)?;
-    let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));
-    Attributes::read(original)?.write_to(path)?;
-    let timed = model.modified().and_then(|time| file.set_times(FileTimes::new().set_modified(time)));
-    timed.and_then(|()| file.set_permissions(model.permissions())).at("set the mode of", path)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::bases::{Timestamp, change_time};
+use crate::timestamp::{Timestamp, change_time};
 use crate::{PathContext, Result, lstat};
 
 /// Git writes these as it goes, and loses nothing without them.

@@ -11,10 +11,10 @@ use rustix::fs::{CWD, Mode, OFlags, RenameFlags, ResolveFlags, openat2, renameat
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::attributes::Attributes;
+use crate::attributes::{Attributes, copy_metadata};
 use crate::bases::permissions;
 use crate::encoded::Encoded;
-use crate::{Change, Error, PathContext, Result, encoded, flatten, lstat, names_in};
+use crate::{Change, Error, PathContext, Result, encoded, lstat, names_in};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -100,14 +100,12 @@ fn copy(from: &Path, found: &Metadata, to: &Path) -> Result<()> {
     if found.is_symlink() {
         return from.read_link().and_then(|target| std::os::unix::fs::symlink(target, to)).at("copy", from);
     } else if found.is_dir() {
-        return std::fs::create_dir(to)
-            .at("copy", from)
-            .and_then(|()| flatten::copy_metadata(to, from, found));
+        return std::fs::create_dir(to).at("copy", from).and_then(|()| copy_metadata(to, from, found));
     }
     File::open(from)
         .and_then(|mut file| std::io::copy(&mut file, &mut File::create_new(to)?))
         .at("copy", from)?;
-    flatten::copy_metadata(to, from, found)?;
+    copy_metadata(to, from, found)?;
     // Nothing that a sandbox wrote may come to run as its owner.
     std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & 0o777))
         .at("set the mode of", to)

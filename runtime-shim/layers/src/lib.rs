@@ -9,15 +9,19 @@ mod attributes;
 mod bases;
 mod census;
 mod changes;
+mod compare;
 mod connectivity;
+mod encoded;
 mod flatten;
 mod git;
 mod journal;
+mod namespace;
 mod noting;
 mod overlay;
 mod protection;
 mod run;
 mod store;
+mod timestamp;
 
 use std::io;
 use std::path::Path;
@@ -66,39 +70,12 @@ fn remove(path: &Path) -> Result<()> {
     }
 }
 
+fn sha256_hex(bytes: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
+}
+
 /// A name that nothing else has.
 fn fresh_id() -> String {
     use std::hash::{BuildHasher, RandomState};
     format!("{:016x}", RandomState::new().hash_one(()))
-}
-
-/// A path in JSON, which need not be UTF-8.
-mod encoded {
-    use std::ffi::OsString;
-    use std::os::unix::ffi::{OsStrExt, OsStringExt};
-    use std::path::{Path, PathBuf};
-
-    use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    /// For where `serde(with)` does not reach, such as inside an `Option`.
-    #[derive(Clone, PartialEq, Serialize, Deserialize)]
-    pub struct Encoded(#[serde(with = "self")] pub PathBuf);
-
-    pub fn text(path: &Path) -> String {
-        const ESCAPED: percent_encoding::AsciiSet = CONTROLS.add(b'%');
-        percent_encode(path.as_os_str().as_bytes(), &ESCAPED).to_string()
-    }
-
-    pub fn serialize<S: Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_str(&text(path))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
-        Ok(path(&String::deserialize(from)?))
-    }
-
-    pub fn path(text: &str) -> PathBuf {
-        OsString::from_vec(percent_decode_str(text).collect()).into()
-    }
 }

@@ -8,10 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::area::Area;
-use crate::bases::{Base, Bases, LayerNotes, Timestamp, change_time, digest, permissions};
+use crate::bases::{Base, Bases, LayerNotes, digest, permissions};
 use crate::census::{self, Listing};
 use crate::git::PackedRefs;
 use crate::store::{FORMAT, LockedName, read_json};
+use crate::timestamp::{Timestamp, change_time};
 use crate::{PathContext, Result, encoded, flatten, git, lstat, names_in, overlay, remove};
 
 /// Of a file that is deleted. Hashing a larger one would make removing a build directory as slow as reading it.

@@ -6,9 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use rustix::io::Errno;
-use rustix::mount::{
-    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount,
-};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
 use crate::area::Area;
 use crate::store::Store;
@@ -16,21 +14,6 @@ use crate::{Error, PathContext, Result};
 
 const OPAQUE: &str = "user.overlay.opaque";
 const ORIGIN: &str = "user.overlay.origin";
-
-/// Lets this process mount, and use each of its user's files whatever their modes. It must have one thread.
-pub fn enter_mount_namespace() -> Result<()> {
-    let ids =
-        [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];
-    let as_user = || {
-        aee_sys::leave_mounts(true).and_then(|()| std::fs::write("/proc/self/setgroups", "deny"))?;
-        ids.iter()
-            .try_for_each(|(file, id)| std::fs::write(format!("/proc/self/{file}"), format!("{id} {id} 1")))
-    };
-    let left = aee_sys::leave_mounts(false).or_else(|_| as_user());
-    left.and_then(|()| Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)).map_err(|error| {
-        Error(format!("copy-on-write needs a user namespace, and this host refuses one ({error}); see `aee-shim doctor`"))
-    })
-}
 
 /// Keeps each area's own files in view at `Area::host`, for when layers cover it.
 pub fn bind_host(store: &Store, areas: &[Area]) -> Result<()> {

@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use aee_files::Places;
 
 use crate::area::Area;
-use crate::bases::{self, Bases, LayerNotes};
+use crate::attributes::copy_metadata;
+use crate::bases::{Bases, LayerNotes};
 use crate::census::{Census, CensusThread, QueuedDirectory};
 use crate::encoded::Encoded;
+use crate::namespace::enter_mount_namespace;
 use crate::noting::OpenIndex;
 use crate::protection::{Policies, Protection, policies_of};
 use crate::store::{FORMAT, LockedName, Store, read_json};
-use crate::{Error, PathContext, Result, flatten, fresh_id, names_in, overlay, remove};
+use crate::{Error, PathContext, Result, flatten, fresh_id, names_in, overlay, remove, timestamp};
 
 /// Each layer slows every lookup, so a stack this deep is merged before the next is added.
 const MAX_LAYERS: usize = 10;
@@ -39,7 +41,7 @@ impl Store {
         locked.stack.workspace = workspace.to_owned();
         let repository = Places::new(workspace.to_owned(), self.home.clone()).repository;
         locked.cover_repository(repository.directories().last().filter(|_| repository.belongs))?;
-        overlay::enter_mount_namespace()?;
+        enter_mount_namespace()?;
         let areas = locked.areas();
         overlay::bind_host(self, &areas)?;
         let bases = locked.bases(None)?;
@@ -49,7 +51,7 @@ impl Store {
             let _ = self.tidy();
         }
         self.set_room_aside();
-        let (LayerNotes { bases, .. }, since) = (read_json(&top.join("layer.json"))?, bases::now());
+        let (LayerNotes { bases, .. }, since) = (read_json(&top.join("layer.json"))?, timestamp::now());
         self.write(
             &top.join("layer.json"),
             &LayerNotes { format: FORMAT, unnoted_since: Some(since), bases },
@@ -140,7 +142,7 @@ impl LockedName {
         let make_tree = |Area { tree, host, .. }: &Area| {
             let tree = layer.join(tree);
             std::fs::create_dir_all(&tree).at("create", &tree)?;
-            flatten::copy_metadata(&tree, host, &host.metadata().at("look at", host)?)
+            copy_metadata(&tree, host, &host.metadata().at("look at", host)?)
         };
         let made = self.areas().iter().try_for_each(make_tree).and_then(|()| {
             self.store.write(&layer.join("policies.json"), &Policies { format: FORMAT, policies })?;

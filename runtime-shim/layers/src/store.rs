@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::bases::Bases;
 use crate::encoded::Encoded;
 use crate::journal::Journal;
-use crate::{Error, PathContext, Result, encoded, fresh_id, lstat, names_in, overlay, remove};
+use crate::namespace::enter_mount_namespace;
+use crate::{Error, PathContext, Result, encoded, fresh_id, lstat, names_in, remove};
 
 pub const FORMAT: u32 = 3;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
@@ -172,7 +173,7 @@ impl Store {
             return Ok(());
         }
         // The disk has been full, so the room is needed now.
-        overlay::enter_mount_namespace().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
+        enter_mount_namespace().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
     }
 
     pub fn fork(&self, name: &str, new: &str) -> Result<()> {
@@ -202,7 +203,7 @@ impl Store {
         };
         self.forget(name)?;
         // Without the namespace, only a directory that the sandbox closed to its owner stays.
-        let _ = overlay::enter_mount_namespace();
+        let _ = enter_mount_namespace();
         self.tidy()
     }
 

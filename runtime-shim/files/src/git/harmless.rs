@@ -2,68 +2,21 @@
 //!
 //! This is the meaning of `unless harmless` and `if harmful`. What the old version already held is the user's, and may stay.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 
 use aee_plan::quote;
 
-use super::settings::SettingsHistory;
+use super::file::GitFile;
+use super::judging::{SettingsHistory, Surroundings, plainly_joined};
 use super::{config, index, object_id_bytes, rebase_steps, settings};
-use crate::links::resolve;
 use crate::places::Places;
-use crate::rules::Rules;
 
 const BUILT_IN_STRATEGIES: [&str; 7] = ["", "octopus", "ort", "ours", "recursive", "resolve", "subtree"];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum GitFile {
-    Config,
-    Index,
-    RebaseSteps,
-    RebaseStrategy,
-    SequencerOptions,
-    /// A `.git` that is a file, and names the git directory.
-    Pointer,
-    /// A linked worktree's `commondir`.
-    CommonDirectory,
-    /// A linked worktree's `gitdir`, which names its checkout.
-    WayBack,
-}
-
-pub struct Surroundings<'a> {
-    pub places: &'a Places,
-    pub rules: &'a Rules,
-    /// Whether the sandbox made this directory.
-    pub is_fresh: &'a dyn Fn(&Path) -> bool,
-    /// The remotes that the sandbox has added to this configuration in this run.
-    pub own_remotes: &'a BTreeSet<String>,
-    /// Of this run and all before it.
-    pub history: &'a SettingsHistory,
-}
-
 impl GitFile {
-    pub fn at(path: &Path) -> Option<Self> {
-        Some(match path.file_name()?.to_str()?.to_ascii_lowercase().as_str() {
-            "config" | "config.worktree" => Self::Config,
-            "index" => Self::Index,
-            name if name.starts_with("sharedindex.") => Self::Index,
-            "git-rebase-todo" => Self::RebaseSteps,
-            "strategy" => Self::RebaseStrategy,
-            "opts" => Self::SequencerOptions,
-            ".git" => Self::Pointer,
-            "commondir" => Self::CommonDirectory,
-            "gitdir" => Self::WayBack,
-            _ => return None,
-        })
-    }
-
-    /// Git writes and removes it in the course of everyday work.
-    pub fn is_work_in_progress(self) -> bool {
-        matches!(self, Self::Index | Self::RebaseSteps | Self::RebaseStrategy | Self::SequencerOptions)
-    }
-
     /// It ties a submodule or a linked worktree that is not the workspace to its repository, and goes when that is removed.
     pub fn is_of_another_worktree(self, path: &Path, places: &Places) -> bool {
         let above = path.parent().unwrap_or(path);
@@ -188,21 +141,4 @@ fn points_at_a_protected_directory(checkout: &Path, pointer: &[u8], around: &Sur
     let mut parts =
         gitdir.ancestors().skip(1).filter(|above| above.ends_with("modules") || above.ends_with("worktrees"));
     around.rules.protects_repository(&gitdir) && parts.any(|above| above.parent().is_some_and(stays))
-}
-
-/// `None` if the path has a link in it, or a `..` after a name that could become one.
-pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Option<PathBuf> {
-    let (mut joined, mut has_descended) = (start.to_owned(), false);
-    for part in Path::new(OsStr::from_bytes(path)).components() {
-        match part {
-            Component::ParentDir if has_descended => return None,
-            Component::ParentDir => drop(joined.pop()),
-            Component::CurDir => {}
-            _ => {
-                joined.push(part);
-                has_descended = true;
-            }
-        }
-    }
-    resolve(&joined).links.is_empty().then_some(joined)
 }

@@ -4,8 +4,10 @@
 
 mod config;
 mod environment;
+mod file;
 mod harmless;
 mod index;
+mod judging;
 mod rebase_steps;
 mod settings;
 
@@ -19,10 +21,11 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 pub use self::config::parse as parse_git_config;
 use self::config::{Config, path_value};
 pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
-pub use self::harmless::{GitFile, Surroundings, is_sample_hook};
+pub use self::file::GitFile;
+pub use self::harmless::is_sample_hook;
 pub use self::index::staged;
+pub use self::judging::{SettingsHistory, Surroundings};
 pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
-pub use self::settings::SettingsHistory;
 use crate::Noted;
 use crate::links::resolve;
 

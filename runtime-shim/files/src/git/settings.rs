@@ -6,11 +6,10 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use aee_plan::quote;
-use serde::{Deserialize, Serialize};
 
 use super::Remote;
 use super::config::{ConfigEntry, parse};
-use super::harmless::{Surroundings, plainly_joined};
+use super::judging::{SettingsHistory, Surroundings, plainly_joined};
 
 /// Every key of these sections is harmless.
 const SECTIONS: [&str; 7] = ["advice", "color", "column", "i18n", "rerere", "status", "versionsort"];
@@ -31,22 +30,6 @@ const KEYS: &str = "user.name user.email user.useconfigonly author.name author.e
     grep.linenumber grep.patterntype stash.showpatch stash.showstat gc.auto gc.autodetach maintenance.auto
     remote.tagopt remote.prune remote.promisor remote.partialclonefilter remote.gh-resolved
     submodule.active submodule.branch submodule.ignore submodule.shallow lfs.repositoryformatversion";
-
-/// What sandboxes have done to one configuration, which a later change is judged by.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct SettingsHistory {
-    pub added_remotes: BTreeSet<String>,
-    /// The upstreams and the submodules' addresses that were removed, each as its key, subsection and value.
-    #[serde(default)]
-    pub removed_settings: BTreeSet<[String; 3]>,
-}
-
-impl SettingsHistory {
-    pub fn extend(&mut self, more: Self) {
-        self.added_remotes.extend(more.added_remotes);
-        self.removed_settings.extend(more.removed_settings);
-    }
-}
 
 /// The keys whose value is the name of a remote. Git takes a name that no remote has for an address.
 const NAMING_A_REMOTE: [&str; 4] =

@@ -17,7 +17,7 @@ use smallvec::{SmallVec, smallvec};
 pub(crate) use self::matcher::{MatchProgress, Matcher};
 pub use self::regions::{Region, Regions};
 pub use self::scope::Scope;
-pub(crate) use self::scope::is_system;
+
 use crate::git::GitFile;
 use crate::path_tree::{NodeId, PathTree};
 use crate::patterns::{Patterns, RuleId};

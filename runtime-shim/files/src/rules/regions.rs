@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use aee_confine::{MountKind, Step};
 use aee_plan::Access;
 
-use crate::layout::Rights;
 use crate::path_tree::PathTree;
+use crate::rights::Rights;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Region {

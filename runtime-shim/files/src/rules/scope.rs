@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::path::Path;
 
 use aee_plan::{Access, Effect, Segment, Unless};
 
@@ -114,11 +113,4 @@ impl Scope {
         self.history |=
             lost.has(Access::WRITE) && (rule.spares(Unless::Committed) || rule.author == Author::Lockfile);
     }
-}
-
-/// Programs and settings that every user can read. A protected name that links to one hides nothing.
-pub fn is_system(path: &Path) -> bool {
-    const TOPS: [&str; 12] =
-        ["usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "proc", "sys", "dev", "nix", "gnu"];
-    path.iter().nth(1).is_none_or(|top| TOPS.iter().any(|known| top == *known))
 }

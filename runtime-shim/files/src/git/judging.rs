@@ -1,0 +1,57 @@
+//! What the judgements in `harmless` and `settings` share: their context, their objections, and the history
+//! of a configuration.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::links::resolve;
+use crate::places::Places;
+use crate::rules::Rules;
+
+pub struct Surroundings<'a> {
+    pub places: &'a Places,
+    pub rules: &'a Rules,
+    /// Whether the sandbox made this directory.
+    pub is_fresh: &'a dyn Fn(&Path) -> bool,
+    /// The remotes that the sandbox has added to this configuration in this run.
+    pub own_remotes: &'a BTreeSet<String>,
+    /// Of this run and all before it.
+    pub history: &'a SettingsHistory,
+}
+
+/// What sandboxes have done to one configuration, which a later change is judged by.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct SettingsHistory {
+    pub added_remotes: BTreeSet<String>,
+    /// The upstreams and the submodules' addresses that were removed, each as its key, subsection and value.
+    #[serde(default)]
+    pub removed_settings: BTreeSet<[String; 3]>,
+}
+
+impl SettingsHistory {
+    pub fn extend(&mut self, more: Self) {
+        self.added_remotes.extend(more.added_remotes);
+        self.removed_settings.extend(more.removed_settings);
+    }
+}
+
+/// `None` if the path has a link in it, or a `..` after a name that could become one.
+pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Option<PathBuf> {
+    let (mut joined, mut has_descended) = (start.to_owned(), false);
+    for part in Path::new(OsStr::from_bytes(path)).components() {
+        match part {
+            Component::ParentDir if has_descended => return None,
+            Component::ParentDir => drop(joined.pop()),
+            Component::CurDir => {}
+            _ => {
+                joined.push(part);
+                has_descended = true;
+            }
+        }
+    }
+    resolve(&joined).links.is_empty().then_some(joined)
+}
