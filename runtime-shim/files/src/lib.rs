@@ -33,8 +33,8 @@ use rustix::fs::FileType;
 
 use crate::cache_entries::CacheEntries;
 pub use crate::git::{
-    GitFile, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at, guard_rebase_steps,
-    is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
+    GitFile, Objection, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at,
+    guard_rebase_steps, is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
 pub use crate::identity::{FileFacts, FileId, facts};
 pub use crate::io_faults::{Noted, check_io_faults};

@@ -7,10 +7,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use aee_plan::quote;
-
 use super::file::GitFile;
-use super::judging::{SettingsHistory, Surroundings, plainly_joined};
+use super::judging::{Objection, SettingsHistory, Surroundings, plainly_joined};
 use super::{config, index, object_id_bytes, rebase_steps, settings};
 use crate::places::Places;
 
@@ -36,36 +34,36 @@ impl GitFile {
         old: Option<&[u8]>,
         new: &[u8],
         around: &Surroundings<'_>,
-    ) -> Result<SettingsHistory, String> {
+    ) -> Result<SettingsHistory, Objection> {
         let directory = path.parent().unwrap_or(path);
         let is_new_worktree = || {
             directory.parent().is_some_and(|above| above.ends_with("worktrees"))
                 && (around.is_fresh)(directory)
         };
-        let demand = |holds: bool, otherwise: &str| if holds { Ok(()) } else { Err(otherwise.to_owned()) };
+        let demand = |holds: bool, otherwise: Objection| if holds { Ok(()) } else { Err(otherwise) };
         match self {
             _ if old == Some(new) => Ok(()),
             Self::Config => return settings::judge(path, old.unwrap_or_default(), new, around),
             Self::Index => judge_index(directory, old.unwrap_or_default(), new, around),
             Self::RebaseSteps | Self::RebaseStrategy | Self::SequencerOptions => {
                 let known = self.commands(old.unwrap_or_default()).unwrap_or_default();
-                let commands = self.commands(new).ok_or("it is not as git writes it")?;
+                let commands = self.commands(new).ok_or(Objection::MalformedOptions)?;
                 match commands.difference(&known).next() {
-                    Some(command) => Err(format!("git would run {} on continuing", quote(command))),
+                    Some(command) => Err(Objection::RunsCommand(command.clone())),
                     None => Ok(()),
                 }
             }
             Self::Pointer => demand(
                 (directory != around.places.workspace || old.is_none())
                     && points_at_a_protected_directory(directory, new, around),
-                "it would send git to a directory that no rule protects",
+                Objection::UnprotectedGitDirectory,
             ),
             Self::CommonDirectory => {
-                demand(is_new_worktree() && new == b"../..\n", "it would give git another configuration")
+                demand(is_new_worktree() && new == b"../..\n", Objection::OtherConfiguration)
             }
             Self::WayBack => demand(
                 is_new_worktree() && new.trim_ascii_end().ends_with(b"/.git"),
-                "it would tie a worktree to another checkout",
+                Objection::OtherCheckout,
             ),
         }
         .map(|()| SettingsHistory::default())
@@ -96,14 +94,13 @@ pub fn is_sample_hook(path: &Path) -> bool {
 }
 
 /// `git status` runs in each submodule that an index names, and obeys its configuration.
-fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<(), String> {
+fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<(), Objection> {
     // Git takes nothing else for an index. A branch can have the same name.
     if !new.starts_with(b"DIRC") {
         return Ok(());
     }
     let hash_bytes = object_id_bytes(gitdir);
-    let named = index::submodules(new, hash_bytes)
-        .ok_or("it is not as git writes an index, and could hide a submodule")?;
+    let named = index::submodules(new, hash_bytes).ok_or(Objection::MalformedIndex)?;
     let is_protected = |name: &&Vec<u8>| {
         let name = Path::new(OsStr::from_bytes(name));
         // An entry of a split index that has no name takes one from the other half.
@@ -114,10 +111,7 @@ fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>)
     let mut unprotected = named.iter().filter(|name| !is_protected(name)).peekable();
     let known = unprotected.peek().and_then(|_| index::submodules(old, hash_bytes)).unwrap_or_default();
     match unprotected.find(|name| !known.contains(*name)) {
-        Some(name) => Err(format!(
-            "{} would be a submodule whose configuration no rule protects",
-            quote(&String::from_utf8_lossy(name))
-        )),
+        Some(name) => Err(Objection::UnprotectedSubmodule(String::from_utf8_lossy(name).into_owned())),
         None => Ok(()),
     }
 }

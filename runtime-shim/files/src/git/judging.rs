@@ -6,11 +6,41 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use aee_plan::quote;
 use serde::{Deserialize, Serialize};
 
 use crate::links::resolve;
 use crate::places::Places;
 use crate::rules::Rules;
+
+/// Why a new version of one of git's files is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum Objection {
+    #[error("it is not as git writes it")]
+    MalformedOptions,
+    #[error("git would run {} on continuing", quote(.0))]
+    RunsCommand(String),
+    #[error("it would send git to a directory that no rule protects")]
+    UnprotectedGitDirectory,
+    #[error("it would give git another configuration")]
+    OtherConfiguration,
+    #[error("it would tie a worktree to another checkout")]
+    OtherCheckout,
+    #[error("it is not as git writes an index, and could hide a submodule")]
+    MalformedIndex,
+    #[error("{} would be a submodule whose configuration no rule protects", quote(.0))]
+    UnprotectedSubmodule(String),
+    #[error("it has a line that is not as git writes one")]
+    MalformedLine,
+    #[error("a worktree has no configuration by that name")]
+    ConfigurationOfWorktree,
+    #[error("a line that is not UTF-8 would change")]
+    NotUtf8,
+    #[error("that change to {} could redirect git, or make it run a command", quote(.0))]
+    RedirectingKey(String),
+    #[error("{} is not known to be harmless", quote(.0))]
+    UnknownKey(String),
+}
 
 pub struct Surroundings<'a> {
     pub places: &'a Places,

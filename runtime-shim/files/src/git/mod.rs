@@ -24,7 +24,7 @@ pub use self::environment::{EXCLUDES, excludes, set_for_git, tracked_files};
 pub use self::file::GitFile;
 pub use self::harmless::is_sample_hook;
 pub use self::index::staged;
-pub use self::judging::{SettingsHistory, Surroundings};
+pub use self::judging::{Objection, SettingsHistory, Surroundings};
 pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
 use crate::Noted;
 use crate::links::resolve;

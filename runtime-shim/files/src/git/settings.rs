@@ -5,11 +5,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use aee_plan::quote;
-
 use super::Remote;
 use super::config::{ConfigEntry, parse};
-use super::judging::{SettingsHistory, Surroundings, plainly_joined};
+use super::judging::{Objection, SettingsHistory, Surroundings, plainly_joined};
 
 /// Every key of these sections is harmless.
 const SECTIONS: [&str; 7] = ["advice", "color", "column", "i18n", "rerere", "status", "versionsort"];
@@ -41,14 +39,14 @@ pub fn judge(
     old: &[u8],
     new: &[u8],
     around: &Surroundings<'_>,
-) -> Result<SettingsHistory, String> {
+) -> Result<SettingsHistory, Objection> {
     let gitdir = path.parent().unwrap_or(path);
     let read = |bytes: &[u8]| match parse(&String::from_utf8_lossy(bytes)) {
         (entries, true) if !bytes.contains(&0) => Ok(entries),
-        _ => Err("it has a line that is not as git writes one".to_owned()),
+        _ => Err(Objection::MalformedLine),
     };
     if path.ends_with("config") && gitdir.parent().is_some_and(|above| above.ends_with("worktrees")) {
-        return Err("a worktree has no configuration by that name".to_owned());
+        return Err(Objection::ConfigurationOfWorktree);
     }
     let not_utf8 = |bytes: &[u8]| {
         Vec::from_iter(
@@ -59,7 +57,7 @@ pub fn judge(
         )
     };
     if not_utf8(old) != not_utf8(new) {
-        return Err("a line that is not UTF-8 would change".to_owned());
+        return Err(Objection::NotUtf8);
     }
     let (old, new) = (read(old)?, read(new)?);
     let mut users = names_of_remotes(&old);
@@ -84,7 +82,7 @@ pub fn judge(
     if before != after {
         let added = after.iter().find(|entry| !before.contains(entry));
         let entry = added.or_else(|| before.iter().find(|entry| !after.contains(entry))).or(after.first());
-        return Err(entry.map(|entry| change.objection(entry)).unwrap_or_default());
+        return Err(entry.map_or(Objection::MalformedLine, |entry| change.objection(entry)));
     }
     if let Some(entry) = new.iter().find(|entry| !old.contains(entry) && !change.may_be_added(entry)) {
         return Err(change.objection(entry));
@@ -234,15 +232,13 @@ impl ConfigChange<'_> {
             && remote.directory(checkout).is_none_or(is_safe)
     }
 
-    fn objection(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> String {
+    fn objection(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> Objection {
         let (section, last) = key.split_once('.').unwrap_or_default();
         let name =
             subsection.as_ref().map_or_else(|| key.clone(), |middle| format!("{section}.{middle}.{last}"));
         match section {
-            "remote" | "branch" | "submodule" | "url" => {
-                format!("that change to {} could redirect git, or make it run a command", quote(&name))
-            }
-            _ => format!("{} is not known to be harmless", quote(&name)),
+            "remote" | "branch" | "submodule" | "url" => Objection::RedirectingKey(name),
+            _ => Objection::UnknownKey(name),
         }
     }
 }
