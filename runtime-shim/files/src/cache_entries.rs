@@ -14,6 +14,7 @@ use aee_confine::{MountKind, Step};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
 
+use crate::io_faults::IoFault;
 use crate::links::kind_of;
 use crate::state::open_directory;
 
@@ -84,7 +85,7 @@ impl CacheEntries {
                     self.add_to_list(path)?;
                     let made = match &step.what {
                         MountKind::Link(target) if path == within => fs::symlinkat(target, &parent, name),
-                        _ if path == within && is_a_file(step) => {
+                        _ if path == within && is_a_file(step)? => {
                             fs::mknodat(&parent, name, FileType::RegularFile, Mode::RUSR | Mode::WUSR, 0)
                         }
                         _ => fs::mkdirat(&parent, name, Mode::from(0o755)),
@@ -127,12 +128,12 @@ impl CacheEntries {
     }
 }
 
-fn is_a_file(step: &Step) -> bool {
-    match step.what {
+fn is_a_file(step: &Step) -> Result<bool, IoFault> {
+    Ok(match step.what {
         MountKind::File(_) => true,
-        MountKind::Bind { .. } | MountKind::Mask => kind_of(&step.path) != Some(FileType::Directory),
+        MountKind::Bind { .. } | MountKind::Mask => kind_of(&step.path)? != Some(FileType::Directory),
         _ => false,
-    }
+    })
 }
 
 impl Drop for CacheEntries {

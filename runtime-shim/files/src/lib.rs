@@ -37,10 +37,10 @@ pub use crate::git::{
     guard_rebase_steps, is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
 };
 pub use crate::identity::{FileFacts, FileId, facts};
-pub use crate::io_faults::{Noted, check_io_faults};
+pub use crate::io_faults::{IoFault, ok_unless_fault};
 pub use crate::landlock_only::{LandlockOnlyRoot, Mount, MountTable, landlock_only_root};
 use crate::layout::{Layout, LayoutBuilder};
-pub use crate::links::resolve;
+pub use crate::links::{resolve, try_resolve};
 use crate::mount_points::MountPoints;
 pub use crate::places::Places;
 pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
@@ -77,8 +77,8 @@ pub enum Error {
     Cache(String, std::io::Error),
     #[error("{0} is not valid UTF-8, so it cannot be protected; rename it")]
     Unnamed(String),
-    #[error("cannot look at {0}, so a rule on it might not hold: {1}")]
-    Unseen(String, rustix::io::Errno),
+    #[error(transparent)]
+    Unseen(#[from] IoFault),
 }
 
 pub struct Unenforced {
@@ -134,6 +134,7 @@ pub fn resolve_files(
     Kernel { landlock_abi, has_listener }: Kernel,
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> Result<ResolvedFiles, Error> {
+    places.repository.check()?;
     let (state, mut mount_points) =
         (StoreDirectories::new(&places.workspace, &places.home), MountPoints::default());
     let mut survey = Survey::new(&places, files);
@@ -141,12 +142,15 @@ pub fn resolve_files(
     survey.resolve_directories(&files.directories, &state, &mut mount_points)?;
 
     let stores = [state.caches.clone(), state.records.clone(), control_directory(&places.home)];
-    for store in stores.iter().filter(|store| survey.reach.at(&resolve(store).path).has(Access::WRITE)) {
-        // Were it missing, the sandbox could put a link in its place for a later run to follow.
-        let _ = state::create_with_parents(store);
+    for store in &stores {
+        if survey.reach.at(&try_resolve(store)?.path).has(Access::WRITE) {
+            // Were it missing, the sandbox could put a link in its place for a later run to follow.
+            let _ = state::create_with_parents(store);
+        }
     }
     let hidden = [&controls.hidden[..], &stores].concat();
-    let mut rules = Rules::new(with_controls(files, controls, &hidden)?, &places, &survey.granted);
+    let texts = with_controls(files, controls, &hidden)?;
+    let mut rules = Rules::new(texts, &places, &survey.granted, places.ignores_case())?;
     let walker = Walker {
         matcher: rules.matcher(),
         bears_on: rules.all().iter().map(|rule| rule.text.access).collect(),
@@ -183,13 +187,20 @@ pub fn resolve_files(
     }
 
     if landlock_abi < SOCKET_ABI {
-        system::host_sockets().iter().for_each(|socket| _ = survey.needs_at(socket, Some(FileType::Socket)));
+        for socket in system::host_sockets()? {
+            survey.needs_at(&socket, Some(FileType::Socket));
+        }
     }
     survey.needs_at(&places.workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
-    let typed = places.as_typed.as_deref().map(resolve).filter(|typed| typed.path == places.workspace);
+    let typed = places
+        .as_typed
+        .as_deref()
+        .map(try_resolve)
+        .transpose()?
+        .filter(|typed| typed.path == places.workspace);
     survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
     let Survey { mut needs, mut notices, mut unenforced, reach, .. } = survey;
-    system::supply(&mut needs, &places.home, controls);
+    system::supply(&mut needs, &places.home, controls)?;
     let mut layout = LayoutBuilder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&needs);
     if layout.steps.len() > MAX_STEPS {
         return Err(Error::TooManyMounts(layout.steps.len()));
@@ -197,13 +208,16 @@ pub fn resolve_files(
 
     let mut steps = std::mem::take(&mut layout.steps);
     mount_points.in_caches =
-        CacheEntries::for_steps(&steps).map_err(|(path, error)| Error::Cache(places.spell(&path), error))?;
+        CacheEntries::for_steps(&steps).map_err(|(path, error)| match IoFault::within(&error) {
+            Some(fault) => Error::Unseen(fault),
+            None => Error::Cache(places.spell(&path), error),
+        })?;
     let view = View::new(places, mount_points, (rules, reach, masked_stores), layout, &steps);
-    notices.extend(view.warnings(files, &steps));
+    notices.extend(view.warnings(files, &steps)?);
     if files.rules.iter().any(|rule| rule.if_harmful) {
         environment.insert(git::INSIDE_VARIABLE.into(), "1".into());
     }
-    view.add_git_excludes(&mut steps, environment);
+    view.add_git_excludes(&mut steps, environment)?;
     let regions = Regions::of_mounts(&steps, &view.granted);
     if !has_listener {
         let unheld = view
@@ -221,6 +235,7 @@ pub fn resolve_files(
 
 /// What each grant reaches through a link, by the position of its rule.
 pub fn through_links(files: &Files, places: &Places) -> Result<Vec<(usize, PathBuf)>, Error> {
+    places.repository.check()?;
     let mut survey = Survey::new(places, files);
     survey.resolve_grants().map(|()| survey.granted.through_links)
 }
@@ -233,11 +248,11 @@ fn with_controls(
 ) -> Result<Vec<(Author, FileRule)>, Error> {
     let deny = |origin: &Origin, access, paths: &[PathBuf]| {
         let pattern = |path: &PathBuf| {
-            let plain = links::without_dot_dot(path);
+            let plain = links::without_dot_dot(path)?;
             plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
         };
-        let paths = paths.iter().map(pattern).collect::<Result<_, _>>()?;
-        Ok(FileRule::new(origin.clone(), Effect::Deny, access, paths))
+        let paths = paths.iter().map(pattern).collect::<Result<_, Error>>()?;
+        Ok::<_, Error>(FileRule::new(origin.clone(), Effect::Deny, access, paths))
     };
     let because = |reason: &str| Some(reason.to_owned());
     let own = Origin {

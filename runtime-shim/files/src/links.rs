@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
 
-use crate::Noted;
+use crate::io_faults::{IoFault, Lookup};
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
@@ -25,28 +25,40 @@ pub struct ResolvedPath {
     pub links: Vec<Link>,
     /// `None` if nothing is there, or the links go round in a circle.
     pub kind: Option<FileType>,
+    /// The first lookup that failed for a fault. The other fields then take that name for missing.
+    pub fault: Option<IoFault>,
 }
 
-pub fn kind_of(path: &Path) -> Option<FileType> {
-    try_kind_of(path).noted(path)
+pub fn kind_of(path: &Path) -> Result<Option<FileType>, IoFault> {
+    try_kind_of(path).ok_unless_fault(path)
 }
 
 pub fn try_kind_of(path: &Path) -> rustix::io::Result<FileType> {
     rustix::fs::lstat(path).map(|stat| FileType::from_raw_mode(stat.st_mode))
 }
 
+/// Follows every link in `path`, and fails if a name on the way could not be examined.
+pub fn try_resolve(path: &Path) -> Result<ResolvedPath, IoFault> {
+    let mut resolved = resolve(path);
+    resolved.fault.take().map_or(Ok(resolved), Err)
+}
+
+/// Follows every link in `path`, and leaves a fault in the result. Where a link that was overlooked would let
+/// something pass, use [`try_resolve`].
 pub fn resolve(path: &Path) -> ResolvedPath {
-    let mut resolved = ResolvedPath { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory) };
+    let mut resolved =
+        ResolvedPath { path: "/".into(), links: Vec::new(), kind: Some(FileType::Directory), fault: None };
     resolved.follow(path);
     resolved
 }
 
 /// `path` with no `..` in it. Only the links before the last `..` are followed.
-pub fn without_dot_dot(path: &Path) -> Cow<'_, Path> {
+pub fn without_dot_dot(path: &Path) -> Result<Cow<'_, Path>, IoFault> {
     let climb = path.ancestors().find(|above| above.ends_with(".."));
-    climb
-        .and_then(|climb| Some(resolve(climb).path.join(path.strip_prefix(climb).ok()?)))
-        .map_or(path.into(), Cow::Owned)
+    match climb.and_then(|climb| Some((climb, path.strip_prefix(climb).ok()?))) {
+        Some((climb, rest)) => Ok(try_resolve(climb)?.path.join(rest).into()),
+        None => Ok(path.into()),
+    }
 }
 
 impl ResolvedPath {
@@ -62,13 +74,22 @@ impl ResolvedPath {
         }
     }
 
+    fn keep_fault<T>(&mut self, lookup: Result<Option<T>, IoFault>) -> Option<T> {
+        lookup.unwrap_or_else(|fault| {
+            self.fault.get_or_insert(fault);
+            None
+        })
+    }
+
     fn enter(&mut self, name: &Path, rest: &Path) {
         self.path.push(name);
-        self.kind = self.kind.and_then(|_| kind_of(&self.path));
+        if self.kind.is_some() {
+            self.kind = self.keep_fault(kind_of(&self.path));
+        }
         if self.kind != Some(FileType::Symlink) {
             return;
         }
-        match std::fs::read_link(&self.path).noted(&self.path) {
+        match self.keep_fault(std::fs::read_link(&self.path).ok_unless_fault(&self.path)) {
             Some(target) if self.links.len() < MAX_LINKS => {
                 self.links.push(Link {
                     at: self.path.clone(),

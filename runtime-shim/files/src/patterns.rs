@@ -11,8 +11,6 @@ use aee_plan::{Glob, Segment};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::links::without_dot_dot;
-
 pub type StateId = usize;
 pub type StateSet = SmallVec<[StateId; 6]>;
 /// An index into the launch's file rules.
@@ -51,7 +49,7 @@ impl Patterns {
     /// Add rules in order of their ids.
     pub fn add(&mut self, rule: RuleId, start: &Path, rest: &[Segment]) {
         let mut state = 0;
-        for name in without_dot_dot(start).iter().skip(1) {
+        for name in start.iter().skip(1) {
             state = self.name_edge(rule, state, name);
         }
         for segment in rest {

@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use sha2::{Digest, Sha256};
 
-use crate::links::resolve;
-
 pub struct StoreDirectories {
     pub caches: PathBuf,
     pub records: PathBuf,
@@ -69,7 +67,7 @@ impl StoreDirectories {
             .join(label(&self.workspace, self.workspace.as_os_str().as_encoded_bytes()))
             .join(label(path, spelt.as_bytes()));
         create_with_parents(&kept)?;
-        Ok(resolve(&kept).path)
+        Ok(kept)
     }
 }
 

@@ -7,8 +7,9 @@ use aee_confine::MountKind;
 use aee_plan::{Access, Anchor, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment};
 use rustix::fs::FileType;
 
+use crate::io_faults::IoFault;
 use crate::layout::PathNeeds;
-use crate::links::{Link, resolve};
+use crate::links::{Link, try_resolve, without_dot_dot};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
@@ -39,6 +40,7 @@ impl<'a> Survey<'a> {
         for (id, rule) in self.rules.iter().enumerate() {
             let paths = rule.paths.iter().filter(|_| rule.effect == Effect::Allow);
             for (start, rest) in paths.flat_map(|path| self.places.expand(path, Effect::Allow)) {
+                let start = without_dot_dot(&start)?;
                 matcher.targets.add(id, &start, rest);
                 if rule.access == Access::SOCKET {
                     matcher.targets.add(id, &start, &[rest, &anything_below].concat());
@@ -71,14 +73,7 @@ impl<'a> Survey<'a> {
             let Some(rule) = self.rules.get(found.rule) else { continue };
             if let Some(link) = escaping_link(&all_grants, &found.links, &found.path) {
                 // A link that only a wildcard found is passed over: the file that it leads to is judged on its own.
-                let named = rule.paths.iter().flat_map(|path| self.places.expand(path, Effect::Allow)).any(
-                    |(start, rest)| {
-                        let fixed =
-                            rest.iter().map_while(Segment::name).fold(start, |path, name| path.join(name));
-                        resolve(&fixed).links.iter().any(|own| own.at == link.at)
-                    },
-                );
-                if named {
+                if self.spells_out(rule, link)? {
                     return Err(self.link_error(&rule.origin, link, &found.path));
                 }
                 continue;
@@ -100,6 +95,17 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
+    /// Whether `link` lies in the part of one of the rule's patterns that comes before any wildcard.
+    fn spells_out(&self, rule: &FileRule, link: &Link) -> Result<bool, IoFault> {
+        for (start, rest) in rule.paths.iter().flat_map(|path| self.places.expand(path, Effect::Allow)) {
+            let fixed = rest.iter().map_while(Segment::name).fold(start, |path, name| path.join(name));
+            if try_resolve(&fixed)?.links.iter().any(|other| other.at == link.at) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub fn resolve_directories(
         &mut self,
         directories: &[Directory],
@@ -109,7 +115,7 @@ impl<'a> Survey<'a> {
         let mut placed = Vec::new();
         for directory in directories {
             for path in self.places.literal(&directory.path, Effect::Allow) {
-                let found = resolve(&path);
+                let found = try_resolve(&path)?;
                 let problem = |reason: String| Error::Directory {
                     rule: directory.origin.rule.clone(),
                     path: self.places.spell(&path),
@@ -129,6 +135,7 @@ impl<'a> Survey<'a> {
                     directory.kept.then(|| state.cache(&directory.path.to_string(), &path)).transpose();
                 let kept =
                     kept.map_err(|error| problem(format!("{error}, in {}", state.caches.display())))?;
+                let kept = kept.as_deref().map(try_resolve).transpose()?.map(|cache| cache.path);
                 self.supply_links(&found.links);
                 self.reach.mark_private(&found.path);
                 self.granted.private_directories.push(found.path.clone());

@@ -8,14 +8,19 @@ use aee_confine::{MountKind, OWN_ADDRESSES};
 use aee_plan::printable;
 use rustix::fs::FileType;
 
+use crate::io_faults::IoFault;
 use crate::layout::PathNeeds;
-use crate::links::{kind_of, resolve};
+use crate::links::{kind_of, try_resolve};
 use crate::{Controls, Supplied};
 
 /// What the host says of names. The sandbox must not go by it, but for the names of loopback.
 const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
-pub fn supply(needs: &mut BTreeMap<PathBuf, PathNeeds>, home: &Path, controls: &Controls) {
+pub fn supply(
+    needs: &mut BTreeMap<PathBuf, PathNeeds>,
+    home: &Path,
+    controls: &Controls,
+) -> Result<(), IoFault> {
     let mut put = |path: &Path, what: MountKind, stand_in: bool| {
         let at = needs.entry(path.to_owned()).or_default();
         (at.supply, at.stand_in) = (Some(what), stand_in);
@@ -42,7 +47,7 @@ pub fn supply(needs: &mut BTreeMap<PathBuf, PathNeeds>, home: &Path, controls: &
     for (path, text) in NAME_FILES.into_iter().zip(texts) {
         put(path.as_ref(), MountKind::File(text.into()), false);
     }
-    for (path, bytes) in ssh_includes().chain(account(home)) {
+    for (path, bytes) in ssh_includes()?.into_iter().chain(account(home)?) {
         put(&path, MountKind::File(bytes), true);
     }
     for Supplied { path, bytes, stand_in } in &controls.supplied {
@@ -51,6 +56,7 @@ pub fn supply(needs: &mut BTreeMap<PathBuf, PathNeeds>, home: &Path, controls: &
     for special in ["/", "/dev", "/proc"] {
         needs.entry(special.into()).or_default().kind = Some(FileType::Directory);
     }
+    Ok(())
 }
 
 /// The sandbox's `/etc/hosts`: what the host's says of loopback, and then the names that every machine has.
@@ -78,36 +84,48 @@ fn loopback_names(hosts: &[u8], gateway_names: &BTreeSet<String>) -> String {
 }
 
 /// Inside, root's files seem to belong to nobody, and ssh refuses to include such a file. Copies are the user's.
-fn ssh_includes() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
+fn ssh_includes() -> Result<Vec<(PathBuf, Vec<u8>)>, IoFault> {
     let listed =
         std::fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
-    listed.chain(["/etc/crypto-policies/back-ends/openssh.config".into()]).filter_map(|path| {
-        let bytes = std::fs::read(&path).ok()?;
-        Some((resolve(path.parent()?).path.join(path.file_name()?), bytes))
-    })
+    let mut copies = Vec::new();
+    for path in listed.chain(["/etc/crypto-policies/back-ends/openssh.config".into()]) {
+        if let Ok(bytes) = std::fs::read(&path)
+            && let Some((directory, name)) = path.parent().zip(path.file_name())
+        {
+            copies.push((try_resolve(directory)?.path.join(name), bytes));
+        }
+    }
+    Ok(copies)
 }
 
 /// A user whom only a directory service knows has no name inside, and ssh and git refuse to work for one.
-fn account(home: &Path) -> Option<(PathBuf, Vec<u8>)> {
+fn account(home: &Path) -> Result<Option<(PathBuf, Vec<u8>)>, IoFault> {
     let path = Path::new("/etc/passwd");
     let (uid, gid) = (rustix::process::geteuid().as_raw().to_string(), rustix::process::getegid().as_raw());
-    let known =
-        std::fs::read_to_string(path).ok().filter(|_| kind_of(path).is_some_and(FileType::is_file))?;
-    if known.lines().any(|line| line.split(':').nth(2) == Some(&uid)) {
-        return None;
+    let Ok(known) = std::fs::read_to_string(path) else { return Ok(None) };
+    if kind_of(path)? != Some(FileType::RegularFile)
+        || known.lines().any(|line| line.split(':').nth(2) == Some(&uid))
+    {
+        return Ok(None);
     }
     let field = |text: &str| printable(text).replace(':', "_");
     let name = field(&std::env::var("USER").unwrap_or_else(|_| "user".to_owned()));
     let entry = format!("{name}:x:{uid}:{gid}::{}:/bin/sh", field(&home.to_string_lossy()));
-    Some((path.to_owned(), format!("{}\n{entry}\n", known.trim_end()).into()))
+    Ok(Some((path.to_owned(), format!("{}\n{entry}\n", known.trim_end()).into())))
 }
 
 /// The host's sockets that have a path. Before Landlock governs them, those inside a grant are masked.
-pub fn host_sockets() -> Vec<PathBuf> {
+pub fn host_sockets() -> Result<Vec<PathBuf>, IoFault> {
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
     let table = String::from_utf8_lossy(&table);
     let paths = table.lines().filter_map(|line| line.get(line.find(" /")? + 1..));
     let unique: std::collections::BTreeSet<_> = paths.collect();
-    let resolved = unique.into_iter().map(|path| resolve(path.as_ref()));
-    resolved.filter(|found| found.kind == Some(FileType::Socket)).map(|found| found.path).collect()
+    let mut sockets = Vec::new();
+    for path in unique {
+        let found = try_resolve(path.as_ref())?;
+        if found.kind == Some(FileType::Socket) {
+            sockets.push(found.path);
+        }
+    }
+    Ok(sockets)
 }

@@ -9,10 +9,12 @@ use aee_confine::{MountKind, Step};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files};
 use rustix::fs::FileType;
 
+use crate::Error;
 use crate::git::{self, EXCLUDES};
 use crate::identity::FileId;
+use crate::io_faults::IoFault;
 use crate::layout::Layout;
-use crate::links::{kind_of, resolve};
+use crate::links::{kind_of, try_resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
@@ -74,9 +76,15 @@ impl View {
     }
 
     /// The host's sockets that may be connected to.
-    pub fn sockets(&self) -> Vec<PathBuf> {
+    pub fn sockets(&self) -> Result<Vec<PathBuf>, Error> {
         let granted = self.granted.below(Path::new("/")).filter(|(_, access)| access.has(Access::SOCKET));
-        granted.map(|(path, _)| path.clone()).filter(|path| kind_of(path) == Some(FileType::Socket)).collect()
+        let mut sockets = Vec::new();
+        for (path, _) in granted {
+            if kind_of(path)? == Some(FileType::Socket) {
+                sockets.push(path.clone());
+            }
+        }
+        Ok(sockets)
     }
 
     /// Which calls must wait for the broker, in a sandbox whose view is `regions`.
@@ -153,14 +161,14 @@ impl View {
     }
 
     /// What will not work as the policy's author may expect.
-    pub(crate) fn warnings(&self, files: &Files, steps: &[Step]) -> Vec<String> {
+    pub(crate) fn warnings(&self, files: &Files, steps: &[Step]) -> Result<Vec<String>, IoFault> {
         let allows: Vec<_> = files.rules.iter().filter(|rule| rule.effect == Effect::Allow).collect();
         let mut warnings = Vec::new();
         if allows.iter().flat_map(|rule| &rule.paths).any(|path| path.anchor == Anchor::Repository) {
             warnings.extend(self.missing_repository());
         }
-        warnings.extend(self.hidden_tracked_files());
-        warnings.extend(self.missing_write_grants(&allows).take(MAX_NAMED));
+        warnings.extend(self.hidden_tracked_files()?);
+        warnings.extend(self.missing_write_grants(&allows)?);
         let lone = steps.iter().filter(|step| {
             matches!(step.what, MountKind::Bind { read_only: false, .. }) && step.path.is_file()
         });
@@ -176,7 +184,7 @@ impl View {
         {
             warnings.push("the workspace is another user's, and inside root cannot override permissions; run the shim as its owner".to_owned());
         }
-        warnings
+        Ok(warnings)
     }
 
     fn missing_repository(&self) -> Option<String> {
@@ -207,12 +215,12 @@ impl View {
         rules
     }
 
-    fn hidden_tracked_files(&self) -> Vec<String> {
+    fn hidden_tracked_files(&self) -> Result<Vec<String>, IoFault> {
         if self.hiding_rules().is_empty() {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         let is_hidden = |path: &Path| self.rules.taken(path).has(Access::READ) && path.exists();
-        let hidden = git::tracked_files(&self.places, is_hidden);
+        let hidden = git::tracked_files(&self.places, is_hidden)?;
         let warning = |path: &PathBuf| {
             let Denial { rule, name, .. } = self.cause(path, Access::READ)?;
             let (spelt, exception) = (self.places.spell(path), self.exception(rule, "read", &name));
@@ -224,31 +232,29 @@ impl View {
         };
         let more = (hidden.len() > MAX_NAMED)
             .then(|| format!("{} more tracked files are hidden", hidden.len() - MAX_NAMED));
-        hidden.iter().take(MAX_NAMED).filter_map(warning).chain(more).collect()
+        Ok(hidden.iter().take(MAX_NAMED).filter_map(warning).chain(more).collect())
     }
 
     /// Under a private directory, what the command writes at such a path would vanish without an error.
-    fn missing_write_grants(&self, allows: &[&FileRule]) -> impl Iterator<Item = String> {
-        let own = allows.iter().filter(|rule| rule.names_write);
-        own.flat_map(move |rule| {
-            let named = rule
-                .paths
-                .iter()
-                .filter(|path| path.anchor != Anchor::Repository)
-                .flat_map(|path| self.places.literal(path, Effect::Allow));
-            let missing = named.filter(|path| {
-                !path.exists()
-                    && !path.starts_with("/dev")
-                    && !self.access(resolve(path).path.parent().unwrap_or(path)).has(Access::WRITE)
-            });
-            missing.map(|path| {
-                format!(
+    fn missing_write_grants(&self, allows: &[&FileRule]) -> Result<Vec<String>, IoFault> {
+        let named = allows.iter().filter(|rule| rule.names_write).flat_map(|rule| {
+            let patterns = rule.paths.iter().filter(|path| path.anchor != Anchor::Repository);
+            patterns.flat_map(|path| self.places.literal(path, Effect::Allow)).map(move |path| (rule, path))
+        });
+        let mut warnings = Vec::new();
+        for (rule, path) in named.filter(|(_, path)| !path.exists() && !path.starts_with("/dev")) {
+            if !self.access(try_resolve(&path)?.path.parent().unwrap_or(&path)).has(Access::WRITE) {
+                warnings.push(format!(
                     "{}: {} does not exist, so nothing can be kept there; create it first",
                     rule.origin.rule,
                     self.places.spell(&path)
-                )
-            })
-        })
+                ));
+            }
+            if warnings.len() == MAX_NAMED {
+                break;
+            }
+        }
+        Ok(warnings)
     }
 
     /// Has git pass over the files that it cannot read, which would fail `git add -A`.
@@ -256,15 +262,16 @@ impl View {
         &self,
         steps: &mut Vec<Step>,
         environment: &mut BTreeMap<OsString, OsString>,
-    ) {
+    ) -> Result<(), IoFault> {
         let hiding: Vec<_> = self.hiding_rules().into_iter().map(|rule| &rule.text).collect();
         let is_readable = |path: &Path| self.access(path).has(Access::READ);
-        let Some(bytes) = git::excludes(&self.places, &hiding, is_readable) else { return };
+        let Some(bytes) = git::excludes(&self.places, &hiding, is_readable)? else { return Ok(()) };
         git::set_for_git(environment, "core.excludesFile", EXCLUDES);
         let at = steps.partition_point(|step| step.path.as_path() < Path::new(EXCLUDES));
         steps.insert(
             at,
             Step { path: EXCLUDES.into(), what: MountKind::File(bytes), grant: Access::READ, create: true },
         );
+        Ok(())
     }
 }

@@ -14,9 +14,8 @@ use aee_plan::Access;
 use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 
-use crate::Error;
 use crate::identity::{self, FileId};
-use crate::io_faults::is_fault;
+use crate::io_faults::IoFault;
 use crate::links::{Link, resolve, try_kind_of};
 use crate::patterns::{PatternNode, RuleId};
 use crate::reach::Reach;
@@ -63,7 +62,7 @@ pub struct WalkResult {
     /// The covered files that have another hard link.
     pub hard_linked: Vec<(FileId, PathBuf)>,
     /// A look that failed for a fault of the host's, so that something may be missing.
-    fault: Option<(PathBuf, Errno)>,
+    fault: Option<IoFault>,
     directories: Vec<Visit>,
 }
 
@@ -215,6 +214,7 @@ impl Walker<'_> {
             return;
         }
         let (resolved, name) = (resolve(&visit.path), visit.name.unwrap_or_else(|| visit.path.clone()));
+        found.fault = found.fault.take().or(resolved.fault);
         // A link further along has the name too, so that it cannot be made to lead somewhere else.
         let further =
             resolved.links.iter().skip(1).map(|link| link.at.join(&link.rest).components().collect());
@@ -254,17 +254,12 @@ impl Walker<'_> {
 
 impl WalkResult {
     /// Fails if a fault of the host's kept something from being found.
-    pub fn complete(mut self) -> Result<Self, Error> {
-        match self.fault.take() {
-            Some((path, errno)) => Err(Error::Unseen(path.display().to_string(), errno)),
-            None => Ok(self),
-        }
+    pub fn complete(mut self) -> Result<Self, IoFault> {
+        self.fault.take().map_or(Ok(self), Err)
     }
 
     fn note_fault(&mut self, path: &Path, errno: Errno) {
-        if is_fault(errno) {
-            self.fault.get_or_insert_with(|| (path.to_owned(), errno));
-        }
+        self.fault = self.fault.take().or_else(|| IoFault::new(path, errno));
     }
 
     fn append(&mut self, mut other: Self) {

@@ -49,7 +49,7 @@ impl Git {
     pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
         let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
         aee_files::create_private(store)?;
-        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_files::object_id_bytes(gitdir));
+        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_files::object_id_bytes(gitdir)?);
         let mut config =
             "[core]\nrepositoryformatversion = 1\nbare = true\ncommitGraph = false\n[extensions]\n"
                 .to_owned();

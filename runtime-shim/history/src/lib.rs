@@ -14,7 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use aee_files::{Places, Rules, common_directory, gitdir_at};
+use aee_files::{IoFault, Places, Rules, common_directory, gitdir_at};
 use aee_plan::Access;
 
 use crate::git::Git;
@@ -60,14 +60,14 @@ impl History {
 
     /// Whether git may put `content` at `path`.
     pub fn has_file(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
-        let Some(tracked) = self.tracked(path) else { return Ok(false) };
-        let ids = blob_ids_of(content, &tracked.gitdir);
+        let Some(tracked) = self.tracked(path)? else { return Ok(false) };
+        let ids = blob_ids_of(content, &tracked.gitdir)?;
         let mut seen = self.store.lock()?.load(&tracked.gitdir)?.seen_at(path);
         // What the user has in the workspace may go to the same place in another checkout of its repository.
         let own = self.places.workspace.join(&tracked.name);
-        if self.tracked(&own).is_some_and(|main| main.gitdir == tracked.gitdir && own != path) {
+        if self.tracked(&own)?.is_some_and(|main| main.gitdir == tracked.gitdir && own != path) {
             seen.extend(self.store.lock()?.load(&tracked.gitdir)?.seen_at(&own));
-            seen.extend(tips::version_on_disk(&own, &tracked.gitdir));
+            seen.extend(tips::version_on_disk(&own, &tracked.gitdir)?);
         }
         let mut versions = Vec::new();
         let is_wanted = |version: &PathVersion| ids.contains(&version.id) && version.kind.covers(kind);
@@ -86,8 +86,8 @@ impl History {
 
     /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must have a copy.
     pub fn may_remove(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
-        for tracked in self.tracked(path).into_iter().chain(self.in_a_worktree_being_removed(path)) {
-            let (ids, mut objects) = (blob_ids_of(content, &tracked.gitdir), self.objects(&tracked.gitdir)?);
+        for tracked in self.tracked(path)?.into_iter().chain(self.in_a_worktree_being_removed(path)?) {
+            let (ids, mut objects) = (blob_ids_of(content, &tracked.gitdir)?, self.objects(&tracked.gitdir)?);
             if ids.iter().any(|id| objects.blob(id).is_some())
                 && self.search(&tracked, &mut |version| version.kind != EntryKind::Directory)?
             {
@@ -100,41 +100,50 @@ impl History {
     }
 
     pub fn has_directory(&self, path: &Path) -> io::Result<bool> {
-        let Some(tracked) = self.tracked(path) else { return Ok(false) };
+        let Some(tracked) = self.tracked(path)? else { return Ok(false) };
         let was_there = self.store.lock()?.load(&tracked.gitdir)?.has_seen_under(path);
         Ok(was_there || self.search(&tracked, &mut |version| version.kind == EntryKind::Directory)?)
     }
 
     /// In the nearest checkout around it.
-    fn tracked(&self, path: &Path) -> Option<TrackedPath> {
+    fn tracked(&self, path: &Path) -> Result<Option<TrackedPath>, IoFault> {
         let mut checkouts =
             path.ancestors().skip(1).take_while(|above| above.starts_with(&self.places.workspace));
-        let checkout = checkouts.find(|above| above.join(".git").symlink_metadata().is_ok())?;
-        let (gitdir, name) =
-            (common_directory(&gitdir_at(checkout)), path.strip_prefix(checkout).ok()?.to_owned());
+        let Some(checkout) = checkouts.find(|above| above.join(".git").symlink_metadata().is_ok()) else {
+            return Ok(None);
+        };
+        let gitdir = common_directory(&gitdir_at(checkout)?)?;
+        let Ok(name) = path.strip_prefix(checkout).map(Path::to_owned) else { return Ok(None) };
         // The record follows no other repositories.
         let is_followed = self.places.repository.directories().contains(&gitdir)
             || (self.rules.protects_repository(&gitdir) && gitdir.join("config").is_file());
         // A repository at another depth would offer, for a protected name, what is committed under an ordinary one.
         let is_judged_alike = checkout == self.places.workspace
             || self.rules.taken(&self.places.workspace.join(&name)).has(Access::WRITE);
-        (is_followed && is_judged_alike).then(|| TrackedPath { gitdir, checkout: checkout.to_owned(), name })
+        Ok((is_followed && is_judged_alike).then(|| TrackedPath {
+            gitdir,
+            checkout: checkout.to_owned(),
+            name,
+        }))
     }
 
     /// `git worktree remove` may delete the worktree's `.git` before the rest.
-    fn in_a_worktree_being_removed(&self, path: &Path) -> Option<TrackedPath> {
-        let gitdir = self.places.repository.directories().last()?;
-        let checkout_of = |entry: std::fs::DirEntry| {
-            let way_back = String::from_utf8(refs::read_small(&entry.path().join("gitdir"))?).ok()?;
-            Some(aee_files::resolve(entry.path().join(way_back.trim_end()).parent()?).path)
-        };
-        let checkouts = std::fs::read_dir(gitdir.join("worktrees")).ok()?.flatten().filter_map(checkout_of);
-        let checkout = checkouts.filter(|checkout| path.starts_with(checkout)).max()?;
-        Some(TrackedPath {
-            gitdir: gitdir.clone(),
-            name: path.strip_prefix(&checkout).ok()?.to_owned(),
-            checkout,
-        })
+    fn in_a_worktree_being_removed(&self, path: &Path) -> Result<Option<TrackedPath>, IoFault> {
+        let Some(gitdir) = self.places.repository.directories().last() else { return Ok(None) };
+        let mut checkouts = Vec::new();
+        for entry in std::fs::read_dir(gitdir.join("worktrees")).into_iter().flatten().flatten() {
+            if let Some(bytes) = refs::read_small(&entry.path().join("gitdir"))
+                && let Ok(dot_git) = String::from_utf8(bytes)
+                && let Some(checkout) = entry.path().join(dot_git.trim_end()).parent()
+            {
+                checkouts.push(aee_files::try_resolve(checkout)?.path);
+            }
+        }
+        let innermost = checkouts.into_iter().filter(|checkout| path.starts_with(checkout)).max();
+        Ok(innermost.and_then(|checkout| {
+            let name = path.strip_prefix(&checkout).ok()?.to_owned();
+            Some(TrackedPath { gitdir: gitdir.clone(), checkout, name })
+        }))
     }
 
     /// Shows `visit` each version of the path that no sandbox wrote, newest first, until it returns true.
@@ -144,7 +153,7 @@ impl History {
             (self.update_record(&locked, &tracked.gitdir)?.tips(), locked.authored()?)
         };
         // A submodule's commit is as good as the commit that names it.
-        if let Some(above) = self.tracked(&tracked.checkout).filter(|above| above.gitdir != tracked.gitdir) {
+        if let Some(above) = self.tracked(&tracked.checkout)?.filter(|above| above.gitdir != tracked.gitdir) {
             self.search(&above, &mut |version| {
                 tips.extend((version.kind == EntryKind::Submodule).then(|| version.id.clone()));
                 false
@@ -194,7 +203,7 @@ impl History {
     ) -> io::Result<()> {
         let locked: LockedStore<'_> = self.store.lock()?;
         let mut record = locked.load(&tracked.gitdir)?;
-        for id in blob_ids_of(content, &tracked.gitdir) {
+        for id in blob_ids_of(content, &tracked.gitdir)? {
             record.add_seen(path, PathVersion { kind, id });
         }
         locked.save(&tracked.gitdir, &record)
@@ -210,11 +219,11 @@ impl History {
 }
 
 /// As it is, and with the line ends that git may have converted.
-fn blob_ids_of(content: &[u8], gitdir: &Path) -> Vec<String> {
-    let id_bytes = aee_files::object_id_bytes(gitdir);
+fn blob_ids_of(content: &[u8], gitdir: &Path) -> Result<Vec<String>, IoFault> {
+    let id_bytes = aee_files::object_id_bytes(gitdir)?;
     let lines = content.split_inclusive(|byte| *byte == b'\n');
     let unix = lines.flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]));
     let mut ids = vec![blob_id(content, id_bytes), blob_id(&unix.collect::<Vec<_>>().concat(), id_bytes)];
     ids.dedup();
-    ids
+    Ok(ids)
 }

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_files::{Places, Remote, SettingsHistory};
+use aee_files::{IoFault, Places, Remote, SettingsHistory};
 use aee_plan::Access;
 
 use crate::objects::{EntryKind, PathVersion, blob_id};
@@ -136,12 +136,12 @@ impl History {
         let (added, mut ids) = (locked.load(gitdir)?.settings.added_remotes, HashSet::new());
         let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
         let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
-        for remote @ Remote { name, url } in &aee_files::remotes(gitdir) {
+        for remote @ Remote { name, url } in &aee_files::remotes(gitdir)? {
             let is_users = !is_the_sandboxs && !added.contains(name);
-            match remote.gitdir(checkout) {
+            match remote.gitdir(checkout)? {
                 Some(local)
                     if self.is_beyond_the_sandbox(&local)
-                        || (is_users && local_remotes(&self.places).contains(&local)) =>
+                        || (is_users && find_local_remotes(&self.places)?.contains(&local)) =>
                 {
                     let own =
                         self.own_gitdir().map(|own| self.classify_refs(locked, own, None)).transpose()?;
@@ -177,11 +177,11 @@ impl History {
     ) -> io::Result<RepositoryRecord> {
         let (mut record, sandboxes) = self.classify_refs(locked, gitdir, Some(vouched))?;
         let is_shared = Some(gitdir) == self.own_gitdir()
-            || local_remotes(&self.places).iter().any(|remote| remote == gitdir);
+            || find_local_remotes(&self.places)?.iter().any(|remote| remote == gitdir);
         if !is_shared {
             record.suspect.extend(sandboxes);
         } else if !sandboxes.is_empty() {
-            let files = self.files_written(gitdir, &sandboxes, &record);
+            let files = self.files_written(gitdir, &sandboxes, &record)?;
             locked.add_authored(&[sandboxes, files].concat())?;
         }
         if gitdir.is_dir() && record != locked.load(gitdir)? || record.pending != locked.load(gitdir)?.pending
@@ -242,7 +242,12 @@ impl History {
     }
 
     /// The protected files that the commits up to `tips` bring, so that a commit of the user's on top launders none.
-    fn files_written(&self, gitdir: &Path, tips: &[String], record: &RepositoryRecord) -> Vec<String> {
+    fn files_written(
+        &self,
+        gitdir: &Path,
+        tips: &[String],
+        record: &RepositoryRecord,
+    ) -> Result<Vec<String>, IoFault> {
         let input: String = tips
             .iter()
             .cloned()
@@ -264,6 +269,9 @@ impl History {
         let listed = self
             .git(gitdir)
             .and_then(|git| git.output(&[&arguments[..], &[MAX_COMMITS_LISTED]].concat(), &input));
+        if let Some(fault) = listed.as_ref().err().and_then(IoFault::within) {
+            return Err(fault);
+        }
         let (output, _) = listed.unwrap_or_default();
         let mut fields = output.split(|byte| *byte == 0);
         let mut lines = BTreeSet::new();
@@ -275,34 +283,37 @@ impl History {
             let (id, path) =
                 (change.rsplit(' ').nth(1).unwrap_or_default(), self.places.workspace.join(name));
             // What the user has, or had, at that path is the user's, whoever committed it.
-            let is_users = || {
-                record
-                    .seen_at(&path)
-                    .into_iter()
-                    .chain(version_on_disk(&path, gitdir))
-                    .any(|version| version.id == id)
+            let is_users = || -> Result<bool, IoFault> {
+                let on_disk = version_on_disk(&path, gitdir)?;
+                Ok(record.seen_at(&path).into_iter().chain(on_disk).any(|version| version.id == id))
             };
-            if self.rules.taken(&path).has(Access::WRITE) && !is_users() {
+            if self.rules.taken(&path).has(Access::WRITE) && !is_users()? {
                 lines.insert(authored_file(id, name));
             }
         }
-        lines.into_iter().collect()
+        Ok(lines.into_iter().collect())
     }
 }
 
 /// The git directories of the workspace's remotes that are on this machine.
-pub fn local_remotes(places: &Places) -> Vec<PathBuf> {
-    places.repository.remotes().iter().filter_map(|remote| remote.gitdir(&places.workspace)).collect()
+pub fn local_remotes(places: &Places) -> Result<Vec<PathBuf>, aee_files::Error> {
+    Ok(find_local_remotes(places)?)
+}
+
+fn find_local_remotes(places: &Places) -> Result<Vec<PathBuf>, IoFault> {
+    let remotes = places.repository.remotes();
+    remotes.iter().filter_map(|remote| remote.gitdir(&places.workspace).transpose()).collect()
 }
 
 /// The plain file that is at `path` now.
-pub fn version_on_disk(path: &Path, gitdir: &Path) -> Option<PathVersion> {
-    let found = path
-        .symlink_metadata()
-        .ok()
-        .filter(|found| found.is_file() && aee_files::resolve(path).links.is_empty())?;
+pub fn version_on_disk(path: &Path, gitdir: &Path) -> Result<Option<PathVersion>, IoFault> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(None) };
+    if !found.is_file() || !aee_files::try_resolve(path)?.links.is_empty() {
+        return Ok(None);
+    }
     let kind = if found.permissions().mode() & 0o100 == 0 { EntryKind::File } else { EntryKind::Program };
-    Some(PathVersion { kind, id: blob_id(&refs::read_small(path)?, aee_files::object_id_bytes(gitdir)) })
+    let Some(content) = refs::read_small(path) else { return Ok(None) };
+    Ok(Some(PathVersion { kind, id: blob_id(&content, aee_files::object_id_bytes(gitdir)?) }))
 }
 
 /// The host and the path, which a repository's addresses for HTTP and for SSH have in common.

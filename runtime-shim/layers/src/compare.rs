@@ -72,7 +72,7 @@ impl LockedName {
             let comparison = Comparison { area, workspace, bases: &bases, packed_refs, changes: found };
             changes.extend(comparison.run(&layers)?);
         }
-        aee_files::check_io_faults().map_err(|error| crate::Error(error.to_string()))?;
+
         Ok((changes, covered))
     }
 }
@@ -207,7 +207,8 @@ impl Comparison<'_> {
 
         let outcome = self.outcome(&compared, &change, &in_result)?;
         if outcome != PathOutcome::NoChange {
-            let protected = top.checkers.iter().find_map(|checker| checker.protects(&in_result, self.area));
+            let mut verdicts = top.checkers.iter().map(|checker| checker.protects(&in_result, self.area));
+            let protected = verdicts.find_map(std::result::Result::transpose).transpose()?;
             let conflict =
                 (outcome == PathOutcome::Conflict).then(|| "changed on the host meanwhile".to_owned());
             change.refusal =

@@ -36,6 +36,12 @@ pub use crate::store::{LayerStack, Store};
 #[error("{0}")]
 pub struct Error(String);
 
+impl From<aee_files::IoFault> for Error {
+    fn from(fault: aee_files::IoFault) -> Self {
+        Self(fault.to_string())
+    }
+}
+
 type Result<T> = std::result::Result<T, Error>;
 
 trait PathContext<T> {

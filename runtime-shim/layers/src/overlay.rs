@@ -17,6 +17,9 @@ const ORIGIN: &str = "user.overlay.origin";
 
 /// Keeps each area's own files in view at `Area::host`, for when layers cover it.
 pub fn bind_host(store: &Store, areas: &[Area]) -> Result<()> {
+    if let Some(fault) = &store.fault {
+        return Err(fault.clone().into());
+    }
     areas.iter().try_for_each(|area| bind_one(store, area))
 }
 

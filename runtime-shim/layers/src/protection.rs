@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use aee_files::{Controls, Denial, GitFile, Kernel, Places, SettingsHistory, Surroundings, View};
+use aee_files::{
+    Controls, Denial, GitFile, IoFault, Kernel, Objection, Places, SettingsHistory, Surroundings, View,
+};
 use aee_history::{EntryKind, History};
 use aee_plan::{Access, FileRule, Files, Unless};
 use serde::{Deserialize, Serialize};
@@ -69,19 +71,21 @@ impl ProtectionChecker {
     }
 
     /// The rule that forbids the layers' change at `path`. Call once they cover `area`.
-    pub fn protects(&self, path: &Path, area: &Area) -> Option<String> {
+    pub fn protects(&self, path: &Path, area: &Area) -> Result<Option<String>> {
         let rules = &self.view.rules;
         let position = rules.position(path);
-        let denials = rules.denials_at(&position, path, Access::WRITE);
-        let standing =
-            denials.iter().find(|denial| !self.is_excused(denial, path, area)).map(|denial| denial.rule);
-        let led_astray = || {
-            rules.aimed(&position).find(|rule| rule.spares(Unless::Harmless)).filter(|_| path.is_symlink())
-        };
-        standing.or_else(led_astray).map(|rule| rule.text.origin.to_string())
+        for denial in rules.denials_at(&position, path, Access::WRITE) {
+            if !self.is_excused(&denial, path, area)? {
+                return Ok(Some(denial.rule.text.origin.to_string()));
+            }
+        }
+        // A link on the way to one of git's files would send git to a file that was not judged.
+        let led_astray =
+            rules.aimed(&position).find(|rule| rule.spares(Unless::Harmless)).filter(|_| path.is_symlink());
+        Ok(led_astray.map(|rule| rule.text.origin.to_string()))
     }
 
-    fn is_excused(&self, denial: &Denial<'_>, path: &Path, area: &Area) -> bool {
+    fn is_excused(&self, denial: &Denial<'_>, path: &Path, area: &Area) -> Result<bool> {
         let on_host = |path: &Path| {
             path.strip_prefix(&area.root).map_or_else(|_| path.to_owned(), |rest| area.host.join(rest))
         };
@@ -90,7 +94,7 @@ impl ProtectionChecker {
         let (rule, git_file, holder) =
             (denial.rule, denial.git_file(), path.ancestors().nth(denial.below + 1));
         if rule.is_absolute() || (rule.text.if_harmful && git_file.is_none()) {
-            return !rule.is_absolute();
+            return Ok(!rule.is_absolute());
         }
         let (old, new, is_removed) =
             (content(&on_host(path)), content(path), path.symlink_metadata().is_err());
@@ -104,7 +108,10 @@ impl ProtectionChecker {
         };
         let is_harmless = match (git_file, &new) {
             (Some(file), Some((EntryKind::File | EntryKind::Program, bytes))) => {
-                file.judge(path, old.as_ref().map(|(_, bytes)| bytes.as_slice()), bytes, &around).is_ok()
+                match file.judge(path, old.as_ref().map(|(_, bytes)| bytes.as_slice()), bytes, &around) {
+                    Err(Objection::Unseen(fault)) => return Err(fault.into()),
+                    verdict => verdict.is_ok(),
+                }
             }
             (Some(file), Some((EntryKind::Directory, _))) => {
                 file.is_work_in_progress() || (file == GitFile::Pointer && old.is_none())
@@ -129,9 +136,14 @@ impl ProtectionChecker {
         };
         let leads_to_an_exception =
             || path.is_dir() && !path.is_symlink() && rules.has_exception_within(&rules.position(path), rule);
-        is_harmless
-            || leads_to_an_exception()
-            || (rule.spares(Unless::Committed) && is_committed().unwrap_or(false))
+        if is_harmless || leads_to_an_exception() {
+            return Ok(true);
+        }
+        if !rule.spares(Unless::Committed) {
+            return Ok(false);
+        }
+        // If git cannot be asked, the rule stands.
+        is_committed().or_else(|error| IoFault::within(&error).map_or(Ok(false), |fault| Err(fault.into())))
     }
 }
 

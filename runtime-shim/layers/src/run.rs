@@ -40,6 +40,7 @@ impl Store {
         }
         locked.stack.workspace = workspace.to_owned();
         let repository = Places::new(workspace.to_owned(), self.home.clone()).repository;
+        repository.check()?;
         locked.cover_repository(repository.directories().last().filter(|_| repository.belongs))?;
         enter_mount_namespace()?;
         let areas = locked.areas();

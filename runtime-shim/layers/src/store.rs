@@ -25,6 +25,8 @@ const RESERVE_BYTES: u64 = 256 << 10;
 pub struct Store {
     pub(crate) path: PathBuf,
     pub(crate) home: PathBuf,
+    /// The way to `path` could not be examined, so it may have a link in it. No layer is mounted then.
+    pub(crate) fault: Option<aee_files::IoFault>,
 }
 
 /// All that a name holds.
@@ -63,10 +65,8 @@ pub struct LockedName {
 
 impl Store {
     pub fn new(home: &Path) -> Self {
-        Self {
-            path: aee_files::resolve(&aee_files::state_directory(home)).path.join("layers"),
-            home: home.to_owned(),
-        }
+        let state = aee_files::resolve(&aee_files::state_directory(home));
+        Self { path: state.path.join("layers"), home: home.to_owned(), fault: state.fault }
     }
 
     pub(crate) fn layer(&self, id: &str) -> PathBuf {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Remote, read_small};
+use crate::io_faults::IoFault;
 
 /// Git's own limit.
 const MAX_INCLUDE_DEPTH: usize = 10;
@@ -122,21 +123,22 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(&mut self, path: &Path, home: &Path, depth: usize) {
-        for entry in parse(&read_small(path).unwrap_or_default()).0 {
+    pub fn read(&mut self, path: &Path, home: &Path, depth: usize) -> Result<(), IoFault> {
+        for entry in parse(&read_small(path)?.unwrap_or_default()).0 {
             if !matches!(entry.key.as_str(), "include.path" | "includeif.path") {
                 self.entries.push(entry);
             } else if depth < MAX_INCLUDE_DEPTH && self.included.len() < MAX_FILES {
                 let included = path_value(&entry.value, path.parent().unwrap_or(path), home);
                 self.included.push(included.clone());
-                self.read(&included, home, depth + 1);
+                self.read(&included, home, depth + 1)?;
             }
         }
+        Ok(())
     }
 
     /// Without what it includes, as git reads a repository's format.
-    pub fn read_without_includes(&mut self, path: &Path) {
-        self.read(path, "/".as_ref(), MAX_INCLUDE_DEPTH);
+    pub fn read_without_includes(&mut self, path: &Path) -> Result<(), IoFault> {
+        self.read(path, "/".as_ref(), MAX_INCLUDE_DEPTH)
     }
 
     pub fn hash_bytes(&self) -> usize {

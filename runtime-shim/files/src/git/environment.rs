@@ -11,6 +11,8 @@ use rustix::fs::ResolveFlags;
 
 use super::config::path_value;
 use super::{index, open_regular, open_resolving, read_small_text};
+use crate::io_faults::IoFault;
+use crate::links::try_resolve;
 use crate::places::Places;
 
 /// Where the sandbox's own git excludes are. /dev is the one directory that is always ours.
@@ -19,9 +21,10 @@ pub const EXCLUDES: &str = "/dev/aee/git-excludes";
 const MAX_INDEX_BYTES: u64 = 512 << 10;
 
 /// The files in the workspace's index that `is_wanted` picks.
-pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, IoFault> {
     let (repository, mut bytes, mut found) = (&places.repository, Vec::new(), Vec::new());
-    let file = repository.directories.first().and_then(|gitdir| open_regular(&gitdir.join("index")));
+    let Some(gitdir) = repository.directories.first() else { return Ok(found) };
+    let file = open_regular(&gitdir.join("index"))?;
     if let Some(mut file) =
         file.filter(|file| file.metadata().is_ok_and(|found| found.len() <= MAX_INDEX_BYTES))
     {
@@ -30,7 +33,7 @@ pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Vec<
     index::files(&bytes, repository.config.hash_bytes(), |name| {
         found.extend(Some(places.workspace.join(OsStr::from_bytes(name))).filter(|path| is_wanted(path)));
     });
-    found
+    Ok(found)
 }
 
 /// The patterns of `hiding` as git spells them, and then the user's own excludes if `is_readable`.
@@ -39,7 +42,7 @@ pub fn excludes(
     places: &Places,
     hiding: &[&FileRule],
     is_readable: impl Fn(&Path) -> bool,
-) -> Option<Vec<u8>> {
+) -> Result<Option<Vec<u8>>, IoFault> {
     let spelt =
         |patterns: &[Pattern]| Vec::from_iter(patterns.iter().flat_map(|path| in_workspace(path, places)));
     let mut text = String::new();
@@ -52,18 +55,21 @@ pub fn excludes(
         text.extend(shown.iter().map(|pattern| format!("!{pattern}\n!{pattern}/**\n")));
     }
     if text.is_empty() {
-        return None;
+        return Ok(None);
     }
     let set = places.repository.config.values("core.excludesfile").next_back();
     let users_file = set.map_or_else(
         || super::settings_directory(&places.home).join("ignore"),
         |value| path_value(value, &places.workspace, &places.home),
     );
-    let users_file = crate::links::resolve(&users_file).path;
+    let users_file = try_resolve(&users_file)?.path;
     // Another sandbox may have put a link there since.
-    let file = open_resolving(&users_file, ResolveFlags::NO_SYMLINKS).filter(|_| is_readable(&users_file));
-    text.extend(file.and_then(|file| read_small_text(file, &users_file)));
-    Some(text.into_bytes())
+    if let Some(file) = open_resolving(&users_file, ResolveFlags::NO_SYMLINKS)?
+        && is_readable(&users_file)
+    {
+        text += &read_small_text(file, &users_file)?.unwrap_or_default();
+    }
+    Ok(Some(text.into_bytes()))
 }
 
 /// What is left of `pattern` once it has matched the workspace's own path, in each way that it can.

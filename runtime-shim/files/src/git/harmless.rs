@@ -10,6 +10,7 @@ use std::path::{Component, Path};
 use super::file::GitFile;
 use super::judging::{Objection, SettingsHistory, Surroundings, plainly_joined};
 use super::{config, index, object_id_bytes, rebase_steps, settings};
+use crate::io_faults::IoFault;
 use crate::places::Places;
 
 const BUILT_IN_STRATEGIES: [&str; 7] = ["", "octopus", "ort", "ours", "recursive", "resolve", "subtree"];
@@ -55,7 +56,7 @@ impl GitFile {
             }
             Self::Pointer => demand(
                 (directory != around.places.workspace || old.is_none())
-                    && points_at_a_protected_directory(directory, new, around),
+                    && points_at_a_protected_directory(directory, new, around)?,
                 Objection::UnprotectedGitDirectory,
             ),
             Self::CommonDirectory => {
@@ -99,7 +100,7 @@ fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>)
     if !new.starts_with(b"DIRC") {
         return Ok(());
     }
-    let hash_bytes = object_id_bytes(gitdir);
+    let hash_bytes = object_id_bytes(gitdir)?;
     let named = index::submodules(new, hash_bytes).ok_or(Objection::MalformedIndex)?;
     let is_protected = |name: &&Vec<u8>| {
         let name = Path::new(OsStr::from_bytes(name));
@@ -117,14 +118,14 @@ fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>)
 }
 
 /// Only a submodule's or a worktree's directory will do, in a repository that cannot be swapped for another later.
-fn points_at_a_protected_directory(checkout: &Path, pointer: &[u8], around: &Surroundings<'_>) -> bool {
+fn points_at_a_protected_directory(
+    checkout: &Path,
+    pointer: &[u8],
+    around: &Surroundings<'_>,
+) -> Result<bool, IoFault> {
     let named = pointer.strip_prefix(b"gitdir: ").map(|named| named.strip_suffix(b"\n").unwrap_or(named));
-    let Some(gitdir) = named
-        .filter(|named| !named.iter().any(u8::is_ascii_control))
-        .and_then(|named| plainly_joined(checkout, named))
-    else {
-        return false;
-    };
+    let Some(named) = named.filter(|named| !named.iter().any(u8::is_ascii_control)) else { return Ok(false) };
+    let Some(gitdir) = plainly_joined(checkout, named)? else { return Ok(false) };
     let stays = |top: &Path| {
         around.places.repository.directories().iter().any(|own| own == top)
             || (top.ends_with(".git") && top.parent().is_some_and(|above| checkout.starts_with(above)))
@@ -134,5 +135,5 @@ fn points_at_a_protected_directory(checkout: &Path, pointer: &[u8], around: &Sur
     };
     let mut parts =
         gitdir.ancestors().skip(1).filter(|above| above.ends_with("modules") || above.ends_with("worktrees"));
-    around.rules.protects_repository(&gitdir) && parts.any(|above| above.parent().is_some_and(stays))
+    Ok(around.rules.protects_repository(&gitdir) && parts.any(|above| above.parent().is_some_and(stays)))
 }

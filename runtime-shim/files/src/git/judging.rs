@@ -9,7 +9,8 @@ use std::path::{Component, Path, PathBuf};
 use aee_plan::quote;
 use serde::{Deserialize, Serialize};
 
-use crate::links::resolve;
+use crate::io_faults::IoFault;
+use crate::links::try_resolve;
 use crate::places::Places;
 use crate::rules::Rules;
 
@@ -40,6 +41,9 @@ pub enum Objection {
     RedirectingKey(String),
     #[error("{} is not known to be harmless", quote(.0))]
     UnknownKey(String),
+    /// A file that the verdict depends on could not be examined.
+    #[error(transparent)]
+    Unseen(#[from] IoFault),
 }
 
 pub struct Surroundings<'a> {
@@ -70,11 +74,11 @@ impl SettingsHistory {
 }
 
 /// `None` if the path has a link in it, or a `..` after a name that could become one.
-pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Option<PathBuf> {
+pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Result<Option<PathBuf>, IoFault> {
     let (mut joined, mut has_descended) = (start.to_owned(), false);
     for part in Path::new(OsStr::from_bytes(path)).components() {
         match part {
-            Component::ParentDir if has_descended => return None,
+            Component::ParentDir if has_descended => return Ok(None),
             Component::ParentDir => drop(joined.pop()),
             Component::CurDir => {}
             _ => {
@@ -83,5 +87,5 @@ pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Option<PathBuf> {
             }
         }
     }
-    resolve(&joined).links.is_empty().then_some(joined)
+    Ok(try_resolve(&joined)?.links.is_empty().then_some(joined))
 }

@@ -26,8 +26,8 @@ pub use self::harmless::is_sample_hook;
 pub use self::index::staged;
 pub use self::judging::{Objection, SettingsHistory, Surroundings};
 pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
-use crate::Noted;
-use crate::links::resolve;
+use crate::io_faults::{IoFault, Lookup};
+use crate::links::try_resolve;
 
 const MAX_SMALL_BYTES: u64 = 1 << 20;
 
@@ -39,42 +39,53 @@ pub struct Repository {
     pub belongs: bool,
     config: Config,
     hook_paths: Vec<PathBuf>,
+    /// One of git's files could not be examined, so the other fields are only placeholders.
+    fault: Option<IoFault>,
 }
 
 impl Repository {
+    /// Reads the workspace's git directories and configuration. A fault is kept for `check`.
     pub(crate) fn find(workspace: &Path, home: &Path) -> Self {
-        let (dot_git, gitdir) = (workspace.join(".git"), gitdir_at(workspace));
-        let common =
-            read_small(&gitdir.join("commondir")).map(|text| resolve(&gitdir.join(text.trim_end())).path);
+        Self::read(workspace, home).unwrap_or_else(|fault| Self {
+            belongs: false,
+            fault: Some(fault),
+            ..Self::without_config(vec![workspace.join(".git")])
+        })
+    }
 
+    pub(crate) fn without_config(directories: Vec<PathBuf>) -> Self {
+        Self { directories, belongs: true, config: Config::default(), hook_paths: Vec::new(), fault: None }
+    }
+
+    fn read(workspace: &Path, home: &Path) -> Result<Self, IoFault> {
+        let gitdir = gitdir_at(workspace)?;
+        let common = named_common_directory(&gitdir)?;
+        let files = [
+            "/etc/gitconfig".into(),
+            settings_directory(home).join("config"),
+            home.join(".gitconfig"),
+            common.as_ref().unwrap_or(&gitdir).join("config"),
+            gitdir.join("config.worktree"),
+        ];
         let mut config = Config::default();
-        let own = [common.as_ref().unwrap_or(&gitdir).join("config"), gitdir.join("config.worktree")];
-        for file in
-            ["/etc/gitconfig".into(), settings_directory(home).join("config"), home.join(".gitconfig")]
-                .iter()
-                .chain(&own)
-        {
-            config.read(file, home, 0);
+        for file in &files {
+            config.read(file, home, 0)?;
         }
-        let leads_back = |path: &str| resolve(&gitdir.join(path.trim_end())).path;
-        let belongs = match &common {
-            // Whoever wrote files in the workspace cannot have written these.
-            Some(common) => {
-                !gitdir.starts_with(workspace)
-                    && gitdir.parent() == Some(&common.join("worktrees"))
-                    && read_small(&gitdir.join("gitdir")).is_some_and(|back| leads_back(&back) == dot_git)
+        let belongs = leads_back(&gitdir, common.as_deref(), workspace)?;
+        let mut hook_paths = Vec::new();
+        for path in config.values("core.hookspath").map(|value| path_value(value, workspace, home)) {
+            if try_resolve(&path)?.kind.is_none_or(FileType::is_dir) {
+                hook_paths.push(path);
             }
-            None => {
-                let (entries, _) = config::parse(&read_small(&gitdir.join("config")).unwrap_or_default());
-                gitdir.starts_with(workspace)
-                    || entries
-                        .iter()
-                        .any(|entry| entry.key == "core.worktree" && leads_back(&entry.value) == workspace)
-            }
-        };
-        let hook_paths = config.values("core.hookspath").map(|value| path_value(value, workspace, home));
-        let hook_paths = hook_paths.filter(|path| resolve(path).kind.is_none_or(FileType::is_dir)).collect();
-        Self { directories: [gitdir].into_iter().chain(common).collect(), belongs, config, hook_paths }
+        }
+        let directories = [gitdir].into_iter().chain(common).collect();
+        Ok(Self { directories, belongs, config, hook_paths, fault: None })
+    }
+
+    /// Fails if one of git's files could not be examined. `resolve_files` and `through_links` call this
+    /// themselves. Any other code that protects something by this value must call it first.
+    pub fn check(&self) -> Result<(), IoFault> {
+        self.fault.clone().map_or(Ok(()), Err)
     }
 
     pub fn directories(&self) -> &[PathBuf] {
@@ -103,6 +114,29 @@ impl Repository {
     }
 }
 
+/// Whether `gitdir` lies in the workspace, or names it as its checkout. `common` is a linked worktree's.
+fn leads_back(gitdir: &Path, common: Option<&Path>, workspace: &Path) -> Result<bool, IoFault> {
+    let target = |path: &str| try_resolve(&gitdir.join(path.trim_end())).map(|found| found.path);
+    if let Some(common) = common {
+        // The files that tie a linked worktree must lie outside the workspace, where no sandbox wrote them.
+        if gitdir.starts_with(workspace) || gitdir.parent() != Some(&common.join("worktrees")) {
+            return Ok(false);
+        }
+        let Some(back) = read_small(&gitdir.join("gitdir"))? else { return Ok(false) };
+        return Ok(target(&back)? == workspace.join(".git"));
+    }
+    let (entries, _) = config::parse(&read_small(&gitdir.join("config"))?.unwrap_or_default());
+    if gitdir.starts_with(workspace) {
+        return Ok(true);
+    }
+    for entry in entries.iter().filter(|entry| entry.key == "core.worktree") {
+        if target(&entry.value)? == workspace {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Where git looks for the user's `config` and `ignore`.
 fn settings_directory(home: &Path) -> PathBuf {
     let chosen = std::env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty());
@@ -117,70 +151,76 @@ pub struct Remote {
 
 impl Remote {
     /// Where it is, if it is a directory on this machine. A relative path counts from `checkout`.
-    pub fn directory(&self, checkout: &Path) -> Option<PathBuf> {
+    pub fn directory(&self, checkout: &Path) -> Result<Option<PathBuf>, IoFault> {
         let is_path = |url: &&str| !url.split('/').next().is_some_and(|first| first.contains(':'));
-        let path = self.url.strip_prefix("file://").or(Some(self.url.as_str()).filter(is_path))?;
-        Some(resolve(&checkout.join(path)).path)
+        let path = self.url.strip_prefix("file://").or(Some(self.url.as_str()).filter(is_path));
+        path.map(|path| Ok(try_resolve(&checkout.join(path))?.path)).transpose()
     }
 
     /// Its git directory, if it is on this machine.
-    pub fn gitdir(&self, checkout: &Path) -> Option<PathBuf> {
-        let directory = self.directory(checkout)?;
-        let candidates = [common_directory(&gitdir_at(&directory)), directory.with_added_extension("git")];
-        Some(candidates.into_iter().find(|gitdir| gitdir.join("objects").is_dir()).unwrap_or(directory))
+    pub fn gitdir(&self, checkout: &Path) -> Result<Option<PathBuf>, IoFault> {
+        let Some(directory) = self.directory(checkout)? else { return Ok(None) };
+        let candidates = [common_directory(&gitdir_at(&directory)?)?, directory.with_added_extension("git")];
+        Ok(Some(candidates.into_iter().find(|gitdir| gitdir.join("objects").is_dir()).unwrap_or(directory)))
     }
 }
 
 /// Those that the configuration in `gitdir` itself names.
-pub fn remotes(gitdir: &Path) -> Vec<Remote> {
-    own_config(gitdir).remotes()
+pub fn remotes(gitdir: &Path) -> Result<Vec<Remote>, IoFault> {
+    Ok(own_config(gitdir)?.remotes())
 }
 
 /// 20 for SHA-1, and 32 for SHA-256.
-pub fn object_id_bytes(gitdir: &Path) -> usize {
-    own_config(gitdir).hash_bytes()
+pub fn object_id_bytes(gitdir: &Path) -> Result<usize, IoFault> {
+    Ok(own_config(gitdir)?.hash_bytes())
 }
 
-fn own_config(gitdir: &Path) -> Config {
+fn own_config(gitdir: &Path) -> Result<Config, IoFault> {
     let mut config = Config::default();
-    config.read_without_includes(&common_directory(gitdir).join("config"));
-    config
+    config.read_without_includes(&common_directory(gitdir)?.join("config"))?;
+    Ok(config)
 }
 
 /// The git directory that holds the objects and refs, which a linked worktree shares.
-pub fn common_directory(gitdir: &Path) -> PathBuf {
-    read_small(&gitdir.join("commondir"))
-        .map_or_else(|| gitdir.to_owned(), |text| resolve(&gitdir.join(text.trim_end())).path)
+pub fn common_directory(gitdir: &Path) -> Result<PathBuf, IoFault> {
+    Ok(named_common_directory(gitdir)?.unwrap_or_else(|| gitdir.to_owned()))
 }
 
-pub fn gitdir_at(checkout: &Path) -> PathBuf {
-    let found = resolve(&checkout.join(".git")).path;
-    read_small(&found).and_then(|text| gitdir_named(&text, checkout)).unwrap_or(found)
+/// Returns the directory that `commondir` names. Only a linked worktree has that file.
+fn named_common_directory(gitdir: &Path) -> Result<Option<PathBuf>, IoFault> {
+    let Some(text) = read_small(&gitdir.join("commondir"))? else { return Ok(None) };
+    Ok(Some(try_resolve(&gitdir.join(text.trim_end()))?.path))
 }
 
-/// The directory that a `.git` file in `directory` names.
-fn gitdir_named(text: &str, directory: &Path) -> Option<PathBuf> {
-    let named = text.strip_prefix("gitdir: ").filter(|named| !named.contains('\0'))?;
-    Some(resolve(&directory.join(named.trim_end_matches(['\r', '\n']))).path)
+/// Returns the git directory of `checkout`: its `.git`, or the directory that a `.git` file names.
+pub fn gitdir_at(checkout: &Path) -> Result<PathBuf, IoFault> {
+    let dot_git = try_resolve(&checkout.join(".git"))?.path;
+    let text = read_small(&dot_git)?.unwrap_or_default();
+    match text.strip_prefix("gitdir: ").filter(|named| !named.contains('\0')) {
+        Some(named) => Ok(try_resolve(&checkout.join(named.trim_end_matches(['\r', '\n'])))?.path),
+        None => Ok(dot_git),
+    }
 }
 
 /// Opens a regular file, and never waits on a pipe that was put in its place.
-fn open_regular(path: &Path) -> Option<File> {
+fn open_regular(path: &Path) -> Result<Option<File>, IoFault> {
     open_resolving(path, ResolveFlags::empty())
 }
 
-fn open_resolving(path: &Path, how: ResolveFlags) -> Option<File> {
+fn open_resolving(path: &Path, how: ResolveFlags) -> Result<Option<File>, IoFault> {
     let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).noted(path)?);
-    file.metadata().noted(path).is_some_and(|found| found.is_file()).then_some(file)
+    let opened = rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok_unless_fault(path)?;
+    let Some(file) = opened.map(File::from) else { return Ok(None) };
+    Ok(file.metadata().ok_unless_fault(path)?.is_some_and(|found| found.is_file()).then_some(file))
 }
 
-fn read_small(path: &Path) -> Option<String> {
-    read_small_text(open_regular(path)?, path)
+fn read_small(path: &Path) -> Result<Option<String>, IoFault> {
+    open_regular(path)?.map_or(Ok(None), |file| read_small_text(file, path))
 }
 
-fn read_small_text(file: File, path: &Path) -> Option<String> {
+fn read_small_text(file: File, path: &Path) -> Result<Option<String>, IoFault> {
     let mut bytes = Vec::new();
-    let length = file.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).noted(path)?;
-    (length < MAX_SMALL_BYTES as usize).then(|| String::from_utf8_lossy(&bytes).into_owned())
+    let length = file.take(MAX_SMALL_BYTES).read_to_end(&mut bytes).ok_unless_fault(path)?;
+    let is_whole = length.is_some_and(|length| length < MAX_SMALL_BYTES as usize);
+    Ok(is_whole.then(|| String::from_utf8_lossy(&bytes).into_owned()))
 }

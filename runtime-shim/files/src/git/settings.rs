@@ -8,6 +8,8 @@ use std::path::Path;
 use super::Remote;
 use super::config::{ConfigEntry, parse};
 use super::judging::{Objection, SettingsHistory, Surroundings, plainly_joined};
+use crate::io_faults::IoFault;
+use crate::links::try_resolve;
 
 /// Every key of these sections is harmless.
 const SECTIONS: [&str; 7] = ["advice", "color", "column", "i18n", "rerere", "status", "versionsort"];
@@ -84,8 +86,10 @@ pub fn judge(
         let entry = added.or_else(|| before.iter().find(|entry| !after.contains(entry))).or(after.first());
         return Err(entry.map_or(Objection::MalformedLine, |entry| change.objection(entry)));
     }
-    if let Some(entry) = new.iter().find(|entry| !old.contains(entry) && !change.may_be_added(entry)) {
-        return Err(change.objection(entry));
+    for entry in new.iter().filter(|entry| !old.contains(entry)) {
+        if !change.may_be_added(entry)? {
+            return Err(change.objection(entry));
+        }
     }
     let known = names_of_remotes(&old);
     let elsewhere: BTreeSet<_> = change.users_remotes.difference(&known).cloned().collect();
@@ -161,7 +165,7 @@ impl ConfigChange<'_> {
             || (self.users_remotes.contains(name) && !self.around.history.added_remotes.contains(name))
     }
 
-    fn may_be_added(&self, entry @ ConfigEntry { key, value, .. }: &ConfigEntry) -> bool {
+    fn may_be_added(&self, entry @ ConfigEntry { key, value, .. }: &ConfigEntry) -> Result<bool, IoFault> {
         let subsection = entry.subsection.as_deref().unwrap_or_default();
         let replaces = || {
             let earlier = self
@@ -175,12 +179,12 @@ impl ConfigChange<'_> {
                 || (!earlier.is_empty() && !earlier.contains(&value))
         };
         let is_users = self.is_users_remote(value);
-        match key.as_str() {
+        Ok(match key.as_str() {
             // Git passes a remote's name to itself as an argument.
             "remote.url" | "remote.pushurl" => {
-                self.is_plain_url(value) && !subsection.starts_with('-') && !subsection.contains(':')
+                self.is_plain_url(value)? && !subsection.starts_with('-') && !subsection.contains(':')
             }
-            "submodule.url" => self.is_plain_url(value) && (self.is_fresh || !replaces()),
+            "submodule.url" => self.is_plain_url(value)? && (self.is_fresh || !replaces()),
             "submodule.update" => ["checkout", "rebase", "merge", "none"].contains(&value.as_str()),
             // A fetch outside must not move the user's own branches.
             "remote.fetch" => {
@@ -191,17 +195,17 @@ impl ConfigChange<'_> {
             "branch.pushremote" | "remote.pushdefault" => {
                 is_users || (self.is_fresh && self.remotes.contains(value))
             }
-            "core.worktree" => plainly_joined(self.gitdir, value.as_bytes()).is_some_and(|checkout| {
+            "core.worktree" => plainly_joined(self.gitdir, value.as_bytes())?.is_some_and(|checkout| {
                 let dot_git = checkout.join(".git");
                 self.around.rules.protects_repository(&dot_git)
                     && (checkout != self.around.places.workspace || dot_git == self.gitdir)
             }),
             _ => true,
-        }
+        })
     }
 
     /// Git runs a helper for any other kind of address, and the hooks of a repository on this machine.
-    fn is_plain_url(&self, url: &str) -> bool {
+    fn is_plain_url(&self, url: &str) -> Result<bool, IoFault> {
         let has_known_scheme = url
             .split_once("://")
             .is_none_or(|(scheme, _)| ["https", "http", "ssh", "git", "file"].contains(&scheme));
@@ -221,15 +225,15 @@ impl ConfigChange<'_> {
                 .skip_while(|name| *name == ".." || *name == ".")
                 .any(|name| name == "..");
             let may_be_redirected =
-                climbs_back || crate::resolve(&named).links.iter().any(|link| link.at.starts_with(workspace));
-            self.is_fresh
-                || (!may_be_redirected && (!real.starts_with(workspace) || holds_one || is_protected(&real)))
+                climbs_back || try_resolve(&named)?.links.iter().any(|link| link.at.starts_with(workspace));
+            Ok(self.is_fresh
+                || (!may_be_redirected && (!real.starts_with(workspace) || holds_one || is_protected(&real))))
         };
         let runs_a_helper = url.split_once("::").is_some_and(|(before, _)| !before.contains('['));
-        has_known_scheme
-            && !runs_a_helper
-            && !url.starts_with('-')
-            && remote.directory(checkout).is_none_or(is_safe)
+        if !has_known_scheme || runs_a_helper || url.starts_with('-') {
+            return Ok(false);
+        }
+        remote.directory(checkout)?.map_or(Ok(true), is_safe)
     }
 
     fn objection(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> Objection {

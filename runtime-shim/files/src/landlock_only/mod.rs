@@ -19,7 +19,8 @@ use rustix::fs::{FileType, StatVfsMountFlags};
 use self::scratch::Scratch;
 pub use self::table::{Mount, MountTable};
 use crate::View;
-use crate::links::{kind_of, resolve};
+use crate::io_faults::IoFault;
+use crate::links::{kind_of, try_resolve};
 use crate::rules::{Region, Regions};
 use crate::state::create_with_parents;
 
@@ -112,7 +113,7 @@ impl RootBuilder<'_> {
                 self.show_cgroup(source);
                 return Ok(());
             }
-            MountKind::Bind { .. } if kind_of(path).is_none() => return Ok(()),
+            MountKind::Bind { .. } if kind_of(path)?.is_none() => return Ok(()),
             MountKind::Bind { .. } | MountKind::Procfs { .. } | MountKind::Devpts => (path.clone(), *grant),
             MountKind::Private { kept_at: Some(kept), .. } => (kept.clone(), *grant),
             MountKind::Private { kept_at: None, .. } => (self.private_directory(path)?, *grant),
@@ -127,29 +128,30 @@ impl RootBuilder<'_> {
             || (matches!(what, MountKind::Procfs { .. }) && self.has_broker);
         let grants = if is_brokers { &mut self.built.broker_grants } else { &mut self.built.grants };
         grants.push((source.clone(), access));
-        self.note_covered(step);
+        self.note_covered(step)?;
         self.mount(Mount { path: path.clone(), source, access }, step.create)?;
         if *what == MountKind::Devpts {
             // The host's own /dev/pts/ptmx is usually closed to everyone.
-            let source = resolve("/dev/ptmx".as_ref()).path;
+            let source = try_resolve("/dev/ptmx".as_ref())?.path;
             self.built.broker_grants.push((source.clone(), access));
             self.built.table.add(Mount { path: path.join("ptmx"), source, access });
         }
         Ok(())
     }
 
-    fn note_covered(&mut self, Step { path, what, .. }: &Step) {
+    fn note_covered(&mut self, Step { path, what, .. }: &Step) -> Result<(), IoFault> {
         let above = path.parent().map_or(Access::NONE, |above| self.landlock_rights(above));
         let surplus = match what {
             MountKind::Bind { .. } => above - self.view.granted.at(path),
             // What a supplied file stands in for is no secret, and a socket cannot be opened.
             MountKind::File(_) => Access::NONE,
-            MountKind::Mask if kind_of(path) == Some(FileType::Socket) => Access::NONE,
+            MountKind::Mask if kind_of(path)? == Some(FileType::Socket) => Access::NONE,
             _ => above,
         };
         if surplus != Access::NONE {
             self.built.covered.push((path.clone(), surplus));
         }
+        Ok(())
     }
 
     fn mount(&mut self, mount: Mount, needs_entry: bool) -> io::Result<()> {

@@ -19,6 +19,8 @@ pub use self::regions::{Region, Regions};
 pub use self::scope::Scope;
 
 use crate::git::GitFile;
+use crate::io_faults::IoFault;
+use crate::links::without_dot_dot;
 use crate::path_tree::{NodeId, PathTree};
 use crate::patterns::{Patterns, RuleId};
 use crate::places::Places;
@@ -123,8 +125,12 @@ pub(crate) struct ResolvedGrants {
 }
 
 impl Rules {
-    pub(crate) fn new(texts: Vec<(Author, FileRule)>, places: &Places, granted: &ResolvedGrants) -> Self {
-        let ignores_case = places.ignores_case();
+    pub(crate) fn new(
+        texts: Vec<(Author, FileRule)>,
+        places: &Places,
+        granted: &ResolvedGrants,
+        ignores_case: bool,
+    ) -> Result<Self, IoFault> {
         let (mut narrowings, mut grants) = (Matcher::new(ignores_case), Patterns::new(ignores_case));
         let has_exceptions =
             texts.iter().any(|(_, text)| text.effect == Effect::Allow && !text.except.is_empty());
@@ -132,15 +138,16 @@ impl Rules {
         for (id, (author, text)) in texts.into_iter().enumerate() {
             let add = |patterns: &mut Patterns, paths: &[Pattern], effect| {
                 for (start, rest) in paths.iter().flat_map(|path| places.expand(path, effect)) {
-                    patterns.add(id, &start, rest);
+                    patterns.add(id, &without_dot_dot(&start)?, rest);
                 }
+                Ok::<_, IoFault>(())
             };
             if text.effect == Effect::Deny {
-                add(&mut narrowings.targets, &text.paths, Effect::Deny);
-                add(&mut narrowings.excepts, &text.except, Effect::Deny);
+                add(&mut narrowings.targets, &text.paths, Effect::Deny)?;
+                add(&mut narrowings.excepts, &text.except, Effect::Deny)?;
             } else if has_exceptions {
-                add(&mut narrowings.targets, &text.except, Effect::Deny);
-                add(&mut grants, &text.paths, Effect::Allow);
+                add(&mut narrowings.targets, &text.except, Effect::Deny)?;
+                add(&mut grants, &text.paths, Effect::Allow)?;
                 for (_, path) in granted.through_links.iter().filter(|(rule, _)| *rule == id) {
                     grants.add(id, path, &[]);
                 }
@@ -155,11 +162,11 @@ impl Rules {
         for directory in &granted.private_directories {
             private_tops.update(directory, |is_private, is_there| *is_private |= is_there);
         }
-        Self {
+        Ok(Self {
             compiled: Arc::new(CompiledRules { rules, narrowings, grants, private_tops }),
             aliases: Arc::default(),
             knows_all_aliases: false,
-        }
+        })
     }
 
     pub fn all(&self) -> &[Rule] {
