@@ -27,7 +27,8 @@ pub struct CacheEntries {
 impl CacheEntries {
     /// Makes the entries that `steps` need in each cache. An error comes with the path that the cache stands at.
     pub fn for_steps(steps: &[Step]) -> Result<Vec<Self>, (PathBuf, io::Error)> {
-        let (mut all, mut mounts) = (Vec::new(), Vec::<(&Path, Option<usize>)>::new());
+        let mut all = Vec::new();
+        let mut mounts = Vec::<(&Path, Option<usize>)>::new();
         for step in steps {
             while mounts.pop_if(|(top, _)| !step.path.starts_with(top)).is_some() {}
             if let Some(&(top, Some(index))) = mounts.last()

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, FileType, StatxFlags, StatxTimestamp, statx};
+use rustix::fs::{AtFlags, FileType, Mode, StatxFlags, StatxTimestamp, statx};
 use serde::{Deserialize, Serialize};
 
 /// The inode's number and its time of birth, so that a number that is used again is another file.
@@ -34,15 +34,16 @@ pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result
     let wanted = wanted | StatxFlags::CTIME | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::BLOCKS;
     let found = statx(directory, path.as_ref(), AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH, wanted)?;
     let time = |time: StatxTimestamp| Duration::new(time.tv_sec.max(0).cast_unsigned(), time.tv_nsec);
-    let origin = match StatxFlags::from_bits_retain(found.stx_mask).contains(StatxFlags::BTIME) {
-        true => time(found.stx_btime).as_nanos() as u64,
-        false => rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor),
+    let origin = if StatxFlags::from_bits_retain(found.stx_mask).contains(StatxFlags::BTIME) {
+        time(found.stx_btime).as_nanos() as u64
+    } else {
+        rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor)
     };
     Ok(FileFacts {
         // An overlay may put its layer's number in the upper half.
         id: FileId(found.stx_ino as u32, origin),
         kind: FileType::from_raw_mode(found.stx_mode.into()),
-        mode: u32::from(found.stx_mode) & 0o7777,
+        mode: Mode::from_raw_mode(found.stx_mode.into()).as_raw_mode(),
         names: found.stx_nlink,
         mount: found.stx_mnt_id,
         may_be_virtual: found.stx_dev_major == 0 && found.stx_blocks == 0,

@@ -93,7 +93,8 @@ impl LayoutBuilder<'_> {
     }
 
     fn visit(&mut self, level: &mut PathLevel<'_>, needs: &PathNeeds) {
-        let (path, view_above) = (level.path, level.view);
+        let path = level.path;
+        let view_above = level.view;
         self.apply_rules(level, needs);
         let access = self.access_of(level.allows.iter().copied()) - level.denied;
         self.layout.access.set(path, access);
@@ -167,7 +168,8 @@ impl LayoutBuilder<'_> {
         access: Access,
     ) -> Option<(MountKind, Access)> {
         let denied = level.denied;
-        let (path, on_host) = (level.path, matches!(level.view, MountView::Host { .. }));
+        let path = level.path;
+        let on_host = matches!(level.view, MountView::Host { .. });
         let is_socket = needs.kind == Some(FileType::Socket);
         let readable = access.has(Access::READ);
         let visible = if is_socket {
@@ -177,10 +179,9 @@ impl LayoutBuilder<'_> {
         };
         let grant = if is_socket { access & Access::SOCKET } else { access & Access::FILE };
 
+        let may_supply_file = if needs.stand_in { readable } else { !denied.has(Access::READ) };
         match &needs.supply {
-            Some(file @ MountKind::File(_))
-                if if needs.stand_in { readable } else { !denied.has(Access::READ) } =>
-            {
+            Some(file @ MountKind::File(_)) if may_supply_file => {
                 return Some((file.clone(), Access::READ));
             }
             Some(link @ MountKind::Link(_)) if !on_host && !denied.has(Access::READ) => {
@@ -206,7 +207,18 @@ impl LayoutBuilder<'_> {
             let supplied = needs.supply.clone().filter(|what| *what == MountKind::Directory);
             return if on_host { Some(MountKind::Mask) } else { supplied }.map(|what| (what, Access::NONE));
         }
-        let kind = needs.kind?;
+        Self::show_host_file(level, needs.kind?, access, grant)
+    }
+
+    /// Returns the step that shows the host's file with `access`, or `None` if the mount and the rights above it already do.
+    fn show_host_file(
+        level: &PathLevel<'_>,
+        kind: FileType,
+        access: Access,
+        grant: Access,
+    ) -> Option<(MountKind, Access)> {
+        let path = level.path;
+        let is_socket = kind == FileType::Socket;
         let read_only = !access.has(Access::WRITE);
         if path.as_os_str() == "/proc" {
             return Some((MountKind::Procfs { read_only }, grant - Access::EXEC));
@@ -227,13 +239,10 @@ impl LayoutBuilder<'_> {
             }
             _ => false,
         };
-        match same {
-            true => (!level.rights.has(grant)).then_some((MountKind::Unchanged, grant)),
-            false => Some((
-                MountKind::Bind { read_only: read_only || device || is_socket, no_exec, devices },
-                grant,
-            )),
+        if same {
+            return (!level.rights.has(grant)).then_some((MountKind::Unchanged, grant));
         }
+        Some((MountKind::Bind { read_only: read_only || device || is_socket, no_exec, devices }, grant))
     }
 
     fn access_of(&self, rules: impl IntoIterator<Item = RuleId>) -> Access {

@@ -27,14 +27,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, SOCKET_ABI, Step};
+use aee_confine::{SOCKET_ABI, Step};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
 use crate::cache_entries::CacheEntries;
 pub use crate::git::{
-    GitFile, Objection, Remote, SettingsHistory, Surroundings, common_directory, gitdir_at,
-    guard_rebase_steps, is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git, staged,
+    GitFile, Objection, Remote, SHA1_BYTES, SHA256_BYTES, SettingsHistory, Surroundings, common_directory,
+    gitdir_at, guard_rebase_steps, is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git,
+    staged,
 };
 pub use crate::identity::{FileFacts, FileId, facts};
 pub use crate::io_faults::{IoFault, ok_unless_fault};
@@ -50,7 +51,7 @@ pub use crate::state::{
 use crate::survey::Survey;
 pub use crate::system::host_sockets;
 pub use crate::view::View;
-use crate::walk::{Thoroughness, Walker};
+use crate::walk::{Thoroughness, WalkResult, Walker};
 
 /// Stands for `file:line` in the rules that keep a sandbox from its own controls.
 const CONTROLS: &str = "aee";
@@ -135,8 +136,8 @@ pub fn resolve_files(
     environment: &mut BTreeMap<OsString, OsString>,
 ) -> Result<ResolvedFiles, Error> {
     places.repository.check()?;
-    let (state, mut mount_points) =
-        (StoreDirectories::new(&places.workspace, &places.home), MountPoints::default());
+    let state = StoreDirectories::new(&places.workspace, &places.home);
+    let mut mount_points = MountPoints::default();
     let mut survey = Survey::new(&places, files);
     survey.resolve_grants()?;
     survey.resolve_directories(&files.directories, &state, &mut mount_points)?;
@@ -151,54 +152,20 @@ pub fn resolve_files(
     let hidden = [&controls.hidden[..], &stores].concat();
     let texts = with_controls(files, controls, &hidden)?;
     let mut rules = Rules::new(texts, &places, &survey.granted, places.ignores_case())?;
-    let walker = Walker {
-        matcher: rules.matcher(),
-        bears_on: rules.all().iter().map(|rule| rule.text.access).collect(),
-        reach: &survey.reach,
-        thoroughness: if has_listener { Thoroughness::SpeltNames } else { Thoroughness::Contents },
-        is_skipped: &|path| path.starts_with("/proc"),
-    };
-    let found = walker.walk().complete()?;
-    rules.add_aliases(found.aliases.into_iter().filter(|alias| !alias.real.starts_with("/proc")));
-    let mut masked_stores = Vec::new();
+    let found = walk_rules(&rules, &survey, has_listener)?;
+    rules.add_aliases(found.aliases.iter().filter(|alias| !alias.real.starts_with("/proc")).cloned());
     let is_inside_a_grant =
         |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::NONE);
     let masked: Vec<_> =
         found.matches.iter().filter(|found| is_inside_a_grant(&found.path)).map(|found| found.rule).collect();
-    for found in found.matches {
-        // Nobody replaces the directories among the controls, so a mask holds them and no read has to wait.
-        let is_store = found.kind.is_dir()
-            && rules.all().get(found.rule).is_some_and(|rule| rule.author == Author::Controls);
-        // A mount on a directory would take its entries too, which a rule such as that on `.git` leaves free.
-        let is_about_its_name = || {
-            found.kind.is_dir()
-                && !rules
-                    .denials(&found.path.join("#"), Access::FILE)
-                    .iter()
-                    .any(|denial| denial.rule.id == found.rule)
-        };
-        if is_store || (!has_listener && !is_about_its_name()) {
-            survey.needs_at(&found.path, Some(found.kind)).is_held_by_mount = true;
-        }
-        masked_stores.extend(is_store.then_some(found.path));
-    }
-    for (path, kind) in found.exceptions.iter().filter(|_| !has_listener) {
-        survey.needs_at(path, Some(*kind)).is_held_by_mount = true;
-    }
+    let masked_stores = hold_by_mounts(&mut survey, &rules, found, has_listener);
 
     if landlock_abi < SOCKET_ABI {
         for socket in system::host_sockets()? {
             survey.needs_at(&socket, Some(FileType::Socket));
         }
     }
-    survey.needs_at(&places.workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
-    let typed = places
-        .as_typed
-        .as_deref()
-        .map(try_resolve)
-        .transpose()?
-        .filter(|typed| typed.path == places.workspace);
-    survey.supply_links(&typed.map(|typed| typed.links).unwrap_or_default());
+    survey.supply_workspace()?;
     let Survey { mut needs, mut notices, mut unenforced, reach, .. } = survey;
     system::supply(&mut needs, &places.home, controls)?;
     let mut layout = LayoutBuilder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&needs);
@@ -220,17 +187,59 @@ pub fn resolve_files(
     view.add_git_excludes(&mut steps, environment)?;
     let regions = Regions::of_mounts(&steps, &view.granted);
     if !has_listener {
-        let unheld = view
-            .rules
-            .narrowing(&regions)
-            .into_iter()
-            .chain(masked.iter().filter_map(|id| view.rules.all().get(*id)));
+        let masked = masked.iter().filter_map(|id| view.rules.all().get(*id));
         let reason = format!("{NO_LISTENER}, so it holds only for files that exist and are not replaced");
-        unenforced.extend(
-            unheld.map(|rule| Unenforced { origin: rule.text.origin.clone(), reason: reason.clone() }),
-        );
+        for rule in view.rules.narrowing(&regions).into_iter().chain(masked) {
+            unenforced.push(Unenforced { origin: rule.text.origin.clone(), reason: reason.clone() });
+        }
     }
     Ok(ResolvedFiles { regions, steps, notices, unenforced, view })
+}
+
+/// Finds what the narrowing rules match on the disk. With a broker, only the names that they spell out.
+fn walk_rules(rules: &Rules, survey: &Survey<'_>, has_listener: bool) -> Result<WalkResult, IoFault> {
+    let walker = Walker {
+        matcher: rules.matcher(),
+        bears_on: rules.all().iter().map(|rule| rule.text.access).collect(),
+        reach: &survey.reach,
+        thoroughness: if has_listener { Thoroughness::SpeltNames } else { Thoroughness::Contents },
+        is_skipped: &|path| path.starts_with("/proc"),
+    };
+    walker.walk().complete()
+}
+
+/// Marks the paths at which a mount holds the rules: the stores, and without a broker every match and every
+/// exception. Returns the stores.
+fn hold_by_mounts(
+    survey: &mut Survey<'_>,
+    rules: &Rules,
+    walked: WalkResult,
+    has_listener: bool,
+) -> Vec<PathBuf> {
+    let mut stores = Vec::new();
+    for found in walked.matches {
+        // Nobody replaces the directories among the controls, so a mask holds them and no read has to wait.
+        let is_store = found.kind.is_dir()
+            && rules.all().get(found.rule).is_some_and(|rule| rule.author == Author::Controls);
+        // A mount on a directory would take its entries too, which a rule such as that on `.git` leaves free.
+        let is_about_its_name = || {
+            let any_entry = found.path.join("#");
+            found.kind.is_dir()
+                && !rules.denials(&any_entry, Access::FILE).iter().any(|denial| denial.rule.id == found.rule)
+        };
+        if is_store || (!has_listener && !is_about_its_name()) {
+            survey.needs_at(&found.path, Some(found.kind)).is_held_by_mount = true;
+        }
+        if is_store {
+            stores.push(found.path);
+        }
+    }
+    if !has_listener {
+        for (path, kind) in &walked.exceptions {
+            survey.needs_at(path, Some(*kind)).is_held_by_mount = true;
+        }
+    }
+    stores
 }
 
 /// What each grant reaches through a link, by the position of its rule.

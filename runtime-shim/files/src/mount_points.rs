@@ -31,14 +31,20 @@ impl MountPoints {
             self.created.push(directory.to_owned());
         }
         // Removing it would take the mount from under another sandbox. Without locks we can only try.
-        self.locked.extend(open(path).filter(|directory| directory.try_lock_shared().is_ok()));
+        if let Some(directory) = open(path)
+            && directory.try_lock_shared().is_ok()
+        {
+            self.locked.push(directory);
+        }
         Ok(())
     }
 }
 
 impl Drop for MountPoints {
     fn drop(&mut self) {
-        self.locked.drain(..).for_each(|directory| drop(directory.unlock()));
+        for directory in self.locked.drain(..) {
+            let _ = directory.unlock();
+        }
         for path in self.created.iter().rev() {
             if let Some(_locked) = open(path).filter(|directory| directory.try_lock().is_ok()) {
                 let _ = parent_and_name(path)

@@ -29,13 +29,18 @@ impl<T: Default> Default for PathTree<T> {
 impl<T: Default> PathTree<T> {
     /// Calls `change` for each path from the root down to `path`, with whether it is `path` itself.
     pub fn update(&mut self, path: &Path, mut change: impl FnMut(&mut T, bool)) {
-        let (mut at, mut names) = (0, path.iter().peekable());
+        let mut at = 0;
+        let mut names = path.iter().peekable();
         while let Some(name) = names.next() {
             let unused = self.0.len();
             let Some(parent) = self.0.get_mut(at) else { return };
             at = *parent.children.entry(name.to_owned()).or_insert(unused);
-            self.0.extend((at == unused).then(Node::default));
-            self.0.get_mut(at).into_iter().for_each(|node| change(&mut node.value, names.peek().is_none()));
+            if at == unused {
+                self.0.push(Node::default());
+            }
+            if let Some(node) = self.0.get_mut(at) {
+                change(&mut node.value, names.peek().is_none());
+            }
         }
     }
 

@@ -111,7 +111,8 @@ impl Patterns {
 
     /// Moves `states` past `name`. Returns those that it led to by a name or a `*`, leaving out each `**` that merely stays.
     pub fn advance(&self, states: &mut StateSet, name: &OsStr) -> StateSet {
-        let (mut advanced, name) = (StateSet::new(), self.folded(name));
+        let mut advanced = StateSet::new();
+        let name = self.folded(name);
         for node in states.iter().map(|state| self.node(*state)) {
             let globs = node.globs.iter().filter(|(glob, _)| glob.matches(name.as_encoded_bytes()));
             for state in node.names.get(&*name).into_iter().chain(globs.map(|(_, state)| state)) {

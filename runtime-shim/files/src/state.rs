@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use sha2::{Digest, Sha256};
 
+const LABEL_NAME_CHARS: usize = 32;
+const LABEL_HASH_BYTES: usize = 16;
+
 pub struct StoreDirectories {
     pub caches: PathBuf,
     pub records: PathBuf,
@@ -38,7 +41,9 @@ fn is_ours(path: &Path) -> bool {
 
 /// Root makes nothing in another user's home, where it would be in that user's way.
 pub fn create_private(path: &Path) -> io::Result<()> {
-    let is_shared = |above: &Path| rustix::fs::stat(above).is_ok_and(|found| found.st_mode & 0o1000 != 0);
+    let is_shared = |above: &Path| {
+        rustix::fs::stat(above).is_ok_and(|found| Mode::from_raw_mode(found.st_mode).contains(Mode::SVTX))
+    };
     match path.ancestors().find(|above| above.exists()) {
         Some(above)
             if above.parent().is_some() && (is_ours(above) || (above != path && is_shared(above))) =>
@@ -91,6 +96,9 @@ pub fn create_with_parents(path: &Path) -> io::Result<()> {
 /// A name that people can place and that no other `identity` shares.
 pub fn label(path: &Path, identity: &[u8]) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(32).collect();
-    Sha256::digest(identity).iter().take(16).fold(name + "-", |label, byte| format!("{label}{byte:02x}"))
+    let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(LABEL_NAME_CHARS).collect();
+    Sha256::digest(identity)
+        .iter()
+        .take(LABEL_HASH_BYTES)
+        .fold(name + "-", |label, byte| format!("{label}{byte:02x}"))
 }

@@ -30,11 +30,19 @@ pub struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn new(places: &'a Places, files: &'a Files) -> Self {
-        let (needs, reach, notices, unenforced, granted) = Default::default();
-        Self { places, rules: &files.rules, needs, reach, notices, unenforced, granted }
+        Self {
+            places,
+            rules: &files.rules,
+            needs: BTreeMap::new(),
+            reach: Reach::default(),
+            notices: Vec::new(),
+            unenforced: Vec::new(),
+            granted: ResolvedGrants::default(),
+        }
     }
 
-    pub fn resolve_grants(&mut self) -> Result<(), Error> {
+    /// Finds the files that the `allow` rules match.
+    fn match_grants(&self) -> Result<Vec<PathMatch>, IoFault> {
         let mut matcher = Matcher::new(false);
         let anything_below = [Segment::AnyDepth, Segment::Glob(Glob(vec![String::new(); 2]))];
         for (id, rule) in self.rules.iter().enumerate() {
@@ -60,15 +68,21 @@ impl<'a> Survey<'a> {
             let in_host_terminals = found.path.parent() == Some(Path::new("/dev/pts"));
             !in_host_terminals && (found.kind == FileType::Socket) == only_sockets && !is_of_a_process(found)
         });
+        Ok(matches)
+    }
+
+    pub fn resolve_grants(&mut self) -> Result<(), Error> {
+        let matches = self.match_grants()?;
         self.refuse_rules_on_processes();
 
         // Judged against every grant at once, so that their order does not matter.
         let mut all_grants = Reach::default();
         all_grants.grant(&self.places.workspace, Access::WRITE);
-        matches
-            .iter()
-            .filter_map(|found| Some((found, self.rules.get(found.rule)?)))
-            .for_each(|(found, rule)| all_grants.grant(&found.path, rule.access));
+        for found in &matches {
+            if let Some(rule) = self.rules.get(found.rule) {
+                all_grants.grant(&found.path, rule.access);
+            }
+        }
         for found in matches {
             let Some(rule) = self.rules.get(found.rule) else { continue };
             if let Some(link) = escaping_link(&all_grants, &found.links, &found.path) {
@@ -184,7 +198,19 @@ impl<'a> Survey<'a> {
         needs
     }
 
-    pub fn supply_links(&mut self, links: &[Link]) {
+    /// Makes the workspace exist inside whatever is granted, also under the name that the caller typed.
+    pub fn supply_workspace(&mut self) -> Result<(), IoFault> {
+        let Places { workspace, as_typed, .. } = self.places;
+        self.needs_at(workspace, Some(FileType::Directory)).supply = Some(MountKind::Directory);
+        if let Some(typed) = as_typed.as_deref().map(try_resolve).transpose()?
+            && typed.path == *workspace
+        {
+            self.supply_links(&typed.links);
+        }
+        Ok(())
+    }
+
+    fn supply_links(&mut self, links: &[Link]) {
         for link in links {
             self.needs_at(&link.at, Some(FileType::Symlink)).supply =
                 Some(MountKind::Link(link.target.clone()));

@@ -63,7 +63,9 @@ pub fn supply(
 fn loopback_names(hosts: &[u8], gateway_names: &BTreeSet<String>) -> String {
     let machine = printable(&rustix::system::uname().nodename().to_string_lossy());
     let usual = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {machine}");
-    let (hosts, mut text, mut known) = (String::from_utf8_lossy(hosts), String::new(), BTreeSet::new());
+    let hosts = String::from_utf8_lossy(hosts);
+    let mut text = String::new();
+    let mut known = BTreeSet::new();
     for line in hosts.trim_start_matches('\u{feff}').lines().chain(usual.lines()) {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
         let Some(address) = words.next().and_then(|word| word.parse().ok()).filter(IpAddr::is_loopback)

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use aee_confine::{MountKind, Step};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files};
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Mode};
 
 use crate::Error;
 use crate::git::{self, EXCLUDES};
@@ -173,11 +173,15 @@ impl View {
             matches!(step.what, MountKind::Bind { read_only: false, .. }) && step.path.is_file()
         });
         warnings.extend(lone.take(MAX_NAMED).map(|step| {
-            let (file, directory) = (self.places.spell(&step.path), self.places.spell(step.path.parent().unwrap_or(&step.path)));
+            let file = self.places.spell(&step.path);
+let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
             format!("{file} can be written in place, but a save by rename will fail; for that, grant all of {directory}")
         }));
-        let someone_elses =
-            self.places.workspace.metadata().is_ok_and(|found| found.uid() != 0 && found.mode() & 0o002 == 0);
+        let someone_elses = self
+            .places
+            .workspace
+            .metadata()
+            .is_ok_and(|found| found.uid() != 0 && found.mode() & Mode::WOTH.bits() == 0);
         if rustix::process::geteuid().is_root()
             && someone_elses
             && self.access(&self.places.workspace).has(Access::WRITE)
@@ -223,7 +227,8 @@ impl View {
         let hidden = git::tracked_files(&self.places, is_hidden)?;
         let warning = |path: &PathBuf| {
             let Denial { rule, name, .. } = self.cause(path, Access::READ)?;
-            let (spelt, exception) = (self.places.spell(path), self.exception(rule, "read", &name));
+            let spelt = self.places.spell(path);
+            let exception = self.exception(rule, "read", &name);
             Some(format!(
                 "{spelt} is tracked by git but hidden by {}: `git show` still reads it, \
                  and once it changes, git diff, stash and commit -a will fail; {exception}",

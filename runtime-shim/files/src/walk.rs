@@ -23,6 +23,8 @@ use crate::rules::{Alias, MatchProgress, Matcher};
 
 /// With fewer directories on a level, threads cost more than they save.
 const PARALLEL_FROM: usize = 96;
+const MAX_THREADS: usize = 8;
+const LISTING_BUFFER_BYTES: usize = 16 << 10;
 /// How many levels of a denied directory are looked through where no grant reaches it.
 const LEVELS_OUTSIDE_GRANTS: usize = 3;
 
@@ -77,7 +79,8 @@ struct Visit {
 
 impl Walker<'_> {
     pub fn walk(&self) -> WalkResult {
-        let (mut all, mut behind_links) = (WalkResult::default(), HashSet::new());
+        let mut all = WalkResult::default();
+        let mut behind_links = HashSet::new();
         let root =
             Visit { path: "/".into(), name: None, progress: self.matcher.at_root(), links: Arc::default() };
         self.record_matches(root, FileType::Directory, &mut all);
@@ -85,12 +88,14 @@ impl Walker<'_> {
             let mut level = std::mem::take(&mut all.directories);
             // Links can go round in a circle.
             level.retain(|visit| {
-                let mut progress = visit.name.as_ref().map(|_| visit.progress.clone());
-                progress
-                    .iter_mut()
-                    .flat_map(|progress| &mut progress.covering)
-                    .for_each(|(_, below)| *below = 0);
-                progress.is_none_or(|progress| behind_links.insert((visit.path.clone(), progress)))
+                if visit.name.is_none() {
+                    return true;
+                }
+                let mut progress = visit.progress.clone();
+                for (_, below) in &mut progress.covering {
+                    *below = 0;
+                }
+                behind_links.insert((visit.path.clone(), progress))
             });
             self.look_into_all(&level, &mut all);
         }
@@ -108,7 +113,7 @@ impl Walker<'_> {
         if visits.len() < PARALLEL_FROM {
             return all.append(look(visits));
         }
-        let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
+        let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
         std::thread::scope(|scope| {
             let spawn = |part| (part, std::thread::Builder::new().spawn_scoped(scope, move || look(part)));
             let parts: Vec<_> = visits.chunks(visits.len().div_ceil(threads)).map(spawn).collect();
@@ -120,7 +125,8 @@ impl Walker<'_> {
     }
 
     fn look_into(&self, visit: &Visit, found: &mut WalkResult) {
-        let (here, ahead) = (self.reach.at(&visit.path), self.reach.at_or_below(&visit.path));
+        let here = self.reach.at(&visit.path);
+        let ahead = self.reach.at_or_below(&visit.path);
         let matters = |node: &&PatternNode| match node.looping {
             true if self.thoroughness == Thoroughness::SpeltNames || (self.is_skipped)(&visit.path) => false,
             true => self.any_bears_on(&node.beyond, visit, ahead),
@@ -168,7 +174,7 @@ impl Walker<'_> {
             OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
             Mode::empty(),
         )?;
-        let mut buffer = [std::mem::MaybeUninit::uninit(); 16 << 10];
+        let mut buffer = [std::mem::MaybeUninit::uninit(); LISTING_BUFFER_BYTES];
         let mut entries = RawDir::new(directory, &mut buffer);
         while let Some(entry) = entries.next() {
             let entry = entry?;
@@ -196,7 +202,8 @@ impl Walker<'_> {
         if is_plain && progress.covering.is_empty() && parent.progress.covering.is_empty() {
             return;
         }
-        let (path, name) = (parent.path.join(name), parent.name.as_ref().map(|above| above.join(name)));
+        let path = parent.path.join(name);
+        let name = parent.name.as_ref().map(|above| above.join(name));
         if parent.progress.covering.iter().any(|(rule, _)| !progress.still_applies(*rule)) {
             found.exceptions.push((path.clone(), kind));
         }
@@ -213,7 +220,8 @@ impl Walker<'_> {
         if !self.any_bears_on(&named, &visit, Access::FILE | Access::SOCKET) {
             return;
         }
-        let (resolved, name) = (resolve(&visit.path), visit.name.unwrap_or_else(|| visit.path.clone()));
+        let resolved = resolve(&visit.path);
+        let name = visit.name.unwrap_or_else(|| visit.path.clone());
         found.fault = found.fault.take().or(resolved.fault);
         // A link further along has the name too, so that it cannot be made to lead somewhere else.
         let further =

@@ -49,11 +49,12 @@ impl Git {
     pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
         let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
         aee_files::create_private(store)?;
-        let (stand_in, id_bytes) = (tempfile::tempdir_in(store)?, aee_files::object_id_bytes(gitdir)?);
+        let stand_in = tempfile::tempdir_in(store)?;
+        let id_bytes = aee_files::object_id_bytes(gitdir)?;
         let mut config =
             "[core]\nrepositoryformatversion = 1\nbare = true\ncommitGraph = false\n[extensions]\n"
                 .to_owned();
-        if id_bytes == 32 {
+        if id_bytes == aee_files::SHA256_BYTES {
             config += "objectFormat = sha256\n";
         }
         if gitdir.join("reftable").is_dir() {
@@ -84,7 +85,8 @@ impl Git {
     pub fn output(&self, arguments: &[&str], input: &str) -> io::Result<(Vec<u8>, bool)> {
         let mut listed = tempfile::tempfile_in(self.stand_in.path())?;
         listed.write_all(input.as_bytes()).and_then(|()| listed.rewind())?;
-        let (mut running, mut output) = (self.start(arguments, listed.into())?, Vec::new());
+        let mut running = self.start(arguments, listed.into())?;
+        let mut output = Vec::new();
         let length = running.by_ref().take(MAX_OUTPUT_BYTES).read_to_end(&mut output)?;
         let is_whole = (length as u64) < MAX_OUTPUT_BYTES && running.child.wait()?.success();
         Ok((output, is_whole))

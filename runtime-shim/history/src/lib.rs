@@ -53,8 +53,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl History {
     /// `is_read_only` says whether the sandbox can read a file of the host's, and not write it.
     pub fn new(places: Places, rules: Rules, is_read_only: impl Fn(&Path) -> bool + Send + 'static) -> Self {
-        let (store, run) =
-            (RecordStore::new(&places.home), Mutex::new(RunState::new(Box::new(is_read_only))));
+        let store = RecordStore::new(&places.home);
+        let run = Mutex::new(RunState::new(Box::new(is_read_only)));
         Self { places, rules, store, run, removed: Mutex::default() }
     }
 
@@ -73,7 +73,9 @@ impl History {
         let is_wanted = |version: &PathVersion| ids.contains(&version.id) && version.kind.covers(kind);
         let is_known = seen.iter().any(is_wanted)
             || self.search(&tracked, &mut |version| {
-                versions.extend((versions.len() < MAX_MERGED_VERSIONS).then(|| version.clone()));
+                if versions.len() < MAX_MERGED_VERSIONS {
+                    versions.push(version.clone());
+                }
                 is_wanted(version)
             })?
             || (kind != EntryKind::Link
@@ -87,7 +89,8 @@ impl History {
     /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must have a copy.
     pub fn may_remove(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
         for tracked in self.tracked(path)?.into_iter().chain(self.in_a_worktree_being_removed(path)?) {
-            let (ids, mut objects) = (blob_ids_of(content, &tracked.gitdir)?, self.objects(&tracked.gitdir)?);
+            let ids = blob_ids_of(content, &tracked.gitdir)?;
+            let mut objects = self.objects(&tracked.gitdir)?;
             if ids.iter().any(|id| objects.blob(id).is_some())
                 && self.search(&tracked, &mut |version| version.kind != EntryKind::Directory)?
             {
@@ -155,7 +158,9 @@ impl History {
         // A submodule's commit is as good as the commit that names it.
         if let Some(above) = self.tracked(&tracked.checkout)?.filter(|above| above.gitdir != tracked.gitdir) {
             self.search(&above, &mut |version| {
-                tips.extend((version.kind == EntryKind::Submodule).then(|| version.id.clone()));
+                if version.kind == EntryKind::Submodule {
+                    tips.push(version.id.clone());
+                }
                 false
             })?;
         }
@@ -176,7 +181,8 @@ impl History {
         committed: &[PathVersion],
     ) -> io::Result<bool> {
         let Some(ours) = lock(&self.removed).get(path).cloned() else { return Ok(false) };
-        let (mut objects, git) = (self.objects(&tracked.gitdir)?, self.git(&tracked.gitdir)?);
+        let mut objects = self.objects(&tracked.gitdir)?;
+        let git = self.git(&tracked.gitdir)?;
         let mut known: Vec<_> = seen.iter().take(MAX_MERGED_VERSIONS / 2).chain(committed).collect();
         known.retain(|version| version.kind.covers(kind));
         known.sort_by_key(|version| &version.id);

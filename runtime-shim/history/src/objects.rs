@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Stdio;
 
+use aee_files::{SHA1_BYTES, SHA256_BYTES};
 use data_encoding::HEXLOWER;
 use ring::digest;
 use serde::{Deserialize, Serialize};
@@ -48,7 +49,7 @@ pub fn blob_id(content: &[u8], id_bytes: usize) -> String {
 }
 
 fn object_id(kind: &str, content: &[u8], id_bytes: usize) -> String {
-    let mut hash = digest::Context::new(if id_bytes == 32 {
+    let mut hash = digest::Context::new(if id_bytes == SHA256_BYTES {
         &digest::SHA256
     } else {
         &digest::SHA1_FOR_LEGACY_USE_ONLY
@@ -59,7 +60,8 @@ fn object_id(kind: &str, content: &[u8], id_bytes: usize) -> String {
 }
 
 pub fn is_object_id(text: &str) -> bool {
-    [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    [2 * SHA1_BYTES, 2 * SHA256_BYTES].contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl ObjectReader {
@@ -81,8 +83,10 @@ impl ObjectReader {
         path: &Path,
         mut visit: impl FnMut(&PathVersion) -> bool,
     ) -> bool {
-        let (mut waiting, mut commits) = (VecDeque::from(tips), HashSet::new());
-        let (mut versions, mut trees) = (HashSet::new(), HashMap::new());
+        let mut waiting = VecDeque::from(tips);
+        let mut commits = HashSet::new();
+        let mut versions = HashSet::new();
+        let mut trees = HashMap::new();
         while let Some(id) = waiting.pop_front().filter(|_| commits.len() < MAX_COMMITS) {
             let Some((_, text)) = commits.insert(id.clone()).then(|| self.read(&id)).flatten() else {
                 continue;

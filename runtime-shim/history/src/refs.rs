@@ -25,7 +25,8 @@ pub struct Ref {
 pub fn read_small(path: &Path) -> Option<Vec<u8>> {
     let file =
         rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let (file, mut bytes) = (std::fs::File::from(file), Vec::new());
+    let file = std::fs::File::from(file);
+    let mut bytes = Vec::new();
     file.metadata().ok().filter(std::fs::Metadata::is_file)?;
     file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
 }

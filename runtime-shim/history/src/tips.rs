@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use aee_files::{IoFault, Places, Remote, SettingsHistory};
 use aee_plan::Access;
+use rustix::fs::Mode;
 
 use crate::objects::{EntryKind, PathVersion, blob_id};
 use crate::record::{LockedStore, PendingPlace, RepositoryRecord, authored_file};
@@ -37,9 +38,16 @@ pub struct RunState {
 
 impl RunState {
     pub fn new(is_read_only: Box<dyn Fn(&Path) -> bool + Send>) -> Self {
-        let (announcement, has_ended, written, offered, pushed) = Default::default();
         let name = format!("{:016x}", RandomState::new().hash_one(()));
-        Self { name, announcement, has_ended, written, offered, pushed, is_read_only }
+        Self {
+            name,
+            announcement: None,
+            has_ended: false,
+            written: BTreeSet::new(),
+            offered: HashSet::new(),
+            pushed: BTreeSet::new(),
+            is_read_only,
+        }
     }
 }
 
@@ -47,7 +55,8 @@ impl History {
     /// Call before the sandbox writes `place` in `gitdir`. An empty one is all of the directory.
     pub fn before_refs_change(&self, gitdir: &Path, place: &Path) -> io::Result<()> {
         let before = self.store.lock().and_then(|locked| Ok((self.update_record(&locked, gitdir)?, locked)));
-        let (mut run, place) = (lock(&self.run), place.to_string_lossy().into_owned());
+        let mut run = lock(&self.run);
+        let place = place.to_string_lossy().into_owned();
         // Even if the record cannot be written now, the next look goes by this.
         run.written.insert((gitdir.to_owned(), place.clone()));
         let (mut record, locked) = before?;
@@ -72,7 +81,8 @@ impl History {
 
     /// The repository at `url` has said that its branches are at these commits.
     pub fn offered(&self, url: &str, ids: &[String]) -> io::Result<()> {
-        let (address, mut run) = (address(url), lock(&self.run));
+        let address = address(url);
+        let mut run = lock(&self.run);
         let room = MAX_OFFERED.saturating_sub(run.offered.len());
         let Some(gitdir) = self.own_gitdir().filter(|gitdir| gitdir.is_dir()) else {
             run.offered.extend(ids.iter().take(room).map(|id| (address.clone(), id.clone())));
@@ -133,7 +143,8 @@ impl History {
 
     /// The commits that the user's remotes of `gitdir` have.
     fn commits_of_remotes(&self, locked: &LockedStore<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
-        let (added, mut ids) = (locked.load(gitdir)?.settings.added_remotes, HashSet::new());
+        let added = locked.load(gitdir)?.settings.added_remotes;
+        let mut ids = HashSet::new();
         let is_the_sandboxs = lock(&self.run).written.contains(&(gitdir.to_owned(), String::new()));
         let checkout = gitdir.parent().filter(|_| gitdir.ends_with(".git")).unwrap_or(&self.places.workspace);
         for remote @ Remote { name, url } in &aee_files::remotes(gitdir)? {
@@ -149,7 +160,8 @@ impl History {
                     ids.extend(self.update_one_record(locked, &local, &vouched)?.trusted.into_values());
                 }
                 None if is_users => {
-                    let (run, wanted) = (lock(&self.run), address(url));
+                    let run = lock(&self.run);
+                    let wanted = address(url);
                     let offered =
                         run.offered.iter().filter(|(from, id)| *from == wanted && !run.pushed.contains(id));
                     ids.extend(offered.map(|(_, id)| id.clone()));
@@ -198,7 +210,8 @@ impl History {
         gitdir: &Path,
         vouched: Option<&HashSet<String>>,
     ) -> io::Result<(RepositoryRecord, Vec<String>)> {
-        let (mut record, authored) = (locked.load(gitdir)?, locked.authored()?);
+        let mut record = locked.load(gitdir)?;
+        let authored = locked.authored()?;
         // Asked first, so that a run that ends during the look is still pending after it.
         let run = lock(&self.run);
         let has_ended = |other: &str| if other == run.name { run.has_ended } else { locked.has_ended(other) };
@@ -278,10 +291,10 @@ impl History {
         while let Some((change, name)) =
             fields.find(|field| field.trim_ascii_start().starts_with(b":")).zip(fields.next())
         {
-            let (change, name) =
-                (String::from_utf8_lossy(change), Path::new(std::ffi::OsStr::from_bytes(name)));
-            let (id, path) =
-                (change.rsplit(' ').nth(1).unwrap_or_default(), self.places.workspace.join(name));
+            let change = String::from_utf8_lossy(change);
+            let name = Path::new(std::ffi::OsStr::from_bytes(name));
+            let id = change.rsplit(' ').nth(1).unwrap_or_default();
+            let path = self.places.workspace.join(name);
             // What the user has, or had, at that path is the user's, whoever committed it.
             let is_users = || -> Result<bool, IoFault> {
                 let on_disk = version_on_disk(&path, gitdir)?;
@@ -311,7 +324,11 @@ pub fn version_on_disk(path: &Path, gitdir: &Path) -> Result<Option<PathVersion>
     if !found.is_file() || !aee_files::try_resolve(path)?.links.is_empty() {
         return Ok(None);
     }
-    let kind = if found.permissions().mode() & 0o100 == 0 { EntryKind::File } else { EntryKind::Program };
+    let kind = if found.permissions().mode() & Mode::XUSR.bits() == 0 {
+        EntryKind::File
+    } else {
+        EntryKind::Program
+    };
     let Some(content) = refs::read_small(path) else { return Ok(None) };
     Ok(Some(PathVersion { kind, id: blob_id(&content, aee_files::object_id_bytes(gitdir)?) }))
 }

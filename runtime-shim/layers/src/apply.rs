@@ -41,7 +41,8 @@ impl Store {
             return locked.carry_out().map(|applied| Applied { resumed: true, ..applied });
         }
         let mut locked = locked.without_staging()?;
-        let (areas, workspace) = (locked.areas(), locked.stack.workspace.clone());
+        let areas = locked.areas();
+        let workspace = locked.stack.workspace.clone();
         let [mut journal, as_seen_now] = self.plan_staging(&areas);
         overlay::bind_host(self, &areas)?;
         let (changes, covered) = locked.compare()?;
@@ -130,7 +131,8 @@ impl Store {
 impl LockedName {
     fn carry_out(mut self) -> Result<Applied> {
         let Some(mut journal) = self.stack.applying.take() else { return Ok(Applied::default()) };
-        let (workspace, store) = (self.stack.workspace.clone(), self.store.clone());
+        let workspace = self.stack.workspace.clone();
+        let store = self.store.clone();
         let skipped = journal.walk_forward(&workspace).map_err(|error| half_done(&self.name, &error))?;
         let steps = journal.steps.take().into_iter().flatten().enumerate();
         let (overtaken, taken): (Vec<_>, Vec<_>) =
@@ -138,7 +140,9 @@ impl LockedName {
         let is_whole = !journal.partial && overtaken.is_empty();
         if !taken.is_empty() {
             self.stack.note_applied(is_whole);
-            self.stack.layers.iter().for_each(|id| store.mark_applied(id));
+            for id in &self.stack.layers {
+                store.mark_applied(id);
+            }
         }
         if !is_whole {
             // Later work on these starts from what is on the host now.
@@ -154,7 +158,9 @@ impl LockedName {
                 self.stack.applied.insert(encoded::text(&step.path), base);
             }
         } else {
-            (self.stack.layers, self.stack.applied, self.stack.open) = Default::default();
+            self.stack.layers.clear();
+            self.stack.applied.clear();
+            self.stack.open = false;
         }
         self.stack.applying = Some(journal);
         self.save().map_err(|error| half_done(&self.name, &error))?;

@@ -15,6 +15,7 @@ use crate::timestamp::{Timestamp, change_time};
 use crate::{PathContext, Result, encoded, git, sha256_hex};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
+const READ_BUFFER_BYTES: usize = 64 << 10;
 
 /// By `Area::key`. The host had nothing at a changed path that is not listed.
 pub type Bases = BTreeMap<String, Base>;
@@ -61,7 +62,8 @@ impl Base {
         if found.is_symlink() {
             return Ok(Self::Link(encoded::text(&path.read_link().at("read", path)?)));
         }
-        let (mode, attributes) = (permissions(found), Some(Attributes::read(path)?.digest()));
+        let mode = permissions(found);
+        let attributes = Some(Attributes::read(path)?.digest());
         if found.is_dir() {
             return Ok(Self::Directory { mode, whole: false, attributes });
         }
@@ -110,7 +112,7 @@ impl Base {
 }
 
 pub fn permissions(found: &Metadata) -> u32 {
-    found.mode() & 0o7777
+    rustix::fs::Mode::from_raw_mode(found.mode()).as_raw_mode()
 }
 
 /// `None` if it cannot be read.
@@ -120,7 +122,7 @@ pub fn sha256(path: &Path) -> Option<String> {
 
 /// Editors and prompts rewrite git's index all the time, so for that only what is staged counts.
 pub fn digest(mut file: &File, is_index: bool) -> Option<String> {
-    let (mut digest, mut buffer) = (ring::digest::Context::new(&SHA256), vec![0; 64 << 10]);
+    let (mut digest, mut buffer) = (ring::digest::Context::new(&SHA256), vec![0; READ_BUFFER_BYTES]);
     if is_index {
         let mut bytes = Vec::new();
         file.take(MAX_INDEX_BYTES).read_to_end(&mut bytes).ok()?;

@@ -94,7 +94,8 @@ impl Census {
     /// Queues its subdirectories. `None` if it cannot be listed, or has changed since the run began.
     fn list(&mut self, &QueuedDirectory { tree, ref path, device }: &QueuedDirectory) -> Option<Listing> {
         let before = path.symlink_metadata().ok().filter(|found| found.is_dir() && found.dev() == device)?;
-        let (base, mut entries) = (Base::read(path, Some(&before), false).ok()?, HashMap::new());
+        let base = Base::read(path, Some(&before), false).ok()?;
+        let mut entries = HashMap::new();
         for entry in std::fs::read_dir(path).ok()? {
             let entry = entry.ok()?;
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {

@@ -32,9 +32,10 @@ impl Store {
 impl LockedName {
     /// The changes, in an order in which they can be made, and the areas that the layers are left covering.
     pub fn compare(&self) -> Result<(Vec<Change>, Vec<Area>)> {
-        let (workspace, bases) = (&self.stack.workspace, self.bases(None)?);
-        let (mut checkers, mut checkers_of) =
-            (Vec::<(Protection, ProtectionChecker)>::new(), BTreeMap::<_, Vec<_>>::new());
+        let workspace = &self.stack.workspace;
+        let bases = self.bases(None)?;
+        let mut checkers = Vec::<(Protection, ProtectionChecker)>::new();
+        let mut checkers_of = BTreeMap::<_, Vec<_>>::new();
         for id in &self.stack.layers {
             for policy in policies_of(&self.store.layer(id))? {
                 if !checkers.iter().any(|(known, _)| *known == policy) {
@@ -68,8 +69,14 @@ impl LockedName {
             };
             let layers: Vec<_> =
                 area.layers(&self.store, &self.stack.layers).into_iter().map(layer).collect();
-            let (packed_refs, found) = Default::default();
-            let comparison = Comparison { area, workspace, bases: &bases, packed_refs, changes: found };
+
+            let comparison = Comparison {
+                area,
+                workspace,
+                bases: &bases,
+                packed_refs: PackedRefs::default(),
+                changes: Vec::new(),
+            };
             changes.extend(comparison.run(&layers)?);
         }
 
@@ -189,7 +196,8 @@ impl Comparison<'_> {
         if is_git_directory {
             change.repository.get_or_insert_with(|| in_result.clone());
         }
-        let (top, repository) = (holders.last().copied().unwrap_or(above.top), change.repository.clone());
+        let top = holders.last().copied().unwrap_or(above.top);
+        let repository = change.repository.clone();
         let mut compared = ComparedPath {
             path,
             layers: Vec::new(),
@@ -202,9 +210,24 @@ impl Comparison<'_> {
         for layer in holders {
             let Some(entry) = lstat(&layer.tree.join(&compared.path))? else { continue };
             compared.replaced |= overlay::hides_lower(&layer.tree.join(&compared.path), &entry);
-            compared.layers.extend(entry.is_dir().then_some(layer));
+            if entry.is_dir() {
+                compared.layers.push(layer);
+            }
         }
 
+        self.record(compared, change, above, is_git_directory)
+    }
+
+    /// Judges the change at `compared`, compares what is beneath it, and lists them in an order in which they can be made.
+    fn record(
+        &mut self,
+        mut compared: ComparedPath<'_>,
+        mut change: Change,
+        above: &ComparedPath<'_>,
+        is_git_directory: bool,
+    ) -> Result<()> {
+        let in_result = self.area.root.join(&compared.path);
+        let ComparedPath { top, sides, .. } = compared;
         let outcome = self.outcome(&compared, &change, &in_result)?;
         if outcome != PathOutcome::NoChange {
             let mut verdicts = top.checkers.iter().map(|checker| checker.protects(&in_result, self.area));
@@ -244,7 +267,9 @@ impl Comparison<'_> {
         change: &Change,
         in_result: &Path,
     ) -> Result<PathOutcome> {
-        let (Change { path, on_host, .. }, old, new) = (change, change.old.as_ref(), change.new.as_ref());
+        let Change { path, on_host, .. } = change;
+        let old = change.old.as_ref();
+        let new = change.new.as_ref();
         let base = self.bases.get(&encoded::text(path)).unwrap_or(&Base::Absent);
         let in_repository =
             compared.repository.as_ref().and_then(|gitdir| in_result.strip_prefix(gitdir).ok());

@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use aee_files::{SHA1_BYTES, SHA256_BYTES};
+
 use crate::timestamp::{Timestamp, change_time};
 use crate::{PathContext, Result, lstat};
 
+/// The first digits of a loose object's ID name its directory, and the rest name its file.
+const FAN_OUT_DIGITS: usize = 2;
 /// Git writes these as it goes, and loses nothing without them.
 const DISPOSABLE: [&str; 8] = [
     "AUTO_MERGE",
@@ -43,7 +47,9 @@ pub fn is_loose_object(path: &Path) -> bool {
             .next()
             .is_some_and(|name| lengths.contains(&name.len()) && name.iter().all(u8::is_ascii_hexdigit))
     };
-    is_hex(&[38, 62]) && is_hex(&[2]) && names.next() == Some(b"objects")
+    is_hex(&[2 * SHA1_BYTES - FAN_OUT_DIGITS, 2 * SHA256_BYTES - FAN_OUT_DIGITS])
+        && is_hex(&[FAN_OUT_DIGITS])
+        && names.next() == Some(b"objects")
 }
 
 /// For a path in a git directory.

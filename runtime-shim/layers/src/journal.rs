@@ -16,6 +16,9 @@ use crate::bases::permissions;
 use crate::encoded::Encoded;
 use crate::{Change, Error, PathContext, Result, encoded, lstat, names_in};
 
+/// The permission bits but for setuid, setgid and the sticky bit.
+const WITHOUT_SETUID: u32 = 0o777;
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Journal {
@@ -68,8 +71,9 @@ impl FileStamp {
 pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<Vec<JournalStep>> {
     journal.stagings().try_for_each(|staging| std::fs::create_dir(staging).at("create", staging))?;
     let prepare = |(position, Change { path, on_host, old, new, repository, .. }): (usize, &Change)| {
-        let (from, slot, repository) =
-            (workspace.join(path), journal.slot(position, path), repository.clone());
+        let from = workspace.join(path);
+        let slot = journal.slot(position, path);
+        let repository = repository.clone();
         let mut step = JournalStep {
             path: path.clone(),
             files: [None; 2],
@@ -107,7 +111,7 @@ fn copy(from: &Path, found: &Metadata, to: &Path) -> Result<()> {
         .at("copy", from)?;
     copy_metadata(to, from, found)?;
     // Nothing that a sandbox wrote may come to run as its owner.
-    std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & 0o777))
+    std::fs::set_permissions(to, PermissionsExt::from_mode(permissions(found) & WITHOUT_SETUID))
         .at("set the mode of", to)
 }
 
@@ -154,7 +158,8 @@ impl Journal {
         forward: bool,
         is_chosen: impl Fn(usize, &JournalStep) -> bool,
     ) -> Result<Vec<usize>> {
-        let (mut steps, mut skipped) = (Vec::from_iter(self.steps.iter().flatten().enumerate()), Vec::new());
+        let mut steps = Vec::from_iter(self.steps.iter().flatten().enumerate());
+        let mut skipped = Vec::new();
         if !forward {
             steps.reverse();
         }

@@ -16,7 +16,11 @@ pub fn enter_mount_namespace() -> Result<()> {
             .try_for_each(|(file, id)| std::fs::write(format!("/proc/self/{file}"), format!("{id} {id} 1")))
     };
     let left = aee_sys::leave_mounts(false).or_else(|_| as_user());
-    left.and_then(|()| Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)).map_err(|error| {
-        Error(format!("copy-on-write needs a user namespace, and this host refuses one ({error}); see `aee-shim doctor`"))
+    let stop_propagation =
+        || mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC);
+    left.and_then(|()| Ok(stop_propagation()?)).map_err(|error| {
+        Error(format!(
+            "copy-on-write needs a user namespace, and this host refuses one ({error}); see `aee-shim doctor`"
+        ))
     })
 }

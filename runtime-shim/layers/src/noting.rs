@@ -83,9 +83,8 @@ impl LockedName {
     /// Format 1 took a packed ref for an absent one.
     fn note_packed_refs(&self, layer: &Path, bases: &mut Bases) -> Result<()> {
         let noted = lstat(&layer.join("layer.json"))?.map(|found| change_time(&found));
-        let (Some(workspace), mut packed_refs) = (self.areas().pop(), PackedRefs::default()) else {
-            return Ok(());
-        };
+        let Some(workspace) = self.areas().pop() else { return Ok(()) };
+        let mut packed_refs = PackedRefs::default();
         for (key, base) in bases.iter_mut().filter(|(_, base)| **base == Base::Absent) {
             let packed = packed_refs.find(&workspace.host.join(encoded::path(key)))?;
             if let Some(packed) = packed.filter(|packed| Some(packed.changed) < noted) {
@@ -129,8 +128,15 @@ struct BaseNoter<'a> {
 
 impl<'a> BaseNoter<'a> {
     fn new(area: &'a Area, layer: &'a Path, since: Timestamp, known: &'a Bases) -> Self {
-        let (listings, packed_refs, new) = Default::default();
-        Self { area, layer, since, known, listings, packed_refs, new }
+        Self {
+            area,
+            layer,
+            since,
+            known,
+            listings: OnceCell::new(),
+            packed_refs: PackedRefs::default(),
+            new: Bases::new(),
+        }
     }
 
     fn note_area(mut self) -> Result<Bases> {
@@ -210,7 +216,8 @@ impl<'a> BaseNoter<'a> {
 
     /// For a directory of the layer's that adds to the host's.
     fn directory_base(&self, on_host: &HostPath, in_layer: &Path, entry: &Metadata) -> Result<Base> {
-        let (HostPath { found, host_change, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        let HostPath { found, host_change, .. } = on_host;
+        let path = self.area.host.join(&on_host.path);
         match (host_change, found) {
             // Refs can lie under it all the same, in `packed-refs`.
             (HostChange::Untouched | HostChange::WasAbsent, None) if git::ref_name(&path).is_none() => {
@@ -224,7 +231,8 @@ impl<'a> BaseNoter<'a> {
     }
 
     fn hidden_base(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<Base> {
-        let (HostPath { found, host_change, .. }, path) = (on_host, self.area.host.join(&on_host.path));
+        let HostPath { found, host_change, .. } = on_host;
+        let path = self.area.host.join(&on_host.path);
         match (host_change, found) {
             (HostChange::Replaced(_), _) => Ok(Base::Unknown),
             (HostChange::Untouched, None) | (HostChange::WasAbsent, _) => {
@@ -243,8 +251,8 @@ impl<'a> BaseNoter<'a> {
     }
 
     fn look_in(&self, directory: &HostPath, name: &OsStr) -> Result<HostPath> {
-        let (path, is_there) =
-            (directory.path.join(name), directory.found.as_ref().is_some_and(Metadata::is_dir));
+        let path = directory.path.join(name);
+        let is_there = directory.found.as_ref().is_some_and(Metadata::is_dir);
         let found = if is_there { lstat(&self.area.host.join(&path))? } else { None };
         let is_quiet = found.as_ref().map(|found| change_time(found) < self.since);
         let is_directory = found.as_ref().is_some_and(Metadata::is_dir);

@@ -46,7 +46,8 @@ fn bind_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Res
 
 /// Call after `bind_host`. With `writable`, the top layer takes the writes.
 pub fn mount_layers(store: &Store, area: &Area, layers: &[&String], writable: bool) -> Result<()> {
-    let (Area { root, tree, work, .. }, host) = (area, area.host.file_name().unwrap_or_default().display());
+    let Area { root, tree, work, .. } = area;
+    let host = area.host.file_name().unwrap_or_default().display();
     let mut from_the_top = layers.iter().rev();
     // Without `volatile`, unmounting would wait for all of the store's file system to reach the disk.
     let upper = writable
@@ -56,7 +57,8 @@ pub fn mount_layers(store: &Store, area: &Area, layers: &[&String], writable: bo
     let lower: String = from_the_top.map(|id| format!("{id}/{tree}:")).collect();
     let options = CString::new(format!("userxattr,lowerdir={lower}../{host}{}", upper.unwrap_or_default()));
     // Relative names keep the options short, and free of anything that would need escaping.
-    let (here, data) = (std::env::current_dir(), store.path.join("data"));
+    let here = std::env::current_dir();
+    let data = store.path.join("data");
     std::env::set_current_dir(&data).at("enter", &data)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | kept_flags(root);
     let mounted =

@@ -12,6 +12,7 @@ use aee_files::{
 };
 use aee_history::{EntryKind, History};
 use aee_plan::{Access, FileRule, Files, Unless};
+use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::area::Area;
@@ -91,14 +92,18 @@ impl ProtectionChecker {
         };
         let is_fresh =
             |directory: &Path| directory.is_dir() && on_host(directory).symlink_metadata().is_err();
-        let (rule, git_file, holder) =
-            (denial.rule, denial.git_file(), path.ancestors().nth(denial.below + 1));
+        let rule = denial.rule;
+        let git_file = denial.git_file();
+        let holder = path.ancestors().nth(denial.below + 1);
         if rule.is_absolute() || (rule.text.if_harmful && git_file.is_none()) {
             return Ok(!rule.is_absolute());
         }
-        let (old, new, is_removed) =
-            (content(&on_host(path)), content(path), path.symlink_metadata().is_err());
-        let (places, rules, own_remotes) = (&self.view.places, &self.view.rules, &BTreeSet::new());
+        let old = content(&on_host(path));
+        let new = content(path);
+        let is_removed = path.symlink_metadata().is_err();
+        let places = &self.view.places;
+        let rules = &self.view.rules;
+        let own_remotes = &BTreeSet::new();
         let around = Surroundings {
             places,
             rules,
@@ -155,7 +160,11 @@ fn content(path: &Path) -> Content {
             Some((EntryKind::Link, path.read_link().ok()?.into_os_string().into_encoded_bytes()))
         }
         kind if kind.is_file() && found.len() <= MAX_JUDGED_BYTES => Some((
-            if found.permissions().mode() & 0o100 == 0 { EntryKind::File } else { EntryKind::Program },
+            if found.permissions().mode() & Mode::XUSR.bits() == 0 {
+                EntryKind::File
+            } else {
+                EntryKind::Program
+            },
             std::fs::read(path).ok()?,
         )),
         _ => None,

@@ -19,6 +19,7 @@ use crate::{Error, PathContext, Result, flatten, fresh_id, names_in, overlay, re
 
 /// Each layer slows every lookup, so a stack this deep is merged before the next is added.
 const MAX_LAYERS: usize = 10;
+const THREAD_STACK_BYTES: usize = 8 << 20;
 
 /// From `Store::enter` until `finish`, this process sees the layers in the workspace's place.
 pub struct Layered {
@@ -52,7 +53,8 @@ impl Store {
             let _ = self.tidy();
         }
         self.set_room_aside();
-        let (LayerNotes { bases, .. }, since) = (read_json(&top.join("layer.json"))?, timestamp::now());
+        let LayerNotes { bases, .. } = read_json(&top.join("layer.json"))?;
+        let since = timestamp::now();
         self.write(
             &top.join("layer.json"),
             &LayerNotes { format: FORMAT, unnoted_since: Some(since), bases },
@@ -112,7 +114,9 @@ impl LockedName {
         let _no_tidying = self.store.prevent_tidying()?;
         if self.stack.layers.len() >= MAX_LAYERS {
             // If that fails, the deep stack still works.
-            self.flatten(bases).into_iter().for_each(|merged| self.stack.layers = vec![merged]);
+            if let Ok(merged) = self.flatten(bases) {
+                self.stack.layers = vec![merged];
+            }
             self.store.mark_untidy();
         }
         let id = self.make_layer(policies, Bases::new())?;
@@ -122,7 +126,8 @@ impl LockedName {
     }
 
     fn flatten(&self, bases: Bases) -> Result<String> {
-        let (layers, mut policies) = (|| self.stack.layers.iter().map(|id| self.store.layer(id)), Vec::new());
+        let layers = || self.stack.layers.iter().map(|id| self.store.layer(id));
+        let mut policies = Vec::new();
         for layer in layers() {
             let own = policies_of(&layer)?;
             policies.extend(own.into_iter().filter(|policy| !policies.contains(policy)).collect::<Vec<_>>());
@@ -162,13 +167,15 @@ impl Layered {
 
     /// Runs `work` on a thread that sees the workspace itself.
     pub fn on_the_host<T: Send>(&self, work: &(impl Fn() -> T + Sync)) -> Result<T> {
-        let (workspace, areas) = (&self.locked.stack.workspace, &self.areas);
+        let workspace = &self.locked.stack.workspace;
+        let areas = &self.areas;
         let uncovered = || {
             aee_sys::leave_mounts(false).at("look under the overlay on", workspace)?;
             overlay::unmount_layers(areas).map(|()| work())
         };
         std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, uncovered);
+            let thread =
+                std::thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn_scoped(scope, uncovered);
             thread
                 .at("start a thread for", workspace)?
                 .join()

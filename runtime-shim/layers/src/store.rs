@@ -20,6 +20,9 @@ pub const FORMAT: u32 = 3;
 /// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
 const APPLIED: &str = "applied";
 const RESERVE_BYTES: u64 = 256 << 10;
+const LOCK_ATTEMPTS: usize = 25;
+const LOCK_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_NAMES_LISTED: usize = 20;
 
 #[derive(Clone)]
 pub struct Store {
@@ -95,13 +98,13 @@ impl Store {
     fn lock(&self, name: &str) -> Result<File> {
         let path = self.path.join(format!("names/{name}.lock"));
         // The last process of a run that was killed may need a moment to let go.
-        for _ in 0..25 {
+        for _ in 0..LOCK_ATTEMPTS {
             let file = File::create(&path).at("create", &path)?;
             let is_named = |file: &File| file.metadata().is_ok_and(|found| found.nlink() > 0);
             if file.try_lock().is_ok() && is_named(&file) {
                 return Ok(file);
             }
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(LOCK_RETRY_DELAY);
         }
         Err(Error(format!("{name} is in use; its layer is read and changed between runs")))
     }
@@ -111,7 +114,8 @@ impl Store {
         for part in ["names", "data"].map(|part| self.path.join(part)) {
             aee_files::create_private(&part).at("create", &part)?;
         }
-        let (_lock, file) = (self.lock(name)?, self.stack_file(name));
+        let _lock = self.lock(name)?;
+        let file = self.stack_file(name);
         let fresh =
             || LayerStack { format: FORMAT, workspace: workspace.to_owned(), ..LayerStack::default() };
         let stack = if lstat(&file)?.is_some() {
@@ -303,7 +307,7 @@ impl LockedName {
 }
 
 fn list_some(names: Vec<String>) -> String {
-    match names.split_at_checked(20) {
+    match names.split_at_checked(MAX_NAMES_LISTED) {
         _ if names.is_empty() => "none".to_owned(),
         Some((first, [_, ..])) => {
             format!("{} and more, which `aee-shim ps --format json` lists", first.join(", "))
@@ -343,9 +347,10 @@ impl Store {
             matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
         };
         let written = attempt().or_else(|error| {
-            match is_full(&error) && std::fs::remove_file(self.path.join("reserve")).is_ok() {
-                true => attempt(),
-                false => Err(error),
+            if is_full(&error) && std::fs::remove_file(self.path.join("reserve")).is_ok() {
+                attempt()
+            } else {
+                Err(error)
             }
         });
         written.at("write", path)

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Remote, read_small};
+use super::{Remote, SHA1_BYTES, SHA256_BYTES, read_small};
 use crate::io_faults::IoFault;
 
 /// Git's own limit.
@@ -20,7 +20,9 @@ pub struct ConfigEntry {
 /// The entries, and whether every line was understood.
 pub fn parse(text: &str) -> (Vec<ConfigEntry>, bool) {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let (mut rest, mut section, mut entries) = (text.as_str(), String::new(), Vec::new());
+    let mut rest = text.as_str();
+    let mut section = String::new();
+    let mut entries = Vec::new();
     let mut subsection = None;
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '-';
     loop {
@@ -67,8 +69,8 @@ fn parse_subsection(text: &str) -> Option<(Option<String>, &str)> {
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
         return is_plain.then(|| (Some(name.to_ascii_lowercase()), rest));
     }
-    let (mut chars, mut name) =
-        (text.trim_start_matches([' ', '\t']).strip_prefix('"')?.chars(), String::new());
+    let mut chars = text.trim_start_matches([' ', '\t']).strip_prefix('"')?.chars();
+    let mut name = String::new();
     loop {
         match chars.next()? {
             '\n' => return None,
@@ -81,7 +83,10 @@ fn parse_subsection(text: &str) -> Option<(Option<String>, &str)> {
 
 /// Exactly as git reads it, since a value that seems unchanged is not judged.
 fn value(text: &str) -> Option<(String, &str)> {
-    let (mut chars, mut value, mut quoted, mut comment) = (text.chars(), String::new(), false, false);
+    let mut chars = text.chars();
+    let mut value = String::new();
+    let mut quoted = false;
+    let mut comment = false;
     // Those outside quotes count only between two other characters.
     let mut blanks = String::new();
     loop {
@@ -89,7 +94,9 @@ fn value(text: &str) -> Option<(String, &str)> {
             None | Some('\n') => return (!quoted).then_some((value, chars.as_str())),
             Some(_) if comment => continue,
             Some(blank @ (' ' | '\t' | '\r')) if !quoted => {
-                blanks.extend((!value.is_empty()).then_some(blank));
+                if !value.is_empty() {
+                    blanks.push(blank);
+                }
                 continue;
             }
             Some('#' | ';') if !quoted => {
@@ -142,7 +149,11 @@ impl Config {
     }
 
     pub fn hash_bytes(&self) -> usize {
-        if self.values("extensions.objectformat").next_back() == Some("sha256") { 32 } else { 20 }
+        if self.values("extensions.objectformat").next_back() == Some("sha256") {
+            SHA256_BYTES
+        } else {
+            SHA1_BYTES
+        }
     }
 
     pub fn values(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {

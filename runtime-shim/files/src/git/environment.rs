@@ -22,7 +22,9 @@ const MAX_INDEX_BYTES: u64 = 512 << 10;
 
 /// The files in the workspace's index that `is_wanted` picks.
 pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, IoFault> {
-    let (repository, mut bytes, mut found) = (&places.repository, Vec::new(), Vec::new());
+    let repository = &places.repository;
+    let mut bytes = Vec::new();
+    let mut found = Vec::new();
     let Some(gitdir) = repository.directories.first() else { return Ok(found) };
     let file = open_regular(&gitdir.join("index"))?;
     if let Some(mut file) =
@@ -31,7 +33,10 @@ pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Resu
         let _ = file.by_ref().take(MAX_INDEX_BYTES).read_to_end(&mut bytes);
     }
     index::files(&bytes, repository.config.hash_bytes(), |name| {
-        found.extend(Some(places.workspace.join(OsStr::from_bytes(name))).filter(|path| is_wanted(path)));
+        let path = places.workspace.join(OsStr::from_bytes(name));
+        if is_wanted(&path) {
+            found.push(path);
+        }
     });
     Ok(found)
 }

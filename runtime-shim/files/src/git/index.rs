@@ -2,16 +2,41 @@
 
 use std::collections::HashSet;
 
+use super::SHA1_BYTES;
+
 const MAX_BYTES: usize = 512 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 /// Version 4 spells a path by the one before it, so a short file can stand for far more.
 const MAX_GROWTH: usize = 16;
-const GITLINK: u32 = 0o160_000;
+const S_IFMT: u32 = 0o170_000;
+/// The type of an entry that is a submodule.
+const S_IFGITLINK: u32 = 0o160_000;
+
+/// The file starts with its signature, its version and the number of entries.
+const HEADER_BYTES: usize = 12;
+const COUNT_OFFSET: usize = 8;
+/// An entry starts with its `stat` data. The object ID, the flags and the path follow.
+const STAT_BYTES: usize = 40;
+const MODE_OFFSET: usize = 24;
+const FLAGS_BYTES: usize = 2;
+/// The flag that says that a second word of flags follows.
+const CE_EXTENDED: usize = 0x4000;
+/// The bits of the flags that hold the path's length. All are set for a longer path.
+const CE_NAMEMASK: usize = 0xfff;
+/// Before version 4, each entry is padded to a multiple of this.
+const ENTRY_ALIGNMENT: usize = 8;
+/// The bit of a variable-length number's byte that says that another byte follows.
+const VARINT_MORE: u8 = 0x80;
+const MAX_VARINT_BYTES: usize = 4;
+
+const U32_BYTES: usize = 4;
+/// An extension starts with its signature and its size.
+const EXTENSION_HEADER_BYTES: usize = 2 * U32_BYTES;
 
 /// Gives `visit` the path of each file. Reading stops at damage.
 pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
     for_each_entry(bytes, hash_bytes, |entry| {
-        if entry.mode != GITLINK {
+        if entry.mode != S_IFGITLINK {
             visit(entry.path);
         }
     });
@@ -19,27 +44,30 @@ pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
 
 /// The path of each submodule. `None` if git could find others.
 pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
-    let (mut found, mut fresh_starts) = (HashSet::new(), Vec::new());
+    let mut found = HashSet::new();
+    let mut fresh_starts = Vec::new();
     let mut extensions = for_each_entry(bytes, hash_bytes, |entry| {
         fresh_starts.push(entry.fresh_start);
-        if entry.mode & 0o170_000 == GITLINK {
+        if entry.mode & S_IFMT == S_IFGITLINK {
             found.insert(entry.path.to_vec());
         }
     })?;
     // To read on several threads, git goes by offsets that two extensions give.
-    let (end_of_entries, end_marker) =
-        (bytes.len() - extensions.len(), bytes.len().checked_sub(12 + 2 * hash_bytes));
+    let end_of_entries = bytes.len() - extensions.len();
+    let end_marker = bytes.len().checked_sub(EXTENSION_HEADER_BYTES + U32_BYTES + 2 * hash_bytes);
     if let Some(marker) = end_marker.filter(|at| bytes.get(*at..).is_some_and(|end| end.starts_with(b"EOIE")))
     {
-        (read_u32(bytes, marker + 8)? as usize == end_of_entries).then_some(())?;
+        (read_u32(bytes, marker + EXTENSION_HEADER_BYTES)? as usize == end_of_entries).then_some(())?;
     }
-    while extensions.len() >= 8 + hash_bytes {
-        let (extension, rest) = extensions.split_at_checked(8 + read_u32(extensions, 4)? as usize)?;
+    while extensions.len() >= EXTENSION_HEADER_BYTES + hash_bytes {
+        let (extension, rest) = extensions
+            .split_at_checked(EXTENSION_HEADER_BYTES + read_u32(extensions, U32_BYTES)? as usize)?;
         if extension.starts_with(b"IEOT") {
             let mut first = 0;
-            for block in extension.get(12..)?.chunks(8) {
+            // After a version number, each block is given by its offset and its number of entries.
+            for block in extension.get(EXTENSION_HEADER_BYTES + U32_BYTES..)?.chunks(2 * U32_BYTES) {
                 (*fresh_starts.get(first)? == Some(read_u32(block, 0)? as usize)).then_some(())?;
-                first += read_u32(block, 4)? as usize;
+                first += read_u32(block, U32_BYTES)? as usize;
             }
             (first == fresh_starts.len()).then_some(())?;
         }
@@ -55,7 +83,7 @@ fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
 /// What is staged, without the times that `git status` refreshes. `None` unless it is a whole index of SHA-1 objects.
 pub fn staged(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
-    let rest = for_each_entry(bytes, 20, |entry| {
+    let rest = for_each_entry(bytes, SHA1_BYTES, |entry| {
         all.extend([&entry.mode.to_be_bytes(), entry.object, entry.path, &[0]].concat())
     })?;
     // A split index has the rest of its entries in another file.
@@ -72,21 +100,26 @@ struct IndexEntry<'a> {
 
 /// Returns what follows the entries.
 fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEntry<'_>)) -> Option<&[u8]> {
-    let (version, count) = (read_u32(bytes.strip_prefix(b"DIRC")?, 0)?, read_u32(bytes, 8)?);
-    let (mut rest, mut path) = (bytes.get(12..)?, Vec::new());
+    let version = read_u32(bytes.strip_prefix(b"DIRC")?, 0)?;
+    let count = read_u32(bytes, COUNT_OFFSET)?;
+    let mut rest = bytes.get(HEADER_BYTES..)?;
+    let mut path = Vec::new();
     let mut room = MAX_BYTES.min(MAX_GROWTH * bytes.len());
     for _ in 0..count {
-        let (mode, object) = (read_u32(rest, 24)?, rest.get(40..40 + hash_bytes)?);
-        let flags = usize::from(u16::from_be_bytes(*rest.get(40 + hash_bytes..)?.first_chunk()?));
-        let mut at = 42 + hash_bytes + if flags & 0x4000 != 0 { 2 } else { 0 };
+        let mode = read_u32(rest, MODE_OFFSET)?;
+        let object = rest.get(STAT_BYTES..STAT_BYTES + hash_bytes)?;
+        let flags = usize::from(u16::from_be_bytes(*rest.get(STAT_BYTES + hash_bytes..)?.first_chunk()?));
+        let mut at =
+            STAT_BYTES + hash_bytes + FLAGS_BYTES + if flags & CE_EXTENDED != 0 { FLAGS_BYTES } else { 0 };
         // Version 4 keeps the start of the path before, and says how much to drop.
         let mut dropped = path.len();
         if version == 4 {
-            let digits = 1 + rest.get(at..)?.iter().take(4).position(|byte| byte & 0x80 == 0)?;
+            let digits =
+                1 + rest.get(at..)?.iter().take(MAX_VARINT_BYTES).position(|byte| byte & VARINT_MORE == 0)?;
             dropped = rest
                 .get(at..at + digits)?
                 .iter()
-                .fold(0, |sum, byte| (sum << 7) + usize::from(byte & 0x7f) + 1)
+                .fold(0, |sum, byte| (sum << 7) + usize::from(byte & !VARINT_MORE) + 1)
                 - 1;
             at += digits;
         }
@@ -95,13 +128,13 @@ fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEn
         let name = std::ffi::CStr::from_bytes_until_nul(rest.get(at..)?).ok()?.to_bytes();
         path.extend(name);
         // Git goes by the length in the flags, and would find the next entry somewhere else.
-        if flags & 0xfff != path.len().min(0xfff) || path.len() > MAX_PATH_BYTES {
+        if flags & CE_NAMEMASK != path.len().min(CE_NAMEMASK) || path.len() > MAX_PATH_BYTES {
             return None;
         }
         room = room.checked_sub(path.len())?;
         visit(IndexEntry { path: &path, mode, object, fresh_start });
         let end = at + name.len() + 1;
-        rest = rest.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
+        rest = rest.get(if version == 4 { end } else { end.next_multiple_of(ENTRY_ALIGNMENT) }..)?;
     }
     Some(rest)
 }

@@ -75,7 +75,8 @@ impl SettingsHistory {
 
 /// `None` if the path has a link in it, or a `..` after a name that could become one.
 pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Result<Option<PathBuf>, IoFault> {
-    let (mut joined, mut has_descended) = (start.to_owned(), false);
+    let mut joined = start.to_owned();
+    let mut has_descended = false;
     for part in Path::new(OsStr::from_bytes(path)).components() {
         match part {
             Component::ParentDir if has_descended => return Ok(None),

@@ -29,6 +29,10 @@ pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
 use crate::io_faults::{IoFault, Lookup};
 use crate::links::try_resolve;
 
+/// The length of an object ID in a SHA-1 repository.
+pub const SHA1_BYTES: usize = 20;
+/// The length of an object ID in a SHA-256 repository.
+pub const SHA256_BYTES: usize = 32;
 const MAX_SMALL_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]

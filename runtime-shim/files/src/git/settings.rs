@@ -43,25 +43,13 @@ pub fn judge(
     around: &Surroundings<'_>,
 ) -> Result<SettingsHistory, Objection> {
     let gitdir = path.parent().unwrap_or(path);
-    let read = |bytes: &[u8]| match parse(&String::from_utf8_lossy(bytes)) {
-        (entries, true) if !bytes.contains(&0) => Ok(entries),
-        _ => Err(Objection::MalformedLine),
-    };
     if path.ends_with("config") && gitdir.parent().is_some_and(|above| above.ends_with("worktrees")) {
         return Err(Objection::ConfigurationOfWorktree);
     }
-    let not_utf8 = |bytes: &[u8]| {
-        Vec::from_iter(
-            bytes
-                .split(|byte| *byte == b'\n')
-                .filter(|line| str::from_utf8(line).is_err())
-                .map(<[u8]>::to_vec),
-        )
-    };
-    if not_utf8(old) != not_utf8(new) {
+    if !lines_not_utf8(old).eq(lines_not_utf8(new)) {
         return Err(Objection::NotUtf8);
     }
-    let (old, new) = (read(old)?, read(new)?);
+    let (old, new) = (parse_strictly(old)?, parse_strictly(new)?);
     let mut users = names_of_remotes(&old);
     if around.places.repository.directories().iter().any(|own| own == gitdir) {
         users.extend(around.places.repository.remotes().into_iter().map(|remote| remote.name));
@@ -77,51 +65,27 @@ pub fn judge(
         around,
     };
 
-    let fixed = |entries: &[ConfigEntry]| {
-        Vec::from_iter(entries.iter().filter(|entry| !change.may_change(entry)).cloned())
-    };
-    let (before, after) = (fixed(&old), fixed(&new));
-    if before != after {
-        let added = after.iter().find(|entry| !before.contains(entry));
-        let entry = added.or_else(|| before.iter().find(|entry| !after.contains(entry))).or(after.first());
-        return Err(entry.map_or(Objection::MalformedLine, |entry| change.objection(entry)));
+    change.check_keys(&new)?;
+    change.check_named_remotes(&new)?;
+    Ok(if is_fresh { SettingsHistory::default() } else { change.history(&new) })
+}
+
+fn parse_strictly(bytes: &[u8]) -> Result<Vec<ConfigEntry>, Objection> {
+    match parse(&String::from_utf8_lossy(bytes)) {
+        (entries, true) if !bytes.contains(&0) => Ok(entries),
+        _ => Err(Objection::MalformedLine),
     }
-    for entry in new.iter().filter(|entry| !old.contains(entry)) {
-        if !change.may_be_added(entry)? {
-            return Err(change.objection(entry));
-        }
-    }
-    let known = names_of_remotes(&old);
-    let elsewhere: BTreeSet<_> = change.users_remotes.difference(&known).cloned().collect();
-    let dangles = |entry: &ConfigEntry, own: &BTreeSet<String>| {
-        remote_named_by(entry)
-            .is_some_and(|name| name != "." && !own.contains(name) && !elsewhere.contains(name))
-    };
-    let was_dangling = |entry: &ConfigEntry| old.contains(entry) && dangles(entry, &known);
-    if let Some(entry) = new.iter().find(|entry| dangles(entry, &change.remotes) && !was_dangling(entry)) {
-        return Err(change.objection(entry));
-    }
-    if is_fresh {
-        return Ok(SettingsHistory::default());
-    }
-    let is_remembered = |entry: &&ConfigEntry| {
-        entry.key == "submodule.url" || (entry.key == "branch.remote" && change.is_users_remote(&entry.value))
-    };
-    let removed = old.iter().filter(|entry| !new.contains(entry)).filter(is_remembered);
-    Ok(SettingsHistory {
-        removed_settings: removed
-            .map(|entry| {
-                [&entry.key, entry.subsection.as_deref().unwrap_or_default(), &entry.value].map(str::to_owned)
-            })
-            .collect(),
-        added_remotes: change.remotes.difference(&known).cloned().collect(),
-    })
+}
+
+fn lines_not_utf8(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|byte| *byte == b'\n').filter(|line| str::from_utf8(line).is_err())
 }
 
 fn remote_named_by(ConfigEntry { key, subsection, value }: &ConfigEntry) -> Option<&String> {
-    match NAMING_A_REMOTE.contains(&key.as_str()) {
-        true => Some(value),
-        false => subsection.as_ref().filter(|_| key.starts_with("remote.")),
+    if NAMING_A_REMOTE.contains(&key.as_str()) {
+        Some(value)
+    } else {
+        subsection.as_ref().filter(|_| key.starts_with("remote."))
     }
 }
 
@@ -144,6 +108,55 @@ struct ConfigChange<'a> {
 }
 
 impl ConfigChange<'_> {
+    /// Demands that the entries which may not change are the same and in the same order, and that each new entry has a harmless value.
+    fn check_keys(&self, new: &[ConfigEntry]) -> Result<(), Objection> {
+        let is_fixed = |entry: &&ConfigEntry| !self.may_change(entry);
+        let before: Vec<_> = self.old.iter().filter(is_fixed).collect();
+        let after: Vec<_> = new.iter().filter(is_fixed).collect();
+        if before != after {
+            let added = after.iter().find(|entry| !before.contains(entry));
+            let entry =
+                added.or_else(|| before.iter().find(|entry| !after.contains(entry))).or(after.first());
+            return Err(entry.map_or(Objection::MalformedLine, |entry| self.objection(entry)));
+        }
+        for entry in new.iter().filter(|entry| !self.old.contains(entry)) {
+            if !self.may_be_added(entry)? {
+                return Err(self.objection(entry));
+            }
+        }
+        Ok(())
+    }
+
+    /// Demands that no entry comes to name a remote that does not exist, since git would take it for a URL.
+    fn check_named_remotes(&self, new: &[ConfigEntry]) -> Result<(), Objection> {
+        let known = names_of_remotes(self.old);
+        let elsewhere: BTreeSet<_> = self.users_remotes.difference(&known).collect();
+        let dangles = |entry: &ConfigEntry, defined: &BTreeSet<String>| {
+            remote_named_by(entry)
+                .is_some_and(|name| name != "." && !defined.contains(name) && !elsewhere.contains(name))
+        };
+        let was_dangling = |entry: &ConfigEntry| self.old.contains(entry) && dangles(entry, &known);
+        match new.iter().find(|entry| dangles(entry, &self.remotes) && !was_dangling(entry)) {
+            Some(entry) => Err(self.objection(entry)),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns what later changes must know of this one.
+    fn history(&self, new: &[ConfigEntry]) -> SettingsHistory {
+        let is_remembered = |entry: &&ConfigEntry| {
+            entry.key == "submodule.url"
+                || (entry.key == "branch.remote" && self.is_users_remote(&entry.value))
+        };
+        let as_setting = |entry: &ConfigEntry| {
+            [&entry.key, entry.subsection.as_deref().unwrap_or_default(), &entry.value].map(str::to_owned)
+        };
+        let removed = self.old.iter().filter(|entry| !new.contains(entry)).filter(is_remembered);
+        SettingsHistory {
+            removed_settings: removed.map(as_setting).collect(),
+            added_remotes: self.remotes.difference(&names_of_remotes(self.old)).cloned().collect(),
+        }
+    }
     /// Whether it may be removed, or be added if its value passes too.
     fn may_change(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> bool {
         let is_users_remote = subsection.as_ref().is_none_or(|name| self.users_remotes.contains(name));
@@ -209,8 +222,8 @@ impl ConfigChange<'_> {
         let has_known_scheme = url
             .split_once("://")
             .is_none_or(|(scheme, _)| ["https", "http", "ssh", "git", "file"].contains(&scheme));
-        let (workspace, remote) =
-            (&self.around.places.workspace, Remote { name: String::new(), url: url.to_owned() });
+        let workspace = &self.around.places.workspace;
+        let remote = Remote { name: String::new(), url: url.to_owned() };
         let checkout = self.gitdir.parent().filter(|_| self.gitdir.ends_with(".git")).unwrap_or(workspace);
         // Git tries `PATH/.git` first, and then the path itself. The sandbox must have no say in what it finds there.
         let is_safe = |real: std::path::PathBuf| {

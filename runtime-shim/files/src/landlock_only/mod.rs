@@ -156,10 +156,14 @@ impl RootBuilder<'_> {
 
     fn mount(&mut self, mount: Mount, needs_entry: bool) -> io::Result<()> {
         if needs_entry && mount.path.parent().is_some() {
-            self.with_parents(&mount.path, |at| match () {
-                () if !self.has_broker => symlink(&mount.source, at),
-                () if mount.source.is_dir() => make_directory(at),
-                () => File::create_new(at).map(drop),
+            self.with_parents(&mount.path, |at| {
+                if !self.has_broker {
+                    symlink(&mount.source, at)
+                } else if mount.source.is_dir() {
+                    make_directory(at)
+                } else {
+                    File::create_new(at).map(drop)
+                }
             })?;
         }
         self.built.table.add(mount);

@@ -15,6 +15,7 @@ use crate::state::open_without_links;
 const PREFIX: &str = ".aee-";
 /// It gets the sticky bit once it is locked, which also tells it from any directory of the user's.
 const LOCKED_MODE: u32 = 0o1700;
+const STICKY_AND_PERMISSIONS: u32 = 0o1777;
 
 pub struct Scratch {
     pub path: PathBuf,
@@ -53,7 +54,8 @@ fn remove_abandoned(above: &Path) {
             continue;
         };
         let is_ours = directory.metadata().is_ok_and(|found| {
-            found.uid() == rustix::process::geteuid().as_raw() && found.mode() & 0o1777 == LOCKED_MODE
+            found.uid() == rustix::process::geteuid().as_raw()
+                && found.mode() & STICKY_AND_PERMISSIONS == LOCKED_MODE
         });
         if is_ours && directory.try_lock().is_ok() {
             remove_tree(&path);

@@ -30,10 +30,16 @@ impl Matcher {
     }
 
     pub fn at_root(&self) -> MatchProgress {
-        let (targets, excepts) = (self.targets.start(), self.excepts.start());
-        let (covering, excepted) = Default::default();
-        let mut progress =
-            MatchProgress { aimed: targets.clone(), targets, excepts: excepts.clone(), covering, excepted };
+        let targets = self.targets.start();
+        let excepts = self.excepts.start();
+
+        let mut progress = MatchProgress {
+            aimed: targets.clone(),
+            targets,
+            excepts: excepts.clone(),
+            covering: SmallVec::new(),
+            excepted: SmallVec::new(),
+        };
         self.update_covering(&mut progress, &excepts);
         progress
     }

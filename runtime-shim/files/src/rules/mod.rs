@@ -131,7 +131,8 @@ impl Rules {
         granted: &ResolvedGrants,
         ignores_case: bool,
     ) -> Result<Self, IoFault> {
-        let (mut narrowings, mut grants) = (Matcher::new(ignores_case), Patterns::new(ignores_case));
+        let mut narrowings = Matcher::new(ignores_case);
+        let mut grants = Patterns::new(ignores_case);
         let has_exceptions =
             texts.iter().any(|(_, text)| text.effect == Effect::Allow && !text.except.is_empty());
         let mut rules = Vec::new();
@@ -268,7 +269,8 @@ impl Rules {
     /// An allow's exception takes nothing that another allow gives.
     fn granted_otherwise(&self, position: &Position, path: &Path) -> Access {
         let CompiledRules { grants, private_tops, .. } = &*self.compiled;
-        let (mut states, mut private_tops) = (grants.start(), private_tops.along(path).skip(1));
+        let mut states = grants.start();
+        let mut private_tops = private_tops.along(path).skip(1);
         let mut covering: Vec<_> = grants.ends(&states).collect();
         for name in path.iter().skip(1) {
             if private_tops.next() == Some(&true) {

@@ -33,7 +33,9 @@ impl Rules {
                 let Region::Host(granted) = regions.at(&path) else { continue };
                 let ids =
                     self.covering(&position).chain(self.behind_wildcards(&position)).map(|rule| rule.id);
-                self.with_ids(ids).for_each(|rule| visit(rule, granted));
+                for rule in self.with_ids(ids) {
+                    visit(rule, granted);
+                }
                 for name in self.names_ahead(&position) {
                     let mut next = position.clone();
                     self.step(&mut next, name);
@@ -47,7 +49,9 @@ impl Rules {
     pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
         let mut ids = BTreeSet::new();
         self.each_within_a_grant(regions, |rule, granted| {
-            ids.extend((rule.text.access & granted & Access::FILE != Access::NONE).then_some(rule.id))
+            if rule.text.access & granted & Access::FILE != Access::NONE {
+                ids.insert(rule.id);
+            }
         });
         self.with_ids(ids).collect()
     }
