@@ -1,7 +1,7 @@
-//! The entries that a cache needs for a while, so that what is granted under it has something to cover.
+//! Makes temporary mount points inside a `cache`, for the grants and files that lie under it.
 //!
-//! They are listed in a file beside the cache, which each sandbox that uses it holds locked. The last one to end
-//! removes them. If that one is killed, the next to start does.
+//! The entries are listed in a file beside the cache, on which each sandbox that uses the cache holds a
+//! shared lock. The last sandbox to end removes them. If that one is killed, the next to start does.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -18,14 +18,16 @@ use crate::io_faults::IoFault;
 use crate::links::kind_of;
 use crate::state::open_directory;
 
+/// One sandbox's use of the temporary entries in one cache. Dropping the last use removes them.
 pub struct CacheEntries {
     cache: PathBuf,
-    /// Their paths within the cache, each ended by NUL, with parents first.
+    /// The file that lists the entries' paths within the cache, each ended by NUL, with parents first.
     list: File,
 }
 
 impl CacheEntries {
-    /// Makes the entries that `steps` need in each cache. An error comes with the path that the cache stands at.
+    /// Makes the entries that `steps` need in each cache. An error comes with the path at which the sandbox
+    /// sees that cache.
     pub fn for_steps(steps: &[Step]) -> Result<Vec<Self>, (PathBuf, io::Error)> {
         let mut all = Vec::new();
         let mut mounts = Vec::<(&Path, Option<usize>)>::new();
@@ -56,11 +58,12 @@ impl CacheEntries {
             .open(cache.with_added_extension("entries"))?;
         let mut entries = Self { cache: cache.to_owned(), list };
         entries.remove_if_unused();
-        // Without locks we can only try.
+        // The launch goes on even if the file system has no locks.
         let _ = entries.list.lock_shared();
         Ok(entries)
     }
 
+    /// Makes the entry for `step` at `within` in the cache, and each missing directory above it.
     fn make_entry(&self, within: &Path, step: &Step) -> io::Result<()> {
         let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
         paths.reverse();
@@ -68,7 +71,7 @@ impl CacheEntries {
         for path in paths {
             let (parent, name) = self.parent_and_name(path)?;
             match fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) {
-                // Earlier versions left such a file for good.
+                // Earlier releases left their mount points behind as empty files of mode 000.
                 Ok(found) if found.st_mode == FileType::RegularFile.as_raw_mode() && found.st_size == 0 => {
                     self.add_to_list(path)?;
                 }
@@ -102,12 +105,13 @@ impl CacheEntries {
         (&self.list).write_all(&[path.as_os_str().as_bytes(), &[0]].concat())
     }
 
-    /// A sandbox can put links in the cache, so none is followed.
+    /// Opens the directory that holds `within`. A sandbox can put links in the cache, so none is followed.
     fn parent_and_name<'a>(&self, within: &'a Path) -> Result<(OwnedFd, &'a OsStr), Errno> {
         let (parent, name) = within.parent().zip(within.file_name()).ok_or(Errno::INVAL)?;
         Ok((open_directory(&self.cache.join(parent))?, name))
     }
 
+    /// Removes the listed entries, unless another sandbox holds the lock.
     fn remove_if_unused(&mut self) {
         let mut list = Vec::new();
         if self.list.try_lock().is_err()
@@ -118,7 +122,7 @@ impl CacheEntries {
         for path in list.rsplit(|byte| *byte == 0) {
             let Ok((parent, name)) = self.parent_and_name(OsStr::from_bytes(path).as_ref()) else { continue };
             let Ok(found) = fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-            // What a sandbox has filled is part of the cache by now.
+            // An entry that a sandbox has filled has become part of the cache, and stays.
             let _ = match FileType::from_raw_mode(found.st_mode) {
                 FileType::Directory => fs::unlinkat(&parent, name, AtFlags::REMOVEDIR),
                 FileType::RegularFile if found.st_size > 0 => Ok(()),
@@ -129,6 +133,7 @@ impl CacheEntries {
     }
 }
 
+/// Whether `step` needs a file to mount on, and not a directory.
 fn is_a_file(step: &Step) -> Result<bool, IoFault> {
     Ok(match step.what {
         MountKind::File(_) => true,

@@ -1,4 +1,4 @@
-//! Tells one file from another, whatever its names.
+//! Tells one file from another, whatever its names, with a single `statx`.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -7,28 +7,31 @@ use std::time::Duration;
 use rustix::fs::{AtFlags, FileType, Mode, StatxFlags, StatxTimestamp, statx};
 use serde::{Deserialize, Serialize};
 
-/// The inode's number and its time of birth, so that a number that is used again is another file.
+/// Identifies a file by its inode number and its birth time, so that a reused number is another file.
 ///
-/// Where a file system keeps no such time, the device stands in. An overlay gives a file another device, and keeps the rest.
+/// Where a file system keeps no birth time, the device stands in. The time is preferred because an overlay
+/// gives a file another device, and keeps the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileId(u32, u64);
 
+/// What `statx` says about a file.
 #[derive(Clone, Copy)]
 pub struct FileFacts {
     pub id: FileId,
     pub kind: FileType,
-    /// Without the kind.
+    /// The permission bits, without the file type.
     pub mode: u32,
-    /// Its hard links.
+    /// The number of hard links.
     pub names: u32,
+    /// The ID of the mount that it is on.
     pub mount: u64,
-    /// It takes no room and is on no device, as the files of /proc are.
+    /// The file has no blocks and is on no block device, like the files of /proc.
     pub may_be_virtual: bool,
-    /// When its inode last changed, since 1970.
+    /// The inode's change time, since 1970.
     pub changed: Duration,
 }
 
-/// Follows no link at the end of `path`. An empty one is `directory` itself.
+/// Examines `path` in `directory`, and follows no link at its end. An empty path means `directory` itself.
 pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result<FileFacts> {
     let wanted = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::INO;
     let wanted = wanted | StatxFlags::CTIME | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::BLOCKS;
@@ -40,7 +43,8 @@ pub fn facts(directory: impl AsFd, path: impl AsRef<Path>) -> rustix::io::Result
         rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor)
     };
     Ok(FileFacts {
-        // An overlay may put its layer's number in the upper half.
+        // Only the lower half of the inode number is used, since an overlay may put its layer's number in the
+        // upper half.
         id: FileId(found.stx_ino as u32, origin),
         kind: FileType::from_raw_mode(found.stx_mode.into()),
         mode: Mode::from_raw_mode(found.stx_mode.into()).as_raw_mode(),

@@ -1,8 +1,8 @@
 //! Tells a file that is missing from one that could not be examined.
 //!
 //! Most failed lookups mean that the sandbox could not reach the file either, so it counts as missing. An I/O
-//! error, or a lack of memory or descriptors, says nothing about the file. Taking it for missing could leave it
-//! outside a rule, so such a fault is an error, and the launch or the `apply` is refused.
+//! error, or a lack of memory or descriptors, says nothing about the file. Taking it for missing could leave
+//! it outside a rule, so such a fault is an error, and the launch or the `apply` is refused.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -14,15 +14,16 @@ use crate::patterns::RuleId;
 use crate::rights::Rights;
 use crate::rules::Rules;
 
-/// Everything that happens at one path.
+/// Everything that the rules and the shim ask for at one path.
 #[derive(Default)]
 pub struct PathNeeds {
-    /// `None` if the host has nothing there.
+    /// The type of the host's file, or `None` if the host has nothing there.
     pub kind: Option<FileType>,
+    /// The allows that match this very path.
     pub grants: Vec<RuleId>,
     /// A mount holds the rules here, though the path may lie inside a grant.
     pub is_held_by_mount: bool,
-    /// `private`, or `cache` with where it is kept.
+    /// This is `Some(None)` for a `private`, and for a `cache` it holds the directory where that is kept.
     pub private: Option<Option<PathBuf>>,
     /// A link or directory to supply if the host's is not visible, or a file to put in its place.
     pub supply: Option<MountKind>,
@@ -30,36 +31,41 @@ pub struct PathNeeds {
     pub stand_in: bool,
 }
 
+/// The mount steps, parents first, and the rights that they add up to.
 #[derive(Default)]
 pub struct Layout {
     pub steps: Vec<Step>,
     pub access: Rights,
-    /// Somewhere nothing but a read-only mount forbids writing, and that does not stop a write to a named pipe.
+    /// At some path only a read-only mount forbids writing. That does not stop a write to a named pipe, so
+    /// the broker must.
     pub leans_on_read_only: bool,
 }
 
+/// What the innermost mount at a path shows.
 #[derive(Clone, Copy, PartialEq)]
 enum MountView {
-    /// A directory of ours, where only later steps exist.
+    /// A directory of the sandbox's own, where only later steps exist.
     Private,
     Host {
         read_only: bool,
         no_exec: bool,
     },
-    /// The mask of this step.
+    /// The mask that the step with this index mounts.
     Masked(usize),
 }
 
+/// The state at one path of the walk, which the paths beneath it inherit.
 #[derive(Clone)]
 struct PathLevel<'a> {
     path: &'a Path,
     allows: Vec<RuleId>,
     denied: Access,
     view: MountView,
-    /// The Landlock rights so far.
+    /// The Landlock rights that the steps at and above this path have granted.
     rights: Access,
 }
 
+/// Visits the paths that need something, and makes their steps.
 pub struct LayoutBuilder<'a> {
     pub rules: &'a Rules,
     pub landlock_abi: u32,
@@ -128,6 +134,7 @@ impl LayoutBuilder<'_> {
         });
     }
 
+    /// Updates the allows and the denied rights of `level`. Inside a grant, narrowing is left to the broker.
     fn apply_rules(&self, level: &mut PathLevel<'_>, needs: &PathNeeds) {
         let position = self.rules.position(level.path);
         let is_excepted = |rule: &RuleId| self.rules.covering(&position).any(|covering| covering.id == *rule);
@@ -160,7 +167,8 @@ impl LayoutBuilder<'_> {
         level.denied = self.access_of(denies.filter(holds).map(|rule| rule.id));
     }
 
-    /// What to put at the frame's path, and the Landlock rights to add there.
+    /// Returns what to put at the level's path and the Landlock rights to add there, or `None` if nothing is
+    /// needed.
     fn choose_step(
         &self,
         level: &PathLevel<'_>,
@@ -210,7 +218,8 @@ impl LayoutBuilder<'_> {
         Self::show_host_file(level, needs.kind?, access, grant)
     }
 
-    /// Returns the step that shows the host's file with `access`, or `None` if the mount and the rights above it already do.
+    /// Returns the step that shows the host's file with `access`, or `None` if the mount and the rights above
+    /// it already do.
     fn show_host_file(
         level: &PathLevel<'_>,
         kind: FileType,

@@ -1,7 +1,9 @@
-//! Resolves a plan's file rules against this host: into the steps that `confine` carries out, and the rules that the broker decides by.
+//! Resolves a plan's file rules against this host, into the mount steps that `confine` carries out and the
+//! rules that the broker decides by.
 //!
-//! This is where patterns, links and git's own files are read. It changes nothing in the user's tree
-//! but for an empty directory where a `private` or `cache` has none to cover.
+//! This is where patterns, links and git's own files are read. It changes nothing in the user's tree, but for
+//! an empty directory where a `private` or `cache` has none to mount on. A file that cannot be examined is
+//! never taken for missing: see [`IoFault`].
 
 mod cache_entries;
 mod git;
@@ -53,13 +55,15 @@ pub use crate::system::host_sockets;
 pub use crate::view::View;
 use crate::walk::{Thoroughness, WalkResult, Walker};
 
-/// Stands for `file:line` in the rules that keep a sandbox from its own controls.
+/// This stands in place of `file:line` in the rules that keep a sandbox from its own controls.
 const CONTROLS: &str = "aee";
+/// The reason that is given for whatever cannot be held without the broker.
 pub const NO_LISTENER: &str = "the broker cannot run here: there is no seccomp listener to give, as under WSL 2 with mirrored \
     networking or inside another sandbox, or kernel.yama.ptrace_scope is above 1";
-/// Each is a mount, and the kernel allows 100,000 in a namespace.
+/// Each step is a mount, and the kernel allows 100,000 in a namespace.
 const MAX_STEPS: usize = 40_000;
 
+/// Why the file rules cannot be held on this host.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -82,6 +86,7 @@ pub enum Error {
     Unseen(#[from] IoFault),
 }
 
+/// A rule that this host cannot hold in full, and why.
 pub struct Unenforced {
     pub origin: Origin,
     pub reason: String,
@@ -90,44 +95,50 @@ pub struct Unenforced {
 /// The sandbox's own controls, which it must not reach whatever the policy grants.
 #[derive(Default)]
 pub struct Controls {
-    /// Left readable, since a policy is usually tracked by git.
+    /// These files cannot be written. They stay readable, since a policy is usually tracked by git.
     pub read_only: Vec<PathBuf>,
+    /// These files and directories cannot be used at all.
     pub hidden: Vec<PathBuf>,
-    /// Each with the `locked` rule that names it.
+    /// The lockfiles, each with the `locked` rule that names it.
     pub lockfiles: Vec<(Origin, PathBuf)>,
+    /// The files that the shim puts into the sandbox.
     pub supplied: Vec<Supplied>,
-    /// The names that network rules spell out. They go to the gateway, whatever the host's `/etc/hosts` says of them.
+    /// The names that network rules spell out. They go to the gateway, whatever the host's `/etc/hosts` says
+    /// of them.
     pub gateway_names: BTreeSet<String>,
 }
 
-/// A read-only file of the shim's making.
+/// A read-only file that the shim makes for the sandbox.
 pub struct Supplied {
-    /// Has no link in it.
+    /// The path at which the sandbox sees it, with no link in it.
     pub path: PathBuf,
     pub bytes: Vec<u8>,
-    /// It takes the place of the host's file, and only where that is readable.
+    /// The file replaces the host's, and is supplied only if that one is readable.
     pub stand_in: bool,
 }
 
 /// What the kernel offers for holding file rules.
 #[derive(Clone, Copy)]
 pub struct Kernel {
-    /// 0 without Landlock.
+    /// The Landlock ABI version, which is 0 without Landlock.
     pub landlock_abi: u32,
-    /// Without a seccomp listener there is no broker.
+    /// Whether a seccomp listener can be made. Without one there is no broker.
     pub has_listener: bool,
 }
 
+/// The file rules of one launch, resolved against the host.
 pub struct ResolvedFiles {
+    /// The steps that build the sandbox's root, parents first.
     pub steps: Vec<Step>,
-    /// As the steps make them.
+    /// The regions that those steps make.
     pub regions: Regions,
+    /// Warnings for the user.
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
     pub view: View,
 }
 
-/// `environment` gains the settings that keep git working.
+/// Resolves `files` against the disk. `environment` gains the settings that keep git working.
 pub fn resolve_files(
     files: &Files,
     places: Places,
@@ -145,7 +156,7 @@ pub fn resolve_files(
     let stores = [state.caches.clone(), state.records.clone(), control_directory(&places.home)];
     for store in &stores {
         if survey.reach.at(&try_resolve(store)?.path).has(Access::WRITE) {
-            // Were it missing, the sandbox could put a link in its place for a later run to follow.
+            // If a store were missing, the sandbox could put a link in its place for a later run to follow.
             let _ = state::create_with_parents(store);
         }
     }
@@ -242,14 +253,14 @@ fn hold_by_mounts(
     stores
 }
 
-/// What each grant reaches through a link, by the position of its rule.
+/// Returns each real path that a grant reaches through a link, with the index of its rule.
 pub fn through_links(files: &Files, places: &Places) -> Result<Vec<(usize, PathBuf)>, Error> {
     places.repository.check()?;
     let mut survey = Survey::new(places, files);
     survey.resolve_grants().map(|()| survey.granted.through_links)
 }
 
-/// The policy's rules, and after them those that keep the sandbox from its controls.
+/// Returns the policy's rules, and after them those that keep the sandbox from its controls.
 fn with_controls(
     files: &Files,
     controls: &Controls,

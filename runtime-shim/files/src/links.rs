@@ -1,4 +1,6 @@
-//! Resolves a path one name at a time, and remembers the links on the way.
+//! Resolves a path one name at a time, and remembers the symbolic links on the way.
+//!
+//! Unlike `realpath`, it also gives an answer for a path that does not exist.
 
 use std::borrow::Cow;
 use std::path::{Component, Path, PathBuf};
@@ -7,28 +9,31 @@ use rustix::fs::FileType;
 
 use crate::io_faults::{IoFault, Lookup};
 
-/// The kernel's own limit.
+/// This is the kernel's `MAXSYMLINKS`.
 const MAX_LINKS: usize = 40;
 
+/// A symbolic link that was followed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
-    /// Where the link is, with no link before its last name.
+    /// The link's own path, with no link before its last name.
     pub at: PathBuf,
     pub target: PathBuf,
-    /// What followed it in the path that named it.
+    /// The names that followed the link in the path that named it.
     pub rest: PathBuf,
 }
 
+/// Where a path leads, and through which links.
 pub struct ResolvedPath {
-    /// For a missing file, where it would be.
+    /// The real path. For a missing file, this is where it would be.
     pub path: PathBuf,
     pub links: Vec<Link>,
-    /// `None` if nothing is there, or the links go round in a circle.
+    /// This is `None` if nothing is there, or if the links form a loop.
     pub kind: Option<FileType>,
     /// The first lookup that failed for a fault. The other fields then take that name for missing.
     pub fault: Option<IoFault>,
 }
 
+/// Returns the type of the file at `path`, or `None` if it is missing. A link there is not followed.
 pub fn kind_of(path: &Path) -> Result<Option<FileType>, IoFault> {
     try_kind_of(path).ok_unless_fault(path)
 }
@@ -52,7 +57,8 @@ pub fn resolve(path: &Path) -> ResolvedPath {
     resolved
 }
 
-/// `path` with no `..` in it. Only the links before the last `..` are followed.
+/// Returns `path` with no `..` in it. Only the links before the last `..` are followed, and a path without
+/// one costs no lookup.
 pub fn without_dot_dot(path: &Path) -> Result<Cow<'_, Path>, IoFault> {
     let climb = path.ancestors().find(|above| above.ends_with(".."));
     match climb.and_then(|climb| Some((climb, path.strip_prefix(climb).ok()?))) {

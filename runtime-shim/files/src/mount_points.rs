@@ -1,6 +1,7 @@
-//! Empty directories made in the user's tree, because a `private` or `cache` needs something to cover.
+//! Makes an empty directory in the user's tree where a `private` or `cache` has none to mount on.
 //!
-//! They are removed again when no sandbox uses them. A sandbox can rename what is above them, so no link is followed.
+//! It is removed again when no sandbox uses it. A sandbox can rename what is above it, so no link is
+//! followed.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -14,6 +15,7 @@ use rustix::io::Errno;
 use crate::cache_entries::CacheEntries;
 use crate::state::{open_directory, open_without_links};
 
+/// The mount points that one sandbox uses. Dropping this removes those that it made, if no other uses them.
 #[derive(Default)]
 pub struct MountPoints {
     locked: Vec<File>,
@@ -22,7 +24,8 @@ pub struct MountPoints {
 }
 
 impl MountPoints {
-    /// `path` has no link in it.
+    /// Makes the directory at `path` if it is missing, and takes a shared lock on it. `path` has no link in
+    /// it.
     pub fn create_and_lock(&mut self, path: &Path) -> io::Result<()> {
         let missing: Vec<_> = path.ancestors().take_while(|above| !above.exists()).collect();
         for directory in missing.into_iter().rev() {
@@ -30,7 +33,8 @@ impl MountPoints {
             mkdirat(parent, name, Mode::from(0o777))?;
             self.created.push(directory.to_owned());
         }
-        // Removing it would take the mount from under another sandbox. Without locks we can only try.
+        // The lock keeps another launch from removing the directory, which would detach this sandbox's mount.
+        // The launch goes on even if the file system has no locks.
         if let Some(directory) = open(path)
             && directory.try_lock_shared().is_ok()
         {

@@ -1,16 +1,18 @@
-//! Values by path, for questions about everything above a path.
+//! A trie of values by path, for questions about everything above or below a path.
 //!
-//! A map would hash each ancestor in full, which costs the square of the depth. Here each name is hashed once.
+//! A map would hash each ancestor in full, which costs the square of the depth. Here each name is hashed
+//! once.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use foldhash::HashMap;
 
-/// The first node stands above the root.
+/// The nodes of the trie. The first stands above the root, and `/` is its child.
 #[derive(Clone)]
 pub struct PathTree<T>(Vec<Node<T>>);
 
+/// A place in a `PathTree`.
 #[derive(Clone, Copy)]
 pub struct NodeId(usize);
 
@@ -44,7 +46,7 @@ impl<T: Default> PathTree<T> {
         }
     }
 
-    /// The values from the root toward `path`, for as long as the tree goes.
+    /// Returns the values from the root toward `path`, for as long as the tree goes.
     pub fn along(&self, path: &Path) -> impl Iterator<Item = &T> {
         let nodes = path.iter().scan(self.0.first(), |node, name| {
             *node = self.child((*node)?, name);
@@ -57,7 +59,7 @@ impl<T: Default> PathTree<T> {
         self.node(path).map(|node| &node.value)
     }
 
-    /// The values under `directory`, at any depth and in no order.
+    /// Returns the values under `directory`, at any depth and in no order.
     pub fn below(&self, directory: &Path) -> impl Iterator<Item = &T> {
         let mut waiting: Vec<_> =
             self.node(directory).iter().flat_map(|node| node.children.values()).collect();
@@ -68,12 +70,12 @@ impl<T: Default> PathTree<T> {
         })
     }
 
-    /// The names in `directory` that the tree has.
+    /// Returns the names in `directory` that the tree has.
     pub fn names_in(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
         self.node(directory).into_iter().flat_map(|node| node.children.keys()).map(OsString::as_os_str)
     }
 
-    /// Stands above the root. With `enter`, a path can be followed one name at a time.
+    /// Returns the node above the root. From there, `enter` follows a path one name at a time.
     pub fn top(&self) -> NodeId {
         NodeId(0)
     }
@@ -109,7 +111,7 @@ impl<T> PathTree<Option<T>> {
         });
     }
 
-    /// The value at `path`, or else the nearest one above it.
+    /// Returns the value at `path`, or else the nearest one above it.
     pub fn nearest(&self, path: &Path) -> Option<&T> {
         self.along(path).flatten().last()
     }

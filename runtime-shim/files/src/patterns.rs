@@ -1,7 +1,7 @@
-//! Many patterns as one automaton over path names.
+//! Compiles many path patterns into one nondeterministic automaton that reads a name at a time.
 //!
-//! Patterns share their common beginnings, so a directory entry costs a lookup
-//! for each live state however many rules there are.
+//! Patterns share their common beginnings, so a directory entry costs a lookup for each live state, however
+//! many rules there are. Nothing here touches the disk.
 
 use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
@@ -16,12 +16,13 @@ pub type StateSet = SmallVec<[StateId; 6]>;
 /// An index into the launch's file rules.
 pub type RuleId = usize;
 
+/// One state of the automaton, with the edges that leave it.
 #[derive(Default)]
 pub struct PatternNode {
     pub names: HashMap<OsString, StateId>,
     pub globs: Vec<(Glob, StateId)>,
     pub any_depth: Option<StateId>,
-    /// This is a `**`: it takes any name and stays.
+    /// This state is a `**`: it accepts any name and stays live.
     pub looping: bool,
     /// The rules with a pattern that ends here.
     pub ends: Vec<RuleId>,
@@ -29,6 +30,7 @@ pub struct PatternNode {
     pub beyond: Vec<RuleId>,
 }
 
+/// The automaton. State 0 is the root directory.
 pub struct Patterns {
     nodes: Vec<PatternNode>,
     ignores_case: bool,
@@ -41,12 +43,13 @@ impl Patterns {
     }
 
     fn folded<'a>(&self, name: &'a OsStr) -> Cow<'a, OsStr> {
-        // By way of upper case, so that letters such as the long s meet their plain forms.
+        // Folding goes by way of upper case, so that letters such as the long s meet their plain forms.
         let fold = |name: &str| Cow::Owned(name.to_uppercase().to_lowercase().into());
         self.ignores_case.then(|| name.to_str()).flatten().map_or(Cow::Borrowed(name), fold)
     }
 
-    /// Add rules in order of their ids.
+    /// Adds a pattern of `rule`: the plain names of `start`, which has no `..` in it, and then `rest`. Rules
+    /// must be added in order of their IDs, so that the lists in each state stay sorted.
     pub fn add(&mut self, rule: RuleId, start: &Path, rest: &[Segment]) {
         let mut state = 0;
         for name in start.iter().skip(1) {
@@ -85,7 +88,8 @@ impl Patterns {
         })
     }
 
-    /// `link` returns the state that the edge leads to, and takes `new` if there is none yet.
+    /// Follows an edge from the state `from`, or adds one. `link` returns the state that the edge leads to,
+    /// and uses the new ID that it is given if there is no such edge yet.
     fn edge(
         &mut self,
         rule: RuleId,
@@ -105,11 +109,13 @@ impl Patterns {
         &self.nodes[state]
     }
 
+    /// Returns the states that are live at the root.
     pub fn start(&self) -> StateSet {
         [0].into_iter().chain(self.node(0).any_depth).collect()
     }
 
-    /// Moves `states` past `name`. Returns those that it led to by a name or a `*`, leaving out each `**` that merely stays.
+    /// Moves `states` past `name`. Returns those that it led to by a name or a `*`, leaving out each `**`
+    /// that merely stays.
     pub fn advance(&self, states: &mut StateSet, name: &OsStr) -> StateSet {
         let mut advanced = StateSet::new();
         let name = self.folded(name);
@@ -125,11 +131,12 @@ impl Patterns {
         advanced
     }
 
+    /// Returns the rules with a pattern that ends at one of `states`.
     pub fn ends<'a>(&'a self, states: &'a [StateId]) -> impl Iterator<Item = RuleId> + 'a {
         states.iter().flat_map(|state| &self.node(*state).ends).copied()
     }
 
-    /// The rules with a pattern that goes on from one of `states`.
+    /// Returns the rules with a pattern that goes on from one of `states`.
     pub fn beyond<'a>(&'a self, states: &'a [StateId]) -> impl Iterator<Item = RuleId> + 'a {
         states.iter().flat_map(|state| &self.node(*state).beyond).copied()
     }

@@ -1,4 +1,4 @@
-//! What a policy's anchors stand for on this host.
+//! Says what a policy's anchors (`.`, `~`, `repository` and `env`) stand for on this host.
 
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
@@ -8,24 +8,26 @@ use aee_plan::{Anchor, Effect, Pattern, Segment, quote};
 
 use crate::git::Repository;
 
+/// The directories that a launch's patterns start from.
 #[derive(Clone)]
 pub struct Places {
-    /// Has no link in it.
+    /// The workspace's real path, with no link in it.
     pub workspace: PathBuf,
-    /// The workspace as the caller names it, which commands may be given.
+    /// The workspace's path as the caller typed it. Commands may be given paths that start so.
     pub as_typed: Option<PathBuf>,
-    /// As the caller has it, links and all.
+    /// The caller's home directory, with any links that its path has.
     pub home: PathBuf,
     pub repository: Repository,
 }
 
 impl Places {
+    /// Reads the workspace's repository. A fault on the way is kept for `Repository::check`.
     pub fn new(workspace: PathBuf, home: PathBuf) -> Self {
         Self { repository: Repository::find(&workspace, &home), workspace, as_typed: None, home }
     }
 
-    /// `pattern` from the root, once for each place that its anchor stands for.
-    /// The anchor's own names are never read as patterns.
+    /// Returns each directory that the anchor of `pattern` stands for, with the segments that follow it. The
+    /// directory's own names are never read as patterns.
     pub(crate) fn expand<'a>(&self, pattern: &'a Pattern, effect: Effect) -> Vec<(PathBuf, &'a [Segment])> {
         let starts = match &pattern.anchor {
             Anchor::Root => vec!["/".into()],
@@ -41,7 +43,8 @@ impl Places {
         starts.into_iter().map(|start| (start, pattern.segments.as_slice())).collect()
     }
 
-    /// Whether the workspace is on a file system that takes `.ENV` for `.env`, as those shared from macOS and Windows do.
+    /// Whether the workspace is on a file system that takes `.ENV` for `.env`, as those shared from macOS and
+    /// Windows do.
     pub(crate) fn ignores_case(&self) -> bool {
         let identity =
             |name: &OsString| self.workspace.join(name).symlink_metadata().ok().map(|found| found.ino());
@@ -63,11 +66,12 @@ impl Places {
         is_system_path(path) && !path.starts_with(&self.workspace) && !self.is_in_home(path)
     }
 
+    /// Whether `path` is in the home directory. A home of `/` holds nothing.
     pub(crate) fn is_in_home(&self, path: &Path) -> bool {
         self.home.parent().is_some() && path.starts_with(&self.home)
     }
 
-    /// The path that a pattern with no wildcard names.
+    /// Returns the paths that `pattern` names, or none if it has a wildcard.
     pub fn literal(&self, pattern: &Pattern, effect: Effect) -> Vec<PathBuf> {
         let join = |(start, rest): (PathBuf, &[Segment])| {
             rest.iter().try_fold(start, |path, segment| Some(path.join(segment.name()?)))
@@ -75,7 +79,7 @@ impl Places {
         self.expand(pattern, effect).into_iter().filter_map(join).collect()
     }
 
-    /// `path` as a policy would spell it, in quotes.
+    /// Returns `path` as a policy would spell it, in quotes.
     pub fn spell(&self, path: &Path) -> String {
         let under = |anchor: &str, start: &Path| {
             let rest = path.strip_prefix(start).ok().filter(|_| start.parent().is_some())?;
@@ -91,7 +95,8 @@ impl Places {
     }
 }
 
-/// Programs and settings that every user can read. A protected name that links to one hides nothing.
+/// Whether `path` is the root, or among the programs and settings that every user can read. A protected name
+/// that links to one of those hides nothing.
 fn is_system_path(path: &Path) -> bool {
     const TOPS: [&str; 12] =
         ["usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "proc", "sys", "dev", "nix", "gnu"];

@@ -1,4 +1,6 @@
-//! Where the grants lie, so that a `**` is followed only where its rule could matter.
+//! Records where the grants lie, so that a walk follows a `**` only where its rule could matter.
+//!
+//! Denies are not taken into account.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -9,16 +11,20 @@ use crate::path_tree::PathTree;
 
 #[derive(Default)]
 struct GrantsAtPath {
+    /// What is granted at this very path.
     here: Access,
+    /// What is granted somewhere beneath it.
     below: Access,
-    /// A directory of the sandbox's own, which hides the grants above it.
+    /// This is a `private` or `cache` directory, which hides the grants above it.
     is_private: bool,
 }
 
+/// The grants and the private directories, by real path.
 #[derive(Default)]
 pub struct Reach(PathTree<GrantsAtPath>);
 
 impl Reach {
+    /// Returns a reach in which everything is granted, for a walk that has no bounds.
     pub fn everywhere() -> Self {
         let mut reach = Self::default();
         reach.mark_private(Path::new("/"));
@@ -37,7 +43,7 @@ impl Reach {
         self.0.update(path, |grants, is_there| grants.is_private |= is_there);
     }
 
-    /// What is granted at `path`, before any deny.
+    /// Returns what is granted at `path`, before any deny.
     pub fn at(&self, path: &Path) -> Access {
         self.0.along(path).fold(Access::NONE, |above, grants| {
             if grants.is_private { grants.here } else { above | grants.here }
@@ -48,12 +54,12 @@ impl Reach {
         self.at(path) | self.0.get(path).map_or(Access::NONE, |grants| grants.below)
     }
 
-    /// The names in `directory` that lead to a grant.
+    /// Returns the names in `directory` that lead to a grant.
     pub fn names_toward_grants(&self, directory: &Path) -> impl Iterator<Item = &OsStr> {
         self.0.names_in(directory)
     }
 
-    /// The writable grants that hold `path`, innermost first.
+    /// Returns the writable grants above `path`, innermost first.
     pub fn writable_above<'a>(&self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
         let above = path.parent().unwrap_or(Path::new(""));
         let levels: Vec<_> = self.0.along(above).collect();

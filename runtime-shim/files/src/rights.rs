@@ -6,12 +6,12 @@ use aee_plan::Access;
 
 use crate::path_tree::PathTree;
 
-/// What the sandbox may do with the host's files, at each path where that changes.
+/// What the sandbox may do with the host's files, stored at each path where that may change.
 #[derive(Clone, Default)]
 pub struct Rights(PathTree<Option<(PathBuf, Access)>>);
 
 impl Rights {
-    /// `real` has no link in it.
+    /// Returns the rights at `real`, which has no link in it.
     pub fn at(&self, real: &Path) -> Access {
         self.0.nearest(real).map_or(Access::NONE, |(_, access)| *access)
     }
@@ -20,7 +20,7 @@ impl Rights {
         self.0.insert(real, (real.to_owned(), access));
     }
 
-    /// Each path under `directory` where the rights change.
+    /// Returns each path under `directory` at which rights were set.
     pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Access)> {
         self.0.below(directory).flatten()
     }

@@ -1,4 +1,7 @@
-//! What aee keeps for a workspace outside it: caches and records.
+//! Locates and creates the directories that aee keeps outside the workspace: caches, records and control
+//! sockets.
+//!
+//! They follow the XDG variables, and no sandbox can see them.
 
 use std::fs::DirBuilder;
 use std::io;
@@ -11,23 +14,26 @@ use sha2::{Digest, Sha256};
 const LABEL_NAME_CHARS: usize = 32;
 const LABEL_HASH_BYTES: usize = 16;
 
+/// The stores of caches and of records, as one workspace uses them.
 pub struct StoreDirectories {
     pub caches: PathBuf,
     pub records: PathBuf,
     workspace: PathBuf,
 }
 
+/// Returns aee's directory under `variable` if that is an absolute path, and else under `usual` in `home`.
 fn xdg_directory(variable: &str, home: &Path, usual: &str) -> PathBuf {
     let set = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     set.unwrap_or_else(|| home.join(usual)).join("aee")
 }
 
-/// Holds what must outlast a run. No sandbox sees it.
+/// Returns the directory for records that must outlast a run.
 pub fn state_directory(home: &Path) -> PathBuf {
     xdg_directory("XDG_STATE_HOME", home, ".local/state")
 }
 
-/// No sandbox sees this either. After `su`, the variable may name another user's directory.
+/// Returns the directory for control sockets. `XDG_RUNTIME_DIR` is used only if this user owns it, since
+/// after `su` it may name another user's directory.
 pub fn control_directory(home: &Path) -> PathBuf {
     let set = std::env::var_os("XDG_RUNTIME_DIR")
         .map(PathBuf::from)
@@ -39,7 +45,8 @@ fn is_ours(path: &Path) -> bool {
     rustix::fs::stat(path).is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
 }
 
-/// Root makes nothing in another user's home, where it would be in that user's way.
+/// Creates `path` and its parents with mode 0700, below a directory that is this user's or has the sticky
+/// bit. So root makes nothing in another user's home, where it would be in that user's way.
 pub fn create_private(path: &Path) -> io::Result<()> {
     let is_shared = |above: &Path| {
         rustix::fs::stat(above).is_ok_and(|found| Mode::from_raw_mode(found.st_mode).contains(Mode::SVTX))
@@ -65,7 +72,8 @@ impl StoreDirectories {
         }
     }
 
-    /// Where the cache that the policy spells `spelt` is kept for this workspace.
+    /// Creates and returns the directory that keeps, for this workspace, the cache that the policy spells
+    /// `spelt`.
     pub fn cache(&self, spelt: &str, path: &Path) -> io::Result<PathBuf> {
         let kept = self
             .caches
@@ -76,11 +84,12 @@ impl StoreDirectories {
     }
 }
 
-/// Follows no link.
+/// Opens a directory with `O_PATH`, and follows no link on the way.
 pub fn open_directory(path: &Path) -> rustix::io::Result<std::os::fd::OwnedFd> {
     open_without_links(path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())
 }
 
+/// Opens `path` with `RESOLVE_NO_SYMLINKS`, so that a link anywhere in it fails with `ELOOP`.
 pub fn open_without_links(
     path: &Path,
     flags: OFlags,
@@ -93,7 +102,8 @@ pub fn create_with_parents(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// A name that people can place and that no other `identity` shares.
+/// Returns a file name that people can recognise by the last name of `path`, and that no other `identity`
+/// shares.
 pub fn label(path: &Path, identity: &[u8]) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(LABEL_NAME_CHARS).collect();

@@ -1,4 +1,6 @@
-//! Matches the grants and the private directories against the disk.
+//! Matches the grants and the private directories against the disk, and collects what each path needs.
+//!
+//! Returns a link that a sandbox could have planted, and that leads out of the writable grant that holds it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,6 +20,7 @@ use crate::state::StoreDirectories;
 use crate::walk::{PathMatch, Thoroughness, Walker};
 use crate::{Error, Unenforced};
 
+/// What has been found so far. `layout` turns its `needs` into mount steps.
 pub struct Survey<'a> {
     pub places: &'a Places,
     pub rules: &'a [FileRule],
@@ -71,11 +74,12 @@ impl<'a> Survey<'a> {
         Ok(matches)
     }
 
+    /// Records each file that an `allow` matches, and the links that lead to it.
     pub fn resolve_grants(&mut self) -> Result<(), Error> {
         let matches = self.match_grants()?;
         self.refuse_rules_on_processes();
 
-        // Judged against every grant at once, so that their order does not matter.
+        // Links are judged against every grant at once, so that the order of the rules does not matter.
         let mut all_grants = Reach::default();
         all_grants.grant(&self.places.workspace, Access::WRITE);
         for found in &matches {
@@ -86,7 +90,8 @@ impl<'a> Survey<'a> {
         for found in matches {
             let Some(rule) = self.rules.get(found.rule) else { continue };
             if let Some(link) = escaping_link(&all_grants, &found.links, &found.path) {
-                // A link that only a wildcard found is passed over: the file that it leads to is judged on its own.
+                // A link that only a wildcard found is passed over: the file that it leads to is judged on
+                // its own.
                 if self.spells_out(rule, link)? {
                     return Err(self.link_error(&rule.origin, link, &found.path));
                 }
@@ -120,6 +125,7 @@ impl<'a> Survey<'a> {
         Ok(false)
     }
 
+    /// Records each `private` and `cache`, and makes a mount point for those that lie inside a grant.
     pub fn resolve_directories(
         &mut self,
         directories: &[Directory],
@@ -173,7 +179,8 @@ impl<'a> Survey<'a> {
         Ok(())
     }
 
-    /// The sandbox has its own /proc, whose process directories do not exist until it runs.
+    /// Marks the rules that name a process's directory in /proc as unenforced. The sandbox has its own /proc,
+    /// whose process directories do not exist until it runs.
     fn refuse_rules_on_processes(&mut self) {
         let names_processes = |path: &Pattern| match (&path.anchor, path.segments.as_slice()) {
             (Anchor::Root, [top, next, ..]) if top.name() == Some("proc") => match next {
@@ -192,6 +199,7 @@ impl<'a> Survey<'a> {
         }
     }
 
+    /// Returns the entry for `path`, and makes it if it is new. The first `kind` that is given stands.
     pub fn needs_at(&mut self, path: &Path, kind: Option<FileType>) -> &mut PathNeeds {
         let needs = self.needs.entry(path.to_owned()).or_default();
         needs.kind = needs.kind.or(kind);
@@ -226,6 +234,7 @@ impl<'a> Survey<'a> {
     }
 }
 
+/// Whether `name` is that of a process's directory in /proc.
 fn is_process(name: &str) -> bool {
     name.ends_with("self") || name.bytes().all(|byte| byte.is_ascii_digit())
 }

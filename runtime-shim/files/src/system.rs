@@ -1,4 +1,5 @@
-//! The files that the sandbox supplies itself, so that everyday tools work unchanged.
+//! Makes the files that the sandbox supplies itself, so that everyday tools work unchanged: the links in
+//! /dev, the resolver's configuration, and copies of some of the host's settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -13,9 +14,11 @@ use crate::layout::PathNeeds;
 use crate::links::{kind_of, try_resolve};
 use crate::{Controls, Supplied};
 
-/// What the host says of names. The sandbox must not go by it, but for the names of loopback.
+/// The files that configure name resolution. The sandbox gets its own, and keeps only the host's names for
+/// loopback.
 const NAME_FILES: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/nsswitch.conf"];
 
+/// Adds those files, and the ones that `controls` supplies, to `needs`.
 pub fn supply(
     needs: &mut BTreeMap<PathBuf, PathNeeds>,
     home: &Path,
@@ -59,7 +62,8 @@ pub fn supply(
     Ok(())
 }
 
-/// The sandbox's `/etc/hosts`: what the host's says of loopback, and then the names that every machine has.
+/// Returns the sandbox's `/etc/hosts`: the host's names for loopback, and then the names that every machine
+/// has.
 fn loopback_names(hosts: &[u8], gateway_names: &BTreeSet<String>) -> String {
     let machine = printable(&rustix::system::uname().nodename().to_string_lossy());
     let usual = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {machine}");
@@ -85,7 +89,8 @@ fn loopback_names(hosts: &[u8], gateway_names: &BTreeSet<String>) -> String {
     text
 }
 
-/// Inside, root's files seem to belong to nobody, and ssh refuses to include such a file. Copies are the user's.
+/// Returns copies of the files that ssh's configuration includes. Inside, root's files seem to belong to
+/// nobody, and ssh refuses to include such a file. A copy belongs to the user.
 fn ssh_includes() -> Result<Vec<(PathBuf, Vec<u8>)>, IoFault> {
     let listed =
         std::fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
@@ -100,7 +105,8 @@ fn ssh_includes() -> Result<Vec<(PathBuf, Vec<u8>)>, IoFault> {
     Ok(copies)
 }
 
-/// A user whom only a directory service knows has no name inside, and ssh and git refuse to work for one.
+/// Returns `/etc/passwd` with a line for this user, if it lacks one. A user whom only a directory service
+/// knows has no name inside, and ssh and git refuse to work for such a user.
 fn account(home: &Path) -> Result<Option<(PathBuf, Vec<u8>)>, IoFault> {
     let path = Path::new("/etc/passwd");
     let (uid, gid) = (rustix::process::geteuid().as_raw().to_string(), rustix::process::getegid().as_raw());
@@ -116,7 +122,8 @@ fn account(home: &Path) -> Result<Option<(PathBuf, Vec<u8>)>, IoFault> {
     Ok(Some((path.to_owned(), format!("{}\n{entry}\n", known.trim_end()).into())))
 }
 
-/// The host's sockets that have a path. Before Landlock governs them, those inside a grant are masked.
+/// Returns the host's Unix sockets that have a path. Where Landlock is too old to govern them, those inside a
+/// grant are masked.
 pub fn host_sockets() -> Result<Vec<PathBuf>, IoFault> {
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
     let table = String::from_utf8_lossy(&table);

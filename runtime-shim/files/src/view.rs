@@ -1,4 +1,6 @@
-//! What the sandbox sees of the host's files, and what to tell the user about it.
+//! Answers what the sandbox sees of the host's files, and words the warnings about it.
+//!
+//! The view reflects the disk at launch. Only `find_aliases` and `find_hard_links` walk it again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -23,14 +25,15 @@ use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
 use crate::state::StoreDirectories;
 use crate::walk::{Thoroughness, WalkResult, Walker};
 
-/// Paths named in the notices of one kind.
+/// At most this many paths are named in the notices of one kind.
 const MAX_NAMED: usize = 5;
 
+/// The sandbox's view of the host's files. It keeps the launch's mount points until it is dropped.
 pub struct View {
     pub places: Places,
-    /// With the aliases that the launch found.
+    /// The rules, with the aliases that the launch found.
     pub rules: Rules,
-    /// What the kernel permits.
+    /// What the mounts and Landlock permit.
     pub(crate) granted: Rights,
     reach: Reach,
     /// The directories among the controls. They are large, and hold no file of the user's.
@@ -38,6 +41,7 @@ pub struct View {
     /// The store that holds the caches.
     pub(crate) caches: PathBuf,
     leans_on_read_only: bool,
+    /// The links that steps make, because no grant shows the host's.
     links: BTreeSet<PathBuf>,
     _mount_points: MountPoints,
 }
@@ -65,17 +69,17 @@ impl View {
         }
     }
 
-    /// What the sandbox may do with the host's file at `real`, a path with no link in it.
+    /// Returns what the sandbox may do with the host's file at `real`, a path with no link in it.
     pub fn access(&self, real: &Path) -> Access {
         self.granted.at(real) - self.rules.taken(real)
     }
 
-    /// The same before the broker narrows it.
+    /// Returns what the kernel permits at `real`, before the broker narrows it.
     pub fn kernel_access(&self, real: &Path) -> Access {
         self.granted.at(real)
     }
 
-    /// The host's sockets that may be connected to.
+    /// Returns the host's sockets that the sandbox may connect to.
     pub fn sockets(&self) -> Result<Vec<PathBuf>, Error> {
         let granted = self.granted.below(Path::new("/")).filter(|(_, access)| access.has(Access::SOCKET));
         let mut sockets = Vec::new();
@@ -87,7 +91,7 @@ impl View {
         Ok(sockets)
     }
 
-    /// Which calls must wait for the broker, in a sandbox whose view is `regions`.
+    /// Returns which calls must wait for the broker, in a sandbox whose view is `regions`.
     pub fn scope(&self, regions: &Regions) -> Scope {
         let mut scope = self.rules.scope(regions);
         // The kernel refuses these writes by itself, but the user would not be told why.
@@ -99,14 +103,15 @@ impl View {
         scope
     }
 
-    /// The links that the rules' wildcards match. This walks the grants. `None` after a fault of the host's.
+    /// Walks the grants for the links that the rules' wildcards match. Returns `None` after an I/O fault,
+    /// since the list could be incomplete.
     pub fn find_aliases(&self) -> Option<Vec<Alias>> {
         let mut aliases = self.walk(Thoroughness::Wildcards)?.aliases;
         aliases.retain(|alias| !self.places.is_system(&alias.real));
         Some(aliases)
     }
 
-    /// The denied files that have another hard link. This walks the grants too.
+    /// Walks the grants for the denied files that have another hard link. Returns `None` after an I/O fault.
     pub fn find_hard_links(&self) -> Option<Vec<(FileId, PathBuf)>> {
         Some(self.walk(Thoroughness::Contents)?.hard_linked)
     }
@@ -128,19 +133,19 @@ impl View {
             || self.stores.iter().any(|store| store == directory)
     }
 
-    /// Whether the link at `path` exists inside.
+    /// Whether the link at `path` exists inside the sandbox.
     pub fn shows_link(&self, path: &Path) -> bool {
         self.access(path).has(Access::READ) || self.links.contains(path)
     }
 
-    /// The rule that takes `access` away at `real`.
+    /// Returns the rule that takes `access` away at `real`. A deny is preferred to an allow's exception.
     pub fn cause(&self, real: &Path, access: Access) -> Option<Denial<'_>> {
         let denials =
             self.rules.denials(real, access).into_iter().filter(|denial| !denial.rule.text.if_harmful);
         denials.min_by_key(|denial| denial.rule.text.effect == Effect::Allow)
     }
 
-    /// What to add to the policy so that `rule` spares `path` from `action`.
+    /// Returns advice on what to add to the policy so that `rule` spares `path` from `action`.
     pub fn exception(&self, rule: &Rule, action: &str, path: &Path) -> String {
         let path = self.places.spell(path);
         match (rule.author, rule.text.module.as_deref()) {
@@ -151,7 +156,7 @@ impl View {
             _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }
-            // There the exception takes the path out of the workspace's grant as well.
+            // On `std.agent`, the exception takes the path out of the workspace's grant as well.
             (_, Some("std.agent")) => {
                 format!("to allow it, write: use std.agent except {path} and add: allow write, exec {path}")
             }
@@ -160,7 +165,7 @@ impl View {
         }
     }
 
-    /// What will not work as the policy's author may expect.
+    /// Returns a warning for each thing that will not work as the policy's author may expect.
     pub(crate) fn warnings(&self, files: &Files, steps: &[Step]) -> Result<Vec<String>, IoFault> {
         let allows: Vec<_> = files.rules.iter().filter(|rule| rule.effect == Effect::Allow).collect();
         let mut warnings = Vec::new();
@@ -191,6 +196,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         Ok(warnings)
     }
 
+    /// Returns a warning if `repository` does not grant the repository that git would use.
     fn missing_repository(&self) -> Option<String> {
         let Places { workspace, home, repository, .. } = &self.places;
         if !repository.belongs {
@@ -211,7 +217,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         })
     }
 
-    /// The rules that keep the workspace's files from being read.
+    /// Returns the rules that could keep a file in the workspace from being read.
     fn hiding_rules(&self) -> Vec<&Rule> {
         let position = self.rules.position(&self.places.workspace);
         let mut rules = self.rules.ahead(&position);
@@ -219,6 +225,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         rules
     }
 
+    /// Returns warnings about the files that git tracks and the policy hides.
     fn hidden_tracked_files(&self) -> Result<Vec<String>, IoFault> {
         if self.hiding_rules().is_empty() {
             return Ok(Vec::new());
@@ -240,7 +247,8 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         Ok(hidden.iter().take(MAX_NAMED).filter_map(warning).chain(more).collect())
     }
 
-    /// Under a private directory, what the command writes at such a path would vanish without an error.
+    /// Returns warnings about write grants whose path is missing. Under a private directory, what the command
+    /// writes at such a path would vanish without an error.
     fn missing_write_grants(&self, allows: &[&FileRule]) -> Result<Vec<String>, IoFault> {
         let named = allows.iter().filter(|rule| rule.names_write).flat_map(|rule| {
             let patterns = rule.paths.iter().filter(|path| path.anchor != Anchor::Repository);
@@ -262,7 +270,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         Ok(warnings)
     }
 
-    /// Has git pass over the files that it cannot read, which would fail `git add -A`.
+    /// Makes git ignore the files that it cannot read, which would fail `git add -A`.
     pub(crate) fn add_git_excludes(
         &self,
         steps: &mut Vec<Step>,

@@ -28,50 +28,57 @@ const LISTING_BUFFER_BYTES: usize = 16 << 10;
 /// How many levels of a denied directory are looked through where no grant reaches it.
 const LEVELS_OUTSIDE_GRANTS: usize = 3;
 
+/// How much of the disk a walk looks at.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Thoroughness {
-    /// Lists no directory that a grant reaches, so its cost does not depend on the workspace.
+    /// The walk lists no directory that a grant reaches, so its cost does not depend on the workspace.
     SpeltNames,
+    /// It also lists the directories in which a wildcard could match.
     Wildcards,
-    /// Also looks at all that lies under a match.
+    /// It also looks at all that lies under a match.
     Contents,
 }
 
+/// The settings of one breadth-first walk from the root.
 pub struct Walker<'a> {
     pub matcher: &'a Matcher,
-    /// For each rule, the grants that it bears on. `NONE` switches it off.
+    /// For each rule, the kinds of grant within which it matters. `NONE` leaves the rule out of the walk.
     pub bears_on: Vec<Access>,
     pub reach: &'a Reach,
     pub thoroughness: Thoroughness,
-    /// The directories in which only the names that a pattern spells out are looked at.
+    /// Picks the directories in which only the names that a pattern spells out are looked at.
     pub is_skipped: &'a (dyn Fn(&Path) -> bool + Sync),
 }
 
+/// A file at which one of a rule's patterns ends, by its real path.
 pub struct PathMatch {
     pub path: PathBuf,
     pub kind: FileType,
     pub rule: RuleId,
-    /// Those that the walk followed to get here.
+    /// The links that the walk followed to get here.
     pub links: Arc<[Link]>,
 }
 
+/// What a walk has found. Call `complete` before relying on it.
 #[derive(Default)]
 pub struct WalkResult {
     pub matches: Vec<PathMatch>,
-    /// Where an exception ends what a rule covers.
+    /// The paths at which an exception ends what a rule covers.
     pub exceptions: Vec<(PathBuf, FileType)>,
     pub aliases: Vec<Alias>,
     /// The covered files that have another hard link.
     pub hard_linked: Vec<(FileId, PathBuf)>,
-    /// A look that failed for a fault of the host's, so that something may be missing.
+    /// The first lookup that failed for an I/O fault, so that something may be missing.
     fault: Option<IoFault>,
+    /// The directories that are still to be looked into.
     directories: Vec<Visit>,
 }
 
+/// A file that the walk has reached.
 #[derive(Clone)]
 struct Visit {
     path: PathBuf,
-    /// The same as the patterns spell it, if a link led here.
+    /// The path as the patterns spell it, if a link led here.
     name: Option<PathBuf>,
     progress: MatchProgress,
     links: Arc<[Link]>,
@@ -86,7 +93,8 @@ impl Walker<'_> {
         self.record_matches(root, FileType::Directory, &mut all);
         while !all.directories.is_empty() {
             let mut level = std::mem::take(&mut all.directories);
-            // Links can go round in a circle.
+            // Links can form a loop, so a directory behind one is visited only once in each state of the
+            // patterns.
             level.retain(|visit| {
                 if visit.name.is_none() {
                     return true;
@@ -124,6 +132,8 @@ impl Walker<'_> {
         });
     }
 
+    /// Examines the entries of one directory that could matter: by listing it if a wildcard needs that, and
+    /// else by name.
     fn look_into(&self, visit: &Visit, found: &mut WalkResult) {
         let here = self.reach.at(&visit.path);
         let ahead = self.reach.at_or_below(&visit.path);
@@ -148,7 +158,7 @@ impl Walker<'_> {
         if is_covered || nodes.iter().any(needs_listing) {
             match self.list(visit, found) {
                 Ok(()) | Err(Errno::NOENT | Errno::NOTDIR) => return,
-                // What is in it may still be found by name.
+                // A directory that cannot be listed may still let its entries be found by name.
                 Err(errno) => found.note_fault(&visit.path, errno),
             }
         }
@@ -214,6 +224,7 @@ impl Walker<'_> {
         }
     }
 
+    /// Follows a link that a name or `*` has matched, and records its target as an alias.
     fn follow_link(&self, visit: Visit, found: &mut WalkResult) {
         let named: Vec<_> =
             self.matcher.matched(&visit.progress).chain(self.matcher.aimed(&visit.progress)).collect();
@@ -223,7 +234,7 @@ impl Walker<'_> {
         let resolved = resolve(&visit.path);
         let name = visit.name.unwrap_or_else(|| visit.path.clone());
         found.fault = found.fault.take().or(resolved.fault);
-        // A link further along has the name too, so that it cannot be made to lead somewhere else.
+        // Each further link in the chain gets the name too, so that it cannot be made to lead somewhere else.
         let further =
             resolved.links.iter().skip(1).map(|link| link.at.join(&link.rest).components().collect());
         for real in further.chain([resolved.path.clone()]) {
@@ -261,7 +272,7 @@ impl Walker<'_> {
 }
 
 impl WalkResult {
-    /// Fails if a fault of the host's kept something from being found.
+    /// Fails if an I/O fault may have kept something from being found.
     pub fn complete(mut self) -> Result<Self, IoFault> {
         self.fault.take().map_or(Ok(self), Err)
     }

@@ -1,6 +1,7 @@
 //! Runs the user's git outside the sandbox, on a repository's objects alone.
 //!
-//! It gets an empty git directory of our own, so it obeys no configuration, hook or replacement that a sandbox wrote.
+//! It gets an empty git directory of our own, so it obeys no configuration, hook or replacement that a
+//! sandbox wrote.
 
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsFd;
@@ -11,18 +12,21 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
-/// A sandbox can put a named pipe where git expects an object.
+/// Git is given up on after this long, since a sandbox can put a named pipe where it expects an object.
 const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 
+/// A way to run git on one repository's objects.
 pub struct Git {
     program: PathBuf,
     gitdir: PathBuf,
+    /// The empty git directory that git is pointed at.
     stand_in: std::sync::Arc<TempDir>,
+    /// The length of an object ID in this repository.
     pub id_bytes: usize,
 }
 
-/// Ends the process when dropped. Reading gives its output.
+/// A running git, which is killed when this is dropped. Reading gives its output, until the deadline.
 pub struct GitProcess {
     pub child: Child,
     output: ChildStdout,
@@ -30,7 +34,7 @@ pub struct GitProcess {
     _stand_in: std::sync::Arc<TempDir>,
 }
 
-/// The user's own. One in the workspace could be the sandbox's.
+/// Finds the user's git on `PATH`. One in the workspace is passed over, since it could be the sandbox's.
 pub fn find_git(workspace: &Path) -> Option<PathBuf> {
     let search = std::env::var_os("PATH")?;
     let is_outside = |directory: &PathBuf| {
@@ -45,7 +49,8 @@ pub fn find_git(workspace: &Path) -> Option<PathBuf> {
 }
 
 impl Git {
-    /// No sandbox can reach `store`.
+    /// Prepares to run git on the objects of `gitdir`. The empty git directory is made in `store`, which no
+    /// sandbox can reach.
     pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
         let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
         aee_files::create_private(store)?;
@@ -81,7 +86,7 @@ impl Git {
         Ok(GitProcess { child, output, deadline: Instant::now() + TIMEOUT, _stand_in: self.stand_in.clone() })
     }
 
-    /// What it prints, and whether it succeeded.
+    /// Runs git with `input`. Returns what it prints, and whether it succeeded within the limit on output.
     pub fn output(&self, arguments: &[&str], input: &str) -> io::Result<(Vec<u8>, bool)> {
         let mut listed = tempfile::tempfile_in(self.stand_in.path())?;
         listed.write_all(input.as_bytes()).and_then(|()| listed.rewind())?;
@@ -92,7 +97,8 @@ impl Git {
         Ok((output, is_whole))
     }
 
-    /// Of our side, the base and their side. `None` if they conflict.
+    /// Merges our side, the base and their side, in that order, with `git merge-file`. Returns `None` if they
+    /// conflict.
     pub fn merge(&self, sides: [&[u8]; 3]) -> io::Result<Option<Vec<u8>>> {
         let names = ["ours", "base", "theirs"];
         for (name, text) in names.iter().zip(sides) {

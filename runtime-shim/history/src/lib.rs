@@ -1,7 +1,8 @@
 //! Decides `unless committed`: whether a commit that no sandbox made has some content at some path.
 //!
-//! A sandbox can write all of a repository, so nothing in it is believed. `tips` keeps a record, outside every
-//! sandbox's reach, of the refs that sandboxes moved. `objects` follows the other refs, and checks each object's hash.
+//! A sandbox can write all of a repository, so nothing in it is believed. `tips` keeps a record, outside
+//! every sandbox's reach, of the refs that sandboxes moved. `objects` follows the other refs, and checks each
+//! object's hash.
 
 mod git;
 mod objects;
@@ -25,10 +26,10 @@ use crate::record::{LockedStore, RecordStore};
 use crate::tips::RunState;
 pub use crate::tips::local_remotes;
 
-/// The versions of a file that are tried, two at a time, as the other sides of a merge.
+/// At most this many versions of a file are tried, two at a time, as the other sides of a merge.
 const MAX_MERGED_VERSIONS: usize = 8;
 
-/// One run's questions about the workspace's repositories. Nothing is read until the first.
+/// Answers one run's questions about the workspace's repositories. Nothing is read until the first question.
 pub struct History {
     places: Places,
     rules: Rules,
@@ -40,9 +41,10 @@ pub struct History {
 
 /// A path as one repository names it.
 struct TrackedPath {
-    /// The one with the objects and refs.
+    /// The git directory that has the objects and refs.
     gitdir: PathBuf,
     checkout: PathBuf,
+    /// The path relative to `checkout`.
     name: PathBuf,
 }
 
@@ -58,7 +60,8 @@ impl History {
         Self { places, rules, store, run, removed: Mutex::default() }
     }
 
-    /// Whether git may put `content` at `path`.
+    /// Whether git may put `content` at `path`: a commit of the user's has it there, it has been there
+    /// before, or it is a clean merge of such versions.
     pub fn has_file(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
         let Some(tracked) = self.tracked(path)? else { return Ok(false) };
         let ids = blob_ids_of(content, &tracked.gitdir)?;
@@ -86,7 +89,8 @@ impl History {
         Ok(is_known)
     }
 
-    /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must have a copy.
+    /// Whether git may remove the file at `path`, which holds `content`. It must be tracked, and git must
+    /// have a copy.
     pub fn may_remove(&self, path: &Path, kind: EntryKind, content: &[u8]) -> io::Result<bool> {
         for tracked in self.tracked(path)?.into_iter().chain(self.in_a_worktree_being_removed(path)?) {
             let ids = blob_ids_of(content, &tracked.gitdir)?;
@@ -102,13 +106,15 @@ impl History {
         Ok(false)
     }
 
+    /// Whether a commit of the user's has a directory at `path`, or a file has been seen under it.
     pub fn has_directory(&self, path: &Path) -> io::Result<bool> {
         let Some(tracked) = self.tracked(path)? else { return Ok(false) };
         let was_there = self.store.lock()?.load(&tracked.gitdir)?.has_seen_under(path);
         Ok(was_there || self.search(&tracked, &mut |version| version.kind == EntryKind::Directory)?)
     }
 
-    /// In the nearest checkout around it.
+    /// Places `path` in the nearest checkout around it. Returns `None` if that repository's history cannot
+    /// vouch for it.
     fn tracked(&self, path: &Path) -> Result<Option<TrackedPath>, IoFault> {
         let mut checkouts =
             path.ancestors().skip(1).take_while(|above| above.starts_with(&self.places.workspace));
@@ -117,10 +123,11 @@ impl History {
         };
         let gitdir = common_directory(&gitdir_at(checkout)?)?;
         let Ok(name) = path.strip_prefix(checkout).map(Path::to_owned) else { return Ok(None) };
-        // The record follows no other repositories.
+        // The record follows only the workspace's repository and those that a rule protects.
         let is_followed = self.places.repository.directories().contains(&gitdir)
             || (self.rules.protects_repository(&gitdir) && gitdir.join("config").is_file());
-        // A repository at another depth would offer, for a protected name, what is committed under an ordinary one.
+        // A repository at another depth would offer, for a protected name, what is committed under an
+        // ordinary one.
         let is_judged_alike = checkout == self.places.workspace
             || self.rules.taken(&self.places.workspace.join(&name)).has(Access::WRITE);
         Ok((is_followed && is_judged_alike).then(|| TrackedPath {
@@ -130,7 +137,8 @@ impl History {
         }))
     }
 
-    /// `git worktree remove` may delete the worktree's `.git` before the rest.
+    /// Places `path` in a linked worktree by the repository's own list, since `git worktree remove` may
+    /// delete the worktree's `.git` before the rest.
     fn in_a_worktree_being_removed(&self, path: &Path) -> Result<Option<TrackedPath>, IoFault> {
         let Some(gitdir) = self.places.repository.directories().last() else { return Ok(None) };
         let mut checkouts = Vec::new();
@@ -149,13 +157,14 @@ impl History {
         }))
     }
 
-    /// Shows `visit` each version of the path that no sandbox wrote, newest first, until it returns true.
+    /// Calls `visit` with each version of the path that no sandbox wrote, newest first, until it returns
+    /// true.
     fn search(&self, tracked: &TrackedPath, visit: &mut dyn FnMut(&PathVersion) -> bool) -> io::Result<bool> {
         let (mut tips, authored) = {
             let locked = self.store.lock()?;
             (self.update_record(&locked, &tracked.gitdir)?.tips(), locked.authored()?)
         };
-        // A submodule's commit is as good as the commit that names it.
+        // A submodule's commit is trusted if a trusted commit of the repository above names it.
         if let Some(above) = self.tracked(&tracked.checkout)?.filter(|above| above.gitdir != tracked.gitdir) {
             self.search(&above, &mut |version| {
                 if version.kind == EntryKind::Submodule {
@@ -171,7 +180,8 @@ impl History {
             .search(tips, &tracked.name, |version| is_users(version) && visit(version)))
     }
 
-    /// Whether git gets `content` by merging, without a conflict, what was at `path` with two versions that are known.
+    /// Whether git gets `content` by merging, without a conflict, what was at `path` with two versions that
+    /// are known.
     fn is_a_merge(
         &self,
         tracked: &TrackedPath,
@@ -199,7 +209,8 @@ impl History {
         Ok(false)
     }
 
-    /// What has been at a protected path may come back to it, as after a stash or from another branch.
+    /// Records that `content` has been at `path`. It may then come back, as after a stash or from another
+    /// branch.
     fn remember(
         &self,
         tracked: &TrackedPath,
@@ -224,7 +235,8 @@ impl History {
     }
 }
 
-/// As it is, and with the line ends that git may have converted.
+/// Returns the blob IDs of `content` as it is and with CRLF turned into LF, since git may have converted the
+/// line ends.
 fn blob_ids_of(content: &[u8], gitdir: &Path) -> Result<Vec<String>, IoFault> {
     let id_bytes = aee_files::object_id_bytes(gitdir)?;
     let lines = content.split_inclusive(|byte| *byte == b'\n');

@@ -1,4 +1,6 @@
-//! Finds the versions that a path has had. An object that does not match its hash counts as missing.
+//! Finds the versions that a path has had, by reading objects through `git cat-file --batch`.
+//!
+//! A sandbox can write the object store, so an object that does not match its hash counts as missing.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -16,6 +18,7 @@ use crate::git::{Git, GitProcess};
 const MAX_COMMITS: usize = 50_000;
 const MAX_OBJECT_BYTES: usize = 128 << 20;
 
+/// The kinds of entry that a git tree can hold. A `Program` is an executable file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EntryKind {
@@ -27,23 +30,27 @@ pub enum EntryKind {
 }
 
 impl EntryKind {
-    /// A program may be written as a plain file, but not the other way round.
+    /// Whether a version of this kind vouches for one written as `written`. A program may be written as a
+    /// plain file, but not the other way round.
     pub(crate) fn covers(self, written: Self) -> bool {
         self == written || (self, written) == (Self::Program, Self::File)
     }
 }
 
+/// What a tree has at one path: a kind, and an object ID in hexadecimal.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PathVersion {
     pub kind: EntryKind,
     pub id: String,
 }
 
+/// Reads and verifies the objects of one repository.
 pub struct ObjectReader {
     git: BufReader<GitProcess>,
     id_bytes: usize,
 }
 
+/// Returns the ID that git would give `content` as a blob.
 pub fn blob_id(content: &[u8], id_bytes: usize) -> String {
     object_id("blob", content, id_bytes)
 }
@@ -76,7 +83,8 @@ impl ObjectReader {
         self.read(id).filter(|(kind, _)| kind == "blob").map(|(_, content)| content)
     }
 
-    /// Shows `visit` each version of `path` in the history of `tips`, until it returns true.
+    /// Calls `visit` with each distinct version of `path` in the history of `tips`, until it returns true.
+    /// Returns whether it did.
     pub fn search(
         &mut self,
         tips: Vec<String>,
@@ -96,7 +104,7 @@ impl ObjectReader {
                 text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(' '));
             for (header, id) in headers {
                 match header {
-                    // The second is of a tag.
+                    // An annotated tag names its commit in `object`.
                     "parent" | "object" => waiting.push_back(id.to_owned()),
                     "tree"
                         if let Some(version) = self.version_in(id, path, &mut trees)
@@ -112,7 +120,7 @@ impl ObjectReader {
         false
     }
 
-    /// `known` has what earlier trees held, by their depth and ID.
+    /// Returns what `tree` has at `path`. `known` caches what earlier trees held, by their depth and ID.
     fn version_in(
         &mut self,
         tree: &str,
@@ -130,6 +138,7 @@ impl ObjectReader {
         Some(found)
     }
 
+    /// Returns the entry of `tree` that has the name `wanted`.
     fn entry(&mut self, tree: &str, wanted: &[u8]) -> Option<PathVersion> {
         let (_, entries) = self.read(tree).filter(|(kind, _)| kind == "tree")?;
         let mut rest = entries.as_slice();
@@ -151,7 +160,7 @@ impl ObjectReader {
         }
     }
 
-    /// Its kind and its content.
+    /// Returns an object's type and content, or `None` if it is missing, too large, or does not match `id`.
     fn read(&mut self, id: &str) -> Option<(String, Vec<u8>)> {
         let input = self.git.get_mut().child.stdin.as_mut().filter(|_| is_object_id(id))?;
         input.write_all(format!("{id}\n").as_bytes()).ok()?;

@@ -1,4 +1,6 @@
-//! Reads a repository's refs, and where each is stored.
+//! Reads a repository's refs, and says in which file each is stored.
+//!
+//! Loose refs, `packed-refs` and a reftable are all read, and a value that another hides is listed too.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -13,15 +15,16 @@ use crate::objects::is_object_id;
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_LOOSE_REFS: usize = 100_000;
 
+/// One value of a ref.
 pub struct Ref {
     pub id: String,
-    /// The file that holds it, from the git directory.
+    /// The file that holds it, relative to the git directory.
     pub file: PathBuf,
     /// That file has another name, through which it can be changed unnoticed.
     pub is_linked: bool,
 }
 
-/// Never waits on a named pipe.
+/// Reads at most `MAX_FILE_BYTES` of a regular file. It never waits on a named pipe.
 pub fn read_small(path: &Path) -> Option<Vec<u8>> {
     let file =
         rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -31,7 +34,7 @@ pub fn read_small(path: &Path) -> Option<Vec<u8>> {
     file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
-/// By name. Symbolic refs are left out. `git` is started only for a reftable.
+/// Returns the refs of `gitdir` by name, without the symbolic ones. `git` is called only for a reftable.
 pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<BTreeMap<String, Ref>> {
     let is_linked = |file: &Path| {
         gitdir
@@ -45,7 +48,8 @@ pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<
             .push(("reftable", git()?.output(&["for-each-ref", "--format=%(objectname) %(refname)"], "")?.0));
     }
     let mut refs = BTreeMap::new();
-    // A value that another hides can be uncovered later, so it stays in the list, under a name that no ref has.
+    // A value that another hides can be uncovered later, so it stays in the list, under a name that no ref
+    // has.
     let mut add = |name: String, new: Ref| {
         if let Some(hidden) = refs
             .insert(name.clone(), new)

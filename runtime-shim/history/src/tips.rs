@@ -1,7 +1,8 @@
 //! Sorts the values of refs into the user's and the sandboxes'.
 //!
-//! Before a sandbox first writes a ref's file, all refs are looked at and that file becomes pending. Until that
-//! sandbox has ended, each new value in a pending file is taken for the sandbox's. Any other is the user's.
+//! Before a sandbox first writes a ref's file, all refs are looked at and that file becomes pending. Until
+//! that sandbox has ended, each new value in a pending file is taken for the sandbox's. Any other is the
+//! user's.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
@@ -21,17 +22,20 @@ use crate::refs::{self, Ref};
 use crate::{History, lock};
 
 const MAX_COMMITS_LISTED: &str = "--max-count=5000";
+/// At most this many commits that remotes offered are remembered in one run.
 const MAX_OFFERED: usize = 100_000;
 
+/// What this run has done to repositories so far.
 pub struct RunState {
     name: String,
-    /// Shows other runs that this one goes on.
+    /// The locked file that shows other runs that this one is going on.
     announcement: Option<File>,
     has_ended: bool,
     /// Each git directory, with a place in it that this run has written.
     written: BTreeSet<(PathBuf, String)>,
-    /// What the gateway saw repositories offer, by `address`.
+    /// The commits that the gateway saw repositories offer, each after the repository's `address`.
     offered: HashSet<(String, String)>,
+    /// The commits that the sandbox has pushed.
     pushed: BTreeSet<String>,
     is_read_only: Box<dyn Fn(&Path) -> bool + Send>,
 }
@@ -52,12 +56,13 @@ impl RunState {
 }
 
 impl History {
-    /// Call before the sandbox writes `place` in `gitdir`. An empty one is all of the directory.
+    /// Marks `place` in `gitdir` as pending. Call it before the sandbox writes there. An empty `place` is the
+    /// whole directory.
     pub fn before_refs_change(&self, gitdir: &Path, place: &Path) -> io::Result<()> {
         let before = self.store.lock().and_then(|locked| Ok((self.update_record(&locked, gitdir)?, locked)));
         let mut run = lock(&self.run);
         let place = place.to_string_lossy().into_owned();
-        // Even if the record cannot be written now, the next look goes by this.
+        // Even if the record cannot be written now, the next update goes by this.
         run.written.insert((gitdir.to_owned(), place.clone()));
         let (mut record, locked) = before?;
         if run.announcement.is_none() {
@@ -67,11 +72,13 @@ impl History {
         locked.save(gitdir, &record)
     }
 
+    /// Returns what sandboxes have done to the configuration in `gitdir`.
     pub fn settings(&self, gitdir: &Path) -> io::Result<SettingsHistory> {
         Ok(self.store.lock()?.load(gitdir)?.settings)
     }
 
-    /// What a remote that a sandbox added holds may be a sandbox's own work, whoever fetches it.
+    /// Records a change to the configuration before it is made. What a remote that a sandbox added holds may
+    /// be a sandbox's own work, whoever fetches it.
     pub fn before_settings_change(&self, gitdir: &Path, change: &SettingsHistory) -> io::Result<()> {
         let locked = self.store.lock()?;
         let mut record = self.update_record(&locked, gitdir)?;
@@ -79,7 +86,7 @@ impl History {
         locked.save(gitdir, &record)
     }
 
-    /// The repository at `url` has said that its branches are at these commits.
+    /// Notes that the repository at `url` has said that its branches are at these commits.
     pub fn offered(&self, url: &str, ids: &[String]) -> io::Result<()> {
         let address = address(url);
         let mut run = lock(&self.run);
@@ -89,20 +96,22 @@ impl History {
             return Ok(());
         };
         drop(run);
-        // First, so that what the sandbox has committed is known for its own when it comes back.
+        // The record is updated before the offer is noted, so that what the sandbox has committed is known as
+        // its own when it comes back from the remote.
         let locked = self.store.lock()?;
         self.update_record(&locked, gitdir)?;
         lock(&self.run).offered.extend(ids.iter().take(room).map(|id| (address.clone(), id.clone())));
         self.update_record(&locked, gitdir).map(drop)
     }
 
-    /// Call before a push of the commits is sent.
+    /// Notes the commits as the sandbox's. Call it before a push of them is sent.
     pub fn pushing(&self, ids: &[String]) -> io::Result<()> {
         lock(&self.run).pushed.extend(ids.iter().map(|id| id.to_ascii_lowercase()));
         self.own_gitdir().map_or(Ok(()), |gitdir| self.update_record(&self.store.lock()?, gitdir).map(drop))
     }
 
-    /// Call when nothing inside is left running.
+    /// Sorts the refs that this run wrote, and ends its announcement. Call it when nothing inside is left
+    /// running.
     pub fn finish(&self) -> io::Result<()> {
         let gitdirs: BTreeSet<_> = {
             let mut run = lock(&self.run);
@@ -121,6 +130,7 @@ impl History {
         looks.into_iter().collect()
     }
 
+    /// Returns the git directory that holds the workspace's objects and refs.
     fn own_gitdir(&self) -> Option<&Path> {
         self.places.repository.directories().last().map(PathBuf::as_path)
     }
@@ -141,7 +151,7 @@ impl History {
         self.update_one_record(locked, gitdir, &vouched)
     }
 
-    /// The commits that the user's remotes of `gitdir` have.
+    /// Returns the commits that the user's remotes of `gitdir` are known to have.
     fn commits_of_remotes(&self, locked: &LockedStore<'_>, gitdir: &Path) -> io::Result<HashSet<String>> {
         let added = locked.load(gitdir)?.settings.added_remotes;
         let mut ids = HashSet::new();
@@ -172,7 +182,7 @@ impl History {
         Ok(ids)
     }
 
-    /// Only a repository that the sandbox can read, and has no way to write.
+    /// Whether the sandbox can read the refs of the repository at `gitdir`, and has no way to write them.
     fn is_beyond_the_sandbox(&self, gitdir: &Path) -> bool {
         gitdir.join("objects").is_dir()
             && ["refs", "refs/heads", "packed-refs"]
@@ -180,7 +190,8 @@ impl History {
                 .all(|name| (lock(&self.run).is_read_only)(&gitdir.join(name)))
     }
 
-    /// `vouched` are commits that count as the user's unless a sandbox is known to have made them.
+    /// Updates and saves the record of `gitdir` alone. The `vouched` commits count as the user's unless a
+    /// sandbox is known to have made them.
     fn update_one_record(
         &self,
         locked: &LockedStore<'_>,
@@ -212,7 +223,8 @@ impl History {
     ) -> io::Result<(RepositoryRecord, Vec<String>)> {
         let mut record = locked.load(gitdir)?;
         let authored = locked.authored()?;
-        // Asked first, so that a run that ends during the look is still pending after it.
+        // Which runs have ended is asked before the refs are read, so that one that ends meanwhile stays
+        // pending.
         let run = lock(&self.run);
         let has_ended = |other: &str| if other == run.name { run.has_ended } else { locked.has_ended(other) };
         let ended: Vec<_> =
@@ -247,14 +259,16 @@ impl History {
 
         let values = theirs.iter().map(|(_, one)| one.id.clone()).chain(pushed);
         let new: BTreeSet<_> = values.filter(|id| !known.contains(id) && !authored.contains(id)).collect();
-        // A ref with another name can be changed by a later sandbox unnoticed, and then be packed by the user.
+        // A ref with another name stays pending, since a later sandbox can change it unnoticed, and the user
+        // may then pack it.
         let is_linked =
             |place: &str| theirs.iter().any(|(_, one)| one.is_linked && one.file.starts_with(place));
         record.pending.retain(|pending| !ended.contains(pending) || is_linked(&pending.place));
         Ok((record, new.into_iter().collect()))
     }
 
-    /// The protected files that the commits up to `tips` bring, so that a commit of the user's on top launders none.
+    /// Returns an `authored` line for each protected file that the commits up to `tips` bring, so that a
+    /// commit of the user's on top of them launders none.
     fn files_written(
         &self,
         gitdir: &Path,
@@ -308,7 +322,7 @@ impl History {
     }
 }
 
-/// The git directories of the workspace's remotes that are on this machine.
+/// Returns the git directories of the workspace's remotes that are on this machine.
 pub fn local_remotes(places: &Places) -> Result<Vec<PathBuf>, aee_files::Error> {
     Ok(find_local_remotes(places)?)
 }
@@ -318,7 +332,7 @@ fn find_local_remotes(places: &Places) -> Result<Vec<PathBuf>, IoFault> {
     remotes.iter().filter_map(|remote| remote.gitdir(&places.workspace).transpose()).collect()
 }
 
-/// The plain file that is at `path` now.
+/// Returns the version of the regular file that is at `path` now, unless a link leads to it.
 pub fn version_on_disk(path: &Path, gitdir: &Path) -> Result<Option<PathVersion>, IoFault> {
     let Ok(found) = path.symlink_metadata() else { return Ok(None) };
     if !found.is_file() || !aee_files::try_resolve(path)?.links.is_empty() {
@@ -333,7 +347,7 @@ pub fn version_on_disk(path: &Path, gitdir: &Path) -> Result<Option<PathVersion>
     Ok(Some(PathVersion { kind, id: blob_id(&content, aee_files::object_id_bytes(gitdir)?) }))
 }
 
-/// The host and the path, which a repository's addresses for HTTP and for SSH have in common.
+/// Returns the host and the path of `url`, which a repository's URLs for HTTP and for SSH have in common.
 fn address(url: &str) -> String {
     let (host, path) = match url.split_once("://") {
         Some((_, rest)) => rest.split_once('/').unwrap_or((rest, "")),

@@ -15,19 +15,22 @@ use crate::namespace::enter_mount_namespace;
 use crate::store::{LockedName, Store};
 use crate::{Change, Error, PathContext, Result, encoded, fresh_id, lstat, overlay, remove};
 
+/// The outcome of an apply.
 #[derive(Default)]
 pub struct Applied {
     /// How many changes were made.
     pub count: usize,
+    /// The changes that were not made, each with its reason.
     pub refused: Vec<Change>,
-    /// What the host changed once the apply had begun. It was left alone, and the layer is kept.
+    /// The paths that the host changed once the apply had begun. They were left alone, and the layer is kept.
     pub overtaken: Vec<PathBuf>,
-    /// This finished an earlier apply.
+    /// Whether this call finished an earlier apply that was interrupted.
     pub resumed: bool,
 }
 
 impl Store {
-    /// If anything is refused, nothing is done, unless `skip_refused`. Call while the process has one thread.
+    /// Makes the changes of `name` on the host. If any is refused, none is made, unless `skip_refused` is
+    /// set. Call it while the process has one thread.
     pub fn apply(&self, name: &str, skip_refused: bool) -> Result<Applied> {
         let locked = self.lock_name(name)?;
         enter_mount_namespace()?;
@@ -67,7 +70,8 @@ impl Store {
         locked.carry_out().map(|applied| Applied { refused, ..applied })
     }
 
-    /// A journal with no steps, and the same with its staging directories as they are seen under the layers.
+    /// Chooses the staging directories. Returns a journal with no steps, and the same with the paths that
+    /// those directories have while the layers are mounted.
     fn plan_staging(&self, areas: &[Area]) -> [Journal; 2] {
         let mount = |path: &Path| {
             rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).map(|found| found.stx_mnt_id)
@@ -129,6 +133,7 @@ impl Store {
 }
 
 impl LockedName {
+    /// Takes the steps of the saved journal, and then updates the name and removes the staging directories.
     fn carry_out(mut self) -> Result<Applied> {
         let Some(mut journal) = self.stack.applying.take() else { return Ok(Applied::default()) };
         let workspace = self.stack.workspace.clone();
@@ -145,7 +150,7 @@ impl LockedName {
             }
         }
         if !is_whole {
-            // Later work on these starts from what is on the host now.
+            // The layers stay, so later work on the applied paths starts from what is on the host now.
             for (_, step) in &taken {
                 let path = workspace.join(&step.path);
                 let found = if step.leaves_something() { lstat(&path)? } else { None };

@@ -1,35 +1,39 @@
-//! The directories that a name's layers cover: the workspace, and its repository if that lies outside it.
+//! Describes the directories that a name's layers cover: the workspace, and its repository if that lies
+//! outside it. Each is an area, with an overlay of its own.
 
 use std::path::{Path, PathBuf};
 
 use crate::store::{LockedName, Store};
 
+/// One directory that is covered by an overlay.
 #[derive(Clone)]
 pub struct Area {
     pub root: PathBuf,
-    /// Where the host's own directory can be seen while layers cover it.
+    /// The bind mount that shows the host's own directory while layers cover `root`.
     pub host: PathBuf,
-    /// Its directory in each layer.
+    /// The name of the area's directory in each layer.
     pub tree: &'static str,
-    /// Its work directory in the top layer, which an overlay needs.
+    /// The name of the overlay's work directory in the top layer.
     pub work: &'static str,
     pub is_repository: bool,
 }
 
 impl Area {
-    /// How records name a path of this area: from the workspace, or in full if it is in the repository.
+    /// Returns the name that records use for a path of this area: relative to the workspace, or absolute if
+    /// it is in the repository.
     pub fn key(&self, path: &Path) -> PathBuf {
         if self.is_repository { self.root.join(path) } else { path.to_owned() }
     }
 
-    /// Those of `layers` that have a tree for it.
+    /// Returns those of `layers` that have a directory for this area.
     pub fn layers<'a>(&self, store: &Store, layers: &'a [String]) -> Vec<&'a String> {
         layers.iter().filter(|id| !self.is_repository || store.layer(id).join(self.tree).is_dir()).collect()
     }
 }
 
 impl LockedName {
-    /// In the order in which they are covered: a bare repository may hold its worktrees.
+    /// Returns the areas in the order in which they are mounted. The repository is first, since a bare one
+    /// may hold its worktrees.
     pub fn areas(&self) -> Vec<Area> {
         let repository = self.stack.repository.as_ref().map(|root| Area {
             root: root.0.clone(),

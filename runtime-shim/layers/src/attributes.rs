@@ -1,6 +1,7 @@
 //! The extended attributes that a file keeps through a layer: the user's own, and its access control lists.
 //!
-//! The other namespaces belong to the system, and `security.capability` would let a sandbox's program gain privilege.
+//! The other namespaces belong to the system, and `security.capability` would let a sandbox's program gain
+//! privilege.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -17,18 +18,19 @@ use serde::{Deserialize, Serialize};
 
 use crate::{PathContext, Result};
 
-/// The kernel's limit on a value, and on a list of names.
+/// This is the kernel's `XATTR_SIZE_MAX` for a value, and its `XATTR_LIST_MAX` for a list of names.
 const MAX_BYTES: usize = 64 << 10;
 const KEPT: [&[u8]; 3] = [b"user.", b"system.posix_acl_access", b"system.posix_acl_default"];
-/// An overlay's own marks, which show only in a layer's directory.
+/// The prefix of an overlay's own attributes, which show only in a layer's directory.
 const OF_OVERLAY: &[u8] = b"user.overlay.";
 
-/// Names and values, in hexadecimal.
+/// The attributes of one file. Both names and values are in hexadecimal.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attributes(BTreeMap<String, String>);
 
 impl Attributes {
-    /// Follows no link. A file that is gone, or on a file system without attributes, has none.
+    /// Reads the attributes of `path`, and follows no link. A file that is gone, or on a file system without
+    /// attributes, has none.
     pub fn read(path: &Path) -> Result<Self> {
         let names = read_bytes(|buffer| Ok(llistxattr(path, buffer)?.0.to_vec()))
             .at("list the attributes of", path)?;
@@ -41,7 +43,7 @@ impl Attributes {
         names.split(|byte| *byte == 0).filter(is_kept).map(pair).collect::<Result<_>>().map(Self)
     }
 
-    /// Empty if there are none.
+    /// Returns a hash of the attributes, or an empty string if there are none.
     pub fn digest(&self) -> String {
         if self.0.is_empty() {
             return String::new();
@@ -49,7 +51,7 @@ impl Attributes {
         crate::sha256_hex(format!("{:?}", self.0).as_bytes())
     }
 
-    /// Gives `path` these and no others, as far as its file system has attributes.
+    /// Gives `path` these attributes and no others, as far as its file system has attributes.
     pub fn write_to(&self, path: &Path) -> Result<()> {
         let decode = |text: &String| HEXLOWER.decode(text.as_bytes()).unwrap_or_default();
         let present = Self::read(path)?;
@@ -66,7 +68,8 @@ impl Attributes {
     }
 }
 
-/// Gives `path` the attributes, mode and time of `original`, which `model` describes, and its owner where we may.
+/// Gives `path` the attributes, mode and modification time of `original`, and its owner where that is
+/// permitted. `model` is the metadata of `original`.
 pub fn copy_metadata(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
     let file = File::open(path).at("open", path)?;
     let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));

@@ -1,4 +1,6 @@
-//! What the host had at a path when a sandbox first changed it, so that `apply` can tell whether the host has changed it too.
+//! Describes a path's base: what the host had there when a sandbox first changed it.
+//!
+//! By the base, `apply` tells whether the host has changed the path too.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -17,22 +19,25 @@ use crate::{PathContext, Result, encoded, git, sha256_hex};
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
-/// By `Area::key`. The host had nothing at a changed path that is not listed.
+/// The bases of paths, by their encoded `Area::key`. The host had nothing at a changed path that is not
+/// listed.
 pub type Bases = BTreeMap<String, Base>;
-/// `attributes` is a digest of the extended attributes, and is missing where they are not known.
+/// What the host had at one path. `attributes` is a digest of the extended attributes, and is missing where
+/// they are not known.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Base {
     Absent,
     /// The host changed it during that run, so we cannot know what the sandbox saw.
     Unknown,
-    /// With `whole`, all that was in it is listed too.
+    /// A directory. If `whole` is set, all that was in it has a base too.
     Directory {
         mode: u32,
         whole: bool,
         #[serde(default)]
         attributes: Option<String>,
     },
+    /// A symbolic link, with its encoded target.
     Link(String),
     File {
         mode: u32,
@@ -51,12 +56,14 @@ pub enum Base {
 #[serde(deny_unknown_fields)]
 pub struct LayerNotes {
     pub format: u32,
-    /// When a run began whose changes are not in `bases` yet.
+    /// The start of a run whose changes have no entries in `bases` yet.
     pub unnoted_since: Option<Timestamp>,
     pub bases: Bases,
 }
 
 impl Base {
+    /// Describes the file at `path`, whose metadata is `found`. With `hashed`, a regular file's content is
+    /// hashed too.
     pub fn read(path: &Path, found: Option<&Metadata>, hashed: bool) -> Result<Self> {
         let Some(found) = found else { return Ok(Self::Absent) };
         if found.is_symlink() {
@@ -71,7 +78,8 @@ impl Base {
         Ok(Self::File { mode, inode: found.ino(), changed: change_time(found), sha256, attributes })
     }
 
-    /// Marks a directory whose entries a layer hides. What the host puts in it later is then never taken for a base.
+    /// Marks a directory whose entries a layer hides. What the host puts in it later is then never taken for
+    /// a base.
     pub fn whole_if(mut self, is_hidden: bool) -> Self {
         if let Self::Directory { whole, .. } = &mut self {
             *whole |= is_hidden;
@@ -79,7 +87,7 @@ impl Base {
         self
     }
 
-    /// Whether this is what `path` holds.
+    /// Whether `path`, whose metadata is `found`, holds what this describes.
     pub fn is_at(&self, path: &Path, found: Option<&Metadata>) -> Result<bool> {
         let agree = |known: &Option<String>, now: Option<String>| known.is_none() || *known == now;
         Ok(match (self, Self::read(path, found, false)?) {
@@ -98,7 +106,8 @@ impl Base {
         })
     }
 
-    /// Whether this is a git ref that has no file now, and this value in `packed-refs`. Packing a ref does not change it.
+    /// Whether this is the base of a git ref that has no file now, and has `value` in `packed-refs`. Packing
+    /// a ref does not change it.
     pub fn is_packed_as(&self, value: Option<&str>) -> bool {
         match (self, value) {
             (Self::Absent, _) => value.is_none(),
@@ -115,12 +124,13 @@ pub fn permissions(found: &Metadata) -> u32 {
     rustix::fs::Mode::from_raw_mode(found.mode()).as_raw_mode()
 }
 
-/// `None` if it cannot be read.
+/// Returns the `digest` of the file at `path`, or `None` if it cannot be read.
 pub fn sha256(path: &Path) -> Option<String> {
     digest(&File::open(path).ok()?, git::is_index(path))
 }
 
-/// Editors and prompts rewrite git's index all the time, so for that only what is staged counts.
+/// Hashes a file's content. Editors and prompts rewrite git's index all the time, so for an index only what
+/// is staged counts.
 pub fn digest(mut file: &File, is_index: bool) -> Option<String> {
     let (mut digest, mut buffer) = (ring::digest::Context::new(&SHA256), vec![0; READ_BUFFER_BYTES]);
     if is_index {

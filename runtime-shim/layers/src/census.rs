@@ -1,11 +1,12 @@
 //! Lists the host's directories as they were when a run began.
 //!
-//! Change times show afterwards that the host has changed a directory, but not how: a file that was moved away leaves no
-//! trace, and those in a directory that was moved into place keep their times. These listings tell such moves from
-//! the unrelated saves of an editor. They go to a file in the layer, so that they outlast a kill.
+//! Change times show afterwards that the host has changed a directory, but not how: a file that was moved
+//! away leaves no trace, and those in a directory that was moved into place keep their times. These listings
+//! tell such moves from the unrelated saves of an editor. They go to a file in the layer, so that they
+//! outlast a kill.
 //!
-//! Only the first are made before the command starts. Where the host changes a directory before it is listed, nothing
-//! is known of it, and `apply` refuses what is in doubt there.
+//! Only the first listings are made before the command starts. Where the host changes a directory before it
+//! is listed, nothing is known of it, and `apply` refuses what is in doubt there.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
@@ -26,10 +27,10 @@ pub const FILE: &str = "census.jsonl";
 /// How many entries are listed before the command starts.
 const ENTRIES_AT_LAUNCH: usize = 2000;
 
-/// One line of the file.
+/// One directory as it was when the run began. Each is one line of the file.
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
-    /// Which of the areas it is in, by the name of its tree.
+    /// The area that it is in, by the name of that area's tree.
     tree: String,
     inode: u64,
     pub base: Base,
@@ -37,7 +38,7 @@ pub struct Listing {
     pub entries: HashMap<String, u64>,
 }
 
-/// The listings of one area, by their directory's inode.
+/// Returns the listings of one area, by their directory's inode.
 pub fn read(layer: &Path, tree: &str) -> HashMap<u64, Listing> {
     let lines = File::open(layer.join(FILE)).into_iter().flat_map(|file| BufReader::new(file).lines());
     let listings = lines.map_while(|line| serde_json::from_str::<Listing>(&line.ok()?).ok());
@@ -48,19 +49,21 @@ pub fn read(layer: &Path, tree: &str) -> HashMap<u64, Listing> {
 pub struct QueuedDirectory {
     pub tree: &'static str,
     pub path: PathBuf,
-    /// That of its area. Inodes on another device could be mistaken for those on this one.
+    /// The device of its area. A directory on another is not listed, since its inodes could be mistaken for
+    /// those on this one.
     pub device: u64,
 }
 
+/// A breadth-first listing of the host's directories that is under way.
 pub struct Census {
     file: BufWriter<File>,
     since: Timestamp,
-    /// The shallowest first.
+    /// The directories that are still to be listed, the shallowest first.
     waiting: VecDeque<QueuedDirectory>,
 }
 
 impl Census {
-    /// Lists the first entries. `None` if there is nothing more to list, or no room for it.
+    /// Lists the first directories. Returns `None` if there is nothing more to list, or no room for it.
     pub fn begin(layer: &Path, since: Timestamp, roots: Vec<QueuedDirectory>) -> Option<Self> {
         let file = BufWriter::new(File::create(layer.join(FILE)).ok()?);
         let mut census = Self { file, since, waiting: roots.into() };
@@ -77,7 +80,7 @@ impl Census {
         Some(CensusThread { is_stopped, thread })
     }
 
-    /// `goes_on` is told how many entries have been listed.
+    /// Lists directories for as long as `goes_on` says so. It is told how many entries have been listed.
     fn list_while(&mut self, goes_on: impl Fn(usize) -> bool) -> io::Result<()> {
         let mut entries = 0;
         while goes_on(entries)
@@ -91,7 +94,8 @@ impl Census {
         self.file.flush()
     }
 
-    /// Queues its subdirectories. `None` if it cannot be listed, or has changed since the run began.
+    /// Lists one directory and queues its subdirectories. Returns `None` if it cannot be listed, or has
+    /// changed since the run began.
     fn list(&mut self, &QueuedDirectory { tree, ref path, device }: &QueuedDirectory) -> Option<Listing> {
         let before = path.symlink_metadata().ok().filter(|found| found.is_dir() && found.dev() == device)?;
         let base = Base::read(path, Some(&before), false).ok()?;
@@ -109,6 +113,7 @@ impl Census {
     }
 }
 
+/// The thread that finishes a census.
 pub struct CensusThread {
     is_stopped: Arc<AtomicBool>,
     thread: JoinHandle<()>,

@@ -3,8 +3,10 @@
 use std::fs::Metadata;
 use std::path::PathBuf;
 
+/// This starts the refusal of a change that is refused only along with the rest of its repository.
 pub const WHOLE_OR_NOTHING: &str = "a repository is applied whole or not at all";
 
+/// What a change does to its path.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ChangeKind {
     Added,
@@ -12,16 +14,19 @@ pub enum ChangeKind {
     Deleted,
 }
 
+/// A change to one path.
 pub struct Change {
-    /// From the workspace, or in full if it is in a repository outside that.
+    /// The path relative to the workspace, or absolute if it is in a repository outside that.
     pub path: PathBuf,
-    /// Where the host's own file can be seen.
+    /// The path at which the host's own file can be seen while the layers are mounted.
     pub(crate) on_host: PathBuf,
     /// The outermost git directory that it is part of.
     pub(crate) repository: Option<PathBuf>,
+    /// The metadata of the host's file, if there is one.
     pub(crate) old: Option<Metadata>,
+    /// The metadata of the file that the layers show, if there is one.
     pub(crate) new: Option<Metadata>,
-    /// Why `apply` refuses it.
+    /// Why `apply` refuses the change, if it does.
     pub refusal: Option<String>,
 }
 
@@ -34,11 +39,12 @@ impl Change {
         }
     }
 
+    /// Whether it is refused only because its repository cannot be applied whole.
     pub fn is_refused_with_its_repository(&self) -> bool {
         self.refusal.as_ref().is_some_and(|why| why.starts_with(WHOLE_OR_NOTHING))
     }
 
-    /// What it is afterwards, or else what it was.
+    /// Returns a word for the type of file that the path has afterwards, or had before if it is deleted.
     pub fn file_type(&self) -> &'static str {
         match self.new.as_ref().or(self.old.as_ref()) {
             Some(found) if found.is_dir() => "directory",

@@ -1,4 +1,7 @@
-//! What differs between a name's layers and the host, found by walking the layers alone.
+//! Finds what differs between a name's layers and the host, and which of that `apply` must refuse.
+//!
+//! Only the layers are walked, so the cost does not depend on the size of the workspace. "The result" is what
+//! the overlay shows, which is what the host would have after an apply.
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
@@ -18,7 +21,7 @@ use crate::{PathContext, Result, connectivity, encoded, git, lstat, names_in, ov
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
 const MAX_PATH_BYTES: usize = 3000;
 impl Store {
-    /// In the order of their paths. Call while the process has one thread.
+    /// Returns the changes of `name`, in the order of their paths. Call it while the process has one thread.
     pub fn changes(&self, name: &str) -> Result<Vec<Change>> {
         let locked = self.lock_name(name)?.without_unfinished_apply()?;
         enter_mount_namespace()?;
@@ -30,7 +33,8 @@ impl Store {
 }
 
 impl LockedName {
-    /// The changes, in an order in which they can be made, and the areas that the layers are left covering.
+    /// Mounts the layers read-only, and compares them with the host. Returns the changes in an order in which
+    /// they can be made, and the areas that are left mounted.
     pub fn compare(&self) -> Result<(Vec<Change>, Vec<Area>)> {
         let workspace = &self.stack.workspace;
         let bases = self.bases(None)?;
@@ -84,6 +88,7 @@ impl LockedName {
     }
 }
 
+/// One layer's directory for an area, with the policies that it was written under.
 struct LayerTree<'a> {
     tree: PathBuf,
     checkers: Vec<&'a ProtectionChecker>,
@@ -92,21 +97,21 @@ struct LayerTree<'a> {
 /// A path that is being compared.
 struct ComparedPath<'a> {
     path: PathBuf,
-    /// Those in which it is a directory.
+    /// The layers in which it is a directory.
     layers: Vec<&'a LayerTree<'a>>,
-    /// The one that last changed it.
+    /// The layer that last changed it.
     top: &'a LayerTree<'a>,
     /// Whether it is a directory on the host, and in the result.
     sides: [bool; 2],
     /// A layer hides the host's entries here.
     replaced: bool,
-    /// Why it cannot be made, and so nothing in it can.
+    /// Why this directory cannot be made, if so. Then nothing in it can be made either.
     barred: Option<String>,
     /// The outermost git directory that it is, or lies in.
     repository: Option<PathBuf>,
 }
 
-/// How a path in the result stands to the host's.
+/// How a path in the result compares with the host's.
 #[derive(PartialEq)]
 enum PathOutcome {
     NoChange,
@@ -116,6 +121,7 @@ enum PathOutcome {
     RemovedDirectory,
 }
 
+/// The comparison of one area, with the changes that it has found so far.
 struct Comparison<'a> {
     area: &'a Area,
     workspace: &'a Path,
@@ -144,6 +150,7 @@ impl Comparison<'_> {
         Ok(self.changes)
     }
 
+    /// Compares each name that a layer has in this directory, and each of the host's that a layer hides.
     fn compare_entries(&mut self, compared: &ComparedPath<'_>) -> Result<()> {
         let mut names = BTreeMap::<_, Vec<_>>::new();
         for layer in &compared.layers {
@@ -161,6 +168,8 @@ impl Comparison<'_> {
             .try_for_each(|(name, holders)| self.compare_path(compared, compared.path.join(name), holders))
     }
 
+    /// Compares `path` and all beneath it. `holders` are the layers that have an entry for it, the lowest
+    /// first.
     fn compare_path<'a>(
         &mut self,
         above: &ComparedPath<'a>,
@@ -177,7 +186,7 @@ impl Comparison<'_> {
             return Ok(());
         }
         let side = |is_there: bool, path| if is_there { lstat(path) } else { Ok(None) };
-        // Pipes and sockets are no work to keep.
+        // Pipes and sockets hold no work, so they are not applied.
         let is_plain = |found: &Metadata| found.is_dir() || found.is_file() || found.is_symlink();
         (change.old, change.new) =
             match (side(above.sides[0], &change.on_host)?, side(above.sides[1], &in_result)?) {
@@ -218,7 +227,8 @@ impl Comparison<'_> {
         self.record(compared, change, above, is_git_directory)
     }
 
-    /// Judges the change at `compared`, compares what is beneath it, and lists them in an order in which they can be made.
+    /// Judges the change at `compared`, compares what is beneath it, and lists them in an order in which they
+    /// can be made.
     fn record(
         &mut self,
         mut compared: ComparedPath<'_>,
@@ -246,7 +256,7 @@ impl Comparison<'_> {
         match outcome {
             PathOutcome::NoChange => {}
             PathOutcome::RemovedDirectory if inner().all(|inner| inner.refusal.is_some()) => {}
-            // A directory goes after all that is in it.
+            // A directory is removed after all that is in it.
             _ if sides == [true, false] => {
                 if inner().any(|inner| inner.refusal.is_some()) {
                     change.refusal.get_or_insert_with(|| "something in it is refused".to_owned());
@@ -287,7 +297,8 @@ impl Comparison<'_> {
         {
             return Ok(PathOutcome::Conflict);
         }
-        // A file that was only opened for writing is in the layer too, and is no change even if the host has moved on.
+        // A file that was only opened for writing is in the layer too, and is no change even if the host has
+        // moved on.
         let is_untouched =
             new.is_some() && (!compared.sides[1] || compared.sides[0]) && base.is_at(in_result, new)?;
         if is_untouched || are_identical((on_host, old), (in_result, new))? {
@@ -306,7 +317,8 @@ impl Comparison<'_> {
         })
     }
 
-    /// For a ref whose file is gone on both sides: whether one side deleted it, and the other packed it.
+    /// Whether a ref whose file is gone on both sides would come back, because one side deleted it and the
+    /// other packed it.
     fn would_return(&mut self, change: &Change, in_result: &Path) -> Result<bool> {
         let Some((gitdir, _)) = git::ref_name(in_result) else { return Ok(false) };
         let mut value =
@@ -317,7 +329,8 @@ impl Comparison<'_> {
         Ok(afterwards.is_some() && !(has_own_list && on_host == afterwards))
     }
 
-    /// Refuses all of a git directory's changes, which start at `first`, or none. Objects go before what names them.
+    /// Refuses all of a git directory's changes, which start at `first`, or none. It also moves new objects
+    /// ahead of the files that name them.
     fn keep_repository_whole(&mut self, compared: &ComparedPath<'_>, first: usize) -> Result<()> {
         let Some(changes) = self.changes.get_mut(first..).filter(|changes| !changes.is_empty()) else {
             return Ok(());
@@ -345,6 +358,7 @@ impl Comparison<'_> {
     }
 }
 
+/// Whether two files have the same type, mode, attributes and content, or are both missing.
 fn are_identical(
     (old_path, old): (&Path, Option<&Metadata>),
     (new_path, new): (&Path, Option<&Metadata>),

@@ -1,7 +1,7 @@
 //! Asks git whether a repository would have all its objects after an apply.
 //!
-//! No file conflicts when one side prunes a commit that the other has built on. Git is shown the repository through
-//! links, beside a configuration of our own, so that it runs nothing that a sandbox could have named.
+//! No file conflicts when one side prunes a commit that the other has built on. Git is shown the repository
+//! through links, beside a configuration of our own, so that it runs nothing that a sandbox could have named.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -9,10 +9,11 @@ use std::process::{Command, Output, Stdio};
 
 use crate::{PathContext, Result, names_in};
 
+/// The entries of a git directory that git is not shown, since they could make it run a command.
 const WITHHELD: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
 
-/// Git's complaint, if `result` lacks an object. `host` is the same git directory without the layers.
-/// With `keeps_objects`, history that the host's refs reach is taken to be whole.
+/// Returns git's complaint if the repository `result` lacks an object. `host` is the same git directory
+/// without the layers. With `keeps_objects`, history that the host's refs reach is taken to be whole.
 pub fn missing_objects(
     host: &Path,
     result: &Path,
@@ -44,7 +45,8 @@ pub fn missing_objects(
     Ok((!status.success()).then(complaint))
 }
 
-/// Only what says how objects and refs are stored.
+/// Returns a configuration that takes from `gitdir` only the settings that say how objects and refs are
+/// stored.
 fn own_config(gitdir: &Path) -> String {
     let text = std::fs::read(gitdir.join("config")).unwrap_or_default();
     let mut config = "[core]\nrepositoryformatversion = 1\ncommitGraph = false\n[extensions]\n".to_owned();
@@ -59,6 +61,7 @@ fn own_config(gitdir: &Path) -> String {
     config
 }
 
+/// Runs `git rev-list` on a temporary directory of links into `gitdir`, with `config` as its configuration.
 fn rev_list(git: &Path, gitdir: &Path, config: &str, arguments: &[&str], input: &str) -> Result<Output> {
     let names = names_in(gitdir)?;
     let run = || -> io::Result<Output> {
@@ -66,7 +69,7 @@ fn rev_list(git: &Path, gitdir: &Path, config: &str, arguments: &[&str], input: 
         for name in names.iter().filter(|name| !WITHHELD.iter().any(|withheld| name == withheld)) {
             std::os::unix::fs::symlink(gitdir.join(name), stand_in.path().join(name))?;
         }
-        // Git takes a link named HEAD for a symbolic ref.
+        // HEAD is copied, since git takes a link of that name for a symbolic ref.
         std::fs::remove_file(stand_in.path().join("HEAD"))?;
         std::fs::write(stand_in.path().join("HEAD"), std::fs::read(gitdir.join("HEAD"))?)?;
         std::fs::write(stand_in.path().join("config"), config)?;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// For where `serde(with)` does not reach, such as inside an `Option`.
+/// A path that is stored in this encoding where `serde(with)` does not reach, such as inside an `Option`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Encoded(#[serde(with = "self")] pub PathBuf);
 

@@ -1,4 +1,5 @@
-//! Merges a stack of layers into one, of hard links. The old layers stay for the snapshots and forks that hold them.
+//! Merges a stack of layers into one, of hard links. The old layers stay for the snapshots and forks that
+//! hold them.
 
 use std::path::Path;
 
@@ -32,7 +33,8 @@ pub fn merge(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Marks each directory of a layer that has a whiteout. The merged layers of format 1 lack those marks.
+/// Calls `overlay::hide_whiteouts_in` on each directory of a layer that has a whiteout. The merged layers of
+/// format 1 lack that mark.
 pub fn hide_whiteouts(directory: &Path) -> Result<()> {
     for path in names_in(directory)?.iter().map(|name| directory.join(name)) {
         match lstat(&path)? {

@@ -1,4 +1,7 @@
-//! What `apply` knows of the files in a git directory. Git moves its data between them without changing it.
+//! Recognises the files in a git directory that `apply` must treat specially.
+//!
+//! Git moves data between its files without changing it, as when it packs refs. That must not count as a
+//! conflict.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +13,7 @@ use crate::{PathContext, Result, lstat};
 
 /// The first digits of a loose object's ID name its directory, and the rest name its file.
 const FAN_OUT_DIGITS: usize = 2;
-/// Git writes these as it goes, and loses nothing without them.
+/// Git writes these files as it goes, and loses nothing without them.
 const DISPOSABLE: [&str; 8] = [
     "AUTO_MERGE",
     "COMMIT_EDITMSG",
@@ -30,7 +33,7 @@ pub fn is_index(path: &Path) -> bool {
     path.ends_with(".git/index") || path.ends_with("index") && path.with_file_name("HEAD").exists()
 }
 
-/// For a path in a git directory.
+/// Whether git loses nothing if the file at `path`, relative to a git directory, is not applied.
 pub fn is_disposable(path: &Path) -> bool {
     let is_ref = path.parent().is_some_and(|above| above.iter().any(|name| name == "refs"));
     // `git gc` rewrites the reflogs. If a ref has really moved on both sides, the ref itself conflicts.
@@ -39,7 +42,8 @@ pub fn is_disposable(path: &Path) -> bool {
         || !is_ref && DISPOSABLE.iter().any(|name| path.ends_with(name))
 }
 
-/// For a path in a git directory. Such a file is named by its contents, so two versions of it never conflict.
+/// Whether `path`, relative to a git directory, is a loose object. Such a file is named by its contents, so
+/// two versions of it never conflict.
 pub fn is_loose_object(path: &Path) -> bool {
     let mut names = path.iter().rev().map(|name| name.as_encoded_bytes());
     let mut is_hex = |lengths: &[usize]| {
@@ -52,12 +56,12 @@ pub fn is_loose_object(path: &Path) -> bool {
         && names.next() == Some(b"objects")
 }
 
-/// For a path in a git directory.
+/// Whether `path`, relative to a git directory, lies in an object store.
 pub fn is_among_objects(path: &Path) -> bool {
     path.iter().any(|name| name == "objects")
 }
 
-/// The git directory, and the name of the ref that `path` would hold.
+/// Returns the git directory around `path`, and the name of the ref that a file there would hold.
 pub fn ref_name(path: &Path) -> Option<(&Path, &Path)> {
     let mut above_refs =
         path.ancestors().skip(1).filter(|above| above.ends_with("refs")).filter_map(Path::parent);
@@ -65,8 +69,9 @@ pub fn ref_name(path: &Path) -> Option<(&Path, &Path)> {
     Some((gitdir, path.strip_prefix(gitdir).ok()?))
 }
 
+/// What `packed-refs` says of one ref.
 pub struct PackedRef {
-    /// `None` if `packed-refs` does not list it.
+    /// The ref's value, or `None` if `packed-refs` does not list it.
     pub value: Option<String>,
     /// When `packed-refs` last changed.
     pub changed: Timestamp,
@@ -77,7 +82,7 @@ pub struct PackedRef {
 pub struct PackedRefs(HashMap<PathBuf, (HashMap<String, String>, Timestamp)>);
 
 impl PackedRefs {
-    /// `None` if `path` is no ref's.
+    /// Looks up the ref whose loose file would be at `path`. Returns `None` if that is not the path of a ref.
     pub fn find(&mut self, path: &Path) -> Result<Option<PackedRef>> {
         let Some((gitdir, name)) = ref_name(path) else { return Ok(None) };
         if !self.0.contains_key(gitdir) {

@@ -19,28 +19,33 @@ use crate::{Change, Error, PathContext, Result, encoded, lstat, names_in};
 /// The permission bits but for setuid, setgid and the sticky bit.
 const WITHOUT_SETUID: u32 = 0o777;
 
+/// An apply that is under way. It is saved in the name's file before the host is touched.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Journal {
+    /// The staging directory for the steps in the workspace.
     #[serde(with = "encoded")]
     pub staging: PathBuf,
-    /// For the steps in a repository outside the workspace, which may be on another mount.
+    /// The staging directory for the steps in a repository outside the workspace, which may be on another
+    /// mount.
     #[serde(default)]
     pub repository_staging: Option<Encoded>,
-    /// Each has the slot of its position. `None` while the staging directory holds nothing of the user's.
+    /// The steps, each of whose slots is named by its position. This is `None` while the staging directory
+    /// holds nothing of the user's.
     pub steps: Option<Vec<JournalStep>>,
     /// Some changes were refused, so the layers stay.
     pub partial: bool,
 }
 
+/// The change of one path, which can be taken in either direction.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct JournalStep {
     #[serde(with = "encoded")]
     pub path: PathBuf,
-    /// Before and after.
+    /// The file at the path before the step and after it.
     files: [Option<FileStamp>; 2],
-    /// A directory stays, and its mode and attributes change from and to these.
+    /// For a directory that stays, its mode before and after. `attributes` is then set likewise.
     modes: Option<[u32; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attributes: Option<[Attributes; 2]>,
@@ -54,7 +59,7 @@ pub struct JournalStep {
 #[serde(deny_unknown_fields)]
 struct FileStamp {
     inode: u64,
-    /// The size, and when it was written. Not of a directory.
+    /// The size and the modification time. A directory has none.
     contents: Option<(u64, i64, i64)>,
 }
 
@@ -67,7 +72,8 @@ impl FileStamp {
     }
 }
 
-/// Call while the layers cover the workspace. `journal` names the staging directories as they are seen meanwhile.
+/// Copies each new file to its slot, and returns the steps. Call it while the layers are mounted. `journal`
+/// names the staging directories as they are seen meanwhile.
 pub fn stage(changes: &[Change], workspace: &Path, journal: &Journal) -> Result<Vec<JournalStep>> {
     journal.stagings().try_for_each(|staging| std::fs::create_dir(staging).at("create", staging))?;
     let prepare = |(position, Change { path, on_host, old, new, repository, .. }): (usize, &Change)| {
@@ -122,7 +128,7 @@ impl Journal {
             .chain(self.repository_staging.iter().map(|staging| staging.0.as_path()))
     }
 
-    /// Where the file waits that the step at `position` swaps with `path`.
+    /// Returns the slot of the step at `position`, which holds the file that it swaps with `path`.
     pub fn slot(&self, position: usize, path: &Path) -> PathBuf {
         let of_repository = self.repository_staging.as_ref().filter(|_| path.is_absolute());
         of_repository.map_or(&self.staging, |staging| &staging.0).join(position.to_string())
@@ -174,7 +180,8 @@ impl Journal {
 }
 
 impl JournalStep {
-    /// Returns false, having done nothing, if the host has something else there by now.
+    /// Takes the step at the absolute path `whole`, or takes it back, unless that has been done. Returns
+    /// false, having done nothing, if the host has something else there by now.
     fn take(&self, whole: &Path, slot: &Path, forward: bool) -> Result<bool> {
         let (above, name) = whole.parent().zip(whole.file_name()).ok_or(Errno::INVAL).at("change", whole)?;
         let opened = if self.modes.is_some() {
@@ -223,11 +230,13 @@ impl JournalStep {
         renamed.map(|()| true).at("change", whole)
     }
 
+    /// Whether `found` is still the file that the step put in place.
     pub fn is_as_left(&self, found: Option<&Metadata>) -> bool {
         self.modes.is_some()
             || matches!(self.files, [_, after] if after == found.map(FileStamp::from_metadata))
     }
 
+    /// Whether the path exists after the step.
     pub fn leaves_something(&self) -> bool {
         matches!(self.files, [_, Some(_)]) || self.modes.is_some()
     }

@@ -1,7 +1,8 @@
 //! Copy-on-write workspaces: an overlay whose layers are kept outside the workspace, under a name.
 //!
-//! A name holds a stack of layers. Runs write to the top one until a snapshot or a fork seals it, and a sealed layer
-//! never changes, so those and a rollback only rewrite the name's small file. `docs/formats.md` has the format.
+//! A name holds a stack of layers. Runs write to the top one until a snapshot or a fork seals it, and a
+//! sealed layer never changes, so those and a rollback only rewrite the name's small file. `docs/formats.md`
+//! has the format.
 
 mod apply;
 mod area;
@@ -32,6 +33,7 @@ pub use crate::protection::Protection;
 pub use crate::run::Layered;
 pub use crate::store::{LayerStack, Store};
 
+/// A failure, worded for the user.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
@@ -44,6 +46,7 @@ impl From<aee_files::IoFault> for Error {
 
 type Result<T> = std::result::Result<T, Error>;
 
+/// Words an I/O error as "cannot STEP PATH: ERROR".
 trait PathContext<T> {
     fn at(self, step: &str, path: &Path) -> Result<T>;
 }
@@ -54,7 +57,7 @@ impl<T, E: Into<io::Error>> PathContext<T> for std::result::Result<T, E> {
     }
 }
 
-/// What is at `path`, following no link there.
+/// Returns the metadata of `path`, or `None` if nothing is there. A link there is not followed.
 fn lstat(path: &Path) -> Result<Option<std::fs::Metadata>> {
     match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -68,6 +71,7 @@ fn names_in(directory: &Path) -> Result<Vec<std::ffi::OsString>> {
         .at("list", directory)
 }
 
+/// Removes the file or the whole tree at `path`, if there is one.
 fn remove(path: &Path) -> Result<()> {
     match lstat(path)? {
         Some(found) if found.is_dir() => std::fs::remove_dir_all(path).at("remove", path),
@@ -80,7 +84,7 @@ fn sha256_hex(bytes: &[u8]) -> String {
     data_encoding::HEXLOWER.encode(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
 }
 
-/// A name that nothing else has.
+/// Returns a random name, for a layer or a temporary file.
 fn fresh_id() -> String {
     use std::hash::{BuildHasher, RandomState};
     format!("{:016x}", RandomState::new().hash_one(()))

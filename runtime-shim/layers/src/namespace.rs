@@ -6,7 +6,8 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 
 use crate::{Error, Result};
 
-/// Lets this process mount, and use each of its user's files whatever their modes. It must have one thread.
+/// Lets this process mount, and use each of its user's files whatever their modes. The process must have one
+/// thread.
 pub fn enter_mount_namespace() -> Result<()> {
     let ids =
         [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];

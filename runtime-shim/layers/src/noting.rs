@@ -1,4 +1,5 @@
-//! Notes the base of each path that a run changed. It walks the layer when the run ends, and never the whole workspace.
+//! Notes the base of each path that a run changed. It walks the layer when the run ends, and never the whole
+//! workspace.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -15,7 +16,8 @@ use crate::store::{FORMAT, LockedName, read_json};
 use crate::timestamp::{Timestamp, change_time};
 use crate::{PathContext, Result, encoded, flatten, git, lstat, names_in, overlay, remove};
 
-/// Of a file that is deleted. Hashing a larger one would make removing a build directory as slow as reading it.
+/// A deleted file is hashed only up to this size. Hashing larger ones would make removing a build directory
+/// as slow as reading it.
 const MAX_HASHED_BYTES: u64 = 64 << 10;
 
 /// The host's git index from before a run. Git replaces the file, so an open one keeps its contents.
@@ -25,7 +27,7 @@ pub struct OpenIndex {
 }
 
 impl OpenIndex {
-    /// Call before the workspace is covered.
+    /// Opens the index in `gitdir`. Call it before the layers are mounted.
     pub fn open(gitdir: &Path, workspace: &Path) -> Option<Self> {
         let path = gitdir.join("index");
         path.symlink_metadata().ok().filter(Metadata::is_file)?;
@@ -40,7 +42,8 @@ impl OpenIndex {
 }
 
 impl LockedName {
-    /// The bases of all its layers. Notes first what a run has left unnoted. Call after `bind_host`.
+    /// Returns the bases of all the name's layers, and first notes those that a run has left unnoted. Call it
+    /// after `bind_host`.
     pub fn bases(&self, index: Option<&OpenIndex>) -> Result<Bases> {
         let mut all = Bases::new();
         for layer in self.stack.layers.iter().map(|id| self.store.layer(id)) {
@@ -80,7 +83,7 @@ impl LockedName {
         Ok(all)
     }
 
-    /// Format 1 took a packed ref for an absent one.
+    /// Corrects the bases of a layer of format 1, which took a packed ref for an absent one.
     fn note_packed_refs(&self, layer: &Path, bases: &mut Bases) -> Result<()> {
         let noted = lstat(&layer.join("layer.json"))?.map(|found| change_time(&found));
         let Some(workspace) = self.areas().pop() else { return Ok(()) };
@@ -98,29 +101,31 @@ impl LockedName {
 /// What the host did to a path during the run.
 #[derive(Clone, Copy, PartialEq)]
 enum HostChange {
-    /// Nothing, whether or not there is a file.
+    /// The host did nothing to it, whether or not there is a file.
     Untouched,
     /// It is the same directory, and its entries or mode have changed.
     Busy,
     /// There was nothing at the start, whatever there is now.
     WasAbsent,
-    /// What was there is changed or gone. With its inode, if that is known.
+    /// What was there is changed or gone. This holds the inode that it had, if that is known.
     Replaced(Option<u64>),
 }
 
-/// A path of the host's.
+/// A path relative to its area, with what the host has there now and what it did there during the run.
 struct HostPath {
     path: PathBuf,
     found: Option<Metadata>,
     host_change: HostChange,
 }
 
+/// Notes the bases of one area of one layer.
 struct BaseNoter<'a> {
     area: &'a Area,
     layer: &'a Path,
+    /// When the run began.
     since: Timestamp,
     known: &'a Bases,
-    /// Read only if the host has changed a directory.
+    /// The census, which is read only if the host has changed a directory.
     listings: OnceCell<HashMap<u64, Listing>>,
     packed_refs: PackedRefs,
     new: Bases,
@@ -146,7 +151,8 @@ impl<'a> BaseNoter<'a> {
         self.note_all_in(&HostPath { path: PathBuf::new(), found, host_change }).map(|()| self.new)
     }
 
-    /// `directory` is one in the layer, through which the host's entries show.
+    /// Notes the bases of the entries of `directory`. The layer has it as a directory through which the
+    /// host's entries show.
     fn note_all_in(&mut self, directory: &HostPath) -> Result<()> {
         let tree = self.layer.join(self.area.tree);
         for name in names_in(&tree.join(&directory.path))? {
@@ -168,7 +174,7 @@ impl<'a> BaseNoter<'a> {
         Ok(())
     }
 
-    /// The layer hides all that the host has at this path.
+    /// Notes the bases of all that the host has at and under a path that the layer hides.
     fn note_whole(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<()> {
         let base = self.note(on_host, |noter| noter.hidden_base(on_host, is_rewritten))?;
         let Base::Directory { mode, whole: false, attributes } = base else { return Ok(()) };
@@ -185,7 +191,8 @@ impl<'a> BaseNoter<'a> {
         Ok(())
     }
 
-    /// A directory of refs hides the host's files, but not the refs under its name that are packed.
+    /// Notes the bases of the refs in an opaque directory. It hides the host's files, but not the refs under
+    /// its name that are packed.
     fn note_packed_in(&mut self, directory: &HostPath) -> Result<()> {
         let tree = self.layer.join(self.area.tree);
         for name in names_in(&tree.join(&directory.path))? {
@@ -199,7 +206,8 @@ impl<'a> BaseNoter<'a> {
         Ok(())
     }
 
-    /// The first base that a path was given stands.
+    /// Returns the base of a path, and notes it by `find` if it has none. The first base that a path was
+    /// given stands.
     fn note(&mut self, on_host: &HostPath, find: impl FnOnce(&mut Self) -> Result<Base>) -> Result<Base> {
         let key = self.key(on_host);
         if let Some(known) = self.known.get(&key) {
@@ -214,12 +222,13 @@ impl<'a> BaseNoter<'a> {
         encoded::text(&self.area.key(&on_host.path))
     }
 
-    /// For a directory of the layer's that adds to the host's.
+    /// Works out the base of a directory of the layer's that adds to the host's.
     fn directory_base(&self, on_host: &HostPath, in_layer: &Path, entry: &Metadata) -> Result<Base> {
         let HostPath { found, host_change, .. } = on_host;
         let path = self.area.host.join(&on_host.path);
         match (host_change, found) {
-            // Refs can lie under it all the same, in `packed-refs`.
+            // A missing directory of refs is not noted as absent, since `packed-refs` can have refs under its
+            // name.
             (HostChange::Untouched | HostChange::WasAbsent, None) if git::ref_name(&path).is_none() => {
                 Ok(Base::Absent)
             }
@@ -230,6 +239,8 @@ impl<'a> BaseNoter<'a> {
         }
     }
 
+    /// Works out the base of a path that the layer hides. `is_rewritten` is false if the layer only deletes
+    /// it.
     fn hidden_base(&mut self, on_host: &HostPath, is_rewritten: bool) -> Result<Base> {
         let HostPath { found, host_change, .. } = on_host;
         let path = self.area.host.join(&on_host.path);
@@ -250,6 +261,7 @@ impl<'a> BaseNoter<'a> {
         }
     }
 
+    /// Examines the host's entry `name` in `directory`, and works out what the host did to it during the run.
     fn look_in(&self, directory: &HostPath, name: &OsStr) -> Result<HostPath> {
         let path = directory.path.join(name);
         let is_there = directory.found.as_ref().is_some_and(Metadata::is_dir);
@@ -279,7 +291,8 @@ impl<'a> BaseNoter<'a> {
         Ok(HostPath { path, found, host_change })
     }
 
-    /// What was in the directory at this path when the run began, if the host has changed it since.
+    /// Returns what was in the directory when the run began, if the host has changed it since and the census
+    /// has it.
     fn listing(&self, directory: &HostPath) -> Option<&Listing> {
         let inode = match directory.host_change {
             HostChange::Busy => directory.found.as_ref()?.ino(),

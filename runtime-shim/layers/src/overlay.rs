@@ -1,4 +1,5 @@
-//! Mounts a name's layers over its workspace, in a mount namespace that only this process and its children have.
+//! Mounts a name's layers over its workspace, in a mount namespace that only this process and its children
+//! have.
 
 use std::ffi::CString;
 use std::io;
@@ -15,7 +16,7 @@ use crate::{Error, PathContext, Result};
 const OPAQUE: &str = "user.overlay.opaque";
 const ORIGIN: &str = "user.overlay.origin";
 
-/// Keeps each area's own files in view at `Area::host`, for when layers cover it.
+/// Bind-mounts each area at `Area::host`, so that its own files stay in view once layers cover it.
 pub fn bind_host(store: &Store, areas: &[Area]) -> Result<()> {
     if let Some(fault) = &store.fault {
         return Err(fault.clone().into());
@@ -44,7 +45,8 @@ fn bind_one(store: &Store, Area { root, host, is_repository, .. }: &Area) -> Res
     })
 }
 
-/// Call after `bind_host`. With `writable`, the top layer takes the writes.
+/// Mounts an overlay of `layers`, the lowest first, on the area's root. With `writable`, the top layer takes
+/// the writes. Call it after `bind_host`.
 pub fn mount_layers(store: &Store, area: &Area, layers: &[&String], writable: bool) -> Result<()> {
     let Area { root, tree, work, .. } = area;
     let host = area.host.file_name().unwrap_or_default().display();
@@ -76,14 +78,15 @@ pub fn mount_layers(store: &Store, area: &Area, layers: &[&String], writable: bo
     })
 }
 
-/// A layer must not make runnable what the host has mounted `noexec`.
+/// Returns the flags that the overlay takes over from `root`. It must not make runnable what the host has
+/// mounted `noexec`.
 fn kept_flags(root: &Path) -> MountFlags {
     let no_exec = rustix::fs::statvfs(root)
         .is_ok_and(|found| found.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC));
     if no_exec { MountFlags::NOEXEC } else { MountFlags::empty() }
 }
 
-/// `areas` are in the order in which they were covered.
+/// Detaches the overlays. `areas` are in the order in which they were mounted.
 pub fn unmount_layers(areas: &[Area]) -> Result<()> {
     let here = std::env::current_dir();
     for Area { root, .. } in areas.iter().rev() {
@@ -94,13 +97,15 @@ pub fn unmount_layers(areas: &[Area]) -> Result<()> {
         .at("enter", Path::new("/"))
 }
 
-/// Whether this entry of a layer hides the directory below it, and not only adds to it.
+/// Whether this entry of a layer hides what lower layers have at its path: it is a file, a whiteout or an
+/// opaque directory.
 pub fn hides_lower(path: &Path, entry: &std::fs::Metadata) -> bool {
     let mut value = [0];
     !entry.is_dir() || (rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y")
 }
 
-/// An overlay lists the whiteouts of a directory that only one layer has, unless it is marked as a copy from below.
+/// Marks `directory` as copied up. Without that mark, an overlay lists the whiteouts of a directory that only
+/// one layer has.
 pub fn hide_whiteouts_in(directory: &Path) -> Result<()> {
     match rustix::fs::lsetxattr(directory, ORIGIN, b"", rustix::fs::XattrFlags::CREATE) {
         Err(Errno::EXIST) => Ok(()),
@@ -108,10 +113,12 @@ pub fn hide_whiteouts_in(directory: &Path) -> Result<()> {
     }
 }
 
+/// Whether the entry is a whiteout, the character device 0:0 by which an overlay records a deletion.
 pub fn is_whiteout(entry: &std::fs::Metadata) -> bool {
     entry.file_type().is_char_device() && entry.rdev() == 0
 }
 
+/// Marks the directory as opaque, so that it hides the entries of lower layers.
 pub fn make_opaque(path: &Path) -> Result<()> {
     rustix::fs::lsetxattr(path, OPAQUE, b"y", rustix::fs::XattrFlags::empty()).at("mark", path)
 }

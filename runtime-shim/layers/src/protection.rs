@@ -1,7 +1,7 @@
 //! Judges a layer by the policy that it was written under, before any of it reaches the workspace.
 //!
-//! The broker has judged each write already, but an older release or a host with no broker may have written the layer.
-//! A new directory's settings, which `unless new` lets a run write, are left for the user to copy.
+//! The broker has judged each write already, but an older release or a host with no broker may have written
+//! the layer. A new directory's settings, which `unless new` lets a run write, are left for the user to copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
@@ -23,6 +23,7 @@ use crate::{Error, Result};
 const FIRST_FORMAT_WITH_MODIFIERS: u32 = 3;
 const MAX_JUDGED_BYTES: u64 = 512 << 20;
 
+/// The file rules that a layer was written under.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Protection {
@@ -31,7 +32,7 @@ pub struct Protection {
     pub controls: Vec<PathBuf>,
 }
 
-/// A layer's `policies.json`. One that was flattened may have several.
+/// A layer's `policies.json`. A layer that was flattened may have several policies.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policies {
@@ -39,6 +40,7 @@ pub struct Policies {
     pub policies: Vec<Protection>,
 }
 
+/// Reads a layer's policies, and brings those of an older format up to date.
 pub fn policies_of(layer: &Path) -> Result<Vec<Protection>> {
     let Policies { format, mut policies } = read_json(&layer.join("policies.json"))?;
     for policy in policies.iter_mut().filter(|_| format < FIRST_FORMAT_WITH_MODIFIERS) {
@@ -47,6 +49,7 @@ pub fn policies_of(layer: &Path) -> Result<Vec<Protection>> {
     Ok(policies)
 }
 
+/// Judges changes by one `Protection`.
 pub struct ProtectionChecker {
     view: View,
     history: History,
@@ -56,7 +59,7 @@ pub struct ProtectionChecker {
 type Content = Option<(EntryKind, Vec<u8>)>;
 
 impl ProtectionChecker {
-    /// Call while the workspace shows the host's files.
+    /// Resolves the rules against the host. Call it while the workspace shows the host's files.
     pub fn new(protection: &Protection, workspace: &Path, home: &Path) -> Result<Self> {
         let files = Files { rules: protection.rules.clone(), directories: Vec::new() };
         let places = Places::new(workspace.to_owned(), home.to_owned());
@@ -71,7 +74,8 @@ impl ProtectionChecker {
         Ok(Self { history: History::new(view.places.clone(), view.rules.clone(), |_| false), view })
     }
 
-    /// The rule that forbids the layers' change at `path`. Call once they cover `area`.
+    /// Returns the origin of the rule that forbids the layers' change at `path`, if one does. Call it once
+    /// they are mounted on `area`.
     pub fn protects(&self, path: &Path, area: &Area) -> Result<Option<String>> {
         let rules = &self.view.rules;
         let position = rules.position(path);
@@ -86,6 +90,7 @@ impl ProtectionChecker {
         Ok(led_astray.map(|rule| rule.text.origin.to_string()))
     }
 
+    /// Whether the rule's `unless` or `if harmful`, or an exception beneath `path`, lets the change pass.
     fn is_excused(&self, denial: &Denial<'_>, path: &Path, area: &Area) -> Result<bool> {
         let on_host = |path: &Path| {
             path.strip_prefix(&area.root).map_or_else(|_| path.to_owned(), |rest| area.host.join(rest))

@@ -1,4 +1,6 @@
-//! Puts a name's layers over the workspace for one run.
+//! Mounts a name's layers over the workspace for one run, and notes the bases of its changes afterwards.
+//!
+//! A run that changes nothing leaves no layer behind.
 
 use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
@@ -21,18 +23,20 @@ use crate::{Error, PathContext, Result, flatten, fresh_id, names_in, overlay, re
 const MAX_LAYERS: usize = 10;
 const THREAD_STACK_BYTES: usize = 8 << 20;
 
-/// From `Store::enter` until `finish`, this process sees the layers in the workspace's place.
+/// A run's hold on a name. From `Store::enter` until `finish`, this process sees the layers in the
+/// workspace's place.
 pub struct Layered {
     locked: LockedName,
     areas: Vec<Area>,
     index: Option<OpenIndex>,
-    /// Until a thread may be started to finish it.
+    /// The unfinished census, until a thread may be started to finish it.
     census: Cell<Option<Census>>,
     census_thread: Cell<Option<CensusThread>>,
 }
 
 impl Store {
-    /// Call while the process has one thread.
+    /// Locks `name`, makes it if it is new, and mounts its layers on `workspace` with a writable one on top.
+    /// Call it while the process has one thread.
     pub fn enter(&self, name: &str, workspace: &Path, protection: Protection) -> Result<Layered> {
         let mut locked = self.lock_or_create_name(name, workspace)?.without_unfinished_apply()?;
         if locked.stack.workspace != workspace && !locked.stack.is_empty() {
@@ -83,7 +87,8 @@ impl Store {
 }
 
 impl LockedName {
-    /// The layers cover the workspace's git directory too, if that is outside it, as a linked worktree's is.
+    /// Makes the layers cover the workspace's git directory too, if that is outside it, as a linked
+    /// worktree's is.
     fn cover_repository(&mut self, gitdir: Option<&PathBuf>) -> Result<()> {
         let outside =
             gitdir.filter(|gitdir| !gitdir.starts_with(&self.stack.workspace)).cloned().map(Encoded);
@@ -102,7 +107,8 @@ impl LockedName {
         }
     }
 
-    /// A layer has one policy, by which `apply` judges what is in it.
+    /// Returns the layer that takes this run's writes. The top one is reused only under the same policy,
+    /// since `apply` judges what is in a layer by its policy.
     fn open_layer(&mut self, protection: Protection, bases: Bases) -> Result<PathBuf> {
         let policies = vec![protection];
         if let Some(top) = self.stack.layers.last().filter(|_| self.stack.open).map(|id| self.store.layer(id))
@@ -125,6 +131,7 @@ impl LockedName {
         self.save().map(|()| self.store.layer(&id))
     }
 
+    /// Merges all the name's layers into a new one, and returns its ID.
     fn flatten(&self, bases: Bases) -> Result<String> {
         let layers = || self.stack.layers.iter().map(|id| self.store.layer(id));
         let mut policies = Vec::new();
@@ -160,7 +167,7 @@ impl LockedName {
 }
 
 impl Layered {
-    /// Call once init has been forked, since it starts a thread.
+    /// Finishes the census in a thread. Call it once init has been forked.
     pub fn begin(&self) {
         self.census_thread.set(self.census.take().and_then(Census::continue_in_thread));
     }
@@ -183,7 +190,8 @@ impl Layered {
         })
     }
 
-    /// Call when the sandbox is gone. Returns whether the name holds anything. If not, it is kept only if `is_named`.
+    /// Unmounts the layers once the sandbox is gone. Returns whether the name holds anything. If it does not,
+    /// it is kept only if `is_named`.
     pub fn finish(self, is_named: bool) -> Result<bool> {
         overlay::unmount_layers(&self.areas)?;
         self.close(is_named)
@@ -197,7 +205,8 @@ impl Layered {
         let Some(top) = locked.stack.layers.last().map(|id| locked.store.layer(id)) else { return Ok(false) };
         let mut has_changes = false;
         for area in &areas {
-            // It has directories of mode 000, which would be in the way of a backup or an `rm -r`. The next run also removes it.
+            // The work directory has directories of mode 000, which would be in the way of a backup or an `rm
+            // -r`. If this fails, the next run removes it.
             let _ = remove(&top.join(area.work));
             has_changes |= !names_in(&top.join(area.tree))?.is_empty();
         }

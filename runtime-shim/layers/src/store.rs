@@ -1,4 +1,6 @@
-//! The names, their locks and snapshots, and the removal of layers that no name holds.
+//! Keeps the names with their locks and snapshots, and removes the layers that no name holds.
+//!
+//! Each name is one small file, which is replaced by rename. Several names and snapshots may share a layer.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
@@ -17,13 +19,16 @@ use crate::namespace::enter_mount_namespace;
 use crate::{Error, PathContext, Result, encoded, fresh_id, lstat, names_in, remove};
 
 pub const FORMAT: u32 = 3;
-/// Given up when the disk is full, so that the turn that filled it can still be listed and rolled back.
+/// A layer has a file of this name once its work has been applied to the workspace.
 const APPLIED: &str = "applied";
+/// This much room is set aside, and given up when the disk is full, so that the turn that filled it can still
+/// be listed and rolled back.
 const RESERVE_BYTES: u64 = 256 << 10;
 const LOCK_ATTEMPTS: usize = 25;
 const LOCK_RETRY_DELAY: Duration = Duration::from_millis(20);
 const MAX_NAMES_LISTED: usize = 20;
 
+/// The directory that holds all of this user's names and layers.
 #[derive(Clone)]
 pub struct Store {
     pub(crate) path: PathBuf,
@@ -32,7 +37,7 @@ pub struct Store {
     pub(crate) fault: Option<aee_files::IoFault>,
 }
 
-/// All that a name holds.
+/// All that a name holds, as its file stores it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LayerStack {
@@ -42,10 +47,11 @@ pub struct LayerStack {
     /// The git directory that the layers cover too, where that is outside the workspace.
     #[serde(default)]
     pub(crate) repository: Option<Encoded>,
-    /// The lowest first.
+    /// The IDs of the layers, the lowest first.
     pub(crate) layers: Vec<String>,
     /// The top layer is this name's alone, and takes writes.
     pub(crate) open: bool,
+    /// The layers of each snapshot, by its label.
     pub snapshots: BTreeMap<String, Vec<String>>,
     /// The snapshots that lack something which an `apply` has since put in the workspace.
     #[serde(default)]
@@ -53,12 +59,13 @@ pub struct LayerStack {
     /// The layers of its snapshots that this name has applied itself, which `outdated` accounts for.
     #[serde(default)]
     pub(crate) accounted: BTreeSet<String>,
-    /// What a partial `apply` put on the host.
+    /// The bases of the paths that a partial `apply` has changed on the host.
     pub(crate) applied: Bases,
+    /// The journal of an apply that is under way, or was interrupted.
     pub(crate) applying: Option<Journal>,
 }
 
-/// A name, which nothing else uses while this lasts.
+/// A name with its lock held, so that nothing else uses it while this lasts.
 pub struct LockedName {
     pub store: Store,
     pub name: String,
@@ -80,13 +87,14 @@ impl Store {
         self.path.join(format!("names/{name}.json"))
     }
 
-    /// Whether it has changes that are not applied, or that cannot be told.
+    /// Whether `name` has changes that are not applied. A name whose file cannot be read counts as having
+    /// some.
     pub fn holds_work(&self, name: &str) -> bool {
         let has_work = |stack: LayerStack| !stack.layers.is_empty() || stack.applying.is_some();
         self.stack_file(name).exists() && read_json(&self.stack_file(name)).map_or(true, has_work)
     }
 
-    /// Each name in order, with what it holds.
+    /// Returns each name in order, with what it holds.
     pub fn list(&self) -> Vec<(String, Result<LayerStack>)> {
         let files = names_in(&self.path.join("names")).unwrap_or_default();
         let mut names: Vec<_> =
@@ -109,7 +117,8 @@ impl Store {
         Err(Error(format!("{name} is in use; its layer is read and changed between runs")))
     }
 
-    /// Makes the name if it is new.
+    /// Locks `name` and reads its file. A new name gets an empty stack over `workspace`, which is not saved
+    /// yet.
     pub(crate) fn lock_or_create_name(&self, name: &str, workspace: &Path) -> Result<LockedName> {
         for part in ["names", "data"].map(|part| self.path.join(part)) {
             aee_files::create_private(&part).at("create", &part)?;
@@ -126,6 +135,7 @@ impl Store {
         Ok(LockedName { store: self.clone(), name: name.to_owned(), stack, _lock })
     }
 
+    /// Locks a name that must exist.
     pub(crate) fn lock_name(&self, name: &str) -> Result<LockedName> {
         let unknown = || {
             let known: Vec<_> = self.list().into_iter().map(|(name, _)| name).collect();
@@ -139,6 +149,7 @@ impl Store {
             .ok_or_else(unknown)
     }
 
+    /// Records the present layers of `name` under `label`, and seals the top one.
     pub fn snapshot(&self, name: &str, label: &str) -> Result<()> {
         let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
         let is_another =
@@ -153,7 +164,8 @@ impl Store {
         locked.save()
     }
 
-    /// Later snapshots are kept. What none of them holds is removed at the next run.
+    /// Returns `name` to a snapshot. Later snapshots are kept, and the layers that none of them holds are
+    /// removed at the next run.
     pub fn rollback(&self, name: &str, label: &str) -> Result<()> {
         let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
         let Some(layers) = locked.stack.snapshots.get(label) else {
@@ -180,6 +192,7 @@ impl Store {
         enter_mount_namespace().and_then(|()| self.tidy()).map(|()| self.set_room_aside())
     }
 
+    /// Makes the name `new`, which shares the layers and snapshots of `name`.
     pub fn fork(&self, name: &str, new: &str) -> Result<()> {
         let taken =
             || Error(format!("there is already a layer named {new}; choose another name, or discard that"));
@@ -194,7 +207,7 @@ impl Store {
         LockedName { stack: locked.stack.clone(), ..twin }.save()
     }
 
-    /// Also takes a name whose file is damaged.
+    /// Removes `name`, even if its file is damaged, and the layers that only it held.
     pub fn discard(&self, name: &str) -> Result<()> {
         let is_damaged = || {
             let bytes = std::fs::read(self.stack_file(name));
@@ -222,16 +235,18 @@ impl Store {
         let _ = File::create(self.layer(id).join(APPLIED));
     }
 
+    /// Notes that some layer may have lost its last holder, so that the next run calls `tidy`.
     pub(crate) fn mark_untidy(&self) {
         // If the disk is too full for this, the next discard still clears up.
         let _ = File::create(self.path.join("untidy"));
     }
 
-    /// Keeps layers from being removed while a name comes to hold them.
+    /// Keeps `tidy` from removing layers while a name comes to hold them, until the returned lock is dropped.
     pub(crate) fn prevent_tidying(&self) -> Result<File> {
         File::open(&self.path).and_then(|store| store.lock_shared().map(|()| store)).at("lock", &self.path)
     }
 
+    /// Allocates the reserve, unless it exists.
     pub(crate) fn set_room_aside(&self) {
         let path = self.path.join("reserve");
         if let Ok(file) = File::create_new(&path)
@@ -246,7 +261,8 @@ impl Store {
         self.path.join("untidy").exists()
     }
 
-    /// Removes nothing while some name cannot be read, since that could hold any layer.
+    /// Removes the layers that no name or snapshot holds. It removes nothing while some name cannot be read,
+    /// since that could hold any layer.
     pub(crate) fn tidy(&self) -> Result<()> {
         let data = self.path.join("data");
         let alone =
@@ -270,7 +286,8 @@ impl Store {
 }
 
 impl LayerStack {
-    /// Call when the present layers have changed the workspace. `is_whole` if all that is in them has.
+    /// Updates the snapshots once the present layers have been applied. `is_whole` says that all their
+    /// changes were made.
     pub(crate) fn note_applied(&mut self, is_whole: bool) {
         for (label, layers) in &mut self.snapshots {
             if !layers.starts_with(&self.layers) {
@@ -290,6 +307,7 @@ impl LayerStack {
 }
 
 impl LockedName {
+    /// Fails if an interrupted apply may have changed the host, and clears up after any other.
     pub fn without_unfinished_apply(self) -> Result<Self> {
         let name = &self.name;
         match self.stack.applying {
@@ -321,6 +339,7 @@ struct FormatOnly {
     format: u32,
 }
 
+/// Reads one of the store's files, and refuses one of a newer format.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).at("read", path)?;
     match serde_json::from_slice(&bytes).at("make sense of", path)? {
@@ -333,7 +352,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 impl Store {
-    /// The old file stays whole until the new one is on the disk.
+    /// Replaces the file at `path` with `value` as JSON. The old file stays whole until the new one is on the
+    /// disk.
     pub(crate) fn write(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let draft = path.with_extension(fresh_id());
         let attempt = || {

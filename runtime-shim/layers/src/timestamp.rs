@@ -3,10 +3,10 @@
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
-/// Seconds and nanoseconds.
+/// A time as seconds and nanoseconds since 1970.
 pub type Timestamp = (i64, i64);
 
-/// The inode's change time, which a rename also moves on, and which nobody can set back.
+/// Returns the inode's change time, which a rename also advances, and which nobody can set back.
 pub fn change_time(found: &Metadata) -> Timestamp {
     (found.ctime(), found.ctime_nsec())
 }

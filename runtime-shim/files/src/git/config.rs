@@ -1,23 +1,27 @@
-//! Reads git's configuration format.
+//! Parses git's configuration format, and follows its includes.
+//!
+//! The parser stops at the first line that it does not understand, and says so. The condition of an
+//! `includeIf` is not evaluated: the file is always read.
 
 use std::path::{Path, PathBuf};
 
 use super::{Remote, SHA1_BYTES, SHA256_BYTES, read_small};
 use crate::io_faults::IoFault;
 
-/// Git's own limit.
+/// This is git's own limit on nested includes.
 const MAX_INCLUDE_DEPTH: usize = 10;
 const MAX_FILES: usize = 256;
 
+/// One setting in a configuration file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConfigEntry {
-    /// `section.key`, in lower case and without the subsection.
+    /// The name as `section.key`, in lower case and without the subsection.
     pub key: String,
     pub subsection: Option<String>,
     pub value: String,
 }
 
-/// The entries, and whether every line was understood.
+/// Returns the entries of `text`, and whether every line was understood.
 pub fn parse(text: &str) -> (Vec<ConfigEntry>, bool) {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let mut rest = text.as_str();
@@ -59,7 +63,8 @@ pub fn parse(text: &str) -> (Vec<ConfigEntry>, bool) {
     }
 }
 
-/// The subsection of a header, and what follows the header.
+/// Parses the rest of a header after the section's name. Returns its subsection, and the text that follows
+/// it.
 fn parse_subsection(text: &str) -> Option<(Option<String>, &str)> {
     if let Some(rest) = text.strip_prefix(']') {
         return Some((None, rest));
@@ -81,13 +86,14 @@ fn parse_subsection(text: &str) -> Option<(Option<String>, &str)> {
     }
 }
 
-/// Exactly as git reads it, since a value that seems unchanged is not judged.
+/// Parses a value, and returns it with the text after its line. This must agree exactly with git, since a
+/// value that seems unchanged is not judged.
 fn value(text: &str) -> Option<(String, &str)> {
     let mut chars = text.chars();
     let mut value = String::new();
     let mut quoted = false;
     let mut comment = false;
-    // Those outside quotes count only between two other characters.
+    // Blanks outside quotes are kept only if they lie between two other characters.
     let mut blanks = String::new();
     loop {
         let next = match chars.next() {
@@ -121,15 +127,16 @@ fn value(text: &str) -> Option<(String, &str)> {
     }
 }
 
-/// Several files' entries, in the order that git reads them.
+/// The entries of several files, in the order that git reads them.
 #[derive(Clone, Default)]
 pub struct Config {
     entries: Vec<ConfigEntry>,
-    /// Every file that one of them includes, on any condition, whether or not it exists.
+    /// Every file that was included, on any condition, whether or not it exists.
     pub included: Vec<PathBuf>,
 }
 
 impl Config {
+    /// Appends the entries of the file at `path`, and of those that it includes. A missing file has none.
     pub fn read(&mut self, path: &Path, home: &Path, depth: usize) -> Result<(), IoFault> {
         for entry in parse(&read_small(path)?.unwrap_or_default()).0 {
             if !matches!(entry.key.as_str(), "include.path" | "includeif.path") {
@@ -143,11 +150,12 @@ impl Config {
         Ok(())
     }
 
-    /// Without what it includes, as git reads a repository's format.
+    /// Reads one file and ignores its includes, as git does to learn a repository's format.
     pub fn read_without_includes(&mut self, path: &Path) -> Result<(), IoFault> {
         self.read(path, "/".as_ref(), MAX_INCLUDE_DEPTH)
     }
 
+    /// Returns the length of an object ID in this repository.
     pub fn hash_bytes(&self) -> usize {
         if self.values("extensions.objectformat").next_back() == Some("sha256") {
             SHA256_BYTES
@@ -156,6 +164,7 @@ impl Config {
         }
     }
 
+    /// Returns each value of `key`, in any subsection. The last is the one in force.
     pub fn values(&self, key: &str) -> impl DoubleEndedIterator<Item = &str> {
         self.entries.iter().filter(move |entry| entry.key == key).map(|entry| entry.value.as_str())
     }
@@ -167,6 +176,7 @@ impl Config {
     }
 }
 
+/// Expands a path in a configuration: `~/` stands for `home`, and a relative path counts from `base`.
 pub fn path_value(value: &str, base: &Path, home: &Path) -> PathBuf {
     value.strip_prefix("~/").map_or_else(|| base.join(value), |rest| home.join(rest))
 }

@@ -1,4 +1,7 @@
-//! Keeps git usable around files that it cannot read.
+//! Keeps git usable in a workspace where the policy hides some files.
+//!
+//! `git add -A` fails on a file that it cannot read, so the hiding rules are translated into an excludes
+//! file. That is a convenience, and protects nothing.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -15,12 +18,13 @@ use crate::io_faults::IoFault;
 use crate::links::try_resolve;
 use crate::places::Places;
 
-/// Where the sandbox's own git excludes are. /dev is the one directory that is always ours.
+/// The path of that excludes file inside the sandbox. /dev is the one directory that is never the host's.
 pub const EXCLUDES: &str = "/dev/aee/git-excludes";
-/// About 5,000 files. Reading a larger index would make a launch depend on the size of the tree.
+/// This is an index of about 5,000 files. Reading a larger one would make the time of a launch depend on the
+/// size of the tree.
 const MAX_INDEX_BYTES: u64 = 512 << 10;
 
-/// The files in the workspace's index that `is_wanted` picks.
+/// Returns the files in the workspace's index that `is_wanted` picks, or none if the index is too large.
 pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathBuf>, IoFault> {
     let repository = &places.repository;
     let mut bytes = Vec::new();
@@ -41,8 +45,8 @@ pub fn tracked_files(places: &Places, is_wanted: impl Fn(&Path) -> bool) -> Resu
     Ok(found)
 }
 
-/// The patterns of `hiding` as git spells them, and then the user's own excludes if `is_readable`.
-/// `None` if no pattern reaches into the workspace.
+/// Returns the text of the excludes file: the patterns of `hiding` as git spells them, and then the user's
+/// own excludes if `is_readable` admits that file. Returns `None` if no pattern reaches into the workspace.
 pub fn excludes(
     places: &Places,
     hiding: &[&FileRule],
@@ -68,7 +72,7 @@ pub fn excludes(
         |value| path_value(value, &places.workspace, &places.home),
     );
     let users_file = try_resolve(&users_file)?.path;
-    // Another sandbox may have put a link there since.
+    // Another sandbox may have put a link there since the path was resolved.
     if let Some(file) = open_resolving(&users_file, ResolveFlags::NO_SYMLINKS)?
         && is_readable(&users_file)
     {
@@ -77,7 +81,8 @@ pub fn excludes(
     Ok(Some(text.into_bytes()))
 }
 
-/// What is left of `pattern` once it has matched the workspace's own path, in each way that it can.
+/// Returns what is left of `pattern` once it has matched the workspace's own path, in gitignore syntax. With
+/// `**` there may be several ways to match, and each gives a line.
 fn in_workspace(pattern: &Pattern, places: &Places) -> Vec<String> {
     let mut found = Vec::new();
     for (start, rest) in places.expand(pattern, Effect::Deny) {
@@ -99,6 +104,7 @@ fn in_workspace(pattern: &Pattern, places: &Places) -> Vec<String> {
     found
 }
 
+/// Returns each rest of `pattern` that is possible once it has matched `name`.
 fn tails_after<'a>(pattern: &'a [Segment], name: &OsStr) -> Vec<&'a [Segment]> {
     match pattern.split_first() {
         Some((Segment::AnyDepth, rest)) => [tails_after(rest, name), vec![pattern]].concat(),
@@ -122,7 +128,7 @@ fn gitignore_segment(segment: &Segment) -> String {
     }
 }
 
-/// Adds a setting to the command's environment, after any that it has.
+/// Adds a git setting to the command's environment, after any that `GIT_CONFIG_COUNT` already counts.
 pub fn set_for_git(environment: &mut BTreeMap<OsString, OsString>, key: &str, value: &str) {
     let count = environment.entry("GIT_CONFIG_COUNT".into()).or_default();
     let index = count.to_str().and_then(|count| count.parse::<u16>().ok()).map_or(0, u32::from);

@@ -2,12 +2,18 @@
 
 use std::path::Path;
 
+/// A file that can make git run a command, or send it to another repository.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GitFile {
+    /// A `config` or `config.worktree`.
     Config,
+    /// The `index`, or the shared half of a split index.
     Index,
+    /// A rebase's `git-rebase-todo`.
     RebaseSteps,
+    /// The file that names a rebase's merge strategy.
     RebaseStrategy,
+    /// The `opts` of an unfinished cherry-pick or revert.
     SequencerOptions,
     /// A `.git` that is a file, and names the git directory.
     Pointer,
@@ -18,6 +24,7 @@ pub enum GitFile {
 }
 
 impl GitFile {
+    /// Tells the kind of file from the last name of `path`, in any case.
     pub fn at(path: &Path) -> Option<Self> {
         Some(match path.file_name()?.to_str()?.to_ascii_lowercase().as_str() {
             "config" | "config.worktree" => Self::Config,
@@ -33,7 +40,7 @@ impl GitFile {
         })
     }
 
-    /// Git writes and removes it in the course of everyday work.
+    /// Whether git writes and removes this file in the course of everyday work.
     pub fn is_work_in_progress(self) -> bool {
         matches!(self, Self::Index | Self::RebaseSteps | Self::RebaseStrategy | Self::SequencerOptions)
     }

@@ -1,6 +1,7 @@
 //! Tells a harmless version of one of git's own files from one that would make git run something.
 //!
-//! This is the meaning of `unless harmless` and `if harmful`. What the old version already held is the user's, and may stay.
+//! This is the meaning of `unless harmless` and `if harmful`. What the old version already held is the
+//! user's, and may stay.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -16,7 +17,8 @@ use crate::places::Places;
 const BUILT_IN_STRATEGIES: [&str; 7] = ["", "octopus", "ort", "ours", "recursive", "resolve", "subtree"];
 
 impl GitFile {
-    /// It ties a submodule or a linked worktree that is not the workspace to its repository, and goes when that is removed.
+    /// Whether the file ties a submodule, or a linked worktree other than the workspace, to its repository.
+    /// Such a file goes when that checkout is removed.
     pub fn is_of_another_worktree(self, path: &Path, places: &Places) -> bool {
         let above = path.parent().unwrap_or(path);
         match self {
@@ -28,7 +30,8 @@ impl GitFile {
         }
     }
 
-    /// The error says what is harmful. The result is what the change adds to a configuration's history.
+    /// Judges replacing `old` by `new` at `path`, where `old` is `None` for a new file. Returns what the
+    /// change adds to a configuration's history, or why it is harmful.
     pub fn judge(
         self,
         path: &Path,
@@ -70,7 +73,7 @@ impl GitFile {
         .map(|()| SettingsHistory::default())
     }
 
-    /// What git would run on continuing. `None` if that cannot be told.
+    /// Returns the commands that git would run on `--continue`, or `None` if the file cannot be parsed.
     fn commands(self, bytes: &[u8]) -> Option<HashSet<String>> {
         let text = String::from_utf8_lossy(bytes);
         let strategy = |name: &str| {
@@ -88,15 +91,17 @@ impl GitFile {
     }
 }
 
-/// `git init` copies these, and never runs them.
+/// Whether `path` is one of the sample hooks, which `git init` copies and git never runs.
 pub fn is_sample_hook(path: &Path) -> bool {
     path.extension().is_some_and(|end| end == "sample")
         && path.parent().is_some_and(|above| above.ends_with("hooks"))
 }
 
-/// `git status` runs in each submodule that an index names, and obeys its configuration.
+/// Refuses a new submodule whose configuration no rule protects. `git status` runs in each submodule that an
+/// index names, and obeys its configuration.
 fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>) -> Result<(), Objection> {
-    // Git takes nothing else for an index. A branch can have the same name.
+    // Git takes no file without this signature for an index, and the file of a branch can be called `index`
+    // too.
     if !new.starts_with(b"DIRC") {
         return Ok(());
     }
@@ -117,7 +122,8 @@ fn judge_index(gitdir: &Path, old: &[u8], new: &[u8], around: &Surroundings<'_>)
     }
 }
 
-/// Only a submodule's or a worktree's directory will do, in a repository that cannot be swapped for another later.
+/// Whether a `.git` file with the content `pointer` names a protected git directory. That must be a
+/// submodule's or a linked worktree's, in a repository that cannot be swapped for another later.
 fn points_at_a_protected_directory(
     checkout: &Path,
     pointer: &[u8],

@@ -1,4 +1,6 @@
 //! Lists the entries of git's index, versions 2 to 4.
+//!
+//! The index is untrusted. Its checksum is not verified, and the work is bounded by the size of the file.
 
 use std::collections::HashSet;
 
@@ -6,7 +8,8 @@ use super::SHA1_BYTES;
 
 const MAX_BYTES: usize = 512 << 20;
 const MAX_PATH_BYTES: usize = 4096;
-/// Version 4 spells a path by the one before it, so a short file can stand for far more.
+/// The paths together may be this many times as long as the file. Version 4 stores a path as a change to the
+/// one before it, so a short file can stand for far more.
 const MAX_GROWTH: usize = 16;
 const S_IFMT: u32 = 0o170_000;
 /// The type of an entry that is a submodule.
@@ -33,7 +36,7 @@ const U32_BYTES: usize = 4;
 /// An extension starts with its signature and its size.
 const EXTENSION_HEADER_BYTES: usize = 2 * U32_BYTES;
 
-/// Gives `visit` the path of each file. Reading stops at damage.
+/// Calls `visit` with the path of each entry but the submodules. It stops at the first damaged entry.
 pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
     for_each_entry(bytes, hash_bytes, |entry| {
         if entry.mode != S_IFGITLINK {
@@ -42,7 +45,7 @@ pub fn files(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(&[u8])) {
     });
 }
 
-/// The path of each submodule. `None` if git could find others.
+/// Returns the path of each submodule, or `None` if the index is so malformed that git could find others.
 pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
     let mut found = HashSet::new();
     let mut fresh_starts = Vec::new();
@@ -52,7 +55,8 @@ pub fn submodules(bytes: &[u8], hash_bytes: usize) -> Option<HashSet<Vec<u8>>> {
             found.insert(entry.path.to_vec());
         }
     })?;
-    // To read on several threads, git goes by offsets that two extensions give.
+    // To read on several threads, git goes by the offsets in the EOIE and IEOT extensions. They must lead to
+    // the same entries that were just read in order.
     let end_of_entries = bytes.len() - extensions.len();
     let end_marker = bytes.len().checked_sub(EXTENSION_HEADER_BYTES + U32_BYTES + 2 * hash_bytes);
     if let Some(marker) = end_marker.filter(|at| bytes.get(*at..).is_some_and(|end| end.starts_with(b"EOIE")))
@@ -80,7 +84,8 @@ fn read_u32(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// What is staged, without the times that `git status` refreshes. `None` unless it is a whole index of SHA-1 objects.
+/// Returns what is staged, without the times that `git status` refreshes. Returns `None` unless `bytes` is a
+/// whole index of SHA-1 objects.
 pub fn staged(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut all = Vec::new();
     let rest = for_each_entry(bytes, SHA1_BYTES, |entry| {
@@ -94,11 +99,11 @@ struct IndexEntry<'a> {
     path: &'a [u8],
     mode: u32,
     object: &'a [u8],
-    /// Its offset, if it takes nothing from the entry before it.
+    /// The entry's offset in the file, if its path takes nothing from the entry before it.
     fresh_start: Option<usize>,
 }
 
-/// Returns what follows the entries.
+/// Calls `visit` with each entry. Returns the bytes that follow the entries, or `None` at any damage.
 fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEntry<'_>)) -> Option<&[u8]> {
     let version = read_u32(bytes.strip_prefix(b"DIRC")?, 0)?;
     let count = read_u32(bytes, COUNT_OFFSET)?;
@@ -127,7 +132,8 @@ fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEn
         let fresh_start = path.is_empty().then_some(bytes.len() - rest.len());
         let name = std::ffi::CStr::from_bytes_until_nul(rest.get(at..)?).ok()?.to_bytes();
         path.extend(name);
-        // Git goes by the length in the flags, and would find the next entry somewhere else.
+        // Git goes by the length in the flags, so with a wrong one it would find the next entry somewhere
+        // else.
         if flags & CE_NAMEMASK != path.len().min(CE_NAMEMASK) || path.len() > MAX_PATH_BYTES {
             return None;
         }
@@ -141,7 +147,7 @@ fn for_each_entry(bytes: &[u8], hash_bytes: usize, mut visit: impl FnMut(IndexEn
 
 #[cfg(test)]
 mod tests {
-    /// Of version 4. Each entry after the first repeats its path.
+    /// Builds an index of version 4, in which each entry after the first repeats that one's path.
     fn repeating(path_bytes: u16, count: u32) -> Vec<u8> {
         let entry = |name: &[u8]| [&[0; 60][..], &path_bytes.to_be_bytes(), &[0], name, &[0]].concat();
         let entries = [entry(&vec![b'a'; path_bytes.into()]), entry(b"").repeat(count as usize - 1)];

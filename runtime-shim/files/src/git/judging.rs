@@ -46,6 +46,7 @@ pub enum Objection {
     Unseen(#[from] IoFault),
 }
 
+/// What a judgement needs to know besides the two versions of the file.
 pub struct Surroundings<'a> {
     pub places: &'a Places,
     pub rules: &'a Rules,
@@ -53,15 +54,17 @@ pub struct Surroundings<'a> {
     pub is_fresh: &'a dyn Fn(&Path) -> bool,
     /// The remotes that the sandbox has added to this configuration in this run.
     pub own_remotes: &'a BTreeSet<String>,
-    /// Of this run and all before it.
+    /// What this run and all earlier ones have done to this configuration.
     pub history: &'a SettingsHistory,
 }
 
-/// What sandboxes have done to one configuration, which a later change is judged by.
+/// What sandboxes have done to one configuration. A later change is judged by it, so that a harmful change
+/// cannot be made in harmless steps.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SettingsHistory {
+    /// The names of the remotes that sandboxes added.
     pub added_remotes: BTreeSet<String>,
-    /// The upstreams and the submodules' addresses that were removed, each as its key, subsection and value.
+    /// The upstreams and the submodules' URLs that were removed, each as its key, subsection and value.
     #[serde(default)]
     pub removed_settings: BTreeSet<[String; 3]>,
 }
@@ -73,7 +76,8 @@ impl SettingsHistory {
     }
 }
 
-/// `None` if the path has a link in it, or a `..` after a name that could become one.
+/// Joins `path` to `start`, and removes each `..`. Returns `None` if the result has a link in it, or if a
+/// `..` follows a name, which could be replaced by a link later.
 pub(super) fn plainly_joined(start: &Path, path: &[u8]) -> Result<Option<PathBuf>, IoFault> {
     let mut joined = start.to_owned();
     let mut has_descended = false;

@@ -1,6 +1,6 @@
-//! The workspace's git directories, and what git's own files say about them.
+//! Finds the workspace's git directories, and reads what git's own files say about them.
 //!
-//! All of these files are untrusted: an earlier sandbox may have written them.
+//! All of these files are untrusted: an earlier sandbox may have written them. Git is never run.
 
 mod config;
 mod environment;
@@ -33,15 +33,19 @@ use crate::links::try_resolve;
 pub const SHA1_BYTES: usize = 20;
 /// The length of an object ID in a SHA-256 repository.
 pub const SHA256_BYTES: usize = 32;
+/// A configuration or pointer file of this size or more is treated as missing.
 const MAX_SMALL_BYTES: u64 = 1 << 20;
 
+/// The workspace's repository as it was at launch. Without one, this says where `.git` would be.
 #[derive(Clone)]
 pub struct Repository {
     /// The workspace's own git directory, then the shared one of a linked worktree.
     directories: Vec<PathBuf>,
-    /// False if `.git` leads to a directory that does not lead back. That one is protected but not granted.
+    /// This is false if `.git` leads to a directory that does not lead back. Such a directory is protected
+    /// but not granted.
     pub belongs: bool,
     config: Config,
+    /// Each directory that a `core.hooksPath` names.
     hook_paths: Vec<PathBuf>,
     /// One of git's files could not be examined, so the other fields are only placeholders.
     fault: Option<IoFault>,
@@ -92,16 +96,18 @@ impl Repository {
         self.fault.clone().map_or(Ok(()), Err)
     }
 
+    /// Returns the workspace's own git directory, and then the shared one if it is a linked worktree.
     pub fn directories(&self) -> &[PathBuf] {
         &self.directories
     }
 
-    /// Those of every configuration that git reads here.
+    /// Returns the remotes of every configuration that git reads in the workspace.
     pub fn remotes(&self) -> Vec<Remote> {
         self.config.remotes()
     }
 
-    /// Where `repository "REST"` is. A deny also gets the places that the configuration sends git to.
+    /// Returns each directory that `repository "REST"` starts from, with the segments that follow it. A deny
+    /// on `hooks` or `config` also gets the places that `core.hooksPath` and includes send git to.
     pub(crate) fn expand<'a>(&self, rest: &'a [Segment], effect: Effect) -> Vec<(PathBuf, &'a [Segment])> {
         let own = self
             .directories
@@ -141,12 +147,13 @@ fn leads_back(gitdir: &Path, common: Option<&Path>, workspace: &Path) -> Result<
     Ok(false)
 }
 
-/// Where git looks for the user's `config` and `ignore`.
+/// Returns the directory in which git looks for the user's `config` and `ignore`.
 fn settings_directory(home: &Path) -> PathBuf {
     let chosen = std::env::var_os("XDG_CONFIG_HOME").filter(|path| !path.is_empty());
     chosen.map_or_else(|| home.join(".config"), PathBuf::from).join("git")
 }
 
+/// A remote with one of its URLs, as a configuration spells it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Remote {
     pub name: String,
@@ -154,14 +161,15 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// Where it is, if it is a directory on this machine. A relative path counts from `checkout`.
+    /// Returns the remote's real path, if its URL is a path on this machine. A relative one counts from
+    /// `checkout`.
     pub fn directory(&self, checkout: &Path) -> Result<Option<PathBuf>, IoFault> {
         let is_path = |url: &&str| !url.split('/').next().is_some_and(|first| first.contains(':'));
         let path = self.url.strip_prefix("file://").or(Some(self.url.as_str()).filter(is_path));
         path.map(|path| Ok(try_resolve(&checkout.join(path))?.path)).transpose()
     }
 
-    /// Its git directory, if it is on this machine.
+    /// Returns the remote's git directory, if it is on this machine.
     pub fn gitdir(&self, checkout: &Path) -> Result<Option<PathBuf>, IoFault> {
         let Some(directory) = self.directory(checkout)? else { return Ok(None) };
         let candidates = [common_directory(&gitdir_at(&directory)?)?, directory.with_added_extension("git")];
@@ -169,12 +177,12 @@ impl Remote {
     }
 }
 
-/// Those that the configuration in `gitdir` itself names.
+/// Returns the remotes that the configuration in `gitdir` itself names, without its includes.
 pub fn remotes(gitdir: &Path) -> Result<Vec<Remote>, IoFault> {
     Ok(own_config(gitdir)?.remotes())
 }
 
-/// 20 for SHA-1, and 32 for SHA-256.
+/// Returns the length of an object ID in the repository at `gitdir`: `SHA1_BYTES` or `SHA256_BYTES`.
 pub fn object_id_bytes(gitdir: &Path) -> Result<usize, IoFault> {
     Ok(own_config(gitdir)?.hash_bytes())
 }
@@ -185,7 +193,7 @@ fn own_config(gitdir: &Path) -> Result<Config, IoFault> {
     Ok(config)
 }
 
-/// The git directory that holds the objects and refs, which a linked worktree shares.
+/// Returns the git directory that holds the objects and refs, which a linked worktree shares.
 pub fn common_directory(gitdir: &Path) -> Result<PathBuf, IoFault> {
     Ok(named_common_directory(gitdir)?.unwrap_or_else(|| gitdir.to_owned()))
 }

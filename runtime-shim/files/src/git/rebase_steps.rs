@@ -1,21 +1,23 @@
-//! The commands among a rebase's steps, and how to keep one from running outside a sandbox.
+//! Finds the commands among a rebase's steps, and keeps them from running outside a sandbox.
 //!
-//! `git rebase --exec` saves its commands for `--continue`, which the user may run. So each is saved behind a test.
+//! `git rebase --exec` saves its commands for `--continue`, which the user may run outside. So each is saved
+//! behind a test of a variable that is set only inside.
 
 use std::collections::HashSet;
 
-/// It is set inside a sandbox, and nowhere else.
+/// This variable is set inside a sandbox, and nowhere else.
 pub const INSIDE_VARIABLE: &str = "AEE_SANDBOX";
 const GUARD: &str = "test -n \"$AEE_SANDBOX\" && eval ";
-/// How a shell reads a quote inside a quoted word.
+/// This is how a single quote is written inside a single-quoted shell word.
 const QUOTE: &str = r"'\''";
 
+/// Returns the command of an `exec` step, or `None` for any other line.
 fn command_of(line: &str) -> Option<&str> {
     let (step, command) = line.trim().split_once(char::is_whitespace)?;
     ["exec", "x"].contains(&step).then(|| command.trim())
 }
 
-/// The guard, and then one quoted word.
+/// Whether the line is an `exec` of the guard followed by exactly one quoted word.
 fn is_guarded(line: &str) -> bool {
     let word = line
         .strip_prefix("exec ")
@@ -23,12 +25,12 @@ fn is_guarded(line: &str) -> bool {
     word.is_some_and(|word| word.split(QUOTE).all(|part| !part.contains('\'')))
 }
 
-/// Those that git would run anywhere.
+/// Returns the commands without a guard, which git would run outside a sandbox too.
 pub fn commands(steps: &str) -> HashSet<String> {
     steps.lines().filter(|line| !is_guarded(line)).filter_map(command_of).map(str::to_owned).collect()
 }
 
-/// `new`, with a guard before each command that `old` does not have.
+/// Returns `new` with a guard before each command that `old` does not have.
 pub fn guard_rebase_steps(old: &[u8], new: &[u8]) -> Vec<u8> {
     let known = commands(&String::from_utf8_lossy(old));
     let guard = |line: &[u8]| {

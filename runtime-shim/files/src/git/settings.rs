@@ -1,6 +1,7 @@
 //! Judges a change to git's configuration: no key may run a command, or redirect a remote of the user's.
 //!
-//! Only the keys that are listed here can be added, changed or removed. All others must stay as they are, in their order.
+//! Only the keys that are listed here can be added, changed or removed. All others must stay as they are, in
+//! their order.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,6 +14,7 @@ use crate::links::try_resolve;
 
 /// Every key of these sections is harmless.
 const SECTIONS: [&str; 7] = ["advice", "color", "column", "i18n", "rerere", "status", "versionsort"];
+/// These keys are harmless in any subsection.
 const KEYS: &str = "user.name user.email user.useconfigonly author.name author.email committer.name committer.email
     core.repositoryformatversion core.filemode core.bare core.logallrefupdates core.symlinks core.ignorecase
     core.precomposeunicode core.autocrlf core.eol core.safecrlf core.quotepath core.sparsecheckout core.abbrev
@@ -31,11 +33,11 @@ const KEYS: &str = "user.name user.email user.useconfigonly author.name author.e
     remote.tagopt remote.prune remote.promisor remote.partialclonefilter remote.gh-resolved
     submodule.active submodule.branch submodule.ignore submodule.shallow lfs.repositoryformatversion";
 
-/// The keys whose value is the name of a remote. Git takes a name that no remote has for an address.
+/// The keys whose value is the name of a remote. If no remote has that name, git takes it for a URL.
 const NAMING_A_REMOTE: [&str; 4] =
     ["branch.remote", "branch.pushremote", "remote.pushdefault", "extensions.partialclone"];
 
-/// Returns what the change adds to the history.
+/// Judges replacing the configuration `old` by `new`. Returns what the change adds to the history.
 pub fn judge(
     path: &Path,
     old: &[u8],
@@ -81,6 +83,7 @@ fn lines_not_utf8(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split(|byte| *byte == b'\n').filter(|line| str::from_utf8(line).is_err())
 }
 
+/// Returns the remote that an entry refers to, by its value or by its subsection.
 fn remote_named_by(ConfigEntry { key, subsection, value }: &ConfigEntry) -> Option<&String> {
     if NAMING_A_REMOTE.contains(&key.as_str()) {
         Some(value)
@@ -97,18 +100,22 @@ fn names_of_remotes(entries: &[ConfigEntry]) -> BTreeSet<String> {
         .collect()
 }
 
+/// One change to one configuration file, while it is judged.
 struct ConfigChange<'a> {
     gitdir: &'a Path,
+    /// The sandbox made this git directory, so nothing in it is the user's.
     is_fresh: bool,
+    /// The remotes that exist already, but for those that this run added.
     users_remotes: BTreeSet<String>,
-    /// Those of the new version.
+    /// The remotes that the new version defines.
     remotes: BTreeSet<String>,
     old: &'a [ConfigEntry],
     around: &'a Surroundings<'a>,
 }
 
 impl ConfigChange<'_> {
-    /// Demands that the entries which may not change are the same and in the same order, and that each new entry has a harmless value.
+    /// Demands that the entries which may not change are the same and in the same order, and that each new
+    /// entry has a harmless value.
     fn check_keys(&self, new: &[ConfigEntry]) -> Result<(), Objection> {
         let is_fixed = |entry: &&ConfigEntry| !self.may_change(entry);
         let before: Vec<_> = self.old.iter().filter(is_fixed).collect();
@@ -157,7 +164,7 @@ impl ConfigChange<'_> {
             added_remotes: self.remotes.difference(&names_of_remotes(self.old)).cloned().collect(),
         }
     }
-    /// Whether it may be removed, or be added if its value passes too.
+    /// Whether the entry may be removed, or be added if `may_be_added` accepts its value too.
     fn may_change(&self, ConfigEntry { key, subsection, .. }: &ConfigEntry) -> bool {
         let is_users_remote = subsection.as_ref().is_none_or(|name| self.users_remotes.contains(name));
         match key.as_str() {
@@ -173,11 +180,13 @@ impl ConfigChange<'_> {
         }
     }
 
+    /// Whether `name` is `.`, which means this repository, or a remote that no sandbox ever added.
     fn is_users_remote(&self, name: &String) -> bool {
         name == "."
             || (self.users_remotes.contains(name) && !self.around.history.added_remotes.contains(name))
     }
 
+    /// Whether a new entry's value is harmless, given that its key may change.
     fn may_be_added(&self, entry @ ConfigEntry { key, value, .. }: &ConfigEntry) -> Result<bool, IoFault> {
         let subsection = entry.subsection.as_deref().unwrap_or_default();
         let replaces = || {
@@ -193,13 +202,14 @@ impl ConfigChange<'_> {
         };
         let is_users = self.is_users_remote(value);
         Ok(match key.as_str() {
-            // Git passes a remote's name to itself as an argument.
+            // Git passes a remote's name to itself as an argument, where it must not look like an option or a
+            // URL.
             "remote.url" | "remote.pushurl" => {
                 self.is_plain_url(value)? && !subsection.starts_with('-') && !subsection.contains(':')
             }
             "submodule.url" => self.is_plain_url(value)? && (self.is_fresh || !replaces()),
             "submodule.update" => ["checkout", "rebase", "merge", "none"].contains(&value.as_str()),
-            // A fetch outside must not move the user's own branches.
+            // A fetch outside the sandbox must not move the user's own branches.
             "remote.fetch" => {
                 let own = format!("refs/remotes/{}/", entry.subsection.as_deref().unwrap_or_default());
                 self.is_fresh || value.split_once(':').is_none_or(|(_, place)| place.starts_with(&own))
@@ -217,7 +227,8 @@ impl ConfigChange<'_> {
         })
     }
 
-    /// Git runs a helper for any other kind of address, and the hooks of a repository on this machine.
+    /// Whether git can use `url` without running anything that the sandbox chose. Git runs a helper for an
+    /// unknown scheme or for `NAME::`, and runs the hooks of a repository on this machine.
     fn is_plain_url(&self, url: &str) -> Result<bool, IoFault> {
         let has_known_scheme = url
             .split_once("://")
@@ -225,7 +236,8 @@ impl ConfigChange<'_> {
         let workspace = &self.around.places.workspace;
         let remote = Remote { name: String::new(), url: url.to_owned() };
         let checkout = self.gitdir.parent().filter(|_| self.gitdir.ends_with(".git")).unwrap_or(workspace);
-        // Git tries `PATH/.git` first, and then the path itself. The sandbox must have no say in what it finds there.
+        // Git tries `PATH/.git` first, and then the path itself. The sandbox must have no say in what it
+        // finds there.
         let is_safe = |real: std::path::PathBuf| {
             let is_protected = |gitdir: &Path| self.around.rules.protects_repository(gitdir);
             let dot_git = real.join(".git");

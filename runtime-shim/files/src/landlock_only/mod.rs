@@ -1,8 +1,9 @@
 //! Carries out the mount steps for a sandbox that cannot mount.
 //!
-//! Each of the sandbox's own directories becomes one in a scratch directory, with an empty entry wherever a mount
-//! would cover one. The broker then resolves every path through the `MountTable`, so the sandbox sees the same tree as
-//! in namespaces. Landlock grants the real files, and so bounds what the command and the broker can open.
+//! Each of the sandbox's own directories becomes one in a scratch directory, with an empty entry wherever a
+//! mount would cover one. The broker then resolves every path through the `MountTable`, so the sandbox sees
+//! the same tree as in namespaces. Landlock grants the real files, and so bounds what the command and the
+//! broker can open.
 
 mod scratch;
 mod table;
@@ -24,30 +25,34 @@ use crate::links::{kind_of, try_resolve};
 use crate::rules::{Region, Regions};
 use crate::state::create_with_parents;
 
+/// What stands in for the mount namespace. Dropping it removes the scratch directories.
 #[derive(Default)]
 pub struct LandlockOnlyRoot {
     pub table: MountTable,
     pub regions: Regions,
     /// The Landlock rights of the command, by real path.
     pub grants: Vec<(PathBuf, Access)>,
-    /// Those that only the broker has, since it shows no more than the sandbox's own part of each.
+    /// The Landlock rights that only the broker has, since it shows the sandbox no more than its own part of
+    /// each path.
     pub broker_grants: Vec<(PathBuf, Access)>,
     /// Each path at which Landlock grants a host's file that the sandbox must not see, with those rights.
     pub covered: Vec<(PathBuf, Access)>,
-    /// Where the broker makes the links that lead the kernel to a program.
+    /// The directory in which the broker makes the links that lead the kernel to a program.
     pub links: PathBuf,
-    /// The first is for everything but /dev/shm, which has one in memory where the host allows.
+    /// The first scratch directory holds everything but /dev/shm, which gets its own in memory where the host
+    /// allows.
     scratch: Vec<Scratch>,
 }
 
-/// Without a broker nothing stands at the sandbox's paths, so links in its own directories lead to what would.
+/// Builds the scratch directories and the table for `steps`. Without a broker nothing translates the
+/// sandbox's paths, so each would-be mount point in a scratch directory is a link to its source.
 pub fn landlock_only_root(view: &View, steps: &[Step], has_broker: bool) -> io::Result<LandlockOnlyRoot> {
     let mut builder =
         RootBuilder { view, has_broker, built: LandlockOnlyRoot::default(), skeletons: Vec::new() };
     let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
     let outside_grants =
         places.find_map(|place| allows_programs(&place).then(|| builder.scratch_in(&place))?);
-    // No sandbox sees aee's own caches.
+    // The last resort is the store of caches, which no sandbox sees.
     let in_store =
         || create_with_parents(&view.caches).and_then(|()| Scratch::new(&view.caches.canonicalize()?));
     builder.built.scratch.push(outside_grants.map_or_else(in_store, Ok)?);
@@ -73,18 +78,20 @@ struct RootBuilder<'a> {
     view: &'a View,
     has_broker: bool,
     built: LandlockOnlyRoot,
-    /// The directories whose modes are set last, when they have been filled.
+    /// The skeleton directories with their modes, which are set last, once they have been filled.
     skeletons: Vec<(PathBuf, u32)>,
 }
 
 impl RootBuilder<'_> {
-    /// Within a grant, the command's `git clean` would take it, and its `git add` the files in it.
+    /// Makes a scratch directory in `place`, unless a grant reaches that. There the command's `git clean`
+    /// would remove it, and its `git add` would take the files in it.
     fn scratch_in(&self, place: &Path) -> Option<Scratch> {
         let place = place.canonicalize().ok().filter(|place| self.landlock_rights(place) == Access::NONE)?;
         Scratch::new(&place).ok()
     }
 
-    /// What the grants at and above `real` add up to. Landlock knows nothing of what covers a part of one.
+    /// Returns the sum of the grants at and above `real`. Landlock knows nothing of a mount that would cover
+    /// a part of one.
     fn landlock_rights(&self, real: &Path) -> Access {
         real.ancestors().fold(Access::NONE, |all, above| all | self.view.granted.at(above)) & Access::FILE
     }
@@ -139,6 +146,7 @@ impl RootBuilder<'_> {
         Ok(())
     }
 
+    /// Records the rights that Landlock still gives to the host's file that this step's mount would hide.
     fn note_covered(&mut self, Step { path, what, .. }: &Step) -> Result<(), IoFault> {
         let above = path.parent().map_or(Access::NONE, |above| self.landlock_rights(above));
         let surplus = match what {
@@ -154,6 +162,7 @@ impl RootBuilder<'_> {
         Ok(())
     }
 
+    /// Adds `mount` to the table. With `needs_entry`, it first makes a name for it in the directory above.
     fn mount(&mut self, mount: Mount, needs_entry: bool) -> io::Result<()> {
         if needs_entry && mount.path.parent().is_some() {
             self.with_parents(&mount.path, |at| {
@@ -170,7 +179,7 @@ impl RootBuilder<'_> {
         Ok(())
     }
 
-    /// Makes the entry for `path` in the directory of ours that holds it.
+    /// Makes the entry for `path`, and the directories above it, if that lies in a scratch directory.
     fn with_parents(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let real = self.built.table.real(path);
         // A cache has its entries already, and may hold links that a sandbox left.
@@ -199,7 +208,8 @@ impl RootBuilder<'_> {
         std::fs::set_permissions(&path, Permissions::from_mode(mode)).map(|()| path)
     }
 
-    /// With no cgroup namespace, runtimes look for the sandbox's cgroup at its whole path.
+    /// Shows the sandbox's cgroup at its path on the host, where runtimes look for it when there is no cgroup
+    /// namespace.
     fn show_cgroup(&mut self, source: &Path) {
         let mount = Mount { path: source.to_owned(), source: source.to_owned(), access: Access::READ };
         let has_room = self.built.table.holding(source).is_some_and(|above| !above.is_in_place());
@@ -210,6 +220,7 @@ impl RootBuilder<'_> {
     }
 }
 
+/// Whether `place` is on a file system that is mounted without `noexec`.
 fn allows_programs(place: &Path) -> bool {
     rustix::fs::statvfs(place).is_ok_and(|found| !found.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }

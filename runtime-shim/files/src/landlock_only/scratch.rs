@@ -1,6 +1,6 @@
 //! A directory of the host's that holds what a sandbox without mounts would otherwise have on a tmpfs.
 //!
-//! It is locked for as long as the shim or its init lives. One that both left behind is removed by the next launch.
+//! It is locked for as long as the shim or its init lives. If both are killed, the next launch removes it.
 
 use std::fs::File;
 use std::io;
@@ -13,10 +13,12 @@ use rustix::fs::{Mode, OFlags};
 use crate::state::open_without_links;
 
 const PREFIX: &str = ".aee-";
-/// It gets the sticky bit once it is locked, which also tells it from any directory of the user's.
+/// A scratch directory gets the sticky bit once it is locked, which also tells it from any directory of the
+/// user's.
 const LOCKED_MODE: u32 = 0o1700;
 const STICKY_AND_PERMISSIONS: u32 = 0o1777;
 
+/// A locked scratch directory, which is removed when this is dropped.
 pub struct Scratch {
     pub path: PathBuf,
     _lock: File,
@@ -24,21 +26,22 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// `above` has no link in it.
+    /// Makes a scratch directory in `above`, which has no link in it, and first removes abandoned ones there.
     pub(super) fn new(above: &Path) -> io::Result<Self> {
         remove_abandoned(above);
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).rand_bytes(8).permissions(PermissionsExt::from_mode(0o700));
         let directory = builder.tempdir_in(above)?;
         let lock = File::open(directory.path())?;
-        // The lock also keeps systemd-tmpfiles from clearing it out. Without one, no launch may take it for abandoned.
+        // The lock also keeps systemd-tmpfiles from clearing the directory out. If it cannot be locked it
+        // stays unmarked, so that no launch takes it for abandoned.
         if lock.lock_shared().is_ok() {
             lock.set_permissions(PermissionsExt::from_mode(LOCKED_MODE))?;
         }
         Ok(Self { path: directory.keep(), _lock: lock, last_number: 0 })
     }
 
-    /// A path in it that is not in use.
+    /// Returns a path in the directory that has not been used.
     pub(super) fn unused_path(&mut self) -> PathBuf {
         self.last_number += 1;
         self.path.join(self.last_number.to_string())

@@ -1,4 +1,6 @@
-//! Says which of the host's files stands at each path of a sandbox that has no mounts.
+//! Maps the paths that a sandbox without mounts sees to the host's files, and back.
+//!
+//! Lookups are by name alone, and never touch the disk.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,25 +10,27 @@ use aee_plan::Access;
 
 use crate::path_tree::PathTree;
 
-/// What would be a mount in namespaces.
+/// An entry that would be a mount if there were namespaces.
 #[derive(Clone)]
 pub struct Mount {
-    /// Where the sandbox sees it. Neither path has a link in it.
+    /// The path at which the sandbox sees it. Neither this nor `source` has a link in it.
     pub path: PathBuf,
-    /// Where it really is. For a granted file or tree, that is the same path.
+    /// Its path on the host. For a granted file or tree, that is the same as `path`.
     pub source: PathBuf,
-    /// What may be done with it, unless it is the host's and the rules decide.
+    /// What the sandbox may do with it. For the host's own files, the rules decide instead.
     pub access: Access,
 }
 
+/// All of a sandbox's would-be mounts.
 #[derive(Clone, Default)]
 pub struct MountTable {
     by_path: PathTree<Option<Mount>>,
-    /// Those that are really somewhere else.
+    /// The mounts whose source differs from their path.
     by_source: PathTree<Option<Mount>>,
 }
 
 impl Mount {
+    /// Whether the sandbox sees it at its path on the host.
     pub fn is_in_place(&self) -> bool {
         self.path == self.source
     }
@@ -40,7 +44,7 @@ impl MountTable {
         self.by_path.insert(&mount.path.clone(), mount);
     }
 
-    /// The one that holds `path`.
+    /// Returns the innermost mount at or above `path`.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
         self.by_path.nearest(path)
     }
@@ -54,7 +58,8 @@ impl MountTable {
         self.starting_at(root).into_iter().chain(self.by_path.below(root).flatten())
     }
 
-    /// Where the file that the sandbox sees at `path` really is. `path` has no link and no `..` in it.
+    /// Returns the host's path for the file that the sandbox sees at `path`, which has no link and no `..` in
+    /// it.
     pub fn real(&self, path: &Path) -> PathBuf {
         match self.holding(path).filter(|mount| !mount.is_in_place()) {
             Some(mount) => rebased(path, &mount.path, &mount.source),
@@ -62,7 +67,7 @@ impl MountTable {
         }
     }
 
-    /// The sandbox's name for a path within the sandbox's own directories. `None` for any other path.
+    /// Returns the path at which the sandbox sees `real`, if that is in one of the sandbox's own directories.
     pub fn shown(&self, real: &Path) -> Option<PathBuf> {
         let mount = self.by_source.nearest(real)?;
         // The rest stays as it is, since a slash or a dot at its end has a meaning.

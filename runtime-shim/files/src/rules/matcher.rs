@@ -1,4 +1,7 @@
 //! Follows a path through the rules' patterns and their exceptions, one name at a time.
+//!
+//! A match covers everything beneath it. An exception takes its path and everything beneath that out of its
+//! own rule, and out of no other.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -7,20 +10,23 @@ use smallvec::SmallVec;
 
 use crate::patterns::{PatternNode, Patterns, RuleId, StateSet};
 
+/// The patterns that rules are about, and those that they except.
 pub struct Matcher {
     pub targets: Patterns,
     pub excepts: Patterns,
 }
 
-/// What the patterns make of one spelling of a path.
+/// How far the patterns have got along one spelling of a path.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct MatchProgress {
     targets: StateSet,
     excepts: StateSet,
     /// The states that the last name led to by more than a `**`.
     aimed: StateSet,
-    /// Each rule that matches the path or a directory above it, with the number of names that follow its first match.
+    /// Each rule that matches the path or a directory above it, with the number of names that follow its
+    /// first match.
     pub covering: SmallVec<[(RuleId, usize); 2]>,
+    /// The rules with an exception that matches the path or a directory above it, in order.
     excepted: SmallVec<[RuleId; 8]>,
 }
 
@@ -52,6 +58,7 @@ impl Matcher {
         progress
     }
 
+    /// Moves `progress` one name further.
     pub fn step(&self, progress: &mut MatchProgress, name: &OsStr) {
         for (_, below) in &mut progress.covering {
             *below += 1;
@@ -61,6 +68,7 @@ impl Matcher {
         self.update_covering(progress, &excepts);
     }
 
+    /// Records the exceptions and the patterns that end at the name just read.
     fn update_covering(
         &self,
         MatchProgress { aimed, covering, excepted, .. }: &mut MatchProgress,
@@ -79,26 +87,27 @@ impl Matcher {
         }
     }
 
-    /// The rules with a pattern that ends at this very name.
+    /// Returns the rules with a pattern that ends at this very name.
     pub fn matched<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
         self.targets.ends(&progress.aimed).filter(|rule| progress.still_applies(*rule))
     }
 
-    /// The rules with a pattern that spells out this name, or has a `*` for it, and goes on.
+    /// Returns the rules with a pattern that spells out this name, or has a `*` for it, and goes on.
     pub fn aimed<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
         self.targets.beyond(&progress.aimed).filter(|rule| progress.still_applies(*rule))
     }
 
-    /// The rules that could yet match beneath the path.
+    /// Returns the rules that could yet match beneath the path.
     pub fn ahead<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = RuleId> + 'a {
         self.targets.beyond(&progress.targets).filter(|rule| progress.still_applies(*rule))
     }
 
+    /// Returns the live states of the rules' patterns.
     pub fn nodes<'a>(&'a self, progress: &'a MatchProgress) -> impl Iterator<Item = &'a PatternNode> + 'a {
         progress.targets.iter().map(|state| self.targets.node(*state))
     }
 
-    /// The points from which an exception of `rule` goes on beneath the path.
+    /// Returns the states from which an exception of `rule` goes on beneath the path.
     pub fn exceptions<'a>(
         &'a self,
         progress: &'a MatchProgress,
@@ -110,7 +119,7 @@ impl Matcher {
 }
 
 impl MatchProgress {
-    /// No exception has taken the path out of this rule.
+    /// Whether no exception has taken the path out of `rule`.
     pub fn still_applies(&self, rule: RuleId) -> bool {
         self.excepted.binary_search(&rule).is_err()
     }

@@ -25,62 +25,69 @@ use crate::path_tree::{NodeId, PathTree};
 use crate::patterns::{Patterns, RuleId};
 use crate::places::Places;
 
+/// One file rule of a launch.
 pub struct Rule {
     pub id: RuleId,
     pub author: Author,
+    /// The rule as the plan has it.
     pub text: FileRule,
-    /// The file of its `instead`.
+    /// The file that its `instead` names.
     pub stand_in: Option<PathBuf>,
 }
 
+/// Who made a rule, which decides what the user is told to change.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Author {
     Policy,
-    /// The shim, to keep the sandbox from its policy, secrets, log and stores.
+    /// The shim made it, to keep the sandbox from its policy, secrets, log and stores.
     Controls,
-    /// The shim, for a `locked` rule.
+    /// The shim made it, to protect the lockfile of a `locked` rule.
     Lockfile,
 }
 
 impl Rule {
+    /// Whether the rule's `unless` lists this kind of write.
     pub fn spares(&self, kind: Unless) -> bool {
         self.text.unless.contains(&kind)
     }
 
-    /// It denies without a look at who writes what.
+    /// Whether the rule denies whatever is written and by whom: it has neither `unless` nor `if harmful`.
     pub fn is_absolute(&self) -> bool {
         self.text.unless.is_empty() && !self.text.if_harmful
     }
 
+    /// Whether the rule's verdict on one of git's files depends on the content.
     pub fn judges_git_files(&self) -> bool {
         self.text.if_harmful || self.spares(Unless::Harmless)
     }
 }
 
-/// A link that a rule's pattern goes through.
+/// Another name for a real path, by way of a link that a rule's pattern goes through.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Alias {
-    /// Where it leads, with no link in it.
+    /// The path that the link leads to, with no link in it.
     pub real: PathBuf,
     /// The path that the pattern matches.
     pub name: PathBuf,
 }
 
-/// Cheap to clone.
+/// All the file rules of a launch, compiled, with the aliases that are known. It is cheap to clone.
 #[derive(Clone)]
 pub struct Rules {
     compiled: Arc<CompiledRules>,
     aliases: Arc<PathTree<Vec<Spelling>>>,
-    /// It has been told of the links that wildcards match too, which takes a walk.
+    /// Whether it has been told of the links that wildcards match too. Finding those takes a walk of the
+    /// grants.
     pub knows_all_aliases: bool,
 }
 
 struct CompiledRules {
     rules: Vec<Rule>,
+    /// The patterns of the denies with their exceptions, and the exceptions of the allows as further targets.
     narrowings: Matcher,
-    /// The allows, if one of them has an exception.
+    /// The patterns of the allows. They are needed, and present, only if some allow has an exception.
     grants: Patterns,
-    /// The directories of the sandbox's own, which no grant above reaches into.
+    /// The `private` and `cache` directories, which no grant above them reaches into.
     private_tops: PathTree<bool>,
 }
 
@@ -88,38 +95,39 @@ struct CompiledRules {
 #[derive(Clone)]
 struct Spelling {
     progress: MatchProgress,
-    /// The alias that it began with, and the number of names since.
+    /// The alias that this spelling began with, and the number of names that have followed it.
     alias: Option<(Arc<Path>, usize)>,
 }
 
-/// What the rules make of a path. `Rules::step` takes it one name further.
+/// How far the rules have got along a path, under each of its names. `Rules::step` takes it one name further.
 #[derive(Clone)]
 pub struct Position {
     spellings: SmallVec<[Spelling; 1]>,
-    /// `None` once no alias leads to the path or beneath it.
+    /// The path's node in the tree of aliases. This is `None` once no alias leads to the path or beneath it.
     toward_aliases: Option<NodeId>,
 }
 
+/// A rule that stands against an access. Its `unless` or `if harmful` may still let a write pass.
 #[derive(Clone)]
 pub struct Denial<'a> {
     pub rule: &'a Rule,
     /// The name under which the rule covers the file.
     pub name: PathBuf,
-    /// How many names of that follow the one that the rule matches.
+    /// How many names at the end of `name` lie beneath the one that the rule matches.
     pub below: usize,
 }
 
 impl Denial<'_> {
-    /// Which of git's files the rule takes it for, if it judges any.
+    /// Returns which of git's files this is, if the rule matches the file itself and judges by content.
     pub fn git_file(&self) -> Option<GitFile> {
         GitFile::at(&self.name).filter(|_| self.below == 0 && self.rule.judges_git_files())
     }
 }
 
-/// What the launch found out about the grants.
+/// What matching the grants against the disk has found.
 #[derive(Default)]
 pub(crate) struct ResolvedGrants {
-    /// Each with its rule.
+    /// The real paths that grants reach through links, each with its rule.
     pub through_links: Vec<(RuleId, PathBuf)>,
     pub private_directories: Vec<PathBuf>,
 }
@@ -170,6 +178,7 @@ impl Rules {
         })
     }
 
+    /// Returns every rule. A rule's `id` is its index here.
     pub fn all(&self) -> &[Rule] {
         &self.compiled.rules
     }
@@ -178,6 +187,7 @@ impl Rules {
         &self.compiled.narrowings
     }
 
+    /// Makes each rule that matches an alias's name apply to its real path too.
     pub fn add_aliases(&mut self, aliases: impl IntoIterator<Item = Alias>) {
         let tree = Arc::make_mut(&mut self.aliases);
         for Alias { real, name } in aliases {
@@ -194,7 +204,7 @@ impl Rules {
         }
     }
 
-    /// `path` is absolute, and has no `.` or `..` in it.
+    /// Follows `path` from the root. It is absolute, and has no `.` or `..` in it.
     pub fn position(&self, path: &Path) -> Position {
         let mut position = Position {
             spellings: smallvec![Spelling { progress: self.matcher().at_root(), alias: None }],
@@ -207,6 +217,7 @@ impl Rules {
         position
     }
 
+    /// Moves `position` down to the entry `name`.
     pub fn step(&self, position: &mut Position, name: &OsStr) {
         for Spelling { progress, alias } in &mut position.spellings {
             self.matcher().step(progress, name);
@@ -224,7 +235,8 @@ impl Rules {
         }
     }
 
-    /// Each rule that takes one of the actions in `access` away at `path`, which is where `position` is.
+    /// Returns each rule that takes one of the actions in `access` away at `path`. `position` must be that of
+    /// `path`.
     pub fn denials_at(&self, position: &Position, path: &Path, access: Access) -> Vec<Denial<'_>> {
         let mut denials = Vec::new();
         for Spelling { progress, alias } in &position.spellings {
@@ -252,11 +264,13 @@ impl Rules {
         denials
     }
 
+    /// Returns each rule that takes one of the actions in `access` away at `path`.
     pub fn denials(&self, path: &Path, access: Access) -> Vec<Denial<'_>> {
         self.denials_at(&self.position(path), path, access)
     }
 
-    /// What `aeepc explain` would call denied by a rule.
+    /// Returns the actions that `aeepc explain` would call denied by a rule at `path`. That counts a rule
+    /// with `unless`, and not one with `if harmful`.
     pub fn taken(&self, path: &Path) -> Access {
         let position = self.position(path);
         let is_taken = |one: &Access| {
@@ -266,7 +280,8 @@ impl Rules {
         each.into_iter().filter(is_taken).fold(Access::NONE, |all, one| all | one)
     }
 
-    /// An allow's exception takes nothing that another allow gives.
+    /// Returns what the allows that do not except `path` give there. An allow's exception takes nothing that
+    /// another allow gives.
     fn granted_otherwise(&self, position: &Position, path: &Path) -> Access {
         let CompiledRules { grants, private_tops, .. } = &*self.compiled;
         let mut states = grants.start();
@@ -287,11 +302,12 @@ impl Rules {
         ids.into_iter().filter_map(|id| self.all().get(id))
     }
 
-    /// The denies that match the path or a directory above it, and the allows whose exceptions do.
+    /// Returns the denies that match the path or a directory above it, and the allows whose exceptions do.
     pub(crate) fn covering<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
         self.with_ids(position.spellings.iter().flat_map(|one| &one.progress.covering).map(|(id, _)| *id))
     }
 
+    /// Whether any deny, or any allow's exception, matches the path or a directory above it.
     pub fn is_covered(&self, position: &Position) -> bool {
         self.covering(position).next().is_some()
     }
@@ -304,7 +320,8 @@ impl Rules {
         })
     }
 
-    /// Whether an exception of `rule` spells out a name in this directory, so that the directory may be needed.
+    /// Whether an exception of `rule` spells out a name in this directory, so that the directory may be
+    /// needed.
     pub fn has_exception_within(&self, position: &Position, rule: &Rule) -> bool {
         position
             .spellings
@@ -312,23 +329,24 @@ impl Rules {
             .any(|one| self.matcher().exceptions(&one.progress, rule.id).any(|node| !node.looping))
     }
 
-    /// The rules whose patterns would go on through a link at this path.
+    /// Returns the rules whose patterns would go on through a link at this path.
     pub fn aimed<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
         self.with_ids(position.spellings.iter().flat_map(|one| self.matcher().aimed(&one.progress)))
     }
 
-    /// The rules that could yet match beneath the path, each once.
+    /// Returns the rules that could yet match beneath the path, each once.
     pub fn ahead(&self, position: &Position) -> Vec<&Rule> {
         let ids = position.spellings.iter().flat_map(|one| self.matcher().ahead(&one.progress));
         self.with_ids(ids.collect::<std::collections::BTreeSet<_>>()).collect()
     }
 
-    /// An alias leads to something beneath this path.
+    /// Whether an alias leads to something beneath this path.
     pub fn leads_to_an_alias(&self, position: &Position) -> bool {
         position.toward_aliases.is_some_and(|node| self.aliases.names_at(node).next().is_some())
     }
 
-    /// False if no rule can deny anything beneath the path.
+    /// Whether a rule could deny anything beneath the path. If not, renaming a directory there needs no look
+    /// at its contents.
     pub fn reaches_beneath(&self, position: &Position) -> bool {
         self.leads_to_an_alias(position)
             || position.spellings.iter().any(|Spelling { progress, .. }| {
@@ -336,7 +354,7 @@ impl Rules {
             })
     }
 
-    /// A real path beneath `directory` to which an alias leads.
+    /// Returns some real path beneath `directory` to which an alias leads.
     pub fn an_alias_beneath(&self, directory: &Path) -> Option<PathBuf> {
         let mut path = directory.to_owned();
         loop {

@@ -1,4 +1,6 @@
-//! What each part of the sandbox's view is, and what the kernel permits there.
+//! Divides the sandbox's view into the host's files, the sandbox's own, and what is not there at all.
+//!
+//! The broker looks a path up here first, since the rules apply only to the host's files.
 
 use std::path::{Path, PathBuf};
 
@@ -8,16 +10,18 @@ use aee_plan::Access;
 use crate::path_tree::PathTree;
 use crate::rights::Rights;
 
+/// Whose files a part of the sandbox's view shows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Region {
     /// The host's files, with the rights that their grants add up to. The rules are about these alone.
     Host(Access),
     /// The sandbox's own files.
     Own,
-    /// No grant reaches it.
+    /// No mount or grant reaches the path.
     Outside,
 }
 
+/// The regions, by the path at which each begins. An inner region hides an outer one.
 #[derive(Clone, Default)]
 pub struct Regions(PathTree<Option<(PathBuf, Region)>>);
 
@@ -45,12 +49,13 @@ impl Regions {
         self.0.insert(top, (top.to_owned(), region));
     }
 
-    /// `path` has no link in it.
+    /// Returns the region that holds `path`, which has no link in it.
     pub fn at(&self, path: &Path) -> Region {
         self.0.nearest(path).map_or(Region::Outside, |(_, region)| *region)
     }
 
-    /// Where each region under `directory` begins. The rules know a region by that path, so it must not move.
+    /// Returns each region that begins under `directory`. The rules know a region by that path, so it must
+    /// not move.
     pub fn below(&self, directory: &Path) -> impl Iterator<Item = &(PathBuf, Region)> {
         self.0.below(directory).flatten()
     }

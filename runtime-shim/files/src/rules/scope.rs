@@ -8,15 +8,16 @@ use aee_plan::{Access, Effect, Segment, Unless};
 use super::{Author, Position, Region, Regions, Rule, Rules};
 use crate::patterns::RuleId;
 
+/// The kinds of system call that the broker must be handed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scope {
-    /// Opens that can write or create, and each call that makes, removes or renames a name.
+    /// The broker takes opens that can write or create, and each call that makes, removes or renames a name.
     pub writes: bool,
-    /// Opens for reading too.
+    /// It takes opens for reading too.
     pub reads: bool,
-    /// Starting a program.
+    /// It takes the calls that start a program.
     pub execs: bool,
-    /// Mapping a file as code, for a `deny exec` of something that can be read.
+    /// It takes the calls that map a file as code, for a `deny exec` of something that can be read.
     pub mappings: bool,
     /// The actions of the rules with a wildcard, which only a walk can match against the links that exist.
     pub by_wildcard: Access,
@@ -25,7 +26,7 @@ pub struct Scope {
 }
 
 impl Rules {
-    /// Shows `visit` each rule that could match inside a grant, with what that grant gives.
+    /// Calls `visit` with each rule that could match inside a grant, and with what that grant gives.
     fn each_within_a_grant<'a>(&'a self, regions: &Regions, mut visit: impl FnMut(&'a Rule, Access)) {
         for (top, _) in regions.all() {
             let mut waiting = vec![(top.clone(), self.position(top))];
@@ -45,7 +46,7 @@ impl Rules {
         }
     }
 
-    /// The rules that take something away inside a grant, which only the broker can hold.
+    /// Returns the rules that take something away inside a grant, which only the broker can hold.
     pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
         let mut ids = BTreeSet::new();
         self.each_within_a_grant(regions, |rule, granted| {
@@ -56,6 +57,7 @@ impl Rules {
         self.with_ids(ids).collect()
     }
 
+    /// Returns the calls that these rules need the broker for, in a sandbox whose view is `regions`.
     pub fn scope(&self, regions: &Regions) -> Scope {
         let mut scope = Scope::default();
         self.each_within_a_grant(regions, |rule, granted| {
@@ -80,6 +82,7 @@ impl Rules {
         scope
     }
 
+    /// Returns the rules whose pattern has a `*` or `**` next, and so could match any entry here.
     fn behind_wildcards<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a Rule> {
         let targets = &self.matcher().targets;
         self.with_ids(position.spellings.iter().flat_map(move |spelling| {
@@ -92,7 +95,8 @@ impl Rules {
         }))
     }
 
-    /// The names that patterns spell out from here, and those that lead to an alias. A rule with a wildcard here has been met already.
+    /// Returns the names that patterns spell out from here, and those that lead to an alias. A rule with a
+    /// wildcard here has been met already, so its names are left out.
     fn names_ahead<'a>(&'a self, position: &'a Position) -> impl Iterator<Item = &'a OsStr> {
         let met: BTreeSet<_> = self.behind_wildcards(position).map(|rule| rule.id).collect();
         let nodes = position.spellings.iter().flat_map(|one| {
@@ -109,7 +113,7 @@ impl Rules {
 impl Scope {
     fn include(&mut self, rule: &Rule, granted: Access) {
         let lost = rule.text.access & granted & Access::FILE;
-        // A name that can be changed can be moved out from under any rule.
+        // Any loss brings in the writes, since a rename could move a file out from under any rule.
         self.writes |= lost != Access::NONE;
         self.reads |= lost.has(Access::READ);
         self.execs |= lost.has(Access::EXEC);
