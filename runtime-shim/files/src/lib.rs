@@ -22,6 +22,8 @@ mod rules;
 mod state;
 mod survey;
 mod system;
+#[cfg(test)]
+mod testing;
 mod view;
 mod walk;
 

@@ -10,6 +10,8 @@ mod index;
 mod judging;
 mod rebase_steps;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
 use std::io::Read;

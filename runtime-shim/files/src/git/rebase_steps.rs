@@ -55,4 +55,25 @@ mod tests {
             assert_eq!(commands(&format!("exec {GUARD}{rest}\n")).len(), 1, "{rest}");
         }
     }
+
+    #[test]
+    fn only_an_exec_step_has_a_command() {
+        let steps = "pick 1 exec a\n# exec b\nexecute c\nexec\n  exec  make test \nx\tlint\n";
+        assert_eq!(commands(steps), ["make test".to_owned(), "lint".to_owned()].into());
+    }
+
+    #[test]
+    fn a_new_command_is_quoted_behind_the_guard_once() {
+        let guarded = guard_rebase_steps(b"", b"pick 1 a\nx echo 'a'\n");
+        let expected = r#"exec test -n "$AEE_SANDBOX" && eval 'echo '\''a'\'''"#;
+        assert_eq!(str::from_utf8(&guarded).unwrap(), format!("pick 1 a\n{expected}\n"));
+        assert_eq!(guard_rebase_steps(b"", &guarded), guarded);
+    }
+
+    #[test]
+    fn a_command_that_is_not_utf8_gets_no_guard_and_still_counts() {
+        let steps = b"exec caf\xe9\n";
+        assert_eq!(guard_rebase_steps(b"", steps), steps);
+        assert_eq!(commands(&String::from_utf8_lossy(steps)).len(), 1);
+    }
 }

@@ -6,6 +6,8 @@
 mod matcher;
 mod regions;
 mod scope;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
