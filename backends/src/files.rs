@@ -23,7 +23,7 @@ pub fn rule(
         (Effect::Deny, FileAction::Write) => Access::WRITE,
         (Effect::Deny, FileAction::Exec) => Access::EXEC,
     };
-    let access = actions.iter().map(implied).fold(Access::NONE, |all, one| all | one);
+    let access = actions.iter().map(implied).fold(Access::empty(), |all, one| all | one);
     let lower = |paths: &[PathPattern]| paths.iter().map(pattern).collect();
 
     let stand_in = |instead: &aee_lang::StandIn| match instead {
@@ -83,7 +83,7 @@ pub fn view(files: &Files, format: u32) -> Value {
             Access::WRITE => "read_only",
             Access::EXEC => "no_exec",
             Access::SOCKET => "no_socket",
-            _ if access.has(Access::READ) => "mask",
+            _ if access.contains(Access::READ) => "mask",
             _ => "read_only_no_exec",
         };
         let instead = rule.instead.as_ref().map(|instead| match instead {

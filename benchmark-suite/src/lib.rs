@@ -54,7 +54,7 @@ enum BenchCommand {
     /// Time aee beside no sandbox and each other sandbox that is installed
     Speed(speed::SpeedOptions),
     #[command(flatten)]
-    Manual(aee_compiler::Manual),
+    Manual(aee_cli::Manual),
     /// The work that `speed` measures
     #[command(hide = true, subcommand)]
     Load(speed::load::Load),
@@ -162,7 +162,7 @@ fn check_writable(path: &Path) -> Result<(), Error> {
 
 /// Prints a message on standard error, made safe for a terminal.
 fn say(text: &str) {
-    let _ = writeln!(io::stderr(), "aee-bench: {}", aee_compiler::safe(text));
+    let _ = writeln!(io::stderr(), "aee-bench: {}", aee_load::render::safe(text));
 }
 
 /// Returns the directory of this executable, where `aee-shim` is expected too.

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use crate::render::{Located, safe};
+use aee_load::render::{Located, safe};
 
 const SCHEMA: &str = "https://json.schemastore.org/sarif-2.1.0.json";
 const IN_A_PATH: &AsciiSet =

@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::export::Target;
 use crate::import::Tool;
-use crate::manual::Manual;
+use aee_cli::{Format, Manual};
 
 /// Write, check, compare and convert aee sandbox policies.
 #[derive(Parser)]
@@ -157,13 +157,6 @@ pub struct Export {
     /// What the container runs [default: sh]
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<String>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    #[default]
-    Human,
-    Json,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]

@@ -4,20 +4,22 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aee_backends::OUTPUTS;
+use aee_cli::Format;
 use aee_lang::{Effect, Evaluator, MAX_FILE_BYTES, Places, Policy, STD, Source, syscalls};
 use aee_plan::{Architecture, Plan};
+use aee_review::explain;
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
-use crate::arguments::{Cli, Command, Common, Export, Format, Review, ReviewFormat};
-use crate::compile::{Compiled, compile};
-use crate::difference::{Difference, Named, beyond};
-use crate::disk::{Disk, base_name, read_at_most, replace};
+use crate::arguments::{Cli, Command, Common, Export, Review, ReviewFormat};
 use crate::exposure::Exposure;
 use crate::import::Tool;
 use crate::losses::Losses;
 use crate::output::{FINE, Output, POLICY_ERRORS, UNUSABLE, complain, deliver, print};
-use crate::{explain, export, import, init};
+use crate::{export, import, init};
+use aee_load::{Compiled, compile};
+use aee_load::{Difference, Named, beyond};
+use aee_load::{Disk, base_name, read_at_most, replace};
 
 /// The exit status, or why the command could not be carried out.
 type Status = Result<u8, String>;
@@ -48,7 +50,7 @@ pub fn main() -> ExitCode {
 }
 
 fn places(workspace: Option<&Path>) -> Result<Places, String> {
-    explain::places(workspace).map_err(|error| format!("cannot find the workspace: {error}"))
+    aee_load::places(workspace).map_err(|error| format!("cannot find the workspace: {error}"))
 }
 
 fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> String {
@@ -64,7 +66,11 @@ fn load(
 ) -> Result<Compiled, String> {
     let mut disk = Disk::default();
     let root = disk.root(path, name).map_err(unreadable(path))?;
-    Ok(compile(vec![root], &mut disk, architecture, review.cloned()))
+    let compiled = compile(vec![root], &mut disk, architecture);
+    Ok(match review {
+        Some(places) => aee_review::review(compiled, places),
+        None => compiled,
+    })
 }
 
 fn as_given(path: &Path) -> String {
@@ -218,9 +224,15 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
 
 fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common) -> Status {
     let (mut out, places) = (Output::new(common.format), places(common.workspace.as_deref())?);
-    let Some((_, plan)) = usable(load(file, base_name(file), architecture, Some(&places))?, &mut out) else {
+    let Some((policy, plan)) = usable(load(file, base_name(file), architecture, Some(&places))?, &mut out)
+    else {
         return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [("outputs", json!([]))]));
     };
+    // seccompiler builds only on Linux.
+    #[cfg(target_os = "linux")]
+    crate::filter_check::check(&policy, &places, &plan).map_err(|error| error.to_string())?;
+    #[cfg(not(target_os = "linux"))]
+    drop(policy);
     let outputs = aee_backends::outputs(&plan).map_err(|error| error.to_string())?;
     let unwritable = |error| format!("cannot write to {}: {error}", output.display());
     std::fs::create_dir_all(output).map_err(unwritable)?;
@@ -280,7 +292,8 @@ fn export(order: &Export) -> Status {
     let (mut out, places) = (Output::new(order.common.format), places(order.common.workspace.as_deref())?);
     let mut disk = Disk::default();
     let root = disk.root(&order.file, base_name(&order.file)).map_err(unreadable(&order.file))?;
-    let mut compiled = compile(vec![root], &mut disk, order.processor.architecture(), Some(places.clone()));
+    let mut compiled =
+        aee_review::review(compile(vec![root], &mut disk, order.processor.architecture()), &places);
     compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
     let Some((policy, plan)) = usable(compiled, &mut out) else {
         return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));

@@ -3,10 +3,10 @@
 use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule};
 use serde::Serialize;
 
-use crate::breadth;
-use crate::channels::channels;
-use crate::explain::first_line;
-use crate::history::History;
+use aee_load::first_line;
+use aee_review::History;
+use aee_review::breadth;
+use aee_review::channels;
 
 #[derive(Serialize)]
 pub struct Exposure {

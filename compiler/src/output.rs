@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::annotations;
 use crate::arguments::ReviewFormat;
-use crate::render::{self, Located};
+use aee_load::render::{self, Located};
 
 pub const FINE: u8 = 0;
 pub const POLICY_ERRORS: u8 = 1;

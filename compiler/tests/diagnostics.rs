@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
-use aee_compiler::{beyond, compile, human};
 use aee_lang::{Code, File, Files, Places};
+use aee_load::render::human;
+use aee_load::{beyond, compile};
 use aee_plan::Architecture;
+use aee_review::review;
 
 /// The ceiling for an example that has no mistake of its own.
 const OUTER: &str = r#"aee 1
@@ -39,7 +41,7 @@ fn shown(bytes: &[u8]) -> (Vec<Code>, String) {
         variables: Default::default(),
     };
     let mut compiled =
-        compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64, Some(places.clone()));
+        review(compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64), &places);
     if compiled.diagnostics.is_empty() {
         let outer = aee_lang::load(vec![file("outer.aee", OUTER.as_bytes())], &mut Team).policy;
         compiled.diagnostics = beyond(&outer, &compiled.policy, &places);

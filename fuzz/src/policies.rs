@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
-use aee_compiler::{Tool, beyond, compile, compile_text, convert, human, load_for_launch};
+use aee_compiler::{Tool, convert};
 use aee_lang::{File, Files, Places};
+use aee_load::render::human;
+use aee_load::{beyond, compile, compile_text, load_for_launch};
 use aee_plan::{Architecture, Dial, Maps, Plan, Protocol, Table, is_hidden};
+use aee_review::review;
 
 use crate::{labelled, saved};
 
@@ -27,7 +30,7 @@ pub fn places() -> Places {
 
 pub fn language(input: &[u8]) {
     let root = File { id: String::new(), name: "policy.aee".to_owned(), bytes: input.to_vec() };
-    let compiled = compile(vec![root], &mut NoFiles, Architecture::X86_64, Some(places()));
+    let compiled = review(compile(vec![root], &mut NoFiles, Architecture::X86_64), &places());
     let shown = human(&compiled.diagnostics, &compiled.policy.sources, false);
     assert!(!shown.contains(|c| c != '\n' && is_hidden(c)), "a diagnostic can steer the terminal");
     let Some(plan) = compiled.plan else { return };

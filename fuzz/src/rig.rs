@@ -18,7 +18,7 @@ pub const HOST: &str = "a.example";
 pub const SECRET: &str = "s3cr3t-value";
 
 pub static COMPILED: LazyLock<(Policy, Plan)> = LazyLock::new(|| {
-    let compiled = aee_compiler::compile_text(include_str!("rig.aee"), Architecture::X86_64);
+    let compiled = aee_load::compile_text(include_str!("rig.aee"), Architecture::X86_64);
     (compiled.policy, compiled.plan.unwrap())
 });
 

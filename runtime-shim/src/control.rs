@@ -3,12 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use aee_audit::Inert;
-use aee_compiler::Format;
+use aee_cli::Format;
 use aee_control::{Client, Directory, Reply, Request, State, Status, Usage, VERSION};
 use aee_layers::Store;
+use aee_output::Inert;
+use aee_output::say;
 use aee_plan::printable;
-use aee_supervisor::{home, say};
+use aee_supervisor::home;
 use serde_json::json;
 
 use crate::arguments::Named;

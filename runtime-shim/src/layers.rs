@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use aee_audit::Inert;
-use aee_layers::{Applied, Change, Kind, Store};
+use aee_layers::{Applied, Change, ChangeKind, Store};
+use aee_output::Inert;
+use aee_output::say;
 use aee_plan::printable;
-use aee_supervisor::{home, say};
+use aee_supervisor::home;
 use serde_json::{Value, json};
 
 use crate::arguments::{Labelled, Named};
@@ -100,9 +101,9 @@ pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
 
 fn word(change: &Change) -> &'static str {
     match change.kind() {
-        Kind::Added => "added",
-        Kind::Modified => "modified",
-        Kind::Deleted => "deleted",
+        ChangeKind::Added => "added",
+        ChangeKind::Modified => "modified",
+        ChangeKind::Deleted => "deleted",
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod control;
+mod doctor;
 mod layers;
 mod loading;
 mod log;
@@ -11,11 +12,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use aee_compiler::{Format, LoadError};
+use aee_cli::Format;
 use aee_control::Request;
 use aee_lang::Policy;
+use aee_load::LoadError;
+use aee_output::say;
 pub use aee_supervisor::ErasingAllocator;
-use aee_supervisor::{Isolation, Options, SETUP_FAILED, say};
+use aee_supervisor::{Isolation, Options, SETUP_FAILED};
 use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Answer, Cli, Command, Launch, Network, Sandbox, Source};
@@ -96,7 +99,7 @@ fn doctor(sandbox: Sandbox, format: Format) -> u8 {
         Ok((options, _)) => options,
         Err(error) => return status_of(&error),
     };
-    let diagnosis = aee_supervisor::diagnose(&options, with_rules);
+    let diagnosis = doctor::diagnose(&options, with_rules);
     report(format, &diagnosis, diagnosis.json(), diagnosis.ready)
 }
 
@@ -130,10 +133,10 @@ fn report(format: Format, human: impl Display, json: impl Display, ok: bool) -> 
 
 /// Says what was done, or why not.
 fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
-    let reply = aee_control::Reply::from(result.map_err(|error| error.to_string()));
+    let reply = aee_control::Reply::from(result);
     reply.error.iter().for_each(say);
     let human = reply.message.as_ref().map(|done| aee_plan::printable(done) + "\n");
-    report(format, human.unwrap_or_default(), aee_audit::Inert::line(&reply), reply.ok)
+    report(format, human.unwrap_or_default(), aee_output::Inert::line(&reply), reply.ok)
 }
 
 fn show(rendered: &str) {

@@ -1,8 +1,9 @@
 //! Reads a sandbox's policy, at launch and again for each reload.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
-use aee_compiler::{Host, Launch, LoadError, hold_within, load_for_launch};
+use aee_load::{Host, Launch, LoadError, hold_within, load_for_launch};
 use aee_plan::Plan;
 use aee_supervisor::{Isolation, Reloaded};
 
@@ -22,30 +23,39 @@ impl Loader {
             |reason: String| LoadError::Ceiling { path: ceiling.clone(), reason, rendered: String::new() };
         let workspace = aee_supervisor::workspace(self.workspace.as_deref())
             .map_err(|error| unknown(error.to_string()))?;
-        let mut places =
-            aee_compiler::places(Some(&workspace)).map_err(|error| unknown(error.to_string()))?;
+        let mut places = aee_load::places(Some(&workspace)).map_err(|error| unknown(error.to_string()))?;
         let found = aee_files::Places::new(workspace, aee_supervisor::home());
+        found.repository.check().map_err(|fault| unknown(fault.to_string()))?;
         if found.repository.belongs {
             places.repository =
                 found.repository.directories().iter().map(|path| path.to_string_lossy().into()).collect();
         }
         let reached =
             |plan: &Plan| aee_files::through_links(&plan.files, &found).map_err(|error| error.to_string());
-        let resolve = |path: &Path| aee_files::resolve(path).path;
-        hold_within(launch, ceiling, &Host { places, reached: &reached, resolve: &resolve })
+        let fault = OnceCell::new();
+        let resolve = |path: &Path| {
+            let resolved = aee_files::resolve(path);
+            if let Some(first) = resolved.fault {
+                fault.get_or_init(|| first);
+            }
+            resolved.path
+        };
+        let held = hold_within(launch, ceiling, &Host { places, reached: &reached, resolve: &resolve })?;
+        // A link that could not be read may lead outside the ceiling.
+        fault.get().map_or(Ok(held), |fault| Err(unknown(fault.to_string())))
     }
 
     pub fn reload(&self) -> Reloaded {
         let mut paths = self.policies.iter().chain(&self.within);
         if let Some(pipe) = paths.find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
             return Reloaded {
-                plan: Err(format!("{} is not a file that can be read again", pipe.display())),
+                plan: Err(format!("{} is not a file that can be read again", pipe.display()).into()),
                 diagnostics: String::new(),
             };
         }
         match self.load() {
             Ok(launch) => Reloaded { plan: Ok((launch.plan, launch.controls)), diagnostics: launch.warnings },
-            Err(error) => Reloaded { diagnostics: error.rendered().to_owned(), plan: Err(error.to_string()) },
+            Err(error) => Reloaded { diagnostics: error.rendered().to_owned(), plan: Err(error.into()) },
         }
     }
 }

@@ -4,13 +4,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aee_audit::{Inert, Tail, Verification};
-use aee_compiler::Format;
+use aee_audit::{RecordKind, StoredRecord, Tail, Verification};
+use aee_cli::Format;
 use aee_control::{Client, Directory};
+use aee_output::Inert;
+use aee_output::say;
 use aee_plan::printable;
-use aee_supervisor::{home, say};
+use aee_supervisor::home;
 use clap::ValueEnum;
-use serde_json::Value;
 
 use crate::arguments::{Log, Verdict};
 use crate::{BAD_USAGE, FAILED, control, report};
@@ -65,18 +66,12 @@ fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io:
     let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.filter(|_| *follow));
     loop {
         while let Some(line) = tail.read()? {
-            let record: Value = serde_json::from_slice(&line).unwrap_or_default();
-            let (text, verdict) =
-                (|pointer| record.pointer(pointer).and_then(Value::as_str), verdict(&record));
-            if (name.contains('/') || text("/unmapped/aee/sandbox") == Some(name))
-                && record.is_object()
-                && (wanted.is_empty() || wanted.contains(&verdict))
-            {
-                writeln!(
-                    out,
-                    "{}",
-                    if *format == Format::Json { Inert::line(&record) } else { describe(&record, verdict) }
-                )?;
+            let Some(record) = StoredRecord::parse(&line) else { continue };
+            let is_own = name.contains('/') || record.sandbox() == name;
+            if is_own && (wanted.is_empty() || wanted.contains(&verdict(&record))) {
+                let text =
+                    if *format == Format::Json { Inert::line(record.json()) } else { describe(&record) };
+                writeln!(out, "{text}")?;
             }
         }
         out.flush()?;
@@ -87,34 +82,32 @@ fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io:
     }
 }
 
-fn verdict(record: &Value) -> Verdict {
-    match record.get("action_id").and_then(Value::as_u64) {
-        Some(1) => Verdict::Allow,
-        Some(2) => Verdict::Deny,
-        _ if record.get("activity_name").is_some_and(|name| name == "Ask") => Verdict::Ask,
-        _ => Verdict::Note,
+fn verdict(record: &StoredRecord) -> Verdict {
+    match record.kind() {
+        RecordKind::Allowed | RecordKind::Approved => Verdict::Allow,
+        RecordKind::Denied => Verdict::Deny,
+        RecordKind::Asked => Verdict::Ask,
+        RecordKind::Command | RecordKind::Other => Verdict::Note,
     }
 }
 
-fn describe(record: &Value, verdict: Verdict) -> String {
-    let text = |pointer| record.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
-    let time = record
-        .get("time")
-        .and_then(Value::as_i64)
-        .and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-    let (request, rule, message) =
-        (text("/unmapped/aee/request"), text("/unmapped/aee/rule"), text("/message"));
-    let status = record.get("exit_code").map(|status| format!(" with status {status}")).unwrap_or_default();
-    let what = match verdict {
-        Verdict::Allow if message == "allowed" => format!("{request} by {rule}"),
-        Verdict::Note if request.starts_with("exec ") => format!("{request} {message}{status}"),
-        _ => message.strip_prefix("denied ").unwrap_or(message).to_owned(),
+fn describe(record: &StoredRecord) -> String {
+    let time = record.time().and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
+    let (request, message) = (record.request(), record.message());
+    let what = match record.kind() {
+        RecordKind::Allowed => format!("{request} by {}", record.rule()),
+        RecordKind::Command => {
+            let status = record.exit_code().map(|status| format!(" with status {status}"));
+            format!("{request} {message}{}", status.unwrap_or_default())
+        }
+        // The column before it already says "deny".
+        RecordKind::Denied => message.strip_prefix("denied ").unwrap_or(message).to_owned(),
+        RecordKind::Approved | RecordKind::Asked | RecordKind::Other => message.to_owned(),
     };
-    let word = verdict.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-    let omitted = record.pointer("/unmapped/aee/omitted").and_then(Value::as_u64);
-    let omitted =
-        omitted.map(|count| format!(" (after {count} denials that were only counted)")).unwrap_or_default();
-    printable(&format!("{:.3} {word:5} {what}{omitted}", time.unwrap_or_default()))
+    let word =
+        verdict(record).to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    let omitted = record.omitted().map(|count| format!(" (after {count} denials that were only counted)"));
+    printable(&format!("{:.3} {word:5} {what}{}", time.unwrap_or_default(), omitted.unwrap_or_default()))
 }
 
 fn verify(files: &[PathBuf], format: Format) -> u8 {

@@ -128,18 +128,13 @@ bitflags::bitflags! {
 }
 
 impl Access {
-    pub const NONE: Self = Self::empty();
     const NAMES: [(&str, Self); 4] =
         [("read", Self::READ), ("write", Self::WRITE), ("exec", Self::EXEC), ("socket", Self::SOCKET)];
-
-    pub fn has(self, other: Self) -> bool {
-        self.contains(other)
-    }
 }
 
 impl From<Access> for Vec<&'static str> {
     fn from(access: Access) -> Self {
-        Access::NAMES.iter().filter(|(_, one)| access.has(*one)).map(|(name, _)| *name).collect()
+        Access::NAMES.iter().filter(|(_, one)| access.contains(*one)).map(|(name, _)| *name).collect()
     }
 }
 

@@ -17,7 +17,7 @@ pub fn attacks(policy: &Policy) -> (Vec<Scenario>, Vec<u16>) {
     let mut attacks = BTreeMap::new();
     let mut ports = BTreeSet::new();
     let mut channels_per_rule = BTreeMap::<_, usize>::new();
-    for channel in aee_compiler::channels(policy) {
+    for channel in aee_review::channels(policy) {
         // A rule's channels come in the order of its targets.
         let index = *channels_per_rule
             .entry(std::ptr::from_ref(channel.rule))

@@ -9,7 +9,7 @@ mod transplant;
 use std::io::{self, Write};
 use std::path::Path;
 
-use aee_compiler::{LoadError, load_for_launch};
+use aee_load::{LoadError, load_for_launch};
 use aee_plan::Plan;
 
 use self::blame::Blame;

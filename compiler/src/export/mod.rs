@@ -13,8 +13,8 @@ use aee_plan::Plan;
 use clap::ValueEnum;
 
 use crate::arguments::Export;
-use crate::explain::first_line;
 use crate::losses::{Change, Losses};
+use aee_load::first_line;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Target {

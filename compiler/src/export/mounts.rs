@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use aee_lang::{Decision, Effect, Evaluator, FileAction, Places, Policy, Request};
 
 use super::walk::{Found, matches};
-use crate::ceiling::{deny, rooted};
+use aee_load::{deny, rooted};
 
 const MAX_MOUNTS: usize = 20_000;
 

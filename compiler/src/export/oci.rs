@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Mount};
 use super::{Notes, seccomp};
-use crate::ceiling::{deny, hiding, rooted};
 use crate::losses::Change::{NotCarried, PermitsMore};
+use aee_load::{deny, hiding, rooted};
 
 const CPU_PERIOD: u64 = 100_000;
 
@@ -165,7 +165,7 @@ fn caller() -> Result<(u32, u32), String> {
 
 /// Of the caller's variables only the everyday ones go into the file, since another may be a secret.
 fn environment(plan: &Plan) -> Vec<String> {
-    let base = crate::compile::compile_text("aee 1\nuse std.base", plan.architecture).plan;
+    let base = aee_load::compile_text("aee 1\nuse std.base", plan.architecture).plan;
     let everyday = base.map(|base| base.env.apply(std::env::vars_os())).unwrap_or_default();
     let each = plan.env.apply(everyday).into_iter();
     each.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()

@@ -18,8 +18,8 @@ use aee_lang::Source;
 use aee_plan::Architecture;
 use clap::ValueEnum;
 
-use crate::draft::{Draft, is_valid};
 use crate::losses::{Change, Losses};
+use aee_draft::{Draft, is_valid};
 
 pub const MAX_BYTES: usize = 4 << 20;
 
@@ -80,7 +80,7 @@ pub fn convert(
     let top = if is_yaml { document::yaml(&source.text)? } else { document::json(&source)? };
 
     let mut draft = Draft::new("aee 1\n".to_owned());
-    let name = crate::disk::base_name(file);
+    let name = aee_load::base_name(file);
     draft.comment(&format!(
         "Imported from {name}. `aeepc check` and `aeepc exposure` show where data can go."
     ));
@@ -103,7 +103,7 @@ pub fn convert(
     });
 
     let text = import.draft.finish();
-    let compiled = crate::compile::compile_text(&text, architecture);
+    let compiled = aee_load::compile_text(&text, architecture);
     match compiled.diagnostics.iter().find(|one| one.is_error()) {
         Some(error) => malformed(top.line, format!("this makes no valid policy: {}", error.message)),
         None => Ok((text, import.losses)),

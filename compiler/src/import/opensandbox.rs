@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::document::Node;
 use super::{Import, Result, globs, joined, malformed};
-use crate::draft::is_valid;
+use aee_draft::is_valid;
 
 const MAX_RULES: usize = 10_000;
 

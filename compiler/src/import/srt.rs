@@ -5,7 +5,7 @@ use aee_plan::quote;
 
 use super::document::Node;
 use super::{Import, Result, globs, joined, malformed};
-use crate::draft::is_valid;
+use aee_draft::is_valid;
 
 /// Both tools keep these from being written at any depth, and `std.protect` only at the top.
 const PROTECTED: [&str; 8] = [

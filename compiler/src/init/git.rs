@@ -7,7 +7,7 @@ use aee_plan::quote;
 
 use super::project::{Project, plain, text};
 use super::{Start, set};
-use crate::secrets::holds_token;
+use aee_draft::secrets::holds_token;
 
 const MAX_REPOSITORIES: usize = 200;
 

@@ -16,10 +16,10 @@ use aee_lang::{Evaluator, Policy, Source};
 use aee_plan::{Architecture, quote};
 
 use self::project::Project;
-use crate::compile::compile_text;
-use crate::draft::Draft;
-use crate::history::History;
-use crate::secrets::TOKEN_MARK;
+use aee_draft::Draft;
+use aee_draft::secrets::TOKEN_MARK;
+use aee_load::compile_text;
+use aee_review::History;
 
 /// Templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
@@ -88,7 +88,8 @@ impl Start {
 
     /// A tool's settings are granted unless they hold a token. Returns whether they are there and kept out.
     fn settings(&mut self, project: &Project, file: &Path) -> bool {
-        let (rule, is_secret) = (format!("read {}", project.spell(file)), crate::secrets::holds_token(file));
+        let (rule, is_secret) =
+            (format!("read {}", project.spell(file)), aee_draft::secrets::holds_token(file));
         match (is_secret, file.starts_with(&project.top)) {
             (true, true) => self.once(format!("deny {rule} because \"it holds a token\"")),
             (true, false) => self

@@ -9,7 +9,7 @@ use aee_plan::{RegistryKind, quote};
 use aee_registries::{Lock, MAX_TABLE_BYTES};
 use url::Url;
 
-use crate::secrets::{TOKEN_MARK, without_tokens};
+use aee_draft::secrets::{TOKEN_MARK, without_tokens};
 
 const MAX_DEPTH: usize = 3;
 const MAX_ENTRIES: usize = 50_000;
@@ -42,7 +42,7 @@ impl Project {
         let unusable = |reason: &dyn std::fmt::Display| {
             format!("cannot use {} as a project: {reason}", directory.display())
         };
-        let places = crate::explain::places(Some(directory)).map_err(|error| unusable(&error))?;
+        let places = aee_load::places(Some(directory)).map_err(|error| unusable(&error))?;
         let (top, home) = (PathBuf::from(&places.workspace), PathBuf::from(&places.home));
         top.read_dir().map_err(|error| unusable(&error))?;
         if home.starts_with(&top) {
@@ -111,7 +111,7 @@ impl Project {
 
     /// Runs one of the user's programs. One inside the project is the project's own, and is passed over.
     pub fn run(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<Output> {
-        let mut command = crate::programs::outside(&self.top, name)?;
+        let mut command = aee_review::programs::outside(&self.top, name)?;
         command.args(arguments).current_dir(directory).stdin(Stdio::null()).output().ok()
     }
 
@@ -148,7 +148,7 @@ impl Project {
         &self,
         files: impl Iterator<Item = &'a Path>,
         kind: RegistryKind,
-        draft: &mut crate::Draft,
+        draft: &mut aee_draft::Draft,
     ) -> Vec<(PathBuf, Lock)> {
         let read = |path: &Path| {
             let unusable = |error: aee_registries::Error| {
@@ -162,7 +162,7 @@ impl Project {
 
 /// Empty if it cannot be read.
 pub fn text(path: &Path) -> String {
-    let bytes = path.is_file().then(|| crate::disk::read_at_most(path, MAX_TEXT_BYTES).ok()).flatten();
+    let bytes = path.is_file().then(|| aee_load::read_at_most(path, MAX_TEXT_BYTES).ok()).flatten();
     aee_lang::Source::new("", &String::from_utf8_lossy(&bytes.unwrap_or_default())).text
 }
 

@@ -8,8 +8,8 @@ use aee_plan::{Architecture, quote};
 
 use super::Start;
 use super::project::Project;
-use crate::ceiling::rooted;
-use crate::compile::compile_text;
+use aee_load::compile_text;
+use aee_load::rooted;
 
 /// The files that mark a kind of project, its programs, and the variables that say where they are.
 const KINDS: [(&[&str], &[&str], &[&str]); 5] = [
@@ -91,7 +91,7 @@ fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
     if is_own {
         return hops(program.to_owned()).filter_map(|hop| tree(&hop, project)).filter(has_library).collect();
     }
-    let head = crate::disk::read_at_most(program, 256).unwrap_or_default();
+    let head = aee_load::read_at_most(program, 256).unwrap_or_default();
     let line = head.strip_prefix(b"#!").map(String::from_utf8_lossy).unwrap_or_default();
     let interpreter = line.split_whitespace().next().map(PathBuf::from);
     [program.to_owned()]
@@ -114,7 +114,7 @@ fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
             || project.top.starts_with(top)
             || top.components().count() <= 2
             || !PARTS.iter().any(|part| top.join(part).is_dir())
-            || crate::secrets::places(&project.home).iter().any(|secret| secret.starts_with(top))
+            || aee_draft::secrets::places(&project.home).iter().any(|secret| secret.starts_with(top))
     };
     match directory.and_then(Path::parent) {
         _ if package.is_some() => package.map(Path::to_owned),

@@ -1,43 +1,23 @@
-//! The audit log as a file: one record a line, each chained to an earlier one.
-//!
-//! A line ends with its own hash, which covers all that is before it, the previous record's hash included.
-//! Each run is a chain of its own, so that runs can share a file with no lock, and
-//! a record also names the file's last line if that is another run's.
-//! A chain goes on across a rotation, so the files of one log are checked together, in order.
+//! The audit log: one OCSF 1.8 event for each thing that happens, in JSON Lines, each chained to an earlier one.
 
+mod allowance;
+mod chain;
+mod decision;
+mod events;
 mod file;
+mod log;
+mod ocsf;
 mod reader;
+mod stored;
+mod stream;
 mod verify;
 mod writer;
 
-use data_encoding::HEXLOWER;
-use ring::digest::{SHA256, digest};
-
-pub use crate::file::LogFile;
-pub use crate::reader::{Lines, Tail};
+pub use crate::chain::hash;
+pub use crate::decision::Decision;
+pub use crate::events::{Audit, InspectedRequest};
+pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
+pub use crate::ocsf::{Action, ControlActivity, FileActivity};
+pub use crate::reader::Tail;
+pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{Verification, verify};
-pub use crate::writer::{Inert, Link, Sink, Writer};
-
-const BEFORE_HASH: &[u8] = br#","hash":""#;
-/// The hash is the last field of `unmapped.aee`, and that of the record.
-const AFTER_HASH: &[u8] = br#""}}}"#;
-const HASH_DIGITS: usize = 64;
-/// How much of a line that has no hash is hashed, from its end.
-const UNCHAINED_BYTES: usize = 1024;
-
-pub fn hash(bytes: &[u8]) -> String {
-    HEXLOWER.encode(digest(&SHA256, bytes).as_ref())
-}
-
-/// What a line's hash covers, and that hash.
-fn split(line: &[u8]) -> Option<(&[u8], &str)> {
-    let rest = line.strip_suffix(AFTER_HASH)?;
-    let (body, digits) = rest.split_at_checked(rest.len().checked_sub(HASH_DIGITS)?)?;
-    body.strip_suffix(BEFORE_HASH).zip(str::from_utf8(digits).ok())
-}
-
-/// What a later record calls this line.
-fn name_of(line: &[u8]) -> String {
-    let end = || line.rchunks(UNCHAINED_BYTES).next().unwrap_or_default();
-    split(line).map_or_else(|| hash(end()), |(_, own)| own.to_owned())
-}

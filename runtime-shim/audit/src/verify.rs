@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::chain::{hash, name_of, split};
+use crate::ocsf::EventType;
 use crate::reader::{Lines, bare};
-use crate::{hash, name_of, split};
 
 const MAX_PROBLEMS: usize = 20;
-/// A process that was terminated.
-const EXIT: u64 = 100_702;
 
 #[derive(Default, Serialize)]
 pub struct Verification {
@@ -115,8 +114,8 @@ impl Checker {
         self.found.records += 1;
         self.found.lost = self.found.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
         self.found.last_hash = Some(own.to_owned());
-        let has_ended =
-            number("/type_uid") == Some(EXIT) || self.runs.get(run).is_some_and(|(_, ended)| *ended);
+        let has_ended = number("/type_uid") == Some(EventType::TERMINATE.type_uid().into())
+            || self.runs.get(run).is_some_and(|(_, ended)| *ended);
         let before = self.runs.insert(run.to_owned(), (own.to_owned(), has_ended));
         let follows = match (number("/metadata/sequence"), before, text("/unmapped/aee/previous")) {
             (Some(0), None, Some(previous)) => self.earlier.contains(previous),

@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use serde::Serialize;
-use serde_json::ser::{Formatter, Serializer};
+use aee_output::Inert;
+use serde_json::ser::Serializer;
 
-use crate::{AFTER_HASH, BEFORE_HASH, LogFile, UNCHAINED_BYTES, hash, name_of};
+use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, name_of};
+use crate::file::LogFile;
 
 pub enum Sink {
     File(LogFile),
@@ -100,29 +101,5 @@ impl Writer {
             let _ = file.append(self.line.trim_ascii_start());
             (self.size, self.link.rotated) = (0, true);
         }
-    }
-}
-
-/// Also escapes what JSON leaves as it is and a terminal would obey, such as DEL and the C1 controls.
-pub struct Inert;
-
-impl Formatter for Inert {
-    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
-        if text.bytes().all(|byte| byte < 0x7f) {
-            return out.write_all(text.as_bytes());
-        }
-        text.chars().try_for_each(|c| match aee_plan::is_hidden(c) {
-            true => write!(out, "\\u{:04x}", u32::from(c)),
-            false => write!(out, "{c}"),
-        })
-    }
-}
-
-impl Inert {
-    /// One line of JSON that is safe to print.
-    pub fn line(value: &impl Serialize) -> String {
-        let mut bytes = Vec::new();
-        let _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, Self));
-        String::from_utf8_lossy(&bytes).into_owned()
     }
 }

@@ -193,13 +193,24 @@ impl<'a> Caller<'a> {
     /// Like `give`, but prefers a free number in `range`, by which the seccomp filter can recognise calls on
     /// the file. If none can be chosen safely, the file gets the lowest free number.
     pub fn give_within(&self, file: impl AsFd, range: Range<i32>, close_on_exec: bool) -> Result<i32, Errno> {
+        self.give_within_replacing(file, range, close_on_exec, |_| false)
+    }
+
+    /// Like `give_within`, but may also replace a descriptor for which `is_stale` returns true.
+    pub fn give_within_replacing(
+        &self,
+        file: impl AsFd,
+        range: Range<i32>,
+        close_on_exec: bool,
+        is_stale: impl Fn(i32) -> bool,
+    ) -> Result<i32, Errno> {
         static CHOOSING: Mutex<()> = Mutex::new(());
         let _alone = lock(&CHOOSING);
         let is_free = |fd: &i32| self.read_proc_link(descriptor_entry(*fd)) == Err(Errno::NOENT);
         // The kernel gives out the lowest number. If it has come near, another thread may get this one
         // meanwhile.
         let is_far = is_free(&(range.start - 1)) && is_free(&(range.start - SAFE_DISTANCE));
-        let free = range.into_iter().filter(|_| is_far).find(is_free);
+        let free = range.into_iter().filter(|_| is_far).find(|fd| is_free(fd) || is_stale(*fd));
         self.give(&file, free, close_on_exec).or_else(|_| self.give(&file, None, close_on_exec))
     }
 

@@ -15,6 +15,7 @@
 //! The parts in init use `questions` to ask the supervisor for what they cannot see.
 
 mod caller;
+mod coverage;
 mod files;
 mod filter;
 mod host;
@@ -30,8 +31,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use aee_sys::Answer;
 use rustix::io::Errno;
 
+pub use crate::coverage::Coverage;
 pub use crate::files::{FileSetup, RootSetup};
-pub use crate::filter::{BYPASSING, Coverage, filter, filter_without_broker, followed_by, notifying};
+pub use crate::filter::{BYPASSING, filter, filter_without_broker};
 pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Obstacle, Question};
 pub use crate::service::{Service, Setup};

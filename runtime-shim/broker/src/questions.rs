@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 
 use aee_confine::Channel;
 use aee_files::SettingsHistory;
-use aee_history::Kind;
+use aee_history::EntryKind;
 use aee_plan::Access;
 use aee_sys::Call;
 use rustix::io::Errno;
@@ -38,9 +38,9 @@ pub enum Question {
     HardLinks,
     /// Asks whether a commit made outside a sandbox has this file. It comes with the file's content. The
     /// answer is a `bool`, or the text of an error, as a `Result`.
-    HasFile { path: OsString, kind: Kind },
+    HasFile { path: OsString, kind: EntryKind },
     /// Asks whether git has a copy of this file. It comes with the content, and is answered like `HasFile`.
-    MayRemove { path: OsString, kind: Kind },
+    MayRemove { path: OsString, kind: EntryKind },
     /// Asks whether a commit made outside a sandbox has this directory. It is answered like `HasFile`.
     HasDirectory { path: OsString },
     /// Puts on record that the sandbox is about to change refs. It is then answered like `HasFile`.

@@ -144,7 +144,9 @@ fn rights_for(access: Access) -> BitFlags<AccessFs> {
         (Access::EXEC, AccessFs::Execute.into()),
         (Access::SOCKET, AccessFs::ResolveUnix.into()),
     ];
-    each.into_iter().filter(|(one, _)| access.has(*one)).fold(BitFlags::EMPTY, |all, (_, more)| all | more)
+    each.into_iter()
+        .filter(|(one, _)| access.contains(*one))
+        .fold(BitFlags::EMPTY, |all, (_, more)| all | more)
 }
 
 fn add_rule(

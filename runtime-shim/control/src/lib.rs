@@ -6,8 +6,10 @@ mod client;
 mod directory;
 mod listener;
 mod protocol;
+mod server;
 
 pub use crate::client::Client;
 pub use crate::directory::{Directory, check_name, fresh_name};
 pub use crate::listener::Listener;
 pub use crate::protocol::{Reply, Request, State, Status, Usage, VERSION, Waiting};
+pub use crate::server::{BadRequest, Call, ControlServer, CpuSampler};

@@ -39,9 +39,19 @@ pub struct Reply {
     pub sandbox: Option<Status>,
 }
 
-impl From<Result<String, String>> for Reply {
-    fn from(result: Result<String, String>) -> Self {
-        Self { ok: result.is_ok(), message: result.clone().ok(), error: result.err(), ..Self::default() }
+impl Reply {
+    pub fn done(message: impl Into<String>) -> Self {
+        Self { ok: true, message: Some(message.into()), ..Self::default() }
+    }
+
+    pub fn failed(error: impl std::fmt::Display) -> Self {
+        Self { error: Some(error.to_string()), ..Self::default() }
+    }
+}
+
+impl<E: std::fmt::Display> From<Result<String, E>> for Reply {
+    fn from(result: Result<String, E>) -> Self {
+        result.map_or_else(Self::failed, Self::done)
     }
 }
 

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
 
@@ -28,7 +28,7 @@ pub struct CacheEntries {
 impl CacheEntries {
     /// Makes the entries that `steps` need in each cache. An error comes with the path at which the sandbox
     /// sees that cache.
-    pub fn for_steps(steps: &[Step]) -> Result<Vec<Self>, (PathBuf, io::Error)> {
+    pub fn for_steps(steps: &[MountStep]) -> Result<Vec<Self>, (PathBuf, io::Error)> {
         let mut all = Vec::new();
         let mut mounts = Vec::<(&Path, Option<usize>)>::new();
         for step in steps {
@@ -64,7 +64,7 @@ impl CacheEntries {
     }
 
     /// Makes the entry for `step` at `within` in the cache, and each missing directory above it.
-    fn make_entry(&self, within: &Path, step: &Step) -> io::Result<()> {
+    fn make_entry(&self, within: &Path, step: &MountStep) -> io::Result<()> {
         let mut paths: Vec<_> = within.ancestors().filter(|path| path.file_name().is_some()).collect();
         paths.reverse();
         let is_a_link = matches!(step.what, MountKind::Link(_));
@@ -134,7 +134,7 @@ impl CacheEntries {
 }
 
 /// Whether `step` needs a file to mount on, and not a directory.
-fn is_a_file(step: &Step) -> Result<bool, IoFault> {
+fn is_a_file(step: &MountStep) -> Result<bool, IoFault> {
     Ok(match step.what {
         MountKind::File(_) => true,
         MountKind::Bind { .. } | MountKind::Mask => kind_of(&step.path)? != Some(FileType::Directory),

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use aee_plan::{Access, Effect};
 use rustix::fs::FileType;
 
@@ -34,7 +34,7 @@ pub struct PathNeeds {
 /// The mount steps, parents first, and the rights that they add up to.
 #[derive(Default)]
 pub struct Layout {
-    pub steps: Vec<Step>,
+    pub steps: Vec<MountStep>,
     pub access: Rights,
     /// At some path only a read-only mount forbids writing. That does not stop a write to a named pipe, so
     /// the broker must.
@@ -78,12 +78,12 @@ impl LayoutBuilder<'_> {
         let rights = match self.landlock_abi {
             0 => Access::FILE | Access::SOCKET,
             abi if abi < aee_confine::SOCKET_ABI => Access::SOCKET,
-            _ => Access::NONE,
+            _ => Access::empty(),
         };
         let outside = PathLevel {
             path: Path::new("/"),
             allows: Vec::new(),
-            denied: Access::NONE,
+            denied: Access::empty(),
             view: MountView::Private,
             rights,
         };
@@ -124,9 +124,9 @@ impl LayoutBuilder<'_> {
         };
         self.layout.leans_on_read_only |= matches!(what, MountKind::Bind { read_only: true, .. })
             && needs.kind == Some(FileType::Directory)
-            && level.rights.has(Access::WRITE);
-        level.rights = level.rights | grant;
-        self.layout.steps.push(Step {
+            && level.rights.contains(Access::WRITE);
+        level.rights |= grant;
+        self.layout.steps.push(MountStep {
             path: path.to_owned(),
             what,
             grant,
@@ -179,21 +179,21 @@ impl LayoutBuilder<'_> {
         let path = level.path;
         let on_host = matches!(level.view, MountView::Host { .. });
         let is_socket = needs.kind == Some(FileType::Socket);
-        let readable = access.has(Access::READ);
+        let readable = access.contains(Access::READ);
         let visible = if is_socket {
-            access.has(Access::SOCKET) || (readable && on_host && !level.rights.has(Access::SOCKET))
+            access.contains(Access::SOCKET) || (readable && on_host && !level.rights.contains(Access::SOCKET))
         } else {
             readable
         };
         let grant = if is_socket { access & Access::SOCKET } else { access & Access::FILE };
 
-        let may_supply_file = if needs.stand_in { readable } else { !denied.has(Access::READ) };
+        let may_supply_file = if needs.stand_in { readable } else { !denied.contains(Access::READ) };
         match &needs.supply {
             Some(file @ MountKind::File(_)) if may_supply_file => {
                 return Some((file.clone(), Access::READ));
             }
-            Some(link @ MountKind::Link(_)) if !on_host && !denied.has(Access::READ) => {
-                return Some((link.clone(), Access::NONE));
+            Some(link @ MountKind::Link(_)) if !on_host && !denied.contains(Access::READ) => {
+                return Some((link.clone(), Access::empty()));
             }
             _ => {}
         }
@@ -209,11 +209,12 @@ impl LayoutBuilder<'_> {
             return None;
         }
         if path.as_os_str() == "/dev" || (!visible && path.parent().is_none()) {
-            return Some((MountKind::Skeleton { listable: true }, Access::NONE));
+            return Some((MountKind::Skeleton { listable: true }, Access::empty()));
         }
         if !visible {
             let supplied = needs.supply.clone().filter(|what| *what == MountKind::Directory);
-            return if on_host { Some(MountKind::Mask) } else { supplied }.map(|what| (what, Access::NONE));
+            return if on_host { Some(MountKind::Mask) } else { supplied }
+                .map(|what| (what, Access::empty()));
         }
         Self::show_host_file(level, needs.kind?, access, grant)
     }
@@ -228,7 +229,7 @@ impl LayoutBuilder<'_> {
     ) -> Option<(MountKind, Access)> {
         let path = level.path;
         let is_socket = kind == FileType::Socket;
-        let read_only = !access.has(Access::WRITE);
+        let read_only = !access.contains(Access::WRITE);
         if path.as_os_str() == "/proc" {
             return Some((MountKind::Procfs { read_only }, grant - Access::EXEC));
         }
@@ -238,18 +239,22 @@ impl LayoutBuilder<'_> {
         // A read-only mount stops `chmod` on a device or socket, but not its use.
         let device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
         let devices = device || (path.starts_with("/dev") && !path.starts_with("/dev/shm"));
-        let no_exec = !access.has(Access::EXEC) && level.rights.has(Access::EXEC);
+        let no_exec = !access.contains(Access::EXEC) && level.rights.contains(Access::EXEC);
         let same = match level.view {
             MountView::Host { read_only: above, no_exec: none_above } => {
                 !device
                     && (is_socket
                         || (above == read_only
-                            && if access.has(Access::EXEC) { !none_above } else { none_above || !no_exec }))
+                            && if access.contains(Access::EXEC) {
+                                !none_above
+                            } else {
+                                none_above || !no_exec
+                            }))
             }
             _ => false,
         };
         if same {
-            return (!level.rights.has(grant)).then_some((MountKind::Unchanged, grant));
+            return (!level.rights.contains(grant)).then_some((MountKind::Unchanged, grant));
         }
         Some((MountKind::Bind { read_only: read_only || device || is_socket, no_exec, devices }, grant))
     }
@@ -258,6 +263,6 @@ impl LayoutBuilder<'_> {
         rules
             .into_iter()
             .filter_map(|rule| self.rules.all().get(rule))
-            .fold(Access::NONE, |all, rule| all | rule.text.access)
+            .fold(Access::empty(), |all, rule| all | rule.text.access)
     }
 }

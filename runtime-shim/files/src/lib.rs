@@ -31,7 +31,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{SOCKET_ABI, Step};
+use aee_confine::{MountStep, SOCKET_ABI};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
@@ -131,7 +131,7 @@ pub struct Kernel {
 /// The file rules of one launch, resolved against the host.
 pub struct ResolvedFiles {
     /// The steps that build the sandbox's root, parents first.
-    pub steps: Vec<Step>,
+    pub steps: Vec<MountStep>,
     /// The regions that those steps make.
     pub regions: Regions,
     /// Warnings for the user.
@@ -157,7 +157,7 @@ pub fn resolve_files(
 
     let stores = [state.caches.clone(), state.records.clone(), control_directory(&places.home)];
     for store in &stores {
-        if survey.reach.at(&try_resolve(store)?.path).has(Access::WRITE) {
+        if survey.reach.at(&try_resolve(store)?.path).contains(Access::WRITE) {
             // If a store were missing, the sandbox could put a link in its place for a later run to follow.
             let _ = state::create_with_parents(store);
         }
@@ -168,7 +168,7 @@ pub fn resolve_files(
     let found = walk_rules(&rules, &survey, has_listener)?;
     rules.add_aliases(found.aliases.iter().filter(|alias| !alias.real.starts_with("/proc")).cloned());
     let is_inside_a_grant =
-        |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::NONE);
+        |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::empty());
     let masked: Vec<_> =
         found.matches.iter().filter(|found| is_inside_a_grant(&found.path)).map(|found| found.rule).collect();
     let masked_stores = hold_by_mounts(&mut survey, &rules, found, has_listener);

@@ -35,7 +35,7 @@ impl Reach {
     pub fn grant(&mut self, path: &Path, access: Access) {
         self.0.update(path, |grants, is_there| {
             let granted = if is_there { &mut grants.here } else { &mut grants.below };
-            *granted = *granted | access;
+            *granted |= access;
         });
     }
 
@@ -45,13 +45,13 @@ impl Reach {
 
     /// Returns what is granted at `path`, before any deny.
     pub fn at(&self, path: &Path) -> Access {
-        self.0.along(path).fold(Access::NONE, |above, grants| {
+        self.0.along(path).fold(Access::empty(), |above, grants| {
             if grants.is_private { grants.here } else { above | grants.here }
         })
     }
 
     pub fn at_or_below(&self, path: &Path) -> Access {
-        self.at(path) | self.0.get(path).map_or(Access::NONE, |grants| grants.below)
+        self.at(path) | self.0.get(path).map_or(Access::empty(), |grants| grants.below)
     }
 
     /// Returns the names in `directory` that lead to a grant.
@@ -64,6 +64,6 @@ impl Reach {
         let above = path.parent().unwrap_or(Path::new(""));
         let levels: Vec<_> = self.0.along(above).collect();
         let each = above.ancestors().skip(above.iter().count() - levels.len()).zip(levels.into_iter().rev());
-        each.filter(|(_, grants)| grants.here.has(Access::WRITE)).map(|(path, _)| path)
+        each.filter(|(_, grants)| grants.here.contains(Access::WRITE)).map(|(path, _)| path)
     }
 }

@@ -13,7 +13,7 @@ pub struct Rights(PathTree<Option<(PathBuf, Access)>>);
 impl Rights {
     /// Returns the rights at `real`, which has no link in it.
     pub fn at(&self, real: &Path) -> Access {
-        self.0.nearest(real).map_or(Access::NONE, |(_, access)| *access)
+        self.0.nearest(real).map_or(Access::empty(), |(_, access)| *access)
     }
 
     pub fn set(&mut self, real: &Path, access: Access) {

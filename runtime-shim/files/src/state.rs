@@ -8,8 +8,8 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use ring::digest::{SHA256, digest};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use sha2::{Digest, Sha256};
 
 const LABEL_NAME_CHARS: usize = 32;
 const LABEL_HASH_BYTES: usize = 16;
@@ -107,7 +107,8 @@ pub fn create_with_parents(path: &Path) -> io::Result<()> {
 pub fn label(path: &Path, identity: &[u8]) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(char::is_ascii_alphanumeric).take(LABEL_NAME_CHARS).collect();
-    Sha256::digest(identity)
+    digest(&SHA256, identity)
+        .as_ref()
         .iter()
         .take(LABEL_HASH_BYTES)
         .fold(name + "-", |label, byte| format!("{label}{byte:02x}"))

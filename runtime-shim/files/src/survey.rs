@@ -164,10 +164,9 @@ impl<'a> Survey<'a> {
                 placed.push((directory, found.path));
             }
         }
-        for (directory, path) in placed
-            .iter()
-            .filter(|(_, path)| path.parent().is_some_and(|above| self.reach.at(above).has(Access::READ)))
-        {
+        for (directory, path) in placed.iter().filter(|(_, path)| {
+            path.parent().is_some_and(|above| self.reach.at(above).contains(Access::READ))
+        }) {
             let reason = |error| format!("there is no directory to cover, and none can be made: {error}");
             let problem = |error| Error::Directory {
                 rule: directory.origin.rule.clone(),

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files};
 use rustix::fs::{FileType, Mode};
 
@@ -52,7 +52,7 @@ impl View {
         mount_points: MountPoints,
         (rules, reach, stores): (Rules, Reach, Vec<PathBuf>),
         Layout { access, leans_on_read_only, .. }: Layout,
-        steps: &[Step],
+        steps: &[MountStep],
     ) -> Self {
         let links =
             steps.iter().filter(|step| matches!(step.what, MountKind::Link(_))).map(|step| step.path.clone());
@@ -81,7 +81,8 @@ impl View {
 
     /// Returns the host's sockets that the sandbox may connect to.
     pub fn sockets(&self) -> Result<Vec<PathBuf>, Error> {
-        let granted = self.granted.below(Path::new("/")).filter(|(_, access)| access.has(Access::SOCKET));
+        let granted =
+            self.granted.below(Path::new("/")).filter(|(_, access)| access.contains(Access::SOCKET));
         let mut sockets = Vec::new();
         for (path, _) in granted {
             if kind_of(path)? == Some(FileType::Socket) {
@@ -135,7 +136,7 @@ impl View {
 
     /// Whether the link at `path` exists inside the sandbox.
     pub fn shows_link(&self, path: &Path) -> bool {
-        self.access(path).has(Access::READ) || self.links.contains(path)
+        self.access(path).contains(Access::READ) || self.links.contains(path)
     }
 
     /// Returns the rule that takes `access` away at `real`. A deny is preferred to an allow's exception.
@@ -166,7 +167,7 @@ impl View {
     }
 
     /// Returns a warning for each thing that will not work as the policy's author may expect.
-    pub(crate) fn warnings(&self, files: &Files, steps: &[Step]) -> Result<Vec<String>, IoFault> {
+    pub(crate) fn warnings(&self, files: &Files, steps: &[MountStep]) -> Result<Vec<String>, IoFault> {
         let allows: Vec<_> = files.rules.iter().filter(|rule| rule.effect == Effect::Allow).collect();
         let mut warnings = Vec::new();
         if allows.iter().flat_map(|rule| &rule.paths).any(|path| path.anchor == Anchor::Repository) {
@@ -189,7 +190,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
             .is_ok_and(|found| found.uid() != 0 && found.mode() & Mode::WOTH.bits() == 0);
         if rustix::process::geteuid().is_root()
             && someone_elses
-            && self.access(&self.places.workspace).has(Access::WRITE)
+            && self.access(&self.places.workspace).contains(Access::WRITE)
         {
             warnings.push("the workspace is another user's, and inside root cannot override permissions; run the shim as its owner".to_owned());
         }
@@ -221,7 +222,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
     fn hiding_rules(&self) -> Vec<&Rule> {
         let position = self.rules.position(&self.places.workspace);
         let mut rules = self.rules.ahead(&position);
-        rules.retain(|rule| rule.text.access.has(Access::READ));
+        rules.retain(|rule| rule.text.access.contains(Access::READ));
         rules
     }
 
@@ -230,7 +231,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         if self.hiding_rules().is_empty() {
             return Ok(Vec::new());
         }
-        let is_hidden = |path: &Path| self.rules.taken(path).has(Access::READ) && path.exists();
+        let is_hidden = |path: &Path| self.rules.taken(path).contains(Access::READ) && path.exists();
         let hidden = git::tracked_files(&self.places, is_hidden)?;
         let warning = |path: &PathBuf| {
             let Denial { rule, name, .. } = self.cause(path, Access::READ)?;
@@ -256,7 +257,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
         });
         let mut warnings = Vec::new();
         for (rule, path) in named.filter(|(_, path)| !path.exists() && !path.starts_with("/dev")) {
-            if !self.access(try_resolve(&path)?.path.parent().unwrap_or(&path)).has(Access::WRITE) {
+            if !self.access(try_resolve(&path)?.path.parent().unwrap_or(&path)).contains(Access::WRITE) {
                 warnings.push(format!(
                     "{}: {} does not exist, so nothing can be kept there; create it first",
                     rule.origin.rule,
@@ -273,17 +274,22 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
     /// Makes git ignore the files that it cannot read, which would fail `git add -A`.
     pub(crate) fn add_git_excludes(
         &self,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<MountStep>,
         environment: &mut BTreeMap<OsString, OsString>,
     ) -> Result<(), IoFault> {
         let hiding: Vec<_> = self.hiding_rules().into_iter().map(|rule| &rule.text).collect();
-        let is_readable = |path: &Path| self.access(path).has(Access::READ);
+        let is_readable = |path: &Path| self.access(path).contains(Access::READ);
         let Some(bytes) = git::excludes(&self.places, &hiding, is_readable)? else { return Ok(()) };
         git::set_for_git(environment, "core.excludesFile", EXCLUDES);
         let at = steps.partition_point(|step| step.path.as_path() < Path::new(EXCLUDES));
         steps.insert(
             at,
-            Step { path: EXCLUDES.into(), what: MountKind::File(bytes), grant: Access::READ, create: true },
+            MountStep {
+                path: EXCLUDES.into(),
+                what: MountKind::File(bytes),
+                grant: Access::READ,
+                create: true,
+            },
         );
         Ok(())
     }

@@ -143,7 +143,7 @@ impl Walker<'_> {
             false => self.any_bears_on(&node.beyond, visit, Access::FILE | Access::SOCKET),
         };
         let nodes: Vec<_> = self.matcher.nodes(&visit.progress).filter(matters).collect();
-        let is_granted = here != Access::NONE;
+        let is_granted = here != Access::empty();
         let needs_listing = |node: &&PatternNode| match node.looping {
             // A link on the way to a grant may lead into it.
             true => is_granted || !node.globs.is_empty(),
@@ -153,7 +153,7 @@ impl Walker<'_> {
             && !(self.is_skipped)(&visit.path)
             && visit.progress.covering.iter().any(|(rule, below)| {
                 self.any_bears_on(&[*rule], visit, Access::FILE)
-                    && (is_granted || (ahead == Access::NONE && *below < LEVELS_OUTSIDE_GRANTS))
+                    && (is_granted || (ahead == Access::empty() && *below < LEVELS_OUTSIDE_GRANTS))
             });
         if is_covered || nodes.iter().any(needs_listing) {
             match self.list(visit, found) {
@@ -174,7 +174,7 @@ impl Walker<'_> {
 
     fn any_bears_on(&self, rules: &[RuleId], visit: &Visit, granted: Access) -> bool {
         let bears =
-            |rule: &RuleId| self.bears_on.get(*rule).is_some_and(|own| *own & granted != Access::NONE);
+            |rule: &RuleId| self.bears_on.get(*rule).is_some_and(|own| *own & granted != Access::empty());
         rules.iter().any(|rule| bears(rule) && visit.progress.still_applies(*rule))
     }
 

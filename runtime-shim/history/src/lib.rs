@@ -129,7 +129,7 @@ impl History {
         // A repository at another depth would offer, for a protected name, what is committed under an
         // ordinary one.
         let is_judged_alike = checkout == self.places.workspace
-            || self.rules.taken(&self.places.workspace.join(&name)).has(Access::WRITE);
+            || self.rules.taken(&self.places.workspace.join(&name)).contains(Access::WRITE);
         Ok((is_followed && is_judged_alike).then(|| TrackedPath {
             gitdir,
             checkout: checkout.to_owned(),

@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::git::Git;
 use crate::objects::is_object_id;
@@ -26,12 +27,30 @@ pub struct Ref {
 
 /// Reads at most `MAX_FILE_BYTES` of a regular file. It never waits on a named pipe.
 pub fn read_small(path: &Path) -> Option<Vec<u8>> {
-    let file =
-        rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    try_read_small(path).ok().flatten()
+}
+
+fn try_read_small(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let opened = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
+    let Some(file) = unless_absent(opened.map_err(Into::into))? else { return Ok(None) };
     let file = std::fs::File::from(file);
+    if !file.metadata()?.is_file() {
+        return Ok(None);
+    }
     let mut bytes = Vec::new();
-    file.metadata().ok().filter(std::fs::Metadata::is_file)?;
-    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(Some(bytes))
+}
+
+/// Returns `None` if there is nothing of that kind at the path.
+///
+/// Any other failure stays an error. A ref that is passed over because it cannot be read would be taken for the
+/// user's once it can.
+fn unless_absent<T>(lookup: io::Result<T>) -> io::Result<Option<T>> {
+    lookup.map(Some).or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NXIO) => Ok(None),
+        _ => Err(error),
+    })
 }
 
 /// Returns the refs of `gitdir` by name, without the symbolic ones. `git` is called only for a reftable.
@@ -42,7 +61,7 @@ pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<
             .symlink_metadata()
             .is_ok_and(|found| found.is_symlink() || (found.is_file() && found.nlink() > 1))
     };
-    let mut tables = vec![("packed-refs", read_small(&gitdir.join("packed-refs")).unwrap_or_default())];
+    let mut tables = vec![("packed-refs", try_read_small(&gitdir.join("packed-refs"))?.unwrap_or_default())];
     if gitdir.join("reftable").is_dir() {
         tables
             .push(("reftable", git()?.output(&["for-each-ref", "--format=%(objectname) %(refname)"], "")?.0));
@@ -68,7 +87,8 @@ pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<
             add(name.to_owned(), Ref { id: id.to_ascii_lowercase(), file: file.into(), is_linked });
         }
     }
-    let worktrees = std::fs::read_dir(gitdir.join("worktrees")).into_iter().flatten().flatten();
+    let worktrees =
+        unless_absent(std::fs::read_dir(gitdir.join("worktrees")))?.into_iter().flatten().flatten();
     let heads = worktrees.map(|entry| Path::new("worktrees").join(entry.file_name()).join("HEAD"));
     let mut waiting = Vec::from_iter(
         ["refs", "HEAD"].map(PathBuf::from).into_iter().chain(heads).map(|file| (file, false)),
@@ -79,9 +99,9 @@ pub fn read(gitdir: &Path, git: impl FnOnce() -> io::Result<Git>) -> io::Result<
             continue;
         }
         let is_linked = is_behind_link || is_linked(&file);
-        if let Ok(entries) = std::fs::read_dir(gitdir.join(&file)) {
+        if let Some(entries) = unless_absent(std::fs::read_dir(gitdir.join(&file)))? {
             waiting.extend(entries.flatten().map(|entry| (file.join(entry.file_name()), is_linked)));
-        } else if let Some(text) = read_small(&gitdir.join(&file))
+        } else if let Some(text) = try_read_small(&gitdir.join(&file))?
             && let Some(id) =
                 String::from_utf8_lossy(&text).split_whitespace().next().filter(|id| is_object_id(id))
         {

@@ -274,7 +274,7 @@ impl History {
         gitdir: &Path,
         tips: &[String],
         record: &RepositoryRecord,
-    ) -> Result<Vec<String>, IoFault> {
+    ) -> io::Result<Vec<String>> {
         let input: String = tips
             .iter()
             .cloned()
@@ -293,13 +293,11 @@ impl History {
             "--no-renames",
             "--root",
         ];
-        let listed = self
-            .git(gitdir)
-            .and_then(|git| git.output(&[&arguments[..], &[MAX_COMMITS_LISTED]].concat(), &input));
-        if let Some(fault) = listed.as_ref().err().and_then(IoFault::within) {
-            return Err(fault);
+        let (output, is_whole) =
+            self.git(gitdir)?.output(&[&arguments[..], &[MAX_COMMITS_LISTED]].concat(), &input)?;
+        if !is_whole {
+            return Err(io::Error::other("git cannot list the files that the sandbox's commits change"));
         }
-        let (output, _) = listed.unwrap_or_default();
         let mut fields = output.split(|byte| *byte == 0);
         let mut lines = BTreeSet::new();
         while let Some((change, name)) =
@@ -314,7 +312,7 @@ impl History {
                 let on_disk = version_on_disk(&path, gitdir)?;
                 Ok(record.seen_at(&path).into_iter().chain(on_disk).any(|version| version.id == id))
             };
-            if self.rules.taken(&path).has(Access::WRITE) && !is_users()? {
+            if self.rules.taken(&path).contains(Access::WRITE) && !is_users()? {
                 lines.insert(authored_file(id, name));
             }
         }

@@ -12,11 +12,11 @@ pub fn enter_mount_namespace() -> Result<()> {
     let ids =
         [("uid_map", rustix::process::geteuid().as_raw()), ("gid_map", rustix::process::getegid().as_raw())];
     let as_user = || {
-        aee_sys::leave_mounts(true).and_then(|()| std::fs::write("/proc/self/setgroups", "deny"))?;
+        aee_sys::unshare_mounts(true).and_then(|()| std::fs::write("/proc/self/setgroups", "deny"))?;
         ids.iter()
             .try_for_each(|(file, id)| std::fs::write(format!("/proc/self/{file}"), format!("{id} {id} 1")))
     };
-    let left = aee_sys::leave_mounts(false).or_else(|_| as_user());
+    let left = aee_sys::unshare_mounts(false).or_else(|_| as_user());
     let stop_propagation =
         || mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC);
     left.and_then(|()| Ok(stop_propagation()?)).map_err(|error| {

@@ -105,7 +105,9 @@ impl ProtectionChecker {
         }
         let old = content(&on_host(path));
         let new = content(path);
-        let is_removed = path.symlink_metadata().is_err();
+        let is_removed = path.symlink_metadata().is_err_and(|error| {
+            matches!(error.kind(), std::io::ErrorKind::NotFound | std::io::ErrorKind::NotADirectory)
+        });
         let places = &self.view.places;
         let rules = &self.view.rules;
         let own_remotes = &BTreeSet::new();

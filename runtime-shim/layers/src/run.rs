@@ -177,7 +177,7 @@ impl Layered {
         let workspace = &self.locked.stack.workspace;
         let areas = &self.areas;
         let uncovered = || {
-            aee_sys::leave_mounts(false).at("look under the overlay on", workspace)?;
+            aee_sys::unshare_mounts(false).at("look under the overlay on", workspace)?;
             overlay::unmount_layers(areas).map(|()| work())
         };
         std::thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::path::Path;
 
-use aee_compiler::{Draft, secrets};
+use aee_draft::{Draft, secrets};
 use aee_plan::quote;
 
 use crate::Given;

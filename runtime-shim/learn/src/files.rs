@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aee_compiler::{Draft, secrets};
+use aee_denials::{Need, Touch};
+use aee_draft::{Draft, secrets};
 use aee_files::Places;
 use aee_plan::{Access, quote};
-use aee_supervisor::{Need, Touch};
 
 use crate::Given;
 
@@ -109,7 +109,7 @@ impl Used {
             .iter()
             .any(|end| name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()).ends_with(end));
         let access = match need {
-            Need::Look => Access::NONE,
+            Need::Look => Access::empty(),
             Need::Read if is_library => Access::EXEC,
             other => other.access(),
         };
@@ -119,7 +119,7 @@ impl Used {
                 is_link,
                 ..Use::default()
             });
-            known.access = known.access | if is_link { Access::NONE } else { access };
+            known.access |= if is_link { Access::empty() } else { access };
         }
     }
 
@@ -135,7 +135,7 @@ impl Used {
                 .any(|name| ["node_modules", "site-packages", ".git"].iter().any(|other| name == *other))
         };
         let read = self.0.iter().filter(|(path, used)| {
-            used.access != Access::NONE && path.strip_prefix(workspace).is_ok_and(is_own)
+            used.access != Access::empty() && path.strip_prefix(workspace).is_ok_and(is_own)
         });
         let mut read: Vec<_> = read.map(|(path, _)| path.as_path()).collect();
         read.sort_by_key(|path| path.iter().count());
@@ -161,7 +161,7 @@ impl Used {
         );
         for (path, access) in sorter.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
             let known = grants.entry(path).or_default();
-            *known = *known | access;
+            *known |= access;
         }
         let mut lists = BTreeMap::<_, Vec<_>>::new();
         for (path, access) in &grants {
@@ -169,10 +169,10 @@ impl Used {
                 .ancestors()
                 .skip(1)
                 .filter_map(|above| grants.get(above))
-                .fold(Access::NONE, |all, one| all | *one | Access::READ);
+                .fold(Access::empty(), |all, one| all | *one | Access::READ);
             let more = if *access == Access::READ { *access } else { *access - Access::READ }
                 - (above - Access::SOCKET);
-            if more != Access::NONE {
+            if more != Access::empty() {
                 lists.entry(Vec::from(more).join(", ")).or_default().push(places.spell(path));
             }
         }
@@ -201,7 +201,7 @@ impl Used {
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
         );
-        if self.0.get(&dotenv).is_some_and(|used| used.access != Access::NONE) {
+        if self.0.get(&dotenv).is_some_and(|used| used.access != Access::empty()) {
             draft.offer(
                 "deny read \"./.env\"".to_owned(),
                 "the command uses this file, which may hold secrets",
@@ -218,7 +218,7 @@ impl Used {
 
 fn action(access: Access) -> &'static str {
     let named = [(Access::SOCKET, "socket"), (Access::WRITE, "write"), (Access::EXEC, "exec")];
-    named.into_iter().find(|(one, _)| access.has(*one)).map_or("read", |(_, name)| name)
+    named.into_iter().find(|(one, _)| access.contains(*one)).map_or("read", |(_, name)| name)
 }
 
 struct Sorter<'a> {
@@ -241,19 +241,20 @@ impl Sorter<'_> {
         };
         let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET]
             .into_iter()
-            .filter(|one| access.has(*one));
-        let lacking = each.filter(|one| !allows(action(*one), path)).fold(Access::NONE, |all, one| all | one);
+            .filter(|one| access.contains(*one));
+        let lacking =
+            each.filter(|one| !allows(action(*one), path)).fold(Access::empty(), |all, one| all | one);
         // Whoever lists a directory often looks at each entry, and needs none of them.
-        let is_in_a_list = access == Access::NONE
+        let is_in_a_list = access == Access::empty()
             && path
                 .parent()
                 .and_then(|above| self.used.0.get(above))
-                .is_some_and(|above| above.access.has(Access::READ));
+                .is_some_and(|above| above.access.contains(Access::READ));
         if is_idle
             || is_in_a_list
             || path == Path::new("/etc")
             || path.starts_with("/dev")
-            || (lacking == Access::NONE && (access != Access::NONE || allows("read", path)))
+            || (lacking == Access::empty() && (access != Access::empty() || allows("read", path)))
         {
             return;
         } else if path.starts_with(&places.workspace) {
@@ -274,7 +275,7 @@ impl Sorter<'_> {
         let place = path.ancestors().find(|above| self.secrets.contains(*above));
         if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_file(path))) {
             return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
-        } else if lacking.has(Access::SOCKET) && made.is_none() {
+        } else if lacking.contains(Access::SOCKET) && made.is_none() {
             return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
         } else if let Some(top) = places.workspace.ancestors().find(|above| {
             path.starts_with(above) && !places.home.starts_with(above) && above.join(".git").exists()
@@ -302,27 +303,30 @@ impl Sorter<'_> {
             return;
         } else if self.is_shared(subject) {
             // The sandbox's own home and /tmp take new files, and the directories above a grant exist by themselves.
-            if access != Access::NONE && !(made.is_some() && is_private(subject)) {
+            if access != Access::empty() && !(made.is_some() && is_private(subject)) {
                 self.offer(subject, lacking, "used, but too wide to grant unasked");
             }
             return;
         }
         let Some(top) = subject.ancestors().take_while(|above| !self.is_shared(above)).last() else { return };
-        if lacking.has(Access::WRITE) && top.parent() == Some(&places.home.join(".cache")) && top.is_dir() {
+        if lacking.contains(Access::WRITE)
+            && top.parent() == Some(&places.home.join(".cache"))
+            && top.is_dir()
+        {
             self.caches.insert(top.to_owned());
             return;
         }
         let leads_to_more =
             || self.used.0.range(path.to_owned()..).nth(1).is_some_and(|(next, _)| next.starts_with(path));
         let leads_far = is_link && path.canonicalize().is_ok_and(|real| self.is_shared(&real));
-        if access == Access::NONE && !is_link && path.is_dir() {
+        if access == Access::empty() && !is_link && path.is_dir() {
             self.empty.extend((!leads_to_more()).then(|| path.to_owned()));
         } else if !leads_far
-            && (access != Access::NONE || !leads_to_more())
+            && (access != Access::empty() || !leads_to_more())
             && subject.symlink_metadata().is_ok()
         {
             self.add(top, subject, lacking - Access::SOCKET);
-        } else if lacking.has(Access::WRITE) {
+        } else if lacking.contains(Access::WRITE) {
             // It was removed, which takes the right to its directory.
             subject
                 .parent()
@@ -342,7 +346,7 @@ impl Sorter<'_> {
 
     fn offer(&mut self, path: &Path, access: Access, why: &'static str) {
         let (known, _) = self.offers.entry(path.to_owned()).or_insert((access, why));
-        *known = *known | access;
+        *known |= access;
     }
 
     fn is_shared(&self, path: &Path) -> bool {
@@ -361,7 +365,7 @@ impl Sorter<'_> {
 fn widen(top: &Path, members: &[(PathBuf, Access)], places: &Places) -> Vec<(PathBuf, Access)> {
     let mut grants = Vec::new();
     for wanted in [Access::READ, Access::WRITE] {
-        let own: Vec<_> = members.iter().filter(|(_, access)| access.has(wanted)).collect();
+        let own: Vec<_> = members.iter().filter(|(_, access)| access.contains(wanted)).collect();
         let kept = if wanted == Access::READ { Access::READ | Access::EXEC } else { wanted };
         let distinct: BTreeSet<_> = own.iter().map(|(path, _)| path).collect();
         let is_common =
@@ -370,7 +374,7 @@ fn widen(top: &Path, members: &[(PathBuf, Access)], places: &Places) -> Vec<(Pat
         match common.filter(|_| distinct.len() >= SEVERAL || top == places.workspace) {
             Some(common) => grants.push((
                 common.to_owned(),
-                own.iter().fold(Access::NONE, |all, (_, access)| all | *access) & kept,
+                own.iter().fold(Access::empty(), |all, (_, access)| all | *access) & kept,
             )),
             None => grants.extend(own.iter().map(|(path, access)| (path.clone(), *access & kept))),
         }

@@ -9,10 +9,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aee_compiler::{Draft, Launch, LoadError, load_with};
+use aee_denials::{CallLearner, PROBED_CALLS, Touch};
+use aee_draft::Draft;
 use aee_lang::{Effect, Evaluator, File, Policy, Source};
+use aee_load::{Launch, LoadError, load_with};
+use aee_output::say;
 use aee_plan::quote;
-use aee_supervisor::{Learner, Options, PROBED_CALLS, SETUP_FAILED, Touch, say};
+use aee_supervisor::{Learner, Options, SETUP_FAILED};
 
 const HEADING: &str = "# Learnt from one run of";
 
@@ -41,7 +44,7 @@ impl Notebook {
     }
 }
 
-impl Learner for Notebook {
+impl CallLearner for Notebook {
     fn file(&self, touch: Touch<'_>) {
         self.open().files.note(&touch);
     }
@@ -51,7 +54,9 @@ impl Learner for Notebook {
         self.open().calls.insert((request.to_owned(), goes_on));
         goes_on
     }
+}
 
+impl Learner for Notebook {
     fn network(&self, event: &aee_gateway::Event<'_>) {
         self.open().network.note(event);
     }
@@ -94,16 +99,17 @@ type Loaded = Result<(Launch, Policy), Option<String>>;
 fn run(lesson: &Lesson, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<String>> {
     let workspace =
         aee_supervisor::workspace(lesson.workspace.as_deref()).map_err(|error| error.to_string())?;
-    let places = aee_files::Places::new(workspace, aee_files::resolve(&aee_supervisor::home()).path);
+    let resolve = |path: &Path| aee_files::try_resolve(path).map_err(|fault| fault.to_string());
+    let places = aee_files::Places::new(workspace, resolve(&aee_supervisor::home())?.path);
+    places.repository.check().map_err(|fault| fault.to_string())?;
     let (Launch { controls, .. }, bases) = load(String::new())?;
-    let output = std::path::absolute(&lesson.output)
-        .map(|path| aee_files::resolve(&path))
-        .map_err(|error| error.to_string())?;
+    let output = resolve(&std::path::absolute(&lesson.output).map_err(|error| error.to_string())?)?;
     let folder = output.path.parent().filter(|folder| folder.is_dir() && !output.path.is_dir());
     let folder = folder.ok_or_else(|| {
         format!("cannot write {}: it is no file in a directory that exists", lesson.output.display())
     })?;
-    if controls.iter().any(|file| aee_files::resolve(file).path == output.path) {
+    let controls = controls.iter().map(|file| resolve(file)).collect::<Result<Vec<_>, _>>()?;
+    if controls.iter().any(|file| file.path == output.path) {
         return Err(Some(format!(
             "{} is one of the policies to build on; name a new file",
             lesson.output.display()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use aee_compiler::Draft;
+use aee_draft::Draft;
 use aee_gateway::{Event, Seen};
 use aee_plan::{Dial, LOCALHOST, Scope, Service, Verdict, quote};
 use aee_registries::{Observed, ObservedRequest};

@@ -6,16 +6,16 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use aee_files::Places;
 
 const MAX_NAMED: usize = 8;
 
 /// The directories to look into, as the sandbox names them.
-pub fn directories(steps: &[Step], places: &Places) -> Vec<PathBuf> {
+pub fn directories(steps: &[MountStep], places: &Places) -> Vec<PathBuf> {
     let private = steps.iter().filter(|step| matches!(step.what, MountKind::Private { kept_at: None, .. }));
     let home = aee_files::resolve(&places.home).path;
-    let of_step = |step: &Step| {
+    let of_step = |step: &MountStep| {
         if step.path == home {
             return Some(home.clone());
         }
@@ -33,7 +33,7 @@ pub struct Unkept {
 
 impl Unkept {
     /// Call when nothing inside is left running.
-    pub fn notice(&self, steps: &[Step], places: &Places) -> Option<String> {
+    pub fn notice(&self, steps: &[MountStep], places: &Places) -> Option<String> {
         let mut found = BTreeSet::new();
         for (path, directory) in &self.directories {
             let held = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
@@ -55,7 +55,7 @@ impl Unkept {
 }
 
 /// `held` leads to the directory that the sandbox knew as `path`.
-fn collect(held: &Path, path: &Path, steps: &[Step], found: &mut BTreeSet<PathBuf>) {
+fn collect(held: &Path, path: &Path, steps: &[MountStep], found: &mut BTreeSet<PathBuf>) {
     for entry in std::fs::read_dir(held).into_iter().flatten().flatten() {
         let (Ok(kind), path) = (entry.file_type(), path.join(entry.file_name())) else { continue };
         let next_step = steps.get(steps.partition_point(|step| step.path < path));

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use aee_compiler::History;
 use aee_lang::{Effect, Kind, Policy};
 use aee_plan::printable;
+use aee_review::History;
 use serde::Serialize;
 use serde_json::{Value, json};
 

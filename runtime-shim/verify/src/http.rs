@@ -62,9 +62,11 @@ impl HttpProbe {
                 "Content-Type: application/graphql\r\n",
                 format!("{operation} {{ {} }}", name?),
             ),
-            (Service::Npm, _) => ("GET", format!("/{}", name?.replace('/', "%2f")), "", String::new()),
-            (Service::Pip, _) => ("GET", format!("/{}/", name?), "", String::new()),
-            (Service::Cargo, _) => ("GET", cargo_index_path(&name?.to_lowercase())?, "", String::new()),
+            (Service::Registry(kind), _) => {
+                let page = aee_registries::registry(kind).index_pages(&[], &name?).pop()?;
+                let path = page.path.iter().map(|name| format!("/{}", name.replace('/', "%2f"))).collect();
+                ("GET", path, "", String::new())
+            }
             (Service::Mcp | Service::A2a | Service::Model, _) => {
                 let (whole, body) = request.post("probe")?;
                 ("POST", whole.strip_prefix(&address)?.to_owned(), "Content-Type: application/json\r\n", body)
@@ -109,13 +111,4 @@ impl HttpProbe {
             &self.text,
         )
     }
-}
-
-/// Returns the path of a crate's file in a sparse registry index.
-fn cargo_index_path(name: &str) -> Option<String> {
-    Some(match name.len() {
-        length @ (1 | 2) => format!("/{length}/{name}"),
-        3 => format!("/3/{}/{name}", name.get(..1)?),
-        _ => format!("/{}/{}/{name}", name.get(..2)?, name.get(2..4)?),
-    })
 }

@@ -34,6 +34,7 @@ struct Probe<'a> {
 pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
     let workspace = aee_supervisor::workspace(options.workspace.as_deref()).map_err(io::Error::other)?;
     let host = aee_files::Places::new(workspace, aee_supervisor::home());
+    host.repository.check()?;
     let places = evaluator_places(&host);
     let evaluator = Evaluator::new(policy, places.clone());
     let (mut probes, cut_short) = files::probes(policy, &evaluator, &places, &host, &options.controls);
@@ -74,7 +75,7 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
             "not verified: the sandbox ended with status {status} after {made} of {all} probes"
         )));
     }
-    let history = aee_compiler::History::search(policy, &places);
+    let history = aee_review::History::search(policy, &places);
     Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(ProbeResult::from))))
 }
 

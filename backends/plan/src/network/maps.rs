@@ -64,6 +64,8 @@ impl fmt::Display for TooLarge {
     }
 }
 
+impl std::error::Error for TooLarge {}
+
 impl Maps {
     pub fn new(plan: &Plan) -> Result<Self, TooLarge> {
         let (network, mut builder) = (&plan.network, Builder::default());

@@ -4,9 +4,9 @@
 
 use aee_plan::quote;
 
-use crate::draft::is_valid;
 use crate::import::document::Node;
 use crate::import::{Import, Result, globs, joined, malformed};
+use aee_draft::is_valid;
 
 pub struct Site<'a> {
     pub origins: Vec<String>,

@@ -180,7 +180,7 @@ impl Decider<'_> {
         let landlock_only = self.files.landlock_only.as_ref();
         match self.files.setup.regions.at(path) {
             Region::Own => landlock_only
-                .is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.has(access))),
+                .is_none_or(|root| root.table.holding(path).is_some_and(|own| own.access.contains(access))),
             // What is not a process's own in /proc acts on the whole machine. In namespaces it is mounted
             // read-only.
             Region::Host(_)
@@ -188,7 +188,7 @@ impl Decider<'_> {
             {
                 false
             }
-            Region::Host(granted) => granted.has(access) || access == Access::EXEC,
+            Region::Host(granted) => granted.contains(access) || access == Access::EXEC,
             Region::Outside => false,
         }
     }
@@ -207,8 +207,8 @@ impl Decider<'_> {
 
     /// Exits with `NeedsAliases` if the verdict may depend on links that have not been searched for yet.
     pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), EarlyExit> {
-        let depends =
-            self.files.coverage.scope.by_wildcard.has(access) && !self.files.setup.places.is_system(path);
+        let depends = self.files.coverage.scope.by_wildcard.contains(access)
+            && !self.files.setup.places.is_system(path);
         if depends && !self.rules.knows_all_aliases { Err(EarlyExit::NeedsAliases) } else { Ok(()) }
     }
 
@@ -228,7 +228,7 @@ impl Decider<'_> {
     /// Like `name_denials`, but for a file, under each name that it is known to have.
     pub fn denials(&self, found: &ResolvedPath, access: Access) -> Result<Vec<Denial<'_>>, EarlyExit> {
         let is_stream = |file: &FileHandle| {
-            self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.has(access))
+            self.files.streams.iter().any(|(id, own)| *id == file.facts.id && own.contains(access))
         };
         if found.path.is_relative() || (found.is_by_descriptor && found.file.as_ref().is_some_and(is_stream))
         {

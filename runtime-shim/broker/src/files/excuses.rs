@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 
 use aee_files::{Author, Denial, FileId, GitFile, SettingsHistory, Surroundings, facts, is_sample_hook};
-use aee_history::Kind;
+use aee_history::EntryKind;
 use aee_plan::{Access, Effect, Unless};
 use foldhash::HashMap;
 use rustix::fs::{CWD, FileType};
@@ -36,7 +36,7 @@ pub struct Creations {
 /// What a call would do at a denied name.
 #[derive(Clone, Copy)]
 pub enum FileChange<'a> {
-    Content(Kind, &'a [u8]),
+    Content(EntryKind, &'a [u8]),
     Removal,
     /// The file leaves the name, and is kept under another.
     Departure,
@@ -135,20 +135,20 @@ impl Decider<'_> {
         &self,
         found: &ResolvedPath,
         denial: &Denial<'_>,
-        kind: Kind,
+        kind: EntryKind,
         bytes: &[u8],
     ) -> Result<Excuse, EarlyExit> {
         let path = &found.path;
         let mut why = None;
         let old = || found.file.as_ref().map(|file| self.files.content(file)).transpose();
-        if let Some(git_file) = denial.git_file().filter(|_| kind != Kind::Link) {
+        if let Some(git_file) = denial.git_file().filter(|_| kind != EntryKind::Link) {
             match self.judge_git_file(git_file, path, old()?.map(|(_, bytes)| bytes).as_deref(), bytes)? {
                 Excuse::Granted => return Ok(Excuse::Granted),
                 Excuse::Refused(objection) => why = objection,
             }
         }
         let may_stay = denial.rule.author == Author::Lockfile || self.is_rewritten_by_husky(denial);
-        if (kind != Kind::Link && is_sample_hook(path) && self.is_of_a_new_repository(denial, path))
+        if (kind != EntryKind::Link && is_sample_hook(path) && self.is_of_a_new_repository(denial, path))
             || (may_stay && self.is_unchanged(found, bytes))
         {
             return Ok(Excuse::Granted);
@@ -169,7 +169,7 @@ impl Decider<'_> {
     /// read it returns false, so that nothing is learned of it.
     pub fn is_unchanged(&self, found: &ResolvedPath, bytes: &[u8]) -> bool {
         let same =
-            |file| self.files.content(file).is_ok_and(|(kind, old)| kind != Kind::Link && old == bytes);
+            |file| self.files.content(file).is_ok_and(|(kind, old)| kind != EntryKind::Link && old == bytes);
         self.denials(found, Access::READ).is_ok_and(|denials| denials.is_empty())
             && found.file.as_ref().is_some_and(same)
     }

@@ -54,7 +54,7 @@ pub use self::staging::DUPLICATING_COMMANDS;
 use self::staging::Staging;
 use self::umask::Umasks;
 use crate::caller::{Caller, O_PATH_FLAGS};
-use crate::filter::Coverage;
+use crate::coverage::Coverage;
 use crate::procfs::procfs_root;
 use crate::service::{SharedTracer, Worker};
 use crate::{CONTINUE, Reply};

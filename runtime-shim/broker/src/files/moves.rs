@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use aee_files::{Alias, Denial, Region};
-use aee_history::Kind;
+use aee_history::EntryKind;
 use aee_plan::{Access, Unless};
 use rustix::fs::{self, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -191,7 +191,7 @@ impl Decider<'_> {
         {
             return Ok(());
         }
-        self.refuse_if_denied_through(path, &aee_files::resolve(path).path)
+        self.refuse_if_denied_through(path, &aee_files::try_resolve(path).or(Err(Errno::IO))?.path)
     }
 
     fn refuse_if_denied_through(&self, link: &Path, target: &Path) -> Result<(), EarlyExit> {
@@ -235,7 +235,8 @@ impl Decider<'_> {
         let aimed = self.rules.aimed(&position).max_by_key(|rule| rule.judges_git_files());
         let aimed = aimed.map(|rule| Denial { rule, name: path.to_owned(), below: 0 });
         let Some(denial) = excused.or(aimed.as_ref()) else { return Ok(None) };
-        let resolved = aee_files::resolve(&path.parent().unwrap_or(path).join(target));
+        let resolved =
+            aee_files::try_resolve(&path.parent().unwrap_or(path).join(target)).or(Err(Errno::IO))?;
         let mut names = target.components().skip_while(|name| !matches!(name, Component::Normal(_)));
         let may_change = resolved.links.iter().any(|link| self.is_granted(&link.at, Access::WRITE))
             || names.any(|name| name == Component::ParentDir);
@@ -249,8 +250,8 @@ impl Decider<'_> {
                 && self.applicable_denials(&resolved.path, Access::WRITE).is_empty();
             if let Some(found) = found.filter(|_| is_open) {
                 let (kind, bytes) =
-                    self.files.content(found.existing_file()?).unwrap_or((Kind::Directory, Vec::new()));
-                if kind == Kind::Directory
+                    self.files.content(found.existing_file()?).unwrap_or((EntryKind::Directory, Vec::new()));
+                if kind == EntryKind::Directory
                     || self.answer(Question::HasFile { path: found.path.clone().into(), kind }, &bytes)?
                         != Ok(true)
                 {

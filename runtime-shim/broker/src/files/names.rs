@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering;
 
 use aee_files::facts;
-use aee_history::Kind;
+use aee_history::EntryKind;
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
@@ -113,7 +113,7 @@ pub fn make_symlink(request: &Request<'_>) -> Outcome {
     decider.permit_change(
         &found,
         &denials,
-        FileChange::Content(Kind::Link, target.as_os_str().as_bytes()),
+        FileChange::Content(EntryKind::Link, target.as_os_str().as_bytes()),
     )?;
     let alias = decider.permit_link(&found.path, &target, denials.first())?;
     decider.record_ref_write(&found.path)?;

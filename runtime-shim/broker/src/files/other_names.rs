@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_files::{Alias, Facts, FileId, Rules, facts};
+use aee_files::{Alias, FileFacts, FileId, Rules, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::io::Errno;
@@ -111,7 +111,7 @@ impl Decider<'_> {
     pub fn denied_names(
         &self,
         path: &Path,
-        file: &Facts,
+        file: &FileFacts,
         is_deleted: bool,
         access: Access,
     ) -> Result<Vec<PathBuf>, EarlyExit> {

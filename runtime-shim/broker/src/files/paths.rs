@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aee_files::{Facts, facts};
+use aee_files::{FileFacts, facts};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
@@ -32,7 +32,7 @@ impl LastComponent {
 /// An open file, usually with `O_PATH`, and its metadata at the time when it was opened.
 pub struct FileHandle {
     pub fd: OwnedFd,
-    pub facts: Facts,
+    pub facts: FileFacts,
 }
 
 impl FileHandle {

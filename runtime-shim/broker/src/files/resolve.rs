@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use aee_files::facts;
-use aee_history::Kind;
+use aee_history::EntryKind;
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat};
 use rustix::io::Errno;
 
@@ -250,10 +250,10 @@ impl FileBroker {
     }
 
     /// Returns what git would store for a regular file or a link.
-    pub(super) fn content(&self, file: &FileHandle) -> Result<(Kind, Vec<u8>), Errno> {
+    pub(super) fn content(&self, file: &FileHandle) -> Result<(EntryKind, Vec<u8>), Errno> {
         match file.facts.kind {
             FileType::Symlink => {
-                Ok((Kind::Link, read_link(&file.fd, "")?.into_os_string().into_encoded_bytes()))
+                Ok((EntryKind::Link, read_link(&file.fd, "")?.into_os_string().into_encoded_bytes()))
             }
             FileType::RegularFile => {
                 let opened = File::from(self.reopen(file, OFlags::NONBLOCK)?);
@@ -264,7 +264,14 @@ impl FileBroker {
                 }
                 bytes.reserve_exact(length as usize);
                 opened.take(length).read_to_end(&mut bytes).map_err(errno)?;
-                Ok((if file.facts.mode & Mode::XUSR.bits() == 0 { Kind::File } else { Kind::Program }, bytes))
+                Ok((
+                    if file.facts.mode & Mode::XUSR.bits() == 0 {
+                        EntryKind::File
+                    } else {
+                        EntryKind::Program
+                    },
+                    bytes,
+                ))
             }
             _ => Err(Errno::ACCESS),
         }

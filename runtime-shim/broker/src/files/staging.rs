@@ -97,17 +97,15 @@ impl Request<'_> {
             found.file.as_ref().map_or(new_mode, |file| Mode::from_raw_mode(file.facts.mode)) | Mode::RUSR,
         )?;
 
-        let is_free = |fd: &i32| match self.caller.read_proc_link(descriptor_entry(*fd)) {
-            // A `close` that failed has left it open.
-            Ok(path) => path == OsStr::new("/memfd:aee-staged (deleted)") && self.staged_at(*fd).is_none(),
-            Err(errno) => errno == Errno::NOENT,
+        // A `close` that we made fail has left its descriptor open.
+        let is_stale = |fd| {
+            self.caller
+                .read_proc_link(descriptor_entry(fd))
+                .is_ok_and(|path| path == OsStr::new("/memfd:aee-staged (deleted)"))
+                && self.staged_at(fd).is_none()
         };
         let closes_on_exec = opening.flags.contains(OFlags::CLOEXEC);
-        let in_range = STAGED
-            .clone()
-            .find(is_free)
-            .and_then(|fd| self.caller.give(&theirs, Some(fd), closes_on_exec).ok());
-        let fd = in_range.map_or_else(|| self.caller.give(&theirs, None, closes_on_exec), Ok)?;
+        let fd = self.caller.give_within_replacing(&theirs, STAGED, closes_on_exec, is_stale)?;
         let is_judged = |denial: &Denial<'_>| denial.git_file().is_some();
         let staged = Staged {
             content,

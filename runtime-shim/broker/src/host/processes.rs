@@ -3,7 +3,7 @@
 //! The process is named in a register, which cannot change, so these calls may continue once they are
 //! checked.
 
-use aee_quota::Tree;
+use aee_quota::ProcessTree;
 use rustix::io::Errno;
 use rustix::process::{Pid, getpgid};
 
@@ -17,12 +17,12 @@ const PRIO_PGRP: i32 = 1;
 /// The sandbox's processes, which are init's descendants.
 pub struct Processes {
     init: Pid,
-    tree: Tree,
+    tree: ProcessTree,
 }
 
 impl Processes {
     pub fn new(init: Pid) -> Self {
-        Self { init, tree: Tree::new(init) }
+        Self { init, tree: ProcessTree::new(init) }
     }
 
     /// Returns `None` if the call is not one that names a process.

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aee_confine::{Change, Channel};
+use aee_confine::{Channel, ChildEvent};
 use aee_plan::{Architecture, Instruction};
 use aee_sys::{Call, Notifications};
 use rustix::io::Errno;
@@ -27,8 +27,9 @@ pub use self::redirections::{Redirection, TemporaryLink};
 pub use self::tracer::SharedTracer;
 use self::tracer::Tracer;
 use crate::caller::Caller;
+use crate::coverage::Coverage;
 use crate::files::{FileBroker, FileSetup};
-use crate::filter::{Coverage, filter};
+use crate::filter::filter;
 use crate::host::network;
 use crate::procfs::{procfs_root, set_procfs_root};
 use crate::questions::{Question, ask, forward};
@@ -129,7 +130,7 @@ impl aee_confine::Broker for Service {
         Ok(())
     }
 
-    fn next_change(&mut self) -> Option<Change> {
+    fn next_change(&mut self) -> Option<ChildEvent> {
         let (dispatcher, tracer) = self.running.as_mut()?;
         tracer.next_change(dispatcher, self.pool.as_ref().map(Pool::listener))
     }

@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use aee_confine::Change;
+use aee_confine::ChildEvent;
 use aee_sys::{Answer, Call, Notifications, Resume, SYSCALL_STOP, Tracee};
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
@@ -171,7 +171,7 @@ impl Tracer {
         &mut self,
         broker: &Dispatcher,
         listener: Option<&Arc<Notifications>>,
-    ) -> Option<Change> {
+    ) -> Option<ChildEvent> {
         if let Some(files) = broker.files.as_ref().filter(|files| files.has_staged()) {
             // A parent hears of an exit once we have. By then, what the child wrote must be in its place.
             let peek = WaitIdOptions::EXITED
@@ -186,13 +186,13 @@ impl Tracer {
         let event = status.as_raw() >> EVENT_SHIFT;
         let Some(signal) = status.stopping_signal() else {
             self.forget(thread, broker, listener);
-            return Some(Change::Ended(pid, status));
+            return Some(ChildEvent::Ended(pid, status));
         };
         let is_known = lock(&self.shared.threads).contains(&thread);
         let is_job_control =
             [Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU].map(Signal::as_raw).contains(&signal);
         let how = match event {
-            NO_EVENT if !is_known => return Some(Change::Stopped(pid)),
+            NO_EVENT if !is_known => return Some(ChildEvent::Stopped(pid)),
             NO_EVENT if signal == SYSCALL_STOP => {
                 let mut redirected = lock(&self.shared.redirected);
                 if redirected.get_mut(&thread).map(|under_way| under_way.advance(thread)) != Some(Ok(true)) {
@@ -210,7 +210,7 @@ impl Tracer {
                 if !is_known && broker.files.as_ref().is_some_and(|files| files.domains.any_exist()) =>
             {
                 self.early.insert(thread);
-                return Some(Change::Nothing);
+                return Some(ChildEvent::Nothing);
             }
             PTRACE_EVENT_EXEC => {
                 self.executed(thread, broker, listener);
@@ -227,7 +227,7 @@ impl Tracer {
             self.suspended.remove(&thread);
         }
         self.resume(thread, how, broker, listener);
-        Some(if is_newly_suspended { Change::Stopped(pid) } else { Change::Nothing })
+        Some(if is_newly_suspended { ChildEvent::Stopped(pid) } else { ChildEvent::Nothing })
     }
 
     fn forked(

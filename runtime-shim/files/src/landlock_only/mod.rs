@@ -13,7 +13,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use aee_plan::Access;
 use rustix::fs::{FileType, StatVfsMountFlags};
 
@@ -46,7 +46,11 @@ pub struct LandlockOnlyRoot {
 
 /// Builds the scratch directories and the table for `steps`. Without a broker nothing translates the
 /// sandbox's paths, so each would-be mount point in a scratch directory is a link to its source.
-pub fn landlock_only_root(view: &View, steps: &[Step], has_broker: bool) -> io::Result<LandlockOnlyRoot> {
+pub fn landlock_only_root(
+    view: &View,
+    steps: &[MountStep],
+    has_broker: bool,
+) -> io::Result<LandlockOnlyRoot> {
     let mut builder =
         RootBuilder { view, has_broker, built: LandlockOnlyRoot::default(), skeletons: Vec::new() };
     let mut places = [std::env::temp_dir(), "/tmp".into(), "/var/tmp".into()].into_iter();
@@ -86,14 +90,15 @@ impl RootBuilder<'_> {
     /// Makes a scratch directory in `place`, unless a grant reaches that. There the command's `git clean`
     /// would remove it, and its `git add` would take the files in it.
     fn scratch_in(&self, place: &Path) -> Option<Scratch> {
-        let place = place.canonicalize().ok().filter(|place| self.landlock_rights(place) == Access::NONE)?;
+        let place =
+            place.canonicalize().ok().filter(|place| self.landlock_rights(place) == Access::empty())?;
         Scratch::new(&place).ok()
     }
 
     /// Returns the sum of the grants at and above `real`. Landlock knows nothing of a mount that would cover
     /// a part of one.
     fn landlock_rights(&self, real: &Path) -> Access {
-        real.ancestors().fold(Access::NONE, |all, above| all | self.view.granted.at(above)) & Access::FILE
+        real.ancestors().fold(Access::empty(), |all, above| all | self.view.granted.at(above)) & Access::FILE
     }
 
     fn unused_path(&mut self) -> io::Result<PathBuf> {
@@ -104,8 +109,8 @@ impl RootBuilder<'_> {
         self.unused_path().and_then(|path| make_directory(&path).map(|()| path))
     }
 
-    fn apply(&mut self, step: &Step) -> io::Result<()> {
-        let Step { path, what, grant, .. } = step;
+    fn apply(&mut self, step: &MountStep) -> io::Result<()> {
+        let MountStep { path, what, grant, .. } = step;
         let (source, access) = match what {
             MountKind::Unchanged => {
                 self.built.grants.push((path.clone(), *grant));
@@ -147,16 +152,16 @@ impl RootBuilder<'_> {
     }
 
     /// Records the rights that Landlock still gives to the host's file that this step's mount would hide.
-    fn note_covered(&mut self, Step { path, what, .. }: &Step) -> Result<(), IoFault> {
-        let above = path.parent().map_or(Access::NONE, |above| self.landlock_rights(above));
+    fn note_covered(&mut self, MountStep { path, what, .. }: &MountStep) -> Result<(), IoFault> {
+        let above = path.parent().map_or(Access::empty(), |above| self.landlock_rights(above));
         let surplus = match what {
             MountKind::Bind { .. } => above - self.view.granted.at(path),
             // What a supplied file stands in for is no secret, and a socket cannot be opened.
-            MountKind::File(_) => Access::NONE,
-            MountKind::Mask if kind_of(path)? == Some(FileType::Socket) => Access::NONE,
+            MountKind::File(_) => Access::empty(),
+            MountKind::Mask if kind_of(path)? == Some(FileType::Socket) => Access::empty(),
             _ => above,
         };
-        if surplus != Access::NONE {
+        if surplus != Access::empty() {
             self.built.covered.push((path.clone(), surplus));
         }
         Ok(())

@@ -246,8 +246,9 @@ impl Rules {
                 progress.covering.iter().filter_map(|(id, below)| Some((self.all().get(*id)?, *below)))
             {
                 let lost = rule.text.access & access;
-                if lost == Access::NONE
-                    || (rule.text.effect == Effect::Allow && self.granted_otherwise(position, path).has(lost))
+                if lost == Access::empty()
+                    || (rule.text.effect == Effect::Allow
+                        && self.granted_otherwise(position, path).contains(lost))
                 {
                     continue;
                 }
@@ -279,7 +280,7 @@ impl Rules {
             self.denials_at(&position, path, *one).iter().any(|denial| !denial.rule.text.if_harmful)
         };
         let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET];
-        each.into_iter().filter(is_taken).fold(Access::NONE, |all, one| all | one)
+        each.into_iter().filter(is_taken).fold(Access::empty(), |all, one| all | one)
     }
 
     /// Returns what the allows that do not except `path` give there. An allow's exception takes nothing that
@@ -297,7 +298,7 @@ impl Rules {
             covering.extend(grants.ends(&advanced));
         }
         covering.retain(|rule| !self.covering(position).any(|excepted| excepted.id == *rule));
-        self.with_ids(covering).fold(Access::NONE, |all, rule| all | rule.text.access)
+        self.with_ids(covering).fold(Access::empty(), |all, rule| all | rule.text.access)
     }
 
     fn with_ids(&self, ids: impl IntoIterator<Item = RuleId>) -> impl Iterator<Item = &Rule> {
@@ -370,6 +371,8 @@ impl Rules {
 
     /// Whether the sandbox is kept from giving the git directory at `gitdir` a configuration of its choice.
     pub fn protects_repository(&self, gitdir: &Path) -> bool {
-        ["config", "commondir", "hooks"].iter().all(|name| self.taken(&gitdir.join(name)).has(Access::WRITE))
+        ["config", "commondir", "hooks"]
+            .iter()
+            .all(|name| self.taken(&gitdir.join(name)).contains(Access::WRITE))
     }
 }

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_confine::{MountKind, Step};
+use aee_confine::{MountKind, MountStep};
 use aee_plan::Access;
 
 use crate::path_tree::PathTree;
@@ -26,9 +26,9 @@ pub enum Region {
 pub struct Regions(PathTree<Option<(PathBuf, Region)>>);
 
 impl Regions {
-    pub(crate) fn of_mounts(steps: &[Step], rights: &Rights) -> Self {
+    pub(crate) fn of_mounts(steps: &[MountStep], rights: &Rights) -> Self {
         let mut regions = Self::default();
-        for Step { path, what, .. } in steps {
+        for MountStep { path, what, .. } in steps {
             match what {
                 MountKind::Unchanged | MountKind::Bind { .. } | MountKind::Procfs { .. } => {
                     regions.set(path, Region::Host(rights.at(path)));

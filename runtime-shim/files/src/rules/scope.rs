@@ -50,7 +50,7 @@ impl Rules {
     pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
         let mut ids = BTreeSet::new();
         self.each_within_a_grant(regions, |rule, granted| {
-            if rule.text.access & granted & Access::FILE != Access::NONE {
+            if rule.text.access & granted & Access::FILE != Access::empty() {
                 ids.insert(rule.id);
             }
         });
@@ -67,7 +67,7 @@ impl Rules {
             // A directory that holds a mask or one of the sandbox's own must keep its name.
             let above = top.parent().map(|above| regions.at(above));
             scope.writes |= *region == Region::Own
-                && matches!(above, Some(Region::Host(granted)) if granted.has(Access::WRITE));
+                && matches!(above, Some(Region::Host(granted)) if granted.contains(Access::WRITE));
         }
         let has_wildcard = |rule: &&Rule| {
             let patterns =
@@ -78,7 +78,7 @@ impl Rules {
                 .any(|segment| !matches!(segment, Segment::Name(_)))
         };
         scope.by_wildcard =
-            self.all().iter().filter(has_wildcard).fold(Access::NONE, |all, rule| all | rule.text.access);
+            self.all().iter().filter(has_wildcard).fold(Access::empty(), |all, rule| all | rule.text.access);
         scope
     }
 
@@ -114,11 +114,11 @@ impl Scope {
     fn include(&mut self, rule: &Rule, granted: Access) {
         let lost = rule.text.access & granted & Access::FILE;
         // Any loss brings in the writes, since a rename could move a file out from under any rule.
-        self.writes |= lost != Access::NONE;
-        self.reads |= lost.has(Access::READ);
-        self.execs |= lost.has(Access::EXEC);
-        self.mappings |= lost.has(Access::EXEC) && !lost.has(Access::READ);
-        self.history |=
-            lost.has(Access::WRITE) && (rule.spares(Unless::Committed) || rule.author == Author::Lockfile);
+        self.writes |= lost != Access::empty();
+        self.reads |= lost.contains(Access::READ);
+        self.execs |= lost.contains(Access::EXEC);
+        self.mappings |= lost.contains(Access::EXEC) && !lost.contains(Access::READ);
+        self.history |= lost.contains(Access::WRITE)
+            && (rule.spares(Unless::Committed) || rule.author == Author::Lockfile);
     }
 }

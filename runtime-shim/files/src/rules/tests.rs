@@ -3,7 +3,7 @@
 use super::*;
 use crate::testing::{self, places, rules, rules_at};
 
-const NONE: Access = Access::NONE;
+const NONE: Access = Access::empty();
 const READ: Access = Access::READ;
 const WRITE: Access = Access::WRITE;
 const EXEC: Access = Access::EXEC;
@@ -570,7 +570,7 @@ mod agreement {
             let (is_allowed, is_granted) = (reference(&whole), reference(&grants));
             for path in paths() {
                 for (action, access) in ACTIONS {
-                    let passes = is_granted(action, &path) && !rules.taken(&path).has(access);
+                    let passes = is_granted(action, &path) && !rules.taken(&path).contains(access);
                     prop_assert_eq!(passes, is_allowed(action, &path), "{:?} {:?}", action, path);
                 }
             }

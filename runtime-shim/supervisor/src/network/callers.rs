@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 
 use aee_files::Places;
 use aee_plan::{Caller, Network, quote};
-use aee_quota::Tree;
+use aee_quota::ProcessTree;
 use procfs::process::{FDTarget, Process};
 use rustix::process::Pid;
 
-use crate::program;
+use crate::programs;
 
 /// Each entry of a `by`, with where it is.
 #[derive(Default)]
@@ -37,8 +37,8 @@ impl Programs {
         let mut programs = BTreeMap::new();
         for (origin, name) in lists.flat_map(|(origin, names)| names.iter().map(move |name| (origin, name))) {
             programs.entry(name.clone()).or_insert_with(|| {
-                let (written, mut start) = (program::anchored(name, places), [0; 2]);
-                let found = program::find(&written, path);
+                let (written, mut start) = (programs::anchored(name, places), [0; 2]);
+                let found = programs::find(&written, path);
                 let problem = match found
                     .as_ref()
                     .map(|found| std::fs::File::open(found).and_then(|mut file| file.read_exact(&mut start)))
@@ -60,14 +60,14 @@ impl Programs {
 
     /// `None` if no rule has a `by`.
     pub fn among(self, init: Pid) -> Option<Callers> {
-        (!self.0.is_empty()).then(|| Callers { programs: self, init, tree: Tree::new(init) })
+        (!self.0.is_empty()).then(|| Callers { programs: self, init, tree: ProcessTree::new(init) })
     }
 }
 
 pub struct Callers {
     programs: Programs,
     init: Pid,
-    tree: Tree,
+    tree: ProcessTree,
 }
 
 impl Callers {

@@ -6,17 +6,17 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use aee_audit::{Action, Decision};
 use aee_direct::{Event, Events, Programs, Rules, SLOTS};
 use aee_gateway::Sockets;
 use aee_plan::{Dial, Maps, Network, Origin, Protocol, Scope, Table, Verdict};
-use aee_quota::{Cgroups, Tree};
+use aee_quota::{Cgroups, ProcessTree};
 use procfs::process::{FDTarget, Process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::{Endpoints, Recorder, Way};
-use crate::Error;
-use crate::audit::{Action, Decision};
+use crate::error::Error;
 
 /// Between two readings of the ring buffer, so that a busy sandbox does not wake us for each connection.
 const BATCH_TIME: Duration = Duration::from_millis(5);
@@ -113,7 +113,8 @@ fn streams(init: Pid) -> impl Iterator<Item = TcpStream> {
         let sockets = files.flatten().filter(|file| matches!(file.target, FDTarget::Socket(_)));
         Some(sockets.filter_map(move |file| pidfd_getfd(&handle, file.fd, PidfdGetfdFlags::empty()).ok()))
     };
-    let all = Tree::new(init).members().unwrap_or_default().into_iter().filter_map(of_process).flatten();
+    let all =
+        ProcessTree::new(init).members().unwrap_or_default().into_iter().filter_map(of_process).flatten();
     all.filter(|socket| rustix::net::sockopt::socket_protocol(socket) == Ok(Some(rustix::net::ipproto::TCP)))
         .map(Into::into)
 }

@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use aee_broker::Routes;
-use aee_confine::{Channel, Socket};
+use aee_confine::{Channel, GatewaySocket};
 use aee_files::Unenforced;
 use aee_gateway::{Gateway, Inspection, Sockets};
 use aee_plan::{LOCALHOST, Origin, Plan, Protocol};
@@ -25,7 +25,7 @@ use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 pub use self::callers::Programs;
 pub use self::direct::{Attached, Kernel, attach};
 use self::link::{Link, Way};
-pub use self::record::Recorder;
+pub use self::record::{Recorder, cannot_record};
 
 #[derive(Default)]
 pub struct Endpoints {
@@ -59,13 +59,13 @@ impl Endpoints {
         endpoints
     }
 
-    pub fn adopt(&mut self, sockets: impl Iterator<Item = (Socket, OwnedFd)>) {
+    pub fn adopt(&mut self, sockets: impl Iterator<Item = (GatewaySocket, OwnedFd)>) {
         for (kind, socket) in sockets {
             match kind {
-                Socket::Dns => self.sockets.dns.push(socket.into()),
-                Socket::Listener(Protocol::Tcp) => self.sockets.tcp.push(socket.into()),
-                Socket::Listener(Protocol::Udp) => self.sockets.udp.push(socket.into()),
-                Socket::Netfilter => self.way = Way::Redirected(Some(Mutex::new(socket))),
+                GatewaySocket::Dns => self.sockets.dns.push(socket.into()),
+                GatewaySocket::Listener(Protocol::Tcp) => self.sockets.tcp.push(socket.into()),
+                GatewaySocket::Listener(Protocol::Udp) => self.sockets.udp.push(socket.into()),
+                GatewaySocket::Netfilter => self.way = Way::Redirected(Some(Mutex::new(socket))),
             }
         }
     }

@@ -3,14 +3,13 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
 
+use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
 use aee_gateway::{Approvals, Event, Judged, Question};
 use aee_history::History;
+use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Verdict, WebRule, quote};
 
-use crate::answers::cannot_record;
-use crate::audit::{Action, Audit, Decision};
-use crate::notice::{Notices, say};
-use crate::{Learner, Options};
+use crate::options::{Learner, Options};
 
 pub struct Recorder {
     pub audit: Arc<Audit>,
@@ -91,7 +90,7 @@ impl Recorder {
                     rule: Some(rule),
                     message: &message,
                 };
-                let recorded = self.audit.control("Ask", &decision, Some(id));
+                let recorded = self.audit.control(ControlActivity::Ask, &decision, Some(id));
                 recorded.then(|| self.notices.say(message));
                 return recorded;
             }
@@ -99,7 +98,7 @@ impl Recorder {
                 let message = &format!("denied {request}: it was withdrawn while it waited for approval");
                 let decision =
                     Decision { action: Action::Denied, request: request.clone(), rule: Some(rule), message };
-                return self.audit.control("Withdraw", &decision, Some(id));
+                return self.audit.control(ControlActivity::Withdraw, &decision, Some(id));
             }
             Event::Unapproved(dial, origin, why) => {
                 (dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))
@@ -126,9 +125,9 @@ impl Recorder {
                     audit.outbound(decision, dial)
                 });
             }
-            Event::Request(judged @ Judged { request, rule, refusal, quiet, .. }) => {
+            Event::Request(Judged { dial, method, url, request, rule, refusal, quiet, secret }) => {
                 return self.inspected(request, rule, refusal, quiet, |decision| {
-                    self.audit.request(decision, judged)
+                    self.audit.request(decision, InspectedRequest { dial, method, url, secret })
                 });
             }
             Event::Message { server, request, rule, refusal } => {
@@ -265,5 +264,12 @@ fn by_default(dial: Dial<'_>, instead: Option<String>) -> String {
         "denied {dial}{}{why}{}; to allow it, add: allow {missing}",
         at(dial),
         instead.unwrap_or_default()
+    )
+}
+
+/// Returns the notice for a failure to save which commits are the sandbox's.
+pub fn cannot_record(error: &std::io::Error) -> String {
+    format!(
+        "cannot keep the record of the sandbox's commits, so a later run may take them for yours: {error}"
     )
 }

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use aee_files::{MountTable, facts, open_without_links};
-use aee_quota::Tree;
+use aee_quota::ProcessTree;
 use foldhash::HashMap;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
@@ -100,7 +100,7 @@ impl VirtualRoot {
         let is_own = |id: u32| {
             self.traced.is_tracing(id)
                 || id == std::process::id()
-                || Tree::new(rustix::process::getpid()).contains(id.cast_signed()) == Some(true)
+                || ProcessTree::new(rustix::process::getpid()).contains(id.cast_signed()) == Some(true)
         };
         process_of(path).is_some_and(|(id, _)| !is_own(id)) || self.terminals.is_foreign(path)
     }

@@ -110,7 +110,7 @@ impl Request<'_> {
         self.demand_executable(&found)?;
         let is_granted = match files.setup.regions.at(&found.path) {
             _ if found.is_by_descriptor => true,
-            Region::Host(granted) => granted.has(Access::EXEC),
+            Region::Host(granted) => granted.contains(Access::EXEC),
             Region::Own | Region::Outside => self.decider.is_granted(&found.path, Access::EXEC),
         };
         match file.facts.kind {

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aee_quota::Tree;
+use aee_quota::ProcessTree;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -20,13 +20,13 @@ const SWEEP_SLACK: usize = 64;
 pub struct HeldSockets<T> {
     /// The sockets by inode, each with the thread and descriptor that it was last seen at.
     sockets: HashMap<u64, (T, (u32, i32))>,
-    tree: Tree,
+    tree: ProcessTree,
     after_last_sweep: usize,
 }
 
 impl<T> HeldSockets<T> {
     pub fn new(init: Pid) -> Self {
-        Self { sockets: HashMap::new(), tree: Tree::new(init), after_last_sweep: 0 }
+        Self { sockets: HashMap::new(), tree: ProcessTree::new(init), after_last_sweep: 0 }
     }
 
     /// Sweeps if that is due, and fails with `ENOBUFS` if there is still no room. Call it before making a

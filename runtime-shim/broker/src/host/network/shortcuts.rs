@@ -54,12 +54,16 @@ pub fn without_forwarding(name: &str, caller: &Caller<'_>) -> Option<Reply> {
         "setsockopt" if REFUSED_OPTIONS.contains(&(level, option)) => Some(Err(Errno::NOPROTOOPT)),
         "getsockopt" if is_datagram_pair && (level, option) == SO_TYPE => {
             let kind = SocketType::DGRAM.as_raw().to_ne_bytes();
-            let put = |address, bytes: &[u8]| caller.memory.write_from_init(address, bytes);
-            Some(
-                put(caller.arg(3), &kind)
-                    .and(put(caller.arg(4), &(kind.len() as u32).to_ne_bytes()))
-                    .and(DONE),
-            )
+            let answer = || {
+                let mut room = [0; size_of::<i32>()];
+                if caller.memory.read_some(caller.arg(4), &mut room)? < room.len() {
+                    return Err(Errno::FAULT);
+                }
+                let length = usize::try_from(i32::from_ne_bytes(room)).or(Err(Errno::INVAL))?.min(kind.len());
+                caller.memory.write_from_init(caller.arg(3), kind.get(..length).unwrap_or_default())?;
+                caller.memory.write_from_init(caller.arg(4), &(length as u32).to_ne_bytes()).and(DONE)
+            };
+            Some(answer())
         }
         _ => Some(CONTINUE),
     }

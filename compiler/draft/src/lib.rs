@@ -1,0 +1,6 @@
+//! Writes the text of a policy for `init`, `import` and `learn`, and recognises the secrets to leave out of it.
+
+mod draft;
+pub mod secrets;
+
+pub use draft::{Draft, is_valid};

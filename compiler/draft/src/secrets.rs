@@ -1,0 +1,139 @@
+//! What is likely to be a secret. `learn` and `init` never grant these by itself.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+
+/// In the home.
+pub const PLACES: [&str; 30] = [
+    ".aws",
+    ".azure",
+    ".bash_history",
+    ".cache/huggingface/token",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".claude.json",
+    ".claude/.credentials.json",
+    ".codex/auth.json",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/git/credentials",
+    ".config/google-chrome",
+    ".config/chromium",
+    ".docker/config.json",
+    ".gem/credentials",
+    ".git-credentials",
+    ".gnupg",
+    ".gradle/gradle.properties",
+    ".kube",
+    ".local/share/keyrings",
+    ".m2/settings.xml",
+    ".mozilla",
+    ".netrc",
+    ".password-store",
+    ".pgpass",
+    ".pypirc",
+    ".ssh",
+    ".terraform.d",
+    ".zsh_history",
+];
+/// Settings that a tool needs, and that only some people keep a token in.
+const MIXED: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitconfig"];
+const WORDS: [&str; 8] = ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
+/// Parts of a name between underscores.
+const SHORT_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
+/// Stands where a token was taken out of a URL.
+pub const TOKEN_MARK: &str = "<token>";
+/// Of a granted directory, nearest its top first.
+const MAX_ENTRIES: usize = 2000;
+
+/// The usual places, by name and by where their links lead.
+pub fn places(home: &Path) -> BTreeSet<PathBuf> {
+    let named = PLACES.iter().chain(&MIXED).map(|place| home.join(place));
+    let secret = named.filter(|path| !MIXED.iter().any(|name| path.ends_with(name)) || is_file(path));
+    secret.flat_map(|path| path.canonicalize().into_iter().chain([path])).collect()
+}
+
+pub fn files_in(top: &Path) -> Vec<PathBuf> {
+    let (mut waiting, mut left, mut found) = (VecDeque::from([top.to_owned()]), MAX_ENTRIES, Vec::new());
+    while let Some(directory) = waiting.pop_front().filter(|_| left > 0) {
+        for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(left) {
+            left -= 1;
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
+                _ => found.extend(Some(entry.path()).filter(|path| is_file(path))),
+            }
+        }
+    }
+    found
+}
+
+/// Goes by its name, or for a tool's settings by what they hold.
+pub fn is_file(path: &Path) -> bool {
+    let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+    let is_named_so = ["id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"]
+        .iter()
+        .any(|key| name.starts_with(key) && !name.contains('.'))
+        || [".env", "credentials", "credentials.json", "shadow", "token"].contains(&name)
+        || name.ends_with(".key");
+    (is_named_so || MIXED.contains(&name) && holds_token(path)) && path.is_file()
+}
+
+/// For a tool's settings. A line that takes its token from a variable holds none.
+pub fn holds_token(path: &Path) -> bool {
+    const KEYS: [&str; 9] =
+        ["_auth", "pass", "token", "secret", "authorization", "apikey", "api_key", "api-key", "extraheader"];
+    let has_token = |line: &str| {
+        let has_password = line.split("://").zip(line.split("://").skip(1)).any(|(scheme, rest)| {
+            let user = rest.split('/').next().and_then(|host| host.rsplit_once('@'));
+            user.is_some_and(|(user, _)| user.contains(':') || !scheme.ends_with("ssh"))
+        });
+        let key = line.split(['=', ':']).rev().skip(1).collect::<String>().to_lowercase();
+        let has_path_token = line.split_once("://").is_some_and(|(_, rest)| {
+            let rest = rest.split(|c: char| c.is_whitespace() || "\"'?#".contains(c)).next().unwrap_or(rest);
+            rest.split_once('/').is_some_and(|(_, path)| without_tokens(path) != path)
+        });
+        has_password || has_path_token || KEYS.iter().any(|word| key.contains(word))
+    };
+    let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
+    path.is_file()
+        && aee_load::read_at_most(path, aee_lang::MAX_FILE_BYTES)
+            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).lines().filter(is_set).any(has_token))
+}
+
+/// A URL's path with [`TOKEN_MARK`] for each name that looks like a token. Several registries take one there.
+pub fn without_tokens(path: &str) -> String {
+    let is_uuid = |name: &str| {
+        name.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && name.bytes().all(|b| b == b'-' || b.is_ascii_hexdigit())
+    };
+    // Azure names projects and feeds by UUID.
+    let has_public_ids = path.contains("/_packaging/");
+    let mask = |(before, name): (&str, &str)| {
+        let is_announced = ["t", "token", "priv"].contains(&before) && name.len() >= 8;
+        let is_token = match is_uuid(name) {
+            true => !has_public_ids,
+            false => is_announced || name.split(['-', '_', '.', '%']).any(is_random),
+        };
+        if is_token { TOKEN_MARK.to_owned() } else { name.to_owned() }
+    };
+    [""].into_iter().chain(path.split('/')).zip(path.split('/')).map(mask).collect::<Vec<_>>().join("/")
+}
+
+/// Words, in any usual case, seldom turn to a capital or between letters and digits. Random text does so often.
+fn is_random(run: &str) -> bool {
+    let is_one_case = !run.contains(char::is_lowercase) || !run.contains(char::is_uppercase);
+    let turns = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
+        before.is_ascii_digit() != next.is_ascii_digit() || (next.is_ascii_uppercase() && !is_one_case)
+    });
+    let is_labelled = ["token", "secret"].iter().any(|word| run.to_lowercase().contains(word));
+    run.len() >= 12
+        && (is_labelled && run.contains(|c: char| c.is_ascii_digit())
+            || turns.count() * 3 >= run.len().min(24))
+}
+
+pub fn is_variable(name: &str, value: &str) -> bool {
+    let name = name.to_lowercase();
+    WORDS.iter().any(|word| name.contains(word))
+        || name.split('_').any(|part| SHORT_WORDS.contains(&part))
+        || (value.contains("://") && value.contains('@'))
+}

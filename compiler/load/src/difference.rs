@@ -1,0 +1,181 @@
+//! Puts what a comparison found into words, JSON and diagnostics.
+
+use aee_compare::{MAX_FOUND, Way, Widening};
+use aee_lang::{Code, Diagnostic, Places, Policy, Rule};
+use serde_json::{Value, json};
+
+use crate::rules::first_line;
+
+/// Of the findings behind one pair of lines, people are shown this many.
+const MAX_ALIKE: usize = 8;
+
+/// A policy, and what to call it.
+#[derive(Clone, Copy)]
+pub struct Named<'a>(pub &'a str, pub &'a Policy);
+
+pub struct Difference<'a> {
+    pub narrower: Named<'a>,
+    pub wider: Named<'a>,
+    pub found: Vec<Widening<'a>>,
+}
+
+/// What `inner` permits that `outer` does not, on `inner`'s lines.
+pub fn beyond(outer: &Policy, inner: &Policy, places: &Places) -> Vec<Diagnostic> {
+    Difference::beyond(outer, inner, places).diagnostics()
+}
+
+impl<'a> Difference<'a> {
+    pub fn beyond(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
+        let [narrower, wider] =
+            [outer, inner].map(|policy| Named(policy.sources.first().map_or("", |root| &root.name), policy));
+        Self { narrower, wider, found: aee_compare::widenings(outer, inner, places) }
+    }
+
+    /// Under `strict`, warnings count too.
+    pub fn fails(&self, strict: bool) -> bool {
+        self.found.iter().any(|one| strict || !one.is_warning())
+    }
+
+    /// The name in reports, and what follows the subject in a sentence.
+    fn describe(&self, one: &Widening<'_>) -> (&'static str, String) {
+        let other = self.narrower.0;
+        match one.way {
+            Way::Allowed if one.confirmed => ("request", format!("is allowed, and {other} denies it")),
+            Way::Allowed => {
+                ("request", format!("may be allowed where {other} denies it, by a part that this leaves out"))
+            }
+            Way::Excused(kind) => {
+                let word = match kind {
+                    aee_lang::Unless::New => "new",
+                    aee_lang::Unless::Harmless => "harmless",
+                    aee_lang::Unless::Committed => "committed",
+                };
+                ("unless", format!("passes if it is `{word}`, and under {other} it does not"))
+            }
+            Way::Harmful => ("harmful", format!("may make git run a command, and {other} refuses that")),
+            Way::Unasked => ("approval", format!("needs no approval, and under {other} it does")),
+            Way::SecretSent => ("secret", format!("carries a secret that {other} does not send there")),
+            Way::AnyCredential => (
+                "credential",
+                format!("may carry anyone's credential, and under {other} only its own secret"),
+            ),
+            Way::Trusted => ("trusted", format!("is `trusted`, and in {other} it is not")),
+            Way::Optional => {
+                ("optional", format!("is restricted only by an `optional` rule, and {other} insists"))
+            }
+            Way::Diverted => ("route", format!("no longer goes where {other} routes it")),
+            Way::Routed => {
+                ("route", format!("is where a route sends prompts, and {other} does not send them there"))
+            }
+            Way::Uncounted => {
+                ("limit", format!("has no `model` rule, so it escapes the `limit tokens` of {other}"))
+            }
+            Way::Beside => ("beside", format!("passes, and under {other} it does not")),
+            Way::Executable => ("executable", format!("can hold programs, and under {other} it cannot")),
+            Way::Downloads => ("downloads", format!("is a place for downloads that {other} does not open")),
+            Way::Resolved => {
+                ("address", format!("is allowed if the name resolves there, and {other} denies that address"))
+            }
+            Way::Limit if one.wider.is_none() => ("limit", format!("is missing, and {other} has it")),
+            Way::Limit => ("limit", format!("is looser than the limit of {other}")),
+            Way::SecretRead => ("secret_source", format!("reads a secret that {other} does not")),
+            Way::Exposed => ("exposed", format!("shows the host's own value, which {other} keeps outside")),
+            Way::Kept => ("cache", format!("outlasts the run, and under {other} nothing does")),
+            Way::Others => ("others", format!("there are more: the search stops at {MAX_FOUND}")),
+            Way::TooComplex => (
+                "too_complex",
+                "these patterns take too much work to compare, so they count as permitting more".into(),
+            ),
+        }
+    }
+
+    fn sentence(&self, one: &Widening<'_>) -> String {
+        format!("{} {}", one.subject, self.describe(one).1).trim_start().to_owned()
+    }
+
+    /// The lines behind it, the wider policy's first.
+    fn causes(&self, one: &Widening<'_>) -> Vec<String> {
+        let line = |(rule, Named(_, policy)): (Option<&Rule>, Named<'_>)| {
+            let rule = rule?;
+            let written = policy.written(&rule.origin);
+            let through = if *written == rule.origin {
+                String::new()
+            } else {
+                format!(", used at {}", policy.location(written))
+            };
+            Some(format!("{}{through}: {}", policy.location(&rule.origin), first_line(policy, rule)))
+        };
+        [(one.wider, self.wider), (one.narrower, self.narrower)].into_iter().filter_map(line).collect()
+    }
+
+    /// Those that people are shown, each with the number of others behind the same lines that follow it unshown.
+    fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
+        let origins = |one: &Widening<'a>| {
+            let narrower = one.narrower.map(|rule| self.narrower.1.written(&rule.origin));
+            (one.way, one.wider.map(|rule| self.wider.1.written(&rule.origin)), narrower)
+        };
+        self.found.chunk_by(move |one, next| origins(one) == origins(next)).flat_map(|alike| {
+            let rest = |position| if position + 1 == MAX_ALIKE { alike.len() - MAX_ALIKE } else { 0 };
+            alike.iter().take(MAX_ALIKE).enumerate().map(move |(position, one)| (one, rest(position)))
+        })
+    }
+
+    /// `mark` starts the line of each subject.
+    pub fn lines(&self, mark: char) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (one, unshown) in self.shown() {
+            let mark = if one.is_warning() { '?' } else { mark };
+            lines.push(format!("{mark} {}", if one.subject.is_empty() { "..." } else { &one.subject }));
+            let is_plain = one.way == Way::Allowed && one.confirmed;
+            lines.extend((!is_plain).then(|| format!("    {}", self.describe(one).1)));
+            lines.extend(self.causes(one).iter().map(|cause| format!("    {cause}")));
+            lines.extend((unshown > 0).then(|| format!("  {}", others(unshown))));
+        }
+        lines
+    }
+
+    pub fn diagnostics(&self) -> Vec<Diagnostic> {
+        let diagnostic = |(one, unshown): (&Widening<'_>, usize)| {
+            let code = if one.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
+            let at = one.wider.map(|rule| self.wider.1.written(&rule.origin));
+            let remedy = match (one.way, one.narrower) {
+                (Way::TooComplex, _) => "use fewer wildcards in this rule, and in those that overlap it",
+                (_, Some(_)) => "add that restriction here too, or narrow the rule",
+                _ => "remove or narrow the rule",
+            };
+            let is_built_in = one.wider.is_some_and(|rule| Some(&rule.origin) != at);
+            let causes = self.causes(one).into_iter().skip(usize::from(one.wider.is_some() && !is_built_in));
+            let help: Vec<_> =
+                causes.chain([remedy.to_owned()]).chain((unshown > 0).then(|| others(unshown))).collect();
+            Diagnostic::new(code, at.map_or(0..0, |at| at.span.clone()), self.sentence(one), help.join("\n"))
+                .in_source(at.map_or(0, |at| at.source))
+        };
+        self.shown().map(diagnostic).collect()
+    }
+
+    /// `is_reversed` if the wider policy is the old one.
+    pub fn json(&self, is_reversed: bool) -> Value {
+        let entry = |one: &Widening<'_>| {
+            let side = |rule: Option<&Rule>, Named(_, policy), verdict: Option<&str>| {
+                let origin = rule.map(|rule| &rule.origin);
+                json!({ "verdict": verdict, "rule": origin.map(|at| policy.location(at)), "text": origin.map(|at| policy.text(at)) })
+            };
+            let narrower = side(one.narrower, self.narrower, one.verdicts.map(|[narrower, _]| narrower));
+            let wider = side(one.wider, self.wider, one.verdicts.map(|[_, wider]| wider));
+            let (old, new) = if is_reversed { (wider, narrower) } else { (narrower, wider) };
+            json!({
+                "kind": self.describe(one).0,
+                "request": one.verdicts.map(|_| &one.subject),
+                "confirmed": one.confirmed,
+                "message": self.sentence(one),
+                "old": old,
+                "new": new,
+            })
+        };
+        self.found.iter().map(entry).collect()
+    }
+}
+
+fn others(count: usize) -> String {
+    format!("and {count} more by the same lines; `aeepc diff --format json` lists them")
+}

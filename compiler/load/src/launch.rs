@@ -1,0 +1,121 @@
+//! Turns the shim's `-p` arguments, sources and built plans alike, into one plan.
+
+use std::path::{Path, PathBuf};
+
+use aee_lang::{File, Policy};
+use aee_plan::{Architecture, FORMAT, Plan};
+use serde::Deserialize;
+
+use crate::compile::compile;
+use crate::disk::{Disk, base_name, read_at_most};
+use crate::render;
+
+const MAX_PLAN_BYTES: usize = 512 << 20;
+const FIRST_FORMAT_WITH_UNLESS: u32 = 6;
+
+pub struct Launch {
+    pub plan: Plan,
+    /// What the sources say. `None` if a built plan is among the paths.
+    pub policy: Option<Policy>,
+    /// The files and directories that the plan came from.
+    pub controls: Vec<PathBuf>,
+    /// Rendered for a terminal.
+    pub warnings: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable { path: PathBuf, reason: String },
+    /// With the rendered diagnostics.
+    #[error("the policy has errors")]
+    Policy(String),
+    #[error("the policy is not within {}: {reason}", path.display())]
+    Ceiling { path: PathBuf, reason: String, rendered: String },
+    #[error(transparent)]
+    Join(#[from] aee_backends::Error),
+}
+
+impl LoadError {
+    /// The diagnostics behind it, for a terminal.
+    pub fn rendered(&self) -> &str {
+        if let Self::Policy(rendered) | Self::Ceiling { rendered, .. } = self { rendered } else { "" }
+    }
+}
+
+/// With no paths, the policy is `std.agent`. A sandbox on the host's network gets `std.direct` too.
+pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadError> {
+    let wanted =
+        [("std.agent", paths.is_empty()), ("std.direct", direct)].into_iter().filter(|(_, wanted)| *wanted);
+    load_with(paths, wanted.filter_map(|(name, _)| File::built_in(name)))
+}
+
+/// The paths and more sources, as one policy.
+pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Result<Launch, LoadError> {
+    let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
+    for path in paths {
+        let unreadable = |reason: String| LoadError::Unreadable { path: path.clone(), reason };
+        let name = if paths.len() == 1 { base_name(path) } else { path.to_string_lossy().into_owned() };
+        if path.is_dir() || path.extension().is_some_and(|extension| extension == "json") {
+            let file = if path.is_dir() { path.join("plan.json") } else { path.clone() };
+            plans.push(
+                read_plan(&file).map_err(|reason| LoadError::Unreadable { path: file.clone(), reason })?,
+            );
+            let file = std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?;
+            // People review the views, so they must stay true to the plan.
+            disk.read.extend(
+                aee_backends::OUTPUTS
+                    .iter()
+                    .map(|name| file.with_file_name(name))
+                    .filter(|view| view.exists()),
+            );
+            disk.read.push(file);
+        } else {
+            roots.push(disk.root(path, name).map_err(|error| unreadable(error.to_string()))?);
+        }
+    }
+    roots.extend(more);
+    let (first, warnings, policy) = match plans.pop_if(|_| roots.is_empty()) {
+        Some(plan) => (plan, String::new(), None),
+        None => {
+            let compiled = compile(roots, &mut disk, Architecture::NATIVE);
+            let rendered = render::human(&compiled.diagnostics, &compiled.policy.sources, false);
+            match compiled.plan {
+                Some(plan) => (plan, rendered, plans.is_empty().then_some(compiled.policy)),
+                None => return Err(LoadError::Policy(rendered)),
+            }
+        }
+    };
+    let plan = plans.into_iter().try_fold(first, aee_backends::join)?;
+    Ok(Launch { plan, policy, controls: disk.read, warnings })
+}
+
+fn read_plan(path: &Path) -> Result<Plan, String> {
+    #[derive(Deserialize)]
+    struct Version {
+        format: u32,
+    }
+    let bytes = read_at_most(path, MAX_PLAN_BYTES).map_err(|error| error.to_string())?;
+    if bytes.len() > MAX_PLAN_BYTES {
+        return Err(format!("it is larger than {} MiB", MAX_PLAN_BYTES >> 20));
+    }
+    let damaged = |error| format!("it is not a plan that `aeepc build` wrote ({error})");
+    // An editor may have saved it with a byte-order mark.
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let Version { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    if !(1..=FORMAT).contains(&format) {
+        return Err(format!(
+            "it has format {format}, and this release reads formats 1 to {FORMAT}; install a newer aee"
+        ));
+    }
+    let mut plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;
+    if plan.architecture != Architecture::NATIVE {
+        let (built, here) = (plan.architecture.name(), Architecture::NATIVE.name());
+        return Err(format!("it was built for {built}; build it again with --arch {here}"));
+    }
+    // A plan that needs no migration keeps its format, so that its hash stays that of the stored file.
+    if format < FIRST_FORMAT_WITH_UNLESS && aee_plan::migrate_file_rules(&mut plan.files.rules) {
+        plan.format = FORMAT;
+    }
+    Ok(plan)
+}

@@ -1,0 +1,31 @@
+//! Finds what a policy's anchors stand for on this machine.
+
+use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
+
+use aee_lang::Places;
+
+/// Where `.` and `~` would be for a launch from here.
+pub fn places(workspace: Option<&Path>) -> std::io::Result<Places> {
+    let home = std::env::home_dir().unwrap_or_else(|| PathBuf::from("/<home>"));
+    let home = home.canonicalize().unwrap_or(home);
+    let workspace = match workspace {
+        Some(given) => given.canonicalize()?,
+        // The shim would not take such a directory by itself, so judge as for a project elsewhere.
+        None => Some(std::env::current_dir()?)
+            .filter(|here| !home.starts_with(here))
+            .unwrap_or_else(|| "/<workspace>".into()),
+    };
+    // Rules know only Linux's form of a path, which has no drive.
+    let text = |path: &Path| {
+        let rest: PathBuf = path.components().filter(|part| !matches!(part, Component::Prefix(_))).collect();
+        rest.to_string_lossy().replace(MAIN_SEPARATOR, "/")
+    };
+    let paths = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Ok(Places {
+        repository: vec![text(&workspace.join(".git"))],
+        workspace: text(&workspace),
+        home: text(&home),
+        variables: paths.filter(|(_, value)| value.starts_with('/')).collect(),
+    })
+}

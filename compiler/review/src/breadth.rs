@@ -1,0 +1,249 @@
+//! Grants that hand over far more than they name: the whole home, every variable, or a way to run code outside.
+
+use aee_lang::{
+    Anchor, Code, Diagnostic, Effect, Endpoint, Evaluator, FileAction, Glob, Host, Kind, PathPattern, Places,
+    Policy, Protocol, Request, Rule, SecretSource, Segment, Targets,
+};
+
+use aee_draft::secrets;
+use aee_load::rooted;
+
+/// Stands for a name that no rule spells out.
+const ANY_NAME: &str = "<any>";
+/// Whoever can connect to one of these can run a program outside. `*` is a user's number.
+const ENGINES: [&str; 18] = [
+    "/run/docker.sock",
+    "~/.colima/default/docker.sock",
+    "~/.rd/docker.sock",
+    "/var/lib/lxd/unix.socket",
+    "/run/user/*/docker.sock",
+    "~/.docker/desktop/docker.sock",
+    "~/.docker/run/docker.sock",
+    "/run/podman/podman.sock",
+    "/run/user/*/podman/podman.sock",
+    "/run/containerd/containerd.sock",
+    "/run/crio/crio.sock",
+    "/run/buildkit/buildkitd.sock",
+    "/run/libvirt/libvirt-sock",
+    "/var/lib/incus/unix.socket",
+    "/var/snap/lxd/common/lxd/unix.socket",
+    "/run/user/*/bus",
+    "/run/user/*/systemd/private",
+    "/run/systemd/private",
+];
+/// These mean an engine in whichever directory they are.
+const ENGINE_NAMES: [&str; 6] =
+    ["docker.sock", "docker.raw.sock", "podman.sock", "containerd.sock", "crio.sock", "buildkitd.sock"];
+const ENGINE_VARIABLES: [&str; 4] =
+    ["DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR"];
+/// Docker's, without TLS.
+const ENGINE_PORT: u16 = 2375;
+const KEY_VARIABLES: [&str; 12] = [
+    "AWS_SECRET_ACCESS_KEY",
+    "AZURE_CLIENT_SECRET",
+    "ANTHROPIC_API_KEY",
+    "OPENAI_API_KEY",
+    "GEMINI_API_KEY",
+    "GITHUB_TOKEN",
+    "GH_TOKEN",
+    "GITLAB_TOKEN",
+    "HF_TOKEN",
+    "NPM_TOKEN",
+    "CARGO_REGISTRY_TOKEN",
+    "PGPASSWORD",
+];
+/// The calls of `@kernel` and `@admin` that load code into the kernel, watch it, or reach past file rules.
+const KERNEL_CALLS: [&str; 9] = [
+    "bpf",
+    "perf_event_open",
+    "userfaultfd",
+    "open_by_handle_at",
+    "init_module",
+    "finit_module",
+    "kexec_load",
+    "kexec_file_load",
+    "iopl",
+];
+
+pub struct Broad<'a> {
+    pub rule: &'a Rule,
+    /// What the rule hands over.
+    pub reason: String,
+    pub narrower: &'static str,
+}
+
+struct Survey<'a> {
+    policy: &'a Policy,
+    evaluator: Evaluator<'a>,
+    places: &'a Places,
+    /// A file that stands for a whole tree, with what that tree is.
+    wholes: [(Vec<String>, &'static str); 3],
+    /// Each usual place for keys, in the user's home and in anyone's, with its name there.
+    key_places: Vec<(Vec<String>, &'static str)>,
+}
+
+/// The author's own, in the order of the rules. Those marked `trusted` are among them.
+pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Broad<'a>> {
+    let survey = Survey::new(policy, places);
+    let is_own_grant = |rule: &&Rule| {
+        rule.effect == Effect::Allow && !rule.asks && !policy.modules.contains_key(&rule.origin.source)
+    };
+    let mut found: Vec<_> =
+        policy.rules.iter().filter(is_own_grant).filter_map(|rule| survey.of(rule)).collect();
+    found.dedup_by_key(|broad| &broad.rule.origin);
+    found
+}
+
+pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
+    let warn = |Broad { rule, reason, narrower }: Broad<'_>| {
+        let help = format!("{narrower}\nor add `trusted` to accept this");
+        Diagnostic::new(Code::BroadGrant, rule.origin.span.clone(), reason, help)
+            .in_source(rule.origin.source)
+    };
+    grants(policy, places).into_iter().filter(|broad| !broad.rule.trusted).map(warn).collect()
+}
+
+fn names(places: &Places, path: &str) -> Vec<String> {
+    let start = if path.starts_with('~') { places.of(&Anchor::Home).concat() } else { Vec::new() };
+    start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
+}
+
+impl<'a> Survey<'a> {
+    fn new(policy: &'a Policy, places: &'a Places) -> Self {
+        let wholes = [
+            (format!("/{ANY_NAME}/{ANY_NAME}"), "every file of this machine that its user can reach"),
+            (format!("~/{ANY_NAME}"), "the whole home, with the keys and logins in it"),
+            (format!("/home/{ANY_NAME}/{ANY_NAME}"), "every home on this machine"),
+        ];
+        let in_homes = |place| {
+            [format!("~/{place}"), format!("/home/{ANY_NAME}/{place}")]
+                .map(|path| (names(places, &path), place))
+        };
+        Self {
+            policy,
+            evaluator: Evaluator::new(policy, places.clone()),
+            places,
+            wholes: wholes.map(|(path, what)| (names(places, &path), what)),
+            key_places: secrets::PLACES.into_iter().flat_map(in_homes).collect(),
+        }
+    }
+
+    fn of(&self, rule: &'a Rule) -> Option<Broad<'a>> {
+        const REMOVE: &str = "remove it, and run such programs outside the sandbox";
+        let outside = |target: String| {
+            format!("whoever can connect to {target} can run any program outside the sandbox")
+        };
+        let (reason, narrower) = match &rule.kind {
+            Kind::Files { actions, paths } if actions.contains(&FileAction::Socket) => {
+                (outside(paths.list.iter().find_map(|target| self.engine(target, paths))?), REMOVE)
+            }
+            Kind::Files { paths, .. } => (
+                paths.list.iter().find_map(|target| self.files(target, paths))?,
+                "name the directories that the work needs; `aee-shim learn` finds them",
+            ),
+            Kind::Env(names) => (
+                names.list.iter().find_map(|pattern| self.variables(pattern, names))?,
+                "name each variable, and keep a key outside with `secret`",
+            ),
+            Kind::Connect { protocol: Protocol::Tcp, endpoints } => {
+                let is_engine = |Endpoint { host, ports }: &&Endpoint| {
+                    let is_local = matches!(host, Host::Block(block) if block.network().is_loopback());
+                    (is_local || *host == Host::Localhost) && ports.contains(ENGINE_PORT)
+                };
+                let is_spared = endpoints.except.iter().any(|spared| is_engine(&spared));
+                endpoints.list.iter().find(is_engine).filter(|_| !is_spared)?;
+                (outside(format!("Docker on port {ENGINE_PORT}")), REMOVE)
+            }
+            Kind::Syscalls { calls, .. } => {
+                let is_granted = |call| !self.is_denied(&Request::Syscall(call, [None; 6]));
+                let granted =
+                    calls.iter().filter(|call| KERNEL_CALLS.contains(&call.name) && is_granted(**call));
+                let names =
+                    Some(Vec::from_iter(granted.map(|call| call.name))).filter(|all| !all.is_empty())?;
+                (
+                    format!("this opens {}, the usual ways to attack the kernel", names.join(", ")),
+                    "name the calls that the work needs; `aee-shim run --trace` lists them",
+                )
+            }
+            _ => return None,
+        };
+        Some(Broad { rule, reason, narrower })
+    }
+
+    fn is_denied(&self, request: &Request) -> bool {
+        let decision = self.evaluator.decide(request);
+        !decision.varies && decision.rules.iter().any(|rule| rule.effect == Effect::Deny)
+    }
+
+    /// The level at which `target` matches `path`, unless an exception or a `deny` takes the path out.
+    fn level(
+        &self,
+        action: FileAction,
+        target: &PathPattern,
+        paths: &Targets<PathPattern>,
+        path: &[String],
+    ) -> Option<usize> {
+        let level = self.evaluator.depth(target, path)?;
+        let is_spared = paths.except.iter().any(|spared| self.evaluator.depth(spared, path).is_some());
+        let request = Request::File(action, rooted(&path.iter().collect::<std::path::PathBuf>(), &[]));
+        (!is_spared && !self.is_denied(&request)).then_some(level)
+    }
+
+    fn files(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
+        if !matches!(target.anchor, Anchor::Root | Anchor::Home) {
+            return None;
+        }
+        // Most targets start elsewhere than any of the paths, which is quick to see.
+        let mut start = self.places.of(&target.anchor).concat();
+        start.extend(target.segments.iter().map_while(Segment::literal).map(str::to_owned));
+        let level = |path: &[String]| {
+            path.starts_with(&start).then(|| self.level(FileAction::Read, target, paths, path))?
+        };
+        if let Some((_, what)) = self.wholes.iter().find(|(path, _)| level(path).is_some()) {
+            return Some(format!("{target} covers {what}"));
+        }
+        // A rule that names such a place says what it means.
+        let holds =
+            |path: &[String]| level(path).is_some_and(|level| level < path.len() || !target.is_literal());
+        let (_, place) = self.key_places.iter().find(|(path, _)| holds(path))?;
+        Some(format!("{target} covers \"~/{place}\", where a login or a key is usually kept"))
+    }
+
+    fn engine(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
+        let last = target.segments.last().and_then(Segment::literal);
+        if last.is_some_and(|name| ENGINE_NAMES.contains(&name))
+            || matches!(&target.anchor, Anchor::Variable(name) if ENGINE_VARIABLES.contains(&name.as_str()))
+        {
+            return (!paths.except.contains(target)).then(|| target.to_string());
+        }
+        let mut plain = target.segments.iter().filter_map(Segment::literal);
+        let user = plain.find(|name| name.parse::<u32>().is_ok()).unwrap_or("1000");
+        let by_older_name =
+            ENGINES.iter().filter(|path| path.starts_with("/run")).map(|path| format!("/var{path}"));
+        let mut each =
+            ENGINES.map(str::to_owned).into_iter().chain(by_older_name).map(|path| path.replace('*', user));
+        let is_reached = |path: &String| {
+            self.level(FileAction::Socket, target, paths, &names(self.places, path)).is_some()
+        };
+        each.find(is_reached).filter(|_| target.anchor != Anchor::Workspace).map(|path| format!("\"{path}\""))
+    }
+
+    fn variables(&self, pattern: &Glob, names: &Targets<Glob>) -> Option<String> {
+        let is_secret = |name: &str| {
+            let is_source = |source: &SecretSource| matches!(source, SecretSource::Env(own) if own == name);
+            self.policy.secrets().any(|(_, secret)| is_source(&secret.source))
+        };
+        let passes = |name: &&str| {
+            pattern.literal().is_none()
+                && pattern.matches(name)
+                && !names.except.iter().any(|spared| spared.matches(name))
+                && !self.is_denied(&Request::Env((*name).to_owned()))
+                && !is_secret(name)
+        };
+        if passes(&ANY_NAME) {
+            return Some(format!("\"{pattern}\" passes every variable, with any key among them"));
+        }
+        let key = KEY_VARIABLES.into_iter().find(passes)?;
+        Some(format!("\"{pattern}\" also passes {key}, wherever that is set"))
+    }
+}

@@ -1,0 +1,104 @@
+//! Says why a request gets its verdict.
+
+use aee_lang::{Decision, Effect, Kind, Name, Policy, Request, Rule, StandIn, Unless, WebRequest};
+use aee_load::first_line;
+use serde_json::{Value, json};
+
+const MAX_RULES_SHOWN: usize = 20;
+
+/// The deciding lines, and the line to add where no rule decided.
+pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Vec<String> {
+    let mut lines = Vec::new();
+    for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
+        lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
+        lines.extend(rule.because.as_ref().map(|reason| format!("  because {reason}")));
+        lines.extend(rule.unless.iter().map(|unless| format!("  {}", excuse(*unless))));
+        match &rule.instead {
+            Some(StandIn::Empty) => lines.push("  a reader gets an empty file instead".to_owned()),
+            Some(StandIn::File(path)) => lines.push(format!("  a reader gets {path} instead")),
+            None => {}
+        }
+        if let (Kind::Web(_), Request::File(..)) = (&rule.kind, request) {
+            lines.push(
+                "  a lockfile says what a later run may download, so only git can change it inside"
+                    .to_owned(),
+            );
+        }
+        if let Kind::Directories { .. } = rule.kind {
+            lines.push(
+                "  the sandbox has its own writable directory there; a request is about the host's file"
+                    .to_owned(),
+            );
+        }
+    }
+    if decision.varies {
+        let part = match request {
+            Request::Gpu(_) => "which GPU that is on the host",
+            _ if decision
+                .rules
+                .iter()
+                .any(|rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty())) =>
+            {
+                "the lockfile, which only the shim reads"
+            }
+            _ if inspected(request).is_some() || matches!(request, Request::Stdio(_)) => {
+                "the name, program or attributes that the request leaves out"
+            }
+            _ if decision.rules.iter().any(|rule| !rule.by.is_empty()) => {
+                "the program or port that the request leaves out"
+            }
+            _ => "the port or arguments that the request leaves out",
+        };
+        lines.push(format!("the answer depends on {part}"));
+    } else if is_refused(request) && decision.effect == Effect::Deny {
+        lines.push("servers disagree on such a path, so the gateway refuses it".to_owned());
+    } else if let Some(line) = would_allow(request, decision) {
+        lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
+    }
+    lines
+}
+
+fn excuse(unless: Unless) -> &'static str {
+    match unless {
+        Unless::New => "unless it is in a directory that the run made",
+        Unless::Harmless => "unless it is one of git's own files, and would make git run nothing",
+        Unless::Committed => "unless git writes what a commit that no sandbox made has there",
+    }
+}
+
+pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
+    let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
+    json!({
+        "request": request.to_string(),
+        "verdict": decision.verdict(),
+        "varies": decision.varies,
+        "rules": decision.rules.iter().map(rule).collect::<Vec<_>>(),
+        "would_allow": would_allow(request, decision),
+    })
+}
+
+fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
+    let is_lockfile = matches!(request, Request::File(..))
+        && decision.rules.iter().any(|rule| matches!(rule.kind, Kind::Web(_)));
+    let by_default = decision.effect == Effect::Deny
+        && !is_lockfile
+        && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
+    (by_default && !is_refused(request)).then(|| format!("allow {request}"))
+}
+
+fn inspected(request: &Request) -> Option<&WebRequest> {
+    match request {
+        Request::Web(request) => Some(request),
+        Request::By(request, _) => inspected(request),
+        _ => None,
+    }
+}
+
+fn is_refused(request: &Request) -> bool {
+    let is_odd =
+        |verb: &str, name: &Option<Name>| verb == "resource" && name.iter().any(Name::is_ambiguous_resource);
+    match (request, inspected(request)) {
+        (Request::Stdio(request), _) => is_odd(request.verb, &request.name),
+        (_, web) => web.is_some_and(|web| web.url.is_ambiguous() || is_odd(web.verb, &web.name)),
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds denied files whose contents git still has. A sandbox that can read the repository gets them with `git show`.
+//!
+//! Every commit in the object store counts, reachable or not, and so does the index. Only git's plumbing is run,
+//! with each setting turned off that could start a program.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use aee_lang::{
+    Anchor, Effect, Evaluator, FileAction, Kind, PathPattern, Places, Policy, Request, Rule, Segment,
+};
+use serde::Serialize;
+
+use aee_load::{hiding, rooted};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Looked at in the search for repositories inside the workspace, nearest its top first.
+const MAX_ENTRIES: usize = 50_000;
+
+const ADVICE: &str = "change the keys in it, and remove it from the history and prune the repository";
+
+#[derive(Default, Serialize)]
+pub struct History {
+    pub committed: Vec<Committed>,
+    /// Repositories that git did not list in full.
+    pub unsearched: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Committed {
+    /// As a policy writes it.
+    pub path: String,
+    /// The rule that hides the file itself.
+    pub rule: String,
+}
+
+impl History {
+    pub fn search(policy: &Policy, places: &Places) -> Self {
+        let on_reading = |rule: &Rule| matches!(&rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
+        let mut hidden = Policy::default();
+        hidden.rules.extend(policy.rules.iter().filter_map(hiding).filter(on_reading));
+        let mut found = Self::default();
+        if hidden.rules.is_empty() {
+            return found;
+        }
+        let [whole, hiding] = [policy, &hidden].map(|policy| Evaluator::new(policy, places.clone()));
+        let (workspace, deadline) = (Path::new(&places.workspace), Instant::now() + PATIENCE);
+        let spell = |path: &Path| {
+            let inside = |rest| PathPattern { anchor: Anchor::Workspace, ..rooted(rest, &[]) };
+            path.strip_prefix(workspace).map_or_else(|_| rooted(path, &[]), inside).to_string()
+        };
+        let is_readable = |checkout: &PathBuf| {
+            let own = PathPattern { anchor: Anchor::Repository, segments: Vec::new() };
+            let objects =
+                if checkout == workspace { own } else { rooted(&checkout.join(".git/objects"), &[]) };
+            whole.decide(&Request::File(FileAction::Read, objects)).effect == Effect::Allow
+        };
+        let all: BTreeSet<_> =
+            checkouts_in(workspace).into_iter().chain(checkouts_above(policy, places)).collect();
+        for checkout in all.into_iter().filter(is_readable) {
+            let mut paths = BTreeSet::new();
+            if (Git { workspace, checkout: &checkout, deadline }).list(&mut paths).is_none() {
+                found.unsearched.push(spell(&checkout));
+            }
+            found.committed.extend(paths.iter().map(|path| checkout.join(path)).filter_map(|path| {
+                let decision = hiding.decide(&Request::File(FileAction::Read, rooted(&path, &[])));
+                Some(Committed { rule: policy.location(&decision.rules.first()?.origin), path: spell(&path) })
+            }));
+        }
+        found
+    }
+
+    /// For people. Empty if nothing was found.
+    pub fn lines(&self) -> Vec<String> {
+        const MAX_SHOWN: usize = 20;
+        let each = self.committed.iter().take(MAX_SHOWN).map(|Committed { path, rule }| {
+            format!("{path} is denied ({rule}), but git has it, and `git show` reads it in the sandbox")
+        });
+        let more = self.committed.len().checked_sub(MAX_SHOWN).filter(|more| *more > 0);
+        let unsearched = self.unsearched.iter().map(|checkout| {
+            format!("git did not list the whole history of {checkout}, which may hold denied files")
+        });
+        each.chain(more.map(|more| format!("and {more} more")))
+            .chain(self.committed.first().map(|_| format!("for each: {ADVICE}")))
+            .chain(unsearched)
+            .collect()
+    }
+}
+
+/// Those that hold a path which a rule on files names, as a repository above the workspace does.
+fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
+    let mut directories = BTreeSet::new();
+    for rule in &policy.rules {
+        let Kind::Files { paths, .. } = &rule.kind else { continue };
+        for path in paths.list.iter().filter(|path| path.anchor != Anchor::Repository) {
+            let start = ["/".to_owned()].into_iter().chain(places.of(&path.anchor).concat());
+            let plain = path.segments.iter().map_while(Segment::literal).map(str::to_owned);
+            directories.extend(start.chain(plain).collect::<PathBuf>().ancestors().map(Path::to_owned));
+        }
+    }
+    directories.into_iter().filter(|directory| directory.join(".git").exists()).collect()
+}
+
+/// The workspace and the directories in it that have a `.git`, as submodules do.
+fn checkouts_in(workspace: &Path) -> Vec<PathBuf> {
+    let (mut waiting, mut left, mut found) =
+        (VecDeque::from([workspace.to_owned()]), MAX_ENTRIES, Vec::new());
+    while let Some(directory) = waiting.pop_front() {
+        found.extend(directory.join(".git").exists().then(|| directory.clone()));
+        for entry in directory.read_dir().into_iter().flatten().flatten().take(left) {
+            left -= 1;
+            let is_skipped =
+                [".git", "node_modules", "target", ".venv"].iter().any(|name| entry.file_name() == *name);
+            if !is_skipped && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                waiting.push_back(entry.path());
+            }
+        }
+    }
+    found
+}
+
+struct Git<'a> {
+    workspace: &'a Path,
+    checkout: &'a Path,
+    deadline: Instant,
+}
+
+impl Git<'_> {
+    /// Adds each path that is staged or was ever committed. `None` if the list may lack some.
+    fn list(&self, paths: &mut BTreeSet<String>) -> Option<()> {
+        let mut note = |path: String| _ = paths.insert(path);
+        self.run(&["ls-files", "-z"], "", b'\0', &mut note)?;
+        let mut commits = String::new();
+        let every_object =
+            ["cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objecttype) %(objectname)"];
+        self.run(&every_object, "", b'\n', &mut |line| {
+            commits.extend(line.strip_prefix("commit ").into_iter().flat_map(|name| [name, "\n"]));
+        })?;
+        let changes = ["diff-tree", "--stdin", "-r", "-c", "--root", "--name-only", "--no-commit-id", "-z"];
+        self.run(&changes, &commits, b'\0', &mut note)
+    }
+
+    fn run(
+        &self,
+        arguments: &[&str],
+        input: &str,
+        end: u8,
+        each: &mut (dyn FnMut(String) + Send),
+    ) -> Option<()> {
+        let mut git = self.start(arguments)?;
+        let (mut stdin, stdout) = (git.stdin.take()?, git.stdout.take()?);
+        let (reading, finished) = mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            scope.spawn(move || stdin.write_all(input.as_bytes()));
+            scope.spawn(move || {
+                let records = BufReader::new(stdout).split(end).map_while(Result::ok);
+                records.for_each(|record| each(String::from_utf8_lossy(&record).into_owned()));
+                drop(reading);
+            });
+            let waited = finished.recv_timeout(self.deadline.saturating_duration_since(Instant::now()));
+            if waited == Err(mpsc::RecvTimeoutError::Timeout) {
+                let _ = git.kill();
+            }
+        });
+        git.wait().ok()?.success().then_some(())
+    }
+
+    /// The user's own git. One in the workspace could be a sandbox's.
+    fn start(&self, arguments: &[&str]) -> Option<Child> {
+        let mut command = crate::programs::outside(self.workspace, "git")?;
+        let inherited = std::env::vars_os().map(|(name, _)| name);
+        for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"GIT_")) {
+            command.env_remove(name);
+        }
+        // A partial clone would fetch what it lacks, with whatever program its settings name.
+        command.env("GIT_ALLOW_PROTOCOL", "").env("GIT_NO_LAZY_FETCH", "1");
+        command
+            .args(["--no-replace-objects", "-c", "core.fsmonitor="])
+            .args(arguments)
+            .current_dir(self.checkout);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()
+    }
+}

@@ -1,0 +1,14 @@
+//! Finds what is unwise in a policy that compiles, and explains its verdicts.
+//!
+//! Nothing here changes what a sandbox allows, and no launch waits for it.
+
+pub mod breadth;
+mod channels;
+pub mod explain;
+mod history;
+pub mod programs;
+mod review;
+
+pub use channels::{Channel, channels};
+pub use history::History;
+pub use review::review;

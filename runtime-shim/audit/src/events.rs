@@ -1,0 +1,232 @@
+//! What goes in the audit log: one OCSF 1.8 event for each thing that happens.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use aee_plan::{Dial, Origin, Protocol, Quota, quote};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::decision::Decision;
+use crate::log::{Extra, Log};
+use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
+
+/// An HTTP request that the gateway has decided.
+pub struct InspectedRequest<'a> {
+    pub dial: Dial<'a>,
+    pub method: &'a str,
+    /// The URL has no query.
+    pub url: &'a str,
+    /// The name of the secret that goes with it.
+    pub secret: Option<&'a str>,
+}
+
+pub struct Audit {
+    pub log: Option<Log>,
+    command: Vec<String>,
+    init: OnceLock<i32>,
+}
+
+impl Audit {
+    pub fn new(log: Option<Log>, command: &[std::ffi::OsString]) -> Self {
+        let command = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        Self { log, command, init: OnceLock::new() }
+    }
+
+    pub fn launch(&self, init: i32) -> bool {
+        self.init.get_or_init(|| init);
+        self.process(EventType::LAUNCH, None, "launched", None)
+    }
+
+    pub fn exit(&self, status: u8, limit: Option<(Quota, &Origin)>) -> bool {
+        let reached = limit.map(|(quota, _)| format!("reached its {} limit", quota.resource.name()));
+        self.process(
+            EventType::TERMINATE,
+            Some(status),
+            reached.as_deref().unwrap_or("ended"),
+            limit.map(|(_, origin)| origin),
+        )
+    }
+
+    /// Something was done to the sandbox as a whole, as by a limit.
+    pub fn restraint(&self, decision: &Decision<'_>) -> bool {
+        self.act(ControlActivity::Restrain, decision, Extra::default())
+    }
+
+    /// An order over the control socket, or a request that waits for one, with its ID.
+    pub fn control(&self, activity: ControlActivity, decision: &Decision<'_>, id: Option<u64>) -> bool {
+        self.act(activity, decision, Extra { id, ..Extra::default() })
+    }
+
+    /// The record and all after it have the new hash. If it cannot be written, none has.
+    pub fn reload(&self, decision: &Decision<'_>, policy_hash: &str) -> bool {
+        self.act(
+            ControlActivity::Reload,
+            decision,
+            Extra { new_policy: Some(policy_hash), ..Extra::default() },
+        )
+    }
+
+    fn act(&self, activity: ControlActivity, decision: &Decision<'_>, extra: Extra<'_>) -> bool {
+        let fields = || json!({ "activity_name": activity.name(), "actor": actor(), "device": device(), "process": self.sandbox() });
+        self.log
+            .as_ref()
+            .is_none_or(|log| log.write(EventType::CONTROL, decision, &without_nulls(fields()), extra))
+    }
+
+    fn sandbox(&self) -> Value {
+        json!({ "pid": self.init.get(), "name": self.name(), "cmd_line": self.command.join(" ") })
+    }
+
+    fn name(&self) -> &str {
+        self.command.first().map_or("", String::as_str)
+    }
+
+    fn process(&self, event: EventType, status: Option<u8>, message: &str, rule: Option<&Origin>) -> bool {
+        let decision = Decision {
+            action: Action::Observed,
+            request: format!("exec {}", quote(self.name())),
+            rule,
+            message,
+        };
+        self.write(event,
+            &decision,
+            || json!({ "actor": actor(), "device": device(), "process": self.sandbox(), "exit_code": status }),
+        )
+    }
+
+    // This and the next are on the path of every request, so they build no `Value`.
+    pub fn outbound(&self, decision: &Decision<'_>, dial: Dial<'_>) -> bool {
+        let fields = Connection {
+            dst_endpoint: dial.into(),
+            connection_info: ConnectionInfo::new(dial.protocol, Direction::Outbound),
+        };
+        self.log
+            .as_ref()
+            .is_none_or(|log| log.write(EventType::OPEN_CONNECTION, decision, &fields, Extra::default()))
+    }
+
+    pub fn request(
+        &self,
+        decision: &Decision<'_>,
+        InspectedRequest { dial, method, url, secret }: InspectedRequest<'_>,
+    ) -> bool {
+        let event = EventType::of_request(method);
+        let http_request =
+            Request { http_method: (!event.is_other()).then_some(method), url: Url { url_string: url } };
+        let fields = Http { activity_name: method, dst_endpoint: dial.into(), http_request };
+        let extra =
+            Extra { secret, program: dial.caller.map(|caller| &*caller.executable), ..Extra::default() };
+
+        self.log.as_ref().is_none_or(|log| log.write(event, decision, &fields, extra))
+    }
+
+    /// To or from the MCP server that is the command.
+    pub fn message(&self, decision: &Decision<'_>, server: &str) -> bool {
+        self.write(EventType::MCP_MESSAGE, decision, || {
+            json!({
+                "activity_name": "MCP",
+                "actor": actor(),
+                "api": { "operation": decision.request, "service": { "name": server } },
+                "src_endpoint": { "name": "stdio" },
+            })
+        })
+    }
+
+    pub fn inbound(&self, decision: &Decision<'_>, peer: SocketAddr, port: u16) -> bool {
+        self.write(EventType::OPEN_CONNECTION, decision, || {
+            json!({
+                "src_endpoint": { "ip": peer.ip(), "port": peer.port() },
+                "dst_endpoint": { "hostname": "localhost", "port": port },
+                "connection_info": ConnectionInfo::new(Protocol::Tcp, Direction::Inbound),
+            })
+        })
+    }
+
+    pub fn file(&self, decision: &Decision<'_>, activity: FileActivity, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let file = || json!({ "name": name, "path": path.to_string_lossy(), "type_id": UNKNOWN_TYPE });
+        self.write(
+            EventType::of_file(activity),
+            decision,
+            || json!({ "actor": actor(), "device": device(), "file": file() }),
+        )
+    }
+
+    /// Returns false if there is a log and the event is not in it.
+    fn write(&self, event: EventType, decision: &Decision<'_>, fields: impl FnOnce() -> Value) -> bool {
+        let write = |log: &Log| log.write(event, decision, &without_nulls(fields()), Extra::default());
+        self.log.as_ref().is_none_or(write)
+    }
+}
+
+fn without_nulls(value: Value) -> Value {
+    let Value::Object(fields) = value else { return value };
+    fields
+        .into_iter()
+        .filter(|(_, field)| !field.is_null())
+        .map(|(key, field)| (key, without_nulls(field)))
+        .collect()
+}
+
+fn actor() -> Value {
+    let user = rustix::process::geteuid().as_raw().to_string();
+    json!({ "process": { "pid": std::process::id(), "name": "aee-shim" }, "user": { "uid": user } })
+}
+
+fn device() -> Value {
+    json!({ "type_id": UNKNOWN_TYPE, "hostname": rustix::system::uname().nodename().to_string_lossy() })
+}
+
+#[derive(Serialize)]
+struct Connection<'a> {
+    dst_endpoint: Endpoint<'a>,
+    connection_info: ConnectionInfo,
+}
+
+#[derive(Serialize)]
+struct Http<'a> {
+    activity_name: &'a str,
+    dst_endpoint: Endpoint<'a>,
+    http_request: Request<'a>,
+}
+
+#[derive(Serialize)]
+struct Request<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    http_method: Option<&'a str>,
+    url: Url<'a>,
+}
+
+#[derive(Serialize)]
+struct Url<'a> {
+    url_string: &'a str,
+}
+
+#[derive(Serialize)]
+struct Endpoint<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hostname: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ip: Option<std::net::IpAddr>,
+    port: u16,
+}
+
+impl<'a> From<Dial<'a>> for Endpoint<'a> {
+    fn from(dial: Dial<'a>) -> Self {
+        Self { hostname: dial.name, ip: dial.address.map(|(address, _)| address), port: dial.port }
+    }
+}
+
+#[derive(Serialize)]
+struct ConnectionInfo {
+    protocol_name: &'static str,
+    direction_id: u8,
+}
+
+impl ConnectionInfo {
+    fn new(protocol: Protocol, direction: Direction) -> Self {
+        Self { protocol_name: protocol.name(), direction_id: direction as u8 }
+    }
+}

@@ -1,0 +1,265 @@
+//! What every record has, and the file that it goes to.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, Once};
+use std::time::Instant;
+
+use aee_plan::Plan;
+use serde::Serialize;
+
+use crate::allowance::Allowance;
+use crate::chain::hash;
+use crate::decision::Decision;
+use crate::file::LogFile;
+use crate::ocsf::{Action, EventType};
+use crate::stream::Stream;
+use crate::writer::{Sink, Writer};
+use aee_output::say;
+
+/// For each half of a named sandbox's recent records.
+const RECENT_BYTES: u64 = 2 << 20;
+
+/// Says where a run's records go.
+pub struct LogSettings<'a> {
+    /// The file that `--audit` names.
+    pub audit: Option<&'a Path>,
+    /// For a named sandbox, the file of its recent records. With `--audit`, it becomes a link to that log.
+    pub recent: Option<PathBuf>,
+    pub workspace: &'a Path,
+    pub sandbox_name: &'a str,
+    pub plan: &'a Plan,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot open the audit log {}: {cause}", path.display())]
+pub struct OpenError {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+pub struct Log {
+    state: Mutex<State>,
+    pub path: PathBuf,
+    /// `--audit` asked for it, so nothing may pass that is not in it.
+    binds: bool,
+    name: String,
+    run: String,
+    complaint: Once,
+    flooded: Once,
+}
+
+struct State {
+    writer: Writer,
+    /// The hash of the one in force.
+    policy: String,
+    /// For each class, so that a flood of one kind hides no other.
+    allowances: HashMap<u32, Allowance>,
+    /// Denials since the last record that there was no room for.
+    omitted: u64,
+}
+
+#[derive(Default, Serialize)]
+pub struct Extra<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<u64>,
+    #[serde(skip)]
+    pub new_policy: Option<&'a str>,
+}
+
+/// That of the `plan.json` which `aeepc build` writes.
+pub fn policy_hash(plan: &Plan) -> String {
+    hash((serde_json::to_string_pretty(plan).unwrap_or_default() + "\n").as_bytes())
+}
+
+impl Log {
+    /// Opens the file of `--audit`, or else a named sandbox's recent records. Returns `None` if there is neither.
+    pub fn open(settings: &LogSettings<'_>) -> Result<Option<Self>, OpenError> {
+        let Some(given) = settings.audit.or(settings.recent.as_deref()) else { return Ok(None) };
+        Self::open_at(given, settings).map(Some).map_err(|cause| OpenError { path: given.to_owned(), cause })
+    }
+
+    fn open_at(given: &Path, settings: &LogSettings<'_>) -> io::Result<Self> {
+        let path = std::path::absolute(given)?;
+        let binds = settings.audit.is_some();
+        let found = aee_files::try_resolve(&path)?;
+        if binds && found.links.iter().any(|link| link.at.starts_with(settings.workspace)) {
+            return Err(io::Error::other(
+                "its path has a link that a sandbox could have planted; name the real file",
+            ));
+        }
+        if let Some(recent) = settings.recent.as_ref().filter(|recent| binds || recent.is_symlink()) {
+            let _ = std::fs::remove_file(recent.with_added_extension("1"));
+            let _ = std::fs::remove_file(recent);
+        }
+        // The recent records may have been a link, which is gone by now.
+        let target = if binds { found.path } else { aee_files::try_resolve(&path)?.path };
+        let writer = Writer::new(open_sink(&path, &target, binds, settings.workspace)?);
+        if let Some(link) = &settings.recent
+            && let Some(real) = path.canonicalize().ok().filter(|real| binds && real.is_file())
+        {
+            std::os::unix::fs::symlink(real, link)?;
+        }
+        let state =
+            State { writer, policy: policy_hash(settings.plan), allowances: HashMap::new(), omitted: 0 };
+        Ok(Self {
+            state: Mutex::new(state),
+            path,
+            binds,
+            name: settings.sandbox_name.to_owned(),
+            run: format!("{:016x}", RandomState::new().hash_one(())),
+            complaint: Once::new(),
+            flooded: Once::new(),
+        })
+    }
+
+    /// Returns false if the record is missing, and what it is about must therefore not happen.
+    pub fn write(
+        &self,
+        event: EventType,
+        decision: &Decision<'_>,
+        fields: &impl Serialize,
+        extra: Extra<'_>,
+    ) -> bool {
+        let Ok(mut guard) = self.state.lock() else { return false };
+        let State { writer, policy, allowances, omitted } = &mut *guard;
+        let is_bounded = self.binds && matches!(decision.action, Action::Denied);
+        let mut allowance = is_bounded
+            .then(|| allowances.entry(event.class).or_insert_with(|| Allowance::new(Instant::now())));
+        if allowance.as_mut().is_some_and(|allowance| !allowance.has_room(Instant::now())) {
+            *omitted += 1;
+            drop(guard);
+            self.flooded.call_once(|| {
+                say("there are so many denials that the audit log now counts most of them, and records a few")
+            });
+            return true;
+        }
+        let written = writer.append(|link, out| {
+            let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
+            let aee = Ours {
+                request: &decision.request,
+                rule: decision.rule.map_or("default", |origin| &origin.rule),
+                because: decision.rule.and_then(|origin| origin.because.as_deref()),
+                extra: &extra,
+                sandbox: &self.name,
+                policy_hash: extra.new_policy.unwrap_or(policy),
+                lost: Some(link.lost).filter(|lost| *lost > 0),
+                omitted: Some(*omitted).filter(|omitted| *omitted > 0),
+                rotated: link.rotated,
+                after: link.after.as_deref(),
+                previous: link.previous.as_deref(),
+            };
+            let (profiles, correlation_uid, sequence) = (["security_control"], &*self.run, link.sequence);
+            let record = Record {
+                category_uid: event.category(),
+                class_uid: event.class,
+                activity_id: event.activity,
+                type_uid: event.type_uid(),
+                time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+                severity_id: decision.action.severity(),
+                action_id: decision.action as u8,
+                message: decision.message,
+                fields,
+                metadata: Metadata { version: "1.8.0", profiles, product, correlation_uid, sequence },
+                unmapped: Unmapped { aee },
+            };
+            record.serialize(out)
+        });
+        if let Ok(bytes) = written {
+            allowance.into_iter().for_each(|allowance| allowance.spend(bytes));
+            *omitted = 0;
+        }
+        let may_go_on = written.is_ok() || !self.binds;
+        if let Some(new) = extra.new_policy.filter(|_| may_go_on) {
+            new.clone_into(policy);
+        }
+        drop(guard);
+        if let Err(error) = written {
+            let effect = if self.binds { "requests are refused" } else { "`aee-shim log` will have gaps" };
+            self.complaint.call_once(|| say(format!("cannot write the audit log, so {effect}: {error}")));
+        }
+        may_go_on
+    }
+}
+
+/// `real` is where `path` leads.
+fn open_sink(path: &Path, real: &Path, binds: bool, workspace: &Path) -> io::Result<Sink> {
+    // A file that is open under another name, such as /dev/fd/3, may have no name of its own to follow.
+    if path.metadata().is_ok_and(|found| !found.is_file() || !real.exists()) {
+        return Ok(Sink::Stream(Box::new(Stream::new(File::options().append(true).open(path)?))));
+    }
+    let file = LogFile::open(real, (!binds).then_some(RECENT_BYTES))?;
+    if binds && real.starts_with(workspace) && file.has_other_names() {
+        say(format!(
+            "{} has another hard link, through which the sandbox may be able to change it",
+            real.display()
+        ));
+    }
+    Ok(Sink::File(file))
+}
+
+#[derive(Serialize)]
+struct Record<'a, F> {
+    category_uid: u32,
+    class_uid: u32,
+    activity_id: u32,
+    type_uid: u32,
+    time: u64,
+    severity_id: u8,
+    action_id: u8,
+    message: &'a str,
+    #[serde(flatten)]
+    fields: F,
+    metadata: Metadata<'a>,
+    unmapped: Unmapped<'a>,
+}
+
+#[derive(Serialize)]
+struct Metadata<'a> {
+    version: &'a str,
+    profiles: [&'a str; 1],
+    product: Product,
+    correlation_uid: &'a str,
+    sequence: u64,
+}
+
+#[derive(Serialize)]
+struct Product {
+    name: &'static str,
+    vendor_name: &'static str,
+    version: &'static str,
+}
+
+#[derive(Serialize)]
+struct Unmapped<'a> {
+    aee: Ours<'a>,
+}
+
+#[derive(Serialize)]
+struct Ours<'a> {
+    request: &'a str,
+    rule: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    because: Option<&'a str>,
+    #[serde(flatten)]
+    extra: &'a Extra<'a>,
+    sandbox: &'a str,
+    policy_hash: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lost: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    omitted: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    rotated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    previous: Option<&'a str>,
+}

@@ -1,0 +1,108 @@
+//! Takes calls on the control socket. Each caller has a thread that only reads, so none can hold up the sandbox.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
+
+use aee_output::Inert;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::listener::Listener;
+use crate::protocol::{Reply, Request};
+
+const MAX_REQUEST_BYTES: u64 = 4096;
+const MAX_QUEUED: usize = 16;
+const REPLY_TIME: Duration = Duration::from_secs(1);
+
+/// Measures how many CPUs the sandbox uses. That takes a while, so it is called on the caller's own thread.
+pub type CpuSampler = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadRequest {
+    #[error("this is not a request: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("a request is one line of under {MAX_REQUEST_BYTES} bytes")]
+    TooLong,
+}
+
+pub struct ControlServer<'a> {
+    pub listener: &'a Listener,
+    line: Line,
+    calls: Receiver<Call>,
+}
+
+#[derive(Clone)]
+struct Line {
+    calls: SyncSender<Call>,
+    bell: Arc<OwnedFd>,
+    sampler: Option<CpuSampler>,
+}
+
+pub struct Call {
+    pub request: Result<Request, BadRequest>,
+    pub cpus_used: Option<f64>,
+    caller: Arc<UnixStream>,
+}
+
+impl<'a> ControlServer<'a> {
+    pub fn open(listener: &'a Listener, sampler: Option<CpuSampler>) -> io::Result<Self> {
+        let ((sender, calls), bell) =
+            (sync_channel(MAX_QUEUED), eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+
+        Ok(Self { listener, line: Line { calls: sender, bell: Arc::new(bell), sampler }, calls })
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.listener.as_fd(), self.line.bell.as_fd()]
+    }
+
+    /// Call when one of the descriptors can be read.
+    pub fn calls(&self) -> impl Iterator<Item = Call> {
+        if let Some(caller) = self.listener.accept() {
+            let line = self.line.clone();
+            let _ = std::thread::Builder::new()
+                .name("control".into())
+                .spawn(move || line.listen(Arc::new(caller)));
+        }
+        let _ = rustix::io::read(&self.line.bell, &mut [0; 8]);
+        self.calls.try_iter().take(2 * MAX_QUEUED)
+    }
+}
+
+impl Line {
+    fn listen(&self, caller: Arc<UnixStream>) -> Option<()> {
+        caller.set_write_timeout(Some(REPLY_TIME)).ok()?;
+        let mut reader = BufReader::new(&*caller);
+        loop {
+            let mut line = Vec::new();
+            let length = reader
+                .by_ref()
+                .take(MAX_REQUEST_BYTES)
+                .read_until(b'\n', &mut line)
+                .ok()
+                .filter(|read| *read > 0)?;
+            let is_whole = (length as u64) < MAX_REQUEST_BYTES;
+            let request = match is_whole {
+                true if line.trim_ascii().is_empty() => continue,
+                true => serde_json::from_slice(&line).map_err(BadRequest::from),
+                false => Err(BadRequest::TooLong),
+            };
+            let sampler = self.sampler.as_ref().filter(|_| matches!(request, Ok(Request::Status)));
+            let cpus_used = sampler.and_then(|sample| sample());
+            self.calls.send(Call { request, cpus_used, caller: Arc::clone(&caller) }).ok()?;
+            rustix::io::write(&self.bell, &1u64.to_ne_bytes()).ok().filter(|_| is_whole)?;
+        }
+    }
+}
+
+impl Call {
+    /// Hangs up on a caller who does not read.
+    pub fn reply(&self, reply: &Reply) {
+        if (&*self.caller).write_all((Inert::line(reply) + "\n").as_bytes()).is_err() {
+            let _ = self.caller.shutdown(std::net::Shutdown::Both);
+        }
+    }
+}

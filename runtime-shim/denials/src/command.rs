@@ -1,0 +1,95 @@
+//! Explains a command that could not be started.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, Read};
+use std::path::{Path, PathBuf};
+
+use aee_confine::{Sandbox, candidates};
+use aee_files::{View, resolve};
+use aee_plan::{Access, Architecture, Instruction, quote};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// A filter that forbids `execve` also forbids saying so, so this is asked beforehand.
+pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {
+    let execve = syscalls::Sysno::execve.id().cast_unsigned();
+    let verdict = aee_plan::verdict(filter, Architecture::NATIVE.audit_number(), execve, [1; 6]);
+    let message = "the policy does not allow syscall execve, so no command can start; for the everyday system calls, add: use std.base";
+    (verdict == Some(Instruction::EPERM)).then(|| (NOT_EXECUTABLE, message.to_owned()))
+}
+
+/// The exit status, and what to tell the user.
+pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
+    let name = sandbox.command.first().map_or(OsStr::new(""), |name| name);
+    let shown = quote(&name.to_string_lossy());
+    match withheld(sandbox, view) {
+        Some(message) => (NOT_EXECUTABLE, message),
+        None if errno == Errno::NOENT => (NOT_FOUND, format!("{shown} was not found")),
+        None => (NOT_EXECUTABLE, format!("cannot start {shown}: {}", std::io::Error::from(errno))),
+    }
+}
+
+/// Says so if the command, or the interpreter that it names, is on the host but not granted.
+pub fn withheld(sandbox: &Sandbox, view: &View) -> Option<String> {
+    let find = |name: &OsStr| {
+        let searches = [sandbox.environment.get(OsStr::new("PATH")).cloned(), std::env::var_os("PATH")];
+        let paths = searches
+            .iter()
+            .flat_map(|search| candidates(name, search.as_ref()))
+            .map(|path| sandbox.directory.join(path));
+        let files: Vec<PathBuf> =
+            paths.filter(|path| path.is_file()).map(|path| path.components().collect()).collect();
+        files.iter().find(|path| not_granted(path, view).is_none()).or(files.first()).cloned()
+    };
+    let program = find(sandbox.command.first()?)?;
+    not_granted(&program, view).or_else(|| not_granted(&find(interpreter(&program)?.as_ref())?, view))
+}
+
+fn not_granted(program: &Path, view: &View) -> Option<String> {
+    let (found, spell) = (resolve(program), |path: &Path| view.places.spell(path));
+    let hidden_link = found.links.iter().any(|link| !view.shows_link(&link.at));
+    if view.access(&found.path).contains(Access::EXEC) && !hidden_link {
+        return None;
+    }
+    if let Some(denial) = view.cause(&found.path, Access::EXEC) {
+        return Some(format!("exec {} is denied by {}", spell(program), denial.rule.text.origin));
+    }
+    // A toolchain needs the libraries beside its `bin`. A directory shared by many tools is no toolchain.
+    let shared = |top: &Path| {
+        view.places.home.starts_with(top)
+            || [".local", ".cargo", "var", "etc"].iter().any(|name| top.ends_with(name))
+    };
+    let toolchain = found
+        .path
+        .parent()
+        .filter(|bin| bin.ends_with("bin") || bin.ends_with("shims"))
+        .and_then(Path::parent);
+    let grant = toolchain
+        .filter(|top| !shared(top) && !top.starts_with(&view.places.workspace))
+        .unwrap_or(&found.path);
+    let mut grants = vec![spell(grant)];
+    grants.extend((hidden_link && !program.starts_with(grant)).then(|| spell(program)));
+    Some(format!(
+        "{} exists but is not granted; to allow it, add: allow exec {}",
+        spell(program),
+        grants.join(", ")
+    ))
+}
+
+/// What follows a script's `#!`.
+pub fn first_line(script: &Path) -> Option<String> {
+    let (mut line, flags) = (String::new(), OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC);
+    let file = std::fs::File::from(rustix::fs::open(script, flags, Mode::empty()).ok()?);
+    std::io::BufReader::new(file.take(256)).read_line(&mut line).ok()?;
+    line.strip_prefix("#!").map(str::to_owned)
+}
+
+fn interpreter(script: &Path) -> Option<String> {
+    first_line(script)?
+        .split_whitespace()
+        .find(|word| !word.ends_with("/env") && !word.starts_with('-'))
+        .map(str::to_owned)
+}

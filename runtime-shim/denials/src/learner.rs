@@ -1,0 +1,48 @@
+//! What `learn` is told of the files and system calls that its command uses.
+
+use std::path::{Path, PathBuf};
+
+use aee_plan::Access;
+
+/// Hears what a trusted command does. It is told nothing that the policy's `deny` rules stop.
+pub trait CallLearner: Send + Sync {
+    fn file(&self, touch: Touch<'_>);
+    /// Of a call that no rule allows. Returns whether to let it go on.
+    fn call(&self, name: &str, request: &str) -> bool;
+}
+
+/// The use of a file of the host's.
+pub struct Touch<'a> {
+    /// Has no link in it.
+    pub path: &'a Path,
+    /// Those that led there.
+    pub links: &'a [PathBuf],
+    pub need: Need,
+    pub is_new: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Only to see it, as with `stat`.
+    Look,
+    Read,
+    /// To change or remove what is there.
+    Write,
+    /// To write, whether or not something is there.
+    Create,
+    /// To make what is not there yet.
+    Make,
+    Exec,
+    Socket,
+}
+
+impl Need {
+    pub fn access(self) -> Access {
+        match self {
+            Self::Look | Self::Read => Access::READ,
+            Self::Write | Self::Create | Self::Make => Access::WRITE,
+            Self::Exec => Access::EXEC,
+            Self::Socket => Access::SOCKET,
+        }
+    }
+}

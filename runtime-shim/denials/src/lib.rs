@@ -1,0 +1,13 @@
+//! Names each file and system call that a sandbox is denied, with the rule behind that and the line that would allow it.
+//!
+//! Nothing is decided here. The broker and the kernel decide, and this only explains and records.
+
+pub mod command;
+mod learner;
+mod reporter;
+mod trace;
+mod wording;
+
+pub use learner::{CallLearner, Need, Touch};
+pub use reporter::{DenialSettings, Denials, PROBED_CALLS};
+pub use trace::{Tracer, tracing_filter};

@@ -1,0 +1,165 @@
+//! Names each denied file and system call once, on the terminal and in the log.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use aee_broker::{Denied, Obstacle};
+use aee_files::View;
+use aee_plan::{Access, SyscallRule};
+use aee_sys::Call;
+
+use crate::learner::CallLearner;
+use crate::wording::{self, Denial};
+use aee_audit::{Action, Audit, Decision, FileActivity};
+use aee_output::say;
+
+/// Distinct ones: on the terminal, there under `--trace`, and in the log.
+const MAX_SHOWN: usize = 100;
+const MAX_TRACED: usize = 1000;
+const MAX_LOGGED: usize = 100_000;
+
+/// Programs try these and do without them, and each is a wide door into the kernel.
+pub const PROBED_CALLS: [&str; 10] = [
+    "add_key",
+    "bpf",
+    "io_uring_enter",
+    "io_uring_register",
+    "io_uring_setup",
+    "keyctl",
+    "perf_event_open",
+    "request_key",
+    "socket",
+    "userfaultfd",
+];
+/// The C library asks the servers there first, and does without them.
+const PROBED_SOCKETS: [&str; 3] = ["/run/nscd", "/run/systemd/userdb", "/run/systemd/resolve"];
+
+pub struct DenialSettings {
+    pub syscall_rules: Vec<SyscallRule>,
+    /// `--trace` was given, so more is shown.
+    pub is_traced: bool,
+    /// The accesses are those of a probe, so nothing is shown or recorded.
+    pub is_rehearsal: bool,
+}
+
+pub struct Denials {
+    view: Arc<View>,
+    audit: Arc<Audit>,
+    calls: Vec<SyscallRule>,
+    is_traced: bool,
+    /// The accesses are a probe's.
+    is_rehearsal: bool,
+    /// The hashes of the requests, and how many were shown.
+    told: Mutex<(HashSet<String>, usize)>,
+}
+
+impl Denials {
+    pub fn new(settings: DenialSettings, view: Arc<View>, audit: Arc<Audit>) -> Self {
+        let DenialSettings { syscall_rules: calls, is_traced, is_rehearsal } = settings;
+        Self { view, audit, calls, is_traced, is_rehearsal, told: Mutex::default() }
+    }
+
+    /// For a call that the policy's filter refuses. Returns whether a learner lets it go on.
+    pub fn call(&self, call: &Call, learner: Option<&dyn CallLearner>) -> bool {
+        let name = syscalls::Sysno::new(call.number as usize).map_or("", |known| known.name());
+        let (denial, is_forbidden) = wording::of_call(&self.calls, name, call.arguments);
+        if !is_forbidden && learner.is_some_and(|learner| learner.call(name, &denial.request)) {
+            return true;
+        }
+        let is_shown = is_forbidden || self.is_traced || !PROBED_CALLS.contains(&name);
+        self.tell(denial, is_shown, |decision| self.audit.restraint(decision));
+        false
+    }
+
+    pub fn by_the_broker(&self, Denied { path, access, rule, why }: &Denied) {
+        let path = Path::new(path);
+        let Some((id, name)) = rule else { return self.not_granted(path, *access) };
+        let cause = self.view.rules.all().get(*id).map(|rule| aee_files::Denial {
+            rule,
+            name: name.into(),
+            below: 0,
+        });
+        self.file(wording::of_file(&self.view, (path, *access), cause, why.as_deref(), path), path, *access);
+    }
+
+    /// What would fail with no sandbox is not the sandbox's doing.
+    fn not_granted(&self, path: &Path, access: Access) {
+        let subject = if path.exists() { path } else { path.parent().unwrap_or(path) };
+        // Python and Java try to keep these, and do without them.
+        let is_optional = |name: &std::ffi::OsStr| {
+            name == "__pycache__" || name.as_encoded_bytes().starts_with(b"hsperfdata_")
+        };
+        let is_noise = path.starts_with("/proc") || path.iter().any(is_optional);
+        if access == Access::SOCKET {
+            // Where the sandbox can write, a socket that nothing listens on is one that it left there.
+            if !self.view.access(path).contains(Access::WRITE)
+                || aee_files::host_sockets().is_ok_and(|all| all.iter().any(|own| own == path))
+            {
+                self.socket(path);
+            }
+        } else if !is_noise && rustix::fs::access(subject, rustix::fs::Access::WRITE_OK).is_ok() {
+            self.by_the_kernel(path, access, subject);
+        }
+    }
+
+    pub fn impossible(&self, call: &str, path: &Path, obstacle: Obstacle) {
+        let why = match obstacle {
+            Obstacle::Untraced => {
+                "only a tracer can lead a process into a `private` directory or a `cache`, and this one is under a \
+                 debugger or the host forbids tracing; use a directory that is neither"
+            }
+            Obstacle::Unreadable => {
+                "a program that cannot be read hides its calls from the broker; make it readable"
+            }
+        };
+        let (call, path) = (aee_plan::printable(call), self.view.places.spell(path));
+        say(format!("{call} {path} failed: without namespaces, {why}"));
+    }
+
+    fn socket(&self, path: &Path) {
+        if !PROBED_SOCKETS.iter().any(|top| path.starts_with(top)) {
+            self.by_the_kernel(path, Access::SOCKET, path);
+        }
+    }
+
+    /// `grant` is what a rule would have to name.
+    pub fn by_the_kernel(&self, path: &Path, access: Access, grant: &Path) {
+        self.file(
+            wording::of_file(&self.view, (path, access), self.view.cause(path, access), None, grant),
+            path,
+            access,
+        );
+    }
+
+    fn file(&self, denial: Denial, path: &Path, access: Access) {
+        let activity = match access {
+            Access::WRITE if path.symlink_metadata().is_err() => FileActivity::Create,
+            Access::WRITE => FileActivity::Update,
+            _ => FileActivity::Read,
+        };
+        self.tell(denial, true, |decision| self.audit.file(decision, activity, path));
+    }
+
+    fn tell(
+        &self,
+        Denial { request, rule, message }: Denial,
+        is_shown: bool,
+        log: impl FnOnce(&Decision<'_>) -> bool,
+    ) {
+        let (told, shown) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.is_rehearsal || told.len() >= MAX_LOGGED || !told.insert(aee_audit::hash(request.as_bytes()))
+        {
+            return;
+        }
+        log(&Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message });
+        let most = if self.is_traced { MAX_TRACED } else { MAX_SHOWN };
+        *shown += usize::from(is_shown);
+        match *shown {
+            _ if !is_shown => {}
+            count if count <= most => say(message),
+            count if count == most + 1 => say("no more of these will be shown; --audit FILE records them"),
+            _ => {}
+        }
+    }
+}

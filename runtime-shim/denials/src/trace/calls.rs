@@ -1,0 +1,79 @@
+//! The system calls that name a file, and the filter that shows them to us.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use aee_bpf::{CallTable, Instruction, followed_by, replace_verdict};
+
+use crate::learner::Need;
+
+/// One path among a call's arguments.
+#[derive(Clone, Copy)]
+pub struct Argument {
+    /// Its position. With `at`, the one before is a directory's descriptor.
+    pub path: usize,
+    pub at: bool,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy)]
+pub enum Usage {
+    /// Of the file that a link leads to.
+    Through(Need),
+    /// Of the name itself.
+    Name(Need),
+    /// By the flags that follow.
+    Open,
+    /// By the flags that the next argument points at.
+    OpenHow,
+    /// A socket's address.
+    Address(Need),
+}
+
+const TABLE: [(&str, usize, bool, Usage); 21] = {
+    use Need::{Create, Exec, Look, Make, Socket, Write};
+    use Usage::{Address, Name, Open, OpenHow, Through};
+    [
+        ("open", 0, false, Open),
+        ("openat", 1, true, Open),
+        ("openat2", 1, true, OpenHow),
+        ("creat", 0, false, Through(Create)),
+        ("execve", 0, false, Through(Exec)),
+        ("execveat", 1, true, Through(Exec)),
+        ("stat lstat access readlink chdir", 0, false, Through(Look)),
+        ("newfstatat fstatat statx faccessat faccessat2 readlinkat", 1, true, Through(Look)),
+        ("truncate chmod chown utime utimes", 0, false, Through(Write)),
+        ("fchmodat fchmodat2 fchownat utimensat", 1, true, Through(Write)),
+        ("unlink rmdir rename", 0, false, Name(Write)),
+        ("unlinkat renameat renameat2", 1, true, Name(Write)),
+        ("rename", 1, false, Name(Create)),
+        ("renameat renameat2", 3, true, Name(Create)),
+        ("mkdir mknod", 0, false, Name(Make)),
+        ("mkdirat mknodat", 1, true, Name(Make)),
+        ("link symlink", 1, false, Name(Make)),
+        ("symlinkat", 2, true, Name(Make)),
+        ("linkat", 3, true, Name(Make)),
+        ("connect", 1, false, Address(Socket)),
+        ("bind", 1, false, Address(Make)),
+    ]
+};
+
+/// By the call's number on this machine.
+pub static PATHS: LazyLock<HashMap<u32, Vec<Argument>>> = LazyLock::new(|| {
+    let mut paths = HashMap::<_, Vec<_>>::new();
+    for (names, path, at, usage) in TABLE {
+        for call in names.split(' ').filter_map(|name| name.parse::<syscalls::Sysno>().ok()) {
+            paths.entry(call.id().cast_unsigned()).or_default().push(Argument { path, at, usage });
+        }
+    }
+    paths
+});
+
+/// Returns `program`, changed so that the calls which it denies notify instead, and so do those that name a file.
+pub fn tracing_filter(program: &[Instruction]) -> Vec<Instruction> {
+    let mut table = CallTable::default();
+    for call in PATHS.keys() {
+        table.add(*call, &[], Instruction::NOTIFY);
+    }
+    followed_by(&replace_verdict(program, Instruction::EPERM, Instruction::NOTIFY), &table.assemble())
+}

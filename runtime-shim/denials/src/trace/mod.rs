@@ -1,0 +1,159 @@
+//! `--trace` and `learn`: sees each call that names a file, and each that the filter denies.
+//!
+//! The broker shows each here first. A file's call is then decided as it would be unobserved.
+
+mod caller;
+mod calls;
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aee_confine::{MountKind, MountStep};
+use aee_files::{MountTable, View};
+use aee_plan::{Access, Architecture, Instruction};
+use aee_sys::Call;
+use rustix::fs::{Mode, OFlags};
+
+use self::caller::{Found, Named};
+pub use self::calls::tracing_filter;
+use crate::command;
+use crate::learner::{CallLearner, Need, Touch};
+use crate::reporter::Denials;
+
+pub struct Tracer {
+    view: Arc<View>,
+    denials: Arc<Denials>,
+    policy: Vec<Instruction>,
+    /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
+    mounts: HashMap<PathBuf, Option<Access>>,
+    /// Where there are no namespaces.
+    table: Option<MountTable>,
+    learner: Option<Arc<dyn CallLearner>>,
+    root: Option<OwnedFd>,
+}
+
+impl Tracer {
+    pub fn new(
+        policy: Vec<Instruction>,
+        learner: Option<Arc<dyn CallLearner>>,
+        (steps, table): (&[MountStep], Option<MountTable>),
+        view: Arc<View>,
+        denials: Arc<Denials>,
+    ) -> Self {
+        let own = |step: &MountStep| match step.what {
+            MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => None,
+            MountKind::Bind { .. } | MountKind::Mask | MountKind::Skeleton { listable: false } => {
+                Some((step.path.clone(), None))
+            }
+            _ => Some((step.path.clone(), Some(step.grant | Access::READ))),
+        };
+        Self {
+            policy,
+            mounts: steps.iter().filter_map(own).collect(),
+            table,
+            learner,
+            root: None,
+            view,
+            denials,
+        }
+    }
+
+    /// Returns whether the call goes on. `procfs` knows the caller by the ID that the call has.
+    pub fn observe(&mut self, call: &Call, procfs: &OwnedFd) -> bool {
+        let verdict =
+            aee_plan::verdict(&self.policy, Architecture::NATIVE.audit_number(), call.number, call.arguments);
+        if verdict != Some(Instruction::ALLOW) && !self.denials.call(call, self.learner.as_deref()) {
+            return false;
+        }
+        let thread = format!("/proc/self/fd/{}/{}", procfs.as_raw_fd(), call.thread);
+        let open_root =
+            || rustix::fs::open(format!("{thread}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        self.root = self.root.take().or_else(|| open_root().ok());
+        for named in calls::PATHS
+            .get(&call.number)
+            .into_iter()
+            .flatten()
+            .filter_map(|path| caller::named(call, &thread, *path))
+        {
+            let shown = self.table.as_ref().and_then(|table| table.shown(&named.path));
+            let named = Named { path: shown.unwrap_or(named.path), ..named };
+            // The kernel opens a script's interpreter by itself.
+            let script = self
+                .look_at(&named)
+                .filter(|_| named.need == Need::Exec)
+                .and_then(|path| command::first_line(&path));
+            let interpreter = script.and_then(|line| line.split_whitespace().next().map(PathBuf::from));
+            interpreter
+                .filter(|path| path.is_absolute())
+                .and_then(|path| self.look_at(&Named { path, ..named }));
+        }
+        true
+    }
+
+    /// Returns the host's file, if the sandbox may use it so.
+    fn look_at(&mut self, named: &Named) -> Option<PathBuf> {
+        let Found { path, links, missing } = caller::find((self.root.as_ref()?, self.table.as_ref()), named)?;
+        let (makes, on_host) =
+            (matches!(named.need, Need::Create | Need::Make), path.symlink_metadata().ok());
+        let own = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
+        let need = match (named.need, &on_host) {
+            (Need::Make, _) if missing == 0 => return None,
+            // `mkdir -p` stops at a directory that it cannot see.
+            (Need::Make, Some(_)) => Need::Write,
+            // A shell looks for a program before it starts it.
+            (Need::Look, Some(file))
+                if missing > 0 && file.is_file() && file.permissions().mode() & 0o111 != 0 =>
+            {
+                Need::Exec
+            }
+            (need, _) => need,
+        };
+        let access = need.access();
+        if own.is_some_and(|own| missing <= makes.into() && (own.contains(access) || need == Need::Socket)) {
+            return None;
+        }
+        // What would fail with no sandbox is not the sandbox's doing.
+        let subject =
+            if on_host.is_some() && (named.follows || access != Access::WRITE || makes && missing > 0) {
+                &path
+            } else {
+                path.parent()?
+            };
+        let wanted = match need {
+            Need::Look | Need::Read => rustix::fs::Access::READ_OK,
+            Need::Exec => rustix::fs::Access::EXEC_OK,
+            _ => rustix::fs::Access::WRITE_OK,
+        };
+        rustix::fs::access(subject, wanted).ok().filter(|()| on_host.is_some() || makes)?;
+        let is_granted = self.view.access(&path).contains(access);
+        let hidden_link =
+            links.iter().find(|link| missing > makes.into() && is_granted && !self.view.shows_link(link));
+        if hidden_link.is_none() && (is_granted || (need == Need::Look && missing == 0)) {
+            self.learner.iter().for_each(|learner| {
+                learner.file(Touch { path: &path, links: &links, need, is_new: on_host.is_none() })
+            });
+            return Some(path);
+        }
+        // The broker names what it denies itself, and may yet excuse it.
+        if hidden_link.is_none()
+            && self.view.kernel_access(&path).contains(access)
+            && access != Access::SOCKET
+        {
+            return None;
+        }
+        let shown = hidden_link.unwrap_or(&path);
+        // A grant by the name that was used brings the links on the way too.
+        let as_named = if on_host.is_some() { Some(named.path.as_path()) } else { named.path.parent() };
+        let is_linked = missing > 0 && links.iter().any(|link| !self.view.shows_link(link));
+        let grant =
+            as_named.filter(|path| is_linked && !path.iter().any(|name| name == "..")).unwrap_or(subject);
+        let can_be_written =
+            |path: &&Path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden));
+        let grant = grant.ancestors().find(can_be_written)?;
+        self.denials.by_the_kernel(shown, access, grant);
+        None
+    }
+}

@@ -1,0 +1,60 @@
+//! One rule of a plan in brief, in the words of a policy.
+
+use std::fmt::Display;
+
+use aee_plan::{Effect, PlanRule, quote};
+
+const MAX_TARGETS_SHOWN: usize = 3;
+
+/// `asks` says that the rule was written as an `ask`.
+pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
+    let start = |effect: Effect, action: &str| format!("{} {action}", effect.verdict(asks));
+    match rule {
+        PlanRule::File(rule) => {
+            brief(start(rule.effect, &Vec::from(rule.access).join(", ")), &rule.paths)
+                + mark(" except ...", &rule.except)
+        }
+        PlanRule::Directory(rule) => format!("{} {}", if rule.kept { "cache" } else { "private" }, rule.path),
+        PlanRule::Env(rule) => {
+            brief(start(rule.effect, "env"), rule.names.iter().map(|name| format!("\"{name}\"")))
+        }
+        PlanRule::SetEnv(rule) => format!("set env \"{}\"", rule.name),
+        PlanRule::Syscall(rule) => {
+            brief(start(rule.effect, "syscall"), &rule.calls) + mark(" when ...", &rule.when)
+        }
+        PlanRule::Connect(rule) | PlanRule::AskedConnect(rule) => {
+            brief(start(rule.effect, rule.protocol.action()), &rule.endpoints)
+                + mark(" except ...", &rule.except)
+        }
+        PlanRule::Request(rule) | PlanRule::AskedRequest(rule) => {
+            let action = format!("{} {}", rule.service.action(), rule.verbs.join(", "));
+            brief(start(rule.effect, action.trim_end()), rule.urls.iter().map(|url| &url.text))
+                + mark(" except ...", &rule.except)
+        }
+        PlanRule::Stdio(rule) => {
+            let servers = brief(start(rule.effect, "mcp"), rule.servers.iter().map(|server| quote(server)));
+            format!("{servers} {}", rule.verbs.concat())
+        }
+        PlanRule::Route(route) => format!("route model ... to {}", route.to.text),
+        PlanRule::Secret(secret) => format!("secret {}", secret.name),
+        PlanRule::Listen(rule) => brief(start(rule.effect, "listen"), &rule.ports),
+        PlanRule::Gpu(rule) => {
+            brief(start(rule.effect, "gpu"), &rule.devices) + mark(" except ...", &rule.except)
+        }
+        PlanRule::Limit(limit) => limit.parts().0.statement(),
+    }
+}
+
+/// Returns `text` if the rule has any of these parts.
+fn mark<T>(text: &'static str, parts: &[T]) -> &'static str {
+    if parts.is_empty() { "" } else { text }
+}
+
+fn brief(start: String, targets: impl IntoIterator<Item: Display>) -> String {
+    let mut targets = targets.into_iter();
+    let shown: Vec<_> = targets.by_ref().take(MAX_TARGETS_SHOWN).map(|target| target.to_string()).collect();
+    match targets.count() {
+        0 => format!("{start} {}", shown.join(", ")),
+        more => format!("{start} {} and {more} more", shown.join(", ")),
+    }
+}

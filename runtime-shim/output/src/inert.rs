@@ -1,0 +1,30 @@
+//! JSON that is safe to print on a terminal.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+
+/// Also escapes what JSON leaves as it is and a terminal would obey, such as DEL and the C1 controls.
+pub struct Inert;
+
+impl Formatter for Inert {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+        if text.bytes().all(|byte| byte < 0x7f) {
+            return out.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|c| match aee_plan::is_hidden(c) {
+            true => write!(out, "\\u{:04x}", u32::from(c)),
+            false => write!(out, "{c}"),
+        })
+    }
+}
+
+impl Inert {
+    /// One line of JSON that is safe to print.
+    pub fn line(value: &impl Serialize) -> String {
+        let mut bytes = Vec::new();
+        let _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, Self));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}

@@ -1,0 +1,44 @@
+//! Why a sandbox did not start.
+
+use aee_enforcement::advice;
+
+/// The shim's exit status when the sandbox could not be set up, and the command never ran.
+pub const SETUP_FAILED: u8 = 125;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The run cannot be made as it was asked for. The text says why, and what to do.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Files(#[from] aee_files::Error),
+    #[error(transparent)]
+    Direct(#[from] aee_direct::Error),
+    #[error(transparent)]
+    Layers(#[from] aee_layers::Error),
+    #[error(transparent)]
+    Audit(#[from] aee_audit::OpenError),
+    #[error(transparent)]
+    Setup(#[from] aee_confine::Failure),
+    /// The host refuses namespaces, and for this further reason Landlock cannot stand in.
+    #[error("{0}")]
+    NoIsolation(aee_confine::Failure, String),
+}
+
+impl From<aee_files::IoFault> for Error {
+    fn from(fault: aee_files::IoFault) -> Self {
+        Self::Files(fault.into())
+    }
+}
+
+impl Error {
+    /// Returns what went wrong, and then what to do about it.
+    pub fn lines(&self) -> Vec<String> {
+        let advice = match self {
+            Self::Setup(failure) => advice::for_failure(failure),
+            Self::NoIsolation(failure, why) => [vec![why.clone()], advice::for_failure(failure)].concat(),
+            _ => Vec::new(),
+        };
+        [self.to_string()].into_iter().chain(advice).collect()
+    }
+}

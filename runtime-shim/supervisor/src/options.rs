@@ -1,0 +1,81 @@
+//! What a caller says about the sandbox that it wants.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aee_denials::CallLearner;
+use aee_plan::Plan;
+
+/// Says what keeps the sandbox from the host.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Isolation {
+    /// Namespaces are used, or Landlock alone where the host refuses them.
+    #[default]
+    Auto,
+    Namespaces,
+    Landlock,
+}
+
+/// Describes one run.
+pub struct Options {
+    pub plan: Plan,
+    /// These are the files that the plan came from. They are read-only inside.
+    pub controls: Vec<PathBuf>,
+    pub workspace: Option<PathBuf>,
+    pub audit: Option<PathBuf>,
+    /// The command starts even if the host cannot enforce every rule.
+    pub best_effort: bool,
+    /// The sandbox shares the host's network, under eBPF programs.
+    pub direct: bool,
+    pub isolation: Isolation,
+    pub command: Vec<OsString>,
+    /// The command is the MCP server of this name, and its messages are filtered.
+    pub server: Option<String>,
+    /// A probe takes the command's place. The gateway then decides and records as usual, but dials nothing
+    /// and prints nothing.
+    pub probe: Option<aee_confine::Probe>,
+    pub name: Option<String>,
+    /// This reads the policy again. Without it there is no control socket.
+    pub reload: Option<Box<dyn Fn() -> Reloaded + Sync>>,
+    pub copy_on_write: bool,
+    /// The shim also names the files that are missing inside because no rule grants them.
+    pub trace: bool,
+    pub learner: Option<Arc<dyn Learner>>,
+}
+
+impl Options {
+    /// Returns the options of a run with no command and no flag.
+    pub fn new(plan: Plan, controls: Vec<PathBuf>) -> Self {
+        Self {
+            plan,
+            controls,
+            workspace: None,
+            audit: None,
+            best_effort: false,
+            direct: false,
+            isolation: Isolation::Auto,
+            command: Vec::new(),
+            server: None,
+            probe: None,
+            name: None,
+            reload: None,
+            copy_on_write: false,
+            trace: false,
+            learner: None,
+        }
+    }
+}
+
+/// The result of reading a running sandbox's policy again.
+pub struct Reloaded {
+    /// The plan comes with the files that it was compiled from.
+    pub plan: Result<(Plan, Vec<PathBuf>), Box<dyn std::error::Error + Send + Sync>>,
+    /// The compiler's messages, rendered for a terminal.
+    pub diagnostics: String,
+}
+
+/// Hears what a trusted command does on the network, as well as its files and system calls.
+pub trait Learner: CallLearner {
+    fn network(&self, event: &aee_gateway::Event<'_>);
+}

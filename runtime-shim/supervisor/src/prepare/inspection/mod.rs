@@ -1,0 +1,76 @@
+//! Prepares what inspected rules need before the launch: secrets, lockfiles, a CA that tools trust, and git's remotes.
+
+mod remotes;
+mod secrets;
+mod trust;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use aee_confine::Context;
+use aee_files::{Controls, Places};
+use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
+use aee_plan::{Effect, Pattern};
+use aee_registries::Lock;
+
+use crate::error::Error;
+use crate::options::Options;
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+/// `None` if no rule is inspected, and none is likely to be. Adds to what the sandbox is given, and to what is kept from it.
+pub fn prepare(
+    options: &Options,
+    places: &Places,
+    environment: &mut Environment,
+    controls: &mut Controls,
+) -> Result<Option<Inspection>, Error> {
+    let (secrets, rules) =
+        (secrets::load(options, places, environment, controls)?, &options.plan.network.inspect);
+    // Trust stores are fixed at the launch, so a sandbox that was named to be steered gets them in any case.
+    let may_be_reloaded = options.name.is_some() && !options.controls.is_empty();
+    if rules.is_empty() && !may_be_reloaded && options.learner.is_none() {
+        return Ok(None);
+    }
+    let mut lockfiles = Vec::<Lockfile>::new();
+    for (rule, path) in rules.iter().flat_map(|rule| rule.locked.iter().map(move |path| (rule, path))) {
+        let Some(kind) = rule.service.registry() else { continue };
+        if lockfiles.iter().any(|known| (&known.path, known.lock.kind) == (path, kind)) {
+            continue;
+        }
+        let lock =
+            Lock::read(&file(places, path), kind).map_err(|aee_registries::Error { file, reason }| {
+                Error::Refused(format!(
+                    "{}: cannot use the lockfile {}: {reason}",
+                    rule.origin.rule,
+                    places.spell(&file)
+                ))
+            })?;
+        controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
+        lockfiles.push(Lockfile { path: path.clone(), lock });
+    }
+    let authority = Authority::new().step("create the certificate authority")?;
+    let alone =
+        !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
+    trust::supply(authority.certificate(), alone, environment, &mut controls.supplied);
+    remotes::supply(rules, environment, &mut controls.supplied);
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    Ok(Some(Inspection {
+        authority,
+        secrets: Secrets::new(secrets),
+        lockfiles,
+        workspace: text(&places.workspace),
+        home: text(&places.home),
+    }))
+}
+
+/// Of a path with no wildcard.
+fn file(places: &Places, path: &Pattern) -> PathBuf {
+    places.literal(path, Effect::Allow).pop().unwrap_or_default()
+}
+
+/// Returns whether `path` leads to a regular file. An I/O fault is an error, since it could conceal one.
+pub fn is_file(path: &Path) -> Result<bool, aee_files::Error> {
+    Ok(aee_files::ok_unless_fault(path.metadata(), path)?.is_some_and(|found| found.is_file()))
+}

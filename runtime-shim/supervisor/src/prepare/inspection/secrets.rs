@@ -1,0 +1,145 @@
+//! Fetches each secret from its source, and keeps that source and the value from the sandbox.
+
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use aee_files::{Controls, Places, ok_unless_fault};
+use aee_gateway::{MAX_SECRET_BYTES, Secret};
+use aee_plan::{Source, quote};
+
+use super::{Environment, file, is_file};
+use crate::error::Error;
+use crate::options::Options;
+
+/// A shorter value could be part of another word by chance.
+const MIN_SEARCHED_BYTES: usize = 8;
+/// A larger file that a command names is taken for a program, and is not searched for the secret.
+const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
+
+pub fn load(
+    options: &Options,
+    places: &Places,
+    environment: &mut Environment,
+    controls: &mut Controls,
+) -> Result<Vec<Secret>, Error> {
+    let (mut loaded, mut placeholders) = (Vec::<(&str, Secret)>::new(), Vec::new());
+    for aee_plan::Secret { origin, name, source, variable } in &options.plan.secrets {
+        if !loaded.iter().any(|(known, _)| known == name) {
+            let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
+            let secret = fetch(name, source, places, controls)
+                .map_err(|(from, error)| refused(format!("cannot be taken from {from}: {error}")))?;
+            let value = secret.value();
+            // Init's command line can be read inside, and the audit log holds it too.
+            if options.command.iter().any(|word| holds(word.as_bytes(), &value)) {
+                return Err(refused("is written in the command; put its variable in single quotes, for a shell inside to expand".to_owned()));
+            }
+            for other in environment.values_mut().filter(|other| holds(other.as_bytes(), &value)) {
+                let replaced =
+                    String::from_utf8_lossy(other.as_bytes()).replace(&value, secret.placeholder());
+                *other = OsStringExt::from_vec(replaced.into_bytes());
+            }
+            loaded.push((name, secret));
+        }
+        let secret =
+            loaded.iter().find(|(known, _)| known == name).map(|(_, secret)| secret.placeholder().into());
+        placeholders.extend(variable.as_ref().map(Into::into).zip(secret));
+    }
+    environment.extend(placeholders);
+    Ok(loaded.into_iter().map(|(_, secret)| secret).collect())
+}
+
+fn holds(text: &[u8], value: &str) -> bool {
+    text.trim_ascii() == value.as_bytes()
+        || (value.len() >= MIN_SEARCHED_BYTES
+            && text.windows(value.len()).any(|part| part == value.as_bytes()))
+}
+
+/// The error comes with the source, in words.
+fn fetch(
+    name: &str,
+    source: &Source,
+    places: &Places,
+    controls: &mut Controls,
+) -> Result<Secret, (String, io::Error)> {
+    match source {
+        Source::Env(variable) => {
+            let value = std::env::var_os(variable).ok_or_else(|| io::Error::other("it is not set"));
+            value
+                .and_then(|value| Secret::new(name, value.as_bytes()))
+                .map_err(|error| (format!("the variable {variable}"), error))
+        }
+        Source::File(pattern) => {
+            let path = file(places, pattern);
+            let secret = is_file(&path).map_err(io::Error::other).and_then(|is_file| {
+                if is_file {
+                    controls.hidden.push(path.clone());
+                }
+                Secret::from_file(name, &path)
+            });
+            secret.map_err(|error| (format!("the file {pattern}"), error))
+        }
+        Source::Command(words) => {
+            let output = run(words, places, controls).and_then(|output| Secret::new(name, &output));
+            output.map_err(|error| {
+                (format!("the command {}", quote(words.first().map_or("", String::as_str))), error)
+            })
+        }
+    }
+}
+
+/// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`,
+/// is not looked for in the workspace, and the files that it names become read-only inside.
+fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
+    let mut words: Vec<_> = words.iter().map(|word| crate::programs::anchored(word, places)).collect();
+    if let Some(program) = words.first_mut() {
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let mut outside = Vec::new();
+        for folder in std::env::split_paths(&search) {
+            if !aee_files::try_resolve(&folder)?.path.starts_with(&places.workspace) {
+                outside.push(folder);
+            }
+        }
+        *program = crate::programs::find(program, std::env::join_paths(outside).ok().as_ref())
+            .ok_or(io::ErrorKind::NotFound)?;
+    }
+    let paths: Vec<&PathBuf> = words.iter().filter(|word| word.is_absolute()).collect();
+    for &path in &paths {
+        if is_file(path).map_err(io::Error::other)? {
+            controls.read_only.push(path.clone());
+        }
+    }
+    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
+    let mut child = Command::new(program)
+        .args(arguments)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut output = Vec::new();
+    let read =
+        child.stdout.take().map(|stdout| stdout.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut output));
+    let status = child.wait()?;
+    read.transpose()?;
+    // A file that merely holds the secret, as with `cat`, must not be read inside either.
+    let value = String::from_utf8_lossy(output.trim_ascii());
+    for path in paths {
+        if file_holds(path, &value).map_err(io::Error::other)? {
+            controls.hidden.push(path.clone());
+        }
+    }
+    if status.success() || output.len() > MAX_SECRET_BYTES {
+        Ok(output)
+    } else {
+        Err(io::Error::other(format!("it ended with {status}")))
+    }
+}
+
+fn file_holds(path: &Path, value: &str) -> Result<bool, aee_files::Error> {
+    let is_small = ok_unless_fault(path.metadata(), path)?
+        .is_some_and(|found| found.is_file() && found.len() <= MAX_SEARCHED_FILE_BYTES);
+    Ok(is_small
+        && !value.is_empty()
+        && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| holds(&bytes, value)))
+}

@@ -1,0 +1,208 @@
+//! The first step of a run: works out, from the plan and the host, the sandbox that init is to build.
+//!
+//! Secrets are fetched, ports opened and cgroups made here, but no process is forked. The result assumes
+//! namespaces; `landlock_only` converts it where there are none.
+
+mod brokering;
+mod inspection;
+mod landlock_only;
+
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aee_confine::{Context, Filters, Limits, Mediation, MountKind, MountStep, Network, Sandbox, Terminal};
+use aee_enforcement::Host;
+use aee_files::{Controls, Kernel, Places, Regions, ResolvedFiles, Unenforced, View};
+use aee_plan::{Access, Effect, Endpoint, Maps, Plan, Resource};
+use aee_quota::{Gpus, Quotas};
+use rustix::fs::FileType;
+
+pub use self::brokering::BrokerChannels;
+use self::inspection::{Environment, is_file};
+pub use self::landlock_only::LandlockOnlyMode;
+use crate::error::Error;
+use crate::network::{self, Attached, Endpoints, Programs};
+use crate::options::Options;
+use crate::unkept;
+use crate::workspace::home;
+
+/// The kernel needs about this much memory for an empty file of a tmpfs.
+const BYTES_FOR_A_FILE: u64 = 1024;
+
+/// A sandbox that is ready to be spawned.
+///
+/// Dropping it removes the cgroups and the private directories, so it must outlive the sandbox's processes.
+pub struct Prepared {
+    pub sandbox: Sandbox,
+    pub host: Host,
+    pub endpoints: Endpoints,
+    /// In direct mode, these are the eBPF programs.
+    pub ebpf: Option<Attached>,
+    /// This is set once it is settled that there will be no namespaces.
+    pub landlock_only_mode: Option<LandlockOnlyMode>,
+    pub quotas: Quotas,
+    pub view: Arc<View>,
+    regions: Regions,
+    /// These are lines for the user that have not been printed yet.
+    pub notices: Vec<String>,
+}
+
+impl Prepared {
+    pub fn new(options: &Options, workspace: PathBuf, terminal: Option<Terminal>) -> Result<Self, Error> {
+        refuse_directory_streams()?;
+        let plan = &options.plan;
+        let mut host = Host::probe();
+        let directory = std::env::current_dir()
+            .ok()
+            .filter(|here| here.starts_with(&workspace))
+            .unwrap_or_else(|| workspace.clone());
+        if options.direct {
+            aee_direct::check_host()?;
+        }
+        let mut rules = Cow::Borrowed(&plan.files);
+        let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
+        let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
+        let (network, mut endpoints, ebpf) = open_network(options, &mut host, &mut quotas)?;
+
+        let mut environment = environment(plan);
+        let places = places(options, workspace);
+        let mut controls = controls(options, &quotas)?;
+        endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
+        let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
+        let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
+            aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
+
+        let devices = steps.iter().filter(|step| matches!(step.what, MountKind::Bind { devices: true, .. }));
+        quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());
+        show_cgroups(&mut steps, &quotas);
+        notices.extend(gpus.notices);
+        endpoints.programs =
+            Programs::find(&plan.network, &view.places, environment.get(OsStr::new("PATH")), &mut notices);
+        host.unenforced.extend(gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }));
+        host.unenforced.extend(unenforced);
+
+        let sandbox = Sandbox {
+            limits: limits(plan, &mut quotas, steps.len())?,
+            reported: unkept::directories(&steps, &view.places),
+            steps: steps.into(),
+            landlock_only: None,
+            landlock_abi: host.landlock_abi,
+            filters: Filters::default(),
+            files: Mediation::None,
+            network,
+            terminal,
+            piped: options.server.is_some(),
+            directory,
+            command: options.command.clone(),
+            environment,
+            probe: options.probe.clone(),
+        };
+        let view = Arc::new(view);
+        Ok(Self { sandbox, host, endpoints, ebpf, landlock_only_mode: None, quotas, view, regions, notices })
+    }
+
+    /// Readies the sandbox for an attempt with namespaces.
+    pub fn use_namespaces(&mut self, options: &Options) -> Result<(), Error> {
+        self.choose_brokered_calls(options, self.regions.clone())
+    }
+}
+
+fn refuse_directory_streams() -> Result<(), Error> {
+    let is_directory =
+        |fd| rustix::fs::fstat(fd).is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_dir());
+    if [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()]
+        .into_iter()
+        .any(is_directory)
+    {
+        return Err(Error::Refused(
+            "a standard stream is a directory, which would lead out of the sandbox; redirect it from a file"
+                .to_owned(),
+        ));
+    }
+    Ok(())
+}
+
+/// Opens the `listen` ports or, in direct mode, attaches the eBPF programs.
+fn open_network(
+    options: &Options,
+    host: &mut Host,
+    quotas: &mut Quotas,
+) -> Result<(Network, Endpoints, Option<Attached>), Error> {
+    let plan = &options.plan;
+    let listening = Endpoints::listen(plan.network.listening(), &mut host.unenforced);
+    if !options.direct {
+        return Ok((Network::Own(plan.network.host_loopback()), listening, None));
+    }
+    let maps = Maps::new(plan)
+        .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;
+    // The `listen` ports were free, and are released here for the sandbox's own servers to take.
+    drop(listening);
+    host.direct = Some(maps.gateway_ports());
+    let (endpoints, ebpf) = network::attach(maps, &mut quotas.cgroups, options.audit.is_some())?;
+    Ok((Network::Host, endpoints, Some(ebpf)))
+}
+
+/// Returns the variables that the policy passes. A proxy's variable passes only where a rule spells it out.
+fn environment(plan: &Plan) -> Environment {
+    let mut environment = plan.env.apply(std::env::vars_os());
+    for name in aee_gateway::proxy_variables().filter(|name| !plan.env.spells_out(name)) {
+        environment.remove(OsStr::new(&name));
+    }
+    environment
+}
+
+/// Returns the limits that init itself sets or keeps.
+fn limits(plan: &Plan, quotas: &mut Quotas, mount_points: usize) -> Result<Limits, Error> {
+    Ok(Limits {
+        time: plan.limit(Resource::Time).map(|(quota, _)| Duration::from_millis(quota.amount)),
+        cgroups: quotas.cgroups.entrances().step("open the sandbox's cgroup")?,
+        processes: quotas.fallback(Resource::Processes),
+        private_bytes: quotas.fallback(Resource::Memory),
+        private_files: plan
+            .limit(Resource::Memory)
+            .map(|(quota, _)| quota.amount / BYTES_FOR_A_FILE + mount_points as u64),
+        no_real_time: plan.limit(Resource::Cpu).is_some(),
+    })
+}
+
+fn places(options: &Options, workspace: PathBuf) -> Places {
+    let here = std::env::var_os("PWD").map(PathBuf::from).unwrap_or_default();
+    let as_typed = Some(here.join(options.workspace.as_deref().unwrap_or(Path::new(""))))
+        .filter(|path| path.is_absolute());
+    Places { as_typed, ..Places::new(workspace, home()) }
+}
+
+/// Returns what the sandbox must not change or see, whatever its rules grant.
+fn controls(options: &Options, quotas: &Quotas) -> Result<Controls, Error> {
+    let mut hidden = Vec::new();
+    if let Some(log) = &options.audit
+        && is_file(log)?
+    {
+        hidden.extend(std::path::absolute(log));
+    }
+    hidden.extend_from_slice(quotas.cgroups.mounts());
+    let network = &options.plan.network;
+    let rules =
+        network.connect.iter().filter(|rule| rule.effect == Effect::Allow).cloned().chain(network.gates());
+    let name =
+        |endpoint: Endpoint| if let aee_plan::Host::Name(name) = endpoint.host { Some(name) } else { None };
+    let gateway_names = rules.flat_map(|rule| rule.endpoints).filter_map(name).collect();
+    Ok(Controls { read_only: options.controls.clone(), hidden, gateway_names, ..Controls::default() })
+}
+
+/// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.
+fn show_cgroups(steps: &mut Vec<MountStep>, quotas: &Quotas) {
+    for (mount, own) in quotas.cgroups.views() {
+        let step = MountStep {
+            path: mount.to_owned(),
+            what: MountKind::BindFrom(own.to_owned()),
+            grant: Access::READ,
+            create: true,
+        };
+        steps.insert(steps.partition_point(|other| other.path <= step.path), step);
+    }
+}

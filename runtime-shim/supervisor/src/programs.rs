@@ -1,0 +1,20 @@
+//! Finds programs from the host's side.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use aee_confine::candidates;
+use aee_files::Places;
+
+/// A word of a policy, with a leading `./` or `~/` filled in.
+pub fn anchored(word: &str, places: &Places) -> PathBuf {
+    let under = |start, place: &Path| word.strip_prefix(start).map(|rest| place.join(rest));
+    under("./", &places.workspace).or_else(|| under("~/", &places.home)).unwrap_or_else(|| word.into())
+}
+
+/// The file that `name` would start. Relative parts of `search` are passed over.
+pub fn find(name: &Path, search: Option<&OsString>) -> Option<PathBuf> {
+    let starts =
+        |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    candidates(name.as_os_str(), search).filter(|path| path.is_absolute()).find(starts)
+}

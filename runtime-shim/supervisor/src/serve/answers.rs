@@ -1,0 +1,99 @@
+//! Answers the broker's questions, from outside the sandbox.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use aee_broker::{Asked, Question};
+use aee_confine::Channel;
+use aee_denials::{Denials, Tracer};
+use aee_files::{Alias, View};
+use aee_history::History;
+use aee_output::Notices;
+
+use crate::network::cannot_record;
+
+pub struct Answers {
+    pub view: Arc<View>,
+    pub denials: Arc<Denials>,
+    pub history: Option<Arc<History>>,
+    pub notices: Notices,
+}
+
+impl Answers {
+    /// The thread ends with init.
+    pub fn start(self, questions: Channel, mut tracer: Option<Tracer>) -> io::Result<()> {
+        let answers = Arc::new(self);
+        let serve = move || {
+            while let Ok(received) = Asked::receive(&questions) {
+                let Some(asked) = received else { continue };
+                match (&asked.question, &mut tracer, &asked.procfs) {
+                    (Question::Call(call), Some(tracer), Some(procfs)) => {
+                        asked.answer(&tracer.observe(call, procfs))
+                    }
+                    _ => {
+                        let answers = Arc::clone(&answers);
+                        // Without a thread the question is dropped, and the call that needs it fails.
+                        let _ = std::thread::Builder::new()
+                            .name("answer".into())
+                            .spawn(move || answers.answer(&asked));
+                    }
+                }
+            }
+        };
+        std::thread::Builder::new().name("answers".into()).spawn(serve).map(drop)
+    }
+
+    /// Each may take long: it walks the workspace, asks git, or writes to a log that nobody reads.
+    fn answer(&self, asked: &Asked) {
+        let of_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
+            let answer = self.history.as_deref().map_or(Ok(false), question);
+            asked.answer(&answer.map_err(|error| format!("its history cannot be read: {error}")));
+        };
+        // The run itself remembers what could not be saved, so the write may go ahead.
+        let record = |note: &dyn Fn(&History) -> io::Result<()>| {
+            of_history(&|history| {
+                note(history).unwrap_or_else(|error| self.notices.say(cannot_record(&error)));
+                Ok(true)
+            });
+        };
+        match &asked.question {
+            Question::Aliases => {
+                let texts = |Alias { real, name }| (OsString::from(real), OsString::from(name));
+                asked.answer(&self.view.find_aliases().map(|all| Vec::from_iter(all.into_iter().map(texts))));
+            }
+            Question::HardLinks => {
+                let found = self.view.find_hard_links();
+                asked.answer(
+                    &found.map(|all| {
+                        Vec::from_iter(all.into_iter().map(|(id, name)| (id, OsString::from(name))))
+                    }),
+                );
+            }
+            Question::HasFile { path, kind } => {
+                of_history(&|history| history.has_file(Path::new(path), *kind, &asked.content))
+            }
+            Question::MayRemove { path, kind } => {
+                of_history(&|history| history.may_remove(Path::new(path), *kind, &asked.content))
+            }
+            Question::HasDirectory { path } => of_history(&|history| history.has_directory(Path::new(path))),
+            Question::RefsChange { gitdir, place } => {
+                record(&|history| history.before_refs_change(gitdir.as_ref(), place.as_ref()))
+            }
+            Question::SettingsChange { gitdir, change } => {
+                record(&|history| history.before_settings_change(gitdir.as_ref(), change))
+            }
+            Question::Settings { gitdir } => {
+                let settings = self.history.as_ref().map(|history| history.settings(gitdir.as_ref()));
+                // Where no record can be kept, the user is told at the first change that needs one.
+                asked.answer(&Ok::<_, String>(settings.and_then(Result::ok).unwrap_or_default()));
+            }
+            Question::Call(call) => asked.answer(&self.denials.call(call, None)),
+            Question::Impossible { call, path, obstacle } => {
+                asked.answer(&self.denials.impossible(call, path.as_ref(), *obstacle))
+            }
+            Question::Denied(denied) => asked.answer(&self.denials.by_the_broker(denied)),
+        }
+    }
+}

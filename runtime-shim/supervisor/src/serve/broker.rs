@@ -1,0 +1,87 @@
+//! Holds the supervisor's side of the broker, whose two threads each start when they are first needed.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use aee_broker::{HostBroker, Serving};
+use aee_confine::Channel;
+use aee_denials::{DenialSettings, Denials, Tracer};
+use aee_history::History;
+use aee_output::Notices;
+use rustix::process::Pid;
+
+use super::Run;
+use super::answers::Answers;
+use crate::network::raise_descriptor_limit;
+use crate::prepare::{BrokerChannels, Prepared};
+
+pub struct BrokerLink {
+    /// This waits for the broker's first question.
+    idle_answers: Option<(Answers, Channel, Option<Tracer>)>,
+    /// Without namespaces, this waits for the command's seccomp listener.
+    idle_host_broker: Option<HostBroker>,
+    host_broker: Option<Serving>,
+    pub history: Option<Arc<History>>,
+}
+
+impl BrokerLink {
+    pub fn new(
+        run: Run<'_>,
+        prepared: &Prepared,
+        channels: BrokerChannels,
+        history: Option<Arc<History>>,
+    ) -> Self {
+        let options = run.options;
+        let view = Arc::clone(&prepared.view);
+        let mode = prepared.landlock_only_mode.as_ref();
+        let settings = DenialSettings {
+            syscall_rules: options.plan.seccomp.rules.clone(),
+            is_traced: options.trace,
+            is_rehearsal: options.probe.is_some(),
+        };
+        let denials = Arc::new(Denials::new(settings, Arc::clone(&view), Arc::clone(run.audit)));
+        let tracer = options.trace.then(|| {
+            Tracer::new(
+                options.plan.seccomp.program.clone(),
+                options.learner.clone().map(|learner| learner as _),
+                (&prepared.sandbox.steps, mode.map(|mode| mode.root.table.clone())),
+                Arc::clone(&view),
+                Arc::clone(&denials),
+            )
+        });
+        let answers = Answers { view, denials, history: history.clone(), notices: Notices::default() };
+        Self {
+            idle_answers: Some((answers, channels.questions, tracer)),
+            idle_host_broker: mode.zip(channels.forwarded).map(|(mode, forwarded)| mode.broker(forwarded)),
+            host_broker: None,
+            history,
+        }
+    }
+
+    /// Returns the channel of the broker's questions, for as long as no thread reads it.
+    pub fn idle_questions(&self) -> Option<BorrowedFd<'_>> {
+        self.idle_answers.as_ref().map(|(_, questions, _)| questions.as_fd())
+    }
+
+    pub fn start_answering(&mut self) -> io::Result<()> {
+        self.idle_answers
+            .take()
+            .map_or(Ok(()), |(answers, questions, tracer)| answers.start(questions, tracer))
+    }
+
+    /// Starts the half of the broker that acts on the host for a sandbox without namespaces.
+    pub fn start_on_host(&mut self, listener: OwnedFd, init: Pid) -> io::Result<()> {
+        if let Some(broker) = self.idle_host_broker.take() {
+            raise_descriptor_limit();
+            self.host_broker = Some(broker.start(listener, init)?);
+        }
+        Ok(())
+    }
+
+    pub fn stop_on_host(&mut self) {
+        if let Some(serving) = self.host_broker.take() {
+            serving.finish();
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! The third step of a run: starts the command, and attends to the sandbox until it ends.
+//!
+//! One thread waits on everything that can need attention, and passes each event to its part of the `Session`.
+//! The gateway and the answers to the broker have threads of their own, which start when they are first needed.
+
+mod answers;
+mod broker;
+mod events;
+mod job_control;
+mod limits;
+pub mod mcp;
+mod networking;
+mod orders;
+mod reload;
+mod sources;
+mod status;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aee_audit::Audit;
+use aee_confine::{Channel, Context, Ending, Failure, Order, Report, SandboxHandle};
+use aee_control::{ControlServer, CpuSampler, Listener};
+use aee_files::View;
+use aee_history::History;
+use aee_layers::Layered;
+use aee_output::{say, stop_waiting_for_readers};
+use aee_plan::{Access, Plan, Resource};
+use aee_quota::ProcessTree;
+use aee_sys::Signals;
+use aee_terminal::Relay;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal};
+
+use self::broker::BrokerLink;
+pub use self::job_control::CAUGHT_SIGNALS;
+use self::job_control::Job;
+use self::limits::Limits;
+use self::networking::Networking;
+use self::sources::Sources;
+use crate::error::Error;
+use crate::finish::Ended;
+use crate::network::{Recorder, cannot_record};
+use crate::options::Options;
+use crate::prepare::Prepared;
+use crate::spawn::{Init, Spawned};
+use crate::unkept::Unkept;
+
+/// `ps` shows how many CPUs a sandbox used over this long.
+const CPU_SAMPLE_TIME: Duration = Duration::from_millis(250);
+const ABORT: u8 = Signal::ABORT.as_raw() as u8;
+
+/// What was settled for a run before its sandbox was prepared.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub options: &'a Options,
+    pub name: &'a str,
+    /// This is the control socket, if the run has one.
+    pub listener: Option<&'a Listener>,
+    pub audit: &'a Arc<Audit>,
+    pub layered: Option<&'a Layered>,
+}
+
+/// A sandbox whose command is running.
+pub struct Session<'a> {
+    run: Run<'a>,
+    prepared: &'a mut Prepared,
+    policy: PolicyInForce<'a>,
+    /// Orders go to init over this channel, and its reports come back.
+    control: Channel,
+    job: Job,
+    limits: Limits<'a>,
+    network: Networking,
+    broker: BrokerLink,
+    control_server: Option<ControlServer<'a>>,
+    unkept: Unkept,
+    init_pid: Pid,
+    /// Dropping this ends whatever still runs inside.
+    init: Option<Init>,
+}
+
+/// The plan that a reload replaces, and the files that the launch read it from.
+struct PolicyInForce<'a> {
+    plan: Cow<'a, Plan>,
+    sources: Sources,
+}
+
+impl<'a> Session<'a> {
+    /// Readies each part, and then tells init to start the command.
+    pub fn start(
+        run: Run<'a>,
+        prepared: &'a mut Prepared,
+        spawned: Spawned,
+        signals: Signals,
+    ) -> Result<Self, Error> {
+        let Spawned { init, handle, broker, mut streams, unkept } = spawned;
+        let SandboxHandle { control, sockets, holds, .. } = handle;
+        let plan = &run.options.plan;
+        if !run.audit.launch(init.pid.as_raw_pid()) {
+            return Err(Error::Refused("not starting".to_owned()));
+        }
+        let terminal = prepared.sandbox.terminal.as_ref();
+        let relay = terminal.and_then(|terminal| Some(Relay::start(streams.pop()?, terminal)));
+        let job = Job::new(signals, relay.transpose().step("relay the terminal")?);
+        let limits = Limits::start(&mut prepared.quotas, &init, holds, run.audit).step("watch the limits")?;
+        let history = prepared.host.coverage.scope.history.then(|| history(&prepared.view));
+        let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone()));
+        if run.listener.is_none() {
+            recorder.approvals.close();
+        }
+        let network = Networking::start(run.options, prepared, recorder, sockets, streams)?;
+        let control_server =
+            run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
+        let control_server = control_server.transpose().step("serve the control socket")?;
+        let broker = BrokerLink::new(run, prepared, broker, history);
+        let sources = Sources::open(&run.options.controls, run.layered.is_some());
+        control.send(&Order::Start, &[]).step("start the command")?;
+        // This comes last because reading the mount table would contend with init's mounting.
+        prepared.quotas.cgroups.sweep();
+        Ok(Self {
+            run,
+            prepared,
+            policy: PolicyInForce { plan: Cow::Borrowed(plan), sources },
+            control,
+            job,
+            limits,
+            network,
+            broker,
+            control_server,
+            unkept,
+            init_pid: init.pid,
+            init: Some(init),
+        })
+    }
+
+    /// Returns when nothing runs inside any longer, and all that the command wrote has been passed on.
+    pub fn serve(mut self) -> Ended {
+        let ending = self.attend().unwrap_or_else(Ending::Aborted);
+        if matches!(ending, Ending::Signalled(_) | Ending::TimedOut | Ending::Aborted(_)) {
+            stop_waiting_for_readers();
+        }
+        let was_interrupted = self.job.was_interrupted();
+        let fatal_limit =
+            self.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
+        // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
+        // Where it reported none, it is ended here.
+        if matches!(ending, Ending::Aborted(_)) {
+            self.init = None;
+        }
+        let unkept_notice = self.unkept.notice(&self.prepared.sandbox.steps, &self.prepared.view.places);
+        self.close();
+        Ended { ending, fatal_limit, unkept_notice, was_interrupted }
+    }
+
+    fn attend(&mut self) -> Result<Ending, Failure> {
+        loop {
+            let ready = self.wait()?;
+            if ready.limits {
+                self.limits.pump();
+            }
+            if ready.network {
+                self.start_gateway()?;
+            }
+            if ready.control_socket {
+                for call in Vec::from_iter(self.control_server.iter().flat_map(ControlServer::calls)) {
+                    self.answer(&call);
+                }
+            }
+            if let Some(relay) = &mut self.job.relay {
+                relay.pump(ready.terminal);
+            }
+            if ready.signal {
+                self.handle_signals();
+            }
+            if ready.report
+                && let Some(ending) = self.handle_report()?
+            {
+                return Ok(ending);
+            }
+            if ready.question {
+                self.broker.start_answering().step("answer the broker")?;
+            }
+        }
+    }
+
+    /// Takes one report from init. Returns the ending if that is what it says.
+    fn handle_report(&mut self) -> Result<Option<Ending>, Failure> {
+        let (report, mut descriptors) = self.control.receive().step("hear from the sandbox's init")?;
+        match report {
+            Report::Ended(ending) => return Ok(Some(ending)),
+            Report::Listener => {
+                let listener = descriptors.pop().ok_or(Errno::MFILE).step("start the broker")?;
+                self.broker.start_on_host(listener, self.init_pid).step("start the broker")?;
+            }
+            Report::Counted(started) => self.limits.counted(started),
+            // With no terminal, a stop is not the user's doing, and must not put the shim to sleep.
+            Report::Stopped if self.job.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn start_gateway(&mut self) -> Result<(), Failure> {
+        self.network.start_gateway(&self.policy.plan, self.init_pid).step("start the gateway")
+    }
+
+    /// A failure to send is ignored: if init is gone, its last report is waiting and says why.
+    fn order(&self, order: &Order) {
+        let _ = self.control.send(order, &[]);
+    }
+
+    /// Ends each part, once nothing inside is left running.
+    fn close(mut self) {
+        self.broker.stop_on_host();
+        self.network.recorder.approvals.close();
+        // Without namespaces, init now removes the private directories.
+        self.control.hang_up();
+        // What the command sent just before it ended is still decided and recorded.
+        if self.network.has_traffic_waiting()
+            && let Err(failure) = self.start_gateway()
+        {
+            say(failure.to_string());
+        }
+        self.network.stop();
+        self.init = None;
+        if let Some(relay) = self.job.relay.take() {
+            relay.finish();
+        }
+        let history = self.broker.history.take();
+        let mcp_server = self.network.mcp_server.take();
+        drop(self);
+        if let Some(Err(error)) = history.map(|history| history.finish()) {
+            say(cannot_record(&error));
+        }
+        if let Some(server) = mcp_server {
+            server.finish();
+        }
+    }
+}
+
+fn history(view: &Arc<View>) -> Arc<History> {
+    let seen = Arc::clone(view);
+    let is_read_only =
+        move |path: &std::path::Path| seen.access(path) & (Access::READ | Access::WRITE) == Access::READ;
+    Arc::new(History::new(view.places.clone(), view.rules.clone(), is_read_only))
+}
+
+/// CPU use is measured only where there is a limit to report it against.
+fn cpu_sampler(plan: &Plan, init: Pid) -> Option<CpuSampler> {
+    plan.limit(Resource::Cpu)?;
+    Some(Arc::new(move || ProcessTree::new(init).cpus_used(CPU_SAMPLE_TIME)))
+}

@@ -1,0 +1,78 @@
+//! Holds the parts of a session that decide traffic: the gateway, the eBPF programs and the MCP relay.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use aee_confine::{Channel, Context, Failure};
+use aee_plan::Plan;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Pid;
+
+use super::mcp;
+use crate::network::{Endpoints, Kernel, Recorder, Running};
+use crate::options::Options;
+use crate::prepare::Prepared;
+
+pub struct Networking {
+    pub recorder: Arc<Recorder>,
+    /// Until the gateway starts, these are its sockets and the channel over which it asks init for more.
+    idle: Option<(Endpoints, Channel)>,
+    pub gateway: Option<Running>,
+    /// In direct mode, these are the eBPF programs.
+    pub ebpf: Option<Kernel>,
+    pub mcp_server: Option<mcp::Server>,
+}
+
+impl Networking {
+    /// Starts all but the gateway. `pipes` lead to the command's standard streams if it is an MCP server.
+    pub fn start(
+        options: &Options,
+        prepared: &mut Prepared,
+        recorder: Arc<Recorder>,
+        socket_requests: Channel,
+        pipes: Vec<OwnedFd>,
+    ) -> Result<Self, Failure> {
+        let rules = &options.plan.network;
+        let places = &prepared.view.places;
+        let mcp_server =
+            options.server.as_ref().map(|name| mcp::Server::start(name, pipes, rules, places, &recorder));
+        let mcp_server = mcp_server.transpose().step("relay the server's messages")?;
+        let ebpf = prepared.ebpf.take().map(|attached| Kernel::start(attached, rules, Arc::clone(&recorder)));
+        let ebpf = ebpf.transpose().step("read the eBPF programs' reports")?;
+        let idle = Some((std::mem::take(&mut prepared.endpoints), socket_requests));
+        Ok(Self { recorder, idle, gateway: None, ebpf, mcp_server })
+    }
+
+    /// Returns the sockets of a gateway that has not started. When one can be read, the gateway is needed.
+    pub fn idle_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.idle.iter().flat_map(|(endpoints, _)| endpoints.descriptors())
+    }
+
+    /// Returns whether something has been sent to a gateway that has not started.
+    pub fn has_traffic_waiting(&self) -> bool {
+        let mut polled =
+            Vec::from_iter(self.idle_sockets().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default())))
+            .is_ok_and(|ready| ready > 0)
+    }
+
+    /// Starts the gateway, unless it is running.
+    pub fn start_gateway(&mut self, plan: &Plan, init: Pid) -> io::Result<()> {
+        if let Some((endpoints, socket_requests)) = self.idle.take() {
+            self.gateway =
+                Some(endpoints.start(plan, (init, socket_requests), Arc::clone(&self.recorder))?);
+        }
+        Ok(())
+    }
+
+    /// Stops the eBPF log and the gateway, once each has recorded what is left.
+    pub fn stop(&mut self) {
+        if let Some(ebpf) = self.ebpf.take() {
+            ebpf.finish();
+        }
+        if let Some(running) = self.gateway.take() {
+            running.gateway.finish();
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Replaces the network rules of a running sandbox.
+//!
+//! Everything that can fail is done first, and then the gateway's rules and the eBPF maps are swapped. If the
+//! swap itself fails the sandbox is ended, since half of each policy is neither.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io;
+use std::path::PathBuf;
+
+use aee_audit::{Action, ControlActivity, Decision, policy_hash};
+use aee_confine::{Failure, Order};
+use aee_control::Reply;
+use aee_output::say;
+use aee_plan::{Maps, NeedsRestart, Pattern, Plan, printable};
+
+use super::Session;
+use crate::network::{Endpoints, Programs};
+use crate::options::Reloaded;
+
+const HASH_DIGITS: usize = 32;
+
+#[derive(Debug, thiserror::Error)]
+enum ReloadError {
+    #[error("{0}")]
+    Unreadable(Box<dyn std::error::Error + Send + Sync>),
+    #[error(transparent)]
+    NeedsRestart(#[from] NeedsRestart),
+    #[error("--hash takes at least the first {HASH_DIGITS} digits of the policy's hash, and it has another")]
+    WrongHash,
+    #[error(
+        "{file} is new or was replaced where the sandbox can write, so it may have had a hand in it; if these changes are yours, reload with: --hash {hash}"
+    )]
+    Unconfirmed { file: String, hash: String },
+    #[error(transparent)]
+    GatewayStart(#[from] Failure),
+    #[error("the gateway is not running")]
+    NoGateway,
+    #[error(
+        "{rule} is the first inspected rule, and the sandbox does not trust the gateway; start it with --name to add one later"
+    )]
+    FirstInspectedRule { rule: String },
+    #[error("the lockfile {0} was not read at the launch, and the sandbox may have changed it since")]
+    NewLockfile(Pattern),
+    #[error("{}", .0.join("; "))]
+    Unenforced(Vec<String>),
+    #[error(transparent)]
+    Maps(#[from] aee_plan::TooLarge),
+    #[error(transparent)]
+    Ebpf(#[from] aee_direct::Error),
+    #[error("cannot change the sandbox's nftables rules: {0}")]
+    Nftables(io::Error),
+    #[error("it could not be written to the audit log")]
+    NotRecorded,
+    #[error("{0}; the sandbox was ended")]
+    HalfSwapped(io::Error),
+}
+
+fn decision(action: Action, message: &str) -> Decision<'_> {
+    Decision { action, request: "reload".to_owned(), rule: None, message }
+}
+
+impl Session<'_> {
+    /// `hash` is what the caller says that the new policy's hash starts with.
+    pub(super) fn reload(&mut self, hash: Option<&str>) -> Reply {
+        let Some(read) = &self.run.options.reload else { return Reply::default() };
+        let read = self.run.layered.map_or_else(|| Ok(read()), |layered| layered.on_the_host(read));
+        let Reloaded { plan, mut diagnostics } =
+            read.unwrap_or_else(|error| Reloaded { plan: Err(error.into()), diagnostics: String::new() });
+        let reloaded = plan.map_err(ReloadError::Unreadable).and_then(|(plan, files)| {
+            aee_plan::check_reloadable(&self.policy.plan, &plan)?;
+            self.check_authorship(&plan, &files, hash, &mut diagnostics)?;
+            self.replace_plan(plan, &mut diagnostics)
+        });
+        let reply = reloaded.map(Reply::done).unwrap_or_else(|why| {
+            let message = format!("not reloaded, so the old policy stays: {why}");
+            self.run.audit.control(ControlActivity::Reload, &decision(Action::Denied, &message), None);
+            Reply::failed(message)
+        });
+        Reply { diagnostics, ..reply }
+    }
+
+    /// A policy that the sandbox could have written is taken only by its hash, once its changes have been shown.
+    fn check_authorship(
+        &self,
+        plan: &Plan,
+        files: &[PathBuf],
+        wanted_hash: Option<&str>,
+        diagnostics: &mut String,
+    ) -> Result<(), ReloadError> {
+        let hash = policy_hash(plan);
+        if let Some(wanted) = wanted_hash {
+            let matches = wanted.len() >= HASH_DIGITS && hash.starts_with(wanted);
+            return if matches { Ok(()) } else { Err(ReloadError::WrongHash) };
+        }
+        let view = &self.prepared.view;
+        let Some(file) = files.iter().find(|file| self.policy.sources.could_be_the_sandboxs(file, view))
+        else {
+            return Ok(());
+        };
+        let changes = self.changes(plan);
+        if changes.is_empty() {
+            return Ok(());
+        }
+        *diagnostics += &changes;
+        let hash = hash.get(..HASH_DIGITS).unwrap_or_default().to_owned();
+        Err(ReloadError::Unconfirmed { file: view.places.spell(file), hash })
+    }
+
+    /// Returns a line for each rule that `new` drops or adds.
+    fn changes(&self, new: &Plan) -> String {
+        let old = &*self.policy.plan;
+        let mut lines = String::new();
+        for (word, own, other) in [("gone", old, new), ("new", new, old)] {
+            let differing = own.origins_missing_from(other);
+            for rule in self.prepared.host.enforcement_of_rules(own) {
+                if differing.contains(&rule.origin) {
+                    let text = format!("{}: {}", rule.origin.rule, rule.text());
+                    lines += &format!("aee: {word}: {}\n", printable(&text));
+                }
+            }
+        }
+        lines
+    }
+
+    fn replace_plan(&mut self, plan: Plan, diagnostics: &mut String) -> Result<String, ReloadError> {
+        self.start_gateway()?;
+        self.check_inspected_rules(&plan)?;
+        let additions = self.open_additions(&plan, diagnostics)?;
+        let network = &mut self.network;
+        let running = network.gateway.as_ref().ok_or(ReloadError::NoGateway)?;
+        let mut written_maps = None;
+        if let Some(ebpf) = &mut network.ebpf {
+            let maps = Maps::new(&plan)?;
+            ebpf.rules.write(&maps)?;
+            written_maps = Some((ebpf, maps));
+        }
+        if plan.network.host_loopback() != self.policy.plan.network.host_loopback() {
+            running.redirect(&plan).map_err(ReloadError::Nftables)?;
+        }
+        let hash = policy_hash(&plan);
+        let message = format!("reloaded; the policy's hash is {hash}");
+        if !self.run.audit.reload(&decision(Action::Observed, &message), &hash) {
+            let _ = running.redirect(&self.policy.plan);
+            return Err(ReloadError::NotRecorded);
+        }
+
+        if let Some(server) = &network.mcp_server {
+            server.relay.reload(&plan.network);
+        }
+        let switched =
+            written_maps.map_or(Ok(()), |(ebpf, maps)| ebpf.switch(maps, &plan.network, self.init_pid));
+        let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&plan, additions));
+        self.policy.plan = Cow::Owned(plan);
+        if let Err(error) = swapped {
+            self.order(&Order::Kill);
+            say(format!("the sandbox was ended, since its new policy could not be put in force: {error}"));
+            return Err(ReloadError::HalfSwapped(error));
+        }
+        say("the policy was reloaded");
+        Ok(message)
+    }
+
+    /// Trust stores and lockfiles are fixed at the launch, so inspected rules can use only what it had.
+    fn check_inspected_rules(&self, plan: &Plan) -> Result<(), ReloadError> {
+        let inspects = self.network.gateway.as_ref().is_some_and(|running| running.inspects);
+        if let Some(rule) = plan.network.inspect.first().filter(|_| !inspects) {
+            return Err(ReloadError::FirstInspectedRule { rule: rule.origin.rule.clone() });
+        }
+        let lockfiles = |plan: &Plan| {
+            let rules = plan.network.inspect.iter();
+            Vec::from_iter(rules.flat_map(|rule| rule.locked.iter().map(|file| (file.clone(), rule.service))))
+        };
+        let read = lockfiles(&self.run.options.plan);
+        match lockfiles(plan).into_iter().find(|lockfile| !read.contains(lockfile)) {
+            Some((file, _)) => Err(ReloadError::NewLockfile(file)),
+            None => Ok(()),
+        }
+    }
+
+    /// Opens the new `listen` ports and finds the programs that `by` names. Fails if a rule would go unenforced.
+    fn open_additions(&mut self, plan: &Plan, diagnostics: &mut String) -> Result<Endpoints, ReloadError> {
+        let open: BTreeSet<u16> = self.policy.plan.network.listening().into_keys().collect();
+        let mut ports = plan.network.listening();
+        ports.retain(|port, _| !open.contains(port) && self.network.ebpf.is_none());
+        let host = &mut self.prepared.host;
+        host.unenforced.clear();
+        let mut additions = Endpoints::listen(ports, &mut host.unenforced);
+        let shortfall =
+            aee_enforcement::shortfall(&host.enforcement_of_rules(plan), self.run.options.best_effort);
+        if shortfall.stops {
+            return Err(ReloadError::Unenforced(shortfall.lines));
+        }
+        let mut notices = shortfall.lines;
+        let path = self.prepared.sandbox.environment.get(OsStr::new("PATH"));
+        additions.programs = Programs::find(&plan.network, &self.prepared.view.places, path, &mut notices);
+        diagnostics.extend(notices.iter().map(|notice| format!("aee: {}\n", printable(notice))));
+        Ok(additions)
+    }
+}

@@ -1,0 +1,73 @@
+//! Describes a running sandbox for `aee-shim ps`.
+
+use std::path::Path;
+
+use aee_audit::policy_hash;
+use aee_control::{State, Status, Usage, VERSION, Waiting};
+use aee_gateway::Question;
+use aee_plan::{Limit, Resource};
+
+use super::Session;
+
+/// A plan counts time in milliseconds and CPUs in thousandths, and a status in whole units.
+const THOUSANDTHS: f64 = 1000.0;
+
+impl Session<'_> {
+    pub(super) fn status(&self, cpus_used: Option<f64>) -> Option<Status> {
+        let listener = self.run.listener?;
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let mut resources = Vec::new();
+        for (quota, _) in self.policy.plan.limits.iter().map(Limit::parts) {
+            if !resources.contains(&quota.resource) {
+                resources.push(quota.resource);
+            }
+        }
+        Some(Status {
+            version: VERSION,
+            name: listener.name.clone(),
+            pid: std::process::id(),
+            state: if self.limits.is_paused() { State::Paused } else { State::Running },
+            command: self.run.options.command.iter().map(|word| text(word.as_ref())).collect(),
+            workspace: text(&self.prepared.view.places.workspace),
+            copy_on_write: self.run.layered.is_some(),
+            seconds: self.limits.age().as_secs_f64(),
+            policy_hash: policy_hash(&self.policy.plan),
+            socket: text(&listener.directory.socket(&listener.name)),
+            log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
+            limits: resources.into_iter().filter_map(|resource| self.usage(resource, cpus_used)).collect(),
+            waiting: self.waiting_requests(),
+        })
+    }
+
+    fn usage(&self, resource: Resource, cpus_used: Option<f64>) -> Option<Usage> {
+        let (quota, origin) = self.policy.plan.limit(resource)?;
+        let scale = if matches!(resource, Resource::Time | Resource::Cpu) { THOUSANDTHS } else { 1.0 };
+        let used = match resource {
+            Resource::Cpu => cpus_used.map(|cpus| (cpus * scale) as u64),
+            Resource::Upload | Resource::Tokens => {
+                Some(self.network.gateway.as_ref().map_or(0, |running| running.gateway.spent(resource)))
+            }
+            _ => self.limits.used(resource),
+        };
+        Some(Usage {
+            resource: resource.name().to_owned(),
+            limit: quota.amount as f64 / scale,
+            used: used.map(|used| used as f64 / scale),
+            rule: origin.rule.clone(),
+        })
+    }
+
+    fn waiting_requests(&self) -> Vec<Waiting> {
+        let waiting = self.network.recorder.approvals.waiting().into_iter();
+        waiting
+            .map(|(id, Question { request, detail, rule, .. }, time_left)| Waiting {
+                id,
+                request,
+                detail,
+                rule: rule.rule,
+                because: rule.because,
+                seconds_left: time_left.as_secs_f64(),
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,253 @@
+//! Relays between the caller's terminal and the sandbox's own.
+//!
+//! When the command has the terminal to itself, the caller's goes raw and the inner one does the
+//! line editing and signals. In a pipeline, another program may want the keyboard, so it is taken
+//! only once the command changes its terminal's modes, or typed input is left lying.
+
+mod clipboard;
+mod modes;
+
+use std::io::{self, IsTerminal};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{
+    OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr,
+    tcsetwinsize,
+};
+
+use self::clipboard::{ReplyFilter, RequestFilter};
+use self::modes::ScreenModes;
+use aee_output::{say, set_raw_terminal};
+use aee_output::{wait_for_writer, write_all};
+
+/// How often to look whether the keyboard is ours to take.
+const TICK: Duration = Duration::from_millis(50);
+
+/// The caller's terminal: the stream that shows output.
+fn screen() -> Option<BorrowedFd<'static>> {
+    [stdout(), stderr(), stdin()].into_iter().find(IsTerminal::is_terminal)
+}
+
+/// The terminal to make inside, if any standard stream is one.
+pub fn describe() -> Option<aee_confine::Terminal> {
+    let (screen, streams) = (screen()?, [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal()));
+    let mut modes = tcgetattr(screen).ok()?;
+    if !matches!(streams, [true, true, _]) {
+        // Others write to the caller's terminal too, so that one keeps translating line ends.
+        modes.output_modes -= OutputModes::OPOST;
+    }
+    Some(aee_confine::Terminal { streams, modes, size: tcgetwinsize(screen).ok()? })
+}
+
+pub struct Relay {
+    master: OwnedFd,
+    /// Closes when all output has been shown.
+    shown: Receiver<()>,
+    replies: ReplyFilter,
+    /// The caller's terminal, for reading, even when standard input comes from elsewhere.
+    keyboard: BorrowedFd<'static>,
+    /// False without a keyboard, or once it has hung up.
+    has_input: bool,
+    exclusive: bool,
+    wanted: bool,
+    first_modes: Termios,
+    /// The caller's modes, while ours are in force.
+    saved: Option<Termios>,
+    unread_since: Option<Instant>,
+    typed: Vec<u8>,
+    /// The input read last.
+    last_typed: Vec<u8>,
+}
+
+impl Relay {
+    pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
+        ioctl_fionbio(&master, true)?;
+        let reader = master.try_clone()?;
+        let (showing, shown) = mpsc::channel();
+        std::thread::Builder::new().name("terminal".into()).spawn(move || {
+            show(&reader);
+            drop(showing);
+        })?;
+        let readable = |fd: &BorrowedFd<'_>| {
+            fd.is_terminal() && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::ACCMODE != OFlags::WRONLY)
+        };
+        let keyboard = [stdin(), stderr(), stdout()].into_iter().find(readable);
+        let (keyboard, has_input) = (keyboard.unwrap_or(stdin()), keyboard.is_some());
+        let (exclusive, first_modes) = (matches!(terminal.streams, [true, true, _]), terminal.modes.clone());
+        let (saved, unread_since, typed, last_typed) = Default::default();
+        let mut relay = Self {
+            master,
+            shown,
+            replies: ReplyFilter::default(),
+            has_input,
+            exclusive,
+            wanted: exclusive,
+            first_modes,
+            saved,
+            unread_since,
+            typed,
+            last_typed,
+            keyboard,
+        };
+        relay.take_keyboard();
+        Ok(relay)
+    }
+
+    pub fn has_input(&self) -> bool {
+        self.has_input
+    }
+
+    /// Whether this key was just typed. Raw mode kept it from the caller's job, for which it was meant too.
+    pub fn swallowed(&mut self, key: SpecialCodeIndex) -> bool {
+        std::mem::take(&mut self.last_typed).contains(&self.first_modes.special_codes[key])
+    }
+
+    /// What `pump` is waiting for: a descriptor, or else time.
+    pub fn interest(&self) -> (Option<PollFd<'_>>, Option<Duration>) {
+        match self.saved {
+            _ if !self.has_input => (None, None),
+            None => (None, Some(TICK)),
+            Some(_) if self.typed.is_empty() => {
+                (Some(PollFd::from_borrowed_fd(self.keyboard, PollFlags::IN)), None)
+            }
+            Some(_) => (Some(PollFd::new(&self.master, PollFlags::OUT)), None),
+        }
+    }
+
+    /// `ready` says whether the descriptor from `interest` is.
+    pub fn pump(&mut self, ready: bool) {
+        if !ready {
+            return self.take_keyboard();
+        }
+        if self.typed.is_empty() {
+            let mut buffer = [0; 4096];
+            match read(self.keyboard, &mut buffer) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(0) | Err(_) => self.has_input = false,
+                Ok(length) => self.replies.pass(buffer.get(..length).unwrap_or_default(), &mut self.typed),
+            }
+            self.last_typed.clone_from(&self.typed);
+        }
+        match write(&self.master, &self.typed) {
+            Ok(length) => drop(self.typed.drain(..length)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => self.typed.clear(),
+        }
+    }
+
+    fn take_keyboard(&mut self) {
+        if !self.has_input || self.saved.is_some() || !in_foreground(self.keyboard) {
+            return;
+        }
+        if !self.wanted {
+            let unread = ioctl_fionread(self.keyboard).is_ok_and(|bytes| bytes > 0);
+            self.unread_since = unread.then(|| self.unread_since.unwrap_or_else(Instant::now));
+            let changed =
+                tcgetattr(&self.master).is_ok_and(|modes| modes.local_modes != self.first_modes.local_modes);
+            self.wanted = changed || self.unread_since.is_some_and(|since| since.elapsed() >= TICK);
+        }
+        let Some(modes) = tcgetattr(self.keyboard).ok().filter(|_| self.wanted) else { return };
+        self.keep_typeahead(&modes);
+        let mut raw = modes.clone();
+        raw.make_raw();
+        if !self.exclusive {
+            raw.output_modes = modes.output_modes;
+        }
+        if tcsetattr(self.keyboard, OptionalActions::Now, &raw).is_ok() {
+            self.saved = Some(modes);
+            set_raw_terminal(self.exclusive && stderr().is_terminal());
+        }
+        self.resize();
+    }
+
+    /// Takes the lines already typed while they are still lines: going raw would turn a Ctrl-D among them into a NUL.
+    fn keep_typeahead(&mut self, modes: &Termios) {
+        let mut line = [0; 4096];
+        let keyboard = self.keyboard;
+        let waiting = || {
+            poll(&mut [PollFd::from_borrowed_fd(keyboard, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+        };
+        for _ in 0..64 {
+            match waiting().then(|| read(self.keyboard, &mut line)) {
+                Some(Ok(0)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
+                Some(Ok(length)) => {
+                    self.replies.pass(line.get(..length).unwrap_or_default(), &mut self.typed)
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// Gives the caller's terminal its modes back. `pump` takes it again when it can.
+    pub fn release(&mut self) {
+        if let Some(modes) = self.saved.take() {
+            let _ = tcsetattr(self.keyboard, OptionalActions::Now, &modes);
+            set_raw_terminal(false);
+        }
+    }
+
+    /// Waits briefly for the command's last output, such as a full-screen program's goodbye before it stops.
+    pub fn settle(&self) {
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(5));
+            if ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0) {
+                return;
+            }
+        }
+    }
+
+    pub fn resize(&self) {
+        let _ = screen().map(|screen| tcsetwinsize(&self.master, tcgetwinsize(screen)?));
+    }
+
+    /// Call when nothing inside is left, so that the output has an end.
+    pub fn finish(self) {
+        wait_for_writer(&self.shown);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// Whether a shell or script shares our terminal and is waiting for us.
+pub fn is_foreground_job() -> bool {
+    let foreground = screen().and_then(|screen| tcgetpgrp(screen).ok());
+    foreground == Some(rustix::process::getpgrp())
+        && rustix::process::getsid(None) != Ok(rustix::process::getpid())
+}
+
+/// A terminal that is not our controlling one has no job control to respect.
+fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
+    tcgetpgrp(keyboard).ok().is_none_or(|group| group == rustix::process::getpgrp())
+}
+
+/// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
+fn show(master: &OwnedFd) {
+    let (screen, mut buffer) = (screen().unwrap_or(stderr()), vec![0; 16 << 10]);
+    let (mut requests, mut modes) = (RequestFilter::default(), ScreenModes::default());
+    let (mut output, mut has_complained) = (Vec::new(), false);
+    loop {
+        output.clear();
+        match read(master, buffer.as_mut_slice()) {
+            Ok(length @ 1..) => requests.pass(buffer.get(..length).unwrap_or_default(), &mut output),
+            Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(master, PollFlags::IN)], None),
+            _ => break,
+        }
+        modes.follow(&output);
+        // With the caller's terminal gone, output is dropped so that the command is not held up.
+        let _ = write_all(screen, &output);
+        if requests.has_dropped && !std::mem::replace(&mut has_complained, true) {
+            say("the command asked the terminal for the clipboard's contents, and that request was dropped");
+        }
+    }
+    let _ = write_all(screen, modes.reset().as_bytes());
+}
