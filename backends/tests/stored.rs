@@ -59,8 +59,8 @@ fn a_format_5_plan_opens_whole_and_its_cedar_forbids_what_needs_approval() {
     assert_eq!((joined.format, joined.network.ask.origins().count()), (FORMAT, 5));
     has_valid_cedar(&joined);
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
-    let held = policies.policies().filter(|policy| policy.annotation("ask").is_some());
-    assert_eq!(Vec::from_iter(held.map(|policy| policy.effect())), [cedar_policy::Effect::Forbid; 5]);
+    let asked = policies.policies().filter(|policy| policy.annotation("ask").is_some());
+    assert_eq!(Vec::from_iter(asked.map(|policy| policy.effect())), [cedar_policy::Effect::Forbid; 5]);
 }
 
 #[test]

@@ -69,7 +69,7 @@ impl Lock {
     }
 
     pub(crate) fn parse(&mut self, path: &Path, parser: Parser) -> Result<(), Error> {
-        parser(&text(path)?, self).map_err(|Malformed(reason)| Error { file: path.to_owned(), reason })
+        parser(&read_text(path)?, self).map_err(|Malformed(reason)| Error { file: path.to_owned(), reason })
     }
 
     pub(crate) fn pin<'a>(&mut self, name: &str, version: &str, urls: impl IntoIterator<Item = &'a str>) {
@@ -100,7 +100,7 @@ pub fn package_name(kind: RegistryKind, name: &str) -> String {
 }
 
 /// Reads a file, with `\n` for its line ends and no byte-order mark.
-pub(crate) fn text(path: &Path) -> Result<String, Error> {
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
     let error = |reason: &dyn std::fmt::Display| Error { file: path.to_owned(), reason: reason.to_string() };
     let mut options = File::options();
     // A named pipe in its place must not hold up the launch.
@@ -111,11 +111,11 @@ pub(crate) fn text(path: &Path) -> Result<String, Error> {
         std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, flags.bits().cast_signed());
     }
     let file = options.read(true).open(path).map_err(|reason| error(&reason))?;
-    let found = file.metadata().map_err(|reason| error(&reason))?;
-    if !found.is_file() {
+    let metadata = file.metadata().map_err(|reason| error(&reason))?;
+    if !metadata.is_file() {
         return Err(error(&"it is not a regular file"));
     }
-    if found.len() > MAX_BYTES {
+    if metadata.len() > MAX_BYTES {
         return Err(error(&format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
     let mut bytes = Vec::new();

@@ -9,7 +9,7 @@ use crate::lock::Malformed;
 pub const MAX_TABLE_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
-struct File {
+struct LockfilePiece {
     #[serde(alias = "packages")]
     package: Option<Vec<Package>>,
     /// With these alone, the project has no dependencies.
@@ -46,7 +46,7 @@ pub fn tables(text: &str) -> impl Iterator<Item = (usize, Option<&str>)> {
 }
 
 /// Calls `each` for every `[[package]]`. `kind` names the format in errors.
-pub fn packages(text: &str, kind: &str, mut each: impl FnMut(Package)) -> Result<(), Malformed> {
+pub fn for_each_package(text: &str, kind: &str, mut each: impl FnMut(Package)) -> Result<(), Malformed> {
     let line = |offset: usize| text.get(..offset).unwrap_or_default().matches('\n').count() + 1;
     let mut is_lockfile = false;
     for (start, piece) in tables(text) {
@@ -57,7 +57,7 @@ pub fn packages(text: &str, kind: &str, mut each: impl FnMut(Package)) -> Result
                 MAX_TABLE_BYTES >> 20
             ))
         })?;
-        let file: File = toml::from_str(piece).map_err(|error| {
+        let file: LockfilePiece = toml::from_str(piece).map_err(|error| {
             let offset = start + error.span().map_or(0, |span| span.start);
             Malformed(format!("it is not {kind} from line {} on", line(offset)))
         })?;

@@ -81,9 +81,9 @@ fn yarn_classic_and_later() {
 
 #[test]
 fn cargo_uv_and_poetry() {
-    let file = |own: &str, local: &str| {
+    let file = |registry_source: &str, local: &str| {
         format!(
-            "version = 1\n[[package]]\nname = \"Some_Name\"\nversion = \"1.0.0\"\n{own}\n[[package]]\nname = \"local\"\nversion = \"1.0.0\"\n{local}\n"
+            "version = 1\n[[package]]\nname = \"Some_Name\"\nversion = \"1.0.0\"\n{registry_source}\n[[package]]\nname = \"local\"\nversion = \"1.0.0\"\n{local}\n"
         )
     };
     pins(Cargo, "Cargo.lock", &file("source = \"sparse+https://r.example/\"", ""), &["some_name 1.0.0"]);

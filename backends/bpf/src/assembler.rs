@@ -18,7 +18,7 @@ impl Assembler {
     }
 
     /// Adds an instruction that falls through to the one added before it.
-    pub fn step(&mut self, code: u16, constant: u32) -> Label {
+    pub fn emit(&mut self, code: u16, constant: u32) -> Label {
         self.push(Instruction(code, 0, 0, constant))
     }
 
@@ -36,13 +36,13 @@ impl Assembler {
     /// Adds a load of 32 bits of the call's data, and leaves only the bits of `mask`.
     pub fn load(&mut self, offset: u32, mask: u32) -> Label {
         if mask != u32::MAX {
-            self.step(Instruction::AND, mask);
+            self.emit(Instruction::AND, mask);
         }
-        self.step(Instruction::LOAD, offset)
+        self.emit(Instruction::LOAD, offset)
     }
 
     /// Makes `target` the instruction that the next one added falls through to.
-    fn go_to(&mut self, target: Label) {
+    fn fall_through_to(&mut self, target: Label) {
         if self.distance(target) != 0 {
             self.long_jump(target);
         }
@@ -54,30 +54,30 @@ impl Assembler {
     /// the kernel runs a filter once for every number when it is installed, so a linear one is slow to start.
     pub fn finish(mut self, architecture: Architecture, mut ranges: Vec<(u32, Label)>) -> Vec<Instruction> {
         ranges.dedup_by_key(|(_, label)| *label);
-        if let Some(tree) = self.search(&ranges) {
-            self.go_to(tree);
+        if let Some(tree) = self.search_tree(&ranges) {
+            self.fall_through_to(tree);
         }
-        let native = self.step(Instruction::LOAD, Instruction::NUMBER_OFFSET);
-        let foreign = self.step(Instruction::RETURN, Instruction::KILL);
+        let native = self.emit(Instruction::LOAD, Instruction::NUMBER_OFFSET);
+        let foreign = self.emit(Instruction::RETURN, Instruction::KILL);
         self.branch(Instruction::JUMP_EQUAL, architecture.audit_number(), native, foreign);
-        self.step(Instruction::LOAD, Instruction::ARCHITECTURE_OFFSET);
+        self.emit(Instruction::LOAD, Instruction::ARCHITECTURE_OFFSET);
         self.reversed.reverse();
         self.reversed
     }
 
-    fn search(&mut self, ranges: &[(u32, Label)]) -> Option<Label> {
+    fn search_tree(&mut self, ranges: &[(u32, Label)]) -> Option<Label> {
         let (low, high) = ranges.split_at(ranges.len() / 2);
         let &(middle, only) = high.first()?;
         if low.is_empty() {
             return Some(only);
         }
-        let high = self.search(high)?;
-        let low = self.search(low)?;
+        let high = self.search_tree(high)?;
+        let low = self.search_tree(low)?;
         Some(self.branch(Instruction::JUMP_GREATER_OR_EQUAL, middle, high, low))
     }
 
     fn long_jump(&mut self, target: Label) -> Label {
-        self.step(Instruction::JUMP, self.distance(target) as u32)
+        self.emit(Instruction::JUMP, self.distance(target) as u32)
     }
 
     fn distance(&self, target: Label) -> usize {

@@ -16,17 +16,20 @@ pub const MAX_INSTRUCTIONS: usize = 4096;
 
 /// Joins two filters into one, which leaves to `second` whatever `first` allows.
 pub fn followed_by(first: &[Instruction], second: &[Instruction]) -> Vec<Instruction> {
-    let onward = |(position, step): (usize, &Instruction)| match *step {
+    let jump_on_allow = |(position, instruction): (usize, &Instruction)| match *instruction {
         Instruction(Instruction::RETURN, _, _, Instruction::ALLOW) => {
             Instruction(Instruction::JUMP, 0, 0, (first.len() - position - 1) as u32)
         }
-        step => step,
+        instruction => instruction,
     };
-    first.iter().enumerate().map(onward).chain(second.iter().copied()).collect()
+    first.iter().enumerate().map(jump_on_allow).chain(second.iter().copied()).collect()
 }
 
 /// Returns `program` with the verdict `new` wherever it has `old`.
 pub fn replace_verdict(program: &[Instruction], old: u32, new: u32) -> Vec<Instruction> {
     let returns = |verdict| Instruction(Instruction::RETURN, 0, 0, verdict);
-    program.iter().map(|&step| if step == returns(old) { returns(new) } else { step }).collect()
+    program
+        .iter()
+        .map(|&instruction| if instruction == returns(old) { returns(new) } else { instruction })
+        .collect()
 }

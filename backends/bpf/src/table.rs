@@ -49,8 +49,8 @@ impl CallTable {
 
     pub fn assemble(&self) -> Vec<Instruction> {
         let mut code = Assembler::default();
-        let allow = code.step(Instruction::RETURN, Instruction::ALLOW);
-        let enosys = code.step(Instruction::RETURN, Instruction::ENOSYS);
+        let allow = code.emit(Instruction::RETURN, Instruction::ALLOW);
+        let enosys = code.emit(Instruction::RETURN, Instruction::ENOSYS);
         // Calls with the same cases share their code, and then neighbours share a range.
         let mut assembled = HashMap::new();
         let mut ranges = vec![(0, allow)];
@@ -67,7 +67,7 @@ impl CallTable {
 fn assemble_cases(code: &mut Assembler, cases: &[Case], otherwise: Label) -> Label {
     let mut next_case = otherwise;
     for (tests, verdict) in cases.iter().rev() {
-        let mut next_test = code.step(Instruction::RETURN, *verdict);
+        let mut next_test = code.emit(Instruction::RETURN, *verdict);
         for test in tests.iter().rev() {
             code.branch(Instruction::JUMP_EQUAL, test.value, next_test, next_case);
             next_test = code.load(Instruction::argument_offset(test.position), test.mask);
@@ -99,11 +99,11 @@ mod tests {
         }
         let program = table.assemble();
         for number in (0..400).step_by(2) {
-            let own = u64::from(number);
-            assert_eq!(run(&program, number, own | 1 << 32, 6), Instruction::NOTIFY);
-            assert_eq!(run(&program, number, own, 2), Instruction::errno(number));
-            assert_eq!(run(&program, number, own + 1, 7), Instruction::ALLOW);
-            assert_eq!(run(&program, number + 1, own, 6), Instruction::ALLOW);
+            let argument = u64::from(number);
+            assert_eq!(run(&program, number, argument | 1 << 32, 6), Instruction::NOTIFY);
+            assert_eq!(run(&program, number, argument, 2), Instruction::errno(number));
+            assert_eq!(run(&program, number, argument + 1, 7), Instruction::ALLOW);
+            assert_eq!(run(&program, number + 1, argument, 6), Instruction::ALLOW);
         }
         assert_eq!(run(&program, X32_SYSCALL_BIT, 0, 0), Instruction::ENOSYS);
         assert_eq!(verdict(&program, 3, 1, [0; 6]), Some(Instruction::KILL));

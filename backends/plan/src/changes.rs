@@ -23,8 +23,8 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
         };
         Vec::from_iter(plan.rules().into_iter().filter(|rule| fixed_kind(rule).is_some() && has_effect(rule)))
     });
-    let first_only_in = |own, other| {
-        let rule = missing_from(own, other).next()?;
+    let first_only_in = |rules, other| {
+        let rule = missing_from(rules, other).next()?;
         Some((fixed_kind(rule)?, rule.origin().rule.clone()))
     };
     match (first_only_in(&new, &old), first_only_in(&old, &new)) {
@@ -59,11 +59,11 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
 }
 
 fn missing_from<'a, 'plan>(
-    own: &'a [PlanRule<'plan>],
+    rules: &'a [PlanRule<'plan>],
     other: &[PlanRule<'plan>],
 ) -> impl Iterator<Item = &'a PlanRule<'plan>> + use<'a, 'plan> {
     let known: HashSet<_> = other.iter().map(PlanRule::meaning).collect();
-    own.iter().filter(move |rule| !known.contains(&rule.meaning()))
+    rules.iter().filter(move |rule| !known.contains(&rule.meaning()))
 }
 
 impl Plan {

@@ -37,9 +37,9 @@ impl Env {
         &self,
         host: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> BTreeMap<OsString, OsString> {
-        let passed = host.into_iter().filter(|(name, _)| self.names(Effect::Allow, name));
+        let passed = host.into_iter().filter(|(name, _)| self.has_matching_rule(Effect::Allow, name));
         let set = self.values.iter().map(|set| (set.name.clone().into(), set.value.clone().into()));
-        passed.chain(set).filter(|(name, _)| !self.names(Effect::Deny, name)).collect()
+        passed.chain(set).filter(|(name, _)| !self.has_matching_rule(Effect::Deny, name)).collect()
     }
 
     /// Whether a rule or a `set` has this very name, and not only a wildcard that matches it.
@@ -48,7 +48,7 @@ impl Env {
             || self.rules.iter().flat_map(|rule| &rule.names).any(|glob| glob.to_string() == name)
     }
 
-    fn names(&self, effect: Effect, name: &OsString) -> bool {
+    fn has_matching_rule(&self, effect: Effect, name: &OsString) -> bool {
         let matches = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(name.as_encoded_bytes()));
         self.rules.iter().any(|rule| rule.effect == effect && matches(&rule.names) && !matches(&rule.except))
     }

@@ -16,8 +16,8 @@ pub struct GpuRule {
 /// Whether `gpu` names the device with this index and UUID.
 pub fn gpu_names(gpu: &Gpu, index: u32, uuid: &str) -> bool {
     match gpu {
-        Gpu::Index(own) => u32::from(*own) == index,
-        Gpu::Uuid(own) => own.eq_ignore_ascii_case(uuid),
+        Gpu::Index(named) => u32::from(*named) == index,
+        Gpu::Uuid(named) => named.eq_ignore_ascii_case(uuid),
         Gpu::All => true,
     }
 }

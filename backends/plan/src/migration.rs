@@ -23,7 +23,7 @@ pub fn migrate_file_rules(rules: &mut Vec<FileRule>) -> bool {
             rule.unless = vec![Unless::New];
         }
         if rule.paths.contains(&hooks) && !rule.except.contains(&hooks) {
-            added.push(commands_in_the_repository(rule));
+            added.push(harmful_content_rule(rule));
         }
     }
     rules.extend(added);
@@ -31,7 +31,7 @@ pub fn migrate_file_rules(rules: &mut Vec<FileRule>) -> bool {
 }
 
 /// The check of rebases and submodules, which went with the rule on the repository's hooks.
-fn commands_in_the_repository(on_hooks: &FileRule) -> FileRule {
+fn harmful_content_rule(hooks_rule: &FileRule) -> FileRule {
     let segment = |name: &str| match name.strip_suffix('*') {
         Some(start) => Segment::Glob(Glob(vec![start.to_owned(), String::new()])),
         None => Segment::Name(name.to_owned()),
@@ -44,11 +44,11 @@ fn commands_in_the_repository(on_hooks: &FileRule) -> FileRule {
         ["index", "sharedindex.*", "sequencer/opts", "rebase-merge/git-rebase-todo", "rebase-merge/strategy"];
     let because = Some("git would run a command on its word".to_owned());
     FileRule {
-        origin: Origin { because, ..on_hooks.origin.clone() },
+        origin: Origin { because, ..hooks_rule.origin.clone() },
         paths: files.map(anywhere).to_vec(),
         except: vec![Pattern { anchor: Anchor::Repository, segments: vec![segment("objects")] }],
         unless: Vec::new(),
         if_harmful: true,
-        ..on_hooks.clone()
+        ..hooks_rule.clone()
     }
 }

@@ -12,13 +12,13 @@ pub enum Match {
 }
 
 /// A decoded path, with an encoded slash first kept and then taken as a slash.
-pub struct PathVariants<T>([Reading<T>; 2]);
+pub struct PathVariants<T>([PathVariant<T>; 2]);
 
-struct Reading<T> {
+struct PathVariant<T> {
     exact: Vec<T>,
     lower: Vec<T>,
     /// Also with no final slash and, in a request, nothing after a `;` in a name.
-    bare: Vec<T>,
+    trimmed: Vec<T>,
 }
 
 impl PathVariants<String> {
@@ -26,41 +26,43 @@ impl PathVariants<String> {
         let split = path.iter().flat_map(|name| name.split('/')).map(str::to_owned).collect();
         Self([path.to_vec(), split].map(|exact: Vec<String>| {
             let lower: Vec<_> = exact.iter().map(|name| name.to_ascii_lowercase()).collect();
-            let mut bare: Vec<_> =
+            let mut trimmed: Vec<_> =
                 lower.iter().map(|name| name.split([';', '?', '#']).take(1).collect::<String>()).collect();
-            bare.pop_if(|last| last.is_empty());
-            Reading { exact, lower, bare }
+            trimmed.pop_if(|last| last.is_empty());
+            PathVariant { exact, lower, trimmed }
         }))
     }
 
     /// One of these starts with one of the `stems` of each pattern that could match.
     pub fn loose(&self) -> impl Iterator<Item = &[String]> {
-        self.0.iter().flat_map(|reading| [&reading.lower[..], &reading.bare])
+        self.0.iter().flat_map(|variant| [&variant.lower[..], &variant.trimmed])
     }
 }
 
 impl PathVariants<Segment> {
     pub fn of_pattern(path: &[Segment]) -> Self {
-        Self([path.to_vec(), path.iter().flat_map(split).collect()].map(|exact: Vec<Segment>| {
-            let lower: Vec<_> = exact.iter().map(lower).collect();
-            let mut bare = lower.clone();
-            bare.pop_if(|last| last.name() == Some(""));
-            Reading { exact, lower, bare }
+        Self([path.to_vec(), path.iter().flat_map(split_at_slashes).collect()].map(|exact: Vec<Segment>| {
+            let lower: Vec<_> = exact.iter().map(lowercase_segment).collect();
+            let mut trimmed = lower.clone();
+            trimmed.pop_if(|last| last.name() == Some(""));
+            PathVariant { exact, lower, trimmed }
         }))
     }
 
     /// The names before its first wildcard.
     pub fn stems(&self) -> impl Iterator<Item = Vec<String>> {
-        self.0.iter().map(|reading| reading.bare.iter().map_while(Segment::name).map(str::to_owned).collect())
+        self.0
+            .iter()
+            .map(|variant| variant.trimmed.iter().map_while(Segment::name).map(str::to_owned).collect())
     }
 
     pub fn test(&self, request: &PathVariants<String>) -> Match {
         let pairs = || self.0.iter().zip(&request.0);
-        if pairs().all(|(own, asked)| matches(&own.exact, &asked.exact)) {
+        if pairs().all(|(pattern, asked)| matches(&pattern.exact, &asked.exact)) {
             Match::Surely
-        } else if pairs()
-            .any(|(own, asked)| matches(&own.lower, &asked.lower) || matches(&own.bare, &asked.bare))
-        {
+        } else if pairs().any(|(pattern, asked)| {
+            matches(&pattern.lower, &asked.lower) || matches(&pattern.trimmed, &asked.trimmed)
+        }) {
             Match::Possibly
         } else {
             Match::No
@@ -73,7 +75,7 @@ pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
     let folded = || name.iter().map(|part| part.to_ascii_lowercase()).collect::<Vec<_>>();
     if matches(pattern, name) {
         Match::Surely
-    } else if matches(&pattern.iter().map(lower).collect::<Vec<_>>(), &folded()) {
+    } else if matches(&pattern.iter().map(lowercase_segment).collect::<Vec<_>>(), &folded()) {
         Match::Possibly
     } else {
         Match::No
@@ -98,7 +100,7 @@ pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
     while let Some(name) = names.get(taken).map(AsRef::as_ref) {
         (at, taken) = match (pattern.get(at), &mut resume) {
             (Some(Segment::AnyDepth), resume) => *resume.insert((at + 1, taken)),
-            (Some(Segment::Name(own)), _) if own == name => (at + 1, taken + 1),
+            (Some(Segment::Name(literal)), _) if literal == name => (at + 1, taken + 1),
             (Some(Segment::Glob(glob)), _) if glob.matches(name.as_bytes()) => (at + 1, taken + 1),
             (_, Some((after, from))) => {
                 *from += 1;
@@ -110,7 +112,7 @@ pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
     pattern.iter().skip(at).all(|segment| *segment == Segment::AnyDepth)
 }
 
-fn lower(segment: &Segment) -> Segment {
+fn lowercase_segment(segment: &Segment) -> Segment {
     match segment {
         Segment::Name(name) => Segment::Name(name.to_ascii_lowercase()),
         Segment::Glob(Glob(pieces)) => {
@@ -120,7 +122,7 @@ fn lower(segment: &Segment) -> Segment {
     }
 }
 
-fn split(segment: &Segment) -> Vec<Segment> {
+fn split_at_slashes(segment: &Segment) -> Vec<Segment> {
     let pieces = match segment {
         Segment::AnyDepth => return vec![Segment::AnyDepth],
         Segment::Name(name) => return name.split('/').map(|part| Segment::Name(part.to_owned())).collect(),

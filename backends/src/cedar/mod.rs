@@ -58,20 +58,20 @@ pub fn policies(network: &Network) -> String {
         all.chain(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone())).chain(covers);
     // Cedar has no third verdict, so whoever reads these without asking denies.
     let inspected = network.ask.inspect.iter().chain(&network.ask.stdio).map(|rule| rule.cedar.clone());
-    let held = network.ask.connect.iter().map(connect).chain(inspected);
+    let asked = network.ask.connect.iter().map(connect).chain(inspected);
     let all = all.chain(
-        held.map(|policy| CedarPolicy { annotations: format!("@ask\n{}", policy.annotations), ..policy }),
+        asked.map(|policy| CedarPolicy { annotations: format!("@ask\n{}", policy.annotations), ..policy }),
     );
     all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 
 fn connect(rule: &ConnectRule) -> CedarPolicy {
     let target = |endpoint: &Endpoint| match rule.effect {
-        Effect::Allow => format!("{} && {}", mentions(endpoint), grants(&endpoint.host)),
-        Effect::Deny => mentions(endpoint),
+        Effect::Allow => format!("{} && {}", endpoint_test(endpoint), grant_test(&endpoint.host)),
+        Effect::Deny => endpoint_test(endpoint),
     };
     let targets: Vec<_> = rule.endpoints.iter().map(target).collect();
-    let programs = rule.by.iter().map(|program| string(program)).collect::<Vec<_>>().join(", ");
+    let programs = rule.by.iter().map(|program| string_literal(program)).collect::<Vec<_>>().join(", ");
     let by = match rule.effect {
         _ if rule.by.is_empty() => String::new(),
         Effect::Allow => format!(" && context has by && context.by.containsAny([{programs}])"),
@@ -85,7 +85,7 @@ fn connect(rule: &ConnectRule) -> CedarPolicy {
         rule.effect,
         "== Aee::Action::\"connect\"",
         &when,
-        &rule.except.iter().map(mentions).collect::<Vec<_>>(),
+        &rule.except.iter().map(endpoint_test).collect::<Vec<_>>(),
     )
 }
 
@@ -101,27 +101,29 @@ fn listen(rule: &ListenRule) -> CedarPolicy {
 }
 
 fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> CedarPolicy {
-    let because =
-        origin.because.as_ref().map_or_else(String::new, |reason| format!("@because({})\n", string(reason)));
+    let because = origin
+        .because
+        .as_ref()
+        .map_or_else(String::new, |reason| format!("@because({})\n", string_literal(reason)));
     let effect = if effect == Effect::Allow { "permit" } else { "forbid" };
     let unless = if except.is_empty() { String::new() } else { format!("\nunless {{ {} }}", any(except)) };
     let scope = format!("principal, action {action}, resource");
     CedarPolicy {
-        annotations: format!("@rule({})\n{because}", string(&origin.rule)),
+        annotations: format!("@rule({})\n{because}", string_literal(&origin.rule)),
         statement: format!("{effect} ({scope})\nwhen {{ {when} }}{unless};\n"),
     }
 }
 
 fn any(tests: &[String]) -> String {
-    balanced(tests, "||", "false")
+    balanced_tree(tests, "||", "false")
 }
 
 fn all(tests: &[String]) -> String {
-    balanced(tests, "&&", "true")
+    balanced_tree(tests, "&&", "true")
 }
 
 /// Cedar's validator and evaluator recurse once a level.
-fn balanced(tests: &[String], operator: &str, empty: &str) -> String {
+fn balanced_tree(tests: &[String], operator: &str, empty: &str) -> String {
     match tests {
         [] => empty.to_owned(),
         [only] => format!("({only})"),
@@ -129,20 +131,20 @@ fn balanced(tests: &[String], operator: &str, empty: &str) -> String {
             let (left, right) = tests.split_at(tests.len() / 2);
             format!(
                 "({} {operator}\n  {})",
-                balanced(left, operator, empty),
-                balanced(right, operator, empty)
+                balanced_tree(left, operator, empty),
+                balanced_tree(right, operator, empty)
             )
         }
     }
 }
 
-fn mentions(endpoint: &Endpoint) -> String {
+fn endpoint_test(endpoint: &Endpoint) -> String {
     let address = |test: &str| format!(" && context has address && {test}");
     let host = match &endpoint.host {
         Host::Any => String::new(),
-        Host::Name(name) => format!(" && context has name && context.name == {}", string(name)),
+        Host::Name(name) => format!(" && context has name && context.name == {}", string_literal(name)),
         Host::Subdomains(parent) => {
-            format!(" && context has name && context.name like {}", string(&format!("*.{parent}")))
+            format!(" && context has name && context.name like {}", string_literal(&format!("*.{parent}")))
         }
         Host::Localhost => address(r#"[ip("127.0.0.1"), ip("::1")].contains(context.address)"#),
         Host::Block(block) => address(&format!("context.address.isInRange(ip(\"{block}\"))")),
@@ -151,7 +153,7 @@ fn mentions(endpoint: &Endpoint) -> String {
 }
 
 /// What an `allow` needs beyond naming the peer.
-fn grants(host: &Host) -> String {
+fn grant_test(host: &Host) -> String {
     let by_name = |scopes: &str| {
         format!(
             "context has name && (!(context has address)\n    || context has scope && [{scopes}].contains(context.scope)\n    \
@@ -177,6 +179,6 @@ fn ports(Ports(first, last): Ports) -> String {
 }
 
 /// Cedar's escapes are Rust's.
-fn string(text: &str) -> String {
+fn string_literal(text: &str) -> String {
     format!("\"{}\"", text.escape_default())
 }

@@ -8,19 +8,23 @@ use std::collections::BTreeSet;
 use aee_lang::{Check, Comparison, Test, Value};
 use aee_plan::{Attribute, Effect, MatchKey, Name, Reading, Service, Url, WebRule};
 
-use super::{all, any, policy, string};
+use super::{all, any, policy, string_literal};
 
 pub fn schema(rules: &[&WebRule]) -> String {
     let record = |name: &str, kind: &str| {
-        let attributes =
-            rules.iter().flat_map(|rule| &rule.attributes).filter(|one| one.read.record() == name);
-        let fields: BTreeSet<_> = attributes.map(|one| format!(" {}?: {kind},", string(&one.key))).collect();
+        let attributes = rules
+            .iter()
+            .flat_map(|rule| &rule.attributes)
+            .filter(|attribute| attribute.read.record() == name);
+        let fields: BTreeSet<_> =
+            attributes.map(|attribute| format!(" {}?: {kind},", string_literal(&attribute.key))).collect();
         format!("{name}: {{{} }},", String::from_iter(fields))
     };
     let [strings, integers, booleans] = [("strings", "String"), ("integers", "Long"), ("booleans", "Bool")]
         .map(|(name, kind)| record(name, kind));
-    let beneath: Vec<_> = Service::all().skip(1).map(|service| string(service.action())).collect();
-    let beneath = beneath.join(", ");
+    let service_actions: Vec<_> =
+        Service::all().skip(1).map(|service| string_literal(service.action())).collect();
+    let service_actions = service_actions.join(", ");
     format!(
         r#"
   // A request is asked as `http`, and again for each repository, ref, root field, package, tool, operation or model in it.
@@ -38,7 +42,7 @@ pub fn schema(rules: &[&WebRule]) -> String {
 
   action http appliesTo {{ principal: Sandbox, resource: Network, context: Request }};
 
-  action {beneath} in [http]
+  action {service_actions} in [http]
     appliesTo {{ principal: Sandbox, resource: Network, context: Request }};
 "#
     )
@@ -47,24 +51,26 @@ pub fn schema(rules: &[&WebRule]) -> String {
 /// Fills in the rule's `cedar` and `attributes`.
 pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     let allows = rule.effect == Effect::Allow;
-    let (own, opposite) = if allows { ("surely", "possibly") } else { ("possibly", "surely") };
+    let (target_set, except_set) = if allows { ("surely", "possibly") } else { ("possibly", "surely") };
     let http = rule.service == Service::Http;
 
-    let urls = |set, urls: &[Url]| matched(set, urls.iter().map(|url| url.match_key(rule.service)));
-    let names = |set, names: &[Name]| matched(set, names.iter().map(Name::match_key));
+    let urls = |set, urls: &[Url]| contains_any_key(set, urls.iter().map(|url| url.match_key(rule.service)));
+    let names = |set, names: &[Name]| contains_any_key(set, names.iter().map(Name::match_key));
     let not = |test: String| format!("!{test}");
 
     let (mut tests, mut narrowing) = (Vec::new(), Vec::new());
-    if rule.service.row().opens_without_verb { &mut narrowing } else { &mut tests }.extend(verbs(rule));
-    tests.extend(matched(own, rule.servers.iter().cloned().map(MatchKey::Server)));
-    tests.extend(urls(own, &rule.urls).into_iter().chain(urls(opposite, &rule.except).map(not)));
-    tests.extend(matched(own, rule.by.iter().cloned().map(MatchKey::Program)));
-    narrowing.extend(names(own, &rule.names).into_iter().chain(names(opposite, &rule.except_names).map(not)));
-    narrowing.extend(matched(own, rule.locked.iter().cloned().map(MatchKey::Locked)));
+    if rule.service.row().opens_without_verb { &mut narrowing } else { &mut tests }.extend(verb_test(rule));
+    tests.extend(contains_any_key(target_set, rule.servers.iter().cloned().map(MatchKey::Server)));
+    tests.extend(urls(target_set, &rule.urls).into_iter().chain(urls(except_set, &rule.except).map(not)));
+    tests.extend(contains_any_key(target_set, rule.by.iter().cloned().map(MatchKey::Program)));
+    narrowing.extend(
+        names(target_set, &rule.names).into_iter().chain(names(except_set, &rule.except_names).map(not)),
+    );
+    narrowing.extend(contains_any_key(target_set, rule.locked.iter().cloned().map(MatchKey::Locked)));
     let mut attributes = Vec::new();
     narrowing.extend(when.map(|test| {
-        let test = comes_out(test, allows, &mut attributes);
-        let listing = format!("context.surely.contains({})", string(&MatchKey::Listing.to_string()));
+        let test = evaluates_to(test, allows, &mut attributes);
+        let listing = format!("context.surely.contains({})", string_literal(&MatchKey::Listing.to_string()));
         let test = if rule.service == Service::Mcp { format!("({listing} || {test})") } else { test };
         if allows { test } else { not(test) }
     }));
@@ -76,48 +82,49 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     }
     attributes.sort_by(|a, b| (&a.key, a.read.record()).cmp(&(&b.key, b.read.record())));
     attributes.dedup();
-    let scope = format!("{} Aee::Action::{}", if http { "in" } else { "==" }, string(rule.service.action()));
+    let scope =
+        format!("{} Aee::Action::{}", if http { "in" } else { "==" }, string_literal(rule.service.action()));
     (rule.cedar, rule.attributes) =
         (policy(&rule.origin, rule.effect, &scope, &tests.join("\n  && "), &[]), attributes);
 }
 
-fn verbs(rule: &WebRule) -> Option<String> {
-    let names = |verb: &str| rule.verbs.iter().any(|own| own == verb);
+fn verb_test(rule: &WebRule) -> Option<String> {
+    let names = |verb: &str| rule.verbs.iter().any(|listed| listed == verb);
     let denies = rule.effect == Effect::Deny;
     if names("ANY") {
         return (!denies && !names("WEBSOCKET")).then(|| "context.method != \"WEBSOCKET\"".to_owned());
     }
     // An upgrade is a GET too.
     let listed = rule.verbs.iter().map(String::as_str).chain((denies && names("GET")).then_some("WEBSOCKET"));
-    let listed: Vec<_> = listed.map(string).collect();
+    let listed: Vec<_> = listed.map(string_literal).collect();
     let field = if rule.service == Service::Http { "method" } else { "operation" };
     (!listed.is_empty()).then(|| format!("[{}].contains(context.{field})", listed.join(", ")))
 }
 
-fn matched(set: &str, keys: impl Iterator<Item = MatchKey>) -> Option<String> {
-    let keys: Vec<_> = keys.map(|key| string(&key.to_string())).collect();
+fn contains_any_key(set: &str, keys: impl Iterator<Item = MatchKey>) -> Option<String> {
+    let keys: Vec<_> = keys.map(|key| string_literal(&key.to_string())).collect();
     (!keys.is_empty()).then(|| format!("context.{set}.containsAny([{}])", keys.join(", ")))
 }
 
 /// True exactly if `test` comes out as `wanted`. In parentheses.
-fn comes_out(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String {
+fn evaluates_to(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String {
     let (path, check) = match test {
-        Test::Not(inner) => return comes_out(inner, !wanted, read),
+        Test::Not(inner) => return evaluates_to(inner, !wanted, read),
         Test::Any(tests) | Test::All(tests) => {
-            let each: Vec<_> = tests.iter().map(|test| comes_out(test, wanted, read)).collect();
+            let each: Vec<_> = tests.iter().map(|test| evaluates_to(test, wanted, read)).collect();
             return if matches!(test, Test::Any(_)) == wanted { any(&each) } else { all(&each) };
         }
         Test::Attribute(path, check) => (path, check),
     };
     let name = path.join(".");
-    let compare = |operator, value: &dyn std::fmt::Display| format!(" {} {value}", spell(operator));
+    let compare = |operator, value: &dyn std::fmt::Display| format!(" {} {value}", operator_text(operator));
     let (key, reading, comparison) = match check {
         Check::Exists => (format!("has {name}"), Reading::Exists, String::new()),
         Check::Under(path) => {
             (format!("{name} under {path}"), Reading::Under(crate::files::pattern(path)), String::new())
         }
         Check::Compare(operator, Value::String(text)) => {
-            (name, Reading::String, compare(*operator, &string(text)))
+            (name, Reading::String, compare(*operator, &string_literal(text)))
         }
         Check::Compare(operator, Value::Integer(number)) => {
             (name, Reading::Integer, compare(*operator, number))
@@ -131,12 +138,12 @@ fn comes_out(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String {
             (name, Reading::String, format!(" like \"{}\"", pieces.join("*")))
         }
     };
-    let (record, field, negation) = (reading.record(), string(&key), if wanted { "" } else { "!" });
+    let (record, field, negation) = (reading.record(), string_literal(&key), if wanted { "" } else { "!" });
     read.push(Attribute { key, path: path.clone(), read: reading });
     format!("(context.{record} has {field} && {negation}(context.{record}[{field}]{comparison}))")
 }
 
-fn spell(operator: Comparison) -> &'static str {
+fn operator_text(operator: Comparison) -> &'static str {
     match operator {
         Comparison::Equal => "==",
         Comparison::NotEqual => "!=",

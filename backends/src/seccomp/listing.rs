@@ -24,28 +24,32 @@ pub fn listing(plan: &Plan) -> String {
         }
     }
     text += "\n# program\n";
-    for (at, instruction) in plan.seccomp.program.iter().enumerate() {
-        text += &format!("{at:>4}: {}\n", describe(at, *instruction));
+    for (position, instruction) in plan.seccomp.program.iter().enumerate() {
+        text += &format!("{position:>4}: {}\n", describe(position, *instruction));
     }
     text
 }
 
-fn describe(at: usize, Instruction(code, yes, no, k): Instruction) -> String {
+fn describe(position: usize, Instruction(code, yes, no, constant): Instruction) -> String {
     let branch = |operator| {
-        format!("if {operator} {k:#x} go to {} else {}", at + 1 + usize::from(yes), at + 1 + usize::from(no))
+        format!(
+            "if {operator} {constant:#x} go to {} else {}",
+            position + 1 + usize::from(yes),
+            position + 1 + usize::from(no)
+        )
     };
-    match (code, k) {
+    match (code, constant) {
         (Instruction::LOAD, Instruction::NUMBER_OFFSET) => "load number".to_owned(),
         (Instruction::LOAD, Instruction::ARCHITECTURE_OFFSET) => "load architecture".to_owned(),
         (Instruction::LOAD, _) => {
             format!(
                 "load arg{} {}",
-                k.saturating_sub(Instruction::ARGUMENTS_OFFSET) / 8,
-                if k % 8 == 0 { "low" } else { "high" }
+                constant.saturating_sub(Instruction::ARGUMENTS_OFFSET) / 8,
+                if constant % 8 == 0 { "low" } else { "high" }
             )
         }
-        (Instruction::AND, _) => format!("and {k:#x}"),
-        (Instruction::JUMP, _) => format!("go to {}", at + 1 + k as usize),
+        (Instruction::AND, _) => format!("and {constant:#x}"),
+        (Instruction::JUMP, _) => format!("go to {}", position + 1 + constant as usize),
         (Instruction::JUMP_EQUAL, _) => branch("=="),
         (Instruction::JUMP_GREATER, _) => branch(">"),
         (Instruction::JUMP_GREATER_OR_EQUAL, _) => branch(">="),

@@ -16,7 +16,7 @@ pub use self::listing::listing;
 use crate::Error;
 
 /// Past every call number of either architecture.
-const NUMBERS: usize = 512;
+const CALL_NUMBER_LIMIT: usize = 512;
 
 pub fn number(name: &str, architecture: Architecture) -> Option<u32> {
     match (architecture, name) {
@@ -39,7 +39,7 @@ pub(crate) fn rule(
 ) -> SyscallRule {
     let mut tests = Vec::new();
     if let Some(condition) = when {
-        flatten(condition, Next::Holds, Next::Fails, &mut tests);
+        flatten_condition(condition, Next::Holds, Next::Fails, &mut tests);
     }
     SyscallRule {
         origin,
@@ -50,16 +50,16 @@ pub(crate) fn rule(
 }
 
 /// Appends the tests of `condition`, and returns the one to start at.
-fn flatten(condition: &Condition, then: Next, otherwise: Next, tests: &mut Vec<Test>) -> Next {
+fn flatten_condition(condition: &Condition, then: Next, otherwise: Next, tests: &mut Vec<Test>) -> Next {
     use aee_lang::Comparison as Written;
     match *condition {
         Condition::Any(ref parts) => {
-            parts.iter().rfold(otherwise, |rest, part| flatten(part, then, rest, tests))
+            parts.iter().rfold(otherwise, |rest, part| flatten_condition(part, then, rest, tests))
         }
         Condition::All(ref parts) => {
-            parts.iter().rfold(then, |rest, part| flatten(part, rest, otherwise, tests))
+            parts.iter().rfold(then, |rest, part| flatten_condition(part, rest, otherwise, tests))
         }
-        Condition::Not(ref inner) => flatten(inner, otherwise, then, tests),
+        Condition::Not(ref inner) => flatten_condition(inner, otherwise, then, tests),
         Condition::Test { arg, mask, operator, value } => {
             let (operator, then, otherwise) = match operator {
                 Written::Equal => (Comparison::Equal, then, otherwise),
@@ -80,8 +80,8 @@ fn rules_by_call(rules: &[SyscallRule]) -> Result<Vec<Vec<&SyscallRule>>, Error>
     let mut by_call = vec![Vec::new(); Syscall::all().len()];
     for rule in rules {
         for name in &rule.calls {
-            let own = Syscall::named(name).and_then(|call| by_call.get_mut(call.index));
-            own.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?.push(rule);
+            let call_rules = Syscall::named(name).and_then(|call| by_call.get_mut(call.index));
+            call_rules.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?.push(rule);
         }
     }
     Ok(by_call)
@@ -90,44 +90,46 @@ fn rules_by_call(rules: &[SyscallRule]) -> Result<Vec<Vec<&SyscallRule>>, Error>
 pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<Instruction>, Error> {
     let mut code = Assembler::default();
     let [allow, eperm, enosys] = [Instruction::ALLOW, Instruction::EPERM, Instruction::ENOSYS]
-        .map(|verdict| code.step(Instruction::RETURN, verdict));
+        .map(|verdict| code.emit(Instruction::RETURN, verdict));
 
     // Unknown numbers, x32's among them, look like those of a kernel that lacks the call.
-    let mut decided = vec![enosys; NUMBERS];
+    let mut label_by_number = vec![enosys; CALL_NUMBER_LIMIT];
     for (call, rules) in Syscall::all().zip(rules_by_call(rules)?) {
-        let Some(label) = number(call.name, architecture).and_then(|number| decided.get_mut(number as usize))
+        let Some(label) =
+            number(call.name, architecture).and_then(|number| label_by_number.get_mut(number as usize))
         else {
             continue;
         };
         // A filter cannot read clone3's flags. ENOSYS makes libc use clone, whose flags it can.
         let deny = if call.name == "clone3" { enosys } else { eperm };
-        *label = decide(&mut code, call, &rules, allow, deny)?;
+        *label = assemble_call(&mut code, call, &rules, allow, deny)?;
     }
-    let program = code.finish(architecture, (0..).zip(decided).collect());
+    let program = code.finish(architecture, (0..).zip(label_by_number).collect());
     if program.len() > MAX_INSTRUCTIONS { Err(Error::FilterTooLarge) } else { Ok(program) }
 }
 
 /// The code for one call: its denials first, then its grants.
-fn decide(
+fn assemble_call(
     code: &mut Assembler,
     call: Syscall,
     rules: &[&SyscallRule],
     allow: Label,
     deny: Label,
 ) -> Result<Label, Error> {
-    let of = |effect| rules.iter().filter(move |rule| rule.effect == effect);
-    let always = |effect| of(effect).any(|rule| rule.when.is_empty());
-    if always(Effect::Deny) || of(Effect::Allow).next().is_none() {
+    let with_effect = |effect| rules.iter().filter(move |rule| rule.effect == effect);
+    let always = |effect| with_effect(effect).any(|rule| rule.when.is_empty());
+    if always(Effect::Deny) || with_effect(Effect::Allow).next().is_none() {
         return Ok(deny);
     }
     let granted = match always(Effect::Allow) {
         true => allow,
-        false => of(Effect::Allow).try_fold(deny, |rest, rule| condition(code, call, rule, allow, rest))?,
+        false => with_effect(Effect::Allow)
+            .try_fold(deny, |rest, rule| assemble_condition(code, call, rule, allow, rest))?,
     };
-    of(Effect::Deny).try_fold(granted, |rest, rule| condition(code, call, rule, deny, rest))
+    with_effect(Effect::Deny).try_fold(granted, |rest, rule| assemble_condition(code, call, rule, deny, rest))
 }
 
-fn condition(
+fn assemble_condition(
     code: &mut Assembler,
     call: Syscall,
     rule: &SyscallRule,
@@ -143,7 +145,7 @@ fn condition(
         };
         let branches = target(test.then).zip(target(test.otherwise)).filter(|_| test.arg < 6);
         let (then, otherwise) = branches.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?;
-        labels.push(compare(code, test, call.is_wide(test.arg), then, otherwise));
+        labels.push(assemble_test(code, test, call.is_wide(test.arg), then, otherwise));
         if code.instruction_count() > MAX_INSTRUCTIONS {
             return Err(Error::FilterTooLarge);
         }
@@ -152,7 +154,7 @@ fn condition(
 }
 
 /// Both architectures are little-endian: an argument's low half comes first.
-fn compare(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise: Label) -> Label {
+fn assemble_test(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise: Label) -> Label {
     let load = |code: &mut Assembler, half: u32| {
         let offset = Instruction::argument_offset(test.arg.into()) + 4 * half;
         code.load(offset, (test.mask >> (32 * half)) as u32)
@@ -177,8 +179,8 @@ fn compare(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise
 
 /// The filter as the kernel and `bwrap --seccomp` take it.
 pub(crate) fn bytes(program: &[Instruction]) -> Vec<u8> {
-    let encode = |&Instruction(code, yes, no, k): &Instruction| {
-        code.to_le_bytes().into_iter().chain([yes, no]).chain(k.to_le_bytes())
+    let encode = |&Instruction(code, yes, no, constant): &Instruction| {
+        code.to_le_bytes().into_iter().chain([yes, no]).chain(constant.to_le_bytes())
     };
     program.iter().flat_map(encode).collect()
 }

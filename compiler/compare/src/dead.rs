@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use aee_lang::{Effect, Evaluator, Glob, Kind, Places, Policy, Request, Rule, Segment};
 
-use crate::logic::{Budget, Exhausted, solve};
-use crate::space::{Clause, Pair, Role, Space, Subject};
-use crate::{STEPS, budget};
+use crate::logic::{Budget, BudgetExhausted, solve};
+use crate::space::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind};
+use crate::{BASE_STEPS, budget};
 
-static NOTHING: LazyLock<Policy> = LazyLock::new(Policy::default);
+static EMPTY_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 
-pub struct Dead<'a> {
+pub struct DeadRule<'a> {
     pub rule: &'a Rule,
     /// A request that it names, if there is one.
     pub example: Option<String>,
@@ -21,39 +21,43 @@ pub struct Dead<'a> {
 
 /// For the rules of the policy's first file: those of the others may be overruled on purpose.
 /// Past the limit on work, the rest are taken to be alive.
-pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Dead<'a>> {
-    let (mut budget, evaluator) = (budget(&[policy], STEPS / 10), Evaluator::new(policy, places.clone()));
+pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a>> {
+    let (mut budget, evaluator) =
+        (budget(&[policy], BASE_STEPS / 10), Evaluator::new(policy, places.clone()));
     // By the rule's place and its target. `None` once it is known to apply.
     let mut verdicts = BTreeMap::new();
     let mut search = || {
-        for space in (Pair { policies: [policy, &NOTHING], places }).spaces(&mut budget)? {
-            let is_plain = matches!(space.subject, Subject::Requests | Subject::Files(_));
+        for space in (PolicyPair { policies: [policy, &EMPTY_POLICY], places }).spaces(&mut budget)? {
+            let is_plain = matches!(space.kind, SpaceKind::Requests | SpaceKind::Files(_));
             let Some([side, _]) = space.steps.first().filter(|_| is_plain) else { continue };
-            let is_judged = |clause: &&Clause<'_>| {
+            let is_checked = |clause: &&Clause<'_>| {
                 clause.rule.origin.source == 0
                     && !clause.is_above
-                    && matches!(clause.role, Role::Grant | Role::Stop)
+                    && matches!(clause.role, ClauseRole::Grant | ClauseRole::Deny)
                     && !matches!(clause.rule.kind, Kind::Route(_))
             };
-            for clause in side.clauses.iter().filter(is_judged) {
+            for clause in side.clauses.iter().filter(is_checked) {
                 // A group of system calls is one target.
                 let target =
                     if let Kind::Syscalls { .. } = clause.rule.kind { (0, 0) } else { clause.target };
                 let id = (clause.rule.origin.span.start, std::ptr::from_ref(clause.rule), target);
                 if !matches!(verdicts.get(&id), Some(None)) && !is_only_implied(clause, &space) {
-                    let dead = judge(clause, &space, &mut budget)?;
-                    let dead = dead.map(|example| named(clause.rule, example, &evaluator));
-                    verdicts.insert(id, dead.or_else(|| protected(clause, &space, policy, &evaluator)));
+                    let dead = check_clause(clause, &space, &mut budget)?;
+                    let dead = dead.map(|example| dead_rule(clause.rule, example, &evaluator));
+                    verdicts.insert(
+                        id,
+                        dead.or_else(|| overruled_by_built_in(clause, &space, policy, &evaluator)),
+                    );
                 }
             }
         }
-        Ok::<_, Exhausted>(())
+        Ok::<_, BudgetExhausted>(())
     };
     let _ = search();
     let mut dead: Vec<_> = verdicts.into_values().flatten().collect();
     dead.extend(policy.rules.iter().filter(|rule| rule.origin.source == 0).filter_map(|rule| {
         let Kind::SetEnv { name, .. } = &rule.kind else { return None };
-        Some(named(rule, Some(Request::Env(name.clone()).to_string()), &evaluator))
+        Some(dead_rule(rule, Some(Request::Env(name.clone()).to_string()), &evaluator))
             .filter(|one| one.denial.is_some())
     }));
     dead.dedup_by_key(|one| &one.rule.origin);
@@ -61,18 +65,18 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Dead<'a>> {
 }
 
 /// `allow write` is there for writing, though it also grants reading.
-fn is_only_implied(clause: &Clause<'_>, space: &Space<'_>) -> bool {
-    matches!(&clause.rule.kind, Kind::Files { actions, .. } if !actions.iter().any(|own| space.subject == Subject::Files(*own)))
+fn is_only_implied(clause: &Clause<'_>, space: &RequestSpace<'_>) -> bool {
+    matches!(&clause.rule.kind, Kind::Files { actions, .. } if !actions.iter().any(|action| space.kind == SpaceKind::Files(*action)))
 }
 
 /// `None` if it applies to some request, and otherwise a request that it names.
-fn judge(
+fn check_clause(
     clause: &Clause<'_>,
-    space: &Space<'_>,
+    space: &RequestSpace<'_>,
     budget: &mut Budget,
-) -> Result<Option<Option<String>>, Exhausted> {
-    let near = space.steps.iter().flat_map(|[side, _]| side.near(&clause.key, &clause.name));
-    let stops = near.filter(|other| clause.role == Role::Grant && other.role == Role::Stop);
+) -> Result<Option<Option<String>>, BudgetExhausted> {
+    let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&clause.key, &clause.name));
+    let stops = near.filter(|other| clause.role == ClauseRole::Grant && other.role == ClauseRole::Deny);
     let mut demands: Vec<_> = stops.map(|stop| !stop.formula.clone()).collect();
     if demands.is_empty() && clause.formula.is_plain() && !crate::requests::has_tests(clause.rule) {
         return Ok(None);
@@ -82,27 +86,27 @@ fn judge(
     if solve(&clause.matched(), &demands, budget)?.is_some() {
         return Ok(None);
     }
-    let model = solve(&clause.matched(), std::slice::from_ref(&space.domain), budget)?;
-    Ok(Some(model.and_then(|model| (space.spell)(&model, clause).into_iter().next())))
+    let assignment = solve(&clause.matched(), std::slice::from_ref(&space.domain), budget)?;
+    Ok(Some(assignment.and_then(|assignment| (space.spell)(&assignment, clause).into_iter().next())))
 }
 
-fn named<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<'a>) -> Dead<'a> {
+fn dead_rule<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<'a>) -> DeadRule<'a> {
     let decision =
         example.as_deref().and_then(crate::requests::parse).map(|request| evaluator.decide(&request));
     let denial =
         decision.and_then(|decision| decision.rules.into_iter().find(|rule| rule.effect == Effect::Deny));
-    Dead { rule, example, denial }
+    DeadRule { rule, example, denial }
 }
 
 /// A built-in deny spares a few odd places inside what it covers, and a grant of the whole is not meant for those.
-fn protected<'a>(
+fn overruled_by_built_in<'a>(
     clause: &Clause<'a>,
-    space: &Space<'_>,
+    space: &RequestSpace<'_>,
     policy: &Policy,
     evaluator: &Evaluator<'a>,
-) -> Option<Dead<'a>> {
-    let (Kind::Files { paths, .. }, Role::Grant, Subject::Files(action)) =
-        (&clause.rule.kind, clause.role, space.subject)
+) -> Option<DeadRule<'a>> {
+    let (Kind::Files { paths, .. }, ClauseRole::Grant, SpaceKind::Files(action)) =
+        (&clause.rule.kind, clause.role, space.kind)
     else {
         return None;
     };
@@ -117,7 +121,7 @@ fn protected<'a>(
     let mut inside = path.clone();
     inside.segments.push(Segment::Name(Glob(vec!["example".to_owned()])));
     let denial = denial(path.clone()).filter(|_| denial(inside).is_some())?;
-    Some(Dead {
+    Some(DeadRule {
         rule: clause.rule,
         example: Some(Request::File(action, path.clone()).to_string()),
         denial: Some(denial),

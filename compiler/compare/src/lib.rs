@@ -12,20 +12,20 @@ mod space;
 
 use aee_lang::{Evaluator, Kind, Limit, Places, Policy, Rule, Unless};
 
-pub use crate::dead::{Dead, dead_rules};
+pub use crate::dead::{DeadRule, dead_rules};
 use crate::logic::Budget;
-use crate::requests::Search;
-use crate::space::Pair;
+use crate::requests::WideningSearch;
+use crate::space::PolicyPair;
 
 /// The work that one comparison may take, and what each byte of the policies adds to that.
-const STEPS: u64 = 60_000_000;
-const STEPS_FOR_A_BYTE: u64 = 1_000;
+const BASE_STEPS: u64 = 60_000_000;
+const STEPS_PER_BYTE: u64 = 1_000;
 /// The search stops at this many.
 pub const MAX_FOUND: usize = 1_000;
 
 /// How the wider policy permits more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Way {
+pub enum WideningKind {
     /// The narrower policy denies the request.
     Allowed,
     /// Both deny the write, but only the wider one lets this kind through.
@@ -70,7 +70,7 @@ pub enum Way {
 
 #[derive(Clone, Debug)]
 pub struct Widening<'a> {
-    pub way: Way,
+    pub kind: WideningKind,
     /// A request, or for a setting its statement.
     pub subject: String,
     /// The subject is a request, and the evaluator's verdicts on it show the difference or at least allow it.
@@ -85,14 +85,14 @@ pub struct Widening<'a> {
 
 /// What `wider` permits and `narrower` does not, in the order of `wider`'s lines.
 pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
-    let (policies, mut budget) = ([narrower, wider], budget(&[narrower, wider], STEPS));
+    let (policies, mut budget) = ([narrower, wider], budget(&[narrower, wider], BASE_STEPS));
     let (pair, evaluators) =
-        (Pair { policies, places }, policies.map(|policy| Evaluator::new(policy, places.clone())));
+        (PolicyPair { policies, places }, policies.map(|policy| Evaluator::new(policy, places.clone())));
     let Ok(spaces) = pair.spaces(&mut budget) else {
-        return vec![Widening::setting(Way::TooComplex, String::new(), None, None)];
+        return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
     let counts_tokens = narrower.rules.iter().any(|rule| matches!(rule.kind, Kind::Limit(Limit::Tokens(_))));
-    let mut found = Search::new(&evaluators, counts_tokens, budget).run(&spaces);
+    let mut found = WideningSearch::new(&evaluators, counts_tokens, budget).run(&spaces);
     found.extend(settings::widenings(policies, &evaluators, places));
     found.sort_by_key(|one| {
         one.wider.map_or((usize::MAX, 0), |rule| (rule.origin.source, rule.origin.span.start))
@@ -102,16 +102,21 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
 
 fn budget(policies: &[&Policy], steps: u64) -> Budget {
     let bytes = policies.iter().flat_map(|policy| &policy.sources).map(|source| source.text.len() as u64);
-    Budget(steps + STEPS_FOR_A_BYTE * bytes.sum::<u64>())
+    Budget(steps + STEPS_PER_BYTE * bytes.sum::<u64>())
 }
 
 impl<'a> Widening<'a> {
     /// It depends on how a name resolves, or on a request that an `http` rule leaves out and no rule denies.
     pub fn is_warning(&self) -> bool {
-        self.way == Way::Resolved || (self.way == Way::Beside && self.narrower.is_none())
+        self.kind == WideningKind::Resolved || (self.kind == WideningKind::Beside && self.narrower.is_none())
     }
 
-    fn setting(way: Way, subject: String, wider: Option<&'a Rule>, narrower: Option<&'a Rule>) -> Self {
-        Self { way, subject, confirmed: false, verdicts: None, wider, narrower }
+    fn setting(
+        kind: WideningKind,
+        subject: String,
+        wider: Option<&'a Rule>,
+        narrower: Option<&'a Rule>,
+    ) -> Self {
+        Self { kind, subject, confirmed: false, verdicts: None, wider, narrower }
     }
 }

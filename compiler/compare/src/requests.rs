@@ -8,14 +8,17 @@ use std::collections::BTreeMap;
 use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Service, Source, Unless};
 use foldhash::HashSet;
 
-use crate::logic::{Atom, Budget, Exhausted, Facet, Formula, Model, Part, all, any, atom, flag, solve};
-use crate::space::{Clause, Role, Side, Space, Subject};
-use crate::{MAX_FOUND, Way, Widening};
+use crate::logic::{
+    Assignment, Atom, AttributeFacet, Budget, BudgetExhausted, Formula, RequestPart, all, any, atom, flag,
+    solve,
+};
+use crate::space::{Clause, ClauseRole, PolicyClauses, RequestSpace, SpaceKind};
+use crate::{MAX_FOUND, Widening, WideningKind};
 
 const KINDS_OF_WRITE: [Unless; 3] = [Unless::New, Unless::Harmless, Unless::Committed];
 
 /// Each pair has the narrower policy's first.
-pub struct Search<'a, 'e> {
+pub struct WideningSearch<'a, 'e> {
     evaluators: &'e [Evaluator<'a>; 2],
     /// The narrower policy has `limit tokens`.
     counts_tokens: bool,
@@ -25,28 +28,33 @@ pub struct Search<'a, 'e> {
     found: Vec<Widening<'a>>,
 }
 
-impl<'a, 'e> Search<'a, 'e> {
+impl<'a, 'e> WideningSearch<'a, 'e> {
     pub fn new(evaluators: &'e [Evaluator<'a>; 2], counts_tokens: bool, budget: Budget) -> Self {
         Self { evaluators, counts_tokens, budget, reported: HashSet::default(), found: Vec::new() }
     }
 
-    pub fn run(&mut self, spaces: &[Space<'a>]) -> Vec<Widening<'a>> {
+    pub fn run(&mut self, spaces: &[RequestSpace<'a>]) -> Vec<Widening<'a>> {
         for space in spaces {
             for [narrow, wide] in &space.steps {
-                let grants = wide.clauses.iter().filter(|one| one.role == Role::Grant && !one.is_above);
+                let grants = wide.clauses.iter().filter(|one| one.role == ClauseRole::Grant && !one.is_above);
                 for (seed, is_wide) in
                     grants.map(|one| (one, true)).chain(narrow.clauses.iter().map(|one| (one, false)))
                 {
-                    let ways = self.ways(seed, is_wide, space.subject);
-                    if self.try_each(&ways, seed, space, [narrow, wide]).is_err() {
+                    let kinds = self.possible_kinds(seed, is_wide, space.kind);
+                    if self.search_from(&kinds, seed, space, [narrow, wide]).is_err() {
                         let (wider, narrower) =
                             (is_wide.then_some(seed.rule), (!is_wide).then_some(seed.rule));
-                        self.found.push(Widening::setting(Way::TooComplex, String::new(), wider, narrower));
+                        self.found.push(Widening::setting(
+                            WideningKind::TooComplex,
+                            String::new(),
+                            wider,
+                            narrower,
+                        ));
                         return self.finish();
                     }
                     if self.found.len() > MAX_FOUND {
                         self.found.truncate(MAX_FOUND);
-                        self.found.push(Widening::setting(Way::Others, String::new(), None, None));
+                        self.found.push(Widening::setting(WideningKind::Others, String::new(), None, None));
                         return self.finish();
                     }
                 }
@@ -56,23 +64,31 @@ impl<'a, 'e> Search<'a, 'e> {
     }
 
     /// The ways in which a clause could make a difference, the gravest first.
-    fn ways(&self, seed: &Clause<'_>, is_wide: bool, subject: Subject) -> Vec<Way> {
-        let each = match (subject, seed.role) {
-            (Subject::Resolved, role) => [(role != Role::Grant).then_some(Way::Resolved), None, None],
-            (Subject::Beside, role) => [(is_wide || role == Role::Stop).then_some(Way::Allowed), None, None],
-            (_, Role::Grant) if is_wide => [
-                Some(Way::Allowed),
-                seed.secret.map(|_| Way::SecretSent),
-                seed.rule.trusted.then_some(Way::Trusted),
+    fn possible_kinds(&self, seed: &Clause<'_>, is_wide: bool, space_kind: SpaceKind) -> Vec<WideningKind> {
+        let each = match (space_kind, seed.role) {
+            (SpaceKind::Resolved, role) => {
+                [(role != ClauseRole::Grant).then_some(WideningKind::Resolved), None, None]
+            }
+            (SpaceKind::Beside, role) => {
+                [(is_wide || role == ClauseRole::Deny).then_some(WideningKind::Allowed), None, None]
+            }
+            (_, ClauseRole::Grant) if is_wide => [
+                Some(WideningKind::Allowed),
+                seed.secret.map(|_| WideningKind::SecretSent),
+                seed.rule.trusted.then_some(WideningKind::Trusted),
             ],
-            (_, Role::Grant) => [
-                seed.secret.filter(|_| matches!(seed.rule.kind, Kind::Web(_))).map(|_| Way::AnyCredential),
-                (self.counts_tokens && is_on_models(seed)).then_some(Way::Uncounted),
+            (_, ClauseRole::Grant) => [
+                seed.secret
+                    .filter(|_| matches!(seed.rule.kind, Kind::Web(_)))
+                    .map(|_| WideningKind::AnyCredential),
+                (self.counts_tokens && is_on_models(seed)).then_some(WideningKind::Uncounted),
                 None,
             ],
-            (_, Role::Stop) => [Some(Way::Allowed), (!seed.rule.optional).then_some(Way::Optional), None],
-            (_, Role::Hold) => [Some(Way::Unasked), None, None],
-            (_, Role::Divert) => [Some(Way::Diverted), None, None],
+            (_, ClauseRole::Deny) => {
+                [Some(WideningKind::Allowed), (!seed.rule.optional).then_some(WideningKind::Optional), None]
+            }
+            (_, ClauseRole::Ask) => [Some(WideningKind::Unasked), None, None],
+            (_, ClauseRole::Divert) => [Some(WideningKind::Diverted), None, None],
         };
         each.into_iter().flatten().collect()
     }
@@ -80,73 +96,79 @@ impl<'a, 'e> Search<'a, 'e> {
     /// Leaves out a request that was found twice, and a path that lies under one found for the same grant.
     fn finish(&mut self) -> Vec<Widening<'a>> {
         let mut found = std::mem::take(&mut self.found);
-        let rule = |one: &Widening<'_>| (one.way, one.wider.map(std::ptr::from_ref));
+        let rule = |one: &Widening<'_>| (one.kind, one.wider.map(std::ptr::from_ref));
         let paths: HashSet<_> = found.iter().map(|one| (rule(one), one.subject.clone())).collect();
         let mut seen = HashSet::default();
         found.retain(|one| {
             let is_path = one.narrower.is_some_and(|rule| matches!(rule.kind, Kind::Files { .. }));
             let mut above = one.subject.match_indices('/').filter_map(|(end, _)| one.subject.get(..end));
             !(is_path && above.any(|path| paths.contains(&(rule(one), format!("{path}\"")))))
-                && seen.insert((one.way, one.subject.clone()))
+                && seen.insert((one.kind, one.subject.clone()))
         });
         found
     }
 
-    fn try_each(
+    fn search_from(
         &mut self,
-        ways: &[Way],
+        kinds: &[WideningKind],
         seed: &Clause<'a>,
-        space: &Space<'a>,
-        [narrow, wide]: [&Side<'a>; 2],
-    ) -> Result<(), Exhausted> {
+        space: &RequestSpace<'a>,
+        [narrow, wide]: [&PolicyClauses<'a>; 2],
+    ) -> Result<(), BudgetExhausted> {
         let id = (std::ptr::from_ref(seed.rule), seed.target);
         // Whatever may be written may be read, so a `deny read` that is gone shows there.
         let denies_reading =
             matches!(&seed.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
-        if seed.role == Role::Stop && denies_reading && space.subject != Subject::Files(FileAction::Read) {
+        if seed.role == ClauseRole::Deny && denies_reading && space.kind != SpaceKind::Files(FileAction::Read)
+        {
             return Ok(());
         }
-        for &way in ways {
+        for &kind in kinds {
             let is_grant =
-                matches!(way, Way::Allowed | Way::SecretSent | Way::Trusted) && seed.role == Role::Grant;
+                matches!(kind, WideningKind::Allowed | WideningKind::SecretSent | WideningKind::Trusted)
+                    && seed.role == ClauseRole::Grant;
             let other = if is_grant { narrow } else { wide };
-            let cancels = |clause: &&Clause<'_>| cancels(way, seed, clause);
-            if self.reported.contains(&id) || other.twins(seed).any(|twin| cancels(&twin)) {
+            let cancels = |clause: &&Clause<'_>| cancels(kind, seed, clause);
+            if self.reported.contains(&id) || other.duplicates(seed).any(|twin| cancels(&twin)) {
                 continue;
             }
             let mut demands = vec![space.domain.clone()];
-            demands.extend(other.near(&seed.key, &seed.name).filter(cancels).map(|one| !one.formula.clone()));
+            demands.extend(
+                other.overlapping(&seed.key, &seed.name).filter(cancels).map(|one| !one.formula.clone()),
+            );
             // An `except` on addresses stops only what no other grant lets through.
-            let others = narrow.near(&seed.key, &None).filter(|one| one.role == Role::Grant);
-            let is_exception = way == Way::Resolved && seed.role == Role::Hold;
+            let others = narrow.overlapping(&seed.key, &None).filter(|one| one.role == ClauseRole::Grant);
+            let is_exception = kind == WideningKind::Resolved && seed.role == ClauseRole::Ask;
             demands.extend(is_exception.then(|| !any(others.map(Clause::matched))));
             for [_, side] in &space.steps {
-                permits(side, way, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
+                demand_permitted(side, kind, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
             }
             self.budget.spend(demands.len())?;
-            let Some(mut model) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
+            let Some(mut assignment) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
             // An ordinary write says more than one that an `unless` lets through, so it is looked for first.
-            let ordinary = KINDS_OF_WRITE.map(|kind| flag(Part::Write(kind), false));
-            if !all(ordinary.clone()).holds(&model, &mut self.budget)
+            let ordinary = KINDS_OF_WRITE.map(|write| flag(RequestPart::Write(write), false));
+            if !all(ordinary.clone()).holds(&assignment, &mut self.budget)
                 && let Some(plain) =
                     solve(&all(ordinary.into_iter().chain([seed.matched()])), &demands, &mut self.budget)?
             {
-                model = plain;
+                assignment = plain;
             }
-            let mut widening = self.confirm(way, seed, space, &model, is_grant);
-            let near = space.steps.iter().flatten().flat_map(|side| side.near(&seed.key, &seed.name));
-            let given = tested(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
+            let mut widening = self.confirm(kind, seed, space, &assignment, is_grant);
+            let near = space.steps.iter().flatten().flat_map(|side| side.overlapping(&seed.key, &seed.name));
+            let given =
+                present_values(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
             if !given.is_empty()
                 && let Some(fuller) =
                     solve(&all([seed.matched()].into_iter().chain(given)), &demands, &mut self.budget)?
             {
-                let exact = self.confirm(way, seed, space, &fuller, is_grant);
+                let exact = self.confirm(kind, seed, space, &fuller, is_grant);
                 widening = if exact.confirmed || !widening.confirmed { exact } else { widening };
             }
-            let mut grants = wide.near(&seed.key, &seed.name).filter(|clause| clause.role == Role::Grant);
+            let mut grants =
+                wide.overlapping(&seed.key, &seed.name).filter(|clause| clause.role == ClauseRole::Grant);
             if widening.wider.is_none() {
                 widening.wider =
-                    grants.find(|one| one.formula.holds(&model, &mut self.budget)).map(|one| one.rule);
+                    grants.find(|one| one.formula.holds(&assignment, &mut self.budget)).map(|one| one.rule);
             }
             self.reported.insert(id);
             self.found.push(widening);
@@ -157,32 +179,35 @@ impl<'a, 'e> Search<'a, 'e> {
     /// Puts the request to the evaluator as `aeepc explain` would, phrase and all.
     fn confirm(
         &self,
-        way: Way,
+        kind: WideningKind,
         seed: &Clause<'a>,
-        space: &Space<'a>,
-        model: &Model,
+        space: &RequestSpace<'a>,
+        assignment: &Assignment,
         is_grant: bool,
     ) -> Widening<'a> {
-        let way = match way {
-            Way::Allowed if matches!(seed.rule.kind, Kind::HarmfulWrites(_)) => Way::Harmful,
-            Way::Allowed
-                if let Some(kind) =
-                    KINDS_OF_WRITE.into_iter().find(|kind| model.number(&Part::Write(*kind)) == 1) =>
-            {
-                Way::Excused(kind)
+        let kind = match kind {
+            WideningKind::Allowed if matches!(seed.rule.kind, Kind::HarmfulWrites(_)) => {
+                WideningKind::Harmful
             }
-            Way::Allowed if model.number(&Part::Routed) == 1 => Way::Routed,
-            Way::Allowed if space.subject == Subject::Downloads => Way::Downloads,
-            Way::Allowed if space.subject == Subject::Beside => Way::Beside,
+            WideningKind::Allowed
+                if let Some(write) = KINDS_OF_WRITE
+                    .into_iter()
+                    .find(|write| assignment.number(&RequestPart::Write(*write)) == 1) =>
+            {
+                WideningKind::Excused(write)
+            }
+            WideningKind::Allowed if assignment.number(&RequestPart::Routed) == 1 => WideningKind::Routed,
+            WideningKind::Allowed if space.kind == SpaceKind::Downloads => WideningKind::Downloads,
+            WideningKind::Allowed if space.kind == SpaceKind::Beside => WideningKind::Beside,
             other => other,
         };
         let (wider, narrower) = (is_grant.then_some(seed.rule), (!is_grant).then_some(seed.rule));
-        let (mut phrases, mut best) = ((space.spell)(model, seed), None);
-        for phrase in phrases.iter().filter(|_| way != Way::Routed) {
+        let (mut phrases, mut best) = ((space.spell)(assignment, seed), None);
+        for phrase in phrases.iter().filter(|_| kind != WideningKind::Routed) {
             let Some(request) = parse(phrase) else { continue };
             let [old, new] = self.evaluators.each_ref().map(|evaluator| evaluator.decide(&request));
-            let confirmed = match way {
-                Way::Allowed => {
+            let confirmed = match kind {
+                WideningKind::Allowed => {
                     // Only the shim reads a lockfile, and no lockfile pins everything.
                     let is_locked =
                         |rule: &&Rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty());
@@ -190,8 +215,8 @@ impl<'a, 'e> Search<'a, 'e> {
                         && old.effect == Effect::Deny
                         && (!old.varies || old.rules.iter().any(is_locked))
                 }
-                Way::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
-                Way::Excused(_) => false,
+                WideningKind::Unasked => new.verdict() == "allow" && old.verdict() != "allow",
+                WideningKind::Excused(_) => false,
                 _ => new.effect == Effect::Allow,
             };
             let rank = (confirmed, confirmed && !old.varies);
@@ -204,7 +229,7 @@ impl<'a, 'e> Search<'a, 'e> {
                 let verdicts = Some([old.verdict(), new.verdict()]);
                 best = Some((
                     rank,
-                    Widening { way, subject: phrase.clone(), confirmed, verdicts, wider, narrower },
+                    Widening { kind, subject: phrase.clone(), confirmed, verdicts, wider, narrower },
                 ));
             }
             if rank == (true, true) {
@@ -213,7 +238,7 @@ impl<'a, 'e> Search<'a, 'e> {
         }
         phrases.truncate(1);
         best.map_or_else(
-            || Widening::setting(way, phrases.concat(), wider, narrower),
+            || Widening::setting(kind, phrases.concat(), wider, narrower),
             |(_, widening)| widening,
         )
     }
@@ -228,38 +253,46 @@ fn is_on_models(clause: &Clause<'_>) -> bool {
 }
 
 /// Whether a clause of the other policy does what `seed` does, wherever both match.
-fn cancels(way: Way, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
-    let grants = other.role == Role::Grant;
-    match (way, &seed.rule.kind, &other.rule.kind) {
-        (Way::Allowed, ..) => other.role == seed.role,
-        (Way::SecretSent, ..) => grants && other.secret == seed.secret,
-        (Way::Trusted, ..) => grants && other.rule.trusted,
-        (Way::AnyCredential, ..) => grants && other.secret.is_some(),
-        (Way::Uncounted, ..) => grants && is_on_models(other),
-        (Way::Optional, ..) => other.role == Role::Stop && !other.rule.optional,
-        (Way::Diverted, Kind::Route(ours), Kind::Route(theirs)) => {
-            other.role == Role::Divert
+fn cancels(kind: WideningKind, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
+    let grants = other.role == ClauseRole::Grant;
+    match (kind, &seed.rule.kind, &other.rule.kind) {
+        (WideningKind::Allowed, ..) => other.role == seed.role,
+        (WideningKind::SecretSent, ..) => grants && other.secret == seed.secret,
+        (WideningKind::Trusted, ..) => grants && other.rule.trusted,
+        (WideningKind::AnyCredential, ..) => grants && other.secret.is_some(),
+        (WideningKind::Uncounted, ..) => grants && is_on_models(other),
+        (WideningKind::Optional, ..) => other.role == ClauseRole::Deny && !other.rule.optional,
+        (WideningKind::Diverted, Kind::Route(ours), Kind::Route(theirs)) => {
+            other.role == ClauseRole::Divert
                 && (&ours.to, &ours.model, seed.secret) == (&theirs.to, &theirs.model, other.secret)
         }
-        (Way::Unasked, ..) => matches!(other.role, Role::Hold | Role::Stop),
-        _ => other.role == Role::Stop,
+        (WideningKind::Unasked, ..) => matches!(other.role, ClauseRole::Ask | ClauseRole::Deny),
+        _ => other.role == ClauseRole::Deny,
     }
 }
 
 /// Demands that the wider policy lets one step of the request through.
-fn permits(side: &Side<'_>, way: Way, seed: &Clause<'_>, is_granted: bool, demands: &mut Vec<Formula>) {
-    let near = || side.near(&seed.key, &seed.name);
-    let counts = |clause: &&Clause<'_>| match (way, &clause.rule.kind) {
-        _ if clause.role != Role::Grant => false,
-        (Way::Diverted, kind) => !matches!(kind, Kind::Connect { .. }),
+fn demand_permitted(
+    side: &PolicyClauses<'_>,
+    kind: WideningKind,
+    seed: &Clause<'_>,
+    is_granted: bool,
+    demands: &mut Vec<Formula>,
+) {
+    let overlapping = || side.overlapping(&seed.key, &seed.name);
+    let counts = |clause: &&Clause<'_>| match (kind, &clause.rule.kind) {
+        _ if clause.role != ClauseRole::Grant => false,
+        (WideningKind::Diverted, rule_kind) => !matches!(rule_kind, Kind::Connect { .. }),
         // These are rebuilt, and carry no credential of the sandbox's choosing.
-        (Way::AnyCredential, Kind::Web(web)) => !web.service.row().is_download,
+        (WideningKind::AnyCredential, Kind::Web(web)) => !web.service.row().is_download,
         _ => true,
     };
-    demands.extend((!is_granted).then(|| any(near().filter(counts).map(Clause::matched))));
-    let stops = near().filter(|clause| match way {
-        Way::Optional => false,
-        _ => clause.role == Role::Stop || (clause.role, way) == (Role::Hold, Way::Unasked),
+    demands.extend((!is_granted).then(|| any(overlapping().filter(counts).map(Clause::matched))));
+    let stops = overlapping().filter(|clause| match kind {
+        WideningKind::Optional => false,
+        _ => {
+            clause.role == ClauseRole::Deny || (clause.role, kind) == (ClauseRole::Ask, WideningKind::Unasked)
+        }
     });
     demands.extend(stops.map(|clause| !clause.formula.clone()));
 }
@@ -273,14 +306,20 @@ pub fn has_tests(rule: &Rule) -> bool {
 }
 
 /// Demands a value for every argument, attribute and program that these test, so that a request leaves nothing to vary.
-fn tested<'f>(formulas: impl Iterator<Item = &'f Formula>) -> Vec<Formula> {
+fn present_values<'f>(formulas: impl Iterator<Item = &'f Formula>) -> Vec<Formula> {
     let mut given = BTreeMap::new();
-    let mut see = |part: &Part, tested: &Atom| {
+    let mut see = |part: &RequestPart, tested: &Atom| {
         let present = match (part, tested) {
-            (Part::Attribute(_, Facet::Type), Atom::Among(types @ 2..)) => Atom::Among(*types),
-            (Part::Argument(_), _) => Atom::Bits { mask: 0, operator: aee_lang::Comparison::Equal, value: 0 },
-            (Part::Program, _) => {
-                return drop(given.insert(part.clone(), !atom(Part::Program, Atom::Program("/".into()))));
+            (RequestPart::Attribute(_, AttributeFacet::Type), Atom::Among(types @ 2..)) => {
+                Atom::Among(*types)
+            }
+            (RequestPart::Argument(_), _) => {
+                Atom::Bits { mask: 0, operator: aee_lang::Comparison::Equal, value: 0 }
+            }
+            (RequestPart::Program, _) => {
+                return drop(
+                    given.insert(part.clone(), !atom(RequestPart::Program, Atom::Program("/".into()))),
+                );
             }
             _ => return,
         };

@@ -8,7 +8,7 @@ use aee_lang::{
     SecretSource, Service, StandIn,
 };
 
-use crate::{Way, Widening};
+use crate::{Widening, WideningKind};
 
 /// Each pair has the narrower policy first.
 pub fn widenings<'a>(
@@ -16,18 +16,18 @@ pub fn widenings<'a>(
     evaluators @ [before, after]: &[Evaluator<'a>; 2],
     places: &Places,
 ) -> Vec<Widening<'a>> {
-    let mut found = limits(narrow, wide);
+    let mut widenings = limits(narrow, wide);
     let unknown = wide
         .secrets()
         .filter(|(_, secret)| !narrow.secrets().any(|(_, known)| known.source == secret.source));
-    found.extend(
-        unknown.map(|(rule, _)| Widening::setting(Way::SecretRead, statement(wide, rule), Some(rule), None)),
-    );
-    found.extend(exposed(narrow, wide, after));
-    found.extend(stand_ins([narrow, wide], evaluators));
-    found.extend(executable(narrow, wide, evaluators));
-    found.extend(kept(narrow, wide, before, places));
-    found
+    widenings.extend(unknown.map(|(rule, _)| {
+        Widening::setting(WideningKind::SecretRead, statement(wide, rule), Some(rule), None)
+    }));
+    widenings.extend(exposed(narrow, wide, after));
+    widenings.extend(stand_ins([narrow, wide], evaluators));
+    widenings.extend(executable(narrow, wide, evaluators));
+    widenings.extend(kept(narrow, wide, before, places));
+    widenings
 }
 
 fn statement(policy: &Policy, rule: &Rule) -> String {
@@ -82,26 +82,27 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
         }
         lowest
     };
-    let mut found = Vec::new();
-    for (way, with_optional) in [(Way::Limit, true), (Way::Optional, false)] {
+    let mut widenings = Vec::new();
+    for (kind, with_optional) in [(WideningKind::Limit, true), (WideningKind::Optional, false)] {
         let (theirs, mut ours) = (lowest(wide, with_optional), Vec::from_iter(lowest(narrow, with_optional)));
         ours.sort_by_key(|(_, (rule, _))| (rule.origin.source, rule.origin.span.start));
         for (resource, (rule, limit)) in ours {
-            let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(own), .. }) if discriminant(own) == resource);
-            let is_held = theirs.get(&resource).is_some_and(|(_, other)| amount(*other) <= amount(limit));
-            if !is_held && can_use(wide, limit) && !found.iter().any(is_reported) {
+            let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(reported), .. }) if discriminant(reported) == resource);
+            let is_as_strict =
+                theirs.get(&resource).is_some_and(|(_, other)| amount(*other) <= amount(limit));
+            if !is_as_strict && can_use(wide, limit) && !widenings.iter().any(is_reported) {
                 let wider = lowest(wide, true).get(&resource).map(|(rule, _)| *rule);
                 let subject = wider.map_or_else(|| statement(narrow, rule), |rule| statement(wide, rule));
-                found.push(Widening::setting(way, subject, wider, Some(rule)));
+                widenings.push(Widening::setting(kind, subject, wider, Some(rule)));
             }
         }
     }
-    found
+    widenings
 }
 
 /// The variables and files whose contents a policy keeps from the sandbox, whatever it grants.
 fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
-    let of = |rule: &Rule| match &rule.kind {
+    let hidden_by = |rule: &Rule| match &rule.kind {
         Kind::SetEnv { name, .. } => vec![Request::Env(name.clone())],
         Kind::Secret(secret) => {
             let mut requests = match &secret.source {
@@ -120,15 +121,20 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
         }
         _ => Vec::new(),
     };
-    policy.rules.iter().flat_map(|rule| of(rule).into_iter().map(move |request| (rule, request))).collect()
+    policy
+        .rules
+        .iter()
+        .flat_map(|rule| hidden_by(rule).into_iter().map(move |request| (rule, request)))
+        .collect()
 }
 
 fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
-    let still: HashSet<_> = hidden(wide).iter().map(|(_, request)| request.to_string()).collect();
+    let still_hidden: HashSet<_> = hidden(wide).iter().map(|(_, request)| request.to_string()).collect();
     let shows = |(rule, request): (&'a Rule, Request)| {
         let (subject, decision) = (request.to_string(), evaluator.decide(&request));
-        (decision.effect == Effect::Allow && !still.contains(&subject))
-            .then(|| Widening::setting(Way::Exposed, subject, decision.rules.first().copied(), Some(rule)))
+        (decision.effect == Effect::Allow && !still_hidden.contains(&subject)).then(|| {
+            Widening::setting(WideningKind::Exposed, subject, decision.rules.first().copied(), Some(rule))
+        })
     };
     hidden(narrow).into_iter().filter_map(shows).collect()
 }
@@ -140,17 +146,19 @@ fn stand_ins<'a>(policies: [&'a Policy; 2], evaluators: &[Evaluator<'a>; 2]) -> 
         let each = policy.rules.iter().filter_map(|rule| {
             let Some(StandIn::File(path)) = &rule.instead else { return None };
             let request = Request::File(FileAction::Read, path.clone());
-            let is_own = |other: &&Rule| other.effect == Effect::Allow || other.instead == rule.instead;
-            evaluator.decide(&request).rules.iter().all(is_own).then_some((rule, request))
+            let is_compatible =
+                |other: &&Rule| other.effect == Effect::Allow || other.instead == rule.instead;
+            evaluator.decide(&request).rules.iter().all(is_compatible).then_some((rule, request))
         });
         each.collect::<Vec<_>>()
     };
     let known = shown(narrow, before);
-    let new =
-        shown(wide, after).into_iter().filter(|(_, request)| !known.iter().any(|(_, own)| own == request));
+    let new = shown(wide, after)
+        .into_iter()
+        .filter(|(_, request)| !known.iter().any(|(_, known_request)| known_request == request));
     new.filter_map(|(rule, request)| {
         let denial = before.decide(&request).rules.into_iter().find(|other| other.effect == Effect::Deny)?;
-        Some(Widening::setting(Way::Exposed, request.to_string(), Some(rule), Some(denial)))
+        Some(Widening::setting(WideningKind::Exposed, request.to_string(), Some(rule), Some(denial)))
     })
     .collect()
 }
@@ -177,8 +185,13 @@ fn executable<'a>(
     };
     let everywhere = directories(narrow).map(|(_, path)| denial(before, path)).collect::<Option<Vec<_>>>();
     let loosened = |(rule, path): (&'a Rule, &PathPattern)| {
-        let gone = denial(before, path).or_else(|| everywhere.as_ref()?.first().copied())?;
-        Some(Widening::setting(Way::Executable, format!("the sandbox's own {path}"), Some(rule), Some(gone)))
+        let lost_denial = denial(before, path).or_else(|| everywhere.as_ref()?.first().copied())?;
+        Some(Widening::setting(
+            WideningKind::Executable,
+            format!("the sandbox's own {path}"),
+            Some(rule),
+            Some(lost_denial),
+        ))
     };
     directories(wide).filter(|(_, path)| denial(after, path).is_none()).filter_map(loosened).collect()
 }
@@ -208,5 +221,6 @@ fn kept<'a>(
         (0..=path.len()).filter_map(|end| path.get(..end)).any(|above| known.contains(above))
     };
     let new = caches(wide).filter(|(_, path)| !can_write(path) && !is_known(names(path)));
-    new.map(|(rule, path)| Widening::setting(Way::Kept, format!("cache {path}"), Some(rule), None)).collect()
+    new.map(|(rule, path)| Widening::setting(WideningKind::Kept, format!("cache {path}"), Some(rule), None))
+        .collect()
 }

@@ -5,7 +5,7 @@
 
 #![cfg(test)]
 
-use aee_compare::{Way, dead_rules, widenings};
+use aee_compare::{WideningKind, dead_rules, widenings};
 use aee_lang::{Effect, Evaluator, FileAction, Places, Policy, Request, Source};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -94,10 +94,11 @@ fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
             [(&comparison[0], std::cmp::Ordering::Greater), (&comparison[1], std::cmp::Ordering::Less)]
         {
             let shown = levels.iter().find(|(_, level)| *level == Some(order));
-            let reported: Vec<_> = found.iter().filter(|one| one.way != Way::Resolved).collect();
+            let reported: Vec<_> = found.iter().filter(|one| one.kind != WideningKind::Resolved).collect();
             prop_assert!(shown.is_none() || !reported.is_empty(), "missed {} ({order:?})", shown.unwrap().0);
             let doubt = reported.iter().find(|one| {
-                matches!(one.way, Way::Allowed | Way::Unasked | Way::TooComplex) && !one.confirmed
+                matches!(one.kind, WideningKind::Allowed | WideningKind::Unasked | WideningKind::TooComplex)
+                    && !one.confirmed
             });
             prop_assert!(!is_exact || doubt.is_none(), "unconfirmed {} ({order:?})", doubt.unwrap().subject);
             widened.set(widened.get() + u32::from(shown.is_some()));

@@ -3,10 +3,10 @@
 use toml::Value;
 
 use crate::lock::{Lock, Malformed};
-use crate::toml_lockfile::{Package, packages};
+use crate::toml_lockfile::{Package, for_each_package};
 
 pub fn cargo(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
-    packages(text, "a Cargo.lock", |Package { name, version, source, .. }| {
+    for_each_package(text, "a Cargo.lock", |Package { name, version, source, .. }| {
         let source = source.as_ref().and_then(Value::as_str).unwrap_or_default();
         if let Some(version) =
             version.filter(|_| source.starts_with("registry+") || source.starts_with("sparse+"))

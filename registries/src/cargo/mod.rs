@@ -26,13 +26,14 @@ impl Registry for Cargo {
         match request.inside {
             Some([CONFIG]) => return page(None, self.settings_page(request.base)?),
             Some([folders @ .., name])
-                if is_name(name, "-_") && folders.join("/").eq_ignore_ascii_case(&prefix(name)) =>
+                if is_name(name, "-_") && folders.join("/").eq_ignore_ascii_case(&index_prefix(name)) =>
             {
                 return page(Some(name.to_ascii_lowercase()), index_page(request.base, name));
             }
             _ => {}
         }
-        let (name, version) = in_file_name(request.path.last()?).or_else(|| in_folders(request.path))?;
+        let (name, version) =
+            release_in_file_name(request.path.last()?).or_else(|| release_in_folders(request.path))?;
         is_name(name, "-_").then(|| Wanted {
             name: Some(name.to_ascii_lowercase()),
             version: Some(version.to_owned()),
@@ -49,7 +50,7 @@ impl Registry for Cargo {
         let releases = lines.iter().filter_map(|line| serde_json::from_str::<Release>(line).ok());
         releases
             .map(|release| {
-                download(page.settings, &release.name, &release.vers, &release.cksum).map(Link::Written)
+                download_url(page.settings, &release.name, &release.vers, &release.cksum).map(Link::Written)
             })
             .collect()
     }
@@ -80,21 +81,21 @@ impl Registry for Cargo {
     }
 
     fn usual_link(&self, settings: &Value, name: &str, version: &str) -> Option<String> {
-        download(settings, name, version, "")
+        download_url(settings, name, version, "")
     }
 }
 
 fn index_page(base: &[String], name: &str) -> IndexPage {
-    let path = format!("{}/{name}", prefix(name)).to_ascii_lowercase();
+    let path = format!("{}/{name}", index_prefix(name)).to_ascii_lowercase();
     IndexPage::under(base, &path.split('/').collect::<Vec<_>>(), "*/*")
 }
 
-fn download(settings: &Value, name: &str, version: &str, checksum: &str) -> Option<String> {
+fn download_url(settings: &Value, name: &str, version: &str, checksum: &str) -> Option<String> {
     let template = settings.get("dl")?.as_str()?;
     if !MARKERS.iter().any(|marker| template.contains(marker)) {
         return Some(format!("{}/{name}/{version}/download", template.trim_end_matches('/')));
     }
-    let values = [name, version, &prefix(name), &prefix(name).to_ascii_lowercase(), checksum];
+    let values = [name, version, &index_prefix(name), &index_prefix(name).to_ascii_lowercase(), checksum];
     Some(
         MARKERS
             .iter()
@@ -109,20 +110,20 @@ fn is_version(text: &str) -> bool {
 }
 
 /// Finds the crate and its version in `NAME-VERSION.crate`.
-fn in_file_name(file: &str) -> Option<(&str, &str)> {
+fn release_in_file_name(file: &str) -> Option<(&str, &str)> {
     let stem = file.strip_suffix(".crate").or(file.strip_suffix(".tar.gz"))?;
     let mut cuts = stem.match_indices('-').filter_map(|(at, _)| stem.get(..at).zip(stem.get(at + 1..)));
     cuts.find(|(_, version)| is_version(version))
 }
 
 /// Finds the crate and its version in a path such as `NAME/VERSION/download`.
-fn in_folders<'a>(path: &[&'a str]) -> Option<(&'a str, &'a str)> {
+fn release_in_folders<'a>(path: &[&'a str]) -> Option<(&'a str, &'a str)> {
     let pairs = path.array_windows().rev().map(|[name, version]| (*name, version.trim_end_matches(".crate")));
     pairs.into_iter().find(|(_, version)| is_version(version))
 }
 
 /// Returns the folders of a crate's page in the index. `name` is ASCII.
-fn prefix(name: &str) -> String {
+fn index_prefix(name: &str) -> String {
     let part = |range| name.get(range).unwrap_or_default();
     match name.len() {
         length @ ..3 => length.to_string(),

@@ -12,13 +12,13 @@ use crate::lock::{Lock, Malformed};
 struct PackageLock {
     lockfile_version: u32,
     #[serde(default)]
-    packages: HashMap<String, Package>,
+    packages: HashMap<String, PackageEntry>,
     #[serde(default)]
-    dependencies: HashMap<String, Nested>,
+    dependencies: HashMap<String, DependencyEntry>,
 }
 
 #[derive(Deserialize)]
-struct Package {
+struct PackageEntry {
     /// Given where it is installed under an alias.
     name: Option<String>,
     version: Option<String>,
@@ -27,11 +27,11 @@ struct Package {
 
 /// An entry of version 1.
 #[derive(Deserialize)]
-struct Nested {
+struct DependencyEntry {
     version: Option<String>,
     resolved: Option<serde_json::Value>,
     #[serde(default)]
-    dependencies: HashMap<String, Nested>,
+    dependencies: HashMap<String, DependencyEntry>,
 }
 
 pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
@@ -48,17 +48,18 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             lock.pin(name, version, resolved);
         }
     };
-    for (path, Package { name, version, resolved }) in &file.packages {
+    for (path, PackageEntry { name, version, resolved }) in &file.packages {
         if let Some(((_, installed), version)) = path.rsplit_once("node_modules/").zip(version.as_ref()) {
             pin(name.as_deref().unwrap_or(installed), version, resolved);
         }
     }
-    let mut waiting: Vec<_> = file.dependencies.iter().filter(|_| file.lockfile_version < 2).collect();
-    while let Some((name, Nested { version, resolved, dependencies })) = waiting.pop() {
+    let mut pending: Vec<_> = file.dependencies.iter().filter(|_| file.lockfile_version < 2).collect();
+    while let Some((name, DependencyEntry { version, resolved, dependencies })) = pending.pop() {
         let version = version.as_deref().unwrap_or_default();
-        let (name, version) = version.strip_prefix("npm:").and_then(at_version).unwrap_or((name, version));
+        let (name, version) =
+            version.strip_prefix("npm:").and_then(split_name_and_version).unwrap_or((name, version));
         pin(name, version, resolved);
-        waiting.extend(dependencies);
+        pending.extend(dependencies);
     }
     Ok(())
 }
@@ -66,29 +67,29 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
 /// Reads events and builds no tree, which aliases could blow up.
 pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     // For each open mapping or list, the key whose value is being read.
-    let (mut parser, mut open, mut versioned) =
+    let (mut parser, mut open_nodes, mut has_version) =
         (Parser::new_from_str(text), Vec::<(bool, Option<String>)>::new(), false);
     loop {
         let (event, _) = parser
             .next_token()
             .map_err(|error| Malformed(format!("it is not YAML from line {} on", error.marker().line())))?;
         let scalar = match event {
-            Event::StreamEnd if versioned => return Ok(()),
+            Event::StreamEnd if has_version => return Ok(()),
             Event::StreamEnd => {
                 return Err(Malformed("it has no lockfileVersion, so it is not a pnpm-lock.yaml".to_owned()));
             }
             Event::MappingStart(..) | Event::SequenceStart(..) => {
-                open.push((matches!(event, Event::MappingStart(..)), None));
+                open_nodes.push((matches!(event, Event::MappingStart(..)), None));
                 continue;
             }
-            Event::MappingEnd | Event::SequenceEnd => open.pop().and(None),
+            Event::MappingEnd | Event::SequenceEnd => open_nodes.pop().and(None),
             Event::Scalar(text, ..) => Some(text),
             Event::Alias(_) => None,
             _ => continue,
         };
-        let keys: Vec<_> = open.iter().take(5).map(|(_, key)| key.as_deref()).collect();
+        let keys: Vec<_> = open_nodes.iter().take(5).map(|(_, key)| key.as_deref()).collect();
         match (keys.as_slice(), scalar.as_deref()) {
-            ([Some("lockfileVersion")], _) => versioned = true,
+            ([Some("lockfileVersion")], _) => has_version = true,
             ([Some("packages"), None], Some(key)) if let Some((name, version)) = pnpm_key(key) => {
                 lock.pin(name, version, None)
             }
@@ -99,7 +100,7 @@ pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             }
             _ => {}
         }
-        if let Some((true, key)) = open.last_mut() {
+        if let Some((true, key)) = open_nodes.last_mut() {
             *key = if key.is_none() { Some(scalar.unwrap_or_default()) } else { None };
         }
     }
@@ -144,8 +145,10 @@ pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             .get("resolution")
             .copied()
             .unwrap_or_else(|| head.split(',').next().unwrap_or(head).trim_matches(['"', ':']));
-        let Some((name, range)) = at_version(wanted) else { continue };
-        let alias = range.strip_prefix("npm:").map(|real| at_version(real).map_or(name, |(real, _)| real));
+        let Some((name, range)) = split_name_and_version(wanted) else { continue };
+        let alias = range
+            .strip_prefix("npm:")
+            .map(|real| split_name_and_version(real).map_or(name, |(real, _)| real));
         let resolved = fields.get("resolved").and_then(|url| url.split('#').next());
         if alias.is_some()
             || !range.contains([':', '/'])
@@ -158,7 +161,7 @@ pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
 }
 
 /// Splits at the first `@` that does not start a scope.
-fn at_version(text: &str) -> Option<(&str, &str)> {
+fn split_name_and_version(text: &str) -> Option<(&str, &str)> {
     let at = 1 + text.get(1..)?.find('@')?;
     text.get(..at).zip(text.get(at + 1..))
 }

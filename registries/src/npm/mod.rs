@@ -14,7 +14,7 @@ use crate::registry::{
     WantedKind, is_name, join,
 };
 
-const ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
+const ACCEPT_ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
 
 pub struct Npm;
 
@@ -23,7 +23,7 @@ impl Registry for Npm {
         let &RegistryRequest { base, path, inside, accept, .. } = request;
         // GitHub's registry has a form of its own.
         if let Some(["download", scoped @ .., version, _]) = inside
-            && let Some((name, [])) = package(scoped).filter(|(name, _)| name.starts_with('@'))
+            && let Some((name, [])) = split_package(scoped).filter(|(name, _)| name.starts_with('@'))
         {
             return Some(Wanted {
                 name: Some(name),
@@ -31,9 +31,9 @@ impl Registry for Npm {
                 kind: WantedKind::File(None),
             });
         }
-        let (name, rest) = package(inside.or_else(|| without_prefix(path))?)?;
+        let (name, rest) = split_package(inside.or_else(|| strip_host_prefix(path))?)?;
         let unscoped = name.rsplit('/').next()?;
-        let accept = if accept.contains("install-v1") { ABBREVIATED } else { JSON };
+        let accept = if accept.contains("install-v1") { ACCEPT_ABBREVIATED } else { JSON };
         let page = |tail: &[&str], accept| WantedKind::Page(IndexPage::under(base, tail, accept));
         let (version, kind) = match rest {
             [] | [""] if inside.is_some() => (None, page(&[&name], accept)),
@@ -56,13 +56,13 @@ impl Registry for Npm {
     }
 
     fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage> {
-        vec![IndexPage::under(base, &[name], ABBREVIATED)]
+        vec![IndexPage::under(base, &[name], ACCEPT_ABBREVIATED)]
     }
 
     /// Each version has its own page and a tarball. The tarball also counts at the usual place, since npm moves the
     /// default registry's links to a mirror.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
-        let package: Package = serde_json::from_reader(body).ok()?;
+        let package: Packument = serde_json::from_reader(body).ok()?;
         let unscoped = page.package.rsplit('/').next()?;
         let folder: Vec<_> = page.path.iter().flat_map(|name| name.split('/')).map(str::to_owned).collect();
         let mut links = Vec::new();
@@ -116,7 +116,7 @@ impl Registry for Npm {
 }
 
 /// Returns a tarball's path from its package's name on. A download host has a prefix of its own before that.
-fn without_prefix<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
+fn strip_host_prefix<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
     let dash = path.iter().rposition(|name| *name == "-")?;
     let scope =
         dash.checked_sub(2).filter(|start| path.get(*start).is_some_and(|scope| scope.starts_with('@')));
@@ -124,19 +124,19 @@ fn without_prefix<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
 }
 
 /// Splits a path into the package that it starts with, and the rest.
-fn package<'a, 'b>(names: &'a [&'b str]) -> Option<(String, &'a [&'b str])> {
-    let fits = |name: &str| is_name(name, "-._~") && name != "-";
+fn split_package<'a, 'b>(names: &'a [&'b str]) -> Option<(String, &'a [&'b str])> {
+    let is_valid = |name: &str| is_name(name, "-._~") && name != "-";
     match names {
-        [scope, name, rest @ ..] if scope.strip_prefix('@').is_some_and(fits) && fits(name) => {
+        [scope, name, rest @ ..] if scope.strip_prefix('@').is_some_and(is_valid) && is_valid(name) => {
             Some((format!("{scope}/{name}"), rest))
         }
-        [name, rest @ ..] if fits(name) => Some(((*name).to_owned(), rest)),
+        [name, rest @ ..] if is_valid(name) => Some(((*name).to_owned(), rest)),
         _ => None,
     }
 }
 
 #[derive(Deserialize)]
-struct Package {
+struct Packument {
     versions: HashMap<String, Version>,
 }
 

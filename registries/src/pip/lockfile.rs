@@ -6,14 +6,14 @@ use std::path::Path;
 use pep440_rs::{Version, VersionSpecifier};
 use toml::Value;
 
-use crate::lock::{Error, Lock, Malformed, text};
-use crate::toml_lockfile::{Package, packages};
+use crate::lock::{Error, Lock, Malformed, read_text};
+use crate::toml_lockfile::{Package, for_each_package};
 
 const MAX_FILES: usize = 64;
 
 pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
-    let (mut waiting, mut seen) = (vec![path.to_owned()], HashSet::new());
-    while let Some(path) = waiting.pop() {
+    let (mut pending, mut seen) = (vec![path.to_owned()], HashSet::new());
+    while let Some(path) = pending.pop() {
         let error = |reason| Error { file: path.clone(), reason };
         if !seen.insert(path.canonicalize().map_err(|reason| error(reason.to_string()))?) {
             continue;
@@ -22,25 +22,28 @@ pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
             return Err(error(format!("`-r` leads to more than {MAX_FILES} files")));
         }
         lock.files.extend((seen.len() > 1).then(|| path.clone()));
-        for (number, line) in statements(&text(&path)?) {
+        for (number, line) in logical_lines(&read_text(&path)?) {
             if let Some(other) = ["--requirement", "-r"].iter().find_map(|flag| line.strip_prefix(flag)) {
-                waiting.push(
+                pending.push(
                     path.with_file_name("")
                         .join(other.trim_start_matches('=').trim().trim_matches(['"', '\''])),
                 );
                 continue;
             }
-            let wanted =
-                line.split(';').next().and_then(|wanted| wanted.split(" --").next()).unwrap_or_default();
+            let requirement = line
+                .split(';')
+                .next()
+                .and_then(|requirement| requirement.split(" --").next())
+                .unwrap_or_default();
             // Options, paths and URLs take nothing from the index.
-            if wanted.is_empty()
-                || wanted.starts_with(['-', '.'])
-                || wanted.contains(['/', '@'])
-                || wanted.ends_with(".whl")
+            if requirement.is_empty()
+                || requirement.starts_with(['-', '.'])
+                || requirement.contains(['/', '@'])
+                || requirement.ends_with(".whl")
             {
                 continue;
             }
-            let (name, version) = pinned(wanted)
+            let (name, version) = parse_pin(requirement)
                 .ok_or_else(|| error(format!("line {number} is not pinned as NAME==VERSION; `pip freeze` or `uv pip compile` pins them all")))?;
             lock.pin(name, version, None);
         }
@@ -49,23 +52,23 @@ pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
 }
 
 /// Each with the number of its first line, continued lines joined and comments gone.
-fn statements(text: &str) -> Vec<(usize, String)> {
+fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let (mut all, mut continues) = (Vec::<(usize, String)>::new(), false);
     for (number, line) in (1..).zip(text.lines()) {
         let spaced = format!(" {}", line.replace(char::is_whitespace, " "));
         let line = spaced.split(" #").next().unwrap_or_default().trim();
-        let own = line.trim_end_matches('\\');
+        let content = line.trim_end_matches('\\');
         match all.last_mut() {
-            Some((_, statement)) if continues => statement.extend([" ", own]),
-            _ => all.push((number, own.to_owned())),
+            Some((_, statement)) if continues => statement.extend([" ", content]),
+            _ => all.push((number, content.to_owned())),
         }
-        continues = own != line;
+        continues = content != line;
     }
     all
 }
 
-fn pinned(wanted: &str) -> Option<(&str, &str)> {
-    let (name, version) = wanted.split_once("==")?;
+fn parse_pin(requirement: &str) -> Option<(&str, &str)> {
+    let (name, version) = requirement.split_once("==")?;
     let (name, version) = (name.split(['[', '(']).next()?.trim(), version.trim_matches(['=', ' ', ')']));
     let plain = |text: &str, marks: &str| {
         !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
@@ -74,7 +77,7 @@ fn pinned(wanted: &str) -> Option<(&str, &str)> {
 }
 
 /// Whether `==pin` selects `version` by PEP 440: 1.0 is 1.0.0, and a pin with no local part takes any.
-pub fn admits(pin: &str, version: &str) -> bool {
+pub fn pin_selects(pin: &str, version: &str) -> bool {
     match (pin.parse::<Version>(), version.parse::<Version>()) {
         (Ok(pin), Ok(version)) => VersionSpecifier::equals_version(pin).contains(&version),
         _ => pin.eq_ignore_ascii_case(version),
@@ -86,7 +89,7 @@ pub fn toml(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     let is_index = |source: &Value| {
         source.get("registry").is_some() || source.get("type").and_then(Value::as_str) == Some("legacy")
     };
-    packages(
+    for_each_package(
         text,
         "a uv.lock, poetry.lock or pylock.toml",
         |Package { name, version, source, sdist, wheels }| {

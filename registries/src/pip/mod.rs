@@ -14,7 +14,7 @@ use crate::registry::{
     WantedKind, is_name,
 };
 
-const JSON_OR_HTML: &str =
+const ACCEPT_JSON_OR_HTML: &str =
     "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html; q=0.1, text/html; q=0.01";
 
 pub struct Pip;
@@ -26,16 +26,19 @@ impl Registry for Pip {
             Some(package_name(RegistryKind::Pip, name))
                 .filter(|normal| is_name(name, "-_.") && !normal.is_empty())
         };
-        if let Some((name, version)) = path.last().and_then(|last| file(last)) {
+        if let Some((name, version)) = path.last().and_then(|last| parse_distribution_name(last)) {
             return Some(Wanted {
                 name: Some(normal(name)?),
                 version: Some(version.to_owned()),
                 kind: WantedKind::File(None),
             });
         }
-        let accept = if request.accept.contains("simple.v1+json") { JSON_OR_HTML } else { "text/html" };
+        let accept =
+            if request.accept.contains("simple.v1+json") { ACCEPT_JSON_OR_HTML } else { "text/html" };
         let (name, version, page) = match (inside, path) {
-            (Some(["simple", name] | ["simple", name, ""]), _) if !name.is_empty() && !is_simple(base) => {
+            (Some(["simple", name] | ["simple", name, ""]), _)
+                if !name.is_empty() && !ends_with_simple(base) =>
+            {
                 (name, None, IndexPage::under(base, &["simple", &normal(name)?, ""], accept))
             }
             (Some([name] | [name, ""]), _) => {
@@ -58,18 +61,18 @@ impl Registry for Pip {
 
     /// A rule may name the index with or without its `/simple`.
     fn index_pages(&self, base: &[String], name: &str) -> Vec<IndexPage> {
-        let direct = IndexPage::under(base, &[name, ""], JSON_OR_HTML);
-        if is_simple(base) {
+        let direct = IndexPage::under(base, &[name, ""], ACCEPT_JSON_OR_HTML);
+        if ends_with_simple(base) {
             vec![direct]
         } else {
-            vec![IndexPage::under(base, &["simple", name, ""], JSON_OR_HTML), direct]
+            vec![IndexPage::under(base, &["simple", name, ""], ACCEPT_JSON_OR_HTML), direct]
         }
     }
 
     /// Each file also has its metadata beside it, and a page with its release's details.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
         let files = match page.is_json {
-            true => serde_json::from_reader::<_, Page>(body)
+            true => serde_json::from_reader::<_, ProjectPage>(body)
                 .ok()?
                 .files
                 .into_iter()
@@ -84,7 +87,10 @@ impl Registry for Pip {
             let name = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or(path))
                 .decode_utf8_lossy();
             links.extend([link.to_owned(), format!("{path}.metadata{query}")]);
-            links.extend(file(&name).map(|(_, version)| format!("/pypi/{}/{version}/json", page.package)));
+            links.extend(
+                parse_distribution_name(&name)
+                    .map(|(_, version)| format!("/pypi/{}/{version}/json", page.package)),
+            );
         }
         Some(links.into_iter().map(Link::Written).collect())
     }
@@ -108,14 +114,16 @@ impl Registry for Pip {
             _ if !["pip", "uv", "poetry"].contains(&request.client) => None,
             [.., "pip"] | [.., "pip", "json"] => Some(Observed::Chatter),
             _ if !request.is_read => None,
-            [.., last] if !is_page || file(last).is_some() || *last == "download" => Some(Observed::Download),
+            [.., last] if !is_page || parse_distribution_name(last).is_some() || *last == "download" => {
+                Some(Observed::Download)
+            }
             [base @ .., name] => Some(Observed::package(base, name)),
             [] => None,
         }
     }
 
     fn version_match(&self) -> VersionMatch {
-        VersionMatch::Loose(lockfile::admits)
+        VersionMatch::Loose(lockfile::pin_selects)
     }
 
     /// pip checks whether it is out of date.
@@ -124,7 +132,7 @@ impl Registry for Pip {
     }
 }
 
-fn is_simple(base: &[String]) -> bool {
+fn ends_with_simple(base: &[String]) -> bool {
     base.last().is_some_and(|last| last.ends_with("simple"))
 }
 
@@ -137,7 +145,7 @@ fn links_in_html(page: &str) -> Vec<String> {
 }
 
 /// The name and version in a distribution's file name.
-fn file(name: &str) -> Option<(&str, &str)> {
+fn parse_distribution_name(name: &str) -> Option<(&str, &str)> {
     let name = name.strip_suffix(".metadata").unwrap_or(name);
     if let Some(wheel) = name.strip_suffix(".whl") {
         let mut parts = wheel.split('-');
@@ -150,11 +158,11 @@ fn file(name: &str) -> Option<(&str, &str)> {
 }
 
 #[derive(Deserialize)]
-struct Page {
-    files: Vec<File>,
+struct ProjectPage {
+    files: Vec<ProjectFile>,
 }
 
 #[derive(Deserialize)]
-struct File {
+struct ProjectFile {
     url: String,
 }

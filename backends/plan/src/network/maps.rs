@@ -21,7 +21,7 @@ const EVERYTHING: [IpNet; 2] = [
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)),
 ];
 /// A block that does not start inside loopback opens none of these.
-const NEVER_BY_WIDTH: [IpNet; 3] = [
+const LOOPBACK_AND_UNSPECIFIED: [IpNet; 3] = [
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8)),
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 32)),
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 127)),
@@ -68,28 +68,30 @@ impl std::error::Error for TooLarge {}
 
 impl Maps {
     pub fn new(plan: &Plan) -> Result<Self, TooLarge> {
-        let (network, mut builder) = (&plan.network, Builder::default());
-        network.connect.iter().try_for_each(|rule| builder.add(rule))?;
-        network.gates().try_for_each(|rule| builder.add(&rule))?;
+        let (network, mut builder) = (&plan.network, MapsBuilder::default());
+        network.connect.iter().try_for_each(|rule| builder.add_rule(rule))?;
+        network.gates().try_for_each(|rule| builder.add_rule(&rule))?;
         for rule in &network.ask.connect {
-            rule.endpoints.iter().for_each(|endpoint| builder.divert(rule.protocol, endpoint, rule.effect));
+            rule.endpoints
+                .iter()
+                .for_each(|endpoint| builder.mark_for_gateway(rule.protocol, endpoint, rule.effect));
         }
         for rule in network.inspect.iter().chain(&network.ask.inspect) {
             rule.urls
                 .iter()
                 .chain(&rule.files)
-                .for_each(|url| builder.divert(Protocol::Tcp, &url.endpoint, rule.effect));
+                .for_each(|url| builder.mark_for_gateway(Protocol::Tcp, &url.endpoint, rule.effect));
         }
         if plan.limit(Resource::Upload).is_some() {
             let all = Endpoint { host: Host::Any, ports: Ports(1, u16::MAX) };
             [Protocol::Tcp, Protocol::Udp]
                 .into_iter()
-                .for_each(|protocol| builder.divert(protocol, &all, Effect::Deny));
+                .for_each(|protocol| builder.mark_for_gateway(protocol, &all, Effect::Deny));
         }
         let mut maps = Self { listen: network.listening().into_keys().collect(), ..Self::default() };
-        let mut known = HashMap::new();
+        let mut class_by_spans = HashMap::new();
         for (block, marked) in builder.blocks {
-            let class = *known.entry(flatten(&marked)).or_insert_with_key(|spans| {
+            let class = *class_by_spans.entry(disjoint_spans(&marked)).or_insert_with_key(|spans| {
                 maps.classes.push(spans.clone());
                 maps.classes.len() as u32 - 1
             });
@@ -109,8 +111,8 @@ impl Maps {
             IpNet::V6(block) => self.ipv6.get(&block),
         });
         let spans = classes.filter_map(|class| self.classes.get(*class as usize)).flatten();
-        let here = spans.filter(|span| span.protocol == protocol && span.ports.contains(target.port()));
-        here.flat_map(|span| &span.marks).max() == Some(&Mark::Allow)
+        let matching = spans.filter(|span| span.protocol == protocol && span.ports.contains(target.port()));
+        matching.flat_map(|span| &span.marks).max() == Some(&Mark::Allow)
     }
 
     /// The TCP ports on which connections to an address go through the gateway, in order.
@@ -122,17 +124,17 @@ impl Maps {
     }
 }
 
-type Marked = (Protocol, Ports, Mark);
+type MarkedPorts = (Protocol, Ports, Mark);
 
 #[derive(Default)]
-struct Builder {
-    blocks: BTreeMap<IpNet, Vec<Marked>>,
+struct MapsBuilder {
+    blocks: BTreeMap<IpNet, Vec<MarkedPorts>>,
     work: usize,
 }
 
-impl Builder {
+impl MapsBuilder {
     /// Sends an address through the gateway. A denied name could be at any address.
-    fn divert(&mut self, protocol: Protocol, Endpoint { host, ports }: &Endpoint, effect: Effect) {
+    fn mark_for_gateway(&mut self, protocol: Protocol, Endpoint { host, ports }: &Endpoint, effect: Effect) {
         let blocks = match host {
             Host::Block(_) | Host::Localhost => blocks(host),
             _ if effect == Effect::Deny => EVERYTHING.to_vec(),
@@ -143,7 +145,7 @@ impl Builder {
             .for_each(|block| self.blocks.entry(block).or_default().push((protocol, *ports, Mark::Gateway)));
     }
 
-    fn add(&mut self, rule: &ConnectRule) -> Result<(), TooLarge> {
+    fn add_rule(&mut self, rule: &ConnectRule) -> Result<(), TooLarge> {
         let allows = rule.effect == Effect::Allow;
         let mark = if allows { Mark::Allow } else { Mark::Deny };
         let holes = rule
@@ -154,7 +156,7 @@ impl Builder {
         for endpoint @ Endpoint { host, ports } in &rule.endpoints {
             let by_name = matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
             if (by_name && rule.protocol == Protocol::Tcp) || !rule.by.is_empty() {
-                self.divert(rule.protocol, endpoint, rule.effect);
+                self.mark_for_gateway(rule.protocol, endpoint, rule.effect);
             }
             // Only the gateway knows the program, so a deny with `by` is left to it.
             if if allows { by_name } else { !rule.by.is_empty() } {
@@ -163,16 +165,16 @@ impl Builder {
             for block in blocks(host) {
                 let mut holes = holes.clone();
                 if allows && !block.network().is_loopback() {
-                    holes.extend(NEVER_BY_WIDTH.map(|closed| (closed, *ports)));
+                    holes.extend(LOOPBACK_AND_UNSPECIFIED.map(|closed| (closed, *ports)));
                 }
-                self.cut(block, &[*ports], &holes, (rule.protocol, mark))?;
+                self.mark_except(block, &[*ports], &holes, (rule.protocol, mark))?;
             }
         }
         Ok(())
     }
 
     /// Marks `ports` of `block` but for `holes`, halving the block around those that lie inside it.
-    fn cut(
+    fn mark_except(
         &mut self,
         block: IpNet,
         ports: &[Ports],
@@ -184,7 +186,7 @@ impl Builder {
             return Err(TooLarge);
         }
         let covering = holes.iter().filter(|(hole, _)| hole.contains(&block));
-        let ports = without(ports, covering.map(|(_, ports)| *ports).collect());
+        let ports = subtract_ports(ports, covering.map(|(_, ports)| *ports).collect());
         let Some((Ports(low, _), Ports(_, high))) = ports.first().zip(ports.last()) else { return Ok(()) };
         let is_inside = |(hole, Ports(first, last)): &(IpNet, Ports)| {
             *hole != block && block.contains(hole) && first <= high && low <= last
@@ -198,7 +200,7 @@ impl Builder {
             return Ok(());
         }
         let mut halves = block.subnets(block.prefix_len() + 1).into_iter().flatten();
-        halves.try_for_each(|half| self.cut(half, &ports, &inside, (protocol, mark)))
+        halves.try_for_each(|half| self.mark_except(half, &ports, &inside, (protocol, mark)))
     }
 }
 
@@ -213,25 +215,25 @@ fn blocks(host: &Host) -> Vec<IpNet> {
 }
 
 /// `ports` is in order and has no overlap, and so has the result.
-fn without(ports: &[Ports], mut gone: Vec<Ports>) -> Vec<Ports> {
-    gone.sort();
-    let (mut gone, mut left, mut free_from) = (gone.into_iter().peekable(), Vec::new(), 0);
+fn subtract_ports(ports: &[Ports], mut removed: Vec<Ports>) -> Vec<Ports> {
+    removed.sort();
+    let (mut removed, mut remaining, mut free_from) = (removed.into_iter().peekable(), Vec::new(), 0);
     for &Ports(first, last) in ports {
         let mut keep = |from: u32, until: u32| {
-            left.extend((from < until).then(|| Ports(from as u16, (until - 1) as u16)))
+            remaining.extend((from < until).then(|| Ports(from as u16, (until - 1) as u16)))
         };
         free_from = free_from.max(first.into());
-        while let Some(hole) = gone.next_if(|hole| hole.0 <= last) {
+        while let Some(hole) = removed.next_if(|hole| hole.0 <= last) {
             keep(free_from, hole.0.into());
             free_from = free_from.max(u32::from(hole.1) + 1);
         }
         keep(free_from, u32::from(last) + 1);
     }
-    left
+    remaining
 }
 
 /// Spans that do not overlap, each with every mark that covers it.
-fn flatten(marked: &[Marked]) -> Vec<PortSpan> {
+fn disjoint_spans(marked: &[MarkedPorts]) -> Vec<PortSpan> {
     let mut edges = BTreeMap::<_, Vec<_>>::new();
     for &(protocol, Ports(first, last), mark) in marked {
         edges.entry((protocol, u32::from(first))).or_default().push((mark, 1));

@@ -64,14 +64,14 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn of(address: IpAddr, own: bool) -> Self {
+    pub fn of(address: IpAddr, is_host_address: bool) -> Self {
         let v4 = |octets: [u8; 4]| match octets {
             [0 | 127 | 224..=239, ..] | [169, 254, ..] | [255, 255, 255, 255] => Self::Local,
             [10, ..] | [172, 16..=31, ..] | [192, 168, ..] | [100, 64..=127, ..] => Self::Private,
             _ => Self::Public,
         };
         match address.to_canonical() {
-            _ if own => Self::Local,
+            _ if is_host_address => Self::Local,
             IpAddr::V4(address) => v4(address.octets()),
             IpAddr::V6(address) => match address.octets() {
                 // NAT64 carries an IPv4 address.
@@ -107,7 +107,7 @@ impl Verdict<'_> {
     }
 }
 
-struct Entry {
+struct EndpointEntry {
     rule: usize,
     ports: Ports,
     except: bool,
@@ -115,7 +115,7 @@ struct Entry {
 
 pub struct Table {
     rules: Vec<ConnectRule>,
-    entries: HashMap<(Protocol, Host), Vec<Entry>>,
+    entries: HashMap<(Protocol, Host), Vec<EndpointEntry>>,
     prefixes: BTreeSet<u8>,
 }
 
@@ -128,7 +128,7 @@ impl Table {
                     if let Host::Block(block) = host {
                         prefixes.insert(block.prefix_len());
                     }
-                    entries.entry((rule.protocol, host.clone())).or_default().push(Entry {
+                    entries.entry((rule.protocol, host.clone())).or_default().push(EndpointEntry {
                         rule: index,
                         ports: *ports,
                         except,
@@ -142,10 +142,12 @@ impl Table {
     pub fn decide(&self, dial: Dial<'_>) -> Verdict<'_> {
         let address = dial.address.map(|(address, _)| address.to_canonical());
         match (dial.name, dial.address) {
-            (None, _) => self.pick(dial, |host| *host == Host::Localhost || opens(host, address)),
+            (None, _) => {
+                self.decide_with(dial, |host| *host == Host::Localhost || block_grants(host, address))
+            }
             (Some(_), address) => {
                 let by_address = address.is_some() && self.address_rule_allows(dial);
-                self.pick(dial, |host| match (host, address.map(|(_, scope)| scope)) {
+                self.decide_with(dial, |host| match (host, address.map(|(_, scope)| scope)) {
                     (Host::Localhost | Host::Block(_), _) => false,
                     (_, None | Some(Scope::Public)) | (Host::Name(_), Some(Scope::Private)) => true,
                     _ => by_address,
@@ -157,7 +159,7 @@ impl Table {
     /// Whether a rule on addresses allows the dial, whatever its name.
     pub fn address_rule_allows(&self, dial: Dial<'_>) -> bool {
         let address = dial.address.map(|(address, _)| address.to_canonical());
-        self.pick(Dial { name: None, ..dial }, |host| opens(host, address)).is_allowed()
+        self.decide_with(Dial { name: None, ..dial }, |host| block_grants(host, address)).is_allowed()
     }
 
     /// For a name whose address will never be known: a rule that some address would turn against it.
@@ -170,40 +172,40 @@ impl Table {
         let by_address = |endpoint: &Endpoint| {
             endpoint.ports.contains(dial.port) && matches!(endpoint.host, Host::Block(_) | Host::Localhost)
         };
-        let live = |effect| {
+        let applicable = |effect| {
             self.rules.iter().filter(move |rule: &&ConnectRule| {
                 (rule.effect, rule.protocol) == (effect, dial.protocol)
-                    && is_for(rule, dial)
+                    && applies_to_caller(rule, dial)
                     && !rule.except.iter().any(by_name)
             })
         };
         let mut allows =
-            Vec::from_iter(live(Effect::Allow).filter(|rule| rule.endpoints.iter().any(by_name)));
+            Vec::from_iter(applicable(Effect::Allow).filter(|rule| rule.endpoints.iter().any(by_name)));
         if !allows.iter().all(|rule| rule.except.iter().any(by_address)) {
             allows.clear();
         }
-        let denies = live(Effect::Deny).filter(|rule| rule.endpoints.iter().any(by_address));
+        let denies = applicable(Effect::Deny).filter(|rule| rule.endpoints.iter().any(by_address));
         denies.chain(allows).map(|rule| &rule.origin).min_by_key(|origin| origin.optional)
     }
 
     /// Whether a rule names the dial's host in full.
     pub fn names_exactly(&self, dial: Dial<'_>) -> bool {
-        self.pick(dial, |host| matches!(host, Host::Name(_))).is_allowed()
+        self.decide_with(dial, |host| matches!(host, Host::Name(_))).is_allowed()
     }
 
-    fn pick(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
-        let found: Vec<_> = dial
+    fn decide_with(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
+        let matching: Vec<_> = dial
             .hosts(&self.prefixes)
             .filter_map(|host| self.entries.get_key_value(&(dial.protocol, host)))
             .flat_map(|((_, host), entries)| entries.iter().map(move |entry| (host, entry)))
             .filter(|(_, entry)| entry.ports.contains(dial.port))
             .collect();
         let excepted: BTreeSet<_> =
-            found.iter().filter(|(_, entry)| entry.except).map(|(_, entry)| entry.rule).collect();
-        let live = found.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
-        let ranked = live.filter_map(|(host, entry)| {
+            matching.iter().filter(|(_, entry)| entry.except).map(|(_, entry)| entry.rule).collect();
+        let applicable = matching.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
+        let ranked = applicable.filter_map(|(host, entry)| {
             let rule = self.rules.get(entry.rule)?;
-            ((rule.effect == Effect::Deny || grants(host)) && is_for(rule, dial))
+            ((rule.effect == Effect::Deny || grants(host)) && applies_to_caller(rule, dial))
                 .then_some(((rule.effect == Effect::Allow, entry.rule), rule))
         });
         match ranked.min_by_key(|(rank, _)| *rank) {
@@ -215,12 +217,12 @@ impl Table {
 }
 
 /// Whether the rule's `by` takes in the program that dials.
-fn is_for(rule: &ConnectRule, dial: Dial<'_>) -> bool {
+fn applies_to_caller(rule: &ConnectRule, dial: Dial<'_>) -> bool {
     let is_named = |caller: &Caller| caller.known_as.iter().any(|name| rule.by.contains(name));
     rule.by.is_empty() || dial.caller.map_or(rule.effect == Effect::Deny, is_named)
 }
 
-fn opens(host: &Host, address: Option<IpAddr>) -> bool {
+fn block_grants(host: &Host, address: Option<IpAddr>) -> bool {
     match (host, address) {
         (Host::Block(block), Some(address)) if address.is_loopback() => block.network().is_loopback(),
         (Host::Block(_), Some(address)) => !address.is_unspecified(),

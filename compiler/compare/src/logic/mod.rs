@@ -11,12 +11,12 @@ use std::rc::Rc;
 use aee_lang::{Comparison, Host, Unless};
 
 pub use self::solve::solve;
-pub use self::text::{Pattern, Reading, names_in};
+pub use self::text::{Normalization, Pattern, names_in};
 pub use self::values::HostRole;
 
 /// A part of a request. No part's value limits another's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Part {
+pub enum RequestPart {
     Host,
     /// What a name resolves to.
     Address,
@@ -29,19 +29,19 @@ pub enum Part {
     Name,
     /// Whether a route sends the request, and the model that was then asked for.
     Routed,
-    Asked,
+    RequestedModel,
     Program,
     /// Whether this lockfile pins the package.
     Pinned(String),
-    Index,
+    GpuIndex,
     /// Whether a write is of this kind.
     Write(Unless),
     Argument(u8),
-    Attribute(Vec<String>, Facet),
+    Attribute(Vec<String>, AttributeFacet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Facet {
+pub enum AttributeFacet {
     Type,
     Text,
     Number,
@@ -75,18 +75,18 @@ pub enum Value {
 
 /// A request. A part that is left out is zero, or empty.
 #[derive(Clone, Default)]
-pub struct Model(pub BTreeMap<Part, Value>);
+pub struct Assignment(pub BTreeMap<RequestPart, Value>);
 
-impl Model {
-    pub fn number(&self, part: &Part) -> i128 {
+impl Assignment {
+    pub fn number(&self, part: &RequestPart) -> i128 {
         if let Some(Value::Number(number)) = self.0.get(part) { *number } else { 0 }
     }
 
-    pub fn text(&self, part: &Part) -> &str {
+    pub fn text(&self, part: &RequestPart) -> &str {
         if let Some(Value::Text(text)) = self.0.get(part) { text } else { "" }
     }
 
-    pub fn host(&self, part: &Part) -> Option<&Host> {
+    pub fn host(&self, part: &RequestPart) -> Option<&Host> {
         if let Some(Value::Host(host)) = self.0.get(part) { Some(host) } else { None }
     }
 }
@@ -99,19 +99,19 @@ pub struct Formula {
 
 #[derive(PartialEq, Eq, Hash)]
 enum Node {
-    Atom(Part, Atom),
+    Atom(RequestPart, Atom),
     All(Vec<Formula>),
 }
 
-pub fn atom(part: Part, atom: Atom) -> Formula {
+pub fn atom(part: RequestPart, atom: Atom) -> Formula {
     Formula { positive: true, node: Rc::new(Node::Atom(part, atom)) }
 }
 
-pub fn text(part: Part, pattern: Pattern) -> Formula {
+pub fn text(part: RequestPart, pattern: Pattern) -> Formula {
     atom(part, Atom::Text(pattern))
 }
 
-pub fn flag(part: Part, set: bool) -> Formula {
+pub fn flag(part: RequestPart, set: bool) -> Formula {
     atom(part, Atom::Among(if set { 2 } else { 1 }))
 }
 
@@ -135,12 +135,12 @@ impl Not for Formula {
 }
 
 impl Formula {
-    pub fn holds(&self, model: &Model, budget: &mut Budget) -> bool {
+    pub fn holds(&self, assignment: &Assignment, budget: &mut Budget) -> bool {
         budget.0 = budget.0.saturating_sub(1);
         self.positive
             == match &*self.node {
-                Node::Atom(part, atom) => atom.holds(model.0.get(part)),
-                Node::All(each) => each.iter().all(|one| one.holds(model, budget)),
+                Node::Atom(part, atom) => atom.holds(assignment.0.get(part)),
+                Node::All(each) => each.iter().all(|one| one.holds(assignment, budget)),
             }
     }
 
@@ -153,7 +153,7 @@ impl Formula {
             }
     }
 
-    pub fn visit(&self, see: &mut impl FnMut(&Part, &Atom)) {
+    pub fn visit(&self, see: &mut impl FnMut(&RequestPart, &Atom)) {
         match &*self.node {
             Node::Atom(part, atom) => see(part, atom),
             Node::All(each) => each.iter().for_each(|one| one.visit(see)),
@@ -164,11 +164,11 @@ impl Formula {
 /// The steps that are left. They are counted and not timed, so every machine gives the same answer.
 pub struct Budget(pub u64);
 
-pub struct Exhausted;
+pub struct BudgetExhausted;
 
 impl Budget {
-    pub fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
+    pub fn spend(&mut self, steps: usize) -> Result<(), BudgetExhausted> {
         self.0 = self.0.saturating_sub(steps as u64);
-        if self.0 == 0 { Err(Exhausted) } else { Ok(()) }
+        if self.0 == 0 { Err(BudgetExhausted) } else { Ok(()) }
     }
 }

@@ -2,81 +2,99 @@
 //!
 //! So a hundred patterns that an ordinary name avoids cost a hundred matches, and never their combinations.
 
-use super::{Atom, Budget, Exhausted, Formula, Model, Node, Part, values};
+use super::{Assignment, Atom, Budget, BudgetExhausted, Formula, Node, RequestPart, values};
 
 /// The ways that are left to meet one demand, and the state to try each from.
-struct Choice {
-    ways: Vec<Formula>,
-    model: Model,
+struct ChoicePoint {
+    alternatives: Vec<Formula>,
+    assignment: Assignment,
     literals: usize,
     chosen: usize,
     /// The demands are tried in turn, so that none waits behind the others for ever.
-    turn: usize,
+    next_demand: usize,
 }
 
 /// A request that meets `seed` and all of `demands`, if there is one.
-pub fn solve(seed: &Formula, demands: &[Formula], budget: &mut Budget) -> Result<Option<Model>, Exhausted> {
+pub fn solve(
+    seed: &Formula,
+    demands: &[Formula],
+    budget: &mut Budget,
+) -> Result<Option<Assignment>, BudgetExhausted> {
     let (mut literals, mut chosen) = (Vec::new(), Vec::new());
-    let mut open =
-        vec![Choice { ways: vec![seed.clone()], model: Model::default(), literals: 0, chosen: 0, turn: 0 }];
-    while let Some(choice) = open.last_mut() {
+    let mut choice_points = vec![ChoicePoint {
+        alternatives: vec![seed.clone()],
+        assignment: Assignment::default(),
+        literals: 0,
+        chosen: 0,
+        next_demand: 0,
+    }];
+    while let Some(choice) = choice_points.last_mut() {
         budget.spend(10)?;
-        let Some(way) = choice.ways.pop() else {
-            open.pop();
+        let Some(alternative) = choice.alternatives.pop() else {
+            choice_points.pop();
             continue;
         };
         literals.truncate(choice.literals);
         chosen.truncate(choice.chosen);
-        split(way, &mut literals, &mut chosen);
-        let Some(model) = fit(choice.model.clone(), &literals, choice.literals, budget)? else { continue };
+        split_conjunction(alternative, &mut literals, &mut chosen);
+        let Some(assignment) = repair(choice.assignment.clone(), &literals, choice.literals, budget)? else {
+            continue;
+        };
 
-        let mut turn = choice.turn;
-        let mut unmet = chosen.iter().rev().find(|one| !one.holds(&model, budget));
+        let mut next_demand = choice.next_demand;
+        let mut unmet = chosen.iter().rev().find(|one| !one.holds(&assignment, budget));
         for _ in 0..demands.len() {
             if unmet.is_none() {
-                unmet = demands.get(turn % demands.len()).filter(|one| !one.holds(&model, budget));
-                turn += 1;
+                unmet =
+                    demands.get(next_demand % demands.len()).filter(|one| !one.holds(&assignment, budget));
+                next_demand += 1;
             }
         }
-        let Some(unmet) = unmet else { return Ok(Some(model)) };
-        let ways = ways(unmet, &model, budget);
-        open.push(Choice { ways, model, literals: literals.len(), chosen: chosen.len(), turn });
+        let Some(unmet) = unmet else { return Ok(Some(assignment)) };
+        let alternatives = alternatives_for(unmet, &assignment, budget);
+        choice_points.push(ChoicePoint {
+            alternatives,
+            assignment,
+            literals: literals.len(),
+            chosen: chosen.len(),
+            next_demand,
+        });
     }
     Ok(None)
 }
 
 /// Sorts what `formula` demands into atoms, and choices.
-fn split(formula: Formula, literals: &mut Vec<Formula>, choices: &mut Vec<Formula>) {
+fn split_conjunction(formula: Formula, literals: &mut Vec<Formula>, choices: &mut Vec<Formula>) {
     match &*formula.node {
         Node::Atom(..) => literals.push(formula),
         Node::All(each) if formula.positive => {
-            each.iter().for_each(|one| split(one.clone(), literals, choices))
+            each.iter().for_each(|one| split_conjunction(one.clone(), literals, choices))
         }
         Node::All(_) => choices.push(formula),
     }
 }
 
 /// The last is to be tried first.
-fn ways(unmet: &Formula, model: &Model, budget: &mut Budget) -> Vec<Formula> {
+fn alternatives_for(unmet: &Formula, assignment: &Assignment, budget: &mut Budget) -> Vec<Formula> {
     match &*unmet.node {
         Node::Atom(..) => vec![unmet.clone()],
         Node::All(each) if unmet.positive => {
-            let failing = each.iter().find(|one| !one.holds(model, budget));
-            failing.map(|one| ways(one, model, budget)).unwrap_or_default()
+            let failing = each.iter().find(|one| !one.holds(assignment, budget));
+            failing.map(|one| alternatives_for(one, assignment, budget)).unwrap_or_default()
         }
         Node::All(each) => each.iter().rev().map(|one| !one.clone()).collect(),
     }
 }
 
 /// Changes the parts of `model` that fail the literals from `first` on.
-fn fit(
-    mut model: Model,
+fn repair(
+    mut assignment: Assignment,
     literals: &[Formula],
     first: usize,
     budget: &mut Budget,
-) -> Result<Option<Model>, Exhausted> {
+) -> Result<Option<Assignment>, BudgetExhausted> {
     for (part, atom, wanted) in literals.iter().skip(first).filter_map(literal) {
-        if model.0.get(part).is_some_and(|value| atom.holds(Some(value)) == wanted) {
+        if assignment.0.get(part).is_some_and(|value| atom.holds(Some(value)) == wanted) {
             continue;
         }
         budget.spend(literals.len())?;
@@ -86,11 +104,11 @@ fn fit(
             return Ok(None);
         }
         let Some(value) = values::find(part, &demands, budget)? else { return Ok(None) };
-        model.0.insert(part.clone(), value);
+        assignment.0.insert(part.clone(), value);
     }
-    Ok(Some(model))
+    Ok(Some(assignment))
 }
 
-fn literal(formula: &Formula) -> Option<(&Part, &Atom, bool)> {
+fn literal(formula: &Formula) -> Option<(&RequestPart, &Atom, bool)> {
     if let Node::Atom(part, atom) = &*formula.node { Some((part, atom, formula.positive)) } else { None }
 }

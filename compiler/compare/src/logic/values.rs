@@ -8,7 +8,7 @@ use aee_lang::{Comparison, Host};
 use ipnet::IpNet;
 
 use super::text::{self, FILLER};
-use super::{Atom, Budget, Exhausted, Part, Value};
+use super::{Atom, Budget, BudgetExhausted, RequestPart, Value};
 
 const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
@@ -29,10 +29,12 @@ impl Atom {
         match self {
             Self::Among(set) => set >> number & 1 == 1,
             Self::Between(least, most) => (*least..=*most).contains(&number),
-            Self::Bits { mask, operator, value } => accepts(*operator, (number as u64 & mask).cmp(value)),
+            Self::Bits { mask, operator, value } => {
+                comparison_holds(*operator, (number as u64 & mask).cmp(value))
+            }
             Self::Text(pattern) => pattern.matches(text),
             Self::Host(pattern, role) => {
-                matches!(value, Some(Value::Host(host)) if names(pattern, *role, host))
+                matches!(value, Some(Value::Host(host)) if host_matches(pattern, *role, host))
             }
             Self::Program(program) => {
                 program == text || base_name(program) == text || base_name(text) == program
@@ -41,7 +43,7 @@ impl Atom {
     }
 }
 
-fn accepts(operator: Comparison, order: Ordering) -> bool {
+fn comparison_holds(operator: Comparison, order: Ordering) -> bool {
     match operator {
         Comparison::Equal => order.is_eq(),
         Comparison::NotEqual => order.is_ne(),
@@ -57,7 +59,7 @@ fn base_name(program: &str) -> &str {
     program.rsplit('/').next().filter(|_| program.starts_with('/')).unwrap_or(program)
 }
 
-fn names(pattern: &Host, role: HostRole, host: &Host) -> bool {
+fn host_matches(pattern: &Host, role: HostRole, host: &Host) -> bool {
     let address = match host {
         Host::Block(one) => Some(one.addr()),
         Host::Localhost => Some(Ipv4Addr::LOCALHOST.into()),
@@ -83,7 +85,11 @@ fn names(pattern: &Host, role: HostRole, host: &Host) -> bool {
     }
 }
 
-pub fn find(part: &Part, demands: &[(&Atom, bool)], budget: &mut Budget) -> Result<Option<Value>, Exhausted> {
+pub fn find(
+    part: &RequestPart,
+    demands: &[(&Atom, bool)],
+    budget: &mut Budget,
+) -> Result<Option<Value>, BudgetExhausted> {
     let atoms = || demands.iter().rev().map(|(atom, _)| *atom);
     let candidates: Box<dyn Iterator<Item = Value>> = match atoms().next() {
         Some(Atom::Text(_)) => {
@@ -97,11 +103,11 @@ pub fn find(part: &Part, demands: &[(&Atom, bool)], budget: &mut Budget) -> Resu
         }
         Some(Atom::Bits { .. }) => {
             let undecided = vec![true; demands.len()];
-            let found = bits(demands, u64::BITS, undecided, &mut HashSet::new(), budget)?;
+            let found = find_bits(demands, u64::BITS, undecided, &mut HashSet::new(), budget)?;
             return Ok(found.map(|number| Value::Number(number.into())));
         }
         Some(Atom::Between(..)) => {
-            let usual = if *part == Part::Port { 443 } else { 0 };
+            let usual = if *part == RequestPart::Port { 443 } else { 0 };
             let edges = atoms().flat_map(|atom| match *atom {
                 Atom::Between(least, most) => vec![most + 1, least - 1, least],
                 _ => Vec::new(),
@@ -111,11 +117,11 @@ pub fn find(part: &Part, demands: &[(&Atom, bool)], budget: &mut Budget) -> Resu
         Some(Atom::Host(..)) => {
             let patterns =
                 atoms().filter_map(|atom| if let Atom::Host(host, _) = atom { Some(host) } else { None });
-            let fresh = (0..=demands.len()).map(|count| Host::Name(format!("{}.test", label(count))));
-            let others = (0..=demands.len()).map(|count| Host::Name(label(count)));
-            let near = patterns.flat_map(|pattern| hosts_at(pattern, demands.len()));
+            let fresh = (0..=demands.len()).map(|count| Host::Name(format!("{}.test", filler_label(count))));
+            let others = (0..=demands.len()).map(|count| Host::Name(filler_label(count)));
+            let near = patterns.flat_map(|pattern| boundary_hosts(pattern, demands.len()));
             let special = ["127.0.0.1", "127.0.0.2", "128.0.0.1", "::1", "::2", "::1:0:0:0"].into_iter();
-            let special = special.filter_map(|text| text.parse().ok().and_then(one_address));
+            let special = special.filter_map(|text| text.parse().ok().and_then(address_as_host));
             Box::new(fresh.take(2).chain(near).chain(special).chain(others).map(Value::Host))
         }
         Some(Atom::Program(_)) => {
@@ -125,7 +131,7 @@ pub fn find(part: &Part, demands: &[(&Atom, bool)], budget: &mut Budget) -> Resu
                 }
                 _ => Vec::new(),
             });
-            Box::new((0..=demands.len()).map(label).chain(named).map(|name| Value::Text(name.into())))
+            Box::new((0..=demands.len()).map(filler_label).chain(named).map(|name| Value::Text(name.into())))
         }
         _ => Box::new((0..32).map(Value::Number)),
     };
@@ -139,20 +145,20 @@ pub fn find(part: &Part, demands: &[(&Atom, bool)], budget: &mut Budget) -> Resu
     Ok(None)
 }
 
-fn label(count: usize) -> String {
+fn filler_label(count: usize) -> String {
     if count == 0 { FILLER.to_owned() } else { format!("{FILLER}{count}") }
 }
 
 /// An address of the form `::ffff:a.b.c.d` is not one of its own.
-fn one_address(address: IpAddr) -> Option<Host> {
+fn address_as_host(address: IpAddr) -> Option<Host> {
     (address == address.to_canonical()).then(|| Host::Block(address.into()))
 }
 
 /// The hosts at each edge of a pattern, where at most `others` other patterns take names from it.
-fn hosts_at(pattern: &Host, others: usize) -> Box<dyn Iterator<Item = Host> + '_> {
+fn boundary_hosts(pattern: &Host, others: usize) -> Box<dyn Iterator<Item = Host> + '_> {
     match pattern {
         Host::Subdomains(parent) => {
-            Box::new((0..=others).map(move |count| Host::Name(format!("{}.{parent}", label(count)))))
+            Box::new((0..=others).map(move |count| Host::Name(format!("{}.{parent}", filler_label(count)))))
         }
         Host::Any => Box::new(std::iter::empty()),
         Host::Block(block) => {
@@ -161,25 +167,25 @@ fn hosts_at(pattern: &Host, others: usize) -> Box<dyn Iterator<Item = Host> + '_
                 IpAddr::V6(v6) => Ipv6Addr::from(v6.to_bits().wrapping_add(1)).into(),
             };
             let (first, past) = (block.network(), after(block.broadcast()));
-            Box::new([after(first), first, after(past), past].into_iter().filter_map(one_address))
+            Box::new([after(first), first, after(past), past].into_iter().filter_map(address_as_host))
         }
         exact => Box::new([exact.clone()].into_iter()),
     }
 }
 
 /// The least number, from its highest bit down. A test is `undecided` while the bits so far equal its own.
-fn bits(
+fn find_bits(
     demands: &[(&Atom, bool)],
     left: u32,
     undecided: Vec<bool>,
     failed: &mut HashSet<(u32, Vec<bool>)>,
     budget: &mut Budget,
-) -> Result<Option<u64>, Exhausted> {
+) -> Result<Option<u64>, BudgetExhausted> {
     budget.spend(demands.len() + 10)?;
     let met = |order: &dyn Fn(u64, u64) -> Option<Ordering>| -> Option<Vec<bool>> {
         let each = demands.iter().zip(&undecided).map(|((atom, wanted), open)| match **atom {
             Atom::Bits { mask, operator, value } if *open => match order(mask, value) {
-                Some(order) => (accepts(operator, order) == *wanted).then_some(false),
+                Some(order) => (comparison_holds(operator, order) == *wanted).then_some(false),
                 None => Some(true),
             },
             _ => Some(false),
@@ -191,7 +197,7 @@ fn bits(
         let order =
             |mask: u64, value: u64| Some((choice & mask).cmp(&(value & 1 << bit))).filter(|to| to.is_ne());
         if let Some(next) = met(&order).filter(|next| failed.insert((bit, next.clone())))
-            && let Some(rest) = bits(demands, bit, next, failed, budget)?
+            && let Some(rest) = find_bits(demands, bit, next, failed, budget)?
         {
             return Ok(Some(choice | rest));
         }

@@ -2,16 +2,20 @@
 
 use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment, Unless};
 
-use super::{Clause, Pair, Role, Space, Subject, roles, unless};
+use super::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind, not_excepted, roles};
 use crate::logic::{
-    Budget, Exhausted, Formula, Model, Part, Pattern, Reading, all, any, flag, names_in, text,
+    Assignment, Budget, BudgetExhausted, Formula, Normalization, Pattern, RequestPart, all, any, flag,
+    names_in, text,
 };
 
-pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
+pub fn spaces<'a>(
+    pair: &PolicyPair<'a>,
+    budget: &mut Budget,
+) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
     let places = pair.places;
     let space = |action| {
         let sides = pair.sides(budget, |policy| clauses(policy, places, action))?;
-        let spell = move |model: &Model, clause: &Clause<'_>| {
+        let spell = move |assignment: &Assignment, clause: &Clause<'_>| {
             let variables = match &clause.rule.kind {
                 Kind::Files { paths, .. } => {
                     paths.list.iter().filter(|path| path.segments.is_empty()).collect()
@@ -21,12 +25,15 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
             let anchors = variables
                 .into_iter()
                 .map(|path| &path.anchor)
-                .filter(|own| matches!(own, Anchor::Variable(_)));
-            vec![Request::File(action, anchored(model.text(&Part::Path), anchors, places)).to_string()]
+                .filter(|anchor| matches!(anchor, Anchor::Variable(_)));
+            vec![
+                Request::File(action, anchored(assignment.text(&RequestPart::Path), anchors, places))
+                    .to_string(),
+            ]
         };
-        Ok(Space {
-            subject: Subject::Files(action),
-            ..Space::new(sides, plain_path(Part::Path), Box::new(spell))
+        Ok(RequestSpace {
+            kind: SpaceKind::Files(action),
+            ..RequestSpace::new(sides, plain_path(RequestPart::Path), Box::new(spell))
         })
     };
     [FileAction::Write, FileAction::Exec, FileAction::Read, FileAction::Socket]
@@ -35,8 +42,8 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
         .collect()
 }
 
-pub fn plain_path(part: Part) -> Formula {
-    let has = |pattern| text(part.clone(), Pattern::written(pattern, Reading::default()));
+pub fn plain_path(part: RequestPart) -> Formula {
+    let has = |pattern| text(part.clone(), Pattern::written(pattern, Normalization::default()));
     all([has("/**"), !has("/**//**"), !has("/**/./**"), !has("/**/../**")])
 }
 
@@ -49,9 +56,9 @@ pub fn anchored<'a>(path: &str, variables: impl Iterator<Item = &'a Anchor>, pla
         (rest.is_empty() || !matches!(anchor, Anchor::Variable(_)))
             .then(|| PathPattern { anchor: anchor.clone(), segments: rest.to_vec() })
     };
-    let found =
+    let relative =
         variables.filter_map(from).chain([Anchor::Workspace, Anchor::Home].iter().filter_map(from)).next();
-    found.unwrap_or(PathPattern { anchor: Anchor::Root, segments })
+    relative.unwrap_or(PathPattern { anchor: Anchor::Root, segments })
 }
 
 fn literal(names: Vec<String>) -> Vec<Segment> {
@@ -64,11 +71,11 @@ fn absolute(pattern: &PathPattern, places: &Places) -> impl Iterator<Item = Vec<
 }
 
 /// The path is, or is under, a match of at least `least` names.
-fn under(part: Part, segments: &[Segment], least: usize) -> Formula {
-    text(part, Pattern::new(segments, Reading { covers_from: Some(least), ..Reading::default() }))
+fn under(part: RequestPart, segments: &[Segment], least: usize) -> Formula {
+    text(part, Pattern::new(segments, Normalization { covers_from: Some(least), ..Normalization::default() }))
 }
 
-pub fn covers(part: &Part, pattern: &PathPattern, places: &Places) -> Formula {
+pub fn covers(part: &RequestPart, pattern: &PathPattern, places: &Places) -> Formula {
     any(absolute(pattern, places).map(|segments| under(part.clone(), &segments, 0)))
 }
 
@@ -82,10 +89,10 @@ fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Cl
         Kind::Directories { paths, .. } => paths.as_slice(),
         _ => &[],
     });
-    let own = directories.flat_map(|path| absolute(path, places)).map(|path| (path.len(), path));
-    let floors = own.chain([(2, literal(vec!["dev".to_owned()]))]);
+    let private = directories.flat_map(|path| absolute(path, places)).map(|path| (path.len(), path));
+    let floors = private.chain([(2, literal(vec!["dev".to_owned()]))]);
     let floors: Vec<_> =
-        floors.map(|(depth, path)| (depth, key(&path), under(Part::Path, &path, 0))).collect();
+        floors.map(|(depth, path)| (depth, key(&path), under(RequestPart::Path, &path, 0))).collect();
 
     let mut clauses = Vec::new();
     for (rule, kind, role) in roles(policy) {
@@ -96,27 +103,30 @@ fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Cl
         };
         let includes =
             |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
-        let names_it =
-            |&action| if role == Role::Grant { includes(action, asked) } else { includes(asked, action) };
+        let names_it = |&action| {
+            if role == ClauseRole::Grant { includes(action, asked) } else { includes(asked, action) }
+        };
         if !actions.iter().any(names_it) {
             continue;
         }
-        let excepted = unless(paths, |pattern| covers(&Part::Path, pattern, places));
-        let unless = all(spared.iter().map(|kind| flag(Part::Write(*kind), false)).chain([excepted]));
+        let excepted = not_excepted(paths, |pattern| covers(&RequestPart::Path, pattern, places));
+        let unless = all(spared.iter().map(|kind| flag(RequestPart::Write(*kind), false)).chain([excepted]));
         for (target, pattern) in paths.list.iter().enumerate() {
             for segments in absolute(pattern, places) {
                 let (key, names) =
                     (key(&segments), segments.iter().filter(|one| **one != Segment::AnyDepth).count());
                 let deeper = floors.iter().filter(|(depth, floor, _)| {
-                    role == Role::Grant
+                    role == ClauseRole::Grant
                         && *depth > names
                         && (floor.starts_with(&key) || key.starts_with(floor))
                 });
                 let shows = deeper.map(|(depth, _, inside)| {
-                    let reaches = (names < segments.len()).then(|| under(Part::Path, &segments, *depth));
+                    let reaches =
+                        (names < segments.len()).then(|| under(RequestPart::Path, &segments, *depth));
                     any([!inside.clone()].into_iter().chain(reaches))
                 });
-                let formula = all([under(Part::Path, &segments, 0), unless.clone()].into_iter().chain(shows));
+                let formula =
+                    all([under(RequestPart::Path, &segments, 0), unless.clone()].into_iter().chain(shows));
                 clauses.push(Clause::new(rule, role, target, key, formula));
             }
         }

@@ -14,17 +14,17 @@ use aee_lang::{Effect, FileAction, Kind, Places, Policy, Rule, SecretSource, Tar
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
-use crate::logic::{Budget, Exhausted, Formula, Model, all};
+use crate::logic::{Assignment, Budget, BudgetExhausted, Formula, all};
 
 /// What a clause costs to build and to keep, in steps.
 const CLAUSE_COST: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum ClauseRole {
     Grant,
-    Stop,
+    Deny,
     /// The half of an `ask` that makes a request wait.
-    Hold,
+    Ask,
     /// The models that a route takes elsewhere.
     Divert,
 }
@@ -35,7 +35,7 @@ pub struct Clause<'a> {
     pub rule: &'a Rule,
     /// Tells the rule's targets apart, and is the same in every space.
     pub target: (usize, usize),
-    pub role: Role,
+    pub role: ClauseRole,
     /// The rule is of a layer above, such as `connect` for a `git push`.
     pub is_above: bool,
     /// Two clauses have a request in common only if one's key starts the other's. It is empty, or ends in `.` or `/`.
@@ -49,7 +49,7 @@ pub struct Clause<'a> {
 }
 
 impl<'a> Clause<'a> {
-    fn new(rule: &'a Rule, role: Role, target: usize, key: String, formula: Formula) -> Self {
+    fn new(rule: &'a Rule, role: ClauseRole, target: usize, key: String, formula: Formula) -> Self {
         let (name, implies, secret) = (None, None, None);
         Self { rule, target: (target, 0), role, is_above: false, key, name, formula, implies, secret }
     }
@@ -64,15 +64,18 @@ impl<'a> Clause<'a> {
 }
 
 /// One policy's clauses in one space.
-pub struct Side<'a> {
+pub struct PolicyClauses<'a> {
     pub clauses: Vec<Clause<'a>>,
     index: BTreeMap<String, BTreeMap<Option<String>, Vec<usize>>>,
-    twins: HashMap<u64, Vec<usize>>,
+    duplicates: HashMap<u64, Vec<usize>>,
 }
 
-impl<'a> Side<'a> {
-    fn new(clauses: impl IntoIterator<Item = Clause<'a>>, budget: &mut Budget) -> Result<Self, Exhausted> {
-        let mut side = Self { clauses: Vec::new(), index: BTreeMap::new(), twins: HashMap::default() };
+impl<'a> PolicyClauses<'a> {
+    fn new(
+        clauses: impl IntoIterator<Item = Clause<'a>>,
+        budget: &mut Budget,
+    ) -> Result<Self, BudgetExhausted> {
+        let mut side = Self { clauses: Vec::new(), index: BTreeMap::new(), duplicates: HashMap::default() };
         side.add(clauses, budget).map(|()| side)
     }
 
@@ -80,7 +83,7 @@ impl<'a> Side<'a> {
         &mut self,
         clauses: impl IntoIterator<Item = Clause<'a>>,
         budget: &mut Budget,
-    ) -> Result<(), Exhausted> {
+    ) -> Result<(), BudgetExhausted> {
         for (position, clause) in (self.clauses.len()..).zip(clauses) {
             budget.spend(CLAUSE_COST)?;
             self.index
@@ -89,21 +92,21 @@ impl<'a> Side<'a> {
                 .entry(clause.name.clone())
                 .or_default()
                 .push(position);
-            self.twins.entry(clause.fingerprint()).or_default().push(position);
+            self.duplicates.entry(clause.fingerprint()).or_default().push(position);
             self.clauses.push(clause);
         }
         Ok(())
     }
 
     /// The clauses that say just what `clause` does.
-    pub fn twins(&self, clause: &Clause<'_>) -> impl Iterator<Item = &Clause<'a>> {
-        let positions = self.twins.get(&clause.fingerprint()).into_iter().flatten();
+    pub fn duplicates(&self, clause: &Clause<'_>) -> impl Iterator<Item = &Clause<'a>> {
+        let positions = self.duplicates.get(&clause.fingerprint()).into_iter().flatten();
         let alike = positions.filter_map(|at| self.clauses.get(*at));
         alike.filter(|other| other.key == clause.key && other.formula == clause.formula)
     }
 
     /// May name too many, and never too few.
-    pub fn near<'s>(
+    pub fn overlapping<'s>(
         &'s self,
         key: &'s str,
         name: &'s Option<String>,
@@ -121,19 +124,19 @@ impl<'a> Side<'a> {
 }
 
 /// The phrases that may stand for a request, the most exact first.
-type Spell<'a> = Box<dyn Fn(&Model, &Clause<'_>) -> Vec<String> + 'a>;
+type PhraseWriter<'a> = Box<dyn Fn(&Assignment, &Clause<'_>) -> Vec<String> + 'a>;
 
-pub struct Space<'a> {
+pub struct RequestSpace<'a> {
     /// Each policy's side, for each step of a request. All of its steps must pass.
-    pub steps: Vec<[Side<'a>; 2]>,
+    pub steps: Vec<[PolicyClauses<'a>; 2]>,
     /// What every request is like.
     pub domain: Formula,
-    pub spell: Spell<'a>,
-    pub subject: Subject,
+    pub spell: PhraseWriter<'a>,
+    pub kind: SpaceKind,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
+pub enum SpaceKind {
     Requests,
     Files(FileAction),
     /// From the hosts that `files` names.
@@ -144,21 +147,21 @@ pub enum Subject {
     Resolved,
 }
 
-impl<'a> Space<'a> {
-    fn new(sides: [Side<'a>; 2], domain: Formula, spell: Spell<'a>) -> Self {
-        Self { steps: vec![sides], domain, spell, subject: Subject::Requests }
+impl<'a> RequestSpace<'a> {
+    fn new(sides: [PolicyClauses<'a>; 2], domain: Formula, spell: PhraseWriter<'a>) -> Self {
+        Self { steps: vec![sides], domain, spell, kind: SpaceKind::Requests }
     }
 }
 
 /// What the spaces are made from.
-pub struct Pair<'a> {
+pub struct PolicyPair<'a> {
     pub policies: [&'a Policy; 2],
     pub places: &'a Places,
 }
 
-impl<'a> Pair<'a> {
+impl<'a> PolicyPair<'a> {
     /// Of several spaces that a rule bears on, the one that says most about it comes first.
-    pub fn spaces(&self, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
+    pub fn spaces(&self, budget: &mut Budget) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
         let mut spaces = files::spaces(self, budget)?;
         spaces.extend(network::spaces(self, budget)?);
         spaces.extend(web::spaces(self, budget)?);
@@ -171,20 +174,23 @@ impl<'a> Pair<'a> {
         &self,
         budget: &mut Budget,
         clauses: impl Fn(&'a Policy) -> C,
-    ) -> Result<[Side<'a>; 2], Exhausted> {
-        let [one, other] = self.policies.map(|policy| Side::new(clauses(policy), budget));
+    ) -> Result<[PolicyClauses<'a>; 2], BudgetExhausted> {
+        let [one, other] = self.policies.map(|policy| PolicyClauses::new(clauses(policy), budget));
         Ok([one?, other?])
     }
 }
 
 /// Each rule in each of its roles.
-fn roles(policy: &Policy) -> impl Iterator<Item = (&Rule, &Kind, Role)> {
+fn roles(policy: &Policy) -> impl Iterator<Item = (&Rule, &Kind, ClauseRole)> {
     policy.rules.iter().flat_map(|rule| {
-        let first = if rule.effect == Effect::Allow { Role::Grant } else { Role::Stop };
-        [first].into_iter().chain(rule.asks.then_some(Role::Hold)).map(move |role| (rule, &rule.kind, role))
+        let first = if rule.effect == Effect::Allow { ClauseRole::Grant } else { ClauseRole::Deny };
+        [first]
+            .into_iter()
+            .chain(rule.asks.then_some(ClauseRole::Ask))
+            .map(move |role| (rule, &rule.kind, role))
     })
 }
 
-fn unless<T>(targets: &Targets<T>, matches: impl Fn(&T) -> Formula) -> Formula {
+fn not_excepted<T>(targets: &Targets<T>, matches: impl Fn(&T) -> Formula) -> Formula {
     all(targets.except.iter().map(|target| !matches(target)))
 }

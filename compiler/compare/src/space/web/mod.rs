@@ -9,14 +9,17 @@ use aee_lang::{
     StdioRequest, Targets, Url, Web, WebRequest,
 };
 
-use self::patterns::{Shape, Step};
-use super::condition::{self, Context};
-use super::{Clause, Pair, Role, Space, Subject, network, roles, unless};
-use crate::logic::{Budget, Exhausted, Formula, Model, Part, all, any, flag, names_in};
+use self::patterns::{HttpStep, RequestShape};
+use super::condition::{self, ConditionContext};
+use super::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind, network, not_excepted, roles};
+use crate::logic::{Assignment, Budget, BudgetExhausted, Formula, RequestPart, all, any, flag, names_in};
 
 const MCP_KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
 
-pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>, Exhausted> {
+pub fn spaces<'a>(
+    pair: &PolicyPair<'a>,
+    budget: &mut Budget,
+) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
     let mut shapes = Vec::new();
     for rule in pair.policies.iter().flat_map(|policy| &policy.rules) {
         let (service, is_stdio, has_files) = match &rule.kind {
@@ -26,14 +29,15 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
             _ => continue,
         };
         for kind in if service == Service::Mcp { &MCP_KINDS[..] } else { &[""] } {
-            let own = Shape { service, kind, is_stdio, is_of_downloads: false };
-            for shape in [own].into_iter().chain(has_files.then_some(Shape { is_of_downloads: true, ..own }))
+            let base = RequestShape { service, kind, is_stdio, is_download_host: false };
+            for shape in
+                [base].into_iter().chain(has_files.then_some(RequestShape { is_download_host: true, ..base }))
             {
                 shapes.extend((!shapes.contains(&shape)).then_some(shape));
             }
         }
     }
-    shapes.sort_by_key(|shape| (shape.is_of_downloads, shape.service != Service::Http));
+    shapes.sort_by_key(|shape| (shape.is_download_host, shape.service != Service::Http));
 
     let mut spaces = Vec::new();
     for shape in shapes {
@@ -50,56 +54,69 @@ pub fn spaces<'a>(pair: &Pair<'a>, budget: &mut Budget) -> Result<Vec<Space<'a>>
 }
 
 fn space<'a>(
-    pair: &Pair<'a>,
-    shape: Shape,
-    steps: &[Step],
+    pair: &PolicyPair<'a>,
+    shape: RequestShape,
+    steps: &[HttpStep],
     budget: &mut Budget,
-) -> Result<(Space<'a>, bool), Exhausted> {
+) -> Result<(RequestSpace<'a>, bool), BudgetExhausted> {
     let (places, mut has_http) = (pair.places, false);
-    let lower = |policy, step| Lowering { policy, places, shape, step };
-    let own = steps.iter().map(|step| pair.sides(budget, |policy| lower(policy, *step).own()));
-    let mut sides = own.collect::<Result<Vec<_>, _>>()?;
+    let builder = |policy, step| ClauseBuilder { policy, places, shape, step };
+    let service_sides =
+        steps.iter().map(|step| pair.sides(budget, |policy| builder(policy, *step).service_clauses()));
+    let mut sides = service_sides.collect::<Result<Vec<_>, _>>()?;
     let is_near = |key: &str| {
-        let mut near = sides.iter().flatten().flat_map(|side| side.near(key, &None));
-        !shape.is_stdio && near.any(|clause| clause.role != Role::Divert)
+        let mut near = sides.iter().flatten().flat_map(|side| side.overlapping(key, &None));
+        !shape.is_stdio && near.any(|clause| clause.role != ClauseRole::Divert)
     };
-    let above =
-        steps.iter().flat_map(|step| pair.policies.map(|policy| lower(policy, *step).above(&is_near)));
+    let above = steps
+        .iter()
+        .flat_map(|step| pair.policies.map(|policy| builder(policy, *step).clauses_above(&is_near)));
     let above: Vec<_> = above.collect();
     for (side, clauses) in sides.iter_mut().flatten().zip(above) {
         has_http |= clauses.iter().any(|clause| matches!(clause.rule.kind, Kind::Web(_)));
         side.add(clauses.into_iter().map(|clause| Clause { is_above: true, ..clause }), budget)?;
     }
-    let first = steps.first().copied().unwrap_or(Step::OWN);
-    let spell =
-        Box::new(move |model: &Model, clause: &Clause<'_>| spell(shape, first, model, clause, places));
-    let subject = match (first.is_beside, shape.is_of_downloads) {
-        (true, _) => Subject::Beside,
-        (_, true) => Subject::Downloads,
-        _ => Subject::Requests,
+    let first = steps.first().copied().unwrap_or(HttpStep::BARE);
+    let spell = Box::new(move |assignment: &Assignment, clause: &Clause<'_>| {
+        spell(shape, first, assignment, clause, places)
+    });
+    let kind = match (first.is_beside, shape.is_download_host) {
+        (true, _) => SpaceKind::Beside,
+        (_, true) => SpaceKind::Downloads,
+        _ => SpaceKind::Requests,
     };
-    Ok((Space { steps: sides, domain: shape.domain(), spell, subject }, has_http))
+    Ok((RequestSpace { steps: sides, domain: shape.domain(), spell, kind }, has_http))
 }
 
-fn spell(shape: Shape, step: Step, model: &Model, clause: &Clause<'_>, places: &Places) -> Vec<String> {
+fn spell(
+    shape: RequestShape,
+    step: HttpStep,
+    assignment: &Assignment,
+    clause: &Clause<'_>,
+    places: &Places,
+) -> Vec<String> {
     let suffix = if step.is_beside { step.tail } else { step.suffix };
-    let path = names_in(&format!("{}{suffix}", model.text(&Part::Path)));
-    let url = Url { secure: model.number(&Part::Secure) == 1, endpoint: network::endpoint(model), path };
-    let chosen = shape.verbs().get(model.number(&Part::Verb) as usize).copied();
+    let path = names_in(&format!("{}{suffix}", assignment.text(&RequestPart::Path)));
+    let url = Url {
+        secure: assignment.number(&RequestPart::Secure) == 1,
+        endpoint: network::endpoint(assignment),
+        path,
+    };
+    let chosen = shape.verbs().get(assignment.number(&RequestPart::Verb) as usize).copied();
     let (verb, service) = (chosen.unwrap_or(shape.kind), shape.service);
-    if shape.is_of_downloads {
+    if shape.is_download_host {
         return vec![format!("{} files {url}", service.action())];
     } else if step.is_beside {
         return vec![format!("http {} {url}, for `{}`,", step.method, service.action())];
     }
-    let name = shape.has_names().then(|| Name(names_in(model.text(&Part::Name))));
-    let values = condition::values(model, places);
+    let name = shape.has_names().then(|| Name(names_in(assignment.text(&RequestPart::Name))));
+    let values = condition::values(assignment, places);
     let phrase = |(name, values)| match shape.is_stdio {
         true => StdioRequest { server: clause.key.trim_end_matches('/').to_owned(), verb, name, values }
             .to_string(),
-        false => network::made_by(
+        false => network::phrase_with_program(
             Request::Web(WebRequest { service, verb, url: url.clone(), name, values }),
-            model,
+            assignment,
         ),
     };
     let mut phrases = Vec::from([(name.clone(), values), (name, Vec::new()), (None, Vec::new())].map(phrase));
@@ -109,29 +126,29 @@ fn spell(shape: Shape, step: Step, model: &Model, clause: &Clause<'_>, places: &
 
 /// One policy's rules, as they bear on one step of a request.
 #[derive(Clone, Copy)]
-struct Lowering<'a> {
+struct ClauseBuilder<'a> {
     policy: &'a Policy,
     places: &'a Places,
-    shape: Shape,
-    step: Step,
+    shape: RequestShape,
+    step: HttpStep,
 }
 
-impl<'a> Lowering<'a> {
+impl<'a> ClauseBuilder<'a> {
     fn secrets(self) -> HashMap<&'a String, &'a SecretSource> {
         self.policy.secrets().map(|(_, secret)| (&secret.name, &secret.source)).collect()
     }
 
-    fn own(self) -> impl Iterator<Item = Clause<'a>> {
+    fn service_clauses(self) -> impl Iterator<Item = Clause<'a>> {
         let secrets = self.secrets();
         roles(self.policy).flat_map(move |(rule, kind, role)| {
             let (clauses, with): (Box<dyn Iterator<Item = _>>, _) = match kind {
-                Kind::Web(web) if self.is_own(web, role) && !self.shape.is_stdio => {
-                    (Box::new(self.by_name(rule, web, role, self.urls(web, role))), &web.with)
+                Kind::Web(web) if self.applies_to_shape(web, role) && !self.shape.is_stdio => {
+                    (Box::new(self.named_clauses(rule, web, role, self.urls(web, role))), &web.with)
                 }
-                Kind::Stdio(servers, web) if self.is_own(web, role) && self.shape.is_stdio => {
+                Kind::Stdio(servers, web) if self.applies_to_shape(web, role) && self.shape.is_stdio => {
                     let targets =
                         servers.iter().map(|server| (format!("{server}/"), all([]), None)).collect();
-                    (Box::new(self.by_name(rule, web, role, targets)), &None)
+                    (Box::new(self.named_clauses(rule, web, role, targets)), &None)
                 }
                 Kind::Route(route) if self.shape.service == Service::Model => {
                     (Box::new(self.route(rule, route).into_iter()), &route.with)
@@ -143,27 +160,27 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    fn is_own(self, web: &Web, role: Role) -> bool {
-        let Shape { service, kind, is_of_downloads, .. } = self.shape;
+    fn applies_to_shape(self, web: &Web, role: ClauseRole) -> bool {
+        let RequestShape { service, kind, is_download_host, .. } = self.shape;
         web.service == service
             && (kind.is_empty() || web.verbs.is_empty() || web.verbs.contains(&kind))
-            && (role == Role::Grant
-                || !(is_of_downloads
+            && (role == ClauseRole::Grant
+                || !(is_download_host
                     || self.step.is_handshake && (web.names.is_some() || web.when.is_some())))
     }
 
     /// Each URL's key, its formula, and itself.
-    fn urls(self, web: &'a Web, role: Role) -> Vec<(String, Formula, Option<&'a Url>)> {
-        let grants = role == Role::Grant;
-        if self.shape.is_of_downloads {
+    fn urls(self, web: &'a Web, role: ClauseRole) -> Vec<(String, Formula, Option<&'a Url>)> {
+        let grants = role == ClauseRole::Grant;
+        if self.shape.is_download_host {
             let each = web.files.iter();
             return each
-                .map(|url| (patterns::key(url), Step::OWN.url(&Part::Path, url, true), None))
+                .map(|url| (patterns::key(url), HttpStep::BARE.url(&RequestPart::Path, url, true), None))
                 .collect();
         }
         let spellings = self.shape.spellings(grants);
         let spared: Vec<_> =
-            spellings.iter().map(|how| unless(&web.urls, |url| how.url(url, !grants))).collect();
+            spellings.iter().map(|how| not_excepted(&web.urls, |url| how.url(url, !grants))).collect();
         let target = |url: &'a Url| {
             let each = spellings
                 .iter()
@@ -175,29 +192,29 @@ impl<'a> Lowering<'a> {
     }
 
     /// A clause for each target and each name.
-    fn by_name(
+    fn named_clauses(
         self,
         rule: &'a Rule,
         web: &'a Web,
-        role: Role,
+        role: ClauseRole,
         targets: Vec<(String, Formula, Option<&'a Url>)>,
     ) -> impl Iterator<Item = Clause<'a>> {
-        let (shape, grants) = (self.shape, role == Role::Grant);
+        let (shape, grants) = (self.shape, role == ClauseRole::Grant);
         let names = web.names.as_ref().filter(|_| !self.step.is_handshake);
-        let pinned = web.locked.iter().map(|path| flag(Part::Pinned(path.to_string()), true));
+        let pinned = web.locked.iter().map(|path| flag(RequestPart::Pinned(path.to_string()), true));
         let rest = all([
             shape.verb(&web.verbs, grants),
-            network::by(rule),
-            all(names.map(|names| unless(names, |name| shape.name(&Part::Name, name, !grants)))),
+            network::program_matches(rule),
+            all(names.map(|names| not_excepted(names, |name| shape.name(&RequestPart::Name, name, !grants)))),
             if web.locked.is_empty() { all([]) } else { any(pinned) },
-            if self.step.is_handshake { all([]) } else { self.when(web, grants, Step::OWN) },
+            if self.step.is_handshake { all([]) } else { self.when(web, grants, HttpStep::BARE) },
         ]);
         let names: Vec<_> = names.map_or(vec![None], |names| names.list.iter().map(Some).collect());
-        let first = if shape.is_of_downloads { web.urls.list.len() } else { 0 };
+        let first = if shape.is_download_host { web.urls.list.len() } else { 0 };
         (first..).zip(targets).flat_map(move |(target, (key, place, url))| {
             let rest = rest.clone();
             names.clone().into_iter().enumerate().map(move |(position, name)| {
-                let named = all(name.map(|name| shape.name(&Part::Name, name, grants)));
+                let named = all(name.map(|name| shape.name(&RequestPart::Name, name, grants)));
                 let clause =
                     Clause::new(rule, role, target, key.clone(), all([named, place.clone(), rest.clone()]));
                 let implies =
@@ -208,54 +225,53 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    fn when(self, web: &Web, grants: bool, step: Step) -> Formula {
+    fn when(self, web: &Web, grants: bool, step: HttpStep) -> Formula {
         let method = |accepts: &dyn Fn(&str) -> bool| step.method(accepts);
         let path = |glob: &Glob| step.path_like(&self.shape.sent_path(), glob);
-        let context = Context { places: self.places, method: &method, path: &path };
-        all(web
-            .when
-            .iter()
-            .map(|test| if grants { context.is(test, true) } else { !context.is(test, false) }))
+        let context = ConditionContext { places: self.places, method: &method, path: &path };
+        all(web.when.iter().map(|test| {
+            if grants { context.evaluates_to(test, true) } else { !context.evaluates_to(test, false) }
+        }))
     }
 
     /// A route grants requests to its endpoint, and diverts those for its models.
     fn route(self, rule: &'a Rule, route: &Route) -> [Clause<'a>; 2] {
-        let among = |part: &Part, models: &Targets<Name>| {
+        let among = |part: &RequestPart, models: &Targets<Name>| {
             let listed = any(models.list.iter().map(|name| self.shape.name(part, name, false)));
-            all([listed, unless(models, |name| self.shape.name(part, name, true))])
+            all([listed, not_excepted(models, |name| self.shape.name(part, name, true))])
         };
         let renamed = route.model.as_ref().map(|model| Name(vec![Segment::Name(Glob(vec![model.clone()]))]));
         let sent = all([
-            flag(Part::Routed, true),
-            Step::OWN.url(&Part::Path, &route.to, true),
-            among(&Part::Asked, &route.models),
+            flag(RequestPart::Routed, true),
+            HttpStep::BARE.url(&RequestPart::Path, &route.to, true),
+            among(&RequestPart::RequestedModel, &route.models),
             renamed.map_or_else(
-                || among(&Part::Name, &route.models),
-                |name| self.shape.name(&Part::Name, &name, true),
+                || among(&RequestPart::Name, &route.models),
+                |name| self.shape.name(&RequestPart::Name, &name, true),
             ),
         ]);
-        let asked = all([flag(Part::Routed, false), among(&Part::Name, &route.models)]);
+        let asked = all([flag(RequestPart::Routed, false), among(&RequestPart::Name, &route.models)]);
         [
-            Clause::new(rule, Role::Grant, 0, self.shape.key(&route.to), sent),
-            Clause::new(rule, Role::Divert, 1, String::new(), asked),
+            Clause::new(rule, ClauseRole::Grant, 0, self.shape.key(&route.to), sent),
+            Clause::new(rule, ClauseRole::Divert, 1, String::new(), asked),
         ]
     }
 
     /// The `connect` and `http` rules whose keys are `wanted`.
-    fn above(self, wanted: &dyn Fn(&str) -> bool) -> Vec<Clause<'a>> {
+    fn clauses_above(self, wanted: &dyn Fn(&str) -> bool) -> Vec<Clause<'a>> {
         let (mut clauses, part) =
             (network::clauses(self.policy, Protocol::Tcp, wanted), self.shape.sent_path());
         let secrets = self.secrets();
         for (rule, kind, role) in roles(self.policy).filter(|_| self.shape.service != Service::Http) {
             let Kind::Web(web) = kind else { continue };
-            let grants = role == Role::Grant;
+            let grants = role == ClauseRole::Grant;
             if web.service != Service::Http || !patterns::names_method(&web.verbs, self.step.method, grants) {
                 continue;
             }
             let secret = web.with.as_ref().and_then(|name| secrets.get(name).copied());
             let rest = std::cell::LazyCell::new(|| {
-                let spared = unless(&web.urls, |url| self.step.url(&part, url, !grants));
-                all([spared, network::by(rule), self.when(web, grants, self.step)])
+                let spared = not_excepted(&web.urls, |url| self.step.url(&part, url, !grants));
+                all([spared, network::program_matches(rule), self.when(web, grants, self.step)])
             });
             let keyed =
                 web.urls.list.iter().enumerate().map(|(target, url)| (target, url, patterns::key(url)));

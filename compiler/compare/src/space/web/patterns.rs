@@ -7,10 +7,12 @@ use std::sync::LazyLock;
 
 use aee_lang::{Glob, Host, METHODS, ModelEndpoint, Name, NameFolding, Segment, Service, Url};
 
-use crate::logic::{Atom, Formula, HostRole, Part, Pattern, Reading, all, any, atom, flag, text};
+use crate::logic::{
+    Atom, Formula, HostRole, Normalization, Pattern, RequestPart, all, any, atom, flag, text,
+};
 use crate::space::network;
 
-/// Each model endpoint, with its path as the tail of a [`Step`], and the same after `/v1`.
+/// Each model endpoint, with its path as the tail of a [`HttpStep`], and the same after `/v1`.
 static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::new(|| {
     let with_tails = |endpoint: &'static ModelEndpoint| {
         let tail = format!("\0{}", endpoint.path.join("\0"));
@@ -22,24 +24,24 @@ static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::
 
 /// A kind of request.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Shape {
+pub struct RequestShape {
     pub service: Service,
     /// Of an MCP request, and otherwise empty.
     pub kind: &'static str,
     pub is_stdio: bool,
-    pub is_of_downloads: bool,
+    pub is_download_host: bool,
 }
 
 /// One of the HTTP requests that a request is made of.
 #[derive(Clone, Copy)]
-pub struct Step {
+pub struct HttpStep {
     /// Empty where the request chooses it.
     pub method: &'static str,
     /// How the client spells the end of the service's URL.
     pub suffix: &'static str,
     /// What follows that URL's path, and what follows if it has none.
     pub tail: &'static str,
-    alone: &'static str,
+    tail_at_root: &'static str,
     /// A push opens with a request that names no ref.
     pub is_handshake: bool,
     /// The service also lets this through, though no request's phrase stands for it.
@@ -48,7 +50,7 @@ pub struct Step {
 
 /// A model API is named with or without its version.
 #[derive(Clone, Copy)]
-pub enum Spelling {
+pub enum VersionSpelling {
     AsWritten,
     PlusVersion,
     /// Unless it has one.
@@ -63,44 +65,48 @@ pub fn key(url: &Url) -> String {
 }
 
 pub fn names_method(verbs: &[&str], method: &str, grants: bool) -> bool {
-    verbs.iter().any(|own| match (*own, method) {
+    verbs.iter().any(|verb| match (*verb, method) {
         ("ANY" | "GET", "WEBSOCKET") => !grants,
-        _ => *own == method || *own == "ANY",
+        _ => *verb == method || *verb == "ANY",
     })
 }
 
-fn has(part: &Part, pattern: &str, reading: Reading) -> Formula {
-    text(part.clone(), Pattern::written(pattern, reading))
+fn matches_normalized(part: &RequestPart, pattern: &str, normalization: Normalization) -> Formula {
+    text(part.clone(), Pattern::written(pattern, normalization))
 }
 
-fn is(part: &Part, pattern: &str) -> Formula {
-    has(part, pattern, Reading::default())
+fn matches_exactly(part: &RequestPart, pattern: &str) -> Formula {
+    matches_normalized(part, pattern, Normalization::default())
 }
 
-fn among(verbs: &[&str], accepts: impl Fn(&str) -> bool) -> Formula {
+fn verb_among(verbs: &[&str], accepts: impl Fn(&str) -> bool) -> Formula {
     let bits = verbs.iter().enumerate().filter(|(_, verb)| accepts(verb)).map(|(bit, _)| 1 << bit);
-    atom(Part::Verb, Atom::Among(bits.sum()))
+    atom(RequestPart::Verb, Atom::Among(bits.sum()))
 }
 
-impl Step {
+impl HttpStep {
     /// The request as its own service's rules see it.
-    pub const OWN: Self = Self::new("", "");
+    pub const BARE: Self = Self::new("", "");
 
     const fn new(method: &'static str, tail: &'static str) -> Self {
-        Self { method, suffix: "", tail, alone: tail, is_handshake: false, is_beside: false }
+        Self { method, suffix: "", tail, tail_at_root: tail, is_handshake: false, is_beside: false }
     }
 
-    fn with_tail(self, part: &Part, matches: impl Fn(&'static str) -> Formula) -> Formula {
-        if self.tail == self.alone {
+    fn with_tail(self, part: &RequestPart, matches: impl Fn(&'static str) -> Formula) -> Formula {
+        if self.tail == self.tail_at_root {
             return matches(self.tail);
         }
-        any([all([!is(part, ""), matches(self.tail)]), all([is(part, ""), matches(self.alone)])])
+        any([
+            all([!matches_exactly(part, ""), matches(self.tail)]),
+            all([matches_exactly(part, ""), matches(self.tail_at_root)]),
+        ])
     }
 
-    pub fn url(self, part: &Part, url: &Url, surely: bool) -> Formula {
+    pub fn url(self, part: &RequestPart, url: &Url, surely: bool) -> Formula {
         let read = |tail, splits, trims| {
-            let reading = Reading { ignores_case: !surely, splits, trims, tail, covers_from: None };
-            text(part.clone(), Pattern::new(&url.path, reading))
+            let normalization =
+                Normalization { ignores_case: !surely, splits, trims, tail, covers_from: None };
+            text(part.clone(), Pattern::new(&url.path, normalization))
         };
         let path =
             self.with_tail(part, |tail| match surely {
@@ -109,54 +115,69 @@ impl Step {
                     .map(|(a, b)| read(tail, a, b))),
             });
         let role = if !surely && url.endpoint.host == Host::Any { HostRole::Mention } else { HostRole::Url };
-        all([network::at(&url.endpoint, role), all(surely.then(|| flag(Part::Secure, url.secure))), path])
+        all([
+            network::endpoint_matches(&url.endpoint, role),
+            all(surely.then(|| flag(RequestPart::Secure, url.secure))),
+            path,
+        ])
     }
 
     pub fn method(self, accepts: &dyn Fn(&str) -> bool) -> Formula {
         match self.method {
-            "" => among(METHODS, accepts),
+            "" => verb_among(METHODS, accepts),
             method if accepts(method) => all([]),
             _ => any([]),
         }
     }
 
-    pub fn path_like(self, part: &Part, glob: &Glob) -> Formula {
+    pub fn path_like(self, part: &RequestPart, glob: &Glob) -> Formula {
         self.with_tail(part, |tail| {
-            text(part.clone(), Pattern::like("", glob, Reading { splits: true, tail, ..Reading::default() }))
+            text(
+                part.clone(),
+                Pattern::like("", glob, Normalization { splits: true, tail, ..Normalization::default() }),
+            )
         })
     }
 }
 
-impl Spelling {
+impl VersionSpelling {
     pub fn url(self, url: &Url, surely: bool) -> Formula {
-        let is_versioned = || is(&Part::Path, "/**/v1");
+        let is_versioned = || matches_exactly(&RequestPart::Path, "/**/v1");
         match self {
-            Self::AsWritten => Step::OWN.url(&Part::Path, url, surely),
+            Self::AsWritten => HttpStep::BARE.url(&RequestPart::Path, url, surely),
             Self::PlusVersion => {
                 let path = [&url.path[..], &[Segment::Name(Glob(vec!["v1".to_owned()]))]].concat();
-                all([Step::OWN.url(&Part::Path, &Url { path, ..url.clone() }, surely), is_versioned()])
+                all([
+                    HttpStep::BARE.url(&RequestPart::Path, &Url { path, ..url.clone() }, surely),
+                    is_versioned(),
+                ])
             }
             Self::PlusFirstVersion => {
-                all([Self::PlusVersion.url(url, surely), !is(&Part::Path, "/**/v1/v1")])
+                all([Self::PlusVersion.url(url, surely), !matches_exactly(&RequestPart::Path, "/**/v1/v1")])
             }
-            Self::LessVersion => all([Step::new("", "\0v1").url(&Part::Path, url, surely), !is_versioned()]),
+            Self::LessVersion => {
+                all([HttpStep::new("", "\0v1").url(&RequestPart::Path, url, surely), !is_versioned()])
+            }
         }
     }
 }
 
-impl Shape {
+impl RequestShape {
     /// The steps of each way to make the request.
-    pub fn variants(self) -> Vec<Vec<Step>> {
+    pub fn variants(self) -> Vec<Vec<HttpStep>> {
         let git = |suffix, refs, pack| {
             let is_handshake = self.service == Service::GitPush;
-            vec![Step { suffix, ..Step::new("POST", pack) }, Step { is_handshake, ..Step::new("GET", refs) }]
+            vec![
+                HttpStep { suffix, ..HttpStep::new("POST", pack) },
+                HttpStep { is_handshake, ..HttpStep::new("GET", refs) },
+            ]
         };
-        let post = |tail, alone| vec![Step { alone, ..Step::new("POST", tail) }];
+        let post = |tail, tail_at_root| vec![HttpStep { tail_at_root, ..HttpStep::new("POST", tail) }];
         match self.service {
-            Service::Http => vec![vec![Step::OWN]],
-            Service::GitPush if self.is_of_downloads => vec![vec![Step::new("PUT", "")]],
-            Service::Registry(_) => vec![vec![Step::new("GET", "")]],
-            _ if self.is_of_downloads => vec![vec![Step::new("GET", "")]],
+            Service::Http => vec![vec![HttpStep::BARE]],
+            Service::GitPush if self.is_download_host => vec![vec![HttpStep::new("PUT", "")]],
+            Service::Registry(_) => vec![vec![HttpStep::new("GET", "")]],
+            _ if self.is_download_host => vec![vec![HttpStep::new("GET", "")]],
             Service::GitFetch => vec![
                 git("", "\0info\0refs", "\0git-upload-pack"),
                 git(".git", ".git\0info\0refs", ".git\0git-upload-pack"),
@@ -175,11 +196,11 @@ impl Shape {
     }
 
     /// The other HTTP requests that the service's rules let through.
-    pub fn beside(self) -> Vec<Step> {
+    pub fn beside(self) -> Vec<HttpStep> {
         let others = MODEL_TAILS.iter().filter(|(endpoint, ..)| !endpoint.is_main);
         let others: Vec<_> = others.map(|(_, tail, _)| ("POST", tail.as_str())).collect();
         let each: &[_] = match self.service {
-            _ if self.is_stdio || self.is_of_downloads => &[],
+            _ if self.is_stdio || self.is_download_host => &[],
             Service::GitFetch | Service::GitPush => {
                 &[("POST", "\0info\0lfs\0objects\0batch"), ("POST", ".git\0info\0lfs\0objects\0batch")]
             }
@@ -195,19 +216,21 @@ impl Shape {
             Service::Model => &others,
             Service::Http | Service::Registry(_) => &[],
         };
-        let step = |&(method, tail): &(_, &'static str)| Step {
-            alone: if tail.is_empty() { "\0" } else { tail },
+        let step = |&(method, tail): &(_, &'static str)| HttpStep {
+            tail_at_root: if tail.is_empty() { "\0" } else { tail },
             is_beside: true,
-            ..Step::new(method, tail)
+            ..HttpStep::new(method, tail)
         };
         each.iter().map(step).collect()
     }
 
-    pub fn spellings(self, grants: bool) -> &'static [Spelling] {
+    pub fn spellings(self, grants: bool) -> &'static [VersionSpelling] {
         match self.service {
-            Service::Model if grants => &[Spelling::AsWritten, Spelling::PlusFirstVersion],
-            Service::Model => &[Spelling::AsWritten, Spelling::PlusVersion, Spelling::LessVersion],
-            _ => &[Spelling::AsWritten],
+            Service::Model if grants => &[VersionSpelling::AsWritten, VersionSpelling::PlusFirstVersion],
+            Service::Model => {
+                &[VersionSpelling::AsWritten, VersionSpelling::PlusVersion, VersionSpelling::LessVersion]
+            }
+            _ => &[VersionSpelling::AsWritten],
         }
     }
 
@@ -220,12 +243,17 @@ impl Shape {
     }
 
     pub fn verb(self, named: &[&str], grants: bool) -> Formula {
-        all((!self.verbs().is_empty()).then(|| among(self.verbs(), |verb| names_method(named, verb, grants))))
+        all((!self.verbs().is_empty())
+            .then(|| verb_among(self.verbs(), |verb| names_method(named, verb, grants))))
     }
 
     /// The part that an `http` rule judges.
-    pub fn sent_path(self) -> Part {
-        if self.service.is_registry() && !self.is_of_downloads { Part::Download } else { Part::Path }
+    pub fn sent_path(self) -> RequestPart {
+        if self.service.is_registry() && !self.is_download_host {
+            RequestPart::Download
+        } else {
+            RequestPart::Path
+        }
     }
 
     /// Where a registry keeps the packages that `name` matches.
@@ -239,23 +267,24 @@ impl Shape {
             .map(|name| Segment::Name(Glob(vec![name.into()])));
         let path: Vec<_> = registry.path.iter().cloned().chain(folders).chain([Segment::AnyDepth]).collect();
         let is_encoded = text(
-            Part::Download,
-            Pattern::like("", &Glob(["", "/", ""].map(str::to_owned).into()), Reading::default()),
+            RequestPart::Download,
+            Pattern::like("", &Glob(["", "/", ""].map(str::to_owned).into()), Normalization::default()),
         );
-        all([text(Part::Download, Pattern::new(&path, Reading::default())), !is_encoded])
+        all([text(RequestPart::Download, Pattern::new(&path, Normalization::default())), !is_encoded])
     }
 
     pub fn has_names(self) -> bool {
         self.service.row().names.is_some() || !["", "sampling"].contains(&self.kind)
     }
 
-    pub fn name(self, part: &Part, name: &Name, surely: bool) -> Formula {
+    pub fn name(self, part: &RequestPart, name: &Name, surely: bool) -> Formula {
         // Where a registry ignores case, its names are in lower case already.
         let is_folded =
             self.service.registry().is_some_and(|kind| kind.row().name_folding != NameFolding::Exact);
         let ignores_case = !surely && !is_folded;
         let is_wide = !surely && self.kind == "resource";
-        let reading = Reading { ignores_case, covers_from: is_wide.then_some(0), ..Reading::default() };
+        let normalization =
+            Normalization { ignores_case, covers_from: is_wide.then_some(0), ..Normalization::default() };
         let mut segments = name.0.clone();
         // A file's host is ignored.
         if let [scheme, _, host, ..] = segments.as_mut_slice()
@@ -265,7 +294,7 @@ impl Shape {
         {
             *host = Segment::Name(Glob(vec![String::new(); 2]));
         }
-        text(part.clone(), Pattern::new(&segments, reading))
+        text(part.clone(), Pattern::new(&segments, normalization))
     }
 
     /// The one name that it matches, but for case.
@@ -276,33 +305,44 @@ impl Shape {
 
     /// What is left of the requests once those are refused on which servers disagree.
     pub fn domain(self) -> Formula {
-        let (path, name) = (&Part::Path, &Part::Name);
-        let unambiguous = |part: &Part| {
-            let has = |pattern| has(part, pattern, Reading { splits: true, ..Reading::default() });
+        let (path, name) = (&RequestPart::Path, &RequestPart::Name);
+        let unambiguous = |part: &RequestPart| {
+            let has = |pattern| {
+                matches_normalized(part, pattern, Normalization { splits: true, ..Normalization::default() })
+            };
             let odd = ["/**//*/**", "/**/;*/*/**", "/**/./**", "/**/../**", "/**/.;*/**", "/**/..;*/**"];
-            all([is(part, "/**"), !any(odd.map(has))])
+            all([matches_exactly(part, "/**"), !any(odd.map(has))])
         };
         let at = match self.service {
             _ if self.is_stdio => all([]),
-            _ if self.is_of_downloads || !self.service.row().has_base => {
-                all([is(path, "/*/**"), unambiguous(path)])
+            _ if self.is_download_host || !self.service.row().has_base => {
+                all([matches_exactly(path, "/*/**"), unambiguous(path)])
             }
             service => {
-                let ends_name = has(path, "/**/", Reading { splits: true, ..Reading::default() });
-                let is_suffixed = service.is_git().then(|| any([is(path, ""), is(path, "/**/*.git")]));
-                let download = service.is_registry().then(|| unambiguous(&Part::Download));
+                let ends_name = matches_normalized(
+                    path,
+                    "/**/",
+                    Normalization { splits: true, ..Normalization::default() },
+                );
+                let is_suffixed = service
+                    .is_git()
+                    .then(|| any([matches_exactly(path, ""), matches_exactly(path, "/**/*.git")]));
+                let download = service.is_registry().then(|| unambiguous(&RequestPart::Download));
                 all([unambiguous(path), !ends_name, !any(is_suffixed), all(download)])
             }
         };
         let named = match self.kind {
             _ if !self.has_names() => all([]),
-            "resource" => {
-                all([is(name, "/*/**"), !any(["/**/", "/**/./**", "/**/../**"].map(|odd| is(name, odd)))])
+            "resource" => all([
+                matches_exactly(name, "/*/**"),
+                !any(["/**/", "/**/./**", "/**/../**"].map(|odd| matches_exactly(name, odd))),
+            ]),
+            _ if self.service.is_git() => {
+                all([matches_exactly(name, "/refs/*/**"), !matches_exactly(name, "/**//**")])
             }
-            _ if self.service.is_git() => all([is(name, "/refs/*/**"), !is(name, "/**//**")]),
-            _ => all([is(name, "/*"), !is(name, "/")]),
+            _ => all([matches_exactly(name, "/*"), !matches_exactly(name, "/")]),
         };
-        let verb = (!self.verbs().is_empty()).then(|| among(self.verbs(), |verb| verb != "ANY"));
-        all([at, named, all(verb), any([flag(Part::Secure, true), flag(Part::Secure, false)])])
+        let verb = (!self.verbs().is_empty()).then(|| verb_among(self.verbs(), |verb| verb != "ANY"));
+        all([at, named, all(verb), any([flag(RequestPart::Secure, true), flag(RequestPart::Secure, false)])])
     }
 }
