@@ -2,14 +2,14 @@
 
 #![cfg(test)]
 
-use aee_registries::Lock;
+use aee_registries::{Error, Lock};
 use aee_vocabulary::RegistryKind::{self, Cargo, Npm, Pip};
 
-fn read(kind: RegistryKind, name: &str, bytes: impl AsRef<[u8]>) -> Result<Lock, String> {
+fn read(kind: RegistryKind, name: &str, bytes: impl AsRef<[u8]>) -> Result<Lock, Error> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     std::fs::write(folder.path().join("base.txt"), "included==3\n-r requirements.txt\n").unwrap();
-    Lock::read(&folder.path().join(name), kind).map_err(|error| error.reason)
+    Lock::read(&folder.path().join(name), kind)
 }
 
 /// `pinned` is a list of `name version`. Every file also names `local`, which is not from a registry.
@@ -118,7 +118,7 @@ fn a_file_that_cannot_be_read_names_the_cause_and_quotes_nothing() {
         (Pip, "requirements.txt", b"\xff\xfea\0=\0=\x001\0", "save it as UTF-8"),
     ];
     for (kind, name, bytes, cause) in cases {
-        let reason = read(kind, name, bytes).unwrap_err();
+        let reason = read(kind, name, bytes).unwrap_err().reason;
         assert!(reason.contains(cause) && !reason.contains("private"), "{name}: {reason}");
     }
 }

@@ -2,6 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+const AUDIT_ARCH_AARCH64: u32 = 0xc000_00b7;
+// These are Linux's values on both architectures, whatever the host that compiles the filter.
+const EPERM: u32 = 1;
+const ENOSYS: u32 = 38;
+
 /// The processor that a filter is for. Both are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -23,8 +29,8 @@ impl Architecture {
     /// Returns the kernel's `AUDIT_ARCH_*` number, which a filter sees.
     pub fn audit_number(self) -> u32 {
         match self {
-            Self::X86_64 => 0xc000_003e,
-            Self::Aarch64 => 0xc000_00b7,
+            Self::X86_64 => AUDIT_ARCH_X86_64,
+            Self::Aarch64 => AUDIT_ARCH_AARCH64,
         }
     }
 }
@@ -47,12 +53,14 @@ impl Instruction {
     pub const NUMBER_OFFSET: u32 = 0;
     pub const ARCHITECTURE_OFFSET: u32 = 4;
     pub const ARGUMENTS_OFFSET: u32 = 16;
+    /// Each argument takes this many bytes of `seccomp_data`.
+    pub const ARGUMENT_BYTES: u32 = 8;
 
     // These are the verdicts, which `RETURN` takes.
     pub const ALLOW: u32 = 0x7fff_0000;
     pub const NOTIFY: u32 = 0x7fc0_0000;
-    pub const EPERM: u32 = Self::errno(1);
-    pub const ENOSYS: u32 = Self::errno(38);
+    pub const EPERM: u32 = Self::errno(EPERM);
+    pub const ENOSYS: u32 = Self::errno(ENOSYS);
     pub const KILL: u32 = 0x8000_0000;
 
     /// Returns the verdict that fails a call with `errno`. With 0, the call succeeds and does nothing.
@@ -63,7 +71,7 @@ impl Instruction {
 
     /// Returns the offset of an argument's lower half. Its upper half is four bytes further.
     pub const fn argument_offset(position: u32) -> u32 {
-        Self::ARGUMENTS_OFFSET + 8 * position
+        Self::ARGUMENTS_OFFSET + Self::ARGUMENT_BYTES * position
     }
 }
 
@@ -80,7 +88,8 @@ pub fn verdict(program: &[Instruction], architecture: u32, number: u32, args: [u
             Instruction::LOAD if constant == Instruction::ARCHITECTURE_OFFSET => accumulator = architecture,
             Instruction::LOAD => {
                 let offset = constant.checked_sub(Instruction::ARGUMENTS_OFFSET)?;
-                accumulator = (args.get(offset as usize / 8)? >> (offset % 8 * 8)) as u32;
+                let argument = args.get((offset / Instruction::ARGUMENT_BYTES) as usize)?;
+                accumulator = (argument >> (offset % Instruction::ARGUMENT_BYTES * u8::BITS)) as u32;
             }
             Instruction::AND => accumulator &= constant,
             Instruction::JUMP => position += constant as usize,

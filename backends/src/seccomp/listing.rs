@@ -44,8 +44,8 @@ fn describe(position: usize, Instruction(code, yes, no, constant): Instruction) 
         (Instruction::LOAD, _) => {
             format!(
                 "load arg{} {}",
-                constant.saturating_sub(Instruction::ARGUMENTS_OFFSET) / 8,
-                if constant % 8 == 0 { "low" } else { "high" }
+                constant.saturating_sub(Instruction::ARGUMENTS_OFFSET) / Instruction::ARGUMENT_BYTES,
+                if constant % Instruction::ARGUMENT_BYTES == 0 { "low" } else { "high" }
             )
         }
         (Instruction::AND, _) => format!("and {constant:#x}"),

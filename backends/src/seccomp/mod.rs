@@ -5,9 +5,9 @@
 
 mod listing;
 
-use aee_bpf::{Assembler, Label, MAX_INSTRUCTIONS};
 use std::collections::BTreeSet;
 
+use aee_bpf::{Assembler, Label, MAX_INSTRUCTIONS};
 use aee_lang::Condition;
 use aee_lang::syscalls::Syscall;
 use aee_plan::{Architecture, Comparison, Effect, Instruction, Next, Origin, SyscallRule, Test};
@@ -17,6 +17,8 @@ use crate::Error;
 
 /// Past every call number of either architecture.
 const CALL_NUMBER_LIMIT: usize = 512;
+/// A system call has at most this many arguments.
+const MAX_ARGUMENTS: u8 = 6;
 
 pub fn number(name: &str, architecture: Architecture) -> Option<u32> {
     match (architecture, name) {
@@ -143,7 +145,7 @@ fn assemble_condition(
             Next::Fails => Some(fails),
             Next::Test(index) => labels.get(index).copied(),
         };
-        let branches = target(test.then).zip(target(test.otherwise)).filter(|_| test.arg < 6);
+        let branches = target(test.then).zip(target(test.otherwise)).filter(|_| test.arg < MAX_ARGUMENTS);
         let (then, otherwise) = branches.ok_or_else(|| Error::DamagedRule(rule.origin.rule.clone()))?;
         labels.push(assemble_test(code, test, call.is_wide(test.arg), then, otherwise));
         if code.instruction_count() > MAX_INSTRUCTIONS {

@@ -5,7 +5,6 @@
 //! maps grow with the rules. Exceptions are cut out of their own rule's blocks here.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -55,16 +54,9 @@ pub enum Mark {
     Gateway = 4,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the address rules and their exceptions make more than {MAX_WORK} pieces")]
 pub struct TooLarge;
-
-impl fmt::Display for TooLarge {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the address rules and their exceptions make more than {MAX_WORK} pieces")
-    }
-}
-
-impl std::error::Error for TooLarge {}
 
 impl Maps {
     pub fn new(plan: &Plan) -> Result<Self, TooLarge> {
@@ -105,7 +97,8 @@ impl Maps {
 
     /// Whether the kernel lets a connection go straight to `target`.
     pub fn passes(&self, protocol: Protocol, target: SocketAddr) -> bool {
-        let blocks = (0..=128).filter_map(|length| IpNet::new(target.ip().to_canonical(), length).ok());
+        let blocks = (0..=Ipv6Addr::BITS as u8)
+            .filter_map(|length| IpNet::new(target.ip().to_canonical(), length).ok());
         let classes = blocks.filter_map(|block| match block.trunc() {
             IpNet::V4(block) => self.ipv4.get(&block),
             IpNet::V6(block) => self.ipv6.get(&block),

@@ -112,7 +112,7 @@ pub fn text(part: RequestPart, pattern: Pattern) -> Formula {
 }
 
 pub fn flag(part: RequestPart, set: bool) -> Formula {
-    atom(part, Atom::Among(if set { 2 } else { 1 }))
+    atom(part, Atom::Among(1 << u32::from(set)))
 }
 
 pub fn all(each: impl IntoIterator<Item = Formula>) -> Formula {

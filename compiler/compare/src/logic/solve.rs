@@ -4,6 +4,9 @@
 
 use super::{Assignment, Atom, Budget, BudgetExhausted, Formula, Node, RequestPart, values};
 
+/// Trying one alternative costs this many steps of the budget.
+const ALTERNATIVE_COST: usize = 10;
+
 /// The ways that are left to meet one demand, and the state to try each from.
 struct ChoicePoint {
     alternatives: Vec<Formula>,
@@ -29,7 +32,7 @@ pub fn solve(
         next_demand: 0,
     }];
     while let Some(choice) = choice_points.last_mut() {
-        budget.spend(10)?;
+        budget.spend(ALTERNATIVE_COST)?;
         let Some(alternative) = choice.alternatives.pop() else {
             choice_points.pop();
             continue;

@@ -13,6 +13,8 @@ pub const SEPARATOR: char = '\0';
 pub const FILLER: &str = "example";
 /// What a state costs to keep, in steps.
 const STATE_COST: usize = 12;
+/// A `**` segment takes this many steps: `OptionalPair`, a separator and `StarAcrossNames`.
+const ANY_DEPTH_STEPS: usize = 3;
 /// For one search, counting each pattern's. This bounds its memory.
 const MAX_STATES: usize = 500_000;
 
@@ -156,7 +158,7 @@ impl Pattern {
                 Some(PatternStep::StarInName | PatternStep::StarAcrossNames) => 1,
                 Some(PatternStep::OptionalPair) => {
                     into.push(at + 1);
-                    3
+                    ANY_DEPTH_STEPS
                 }
                 _ => return,
             };
@@ -226,7 +228,7 @@ impl Pattern {
             text
         };
         (0..4).map(move |kind| match kind {
-            0 => example(&|at| at + 3 == self.steps.len()),
+            0 => example(&|at| at + ANY_DEPTH_STEPS == self.steps.len()),
             1 => example(&|_| true),
             2 => example(&|_| false),
             _ => format!("{}{SEPARATOR}{FILLER}", example(&|_| false)),

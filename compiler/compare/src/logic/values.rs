@@ -10,6 +10,9 @@ use ipnet::IpNet;
 use super::text::{self, FILLER};
 use super::{Atom, Budget, BudgetExhausted, RequestPart, Value};
 
+/// Choosing one bit of a number costs this many steps, and one more for each demand.
+const BIT_COST: usize = 10;
+const HTTPS_PORT: i128 = 443;
 const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 /// How a pattern for hosts is read.
@@ -107,7 +110,7 @@ pub fn find(
             return Ok(found.map(|number| Value::Number(number.into())));
         }
         Some(Atom::Between(..)) => {
-            let usual = if *part == RequestPart::Port { 443 } else { 0 };
+            let usual = if *part == RequestPart::Port { HTTPS_PORT } else { 0 };
             let edges = atoms().flat_map(|atom| match *atom {
                 Atom::Between(least, most) => vec![most + 1, least - 1, least],
                 _ => Vec::new(),
@@ -133,7 +136,7 @@ pub fn find(
             });
             Box::new((0..=demands.len()).map(filler_label).chain(named).map(|name| Value::Text(name.into())))
         }
-        _ => Box::new((0..32).map(Value::Number)),
+        _ => Box::new((0..i128::from(u32::BITS)).map(Value::Number)),
     };
     for value in candidates {
         let failing = demands.iter().position(|(atom, wanted)| atom.holds(Some(&value)) != *wanted);
@@ -181,7 +184,7 @@ fn find_bits(
     failed: &mut HashSet<(u32, Vec<bool>)>,
     budget: &mut Budget,
 ) -> Result<Option<u64>, BudgetExhausted> {
-    budget.spend(demands.len() + 10)?;
+    budget.spend(demands.len() + BIT_COST)?;
     let met = |order: &dyn Fn(u64, u64) -> Option<Ordering>| -> Option<Vec<bool>> {
         let each = demands.iter().zip(&undecided).map(|((atom, wanted), open)| match **atom {
             Atom::Bits { mask, operator, value } if *open => match order(mask, value) {
