@@ -67,7 +67,8 @@ pub fn view(files: &Files, format: u32) -> Value {
             .map_or_else(|| spelt.clone(), str::to_owned)
     };
     let texts = |patterns: &[Pattern]| patterns.iter().map(text).collect::<Vec<_>>();
-    let (mut grants, mut mounts) = (Vec::new(), Vec::new());
+    let mut grants = Vec::new();
+    let mut mounts = Vec::new();
     for directory in &files.directories {
         let kind = if directory.kept { "cache" } else { "private" };
         mounts.push(json!({ "rule": directory.origin.rule, "mount": kind, "paths": [text(&directory.path)], "except": [] }));

@@ -36,8 +36,12 @@ pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error>
 }
 
 fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
-    let (because, optional, trusted) = (rule.because.clone(), rule.optional, rule.trusted);
-    let origin = Origin { rule: policy.location(&rule.origin), because, optional, trusted };
+    let origin = Origin {
+        rule: policy.location(&rule.origin),
+        because: rule.because.clone(),
+        optional: rule.optional,
+        trusted: rule.trusted,
+    };
     let effect = rule.effect;
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
     if rule.asks {
@@ -106,9 +110,11 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
         if let Some(first) =
             plan.env.values.iter().find(|first| first.name == second.name && first.value != second.value)
         {
-            let (first, name, second) =
-                (first.origin.rule.clone(), second.name.clone(), second.origin.rule.clone());
-            return Err(Error::Conflict { name, first, second });
+            return Err(Error::Conflict {
+                name: second.name.clone(),
+                first: first.origin.rule.clone(),
+                second: second.origin.rule.clone(),
+            });
         }
     }
     for second in &other.secrets {
@@ -117,12 +123,11 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
             if first.name == second.name { first.source != second.source } else { same_variable }
         };
         if let Some(first) = plan.secrets.iter().find(differs) {
-            let (first, name, second) = (
-                first.origin.rule.clone(),
-                format!("the secret `{}`", second.name),
-                second.origin.rule.clone(),
-            );
-            return Err(Error::Conflict { name, first, second });
+            return Err(Error::Conflict {
+                name: format!("the secret `{}`", second.name),
+                first: first.origin.rule.clone(),
+                second: second.origin.rule.clone(),
+            });
         }
     }
     plan.append(other);

@@ -62,7 +62,9 @@ pub fn for_each_package(text: &str, kind: &str, mut each: impl FnMut(Package)) -
             Malformed(format!("it is not {kind} from line {} on", line(offset)))
         })?;
         is_lockfile |= file.package.is_some() || file.version.or(file.metadata).is_some();
-        file.package.into_iter().flatten().for_each(&mut each);
+        for package in file.package.into_iter().flatten() {
+            each(package);
+        }
     }
-    is_lockfile.then_some(()).ok_or_else(|| Malformed(format!("it lists no packages, so it is not {kind}")))
+    if is_lockfile { Ok(()) } else { Err(Malformed(format!("it lists no packages, so it is not {kind}"))) }
 }

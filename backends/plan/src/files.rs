@@ -42,8 +42,18 @@ pub struct FileRule {
 impl FileRule {
     /// A rule with no exception and no modifier.
     pub fn new(origin: Origin, effect: Effect, access: Access, paths: Vec<Pattern>) -> Self {
-        let (names_write, except, unless, if_harmful, instead, module) = Default::default();
-        Self { origin, effect, access, names_write, paths, except, unless, if_harmful, instead, module }
+        Self {
+            origin,
+            effect,
+            access,
+            names_write: false,
+            paths,
+            except: Vec::new(),
+            unless: Vec::new(),
+            if_harmful: false,
+            instead: None,
+            module: None,
+        }
     }
 }
 

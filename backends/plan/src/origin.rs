@@ -19,6 +19,9 @@ pub struct Origin {
 impl std::fmt::Display for Origin {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.rule)?;
-        self.because.iter().try_for_each(|reason| write!(f, " ({reason})"))
+        if let Some(reason) = &self.because {
+            write!(f, " ({reason})")?;
+        }
+        Ok(())
     }
 }

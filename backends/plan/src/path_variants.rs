@@ -96,7 +96,9 @@ pub fn test_resource(pattern: &[Segment], uri: &[&str]) -> Match {
 
 /// The whole of `names`. On a mismatch the last `**` takes one more.
 pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
-    let (mut at, mut taken, mut resume) = (0, 0, None);
+    let mut at = 0;
+    let mut taken = 0;
+    let mut resume = None;
     while let Some(name) = names.get(taken).map(AsRef::as_ref) {
         (at, taken) = match (pattern.get(at), &mut resume) {
             (Some(Segment::AnyDepth), resume) => *resume.insert((at + 1, taken)),
@@ -130,8 +132,12 @@ fn split_at_slashes(segment: &Segment) -> Vec<Segment> {
     };
     let mut globs = vec![Vec::new()];
     for (position, part) in pieces.iter().flat_map(|piece| piece.split('/').enumerate()) {
-        globs.extend((position > 0).then(Vec::new));
-        globs.last_mut().into_iter().for_each(|glob| glob.push(part.to_owned()));
+        if position > 0 {
+            globs.push(Vec::new());
+        }
+        if let Some(glob) = globs.last_mut() {
+            glob.push(part.to_owned());
+        }
     }
     globs.into_iter().map(|pieces| Segment::Glob(Glob(pieces))).collect()
 }

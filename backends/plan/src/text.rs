@@ -40,14 +40,15 @@ pub fn quote(text: &str) -> String {
 
 /// `text` on one line, with nothing that a terminal would obey.
 pub fn printable(text: &str) -> String {
-    text.chars().fold(String::with_capacity(text.len()), |mut shown, c| {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
         if is_hidden(c) {
-            shown.extend(c.escape_default())
+            shown.extend(c.escape_default());
         } else {
-            shown.push(c)
+            shown.push(c);
         }
-        shown
-    })
+    }
+    shown
 }
 
 /// Whether a terminal or an editor would obey `c`, and not show it.

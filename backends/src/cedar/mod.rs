@@ -52,17 +52,18 @@ pub fn schema(network: &Network) -> String {
 }
 
 pub fn policies(network: &Network) -> String {
-    let all = network.connect.iter().map(connect).chain(network.listen.iter().map(listen));
-    let covers = (!network.inspect.is_empty()).then(|| CONNECT_COVERS.to_owned().into());
-    let all =
-        all.chain(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone())).chain(covers);
-    // Cedar has no third verdict, so whoever reads these without asking denies.
+    let mut all: Vec<_> = network.connect.iter().map(connect).collect();
+    all.extend(network.listen.iter().map(listen));
+    all.extend(network.inspect.iter().chain(&network.stdio).map(|rule| rule.cedar.clone()));
+    if !network.inspect.is_empty() {
+        all.push(CONNECT_COVERS.to_owned().into());
+    }
+    // Cedar has no third verdict, so an `ask` is a `forbid`: a reader that cannot ask denies the request.
     let inspected = network.ask.inspect.iter().chain(&network.ask.stdio).map(|rule| rule.cedar.clone());
-    let asked = network.ask.connect.iter().map(connect).chain(inspected);
-    let all = all.chain(
-        asked.map(|policy| CedarPolicy { annotations: format!("@ask\n{}", policy.annotations), ..policy }),
-    );
-    all.enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
+    for policy in network.ask.connect.iter().map(connect).chain(inspected) {
+        all.push(CedarPolicy { annotations: format!("@ask\n{}", policy.annotations), ..policy });
+    }
+    all.iter().enumerate().map(|(index, policy)| format!("@id(\"rule{index}\")\n{policy}\n")).collect()
 }
 
 fn connect(rule: &ConnectRule) -> CedarPolicy {

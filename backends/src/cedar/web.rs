@@ -58,8 +58,14 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     let names = |set, names: &[Name]| contains_any_key(set, names.iter().map(Name::match_key));
     let not = |test: String| format!("!{test}");
 
-    let (mut tests, mut narrowing) = (Vec::new(), Vec::new());
-    if rule.service.row().opens_without_verb { &mut narrowing } else { &mut tests }.extend(verb_test(rule));
+    let mut tests = Vec::new();
+    // These tests are about what a handshake does not name yet.
+    let mut narrowing = Vec::new();
+    if rule.service.row().opens_without_verb {
+        narrowing.extend(verb_test(rule));
+    } else {
+        tests.extend(verb_test(rule));
+    }
     tests.extend(contains_any_key(target_set, rule.servers.iter().cloned().map(MatchKey::Server)));
     tests.extend(urls(target_set, &rule.urls).into_iter().chain(urls(except_set, &rule.except).map(not)));
     tests.extend(contains_any_key(target_set, rule.by.iter().cloned().map(MatchKey::Program)));
@@ -68,12 +74,12 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     );
     narrowing.extend(contains_any_key(target_set, rule.locked.iter().cloned().map(MatchKey::Locked)));
     let mut attributes = Vec::new();
-    narrowing.extend(when.map(|test| {
+    if let Some(test) = when {
         let test = evaluates_to(test, allows, &mut attributes);
         let listing = format!("context.surely.contains({})", string_literal(&MatchKey::Listing.to_string()));
         let test = if rule.service == Service::Mcp { format!("({listing} || {test})") } else { test };
-        if allows { test } else { not(test) }
-    }));
+        narrowing.push(if allows { test } else { not(test) });
+    }
     match (http, allows) {
         _ if narrowing.is_empty() => {}
         (true, _) => tests.extend(narrowing),
@@ -84,8 +90,8 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     attributes.dedup();
     let scope =
         format!("{} Aee::Action::{}", if http { "in" } else { "==" }, string_literal(rule.service.action()));
-    (rule.cedar, rule.attributes) =
-        (policy(&rule.origin, rule.effect, &scope, &tests.join("\n  && "), &[]), attributes);
+    rule.cedar = policy(&rule.origin, rule.effect, &scope, &tests.join("\n  && "), &[]);
+    rule.attributes = attributes;
 }
 
 fn verb_test(rule: &WebRule) -> Option<String> {
@@ -138,7 +144,9 @@ fn evaluates_to(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String 
             (name, Reading::String, format!(" like \"{}\"", pieces.join("*")))
         }
     };
-    let (record, field, negation) = (reading.record(), string_literal(&key), if wanted { "" } else { "!" });
+    let record = reading.record();
+    let field = string_literal(&key);
+    let negation = if wanted { "" } else { "!" };
     read.push(Attribute { key, path: path.clone(), read: reading });
     format!("(context.{record} has {field} && {negation}(context.{record}[{field}]{comparison}))")
 }

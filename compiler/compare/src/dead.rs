@@ -22,8 +22,8 @@ pub struct DeadRule<'a> {
 /// For the rules of the policy's first file: those of the others may be overruled on purpose.
 /// Past the limit on work, the rest are taken to be alive.
 pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a>> {
-    let (mut budget, evaluator) =
-        (budget(&[policy], BASE_STEPS / 10), Evaluator::new(policy, places.clone()));
+    let mut budget = budget(&[policy], BASE_STEPS / 10);
+    let evaluator = Evaluator::new(policy, places.clone());
     // By the rule's place and its target. `None` once it is known to apply.
     let mut verdicts = BTreeMap::new();
     let mut search = || {
@@ -42,12 +42,11 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a
                     if let Kind::Syscalls { .. } = clause.rule.kind { (0, 0) } else { clause.target };
                 let id = (clause.rule.origin.span.start, std::ptr::from_ref(clause.rule), target);
                 if !matches!(verdicts.get(&id), Some(None)) && !is_only_implied(clause, &space) {
-                    let dead = check_clause(clause, &space, &mut budget)?;
-                    let dead = dead.map(|example| dead_rule(clause.rule, example, &evaluator));
-                    verdicts.insert(
-                        id,
-                        dead.or_else(|| overruled_by_built_in(clause, &space, policy, &evaluator)),
-                    );
+                    let dead = match check_clause(clause, &space, &mut budget)? {
+                        Liveness::Dead { example } => Some(dead_rule(clause.rule, example, &evaluator)),
+                        Liveness::Alive => overruled_by_built_in(clause, &space, policy, &evaluator),
+                    };
+                    verdicts.insert(id, dead);
                 }
             }
         }
@@ -55,11 +54,13 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a
     };
     let _ = search();
     let mut dead: Vec<_> = verdicts.into_values().flatten().collect();
-    dead.extend(policy.rules.iter().filter(|rule| rule.origin.source == 0).filter_map(|rule| {
-        let Kind::SetEnv { name, .. } = &rule.kind else { return None };
-        Some(dead_rule(rule, Some(Request::Env(name.clone()).to_string()), &evaluator))
-            .filter(|one| one.denial.is_some())
-    }));
+    for rule in policy.rules.iter().filter(|rule| rule.origin.source == 0) {
+        let Kind::SetEnv { name, .. } = &rule.kind else { continue };
+        let candidate = dead_rule(rule, Some(Request::Env(name.clone()).to_string()), &evaluator);
+        if candidate.denial.is_some() {
+            dead.push(candidate);
+        }
+    }
     dead.dedup_by_key(|one| &one.rule.origin);
     dead
 }
@@ -69,25 +70,34 @@ fn is_only_implied(clause: &Clause<'_>, space: &RequestSpace<'_>) -> bool {
     matches!(&clause.rule.kind, Kind::Files { actions, .. } if !actions.iter().any(|action| space.kind == SpaceKind::Files(*action)))
 }
 
-/// `None` if it applies to some request, and otherwise a request that it names.
+/// Whether a clause applies to any request.
+enum Liveness {
+    Alive,
+    /// The example is a request that the clause names, if there is one.
+    Dead {
+        example: Option<String>,
+    },
+}
+
 fn check_clause(
     clause: &Clause<'_>,
     space: &RequestSpace<'_>,
     budget: &mut Budget,
-) -> Result<Option<Option<String>>, BudgetExhausted> {
+) -> Result<Liveness, BudgetExhausted> {
     let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&clause.key, &clause.name));
     let stops = near.filter(|other| clause.role == ClauseRole::Grant && other.role == ClauseRole::Deny);
     let mut demands: Vec<_> = stops.map(|stop| !stop.formula.clone()).collect();
     if demands.is_empty() && clause.formula.is_plain() && !crate::requests::has_tests(clause.rule) {
-        return Ok(None);
+        return Ok(Liveness::Alive);
     }
     budget.spend(demands.len())?;
     demands.push(space.domain.clone());
     if solve(&clause.matched(), &demands, budget)?.is_some() {
-        return Ok(None);
+        return Ok(Liveness::Alive);
     }
     let assignment = solve(&clause.matched(), std::slice::from_ref(&space.domain), budget)?;
-    Ok(Some(assignment.and_then(|assignment| (space.spell)(&assignment, clause).into_iter().next())))
+    let example = assignment.and_then(|assignment| (space.spell)(&assignment, clause).into_iter().next());
+    Ok(Liveness::Dead { example })
 }
 
 fn dead_rule<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<'a>) -> DeadRule<'a> {

@@ -85,9 +85,10 @@ pub struct Widening<'a> {
 
 /// What `wider` permits and `narrower` does not, in the order of `wider`'s lines.
 pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
-    let (policies, mut budget) = ([narrower, wider], budget(&[narrower, wider], BASE_STEPS));
-    let (pair, evaluators) =
-        (PolicyPair { policies, places }, policies.map(|policy| Evaluator::new(policy, places.clone())));
+    let policies = [narrower, wider];
+    let mut budget = budget(&[narrower, wider], BASE_STEPS);
+    let pair = PolicyPair { policies, places };
+    let evaluators = policies.map(|policy| Evaluator::new(policy, places.clone()));
     let Ok(spaces) = pair.spaces(&mut budget) else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };

@@ -42,8 +42,8 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
                 {
                     let kinds = self.possible_kinds(seed, is_wide, space.kind);
                     if self.search_from(&kinds, seed, space, [narrow, wide]).is_err() {
-                        let (wider, narrower) =
-                            (is_wide.then_some(seed.rule), (!is_wide).then_some(seed.rule));
+                        let wider = is_wide.then_some(seed.rule);
+                        let narrower = (!is_wide).then_some(seed.rule);
                         self.found.push(Widening::setting(
                             WideningKind::TooComplex,
                             String::new(),
@@ -137,9 +137,10 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
                 other.overlapping(&seed.key, &seed.name).filter(cancels).map(|one| !one.formula.clone()),
             );
             // An `except` on addresses stops only what no other grant lets through.
-            let others = narrow.overlapping(&seed.key, &None).filter(|one| one.role == ClauseRole::Grant);
-            let is_exception = kind == WideningKind::Resolved && seed.role == ClauseRole::Ask;
-            demands.extend(is_exception.then(|| !any(others.map(Clause::matched))));
+            if kind == WideningKind::Resolved && seed.role == ClauseRole::Ask {
+                let others = narrow.overlapping(&seed.key, &None).filter(|one| one.role == ClauseRole::Grant);
+                demands.push(!any(others.map(Clause::matched)));
+            }
             for [_, side] in &space.steps {
                 demand_permitted(side, kind, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
             }
@@ -153,17 +154,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             {
                 assignment = plain;
             }
-            let mut widening = self.confirm(kind, seed, space, &assignment, is_grant);
-            let near = space.steps.iter().flatten().flat_map(|side| side.overlapping(&seed.key, &seed.name));
-            let given =
-                present_values(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
-            if !given.is_empty()
-                && let Some(fuller) =
-                    solve(&all([seed.matched()].into_iter().chain(given)), &demands, &mut self.budget)?
-            {
-                let exact = self.confirm(kind, seed, space, &fuller, is_grant);
-                widening = if exact.confirmed || !widening.confirmed { exact } else { widening };
-            }
+            let mut widening = self.best_widening(kind, seed, space, &assignment, &demands, is_grant)?;
             let mut grants =
                 wide.overlapping(&seed.key, &seed.name).filter(|clause| clause.role == ClauseRole::Grant);
             if widening.wider.is_none() {
@@ -176,6 +167,31 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         Ok(())
     }
 
+    /// Confirms `assignment`, and tries again with a request that also gives a value to everything that nearby
+    /// conditions test. The second is preferred, unless only the first is confirmed.
+    fn best_widening(
+        &mut self,
+        kind: WideningKind,
+        seed: &Clause<'a>,
+        space: &RequestSpace<'a>,
+        assignment: &Assignment,
+        demands: &[Formula],
+        is_grant: bool,
+    ) -> Result<Widening<'a>, BudgetExhausted> {
+        let mut widening = self.confirm(kind, seed, space, assignment, is_grant);
+        let near = space.steps.iter().flatten().flat_map(|side| side.overlapping(&seed.key, &seed.name));
+        let given =
+            present_values(near.filter(|clause| has_tests(clause.rule)).map(|clause| &clause.formula));
+        if !given.is_empty()
+            && let Some(fuller) =
+                solve(&all([seed.matched()].into_iter().chain(given)), demands, &mut self.budget)?
+        {
+            let exact = self.confirm(kind, seed, space, &fuller, is_grant);
+            widening = if exact.confirmed || !widening.confirmed { exact } else { widening };
+        }
+        Ok(widening)
+    }
+
     /// Puts the request to the evaluator as `aeepc explain` would, phrase and all.
     fn confirm(
         &self,
@@ -185,24 +201,11 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         assignment: &Assignment,
         is_grant: bool,
     ) -> Widening<'a> {
-        let kind = match kind {
-            WideningKind::Allowed if matches!(seed.rule.kind, Kind::HarmfulWrites(_)) => {
-                WideningKind::Harmful
-            }
-            WideningKind::Allowed
-                if let Some(write) = KINDS_OF_WRITE
-                    .into_iter()
-                    .find(|write| assignment.number(&RequestPart::Write(*write)) == 1) =>
-            {
-                WideningKind::Excused(write)
-            }
-            WideningKind::Allowed if assignment.number(&RequestPart::Routed) == 1 => WideningKind::Routed,
-            WideningKind::Allowed if space.kind == SpaceKind::Downloads => WideningKind::Downloads,
-            WideningKind::Allowed if space.kind == SpaceKind::Beside => WideningKind::Beside,
-            other => other,
-        };
-        let (wider, narrower) = (is_grant.then_some(seed.rule), (!is_grant).then_some(seed.rule));
-        let (mut phrases, mut best) = ((space.spell)(assignment, seed), None);
+        let kind = refine_kind(kind, seed, space.kind, assignment);
+        let wider = is_grant.then_some(seed.rule);
+        let narrower = (!is_grant).then_some(seed.rule);
+        let mut phrases = (space.spell)(assignment, seed);
+        let mut best = None;
         for phrase in phrases.iter().filter(|_| kind != WideningKind::Routed) {
             let Some(request) = parse(phrase) else { continue };
             let [old, new] = self.evaluators.each_ref().map(|evaluator| evaluator.decide(&request));
@@ -241,6 +244,29 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             || Widening::setting(kind, phrases.concat(), wider, narrower),
             |(_, widening)| widening,
         )
+    }
+}
+
+/// Replaces `Allowed` with a more exact kind, where the seed, the space or the request shows one.
+fn refine_kind(
+    kind: WideningKind,
+    seed: &Clause<'_>,
+    space_kind: SpaceKind,
+    assignment: &Assignment,
+) -> WideningKind {
+    match kind {
+        WideningKind::Allowed if matches!(seed.rule.kind, Kind::HarmfulWrites(_)) => WideningKind::Harmful,
+        WideningKind::Allowed
+            if let Some(write) = KINDS_OF_WRITE
+                .into_iter()
+                .find(|write| assignment.number(&RequestPart::Write(*write)) == 1) =>
+        {
+            WideningKind::Excused(write)
+        }
+        WideningKind::Allowed if assignment.number(&RequestPart::Routed) == 1 => WideningKind::Routed,
+        WideningKind::Allowed if space_kind == SpaceKind::Downloads => WideningKind::Downloads,
+        WideningKind::Allowed if space_kind == SpaceKind::Beside => WideningKind::Beside,
+        other => other,
     }
 }
 
@@ -287,7 +313,9 @@ fn demand_permitted(
         (WideningKind::AnyCredential, Kind::Web(web)) => !web.service.row().is_download,
         _ => true,
     };
-    demands.extend((!is_granted).then(|| any(overlapping().filter(counts).map(Clause::matched))));
+    if !is_granted {
+        demands.push(any(overlapping().filter(counts).map(Clause::matched)));
+    }
     let stops = overlapping().filter(|clause| match kind {
         WideningKind::Optional => false,
         _ => {
@@ -317,14 +345,15 @@ fn present_values<'f>(formulas: impl Iterator<Item = &'f Formula>) -> Vec<Formul
                 Atom::Bits { mask: 0, operator: aee_lang::Comparison::Equal, value: 0 }
             }
             (RequestPart::Program, _) => {
-                return drop(
-                    given.insert(part.clone(), !atom(RequestPart::Program, Atom::Program("/".into()))),
-                );
+                given.insert(part.clone(), !atom(RequestPart::Program, Atom::Program("/".into())));
+                return;
             }
             _ => return,
         };
         given.entry(part.clone()).or_insert_with(|| atom(part.clone(), present));
     };
-    formulas.for_each(|formula| formula.visit(&mut see));
+    for formula in formulas {
+        formula.visit(&mut see);
+    }
     given.into_values().collect()
 }

@@ -78,13 +78,16 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
         for rule in policy.rules.iter().filter(|rule| with_optional || !rule.optional) {
             let Kind::Limit(limit) = rule.kind else { continue };
             let known = lowest.entry(discriminant(&limit)).or_insert((rule, limit));
-            *known = if amount(limit) < amount(known.1) { (rule, limit) } else { *known };
+            if amount(limit) < amount(known.1) {
+                *known = (rule, limit);
+            }
         }
         lowest
     };
     let mut widenings = Vec::new();
     for (kind, with_optional) in [(WideningKind::Limit, true), (WideningKind::Optional, false)] {
-        let (theirs, mut ours) = (lowest(wide, with_optional), Vec::from_iter(lowest(narrow, with_optional)));
+        let theirs = lowest(wide, with_optional);
+        let mut ours = Vec::from_iter(lowest(narrow, with_optional));
         ours.sort_by_key(|(_, (rule, _))| (rule.origin.source, rule.origin.span.start));
         for (resource, (rule, limit)) in ours {
             let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(reported), .. }) if discriminant(reported) == resource);
@@ -131,7 +134,8 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
 fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
     let still_hidden: HashSet<_> = hidden(wide).iter().map(|(_, request)| request.to_string()).collect();
     let shows = |(rule, request): (&'a Rule, Request)| {
-        let (subject, decision) = (request.to_string(), evaluator.decide(&request));
+        let subject = request.to_string();
+        let decision = evaluator.decide(&request);
         (decision.effect == Effect::Allow && !still_hidden.contains(&subject)).then(|| {
             Widening::setting(WideningKind::Exposed, subject, decision.rules.first().copied(), Some(rule))
         })
@@ -140,8 +144,7 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
 }
 
 /// The file of an `instead` can be read through the denied ones, even where its own rule denies it.
-fn stand_ins<'a>(policies: [&'a Policy; 2], evaluators: &[Evaluator<'a>; 2]) -> Vec<Widening<'a>> {
-    let ([narrow, wide], [before, after]) = (policies, evaluators);
+fn stand_ins<'a>([narrow, wide]: [&'a Policy; 2], [before, after]: &[Evaluator<'a>; 2]) -> Vec<Widening<'a>> {
     let shown = |policy: &'a Policy, evaluator: &Evaluator<'a>| {
         let each = policy.rules.iter().filter_map(|rule| {
             let Some(StandIn::File(path)) = &rule.instead else { return None };

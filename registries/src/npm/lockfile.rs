@@ -66,9 +66,10 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
 
 /// Reads events and builds no tree, which aliases could blow up.
 pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
-    // For each open mapping or list, the key whose value is being read.
-    let (mut parser, mut open_nodes, mut has_version) =
-        (Parser::new_from_str(text), Vec::<(bool, Option<String>)>::new(), false);
+    let mut parser = Parser::new_from_str(text);
+    // Each entry says whether an open node is a mapping, and gives the key whose value is being read.
+    let mut open_nodes = Vec::<(bool, Option<String>)>::new();
+    let mut has_version = false;
     loop {
         let (event, _) = parser
             .next_token()
@@ -123,9 +124,9 @@ pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
         match entries.last_mut() {
             _ if line.is_empty() || line.trim_start().starts_with('#') => {}
             Some((_, _, fields)) if line.starts_with(' ') => {
-                fields.extend(
-                    field.map(|(key, value)| (key.trim_end_matches(':'), value.trim().trim_matches('"'))),
-                );
+                if let Some((key, value)) = field {
+                    fields.insert(key.trim_end_matches(':'), value.trim().trim_matches('"'));
+                }
             }
             _ if line.ends_with(':') && (line.contains('@') || line == "__metadata:") => {
                 entries.push((number, line, HashMap::new()))

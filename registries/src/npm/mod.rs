@@ -69,7 +69,9 @@ impl Registry for Npm {
         for (version, Version { dist }) in package.versions {
             links.push(Link::Path(join(page.path, &[&version])));
             links.push(Link::Path(join(&folder, &["-", &format!("{unscoped}-{version}.tgz")])));
-            links.extend(dist.map(|dist| Link::Written(dist.tarball)));
+            if let Some(dist) = dist {
+                links.push(Link::Written(dist.tarball));
+            }
         }
         Some(links)
     }

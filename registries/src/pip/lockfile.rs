@@ -12,7 +12,8 @@ use crate::toml_lockfile::{Package, for_each_package};
 const MAX_FILES: usize = 64;
 
 pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
-    let (mut pending, mut seen) = (vec![path.to_owned()], HashSet::new());
+    let mut pending = vec![path.to_owned()];
+    let mut seen = HashSet::new();
     while let Some(path) = pending.pop() {
         let error = |reason| Error { file: path.clone(), reason };
         if !seen.insert(path.canonicalize().map_err(|reason| error(reason.to_string()))?) {
@@ -21,7 +22,9 @@ pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
         if seen.len() > MAX_FILES {
             return Err(error(format!("`-r` leads to more than {MAX_FILES} files")));
         }
-        lock.files.extend((seen.len() > 1).then(|| path.clone()));
+        if seen.len() > 1 {
+            lock.files.push(path.clone());
+        }
         for (number, line) in logical_lines(&read_text(&path)?) {
             if let Some(other) = ["--requirement", "-r"].iter().find_map(|flag| line.strip_prefix(flag)) {
                 pending.push(
@@ -53,7 +56,8 @@ pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
 
 /// Each with the number of its first line, continued lines joined and comments gone.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
-    let (mut all, mut continues) = (Vec::<(usize, String)>::new(), false);
+    let mut all = Vec::<(usize, String)>::new();
+    let mut continues = false;
     for (number, line) in (1..).zip(text.lines()) {
         let spaced = format!(" {}", line.replace(char::is_whitespace, " "));
         let line = spaced.split(" #").next().unwrap_or_default().trim();
@@ -69,7 +73,8 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
 
 fn parse_pin(requirement: &str) -> Option<(&str, &str)> {
     let (name, version) = requirement.split_once("==")?;
-    let (name, version) = (name.split(['[', '(']).next()?.trim(), version.trim_matches(['=', ' ', ')']));
+    let name = name.split(['[', '(']).next()?.trim();
+    let version = version.trim_matches(['=', ' ', ')']);
     let plain = |text: &str, marks: &str| {
         !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
     };

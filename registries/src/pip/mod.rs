@@ -87,10 +87,9 @@ impl Registry for Pip {
             let name = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or(path))
                 .decode_utf8_lossy();
             links.extend([link.to_owned(), format!("{path}.metadata{query}")]);
-            links.extend(
-                parse_distribution_name(&name)
-                    .map(|(_, version)| format!("/pypi/{}/{version}/json", page.package)),
-            );
+            if let Some((_, version)) = parse_distribution_name(&name) {
+                links.push(format!("/pypi/{}/{version}/json", page.package));
+            }
         }
         Some(links.into_iter().map(Link::Written).collect())
     }

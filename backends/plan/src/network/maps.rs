@@ -60,25 +60,29 @@ pub struct TooLarge;
 
 impl Maps {
     pub fn new(plan: &Plan) -> Result<Self, TooLarge> {
-        let (network, mut builder) = (&plan.network, MapsBuilder::default());
-        network.connect.iter().try_for_each(|rule| builder.add_rule(rule))?;
-        network.gates().try_for_each(|rule| builder.add_rule(&rule))?;
+        let network = &plan.network;
+        let mut builder = MapsBuilder::default();
+        for rule in &network.connect {
+            builder.add_rule(rule)?;
+        }
+        for rule in network.gates() {
+            builder.add_rule(&rule)?;
+        }
         for rule in &network.ask.connect {
-            rule.endpoints
-                .iter()
-                .for_each(|endpoint| builder.mark_for_gateway(rule.protocol, endpoint, rule.effect));
+            for endpoint in &rule.endpoints {
+                builder.mark_for_gateway(rule.protocol, endpoint, rule.effect);
+            }
         }
         for rule in network.inspect.iter().chain(&network.ask.inspect) {
-            rule.urls
-                .iter()
-                .chain(&rule.files)
-                .for_each(|url| builder.mark_for_gateway(Protocol::Tcp, &url.endpoint, rule.effect));
+            for url in rule.urls.iter().chain(&rule.files) {
+                builder.mark_for_gateway(Protocol::Tcp, &url.endpoint, rule.effect);
+            }
         }
         if plan.limit(Resource::Upload).is_some() {
             let all = Endpoint { host: Host::Any, ports: Ports(1, u16::MAX) };
-            [Protocol::Tcp, Protocol::Udp]
-                .into_iter()
-                .for_each(|protocol| builder.mark_for_gateway(protocol, &all, Effect::Deny));
+            for protocol in [Protocol::Tcp, Protocol::Udp] {
+                builder.mark_for_gateway(protocol, &all, Effect::Deny);
+            }
         }
         let mut maps = Self { listen: network.listening().into_keys().collect(), ..Self::default() };
         let mut class_by_spans = HashMap::new();
@@ -133,9 +137,9 @@ impl MapsBuilder {
             _ if effect == Effect::Deny => EVERYTHING.to_vec(),
             _ => Vec::new(),
         };
-        blocks
-            .into_iter()
-            .for_each(|block| self.blocks.entry(block).or_default().push((protocol, *ports, Mark::Gateway)));
+        for block in blocks {
+            self.blocks.entry(block).or_default().push((protocol, *ports, Mark::Gateway));
+        }
     }
 
     fn add_rule(&mut self, rule: &ConnectRule) -> Result<(), TooLarge> {
@@ -152,7 +156,8 @@ impl MapsBuilder {
                 self.mark_for_gateway(rule.protocol, endpoint, rule.effect);
             }
             // Only the gateway knows the program, so a deny with `by` is left to it.
-            if if allows { by_name } else { !rule.by.is_empty() } {
+            let is_left_to_gateway = if allows { by_name } else { !rule.by.is_empty() };
+            if is_left_to_gateway {
                 continue;
             }
             for block in blocks(host) {
@@ -192,8 +197,10 @@ impl MapsBuilder {
                 .extend(ports.into_iter().map(|ports| (protocol, ports, mark)));
             return Ok(());
         }
-        let mut halves = block.subnets(block.prefix_len() + 1).into_iter().flatten();
-        halves.try_for_each(|half| self.mark_except(half, &ports, &inside, (protocol, mark)))
+        for half in block.subnets(block.prefix_len() + 1).into_iter().flatten() {
+            self.mark_except(half, &ports, &inside, (protocol, mark))?;
+        }
+        Ok(())
     }
 }
 
@@ -210,10 +217,14 @@ fn blocks(host: &Host) -> Vec<IpNet> {
 /// `ports` is in order and has no overlap, and so has the result.
 fn subtract_ports(ports: &[Ports], mut removed: Vec<Ports>) -> Vec<Ports> {
     removed.sort();
-    let (mut removed, mut remaining, mut free_from) = (removed.into_iter().peekable(), Vec::new(), 0);
+    let mut removed = removed.into_iter().peekable();
+    let mut remaining = Vec::new();
+    let mut free_from = 0;
     for &Ports(first, last) in ports {
         let mut keep = |from: u32, until: u32| {
-            remaining.extend((from < until).then(|| Ports(from as u16, (until - 1) as u16)))
+            if from < until {
+                remaining.push(Ports(from as u16, (until - 1) as u16));
+            }
         };
         free_from = free_from.max(first.into());
         while let Some(hole) = removed.next_if(|hole| hole.0 <= last) {
@@ -232,14 +243,18 @@ fn disjoint_spans(marked: &[MarkedPorts]) -> Vec<PortSpan> {
         edges.entry((protocol, u32::from(first))).or_default().push((mark, 1));
         edges.entry((protocol, u32::from(last) + 1)).or_default().push((mark, -1));
     }
-    let (mut open, mut spans) = (BTreeMap::<_, i32>::new(), Vec::<PortSpan>::new());
+    let mut open = BTreeMap::<_, i32>::new();
+    let mut spans = Vec::<PortSpan>::new();
     for ((&(protocol, first), changes), &(_, next)) in edges.iter().zip(edges.keys().skip(1)) {
-        changes.iter().for_each(|(mark, change)| *open.entry(*mark).or_default() += change);
+        for (mark, change) in changes {
+            *open.entry(*mark).or_default() += change;
+        }
         open.retain(|_, count| *count > 0);
         if open.is_empty() {
             continue;
         }
-        let (marks, last) = (open.keys().copied().collect(), (next - 1) as u16);
+        let marks = open.keys().copied().collect();
+        let last = (next - 1) as u16;
         match spans.last_mut() {
             Some(span)
                 if (span.protocol, u32::from(span.ports.1) + 1, &span.marks) == (protocol, first, &marks) =>

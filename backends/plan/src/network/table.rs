@@ -121,7 +121,8 @@ pub struct Table {
 
 impl Table {
     pub fn new(rules: Vec<ConnectRule>) -> Self {
-        let (mut entries, mut prefixes) = (HashMap::<_, Vec<_>>::new(), BTreeSet::new());
+        let mut entries = HashMap::<_, Vec<_>>::new();
+        let mut prefixes = BTreeSet::new();
         for (index, rule) in rules.iter().enumerate() {
             for (endpoints, except) in [(&rule.endpoints, false), (&rule.except, true)] {
                 for Endpoint { host, ports } in endpoints {

@@ -156,7 +156,11 @@ impl Formula {
     pub fn visit(&self, see: &mut impl FnMut(&RequestPart, &Atom)) {
         match &*self.node {
             Node::Atom(part, atom) => see(part, atom),
-            Node::All(each) => each.iter().for_each(|one| one.visit(see)),
+            Node::All(each) => {
+                for one in each {
+                    one.visit(see);
+                }
+            }
         }
     }
 }

@@ -23,7 +23,8 @@ pub fn solve(
     demands: &[Formula],
     budget: &mut Budget,
 ) -> Result<Option<Assignment>, BudgetExhausted> {
-    let (mut literals, mut chosen) = (Vec::new(), Vec::new());
+    let mut literals = Vec::new();
+    let mut chosen = Vec::new();
     let mut choice_points = vec![ChoicePoint {
         alternatives: vec![seed.clone()],
         assignment: Assignment::default(),
@@ -71,7 +72,9 @@ fn split_conjunction(formula: Formula, literals: &mut Vec<Formula>, choices: &mu
     match &*formula.node {
         Node::Atom(..) => literals.push(formula),
         Node::All(each) if formula.positive => {
-            each.iter().for_each(|one| split_conjunction(one.clone(), literals, choices))
+            for one in each {
+                split_conjunction(one.clone(), literals, choices);
+            }
         }
         Node::All(_) => choices.push(formula),
     }

@@ -139,7 +139,8 @@ impl Pattern {
     fn state_after(&self, text: &str) -> MatchState {
         let skipped = if text.starts_with(&self.stem) { self.stem.as_str() } else { "" };
         let depth = skipped.matches(SEPARATOR).count().min(self.normalization.covers_from.unwrap_or(0));
-        let (mut state, mut scratch) = (MatchState { depth, ..MatchState::default() }, Positions::new());
+        let mut state = MatchState { depth, ..MatchState::default() };
+        let mut scratch = Positions::new();
         self.add_reachable(skipped.chars().count(), &mut state.positions);
         state.positions.sort_unstable();
         for c in text.get(skipped.len()..).unwrap_or_default().chars() {
@@ -176,8 +177,8 @@ impl Pattern {
             let ended = self.is_at_end(state);
             state.covered |= ended && self.normalization.covers_from.is_some();
             state.depth = self.normalization.covers_from.map_or(0, |least| least.min(state.depth + 1));
-            (state.is_trimming, state.matched_before_empty_name) =
-                (false, self.normalization.trims.then_some(ended));
+            state.is_trimming = false;
+            state.matched_before_empty_name = self.normalization.trims.then_some(ended);
         } else if self.normalization.trims && (state.is_trimming || matches!(c, ';' | '?' | '#')) {
             state.is_trimming = true;
             return;
@@ -199,7 +200,9 @@ impl Pattern {
     }
 
     fn accepts(&self, mut state: MatchState) -> bool {
-        self.normalization.tail.chars().for_each(|c| self.advance(&mut state, c, &mut Positions::new()));
+        for c in self.normalization.tail.chars() {
+            self.advance(&mut state, c, &mut Positions::new());
+        }
         state.covered || state.matched_before_empty_name.unwrap_or_else(|| self.is_at_end(&state))
     }
 
@@ -215,7 +218,8 @@ impl Pattern {
     /// Matches that a person would think of, the likeliest first.
     fn examples(&self) -> impl Iterator<Item = String> {
         let example = |is_deep: &dyn Fn(usize) -> bool| {
-            let (mut text, mut steps) = (String::new(), self.steps.iter().enumerate());
+            let mut text = String::new();
+            let mut steps = self.steps.iter().enumerate();
             while let Some((at, step)) = steps.next() {
                 match step {
                     PatternStep::Char(c) => text.push(*c),
@@ -252,7 +256,9 @@ fn normalize_char(c: char, normalization: Normalization) -> char {
 
 fn push_glob(glob: &Glob, star: PatternStep, normalization: Normalization, steps: &mut Vec<PatternStep>) {
     for (position, piece) in glob.0.iter().enumerate() {
-        steps.extend((position > 0).then_some(star));
+        if position > 0 {
+            steps.push(star);
+        }
         steps.extend(piece.chars().map(|c| PatternStep::Char(normalize_char(c, normalization))));
     }
 }
@@ -275,9 +281,11 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
     let stem =
         stems.map(|(pattern, _)| pattern.stem.as_str()).max_by_key(|stem| stem.len()).unwrap_or_default();
     let start: Vec<_> = demands.iter().map(|(pattern, _)| pattern.state_after(stem)).collect();
-    let (mut seen, mut scratch) = (HashSet::from_iter([start.clone()]), Positions::new());
+    let mut seen = HashSet::from_iter([start.clone()]);
+    let mut scratch = Positions::new();
     // Each with the one that it follows, and the character between them.
-    let (mut reached, mut next) = (vec![(start, 0, SEPARATOR)], 0);
+    let mut reached = vec![(start, 0, SEPARATOR)];
+    let mut next = 0;
     while let Some(states) = reached.get_mut(next).map(|(states, ..)| std::mem::take(states)) {
         if demands
             .iter()
@@ -312,25 +320,41 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
 
 /// A character that only unwanted patterns wait for is never better than one that none does.
 fn candidate_chars(demands: &[(&Pattern, bool)], states: &[MatchState]) -> Vec<char> {
-    let (mut tried, mut awaited, mut marks, mut is_free) = (Vec::new(), Vec::new(), Vec::new(), true);
+    let mut tried = Vec::new();
+    let mut awaited = Vec::new();
+    let mut marks = Vec::new();
+    let mut is_free = true;
     for ((pattern, wanted), state) in demands.iter().zip(states) {
-        let (normalization, mut has_star) = (pattern.normalization, state.covered || state.is_trimming);
+        let normalization = pattern.normalization;
+        let mut has_star = state.covered || state.is_trimming;
         for step in state.positions.iter().filter_map(|at| pattern.steps.get(*at)) {
             let PatternStep::Char(c) = *step else {
                 has_star |= *step != PatternStep::OptionalPair;
                 continue;
             };
             awaited.push(c.to_ascii_lowercase());
-            tried.extend(wanted.then_some(c));
-            marks.extend((*wanted && normalization.ignores_case).then_some(c.to_ascii_uppercase()));
+            if *wanted {
+                tried.push(c);
+                if normalization.ignores_case {
+                    marks.push(c.to_ascii_uppercase());
+                }
+            }
         }
         is_free &= has_star || !wanted;
-        marks.extend(normalization.splits.then_some('/'));
-        marks.extend([';', '?'].into_iter().filter(|_| normalization.trims));
+        if normalization.splits {
+            marks.push('/');
+        }
+        if normalization.trims {
+            marks.extend([';', '?']);
+        }
     }
     let fresh =
         ('x'..='z').chain('a'..='w').chain('0'..='9').chain('\u{4e00}'..).find(|c| !awaited.contains(c));
-    tried.extend(fresh.filter(|_| is_free).into_iter().chain([SEPARATOR]).chain(marks));
+    if is_free {
+        tried.extend(fresh);
+    }
+    tried.push(SEPARATOR);
+    tried.extend(marks);
     let mut distinct = HashSet::default();
     tried.retain(|c| distinct.insert(*c));
     tried

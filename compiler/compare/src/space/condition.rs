@@ -83,7 +83,9 @@ impl ConditionContext<'_> {
             }
             Check::Compare(operator, Value::Integer(number)) => {
                 let between = |least, most| atom(part(AttributeFacet::Number), Atom::Between(least, most));
-                let (number, least, most) = (i128::from(*number), i64::MIN.into(), i64::MAX.into());
+                let number = i128::from(*number);
+                let least = i128::from(i64::MIN);
+                let most = i128::from(i64::MAX);
                 let holds = match operator {
                     Comparison::Equal => between(number, number),
                     Comparison::NotEqual => !between(number, number),

@@ -113,8 +113,8 @@ fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Cl
         let unless = all(spared.iter().map(|kind| flag(RequestPart::Write(*kind), false)).chain([excepted]));
         for (target, pattern) in paths.list.iter().enumerate() {
             for segments in absolute(pattern, places) {
-                let (key, names) =
-                    (key(&segments), segments.iter().filter(|one| **one != Segment::AnyDepth).count());
+                let key = key(&segments);
+                let names = segments.iter().filter(|one| **one != Segment::AnyDepth).count();
                 let deeper = floors.iter().filter(|(depth, floor, _)| {
                     role == ClauseRole::Grant
                         && *depth > names

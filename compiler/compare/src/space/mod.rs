@@ -50,8 +50,17 @@ pub struct Clause<'a> {
 
 impl<'a> Clause<'a> {
     fn new(rule: &'a Rule, role: ClauseRole, target: usize, key: String, formula: Formula) -> Self {
-        let (name, implies, secret) = (None, None, None);
-        Self { rule, target: (target, 0), role, is_above: false, key, name, formula, implies, secret }
+        Self {
+            rule,
+            target: (target, 0),
+            role,
+            is_above: false,
+            key,
+            name: None,
+            formula,
+            implies: None,
+            secret: None,
+        }
     }
 
     pub fn matched(&self) -> Formula {

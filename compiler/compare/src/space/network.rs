@@ -162,7 +162,8 @@ fn address_within(blocks: &[&str]) -> Formula {
 fn address_clauses(policy: &Policy, protocol: Protocol) -> Vec<Clause<'_>> {
     let is_name =
         |endpoint: &&Endpoint| matches!(endpoint.host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
-    let (mut clauses, public) = (Vec::new(), !address_within(&PRIVATE));
+    let mut clauses = Vec::new();
+    let public = !address_within(&PRIVATE);
     let grant = |rule, endpoint: &Endpoint, rest: Formula| {
         let reach = if matches!(endpoint.host, Host::Name(_)) { all([]) } else { public.clone() };
         Clause::new(
@@ -178,7 +179,8 @@ fn address_clauses(policy: &Policy, protocol: Protocol) -> Vec<Clause<'_>> {
             program_matches(rule),
             not_excepted(endpoints, |endpoint| endpoint_matches(endpoint, HostRole::Mention)),
         ]);
-        let (names, excepted) = (endpoints.list.iter().filter(is_name), any(blocks(&endpoints.except)));
+        let names = endpoints.list.iter().filter(is_name);
+        let excepted = any(blocks(&endpoints.except));
         let stop = |formula| Clause::new(rule, ClauseRole::Deny, 0, String::new(), formula);
         if role == ClauseRole::Deny {
             clauses.push(stop(all([any(blocks(&endpoints.list)), spared, !excepted])));

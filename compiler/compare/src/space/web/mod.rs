@@ -33,7 +33,9 @@ pub fn spaces<'a>(
             for shape in
                 [base].into_iter().chain(has_files.then_some(RequestShape { is_download_host: true, ..base }))
             {
-                shapes.extend((!shapes.contains(&shape)).then_some(shape));
+                if !shapes.contains(&shape) {
+                    shapes.push(shape);
+                }
             }
         }
     }
@@ -59,7 +61,8 @@ fn space<'a>(
     steps: &[HttpStep],
     budget: &mut Budget,
 ) -> Result<(RequestSpace<'a>, bool), BudgetExhausted> {
-    let (places, mut has_http) = (pair.places, false);
+    let places = pair.places;
+    let mut has_http = false;
     let builder = |policy, step| ClauseBuilder { policy, places, shape, step };
     let service_sides =
         steps.iter().map(|step| pair.sides(budget, |policy| builder(policy, *step).service_clauses()));
@@ -103,7 +106,8 @@ fn spell(
         path,
     };
     let chosen = shape.verbs().get(assignment.number(&RequestPart::Verb) as usize).copied();
-    let (verb, service) = (chosen.unwrap_or(shape.kind), shape.service);
+    let verb = chosen.unwrap_or(shape.kind);
+    let service = shape.service;
     if shape.is_download_host {
         return vec![format!("{} files {url}", service.action())];
     } else if step.is_beside {
@@ -199,7 +203,8 @@ impl<'a> ClauseBuilder<'a> {
         role: ClauseRole,
         targets: Vec<(String, Formula, Option<&'a Url>)>,
     ) -> impl Iterator<Item = Clause<'a>> {
-        let (shape, grants) = (self.shape, role == ClauseRole::Grant);
+        let shape = self.shape;
+        let grants = role == ClauseRole::Grant;
         let names = web.names.as_ref().filter(|_| !self.step.is_handshake);
         let pinned = web.locked.iter().map(|path| flag(RequestPart::Pinned(path.to_string()), true));
         let rest = all([
@@ -259,8 +264,8 @@ impl<'a> ClauseBuilder<'a> {
 
     /// The `connect` and `http` rules whose keys are `wanted`.
     fn clauses_above(self, wanted: &dyn Fn(&str) -> bool) -> Vec<Clause<'a>> {
-        let (mut clauses, part) =
-            (network::clauses(self.policy, Protocol::Tcp, wanted), self.shape.sent_path());
+        let mut clauses = network::clauses(self.policy, Protocol::Tcp, wanted);
+        let part = self.shape.sent_path();
         let secrets = self.secrets();
         for (rule, kind, role) in roles(self.policy).filter(|_| self.shape.service != Service::Http) {
             let Kind::Web(web) = kind else { continue };

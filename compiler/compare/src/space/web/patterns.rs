@@ -305,7 +305,8 @@ impl RequestShape {
 
     /// What is left of the requests once those are refused on which servers disagree.
     pub fn domain(self) -> Formula {
-        let (path, name) = (&RequestPart::Path, &RequestPart::Name);
+        let path = &RequestPart::Path;
+        let name = &RequestPart::Name;
         let unambiguous = |part: &RequestPart| {
             let has = |pattern| {
                 matches_normalized(part, pattern, Normalization { splits: true, ..Normalization::default() })
