@@ -1,12 +1,13 @@
 //! Lowers file rules to Landlock grants, and to the rules that narrow them.
 //!
-//! Landlock can only add access, so a `deny` or an `except` inside a grant is not held
-//! here: the broker decides it at each access. Patterns stay unmatched until then.
+//! Landlock can only add access, so it does not enforce a `deny` or an `except` inside a grant: the broker
+//! decides those at each access. Patterns are not matched against the host here.
 
 use aee_lang::{FileAction, Kind, PathPattern, Policy, Rule, Targets};
 use aee_plan::{Access, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn};
 use serde_json::{Value, json};
 
+/// Lowers one file rule. Allowing `write` or `exec` also allows reading, and denying `read` also denies both.
 pub fn rule(
     (policy, written): (&Policy, &Rule),
     origin: Origin,
@@ -57,7 +58,7 @@ pub fn segment(segment: &aee_lang::Segment) -> Segment {
     }
 }
 
-/// `landlock.json`: the grants, and under `mounts` all that narrows them.
+/// Returns `landlock.json`, which lists the grants, and under `mounts` all that narrows them.
 pub fn view(files: &Files, format: u32) -> Value {
     let text = |pattern: &Pattern| {
         let spelt = pattern.to_string();

@@ -13,6 +13,7 @@ mod web;
 use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret};
 
+/// The reason why a policy cannot be lowered, or two plans cannot be joined.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -26,6 +27,7 @@ pub enum Error {
     Conflict { name: String, first: String, second: String },
 }
 
+/// Lowers a checked policy to a plan, with its seccomp filter compiled for `architecture`.
 pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error> {
     let mut plan = Plan::empty(architecture);
     for rule in &policy.rules {
@@ -49,7 +51,7 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     }
     match &rule.kind {
         Kind::Files { actions, paths } => {
-            // A socket granted by its variable is found by it too.
+            // A rule that grants a socket by its variable also passes that variable, so that it can be found.
             let names: Vec<_> = paths
                 .variables()
                 .filter(|_| effect == Effect::Allow)
@@ -93,6 +95,7 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     }
 }
 
+/// Records the requests that an `ask` rule makes wait for approval, in the form of a deny.
 fn lower_ask(asks: &mut Asks, origin: Origin, Rule { kind, by, .. }: &Rule) {
     match kind {
         Kind::Connect { protocol, endpoints } => {
@@ -104,7 +107,7 @@ fn lower_ask(asks: &mut Asks, origin: Origin, Rule { kind, by, .. }: &Rule) {
     }
 }
 
-/// The plan of a policy that uses both.
+/// Returns the plan of a policy that uses both. Fails if they disagree about a variable's value or a secret.
 pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     for second in &other.env.values {
         if let Some(first) =
@@ -135,7 +138,7 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     Ok(plan)
 }
 
-/// The plan, then its views.
+/// The names of the files that `aeepc build` writes. The first is the plan, and the others are views of it.
 pub const OUTPUTS: [&str; 8] = [
     "plan.json",
     "seccomp.bpf",
@@ -147,7 +150,7 @@ pub const OUTPUTS: [&str; 8] = [
     "policy.cedarschema",
 ];
 
-/// The contents of each of [`OUTPUTS`].
+/// Returns the contents of each of [`OUTPUTS`], in the same order.
 pub fn outputs(plan: &Plan) -> serde_json::Result<[Vec<u8>; OUTPUTS.len()]> {
     let json = |value: serde_json::Value| format!("{value:#}\n").into_bytes();
     Ok([

@@ -31,7 +31,8 @@ pub fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
     Endpoint { host: endpoint.host.clone(), ports: Ports(endpoint.ports.first, endpoint.ports.last) }
 }
 
-/// `network.json`. Rules past the maps' limit have none, and run through the gateway only.
+/// Returns `network.json`. If the rules are too large for the eBPF maps, `maps` is null, and the plan can run
+/// only through the gateway.
 pub fn view(plan: &Plan) -> Value {
     let network = &plan.network;
     let mut view = json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(plan).ok() });

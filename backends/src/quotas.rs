@@ -1,4 +1,4 @@
-//! Lowers limits and GPU rules.
+//! Lowers limits and GPU rules. Every limit is kept, though only the lowest on each resource has an effect.
 
 use aee_lang::Targets;
 use aee_plan::{Effect, Gpu, GpuRule, Limit, Origin, Plan, Resource};
@@ -21,7 +21,7 @@ pub fn gpu(origin: Origin, effect: Effect, targets: &Targets<Gpu>) -> GpuRule {
     GpuRule { origin, effect, devices: targets.list.clone(), except: targets.except.clone() }
 }
 
-/// `gpu.json`.
+/// Returns `gpu.json`.
 pub fn view(plan: &Plan) -> Value {
     let allows = plan.gpu.iter().filter(|rule| rule.effect == Effect::Allow);
     let lowest = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);

@@ -1,4 +1,4 @@
-//! Lowers inspected rules, routes and secrets.
+//! Lowers inspected rules, routes and secrets. An inspected rule carries its own Cedar policy from here on.
 
 use aee_lang::{SecretSource, Web};
 use aee_plan::{CedarPolicy, Effect, Name, Origin, Route, Secret, Source, Url, WebRule};

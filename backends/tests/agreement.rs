@@ -30,7 +30,7 @@ fn policy(rules: &[impl AsRef<str>]) -> Policy {
     checked.policy
 }
 
-/// Through JSON, as a built plan travels.
+/// Lowers the policy, and passes the plan through JSON as a built plan would travel.
 fn plan(policy: &Policy, architecture: Architecture) -> Plan {
     serde_json::from_str(&serde_json::to_string(&aee_backends::lower(policy, architecture).unwrap()).unwrap())
         .unwrap()
@@ -51,7 +51,7 @@ fn reference(policy: &Policy) -> impl Fn(Request) -> bool {
     move |request| evaluator.decide(&request).effect == Effect::Allow
 }
 
-/// `allow` or `deny`, the action, some targets and perhaps an `except`.
+/// Generates a rule: `allow` or `deny`, the action, some targets and perhaps an `except`.
 fn rule(
     actions: &'static [&str],
     target: impl Strategy<Value = String> + Clone,
@@ -157,7 +157,7 @@ mod network {
         )
     }
 
-    /// As `network.json` is documented to be read.
+    /// Collects a connection's marks in the way that the documentation of `network.json` describes.
     fn marks(maps: &Maps, dial: Dial<'_>) -> Vec<Mark> {
         let classes: Vec<_> = match dial.address.unwrap().0.to_canonical() {
             IpAddr::V4(address) => {
@@ -446,7 +446,7 @@ mod filters {
     #[test]
     fn std_base_gives_each_architecture_what_its_libc_calls() {
         let base = policy(&["use std.base"]);
-        // Numbers from the kernel's tables: newfstatat, openat, clone3 and io_uring_setup.
+        // The numbers are the kernel's for newfstatat, openat, clone3 and io_uring_setup.
         for (architecture, numbers) in
             [(Architecture::X86_64, [262, 257, 435, 425]), (Architecture::Aarch64, [79, 56, 435, 425])]
         {

@@ -1,8 +1,8 @@
-//! What each package registry's URLs, index and lockfiles look like.
+//! Knows what each package registry's URLs, index and lockfiles look like.
 //!
-//! A registry is a row of the table in `aee-vocabulary`, and a folder here with an implementation of [`Registry`].
-//! The gateway, `locked`, `learn` and `verify` know registries only through that trait. Only reading a lockfile
-//! touches the disk, and nothing here touches the network.
+//! A registry is a row of the table in `aee-vocabulary`, and a folder here with an implementation of
+//! [`Registry`]. The gateway, `locked`, `learn` and `verify` know registries only through that trait. Only
+//! reading a lockfile touches the disk, and nothing here touches the network.
 
 mod cargo;
 mod lock;
@@ -27,6 +27,7 @@ pub fn registry(kind: RegistryKind) -> &'static dyn Registry {
     }
 }
 
+/// Returns every kind of registry, with its implementation.
 pub fn all() -> impl Iterator<Item = (RegistryKind, &'static dyn Registry)> {
     RegistryKind::ALL.iter().map(|&kind| (kind, registry(kind)))
 }

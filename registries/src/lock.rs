@@ -1,4 +1,4 @@
-//! The packages that a lockfile pins, for `locked`.
+//! Records the packages that a lockfile pins, for `locked`.
 //!
 //! An error never quotes the file, since a link could have put any of the user's files in its place.
 
@@ -9,25 +9,27 @@ use std::path::{Path, PathBuf};
 
 use aee_vocabulary::{NameFolding, RegistryKind};
 
+/// A larger lockfile is refused.
 pub const MAX_BYTES: u64 = 64 << 20;
 
+/// The packages and versions that one lockfile pins.
 #[derive(Debug)]
 pub struct Lock {
     pub kind: RegistryKind,
     version_match: VersionMatch,
     versions: HashMap<String, Vec<String>>,
-    /// The file itself, and those that it includes.
+    /// These are the lockfile itself and the files that it includes.
     pub files: Vec<PathBuf>,
-    /// Each URL that the file spells out, with its package and version.
+    /// Each entry is a URL that the file spells out, with its package and version.
     pub downloads: Vec<(String, String, String)>,
 }
 
 /// How a pin selects versions.
 #[derive(Clone, Copy, Debug)]
 pub enum VersionMatch {
-    /// It selects only the same text.
+    /// A pin selects only the version with the same text.
     Exact,
-    /// It selects each version for which this function, given the pin and the version, returns true.
+    /// A pin selects each version for which this function, given the pin and the version, returns true.
     Loose(fn(&str, &str) -> bool),
 }
 
@@ -58,7 +60,8 @@ impl Lock {
         }
     }
 
-    /// Whether it pins this version or, given none, any version. `name` is as [`package_name`] gives it.
+    /// Returns whether the file pins this version or, given none, any version. `name` must be as
+    /// [`package_name`] gives it.
     pub fn holds(&self, name: &str, version: Option<&str>) -> bool {
         let mut pins = self.versions.get(name).into_iter().flatten();
         pins.any(|pin| match (version, self.version_match) {
@@ -72,6 +75,7 @@ impl Lock {
         parser(&read_text(path)?, self).map_err(|Malformed(reason)| Error { file: path.to_owned(), reason })
     }
 
+    /// Records a pinned version, and those of its download `urls` that are HTTP or HTTPS.
     pub(crate) fn pin<'a>(&mut self, name: &str, version: &str, urls: impl IntoIterator<Item = &'a str>) {
         let name = package_name(self.kind, name);
         let urls = urls.into_iter().filter(|url| url.starts_with("http"));

@@ -1,4 +1,4 @@
-//! The trait that a registry implements.
+//! Defines the trait that a registry implements.
 //!
 //! A path here is a list of decoded names. A name may hold a slash, which is then sent encoded.
 
@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::lock::{Error, Lock, VersionMatch};
 
+/// This is npm's limit on a package's name, which is applied to every registry.
 const MAX_NAME_BYTES: usize = 214;
 pub(crate) const JSON: &str = "application/json";
 
@@ -21,20 +22,24 @@ pub trait Registry: Sync {
     /// Returns each URL that a page of the index vouches for, or `None` if the page cannot be read.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>>;
 
-    /// Adds the packages that a lockfile pins to `lock`. What comes from git, a path or a workspace is left out.
+    /// Adds the packages that a lockfile pins to `lock`. What comes from git, a path or a workspace is left
+    /// out.
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error>;
 
     /// Returns the `User-Agent` of the requests that the gateway sends in the client's place.
     fn user_agent(&self) -> &'static str;
 
-    /// Says what a request is for `learn`, which knows no registry's URL yet. Returns `None` if it is not this registry's.
+    /// Says what a request is for `learn`, which knows no registry's URL yet. Returns `None` if it is not
+    /// this registry's.
     fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed>;
 
+    /// Returns how a lockfile's pin selects versions.
     fn version_match(&self) -> VersionMatch {
         VersionMatch::Exact
     }
 
-    /// Returns the page that says where downloads are, if there is one. It is fetched once, and given to `links`.
+    /// Returns the page that says where downloads are, if there is one. It is fetched once, and given to
+    /// `links`.
     fn settings_page(&self, _base: &[String]) -> Option<IndexPage> {
         None
     }
@@ -44,12 +49,13 @@ pub trait Registry: Sync {
         None
     }
 
-    /// Whether the client shows a denial only if it is in JSON.
+    /// Returns whether the client shows a denial only if it is in JSON.
     fn shows_json_errors(&self) -> bool {
         false
     }
 
-    /// Whether the client makes this request by itself and does without it, so that its denial is not worth showing.
+    /// Returns whether the client makes this request by itself and does without it, so that its denial is not
+    /// worth showing.
     fn is_chatter(&self, _client: &str, _path: &[&str]) -> bool {
         false
     }
@@ -57,39 +63,44 @@ pub trait Registry: Sync {
 
 /// A request to a registry, or to one of its download hosts.
 pub struct RegistryRequest<'a> {
-    /// The path of the registry's own URL.
+    /// This is the path of the registry's own URL.
     pub base: &'a [String],
     pub path: &'a [&'a str],
-    /// The part of `path` that follows `base`, if the request is for something under the registry's URL.
+    /// This is the part of `path` that follows `base`, if the request is for something under the registry's
+    /// URL.
     pub inside: Option<&'a [&'a str]>,
     pub is_on_registry_host: bool,
-    /// The `Accept` header.
+    /// This is the request's `Accept` header.
     pub accept: &'a str,
 }
 
 /// What a request asks a registry for.
 #[derive(Debug, PartialEq)]
 pub struct Wanted {
-    /// The package, as `package_name` gives it. A request for the registry's own settings has none.
+    /// The package is named as `package_name` gives it. A request for the registry's own settings has no
+    /// name.
     pub name: Option<String>,
     pub version: Option<String>,
     pub kind: WantedKind,
 }
 
+/// The kind of thing that a request asks for.
 #[derive(Debug, PartialEq)]
 pub enum WantedKind {
-    /// A page of the index, which the gateway asks for in this one spelling.
+    /// The request is for a page of the index, which the gateway asks for in this one spelling.
     Page(IndexPage),
-    /// A download, with the path that its name and version alone would give it, if there is such a path.
+    /// The request is a download. It holds the path that its name and version alone would give it, if there
+    /// is such a path.
     File(Option<Vec<String>>),
-    /// It is about a package, but an install does not make it.
+    /// The request is about a package, but an install does not make it.
     Other,
 }
 
+/// A page that the gateway requests from a registry.
 #[derive(Debug, PartialEq)]
 pub struct IndexPage {
     pub path: Vec<String>,
-    /// The `Accept` header to ask for it with.
+    /// The page is requested with this `Accept` header.
     pub accept: &'static str,
 }
 
@@ -98,21 +109,22 @@ pub struct FetchedPage<'a> {
     pub path: &'a [String],
     pub package: &'a str,
     pub is_json: bool,
-    /// The content of the registry's settings page, or null if it has none.
+    /// This is the content of the registry's settings page, or null if it has none.
     pub settings: &'a serde_json::Value,
 }
 
+/// A URL that a page of the index vouches for.
 #[derive(Debug, PartialEq)]
 pub enum Link {
-    /// A URL as the page has it, so perhaps relative.
+    /// The URL is as the page has it, so it may be relative.
     Written(String),
-    /// A path on the page's own host.
+    /// The URL is this path on the page's own host.
     Path(Vec<String>),
 }
 
 /// A request that `learn` has seen.
 pub struct ObservedRequest<'a> {
-    /// The first word of its `User-Agent`, in lower case.
+    /// This is the first word of the request's `User-Agent`, in lower case.
     pub client: &'a str,
     /// The method is GET or HEAD.
     pub is_read: bool,
@@ -121,6 +133,7 @@ pub struct ObservedRequest<'a> {
     pub accept: &'a str,
 }
 
+/// What `learn` takes a request to be.
 #[derive(Debug, PartialEq)]
 pub enum Observed {
     /// The client does without it, so it needs no rule.
@@ -147,7 +160,7 @@ pub(crate) fn join(base: &[String], tail: &[&str]) -> Vec<String> {
     base.iter().map(String::as_str).chain(tail.iter().copied()).map(str::to_owned).collect()
 }
 
-/// Whether `text` is a short name of ASCII letters, digits and `marks`.
+/// Returns whether `text` is a short name of ASCII letters, digits and `marks`.
 pub(crate) fn is_name(text: &str, marks: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))

@@ -1,23 +1,26 @@
-//! The lockfiles in TOML: Cargo's, uv's, Poetry's, PDM's and pylock.toml.
+//! Reads the lockfiles that are in TOML: Cargo's, uv's, Poetry's, PDM's and pylock.toml.
+//!
+//! They are parsed one package at a time, so that memory stays bounded however large the file is.
 
 use serde::Deserialize;
 use toml::Value;
 
 use crate::lock::Malformed;
 
-/// Parsing takes about 25 bytes of memory for each byte of TOML.
+/// One package's table may be this large. Parsing takes about 25 bytes of memory for each byte of TOML.
 pub const MAX_TABLE_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 struct LockfilePiece {
     #[serde(alias = "packages")]
     package: Option<Vec<Package>>,
-    /// With these alone, the project has no dependencies.
+    /// A file with this or `metadata`, and no package, is the lockfile of a project with no dependencies.
     #[serde(alias = "lock-version")]
     version: Option<Value>,
     metadata: Option<Value>,
 }
 
+/// The fields of a `[[package]]` that any of the formats needs.
 #[derive(Deserialize)]
 pub struct Package {
     pub name: String,
@@ -33,8 +36,9 @@ pub struct Download {
     pub url: Option<String>,
 }
 
-/// The text cut before each package, so that no more than one is parsed at a time. Each piece comes with its offset,
-/// and is `None` if it is too large. A cut inside a string leaves that string open, which is an error.
+/// Cuts the text before each package, so that no more than one is parsed at a time. Each piece comes with its
+/// offset, and is `None` if it is too large. A cut inside a string leaves that string open, which is an
+/// error.
 pub fn tables(text: &str) -> impl Iterator<Item = (usize, Option<&str>)> {
     let is_package = |at: &usize| {
         text.get(*at..)

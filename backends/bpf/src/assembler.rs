@@ -3,10 +3,11 @@
 
 use crate::instruction::{Architecture, Instruction};
 
-/// An instruction's distance from the end of the program.
+/// A jump target. It holds an instruction's distance from the end of the program, which never changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Label(usize);
 
+/// A program under construction. Each instruction that is added runs before those already there.
 #[derive(Default)]
 pub struct Assembler {
     reversed: Vec<Instruction>,
@@ -22,6 +23,7 @@ impl Assembler {
         self.push(Instruction(code, 0, 0, constant))
     }
 
+    /// Adds a conditional jump, which compares the accumulator with `constant`.
     pub fn branch(&mut self, code: u16, constant: u32, mut yes: Label, mut no: Label) -> Label {
         loop {
             // A branch reaches 255 instructions. Past that it goes through an unconditional jump.
@@ -48,10 +50,12 @@ impl Assembler {
         }
     }
 
-    /// Adds the start of the filter, which kills a process of another architecture and then goes by the call's number.
+    /// Adds the start of the filter, which kills a process of another architecture and then dispatches on the
+    /// call's number.
     ///
-    /// Each of `ranges` gives the code for the calls from its number to the next one's. They are searched as a tree:
-    /// the kernel runs a filter once for every number when it is installed, so a linear one is slow to start.
+    /// Each of `ranges` gives the code for the calls from its number to the next one's. They are searched as
+    /// a tree: the kernel runs a filter once for every number when it is installed, so a linear one is slow
+    /// to start.
     pub fn finish(mut self, architecture: Architecture, mut ranges: Vec<(u32, Label)>) -> Vec<Instruction> {
         ranges.dedup_by_key(|(_, label)| *label);
         if let Some(tree) = self.search_tree(&ranges) {
@@ -65,6 +69,7 @@ impl Assembler {
         self.reversed
     }
 
+    /// Adds a binary search over `ranges`, and returns where it starts.
     fn search_tree(&mut self, ranges: &[(u32, Label)]) -> Option<Label> {
         let (low, high) = ranges.split_at(ranges.len() / 2);
         let &(middle, only) = high.first()?;

@@ -1,4 +1,7 @@
-//! One instruction, and what a program of them returns for a system call.
+//! Defines a classic BPF instruction, and interprets a program of them on a system call.
+//!
+//! The interpreter knows only the opcodes that the assembler emits. Plans store both types here, so their
+//! serialized form never changes.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,7 @@
-//! The classic BPF of seccomp filters: the only assembler, and an interpreter.
+//! Assembles and interprets the classic BPF of seccomp filters.
 //!
 //! The policy's filter, the broker's and that of `--trace` are all assembled here. A thread can have only one
-//! listener, so filters that notify are joined into one program with [`followed_by`].
+//! seccomp listener, so filters that notify are joined into one program with [`followed_by`].
 
 mod assembler;
 mod instruction;
@@ -11,7 +11,7 @@ pub use assembler::{Assembler, Label};
 pub use instruction::{Architecture, Instruction, verdict};
 pub use table::{ArgumentTest, CallTable};
 
-/// The kernel's limit for one filter.
+/// The kernel takes at most this many instructions in one filter (`BPF_MAXINSNS`).
 pub const MAX_INSTRUCTIONS: usize = 4096;
 
 /// Joins two filters into one, which leaves to `second` whatever `first` allows.

@@ -1,4 +1,6 @@
-//! A filter for this machine, written as a list of cases for each system call.
+//! Builds a filter for the native architecture from a list of cases for each system call.
+//!
+//! Unlike the policy's filter, it allows what it does not list. Calls of the x32 ABI fail with `ENOSYS`.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,7 +19,7 @@ pub struct ArgumentTest {
 }
 
 impl ArgumentTest {
-    /// Holds if the bits of `mask` are `value`.
+    /// Returns a test that holds if the argument at `position`, under `mask`, equals `value`.
     pub const fn masked(position: u32, mask: u32, value: u32) -> Self {
         Self { position, mask, value }
     }
@@ -38,11 +40,13 @@ impl ArgumentTest {
 /// The verdict for a call whose arguments pass all of the tests.
 type Case = (Vec<ArgumentTest>, u32);
 
-/// The first case that fits a call gives its verdict. A call that none fits is allowed.
+/// The cases of each system call. The first case that fits a call gives its verdict, and a call that none
+/// fits is allowed.
 #[derive(Default)]
 pub struct CallTable(BTreeMap<u32, Vec<Case>>);
 
 impl CallTable {
+    /// Appends a case: call `number` gets `verdict` if its arguments pass all of `tests`.
     pub fn add(&mut self, number: u32, tests: &[ArgumentTest], verdict: u32) {
         self.0.entry(number).or_default().push((tests.to_vec(), verdict));
     }

@@ -1,4 +1,4 @@
-//! What the backend that writes Cedar and the gateway that asks it must agree on.
+//! Defines what the backend that writes Cedar and the gateway that evaluates it must agree on.
 
 use std::fmt;
 
@@ -43,8 +43,8 @@ impl fmt::Display for CedarPolicy {
 
 /// An entry of the sets `surely` and `possibly` in a request's Cedar context.
 ///
-/// Cedar's `like` cannot tell `*` from `**`, so the gateway matches each pattern itself and passes the keys of those
-/// that matched. Stored plans hold these keys as text, so their spelling never changes.
+/// Cedar's `like` cannot tell `*` from `**`, so the gateway matches each pattern itself and passes the keys
+/// of those that matched. Stored plans hold these keys as text, so their spelling never changes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum MatchKey {
     /// The request's own URL matches this pattern of an `http` rule.

@@ -1,10 +1,12 @@
-//! Compares two plans by what their rules say, for `reload`.
+//! Compares two plans by what their rules say, for `reload`. A rule that only moved or has a new reason is
+//! unchanged.
 
 use std::collections::HashSet;
 
 use crate::{Origin, Plan, PlanRule, Resource};
 
-/// A change that cannot be made to a running sandbox. Each holds the kind of rule, in words, and where it was written.
+/// A change that cannot be made to a running sandbox. Each variant holds the kind of rule, in words, and
+/// where the rule was written.
 #[derive(Debug, thiserror::Error)]
 pub enum NeedsRestart {
     #[error("{1} adds or changes {0}; that is fixed at the launch, so it takes a restart")]
@@ -34,7 +36,8 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
     }
 }
 
-/// Names the rule's kind if it is fixed at the launch. The gateway holds the other kinds, and can replace them.
+/// Names the rule's kind if it is fixed at the launch. The gateway enforces the other kinds, and can replace
+/// them.
 fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
     match rule {
         PlanRule::File(_) => Some("a rule on files"),
@@ -58,6 +61,7 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
     }
 }
 
+/// Returns those of `rules` whose meaning no rule in `other` has.
 fn missing_from<'a, 'plan>(
     rules: &'a [PlanRule<'plan>],
     other: &[PlanRule<'plan>],

@@ -1,4 +1,4 @@
-//! The command's environment.
+//! Decides the command's environment. No variable of the host is passed unless a rule allows it.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Effect, Glob, Origin};
 
+/// A plan's rules on the environment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Env {
@@ -14,6 +15,7 @@ pub struct Env {
     pub values: Vec<EnvValue>,
 }
 
+/// An `allow env` or a `deny env`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EnvRule {
@@ -23,6 +25,7 @@ pub struct EnvRule {
     pub except: Vec<Glob>,
 }
 
+/// A variable that a `set` gives a fixed value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EnvValue {
@@ -32,7 +35,8 @@ pub struct EnvValue {
 }
 
 impl Env {
-    /// What the command gets of `host`. A `set` replaces the host's value, and a `deny` beats both.
+    /// Builds the command's environment from the host's. A `set` replaces the host's value, and a `deny`
+    /// beats both.
     pub fn apply(
         &self,
         host: impl IntoIterator<Item = (OsString, OsString)>,
@@ -42,7 +46,7 @@ impl Env {
         passed.chain(set).filter(|(name, _)| !self.has_matching_rule(Effect::Deny, name)).collect()
     }
 
-    /// Whether a rule or a `set` has this very name, and not only a wildcard that matches it.
+    /// Returns whether a rule or a `set` has this very name, and not only a wildcard that matches it.
     pub fn spells_out(&self, name: &str) -> bool {
         self.values.iter().any(|set| set.name == name)
             || self.rules.iter().flat_map(|rule| &rule.names).any(|glob| glob.to_string() == name)

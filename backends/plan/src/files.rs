@@ -1,4 +1,7 @@
-//! File rules. Anchors stay symbolic until launch.
+//! Defines a plan's file rules.
+//!
+//! Anchors such as the workspace and the home stay symbolic until the launch, so a plan can move between
+//! hosts.
 
 use std::fmt;
 
@@ -7,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::text::escape;
 use crate::{Anchor, Effect, Glob, Origin, Unless};
 
+/// A plan's rules on files, and the directories that the sandbox has to itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Files {
@@ -14,33 +18,35 @@ pub struct Files {
     pub directories: Vec<Directory>,
 }
 
+/// An `allow` or a `deny` on files or sockets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FileRule {
     pub origin: Origin,
     pub effect: Effect,
-    /// All that the rule gives or takes, with what its actions imply.
+    /// This is all the access that the rule gives or takes, including what its actions imply.
     pub access: Access,
     /// The rule names `write` itself, and does not only imply it.
     #[serde(rename = "watched")]
     pub names_write: bool,
     pub paths: Vec<Pattern>,
     pub except: Vec<Pattern>,
-    /// The writes that a deny lets through all the same.
+    /// A deny lets these kinds of write through all the same.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unless: Vec<Unless>,
-    /// The deny is only of content that would make git run a command.
+    /// The deny applies only to content that would make git run a command.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub if_harmful: bool,
+    /// A reader gets this in place of a denied file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instead: Option<StandIn>,
-    /// For a deny in a built-in module, the module on whose `use` an `except` lifts it.
+    /// For a deny in a built-in module, this names the module on whose `use` an `except` lifts the deny.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
 }
 
 impl FileRule {
-    /// A rule with no exception and no modifier.
+    /// Returns a rule with no exception and no modifier.
     pub fn new(origin: Origin, effect: Effect, access: Access, paths: Vec<Pattern>) -> Self {
         Self {
             origin,
@@ -57,6 +63,7 @@ impl FileRule {
     }
 }
 
+/// The content that `instead` shows in place of a denied file.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StandIn {
@@ -64,7 +71,8 @@ pub enum StandIn {
     File(Pattern),
 }
 
-/// `private`, or `cache` when kept.
+/// A directory of the sandbox's own. It comes from `cache` if it is `kept` between runs, and else from
+/// `private`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Directory {
@@ -73,6 +81,7 @@ pub struct Directory {
     pub path: Pattern,
 }
 
+/// A path that may have wildcards, relative to its anchor.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pattern {
@@ -80,6 +89,7 @@ pub struct Pattern {
     pub segments: Vec<Segment>,
 }
 
+/// One component of a pattern: a literal name, a name with `*` in it, or `**`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Segment {
@@ -89,13 +99,14 @@ pub enum Segment {
 }
 
 impl Segment {
+    /// Returns the name, if the segment has no wildcard.
     pub fn name(&self) -> Option<&str> {
         if let Self::Name(name) = self { Some(name) } else { None }
     }
 }
 
 impl Pattern {
-    /// An absolute path, with no wildcard.
+    /// Returns the pattern for an absolute path. No character in it is a wildcard.
     pub fn at(path: &str) -> Self {
         let names = path.split('/').filter(|name| !name.is_empty());
         Self { anchor: Anchor::Root, segments: names.map(|name| Segment::Name(name.to_owned())).collect() }

@@ -1,9 +1,11 @@
-//! GPU rules. Indexes and UUIDs are matched against the host's devices at launch.
+//! Decides which GPUs the sandbox may use. Indexes and UUIDs are matched against the host's devices at
+//! launch.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Effect, Gpu, Origin, Verdict};
 
+/// An `allow gpu` or a `deny gpu`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuRule {
@@ -13,7 +15,7 @@ pub struct GpuRule {
     pub except: Vec<Gpu>,
 }
 
-/// Whether `gpu` names the device with this index and UUID.
+/// Returns whether `gpu` names the device with this index and UUID.
 pub fn gpu_names(gpu: &Gpu, index: u32, uuid: &str) -> bool {
     match gpu {
         Gpu::Index(named) => u32::from(*named) == index,
@@ -29,6 +31,7 @@ impl GpuRule {
     }
 }
 
+/// Decides one device. A deny beats any allow.
 pub fn gpu_verdict<'a>(rules: &'a [GpuRule], index: u32, uuid: &str) -> Verdict<'a> {
     match rules.iter().filter(|rule| rule.covers(index, uuid)).min_by_key(|rule| rule.effect == Effect::Allow)
     {

@@ -1,7 +1,7 @@
-//! A compiled policy, and the matchers that decide from it at run time.
+//! Defines a compiled policy, and the matchers that decide from it at run time.
 //!
-//! These types are `plan.json`. Users store that file, so a change here needs a new [`FORMAT`] and a way to read the
-//! old one.
+//! These types are `plan.json`. Users store that file, so a change here needs a new [`FORMAT`] and a way to
+//! read the old one.
 
 mod cedar;
 mod changes;

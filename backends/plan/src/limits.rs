@@ -1,4 +1,4 @@
-//! Quotas for the whole sandbox.
+//! Defines the quotas that apply to the whole sandbox, and prints their amounts as a policy spells them.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Origin;
 
+/// A `limit` statement, as a plan stores it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Limit {
@@ -20,6 +21,7 @@ pub enum Limit {
     Tokens { count: u64, origin: Origin },
 }
 
+/// What a [`Limit`] applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Time,
@@ -53,6 +55,7 @@ impl Limit {
         }
     }
 
+    /// Returns the limit's resource and amount, and where it was written.
     pub fn parts(&self) -> (Quota, &Origin) {
         let (resource, amount, origin) = match self {
             Self::Time { milliseconds, origin } => (Resource::Time, *milliseconds, origin),
@@ -69,7 +72,7 @@ impl Limit {
 }
 
 impl Resource {
-    /// As it follows `limit` in a policy.
+    /// Returns the words that follow `limit` in a policy.
     pub fn name(self) -> &'static str {
         match self {
             Self::Time => "time",
@@ -85,14 +88,14 @@ impl Resource {
 }
 
 impl Quota {
-    /// The statement that sets it.
+    /// Returns the statement that sets this quota.
     pub fn statement(self) -> String {
         format!("limit {} {self}", self.resource.name())
     }
 }
 
 impl fmt::Display for Quota {
-    /// The amount, as a policy spells it.
+    /// Writes the amount as a policy spells it.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let amount = self.amount;
         match self.resource {

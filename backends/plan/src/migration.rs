@@ -1,10 +1,11 @@
 //! Brings the file rules of plans before format 6, and of layers before format 3, up to date.
 //!
-//! Those formats have no `unless` and no `if harmful`. What the words now say went with each rule whose place was in `std.protect`.
+//! Those formats have no `unless` and no `if harmful`. In them, both are implied for rules that were written
+//! in `std.protect`, so this is the only code that reads meaning out of a rule's label.
 
 use crate::{Anchor, Effect, FileRule, Glob, Origin, Pattern, Segment, Unless};
 
-/// Returns whether any rule was changed.
+/// Adds the implied modifiers to `rules`. Returns whether any rule was changed.
 pub fn migrate_file_rules(rules: &mut Vec<FileRule>) -> bool {
     let is_in = |rule: &FileRule, module: &str| {
         rule.origin.rule.strip_prefix(module).is_some_and(|line| line.starts_with(':'))
@@ -30,7 +31,8 @@ pub fn migrate_file_rules(rules: &mut Vec<FileRule>) -> bool {
     rules.iter().any(|rule| rule.module.is_some())
 }
 
-/// The check of rebases and submodules, which went with the rule on the repository's hooks.
+/// Returns the check of rebases and submodules, which old formats imply with the rule on the repository's
+/// hooks.
 fn harmful_content_rule(hooks_rule: &FileRule) -> FileRule {
     let segment = |name: &str| match name.strip_suffix('*') {
         Some(start) => Segment::Glob(Glob(vec![start.to_owned(), String::new()])),

@@ -1,4 +1,4 @@
-//! Where a rule came from.
+//! Records where a rule came from, so that each decision can name its rule.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Origin {
-    /// The label that people are shown, as `file:line`. No code reads meaning out of it, but for the migration of old plans.
+    /// People are shown this label, as `file:line`. Only the migration of old plans reads meaning out of it.
     pub rule: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub because: Option<String>,

@@ -1,23 +1,28 @@
 //! Matches URL paths and names in each way that a server could read them.
+//!
+//! Servers differ on encoded slashes, case, final slashes and path parameters. An `allow` must match however
+//! the request is read, and a `deny` need only match in one way, so no such difference widens a policy.
 
 use crate::{Glob, Segment};
 
+/// How well a pattern matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Match {
     No,
-    /// In some reading: enough for a `deny`.
+    /// It matches in some variant, which is enough for a `deny`.
     Possibly,
-    /// In every reading: needed for an `allow`.
+    /// It matches in every variant, which an `allow` needs.
     Surely,
 }
 
-/// A decoded path, with an encoded slash first kept and then taken as a slash.
+/// A decoded path in two variants. The first keeps an encoded slash inside its name, and the second splits
+/// there.
 pub struct PathVariants<T>([PathVariant<T>; 2]);
 
 struct PathVariant<T> {
     exact: Vec<T>,
     lower: Vec<T>,
-    /// Also with no final slash and, in a request, nothing after a `;` in a name.
+    /// This is `lower` with no final slash and, in a request, with each name cut at `;`, `?` or `#`.
     trimmed: Vec<T>,
 }
 
@@ -33,7 +38,8 @@ impl PathVariants<String> {
         }))
     }
 
-    /// One of these starts with one of the `stems` of each pattern that could match.
+    /// Returns the forms to look up in an index. If a pattern could match, one of these starts with one of
+    /// its `stems`.
     pub fn loose(&self) -> impl Iterator<Item = &[String]> {
         self.0.iter().flat_map(|variant| [&variant.lower[..], &variant.trimmed])
     }
@@ -49,7 +55,7 @@ impl PathVariants<Segment> {
         }))
     }
 
-    /// The names before its first wildcard.
+    /// Returns the names before the first wildcard, for each variant.
     pub fn stems(&self) -> impl Iterator<Item = Vec<String>> {
         self.0
             .iter()
@@ -70,7 +76,7 @@ impl PathVariants<Segment> {
     }
 }
 
-/// A ref, field or package, by its components.
+/// Matches a ref, field or package by its components. One that differs only in case matches possibly.
 pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
     let folded = || name.iter().map(|part| part.to_ascii_lowercase()).collect::<Vec<_>>();
     if matches(pattern, name) {
@@ -82,7 +88,8 @@ pub fn test_name(pattern: &[Segment], name: &[&str]) -> Match {
     }
 }
 
-/// As `test_name`, and in doubt a resource covers what is under it, and a file's host is ignored.
+/// Matches an MCP resource's URI as `test_name` does. A pattern also possibly matches what is under it, and a
+/// `file:` URI whatever its host.
 pub fn test_resource(pattern: &[Segment], uri: &[&str]) -> Match {
     let below = |uri: &[&str]| test_name(&[pattern, &[Segment::AnyDepth]].concat(), uri).min(Match::Possibly);
     match uri {
@@ -94,7 +101,7 @@ pub fn test_resource(pattern: &[Segment], uri: &[&str]) -> Match {
     }
 }
 
-/// The whole of `names`. On a mismatch the last `**` takes one more.
+/// Returns whether `pattern` matches the whole of `names`. On a mismatch, the last `**` takes one more name.
 pub fn matches(pattern: &[Segment], names: &[impl AsRef<str>]) -> bool {
     let mut at = 0;
     let mut taken = 0;

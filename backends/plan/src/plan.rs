@@ -1,6 +1,7 @@
-//! The plan as a whole.
+//! Defines the plan as a whole.
 //!
-//! Each function that must see every rule takes the plan apart with no `..`, so that a new field cannot be forgotten.
+//! Each function that must see every rule takes the plan apart with no `..`, so that a new field cannot be
+//! forgotten.
 
 use std::borrow::Cow::Borrowed;
 
@@ -11,9 +12,10 @@ use crate::{
     Secret,
 };
 
-/// The format that is written. Each format is the one before it with more in it, and all are read.
+/// Plans are written in this format. Each format is the one before it with more in it, and all are read.
 pub const FORMAT: u32 = 6;
 
+/// A compiled policy, which is all that the shim needs to run a sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
@@ -102,7 +104,7 @@ impl Plan {
         self.secrets.extend(secrets);
     }
 
-    /// The lowest limit on a resource, and where it was set.
+    /// Returns the lowest limit on a resource, and where it was set.
     pub fn limit(&self, resource: Resource) -> Option<(Quota, &Origin)> {
         let all = self.limits.iter().map(Limit::parts);
         all.filter(|(quota, _)| quota.resource == resource).min_by_key(|(quota, _)| quota.amount)

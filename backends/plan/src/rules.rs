@@ -1,4 +1,4 @@
-//! A rule of any kind, and its identity apart from where it was written.
+//! Gives one view of a rule of any kind, and an identity for it apart from where it was written.
 
 use std::borrow::Cow;
 
@@ -18,9 +18,11 @@ pub enum PlanRule<'a> {
     Connect(Cow<'a, ConnectRule>),
     Request(Cow<'a, WebRule>),
     Stdio(Cow<'a, WebRule>),
-    /// The connections that an `ask` holds for approval. The same statement is also a `Connect` that allows them.
+    /// An `ask` makes these connections wait for approval. The same statement is also a `Connect` that allows
+    /// them.
     AskedConnect(Cow<'a, ConnectRule>),
-    /// The requests that an `ask` holds. The same statement is also a `Request` or a `Stdio` that allows them.
+    /// An `ask` makes these requests wait. The same statement is also a `Request` or a `Stdio` that allows
+    /// them.
     AskedRequest(Cow<'a, WebRule>),
     Route(Cow<'a, Route>),
     Secret(Cow<'a, Secret>),
@@ -29,7 +31,8 @@ pub enum PlanRule<'a> {
     Limit(Cow<'a, Limit>),
 }
 
-/// What a rule says. Two rules with the same meaning act alike, wherever they were written and for whatever reason.
+/// What a rule says. Two rules with the same meaning act alike, wherever they were written and for whatever
+/// reason.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Meaning<'a>(PlanRule<'a>);
 
@@ -51,6 +54,7 @@ impl<'a> PlanRule<'a> {
         }
     }
 
+    /// Returns the rule without its origin and its Cedar annotations.
     pub fn meaning(&self) -> Meaning<'a> {
         let mut bare = self.clone();
         let origin = match &mut bare {

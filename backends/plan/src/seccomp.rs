@@ -1,17 +1,20 @@
-//! System-call rules, and the filter compiled from them.
+//! Defines a plan's system-call rules, which it stores beside the filter that was compiled from them.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Effect, Instruction, Origin};
 
+/// The system-call rules, and their compiled filter.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Seccomp {
-    /// Kept so that a plan can be joined with other policies.
+    /// The rules are kept so that the filter can be compiled again when the plan is joined with other
+    /// policies.
     pub rules: Vec<SyscallRule>,
     pub program: Vec<Instruction>,
 }
 
+/// An `allow syscall` or a `deny syscall`, with its groups expanded to calls.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SyscallRule {
@@ -22,7 +25,7 @@ pub struct SyscallRule {
     pub when: Vec<Test>,
 }
 
-/// `argN & mask OPERATOR value`, and where to go from there.
+/// The comparison `argN & mask OPERATOR value`, and where evaluation goes if it holds and if it fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Test {
@@ -34,7 +37,7 @@ pub struct Test {
     pub otherwise: Next,
 }
 
-/// The other comparisons swap a test's branches.
+/// An operator that classic BPF has. The others are written by swapping a test's branches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Comparison {
@@ -43,6 +46,7 @@ pub enum Comparison {
     GreaterOrEqual,
 }
 
+/// Where evaluation goes after a test: to the result of the whole condition, or to the test with this index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Next {

@@ -1,13 +1,14 @@
-//! Star patterns, and text made safe for a policy or a terminal.
+//! Matches patterns with `*`, and makes text safe to put in a policy or to show on a terminal.
 
 use serde::{Deserialize, Serialize};
 
-/// The literal pieces between a pattern's stars.
+/// A pattern, stored as the literal pieces between its stars.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Glob(pub Vec<String>);
 
 impl Glob {
-    /// Takes bytes, since file and variable names need not be UTF-8.
+    /// Returns whether the pattern matches all of `text`, which is bytes because file and variable names need
+    /// not be UTF-8.
     pub fn matches(&self, text: &[u8]) -> bool {
         let (first, middle, last) = match self.0.as_slice() {
             [] => return false,
@@ -33,12 +34,12 @@ pub(crate) fn escape(text: &str) -> String {
     text.replace('\\', "\\\\").replace('"', "\\\"").replace('*', "\\*").replace("${", "\\${")
 }
 
-/// `text` as a string of the policy language.
+/// Returns `text` as a string of the policy language.
 pub fn quote(text: &str) -> String {
     format!("\"{}\"", printable(&escape(text)))
 }
 
-/// `text` on one line, with nothing that a terminal would obey.
+/// Returns `text` on one line, with each character that a terminal would obey escaped.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -51,7 +52,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Whether a terminal or an editor would obey `c`, and not show it.
+/// Returns whether a terminal or an editor would obey `c`, and not show it.
 pub fn is_hidden(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -1,4 +1,6 @@
-//! Rules on inspected requests, and secrets.
+//! Defines a plan's rules on inspected requests, its routes and its secrets.
+//!
+//! A rule is decided by its Cedar policy. Its patterns are here so that the gateway can match them for Cedar.
 
 use std::net::IpAddr;
 
@@ -9,32 +11,36 @@ use crate::{
     Segment, Service,
 };
 
+/// A rule on requests that the gateway, or the relay of `aee-shim mcp`, inspects.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WebRule {
     pub origin: Origin,
     pub effect: Effect,
     pub service: Service,
-    /// HTTP methods, GraphQL or A2A operations, or a kind of MCP request.
+    /// These are HTTP methods, GraphQL or A2A operations, or kinds of MCP request.
     pub verbs: Vec<String>,
     pub urls: Vec<Url>,
     pub except: Vec<Url>,
-    /// In place of URLs, the names given to `aee-shim mcp`.
+    /// A rule on stdio servers has no URLs, and lists the names that are given to `aee-shim mcp` here.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub servers: Vec<String>,
-    /// Refs, fields, packages, tools, resources, prompts or models. Empty for all.
+    /// These are refs, fields, packages, tools, resources, prompts or models. An empty list stands for all.
     pub names: Vec<Name>,
     pub except_names: Vec<Name>,
+    /// The service may keep its files at these URLs.
     pub files: Vec<Url>,
+    /// A package must be pinned by one of these lockfiles, if there are any.
     pub locked: Vec<Pattern>,
     pub by: Vec<String>,
     pub with: Option<String>,
-    /// What its condition reads.
+    /// The rule's `when` reads these attributes.
     pub attributes: Vec<Attribute>,
-    /// The rule itself. The rest tells the gateway what to put in the request's context.
+    /// This decides the rule. The other fields tell the gateway what to put in the request's context.
     pub cedar: CedarPolicy,
 }
 
+/// A `route`, which sends the requests for some models to another API.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
@@ -42,13 +48,13 @@ pub struct Route {
     pub models: Vec<Name>,
     pub except: Vec<Name>,
     pub to: Url,
-    /// The name that the model has there, if another.
+    /// The model has this name at the other API, if its name there differs.
     pub model: Option<String>,
     pub with: Option<String>,
 }
 
 impl Route {
-    /// The connection that the gateway, and never the sandbox, may make for it.
+    /// Returns the connection that the gateway, and never the sandbox, may make for the route.
     pub fn gate(&self) -> ConnectRule {
         ConnectRule {
             origin: self.origin.clone(),
@@ -61,14 +67,15 @@ impl Route {
     }
 }
 
+/// A pattern for URLs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Url {
-    /// As a policy spells it, in quotes.
+    /// This is the pattern as a policy spells it, in quotes.
     pub text: String,
     pub secure: bool,
     pub endpoint: Endpoint,
-    /// Decoded. A final slash leaves an empty name.
+    /// The names are percent-decoded. A final slash leaves an empty name.
     pub path: Vec<Segment>,
 }
 
@@ -79,7 +86,8 @@ impl Url {
         if service == Service::Http { MatchKey::HttpUrl(pattern) } else { MatchKey::ServiceUrl(pattern) }
     }
 
-    /// Whether its host and port name this connection's. In an allow, `*` names no address.
+    /// Returns whether the pattern's host and port match this connection's. In an allow, `*` matches no bare
+    /// address.
     pub fn is_at(&self, dial: Dial<'_>, allows: bool) -> bool {
         let address =
             dial.address.filter(|_| dial.name.is_none()).map(|(address, _)| IpAddr::to_canonical(&address));
@@ -97,12 +105,13 @@ impl Url {
     }
 }
 
+/// A pattern for a ref, field, package, tool, resource, prompt or model.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Name {
-    /// As a policy spells it, in quotes.
+    /// This is the pattern as a policy spells it, in quotes.
     pub text: String,
-    /// Only a ref or a resource has more than one.
+    /// Only a ref or a resource has more than one segment.
     pub segments: Vec<Segment>,
 }
 
@@ -113,29 +122,31 @@ impl Name {
     }
 }
 
+/// A part of a request that a `when` reads, and that the gateway must put in the Cedar context.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Attribute {
-    /// Its name in the context's record for its type.
+    /// The attribute has this name in the context's record for its type.
     pub key: String,
     pub path: Vec<String>,
     pub read: Reading,
 }
 
+/// How an attribute is read: as a value of one type, or as the answer to a test.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reading {
     String,
     Integer,
     Boolean,
-    /// Whether it is there.
+    /// The value is whether the attribute is present.
     Exists,
-    /// Whether it is a path under this one.
+    /// The value is whether the attribute is a path under this one.
     Under(Pattern),
 }
 
 impl Reading {
-    /// The record of the context that holds it.
+    /// Returns the name of the context's record that holds such a value.
     pub fn record(&self) -> &'static str {
         match self {
             Self::String => "strings",
@@ -145,17 +156,18 @@ impl Reading {
     }
 }
 
-/// Where a secret comes from. Its value is never in a plan.
+/// A secret's name and where it comes from. Its value is never in a plan.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secret {
     pub origin: Origin,
     pub name: String,
     pub source: Source,
-    /// Holds the placeholder inside.
+    /// This variable holds the secret's placeholder inside the sandbox.
     pub variable: Option<String>,
 }
 
+/// Where the supervisor reads a secret's value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {

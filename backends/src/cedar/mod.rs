@@ -37,7 +37,7 @@ const SCHEMA: &str = r#"namespace Aee {
 }
 "#;
 
-/// What a plan does not use is left out.
+/// Returns `policy.cedarschema`. It leaves out the actions and attributes that the plan does not use.
 pub fn schema(network: &Network) -> String {
     let mut schema = SCHEMA.to_owned();
     if network.connect.iter().any(|rule| !rule.by.is_empty()) {
@@ -51,6 +51,7 @@ pub fn schema(network: &Network) -> String {
     schema
 }
 
+/// Returns `policy.cedar`, in which each policy has an `@id` that gives its position.
 pub fn policies(network: &Network) -> String {
     let mut all: Vec<_> = network.connect.iter().map(connect).collect();
     all.extend(network.listen.iter().map(listen));
@@ -101,6 +102,7 @@ fn listen(rule: &ListenRule) -> CedarPolicy {
     )
 }
 
+/// Returns a `permit` or a `forbid` that applies if `when` holds and none of `except` does.
 fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[String]) -> CedarPolicy {
     let because = origin
         .because
@@ -123,7 +125,7 @@ fn all(tests: &[String]) -> String {
     balanced_tree(tests, "&&", "true")
 }
 
-/// Cedar's validator and evaluator recurse once a level.
+/// Joins `tests` as a balanced tree, because Cedar's validator and evaluator recurse once for each level.
 fn balanced_tree(tests: &[String], operator: &str, empty: &str) -> String {
     match tests {
         [] => empty.to_owned(),
@@ -139,6 +141,7 @@ fn balanced_tree(tests: &[String], operator: &str, empty: &str) -> String {
     }
 }
 
+/// Returns the test of whether `endpoint` names the request's peer and port.
 fn endpoint_test(endpoint: &Endpoint) -> String {
     let address = |test: &str| format!(" && context has address && {test}");
     let host = match &endpoint.host {
@@ -153,7 +156,8 @@ fn endpoint_test(endpoint: &Endpoint) -> String {
     ports(endpoint.ports) + &host
 }
 
-/// What an `allow` needs beyond naming the peer.
+/// Returns what an `allow` needs beyond naming the peer. A name must not lead to a nearer address than its
+/// pattern permits, and a wide block grants neither loopback nor the unspecified address.
 fn grant_test(host: &Host) -> String {
     let by_name = |scopes: &str| {
         format!(
@@ -179,7 +183,7 @@ fn ports(Ports(first, last): Ports) -> String {
     }
 }
 
-/// Cedar's escapes are Rust's.
+/// Quotes `text` for Cedar, whose escapes are the same as Rust's.
 fn string_literal(text: &str) -> String {
     format!("\"{}\"", text.escape_default())
 }

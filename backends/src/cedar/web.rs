@@ -1,7 +1,8 @@
 //! Writes inspected rules as Cedar.
 //!
-//! The gateway matches the patterns, and passes a `MatchKey` for each that matched. An attribute that is missing or mistyped is absent from the context,
-//! and a test of it is then neither true nor false: an allow needs true, and a deny yields only to false.
+//! The gateway matches the patterns, and passes a `MatchKey` for each that matched. An attribute that is
+//! missing or mistyped is absent from the context, and a test of it is then neither true nor false: an allow
+//! needs true, and a deny yields only to false.
 
 use std::collections::BTreeSet;
 
@@ -10,6 +11,7 @@ use aee_plan::{Attribute, Effect, MatchKey, Name, Reading, Service, Url, WebRule
 
 use super::{all, any, policy, string_literal};
 
+/// Returns the schema's actions for inspected requests, with each attribute that `rules` read.
 pub fn schema(rules: &[&WebRule]) -> String {
     let record = |name: &str, kind: &str| {
         let attributes = rules
@@ -94,25 +96,28 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     rule.attributes = attributes;
 }
 
+/// Returns the test of the request's method or operation, or `None` if the rule takes any.
 fn verb_test(rule: &WebRule) -> Option<String> {
     let names = |verb: &str| rule.verbs.iter().any(|listed| listed == verb);
     let denies = rule.effect == Effect::Deny;
     if names("ANY") {
         return (!denies && !names("WEBSOCKET")).then(|| "context.method != \"WEBSOCKET\"".to_owned());
     }
-    // An upgrade is a GET too.
+    // A WebSocket upgrade is a GET too, so a deny of GET stops it.
     let listed = rule.verbs.iter().map(String::as_str).chain((denies && names("GET")).then_some("WEBSOCKET"));
     let listed: Vec<_> = listed.map(string_literal).collect();
     let field = if rule.service == Service::Http { "method" } else { "operation" };
     (!listed.is_empty()).then(|| format!("[{}].contains(context.{field})", listed.join(", ")))
 }
 
+/// Returns the test of whether the context's `set` holds one of `keys`, or `None` if there are no keys.
 fn contains_any_key(set: &str, keys: impl Iterator<Item = MatchKey>) -> Option<String> {
     let keys: Vec<_> = keys.map(|key| string_literal(&key.to_string())).collect();
     (!keys.is_empty()).then(|| format!("context.{set}.containsAny([{}])", keys.join(", ")))
 }
 
-/// True exactly if `test` comes out as `wanted`. In parentheses.
+/// Returns an expression, in parentheses, that is true exactly if `test` evaluates to `wanted`. Each
+/// attribute that it needs is added to `read`.
 fn evaluates_to(test: &Test, wanted: bool, read: &mut Vec<Attribute>) -> String {
     let (path, check) = match test {
         Test::Not(inner) => return evaluates_to(inner, !wanted, read),

@@ -1,4 +1,4 @@
-//! `seccomp.txt`: the filter for people.
+//! Writes `seccomp.txt`, which shows people the rules on each system call and then the filter's instructions.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use aee_plan::{Instruction, Plan, printable};
 
 use super::{number, rules_by_call};
 
+/// Returns the text of `seccomp.txt`.
 pub fn listing(plan: &Plan) -> String {
     let mut text = format!(
         "# seccomp filter for {}\n# A call that is not listed fails with EPERM; clone3 and unknown numbers fail with ENOSYS.\n\n",

@@ -1,7 +1,7 @@
 //! Compiles system-call rules to a seccomp filter.
 //!
-//! Conditions compile to branches directly, since seccompiler's flat lists cannot say `!`, or an order comparison
-//! under a mask. `aeepc build` has seccompiler check the result.
+//! Conditions compile to branches directly, since seccompiler's flat lists cannot say `!`, or an order
+//! comparison under a mask. `aeepc build` has seccompiler check the result.
 
 mod listing;
 
@@ -15,17 +15,18 @@ use aee_plan::{Architecture, Comparison, Effect, Instruction, Next, Origin, Sysc
 pub use self::listing::listing;
 use crate::Error;
 
-/// Past every call number of either architecture.
+/// Every call number of either architecture is below this.
 const CALL_NUMBER_LIMIT: usize = 512;
 /// A system call has at most this many arguments.
 const MAX_ARGUMENTS: u8 = 6;
 
+/// Returns a system call's number, or `None` if the architecture lacks the call.
 pub fn number(name: &str, architecture: Architecture) -> Option<u32> {
     match (architecture, name) {
         (Architecture::X86_64, _) => {
             name.parse::<syscalls::x86_64::Sysno>().ok().map(|call| call.id() as u32)
         }
-        // The crate has this one under glibc's name.
+        // The `syscalls` crate has this call under glibc's name.
         (Architecture::Aarch64, "newfstatat") => number("fstatat", architecture),
         (Architecture::Aarch64, _) => {
             name.parse::<syscalls::aarch64::Sysno>().ok().map(|call| call.id() as u32)
@@ -77,7 +78,7 @@ fn flatten_condition(condition: &Condition, then: Next, otherwise: Next, tests: 
     }
 }
 
-/// The rules of each call, in the order of `Syscall::all`.
+/// Returns the rules on each call, in the order of `Syscall::all`.
 fn rules_by_call(rules: &[SyscallRule]) -> Result<Vec<Vec<&SyscallRule>>, Error> {
     let mut by_call = vec![Vec::new(); Syscall::all().len()];
     for rule in rules {
@@ -89,6 +90,7 @@ fn rules_by_call(rules: &[SyscallRule]) -> Result<Vec<Vec<&SyscallRule>>, Error>
     Ok(by_call)
 }
 
+/// Compiles `rules` to a filter. A known call that no rule allows fails with `EPERM`, except for `clone3`.
 pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<Instruction>, Error> {
     let mut code = Assembler::default();
     let [allow, eperm, enosys] = [Instruction::ALLOW, Instruction::EPERM, Instruction::ENOSYS]
@@ -110,7 +112,7 @@ pub fn compile(rules: &[SyscallRule], architecture: Architecture) -> Result<Vec<
     if program.len() > MAX_INSTRUCTIONS { Err(Error::FilterTooLarge) } else { Ok(program) }
 }
 
-/// The code for one call: its denials first, then its grants.
+/// Assembles the code for one call, which tests its denials first and then its grants.
 fn assemble_call(
     code: &mut Assembler,
     call: Syscall,
@@ -131,6 +133,8 @@ fn assemble_call(
     with_effect(Effect::Deny).try_fold(granted, |rest, rule| assemble_condition(code, call, rule, deny, rest))
 }
 
+/// Assembles a rule's `when`, which jumps to `holds` or to `fails`. A stored plan may be damaged, so each
+/// test's argument and targets are checked.
 fn assemble_condition(
     code: &mut Assembler,
     call: Syscall,
@@ -155,7 +159,8 @@ fn assemble_condition(
     Ok(labels.pop().unwrap_or(holds))
 }
 
-/// Both architectures are little-endian: an argument's low half comes first.
+/// Assembles one comparison, of 64 bits if `wide` and otherwise of 32. Both architectures are little-endian,
+/// so an argument's low half comes first in memory.
 fn assemble_test(code: &mut Assembler, test: &Test, wide: bool, then: Label, otherwise: Label) -> Label {
     let load = |code: &mut Assembler, half: u32| {
         let offset = Instruction::argument_offset(test.arg.into()) + 4 * half;
@@ -179,7 +184,7 @@ fn assemble_test(code: &mut Assembler, test: &Test, wide: bool, then: Label, oth
     load(code, 1)
 }
 
-/// The filter as the kernel and `bwrap --seccomp` take it.
+/// Encodes the filter as the kernel and `bwrap --seccomp` take it.
 pub(crate) fn bytes(program: &[Instruction]) -> Vec<u8> {
     let encode = |&Instruction(code, yes, no, constant): &Instruction| {
         code.to_le_bytes().into_iter().chain([yes, no]).chain(constant.to_le_bytes())

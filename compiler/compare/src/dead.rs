@@ -1,4 +1,6 @@
 //! Finds the targets of rules that no request can ever meet.
+//!
+//! If the search runs out of budget, it reports nothing for the rules that are left, and never guesses.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -11,20 +13,21 @@ use crate::{BASE_STEPS, budget};
 
 static EMPTY_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
 
+/// A rule with a target that never applies.
 pub struct DeadRule<'a> {
     pub rule: &'a Rule,
-    /// A request that it names, if there is one.
+    /// This is a request that the target names, if there is one.
     pub example: Option<String>,
-    /// A rule that denies that request.
+    /// This rule denies the example.
     pub denial: Option<&'a Rule>,
 }
 
-/// For the rules of the policy's first file: those of the others may be overruled on purpose.
-/// Past the limit on work, the rest are taken to be alive.
+/// Returns the dead rules of the policy's first file. Those of other files may be overruled on purpose. Past
+/// the limit on work, the rest are taken to be alive.
 pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a>> {
     let mut budget = budget(&[policy], BASE_STEPS / 10);
     let evaluator = Evaluator::new(policy, places.clone());
-    // By the rule's place and its target. `None` once it is known to apply.
+    // Verdicts are keyed by the rule's place and its target. One is `None` once the target is known to apply.
     let mut verdicts = BTreeMap::new();
     let mut search = || {
         for space in (PolicyPair { policies: [policy, &EMPTY_POLICY], places }).spaces(&mut budget)? {
@@ -65,7 +68,8 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a
     dead
 }
 
-/// `allow write` is there for writing, though it also grants reading.
+/// Returns whether the rule only implies the space's action. `allow write` is there for writing, though it
+/// also grants reading, so it is checked only for writes.
 fn is_only_implied(clause: &Clause<'_>, space: &RequestSpace<'_>) -> bool {
     matches!(&clause.rule.kind, Kind::Files { actions, .. } if !actions.iter().any(|action| space.kind == SpaceKind::Files(*action)))
 }
@@ -79,6 +83,7 @@ enum Liveness {
     },
 }
 
+/// Looks for a request that the clause matches and, if it is a grant, that no deny stops.
 fn check_clause(
     clause: &Clause<'_>,
     space: &RequestSpace<'_>,
@@ -100,6 +105,7 @@ fn check_clause(
     Ok(Liveness::Dead { example })
 }
 
+/// Describes a dead rule, and asks the evaluator which rule denies the example.
 fn dead_rule<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<'a>) -> DeadRule<'a> {
     let decision =
         example.as_deref().and_then(crate::requests::parse).map(|request| evaluator.decide(&request));
@@ -108,7 +114,9 @@ fn dead_rule<'a>(rule: &'a Rule, example: Option<String>, evaluator: &Evaluator<
     DeadRule { rule, example, denial }
 }
 
-/// A built-in deny spares a few odd places inside what it covers, and a grant of the whole is not meant for those.
+/// Reports a grant of a literal path if a built-in deny covers both that path and an ordinary name inside it.
+/// Such a deny spares a few odd places, so the search finds the grant alive, but the grant is not meant for
+/// those.
 fn overruled_by_built_in<'a>(
     clause: &Clause<'a>,
     space: &RequestSpace<'_>,

@@ -17,10 +17,10 @@ use crate::logic::Budget;
 use crate::requests::WideningSearch;
 use crate::space::PolicyPair;
 
-/// The work that one comparison may take, and what each byte of the policies adds to that.
+/// One comparison may take this many steps, and `STEPS_PER_BYTE` more for each byte of the policies.
 const BASE_STEPS: u64 = 60_000_000;
 const STEPS_PER_BYTE: u64 = 1_000;
-/// The search stops at this many.
+/// The search stops after this many widenings.
 pub const MAX_FOUND: usize = 1_000;
 
 /// How the wider policy permits more.
@@ -30,60 +30,65 @@ pub enum WideningKind {
     Allowed,
     /// Both deny the write, but only the wider one lets this kind through.
     Excused(Unless),
-    /// The narrower one refuses harmful content there.
+    /// The narrower policy refuses harmful content there.
     Harmful,
-    /// The narrower one makes it wait for approval.
+    /// The narrower policy makes the request wait for approval.
     Unasked,
-    /// The request carries a secret that the narrower one does not send there.
+    /// The request carries a secret that the narrower policy does not send there.
     SecretSent,
-    /// The narrower one lets it carry only its own secret.
+    /// The narrower policy lets the request carry only its own secret.
     AnyCredential,
+    /// The grant is `trusted` only in the wider policy.
     Trusted,
-    /// What stops it is `optional`, and in the narrower one is not.
+    /// The restriction is `optional` in the wider policy, and not in the narrower one.
     Optional,
-    /// The narrower one routes it, and this one does not, or elsewhere.
+    /// The narrower policy routes the request, and the wider one does not, or routes it elsewhere.
     Diverted,
     /// A route sends requests to this model.
     Routed,
-    /// Its tokens are no longer counted, since no `model` rule names it.
+    /// The request's tokens are not counted, since no `model` rule of the wider policy names it.
     Uncounted,
-    /// A service's other requests, such as its LFS or its agent card, pass where the narrower one stops them.
+    /// A service's other requests, such as for its LFS or its agent card, pass where the narrower policy
+    /// stops them.
     Beside,
     /// A directory of the sandbox's own can hold programs.
     Executable,
-    /// A host under `files`.
+    /// `files` opens a place for downloads that the narrower policy does not.
     Downloads,
-    /// The narrower one stops it, if the name resolves to some address.
+    /// The narrower policy stops the connection if the name resolves to some address.
     Resolved,
+    /// A limit is looser, or is missing.
     Limit,
     /// A secret is read from a new place.
     SecretRead,
-    /// What the narrower one keeps outside, or replaces, shows inside.
+    /// What the narrower policy keeps outside the sandbox, or replaces, shows inside it.
     Exposed,
     /// A directory outlasts the run, where nothing did.
     Kept,
     /// The comparison passed its limit, so nothing is known.
     TooComplex,
-    /// Stands for those past [`MAX_FOUND`].
+    /// This stands for the widenings past [`MAX_FOUND`].
     Others,
 }
 
+/// One thing that the wider policy permits and the narrower one does not.
 #[derive(Clone, Debug)]
 pub struct Widening<'a> {
     pub kind: WideningKind,
-    /// A request, or for a setting its statement.
+    /// This is a request or, for a setting, its statement.
     pub subject: String,
     /// The subject is a request, and the evaluator's verdicts on it show the difference or at least allow it.
     pub confirmed: bool,
-    /// The evaluator's verdicts under the narrower policy and the wider one, if the subject is a request.
+    /// These are the evaluator's verdicts under the narrower policy and the wider one, if the subject is a
+    /// request.
     pub verdicts: Option<[&'static str; 2]>,
-    /// The wider policy's rule behind it.
+    /// This rule of the wider policy causes the widening.
     pub wider: Option<&'a Rule>,
-    /// The narrower policy's rule that stood in its way.
+    /// This rule of the narrower policy stood in its way.
     pub narrower: Option<&'a Rule>,
 }
 
-/// What `wider` permits and `narrower` does not, in the order of `wider`'s lines.
+/// Returns what `wider` permits and `narrower` does not, in the order of `wider`'s lines.
 pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
     let policies = [narrower, wider];
     let mut budget = budget(&[narrower, wider], BASE_STEPS);
@@ -107,11 +112,13 @@ fn budget(policies: &[&Policy], steps: u64) -> Budget {
 }
 
 impl<'a> Widening<'a> {
-    /// It depends on how a name resolves, or on a request that an `http` rule leaves out and no rule denies.
+    /// Returns whether the widening is uncertain. It then depends on how a name resolves, or on a request
+    /// that an `http` rule leaves out and no rule denies.
     pub fn is_warning(&self) -> bool {
         self.kind == WideningKind::Resolved || (self.kind == WideningKind::Beside && self.narrower.is_none())
     }
 
+    /// Returns a widening that was not put to the evaluator.
     fn setting(
         kind: WideningKind,
         subject: String,

@@ -1,7 +1,7 @@
-//! Searches each space for requests that the wider policy treats more kindly.
+//! Searches each space for requests that the wider policy restricts less than the narrower one.
 //!
-//! Such a request matches a grant that only the wider policy has, or a restriction that only the narrower one has.
-//! So each search starts from one of those, and the rules that both have cost nothing.
+//! Such a request matches a grant that only the wider policy has, or a restriction that only the narrower one
+//! has. So each search starts from one of those, its seed, and the rules that both have cost nothing.
 
 use std::collections::BTreeMap;
 
@@ -17,13 +17,13 @@ use crate::{MAX_FOUND, Widening, WideningKind};
 
 const KINDS_OF_WRITE: [Unless; 3] = [Unless::New, Unless::Harmless, Unless::Committed];
 
-/// Each pair has the narrower policy's first.
+/// The state of one comparison. In each pair here, the narrower policy's item is first.
 pub struct WideningSearch<'a, 'e> {
     evaluators: &'e [Evaluator<'a>; 2],
     /// The narrower policy has `limit tokens`.
     counts_tokens: bool,
     budget: Budget,
-    /// The targets that have a finding, each by its rule's address.
+    /// These targets already have a widening. Each is identified by its rule's address.
     reported: HashSet<(*const Rule, (usize, usize))>,
     found: Vec<Widening<'a>>,
 }
@@ -33,6 +33,8 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         Self { evaluators, counts_tokens, budget, reported: HashSet::default(), found: Vec::new() }
     }
 
+    /// Searches from each seed in turn, until the budget is spent or more than [`MAX_FOUND`] widenings are
+    /// found.
     pub fn run(&mut self, spaces: &[RequestSpace<'a>]) -> Vec<Widening<'a>> {
         for space in spaces {
             for [narrow, wide] in &space.steps {
@@ -63,7 +65,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         self.finish()
     }
 
-    /// The ways in which a clause could make a difference, the gravest first.
+    /// Returns the kinds of widening that a clause could cause, the gravest first.
     fn possible_kinds(&self, seed: &Clause<'_>, is_wide: bool, space_kind: SpaceKind) -> Vec<WideningKind> {
         let each = match (space_kind, seed.role) {
             (SpaceKind::Resolved, role) => {
@@ -108,6 +110,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         found
     }
 
+    /// Records a widening of the first of `kinds` for which some request that matches `seed` shows one.
     fn search_from(
         &mut self,
         kinds: &[WideningKind],
@@ -167,8 +170,8 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         Ok(())
     }
 
-    /// Confirms `assignment`, and tries again with a request that also gives a value to everything that nearby
-    /// conditions test. The second is preferred, unless only the first is confirmed.
+    /// Confirms `assignment`, and tries again with a request that also gives a value to everything that
+    /// nearby conditions test. The second is preferred, unless only the first is confirmed.
     fn best_widening(
         &mut self,
         kind: WideningKind,
@@ -192,7 +195,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         Ok(widening)
     }
 
-    /// Puts the request to the evaluator as `aeepc explain` would, phrase and all.
+    /// Spells the request as a phrase, and puts that to both evaluators as `aeepc explain` would.
     fn confirm(
         &self,
         kind: WideningKind,
@@ -270,6 +273,7 @@ fn refine_kind(
     }
 }
 
+/// Parses a request's phrase, such as `read "./a"`.
 pub fn parse(phrase: &str) -> Option<Request> {
     aee_lang::request(&Source::new("", phrase)).ok()?.pop()
 }
@@ -278,7 +282,7 @@ fn is_on_models(clause: &Clause<'_>) -> bool {
     matches!(&clause.rule.kind, Kind::Web(web) if web.service == Service::Model)
 }
 
-/// Whether a clause of the other policy does what `seed` does, wherever both match.
+/// Returns whether a clause of the other policy does what `seed` does, wherever both match.
 fn cancels(kind: WideningKind, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
     let grants = other.role == ClauseRole::Grant;
     match (kind, &seed.rule.kind, &other.rule.kind) {
@@ -309,7 +313,7 @@ fn demand_permitted(
     let counts = |clause: &&Clause<'_>| match (kind, &clause.rule.kind) {
         _ if clause.role != ClauseRole::Grant => false,
         (WideningKind::Diverted, rule_kind) => !matches!(rule_kind, Kind::Connect { .. }),
-        // These are rebuilt, and carry no credential of the sandbox's choosing.
+        // Downloads are rebuilt by the gateway, and carry no credential of the sandbox's choosing.
         (WideningKind::AnyCredential, Kind::Web(web)) => !web.service.row().is_download,
         _ => true,
     };
@@ -325,6 +329,7 @@ fn demand_permitted(
     demands.extend(stops.map(|clause| !clause.formula.clone()));
 }
 
+/// Returns whether the rule has a `when` or a `by`.
 pub fn has_tests(rule: &Rule) -> bool {
     match &rule.kind {
         Kind::Web(web) | Kind::Stdio(_, web) if web.when.is_some() => true,
@@ -333,7 +338,8 @@ pub fn has_tests(rule: &Rule) -> bool {
     }
 }
 
-/// Demands a value for every argument, attribute and program that these test, so that a request leaves nothing to vary.
+/// Demands a value for every argument, attribute and program that `formulas` test, so that the evaluator's
+/// verdict on the request does not vary.
 fn present_values<'f>(formulas: impl Iterator<Item = &'f Formula>) -> Vec<Formula> {
     let mut given = BTreeMap::new();
     let mut see = |part: &RequestPart, tested: &Atom| {

@@ -1,4 +1,6 @@
-//! Compares what is no request: limits, where secrets come from, and what outlasts a run.
+//! Compares what is not a request: limits, where secrets come from, and what outlasts a run.
+//!
+//! These are compared directly or through the evaluator, and need no search.
 
 use std::collections::{HashMap, HashSet};
 use std::mem::discriminant;
@@ -10,7 +12,7 @@ use aee_lang::{
 
 use crate::{Widening, WideningKind};
 
-/// Each pair has the narrower policy first.
+/// Returns the widenings of settings. In each pair, the narrower policy's item is first.
 pub fn widenings<'a>(
     [narrow, wide]: [&'a Policy; 2],
     evaluators @ [before, after]: &[Evaluator<'a>; 2],
@@ -30,6 +32,7 @@ pub fn widenings<'a>(
     widenings
 }
 
+/// Returns the rule's source text on one line.
 fn statement(policy: &Policy, rule: &Rule) -> String {
     policy.text(&rule.origin).split_whitespace().collect::<Vec<_>>().join(" ")
 }
@@ -45,7 +48,7 @@ fn amount(limit: Limit) -> u128 {
     }
 }
 
-/// Whether the policy grants anything that `limit` counts. If not, it needs no such limit.
+/// Returns whether the policy grants anything that `limit` counts. If not, it needs no such limit.
 fn can_use(policy: &Policy, limit: Limit) -> bool {
     let mut grants = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow).map(|rule| &rule.kind);
     let is_network = |kind: &Kind| matches!(kind, Kind::Connect { .. } | Kind::Web(_) | Kind::Listen(_));
@@ -62,7 +65,8 @@ fn can_use(policy: &Policy, limit: Limit) -> bool {
     }
 }
 
-/// A rule on files can grant a GPU by its device. Any but the everyday ones is taken to be one.
+/// Returns whether a rule on this path could grant a GPU by its device node. Any device but the everyday ones
+/// is taken to be a GPU.
 fn may_be_a_gpu(path: &PathPattern) -> bool {
     const EVERYDAY: [&str; 8] = ["full", "null", "pts", "random", "shm", "tty", "urandom", "zero"];
     let (Anchor::Root, [directory, device, ..]) = (&path.anchor, path.segments.as_slice()) else {
@@ -72,6 +76,7 @@ fn may_be_a_gpu(path: &PathPattern) -> bool {
         && device.literal().is_none_or(|name| !EVERYDAY.contains(&name))
 }
 
+/// Finds the limits that the wider policy loosens, drops or makes `optional`.
 fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
     let lowest = |policy: &'a Policy, with_optional: bool| {
         let mut lowest = HashMap::new();
@@ -103,7 +108,7 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
     widenings
 }
 
-/// The variables and files whose contents a policy keeps from the sandbox, whatever it grants.
+/// Returns the variables and files whose contents a policy keeps from the sandbox, whatever it grants.
 fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
     let hidden_by = |rule: &Rule| match &rule.kind {
         Kind::SetEnv { name, .. } => vec![Request::Env(name.clone())],
@@ -131,6 +136,7 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
         .collect()
 }
 
+/// Finds what the narrower policy hides, and the wider one grants and does not hide.
 fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
     let still_hidden: HashSet<_> = hidden(wide).iter().map(|(_, request)| request.to_string()).collect();
     let shows = |(rule, request): (&'a Rule, Request)| {
@@ -143,7 +149,8 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
     hidden(narrow).into_iter().filter_map(shows).collect()
 }
 
-/// The file of an `instead` can be read through the denied ones, even where its own rule denies it.
+/// Finds the files that a new `instead` reveals. Such a file can be read through the denied ones, even where
+/// its own rule denies it.
 fn stand_ins<'a>([narrow, wide]: [&'a Policy; 2], [before, after]: &[Evaluator<'a>; 2]) -> Vec<Widening<'a>> {
     let shown = |policy: &'a Policy, evaluator: &Evaluator<'a>| {
         let each = policy.rules.iter().filter_map(|rule| {
@@ -173,7 +180,8 @@ fn directories(policy: &Policy) -> impl Iterator<Item = (&Rule, &PathPattern)> {
     })
 }
 
-/// A directory of the sandbox's own runs programs unless a `deny exec` names it. A new one is no worse than another that does.
+/// Finds the sandbox's own directories that can run programs only under the wider policy. Such a directory
+/// runs programs unless a `deny exec` names it, and a new one is no worse than another that does.
 fn executable<'a>(
     narrow: &'a Policy,
     wide: &'a Policy,
@@ -199,7 +207,8 @@ fn executable<'a>(
     directories(wide).filter(|(_, path)| denial(after, path).is_none()).filter_map(loosened).collect()
 }
 
-/// A cache is seen only by later runs in the same workspace, so it adds nothing to a workspace that can be written.
+/// Finds the new caches. A cache is seen only by later runs in the same workspace, so it adds nothing if the
+/// workspace can be written.
 fn kept<'a>(
     narrow: &'a Policy,
     wide: &'a Policy,

@@ -1,4 +1,4 @@
-//! The comparison against the reference evaluator, over seeded random pairs of policies.
+//! Tests the comparison against the reference evaluator, over seeded random pairs of policies.
 //!
 //! Each family has a small world of requests. If the evaluator lets one of them through under the new policy
 //! and not under the old, the comparison must report a widening. And each that it reports must be confirmed.
@@ -21,7 +21,7 @@ fn places() -> Places {
     }
 }
 
-/// Every text that `<a|b>` choices can make.
+/// Returns every text that the template's `<a|b>` choices can make.
 fn expand(template: &str) -> Vec<String> {
     let Some((before, rest)) = template.split_once('<') else { return vec![template.to_owned()] };
     let (choices, after) = rest.split_once('>').unwrap();
@@ -32,7 +32,7 @@ fn expand(template: &str) -> Vec<String> {
         .collect()
 }
 
-/// One of those texts. `≺`, `≻` and `¦` stand for the marks themselves.
+/// Generates one of those texts. `≺`, `≻` and `¦` stand for the marks themselves.
 fn pick(template: &'static str) -> impl Strategy<Value = String> {
     vec(any::<Index>(), template.matches('<').count()).prop_map(move |picks| {
         let mut parts = template.split(['<', '>']);
@@ -50,7 +50,7 @@ fn load(rules: &[String]) -> Option<Policy> {
     (!checked.has_errors()).then_some(checked.policy)
 }
 
-/// `is_exact` if nothing in these rules leaves room for doubt.
+/// Checks one family. `is_exact` says that nothing in its rules leaves room for an unconfirmed widening.
 fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
     let parse =
         |phrase: String| aee_lang::request(&Source::new("", &phrase)).unwrap_or_else(|_| panic!("{phrase}"));
@@ -71,7 +71,8 @@ fn agree(rules: &'static [&'static str], requests: &[&str], is_exact: bool) {
             [&old, &new].map(|one| Evaluator::new(one, places.clone())),
         );
         let dead = dead_rules(&new, &places);
-        // From 0 for a denial, by 1 for an `ask`, to 2. An answer that varies counts for nothing.
+        // A level is 0 for a denial, 1 for an `ask` and 2 for an allow. An answer that varies counts for
+        // nothing.
         let levels = requests.iter().map(|request| {
             let decisions = evaluators.each_ref().map(|evaluator| evaluator.decide(request));
             let level = |at: usize| {

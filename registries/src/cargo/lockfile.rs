@@ -1,4 +1,4 @@
-//! `Cargo.lock`.
+//! Reads `Cargo.lock`. Only packages whose source is a registry are pinned.
 
 use toml::Value;
 

@@ -1,4 +1,7 @@
-//! Cargo's sparse index: `/config.json`, a file for each crate, and downloads where the key `dl` of the former says.
+//! Recognises requests to Cargo's sparse index.
+//!
+//! The index has `/config.json` and a page for each crate. Downloads are wherever the key `dl` of
+//! `config.json` says, so they are recognised by the form of their path alone.
 
 mod lockfile;
 
@@ -90,6 +93,7 @@ fn index_page(base: &[String], name: &str) -> IndexPage {
     IndexPage::under(base, &path.split('/').collect::<Vec<_>>(), "*/*")
 }
 
+/// Expands the `dl` template of `config.json`. With no marker in it, `/NAME/VERSION/download` is appended.
 fn download_url(settings: &Value, name: &str, version: &str, checksum: &str) -> Option<String> {
     let template = settings.get("dl")?.as_str()?;
     if !MARKERS.iter().any(|marker| template.contains(marker)) {
@@ -104,6 +108,7 @@ fn download_url(settings: &Value, name: &str, version: &str, checksum: &str) -> 
     )
 }
 
+/// Returns whether `text` starts as a semantic version does, with `MAJOR.MINOR.`.
 fn is_version(text: &str) -> bool {
     text.split('.').take(2).filter(|number| number.parse::<u64>().is_ok()).count() == 2
         && text.matches('.').count() >= 2
@@ -132,6 +137,7 @@ fn index_prefix(name: &str) -> String {
     }
 }
 
+/// One line of a crate's page in the index.
 #[derive(Deserialize)]
 struct Release {
     name: String,

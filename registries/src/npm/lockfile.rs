@@ -1,4 +1,5 @@
-//! The lockfiles of npm, pnpm and yarn.
+//! Reads the lockfiles of npm, pnpm and yarn. A package that is installed under an alias is pinned by its
+//! real name.
 
 use std::collections::HashMap;
 
@@ -17,15 +18,16 @@ struct PackageLock {
     dependencies: HashMap<String, DependencyEntry>,
 }
 
+/// An entry of `packages`, which lockfile versions 2 and 3 have.
 #[derive(Deserialize)]
 struct PackageEntry {
-    /// Given where it is installed under an alias.
+    /// The real name is given only if the package is installed under an alias.
     name: Option<String>,
     version: Option<String>,
     resolved: Option<serde_json::Value>,
 }
 
-/// An entry of version 1.
+/// An entry of the `dependencies` tree, which is read only in lockfile version 1.
 #[derive(Deserialize)]
 struct DependencyEntry {
     version: Option<String>,
@@ -34,6 +36,7 @@ struct DependencyEntry {
     dependencies: HashMap<String, DependencyEntry>,
 }
 
+/// Reads a package-lock.json or an npm-shrinkwrap.json.
 pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     let file: PackageLock = serde_json::from_str(text).map_err(|error| {
         Malformed(format!(
@@ -64,7 +67,8 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     Ok(())
 }
 
-/// Reads events and builds no tree, which aliases could blow up.
+/// Reads a pnpm-lock.yaml. It follows the parser's events and builds no tree, which YAML aliases could blow
+/// up.
 pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     let mut parser = Parser::new_from_str(text);
     // Each entry says whether an open node is a mapping, and gives the key whose value is being read.
@@ -107,7 +111,8 @@ pub fn pnpm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     }
 }
 
-/// `name@1.0.0`, `/name@1.0.0(peer@2)`, or before version 6 `/name/1.0.0_peer@2`.
+/// Splits a key of `packages` into a name and a version. The key is `name@1.0.0`, `/name@1.0.0(peer@2)`, or
+/// before lockfile version 6 `/name/1.0.0_peer@2`.
 fn pnpm_key(key: &str) -> Option<(&str, &str)> {
     let key = key.trim_start_matches('/').split('(').next()?;
     let start = if key.starts_with('@') { key.find('/')? + 1 } else { 0 };
@@ -116,7 +121,8 @@ fn pnpm_key(key: &str) -> Option<(&str, &str)> {
     is_version(version).then_some((key.get(..end)?, version))
 }
 
-/// Version 1 and later ones differ in punctuation: an entry's head, then indented fields.
+/// Reads a yarn.lock. Each entry is a head line and then indented fields, and version 1 differs from later
+/// ones only in punctuation.
 pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     let mut entries = Vec::<(usize, &str, HashMap<&str, &str>)>::new();
     for (number, line) in (1..).zip(text.lines().map(str::trim_end)) {

@@ -1,4 +1,7 @@
-//! npm's registry: `/NAME` and `/NAME/-/NAME-VERSION.tgz`, where a name may have a scope.
+//! Recognises requests to an npm registry: `/NAME` and `/NAME/-/NAME-VERSION.tgz`, where a name may have a
+//! scope.
+//!
+//! Names are not folded, since npm tells upper case from lower.
 
 mod lockfile;
 
@@ -14,6 +17,7 @@ use crate::registry::{
     WantedKind, is_name, join,
 };
 
+/// This `Accept` header asks for a package's abbreviated metadata, which is all that an install needs.
 const ACCEPT_ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
 
 pub struct Npm;
@@ -59,8 +63,8 @@ impl Registry for Npm {
         vec![IndexPage::under(base, &[name], ACCEPT_ABBREVIATED)]
     }
 
-    /// Each version has its own page and a tarball. The tarball also counts at the usual place, since npm moves the
-    /// default registry's links to a mirror.
+    /// Each version has its own page and a tarball. The tarball also counts at the usual place, since npm
+    /// moves the default registry's links to a mirror.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
         let package: Packument = serde_json::from_reader(body).ok()?;
         let unscoped = page.package.rsplit('/').next()?;
@@ -109,7 +113,7 @@ impl Registry for Npm {
         true
     }
 
-    /// These are audits, and a client's check whether it is out of date.
+    /// Chatter here is an audit, or a client's check whether it is out of date.
     fn is_chatter(&self, client: &str, path: &[&str]) -> bool {
         let is_about_itself = ["npm", "pnpm", "yarn"].contains(&client)
             && path.iter().rfind(|name| !name.is_empty()) == Some(&client);
@@ -137,6 +141,7 @@ fn split_package<'a, 'b>(names: &'a [&'b str]) -> Option<(String, &'a [&'b str])
     }
 }
 
+/// A package's page, which npm calls a packument.
 #[derive(Deserialize)]
 struct Packument {
     versions: HashMap<String, Version>,

@@ -1,4 +1,4 @@
-//! Python's lockfiles in TOML, and pip's requirements files, in which every package must be pinned.
+//! Reads Python's lockfiles in TOML, and pip's requirements files, in which every package must be pinned.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -9,8 +9,10 @@ use toml::Value;
 use crate::lock::{Error, Lock, Malformed, read_text};
 use crate::toml_lockfile::{Package, for_each_package};
 
+/// A requirements file and those that it includes may be this many files in all.
 const MAX_FILES: usize = 64;
 
+/// Reads a requirements file, and each file that it includes with `-r`.
 pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
     let mut pending = vec![path.to_owned()];
     let mut seen = HashSet::new();
@@ -54,7 +56,7 @@ pub fn requirements(path: &Path, lock: &mut Lock) -> Result<(), Error> {
     Ok(())
 }
 
-/// Each with the number of its first line, continued lines joined and comments gone.
+/// Joins continued lines and drops comments. Each result comes with the number of its first line.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let mut all = Vec::<(usize, String)>::new();
     let mut continues = false;
@@ -71,6 +73,7 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
     all
 }
 
+/// Splits `NAME[EXTRAS]==VERSION` into its name and version. Returns `None` for a range or a wildcard.
 fn parse_pin(requirement: &str) -> Option<(&str, &str)> {
     let (name, version) = requirement.split_once("==")?;
     let name = name.split(['[', '(']).next()?.trim();
@@ -81,7 +84,8 @@ fn parse_pin(requirement: &str) -> Option<(&str, &str)> {
     (plain(name, "-_.") && plain(version, "-_.+!")).then_some((name, version))
 }
 
-/// Whether `==pin` selects `version` by PEP 440: 1.0 is 1.0.0, and a pin with no local part takes any.
+/// Returns whether `==pin` selects `version` by PEP 440: 1.0 is 1.0.0, and a pin with no local part takes
+/// any.
 pub fn pin_selects(pin: &str, version: &str) -> bool {
     match (pin.parse::<Version>(), version.parse::<Version>()) {
         (Ok(pin), Ok(version)) => VersionSpecifier::equals_version(pin).contains(&version),

@@ -1,4 +1,7 @@
-//! Python's simple index: `/simple/NAME/`, which links to files anywhere.
+//! Recognises requests to Python's simple index.
+//!
+//! A project's page is `/simple/NAME/`. It links to files anywhere, so a download is recognised by its file
+//! name alone. Names are normalized as in PEP 503.
 
 mod lockfile;
 
@@ -143,7 +146,8 @@ fn links_in_html(page: &str) -> Vec<String> {
     page.split("href=").skip(1).filter_map(value).collect()
 }
 
-/// The name and version in a distribution's file name.
+/// Returns the project and version in the file name of a wheel or a source distribution, or of its
+/// `.metadata`.
 fn parse_distribution_name(name: &str) -> Option<(&str, &str)> {
     let name = name.strip_suffix(".metadata").unwrap_or(name);
     if let Some(wheel) = name.strip_suffix(".whl") {
@@ -156,6 +160,7 @@ fn parse_distribution_name(name: &str) -> Option<(&str, &str)> {
         .rsplit_once('-')
 }
 
+/// A project's page in the JSON form of the simple index.
 #[derive(Deserialize)]
 struct ProjectPage {
     files: Vec<ProjectFile>,

@@ -1,8 +1,8 @@
-//! The address rules as the maps that the eBPF programs read.
+//! Compiles the address rules to the maps that the eBPF programs read.
 //!
-//! A block leads to a class, and a class marks ranges of ports. A connection collects the marks
-//! of every block that holds its address, so no rule is copied into the blocks inside it and the
-//! maps grow with the rules. Exceptions are cut out of their own rule's blocks here.
+//! A block leads to a class, and a class marks ranges of ports. A connection collects the marks of every
+//! block that holds its address, so no rule is copied into the blocks inside it and the maps grow only with
+//! the rules. Exceptions are cut out of their own rule's blocks here.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,30 +13,32 @@ use serde::Serialize;
 use super::{ConnectRule, Endpoint, Host, LOCALHOST, Ports, Protocol};
 use crate::{Effect, Plan, Resource};
 
-/// Pairs of a block and a range of ports that may be looked at, in all.
+/// Building the maps may look at this many pairs of a block and a range of ports, in all.
 const MAX_WORK: usize = 8_000_000;
 const EVERYTHING: [IpNet; 2] = [
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0)),
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0)),
 ];
-/// A block that does not start inside loopback opens none of these.
+/// An allowed block that does not start inside loopback opens none of these, however wide it is.
 const LOOPBACK_AND_UNSPECIFIED: [IpNet; 3] = [
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8)),
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 32)),
     IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 127)),
 ];
 
+/// The contents of the eBPF maps, which `network.json` also shows.
 #[derive(Debug, Default, Serialize)]
 pub struct Maps {
-    /// Each block, with its index in `classes`.
+    /// Each block maps to its index in `classes`.
     pub ipv4: BTreeMap<Ipv4Net, u32>,
     pub ipv6: BTreeMap<Ipv6Net, u32>,
     /// The spans of a class do not overlap.
     pub classes: Vec<Vec<PortSpan>>,
-    /// The TCP ports that the host's loopback may reach.
+    /// The host's loopback may reach the sandbox on these TCP ports.
     pub listen: Vec<u16>,
 }
 
+/// A range of ports, with the marks that a connection to one of them collects.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct PortSpan {
     pub protocol: Protocol,
@@ -44,16 +46,17 @@ pub struct PortSpan {
     pub marks: Vec<Mark>,
 }
 
-/// A connection passes if it collects `Allow` and no `Deny`.
+/// What a rule says about a connection. The connection passes if it collects `Allow` and no `Deny`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mark {
     Allow = 1,
     Deny = 2,
-    /// The gateway must see it: for its TLS server name, its program, its requests or its bytes.
+    /// The gateway must see the connection, for its TLS server name, its program, its requests or its bytes.
     Gateway = 4,
 }
 
+/// The rules take too much work to turn into maps.
 #[derive(Debug, thiserror::Error)]
 #[error("the address rules and their exceptions make more than {MAX_WORK} pieces")]
 pub struct TooLarge;
@@ -99,7 +102,7 @@ impl Maps {
         Ok(maps)
     }
 
-    /// Whether the kernel lets a connection go straight to `target`.
+    /// Returns whether the kernel lets a connection go straight to `target`.
     pub fn passes(&self, protocol: Protocol, target: SocketAddr) -> bool {
         let blocks = (0..=Ipv6Addr::BITS as u8)
             .filter_map(|length| IpNet::new(target.ip().to_canonical(), length).ok());
@@ -112,7 +115,7 @@ impl Maps {
         matching.flat_map(|span| &span.marks).max() == Some(&Mark::Allow)
     }
 
-    /// The TCP ports on which connections to an address go through the gateway, in order.
+    /// Returns, in order, the TCP ports on which connections to any address go through the gateway.
     pub fn gateway_ports(&self) -> Vec<Ports> {
         let everywhere =
             self.ipv4.get(&Ipv4Net::default()).and_then(|class| self.classes.get(*class as usize));
@@ -130,7 +133,8 @@ struct MapsBuilder {
 }
 
 impl MapsBuilder {
-    /// Sends an address through the gateway. A denied name could be at any address.
+    /// Sends connections to an endpoint through the gateway. A denied name could be at any address, so it
+    /// marks them all.
     fn mark_for_gateway(&mut self, protocol: Protocol, Endpoint { host, ports }: &Endpoint, effect: Effect) {
         let blocks = match host {
             Host::Block(_) | Host::Localhost => blocks(host),
@@ -171,7 +175,8 @@ impl MapsBuilder {
         Ok(())
     }
 
-    /// Marks `ports` of `block` but for `holes`, halving the block around those that lie inside it.
+    /// Marks `ports` of `block` except for `holes`. The block is halved until no hole lies strictly inside
+    /// it.
     fn mark_except(
         &mut self,
         block: IpNet,
@@ -204,7 +209,7 @@ impl MapsBuilder {
     }
 }
 
-/// The addresses that a host stands for, where `*` means them all.
+/// Returns the addresses that a host stands for. `*` stands for them all, and a name for none.
 fn blocks(host: &Host) -> Vec<IpNet> {
     match host {
         Host::Block(block) => vec![block.trunc()],
@@ -214,7 +219,7 @@ fn blocks(host: &Host) -> Vec<IpNet> {
     }
 }
 
-/// `ports` is in order and has no overlap, and so has the result.
+/// Returns `ports` without `removed`. `ports` must be in order and have no overlap, and the result is so too.
 fn subtract_ports(ports: &[Ports], mut removed: Vec<Ports>) -> Vec<Ports> {
     removed.sort();
     let mut removed = removed.into_iter().peekable();
@@ -236,7 +241,7 @@ fn subtract_ports(ports: &[Ports], mut removed: Vec<Ports>) -> Vec<Ports> {
     remaining
 }
 
-/// Spans that do not overlap, each with every mark that covers it.
+/// Returns spans that do not overlap, each with every mark that covers it.
 fn disjoint_spans(marked: &[MarkedPorts]) -> Vec<PortSpan> {
     let mut edges = BTreeMap::<_, Vec<_>>::new();
     for &(protocol, Ports(first, last), mark) in marked {

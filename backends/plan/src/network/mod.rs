@@ -1,4 +1,4 @@
-//! Network rules.
+//! Defines a plan's network rules. `table` decides connections by them, and `maps` compiles them for eBPF.
 
 mod maps;
 mod table;
@@ -14,16 +14,19 @@ pub use self::maps::{Maps, Mark, PortSpan, TooLarge};
 pub use self::table::{Caller, Dial, Scope, Table, Verdict};
 use crate::{Effect, Host, Origin, Protocol, WebRule};
 
+/// `localhost` in a rule stands for these addresses.
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
-/// The resolver that the sandbox is given. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
+/// The sandbox is given this resolver. 198.18.0.0/15 is reserved for benchmarks, so no real host is there.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-/// Where the made-up addresses of names start: a /16 and a /64.
+/// The made-up addresses of names come from the /16 and the /64 that start here.
 ///
-/// Tools that guard against private addresses refuse every reserved range, so these count as public. No service is
-/// there: 28.0.0.0/8 serves networks that the internet does not reach, and no address in 3000::/5 has been given out.
+/// Tools that guard against private addresses refuse every reserved range, so these count as public. No
+/// service is there: 28.0.0.0/8 serves networks that the internet does not reach, and no address in 3000::/5
+/// has been given out.
 pub const NAME_BLOCKS: (Ipv4Addr, Ipv6Addr) =
     (Ipv4Addr::new(28, 174, 0, 0), Ipv6Addr::new(0x31ae, 0xe000, 0, 1, 0, 0, 0, 0));
 
+/// A plan's rules on connections, listening ports and inspected requests.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
@@ -31,7 +34,7 @@ pub struct Network {
     pub listen: Vec<ListenRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inspect: Vec<WebRule>,
-    /// The MCP rules that name servers, and no URL.
+    /// These are the MCP rules that name servers, and no URL.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stdio: Vec<WebRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -40,7 +43,8 @@ pub struct Network {
     pub ask: Asks,
 }
 
-/// Each `ask` rule as a deny: what one matches waits for approval. It is among the other rules as an allow.
+/// The `ask` rules, each in the form of a deny: what one matches waits for approval. Each is also among the
+/// other rules as an allow.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Asks {
@@ -60,6 +64,7 @@ impl Asks {
     }
 }
 
+/// An `allow connect` or a `deny connect`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ConnectRule {
@@ -68,11 +73,12 @@ pub struct ConnectRule {
     pub protocol: Protocol,
     pub endpoints: Vec<Endpoint>,
     pub except: Vec<Endpoint>,
-    /// Empty for every program.
+    /// The rule applies only to these programs, or to every program if the list is empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub by: Vec<String>,
 }
 
+/// An `allow listen` or a `deny listen`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ListenRule {
@@ -82,6 +88,7 @@ pub struct ListenRule {
     pub except: Vec<Ports>,
 }
 
+/// A pattern for hosts, with a range of ports.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Endpoint {
@@ -89,7 +96,7 @@ pub struct Endpoint {
     pub ports: Ports,
 }
 
-/// First and last, inclusive.
+/// A range of ports, from the first to the last inclusive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports(pub u16, pub u16);
 
@@ -100,7 +107,7 @@ impl Ports {
 }
 
 impl Network {
-    /// The ports to open on the host's loopback, each with a rule that opens it.
+    /// Returns the ports to open on the host's loopback, each with a rule that opens it.
     pub fn listening(&self) -> BTreeMap<u16, &Origin> {
         let spares = |rule: &ListenRule, port: u16| rule.except.iter().any(|range| range.contains(port));
         let ranges = |effect| {
@@ -117,7 +124,7 @@ impl Network {
         open
     }
 
-    /// The connections that the gateway may make for requests that an inspected rule allows.
+    /// Returns the connections that the gateway may make for requests that an inspected rule allows.
     pub fn gates(&self) -> impl Iterator<Item = ConnectRule> {
         self.inspect.iter().filter(|rule| rule.effect == Effect::Allow).map(|rule| ConnectRule {
             origin: rule.origin.clone(),
@@ -129,7 +136,7 @@ impl Network {
         })
     }
 
-    /// The parts of loopback that lead to the host's, not the sandbox's own.
+    /// Returns the parts of loopback that lead to the host's, and not to the sandbox's own.
     pub fn host_loopback(&self) -> Vec<(Protocol, IpNet, Ports)> {
         let mut opened = Vec::new();
         let gates: Vec<_> = self.gates().collect();

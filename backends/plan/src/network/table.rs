@@ -9,15 +9,16 @@ use ipnet::IpNet;
 use super::{ConnectRule, Endpoint, Host, LOCALHOST, Ports, Protocol};
 use crate::{Effect, Origin};
 
-/// A connection: to a name before it is resolved, to an address, or to a name at one of its addresses.
+/// A connection to decide: to a name before it is resolved, to an address, or to a name at one of its
+/// addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Dial<'a> {
     pub protocol: Protocol,
     pub port: u16,
-    /// In lower case, without a final dot.
+    /// The name is in lower case, without a final dot.
     pub name: Option<&'a str>,
     pub address: Option<(IpAddr, Scope)>,
-    /// `None` where it is not known. A `by` then holds for a deny, and not for an allow.
+    /// This is `None` where the program is not known. A `by` then holds for a deny, and not for an allow.
     pub caller: Option<&'a Caller>,
 }
 
@@ -25,12 +26,13 @@ pub struct Dial<'a> {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub executable: String,
-    /// The entries of `by` lists that name it.
+    /// These entries of `by` lists name the program.
     pub known_as: Vec<String>,
 }
 
 impl Dial<'_> {
-    /// Every way that a rule could name its peer, among blocks of these lengths.
+    /// Returns every host pattern that could name the peer. Only blocks with the lengths in `prefixes` are
+    /// included.
     pub fn hosts(self, prefixes: &BTreeSet<u8>) -> impl Iterator<Item = Host> {
         let parents = std::iter::successors(self.name, |name| Some(name.split_once('.')?.1)).skip(1);
         let address = self.address.map(|(address, _)| address.to_canonical());
@@ -44,7 +46,7 @@ impl Dial<'_> {
 }
 
 impl std::fmt::Display for Dial<'_> {
-    /// The request as a policy spells it.
+    /// Writes the request as a policy spells it.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let host = match (self.name, self.address) {
             (None, Some((address, _))) => Host::Block(address.into()),
@@ -59,11 +61,12 @@ impl std::fmt::Display for Dial<'_> {
 pub enum Scope {
     Public,
     Private,
-    /// Loopback, link-local, multicast, or one of the host's own.
+    /// The address is loopback, link-local, multicast, or one of the host's own.
     Local,
 }
 
 impl Scope {
+    /// Classifies an address. `is_host_address` says that one of the host's interfaces has it.
     pub fn of(address: IpAddr, is_host_address: bool) -> Self {
         let v4 = |octets: [u8; 4]| match octets {
             [0 | 127 | 224..=239, ..] | [169, 254, ..] | [255, 255, 255, 255] => Self::Local,
@@ -93,11 +96,12 @@ impl Scope {
     }
 }
 
+/// A decision, with the rule that made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict<'a> {
     Allowed(&'a Origin),
     Denied(&'a Origin),
-    /// No rule allows it.
+    /// No rule allows the request, so it is denied.
     Default,
 }
 
@@ -107,15 +111,18 @@ impl Verdict<'_> {
     }
 }
 
+/// One endpoint of the rule with this index, from its targets or from its `except`.
 struct EndpointEntry {
     rule: usize,
     ports: Ports,
     except: bool,
 }
 
+/// The `connect` rules, indexed by protocol and host pattern.
 pub struct Table {
     rules: Vec<ConnectRule>,
     entries: HashMap<(Protocol, Host), Vec<EndpointEntry>>,
+    /// These are the prefix lengths that the rules' blocks have, which are the only ones worth looking up.
     prefixes: BTreeSet<u8>,
 }
 
@@ -140,6 +147,10 @@ impl Table {
         Self { rules, entries, prefixes }
     }
 
+    /// Decides a connection. A deny beats any allow.
+    ///
+    /// An exact name may lead to a public or a private address, and a wildcard only to a public one. Any
+    /// other address needs a rule that allows the address itself as well.
     pub fn decide(&self, dial: Dial<'_>) -> Verdict<'_> {
         let address = dial.address.map(|(address, _)| address.to_canonical());
         match (dial.name, dial.address) {
@@ -157,14 +168,16 @@ impl Table {
         }
     }
 
-    /// Whether a rule on addresses allows the dial, whatever its name.
+    /// Returns whether a rule on addresses allows the dial, whatever its name.
     pub fn address_rule_allows(&self, dial: Dial<'_>) -> bool {
         let address = dial.address.map(|(address, _)| address.to_canonical());
         self.decide_with(Dial { name: None, ..dial }, |host| block_grants(host, address)).is_allowed()
     }
 
-    /// For a name whose address will never be known: a rule that some address would turn against it.
-    /// That is a `deny` on addresses, or the `except` of the rules that allow the name. One that is not optional comes first.
+    /// Returns a rule that could deny the dial at some address, for a name whose address will never be known.
+    ///
+    /// That is a `deny` on addresses, or the `except` of the rules that allow the name. One that is not
+    /// optional comes first.
     pub fn needing_address(&self, dial: Dial<'_>) -> Option<&Origin> {
         let by_name = |endpoint: &Endpoint| {
             endpoint.ports.contains(dial.port)
@@ -189,11 +202,13 @@ impl Table {
         denies.chain(allows).map(|rule| &rule.origin).min_by_key(|origin| origin.optional)
     }
 
-    /// Whether a rule names the dial's host in full.
+    /// Returns whether the dial is allowed by a rule that names its host in full, with no wildcard.
     pub fn names_exactly(&self, dial: Dial<'_>) -> bool {
         self.decide_with(dial, |host| matches!(host, Host::Name(_))).is_allowed()
     }
 
+    /// Returns the first deny that matches, or else the first allow that matches by a host that `grants`
+    /// accepts.
     fn decide_with(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
         let matching: Vec<_> = dial
             .hosts(&self.prefixes)
@@ -217,12 +232,14 @@ impl Table {
     }
 }
 
-/// Whether the rule's `by` takes in the program that dials.
+/// Returns whether the rule's `by` includes the program that dials.
 fn applies_to_caller(rule: &ConnectRule, dial: Dial<'_>) -> bool {
     let is_named = |caller: &Caller| caller.known_as.iter().any(|name| rule.by.contains(name));
     rule.by.is_empty() || dial.caller.map_or(rule.effect == Effect::Deny, is_named)
 }
 
+/// Returns whether an allowed block grants an address in it. Only a block that starts inside loopback grants
+/// loopback, and none grants the unspecified address.
 fn block_grants(host: &Host, address: Option<IpAddr>) -> bool {
     match (host, address) {
         (Host::Block(block), Some(address)) if address.is_loopback() => block.network().is_loopback(),

@@ -1,4 +1,7 @@
-//! Formulas over the parts of a request, and a search for a request that satisfies them.
+//! Defines formulas over the parts of a request, and a search for a request that satisfies them.
+//!
+//! A formula is a tree of conjunctions and negations. Each atom tests one part, so a value can be found for
+//! each part on its own.
 
 mod solve;
 mod text;
@@ -14,46 +17,48 @@ pub use self::solve::solve;
 pub use self::text::{Normalization, Pattern, names_in};
 pub use self::values::HostRole;
 
-/// A part of a request. No part's value limits another's.
+/// A part of a request, which is a variable of the formulas. No part's value limits another's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum RequestPart {
     Host,
-    /// What a name resolves to.
+    /// This is the address that a name resolves to.
     Address,
     Port,
     Secure,
     Verb,
     Path,
-    /// The path of a registry's download, where `Path` is the registry's own.
+    /// This is the path of a registry's download, where `Path` is the registry's own.
     Download,
     Name,
-    /// Whether a route sends the request, and the model that was then asked for.
+    /// This flag says whether a route sends the request.
     Routed,
+    /// This is the model that the sandbox asked for, if a route sends the request.
     RequestedModel,
     Program,
-    /// Whether this lockfile pins the package.
+    /// This flag says whether the named lockfile pins the package.
     Pinned(String),
     GpuIndex,
-    /// Whether a write is of this kind.
+    /// This flag says whether a write is of the given kind.
     Write(Unless),
     Argument(u8),
     Attribute(Vec<String>, AttributeFacet),
 }
 
+/// An aspect of an attribute that a `when` tests. Each is a variable of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum AttributeFacet {
     Type,
     Text,
     Number,
-    /// The text as a path, and whether it is one.
+    /// This is the attribute's text read as a path, and `IsPath` says whether it is one.
     Path,
     IsPath,
 }
 
-/// All the atoms on one part are of one variant.
+/// A test of one part. All the atoms on one part are of the same variant.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Atom {
-    /// A set of small numbers, as bits.
+    /// The value is a small number whose bit is set here.
     Among(u32),
     Between(i128, i128),
     Bits {
@@ -66,6 +71,7 @@ pub enum Atom {
     Program(String),
 }
 
+/// The value of one part.
 #[derive(Clone)]
 pub enum Value {
     Number(i128),
@@ -73,7 +79,7 @@ pub enum Value {
     Host(Host),
 }
 
-/// A request. A part that is left out is zero, or empty.
+/// A request, as a value for each part. A part that is left out is zero, or empty.
 #[derive(Clone, Default)]
 pub struct Assignment(pub BTreeMap<RequestPart, Value>);
 
@@ -91,6 +97,7 @@ impl Assignment {
     }
 }
 
+/// An atom or a conjunction, which is negated unless it is `positive`. Clones share their tree.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Formula {
     positive: bool,
@@ -111,10 +118,12 @@ pub fn text(part: RequestPart, pattern: Pattern) -> Formula {
     atom(part, Atom::Text(pattern))
 }
 
+/// Returns the formula that a flag is 1 if `set`, and otherwise 0.
 pub fn flag(part: RequestPart, set: bool) -> Formula {
     atom(part, Atom::Among(1 << u32::from(set)))
 }
 
+/// Returns the conjunction, so `all([])` is true.
 pub fn all(each: impl IntoIterator<Item = Formula>) -> Formula {
     let is_true = |one: &Formula| one.positive && matches!(&*one.node, Node::All(inner) if inner.is_empty());
     match <[_; 1]>::try_from(each.into_iter().filter(|one| !is_true(one)).collect::<Vec<_>>()) {
@@ -123,6 +132,7 @@ pub fn all(each: impl IntoIterator<Item = Formula>) -> Formula {
     }
 }
 
+/// Returns the disjunction, so `any([])` is false.
 pub fn any(each: impl IntoIterator<Item = Formula>) -> Formula {
     !all(each.into_iter().map(Not::not))
 }
@@ -144,7 +154,7 @@ impl Formula {
             }
     }
 
-    /// It only joins atoms that must hold.
+    /// Returns whether the formula only joins atoms that must hold, with no negation or choice.
     pub fn is_plain(&self) -> bool {
         self.positive
             && match &*self.node {
@@ -153,6 +163,7 @@ impl Formula {
             }
     }
 
+    /// Calls `see` for each atom.
     pub fn visit(&self, see: &mut impl FnMut(&RequestPart, &Atom)) {
         match &*self.node {
             Node::Atom(part, atom) => see(part, atom),
@@ -168,6 +179,7 @@ impl Formula {
 /// The steps that are left. They are counted and not timed, so every machine gives the same answer.
 pub struct Budget(pub u64);
 
+/// The search gave up, because it ran out of steps or would take too much memory.
 pub struct BudgetExhausted;
 
 impl Budget {

@@ -1,23 +1,25 @@
-//! Tries a request, and takes on only the demands that it fails.
+//! Searches, with backtracking, for a request that satisfies a set of formulas.
 //!
-//! So a hundred patterns that an ordinary name avoids cost a hundred matches, and never their combinations.
+//! It tries a request, and takes on only the demands that the request fails. So a hundred patterns that an
+//! ordinary name avoids cost a hundred matches, and never their combinations.
 
 use super::{Assignment, Atom, Budget, BudgetExhausted, Formula, Node, RequestPart, values};
 
 /// Trying one alternative costs this many steps of the budget.
 const ALTERNATIVE_COST: usize = 10;
 
-/// The ways that are left to meet one demand, and the state to try each from.
+/// The alternatives that are left to meet one demand, and the state to try each from.
 struct ChoicePoint {
     alternatives: Vec<Formula>,
     assignment: Assignment,
+    /// On backtracking, the stacks of literals and of chosen disjunctions are cut to these lengths.
     literals: usize,
     chosen: usize,
     /// The demands are tried in turn, so that none waits behind the others for ever.
     next_demand: usize,
 }
 
-/// A request that meets `seed` and all of `demands`, if there is one.
+/// Returns a request that meets `seed` and all of `demands`, if there is one.
 pub fn solve(
     seed: &Formula,
     demands: &[Formula],
@@ -67,7 +69,7 @@ pub fn solve(
     Ok(None)
 }
 
-/// Sorts what `formula` demands into atoms, and choices.
+/// Sorts what `formula` demands into literals, which are atoms or their negations, and choices.
 fn split_conjunction(formula: Formula, literals: &mut Vec<Formula>, choices: &mut Vec<Formula>) {
     match &*formula.node {
         Node::Atom(..) => literals.push(formula),
@@ -80,7 +82,7 @@ fn split_conjunction(formula: Formula, literals: &mut Vec<Formula>, choices: &mu
     }
 }
 
-/// The last is to be tried first.
+/// Returns the ways to make progress on a formula that `assignment` fails. The last is to be tried first.
 fn alternatives_for(unmet: &Formula, assignment: &Assignment, budget: &mut Budget) -> Vec<Formula> {
     match &*unmet.node {
         Node::Atom(..) => vec![unmet.clone()],
@@ -92,7 +94,8 @@ fn alternatives_for(unmet: &Formula, assignment: &Assignment, budget: &mut Budge
     }
 }
 
-/// Changes the parts of `model` that fail the literals from `first` on.
+/// Changes the parts of `assignment` that fail the literals from `first` on. Returns `None` if the literals
+/// on some part contradict each other.
 fn repair(
     mut assignment: Assignment,
     literals: &[Formula],

@@ -1,6 +1,7 @@
-//! Patterns as automata, and a search for text that some match and others do not.
+//! Runs patterns as nondeterministic automata, and searches for text that some match and others do not.
 //!
-//! A path is its names, each after a [`SEPARATOR`]. A slash is a character of a name, which a URL sends encoded.
+//! A path is its names, each after a [`SEPARATOR`]. A slash is a character of a name, which a URL sends
+//! encoded.
 
 use aee_lang::{Glob, Segment};
 use foldhash::HashSet;
@@ -9,23 +10,24 @@ use smallvec::SmallVec;
 use super::{Budget, BudgetExhausted};
 
 pub const SEPARATOR: char = '\0';
-/// Stands where a pattern leaves the choice.
+/// An example has this text wherever a pattern leaves the choice.
 pub const FILLER: &str = "example";
-/// What a state costs to keep, in steps.
+/// Keeping one state costs this many steps of the budget.
 const STATE_COST: usize = 12;
 /// A `**` segment takes this many steps: `OptionalPair`, a separator and `StarAcrossNames`.
 const ANY_DEPTH_STEPS: usize = 3;
-/// For one search, counting each pattern's. This bounds its memory.
+/// One search may keep this many states, counting each pattern's. This bounds its memory.
 const MAX_STATES: usize = 500_000;
 
+/// A set of indexes into a pattern's steps.
 type Positions = SmallVec<[usize; 4]>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum PatternStep {
     Char(char),
-    /// Any run of characters within one name.
+    /// This matches any run of characters within one name.
     StarInName,
-    /// Any run of characters.
+    /// This matches any run of characters, separators included.
     StarAcrossNames,
     /// The next two steps may be left out.
     OptionalPair,
@@ -39,31 +41,35 @@ pub struct Normalization {
     pub splits: bool,
     /// Each name ends at `;`, `?` or `#`, and a last name that is empty is dropped.
     pub trims: bool,
-    /// Added at the end.
+    /// This is appended to the text.
     pub tail: &'static str,
     /// A match also covers what is under it, if it has at least this many names.
     pub covers_from: Option<usize>,
 }
 
+/// A pattern for a path or a name, compiled to the steps of an automaton.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Pattern {
     steps: Vec<PatternStep>,
     normalization: Normalization,
-    /// Every match holds this, which rules most text out at a glance.
+    /// Every match contains this, which rules most text out quickly.
     needle: String,
     /// Every match starts with this, but for a slash that splits. It takes one step for each character.
     stem: String,
 }
 
+/// The state of a pattern's automaton after some text.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct MatchState {
-    /// In order.
+    /// These are the steps that the automaton may be at, in order.
     positions: Positions,
+    /// This counts the names so far, up to `covers_from`.
     depth: usize,
+    /// A path above the text has matched, so whatever follows matches too.
     covered: bool,
     /// The rest of this name is trimmed.
     is_trimming: bool,
-    /// While the last name is empty, whether what came before it matched.
+    /// While the last name is empty, this says whether what came before it matched.
     matched_before_empty_name: Option<bool>,
 }
 
@@ -89,7 +95,7 @@ impl Pattern {
         Self::from_steps(steps, normalization)
     }
 
-    /// Written with slashes and stars, as in `/**/*.git`.
+    /// Compiles a pattern that is written with slashes and stars, as in `/**/*.git`.
     pub fn written(text: &str, normalization: Normalization) -> Self {
         let segment = |name: &str| match name {
             "**" => Segment::AnyDepth,
@@ -98,7 +104,7 @@ impl Pattern {
         Self::new(&text.split('/').skip(1).map(segment).collect::<Vec<_>>(), normalization)
     }
 
-    /// For text in which a star matches anything.
+    /// Compiles the literal `start` and then `glob`, in which a star matches anything, separators included.
     pub fn like(start: &str, glob: &Glob, normalization: Normalization) -> Self {
         let mut steps: Vec<_> = start.chars().map(PatternStep::Char).collect();
         push_glob(glob, PatternStep::StarAcrossNames, normalization, &mut steps);
@@ -136,6 +142,7 @@ impl Pattern {
         self.accepts(self.state_after(text))
     }
 
+    /// Runs the automaton over `text`.
     fn state_after(&self, text: &str) -> MatchState {
         let skipped = if text.starts_with(&self.stem) { self.stem.as_str() } else { "" };
         let depth = skipped.matches(SEPARATOR).count().min(self.normalization.covers_from.unwrap_or(0));
@@ -152,6 +159,7 @@ impl Pattern {
         state
     }
 
+    /// Adds step `at`, and each step that can be reached from it without a character.
     fn add_reachable(&self, mut at: usize, into: &mut Positions) {
         loop {
             into.push(at);
@@ -171,6 +179,7 @@ impl Pattern {
             && state.depth >= self.normalization.covers_from.unwrap_or(0)
     }
 
+    /// Feeds one character to the automaton. `scratch` saves an allocation.
     fn advance(&self, state: &mut MatchState, c: char, scratch: &mut Positions) {
         let c = normalize_char(c, self.normalization);
         if c == SEPARATOR {
@@ -206,7 +215,7 @@ impl Pattern {
         state.covered || state.matched_before_empty_name.unwrap_or_else(|| self.is_at_end(&state))
     }
 
-    /// Whether it matches whatever comes next.
+    /// Returns whether the pattern matches whatever comes next.
     fn matches_any_suffix(&self, state: &MatchState) -> bool {
         let last = self.steps.len().wrapping_sub(1);
         state.covered
@@ -215,7 +224,7 @@ impl Pattern {
                 && state.positions.contains(&last))
     }
 
-    /// Matches that a person would think of, the likeliest first.
+    /// Returns matches that a person would think of, the likeliest first.
     fn examples(&self) -> impl Iterator<Item = String> {
         let example = |is_deep: &dyn Fn(usize) -> bool| {
             let mut text = String::new();
@@ -263,11 +272,13 @@ fn push_glob(glob: &Glob, star: PatternStep, normalization: Normalization, steps
     }
 }
 
+/// Splits a path into literal segments.
 pub fn names_in(text: &str) -> Vec<Segment> {
     text.split(SEPARATOR).skip(1).map(|name| Segment::Name(Glob(vec![name.to_owned()]))).collect()
 }
 
-/// Text that matches just the patterns that are wanted: an example of one, or else the shortest.
+/// Returns text that matches just the patterns that are wanted. That is an example of one of them if any
+/// fits, and otherwise the shortest text that a breadth-first search over all the automata finds.
 pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<String>, BudgetExhausted> {
     let wanted =
         demands.iter().filter(|(_, wanted)| *wanted).take(3).flat_map(|(pattern, _)| pattern.examples());
@@ -283,7 +294,7 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
     let start: Vec<_> = demands.iter().map(|(pattern, _)| pattern.state_after(stem)).collect();
     let mut seen = HashSet::from_iter([start.clone()]);
     let mut scratch = Positions::new();
-    // Each with the one that it follows, and the character between them.
+    // Each entry has its states, the index of the entry that it follows, and the character between them.
     let mut reached = vec![(start, 0, SEPARATOR)];
     let mut next = 0;
     while let Some(states) = reached.get_mut(next).map(|(states, ..)| std::mem::take(states)) {
@@ -318,7 +329,8 @@ pub fn find(demands: &[(&Pattern, bool)], budget: &mut Budget) -> Result<Option<
     Ok(None)
 }
 
-/// A character that only unwanted patterns wait for is never better than one that none does.
+/// Returns the characters that are worth trying next. One that only unwanted patterns wait for is never
+/// better than one that no pattern waits for.
 fn candidate_chars(demands: &[(&Pattern, bool)], states: &[MatchState]) -> Vec<char> {
     let mut tried = Vec::new();
     let mut awaited = Vec::new();

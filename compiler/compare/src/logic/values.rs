@@ -1,4 +1,6 @@
 //! Finds a value for one part of a request, given which atoms must hold and which must not.
+//!
+//! Ranges and hosts are not enumerated: it is enough to try the values at the edges of each atom.
 
 use std::cmp::Ordering;
 use std::collections::HashSet;
@@ -18,10 +20,12 @@ const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6
 /// How a pattern for hosts is read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum HostRole {
-    /// In `allow connect`.
+    /// The pattern is a target of `allow connect`. `*` then matches no address, and a wide block matches
+    /// neither loopback nor the unspecified address.
     Grant,
-    /// In a `deny connect`, or an `except`.
+    /// The pattern is in a `deny connect` or an `except`, where it matches all that it mentions.
     Mention,
+    /// The pattern is the host of a URL.
     Url,
 }
 
@@ -57,7 +61,8 @@ fn comparison_holds(operator: Comparison, order: Ordering) -> bool {
     }
 }
 
-/// A program in the workspace or the home is not the one that a bare name finds.
+/// Returns the last component of an absolute path. Any other name is left whole, since a program in the
+/// workspace or the home is not the one that a bare name finds.
 fn base_name(program: &str) -> &str {
     program.rsplit('/').next().filter(|_| program.starts_with('/')).unwrap_or(program)
 }
@@ -88,6 +93,7 @@ fn host_matches(pattern: &Host, role: HostRole, host: &Host) -> bool {
     }
 }
 
+/// Returns a value for which each atom of `demands` gives the result beside it, if there is one.
 pub fn find(
     part: &RequestPart,
     demands: &[(&Atom, bool)],
@@ -152,12 +158,13 @@ fn filler_label(count: usize) -> String {
     if count == 0 { FILLER.to_owned() } else { format!("{FILLER}{count}") }
 }
 
-/// An address of the form `::ffff:a.b.c.d` is not one of its own.
+/// Returns `None` for an IPv4-mapped address (`::ffff:a.b.c.d`), which is not a host of its own.
 fn address_as_host(address: IpAddr) -> Option<Host> {
     (address == address.to_canonical()).then(|| Host::Block(address.into()))
 }
 
-/// The hosts at each edge of a pattern, where at most `others` other patterns take names from it.
+/// Returns the hosts at each edge of a pattern, given that at most `others` other patterns take names from
+/// it.
 fn boundary_hosts(pattern: &Host, others: usize) -> Box<dyn Iterator<Item = Host> + '_> {
     match pattern {
         Host::Subdomains(parent) => {
@@ -176,7 +183,8 @@ fn boundary_hosts(pattern: &Host, others: usize) -> Box<dyn Iterator<Item = Host
     }
 }
 
-/// The least number, from its highest bit down. A test is `undecided` while the bits so far equal its own.
+/// Finds the least number that meets `demands`, choosing its `left` lowest bits from the highest down. A test
+/// is `undecided` while the bits so far equal its own. `failed` holds the states that were already tried.
 fn find_bits(
     demands: &[(&Atom, bool)],
     left: u32,

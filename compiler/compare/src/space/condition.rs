@@ -1,7 +1,7 @@
-//! A `when` on an inspected request.
+//! Turns the `when` of an inspected rule into a formula.
 //!
-//! An attribute's text and its reading as a path are taken to be unrelated, and so are `host` and the URL's host.
-//! That can only make a request seem possible which is not.
+//! An attribute's text and its reading as a path are taken to be unrelated, and so are `host` and the URL's
+//! host. That can only make a request seem possible which is not.
 
 use aee_lang::{Check, Comparison, Glob, Places, Test, Value};
 
@@ -11,7 +11,7 @@ use crate::logic::{
     text,
 };
 
-/// The values of [`AttributeFacet::Type`], as bits. The first is for an attribute that is missing.
+/// These are the values of [`AttributeFacet::Type`], as bits. The first is for an attribute that is missing.
 const MISSING: u32 = 1;
 const STRING: u32 = 2;
 const INTEGER: u32 = 4;
@@ -20,17 +20,18 @@ const FALSE: u32 = 16;
 
 pub type Accepts<'a> = &'a dyn Fn(&str) -> bool;
 
-/// Where the attributes come from that are other parts of the request.
+/// Supplies the attributes that are other parts of the request, such as its method and its path.
 pub struct ConditionContext<'a> {
     pub places: &'a Places,
-    /// Whether the method is one of those that a test accepts.
+    /// This returns the formula that the method is one of those that a test accepts.
     pub method: &'a dyn Fn(Accepts<'_>) -> Formula,
-    /// Whether the path matches.
+    /// This returns the formula that the path matches a glob.
     pub path: &'a dyn Fn(&Glob) -> Formula,
 }
 
 impl ConditionContext<'_> {
-    /// Whether `test` comes out as `wanted`. On what is missing or mistyped it comes out as neither.
+    /// Returns the formula that `test` evaluates to `wanted`. On an attribute that is missing or mistyped, it
+    /// is neither true nor false.
     pub fn evaluates_to(&self, test: &Test, wanted: bool) -> Formula {
         let each =
             |tests: &[Test]| tests.iter().map(|test| self.evaluates_to(test, wanted)).collect::<Vec<_>>();
@@ -46,6 +47,7 @@ impl ConditionContext<'_> {
         }
     }
 
+    /// Returns the formulas that the attribute has the right type, and that the check holds.
     fn check(&self, path: &[String], check: &Check) -> (Formula, Formula) {
         let part = |facet| RequestPart::Attribute(path.to_vec(), facet);
         let of_type = |types| atom(part(AttributeFacet::Type), Atom::Among(types));
@@ -101,7 +103,7 @@ impl ConditionContext<'_> {
     }
 }
 
-/// The attributes that a request has.
+/// Returns the attributes that a request has, with their values.
 pub fn values(assignment: &Assignment, places: &Places) -> Vec<(Vec<String>, Value)> {
     let value = |part: &RequestPart| {
         let RequestPart::Attribute(path, AttributeFacet::Type) = part else { return None };

@@ -1,4 +1,6 @@
-//! Files and sockets.
+//! Builds a space for each action on files and sockets.
+//!
+//! Anchors are resolved first, so two rules that name one path in different ways compare as equal.
 
 use aee_lang::{Anchor, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Segment, Unless};
 
@@ -42,12 +44,14 @@ pub fn spaces<'a>(
         .collect()
 }
 
+/// Returns the formula that `part` is an absolute path with no empty name, `.` or `..`.
 pub fn plain_path(part: RequestPart) -> Formula {
     let has = |pattern| text(part.clone(), Pattern::written(pattern, Normalization::default()));
     all([has("/**"), !has("/**//**"), !has("/**/./**"), !has("/**/../**")])
 }
 
-/// As a person would write it.
+/// Returns `path` as a person would write it: as one of `variables`, or from the workspace, the home or the
+/// root.
 pub fn anchored<'a>(path: &str, variables: impl Iterator<Item = &'a Anchor>, places: &Places) -> PathPattern {
     let segments = names_in(path);
     let from = |anchor: &Anchor| {
@@ -65,16 +69,17 @@ fn literal(names: Vec<String>) -> Vec<Segment> {
     names.into_iter().map(|name| Segment::Name(Glob(vec![name]))).collect()
 }
 
-/// From the root, once for each place that its anchor stands for.
+/// Returns the pattern from the root, once for each place that its anchor stands for.
 fn absolute(pattern: &PathPattern, places: &Places) -> impl Iterator<Item = Vec<Segment>> {
     places.of(&pattern.anchor).into_iter().map(|start| [literal(start), pattern.segments.clone()].concat())
 }
 
-/// The path is, or is under, a match of at least `least` names.
+/// Returns the formula that the path is, or is under, a match of at least `least` names.
 fn under(part: RequestPart, segments: &[Segment], least: usize) -> Formula {
     text(part, Pattern::new(segments, Normalization { covers_from: Some(least), ..Normalization::default() }))
 }
 
+/// Returns the formula that `part` is, or is under, a match of `pattern`.
 pub fn covers(part: &RequestPart, pattern: &PathPattern, places: &Places) -> Formula {
     any(absolute(pattern, places).map(|segments| under(part.clone(), &segments, 0)))
 }
@@ -84,7 +89,8 @@ fn key(segments: &[Segment]) -> String {
 }
 
 fn clauses<'a>(policy: &'a Policy, places: &Places, asked: FileAction) -> Vec<Clause<'a>> {
-    // A directory of the sandbox's own hides the host's from every grant above it, and so in effect does /dev.
+    // A directory of the sandbox's own hides the host's from every grant above it, and so in effect does
+    // /dev. Each is a floor here: a grant reaches inside it only by a match that is at least as deep.
     let directories = policy.rules.iter().flat_map(|rule| match &rule.kind {
         Kind::Directories { paths, .. } => paths.as_slice(),
         _ => &[],

@@ -1,4 +1,7 @@
-//! Each kind of request as a space, and each target of a rule as a formula over it.
+//! Turns each kind of request into a space, and each target of a rule into a clause: a formula over that
+//! space.
+//!
+//! Clauses are indexed by a key, so that a search looks only at those that can overlap its seed.
 
 mod condition;
 mod files;
@@ -16,16 +19,17 @@ use foldhash::fast::FixedState;
 
 use crate::logic::{Assignment, Budget, BudgetExhausted, Formula, all};
 
-/// What a clause costs to build and to keep, in steps.
+/// Building and keeping one clause costs this many steps of the budget.
 const CLAUSE_COST: usize = 100;
 
+/// What a clause does to the requests that it matches.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ClauseRole {
     Grant,
     Deny,
-    /// The half of an `ask` that makes a request wait.
+    /// This is the half of an `ask` that makes a request wait. Its other half is a `Grant`.
     Ask,
-    /// The models that a route takes elsewhere.
+    /// The clause matches the requests that a route takes elsewhere.
     Divert,
 }
 
@@ -33,18 +37,20 @@ pub enum ClauseRole {
 #[derive(Clone)]
 pub struct Clause<'a> {
     pub rule: &'a Rule,
-    /// Tells the rule's targets apart, and is the same in every space.
+    /// These indexes of a target and a name tell the rule's clauses apart, and are the same in every space.
     pub target: (usize, usize),
     pub role: ClauseRole,
     /// The rule is of a layer above, such as `connect` for a `git push`.
     pub is_above: bool,
-    /// Two clauses have a request in common only if one's key starts the other's. It is empty, or ends in `.` or `/`.
+    /// Two clauses have a request in common only if one's key starts the other's. A key is empty, or ends in
+    /// `.` or `/`.
     pub key: String,
-    /// And only if they do not both have a name, or have the same one.
+    /// Two clauses that both have a name have a request in common only if it is the same name.
     pub name: Option<String>,
     pub formula: Formula,
-    /// What else is true of every request that it matches.
+    /// This is also true of every request that the clause matches.
     pub implies: Option<Formula>,
+    /// The rule's `with` attaches the secret from this source.
     pub secret: Option<&'a SecretSource>,
 }
 
@@ -63,6 +69,7 @@ impl<'a> Clause<'a> {
         }
     }
 
+    /// Returns all that is true of a request that the clause matches.
     pub fn matched(&self) -> Formula {
         all([self.formula.clone()].into_iter().chain(self.implies.clone()))
     }
@@ -107,14 +114,15 @@ impl<'a> PolicyClauses<'a> {
         Ok(())
     }
 
-    /// The clauses that say just what `clause` does.
+    /// Returns the clauses that have the same key and formula as `clause`.
     pub fn duplicates(&self, clause: &Clause<'_>) -> impl Iterator<Item = &Clause<'a>> {
         let positions = self.duplicates.get(&clause.fingerprint()).into_iter().flatten();
         let alike = positions.filter_map(|at| self.clauses.get(*at));
         alike.filter(|other| other.key == clause.key && other.formula == clause.formula)
     }
 
-    /// May name too many, and never too few.
+    /// Returns the clauses that may share a request with this key and name. It may return too many, and never
+    /// too few.
     pub fn overlapping<'s>(
         &'s self,
         key: &'s str,
@@ -132,27 +140,29 @@ impl<'a> PolicyClauses<'a> {
     }
 }
 
-/// The phrases that may stand for a request, the most exact first.
+/// Returns the phrases that may stand for a request, the most exact first.
 type PhraseWriter<'a> = Box<dyn Fn(&Assignment, &Clause<'_>) -> Vec<String> + 'a>;
 
+/// One kind of request, with both policies' clauses on it.
 pub struct RequestSpace<'a> {
-    /// Each policy's side, for each step of a request. All of its steps must pass.
+    /// For each step of a request, this has each policy's clauses. All of a request's steps must pass.
     pub steps: Vec<[PolicyClauses<'a>; 2]>,
-    /// What every request is like.
+    /// Every request in the space satisfies this.
     pub domain: Formula,
     pub spell: PhraseWriter<'a>,
     pub kind: SpaceKind,
 }
 
+/// What the requests of a space are.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SpaceKind {
     Requests,
     Files(FileAction),
-    /// From the hosts that `files` names.
+    /// They are downloads from the hosts that `files` names.
     Downloads,
-    /// An HTTP request that a service takes besides those that its phrase stands for.
+    /// They are HTTP requests that a service takes besides those that its phrase stands for.
     Beside,
-    /// Connections to a name, with the address that it resolves to.
+    /// They are connections to a name, with the address that it resolves to.
     Resolved,
 }
 
@@ -162,14 +172,15 @@ impl<'a> RequestSpace<'a> {
     }
 }
 
-/// What the spaces are made from.
+/// The narrower policy and the wider one, and the places that their anchors stand for.
 pub struct PolicyPair<'a> {
     pub policies: [&'a Policy; 2],
     pub places: &'a Places,
 }
 
 impl<'a> PolicyPair<'a> {
-    /// Of several spaces that a rule bears on, the one that says most about it comes first.
+    /// Builds every space. Of several spaces that a rule bears on, the one that says most about it comes
+    /// first.
     pub fn spaces(&self, budget: &mut Budget) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
         let mut spaces = files::spaces(self, budget)?;
         spaces.extend(network::spaces(self, budget)?);
@@ -189,7 +200,7 @@ impl<'a> PolicyPair<'a> {
     }
 }
 
-/// Each rule in each of its roles.
+/// Returns each rule once for each of its roles. An `ask` has two.
 fn roles(policy: &Policy) -> impl Iterator<Item = (&Rule, &Kind, ClauseRole)> {
     policy.rules.iter().flat_map(|rule| {
         let first = if rule.effect == Effect::Allow { ClauseRole::Grant } else { ClauseRole::Deny };
@@ -200,6 +211,7 @@ fn roles(policy: &Policy) -> impl Iterator<Item = (&Rule, &Kind, ClauseRole)> {
     })
 }
 
+/// Returns the formula that no target of the `except` matches.
 fn not_excepted<T>(targets: &Targets<T>, matches: impl Fn(&T) -> Formula) -> Formula {
     all(targets.except.iter().map(|target| !matches(target)))
 }

@@ -1,4 +1,7 @@
-//! Connections.
+//! Builds the spaces of connections.
+//!
+//! A connection to a name is compared twice: by its name alone, and then with the address that it resolves
+//! to.
 
 use aee_lang::{Endpoint, Host, Kind, Policy, Ports, Protocol, Request, Rule, Targets};
 
@@ -7,7 +10,7 @@ use crate::logic::{
     Assignment, Atom, Budget, BudgetExhausted, Formula, HostRole, RequestPart, all, any, atom,
 };
 
-/// No name reaches these by itself.
+/// No rule on a name grants these addresses by itself.
 const LOCAL: [&str; 8] = [
     "0.0.0.0/8",
     "127.0.0.0/8",
@@ -18,7 +21,7 @@ const LOCAL: [&str; 8] = [
     "fe80::/10",
     "ff00::/8",
 ];
-/// No wildcard does.
+/// An exact name may lead to these addresses, but a wildcard may not.
 const PRIVATE: [&str; 5] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"];
 
 pub fn spaces<'a>(
@@ -47,6 +50,7 @@ pub fn endpoint(assignment: &Assignment) -> Endpoint {
     Endpoint { host, ports: Ports::one(assignment.number(&RequestPart::Port) as u16) }
 }
 
+/// Spells a request, with a `by` if the assignment names a program.
 pub fn phrase_with_program(request: Request, assignment: &Assignment) -> String {
     match assignment.text(&RequestPart::Program) {
         "" => request.to_string(),
@@ -71,7 +75,8 @@ pub fn program_matches(rule: &Rule) -> Formula {
     }
 }
 
-/// Ends in `/` if this is one host, so that a path can follow.
+/// Returns the index key of a host pattern, which starts the key of every host that it matches. It ends in
+/// `/` if the pattern is one host, so that a path can follow.
 pub fn key(host: &Host) -> String {
     let backward = |name: &str| name.rsplit('.').flat_map(|label| [label, "."]).collect::<String>();
     match host {
@@ -100,7 +105,7 @@ fn rules(policy: &Policy, wanted: Protocol) -> impl Iterator<Item = (&Rule, &Tar
     })
 }
 
-/// For the targets whose keys are `wanted`.
+/// Returns the clauses of the `connect` rules, for the targets whose keys are `wanted`.
 pub fn clauses(policy: &Policy, protocol: Protocol, wanted: impl Fn(&str) -> bool) -> Vec<Clause<'_>> {
     let mut clauses = Vec::new();
     for (rule, endpoints, role) in rules(policy, protocol) {
@@ -121,7 +126,7 @@ pub fn clauses(policy: &Policy, protocol: Protocol, wanted: impl Fn(&str) -> boo
     clauses
 }
 
-/// What stops a connection here is a rule on addresses.
+/// Builds the spaces of connections to a resolved name, in which only a rule on addresses stops a connection.
 pub fn resolved<'a>(
     pair: &PolicyPair<'a>,
     budget: &mut Budget,
@@ -159,6 +164,8 @@ fn address_within(blocks: &[&str]) -> Formula {
     any(blocks.iter().filter_map(|block| block.parse().ok()).map(|block| address(Host::Block(block))))
 }
 
+/// Returns the grants of names, and the restrictions on the addresses that they resolve to. Here the role
+/// `Ask` marks a grant's `except` on addresses, which stops only what no other grant lets through.
 fn address_clauses(policy: &Policy, protocol: Protocol) -> Vec<Clause<'_>> {
     let is_name =
         |endpoint: &&Endpoint| matches!(endpoint.host, Host::Name(_) | Host::Subdomains(_) | Host::Any);

@@ -1,4 +1,4 @@
-//! Variables, system calls, listening ports and GPUs.
+//! Builds the spaces of variables, system calls, listening ports and GPUs, whose requests have only one step.
 
 use aee_lang::syscalls::Syscall;
 use aee_lang::{Condition, Glob, Gpu, Kind, Ports, Request, Rule, Targets};
@@ -30,6 +30,7 @@ pub fn spaces<'a>(
     ])
 }
 
+/// Returns a clause for each of the rule's targets, less its exceptions.
 fn target_clauses<'a, T>(
     (rule, role): (&'a Rule, ClauseRole),
     targets: &Targets<T>,
@@ -68,7 +69,7 @@ fn indexes(first: u8, last: u8) -> Formula {
     atom(RequestPart::GpuIndex, Atom::Between(first.into(), last.into()))
 }
 
-/// Any index may have any UUID.
+/// Returns the clauses of a rule on GPUs. The host is not known, so any index may have any UUID.
 fn gpus<'a>((rule, kind, role): (&'a Rule, &Kind, ClauseRole)) -> Vec<Clause<'a>> {
     let Kind::Gpu(gpus) = kind else { return Vec::new() };
     let gpu_matches = |gpu: &Gpu| match gpu {

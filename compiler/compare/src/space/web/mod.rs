@@ -1,4 +1,7 @@
-//! Inspected requests, each under the `http` and `connect` rules above it.
+//! Builds the spaces of inspected requests, each under the `http` and `connect` rules above it.
+//!
+//! A request such as a `git push` is several HTTP requests, its steps, and an `http` rule can match any of
+//! them.
 
 mod patterns;
 
@@ -55,6 +58,7 @@ pub fn spaces<'a>(
     Ok(spaces)
 }
 
+/// Builds the space for one way to make a request. Also returns whether any `http` rule above bears on it.
 fn space<'a>(
     pair: &PolicyPair<'a>,
     shape: RequestShape,
@@ -128,7 +132,7 @@ fn spell(
     phrases
 }
 
-/// One policy's rules, as they bear on one step of a request.
+/// Builds one policy's clauses for one step of a request.
 #[derive(Clone, Copy)]
 struct ClauseBuilder<'a> {
     policy: &'a Policy,
@@ -142,6 +146,7 @@ impl<'a> ClauseBuilder<'a> {
         self.policy.secrets().map(|(_, secret)| (&secret.name, &secret.source)).collect()
     }
 
+    /// Returns the clauses of the rules on the shape's own service.
     fn service_clauses(self) -> impl Iterator<Item = Clause<'a>> {
         let secrets = self.secrets();
         roles(self.policy).flat_map(move |(rule, kind, role)| {
@@ -173,7 +178,7 @@ impl<'a> ClauseBuilder<'a> {
                     || self.step.is_handshake && (web.names.is_some() || web.when.is_some())))
     }
 
-    /// Each URL's key, its formula, and itself.
+    /// Returns each URL's key, its formula and, unless it is a download host, the URL itself.
     fn urls(self, web: &'a Web, role: ClauseRole) -> Vec<(String, Formula, Option<&'a Url>)> {
         let grants = role == ClauseRole::Grant;
         if self.shape.is_download_host {
@@ -195,7 +200,7 @@ impl<'a> ClauseBuilder<'a> {
         web.urls.list.iter().chain(web.beneath.iter().filter(|_| !grants)).map(target).collect()
     }
 
-    /// A clause for each target and each name.
+    /// Returns a clause for each pair of a target and a name.
     fn named_clauses(
         self,
         rule: &'a Rule,
@@ -230,6 +235,8 @@ impl<'a> ClauseBuilder<'a> {
         })
     }
 
+    /// Returns the formula of the rule's `when`. A grant needs it to be true, and a restriction applies
+    /// unless it is false.
     fn when(self, web: &Web, grants: bool, step: HttpStep) -> Formula {
         let method = |accepts: &dyn Fn(&str) -> bool| step.method(accepts);
         let path = |glob: &Glob| step.path_like(&self.shape.sent_path(), glob);
@@ -262,7 +269,7 @@ impl<'a> ClauseBuilder<'a> {
         ]
     }
 
-    /// The `connect` and `http` rules whose keys are `wanted`.
+    /// Returns the clauses of the `connect` and `http` rules whose keys are `wanted`.
     fn clauses_above(self, wanted: &dyn Fn(&str) -> bool) -> Vec<Clause<'a>> {
         let mut clauses = network::clauses(self.policy, Protocol::Tcp, wanted);
         let part = self.shape.sent_path();

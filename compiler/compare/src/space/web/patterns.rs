@@ -1,7 +1,7 @@
-//! How each service's URLs, verbs and names are matched.
+//! Turns each service's URLs, verbs and names into formulas.
 //!
-//! Servers read a path in several ways. What lets a request pass must match *surely*, in all
-//! of them, and what stops one need only match in one.
+//! Servers read a path in several ways. What lets a request pass must match *surely*, in all of them, and
+//! what stops one need only match in one.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ use crate::logic::{
 };
 use crate::space::network;
 
-/// Each model endpoint, with its path as the tail of a [`HttpStep`], and the same after `/v1`.
+/// This lists each model endpoint, with its path as the tail of an [`HttpStep`], and the same after `/v1`.
 static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::new(|| {
     let with_tails = |endpoint: &'static ModelEndpoint| {
         let tail = format!("\0{}", endpoint.path.join("\0"));
@@ -22,25 +22,27 @@ static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::
     ModelEndpoint::ALL.iter().map(with_tails).collect()
 });
 
-/// A kind of request.
+/// A kind of inspected request.
 #[derive(Clone, Copy, PartialEq)]
 pub struct RequestShape {
     pub service: Service,
-    /// Of an MCP request, and otherwise empty.
+    /// This is the kind of an MCP request, such as `tool`. It is empty for other services.
     pub kind: &'static str,
     pub is_stdio: bool,
+    /// The request goes to a host that `files` names.
     pub is_download_host: bool,
 }
 
 /// One of the HTTP requests that a request is made of.
 #[derive(Clone, Copy)]
 pub struct HttpStep {
-    /// Empty where the request chooses it.
+    /// The method is empty where the request chooses it.
     pub method: &'static str,
-    /// How the client spells the end of the service's URL.
+    /// The client adds this to the end of the service's URL, as git may add `.git`.
     pub suffix: &'static str,
-    /// What follows that URL's path, and what follows if it has none.
+    /// This follows the path of the service's URL.
     pub tail: &'static str,
+    /// This takes the place of `tail` if the URL has no path.
     tail_at_root: &'static str,
     /// A push opens with a request that names no ref.
     pub is_handshake: bool,
@@ -48,22 +50,26 @@ pub struct HttpStep {
     pub is_beside: bool,
 }
 
-/// A model API is named with or without its version.
+/// A way to read a model API's URL, which may be named with or without its `/v1`.
 #[derive(Clone, Copy)]
 pub enum VersionSpelling {
     AsWritten,
     PlusVersion,
-    /// Unless it has one.
+    /// `/v1` is added unless the URL already ends in it.
     PlusFirstVersion,
     LessVersion,
 }
 
+/// Returns the index key of a URL pattern. The start of its path is included only if its host has no
+/// wildcard.
 pub fn key(url: &Url) -> String {
     let host = network::key(&url.endpoint.host);
     let is_one = host.ends_with('/');
     url.stem().iter().filter(|_| is_one).fold(host, |key, name| key + name + "/")
 }
 
+/// Returns whether `verbs` include `method`. `ANY` and `GET` include a WebSocket upgrade only in a
+/// restriction.
 pub fn names_method(verbs: &[&str], method: &str, grants: bool) -> bool {
     verbs.iter().any(|verb| match (*verb, method) {
         ("ANY" | "GET", "WEBSOCKET") => !grants,
@@ -85,7 +91,7 @@ fn verb_among(verbs: &[&str], accepts: impl Fn(&str) -> bool) -> Formula {
 }
 
 impl HttpStep {
-    /// The request as its own service's rules see it.
+    /// This is the request as its own service's rules see it, with no method and nothing added to its path.
     pub const BARE: Self = Self::new("", "");
 
     const fn new(method: &'static str, tail: &'static str) -> Self {
@@ -102,6 +108,8 @@ impl HttpStep {
         ])
     }
 
+    /// Returns the formula that this step's URL matches `url`: in every reading if `surely`, and otherwise in
+    /// some.
     pub fn url(self, part: &RequestPart, url: &Url, surely: bool) -> Formula {
         let read = |tail, splits, trims| {
             let normalization =
@@ -163,7 +171,7 @@ impl VersionSpelling {
 }
 
 impl RequestShape {
-    /// The steps of each way to make the request.
+    /// Returns the steps of each way to make the request.
     pub fn variants(self) -> Vec<Vec<HttpStep>> {
         let git = |suffix, refs, pack| {
             let is_handshake = self.service == Service::GitPush;
@@ -195,7 +203,7 @@ impl RequestShape {
         }
     }
 
-    /// The other HTTP requests that the service's rules let through.
+    /// Returns the other HTTP requests that the service's rules let through.
     pub fn beside(self) -> Vec<HttpStep> {
         let others = MODEL_TAILS.iter().filter(|(endpoint, ..)| !endpoint.is_main);
         let others: Vec<_> = others.map(|(_, tail, _)| ("POST", tail.as_str())).collect();
@@ -247,7 +255,7 @@ impl RequestShape {
             .then(|| verb_among(self.verbs(), |verb| names_method(named, verb, grants))))
     }
 
-    /// The part that an `http` rule judges.
+    /// Returns the part that holds the path which an `http` rule sees.
     pub fn sent_path(self) -> RequestPart {
         if self.service.is_registry() && !self.is_download_host {
             RequestPart::Download
@@ -256,7 +264,7 @@ impl RequestShape {
         }
     }
 
-    /// Where a registry keeps the packages that `name` matches.
+    /// Returns the formula for the paths at which a registry keeps the packages that `name` matches.
     pub fn downloads(self, registry: &Url, name: Option<&Name>) -> Formula {
         let package = name
             .and_then(|name| name.0.first()?.literal())
@@ -297,13 +305,14 @@ impl RequestShape {
         text(part.clone(), Pattern::new(&segments, normalization))
     }
 
-    /// The one name that it matches, but for case.
+    /// Returns, in lower case, the one name that the pattern matches. Returns `None` if it can match several.
     pub fn folded(self, name: &Name) -> Option<String> {
         let is_one = self.kind != "resource" && name.0.iter().all(|segment| segment.literal().is_some());
         is_one.then(|| name.text().to_ascii_lowercase())
     }
 
-    /// What is left of the requests once those are refused on which servers disagree.
+    /// Returns the formula for well-formed requests. It leaves out those that are refused because servers
+    /// disagree on them.
     pub fn domain(self) -> Formula {
         let path = &RequestPart::Path;
         let name = &RequestPart::Name;
