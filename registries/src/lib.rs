@@ -9,6 +9,8 @@ mod lock;
 mod npm;
 mod pip;
 mod registry;
+#[cfg(test)]
+mod testing;
 mod toml_lockfile;
 
 use aee_vocabulary::RegistryKind;

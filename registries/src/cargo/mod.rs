@@ -4,6 +4,8 @@
 //! `config.json` says, so they are recognised by the form of their path alone.
 
 mod lockfile;
+#[cfg(test)]
+mod tests;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;

@@ -4,6 +4,8 @@
 //! Names are not folded, since npm tells upper case from lower.
 
 mod lockfile;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::io::Read;

@@ -4,6 +4,8 @@
 //! name alone. Names are normalized as in PEP 503.
 
 mod lockfile;
+#[cfg(test)]
+mod tests;
 
 use std::io::Read;
 use std::path::Path;
