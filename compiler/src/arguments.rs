@@ -43,7 +43,7 @@ pub enum Command {
         #[arg(long, value_name = "OUTER")]
         within: Option<PathBuf>,
         #[command(flatten)]
-        review: Review,
+        review: ReviewArgs,
     },
     /// Print what NEW permits that OLD did not, and the reverse
     #[command(
@@ -53,7 +53,7 @@ pub enum Command {
         old: PathBuf,
         new: PathBuf,
         #[command(flatten)]
-        review: Review,
+        review: ReviewArgs,
     },
     /// Lay policies out, keeping their comments
     Fmt {
@@ -72,9 +72,9 @@ pub enum Command {
         #[arg(short, long, value_name = "DIR", value_parser = output_directory())]
         output: PathBuf,
         #[command(flatten)]
-        processor: Processor,
+        processor: ProcessorArgs,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Print `allow`, `ask` or `deny` for a request, then the deciding lines
     Explain {
@@ -82,13 +82,13 @@ pub enum Command {
         /// For example 'read "./.env"' or 'connect "db.example:5432"'
         request: String,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Print what the sandbox can read, each way out for it, and the rule that would narrow that
     Exposure {
         file: PathBuf,
         #[command(flatten)]
-        common: Common,
+        common: CommonArgs,
     },
     /// Print another tool's settings as a policy, and on standard error what could not be carried
     Import {
@@ -96,12 +96,12 @@ pub enum Command {
         from: Tool,
         file: PathBuf,
         #[command(flatten)]
-        processor: Processor,
+        processor: ProcessorArgs,
         #[arg(long, value_enum, default_value_t)]
         format: Format,
     },
     /// Print a policy for a container runtime or a cluster, and on standard error what could not be carried
-    Export(Export),
+    Export(ExportArgs),
     /// Print a built-in module such as std.base, or a group of system calls such as @files
     Show { name: String },
     #[command(flatten)]
@@ -109,7 +109,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Common {
+pub struct CommonArgs {
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
     /// The directory that `.` stands for in requests [default: the current one]
@@ -118,7 +118,7 @@ pub struct Common {
 }
 
 #[derive(Args)]
-pub struct Review {
+pub struct ReviewArgs {
     /// Fail on warnings too
     #[arg(long)]
     pub strict: bool,
@@ -130,14 +130,14 @@ pub struct Review {
 }
 
 #[derive(Args)]
-pub struct Processor {
+pub struct ProcessorArgs {
     /// The processor that the result is for [default: this one]
     #[arg(long, value_parser = ["x86_64", "aarch64"])]
     arch: Option<String>,
 }
 
 #[derive(Args)]
-pub struct Export {
+pub struct ExportArgs {
     #[arg(long, value_enum, value_name = "TARGET")]
     pub to: Target,
     pub file: PathBuf,
@@ -145,15 +145,15 @@ pub struct Export {
     #[arg(long, default_value = "registry.example/agent:latest")]
     pub image: String,
     /// For Kubernetes: what the objects are called
-    #[arg(long, default_value = "aee-agent", value_parser = label)]
+    #[arg(long, default_value = "aee-agent", value_parser = dns_label)]
     pub name: String,
     /// For Kubernetes: run the pod under this RuntimeClass, such as gvisor or kata
-    #[arg(long, value_name = "NAME", value_parser = label)]
+    #[arg(long, value_name = "NAME", value_parser = dns_label)]
     pub runtime_class: Option<String>,
     #[command(flatten)]
-    pub processor: Processor,
+    pub processor: ProcessorArgs,
     #[command(flatten)]
-    pub common: Common,
+    pub common: CommonArgs,
     /// What the container runs [default: sh]
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<String>,
@@ -174,7 +174,7 @@ impl From<Format> for ReviewFormat {
     }
 }
 
-impl Processor {
+impl ProcessorArgs {
     pub fn architecture(&self) -> Architecture {
         match self.arch.as_deref() {
             Some("aarch64") => Architecture::Aarch64,
@@ -184,7 +184,7 @@ impl Processor {
     }
 }
 
-fn label(name: &str) -> Result<String, String> {
+fn dns_label(name: &str) -> Result<String, String> {
     let is_plain =
         name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
     (is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name)

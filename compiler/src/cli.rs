@@ -11,18 +11,18 @@ use aee_review::explain;
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
-use crate::arguments::{Cli, Command, Common, Export, Review, ReviewFormat};
+use crate::arguments::{Cli, Command, CommonArgs, ExportArgs, ReviewArgs, ReviewFormat};
 use crate::exposure::Exposure;
 use crate::import::Tool;
 use crate::losses::Losses;
-use crate::output::{FINE, Output, POLICY_ERRORS, UNUSABLE, complain, deliver, print};
+use crate::output::{EXIT_OK, EXIT_POLICY_ERRORS, EXIT_UNUSABLE, Output, print, print_error, print_result};
 use crate::{export, import, init};
 use aee_load::{Compiled, compile};
-use aee_load::{Difference, Named, beyond};
-use aee_load::{Disk, base_name, read_at_most, replace};
+use aee_load::{Difference, NamedPolicy, widening_diagnostics};
+use aee_load::{Disk, base_name, read_at_most, replace_file};
 
 /// The exit status, or why the command could not be carried out.
-type Status = Result<u8, String>;
+type CommandResult = Result<u8, String>;
 
 pub fn main() -> ExitCode {
     let status = match Cli::parse().command {
@@ -40,13 +40,13 @@ pub fn main() -> ExitCode {
         Command::Import { from, file, processor, format } => {
             import(from, &file, processor.architecture(), format)
         }
-        Command::Export(order) => export(&order),
+        Command::Export(args) => export(&args),
         Command::Show { name } => show(&name),
         Command::Manual(manual) => {
-            manual.write(Cli::command()).map(|()| FINE).map_err(|error| error.to_string())
+            manual.write(Cli::command()).map(|()| EXIT_OK).map_err(|error| error.to_string())
         }
     };
-    status.unwrap_or_else(|message| complain(&message)).into()
+    status.unwrap_or_else(|message| print_error(&message)).into()
 }
 
 fn places(workspace: Option<&Path>) -> Result<Places, String> {
@@ -78,16 +78,17 @@ fn as_given(path: &Path) -> String {
 }
 
 /// Reports its diagnostics. `None` if one is an error.
-fn usable(compiled: Compiled, out: &mut Output) -> Option<(Policy, Plan)> {
+fn report_diagnostics(compiled: Compiled, out: &mut Output) -> Option<(Policy, Plan)> {
     out.report(&compiled.diagnostics, &compiled.policy.sources);
     Some((compiled.policy, compiled.plan?))
 }
 
-fn meaning(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> {
-    Ok(usable(load(path, as_given(path), Architecture::NATIVE, None)?, out).map(|(policy, _)| policy))
+fn load_policy(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> {
+    Ok(report_diagnostics(load(path, as_given(path), Architecture::NATIVE, None)?, out)
+        .map(|(policy, _)| policy))
 }
 
-fn init(directory: &Path, offline: bool, format: Format) -> Status {
+fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
     let (out, written) = (Output::new(format), init::write(directory, offline)?);
     let (file, undecided) = (as_given(&written.path), written.undecided);
     out.say(&format!(
@@ -97,19 +98,19 @@ fn init(directory: &Path, offline: bool, format: Format) -> Status {
     written.history.lines().iter().for_each(|line| out.say(&format!("warning: {line}")));
     out.say("read it, and then in that directory: aee-shim run -p policy.aee -- COMMAND");
     Ok(out.finish(
-        FINE,
+        EXIT_OK,
         json!({ "file": file, "rules": written.rules, "undecided": undecided, "history": written.history }),
     ))
 }
 
-fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
-    let (mut status, mut out) = (FINE, Output::new(review.format));
+fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> CommandResult {
+    let (mut status, mut out) = (EXIT_OK, Output::new(review.format));
     let places = match places(review.workspace.as_deref()) {
         Ok(places) => places,
-        Err(message) => return Ok(out.finish_with_diagnostics(complain(&message), [])),
+        Err(message) => return Ok(out.finish_with_diagnostics(print_error(&message), [])),
     };
-    let outer = match within.map(|outer| meaning(outer, &mut out)).transpose()? {
-        Some(None) => return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [])),
+    let outer = match within.map(|outer| load_policy(outer, &mut out)).transpose()? {
+        Some(None) => return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, [])),
         outer => outer.flatten(),
     };
     for file in files {
@@ -117,16 +118,19 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
             match load(file, as_given(file), Architecture::NATIVE, Some(&places)) {
                 Ok(compiled) => compiled,
                 Err(message) => {
-                    status = complain(&message);
+                    status = print_error(&message);
                     continue;
                 }
             };
         diagnostics.extend(
-            outer.iter().filter(|_| plan.is_some()).flat_map(|outer| beyond(outer, &policy, &places)),
+            outer
+                .iter()
+                .filter(|_| plan.is_some())
+                .flat_map(|outer| widening_diagnostics(outer, &policy, &places)),
         );
         out.report(&diagnostics, &policy.sources);
         if diagnostics.iter().any(|one| review.strict || one.is_error()) {
-            status = status.max(POLICY_ERRORS);
+            status = status.max(EXIT_POLICY_ERRORS);
         } else {
             let (rules, expects) = (policy.rules.len(), policy.expects.len());
             let within = within.map(|outer| format!(", within {}", outer.display())).unwrap_or_default();
@@ -137,7 +141,7 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &Review) -> Status {
 }
 
 /// Does the work on the two, and at the same time on the two exchanged.
-fn both<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R + Sync) -> (R, R) {
+fn both_ways<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R + Sync) -> (R, R) {
     std::thread::scope(|scope| {
         let work = &work;
         let second = std::thread::Builder::new().spawn_scoped(scope, move || work(other, one));
@@ -148,25 +152,26 @@ fn both<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R + Sy
     })
 }
 
-fn diff(old: &Path, new: &Path, review: &Review) -> Status {
+fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
     let (mut out, places) = (Output::new(review.format), places(review.workspace.as_deref())?);
-    let (before, after) = both(old, new, |path, _| load(path, as_given(path), Architecture::NATIVE, None));
+    let (before, after) =
+        both_ways(old, new, |path, _| load(path, as_given(path), Architecture::NATIVE, None));
     // Warnings are for `check` to give.
     let mut without_warnings = |mut compiled: Compiled| {
         compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
-        usable(compiled, &mut out).map(|(policy, _)| policy)
+        report_diagnostics(compiled, &mut out).map(|(policy, _)| policy)
     };
     let (Some(before), Some(after)) = (without_warnings(before?), without_warnings(after?)) else {
-        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+        return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
     let names = (as_given(old), as_given(new));
-    let (old, new) = (Named(&names.0, &before), Named(&names.1, &after));
-    let (more, less) = both(old, new, |narrower, wider| Difference {
+    let (old, new) = (NamedPolicy(&names.0, &before), NamedPolicy(&names.1, &after));
+    let (more, less) = both_ways(old, new, |narrower, wider| Difference {
         narrower,
         wider,
-        found: aee_compare::widenings(narrower.1, wider.1, &places),
+        widenings: aee_compare::widenings(narrower.1, wider.1, &places),
     });
-    let status = if more.fails(review.strict) { POLICY_ERRORS } else { FINE };
+    let status = if more.fails(review.strict) { EXIT_POLICY_ERRORS } else { EXIT_OK };
     match review.format {
         ReviewFormat::Json => {
             return Ok(out.finish(status, json!({ "more": more.json(false), "less": less.json(true) })));
@@ -174,7 +179,7 @@ fn diff(old: &Path, new: &Path, review: &Review) -> Status {
         ReviewFormat::Human => {}
         _ => out.report(&more.diagnostics(), &after.sources),
     }
-    let heading = |difference: &Difference<'_>, word| match difference.found.is_empty() {
+    let heading = |difference: &Difference<'_>, word| match difference.widenings.is_empty() {
         true => format!("{} permits nothing {word} than {}", new.0, old.0),
         false => format!("{} permits {word} than {}:", new.0, old.0),
     };
@@ -188,7 +193,7 @@ fn diff(old: &Path, new: &Path, review: &Review) -> Status {
 }
 
 fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
-    let (mut status, mut out, mut changed) = (FINE, Output::new(format), Vec::new());
+    let (mut status, mut out, mut changed) = (EXIT_OK, Output::new(format), Vec::new());
     for file in files {
         let is_piped = file == Path::new("-");
         let mut lay_out = || {
@@ -198,35 +203,37 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
                 (_, Ok(text)) => text,
                 (source, Err(errors)) => {
                     out.report(&errors, &[source]);
-                    return Ok(POLICY_ERRORS);
+                    return Ok(EXIT_POLICY_ERRORS);
                 }
             };
             let differs = text.as_bytes() != bytes;
             changed.extend(differs.then(|| as_given(file)));
             if differs && only_check {
                 out.say(&format!("{}: not laid out; run: aeepc fmt {0}", file.display()));
-                return Ok(POLICY_ERRORS);
+                return Ok(EXIT_POLICY_ERRORS);
             } else if is_piped && !only_check {
-                deliver(&text)?;
+                print_result(&text)?;
             } else if differs {
-                let write =
-                    |real: PathBuf| replace(&real, text.as_bytes(), Some(real.metadata()?.permissions()));
+                let write = |real: PathBuf| {
+                    replace_file(&real, text.as_bytes(), Some(real.metadata()?.permissions()))
+                };
                 file.canonicalize()
                     .and_then(write)
                     .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
             }
-            Ok(FINE)
+            Ok(EXIT_OK)
         };
-        status = status.max(lay_out().unwrap_or_else(|message: String| complain(&message)));
+        status = status.max(lay_out().unwrap_or_else(|message: String| print_error(&message)));
     }
     out.finish_with_diagnostics(status, [("changed", json!(changed))])
 }
 
-fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common) -> Status {
+fn build(file: &Path, output: &Path, architecture: Architecture, common: &CommonArgs) -> CommandResult {
     let (mut out, places) = (Output::new(common.format), places(common.workspace.as_deref())?);
-    let Some((policy, plan)) = usable(load(file, base_name(file), architecture, Some(&places))?, &mut out)
+    let Some((policy, plan)) =
+        report_diagnostics(load(file, base_name(file), architecture, Some(&places))?, &mut out)
     else {
-        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, [("outputs", json!([]))]));
+        return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, [("outputs", json!([]))]));
     };
     // seccompiler builds only on Linux.
     #[cfg(target_os = "linux")]
@@ -237,15 +244,15 @@ fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common
     let unwritable = |error| format!("cannot write to {}: {error}", output.display());
     std::fs::create_dir_all(output).map_err(unwritable)?;
     for (name, bytes) in OUTPUTS.iter().zip(&outputs) {
-        replace(&output.join(name), bytes, None).map_err(unwritable)?;
+        replace_file(&output.join(name), bytes, None).map_err(unwritable)?;
     }
-    Ok(out.finish_with_diagnostics(FINE, [("outputs", json!(OUTPUTS))]))
+    Ok(out.finish_with_diagnostics(EXIT_OK, [("outputs", json!(OUTPUTS))]))
 }
 
-fn explain(file: &Path, phrase: &str, common: &Common) -> Status {
+fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
     let mut out = Output::new(common.format);
-    let Some(policy) = meaning(file, &mut out)? else {
-        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    let Some(policy) = load_policy(file, &mut out)? else {
+        return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
     let source = Source::new("request", phrase);
     let requests = match aee_lang::request(&source) {
@@ -253,7 +260,7 @@ fn explain(file: &Path, phrase: &str, common: &Common) -> Status {
         Err(errors) => {
             let mut out = Output::new(common.format);
             out.report(&errors, &[source]);
-            return Ok(out.finish_with_diagnostics(UNUSABLE, []));
+            return Ok(out.finish_with_diagnostics(EXIT_UNUSABLE, []));
         }
     };
     let evaluator = Evaluator::new(&policy, places(common.workspace.as_deref())?);
@@ -264,53 +271,53 @@ fn explain(file: &Path, phrase: &str, common: &Common) -> Status {
     let (request, decision) = deciding.ok_or("the request names nothing")?;
     out.say(&format!("{} {request}", decision.verdict()));
     explain::reasons(&policy, request, decision).iter().for_each(|line| out.say(line));
-    Ok(out.finish(FINE, explain::json(&policy, request, decision)))
+    Ok(out.finish(EXIT_OK, explain::json(&policy, request, decision)))
 }
 
-fn exposure(file: &Path, common: &Common) -> Status {
+fn exposure(file: &Path, common: &CommonArgs) -> CommandResult {
     let mut out = Output::new(common.format);
-    let Some(policy) = meaning(file, &mut out)? else {
-        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    let Some(policy) = load_policy(file, &mut out)? else {
+        return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
-    let exposure = Exposure::of(&policy, &places(common.workspace.as_deref())?);
+    let exposure = Exposure::new(&policy, &places(common.workspace.as_deref())?);
     exposure.lines().iter().for_each(|line| out.say(line));
-    Ok(out.finish(FINE, json!(exposure)))
+    Ok(out.finish(EXIT_OK, json!(exposure)))
 }
 
-fn import(from: Tool, file: &Path, architecture: Architecture, format: Format) -> Status {
+fn import(from: Tool, file: &Path, architecture: Architecture, format: Format) -> CommandResult {
     let bytes = read_at_most(file, import::MAX_BYTES).map_err(unreadable(file))?;
     match import::convert(from, file, &bytes, architecture) {
-        Ok((policy, losses)) => converted(&policy, &losses, format),
+        Ok((policy, losses)) => print_conversion(&policy, &losses, format),
         Err(import::Malformed { line, message }) => {
-            complain(&format!("{}:{line}: {message}", file.display()));
-            Ok(Output::new(format).finish(POLICY_ERRORS, json!({ "error": message, "line": line })))
+            print_error(&format!("{}:{line}: {message}", file.display()));
+            Ok(Output::new(format).finish(EXIT_POLICY_ERRORS, json!({ "error": message, "line": line })))
         }
     }
 }
 
-fn export(order: &Export) -> Status {
-    let (mut out, places) = (Output::new(order.common.format), places(order.common.workspace.as_deref())?);
+fn export(args: &ExportArgs) -> CommandResult {
+    let (mut out, places) = (Output::new(args.common.format), places(args.common.workspace.as_deref())?);
     let mut disk = Disk::default();
-    let root = disk.root(&order.file, base_name(&order.file)).map_err(unreadable(&order.file))?;
+    let root = disk.root(&args.file, base_name(&args.file)).map_err(unreadable(&args.file))?;
     let mut compiled =
-        aee_review::review(compile(vec![root], &mut disk, order.processor.architecture()), &places);
+        aee_review::review(compile(vec![root], &mut disk, args.processor.architecture()), &places);
     compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
-    let Some((policy, plan)) = usable(compiled, &mut out) else {
-        return Ok(out.finish_with_diagnostics(POLICY_ERRORS, []));
+    let Some((policy, plan)) = report_diagnostics(compiled, &mut out) else {
+        return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
-    let (text, losses) = export::convert(order, (&policy, &disk.read), plan, &places)?;
-    converted(&text, &losses, order.common.format)
+    let (text, losses) = export::convert(args, (&policy, &disk.paths_read), plan, &places)?;
+    print_conversion(&text, &losses, args.common.format)
 }
 
-fn converted(text: &str, losses: &Losses, format: Format) -> Status {
+fn print_conversion(text: &str, losses: &Losses, format: Format) -> CommandResult {
     if format == Format::Human {
-        losses.lines().for_each(|line| _ = complain(&line));
-        deliver(text)?;
+        losses.lines().for_each(|line| _ = print_error(&line));
+        print_result(text)?;
     }
-    Ok(Output::new(format).finish(FINE, json!({ "output": text, "losses": losses })))
+    Ok(Output::new(format).finish(EXIT_OK, json!({ "output": text, "losses": losses })))
 }
 
-fn show(name: &str) -> Status {
+fn show(name: &str) -> CommandResult {
     if let Some((_, text)) = STD.iter().find(|(module, _)| *module == name) {
         print(&text.trim_end());
     } else if let Some(calls) = syscalls::group(name) {
@@ -319,5 +326,5 @@ fn show(name: &str) -> Status {
         let known: Vec<_> = STD.iter().map(|(module, _)| *module).chain(syscalls::group_names()).collect();
         return Err(format!("`{name}` is not one of: {}", known.join(", ")));
     }
-    Ok(FINE)
+    Ok(EXIT_OK)
 }

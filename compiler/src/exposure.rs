@@ -4,26 +4,26 @@ use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule};
 use serde::Serialize;
 
 use aee_load::first_line;
-use aee_review::History;
+use aee_review::DeniedFilesInGit;
 use aee_review::breadth;
 use aee_review::channels;
 
 #[derive(Serialize)]
 pub struct Exposure {
-    readable: Vec<Reach>,
+    readable: Vec<ReadRow>,
     /// What a `deny` takes out of that.
-    hidden: Vec<Reach>,
+    hidden: Vec<ReadRow>,
     /// What git still has of that.
-    history: History,
-    broad: Vec<Broad>,
-    secrets: Vec<Kept>,
+    history: DeniedFilesInGit,
+    broad: Vec<BroadGrantRow>,
+    secrets: Vec<SecretRow>,
     /// The open ones first.
-    channels: Vec<Way>,
+    channels: Vec<ChannelRow>,
     upload_limit_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
-struct Reach {
+struct ReadRow {
     rule: String,
     /// `files` or `env`.
     kind: &'static str,
@@ -32,7 +32,7 @@ struct Reach {
 }
 
 #[derive(Serialize)]
-struct Broad {
+struct BroadGrantRow {
     rule: String,
     text: String,
     trusted: bool,
@@ -40,14 +40,14 @@ struct Broad {
 }
 
 #[derive(Serialize)]
-struct Kept {
+struct SecretRow {
     rule: String,
     name: String,
     sent_to: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Way {
+struct ChannelRow {
     rule: String,
     text: String,
     open: bool,
@@ -61,12 +61,12 @@ struct Way {
 }
 
 impl Exposure {
-    pub fn of(policy: &Policy, places: &Places) -> Self {
-        let reach = |effect| {
+    pub fn new(policy: &Policy, places: &Places) -> Self {
+        let rows_with = |effect| {
             let own = policy.rules.iter().filter(move |rule| rule.effect == effect);
             let stand_ins = policy.rules.iter().filter(move |_| effect == Effect::Allow);
-            own.filter_map(|rule| reach(policy, rule))
-                .chain(stand_ins.filter_map(|rule| stand_in(policy, rule)))
+            own.filter_map(|rule| read_row(policy, rule))
+                .chain(stand_ins.filter_map(|rule| stand_in_row(policy, rule)))
         };
         let mut sent = std::collections::HashMap::<_, Vec<_>>::new();
         for rule in &policy.rules {
@@ -82,12 +82,12 @@ impl Exposure {
                 sent.entry(name).or_default().push(format!("model {}", route.to));
             }
         }
-        let secrets = policy.secrets().map(|(rule, secret)| Kept {
+        let secrets = policy.secrets().map(|(rule, secret)| SecretRow {
             rule: policy.location(&rule.origin),
             name: secret.name.clone(),
             sent_to: sent.remove(&secret.name).unwrap_or_default(),
         });
-        let ways = channels(policy).map(|channel| Way {
+        let ways = channels(policy).map(|channel| ChannelRow {
             rule: policy.location(&channel.rule.origin),
             text: first_line(policy, channel.rule),
             wide: channel.is_wide(),
@@ -99,20 +99,21 @@ impl Exposure {
             narrower: channel.narrower,
         });
         let mut channels: Vec<_> = ways.collect();
-        channels.sort_by_key(|way| (!way.open, !way.wide));
-        let broad =
-            breadth::grants(policy, places).into_iter().map(|breadth::Broad { rule, reason, .. }| Broad {
+        channels.sort_by_key(|channel| (!channel.open, !channel.wide));
+        let broad = breadth::grants(policy, places).into_iter().map(
+            |breadth::BroadGrant { rule, reason, .. }| BroadGrantRow {
                 rule: policy.location(&rule.origin),
                 text: first_line(policy, rule),
                 trusted: rule.trusted,
                 reason,
-            });
+            },
+        );
         let upload =
             |rule: &Rule| if let Kind::Limit(Limit::Upload(bytes)) = rule.kind { Some(bytes) } else { None };
         Self {
-            readable: reach(Effect::Allow).collect(),
-            hidden: reach(Effect::Deny).collect(),
-            history: History::search(policy, places),
+            readable: rows_with(Effect::Allow).collect(),
+            hidden: rows_with(Effect::Deny).collect(),
+            history: DeniedFilesInGit::search(policy, places),
             broad: broad.collect(),
             secrets: secrets.collect(),
             channels,
@@ -125,28 +126,26 @@ impl Exposure {
         let (system, own): (Vec<_>, Vec<_>) = self
             .readable
             .iter()
-            .partition(|reach| ["std.base:", "std.gpu:"].iter().any(|module| reach.rule.starts_with(module)));
+            .partition(|row| ["std.base:", "std.gpu:"].iter().any(|module| row.rule.starts_with(module)));
         lines.extend(
             system
                 .first()
                 .map(|_| "  system programs and settings, the locale and the user's name (std)".to_owned()),
         );
         lines.extend(
-            own.iter()
-                .map(|reach| reach.line(""))
-                .chain(self.hidden.iter().map(|reach| reach.line("but not "))),
+            own.iter().map(|row| row.line("")).chain(self.hidden.iter().map(|row| row.line("but not "))),
         );
         lines.push("  whatever comes back through the ways below".to_owned());
         let history = self.history.lines();
         lines.extend(history.first().map(|_| "\nNot hidden after all".to_owned()));
         lines.extend(history.iter().map(|line| format!("  {line}")));
         lines.extend(self.broad.first().map(|_| "\nBroad grants".to_owned()));
-        for Broad { rule, text, trusted, reason } in &self.broad {
+        for BroadGrantRow { rule, text, trusted, reason } in &self.broad {
             let kind = if *trusted { "broad, trusted" } else { "broad" };
             lines.push(format!("  {reason} ({kind})\n    {rule}: {text}"));
         }
         lines.extend(self.secrets.first().map(|_| "\nSecrets, which stay outside".to_owned()));
-        for Kept { rule, name, sent_to } in &self.secrets {
+        for SecretRow { rule, name, sent_to } in &self.secrets {
             lines.push(format!(
                 "  {name} ({rule}), sent with{}",
                 if sent_to.is_empty() { " no rule" } else { ":" }
@@ -154,17 +153,17 @@ impl Exposure {
             lines.extend(sent_to.iter().map(|request| format!("    {request}")));
         }
         lines.push("\nWays out".to_owned());
-        for way in &self.channels {
-            let kind = match (way.open, way.trusted) {
+        for channel in &self.channels {
+            let kind = match (channel.open, channel.trusted) {
                 (true, false) => "open",
                 (true, true) => "open, trusted",
-                (false, _) if way.wide => "wide",
+                (false, _) if channel.wide => "wide",
                 (false, _) => "narrow",
             };
-            lines.push(format!("  {} ({kind})\n    {}: {}", way.to, way.rule, way.text));
-            lines.push(format!("    carries {}, to {}", way.carries, way.receiver));
+            lines.push(format!("  {} ({kind})\n    {}: {}", channel.to, channel.rule, channel.text));
+            lines.push(format!("    carries {}, to {}", channel.carries, channel.receiver));
             lines.extend(
-                way.narrower.iter().flat_map(|advice| advice.lines()).map(|line| format!("    {line}")),
+                channel.narrower.iter().flat_map(|advice| advice.lines()).map(|line| format!("    {line}")),
             );
         }
         lines.push("  standard output and error, and the exit status (narrow)\n    carry any bytes, to whoever runs the shim".to_owned());
@@ -173,8 +172,8 @@ impl Exposure {
     }
 
     fn summary(&self) -> String {
-        let open = self.channels.iter().filter(|way| way.open).count();
-        let wide = self.channels.iter().filter(|way| way.wide && !way.open).count();
+        let open = self.channels.iter().filter(|channel| channel.open).count();
+        let wide = self.channels.iter().filter(|channel| channel.wide && !channel.open).count();
         let ways = match (open, wide) {
             (_, 0) => format!("Open channels: {open}."),
             (0, _) => {
@@ -199,7 +198,7 @@ impl Exposure {
     }
 }
 
-impl Reach {
+impl ReadRow {
     fn line(&self, lead: &str) -> String {
         let kind = if self.kind == "env" { "env " } else { "" };
         let except = if self.except.is_empty() {
@@ -212,13 +211,13 @@ impl Reach {
 }
 
 /// A reader of a denied file gets this one, even where the same rule denies it.
-fn stand_in(policy: &Policy, rule: &Rule) -> Option<Reach> {
+fn stand_in_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
     let Some(aee_lang::StandIn::File(path)) = &rule.instead else { return None };
     let (rule, targets) = (policy.location(&rule.origin), vec![path.to_string()]);
-    Some(Reach { rule, kind: "files", targets, except: Vec::new() })
+    Some(ReadRow { rule, kind: "files", targets, except: Vec::new() })
 }
 
-fn reach(policy: &Policy, rule: &Rule) -> Option<Reach> {
+fn read_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
     let (kind, [targets, except]) = match &rule.kind {
         Kind::Files { actions, paths } => {
             let reads = |action: &FileAction| {
@@ -234,5 +233,5 @@ fn reach(policy: &Policy, rule: &Rule) -> Option<Reach> {
         ),
         _ => return None,
     };
-    Some(Reach { rule: policy.location(&rule.origin), kind, targets, except })
+    Some(ReadRow { rule: policy.location(&rule.origin), kind, targets, except })
 }

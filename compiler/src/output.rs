@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 
 use crate::annotations;
 use crate::arguments::ReviewFormat;
-use aee_load::render::{self, Located};
+use aee_load::render::{self, LocatedDiagnostic};
 
-pub const FINE: u8 = 0;
-pub const POLICY_ERRORS: u8 = 1;
-pub const UNUSABLE: u8 = 2;
+pub const EXIT_OK: u8 = 0;
+pub const EXIT_POLICY_ERRORS: u8 = 1;
+pub const EXIT_UNUSABLE: u8 = 2;
 
 pub struct Output {
     pub format: ReviewFormat,
-    diagnostics: Vec<Located>,
+    diagnostics: Vec<LocatedDiagnostic>,
 }
 
 impl Output {
@@ -29,14 +29,16 @@ impl Output {
             let _ = std::io::stderr().write_all(render::human(diagnostics, sources, colour).as_bytes());
             return;
         }
-        let located = diagnostics.iter().filter_map(|one| Some(Located::new(one, sources.get(one.source)?)));
+        let located = diagnostics.iter().filter_map(|diagnostic| {
+            Some(LocatedDiagnostic::new(diagnostic, sources.get(diagnostic.source)?))
+        });
         self.diagnostics.extend(located);
     }
 
     /// For a person only.
     pub fn say(&self, text: &str) {
         if self.format == ReviewFormat::Human {
-            print(&render::safe(text));
+            print(&render::terminal_safe(text));
         }
     }
 
@@ -44,14 +46,14 @@ impl Output {
     pub fn finish(self, status: u8, mut fields: Value) -> u8 {
         match (self.format, fields.as_object_mut()) {
             (ReviewFormat::Json, Some(report)) => {
-                report.insert("ok".to_owned(), (status == FINE).into());
+                report.insert("ok".to_owned(), (status == EXIT_OK).into());
                 print(&fields);
             }
             (ReviewFormat::Sarif, _) => {
-                print(&format!("{:#}", annotations::sarif(&self.diagnostics, status != UNUSABLE)))
+                print(&format!("{:#}", annotations::sarif(&self.diagnostics, status != EXIT_UNUSABLE)))
             }
             (ReviewFormat::Github, _) => {
-                self.diagnostics.iter().for_each(|one| print(&annotations::github(one)))
+                self.diagnostics.iter().for_each(|diagnostic| print(&annotations::github(diagnostic)))
             }
             _ => {}
         }
@@ -65,9 +67,9 @@ impl Output {
     }
 }
 
-pub fn complain(message: &str) -> u8 {
-    let _ = writeln!(std::io::stderr(), "aeepc: {}", render::safe(message));
-    UNUSABLE
+pub fn print_error(message: &str) -> u8 {
+    let _ = writeln!(std::io::stderr(), "aeepc: {}", render::terminal_safe(message));
+    EXIT_UNUSABLE
 }
 
 /// A closed pipe is the reader's choice, and changes no verdict.
@@ -76,7 +78,7 @@ pub fn print(text: &dyn std::fmt::Display) {
 }
 
 /// For text that is the command's product: a policy that was cut short could lack a `deny`.
-pub fn deliver(text: &str) -> Result<(), String> {
+pub fn print_result(text: &str) -> Result<(), String> {
     let mut out = std::io::stdout();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {

@@ -4,7 +4,7 @@
 
 use aee_lang::{Code, File, Files, Places};
 use aee_load::render::human;
-use aee_load::{beyond, compile};
+use aee_load::{compile, widening_diagnostics};
 use aee_plan::Architecture;
 use aee_review::review;
 
@@ -16,9 +16,9 @@ allow connect "*.example:5432" trusted
 deny connect "10.0.0.0/8"
 limit memory 4GiB"#;
 
-struct Team;
+struct FakeFiles;
 
-impl Files for Team {
+impl Files for FakeFiles {
     fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
         match path {
             "./team.aee" => Ok(file("team.aee", b"aee 1\nuse \"./policy.aee\"\n")),
@@ -33,7 +33,7 @@ fn file(name: &str, bytes: &[u8]) -> File {
     File { id: name.into(), name: name.into(), bytes: bytes.into() }
 }
 
-fn shown(bytes: &[u8]) -> (Vec<Code>, String) {
+fn check_and_render(bytes: &[u8]) -> (Vec<Code>, String) {
     let places = Places {
         workspace: "/w".into(),
         home: "/h".into(),
@@ -41,10 +41,10 @@ fn shown(bytes: &[u8]) -> (Vec<Code>, String) {
         variables: Default::default(),
     };
     let mut compiled =
-        review(compile(vec![file("policy.aee", bytes)], &mut Team, Architecture::X86_64), &places);
+        review(compile(vec![file("policy.aee", bytes)], &mut FakeFiles, Architecture::X86_64), &places);
     if compiled.diagnostics.is_empty() {
-        let outer = aee_lang::load(vec![file("outer.aee", OUTER.as_bytes())], &mut Team).policy;
-        compiled.diagnostics = beyond(&outer, &compiled.policy, &places);
+        let outer = aee_lang::load(vec![file("outer.aee", OUTER.as_bytes())], &mut FakeFiles).policy;
+        compiled.diagnostics = widening_diagnostics(&outer, &compiled.policy, &places);
     }
     (
         compiled.diagnostics.iter().map(|found| found.code).collect(),
@@ -166,7 +166,7 @@ fn each_code_has_a_snapshot_and_a_place_in_the_docs() {
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/diagnostics.md")).unwrap();
     for &code in Code::ALL {
         let source = example(code);
-        let (codes, rendered) = shown(&source);
+        let (codes, rendered) = check_and_render(&source);
         assert!(!codes.is_empty() && codes.iter().all(|found| *found == code), "{rendered}");
         assert!(!rendered.contains(['\x1b', '\u{202e}']));
         assert!(docs.contains(&format!("`{}`", code.name())), "{} is not documented", code.name());
@@ -191,5 +191,5 @@ fn every_mistake_is_reported_in_one_pass() {
         Code::Syntax,
         Code::UnreadableModule,
     ];
-    assert_eq!(shown(text.as_bytes()).0, expected);
+    assert_eq!(check_and_render(text.as_bytes()).0, expected);
 }

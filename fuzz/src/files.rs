@@ -3,10 +3,10 @@
 use aee_plan::RegistryKind::{Cargo, Npm, Pip};
 use aee_registries::Lock;
 
-use crate::{labelled, saved};
+use crate::{split_label, with_temporary_file};
 
 pub fn lockfile(input: &[u8]) {
-    let Some((name, text)) = labelled(input) else { return };
+    let Some((name, text)) = split_label(input) else { return };
     let kind = match name {
         "package-lock.json" | "pnpm-lock.yaml" | "yarn.lock" => Npm,
         "uv.lock" | "requirements.txt" => Pip,
@@ -14,7 +14,8 @@ pub fn lockfile(input: &[u8]) {
         _ => return,
     };
     let read = |text: &[u8]| {
-        let lock = saved(name, text, |path| Lock::read(path, kind)).map_err(|error| error.reason)?;
+        let lock =
+            with_temporary_file(name, text, |path| Lock::read(path, kind)).map_err(|error| error.reason)?;
         for (_, package, version) in &lock.downloads {
             assert!(kind == Pip || lock.holds(package, Some(version)));
         }

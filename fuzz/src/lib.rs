@@ -27,18 +27,18 @@ pub const TARGETS: [(&str, Check); 13] = [
 ];
 
 /// The first line, which says what kind of input follows, and the rest.
-fn labelled(input: &[u8]) -> Option<(&str, &[u8])> {
+fn split_label(input: &[u8]) -> Option<(&str, &[u8])> {
     let (label, rest) = input.split_at(input.iter().position(|byte| *byte == b'\n')?);
     Some((str::from_utf8(label).ok()?, &rest[1..]))
 }
 
 /// Runs `read` on a file of this name that holds `bytes`.
-fn saved<T>(name: &str, bytes: &[u8], read: impl FnOnce(&std::path::Path) -> T) -> T {
+fn with_temporary_file<T>(name: &str, bytes: &[u8], read: impl FnOnce(&std::path::Path) -> T) -> T {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     read(&folder.path().join(name))
 }
 
-fn holds(bytes: &[u8], text: &str) -> bool {
+fn contains_text(bytes: &[u8], text: &str) -> bool {
     bytes.windows(text.len()).any(|window| window == text.as_bytes())
 }

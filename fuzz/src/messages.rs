@@ -8,15 +8,15 @@ use std::sync::Arc;
 use aee_gateway::{Event, McpRelay, McpServer};
 use serde_json::Value;
 
-use crate::labelled;
 use crate::policies::places;
-use crate::rig::{COMPILED, confirm, post};
+use crate::rig::{COMPILED, assert_evaluator_allows, post};
+use crate::split_label;
 
 /// What fits a pipe.
 const MAX_BYTES: usize = 60 << 10;
 
 pub fn mcp(input: &[u8]) {
-    let Some((sender, lines)) = labelled(input).filter(|_| input.len() < MAX_BYTES) else { return };
+    let Some((sender, lines)) = split_label(input).filter(|_| input.len() < MAX_BYTES) else { return };
     let is_read = |entry: &Value| entry["name"].as_str().is_some_and(|name| name.starts_with("read_"));
     let is_granted = |call: &Value| call["method"] != "tools/call" || is_read(&call["params"]);
     match sender {
@@ -27,15 +27,17 @@ pub fn mcp(input: &[u8]) {
                 assert!(message["result"]["tools"].as_array().into_iter().flatten().all(is_read));
             }
         }
-        _ if post("/mcp", "application/json", lines) => assert!(is_granted(&lenient(lines))),
+        _ if post("/mcp", "application/json", lines) => assert!(is_granted(&parse_leniently(lines))),
         _ => {}
     }
 }
 
 pub fn a2a(input: &[u8]) {
-    let Some((path, body)) = labelled(input).filter(|(path, _)| !path.contains(['\r', ' '])) else { return };
+    let Some((path, body)) = split_label(input).filter(|(path, _)| !path.contains(['\r', ' '])) else {
+        return;
+    };
     if post(&format!("/agent{path}"), "application/json", body) {
-        let message = lenient(body);
+        let message = parse_leniently(body);
         let method = message["method"].as_str().unwrap_or_default().to_lowercase();
         assert!(!method.contains("cancel") && !method.contains("push"));
         for request in [&message, &message["params"]] {
@@ -45,7 +47,7 @@ pub fn a2a(input: &[u8]) {
     }
 }
 
-fn lenient(bytes: &[u8]) -> Value {
+fn parse_leniently(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()
 }
 
@@ -63,7 +65,7 @@ fn relayed(from_client: &[u8], from_server: &[u8]) -> (Vec<Value>, Vec<Value>) {
     let ((server, to_server), (client, to_client)) = (pipe(), pipe());
     let record = |event: &Event<'_>| {
         if let Event::Message { request, rule: Some(_), refusal: None, .. } = event {
-            confirm(request);
+            assert_evaluator_allows(request);
         }
         true
     };

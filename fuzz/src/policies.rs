@@ -5,11 +5,11 @@ use std::path::Path;
 use aee_compiler::{Tool, convert};
 use aee_lang::{File, Files, Places};
 use aee_load::render::human;
-use aee_load::{beyond, compile, compile_text, load_for_launch};
+use aee_load::{compile, compile_text, load_for_launch, widening_diagnostics};
 use aee_plan::{Architecture, Dial, Maps, Plan, Protocol, Table, is_hidden};
 use aee_review::review;
 
-use crate::{labelled, saved};
+use crate::{split_label, with_temporary_file};
 
 struct NoFiles;
 
@@ -45,13 +45,15 @@ pub fn language(input: &[u8]) {
     let again = compile_text(&formatted, Architecture::X86_64);
     assert_eq!(again.plan.expect("formatting keeps it valid").seccomp.program, plan.seccomp.program);
     for (outer, inner) in [(&compiled.policy, &again.policy), (&again.policy, &compiled.policy)] {
-        let wider = beyond(outer, inner, &places());
+        let wider = widening_diagnostics(outer, inner, &places());
         assert!(wider.iter().all(|found| found.code != aee_lang::Code::PermitsMore), "{wider:?}");
     }
 }
 
 pub fn plan(input: &[u8]) {
-    let Ok(launch) = saved("plan.json", input, |path| load_for_launch(&[path.to_owned()], false)) else {
+    let Ok(launch) =
+        with_temporary_file("plan.json", input, |path| load_for_launch(&[path.to_owned()], false))
+    else {
         return;
     };
     use_plan(&launch.plan);
@@ -77,7 +79,7 @@ fn use_plan(plan: &Plan) {
 }
 
 pub fn import(input: &[u8]) {
-    let Some((label, settings)) = labelled(input) else { return };
+    let Some((label, settings)) = split_label(input) else { return };
     let tool = match label.split('.').next() {
         Some("openshell") => Tool::Openshell,
         Some("opensandbox") => Tool::Opensandbox,

@@ -11,7 +11,7 @@ use aee_gateway::{Approvals, Authority, Event, Inspection, Judged, Secret, Secre
 use aee_lang::{Effect, Evaluator, Policy, Source};
 use aee_plan::{Architecture, Caller, Plan};
 
-use crate::holds;
+use crate::contains_text;
 use crate::policies::places;
 
 pub const HOST: &str = "a.example";
@@ -23,7 +23,7 @@ pub static COMPILED: LazyLock<(Policy, Plan)> = LazyLock::new(|| {
 });
 
 thread_local! {
-    static WITNESS: Arc<Witness> = Arc::default();
+    static SUPERVISOR: Arc<CheckingSupervisor> = Arc::default();
     pub static RIG: Rig = {
         let inspection = Inspection {
             authority: Authority::new().unwrap(),
@@ -32,15 +32,15 @@ thread_local! {
             workspace: places().workspace,
             home: places().home,
         };
-        Rig::new(&COMPILED.1, inspection, WITNESS.with(Arc::clone)).unwrap()
+        Rig::new(&COMPILED.1, inspection, SUPERVISOR.with(Arc::clone)).unwrap()
     };
 }
 
 /// Returns whether any of them was allowed.
 pub fn send(requests: &[u8]) -> bool {
     let replies = RIG.with(|rig| rig.converse(HOST, requests)).unwrap();
-    assert!(!holds(&replies, SECRET) || holds(requests, "s3cr3t"));
-    WITNESS.with(|witness| witness.allowed.swap(0, Ordering::Relaxed)) > 0
+    assert!(!contains_text(&replies, SECRET) || contains_text(requests, "s3cr3t"));
+    SUPERVISOR.with(|supervisor| supervisor.allowed.swap(0, Ordering::Relaxed)) > 0
 }
 
 pub fn post(path: &str, media_type: &str, body: &[u8]) -> bool {
@@ -52,7 +52,7 @@ pub fn post(path: &str, media_type: &str, body: &[u8]) -> bool {
 }
 
 /// A request that no `expect` line could spell is left out. A handshake stands for every kind, of which one must be allowed.
-pub fn confirm(request: &str) {
+pub fn assert_evaluator_allows(request: &str) {
     let Ok(meant) = aee_lang::request(&Source::new("", request)) else { return };
     let evaluator = Evaluator::new(&COMPILED.0, places());
     let mut decisions = meant.iter().map(|one| evaluator.decide(one));
@@ -60,15 +60,15 @@ pub fn confirm(request: &str) {
 }
 
 #[derive(Default)]
-struct Witness {
+struct CheckingSupervisor {
     allowed: AtomicUsize,
     approvals: Approvals,
 }
 
-impl Supervisor for Witness {
+impl Supervisor for CheckingSupervisor {
     fn record(&self, event: &Event<'_>) -> bool {
         if let Event::Request(Judged { request, refusal: None, .. }) = event {
-            confirm(request);
+            assert_evaluator_allows(request);
             self.allowed.fetch_add(1, Ordering::Relaxed);
         }
         true

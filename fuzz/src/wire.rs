@@ -7,10 +7,10 @@ use hickory_proto::op::Message;
 use hickory_proto::rr::RData;
 
 use crate::rig::{HOST, RIG, SECRET, post, send};
-use crate::{holds, labelled};
+use crate::{contains_text, split_label};
 
 /// Cut where its last byte says.
-fn halves(input: &[u8]) -> (&[u8], &[u8]) {
+fn split_in_two(input: &[u8]) -> (&[u8], &[u8]) {
     input.split_at(input.last().map_or(0, |at| usize::from(*at) % input.len()))
 }
 
@@ -31,7 +31,7 @@ pub fn dns(query: &[u8]) {
 }
 
 pub fn server_name(input: &[u8]) {
-    let [whole, cut] = [(input, &[][..]), halves(input)].map(|pieces| {
+    let [whole, cut] = [(input, &[][..]), split_in_two(input)].map(|pieces| {
         let (hello, read) = RIG.with(|rig| rig.hello(pieces)).unwrap();
         assert!(input.starts_with(&read));
         hello
@@ -62,7 +62,7 @@ pub fn url(input: &[u8]) {
 }
 
 pub fn http(input: &[u8]) {
-    match labelled(input) {
+    match split_label(input) {
         // A body that grows would otherwise seldom agree with its length.
         Some((
             path @ ("/form" | "/graphql" | "/v1/messages" | "/v1/responses" | "/v1/chat/completions"),
@@ -91,7 +91,7 @@ pub fn pkt_lines(body: &[u8]) {
         {
             let line = String::from_utf8_lossy(&rest[4..length]);
             let words: Vec<_> = line.split(['\0', '\n']).next().unwrap().split(' ').collect();
-            if let ([old, _, name], false) = (&words[..], holds(body, "push-cert")) {
+            if let ([old, _, name], false) = (&words[..], contains_text(body, "push-cert")) {
                 assert!(name.starts_with("refs/heads/agent"), "{old} {name}");
             }
             rest = &rest[length..];
@@ -101,9 +101,9 @@ pub fn pkt_lines(body: &[u8]) {
 
 pub fn reply(input: &[u8]) {
     static MASKING: LazyLock<Masking> = LazyLock::new(|| Masking::new(SECRET).unwrap());
-    let (first, second) = halves(input);
+    let (first, second) = split_in_two(input);
     let masked = MASKING.body(&[first, second]);
-    assert!(masked.len() == input.len() && !holds(&masked, SECRET));
+    assert!(masked.len() == input.len() && !contains_text(&masked, SECRET));
     if let Ok(frames) = MASKING.frames(&[input, b""]) {
         assert!(frames.len() <= input.len());
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 /// In the home.
-pub const PLACES: [&str; 30] = [
+pub const HOME_PATHS: [&str; 30] = [
     ".aws",
     ".azure",
     ".bash_history",
@@ -37,10 +37,11 @@ pub const PLACES: [&str; 30] = [
     ".zsh_history",
 ];
 /// Settings that a tool needs, and that only some people keep a token in.
-const MIXED: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitconfig"];
-const WORDS: [&str; 8] = ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
+const TOOL_SETTINGS: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitconfig"];
+const VARIABLE_WORDS: [&str; 8] =
+    ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
 /// Parts of a name between underscores.
-const SHORT_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
+const SHORT_VARIABLE_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
 /// Stands where a token was taken out of a URL.
 pub const TOKEN_MARK: &str = "<token>";
 /// Of a granted directory, nearest its top first.
@@ -48,8 +49,9 @@ const MAX_ENTRIES: usize = 2000;
 
 /// The usual places, by name and by where their links lead.
 pub fn places(home: &Path) -> BTreeSet<PathBuf> {
-    let named = PLACES.iter().chain(&MIXED).map(|place| home.join(place));
-    let secret = named.filter(|path| !MIXED.iter().any(|name| path.ends_with(name)) || is_file(path));
+    let named = HOME_PATHS.iter().chain(&TOOL_SETTINGS).map(|place| home.join(place));
+    let secret =
+        named.filter(|path| !TOOL_SETTINGS.iter().any(|name| path.ends_with(name)) || is_secret_file(path));
     secret.flat_map(|path| path.canonicalize().into_iter().chain([path])).collect()
 }
 
@@ -60,7 +62,7 @@ pub fn files_in(top: &Path) -> Vec<PathBuf> {
             left -= 1;
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
-                _ => found.extend(Some(entry.path()).filter(|path| is_file(path))),
+                _ => found.extend(Some(entry.path()).filter(|path| is_secret_file(path))),
             }
         }
     }
@@ -68,14 +70,14 @@ pub fn files_in(top: &Path) -> Vec<PathBuf> {
 }
 
 /// Goes by its name, or for a tool's settings by what they hold.
-pub fn is_file(path: &Path) -> bool {
+pub fn is_secret_file(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let is_named_so = ["id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"]
         .iter()
         .any(|key| name.starts_with(key) && !name.contains('.'))
         || [".env", "credentials", "credentials.json", "shadow", "token"].contains(&name)
         || name.ends_with(".key");
-    (is_named_so || MIXED.contains(&name) && holds_token(path)) && path.is_file()
+    (is_named_so || TOOL_SETTINGS.contains(&name) && holds_token(path)) && path.is_file()
 }
 
 /// For a tool's settings. A line that takes its token from a variable holds none.
@@ -94,10 +96,11 @@ pub fn holds_token(path: &Path) -> bool {
         });
         has_password || has_path_token || KEYS.iter().any(|word| key.contains(word))
     };
-    let is_set = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
+    let is_literal_setting = |line: &&str| !line.trim_start().starts_with(['#', ';']) && !line.contains("${");
     path.is_file()
-        && aee_load::read_at_most(path, aee_lang::MAX_FILE_BYTES)
-            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).lines().filter(is_set).any(has_token))
+        && aee_load::read_at_most(path, aee_lang::MAX_FILE_BYTES).is_ok_and(|bytes| {
+            String::from_utf8_lossy(&bytes).lines().filter(is_literal_setting).any(has_token)
+        })
 }
 
 /// A URL's path with [`TOKEN_MARK`] for each name that looks like a token. Several registries take one there.
@@ -122,18 +125,18 @@ pub fn without_tokens(path: &str) -> String {
 /// Words, in any usual case, seldom turn to a capital or between letters and digits. Random text does so often.
 fn is_random(run: &str) -> bool {
     let is_one_case = !run.contains(char::is_lowercase) || !run.contains(char::is_uppercase);
-    let turns = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
+    let transitions = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
         before.is_ascii_digit() != next.is_ascii_digit() || (next.is_ascii_uppercase() && !is_one_case)
     });
     let is_labelled = ["token", "secret"].iter().any(|word| run.to_lowercase().contains(word));
     run.len() >= 12
         && (is_labelled && run.contains(|c: char| c.is_ascii_digit())
-            || turns.count() * 3 >= run.len().min(24))
+            || transitions.count() * 3 >= run.len().min(24))
 }
 
-pub fn is_variable(name: &str, value: &str) -> bool {
+pub fn is_secret_variable(name: &str, value: &str) -> bool {
     let name = name.to_lowercase();
-    WORDS.iter().any(|word| name.contains(word))
-        || name.split('_').any(|part| SHORT_WORDS.contains(&part))
+    VARIABLE_WORDS.iter().any(|word| name.contains(word))
+        || name.split('_').any(|part| SHORT_VARIABLE_WORDS.contains(&part))
         || (value.contains("://") && value.contains('@'))
 }

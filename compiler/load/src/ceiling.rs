@@ -9,38 +9,46 @@ use aee_plan::{Architecture, FileRule, Plan};
 use crate::difference::Difference;
 use crate::launch::{Launch, LoadError, load_with};
 use crate::render;
-use crate::rules::{hiding, rooted};
+use crate::rules::{absolute_pattern, as_file_deny};
 
 /// The files that a plan's grants reach through links, each with its rule's position among the file rules.
-type Reached = Vec<(usize, PathBuf)>;
+type LinkedFiles = Vec<(usize, PathBuf)>;
 
 /// What only the shim knows.
-pub struct Host<'a> {
+pub struct HostFilesystem<'a> {
     pub places: Places,
-    pub reached: &'a dyn Fn(&Plan) -> Result<Reached, String>,
+    pub reached: &'a dyn Fn(&Plan) -> Result<LinkedFiles, String>,
     /// Where a path leads, even to a file that is missing.
     pub resolve: &'a dyn Fn(&Path) -> PathBuf,
 }
 
 /// The ceiling's files become controls. The plan gains its denies on files and addresses, since links and names can lead anywhere.
-pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Result<Launch, LoadError> {
+pub fn hold_within(
+    mut launch: Launch,
+    ceiling: &Path,
+    host: &HostFilesystem<'_>,
+) -> Result<Launch, LoadError> {
     let outer = load_with(&[ceiling.to_owned()], [])?;
     let refused =
         |reason: String| LoadError::Ceiling { path: ceiling.to_owned(), reason, rendered: String::new() };
     let resolved = |Launch { plan, policy, .. }: &Launch| {
         let policy =
             policy.clone().ok_or("--within compares sources, so it takes no built plan".to_owned())?;
-        Ok(with_links(policy, &(host.reached)(plan)?, host))
+        Ok(with_link_targets(policy, &(host.reached)(plan)?, host))
     };
-    let (above, inner) = (resolved(&outer).map_err(refused)?, resolved(&launch).map_err(refused)?);
-    let mut difference = Difference::beyond(&above, &inner, &host.places);
-    let can_be_added = |one: &mut aee_compare::Widening<'_>| {
-        one.way == Way::Resolved && one.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
+    let (outer_policy, inner_policy) =
+        (resolved(&outer).map_err(refused)?, resolved(&launch).map_err(refused)?);
+    let mut difference = Difference::between(&outer_policy, &inner_policy, &host.places);
+    let can_be_added = |widening: &mut aee_compare::Widening<'_>| {
+        widening.way == Way::Resolved && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
     };
-    let denies: Vec<_> =
-        difference.found.extract_if(.., can_be_added).filter_map(|one| one.narrower.cloned()).collect();
+    let denies: Vec<_> = difference
+        .widenings
+        .extract_if(.., can_be_added)
+        .filter_map(|widening| widening.narrower.cloned())
+        .collect();
     if difference.fails(true) {
-        let rendered = render::human(&difference.diagnostics(), &inner.sources, false);
+        let rendered = render::human(&difference.diagnostics(), &inner_policy.sources, false);
         return Err(LoadError::Ceiling {
             path: ceiling.to_owned(),
             reason: "it permits more".to_owned(),
@@ -48,15 +56,15 @@ pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Resul
         });
     }
     let mut added = outer.policy.unwrap_or_default();
-    let on_files = added.rules.iter().filter_map(hiding).collect::<Vec<_>>();
+    let on_files = added.rules.iter().filter_map(as_file_deny).collect::<Vec<_>>();
     added.rules = [on_files, denies].concat();
     let mut added = aee_backends::lower(&added, Architecture::NATIVE)?;
-    let own = &launch.plan.files.rules;
+    let existing = &launch.plan.files.rules;
     let is_alike = |a: &FileRule, b: &FileRule| {
         (a.effect, a.access, &a.paths, &a.except) == (b.effect, b.access, &b.paths, &b.except)
             && (&a.unless, a.if_harmful) == (&b.unless, b.if_harmful)
     };
-    added.files.rules.retain(|rule| !own.iter().any(|known| is_alike(known, rule)));
+    added.files.rules.retain(|rule| !existing.iter().any(|known| is_alike(known, rule)));
     if !(added.files.rules.is_empty() && added.network.connect.is_empty()) {
         launch.plan = aee_backends::join(launch.plan, added)?;
     }
@@ -65,9 +73,9 @@ pub fn hold_within(mut launch: Launch, ceiling: &Path, host: &Host<'_>) -> Resul
 }
 
 /// Each rule on files also names where its paths lead.
-fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>) -> Policy {
+fn with_link_targets(mut policy: Policy, reached: &[(usize, PathBuf)], host: &HostFilesystem<'_>) -> Policy {
     let follow = |patterns: &mut Vec<PathPattern>| {
-        let targets: Vec<_> = patterns.iter().flat_map(|pattern| followed(pattern, host)).collect();
+        let targets: Vec<_> = patterns.iter().flat_map(|pattern| link_targets(pattern, host)).collect();
         patterns.extend(targets);
     };
     let mut positions = 0..;
@@ -76,8 +84,8 @@ fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>)
             Kind::Directories { paths, .. } => follow(paths),
             Kind::Files { paths, .. } | Kind::HarmfulWrites(paths) => {
                 let position = positions.next();
-                let own = reached.iter().filter(|(rule, _)| Some(*rule) == position);
-                paths.list.extend(own.map(|(_, path)| rooted(path, &[])));
+                let existing = reached.iter().filter(|(rule, _)| Some(*rule) == position);
+                paths.list.extend(existing.map(|(_, path)| absolute_pattern(path, &[])));
                 (rule.effect == Effect::Deny).then(|| follow(&mut paths.list));
                 follow(&mut paths.except);
             }
@@ -87,13 +95,13 @@ fn with_links(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Host<'_>)
     policy
 }
 
-fn followed(pattern: &PathPattern, host: &Host<'_>) -> Vec<PathPattern> {
+fn link_targets(pattern: &PathPattern, host: &HostFilesystem<'_>) -> Vec<PathPattern> {
     let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).collect();
-    let lead = |start: Vec<String>| {
+    let resolve_from = |start: Vec<String>| {
         let path: PathBuf =
             ["/"].into_iter().chain(start.iter().map(String::as_str)).chain(stem.iter().copied()).collect();
         let real = Some((host.resolve)(&path)).filter(|real| *real != path)?;
-        Some(rooted(&real, pattern.segments.get(stem.len()..)?))
+        Some(absolute_pattern(&real, pattern.segments.get(stem.len()..)?))
     };
-    host.places.of(&pattern.anchor).into_iter().filter_map(lead).collect()
+    host.places.of(&pattern.anchor).into_iter().filter_map(resolve_from).collect()
 }

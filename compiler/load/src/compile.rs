@@ -20,7 +20,7 @@ pub fn compile(roots: Vec<File>, files: &mut dyn Files, architecture: Architectu
         return Compiled { policy, diagnostics, plan: None };
     }
     let plan = aee_backends::lower(&policy, architecture)
-        .map_err(|error| diagnostics.push(too_large(&policy, &error)))
+        .map_err(|error| diagnostics.push(filter_too_large(&policy, &error)))
         .ok();
 
     Compiled { policy, diagnostics, plan }
@@ -32,7 +32,7 @@ pub fn compile_text(text: &str, architecture: Architecture) -> Compiled {
     compile(vec![root], &mut crate::disk::Disk::default(), architecture)
 }
 
-fn too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
+fn filter_too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
     let cost = |rule: &&aee_lang::Rule| match &rule.kind {
         Kind::Syscalls { calls, when: Some(_) } => calls.len() * rule.origin.span.len(),
         _ => 0,

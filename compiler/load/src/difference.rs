@@ -11,36 +11,36 @@ const MAX_ALIKE: usize = 8;
 
 /// A policy, and what to call it.
 #[derive(Clone, Copy)]
-pub struct Named<'a>(pub &'a str, pub &'a Policy);
+pub struct NamedPolicy<'a>(pub &'a str, pub &'a Policy);
 
 pub struct Difference<'a> {
-    pub narrower: Named<'a>,
-    pub wider: Named<'a>,
-    pub found: Vec<Widening<'a>>,
+    pub narrower: NamedPolicy<'a>,
+    pub wider: NamedPolicy<'a>,
+    pub widenings: Vec<Widening<'a>>,
 }
 
 /// What `inner` permits that `outer` does not, on `inner`'s lines.
-pub fn beyond(outer: &Policy, inner: &Policy, places: &Places) -> Vec<Diagnostic> {
-    Difference::beyond(outer, inner, places).diagnostics()
+pub fn widening_diagnostics(outer: &Policy, inner: &Policy, places: &Places) -> Vec<Diagnostic> {
+    Difference::between(outer, inner, places).diagnostics()
 }
 
 impl<'a> Difference<'a> {
-    pub fn beyond(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
-        let [narrower, wider] =
-            [outer, inner].map(|policy| Named(policy.sources.first().map_or("", |root| &root.name), policy));
-        Self { narrower, wider, found: aee_compare::widenings(outer, inner, places) }
+    pub fn between(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
+        let [narrower, wider] = [outer, inner]
+            .map(|policy| NamedPolicy(policy.sources.first().map_or("", |root| &root.name), policy));
+        Self { narrower, wider, widenings: aee_compare::widenings(outer, inner, places) }
     }
 
     /// Under `strict`, warnings count too.
     pub fn fails(&self, strict: bool) -> bool {
-        self.found.iter().any(|one| strict || !one.is_warning())
+        self.widenings.iter().any(|widening| strict || !widening.is_warning())
     }
 
     /// The name in reports, and what follows the subject in a sentence.
-    fn describe(&self, one: &Widening<'_>) -> (&'static str, String) {
+    fn describe(&self, widening: &Widening<'_>) -> (&'static str, String) {
         let other = self.narrower.0;
-        match one.way {
-            Way::Allowed if one.confirmed => ("request", format!("is allowed, and {other} denies it")),
+        match widening.way {
+            Way::Allowed if widening.confirmed => ("request", format!("is allowed, and {other} denies it")),
             Way::Allowed => {
                 ("request", format!("may be allowed where {other} denies it, by a part that this leaves out"))
             }
@@ -76,7 +76,7 @@ impl<'a> Difference<'a> {
             Way::Resolved => {
                 ("address", format!("is allowed if the name resolves there, and {other} denies that address"))
             }
-            Way::Limit if one.wider.is_none() => ("limit", format!("is missing, and {other} has it")),
+            Way::Limit if widening.wider.is_none() => ("limit", format!("is missing, and {other} has it")),
             Way::Limit => ("limit", format!("is looser than the limit of {other}")),
             Way::SecretRead => ("secret_source", format!("reads a secret that {other} does not")),
             Way::Exposed => ("exposed", format!("shows the host's own value, which {other} keeps outside")),
@@ -89,13 +89,13 @@ impl<'a> Difference<'a> {
         }
     }
 
-    fn sentence(&self, one: &Widening<'_>) -> String {
-        format!("{} {}", one.subject, self.describe(one).1).trim_start().to_owned()
+    fn sentence(&self, widening: &Widening<'_>) -> String {
+        format!("{} {}", widening.subject, self.describe(widening).1).trim_start().to_owned()
     }
 
     /// The lines behind it, the wider policy's first.
-    fn causes(&self, one: &Widening<'_>) -> Vec<String> {
-        let line = |(rule, Named(_, policy)): (Option<&Rule>, Named<'_>)| {
+    fn causes(&self, widening: &Widening<'_>) -> Vec<String> {
+        let line = |(rule, NamedPolicy(_, policy)): (Option<&Rule>, NamedPolicy<'_>)| {
             let rule = rule?;
             let written = policy.written(&rule.origin);
             let through = if *written == rule.origin {
@@ -105,77 +105,96 @@ impl<'a> Difference<'a> {
             };
             Some(format!("{}{through}: {}", policy.location(&rule.origin), first_line(policy, rule)))
         };
-        [(one.wider, self.wider), (one.narrower, self.narrower)].into_iter().filter_map(line).collect()
+        [(widening.wider, self.wider), (widening.narrower, self.narrower)]
+            .into_iter()
+            .filter_map(line)
+            .collect()
     }
 
     /// Those that people are shown, each with the number of others behind the same lines that follow it unshown.
     fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
-        let origins = |one: &Widening<'a>| {
-            let narrower = one.narrower.map(|rule| self.narrower.1.written(&rule.origin));
-            (one.way, one.wider.map(|rule| self.wider.1.written(&rule.origin)), narrower)
+        let origins = |widening: &Widening<'a>| {
+            let narrower = widening.narrower.map(|rule| self.narrower.1.written(&rule.origin));
+            (widening.way, widening.wider.map(|rule| self.wider.1.written(&rule.origin)), narrower)
         };
-        self.found.chunk_by(move |one, next| origins(one) == origins(next)).flat_map(|alike| {
+        self.widenings.chunk_by(move |widening, next| origins(widening) == origins(next)).flat_map(|alike| {
             let rest = |position| if position + 1 == MAX_ALIKE { alike.len() - MAX_ALIKE } else { 0 };
-            alike.iter().take(MAX_ALIKE).enumerate().map(move |(position, one)| (one, rest(position)))
+            alike
+                .iter()
+                .take(MAX_ALIKE)
+                .enumerate()
+                .map(move |(position, widening)| (widening, rest(position)))
         })
     }
 
     /// `mark` starts the line of each subject.
     pub fn lines(&self, mark: char) -> Vec<String> {
         let mut lines = Vec::new();
-        for (one, unshown) in self.shown() {
-            let mark = if one.is_warning() { '?' } else { mark };
-            lines.push(format!("{mark} {}", if one.subject.is_empty() { "..." } else { &one.subject }));
-            let is_plain = one.way == Way::Allowed && one.confirmed;
-            lines.extend((!is_plain).then(|| format!("    {}", self.describe(one).1)));
-            lines.extend(self.causes(one).iter().map(|cause| format!("    {cause}")));
-            lines.extend((unshown > 0).then(|| format!("  {}", others(unshown))));
+        for (widening, unshown) in self.shown() {
+            let mark = if widening.is_warning() { '?' } else { mark };
+            lines.push(format!(
+                "{mark} {}",
+                if widening.subject.is_empty() { "..." } else { &widening.subject }
+            ));
+            let is_plain = widening.way == Way::Allowed && widening.confirmed;
+            lines.extend((!is_plain).then(|| format!("    {}", self.describe(widening).1)));
+            lines.extend(self.causes(widening).iter().map(|cause| format!("    {cause}")));
+            lines.extend((unshown > 0).then(|| format!("  {}", unshown_note(unshown))));
         }
         lines
     }
 
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
-        let diagnostic = |(one, unshown): (&Widening<'_>, usize)| {
-            let code = if one.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
-            let at = one.wider.map(|rule| self.wider.1.written(&rule.origin));
-            let remedy = match (one.way, one.narrower) {
+        let diagnostic = |(widening, unshown): (&Widening<'_>, usize)| {
+            let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
+            let at = widening.wider.map(|rule| self.wider.1.written(&rule.origin));
+            let remedy = match (widening.way, widening.narrower) {
                 (Way::TooComplex, _) => "use fewer wildcards in this rule, and in those that overlap it",
                 (_, Some(_)) => "add that restriction here too, or narrow the rule",
                 _ => "remove or narrow the rule",
             };
-            let is_built_in = one.wider.is_some_and(|rule| Some(&rule.origin) != at);
-            let causes = self.causes(one).into_iter().skip(usize::from(one.wider.is_some() && !is_built_in));
-            let help: Vec<_> =
-                causes.chain([remedy.to_owned()]).chain((unshown > 0).then(|| others(unshown))).collect();
-            Diagnostic::new(code, at.map_or(0..0, |at| at.span.clone()), self.sentence(one), help.join("\n"))
-                .in_source(at.map_or(0, |at| at.source))
+            let is_built_in = widening.wider.is_some_and(|rule| Some(&rule.origin) != at);
+            let causes =
+                self.causes(widening).into_iter().skip(usize::from(widening.wider.is_some() && !is_built_in));
+            let help: Vec<_> = causes
+                .chain([remedy.to_owned()])
+                .chain((unshown > 0).then(|| unshown_note(unshown)))
+                .collect();
+            Diagnostic::new(
+                code,
+                at.map_or(0..0, |at| at.span.clone()),
+                self.sentence(widening),
+                help.join("\n"),
+            )
+            .in_source(at.map_or(0, |at| at.source))
         };
         self.shown().map(diagnostic).collect()
     }
 
     /// `is_reversed` if the wider policy is the old one.
     pub fn json(&self, is_reversed: bool) -> Value {
-        let entry = |one: &Widening<'_>| {
-            let side = |rule: Option<&Rule>, Named(_, policy), verdict: Option<&str>| {
+        let entry = |widening: &Widening<'_>| {
+            let side = |rule: Option<&Rule>, NamedPolicy(_, policy), verdict: Option<&str>| {
                 let origin = rule.map(|rule| &rule.origin);
                 json!({ "verdict": verdict, "rule": origin.map(|at| policy.location(at)), "text": origin.map(|at| policy.text(at)) })
             };
-            let narrower = side(one.narrower, self.narrower, one.verdicts.map(|[narrower, _]| narrower));
-            let wider = side(one.wider, self.wider, one.verdicts.map(|[_, wider]| wider));
+            let narrower =
+                side(widening.narrower, self.narrower, widening.verdicts.map(|[narrower, _]| narrower));
+            let wider = side(widening.wider, self.wider, widening.verdicts.map(|[_, wider]| wider));
             let (old, new) = if is_reversed { (wider, narrower) } else { (narrower, wider) };
             json!({
-                "kind": self.describe(one).0,
-                "request": one.verdicts.map(|_| &one.subject),
-                "confirmed": one.confirmed,
-                "message": self.sentence(one),
+                "kind": self.describe(widening).0,
+                "request": widening.verdicts.map(|_| &widening.subject),
+                "confirmed": widening.confirmed,
+                "message": self.sentence(widening),
                 "old": old,
                 "new": new,
             })
         };
-        self.found.iter().map(entry).collect()
+        self.widenings.iter().map(entry).collect()
     }
 }
 
-fn others(count: usize) -> String {
+fn unshown_note(count: usize) -> String {
     format!("and {count} more by the same lines; `aeepc diff --format json` lists them")
 }

@@ -9,7 +9,7 @@ use aee_lang::{File, Files, MAX_FILE_BYTES};
 #[derive(Default)]
 pub struct Disk {
     /// Every path read, as it was reached: the sandbox must not change these, nor links on the way.
-    pub read: Vec<PathBuf>,
+    pub paths_read: Vec<PathBuf>,
 }
 
 impl Disk {
@@ -27,7 +27,7 @@ impl Disk {
         // A pipe has no real path.
         let real = fs::canonicalize(path);
         if real.is_ok() {
-            self.read.push(std::path::absolute(path)?);
+            self.paths_read.push(std::path::absolute(path)?);
         }
         Ok(File { id: real.as_deref().unwrap_or(path).to_string_lossy().into_owned(), name, bytes })
     }
@@ -59,10 +59,10 @@ pub fn base_name(path: &Path) -> String {
 }
 
 /// By rename, so that nobody reads half of it, and a link at `path` is not written through.
-pub fn replace(path: &Path, bytes: &[u8], permissions: Option<fs::Permissions>) -> io::Result<()> {
-    let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
-    let mut file = fs::File::create_new(&draft)?;
+pub fn replace_file(path: &Path, bytes: &[u8], permissions: Option<fs::Permissions>) -> io::Result<()> {
+    let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    let mut file = fs::File::create_new(&temporary)?;
     let written =
         permissions.map_or(Ok(()), |kept| file.set_permissions(kept)).and_then(|()| file.write_all(bytes));
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| drop(fs::remove_file(&temporary)))
 }

@@ -63,13 +63,13 @@ pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Res
             );
             let file = std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?;
             // People review the views, so they must stay true to the plan.
-            disk.read.extend(
+            disk.paths_read.extend(
                 aee_backends::OUTPUTS
                     .iter()
                     .map(|name| file.with_file_name(name))
                     .filter(|view| view.exists()),
             );
-            disk.read.push(file);
+            disk.paths_read.push(file);
         } else {
             roots.push(disk.root(path, name).map_err(|error| unreadable(error.to_string()))?);
         }
@@ -87,7 +87,7 @@ pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Res
         }
     };
     let plan = plans.into_iter().try_fold(first, aee_backends::join)?;
-    Ok(Launch { plan, policy, controls: disk.read, warnings })
+    Ok(Launch { plan, policy, controls: disk.paths_read, warnings })
 }
 
 fn read_plan(path: &Path) -> Result<Plan, String> {

@@ -11,10 +11,10 @@ mod places;
 pub mod render;
 mod rules;
 
-pub use ceiling::{Host, hold_within};
+pub use ceiling::{HostFilesystem, hold_within};
 pub use compile::{Compiled, compile, compile_text};
-pub use difference::{Difference, Named, beyond};
-pub use disk::{Disk, base_name, read_at_most, replace};
+pub use difference::{Difference, NamedPolicy, widening_diagnostics};
+pub use disk::{Disk, base_name, read_at_most, replace_file};
 pub use launch::{Launch, LoadError, load_for_launch, load_with};
 pub use places::places;
-pub use rules::{deny, first_line, hiding, rooted};
+pub use rules::{absolute_pattern, as_file_deny, file_deny, first_line};

@@ -37,7 +37,7 @@ pub fn human(diagnostics: &[Diagnostic], sources: &[Source], colour: bool) -> St
 
 /// A diagnostic as programs are given it. Positions count characters from 1.
 #[derive(Serialize)]
-pub struct Located {
+pub struct LocatedDiagnostic {
     pub code: &'static str,
     pub severity: &'static str,
     pub message: String,
@@ -49,7 +49,7 @@ pub struct Located {
     pub end_column: usize,
 }
 
-impl Located {
+impl LocatedDiagnostic {
     pub fn new(diagnostic: &Diagnostic, source: &Source) -> Self {
         let (start, end) = (diagnostic.span.start, diagnostic.span.end);
         Self {
@@ -71,7 +71,7 @@ fn column(source: &Source, offset: usize) -> usize {
 }
 
 /// Keeps line ends, and cuts lines that would flood a terminal.
-pub fn safe(text: &str) -> String {
+pub fn terminal_safe(text: &str) -> String {
     let line = |line: &str| match line.char_indices().nth(MAX_LINE_CHARS) {
         Some((cut, _)) => printable(line.get(..cut).unwrap_or(line)) + " ...",
         None => printable(line),
@@ -97,8 +97,8 @@ impl<'a> Report<'a> {
         let start = text.ceil_char_boundary(line.start.max(span.start.saturating_sub(WINDOW)));
         let end = text.floor_char_boundary(line.end.min(span.start + WINDOW));
         let marked_end = span.end.min(end);
-        let [before, marked, after] =
-            [start..span.start, span.start..marked_end, marked_end..end].map(|part| safe(source.slice(part)));
+        let [before, marked, after] = [start..span.start, span.start..marked_end, marked_end..end]
+            .map(|part| terminal_safe(source.slice(part)));
         Self {
             diagnostic,
             name: printable(&source.name),
@@ -112,7 +112,7 @@ impl<'a> Report<'a> {
 
 impl Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&safe(&self.diagnostic.message))
+        f.write_str(&terminal_safe(&self.diagnostic.message))
     }
 }
 
@@ -128,7 +128,7 @@ impl miette::Diagnostic for Report<'_> {
     }
 
     fn help(&self) -> Option<Box<dyn Display + '_>> {
-        Some(Box::new(safe(&self.diagnostic.help)))
+        Some(Box::new(terminal_safe(&self.diagnostic.help)))
     }
 
     fn source_code(&self) -> Option<&dyn SourceCode> {

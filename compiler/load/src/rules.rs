@@ -7,23 +7,23 @@ use aee_lang::{
 };
 
 /// A rule that keeps files from the sandbox, as a `deny`.
-pub fn hiding(rule: &Rule) -> Option<Rule> {
+pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
         Kind::Files { .. } | Kind::HarmfulWrites(_) if rule.effect == Effect::Deny => Some(rule.clone()),
         Kind::Secret(Secret { source: SecretSource::File(path), .. }) => {
-            Some(deny(FileAction::Read, vec![path.clone()], rule))
+            Some(file_deny(FileAction::Read, vec![path.clone()], rule))
         }
         _ => None,
     }
 }
 
 /// With the place and the reason of `like`.
-pub fn deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
+pub fn file_deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
     let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
     Rule { effect: Effect::Deny, asks: false, kind, unless: Vec::new(), instead: None, ..like.clone() }
 }
 
-pub fn rooted(path: &Path, rest: &[Segment]) -> PathPattern {
+pub fn absolute_pattern(path: &Path, rest: &[Segment]) -> PathPattern {
     let name = |part| match part {
         Component::Normal(name) => Some(Segment::Name(Glob(vec![name.to_string_lossy().into_owned()]))),
         _ => None,

@@ -6,12 +6,12 @@ use aee_lang::{
 };
 
 use aee_draft::secrets;
-use aee_load::rooted;
+use aee_load::absolute_pattern;
 
 /// Stands for a name that no rule spells out.
 const ANY_NAME: &str = "<any>";
 /// Whoever can connect to one of these can run a program outside. `*` is a user's number.
-const ENGINES: [&str; 18] = [
+const ENGINE_SOCKETS: [&str; 18] = [
     "/run/docker.sock",
     "~/.colima/default/docker.sock",
     "~/.rd/docker.sock",
@@ -65,37 +65,37 @@ const KERNEL_CALLS: [&str; 9] = [
     "iopl",
 ];
 
-pub struct Broad<'a> {
+pub struct BroadGrant<'a> {
     pub rule: &'a Rule,
     /// What the rule hands over.
     pub reason: String,
     pub narrower: &'static str,
 }
 
-struct Survey<'a> {
+struct BreadthChecker<'a> {
     policy: &'a Policy,
     evaluator: Evaluator<'a>,
     places: &'a Places,
     /// A file that stands for a whole tree, with what that tree is.
-    wholes: [(Vec<String>, &'static str); 3],
+    whole_trees: [(Vec<String>, &'static str); 3],
     /// Each usual place for keys, in the user's home and in anyone's, with its name there.
     key_places: Vec<(Vec<String>, &'static str)>,
 }
 
 /// The author's own, in the order of the rules. Those marked `trusted` are among them.
-pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<Broad<'a>> {
-    let survey = Survey::new(policy, places);
+pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<BroadGrant<'a>> {
+    let checker = BreadthChecker::new(policy, places);
     let is_own_grant = |rule: &&Rule| {
         rule.effect == Effect::Allow && !rule.asks && !policy.modules.contains_key(&rule.origin.source)
     };
     let mut found: Vec<_> =
-        policy.rules.iter().filter(is_own_grant).filter_map(|rule| survey.of(rule)).collect();
+        policy.rules.iter().filter(is_own_grant).filter_map(|rule| checker.check(rule)).collect();
     found.dedup_by_key(|broad| &broad.rule.origin);
     found
 }
 
 pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
-    let warn = |Broad { rule, reason, narrower }: Broad<'_>| {
+    let warn = |BroadGrant { rule, reason, narrower }: BroadGrant<'_>| {
         let help = format!("{narrower}\nor add `trusted` to accept this");
         Diagnostic::new(Code::BroadGrant, rule.origin.span.clone(), reason, help)
             .in_source(rule.origin.source)
@@ -103,46 +103,46 @@ pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
     grants(policy, places).into_iter().filter(|broad| !broad.rule.trusted).map(warn).collect()
 }
 
-fn names(places: &Places, path: &str) -> Vec<String> {
+fn path_components(places: &Places, path: &str) -> Vec<String> {
     let start = if path.starts_with('~') { places.of(&Anchor::Home).concat() } else { Vec::new() };
     start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
 }
 
-impl<'a> Survey<'a> {
+impl<'a> BreadthChecker<'a> {
     fn new(policy: &'a Policy, places: &'a Places) -> Self {
-        let wholes = [
+        let whole_trees = [
             (format!("/{ANY_NAME}/{ANY_NAME}"), "every file of this machine that its user can reach"),
             (format!("~/{ANY_NAME}"), "the whole home, with the keys and logins in it"),
             (format!("/home/{ANY_NAME}/{ANY_NAME}"), "every home on this machine"),
         ];
         let in_homes = |place| {
             [format!("~/{place}"), format!("/home/{ANY_NAME}/{place}")]
-                .map(|path| (names(places, &path), place))
+                .map(|path| (path_components(places, &path), place))
         };
         Self {
             policy,
             evaluator: Evaluator::new(policy, places.clone()),
             places,
-            wholes: wholes.map(|(path, what)| (names(places, &path), what)),
-            key_places: secrets::PLACES.into_iter().flat_map(in_homes).collect(),
+            whole_trees: whole_trees.map(|(path, what)| (path_components(places, &path), what)),
+            key_places: secrets::HOME_PATHS.into_iter().flat_map(in_homes).collect(),
         }
     }
 
-    fn of(&self, rule: &'a Rule) -> Option<Broad<'a>> {
+    fn check(&self, rule: &'a Rule) -> Option<BroadGrant<'a>> {
         const REMOVE: &str = "remove it, and run such programs outside the sandbox";
         let outside = |target: String| {
             format!("whoever can connect to {target} can run any program outside the sandbox")
         };
         let (reason, narrower) = match &rule.kind {
             Kind::Files { actions, paths } if actions.contains(&FileAction::Socket) => {
-                (outside(paths.list.iter().find_map(|target| self.engine(target, paths))?), REMOVE)
+                (outside(paths.list.iter().find_map(|target| self.engine_socket(target, paths))?), REMOVE)
             }
             Kind::Files { paths, .. } => (
-                paths.list.iter().find_map(|target| self.files(target, paths))?,
+                paths.list.iter().find_map(|target| self.broad_files(target, paths))?,
                 "name the directories that the work needs; `aee-shim learn` finds them",
             ),
             Kind::Env(names) => (
-                names.list.iter().find_map(|pattern| self.variables(pattern, names))?,
+                names.list.iter().find_map(|pattern| self.broad_variables(pattern, names))?,
                 "name each variable, and keep a key outside with `secret`",
             ),
             Kind::Connect { protocol: Protocol::Tcp, endpoints } => {
@@ -167,7 +167,7 @@ impl<'a> Survey<'a> {
             }
             _ => return None,
         };
-        Some(Broad { rule, reason, narrower })
+        Some(BroadGrant { rule, reason, narrower })
     }
 
     fn is_denied(&self, request: &Request) -> bool {
@@ -185,11 +185,12 @@ impl<'a> Survey<'a> {
     ) -> Option<usize> {
         let level = self.evaluator.depth(target, path)?;
         let is_spared = paths.except.iter().any(|spared| self.evaluator.depth(spared, path).is_some());
-        let request = Request::File(action, rooted(&path.iter().collect::<std::path::PathBuf>(), &[]));
+        let request =
+            Request::File(action, absolute_pattern(&path.iter().collect::<std::path::PathBuf>(), &[]));
         (!is_spared && !self.is_denied(&request)).then_some(level)
     }
 
-    fn files(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
+    fn broad_files(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
         if !matches!(target.anchor, Anchor::Root | Anchor::Home) {
             return None;
         }
@@ -199,7 +200,7 @@ impl<'a> Survey<'a> {
         let level = |path: &[String]| {
             path.starts_with(&start).then(|| self.level(FileAction::Read, target, paths, path))?
         };
-        if let Some((_, what)) = self.wholes.iter().find(|(path, _)| level(path).is_some()) {
+        if let Some((_, what)) = self.whole_trees.iter().find(|(path, _)| level(path).is_some()) {
             return Some(format!("{target} covers {what}"));
         }
         // A rule that names such a place says what it means.
@@ -209,7 +210,7 @@ impl<'a> Survey<'a> {
         Some(format!("{target} covers \"~/{place}\", where a login or a key is usually kept"))
     }
 
-    fn engine(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
+    fn engine_socket(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
         let last = target.segments.last().and_then(Segment::literal);
         if last.is_some_and(|name| ENGINE_NAMES.contains(&name))
             || matches!(&target.anchor, Anchor::Variable(name) if ENGINE_VARIABLES.contains(&name.as_str()))
@@ -218,17 +219,20 @@ impl<'a> Survey<'a> {
         }
         let mut plain = target.segments.iter().filter_map(Segment::literal);
         let user = plain.find(|name| name.parse::<u32>().is_ok()).unwrap_or("1000");
-        let by_older_name =
-            ENGINES.iter().filter(|path| path.starts_with("/run")).map(|path| format!("/var{path}"));
-        let mut each =
-            ENGINES.map(str::to_owned).into_iter().chain(by_older_name).map(|path| path.replace('*', user));
+        let under_var_run =
+            ENGINE_SOCKETS.iter().filter(|path| path.starts_with("/run")).map(|path| format!("/var{path}"));
+        let mut each = ENGINE_SOCKETS
+            .map(str::to_owned)
+            .into_iter()
+            .chain(under_var_run)
+            .map(|path| path.replace('*', user));
         let is_reached = |path: &String| {
-            self.level(FileAction::Socket, target, paths, &names(self.places, path)).is_some()
+            self.level(FileAction::Socket, target, paths, &path_components(self.places, path)).is_some()
         };
         each.find(is_reached).filter(|_| target.anchor != Anchor::Workspace).map(|path| format!("\"{path}\""))
     }
 
-    fn variables(&self, pattern: &Glob, names: &Targets<Glob>) -> Option<String> {
+    fn broad_variables(&self, pattern: &Glob, names: &Targets<Glob>) -> Option<String> {
         let is_secret = |name: &str| {
             let is_source = |source: &SecretSource| matches!(source, SecretSource::Env(own) if own == name);
             self.policy.secrets().any(|(_, secret)| is_source(&secret.source))

@@ -42,9 +42,9 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
         };
         match &rule.kind {
             Kind::Connect { protocol, endpoints } => {
-                endpoints.list.iter().map(|end| connect(rule, *protocol, end)).collect()
+                endpoints.list.iter().map(|end| connect_channel(rule, *protocol, end)).collect()
             }
-            Kind::Web(web) => web.urls.list.iter().map(|url| inspected(rule, web, url)).collect(),
+            Kind::Web(web) => web.urls.list.iter().map(|url| inspected_channel(rule, web, url)).collect(),
             Kind::Route(route) => vec![local(route.to.address(), "any prompt", OPERATOR)],
             Kind::Stdio(servers, web) => {
                 let (carries, receiver) = match web.verbs.contains(&"sampling") {
@@ -94,7 +94,11 @@ pub fn warnings(policy: &Policy) -> Vec<Diagnostic> {
     open.into_iter().map(warn).collect()
 }
 
-fn connect<'a>(rule: &'a Rule, protocol: Protocol, Endpoint { host, ports }: &Endpoint) -> Channel<'a> {
+fn connect_channel<'a>(
+    rule: &'a Rule,
+    protocol: Protocol,
+    Endpoint { host, ports }: &Endpoint,
+) -> Channel<'a> {
     let (to, carries) = (format!("{host}:{ports}"), "any bytes");
     let receiver = match host {
         Host::Name(_) => ANY_ACCOUNT,
@@ -126,11 +130,12 @@ fn connect<'a>(rule: &'a Rule, protocol: Protocol, Endpoint { host, ports }: &En
     Channel { rule, open: true, to, carries, receiver, narrower: Some(narrower) }
 }
 
-fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
+fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
     let (action, origin) = (web.action(), url.origin());
     let with = web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"));
     let line = |advice: &str, rest: String| Some(format!("{advice}:\n  allow {action} {rest}"));
-    let wild = url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
+    let has_wild_start =
+        url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
     let exact =
         |names: &[Name]| names.iter().flat_map(|name| &name.0).all(|segment| segment.literal().is_some());
     let pinned = !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list));
@@ -147,7 +152,7 @@ fn inspected<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::Registry(_) => "a package's name and version",
     };
     let (open, receiver, narrower) = match web.service {
-        Service::Http | Service::GitPush if wild => {
+        Service::Http | Service::GitPush if has_wild_start => {
             let receiver =
                 if url.has_wild_host() { "whoever holds a name that matches" } else { ANY_ACCOUNT };
             let origin = origin.replace("//*", "//NAME");

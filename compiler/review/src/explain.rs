@@ -12,7 +12,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
         lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
         lines.extend(rule.because.as_ref().map(|reason| format!("  because {reason}")));
-        lines.extend(rule.unless.iter().map(|unless| format!("  {}", excuse(*unless))));
+        lines.extend(rule.unless.iter().map(|unless| format!("  {}", describe_unless(*unless))));
         match &rule.instead {
             Some(StandIn::Empty) => lines.push("  a reader gets an empty file instead".to_owned()),
             Some(StandIn::File(path)) => lines.push(format!("  a reader gets {path} instead")),
@@ -41,7 +41,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
             {
                 "the lockfile, which only the shim reads"
             }
-            _ if inspected(request).is_some() || matches!(request, Request::Stdio(_)) => {
+            _ if web_request(request).is_some() || matches!(request, Request::Stdio(_)) => {
                 "the name, program or attributes that the request leaves out"
             }
             _ if decision.rules.iter().any(|rule| !rule.by.is_empty()) => {
@@ -50,7 +50,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
             _ => "the port or arguments that the request leaves out",
         };
         lines.push(format!("the answer depends on {part}"));
-    } else if is_refused(request) && decision.effect == Effect::Deny {
+    } else if is_ambiguous(request) && decision.effect == Effect::Deny {
         lines.push("servers disagree on such a path, so the gateway refuses it".to_owned());
     } else if let Some(line) = would_allow(request, decision) {
         lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
@@ -58,7 +58,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     lines
 }
 
-fn excuse(unless: Unless) -> &'static str {
+fn describe_unless(unless: Unless) -> &'static str {
     match unless {
         Unless::New => "unless it is in a directory that the run made",
         Unless::Harmless => "unless it is one of git's own files, and would make git run nothing",
@@ -83,22 +83,24 @@ fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
     let by_default = decision.effect == Effect::Deny
         && !is_lockfile
         && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
-    (by_default && !is_refused(request)).then(|| format!("allow {request}"))
+    (by_default && !is_ambiguous(request)).then(|| format!("allow {request}"))
 }
 
-fn inspected(request: &Request) -> Option<&WebRequest> {
+fn web_request(request: &Request) -> Option<&WebRequest> {
     match request {
         Request::Web(request) => Some(request),
-        Request::By(request, _) => inspected(request),
+        Request::By(request, _) => web_request(request),
         _ => None,
     }
 }
 
-fn is_refused(request: &Request) -> bool {
-    let is_odd =
+fn is_ambiguous(request: &Request) -> bool {
+    let is_ambiguous_resource =
         |verb: &str, name: &Option<Name>| verb == "resource" && name.iter().any(Name::is_ambiguous_resource);
-    match (request, inspected(request)) {
-        (Request::Stdio(request), _) => is_odd(request.verb, &request.name),
-        (_, web) => web.is_some_and(|web| web.url.is_ambiguous() || is_odd(web.verb, &web.name)),
+    match (request, web_request(request)) {
+        (Request::Stdio(request), _) => is_ambiguous_resource(request.verb, &request.name),
+        (_, web) => {
+            web.is_some_and(|web| web.url.is_ambiguous() || is_ambiguous_resource(web.verb, &web.name))
+        }
     }
 }

@@ -15,48 +15,51 @@ use aee_lang::{
 };
 use serde::Serialize;
 
-use aee_load::{hiding, rooted};
+use aee_load::{absolute_pattern, as_file_deny};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
 /// Looked at in the search for repositories inside the workspace, nearest its top first.
 const MAX_ENTRIES: usize = 50_000;
 
 const ADVICE: &str = "change the keys in it, and remove it from the history and prune the repository";
 
 #[derive(Default, Serialize)]
-pub struct History {
-    pub committed: Vec<Committed>,
+pub struct DeniedFilesInGit {
+    pub committed: Vec<CommittedFile>,
     /// Repositories that git did not list in full.
     pub unsearched: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Committed {
+pub struct CommittedFile {
     /// As a policy writes it.
     pub path: String,
     /// The rule that hides the file itself.
     pub rule: String,
 }
 
-impl History {
+impl DeniedFilesInGit {
     pub fn search(policy: &Policy, places: &Places) -> Self {
         let on_reading = |rule: &Rule| matches!(&rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
         let mut hidden = Policy::default();
-        hidden.rules.extend(policy.rules.iter().filter_map(hiding).filter(on_reading));
+        hidden.rules.extend(policy.rules.iter().filter_map(as_file_deny).filter(on_reading));
         let mut found = Self::default();
         if hidden.rules.is_empty() {
             return found;
         }
-        let [whole, hiding] = [policy, &hidden].map(|policy| Evaluator::new(policy, places.clone()));
-        let (workspace, deadline) = (Path::new(&places.workspace), Instant::now() + PATIENCE);
+        let [whole, denies_only] = [policy, &hidden].map(|policy| Evaluator::new(policy, places.clone()));
+        let (workspace, deadline) = (Path::new(&places.workspace), Instant::now() + SEARCH_TIMEOUT);
         let spell = |path: &Path| {
-            let inside = |rest| PathPattern { anchor: Anchor::Workspace, ..rooted(rest, &[]) };
-            path.strip_prefix(workspace).map_or_else(|_| rooted(path, &[]), inside).to_string()
+            let inside = |rest| PathPattern { anchor: Anchor::Workspace, ..absolute_pattern(rest, &[]) };
+            path.strip_prefix(workspace).map_or_else(|_| absolute_pattern(path, &[]), inside).to_string()
         };
         let is_readable = |checkout: &PathBuf| {
             let own = PathPattern { anchor: Anchor::Repository, segments: Vec::new() };
-            let objects =
-                if checkout == workspace { own } else { rooted(&checkout.join(".git/objects"), &[]) };
+            let objects = if checkout == workspace {
+                own
+            } else {
+                absolute_pattern(&checkout.join(".git/objects"), &[])
+            };
             whole.decide(&Request::File(FileAction::Read, objects)).effect == Effect::Allow
         };
         let all: BTreeSet<_> =
@@ -67,8 +70,12 @@ impl History {
                 found.unsearched.push(spell(&checkout));
             }
             found.committed.extend(paths.iter().map(|path| checkout.join(path)).filter_map(|path| {
-                let decision = hiding.decide(&Request::File(FileAction::Read, rooted(&path, &[])));
-                Some(Committed { rule: policy.location(&decision.rules.first()?.origin), path: spell(&path) })
+                let decision =
+                    denies_only.decide(&Request::File(FileAction::Read, absolute_pattern(&path, &[])));
+                Some(CommittedFile {
+                    rule: policy.location(&decision.rules.first()?.origin),
+                    path: spell(&path),
+                })
             }));
         }
         found
@@ -77,7 +84,7 @@ impl History {
     /// For people. Empty if nothing was found.
     pub fn lines(&self) -> Vec<String> {
         const MAX_SHOWN: usize = 20;
-        let each = self.committed.iter().take(MAX_SHOWN).map(|Committed { path, rule }| {
+        let each = self.committed.iter().take(MAX_SHOWN).map(|CommittedFile { path, rule }| {
             format!("{path} is denied ({rule}), but git has it, and `git show` reads it in the sandbox")
         });
         let more = self.committed.len().checked_sub(MAX_SHOWN).filter(|more| *more > 0);
@@ -171,7 +178,7 @@ impl Git<'_> {
 
     /// The user's own git. One in the workspace could be a sandbox's.
     fn start(&self, arguments: &[&str]) -> Option<Child> {
-        let mut command = crate::programs::outside(self.workspace, "git")?;
+        let mut command = crate::programs::command_outside(self.workspace, "git")?;
         let inherited = std::env::vars_os().map(|(name, _)| name);
         for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"GIT_")) {
             command.env_remove(name);

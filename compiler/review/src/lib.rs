@@ -10,5 +10,5 @@ pub mod programs;
 mod review;
 
 pub use channels::{Channel, channels};
-pub use history::History;
+pub use history::DeniedFilesInGit;
 pub use review::review;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The first `name` on `PATH` that is not in `project`. It gets a `PATH` that does not lead there either.
-pub fn outside(project: &Path, name: &str) -> Option<Command> {
+pub fn command_outside(project: &Path, name: &str) -> Option<Command> {
     let is_outside = |directory: &PathBuf| {
         directory.is_absolute() && !directory.canonicalize().is_ok_and(|real| real.starts_with(project))
     };

@@ -10,40 +10,40 @@ use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 use yaml_rust2::{Yaml, YamlEmitter};
 
-use super::Notes;
-use crate::arguments::Export;
-use crate::losses::Change::{NotCarried, PermitsMore};
+use super::LossRecorder;
+use crate::arguments::ExportArgs;
+use crate::losses::LossKind::{NotCarried, PermitsMore};
 
 const WORKSPACE: &str = "/workspace";
 const HOME: &str = "/home/agent";
-const USER: u32 = 10_000;
+const POD_USER_ID: u32 = 10_000;
 const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
 
 pub fn manifests(
-    order: &Export,
+    args: &ExportArgs,
     mut plan: Plan,
     command: &[String],
-    notes: &mut Notes<'_>,
+    recorder: &mut LossRecorder<'_>,
 ) -> Result<String, String> {
-    let (name, labels) = (&order.name, json!({ "app.kubernetes.io/name": order.name }));
+    let (name, labels) = (&args.name, json!({ "app.kubernetes.io/name": args.name }));
     let object = |version: &str, kind: &str, key: &str, body: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "labels": labels }, key: body });
-    let pod = pod(order, &plan, command, notes);
+    let pod = pod(args, &plan, command, recorder);
     // The pod has no cgroup to hand on, and numbers the GPUs that it is given afresh.
     plan.limits.retain(|limit| limit.parts().0.resource != Resource::Cpu);
-    plan.gpu.retain(|rule| rule.effect == aee_plan::Effect::Allow && gpus(notes.policy) > 0);
+    plan.gpu.retain(|rule| rule.effect == aee_plan::Effect::Allow && gpu_count(recorder.policy) > 0);
     plan.gpu.iter_mut().for_each(|rule| (rule.devices, rule.except) = (vec![aee_plan::Gpu::All], Vec::new()));
     let plan = serde_json::to_string(&plan).map_err(|error| error.to_string())?;
     if plan.len() > MAX_CONFIG_MAP_BYTES {
         return Err("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules".to_owned());
     }
-    let network = json!({ "podSelector": { "matchLabels": labels }, "policyTypes": ["Ingress", "Egress"], "egress": egress(notes.policy) });
-    notes.policy.rules.iter().for_each(|rule| losses(rule, name, notes));
-    notes.general(NotCarried, &format!("the node needs the profile of `--to kubernetes-seccomp`, as seccomp/aee/{name}.json in the kubelet's directory"));
-    notes.general(
+    let network = json!({ "podSelector": { "matchLabels": labels }, "policyTypes": ["Ingress", "Egress"], "egress": egress(recorder.policy) });
+    recorder.policy.rules.iter().for_each(|rule| note_losses(rule, name, recorder));
+    recorder.general(NotCarried, &format!("the node needs the profile of `--to kubernetes-seccomp`, as seccomp/aee/{name}.json in the kubelet's directory"));
+    recorder.general(
         NotCarried,
         &format!(
             "paths are those of the image, {}, which must hold aee-shim; the workspace starts empty",
-            order.image
+            args.image
         ),
     );
 
@@ -57,12 +57,12 @@ pub fn manifests(
 
 fn yaml(object: &Value) -> Result<String, String> {
     let mut text = String::new();
-    YamlEmitter::new(&mut text).dump(&node(object)).map_err(|error| error.to_string())?;
+    YamlEmitter::new(&mut text).dump(&to_yaml(object)).map_err(|error| error.to_string())?;
     Ok(text + "\n")
 }
 
 /// Kubernetes reads YAML 1.1, where `y` and `1_0` are no text. So all but plain words are quoted, as in JSON.
-fn node(value: &Value) -> Yaml {
+fn to_yaml(value: &Value) -> Yaml {
     let is_word = |text: &str| {
         text.len() > 1
             && text.starts_with(char::is_alphabetic)
@@ -70,17 +70,17 @@ fn node(value: &Value) -> Yaml {
     };
     let escape = |c: char| if aee_lang::is_hidden(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     match value {
-        Value::Array(items) => Yaml::Array(items.iter().map(node).collect()),
-        Value::Object(fields) => {
-            Yaml::Hash(fields.iter().map(|(key, field)| (Yaml::String(key.clone()), node(field))).collect())
-        }
+        Value::Array(items) => Yaml::Array(items.iter().map(to_yaml).collect()),
+        Value::Object(fields) => Yaml::Hash(
+            fields.iter().map(|(key, field)| (Yaml::String(key.clone()), to_yaml(field))).collect(),
+        ),
         Value::String(text) if is_word(text) => Yaml::String(text.clone()),
         // The emitter writes a `Real` as it stands.
         other => Yaml::Real(other.to_string().chars().map(escape).collect()),
     }
 }
 
-fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Value {
+fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecorder<'_>) -> Value {
     let amount = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);
     let bytes = |amount: u64| match [("Gi", 30), ("Mi", 20)]
         .into_iter()
@@ -92,16 +92,16 @@ fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Va
     let limits = [
         amount(Resource::Memory).map(|amount| ("memory", bytes(amount))),
         amount(Resource::Cpu).map(|thousandths| ("cpu", format!("{thousandths}m"))),
-        Some(gpus(notes.policy))
+        Some(gpu_count(recorder.policy))
             .filter(|count| *count > 0)
             .map(|count| ("nvidia.com/gpu", count.to_string())),
     ];
-    let secrets = notes.policy.secrets().filter_map(|(_, secret)| match &secret.source {
+    let secrets = recorder.policy.secrets().filter_map(|(_, secret)| match &secret.source {
         SecretSource::Env(variable) => Some(variable),
         _ => None,
     });
     let from_secret =
-        |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": order.name, "key": key } } });
+        |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": args.name, "key": key } } });
     let env = [json!({ "name": "HOME", "value": HOME })]
         .into_iter()
         .chain(BTreeSet::from_iter(secrets).into_iter().map(from_secret));
@@ -110,7 +110,7 @@ fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Va
     let volumes = scratch.iter().map(|(name, _)| json!({ "name": name, "emptyDir": {} }));
     let container = json!({
         "name": "agent",
-        "image": order.image,
+        "image": args.image,
         "command": ["aee-shim", "run", "-p", "/etc/aee/plan.json", "--workspace", WORKSPACE, "--"],
         // Kubernetes would expand `$(NAME)`, and could put a secret there.
         "args": command.iter().map(|word| word.replace("$$", "$$$$").replace("$(", "$$(")).collect::<Vec<_>>(),
@@ -132,7 +132,7 @@ fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Va
         ("automountServiceAccountToken", json!(false)),
         ("enableServiceLinks", json!(false)),
         ("hostUsers", json!(false)),
-        ("runtimeClassName", json!(order.runtime_class)),
+        ("runtimeClassName", json!(args.runtime_class)),
         (
             "activeDeadlineSeconds",
             json!(amount(Resource::Time).map(|milliseconds| milliseconds.div_ceil(1000))),
@@ -142,23 +142,20 @@ fn pod(order: &Export, plan: &Plan, command: &[String], notes: &Notes<'_>) -> Va
             "securityContext",
             json!({
                 "runAsNonRoot": true,
-                "runAsUser": USER,
-                "runAsGroup": USER,
-                "fsGroup": USER,
-                "seccompProfile": { "type": "Localhost", "localhostProfile": format!("aee/{}.json", order.name) },
+                "runAsUser": POD_USER_ID,
+                "runAsGroup": POD_USER_ID,
+                "fsGroup": POD_USER_ID,
+                "seccompProfile": { "type": "Localhost", "localhostProfile": format!("aee/{}.json", args.name) },
             }),
         ),
         ("containers", json!([container])),
-        (
-            "volumes",
-            volumes.chain([json!({ "name": "plan", "configMap": { "name": order.name } })]).collect(),
-        ),
+        ("volumes", volumes.chain([json!({ "name": "plan", "configMap": { "name": args.name } })]).collect()),
     ];
     fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
 }
 
 /// How many the policy grants, where `all` counts as one.
-fn gpus(policy: &Policy) -> usize {
+fn gpu_count(policy: &Policy) -> usize {
     let listed = |effect| {
         policy.rules.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| match &rule.kind {
             Kind::Gpu(gpus) => gpus.list.iter().filter(|gpu| !gpus.except.contains(gpu)).collect(),
@@ -194,18 +191,21 @@ fn is_name(endpoint: &Endpoint) -> bool {
 
 /// A NetworkPolicy knows no names, so for one it opens the port to any address that is not link-local.
 fn egress(policy: &Policy) -> Vec<Value> {
-    let of = |effect| policy.rules.iter().filter(move |rule| rule.effect == effect);
-    let denies =
-        of(Effect::Deny).filter(|rule| rule.by.is_empty() && matches!(rule.kind, Kind::Connect { .. }));
+    let rules_with = |effect| policy.rules.iter().filter(move |rule| rule.effect == effect);
+    let denies = rules_with(Effect::Deny)
+        .filter(|rule| rule.by.is_empty() && matches!(rule.kind, Kind::Connect { .. }));
     let denied: Vec<_> = denies.flat_map(destinations).filter(|(.., spared)| spared.is_empty()).collect();
     let blocks = |texts: [&str; 2]| {
         texts.into_iter().filter_map(|text| text.parse::<IpNet>().ok()).collect::<Vec<_>>()
     };
-    let (mut rules, mut seen, mut resolves) = (Vec::new(), BTreeSet::new(), false);
-    for (protocol, endpoint, excepted) in of(Effect::Allow).flat_map(destinations) {
+    let (mut rules, mut seen, mut needs_dns) = (Vec::new(), BTreeSet::new(), false);
+    for (protocol, endpoint, excepted) in rules_with(Effect::Allow).flat_map(destinations) {
         let Ports { first, last } = endpoint.ports;
-        let closed =
-            denied.iter().filter(|(own, ..)| *own == protocol).map(|(_, end, _)| *end).chain(excepted);
+        let closed = denied
+            .iter()
+            .filter(|(denied_protocol, ..)| *denied_protocol == protocol)
+            .map(|(_, end, _)| *end)
+            .chain(excepted);
         let closed = closed.filter(|end| end.ports.contains(first) && end.ports.contains(last));
         let mut closed: Vec<_> = closed
             .filter_map(|end| if let Host::Block(block) = end.host { Some(block) } else { None })
@@ -218,7 +218,7 @@ fn egress(policy: &Policy) -> Vec<Value> {
             }
             _ => continue,
         };
-        resolves |= is_name(endpoint);
+        needs_dns |= is_name(endpoint);
         let peer = |block: &IpNet| {
             let except: BTreeSet<_> = closed.iter().filter(|inner| block.contains(*inner)).collect();
             let fields = [("cidr", json!(block))]
@@ -243,7 +243,7 @@ fn egress(policy: &Policy) -> Vec<Value> {
                 .filter(|rule| seen.insert(rule.to_string())),
         );
     }
-    rules.extend(resolves.then(|| {
+    rules.extend(needs_dns.then(|| {
         let resolver = json!({
             "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": "kube-system" } },
             "podSelector": { "matchLabels": { "k8s-app": "kube-dns" } },
@@ -253,11 +253,11 @@ fn egress(policy: &Policy) -> Vec<Value> {
     rules
 }
 
-fn losses(rule: &Rule, name: &str, notes: &mut Notes<'_>) {
+fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
     let (change, why) = match &rule.kind {
         Kind::Gpu(_) => (
             NotCarried,
-            format!("the cluster chooses the devices, and the pod asks for {}", gpus(notes.policy)),
+            format!("the cluster chooses the devices, and the pod asks for {}", gpu_count(recorder.policy)),
         ),
         _ if rule.effect == Effect::Deny => return,
         _ if destinations(rule).iter().any(|(_, end, _)| is_name(end)) => (
@@ -293,5 +293,5 @@ fn losses(rule: &Rule, name: &str, notes: &mut Notes<'_>) {
         }
         _ => return,
     };
-    notes.rule(rule, change, &why);
+    recorder.rule(rule, change, &why);
 }

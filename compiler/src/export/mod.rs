@@ -12,8 +12,8 @@ use aee_lang::{Places, Policy, Rule};
 use aee_plan::Plan;
 use clap::ValueEnum;
 
-use crate::arguments::Export;
-use crate::losses::{Change, Losses};
+use crate::arguments::ExportArgs;
+use crate::losses::{LossKind, Losses};
 use aee_load::first_line;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -29,34 +29,34 @@ pub enum Target {
 }
 
 /// The losses, by the policy's lines.
-struct Notes<'a> {
+struct LossRecorder<'a> {
     policy: &'a Policy,
     losses: Losses,
 }
 
 /// `sources` are the policy's files.
 pub fn convert(
-    order: &Export,
+    args: &ExportArgs,
     (policy, sources): (&Policy, &[PathBuf]),
     plan: Plan,
     places: &Places,
 ) -> Result<(String, Losses), String> {
-    let mut notes = Notes { policy, losses: Losses::default() };
-    let command = if order.command.is_empty() { &["sh".to_owned()] } else { order.command.as_slice() };
-    let text = match order.to {
-        Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, sources, command, &mut notes)?),
+    let mut recorder = LossRecorder { policy, losses: Losses::default() };
+    let command = if args.command.is_empty() { &["sh".to_owned()] } else { args.command.as_slice() };
+    let text = match args.to {
+        Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, sources, command, &mut recorder)?),
         Target::Seccomp => {
-            notes.general(Change::PermitsMore, "a profile holds only the rules on system calls");
-            format!("{:#}\n", seccomp::profile(plan.architecture, &mut notes))
+            recorder.general(LossKind::PermitsMore, "a profile holds only the rules on system calls");
+            format!("{:#}\n", seccomp::profile(plan.architecture, &mut recorder))
         }
-        Target::Kubernetes => kubernetes::manifests(order, plan, command, &mut notes)?,
-        Target::KubernetesSeccomp => format!("{:#}\n", seccomp::around_the_shim(policy, plan.architecture)),
+        Target::Kubernetes => kubernetes::manifests(args, plan, command, &mut recorder)?,
+        Target::KubernetesSeccomp => format!("{:#}\n", seccomp::shim_profile(policy, plan.architecture)),
     };
-    Ok((text, notes.losses))
+    Ok((text, recorder.losses))
 }
 
-impl Notes<'_> {
-    fn rule(&mut self, rule: &Rule, change: Change, why: &str) {
+impl LossRecorder<'_> {
+    fn rule(&mut self, rule: &Rule, change: LossKind, why: &str) {
         self.losses.add(
             self.policy.location(&rule.origin),
             change,
@@ -64,7 +64,7 @@ impl Notes<'_> {
         );
     }
 
-    fn general(&mut self, change: Change, message: &str) {
+    fn general(&mut self, change: LossKind, message: &str) {
         let file = self.policy.sources.first().map(|root| root.name.clone());
         self.losses.add(file.unwrap_or_default(), change, message.to_owned());
     }

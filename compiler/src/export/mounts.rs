@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use aee_lang::{Decision, Effect, Evaluator, FileAction, Places, Policy, Request};
 
-use super::walk::{Found, matches};
-use aee_load::{deny, rooted};
+use super::walk::{MatchedPaths, matching_paths};
+use aee_load::{absolute_pattern, file_deny};
 
 const MAX_MOUNTS: usize = 20_000;
 
@@ -22,7 +22,7 @@ pub enum Mount {
     /// The host's file, by its real path.
     Bind(PathBuf, Access),
     /// A directory of the container's own.
-    Own {
+    Private {
         exec: bool,
     },
     Mask {
@@ -37,11 +37,11 @@ pub struct Layout {
     pub refused: Vec<(PathBuf, &'static str)>,
 }
 
-struct Judge<'a>(Evaluator<'a>);
+struct AccessEvaluator<'a>(Evaluator<'a>);
 
-impl Judge<'_> {
-    fn each(&self, path: &Path, test: impl Fn(Decision<'_>) -> bool) -> Access {
-        let holds = |action| test(self.0.decide(&Request::File(action, rooted(path, &[]))));
+impl AccessEvaluator<'_> {
+    fn access_where(&self, path: &Path, test: impl Fn(Decision<'_>) -> bool) -> Access {
+        let holds = |action| test(self.0.decide(&Request::File(action, absolute_pattern(path, &[]))));
         Access {
             read: holds(FileAction::Read),
             write: holds(FileAction::Write),
@@ -50,20 +50,20 @@ impl Judge<'_> {
     }
 
     fn granted(&self, path: &Path) -> Access {
-        self.each(path, |decision| decision.effect == Effect::Allow)
+        self.access_where(path, |decision| decision.effect == Effect::Allow)
     }
 
     fn undenied(&self, path: &Path) -> Access {
-        self.each(path, |decision| decision.rules.iter().all(|rule| rule.effect != Effect::Deny))
+        self.access_where(path, |decision| decision.rules.iter().all(|rule| rule.effect != Effect::Deny))
     }
 }
 
 pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
-    let (Found { paths, unreadable }, own) = matches(policy, places)?;
+    let (MatchedPaths { paths, unreadable }, private) = matching_paths(policy, places)?;
     let usable = paths.iter().filter(|path| !path.starts_with("/proc") && !is_usual_device(path));
     let named: Vec<_> = usable.filter_map(|path| Some((path, path.canonicalize().ok()?))).collect();
-    let policy = with_targets(policy, places, &named, &unreadable);
-    let judge = Judge(Evaluator::new(&policy, places.clone()));
+    let policy = with_denied_link_targets(policy, places, &named, &unreadable);
+    let evaluator = AccessEvaluator(Evaluator::new(&policy, places.clone()));
     let mut layout = Layout { mounts: BTreeMap::new(), refused: Vec::new() };
 
     // A bind of a link shows its target under a second name, so all that is named under that needs the second name too.
@@ -71,7 +71,7 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
     let mut wanted: BTreeMap<_, _> = reals.iter().map(|real| ((*real).clone(), (*real).clone())).collect();
     for (path, real) in named.iter().filter(|(path, real)| *path != real) {
         let is_planted = |above: &Path| {
-            above.is_symlink() && above.parent().is_some_and(|parent| judge.granted(parent).write)
+            above.is_symlink() && above.parent().is_some_and(|parent| evaluator.granted(parent).write)
         };
         if !path.ancestors().any(is_planted) {
             let under = reals
@@ -80,19 +80,24 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
             wanted.extend(
                 under.map(|(inner, rest)| (path.join(rest).components().collect(), (*inner).clone())),
             );
-        } else if both(judge.granted(path), judge.granted(real)) != judge.granted(path) {
+        } else if intersection(evaluator.granted(path), evaluator.granted(real)) != evaluator.granted(path) {
             layout.refused.push(((*path).clone(), "a sandbox could have planted the link that leads there"));
         }
     }
-    layout
-        .mounts
-        .extend(own.into_iter().map(|path| (path.clone(), Mount::Own { exec: judge.undenied(&path).exec })));
+    layout.mounts.extend(
+        private
+            .into_iter()
+            .map(|path| (path.clone(), Mount::Private { exec: evaluator.undenied(&path).exec })),
+    );
     for (path, real) in wanted {
-        let access = |below: &str| both(judge.granted(&path.join(below)), judge.undenied(&real.join(below)));
+        let access = |below: &str| {
+            intersection(evaluator.granted(&path.join(below)), evaluator.undenied(&real.join(below)))
+        };
         layout.add(&path, access(""), access(if real.is_dir() { "\u{1}" } else { "" }));
     }
     let is_stranded = |(path, _): &(&PathBuf, &Mount)| {
-        !path.exists() && matches!(layout.above(path), Some((_, Mount::Bind(_, Access { write: false, .. }))))
+        !path.exists()
+            && matches!(layout.mount_above(path), Some((_, Mount::Bind(_, Access { write: false, .. }))))
     };
     for path in layout.mounts.iter().filter(is_stranded).map(|(path, _)| path.clone()).collect::<Vec<_>>() {
         layout.mounts.remove(&path);
@@ -105,34 +110,35 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
 }
 
 /// A deny covers a link and its target. A directory that cannot be listed could hold any match, so it is hidden whole.
-fn with_targets(
+fn with_denied_link_targets(
     policy: &Policy,
     places: &Places,
     named: &[(&PathBuf, PathBuf)],
     unreadable: &[PathBuf],
 ) -> Policy {
-    let (judge, mut whole) = (Judge(Evaluator::new(policy, places.clone())), policy.clone());
+    let (evaluator, mut whole) = (AccessEvaluator(Evaluator::new(policy, places.clone())), policy.clone());
     let links: Vec<_> = named
         .iter()
         .filter(|(path, real)| *path != real)
-        .map(|(path, real)| (judge.undenied(path), real))
+        .map(|(path, real)| (evaluator.undenied(path), real))
         .collect();
     let targets = |is_free: fn(&Access) -> bool| {
-        links.iter().filter(move |(access, _)| !is_free(access)).map(|(_, real)| rooted(real, &[]))
+        links.iter().filter(move |(access, _)| !is_free(access)).map(|(_, real)| absolute_pattern(real, &[]))
     };
-    let hidden = targets(|access| access.read).chain(unreadable.iter().map(|path| rooted(path, &[])));
+    let hidden =
+        targets(|access| access.read).chain(unreadable.iter().map(|path| absolute_pattern(path, &[])));
     let denies = [
         (FileAction::Read, hidden.collect()),
         (FileAction::Write, targets(|access| access.write).collect()),
         (FileAction::Exec, targets(|access| access.exec).collect()),
     ];
     whole.rules.extend(
-        denies.into_iter().filter_map(|(action, list)| Some(deny(action, list, policy.rules.first()?))),
+        denies.into_iter().filter_map(|(action, list)| Some(file_deny(action, list, policy.rules.first()?))),
     );
     whole
 }
 
-fn both(one: Access, other: Access) -> Access {
+fn intersection(one: Access, other: Access) -> Access {
     Access { read: one.read && other.read, write: one.write && other.write, exec: one.exec && other.exec }
 }
 
@@ -144,12 +150,12 @@ fn is_usual_device(path: &Path) -> bool {
 }
 
 impl Layout {
-    pub fn above<'a>(&self, path: &'a Path) -> Option<(&'a Path, Mount)> {
+    pub fn mount_above<'a>(&self, path: &'a Path) -> Option<(&'a Path, Mount)> {
         path.ancestors().skip(1).find_map(|above| Some((above, self.mounts.get(above)?.clone())))
     }
 
     fn add(&mut self, path: &Path, itself: Access, within: Access) {
-        let above = self.above(path);
+        let above = self.mount_above(path);
         let inherited =
             if let Some((_, Mount::Bind(_, access))) = &above { *access } else { Access::default() };
         // Inside a bind, a link shows as itself, and its target is judged on its own.

@@ -9,37 +9,37 @@ use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Mount};
-use super::{Notes, seccomp};
-use crate::losses::Change::{NotCarried, PermitsMore};
-use aee_load::{deny, hiding, rooted};
+use super::{LossRecorder, seccomp};
+use crate::losses::LossKind::{NotCarried, PermitsMore};
+use aee_load::{absolute_pattern, as_file_deny, file_deny};
 
-const CPU_PERIOD: u64 = 100_000;
+const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
 pub fn configuration(
     plan: &Plan,
     places: &Places,
     sources: &[PathBuf],
     command: &[String],
-    notes: &mut Notes<'_>,
+    recorder: &mut LossRecorder<'_>,
 ) -> Result<Value, String> {
-    let layout = mounts::layout(&with_controls(notes.policy, places, sources), places)?;
+    let layout = mounts::layout(&with_controls(recorder.policy, places, sources), places)?;
     layout
         .refused
         .iter()
-        .for_each(|(path, why)| notes.general(NotCarried, &format!("{}: {why}", path.display())));
+        .for_each(|(path, why)| recorder.general(NotCarried, &format!("{}: {why}", path.display())));
     if Path::new(&places.workspace).join(".git").is_file() {
-        notes.general(NotCarried, "the git directories of a linked worktree; grant them by their paths");
+        recorder.general(NotCarried, "the git directories of a linked worktree; grant them by their paths");
     }
-    notes.general(
+    recorder.general(
         NotCarried,
         "the sandbox's own /etc/hosts, so `localhost` is no name unless the host's is granted",
     );
-    notes.policy.rules.iter().for_each(|rule| losses(rule, notes));
-    notes.general(
+    recorder.policy.rules.iter().for_each(|rule| note_losses(rule, recorder));
+    recorder.general(
         PermitsMore,
         "file rules cover what exists now: a protected file that appears later, or takes a link's place, is not covered",
     );
-    notes.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
+    recorder.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
 
     let system = |at: &str, kind: &str, options: &[&str]| json!({ "destination": at, "type": kind, "source": kind, "options": options });
     let mut mounts = vec![
@@ -47,17 +47,17 @@ pub fn configuration(
         system("/dev", "tmpfs", &["nosuid", "strictatime", "mode=755", "size=65536k"]),
         system("/dev/pts", "devpts", &["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620"]),
     ];
-    let mut sealed = vec!["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+    let mut read_only = vec!["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
     for (path, mount) in &layout.mounts {
         let at = path.to_str().ok_or(format!("{} is not valid UTF-8; rename it", path.display()))?;
         let bind = |source: &Path, options: Vec<&str>| json!({ "destination": at, "type": "bind", "source": source.to_str(), "options": options });
         mounts.push(match mount {
-            Mount::Own { exec } => {
+            Mount::Private { exec } => {
                 system(at, "tmpfs", &["nosuid", "nodev", if *exec { "exec" } else { "noexec" }, "mode=1777"])
             }
             // It is sealed only once the mounts inside it are made.
             Mount::Mask { is_directory: true } => {
-                sealed.push(at);
+                read_only.push(at);
                 system(at, "tmpfs", &["nosuid", "nodev", "mode=111"])
             }
             // A device on a mount without devices cannot be opened.
@@ -82,7 +82,7 @@ pub fn configuration(
         });
     }
 
-    let (user, group) = caller()?;
+    let (user, group) = effective_ids()?;
     let namespaces =
         ["pid", "network", "ipc", "uts", "mount"].into_iter().chain((user != 0).then_some("user"));
     let mut linux = Map::from_iter([
@@ -98,8 +98,8 @@ pub fn configuration(
                 "/sys/firmware"
             ]),
         ),
-        ("readonlyPaths".to_owned(), json!(sealed)),
-        ("seccomp".to_owned(), seccomp::profile(plan.architecture, notes)),
+        ("readonlyPaths".to_owned(), json!(read_only)),
+        ("seccomp".to_owned(), seccomp::profile(plan.architecture, recorder)),
     ]);
     for (key, id) in [("uidMappings", user), ("gidMappings", group)].into_iter().filter(|_| user != 0) {
         linux.insert(key.to_owned(), json!([{ "containerID": 0, "hostID": id, "size": 1 }]));
@@ -131,12 +131,15 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
     let git = |name: &str, words: &[&str]| {
         let inside = Request::File(
             FileAction::Write,
-            rooted(&Path::new(&places.workspace).join(".git").join(name), &[]),
+            absolute_pattern(&Path::new(&places.workspace).join(".git").join(name), &[]),
         );
         let decision = Evaluator::new(policy, places.clone()).decide(&inside);
-        let said = (decision.effect == Effect::Deny)
+        let output = (decision.effect == Effect::Deny)
             .then(|| Command::new("git").args(words).current_dir(&places.workspace).output().ok());
-        said.flatten().map(|said| String::from_utf8_lossy(&said.stdout).into_owned()).unwrap_or_default()
+        output
+            .flatten()
+            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
+            .unwrap_or_default()
     };
     let (hooks, settings) = (
         git("hooks", &["rev-parse", "--git-path", "hooks"]),
@@ -145,15 +148,17 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
     let of_git = hooks.lines().chain(settings.split('\0').filter_map(|origin| origin.strip_prefix("file:")));
     let kept = of_git.map(|path| Path::new(&places.workspace).join(path)).chain(sources.iter().cloned());
     let kept: BTreeSet<_> =
-        kept.filter_map(|path| path.canonicalize().ok()).map(|path| rooted(&path, &[])).collect();
+        kept.filter_map(|path| path.canonicalize().ok()).map(|path| absolute_pattern(&path, &[])).collect();
     let mut whole = policy.clone();
-    whole.rules.extend(policy.secrets().filter_map(|(rule, _)| hiding(rule)));
-    whole.rules.extend(policy.rules.first().map(|any| deny(FileAction::Write, Vec::from_iter(kept), any)));
+    whole.rules.extend(policy.secrets().filter_map(|(rule, _)| as_file_deny(rule)));
+    whole
+        .rules
+        .extend(policy.rules.first().map(|any| file_deny(FileAction::Write, Vec::from_iter(kept), any)));
     whole
 }
 
 /// The effective user and group.
-fn caller() -> Result<(u32, u32), String> {
+fn effective_ids() -> Result<(u32, u32), String> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let id = |key: &str| {
         status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse().ok())
@@ -176,15 +181,15 @@ fn resources(plan: &Plan) -> Option<Value> {
     let limits = [
         amount(Resource::Memory).map(|bytes| ("memory", json!({ "limit": bytes, "swap": bytes }))),
         amount(Resource::Cpu).map(|thousandths| {
-            ("cpu", json!({ "quota": thousandths * CPU_PERIOD / 1000, "period": CPU_PERIOD }))
+            ("cpu", json!({ "quota": thousandths * CPU_PERIOD_MICROSECONDS / 1000, "period": CPU_PERIOD_MICROSECONDS }))
         }),
         amount(Resource::Processes).map(|count| ("pids", json!({ "limit": count }))),
     ];
     limits.iter().any(Option::is_some).then(|| limits.into_iter().flatten().collect())
 }
 
-fn losses(rule: &Rule, notes: &mut Notes<'_>) {
-    let is_built_in = notes.policy.modules.contains_key(&rule.origin.source);
+fn note_losses(rule: &Rule, recorder: &mut LossRecorder<'_>) {
+    let is_built_in = recorder.policy.modules.contains_key(&rule.origin.source);
     let (change, why) = match &rule.kind {
         Kind::HarmfulWrites(_) => (PermitsMore, "a mount cannot judge what is written"),
         _ if !rule.unless.is_empty() => {
@@ -208,5 +213,5 @@ fn losses(rule: &Rule, notes: &mut Notes<'_>) {
         Kind::Limit(Limit::Time(_)) => (PermitsMore, "a runtime has no time limit"),
         _ => return,
     };
-    notes.rule(rule, change, why);
+    recorder.rule(rule, change, why);
 }

@@ -6,31 +6,31 @@ use aee_lang::{Comparison, Condition, Effect, Kind, Policy, Rule};
 use aee_plan::Architecture;
 use serde_json::{Value, json};
 
-use super::Notes;
-use crate::losses::Change;
+use super::LossRecorder;
+use crate::losses::LossKind;
 
 const MAX_PIECES: usize = 1024;
 const ENOSYS: u32 = 38;
 /// What `std.base` has, and what the shim builds a sandbox with.
-const FOR_THE_SHIM: &str =
+const SHIM_GROUPS: &str =
     "@process @memory @files @io @signals @time @network @ipc @identity @sandbox @debug @namespaces @mount";
 
 /// For each argument, the bits that are fixed, and their values.
-type Piece = [(u64, u64); 6];
+type ArgumentPiece = [(u64, u64); 6];
 /// A truth, or an argument and a bit of it that the truth depends on.
-type Answer = Result<bool, (usize, u64)>;
+type TruthOrSplit = Result<bool, (usize, u64)>;
 
-pub fn profile(architecture: Architecture, notes: &mut Notes<'_>) -> Value {
+pub fn profile(architecture: Architecture, recorder: &mut LossRecorder<'_>) -> Value {
     let (mut always, mut entries) = (Vec::new(), Vec::new());
     for call in Syscall::all() {
-        let rules: Vec<_> = rules(notes.policy, call).collect();
-        match pieces(&rules, call) {
-            Some(pieces) if pieces == [Piece::default()] => always.push(call.name),
+        let rules: Vec<_> = rules(recorder.policy, call).collect();
+        match allowed_pieces(&rules, call) {
+            Some(pieces) if pieces == [ArgumentPiece::default()] => always.push(call.name),
             Some(pieces) => entries.extend(pieces.iter().map(|piece| entry(call, piece))),
             None => rules.iter().filter(|(_, when)| when.is_some()).for_each(|(rule, _)| {
-                notes.rule(
+                recorder.rule(
                     rule,
-                    Change::NotCarried,
+                    LossKind::NotCarried,
                     &format!("too intricate for a profile, so {} is denied", call.name),
                 );
             }),
@@ -44,8 +44,8 @@ pub fn profile(architecture: Architecture, notes: &mut Notes<'_>) -> Value {
 }
 
 /// The shim's own filter narrows this again for the command.
-pub fn around_the_shim(policy: &Policy, architecture: Architecture) -> Value {
-    let needed: Vec<_> = FOR_THE_SHIM.split(' ').filter_map(syscalls::group).flatten().collect();
+pub fn shim_profile(policy: &Policy, architecture: Architecture) -> Value {
+    let needed: Vec<_> = SHIM_GROUPS.split(' ').filter_map(syscalls::group).flatten().collect();
     let is_wanted = |call: &Syscall| {
         needed.contains(call) || rules(policy, *call).any(|(rule, _)| rule.effect == Effect::Allow)
     };
@@ -66,7 +66,7 @@ fn document(architecture: Architecture, always: &[&str], others: impl Iterator<I
     })
 }
 
-fn entry(call: Syscall, piece: &Piece) -> Value {
+fn entry(call: Syscall, piece: &ArgumentPiece) -> Value {
     let tests = piece.iter().enumerate().filter(|(_, (mask, _))| *mask != 0);
     let args = tests.map(|(index, (mask, value))| json!({ "index": index, "value": mask, "valueTwo": value, "op": "SCMP_CMP_MASKED_EQ" }));
     json!({ "names": [call.name], "action": "SCMP_ACT_ALLOW", "args": args.collect::<Vec<_>>() })
@@ -80,15 +80,15 @@ fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<
 }
 
 /// The allowed ones. `None` if there are too many.
-fn pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<Piece>> {
-    let (mut waiting, mut allowed) = (vec![Piece::default()], Vec::new());
+fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<ArgumentPiece>> {
+    let (mut waiting, mut allowed) = (vec![ArgumentPiece::default()], Vec::new());
     for _ in 0..MAX_PIECES * 64 {
         let Some(piece) = waiting.pop() else { return Some(allowed).filter(|all| all.len() <= MAX_PIECES) };
         let any = |effect| {
             let each = rules.iter().filter(|(rule, _)| rule.effect == effect);
-            settle(each.map(|(_, when)| when.map_or(Ok(true), |when| holds(when, call, &piece))), true)
+            combine(each.map(|(_, when)| when.map_or(Ok(true), |when| evaluate(when, call, &piece))), true)
         };
-        match settle([any(Effect::Allow), any(Effect::Deny).map(|denied| !denied)].into_iter(), false) {
+        match combine([any(Effect::Allow), any(Effect::Deny).map(|denied| !denied)].into_iter(), false) {
             Ok(is_allowed) => allowed.extend(is_allowed.then_some(piece)),
             Err((index, bit)) => waiting.extend([bit, 0].map(|set| {
                 let mut half = piece;
@@ -103,7 +103,7 @@ fn pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<Pi
 }
 
 /// "Any" if `decisive` is true, and "all" if it is false.
-fn settle(each: impl Iterator<Item = Answer>, decisive: bool) -> Answer {
+fn combine(each: impl Iterator<Item = TruthOrSplit>, decisive: bool) -> TruthOrSplit {
     let each: Vec<_> = each.collect();
     if each.contains(&Ok(decisive)) {
         Ok(decisive)
@@ -112,11 +112,11 @@ fn settle(each: impl Iterator<Item = Answer>, decisive: bool) -> Answer {
     }
 }
 
-fn holds(condition: &Condition, call: Syscall, piece: &Piece) -> Answer {
+fn evaluate(condition: &Condition, call: Syscall, piece: &ArgumentPiece) -> TruthOrSplit {
     let (arg, mask, operator, value) = match *condition {
-        Condition::Any(ref each) => return settle(each.iter().map(|one| holds(one, call, piece)), true),
-        Condition::All(ref each) => return settle(each.iter().map(|one| holds(one, call, piece)), false),
-        Condition::Not(ref inner) => return holds(inner, call, piece).map(|holds| !holds),
+        Condition::Any(ref each) => return combine(each.iter().map(|one| evaluate(one, call, piece)), true),
+        Condition::All(ref each) => return combine(each.iter().map(|one| evaluate(one, call, piece)), false),
+        Condition::Not(ref inner) => return evaluate(inner, call, piece).map(|holds| !holds),
         Condition::Test { arg, mask, operator, value } => (arg, mask, operator, value),
     };
     let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };

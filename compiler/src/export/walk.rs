@@ -8,15 +8,15 @@ use aee_lang::{FileAction, Kind, PathPattern, Places, Policy, Segment};
 const MAX_ENTRIES: usize = 2_000_000;
 
 #[derive(Default)]
-pub struct Found {
+pub struct MatchedPaths {
     pub paths: BTreeSet<PathBuf>,
     /// Directories that a pattern goes into, and that cannot be listed.
     pub unreadable: Vec<PathBuf>,
 }
 
 /// Whatever exists that a rule names, and the `private` and `cache` directories.
-pub fn matches(policy: &Policy, places: &Places) -> Result<(Found, Vec<PathBuf>), String> {
-    let (mut starts, mut own) = (BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new(), Vec::new());
+pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths, Vec<PathBuf>), String> {
+    let (mut starts, mut private) = (BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new(), Vec::new());
     let split = |pattern: &'_ PathPattern| {
         let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).map(str::to_owned).collect();
         let each = places
@@ -35,11 +35,11 @@ pub fn matches(policy: &Policy, places: &Places) -> Result<(Found, Vec<PathBuf>)
                     });
                 }
             }
-            Kind::Directories { paths, .. } => own.extend(paths.iter().flat_map(|path| split(path).0)),
+            Kind::Directories { paths, .. } => private.extend(paths.iter().flat_map(|path| split(path).0)),
             _ => {}
         }
     }
-    let (mut waiting, mut found, mut left) = (Vec::from_iter(starts), Found::default(), MAX_ENTRIES);
+    let (mut waiting, mut found, mut left) = (Vec::from_iter(starts), MatchedPaths::default(), MAX_ENTRIES);
     while let Some((path, patterns)) = waiting.pop() {
         // The root is the container's own, so a grant of it is one of each entry.
         let is_root = path.parent().is_none() && patterns.contains(&[][..]);
@@ -55,23 +55,26 @@ pub fn matches(policy: &Policy, places: &Places) -> Result<(Found, Vec<PathBuf>)
                 .checked_sub(1)
                 .ok_or(format!("the patterns reach more than {MAX_ENTRIES} files; narrow them"))?;
             let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|kind| kind.is_dir()));
-            let mut next: BTreeSet<_> =
-                patterns.iter().flat_map(|rest| after(rest, &name.to_string_lossy(), is_directory)).collect();
+            let mut next: BTreeSet<_> = patterns
+                .iter()
+                .flat_map(|rest| remaining_patterns(rest, &name.to_string_lossy(), is_directory))
+                .collect();
             next.extend(is_root.then_some(&[][..]));
             waiting.extend(
                 (!next.is_empty() && entry.path() != Path::new("/proc")).then(|| (entry.path(), next)),
             );
         }
     }
-    Ok((found, own))
+    Ok((found, private))
 }
 
 /// What is left of a pattern under one name. `**` enters no link.
-fn after<'a>(pattern: &'a [Segment], name: &str, is_directory: bool) -> Vec<&'a [Segment]> {
+fn remaining_patterns<'a>(pattern: &'a [Segment], name: &str, is_directory: bool) -> Vec<&'a [Segment]> {
     match pattern.split_first() {
-        Some((Segment::AnyDepth, rest)) => {
-            after(rest, name, is_directory).into_iter().chain(is_directory.then_some(pattern)).collect()
-        }
+        Some((Segment::AnyDepth, rest)) => remaining_patterns(rest, name, is_directory)
+            .into_iter()
+            .chain(is_directory.then_some(pattern))
+            .collect(),
         Some((Segment::Name(glob), rest)) if glob.matches(name) => vec![rest],
         _ => Vec::new(),
     }

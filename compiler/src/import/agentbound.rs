@@ -4,18 +4,18 @@ use super::document::Node;
 use super::{Import, Result};
 
 pub fn read(top: &Node, import: &mut Import) -> Result<()> {
-    let line = top.need("permissions")?.line;
+    let line = top.require("permissions")?.line;
     let permissions = top.texts("permissions")?;
     for key in ["description", "registry", "package_name", "version", "$schema"] {
         top.dismiss(key)?;
     }
-    let server = top.word("name")?.filter(|name| aee_lang::is_server_name(name)).unwrap_or("server");
+    let server = top.optional_text("name")?.filter(|name| aee_lang::is_server_name(name)).unwrap_or("server");
     let has = |wanted: &str| permissions.iter().any(|(_, name)| name.strip_prefix("mcp.ac.") == Some(wanted));
 
     import.draft.rule("use std.base".to_owned());
-    import.wider(line, "`use std.base` gives system programs, a private /tmp and home, and the usual variables, so that the server can start");
+    import.permits_more(line, "`use std.base` gives system programs, a private /tmp and home, and the usual variables, so that the server can start");
     if !has("system.exec") {
-        import.wider(
+        import.permits_more(
             line,
             "the manifest has no mcp.ac.system.exec, and the server can still start system programs",
         );
@@ -27,16 +27,22 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         let offer = match name.strip_prefix("mcp.ac.") {
             Some("filesystem.read") => {
                 import.rule(line, "allow read \".\"".to_owned());
-                import.lost(line, format!("{name} names no path, so it is given for the workspace only"));
+                import.not_carried(
+                    line,
+                    format!("{name} names no path, so it is given for the workspace only"),
+                );
                 continue;
             }
             Some("filesystem.write") => {
                 import.rule(line, "use std.protect".to_owned());
                 import.rule(line, "allow write \".\"".to_owned());
-                import.lost(line, format!("{name} names no path, so it is given for the workspace only"));
+                import.not_carried(
+                    line,
+                    format!("{name} names no path, so it is given for the workspace only"),
+                );
                 for other in ["filesystem.read", "filesystem.delete"].into_iter().filter(|other| !has(other))
                 {
-                    import.wider(
+                    import.permits_more(
                         line,
                         format!("`allow write` includes mcp.ac.{other}, which the manifest lacks"),
                     );
@@ -53,7 +59,7 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
             _ => None,
         };
         offer.into_iter().for_each(|rule| import.draft.offer(rule.to_owned(), &format!("for {name}")));
-        import.lost(line, match offer {
+        import.not_carried(line, match offer {
             Some(_) => format!("{name} names no target, so nothing is granted; complete the line that is left as a comment"),
             None => format!("{name} has no rule, so it is denied"),
         });

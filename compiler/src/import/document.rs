@@ -35,11 +35,11 @@ struct Entry {
     key: String,
     line: usize,
     value: Rc<Node>,
-    use_of: Cell<Use>,
+    state: Cell<KeyState>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
+enum KeyState {
     Unread,
     Read,
     /// With all that is in it.
@@ -94,7 +94,7 @@ fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
         if !keys.insert(key.clone()) {
             return malformed(line, format!("`{key}` is given twice"));
         } else if key != "<<" {
-            entries.push(Rc::new(Entry { key, line, value, use_of: Cell::new(Use::Unread) }));
+            entries.push(Rc::new(Entry { key, line, value, state: Cell::new(KeyState::Unread) }));
         } else if let Value::List(several) = &value.value {
             merged.extend(several.iter().cloned());
         } else {
@@ -178,17 +178,17 @@ impl Node {
         }
     }
 
-    fn take(&self, key: &str, use_of: Use) -> Result<Option<&Entry>> {
+    fn take(&self, key: &str, state: KeyState) -> Result<Option<&Entry>> {
         let found =
-            self.fields()?.iter().find(|entry| entry.key == key).inspect(|entry| entry.use_of.set(use_of));
+            self.fields()?.iter().find(|entry| entry.key == key).inspect(|entry| entry.state.set(state));
         Ok(found.map(|entry| &**entry).filter(|entry| !matches!(entry.value.value, Value::Null)))
     }
 
     pub fn get(&self, key: &str) -> Result<Option<&Self>> {
-        Ok(self.take(key, Use::Read)?.map(|entry| &*entry.value))
+        Ok(self.take(key, KeyState::Read)?.map(|entry| &*entry.value))
     }
 
-    pub fn need(&self, key: &str) -> Result<&Self> {
+    pub fn require(&self, key: &str) -> Result<&Self> {
         self.get(key)?.map_or_else(|| malformed(self.line, format!("`{key}` is missing here")), Ok)
     }
 
@@ -198,7 +198,7 @@ impl Node {
             Value::Text(text) | Value::Bare(text) => !["", "false"].contains(&text.as_str()),
             _ => entry.value.size > 1,
         };
-        Ok(self.take(key, Use::Dismissed)?.filter(says_something).map(|entry| entry.line))
+        Ok(self.take(key, KeyState::Dismissed)?.filter(says_something).map(|entry| entry.line))
     }
 
     /// Marks nothing as read.
@@ -210,7 +210,7 @@ impl Node {
         Ok(self
             .fields()?
             .iter()
-            .inspect(|entry| entry.use_of.set(Use::Read))
+            .inspect(|entry| entry.state.set(KeyState::Read))
             .map(|entry| (&*entry.key, &*entry.value)))
     }
 
@@ -236,7 +236,7 @@ impl Node {
         }
     }
 
-    pub fn word(&self, key: &str) -> Result<Option<&str>> {
+    pub fn optional_text(&self, key: &str) -> Result<Option<&str>> {
         self.get(key)?.map(Self::text).transpose()
     }
 
@@ -249,14 +249,14 @@ impl Node {
         self.get(key)?.map(|value| value.parse("true or false")).transpose()
     }
 
-    pub fn unread(&self, report: &mut dyn FnMut(usize, &str)) {
+    pub fn report_unread(&self, report: &mut dyn FnMut(usize, &str)) {
         match &self.value {
-            Value::List(items) => items.iter().for_each(|item| item.unread(report)),
+            Value::List(items) => items.iter().for_each(|item| item.report_unread(report)),
             Value::Map(entries) => {
-                entries.iter().for_each(|entry| match entry.use_of.replace(Use::Dismissed) {
-                    Use::Unread => report(entry.line, &entry.key),
-                    Use::Read => entry.value.unread(report),
-                    Use::Dismissed => {}
+                entries.iter().for_each(|entry| match entry.state.replace(KeyState::Dismissed) {
+                    KeyState::Unread => report(entry.line, &entry.key),
+                    KeyState::Read => entry.value.report_unread(report),
+                    KeyState::Dismissed => {}
                 })
             }
             _ => {}

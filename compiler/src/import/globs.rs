@@ -3,7 +3,7 @@
 use aee_lang::Glob;
 
 /// What stands in for a pattern.
-pub struct Stars {
+pub struct TranslatedGlob {
     /// Ready for quotes.
     pub text: String,
     /// It matches more than the pattern does: `?`, `[]` or `{}` became a star.
@@ -11,7 +11,7 @@ pub struct Stars {
 }
 
 /// For one name. A run of stars is one.
-pub fn name(pattern: &str) -> Stars {
+pub fn name(pattern: &str) -> TranslatedGlob {
     let (mut pieces, mut is_wider, mut rest) = (vec![String::new()], false, pattern.chars());
     while let Some(c) = rest.next() {
         let close = [('[', ']'), ('{', '}')]
@@ -28,11 +28,11 @@ pub fn name(pattern: &str) -> Stars {
             piece.push(if c == '\\' { rest.next().unwrap_or(c) } else { c });
         }
     }
-    Stars { text: Glob(pieces).to_string(), is_wider }
+    TranslatedGlob { text: Glob(pieces).to_string(), is_wider }
 }
 
 /// For a path. A `**` that is not a whole name crosses slashes in some tools and not in others, so a deny gets both.
-pub fn path(pattern: &str, denies: bool) -> Stars {
+pub fn path(pattern: &str, denies: bool) -> TranslatedGlob {
     // Alternatives that span names, as in `{a/b,c}`.
     let spanning = pattern.split('/').position(|name| name.matches('{').count() > name.matches('}').count());
     let (mut names, mut is_wider) = (Vec::new(), spanning.is_some());
@@ -50,7 +50,7 @@ pub fn path(pattern: &str, denies: bool) -> Stars {
         }
     }
     names.extend(spanning.map(|_| "**".to_owned()));
-    Stars { text: names.join("/"), is_wider }
+    TranslatedGlob { text: names.join("/"), is_wider }
 }
 
 /// `HOST`, with brackets around an IPv6 address or block.

@@ -18,7 +18,7 @@ use aee_lang::Source;
 use aee_plan::Architecture;
 use clap::ValueEnum;
 
-use crate::losses::{Change, Losses};
+use crate::losses::{LossKind, Losses};
 use aee_draft::{Draft, is_valid};
 
 pub const MAX_BYTES: usize = 4 << 20;
@@ -98,8 +98,8 @@ pub fn convert(
         Tool::Seccomp => seccomp::read(&top, architecture, &mut import),
         Tool::Agentbound => agentbound::read(&top, &mut import),
     }?;
-    top.unread(&mut |line, key| {
-        import.wider(line, format!("`{key}` is not known, so any restriction in it is lost"))
+    top.report_unread(&mut |line, key| {
+        import.permits_more(line, format!("`{key}` is not known, so any restriction in it is lost"))
     });
 
     let text = import.draft.finish();
@@ -111,12 +111,12 @@ pub fn convert(
 }
 
 impl Import {
-    fn lost(&mut self, line: usize, message: impl Into<String>) {
-        self.losses.add(format!("{}:{line}", self.file), Change::NotCarried, message.into());
+    fn not_carried(&mut self, line: usize, message: impl Into<String>) {
+        self.losses.add(format!("{}:{line}", self.file), LossKind::NotCarried, message.into());
     }
 
-    fn wider(&mut self, line: usize, message: impl Into<String>) {
-        self.losses.add(format!("{}:{line}", self.file), Change::PermitsMore, message.into());
+    fn permits_more(&mut self, line: usize, message: impl Into<String>) {
+        self.losses.add(format!("{}:{line}", self.file), LossKind::PermitsMore, message.into());
     }
 
     /// Starts a paragraph.
@@ -130,8 +130,12 @@ impl Import {
         match (is_valid(&statement), statement.starts_with("deny")) {
             (true, _) if self.written.insert(statement.clone()) => self.draft.rule(statement),
             (true, _) => {}
-            (false, true) => self.wider(line, format!("this cannot be written as a rule: {statement}")),
-            (false, false) => self.lost(line, format!("this cannot be written as a rule: {statement}")),
+            (false, true) => {
+                self.permits_more(line, format!("this cannot be written as a rule: {statement}"))
+            }
+            (false, false) => {
+                self.not_carried(line, format!("this cannot be written as a rule: {statement}"))
+            }
         }
     }
 
@@ -139,11 +143,11 @@ impl Import {
     fn use_base(&mut self, line: usize) {
         self.draft.rule("use std.base".to_owned());
         self.draft.offer("allow write, exec \".\"".to_owned(), "if the command works in this project");
-        self.wider(line, "the source names no files, so `use std.base` gives system programs, a private /tmp and home, and the usual variables");
+        self.permits_more(line, "the source names no files, so `use std.base` gives system programs, a private /tmp and home, and the usual variables");
     }
 }
 
-fn joined(start: &str, list: impl IntoIterator<Item = String>) -> String {
+fn comma_list(start: &str, list: impl IntoIterator<Item = String>) -> String {
     list.into_iter()
         .reduce(|all, one| format!("{all}, {one}"))
         .map_or_else(String::new, |all| format!("{start}{all}"))

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::document::Node;
-use super::{Import, Result, globs, joined, malformed};
+use super::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
 const MAX_RULES: usize = 10_000;
@@ -18,7 +18,7 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
             ["image", "entrypoint", "metadata", "env", "timeout", "resourceLimits", "volumes", "extensions"]
         {
             let restricts = ["timeout", "resourceLimits"].contains(&key);
-            let note = if restricts { Import::wider } else { Import::lost };
+            let note = if restricts { Import::permits_more } else { Import::not_carried };
             top.dismiss(key)?
                 .into_iter()
                 .for_each(|line| note(import, line, format!("`{key}`: only the egress rules are read")));
@@ -31,7 +31,7 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         if policy.entries()?.next().is_some() {
             return malformed(policy.line, "expected `networkPolicy`, or its `defaultAction` and `egress`");
         }
-        import.lost(policy.line, "an empty policy allows everything in OpenSandbox's API and nothing in its sidecar; this allows nothing");
+        import.not_carried(policy.line, "an empty policy allows everything in OpenSandbox's API and nothing in its sidecar; this allows nothing");
     }
     if let Some(past) = rules.get(MAX_RULES) {
         return malformed(past.line, format!("there are more than {MAX_RULES} rules"));
@@ -40,33 +40,34 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     import.draft.paragraph();
 
     // The line of each target so far, and the allowed ones by each wider target that they lie under.
-    let (mut decided, mut inside) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+    let (mut decided, mut allowed_under) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
     for rule in &rules {
-        let (allows, written) = (rule.get("action")?.map_or(Ok(false), allows)?, rule.need("target")?);
-        let (target, line) = (normal(written.text()?), written.line);
+        let (allows, written) = (rule.get("action")?.map_or(Ok(false), allows)?, rule.require("target")?);
+        let (target, line) = (normalize_target(written.text()?), written.line);
         let quoted = |target: &String| format!("\"{}\"", globs::host(target));
         if !is_valid(&format!("deny connect {}", quoted(&target)))
-            || target.contains(':') && block(&target).is_none()
+            || target.contains(':') && parse_block(&target).is_none()
         {
             return malformed(line, format!("`{target}` is not a name, `*.name`, an address or a block"));
         }
-        let wider = wider(&target);
+        let wider = covering_targets(&target);
         if let Some(earlier) = wider.iter().chain([&target]).find_map(|other| decided.get(other)) {
-            import.lost(
+            import.not_carried(
                 line,
                 format!("the rule for {target} never applies, since line {earlier} matches first"),
             );
             continue;
         }
         if allows
-            && (target == "localhost" || block(&target).is_some_and(|block| block.network().is_loopback()))
+            && (target == "localhost"
+                || parse_block(&target).is_some_and(|block| block.network().is_loopback()))
         {
-            import.lost(line, format!("{target} is the sandbox's own, and needs no rule"));
+            import.not_carried(line, format!("{target} is the sandbox's own, and needs no rule"));
         } else if allows {
-            wider.into_iter().for_each(|other| inside.entry(other).or_default().push(target.clone()));
+            wider.into_iter().for_each(|other| allowed_under.entry(other).or_default().push(target.clone()));
             import.rule(line, format!("allow connect \"{}:*\"", globs::host(&target)));
         } else {
-            let spared = joined(" except ", inside.get(&target).into_iter().flatten().map(quoted));
+            let spared = comma_list(" except ", allowed_under.get(&target).into_iter().flatten().map(quoted));
             import.rule(line, format!("deny connect {}{spared}", quoted(&target)));
         }
         decided.insert(target, line);
@@ -77,7 +78,7 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         import.section("The default action.");
         import.rule(action.line, "allow connect \"*:*\", \"0.0.0.0/0:*\", \"[::/0]:*\"".to_owned());
     }
-    import.lost(policy.line, "UDP to the allowed targets; `allow connect udp` opens it");
+    import.not_carried(policy.line, "UDP to the allowed targets; `allow connect udp` opens it");
     Ok(())
 }
 
@@ -89,7 +90,7 @@ fn allows(action: &Node) -> Result<bool> {
     }
 }
 
-fn block(target: &str) -> Option<IpNet> {
+fn parse_block(target: &str) -> Option<IpNet> {
     target
         .parse::<IpNet>()
         .or_else(|_| target.parse::<IpAddr>().map(IpNet::from))
@@ -97,18 +98,19 @@ fn block(target: &str) -> Option<IpNet> {
         .map(|block| block.trunc())
 }
 
-fn spell(block: IpNet) -> String {
+fn format_block(block: IpNet) -> String {
     if block.prefix_len() == block.max_prefix_len() { block.addr().to_string() } else { block.to_string() }
 }
 
-fn normal(target: &str) -> String {
-    block(target.trim()).map_or_else(|| target.trim().trim_end_matches('.').to_ascii_lowercase(), spell)
+fn normalize_target(target: &str) -> String {
+    parse_block(target.trim())
+        .map_or_else(|| target.trim().trim_end_matches('.').to_ascii_lowercase(), format_block)
 }
 
 /// Every target that covers this one. Two targets overlap only if one covers the other.
-fn wider(target: &str) -> Vec<String> {
-    if let Some(block) = block(target) {
-        return std::iter::successors(block.supernet(), IpNet::supernet).map(spell).collect();
+fn covering_targets(target: &str) -> Vec<String> {
+    if let Some(block) = parse_block(target) {
+        return std::iter::successors(block.supernet(), IpNet::supernet).map(format_block).collect();
     }
     let parents = target.match_indices('.').filter_map(|(at, _)| Some(format!("*{}", target.get(at..)?)));
     parents.chain(["*".to_owned()]).filter(|other| other != target).collect()

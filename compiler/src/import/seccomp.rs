@@ -8,7 +8,7 @@ use aee_lang::syscalls::{self, Syscall};
 use aee_plan::Architecture;
 
 use super::document::Node;
-use super::{Import, Result, joined, malformed};
+use super::{Import, Result, comma_list, malformed};
 
 /// The oldest Linux that aee runs on.
 const OLDEST_KERNEL: [u32; 2] = [5, 13];
@@ -16,7 +16,7 @@ const EPERM: u64 = 1;
 
 /// The conditions under which the profile allows a call, and refuses it. An empty one always holds.
 #[derive(Default)]
-struct Call {
+struct CallConditions {
     allowed: BTreeSet<String>,
     refused: BTreeSet<String>,
 }
@@ -28,29 +28,30 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
                 let keys: Vec<_> = node.entries()?.map(|(key, _)| key).filter(|key| *key != kept).collect();
                 keys.into_iter().try_for_each(|key| node.dismiss(key).map(drop))?;
             }
-            import.wider(
+            import.permits_more(
                 top.line,
                 "of this runtime configuration only `linux.seccomp` is read, and not its limits or mounts",
             );
-            linux.need("seccomp")?
+            linux.require("seccomp")?
         }
         None => top,
     };
-    let allows_by_default = action(profile.need("defaultAction")?, None, import)?;
+    let allows_by_default = action_allows(profile.require("defaultAction")?, None, import)?;
     let default_errno = profile.get("defaultErrnoRet")?.map(|errno| errno.parse("a number")).transpose()?;
     if let Some(errno) = default_errno.filter(|errno: &u64| *errno != EPERM) {
-        import.lost(profile.line, format!("a denied call fails with EPERM, and not with error {errno}"));
+        import
+            .not_carried(profile.line, format!("a denied call fails with EPERM, and not with error {errno}"));
     }
     profile.dismiss("defaultErrno")?;
     for key in ["archMap", "architectures"] {
         let message = "other architectures' conventions: a call in one ends the process";
-        profile.dismiss(key)?.into_iter().for_each(|line| import.lost(line, message));
+        profile.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, message));
     }
     for key in ["flags", "listenerPath", "listenerMetadata"] {
-        profile.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+        profile.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
     }
 
-    let mut calls = BTreeMap::<Syscall, Call>::new();
+    let mut calls = BTreeMap::<Syscall, CallConditions>::new();
     for entry in profile.list("syscalls")? {
         read_entry(entry, architecture, &mut calls, import)?;
     }
@@ -60,7 +61,7 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
 }
 
 /// Whether it lets the call through.
-fn action(node: &Node, names: Option<&str>, import: &mut Import) -> Result<bool> {
+fn action_allows(node: &Node, names: Option<&str>, import: &mut Import) -> Result<bool> {
     let (word, names) = (node.text()?, names.unwrap_or("the default"));
     let (allows, instead) = match word.strip_prefix("SCMP_ACT_") {
         Some("ALLOW") => return Ok(true),
@@ -71,32 +72,33 @@ fn action(node: &Node, names: Option<&str>, import: &mut Import) -> Result<bool>
         }
         _ => return malformed(node.line, format!("`{word}` is not a seccomp action")),
     };
-    import.lost(node.line, format!("{word} for {names}: such a call {instead}"));
+    import.not_carried(node.line, format!("{word} for {names}: such a call {instead}"));
     Ok(allows)
 }
 
 fn read_entry(
     entry: &Node,
     architecture: Architecture,
-    calls: &mut BTreeMap<Syscall, Call>,
+    calls: &mut BTreeMap<Syscall, CallConditions>,
     import: &mut Import,
 ) -> Result<()> {
     let mut names = entry.texts("names")?;
-    names.extend(entry.word("name")?.filter(|name| !name.is_empty()).map(|name| (entry.line, name)));
+    names.extend(entry.optional_text("name")?.filter(|name| !name.is_empty()).map(|name| (entry.line, name)));
     if !entry.has_any(&["names", "name"]) {
         return malformed(entry.line, "`names` is missing here");
     }
-    let listed = joined("", names.iter().map(|(_, name)| (*name).to_owned()));
-    let allows = action(entry.need("action")?, Some(&listed), import)?;
+    let listed = comma_list("", names.iter().map(|(_, name)| (*name).to_owned()));
+    let allows = action_allows(entry.require("action")?, Some(&listed), import)?;
     let errno: Option<u64> = entry.get("errnoRet")?.map(|errno| errno.parse("a number")).transpose()?;
     entry.dismiss("comment").and(entry.dismiss("errno"))?;
-    let tests = entry.list("args")?.into_iter().map(Test::read).collect::<Result<Vec<_>>>()?;
+    let tests = entry.list("args")?.into_iter().map(ArgumentTest::read).collect::<Result<Vec<_>>>()?;
     if let Some(why) = is_left_out(entry, architecture, allows)? {
-        why.into_iter().for_each(|why| import.lost(entry.line, format!("{listed}: allowed only {why}")));
+        why.into_iter()
+            .for_each(|why| import.not_carried(entry.line, format!("{listed}: allowed only {why}")));
         return Ok(());
     }
     if let Some(errno) = errno.filter(|errno| *errno != EPERM && !allows && listed != "clone3") {
-        import.lost(entry.line, format!("{listed}: denied with EPERM, and not with error {errno}"));
+        import.not_carried(entry.line, format!("{listed}: denied with EPERM, and not with error {errno}"));
     }
     // Runtimes take several tests of one argument as alternatives.
     let distinct: BTreeSet<_> = tests.iter().map(|test| test.index).collect();
@@ -118,7 +120,8 @@ fn read_entry(
             (Some(condition), false) => drop(known.refused.insert(condition)),
             (None, _) => {
                 known.refused.extend((!allows).then(String::new));
-                import.lost(line, format!("{name}: its condition tests more bits than the kernel reads"))
+                import
+                    .not_carried(line, format!("{name}: its condition tests more bits than the kernel reads"))
             }
         }
     }
@@ -126,51 +129,52 @@ fn read_entry(
         let message = "not system calls of x86-64 or aarch64 that aee knows, so they fail";
         unknown
             .chunks(20)
-            .for_each(|some| import.lost(entry.line, format!("{}: {message}", some.join(", "))));
+            .for_each(|some| import.not_carried(entry.line, format!("{}: {message}", some.join(", "))));
     }
     Ok(())
 }
 
 /// `Some` if an entry is not for this process, with the reason if that is worth telling.
 fn is_left_out(entry: &Node, architecture: Architecture, allows: bool) -> Result<Option<Option<String>>> {
-    let own: &[_] =
+    let architecture_names: &[_] =
         if architecture == Architecture::X86_64 { &["amd64", "x86_64"] } else { &["arm64", "aarch64"] };
-    let mut verdicts = Vec::new();
+    let mut reasons = Vec::new();
     for (key, includes) in [("includes", true), ("excludes", false)] {
         let Some(filter) = entry.get(key)? else { continue };
         let (arches, capabilities) = (filter.texts("arches")?, filter.texts("caps")?);
-        if !arches.is_empty() && arches.iter().any(|(_, name)| own.contains(name)) != includes {
-            verdicts.push(None);
+        if !arches.is_empty() && arches.iter().any(|(_, name)| architecture_names.contains(name)) != includes
+        {
+            reasons.push(None);
         }
         if includes && !capabilities.is_empty() {
-            let needed = joined("with ", capabilities.iter().map(|(_, name)| (*name).to_owned()));
-            verdicts.push(allows.then(|| format!("{needed}, and a sandbox has no capabilities")));
+            let needed = comma_list("with ", capabilities.iter().map(|(_, name)| (*name).to_owned()));
+            reasons.push(allows.then(|| format!("{needed}, and a sandbox has no capabilities")));
         }
-        if let Some(version) = filter.word("minKernel")? {
+        if let Some(version) = filter.optional_text("minKernel")? {
             let is_met =
                 version.split('.').map(|part| part.parse().unwrap_or(u32::MAX)).take(2).le(OLDEST_KERNEL);
             // Where that depends on the host, an allow is left out and a deny is kept.
-            verdicts.extend(match is_met {
+            reasons.extend(match is_met {
                 true => (!includes).then_some(None),
                 false => allows.then(|| Some(format!("on some kernels, by minKernel {version}"))),
             });
         }
     }
-    Ok(verdicts.into_iter().min())
+    Ok(reasons.into_iter().min())
 }
 
-struct Test {
+struct ArgumentTest {
     index: u8,
     operator: &'static str,
     mask: Option<u64>,
     value: u64,
 }
 
-impl Test {
+impl ArgumentTest {
     fn read(node: &Node) -> Result<Self> {
         let number = |key| node.get(key)?.map_or(Ok(0), |value| value.parse::<u64>("a whole number"));
         let (index, value, second, operation) =
-            (number("index")?, number("value")?, number("valueTwo")?, node.need("op")?);
+            (number("index")?, number("value")?, number("valueTwo")?, node.require("op")?);
         let Ok(index @ 0..6) = u8::try_from(index) else {
             return malformed(node.line, "an argument's `index` is from 0 to 5");
         };
@@ -199,12 +203,12 @@ impl Test {
     }
 }
 
-fn write(calls: &BTreeMap<Syscall, Call>, allows_by_default: bool, import: &mut Import) {
+fn write(calls: &BTreeMap<Syscall, CallConditions>, allows_by_default: bool, import: &mut Import) {
     let (mut always, mut never, mut conditional, nothing) =
-        (BTreeSet::new(), BTreeSet::new(), Vec::new(), Call::default());
+        (BTreeSet::new(), BTreeSet::new(), Vec::new(), CallConditions::default());
     let either = |conditions: &BTreeSet<String>| conditions.iter().cloned().collect::<Vec<_>>().join(" || ");
     for call in Syscall::all() {
-        let (Call { allowed, refused }, name) = (calls.get(&call).unwrap_or(&nothing), call.name);
+        let (CallConditions { allowed, refused }, name) = (calls.get(&call).unwrap_or(&nothing), call.name);
         if refused.contains("") || (allowed.is_empty() && !allows_by_default) {
             never.insert(call);
             continue;

@@ -4,7 +4,7 @@ use aee_lang::Glob;
 use aee_plan::quote;
 
 use super::document::Node;
-use super::{Import, Result, globs, joined, malformed};
+use super::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
 /// Both tools keep these from being written at any depth, and `std.protect` only at the top.
@@ -19,7 +19,7 @@ const PROTECTED: [&str; 8] = [
     ".ripgreprc",
 ];
 /// Each loosens the source's sandbox, or tunes how it is built.
-const IDLE: [&str; 14] = [
+const IGNORED_KEYS: [&str; 14] = [
     "ignoreViolations",
     "enableWeakerNestedSandbox",
     "enableWeakerNetworkIsolation",
@@ -49,18 +49,19 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     import.draft.rule("use std.base".to_owned());
     import.draft.rule("use std.protect".to_owned());
     import.draft.list("deny write", PROTECTED.map(|name| format!("\"./*/**/{name}\"")));
-    import.wider(
+    import.permits_more(
         top.line,
         "editors' and agents' settings can be written inside dependency directories, such as vendor",
     );
-    import.lost(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
+    import
+        .not_carried(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
 
     read_files(top, files, is_fence, import)?;
     network.map(|network| read_network(network, import)).transpose()?;
     top.get("credentials")?.map(|credentials| read_credentials(credentials, import)).transpose()?;
     top.get("command")?.map(|commands| read_commands(commands, import)).transpose()?;
     if let Some(base) = top.get("extends")? {
-        import.wider(
+        import.permits_more(
             base.line,
             format!(
                 "the denies of {}, which this extends, are not read; import it too, and `use` it",
@@ -70,31 +71,31 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     }
     top.dismiss("ssh")?
         .into_iter()
-        .for_each(|line| import.wider(line, "`ssh`: no rule sees what is run over SSH"));
-    for key in IDLE {
-        top.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+        .for_each(|line| import.permits_more(line, "`ssh`: no rule sees what is run over SSH"));
+    for key in IGNORED_KEYS {
+        top.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
     }
     // A sandbox always has a session and terminals of its own.
     ["$schema", "allowPty", "forceNewSession"].into_iter().try_for_each(|key| top.dismiss(key).map(drop))
 }
 
 /// In quotes. `None` if it would have to grant more, which is then listed.
-fn path(line: usize, written: &str, denies: bool, import: &mut Import) -> Option<String> {
+fn quoted_path(line: usize, written: &str, denies: bool, import: &mut Import) -> Option<String> {
     let plain = ["$HOME", "${HOME}"].iter().find_map(|home| written.strip_prefix(home).filter(|_| denies));
     let anchored = match plain {
         Some(rest) => format!("~{rest}"),
         None if ["", ".", "~"].contains(&written.split('/').next().unwrap_or_default()) => written.to_owned(),
         None => format!("./{written}"),
     };
-    let stars = globs::path(
+    let translated = globs::path(
         anchored.strip_suffix("/**").filter(|rest| !rest.is_empty()).unwrap_or(&anchored),
         denies,
     );
-    if stars.is_wider {
-        let outcome = if denies { format!("denied as {}", stars.text) } else { "left out".to_owned() };
-        import.lost(line, format!("only `*` and `**` are wildcards, so {written} is {outcome}"));
+    if translated.is_wider {
+        let outcome = if denies { format!("denied as {}", translated.text) } else { "left out".to_owned() };
+        import.not_carried(line, format!("only `*` and `**` are wildcards, so {written} is {outcome}"));
     }
-    (denies || !stars.is_wider).then(|| format!("\"{}\"", stars.text))
+    (denies || !translated.is_wider).then(|| format!("\"{}\"", translated.text))
 }
 
 /// Whether a path that is let back in surely lies inside one that is denied. In srt the more specific of the two wins.
@@ -120,7 +121,7 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
     let line = files.map_or(top.line, |files| files.line);
     import.draft.paragraph();
     if is_strict {
-        import.wider(line, "`strictDenyRead`: `use std.base` still gives system programs");
+        import.permits_more(line, "`strictDenyRead`: `use std.base` still gives system programs");
     } else if !is_closed {
         import.draft.comment(
             "The source can read whatever it does not deny. Name what is needed instead, if you can.",
@@ -132,7 +133,7 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
         Ok(files
             .texts(key)?
             .into_iter()
-            .filter_map(|(line, text)| Some((line, path(line, text, denies, import)?)))
+            .filter_map(|(line, text)| Some((line, quoted_path(line, text, denies, import)?)))
             .collect())
     };
     let (readable, runnable, writable) =
@@ -149,17 +150,17 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
         let reopened = || readable.iter().chain(&writable).map(|(_, path)| path).filter(|_| !is_fence);
         let spared =
             reopened().filter(|path| is_inside(path, &denied) && is_valid(&format!("allow read {path}")));
-        let spared = joined(" except ", spared.cloned().collect::<std::collections::BTreeSet<_>>());
+        let spared = comma_list(" except ", spared.cloned().collect::<std::collections::BTreeSet<_>>());
         if let Some(other) = reopened()
             .find(|path| path.starts_with("\".") && !denied.starts_with("\".") && !spared.contains(*path))
         {
-            import.lost(
+            import.not_carried(
                 line,
                 format!("if {other} lies inside {denied}, it is denied too; `except` lets it back in"),
             );
         }
         if !spared.is_empty() {
-            import.wider(
+            import.permits_more(
                 line,
                 format!(
                     "if this file is Fence's, where `denyRead` beats `allowRead`: {denied} is denied{spared}"
@@ -172,7 +173,7 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
         import.rule(line, format!("deny write {path}"));
     }
     for key in ["allowGitConfig", "disabled", "wslInterop"] {
-        files.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+        files.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
     }
     Ok(())
 }
@@ -206,16 +207,19 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
         import.rule(port.line, format!("allow connect \"localhost:{}\"", port.parse::<u16>("a port")?));
     }
     if let Some(line) = network.dismiss("allowLocalOutbound")?.filter(|_| ports.is_empty()) {
-        import.lost(line, "`allowLocalOutbound` names no port; for each of the host's, add: allow connect \"localhost:PORT\"");
+        import.not_carried(line, "`allowLocalOutbound` names no port; for each of the host's, add: allow connect \"localhost:PORT\"");
     }
     if let Some(line) = network.dismiss("allowLocalBinding")? {
-        import.lost(line, "`allowLocalBinding`: a server inside needs no rule, and the host reaches it only with: allow listen PORT");
+        import.not_carried(line, "`allowLocalBinding`: a server inside needs no rule, and the host reaches it only with: allow listen PORT");
     }
     for (line, socket) in network.texts("allowUnixSockets")? {
-        path(line, socket, false, import)
+        quoted_path(line, socket, false, import)
             .into_iter()
             .for_each(|path| import.rule(line, format!("allow socket {path}")));
-        import.wider(line, format!("{socket} is opened, as the source does on macOS and does not on Linux"));
+        import.permits_more(
+            line,
+            format!("{socket} is opened, as the source does on macOS and does not on Linux"),
+        );
     }
     for key in [
         "allowAllUnixSockets",
@@ -226,13 +230,12 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
         "upstreamProxy",
         "defaultAction",
     ] {
-        network.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+        network.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
     }
     for key in ["httpProxyPort", "socksProxyPort", "mitmProxy"] {
-        network
-            .dismiss(key)?
-            .into_iter()
-            .for_each(|line| import.wider(line, format!("`{key}`: whatever that proxy refuses now passes")));
+        network.dismiss(key)?.into_iter().for_each(|line| {
+            import.permits_more(line, format!("`{key}`: whatever that proxy refuses now passes"))
+        });
     }
     Ok(())
 }
@@ -241,14 +244,14 @@ fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
     import.draft.paragraph();
     for (list, key) in [("files", "path"), ("envVars", "name")] {
         for entry in credentials.list(list)? {
-            let (line, target) = (entry.line, entry.need(key)?.text()?);
+            let (line, target) = (entry.line, entry.require(key)?.text()?);
             let rule = match list {
-                "files" => path(line, target, true, import).map(|path| format!("deny read {path}")),
+                "files" => quoted_path(line, target, true, import).map(|path| format!("deny read {path}")),
                 _ => Some(format!("deny env {}", quote(target))),
             };
             rule.into_iter().for_each(|rule| import.rule(line, rule));
-            if entry.word("mode")? == Some("mask") {
-                import.lost(
+            if entry.optional_text("mode")? == Some("mask") {
+                import.not_carried(
                     line,
                     format!(
                         "the mask on {target}, which is denied instead; a `secret` and `with` do that job"
@@ -259,17 +262,17 @@ fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
         }
     }
     for key in ["allowPlaintextInject", "awsPairs", "sigv4"] {
-        credentials.dismiss(key)?.into_iter().for_each(|line| import.lost(line, format!("`{key}`")));
+        credentials.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
     }
     Ok(())
 }
 
 fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {
     for (line, command) in commands.texts("deny")? {
-        import.wider(line, format!("the command `{command}` is not blocked: rules judge files and requests, and not command lines"));
+        import.permits_more(line, format!("the command `{command}` is not blocked: rules judge files and requests, and not command lines"));
     }
     if commands.flag("useDefaults")? != Some(false) {
-        import.wider(commands.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
+        import.permits_more(commands.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
     }
     ["allow", "acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"]
         .into_iter()

@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 use aee_plan::{RegistryKind, quote};
 use toml::Value;
 
-use super::Start;
-use super::project::{Project, downloads, plain, table, text};
+use super::StarterPolicy;
+use super::project::{Project, files_modifier, read_text, read_toml, sanitized_url};
 
-pub fn write(project: &Project, start: &mut Start) {
+pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["Cargo.toml"]) {
         return;
     }
-    start.section("Crates: downloads only. To add one, remove `locked` or change the lockfile outside.");
+    starter.section("Crates: downloads only. To add one, remove `locked` or change the lockfile outside.");
     let home = std::env::var_os("CARGO_HOME").map_or_else(|| project.home.join(".cargo"), PathBuf::from);
     // Under the private home, Cargo's own directory is already the sandbox's to write.
     if !home.starts_with(&project.top) {
-        start.draft.list("private", (!home.starts_with(&project.home)).then(|| project.spell(&home)));
-        start.draft.list("cache", ["registry", "git"].map(|name| project.spell(&home.join(name))));
+        starter.draft.list("private", (!home.starts_with(&project.home)).then(|| project.spell(&home)));
+        starter.draft.list("cache", ["registry", "git"].map(|name| project.spell(&home.join(name))));
     }
     let directories = project.top.ancestors().map(|above| above.join(".cargo")).chain([home.clone()]);
     let files = directories
@@ -26,8 +26,8 @@ pub fn write(project: &Project, start: &mut Start) {
         .filter(|path| path.is_file());
     let (mut indexes, mut is_replaced) = (BTreeSet::new(), false);
     for file in files.collect::<BTreeSet<_>>() {
-        start.settings(project, &file);
-        let settings = table(&file);
+        starter.grant_settings(project, &file);
+        let settings = read_toml(&file);
         let each = |section: &str| {
             settings.get(section).and_then(Value::as_table).into_iter().flat_map(|named| named.values())
         };
@@ -35,33 +35,35 @@ pub fn write(project: &Project, start: &mut Start) {
         let named = each("source")
             .filter_map(|one| one.get("registry"))
             .chain(each("registries").filter_map(|one| one.get("index")));
-        indexes.extend(named.filter_map(Value::as_str).filter_map(sparse));
+        indexes.extend(named.filter_map(Value::as_str).filter_map(sparse_index_url));
     }
     let is_index = |name: &String| name.starts_with("CARGO_REGISTRIES_") && name.ends_with("_INDEX");
     for (name, index) in std::env::vars_os().filter_map(|(name, value)| {
-        Some((name.into_string().ok().filter(is_index)?, sparse(value.to_str()?)?))
+        Some((name.into_string().ok().filter(is_index)?, sparse_index_url(value.to_str()?)?))
     }) {
-        start.draft.rule(super::set(&name, &format!("sparse+{index}/")));
+        starter.draft.rule(super::set_env(&name, &format!("sparse+{index}/")));
         indexes.insert(index);
     }
     let lockfiles: Vec<_> = project.files(|name| name == "Cargo.lock").collect();
-    let pinned: String = lockfiles.iter().map(|path| text(path)).collect();
+    let pinned: String = lockfiles.iter().map(|path| read_text(path)).collect();
     indexes.extend(
-        pinned.lines().filter_map(|line| sparse(line.strip_prefix("source = \"")?.trim_end_matches('"'))),
+        pinned
+            .lines()
+            .filter_map(|line| sparse_index_url(line.strip_prefix("source = \"")?.trim_end_matches('"'))),
     );
 
-    let cached = cached(&home);
+    let cached = cached_index_configs(&home);
     if !is_replaced && (lockfiles.is_empty() || pinned.contains("source = \"registry+")) {
-        let own = own_index(project);
-        if own.is_none() {
+        let default = default_index(project);
+        if default.is_none() {
             let why = "Cargo did not say where its default index is";
-            start
+            starter
                 .draft
                 .offer("allow cargo fetch \"https://INDEX\" files \"https://DOWNLOADS\"".to_owned(), why);
         }
-        indexes.extend(own);
+        indexes.extend(default);
     }
-    let locks = project.locks(lockfiles.into_iter(), RegistryKind::Cargo, &mut start.draft);
+    let locks = project.locks(lockfiles.into_iter(), RegistryKind::Cargo, &mut starter.draft);
     for index in &indexes {
         let host = url::Url::parse(index).ok().and_then(|url| url.host_str().map(str::to_owned));
         let settings = host
@@ -69,34 +71,34 @@ pub fn write(project: &Project, start: &mut Start) {
             .or_else(|| project.fetch(&format!("{index}/config.json")));
         let settings: serde_json::Value =
             settings.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
-        let files = downloads(index, settings.get("dl").and_then(serde_json::Value::as_str).into_iter());
-        start.draft.rule(format!(
+        let files = files_modifier(index, settings.get("dl").and_then(serde_json::Value::as_str).into_iter());
+        starter.draft.rule(format!(
             "allow cargo fetch {}{files}{}",
             quote(index),
-            project.locked(&locks, &["Cargo.toml"])
+            project.locked_modifier(&locks, &["Cargo.toml"])
         ));
-        start.tests.push(format!("http PUT {}", quote(&format!("{index}/api/v1/crates/new"))));
+        starter.expectations.push(format!("http PUT {}", quote(&format!("{index}/api/v1/crates/new"))));
     }
 }
 
-fn sparse(index: &str) -> Option<String> {
-    plain(index.strip_prefix("sparse+")?)
+fn sparse_index_url(index: &str) -> Option<String> {
+    sanitized_url(index.strip_prefix("sparse+")?)
 }
 
 /// The `config.json` of each index that Cargo has used, by its host.
-fn cached(home: &Path) -> BTreeMap<String, String> {
+fn cached_index_configs(home: &Path) -> BTreeMap<String, String> {
     let entries = home.join("registry/index").read_dir().into_iter().flatten().flatten();
     let each = entries.filter_map(|entry| {
         Some((
             entry.file_name().to_str()?.rsplit_once('-')?.0.to_owned(),
-            text(&entry.path().join("config.json")),
+            read_text(&entry.path().join("config.json")),
         ))
     });
     each.filter(|(_, settings)| !settings.is_empty()).collect()
 }
 
 /// Cargo names its default index in no setting, but does in the error that a proxy of no known kind causes. Nothing is sent.
-fn own_index(project: &Project) -> Option<String> {
+fn default_index(project: &Project) -> Option<String> {
     let arguments = [
         "info",
         "no-such-crate",
@@ -106,6 +108,8 @@ fn own_index(project: &Project) -> Option<String> {
         "--config",
         "net.retry=0",
     ];
-    let said = project.run("cargo", &arguments, Path::new("/"))?.stderr;
-    String::from_utf8_lossy(&said).split('`').find_map(|quoted| plain(quoted.strip_suffix("/config.json")?))
+    let stderr = project.run("cargo", &arguments, Path::new("/"))?.stderr;
+    String::from_utf8_lossy(&stderr)
+        .split('`')
+        .find_map(|quoted| sanitized_url(quoted.strip_suffix("/config.json")?))
 }

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use aee_plan::quote;
 
-use super::project::{Project, plain, text};
-use super::{Start, set};
+use super::project::{Project, read_text, sanitized_url};
+use super::{StarterPolicy, set_env};
 use aee_draft::secrets::holds_token;
 
 const MAX_REPOSITORIES: usize = 200;
 
-pub fn write(project: &Project, start: &mut Start) {
+pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let values = |file: &[&str], pattern| {
-        let listed = project.ask(
+        let listed = project.stdout_of(
             "git",
             &[&["config", "--null"], file, &["--get-regexp", pattern]].concat(),
             &project.top,
@@ -29,45 +29,45 @@ pub fn write(project: &Project, start: &mut Start) {
     let mut fetched = values(&["--file", ".gitmodules"], r"^submodule\..*\.url$");
     let is_lock =
         |name: &str| name.ends_with(".lock") || name.contains("-lock.") || name.starts_with("requirements");
-    for lock in project.files(is_lock).map(text) {
+    for lock in project.files(is_lock).map(read_text) {
         let named = lock.split("git+").skip(1).chain(lock.split("git = \"").skip(1));
         fetched.extend(named.filter_map(|rest| over_https(rest.split(['"', '#', '?', ' ', '\n']).next()?)));
     }
     if !has_repository && fetched.is_empty() {
         return;
     }
-    start.section("Git. An SSH remote is reached over https, and a private one needs the secret too.");
+    starter.section("Git. An SSH remote is reached over https, and a private one needs the secret too.");
     if has_repository {
-        own_files(project, start);
+        grant_user_settings(project, starter);
     }
     if holds_token(&project.top.join(".git/config")) {
-        start.draft.comment("The repository's own configuration seems to hold a token, and git must read it. Take the token out.");
+        starter.draft.comment("The repository's own configuration seems to hold a token, and git must read it. Take the token out.");
     }
     for repository in remotes.union(&fetched).take(MAX_REPOSITORIES) {
-        start.draft.rule(format!("allow git fetch {}", quote(repository)));
+        starter.draft.rule(format!("allow git fetch {}", quote(repository)));
     }
     let origin =
         if has_repository { values(&["--local"], r"^remote\.origin\.url$") } else { BTreeSet::new() };
     if let Some(remote) = origin.first().or(remotes.first()).map(|remote| quote(remote)) {
-        start.draft.offer("secret forge = env \"FORGE_TOKEN\"".to_owned(), "stays outside the sandbox");
-        start.draft.offer(
+        starter.draft.offer("secret forge = env \"FORGE_TOKEN\"".to_owned(), "stays outside the sandbox");
+        starter.draft.offer(
             format!("allow git push {remote} refs \"refs/heads/agent/**\" with forge"),
             "to let it push",
         );
-        start
-            .tests
+        starter
+            .expectations
             .extend([format!("git fetch {remote}"), format!("git push {remote} refs \"refs/heads/main\"")]);
     }
 }
 
 /// Grants the user's settings, and the lists that apply to all their repositories.
 /// Without the list of what they ignore, `git add -A` would commit it.
-fn own_files(project: &Project, start: &mut Start) {
+fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
     let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let usual = project.home.join(".config");
     let directory = variable("XDG_CONFIG_HOME").unwrap_or_else(|| usual.clone()).join("git");
     let global = |arguments: &[&str]| {
-        project.ask(
+        project.stdout_of(
             "git",
             &[&["config", "--global", "--null", "--includes"], arguments].concat(),
             &project.top,
@@ -76,32 +76,32 @@ fn own_files(project: &Project, start: &mut Start) {
     let listed = global(&["--show-origin", "--list"]).unwrap_or_default();
     let origins = listed.split('\0').filter_map(|origin| origin.strip_prefix("file:")).map(PathBuf::from);
     let files: BTreeSet<_> = origins.chain([directory.join("config")]).collect();
-    let are_kept_out = files.iter().filter(|file| start.settings(project, file)).count() > 0;
+    let are_kept_out = files.iter().filter(|file| starter.grant_settings(project, file)).count() > 0;
     let mut repeated = Vec::new();
     for (key, name) in [("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")] {
         // The project's own settings are not asked: they could name any file of the user's.
-        let anywhere = || project.ask("git", &["config", "--null", "--path", key], Path::new("/"));
+        let anywhere = || project.stdout_of("git", &["config", "--null", "--path", key], Path::new("/"));
         let chosen = global(&["--path", key]).or_else(anywhere);
         let file = chosen.map_or_else(|| directory.join(name), |path| path.trim_end_matches('\0').into());
         if file.is_absolute() && file.is_file() {
-            start.once(format!("allow read {}", project.spell(&file)));
+            starter.rule_once(format!("allow read {}", project.spell(&file)));
             repeated.extend((are_kept_out && file != directory.join(name)).then_some((key, file)));
         }
     }
     // Git learns an unusual name only from the settings, so it is told again where those are kept out.
     for (index, (key, file)) in repeated.iter().enumerate() {
-        start.draft.rule(set(&format!("GIT_CONFIG_KEY_{index}"), key));
-        start.draft.rule(set(&format!("GIT_CONFIG_VALUE_{index}"), &file.to_string_lossy()));
+        starter.draft.rule(set_env(&format!("GIT_CONFIG_KEY_{index}"), key));
+        starter.draft.rule(set_env(&format!("GIT_CONFIG_VALUE_{index}"), &file.to_string_lossy()));
     }
     if !repeated.is_empty() {
-        start.draft.rule(set("GIT_CONFIG_COUNT", &repeated.len().to_string()));
+        starter.draft.rule(set_env("GIT_CONFIG_COUNT", &repeated.len().to_string()));
     }
     let moved = [
         ("XDG_CONFIG_HOME", directory.is_dir() && !directory.starts_with(usual)),
         ("GIT_CONFIG_GLOBAL", true),
     ];
     let passed = moved.into_iter().filter(|(name, matters)| *matters && variable(name).is_some());
-    start.draft.list("allow env", passed.map(|(name, _)| quote(name)));
+    starter.draft.list("allow env", passed.map(|(name, _)| quote(name)));
 }
 
 /// `None` for a path on this machine, or an alias that only SSH knows.
@@ -118,5 +118,5 @@ fn over_https(remote: &str) -> Option<String> {
         _ => return None,
     };
     // pip puts the revision after an `@`.
-    Some(plain(&address)?.split('@').next()?.trim_end_matches(".git").to_owned())
+    Some(sanitized_url(&address)?.split('@').next()?.trim_end_matches(".git").to_owned())
 }

@@ -19,25 +19,25 @@ use self::project::Project;
 use aee_draft::Draft;
 use aee_draft::secrets::TOKEN_MARK;
 use aee_load::compile_text;
-use aee_review::History;
+use aee_review::DeniedFilesInGit;
 
 /// Templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
 
-pub struct Written {
+pub struct WrittenPolicy {
     pub path: PathBuf,
     pub rules: usize,
     pub undecided: usize,
-    pub history: History,
+    pub history: DeniedFilesInGit,
 }
 
-struct Start {
+struct StarterPolicy {
     draft: Draft,
     /// Requests that are worth an `expect` line.
-    tests: Vec<String>,
+    expectations: Vec<String>,
 }
 
-pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
+pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, String> {
     let path = if directory == Path::new(".") { "policy.aee".into() } else { directory.join("policy.aee") };
     let refusal =
         || format!("{} is there already, and init never overwrites; move it away first", path.display());
@@ -47,63 +47,63 @@ pub fn write(directory: &Path, offline: bool) -> Result<Written, String> {
     let project = Project::find(directory, offline)?;
     let head = "aee 1\n\n# Written by `aeepc init`. Everything is denied unless a rule allows it.\n\
                 # When a command fails, `aee-shim run --trace` names the line that would allow it.\n";
-    let mut start = Start { draft: Draft::new(head.to_owned()), tests: Vec::new() };
-    start.section("System programs, this project, and no writes to git hooks or editor settings.");
-    start.draft.rule("use std.agent".to_owned());
-    hide_settings(&project, &mut start);
+    let mut starter = StarterPolicy { draft: Draft::new(head.to_owned()), expectations: Vec::new() };
+    starter.section("System programs, this project, and no writes to git hooks or editor settings.");
+    starter.draft.rule("use std.agent".to_owned());
+    deny_env_files(&project, &mut starter);
     for part in [toolchains::write, git::write, node::write, python::write, cargo::write] {
-        part(&project, &mut start);
+        part(&project, &mut starter);
     }
-    start.draft.paragraph();
-    start.draft.comment("Quotas for the whole sandbox, such as:");
-    ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| start.draft.comment(limit));
-    let policy = compile_text(&start.draft.finish(), Architecture::NATIVE).policy;
-    let history = History::search(&policy, &project.places);
-    start.draft.paragraph();
-    history.lines().iter().for_each(|line| start.draft.comment(&format!("Warning: {line}.")));
-    expect(&project, &policy, &history, &mut start);
+    starter.draft.paragraph();
+    starter.draft.comment("Quotas for the whole sandbox, such as:");
+    ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| starter.draft.comment(limit));
+    let policy = compile_text(&starter.draft.finish(), Architecture::NATIVE).policy;
+    let history = DeniedFilesInGit::search(&policy, &project.places);
+    starter.draft.paragraph();
+    history.lines().iter().for_each(|line| starter.draft.comment(&format!("Warning: {line}.")));
+    write_expectations(&project, &policy, &history, &mut starter);
 
     let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
         std::io::ErrorKind::AlreadyExists => refusal(),
         _ => format!("cannot write {}: {error}", path.display()),
     });
-    created?.write_all(start.draft.finish().as_bytes()).map_err(|error| {
+    created?.write_all(starter.draft.finish().as_bytes()).map_err(|error| {
         let _ = std::fs::remove_file(&path);
         format!("cannot write {}: {error}", path.display())
     })?;
-    Ok(Written { path, rules: start.draft.rules, undecided: start.draft.undecided, history })
+    Ok(WrittenPolicy { path, rules: starter.draft.rules, undecided: starter.draft.undecided, history })
 }
 
-impl Start {
+impl StarterPolicy {
     fn section(&mut self, comment: &str) {
         self.draft.paragraph();
         self.draft.comment(comment);
     }
 
-    fn once(&mut self, rule: String) {
+    fn rule_once(&mut self, rule: String) {
         if !self.draft.text.contains(&format!("\n{rule}\n")) {
             self.draft.rule(rule);
         }
     }
 
     /// A tool's settings are granted unless they hold a token. Returns whether they are there and kept out.
-    fn settings(&mut self, project: &Project, file: &Path) -> bool {
+    fn grant_settings(&mut self, project: &Project, file: &Path) -> bool {
         let (rule, is_secret) =
             (format!("read {}", project.spell(file)), aee_draft::secrets::holds_token(file));
         match (is_secret, file.starts_with(&project.top)) {
-            (true, true) => self.once(format!("deny {rule} because \"it holds a token\"")),
+            (true, true) => self.rule_once(format!("deny {rule} because \"it holds a token\"")),
             (true, false) => self
                 .draft
                 .offer(format!("allow {rule}"), "it holds a token; a `secret` and `with` keep that outside"),
-            (false, false) if file.is_file() => self.once(format!("allow {rule}")),
+            (false, false) if file.is_file() => self.rule_once(format!("allow {rule}")),
             _ => {}
         }
         is_secret
     }
 }
 
-fn hide_settings(project: &Project, start: &mut Start) {
-    start.section("Files that usually hold keys.");
+fn deny_env_files(project: &Project, starter: &mut StarterPolicy) {
+    starter.section("Files that usually hold keys.");
     // Some people call a virtual environment `.env`.
     let environments = project
         .files(|name| name == "pyvenv.cfg")
@@ -120,15 +120,20 @@ fn hide_settings(project: &Project, start: &mut Start) {
         .map(|kind| project.top.join(format!(".env.{kind}")))
         .find(|path| path.symlink_metadata().is_ok_and(|found| found.is_file()));
     let stand_in = template.map_or_else(|| "empty".to_owned(), |path| project.spell(&path));
-    start
+    starter
         .draft
         .rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}\n  instead {stand_in}"));
     let found = project.files(|name| name == ".env" || name.starts_with(".env."));
-    start.tests.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
+    starter.expectations.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
 }
 
 /// Each is written with the verdict that it has now, so that a later change to that is noticed.
-fn expect(project: &Project, policy: &Policy, history: &History, start: &mut Start) {
+fn write_expectations(
+    project: &Project,
+    policy: &Policy,
+    history: &DeniedFilesInGit,
+    starter: &mut StarterPolicy,
+) {
     let usual = [
         "write \".\"",
         "read \"./.env\"",
@@ -138,19 +143,22 @@ fn expect(project: &Project, policy: &Policy, history: &History, start: &mut Sta
     ];
     // An `expect deny` would promise that a committed file is out of reach.
     let mut seen: Vec<_> = history.committed.iter().map(|file| format!("read {}", file.path)).collect();
-    start.tests.retain(|phrase| !phrase.contains(TOKEN_MARK));
+    starter.expectations.retain(|phrase| !phrase.contains(TOKEN_MARK));
     let evaluator = Evaluator::new(policy, project.places.clone());
-    start.section("`aeepc check` runs these.");
-    for phrase in usual.into_iter().map(str::to_owned).chain(std::mem::take(&mut start.tests)) {
+    starter.section("`aeepc check` runs these.");
+    for phrase in usual.into_iter().map(str::to_owned).chain(std::mem::take(&mut starter.expectations)) {
         let request = aee_lang::request(&Source::new("", &phrase)).ok().and_then(|mut all| all.pop());
         let decision = request
             .map(|request| evaluator.decide(&request))
             .filter(|one| !one.varies && !seen.contains(&phrase));
-        start.draft.text.extend(decision.map(|decision| format!("expect {} {phrase}\n", decision.verdict())));
+        starter
+            .draft
+            .text
+            .extend(decision.map(|decision| format!("expect {} {phrase}\n", decision.verdict())));
         seen.push(phrase);
     }
 }
 
-fn set(name: &str, value: &str) -> String {
+fn set_env(name: &str, value: &str) -> String {
     format!("set env {} = {}", quote(name), quote(value))
 }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 
 use aee_plan::{RegistryKind, quote};
 
-use super::project::{Project, plain, text};
-use super::{Start, set};
+use super::project::{Project, read_text, sanitized_url};
+use super::{StarterPolicy, set_env};
 
 const LOCKFILES: [&str; 4] = ["package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "yarn.lock"];
 
-pub fn write(project: &Project, start: &mut Start) {
+pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["package.json"]) {
         return;
     }
-    start.section(
+    starter.section(
         "Node packages: downloads only. To add one, remove `locked` or change the lockfile outside.",
     );
     let caches = [
@@ -22,7 +22,7 @@ pub fn write(project: &Project, start: &mut Start) {
         ("pnpm-lock.yaml", "~/.local/share/pnpm/store"),
         ("yarn.lock", "~/.cache/yarn"),
     ];
-    start
+    starter
         .draft
         .list("cache", caches.iter().filter(|(mark, _)| project.has(&[mark])).map(|(_, path)| quote(path)));
 
@@ -34,31 +34,32 @@ pub fn write(project: &Project, start: &mut Start) {
         .chain(of_yarn.iter().map(PathBuf::as_path))
         .chain(project.files(|name| [".npmrc", ".yarnrc", ".yarnrc.yml"].contains(&name)))
         .collect();
-    let lines: Vec<_> = files.iter().flat_map(|file| settings(file)).collect();
-    files.iter().for_each(|file| _ = start.settings(project, file));
+    let lines: Vec<_> = files.iter().flat_map(|file| read_settings(file)).collect();
+    files.iter().for_each(|file| _ = starter.grant_settings(project, file));
 
     // npm knows its own default, and its settings outside the home. It is asked outside the project, whose settings come first.
-    let own = settings(&project.top.join(".npmrc"))
+    let in_project = read_settings(&project.top.join(".npmrc"))
         .into_iter()
         .rfind(|(key, _)| key == "registry")
         .map(|(_, value)| value);
-    let asked = || project.ask("npm", &["config", "get", "registry"], Path::new("/"));
-    let main = variable("npm_config_registry").or(own).or_else(asked).and_then(|url| plain(&url));
-    main.iter().for_each(|url| start.draft.rule(set("npm_config_registry", url)));
+    let asked = || project.stdout_of("npm", &["config", "get", "registry"], Path::new("/"));
+    let main =
+        variable("npm_config_registry").or(in_project).or_else(asked).and_then(|url| sanitized_url(&url));
+    main.iter().for_each(|url| starter.draft.rule(set_env("npm_config_registry", url)));
     let named = lines.iter().filter(|(key, _)| {
         key.ends_with(":registry") || key == "yarn-registry" || key == "npmRegistryServer"
     });
     let mut registries: BTreeSet<_> =
-        main.into_iter().chain(named.filter_map(|(_, url)| plain(url))).collect();
+        main.into_iter().chain(named.filter_map(|(_, url)| sanitized_url(url))).collect();
 
     let locks =
-        project.locks(project.files(|name| LOCKFILES.contains(&name)), RegistryKind::Npm, &mut start.draft);
+        project.locks(project.files(|name| LOCKFILES.contains(&name)), RegistryKind::Npm, &mut starter.draft);
     let bases = locks.iter().flat_map(|(_, lock)| &lock.downloads).filter_map(|(url, name, _)| {
         Some(url.replace("%2f", "/").replace("%2F", "/").split_once(&format!("/{name}/-/"))?.0.to_owned())
     });
-    registries.extend(bases.collect::<BTreeSet<_>>().iter().filter_map(|base| plain(base)));
+    registries.extend(bases.collect::<BTreeSet<_>>().iter().filter_map(|base| sanitized_url(base)));
     if registries.is_empty() {
-        start
+        starter
             .draft
             .offer("allow npm install \"https://REGISTRY\"".to_owned(), "`npm config get registry` names it");
     }
@@ -73,16 +74,19 @@ pub fn write(project: &Project, start: &mut Start) {
         })
         .collect();
     for registry in &registries {
-        let rule =
-            format!("allow npm install {}{}", quote(registry), project.locked(&locks, &["package.json"]));
-        start.draft.rule(rule);
-        start.tests.push(format!("http PUT {}", quote(&format!("{registry}/any-package"))));
+        let rule = format!(
+            "allow npm install {}{}",
+            quote(registry),
+            project.locked_modifier(&locks, &["package.json"])
+        );
+        starter.draft.rule(rule);
+        starter.expectations.push(format!("http PUT {}", quote(&format!("{registry}/any-package"))));
         // The project chooses both the variable and the host, so that is for its user to confirm.
         if let Some((_, variable)) = tokens
             .iter()
             .find(|(host, _)| registry.strip_prefix("https:").is_some_and(|rest| rest.starts_with(**host)))
         {
-            start.draft.offer(
+            starter.draft.offer(
                 format!("secret registry = env {}", quote(variable)),
                 "and add `with registry` above, if that needs a token",
             );
@@ -91,7 +95,7 @@ pub fn write(project: &Project, start: &mut Start) {
 }
 
 /// The keys and values of an `.npmrc`, a `.yarnrc` or a `.yarnrc.yml`.
-fn settings(file: &Path) -> Vec<(String, String)> {
+fn read_settings(file: &Path) -> Vec<(String, String)> {
     let is_old_yarn = file.ends_with(".yarnrc");
     let separator = if is_old_yarn {
         " "
@@ -107,5 +111,5 @@ fn settings(file: &Path) -> Vec<(String, String)> {
             if is_old_yarn && key == "registry" { "yarn-registry" } else { key.trim().trim_matches('"') };
         Some((key.to_owned(), value.split_whitespace().next()?.trim_matches(['"', '\'']).to_owned()))
     };
-    text(file).lines().filter_map(pair).collect()
+    read_text(file).lines().filter_map(pair).collect()
 }

@@ -83,7 +83,8 @@ impl Project {
 
     /// As a policy writes it, in quotes.
     pub fn spell(&self, path: &Path) -> String {
-        let under = |anchor: &str, start: &Path| Some(Path::new(anchor).join(path.strip_prefix(start).ok()?));
+        let under =
+            |anchor: &str, prefix: &Path| Some(Path::new(anchor).join(path.strip_prefix(prefix).ok()?));
         let spelt =
             under(".", &self.top).or_else(|| under("~", &self.home)).unwrap_or_else(|| path.to_owned());
         quote(spelt.to_string_lossy().trim_end_matches('/'))
@@ -104,14 +105,14 @@ impl Project {
     }
 
     /// What a program prints, if it succeeds.
-    pub fn ask(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<String> {
+    pub fn stdout_of(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<String> {
         let output = self.run(name, arguments, directory)?;
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
     /// Runs one of the user's programs. One inside the project is the project's own, and is passed over.
     pub fn run(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<Output> {
-        let mut command = aee_review::programs::outside(&self.top, name)?;
+        let mut command = aee_review::programs::command_outside(&self.top, name)?;
         command.args(arguments).current_dir(directory).stdin(Stdio::null()).output().ok()
     }
 
@@ -130,12 +131,12 @@ impl Project {
             url,
         ];
         (!self.offline && !url.contains(TOKEN_MARK))
-            .then(|| self.ask("curl", &options, Path::new("/")))
+            .then(|| self.stdout_of("curl", &options, Path::new("/")))
             .flatten()
     }
 
     /// `locked` with these lockfiles, if each of the `manifests` has one beside it or above it.
-    pub fn locked(&self, locks: &[(PathBuf, Lock)], manifests: &[&str]) -> String {
+    pub fn locked_modifier(&self, locks: &[(PathBuf, Lock)], manifests: &[&str]) -> String {
         let is_pinned = |manifest: &Path| {
             locks.iter().filter_map(|(lock, _)| lock.parent()).any(|above| manifest.starts_with(above))
         };
@@ -161,26 +162,26 @@ impl Project {
 }
 
 /// Empty if it cannot be read.
-pub fn text(path: &Path) -> String {
+pub fn read_text(path: &Path) -> String {
     let bytes = path.is_file().then(|| aee_load::read_at_most(path, MAX_TEXT_BYTES).ok()).flatten();
     aee_lang::Source::new("", &String::from_utf8_lossy(&bytes.unwrap_or_default())).text
 }
 
-pub fn table(path: &Path) -> toml::Table {
-    Some(text(path))
+pub fn read_toml(path: &Path) -> toml::Table {
+    Some(read_text(path))
         .filter(|text| text.len() <= MAX_TABLE_BYTES)
         .and_then(|text| text.parse().ok())
         .unwrap_or_default()
 }
 
 /// Without its user, password, query and final slash, and with no token in its path.
-pub fn plain(address: &str) -> Option<String> {
+pub fn sanitized_url(address: &str) -> Option<String> {
     let url = Url::parse(address.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
     Some(url.origin().ascii_serialization() + without_tokens(url.path()).trim_end_matches('/'))
 }
 
 pub fn origin(address: &str) -> Option<String> {
-    Some(Url::parse(&plain(address)?).ok()?.origin().ascii_serialization())
+    Some(Url::parse(&sanitized_url(address)?).ok()?.origin().ascii_serialization())
 }
 
 /// A modifier with its list, on a line of its own. Nothing if the list is empty.
@@ -190,7 +191,7 @@ pub fn modifier(word: &str, list: impl IntoIterator<Item = String>) -> String {
 }
 
 /// The `files` of a registry whose downloads are at these URLs.
-pub fn downloads<'a>(registry: &str, urls: impl Iterator<Item = &'a str>) -> String {
+pub fn files_modifier<'a>(registry: &str, urls: impl Iterator<Item = &'a str>) -> String {
     let own = origin(registry);
     modifier(
         "files",

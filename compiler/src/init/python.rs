@@ -7,63 +7,65 @@ use aee_plan::{RegistryKind, quote};
 use aee_registries::package_name;
 use toml::Value;
 
-use super::project::{Project, downloads, origin, plain, table, text};
-use super::{Start, set};
+use super::project::{Project, files_modifier, origin, read_text, read_toml, sanitized_url};
+use super::{StarterPolicy, set_env};
 
-pub const MARKS: &[&str] =
+pub const MARKER_FILES: &[&str] =
     &["pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "requirements-dev.txt"];
 /// No lockfile lists these. They need nothing else, so the list cannot fall behind.
 const BUILD_TOOLS: [&str; 7] =
     ["pip", "setuptools", "wheel", "packaging", "flit-core", "poetry-core", "uv-build"];
 
-pub fn write(project: &Project, start: &mut Start) {
-    if !project.has(MARKS) {
+pub fn write(project: &Project, starter: &mut StarterPolicy) {
+    if !project.has(MARKER_FILES) {
         return;
     }
-    start.section("Python packages: downloads only.");
+    starter.section("Python packages: downloads only.");
     let caches = [
         (true, "~/.cache/pip"),
         (project.program("uv").is_some(), "~/.cache/uv"),
         (project.has(&["poetry.lock"]), "~/.cache/pypoetry"),
     ];
-    start.draft.list("cache", caches.iter().filter(|(is_used, _)| *is_used).map(|(_, path)| quote(path)));
+    starter.draft.list("cache", caches.iter().filter(|(is_used, _)| *is_used).map(|(_, path)| quote(path)));
 
     let is_listing = |name: &str| name.starts_with("requirements") && name.ends_with(".txt");
-    let listings: Vec<_> = project.files(is_listing).map(text).collect();
+    let listings: Vec<_> = project.files(is_listing).map(read_text).collect();
     let manifests: Vec<_> =
-        project.files(|name| name == "pyproject.toml").map(|path| Value::Table(table(path))).collect();
+        project.files(|name| name == "pyproject.toml").map(|path| Value::Table(read_toml(path))).collect();
     let is_lock = |name: &str| ["uv.lock", "poetry.lock", "pylock.toml"].contains(&name);
-    let mut indexes = of_the_user(project, start);
+    let mut indexes = user_indexes(project, starter);
     let in_listings =
         listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
-    let tables =
-        project.files(|name| name == "uv.toml" || name == "Pipfile").map(|path| Value::Table(table(path)));
-    let mut own = BTreeSet::from_iter(in_listings);
-    tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut own));
-    for lock in project.files(is_lock).map(text) {
+    let tables = project
+        .files(|name| name == "uv.toml" || name == "Pipfile")
+        .map(|path| Value::Table(read_toml(path)));
+    let mut urls = BTreeSet::from_iter(in_listings);
+    tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut urls));
+    for lock in project.files(is_lock).map(read_text) {
         let packages = aee_registries::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
-        packages.for_each(|package| index_fields(&Value::Table(package), "", &mut own));
+        packages.for_each(|package| index_fields(&Value::Table(package), "", &mut urls));
     }
-    indexes.extend(own.iter().filter_map(|url| plain(url)));
+    indexes.extend(urls.iter().filter_map(|url| sanitized_url(url)));
     if indexes.is_empty() {
-        start.draft.offer(
+        starter.draft.offer(
             "allow pip install \"https://INDEX/simple\" files \"https://FILES\"".to_owned(),
             "`pip config list` names it",
         );
     }
 
     // A list that people keep by hand leaves out what its packages need, so only one that a tool wrote is a lock.
-    let is_whole = |listing: &str| listing.contains("--hash=") || listing.contains("# via");
-    let files = project.files(is_lock).chain(project.files(is_listing).filter(|path| is_whole(&text(path))));
-    let locks = project.locks(files, RegistryKind::Pip, &mut start.draft);
+    let is_generated = |listing: &str| listing.contains("--hash=") || listing.contains("# via");
+    let files =
+        project.files(is_lock).chain(project.files(is_listing).filter(|path| is_generated(&read_text(path))));
+    let locks = project.locks(files, RegistryKind::Pip, &mut starter.draft);
     let required = |section: &str, key: &str| -> Vec<_> {
         let lists = manifests.iter().filter_map(|manifest| manifest.get(section)?.get(key)?.as_array());
         lists.flatten().filter_map(Value::as_str).filter_map(requirement).collect()
     };
     let builders = required("build-system", "requires");
-    let locked = project.locked(&locks, MARKS);
+    let locked = project.locked_modifier(&locks, MARKER_FILES);
     let is_pinned = !locked.is_empty()
-        && listings.iter().all(|listing| is_whole(listing))
+        && listings.iter().all(|listing| is_generated(listing))
         && builders.iter().all(|name| BUILD_TOOLS.contains(&name.as_str()));
     let listed = listings.iter().flat_map(|listing| listing.lines()).filter_map(requirement);
     let samples: Vec<_> =
@@ -86,27 +88,30 @@ pub fn write(project: &Project, start: &mut Start) {
         let rule = format!(
             "allow pip install {}{}",
             quote(index),
-            downloads(index, known.iter().copied().chain(links))
+            files_modifier(index, known.iter().copied().chain(links))
         );
         if known.is_empty() && page.is_none() {
-            start.draft.comment("If its downloads are on another host, a denial will name that for `files`.");
+            starter
+                .draft
+                .comment("If its downloads are on another host, a denial will name that for `files`.");
         }
         if is_pinned {
-            start.draft.rule(rule.clone() + &locked);
-            start.draft.comment("Build tools, which no lockfile lists.");
-            start.draft.list(&format!("{rule}\n  packages"), BUILD_TOOLS.map(quote));
+            starter.draft.rule(rule.clone() + &locked);
+            starter.draft.comment("Build tools, which no lockfile lists.");
+            starter.draft.list(&format!("{rule}\n  packages"), BUILD_TOOLS.map(quote));
         } else {
-            start.draft.rule(rule);
+            starter.draft.rule(rule);
         }
-        start.tests.push(format!("http POST {}", quote(&format!("{index}/upload"))));
+        starter.expectations.push(format!("http POST {}", quote(&format!("{index}/upload"))));
     }
 }
 
 /// The indexes in the user's settings, which are passed on as variables: their files may hold a password.
-fn of_the_user(project: &Project, start: &mut Start) -> BTreeSet<String> {
+fn user_indexes(project: &Project, starter: &mut StarterPolicy) -> BTreeSet<String> {
     let pip = |arguments: &[&str]| {
-        let as_module = || project.ask("python3", &[&["-m", "pip"], arguments].concat(), Path::new("/"));
-        project.ask("pip", arguments, Path::new("/")).or_else(as_module).unwrap_or_default()
+        let as_module =
+            || project.stdout_of("python3", &[&["-m", "pip"], arguments].concat(), Path::new("/"));
+        project.stdout_of("pip", arguments, Path::new("/")).or_else(as_module).unwrap_or_default()
     };
     let settings = pip(&["config", "list"]);
     let setting = |key: &str| {
@@ -129,20 +134,21 @@ fn of_the_user(project: &Project, start: &mut Start) -> BTreeSet<String> {
                 .to_owned(),
         )
     };
-    let chosen = setting("index-url").and_then(|url| plain(&url));
+    let chosen = setting("index-url").and_then(|url| sanitized_url(&url));
     let extra: Vec<_> = setting("extra-index-url")
         .iter()
         .flat_map(|urls| urls.split_whitespace())
-        .filter_map(plain)
+        .filter_map(sanitized_url)
         .collect();
-    let uv_file = table(&project.home.join(".config/uv/uv.toml"));
+    let uv_file = read_toml(&project.home.join(".config/uv/uv.toml"));
     let mut of_uv = BTreeSet::new();
     index_fields(&Value::Table(uv_file), "", &mut of_uv);
     if project.program("uv").is_some() {
-        start.settings(project, &project.home.join(".config/uv/uv.toml"));
+        starter.grant_settings(project, &project.home.join(".config/uv/uv.toml"));
     }
-    let in_variable =
-        ["UV_DEFAULT_INDEX", "UV_INDEX_URL"].iter().find_map(|name| plain(&std::env::var(name).ok()?));
+    let in_variable = ["UV_DEFAULT_INDEX", "UV_INDEX_URL"]
+        .iter()
+        .find_map(|name| sanitized_url(&std::env::var(name).ok()?));
     let variables = [
         ("PIP_INDEX_URL", chosen.clone()),
         ("PIP_EXTRA_INDEX_URL", Some(extra.join(" ")).filter(|urls| !urls.is_empty())),
@@ -151,13 +157,13 @@ fn of_the_user(project: &Project, start: &mut Start) -> BTreeSet<String> {
     ];
     variables
         .iter()
-        .filter_map(|(name, value)| Some(set(name, value.as_ref()?)))
-        .for_each(|rule| start.draft.rule(rule));
-    let main = chosen.or_else(|| plain(&by_default()?));
+        .filter_map(|(name, value)| Some(set_env(name, value.as_ref()?)))
+        .for_each(|rule| starter.draft.rule(rule));
+    let main = chosen.or_else(|| sanitized_url(&by_default()?));
     main.into_iter()
         .chain(extra)
         .chain(in_variable)
-        .chain(of_uv.iter().filter_map(|url| plain(url)))
+        .chain(of_uv.iter().filter_map(|url| sanitized_url(url)))
         .collect()
 }
 

@@ -6,20 +6,20 @@ use std::path::{Component, Path, PathBuf};
 use aee_lang::{Effect, Evaluator, FileAction, Request};
 use aee_plan::{Architecture, quote};
 
-use super::Start;
+use super::StarterPolicy;
 use super::project::Project;
+use aee_load::absolute_pattern;
 use aee_load::compile_text;
-use aee_load::rooted;
 
 /// The files that mark a kind of project, its programs, and the variables that say where they are.
-const KINDS: [(&[&str], &[&str], &[&str]); 5] = [
+const PROJECT_KINDS: [(&[&str], &[&str], &[&str]); 5] = [
     (
         &["package.json"],
         &["node", "npm", "npx", "pnpm", "yarn", "corepack", "bun"],
         &["NVM_DIR", "VOLTA_HOME", "PNPM_HOME"],
     ),
     (
-        super::python::MARKS,
+        super::python::MARKER_FILES,
         &["python", "python3", "pip", "pip3", "uv", "poetry", "pytest"],
         &["PYENV_ROOT", "PYENV_VERSION", "VIRTUAL_ENV", "CONDA_PREFIX"],
     ),
@@ -28,13 +28,13 @@ const KINDS: [(&[&str], &[&str], &[&str]); 5] = [
     (&["pom.xml", "build.gradle", "build.gradle.kts"], &["java", "mvn", "gradle"], &["JAVA_HOME"]),
 ];
 /// In the home. Each holds other things too, so only the program itself is granted.
-const SHARED: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
+const SHARED_DIRECTORIES: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
 /// An installation has one of these beside its `bin` or `shims`.
-const PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
+const INSTALLATION_PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
 const MAX_LINKS: usize = 40;
 
-pub fn write(project: &Project, start: &mut Start) {
-    let kinds = KINDS.iter().filter(|(marks, ..)| project.has(marks));
+pub fn write(project: &Project, starter: &mut StarterPolicy) {
+    let kinds = PROJECT_KINDS.iter().filter(|(marks, ..)| project.has(marks));
     let mut programs: Vec<_> =
         kinds.clone().flat_map(|(_, names, _)| *names).filter_map(|name| project.program(name)).collect();
     programs.extend(project.files(|name| name == "pyvenv.cfg").map(|path| path.with_file_name("bin/python")));
@@ -49,16 +49,17 @@ pub fn write(project: &Project, start: &mut Start) {
     if project.has(&["package.json"]) {
         places.insert(variable("PNPM_HOME", ".local/share/pnpm").join(".tools"));
     }
-    if project.has(super::python::MARKS) {
+    if project.has(super::python::MARKER_FILES) {
         places.insert(variable("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"));
-        let own = project.home.join(".local/lib").read_dir().into_iter().flatten().flatten();
-        places.extend(own.map(|entry| entry.path().join("site-packages")));
+        let user_libraries = project.home.join(".local/lib").read_dir().into_iter().flatten().flatten();
+        places.extend(user_libraries.map(|entry| entry.path().join("site-packages")));
     }
 
-    let policy = compile_text(&start.draft.text, Architecture::NATIVE).policy;
+    let policy = compile_text(&starter.draft.text, Architecture::NATIVE).policy;
     let evaluator = Evaluator::new(&policy, project.places.clone());
     let is_granted = |path: &Path| {
-        evaluator.decide(&Request::File(FileAction::Exec, rooted(path, &[]))).effect == Effect::Allow
+        evaluator.decide(&Request::File(FileAction::Exec, absolute_pattern(path, &[]))).effect
+            == Effect::Allow
     };
     let is_needed = |path: &&PathBuf| {
         path.exists() && !is_granted(path) && !path.ancestors().skip(1).any(|above| places.contains(above))
@@ -68,28 +69,31 @@ pub fn write(project: &Project, start: &mut Start) {
     let variables: Vec<_> =
         kinds.flat_map(|(.., names)| *names).filter(is_set).map(|name| quote(name)).collect();
     if !(needed.is_empty() && variables.is_empty()) {
-        start.section("Toolchains outside the system's directories.");
-        start.draft.list("allow exec", needed);
-        start.draft.list("allow env", variables);
+        starter.section("Toolchains outside the system's directories.");
+        starter.draft.list("allow exec", needed);
+        starter.draft.list("allow env", variables);
     }
 }
 
 /// What a program needs: the tree that it was installed with, and the same for each link on its way and for its interpreter.
 fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
-    let hops = |start: PathBuf| {
+    let hops = |first: PathBuf| {
         let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-        let real = start.canonicalize().ok();
+        let real = first.canonicalize().ok();
         let plain = |hop: &PathBuf| hop.components().all(|part| part != Component::ParentDir);
-        std::iter::successors(Some(start), next).take(MAX_LINKS).filter(plain).chain(real)
+        std::iter::successors(Some(first), next).take(MAX_LINKS).filter(plain).chain(real)
     };
     // A project's own link could lead anywhere, so only a Python with its library is followed from there.
-    let is_own = program.starts_with(&project.top);
+    let is_in_project = program.starts_with(&project.top);
     let has_library = |top: &PathBuf| {
         let mut entries = top.join("lib").read_dir().into_iter().flatten().flatten();
         entries.any(|entry| entry.path().join("os.py").is_file())
     };
-    if is_own {
-        return hops(program.to_owned()).filter_map(|hop| tree(&hop, project)).filter(has_library).collect();
+    if is_in_project {
+        return hops(program.to_owned())
+            .filter_map(|hop| installation_root(&hop, project))
+            .filter(has_library)
+            .collect();
     }
     let head = aee_load::read_at_most(program, 256).unwrap_or_default();
     let line = head.strip_prefix(b"#!").map(String::from_utf8_lossy).unwrap_or_default();
@@ -98,11 +102,11 @@ fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
         .into_iter()
         .chain(interpreter)
         .flat_map(hops)
-        .map(|hop| tree(&hop, project).unwrap_or(hop))
+        .map(|hop| installation_root(&hop, project).unwrap_or(hop))
         .collect()
 }
 
-fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
+fn installation_root(program: &Path, project: &Project) -> Option<PathBuf> {
     let package = program
         .ancestors()
         .filter(|above| above.parent().is_some_and(|parent| parent.ends_with("node_modules")))
@@ -110,10 +114,10 @@ fn tree(program: &Path, project: &Project) -> Option<PathBuf> {
     let directory =
         program.parent().filter(|directory| directory.ends_with("bin") || directory.ends_with("shims"));
     let is_shared = |top: &Path| {
-        SHARED.iter().any(|name| project.home.join(name) == top)
+        SHARED_DIRECTORIES.iter().any(|name| project.home.join(name) == top)
             || project.top.starts_with(top)
             || top.components().count() <= 2
-            || !PARTS.iter().any(|part| top.join(part).is_dir())
+            || !INSTALLATION_PARTS.iter().any(|part| top.join(part).is_dir())
             || aee_draft::secrets::places(&project.home).iter().any(|secret| secret.starts_with(top))
     };
     match directory.and_then(Path::parent) {

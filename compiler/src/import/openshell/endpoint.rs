@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use super::requests::{self, Site};
+use super::requests::{self, EndpointScope};
 use crate::import::document::Node;
-use crate::import::{Import, Result, globs, joined, malformed};
+use crate::import::{Import, Result, comma_list, globs, malformed};
 
 /// Each loosens or tunes inspection, or binds a credential that a `secret` must now declare.
-const IDLE: [&str; 13] = [
+const IGNORED_KEYS: [&str; 13] = [
     "allow_encoded_slash",
     "credential_binding",
     "request_body_credential_rewrite",
@@ -27,7 +27,7 @@ pub fn read_all(endpoints: &[&Node], by: Option<&str>, import: &mut Import) -> R
     if let Some(endpoint) =
         endpoints.iter().find(|endpoint| endpoints.len() > 1 && endpoint.has_any(&["path"]))
     {
-        import.wider(endpoint.line, "where the paths of two endpoints overlap, the rules of both apply, and not only the more specific one's");
+        import.permits_more(endpoint.line, "where the paths of two endpoints overlap, the rules of both apply, and not only the more specific one's");
     }
     endpoints.iter().try_for_each(|endpoint| read(endpoint, by, import))
 }
@@ -41,22 +41,24 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
         return malformed(endpoint.line, "`port` is missing here");
     }
     let (hosts, line) = (hosts(endpoint, import)?, endpoint.line);
-    let (protocol, tls) =
-        (&endpoint.word("protocol")?.unwrap_or_default().to_ascii_lowercase(), endpoint.word("tls")?);
-    let is_enforced = endpoint.word("enforcement")? == Some("enforce");
+    let (protocol, tls) = (
+        &endpoint.optional_text("protocol")?.unwrap_or_default().to_ascii_lowercase(),
+        endpoint.optional_text("tls")?,
+    );
+    let is_enforced = endpoint.optional_text("enforcement")? == Some("enforce");
     let is_open = endpoint.list("rules")?.is_empty()
         && endpoint.list("deny_rules")?.is_empty()
-        && endpoint.word("access")?.is_none_or(|access| access == "full");
+        && endpoint.optional_text("access")?.is_none_or(|access| access == "full");
     if protocol == "tcp" || (protocol.is_empty() && is_open) {
         let targets =
             hosts.iter().flat_map(|host| ports.iter().map(move |port| format!("\"{host}:{port}\"")));
         if let Some(by) = by.filter(|_| !hosts.is_empty()) {
-            import.rule(line, joined("allow connect ", targets) + by);
+            import.rule(line, comma_list("allow connect ", targets) + by);
         }
     } else {
         if protocol.is_empty() || !is_enforced {
             let lacking = if protocol.is_empty() { "`protocol`" } else { "`enforcement: enforce`" };
-            import.lost(line, format!("other requests to {}: with no {lacking} OpenShell lets them pass, and here the rules hold", hosts.join(", ")));
+            import.not_carried(line, format!("other requests to {}: with no {lacking} OpenShell lets them pass, and here the rules hold", hosts.join(", ")));
         }
         let origins = hosts
             .iter()
@@ -67,14 +69,14 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
                 (host, port) if tls.is_some() => vec![format!("https://{host}:{port}")],
                 (host, port) => vec![format!("https://{host}:{port}"), format!("http://{host}:{port}")],
             });
-        let site = Site { origins: origins.collect(), scope: endpoint.word("path")?, by };
+        let site = EndpointScope { origins: origins.collect(), scope: endpoint.optional_text("path")?, by };
         requests::read(endpoint, protocol, &site, import)?;
     }
-    for key in IDLE {
+    for key in IGNORED_KEYS {
         let note = if key.ends_with("bytes") || ["mcp", "json_rpc"].contains(&key) {
-            Import::wider
+            Import::permits_more
         } else {
-            Import::lost
+            Import::not_carried
         };
         endpoint.dismiss(key)?.into_iter().for_each(|line| note(import, line, format!("`{key}`")));
     }
@@ -83,29 +85,31 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
 
 fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
     let (blocks, line) = (endpoint.texts("allowed_ips")?, endpoint.line);
-    let Some(host) = endpoint.word("host")?.filter(|host| !host.is_empty()) else {
+    let Some(host) = endpoint.optional_text("host")?.filter(|host| !host.is_empty()) else {
         if blocks.is_empty() {
             return malformed(line, "`host` is missing here");
         }
-        import.lost(line, "names that resolve into `allowed_ips`, and inspected rules on a block: only its addresses are opened");
+        import.not_carried(line, "names that resolve into `allowed_ips`, and inspected rules on a block: only its addresses are opened");
         let is_usable = |block: &&str| !is_never_reached(block.split('/').next().unwrap_or(block));
         return Ok(blocks.into_iter().map(|(_, block)| block).filter(is_usable).map(globs::host).collect());
     };
     if let Some((line, _)) = blocks.first() {
-        import
-            .wider(*line, format!("`allowed_ips`: {host} may resolve to any address that its rule reaches"));
+        import.permits_more(
+            *line,
+            format!("`allowed_ips`: {host} may resolve to any address that its rule reaches"),
+        );
     }
     if host.contains(['/', '@', '?', '#']) {
         return malformed(line, format!("`{host}` is not a host"));
     } else if ["*", "**"].contains(&host) {
-        import.wider(line, format!("{host} is every name"));
+        import.permits_more(line, format!("{host} is every name"));
         return Ok(vec!["*".to_owned()]);
     } else if is_never_reached(host) {
-        import.lost(line, format!("{host}, which OpenShell never reaches outside the sandbox"));
+        import.not_carried(line, format!("{host}, which OpenShell never reaches outside the sandbox"));
         return Ok(Vec::new());
     }
     if host.starts_with("*.") {
-        import.wider(line, format!("{host} covers every depth of subdomain, and in OpenShell one"));
+        import.permits_more(line, format!("{host} covers every depth of subdomain, and in OpenShell one"));
     }
     Ok(vec![globs::host(host.strip_prefix('*').filter(|rest| rest.starts_with("*.")).unwrap_or(host))])
 }

@@ -8,10 +8,10 @@ use std::path::Path;
 use aee_plan::quote;
 
 use super::document::Node;
-use super::{Import, Result, joined, malformed};
+use super::{Import, Result, comma_list, malformed};
 
 /// `std.base` gives the sandbox its own of each.
-const OWN: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/proc"];
+const PRIVATE_DIRECTORIES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/proc"];
 
 pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     if !top.has_any(&["version", "preset", "filesystem_policy", "network_policies"]) {
@@ -31,28 +31,28 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         read_files(top.line, files, import)?;
     }
     if let Some(line) = top.dismiss("landlock")? {
-        import.lost(
+        import.not_carried(
             line,
             "`landlock`: a rule that the host cannot enforce stops the launch, unless it is `optional`",
         );
     }
     if let Some(line) = top.dismiss("process")? {
-        import.wider(line, "`process`: the command runs as whoever starts the shim, with no capabilities, and not as that user and group");
+        import.permits_more(line, "`process`: the command runs as whoever starts the shim, with no capabilities, and not as that user and group");
     }
     if let Some(line) = top.dismiss("network_middlewares")? {
-        import.wider(line, "`network_middlewares`: whatever they refuse or redact now passes");
+        import.permits_more(line, "`network_middlewares`: whatever they refuse or redact now passes");
     }
-    top.dismiss("inference")?
-        .into_iter()
-        .for_each(|line| import.lost(line, "`inference`; `allow model` and `route model` do that job"));
+    top.dismiss("inference")?.into_iter().for_each(|line| {
+        import.not_carried(line, "`inference`; `allow model` and `route model` do that job")
+    });
 
     let mut has_programs = false;
     for (name, policy) in top.get("network_policies")?.map(Node::entries).transpose()?.into_iter().flatten() {
-        import.section(policy.word("name")?.unwrap_or(name));
-        let by = programs(name, policy, import)?;
+        import.section(policy.optional_text("name")?.unwrap_or(name));
+        let by = by_modifier(name, policy, import)?;
         if by.as_ref().is_some_and(|by| !by.is_empty()) && !std::mem::replace(&mut has_programs, true) {
-            import.lost(policy.line, "a binary's children and scripts: `by` matches the executable that connects, so name the interpreter");
-            import.wider(policy.line, "a binary's hash is not pinned");
+            import.not_carried(policy.line, "a binary's children and scripts: `by` matches the executable that connects, so name the interpreter");
+            import.permits_more(policy.line, "a binary's hash is not pinned");
         }
         endpoint::read_all(&policy.list("endpoints")?, by.as_deref(), import)?;
     }
@@ -70,9 +70,9 @@ fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<
     let (readable, writable, line) =
         (paths("read_only")?, paths("read_write")?, files.map_or(line, |files| files.line));
     import.draft.rule("use std.base".to_owned());
-    import.wider(line, "`use std.base` gives system programs, a terminal, a private /tmp and home, and the usual variables, whether listed or not");
+    import.permits_more(line, "`use std.base` gives system programs, a terminal, a private /tmp and home, and the usual variables, whether listed or not");
     if !(readable.is_empty() && writable.is_empty()) {
-        import.wider(line, "these paths were an image's, and are now this host's; remove those, such as /etc, that `std.base` makes needless");
+        import.permits_more(line, "these paths were an image's, and are now this host's; remove those, such as /etc, that `std.base` makes needless");
     }
     import.draft.paragraph();
     if files.map_or(Ok(Some(true)), |files| files.flag("include_workdir"))? == Some(true) {
@@ -82,8 +82,10 @@ fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<
         |path: &str, other: &str| Path::new(path).starts_with(other) && Path::new(path) != Path::new(other);
     for (paths, writes) in [(&readable, false), (&writable, true)] {
         for &(line, path) in paths {
-            if OWN.iter().any(|own| Path::new(path) == Path::new(own)) || is_inside(path, "/proc") {
-                import.lost(line, format!("the host's {path}: the sandbox has its own"));
+            if PRIVATE_DIRECTORIES.iter().any(|own| Path::new(path) == Path::new(own))
+                || is_inside(path, "/proc")
+            {
+                import.not_carried(line, format!("the host's {path}: the sandbox has its own"));
                 continue;
             }
             let actions = match (writes, is_inside(path, "/dev") || Path::new(path).starts_with("/sys")) {
@@ -100,16 +102,19 @@ fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<
     {
         let spared =
             writable.iter().filter(|(_, below)| is_inside(below, path)).map(|(_, below)| quote(below));
-        import.rule(line, format!("deny write {}{}", quote(path), joined(" except ", spared)));
-        import.lost(line, format!("writing to {path}, which OpenShell allows by the writable path above it"));
+        import.rule(line, format!("deny write {}{}", quote(path), comma_list(" except ", spared)));
+        import.not_carried(
+            line,
+            format!("writing to {path}, which OpenShell allows by the writable path above it"),
+        );
     }
     Ok(())
 }
 
 /// The `by` for a policy's rules, which is empty for any program. `None` if no program is left.
-fn programs(name: &str, policy: &Node, import: &mut Import) -> Result<Option<String>> {
+fn by_modifier(name: &str, policy: &Node, import: &mut Import) -> Result<Option<String>> {
     if policy.get("binaries")?.is_none() {
-        import.wider(
+        import.permits_more(
             policy.line,
             format!("{name} lists no binaries, so any program may use it; newer OpenShell releases let none"),
         );
@@ -117,7 +122,7 @@ fn programs(name: &str, policy: &Node, import: &mut Import) -> Result<Option<Str
     }
     let (mut exact, mut patterns) = (Vec::new(), Vec::new());
     for binary in policy.list("binaries")? {
-        let path = binary.text().or_else(|_| binary.need("path")?.text())?;
+        let path = binary.text().or_else(|_| binary.require("path")?.text())?;
         if path.contains(['*', '?', '[', '{']) { &mut patterns } else { &mut exact }
             .push((binary.line, path));
     }
@@ -125,11 +130,14 @@ fn programs(name: &str, policy: &Node, import: &mut Import) -> Result<Option<Str
         return Ok(Some(String::new()));
     }
     patterns.iter().for_each(|(line, path)| {
-        import.lost(*line, format!("the binaries {path}: `by` takes no pattern, so add each"))
+        import.not_carried(*line, format!("the binaries {path}: `by` takes no pattern, so add each"))
     });
     if exact.is_empty() {
         import.draft.comment("No binary of this policy could be named, so it allows nothing.");
-        import.lost(policy.line, format!("the endpoints of {name}, since no binary is left to use them"));
+        import.not_carried(
+            policy.line,
+            format!("the endpoints of {name}, since no binary is left to use them"),
+        );
     }
-    Ok((!exact.is_empty()).then(|| joined(" by ", exact.iter().map(|(_, path)| quote(path)))))
+    Ok((!exact.is_empty()).then(|| comma_list(" by ", exact.iter().map(|(_, path)| quote(path)))))
 }

@@ -5,10 +5,10 @@
 use aee_plan::quote;
 
 use crate::import::document::Node;
-use crate::import::{Import, Result, globs, joined, malformed};
+use crate::import::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
-pub struct Site<'a> {
+pub struct EndpointScope<'a> {
     pub origins: Vec<String>,
     /// The endpoint's own `path`.
     pub scope: Option<&'a str>,
@@ -18,7 +18,7 @@ pub struct Site<'a> {
 
 /// One of its rules, before the URL is put in.
 #[derive(Default)]
-struct Matcher {
+struct RequestRule {
     action: String,
     /// `None` for the endpoint's own.
     path: Option<String>,
@@ -27,10 +27,10 @@ struct Matcher {
     /// It matches more than the source's rule.
     is_wider: bool,
     /// It only opens a session, which here goes with the other rules.
-    is_opening: bool,
+    only_opens_session: bool,
 }
 
-pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Import) -> Result<()> {
+pub fn read(endpoint: &Node, protocol: &str, site: &EndpointScope<'_>, import: &mut Import) -> Result<()> {
     let mut rules = Vec::new();
     if let Some(access) = endpoint.get("access")? {
         let action = match (protocol, access.text()?) {
@@ -45,35 +45,47 @@ pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Impor
                 return malformed(access.line, format!("`{other}` is not read-only, read-write or full"));
             }
         };
-        rules.push((access.line, false, Matcher { action: action.to_owned(), ..Matcher::default() }));
+        rules.push((access.line, false, RequestRule { action: action.to_owned(), ..RequestRule::default() }));
     }
-    let allowed = endpoint.list("rules")?.into_iter().map(|rule| Ok((rule.need("allow")?, false)));
+    let allowed = endpoint.list("rules")?.into_iter().map(|rule| Ok((rule.require("allow")?, false)));
     for entry in allowed.chain(endpoint.list("deny_rules")?.into_iter().map(|rule| Ok((rule, true)))) {
         let (rule, denies) = entry?;
-        rules.push((rule.line, denies, matcher(rule, protocol, denies)?));
+        rules.push((rule.line, denies, read_rule(rule, protocol, denies)?));
     }
     if rules.is_empty() {
-        import.lost(endpoint.line, "this endpoint has no `access` or `rules`, so nothing is allowed there");
+        import.not_carried(
+            endpoint.line,
+            "this endpoint has no `access` or `rules`, so nothing is allowed there",
+        );
     }
-    let has_any = rules.iter().any(|(_, denies, matcher)| !denies && !matcher.action.is_empty());
-    rules.retain(|(_, denies, matcher)| *denies || site.by.is_some() && !(matcher.is_opening && has_any));
-    for (line, denies, matcher) in rules.into_iter().filter(|_| !site.origins.is_empty()) {
-        let exact = Some(statement(&matcher, denies, site))
-            .filter(|text| !matcher.action.is_empty() && is_valid(text));
+    let has_any = rules.iter().any(|(_, denies, parts)| !denies && !parts.action.is_empty());
+    rules.retain(|(_, denies, parts)| *denies || site.by.is_some() && !(parts.only_opens_session && has_any));
+    for (line, denies, parts) in rules.into_iter().filter(|_| !site.origins.is_empty()) {
+        let exact =
+            Some(statement(&parts, denies, site)).filter(|text| !parts.action.is_empty() && is_valid(text));
         match exact {
-            Some(text) if denies || !matcher.is_wider => {
-                if matcher.is_wider {
-                    import.lost(line, format!("part of this deny cannot be said, so it covers more: {text}"));
+            Some(text) if denies || !parts.is_wider => {
+                if parts.is_wider {
+                    import.not_carried(
+                        line,
+                        format!("part of this deny cannot be said, so it covers more: {text}"),
+                    );
                 }
                 import.rule(line, text);
             }
             _ if denies => {
-                let text =
-                    statement(&Matcher { action: "http ANY".to_owned(), ..Matcher::default() }, true, site);
-                import.lost(line, format!("this deny cannot be said, so it covers the endpoint: {text}"));
+                let text = statement(
+                    &RequestRule { action: "http ANY".to_owned(), ..RequestRule::default() },
+                    true,
+                    site,
+                );
+                import.not_carried(
+                    line,
+                    format!("this deny cannot be said, so it covers the endpoint: {text}"),
+                );
                 import.rule(line, text);
             }
-            _ => import.lost(
+            _ => import.not_carried(
                 line,
                 format!(
                     "this {protocol} rule on {} cannot be said without permitting more",
@@ -85,10 +97,10 @@ pub fn read(endpoint: &Node, protocol: &str, site: &Site<'_>, import: &mut Impor
     Ok(())
 }
 
-fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
+fn statement(parts: &RequestRule, denies: bool, site: &EndpointScope<'_>) -> String {
     let scope = site.scope.filter(|scope| !["", "**", "/**"].contains(scope));
-    let mut tests = matcher.tests.clone();
-    let path = match (&matcher.path, scope) {
+    let mut tests = parts.tests.clone();
+    let path = match (&parts.path, scope) {
         // In a scope a star crosses slashes, as it does after `like`.
         (Some(path), Some(scope)) if !denies => {
             let whole = scope.strip_suffix("/**").map(|start| format!("path == {} || ", quote(start)));
@@ -102,9 +114,9 @@ fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
         (None, Some(scope)) => globs::path(scope, false).text,
         (None, None) => "/**".to_owned(),
     };
-    let each = |path: &str| joined("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
+    let each = |path: &str| comma_list("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
     // There a deny of one path leaves what is beneath it alone.
-    let is_one_page = denies && matcher.action.starts_with("http") && !path.ends_with('*');
+    let is_one_page = denies && parts.action.starts_with("http") && !path.ends_with('*');
     let beneath =
         is_one_page.then(|| format!(" except {}", each(&format!("{}/*/**", path.trim_end_matches('/')))));
     let urls = each(&path) + &beneath.unwrap_or_default();
@@ -112,18 +124,18 @@ fn statement(matcher: &Matcher, denies: bool, site: &Site<'_>) -> String {
     format!(
         "{} {} {urls}{}{when}{}",
         if denies { "deny" } else { "allow" },
-        matcher.action,
-        matcher.names,
+        parts.action,
+        parts.names,
         site.by.filter(|_| !denies).unwrap_or_default()
     )
 }
 
-fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
-    let (method, mut found) = (rule.word("method")?.unwrap_or_default(), Matcher::default());
+fn read_rule(rule: &Node, protocol: &str, denies: bool) -> Result<RequestRule> {
+    let (method, mut parts) = (rule.optional_text("method")?.unwrap_or_default(), RequestRule::default());
     let opens_mcp = ["initialize", "ping"].contains(&method)
         || method.starts_with("notifications/")
         || method.ends_with("/list");
-    found.is_opening =
+    parts.only_opens_session =
         (protocol == "websocket" && method.eq_ignore_ascii_case("GET")) || (protocol == "mcp" && opens_mcp);
     let any_of = |node: &Node| -> Result<Vec<String>> {
         let several = || Ok(node.texts("any")?.into_iter().map(|(_, text)| text.to_owned()).collect());
@@ -131,7 +143,7 @@ fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
     };
     match protocol {
         "" | "rest" | "websocket" if !rule.has_any(&["operation_type"]) => {
-            found.action = match (protocol, method.to_ascii_uppercase().as_str()) {
+            parts.action = match (protocol, method.to_ascii_uppercase().as_str()) {
                 // An upgrade alone lets no message out, and here messages are not decided.
                 ("websocket", "GET") if !denies => String::new(),
                 ("websocket", _) => "http WEBSOCKET".to_owned(),
@@ -140,34 +152,38 @@ fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
                 (_, word) if aee_lang::METHODS.contains(&word) => format!("http {word}"),
                 _ => String::new(),
             };
-            let path =
-                if denies { rule.word("path")?.unwrap_or("/**") } else { rule.need("path")?.text()? };
-            let stars = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
+            let path = if denies {
+                rule.optional_text("path")?.unwrap_or("/**")
+            } else {
+                rule.require("path")?.text()?
+            };
+            let translated = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
             // There a `**` stands for at least one name, and a path always has one.
-            let is_exact = denies || stars.text == "/**";
-            found.path = Some(if is_exact { stars.text } else { stars.text.replace("/**", "/*/**") });
-            found.is_wider = stars.is_wider;
+            let is_exact = denies || translated.text == "/**";
+            parts.path =
+                Some(if is_exact { translated.text } else { translated.text.replace("/**", "/*/**") });
+            parts.is_wider = translated.is_wider;
             for (key, values) in rule.get("query")?.map(Node::entries).transpose()?.into_iter().flatten() {
                 let each: Vec<_> = any_of(values)?
                     .iter()
-                    .map(|glob| found.test(&format!("query.{key}"), glob, denies))
+                    .map(|glob| parts.test(&format!("query.{key}"), glob, denies))
                     .collect();
                 let is_plain =
                     !each.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-                found.is_wider |= !is_plain;
-                found.tests.extend(is_plain.then(|| format!("query has {key} && ({})", each.join(" || "))));
+                parts.is_wider |= !is_plain;
+                parts.tests.extend(is_plain.then(|| format!("query has {key} && ({})", each.join(" || "))));
             }
         }
         "graphql" => {
-            found.action = match rule.need("operation_type")?.text()? {
+            parts.action = match rule.require("operation_type")?.text()? {
                 kind @ ("query" | "mutation") => format!("graphql {kind}"),
                 "*" => "graphql query, mutation".to_owned(),
                 _ => String::new(),
             };
             let fields: Vec<_> = rule.texts("fields")?.iter().map(|(_, field)| globs::name(field)).collect();
-            found.is_wider =
-                rule.word("operation_name")?.is_some() || fields.iter().any(|field| field.is_wider);
-            found.names = joined(" fields ", fields.iter().map(|field| format!("\"{}\"", field.text)));
+            parts.is_wider =
+                rule.optional_text("operation_name")?.is_some() || fields.iter().any(|field| field.is_wider);
+            parts.names = comma_list(" fields ", fields.iter().map(|field| format!("\"{}\"", field.text)));
         }
         "mcp" => {
             let named = rule.get("tool")?.or(rule
@@ -180,41 +196,42 @@ fn matcher(rule: &Node, protocol: &str, denies: bool) -> Result<Matcher> {
                 "tools/call" | "tools/*" | "" => "tool",
                 "resources/read" => "resource",
                 "prompts/get" => "prompt",
-                _ => return Ok(found),
+                _ => return Ok(parts),
             };
-            let names = joined(
+            let names = comma_list(
                 &format!(" {kind} "),
                 globs.iter().map(|glob| format!("\"{}\"", globs::name(glob).text)),
             );
             let dotted = globs
                 .iter()
                 .filter(|_| !denies)
-                .filter_map(|glob| more_dots(glob))
+                .filter_map(|glob| glob_with_more_dots(glob))
                 .map(|glob| format!("\"{glob}\""));
-            found.is_wider = globs.iter().any(|glob| globs::name(glob).is_wider);
-            (found.action, found.names) = ("mcp".to_owned(), names + &joined(" except ", dotted));
+            parts.is_wider = globs.iter().any(|glob| globs::name(glob).is_wider);
+            (parts.action, parts.names) = ("mcp".to_owned(), names + &comma_list(" except ", dotted));
         }
         "json-rpc" => {
-            found.action = "http POST".to_owned();
-            found.tests.extend((method != "*").then(|| format!("body.method == {}", quote(method))));
+            parts.action = "http POST".to_owned();
+            parts.tests.extend((method != "*").then(|| format!("body.method == {}", quote(method))));
         }
         _ => {}
     }
-    Ok(found)
+    Ok(parts)
 }
 
 /// There a star does not cross a dot. This matches whatever has more dots than `glob`, if that matters.
-fn more_dots(glob: &str) -> Option<String> {
+fn glob_with_more_dots(glob: &str) -> Option<String> {
     let crosses = glob.split('.').any(|part| part == "**");
     (glob.contains('*') && !crosses).then(|| format!("*{}", ".*".repeat(glob.matches('.').count() + 1)))
 }
 
-impl Matcher {
+impl RequestRule {
     fn test(&mut self, attribute: &str, glob: &str, denies: bool) -> String {
-        let stars = globs::name(glob);
-        self.is_wider |= stars.is_wider;
-        let fewer =
-            more_dots(glob).filter(|_| !denies).map(|more| format!(" && !({attribute} like \"{more}\")"));
-        format!("{attribute} like \"{}\"{}", stars.text, fewer.unwrap_or_default())
+        let translated = globs::name(glob);
+        self.is_wider |= translated.is_wider;
+        let fewer = glob_with_more_dots(glob)
+            .filter(|_| !denies)
+            .map(|more| format!(" && !({attribute} like \"{more}\")"));
+        format!("{attribute} like \"{}\"{}", translated.text, fewer.unwrap_or_default())
     }
 }
