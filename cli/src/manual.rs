@@ -1,4 +1,4 @@
-//! Shell completions and manual pages, made from a program's own arguments.
+//! Generates shell completions and manual pages from a program's own clap definition.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Command, Subcommand};
 use clap_complete::Shell;
 
+// The subcommands that every program has.
 #[derive(Subcommand)]
 pub enum Manual {
     /// Print a shell's completion script
@@ -18,6 +19,8 @@ pub enum Manual {
 }
 
 impl Manual {
+    /// Prints the script or the page for `program`, or writes its pages to a directory. A failure to write to
+    /// standard output is ignored.
     pub fn write(&self, mut program: Command) -> io::Result<()> {
         let (mut text, name) = (Vec::new(), program.get_name().to_owned());
         match self {

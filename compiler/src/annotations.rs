@@ -1,4 +1,4 @@
-//! Diagnostics for a code host: SARIF 2.1.0, and GitHub's workflow commands.
+//! Formats diagnostics for a code host: as SARIF 2.1.0, or as GitHub's workflow commands.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 use aee_load::render::{LocatedDiagnostic, terminal_safe};
 
 const SCHEMA: &str = "https://json.schemastore.org/sarif-2.1.0.json";
+/// The bytes that are percent-encoded in the path of a URI.
 const URI_PATH_ESCAPES: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
-/// Its table of codes is the one place that describes them.
+/// SARIF's rule descriptions come from this page, whose table of codes is the one place that describes them.
 const DIAGNOSTICS_PAGE: &str = include_str!("../../docs/diagnostics.md");
 
+/// Returns a SARIF log. `ran` is false if the command could not be carried out.
 pub fn sarif(diagnostics: &[LocatedDiagnostic], ran: bool) -> Value {
     let codes: Vec<_> =
         diagnostics.iter().map(|diagnostic| diagnostic.code).collect::<BTreeSet<_>>().into_iter().collect();
@@ -51,6 +53,7 @@ pub fn sarif(diagnostics: &[LocatedDiagnostic], ran: bool) -> Value {
     }] })
 }
 
+/// Returns the workflow command that annotates the diagnostic's lines.
 pub fn github(diagnostic: &LocatedDiagnostic) -> String {
     let data = |text: &str| text.replace('%', "%25").replace('\n', "%0A");
     let property = |text: &str| data(&aee_plan::printable(text)).replace(':', "%3A").replace(',', "%2C");
@@ -70,7 +73,8 @@ fn full_message(diagnostic: &LocatedDiagnostic) -> String {
     terminal_safe(format!("{}\n{}", diagnostic.message, diagnostic.help).trim_end())
 }
 
-/// A code host wants paths from the repository's top, which is where CI runs.
+/// Makes a path relative to the current directory. A code host wants paths from the repository's top, which
+/// is where CI runs.
 fn relative_path(file: &str) -> String {
     let mut path = PathBuf::new();
     for part in Path::new(file).components().filter(|part| *part != Component::CurDir) {

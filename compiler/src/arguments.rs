@@ -1,4 +1,6 @@
-//! What `aeepc` can be told.
+//! Defines `aeepc`'s command line.
+//!
+//! clap prints the doc comments here as `--help`, so notes for programmers use `//`.
 
 use std::path::PathBuf;
 
@@ -159,6 +161,7 @@ pub struct ExportArgs {
     pub command: Vec<String>,
 }
 
+// The `--format` of `check` and `diff`, which can also annotate a change on a code host.
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum ReviewFormat {
     #[default]
@@ -184,6 +187,7 @@ impl ProcessorArgs {
     }
 }
 
+/// Accepts a DNS label, which is what Kubernetes requires of a name.
 fn dns_label(name: &str) -> Result<String, String> {
     let is_plain =
         name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');

@@ -1,4 +1,7 @@
 //! Carries out each `aeepc` command.
+//!
+//! A mistake in a policy is reported as diagnostics and gives exit status 1. A command that cannot be carried
+//! out at all returns an error, which gives status 2.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -24,6 +27,7 @@ use aee_load::{Disk, base_name, read_at_most, replace_file};
 /// The exit status, or why the command could not be carried out.
 type CommandResult = Result<u8, String>;
 
+/// Runs `aeepc` with the process's arguments.
 pub fn main() -> ExitCode {
     let status = match Cli::parse().command {
         Command::Init { directory, offline, format } => {
@@ -57,7 +61,7 @@ fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> String {
     move |error| format!("cannot read {}: {error}", path.display())
 }
 
-/// With `review`, also warns of what is unwise, and runs the `expect` lines.
+/// Compiles the policy at `path`. With `review`, it also warns of what is unwise and runs the `expect` lines.
 fn load(
     path: &Path,
     name: String,
@@ -77,12 +81,13 @@ fn as_given(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-/// Reports its diagnostics. `None` if one is an error.
+/// Reports the diagnostics, and returns the policy and its plan unless one of them is an error.
 fn report_diagnostics(compiled: Compiled, out: &mut Output) -> Option<(Policy, Plan)> {
     out.report(&compiled.diagnostics, &compiled.policy.sources);
     Some((compiled.policy, compiled.plan?))
 }
 
+/// Compiles a policy without reviewing it, and reports its diagnostics. Returns `None` if it has errors.
 fn load_policy(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> {
     Ok(report_diagnostics(load(path, as_given(path), Architecture::NATIVE, None)?, out)
         .map(|(policy, _)| policy))
@@ -140,7 +145,7 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> Comma
     Ok(out.finish_with_diagnostics(status, []))
 }
 
-/// Does the work on the two, and at the same time on the two exchanged.
+/// Returns `work(one, other)` and `work(other, one)`. They run in parallel if a thread can be started.
 fn both_ways<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R + Sync) -> (R, R) {
     std::thread::scope(|scope| {
         let work = &work;
@@ -185,7 +190,7 @@ fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
     };
     let lines =
         [vec![heading(&more, "more")], more.lines('+'), vec![heading(&less, "less")], less.lines('-')];
-    // A request must stay whole, to be given to `explain`.
+    // `Output::say` would cut long lines, and a request must stay whole so that it can be given to `explain`.
     if review.format == ReviewFormat::Human {
         print(&lines.concat().iter().map(|line| aee_plan::printable(line)).collect::<Vec<_>>().join("\n"));
     }
@@ -309,6 +314,7 @@ fn export(args: &ExportArgs) -> CommandResult {
     print_conversion(&text, &losses, args.common.format)
 }
 
+/// Prints the result of an import or an export. For people, the losses go to standard error.
 fn print_conversion(text: &str, losses: &Losses, format: Format) -> CommandResult {
     if format == Format::Human {
         losses.lines().for_each(|line| _ = print_error(&line));

@@ -1,4 +1,6 @@
-//! `aeepc exposure`: what a sandbox can read, and each way out for it.
+//! Builds the report of `aeepc exposure`: what a sandbox can read, and each way that data can leave it.
+//!
+//! The field names here are those of the JSON report. Each `rule` field holds a rule's `file:line`.
 
 use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule};
 use serde::Serialize;
@@ -8,24 +10,26 @@ use aee_review::DeniedFilesInGit;
 use aee_review::breadth;
 use aee_review::channels;
 
+/// The whole report.
 #[derive(Serialize)]
 pub struct Exposure {
     readable: Vec<ReadRow>,
-    /// What a `deny` takes out of that.
+    /// What `deny` rules take out of `readable`.
     hidden: Vec<ReadRow>,
-    /// What git still has of that.
+    /// The hidden files that git still has.
     history: DeniedFilesInGit,
     broad: Vec<BroadGrantRow>,
     secrets: Vec<SecretRow>,
-    /// The open ones first.
+    /// The open channels come first, and then the wide ones.
     channels: Vec<ChannelRow>,
     upload_limit_bytes: Option<u64>,
 }
 
+/// The files or variables that one rule makes readable, or hides.
 #[derive(Serialize)]
 struct ReadRow {
     rule: String,
-    /// `files` or `env`.
+    /// This is `files` or `env`.
     kind: &'static str,
     targets: Vec<String>,
     except: Vec<String>,
@@ -39,6 +43,7 @@ struct BroadGrantRow {
     reason: String,
 }
 
+/// A secret that stays outside the sandbox, and the requests that carry it.
 #[derive(Serialize)]
 struct SecretRow {
     rule: String,
@@ -51,7 +56,7 @@ struct ChannelRow {
     rule: String,
     text: String,
     open: bool,
-    /// Any readable file fits through it.
+    /// Whether any readable file can be sent through it.
     wide: bool,
     trusted: bool,
     to: String,
@@ -121,6 +126,7 @@ impl Exposure {
         }
     }
 
+    /// Returns the report for people.
     pub fn lines(&self) -> Vec<String> {
         let mut lines = vec!["Readable".to_owned()];
         let (system, own): (Vec<_>, Vec<_>) = self
@@ -210,13 +216,16 @@ impl ReadRow {
     }
 }
 
-/// A reader of a denied file gets this one, even where the same rule denies it.
+/// Returns the file that `rule` shows in place of a denied one. It is readable even if the same rule denies
+/// it.
 fn stand_in_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
     let Some(aee_lang::StandIn::File(path)) = &rule.instead else { return None };
     let (rule, targets) = (policy.location(&rule.origin), vec![path.to_string()]);
     Some(ReadRow { rule, kind: "files", targets, except: Vec::new() })
 }
 
+/// Returns the files or variables whose reading `rule` allows or denies. `allow write` and `allow exec`
+/// include reading.
 fn read_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
     let (kind, [targets, except]) = match &rule.kind {
         Kind::Files { actions, paths } => {

@@ -1,4 +1,4 @@
-//! One snapshot for each diagnostic code: the source beside what a person is shown.
+//! Keeps one snapshot for each diagnostic code, with the source beside what a person is shown.
 
 #![cfg(test)]
 
@@ -16,6 +16,7 @@ allow connect "*.example:5432" trusted
 deny connect "10.0.0.0/8"
 limit memory 4GiB"#;
 
+/// Stands in for the disk, with the modules that the examples use.
 struct FakeFiles;
 
 impl Files for FakeFiles {
@@ -33,6 +34,7 @@ fn file(name: &str, bytes: &[u8]) -> File {
     File { id: name.into(), name: name.into(), bytes: bytes.into() }
 }
 
+/// Checks a policy, and returns its diagnostics' codes and their rendered text.
 fn check_and_render(bytes: &[u8]) -> (Vec<Code>, String) {
     let places = Places {
         workspace: "/w".into(),
@@ -52,7 +54,8 @@ fn check_and_render(bytes: &[u8]) -> (Vec<Code>, String) {
     )
 }
 
-/// With no wildcard arm, a new code does not compile until it has an example.
+/// Returns a policy that gives only `code`. There is no wildcard arm, so a new code does not compile until it
+/// has an example.
 fn example(code: Code) -> Vec<u8> {
     let rules: &str = match code {
         Code::Encoding => return b"aee 1\n# caf\xe9\n".into(),

@@ -1,10 +1,11 @@
-//! What the shim reads in a workspace.
+//! Fuzzes the parsers of what the shim reads in a workspace: lockfiles and git's files.
 
 use aee_plan::RegistryKind::{Cargo, Npm, Pip};
 use aee_registries::Lock;
 
 use crate::{split_label, with_temporary_file};
 
+/// Checks that a lockfile pins each download that it lists, and reads the same when it is saved on Windows.
 pub fn lockfile(input: &[u8]) {
     let Some((name, text)) = split_label(input) else { return };
     let kind = match name {
@@ -30,6 +31,7 @@ pub fn lockfile(input: &[u8]) {
     }
 }
 
+/// Checks that keys in git's configuration come out as lower-case ASCII, and that no index causes a panic.
 pub fn git(input: &[u8]) {
     let (entries, _) = aee_files::parse_git_config(&String::from_utf8_lossy(input));
     assert!(entries.iter().all(|entry| entry.key.is_ascii() && !entry.key.contains(char::is_uppercase)));

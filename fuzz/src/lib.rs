@@ -1,4 +1,4 @@
-//! What each parser must hold to, whatever it is given. A target panics on an input that breaks it.
+//! The fuzz targets. Each checks what a parser must guarantee for any input, and panics if it does not.
 //!
 //! Each has a folder of valid inputs in `seeds/`, from which the fuzzer and the seeded test both start.
 
@@ -8,8 +8,10 @@ mod policies;
 mod rig;
 mod wire;
 
+/// A fuzz target, which panics on an input that breaks its parser.
 pub type Check = fn(&[u8]);
 
+/// Each target, with the name of its folder in `seeds/`.
 pub const TARGETS: [(&str, Check); 13] = [
     ("a2a", messages::a2a),
     ("dns", wire::dns),
@@ -26,7 +28,7 @@ pub const TARGETS: [(&str, Check); 13] = [
     ("urls", wire::url),
 ];
 
-/// The first line, which says what kind of input follows, and the rest.
+/// Splits off the first line, which says what kind of input follows.
 fn split_label(input: &[u8]) -> Option<(&str, &[u8])> {
     let (label, rest) = input.split_at(input.iter().position(|byte| *byte == b'\n')?);
     Some((str::from_utf8(label).ok()?, &rest[1..]))

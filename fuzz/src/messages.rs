@@ -1,4 +1,6 @@
-//! MCP and A2A. Whatever passes is read again as a lenient peer would, for whom the last of two keys counts.
+//! Fuzzes the gateway's handling of MCP and A2A messages.
+//!
+//! Whatever passes is read again as a lenient peer would read it, for whom the last of two equal keys counts.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -12,9 +14,10 @@ use crate::policies::places;
 use crate::rig::{COMPILED, assert_evaluator_allows, post};
 use crate::split_label;
 
-/// What fits a pipe.
+/// An input must fit in a pipe's buffer, since it is written before anything reads it.
 const MAX_BYTES: usize = 60 << 10;
 
+/// Checks that only the `read_` tools can be called or listed, and that no server can ask for sampling.
 pub fn mcp(input: &[u8]) {
     let Some((sender, lines)) = split_label(input).filter(|_| input.len() < MAX_BYTES) else { return };
     let is_read = |entry: &Value| entry["name"].as_str().is_some_and(|name| name.starts_with("read_"));
@@ -32,6 +35,7 @@ pub fn mcp(input: &[u8]) {
     }
 }
 
+/// Checks that no request which cancels a task or sets a webhook passes.
 pub fn a2a(input: &[u8]) {
     let Some((path, body)) = split_label(input).filter(|(path, _)| !path.contains(['\r', ' '])) else {
         return;
@@ -51,7 +55,7 @@ fn parse_leniently(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()
 }
 
-/// The messages that reach the server, and those that reach the client.
+/// Runs the MCP relay, and returns the messages that reach the server and those that reach the client.
 fn relayed(from_client: &[u8], from_server: &[u8]) -> (Vec<Value>, Vec<Value>) {
     let pipe = || {
         let (reader, writer) = std::io::pipe().unwrap();

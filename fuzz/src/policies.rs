@@ -1,4 +1,4 @@
-//! Policies, plans and other tools' settings.
+//! Fuzzes the readers of policies, built plans and other tools' settings.
 
 use std::path::Path;
 
@@ -28,6 +28,7 @@ pub fn places() -> Places {
     }
 }
 
+/// Checks that diagnostics are printable, that a plan survives JSON, and that formatting keeps the meaning.
 pub fn language(input: &[u8]) {
     let root = File { id: String::new(), name: "policy.aee".to_owned(), bytes: input.to_vec() };
     let compiled = review(compile(vec![root], &mut NoFiles, Architecture::X86_64), &places());
@@ -50,6 +51,7 @@ pub fn language(input: &[u8]) {
     }
 }
 
+/// Checks that any plan which loads can be used and joined without a panic.
 pub fn plan(input: &[u8]) {
     let Ok(launch) =
         with_temporary_file("plan.json", input, |path| load_for_launch(&[path.to_owned()], false))
@@ -60,7 +62,7 @@ pub fn plan(input: &[u8]) {
     aee_backends::join(launch.plan.clone(), launch.plan).iter().for_each(use_plan);
 }
 
-/// As `build` and the shim do.
+/// Uses a plan in the ways that `aeepc build` and the shim do.
 fn use_plan(plan: &Plan) {
     aee_backends::outputs(plan).unwrap();
     let (network, architecture) = (&plan.network, plan.architecture.audit_number());
@@ -78,6 +80,7 @@ fn use_plan(plan: &Plan) {
     aee_plan::verdict(&plan.seccomp.program, architecture, 41, [u64::MAX; 6]);
 }
 
+/// Checks that an import gives a formatted and printable policy, or an error with a line.
 pub fn import(input: &[u8]) {
     let Some((label, settings)) = split_label(input) else { return };
     let tool = match label.split('.').next() {

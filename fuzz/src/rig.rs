@@ -1,4 +1,6 @@
-//! A gateway that decides and never dials. Each request that it allows is put to the reference evaluator.
+//! Runs a gateway that decides requests and never connects. Its policy is `rig.aee`.
+//!
+//! Each request that it allows is also put to the reference evaluator, which must agree.
 
 use std::io;
 use std::net::SocketAddr;
@@ -36,13 +38,14 @@ thread_local! {
     };
 }
 
-/// Returns whether any of them was allowed.
+/// Sends raw HTTP requests, and checks that no reply leaks the secret. Returns whether any was allowed.
 pub fn send(requests: &[u8]) -> bool {
     let replies = RIG.with(|rig| rig.converse(HOST, requests)).unwrap();
     assert!(!contains_text(&replies, SECRET) || contains_text(requests, "s3cr3t"));
     SUPERVISOR.with(|supervisor| supervisor.allowed.swap(0, Ordering::Relaxed)) > 0
 }
 
+/// Sends one POST request, and returns whether it was allowed.
 pub fn post(path: &str, media_type: &str, body: &[u8]) -> bool {
     let head = format!(
         "POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: {media_type}\r\nContent-Length: {}\r\n\r\n",
@@ -51,7 +54,8 @@ pub fn post(path: &str, media_type: &str, body: &[u8]) -> bool {
     send(&[head.as_bytes(), body].concat())
 }
 
-/// A request that no `expect` line could spell is left out. A handshake stands for every kind, of which one must be allowed.
+/// Panics unless the reference evaluator may allow `request` too. A request that no `expect` line could spell
+/// is skipped. A handshake stands for every kind of request, of which one must be allowed.
 pub fn assert_evaluator_allows(request: &str) {
     let Ok(meant) = aee_lang::request(&Source::new("", request)) else { return };
     let evaluator = Evaluator::new(&COMPILED.0, places());
@@ -59,6 +63,7 @@ pub fn assert_evaluator_allows(request: &str) {
     assert!(decisions.any(|one| one.effect == Effect::Allow || one.varies), "the gateway allowed {request}");
 }
 
+/// Stands in for the supervisor. It checks and counts the requests that the gateway allows.
 #[derive(Default)]
 struct CheckingSupervisor {
     allowed: AtomicUsize,

@@ -1,4 +1,4 @@
-//! What the gateway reads from the sandbox, and from servers.
+//! Fuzzes the parsers of what the gateway reads from the sandbox and from servers.
 
 use std::sync::LazyLock;
 
@@ -9,11 +9,12 @@ use hickory_proto::rr::RData;
 use crate::rig::{HOST, RIG, SECRET, post, send};
 use crate::{contains_text, split_label};
 
-/// Cut where its last byte says.
+/// Splits the input in two, at the offset that its last byte gives.
 fn split_in_two(input: &[u8]) -> (&[u8], &[u8]) {
     input.split_at(input.last().map_or(0, |at| usize::from(*at) % input.len()))
 }
 
+/// Checks that a reply has the query's ID, and only loopback addresses or those that the gateway hands out.
 pub fn dns(query: &[u8]) {
     let Some(reply) = RIG.with(|rig| rig.look_up(query)) else { return };
     assert_eq!(reply[..2], query[..2]);
@@ -30,6 +31,7 @@ pub fn dns(query: &[u8]) {
     }
 }
 
+/// Checks that a TLS ClientHello reads the same whether it arrives whole or in two pieces.
 pub fn server_name(input: &[u8]) {
     let [whole, cut] = [(input, &[][..]), split_in_two(input)].map(|pieces| {
         let (hello, read) = RIG.with(|rig| rig.hello(pieces)).unwrap();
@@ -44,6 +46,7 @@ pub fn server_name(input: &[u8]) {
     );
 }
 
+/// Checks that the path which is sent on is canonical, and that an allowed one stays inside its grant.
 pub fn url(input: &[u8]) {
     let Some((raw, (names, sent))) =
         str::from_utf8(input).ok().and_then(|raw| Some((raw, fuzzing::path(raw)?)))
@@ -61,9 +64,10 @@ pub fn url(input: &[u8]) {
     }
 }
 
+/// Sends a body to an inspected path, or else the whole input as raw HTTP.
 pub fn http(input: &[u8]) {
     match split_label(input) {
-        // A body that grows would otherwise seldom agree with its length.
+        // The request's head is built here, since a mutated body would seldom agree with its length.
         Some((
             path @ ("/form" | "/graphql" | "/v1/messages" | "/v1/responses" | "/v1/chat/completions"),
             body,
@@ -78,13 +82,14 @@ pub fn http(input: &[u8]) {
     };
 }
 
+/// Checks that a rebuilt fetch has only plain characters, and that an allowed push moves only granted refs.
 pub fn pkt_lines(body: &[u8]) {
     if let Some(rebuilt) = fuzzing::rebuilt_fetch(body) {
         assert!(rebuilt.iter().all(|byte| byte.is_ascii_alphanumeric() || b" \n-_=:/".contains(byte)));
         assert!(rebuilt.is_empty() || fuzzing::rebuilt_fetch(&rebuilt).is_some_and(|again| again == rebuilt));
     }
     if post("/acme/app.git/git-receive-pack", "application/x-git-receive-pack-request", body) {
-        // As git reads the commands: up to the first flush.
+        // The commands are read as git reads them, up to the first flush packet.
         let mut rest = body;
         while let Some(length @ 5..) =
             rest.get(..4).and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok())
@@ -99,6 +104,8 @@ pub fn pkt_lines(body: &[u8]) {
     }
 }
 
+/// Checks that masking hides the secret and keeps the length, that event streams come out canonical, and that
+/// no registry's page causes a panic.
 pub fn reply(input: &[u8]) {
     static MASKING: LazyLock<Masking> = LazyLock::new(|| Masking::new(SECRET).unwrap());
     let (first, second) = split_in_two(input);

@@ -1,4 +1,4 @@
-//! Writes the text of a policy for `init`, `import` and `learn`, and recognises the secrets to leave out of it.
+//! Writes the text of a policy for `init`, `import` and `learn`, and recognises the secrets to leave out.
 
 mod draft;
 pub mod secrets;

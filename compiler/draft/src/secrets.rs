@@ -1,9 +1,11 @@
-//! What is likely to be a secret. `learn` and `init` never grant these by itself.
+//! Recognises files, variables and parts of URLs that are likely to be secrets.
+//!
+//! `learn` and `init` never grant these by themselves. The tests are heuristics, and enforce nothing.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
-/// In the home.
+/// Where credentials are usually kept, relative to the home directory.
 pub const HOME_PATHS: [&str; 30] = [
     ".aws",
     ".azure",
@@ -36,18 +38,19 @@ pub const HOME_PATHS: [&str; 30] = [
     ".terraform.d",
     ".zsh_history",
 ];
-/// Settings that a tool needs, and that only some people keep a token in.
+/// Settings files that a tool needs, and in which only some people keep a token.
 const TOOL_SETTINGS: [&str; 5] = [".npmrc", ".yarnrc.yml", "pip.conf", "uv.toml", ".gitconfig"];
+/// A variable whose name contains one of these is taken for a secret.
 const VARIABLE_WORDS: [&str; 8] =
     ["auth", "credential", "key", "passw", "private", "secret", "session", "token"];
-/// Parts of a name between underscores.
+/// These count only as a whole part of a variable's name, between underscores.
 const SHORT_VARIABLE_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", "webhook"];
-/// Stands where a token was taken out of a URL.
+/// Stands in a URL where a token was taken out.
 pub const TOKEN_MARK: &str = "<token>";
-/// Of a granted directory, nearest its top first.
+/// The most entries that are looked at in a granted directory. The search is breadth-first.
 const MAX_ENTRIES: usize = 2000;
 
-/// The usual places, by name and by where their links lead.
+/// Returns the usual paths of secrets under `home`, both as named and with their links resolved.
 pub fn places(home: &Path) -> BTreeSet<PathBuf> {
     let named = HOME_PATHS.iter().chain(&TOOL_SETTINGS).map(|place| home.join(place));
     let secret =
@@ -55,6 +58,7 @@ pub fn places(home: &Path) -> BTreeSet<PathBuf> {
     secret.flat_map(|path| path.canonicalize().into_iter().chain([path])).collect()
 }
 
+/// Returns the likely secrets among the first [`MAX_ENTRIES`] entries under `top`.
 pub fn files_in(top: &Path) -> Vec<PathBuf> {
     let (mut waiting, mut left, mut found) = (VecDeque::from([top.to_owned()]), MAX_ENTRIES, Vec::new());
     while let Some(directory) = waiting.pop_front().filter(|_| left > 0) {
@@ -69,7 +73,7 @@ pub fn files_in(top: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// Goes by its name, or for a tool's settings by what they hold.
+/// Whether a file is likely to be a secret. It goes by the name, or for a tool's settings by the contents.
 pub fn is_secret_file(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let is_named_so = ["id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"]
@@ -80,7 +84,7 @@ pub fn is_secret_file(path: &Path) -> bool {
     (is_named_so || TOOL_SETTINGS.contains(&name) && holds_token(path)) && path.is_file()
 }
 
-/// For a tool's settings. A line that takes its token from a variable holds none.
+/// Whether a tool's settings file holds a token. A line that takes its token from a variable does not count.
 pub fn holds_token(path: &Path) -> bool {
     const KEYS: [&str; 9] =
         ["_auth", "pass", "token", "secret", "authorization", "apikey", "api_key", "api-key", "extraheader"];
@@ -103,7 +107,8 @@ pub fn holds_token(path: &Path) -> bool {
         })
 }
 
-/// A URL's path with [`TOKEN_MARK`] for each name that looks like a token. Several registries take one there.
+/// Returns a URL's path with [`TOKEN_MARK`] in place of each segment that looks like a token. Several
+/// registries take a token in the path.
 pub fn without_tokens(path: &str) -> String {
     let is_uuid = |name: &str| {
         name.split('-').map(str::len).eq([8, 4, 4, 4, 12])
@@ -122,7 +127,8 @@ pub fn without_tokens(path: &str) -> String {
     [""].into_iter().chain(path.split('/')).zip(path.split('/')).map(mask).collect::<Vec<_>>().join("/")
 }
 
-/// Words, in any usual case, seldom turn to a capital or between letters and digits. Random text does so often.
+/// Whether `run` looks like a generated token. Words, in any usual case, seldom switch to a capital or
+/// between letters and digits, and random text does so often.
 fn is_random(run: &str) -> bool {
     let is_one_case = !run.contains(char::is_lowercase) || !run.contains(char::is_uppercase);
     let transitions = run.bytes().zip(run.bytes().skip(1)).filter(|(before, next)| {
@@ -134,6 +140,7 @@ fn is_random(run: &str) -> bool {
             || transitions.count() * 3 >= run.len().min(24))
 }
 
+/// Whether a variable is likely to be a secret, by its name or because it holds a URL with a user in it.
 pub fn is_secret_variable(name: &str, value: &str) -> bool {
     let name = name.to_lowercase();
     VARIABLE_WORDS.iter().any(|word| name.contains(word))

@@ -1,4 +1,7 @@
-//! Holds a launch to `--within`: the policies are compared again as this host's links make them.
+//! Holds a launch to the ceiling policy that `--within` names.
+//!
+//! A symbolic link can make a rule reach more than its text says, so the two policies are compared after this
+//! host's links have been resolved in both.
 
 use std::path::{Path, PathBuf};
 
@@ -14,15 +17,19 @@ use crate::rules::{absolute_pattern, as_file_deny};
 /// The files that a plan's grants reach through links, each with its rule's position among the file rules.
 type LinkedFiles = Vec<(usize, PathBuf)>;
 
-/// What only the shim knows.
+/// Answers questions about this host's files. The shim supplies it, since only the shim can resolve them.
 pub struct HostFilesystem<'a> {
     pub places: Places,
+    /// Returns the files that a plan's grants reach through links.
     pub reached: &'a dyn Fn(&Plan) -> Result<LinkedFiles, String>,
-    /// Where a path leads, even to a file that is missing.
+    /// Returns where a path leads, even if the file there is missing.
     pub resolve: &'a dyn Fn(&Path) -> PathBuf,
 }
 
-/// The ceiling's files become controls. The plan gains its denies on files and addresses, since links and names can lead anywhere.
+/// Refuses the launch if its policy permits more than `ceiling` does.
+///
+/// The ceiling's files join the launch's controls. Its denies on files and addresses are added to the plan,
+/// since links and host names can lead anywhere later.
 pub fn hold_within(
     mut launch: Launch,
     ceiling: &Path,
@@ -39,6 +46,7 @@ pub fn hold_within(
     let (outer_policy, inner_policy) =
         (resolved(&outer).map_err(refused)?, resolved(&launch).map_err(refused)?);
     let mut difference = Difference::between(&outer_policy, &inner_policy, &host.places);
+    // A name that could resolve to a denied address is no reason to refuse: the plan gains that deny.
     let can_be_added = |widening: &mut aee_compare::Widening<'_>| {
         widening.way == Way::Resolved && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
     };
@@ -72,7 +80,7 @@ pub fn hold_within(
     Ok(launch)
 }
 
-/// Each rule on files also names where its paths lead.
+/// Adds to each file rule the paths that its own paths lead to through links.
 fn with_link_targets(mut policy: Policy, reached: &[(usize, PathBuf)], host: &HostFilesystem<'_>) -> Policy {
     let follow = |patterns: &mut Vec<PathPattern>| {
         let targets: Vec<_> = patterns.iter().flat_map(|pattern| link_targets(pattern, host)).collect();
@@ -95,6 +103,7 @@ fn with_link_targets(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Ho
     policy
 }
 
+/// Returns `pattern` with the links in its literal prefix resolved, wherever that changes it.
 fn link_targets(pattern: &PathPattern, host: &HostFilesystem<'_>) -> Vec<PathPattern> {
     let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).collect();
     let resolve_from = |start: Vec<String>| {

@@ -1,12 +1,13 @@
-//! Compiles source to a plan.
+//! Compiles policy sources to a plan: `aee_lang` checks them, and `aee_backends` lowers the result.
 
 use aee_lang::{Checked, Code, Diagnostic, File, Files, Kind, Policy};
 use aee_plan::{Architecture, Plan};
 
+/// The result of compiling. It has a policy even after errors, so that diagnostics can quote the sources.
 pub struct Compiled {
     pub policy: Policy,
     pub diagnostics: Vec<Diagnostic>,
-    /// Present only if no diagnostic is an error.
+    /// The plan is present only if no diagnostic is an error.
     pub plan: Option<Plan>,
 }
 
@@ -26,12 +27,13 @@ pub fn compile(roots: Vec<File>, files: &mut dyn Files, architecture: Architectu
     Compiled { policy, diagnostics, plan }
 }
 
-/// For a policy that uses only built-in modules.
+/// Compiles the text of a policy that uses only built-in modules.
 pub fn compile_text(text: &str, architecture: Architecture) -> Compiled {
     let root = File { id: String::new(), name: "policy.aee".to_owned(), bytes: text.into() };
     compile(vec![root], &mut crate::disk::Disk::default(), architecture)
 }
 
+/// Reports a seccomp filter that is too large, at the rule that is likely to add most to it.
 fn filter_too_large(policy: &Policy, error: &aee_backends::Error) -> Diagnostic {
     let cost = |rule: &&aee_lang::Rule| match &rule.kind {
         Kind::Syscalls { calls, when: Some(_) } => calls.len() * rule.origin.span.len(),

@@ -1,4 +1,6 @@
-//! Puts what a comparison found into words, JSON and diagnostics.
+//! Presents the result of comparing two policies as text, JSON or diagnostics.
+//!
+//! Text and diagnostics show only the first few findings that come from the same rules. JSON has them all.
 
 use aee_compare::{MAX_FOUND, Way, Widening};
 use aee_lang::{Code, Diagnostic, Places, Policy, Rule};
@@ -6,37 +8,39 @@ use serde_json::{Value, json};
 
 use crate::rules::first_line;
 
-/// Of the findings behind one pair of lines, people are shown this many.
+/// People are shown at most this many of the findings that come from one pair of rules.
 const MAX_ALIKE: usize = 8;
 
-/// A policy, and what to call it.
+/// A policy, and the name that messages give it.
 #[derive(Clone, Copy)]
 pub struct NamedPolicy<'a>(pub &'a str, pub &'a Policy);
 
+/// What the `wider` policy permits and the `narrower` one does not.
 pub struct Difference<'a> {
     pub narrower: NamedPolicy<'a>,
     pub wider: NamedPolicy<'a>,
     pub widenings: Vec<Widening<'a>>,
 }
 
-/// What `inner` permits that `outer` does not, on `inner`'s lines.
+/// Reports what `inner` permits and `outer` does not, as diagnostics on `inner`'s lines.
 pub fn widening_diagnostics(outer: &Policy, inner: &Policy, places: &Places) -> Vec<Diagnostic> {
     Difference::between(outer, inner, places).diagnostics()
 }
 
 impl<'a> Difference<'a> {
+    /// Finds what `inner` permits and `outer` does not. Each is named after its root file.
     pub fn between(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
         let [narrower, wider] = [outer, inner]
             .map(|policy| NamedPolicy(policy.sources.first().map_or("", |root| &root.name), policy));
         Self { narrower, wider, widenings: aee_compare::widenings(outer, inner, places) }
     }
 
-    /// Under `strict`, warnings count too.
+    /// Whether the difference fails a check. Under `strict`, warnings count too.
     pub fn fails(&self, strict: bool) -> bool {
         self.widenings.iter().any(|widening| strict || !widening.is_warning())
     }
 
-    /// The name in reports, and what follows the subject in a sentence.
+    /// Returns the finding's `kind` for JSON, and the words that follow its subject in a sentence.
     fn describe(&self, widening: &Widening<'_>) -> (&'static str, String) {
         let other = self.narrower.0;
         match widening.way {
@@ -93,7 +97,7 @@ impl<'a> Difference<'a> {
         format!("{} {}", widening.subject, self.describe(widening).1).trim_start().to_owned()
     }
 
-    /// The lines behind it, the wider policy's first.
+    /// Quotes the rules behind a finding, the wider policy's first.
     fn causes(&self, widening: &Widening<'_>) -> Vec<String> {
         let line = |(rule, NamedPolicy(_, policy)): (Option<&Rule>, NamedPolicy<'_>)| {
             let rule = rule?;
@@ -111,7 +115,8 @@ impl<'a> Difference<'a> {
             .collect()
     }
 
-    /// Those that people are shown, each with the number of others behind the same lines that follow it unshown.
+    /// Returns the findings that people are shown. Each comes with the number of findings from the same rules
+    /// that are left out after it.
     fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
         let origins = |widening: &Widening<'a>| {
             let narrower = widening.narrower.map(|rule| self.narrower.1.written(&rule.origin));
@@ -127,7 +132,7 @@ impl<'a> Difference<'a> {
         })
     }
 
-    /// `mark` starts the line of each subject.
+    /// Returns the lines of `aeepc diff`. Each finding starts with `mark`, or with `?` if it is a warning.
     pub fn lines(&self, mark: char) -> Vec<String> {
         let mut lines = Vec::new();
         for (widening, unshown) in self.shown() {
@@ -144,6 +149,7 @@ impl<'a> Difference<'a> {
         lines
     }
 
+    /// Returns the findings as diagnostics on the wider policy's lines.
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
         let diagnostic = |(widening, unshown): (&Widening<'_>, usize)| {
             let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
@@ -171,7 +177,7 @@ impl<'a> Difference<'a> {
         self.shown().map(diagnostic).collect()
     }
 
-    /// `is_reversed` if the wider policy is the old one.
+    /// Returns every finding as JSON. `is_reversed` says that the wider policy is the old one.
     pub fn json(&self, is_reversed: bool) -> Value {
         let entry = |widening: &Widening<'_>| {
             let side = |rule: Option<&Rule>, NamedPolicy(_, policy), verdict: Option<&str>| {

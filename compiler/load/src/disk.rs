@@ -1,4 +1,4 @@
-//! Reads policies from the disk, and replaces files on it.
+//! Reads policy files from the disk, recording each path, and replaces files atomically.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -6,9 +6,11 @@ use std::path::{Component, Path, PathBuf};
 
 use aee_lang::{File, Files, MAX_FILE_BYTES};
 
+/// Reads policies and the modules that they use.
 #[derive(Default)]
 pub struct Disk {
-    /// Every path read, as it was reached: the sandbox must not change these, nor links on the way.
+    /// Every path that was read, with its links unresolved. The sandbox must change neither these files nor
+    /// the links on the way to them.
     pub paths_read: Vec<PathBuf>,
 }
 
@@ -46,19 +48,21 @@ impl Files for Disk {
     }
 }
 
-/// Reads one byte past `limit`, so that the caller can tell that it was passed.
+/// Reads a file, but at most one byte past `limit`, so that the caller can tell that it is too large.
 pub fn read_at_most(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     fs::File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// What a plan calls its root file. It leaves out the directory, so that a build does not depend on it.
+/// Returns the name that a plan gives its root file. The directory is left out, so that a build does not
+/// depend on it.
 pub fn base_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }
 
-/// By rename, so that nobody reads half of it, and a link at `path` is not written through.
+/// Replaces a file by renaming a new one over it, so that nobody reads half of it, and a link at `path` is
+/// not written through.
 pub fn replace_file(path: &Path, bytes: &[u8], permissions: Option<fs::Permissions>) -> io::Result<()> {
     let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
     let mut file = fs::File::create_new(&temporary)?;

@@ -1,4 +1,7 @@
 //! Turns the shim's `-p` arguments, sources and built plans alike, into one plan.
+//!
+//! A directory or a `.json` file is taken for a built plan, and anything else for a source. All sources are
+//! compiled together, and the plans are then joined to the result.
 
 use std::path::{Path, PathBuf};
 
@@ -11,23 +14,26 @@ use crate::disk::{Disk, base_name, read_at_most};
 use crate::render;
 
 const MAX_PLAN_BYTES: usize = 512 << 20;
+/// The file rules of a plan in an older format are migrated when it is read.
 const FIRST_FORMAT_WITH_UNLESS: u32 = 6;
 
+/// A loaded policy, ready for the shim to run.
 pub struct Launch {
     pub plan: Plan,
-    /// What the sources say. `None` if a built plan is among the paths.
+    /// The policy that the sources give. It is `None` if a built plan is among the paths.
     pub policy: Option<Policy>,
-    /// The files and directories that the plan came from.
+    /// The files and directories that the plan came from, which the sandbox must not change.
     pub controls: Vec<PathBuf>,
-    /// Rendered for a terminal.
+    /// The compiler's warnings, rendered for a terminal.
     pub warnings: String,
 }
 
+/// Why a policy could not be loaded for a launch.
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
     #[error("cannot read {}: {reason}", path.display())]
     Unreadable { path: PathBuf, reason: String },
-    /// With the rendered diagnostics.
+    /// The string holds the rendered diagnostics.
     #[error("the policy has errors")]
     Policy(String),
     #[error("the policy is not within {}: {reason}", path.display())]
@@ -37,20 +43,21 @@ pub enum LoadError {
 }
 
 impl LoadError {
-    /// The diagnostics behind it, for a terminal.
+    /// Returns the diagnostics behind the error, rendered for a terminal. They may be empty.
     pub fn rendered(&self) -> &str {
         if let Self::Policy(rendered) | Self::Ceiling { rendered, .. } = self { rendered } else { "" }
     }
 }
 
-/// With no paths, the policy is `std.agent`. A sandbox on the host's network gets `std.direct` too.
+/// Loads the policy for a launch. With no paths, it is `std.agent`. A sandbox in direct mode, which is on the
+/// host's network, gets `std.direct` too.
 pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadError> {
     let wanted =
         [("std.agent", paths.is_empty()), ("std.direct", direct)].into_iter().filter(|(_, wanted)| *wanted);
     load_with(paths, wanted.filter_map(|(name, _)| File::built_in(name)))
 }
 
-/// The paths and more sources, as one policy.
+/// Loads `paths` and the sources in `more` as one policy.
 pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Result<Launch, LoadError> {
     let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
     for path in paths {
@@ -62,7 +69,8 @@ pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Res
                 read_plan(&file).map_err(|reason| LoadError::Unreadable { path: file.clone(), reason })?,
             );
             let file = std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?;
-            // People review the views, so they must stay true to the plan.
+            // People review the views that `aeepc build` wrote beside the plan, so the sandbox must not
+            // change those either.
             disk.paths_read.extend(
                 aee_backends::OUTPUTS
                     .iter()

@@ -1,16 +1,17 @@
-//! Finds what a policy's anchors stand for on this machine.
+//! Finds what a policy's anchors, such as `.` and `~`, stand for on this machine.
 
 use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 
 use aee_lang::Places;
 
-/// Where `.` and `~` would be for a launch from here.
+/// Returns where `.` and `~` would be for a launch in `workspace`, or else in the current directory.
 pub fn places(workspace: Option<&Path>) -> std::io::Result<Places> {
     let home = std::env::home_dir().unwrap_or_else(|| PathBuf::from("/<home>"));
     let home = home.canonicalize().unwrap_or(home);
     let workspace = match workspace {
         Some(given) => given.canonicalize()?,
-        // The shim would not take such a directory by itself, so judge as for a project elsewhere.
+        // The shim never takes a directory that holds the home as its default workspace, so a placeholder
+        // stands for a project elsewhere.
         None => Some(std::env::current_dir()?)
             .filter(|here| !home.starts_with(here))
             .unwrap_or_else(|| "/<workspace>".into()),

@@ -1,4 +1,4 @@
-//! Shows diagnostics to people and to programs.
+//! Renders diagnostics for people and for programs.
 //!
 //! Policy text is untrusted, so nothing reaches a terminal unless it is printable.
 
@@ -12,11 +12,13 @@ use miette::{
 };
 use serde::Serialize;
 
+/// People are shown at most this many diagnostics.
 const MAX_SHOWN: usize = 200;
-/// Bytes of a long line that are shown on each side of a span's start.
+/// This many bytes of a long line are shown on each side of a span's start.
 const WINDOW: usize = 160;
 const MAX_LINE_CHARS: usize = 500;
 
+/// Renders diagnostics for a terminal, each with the line that it points at.
 pub fn human(diagnostics: &[Diagnostic], sources: &[Source], colour: bool) -> String {
     let theme = if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
     let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
@@ -35,7 +37,8 @@ pub fn human(diagnostics: &[Diagnostic], sources: &[Source], colour: bool) -> St
     text
 }
 
-/// A diagnostic as programs are given it. Positions count characters from 1.
+/// A diagnostic with its file and position, as programs are given it. Lines and columns count from 1, and
+/// columns count characters.
 #[derive(Serialize)]
 pub struct LocatedDiagnostic {
     pub code: &'static str,
@@ -70,7 +73,7 @@ fn column(source: &Source, offset: usize) -> usize {
     1 + source.slice(source.line_span(offset).start..offset).chars().count()
 }
 
-/// Keeps line ends, and cuts lines that would flood a terminal.
+/// Makes untrusted text printable. It keeps line ends, and cuts lines that would flood a terminal.
 pub fn terminal_safe(text: &str) -> String {
     let line = |line: &str| match line.char_indices().nth(MAX_LINE_CHARS) {
         Some((cut, _)) => printable(line.get(..cut).unwrap_or(line)) + " ...",

@@ -1,4 +1,4 @@
-//! Makes rules that nobody wrote, such as the `deny` that a secret's file implies, and quotes those that someone did.
+//! Builds implied file rules, such as the `deny` on a secret's file, and quotes written rules for messages.
 
 use std::path::{Component, Path};
 
@@ -6,7 +6,7 @@ use aee_lang::{
     Anchor, Effect, FileAction, Glob, Kind, PathPattern, Policy, Rule, Secret, SecretSource, Segment, Targets,
 };
 
-/// A rule that keeps files from the sandbox, as a `deny`.
+/// Returns the file `deny` that `rule` is or implies. A secret that is read from a file implies `deny read`.
 pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
         Kind::Files { .. } | Kind::HarmfulWrites(_) if rule.effect == Effect::Deny => Some(rule.clone()),
@@ -17,12 +17,13 @@ pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     }
 }
 
-/// With the place and the reason of `like`.
+/// Builds a `deny` of `action` on the paths in `list`, with the origin and the reason of `like`.
 pub fn file_deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
     let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
     Rule { effect: Effect::Deny, asks: false, kind, unless: Vec::new(), instead: None, ..like.clone() }
 }
 
+/// Returns the pattern for the absolute `path`, taken literally, followed by the segments in `rest`.
 pub fn absolute_pattern(path: &Path, rest: &[Segment]) -> PathPattern {
     let name = |part| match part {
         Component::Normal(name) => Some(Segment::Name(Glob(vec![name.to_string_lossy().into_owned()]))),
@@ -34,6 +35,7 @@ pub fn absolute_pattern(path: &Path, rest: &[Segment]) -> PathPattern {
     }
 }
 
+/// Quotes the first line of a rule's text, and ends with `...` if anything is left out.
 pub fn first_line(policy: &Policy, rule: &Rule) -> String {
     let text = policy.text(&rule.origin);
     let shown: String =

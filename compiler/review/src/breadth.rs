@@ -1,4 +1,7 @@
-//! Grants that hand over far more than they name: the whole home, every variable, or a way to run code outside.
+//! Finds grants that hand over far more than they name: the whole home, every variable, or a way to run code
+//! outside the sandbox.
+//!
+//! Each grant is tried on a fixed list of well-known paths, variables and system calls.
 
 use aee_lang::{
     Anchor, Code, Diagnostic, Effect, Endpoint, Evaluator, FileAction, Glob, Host, Kind, PathPattern, Places,
@@ -8,9 +11,10 @@ use aee_lang::{
 use aee_draft::secrets;
 use aee_load::absolute_pattern;
 
-/// Stands for a name that no rule spells out.
+/// Stands for a file or variable name that no rule spells out.
 const ANY_NAME: &str = "<any>";
-/// Whoever can connect to one of these can run a program outside. `*` is a user's number.
+/// The sockets of container engines and service managers. Whoever can connect to one can run a program
+/// outside the sandbox. `*` stands for a user ID.
 const ENGINE_SOCKETS: [&str; 18] = [
     "/run/docker.sock",
     "~/.colima/default/docker.sock",
@@ -31,13 +35,15 @@ const ENGINE_SOCKETS: [&str; 18] = [
     "/run/user/*/systemd/private",
     "/run/systemd/private",
 ];
-/// These mean an engine in whichever directory they are.
+/// A socket with one of these names is taken for an engine's, whichever directory it is in.
 const ENGINE_NAMES: [&str; 6] =
     ["docker.sock", "docker.raw.sock", "podman.sock", "containerd.sock", "crio.sock", "buildkitd.sock"];
+/// A path that starts at one of these variables is taken to reach an engine's socket.
 const ENGINE_VARIABLES: [&str; 4] =
     ["DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR"];
-/// Docker's, without TLS.
+/// The port of Docker's API without TLS.
 const ENGINE_PORT: u16 = 2375;
+/// Well-known variables that hold a key, which a wildcard could pass by accident.
 const KEY_VARIABLES: [&str; 12] = [
     "AWS_SECRET_ACCESS_KEY",
     "AZURE_CLIENT_SECRET",
@@ -65,10 +71,12 @@ const KERNEL_CALLS: [&str; 9] = [
     "iopl",
 ];
 
+/// An `allow` rule that hands over far more than it names.
 pub struct BroadGrant<'a> {
     pub rule: &'a Rule,
     /// What the rule hands over.
     pub reason: String,
+    /// Advice on how to narrow the rule.
     pub narrower: &'static str,
 }
 
@@ -76,13 +84,14 @@ struct BreadthChecker<'a> {
     policy: &'a Policy,
     evaluator: Evaluator<'a>,
     places: &'a Places,
-    /// A file that stands for a whole tree, with what that tree is.
+    /// Each is a made-up path that stands for a whole tree, and a description of that tree.
     whole_trees: [(Vec<String>, &'static str); 3],
-    /// Each usual place for keys, in the user's home and in anyone's, with its name there.
+    /// Each is a usual path of keys, in the user's home or in anyone's, and that path relative to the home.
     key_places: Vec<(Vec<String>, &'static str)>,
 }
 
-/// The author's own, in the order of the rules. Those marked `trusted` are among them.
+/// Returns the broad grants that the policy's author wrote, in the order of the rules. Those marked `trusted`
+/// are included, and those of built-in modules are not.
 pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<BroadGrant<'a>> {
     let checker = BreadthChecker::new(policy, places);
     let is_own_grant = |rule: &&Rule| {
@@ -94,6 +103,7 @@ pub fn grants<'a>(policy: &'a Policy, places: &'a Places) -> Vec<BroadGrant<'a>>
     found
 }
 
+/// Returns a warning for each broad grant that is not marked `trusted`.
 pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
     let warn = |BroadGrant { rule, reason, narrower }: BroadGrant<'_>| {
         let help = format!("{narrower}\nor add `trusted` to accept this");
@@ -103,6 +113,7 @@ pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
     grants(policy, places).into_iter().filter(|broad| !broad.rule.trusted).map(warn).collect()
 }
 
+/// Splits a path that starts with `/` or `~` into its components.
 fn path_components(places: &Places, path: &str) -> Vec<String> {
     let start = if path.starts_with('~') { places.of(&Anchor::Home).concat() } else { Vec::new() };
     start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
@@ -170,12 +181,14 @@ impl<'a> BreadthChecker<'a> {
         Some(BroadGrant { rule, reason, narrower })
     }
 
+    /// Whether a `deny` rule surely matches the request.
     fn is_denied(&self, request: &Request) -> bool {
         let decision = self.evaluator.decide(request);
         !decision.varies && decision.rules.iter().any(|rule| rule.effect == Effect::Deny)
     }
 
-    /// The level at which `target` matches `path`, unless an exception or a `deny` takes the path out.
+    /// Returns the depth at which `target` matches `path`, unless an exception or a `deny` takes the path
+    /// out.
     fn level(
         &self,
         action: FileAction,
@@ -190,11 +203,12 @@ impl<'a> BreadthChecker<'a> {
         (!is_spared && !self.is_denied(&request)).then_some(level)
     }
 
+    /// Describes the whole tree or the usual place of keys that `target` covers, if it covers one.
     fn broad_files(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
         if !matches!(target.anchor, Anchor::Root | Anchor::Home) {
             return None;
         }
-        // Most targets start elsewhere than any of the paths, which is quick to see.
+        // Most targets share no prefix with any of the paths, which is quicker to test than a match.
         let mut start = self.places.of(&target.anchor).concat();
         start.extend(target.segments.iter().map_while(Segment::literal).map(str::to_owned));
         let level = |path: &[String]| {
@@ -203,13 +217,14 @@ impl<'a> BreadthChecker<'a> {
         if let Some((_, what)) = self.whole_trees.iter().find(|(path, _)| level(path).is_some()) {
             return Some(format!("{target} covers {what}"));
         }
-        // A rule that names such a place says what it means.
+        // A rule that names exactly such a place is deliberate, and is not reported.
         let holds =
             |path: &[String]| level(path).is_some_and(|level| level < path.len() || !target.is_literal());
         let (_, place) = self.key_places.iter().find(|(path, _)| holds(path))?;
         Some(format!("{target} covers \"~/{place}\", where a login or a key is usually kept"))
     }
 
+    /// Returns the engine's socket that `target` reaches, in quotes, if it reaches one.
     fn engine_socket(&self, target: &PathPattern, paths: &Targets<PathPattern>) -> Option<String> {
         let last = target.segments.last().and_then(Segment::literal);
         if last.is_some_and(|name| ENGINE_NAMES.contains(&name))
@@ -232,6 +247,7 @@ impl<'a> BreadthChecker<'a> {
         each.find(is_reached).filter(|_| target.anchor != Anchor::Workspace).map(|path| format!("\"{path}\""))
     }
 
+    /// Describes the keys that a wildcard in `allow env` passes, if it passes any.
     fn broad_variables(&self, pattern: &Glob, names: &Targets<Glob>) -> Option<String> {
         let is_secret = |name: &str| {
             let is_source = |source: &SecretSource| matches!(source, SecretSource::Env(own) if own == name);

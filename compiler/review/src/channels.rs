@@ -1,23 +1,31 @@
-//! Each way that data can leave a sandbox, who could receive it, and the rule that would narrow it.
+//! Lists each way that data can leave a sandbox, who could receive it, and the rule that would narrow it.
+//!
+//! Only `allow` and `ask` rules are read, so a channel is listed even if a `deny` closes it.
 
 use aee_lang::{
     Code, Diagnostic, Effect, Endpoint, FileAction, Host, Kind, Name, Policy, Protocol, Rule, Service, Url,
     Web,
 };
 
+/// One way out of the sandbox: one target of a rule.
 pub struct Channel<'a> {
     pub rule: &'a Rule,
-    /// A stranger could collect what is sent.
+    /// Whether a stranger could collect what is sent.
     pub open: bool,
+    /// The destination, as it is shown to people.
     pub to: String,
+    /// What can be sent. It starts with "any " if the sender is free to choose it, and `is_wide` relies on
+    /// that.
     pub carries: &'static str,
+    /// Who can read what is sent.
     pub receiver: &'static str,
-    /// What to do, and on its own line the rule to write.
+    /// Advice on how to narrow the channel, with the rule to write on a line of its own.
     pub narrower: Option<String>,
 }
 
 impl Channel<'_> {
-    /// Whether the command can write any file into it while it runs. A written file waits for someone to read it.
+    /// Whether the command can send any file through it while it runs. A writable path does not count, since
+    /// a written file waits for someone to read it.
     pub fn is_wide(&self) -> bool {
         let is_kept =
             matches!(&self.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Write));
@@ -28,7 +36,7 @@ impl Channel<'_> {
 const OPERATOR: &str = "whoever runs the host";
 const ANY_ACCOUNT: &str = "anyone with an account on the host";
 
-/// In the order of the rules.
+/// Returns the policy's channels, in the order of its rules and their targets.
 pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
     let allows = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
     let all = allows.flat_map(|rule| {
@@ -80,7 +88,7 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
     all.map(|channel| Channel { open: channel.open && !channel.rule.asks, ..channel })
 }
 
-/// One for each statement that leaves a channel open and is not `trusted`.
+/// Returns a warning for each statement that leaves a channel open and is not `trusted`.
 pub fn warnings(policy: &Policy) -> Vec<Diagnostic> {
     let mut open: Vec<_> = channels(policy).filter(|channel| channel.open && !channel.rule.trusted).collect();
     open.sort_by_key(|channel| (channel.rule.origin.source, channel.rule.origin.span.start));
@@ -94,6 +102,7 @@ pub fn warnings(policy: &Policy) -> Vec<Diagnostic> {
     open.into_iter().map(warn).collect()
 }
 
+/// Returns the channel to one endpoint of a `connect` rule.
 fn connect_channel<'a>(
     rule: &'a Rule,
     protocol: Protocol,
@@ -130,6 +139,7 @@ fn connect_channel<'a>(
     Channel { rule, open: true, to, carries, receiver, narrower: Some(narrower) }
 }
 
+/// Returns the channel to one URL of a rule whose requests the gateway inspects.
 fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
     let (action, origin) = (web.action(), url.origin());
     let with = web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"));

@@ -1,4 +1,4 @@
-//! Says why a request gets its verdict.
+//! Explains why a request gets its verdict, for `aeepc explain` and for an `expect` line that fails.
 
 use aee_lang::{Decision, Effect, Kind, Name, Policy, Request, Rule, StandIn, Unless, WebRequest};
 use aee_load::first_line;
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 const MAX_RULES_SHOWN: usize = 20;
 
-/// The deciding lines, and the line to add where no rule decided.
+/// Quotes the rules that decided a request. If none did, it gives the line that would allow the request.
 pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Vec<String> {
     let mut lines = Vec::new();
     for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
@@ -66,6 +66,7 @@ fn describe_unless(unless: Unless) -> &'static str {
     }
 }
 
+/// Returns the report of `aeepc explain --format json`.
 pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
     let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
     json!({
@@ -77,6 +78,7 @@ pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Valu
     })
 }
 
+/// Returns the rule to add for a request that is denied only because no rule allows it.
 fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
     let is_lockfile = matches!(request, Request::File(..))
         && decision.rules.iter().any(|rule| matches!(rule.kind, Kind::Web(_)));
@@ -94,6 +96,7 @@ fn web_request(request: &Request) -> Option<&WebRequest> {
     }
 }
 
+/// Whether the gateway refuses the request whatever the rules say, because its path is ambiguous.
 fn is_ambiguous(request: &Request) -> bool {
     let is_ambiguous_resource =
         |verb: &str, name: &Option<Name>| verb == "resource" && name.iter().any(Name::is_ambiguous_resource);

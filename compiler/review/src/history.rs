@@ -1,7 +1,8 @@
-//! Finds denied files whose contents git still has. A sandbox that can read the repository gets them with `git show`.
+//! Finds denied files whose contents git still has. A sandbox that can read the repository gets them with
+//! `git show`.
 //!
-//! Every commit in the object store counts, reachable or not, and so does the index. Only git's plumbing is run,
-//! with each setting turned off that could start a program.
+//! Every commit in the object store counts, reachable or not, and so does the index. Only git's plumbing is
+//! run, with each setting turned off that could start a program.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{BufRead, BufReader, Write};
@@ -17,28 +18,32 @@ use serde::Serialize;
 
 use aee_load::{absolute_pattern, as_file_deny};
 
+/// The time that git is given for all repositories together.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
-/// Looked at in the search for repositories inside the workspace, nearest its top first.
+/// The most entries that the breadth-first search for repositories inside the workspace looks at.
 const MAX_ENTRIES: usize = 50_000;
 
 const ADVICE: &str = "change the keys in it, and remove it from the history and prune the repository";
 
+/// The files that a policy denies reading, and that a repository which it lets the sandbox read still holds.
 #[derive(Default, Serialize)]
 pub struct DeniedFilesInGit {
     pub committed: Vec<CommittedFile>,
-    /// Repositories that git did not list in full.
+    /// The repositories that git did not list in full.
     pub unsearched: Vec<String>,
 }
 
+/// A denied file that is staged or was once committed.
 #[derive(Serialize)]
 pub struct CommittedFile {
-    /// As a policy writes it.
+    /// The path as a policy would write it, in quotes.
     pub path: String,
-    /// The rule that hides the file itself.
+    /// The location of the rule that hides the file itself.
     pub rule: String,
 }
 
 impl DeniedFilesInGit {
+    /// Searches the repositories in the workspace, and those above the paths that the policy names.
     pub fn search(policy: &Policy, places: &Places) -> Self {
         let on_reading = |rule: &Rule| matches!(&rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Read));
         let mut hidden = Policy::default();
@@ -81,7 +86,7 @@ impl DeniedFilesInGit {
         found
     }
 
-    /// For people. Empty if nothing was found.
+    /// Returns the warnings for people. There are none if nothing was found.
     pub fn lines(&self) -> Vec<String> {
         const MAX_SHOWN: usize = 20;
         let each = self.committed.iter().take(MAX_SHOWN).map(|CommittedFile { path, rule }| {
@@ -98,7 +103,7 @@ impl DeniedFilesInGit {
     }
 }
 
-/// Those that hold a path which a rule on files names, as a repository above the workspace does.
+/// Returns the checkouts that hold a path which a file rule names, as a repository above the workspace does.
 fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
     let mut directories = BTreeSet::new();
     for rule in &policy.rules {
@@ -112,7 +117,7 @@ fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
     directories.into_iter().filter(|directory| directory.join(".git").exists()).collect()
 }
 
-/// The workspace and the directories in it that have a `.git`, as submodules do.
+/// Returns the checkouts at or under the workspace, such as submodules: the directories that have a `.git`.
 fn checkouts_in(workspace: &Path) -> Vec<PathBuf> {
     let (mut waiting, mut left, mut found) =
         (VecDeque::from([workspace.to_owned()]), MAX_ENTRIES, Vec::new());
@@ -130,6 +135,7 @@ fn checkouts_in(workspace: &Path) -> Vec<PathBuf> {
     found
 }
 
+/// Runs git in one checkout, and kills it at the deadline.
 struct Git<'a> {
     workspace: &'a Path,
     checkout: &'a Path,
@@ -137,7 +143,7 @@ struct Git<'a> {
 }
 
 impl Git<'_> {
-    /// Adds each path that is staged or was ever committed. `None` if the list may lack some.
+    /// Adds each path that is staged or was ever committed. Returns `None` if the list may be incomplete.
     fn list(&self, paths: &mut BTreeSet<String>) -> Option<()> {
         let mut note = |path: String| _ = paths.insert(path);
         self.run(&["ls-files", "-z"], "", b'\0', &mut note)?;
@@ -151,6 +157,8 @@ impl Git<'_> {
         self.run(&changes, &commits, b'\0', &mut note)
     }
 
+    /// Runs git with `input`, and calls `each` on every record that it prints. Returns `None` if git fails or
+    /// runs out of time.
     fn run(
         &self,
         arguments: &[&str],
@@ -176,7 +184,7 @@ impl Git<'_> {
         git.wait().ok()?.success().then_some(())
     }
 
-    /// The user's own git. One in the workspace could be a sandbox's.
+    /// Starts the user's own git. A `git` inside the workspace could have been put there by a sandbox.
     fn start(&self, arguments: &[&str]) -> Option<Child> {
         let mut command = crate::programs::command_outside(self.workspace, "git")?;
         let inherited = std::env::vars_os().map(|(name, _)| name);

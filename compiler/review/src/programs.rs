@@ -1,9 +1,10 @@
-//! Finds the user's programs, and never a project's own.
+//! Finds the user's programs on `PATH`. It never picks one inside the project, whose files are untrusted.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// The first `name` on `PATH` that is not in `project`. It gets a `PATH` that does not lead there either.
+/// Returns a command for the first `name` on `PATH` that is not in `project`. The command gets a `PATH` that
+/// does not lead there either.
 pub fn command_outside(project: &Path, name: &str) -> Option<Command> {
     let is_outside = |directory: &PathBuf| {
         directory.is_absolute() && !directory.canonicalize().is_ok_and(|real| real.starts_with(project))

@@ -1,4 +1,7 @@
-//! Kubernetes manifests. The cluster holds the limits and an outer wall, and `aee-shim` inside holds the whole policy.
+//! Exports a policy as Kubernetes manifests: a NetworkPolicy, a Pod and a ConfigMap with the plan.
+//!
+//! The cluster enforces the resource limits and a coarse network policy. `aee-shim` runs inside the pod, and
+//! enforces the whole policy.
 
 use std::collections::BTreeSet;
 
@@ -16,9 +19,11 @@ use crate::losses::LossKind::{NotCarried, PermitsMore};
 
 const WORKSPACE: &str = "/workspace";
 const HOME: &str = "/home/agent";
+/// The user and group that the pod runs as.
 const POD_USER_ID: u32 = 10_000;
 const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
 
+/// Returns the manifests as one stream of YAML documents.
 pub fn manifests(
     args: &ExportArgs,
     mut plan: Plan,
@@ -28,7 +33,7 @@ pub fn manifests(
     let (name, labels) = (&args.name, json!({ "app.kubernetes.io/name": args.name }));
     let object = |version: &str, kind: &str, key: &str, body: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "labels": labels }, key: body });
     let pod = pod(args, &plan, command, recorder);
-    // The pod has no cgroup to hand on, and numbers the GPUs that it is given afresh.
+    // The pod has no cgroup to delegate to the shim, and it numbers the GPUs that it is given afresh.
     plan.limits.retain(|limit| limit.parts().0.resource != Resource::Cpu);
     plan.gpu.retain(|rule| rule.effect == aee_plan::Effect::Allow && gpu_count(recorder.policy) > 0);
     plan.gpu.iter_mut().for_each(|rule| (rule.devices, rule.except) = (vec![aee_plan::Gpu::All], Vec::new()));
@@ -61,7 +66,8 @@ fn yaml(object: &Value) -> Result<String, String> {
     Ok(text + "\n")
 }
 
-/// Kubernetes reads YAML 1.1, where `y` and `1_0` are no text. So all but plain words are quoted, as in JSON.
+/// Converts JSON to YAML. Kubernetes reads YAML 1.1, where `y` and `1_0` are not strings, so everything but a
+/// plain word is written as in JSON.
 fn to_yaml(value: &Value) -> Yaml {
     let is_word = |text: &str| {
         text.len() > 1
@@ -154,7 +160,7 @@ fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecord
     fields.into_iter().filter(|(_, value)| !value.is_null()).collect()
 }
 
-/// How many the policy grants, where `all` counts as one.
+/// Counts the GPUs that the policy grants. `all` counts as one.
 fn gpu_count(policy: &Policy) -> usize {
     let listed = |effect| {
         policy.rules.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| match &rule.kind {
@@ -167,7 +173,7 @@ fn gpu_count(policy: &Policy) -> usize {
     granted.map(|gpu| format!("{gpu:?}")).collect::<BTreeSet<_>>().len()
 }
 
-/// Each place that an allow names, with that rule's exceptions.
+/// Returns each endpoint that a rule names, with its protocol and the rule's exceptions.
 fn destinations(rule: &Rule) -> Vec<(Protocol, &Endpoint, &[Endpoint])> {
     match &rule.kind {
         Kind::Connect { protocol, endpoints } => {
@@ -189,7 +195,8 @@ fn is_name(endpoint: &Endpoint) -> bool {
     matches!(endpoint.host, Host::Name(_) | Host::Subdomains(_) | Host::Any)
 }
 
-/// A NetworkPolicy knows no names, so for one it opens the port to any address that is not link-local.
+/// Returns the NetworkPolicy's egress rules. A NetworkPolicy cannot match host names, so a name opens its
+/// port to any address that is not link-local.
 fn egress(policy: &Policy) -> Vec<Value> {
     let rules_with = |effect| policy.rules.iter().filter(move |rule| rule.effect == effect);
     let denies = rules_with(Effect::Deny)
@@ -253,6 +260,7 @@ fn egress(policy: &Policy) -> Vec<Value> {
     rules
 }
 
+/// Records how `rule` means something else in a pod, if it does.
 fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
     let (change, why) = match &rule.kind {
         Kind::Gpu(_) => (

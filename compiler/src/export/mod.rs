@@ -1,4 +1,6 @@
-//! Turns a policy into what a container runtime or a cluster takes.
+//! Converts a policy to what a container runtime or a cluster takes.
+//!
+//! No target can express every rule, so each export also lists where it permits more or less than the policy.
 
 mod kubernetes;
 mod mounts;
@@ -28,13 +30,13 @@ pub enum Target {
     KubernetesSeccomp,
 }
 
-/// The losses, by the policy's lines.
+/// Collects an export's losses, each at the policy's line that it concerns.
 struct LossRecorder<'a> {
     policy: &'a Policy,
     losses: Losses,
 }
 
-/// `sources` are the policy's files.
+/// Returns the exported text and its losses. `sources` are the policy's files.
 pub fn convert(
     args: &ExportArgs,
     (policy, sources): (&Policy, &[PathBuf]),
@@ -56,6 +58,7 @@ pub fn convert(
 }
 
 impl LossRecorder<'_> {
+    /// Records a loss that concerns one rule.
     fn rule(&mut self, rule: &Rule, change: LossKind, why: &str) {
         self.losses.add(
             self.policy.location(&rule.origin),
@@ -64,6 +67,7 @@ impl LossRecorder<'_> {
         );
     }
 
+    /// Records a loss that concerns the policy as a whole.
     fn general(&mut self, change: LossKind, message: &str) {
         let file = self.policy.sources.first().map(|root| root.name.clone());
         self.losses.add(file.unwrap_or_default(), change, message.to_owned());

@@ -1,4 +1,7 @@
-//! Gives a mount wherever access changes, among this host's files as they are now.
+//! Turns file rules into mounts for a container: one wherever access differs from the directory above.
+//!
+//! The mounts cover this host's files as they are at the export. A file that appears later gets the access of
+//! its directory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -10,6 +13,7 @@ use aee_load::{absolute_pattern, file_deny};
 
 const MAX_MOUNTS: usize = 20_000;
 
+/// What may be done with a path.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Access {
     pub read: bool,
@@ -17,26 +21,26 @@ pub struct Access {
     pub exec: bool,
 }
 
+/// What is mounted at a path in the container.
 #[derive(Clone, PartialEq)]
 pub enum Mount {
-    /// The host's file, by its real path.
+    /// A bind mount of the host's file, by its real path.
     Bind(PathBuf, Access),
-    /// A directory of the container's own.
-    Private {
-        exec: bool,
-    },
-    Mask {
-        is_directory: bool,
-    },
+    /// An empty tmpfs, for a `private` or `cache` directory.
+    Private { exec: bool },
+    /// A cover that hides the host's file or directory.
+    Mask { is_directory: bool },
 }
 
+/// The container's mounts, and the paths that could not be given one.
 pub struct Layout {
-    /// Each comes after those above it.
+    /// The mounts by mount point. Each sorts after those above it.
     pub mounts: BTreeMap<PathBuf, Mount>,
-    /// Each with why it is left out.
+    /// The paths that are left out, each with the reason.
     pub refused: Vec<(PathBuf, &'static str)>,
 }
 
+/// Asks the reference evaluator what access a path has.
 struct AccessEvaluator<'a>(Evaluator<'a>);
 
 impl AccessEvaluator<'_> {
@@ -53,11 +57,13 @@ impl AccessEvaluator<'_> {
         self.access_where(path, |decision| decision.effect == Effect::Allow)
     }
 
+    /// Returns the actions that no `deny` matches, whether or not a rule allows them.
     fn undenied(&self, path: &Path) -> Access {
         self.access_where(path, |decision| decision.rules.iter().all(|rule| rule.effect != Effect::Deny))
     }
 }
 
+/// Works out the mounts that give the policy's file access on this host.
 pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
     let (MatchedPaths { paths, unreadable }, private) = matching_paths(policy, places)?;
     let usable = paths.iter().filter(|path| !path.starts_with("/proc") && !is_usual_device(path));
@@ -66,7 +72,8 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
     let evaluator = AccessEvaluator(Evaluator::new(&policy, places.clone()));
     let mut layout = Layout { mounts: BTreeMap::new(), refused: Vec::new() };
 
-    // A bind of a link shows its target under a second name, so all that is named under that needs the second name too.
+    // A bind mount of a link shows its target under a second name, so each named path under the target needs
+    // a mount under that name too.
     let reals: BTreeSet<_> = named.iter().map(|(_, real)| real).chain(&unreadable).collect();
     let mut wanted: BTreeMap<_, _> = reals.iter().map(|real| ((*real).clone(), (*real).clone())).collect();
     for (path, real) in named.iter().filter(|(path, real)| *path != real) {
@@ -109,7 +116,8 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
     Ok(layout)
 }
 
-/// A deny covers a link and its target. A directory that cannot be listed could hold any match, so it is hidden whole.
+/// Returns the policy with more denies. A deny on a link also covers its target. A directory that cannot be
+/// listed could hold any match, so it is hidden whole.
 fn with_denied_link_targets(
     policy: &Policy,
     places: &Places,
@@ -142,7 +150,7 @@ fn intersection(one: Access, other: Access) -> Access {
     Access { read: one.read && other.read, write: one.write && other.write, exec: one.exec && other.exec }
 }
 
-/// A runtime makes these itself.
+/// Whether `path` is `/dev`, or a device that a runtime makes by itself.
 fn is_usual_device(path: &Path) -> bool {
     ["", "null", "zero", "full", "random", "urandom", "tty", "pts", "ptmx"]
         .iter()
@@ -150,10 +158,13 @@ fn is_usual_device(path: &Path) -> bool {
 }
 
 impl Layout {
+    /// Returns the nearest mount above `path`, and its mount point.
     pub fn mount_above<'a>(&self, path: &'a Path) -> Option<(&'a Path, Mount)> {
         path.ancestors().skip(1).find_map(|above| Some((above, self.mounts.get(above)?.clone())))
     }
 
+    /// Adds a mount at `path`, unless the mount above already gives the right access. `itself` is the access
+    /// to the path, and `within` the access to a child that no rule names.
     fn add(&mut self, path: &Path, itself: Access, within: Access) {
         let above = self.mount_above(path);
         let inherited =
@@ -171,7 +182,7 @@ impl Layout {
             _ => Mount::Mask { is_directory: path.is_dir() },
         };
         self.mounts.insert(path.to_owned(), mount);
-        // A mount point cannot be renamed, so the directories on the way become ones.
+        // A mount point cannot be renamed, so each writable directory on the way is made a mount point too.
         if let Some((top, _)) = above.filter(|_| inherited.write) {
             for between in path.ancestors().skip(1).take_while(|between| *between != top) {
                 self.mounts.extend(

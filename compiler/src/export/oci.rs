@@ -1,4 +1,8 @@
-//! An OCI runtime configuration: an empty root, with this host's granted files bound into it.
+//! Exports a policy as an OCI runtime configuration: an empty root, with this host's granted files
+//! bind-mounted into it.
+//!
+//! No shim runs in the container, so it has no network, and rules that need the broker or the gateway are
+//! listed as losses.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,8 +17,10 @@ use super::{LossRecorder, seccomp};
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 use aee_load::{absolute_pattern, as_file_deny, file_deny};
 
+/// The period of the cgroup's CPU quota, in microseconds.
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
+/// Returns the contents of `config.json`.
 pub fn configuration(
     plan: &Plan,
     places: &Places,
@@ -55,12 +61,12 @@ pub fn configuration(
             Mount::Private { exec } => {
                 system(at, "tmpfs", &["nosuid", "nodev", if *exec { "exec" } else { "noexec" }, "mode=1777"])
             }
-            // It is sealed only once the mounts inside it are made.
+            // It is made read-only through `readonlyPaths`, after the mounts inside it have been made.
             Mount::Mask { is_directory: true } => {
                 read_only.push(at);
                 system(at, "tmpfs", &["nosuid", "nodev", "mode=111"])
             }
-            // A device on a mount without devices cannot be opened.
+            // A device on a `nodev` mount cannot be opened.
             Mount::Mask { .. } => {
                 bind(Path::new("/dev/null"), vec!["bind", "ro", "nodev", "nosuid", "noexec"])
             }
@@ -125,8 +131,9 @@ pub fn configuration(
     }))
 }
 
-/// As under the shim, a secret's file is masked. The policy's own files are read-only, and so is
-/// wherever git's configuration sends it, if its hooks or that configuration are.
+/// Returns the policy with the denies that the shim would add. A secret's file is masked, and the policy's
+/// own files are read-only. If `.git/hooks` or `.git/config` is read-only, so are the hooks directory or the
+/// configuration files that git really uses.
 fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Policy {
     let git = |name: &str, words: &[&str]| {
         let inside = Request::File(
@@ -157,7 +164,7 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
     whole
 }
 
-/// The effective user and group.
+/// Returns this process's effective user and group IDs.
 fn effective_ids() -> Result<(u32, u32), String> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let id = |key: &str| {
@@ -168,7 +175,8 @@ fn effective_ids() -> Result<(u32, u32), String> {
         .ok_or("an OCI configuration binds this host's files, so make it on Linux".to_owned())
 }
 
-/// Of the caller's variables only the everyday ones go into the file, since another may be a secret.
+/// Returns the container's variables. Only those of the caller's that `std.base` passes go into the file,
+/// since any other may be a secret.
 fn environment(plan: &Plan) -> Vec<String> {
     let base = aee_load::compile_text("aee 1\nuse std.base", plan.architecture).plan;
     let everyday = base.map(|base| base.env.apply(std::env::vars_os())).unwrap_or_default();
@@ -188,6 +196,7 @@ fn resources(plan: &Plan) -> Option<Value> {
     limits.iter().any(Option::is_some).then(|| limits.into_iter().flatten().collect())
 }
 
+/// Records how `rule` means something else in a container, if it does.
 fn note_losses(rule: &Rule, recorder: &mut LossRecorder<'_>) {
     let is_built_in = recorder.policy.modules.contains_key(&rule.origin.source);
     let (change, why) = match &rule.kind {

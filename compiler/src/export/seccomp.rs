@@ -1,5 +1,7 @@
-//! A seccomp profile. Its entries can only allow, with one test of each argument, so a
-//! condition is split on single bits until each piece is wholly allowed or wholly denied.
+//! Exports a policy's system-call rules as a seccomp profile.
+//!
+//! An entry of the profile can only allow, with one test of each argument. So a condition is split on single
+//! bits, until each piece of the arguments' range is wholly allowed or wholly denied.
 
 use aee_lang::syscalls::{self, Syscall};
 use aee_lang::{Comparison, Condition, Effect, Kind, Policy, Rule};
@@ -9,17 +11,20 @@ use serde_json::{Value, json};
 use super::LossRecorder;
 use crate::losses::LossKind;
 
+/// A call that needs more entries than this is denied.
 const MAX_PIECES: usize = 1024;
 const ENOSYS: u32 = 38;
-/// What `std.base` has, and what the shim builds a sandbox with.
+/// The groups that `std.base` allows, and those that the shim needs to build a sandbox.
 const SHIM_GROUPS: &str =
     "@process @memory @files @io @signals @time @network @ipc @identity @sandbox @debug @namespaces @mount";
 
-/// For each argument, the bits that are fixed, and their values.
+/// A set of argument values. For each argument it has a mask of the bits that are fixed, and their values.
 type ArgumentPiece = [(u64, u64); 6];
-/// A truth, or an argument and a bit of it that the truth depends on.
+/// Whether a condition holds for a whole piece. If that varies, `Err` has an argument's index and a bit of it
+/// on which to split the piece.
 type TruthOrSplit = Result<bool, (usize, u64)>;
 
+/// Returns the profile that allows what the policy does.
 pub fn profile(architecture: Architecture, recorder: &mut LossRecorder<'_>) -> Value {
     let (mut always, mut entries) = (Vec::new(), Vec::new());
     for call in Syscall::all() {
@@ -36,14 +41,14 @@ pub fn profile(architecture: Architecture, recorder: &mut LossRecorder<'_>) -> V
             }),
         }
     }
-    // libc falls back to `clone` only on this error.
+    // libc falls back from `clone3` to `clone` only on `ENOSYS`.
     let lacks = (!always.contains(&"clone3"))
         .then(|| json!({ "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS }));
     entries.retain(|entry| lacks.is_none() || entry.pointer("/names/0") != Some(&json!("clone3")));
     document(architecture, &always, entries.into_iter().chain(lacks))
 }
 
-/// The shim's own filter narrows this again for the command.
+/// Returns the profile for a container that runs the shim. The shim's own filter narrows it for the command.
 pub fn shim_profile(policy: &Policy, architecture: Architecture) -> Value {
     let needed: Vec<_> = SHIM_GROUPS.split(' ').filter_map(syscalls::group).flatten().collect();
     let is_wanted = |call: &Syscall| {
@@ -72,6 +77,7 @@ fn entry(call: Syscall, piece: &ArgumentPiece) -> Value {
     json!({ "names": [call.name], "action": "SCMP_ACT_ALLOW", "args": args.collect::<Vec<_>>() })
 }
 
+/// Returns the rules that name `call`, each with its condition.
 fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<&Condition>)> {
     policy.rules.iter().filter_map(move |rule| match &rule.kind {
         Kind::Syscalls { calls, when } if calls.contains(&call) => Some((rule, when.as_ref())),
@@ -79,7 +85,7 @@ fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<
     })
 }
 
-/// The allowed ones. `None` if there are too many.
+/// Returns the pieces of the arguments' range in which `call` is allowed, or `None` if there are too many.
 fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<ArgumentPiece>> {
     let (mut waiting, mut allowed) = (vec![ArgumentPiece::default()], Vec::new());
     for _ in 0..MAX_PIECES * 64 {
@@ -102,7 +108,7 @@ fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Optio
     None
 }
 
-/// "Any" if `decisive` is true, and "all" if it is false.
+/// Combines truths with "or" if `decisive` is true, and with "and" if it is false.
 fn combine(each: impl Iterator<Item = TruthOrSplit>, decisive: bool) -> TruthOrSplit {
     let each: Vec<_> = each.collect();
     if each.contains(&Ok(decisive)) {

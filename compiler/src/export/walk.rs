@@ -1,4 +1,6 @@
-//! Finds what the file rules' patterns match on this host.
+//! Finds the files on this host that the file rules' patterns match.
+//!
+//! All patterns are matched in one walk, which lists only the directories that a pattern can go into.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,14 +9,16 @@ use aee_lang::{FileAction, Kind, PathPattern, Places, Policy, Segment};
 
 const MAX_ENTRIES: usize = 2_000_000;
 
+/// The result of the walk.
 #[derive(Default)]
 pub struct MatchedPaths {
+    /// The paths that a pattern matches. A pattern without wildcards counts even if its file is missing.
     pub paths: BTreeSet<PathBuf>,
-    /// Directories that a pattern goes into, and that cannot be listed.
+    /// The directories that a pattern goes into, and that cannot be listed.
     pub unreadable: Vec<PathBuf>,
 }
 
-/// Whatever exists that a rule names, and the `private` and `cache` directories.
+/// Returns the paths that file rules name, and then the `private` and `cache` directories.
 pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths, Vec<PathBuf>), String> {
     let (mut starts, mut private) = (BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new(), Vec::new());
     let split = |pattern: &'_ PathPattern| {
@@ -41,7 +45,7 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
     }
     let (mut waiting, mut found, mut left) = (Vec::from_iter(starts), MatchedPaths::default(), MAX_ENTRIES);
     while let Some((path, patterns)) = waiting.pop() {
-        // The root is the container's own, so a grant of it is one of each entry.
+        // The root directory is the container's own, so a grant of `/` becomes a grant of each entry in it.
         let is_root = path.parent().is_none() && patterns.contains(&[][..]);
         found.paths.extend((patterns.contains(&[][..]) && !is_root).then(|| path.clone()));
         let entries = (is_root || patterns.iter().any(|rest| !rest.is_empty())).then(|| path.read_dir());
@@ -68,7 +72,7 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
     Ok((found, private))
 }
 
-/// What is left of a pattern under one name. `**` enters no link.
+/// Returns the patterns that remain to be matched under the entry `name`. `**` does not follow links.
 fn remaining_patterns<'a>(pattern: &'a [Segment], name: &str, is_directory: bool) -> Vec<&'a [Segment]> {
     match pattern.split_first() {
         Some((Segment::AnyDepth, rest)) => remaining_patterns(rest, name, is_directory)

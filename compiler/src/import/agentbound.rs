@@ -1,4 +1,7 @@
-//! AgentBound manifests, which name kinds of access and leave paths and hosts to the launch.
+//! Imports AgentBound manifests.
+//!
+//! A manifest names kinds of access, and leaves paths and hosts to the launch. So file access is granted for
+//! the workspace only, and a rule that needs a target is left as a comment.
 
 use super::document::Node;
 use super::{Import, Result};

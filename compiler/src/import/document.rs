@@ -1,4 +1,6 @@
-//! A JSON or YAML file as a tree that knows each value's line, and which of its keys have been read.
+//! Parses JSON or YAML into a tree that knows each value's line, and which of its keys have been read.
+//!
+//! Looking a key up marks it as read, so that the keys which no importer knows can be reported afterwards.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -12,12 +14,14 @@ use yaml_rust2::scanner::TScalarStyle;
 
 use super::{Malformed, Result, malformed};
 
-/// Counting what each alias stands for.
+/// The most values that a document may hold, counting each alias as all that it stands for.
 const MAX_VALUES: usize = 200_000;
 const MAX_DEPTH: usize = 64;
 
+/// A value in the document.
 pub struct Node {
     pub line: usize,
+    /// The number of values in it, itself included. A long string counts as several.
     size: usize,
     value: Value,
 }
@@ -25,7 +29,7 @@ pub struct Node {
 enum Value {
     Null,
     Text(String),
-    /// A number or a truth in JSON.
+    /// A JSON number or boolean.
     Bare(String),
     List(Vec<Rc<Node>>),
     Map(Vec<Rc<Entry>>),
@@ -42,11 +46,11 @@ struct Entry {
 enum KeyState {
     Unread,
     Read,
-    /// With all that is in it.
+    /// The key and everything under it were passed over on purpose.
     Dismissed,
 }
 
-/// Comments and trailing commas are allowed.
+/// Parses JSON. Comments and trailing commas are allowed.
 pub fn json(source: &Source) -> Result<Rc<Node>> {
     let options = jsonc_parser::ParseOptions {
         allow_loose_object_property_names: false,
@@ -87,7 +91,7 @@ fn from_json(value: Json<'_>, source: &Source) -> Result<Rc<Node>> {
     )
 }
 
-/// The entries under `<<` are merged in, after the others.
+/// Builds a mapping. The entries under YAML's merge key `<<` are added after the others, and override none.
 fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
     let (mut keys, mut entries, mut merged) = (HashSet::new(), Vec::new(), Vec::new());
     for (line, key, value) in fields {
@@ -107,9 +111,11 @@ fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
     Ok(Value::Map(entries))
 }
 
+/// Parses a file that holds one YAML document.
 pub fn yaml(text: &str) -> Result<Rc<Node>> {
     let (mut parser, mut anchors) = (Parser::new_from_str(text), HashMap::new());
-    // Each open list or mapping, with its line and anchor. The first is the file.
+    // The stack of open lists and mappings, each with its line, anchor and items. The first stands for the
+    // file.
     let mut open = vec![(1, 0, Vec::<Rc<Node>>::new())];
     loop {
         let (event, at) = parser.next_token().map_err(|error| Malformed {
@@ -184,6 +190,7 @@ impl Node {
         Ok(found.map(|entry| &**entry).filter(|entry| !matches!(entry.value.value, Value::Null)))
     }
 
+    /// Returns a field's value, and marks it as read. A null counts as absent.
     pub fn get(&self, key: &str) -> Result<Option<&Self>> {
         Ok(self.take(key, KeyState::Read)?.map(|entry| &*entry.value))
     }
@@ -192,7 +199,7 @@ impl Node {
         self.get(key)?.map_or_else(|| malformed(self.line, format!("`{key}` is missing here")), Ok)
     }
 
-    /// Passes over a field and all in it. Returns its line, unless it is absent, false or empty.
+    /// Passes over a field and everything in it. Returns its line, unless it is absent, false or empty.
     pub fn dismiss(&self, key: &str) -> Result<Option<usize>> {
         let says_something = |entry: &&Entry| match &entry.value.value {
             Value::Text(text) | Value::Bare(text) => !["", "false"].contains(&text.as_str()),
@@ -201,11 +208,12 @@ impl Node {
         Ok(self.take(key, KeyState::Dismissed)?.filter(says_something).map(|entry| entry.line))
     }
 
-    /// Marks nothing as read.
+    /// Whether this is a mapping with one of `keys`. It marks nothing as read.
     pub fn has_any(&self, keys: &[&str]) -> bool {
         self.fields().is_ok_and(|entries| entries.iter().any(|entry| keys.contains(&entry.key.as_str())))
     }
 
+    /// Returns each key with its value, and marks it as read when it is reached.
     pub fn entries(&self) -> Result<impl Iterator<Item = (&str, &Self)>> {
         Ok(self
             .fields()?
@@ -214,7 +222,7 @@ impl Node {
             .map(|entry| (&*entry.key, &*entry.value)))
     }
 
-    /// Empty if the field is absent.
+    /// Returns the items of a list field. An absent field has none.
     pub fn list(&self, key: &str) -> Result<Vec<&Self>> {
         match self.get(key)? {
             None => Ok(Vec::new()),
@@ -223,7 +231,7 @@ impl Node {
         }
     }
 
-    /// Each with its line.
+    /// Returns the strings of a list field, each with its line.
     pub fn texts(&self, key: &str) -> Result<Vec<(usize, &str)>> {
         self.list(key)?.into_iter().map(|item| Ok((item.line, item.text()?))).collect()
     }
@@ -240,6 +248,7 @@ impl Node {
         self.get(key)?.map(Self::text).transpose()
     }
 
+    /// Parses a scalar. `what` describes the expected value in the error.
     pub fn parse<T: std::str::FromStr>(&self, what: &str) -> Result<T> {
         let text = if let Value::Text(text) | Value::Bare(text) = &self.value { text } else { "" };
         text.to_ascii_lowercase().parse().or_else(|_| malformed(self.line, format!("expected {what} here")))
@@ -249,6 +258,7 @@ impl Node {
         self.get(key)?.map(|value| value.parse("true or false")).transpose()
     }
 
+    /// Calls `report` once with the line and the name of each key that was neither read nor dismissed.
     pub fn report_unread(&self, report: &mut dyn FnMut(usize, &str)) {
         match &self.value {
             Value::List(items) => items.iter().for_each(|item| item.report_unread(report)),

@@ -1,16 +1,16 @@
-//! Other tools' wildcards, in a language that has only `*` and `**`.
+//! Translates other tools' wildcards to the policy language, which has only `*` and `**`.
 
 use aee_lang::Glob;
 
-/// What stands in for a pattern.
+/// A pattern in the policy language that stands in for another tool's.
 pub struct TranslatedGlob {
-    /// Ready for quotes.
+    /// The pattern, escaped so that it can be put in quotes.
     pub text: String,
-    /// It matches more than the pattern does: `?`, `[]` or `{}` became a star.
+    /// Whether it matches more than the original does, because `?`, `[]` or `{}` became a star.
     pub is_wider: bool,
 }
 
-/// For one name. A run of stars is one.
+/// Translates the pattern for one name. A run of stars becomes one star.
 pub fn name(pattern: &str) -> TranslatedGlob {
     let (mut pieces, mut is_wider, mut rest) = (vec![String::new()], false, pattern.chars());
     while let Some(c) = rest.next() {
@@ -31,9 +31,10 @@ pub fn name(pattern: &str) -> TranslatedGlob {
     TranslatedGlob { text: Glob(pieces).to_string(), is_wider }
 }
 
-/// For a path. A `**` that is not a whole name crosses slashes in some tools and not in others, so a deny gets both.
+/// Translates the pattern for a path. A `**` that is not a whole name crosses slashes in some tools and not
+/// in others, so a deny covers both readings.
 pub fn path(pattern: &str, denies: bool) -> TranslatedGlob {
-    // Alternatives that span names, as in `{a/b,c}`.
+    // Alternatives that span names, as in `{a/b,c}`, turn the rest of the path into `**`.
     let spanning = pattern.split('/').position(|name| name.matches('{').count() > name.matches('}').count());
     let (mut names, mut is_wider) = (Vec::new(), spanning.is_some());
     for part in pattern.split('/').take(spanning.unwrap_or(usize::MAX)) {
@@ -53,7 +54,7 @@ pub fn path(pattern: &str, denies: bool) -> TranslatedGlob {
     TranslatedGlob { text: names.join("/"), is_wider }
 }
 
-/// `HOST`, with brackets around an IPv6 address or block.
+/// Escapes a host so that it can be put in quotes, with brackets around an IPv6 address or block.
 pub fn host(text: &str) -> String {
     let is_bare = text.matches(':').count() > 1 && !text.starts_with('[');
     let text =

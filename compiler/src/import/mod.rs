@@ -1,7 +1,7 @@
-//! Turns other tools' settings into a policy.
+//! Converts other tools' settings to a policy.
 //!
-//! What cannot be said exactly is said more narrowly, or left out. Either way it is listed, and so is each
-//! place where the result permits more than its source.
+//! What cannot be expressed exactly is expressed more narrowly, or left out. Either way it is listed as a
+//! loss, and so is each place where the result permits more than its source.
 
 mod agentbound;
 mod document;
@@ -23,6 +23,7 @@ use aee_draft::{Draft, is_valid};
 
 pub const MAX_BYTES: usize = 4 << 20;
 
+// The value of `--from`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Tool {
     /// An OpenShell or NemoClaw policy, or a preset
@@ -39,6 +40,7 @@ pub enum Tool {
     Agentbound,
 }
 
+/// Why a file cannot be imported, and the line at fault.
 pub struct Malformed {
     pub line: usize,
     pub message: String,
@@ -50,13 +52,17 @@ fn malformed<T>(line: usize, message: impl Into<String>) -> Result<T> {
     Err(Malformed { line, message: message.into() })
 }
 
+/// An import in progress: the policy so far, and its losses.
 struct Import {
     draft: Draft,
     losses: Losses,
+    /// The source file's name, for the locations of losses.
     file: String,
+    /// The statements that `rule` has written, so that none is written twice.
     written: HashSet<String>,
 }
 
+/// Converts `bytes`, the contents of `file`, and returns a policy that compiles, with its losses.
 pub fn convert(
     tool: Tool,
     file: &Path,
@@ -111,21 +117,24 @@ pub fn convert(
 }
 
 impl Import {
+    /// Records that something on the source's `line` is left out, or is narrower in the result.
     fn not_carried(&mut self, line: usize, message: impl Into<String>) {
         self.losses.add(format!("{}:{line}", self.file), LossKind::NotCarried, message.into());
     }
 
+    /// Records that the result permits more than the source's `line` does.
     fn permits_more(&mut self, line: usize, message: impl Into<String>) {
         self.losses.add(format!("{}:{line}", self.file), LossKind::PermitsMore, message.into());
     }
 
-    /// Starts a paragraph.
+    /// Starts a paragraph with a comment.
     fn section(&mut self, comment: &str) {
         self.draft.paragraph();
         self.draft.comment(comment);
     }
 
-    /// Writes a statement that comes from this line, once, or lists it if the language cannot say it.
+    /// Writes a statement that comes from the source's `line`, unless it is there already. If it is not
+    /// valid, it is recorded as a loss.
     fn rule(&mut self, line: usize, statement: String) {
         match (is_valid(&statement), statement.starts_with("deny")) {
             (true, _) if self.written.insert(statement.clone()) => self.draft.rule(statement),
@@ -139,7 +148,7 @@ impl Import {
         }
     }
 
-    /// For a source that does not speak of files.
+    /// Adds `std.base`, for a source that says nothing about files.
     fn use_base(&mut self, line: usize) {
         self.draft.rule("use std.base".to_owned());
         self.draft.offer("allow write, exec \".\"".to_owned(), "if the command works in this project");
@@ -147,6 +156,7 @@ impl Import {
     }
 }
 
+/// Returns `start` and then the items, separated by commas. An empty list gives an empty string.
 fn comma_list(start: &str, list: impl IntoIterator<Item = String>) -> String {
     list.into_iter()
         .reduce(|all, one| format!("{all}, {one}"))

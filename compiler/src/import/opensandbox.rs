@@ -1,4 +1,7 @@
-//! OpenSandbox's egress rules. There the first match wins, so each deny here spares the allows that came before it.
+//! Imports OpenSandbox's egress rules.
+//!
+//! In OpenSandbox the first match wins, and in aee a deny always does. So each deny makes an exception of the
+//! allows that came before it.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -39,7 +42,8 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     import.use_base(policy.line);
     import.draft.paragraph();
 
-    // The line of each target so far, and the allowed ones by each wider target that they lie under.
+    // `decided` has the line of each target so far. `allowed_under` lists the allowed targets under each wider
+    // target that covers them.
     let (mut decided, mut allowed_under) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
     for rule in &rules {
         let (allows, written) = (rule.get("action")?.map_or(Ok(false), allows)?, rule.require("target")?);
@@ -107,7 +111,7 @@ fn normalize_target(target: &str) -> String {
         .map_or_else(|| target.trim().trim_end_matches('.').to_ascii_lowercase(), format_block)
 }
 
-/// Every target that covers this one. Two targets overlap only if one covers the other.
+/// Returns every other target that covers this one. Two targets overlap only if one covers the other.
 fn covering_targets(target: &str) -> Vec<String> {
     if let Some(block) = parse_block(target) {
         return std::iter::successors(block.supernet(), IpNet::supernet).map(format_block).collect();

@@ -1,4 +1,4 @@
-//! Docker's and the OCI's seccomp profiles, for a process that has no capabilities.
+//! Imports Docker's and the OCI's seccomp profiles, as they apply to a process that has no capabilities.
 //!
 //! What the profile refuses is written as a `deny`, so that it holds whatever the policy is joined with.
 
@@ -14,7 +14,8 @@ use super::{Import, Result, comma_list, malformed};
 const OLDEST_KERNEL: [u32; 2] = [5, 13];
 const EPERM: u64 = 1;
 
-/// The conditions under which the profile allows a call, and refuses it. An empty one always holds.
+/// The conditions under which the profile allows a call, and those under which it refuses it. An empty string
+/// is a condition that always holds.
 #[derive(Default)]
 struct CallConditions {
     allowed: BTreeSet<String>,
@@ -60,7 +61,7 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
     Ok(())
 }
 
-/// Whether it lets the call through.
+/// Whether a seccomp action lets the call through. An action that aee lacks is recorded as a loss.
 fn action_allows(node: &Node, names: Option<&str>, import: &mut Import) -> Result<bool> {
     let (word, names) = (node.text()?, names.unwrap_or("the default"));
     let (allows, instead) = match word.strip_prefix("SCMP_ACT_") {
@@ -163,6 +164,7 @@ fn is_left_out(entry: &Node, architecture: Architecture, allows: bool) -> Result
     Ok(reasons.into_iter().min())
 }
 
+/// One comparison of a system call's argument.
 struct ArgumentTest {
     index: u8,
     operator: &'static str,
@@ -193,7 +195,7 @@ impl ArgumentTest {
         Ok(Self { index, operator, mask: None, value })
     }
 
-    /// `None` if the value does not fit the argument.
+    /// Writes the test as a condition. Returns `None` if the value does not fit the argument.
     fn spell(&self, call: Syscall) -> Option<String> {
         let width = if call.is_wide(self.index) { u64::MAX } else { u32::MAX.into() };
         let number = |number: u64| if number < 256 { number.to_string() } else { format!("{number:#x}") };
@@ -203,6 +205,7 @@ impl ArgumentTest {
     }
 }
 
+/// Writes the rules, by group wherever that is shorter than naming each call.
 fn write(calls: &BTreeMap<Syscall, CallConditions>, allows_by_default: bool, import: &mut Import) {
     let (mut always, mut never, mut conditional, nothing) =
         (BTreeSet::new(), BTreeSet::new(), Vec::new(), CallConditions::default());

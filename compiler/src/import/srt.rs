@@ -1,4 +1,7 @@
-//! The settings of srt, and of Fence, which grew from them.
+//! Imports the settings of srt, and of Fence, whose format grew from srt's.
+//!
+//! The two differ in whether `allowRead` beats `denyRead`. A file is taken for Fence's if it has a key that
+//! only Fence has.
 
 use aee_lang::Glob;
 use aee_plan::quote;
@@ -7,7 +10,7 @@ use super::document::Node;
 use super::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
-/// Both tools keep these from being written at any depth, and `std.protect` only at the top.
+/// Both tools keep these files from being written at any depth, and `std.protect` does so only at the top.
 const PROTECTED: [&str; 8] = [
     ".bashrc",
     ".bash_profile",
@@ -18,7 +21,7 @@ const PROTECTED: [&str; 8] = [
     ".gitmodules",
     ".ripgreprc",
 ];
-/// Each loosens the source's sandbox, or tunes how it is built.
+/// These keys are not imported. Each loosens the source's sandbox, or tunes how it is built.
 const IGNORED_KEYS: [&str; 14] = [
     "ignoreViolations",
     "enableWeakerNestedSandbox",
@@ -79,7 +82,8 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     ["$schema", "allowPty", "forceNewSession"].into_iter().try_for_each(|key| top.dismiss(key).map(drop))
 }
 
-/// In quotes. `None` if it would have to grant more, which is then listed.
+/// Translates a path, and returns it in quotes. If an allow would have to grant more than its source, this
+/// records the loss and returns `None`.
 fn quoted_path(line: usize, written: &str, denies: bool, import: &mut Import) -> Option<String> {
     let plain = ["$HOME", "${HOME}"].iter().find_map(|home| written.strip_prefix(home).filter(|_| denies));
     let anchored = match plain {
@@ -98,7 +102,7 @@ fn quoted_path(line: usize, written: &str, denies: bool, import: &mut Import) ->
     (denies || !translated.is_wider).then(|| format!("\"{}\"", translated.text))
 }
 
-/// Whether a path that is let back in surely lies inside one that is denied. In srt the more specific of the two wins.
+/// Whether an allowed path surely lies inside a denied one. In srt the more specific of the two wins.
 fn is_inside(allowed: &str, denied: &str) -> bool {
     let [allowed, denied] = [allowed, denied]
         .map(|path| path.trim_matches('"').trim_end_matches('/').split('/').collect::<Vec<_>>());

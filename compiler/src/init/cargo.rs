@@ -1,4 +1,4 @@
-//! Cargo.
+//! Writes the rules for a Cargo project: its caches, its settings and the sparse indexes that it uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use toml::Value;
 use super::StarterPolicy;
 use super::project::{Project, files_modifier, read_text, read_toml, sanitized_url};
 
+/// Adds the section on crates, if the project has a `Cargo.toml`.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["Cargo.toml"]) {
         return;
@@ -81,11 +82,12 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
+/// Returns the URL of a `sparse+` index, without credentials. Any other kind of index gives `None`.
 fn sparse_index_url(index: &str) -> Option<String> {
     sanitized_url(index.strip_prefix("sparse+")?)
 }
 
-/// The `config.json` of each index that Cargo has used, by its host.
+/// Returns the `config.json` of each index that Cargo has used, by the index's host.
 fn cached_index_configs(home: &Path) -> BTreeMap<String, String> {
     let entries = home.join("registry/index").read_dir().into_iter().flatten().flatten();
     let each = entries.filter_map(|entry| {
@@ -97,7 +99,8 @@ fn cached_index_configs(home: &Path) -> BTreeMap<String, String> {
     each.filter(|(_, settings)| !settings.is_empty()).collect()
 }
 
-/// Cargo names its default index in no setting, but does in the error that a proxy of no known kind causes. Nothing is sent.
+/// Returns the URL of Cargo's default index. No setting names it, but the error that a proxy with an unknown
+/// scheme causes does. Nothing is sent over the network.
 fn default_index(project: &Project) -> Option<String> {
     let arguments = [
         "info",

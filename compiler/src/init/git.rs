@@ -1,4 +1,5 @@
-//! The project's remotes and submodules, and the repositories that its lockfiles name.
+//! Writes the rules for git: fetching the project's remotes, its submodules and the repositories that its
+//! lockfiles name, and reading the user's settings. Pushing is left as a comment.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use aee_draft::secrets::holds_token;
 
 const MAX_REPOSITORIES: usize = 200;
 
+/// Adds the section on git, if the project is a repository or depends on one.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let values = |file: &[&str], pattern| {
         let listed = project.stdout_of(
@@ -60,8 +62,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
-/// Grants the user's settings, and the lists that apply to all their repositories.
-/// Without the list of what they ignore, `git add -A` would commit it.
+/// Grants the user's git settings, and the ignore and attributes files that apply to all their repositories.
+/// Without the ignore file, `git add -A` would commit what they ignore.
 fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
     let variable = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let usual = project.home.join(".config");
@@ -79,7 +81,7 @@ fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
     let are_kept_out = files.iter().filter(|file| starter.grant_settings(project, file)).count() > 0;
     let mut repeated = Vec::new();
     for (key, name) in [("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")] {
-        // The project's own settings are not asked: they could name any file of the user's.
+        // The project's own settings are not consulted, since they could name any file of the user's.
         let anywhere = || project.stdout_of("git", &["config", "--null", "--path", key], Path::new("/"));
         let chosen = global(&["--path", key]).or_else(anywhere);
         let file = chosen.map_or_else(|| directory.join(name), |path| path.trim_end_matches('\0').into());
@@ -88,7 +90,7 @@ fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
             repeated.extend((are_kept_out && file != directory.join(name)).then_some((key, file)));
         }
     }
-    // Git learns an unusual name only from the settings, so it is told again where those are kept out.
+    // Git learns an unusual path only from its settings. If those are kept out, variables repeat the path.
     for (index, (key, file)) in repeated.iter().enumerate() {
         starter.draft.rule(set_env(&format!("GIT_CONFIG_KEY_{index}"), key));
         starter.draft.rule(set_env(&format!("GIT_CONFIG_VALUE_{index}"), &file.to_string_lossy()));
@@ -104,7 +106,8 @@ fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
     starter.draft.list("allow env", passed.map(|(name, _)| quote(name)));
 }
 
-/// `None` for a path on this machine, or an alias that only SSH knows.
+/// Returns the HTTPS URL of a remote, or its own if that is HTTP. Returns `None` for a local path, or an
+/// alias that only SSH knows.
 fn over_https(remote: &str) -> Option<String> {
     let address = match (remote.split_once("://"), remote.split_once(':')) {
         (Some(("http" | "https", _)), _) => remote.to_owned(),

@@ -1,6 +1,7 @@
-//! Looks at a project, and writes a first policy for it.
+//! Carries out `aeepc init`: looks at a project, and writes a first policy for it.
 //!
-//! It runs nothing of the project's. What needs a secret or a decision is left as a comment.
+//! It asks the user's own tools about their settings, and runs nothing of the project's. What needs a secret
+//! or a decision is left as a comment.
 
 mod cargo;
 mod git;
@@ -21,22 +22,26 @@ use aee_draft::secrets::TOKEN_MARK;
 use aee_load::compile_text;
 use aee_review::DeniedFilesInGit;
 
-/// Templates beside a `.env`, which hold no secret.
+/// The suffixes of templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
 
+/// What `init` wrote.
 pub struct WrittenPolicy {
     pub path: PathBuf,
     pub rules: usize,
+    /// The number of statements left as comments for the user to decide.
     pub undecided: usize,
     pub history: DeniedFilesInGit,
 }
 
+/// The policy so far, to which each tool's module adds a section.
 struct StarterPolicy {
     draft: Draft,
-    /// Requests that are worth an `expect` line.
+    /// The requests that are worth an `expect` line.
     expectations: Vec<String>,
 }
 
+/// Writes `policy.aee` in `directory`. It never overwrites a file.
 pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, String> {
     let path = if directory == Path::new(".") { "policy.aee".into() } else { directory.join("policy.aee") };
     let refusal =
@@ -80,13 +85,15 @@ impl StarterPolicy {
         self.draft.comment(comment);
     }
 
+    /// Adds a rule, unless the draft has it already.
     fn rule_once(&mut self, rule: String) {
         if !self.draft.text.contains(&format!("\n{rule}\n")) {
             self.draft.rule(rule);
         }
     }
 
-    /// A tool's settings are granted unless they hold a token. Returns whether they are there and kept out.
+    /// Lets the sandbox read a tool's settings file, unless it holds a token. Returns whether the file exists
+    /// and is kept out.
     fn grant_settings(&mut self, project: &Project, file: &Path) -> bool {
         let (rule, is_secret) =
             (format!("read {}", project.spell(file)), aee_draft::secrets::holds_token(file));
@@ -127,7 +134,8 @@ fn deny_env_files(project: &Project, starter: &mut StarterPolicy) {
     starter.expectations.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
 }
 
-/// Each is written with the verdict that it has now, so that a later change to that is noticed.
+/// Writes the `expect` lines. Each has the verdict that the new policy gives, so that a later change to that
+/// verdict is noticed.
 fn write_expectations(
     project: &Project,
     policy: &Policy,

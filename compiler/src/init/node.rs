@@ -1,4 +1,4 @@
-//! npm, pnpm and yarn.
+//! Writes the rules for npm, pnpm and yarn: their caches, their settings and the registries that they use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use super::{StarterPolicy, set_env};
 
 const LOCKFILES: [&str; 4] = ["package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "yarn.lock"];
 
+/// Adds the section on Node packages, if the project has a `package.json`.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["package.json"]) {
         return;
@@ -37,7 +38,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let lines: Vec<_> = files.iter().flat_map(|file| read_settings(file)).collect();
     files.iter().for_each(|file| _ = starter.grant_settings(project, file));
 
-    // npm knows its own default, and its settings outside the home. It is asked outside the project, whose settings come first.
+    // npm knows its own default, and its settings outside the home. It is asked from outside the project,
+    // whose own settings come first.
     let in_project = read_settings(&project.top.join(".npmrc"))
         .into_iter()
         .rfind(|(key, _)| key == "registry")
@@ -63,7 +65,7 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
             .draft
             .offer("allow npm install \"https://REGISTRY\"".to_owned(), "`npm config get registry` names it");
     }
-    // A line such as `//HOST/:_authToken=${NAME}`.
+    // The variable that holds each host's token, from lines such as `//HOST/:_authToken=${NAME}`.
     let tokens: BTreeMap<_, _> = lines
         .iter()
         .filter_map(|(key, value)| {
@@ -94,7 +96,7 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
-/// The keys and values of an `.npmrc`, a `.yarnrc` or a `.yarnrc.yml`.
+/// Returns the keys and values of an `.npmrc`, a `.yarnrc` or a `.yarnrc.yml`.
 fn read_settings(file: &Path) -> Vec<(String, String)> {
     let is_old_yarn = file.ends_with(".yarnrc");
     let separator = if is_old_yarn {

@@ -1,4 +1,6 @@
-//! The project's files, and what the user's own tools say about their settings.
+//! Lists the project's files, and asks the user's own tools about their settings.
+//!
+//! The project is untrusted. The search and each read are bounded, and no program inside it is run.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -14,7 +16,7 @@ use aee_draft::secrets::{TOKEN_MARK, without_tokens};
 const MAX_DEPTH: usize = 3;
 const MAX_ENTRIES: usize = 50_000;
 const MAX_TEXT_BYTES: usize = 64 << 20;
-/// Other people's files, and what a build makes.
+/// The search skips these directories, which hold other people's files or what a build makes.
 const SKIPPED: [&str; 10] = [
     ".git",
     "node_modules",
@@ -28,16 +30,18 @@ const SKIPPED: [&str; 10] = [
     "testdata",
 ];
 
+/// The project that `init` writes a policy for.
 pub struct Project {
     pub top: PathBuf,
     pub home: PathBuf,
     pub places: Places,
-    /// Nearest the top first.
+    /// The project's files, those nearest the top first.
     files: Vec<PathBuf>,
     offline: bool,
 }
 
 impl Project {
+    /// Lists the files of the project in `directory`, which must not contain the home.
     pub fn find(directory: &Path, offline: bool) -> Result<Self, String> {
         let unusable = |reason: &dyn std::fmt::Display| {
             format!("cannot use {} as a project: {reason}", directory.display())
@@ -70,6 +74,7 @@ impl Project {
         Ok(Self { top, home, places, files, offline })
     }
 
+    /// Returns the files whose names `is_wanted` accepts.
     pub fn files(&self, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = &Path> {
         self.files
             .iter()
@@ -77,11 +82,12 @@ impl Project {
             .filter(move |path| path.file_name().and_then(|name| name.to_str()).is_some_and(&is_wanted))
     }
 
+    /// Whether the project has a file with one of these names.
     pub fn has(&self, names: &[&str]) -> bool {
         self.files(|name| names.contains(&name)).next().is_some()
     }
 
-    /// As a policy writes it, in quotes.
+    /// Returns `path` as a policy would write it, in quotes.
     pub fn spell(&self, path: &Path) -> String {
         let under =
             |anchor: &str, prefix: &Path| Some(Path::new(anchor).join(path.strip_prefix(prefix).ok()?));
@@ -90,7 +96,7 @@ impl Project {
         quote(spelt.to_string_lossy().trim_end_matches('/'))
     }
 
-    /// The first on `PATH`.
+    /// Returns the first program of this name on `PATH`, even one inside the project.
     pub fn program(&self, name: &str) -> Option<PathBuf> {
         self.programs(name).next()
     }
@@ -104,7 +110,7 @@ impl Project {
             .filter(|path| path.is_absolute() && path.is_file())
     }
 
-    /// What a program prints, if it succeeds.
+    /// Runs one of the user's programs, and returns its standard output if it succeeds.
     pub fn stdout_of(&self, name: &str, arguments: &[&str], directory: &Path) -> Option<String> {
         let output = self.run(name, arguments, directory)?;
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
@@ -116,7 +122,7 @@ impl Project {
         command.args(arguments).current_dir(directory).stdin(Stdio::null()).output().ok()
     }
 
-    /// A page of a registry, asked for with no credential.
+    /// Fetches a page of a registry with no credential. It fetches nothing under `--offline`.
     pub fn fetch(&self, url: &str) -> Option<String> {
         let options = [
             "-q",
@@ -135,7 +141,8 @@ impl Project {
             .flatten()
     }
 
-    /// `locked` with these lockfiles, if each of the `manifests` has one beside it or above it.
+    /// Returns the `locked` modifier for these lockfiles, if each of the `manifests` has one beside it or
+    /// above it. Otherwise the string is empty.
     pub fn locked_modifier(&self, locks: &[(PathBuf, Lock)], manifests: &[&str]) -> String {
         let is_pinned = |manifest: &Path| {
             locks.iter().filter_map(|(lock, _)| lock.parent()).any(|above| manifest.starts_with(above))
@@ -144,7 +151,7 @@ impl Project {
         modifier("locked", locks.iter().filter(|_| are_all).map(|(path, _)| self.spell(path)))
     }
 
-    /// Those of `files` that the shim can read as lockfiles. The others are named in a comment.
+    /// Returns those of `files` that the shim can read as lockfiles. The others are named in a comment.
     pub fn locks<'a>(
         &self,
         files: impl Iterator<Item = &'a Path>,
@@ -161,12 +168,13 @@ impl Project {
     }
 }
 
-/// Empty if it cannot be read.
+/// Reads a regular file as text. The result is empty if it cannot be read.
 pub fn read_text(path: &Path) -> String {
     let bytes = path.is_file().then(|| aee_load::read_at_most(path, MAX_TEXT_BYTES).ok()).flatten();
     aee_lang::Source::new("", &String::from_utf8_lossy(&bytes.unwrap_or_default())).text
 }
 
+/// Reads a TOML file. The table is empty if the file is unreadable, too large or invalid.
 pub fn read_toml(path: &Path) -> toml::Table {
     Some(read_text(path))
         .filter(|text| text.len() <= MAX_TABLE_BYTES)
@@ -174,7 +182,8 @@ pub fn read_toml(path: &Path) -> toml::Table {
         .unwrap_or_default()
 }
 
-/// Without its user, password, query and final slash, and with no token in its path.
+/// Returns an HTTP or HTTPS URL without its user, password, query and final slash, and with any token in its
+/// path masked.
 pub fn sanitized_url(address: &str) -> Option<String> {
     let url = Url::parse(address.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
     Some(url.origin().ascii_serialization() + without_tokens(url.path()).trim_end_matches('/'))
@@ -184,13 +193,13 @@ pub fn origin(address: &str) -> Option<String> {
     Some(Url::parse(&sanitized_url(address)?).ok()?.origin().ascii_serialization())
 }
 
-/// A modifier with its list, on a line of its own. Nothing if the list is empty.
+/// Returns a modifier with its sorted list, on a line of its own. An empty list gives an empty string.
 pub fn modifier(word: &str, list: impl IntoIterator<Item = String>) -> String {
     let list: std::collections::BTreeSet<_> = list.into_iter().collect();
     if list.is_empty() { String::new() } else { format!("\n  {word} {}", Vec::from_iter(list).join(", ")) }
 }
 
-/// The `files` of a registry whose downloads are at these URLs.
+/// Returns the `files` modifier for a registry whose downloads are at these URLs.
 pub fn files_modifier<'a>(registry: &str, urls: impl Iterator<Item = &'a str>) -> String {
     let own = origin(registry);
     modifier(

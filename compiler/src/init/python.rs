@@ -1,4 +1,4 @@
-//! pip, uv and Poetry.
+//! Writes the rules for pip, uv and Poetry: their caches and the indexes that they use.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -10,12 +10,14 @@ use toml::Value;
 use super::project::{Project, files_modifier, origin, read_text, read_toml, sanitized_url};
 use super::{StarterPolicy, set_env};
 
+/// The files that mark a Python project.
 pub const MARKER_FILES: &[&str] =
     &["pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "requirements-dev.txt"];
-/// No lockfile lists these. They need nothing else, so the list cannot fall behind.
+/// No lockfile lists these build tools. They depend on nothing else, so the list cannot fall behind.
 const BUILD_TOOLS: [&str; 7] =
     ["pip", "setuptools", "wheel", "packaging", "flit-core", "poetry-core", "uv-build"];
 
+/// Adds the section on Python packages, if the project has one of the `MARKER_FILES`.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(MARKER_FILES) {
         return;
@@ -53,7 +55,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
         );
     }
 
-    // A list that people keep by hand leaves out what its packages need, so only one that a tool wrote is a lock.
+    // A requirements file that people keep by hand leaves out what its packages depend on, so only one that a
+    // tool wrote counts as a lockfile.
     let is_generated = |listing: &str| listing.contains("--hash=") || listing.contains("# via");
     let files =
         project.files(is_lock).chain(project.files(is_listing).filter(|path| is_generated(&read_text(path))));
@@ -106,7 +109,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
-/// The indexes in the user's settings, which are passed on as variables: their files may hold a password.
+/// Returns the indexes in the user's settings. They are passed on as variables, since the settings files may
+/// hold a password.
 fn user_indexes(project: &Project, starter: &mut StarterPolicy) -> BTreeSet<String> {
     let pip = |arguments: &[&str]| {
         let as_module =
@@ -167,6 +171,7 @@ fn user_indexes(project: &Project, starter: &mut StarterPolicy) -> BTreeSet<Stri
         .collect()
 }
 
+/// Returns the index that a line of a requirements file names, if it names one.
 fn index_option(line: &str) -> Option<&str> {
     let rest = ["--index-url", "--extra-index-url", "-i"]
         .iter()
@@ -174,7 +179,8 @@ fn index_option(line: &str) -> Option<&str> {
     rest.trim_start_matches(['=', ' ', '\t']).split_whitespace().next()
 }
 
-/// Wherever uv or Poetry names an index, in its settings or its lockfile.
+/// Collects each index that uv or Poetry names in its settings or its lockfile. `under` is the key of
+/// `value`.
 fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
     match value {
         Value::Array(items) => items.iter().for_each(|item| index_fields(item, under, found)),
@@ -192,7 +198,7 @@ fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
     }
 }
 
-/// The package that a line such as `requests>=2` names.
+/// Returns the package that a line such as `requests>=2` names.
 fn requirement(line: &str) -> Option<String> {
     let name = line.trim_start().split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next()?;
     name.starts_with(|c: char| c.is_ascii_alphanumeric()).then(|| package_name(RegistryKind::Pip, name))

@@ -1,4 +1,6 @@
-//! The programs that the project is built with, where `std.base` does not reach them.
+//! Grants the programs that the project is built with, where `std.base` does not reach them.
+//!
+//! A program is granted with the tree that it was installed in, unless that tree also holds other things.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -11,7 +13,7 @@ use super::project::Project;
 use aee_load::absolute_pattern;
 use aee_load::compile_text;
 
-/// The files that mark a kind of project, its programs, and the variables that say where they are.
+/// For each kind of project: the files that mark it, its programs, and the variables that say where they are.
 const PROJECT_KINDS: [(&[&str], &[&str], &[&str]); 5] = [
     (
         &["package.json"],
@@ -27,12 +29,14 @@ const PROJECT_KINDS: [(&[&str], &[&str], &[&str]); 5] = [
     (&["go.mod"], &["go"], &["GOROOT"]),
     (&["pom.xml", "build.gradle", "build.gradle.kts"], &["java", "mvn", "gradle"], &["JAVA_HOME"]),
 ];
-/// In the home. Each holds other things too, so only the program itself is granted.
+/// These directories of the home hold other things too, so a program in one is granted without its tree.
 const SHARED_DIRECTORIES: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
-/// An installation has one of these beside its `bin` or `shims`.
+/// An installation has one of these directories beside its `bin` or `shims`.
 const INSTALLATION_PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
+/// Linux follows at most this many links in a path (`MAXSYMLINKS`).
 const MAX_LINKS: usize = 40;
 
+/// Adds the section on toolchains, if any needs a grant or a variable.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let kinds = PROJECT_KINDS.iter().filter(|(marks, ..)| project.has(marks));
     let mut programs: Vec<_> =
@@ -75,7 +79,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
-/// What a program needs: the tree that it was installed with, and the same for each link on its way and for its interpreter.
+/// Returns the paths that a program needs: the tree that it was installed in, and the same for each link on
+/// the way to it and for its interpreter.
 fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
     let hops = |first: PathBuf| {
         let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
@@ -106,6 +111,7 @@ fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
         .collect()
 }
 
+/// Returns the directory to grant for `program`, or `None` if it has no tree of its own.
 fn installation_root(program: &Path, project: &Project) -> Option<PathBuf> {
     let package = program
         .ancestors()

@@ -1,4 +1,6 @@
-//! Where an OpenShell endpoint is, and whether it is inspected.
+//! Imports OpenShell's endpoints: their hosts and ports, and whether their requests are inspected.
+//!
+//! An endpoint that is not inspected becomes `allow connect`. The others go to `requests`.
 
 use std::net::IpAddr;
 
@@ -6,7 +8,8 @@ use super::requests::{self, EndpointScope};
 use crate::import::document::Node;
 use crate::import::{Import, Result, comma_list, globs, malformed};
 
-/// Each loosens or tunes inspection, or binds a credential that a `secret` must now declare.
+/// These keys are not imported. Each loosens or tunes inspection, or binds a credential that a `secret` must
+/// declare instead.
 const IGNORED_KEYS: [&str; 13] = [
     "allow_encoded_slash",
     "credential_binding",
@@ -23,6 +26,7 @@ const IGNORED_KEYS: [&str; 13] = [
     "json_rpc",
 ];
 
+/// Imports the endpoints of one network policy. `by` is as in [`EndpointScope::by`].
 pub fn read_all(endpoints: &[&Node], by: Option<&str>, import: &mut Import) -> Result<()> {
     if let Some(endpoint) =
         endpoints.iter().find(|endpoint| endpoints.len() > 1 && endpoint.has_any(&["path"]))
@@ -83,6 +87,7 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
     Ok(())
 }
 
+/// Returns the endpoint's hosts, ready to be put in quotes. Without a `host`, they are its `allowed_ips`.
 fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
     let (blocks, line) = (endpoint.texts("allowed_ips")?, endpoint.line);
     let Some(host) = endpoint.optional_text("host")?.filter(|host| !host.is_empty()) else {
@@ -114,6 +119,7 @@ fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
     Ok(vec![globs::host(host.strip_prefix('*').filter(|rest| rest.starts_with("*.")).unwrap_or(host))])
 }
 
+/// Whether `host` is loopback, link-local or unspecified, which OpenShell never connects to.
 fn is_never_reached(host: &str) -> bool {
     match host.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical()) {
         Ok(IpAddr::V4(v4)) => v4.is_loopback() || v4.is_link_local() || v4.is_unspecified(),

@@ -1,4 +1,6 @@
-//! OpenShell's policies, and NemoClaw's policies and presets.
+//! Imports OpenShell's policies, and NemoClaw's policies and presets.
+//!
+//! Their paths are those of a container image, and the result applies them to this host.
 
 mod endpoint;
 mod requests;
@@ -10,7 +12,7 @@ use aee_plan::quote;
 use super::document::Node;
 use super::{Import, Result, comma_list, malformed};
 
-/// `std.base` gives the sandbox its own of each.
+/// `std.base` gives the sandbox its own copy of each of these directories.
 const PRIVATE_DIRECTORIES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "/proc"];
 
 pub fn read(top: &Node, import: &mut Import) -> Result<()> {
@@ -111,7 +113,8 @@ fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<
     Ok(())
 }
 
-/// The `by` for a policy's rules, which is empty for any program. `None` if no program is left.
+/// Returns the `by` modifier for a network policy's rules, which is empty if any program may use them.
+/// Returns `None` if none of its programs can be named.
 fn by_modifier(name: &str, policy: &Node, import: &mut Import) -> Result<Option<String>> {
     if policy.get("binaries")?.is_none() {
         import.permits_more(

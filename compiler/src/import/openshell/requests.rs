@@ -1,6 +1,6 @@
-//! The request rules of an inspected OpenShell endpoint.
+//! Imports the request rules of an inspected OpenShell endpoint.
 //!
-//! An allow that cannot be said exactly is left out. A deny is widened until it can be.
+//! An allow that cannot be expressed exactly is left out. A deny is widened until it can be expressed.
 
 use aee_plan::quote;
 
@@ -8,28 +8,34 @@ use crate::import::document::Node;
 use crate::import::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
+/// What all the rules of one endpoint share.
 pub struct EndpointScope<'a> {
     pub origins: Vec<String>,
-    /// The endpoint's own `path`.
+    /// The endpoint's own `path`, which limits its rules.
     pub scope: Option<&'a str>,
-    /// For its allows. `None` if no program can be named. A deny is for every program, since `by` sees fewer than a binary does.
+    /// The `by` modifier for its allows, or `None` if no program can be named. A deny applies to every
+    /// program, since `by` matches fewer processes than OpenShell's `binaries` does.
     pub by: Option<&'a str>,
 }
 
-/// One of its rules, before the URL is put in.
+/// The parts of one rule's statement, before the URL is put in.
 #[derive(Default)]
 struct RequestRule {
+    /// The statement's action, such as `http GET`. It is empty if the language has none that fits.
     action: String,
-    /// `None` for the endpoint's own.
+    /// The rule's path. `None` stands for the endpoint's own.
     path: Option<String>,
+    /// The modifier that names fields or tools, with a space before it.
     names: String,
+    /// The conditions for `when`, all of which must hold.
     tests: Vec<String>,
-    /// It matches more than the source's rule.
+    /// Whether it matches more than the source's rule does.
     is_wider: bool,
-    /// It only opens a session, which here goes with the other rules.
+    /// Whether it only opens a session, which aee allows along with the endpoint's other rules.
     only_opens_session: bool,
 }
 
+/// Imports an endpoint's `access`, `rules` and `deny_rules`.
 pub fn read(endpoint: &Node, protocol: &str, site: &EndpointScope<'_>, import: &mut Import) -> Result<()> {
     let mut rules = Vec::new();
     if let Some(access) = endpoint.get("access")? {
@@ -101,7 +107,7 @@ fn statement(parts: &RequestRule, denies: bool, site: &EndpointScope<'_>) -> Str
     let scope = site.scope.filter(|scope| !["", "**", "/**"].contains(scope));
     let mut tests = parts.tests.clone();
     let path = match (&parts.path, scope) {
-        // In a scope a star crosses slashes, as it does after `like`.
+        // In an endpoint's own path a star crosses slashes, as it does after `like`.
         (Some(path), Some(scope)) if !denies => {
             let whole = scope.strip_suffix("/**").map(|start| format!("path == {} || ", quote(start)));
             tests.push(format!("({}path like \"{}\")", whole.unwrap_or_default(), globs::name(scope).text));
@@ -115,7 +121,7 @@ fn statement(parts: &RequestRule, denies: bool, site: &EndpointScope<'_>) -> Str
         (None, None) => "/**".to_owned(),
     };
     let each = |path: &str| comma_list("", site.origins.iter().map(|origin| format!("\"{origin}{path}\"")));
-    // There a deny of one path leaves what is beneath it alone.
+    // In OpenShell a deny of one path leaves the paths beneath it alone.
     let is_one_page = denies && parts.action.starts_with("http") && !path.ends_with('*');
     let beneath =
         is_one_page.then(|| format!(" except {}", each(&format!("{}/*/**", path.trim_end_matches('/')))));
@@ -144,7 +150,7 @@ fn read_rule(rule: &Node, protocol: &str, denies: bool) -> Result<RequestRule> {
     match protocol {
         "" | "rest" | "websocket" if !rule.has_any(&["operation_type"]) => {
             parts.action = match (protocol, method.to_ascii_uppercase().as_str()) {
-                // An upgrade alone lets no message out, and here messages are not decided.
+                // In OpenShell an upgrade alone lets no message out, and aee does not decide single messages.
                 ("websocket", "GET") if !denies => String::new(),
                 ("websocket", _) => "http WEBSOCKET".to_owned(),
                 (_, "") if !denies => return malformed(rule.line, "`method` is missing here"),
@@ -158,7 +164,7 @@ fn read_rule(rule: &Node, protocol: &str, denies: bool) -> Result<RequestRule> {
                 rule.require("path")?.text()?
             };
             let translated = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
-            // There a `**` stands for at least one name, and a path always has one.
+            // In OpenShell a `**` stands for at least one name. Every path has one, so `/**` needs no change.
             let is_exact = denies || translated.text == "/**";
             parts.path =
                 Some(if is_exact { translated.text } else { translated.text.replace("/**", "/*/**") });
@@ -219,13 +225,15 @@ fn read_rule(rule: &Node, protocol: &str, denies: bool) -> Result<RequestRule> {
     Ok(parts)
 }
 
-/// There a star does not cross a dot. This matches whatever has more dots than `glob`, if that matters.
+/// Returns a pattern for whatever has more dots than `glob`. In OpenShell a single star does not cross a dot,
+/// so an allow must exclude those. Returns `None` if `glob` needs no such exception.
 fn glob_with_more_dots(glob: &str) -> Option<String> {
     let crosses = glob.split('.').any(|part| part == "**");
     (glob.contains('*') && !crosses).then(|| format!("*{}", ".*".repeat(glob.matches('.').count() + 1)))
 }
 
 impl RequestRule {
+    /// Returns the condition that `attribute` matches `glob`, and notes if that is wider than the source's.
     fn test(&mut self, attribute: &str, glob: &str, denies: bool) -> String {
         let translated = globs::name(glob);
         self.is_wider |= translated.is_wider;
