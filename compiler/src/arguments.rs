@@ -12,6 +12,8 @@ use crate::export::Target;
 use crate::import::Tool;
 use aee_cli::{Format, Manual};
 
+const MAX_DNS_LABEL_BYTES: usize = 63;
+
 /// Write, check, compare and convert aee sandbox policies.
 #[derive(Parser)]
 #[command(
@@ -191,7 +193,7 @@ impl ProcessorArgs {
 fn dns_label(name: &str) -> Result<String, String> {
     let is_plain =
         name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
-    (is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name)
+    (is_plain && (1..=MAX_DNS_LABEL_BYTES).contains(&name.len()) && name.trim_matches('-') == name)
         .then(|| name.to_owned())
         .ok_or_else(|| {
             "a name has up to 63 lower-case letters and digits, with `-` only between them".to_owned()

@@ -11,6 +11,9 @@ use aee_review::review;
 
 use crate::{split_label, with_temporary_file};
 
+/// The number of `socket` on x86-64, a call whose arguments filters test.
+const SYS_SOCKET: u32 = 41;
+
 struct NoFiles;
 
 impl Files for NoFiles {
@@ -77,7 +80,7 @@ fn use_plan(plan: &Plan) {
     Maps::new(plan).iter().for_each(|maps| drop(maps.gateway_ports()));
     drop((network.listening(), network.host_loopback(), plan.env.apply([("A".into(), "b".into())])));
     plan.limits.iter().for_each(|limit| drop(limit.parts().0.to_string()));
-    aee_plan::verdict(&plan.seccomp.program, architecture, 41, [u64::MAX; 6]);
+    aee_plan::verdict(&plan.seccomp.program, architecture, SYS_SOCKET, [u64::MAX; 6]);
 }
 
 /// Checks that an import gives a formatted and printable policy, or an error with a line.

@@ -9,6 +9,13 @@ use hickory_proto::rr::RData;
 use crate::rig::{HOST, RIG, SECRET, post, send};
 use crate::{contains_text, split_label};
 
+/// A DNS message starts with an ID of this length.
+const DNS_ID_BYTES: usize = 2;
+/// A pkt-line starts with its length in this many hexadecimal digits, which count toward it.
+const PKT_LENGTH_BYTES: usize = 4;
+/// A smaller length marks a flush, another special packet or an empty line.
+const MIN_DATA_PKT_BYTES: usize = PKT_LENGTH_BYTES + 1;
+
 /// Splits the input in two, at the offset that its last byte gives.
 fn split_in_two(input: &[u8]) -> (&[u8], &[u8]) {
     input.split_at(input.last().map_or(0, |at| usize::from(*at) % input.len()))
@@ -17,7 +24,7 @@ fn split_in_two(input: &[u8]) -> (&[u8], &[u8]) {
 /// Checks that a reply has the query's ID, and only loopback addresses or those that the gateway hands out.
 pub fn dns(query: &[u8]) {
     let Some(reply) = RIG.with(|rig| rig.look_up(query)) else { return };
-    assert_eq!(reply[..2], query[..2]);
+    assert_eq!(reply[..DNS_ID_BYTES], query[..DNS_ID_BYTES]);
     for record in Message::from_vec(&reply).unwrap().answers {
         match record.data {
             RData::A(address) => assert!(
@@ -91,10 +98,11 @@ pub fn pkt_lines(body: &[u8]) {
     if post("/acme/app.git/git-receive-pack", "application/x-git-receive-pack-request", body) {
         // The commands are read as git reads them, up to the first flush packet.
         let mut rest = body;
-        while let Some(length @ 5..) =
-            rest.get(..4).and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok())
+        while let Some(length @ MIN_DATA_PKT_BYTES..) = rest
+            .get(..PKT_LENGTH_BYTES)
+            .and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok())
         {
-            let line = String::from_utf8_lossy(&rest[4..length]);
+            let line = String::from_utf8_lossy(&rest[PKT_LENGTH_BYTES..length]);
             let words: Vec<_> = line.split(['\0', '\n']).next().unwrap().split(' ').collect();
             if let ([old, _, name], false) = (&words[..], contains_text(body, "push-cert")) {
                 assert!(name.starts_with("refs/heads/agent"), "{old} {name}");

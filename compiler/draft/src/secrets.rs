@@ -49,6 +49,12 @@ const SHORT_VARIABLE_WORDS: [&str; 6] = ["cookie", "dsn", "pass", "pat", "pwd", 
 pub const TOKEN_MARK: &str = "<token>";
 /// The most entries that are looked at in a granted directory. The search is breadth-first.
 const MAX_ENTRIES: usize = 2000;
+/// A shorter segment of a URL's path is not taken for a token, even after a segment such as `token`.
+const MIN_ANNOUNCED_TOKEN_BYTES: usize = 8;
+/// Shorter text is never taken for random.
+const MIN_RANDOM_BYTES: usize = 12;
+/// Text that is longer than this needs no more transitions to count as random.
+const MAX_JUDGED_BYTES: usize = 24;
 
 /// Returns the usual paths of secrets under `home`, both as named and with their links resolved.
 pub fn places(home: &Path) -> BTreeSet<PathBuf> {
@@ -117,7 +123,8 @@ pub fn without_tokens(path: &str) -> String {
     // Azure names projects and feeds by UUID.
     let has_public_ids = path.contains("/_packaging/");
     let mask = |(before, name): (&str, &str)| {
-        let is_announced = ["t", "token", "priv"].contains(&before) && name.len() >= 8;
+        let is_announced =
+            ["t", "token", "priv"].contains(&before) && name.len() >= MIN_ANNOUNCED_TOKEN_BYTES;
         let is_token = match is_uuid(name) {
             true => !has_public_ids,
             false => is_announced || name.split(['-', '_', '.', '%']).any(is_random),
@@ -135,9 +142,9 @@ fn is_random(run: &str) -> bool {
         before.is_ascii_digit() != next.is_ascii_digit() || (next.is_ascii_uppercase() && !is_one_case)
     });
     let is_labelled = ["token", "secret"].iter().any(|word| run.to_lowercase().contains(word));
-    run.len() >= 12
+    run.len() >= MIN_RANDOM_BYTES
         && (is_labelled && run.contains(|c: char| c.is_ascii_digit())
-            || transitions.count() * 3 >= run.len().min(24))
+            || transitions.count() * 3 >= run.len().min(MAX_JUDGED_BYTES))
 }
 
 /// Whether a variable is likely to be a secret, by its name or because it holds a URL with a user in it.

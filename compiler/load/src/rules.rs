@@ -6,6 +6,8 @@ use aee_lang::{
     Anchor, Effect, FileAction, Glob, Kind, PathPattern, Policy, Rule, Secret, SecretSource, Segment, Targets,
 };
 
+const MAX_QUOTED_CHARS: usize = 160;
+
 /// Returns the file `deny` that `rule` is or implies. A secret that is read from a file implies `deny read`.
 pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
@@ -38,7 +40,11 @@ pub fn absolute_pattern(path: &Path, rest: &[Segment]) -> PathPattern {
 /// Quotes the first line of a rule's text, and ends with `...` if anything is left out.
 pub fn first_line(policy: &Policy, rule: &Rule) -> String {
     let text = policy.text(&rule.origin);
-    let shown: String =
-        text.chars().take_while(|c| *c != '\n').take(160).map(|c| if c == '\t' { ' ' } else { c }).collect();
+    let shown: String = text
+        .chars()
+        .take_while(|c| *c != '\n')
+        .take(MAX_QUOTED_CHARS)
+        .map(|c| if c == '\t' { ' ' } else { c })
+        .collect();
     if shown.len() < text.len() { format!("{shown} ...") } else { shown }
 }

@@ -35,6 +35,9 @@ impl Channel<'_> {
 
 const OPERATOR: &str = "whoever runs the host";
 const ANY_ACCOUNT: &str = "anyone with an account on the host";
+const SSH_PORT: u16 = 22;
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
 
 /// Returns the policy's channels, in the order of its rules and their targets.
 pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
@@ -125,9 +128,9 @@ fn connect_channel<'a>(
         }
     };
     let site = if let Host::Name(name) = host { name } else { "HOST" };
-    let origin = match (ports.first, ports.contains(443) || ports.contains(22)) {
+    let origin = match (ports.first, ports.contains(HTTPS_PORT) || ports.contains(SSH_PORT)) {
         (_, true) => format!("https://{site}"),
-        (80, _) => format!("http://{site}"),
+        (HTTP_PORT, _) => format!("http://{site}"),
         (port, _) => format!("https://{site}:{port}"),
     };
     let narrower = match protocol {

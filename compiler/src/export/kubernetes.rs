@@ -22,6 +22,7 @@ const HOME: &str = "/home/agent";
 /// The user and group that the pod runs as.
 const POD_USER_ID: u32 = 10_000;
 const MAX_CONFIG_MAP_BYTES: usize = 1 << 20;
+const DNS_PORT: u16 = 53;
 
 /// Returns the manifests as one stream of YAML documents.
 pub fn manifests(
@@ -255,7 +256,7 @@ fn egress(policy: &Policy) -> Vec<Value> {
             "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": "kube-system" } },
             "podSelector": { "matchLabels": { "k8s-app": "kube-dns" } },
         });
-        json!({ "to": [resolver], "ports": [{ "protocol": "UDP", "port": 53 }, { "protocol": "TCP", "port": 53 }] })
+        json!({ "to": [resolver], "ports": [{ "protocol": "UDP", "port": DNS_PORT }, { "protocol": "TCP", "port": DNS_PORT }] })
     }));
     rules
 }

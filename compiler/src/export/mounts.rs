@@ -12,6 +12,8 @@ use super::walk::{MatchedPaths, matching_paths};
 use aee_load::{absolute_pattern, file_deny};
 
 const MAX_MOUNTS: usize = 20_000;
+/// Stands for a directory's child that no rule names.
+const UNNAMED_CHILD: &str = "\u{1}";
 
 /// What may be done with a path.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -100,7 +102,7 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
         let access = |below: &str| {
             intersection(evaluator.granted(&path.join(below)), evaluator.undenied(&real.join(below)))
         };
-        layout.add(&path, access(""), access(if real.is_dir() { "\u{1}" } else { "" }));
+        layout.add(&path, access(""), access(if real.is_dir() { UNNAMED_CHILD } else { "" }));
     }
     let is_stranded = |(path, _): &(&PathBuf, &Mount)| {
         !path.exists()

@@ -13,6 +13,10 @@ use crate::losses::LossKind;
 
 /// A call that needs more entries than this is denied.
 const MAX_PIECES: usize = 1024;
+/// The most pieces that are looked at for one call, denied and split ones included.
+const MAX_STEPS: usize = MAX_PIECES * 64;
+// These are Linux's numbers, whichever system `aeepc` runs on.
+const EPERM: u32 = 1;
 const ENOSYS: u32 = 38;
 /// The groups that `std.base` allows, and those that the shim needs to build a sandbox.
 const SHIM_GROUPS: &str =
@@ -65,7 +69,7 @@ fn document(architecture: Architecture, always: &[&str], others: impl Iterator<I
     let first = (!always.is_empty()).then(|| json!({ "names": always, "action": "SCMP_ACT_ALLOW" }));
     json!({
         "defaultAction": "SCMP_ACT_ERRNO",
-        "defaultErrnoRet": 1,
+        "defaultErrnoRet": EPERM,
         "architectures": [format!("SCMP_ARCH_{}", architecture.name().to_uppercase())],
         "syscalls": first.into_iter().chain(others).collect::<Vec<_>>(),
     })
@@ -88,7 +92,7 @@ fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<
 /// Returns the pieces of the arguments' range in which `call` is allowed, or `None` if there are too many.
 fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<ArgumentPiece>> {
     let (mut waiting, mut allowed) = (vec![ArgumentPiece::default()], Vec::new());
-    for _ in 0..MAX_PIECES * 64 {
+    for _ in 0..MAX_STEPS {
         let Some(piece) = waiting.pop() else { return Some(allowed).filter(|all| all.len() <= MAX_PIECES) };
         let any = |effect| {
             let each = rules.iter().filter(|(rule, _)| rule.effect == effect);

@@ -17,6 +17,10 @@ use super::{Malformed, Result, malformed};
 /// The most values that a document may hold, counting each alias as all that it stands for.
 const MAX_VALUES: usize = 200_000;
 const MAX_DEPTH: usize = 64;
+/// A string counts as one more value for each this many bytes.
+const TEXT_BYTES_PER_VALUE: usize = 64;
+/// The YAML parser's anchor ID for a node that has no anchor.
+const NO_ANCHOR: usize = 0;
 
 /// A value in the document.
 pub struct Node {
@@ -116,7 +120,7 @@ pub fn yaml(text: &str) -> Result<Rc<Node>> {
     let (mut parser, mut anchors) = (Parser::new_from_str(text), HashMap::new());
     // The stack of open lists and mappings, each with its line, anchor and items. The first stands for the
     // file.
-    let mut open = vec![(1, 0, Vec::<Rc<Node>>::new())];
+    let mut open = vec![(1, NO_ANCHOR, Vec::<Rc<Node>>::new())];
     loop {
         let (event, at) = parser.next_token().map_err(|error| Malformed {
             line: error.marker().line(),
@@ -146,7 +150,7 @@ pub fn yaml(text: &str) -> Result<Rc<Node>> {
                 (anchor, Node::new(at.line(), if is_null { Value::Null } else { Value::Text(text) })?)
             }
             Event::Alias(anchor) => match anchors.get(&anchor) {
-                Some(node) => (0, Rc::clone(node)),
+                Some(node) => (NO_ANCHOR, Rc::clone(node)),
                 None => return malformed(at.line(), "this alias stands inside what it names"),
             },
             _ => continue,
@@ -168,7 +172,7 @@ impl Node {
         let size = 1 + match &value {
             Value::List(items) => items.iter().map(|item| item.size).sum(),
             Value::Map(entries) => entries.iter().map(|entry| entry.value.size).sum(),
-            Value::Text(text) => text.len() / 64,
+            Value::Text(text) => text.len() / TEXT_BYTES_PER_VALUE,
             _ => 0,
         };
         if size > MAX_VALUES {

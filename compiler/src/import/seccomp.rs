@@ -13,6 +13,9 @@ use super::{Import, Result, comma_list, malformed};
 /// The oldest Linux that aee runs on.
 const OLDEST_KERNEL: [u32; 2] = [5, 13];
 const EPERM: u64 = 1;
+const SYSCALL_ARGUMENTS: u8 = 6;
+/// Unknown system calls are listed this many to a line.
+const NAMES_PER_LOSS: usize = 20;
 
 /// The conditions under which the profile allows a call, and those under which it refuses it. An empty string
 /// is a condition that always holds.
@@ -129,7 +132,7 @@ fn read_entry(
     if !unknown.is_empty() {
         let message = "not system calls of x86-64 or aarch64 that aee knows, so they fail";
         unknown
-            .chunks(20)
+            .chunks(NAMES_PER_LOSS)
             .for_each(|some| import.not_carried(entry.line, format!("{}: {message}", some.join(", "))));
     }
     Ok(())
@@ -177,7 +180,7 @@ impl ArgumentTest {
         let number = |key| node.get(key)?.map_or(Ok(0), |value| value.parse::<u64>("a whole number"));
         let (index, value, second, operation) =
             (number("index")?, number("value")?, number("valueTwo")?, node.require("op")?);
-        let Ok(index @ 0..6) = u8::try_from(index) else {
+        let Ok(index @ 0..SYSCALL_ARGUMENTS) = u8::try_from(index) else {
             return malformed(node.line, "an argument's `index` is from 0 to 5");
         };
         let operator = match operation.text()?.strip_prefix("SCMP_CMP_") {

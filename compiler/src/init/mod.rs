@@ -24,6 +24,8 @@ use aee_review::DeniedFilesInGit;
 
 /// The suffixes of templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
+/// At most this many of the project's `.env` files get an `expect` line.
+const MAX_ENV_FILE_TESTS: usize = 5;
 
 /// What `init` wrote.
 pub struct WrittenPolicy {
@@ -131,7 +133,9 @@ fn deny_env_files(project: &Project, starter: &mut StarterPolicy) {
         .draft
         .rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}\n  instead {stand_in}"));
     let found = project.files(|name| name == ".env" || name.starts_with(".env."));
-    starter.expectations.extend(found.take(5).map(|path| format!("read {}", project.spell(path))));
+    starter
+        .expectations
+        .extend(found.take(MAX_ENV_FILE_TESTS).map(|path| format!("read {}", project.spell(path))));
 }
 
 /// Writes the `expect` lines. Each has the verdict that the new policy gives, so that a later change to that

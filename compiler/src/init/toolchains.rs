@@ -35,6 +35,8 @@ const SHARED_DIRECTORIES: [&str; 5] = ["", ".local", ".cargo", ".config", ".loca
 const INSTALLATION_PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
 /// Linux follows at most this many links in a path (`MAXSYMLINKS`).
 const MAX_LINKS: usize = 40;
+/// Linux reads this much of a script to find its `#!` line.
+const BINPRM_BUF_SIZE: usize = 256;
 
 /// Adds the section on toolchains, if any needs a grant or a variable.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
@@ -100,7 +102,7 @@ fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
             .filter(has_library)
             .collect();
     }
-    let head = aee_load::read_at_most(program, 256).unwrap_or_default();
+    let head = aee_load::read_at_most(program, BINPRM_BUF_SIZE).unwrap_or_default();
     let line = head.strip_prefix(b"#!").map(String::from_utf8_lossy).unwrap_or_default();
     let interpreter = line.split_whitespace().next().map(PathBuf::from);
     [program.to_owned()]

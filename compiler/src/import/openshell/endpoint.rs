@@ -8,6 +8,8 @@ use super::requests::{self, EndpointScope};
 use crate::import::document::Node;
 use crate::import::{Import, Result, comma_list, globs, malformed};
 
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
 /// These keys are not imported. Each loosens or tunes inspection, or binds a credential that a `secret` must
 /// declare instead.
 const IGNORED_KEYS: [&str; 13] = [
@@ -68,8 +70,8 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
             .iter()
             .flat_map(|host| ports.iter().map(move |port| (host, port.get())))
             .flat_map(|at| match at {
-                (host, 443) => vec![format!("https://{host}")],
-                (host, 80) => vec![format!("http://{host}")],
+                (host, HTTPS_PORT) => vec![format!("https://{host}")],
+                (host, HTTP_PORT) => vec![format!("http://{host}")],
                 (host, port) if tls.is_some() => vec![format!("https://{host}:{port}")],
                 (host, port) => vec![format!("https://{host}:{port}"), format!("http://{host}:{port}")],
             });
