@@ -22,7 +22,8 @@ impl Manual {
     /// Prints the script or the page for `program`, or writes its pages to a directory. A failure to write to
     /// standard output is ignored.
     pub fn write(&self, mut program: Command) -> io::Result<()> {
-        let (mut text, name) = (Vec::new(), program.get_name().to_owned());
+        let mut text = Vec::new();
+        let name = program.get_name().to_owned();
         match self {
             Self::Completions { shell } => clap_complete::generate(*shell, &mut program, name, &mut text),
             Self::Man { output: None } => clap_mangen::Man::new(program).render(&mut text)?,

@@ -23,8 +23,8 @@ pub fn sarif(diagnostics: &[LocatedDiagnostic], ran: bool) -> Value {
         let row = DIAGNOSTICS_PAGE
             .lines()
             .find_map(|line| line.strip_prefix(&format!("| `{code}` | "))?.strip_suffix(" |"));
-        let (short, full) =
-            (code.trim_start_matches("aee::").replace('_', " "), json!({ "text": row.unwrap_or(code) }));
+        let short = code.trim_start_matches("aee::").replace('_', " ");
+        let full = json!({ "text": row.unwrap_or(code) });
         json!({ "id": code, "shortDescription": { "text": short }, "fullDescription": full, "help": full })
     };
     let result = |diagnostic: &LocatedDiagnostic| {
@@ -61,11 +61,9 @@ pub fn github(diagnostic: &LocatedDiagnostic) -> String {
     // GitHub refuses columns on an annotation of several lines.
     let columns =
         if line == end_line { format!(",col={column},endColumn={end_column}") } else { String::new() };
-    let (file, title, message) = (
-        property(&relative_path(&diagnostic.file)),
-        property(diagnostic.code),
-        data(&full_message(diagnostic)),
-    );
+    let file = property(&relative_path(&diagnostic.file));
+    let title = property(diagnostic.code);
+    let message = data(&full_message(diagnostic));
     format!("::{severity} file={file},line={line},endLine={end_line}{columns},title={title}::{message}")
 }
 
@@ -79,7 +77,11 @@ fn relative_path(file: &str) -> String {
     let mut path = PathBuf::new();
     for part in Path::new(file).components().filter(|part| *part != Component::CurDir) {
         let climbs = part == Component::ParentDir && path.file_name().is_some();
-        if climbs { _ = path.pop() } else { path.push(part) }
+        if climbs {
+            path.pop();
+        } else {
+            path.push(part);
+        }
     }
     let here = std::env::current_dir().unwrap_or_default();
     path.strip_prefix(here).unwrap_or(&path).to_string_lossy().into_owned()

@@ -94,13 +94,17 @@ fn load_policy(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> 
 }
 
 fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
-    let (out, written) = (Output::new(format), init::write(directory, offline)?);
-    let (file, undecided) = (as_given(&written.path), written.undecided);
+    let out = Output::new(format);
+    let written = init::write(directory, offline)?;
+    let file = as_given(&written.path);
+    let undecided = written.undecided;
     out.say(&format!(
         "wrote {file} (rules: {}, left as comments for you to decide: {undecided})",
         written.rules
     ));
-    written.history.lines().iter().for_each(|line| out.say(&format!("warning: {line}")));
+    for line in written.history.lines() {
+        out.say(&format!("warning: {line}"));
+    }
     out.say("read it, and then in that directory: aee-shim run -p policy.aee -- COMMAND");
     Ok(out.finish(
         EXIT_OK,
@@ -109,7 +113,8 @@ fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
 }
 
 fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> CommandResult {
-    let (mut status, mut out) = (EXIT_OK, Output::new(review.format));
+    let mut status = EXIT_OK;
+    let mut out = Output::new(review.format);
     let places = match places(review.workspace.as_deref()) {
         Ok(places) => places,
         Err(message) => return Ok(out.finish_with_diagnostics(print_error(&message), [])),
@@ -127,12 +132,11 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> Comma
                     continue;
                 }
             };
-        diagnostics.extend(
-            outer
-                .iter()
-                .filter(|_| plan.is_some())
-                .flat_map(|outer| widening_diagnostics(outer, &policy, &places)),
-        );
+        if let Some(outer) = &outer
+            && plan.is_some()
+        {
+            diagnostics.extend(widening_diagnostics(outer, &policy, &places));
+        }
         out.report(&diagnostics, &policy.sources);
         if diagnostics.iter().any(|one| review.strict || one.is_error()) {
             status = status.max(EXIT_POLICY_ERRORS);
@@ -158,7 +162,8 @@ fn both_ways<T: Copy + Send, R: Send>(one: T, other: T, work: impl Fn(T, T) -> R
 }
 
 fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
-    let (mut out, places) = (Output::new(review.format), places(review.workspace.as_deref())?);
+    let mut out = Output::new(review.format);
+    let places = places(review.workspace.as_deref())?;
     let (before, after) =
         both_ways(old, new, |path, _| load(path, as_given(path), Architecture::NATIVE, None));
     // Warnings are for `check` to give.
@@ -169,12 +174,12 @@ fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
     let (Some(before), Some(after)) = (without_warnings(before?), without_warnings(after?)) else {
         return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
-    let names = (as_given(old), as_given(new));
-    let (old, new) = (NamedPolicy(&names.0, &before), NamedPolicy(&names.1, &after));
+    let old = NamedPolicy { name: &as_given(old), policy: &before };
+    let new = NamedPolicy { name: &as_given(new), policy: &after };
     let (more, less) = both_ways(old, new, |narrower, wider| Difference {
         narrower,
         wider,
-        widenings: aee_compare::widenings(narrower.1, wider.1, &places),
+        widenings: aee_compare::widenings(narrower.policy, wider.policy, &places),
     });
     let status = if more.fails(review.strict) { EXIT_POLICY_ERRORS } else { EXIT_OK };
     match review.format {
@@ -185,8 +190,8 @@ fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
         _ => out.report(&more.diagnostics(), &after.sources),
     }
     let heading = |difference: &Difference<'_>, word| match difference.widenings.is_empty() {
-        true => format!("{} permits nothing {word} than {}", new.0, old.0),
-        false => format!("{} permits {word} than {}:", new.0, old.0),
+        true => format!("{} permits nothing {word} than {}", new.name, old.name),
+        false => format!("{} permits {word} than {}:", new.name, old.name),
     };
     let lines =
         [vec![heading(&more, "more")], more.lines('+'), vec![heading(&less, "less")], less.lines('-')];
@@ -198,7 +203,9 @@ fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
 }
 
 fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
-    let (mut status, mut out, mut changed) = (EXIT_OK, Output::new(format), Vec::new());
+    let mut status = EXIT_OK;
+    let mut out = Output::new(format);
+    let mut changed = Vec::new();
     for file in files {
         let is_piped = file == Path::new("-");
         let mut lay_out = || {
@@ -212,7 +219,9 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
                 }
             };
             let differs = text.as_bytes() != bytes;
-            changed.extend(differs.then(|| as_given(file)));
+            if differs {
+                changed.push(as_given(file));
+            }
             if differs && only_check {
                 out.say(&format!("{}: not laid out; run: aeepc fmt {0}", file.display()));
                 return Ok(EXIT_POLICY_ERRORS);
@@ -234,7 +243,8 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
 }
 
 fn build(file: &Path, output: &Path, architecture: Architecture, common: &CommonArgs) -> CommandResult {
-    let (mut out, places) = (Output::new(common.format), places(common.workspace.as_deref())?);
+    let mut out = Output::new(common.format);
+    let places = places(common.workspace.as_deref())?;
     let Some((policy, plan)) =
         report_diagnostics(load(file, base_name(file), architecture, Some(&places))?, &mut out)
     else {
@@ -275,7 +285,9 @@ fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
         decisions.iter().min_by_key(|(_, decision)| (decision.effect == Effect::Allow, !decision.asks()));
     let (request, decision) = deciding.ok_or("the request names nothing")?;
     out.say(&format!("{} {request}", decision.verdict()));
-    explain::reasons(&policy, request, decision).iter().for_each(|line| out.say(line));
+    for line in explain::reasons(&policy, request, decision) {
+        out.say(&line);
+    }
     Ok(out.finish(EXIT_OK, explain::json(&policy, request, decision)))
 }
 
@@ -285,7 +297,9 @@ fn exposure(file: &Path, common: &CommonArgs) -> CommandResult {
         return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
     let exposure = Exposure::new(&policy, &places(common.workspace.as_deref())?);
-    exposure.lines().iter().for_each(|line| out.say(line));
+    for line in exposure.lines() {
+        out.say(&line);
+    }
     Ok(out.finish(EXIT_OK, json!(exposure)))
 }
 
@@ -301,7 +315,8 @@ fn import(from: Tool, file: &Path, architecture: Architecture, format: Format) -
 }
 
 fn export(args: &ExportArgs) -> CommandResult {
-    let (mut out, places) = (Output::new(args.common.format), places(args.common.workspace.as_deref())?);
+    let mut out = Output::new(args.common.format);
+    let places = places(args.common.workspace.as_deref())?;
     let mut disk = Disk::default();
     let root = disk.root(&args.file, base_name(&args.file)).map_err(unreadable(&args.file))?;
     let mut compiled =
@@ -317,7 +332,9 @@ fn export(args: &ExportArgs) -> CommandResult {
 /// Prints the result of an import or an export. For people, the losses go to standard error.
 fn print_conversion(text: &str, losses: &Losses, format: Format) -> CommandResult {
     if format == Format::Human {
-        losses.lines().for_each(|line| _ = print_error(&line));
+        for line in losses.lines() {
+            print_error(&line);
+        }
         print_result(text)?;
     }
     Ok(Output::new(format).finish(EXIT_OK, json!({ "output": text, "losses": losses })))
@@ -327,7 +344,9 @@ fn show(name: &str) -> CommandResult {
     if let Some((_, text)) = STD.iter().find(|(module, _)| *module == name) {
         print(&text.trim_end());
     } else if let Some(calls) = syscalls::group(name) {
-        calls.for_each(|call| print(&call.name));
+        for call in calls {
+            print(&call.name);
+        }
     } else {
         let known: Vec<_> = STD.iter().map(|(module, _)| *module).chain(syscalls::group_names()).collect();
         return Err(format!("`{name}` is not one of: {}", known.join(", ")));

@@ -133,24 +133,28 @@ impl Exposure {
             .readable
             .iter()
             .partition(|row| ["std.base:", "std.gpu:"].iter().any(|module| row.rule.starts_with(module)));
-        lines.extend(
-            system
-                .first()
-                .map(|_| "  system programs and settings, the locale and the user's name (std)".to_owned()),
-        );
+        if !system.is_empty() {
+            lines.push("  system programs and settings, the locale and the user's name (std)".to_owned());
+        }
         lines.extend(
             own.iter().map(|row| row.line("")).chain(self.hidden.iter().map(|row| row.line("but not "))),
         );
         lines.push("  whatever comes back through the ways below".to_owned());
         let history = self.history.lines();
-        lines.extend(history.first().map(|_| "\nNot hidden after all".to_owned()));
+        if !history.is_empty() {
+            lines.push("\nNot hidden after all".to_owned());
+        }
         lines.extend(history.iter().map(|line| format!("  {line}")));
-        lines.extend(self.broad.first().map(|_| "\nBroad grants".to_owned()));
+        if !self.broad.is_empty() {
+            lines.push("\nBroad grants".to_owned());
+        }
         for BroadGrantRow { rule, text, trusted, reason } in &self.broad {
             let kind = if *trusted { "broad, trusted" } else { "broad" };
             lines.push(format!("  {reason} ({kind})\n    {rule}: {text}"));
         }
-        lines.extend(self.secrets.first().map(|_| "\nSecrets, which stay outside".to_owned()));
+        if !self.secrets.is_empty() {
+            lines.push("\nSecrets, which stay outside".to_owned());
+        }
         for SecretRow { rule, name, sent_to } in &self.secrets {
             lines.push(format!(
                 "  {name} ({rule}), sent with{}",
@@ -220,8 +224,12 @@ impl ReadRow {
 /// it.
 fn stand_in_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
     let Some(aee_lang::StandIn::File(path)) = &rule.instead else { return None };
-    let (rule, targets) = (policy.location(&rule.origin), vec![path.to_string()]);
-    Some(ReadRow { rule, kind: "files", targets, except: Vec::new() })
+    Some(ReadRow {
+        rule: policy.location(&rule.origin),
+        kind: "files",
+        targets: vec![path.to_string()],
+        except: Vec::new(),
+    })
 }
 
 /// Returns the files or variables whose reading `rule` allows or denies. `allow write` and `allow exec`

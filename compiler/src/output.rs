@@ -59,7 +59,9 @@ impl Output {
                 print(&format!("{:#}", annotations::sarif(&self.diagnostics, status != EXIT_UNUSABLE)))
             }
             (ReviewFormat::Github, _) => {
-                self.diagnostics.iter().for_each(|diagnostic| print(&annotations::github(diagnostic)))
+                for diagnostic in &self.diagnostics {
+                    print(&annotations::github(diagnostic));
+                }
             }
             _ => {}
         }

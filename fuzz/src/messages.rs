@@ -66,7 +66,8 @@ fn relayed(from_client: &[u8], from_server: &[u8]) -> (Vec<Value>, Vec<Value>) {
         writer.write_all(bytes).unwrap();
         reader
     });
-    let ((server, to_server), (client, to_client)) = (pipe(), pipe());
+    let (server, to_server) = pipe();
+    let (client, to_client) = pipe();
     let record = |event: &Event<'_>| {
         if let Event::Message { request, rule: Some(_), refusal: None, .. } = event {
             assert_evaluator_allows(request);

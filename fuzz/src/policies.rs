@@ -62,13 +62,16 @@ pub fn plan(input: &[u8]) {
         return;
     };
     use_plan(&launch.plan);
-    aee_backends::join(launch.plan.clone(), launch.plan).iter().for_each(use_plan);
+    if let Ok(joined) = aee_backends::join(launch.plan.clone(), launch.plan) {
+        use_plan(&joined);
+    }
 }
 
 /// Uses a plan in the ways that `aeepc build` and the shim do.
 fn use_plan(plan: &Plan) {
     aee_backends::outputs(plan).unwrap();
-    let (network, architecture) = (&plan.network, plan.architecture.audit_number());
+    let network = &plan.network;
+    let architecture = plan.architecture.audit_number();
     let table = Table::new(network.connect.iter().cloned().chain(network.gates()).collect());
     table.decide(Dial {
         protocol: Protocol::Tcp,
@@ -77,9 +80,13 @@ fn use_plan(plan: &Plan) {
         address: None,
         caller: None,
     });
-    Maps::new(plan).iter().for_each(|maps| drop(maps.gateway_ports()));
+    if let Ok(maps) = Maps::new(plan) {
+        drop(maps.gateway_ports());
+    }
     drop((network.listening(), network.host_loopback(), plan.env.apply([("A".into(), "b".into())])));
-    plan.limits.iter().for_each(|limit| drop(limit.parts().0.to_string()));
+    for limit in &plan.limits {
+        drop(limit.parts().0.to_string());
+    }
     aee_plan::verdict(&plan.seccomp.program, architecture, SYS_SOCKET, [u64::MAX; 6]);
 }
 

@@ -27,7 +27,9 @@ impl Draft {
 
     /// Adds a blank line, unless the text ends with one.
     pub fn paragraph(&mut self) {
-        self.text.extend((!self.text.ends_with("\n\n")).then_some('\n'));
+        if !self.text.ends_with("\n\n") {
+            self.text.push('\n');
+        }
     }
 
     /// Adds a statement. It becomes a comment if a token was taken out of its URL, or if the language cannot

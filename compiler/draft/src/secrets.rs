@@ -66,13 +66,17 @@ pub fn places(home: &Path) -> BTreeSet<PathBuf> {
 
 /// Returns the likely secrets among the first [`MAX_ENTRIES`] entries under `top`.
 pub fn files_in(top: &Path) -> Vec<PathBuf> {
-    let (mut waiting, mut left, mut found) = (VecDeque::from([top.to_owned()]), MAX_ENTRIES, Vec::new());
+    let mut waiting = VecDeque::from([top.to_owned()]);
+    let mut left = MAX_ENTRIES;
+    let mut found = Vec::new();
     while let Some(directory) = waiting.pop_front().filter(|_| left > 0) {
         for entry in std::fs::read_dir(directory).into_iter().flatten().flatten().take(left) {
             left -= 1;
-            match entry.file_type() {
-                Ok(kind) if kind.is_dir() => waiting.push_back(entry.path()),
-                _ => found.extend(Some(entry.path()).filter(|path| is_secret_file(path))),
+            let path = entry.path();
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                waiting.push_back(path);
+            } else if is_secret_file(&path) {
+                found.push(path);
             }
         }
     }

@@ -94,7 +94,9 @@ fn with_link_targets(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Ho
                 let position = positions.next();
                 let existing = reached.iter().filter(|(rule, _)| Some(*rule) == position);
                 paths.list.extend(existing.map(|(_, path)| absolute_pattern(path, &[])));
-                (rule.effect == Effect::Deny).then(|| follow(&mut paths.list));
+                if rule.effect == Effect::Deny {
+                    follow(&mut paths.list);
+                }
                 follow(&mut paths.except);
             }
             _ => {}

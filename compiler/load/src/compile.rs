@@ -20,9 +20,13 @@ pub fn compile(roots: Vec<File>, files: &mut dyn Files, architecture: Architectu
     if broken {
         return Compiled { policy, diagnostics, plan: None };
     }
-    let plan = aee_backends::lower(&policy, architecture)
-        .map_err(|error| diagnostics.push(filter_too_large(&policy, &error)))
-        .ok();
+    let plan = match aee_backends::lower(&policy, architecture) {
+        Ok(plan) => Some(plan),
+        Err(error) => {
+            diagnostics.push(filter_too_large(&policy, &error));
+            None
+        }
+    };
 
     Compiled { policy, diagnostics, plan }
 }

@@ -13,7 +13,10 @@ const MAX_ALIKE: usize = 8;
 
 /// A policy, and the name that messages give it.
 #[derive(Clone, Copy)]
-pub struct NamedPolicy<'a>(pub &'a str, pub &'a Policy);
+pub struct NamedPolicy<'a> {
+    pub name: &'a str,
+    pub policy: &'a Policy,
+}
 
 /// What the `wider` policy permits and the `narrower` one does not.
 pub struct Difference<'a> {
@@ -31,7 +34,7 @@ impl<'a> Difference<'a> {
     /// Finds what `inner` permits and `outer` does not. Each is named after its root file.
     pub fn between(outer: &'a Policy, inner: &'a Policy, places: &'a Places) -> Self {
         let [narrower, wider] = [outer, inner]
-            .map(|policy| NamedPolicy(policy.sources.first().map_or("", |root| &root.name), policy));
+            .map(|policy| NamedPolicy { name: policy.sources.first().map_or("", |root| &root.name), policy });
         Self { narrower, wider, widenings: aee_compare::widenings(outer, inner, places) }
     }
 
@@ -42,7 +45,7 @@ impl<'a> Difference<'a> {
 
     /// Returns the finding's `kind` for JSON, and the words that follow its subject in a sentence.
     fn describe(&self, widening: &Widening<'_>) -> (&'static str, String) {
-        let other = self.narrower.0;
+        let other = self.narrower.name;
         match widening.way {
             Way::Allowed if widening.confirmed => ("request", format!("is allowed, and {other} denies it")),
             Way::Allowed => {
@@ -99,7 +102,7 @@ impl<'a> Difference<'a> {
 
     /// Quotes the rules behind a finding, the wider policy's first.
     fn causes(&self, widening: &Widening<'_>) -> Vec<String> {
-        let line = |(rule, NamedPolicy(_, policy)): (Option<&Rule>, NamedPolicy<'_>)| {
+        let line = |(rule, NamedPolicy { policy, .. }): (Option<&Rule>, NamedPolicy<'_>)| {
             let rule = rule?;
             let written = policy.written(&rule.origin);
             let through = if *written == rule.origin {
@@ -119,8 +122,8 @@ impl<'a> Difference<'a> {
     /// that are left out after it.
     fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
         let origins = |widening: &Widening<'a>| {
-            let narrower = widening.narrower.map(|rule| self.narrower.1.written(&rule.origin));
-            (widening.way, widening.wider.map(|rule| self.wider.1.written(&rule.origin)), narrower)
+            let narrower = widening.narrower.map(|rule| self.narrower.policy.written(&rule.origin));
+            (widening.way, widening.wider.map(|rule| self.wider.policy.written(&rule.origin)), narrower)
         };
         self.widenings.chunk_by(move |widening, next| origins(widening) == origins(next)).flat_map(|alike| {
             let rest = |position| if position + 1 == MAX_ALIKE { alike.len() - MAX_ALIKE } else { 0 };
@@ -142,9 +145,13 @@ impl<'a> Difference<'a> {
                 if widening.subject.is_empty() { "..." } else { &widening.subject }
             ));
             let is_plain = widening.way == Way::Allowed && widening.confirmed;
-            lines.extend((!is_plain).then(|| format!("    {}", self.describe(widening).1)));
+            if !is_plain {
+                lines.push(format!("    {}", self.describe(widening).1));
+            }
             lines.extend(self.causes(widening).iter().map(|cause| format!("    {cause}")));
-            lines.extend((unshown > 0).then(|| format!("  {}", unshown_note(unshown))));
+            if unshown > 0 {
+                lines.push(format!("  {}", unshown_note(unshown)));
+            }
         }
         lines
     }
@@ -153,7 +160,7 @@ impl<'a> Difference<'a> {
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
         let diagnostic = |(widening, unshown): (&Widening<'_>, usize)| {
             let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
-            let at = widening.wider.map(|rule| self.wider.1.written(&rule.origin));
+            let at = widening.wider.map(|rule| self.wider.policy.written(&rule.origin));
             let remedy = match (widening.way, widening.narrower) {
                 (Way::TooComplex, _) => "use fewer wildcards in this rule, and in those that overlap it",
                 (_, Some(_)) => "add that restriction here too, or narrow the rule",
@@ -180,7 +187,7 @@ impl<'a> Difference<'a> {
     /// Returns every finding as JSON. `is_reversed` says that the wider policy is the old one.
     pub fn json(&self, is_reversed: bool) -> Value {
         let entry = |widening: &Widening<'_>| {
-            let side = |rule: Option<&Rule>, NamedPolicy(_, policy), verdict: Option<&str>| {
+            let side = |rule: Option<&Rule>, NamedPolicy { policy, .. }, verdict: Option<&str>| {
                 let origin = rule.map(|rule| &rule.origin);
                 json!({ "verdict": verdict, "rule": origin.map(|at| policy.location(at)), "text": origin.map(|at| policy.text(at)) })
             };

@@ -59,7 +59,9 @@ pub fn load_for_launch(paths: &[PathBuf], direct: bool) -> Result<Launch, LoadEr
 
 /// Loads `paths` and the sources in `more` as one policy.
 pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Result<Launch, LoadError> {
-    let (mut disk, mut roots, mut plans) = (Disk::default(), Vec::new(), Vec::new());
+    let mut disk = Disk::default();
+    let mut roots = Vec::new();
+    let mut plans = Vec::new();
     for path in paths {
         let unreadable = |reason: String| LoadError::Unreadable { path: path.clone(), reason };
         let name = if paths.len() == 1 { base_name(path) } else { path.to_string_lossy().into_owned() };

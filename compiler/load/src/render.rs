@@ -95,7 +95,8 @@ struct Report<'a> {
 
 impl<'a> Report<'a> {
     fn new(diagnostic: &'a Diagnostic, source: &Source) -> Self {
-        let (span, text) = (&diagnostic.span, &source.text);
+        let span = &diagnostic.span;
+        let text = &source.text;
         let line = source.line_span(span.start);
         let start = text.ceil_char_boundary(line.start.max(span.start.saturating_sub(WINDOW)));
         let end = text.floor_char_boundary(line.end.min(span.start + WINDOW));

@@ -111,7 +111,8 @@ fn connect_channel<'a>(
     protocol: Protocol,
     Endpoint { host, ports }: &Endpoint,
 ) -> Channel<'a> {
-    let (to, carries) = (format!("{host}:{ports}"), "any bytes");
+    let to = format!("{host}:{ports}");
+    let carries = "any bytes";
     let receiver = match host {
         Host::Name(_) => ANY_ACCOUNT,
         Host::Subdomains(_) | Host::Any => "whoever holds a name that matches",
@@ -144,15 +145,37 @@ fn connect_channel<'a>(
 
 /// Returns the channel to one URL of a rule whose requests the gateway inspects.
 fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
-    let (action, origin) = (web.action(), url.origin());
-    let with = web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"));
-    let line = |advice: &str, rest: String| Some(format!("{advice}:\n  allow {action} {rest}"));
-    let has_wild_start =
-        url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
+    let carries = inspected_payload(web, url);
+    let (open, (receiver, narrower)) = match open_receiver(web, url) {
+        Some(stranger) => (true, stranger),
+        None => (false, closed_receiver(web, url)),
+    };
+    Channel { rule, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
+}
+
+/// Who can read what a channel carries, and any advice on how to narrow it.
+type ReceiverAndAdvice = (&'static str, Option<String>);
+
+/// Returns the rule's `with` modifier after a space, or an empty string if it has none.
+fn with_modifier(web: &Web) -> String {
+    web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"))
+}
+
+/// Returns `advice`, and under it a rule with the action of `web` followed by `rest`.
+fn suggestion(web: &Web, advice: &str, rest: &str) -> String {
+    format!("{advice}:\n  allow {} {rest}", web.action())
+}
+
+/// Whether a registry rule lists its downloads, in a lockfile or by exact names.
+fn is_pinned(web: &Web) -> bool {
     let exact =
         |names: &[Name]| names.iter().flat_map(|name| &name.0).all(|segment| segment.literal().is_some());
-    let pinned = !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list));
-    let carries = match web.service {
+    !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list))
+}
+
+/// Describes what the sender is free to choose in a request that the rule allows.
+fn inspected_payload(web: &Web, url: &Url) -> &'static str {
+    match web.service {
         Service::Http if web.admits_body() => "any body, query and headers",
         Service::Http => "any query and headers",
         Service::GitPush => "any commit",
@@ -161,35 +184,37 @@ fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Service::Graphql | Service::Mcp => "any arguments",
         Service::A2a => "any message",
         Service::Model => "any prompt",
-        Service::Registry(_) if pinned => "the choice among listed downloads",
+        Service::Registry(_) if is_pinned(web) => "the choice among listed downloads",
         Service::Registry(_) => "a package's name and version",
-    };
-    let (open, receiver, narrower) = match web.service {
+    }
+}
+
+/// Returns the stranger who could collect what is sent to `url`, if there is one.
+fn open_receiver(web: &Web, url: &Url) -> Option<ReceiverAndAdvice> {
+    let with = with_modifier(web);
+    let has_wild_start =
+        url.has_wild_host() || url.path.first().is_some_and(|first| first.literal().is_none());
+    let (receiver, advice) = match web.service {
         Service::Http | Service::GitPush if has_wild_start => {
             let receiver =
                 if url.has_wild_host() { "whoever holds a name that matches" } else { ANY_ACCOUNT };
-            let origin = origin.replace("//*", "//NAME");
+            let origin = url.origin().replace("//*", "//NAME");
             let path = if web.service == Service::Http { "PATH/**" } else { "OWNER/REPO" };
-            (
-                true,
-                receiver,
-                line("name the host and the start of the path", format!("\"{origin}/{path}\"{with}")),
-            )
+            let rest = format!("\"{origin}/{path}\"{with}");
+            (receiver, suggestion(web, "name the host and the start of the path", &rest))
         }
         Service::Mcp | Service::A2a | Service::Model if url.has_wild_host() => {
-            (true, "whoever holds a name that matches", Some("name the host in full".to_owned()))
+            ("whoever holds a name that matches", "name the host in full".to_owned())
         }
         Service::A2a if web.verbs.contains(&"webhook") => (
-            true,
             "whoever holds the webhook's URL",
-            Some(format!("poll for results instead:\n  allow a2a send, read {url}{with}")),
+            format!("poll for results instead:\n  allow a2a send, read {url}{with}"),
         ),
         Service::Http | Service::GitPush | Service::Model if web.admits_body() && web.with.is_none() => {
             let rest = format!("{} with NAME", url.to_string().replacen("http://", "https://", 1));
             (
-                true,
                 "anyone whose own credential is sent with it",
-                line("declare a `secret`, so that no other credential passes", rest),
+                suggestion(web, "declare a `secret`, so that no other credential passes", &rest),
             )
         }
         Service::Graphql if web.verbs.contains(&"mutation") && web.when.is_none() => {
@@ -197,53 +222,55 @@ fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
             let fields = fields.map_or_else(|| "\"createPullRequest\"".to_owned(), ToString::to_string);
             let rest = format!("{url} fields {fields}{with} when {{ args.input.repositoryId == \"ID\" }}");
             (
-                true,
                 "the owner of whatever it names",
-                Some(format!("pin what the mutation acts on:\n  allow graphql mutation {rest}")),
+                format!("pin what the mutation acts on:\n  allow graphql mutation {rest}"),
             )
         }
+        _ => return None,
+    };
+    Some((receiver, Some(advice)))
+}
+
+/// Returns who receives what is sent to `url`, for a channel that is not open to strangers.
+fn closed_receiver(web: &Web, url: &Url) -> ReceiverAndAdvice {
+    let origin = url.origin();
+    let with = with_modifier(web);
+    let advise = |advice: &str, rest: Option<String>| rest.map(|rest| suggestion(web, advice, &rest));
+    match web.service {
         Service::Graphql if web.verbs.contains(&"mutation") => {
-            (false, "whoever can read what the condition admits", None)
+            ("whoever can read what the condition admits", None)
         }
         Service::GitPush => {
             let refs = web.names.is_none().then(|| format!("{url} refs \"refs/heads/agent/**\"{with}"));
-            (
-                false,
-                "whoever can read the repository",
-                refs.and_then(|rest| line("keep it off other branches", rest)),
-            )
+            ("whoever can read the repository", advise("keep it off other branches", refs))
         }
         Service::Http if web.admits_body() => {
             let test = web.when.is_none().then(|| format!("{url}{with} when {{ body.NAME == \"VALUE\" }}"));
-            (
-                false,
-                "whoever the secret's account can send to there",
-                test.and_then(|rest| line("pin where it goes", rest)),
-            )
+            ("whoever the secret's account can send to there", advise("pin where it goes", test))
         }
         Service::Http => {
             let page = (!url.is_literal()).then(|| format!("\"{origin}/PAGE\"{with}"));
-            (false, OPERATOR, page.and_then(|rest| line("name each page", rest)))
+            (OPERATOR, advise("name each page", page))
         }
         Service::GitFetch => {
             let one = (!url.is_literal()).then(|| format!("\"{origin}/OWNER/REPO\"{with}"));
-            (false, OPERATOR, one.and_then(|rest| line("name each repository", rest)))
+            (OPERATOR, advise("name each repository", one))
         }
         Service::Graphql => {
             let fields = web.names.is_none().then(|| format!("{url} fields \"FIELD\"{with}"));
-            (false, OPERATOR, fields.and_then(|rest| line("name the fields", rest)))
+            (OPERATOR, advise("name the fields", fields))
         }
-        Service::Mcp => (false, "whoever runs the server, and whoever its tools can send to", None),
-        Service::A2a => (false, "whoever runs the agent, and whoever it can be told to send to", None),
-        Service::Model => (false, OPERATOR, None),
-        Service::Registry(kind) if !pinned => {
+        Service::Mcp => ("whoever runs the server, and whoever its tools can send to", None),
+        Service::A2a => ("whoever runs the agent, and whoever it can be told to send to", None),
+        Service::Model => (OPERATOR, None),
+        Service::Registry(kind) if !is_pinned(web) => {
             let file = kind.row().usual_lockfile;
             let receiver = "whoever runs the registry, and a package's owner by its download counts";
             let files = web.files.iter().map(ToString::to_string).reduce(|all, one| format!("{all}, {one}"));
             let files = files.map_or_else(String::new, |files| format!(" files {files}"));
-            (false, receiver, line("pin the downloads", format!("{url}{files} locked \"./{file}\"{with}")))
+            let rest = format!("{url}{files} locked \"./{file}\"{with}");
+            (receiver, Some(suggestion(web, "pin the downloads", &rest)))
         }
-        Service::Registry(_) => (false, "whoever runs the registry", None),
-    };
-    Channel { rule, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
+        Service::Registry(_) => ("whoever runs the registry", None),
+    }
 }

@@ -11,7 +11,9 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     let mut lines = Vec::new();
     for rule in decision.rules.iter().take(MAX_RULES_SHOWN) {
         lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
-        lines.extend(rule.because.as_ref().map(|reason| format!("  because {reason}")));
+        if let Some(reason) = &rule.because {
+            lines.push(format!("  because {reason}"));
+        }
         lines.extend(rule.unless.iter().map(|unless| format!("  {}", describe_unless(*unless))));
         match &rule.instead {
             Some(StandIn::Empty) => lines.push("  a reader gets an empty file instead".to_owned()),

@@ -52,8 +52,10 @@ impl DeniedFilesInGit {
         if hidden.rules.is_empty() {
             return found;
         }
-        let [whole, denies_only] = [policy, &hidden].map(|policy| Evaluator::new(policy, places.clone()));
-        let (workspace, deadline) = (Path::new(&places.workspace), Instant::now() + SEARCH_TIMEOUT);
+        let whole = Evaluator::new(policy, places.clone());
+        let denies_only = Evaluator::new(&hidden, places.clone());
+        let workspace = Path::new(&places.workspace);
+        let deadline = Instant::now() + SEARCH_TIMEOUT;
         let spell = |path: &Path| {
             let inside = |rest| PathPattern { anchor: Anchor::Workspace, ..absolute_pattern(rest, &[]) };
             path.strip_prefix(workspace).map_or_else(|_| absolute_pattern(path, &[]), inside).to_string()
@@ -119,10 +121,13 @@ fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
 
 /// Returns the checkouts at or under the workspace, such as submodules: the directories that have a `.git`.
 fn checkouts_in(workspace: &Path) -> Vec<PathBuf> {
-    let (mut waiting, mut left, mut found) =
-        (VecDeque::from([workspace.to_owned()]), MAX_ENTRIES, Vec::new());
+    let mut waiting = VecDeque::from([workspace.to_owned()]);
+    let mut left = MAX_ENTRIES;
+    let mut found = Vec::new();
     while let Some(directory) = waiting.pop_front() {
-        found.extend(directory.join(".git").exists().then(|| directory.clone()));
+        if directory.join(".git").exists() {
+            found.push(directory.clone());
+        }
         for entry in directory.read_dir().into_iter().flatten().flatten().take(left) {
             left -= 1;
             let is_skipped =
@@ -172,8 +177,9 @@ impl Git<'_> {
         std::thread::scope(|scope| {
             scope.spawn(move || stdin.write_all(input.as_bytes()));
             scope.spawn(move || {
-                let records = BufReader::new(stdout).split(end).map_while(Result::ok);
-                records.for_each(|record| each(String::from_utf8_lossy(&record).into_owned()));
+                for record in BufReader::new(stdout).split(end).map_while(Result::ok) {
+                    each(String::from_utf8_lossy(&record).into_owned());
+                }
                 drop(reading);
             });
             let waited = finished.recv_timeout(self.deadline.saturating_duration_since(Instant::now()));

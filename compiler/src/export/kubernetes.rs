@@ -31,19 +31,25 @@ pub fn manifests(
     command: &[String],
     recorder: &mut LossRecorder<'_>,
 ) -> Result<String, String> {
-    let (name, labels) = (&args.name, json!({ "app.kubernetes.io/name": args.name }));
+    let name = &args.name;
+    let labels = json!({ "app.kubernetes.io/name": args.name });
     let object = |version: &str, kind: &str, key: &str, body: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "labels": labels }, key: body });
     let pod = pod(args, &plan, command, recorder);
     // The pod has no cgroup to delegate to the shim, and it numbers the GPUs that it is given afresh.
     plan.limits.retain(|limit| limit.parts().0.resource != Resource::Cpu);
     plan.gpu.retain(|rule| rule.effect == aee_plan::Effect::Allow && gpu_count(recorder.policy) > 0);
-    plan.gpu.iter_mut().for_each(|rule| (rule.devices, rule.except) = (vec![aee_plan::Gpu::All], Vec::new()));
+    for rule in &mut plan.gpu {
+        rule.devices = vec![aee_plan::Gpu::All];
+        rule.except = Vec::new();
+    }
     let plan = serde_json::to_string(&plan).map_err(|error| error.to_string())?;
     if plan.len() > MAX_CONFIG_MAP_BYTES {
         return Err("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules".to_owned());
     }
     let network = json!({ "podSelector": { "matchLabels": labels }, "policyTypes": ["Ingress", "Egress"], "egress": egress(recorder.policy) });
-    recorder.policy.rules.iter().for_each(|rule| note_losses(rule, name, recorder));
+    for rule in &recorder.policy.rules {
+        note_losses(rule, name, recorder);
+    }
     recorder.general(NotCarried, &format!("the node needs the profile of `--to kubernetes-seccomp`, as seccomp/aee/{name}.json in the kubelet's directory"));
     recorder.general(
         NotCarried,
@@ -87,7 +93,11 @@ fn to_yaml(value: &Value) -> Yaml {
     }
 }
 
-fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecorder<'_>) -> Value {
+/// The pod's writable directories, each an `emptyDir` volume, by volume name and mount path.
+const SCRATCH_VOLUMES: [(&str, &str); 3] = [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
+
+/// Returns the pod's one container, which runs `command` under the shim.
+fn container(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecorder<'_>) -> Value {
     let amount = |resource| plan.limit(resource).map(|(quota, _)| quota.amount);
     let bytes = |amount: u64| match [("Gi", 30), ("Mi", 20)]
         .into_iter()
@@ -112,10 +122,8 @@ fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecord
     let env = [json!({ "name": "HOME", "value": HOME })]
         .into_iter()
         .chain(BTreeSet::from_iter(secrets).into_iter().map(from_secret));
-    let scratch = [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
-    let mounts = scratch.iter().map(|(name, at)| json!({ "name": name, "mountPath": at }));
-    let volumes = scratch.iter().map(|(name, _)| json!({ "name": name, "emptyDir": {} }));
-    let container = json!({
+    let mounts = SCRATCH_VOLUMES.iter().map(|(name, at)| json!({ "name": name, "mountPath": at }));
+    json!({
         "name": "agent",
         "image": args.image,
         "command": ["aee-shim", "run", "-p", "/etc/aee/plan.json", "--workspace", WORKSPACE, "--"],
@@ -132,7 +140,15 @@ fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecord
             "procMount": "Unmasked",
         },
         "volumeMounts": mounts.chain([json!({ "name": "plan", "mountPath": "/etc/aee", "readOnly": true })]).collect::<Vec<_>>(),
-    });
+    })
+}
+
+/// Returns the pod's `spec`.
+fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecorder<'_>) -> Value {
+    let container = container(args, plan, command, recorder);
+    let volumes = SCRATCH_VOLUMES.iter().map(|(name, _)| json!({ "name": name, "emptyDir": {} }));
+    let deadline_seconds =
+        plan.limit(Resource::Time).map(|(milliseconds, _)| milliseconds.amount.div_ceil(1000));
     let architecture = if plan.architecture == Architecture::X86_64 { "amd64" } else { "arm64" };
     let fields = [
         ("restartPolicy", json!("Never")),
@@ -140,10 +156,7 @@ fn pod(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &LossRecord
         ("enableServiceLinks", json!(false)),
         ("hostUsers", json!(false)),
         ("runtimeClassName", json!(args.runtime_class)),
-        (
-            "activeDeadlineSeconds",
-            json!(amount(Resource::Time).map(|milliseconds| milliseconds.div_ceil(1000))),
-        ),
+        ("activeDeadlineSeconds", json!(deadline_seconds)),
         ("nodeSelector", json!({ "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture })),
         (
             "securityContext",
@@ -206,7 +219,9 @@ fn egress(policy: &Policy) -> Vec<Value> {
     let blocks = |texts: [&str; 2]| {
         texts.into_iter().filter_map(|text| text.parse::<IpNet>().ok()).collect::<Vec<_>>()
     };
-    let (mut rules, mut seen, mut needs_dns) = (Vec::new(), BTreeSet::new(), false);
+    let mut rules = Vec::new();
+    let mut seen = BTreeSet::new();
+    let mut needs_dns = false;
     for (protocol, endpoint, excepted) in rules_with(Effect::Allow).flat_map(destinations) {
         let Ports { first, last } = endpoint.ports;
         let closed = denied
@@ -239,25 +254,29 @@ fn egress(policy: &Policy) -> Vec<Value> {
             "protocol".to_owned(),
             json!(if protocol == Protocol::Udp { "UDP" } else { "TCP" }),
         )]);
-        port.extend((endpoint.ports != Ports::ALL).then(|| ("port".to_owned(), json!(first))));
-        port.extend(
-            (endpoint.ports != Ports::ALL && last > first).then(|| ("endPort".to_owned(), json!(last))),
-        );
+        if endpoint.ports != Ports::ALL {
+            port.insert("port".to_owned(), json!(first));
+            if last > first {
+                port.insert("endPort".to_owned(), json!(last));
+            }
+        }
         // An empty `to` would mean everywhere.
         let to: Vec<_> = open.iter().filter_map(peer).collect();
-        rules.extend(
-            (!to.is_empty())
-                .then(|| json!({ "to": to, "ports": [port] }))
-                .filter(|rule| seen.insert(rule.to_string())),
-        );
+        if !to.is_empty() {
+            let rule = json!({ "to": to, "ports": [port] });
+            if seen.insert(rule.to_string()) {
+                rules.push(rule);
+            }
+        }
     }
-    rules.extend(needs_dns.then(|| {
+    if needs_dns {
         let resolver = json!({
             "namespaceSelector": { "matchLabels": { "kubernetes.io/metadata.name": "kube-system" } },
             "podSelector": { "matchLabels": { "k8s-app": "kube-dns" } },
         });
-        json!({ "to": [resolver], "ports": [{ "protocol": "UDP", "port": DNS_PORT }, { "protocol": "TCP", "port": DNS_PORT }] })
-    }));
+        let ports = ["UDP", "TCP"].map(|protocol| json!({ "protocol": protocol, "port": DNS_PORT }));
+        rules.push(json!({ "to": [resolver], "ports": ports }));
+    }
     rules
 }
 

@@ -126,7 +126,8 @@ fn with_denied_link_targets(
     named: &[(&PathBuf, PathBuf)],
     unreadable: &[PathBuf],
 ) -> Policy {
-    let (evaluator, mut whole) = (AccessEvaluator(Evaluator::new(policy, places.clone())), policy.clone());
+    let evaluator = AccessEvaluator(Evaluator::new(policy, places.clone()));
+    let mut whole = policy.clone();
     let links: Vec<_> = named
         .iter()
         .filter(|(path, real)| *path != real)
@@ -187,9 +188,9 @@ impl Layout {
         // A mount point cannot be renamed, so each writable directory on the way is made a mount point too.
         if let Some((top, _)) = above.filter(|_| inherited.write) {
             for between in path.ancestors().skip(1).take_while(|between| *between != top) {
-                self.mounts.extend(
-                    between.canonicalize().map(|real| (between.to_owned(), Mount::Bind(real, inherited))),
-                );
+                if let Ok(real) = between.canonicalize() {
+                    self.mounts.insert(between.to_owned(), Mount::Bind(real, inherited));
+                }
             }
         }
     }

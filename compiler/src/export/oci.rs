@@ -12,7 +12,7 @@ use aee_lang::{Effect, Evaluator, FileAction, Kind, Limit, Places, Policy, Reque
 use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
-use super::mounts::{self, Mount};
+use super::mounts::{self, Layout, Mount};
 use super::{LossRecorder, seccomp};
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 use aee_load::{absolute_pattern, as_file_deny, file_deny};
@@ -29,10 +29,34 @@ pub fn configuration(
     recorder: &mut LossRecorder<'_>,
 ) -> Result<Value, String> {
     let layout = mounts::layout(&with_controls(recorder.policy, places, sources), places)?;
-    layout
-        .refused
-        .iter()
-        .for_each(|(path, why)| recorder.general(NotCarried, &format!("{}: {why}", path.display())));
+    note_file_and_rule_losses(&layout, places, recorder);
+    let (mounts, read_only) = mount_entries(&layout)?;
+    let linux = linux_section(plan, &read_only, recorder)?;
+    let is_shown = Path::new(&places.workspace).ancestors().find_map(|above| layout.mounts.get(above));
+    let nothing: [&str; 0] = [];
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "root": { "path": "rootfs", "readonly": true },
+        "hostname": "aee",
+        "process": {
+            "terminal": false,
+            "user": { "uid": 0, "gid": 0 },
+            "args": command,
+            "env": environment(plan),
+            "cwd": if let Some(Mount::Bind(..)) = is_shown { &places.workspace } else { "/" },
+            "capabilities": { "bounding": nothing, "effective": nothing, "permitted": nothing, "inheritable": nothing, "ambient": nothing },
+            "noNewPrivileges": true,
+        },
+        "mounts": mounts,
+        "linux": linux,
+    }))
+}
+
+/// Records the losses of everything but the seccomp profile.
+fn note_file_and_rule_losses(layout: &Layout, places: &Places, recorder: &mut LossRecorder<'_>) {
+    for (path, why) in &layout.refused {
+        recorder.general(NotCarried, &format!("{}: {why}", path.display()));
+    }
     if Path::new(&places.workspace).join(".git").is_file() {
         recorder.general(NotCarried, "the git directories of a linked worktree; grant them by their paths");
     }
@@ -40,13 +64,18 @@ pub fn configuration(
         NotCarried,
         "the sandbox's own /etc/hosts, so `localhost` is no name unless the host's is granted",
     );
-    recorder.policy.rules.iter().for_each(|rule| note_losses(rule, recorder));
+    for rule in &recorder.policy.rules {
+        note_losses(rule, recorder);
+    }
     recorder.general(
         PermitsMore,
         "file rules cover what exists now: a protected file that appears later, or takes a link's place, is not covered",
     );
     recorder.general(PermitsMore, "a host's socket or named pipe inside a granted directory can be used");
+}
 
+/// Returns the entries of `mounts`, and the paths that the runtime makes read-only after mounting them.
+fn mount_entries(layout: &Layout) -> Result<(Vec<Value>, Vec<&str>), String> {
     let system = |at: &str, kind: &str, options: &[&str]| json!({ "destination": at, "type": kind, "source": kind, "options": options });
     let mut mounts = vec![
         system("/proc", "proc", &["nosuid", "noexec", "nodev"]),
@@ -87,7 +116,15 @@ pub fn configuration(
             }
         });
     }
+    Ok((mounts, read_only))
+}
 
+/// Returns the `linux` section. A caller other than root gets a user namespace in which it is root.
+fn linux_section(
+    plan: &Plan,
+    read_only: &[&str],
+    recorder: &mut LossRecorder<'_>,
+) -> Result<Map<String, Value>, String> {
     let (user, group) = effective_ids()?;
     let namespaces =
         ["pid", "network", "ipc", "uts", "mount"].into_iter().chain((user != 0).then_some("user"));
@@ -107,28 +144,15 @@ pub fn configuration(
         ("readonlyPaths".to_owned(), json!(read_only)),
         ("seccomp".to_owned(), seccomp::profile(plan.architecture, recorder)),
     ]);
-    for (key, id) in [("uidMappings", user), ("gidMappings", group)].into_iter().filter(|_| user != 0) {
-        linux.insert(key.to_owned(), json!([{ "containerID": 0, "hostID": id, "size": 1 }]));
+    if user != 0 {
+        for (key, id) in [("uidMappings", user), ("gidMappings", group)] {
+            linux.insert(key.to_owned(), json!([{ "containerID": 0, "hostID": id, "size": 1 }]));
+        }
     }
-    linux.extend(resources(plan).map(|limits| ("resources".to_owned(), limits)));
-    let is_shown = Path::new(&places.workspace).ancestors().find_map(|above| layout.mounts.get(above));
-    let nothing: [&str; 0] = [];
-    Ok(json!({
-        "ociVersion": "1.0.2",
-        "root": { "path": "rootfs", "readonly": true },
-        "hostname": "aee",
-        "process": {
-            "terminal": false,
-            "user": { "uid": 0, "gid": 0 },
-            "args": command,
-            "env": environment(plan),
-            "cwd": if let Some(Mount::Bind(..)) = is_shown { &places.workspace } else { "/" },
-            "capabilities": { "bounding": nothing, "effective": nothing, "permitted": nothing, "inheritable": nothing, "ambient": nothing },
-            "noNewPrivileges": true,
-        },
-        "mounts": mounts,
-        "linux": linux,
-    }))
+    if let Some(limits) = resources(plan) {
+        linux.insert("resources".to_owned(), limits);
+    }
+    Ok(linux)
 }
 
 /// Returns the policy with the denies that the shim would add. A secret's file is masked, and the policy's
@@ -148,10 +172,8 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
             .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
             .unwrap_or_default()
     };
-    let (hooks, settings) = (
-        git("hooks", &["rev-parse", "--git-path", "hooks"]),
-        git("config", &["config", "--null", "--show-origin", "--list"]),
-    );
+    let hooks = git("hooks", &["rev-parse", "--git-path", "hooks"]);
+    let settings = git("config", &["config", "--null", "--show-origin", "--list"]);
     let of_git = hooks.lines().chain(settings.split('\0').filter_map(|origin| origin.strip_prefix("file:")));
     let kept = of_git.map(|path| Path::new(&places.workspace).join(path)).chain(sources.iter().cloned());
     let kept: BTreeSet<_> =

@@ -30,26 +30,27 @@ type TruthOrSplit = Result<bool, (usize, u64)>;
 
 /// Returns the profile that allows what the policy does.
 pub fn profile(architecture: Architecture, recorder: &mut LossRecorder<'_>) -> Value {
-    let (mut always, mut entries) = (Vec::new(), Vec::new());
+    let mut always = Vec::new();
+    let mut entries = Vec::new();
     for call in Syscall::all() {
         let rules: Vec<_> = rules(recorder.policy, call).collect();
         match allowed_pieces(&rules, call) {
             Some(pieces) if pieces == [ArgumentPiece::default()] => always.push(call.name),
             Some(pieces) => entries.extend(pieces.iter().map(|piece| entry(call, piece))),
-            None => rules.iter().filter(|(_, when)| when.is_some()).for_each(|(rule, _)| {
-                recorder.rule(
-                    rule,
-                    LossKind::NotCarried,
-                    &format!("too intricate for a profile, so {} is denied", call.name),
-                );
-            }),
+            None => {
+                let why = format!("too intricate for a profile, so {} is denied", call.name);
+                for (rule, _) in rules.iter().filter(|(_, when)| when.is_some()) {
+                    recorder.rule(rule, LossKind::NotCarried, &why);
+                }
+            }
         }
     }
     // libc falls back from `clone3` to `clone` only on `ENOSYS`.
-    let lacks = (!always.contains(&"clone3"))
-        .then(|| json!({ "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS }));
-    entries.retain(|entry| lacks.is_none() || entry.pointer("/names/0") != Some(&json!("clone3")));
-    document(architecture, &always, entries.into_iter().chain(lacks))
+    if !always.contains(&"clone3") {
+        entries.retain(|entry| entry.pointer("/names/0") != Some(&json!("clone3")));
+        entries.push(json!({ "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS }));
+    }
+    document(architecture, &always, entries.into_iter())
 }
 
 /// Returns the profile for a container that runs the shim. The shim's own filter narrows it for the command.
@@ -91,7 +92,8 @@ fn rules(policy: &Policy, call: Syscall) -> impl Iterator<Item = (&Rule, Option<
 
 /// Returns the pieces of the arguments' range in which `call` is allowed, or `None` if there are too many.
 fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Option<Vec<ArgumentPiece>> {
-    let (mut waiting, mut allowed) = (vec![ArgumentPiece::default()], Vec::new());
+    let mut waiting = vec![ArgumentPiece::default()];
+    let mut allowed = Vec::new();
     for _ in 0..MAX_STEPS {
         let Some(piece) = waiting.pop() else { return Some(allowed).filter(|all| all.len() <= MAX_PIECES) };
         let any = |effect| {
@@ -99,14 +101,18 @@ fn allowed_pieces(rules: &[(&Rule, Option<&Condition>)], call: Syscall) -> Optio
             combine(each.map(|(_, when)| when.map_or(Ok(true), |when| evaluate(when, call, &piece))), true)
         };
         match combine([any(Effect::Allow), any(Effect::Deny).map(|denied| !denied)].into_iter(), false) {
-            Ok(is_allowed) => allowed.extend(is_allowed.then_some(piece)),
-            Err((index, bit)) => waiting.extend([bit, 0].map(|set| {
-                let mut half = piece;
-                half.get_mut(index)
-                    .into_iter()
-                    .for_each(|(mask, value)| (*mask, *value) = (*mask | bit, *value | set));
-                half
-            })),
+            Ok(true) => allowed.push(piece),
+            Ok(false) => {}
+            Err((index, bit)) => {
+                for set in [bit, 0] {
+                    let mut half = piece;
+                    if let Some((mask, value)) = half.get_mut(index) {
+                        *mask |= bit;
+                        *value |= set;
+                    }
+                    waiting.push(half);
+                }
+            }
         }
     }
     None
@@ -130,9 +136,12 @@ fn evaluate(condition: &Condition, call: Syscall, piece: &ArgumentPiece) -> Trut
         Condition::Test { arg, mask, operator, value } => (arg, mask, operator, value),
     };
     let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
-    let ((fixed, bits), mask, value) =
-        (piece.get(usize::from(arg)).copied().unwrap_or_default(), mask & width, value & width);
-    let (least, free) = (bits & mask, mask & !fixed);
+    let (fixed, bits) = piece.get(usize::from(arg)).copied().unwrap_or_default();
+    let mask = mask & width;
+    let value = value & width;
+    // Within the piece, the masked argument ranges from `least` to `least | free`.
+    let least = bits & mask;
+    let free = mask & !fixed;
     let differs = (least ^ value) & !free != 0;
     match operator {
         Comparison::Equal | Comparison::NotEqual if differs || free == 0 => {

@@ -20,7 +20,9 @@ pub struct MatchedPaths {
 
 /// Returns the paths that file rules name, and then the `private` and `cache` directories.
 pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths, Vec<PathBuf>), String> {
-    let (mut starts, mut private) = (BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new(), Vec::new());
+    // For each literal prefix, the rest of each pattern that starts there.
+    let mut starts = BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new();
+    let mut private = Vec::new();
     let split = |pattern: &'_ PathPattern| {
         let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).map(str::to_owned).collect();
         let each = places
@@ -34,20 +36,24 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
             Kind::Files { actions, paths } if !actions.contains(&FileAction::Socket) => {
                 for pattern in paths.list.iter().chain(&paths.except) {
                     let (each, fixed) = split(pattern);
-                    each.into_iter().for_each(|start| {
-                        starts.entry(start).or_default().extend(pattern.segments.get(fixed..))
-                    });
+                    for start in each {
+                        starts.entry(start).or_default().extend(pattern.segments.get(fixed..));
+                    }
                 }
             }
             Kind::Directories { paths, .. } => private.extend(paths.iter().flat_map(|path| split(path).0)),
             _ => {}
         }
     }
-    let (mut waiting, mut found, mut left) = (Vec::from_iter(starts), MatchedPaths::default(), MAX_ENTRIES);
+    let mut waiting = Vec::from_iter(starts);
+    let mut found = MatchedPaths::default();
+    let mut left = MAX_ENTRIES;
     while let Some((path, patterns)) = waiting.pop() {
         // The root directory is the container's own, so a grant of `/` becomes a grant of each entry in it.
         let is_root = path.parent().is_none() && patterns.contains(&[][..]);
-        found.paths.extend((patterns.contains(&[][..]) && !is_root).then(|| path.clone()));
+        if patterns.contains(&[][..]) && !is_root {
+            found.paths.insert(path.clone());
+        }
         let entries = (is_root || patterns.iter().any(|rest| !rest.is_empty())).then(|| path.read_dir());
         if let Some(Err(error)) = &entries
             && error.kind() == std::io::ErrorKind::PermissionDenied
@@ -58,15 +64,18 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
             left = left
                 .checked_sub(1)
                 .ok_or(format!("the patterns reach more than {MAX_ENTRIES} files; narrow them"))?;
-            let (name, is_directory) = (entry.file_name(), entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            let name = entry.file_name();
+            let is_directory = entry.file_type().is_ok_and(|kind| kind.is_dir());
             let mut next: BTreeSet<_> = patterns
                 .iter()
                 .flat_map(|rest| remaining_patterns(rest, &name.to_string_lossy(), is_directory))
                 .collect();
-            next.extend(is_root.then_some(&[][..]));
-            waiting.extend(
-                (!next.is_empty() && entry.path() != Path::new("/proc")).then(|| (entry.path(), next)),
-            );
+            if is_root {
+                next.insert(&[]);
+            }
+            if !next.is_empty() && entry.path() != Path::new("/proc") {
+                waiting.push((entry.path(), next));
+            }
         }
     }
     Ok((found, private))

@@ -61,7 +61,9 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
             Some("network.server") => Some("allow listen 3000"),
             _ => None,
         };
-        offer.into_iter().for_each(|rule| import.draft.offer(rule.to_owned(), &format!("for {name}")));
+        if let Some(rule) = offer {
+            import.draft.offer(rule.to_owned(), &format!("for {name}"));
+        }
         import.not_carried(line, match offer {
             Some(_) => format!("{name} names no target, so nothing is granted; complete the line that is left as a comment"),
             None => format!("{name} has no rule, so it is denied"),

@@ -97,7 +97,9 @@ fn from_json(value: Json<'_>, source: &Source) -> Result<Rc<Node>> {
 
 /// Builds a mapping. The entries under YAML's merge key `<<` are added after the others, and override none.
 fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
-    let (mut keys, mut entries, mut merged) = (HashSet::new(), Vec::new(), Vec::new());
+    let mut keys = HashSet::new();
+    let mut entries = Vec::new();
+    let mut merged = Vec::new();
     for (line, key, value) in fields {
         if !keys.insert(key.clone()) {
             return malformed(line, format!("`{key}` is given twice"));
@@ -117,7 +119,8 @@ fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
 
 /// Parses a file that holds one YAML document.
 pub fn yaml(text: &str) -> Result<Rc<Node>> {
-    let (mut parser, mut anchors) = (Parser::new_from_str(text), HashMap::new());
+    let mut parser = Parser::new_from_str(text);
+    let mut anchors = HashMap::new();
     // The stack of open lists and mappings, each with its line, anchor and items. The first stands for the
     // file.
     let mut open = vec![(1, NO_ANCHOR, Vec::<Rc<Node>>::new())];
@@ -156,7 +159,9 @@ pub fn yaml(text: &str) -> Result<Rc<Node>> {
             _ => continue,
         };
         anchors.insert(anchor, Rc::clone(&node));
-        open.last_mut().into_iter().for_each(|(.., items)| items.push(Rc::clone(&node)));
+        if let Some((.., items)) = open.last_mut() {
+            items.push(node);
+        }
     }
     let mut documents =
         open.into_iter().flat_map(|(.., items)| items).filter(|one| !matches!(one.value, Value::Null));
@@ -265,13 +270,19 @@ impl Node {
     /// Calls `report` once with the line and the name of each key that was neither read nor dismissed.
     pub fn report_unread(&self, report: &mut dyn FnMut(usize, &str)) {
         match &self.value {
-            Value::List(items) => items.iter().for_each(|item| item.report_unread(report)),
+            Value::List(items) => {
+                for item in items {
+                    item.report_unread(report);
+                }
+            }
             Value::Map(entries) => {
-                entries.iter().for_each(|entry| match entry.state.replace(KeyState::Dismissed) {
-                    KeyState::Unread => report(entry.line, &entry.key),
-                    KeyState::Read => entry.value.report_unread(report),
-                    KeyState::Dismissed => {}
-                })
+                for entry in entries {
+                    match entry.state.replace(KeyState::Dismissed) {
+                        KeyState::Unread => report(entry.line, &entry.key),
+                        KeyState::Read => entry.value.report_unread(report),
+                        KeyState::Dismissed => {}
+                    }
+                }
             }
             _ => {}
         }

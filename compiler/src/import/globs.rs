@@ -12,7 +12,10 @@ pub struct TranslatedGlob {
 
 /// Translates the pattern for one name. A run of stars becomes one star.
 pub fn name(pattern: &str) -> TranslatedGlob {
-    let (mut pieces, mut is_wider, mut rest) = (vec![String::new()], false, pattern.chars());
+    // The literal text between the stars.
+    let mut pieces = vec![String::new()];
+    let mut is_wider = false;
+    let mut rest = pattern.chars();
     while let Some(c) = rest.next() {
         let close = [('[', ']'), ('{', '}')]
             .into_iter()
@@ -23,7 +26,9 @@ pub fn name(pattern: &str) -> TranslatedGlob {
         if close.is_some() || matches!(c, '*' | '?') {
             is_wider |= c != '*';
             let follows_star = pieces.len() > 1 && pieces.last().is_some_and(String::is_empty);
-            pieces.extend((!follows_star).then(String::new));
+            if !follows_star {
+                pieces.push(String::new());
+            }
         } else if let Some(piece) = pieces.last_mut() {
             piece.push(if c == '\\' { rest.next().unwrap_or(c) } else { c });
         }
@@ -36,7 +41,8 @@ pub fn name(pattern: &str) -> TranslatedGlob {
 pub fn path(pattern: &str, denies: bool) -> TranslatedGlob {
     // Alternatives that span names, as in `{a/b,c}`, turn the rest of the path into `**`.
     let spanning = pattern.split('/').position(|name| name.matches('{').count() > name.matches('}').count());
-    let (mut names, mut is_wider) = (Vec::new(), spanning.is_some());
+    let mut names = Vec::new();
+    let mut is_wider = spanning.is_some();
     for part in pattern.split('/').take(spanning.unwrap_or(usize::MAX)) {
         match part.split_once("**") {
             Some(("", "")) => names.push("**".to_owned()),
@@ -50,7 +56,9 @@ pub fn path(pattern: &str, denies: bool) -> TranslatedGlob {
             }
         }
     }
-    names.extend(spanning.map(|_| "**".to_owned()));
+    if spanning.is_some() {
+        names.push("**".to_owned());
+    }
     TranslatedGlob { text: names.join("/"), is_wider }
 }
 

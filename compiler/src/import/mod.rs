@@ -18,6 +18,7 @@ use aee_lang::Source;
 use aee_plan::Architecture;
 use clap::ValueEnum;
 
+use self::document::Node;
 use crate::losses::{LossKind, Losses};
 use aee_draft::{Draft, is_valid};
 
@@ -125,6 +126,16 @@ impl Import {
     /// Records that the result permits more than the source's `line` does.
     fn permits_more(&mut self, line: usize, message: impl Into<String>) {
         self.losses.add(format!("{}:{line}", self.file), LossKind::PermitsMore, message.into());
+    }
+
+    /// Passes over each of `keys` in `node`, and records those that are set as not carried.
+    fn dismiss_keys(&mut self, node: &Node, keys: &[&str]) -> Result<()> {
+        for key in keys {
+            if let Some(line) = node.dismiss(key)? {
+                self.not_carried(line, format!("`{key}`"));
+            }
+        }
+        Ok(())
     }
 
     /// Starts a paragraph with a comment.

@@ -22,9 +22,9 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         {
             let restricts = ["timeout", "resourceLimits"].contains(&key);
             let note = if restricts { Import::permits_more } else { Import::not_carried };
-            top.dismiss(key)?
-                .into_iter()
-                .for_each(|line| note(import, line, format!("`{key}`: only the egress rules are read")));
+            if let Some(line) = top.dismiss(key)? {
+                note(import, line, format!("`{key}`: only the egress rules are read"));
+            }
         }
     }
     let policy = policy.unwrap_or(top);
@@ -41,13 +41,28 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     }
     import.use_base(policy.line);
     import.draft.paragraph();
+    read_rules(&rules, import)?;
+    if let Some(action) = by_default
+        && allows(action)?
+    {
+        import.section("The default action.");
+        import.rule(action.line, "allow connect \"*:*\", \"0.0.0.0/0:*\", \"[::/0]:*\"".to_owned());
+    }
+    import.not_carried(policy.line, "UDP to the allowed targets; `allow connect udp` opens it");
+    Ok(())
+}
 
+/// Imports the egress rules in order, leaving out those that an earlier rule shadows.
+fn read_rules(rules: &[&Node], import: &mut Import) -> Result<()> {
     // `decided` has the line of each target so far. `allowed_under` lists the allowed targets under each wider
     // target that covers them.
-    let (mut decided, mut allowed_under) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
-    for rule in &rules {
-        let (allows, written) = (rule.get("action")?.map_or(Ok(false), allows)?, rule.require("target")?);
-        let (target, line) = (normalize_target(written.text()?), written.line);
+    let mut decided = HashMap::new();
+    let mut allowed_under = HashMap::<_, Vec<_>>::new();
+    for rule in rules {
+        let allows = rule.get("action")?.map_or(Ok(false), allows)?;
+        let written = rule.require("target")?;
+        let target = normalize_target(written.text()?);
+        let line = written.line;
         let quoted = |target: &String| format!("\"{}\"", globs::host(target));
         if !is_valid(&format!("deny connect {}", quoted(&target)))
             || target.contains(':') && parse_block(&target).is_none()
@@ -68,7 +83,9 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         {
             import.not_carried(line, format!("{target} is the sandbox's own, and needs no rule"));
         } else if allows {
-            wider.into_iter().for_each(|other| allowed_under.entry(other).or_default().push(target.clone()));
+            for other in wider {
+                allowed_under.entry(other).or_default().push(target.clone());
+            }
             import.rule(line, format!("allow connect \"{}:*\"", globs::host(&target)));
         } else {
             let spared = comma_list(" except ", allowed_under.get(&target).into_iter().flatten().map(quoted));
@@ -76,13 +93,6 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         }
         decided.insert(target, line);
     }
-    if let Some(action) = by_default
-        && allows(action)?
-    {
-        import.section("The default action.");
-        import.rule(action.line, "allow connect \"*:*\", \"0.0.0.0/0:*\", \"[::/0]:*\"".to_owned());
-    }
-    import.not_carried(policy.line, "UDP to the allowed targets; `allow connect udp` opens it");
     Ok(())
 }
 

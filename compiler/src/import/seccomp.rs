@@ -30,7 +30,9 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
         Some(linux) => {
             for (node, kept) in [(top, "linux"), (linux, "seccomp")] {
                 let keys: Vec<_> = node.entries()?.map(|(key, _)| key).filter(|key| *key != kept).collect();
-                keys.into_iter().try_for_each(|key| node.dismiss(key).map(drop))?;
+                for key in keys {
+                    node.dismiss(key)?;
+                }
             }
             import.permits_more(
                 top.line,
@@ -49,11 +51,11 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
     profile.dismiss("defaultErrno")?;
     for key in ["archMap", "architectures"] {
         let message = "other architectures' conventions: a call in one ends the process";
-        profile.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, message));
+        if let Some(line) = profile.dismiss(key)? {
+            import.not_carried(line, message);
+        }
     }
-    for key in ["flags", "listenerPath", "listenerMetadata"] {
-        profile.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
-    }
+    import.dismiss_keys(profile, &["flags", "listenerPath", "listenerMetadata"])?;
 
     let mut calls = BTreeMap::<Syscall, CallConditions>::new();
     for entry in profile.list("syscalls")? {
@@ -66,7 +68,8 @@ pub fn read(top: &Node, architecture: Architecture, import: &mut Import) -> Resu
 
 /// Whether a seccomp action lets the call through. An action that aee lacks is recorded as a loss.
 fn action_allows(node: &Node, names: Option<&str>, import: &mut Import) -> Result<bool> {
-    let (word, names) = (node.text()?, names.unwrap_or("the default"));
+    let word = node.text()?;
+    let names = names.unwrap_or("the default");
     let (allows, instead) = match word.strip_prefix("SCMP_ACT_") {
         Some("ALLOW") => return Ok(true),
         Some("ERRNO") => return Ok(false),
@@ -96,9 +99,10 @@ fn read_entry(
     let errno: Option<u64> = entry.get("errnoRet")?.map(|errno| errno.parse("a number")).transpose()?;
     entry.dismiss("comment").and(entry.dismiss("errno"))?;
     let tests = entry.list("args")?.into_iter().map(ArgumentTest::read).collect::<Result<Vec<_>>>()?;
-    if let Some(why) = is_left_out(entry, architecture, allows)? {
-        why.into_iter()
-            .for_each(|why| import.not_carried(entry.line, format!("{listed}: allowed only {why}")));
+    if let Some(Exclusion { reason }) = exclusion(entry, architecture, allows)? {
+        if let Some(why) = reason {
+            import.not_carried(entry.line, format!("{listed}: allowed only {why}"));
+        }
         return Ok(());
     }
     if let Some(errno) = errno.filter(|errno| *errno != EPERM && !allows && listed != "clone3") {
@@ -110,7 +114,9 @@ fn read_entry(
     let mut unknown = Vec::new();
     for (line, name) in names {
         let Some(call) = Syscall::named(name) else {
-            unknown.extend(allows.then(|| name.to_owned()));
+            if allows {
+                unknown.push(name.to_owned());
+            }
             continue;
         };
         let known = calls.entry(call).or_default();
@@ -123,23 +129,29 @@ fn read_entry(
             (Some(condition), true) => drop(known.allowed.insert(condition)),
             (Some(condition), false) => drop(known.refused.insert(condition)),
             (None, _) => {
-                known.refused.extend((!allows).then(String::new));
+                if !allows {
+                    known.refused.insert(String::new());
+                }
                 import
                     .not_carried(line, format!("{name}: its condition tests more bits than the kernel reads"))
             }
         }
     }
-    if !unknown.is_empty() {
-        let message = "not system calls of x86-64 or aarch64 that aee knows, so they fail";
-        unknown
-            .chunks(NAMES_PER_LOSS)
-            .for_each(|some| import.not_carried(entry.line, format!("{}: {message}", some.join(", "))));
+    let message = "not system calls of x86-64 or aarch64 that aee knows, so they fail";
+    for some in unknown.chunks(NAMES_PER_LOSS) {
+        import.not_carried(entry.line, format!("{}: {message}", some.join(", ")));
     }
     Ok(())
 }
 
-/// `Some` if an entry is not for this process, with the reason if that is worth telling.
-fn is_left_out(entry: &Node, architecture: Architecture, allows: bool) -> Result<Option<Option<String>>> {
+/// Why an entry of the profile does not apply to a sandbox.
+struct Exclusion {
+    /// The reason, if it is worth reporting as a loss.
+    reason: Option<String>,
+}
+
+/// Returns `Some` if the entry's `includes` or `excludes` leave a sandbox out.
+fn exclusion(entry: &Node, architecture: Architecture, allows: bool) -> Result<Option<Exclusion>> {
     let architecture_names: &[_] =
         if architecture == Architecture::X86_64 { &["amd64", "x86_64"] } else { &["arm64", "aarch64"] };
     let mut reasons = Vec::new();
@@ -158,13 +170,15 @@ fn is_left_out(entry: &Node, architecture: Architecture, allows: bool) -> Result
             let is_met =
                 version.split('.').map(|part| part.parse().unwrap_or(u32::MAX)).take(2).le(OLDEST_KERNEL);
             // Where that depends on the host, an allow is left out and a deny is kept.
-            reasons.extend(match is_met {
-                true => (!includes).then_some(None),
-                false => allows.then(|| Some(format!("on some kernels, by minKernel {version}"))),
-            });
+            if is_met && !includes {
+                reasons.push(None);
+            } else if !is_met && allows {
+                reasons.push(Some(format!("on some kernels, by minKernel {version}")));
+            }
         }
     }
-    Ok(reasons.into_iter().min())
+    // `None` sorts first, so one exclusion that is not worth reporting silences the others.
+    Ok(reasons.into_iter().min().map(|reason| Exclusion { reason }))
 }
 
 /// One comparison of a system call's argument.
@@ -178,8 +192,10 @@ struct ArgumentTest {
 impl ArgumentTest {
     fn read(node: &Node) -> Result<Self> {
         let number = |key| node.get(key)?.map_or(Ok(0), |value| value.parse::<u64>("a whole number"));
-        let (index, value, second, operation) =
-            (number("index")?, number("value")?, number("valueTwo")?, node.require("op")?);
+        let index = number("index")?;
+        let value = number("value")?;
+        let second = number("valueTwo")?;
+        let operation = node.require("op")?;
         let Ok(index @ 0..SYSCALL_ARGUMENTS) = u8::try_from(index) else {
             return malformed(node.line, "an argument's `index` is from 0 to 5");
         };
@@ -210,11 +226,14 @@ impl ArgumentTest {
 
 /// Writes the rules, by group wherever that is shorter than naming each call.
 fn write(calls: &BTreeMap<Syscall, CallConditions>, allows_by_default: bool, import: &mut Import) {
-    let (mut always, mut never, mut conditional, nothing) =
-        (BTreeSet::new(), BTreeSet::new(), Vec::new(), CallConditions::default());
+    let mut always = BTreeSet::new();
+    let mut never = BTreeSet::new();
+    let mut conditional = Vec::new();
+    let nothing = CallConditions::default();
     let either = |conditions: &BTreeSet<String>| conditions.iter().cloned().collect::<Vec<_>>().join(" || ");
     for call in Syscall::all() {
-        let (CallConditions { allowed, refused }, name) = (calls.get(&call).unwrap_or(&nothing), call.name);
+        let CallConditions { allowed, refused } = calls.get(&call).unwrap_or(&nothing);
+        let name = call.name;
         if refused.contains("") || (allowed.is_empty() && !allows_by_default) {
             never.insert(call);
             continue;
@@ -224,9 +243,9 @@ fn write(calls: &BTreeMap<Syscall, CallConditions>, allows_by_default: bool, imp
             conditional.push(format!("allow syscall {name} when {{ {} }}", either(allowed)));
             conditional.push(format!("deny syscall {name} when {{ !({}) }}", either(allowed)));
         }
-        conditional.extend(
-            (!refused.is_empty()).then(|| format!("deny syscall {name} when {{ {} }}", either(refused))),
-        );
+        if !refused.is_empty() {
+            conditional.push(format!("deny syscall {name} when {{ {} }}", either(refused)));
+        }
     }
     for (comment, start, chosen) in
         [("What the profile allows.", "allow syscall", always), ("What it refuses.", "deny syscall", never)]
@@ -246,5 +265,7 @@ fn write(calls: &BTreeMap<Syscall, CallConditions>, allows_by_default: bool, imp
         }
     }
     import.draft.paragraph();
-    conditional.into_iter().for_each(|rule| import.rule(1, rule));
+    for rule in conditional {
+        import.rule(1, rule);
+    }
 }

@@ -60,9 +60,15 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         .not_carried(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
 
     read_files(top, files, is_fence, import)?;
-    network.map(|network| read_network(network, import)).transpose()?;
-    top.get("credentials")?.map(|credentials| read_credentials(credentials, import)).transpose()?;
-    top.get("command")?.map(|commands| read_commands(commands, import)).transpose()?;
+    if let Some(network) = network {
+        read_network(network, import)?;
+    }
+    if let Some(credentials) = top.get("credentials")? {
+        read_credentials(credentials, import)?;
+    }
+    if let Some(commands) = top.get("command")? {
+        read_commands(commands, import)?;
+    }
     if let Some(base) = top.get("extends")? {
         import.permits_more(
             base.line,
@@ -72,14 +78,15 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
             ),
         );
     }
-    top.dismiss("ssh")?
-        .into_iter()
-        .for_each(|line| import.permits_more(line, "`ssh`: no rule sees what is run over SSH"));
-    for key in IGNORED_KEYS {
-        top.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
+    if let Some(line) = top.dismiss("ssh")? {
+        import.permits_more(line, "`ssh`: no rule sees what is run over SSH");
     }
+    import.dismiss_keys(top, &IGNORED_KEYS)?;
     // A sandbox always has a session and terminals of its own.
-    ["$schema", "allowPty", "forceNewSession"].into_iter().try_for_each(|key| top.dismiss(key).map(drop))
+    for key in ["$schema", "allowPty", "forceNewSession"] {
+        top.dismiss(key)?;
+    }
+    Ok(())
 }
 
 /// Translates a path, and returns it in quotes. If an allow would have to grant more than its source, this
@@ -176,10 +183,7 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
     for (line, path) in unwritable {
         import.rule(line, format!("deny write {path}"));
     }
-    for key in ["allowGitConfig", "disabled", "wslInterop"] {
-        files.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
-    }
-    Ok(())
+    import.dismiss_keys(files, &["allowGitConfig", "disabled", "wslInterop"])
 }
 
 fn read_network(network: &Node, import: &mut Import) -> Result<()> {
@@ -200,12 +204,12 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
             .map(|reason| reason.text())
             .transpose()?
             .map(|reason| format!(" because {}", quote(reason)));
-        let (rule, because) =
-            (format!("deny connect \"{}\"", globs::host(host)), because.unwrap_or_default());
+        let rule = format!("deny connect \"{}\"", globs::host(host));
+        let because = because.unwrap_or_default();
         import.rule(line, Some(rule.clone() + &because).filter(|whole| is_valid(whole)).unwrap_or(rule));
     }
-    let (binds, ports) =
-        (network.flag("allowLocalBinding")? == Some(true), network.list("allowLocalOutboundPorts")?);
+    let binds = network.flag("allowLocalBinding")? == Some(true);
+    let ports = network.list("allowLocalOutboundPorts")?;
     let reaches_host = network.flag("allowLocalOutbound")?;
     for port in ports.iter().filter(|_| reaches_host.unwrap_or(binds)) {
         import.rule(port.line, format!("allow connect \"localhost:{}\"", port.parse::<u16>("a port")?));
@@ -217,15 +221,15 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
         import.not_carried(line, "`allowLocalBinding`: a server inside needs no rule, and the host reaches it only with: allow listen PORT");
     }
     for (line, socket) in network.texts("allowUnixSockets")? {
-        quoted_path(line, socket, false, import)
-            .into_iter()
-            .for_each(|path| import.rule(line, format!("allow socket {path}")));
+        if let Some(path) = quoted_path(line, socket, false, import) {
+            import.rule(line, format!("allow socket {path}"));
+        }
         import.permits_more(
             line,
             format!("{socket} is opened, as the source does on macOS and does not on Linux"),
         );
     }
-    for key in [
+    let ignored = [
         "allowAllUnixSockets",
         "allowMachLookup",
         "strictAllowlist",
@@ -233,13 +237,12 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
         "parentProxy",
         "upstreamProxy",
         "defaultAction",
-    ] {
-        network.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
-    }
+    ];
+    import.dismiss_keys(network, &ignored)?;
     for key in ["httpProxyPort", "socksProxyPort", "mitmProxy"] {
-        network.dismiss(key)?.into_iter().for_each(|line| {
-            import.permits_more(line, format!("`{key}`: whatever that proxy refuses now passes"))
-        });
+        if let Some(line) = network.dismiss(key)? {
+            import.permits_more(line, format!("`{key}`: whatever that proxy refuses now passes"));
+        }
     }
     Ok(())
 }
@@ -248,12 +251,15 @@ fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
     import.draft.paragraph();
     for (list, key) in [("files", "path"), ("envVars", "name")] {
         for entry in credentials.list(list)? {
-            let (line, target) = (entry.line, entry.require(key)?.text()?);
+            let line = entry.line;
+            let target = entry.require(key)?.text()?;
             let rule = match list {
                 "files" => quoted_path(line, target, true, import).map(|path| format!("deny read {path}")),
                 _ => Some(format!("deny env {}", quote(target))),
             };
-            rule.into_iter().for_each(|rule| import.rule(line, rule));
+            if let Some(rule) = rule {
+                import.rule(line, rule);
+            }
             if entry.optional_text("mode")? == Some("mask") {
                 import.not_carried(
                     line,
@@ -261,14 +267,12 @@ fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
                         "the mask on {target}, which is denied instead; a `secret` and `with` do that job"
                     ),
                 );
-                entry.entries()?.for_each(drop);
+                // Visiting the mask's other keys marks them as read, so that they are not reported as unknown.
+                for _ in entry.entries()? {}
             }
         }
     }
-    for key in ["allowPlaintextInject", "awsPairs", "sigv4"] {
-        credentials.dismiss(key)?.into_iter().for_each(|line| import.not_carried(line, format!("`{key}`")));
-    }
-    Ok(())
+    import.dismiss_keys(credentials, &["allowPlaintextInject", "awsPairs", "sigv4"])
 }
 
 fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {
@@ -278,7 +282,8 @@ fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {
     if commands.flag("useDefaults")? != Some(false) {
         import.permits_more(commands.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
     }
-    ["allow", "acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"]
-        .into_iter()
-        .try_for_each(|key| commands.dismiss(key).map(drop))
+    for key in ["allow", "acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"] {
+        commands.dismiss(key)?;
+    }
+    Ok(())
 }

@@ -18,14 +18,17 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let home = std::env::var_os("CARGO_HOME").map_or_else(|| project.home.join(".cargo"), PathBuf::from);
     // Under the private home, Cargo's own directory is already the sandbox's to write.
     if !home.starts_with(&project.top) {
-        starter.draft.list("private", (!home.starts_with(&project.home)).then(|| project.spell(&home)));
+        if !home.starts_with(&project.home) {
+            starter.draft.list("private", [project.spell(&home)]);
+        }
         starter.draft.list("cache", ["registry", "git"].map(|name| project.spell(&home.join(name))));
     }
     let directories = project.top.ancestors().map(|above| above.join(".cargo")).chain([home.clone()]);
     let files = directories
         .flat_map(|directory| ["config.toml", "config"].map(|name| directory.join(name)))
         .filter(|path| path.is_file());
-    let (mut indexes, mut is_replaced) = (BTreeSet::new(), false);
+    let mut indexes = BTreeSet::new();
+    let mut is_replaced = false;
     for file in files.collect::<BTreeSet<_>>() {
         starter.grant_settings(project, &file);
         let settings = read_toml(&file);

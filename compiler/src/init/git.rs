@@ -78,7 +78,10 @@ fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
     let listed = global(&["--show-origin", "--list"]).unwrap_or_default();
     let origins = listed.split('\0').filter_map(|origin| origin.strip_prefix("file:")).map(PathBuf::from);
     let files: BTreeSet<_> = origins.chain([directory.join("config")]).collect();
-    let are_kept_out = files.iter().filter(|file| starter.grant_settings(project, file)).count() > 0;
+    let mut are_kept_out = false;
+    for file in &files {
+        are_kept_out |= starter.grant_settings(project, file);
+    }
     let mut repeated = Vec::new();
     for (key, name) in [("core.excludesFile", "ignore"), ("core.attributesFile", "attributes")] {
         // The project's own settings are not consulted, since they could name any file of the user's.
@@ -87,7 +90,9 @@ fn grant_user_settings(project: &Project, starter: &mut StarterPolicy) {
         let file = chosen.map_or_else(|| directory.join(name), |path| path.trim_end_matches('\0').into());
         if file.is_absolute() && file.is_file() {
             starter.rule_once(format!("allow read {}", project.spell(&file)));
-            repeated.extend((are_kept_out && file != directory.join(name)).then_some((key, file)));
+            if are_kept_out && file != directory.join(name) {
+                repeated.push((key, file));
+            }
         }
     }
     // Git learns an unusual path only from its settings. If those are kept out, variables repeat the path.

@@ -63,11 +63,15 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, String> {
     }
     starter.draft.paragraph();
     starter.draft.comment("Quotas for the whole sandbox, such as:");
-    ["limit memory 8GiB", "limit time 2h"].into_iter().for_each(|limit| starter.draft.comment(limit));
+    for limit in ["limit memory 8GiB", "limit time 2h"] {
+        starter.draft.comment(limit);
+    }
     let policy = compile_text(&starter.draft.finish(), Architecture::NATIVE).policy;
     let history = DeniedFilesInGit::search(&policy, &project.places);
     starter.draft.paragraph();
-    history.lines().iter().for_each(|line| starter.draft.comment(&format!("Warning: {line}.")));
+    for line in history.lines() {
+        starter.draft.comment(&format!("Warning: {line}."));
+    }
     write_expectations(&project, &policy, &history, &mut starter);
 
     let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
@@ -97,8 +101,8 @@ impl StarterPolicy {
     /// Lets the sandbox read a tool's settings file, unless it holds a token. Returns whether the file exists
     /// and is kept out.
     fn grant_settings(&mut self, project: &Project, file: &Path) -> bool {
-        let (rule, is_secret) =
-            (format!("read {}", project.spell(file)), aee_draft::secrets::holds_token(file));
+        let rule = format!("read {}", project.spell(file));
+        let is_secret = aee_draft::secrets::holds_token(file);
         match (is_secret, file.starts_with(&project.top)) {
             (true, true) => self.rule_once(format!("deny {rule} because \"it holds a token\"")),
             (true, false) => self
@@ -163,10 +167,9 @@ fn write_expectations(
         let decision = request
             .map(|request| evaluator.decide(&request))
             .filter(|one| !one.varies && !seen.contains(&phrase));
-        starter
-            .draft
-            .text
-            .extend(decision.map(|decision| format!("expect {} {phrase}\n", decision.verdict())));
+        if let Some(decision) = decision {
+            starter.draft.text += &format!("expect {} {phrase}\n", decision.verdict());
+        }
         seen.push(phrase);
     }
 }

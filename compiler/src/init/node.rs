@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use aee_plan::{RegistryKind, quote};
+use aee_registries::Lock;
 
 use super::project::{Project, read_text, sanitized_url};
 use super::{StarterPolicy, set_env};
@@ -36,7 +37,9 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
         .chain(project.files(|name| [".npmrc", ".yarnrc", ".yarnrc.yml"].contains(&name)))
         .collect();
     let lines: Vec<_> = files.iter().flat_map(|file| read_settings(file)).collect();
-    files.iter().for_each(|file| _ = starter.grant_settings(project, file));
+    for file in &files {
+        starter.grant_settings(project, file);
+    }
 
     // npm knows its own default, and its settings outside the home. It is asked from outside the project,
     // whose own settings come first.
@@ -47,7 +50,9 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let asked = || project.stdout_of("npm", &["config", "get", "registry"], Path::new("/"));
     let main =
         variable("npm_config_registry").or(in_project).or_else(asked).and_then(|url| sanitized_url(&url));
-    main.iter().for_each(|url| starter.draft.rule(set_env("npm_config_registry", url)));
+    if let Some(url) = &main {
+        starter.draft.rule(set_env("npm_config_registry", url));
+    }
     let named = lines.iter().filter(|(key, _)| {
         key.ends_with(":registry") || key == "yarn-registry" || key == "npmRegistryServer"
     });
@@ -65,6 +70,17 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
             .draft
             .offer("allow npm install \"https://REGISTRY\"".to_owned(), "`npm config get registry` names it");
     }
+    allow_registries(project, &registries, &locks, &lines, starter);
+}
+
+/// Allows installing from each registry. `lines` are the keys and values of all the settings files.
+fn allow_registries(
+    project: &Project,
+    registries: &BTreeSet<String>,
+    locks: &[(PathBuf, Lock)],
+    lines: &[(String, String)],
+    starter: &mut StarterPolicy,
+) {
     // The variable that holds each host's token, from lines such as `//HOST/:_authToken=${NAME}`.
     let tokens: BTreeMap<_, _> = lines
         .iter()
@@ -75,11 +91,11 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
             ))
         })
         .collect();
-    for registry in &registries {
+    for registry in registries {
         let rule = format!(
             "allow npm install {}{}",
             quote(registry),
-            project.locked_modifier(&locks, &["package.json"])
+            project.locked_modifier(locks, &["package.json"])
         );
         starter.draft.rule(rule);
         starter.expectations.push(format!("http PUT {}", quote(&format!("{registry}/any-package"))));

@@ -52,8 +52,9 @@ impl Project {
         if home.starts_with(&top) {
             return Err(unusable(&"it holds your whole home; change to a project's directory"));
         }
-        let (mut waiting, mut files, mut left) =
-            (VecDeque::from([(top.clone(), 1)]), Vec::new(), MAX_ENTRIES);
+        let mut waiting = VecDeque::from([(top.clone(), 1)]);
+        let mut files = Vec::new();
+        let mut left = MAX_ENTRIES;
         while let Some((directory, depth)) = waiting.pop_front() {
             let mut entries: Vec<_> =
                 directory.read_dir().into_iter().flatten().flatten().take(left).collect();
@@ -158,13 +159,16 @@ impl Project {
         kind: RegistryKind,
         draft: &mut aee_draft::Draft,
     ) -> Vec<(PathBuf, Lock)> {
-        let read = |path: &Path| {
-            let unusable = |error: aee_registries::Error| {
-                draft.comment(&format!("{} pins nothing, since {}.", self.spell(path), error.reason))
-            };
-            Lock::read(path, kind).map_err(unusable).ok().map(|lock| (path.to_owned(), lock))
-        };
-        files.filter_map(read).collect()
+        let mut locks = Vec::new();
+        for path in files {
+            match Lock::read(path, kind) {
+                Ok(lock) => locks.push((path.to_owned(), lock)),
+                Err(error) => {
+                    draft.comment(&format!("{} pins nothing, since {}.", self.spell(path), error.reason))
+                }
+            }
+        }
+        locks
     }
 }
 

@@ -34,20 +34,9 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let listings: Vec<_> = project.files(is_listing).map(read_text).collect();
     let manifests: Vec<_> =
         project.files(|name| name == "pyproject.toml").map(|path| Value::Table(read_toml(path))).collect();
-    let is_lock = |name: &str| ["uv.lock", "poetry.lock", "pylock.toml"].contains(&name);
     let mut indexes = user_indexes(project, starter);
-    let in_listings =
-        listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
-    let tables = project
-        .files(|name| name == "uv.toml" || name == "Pipfile")
-        .map(|path| Value::Table(read_toml(path)));
-    let mut urls = BTreeSet::from_iter(in_listings);
-    tables.chain(manifests.iter().cloned()).for_each(|value| index_fields(&value, "", &mut urls));
-    for lock in project.files(is_lock).map(read_text) {
-        let packages = aee_registries::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
-        packages.for_each(|package| index_fields(&Value::Table(package), "", &mut urls));
-    }
-    indexes.extend(urls.iter().filter_map(|url| sanitized_url(url)));
+    indexes
+        .extend(project_indexes(project, &listings, &manifests).iter().filter_map(|url| sanitized_url(url)));
     if indexes.is_empty() {
         starter.draft.offer(
             "allow pip install \"https://INDEX/simple\" files \"https://FILES\"".to_owned(),
@@ -77,17 +66,12 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     for index in &indexes {
         let known: Vec<_> =
             locks.iter().flat_map(|(_, lock)| &lock.downloads).map(|(url, ..)| url.as_str()).collect();
-        let page = known
-            .is_empty()
-            .then(|| samples.iter().find_map(|name| project.fetch(&format!("{index}/{name}/"))))
-            .flatten();
-        let links = page
-            .iter()
-            .flat_map(|page| page.split("href=").skip(1))
-            .filter_map(|rest| rest.split(['"', '\'']).nth(1));
-        let links = links.filter(|link| {
-            [".whl", ".tar.gz", ".zip"].iter().any(|ending| link.contains(ending)) && origin(link).is_some()
-        });
+        let page = if known.is_empty() {
+            samples.iter().find_map(|name| project.fetch(&format!("{index}/{name}/")))
+        } else {
+            None
+        };
+        let links = page.iter().flat_map(|page| download_links(page));
         let rule = format!(
             "allow pip install {}{}",
             quote(index),
@@ -107,6 +91,38 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
         }
         starter.expectations.push(format!("http POST {}", quote(&format!("{index}/upload"))));
     }
+}
+
+fn is_lock(name: &str) -> bool {
+    ["uv.lock", "poetry.lock", "pylock.toml"].contains(&name)
+}
+
+/// Returns the indexes that the project's requirements files, settings and lockfiles name.
+fn project_indexes(project: &Project, listings: &[String], manifests: &[Value]) -> BTreeSet<String> {
+    let in_listings =
+        listings.iter().flat_map(|listing| listing.lines()).filter_map(index_option).map(str::to_owned);
+    let tables = project
+        .files(|name| name == "uv.toml" || name == "Pipfile")
+        .map(|path| Value::Table(read_toml(path)));
+    let mut urls = BTreeSet::from_iter(in_listings);
+    for value in tables.chain(manifests.iter().cloned()) {
+        index_fields(&value, "", &mut urls);
+    }
+    for lock in project.files(is_lock).map(read_text) {
+        let packages = aee_registries::tables(&lock).filter_map(|(_, table)| table?.parse().ok());
+        for package in packages {
+            index_fields(&Value::Table(package), "", &mut urls);
+        }
+    }
+    urls
+}
+
+/// Returns the absolute links to archives on a package's page of an index.
+fn download_links(page: &str) -> impl Iterator<Item = &str> {
+    let links = page.split("href=").skip(1).filter_map(|rest| rest.split(['"', '\'']).nth(1));
+    links.filter(|link| {
+        [".whl", ".tar.gz", ".zip"].iter().any(|ending| link.contains(ending)) && origin(link).is_some()
+    })
 }
 
 /// Returns the indexes in the user's settings. They are passed on as variables, since the settings files may
@@ -159,10 +175,11 @@ fn user_indexes(project: &Project, starter: &mut StarterPolicy) -> BTreeSet<Stri
         ("PIP_TRUSTED_HOST", setting("trusted-host")),
         ("UV_DEFAULT_INDEX", in_variable.clone()),
     ];
-    variables
-        .iter()
-        .filter_map(|(name, value)| Some(set_env(name, value.as_ref()?)))
-        .for_each(|rule| starter.draft.rule(rule));
+    for (name, value) in &variables {
+        if let Some(value) = value {
+            starter.draft.rule(set_env(name, value));
+        }
+    }
     let main = chosen.or_else(|| sanitized_url(&by_default()?));
     main.into_iter()
         .chain(extra)
@@ -183,7 +200,11 @@ fn index_option(line: &str) -> Option<&str> {
 /// `value`.
 fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
     match value {
-        Value::Array(items) => items.iter().for_each(|item| index_fields(item, under, found)),
+        Value::Array(items) => {
+            for item in items {
+                index_fields(item, under, found);
+            }
+        }
         Value::String(url) if ["index-url", "extra-index-url", "registry", "index"].contains(&under) => {
             found.insert(url.clone());
         }
@@ -191,8 +212,12 @@ fn index_fields(value: &Value, under: &str, found: &mut BTreeSet<String>) {
             let kind = fields.get("type").and_then(Value::as_str);
             let is_index = under == "index"
                 || (under == "source" && (kind == Some("legacy") || fields.contains_key("name")));
-            found.extend(fields.get("url").and_then(Value::as_str).filter(|_| is_index).map(str::to_owned));
-            fields.iter().for_each(|(key, field)| index_fields(field, key, found));
+            if is_index && let Some(url) = fields.get("url").and_then(Value::as_str) {
+                found.insert(url.to_owned());
+            }
+            for (key, field) in fields {
+                index_fields(field, key, found);
+            }
         }
         _ => {}
     }

@@ -35,7 +35,10 @@ pub fn read_all(endpoints: &[&Node], by: Option<&str>, import: &mut Import) -> R
     {
         import.permits_more(endpoint.line, "where the paths of two endpoints overlap, the rules of both apply, and not only the more specific one's");
     }
-    endpoints.iter().try_for_each(|endpoint| read(endpoint, by, import))
+    for endpoint in endpoints {
+        read(endpoint, by, import)?;
+    }
+    Ok(())
 }
 
 fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
@@ -46,11 +49,10 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
     if ports.is_empty() {
         return malformed(endpoint.line, "`port` is missing here");
     }
-    let (hosts, line) = (hosts(endpoint, import)?, endpoint.line);
-    let (protocol, tls) = (
-        &endpoint.optional_text("protocol")?.unwrap_or_default().to_ascii_lowercase(),
-        endpoint.optional_text("tls")?,
-    );
+    let hosts = hosts(endpoint, import)?;
+    let line = endpoint.line;
+    let protocol = &endpoint.optional_text("protocol")?.unwrap_or_default().to_ascii_lowercase();
+    let tls = endpoint.optional_text("tls")?;
     let is_enforced = endpoint.optional_text("enforcement")? == Some("enforce");
     let is_open = endpoint.list("rules")?.is_empty()
         && endpoint.list("deny_rules")?.is_empty()
@@ -84,14 +86,17 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
         } else {
             Import::not_carried
         };
-        endpoint.dismiss(key)?.into_iter().for_each(|line| note(import, line, format!("`{key}`")));
+        if let Some(line) = endpoint.dismiss(key)? {
+            note(import, line, format!("`{key}`"));
+        }
     }
     Ok(())
 }
 
 /// Returns the endpoint's hosts, ready to be put in quotes. Without a `host`, they are its `allowed_ips`.
 fn hosts(endpoint: &Node, import: &mut Import) -> Result<Vec<String>> {
-    let (blocks, line) = (endpoint.texts("allowed_ips")?, endpoint.line);
+    let blocks = endpoint.texts("allowed_ips")?;
+    let line = endpoint.line;
     let Some(host) = endpoint.optional_text("host")?.filter(|host| !host.is_empty()) else {
         if blocks.is_empty() {
             return malformed(line, "`host` is missing here");

@@ -44,9 +44,9 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     if let Some(line) = top.dismiss("network_middlewares")? {
         import.permits_more(line, "`network_middlewares`: whatever they refuse or redact now passes");
     }
-    top.dismiss("inference")?.into_iter().for_each(|line| {
-        import.not_carried(line, "`inference`; `allow model` and `route model` do that job")
-    });
+    if let Some(line) = top.dismiss("inference")? {
+        import.not_carried(line, "`inference`; `allow model` and `route model` do that job");
+    }
 
     let mut has_programs = false;
     for (name, policy) in top.get("network_policies")?.map(Node::entries).transpose()?.into_iter().flatten() {
@@ -69,8 +69,9 @@ fn read_files(line: usize, files: Option<&Node>, import: &mut Import) -> Result<
         })
         .collect()
     };
-    let (readable, writable, line) =
-        (paths("read_only")?, paths("read_write")?, files.map_or(line, |files| files.line));
+    let readable = paths("read_only")?;
+    let writable = paths("read_write")?;
+    let line = files.map_or(line, |files| files.line);
     import.draft.rule("use std.base".to_owned());
     import.permits_more(line, "`use std.base` gives system programs, a terminal, a private /tmp and home, and the usual variables, whether listed or not");
     if !(readable.is_empty() && writable.is_empty()) {
@@ -123,18 +124,22 @@ fn by_modifier(name: &str, policy: &Node, import: &mut Import) -> Result<Option<
         );
         return Ok(Some(String::new()));
     }
-    let (mut exact, mut patterns) = (Vec::new(), Vec::new());
+    let mut exact = Vec::new();
+    let mut patterns = Vec::new();
     for binary in policy.list("binaries")? {
         let path = binary.text().or_else(|_| binary.require("path")?.text())?;
-        if path.contains(['*', '?', '[', '{']) { &mut patterns } else { &mut exact }
-            .push((binary.line, path));
+        if path.contains(['*', '?', '[', '{']) {
+            patterns.push((binary.line, path));
+        } else {
+            exact.push((binary.line, path));
+        }
     }
     if patterns.iter().any(|(_, path)| ["/**", "**"].contains(path)) {
         return Ok(Some(String::new()));
     }
-    patterns.iter().for_each(|(line, path)| {
-        import.not_carried(*line, format!("the binaries {path}: `by` takes no pattern, so add each"))
-    });
+    for (line, path) in patterns {
+        import.not_carried(line, format!("the binaries {path}: `by` takes no pattern, so add each"));
+    }
     if exact.is_empty() {
         import.draft.comment("No binary of this policy could be named, so it allows nothing.");
         import.not_carried(

@@ -136,103 +136,111 @@ fn statement(parts: &RequestRule, denies: bool, site: &EndpointScope<'_>) -> Str
     )
 }
 
+/// Translates one entry of `rules` or `deny_rules`.
 fn read_rule(rule: &Node, protocol: &str, denies: bool) -> Result<RequestRule> {
-    let (method, mut parts) = (rule.optional_text("method")?.unwrap_or_default(), RequestRule::default());
+    let method = rule.optional_text("method")?.unwrap_or_default();
+    let mut parts = RequestRule::default();
     let opens_mcp = ["initialize", "ping"].contains(&method)
         || method.starts_with("notifications/")
         || method.ends_with("/list");
     parts.only_opens_session =
         (protocol == "websocket" && method.eq_ignore_ascii_case("GET")) || (protocol == "mcp" && opens_mcp);
-    let any_of = |node: &Node| -> Result<Vec<String>> {
-        let several = || Ok(node.texts("any")?.into_iter().map(|(_, text)| text.to_owned()).collect());
-        node.text().map(|text| vec![text.to_owned()]).or_else(|_| several())
-    };
     match protocol {
         "" | "rest" | "websocket" if !rule.has_any(&["operation_type"]) => {
-            parts.action = match (protocol, method.to_ascii_uppercase().as_str()) {
-                // In OpenShell an upgrade alone lets no message out, and aee does not decide single messages.
-                ("websocket", "GET") if !denies => String::new(),
-                ("websocket", _) => "http WEBSOCKET".to_owned(),
-                (_, "") if !denies => return malformed(rule.line, "`method` is missing here"),
-                (_, "*" | "") => "http ANY".to_owned(),
-                (_, word) if aee_lang::METHODS.contains(&word) => format!("http {word}"),
-                _ => String::new(),
-            };
-            let path = if denies {
-                rule.optional_text("path")?.unwrap_or("/**")
-            } else {
-                rule.require("path")?.text()?
-            };
-            let translated = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
-            // In OpenShell a `**` stands for at least one name. Every path has one, so `/**` needs no change.
-            let is_exact = denies || translated.text == "/**";
-            parts.path =
-                Some(if is_exact { translated.text } else { translated.text.replace("/**", "/*/**") });
-            parts.is_wider = translated.is_wider;
-            for (key, values) in rule.get("query")?.map(Node::entries).transpose()?.into_iter().flatten() {
-                let each: Vec<_> = any_of(values)?
-                    .iter()
-                    .map(|glob| parts.test(&format!("query.{key}"), glob, denies))
-                    .collect();
-                let is_plain =
-                    !each.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-                parts.is_wider |= !is_plain;
-                parts.tests.extend(is_plain.then(|| format!("query has {key} && ({})", each.join(" || "))));
-            }
+            parts.read_http(rule, protocol, method, denies)?
         }
-        "graphql" => {
-            parts.action = match rule.require("operation_type")?.text()? {
-                kind @ ("query" | "mutation") => format!("graphql {kind}"),
-                "*" => "graphql query, mutation".to_owned(),
-                _ => String::new(),
-            };
-            let fields: Vec<_> = rule.texts("fields")?.iter().map(|(_, field)| globs::name(field)).collect();
-            parts.is_wider =
-                rule.optional_text("operation_name")?.is_some() || fields.iter().any(|field| field.is_wider);
-            parts.names = comma_list(" fields ", fields.iter().map(|field| format!("\"{}\"", field.text)));
-        }
-        "mcp" => {
-            let named = rule.get("tool")?.or(rule
-                .get("params")?
-                .map(|params| params.get("name"))
-                .transpose()?
-                .flatten());
-            let globs = named.map_or(Ok(vec!["**".to_owned()]), any_of)?;
-            let kind = match method {
-                "tools/call" | "tools/*" | "" => "tool",
-                "resources/read" => "resource",
-                "prompts/get" => "prompt",
-                _ => return Ok(parts),
-            };
-            let names = comma_list(
-                &format!(" {kind} "),
-                globs.iter().map(|glob| format!("\"{}\"", globs::name(glob).text)),
-            );
-            let dotted = globs
-                .iter()
-                .filter(|_| !denies)
-                .filter_map(|glob| glob_with_more_dots(glob))
-                .map(|glob| format!("\"{glob}\""));
-            parts.is_wider = globs.iter().any(|glob| globs::name(glob).is_wider);
-            (parts.action, parts.names) = ("mcp".to_owned(), names + &comma_list(" except ", dotted));
-        }
+        "graphql" => parts.read_graphql(rule)?,
+        "mcp" => parts.read_mcp(rule, method, denies)?,
         "json-rpc" => {
             parts.action = "http POST".to_owned();
-            parts.tests.extend((method != "*").then(|| format!("body.method == {}", quote(method))));
+            if method != "*" {
+                parts.tests.push(format!("body.method == {}", quote(method)));
+            }
         }
         _ => {}
     }
     Ok(parts)
 }
 
-/// Returns a pattern for whatever has more dots than `glob`. In OpenShell a single star does not cross a dot,
-/// so an allow must exclude those. Returns `None` if `glob` needs no such exception.
-fn glob_with_more_dots(glob: &str) -> Option<String> {
-    let crosses = glob.split('.').any(|part| part == "**");
-    (glob.contains('*') && !crosses).then(|| format!("*{}", ".*".repeat(glob.matches('.').count() + 1)))
+/// Returns the patterns of a value that is either one string or `{ any: [...] }`.
+fn any_of(node: &Node) -> Result<Vec<String>> {
+    let several = || Ok(node.texts("any")?.into_iter().map(|(_, text)| text.to_owned()).collect());
+    node.text().map(|text| vec![text.to_owned()]).or_else(|_| several())
 }
 
 impl RequestRule {
+    fn read_http(&mut self, rule: &Node, protocol: &str, method: &str, denies: bool) -> Result<()> {
+        self.action = match (protocol, method.to_ascii_uppercase().as_str()) {
+            // In OpenShell an upgrade alone lets no message out, and aee does not decide single messages.
+            ("websocket", "GET") if !denies => String::new(),
+            ("websocket", _) => "http WEBSOCKET".to_owned(),
+            (_, "") if !denies => return malformed(rule.line, "`method` is missing here"),
+            (_, "*" | "") => "http ANY".to_owned(),
+            (_, word) if aee_lang::METHODS.contains(&word) => format!("http {word}"),
+            _ => String::new(),
+        };
+        let path = if denies {
+            rule.optional_text("path")?.unwrap_or("/**")
+        } else {
+            rule.require("path")?.text()?
+        };
+        let translated = globs::path(&format!("/{}", path.trim_start_matches('/')), denies);
+        // In OpenShell a `**` stands for at least one name. Every path has one, so `/**` needs no change.
+        let is_exact = denies || translated.text == "/**";
+        self.path = Some(if is_exact { translated.text } else { translated.text.replace("/**", "/*/**") });
+        self.is_wider = translated.is_wider;
+        for (key, values) in rule.get("query")?.map(Node::entries).transpose()?.into_iter().flatten() {
+            let each: Vec<_> =
+                any_of(values)?.iter().map(|glob| self.test(&format!("query.{key}"), glob, denies)).collect();
+            let is_plain =
+                !each.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+            if is_plain {
+                self.tests.push(format!("query has {key} && ({})", each.join(" || ")));
+            } else {
+                self.is_wider = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_graphql(&mut self, rule: &Node) -> Result<()> {
+        self.action = match rule.require("operation_type")?.text()? {
+            kind @ ("query" | "mutation") => format!("graphql {kind}"),
+            "*" => "graphql query, mutation".to_owned(),
+            _ => String::new(),
+        };
+        let fields: Vec<_> = rule.texts("fields")?.iter().map(|(_, field)| globs::name(field)).collect();
+        self.is_wider =
+            rule.optional_text("operation_name")?.is_some() || fields.iter().any(|field| field.is_wider);
+        self.names = comma_list(" fields ", fields.iter().map(|field| format!("\"{}\"", field.text)));
+        Ok(())
+    }
+
+    fn read_mcp(&mut self, rule: &Node, method: &str, denies: bool) -> Result<()> {
+        let named =
+            rule.get("tool")?.or(rule.get("params")?.map(|params| params.get("name")).transpose()?.flatten());
+        let globs = named.map_or(Ok(vec!["**".to_owned()]), any_of)?;
+        let kind = match method {
+            "tools/call" | "tools/*" | "" => "tool",
+            "resources/read" => "resource",
+            "prompts/get" => "prompt",
+            _ => return Ok(()),
+        };
+        let names = comma_list(
+            &format!(" {kind} "),
+            globs.iter().map(|glob| format!("\"{}\"", globs::name(glob).text)),
+        );
+        let dotted = globs
+            .iter()
+            .filter(|_| !denies)
+            .filter_map(|glob| glob_with_more_dots(glob))
+            .map(|glob| format!("\"{glob}\""));
+        self.is_wider = globs.iter().any(|glob| globs::name(glob).is_wider);
+        self.action = "mcp".to_owned();
+        self.names = names + &comma_list(" except ", dotted);
+        Ok(())
+    }
+
     /// Returns the condition that `attribute` matches `glob`, and notes if that is wider than the source's.
     fn test(&mut self, attribute: &str, glob: &str, denies: bool) -> String {
         let translated = globs::name(glob);
@@ -242,4 +250,11 @@ impl RequestRule {
             .map(|more| format!(" && !({attribute} like \"{more}\")"));
         format!("{attribute} like \"{}\"{}", translated.text, fewer.unwrap_or_default())
     }
+}
+
+/// Returns a pattern for whatever has more dots than `glob`. In OpenShell a single star does not cross a dot,
+/// so an allow must exclude those. Returns `None` if `glob` needs no such exception.
+fn glob_with_more_dots(glob: &str) -> Option<String> {
+    let crosses = glob.split('.').any(|part| part == "**");
+    (glob.contains('*') && !crosses).then(|| format!("*{}", ".*".repeat(glob.matches('.').count() + 1)))
 }
