@@ -8,7 +8,6 @@ use aee_plan::Architecture;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::export::Target;
 use crate::import::Tool;
 use aee_cli::{Format, Manual};
 
@@ -161,6 +160,19 @@ pub struct ExportArgs {
     /// What the container runs [default: sh]
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<String>,
+}
+
+// The value of `--to`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Target {
+    /// A config.json for runc or crun, over this host's files
+    Oci,
+    /// The seccomp profile alone, as Docker and Podman take it
+    Seccomp,
+    /// A ConfigMap, a NetworkPolicy and a Pod that runs the command under aee-shim
+    Kubernetes,
+    /// The seccomp profile that such a Pod needs on its node
+    KubernetesSeccomp,
 }
 
 // The `--format` of `check` and `diff`, which can also annotate a change on a code host.

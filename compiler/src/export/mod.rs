@@ -12,23 +12,10 @@ use std::path::PathBuf;
 
 use aee_lang::{Places, Policy, Rule};
 use aee_plan::Plan;
-use clap::ValueEnum;
 
-use crate::arguments::ExportArgs;
+use crate::arguments::{ExportArgs, Target};
 use crate::losses::{LossKind, Losses};
 use aee_load::first_line;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Target {
-    /// A config.json for runc or crun, over this host's files
-    Oci,
-    /// The seccomp profile alone, as Docker and Podman take it
-    Seccomp,
-    /// A ConfigMap, a NetworkPolicy and a Pod that runs the command under aee-shim
-    Kubernetes,
-    /// The seccomp profile that such a Pod needs on its node
-    KubernetesSeccomp,
-}
 
 /// Collects an export's losses, each at the policy's line that it concerns.
 struct LossRecorder<'a> {
