@@ -201,20 +201,27 @@ impl ProcessorArgs {
     }
 }
 
+/// Why an argument's value is refused.
+#[derive(Debug, thiserror::Error)]
+enum BadValue {
+    #[error("a name has up to 63 lower-case letters and digits, with `-` only between them")]
+    NotDnsLabel,
+    #[error("a build is several files, so it cannot go to standard output; name a directory")]
+    BuildToStdout,
+}
+
 /// Accepts a DNS label, which is what Kubernetes requires of a name.
-fn dns_label(name: &str) -> Result<String, String> {
+fn dns_label(name: &str) -> Result<String, BadValue> {
     let is_plain =
         name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
     (is_plain && (1..=MAX_DNS_LABEL_BYTES).contains(&name.len()) && name.trim_matches('-') == name)
         .then(|| name.to_owned())
-        .ok_or_else(|| {
-            "a name has up to 63 lower-case letters and digits, with `-` only between them".to_owned()
-        })
+        .ok_or(BadValue::NotDnsLabel)
 }
 
 fn output_directory() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
-        true => Err("a build is several files, so it cannot go to standard output; name a directory"),
+        true => Err(BadValue::BuildToStdout),
         false => Ok(path),
     })
 }

@@ -3,6 +3,7 @@
 //! A mistake in a policy is reported as diagnostics and gives exit status 1. A command that cannot be carried
 //! out at all returns an error, which gives status 2.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -24,8 +25,38 @@ use aee_load::{Compiled, compile};
 use aee_load::{Difference, NamedPolicy, widening_diagnostics};
 use aee_load::{Disk, base_name, read_at_most, replace_file};
 
+/// Why a command could not be carried out.
+#[derive(Debug, thiserror::Error)]
+enum CommandError {
+    #[error("cannot find the workspace: {0}")]
+    NoWorkspace(io::Error),
+    #[error("cannot read {}: {error}", path.display())]
+    Unreadable { path: PathBuf, error: io::Error },
+    #[error("cannot write {}: {error}", path.display())]
+    UnwritableFile { path: PathBuf, error: io::Error },
+    #[error("cannot write to {}: {error}", path.display())]
+    UnwritableDirectory { path: PathBuf, error: io::Error },
+    #[error("cannot write the result: {0}")]
+    UnwritableResult(io::Error),
+    #[error("the request names nothing")]
+    EmptyRequest,
+    #[error("`{name}` is not one of: {}", known.join(", "))]
+    UnknownName { name: String, known: Vec<&'static str> },
+    #[error(transparent)]
+    Manual(io::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[cfg(target_os = "linux")]
+    #[error(transparent)]
+    Filter(#[from] crate::filter_check::Disagreement),
+    #[error(transparent)]
+    Init(#[from] init::InitError),
+    #[error(transparent)]
+    Export(#[from] export::ExportError),
+}
+
 /// The exit status, or why the command could not be carried out.
-type CommandResult = Result<u8, String>;
+type CommandResult = Result<u8, CommandError>;
 
 /// Runs `aeepc` with the process's arguments.
 pub fn main() -> ExitCode {
@@ -47,18 +78,18 @@ pub fn main() -> ExitCode {
         Command::Export(args) => export(&args),
         Command::Show { name } => show(&name),
         Command::Manual(manual) => {
-            manual.write(Cli::command()).map(|()| EXIT_OK).map_err(|error| error.to_string())
+            manual.write(Cli::command()).map(|()| EXIT_OK).map_err(CommandError::Manual)
         }
     };
-    status.unwrap_or_else(|message| print_error(&message)).into()
+    status.unwrap_or_else(|error| print_error(&error)).into()
 }
 
-fn places(workspace: Option<&Path>) -> Result<Places, String> {
-    aee_load::places(workspace).map_err(|error| format!("cannot find the workspace: {error}"))
+fn places(workspace: Option<&Path>) -> Result<Places, CommandError> {
+    aee_load::places(workspace).map_err(CommandError::NoWorkspace)
 }
 
-fn unreadable(path: &Path) -> impl Fn(std::io::Error) -> String {
-    move |error| format!("cannot read {}: {error}", path.display())
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> CommandError {
+    move |error| CommandError::Unreadable { path: path.to_owned(), error }
 }
 
 /// Compiles the policy at `path`. With `review`, it also warns of what is unwise and runs the `expect` lines.
@@ -67,7 +98,7 @@ fn load(
     name: String,
     architecture: Architecture,
     review: Option<&Places>,
-) -> Result<Compiled, String> {
+) -> Result<Compiled, CommandError> {
     let mut disk = Disk::default();
     let root = disk.root(path, name).map_err(unreadable(path))?;
     let compiled = compile(vec![root], &mut disk, architecture);
@@ -88,7 +119,7 @@ fn report_diagnostics(compiled: Compiled, out: &mut Output) -> Option<(Policy, P
 }
 
 /// Compiles a policy without reviewing it, and reports its diagnostics. Returns `None` if it has errors.
-fn load_policy(path: &Path, out: &mut Output) -> Result<Option<Policy>, String> {
+fn load_policy(path: &Path, out: &mut Output) -> Result<Option<Policy>, CommandError> {
     Ok(report_diagnostics(load(path, as_given(path), Architecture::NATIVE, None)?, out)
         .map(|(policy, _)| policy))
 }
@@ -117,7 +148,7 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> Comma
     let mut out = Output::new(review.format);
     let places = match places(review.workspace.as_deref()) {
         Ok(places) => places,
-        Err(message) => return Ok(out.finish_with_diagnostics(print_error(&message), [])),
+        Err(error) => return Ok(out.finish_with_diagnostics(print_error(&error), [])),
     };
     let outer = match within.map(|outer| load_policy(outer, &mut out)).transpose()? {
         Some(None) => return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, [])),
@@ -127,8 +158,8 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> Comma
         let Compiled { policy, mut diagnostics, plan } =
             match load(file, as_given(file), Architecture::NATIVE, Some(&places)) {
                 Ok(compiled) => compiled,
-                Err(message) => {
-                    status = print_error(&message);
+                Err(error) => {
+                    status = print_error(&error);
                     continue;
                 }
             };
@@ -208,7 +239,7 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
     let mut changed = Vec::new();
     for file in files {
         let is_piped = file == Path::new("-");
-        let mut lay_out = || {
+        let mut lay_out = || -> CommandResult {
             let bytes = read_at_most(if is_piped { Path::new("/dev/stdin") } else { file }, MAX_FILE_BYTES);
             let bytes = bytes.map_err(unreadable(file))?;
             let text = match aee_lang::format(&as_given(file), &bytes) {
@@ -226,18 +257,18 @@ fn fmt(files: &[PathBuf], only_check: bool, format: Format) -> u8 {
                 out.say(&format!("{}: not laid out; run: aeepc fmt {0}", file.display()));
                 return Ok(EXIT_POLICY_ERRORS);
             } else if is_piped && !only_check {
-                print_result(&text)?;
+                print_result(&text).map_err(CommandError::UnwritableResult)?;
             } else if differs {
                 let write = |real: PathBuf| {
                     replace_file(&real, text.as_bytes(), Some(real.metadata()?.permissions()))
                 };
                 file.canonicalize()
                     .and_then(write)
-                    .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+                    .map_err(|error| CommandError::UnwritableFile { path: file.clone(), error })?;
             }
             Ok(EXIT_OK)
         };
-        status = status.max(lay_out().unwrap_or_else(|message: String| print_error(&message)));
+        status = status.max(lay_out().unwrap_or_else(|error| print_error(&error)));
     }
     out.finish_with_diagnostics(status, [("changed", json!(changed))])
 }
@@ -252,11 +283,11 @@ fn build(file: &Path, output: &Path, architecture: Architecture, common: &Common
     };
     // seccompiler builds only on Linux.
     #[cfg(target_os = "linux")]
-    crate::filter_check::check(&policy, &places, &plan).map_err(|error| error.to_string())?;
+    crate::filter_check::check(&policy, &places, &plan)?;
     #[cfg(not(target_os = "linux"))]
     drop(policy);
-    let outputs = aee_backends::outputs(&plan).map_err(|error| error.to_string())?;
-    let unwritable = |error| format!("cannot write to {}: {error}", output.display());
+    let outputs = aee_backends::outputs(&plan)?;
+    let unwritable = |error| CommandError::UnwritableDirectory { path: output.to_owned(), error };
     std::fs::create_dir_all(output).map_err(unwritable)?;
     for (name, bytes) in OUTPUTS.iter().zip(&outputs) {
         replace_file(&output.join(name), bytes, None).map_err(unwritable)?;
@@ -283,7 +314,7 @@ fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
     // A list is allowed only if all of it is, so its first denial speaks for it.
     let deciding =
         decisions.iter().min_by_key(|(_, decision)| (decision.effect == Effect::Allow, !decision.asks()));
-    let (request, decision) = deciding.ok_or("the request names nothing")?;
+    let (request, decision) = deciding.ok_or(CommandError::EmptyRequest)?;
     out.say(&format!("{} {request}", decision.verdict()));
     for line in explain::reasons(&policy, request, decision) {
         out.say(&line);
@@ -335,7 +366,7 @@ fn print_conversion(text: &str, losses: &Losses, format: Format) -> CommandResul
         for line in losses.lines() {
             print_error(&line);
         }
-        print_result(text)?;
+        print_result(text).map_err(CommandError::UnwritableResult)?;
     }
     Ok(Output::new(format).finish(EXIT_OK, json!({ "output": text, "losses": losses })))
 }
@@ -349,7 +380,7 @@ fn show(name: &str) -> CommandResult {
         }
     } else {
         let known: Vec<_> = STD.iter().map(|(module, _)| *module).chain(syscalls::group_names()).collect();
-        return Err(format!("`{name}` is not one of: {}", known.join(", ")));
+        return Err(CommandError::UnknownName { name: name.to_owned(), known });
     }
     Ok(EXIT_OK)
 }

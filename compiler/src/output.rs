@@ -76,8 +76,8 @@ impl Output {
 }
 
 /// Prints an error to standard error, and returns the exit status for it.
-pub fn print_error(message: &str) -> u8 {
-    let _ = writeln!(std::io::stderr(), "aeepc: {}", render::terminal_safe(message));
+pub fn print_error(message: &dyn std::fmt::Display) -> u8 {
+    let _ = writeln!(std::io::stderr(), "aeepc: {}", render::terminal_safe(&message.to_string()));
     EXIT_UNUSABLE
 }
 
@@ -88,12 +88,10 @@ pub fn print(text: &dyn std::fmt::Display) {
 
 /// Prints text that is the command's product. Any failure but a closed pipe is an error, since a policy that
 /// was cut short could lack a `deny`.
-pub fn print_result(text: &str) -> Result<(), String> {
+pub fn print_result(text: &str) -> std::io::Result<()> {
     let mut out = std::io::stdout();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(format!("cannot write the result: {error}"))
-        }
-        _ => Ok(()),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
     }
 }

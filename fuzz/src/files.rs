@@ -15,19 +15,18 @@ pub fn lockfile(input: &[u8]) {
         _ => return,
     };
     let read = |text: &[u8]| {
-        let lock =
-            with_temporary_file(name, text, |path| Lock::read(path, kind)).map_err(|error| error.reason)?;
+        let lock = with_temporary_file(name, text, |path| Lock::read(path, kind)).ok()?;
         for (_, package, version) in &lock.downloads {
             assert!(kind == Pip || lock.holds(package, Some(version)));
         }
         let mut downloads = lock.downloads.clone();
         downloads.sort();
-        Ok::<_, String>((lock.holds("a", Some("1.0.0")), downloads))
+        Some((lock.holds("a", Some("1.0.0")), downloads))
     };
-    let clean = read(text).ok();
+    let clean = read(text);
     if let Some(text) = str::from_utf8(text).ok().filter(|text| !text.contains('\r')) {
         let from_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        assert_eq!(read(from_windows.as_bytes()).ok(), clean);
+        assert_eq!(read(from_windows.as_bytes()), clean);
     }
 }
 

@@ -17,11 +17,16 @@ use crate::rules::{absolute_pattern, as_file_deny};
 /// The files that a plan's grants reach through links, each with its rule's position among the file rules.
 type LinkedFiles = Vec<(usize, PathBuf)>;
 
+/// Why the links in a plan's grants could not be followed on this host.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnresolvedLinks(pub String);
+
 /// Answers questions about this host's files. The shim supplies it, since only the shim can resolve them.
 pub struct HostFilesystem<'a> {
     pub places: Places,
     /// Returns the files that a plan's grants reach through links.
-    pub reached: &'a dyn Fn(&Plan) -> Result<LinkedFiles, String>,
+    pub reached: &'a dyn Fn(&Plan) -> Result<LinkedFiles, UnresolvedLinks>,
     /// Returns where a path leads, even if the file there is missing.
     pub resolve: &'a dyn Fn(&Path) -> PathBuf,
 }
@@ -38,13 +43,15 @@ pub fn hold_within(
     let outer = load_with(&[ceiling.to_owned()], [])?;
     let refused =
         |reason: String| LoadError::Ceiling { path: ceiling.to_owned(), reason, rendered: String::new() };
-    let resolved = |Launch { plan, policy, .. }: &Launch| {
-        let policy =
-            policy.clone().ok_or("--within compares sources, so it takes no built plan".to_owned())?;
-        Ok(with_link_targets(policy, &(host.reached)(plan)?, host))
+    let resolved = |Launch { plan, policy, .. }: &Launch| -> Result<Policy, LoadError> {
+        let Some(policy) = policy.clone() else {
+            return Err(refused("--within compares sources, so it takes no built plan".to_owned()));
+        };
+        let reached = (host.reached)(plan).map_err(|error| refused(error.to_string()))?;
+        Ok(with_link_targets(policy, &reached, host))
     };
-    let (outer_policy, inner_policy) =
-        (resolved(&outer).map_err(refused)?, resolved(&launch).map_err(refused)?);
+    let outer_policy = resolved(&outer)?;
+    let inner_policy = resolved(&launch)?;
     let mut difference = Difference::between(&outer_policy, &inner_policy, &host.places);
     // A name that could resolve to a denied address is no reason to refuse: the plan gains that deny.
     let can_be_added = |widening: &mut aee_compare::Widening<'_>| {

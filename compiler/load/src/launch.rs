@@ -42,6 +42,21 @@ pub enum LoadError {
     Join(#[from] aee_backends::Error),
 }
 
+/// Why a built plan cannot be used. The text follows "cannot read PATH: ".
+#[derive(Debug, thiserror::Error)]
+enum PlanError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("it is larger than {} MiB", MAX_PLAN_BYTES >> 20)]
+    TooLarge,
+    #[error("it is not a plan that `aeepc build` wrote ({0})")]
+    Damaged(#[from] serde_json::Error),
+    #[error("it has format {0}, and this release reads formats 1 to {FORMAT}; install a newer aee")]
+    UnknownFormat(u32),
+    #[error("it was built for {}; build it again with --arch {}", .0.name(), Architecture::NATIVE.name())]
+    OtherArchitecture(Architecture),
+}
+
 impl LoadError {
     /// Returns the diagnostics behind the error, rendered for a terminal. They may be empty.
     pub fn rendered(&self) -> &str {
@@ -68,7 +83,10 @@ pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Res
         if path.is_dir() || path.extension().is_some_and(|extension| extension == "json") {
             let file = if path.is_dir() { path.join("plan.json") } else { path.clone() };
             plans.push(
-                read_plan(&file).map_err(|reason| LoadError::Unreadable { path: file.clone(), reason })?,
+                read_plan(&file).map_err(|error| LoadError::Unreadable {
+                    path: file.clone(),
+                    reason: error.to_string(),
+                })?,
             );
             let file = std::path::absolute(file).map_err(|error| unreadable(error.to_string()))?;
             // People review the views that `aeepc build` wrote beside the plan, so the sandbox must not
@@ -100,28 +118,24 @@ pub fn load_with(paths: &[PathBuf], more: impl IntoIterator<Item = File>) -> Res
     Ok(Launch { plan, policy, controls: disk.paths_read, warnings })
 }
 
-fn read_plan(path: &Path) -> Result<Plan, String> {
+fn read_plan(path: &Path) -> Result<Plan, PlanError> {
     #[derive(Deserialize)]
     struct Version {
         format: u32,
     }
-    let bytes = read_at_most(path, MAX_PLAN_BYTES).map_err(|error| error.to_string())?;
+    let bytes = read_at_most(path, MAX_PLAN_BYTES)?;
     if bytes.len() > MAX_PLAN_BYTES {
-        return Err(format!("it is larger than {} MiB", MAX_PLAN_BYTES >> 20));
+        return Err(PlanError::TooLarge);
     }
-    let damaged = |error| format!("it is not a plan that `aeepc build` wrote ({error})");
     // An editor may have saved it with a byte-order mark.
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let Version { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    let Version { format } = serde_json::from_slice(bytes)?;
     if !(1..=FORMAT).contains(&format) {
-        return Err(format!(
-            "it has format {format}, and this release reads formats 1 to {FORMAT}; install a newer aee"
-        ));
+        return Err(PlanError::UnknownFormat(format));
     }
-    let mut plan: Plan = serde_json::from_slice(bytes).map_err(damaged)?;
+    let mut plan: Plan = serde_json::from_slice(bytes)?;
     if plan.architecture != Architecture::NATIVE {
-        let (built, here) = (plan.architecture.name(), Architecture::NATIVE.name());
-        return Err(format!("it was built for {built}; build it again with --arch {here}"));
+        return Err(PlanError::OtherArchitecture(plan.architecture));
     }
     // A plan that needs no migration keeps its format, so that its hash stays that of the stored file.
     if format < FIRST_FORMAT_WITH_UNLESS && aee_plan::migrate_file_rules(&mut plan.files.rules) {

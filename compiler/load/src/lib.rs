@@ -11,7 +11,7 @@ mod places;
 pub mod render;
 mod rules;
 
-pub use ceiling::{HostFilesystem, hold_within};
+pub use ceiling::{HostFilesystem, UnresolvedLinks, hold_within};
 pub use compile::{Compiled, compile, compile_text};
 pub use difference::{Difference, NamedPolicy, widening_diagnostics};
 pub use disk::{Disk, base_name, read_at_most, replace_file};

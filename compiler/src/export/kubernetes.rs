@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 use yaml_rust2::{Yaml, YamlEmitter};
 
-use super::LossRecorder;
+use super::{ExportError, LossRecorder};
 use crate::arguments::ExportArgs;
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 
@@ -30,7 +30,7 @@ pub fn manifests(
     mut plan: Plan,
     command: &[String],
     recorder: &mut LossRecorder<'_>,
-) -> Result<String, String> {
+) -> Result<String, ExportError> {
     let name = &args.name;
     let labels = json!({ "app.kubernetes.io/name": args.name });
     let object = |version: &str, kind: &str, key: &str, body: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "labels": labels }, key: body });
@@ -42,9 +42,9 @@ pub fn manifests(
         rule.devices = vec![aee_plan::Gpu::All];
         rule.except = Vec::new();
     }
-    let plan = serde_json::to_string(&plan).map_err(|error| error.to_string())?;
+    let plan = serde_json::to_string(&plan)?;
     if plan.len() > MAX_CONFIG_MAP_BYTES {
-        return Err("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules".to_owned());
+        return Err(ExportError::PlanTooLarge);
     }
     let network = json!({ "podSelector": { "matchLabels": labels }, "policyTypes": ["Ingress", "Egress"], "egress": egress(recorder.policy) });
     for rule in &recorder.policy.rules {
@@ -67,9 +67,9 @@ pub fn manifests(
     objects.iter().map(yaml).collect()
 }
 
-fn yaml(object: &Value) -> Result<String, String> {
+fn yaml(object: &Value) -> Result<String, ExportError> {
     let mut text = String::new();
-    YamlEmitter::new(&mut text).dump(&to_yaml(object)).map_err(|error| error.to_string())?;
+    YamlEmitter::new(&mut text).dump(&to_yaml(object))?;
     Ok(text + "\n")
 }
 

@@ -17,6 +17,25 @@ use crate::arguments::{ExportArgs, Target};
 use crate::losses::{LossKind, Losses};
 use aee_load::first_line;
 
+/// Why a policy cannot be exported.
+#[derive(Debug, thiserror::Error)]
+pub enum ExportError {
+    #[error("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules")]
+    PlanTooLarge,
+    #[error("the file rules need more than {limit} mounts; name whole directories")]
+    TooManyMounts { limit: usize },
+    #[error("the patterns reach more than {limit} files; narrow them")]
+    TooManyFiles { limit: usize },
+    #[error("{} is not valid UTF-8; rename it", .0.display())]
+    PathNotUtf8(PathBuf),
+    #[error("an OCI configuration binds this host's files, so make it on Linux")]
+    NotLinux,
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Yaml(#[from] yaml_rust2::EmitError),
+}
+
 /// Collects an export's losses, each at the policy's line that it concerns.
 struct LossRecorder<'a> {
     policy: &'a Policy,
@@ -29,7 +48,7 @@ pub fn convert(
     (policy, sources): (&Policy, &[PathBuf]),
     plan: Plan,
     places: &Places,
-) -> Result<(String, Losses), String> {
+) -> Result<(String, Losses), ExportError> {
     let mut recorder = LossRecorder { policy, losses: Losses::default() };
     let command = if args.command.is_empty() { &["sh".to_owned()] } else { args.command.as_slice() };
     let text = match args.to {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use aee_lang::{Decision, Effect, Evaluator, FileAction, Places, Policy, Request};
 
+use super::ExportError;
 use super::walk::{MatchedPaths, matching_paths};
 use aee_load::{absolute_pattern, file_deny};
 
@@ -66,7 +67,7 @@ impl AccessEvaluator<'_> {
 }
 
 /// Works out the mounts that give the policy's file access on this host.
-pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
+pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, ExportError> {
     let (MatchedPaths { paths, unreadable }, private) = matching_paths(policy, places)?;
     let usable = paths.iter().filter(|path| !path.starts_with("/proc") && !is_usual_device(path));
     let named: Vec<_> = usable.filter_map(|path| Some((path, path.canonicalize().ok()?))).collect();
@@ -113,7 +114,7 @@ pub fn layout(policy: &Policy, places: &Places) -> Result<Layout, String> {
         layout.refused.push((path, "there is no directory to cover; make it, and export again"));
     }
     if layout.mounts.len() > MAX_MOUNTS {
-        return Err(format!("the file rules need more than {MAX_MOUNTS} mounts; name whole directories"));
+        return Err(ExportError::TooManyMounts { limit: MAX_MOUNTS });
     }
     Ok(layout)
 }

@@ -13,7 +13,7 @@ use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Layout, Mount};
-use super::{LossRecorder, seccomp};
+use super::{ExportError, LossRecorder, seccomp};
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 use aee_load::{absolute_pattern, as_file_deny, file_deny};
 
@@ -27,7 +27,7 @@ pub fn configuration(
     sources: &[PathBuf],
     command: &[String],
     recorder: &mut LossRecorder<'_>,
-) -> Result<Value, String> {
+) -> Result<Value, ExportError> {
     let layout = mounts::layout(&with_controls(recorder.policy, places, sources), places)?;
     note_file_and_rule_losses(&layout, places, recorder);
     let (mounts, read_only) = mount_entries(&layout)?;
@@ -75,7 +75,7 @@ fn note_file_and_rule_losses(layout: &Layout, places: &Places, recorder: &mut Lo
 }
 
 /// Returns the entries of `mounts`, and the paths that the runtime makes read-only after mounting them.
-fn mount_entries(layout: &Layout) -> Result<(Vec<Value>, Vec<&str>), String> {
+fn mount_entries(layout: &Layout) -> Result<(Vec<Value>, Vec<&str>), ExportError> {
     let system = |at: &str, kind: &str, options: &[&str]| json!({ "destination": at, "type": kind, "source": kind, "options": options });
     let mut mounts = vec![
         system("/proc", "proc", &["nosuid", "noexec", "nodev"]),
@@ -84,7 +84,7 @@ fn mount_entries(layout: &Layout) -> Result<(Vec<Value>, Vec<&str>), String> {
     ];
     let mut read_only = vec!["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
     for (path, mount) in &layout.mounts {
-        let at = path.to_str().ok_or(format!("{} is not valid UTF-8; rename it", path.display()))?;
+        let at = path.to_str().ok_or_else(|| ExportError::PathNotUtf8(path.clone()))?;
         let bind = |source: &Path, options: Vec<&str>| json!({ "destination": at, "type": "bind", "source": source.to_str(), "options": options });
         mounts.push(match mount {
             Mount::Private { exec } => {
@@ -124,7 +124,7 @@ fn linux_section(
     plan: &Plan,
     read_only: &[&str],
     recorder: &mut LossRecorder<'_>,
-) -> Result<Map<String, Value>, String> {
+) -> Result<Map<String, Value>, ExportError> {
     let (user, group) = effective_ids()?;
     let namespaces =
         ["pid", "network", "ipc", "uts", "mount"].into_iter().chain((user != 0).then_some("user"));
@@ -187,14 +187,12 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
 }
 
 /// Returns this process's effective user and group IDs.
-fn effective_ids() -> Result<(u32, u32), String> {
+fn effective_ids() -> Result<(u32, u32), ExportError> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let id = |key: &str| {
         status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse().ok())
     };
-    id("Uid:")
-        .zip(id("Gid:"))
-        .ok_or("an OCI configuration binds this host's files, so make it on Linux".to_owned())
+    id("Uid:").zip(id("Gid:")).ok_or(ExportError::NotLinux)
 }
 
 /// Returns the container's variables. Only those of the caller's that `std.base` passes go into the file,

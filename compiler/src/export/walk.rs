@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use aee_lang::{FileAction, Kind, PathPattern, Places, Policy, Segment};
 
+use super::ExportError;
+
 const MAX_ENTRIES: usize = 2_000_000;
 
 /// The result of the walk.
@@ -19,7 +21,7 @@ pub struct MatchedPaths {
 }
 
 /// Returns the paths that file rules name, and then the `private` and `cache` directories.
-pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths, Vec<PathBuf>), String> {
+pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths, Vec<PathBuf>), ExportError> {
     // For each literal prefix, the rest of each pattern that starts there.
     let mut starts = BTreeMap::<PathBuf, BTreeSet<&[Segment]>>::new();
     let mut private = Vec::new();
@@ -61,9 +63,7 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
             found.unreadable.extend(path.canonicalize());
         }
         for entry in entries.into_iter().flatten().flatten().flatten() {
-            left = left
-                .checked_sub(1)
-                .ok_or(format!("the patterns reach more than {MAX_ENTRIES} files; narrow them"))?;
+            left = left.checked_sub(1).ok_or(ExportError::TooManyFiles { limit: MAX_ENTRIES })?;
             let name = entry.file_name();
             let is_directory = entry.file_type().is_ok_and(|kind| kind.is_dir());
             let mut next: BTreeSet<_> = patterns

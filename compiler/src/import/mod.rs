@@ -42,6 +42,8 @@ pub enum Tool {
 }
 
 /// Why a file cannot be imported, and the line at fault.
+#[derive(Debug, thiserror::Error)]
+#[error("{line}: {message}")]
 pub struct Malformed {
     pub line: usize,
     pub message: String,

@@ -27,6 +27,19 @@ const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
 /// At most this many of the project's `.env` files get an `expect` line.
 const MAX_ENV_FILE_TESTS: usize = 5;
 
+/// Why `init` wrote no policy.
+#[derive(Debug, thiserror::Error)]
+pub enum InitError {
+    #[error("{} is there already, and init never overwrites; move it away first", .0.display())]
+    AlreadyExists(PathBuf),
+    #[error("cannot use {} as a project: {error}", directory.display())]
+    UnreadableProject { directory: PathBuf, error: std::io::Error },
+    #[error("cannot use {} as a project: it holds your whole home; change to a project's directory", .0.display())]
+    HoldsHome(PathBuf),
+    #[error("cannot write {}: {error}", path.display())]
+    Unwritable { path: PathBuf, error: std::io::Error },
+}
+
 /// What `init` wrote.
 pub struct WrittenPolicy {
     pub path: PathBuf,
@@ -44,12 +57,10 @@ struct StarterPolicy {
 }
 
 /// Writes `policy.aee` in `directory`. It never overwrites a file.
-pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, String> {
+pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, InitError> {
     let path = if directory == Path::new(".") { "policy.aee".into() } else { directory.join("policy.aee") };
-    let refusal =
-        || format!("{} is there already, and init never overwrites; move it away first", path.display());
     if path.symlink_metadata().is_ok() {
-        return Err(refusal());
+        return Err(InitError::AlreadyExists(path));
     }
     let project = Project::find(directory, offline)?;
     let head = "aee 1\n\n# Written by `aeepc init`. Everything is denied unless a rule allows it.\n\
@@ -75,12 +86,12 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, String> {
     write_expectations(&project, &policy, &history, &mut starter);
 
     let created = std::fs::File::create_new(&path).map_err(|error| match error.kind() {
-        std::io::ErrorKind::AlreadyExists => refusal(),
-        _ => format!("cannot write {}: {error}", path.display()),
+        std::io::ErrorKind::AlreadyExists => InitError::AlreadyExists(path.clone()),
+        _ => InitError::Unwritable { path: path.clone(), error },
     });
     created?.write_all(starter.draft.finish().as_bytes()).map_err(|error| {
         let _ = std::fs::remove_file(&path);
-        format!("cannot write {}: {error}", path.display())
+        InitError::Unwritable { path: path.clone(), error }
     })?;
     Ok(WrittenPolicy { path, rules: starter.draft.rules, undecided: starter.draft.undecided, history })
 }

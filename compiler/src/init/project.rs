@@ -11,6 +11,7 @@ use aee_plan::{RegistryKind, quote};
 use aee_registries::{Lock, MAX_TABLE_BYTES};
 use url::Url;
 
+use super::InitError;
 use aee_draft::secrets::{TOKEN_MARK, without_tokens};
 
 const MAX_DEPTH: usize = 3;
@@ -42,15 +43,13 @@ pub struct Project {
 
 impl Project {
     /// Lists the files of the project in `directory`, which must not contain the home.
-    pub fn find(directory: &Path, offline: bool) -> Result<Self, String> {
-        let unusable = |reason: &dyn std::fmt::Display| {
-            format!("cannot use {} as a project: {reason}", directory.display())
-        };
-        let places = aee_load::places(Some(directory)).map_err(|error| unusable(&error))?;
+    pub fn find(directory: &Path, offline: bool) -> Result<Self, InitError> {
+        let unreadable = |error| InitError::UnreadableProject { directory: directory.to_owned(), error };
+        let places = aee_load::places(Some(directory)).map_err(unreadable)?;
         let (top, home) = (PathBuf::from(&places.workspace), PathBuf::from(&places.home));
-        top.read_dir().map_err(|error| unusable(&error))?;
+        top.read_dir().map_err(unreadable)?;
         if home.starts_with(&top) {
-            return Err(unusable(&"it holds your whole home; change to a project's directory"));
+            return Err(InitError::HoldsHome(directory.to_owned()));
         }
         let mut waiting = VecDeque::from([(top.clone(), 1)]);
         let mut files = Vec::new();
