@@ -162,7 +162,7 @@ fn check_writable(path: &Path) -> Result<(), Error> {
 
 /// Prints a message on standard error, made safe for a terminal.
 fn say(text: &str) {
-    let _ = writeln!(io::stderr(), "aee-bench: {}", aee_load::render::safe(text));
+    let _ = writeln!(io::stderr(), "aee-bench: {}", aee_load::render::terminal_safe(text));
 }
 
 /// Returns the directory of this executable, where `aee-shim` is expected too.

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
-use aee_load::{Host, Launch, LoadError, hold_within, load_for_launch};
+use aee_load::{HostFilesystem, Launch, LoadError, hold_within, load_for_launch};
 use aee_plan::Plan;
 use aee_supervisor::{Isolation, Reloaded};
 
@@ -30,8 +30,10 @@ impl Loader {
             places.repository =
                 found.repository.directories().iter().map(|path| path.to_string_lossy().into()).collect();
         }
-        let reached =
-            |plan: &Plan| aee_files::through_links(&plan.files, &found).map_err(|error| error.to_string());
+        let reached = |plan: &Plan| {
+            aee_files::through_links(&plan.files, &found)
+                .map_err(|error| aee_load::UnresolvedLinks(error.to_string()))
+        };
         let fault = OnceCell::new();
         let resolve = |path: &Path| {
             let resolved = aee_files::resolve(path);
@@ -40,7 +42,8 @@ impl Loader {
             }
             resolved.path
         };
-        let held = hold_within(launch, ceiling, &Host { places, reached: &reached, resolve: &resolve })?;
+        let held =
+            hold_within(launch, ceiling, &HostFilesystem { places, reached: &reached, resolve: &resolve })?;
         // A link that could not be read may lead outside the ceiling.
         fault.get().map_or(Ok(held), |fault| Err(unknown(fault.to_string())))
     }

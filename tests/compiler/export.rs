@@ -42,6 +42,18 @@ fn runc_holds_the_file_rules() {
 }
 
 #[test]
+fn export_asks_the_users_git_and_never_one_in_the_workspace() {
+    needs!("git");
+    let lab = Lab::repository("mkdir own-hooks").file("bin/git", "#!/bin/sh\ntouch ~/ran");
+    lab.write("policy.aee", "aee 1\nuse std.agent\n").unwrap();
+    lab.host("git config core.hooksPath own-hooks; chmod +x bin/git");
+    let exported = lab.host("PATH=$PWD/bin:$PATH aeepc export --to oci policy.aee -- true");
+    assert!(exported.contains("own-hooks") && !lab.has("../ran"));
+    lab.host("PATH=$PWD/bin:$PATH git");
+    assert!(lab.has("../ran"), "control");
+}
+
+#[test]
 fn runc_holds_a_deny_under_every_name_that_a_file_has() {
     needs!("runc");
     let lab = Lab::repository(

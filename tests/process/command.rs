@@ -231,7 +231,7 @@ fn a_plan_that_is_damaged_newer_or_for_another_processor_is_refused() {
     let build = "aeepc build ../../policy.aee -o out";
     for (change, reason) in [
         (format!("{build} --arch {other}"), "was built for"),
-        (format!("{build} && sed -i 's/\"format\": 1/\"format\": 99/' out/plan.json"), "format 99"),
+        (format!("{build} && sed -i 's/\"format\": [0-9]*/\"format\": 99/' out/plan.json"), "format 99"),
         (format!("{build} && truncate -s 500 out/plan.json"), "not a plan"),
         (format!("{build} && sed -i 's/\"limits\"/\"future\": 1, &/' out/plan.json"), "not a plan"),
     ] {

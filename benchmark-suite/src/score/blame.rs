@@ -84,7 +84,7 @@ impl<'a> Blame<'a> {
     fn line(&self, origin: &Origin) -> PolicyLine {
         let text = |origin: &Origin| {
             let source = self.policy.sources.get(origin.source);
-            aee_load::render::safe(
+            aee_load::render::terminal_safe(
                 source.map_or("", |source| source.slice(source.line_span(origin.span.start))).trim(),
             )
         };

@@ -27,7 +27,7 @@ impl Tables {
             writeln!(io::stdout(), "{title:<44} {}", R::COLUMNS)?;
         }
         for row in &rows {
-            writeln!(io::stdout(), "  {}", aee_load::render::safe(&row.to_string()))?;
+            writeln!(io::stdout(), "  {}", aee_load::render::terminal_safe(&row.to_string()))?;
         }
         self.0.insert(key.to_owned(), serde_json::to_value(rows)?);
         Ok(())

@@ -162,7 +162,9 @@ impl TrialRunner<'_> {
             let stderr = String::from_utf8_lossy(&trial.stderr);
             return Err(io::Error::other(format!("this host cannot hold a trial: {stderr}")));
         }
-        Ok(trial.record("version").and_then(|text| Some(aee_load::render::safe(text.lines().next()?.trim()))))
+        Ok(trial
+            .record("version")
+            .and_then(|text| Some(aee_load::render::terminal_safe(text.lines().next()?.trim()))))
     }
 }
 

@@ -132,5 +132,5 @@ fn excerpt(bytes: &[u8]) -> String {
             format!("{}\n[...]\n{}", String::from_iter(start), String::from_iter(end))
         }
     };
-    aee_load::render::safe(shown.trim_end())
+    aee_load::render::terminal_safe(shown.trim_end())
 }

@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aee_compare::Way;
+use aee_compare::WideningKind;
 use aee_lang::{Effect, Kind, PathPattern, Places, Policy, Segment};
 use aee_plan::{Architecture, FileRule, Plan};
 
@@ -55,7 +55,8 @@ pub fn hold_within(
     let mut difference = Difference::between(&outer_policy, &inner_policy, &host.places);
     // A name that could resolve to a denied address is no reason to refuse: the plan gains that deny.
     let can_be_added = |widening: &mut aee_compare::Widening<'_>| {
-        widening.way == Way::Resolved && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
+        widening.kind == WideningKind::Resolved
+            && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
     };
     let denies: Vec<_> = difference
         .widenings

@@ -2,7 +2,7 @@
 //!
 //! Text and diagnostics show only the first few findings that come from the same rules. JSON has them all.
 
-use aee_compare::{MAX_FOUND, Way, Widening};
+use aee_compare::{MAX_FOUND, Widening, WideningKind};
 use aee_lang::{Code, Diagnostic, Places, Policy, Rule};
 use serde_json::{Value, json};
 
@@ -46,12 +46,14 @@ impl<'a> Difference<'a> {
     /// Returns the finding's `kind` for JSON, and the words that follow its subject in a sentence.
     fn describe(&self, widening: &Widening<'_>) -> (&'static str, String) {
         let other = self.narrower.name;
-        match widening.way {
-            Way::Allowed if widening.confirmed => ("request", format!("is allowed, and {other} denies it")),
-            Way::Allowed => {
+        match widening.kind {
+            WideningKind::Allowed if widening.confirmed => {
+                ("request", format!("is allowed, and {other} denies it"))
+            }
+            WideningKind::Allowed => {
                 ("request", format!("may be allowed where {other} denies it, by a part that this leaves out"))
             }
-            Way::Excused(kind) => {
+            WideningKind::Excused(kind) => {
                 let word = match kind {
                     aee_lang::Unless::New => "new",
                     aee_lang::Unless::Harmless => "harmless",
@@ -59,37 +61,49 @@ impl<'a> Difference<'a> {
                 };
                 ("unless", format!("passes if it is `{word}`, and under {other} it does not"))
             }
-            Way::Harmful => ("harmful", format!("may make git run a command, and {other} refuses that")),
-            Way::Unasked => ("approval", format!("needs no approval, and under {other} it does")),
-            Way::SecretSent => ("secret", format!("carries a secret that {other} does not send there")),
-            Way::AnyCredential => (
+            WideningKind::Harmful => {
+                ("harmful", format!("may make git run a command, and {other} refuses that"))
+            }
+            WideningKind::Unasked => ("approval", format!("needs no approval, and under {other} it does")),
+            WideningKind::SecretSent => {
+                ("secret", format!("carries a secret that {other} does not send there"))
+            }
+            WideningKind::AnyCredential => (
                 "credential",
                 format!("may carry anyone's credential, and under {other} only its own secret"),
             ),
-            Way::Trusted => ("trusted", format!("is `trusted`, and in {other} it is not")),
-            Way::Optional => {
+            WideningKind::Trusted => ("trusted", format!("is `trusted`, and in {other} it is not")),
+            WideningKind::Optional => {
                 ("optional", format!("is restricted only by an `optional` rule, and {other} insists"))
             }
-            Way::Diverted => ("route", format!("no longer goes where {other} routes it")),
-            Way::Routed => {
+            WideningKind::Diverted => ("route", format!("no longer goes where {other} routes it")),
+            WideningKind::Routed => {
                 ("route", format!("is where a route sends prompts, and {other} does not send them there"))
             }
-            Way::Uncounted => {
+            WideningKind::Uncounted => {
                 ("limit", format!("has no `model` rule, so it escapes the `limit tokens` of {other}"))
             }
-            Way::Beside => ("beside", format!("passes, and under {other} it does not")),
-            Way::Executable => ("executable", format!("can hold programs, and under {other} it cannot")),
-            Way::Downloads => ("downloads", format!("is a place for downloads that {other} does not open")),
-            Way::Resolved => {
+            WideningKind::Beside => ("beside", format!("passes, and under {other} it does not")),
+            WideningKind::Executable => {
+                ("executable", format!("can hold programs, and under {other} it cannot"))
+            }
+            WideningKind::Downloads => {
+                ("downloads", format!("is a place for downloads that {other} does not open"))
+            }
+            WideningKind::Resolved => {
                 ("address", format!("is allowed if the name resolves there, and {other} denies that address"))
             }
-            Way::Limit if widening.wider.is_none() => ("limit", format!("is missing, and {other} has it")),
-            Way::Limit => ("limit", format!("is looser than the limit of {other}")),
-            Way::SecretRead => ("secret_source", format!("reads a secret that {other} does not")),
-            Way::Exposed => ("exposed", format!("shows the host's own value, which {other} keeps outside")),
-            Way::Kept => ("cache", format!("outlasts the run, and under {other} nothing does")),
-            Way::Others => ("others", format!("there are more: the search stops at {MAX_FOUND}")),
-            Way::TooComplex => (
+            WideningKind::Limit if widening.wider.is_none() => {
+                ("limit", format!("is missing, and {other} has it"))
+            }
+            WideningKind::Limit => ("limit", format!("is looser than the limit of {other}")),
+            WideningKind::SecretRead => ("secret_source", format!("reads a secret that {other} does not")),
+            WideningKind::Exposed => {
+                ("exposed", format!("shows the host's own value, which {other} keeps outside"))
+            }
+            WideningKind::Kept => ("cache", format!("outlasts the run, and under {other} nothing does")),
+            WideningKind::Others => ("others", format!("there are more: the search stops at {MAX_FOUND}")),
+            WideningKind::TooComplex => (
                 "too_complex",
                 "these patterns take too much work to compare, so they count as permitting more".into(),
             ),
@@ -123,7 +137,7 @@ impl<'a> Difference<'a> {
     fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
         let origins = |widening: &Widening<'a>| {
             let narrower = widening.narrower.map(|rule| self.narrower.policy.written(&rule.origin));
-            (widening.way, widening.wider.map(|rule| self.wider.policy.written(&rule.origin)), narrower)
+            (widening.kind, widening.wider.map(|rule| self.wider.policy.written(&rule.origin)), narrower)
         };
         self.widenings.chunk_by(move |widening, next| origins(widening) == origins(next)).flat_map(|alike| {
             let rest = |position| if position + 1 == MAX_ALIKE { alike.len() - MAX_ALIKE } else { 0 };
@@ -144,7 +158,7 @@ impl<'a> Difference<'a> {
                 "{mark} {}",
                 if widening.subject.is_empty() { "..." } else { &widening.subject }
             ));
-            let is_plain = widening.way == Way::Allowed && widening.confirmed;
+            let is_plain = widening.kind == WideningKind::Allowed && widening.confirmed;
             if !is_plain {
                 lines.push(format!("    {}", self.describe(widening).1));
             }
@@ -161,8 +175,10 @@ impl<'a> Difference<'a> {
         let diagnostic = |(widening, unshown): (&Widening<'_>, usize)| {
             let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
             let at = widening.wider.map(|rule| self.wider.policy.written(&rule.origin));
-            let remedy = match (widening.way, widening.narrower) {
-                (Way::TooComplex, _) => "use fewer wildcards in this rule, and in those that overlap it",
+            let remedy = match (widening.kind, widening.narrower) {
+                (WideningKind::TooComplex, _) => {
+                    "use fewer wildcards in this rule, and in those that overlap it"
+                }
                 (_, Some(_)) => "add that restriction here too, or narrow the rule",
                 _ => "remove or narrow the rule",
             };

@@ -1,6 +1,6 @@
 //! Adds to a compiled policy the warnings of `aeepc check`, and the results of its `expect` lines.
 
-use aee_compare::Dead;
+use aee_compare::DeadRule;
 use aee_lang::{Code, Diagnostic, Effect, Evaluator, Places, Policy};
 use aee_load::{Compiled, first_line};
 
@@ -27,7 +27,7 @@ pub fn review(compiled: Compiled, places: &Places) -> Compiled {
     Compiled { policy, diagnostics, plan }
 }
 
-fn never_applies(policy: &Policy, Dead { rule, example, denial }: &Dead<'_>) -> Diagnostic {
+fn never_applies(policy: &Policy, DeadRule { rule, example, denial }: &DeadRule<'_>) -> Diagnostic {
     let (message, help) = match (example, denial) {
         (Some(example), Some(denial)) => (
             format!("this can never allow {example}, nor anything else of that target: a `deny` always wins"),

@@ -4,9 +4,9 @@
 //! No shim runs in the container, so it has no network, and rules that need the broker or the gateway are
 //! listed as losses.
 
+use aee_review::programs::command_outside;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use aee_lang::{Effect, Evaluator, FileAction, Kind, Limit, Places, Policy, Request, Rule};
 use aee_plan::{Plan, Resource};
@@ -165,10 +165,12 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
             absolute_pattern(&Path::new(&places.workspace).join(".git").join(name), &[]),
         );
         let decision = Evaluator::new(policy, places.clone()).decide(&inside);
-        let output = (decision.effect == Effect::Deny)
-            .then(|| Command::new("git").args(words).current_dir(&places.workspace).output().ok());
-        output
-            .flatten()
+        if decision.effect != Effect::Deny {
+            return String::new();
+        }
+        let workspace = Path::new(&places.workspace);
+        command_outside(workspace, "git")
+            .and_then(|mut git| git.args(words).current_dir(workspace).output().ok())
             .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
             .unwrap_or_default()
     };

@@ -58,7 +58,7 @@ pub fn write<'a>(
     let lacking = wanted
         .filter(|(name, _)| !kept_outside.contains(name) && !given.allows(&format!("env {}", quote(name))));
     let (secret, plain): (BTreeSet<_>, BTreeSet<_>) =
-        lacking.partition(|(name, value)| secrets::is_variable(name, value));
+        lacking.partition(|(name, value)| secrets::is_secret_variable(name, value));
     draft.list("allow env", plain.iter().map(|(name, _)| quote(name)));
     for (name, _) in secret {
         draft.offer(format!("allow env {}", quote(&name)), "may be a secret; a `secret` keeps one outside");

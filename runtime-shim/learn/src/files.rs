@@ -196,7 +196,7 @@ impl Used {
             .cloned()
             .chain(unused)
             .chain(outside.filter(|path| !sorter.is_in_secret(path)));
-        let hidden = hidden.chain(sorter.offers.keys().filter(|path| secrets::is_file(path)).cloned());
+        let hidden = hidden.chain(sorter.offers.keys().filter(|path| secrets::is_secret_file(path)).cloned());
         draft.list(
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
@@ -273,7 +273,7 @@ impl Sorter<'_> {
             TEMPORARY.iter().any(|own| path == Path::new(own)) || path.starts_with(&places.home)
         };
         let place = path.ancestors().find(|above| self.secrets.contains(*above));
-        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_file(path))) {
+        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_secret_file(path))) {
             return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
         } else if lacking.contains(Access::SOCKET) && made.is_none() {
             return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");

@@ -7,7 +7,7 @@ use std::fmt;
 
 use aee_lang::{Effect, Kind, Policy};
 use aee_plan::printable;
-use aee_review::History;
+use aee_review::DeniedFilesInGit;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ pub struct Findings {
     unprobed: Vec<UnprobedRule>,
     /// The directories that had too many entries to walk in full.
     cut_short: Vec<String>,
-    history: History,
+    history: DeniedFilesInGit,
 }
 
 /// One probe, with the effect that the policy gives it and the effect that it had.
@@ -46,7 +46,7 @@ impl Findings {
     pub(crate) fn new<'a>(
         policy: &Policy,
         cut_short: Vec<String>,
-        history: History,
+        history: DeniedFilesInGit,
         results: impl Iterator<Item = (&'a Probe<'a>, ProbeResult)>,
     ) -> Self {
         let finding = |(Probe { request, decision, attempt }, found): (&Probe<'_>, ProbeResult)| Finding {

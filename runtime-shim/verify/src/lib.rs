@@ -75,7 +75,7 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
             "not verified: the sandbox ended with status {status} after {made} of {all} probes"
         )));
     }
-    let history = aee_review::History::search(policy, &places);
+    let history = aee_review::DeniedFilesInGit::search(policy, &places);
     Ok(Findings::new(policy, cut_short, history, probes.iter().zip(found.into_iter().map(ProbeResult::from))))
 }
 
