@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use aee_plan::Origin;
 use tokio::sync::oneshot;
 
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::{Event, lock};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const APPROVAL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_WAITING: usize = 32;
 /// One question shows every part that it would let through.
-const MAX_PARTS: usize = 20;
+const MAX_OPERATIONS: usize = 20;
 const MAX_DETAIL_CHARS: usize = 2000;
 
 #[derive(Clone)]
@@ -34,14 +34,17 @@ impl Question {
     }
 
     /// `None` if nothing is held.
-    pub(crate) fn about(held: &[(Operation, &Origin)], head: Option<&Head>) -> Result<Option<Self>, String> {
+    pub(crate) fn about(
+        held: &[(Operation, &Origin)],
+        head: Option<&RequestHead>,
+    ) -> Result<Option<Self>, String> {
         let Some((_, rule)) = held.first() else { return Ok(None) };
-        if held.len() > MAX_PARTS {
-            return Err(format!("more than {MAX_PARTS} of its parts need approval; send fewer at once"));
+        if held.len() > MAX_OPERATIONS {
+            return Err(format!("more than {MAX_OPERATIONS} of its parts need approval; send fewer at once"));
         }
-        let parts = || held.iter().map(|(part, _)| part);
-        let values = parts().filter(|part| !part.values.is_empty());
-        let values = values.filter_map(|part| serde_json::to_string(&part.values).ok());
+        let operations = || held.iter().map(|(operation, _)| operation);
+        let values = operations().filter(|operation| !operation.values.is_empty());
+        let values = values.filter_map(|operation| serde_json::to_string(&operation.values).ok());
         let query = head.and_then(|head| head.query.as_ref()).map(|query| format!("?{query}"));
         let size =
             head.and_then(|head| match head.size {
@@ -55,17 +58,17 @@ impl Question {
         if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL_CHARS) {
             detail.replace_range(end.., &format!(" ... and {} more bytes", detail.len() - end));
         }
-        let is_download = parts().all(|part| part.service.row().is_download);
-        let request = parts().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+        let is_download = operations().all(|operation| operation.service.row().is_download);
+        let request = operations().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
         Ok(Some(Self { detail, is_download, ..Self::new(request, rule) }))
     }
 }
 
 #[derive(Default)]
-pub struct Approvals(Mutex<Queue>);
+pub struct Approvals(Mutex<ApprovalQueue>);
 
 #[derive(Default)]
-struct Queue {
+struct ApprovalQueue {
     last_id: u64,
     waiting: BTreeMap<u64, (Question, Instant, oneshot::Sender<bool>)>,
     downloads: HashMap<String, Instant>,
@@ -73,21 +76,21 @@ struct Queue {
 }
 
 /// Takes its question off the list, however the wait ends.
-struct Place<'a> {
+struct QueueEntry<'a> {
     approvals: &'a Approvals,
     id: u64,
     record: &'a (dyn Fn(&Event<'_>) -> bool + Sync),
 }
 
-impl Place<'_> {
-    fn leave(&self) -> Option<Question> {
+impl QueueEntry<'_> {
+    fn remove(&self) -> Option<Question> {
         lock(&self.approvals.0).waiting.remove(&self.id).map(|(question, ..)| question)
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
-        self.leave().iter().for_each(|question| _ = (self.record)(&Event::Withdrawn(self.id, question)));
+        self.remove().iter().for_each(|question| _ = (self.record)(&Event::Withdrawn(self.id, question)));
     }
 }
 
@@ -97,7 +100,7 @@ impl Approvals {
         let queue = lock(&self.0);
         let each = queue.waiting.iter();
         each.map(|(id, (question, since, _))| {
-            (*id, question.clone(), PATIENCE.saturating_sub(since.elapsed()))
+            (*id, question.clone(), APPROVAL_TIMEOUT.saturating_sub(since.elapsed()))
         })
         .collect()
     }
@@ -108,7 +111,7 @@ impl Approvals {
         let approved = decide(&question);
         if approved && question.is_download {
             let downloads = &mut lock(&self.0).downloads;
-            downloads.retain(|_, since| since.elapsed() < PATIENCE);
+            downloads.retain(|_, since| since.elapsed() < APPROVAL_TIMEOUT);
             downloads.insert(question.request, Instant::now());
         }
         waiter.send(approved).ok().map(|()| approved)
@@ -129,9 +132,10 @@ impl Approvals {
     ) -> Result<(), String> {
         const ENDED: &str = "the sandbox ended before it was approved";
         let (answer, answered) = oneshot::channel();
-        let place = {
+        let entry = {
             let mut queue = lock(&self.0);
-            if queue.downloads.get(&question.request).is_some_and(|since| since.elapsed() < PATIENCE) {
+            if queue.downloads.get(&question.request).is_some_and(|since| since.elapsed() < APPROVAL_TIMEOUT)
+            {
                 return Ok(());
             } else if queue.closed {
                 return Err(ENDED.to_owned());
@@ -141,18 +145,20 @@ impl Approvals {
             queue.last_id += 1;
             let id = queue.last_id;
             queue.waiting.insert(id, (question.clone(), Instant::now(), answer));
-            Place { approvals: self, id, record: &record }
+            QueueEntry { approvals: self, id, record: &record }
         };
-        if !record(&Event::Held(place.id, &question)) {
+        if !record(&Event::Held(entry.id, &question)) {
             return Err("it could not be written to the audit log".to_owned());
         }
-        let answer = tokio::time::timeout(PATIENCE, answered).await;
-        place.leave();
+        let answer = tokio::time::timeout(APPROVAL_TIMEOUT, answered).await;
+        entry.remove();
         match answer {
             Ok(Ok(true)) => Ok(()),
             Ok(Ok(false)) => Err("it needs approval, and was rejected".to_owned()),
             Ok(Err(_)) => Err(ENDED.to_owned()),
-            Err(_) => Err(format!("it needs approval, and none came in {} seconds", PATIENCE.as_secs())),
+            Err(_) => {
+                Err(format!("it needs approval, and none came in {} seconds", APPROVAL_TIMEOUT.as_secs()))
+            }
         }
     }
 }

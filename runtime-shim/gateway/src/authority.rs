@@ -40,11 +40,11 @@ impl Authority {
     }
 
     /// To serve as `host`, a name or an address.
-    pub(crate) fn server(&self, host: &str) -> io::Result<Arc<ServerConfig>> {
+    pub(crate) fn server_config(&self, host: &str) -> io::Result<Arc<ServerConfig>> {
         match self.leaves.get(host) {
             Some(config) => Ok(config),
             None => {
-                Ok(self.leaves.keep(host.to_owned(), Arc::new(self.issue(host).map_err(io::Error::other)?)))
+                Ok(self.leaves.insert(host.to_owned(), Arc::new(self.issue(host).map_err(io::Error::other)?)))
             }
         }
     }

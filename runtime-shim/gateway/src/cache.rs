@@ -12,18 +12,18 @@ const MAX_ENTRIES: usize = 1024;
 pub struct Cache<K, V> {
     /// With their weight in all.
     entries: Mutex<(HashMap<K, V>, usize)>,
-    room: usize,
+    capacity: usize,
 }
 
 impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
-        Self::larger_by(0)
+        Self::with_extra_capacity(0)
     }
 }
 
 impl<K, V> Cache<K, V> {
-    pub fn larger_by(count: usize) -> Self {
-        Self { entries: Mutex::default(), room: MAX_ENTRIES + count }
+    pub fn with_extra_capacity(count: usize) -> Self {
+        Self { entries: Mutex::default(), capacity: MAX_ENTRIES + count }
     }
 }
 
@@ -39,14 +39,14 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         *lock(&self.entries) = Default::default();
     }
 
-    pub fn keep(&self, key: K, value: V) -> V {
-        self.keep_weighing(key, value, 1)
+    pub fn insert(&self, key: K, value: V) -> V {
+        self.insert_weighted(key, value, 1)
     }
 
     /// It takes the room of `weight` entries. A full cache starts again from empty.
-    pub fn keep_weighing(&self, key: K, value: V, weight: usize) -> V {
+    pub fn insert_weighted(&self, key: K, value: V, weight: usize) -> V {
         let (entries, total) = &mut *lock(&self.entries);
-        if *total >= self.room {
+        if *total >= self.capacity {
             entries.clear();
             *total = 0;
         }

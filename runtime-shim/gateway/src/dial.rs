@@ -10,33 +10,33 @@ use std::sync::Mutex;
 use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Table, Verdict};
 
 use crate::location::Site;
-use crate::rules::OVERTAKEN;
-use crate::{Event, Question, Shared, lock};
+use crate::rules::DENIED_BY_RELOAD;
+use crate::{Event, NetworkRules, Question, lock};
 
 /// What the sandbox asked for.
-pub struct Target {
+pub struct DialTarget {
     pub protocol: Protocol,
     pub name: Option<String>,
     pub dialled: SocketAddr,
     pub caller: Option<Caller>,
     /// The connection is the gateway's own, for requests that were each allowed and recorded.
     pub inspected: bool,
-    pub history: Mutex<History>,
+    pub history: Mutex<ConnectionHistory>,
 }
 
 /// What later rules must allow too, for its connections to stay open.
 #[derive(Default)]
-pub struct History {
+pub struct ConnectionHistory {
     pub addresses: HashSet<IpAddr>,
     /// Asked of TLS, at an address.
     pub server_name: Option<String>,
     approved: bool,
 }
 
-impl Target {
-    pub fn new(protocol: Protocol, dialled: SocketAddr, shared: &Shared) -> Self {
+impl DialTarget {
+    pub fn new(protocol: Protocol, dialled: SocketAddr, rules: &NetworkRules) -> Self {
         let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
-        let name = shared.names.lock().ok().and_then(|names| names.name(dialled.ip()));
+        let name = rules.names.lock().ok().and_then(|names| names.name(dialled.ip()));
         Self { protocol, name, dialled, caller: None, inspected: false, history: Mutex::default() }
     }
 
@@ -65,46 +65,51 @@ impl Target {
 
     /// Records the verdict. A refusal is `PermissionDenied`. The list is empty only where the name
     /// is allowed, has no address here, and `proxied` says that a proxy will resolve it.
-    pub async fn admit(&self, shared: &Shared, proxied: bool) -> io::Result<Vec<SocketAddr>> {
+    pub async fn admit(&self, rules: &NetworkRules, proxied: bool) -> io::Result<Vec<SocketAddr>> {
         let (dial, port) = (self.dial(), self.dialled.port());
-        let table = if self.inspected { &shared.gates } else { &shared.table };
-        let is_overtaken = |dial| shared.newer().is_some_and(|newer| !self.passes(dial, &newer));
+        let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };
+        let is_denied_by_reload =
+            |dial| rules.newer().is_some_and(|newer| !self.is_allowed_without_asking(dial, &newer));
         let record = |dial, verdict: Verdict<'_>| {
-            if verdict.is_allowed() && is_overtaken(dial) {
-                shared.supervisor.record(&Event::Refused(dial, OVERTAKEN));
-                return Err(io::Error::new(io::ErrorKind::PermissionDenied, OVERTAKEN));
+            if verdict.is_allowed() && is_denied_by_reload(dial) {
+                rules.supervisor.record(&Event::Refused(dial, DENIED_BY_RELOAD));
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, DENIED_BY_RELOAD));
             }
             let recorded = (self.inspected && verdict.is_allowed())
-                || shared.supervisor.record(&Event::Decided(dial, verdict));
+                || rules.supervisor.record(&Event::Decided(dial, verdict));
             let refused = || {
                 io::Error::new(io::ErrorKind::PermissionDenied, "the policy denies the address of its host")
             };
             (recorded && verdict.is_allowed()).then_some(()).ok_or_else(refused)
         };
         let verdict = table.decide(dial);
-        if shared.supervisor.is_rehearsal() {
+        if rules.supervisor.is_rehearsal() {
             return record(dial, verdict).and(Err(io::Error::other("nothing is sent in a rehearsal")));
         }
-        let verdict = self.approve(dial, verdict, shared).await?;
-        let Some(name) = dial.name.filter(|_| verdict.is_allowed() && !is_overtaken(dial)) else {
+        let verdict = self.wait_for_approval(dial, verdict, rules).await?;
+        let Some(name) = dial.name.filter(|_| verdict.is_allowed() && !is_denied_by_reload(dial)) else {
             // A service on the host's localhost may listen on either address.
-            let twins = LOCALHOST
+            let other_loopbacks = LOCALHOST
                 .into_iter()
-                .filter(|twin| LOCALHOST.contains(&self.dialled.ip()) && *twin != self.dialled.ip());
-            let twins = twins.filter(|twin| {
-                let twin = Dial { address: Some((*twin, Scope::Local)), ..dial };
-                self.passes(twin, shared) && !is_overtaken(twin)
+                .filter(|loopback| LOCALHOST.contains(&self.dialled.ip()) && *loopback != self.dialled.ip());
+            let other_loopbacks = other_loopbacks.filter(|loopback| {
+                let loopback = Dial { address: Some((*loopback, Scope::Local)), ..dial };
+                self.is_allowed_without_asking(loopback, rules) && !is_denied_by_reload(loopback)
             });
-            return record(dial, verdict)
-                .map(|()| [self.dialled].into_iter().chain(twins.map(|twin| (twin, port).into())).collect());
+            return record(dial, verdict).map(|()| {
+                [self.dialled]
+                    .into_iter()
+                    .chain(other_loopbacks.map(|loopback| (loopback, port).into()))
+                    .collect()
+            });
         };
-        if let Ok(mut names) = shared.names.lock() {
-            names.keep(name);
+        if let Ok(mut names) = rules.names.lock() {
+            names.pin(name);
         }
         let resolved = match resolve(name, port).await {
             Ok(resolved) => resolved,
             Err(_) if proxied => {
-                check_unresolved(dial, table, shared)?;
+                check_unresolved(dial, table, rules)?;
                 return record(dial, verdict).map(|()| Vec::new());
             }
             Err(error) => return record(dial, verdict).and(Err(error)),
@@ -119,23 +124,26 @@ impl Target {
             .or(allowed.first())
             .or(refused.first())
             .ok_or(io::ErrorKind::NotFound)?;
-        let held = allowed.iter().map(|(dial, _)| *dial).find(|dial| shared.asking(*dial).is_some());
-        record(dial, self.approve(held.unwrap_or(dial), verdict, shared).await?)?;
-        let current = allowed.iter().filter(|(dial, _)| !is_overtaken(*dial));
+        let needing_approval =
+            allowed.iter().map(|(dial, _)| *dial).find(|dial| rules.ask_rule_for(*dial).is_some());
+        record(dial, self.wait_for_approval(needing_approval.unwrap_or(dial), verdict, rules).await?)?;
+        let current = allowed.iter().filter(|(dial, _)| !is_denied_by_reload(*dial));
         Ok(current.filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
     }
 
     /// Waits if an `ask` rule holds `dial`, and then gives that rule as the one that allows it.
-    async fn approve<'a>(
+    async fn wait_for_approval<'a>(
         &self,
         dial: Dial<'_>,
         verdict: Verdict<'a>,
-        shared: &'a Shared,
+        rules: &'a NetworkRules,
     ) -> io::Result<Verdict<'a>> {
-        let Some(rule) = shared.asking(dial).filter(|_| verdict.is_allowed()) else { return Ok(verdict) };
-        let each_request_was_asked = self.inspected && shared.asking(self.dial()).is_some();
+        let Some(rule) = rules.ask_rule_for(dial).filter(|_| verdict.is_allowed()) else {
+            return Ok(verdict);
+        };
+        let each_request_was_asked = self.inspected && rules.ask_rule_for(self.dial()).is_some();
         if !each_request_was_asked && !lock(&self.history).approved {
-            let (question, supervisor) = (Question::new(dial.to_string(), rule), &shared.supervisor);
+            let (question, supervisor) = (Question::new(dial.to_string(), rule), &rules.supervisor);
             if let Err(why) = supervisor.approvals().wait(question, |event| supervisor.record(event)).await {
                 supervisor.record(&Event::Unapproved(dial, rule, &why));
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
@@ -146,28 +154,33 @@ impl Target {
     }
 
     /// Whether other rules allow the connections that were made for it.
-    pub fn is_admitted(&self, shared: &Shared) -> bool {
-        let (dial, own) = (self.dial(), own_addresses().unwrap_or_default());
-        let at =
-            |address| Dial { address: Some((address, Scope::of(address, own.contains(&address)))), ..dial };
+    pub fn is_admitted(&self, rules: &NetworkRules) -> bool {
+        let (dial, host_addresses) = (self.dial(), interface_addresses().unwrap_or_default());
+        let at = |address| Dial {
+            address: Some((address, Scope::of(address, host_addresses.contains(&address)))),
+            ..dial
+        };
         let addresses = lock(&self.history).addresses.clone();
-        [dial].into_iter().chain(addresses.into_iter().map(at)).all(|dial| self.passes(dial, shared))
+        [dial]
+            .into_iter()
+            .chain(addresses.into_iter().map(at))
+            .all(|dial| self.is_allowed_without_asking(dial, rules))
     }
 
     /// With no further question.
-    fn passes(&self, dial: Dial<'_>, shared: &Shared) -> bool {
-        let table = if self.inspected { &shared.gates } else { &shared.table };
-        let each_request_is_asked = self.inspected && shared.asking(self.dial()).is_some();
+    fn is_allowed_without_asking(&self, dial: Dial<'_>, rules: &NetworkRules) -> bool {
+        let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };
+        let each_request_is_asked = self.inspected && rules.ask_rule_for(self.dial()).is_some();
         table.decide(dial).is_allowed()
-            && (shared.asking(dial).is_none() || each_request_is_asked || lock(&self.history).approved)
+            && (rules.ask_rule_for(dial).is_none() || each_request_is_asked || lock(&self.history).approved)
     }
 }
 
 /// Only the proxy will learn this name's address. So the connection is refused if a rule on addresses could bear on it.
-fn check_unresolved(dial: Dial<'_>, table: &Table, shared: &Shared) -> io::Result<()> {
-    let supervisor = &shared.supervisor;
-    let rules = [table, &shared.asks].into_iter().filter_map(|table| table.needing_address(dial));
-    let unenforced = match rules.min_by_key(|rule| rule.optional) {
+fn check_unresolved(dial: Dial<'_>, table: &Table, rules: &NetworkRules) -> io::Result<()> {
+    let supervisor = &rules.supervisor;
+    let address_rules = [table, &rules.ask_table].into_iter().filter_map(|table| table.needing_address(dial));
+    let unenforced = match address_rules.min_by_key(|rule| rule.optional) {
         Some(rule) if !rule.optional && !supervisor.is_best_effort() => {
             let why = format!(
                 "only the proxy can resolve that name, so its address cannot be checked against {rule}; to go on unchecked, mark that rule `optional`"
@@ -185,22 +198,22 @@ fn check_unresolved(dial: Dial<'_>, table: &Table, shared: &Shared) -> io::Resul
 }
 
 /// Says why a connection that was allowed could not be made.
-pub fn report(error: &io::Error, target: &Target, shared: &Shared) {
+pub fn report_unreachable(error: &io::Error, target: &DialTarget, rules: &NetworkRules) {
     if error.kind() != io::ErrorKind::PermissionDenied || error.raw_os_error().is_some() {
-        shared.supervisor.record(&Event::Unreachable(target.dial(), error));
+        rules.supervisor.record(&Event::Unreachable(target.dial(), error));
     }
 }
 
 async fn resolve(name: &str, port: u16) -> io::Result<Vec<(IpAddr, Scope)>> {
     // The lookup has a thread of its own, so the two overlap.
-    let (resolved, own) =
-        tokio::try_join!(biased; tokio::net::lookup_host((name, port)), async { own_addresses() })?;
+    let (resolved, host_addresses) =
+        tokio::try_join!(biased; tokio::net::lookup_host((name, port)), async { interface_addresses() })?;
     Ok(resolved
         .map(|found| found.ip().to_canonical())
-        .map(|address| (address, Scope::of(address, own.contains(&address))))
+        .map(|address| (address, Scope::of(address, host_addresses.contains(&address))))
         .collect())
 }
 
-fn own_addresses() -> io::Result<Vec<IpAddr>> {
+fn interface_addresses() -> io::Result<Vec<IpAddr>> {
     Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
 }

@@ -7,21 +7,21 @@ use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use tokio::net::UdpSocket;
 
-use crate::Shared;
+use crate::NetworkRules;
 
 const TTL_SECONDS: u32 = 60;
 
-pub async fn serve(socket: UdpSocket, shared: Arc<Shared>) {
+pub async fn serve(socket: UdpSocket, rules: Arc<NetworkRules>) {
     let mut buffer = [0; 1232];
     loop {
         let Ok((length, peer)) = socket.recv_from(&mut buffer).await else { continue };
-        if let Some(reply) = buffer.get(..length).and_then(|query| answer(query, &shared)) {
+        if let Some(reply) = buffer.get(..length).and_then(|query| answer(query, &rules)) {
             let _ = socket.send_to(&reply, peer).await;
         }
     }
 }
 
-pub fn answer(query: &[u8], shared: &Shared) -> Option<Vec<u8>> {
+pub fn answer(query: &[u8], rules: &NetworkRules) -> Option<Vec<u8>> {
     let request = Message::from_vec(query)
         .ok()
         .filter(|message| message.metadata.message_type == MessageType::Query)?;
@@ -36,7 +36,7 @@ pub fn answer(query: &[u8], shared: &Shared) -> Option<Vec<u8>> {
         _ if name.as_bytes().eq_ignore_ascii_case(rustix::system::uname().nodename().to_bytes()) => {
             Some((Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST))
         }
-        _ => Some(shared.names.lock().ok()?.addresses(name)),
+        _ => Some(rules.names.lock().ok()?.addresses(name)),
     };
     let data = match (host_name(&question.name), question.query_type) {
         (None, _) | (_, RecordType::PTR) => {

@@ -20,7 +20,7 @@ pub enum Event<'a> {
     },
     /// For a reason that no rule could lift.
     Refused(Dial<'a>, &'a str),
-    Request(Judged<'a>),
+    Request(RequestDecision<'a>),
     /// One part of a message to or from a server that `aee-shim mcp` runs. With no refusal, it is allowed.
     Message {
         server: &'a str,
@@ -60,7 +60,7 @@ pub struct Seen<'a> {
 
 /// One part of an inspected request, and its verdict.
 #[derive(Clone, Copy)]
-pub struct Judged<'a> {
+pub struct RequestDecision<'a> {
     pub dial: Dial<'a>,
     pub method: &'a str,
     /// Without the query.
@@ -76,7 +76,7 @@ pub struct Judged<'a> {
     pub secret: Option<&'a str>,
 }
 
-impl<'a> Judged<'a> {
+impl<'a> RequestDecision<'a> {
     /// Allowed, by no rule and with no secret.
     pub(crate) fn new(
         connection: &'a inspect::Connection,

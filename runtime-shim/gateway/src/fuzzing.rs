@@ -9,37 +9,37 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::dial::Target;
+use crate::dial::DialTarget;
 pub use crate::hello::Hello;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
 use crate::protocols::git;
 use crate::protocols::model::usage::Usage;
-use crate::rules::InForce;
+use crate::rules::PolicyInForce;
 use crate::secret::{Needles, Scrubber};
-use crate::{Context, Inspection, Supervisor, dns, hello};
+use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 
 /// In a rehearsal nothing waits for the outside, so this many turns answer all that was sent.
-const TURNS: usize = 24;
+const SCHEDULER_TURNS: usize = 24;
 
 pub struct Rig {
     runtime: Runtime,
-    context: Context,
+    context: TaskContext,
 }
 
 impl Rig {
     /// `supervisor` must hold a rehearsal.
     pub fn new(plan: &Plan, inspection: Inspection, supervisor: Arc<dyn Supervisor>) -> io::Result<Self> {
-        let in_force = InForce::new(plan, Some(inspection.into_inspector(plan)), supervisor);
+        let in_force = PolicyInForce::new(plan, Some(inspection.into_inspector(plan)), supervisor);
         let (closing, busy) = (watch::channel(false).1, mpsc::channel(1).0);
         Ok(Self {
             runtime: Builder::new_current_thread().enable_time().build()?,
-            context: Context { shared: in_force.current(), in_force, closing, _busy: busy },
+            context: TaskContext { rules: in_force.current(), in_force, closing, _busy: busy },
         })
     }
 
     pub fn look_up(&self, query: &[u8]) -> Option<Vec<u8>> {
-        dns::answer(query, &self.context.shared)
+        dns::answer(query, &self.context.rules)
     }
 
     /// For a client that sends these two pieces.
@@ -49,13 +49,13 @@ impl Rig {
 
     /// What a client gets that sends `requests` to `https://HOST`.
     pub fn converse(&self, host: &str, requests: &[u8]) -> io::Result<Vec<u8>> {
-        let target = Arc::new(Target::inspected(&Site::new(true, host, None)));
+        let target = Arc::new(DialTarget::inspected(&Site::new(true, host, None)));
         let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
         let ((mut client, stream), mut replies) = (tokio::io::duplex(usize::MAX), Vec::new());
         self.runtime.block_on(async {
             client.write_all(requests).await?;
-            tokio::spawn(server::converse(Box::new(stream), target, true, self.context.clone(), permit));
-            for _ in 0..TURNS {
+            tokio::spawn(server::serve_http(Box::new(stream), target, true, self.context.clone(), permit));
+            for _ in 0..SCHEDULER_TURNS {
                 tokio::task::yield_now().await;
             }
             client.shutdown().await?;
@@ -66,15 +66,16 @@ impl Rig {
 
     /// The stream of events as it is passed on, once its tokens have been counted.
     pub fn events(&self, stream: &[u8]) -> io::Result<Vec<u8>> {
-        let response = events::through(http::Response::new(body::full(stream.to_vec())), Counter::default());
+        let response =
+            events::filter_stream(http::Response::new(body::full(stream.to_vec())), UsageCounter::default());
         Ok(self.runtime.block_on(response.into_body().collect())?.to_bytes().into())
     }
 }
 
 #[derive(Default)]
-struct Counter(Usage);
+struct UsageCounter(Usage);
 
-impl events::Reader for Counter {
+impl events::EventFilter for UsageCounter {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
         self.0.read_event(&data);
         Some(data)
@@ -109,7 +110,7 @@ impl Masking {
 
     /// An empty piece is the end.
     pub fn frames(&self, pieces: &[&[u8]]) -> io::Result<Vec<u8>> {
-        let (mut frames, mut passed) = (websocket::Frames::new(Arc::clone(&self.0)), Vec::new());
+        let (mut frames, mut passed) = (websocket::FrameMasker::new(Arc::clone(&self.0)), Vec::new());
         for mut piece in pieces.iter().map(|piece| piece.to_vec()) {
             frames.mask(&mut piece)?;
             passed.extend(piece);

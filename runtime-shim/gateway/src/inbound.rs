@@ -9,15 +9,17 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 
 use crate::relay::{Acceptor, relay, reset};
-use crate::rules::{Cut, Lease};
-use crate::{Context, Event, Shared};
+use crate::rules::{CloseSignal, Lease};
+use crate::{Event, NetworkRules, TaskContext};
 
 /// Each port stays open while the rules name it. Call inside the runtime.
-pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &Context) -> io::Result<()> {
+pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
     for listener in listeners {
         let (port, context) = (listener.local_addr()?.port(), context.clone());
         let acceptor = Acceptor::new(listener, Arc::clone(limit))?;
-        let Some(lease) = context.lease(&Cut::default(), move |new| new.listening.contains_key(&port)) else {
+        let Some(lease) =
+            context.lease(&CloseSignal::default(), move |new| new.listening.contains_key(&port))
+        else {
             continue;
         };
         tokio::spawn(async move {
@@ -31,11 +33,11 @@ pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &Conte
     Ok(())
 }
 
-async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: Context) {
+async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
     while let Some((outside, peer, permit)) = acceptor.next(&context).await {
-        let Ok(own) = outside.local_addr() else { continue };
-        let (context, port, lease) = (context.refreshed(), own.port(), Arc::clone(lease));
-        let Shared { listening, supervisor, .. } = &*context.shared;
+        let Ok(local_address) = outside.local_addr() else { continue };
+        let (context, port, lease) = (context.refreshed(), local_address.port(), Arc::clone(lease));
+        let NetworkRules { listening, supervisor, .. } = &*context.rules;
         if !listening
             .get(&port)
             .is_some_and(|origin| supervisor.record(&Event::Inbound { port, peer, origin }))
@@ -46,9 +48,9 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: Context) {
         tokio::spawn(async move {
             // The server may listen on either family, whichever the caller used.
             let [v4, v6] = LOCALHOST;
-            let (first, second) = if own.is_ipv4() { (v4, v6) } else { (v6, v4) };
-            let inside = match connect(&context.shared, first, port).await {
-                Err(_) => connect(&context.shared, second, port).await,
+            let (first, second) = if local_address.is_ipv4() { (v4, v6) } else { (v6, v4) };
+            let inside = match connect(&context.rules, first, port).await {
+                Err(_) => connect(&context.rules, second, port).await,
                 connected => connected,
             };
             match inside {
@@ -62,7 +64,7 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: Context) {
     }
 }
 
-async fn connect(shared: &Shared, address: IpAddr, port: u16) -> io::Result<TcpStream> {
-    let (socket, real) = shared.supervisor.way_in((address, port).into())?;
+async fn connect(rules: &NetworkRules, address: IpAddr, port: u16) -> io::Result<TcpStream> {
+    let (socket, real) = rules.supervisor.inbound_socket((address, port).into())?;
     TcpSocket::from_std_stream(socket.into()).connect(real).await
 }

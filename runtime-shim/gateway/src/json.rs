@@ -11,15 +11,15 @@ const MAX_VALUES: usize = 250_000;
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
     let mut reader = serde_json::Deserializer::from_slice(bytes);
     let value =
-        Builder(&Cell::new(0)).deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));
+        ValueBuilder(&Cell::new(0)).deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));
     value.map_err(|error| format!("it is not usable JSON: {error}"))
 }
 
 /// With the count of values so far.
 #[derive(Clone, Copy)]
-struct Builder<'a>(&'a Cell<usize>);
+struct ValueBuilder<'a>(&'a Cell<usize>);
 
-impl<'de> DeserializeSeed<'de> for Builder<'_> {
+impl<'de> DeserializeSeed<'de> for ValueBuilder<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -38,7 +38,7 @@ macro_rules! scalars {
     };
 }
 
-impl<'de> Visitor<'de> for Builder<'_> {
+impl<'de> Visitor<'de> for ValueBuilder<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -69,7 +69,7 @@ impl<'de> Visitor<'de> for Builder<'_> {
 /// The value at `key`. An error if a key differs from it only in case, which Go and .NET ignore.
 pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, Ambiguous> {
     let alike = |other: &String| {
-        if other.is_ascii() { other.eq_ignore_ascii_case(key) } else { fold(other) == fold(key) }
+        if other.is_ascii() { other.eq_ignore_ascii_case(key) } else { fold_case(other) == fold_case(key) }
     };
     if map.keys().any(|other| other != key && alike(other)) { Err(Ambiguous) } else { Ok(map.get(key)) }
 }
@@ -77,28 +77,28 @@ pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Va
 pub struct Ambiguous;
 
 /// Unicode's folding makes the Kelvin sign a `k`, and the long s an `s`.
-fn fold(text: &str) -> String {
+fn fold_case(text: &str) -> String {
     text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
 }
 
 /// A protocol's key with no case and no `_`: Protobuf and Pydantic take `input_requests` for `inputRequests`.
-pub fn bare(key: &str) -> String {
-    let mut bare = if key.is_ascii() { key.to_ascii_lowercase() } else { fold(key) };
-    bare.retain(|c| c != '_');
-    bare
+pub fn normalized_key(key: &str) -> String {
+    let mut normalized = if key.is_ascii() { key.to_ascii_lowercase() } else { fold_case(key) };
+    normalized.retain(|c| c != '_');
+    normalized
 }
 
 /// One of a protocol's own members, with null for none. An error if it is also spelt in another way.
 pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, String> {
-    let wanted = bare(key);
-    if map.keys().any(|other| other != key && bare(other) == wanted) {
+    let wanted = normalized_key(key);
+    if map.keys().any(|other| other != key && normalized_key(other) == wanted) {
         return Err(format!("it spells `{key}` in another way, which a reader could take for it"));
     }
     Ok(map.get(key).filter(|value| !value.is_null()))
 }
 
 /// As `member`, where `read` also says whether it has the right type.
-pub fn typed<'a, T>(
+pub fn typed_member<'a, T>(
     map: &'a Map<String, Value>,
     key: &str,
     read: impl FnOnce(&'a Value) -> Option<T>,
@@ -109,9 +109,9 @@ pub fn typed<'a, T>(
 }
 
 /// A string that must be there, and that a rule's pattern is matched against.
-pub fn name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, String> {
+pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, String> {
     const MAX_NAME_BYTES: usize = 4096;
-    match typed(map, key, Value::as_str)? {
+    match typed_member(map, key, Value::as_str)? {
         None | Some("") => Err(format!("it has no `{key}`")),
         Some(name) if name.len() > MAX_NAME_BYTES => {
             Err(format!("its `{key}` is over {MAX_NAME_BYTES} bytes"))
@@ -124,13 +124,13 @@ pub fn name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, Strin
 }
 
 /// Text from a message, short enough to stand in a refusal.
-pub fn shown(text: &str) -> String {
+pub fn quote_excerpt(text: &str) -> String {
     aee_plan::quote(&text.chars().take(60).collect::<String>())
 }
 
 /// Puts U+FFFD for each half of a character that is escaped alone, as JavaScript leaves on cutting a string.
 /// Parsers disagree on those, so what is passed on must be mended too.
-pub fn mend(bytes: &mut [u8]) {
+pub fn replace_lone_surrogates(bytes: &mut [u8]) {
     const ESCAPE_BYTES: usize = 6;
     let unit = |bytes: &[u8], at: usize| {
         let digits = bytes.get(at..at + ESCAPE_BYTES)?.strip_prefix(b"\\u")?;

@@ -43,12 +43,12 @@ use tokio::sync::{Semaphore, mpsc, watch};
 
 pub use crate::approvals::{Approvals, Question};
 pub use crate::authority::Authority;
-pub use crate::event::{Event, Judged, Seen};
+pub use crate::event::{Event, RequestDecision, Seen};
 pub use crate::inspection::Inspection;
 pub use crate::protocols::Lockfile;
 pub use crate::protocols::mcp::stdio::{McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
-use crate::rules::{InForce, Shared};
+use crate::rules::{NetworkRules, PolicyInForce};
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 
 /// TCP connections and UDP flows at once, of each kind.
@@ -80,7 +80,7 @@ pub trait Supervisor: Send + Sync {
     /// The program whose socket leads from `peer` to one of `ends`. `None` also where no rule has a `by`.
     fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller>;
     /// An unconnected TCP socket, and where to connect it to reach the sandbox's server at `address`.
-    fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)>;
+    fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)>;
 }
 
 #[derive(Default)]
@@ -96,21 +96,21 @@ pub struct Gateway {
     thread: JoinHandle<()>,
     closing: watch::Sender<bool>,
     runtime: tokio::runtime::Handle,
-    context: Context,
+    context: TaskContext,
     inbound_limit: Arc<Semaphore>,
 }
 
 /// What each task holds. The gateway does not finish while a task that is still sending has one.
 #[derive(Clone)]
-struct Context {
+struct TaskContext {
     /// The rules as they were when the task last looked.
-    shared: Arc<Shared>,
-    in_force: Arc<InForce>,
+    rules: Arc<NetworkRules>,
+    in_force: Arc<PolicyInForce>,
     closing: watch::Receiver<bool>,
     _busy: mpsc::Sender<()>,
 }
 
-impl Context {
+impl TaskContext {
     /// Ends once the sandbox is gone.
     async fn closed(&self) {
         let _ = self.closing.clone().wait_for(|closing| *closing).await;
@@ -131,14 +131,15 @@ impl Gateway {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));
-        let in_force = InForce::new(plan, inspector, supervisor);
-        let context = Context { shared: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
+        let in_force = PolicyInForce::new(plan, inspector, supervisor);
+        let context =
+            TaskContext { rules: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let (inbound_limit, handle) = (limit(), runtime.handle().clone());
         {
             let _entered = runtime.enter();
             for socket in sockets.dns {
-                runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.shared)));
+                runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.rules)));
             }
             for socket in sockets.udp {
                 runtime.spawn(udp::serve(udp::nonblocking(socket)?, context.clone()));
@@ -176,7 +177,7 @@ impl Gateway {
 
     /// How much of a limit that the gateway holds is used.
     pub fn spent(&self, resource: Resource) -> u64 {
-        let Shared { upload, inspector, .. } = &*self.context.shared;
+        let NetworkRules { upload, inspector, .. } = &*self.context.rules;
         if resource == Resource::Upload {
             return upload.spent();
         }

@@ -47,7 +47,7 @@ impl Site {
     }
 
     /// Takes the ways to write localhost for one.
-    pub fn is(&self, other: &Self) -> bool {
+    pub fn is_same_origin(&self, other: &Self) -> bool {
         let local = |site: &Self| site.address.is_some_and(|address| LOCALHOST.contains(&address));
         (self.secure, self.port) == (other.secure, other.port)
             && (self.host == other.host || (local(self) && local(other)))
@@ -67,7 +67,7 @@ fn usual_port(secure: bool) -> u16 {
 }
 
 /// What would make servers read a decoded name as something else than a name.
-pub fn oddity(name: &str) -> Option<&'static str> {
+pub fn ambiguity(name: &str) -> Option<&'static str> {
     if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
         Some("a dot segment")
     } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
@@ -100,7 +100,7 @@ impl Location {
         let names = location.names();
         for (position, name) in (1..).zip(&names) {
             let bare = name.split(';').next().unwrap_or(name);
-            if let Some(what) = oddity(name) {
+            if let Some(what) = ambiguity(name) {
                 return Err(what);
             } else if bare.is_empty() && position < names.len() {
                 return Err("a doubled slash");
@@ -110,13 +110,13 @@ impl Location {
     }
 
     /// Of a link in a reply.
-    pub fn of_link(url: &url::Url) -> Option<Self> {
+    pub fn from_link(url: &url::Url) -> Option<Self> {
         let secure = ["http", "https"].iter().position(|scheme| *scheme == url.scheme())? == 1;
         Self::new(Site::new(secure, url.host_str()?, url.port()), url.path()).ok()
     }
 
     /// Of a pattern, as far as its path is plain. `None` if its host is a wildcard.
-    pub fn of_rule(url: &aee_plan::Url) -> Option<Self> {
+    pub fn from_rule(url: &aee_plan::Url) -> Option<Self> {
         let host = match &url.endpoint.host {
             Host::Name(name) => name.clone(),
             Host::Localhost => "localhost".to_owned(),
@@ -133,10 +133,10 @@ impl Location {
     }
 
     /// Its names as the most lenient server reads them, in lower case, and whether they are written so but for case.
-    pub fn plain_names(&self) -> (Vec<String>, bool) {
+    pub fn lenient_names(&self) -> (Vec<String>, bool) {
         let plain =
             |name: &String| name.split([';', '?', '#']).take(1).collect::<String>().to_ascii_lowercase();
-        let names: Vec<_> = self.above(0).path.iter().map(plain).collect();
+        let names: Vec<_> = self.ancestor(0).path.iter().map(plain).collect();
         let is_exact = self.path.iter().map(String::len).eq(names.iter().map(String::len));
         (names, is_exact)
     }
@@ -149,7 +149,7 @@ impl Location {
     }
 
     /// With no final slash, and without its last `count` names. An encoded slash is taken as a slash.
-    pub fn above(&self, count: usize) -> Self {
+    pub fn ancestor(&self, count: usize) -> Self {
         let mut above = self.at(&self.names()).trimmed();
         above.path.truncate(above.path.len().saturating_sub(count));
         above

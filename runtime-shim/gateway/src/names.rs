@@ -13,38 +13,38 @@ const V6: u128 = NAME_BLOCKS.1.to_bits();
 const SLOTS: usize = 32_768;
 
 #[derive(Default)]
-pub struct Names {
+pub struct NameTable {
     slots: Vec<Slot>,
     by_name: HashMap<String, usize>,
     /// The slot to reuse next.
-    hand: usize,
-    in_use: usize,
+    clock_hand: usize,
+    pinned_count: usize,
 }
 
 struct Slot {
     name: String,
     /// A connection to it was allowed, so a flood of other names must not take its address.
-    kept: bool,
+    is_pinned: bool,
 }
 
-impl Names {
+impl NameTable {
     pub fn addresses(&mut self, name: &str) -> (Ipv4Addr, Ipv6Addr) {
         let slot = self.by_name.get(name).copied().unwrap_or_else(|| self.assign(name)) as u32 + 1;
         ((V4 + slot).into(), (V6 + u128::from(slot)).into())
     }
 
     fn assign(&mut self, name: &str) -> usize {
-        let new = Slot { name: name.to_owned(), kept: false };
+        let new = Slot { name: name.to_owned(), is_pinned: false };
         let index = if self.slots.len() < 2 * SLOTS - 2 {
             self.slots.push(new);
             self.slots.len() - 1
         } else {
             // At most half are kept, so this soon finds one.
             loop {
-                self.hand = (self.hand + 1) % self.slots.len();
-                if let Some(slot) = self.slots.get_mut(self.hand).filter(|slot| !slot.kept) {
+                self.clock_hand = (self.clock_hand + 1) % self.slots.len();
+                if let Some(slot) = self.slots.get_mut(self.clock_hand).filter(|slot| !slot.is_pinned) {
                     self.by_name.remove(&std::mem::replace(slot, new).name);
-                    break self.hand;
+                    break self.clock_hand;
                 }
             }
         };
@@ -60,11 +60,11 @@ impl Names {
         self.slots.get(usize::try_from(offset).ok()?).map(|slot| slot.name.clone())
     }
 
-    pub fn keep(&mut self, name: &str) {
+    pub fn pin(&mut self, name: &str) {
         let slot = self.by_name.get(name).and_then(|index| self.slots.get_mut(*index));
-        if let Some(slot) = slot.filter(|slot| !slot.kept && self.in_use < SLOTS) {
-            slot.kept = true;
-            self.in_use += 1;
+        if let Some(slot) = slot.filter(|slot| !slot.is_pinned && self.pinned_count < SLOTS) {
+            slot.is_pinned = true;
+            self.pinned_count += 1;
         }
     }
 }
@@ -75,10 +75,10 @@ mod tests {
 
     #[test]
     fn a_flood_of_names_stays_bounded_and_leaves_used_names_their_addresses() {
-        let mut names = Names::default();
+        let mut names = NameTable::default();
         let (used, used_v6) = names.addresses("used.test");
         let (idle, _) = names.addresses("idle.test");
-        names.keep("used.test");
+        names.pin("used.test");
         for n in 0..5 * SLOTS {
             let name = format!("n{n}.test");
             let (address, _) = names.addresses(&name);

@@ -18,40 +18,40 @@ use crate::lock;
 
 const MAX_PIPES: usize = 4;
 const PIPE_BYTES: usize = 256 << 10;
-const LIFE: Duration = Duration::from_secs(1);
+const PIPE_LIFETIME: Duration = Duration::from_secs(1);
 
-static UNLENT: Semaphore = Semaphore::const_new(MAX_PIPES);
+static PIPE_PERMITS: Semaphore = Semaphore::const_new(MAX_PIPES);
 /// Only a pipe that is empty comes back here.
-static EMPTY: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
+static IDLE_PIPES: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
 
 struct Pipe {
     output: OwnedFd,
     input: OwnedFd,
-    until: Instant,
+    expires: Instant,
 }
 
-pub struct Piece {
+pub struct SplicedChunk {
     pipe: Pipe,
     pub size: usize,
-    _loan: SemaphorePermit<'static>,
+    _permit: SemaphorePermit<'static>,
 }
 
-impl Piece {
+impl SplicedChunk {
     /// What has arrived. With `None`, a plain read must tell why: an end, urgent data and no data at all look alike here.
-    pub fn take(from: &TcpStream) -> io::Result<Option<Self>> {
-        let lend = |loan| Some((loan, lock(&EMPTY).pop().or_else(Pipe::open)?));
-        let Some((_loan, pipe)) = UNLENT.try_acquire().ok().and_then(lend) else { return Ok(None) };
+    pub fn splice_from(from: &TcpStream) -> io::Result<Option<Self>> {
+        let lend = |permit| Some((permit, lock(&IDLE_PIPES).pop().or_else(Pipe::open)?));
+        let Some((_permit, pipe)) = PIPE_PERMITS.try_acquire().ok().and_then(lend) else { return Ok(None) };
         match splice(from, None, &pipe.input, None, PIPE_BYTES, SpliceFlags::NONBLOCK) {
             // The last three are from a filter or a kernel that does not offer the call.
             Ok(0) | Err(Errno::AGAIN | Errno::INVAL | Errno::NOSYS | Errno::PERM) => {
                 pipe.put_back();
                 Ok(None)
             }
-            taken => Ok(Some(Self { pipe, size: taken?, _loan })),
+            taken => Ok(Some(Self { pipe, size: taken?, _permit })),
         }
     }
 
-    pub async fn give(mut self, to: &TcpStream) -> io::Result<()> {
+    pub async fn splice_to(mut self, to: &TcpStream) -> io::Result<()> {
         while self.size > 0 {
             let send = || Ok(splice(&self.pipe.output, None, to, None, self.size, SpliceFlags::NONBLOCK)?);
             match to.async_io(Interest::WRITABLE, send).await? {
@@ -68,15 +68,15 @@ impl Pipe {
     fn open() -> Option<Self> {
         let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         fcntl_setpipe_size(&input, PIPE_BYTES).ok()?;
-        let until = Instant::now() + LIFE;
+        let expires = Instant::now() + PIPE_LIFETIME;
         tokio::spawn(async move {
-            sleep_until(until).await;
-            lock(&EMPTY).retain(|pipe| pipe.until > until);
+            sleep_until(expires).await;
+            lock(&IDLE_PIPES).retain(|pipe| pipe.expires > expires);
         });
-        Some(Self { output, input, until })
+        Some(Self { output, input, expires })
     }
 
     fn put_back(self) {
-        lock(&EMPTY).extend((Instant::now() < self.until).then_some(self));
+        lock(&IDLE_PIPES).extend((Instant::now() < self.expires).then_some(self));
     }
 }

@@ -6,7 +6,7 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::dial::Target;
+use crate::dial::DialTarget;
 
 const MAX_REPLY_BYTES: usize = 16 << 10;
 
@@ -21,7 +21,7 @@ pub struct Tunnel {
     authority: String,
 }
 
-fn setting(name: &str) -> Option<String> {
+fn env_setting(name: &str) -> Option<String> {
     [name, &name.to_lowercase()]
         .into_iter()
         .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
@@ -29,13 +29,14 @@ fn setting(name: &str) -> Option<String> {
 
 /// The variables to keep from the sandbox: they hold the proxy's password, and would lead tools away from the gateway.
 pub fn proxy_variables() -> impl Iterator<Item = String> {
-    let names = setting("HTTPS_PROXY").into_iter().flat_map(|_| ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"]);
+    let names =
+        env_setting("HTTPS_PROXY").into_iter().flat_map(|_| ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"]);
     names.flat_map(|name| [name.to_owned(), name.to_lowercase()])
 }
 
 impl Proxy {
     pub fn from_env() -> Self {
-        let address = setting("HTTPS_PROXY");
+        let address = env_setting("HTTPS_PROXY");
         let matcher = |address: &str| Matcher::builder().https(address);
         let unreadable = |address: &str| {
             matcher(address).build().intercept(&http::Uri::from_static("https://probe.example")).is_none()
@@ -43,11 +44,11 @@ impl Proxy {
         let broken = address.as_deref().is_some_and(unreadable);
         let address =
             if broken { "http://unreadable.invalid" } else { address.as_deref().unwrap_or_default() };
-        Self { matcher: matcher(address).no(setting("NO_PROXY").unwrap_or_default()).build(), broken }
+        Self { matcher: matcher(address).no(env_setting("NO_PROXY").unwrap_or_default()).build(), broken }
     }
 
     /// `None` for a direct connection. The host's loopback is never behind a proxy.
-    pub fn tunnel(&self, target: &Target) -> Option<Tunnel> {
+    pub fn tunnel(&self, target: &DialTarget) -> Option<Tunnel> {
         let authority = match &target.name {
             Some(name) => format!("{name}:{}", target.dialled.port()),
             None if target.dialled.ip().is_loopback() => return None,

@@ -14,13 +14,13 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Context;
-use crate::pipe::Piece;
+use crate::TaskContext;
+use crate::pipe::SplicedChunk;
 use crate::rules::Lease;
 
-const FIRST_BUFFER: usize = 4 << 10;
+const FIRST_BUFFER_BYTES: usize = 4 << 10;
 /// A stream that has needed one this large goes on through pipes, while there are any.
-const LARGEST_BUFFER: usize = 64 << 10;
+const LARGEST_BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Acceptor {
     listener: TcpListener,
@@ -34,7 +34,7 @@ impl Acceptor {
     }
 
     /// `None` once the sandbox is gone and no connection is left waiting.
-    pub async fn next(&self, context: &Context) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
+    pub async fn next(&self, context: &TaskContext) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
         let permit = Arc::clone(&self.limit).acquire_owned().await.ok()?;
         loop {
             let accepted = tokio::select! {
@@ -60,15 +60,15 @@ pub fn reset(stream: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO));
 }
 
-/// `opening` reads the sandbox's first bytes and returns them if they may pass; the other
+/// `read_opening` reads the sandbox's first bytes and returns them if they may pass; the other
 /// direction does not wait for it. `context` is given up when the sandbox has no more to send.
 /// `may_send` is asked for each piece on its way out.
 pub async fn relay(
     mut inside: TcpStream,
     mut outside: TcpStream,
-    context: Context,
+    context: TaskContext,
     lease: &Lease,
-    opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
+    read_opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
     may_send: impl Fn(usize) -> bool,
 ) {
     let _ = inside.set_nodelay(true).and(outside.set_nodelay(true));
@@ -76,7 +76,7 @@ pub async fn relay(
     let ((mut from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
     let outward = async {
         let _context = context;
-        let first = opening(&mut from_inside).await?;
+        let first = read_opening(&mut from_inside).await?;
         copy(first, from_inside, to_outside, &broken, may_send).await
     };
     let both =
@@ -99,14 +99,14 @@ async fn copy(
     broken: &AtomicBool,
     may_send: impl Fn(usize) -> bool,
 ) -> io::Result<()> {
-    buffer.reserve(FIRST_BUFFER);
-    let mut piece = None::<Piece>;
+    buffer.reserve(FIRST_BUFFER_BYTES);
+    let mut chunk = None::<SplicedChunk>;
     loop {
-        if !may_send(piece.as_ref().map_or(buffer.len(), |piece| piece.size)) {
+        if !may_send(chunk.as_ref().map_or(buffer.len(), |chunk| chunk.size)) {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        let sent = match piece.take() {
-            Some(piece) => piece.give(to.as_ref()).await,
+        let sent = match chunk.take() {
+            Some(chunk) => chunk.splice_to(to.as_ref()).await,
             None => to.write_all(&buffer).await,
         };
         // A failed write takes the socket's error, so the other direction would see a clean end.
@@ -114,12 +114,12 @@ async fn copy(
             broken.store(true, Ordering::Relaxed);
             return Ok(());
         }
-        let grow = buffer.len() == buffer.capacity() && buffer.capacity() < LARGEST_BUFFER;
+        let grow = buffer.len() == buffer.capacity() && buffer.capacity() < LARGEST_BUFFER_BYTES;
         buffer.clear();
         buffer.reserve(if grow { 4 * buffer.capacity() } else { 0 });
         let size = match buffer.capacity() {
-            ..LARGEST_BUFFER => from.read_buf(&mut buffer).await?,
-            _ => receive_much(from.as_ref(), &mut piece, &mut buffer).await?,
+            ..LARGEST_BUFFER_BYTES => from.read_buf(&mut buffer).await?,
+            _ => receive_bulk(from.as_ref(), &mut chunk, &mut buffer).await?,
         };
         match size {
             0 if broken.load(Ordering::Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
@@ -129,17 +129,17 @@ async fn copy(
     }
 }
 
-/// Into `piece` if it can, and otherwise into `buffer`.
-async fn receive_much(
+/// Into `chunk` if it can, and otherwise into `buffer`.
+async fn receive_bulk(
     from: &TcpStream,
-    piece: &mut Option<Piece>,
+    chunk: &mut Option<SplicedChunk>,
     buffer: &mut Vec<u8>,
 ) -> io::Result<usize> {
     loop {
         tokio::task::coop::consume_budget().await;
         from.readable().await?;
-        *piece = Piece::take(from)?;
-        match piece.as_ref().map_or_else(|| from.try_read_buf(buffer), |piece| Ok(piece.size)) {
+        *chunk = SplicedChunk::splice_from(from)?;
+        match chunk.as_ref().map_or_else(|| from.try_read_buf(buffer), |chunk| Ok(chunk.size)) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             size => return size,
         }

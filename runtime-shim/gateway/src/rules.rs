@@ -10,32 +10,32 @@ use aee_plan::{Dial, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
 use crate::inspect::Inspector;
-use crate::names::Names;
+use crate::names::NameTable;
 use crate::proxy::Proxy;
 use crate::upload::Upload;
-use crate::{Context, Supervisor, lock};
+use crate::{Supervisor, TaskContext, lock};
 
 /// One policy's rules. What is in an `Arc` passes to the next.
-pub struct Shared {
-    pub table: Table,
+pub struct NetworkRules {
+    pub connect_table: Table,
     /// With the hosts of inspected rules as well, for the gateway's own connections.
-    pub gates: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
-    pub asks: Table,
+    pub inspected_table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
+    pub ask_table: Table,
     pub listening: BTreeMap<u16, Origin>,
     pub inspector: Option<Arc<Inspector>>,
     pub upload: Arc<Upload>,
 
-    pub names: Arc<Mutex<Names>>,
+    pub names: Arc<Mutex<NameTable>>,
     pub proxy: Arc<Proxy>,
     pub supervisor: Arc<dyn Supervisor>,
-    in_force: Weak<InForce>,
+    in_force: Weak<PolicyInForce>,
 }
 
-impl Shared {
+impl NetworkRules {
     fn new(
         plan: &Plan,
         inspector: Option<Inspector>,
-        (supervisor, in_force): (Arc<dyn Supervisor>, Weak<InForce>),
+        (supervisor, in_force): (Arc<dyn Supervisor>, Weak<PolicyInForce>),
         before: Option<&Self>,
     ) -> Self {
         let network = &plan.network;
@@ -47,9 +47,9 @@ impl Shared {
         upload.set(plan.limit(Resource::Upload));
 
         Self {
-            table: Table::new(network.connect.clone()),
-            gates: LazyLock::new(Box::new(|| Table::new(gates))),
-            asks: Table::new(network.ask.connect.clone()),
+            connect_table: Table::new(network.connect.clone()),
+            inspected_table: LazyLock::new(Box::new(|| Table::new(gates))),
+            ask_table: Table::new(network.ask.connect.clone()),
             listening: network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect(),
             inspector: inspector.map(Arc::new),
             proxy: before.map_or_else(|| Arc::new(Proxy::from_env()), |old| Arc::clone(&old.proxy)),
@@ -66,52 +66,52 @@ impl Shared {
     }
 
     /// The `ask connect` that holds it.
-    pub fn asking(&self, dial: Dial<'_>) -> Option<&Origin> {
-        if let Verdict::Denied(origin) = self.asks.decide(dial) { Some(origin) } else { None }
+    pub fn ask_rule_for(&self, dial: Dial<'_>) -> Option<&Origin> {
+        if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
     pub fn inspects(&self, dial: Dial<'_>) -> bool {
-        self.inspector.as_ref().is_some_and(|inspector| inspector.kinds_at(dial).next().is_some())
+        self.inspector.as_ref().is_some_and(|inspector| inspector.rule_kinds_at(dial).next().is_some())
     }
 }
 
-pub const OVERTAKEN: &str = "the policy was reloaded while it waited, and no longer allows it";
+pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, and no longer allows it";
 
 /// Set when a connection must end.
-pub type Cut = Arc<SetOnce<()>>;
+pub type CloseSignal = Arc<SetOnce<()>>;
 
 pub struct Lease {
-    cut: Cut,
-    is_renewed: Box<dyn Fn(&Shared) -> bool + Send + Sync>,
+    close_signal: CloseSignal,
+    is_renewed: Box<dyn Fn(&NetworkRules) -> bool + Send + Sync>,
 }
 
 impl Lease {
     pub async fn ended(&self) {
-        self.cut.wait().await;
+        self.close_signal.wait().await;
     }
 }
 
-pub struct InForce {
-    current: Mutex<Arc<Shared>>,
+pub struct PolicyInForce {
+    current: Mutex<Arc<NetworkRules>>,
     leases: Mutex<Vec<Weak<Lease>>>,
 }
 
-impl InForce {
+impl PolicyInForce {
     pub fn new(plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
         Arc::new_cyclic(|own| {
-            let first = Shared::new(plan, inspector, (supervisor, own.clone()), None);
+            let first = NetworkRules::new(plan, inspector, (supervisor, own.clone()), None);
             Self { current: Mutex::new(Arc::new(first)), leases: Mutex::default() }
         })
     }
 
-    pub fn current(&self) -> Arc<Shared> {
+    pub fn current(&self) -> Arc<NetworkRules> {
         Arc::clone(&lock(&self.current))
     }
 
     pub fn replace(&self, plan: &Plan) {
         let old = self.current();
         let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(plan));
-        let new = Arc::new(Shared::new(
+        let new = Arc::new(NetworkRules::new(
             plan,
             inspector,
             (Arc::clone(&old.supervisor), old.in_force.clone()),
@@ -119,30 +119,34 @@ impl InForce {
         ));
         *lock(&self.current) = Arc::clone(&new);
         let leases: Vec<_> = lock(&self.leases).iter().filter_map(Weak::upgrade).collect();
-        leases.iter().filter(|lease| !(lease.is_renewed)(&new)).for_each(|lease| _ = lease.cut.set(()));
+        leases
+            .iter()
+            .filter(|lease| !(lease.is_renewed)(&new))
+            .for_each(|lease| _ = lease.close_signal.set(()));
     }
 }
 
-impl Context {
+impl TaskContext {
     /// With the rules that are in force now.
     pub fn refreshed(&self) -> Self {
-        Self { shared: self.in_force.current(), ..self.clone() }
+        Self { rules: self.in_force.current(), ..self.clone() }
     }
 
     pub fn is_current(&self) -> bool {
-        Arc::ptr_eq(&self.shared, &lock(&self.in_force.current))
+        Arc::ptr_eq(&self.rules, &lock(&self.in_force.current))
     }
 
     /// For something that this context's rules allowed. `None` if later ones already do not.
     pub fn lease(
         &self,
-        cut: &Cut,
-        is_renewed: impl Fn(&Shared) -> bool + Send + Sync + 'static,
+        close_signal: &CloseSignal,
+        is_renewed: impl Fn(&NetworkRules) -> bool + Send + Sync + 'static,
     ) -> Option<Arc<Lease>> {
         if !self.is_current() && !is_renewed(&self.in_force.current()) {
             return None;
         }
-        let lease = Arc::new(Lease { cut: Arc::clone(cut), is_renewed: Box::new(is_renewed) });
+        let lease =
+            Arc::new(Lease { close_signal: Arc::clone(close_signal), is_renewed: Box::new(is_renewed) });
         let mut leases = lock(&self.in_force.leases);
         if leases.len() == leases.capacity() {
             leases.retain(|lease| lease.strong_count() > 0);

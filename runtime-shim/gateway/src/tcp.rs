@@ -11,81 +11,93 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
 use tokio::task::JoinSet;
 
-use crate::dial::{Target, report};
+use crate::dial::{DialTarget, report_unreachable};
 use crate::hello::{self, Hello};
 use crate::relay::{Acceptor, relay, reset};
-use crate::rules::{Cut, InForce, OVERTAKEN};
-use crate::{Context, Event, Shared, inspect, lock};
+use crate::rules::{CloseSignal, DENIED_BY_RELOAD, PolicyInForce};
+use crate::{Event, NetworkRules, TaskContext, inspect, lock};
 
 /// How long one address has before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
-const CONNECT_TIME: Duration = Duration::from_secs(120);
-const FIRST_WORD_TIME: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
+const FIRST_BYTES_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub async fn serve(acceptor: Acceptor, context: Context) {
+pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
         let context = context.refreshed();
         tokio::spawn(async move {
-            let shared = Arc::clone(&context.shared);
-            let Some(target) = target(&inside, peer, &shared) else { return reset(&inside) };
-            let inspects = shared.inspects(target.dial())
-                || (shared.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
-            if inspects && !matches!(shared.table.decide(target.dial()), Verdict::Denied(_)) {
-                target.name.iter().for_each(|name| lock(&shared.names).keep(name));
-                return inspect::server::serve(inside, Target { inspected: true, ..target }, context, permit)
-                    .await;
+            let rules = Arc::clone(&context.rules);
+            let Some(target) = find_target(&inside, peer, &rules) else { return reset(&inside) };
+            let inspects = rules.inspects(target.dial())
+                || (rules.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
+            if inspects && !matches!(rules.connect_table.decide(target.dial()), Verdict::Denied(_)) {
+                target.name.iter().for_each(|name| lock(&rules.names).pin(name));
+                return inspect::server::serve(
+                    inside,
+                    DialTarget { inspected: true, ..target },
+                    context,
+                    permit,
+                )
+                .await;
             }
-            pass(inside, Arc::new(target), context).await;
+            relay_connection(inside, Arc::new(target), context).await;
             drop(permit);
         });
     }
 }
 
-async fn pass(inside: TcpStream, target: Arc<Target>, context: Context) {
-    let (shared, in_force, leased) =
-        (Arc::clone(&context.shared), Arc::clone(&context.in_force), Arc::clone(&target));
-    let is_renewed = move |new: &Shared| {
+async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext) {
+    let (rules, in_force, leased) =
+        (Arc::clone(&context.rules), Arc::clone(&context.in_force), Arc::clone(&target));
+    let is_renewed = move |new: &NetworkRules| {
         let asked = lock(&leased.history).server_name.clone();
         leased.is_admitted(new)
             && !new.inspects(leased.dial())
-            && asked.is_none_or(|asked| objection(leased.dial(), &asked, new).is_none())
+            && asked.is_none_or(|asked| server_name_refusal(leased.dial(), &asked, new).is_none())
     };
-    let outside = dial(&target, &shared).await.inspect_err(|error| report(error, &target, &shared));
-    let Some((outside, lease)) = outside.ok().zip(context.lease(&Cut::default(), is_renewed)) else {
+    let outside = dial(&target, &rules).await.inspect_err(|error| report_unreachable(error, &target, &rules));
+    let Some((outside, lease)) = outside.ok().zip(context.lease(&CloseSignal::default(), is_renewed)) else {
         return reset(&inside);
     };
-    let spend = |bytes| shared.spend(bytes, None).is_ok();
-    relay(inside, outside, context, &lease, async |from| opening(from, &target, &in_force).await, spend)
-        .await;
+    let charge_upload = |bytes| rules.charge_upload(bytes, None).is_ok();
+    relay(
+        inside,
+        outside,
+        context,
+        &lease,
+        async |from| check_server_name(from, &target, &in_force).await,
+        charge_upload,
+    )
+    .await;
 }
 
 /// Goes by the first bytes. A client that waits for the server to speak is not one of HTTP.
 async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
     let mut bytes = [0; 4096];
-    let Ok(Ok(length)) = tokio::time::timeout(FIRST_WORD_TIME, inside.peek(&mut bytes)).await else {
+    let Ok(Ok(length)) = tokio::time::timeout(FIRST_BYTES_TIMEOUT, inside.peek(&mut bytes)).await else {
         return port == 80 || port == 443;
     };
     let bytes = bytes.get(..length).unwrap_or_default();
-    let holds = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    let contains = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
     match hello::opens_tls(bytes) {
-        true => port == 443 || holds("\x08http/1.1") || holds("\x00\x03\x02h2"),
-        false => holds(" HTTP/1.1\r\n"),
+        true => port == 443 || contains("\x08http/1.1") || contains("\x00\x03\x02h2"),
+        false => contains(" HTTP/1.1\r\n"),
     }
 }
 
-fn target(inside: &TcpStream, peer: SocketAddr, shared: &Shared) -> Option<Target> {
+fn find_target(inside: &TcpStream, peer: SocketAddr, rules: &NetworkRules) -> Option<DialTarget> {
     let gateway = inside.local_addr().ok()?;
-    let dialled = shared.supervisor.tcp_target(inside.as_fd(), gateway, peer).ok()?;
-    Some(Target {
-        caller: shared.supervisor.caller(peer, [dialled, gateway]),
-        ..Target::new(Protocol::Tcp, dialled, shared)
+    let dialled = rules.supervisor.tcp_target(inside.as_fd(), gateway, peer).ok()?;
+    Some(DialTarget {
+        caller: rules.supervisor.caller(peer, [dialled, gateway]),
+        ..DialTarget::new(Protocol::Tcp, dialled, rules)
     })
 }
 
 /// Decides the connection, and makes it.
-pub async fn dial(target: &Target, shared: &Shared) -> io::Result<TcpStream> {
-    let tunnel = shared.proxy.tunnel(target);
-    let addresses = target.admit(shared, tunnel.is_some()).await?;
+pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpStream> {
+    let tunnel = rules.proxy.tunnel(target);
+    let addresses = target.admit(rules, tunnel.is_some()).await?;
     let connecting = async {
         match tunnel {
             Some(tunnel) => tunnel.open().await,
@@ -94,10 +106,10 @@ pub async fn dial(target: &Target, shared: &Shared) -> io::Result<TcpStream> {
             }),
         }
     };
-    let stream = tokio::time::timeout(CONNECT_TIME, connecting).await??;
-    if shared.newer().is_some_and(|newer| !target.is_admitted(&newer)) {
-        shared.supervisor.record(&Event::Refused(target.dial(), OVERTAKEN));
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, OVERTAKEN));
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await??;
+    if rules.newer().is_some_and(|newer| !target.is_admitted(&newer)) {
+        rules.supervisor.record(&Event::Refused(target.dial(), DENIED_BY_RELOAD));
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, DENIED_BY_RELOAD));
     }
     Ok(stream)
 }
@@ -121,32 +133,36 @@ async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
 
 /// Reads the client's first bytes. If they open TLS, nothing passes until the server name is checked:
 /// one address often serves many names, and the server goes by this one.
-async fn opening(from: &mut ReadHalf<'_>, target: &Target, in_force: &InForce) -> io::Result<Vec<u8>> {
+async fn check_server_name(
+    from: &mut ReadHalf<'_>,
+    target: &DialTarget,
+    in_force: &PolicyInForce,
+) -> io::Result<Vec<u8>> {
     let (hello, bytes) = hello::read(from).await?;
-    let (dial, shared) = (target.dial(), in_force.current());
+    let (dial, rules) = (target.dial(), in_force.current());
     let event = match &hello {
         Hello::NotTls => None,
         Hello::Unreadable => Some(Event::WrongServerName(dial, None)),
         Hello::Tls(asked) => {
             lock(&target.history).server_name.clone_from(asked);
-            asked.as_deref().and_then(|asked| objection(dial, asked, &shared))
+            asked.as_deref().and_then(|asked| server_name_refusal(dial, asked, &rules))
         }
     };
     let Some(event) = event else { return Ok(bytes) };
-    shared.supervisor.record(&event);
+    rules.supervisor.record(&event);
     Err(io::ErrorKind::PermissionDenied.into())
 }
 
 /// An address rule opens the address under any name, but for one that a rule denies or holds anything of.
-fn objection<'a>(dial: Dial<'a>, asked: &'a str, shared: &'a Shared) -> Option<Event<'a>> {
+fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, rules: &'a NetworkRules) -> Option<Event<'a>> {
     let (wrong, named) =
         (Event::WrongServerName(dial, Some(asked)), Dial { name: Some(asked), address: None, ..dial });
     if let Some(name) = dial.name {
         return (asked != name).then_some(wrong);
-    } else if let verdict @ Verdict::Denied(_) = shared.table.decide(named) {
+    } else if let verdict @ Verdict::Denied(_) = rules.connect_table.decide(named) {
         return Some(Event::Decided(named, verdict));
     }
-    let mut rules = shared.inspector.iter().flat_map(|inspector| inspector.kinds_at(named));
-    let is_held = shared.asking(named).is_some() && shared.asking(dial).is_none();
-    (is_held || rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
+    let mut inspected_rules = rules.inspector.iter().flat_map(|inspector| inspector.rule_kinds_at(named));
+    let is_held = rules.ask_rule_for(named).is_some() && rules.ask_rule_for(dial).is_none();
+    (is_held || inspected_rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
 }

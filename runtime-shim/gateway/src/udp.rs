@@ -11,15 +11,15 @@ use rustix::net::RecvFlags;
 use tokio::net::UdpSocket;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::dial::{Target, report};
-use crate::rules::Cut;
-use crate::{Context, Event, MAX_CONNECTIONS, lock};
+use crate::dial::{DialTarget, report_unreachable};
+use crate::rules::CloseSignal;
+use crate::{Event, MAX_CONNECTIONS, TaskContext, lock};
 
 const MAX_DATAGRAM: usize = 65_535;
 /// Datagrams that wait for a flow. More are dropped, as a full socket would drop them.
-const QUEUE: usize = 256;
+const MAX_QUEUED_DATAGRAMS: usize = 256;
 /// Of those, over all flows.
-const QUEUED_BYTES: usize = 32 << 20;
+const MAX_QUEUED_BYTES: usize = 32 << 20;
 const IDLE_TIME: Duration = Duration::from_secs(120);
 /// How long a refused flow swallows datagrams before it is decided, and logged, again.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
@@ -31,13 +31,13 @@ pub fn nonblocking(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
     UdpSocket::from_std(socket)
 }
 
-pub async fn serve(socket: UdpSocket, context: Context) {
-    let Ok(own) = socket.local_addr() else { return };
+pub async fn serve(socket: UdpSocket, context: TaskContext) {
+    let Ok(gateway_address) = socket.local_addr() else { return };
     let (socket, mut buffer) = (Arc::new(socket), vec![0; MAX_DATAGRAM]);
     let mut flows = HashMap::<_, mpsc::Sender<Datagram>>::new();
     // Flows that are refused at once have places of their own, so that a flood of them keeps out no other.
-    let [open, refused, room] =
-        [MAX_CONNECTIONS, MAX_CONNECTIONS, QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
+    let [open, refused, queued_bytes] =
+        [MAX_CONNECTIONS, MAX_CONNECTIONS, MAX_QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
     loop {
         let received = tokio::select! {
             received = socket.recv_from(&mut buffer) => received.ok(),
@@ -47,26 +47,26 @@ pub async fn serve(socket: UdpSocket, context: Context) {
             },
         };
         let Some((length, peer)) = received else { continue };
-        let Ok(dialled) = context.shared.supervisor.udp_target(own, peer) else { continue };
+        let Ok(dialled) = context.rules.supervisor.udp_target(gateway_address, peer) else { continue };
         if flows.get(&(peer, dialled)).is_none_or(mpsc::Sender::is_closed) {
             let context = context.refreshed();
-            let target = Target::new(Protocol::Udp, dialled, &context.shared);
-            let places =
-                if context.shared.table.decide(target.dial()).is_allowed() { &open } else { &refused };
-            let Ok(place) = Arc::clone(places).try_acquire_owned() else { continue };
+            let target = DialTarget::new(Protocol::Udp, dialled, &context.rules);
+            let permits =
+                if context.rules.connect_table.decide(target.dial()).is_allowed() { &open } else { &refused };
+            let Ok(permit) = Arc::clone(permits).try_acquire_owned() else { continue };
             if flows.len() == flows.capacity() {
                 flows.retain(|_, flow| !flow.is_closed());
                 flows.reserve(flows.len());
             }
-            let ((sender, datagrams), socket) = (mpsc::channel(QUEUE), Arc::clone(&socket));
+            let ((sender, datagrams), socket) = (mpsc::channel(MAX_QUEUED_DATAGRAMS), Arc::clone(&socket));
             tokio::spawn(async move {
                 flow(datagrams, socket, peer, target, context).await;
-                drop(place);
+                drop(permit);
             });
             flows.insert((peer, dialled), sender);
         }
         if let Some((flow, datagram)) = flows.get(&(peer, dialled)).zip(buffer.get(..length))
-            && let Ok(bytes) = Arc::clone(&room).try_acquire_many_owned(length as u32)
+            && let Ok(bytes) = Arc::clone(&queued_bytes).try_acquire_many_owned(length as u32)
         {
             let _ = flow.try_send((datagram.to_vec(), bytes));
         }
@@ -77,13 +77,13 @@ async fn flow(
     mut datagrams: mpsc::Receiver<Datagram>,
     inside: Arc<UdpSocket>,
     peer: SocketAddr,
-    target: Target,
-    context: Context,
+    target: DialTarget,
+    context: TaskContext,
 ) {
     let admitted = target
-        .admit(&context.shared, false)
+        .admit(&context.rules, false)
         .await
-        .inspect_err(|error| report(error, &target, &context.shared));
+        .inspect_err(|error| report_unreachable(error, &target, &context.rules));
     let Ok(mut addresses) = admitted else {
         let _ = tokio::time::timeout(REFUSAL_TIME, async { while datagrams.recv().await.is_some() {} }).await;
         return;
@@ -93,21 +93,21 @@ async fn flow(
     let outside = match addresses.iter().map(connect).reduce(Result::or) {
         Some(Ok(outside)) => outside,
         Some(Err(error)) => {
-            context.shared.supervisor.record(&Event::Unreachable(target.dial(), &error));
+            context.rules.supervisor.record(&Event::Unreachable(target.dial(), &error));
             return;
         }
         None => return,
     };
     lock(&target.history).addresses.extend(outside.peer_addr().map(|peer| peer.ip()));
-    let cut = Cut::default();
-    let Some(lease) = context.lease(&cut, move |new| target.is_admitted(new)) else { return };
+    let close_signal = CloseSignal::default();
+    let Some(lease) = context.lease(&close_signal, move |new| target.is_admitted(new)) else { return };
     let mut reply = Vec::with_capacity(MAX_DATAGRAM);
     loop {
         reply.clear();
         tokio::select! {
             datagram = datagrams.recv() => match datagram {
-                Some(_) if cut.initialized() => return,
-                Some((datagram, _)) if context.shared.spend(datagram.len().max(1), None).is_err() => {}
+                Some(_) if close_signal.initialized() => return,
+                Some((datagram, _)) if context.rules.charge_upload(datagram.len().max(1), None).is_err() => {}
                 Some((datagram, _)) => drop(outside.send(&datagram).await),
                 None => return,
             },

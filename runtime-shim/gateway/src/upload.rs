@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use aee_plan::{Origin, Quota};
 
 use crate::refusal::Refusal;
-use crate::{Event, Shared, lock};
+use crate::{Event, NetworkRules, lock};
 
 /// The limit, and the bytes sent under one.
 #[derive(Default)]
@@ -21,9 +21,9 @@ impl Upload {
     }
 }
 
-impl Shared {
+impl NetworkRules {
     /// Takes `bytes` and a body's known size together. What does not fit takes nothing, and must not be sent.
-    pub fn spend(&self, bytes: usize, body: Option<u64>) -> Result<(), Refusal> {
+    pub fn charge_upload(&self, bytes: usize, body: Option<u64>) -> Result<(), Refusal> {
         let (quota, origin) = {
             let (Some((quota, origin)), spent) = &mut *lock(&self.upload.0) else { return Ok(()) };
             let wanted = body.unwrap_or(0).saturating_add(bytes as u64);

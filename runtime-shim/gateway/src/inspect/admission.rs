@@ -10,10 +10,10 @@ use aee_plan::{Effect, Origin, Service, WebRule};
 use serde_json::Value;
 
 use super::Connection;
-use super::authorizer::{Facts, Ruling};
+use super::authorizer::{RequestFacts, Ruling};
 use super::denial::Denial;
 use super::dialect::Dialect;
-use super::head::Head;
+use super::head::RequestHead;
 use super::operation::Operation;
 use super::protocol::{Handler, ParsedRequest, Rebuilt, Rewrite, Sending};
 use crate::approvals::Question;
@@ -37,17 +37,17 @@ pub struct Approval<'a> {
 /// The decision on one request, while it is being made.
 pub struct Admission<'a, 'request> {
     connection: &'a Connection,
-    head: &'request Head,
+    head: &'request RequestHead,
     /// The body, if a condition of an `http` rule reads it, or why it cannot be read.
     body: Option<Result<Value, Refusal>>,
     /// The request as an `http` rule sees it.
     http: Operation,
     /// The approval by an `http` or `connect` rule, or the ruling that there is none.
-    plain: Result<Approval<'a>, Ruling<'a>>,
+    as_plain_http: Result<Approval<'a>, Ruling<'a>>,
     /// The first reading that the rules of its own service allow.
     approved: Option<Approval<'a>>,
     /// Why the first reading that did not pass was not taken. It is the denial, unless another reading passes.
-    missed: Option<Denial<'a>>,
+    first_denial: Option<Denial<'a>>,
     handler: Option<(Arc<dyn Handler>, Operation)>,
     /// The operations that an `ask` rule holds, each with that rule.
     held: Vec<(Operation, &'a Origin)>,
@@ -55,13 +55,13 @@ pub struct Admission<'a, 'request> {
     seen: Option<Vec<(Service, String, Option<String>)>>,
 }
 
-type Allowed<'a> = Vec<(Operation, Vec<&'a WebRule>)>;
+type AllowedOperations<'a> = Vec<(Operation, Vec<&'a WebRule>)>;
 
 impl<'a, 'request> Admission<'a, 'request> {
     /// Decides the request as plain HTTP. A denial here spares the protocols from reading its body.
     pub fn begin(
         connection: &'a Connection,
-        head: &'request Head,
+        head: &'request RequestHead,
         body: Option<Result<Value, Refusal>>,
     ) -> Result<Self, Denial<'a>> {
         let mut admission = Self {
@@ -72,15 +72,15 @@ impl<'a, 'request> Admission<'a, 'request> {
                 verb: head.verb().to_owned(),
                 ..Operation::new(Service::Http, head.location.clone())
             },
-            plain: Err(Ruling::Default(Vec::new())),
+            as_plain_http: Err(Ruling::Default(Vec::new())),
             approved: None,
-            missed: None,
+            first_denial: None,
             handler: None,
             held: Vec::new(),
-            seen: connection.shared.supervisor.is_learning().then(Vec::new),
+            seen: connection.rules.supervisor.is_learning().then(Vec::new),
         };
         let http = &admission.http;
-        admission.plain = match admission.decide(http) {
+        admission.as_plain_http = match admission.decide(http) {
             ruling @ (Ruling::Denied(_) | Ruling::Failed(_)) => {
                 return Err(admission.deny(http, ruling, &Dialect::TEXT));
             }
@@ -94,10 +94,10 @@ impl<'a, 'request> Admission<'a, 'request> {
     pub fn consider(&mut self, reading: ParsedRequest) -> Result<(), Denial<'a>> {
         let ParsedRequest { operations, sending, dialect, handler } = reading;
         let services = Vec::from_iter(operations.iter().map(|operation| operation.service));
-        let mut allowed = Allowed::new();
+        let mut allowed = AllowedOperations::new();
         let mut not_allowed = None;
         for operation in operations {
-            self.held.extend(self.holding(self.head, &operation)?);
+            self.held.extend(self.held_by_ask_rule(self.head, &operation)?);
             if let Some(seen) = &mut self.seen {
                 seen.push((operation.service, operation.target.to_string(), operation.name.clone()));
             }
@@ -114,14 +114,14 @@ impl<'a, 'request> Admission<'a, 'request> {
         }
         let is_by_own_rules =
             allowed.iter().flat_map(|(_, rules)| rules).any(|rule| rule.service != Service::Http);
-        let missed = match sending {
-            Sending::Barred(refusal) => return Err(Denial::of(&self.http, refusal, &dialect)),
+        let first_denial = match sending {
+            Sending::Barred(refusal) => return Err(Denial::from_refusal(&self.http, refusal, &dialect)),
             Sending::Unreadable(refusal) if self.may_be_denied(&services, first) => {
-                return Err(Denial::of(&self.http, refusal, &dialect));
+                return Err(Denial::from_refusal(&self.http, refusal, &dialect));
             }
-            Sending::Unreadable(refusal) => Denial::of(&self.http, refusal, &dialect),
+            Sending::Unreadable(refusal) => Denial::from_refusal(&self.http, refusal, &dialect),
             _ if let Some((operation, ruling)) = not_allowed => self.deny(&operation, ruling, &dialect),
-            Sending::Refused(refusal) => Denial::of(first, refusal, &dialect),
+            Sending::Refused(refusal) => Denial::from_refusal(first, refusal, &dialect),
             _ if !is_by_own_rules || self.approved.is_some() => return Ok(()),
             Sending::Unchanged | Sending::Rebuilt(_) => {
                 let rebuilt = if let Sending::Rebuilt(rebuilt) = sending { Some(rebuilt) } else { None };
@@ -129,7 +129,7 @@ impl<'a, 'request> Admission<'a, 'request> {
                 return Ok(());
             }
         };
-        self.missed.get_or_insert(missed);
+        self.first_denial.get_or_insert(first_denial);
         Ok(())
     }
 
@@ -142,22 +142,25 @@ impl<'a, 'request> Admission<'a, 'request> {
         }
         self.ask(&mut approval)?;
         if let Some(operations) = &self.seen {
-            let Head { location, headers, .. } = self.head;
+            let RequestHead { location, headers, .. } = self.head;
             let site = &location.site.to_string();
             let request = Seen { method: self.head.verb(), site, path: &location.path, headers, operations };
-            self.connection.shared.supervisor.record(&Event::Seen(request));
+            self.connection.rules.supervisor.record(&Event::Seen(request));
         }
         Ok(approval)
     }
 
     fn choose(&mut self) -> Result<Approval<'a>, Denial<'a>> {
-        match (self.approved.take(), std::mem::replace(&mut self.plain, Err(Ruling::Default(Vec::new())))) {
+        match (
+            self.approved.take(),
+            std::mem::replace(&mut self.as_plain_http, Err(Ruling::Default(Vec::new()))),
+        ) {
             // A wider rule lets the request go as it came, but does not lend it a narrower rule's secret.
-            (Some(approved), Ok(plain)) if approved.secret == plain.secret => {
+            (Some(approved), Ok(as_plain_http)) if approved.secret == as_plain_http.secret => {
                 Ok(Approval { rebuilt: None, ..approved })
             }
             (Some(approved), _) | (None, Ok(approved)) => Ok(approved),
-            (None, Err(ruling)) => Err(self.missed.take().unwrap_or_else(|| {
+            (None, Err(ruling)) => Err(self.first_denial.take().unwrap_or_else(|| {
                 let dialect =
                     self.connection.protocols.iter().find_map(|protocol| protocol.dialect_of_host());
                 self.deny(&self.http, ruling, &dialect.unwrap_or(Dialect::TEXT))
@@ -167,19 +170,20 @@ impl<'a, 'request> Admission<'a, 'request> {
 
     /// Gives the approval its question if an `ask` rule holds any of it, and names that rule as the one that allows it.
     fn ask(&mut self, approval: &mut Approval<'a>) -> Result<(), Denial<'a>> {
-        let shared = &self.connection.shared;
+        let rules = &self.connection.rules;
         if let Some(route) = &approval.rewrite.route {
-            let by_connect =
-                shared.asking(route.head.location.site.dial()).map(|rule| (route.operation.clone(), rule));
-            self.held.extend(self.holding(&route.head, &route.operation)?.or(by_connect));
+            let by_connect = rules
+                .ask_rule_for(route.head.location.site.dial())
+                .map(|rule| (route.operation.clone(), rule));
+            self.held.extend(self.held_by_ask_rule(&route.head, &route.operation)?.or(by_connect));
         }
         if self.held.is_empty() {
             let by_connect =
-                shared.asking(self.connection.target.dial()).map(|rule| (self.http.clone(), rule));
-            self.held.extend(self.holding(self.head, &self.http)?.or(by_connect));
+                rules.ask_rule_for(self.connection.target.dial()).map(|rule| (self.http.clone(), rule));
+            self.held.extend(self.held_by_ask_rule(self.head, &self.http)?.or(by_connect));
         }
         approval.question = Question::about(&self.held, Some(self.head))
-            .map_err(|why| Denial::of(&self.http, Refusal::forbidden(why), &approval.dialect))?;
+            .map_err(|why| Denial::from_refusal(&self.http, Refusal::forbidden(why), &approval.dialect))?;
         for (operation, rule) in &mut approval.operations {
             let own = self.held.iter().find(|(other, _)| other.is_same_as(operation));
             let at_another_layer = self.held.first().filter(|(other, _)| other.service != operation.service);
@@ -188,31 +192,31 @@ impl<'a, 'request> Admission<'a, 'request> {
         Ok(())
     }
 
-    fn facts<'b>(&'b self, head: &'b Head, operation: &'b Operation) -> Facts<'b> {
-        Facts {
+    fn facts<'b>(&'b self, head: &'b RequestHead, operation: &'b Operation) -> RequestFacts<'b> {
+        RequestFacts {
             head: Some(head),
             body: self.body.as_ref().and_then(|body| body.as_ref().ok()),
-            part: operation,
+            operation,
         }
     }
 
     fn decide(&self, operation: &Operation) -> Ruling<'a> {
-        let Connection { inspector, target, covered_by, .. } = self.connection;
-        inspector.judge.decide(
+        let Connection { inspector, target, connect_rule, .. } = self.connection;
+        inspector.authorizer.decide(
             &self.facts(self.head, operation),
             target.caller.as_ref(),
-            covered_by.is_some(),
+            connect_rule.is_some(),
         )
     }
 
     /// Returns the operation with the `ask` rule that holds it, if one does.
-    fn holding(
+    fn held_by_ask_rule(
         &self,
-        head: &Head,
+        head: &RequestHead,
         operation: &Operation,
     ) -> Result<Option<(Operation, &'a Origin)>, Denial<'a>> {
         let Connection { inspector, target, .. } = self.connection;
-        match inspector.asks.holding(&self.facts(head, operation), target.caller.as_ref()) {
+        match inspector.ask_authorizer.ask_rule(&self.facts(head, operation), target.caller.as_ref()) {
             Ok(rule) => Ok(rule.map(|rule| (operation.clone(), rule))),
             Err(failed) => Err(self.deny(operation, failed, &Dialect::TEXT)),
         }
@@ -222,15 +226,16 @@ impl<'a, 'request> Admission<'a, 'request> {
     fn may_be_denied(&self, services: &[Service], operation: &Operation) -> bool {
         let inspector = &self.connection.inspector;
         Service::all().filter(|service| services.contains(service)).any(|service| {
-            let mut rules = [&inspector.judge, &inspector.asks]
+            let mut rules = [&inspector.authorizer, &inspector.ask_authorizer]
                 .into_iter()
-                .flat_map(|rules| rules.naming(service, &operation.target));
+                .flat_map(|rules| rules.rules_naming(service, &operation.target));
             rules.any(|rule| rule.effect == Effect::Deny)
         })
     }
 
     fn deny(&self, operation: &Operation, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
-        let mut denial = Denial::by(self.connection.target.caller.as_ref(), operation, ruling, dialect);
+        let mut denial =
+            Denial::from_ruling(self.connection.target.caller.as_ref(), operation, ruling, dialect);
         if let Some(Err(refusal)) = &self.body {
             denial.why = format!(" ({refusal}){}", denial.why);
         }
@@ -241,7 +246,7 @@ impl<'a, 'request> Admission<'a, 'request> {
 /// A secret lends its power to the whole request, so every operation must be bound to the same one.
 fn approve<'a>(
     connection: &'a Connection,
-    allowed: Allowed<'a>,
+    allowed: AllowedOperations<'a>,
     dialect: Dialect,
 ) -> Result<Approval<'a>, Denial<'a>> {
     let secret = allowed.iter().flat_map(|(_, rules)| rules).find_map(|rule| rule.with.as_deref());
@@ -254,10 +259,13 @@ fn approve<'a>(
             "the request is also bound to the secret `{}`, and this part has another or none; send it by itself",
             secret.unwrap_or_default()
         );
-        return Err(Denial::of(operation, Refusal::forbidden(reason), &dialect));
+        return Err(Denial::from_refusal(operation, Refusal::forbidden(reason), &dialect));
     }
     let with_rule = |(operation, rules): (Operation, Vec<&'a WebRule>)| {
-        (operation.bare(), rules.first().map(|rule| &rule.origin).or(connection.covered_by.as_ref()))
+        (
+            operation.without_attributes(),
+            rules.first().map(|rule| &rule.origin).or(connection.connect_rule.as_ref()),
+        )
     };
     Ok(Approval {
         operations: allowed.into_iter().map(with_rule).collect(),

@@ -6,18 +6,18 @@ use aee_plan::path_variants::matches;
 use aee_plan::{Anchor, Attribute, Pattern, Reading, Segment, WebRule};
 use serde_json::{Map, Value};
 
-use super::body::Sent;
-use super::head::{Head, dashed};
+use super::body::RequestBody;
+use super::head::{RequestHead, dashed};
 use super::operation::Operation;
 use crate::json::{self, Ambiguous};
 use crate::refusal::Refusal;
 
-pub struct Facts<'a> {
+pub struct RequestFacts<'a> {
     /// `None` for a message on a stream.
-    pub head: Option<&'a Head>,
+    pub head: Option<&'a RequestHead>,
     /// Parsed only where a condition reads it.
     pub body: Option<&'a Value>,
-    pub part: &'a Operation,
+    pub operation: &'a Operation,
 }
 
 pub fn reads_body(rule: &WebRule) -> bool {
@@ -41,14 +41,14 @@ pub fn is_alike(key: &str, name: &str) -> bool {
     starts.into_iter().flatten().any(|start| fold(start) == fold(name))
 }
 
-pub fn is_in_query(head: &Head, name: &str) -> bool {
+pub fn is_in_query(head: &RequestHead, name: &str) -> bool {
     let pieces = head.query.iter().flat_map(|query| query.split(';'));
     pieces.flat_map(|piece| form_urlencoded::parse(piece.as_bytes())).any(|(key, _)| is_alike(&key, name))
 }
 
 /// JSON, or a form as an object of strings.
-pub async fn body(head: &Head, sent: &mut Sent) -> Result<Value, Refusal> {
-    let (media_type, bytes) = (head.media_type(), sent.unencoded(head).await?);
+pub async fn body(head: &RequestHead, request_body: &mut RequestBody) -> Result<Value, Refusal> {
+    let (media_type, bytes) = (head.media_type(), request_body.unencoded(head).await?);
     if bytes.is_empty() {
         return Ok(Map::new().into());
     } else if media_type == "application/json" || media_type.ends_with("+json") {
@@ -70,7 +70,7 @@ pub async fn body(head: &Head, sent: &mut Sent) -> Result<Value, Refusal> {
     Ok(form.into())
 }
 
-impl Facts<'_> {
+impl RequestFacts<'_> {
     /// In the type that the attribute is read as. `rules` are all that are being asked about the request.
     pub fn read(
         &self,
@@ -116,9 +116,9 @@ impl Facts<'_> {
         let head = || self.head.ok_or(Ambiguous);
         let start = match root.as_str() {
             "method" => return only(vec![Some(head()?.verb().to_owned())]),
-            "host" => return only(vec![Some(self.part.target.site.host.clone())]),
+            "host" => return only(vec![Some(self.operation.target.site.host.clone())]),
             "path" => return only(vec![Some(format!("/{}", head()?.location.path.join("/")))]),
-            "ref" | "field" | "package" | "model" => return only(vec![self.part.name.clone()]),
+            "ref" | "field" | "package" | "model" => return only(vec![self.operation.name.clone()]),
             "size" => return head()?.size.map(|size| Some(Cow::Owned(size.into()))).ok_or(Ambiguous),
             "query" if head()?.query.as_ref().is_some_and(|query| query.contains(';')) => {
                 return Err(Ambiguous);
@@ -137,8 +137,8 @@ impl Facts<'_> {
                         .collect(),
                 );
             }
-            "body" => self.part.body.as_deref().or(self.body),
-            _ => self.part.values.get(root),
+            "body" => self.operation.body.as_deref().or(self.body),
+            _ => self.operation.values.get(root),
         };
         let mut value = Some(start.ok_or(Ambiguous)?);
         for key in rest {

@@ -15,31 +15,31 @@ use cedar_policy::{
 };
 use serde_json::Value;
 
-pub use super::attributes::Facts;
-use super::index::Index;
+pub use super::attributes::RequestFacts;
+use super::index::RuleIndex;
 use crate::cache::Cache;
 use crate::location::Location;
 
 /// The answer is not kept for a question with a longer string in it.
-const MAX_KEPT_BYTES: usize = 256;
+const MAX_CACHED_STRING_BYTES: usize = 256;
 
 /// What is kept for this many rules counts as one more entry of a cache.
-const RULES_AN_ENTRY: usize = 64;
+const RULES_PER_CACHE_ENTRY: usize = 64;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type EvaluationError = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Authorizer {
-    rules: Vec<Compiled>,
+    rules: Vec<CompiledRule>,
     workspace: String,
     home: String,
-    pub index: Index,
-    sets: Cache<Vec<usize>, Arc<PolicySet>>,
+    pub index: RuleIndex,
+    policy_sets: Cache<Vec<usize>, Arc<PolicySet>>,
     /// Cedar is a function of its input, so the same question needs asking only once.
-    answers: Cache<Question, (bool, Vec<usize>)>,
-    fixed: OnceLock<Option<Fixed>>,
+    answers: Cache<CedarQuery, (bool, Vec<usize>)>,
+    base: OnceLock<Option<CedarBase>>,
 }
 
-struct Compiled {
+struct CompiledRule {
     rule: WebRule,
     /// Of its URLs, then of its exceptions.
     patterns: OnceLock<Vec<PathVariants<Segment>>>,
@@ -47,7 +47,7 @@ struct Compiled {
 }
 
 /// What every question shares.
-struct Fixed {
+struct CedarBase {
     connect: Policy,
     entities: Entities,
     sandbox: EntityUid,
@@ -56,7 +56,7 @@ struct Fixed {
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-struct Question {
+struct CedarQuery {
     service: Option<Service>,
     rules: Vec<usize>,
     method: String,
@@ -80,19 +80,19 @@ pub enum Ruling<'a> {
 
 impl Authorizer {
     pub fn new(rules: Vec<WebRule>, workspace: String, home: String) -> Self {
-        let (index, count) = (Index::new(&rules), rules.len());
+        let (index, count) = (RuleIndex::new(&rules), rules.len());
         let rules = rules
             .into_iter()
-            .map(|rule| Compiled { rule, patterns: OnceLock::new(), policy: OnceLock::new() })
+            .map(|rule| CompiledRule { rule, patterns: OnceLock::new(), policy: OnceLock::new() })
             .collect();
         Self {
             rules,
             workspace,
             home,
             index,
-            sets: Cache::default(),
-            answers: Cache::larger_by(count),
-            fixed: OnceLock::new(),
+            policy_sets: Cache::default(),
+            answers: Cache::with_extra_capacity(count),
+            base: OnceLock::new(),
         }
     }
 
@@ -100,9 +100,15 @@ impl Authorizer {
         Self::new(rules, self.workspace.clone(), self.home.clone())
     }
 
-    /// Of a judge of `ask` rules: the one that holds the request. A handshake or a list asks for nothing yet.
-    pub fn holding(&self, facts: &Facts<'_>, caller: Option<&Caller>) -> Result<Option<&Origin>, Ruling<'_>> {
-        if self.rules.is_empty() || facts.part.is_opening() || facts.part.matched.contains(&MatchKey::Listing)
+    /// Of a judge of `evaluate` rules: the one that holds the request. A handshake or a list asks for nothing yet.
+    pub fn ask_rule(
+        &self,
+        facts: &RequestFacts<'_>,
+        caller: Option<&Caller>,
+    ) -> Result<Option<&Origin>, Ruling<'_>> {
+        if self.rules.is_empty()
+            || facts.operation.is_handshake()
+            || facts.operation.matched.contains(&MatchKey::Listing)
         {
             return Ok(None);
         }
@@ -118,40 +124,52 @@ impl Authorizer {
     }
 
     /// The rules of `service` whose URLs may name `location`.
-    pub fn naming(&self, service: Service, location: &Location) -> Vec<&WebRule> {
-        let mut question = Question::default();
-        self.gather(service, location, &mut question);
-        self.at(&question.rules).collect()
+    pub fn rules_naming(&self, service: Service, location: &Location) -> Vec<&WebRule> {
+        let mut query = CedarQuery::default();
+        self.add_matching_rules(service, location, &mut query);
+        self.rules_at_positions(&query.rules).collect()
     }
 
-    pub fn decide(&self, facts: &Facts<'_>, caller: Option<&Caller>, connect_allowed: bool) -> Ruling<'_> {
-        let Facts { head, part, .. } = facts;
-        let mut question = Question {
-            service: Some(part.service),
+    pub fn decide(
+        &self,
+        facts: &RequestFacts<'_>,
+        caller: Option<&Caller>,
+        connect_allowed: bool,
+    ) -> Ruling<'_> {
+        let RequestFacts { head, operation, .. } = facts;
+        let mut query = CedarQuery {
+            service: Some(operation.service),
             method: head.map_or("", |head| head.verb()).to_owned(),
-            operation: if part.service == Service::Http { String::new() } else { part.verb.clone() },
-            opening: part.is_opening(),
+            operation: if operation.service == Service::Http {
+                String::new()
+            } else {
+                operation.verb.clone()
+            },
+            opening: operation.is_handshake(),
             connect_allowed,
-            ..Question::default()
+            ..CedarQuery::default()
         };
-        if let Some(server) = part.server() {
-            question.rules.extend(
-                (0..).zip(self.rules()).filter(|(_, rule)| rule.servers.contains(server)).map(|(at, _)| at),
+        if let Some(server) = operation.server() {
+            query.rules.extend(
+                (0..)
+                    .zip(self.rules())
+                    .filter(|(_, rule)| rule.servers.contains(server))
+                    .map(|(position, _)| position),
             );
-        } else if part.service != Service::Http {
-            self.gather(part.service, &part.target, &mut question);
+        } else if operation.service != Service::Http {
+            self.add_matching_rules(operation.service, &operation.target, &mut query);
         }
-        head.iter().for_each(|head| self.gather(Service::Http, &head.location, &mut question));
+        head.iter().for_each(|head| self.add_matching_rules(Service::Http, &head.location, &mut query));
 
-        let (rules, mut values) = (Vec::from_iter(self.at(&question.rules)), BTreeMap::new());
+        let (rules, mut values) = (Vec::from_iter(self.rules_at_positions(&query.rules)), BTreeMap::new());
         for rule in &rules {
             for name in rule.names.iter().chain(&rule.except_names) {
-                question.note(|| name.match_key(), part.test(name));
+                query.record_match(|| name.match_key(), operation.match_name(name));
             }
             for program in &rule.by {
                 let found = caller
                     .map(|caller| if caller.known_as.contains(program) { Match::Surely } else { Match::No });
-                question.note(|| MatchKey::Program(program.clone()), found.unwrap_or(Match::Possibly));
+                query.record_match(|| MatchKey::Program(program.clone()), found.unwrap_or(Match::Possibly));
             }
             let read = |attribute| facts.read(attribute, &rules, &self.workspace, &self.home);
             values.extend(
@@ -160,16 +178,16 @@ impl Authorizer {
                     .filter_map(|one| Some(((one.read.record(), one.key.clone()), read(one)?))),
             );
         }
-        for key in &part.matched {
-            question.note(|| key.clone(), Match::Surely);
+        for key in &operation.matched {
+            query.record_match(|| key.clone(), Match::Surely);
         }
 
-        question.values.extend(values);
-        let (allowed, reasons) = match self.answers.get(&question).map_or_else(|| self.ask(&question), Ok) {
+        query.values.extend(values);
+        let (allowed, reasons) = match self.answers.get(&query).map_or_else(|| self.evaluate(&query), Ok) {
             Ok(answer) => answer,
             Err(error) => return Ruling::Failed(error.to_string()),
         };
-        let mut reasons: Vec<_> = self.at(&reasons).collect();
+        let mut reasons: Vec<_> = self.rules_at_positions(&reasons).collect();
         reasons.sort_by_key(|rule| (rule.with.is_none(), rule.service == Service::Http));
         match reasons.first() {
             _ if allowed => Ruling::Allowed(reasons),
@@ -177,13 +195,13 @@ impl Authorizer {
             None => Ruling::Default(
                 rules
                     .into_iter()
-                    .filter(|rule| rule.effect == Effect::Allow && rule.service == part.service)
+                    .filter(|rule| rule.effect == Effect::Allow && rule.service == operation.service)
                     .collect(),
             ),
         }
     }
 
-    pub fn at(
+    pub fn rules_at_positions(
         &self,
         positions: impl IntoIterator<Item = impl Borrow<usize>>,
     ) -> impl Iterator<Item = &WebRule> {
@@ -193,14 +211,14 @@ impl Authorizer {
             .map(|compiled| &compiled.rule)
     }
 
-    fn gather(&self, service: Service, location: &Location, question: &mut Question) {
+    fn add_matching_rules(&self, service: Service, location: &Location, query: &mut CedarQuery) {
         if self.rules.is_empty() {
             return;
         }
         let (site, asked) = (&location.site, PathVariants::of_request(&location.path));
 
-        for position in self.index.near(site.dial(), &asked) {
-            let Some(Compiled { rule, patterns, .. }) =
+        for position in self.index.candidates(site.dial(), &asked) {
+            let Some(CompiledRule { rule, patterns, .. }) =
                 self.rules.get(position).filter(|found| found.rule.service == service)
             else {
                 continue;
@@ -215,21 +233,21 @@ impl Authorizer {
             };
             let found = || urls().zip(patterns).map(test);
             if found().take(rule.urls.len()).any(|found| found != Match::No) {
-                question.rules.push(position);
+                query.rules.push(position);
                 for (url, found) in urls().zip(found()) {
-                    question.note(|| url.match_key(service), found);
+                    query.record_match(|| url.match_key(service), found);
                 }
             }
         }
     }
 
-    fn policies(&self, fixed: &Fixed, rules: &[usize]) -> Result<Arc<PolicySet>, Failure> {
-        if let Some(known) = self.sets.get(rules) {
+    fn policies(&self, base: &CedarBase, rules: &[usize]) -> Result<Arc<PolicySet>, EvaluationError> {
+        if let Some(known) = self.policy_sets.get(rules) {
             return Ok(known);
         }
-        let mut policies = PolicySet::from_policies([fixed.connect.clone()])?;
-        for (position, Compiled { rule, policy, .. }) in
-            rules.iter().filter_map(|at| Some((at, self.rules.get(*at)?)))
+        let mut policies = PolicySet::from_policies([base.connect.clone()])?;
+        for (position, CompiledRule { rule, policy, .. }) in
+            rules.iter().filter_map(|position| Some((position, self.rules.get(*position)?)))
         {
             let parsed = policy.get_or_init(|| {
                 Policy::parse(Some(PolicyId::new(position.to_string())), &rule.cedar.statement).ok()
@@ -240,26 +258,26 @@ impl Authorizer {
                     .ok_or_else(|| format!("the plan's rule from {} is damaged", rule.origin.rule))?,
             )?;
         }
-        Ok(self.sets.keep_weighing(rules.to_vec(), Arc::new(policies), 1 + rules.len() / RULES_AN_ENTRY))
+        Ok(self.policy_sets.insert_weighted(
+            rules.to_vec(),
+            Arc::new(policies),
+            1 + rules.len() / RULES_PER_CACHE_ENTRY,
+        ))
     }
 
     /// Whether Cedar allows, and the rules that it names as its reasons.
-    fn ask(&self, question: &Question) -> Result<(bool, Vec<usize>), Failure> {
-        let fixed =
-            self.fixed.get_or_init(|| Fixed::new().ok()).as_ref().ok_or("the built-in policy is damaged")?;
-        let policies = self.policies(fixed, &question.rules)?;
-        let action = question
-            .service
-            .and_then(|service| fixed.actions.get(&service))
-            .ok_or("there is no such action")?;
-        let request = Request::new(
-            fixed.sandbox.clone(),
-            action.clone(),
-            fixed.network.clone(),
-            question.context()?,
-            None,
-        )?;
-        let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &fixed.entities);
+    fn evaluate(&self, query: &CedarQuery) -> Result<(bool, Vec<usize>), EvaluationError> {
+        let base = self
+            .base
+            .get_or_init(|| CedarBase::new().ok())
+            .as_ref()
+            .ok_or("the built-in policy is damaged")?;
+        let policies = self.policies(base, &query.rules)?;
+        let action =
+            query.service.and_then(|service| base.actions.get(&service)).ok_or("there is no such action")?;
+        let request =
+            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context()?, None)?;
+        let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &base.entities);
         if let Some(error) = answer.diagnostics().errors().next() {
             return Err(error.to_string().into());
         }
@@ -267,23 +285,23 @@ impl Authorizer {
             answer.diagnostics().reason().filter_map(|id| id.to_string().parse().ok()).collect();
         let answer = (answer.decision() == Decision::Allow, Vec::from_iter(reasons));
         let is_short =
-            |(_, value): &(_, Value)| value.as_str().is_none_or(|text| text.len() <= MAX_KEPT_BYTES);
-        Ok(if question.values.iter().all(is_short) {
-            self.answers.keep_weighing(question.clone(), answer, 1 + question.rules.len() / RULES_AN_ENTRY)
+            |(_, value): &(_, Value)| value.as_str().is_none_or(|text| text.len() <= MAX_CACHED_STRING_BYTES);
+        Ok(if query.values.iter().all(is_short) {
+            self.answers.insert_weighted(query.clone(), answer, 1 + query.rules.len() / RULES_PER_CACHE_ENTRY)
         } else {
             answer
         })
     }
 }
 
-impl Fixed {
-    fn new() -> Result<Self, Failure> {
+impl CedarBase {
+    fn new() -> Result<Self, EvaluationError> {
         let uid = |kind: &str, id| {
-            Ok::<_, Failure>(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(id)))
+            Ok::<_, EvaluationError>(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(id)))
         };
         let actions = Service::all().map(|service| Ok((service, uid("Aee::Action", service.action())?)));
         let (actions, http) =
-            (actions.collect::<Result<HashMap<_, _>, Failure>>()?, uid("Aee::Action", "http")?);
+            (actions.collect::<Result<HashMap<_, _>, EvaluationError>>()?, uid("Aee::Action", "http")?);
         let entity = |action: &EntityUid| {
             Entity::new_no_attrs(
                 action.clone(),
@@ -300,8 +318,8 @@ impl Fixed {
     }
 }
 
-impl Question {
-    fn note(&mut self, key: impl Fn() -> MatchKey, found: Match) {
+impl CedarQuery {
+    fn record_match(&mut self, key: impl Fn() -> MatchKey, found: Match) {
         if found == Match::Surely {
             self.surely.insert(key());
         }
@@ -311,7 +329,7 @@ impl Question {
     }
 
     /// Built by hand: in Cedar's JSON, some keys are escapes.
-    fn context(&self) -> Result<Context, Failure> {
+    fn context(&self) -> Result<Context, EvaluationError> {
         let set = |keys: &BTreeSet<MatchKey>| {
             Expression::new_set(keys.iter().map(MatchKey::to_string).map(Expression::new_string))
         };

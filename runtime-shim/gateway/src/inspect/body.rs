@@ -11,8 +11,8 @@ use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 
-use super::head::{self, Head};
-use super::memory_budget::Place;
+use super::head::{self, RequestHead};
+use super::memory_budget::RequestPermit;
 use crate::refusal::Refusal;
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
@@ -26,18 +26,18 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// Keeps `held` for as long as the body lasts, and its size known.
-pub fn holding(body: Body, held: impl Send + Sync + 'static) -> Body {
+pub fn keeping_alive(body: Body, guard: impl Send + Sync + 'static) -> Body {
     body.map_err(move |error| {
-        let _ = &held;
+        let _ = &guard;
         error
     })
     .boxed()
 }
 
 /// A body whose frames have been changed, so that the size which it would report is wrong.
-pub struct Unsized(pub Body);
+pub struct UnsizedBody(pub Body);
 
-impl hyper::body::Body for Unsized {
+impl hyper::body::Body for UnsizedBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -51,36 +51,36 @@ pub fn too_large(most: usize) -> Refusal {
     Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }
 }
 
-pub struct Sent {
-    pub read: BytesMut,
+pub struct RequestBody {
+    pub buffered: BytesMut,
     /// How much may be read.
-    pub most: usize,
+    pub max_bytes: usize,
     rest: Option<Incoming>,
     /// Not once it is streamed.
-    place: Option<Place>,
+    permit: Option<RequestPermit>,
 }
 
-impl Sent {
-    pub fn new(body: Incoming, place: Place) -> Self {
+impl RequestBody {
+    pub fn new(body: Incoming, permit: RequestPermit) -> Self {
         Self {
-            read: BytesMut::new(),
-            most: MAX_PARSED_BYTES,
+            buffered: BytesMut::new(),
+            max_bytes: MAX_PARSED_BYTES,
             rest: Some(body).filter(|body| !body.is_end_stream()),
-            place: Some(place),
+            permit: Some(permit),
         }
     }
 
-    /// Adds to `read`. False at the body's end.
+    /// Adds to `buffered`. False at the body's end.
     pub async fn read_more(&mut self) -> Result<bool, Refusal> {
-        if self.read.len() > self.most {
-            return Err(too_large(self.most));
+        if self.buffered.len() > self.max_bytes {
+            return Err(too_large(self.max_bytes));
         }
         let Some(rest) = &mut self.rest else { return Ok(false) };
-        if let Some(place) = &mut self.place {
-            place.hold(self.read.len()).await;
+        if let Some(permit) = &mut self.permit {
+            permit.reserve(self.buffered.len()).await;
         }
         match rest.frame().await {
-            Some(Ok(frame)) => self.read.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
+            Some(Ok(frame)) => self.buffered.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
             Some(Err(_)) => return Err(Refusal::malformed("its body is cut off or badly framed")),
             None => self.rest = None,
         }
@@ -88,44 +88,44 @@ impl Sent {
     }
 
     pub async fn is_empty(&mut self) -> Result<bool, Refusal> {
-        while self.read.is_empty() && self.read_more().await? {}
-        Ok(self.read.is_empty())
+        while self.buffered.is_empty() && self.read_more().await? {}
+        Ok(self.buffered.is_empty())
     }
 
     pub async fn whole(&mut self) -> Result<&[u8], Refusal> {
-        if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > self.most as u64) {
-            return Err(too_large(self.most));
+        if self.rest.as_ref().is_some_and(|rest| rest.size_hint().lower() > self.max_bytes as u64) {
+            return Err(too_large(self.max_bytes));
         }
         while self.read_more().await? {}
-        Ok(&self.read)
+        Ok(&self.buffered)
     }
 
     /// For a body that is passed on, so that what we read is what the server does.
-    pub async fn unencoded(&mut self, head: &Head) -> Result<&[u8], Refusal> {
+    pub async fn unencoded(&mut self, head: &RequestHead) -> Result<&[u8], Refusal> {
         head.refuse_compression()?;
         self.whole().await
     }
 
     /// The body of a POST of JSON, which is passed on.
-    pub async fn json(&mut self, head: &Head) -> Result<&[u8], Refusal> {
+    pub async fn json(&mut self, head: &RequestHead) -> Result<&[u8], Refusal> {
         let media_type = head.media_type();
         if head.verb() != "POST" || !(media_type == "application/json" || media_type.ends_with("+json")) {
             return Err(Refusal::forbidden("only a POST of application/json, in UTF-8, is read there"));
         }
         self.unencoded(head).await?;
-        crate::json::mend(&mut self.read);
-        Ok(&self.read)
+        crate::json::replace_lone_surrogates(&mut self.buffered);
+        Ok(&self.buffered)
     }
 
     /// For a body that is rebuilt.
-    pub async fn inflated(&mut self, head: &Head) -> Result<Vec<u8>, Refusal> {
+    pub async fn inflated(&mut self, head: &RequestHead) -> Result<Vec<u8>, Refusal> {
         if !matches!(head.header("content-encoding"), "gzip" | "x-gzip") {
             return self.unencoded(head).await.map(<[u8]>::to_vec);
         }
         let (mut inflated, decoder) = (Vec::new(), flate2::read::GzDecoder::new(self.whole().await?));
         match decoder.take(MAX_PARSED_BYTES as u64 + 1).read_to_end(&mut inflated) {
             Ok(..=MAX_PARSED_BYTES) => Ok(inflated),
-            Ok(_) => Err(too_large(self.most)),
+            Ok(_) => Err(too_large(self.max_bytes)),
             Err(_) => Err(Refusal::malformed("its body is not gzip")),
         }
     }
@@ -137,9 +137,14 @@ impl Sent {
     }
 
     /// Each piece passes only if `check` lets it. `stopped` then has the reason why one did not.
-    pub fn stream(&mut self, check: Check, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
-        Streamed {
-            body: Self { read: self.read.split(), most: self.most, rest: self.rest.take(), place: None },
+    pub fn stream(&mut self, check: FrameCheck, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
+        CheckedBody {
+            body: Self {
+                buffered: self.buffered.split(),
+                max_bytes: self.max_bytes,
+                rest: self.rest.take(),
+                permit: None,
+            },
             check,
             trailers,
             stopped,
@@ -148,7 +153,7 @@ impl Sent {
     }
 }
 
-impl Drop for Sent {
+impl Drop for RequestBody {
     /// A client that is still sending would otherwise get a reset in place of our answer.
     fn drop(&mut self) {
         if let Some((rest, runtime)) = self
@@ -166,38 +171,38 @@ async fn drain(mut rest: Incoming) {
     while let Some(Ok(_)) = rest.frame().await {}
 }
 
-pub type Check = Box<dyn FnMut(Piece<'_>) -> Result<(), Refusal> + Send + Sync>;
+pub type FrameCheck = Box<dyn FnMut(BodyFrame<'_>) -> Result<(), Refusal> + Send + Sync>;
 
-pub enum Piece<'a> {
+pub enum BodyFrame<'a> {
     Data(&'a [u8]),
     /// With their size.
     Trailers(usize),
 }
 
-struct Streamed {
-    body: Sent,
-    check: Check,
+struct CheckedBody {
+    body: RequestBody,
+    check: FrameCheck,
     trailers: bool,
     stopped: Arc<OnceLock<Refusal>>,
 }
 
-impl hyper::body::Body for Streamed {
+impl hyper::body::Body for CheckedBody {
     type Data = Bytes;
     type Error = io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let Self { body, check, trailers, stopped } = &mut *self;
         let frame = match &mut body.rest {
-            _ if !body.read.is_empty() => Some(Ok(Frame::data(body.read.split().freeze()))),
+            _ if !body.buffered.is_empty() => Some(Ok(Frame::data(body.buffered.split().freeze()))),
             Some(rest) => ready!(Pin::new(rest).poll_frame(cx)),
             None => None,
         };
         let checked = match frame {
             Some(Ok(frame)) if frame.is_data() => {
-                check(Piece::Data(frame.data_ref().map_or(&[], |data| data))).map(|()| frame)
+                check(BodyFrame::Data(frame.data_ref().map_or(&[], |data| data))).map(|()| frame)
             }
             Some(Ok(frame)) if *trailers => {
-                check(Piece::Trailers(frame.trailers_ref().map_or(0, head::bytes))).map(|()| frame)
+                check(BodyFrame::Trailers(frame.trailers_ref().map_or(0, head::header_bytes))).map(|()| frame)
             }
             Some(Err(_)) => Err(Refusal::malformed("its body is cut off or badly framed")),
             _ => {
@@ -211,11 +216,13 @@ impl hyper::body::Body for Streamed {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.read.is_empty() && self.body.rest.as_ref().is_none_or(Incoming::is_end_stream)
+        self.body.buffered.is_empty() && self.body.rest.as_ref().is_none_or(Incoming::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
         let rest = self.body.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
-        rest.map_or_else(SizeHint::default, |rest| SizeHint::with_exact(rest + self.body.read.len() as u64))
+        rest.map_or_else(SizeHint::default, |rest| {
+            SizeHint::with_exact(rest + self.body.buffered.len() as u64)
+        })
     }
 }

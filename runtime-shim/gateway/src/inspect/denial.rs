@@ -19,7 +19,7 @@ pub struct Denial<'a> {
 }
 
 impl<'a> Denial<'a> {
-    pub fn of(
+    pub fn from_refusal(
         request: &dyn std::fmt::Display,
         Refusal { status, reason }: Refusal,
         dialect: &Dialect,
@@ -33,32 +33,32 @@ impl<'a> Denial<'a> {
         }
     }
 
-    pub fn by(
+    pub fn from_ruling(
         caller: Option<&Caller>,
-        part: &Operation,
+        operation: &Operation,
         ruling: Ruling<'a>,
         dialect: &Dialect,
     ) -> Denial<'a> {
         let (rule, why) = match ruling {
             Ruling::Denied(rule) => {
-                (Some(&rule.origin), format!(" by {}{}", rule.origin, program(caller, rule)))
+                (Some(&rule.origin), format!(" by {}{}", rule.origin, describe_caller(caller, rule)))
             }
             Ruling::Failed(error) => (None, format!(": the policy could not be evaluated: {error}")),
             Ruling::Allowed(near) | Ruling::Default(near) => {
-                let narrowed = near.iter().find_map(|rule| near_miss(caller, part, rule));
+                let narrowed = near.iter().find_map(|rule| near_miss(caller, operation, rule));
                 let with = near
                     .iter()
                     .find_map(|rule| rule.with.as_ref())
                     .map_or_else(String::new, |name| format!(" with {name}"));
-                let remedy = match part.verb.as_str() {
+                let remedy = match operation.verb.as_str() {
                     "subscription" => "only an `http` rule allows a subscription".to_owned(),
-                    _ => format!("to allow it, add: allow {part}{with}"),
+                    _ => format!("to allow it, add: allow {operation}{with}"),
                 };
                 (None, format!("{}; {remedy}", narrowed.unwrap_or_default()))
             }
         };
         Denial {
-            request: part.to_string(),
+            request: operation.to_string(),
             rule,
             status: StatusCode::FORBIDDEN,
             why,
@@ -74,10 +74,12 @@ impl std::fmt::Display for Denial<'_> {
 }
 
 /// Why a rule on the same URL does not apply, where the request's phrase does not show that.
-fn near_miss(caller: Option<&Caller>, part: &Operation, rule: &WebRule) -> Option<String> {
-    let named = rule.names.is_empty() || rule.names.iter().any(|name| part.test(name) == Match::Surely);
+fn near_miss(caller: Option<&Caller>, operation: &Operation, rule: &WebRule) -> Option<String> {
+    let named =
+        rule.names.is_empty() || rule.names.iter().any(|name| operation.match_name(name) == Match::Surely);
     let known_as = caller.iter().flat_map(|caller| &caller.known_as);
-    let why = if !rule.verbs.is_empty() && !rule.verbs.iter().any(|verb| *verb == part.verb || verb == "ANY")
+    let why = if !rule.verbs.is_empty()
+        && !rule.verbs.iter().any(|verb| *verb == operation.verb || verb == "ANY")
     {
         return None;
     } else if !named {
@@ -85,11 +87,11 @@ fn near_miss(caller: Option<&Caller>, part: &Operation, rule: &WebRule) -> Optio
         rule.origin
             .because
             .as_ref()
-            .map(|_| format!("allows other {}", part.service.row().names.unwrap_or_default()))?
+            .map(|_| format!("allows other {}", operation.service.row().names.unwrap_or_default()))?
     } else if !rule.by.is_empty() && !known_as.into_iter().any(|name| rule.by.contains(name)) {
-        format!("is for other programs{}", program(caller, rule))
+        format!("is for other programs{}", describe_caller(caller, rule))
     } else if !rule.locked.is_empty()
-        && !rule.locked.iter().any(|file| part.matched.contains(&MatchKey::Locked(file.clone())))
+        && !rule.locked.iter().any(|file| operation.matched.contains(&MatchKey::Locked(file.clone())))
     {
         "allows only the versions that its lockfile held at launch".to_owned()
     } else {
@@ -98,7 +100,7 @@ fn near_miss(caller: Option<&Caller>, part: &Operation, rule: &WebRule) -> Optio
     Some(format!(": {} {why}", rule.origin))
 }
 
-fn program(caller: Option<&Caller>, rule: &WebRule) -> String {
+fn describe_caller(caller: Option<&Caller>, rule: &WebRule) -> String {
     match caller {
         _ if rule.by.is_empty() => String::new(),
         Some(caller) => format!(", and this is {}", quote(&caller.executable)),

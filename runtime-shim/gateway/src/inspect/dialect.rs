@@ -37,7 +37,7 @@ pub struct Dialect(Option<Arc<dyn ErrorFormat>>);
 impl Dialect {
     pub const TEXT: Self = Self(None);
 
-    pub fn of(format: impl ErrorFormat) -> Self {
+    pub fn new(format: impl ErrorFormat) -> Self {
         Self(Some(Arc::new(format)))
     }
 

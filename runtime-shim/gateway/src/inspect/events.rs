@@ -15,7 +15,7 @@ use hyper::body::Frame;
 use super::body::{Body, MAX_LARGE_BYTES};
 
 /// Sees each event's data, and may change it. With `None`, the event goes without any.
-pub trait Reader: Send + Sync + Unpin + 'static {
+pub trait EventFilter: Send + Sync + Unpin + 'static {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>>;
     /// An event was over the limit, so the stream is cut.
     fn overflow(&mut self) {}
@@ -28,15 +28,16 @@ pub fn is_stream(response: &Response<Body>) -> bool {
         .is_some_and(|kind| kind.trim().eq_ignore_ascii_case("text/event-stream"))
 }
 
-pub fn through(mut response: Response<Body>, reader: impl Reader) -> Response<Body> {
+pub fn filter_stream(mut response: Response<Body>, reader: impl EventFilter) -> Response<Body> {
     let headers = response.headers_mut();
     headers.remove(header::CONTENT_LENGTH);
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
-    response.map(|body| Events { body: Some(body), reader, splitter: Splitter::default() }.boxed())
+    response
+        .map(|body| FilteredEvents { body: Some(body), reader, splitter: EventSplitter::default() }.boxed())
 }
 
 #[derive(Default)]
-struct Splitter {
+struct EventSplitter {
     line: Vec<u8>,
     after_return: bool,
     /// The event's lines other than its data.
@@ -44,9 +45,9 @@ struct Splitter {
     data: Option<Vec<u8>>,
 }
 
-impl Splitter {
+impl EventSplitter {
     /// Returns the events that `bytes` completes.
-    fn feed(&mut self, mut bytes: &[u8], reader: &mut impl Reader) -> io::Result<Vec<u8>> {
+    fn feed(&mut self, mut bytes: &[u8], reader: &mut impl EventFilter) -> io::Result<Vec<u8>> {
         let mut done = Vec::new();
         while !bytes.is_empty() {
             if std::mem::take(&mut self.after_return) {
@@ -66,7 +67,7 @@ impl Splitter {
         Ok(done)
     }
 
-    fn end_line(&mut self, reader: &mut impl Reader, done: &mut Vec<u8>) {
+    fn end_line(&mut self, reader: &mut impl EventFilter, done: &mut Vec<u8>) {
         let line = std::mem::take(&mut self.line);
         let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
         if let Some(value) = line.strip_prefix(b"data:") {
@@ -89,13 +90,13 @@ impl Splitter {
     }
 }
 
-struct Events<R> {
+struct FilteredEvents<R> {
     body: Option<Body>,
     reader: R,
-    splitter: Splitter,
+    splitter: EventSplitter,
 }
 
-impl<R: Reader> hyper::body::Body for Events<R> {
+impl<R: EventFilter> hyper::body::Body for FilteredEvents<R> {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -125,7 +126,7 @@ mod tests {
 
     struct Censor;
 
-    impl Reader for Censor {
+    impl EventFilter for Censor {
         fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
             (data != b"se\ncret").then_some(data)
         }
@@ -137,7 +138,7 @@ mod tests {
         for (end, size) in
             ["\n", "\r", "\r\n"].into_iter().flat_map(|end| (1..20).map(move |size| (end, size)))
         {
-            let (mut splitter, sent) = (Splitter::default(), stream.replace('\n', end));
+            let (mut splitter, sent) = (EventSplitter::default(), stream.replace('\n', end));
             let done: Vec<_> = sent
                 .as_bytes()
                 .chunks(size)

@@ -6,10 +6,11 @@
 use memchr::memmem;
 
 use super::attributes::is_alike;
-use super::head::{Head, overrides_method};
+use super::head::{RequestHead, overrides_method};
 use crate::refusal::Refusal;
 
-const CREDENTIALS: [&str; 6] = ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
+const CREDENTIAL_FIELDS: [&str; 6] =
+    ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
 /// Longer than any of those, even with every byte escaped.
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_PART_HEAD_BYTES: usize = 16 << 10;
@@ -28,14 +29,14 @@ pub struct FieldCheck {
 enum Scanner {
     /// With the key so far, or `None` inside a value.
     Form(Option<Vec<u8>>),
-    Json(Json),
-    Multipart(Multipart),
+    Json(JsonScanner),
+    Multipart(MultipartScanner),
 }
 
 impl FieldCheck {
     /// `None` if no server would look for fields in the body. Some take a POST with no type for a form.
     pub fn new(
-        head: &Head,
+        head: &RequestHead,
         has_secret: bool,
         vetted: impl FnOnce() -> Vec<String>,
         contested: impl FnOnce() -> Vec<String>,
@@ -50,11 +51,13 @@ impl FieldCheck {
             _ if kind.contains(',') || is_form && (kind.contains("multipart/") || kind.contains("json")) => {
                 return Err(Refusal::malformed("its Content-Type names more than one type"));
             }
-            _ if kind.contains("multipart/") => (Scanner::Multipart(Multipart::new(&declared)?), Vec::new()),
+            _ if kind.contains("multipart/") => {
+                (Scanner::Multipart(MultipartScanner::new(&declared)?), Vec::new())
+            }
             _ if is_form || (declared.is_empty() && head.method == http::Method::POST) => {
                 (Scanner::Form(Some(Vec::new())), Vec::new())
             }
-            _ if kind.contains("json") => (Scanner::Json(Json::default()), vetted()),
+            _ if kind.contains("json") => (Scanner::Json(JsonScanner::default()), vetted()),
             _ => return Ok(None),
         };
         let contested = contested();
@@ -72,7 +75,7 @@ impl FieldCheck {
             ))),
             None => Ok(()),
         };
-        let judge = |place: &str, key: &str| {
+        let check_key = |place: &str, key: &str| {
             if vetted.iter().any(|known| known == key) {
                 Ok(())
             // Escaped padding could push any name past what is kept.
@@ -81,7 +84,8 @@ impl FieldCheck {
                     "it has a method override in its {place}, which a server could read differently"
                 )))
             } else if has_secret
-                && CREDENTIALS.contains(&key.trim_matches([' ', '[', ']']).to_ascii_lowercase().as_str())
+                && CREDENTIAL_FIELDS
+                    .contains(&key.trim_matches([' ', '[', ']']).to_ascii_lowercase().as_str())
             {
                 let other = if place == "JSON" {
                     format!("; if it is none, test body.{key} in the rule's `when`")
@@ -96,9 +100,11 @@ impl FieldCheck {
             }
         };
         match &mut self.scanner {
-            Scanner::Form(key) => form(key, bytes, |key| uncontested(key).and(judge("form", key))),
-            Scanner::Json(json) => json.feed(bytes, uncontested, |key| judge("JSON", key)),
-            Scanner::Multipart(parts) => parts.feed(bytes, |key| uncontested(key).and(judge("form", key))),
+            Scanner::Form(key) => scan_form(key, bytes, |key| uncontested(key).and(check_key("form", key))),
+            Scanner::Json(json) => json.feed(bytes, uncontested, |key| check_key("JSON", key)),
+            Scanner::Multipart(parts) => {
+                parts.feed(bytes, |key| uncontested(key).and(check_key("form", key)))
+            }
         }
     }
 }
@@ -106,19 +112,19 @@ impl FieldCheck {
 trait KeyCheck: Fn(&str) -> Result<(), Refusal> {}
 impl<F: Fn(&str) -> Result<(), Refusal>> KeyCheck for F {}
 
-fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl KeyCheck) -> Result<(), Refusal> {
+fn scan_form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], check_key: impl KeyCheck) -> Result<(), Refusal> {
     loop {
         let end =
             if key.is_some() { memchr::memchr2(b'&', b'=', bytes) } else { memchr::memchr(b'&', bytes) };
-        let (own, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
+        let (piece, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
         if let Some(key) = key {
-            let own = if key.is_empty() { own.trim_ascii_start() } else { own };
-            key.extend(own.iter().take(MAX_KEY_BYTES - key.len()));
+            let piece = if key.is_empty() { piece.trim_ascii_start() } else { piece };
+            key.extend(piece.iter().take(MAX_KEY_BYTES - key.len()));
         }
         let Some((mark, rest)) = rest.split_first() else { return Ok(()) };
         let ended = std::mem::replace(key, (*mark == b'&').then(Vec::new)).filter(|_| *mark == b'=');
         if let Some((name, _)) = ended.as_deref().and_then(|key| form_urlencoded::parse(key).next()) {
-            judge(&name)?;
+            check_key(&name)?;
         }
         bytes = rest;
     }
@@ -126,7 +132,7 @@ fn form(key: &mut Option<Vec<u8>>, mut bytes: &[u8], judge: impl KeyCheck) -> Re
 
 /// Finds the keys of the outermost object.
 #[derive(Clone, Default)]
-struct Json {
+struct JsonScanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
@@ -135,7 +141,7 @@ struct Json {
     after_colon: bool,
 }
 
-impl Json {
+impl JsonScanner {
     fn key(&self) -> String {
         serde_json::from_slice(&[b"\"", self.last.as_slice(), b"\""].concat()).unwrap_or_default()
     }
@@ -170,14 +176,14 @@ impl Json {
 }
 
 #[derive(Clone)]
-struct Multipart {
+struct MultipartScanner {
     delimiter: Vec<u8>,
     /// The start of a part's headers, or the end of its contents, in which a delimiter may have begun.
-    held: Vec<u8>,
+    pending: Vec<u8>,
     in_head: bool,
 }
 
-impl Multipart {
+impl MultipartScanner {
     fn new(declared: &str) -> Result<Self, Refusal> {
         // Written in one way only, so that every server finds the same one.
         let is_plain = |boundary: &str| {
@@ -194,16 +200,18 @@ impl Multipart {
                     || !boundary.contains(' ') && is_whole(boundary.to_owned()))
         };
         match parameters(declared, "boundary").collect::<Vec<_>>().as_slice() {
-            [boundary] if is_plain(boundary) => {
-                Ok(Self { delimiter: format!("\n--{boundary}").into(), held: b"\n".into(), in_head: false })
-            }
+            [boundary] if is_plain(boundary) => Ok(Self {
+                delimiter: format!("\n--{boundary}").into(),
+                pending: b"\n".into(),
+                in_head: false,
+            }),
             _ => Err(Refusal::malformed("its multipart body needs exactly one boundary, written plainly")),
         }
     }
 
-    fn feed(&mut self, bytes: &[u8], judge: impl KeyCheck) -> Result<(), Refusal> {
-        self.held.extend_from_slice(bytes);
-        let mut rest = self.held.as_slice();
+    fn feed(&mut self, bytes: &[u8], check_key: impl KeyCheck) -> Result<(), Refusal> {
+        self.pending.extend_from_slice(bytes);
+        let mut rest = self.pending.as_slice();
         loop {
             let end = match self.in_head {
                 true => memchr::memchr_iter(b'\n', rest).find(|at| {
@@ -212,16 +220,16 @@ impl Multipart {
                 }),
                 false => memmem::find(rest, &self.delimiter).map(|at| at + self.delimiter.len()),
             };
-            let (own, after) = rest.split_at(end.unwrap_or(rest.len()));
-            if self.in_head && own.len() > MAX_PART_HEAD_BYTES {
+            let (piece, after) = rest.split_at(end.unwrap_or(rest.len()));
+            if self.in_head && piece.len() > MAX_PART_HEAD_BYTES {
                 return Err(Refusal::malformed("a part of its body has headers of over 16 KiB"));
             } else if end.is_none() {
                 let kept = if self.in_head { rest.len() } else { rest.len().min(self.delimiter.len() - 1) };
-                self.held.drain(..self.held.len() - kept);
+                self.pending.drain(..self.pending.len() - kept);
                 return Ok(());
             } else if self.in_head {
-                parameters(&String::from_utf8_lossy(own), "name")
-                    .try_for_each(|name| judge(name.trim_start()))?;
+                parameters(&String::from_utf8_lossy(piece), "name")
+                    .try_for_each(|name| check_key(name.trim_start()))?;
             }
             (rest, self.in_head) = (after, !self.in_head);
         }
@@ -264,7 +272,7 @@ mod tests {
 
     #[test]
     fn only_an_outermost_string_field_of_json_counts() {
-        let json = Scanner::Json(Json::default());
+        let json = Scanner::Json(JsonScanner::default());
         for body in [
             r#"{"a": {"b": ["}"]}, "token" : "x"}"#,
             r#"{"a": "\\", "\u0074oken": "x"}"#,
@@ -285,7 +293,8 @@ mod tests {
 
     #[test]
     fn only_a_parts_own_name_counts() {
-        let parts = Scanner::Multipart(Multipart::new("multipart/form-data; Boundary=\"cut\"").ok().unwrap());
+        let parts =
+            Scanner::Multipart(MultipartScanner::new("multipart/form-data; Boundary=\"cut\"").ok().unwrap());
         let body = |head: &str, contents: &str| {
             format!(
                 "--cut\r\nContent-Disposition: form-data; name=a\r\n\r\n{contents}\r\n--cut\r\nContent-Disposition: {head}\r\n\r\nx\r\n--cut--\r\n"
@@ -307,7 +316,7 @@ mod tests {
         assert!(is_refused(&parts, "--cut\r\nContent-Disposition: form-data; name=token\r\n\r\nx"));
         for boundary in ["a; boundary=b", "a,b", "\"a;b\"", "\"a\\b\"", "\"a\"b\"", "\"a", "a b", ""] {
             assert!(
-                Multipart::new(&format!("multipart/form-data; boundary={boundary}")).is_err(),
+                MultipartScanner::new(&format!("multipart/form-data; boundary={boundary}")).is_err(),
                 "{boundary}"
             );
         }

@@ -11,43 +11,47 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 
 use super::admission::Approval;
-use super::body::{self, Body, Sent, full};
+use super::body::{self, Body, RequestBody, full};
 use super::dialect::Dialect;
-use super::head::Head;
+use super::head::RequestHead;
 use super::operation::Operation;
-use super::outgoing::{as_it_came, keep_readable, rebuild};
-use super::protocol::{Attempt, Carry, Rebuilt, ServerReply};
+use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
+use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
 use super::{Connection, reply, websocket};
-use crate::event::{Event, Judged};
+use crate::event::{Event, RequestDecision};
 use crate::refusal::{BadReply, Refusal};
 use crate::rules::Lease;
 use crate::secret::{Credential, Needles};
 
 pub struct Forwarding<'a> {
     pub connection: &'a Arc<Connection>,
-    pub head: &'a Head,
+    pub head: &'a RequestHead,
     pub approval: &'a Approval<'a>,
     pub lease: &'a Arc<Lease>,
 }
 
 impl Forwarding<'_> {
     /// Sends the request, and sends it again for as long as its handler asks for that.
-    pub async fn send(&self, sent: &mut Sent, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
+    pub async fn send(
+        &self,
+        request_body: &mut RequestBody,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<Response<Body>, Refusal> {
         let Some(handler) = self.approval.handler.as_ref().filter(|handler| handler.may_repeat()) else {
-            return self.send_once(sent, upgrade).await;
+            return self.send_once(request_body, upgrade).await;
         };
-        let original = sent.read.clone();
+        let original = request_body.buffered.clone();
         loop {
-            match handler.wants_repeat(self.send_once(sent, None).await?).await {
+            match handler.wants_repeat(self.send_once(request_body, None).await?).await {
                 (response, false) => return Ok(response),
-                (_, true) => sent.read = original.clone(),
+                (_, true) => request_body.buffered = original.clone(),
             }
         }
     }
 
     async fn send_once(
         &self,
-        sent: &mut Sent,
+        request_body: &mut RequestBody,
         upgrade: Option<OnUpgrade>,
     ) -> Result<Response<Body>, Refusal> {
         let Self { connection, head, approval, .. } = *self;
@@ -60,9 +64,10 @@ impl Forwarding<'_> {
         };
         // A body that is streamed leaves its refusal here, if a check stops it part of the way.
         let stopped = Arc::new(OnceLock::new());
-        let mut request = self.request(sent, attempt.as_deref(), credential.as_ref(), &stopped).await?;
+        let mut request =
+            self.request(request_body, attempt.as_deref(), credential.as_ref(), &stopped).await?;
         if needles.is_some() {
-            keep_readable(&mut request, head, connection.knows_secret);
+            ask_for_searchable_reply(&mut request, head, connection.host_gets_secret);
         }
         self.record()?;
         if let Some(rebuilt) = &approval.rebuilt {
@@ -104,19 +109,19 @@ impl Forwarding<'_> {
         let rebuilt = self.approval.rebuilt.as_deref();
         let (credential, needles) = self.connection.inspector.secrets.current(self.approval.secret)?;
         let is_from_server =
-            rebuilt.is_some_and(|rebuilt| rebuilt.has_ticket || rebuilt.secret != Carry::Always);
+            rebuilt.is_some_and(|rebuilt| rebuilt.has_ticket || rebuilt.secret != SecretUse::Always);
         if let Some(credential) = credential.as_ref().filter(|_| !is_from_server) {
             credential.refuse_others(self.head)?;
         }
         // A download from a host that was never sent a secret passes untouched.
-        let may_echo = self.connection.knows_secret || credential.is_some() || rebuilt.is_none();
+        let may_echo = self.connection.host_gets_secret || credential.is_some() || rebuilt.is_none();
         Ok((credential, needles.filter(|_| may_echo)))
     }
 
     /// Makes the request that leaves: the routed one, the rebuilt one, or the sandbox's own.
     async fn request(
         &self,
-        sent: &mut Sent,
+        request_body: &mut RequestBody,
         attempt: Option<&dyn Attempt>,
         credential: Option<&Credential<'_>>,
         stopped: &Arc<OnceLock<Refusal>>,
@@ -124,18 +129,22 @@ impl Forwarding<'_> {
         let Self { connection, head, approval, .. } = *self;
         let first = approval.operations.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
         let rewritten = &approval.rewrite.body;
-        let changed = attempt.and_then(|attempt| attempt.body(rewritten.as_deref().unwrap_or(&sent.read)));
+        let changed =
+            attempt.and_then(|attempt| attempt.body(rewritten.as_deref().unwrap_or(&request_body.buffered)));
         let body = changed.or_else(|| rewritten.clone());
         if let Some(route) = &approval.rewrite.route {
             let (credential, _) = connection.inspector.secrets.current(route.secret)?;
-            return route.request(&connection.shared, body.unwrap_or_default(), credential.as_ref());
+            return route.request(&connection.rules, body.unwrap_or_default(), credential.as_ref());
         }
         if let Some(rebuilt) = &approval.rebuilt {
-            return rebuild(connection, head, sent, &first.0, rebuilt, credential, stopped).await;
+            return rebuild(connection, head, request_body, &first.0, rebuilt, credential, stopped).await;
         }
-        let mut request = as_it_came(connection, head, sent, first, credential, stopped).await?;
+        let mut request =
+            forward_original(connection, head, request_body, first, credential, stopped).await?;
         if let Some(body) = body {
-            connection.shared.spend(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
+            connection
+                .rules
+                .charge_upload(body.len().saturating_sub(head.size.unwrap_or(0) as usize), None)?;
             request.headers_mut().remove(header::CONTENT_LENGTH);
             *request.body_mut() = full(body);
         }
@@ -155,9 +164,13 @@ impl Forwarding<'_> {
             .map(|to| (&to.head, to.head.location.site.dial(), &to.operation, Some(to.origin), to.secret));
         for (head, dial, operation, rule, secret) in asked.chain(routed) {
             let (url, request) = (head.location.to_string(), operation.to_string());
-            let judged =
-                Judged { dial, rule, secret, ..Judged::new(connection, &head.method, &url, &request) };
-            if !connection.shared.supervisor.record(&Event::Request(judged)) {
+            let decision = RequestDecision {
+                dial,
+                rule,
+                secret,
+                ..RequestDecision::new(connection, &head.method, &url, &request)
+            };
+            if !connection.rules.supervisor.record(&Event::Request(decision)) {
                 return Err(Refusal::forbidden("it could not be written to the audit log"));
             }
         }
@@ -169,12 +182,12 @@ impl Forwarding<'_> {
         request: Request<Body>,
         attempt: &mut Option<Box<dyn Attempt>>,
     ) -> io::Result<Response<Incoming>> {
-        let Connection { inspector, shared, upstream, .. } = &**self.connection;
+        let Connection { inspector, rules, upstream, .. } = &**self.connection;
         let route = self.approval.rewrite.route.as_ref();
         // A server may answer before it has read all of the body, which therefore holds the lease too.
-        let request = request.map(|body| body::holding(body, Arc::clone(self.lease)));
+        let request = request.map(|body| body::keeping_alive(body, Arc::clone(self.lease)));
         let result = match route {
-            Some(route) => inspector.upstream(shared, &route.head.location.site).send(request).await,
+            Some(route) => inspector.upstream(rules, &route.head.location.site).send(request).await,
             None => upstream.send(request).await,
         };
         let (error, was_received) = match result {
@@ -233,7 +246,13 @@ impl Forwarding<'_> {
         {
             let mut headers = rebuilt.headers.clone();
             headers.remove(header::AUTHORIZATION);
-            connection.inspector.issue(operation, rebuilt.method.clone(), &link, headers, rebuilt.secret);
+            connection.inspector.issue_ticket(
+                operation,
+                rebuilt.method.clone(),
+                &link,
+                headers,
+                rebuilt.secret,
+            );
         }
         rebuilt.hook.reply(ServerReply { connection, operation, response, needles }).await
     }

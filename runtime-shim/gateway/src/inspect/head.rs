@@ -36,7 +36,7 @@ const OVERRIDES: [&str; 15] = [
     "x-original-url",
     "x-rewrite-url",
 ];
-const PER_HOP: [&str; 8] = [
+const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "expect",
     "http2-settings",
@@ -48,7 +48,7 @@ const PER_HOP: [&str; 8] = [
 ];
 
 #[derive(Clone)]
-pub struct Head {
+pub struct RequestHead {
     pub method: Method,
     pub version: Version,
     pub websocket: bool,
@@ -62,12 +62,12 @@ pub struct Head {
     pub size: Option<u64>,
 }
 
-impl Head {
+impl RequestHead {
     pub fn read(parts: &Parts, size: Option<u64>, connection: &Connection) -> Result<Self, Refusal> {
         let (method, uri, mut headers) = (&parts.method, &parts.uri, parts.headers.clone());
         let differently =
             |what: &str| Refusal::forbidden(format!("it has {what}, which a server could read differently"));
-        if uri.path().len() + uri.query().map_or(0, str::len) + bytes(&headers) > MAX_HEAD_BYTES
+        if uri.path().len() + uri.query().map_or(0, str::len) + header_bytes(&headers) > MAX_HEAD_BYTES
             || headers.len() > MAX_HEADERS
         {
             let reason = format!("its head is over {} KiB or {MAX_HEADERS} headers", MAX_HEAD_BYTES >> 10);
@@ -82,7 +82,7 @@ impl Head {
         {
             return Err(differently("an unusual method"));
         }
-        let site = site(parts, &mut headers, connection)?;
+        let site = check_host(parts, &mut headers, connection)?;
         let location =
             Location::new(site, uri.path()).map_err(|what| differently(&format!("a path with {what}")))?;
         if uri.path().len() > MAX_PATH_BYTES || location.names().len() > MAX_PATH_NAMES {
@@ -93,7 +93,7 @@ impl Head {
         if let Some(coding) = codings.next()
             && (!coding.as_bytes().eq_ignore_ascii_case(b"chunked")
                 || codings.next().is_some()
-                || connection.recent.has_two_lengths(method, uri))
+                || connection.recent_bytes.has_two_lengths(method, uri))
         {
             return Err(Refusal::malformed("its Content-Length and Transfer-Encoding headers conflict"));
         }
@@ -116,9 +116,9 @@ impl Head {
             return Err(differently("a method override in its query"));
         }
         let websocket = method == Method::GET
-            && lists(&headers, &header::UPGRADE).any(|protocol| protocol == "websocket");
-        let trailers = lists(&headers, &header::TE).any(|coding| coding == "trailers");
-        drop_per_hop(&mut headers);
+            && list_entries(&headers, &header::UPGRADE).any(|protocol| protocol == "websocket");
+        let trailers = list_entries(&headers, &header::TE).any(|coding| coding == "trailers");
+        remove_hop_by_hop(&mut headers);
         headers.extend(trailers.then(|| (header::TE, header::HeaderValue::from_static("trailers"))));
         let (raw_path, query) = (uri.path().to_owned(), uri.query().map(str::to_owned));
         Ok(Self {
@@ -169,13 +169,13 @@ impl Head {
     }
 
     pub fn accepts_gzip(&self) -> bool {
-        lists(&self.headers, &header::ACCEPT_ENCODING)
+        list_entries(&self.headers, &header::ACCEPT_ENCODING)
             .any(|coding| coding.starts_with("gzip") && !coding.ends_with("=0"))
     }
 }
 
 /// The one host that the connection, the target and the `Host` header all name.
-fn site(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -> Result<Site, Refusal> {
+fn check_host(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -> Result<Site, Refusal> {
     let mut hosts =
         headers.get_all(header::HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
     let named: Vec<_> = parts.uri.authority().cloned().map(Some).into_iter().chain(hosts.next()).collect();
@@ -233,7 +233,7 @@ pub fn dashed(name: &HeaderName) -> Cow<'_, str> {
 }
 
 /// The entries of a header that is a comma list, in lower case.
-pub fn lists<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = String> + use<'a> {
+pub fn list_entries<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = String> + use<'a> {
     let entries =
         headers.get_all(name).into_iter().flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
     entries
@@ -241,11 +241,11 @@ pub fn lists<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Ite
         .filter(|entry| !entry.is_empty())
 }
 
-pub fn drop_per_hop(headers: &mut HeaderMap) {
-    let named: Vec<_> = lists(headers, &header::CONNECTION).collect();
-    named.iter().map(String::as_str).chain(PER_HOP).for_each(|name| drop(headers.remove(name)));
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named: Vec<_> = list_entries(headers, &header::CONNECTION).collect();
+    named.iter().map(String::as_str).chain(HOP_BY_HOP).for_each(|name| drop(headers.remove(name)));
 }
 
-pub fn bytes(headers: &HeaderMap) -> usize {
+pub fn header_bytes(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum()
 }

@@ -11,20 +11,20 @@ use super::attributes::reads_body;
 
 /// Of positions in a list of rules.
 #[derive(Default)]
-pub struct Index {
-    hosts: HashMap<Host, OnHost>,
+pub struct RuleIndex {
+    hosts: HashMap<Host, HostRules>,
     prefixes: BTreeSet<u8>,
 }
 
 #[derive(Default)]
-struct OnHost {
+struct HostRules {
     all: Vec<usize>,
     kinds: Vec<usize>,
     by_stem: HashMap<Vec<String>, Vec<usize>>,
     longest_stem: usize,
 }
 
-impl Index {
+impl RuleIndex {
     pub fn new(rules: &[WebRule]) -> Self {
         let (mut index, mut kinds) = (Self::default(), HashSet::new());
         for (position, rule) in rules.iter().enumerate() {
@@ -43,7 +43,7 @@ impl Index {
         index
     }
 
-    fn entry(&mut self, url: &Url) -> &mut OnHost {
+    fn entry(&mut self, url: &Url) -> &mut HostRules {
         let mut host = url.endpoint.host.clone();
         if let Host::Block(block) = &mut host {
             *block = block.trunc();
@@ -52,7 +52,7 @@ impl Index {
         self.hosts.entry(host).or_default()
     }
 
-    fn on(&self, dial: Dial<'_>) -> impl Iterator<Item = &OnHost> {
+    fn on(&self, dial: Dial<'_>) -> impl Iterator<Item = &HostRules> {
         dial.hosts(&self.prefixes).filter_map(|host| self.hosts.get(&host))
     }
 
@@ -65,7 +65,7 @@ impl Index {
         self.on(dial).flat_map(|here| &here.kinds).copied().collect()
     }
 
-    pub fn near(&self, dial: Dial<'_>, path: &PathVariants<String>) -> BTreeSet<usize> {
+    pub fn candidates(&self, dial: Dial<'_>, path: &PathVariants<String>) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         for here in self.on(dial) {
             let starts =
@@ -144,17 +144,17 @@ mod tests {
             host in select(&["a.test", "b.a.test", "other.example", "10.0.0.1", "10.1.0.1", "127.0.0.1"][..]),
             path in prop::collection::vec(select(NAMES).prop_map(str::to_owned), 0..4),
         ) {
-            let (index, site, path) = (Index::new(&rules), Site::new(true, host, Some(80)), PathVariants::of_request(&path));
+            let (index, site, path) = (RuleIndex::new(&rules), Site::new(true, host, Some(80)), PathVariants::of_request(&path));
             let dial = site.dial();
-            let (all, kinds, near) = (index.all(dial), index.kinds(dial), index.near(dial, &path));
+            let (all, kinds, candidates) = (index.all(dial), index.kinds(dial), index.candidates(dial, &path));
             for (position, rule) in rules.iter().enumerate() {
                 let is_matched =
                     |url: &Url| url.is_at(dial, false) && PathVariants::of_pattern(&url.path).test(&path) != Match::No;
-                prop_assert!(near.contains(&position) || !rule.urls.iter().any(is_matched));
+                prop_assert!(candidates.contains(&position) || !rule.urls.iter().any(is_matched));
                 let is_alike = |other: &WebRule| {
-                    super::super::names(other, dial) && (other.effect, &other.with) == (rule.effect, &rule.with)
+                    super::super::applies_to_host(other, dial) && (other.effect, &other.with) == (rule.effect, &rule.with)
                 };
-                if super::super::names(rule, dial) {
+                if super::super::applies_to_host(rule, dial) {
                     prop_assert!(all.contains(&position));
                     prop_assert!(kinds.iter().filter_map(|at| rules.get(*at)).any(is_alike));
                 }

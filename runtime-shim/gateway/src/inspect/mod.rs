@@ -34,16 +34,16 @@ use aee_plan::{Dial, Effect, Origin, Plan, Route, Verdict, WebRule};
 use tokio::sync::OwnedSemaphorePermit;
 
 use self::authorizer::Authorizer;
-use self::index::Index;
+use self::index::RuleIndex;
 use self::memory_budget::MemoryBudget;
 use self::protocol::Protocol;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
-use crate::dial::Target;
+use crate::dial::DialTarget;
 use crate::location::Site;
-use crate::rules::Cut;
-use crate::{Authority, Context, Event, Secrets, Shared};
+use crate::rules::CloseSignal;
+use crate::{Authority, Event, NetworkRules, Secrets, TaskContext};
 
 /// What inspection needs besides the rules and the protocols.
 pub struct InspectorSettings {
@@ -57,9 +57,9 @@ pub struct InspectorSettings {
 pub struct Inspector {
     authority: Arc<Authority>,
     pub secrets: Arc<Secrets>,
-    pub judge: Authorizer,
+    pub authorizer: Authorizer,
     /// What this one denies waits for approval.
-    asks: Authorizer,
+    ask_authorizer: Authorizer,
     /// They are asked about a request in this order.
     pub protocols: Vec<Arc<dyn Protocol>>,
     pub tickets: Arc<Tickets>,
@@ -67,9 +67,9 @@ pub struct Inspector {
     pub routes: Vec<Route>,
     /// To where routes lead.
     upstreams: Cache<Site, Arc<Upstream>>,
-    room: MemoryBudget,
+    memory_budget: MemoryBudget,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
-    client: Arc<OnceLock<Result<verify::Configs, String>>>,
+    tls_configs: Arc<OnceLock<Result<verify::ClientConfigs, String>>>,
 }
 
 impl Inspector {
@@ -79,19 +79,19 @@ impl Inspector {
         protocols: Vec<Arc<dyn Protocol>>,
     ) -> Self {
         let InspectorSettings { authority, secrets, workspace, home } = settings;
-        let judge = Authorizer::new(network.inspect.clone(), workspace, home);
+        let authorizer = Authorizer::new(network.inspect.clone(), workspace, home);
         Self {
             authority: Arc::new(authority),
             secrets: Arc::new(secrets),
             protocols,
-            asks: judge.with_rules(network.ask.inspect.clone()),
-            judge,
+            ask_authorizer: authorizer.with_rules(network.ask.inspect.clone()),
+            authorizer,
             tickets: Arc::default(),
 
             routes: network.routes.clone(),
             upstreams: Cache::default(),
-            room: MemoryBudget::default(),
-            client: Arc::default(),
+            memory_budget: MemoryBudget::default(),
+            tls_configs: Arc::default(),
         }
     }
 
@@ -106,110 +106,111 @@ impl Inspector {
             authority: Arc::clone(&self.authority),
             secrets: Arc::clone(&self.secrets),
             protocols: self.protocols.iter().map(reloaded).collect(),
-            judge: self.judge.with_rules(network.inspect.clone()),
-            asks: self.judge.with_rules(network.ask.inspect.clone()),
+            authorizer: self.authorizer.with_rules(network.inspect.clone()),
+            ask_authorizer: self.authorizer.with_rules(network.ask.inspect.clone()),
             tickets: Arc::clone(&self.tickets),
 
             routes: network.routes.clone(),
             upstreams: Cache::default(),
-            room: self.room.clone(),
-            client: Arc::clone(&self.client),
+            memory_budget: self.memory_budget.clone(),
+            tls_configs: Arc::clone(&self.tls_configs),
         }
     }
 
-    fn upstream(self: &Arc<Self>, shared: &Arc<Shared>, site: &Site) -> Arc<Upstream> {
-        let open = || Arc::new(Upstream::new(shared, self, &Arc::new(Target::inspected(site))));
-        self.upstreams.get(site).unwrap_or_else(|| self.upstreams.keep(site.clone(), open()))
+    fn upstream(self: &Arc<Self>, rules: &Arc<NetworkRules>, site: &Site) -> Arc<Upstream> {
+        let open = || Arc::new(Upstream::new(rules, self, &Arc::new(DialTarget::inspected(site))));
+        self.upstreams.get(site).unwrap_or_else(|| self.upstreams.insert(site.clone(), open()))
     }
 
     /// Those that make this host and port inspected.
     pub fn rules_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
-        self.found(dial, Index::all)
+        self.find_rules(dial, RuleIndex::all)
     }
 
     /// One of each kind among them.
-    pub fn kinds_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
-        self.found(dial, Index::kinds)
+    pub fn rule_kinds_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
+        self.find_rules(dial, RuleIndex::kinds)
     }
 
-    fn found<'a>(
+    fn find_rules<'a>(
         &'a self,
         dial: Dial<'a>,
-        find: fn(&Index, Dial<'_>) -> BTreeSet<usize>,
+        find: fn(&RuleIndex, Dial<'_>) -> BTreeSet<usize>,
     ) -> impl Iterator<Item = &'a WebRule> {
-        let near =
-            [&self.judge, &self.asks].into_iter().flat_map(move |judge| judge.at(find(&judge.index, dial)));
-        near.filter(move |rule| names(rule, dial))
+        let candidates = [&self.authorizer, &self.ask_authorizer]
+            .into_iter()
+            .flat_map(move |authorizer| authorizer.rules_at_positions(find(&authorizer.index, dial)));
+        candidates.filter(move |rule| applies_to_host(rule, dial))
     }
 }
 
-fn names(rule: &WebRule, dial: Dial<'_>) -> bool {
+fn applies_to_host(rule: &WebRule, dial: Dial<'_>) -> bool {
     rule.urls.iter().chain(&rule.files).any(|url| url.is_at(dial, rule.effect == Effect::Allow))
 }
 
 /// One connection from the sandbox, under one policy.
 pub struct Connection {
-    pub shared: Arc<Shared>,
+    pub rules: Arc<NetworkRules>,
     pub inspector: Arc<Inspector>,
-    pub target: Arc<Target>,
+    pub target: Arc<DialTarget>,
     secure: bool,
     /// The `connect` rule that covers every request here.
-    pub covered_by: Option<Origin>,
+    pub connect_rule: Option<Origin>,
     /// Some rule sends a secret to this host.
-    knows_secret: bool,
+    host_gets_secret: bool,
     /// Some rule on this host has a condition on a body.
     reads_bodies: bool,
     /// The protocols that the rules on this host are about.
     protocols: Vec<Arc<dyn Protocol>>,
     pub upstream: Upstream,
-    recent: server::Recent,
-    context: Context,
-    cut: Cut,
+    recent_bytes: server::RecentBytes,
+    context: TaskContext,
+    close_signal: CloseSignal,
     permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Connection {
     fn new(
-        context: Context,
-        target: Arc<Target>,
+        context: TaskContext,
+        target: Arc<DialTarget>,
         secure: bool,
-        (recent, cut, permit): (server::Recent, Cut, Arc<OwnedSemaphorePermit>),
+        (recent_bytes, close_signal, permit): (server::RecentBytes, CloseSignal, Arc<OwnedSemaphorePermit>),
     ) -> Option<Self> {
-        let (shared, dial) = (Arc::clone(&context.shared), target.dial());
-        let inspector = Arc::clone(shared.inspector.as_ref()?);
+        let (rules, dial) = (Arc::clone(&context.rules), target.dial());
+        let inspector = Arc::clone(rules.inspector.as_ref()?);
 
-        let kinds = Vec::from_iter(inspector.kinds_at(dial));
+        let kinds = Vec::from_iter(inspector.rule_kinds_at(dial));
         let is_spoken = |protocol: &&Arc<dyn Protocol>| {
             kinds.iter().any(|rule| protocol.speaks(rule.service))
-                || (shared.supervisor.is_learning() && protocol.needs_no_rule())
+                || (rules.supervisor.is_learning() && protocol.needs_no_rule())
         };
         let protocols = inspector.protocols.iter().filter(is_spoken).cloned().collect();
-        let knows_secret = kinds.iter().any(|rule| rule.with.is_some());
+        let host_gets_secret = kinds.iter().any(|rule| rule.with.is_some());
         let reads_bodies = kinds.into_iter().any(attributes::reads_body);
         Some(Self {
-            covered_by: if let Verdict::Allowed(origin) = shared.table.decide(dial) {
+            connect_rule: if let Verdict::Allowed(origin) = rules.connect_table.decide(dial) {
                 Some(origin.clone())
             } else {
                 None
             },
-            upstream: Upstream::new(&shared, &inspector, &target),
+            upstream: Upstream::new(&rules, &inspector, &target),
             target,
             reads_bodies,
-            knows_secret,
+            host_gets_secret,
             protocols,
             secure,
-            shared,
+            rules,
             inspector,
-            recent,
+            recent_bytes,
             context,
-            cut,
+            close_signal,
             permit,
         })
     }
 
     /// The same connection, if other rules are in force by now.
     fn refreshed(&self) -> Option<Self> {
-        let line = || (self.recent.clone(), Arc::clone(&self.cut), Arc::clone(&self.permit));
+        let line = || (self.recent_bytes.clone(), Arc::clone(&self.close_signal), Arc::clone(&self.permit));
         let renew = || Self::new(self.context.refreshed(), Arc::clone(&self.target), self.secure, line());
         (!self.context.is_current()).then(renew).flatten()
     }
@@ -221,6 +222,6 @@ impl Connection {
     }
 
     pub fn notice(&self, text: String) {
-        self.shared.supervisor.record(&Event::Notice(text));
+        self.rules.supervisor.record(&Event::Notice(text));
     }
 }

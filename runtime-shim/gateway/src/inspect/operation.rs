@@ -51,12 +51,12 @@ impl Operation {
     }
 
     /// Drops what was parsed to decide it, which takes far more memory than the request did.
-    pub fn bare(self) -> Self {
+    pub fn without_attributes(self) -> Self {
         Self { values: Map::new(), body: None, ..self }
     }
 
     /// Whether it is a handshake, which names no ref, package or operation yet.
-    pub fn is_opening(&self) -> bool {
+    pub fn is_handshake(&self) -> bool {
         let row = self.service.row();
         if row.opens_without_verb { self.verb.is_empty() } else { self.name.is_none() && row.names.is_some() }
     }
@@ -68,7 +68,7 @@ impl Operation {
     }
 
     /// Matches its name against a rule's pattern. Only a ref and a resource have components.
-    pub fn test(&self, pattern: &Name) -> Match {
+    pub fn match_name(&self, pattern: &Name) -> Match {
         let is_resource = self.verb == "resource";
         let has_components = is_resource || self.service == Service::GitPush;
         let components: Vec<_> =
@@ -90,7 +90,7 @@ impl std::fmt::Display for Operation {
             return self.name.iter().try_for_each(|name| write!(f, " {}", quote(name)));
         }
         // Whatever else a rule on an agent allows, it allows reading its card.
-        let verb = if self.service == Service::A2a && self.is_opening() { "read" } else { &self.verb };
+        let verb = if self.service == Service::A2a && self.is_handshake() { "read" } else { &self.verb };
         write!(f, "{} \"{target}\"", format!("{} {verb}", self.service.action()).trim_end())?;
         self.name.iter().try_for_each(|name| {
             write!(f, " {} {}", self.service.row().names.unwrap_or_default(), quote(name))

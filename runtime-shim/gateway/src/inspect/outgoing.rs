@@ -7,11 +7,11 @@ use http::header::{self, HeaderValue};
 use http::{Method, Request};
 
 use super::attributes::{fields_read, is_in_query};
-use super::body::{Body, Piece, Sent, full};
+use super::body::{Body, BodyFrame, RequestBody, full};
 use super::fields::FieldCheck;
-use super::head::{self, Head};
+use super::head::{self, RequestHead};
 use super::operation::Operation;
-use super::protocol::{Carry, Rebuilt};
+use super::protocol::{Rebuilt, SecretUse};
 use super::{Connection, websocket};
 use crate::refusal::Refusal;
 use crate::secret::Credential;
@@ -19,16 +19,16 @@ use crate::secret::Credential;
 /// A body with fields, up to this size, is checked before any of it is sent.
 const SMALL_FORM_BYTES: u64 = 64 << 10;
 
-pub async fn as_it_came(
+pub async fn forward_original(
     connection: &Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-    (part, origin): &(Operation, Option<&Origin>),
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    (operation, origin): &(Operation, Option<&Origin>),
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
     if [Method::GET, Method::HEAD, Method::OPTIONS].contains(&head.method)
-        && (head.size > Some(0) || !sent.is_empty().await?)
+        && (head.size > Some(0) || !request_body.is_empty().await?)
     {
         return Err(Refusal::forbidden(format!("a {} request cannot have a body", head.method)));
     }
@@ -47,39 +47,42 @@ pub async fn as_it_came(
         deciding.flat_map(|rule| &rule.attributes).filter_map(field).collect()
     };
     // Each key at the top of those is known, and a webhook's `token` is no credential of the user's.
-    let is_known = part.service.row().has_fixed_keys;
-    let form = if is_known {
+    let is_known = operation.service.row().has_fixed_keys;
+    let field_check = if is_known {
         None
     } else {
         FieldCheck::new(head, credential.is_some(), vetted, || contested(connection, head, *origin))?
     };
-    if let Some(mut form) = form.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES)) {
-        form.feed(sent.whole().await?)?;
+    if let Some(mut field_check) =
+        field_check.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES))
+    {
+        field_check.feed(request_body.whole().await?)?;
     }
     let (mut headers, mut query) = (head.headers.clone(), head.query.clone());
-    connection.shared.spend(
+    connection.rules.charge_upload(
         head.method.as_str().len()
             + head.raw_path.len()
             + query.as_ref().map_or(0, String::len)
-            + head::bytes(&headers),
+            + head::header_bytes(&headers),
         head.size,
     )?;
     if let Some(credential) = credential {
-        credential.insert(&mut headers, &mut query, takes_basic_credentials(connection, head, part));
+        credential.insert(&mut headers, &mut query, takes_basic_credentials(connection, head, operation));
     }
     if head.websocket {
-        websocket::mark(&mut headers);
+        websocket::add_upgrade_headers(&mut headers);
     }
-    let body = streamed(connection, head, sent, form, credential.is_none(), stopped);
+    let body = streamed(connection, head, request_body, field_check, credential.is_none(), stopped);
     let target = query.map_or_else(|| head.raw_path.clone(), |query| format!("{}?{query}", head.raw_path));
     request(head, &head.method, &target, headers, body)
 }
 
 /// The query parameters that the deciding rule, or a `deny` or an `ask`, has read. One that the query lacks is left out if a rule reads it in the body.
-fn contested(connection: &Connection, head: &Head, deciding: Option<&Origin>) -> Vec<String> {
-    let judges = [&connection.inspector.judge, &connection.inspector.asks];
-    let mut rules =
-        Vec::from_iter(judges.iter().flat_map(|judge| judge.naming(Service::Http, &head.location)));
+fn contested(connection: &Connection, head: &RequestHead, deciding: Option<&Origin>) -> Vec<String> {
+    let authorizers = [&connection.inspector.authorizer, &connection.inspector.ask_authorizer];
+    let mut rules = Vec::from_iter(
+        authorizers.iter().flat_map(|authorizer| authorizer.rules_naming(Service::Http, &head.location)),
+    );
     rules.retain(|rule| rule.effect == Effect::Deny || Some(&rule.origin) == deciding);
     let is_read_in_body =
         |name: &str| rules.iter().flat_map(|rule| fields_read(rule, "body")).any(|own| own == name);
@@ -89,44 +92,44 @@ fn contested(connection: &Connection, head: &Head, deciding: Option<&Origin>) ->
 
 pub async fn rebuild(
     connection: &Arc<Connection>,
-    head: &Head,
-    sent: &mut Sent,
-    part: &Operation,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    operation: &Operation,
     rebuilt: &Rebuilt,
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
     let (mut headers, mut path) = (rebuilt.headers.clone(), rebuilt.path.clone());
     let chosen = rebuilt.body.as_ref().map_or(head.size, |body| Some(body.len() as u64));
-    connection.shared.spend(path.len(), chosen)?;
-    let signed =
-        credential.map(|credential| credential.sign(head, takes_basic_credentials(connection, head, part)));
+    connection.rules.charge_upload(path.len(), chosen)?;
+    let signed = credential
+        .map(|credential| credential.sign(head, takes_basic_credentials(connection, head, operation)));
     let signature = signed.as_ref().map(|(signature, _)| signature);
     if let Some(confirmed) = rebuilt.hook.confirm(connection, head, signature).await? {
         path = confirmed;
     }
     match signed {
         Some((signature, presented))
-            if rebuilt.secret == Carry::Always
-                || (rebuilt.secret == Carry::IfPresented && presented && connection.secure) =>
+            if rebuilt.secret == SecretUse::Always
+                || (rebuilt.secret == SecretUse::IfPresented && presented && connection.secure) =>
         {
             headers.extend(signature);
         }
-        None if part.service.row().keeps_own_credential && rebuilt.secret == Carry::Always => {
+        None if operation.service.row().keeps_own_credential && rebuilt.secret == SecretUse::Always => {
             let own = head.headers.get(header::AUTHORIZATION);
-            connection.shared.spend(own.map_or(0, HeaderValue::len), None)?;
+            connection.rules.charge_upload(own.map_or(0, HeaderValue::len), None)?;
             headers.extend(own.map(|own| (header::AUTHORIZATION, own.clone())));
         }
         _ => {}
     }
     let body = match &rebuilt.body {
         Some(body) => full(body.clone()),
-        None => streamed(connection, head, sent, None, false, stopped),
+        None => streamed(connection, head, request_body, None, false, stopped),
     };
     request(head, &rebuilt.method, &path, headers, body)
 }
 
-fn takes_basic_credentials(connection: &Connection, head: &Head, operation: &Operation) -> bool {
+fn takes_basic_credentials(connection: &Connection, head: &RequestHead, operation: &Operation) -> bool {
     connection
         .inspector
         .protocols
@@ -137,25 +140,25 @@ fn takes_basic_credentials(connection: &Connection, head: &Head, operation: &Ope
 /// A body of known size has been counted already.
 fn streamed(
     connection: &Connection,
-    head: &Head,
-    sent: &mut Sent,
-    mut form: Option<FieldCheck>,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    mut field_check: Option<FieldCheck>,
     trailers: bool,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Body {
-    let (shared, counted) = (Arc::clone(&connection.shared), head.size.is_some());
-    let check = move |piece: Piece<'_>| match piece {
-        Piece::Data(data) => {
-            form.as_mut().map_or(Ok(()), |form| form.feed(data))?;
-            shared.spend(if counted { 0 } else { data.len() }, None)
+    let (rules, counted) = (Arc::clone(&connection.rules), head.size.is_some());
+    let check = move |piece: BodyFrame<'_>| match piece {
+        BodyFrame::Data(data) => {
+            field_check.as_mut().map_or(Ok(()), |field_check| field_check.feed(data))?;
+            rules.charge_upload(if counted { 0 } else { data.len() }, None)
         }
-        Piece::Trailers(size) => shared.spend(size, None),
+        BodyFrame::Trailers(size) => rules.charge_upload(size, None),
     };
-    sent.stream(Box::new(check), trailers, Arc::clone(stopped))
+    request_body.stream(Box::new(check), trailers, Arc::clone(stopped))
 }
 
 fn request(
-    head: &Head,
+    head: &RequestHead,
     method: &Method,
     target: &str,
     headers: http::HeaderMap,
@@ -172,12 +175,12 @@ fn request(
 }
 
 /// Asks for a reply in which a secret would show whole.
-pub fn keep_readable(request: &mut Request<Body>, head: &Head, knows_secret: bool) {
+pub fn ask_for_searchable_reply(request: &mut Request<Body>, head: &RequestHead, host_gets_secret: bool) {
     let headers = request.headers_mut();
     if let Some(accepted) = headers.get_mut(header::ACCEPT_ENCODING) {
         *accepted = HeaderValue::from_static(if head.accepts_gzip() { "gzip" } else { "identity" });
     }
-    let pieces = ["range", "if-range"].into_iter().filter(|_| knows_secret);
+    let pieces = ["range", "if-range"].into_iter().filter(|_| host_gets_secret);
     pieces
         .chain(["grpc-accept-encoding", "sec-websocket-extensions"])
         .for_each(|name| drop(headers.remove(name)));

@@ -13,10 +13,10 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Request, Response};
 use hyper::body::Incoming;
 
-use super::body::{Body, Sent};
+use super::body::{Body, RequestBody};
 use super::denial::Denial;
 use super::dialect::Dialect;
-use super::head::Head;
+use super::head::RequestHead;
 use super::operation::Operation;
 use super::route::RoutedRequest;
 use super::{Connection, reply};
@@ -34,8 +34,8 @@ pub trait Protocol: Send + Sync {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>>;
 
     /// Returns its replacement under the rules of `plan`, or `None` if this instance serves for those too.
@@ -49,17 +49,17 @@ pub trait Protocol: Send + Sync {
     }
 
     /// Whether the server takes a secret as a password, and not as a bearer token.
-    fn takes_basic_credentials(&self, _service: Service, _head: &Head) -> bool {
+    fn takes_basic_credentials(&self, _service: Service, _head: &RequestHead) -> bool {
         false
     }
 
     /// Whether a request that follows a redirect of this one is decided as a request of its own, and so needs no ticket.
-    fn decides_redirects(&self, _head: &Head) -> bool {
+    fn decides_redirects(&self, _head: &RequestHead) -> bool {
         false
     }
 
     /// Whether the client makes this request by itself and does without it, so that its denial is not worth showing.
-    fn is_chatter(&self, _head: &Head) -> bool {
+    fn is_chatter(&self, _head: &RequestHead) -> bool {
         false
     }
 
@@ -107,7 +107,7 @@ pub enum Sending {
 
 /// Whether the rule's secret goes with a rebuilt request.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Carry {
+pub enum SecretUse {
     Always,
     /// To a download host: only where the placeholder stands.
     IfPresented,
@@ -129,20 +129,20 @@ pub struct Rebuilt {
     pub headers: HeaderMap,
     /// With `None`, the sandbox's own body is passed on.
     pub body: Option<Bytes>,
-    pub secret: Carry,
+    pub secret: SecretUse,
     /// The server named this URL, so a signature in it is not the sandbox's credential.
     pub has_ticket: bool,
     pub hook: Arc<dyn RebuiltHook>,
 }
 
 impl Rebuilt {
-    pub fn new(head: &Head, path: String, agent: &'static str, accept: &'static str) -> Self {
+    pub fn new(head: &RequestHead, path: String, agent: &'static str, accept: &'static str) -> Self {
         let rebuilt = Self {
             method: head.method.clone(),
             path,
             headers: HeaderMap::new(),
             body: Some(Bytes::new()),
-            secret: Carry::Always,
+            secret: SecretUse::Always,
             has_ticket: false,
             hook: Arc::new(NoHook),
         };
@@ -166,7 +166,7 @@ pub trait RebuiltHook: Send + Sync {
     fn confirm<'a>(
         &'a self,
         _connection: &'a Connection,
-        _head: &'a Head,
+        _head: &'a RequestHead,
         _signature: Option<&'a HeaderMap>,
     ) -> BoxFuture<'a, Result<Option<String>, Refusal>> {
         Box::pin(async { Ok(None) })
@@ -206,7 +206,7 @@ impl ServerReply<'_> {
         if self.response.status() != http::StatusCode::OK {
             return self.pass();
         }
-        reply::edited(self.response, self.needles, edit).await
+        reply::edit_json(self.response, self.needles, edit).await
     }
 }
 
@@ -218,7 +218,7 @@ pub trait Handler: Send + Sync {
     fn rewrite<'a>(
         &self,
         _connection: &'a Connection,
-        _head: &Head,
+        _head: &RequestHead,
         _operation: &Operation,
     ) -> Result<Rewrite<'a>, Denial<'a>> {
         Ok(Rewrite::default())

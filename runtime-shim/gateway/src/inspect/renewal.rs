@@ -6,34 +6,38 @@ use std::sync::Arc;
 use aee_plan::{Dial, Effect, Meaning, Route, WebRule};
 
 use super::admission::Approval;
-use super::authorizer::{Authorizer, Facts, Ruling};
-use super::head::Head;
+use super::authorizer::{Authorizer, RequestFacts, Ruling};
+use super::head::RequestHead;
 use super::operation::Operation;
-use super::{Connection, Inspector, names};
-use crate::Shared;
+use super::{Connection, Inspector, applies_to_host};
+use crate::NetworkRules;
 use crate::rules::Lease;
 
 /// `None` if the rules have changed since it was decided, and no longer allow it.
-pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>) -> Option<Arc<Lease>> {
+pub fn lease(
+    connection: &Connection,
+    head: &Arc<RequestHead>,
+    approval: &Approval<'_>,
+) -> Option<Arc<Lease>> {
     let (old, target, head) =
-        (Arc::clone(&connection.shared), Arc::clone(&connection.target), Arc::clone(head));
-    let parts: Vec<_> = approval.operations.iter().map(|(part, _)| part.clone()).collect();
+        (Arc::clone(&connection.rules), Arc::clone(&connection.target), Arc::clone(head));
+    let operations: Vec<_> = approval.operations.iter().map(|(operation, _)| operation.clone()).collect();
     let (secret, was_approved) = (approval.secret.map(str::to_owned), approval.question.is_some());
     // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
     let (is_handled, upstream) =
         (approval.handler.is_some(), |site| connection.inspector.upstream(&old, site));
     let route = approval.rewrite.route.as_ref().map(|to| upstream(&to.head.location.site).target());
-    connection.context.lease(&connection.cut, move |new| {
+    connection.context.lease(&connection.close_signal, move |new| {
         let Some(inspector) = &new.inspector else { return false };
         let (dial, caller) = (target.dial(), target.caller.as_ref());
-        let is_allowed = |part: &Operation| {
+        let is_allowed = |operation: &Operation| {
             // The body is gone by now, so a condition on it counts against the request.
-            let facts = Facts { head: Some(&head), body: None, part };
+            let facts = RequestFacts { head: Some(&head), body: None, operation };
             let is_free =
-                || new.asking(dial).is_none() && matches!(inspector.asks.holding(&facts, caller), Ok(None));
+                || new.ask_rule_for(dial).is_none() && matches!(inspector.ask_authorizer.ask_rule(&facts, caller), Ok(None));
             matches!(
-                inspector.judge.decide(&facts, caller, new.table.decide(dial).is_allowed()),
-                Ruling::Allowed(rules) if rules.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
+                inspector.authorizer.decide(&facts, caller, new.connect_table.decide(dial).is_allowed()),
+                Ruling::Allowed(allowing) if allowing.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
             ) && (was_approved || is_free())
         };
         let route_is_open =
@@ -42,27 +46,27 @@ pub fn lease(connection: &Connection, head: &Arc<Head>, approval: &Approval<'_>)
             takes_nothing_away(&old, new, dial) && (!is_handled || routes(&old) == routes(new));
         target.is_admitted(new)
             && route_is_open
-            && (is_untouched || (!is_handled && parts.iter().all(is_allowed)))
+            && (is_untouched || (!is_handled && operations.iter().all(is_allowed)))
     })
 }
 
-fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
-    let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|shared| {
-        let of = |judge: fn(&Inspector) -> &Authorizer, effect| {
-            let rules = shared.inspector.iter().flat_map(|inspector| judge(inspector).rules());
-            rules
-                .filter(|rule| rule.effect == effect && names(rule, dial))
+fn takes_nothing_away(old: &NetworkRules, new: &NetworkRules, dial: Dial<'_>) -> bool {
+    let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|rules| {
+        let of = |authorizer: fn(&Inspector) -> &Authorizer, effect| {
+            let all_rules = rules.inspector.iter().flat_map(|inspector| authorizer(inspector).rules());
+            all_rules
+                .filter(|rule| rule.effect == effect && applies_to_host(rule, dial))
                 .map(WebRule::meaning)
                 .collect::<HashSet<_>>()
         };
         [
-            of(|all| &all.judge, Effect::Allow),
-            of(|all| &all.judge, Effect::Deny),
-            of(|all| &all.asks, Effect::Deny),
+            of(|all| &all.authorizer, Effect::Allow),
+            of(|all| &all.authorizer, Effect::Deny),
+            of(|all| &all.ask_authorizer, Effect::Deny),
         ]
     });
-    let [was_covered, is_covered] = [old, new].map(|shared| shared.table.decide(dial).is_allowed());
-    let [was_held, is_held] = [old, new].map(|shared| shared.asking(dial).is_some());
+    let [was_covered, is_covered] = [old, new].map(|rules| rules.connect_table.decide(dial).is_allowed());
+    let [was_held, is_held] = [old, new].map(|rules| rules.ask_rule_for(dial).is_some());
     old_allows.is_subset(&new_allows)
         && new_denies.is_subset(&old_denies)
         && new_asks.is_subset(&old_asks)
@@ -70,6 +74,6 @@ fn takes_nothing_away(old: &Shared, new: &Shared, dial: Dial<'_>) -> bool {
         && is_held <= was_held
 }
 
-fn routes(shared: &Shared) -> Vec<Meaning<'_>> {
-    shared.inspector.iter().flat_map(|inspector| &inspector.routes).map(Route::meaning).collect()
+fn routes(rules: &NetworkRules) -> Vec<Meaning<'_>> {
+    rules.inspector.iter().flat_map(|inspector| &inspector.routes).map(Route::meaning).collect()
 }

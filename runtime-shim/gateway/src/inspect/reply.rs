@@ -14,15 +14,15 @@ use hyper::body::{Body as _, Frame, Incoming};
 
 use super::Connection;
 use super::body::{Body, MAX_PARSED_BYTES, full};
-use super::head::{drop_per_hop, lists};
+use super::head::{list_entries, remove_hop_by_hop};
 use crate::refusal::BadReply;
 use crate::secret::{Needles, Scrubber};
 
 /// A new head, so that nothing of the server's own status line comes along.
-pub fn headed(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
+pub fn build_response(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (parts.status, parts.headers);
-    drop_per_hop(response.headers_mut());
+    remove_hop_by_hop(response.headers_mut());
     // It would send the client to QUIC, which is not inspected and so not open.
     response.headers_mut().remove(header::ALT_SVC);
     needles.into_iter().for_each(|needles| needles.mask_headers(response.headers_mut()));
@@ -30,7 +30,7 @@ pub fn headed(parts: http::response::Parts, body: Body, needles: Option<&Needles
 }
 
 /// Reads a reply of JSON whole, and passes it on as `edit` leaves it.
-pub async fn edited(
+pub async fn edit_json(
     response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
     edit: impl FnOnce(&mut serde_json::Value),
@@ -45,7 +45,7 @@ pub async fn edited(
         needles.mask(&mut body);
     }
     parts.headers.remove(header::CONTENT_LENGTH);
-    Ok(headed(parts, full(body), needles.as_deref()))
+    Ok(build_response(parts, full(body), needles.as_deref()))
 }
 
 /// Streams the reply in.
@@ -59,13 +59,13 @@ pub fn pass(
         return Err(BadReply::new("the server changed protocols unasked"));
     }
     let Some(needles) = needles.clone().filter(|_| !body.is_end_stream()) else {
-        return Ok(headed(parts, body.map_err(io::Error::other).boxed(), needles.as_deref()));
+        return Ok(build_response(parts, body.map_err(io::Error::other).boxed(), needles.as_deref()));
     };
     let decoder = decoder(&mut parts.headers)?;
     let (scrubber, connection) = (Scrubber::new(Arc::clone(&needles)), Arc::clone(connection));
     let masked =
-        Masked { body: Some(body), decoder, pending: Bytes::new(), scrubber, trailers: None, connection };
-    Ok(headed(parts, masked.boxed(), Some(&needles)))
+        MaskedBody { body: Some(body), decoder, pending: Bytes::new(), scrubber, trailers: None, connection };
+    Ok(build_response(parts, masked.boxed(), Some(&needles)))
 }
 
 /// Takes the coding off the headers, since the sandbox gets what was searched.
@@ -76,7 +76,7 @@ fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, BadReply> {
         header::HeaderName::from_static("grpc-encoding"),
     ];
     let codings =
-        names.iter().flat_map(|name| lists(headers, name).map(move |coding| (name.as_str(), coding)));
+        names.iter().flat_map(|name| list_entries(headers, name).map(move |coding| (name.as_str(), coding)));
     let codings: Vec<_> = codings.filter(|(_, coding)| coding != "identity" && coding != "chunked").collect();
     let decoder = match codings.as_slice() {
         [] => return Ok(None),
@@ -128,7 +128,7 @@ impl Decoder {
     }
 }
 
-struct Masked {
+struct MaskedBody {
     body: Option<Incoming>,
     decoder: Option<Decoder>,
     /// Read, and not yet decoded.
@@ -138,7 +138,7 @@ struct Masked {
     connection: Arc<Connection>,
 }
 
-impl hyper::body::Body for Masked {
+impl hyper::body::Body for MaskedBody {
     type Data = Bytes;
     type Error = io::Error;
 

@@ -4,17 +4,17 @@ use aee_plan::Origin;
 use http::{HeaderName, HeaderValue, Request};
 
 use super::body::{Body, full};
-use super::head::{self, Head};
+use super::head::{self, RequestHead};
 use super::operation::Operation;
 use crate::refusal::Refusal;
-use crate::rules::Shared;
+use crate::rules::NetworkRules;
 use crate::secret::Credential;
 
 pub struct RoutedRequest<'a> {
     /// What the request asks of the other endpoint.
     pub operation: Operation,
     /// The request as it goes there.
-    pub head: Head,
+    pub head: RequestHead,
     pub origin: &'a Origin,
     pub secret: Option<&'a str>,
     /// The header in which the client's API takes a key, if that is not `Authorization`.
@@ -24,13 +24,13 @@ pub struct RoutedRequest<'a> {
 impl RoutedRequest<'_> {
     pub fn request(
         &self,
-        shared: &Shared,
+        rules: &NetworkRules,
         body: bytes::Bytes,
         credential: Option<&Credential<'_>>,
     ) -> Result<Request<Body>, Refusal> {
-        let Head { location, query, headers, .. } = &self.head;
+        let RequestHead { location, query, headers, .. } = &self.head;
         let mut headers = headers.clone();
-        shared.spend(head::bytes(&headers), Some(body.len() as u64))?;
+        rules.charge_upload(head::header_bytes(&headers), Some(body.len() as u64))?;
         if let Some(credential) = credential {
             headers.extend(self.key_header.clone().zip(HeaderValue::from_str(credential.placeholder).ok()));
             credential.insert(&mut headers, &mut None, false);

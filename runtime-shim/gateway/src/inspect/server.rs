@@ -18,49 +18,59 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::head::{MAX_HEAD_BYTES, MAX_HEADERS};
 use super::upstream::Stream;
 use super::{Connection, Inspector, exchange};
-use crate::dial::Target;
-use crate::rules::Cut;
-use crate::{Event, Shared, lock};
+use crate::dial::DialTarget;
+use crate::rules::CloseSignal;
+use crate::{Event, NetworkRules, lock};
 
 const TLS_HANDSHAKE: u8 = 22;
 const MAX_STREAMS: u32 = 128;
 /// The connection has room for every stream's, or those that wait their turn would starve the rest.
 const STREAM_WINDOW: u32 = 256 << 10;
 
-pub async fn serve(inside: TcpStream, target: Target, context: crate::Context, permit: OwnedSemaphorePermit) {
-    let shared = Arc::clone(&context.shared);
-    let Some(inspector) = &shared.inspector else { return };
+pub async fn serve(
+    inside: TcpStream,
+    target: DialTarget,
+    context: crate::TaskContext,
+    permit: OwnedSemaphorePermit,
+) {
+    let rules = Arc::clone(&context.rules);
+    let Some(inspector) = &rules.inspector else { return };
     let (mut first, _) = ([0], inside.set_nodelay(true));
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
         return;
     }
     let secure = first == [TLS_HANDSHAKE];
     let stream: Box<dyn Stream> = match secure {
-        true => match accept(inside, target.dial(), &shared, inspector).await {
+        true => match accept_tls(inside, target.dial(), &rules, inspector).await {
             Some(stream) => Box::new(stream),
             None => return,
         },
         false => Box::new(inside),
     };
-    converse(stream, Arc::new(target), secure, context, permit).await;
+    serve_http(stream, Arc::new(target), secure, context, permit).await;
 }
 
 /// Answers the requests on `stream`, which is inside any TLS.
-pub async fn converse(
+pub async fn serve_http(
     stream: Box<dyn Stream>,
-    target: Arc<Target>,
+    target: Arc<DialTarget>,
     secure: bool,
-    context: crate::Context,
+    context: crate::TaskContext,
     permit: OwnedSemaphorePermit,
 ) {
-    let (shared, dial) = (Arc::clone(&context.shared), target.dial());
-    let (recent, cut, leased) = (Recent::default(), Cut::default(), Arc::clone(&target));
-    let lease = context.lease(&cut, move |new| match new.table.decide(leased.dial()) {
+    let (rules, dial) = (Arc::clone(&context.rules), target.dial());
+    let (recent_bytes, close_signal, leased) =
+        (RecentBytes::default(), CloseSignal::default(), Arc::clone(&target));
+    let lease = context.lease(&close_signal, move |new| match new.connect_table.decide(leased.dial()) {
         Verdict::Default => new.inspects(leased.dial()),
         verdict => verdict.is_allowed(),
     });
-    let connection =
-        Connection::new(context, Arc::clone(&target), secure, (recent.clone(), cut, Arc::new(permit)));
+    let connection = Connection::new(
+        context,
+        Arc::clone(&target),
+        secure,
+        (recent_bytes.clone(), close_signal, Arc::new(permit)),
+    );
     let Some((connection, lease)) = connection.map(Arc::new).map(Mutex::new).zip(lease) else { return };
 
     let mut builder = Builder::new(TokioExecutor::new());
@@ -88,7 +98,7 @@ pub async fn converse(
     let served = tokio::select! {
         biased;
         () = lease.ended() => return,
-        served = builder.serve_connection_with_upgrades(TokioIo::new(Tapped { stream, recent }), service) => served,
+        served = builder.serve_connection_with_upgrades(TokioIo::new(RecordingStream { stream, recent_bytes }), service) => served,
     };
     if let Err(error) = served
         && let Some(error) = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())
@@ -97,34 +107,34 @@ pub async fn converse(
             "its host is inspected, so only valid HTTP passes, with at most {MAX_HEADERS} headers of {} KiB: {error}",
             MAX_HEAD_BYTES >> 10
         );
-        shared.supervisor.record(&Event::Refused(dial, &why));
+        rules.supervisor.record(&Event::Refused(dial, &why));
     }
 }
 
-async fn accept(
+async fn accept_tls(
     inside: TcpStream,
     dial: Dial<'_>,
-    shared: &Shared,
+    rules: &NetworkRules,
     inspector: &Inspector,
 ) -> Option<impl Stream + use<>> {
-    let refuse = |event| shared.supervisor.record(&event);
+    let refuse = |event| rules.supervisor.record(&event);
     let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), inside).await;
     let hello = hello.inspect_err(|_| _ = refuse(Event::WrongServerName(dial, None))).ok()?;
     let asked = crate::hello::server_name(&hello.client_hello());
     let address = dial.address.map(|(address, _)| address);
-    let own =
+    let dialled_name =
         dial.name.or(address.filter(|address| aee_plan::LOCALHOST.contains(address)).map(|_| "localhost"));
-    if asked.is_some() && asked.as_deref() != own {
-        shared.supervisor.record(&Event::WrongServerName(dial, asked.as_deref()));
+    if asked.is_some() && asked.as_deref() != dialled_name {
+        rules.supervisor.record(&Event::WrongServerName(dial, asked.as_deref()));
         return None;
     }
     let host = asked.or(dial.name.map(str::to_owned)).or(address.map(|address| address.to_string()))?;
-    let accepted = async { hello.into_stream(inspector.authority.server(&host)?).await }.await;
+    let accepted = async { hello.into_stream(inspector.authority.server_config(&host)?).await }.await;
     if let Some(error) = accepted.as_ref().err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
         let why = format!(
             "its host is inspected, and TLS with the gateway failed ({error}); a program with its own trust store needs $SSL_CERT_FILE added to it"
         );
-        shared.supervisor.record(&Event::Refused(dial, &why));
+        rules.supervisor.record(&Event::Refused(dial, &why));
     }
     accepted.ok()
 }
@@ -132,13 +142,13 @@ async fn accept(
 /// The last bytes that the sandbox sent. hyper drops a length that stands beside
 /// `Transfer-Encoding` without a word, so only these show that there was one.
 #[derive(Clone, Default)]
-pub struct Recent(Arc<Mutex<Vec<u8>>>);
+pub struct RecentBytes(Arc<Mutex<Vec<u8>>>);
 
-impl Recent {
+impl RecentBytes {
     pub fn has_two_lengths(&self, method: &http::Method, target: &http::Uri) -> bool {
-        const TRIED: usize = 8;
+        const MAX_CANDIDATES: usize = 8;
         let (bytes, line) = (lock(&self.0), format!("{method} {target} HTTP/1.1"));
-        memchr::memmem::rfind_iter(&bytes, &line).take(TRIED).any(|start| {
+        memchr::memmem::rfind_iter(&bytes, &line).take(MAX_CANDIDATES).any(|start| {
             let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
             let _ = httparse::Request::new(&mut headers).parse(bytes.get(start..).unwrap_or_default());
             ["content-length", "transfer-encoding"]
@@ -157,12 +167,12 @@ impl Recent {
     }
 }
 
-struct Tapped {
+struct RecordingStream {
     stream: Box<dyn Stream>,
-    recent: Recent,
+    recent_bytes: RecentBytes,
 }
 
-impl AsyncRead for Tapped {
+impl AsyncRead for RecordingStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -170,9 +180,9 @@ impl AsyncRead for Tapped {
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.recent.add(buffer.filled().get(before..).unwrap_or_default());
+        self.recent_bytes.add(buffer.filled().get(before..).unwrap_or_default());
         Poll::Ready(Ok(()))
     }
 }
 
-super::upstream::write_through!(Tapped);
+super::upstream::write_through!(RecordingStream);

@@ -11,63 +11,65 @@ use http::{HeaderMap, Method};
 
 use super::Inspector;
 use super::dialect::Dialect;
-use super::head::Head;
+use super::head::RequestHead;
 use super::operation::Operation;
-use super::protocol::{Carry, NoHook, ParsedRequest, Rebuilt};
+use super::protocol::{NoHook, ParsedRequest, Rebuilt, SecretUse};
 use crate::location::Location;
 use crate::lock;
 
 /// Of their URLs and headers. The oldest go first.
 const MAX_BYTES: usize = 16 << 20;
 
-type Key = (Method, String);
+type TicketKey = (Method, String);
 
 #[derive(Default)]
-pub struct Tickets(Mutex<Store>);
+pub struct Tickets(Mutex<TicketStore>);
 
 #[derive(Default)]
-struct Store {
-    issued: HashMap<Key, (Operation, Rebuilt)>,
-    order: VecDeque<(Key, usize)>,
+struct TicketStore {
+    issued: HashMap<TicketKey, (Operation, Rebuilt)>,
+    order: VecDeque<(TicketKey, usize)>,
     bytes: usize,
 }
 
 impl Tickets {
-    pub fn claim(&self, head: &Head) -> Option<ParsedRequest> {
+    pub fn redeem(&self, head: &RequestHead) -> Option<ParsedRequest> {
         let store = Some(lock(&self.0)).filter(|store| !store.issued.is_empty())?;
-        let (part, rebuilt) =
+        let (operation, rebuilt) =
             store.issued.get(&key(&head.method, &head.location, head.query.as_deref()))?.clone();
-        Some(ParsedRequest::new(vec![part], rebuilt, Dialect::TEXT))
+        Some(ParsedRequest::new(vec![operation], rebuilt, Dialect::TEXT))
     }
 }
 
 impl Inspector {
     /// Only for a link on the repository's or registry's own host, or under a rule's `files`. Returns whether it was.
     /// `from` is of the request that got the link: a download host cannot direct the secret.
-    pub fn issue(
+    pub fn issue_ticket(
         &self,
-        part: &Operation,
+        operation: &Operation,
         method: Method,
         link: &url::Url,
         headers: HeaderMap,
-        from: Carry,
+        from: SecretUse,
     ) -> bool {
-        let Some(location) = Location::of_link(link) else { return false };
-        let at_home = location.site.is(&part.target.site);
-        let rules = self.judge.naming(part.service, &part.target);
+        let Some(location) = Location::from_link(link) else { return false };
+        let at_home = location.site.is_same_origin(&operation.target.site);
+        let rules = self.authorizer.rules_naming(operation.service, &operation.target);
         if !at_home && !rules.iter().flat_map(|rule| &rule.files).any(|files| is_under(&location, files)) {
             return false;
         }
         let key = key(&method, &location, link.query());
-        let size = 3 * key.1.len() + super::head::bytes(&headers) + 1024;
+        let size = 3 * key.1.len() + super::head::header_bytes(&headers) + 1024;
         let rebuilt = Rebuilt {
             path: link[url::Position::BeforePath..url::Position::AfterQuery].to_owned(),
             body: [Method::GET, Method::HEAD].contains(&method).then(Default::default),
-            secret: if at_home && from == Carry::Always && !headers.contains_key(http::header::AUTHORIZATION)
+            secret: if at_home
+                && from == SecretUse::Always
+                && !headers.contains_key(http::header::AUTHORIZATION)
             {
-                Carry::Always
+                SecretUse::Always
             } else {
-                Carry::Never
+                SecretUse::Never
             },
 
             has_ticket: true,
@@ -76,7 +78,7 @@ impl Inspector {
             headers,
         };
         let store = &mut *lock(&self.tickets.0);
-        if store.issued.insert(key.clone(), (part.clone(), rebuilt)).is_none() {
+        if store.issued.insert(key.clone(), (operation.clone(), rebuilt)).is_none() {
             store.order.push_back((key, size));
             store.bytes += size;
         }
@@ -98,7 +100,7 @@ pub fn is_under(location: &Location, files: &aee_plan::Url) -> bool {
 }
 
 /// Clients re-encode a query as they like.
-fn key(method: &Method, location: &Location, query: Option<&str>) -> Key {
+fn key(method: &Method, location: &Location, query: Option<&str>) -> TicketKey {
     (
         method.clone(),
         format!(

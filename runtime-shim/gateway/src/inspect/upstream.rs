@@ -16,8 +16,8 @@ use tokio_rustls::TlsConnector;
 
 use super::body::Body;
 use super::{Inspector, verify};
-use crate::dial::Target;
-use crate::{Shared, tcp};
+use crate::dial::DialTarget;
+use crate::{NetworkRules, tcp};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -54,15 +54,15 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(shared: &Arc<Shared>, inspector: &Arc<Inspector>, target: &Arc<Target>) -> Self {
-        let (shared, inspector, target) = (Arc::clone(shared), Arc::clone(inspector), Arc::clone(target));
+    pub fn new(rules: &Arc<NetworkRules>, inspector: &Arc<Inspector>, target: &Arc<DialTarget>) -> Self {
+        let (rules, inspector, target) = (Arc::clone(rules), Arc::clone(inspector), Arc::clone(target));
         Self {
-            connector: Connector { shared, inspector, target, upgrades: false },
+            connector: Connector { rules, inspector, target, upgrades: false },
             clients: Default::default(),
         }
     }
 
-    pub fn target(&self) -> Arc<Target> {
+    pub fn target(&self) -> Arc<DialTarget> {
         Arc::clone(&self.connector.target)
     }
 
@@ -96,37 +96,37 @@ impl Upstream {
 
 #[derive(Clone)]
 struct Connector {
-    shared: Arc<Shared>,
+    rules: Arc<NetworkRules>,
     inspector: Arc<Inspector>,
-    target: Arc<Target>,
+    target: Arc<DialTarget>,
     upgrades: bool,
 }
 
 impl Connector {
-    async fn open(self, uri: Uri) -> io::Result<TokioIo<Opened>> {
-        let stream = tcp::dial(&self.target, &self.shared).await?;
+    async fn open(self, uri: Uri) -> io::Result<TokioIo<UpstreamStream>> {
+        let stream = tcp::dial(&self.target, &self.rules).await?;
         stream.set_nodelay(true)?;
         if uri.scheme_str() == Some("http") {
-            return Ok(TokioIo::new(Opened { stream: Box::new(stream), h2: false }));
+            return Ok(TokioIo::new(UpstreamStream { stream: Box::new(stream), h2: false }));
         }
         let configs = self
             .inspector
-            .client
+            .tls_configs
             .get_or_init(verify::configs)
             .as_ref()
             .map_err(|error| io::Error::other(error.clone()))?;
-        let config = if self.upgrades { &configs.http1 } else { &configs.either };
+        let config = if self.upgrades { &configs.http1 } else { &configs.http1_or_2 };
         let name = ServerName::try_from(uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())
             .map_err(io::Error::other)?;
         let stream =
             TlsConnector::from(Arc::clone(config)).connect(name, stream).await.map_err(verify::explain)?;
         let h2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        Ok(TokioIo::new(Opened { stream: Box::new(stream), h2 }))
+        Ok(TokioIo::new(UpstreamStream { stream: Box::new(stream), h2 }))
     }
 }
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<Opened>;
+    type Response = TokioIo<UpstreamStream>;
     type Error = io::Error;
     type Future = Pin<Box<dyn Future<Output = io::Result<Self::Response>> + Send>>;
 
@@ -139,18 +139,18 @@ impl tower_service::Service<Uri> for Connector {
     }
 }
 
-struct Opened {
+struct UpstreamStream {
     stream: Box<dyn Stream>,
     h2: bool,
 }
 
-impl Connection for Opened {
+impl Connection for UpstreamStream {
     fn connected(&self) -> Connected {
         if self.h2 { Connected::new().negotiated_h2() } else { Connected::new() }
     }
 }
 
-impl AsyncRead for Opened {
+impl AsyncRead for UpstreamStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -164,4 +164,4 @@ impl AsyncRead for Opened {
     }
 }
 
-write_through!(Opened);
+write_through!(UpstreamStream);

@@ -9,12 +9,12 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-pub struct Configs {
-    pub either: Arc<ClientConfig>,
+pub struct ClientConfigs {
+    pub http1_or_2: Arc<ClientConfig>,
     pub http1: Arc<ClientConfig>,
 }
 
-pub fn configs() -> Result<Configs, String> {
+pub fn configs() -> Result<ClientConfigs, String> {
     let (trusted, mut roots) = (rustls_native_certs::load_native_certs().certs, RootCertStore::empty());
     roots.add_parsable_certificates(trusted.iter().cloned());
     let provider = crate::authority::provider();
@@ -32,7 +32,7 @@ pub fn configs() -> Result<Configs, String> {
         config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         Arc::new(config)
     };
-    Ok(Configs { either: offering(&[b"h2", b"http/1.1"]), http1: offering(&[b"http/1.1"]) })
+    Ok(ClientConfigs { http1_or_2: offering(&[b"h2", b"http/1.1"]), http1: offering(&[b"http/1.1"]) })
 }
 
 pub fn explain(error: io::Error) -> io::Error {

@@ -11,16 +11,16 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::body::{Body, full};
-use super::head::lists;
+use super::head::list_entries;
 use super::{Connection, reply};
 use crate::refusal::BadReply;
 use crate::rules::Lease;
 use crate::secret::{Needles, Scrubber};
 
-const BUFFER: usize = 16 << 10;
+const BUFFER_BYTES: usize = 16 << 10;
 const MAX_CONTROL_BYTES: u64 = 125;
 
-pub fn mark(headers: &mut HeaderMap) {
+pub fn add_upgrade_headers(headers: &mut HeaderMap) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
 }
@@ -31,20 +31,23 @@ pub fn open(
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
 ) -> Result<Response<Body>, BadReply> {
-    if !lists(response.headers(), &header::UPGRADE).eq(["websocket"]) {
+    if !list_entries(response.headers(), &header::UPGRADE).eq(["websocket"]) {
         return Err(BadReply::new("the server changed to a protocol other than WebSocket"));
     }
     let (outside, connection) = (hyper::upgrade::on(&mut response), Arc::clone(connection));
-    let mut response = reply::headed(response.into_parts().0, full(""), needles.as_deref());
-    mark(response.headers_mut());
+    let mut response = reply::build_response(response.into_parts().0, full(""), needles.as_deref());
+    add_upgrade_headers(response.headers_mut());
     tokio::spawn(async move {
         let Ok((inside, outside)) = tokio::try_join!(inside, outside) else { return };
         let [(from_inside, to_inside), (from_outside, to_outside)] =
             [inside, outside].map(|side| tokio::io::split(TokioIo::new(side)));
         let count = |bytes: &mut Vec<u8>| {
-            connection.shared.spend(bytes.len(), None).map_err(|refusal| io::Error::other(refusal.reason))
+            connection
+                .rules
+                .charge_upload(bytes.len(), None)
+                .map_err(|refusal| io::Error::other(refusal.reason))
         };
-        let mut frames = needles.map(Frames::new);
+        let mut frames = needles.map(FrameMasker::new);
         let mask = |bytes: &mut Vec<u8>| frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes));
         tokio::select! {
             biased;
@@ -65,7 +68,7 @@ async fn copy(
     let mut buffer = Vec::new();
     loop {
         buffer.clear();
-        buffer.reserve(BUFFER);
+        buffer.reserve(BUFFER_BYTES);
         let read = from.read_buf(&mut buffer).await?;
         filter(&mut buffer)?;
         to.write_all(&buffer).await?;
@@ -77,25 +80,25 @@ async fn copy(
 }
 
 /// The server's frames. Their payloads are searched as one text, however they are cut.
-pub struct Frames {
+pub struct FrameMasker {
     scrubber: Scrubber,
     /// Of the next frame. A control frame is gathered here whole.
     header: Vec<u8>,
-    left: u64,
+    payload_left: u64,
 }
 
-impl Frames {
+impl FrameMasker {
     pub fn new(needles: Arc<Needles>) -> Self {
-        Self { scrubber: Scrubber::new(needles), header: Vec::new(), left: 0 }
+        Self { scrubber: Scrubber::new(needles), header: Vec::new(), payload_left: 0 }
     }
 
     pub fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
         let (mut rest, mut last) = (bytes.as_slice(), bytes.is_empty());
         while let Some((&byte, after)) = rest.split_first() {
-            if self.left > 0 {
-                let (payload, after) = rest.split_at(self.left.min(rest.len() as u64) as usize);
+            if self.payload_left > 0 {
+                let (payload, after) = rest.split_at(self.payload_left.min(rest.len() as u64) as usize);
                 self.scrubber.push(payload);
-                (self.left, rest) = (self.left - payload.len() as u64, after);
+                (self.payload_left, rest) = (self.payload_left - payload.len() as u64, after);
                 continue;
             }
             self.header.push(byte);
@@ -109,7 +112,7 @@ impl Frames {
             {
                 return Err(io::ErrorKind::InvalidData.into());
             }
-            self.left = match (second, more.len()) {
+            self.payload_left = match (second, more.len()) {
                 (length, read) if is_control && usize::from(length) == read => 0,
                 (..126, 0) if !is_control => second.into(),
                 (126, 2) | (127, 8) => more.iter().fold(0, |length, byte| length << 8 | u64::from(*byte)),

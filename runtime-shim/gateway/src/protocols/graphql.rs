@@ -14,8 +14,8 @@ use apollo_parser::Parser;
 use apollo_parser::cst::{self, CstNode, Definition, Selection};
 use serde_json::{Map, Value};
 
-use crate::inspect::body::Sent;
-use crate::inspect::head::Head;
+use crate::inspect::body::RequestBody;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Sending};
 use crate::json;
@@ -39,36 +39,41 @@ impl Protocol for Graphql {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
         Box::pin(async {
-            let is_named = !connection.inspector.judge.naming(Service::Graphql, &head.location).is_empty();
-            if is_named { vec![claim(head, sent).await] } else { Vec::new() }
+            let is_named =
+                !connection.inspector.authorizer.rules_naming(Service::Graphql, &head.location).is_empty();
+            if is_named { vec![parse_request(head, request_body).await] } else { Vec::new() }
         })
     }
 }
 
-async fn claim(head: &Head, sent: &mut Sent) -> ParsedRequest {
-    let mut reader = Reader {
+async fn parse_request(head: &RequestHead, request_body: &mut RequestBody) -> ParsedRequest {
+    let mut collector = FieldCollector {
         endpoint: Operation::new(Service::Graphql, head.location.clone()),
-        parts: Vec::new(),
+        operations: Vec::new(),
         work: 0,
     };
-    let read = requests(head, sent)
+    let read = requests(head, request_body)
         .await
-        .and_then(|all| all.iter().try_for_each(|one| reader.request(one)).map_err(Refusal::malformed));
-    let (parts, sending) = match read {
-        Ok(()) if !reader.parts.is_empty() => (reader.parts, Sending::Unchanged),
-        Ok(()) => {
-            (vec![reader.endpoint], Sending::Unreadable(Refusal::malformed("it holds no GraphQL operation")))
-        }
-        Err(refusal) => (vec![reader.endpoint], Sending::Unreadable(refusal)),
+        .and_then(|all| all.iter().try_for_each(|one| collector.request(one)).map_err(Refusal::malformed));
+    let (operations, sending) = match read {
+        Ok(()) if !collector.operations.is_empty() => (collector.operations, Sending::Unchanged),
+        Ok(()) => (
+            vec![collector.endpoint],
+            Sending::Unreadable(Refusal::malformed("it holds no GraphQL operation")),
+        ),
+        Err(refusal) => (vec![collector.endpoint], Sending::Unreadable(refusal)),
     };
-    ParsedRequest::new(parts, sending, json_error())
+    ParsedRequest::new(operations, sending, json_error())
 }
 
-async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value>, Refusal> {
+async fn requests(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+) -> std::result::Result<Vec<Value>, Refusal> {
     let query = head.query.as_deref().unwrap_or_default();
     let request = match (head.verb(), head.media_type().as_str()) {
         ("GET", _) if !query.contains(';') => {
@@ -91,10 +96,10 @@ async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value
             ));
         }
         ("POST", "application/json") => {
-            json::parse(sent.unencoded(head).await?).map_err(Refusal::malformed)?
+            json::parse(request_body.unencoded(head).await?).map_err(Refusal::malformed)?
         }
         ("POST", "application/graphql") => {
-            let text = std::str::from_utf8(sent.unencoded(head).await?)
+            let text = std::str::from_utf8(request_body.unencoded(head).await?)
                 .map_err(|_| Refusal::malformed("its body is not UTF-8"))?;
             serde_json::json!({ "query": text })
         }
@@ -107,20 +112,20 @@ async fn requests(head: &Head, sent: &mut Sent) -> std::result::Result<Vec<Value
     Ok(if let Value::Array(batch) = request { batch } else { vec![request] })
 }
 
-struct Reader {
+struct FieldCollector {
     endpoint: Operation,
-    parts: Vec<Operation>,
+    operations: Vec<Operation>,
     work: usize,
 }
 
 /// The variables of one operation.
-struct Scope<'a> {
+struct Variables<'a> {
     given: &'a Map<String, Value>,
     /// Each declared one, with its default.
     declared: HashMap<String, Option<cst::Value>>,
 }
 
-impl Reader {
+impl FieldCollector {
     fn request(&mut self, request: &Value) -> Result<()> {
         let request = request.as_object().ok_or("a GraphQL request is a JSON object")?;
         // With a stored operation's ID, the server might run that in place of what we read.
@@ -154,7 +159,7 @@ impl Reader {
             Some(error) => {
                 return Err(format!("its document is not valid GraphQL from byte {} on", error.index()));
             }
-            None => self.spend(text.len())?,
+            None => self.add_work(text.len())?,
         }
         let (mut fragments, mut operations) = (HashMap::new(), Vec::new());
         for definition in tree.document().definitions() {
@@ -190,7 +195,7 @@ impl Reader {
             Some(kind) if kind.query_token().is_none() => "subscription",
             _ => "query",
         };
-        let mut scope = Scope { given, declared: HashMap::new() };
+        let mut scope = Variables { given, declared: HashMap::new() };
         for definition in
             operation.variable_definitions().iter().flat_map(cst::VariableDefinitions::variable_definitions)
         {
@@ -204,10 +209,10 @@ impl Reader {
             }
         }
         let (mut waiting, mut spread, before) =
-            (vec![operation.selection_set()], HashSet::new(), self.parts.len());
+            (vec![operation.selection_set()], HashSet::new(), self.operations.len());
         while let Some(set) = waiting.pop() {
             for selection in set.iter().flat_map(cst::SelectionSet::selections) {
-                self.spend(64)?;
+                self.add_work(64)?;
                 match selection {
                     Selection::InlineFragment(inline) => waiting.push(inline.selection_set()),
                     Selection::FragmentSpread(used) => {
@@ -215,7 +220,7 @@ impl Reader {
                         let set = fragments.get(&name).ok_or("a fragment is used and not defined")?;
                         waiting.extend(spread.insert(name).then(|| set.clone()));
                     }
-                    Selection::Field(_) if self.parts.len() >= MAX_ROOT_FIELDS => {
+                    Selection::Field(_) if self.operations.len() >= MAX_ROOT_FIELDS => {
                         return Err(format!("it has over {MAX_ROOT_FIELDS} root fields"));
                     }
                     Selection::Field(field) => {
@@ -226,7 +231,7 @@ impl Reader {
                             .map(|one| (one.name(), one.value()));
                         let values =
                             Map::from_iter([("args".to_owned(), self.object(arguments, Some(&scope))?)]);
-                        self.parts.push(Operation {
+                        self.operations.push(Operation {
                             verb: verb.to_owned(),
                             name: Some(name(field.name())?),
                             values,
@@ -236,13 +241,13 @@ impl Reader {
                 }
             }
         }
-        if self.parts.len() == before { Err("an operation selects no field".to_owned()) } else { Ok(()) }
+        if self.operations.len() == before { Err("an operation selects no field".to_owned()) } else { Ok(()) }
     }
 
     fn object(
         &mut self,
         fields: impl Iterator<Item = (Option<cst::Name>, Option<cst::Value>)>,
-        scope: Option<&Scope<'_>>,
+        scope: Option<&Variables<'_>>,
     ) -> Result<Value> {
         let (mut object, mut seen) = (Map::new(), HashSet::new());
         for (key, value) in fields {
@@ -258,20 +263,20 @@ impl Reader {
     }
 
     /// `None` for a variable with no value. What JSON cannot say is null, which no test accepts.
-    fn value(&mut self, value: cst::Value, scope: Option<&Scope<'_>>) -> Result<Option<Value>> {
+    fn value(&mut self, value: cst::Value, scope: Option<&Variables<'_>>) -> Result<Option<Value>> {
         let literal = |token: Option<apollo_parser::SyntaxToken>| {
             token.and_then(|token| serde_json::from_str(token.text()).ok()).unwrap_or_default()
         };
-        self.spend(64)?;
+        self.add_work(64)?;
         Ok(Some(match value {
             cst::Value::Variable(variable) => {
                 let (name, scope) = (name(variable.name())?, scope.ok_or("a default value uses a variable")?);
                 let default = scope.declared.get(&name).ok_or("a variable is used and not declared")?;
-                self.spend(scope.given.len())?;
+                self.add_work(scope.given.len())?;
                 match json::field(scope.given, &name).map_err(|_| "two variables differ only in case")? {
-                    Some(given) => {
-                        self.spend(8 * given.to_string().len().min(MAX_WORK / 16)).map(|()| given.clone())?
-                    }
+                    Some(given) => self
+                        .add_work(8 * given.to_string().len().min(MAX_WORK / 16))
+                        .map(|()| given.clone())?,
                     None => return default.clone().map_or(Ok(None), |default| self.value(default, None)),
                 }
             }
@@ -284,13 +289,13 @@ impl Reader {
                 .collect::<Result<_>>()?,
             cst::Value::EnumValue(choice) => name(choice.name())?.into(),
             scalar => {
-                self.spend(scalar.syntax().text_range().len().into())?;
+                self.add_work(scalar.syntax().text_range().len().into())?;
                 literal(scalar.syntax().first_token())
             }
         }))
     }
 
-    fn spend(&mut self, work: usize) -> Result<()> {
+    fn add_work(&mut self, work: usize) -> Result<()> {
         self.work += work;
         if self.work > MAX_WORK {
             Err("it is too large to check once its fragments and variables are filled in".to_owned())

@@ -18,5 +18,5 @@ impl ErrorFormat for JsonError {
 }
 
 pub fn json_error() -> Dialect {
-    Dialect::of(JsonError)
+    Dialect::new(JsonError)
 }

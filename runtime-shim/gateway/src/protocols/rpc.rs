@@ -28,12 +28,12 @@ pub enum Message {
 }
 
 /// Why a message does not pass.
-pub struct Fault {
+pub struct RpcFault {
     pub code: i64,
     pub reason: String,
 }
 
-impl Fault {
+impl RpcFault {
     pub fn invalid(reason: impl Into<String>) -> Self {
         Self { code: INVALID, reason: reason.into() }
     }
@@ -41,34 +41,34 @@ impl Fault {
     pub fn unknown(method: &str) -> Self {
         Self {
             code: UNKNOWN_METHOD,
-            reason: format!("its method {} is not one that is known here", json::shown(method)),
+            reason: format!("its method {} is not one that is known here", json::quote_excerpt(method)),
         }
     }
 }
 
-impl From<String> for Fault {
+impl From<String> for RpcFault {
     fn from(reason: String) -> Self {
         Self { code: BAD_PARAMS, reason }
     }
 }
 
-pub fn read(bytes: &[u8]) -> Result<Message, Fault> {
-    let mut members = match json::parse(bytes).map_err(|reason| Fault { code: NOT_JSON, reason })? {
+pub fn read(bytes: &[u8]) -> Result<Message, RpcFault> {
+    let mut members = match json::parse(bytes).map_err(|reason| RpcFault { code: NOT_JSON, reason })? {
         Value::Object(members) => members,
-        Value::Array(_) => return Err(Fault::invalid("it is a batch; send each message by itself")),
-        _ => return Err(Fault::invalid("it is not a JSON-RPC message")),
+        Value::Array(_) => return Err(RpcFault::invalid("it is a batch; send each message by itself")),
+        _ => return Err(RpcFault::invalid("it is not a JSON-RPC message")),
     };
     let [version, id, method, params, result, error] =
         ["jsonrpc", "id", "method", "params", "result", "error"].map(|key| members.swap_remove(key));
     if let Some(other) = members.keys().next() {
-        return Err(Fault::invalid(format!(
+        return Err(RpcFault::invalid(format!(
             "it has the key {}, which JSON-RPC does not",
-            json::shown(other)
+            json::quote_excerpt(other)
         )));
     } else if version.is_none_or(|version| version != "2.0") {
-        return Err(Fault::invalid("its `jsonrpc` is not \"2.0\""));
+        return Err(RpcFault::invalid("its `jsonrpc` is not \"2.0\""));
     } else if id.as_ref().is_some_and(|id| !(is_id(id) || id.is_null() && error.is_some())) {
-        return Err(Fault::invalid("its `id` is not an integer or a short string"));
+        return Err(RpcFault::invalid("its `id` is not an integer or a short string"));
     }
     match (method, params.filter(|params| !params.is_null()), result, error) {
         (Some(Value::String(method)), None, None, None) => {
@@ -86,7 +86,7 @@ pub fn read(bytes: &[u8]) -> Result<Message, Fault> {
         (None, None, None, Some(Value::Object(_))) => {
             Ok(Message::Answer { id: id.unwrap_or_default(), result: None })
         }
-        _ => Err(Fault::invalid(
+        _ => Err(RpcFault::invalid(
             "it needs exactly one of a string `method`, an object `result` and an object `error`",
         )),
     }
@@ -129,14 +129,14 @@ impl ErrorFormat for RpcError {
 /// Makes the reading of a message to `about`. In `operations`, the outer error is the body's and the inner one the message's.
 pub fn parsed_request(
     about: &Operation,
-    operations: Result<Result<Vec<Operation>, Fault>, Refusal>,
+    operations: Result<Result<Vec<Operation>, RpcFault>, Refusal>,
     id: Value,
     is_stream: bool,
 ) -> ParsedRequest {
-    let dialect = |code| Dialect::of(RpcError { id, code, is_stream });
+    let dialect = |code| Dialect::new(RpcError { id, code, is_stream });
     match operations {
         Ok(Ok(operations)) => ParsedRequest::new(operations, Sending::Unchanged, dialect(DENIED)),
-        Ok(Err(Fault { code, reason })) => {
+        Ok(Err(RpcFault { code, reason })) => {
             ParsedRequest::unreadable(about.clone(), Refusal::malformed(reason), dialect(code))
         }
         Err(refusal) => ParsedRequest::unreadable(about.clone(), refusal, dialect(INVALID)),
@@ -145,22 +145,22 @@ pub fn parsed_request(
 
 /// The top level of a message that is refused, however large or malformed, so that whoever waits for it can be told.
 #[derive(Default)]
-pub struct Outline {
+pub struct MessageOutline {
     kept: Vec<u8>,
     depth: usize,
     in_string: bool,
     escaped: bool,
 }
 
-pub enum Role {
+pub enum MessageRole {
     Request(Value),
     Answer(Value),
     Notification,
     Unknown,
 }
 
-impl Outline {
-    pub fn of(bytes: &[u8]) -> Self {
+impl MessageOutline {
+    pub fn from_bytes(bytes: &[u8]) -> Self {
         let mut outline = Self::default();
         outline.feed(bytes);
         outline
@@ -184,21 +184,23 @@ impl Outline {
         }
     }
 
-    pub fn role(&self) -> Role {
-        let Ok(members) = serde_json::from_slice::<Map<_, _>>(&self.kept) else { return Role::Unknown };
+    pub fn role(&self) -> MessageRole {
+        let Ok(members) = serde_json::from_slice::<Map<_, _>>(&self.kept) else {
+            return MessageRole::Unknown;
+        };
         let has = |key| members.contains_key(key);
         match members.get("id") {
-            None if has("method") => Role::Notification,
+            None if has("method") => MessageRole::Notification,
             Some(id) if is_id(id) && !has("method") && (has("result") || has("error")) => {
-                Role::Answer(id.clone())
+                MessageRole::Answer(id.clone())
             }
-            Some(id) if is_id(id) => Role::Request(id.clone()),
-            _ => Role::Unknown,
+            Some(id) if is_id(id) => MessageRole::Request(id.clone()),
+            _ => MessageRole::Unknown,
         }
     }
 
     /// The ID to answer with: null unless it is a request.
     pub fn id(&self) -> Value {
-        if let Role::Request(id) = self.role() { id } else { Value::Null }
+        if let MessageRole::Request(id) = self.role() { id } else { Value::Null }
     }
 }

@@ -7,11 +7,11 @@ use base64::engine::general_purpose::STANDARD;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::refusal::Refusal;
 
 /// A name that ends in one of these words carries a credential.
-const ENDINGS: [&str; 17] = [
+const CREDENTIAL_ENDINGS: [&str; 17] = [
     "accesskey",
     "accesstoken",
     "apikey",
@@ -31,11 +31,12 @@ const ENDINGS: [&str; 17] = [
     "token",
 ];
 /// So does one that holds one of these.
-const ANYWHERE: [&str; 6] = ["auth", "authentication", "authorization", "cookie", "jsessionid", "phpsessid"];
+const CREDENTIAL_WORDS: [&str; 6] =
+    ["auth", "authentication", "authorization", "cookie", "jsessionid", "phpsessid"];
 /// But not one that ends in one of these, as `npm-auth-type` does.
-const DESCRIPTIONS: [&str; 7] = ["email", "method", "mode", "provider", "scheme", "type", "version"];
+const DESCRIPTIVE_ENDINGS: [&str; 7] = ["email", "method", "mode", "provider", "scheme", "type", "version"];
 /// Nor one that says that it is about something else.
-const OTHERWISE: [&str; 15] = [
+const UNRELATED_WORDS: [&str; 15] = [
     "cache",
     "continuation",
     "cursor",
@@ -54,7 +55,7 @@ const OTHERWISE: [&str; 15] = [
 ];
 /// What a rebuilt request may keep of the client's own choice.
 const SCHEMES: [&str; 3] = ["", "Bearer ", "token "];
-const USERS: [&str; 8] = [
+const TOKEN_USER_NAMES: [&str; 8] = [
     "x-access-token",
     "__token__",
     "aws",
@@ -64,7 +65,7 @@ const USERS: [&str; 8] = [
     "token",
     "x-token-auth",
 ];
-const HEADERS: [&str; 4] = ["private-token", "job-token", "deploy-token", "x-api-key"];
+const KEY_HEADERS: [&str; 4] = ["private-token", "job-token", "deploy-token", "x-api-key"];
 /// A longer word in a credential may be a token itself.
 const MAX_WORD_BYTES: usize = 19;
 
@@ -75,11 +76,11 @@ pub struct Credential<'a> {
 }
 
 impl Credential<'_> {
-    pub fn refuse_others(&self, head: &Head) -> Result<(), Refusal> {
+    pub fn refuse_others(&self, head: &RequestHead) -> Result<(), Refusal> {
         let foreign = |(name, value): &(&HeaderName, &HeaderValue)| {
             names_credential(name.as_str())
                 && !value.is_empty()
-                && value.to_str().ok().and_then(|value| self.fill(name, value)).is_none()
+                && value.to_str().ok().and_then(|value| self.substitute(name, value)).is_none()
         };
         let query = head
             .query
@@ -102,15 +103,15 @@ impl Credential<'_> {
     }
 
     /// Call after `refuse_others`.
-    pub fn insert(&self, headers: &mut HeaderMap, query: &mut Option<String>, git: bool) {
+    pub fn insert(&self, headers: &mut HeaderMap, query: &mut Option<String>, takes_basic: bool) {
         let mut placed = false;
         for (name, value) in headers.iter_mut().filter(|(name, _)| names_credential(name.as_str())) {
-            if let Some(filled) = value.to_str().ok().and_then(|value| self.fill(name, value)) {
+            if let Some(filled) = value.to_str().ok().and_then(|value| self.substitute(name, value)) {
                 (*value, placed) = (filled, true);
             }
         }
         if let Some(query) = query {
-            let fill =
+            let substitute =
                 |pair: &str| match form_urlencoded::parse(pair.as_bytes()).next().zip(pair.split_once('=')) {
                     Some(((key, value), (written, _)))
                         if is_credential_key(&key) && value == self.placeholder =>
@@ -126,46 +127,60 @@ impl Credential<'_> {
                     }
                     _ => pair.to_owned(),
                 };
-            *query = query.split('&').map(fill).collect::<Vec<_>>().join("&");
+            *query = query.split('&').map(substitute).collect::<Vec<_>>().join("&");
         }
-        headers
-            .extend((!placed).then(|| self.usual(git)).flatten().map(|value| (header::AUTHORIZATION, value)));
+        headers.extend(
+            (!placed)
+                .then(|| self.default_authorization(takes_basic))
+                .flatten()
+                .map(|value| (header::AUTHORIZATION, value)),
+        );
     }
 
     /// The header for a rebuilt request: in the client's form if it presented the placeholder, with none of its text.
-    pub fn sign(&self, head: &Head, git: bool) -> (HeaderMap, bool) {
+    pub fn sign(&self, head: &RequestHead, takes_basic: bool) -> (HeaderMap, bool) {
         let given = head.header("authorization");
         let scheme = SCHEMES
             .iter()
             .find(|scheme| given.eq_ignore_ascii_case(&format!("{scheme}{}", self.placeholder)));
-        let named = HEADERS
+        let named = KEY_HEADERS
             .into_iter()
             .find(|name| head.header(name) == self.placeholder)
             .map(HeaderName::from_static);
-        let presented = match (scheme, basic(given), named) {
+        let presented = match (scheme, parse_basic(given), named) {
             (Some(scheme), ..) => Some((header::AUTHORIZATION, format!("{scheme}{}", self.value))),
             (_, Some((user, _)), _) if user == self.placeholder => {
-                Some((header::AUTHORIZATION, self.basic(&self.value, "")))
+                Some((header::AUTHORIZATION, self.basic_header(&self.value, "")))
             }
             (_, Some((user, password)), _) if password == self.placeholder => Some((
                 header::AUTHORIZATION,
-                self.basic(USERS.into_iter().find(|known| *known == user).unwrap_or(USERS[0]), &self.value),
+                self.basic_header(
+                    TOKEN_USER_NAMES.into_iter().find(|known| *known == user).unwrap_or(TOKEN_USER_NAMES[0]),
+                    &self.value,
+                ),
             )),
             (.., named) => named.map(|name| (name, self.value.clone())),
         };
         let header = presented.as_ref().and_then(|(name, value)| Some((name.clone(), sensitive(value)?)));
         (
-            header.or_else(|| Some((header::AUTHORIZATION, self.usual(git)?))).into_iter().collect(),
+            header
+                .or_else(|| Some((header::AUTHORIZATION, self.default_authorization(takes_basic)?)))
+                .into_iter()
+                .collect(),
             presented.is_some(),
         )
     }
 
-    fn usual(&self, git: bool) -> Option<HeaderValue> {
-        sensitive(&if git { self.basic(USERS[0], &self.value) } else { format!("Bearer {}", self.value) })
+    fn default_authorization(&self, takes_basic: bool) -> Option<HeaderValue> {
+        sensitive(&if takes_basic {
+            self.basic_header(TOKEN_USER_NAMES[0], &self.value)
+        } else {
+            format!("Bearer {}", self.value)
+        })
     }
 
     /// A secret of the form `USER:PASSWORD` is the whole pair.
-    fn basic(&self, user: &str, password: &str) -> String {
+    fn basic_header(&self, user: &str, password: &str) -> String {
         format!(
             "Basic {}",
             STANDARD.encode(if self.value.contains(':') {
@@ -177,22 +192,22 @@ impl Credential<'_> {
     }
 
     /// The value with the secret for the placeholder. `None` if it holds anything that could be another credential.
-    fn fill(&self, name: &HeaderName, value: &str) -> Option<HeaderValue> {
+    fn substitute(&self, name: &HeaderName, value: &str) -> Option<HeaderValue> {
         if name == header::PROXY_AUTHORIZATION {
             return None;
         }
-        let filled = match basic(value) {
+        let filled = match parse_basic(value) {
             Some((user, password))
                 if password == self.placeholder && (user.len() <= MAX_WORD_BYTES || user.contains('@')) =>
             {
-                self.basic(&user, &self.value)
+                self.basic_header(&user, &self.value)
             }
             Some((user, password))
                 if user == self.placeholder
                     && (password.len() <= 1
                         || ["x-oauth-basic", "api_token"].contains(&password.as_str())) =>
             {
-                self.basic(&self.value, &password)
+                self.basic_header(&self.value, &password)
             }
             Some(_) => return None,
             None => {
@@ -219,7 +234,7 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
     Some(value)
 }
 
-fn basic(value: &str) -> Option<(String, String)> {
+fn parse_basic(value: &str) -> Option<(String, String)> {
     let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
     let pair = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
     let (user, password) = pair.split_once(':').unwrap_or((&pair, ""));
@@ -246,6 +261,7 @@ fn names_credential(name: &str) -> bool {
         let has = |list: &[&str]| words.split_whitespace().any(|word| list.contains(&word));
         let ends =
             |list: &[&str]| words.split_whitespace().next_back().is_some_and(|last| list.contains(&last));
-        (has(&ANYWHERE) && !ends(&DESCRIPTIONS)) || (ends(&ENDINGS) && !has(&OTHERWISE))
+        (has(&CREDENTIAL_WORDS) && !ends(&DESCRIPTIVE_ENDINGS))
+            || (ends(&CREDENTIAL_ENDINGS) && !has(&UNRELATED_WORDS))
     })
 }

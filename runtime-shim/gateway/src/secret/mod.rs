@@ -82,11 +82,11 @@ fn clean(bytes: &[u8]) -> io::Result<String> {
 #[derive(Default)]
 pub struct Secrets {
     all: Vec<Secret>,
-    searched: Mutex<Searched>,
+    searched: Mutex<SearchedValues>,
 }
 
 #[derive(Default)]
-struct Searched {
+struct SearchedValues {
     retired: VecDeque<String>,
     needles: Option<Arc<Needles>>,
 }

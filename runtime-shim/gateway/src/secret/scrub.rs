@@ -28,8 +28,10 @@ pub struct Needles {
 
 impl Needles {
     pub fn new(secrets: impl Iterator<Item = String>) -> Result<Self, BuildError> {
-        let mut forms: Vec<_> =
-            secrets.flat_map(|secret| forms(&secret)).map(|form| Text::of(form.as_bytes())).collect();
+        let mut forms: Vec<_> = secrets
+            .flat_map(|secret| forms(&secret))
+            .map(|form| SearchText::strip(form.as_bytes()))
+            .collect();
         forms.retain(|form| !form.is_empty());
         forms.sort();
         forms.dedup();
@@ -41,7 +43,7 @@ impl Needles {
 
     /// For text that is whole. Returns whether it held a secret.
     pub fn mask(&self, bytes: &mut [u8]) -> bool {
-        let mut text = Text::default();
+        let mut text = SearchText::default();
         text.add(bytes, 0);
         text.mask(self, bytes)
     }
@@ -62,7 +64,7 @@ impl Needles {
     ///
     /// The sandbox can see what is held back. So only a form's first few bytes are compared,
     /// or a server that echoes would give up the secret one guessed character at a time.
-    fn unfinished(&self, text: &[u8]) -> usize {
+    fn partial_match_len(&self, text: &[u8]) -> usize {
         let longest = |form: &Vec<u8>| {
             let tail = text.get(text.len().saturating_sub(form.len() - 1)..)?;
             let fits =
@@ -115,15 +117,15 @@ fn in_base64(text: &str) -> impl Iterator<Item = String> {
 
 /// What is searched of some raw bytes.
 #[derive(Default)]
-struct Text {
+struct SearchText {
     bytes: Vec<u8>,
     /// Where each unbroken run starts, here and in the raw bytes. Bytes before the first are gone from those.
     runs: Vec<(usize, usize)>,
     after_backslash: bool,
 }
 
-impl Text {
-    fn of(raw: &[u8]) -> Vec<u8> {
+impl SearchText {
+    fn strip(raw: &[u8]) -> Vec<u8> {
         let mut text = Self::default();
         text.add(raw, 0);
         text.bytes
@@ -166,12 +168,12 @@ impl Text {
 pub struct Scrubber {
     needles: Arc<Needles>,
     raw: Vec<u8>,
-    text: Text,
+    text: SearchText,
 }
 
 impl Scrubber {
     pub fn new(needles: Arc<Needles>) -> Self {
-        Self { needles, raw: Vec::new(), text: Text::default() }
+        Self { needles, raw: Vec::new(), text: SearchText::default() }
     }
 
     pub fn needles(&self) -> &Needles {
@@ -192,16 +194,16 @@ impl Scrubber {
     pub fn release(&mut self, last: bool) -> (Vec<u8>, bool) {
         let Self { needles, raw, text } = self;
         let found = text.mask(needles, raw);
-        let unfinished = if last { 0 } else { needles.unfinished(&text.bytes) };
-        let start = text.bytes.len() - unfinished;
-        let places: Vec<_> = (start..text.bytes.len()).map(|at| text.raw_position(at)).collect();
-        let waits = |held: &usize| unfinished >= MIN_HELD && raw.len() - held <= MAX_HELD_BYTES;
-        let held = places.iter().flatten().next().copied().filter(waits).unwrap_or(raw.len());
+        let partial_match_len = if last { 0 } else { needles.partial_match_len(&text.bytes) };
+        let start = text.bytes.len() - partial_match_len;
+        let positions: Vec<_> = (start..text.bytes.len()).map(|at| text.raw_position(at)).collect();
+        let waits = |held: &usize| partial_match_len >= MIN_HELD && raw.len() - held <= MAX_HELD_BYTES;
+        let held = positions.iter().flatten().next().copied().filter(waits).unwrap_or(raw.len());
         text.bytes.drain(..start);
-        text.runs = places
+        text.runs = positions
             .into_iter()
             .enumerate()
-            .filter_map(|(at, place)| Some((at, place?.checked_sub(held)?)))
+            .filter_map(|(at, position)| Some((at, position?.checked_sub(held)?)))
             .collect();
         let kept = raw.split_off(held);
         (std::mem::replace(raw, kept), found)

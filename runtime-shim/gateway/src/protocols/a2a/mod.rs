@@ -11,20 +11,20 @@ use std::sync::Arc;
 
 use self::operation::A2aOperation;
 use crate::inspect::Connection;
-use crate::inspect::body::Sent;
+use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{Carry, ParsedRequest, Rebuilt, Sending};
+use crate::inspect::protocol::{ParsedRequest, Rebuilt, SecretUse, Sending};
 use crate::json;
 use crate::location::Location;
-use crate::protocols::rpc::{self, Fault, Message, Outline};
+use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::refusal::Refusal;
 
 /// A body up to this size is read even where no rule names its URL, so that the denial can give the line to add.
 const SMALL_BYTES: u64 = 64 << 10;
 
-const STREAMING: [&str; 4] =
+const STREAMING_METHODS: [&str; 4] =
     ["SendStreamingMessage", "SubscribeToTask", "message/stream", "tasks/resubscribe"];
 
 pub struct A2a;
@@ -37,10 +37,10 @@ impl Protocol for A2a {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        Box::pin(claims(connection, head, sent))
+        Box::pin(parse_readings(connection, head, request_body))
     }
 }
 
@@ -59,85 +59,96 @@ impl ErrorFormat for RestError {
 }
 
 /// One for each agent that the request could be meant for.
-async fn claims(connection: &Connection, head: &Head, sent: &mut Sent) -> Vec<ParsedRequest> {
-    let judge = &connection.inspector.judge;
-    let is_named = |agent: &Operation| !judge.naming(Service::A2a, &agent.target).is_empty();
+async fn parse_readings(
+    connection: &Connection,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+) -> Vec<ParsedRequest> {
+    let authorizer = &connection.inspector.authorizer;
+    let is_named = |agent: &Operation| !authorizer.rules_naming(Service::A2a, &agent.target).is_empty();
     let agent = |target: Location| Operation::new(Service::A2a, target);
     let on_host = || agents(connection.inspector.rules_at(connection.target.dial()), &head.location);
-    let (names, is_exact) = head.location.plain_names();
+    let (names, is_exact) = head.location.lenient_names();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
-    let above = |count: usize| head.location.above(count);
+    let above = |count: usize| head.location.ancestor(count);
 
     if head.header("content-type").to_ascii_lowercase().starts_with("application/grpc") {
         let reason = "it uses gRPC, which is not inspected; use the agent's JSON-RPC or HTTP+JSON binding";
         let is_a2a = names.iter().any(|name| name.ends_with("a2aservice"));
-        let meant = if is_a2a { on_host() } else { vec![above(0)] }.into_iter().map(agent).filter(is_named);
-        return meant
+        let candidates =
+            if is_a2a { on_host() } else { vec![above(0)] }.into_iter().map(agent).filter(is_named);
+        return candidates
             .map(|agent| ParsedRequest::unreadable(agent, Refusal::forbidden(reason), Dialect::TEXT))
             .collect();
     }
     if let [.., ".well-known", "agent-card.json" | "agent.json"] = names[..]
         && head.verb() == "GET"
     {
-        let (base, mut meant) = (above(2), on_host());
-        meant.retain(|named| named.path.starts_with(&base.path));
+        let (base, mut candidates) = (above(2), on_host());
+        candidates.retain(|named| named.path.starts_with(&base.path));
         let rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
         let version = ["0.3", "1.0"].into_iter().find(|version| *version == head.header("a2a-version"));
         let rebuilt = version
             .into_iter()
             .fold(rebuilt, |all, version| all.with(http::HeaderName::from_static("a2a-version"), version));
         // Where agents share the card's place, we cannot tell whose secret belongs with it.
-        let rebuilt =
-            Rebuilt { secret: if meant.len() > 1 { Carry::IfPresented } else { Carry::Always }, ..rebuilt };
-        let card = |agent| ParsedRequest::new(vec![agent], rebuilt.clone(), Dialect::of(RestError));
-        return [base].into_iter().chain(meant).map(agent).filter(is_named).map(card).collect();
+        let rebuilt = Rebuilt {
+            secret: if candidates.len() > 1 { SecretUse::IfPresented } else { SecretUse::Always },
+            ..rebuilt
+        };
+        let card = |agent| ParsedRequest::new(vec![agent], rebuilt.clone(), Dialect::new(RestError));
+        return [base].into_iter().chain(candidates).map(agent).filter(is_named).map(card).collect();
     }
-    let Some((operation, length)) = A2aOperation::of_path(head.verb(), &names) else {
+    let Some((operation, length)) = A2aOperation::from_rest_path(head.verb(), &names) else {
         let (agent, is_small) =
             (agent(head.location.trimmed()), head.size.is_some_and(|size| (1..=SMALL_BYTES).contains(&size)));
         let is_named = is_named(&agent);
-        let claim = if is_named || is_small { Some(json_rpc(&agent, head, sent).await) } else { None };
-        return Vec::from_iter(claim.filter(|claim| is_named || matches!(claim.sending, Sending::Unchanged)));
+        let reading =
+            if is_named || is_small { Some(json_rpc(&agent, head, request_body).await) } else { None };
+        return Vec::from_iter(
+            reading.filter(|reading| is_named || matches!(reading.sending, Sending::Unchanged)),
+        );
     };
 
     // A version and a tenant may stand between the agent and the operation.
     let versioned = length + usize::from(names.iter().rev().nth(length) == Some(&"v1"));
     let tenant = head.location.names().into_iter().rev().nth(versioned).map(str::to_owned);
-    let mut meant = vec![(above(length), None), (above(versioned), None), (above(versioned + 1), tenant)];
-    meant.dedup_by(|one, other| one.0.path == other.0.path);
-    let mut meant: Vec<_> = meant.into_iter().map(|(base, tenant)| (agent(base), tenant)).collect();
-    let is_ruled = meant.iter().any(|(agent, _)| is_named(agent));
-    meant.retain(
+    let mut candidates =
+        vec![(above(length), None), (above(versioned), None), (above(versioned + 1), tenant)];
+    candidates.dedup_by(|one, other| one.0.path == other.0.path);
+    let mut candidates: Vec<_> = candidates.into_iter().map(|(base, tenant)| (agent(base), tenant)).collect();
+    let is_ruled = candidates.iter().any(|(agent, _)| is_named(agent));
+    candidates.retain(
         |(agent, _)| if is_ruled { is_named(agent) } else { agent.target.path == above(versioned).path },
     );
     if !is_ruled && head.size.is_none_or(|size| size > SMALL_BYTES) {
         return Vec::new();
     }
     let params = match is_exact {
-        true => rest(head, sent).await,
+        true => rest_params(head, request_body).await,
         false => Err(Refusal::forbidden("its path has a final or encoded slash, or a `;`")),
     };
-    let claim = |(agent, tenant): (Operation, Option<String>)| {
-        let parts = params.clone().and_then(|mut params| {
+    let reading = |(agent, tenant): (Operation, Option<String>)| {
+        let operations = params.clone().and_then(|mut params| {
             // The server goes by the path, whatever the body says.
             for (key, value) in
                 identifiers(head, length).into_iter().chain(tenant.map(|tenant| ("tenant", tenant)))
             {
-                params.retain(|own, _| json::bare(own) != json::bare(key));
+                params.retain(|own, _| json::normalized_key(own) != json::normalized_key(key));
                 params.insert(key.to_owned(), value.into());
             }
-            operation.parts(&agent, params, true).map_err(Refusal::malformed)
+            operation.operations(&agent, params, true).map_err(Refusal::malformed)
         });
-        match parts {
-            Ok(parts) => ParsedRequest::new(parts, Sending::Unchanged, Dialect::of(RestError)),
-            Err(refusal) => ParsedRequest::unreadable(agent, refusal, Dialect::of(RestError)),
+        match operations {
+            Ok(operations) => ParsedRequest::new(operations, Sending::Unchanged, Dialect::new(RestError)),
+            Err(refusal) => ParsedRequest::unreadable(agent, refusal, Dialect::new(RestError)),
         }
     };
-    meant.into_iter().map(claim).collect()
+    candidates.into_iter().map(reading).collect()
 }
 
 /// The IDs among the last `length` names of a REST path, under the keys that JSON-RPC has for them.
-fn identifiers(head: &Head, length: usize) -> Vec<(&'static str, String)> {
+fn identifiers(head: &RequestHead, length: usize) -> Vec<(&'static str, String)> {
     let names = head.location.names();
     match *names.get(names.len().saturating_sub(length)..).unwrap_or_default() {
         [tasks, task] if tasks.eq_ignore_ascii_case("tasks") => {
@@ -160,28 +171,31 @@ fn agents<'a>(rules: impl Iterator<Item = &'a WebRule>, here: &Location) -> Vec<
     paths.iter().map(|path| here.at(path)).collect()
 }
 
-async fn json_rpc(agent: &Operation, head: &Head, sent: &mut Sent) -> ParsedRequest {
+async fn json_rpc(agent: &Operation, head: &RequestHead, request_body: &mut RequestBody) -> ParsedRequest {
     let mut streams = false;
-    let parts = sent.json(head).await.map(|bytes| match rpc::read(bytes)? {
+    let operations = request_body.json(head).await.map(|bytes| match rpc::read(bytes)? {
         Message::Call { method, params, .. } => {
-            streams = STREAMING.contains(&method.as_str());
-            let operation = A2aOperation::of_method(&method).ok_or_else(|| Fault::unknown(&method))?;
-            Ok(operation.parts(agent, params, false)?)
+            streams = STREAMING_METHODS.contains(&method.as_str());
+            let operation = A2aOperation::from_method(&method).ok_or_else(|| RpcFault::unknown(&method))?;
+            Ok(operation.operations(agent, params, false)?)
         }
-        Message::Answer { .. } => Err(Fault::invalid("it has no `method`")),
+        Message::Answer { .. } => Err(RpcFault::invalid("it has no `method`")),
     });
-    rpc::parsed_request(agent, parts, Outline::of(&sent.read).id(), streams)
+    rpc::parsed_request(agent, operations, MessageOutline::from_bytes(&request_body.buffered).id(), streams)
 }
 
-async fn rest(head: &Head, sent: &mut Sent) -> Result<Map<String, Value>, Refusal> {
+async fn rest_params(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+) -> Result<Map<String, Value>, Refusal> {
     // Some servers fill a request's fields from its query too.
-    let is_field = |(key, _): (std::borrow::Cow<'_, str>, _)| json::bare(&key).contains("config");
+    let is_field = |(key, _): (std::borrow::Cow<'_, str>, _)| json::normalized_key(&key).contains("config");
     if head.websocket || head.parameters().any(is_field) {
         return Err(Refusal::forbidden("it is an upgrade, or has a configuration in its query"));
-    } else if sent.is_empty().await? {
+    } else if request_body.is_empty().await? {
         return Ok(Map::new());
     }
-    match json::parse(sent.json(head).await?).map_err(Refusal::malformed)? {
+    match json::parse(request_body.json(head).await?).map_err(Refusal::malformed)? {
         Value::Object(params) => Ok(params),
         _ => Err(Refusal::malformed("its body is not a JSON object")),
     }

@@ -6,7 +6,7 @@ use crate::inspect::operation::Operation;
 use crate::json;
 
 /// Without case or `_`. A key that is none of these could be another binding's request.
-const KEYS: &str = "authentication config configid configuration id message metadata name parent pushnotificationconfig \
+const KNOWN_KEYS: &str = "authentication config configid configuration id message metadata name parent pushnotificationconfig \
                     request taskid tenant token url";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +18,7 @@ pub enum A2aOperation {
 }
 
 impl A2aOperation {
-    pub fn of_method(method: &str) -> Option<Self> {
+    pub fn from_method(method: &str) -> Option<Self> {
         Some(match method {
             "SendMessage" | "SendStreamingMessage" | "message/send" | "message/stream" => Self::Send,
             "GetTask" | "ListTasks" | "SubscribeToTask" | "GetExtendedAgentCard" => Self::Read,
@@ -39,7 +39,7 @@ impl A2aOperation {
     }
 
     /// With how many of the path's last names, which are in lower case, say so.
-    pub fn of_path(method: &str, names: &[&str]) -> Option<(Self, usize)> {
+    pub fn from_rest_path(method: &str, names: &[&str]) -> Option<(Self, usize)> {
         Some(match (method, names) {
             ("GET" | "DELETE", [.., "tasks", _, "pushnotificationconfigs", _]) => (Self::Webhook, 4),
             ("GET" | "POST", [.., "tasks", _, "pushnotificationconfigs"]) => (Self::Webhook, 3),
@@ -55,16 +55,16 @@ impl A2aOperation {
     }
 
     /// Itself, and `webhook` too for a send that sets one.
-    pub fn parts(
+    pub fn operations(
         self,
         agent: &Operation,
         params: Map<String, Value>,
         is_rest: bool,
     ) -> Result<Vec<Operation>, String> {
-        let keys: Vec<_> = params.keys().map(|key| json::bare(key)).collect();
-        let is_known = |key: &&String| KEYS.split(' ').any(|known| known == json::bare(key));
+        let keys: Vec<_> = params.keys().map(|key| json::normalized_key(key)).collect();
+        let is_known = |key: &&String| KNOWN_KEYS.split(' ').any(|known| known == json::normalized_key(key));
         if let Some(other) = params.keys().find(|key| is_rest && !is_known(key)) {
-            return Err(format!("it has the key {}, which A2A does not", json::shown(other)));
+            return Err(format!("it has the key {}, which A2A does not", json::quote_excerpt(other)));
         } else if keys.iter().collect::<std::collections::HashSet<_>>().len() < keys.len() {
             return Err("it spells one key in two ways".to_owned());
         }
@@ -75,7 +75,7 @@ impl A2aOperation {
                     return Err(format!("its `{key}` has the wrong type"));
                 }
                 "message" | "request" | "metadata" => {}
-                _ => sets_hook |= find(key, value, &mut urls),
+                _ => sets_hook |= find_webhook(key, value, &mut urls),
             }
         }
         if self == Self::Send && !keys.iter().any(|key| key == "message" || key == "request") {
@@ -88,12 +88,12 @@ impl A2aOperation {
         };
         let also = (self != Self::Webhook && (sets_hook || !values.is_empty())).then_some(Self::Webhook);
         values.insert("args".to_owned(), params.into());
-        let part = |operation: Self| Operation {
+        let to_operation = |operation: Self| Operation {
             verb: operation.name().to_owned(),
             values: values.clone(),
             ..agent.clone()
         };
-        Ok([self].into_iter().chain(also).map(part).collect())
+        Ok([self].into_iter().chain(also).map(to_operation).collect())
     }
 
     fn name(self) -> &'static str {
@@ -107,13 +107,16 @@ impl A2aOperation {
 }
 
 /// Gathers each URL at any depth, and returns whether there is a webhook's configuration. The versions nest it differently.
-fn find<'a>(key: &str, value: &'a Value, urls: &mut Vec<&'a Value>) -> bool {
+fn find_webhook<'a>(key: &str, value: &'a Value, urls: &mut Vec<&'a Value>) -> bool {
     urls.extend((key == "url").then_some(value));
     let inner: Vec<_> = match value {
-        Value::Object(members) => members.iter().map(|(key, inner)| (json::bare(key), inner)).collect(),
+        Value::Object(members) => {
+            members.iter().map(|(key, inner)| (json::normalized_key(key), inner)).collect()
+        }
         Value::Array(items) => items.iter().map(|item| (String::new(), item)).collect(),
         _ => Vec::new(),
     };
     let present = inner.into_iter().filter(|(_, inner)| !inner.is_null());
-    present.fold(key.contains("pushnotification"), |found, (key, inner)| find(&key, inner, urls) | found)
+    present
+        .fold(key.contains("pushnotification"), |found, (key, inner)| find_webhook(&key, inner, urls) | found)
 }

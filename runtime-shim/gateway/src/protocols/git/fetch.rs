@@ -7,18 +7,18 @@ use aee_plan::Service;
 use http::header;
 
 use super::pktline::{self, Packet, malformed};
-use super::refs::{Prefixes, RefList};
+use super::refs::{RefListHook, RefPrefixes};
 use super::{is_object_id, rebuilt};
-use crate::inspect::body::Sent;
+use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
 /// Lines of protocol 2, and capabilities of the older ones.
-const WORDS: [&str; 28] = [
+const KNOWN_WORDS: [&str; 28] = [
     "allow-reachable-sha1-in-want",
     "allow-tip-sha1-in-want",
     "command=bundle-uri",
@@ -51,13 +51,18 @@ const WORDS: [&str; 28] = [
 
 const LIST_REFS: &[u8] = b"command=ls-refs";
 
-pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: String) -> ParsedRequest {
-    let sending = match sent.inflated(head).await.and_then(|body| rebuild(&body)) {
+pub async fn parse_request(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    repository: &Location,
+    path: String,
+) -> ParsedRequest {
+    let sending = match request_body.inflated(head).await.and_then(|body| rebuild(&body)) {
         Ok((body, asked)) => {
             let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
             if asked.is_some() || body.windows(LIST_REFS.len()).any(|part| part == LIST_REFS) {
                 rebuilt.headers.remove(header::ACCEPT_ENCODING);
-                rebuilt.hook = Arc::new(RefList { asked: asked.map(Arc::new) });
+                rebuilt.hook = Arc::new(RefListHook { asked: asked.map(Arc::new) });
             }
             Rebuilt { body: Some(body.into()), ..rebuilt }
                 .with(header::CONTENT_TYPE, "application/x-git-upload-pack-request")
@@ -69,7 +74,7 @@ pub async fn claim(head: &Head, sent: &mut Sent, repository: &Location, path: St
 }
 
 /// Also returns the client's own prefixes, if the server is asked for more refs than they match.
-pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<Prefixes>), Refusal> {
+pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<RefPrefixes>), Refusal> {
     let (mut out, mut prefixes, mut narrower) = (Vec::new(), BTreeSet::new(), None);
     let mut has_listed = false;
     loop {
@@ -79,7 +84,7 @@ pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<Prefixes>), Refusal> 
             Packet::Flush if prefixes.is_empty() => out.extend(b"0000"),
             Packet::Flush if has_listed => return Err(Refusal::forbidden("it asks for two lists of refs")),
             Packet::Flush => {
-                let asked = Prefixes::new(std::mem::take(&mut prefixes));
+                let asked = RefPrefixes::new(std::mem::take(&mut prefixes));
                 let widened = asked.widened();
                 for prefix in widened.iter() {
                     pktline::write(&mut out, format!("ref-prefix {prefix}\n").as_bytes());
@@ -91,7 +96,7 @@ pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<Prefixes>), Refusal> 
                 let line = pktline::text(line)?;
                 if let Some(prefix) = line.strip_prefix("ref-prefix ") {
                     prefixes.insert(prefix.to_owned());
-                } else if let Some(line) = checked(line)? {
+                } else if let Some(line) = rebuild_line(line)? {
                     pktline::write(&mut out, format!("{line}\n").as_bytes());
                 }
             }
@@ -104,11 +109,11 @@ pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<Prefixes>), Refusal> 
 }
 
 /// `None` for a line that is left out, without which the client gets the same refs and objects.
-fn checked(line: &str) -> Result<Option<String>, Refusal> {
+fn rebuild_line(line: &str) -> Result<Option<String>, Refusal> {
     let number = |text: &str| text.parse::<u32>().ok();
     let (word, rest) = line.split_once([' ', '=']).unwrap_or((line, ""));
     let kept = match word {
-        _ if WORDS.contains(&line) => Some(line.to_owned()),
+        _ if KNOWN_WORDS.contains(&line) => Some(line.to_owned()),
         "agent" | "session-id" | "packfile-uris" | "promisor-remote" => return Ok(None),
         "server-option" => {
             return Err(Refusal::forbidden("it has a server option, which is free text; fetch without -o"));
@@ -116,7 +121,7 @@ fn checked(line: &str) -> Result<Option<String>, Refusal> {
         "want" | "have" | "shallow" => {
             let mut words = rest.split(' ');
             let id = words.next().filter(|id| is_object_id(id)).map(str::to_ascii_lowercase);
-            let capabilities: BTreeSet<_> = words.filter(|word| WORDS.contains(word)).collect();
+            let capabilities: BTreeSet<_> = words.filter(|word| KNOWN_WORDS.contains(word)).collect();
             id.map(|id| [word, &id].into_iter().chain(capabilities).collect::<Vec<_>>().join(" "))
         }
         "deepen" | "deepen-since" => number(rest).map(|number| format!("{word} {number}")),

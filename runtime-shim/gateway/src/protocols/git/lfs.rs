@@ -13,36 +13,36 @@ use serde_json::{Value, json};
 
 use super::is_ref;
 use crate::inspect::Inspector;
-use crate::inspect::body::{Body, Sent};
-use crate::inspect::head::{Head, drop_per_hop};
+use crate::inspect::body::{Body, RequestBody};
+use crate::inspect::head::{RequestHead, remove_hop_by_hop};
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{Carry, ParsedRequest, Rebuilt};
+use crate::inspect::protocol::{ParsedRequest, Rebuilt, SecretUse};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
 const AGENT: &str = "git-lfs/3 (aee)";
 const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
 
-pub fn rebuilt(head: &Head, path: String) -> Rebuilt {
+pub fn rebuilt(head: &RequestHead, path: String) -> Rebuilt {
     let mut rebuilt = Rebuilt::new(head, path, AGENT, MEDIA_TYPE).with(header::CONTENT_TYPE, MEDIA_TYPE);
     rebuilt.headers.remove(header::ACCEPT_ENCODING);
     rebuilt
 }
 
 /// `None` for a transfer, which passes by the ticket that its batch gave it.
-pub async fn claim(
-    head: &Head,
-    sent: &mut Sent,
+pub async fn parse_request(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
     repository: &Location,
     path: String,
     rest: &[&str],
 ) -> Option<Result<ParsedRequest, Refusal>> {
     let rebuilt = rebuilt(head, path);
-    let claim = |part, rebuilt: Rebuilt| ParsedRequest::new(vec![part], rebuilt, json_error());
-    let part = |service| Operation::new(service, repository.clone());
+    let parsed = |operation, rebuilt: Rebuilt| ParsedRequest::new(vec![operation], rebuilt, json_error());
+    let operation = |service| Operation::new(service, repository.clone());
     Some(match (head.verb(), rest) {
         ("POST", ["objects", "batch"]) => {
-            let read = sent
+            let read = request_body
                 .unencoded(head)
                 .await
                 .and_then(|body| crate::json::parse(body).map_err(Refusal::malformed));
@@ -57,14 +57,14 @@ pub async fn claim(
                     .flat_map(|_| ["creates", "deletes"])
                     .map(|key| (key.to_owned(), false.into()))
                     .collect();
-                claim(
-                    Operation { name, values, ..part(service) },
-                    Rebuilt { body: Some(body.to_string().into()), ..rebuilt }.with_hook(Batch),
+                parsed(
+                    Operation { name, values, ..operation(service) },
+                    Rebuilt { body: Some(body.to_string().into()), ..rebuilt }.with_hook(BatchHook),
                 )
             })
         }
         ("POST", ["locks"] | ["locks", "verify"] | ["locks", _, "unlock"]) => {
-            Ok(claim(part(Service::GitPush), Rebuilt { body: None, ..rebuilt }))
+            Ok(parsed(operation(Service::GitPush), Rebuilt { body: None, ..rebuilt }))
         }
         ("POST", _) if rest.iter().any(|name| name.to_ascii_lowercase().starts_with("batch")) => {
             Err(Refusal::forbidden("it is not a request of Git LFS"))
@@ -97,9 +97,9 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
 }
 
 /// The reply names the transfers of a batch.
-struct Batch;
+struct BatchHook;
 
-impl RebuiltHook for Batch {
+impl RebuiltHook for BatchHook {
     fn reply<'a>(&'a self, reply: ServerReply<'a>) -> BoxFuture<'a, Result<Response<Body>, BadReply>> {
         let ServerReply { connection, operation, .. } = reply;
         Box::pin(reply.edit_json(|batch| issue_tickets(&connection.inspector, operation, batch)))
@@ -107,11 +107,11 @@ impl RebuiltHook for Batch {
 }
 
 /// Gives each transfer a ticket.
-fn issue_tickets(inspector: &Inspector, part: &Operation, reply: &mut Value) {
+fn issue_tickets(inspector: &Inspector, operation: &Operation, reply: &mut Value) {
     for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
         let mut ticketed = false;
         for (name, action) in object.get_mut("actions").and_then(Value::as_object_mut).into_iter().flatten() {
-            let (method, media_type) = match (part.service, name.as_str()) {
+            let (method, media_type) = match (operation.service, name.as_str()) {
                 (Service::GitFetch, "download") => (Method::GET, None),
                 (Service::GitPush, "upload") => (Method::PUT, Some("application/octet-stream")),
                 (Service::GitPush, "verify") => (Method::POST, Some(MEDIA_TYPE)),
@@ -119,7 +119,13 @@ fn issue_tickets(inspector: &Inspector, part: &Operation, reply: &mut Value) {
             };
             let link = action.get("href").and_then(Value::as_str).and_then(|href| href.parse().ok());
             if link.is_some_and(|link| {
-                inspector.issue(part, method, &link, headers(action, media_type), Carry::Always)
+                inspector.issue_ticket(
+                    operation,
+                    method,
+                    &link,
+                    headers(action, media_type),
+                    SecretUse::Always,
+                )
             }) {
                 ticketed |= action.as_object_mut().map(|action| action.remove("header")).is_some();
             }
@@ -146,7 +152,7 @@ fn headers(action: &Value, media_type: Option<&'static str>) -> HeaderMap {
             headers.insert(name, value);
         }
     }
-    drop_per_hop(&mut headers);
+    remove_hop_by_hop(&mut headers);
     [header::HOST, header::CONTENT_LENGTH].into_iter().for_each(|name| drop(headers.remove(name)));
     headers
 }

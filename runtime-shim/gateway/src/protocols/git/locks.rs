@@ -17,8 +17,8 @@ use serde_json::Value;
 
 use super::lfs;
 use crate::inspect::Connection;
-use crate::inspect::authorizer::{Facts, Ruling};
-use crate::inspect::head::Head;
+use crate::inspect::authorizer::{RequestFacts, Ruling};
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::ParsedRequest;
 use crate::location::Location;
@@ -41,15 +41,15 @@ impl Cursors {
 }
 
 /// The reply lists more locks than the client asked for.
-struct Filter {
+struct LockFilter {
     /// The fields that a lock must have, with their values.
     fields: Vec<(String, String)>,
     cursors: Arc<Cursors>,
 }
 
-pub fn claim(
+pub fn parse_request(
     connection: &Connection,
-    head: &Head,
+    head: &RequestHead,
     repository: &Location,
     path: String,
     cursors: &Arc<Cursors>,
@@ -64,20 +64,23 @@ pub fn claim(
     Ok(ParsedRequest::new(vec![Operation::new(Service::GitFetch, repository.clone())], sending, json_error()))
 }
 
-fn may_push(connection: &Connection, head: &Head, repository: &Location) -> bool {
-    let facts =
-        Facts { head: Some(head), body: None, part: &Operation::new(Service::GitPush, repository.clone()) };
-    let ruling = connection.inspector.judge.decide(&facts, connection.target.caller.as_ref(), false);
-    matches!(ruling, Ruling::Allowed(rules) if rules.iter().any(|rule| rule.service == Service::GitPush))
+fn may_push(connection: &Connection, head: &RequestHead, repository: &Location) -> bool {
+    let facts = RequestFacts {
+        head: Some(head),
+        body: None,
+        operation: &Operation::new(Service::GitPush, repository.clone()),
+    };
+    let ruling = connection.inspector.authorizer.decide(&facts, connection.target.caller.as_ref(), false);
+    matches!(ruling, Ruling::Allowed(allowing) if allowing.iter().any(|rule| rule.service == Service::GitPush))
 }
 
 fn without_free_text(
-    head: &Head,
+    head: &RequestHead,
     repository: &Location,
     cursors: &Arc<Cursors>,
-) -> Result<(String, Filter), Refusal> {
+) -> Result<(String, LockFilter), Refusal> {
     let (mut kept, mut filter) =
-        (std::collections::BTreeMap::new(), Filter { fields: Vec::new(), cursors: Arc::clone(cursors) });
+        (std::collections::BTreeMap::new(), LockFilter { fields: Vec::new(), cursors: Arc::clone(cursors) });
     for (key, value) in head.parameters().filter(|(_, value)| !value.is_empty()) {
         match &*key {
             "path" | "id" => filter.fields.push((key.into_owned(), value.into_owned())),
@@ -94,14 +97,14 @@ fn without_free_text(
     Ok((query, filter))
 }
 
-impl RebuiltHook for Filter {
+impl RebuiltHook for LockFilter {
     fn reply<'a>(&'a self, reply: ServerReply<'a>) -> BoxFuture<'a, Result<Response<Body>, BadReply>> {
         let repository = &reply.operation.target;
         Box::pin(reply.edit_json(|page| self.apply(page, repository)))
     }
 }
 
-impl Filter {
+impl LockFilter {
     /// Takes the other locks out of a page, and remembers the cursor of the next.
     fn apply(&self, page: &mut Value, repository: &Location) {
         let cursors = &self.cursors;

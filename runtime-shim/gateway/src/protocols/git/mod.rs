@@ -8,16 +8,16 @@ mod push;
 mod refs;
 
 use self::locks::Cursors;
-use self::refs::RefList;
+use self::refs::RefListHook;
 use crate::inspect::protocol::{BoxFuture, Protocol};
 use aee_plan::Service;
 use http::header;
 use std::sync::Arc;
 
 use crate::inspect::Connection;
-use crate::inspect::body::Sent;
+use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
 use crate::location::Location;
@@ -44,22 +44,22 @@ impl Protocol for Git {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        Box::pin(async { Vec::from_iter(claim(connection, head, sent, &self.cursors).await) })
+        Box::pin(async { Vec::from_iter(parse_request(connection, head, request_body, &self.cursors).await) })
     }
 
     fn needs_no_rule(&self) -> bool {
         true
     }
 
-    fn takes_basic_credentials(&self, service: Service, head: &Head) -> bool {
+    fn takes_basic_credentials(&self, service: Service, head: &RequestHead) -> bool {
         service.is_git() || is_git(head)
     }
 
     /// Git asks a repository's new address by itself, and that is decided as the repository that it is.
-    fn decides_redirects(&self, head: &Head) -> bool {
+    fn decides_redirects(&self, head: &RequestHead) -> bool {
         is_git(head)
     }
 }
@@ -77,15 +77,15 @@ fn split<'a>(names: &'a [&'a str]) -> Option<(&'a [&'a str], &'a [&'a str])> {
     names.split_at_checked(start)
 }
 
-fn is_git(head: &Head) -> bool {
+fn is_git(head: &RequestHead) -> bool {
     split(&head.location.names())
         .is_some_and(|(_, tail)| !tail.contains(&"objects") || tail.ends_with(&["batch"]))
 }
 
-async fn claim(
+async fn parse_request(
     connection: &Connection,
-    head: &Head,
-    sent: &mut Sent,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
     cursors: &Arc<Cursors>,
 ) -> Option<ParsedRequest> {
     let names = head.location.names();
@@ -108,30 +108,34 @@ async fn claim(
         _ if odd || names.len() != head.location.path.len() => {
             Err(Refusal::forbidden("servers disagree on which repository this is"))
         }
-        ("GET", ["info", "lfs", "locks"], _) => locks::claim(connection, head, &repository, path, cursors),
+        ("GET", ["info", "lfs", "locks"], _) => {
+            locks::parse_request(connection, head, &repository, path, cursors)
+        }
         ("GET", ["info", "refs"], _) if head.parameters().count() > 1 => Err(Refusal::unsent_query()),
         ("POST", _, _) if head.has_query() && is_git(head) => Err(Refusal::unsent_query()),
         ("GET", ["info", "refs"], [service]) if [UPLOAD_PACK, RECEIVE_PACK].contains(&&**service) => {
-            let part = Operation::new(
+            let operation = Operation::new(
                 if service == UPLOAD_PACK { Service::GitFetch } else { Service::GitPush },
                 repository.clone(),
             );
             let mut rebuilt = rebuilt(head, format!("{path}?service={service}"), "*/*");
             if service == UPLOAD_PACK {
                 rebuilt.headers.remove(header::ACCEPT_ENCODING);
-                rebuilt.hook = Arc::new(RefList { asked: None });
+                rebuilt.hook = Arc::new(RefListHook { asked: None });
             }
-            Ok(ParsedRequest::new(vec![part], rebuilt, Dialect::TEXT))
+            Ok(ParsedRequest::new(vec![operation], rebuilt, Dialect::TEXT))
         }
-        ("POST", [UPLOAD_PACK], _) => Ok(fetch::claim(head, sent, &repository, path).await),
-        ("POST", [RECEIVE_PACK], _) => push::claim(head, sent, &repository, path).await,
-        (_, ["info", "lfs", rest @ ..], _) => lfs::claim(head, sent, &repository, path, rest).await?,
+        ("POST", [UPLOAD_PACK], _) => Ok(fetch::parse_request(head, request_body, &repository, path).await),
+        ("POST", [RECEIVE_PACK], _) => push::parse_request(head, request_body, &repository, path).await,
+        (_, ["info", "lfs", rest @ ..], _) => {
+            lfs::parse_request(head, request_body, &repository, path, rest).await?
+        }
         _ => Err(Refusal::forbidden("it is not a request of git's smart protocol")),
     };
     Some(asked.unwrap_or_else(|refusal| unreadable(head, repository, refusal)))
 }
 
-fn unreadable(head: &Head, mut repository: Location, refusal: Refusal) -> ParsedRequest {
+fn unreadable(head: &RequestHead, mut repository: Location, refusal: Refusal) -> ParsedRequest {
     // As the most forgiving server would take it.
     for name in &mut repository.path {
         *name = name
@@ -155,7 +159,7 @@ fn unreadable(head: &Head, mut repository: Location, refusal: Refusal) -> Parsed
     )
 }
 
-fn rebuilt(head: &Head, path: String, accept: &'static str) -> Rebuilt {
+fn rebuilt(head: &RequestHead, path: String, accept: &'static str) -> Rebuilt {
     let version = ["version=2", "version=1"]
         .into_iter()
         .find(|known| head.header("git-protocol").split(':').any(|part| part == *known));

@@ -11,9 +11,9 @@ use http::{StatusCode, header};
 
 use super::pktline::{self, Packet, malformed};
 use super::{is_object_id, is_ref, rebuilt};
-use crate::inspect::body::Sent;
+use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
 use crate::location::Location;
@@ -23,12 +23,12 @@ const MAX_REFS: usize = 20_000;
 const MAX_REF_BYTES: usize = 1024;
 
 /// What git needs to show a refusal as its own.
-struct Report {
+struct RejectionReport {
     refs: Vec<String>,
     side_band: bool,
 }
 
-impl ErrorFormat for Report {
+impl ErrorFormat for RejectionReport {
     fn render(&self, _: StatusCode, message: &str) -> RenderedError {
         let media_type = "application/x-git-receive-pack-result";
         RenderedError { status: StatusCode::OK, media_type, body: self.rejecting(message) }
@@ -45,12 +45,12 @@ struct PushedCommits(Vec<String>);
 impl RebuiltHook for PushedCommits {
     fn before_sending(&self, connection: &Connection) {
         if !self.0.is_empty() {
-            connection.shared.supervisor.record(&Event::Pushing(&self.0));
+            connection.rules.supervisor.record(&Event::Pushing(&self.0));
         }
     }
 }
 
-impl Report {
+impl RejectionReport {
     /// The message goes with the first ref.
     fn rejecting(&self, message: &str) -> Vec<u8> {
         let (mut status, message) = (Vec::new(), message.chars().take(4096).collect::<String>());
@@ -71,20 +71,20 @@ impl Report {
     }
 }
 
-pub async fn claim(
-    head: &Head,
-    sent: &mut Sent,
+pub async fn parse_request(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
     repository: &Location,
     path: String,
 ) -> Result<ParsedRequest, Refusal> {
     if !matches!(head.header("content-encoding"), "" | "identity") {
         return Err(Refusal::forbidden("its refs are checked, so a push cannot be compressed"));
     }
-    let Commands { lines, capabilities } = commands(sent).await?;
+    let Commands { lines, capabilities } = commands(request_body).await?;
     if lines.len() > MAX_REFS {
         return Err(Refusal::forbidden(format!("it has over {MAX_REFS} refs; push fewer at once")));
     }
-    let part = |line: &String| {
+    let to_operation = |line: &String| {
         let [old, new, name] = *line.splitn(3, ' ').collect::<Vec<_>>() else {
             return Err(malformed("a command is not OLD NEW REF"));
         };
@@ -104,16 +104,17 @@ pub async fn claim(
             ..Operation::new(Service::GitPush, repository.clone())
         })
     };
-    let mut parts = lines.iter().map(part).collect::<Result<Vec<_>, _>>()?;
+    let mut operations = lines.iter().map(to_operation).collect::<Result<Vec<_>, _>>()?;
     let has = |start: &str| capabilities.split(' ').any(|capability| capability.starts_with(start));
-    let report = Report {
-        refs: parts.iter().filter_map(|part| part.name.clone()).collect(),
+    let report = RejectionReport {
+        refs: operations.iter().filter_map(|operation| operation.name.clone()).collect(),
         side_band: has("side-band"),
     };
-    let dialect = if has("report-status") && !parts.is_empty() { Dialect::of(report) } else { Dialect::TEXT };
+    let dialect =
+        if has("report-status") && !operations.is_empty() { Dialect::new(report) } else { Dialect::TEXT };
     // Before a large push, git sends one with no commands to see whether it is let in.
-    let body = parts.is_empty().then(|| "0000".into());
-    parts.extend(body.is_some().then(|| Operation::new(Service::GitPush, repository.clone())));
+    let body = operations.is_empty().then(|| "0000".into());
+    operations.extend(body.is_some().then(|| Operation::new(Service::GitPush, repository.clone())));
     let pushed = lines
         .iter()
         .filter_map(|line| line.split(' ').nth(1))
@@ -130,7 +131,7 @@ pub async fn claim(
         )),
         false => rebuilt.with(header::CONTENT_TYPE, "application/x-git-receive-pack-request").into(),
     };
-    Ok(ParsedRequest::new(parts, sending, dialect))
+    Ok(ParsedRequest::new(operations, sending, dialect))
 }
 
 #[derive(Default)]
@@ -139,13 +140,13 @@ struct Commands {
     capabilities: String,
 }
 
-async fn commands(sent: &mut Sent) -> Result<Commands, Refusal> {
+async fn commands(request_body: &mut RequestBody) -> Result<Commands, Refusal> {
     let (mut commands, mut at) = (Commands::default(), 0);
     // A signed push carries its commands in a certificate, whose lines need not be one a packet.
     let (mut certificate, mut signed_before) = (None::<String>, false);
     loop {
-        let Some((packet, size)) = pktline::read(sent.read.get(at..).unwrap_or_default())? else {
-            if sent.read_more().await? {
+        let Some((packet, size)) = pktline::read(request_body.buffered.get(at..).unwrap_or_default())? else {
+            if request_body.read_more().await? {
                 continue;
             }
             return Err(malformed("it is cut off"));

@@ -14,7 +14,7 @@ use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 
 use super::pktline::{self, Packet};
-use crate::inspect::body::{Body, Unsized};
+use crate::inspect::body::{Body, UnsizedBody};
 
 const NAMESPACES: [&str; 8] = [
     "refs/heads/",
@@ -32,9 +32,9 @@ const MAX_FRAGMENTS: usize = 8;
 
 /// None of them starts with another.
 #[derive(Default, PartialEq)]
-pub struct Prefixes(BTreeSet<String>);
+pub struct RefPrefixes(BTreeSet<String>);
 
-impl Prefixes {
+impl RefPrefixes {
     pub fn new(all: BTreeSet<String>) -> Self {
         let mut sorted = Vec::from_iter(all);
         sorted.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
@@ -79,13 +79,13 @@ fn split(prefix: &str) -> Option<(&'static str, &str)> {
 }
 
 /// The reply lists refs, perhaps more than the client asked for.
-pub struct RefList {
-    pub asked: Option<Arc<Prefixes>>,
+pub struct RefListHook {
+    pub asked: Option<Arc<RefPrefixes>>,
 }
 
-impl RebuiltHook for RefList {
+impl RebuiltHook for RefListHook {
     fn reply<'a>(&'a self, reply: ServerReply<'a>) -> BoxFuture<'a, Result<Response<Body>, BadReply>> {
-        let supervisor = Arc::clone(&reply.connection.shared.supervisor);
+        let supervisor = Arc::clone(&reply.connection.rules.supervisor);
         let repository = reply.operation.target.to_string();
         let seen = move |commits: &[String]| _ = supervisor.record(&Event::Branches(&repository, commits));
         Box::pin(async { Ok(narrow(reply.pass()?, self.asked.clone(), seen)) })
@@ -95,7 +95,7 @@ impl RebuiltHook for RefList {
 /// Takes the refs that the client did not ask for out of a list, as it passes. `seen` is shown the branches' commits first.
 fn narrow(
     mut response: Response<Body>,
-    asked: Option<Arc<Prefixes>>,
+    asked: Option<Arc<RefPrefixes>>,
     seen: impl Fn(&[String]) + Send + Sync + 'static,
 ) -> Response<Body> {
     if response.status() != StatusCode::OK || response.headers().contains_key(header::CONTENT_ENCODING) {
@@ -116,12 +116,12 @@ fn narrow(
             })
         });
         // Its size is no longer the one that the server gave.
-        Unsized(narrowed.boxed()).boxed()
+        UnsizedBody(narrowed.boxed()).boxed()
     })
 }
 
 /// Leaves a line that is not whole yet. What is no list of refs passes as it is, for the client to complain of.
-fn take_wanted(unread: &mut BytesMut, asked: Option<&Prefixes>, branches: &mut Vec<String>) -> Bytes {
+fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mut Vec<String>) -> Bytes {
     let mut wanted = BytesMut::new();
     loop {
         match pktline::read(unread) {
@@ -152,8 +152,8 @@ fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
 mod tests {
     use super::*;
 
-    fn prefixes(list: &str) -> Prefixes {
-        Prefixes::new(list.split(' ').map(str::to_owned).collect())
+    fn prefixes(list: &str) -> RefPrefixes {
+        RefPrefixes::new(list.split(' ').map(str::to_owned).collect())
     }
 
     #[test]
@@ -174,6 +174,6 @@ mod tests {
         ] {
             assert!(prefixes(asked).widened() == prefixes(sent), "{asked}");
         }
-        assert!(Prefixes::default().widened() == Prefixes::default());
+        assert!(RefPrefixes::default().widened() == RefPrefixes::default());
     }
 }

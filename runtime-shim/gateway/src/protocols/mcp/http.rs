@@ -11,20 +11,20 @@ use http::{Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 use serde_json::{Map, Value};
 
-use super::replies::{self, Passing};
-use super::{Bounce, Gate, requests};
-use crate::inspect::authorizer::{Facts, Ruling};
-use crate::inspect::body::{Body, MAX_LARGE_BYTES, Sent, full};
+use super::replies::{self, FilterOutcome};
+use super::{Bounce, ServerGate, requests};
+use crate::inspect::authorizer::{RequestFacts, Ruling};
+use crate::inspect::body::{Body, MAX_LARGE_BYTES, RequestBody, full};
 use crate::inspect::denial::Denial;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::{Head, dashed};
+use crate::inspect::head::{RequestHead, dashed};
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Sending};
 use crate::inspect::{Connection, events};
 use crate::location::Location;
-use crate::protocols::rpc::{self, Fault, Message, Outline};
+use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::refusal::Refusal;
-use crate::{Event, Judged, json};
+use crate::{Event, RequestDecision, json};
 
 /// Errors that one reply can have us send to its server.
 const MAX_ERRORS: usize = 64;
@@ -39,48 +39,57 @@ impl Protocol for Mcp {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        Box::pin(async { Vec::from_iter(claim(connection, head, sent).await) })
+        Box::pin(async { Vec::from_iter(parse_request(connection, head, request_body).await) })
     }
 }
 
-struct Remote {
+struct RemoteServer {
     connection: Arc<Connection>,
-    head: Head,
+    head: RequestHead,
     server: Operation,
 }
 
 /// `None` if no rule names this URL.
-async fn claim(connection: &Arc<Connection>, head: &Head, sent: &mut Sent) -> Option<ParsedRequest> {
+async fn parse_request(
+    connection: &Arc<Connection>,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+) -> Option<ParsedRequest> {
     let server = Operation::new(Service::Mcp, head.location.trimmed());
-    connection.inspector.judge.naming(Service::Mcp, &server.target).first()?;
-    let remote = Remote { connection: Arc::clone(connection), head: head.clone(), server };
+    connection.inspector.authorizer.rules_naming(Service::Mcp, &server.target).first()?;
+    let remote = RemoteServer { connection: Arc::clone(connection), head: head.clone(), server };
     let handshake = |sending| ParsedRequest::new(vec![remote.server.clone()], sending, Dialect::TEXT);
-    let claim = match head.verb() {
-        "GET" | "DELETE" if sent.is_empty().await.is_ok_and(|is_empty| is_empty) => {
+    let parsed = match head.verb() {
+        "GET" | "DELETE" if request_body.is_empty().await.is_ok_and(|is_empty| is_empty) => {
             handshake(remote.without_message())
         }
         _ => {
-            let read = sent.json(head).await.map(rpc::read);
-            let parts = read.map(|message| {
+            let read = request_body.json(head).await.map(rpc::read);
+            let operations = read.map(|message| {
                 let message = message?;
-                mirrors(&head.headers, &message)
-                    .map_err(|reason| Fault { code: rpc::HEADER_MISMATCH, reason })?;
-                requests::parts(&remote, message)
+                check_mirror_headers(&head.headers, &message)
+                    .map_err(|reason| RpcFault { code: rpc::HEADER_MISMATCH, reason })?;
+                requests::operations(&remote, message)
             });
-            rpc::parsed_request(&remote.server, parts, Outline::of(&sent.read).id(), false)
+            rpc::parsed_request(
+                &remote.server,
+                operations,
+                MessageOutline::from_bytes(&request_body.buffered).id(),
+                false,
+            )
         }
     };
     // What passes only by a wider rule, and is no MCP, gets its reply as it is.
-    let is_mcp = !matches!(claim.sending, Sending::Unreadable(_))
+    let is_mcp = !matches!(parsed.sending, Sending::Unreadable(_))
         && (head.method != Method::GET || remote.asks_for_stream());
-    Some(ParsedRequest { handler: is_mcp.then(|| Arc::new(remote) as _), ..claim })
+    Some(ParsedRequest { handler: is_mcp.then(|| Arc::new(remote) as _), ..parsed })
 }
 
 /// A proxy or a server may go by these headers alone.
-fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
+fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), String> {
     let (method, params) = match message {
         Message::Call { method, params, .. } => (method.as_str(), params),
         Message::Answer { .. } => ("", &Map::new()),
@@ -105,7 +114,7 @@ fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
             // Only the tool's schema says which argument it is.
             name if name.starts_with("mcp-param-") => text()
                 .zip(params.get("arguments"))
-                .is_some_and(|(text, all)| holds(all, &text, text.parse().ok())),
+                .is_some_and(|(text, all)| contains_value(all, &text, text.parse().ok())),
             _ => true,
         };
         if !agrees {
@@ -115,9 +124,9 @@ fn mirrors(headers: &HeaderMap, message: &Message) -> Result<(), String> {
     Ok(())
 }
 
-fn holds(value: &Value, text: &str, number: Option<f64>) -> bool {
+fn contains_value(value: &Value, text: &str, number: Option<f64>) -> bool {
     match value {
-        Value::Object(members) => members.values().any(|inner| holds(inner, text, number)),
+        Value::Object(members) => members.values().any(|inner| contains_value(inner, text, number)),
         Value::String(own) => own == text,
         Value::Number(own) => own.as_f64() == number,
         Value::Bool(own) => text.parse() == Ok(*own),
@@ -125,7 +134,7 @@ fn holds(value: &Value, text: &str, number: Option<f64>) -> bool {
     }
 }
 
-impl Remote {
+impl RemoteServer {
     fn asks_for_stream(&self) -> bool {
         self.head.header("accept").to_ascii_lowercase().contains("text/event-stream")
     }
@@ -135,7 +144,7 @@ impl Remote {
         let urls = self.rules().into_iter().flat_map(|rule| &rule.urls);
         let is_plain = |url: &aee_plan::Url| url.path.iter().all(|segment| segment.name().is_some());
         let is_here = |named: Location| named.path == self.server.target.path;
-        match urls.filter(|url| is_plain(url)).any(|url| Location::of_rule(url).is_none_or(is_here)) {
+        match urls.filter(|url| is_plain(url)).any(|url| Location::from_rule(url).is_none_or(is_here)) {
             _ if self.head.method == Method::GET && !self.asks_for_stream() => {
                 Sending::Refused(Refusal::forbidden("a GET to an MCP server must accept text/event-stream"))
             }
@@ -148,54 +157,58 @@ impl Remote {
     }
 }
 
-impl Handler for Remote {
+impl Handler for RemoteServer {
     fn begin<'a>(
         self: Arc<Self>,
         _: &'a Connection,
         _: &'a Operation,
     ) -> BoxFuture<'a, Result<Option<Box<dyn Attempt>>, Refusal>> {
-        let reply = Reply { remote: self, uri: Uri::default(), headers: HeaderMap::new(), errors: 0 };
+        let reply = ReplyFilter { remote: self, uri: Uri::default(), headers: HeaderMap::new(), errors: 0 };
         Box::pin(async { Ok(Some(Box::new(reply) as _)) })
     }
 }
 
-impl Gate for Remote {
+impl ServerGate for RemoteServer {
     fn server(&self) -> &Operation {
         &self.server
     }
 
     fn rules(&self) -> Vec<&WebRule> {
-        let mut rules = self.connection.inspector.judge.naming(Service::Mcp, &self.server.target);
+        let mut rules = self.connection.inspector.authorizer.rules_naming(Service::Mcp, &self.server.target);
         rules.retain(|rule| rule.effect == Effect::Allow);
         rules
     }
 
-    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
-        let (connection, facts) = (&self.connection, Facts { head: Some(&self.head), body: None, part });
-        let (caller, covered_by) = (connection.target.caller.as_ref(), connection.covered_by.as_ref());
-        match connection.inspector.judge.decide(&facts, caller, covered_by.is_some()) {
-            Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin).or(covered_by)),
-            ruling => Err(Denial::by(caller, part, ruling, &Dialect::TEXT)),
+    fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
+        let (connection, facts) =
+            (&self.connection, RequestFacts { head: Some(&self.head), body: None, operation });
+        let (caller, connect_rule) = (connection.target.caller.as_ref(), connection.connect_rule.as_ref());
+        match connection.inspector.authorizer.decide(&facts, caller, connect_rule.is_some()) {
+            Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin).or(connect_rule)),
+            ruling => Err(Denial::from_ruling(caller, operation, ruling, &Dialect::TEXT)),
         }
     }
 
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool {
         let url = self.head.location.to_string();
-        let judged =
-            Judged { rule, refusal, ..Judged::new(&self.connection, &self.head.method, &url, request) };
-        self.connection.shared.supervisor.record(&Event::Request(judged))
+        let decision = RequestDecision {
+            rule,
+            refusal,
+            ..RequestDecision::new(&self.connection, &self.head.method, &url, request)
+        };
+        self.connection.rules.supervisor.record(&Event::Request(decision))
     }
 }
 
 /// With what it takes to answer one of the server's own requests in the client's place.
-struct Reply {
-    remote: Arc<Remote>,
+struct ReplyFilter {
+    remote: Arc<RemoteServer>,
     uri: Uri,
     headers: HeaderMap,
     errors: usize,
 }
 
-impl Attempt for Reply {
+impl Attempt for ReplyFilter {
     /// Keeps the request's URL and headers, less those that are about its own message.
     fn sending(&mut self, request: &Request<Body>) {
         let mut headers = request.headers().clone();
@@ -225,7 +238,7 @@ impl Attempt for Reply {
     }
 }
 
-impl Reply {
+impl ReplyFilter {
     async fn filter(mut self, response: Response<Body>) -> Result<Response<Body>, BadReply> {
         if response.headers().get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
             return Err(BadReply::new("its reply is in an encoding that was not asked for"));
@@ -233,7 +246,7 @@ impl Reply {
             self.headers.insert("mcp-session-id", session.clone());
         }
         if events::is_stream(&response) {
-            return Ok(events::through(response, self));
+            return Ok(events::filter_stream(response, self));
         }
         let (mut parts, body) = response.into_parts();
         let over = |_| BadReply::new(format!("its reply is cut off, or over {} MiB", MAX_LARGE_BYTES >> 20));
@@ -242,13 +255,13 @@ impl Reply {
         // An error page, or an error of OAuth, is no message.
         let is_page = || match json::parse(&bytes) {
             Ok(Value::Object(members)) => {
-                !members.keys().any(|key| ["result", "method"].contains(&&*json::bare(key)))
+                !members.keys().any(|key| ["result", "method"].contains(&&*json::normalized_key(key)))
             }
             _ => !bytes.contains(&b'{'),
         };
         let carries_message = parts.status == StatusCode::OK && self.remote.head.method != Method::DELETE;
         if !bytes.is_empty() && (carries_message || !is_page()) {
-            bytes = events::Reader::read(&mut self, bytes)
+            bytes = events::EventFilter::read(&mut self, bytes)
                 .ok_or_else(|| BadReply::new("its reply is not an MCP message that may pass"))?;
             parts.headers.remove(header::CONTENT_LENGTH);
             parts.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -258,7 +271,7 @@ impl Reply {
         Ok(Response::from_parts(parts, full(bytes)))
     }
 
-    fn tell_server(&mut self, error: Vec<u8>) {
+    fn send_to_server(&mut self, error: Vec<u8>) {
         self.errors += 1;
         let mut request = Request::new(full(error));
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
@@ -270,25 +283,27 @@ impl Reply {
     }
 }
 
-impl events::Reader for Reply {
+impl events::EventFilter for ReplyFilter {
     fn read(&mut self, mut data: Vec<u8>) -> Option<Vec<u8>> {
-        json::mend(&mut data);
+        json::replace_lone_surrogates(&mut data);
         // An empty event only gives the stream an ID to resume from.
         if data.trim_ascii().is_empty() {
             return Some(data);
         }
-        match replies::filter(&*self.remote, &data).map_err(|refused| refused.bounce(&Outline::of(&data))) {
-            Ok(Passing::Unchanged) => Some(data),
-            Ok(Passing::Changed(message)) | Err(Bounce::ToReceiver(message)) => Some(message),
+        match replies::filter(&*self.remote, &data)
+            .map_err(|refused| refused.bounce(&MessageOutline::from_bytes(&data)))
+        {
+            Ok(FilterOutcome::Unchanged) => Some(data),
+            Ok(FilterOutcome::Changed(message)) | Err(Bounce::ToReceiver(message)) => Some(message),
             Err(Bounce::ToSender(error)) => {
-                self.tell_server(error);
+                self.send_to_server(error);
                 None
             }
-            Ok(Passing::Hidden) | Err(Bounce::Stray(_) | Bounce::Nothing) => None,
+            Ok(FilterOutcome::Hidden) | Err(Bounce::Stray(_) | Bounce::Nothing) => None,
         }
     }
 
     fn overflow(&mut self) {
-        self.remote.refuse("server", Fault::invalid(format!("it is over {} MiB", MAX_LARGE_BYTES >> 20)));
+        self.remote.refuse("server", RpcFault::invalid(format!("it is over {} MiB", MAX_LARGE_BYTES >> 20)));
     }
 }

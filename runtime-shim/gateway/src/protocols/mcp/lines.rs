@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use crate::protocols::rpc::Outline;
+use crate::protocols::rpc::MessageOutline;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -15,23 +15,23 @@ pub fn send(stream: &File, mut message: Vec<u8>) -> io::Result<()> {
     // In JSON a carriage return is only space, but Python ends a line at it.
     message.iter_mut().for_each(|byte| *byte = if *byte == b'\r' { b' ' } else { *byte });
     message.push(b'\n');
-    Patient(stream).write_all(&message)
+    BlockingStream(stream).write_all(&message)
 }
 
 pub enum Line {
     Whole(Vec<u8>),
     /// With the limit.
-    Over(usize, Outline),
+    TooLong(usize, MessageOutline),
 }
 
 /// Those that are not blank, without a byte order mark or the space around them.
-pub fn lines(stream: File, most: usize) -> impl Iterator<Item = Line> {
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES, Patient(stream));
+pub fn lines(stream: File, max_bytes: usize) -> impl Iterator<Item = Line> {
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, BlockingStream(stream));
     let mut piece = move || {
         let mut bytes = Vec::new();
         reader
             .by_ref()
-            .take(most as u64 + 1)
+            .take(max_bytes as u64 + 1)
             .read_until(b'\n', &mut bytes)
             .ok()
             .filter(|read| *read > 0)
@@ -39,27 +39,27 @@ pub fn lines(stream: File, most: usize) -> impl Iterator<Item = Line> {
     };
     let each = std::iter::from_fn(move || {
         let mut bytes = piece()?;
-        if bytes.len() <= most || bytes.ends_with(b"\n") {
-            crate::json::mend(&mut bytes);
+        if bytes.len() <= max_bytes || bytes.ends_with(b"\n") {
+            crate::json::replace_lone_surrogates(&mut bytes);
             return Some(Line::Whole(
                 bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec(),
             ));
         }
-        let mut outline = Outline::of(&bytes);
+        let mut outline = MessageOutline::from_bytes(&bytes);
         while let Some(more) = (!bytes.ends_with(b"\n")).then(&mut piece).flatten() {
             outline.feed(&more);
             bytes = more;
         }
-        Some(Line::Over(most, outline))
+        Some(Line::TooLong(max_bytes, outline))
     });
     each.filter(|line| !matches!(line, Line::Whole(bytes) if bytes.is_empty()))
 }
 
 /// Waits on a stream that the client has made non-blocking.
-struct Patient<T>(T);
+struct BlockingStream<T>(T);
 
-impl<T: AsFd> Patient<T> {
-    fn when(
+impl<T: AsFd> BlockingStream<T> {
+    fn retry_when(
         &self,
         ready: PollFlags,
         mut call: impl FnMut(&T) -> rustix::io::Result<usize>,
@@ -73,15 +73,15 @@ impl<T: AsFd> Patient<T> {
     }
 }
 
-impl<T: AsFd> Read for Patient<T> {
+impl<T: AsFd> Read for BlockingStream<T> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.when(PollFlags::IN, |stream| rustix::io::read(stream, &mut *buffer))
+        self.retry_when(PollFlags::IN, |stream| rustix::io::read(stream, &mut *buffer))
     }
 }
 
-impl<T: AsFd> Write for Patient<T> {
+impl<T: AsFd> Write for BlockingStream<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.when(PollFlags::OUT, |stream| rustix::io::write(stream, bytes))
+        self.retry_when(PollFlags::OUT, |stream| rustix::io::write(stream, bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -14,58 +14,63 @@ use serde_json::{Map, Value};
 
 use crate::inspect::denial::Denial;
 use crate::inspect::operation::Operation;
-use crate::location::oddity;
-use crate::protocols::rpc::{self, Fault, Message, Outline, Role};
+use crate::location::ambiguity;
+use crate::protocols::rpc::{self, Message, MessageOutline, MessageRole, RpcFault};
 
 /// These pass in either direction. A task belongs to a request that was allowed.
-const MUTUAL: [&str; 6] = ["ping", "tasks/cancel", "tasks/get", "tasks/list", "tasks/result", "tasks/update"];
-const MUTUAL_NOTES: [&str; 4] = ["cancelled", "progress", "tasks", "tasks/status"];
+const MUTUAL_METHODS: [&str; 6] =
+    ["ping", "tasks/cancel", "tasks/get", "tasks/list", "tasks/result", "tasks/update"];
+const MUTUAL_NOTIFICATIONS: [&str; 4] = ["cancelled", "progress", "tasks", "tasks/status"];
 
 /// The rules on one server.
-trait Gate {
+trait ServerGate {
     /// Its handshake, which the other parts are made from.
     fn server(&self) -> &Operation;
     fn rules(&self) -> Vec<&WebRule>;
-    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>>;
+    fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>>;
     /// Returns false if there is a log and this is not in it.
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool;
 
-    fn part(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
+    fn operation(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
         let values = Map::from_iter([("args".to_owned(), args.into())]);
         Operation { verb: kind.to_owned(), name, values, ..self.server().clone() }
     }
 
     /// Whether some request for it could be allowed.
-    fn shows(&self, kind: &str, name: &str) -> bool {
-        self.decide(&self.part(kind, Some(name.to_owned()), Map::new()).matching(MatchKey::Listing)).is_ok()
+    fn is_listed(&self, kind: &str, name: &str) -> bool {
+        self.decide(&self.operation(kind, Some(name.to_owned()), Map::new()).matching(MatchKey::Listing))
+            .is_ok()
     }
 
     /// Decides each part, and records the first denial, or else them all.
-    fn admit(&self, parts: &[Operation]) -> Result<(), Refused> {
-        let rules: Result<Vec<_>, _> = parts.iter().map(|part| self.decide(part)).collect();
+    fn admit(&self, operations: &[Operation]) -> Result<(), RefusedMessage> {
+        let rules: Result<Vec<_>, _> = operations.iter().map(|operation| self.decide(operation)).collect();
         let rules = rules.map_err(|denial| {
             let message = denial.to_string();
             self.record(&denial.request, denial.rule, Some(&message));
-            Refused { code: rpc::DENIED, message }
+            RefusedMessage { code: rpc::DENIED, message }
         })?;
-        let recorded = parts.iter().zip(rules).all(|(part, rule)| self.record(&part.to_string(), rule, None));
+        let recorded = operations
+            .iter()
+            .zip(rules)
+            .all(|(operation, rule)| self.record(&operation.to_string(), rule, None));
         let message = || format!("denied {}: it could not be written to the audit log", self.server());
-        recorded.then_some(()).ok_or_else(|| Refused { code: rpc::DENIED, message: message() })
+        recorded.then_some(()).ok_or_else(|| RefusedMessage { code: rpc::DENIED, message: message() })
     }
 
     /// Records a message that no rule could let through.
-    fn refuse(&self, sender: &str, Fault { code, reason }: Fault) -> Refused {
+    fn refuse(&self, sender: &str, RpcFault { code, reason }: RpcFault) -> RefusedMessage {
         let (request, message) = (
             self.server().to_string(),
             format!("denied a message from the {sender} of {}: {reason}", self.server()),
         );
         self.record(&request, None, Some(&message));
-        Refused { code, message }
+        RefusedMessage { code, message }
     }
 }
 
 /// It has been recorded.
-struct Refused {
+struct RefusedMessage {
     code: i64,
     message: String,
 }
@@ -79,35 +84,35 @@ enum Bounce {
     Nothing,
 }
 
-impl Refused {
-    fn bounce(&self, outline: &Outline) -> Bounce {
+impl RefusedMessage {
+    fn bounce(&self, outline: &MessageOutline) -> Bounce {
         let error = |id: &Value| rpc::error(id, self.code, &self.message);
         match outline.role() {
-            Role::Request(id) => Bounce::ToSender(error(&id)),
-            Role::Answer(id) => Bounce::ToReceiver(error(&id)),
-            Role::Unknown => Bounce::Stray(error(&Value::Null)),
-            Role::Notification => Bounce::Nothing,
+            MessageRole::Request(id) => Bounce::ToSender(error(&id)),
+            MessageRole::Answer(id) => Bounce::ToReceiver(error(&id)),
+            MessageRole::Unknown => Bounce::Stray(error(&Value::Null)),
+            MessageRole::Notification => Bounce::Nothing,
         }
     }
 }
 
 /// The notification's name, if `message` is one. A request's method with no ID is not.
-fn notification(message: &Message) -> Result<Option<&str>, Fault> {
+fn notification(message: &Message) -> Result<Option<&str>, RpcFault> {
     let Message::Call { id: None, method, .. } = message else { return Ok(None) };
     method
         .strip_prefix("notifications/")
         .map(Some)
-        .ok_or_else(|| Fault::invalid("it is a request with no `id`"))
+        .ok_or_else(|| RpcFault::invalid("it is a request with no `id`"))
 }
 
 /// A URI as rules name it: decoded, with no query, fragment or final slash.
-fn resource(uri: &str) -> Result<String, String> {
+fn normalize_uri(uri: &str) -> Result<String, String> {
     let differently = |what: &str| format!("its URI has {what}, which a server could read differently");
     let decode =
         |text| percent_decode_str(text).decode_utf8().map_err(|_| differently("an escape that is not valid"));
     let (whole, named) =
         (decode(uri)?, decode(uri.split(['?', '#']).next().unwrap_or(uri).trim_end_matches('/'))?);
-    if let Some(what) = whole.split('/').chain(named.split('/')).find_map(oddity) {
+    if let Some(what) = whole.split('/').chain(named.split('/')).find_map(ambiguity) {
         return Err(differently(what));
     }
     let lower = named.to_ascii_lowercase();
@@ -124,19 +129,19 @@ fn resource(uri: &str) -> Result<String, String> {
 }
 
 /// A resource that the template could give and that may be read, if one is found.
-fn instance(gate: &impl Gate, template: &str) -> Option<String> {
+fn template_instance(gate: &impl ServerGate, template: &str) -> Option<String> {
     const FILLER: &str = "x";
     // A variable for the query or fragment ends what rules see.
     let path =
         ["{?", "{#", "{&"].iter().fold(template, |text, start| text.split(start).next().unwrap_or(text));
     let pieces: Vec<_> =
         path.split('{').map(|piece| piece.rsplit('}').next().unwrap_or(piece).to_owned()).collect();
-    let own = resource(&pieces.join(FILLER)).ok();
+    let own = normalize_uri(&pieces.join(FILLER)).ok();
     let (shape, rules) = (aee_plan::Glob(pieces), gate.rules());
     let patterns = rules.iter().filter(|rule| rule.verbs == ["resource"]).flat_map(|rule| &rule.names);
     let examples =
         patterns.map(|name| name.text.trim_matches('"').replace("**", FILLER).replace('*', FILLER));
     own.into_iter()
         .chain(examples.filter(|uri| shape.matches(uri.as_bytes())))
-        .find(|uri| gate.shows("resource", uri))
+        .find(|uri| gate.is_listed("resource", uri))
 }

@@ -13,21 +13,21 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::lines::{Line, lines, send};
-use super::replies::{self, Passing};
-use super::{Bounce, Gate, Refused, requests};
-use crate::inspect::authorizer::{Authorizer, Facts, Ruling};
+use super::replies::{self, FilterOutcome};
+use super::{Bounce, RefusedMessage, ServerGate, requests};
+use crate::inspect::authorizer::{Authorizer, RequestFacts, Ruling};
 use crate::inspect::body::{MAX_LARGE_BYTES, MAX_PARSED_BYTES};
 use crate::inspect::denial::Denial;
 use crate::inspect::dialect::Dialect;
 use crate::inspect::operation::Operation;
 use crate::location::Location;
-use crate::protocols::rpc::{self, Fault, Message, Outline};
+use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::{Approvals, Event, Question, STACK_BYTES, lock};
 
 /// Errors that wait for a server which is not reading. Further ones are dropped.
-const MAX_WAITING: usize = 256;
+const MAX_QUEUED_ERRORS: usize = 256;
 
-type Record = Arc<dyn Fn(&Event<'_>) -> bool + Send + Sync>;
+type RecordEvent = Arc<dyn Fn(&Event<'_>) -> bool + Send + Sync>;
 
 pub struct McpServer {
     pub name: String,
@@ -39,18 +39,18 @@ pub struct McpServer {
 pub struct McpRelay {
     thread: JoinHandle<()>,
     /// Not the streams, which must close when their threads end.
-    rules: Arc<Mutex<Arc<Rules>>>,
+    rules: Arc<Mutex<Arc<ServerRules>>>,
 }
 
-struct Rules {
+struct ServerRules {
     server: Operation,
-    judge: Authorizer,
-    asks: Authorizer,
-    record: Record,
+    authorizer: Authorizer,
+    ask_authorizer: Authorizer,
+    record: RecordEvent,
 }
 
-struct Stdio {
-    rules: Arc<Mutex<Arc<Rules>>>,
+struct StdioRelay {
+    rules: Arc<Mutex<Arc<ServerRules>>>,
     approvals: Arc<Approvals>,
     /// `None` once the client has no more to send.
     to_server: Mutex<Option<File>>,
@@ -64,16 +64,16 @@ impl McpRelay {
         network: &Network,
         (from_client, to_client): (File, File),
         (from_server, to_server): (File, File),
-        (record, approvals): (Record, Arc<Approvals>),
+        (record, approvals): (RecordEvent, Arc<Approvals>),
     ) -> io::Result<Self> {
-        let first = Rules::new(
+        let first = ServerRules::new(
             Operation::new(Service::Mcp, Location::default()).matching(MatchKey::Server(name)),
             &Authorizer::new(Vec::new(), workspace, home),
             network,
             record,
         );
         let rules = Arc::new(Mutex::new(Arc::new(first)));
-        let stdio = Arc::new(Stdio {
+        let stdio = Arc::new(StdioRelay {
             rules: Arc::clone(&rules),
             approvals,
             to_server: Mutex::new(Some(to_server)),
@@ -82,9 +82,9 @@ impl McpRelay {
         let thread = |name: &str| Builder::new().name(name.into()).stack_size(STACK_BYTES);
         // Whoever reads the server must never wait for it to read, or the two could wait for each other.
         let ((errors, waiting), [requests, refusals]) =
-            (sync_channel(MAX_WAITING), [&stdio; 2].map(Arc::clone));
+            (sync_channel(MAX_QUEUED_ERRORS), [&stdio; 2].map(Arc::clone));
         thread("mcp-errors")
-            .spawn(move || waiting.into_iter().for_each(|error| refusals.tell_server(error)))?;
+            .spawn(move || waiting.into_iter().for_each(|error| refusals.send_to_server(error)))?;
         thread("mcp-client").spawn(move || requests.serve_client(from_client))?;
         let thread = thread("mcp-server").spawn(move || stdio.serve_server(from_server, &errors))?;
         Ok(Self { thread, rules })
@@ -92,7 +92,12 @@ impl McpRelay {
 
     pub fn reload(&self, network: &Network) {
         let mut rules = lock(&self.rules);
-        *rules = Arc::new(Rules::new(rules.server.clone(), &rules.judge, network, Arc::clone(&rules.record)));
+        *rules = Arc::new(ServerRules::new(
+            rules.server.clone(),
+            &rules.authorizer,
+            network,
+            Arc::clone(&rules.record),
+        ));
     }
 
     /// Whether all that the server wrote has been passed on.
@@ -101,8 +106,8 @@ impl McpRelay {
     }
 }
 
-impl Stdio {
-    fn rules(&self) -> Arc<Rules> {
+impl StdioRelay {
+    fn rules(&self) -> Arc<ServerRules> {
         Arc::clone(&lock(&self.rules))
     }
 
@@ -114,14 +119,14 @@ impl Stdio {
                 let (rules, mut held) = (self.rules(), None);
                 let passed = rules.pass(line, "client", |bytes| {
                     held = rules.request(bytes, false)?;
-                    Ok(Passing::Unchanged)
+                    Ok(FilterOutcome::Unchanged)
                 });
                 match (passed, held) {
                     (Ok(message), Some(question)) => {
                         let (withdraw, withdrawn) = oneshot::channel();
                         held_calls.retain(|(_, withdraw)| !withdraw.is_closed());
-                        held_calls.push((Outline::of(&message).id(), withdraw));
-                        let answer = || self.deliver(self.once_approved(question, message, withdrawn));
+                        held_calls.push((MessageOutline::from_bytes(&message).id(), withdraw));
+                        let answer = || self.deliver(self.wait_for_approval(question, message, withdrawn));
                         drop(
                             Builder::new()
                                 .name("mcp-ask".into())
@@ -130,8 +135,11 @@ impl Stdio {
                         );
                     }
                     (passed, _) => {
-                        if let Some(id) =
-                            passed.as_deref().ok().filter(|_| !held_calls.is_empty()).and_then(cancelled)
+                        if let Some(id) = passed
+                            .as_deref()
+                            .ok()
+                            .filter(|_| !held_calls.is_empty())
+                            .and_then(cancelled_request_id)
                         {
                             held_calls
                                 .extract_if(.., |(own, _)| *own == id)
@@ -146,7 +154,7 @@ impl Stdio {
     }
 
     /// It is decided again, by the rules in force by then.
-    fn once_approved(
+    fn wait_for_approval(
         &self,
         question: Question,
         message: Vec<u8>,
@@ -166,14 +174,14 @@ impl Stdio {
         let answer = answer.ok_or(Bounce::Nothing)?;
         let rules = self.rules();
         rules.pass(Line::Whole(message), "client", |bytes| match answer {
-            Ok(()) => rules.request(bytes, true).map(|_| Passing::Unchanged),
+            Ok(()) => rules.request(bytes, true).map(|_| FilterOutcome::Unchanged),
             Err(why) => Err(rules.deny(&request, Some(&rule), &why)),
         })
     }
 
     fn deliver(&self, passed: Result<Vec<u8>, Bounce>) {
         match passed {
-            Ok(message) | Err(Bounce::ToReceiver(message)) => self.tell_server(message),
+            Ok(message) | Err(Bounce::ToReceiver(message)) => self.send_to_server(message),
             Err(Bounce::ToSender(error) | Bounce::Stray(error)) => drop(send(&lock(&self.to_client), error)),
             Err(Bounce::Nothing) => {}
         }
@@ -195,91 +203,95 @@ impl Stdio {
     }
 
     /// If the server has stopped reading, its exit says why.
-    fn tell_server(&self, message: Vec<u8>) {
+    fn send_to_server(&self, message: Vec<u8>) {
         let _ = lock(&self.to_server).as_ref().map(|pipe| send(pipe, message));
     }
 }
 
 /// The ID of the request that this message cancels.
-fn cancelled(message: &[u8]) -> Option<Value> {
+fn cancelled_request_id(message: &[u8]) -> Option<Value> {
     let Message::Call { method, params, .. } = rpc::read(message).ok()? else { return None };
     params.get("requestId").filter(|_| method == "notifications/cancelled").cloned()
 }
 
-impl Rules {
-    fn new(server: Operation, like: &Authorizer, network: &Network, record: Record) -> Self {
+impl ServerRules {
+    fn new(server: Operation, template: &Authorizer, network: &Network, record: RecordEvent) -> Self {
         let is_own = |rule: &&WebRule| server.server().is_some_and(|name| rule.servers.contains(name));
-        let [judge, asks] = [&network.stdio, &network.ask.stdio]
-            .map(|rules| like.with_rules(rules.iter().filter(is_own).cloned().collect()));
-        Self { server, judge, asks, record }
+        let [authorizer, ask_authorizer] = [&network.stdio, &network.ask.stdio]
+            .map(|rules| template.with_rules(rules.iter().filter(is_own).cloned().collect()));
+        Self { server, authorizer, ask_authorizer, record }
     }
 
     /// Returns what must be approved first, if anything. Such a request is not recorded yet.
-    fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, Refused> {
+    fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, RefusedMessage> {
         let refuse = |fault| self.refuse("client", fault);
         let message = rpc::read(bytes).map_err(refuse)?;
         let is_request = matches!(message, Message::Call { id: Some(_), .. });
-        let parts = requests::parts(self, message).map_err(refuse)?;
+        let operations = requests::operations(self, message).map_err(refuse)?;
         // What asks for nothing is recorded only if it is denied.
         if !is_request && self.decide(&self.server).is_ok() {
             return Ok(None);
         }
         let deny = |why: &str| self.deny(&self.server.to_string(), None, why);
         let mut held = Vec::new();
-        for part in parts.iter().filter(|_| !is_approved) {
-            let rule = self.asks.holding(&Facts { head: None, body: None, part }, None);
+        for operation in operations.iter().filter(|_| !is_approved) {
+            let rule =
+                self.ask_authorizer.ask_rule(&RequestFacts { head: None, body: None, operation }, None);
             held.extend(
-                rule.map_err(|_| deny("the policy could not be evaluated"))?.map(|rule| (part.clone(), rule)),
+                rule.map_err(|_| deny("the policy could not be evaluated"))?
+                    .map(|rule| (operation.clone(), rule)),
             );
         }
         match Question::about(&held, None).map_err(|why| deny(&why))? {
-            Some(question) if parts.iter().all(|part| self.decide(part).is_ok()) => Ok(Some(question)),
-            _ => self.admit(&parts).map(|()| None),
+            Some(question) if operations.iter().all(|operation| self.decide(operation).is_ok()) => {
+                Ok(Some(question))
+            }
+            _ => self.admit(&operations).map(|()| None),
         }
     }
 
-    fn deny(&self, request: &str, rule: Option<&Origin>, why: &str) -> Refused {
+    fn deny(&self, request: &str, rule: Option<&Origin>, why: &str) -> RefusedMessage {
         let message = format!("denied {request}: {why}");
         self.record(request, rule, Some(&message));
-        Refused { code: rpc::DENIED, message }
+        RefusedMessage { code: rpc::DENIED, message }
     }
 
     fn pass(
         &self,
         line: Line,
         sender: &str,
-        check: impl FnOnce(&[u8]) -> Result<Passing, Refused>,
+        check: impl FnOnce(&[u8]) -> Result<FilterOutcome, RefusedMessage>,
     ) -> Result<Vec<u8>, Bounce> {
         match line {
             Line::Whole(bytes) => {
-                match check(&bytes).map_err(|refused| refused.bounce(&Outline::of(&bytes)))? {
-                    Passing::Unchanged => Ok(bytes),
-                    Passing::Changed(bytes) => Ok(bytes),
-                    Passing::Hidden => Err(Bounce::Nothing),
+                match check(&bytes).map_err(|refused| refused.bounce(&MessageOutline::from_bytes(&bytes)))? {
+                    FilterOutcome::Unchanged => Ok(bytes),
+                    FilterOutcome::Changed(bytes) => Ok(bytes),
+                    FilterOutcome::Hidden => Err(Bounce::Nothing),
                 }
             }
-            Line::Over(most, outline) => Err(self
-                .refuse(sender, Fault::invalid(format!("it is over {} MiB", most >> 20)))
+            Line::TooLong(max_bytes, outline) => Err(self
+                .refuse(sender, RpcFault::invalid(format!("it is over {} MiB", max_bytes >> 20)))
                 .bounce(&outline)),
         }
     }
 }
 
-impl Gate for Rules {
+impl ServerGate for ServerRules {
     fn server(&self) -> &Operation {
         &self.server
     }
 
     fn rules(&self) -> Vec<&WebRule> {
-        self.judge.rules().filter(|rule| rule.effect == Effect::Allow).collect()
+        self.authorizer.rules().filter(|rule| rule.effect == Effect::Allow).collect()
     }
 
-    fn decide(&self, part: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
-        match self.judge.decide(&Facts { head: None, body: None, part }, None, false) {
+    fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
+        match self.authorizer.decide(&RequestFacts { head: None, body: None, operation }, None, false) {
             Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin)),
             // The user has started this server, so with no rule it still answers, and offers nothing.
-            Ruling::Default(_) if part.is_opening() => Ok(None),
-            ruling => Err(Denial::by(None, part, ruling, &Dialect::TEXT)),
+            Ruling::Default(_) if operation.is_handshake() => Ok(None),
+            ruling => Err(Denial::from_ruling(None, operation, ruling, &Dialect::TEXT)),
         }
     }
 

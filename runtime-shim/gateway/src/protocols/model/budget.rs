@@ -13,35 +13,35 @@ use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use tokio::sync::watch;
 
-use super::call::Call;
+use super::call::InferenceCall;
 use super::maximum::{AddedMaximum, lowered};
-use super::usage::{Failure, Usage};
+use super::usage::{StreamFailure, Usage};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
 use crate::inspect::events;
 use crate::refusal::Refusal;
 use crate::{Event, Supervisor, lock};
 
 /// Text has about four bytes a token, and code three.
-const BYTES_A_TOKEN: u64 = 3;
+const BYTES_PER_TOKEN: u64 = 3;
 /// What is set aside for an answer with no maximum, unless a longer one has been seen.
 const LONGEST_ANSWER: u64 = 128 << 10;
 /// The least that is counted for such an answer if its usage is missing.
 const UNREPORTED_ANSWER: u64 = 4096;
 
 #[derive(Default)]
-pub struct Budget {
+pub struct TokenBudget {
     limit: Mutex<Option<(Quota, Origin)>>,
-    account: watch::Sender<Account>,
+    account: watch::Sender<TokenAccount>,
 }
 
 #[derive(Default)]
-struct Account {
+struct TokenAccount {
     spent: u64,
-    set_aside: u64,
+    reserved: u64,
     longest_answer: u64,
 }
 
-impl Budget {
+impl TokenBudget {
     pub fn set(&self, limit: Option<(Quota, &Origin)>) {
         *lock(&self.limit) = limit.map(|(quota, origin)| (quota, origin.clone()));
     }
@@ -55,13 +55,13 @@ impl Budget {
     }
 
     /// Waits until the request fits. If it never can, the error has the tokens that are spent.
-    async fn set_aside(&self, call: &Call, input: u64, limit: u64) -> Result<Share, u64> {
+    async fn reserve(&self, call: &InferenceCall, input: u64, limit: u64) -> Result<TokenShare, u64> {
         let mut changes = self.account.subscribe();
         loop {
             let mut found = Err(Shortage::ForNow);
             self.account.send_if_modified(|account| {
                 found = account.share(call, input, limit);
-                account.set_aside += found.as_ref().map_or(0, |share| share.tokens);
+                account.reserved += found.as_ref().map_or(0, |share| share.tokens);
                 // Setting aside makes room for nobody, so those that wait are not woken.
                 false
             });
@@ -75,7 +75,7 @@ impl Budget {
 }
 
 /// What a request may take.
-struct Share {
+struct TokenShare {
     tokens: u64,
     /// The maximum that each of its answers must be given, if their own would not fit.
     maximum: Option<u64>,
@@ -88,19 +88,19 @@ enum Shortage {
     ForGood(u64),
 }
 
-impl Account {
-    fn share(&self, call: &Call, input: u64, limit: u64) -> Result<Share, Shortage> {
+impl TokenAccount {
+    fn share(&self, call: &InferenceCall, input: u64, limit: u64) -> Result<TokenShare, Shortage> {
         let unstated = call.answers.saturating_mul(self.longest_answer.max(LONGEST_ANSWER));
-        let wanted = input.saturating_add(call.most_output.unwrap_or(unstated));
+        let wanted = input.saturating_add(call.max_output.unwrap_or(unstated));
         let left = limit.saturating_sub(self.spent);
         let each = left.saturating_sub(input) / call.answers;
         match left.checked_sub(wanted) {
-            Some(spare) if spare >= self.set_aside => Ok(Share { tokens: wanted, maximum: None }),
+            Some(spare) if spare >= self.reserved => Ok(TokenShare { tokens: wanted, maximum: None }),
             // Compacting a conversation takes no maximum, and writes far less than it reads.
             None if each < call.least_maximum || call.endpoint.maxima.is_empty() && each < input => {
                 Err(Shortage::ForGood(self.spent))
             }
-            None if self.set_aside == 0 => Ok(Share { tokens: left, maximum: Some(each) }),
+            None if self.reserved == 0 => Ok(TokenShare { tokens: left, maximum: Some(each) }),
             _ => Err(Shortage::ForNow),
         }
     }
@@ -119,14 +119,14 @@ enum Progress {
 /// One request's share. It is settled when dropped, however the request ends.
 pub struct TokenReservation {
     supervisor: Arc<dyn Supervisor>,
-    budget: Arc<Budget>,
-    call: Arc<Call>,
+    budget: Arc<TokenBudget>,
+    call: Arc<InferenceCall>,
     request: String,
-    share: Share,
+    share: TokenShare,
     added: Option<AddedMaximum>,
     /// Estimated, and the request's own maximum.
     input: u64,
-    most_output: Option<u64>,
+    max_output: Option<u64>,
     progress: Progress,
     usage: Usage,
     /// Of a reply that is not a stream.
@@ -138,8 +138,8 @@ impl TokenReservation {
     /// `None` if there is no limit, or the request uses no tokens. `retried` follows a maximum that the provider refused.
     pub async fn open(
         supervisor: &Arc<dyn Supervisor>,
-        budget: &Arc<Budget>,
-        call: &Arc<Call>,
+        budget: &Arc<TokenBudget>,
+        call: &Arc<InferenceCall>,
         request: String,
         retried: Option<AddedMaximum>,
     ) -> Result<Option<Self>, Refusal> {
@@ -147,8 +147,8 @@ impl TokenReservation {
         let Some((quota, origin)) = limit.as_ref().filter(|_| call.endpoint.work != ModelWork::Count) else {
             return Ok(None);
         };
-        let input = (call.bytes as u64).div_ceil(BYTES_A_TOKEN);
-        let share = budget.set_aside(call, input, quota.amount).await.map_err(|spent| {
+        let input = (call.bytes as u64).div_ceil(BYTES_PER_TOKEN);
+        let share = budget.reserve(call, input, quota.amount).await.map_err(|spent| {
             supervisor.record(&Event::OverLimit(*quota, origin));
             let statement = quota.statement();
             Refusal::forbidden(format!(
@@ -160,7 +160,7 @@ impl TokenReservation {
             Some(retried) => retried.at_most(tokens),
             None => AddedMaximum::first(key, call.default_maximum.map_or(tokens, |usual| usual.min(tokens))),
         });
-        let most_output = call.most_output.map(|most| most.min(share.tokens.saturating_sub(input)));
+        let max_output = call.max_output.map(|most| most.min(share.tokens.saturating_sub(input)));
         Ok(Some(Self {
             supervisor: Arc::clone(supervisor),
             budget: Arc::clone(budget),
@@ -169,7 +169,7 @@ impl TokenReservation {
             share,
             added,
             input,
-            most_output,
+            max_output,
             progress: Progress::NotRun,
             usage: Usage::default(),
             body: Vec::new(),
@@ -188,10 +188,10 @@ impl TokenReservation {
             response.extensions_mut().insert(added);
         }
         if status.is_server_error() {
-            self.most_output = Some(0);
+            self.max_output = Some(0);
         }
         if events::is_stream(&response) {
-            return events::through(response, self);
+            return events::filter_stream(response, self);
         }
         response.map(|body| {
             let watched = body.map_frame(move |frame| {
@@ -213,20 +213,20 @@ impl TokenReservation {
         }
         let Usage { input: reported, output, total, is_final, failure, written_bytes } = self.usage;
         let input = if reported > 0 || is_final && total > 0 { reported } else { self.input };
-        let is_whole = is_final && (output + total > 0 || self.most_output == Some(0));
-        let written = written_bytes.div_ceil(BYTES_A_TOKEN);
-        let seen = self.events.max(written).max(self.body.len() as u64 / BYTES_A_TOKEN);
+        let is_whole = is_final && (output + total > 0 || self.max_output == Some(0));
+        let written = written_bytes.div_ceil(BYTES_PER_TOKEN);
+        let seen = self.events.max(written).max(self.body.len() as u64 / BYTES_PER_TOKEN);
         let most = match (self.progress, failure) {
             _ if is_whole => return (total.max(input + output), false),
             (Progress::NotRun, _) => return (0, false),
-            (_, Some(Failure::Busy)) if written == 0 => return (total.max(reported + output), false),
+            (_, Some(StreamFailure::Busy)) if written == 0 => return (total.max(reported + output), false),
             // The provider has stopped, so all that it wrote has been seen.
             (_, Some(_)) => written,
             // A provider stops a stream when its client leaves, but may finish any other answer.
             (Progress::Sent, None) if !self.call.streams => self.share.tokens.saturating_sub(self.input),
             (Progress::Sent | Progress::Answered, None) => {
                 let unstated = seen.max(UNREPORTED_ANSWER).min(self.share.tokens.saturating_sub(self.input));
-                self.most_output.unwrap_or(unstated).max(self.events)
+                self.max_output.unwrap_or(unstated).max(self.events)
             }
         };
         (total.max(input.saturating_add(output.max(most))), true)
@@ -256,7 +256,7 @@ impl Attempt for TokenReservation {
     }
 }
 
-impl events::Reader for TokenReservation {
+impl events::EventFilter for TokenReservation {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
         self.events += 1;
         // A client that did not ask for that event may not expect one with no choices.
@@ -282,7 +282,7 @@ impl Drop for TokenReservation {
         }
         self.budget.account.send_modify(|account| {
             account.spent = account.spent.saturating_add(cost);
-            account.set_aside -= self.share.tokens;
+            account.reserved -= self.share.tokens;
             account.longest_answer = account.longest_answer.max(each);
         });
     }

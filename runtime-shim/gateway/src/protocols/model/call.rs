@@ -12,7 +12,7 @@ const MAX_MODELS: usize = 16;
 const ATTACHMENT_BYTES: usize = 12_000;
 
 /// Over all of the request's prompts, choices and fallbacks. `None` if it sets no bound.
-fn most_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Option<u64>, String> {
+fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Option<u64>, String> {
     if matches!(endpoint.work, ModelWork::Embedding | ModelWork::Count) {
         return Ok(Some(0));
     }
@@ -56,12 +56,12 @@ fn choices(body: &Map<String, Value>) -> Result<u64, String> {
 
 /// `None` also if one of them is below 1, which local servers take for no limit.
 fn highest(body: &Map<String, Value>, keys: &[&str]) -> Result<Option<u64>, String> {
-    let given = keys.iter().filter_map(|key| json::typed(body, key, Value::as_i64).transpose());
+    let given = keys.iter().filter_map(|key| json::typed_member(body, key, Value::as_i64).transpose());
     let given = given.collect::<Result<Vec<_>, _>>()?;
     Ok(given.iter().max().filter(|_| given.iter().all(|most| *most > 0)).map(|most| most.unsigned_abs()))
 }
 
-pub struct Call {
+pub struct InferenceCall {
     pub(super) endpoint: &'static ModelEndpoint,
     /// The one asked for, and then any others that the body names.
     pub(super) models: Vec<String>,
@@ -70,7 +70,7 @@ pub struct Call {
     pub(super) streams: bool,
     /// What the API takes for the maximum that the request leaves out, if it has a rule for that.
     pub(super) default_maximum: Option<u64>,
-    pub(super) most_output: Option<u64>,
+    pub(super) max_output: Option<u64>,
     /// How many answers it may have written, over its prompts, choices and fallbacks.
     pub(super) answers: u64,
     /// The provider refuses a lower maximum than this.
@@ -79,31 +79,33 @@ pub struct Call {
     pub(super) adds_usage: bool,
 }
 
-impl Call {
+impl InferenceCall {
     pub(super) fn new(
         body: &Map<String, Value>,
         others: Vec<String>,
         bytes: usize,
         endpoint: &'static ModelEndpoint,
-        counts: bool,
+        has_token_limit: bool,
     ) -> Result<Self, String> {
-        let mut models = vec![json::name(body, "model")?.to_owned()];
+        let mut models = vec![json::required_name(body, "model")?.to_owned()];
         for other in others {
             models.extend((!models.contains(&other)).then_some(other));
             if models.len() > MAX_MODELS {
                 return Err(format!("it names over {MAX_MODELS} models"));
             }
         }
-        let streams = json::typed(body, "stream", Value::as_bool)? == Some(true);
-        let options = json::typed(body, "stream_options", Value::as_object)?;
-        let reports =
-            options.map(|options| json::typed(options, "include_usage", Value::as_bool)).transpose()?;
-        let adds_usage = counts && streams && endpoint.work == ModelWork::Chat && reports != Some(Some(true));
+        let streams = json::typed_member(body, "stream", Value::as_bool)? == Some(true);
+        let options = json::typed_member(body, "stream_options", Value::as_object)?;
+        let reports = options
+            .map(|options| json::typed_member(options, "include_usage", Value::as_bool))
+            .transpose()?;
+        let adds_usage =
+            has_token_limit && streams && endpoint.work == ModelWork::Chat && reports != Some(Some(true));
         let fallbacks = json::member(body, "fallbacks")?.and_then(Value::as_array).map_or(0, Vec::len);
         let answers = choices(body)?.saturating_mul(1 + fallbacks as u64);
         let least_maximum = apis::all().map(|api| api.least_maximum(endpoint, body)).max().unwrap_or(1);
-        let most_output = most_output(endpoint, body)?;
-        let default_maximum = apis::of(endpoint.api).default_maximum(endpoint, body);
+        let max_output = max_output(endpoint, body)?;
+        let default_maximum = apis::for_kind(endpoint.api).default_maximum(endpoint, body);
         let bytes = bytes.saturating_sub(surplus_of_attachments(body));
         Ok(Self {
             endpoint,
@@ -111,7 +113,7 @@ impl Call {
             bytes,
             streams,
             default_maximum,
-            most_output,
+            max_output,
             answers,
             least_maximum,
             adds_usage,
@@ -119,7 +121,7 @@ impl Call {
     }
 
     pub fn sets_no_maximum(&self) -> bool {
-        self.most_output.is_none()
+        self.max_output.is_none()
     }
 
     /// What to send in place of the client's `body`, if that differs.

@@ -22,5 +22,5 @@ impl ErrorFormat for ApiError {
 }
 
 pub fn api_error() -> Dialect {
-    Dialect::of(ApiError)
+    Dialect::new(ApiError)
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use http::Response;
 
-use super::budget::{Budget, TokenReservation};
-use super::call::Call;
+use super::budget::{TokenBudget, TokenReservation};
+use super::call::InferenceCall;
 use super::errors::api_error;
 use super::maximum::AddedMaximum;
 use super::route;
@@ -13,21 +13,21 @@ use crate::inspect::Connection;
 use crate::inspect::body::Body;
 use crate::inspect::denial::Denial;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{Attempt, BoxFuture, Handler, Rewrite};
 use crate::lock;
 use crate::refusal::Refusal;
 
 pub struct InferenceHandler {
-    call: Arc<Call>,
-    budget: Arc<Budget>,
+    call: Arc<InferenceCall>,
+    budget: Arc<TokenBudget>,
     /// The maximum to try next, once the provider has refused one that we added.
     next_maximum: Mutex<Option<AddedMaximum>>,
 }
 
 impl InferenceHandler {
-    pub fn new(call: &Arc<Call>, budget: &Arc<Budget>) -> Self {
+    pub fn new(call: &Arc<InferenceCall>, budget: &Arc<TokenBudget>) -> Self {
         Self { call: Arc::clone(call), budget: Arc::clone(budget), next_maximum: Mutex::default() }
     }
 }
@@ -36,7 +36,7 @@ impl Handler for InferenceHandler {
     fn rewrite<'a>(
         &self,
         connection: &'a Connection,
-        head: &Head,
+        head: &RequestHead,
         operation: &Operation,
     ) -> Result<Rewrite<'a>, Denial<'a>> {
         let route = route::find(connection, head, &self.call, operation)?;
@@ -52,7 +52,7 @@ impl Handler for InferenceHandler {
     ) -> BoxFuture<'a, Result<Option<Box<dyn Attempt>>, Refusal>> {
         let maximum = *lock(&self.next_maximum);
         Box::pin(async move {
-            let supervisor = &connection.shared.supervisor;
+            let supervisor = &connection.rules.supervisor;
             let opened =
                 TokenReservation::open(supervisor, &self.budget, &self.call, operation.to_string(), maximum);
             Ok(opened.await?.map(|reservation| Box::new(reservation) as _))

@@ -14,7 +14,7 @@ use crate::inspect::body::{Body, MAX_PARSED_BYTES, full};
 const CHAT_KEYS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 const MAX_ATTEMPTS: u8 = 6;
 /// A lower number in an error is not the model's maximum.
-const LEAST_OF_A_MODEL: u64 = 1024;
+const LEAST_MODEL_MAXIMUM: u64 = 1024;
 
 /// A maximum for each answer of a request that set none.
 #[derive(Clone, Copy)]
@@ -65,10 +65,10 @@ impl AddedMaximum {
             return None;
         }
         // Once the model's own maximum has been tried, a far lower number is likely the prompt's length.
-        let least = if self.has_followed_an_error { self.tokens / 2 } else { LEAST_OF_A_MODEL };
+        let least = if self.has_followed_an_error { self.tokens / 2 } else { LEAST_MODEL_MAXIMUM };
         let named = numbers().filter(|number| (least..self.tokens).contains(number)).max();
         Some(Self { tokens: named.unwrap_or(self.tokens / 2), has_followed_an_error: true, ..again })
-            .filter(|next| next.tokens >= LEAST_OF_A_MODEL)
+            .filter(|next| next.tokens >= LEAST_MODEL_MAXIMUM)
     }
 }
 

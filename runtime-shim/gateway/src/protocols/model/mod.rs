@@ -15,15 +15,15 @@ use std::sync::Arc;
 use aee_plan::{Effect, ModelEndpoint, Plan, Resource, Service};
 use serde_json::{Map, Value};
 
-use self::budget::Budget;
-use self::call::Call;
+use self::budget::TokenBudget;
+use self::call::InferenceCall;
 use self::errors::api_error;
 use self::handler::InferenceHandler;
-use self::route::readings;
+use self::route::base_variants;
 use crate::inspect::Connection;
-use crate::inspect::body::{MAX_LARGE_BYTES, Sent};
+use crate::inspect::body::{MAX_LARGE_BYTES, RequestBody};
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{BoxFuture, Protocol};
 use crate::inspect::protocol::{ParsedRequest, Sending};
@@ -31,15 +31,15 @@ use crate::json;
 use crate::location::Location;
 use crate::refusal::Refusal;
 
-const QUERY: [&str; 5] = ["api-key", "api-version", "api_key", "beta", "key"];
+const ALLOWED_QUERY_KEYS: [&str; 5] = ["api-key", "api-version", "api_key", "beta", "key"];
 
 pub struct Models {
-    budget: Arc<Budget>,
+    budget: Arc<TokenBudget>,
 }
 
 impl Models {
     pub fn new(plan: &Plan) -> Self {
-        let budget = Arc::<Budget>::default();
+        let budget = Arc::<TokenBudget>::default();
         budget.set(plan.limit(Resource::Tokens));
         Self { budget }
     }
@@ -53,10 +53,10 @@ impl Protocol for Models {
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
-        head: &'a Head,
-        sent: &'a mut Sent,
+        head: &'a RequestHead,
+        request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        Box::pin(claims(connection, head, sent, &self.budget))
+        Box::pin(parse_readings(connection, head, request_body, &self.budget))
     }
 
     /// What has been spent stays spent, and counts against the new limit.
@@ -76,14 +76,14 @@ impl Protocol for Models {
 }
 
 /// Returns one reading for each way in which a rule names the API.
-async fn claims(
+async fn parse_readings(
     connection: &Connection,
-    head: &Head,
-    sent: &mut Sent,
-    budget: &Arc<Budget>,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    budget: &Arc<TokenBudget>,
 ) -> Vec<ParsedRequest> {
-    let (inspector, counts) = (&connection.inspector, budget.is_set());
-    let (names, _) = head.location.plain_names();
+    let (inspector, has_token_limit) = (&connection.inspector, budget.is_set());
+    let (names, _) = head.location.lenient_names();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let endpoint = ModelEndpoint::ALL.iter().find(|endpoint| names.ends_with(endpoint.path));
     let Some(endpoint) = endpoint.filter(|_| head.verb() == "POST" || head.websocket) else {
@@ -91,29 +91,30 @@ async fn claims(
     };
     let is_named = |(base, may_allow): &(Location, bool)| {
         inspector
-            .judge
-            .naming(Service::Model, base)
+            .authorizer
+            .rules_naming(Service::Model, base)
             .iter()
             .any(|rule| *may_allow || rule.effect == Effect::Deny)
     };
     let bases: Vec<_> =
-        readings(head.location.above(endpoint.path.len())).into_iter().filter(is_named).collect();
+        base_variants(head.location.ancestor(endpoint.path.len())).into_iter().filter(is_named).collect();
     if bases.is_empty() {
         return Vec::new();
     }
-    let read = read(head, sent, endpoint.path).await.and_then(|body| {
+    let read = read(head, request_body, endpoint.path).await.and_then(|body| {
         let found = reach::survey(&body);
         let call =
-            Call::new(&body, found.models, sent.read.len(), endpoint, counts).map_err(Refusal::malformed)?;
+            InferenceCall::new(&body, found.models, request_body.buffered.len(), endpoint, has_token_limit)
+                .map_err(Refusal::malformed)?;
         Ok((Arc::new(call), Arc::new(Value::from(body)), found.outward))
     });
-    let claim = |(base, may_allow): (Location, bool)| {
+    let reading = |(base, may_allow): (Location, bool)| {
         let mut api = Operation::new(Service::Model, base);
         let (call, body, outward) = match &read {
             Ok(read) => read,
             Err(refusal) => {
                 // What cannot be read can be neither counted nor routed, so no wider rule may let it through.
-                let refuse = if counts || !inspector.routes.is_empty() {
+                let refuse = if has_token_limit || !inspector.routes.is_empty() {
                     Sending::Barred
                 } else {
                     Sending::Unreadable
@@ -123,8 +124,8 @@ async fn claims(
         };
         api.body = Some(Arc::clone(body));
         api.values
-            .extend(call.most_output.map(|most| ("max_output".to_owned(), most.min(i64::MAX as u64).into())));
-        let parts =
+            .extend(call.max_output.map(|most| ("max_output".to_owned(), most.min(i64::MAX as u64).into())));
+        let operations =
             call.models.iter().map(|model| Operation { name: Some(model.clone()), ..api.clone() }).collect();
         let sending = match outward {
             Some(what) => {
@@ -136,28 +137,32 @@ async fn claims(
             None => Sending::Unchanged,
         };
         let handler = Arc::new(InferenceHandler::new(call, budget));
-        ParsedRequest { handler: Some(handler), ..ParsedRequest::new(parts, sending, api_error()) }
+        ParsedRequest { handler: Some(handler), ..ParsedRequest::new(operations, sending, api_error()) }
     };
-    bases.into_iter().map(claim).collect()
+    bases.into_iter().map(reading).collect()
 }
 
-async fn read(head: &Head, sent: &mut Sent, tail: &[&str]) -> Result<Map<String, Value>, Refusal> {
+async fn read(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    tail: &[&str],
+) -> Result<Map<String, Value>, Refusal> {
     if head.websocket {
         return Err(Refusal::forbidden(
             "it is a WebSocket, whose messages are not inspected; have the client use HTTP",
         ));
-    } else if !head.location.plain_names().1 || !head.location.names().ends_with(tail) {
+    } else if !head.location.lenient_names().1 || !head.location.names().ends_with(tail) {
         return Err(Refusal::forbidden(format!("its path does not end in exactly /{}", tail.join("/"))));
     } else if let Some((key, _)) =
-        head.parameters().find(|(key, value)| !QUERY.contains(&&**key) || value.contains(';'))
+        head.parameters().find(|(key, value)| !ALLOWED_QUERY_KEYS.contains(&&**key) || value.contains(';'))
     {
         return Err(Refusal::forbidden(format!(
             "it has {} in its query, which a server could read for its body",
-            json::shown(&key)
+            json::quote_excerpt(&key)
         )));
     }
-    sent.most = MAX_LARGE_BYTES;
-    match json::parse(sent.json(head).await?).map_err(Refusal::malformed)? {
+    request_body.max_bytes = MAX_LARGE_BYTES;
+    match json::parse(request_body.json(head).await?).map_err(Refusal::malformed)? {
         Value::Object(body) => Ok(body),
         _ => Err(Refusal::malformed("its body is not one JSON object")),
     }

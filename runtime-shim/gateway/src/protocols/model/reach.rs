@@ -8,22 +8,22 @@ use serde_json::{Map, Value};
 use crate::json;
 
 /// Keys are without case or `_`. These have the provider search, connect or work on later.
-const OUTWARD: &str =
+const OUTWARD_KEYS: &str =
     "background datasources enablesearch mcpservers plugins searchparameters websearchoptions";
 /// At the top, these hold text for the model, in which a URL is only text.
-const CONVERSATION: &str = "functions input instructions messages prediction prompt responseformat stop stopsequences \
+const CONVERSATION_KEYS: &str = "functions input instructions messages prediction prompt responseformat stop stopsequences \
                             suffix system text tools user";
 /// At any depth, these hold the client's own schemas and data, which no provider acts on.
-const OPAQUE: &str = "annotations arguments citations clientmetadata guidedjson inputexamples inputschema jsonschema metadata \
+const OPAQUE_KEYS: &str = "annotations arguments citations clientmetadata guidedjson inputexamples inputschema jsonschema metadata \
                       outputschema parameters schema structuredoutputs";
 /// In the conversation, these take a URL in place of a file's contents.
-const MEDIA: &str = "audio data document file filedata fileid image images video";
+const MEDIA_KEYS: &str = "audio data document file filedata fileid image images video";
 /// The types of tool that the client runs, without a version's date.
 const CLIENT_TOOLS: &str = "advisor apply_patch bash browser_toolset computer computer_toolset computer_use_preview custom function local_shell \
                             memory namespace text_editor tool_search tool_search_tool_bm25 tool_search_tool_regex wait";
 
 #[derive(Default)]
-pub struct Found {
+pub struct Reach {
     pub models: Vec<String>,
     /// The first thing that reaches out, as the end of a sentence.
     pub outward: Option<String>,
@@ -33,30 +33,30 @@ fn is_in(list: &str, key: &str) -> bool {
     list.split_whitespace().any(|known| known == key)
 }
 
-pub fn survey(body: &Map<String, Value>) -> Found {
-    let mut found = Found::default();
+pub fn survey(body: &Map<String, Value>) -> Reach {
+    let mut found = Reach::default();
     for (written, value) in body {
-        let key = json::bare(written);
+        let key = json::normalized_key(written);
         let is_off =
             matches!(value, Value::Null | Value::Bool(false)) || value.as_array().is_some_and(Vec::is_empty);
         // A stored prompt brings its own tools, and `"fallbacks": "default"` its own models.
         let is_unseen = key == "prompt" && value.is_object() || key == "fallbacks" && !value.is_array();
-        if !is_off && (is_in(OUTWARD, &key) || is_unseen) {
-            found.note(format!("{} has the provider do more", json::shown(written)));
+        if !is_off && (is_in(OUTWARD_KEYS, &key) || is_unseen) {
+            found.note(format!("{} has the provider do more", json::quote_excerpt(written)));
         }
-        found.visit(&key, value, is_in(CONVERSATION, &key));
+        found.visit(&key, value, is_in(CONVERSATION_KEYS, &key));
     }
     found
 }
 
-impl Found {
+impl Reach {
     fn note(&mut self, what: String) {
         self.outward.get_or_insert(what);
     }
 
     fn visit(&mut self, key: &str, value: &Value, in_conversation: bool) {
         match value {
-            _ if is_in(OPAQUE, key) => {}
+            _ if is_in(OPAQUE_KEYS, key) => {}
             Value::Array(items) => items.iter().for_each(|item| self.visit(key, item, in_conversation)),
             Value::String(model) if matches!(key, "model" | "models" | "fallbacks") => {
                 self.models.push(model.clone())
@@ -64,7 +64,7 @@ impl Found {
             Value::String(text) if is_link(key, text, in_conversation) => {
                 self.note(format!(
                     "the provider could call the URL in its {}; send a file's contents instead",
-                    json::shown(key)
+                    json::quote_excerpt(key)
                 ));
             }
             Value::Object(members) => self.object(key, members, in_conversation),
@@ -73,17 +73,17 @@ impl Found {
     }
 
     fn object(&mut self, key: &str, members: &Map<String, Value>, in_conversation: bool) {
-        let Ok(kind) = json::typed(members, "type", Value::as_str) else {
+        let Ok(kind) = json::typed_member(members, "type", Value::as_str) else {
             return self.note("one of its parts has no one `type`".to_owned());
         };
-        if matches!(key, "tools" | "definition") && !is_clients(kind, members) {
+        if matches!(key, "tools" | "definition") && !is_client_tool(kind, members) {
             self.note(format!(
                 "the provider would run its tool {}",
-                json::shown(kind.unwrap_or("with no type"))
+                json::quote_excerpt(kind.unwrap_or("with no type"))
             ));
         }
         for (written, inner) in members {
-            let key = json::bare(written);
+            let key = json::normalized_key(written);
             // What the model and the client's tools once gave each other, and a document in plain text.
             let is_text = matches!(
                 (kind.unwrap_or_default(), &*key),
@@ -105,12 +105,12 @@ fn is_link(key: &str, text: &str, in_conversation: bool) -> bool {
     match key {
         _ if text.starts_with("data:") || text.is_empty() => false,
         _ if ["url", "urls", "uri", "uris"].iter().any(|end| key.ends_with(end)) => true,
-        _ if in_conversation => is_in(MEDIA, key) && has_scheme(),
+        _ if in_conversation => is_in(MEDIA_KEYS, key) && has_scheme(),
         _ => text.contains("://") || matches!(key, "apibase" | "endpoint"),
     }
 }
 
-fn is_clients(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
+fn is_client_tool(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
     let dated = |kind: &str| {
         kind.rsplit_once('_')
             .filter(|(_, date)| date.len() == 8 && date.parse::<u32>().is_ok())
@@ -119,12 +119,12 @@ fn is_clients(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
     match kind {
         None => {
             let (is_described, nested) = (
-                |key: &String| is_in("function inputschema parameters", &json::bare(key)),
+                |key: &String| is_in("function inputschema parameters", &json::normalized_key(key)),
                 tool.iter().filter(|(_, value)| value.is_object()),
             );
             let nested: Vec<_> = nested
                 .map(|(key, _)| key)
-                .filter(|key| !is_in("cachecontrol outputschema", &json::bare(key)))
+                .filter(|key| !is_in("cachecontrol outputschema", &json::normalized_key(key)))
                 .collect();
             !nested.is_empty() && nested.into_iter().all(is_described)
         }
@@ -139,7 +139,7 @@ fn is_clients(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
 mod tests {
     use super::*;
 
-    fn survey_of(members: &str) -> Found {
+    fn survey_of(members: &str) -> Reach {
         survey(&serde_json::from_str(&format!("{{{members}}}")).unwrap())
     }
 

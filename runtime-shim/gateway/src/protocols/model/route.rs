@@ -7,12 +7,12 @@ use aee_plan::{Name, Route};
 use http::HeaderMap;
 
 use super::apis;
-use super::call::Call;
+use super::call::InferenceCall;
 use super::errors::api_error;
 use crate::inspect::Connection;
-use crate::inspect::authorizer::{Facts, Ruling};
+use crate::inspect::authorizer::{RequestFacts, Ruling};
 use crate::inspect::denial::Denial;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
 use crate::inspect::route::RoutedRequest;
 use crate::location::Location;
@@ -24,8 +24,8 @@ const KEPT_HEADERS: [&str; 3] = ["accept", "content-type", "user-agent"];
 /// `None` if no route names the model. `asked` has been allowed.
 pub fn find<'a>(
     connection: &'a Connection,
-    head: &Head,
-    call: &Call,
+    head: &RequestHead,
+    call: &InferenceCall,
     asked: &Operation,
 ) -> Result<Option<RoutedRequest<'a>>, Denial<'a>> {
     let names = |list: &[Name], model: &str, least| {
@@ -42,7 +42,7 @@ pub fn find<'a>(
     let Some(route) = routes.next() else { return Ok(None) };
     let refuse = |why: &str| Denial {
         rule: Some(&route.origin),
-        ..Denial::of(
+        ..Denial::from_refusal(
             asked,
             Refusal::forbidden(format!("{} routes it, and {why}", route.origin)),
             &api_error(),
@@ -55,9 +55,9 @@ pub fn find<'a>(
     } else if call.models.len() > 1 {
         return Err(refuse("it names a second model; leave that out"));
     }
-    let base = Location::of_rule(&route.to).ok_or_else(|| refuse("the route is damaged"))?;
+    let base = Location::from_rule(&route.to).ok_or_else(|| refuse("the route is damaged"))?;
     let lacks_version =
-        base.path.last().is_none_or(|last| last != "v1" && apis::of(call.endpoint.api).adds_version());
+        base.path.last().is_none_or(|last| last != "v1" && apis::for_kind(call.endpoint.api).adds_version());
     let base = if lacks_version { base.join(&["v1"]) } else { base };
     let kept = head.headers.iter().filter(|(name, _)| {
         KEPT_HEADERS.contains(&name.as_str())
@@ -70,30 +70,40 @@ pub fn find<'a>(
         .then(|| "beta=true".to_owned());
     let key_header =
         apis::all().find_map(|api| api.key_header().filter(|name| head.headers.contains_key(name)));
-    let head = Head { location: base.join(call.endpoint.path), headers, query, ..head.clone() };
+    let head = RequestHead { location: base.join(call.endpoint.path), headers, query, ..head.clone() };
 
-    let (judge, caller) = (&connection.inspector.judge, connection.target.caller.as_ref());
-    let part =
+    let (authorizer, caller) = (&connection.inspector.authorizer, connection.target.caller.as_ref());
+    let operation =
         Operation { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
     let mut secret = route.with.as_deref();
-    for (target, may_allow) in readings(base) {
-        let part = &Operation { target, ..part.clone() };
-        match judge.decide(&Facts { head: Some(&head), body: part.body.as_deref(), part }, caller, false) {
+    for (target, may_allow) in base_variants(base) {
+        let operation = &Operation { target, ..operation.clone() };
+        match authorizer.decide(
+            &RequestFacts { head: Some(&head), body: operation.body.as_deref(), operation },
+            caller,
+            false,
+        ) {
             Ruling::Allowed(rules) | Ruling::Default(rules) => {
                 let bound: BTreeSet<_> =
                     rules.iter().filter(|_| may_allow).filter_map(|rule| rule.with.as_deref()).collect();
                 secret = secret.or(bound.first().copied().filter(|_| bound.len() == 1));
             }
-            ruling => return Err(Denial::by(caller, part, ruling, &api_error())),
+            ruling => return Err(Denial::from_ruling(caller, operation, ruling, &api_error())),
         }
     }
-    Ok(Some(RoutedRequest { operation: part.bare(), head, origin: &route.origin, secret, key_header }))
+    Ok(Some(RoutedRequest {
+        operation: operation.without_attributes(),
+        head,
+        origin: &route.origin,
+        secret,
+        key_header,
+    }))
 }
 
 /// An API's start with `v1` and without, and whether an allow counts there. Some servers serve both paths.
-pub fn readings(base: Location) -> [(Location, bool); 2] {
+pub fn base_variants(base: Location) -> [(Location, bool); 2] {
     let is_versioned = |at: &Location| at.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
-    let other = if is_versioned(&base) { base.above(1) } else { base.join(&["v1"]) };
+    let other = if is_versioned(&base) { base.ancestor(1) } else { base.join(&["v1"]) };
     let counts = !is_versioned(&other);
     [(base, true), (other, counts)]
 }

@@ -15,13 +15,13 @@ pub struct Usage {
     /// Nothing more will be added.
     pub is_final: bool,
     /// The stream has had an error in place of the rest of its answer.
-    pub failure: Option<Failure>,
+    pub failure: Option<StreamFailure>,
     /// Of the text in the stream's deltas.
     pub written_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
-pub enum Failure {
+pub enum StreamFailure {
     /// The provider turned the request away, as it does with status 429 or 529.
     Busy,
     Other,
@@ -42,17 +42,17 @@ const OUTPUT_KEYS: [&str; 9] = [
 
 /// A reply or an event, without the rest, which may be large.
 #[derive(Deserialize)]
-struct Holder {
+struct UsageEnvelope {
     #[serde(rename = "type")]
     kind: Option<String>,
     usage: Option<Value>,
     choices: Option<Vec<serde::de::IgnoredAny>>,
-    message: Option<Inner>,
-    response: Option<Inner>,
+    message: Option<NestedUsage>,
+    response: Option<NestedUsage>,
 }
 
 #[derive(Deserialize)]
-struct Inner {
+struct NestedUsage {
     usage: Option<Value>,
 }
 
@@ -80,9 +80,9 @@ impl Usage {
         if data.trim_ascii() == b"[DONE]" {
             self.is_final |= self.output + self.total > 0;
         }
-        let holder = memchr::memmem::find(data, b"\"usage\"")
-            .and_then(|_| serde_json::from_slice::<Holder>(data).ok());
-        let Some(Holder { kind, usage, choices, message, response }) = holder else { return false };
+        let envelope = memchr::memmem::find(data, b"\"usage\"")
+            .and_then(|_| serde_json::from_slice::<UsageEnvelope>(data).ok());
+        let Some(UsageEnvelope { kind, usage, choices, message, response }) = envelope else { return false };
         let Some(usage) = usage.or_else(|| message.or(response)?.usage) else { return false };
         // A reply that took several passes lists each.
         let passes =
@@ -100,7 +100,7 @@ impl Usage {
     }
 }
 
-fn failure(event: &Value) -> Option<Failure> {
+fn failure(event: &Value) -> Option<StreamFailure> {
     let nested =
         event.get("error").or_else(|| event.pointer("/response/error")).filter(|error| !error.is_null());
     let error = nested
@@ -109,7 +109,7 @@ fn failure(event: &Value) -> Option<Failure> {
         let name = error.get(key).map(Value::to_string).unwrap_or_default();
         ["overloaded", "rate_limit", "slow_down", "429", "503", "529"].iter().any(|word| name.contains(word))
     };
-    Some(if ["type", "code"].iter().any(says_busy) { Failure::Busy } else { Failure::Other })
+    Some(if ["type", "code"].iter().any(says_busy) { StreamFailure::Busy } else { StreamFailure::Other })
 }
 
 /// `value` stands under `key`.

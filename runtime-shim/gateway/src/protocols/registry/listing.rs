@@ -15,10 +15,10 @@ use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::dial::Target;
+use crate::dial::DialTarget;
 use crate::inspect::Connection;
 use crate::inspect::body::full;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::protocol::{BoxFuture, RebuiltHook};
 use crate::inspect::upstream::Upstream;
 use crate::location::Location;
@@ -32,7 +32,7 @@ const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 const MAX_REMEMBERED: usize = 1 << 19;
 
 /// Bounds the pages that are fetched and parsed at once.
-static LOOKUPS: Semaphore = Semaphore::const_new(16);
+static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
 
 /// One registry's index, and the links that it has listed so far.
 pub struct Listing {
@@ -46,7 +46,7 @@ pub struct Listing {
 }
 
 /// The demand that the index lists a request's URL for this package.
-pub struct Proof {
+pub struct ListingCheck {
     pub listing: Arc<Listing>,
     pub name: String,
     pub version: String,
@@ -54,23 +54,23 @@ pub struct Proof {
     pub is_vouched: bool,
 }
 
-impl RebuiltHook for Proof {
+impl RebuiltHook for ListingCheck {
     fn confirm<'a>(
         &'a self,
         connection: &'a Connection,
-        head: &'a Head,
+        head: &'a RequestHead,
         signature: Option<&'a HeaderMap>,
     ) -> BoxFuture<'a, Result<Option<String>, Refusal>> {
         Box::pin(async move { self.listed_path(connection, head, signature).await.map(Some) })
     }
 }
 
-impl Proof {
+impl ListingCheck {
     /// Returns the path to send. A query must be the one that the index gives it.
     async fn listed_path(
         &self,
         connection: &Connection,
-        head: &Head,
+        head: &RequestHead,
         signature: Option<&HeaderMap>,
     ) -> Result<String, Refusal> {
         let Listing { listed, keys, .. } = &*self.listing;
@@ -86,13 +86,13 @@ impl Proof {
         if let Some(path) = find() {
             return Ok(path);
         }
-        let _permit = LOOKUPS.acquire().await;
+        let _permit = LOOKUP_PERMITS.acquire().await;
         let links = self.links(connection, signature, &head.location).await;
         let links = links.map_err(|why| {
             Refusal::forbidden(format!("the registry's index could not confirm the file: {why}"))
         })?;
         let links: Vec<_> =
-            links.iter().filter_map(|link| Some(key(&Location::of_link(link)?, link.query()))).collect();
+            links.iter().filter_map(|link| Some(key(&Location::from_link(link)?, link.query()))).collect();
         {
             let mut listed = lock(listed);
             if listed.len() > MAX_REMEMBERED {
@@ -118,7 +118,7 @@ impl Proof {
         let usual =
             registry.usual_link(&settings, &self.name, &self.version).and_then(|link| link.parse().ok());
         let is_asked =
-            |link: &url::Url| Location::of_link(link).is_some_and(|usual| usual.path == asked.path);
+            |link: &url::Url| Location::from_link(link).is_some_and(|usual| usual.path == asked.path);
         if let Some(usual) = usual.filter(|link| self.is_vouched && is_asked(link)) {
             return Ok(vec![usual]);
         }
@@ -187,10 +187,10 @@ impl Listing {
         signature: Option<&HeaderMap>,
         page: &IndexPage,
     ) -> Result<(bool, Box<dyn Read + Send>), BadReply> {
-        let Connection { shared, inspector, .. } = connection;
+        let Connection { rules, inspector, .. } = connection;
         let location = self.base.at(&page.path);
-        shared.spend(location.encoded_path().len(), None).map_err(BadReply::new)?;
-        let open = || Upstream::new(shared, inspector, &Arc::new(Target::inspected(&self.base.site)));
+        rules.charge_upload(location.encoded_path().len(), None).map_err(BadReply::new)?;
+        let open = || Upstream::new(rules, inspector, &Arc::new(DialTarget::inspected(&self.base.site)));
         let mut request = Request::get(location.to_string())
             .header(header::USER_AGENT, aee_registries::registry(self.kind).user_agent())
             .header(header::ACCEPT, page.accept)

@@ -11,14 +11,14 @@ use std::sync::Arc;
 use aee_plan::{Effect, MatchKey, Pattern, Plan, RegistryKind, Service, Url, WebRule};
 use aee_registries::{Lock, RegistryRequest, VersionMatch, Wanted, WantedKind};
 
-use self::listing::{Listing, Proof};
+use self::listing::{Listing, ListingCheck};
 use super::json_error::json_error;
 use crate::inspect::Connection;
-use crate::inspect::body::Sent;
+use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
-use crate::inspect::head::Head;
+use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{BoxFuture, Carry, ParsedRequest, Protocol, Rebuilt, Sending};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Rebuilt, SecretUse, Sending};
 use crate::inspect::tickets::is_under;
 use crate::location::Location;
 use crate::refusal::Refusal;
@@ -55,8 +55,8 @@ impl Protocol for Registries {
     fn parse<'a>(
         &'a self,
         _: &'a Arc<Connection>,
-        head: &'a Head,
-        _: &'a mut Sent,
+        head: &'a RequestHead,
+        _: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
         let registries = self.all.iter().filter(|_| matches!(head.verb(), "GET" | "HEAD"));
         Box::pin(std::future::ready(registries.filter_map(|registry| self.read(registry, head)).collect()))
@@ -74,7 +74,7 @@ impl Protocol for Registries {
         (old != new).then(|| Arc::new(Self::new(&plan.network.inspect, Arc::clone(&self.lockfiles))) as _)
     }
 
-    fn is_chatter(&self, head: &Head) -> bool {
+    fn is_chatter(&self, head: &RequestHead) -> bool {
         let client = head.header("user-agent").split('/').next().unwrap_or_default();
         let path = head.location.names();
         aee_registries::all().any(|(_, registry)| registry.is_chatter(client, &path))
@@ -87,7 +87,7 @@ impl Registries {
         let mut all = Vec::new();
         let mut positions = HashMap::new();
         for (rule, url) in rules.iter().flat_map(|rule| rule.urls.iter().map(move |url| (rule, url))) {
-            let Some((kind, base)) = rule.service.registry().zip(Location::of_rule(url)) else { continue };
+            let Some((kind, base)) = rule.service.registry().zip(Location::from_rule(url)) else { continue };
             let position = *positions.entry((kind, url)).or_insert_with(|| {
                 all.push(NamedRegistry {
                     listing: Arc::new(Listing::new(kind, base)),
@@ -110,7 +110,7 @@ impl Registries {
         let mut downloads = HashMap::new();
         for Lockfile { lock, .. } in lockfiles.iter() {
             for (url, name, version) in &lock.downloads {
-                if let Some(location) = url.parse().ok().as_ref().and_then(Location::of_link) {
+                if let Some(location) = url.parse().ok().as_ref().and_then(Location::from_link) {
                     downloads.insert((lock.kind, location.to_string()), (name.clone(), version.clone()));
                 }
             }
@@ -119,7 +119,7 @@ impl Registries {
     }
 
     /// Returns `None` if the request is not for this registry.
-    fn read(&self, registry: &NamedRegistry, head: &Head) -> Option<ParsedRequest> {
+    fn read(&self, registry: &NamedRegistry, head: &RequestHead) -> Option<ParsedRequest> {
         let Listing { kind, base, .. } = &*registry.listing;
         let wanted = self.pinned_by_url(*kind, &head.location, registry.recognise(head)?);
         let pins = |file: &&Lockfile| {
@@ -157,9 +157,9 @@ impl Registries {
 }
 
 impl NamedRegistry {
-    fn recognise(&self, head: &Head) -> Option<Wanted> {
+    fn recognise(&self, head: &RequestHead) -> Option<Wanted> {
         let Listing { kind, base, .. } = &*self.listing;
-        let is_on_registry_host = head.location.site.is(&base.site);
+        let is_on_registry_host = head.location.site.is_same_origin(&base.site);
         if !is_on_registry_host && !self.files.iter().any(|files| is_under(&head.location, files)) {
             return None;
         }
@@ -180,7 +180,7 @@ impl NamedRegistry {
     }
 
     /// Says how the request is sent. `is_locked` says that a lockfile pins what it asks for.
-    fn sending(&self, head: &Head, wanted: &Wanted, is_locked: bool) -> Option<Sending> {
+    fn sending(&self, head: &RequestHead, wanted: &Wanted, is_locked: bool) -> Option<Sending> {
         let Listing { kind, base, .. } = &*self.listing;
         let registry = aee_registries::registry(*kind);
         // A loose pin admits many spellings of a version, such as any text after a `+`, and a page's path has that spelling.
@@ -192,11 +192,15 @@ impl NamedRegistry {
                 .as_deref()
                 .is_none_or(|version| (self.is_open || is_locked) && is_plain(version));
         let request = |path: &[String], accept| Rebuilt {
-            secret: if head.location.site.is(&base.site) { Carry::Always } else { Carry::IfPresented },
+            secret: if head.location.site.is_same_origin(&base.site) {
+                SecretUse::Always
+            } else {
+                SecretUse::IfPresented
+            },
             ..Rebuilt::new(head, base.at(path).encoded_path(), registry.user_agent(), accept)
         };
-        let proof = |is_vouched| {
-            Some(Proof {
+        let listing_check = |is_vouched| {
+            Some(ListingCheck {
                 listing: Arc::clone(&self.listing),
                 name: wanted.name.clone()?,
                 version: wanted.version.clone()?,
@@ -209,9 +213,13 @@ impl NamedRegistry {
             }
             WantedKind::Page(_) if head.has_query() => Sending::Refused(Refusal::unsent_query()),
             WantedKind::Page(page) if is_vouched => request(&page.path, page.accept).into(),
-            WantedKind::Page(page) => request(&page.path, page.accept).with_hook(proof(false)?).into(),
+            WantedKind::Page(page) => {
+                request(&page.path, page.accept).with_hook(listing_check(false)?).into()
+            }
             WantedKind::File(Some(path)) if is_vouched && !head.has_query() => request(path, "*/*").into(),
-            WantedKind::File(_) => request(&head.location.path, "*/*").with_hook(proof(is_vouched)?).into(),
+            WantedKind::File(_) => {
+                request(&head.location.path, "*/*").with_hook(listing_check(is_vouched)?).into()
+            }
             WantedKind::Other => {
                 Sending::Refused(Refusal::forbidden("it is not a download that an install makes"))
             }

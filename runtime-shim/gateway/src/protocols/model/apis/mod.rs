@@ -45,7 +45,7 @@ pub struct TokenCounts {
     pub total: u64,
 }
 
-pub fn of(kind: ModelApiKind) -> &'static dyn ModelApi {
+pub fn for_kind(kind: ModelApiKind) -> &'static dyn ModelApi {
     match kind {
         ModelApiKind::OpenAi => &openai::OpenAi,
         ModelApiKind::Anthropic => &anthropic::Anthropic,
@@ -53,7 +53,7 @@ pub fn of(kind: ModelApiKind) -> &'static dyn ModelApi {
 }
 
 pub fn all() -> impl Iterator<Item = &'static dyn ModelApi> {
-    ModelApiKind::ALL.iter().copied().map(of)
+    ModelApiKind::ALL.iter().copied().map(for_kind)
 }
 
 /// Returns the highest counts that any style finds in `usage`.
