@@ -1,4 +1,6 @@
-//! Requests that an `ask` rule holds until someone outside answers.
+//! Holds the requests that an `ask` rule matches until someone outside the sandbox answers.
+//!
+//! A request that gets no answer in time, or that cannot be recorded, is denied.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
@@ -13,18 +15,20 @@ use crate::{Event, lock};
 
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_WAITING: usize = 32;
-/// One question shows every part that it would let through.
+/// A question shows every operation that it would let through, so their number is bounded.
 const MAX_OPERATIONS: usize = 20;
 const MAX_DETAIL_CHARS: usize = 2000;
 
+/// What the user is asked about a request that an `ask` rule holds.
 #[derive(Clone)]
 pub struct Question {
-    /// As a policy spells it.
+    /// The request, as a policy spells it.
     pub request: String,
-    /// The query, size and arguments, which no log holds.
+    /// The request's query, size and arguments, which no log holds.
     pub detail: String,
+    /// The `ask` rule that holds the request.
     pub rule: Origin,
-    /// It is one of the several requests of a download, so the answer serves for those that follow.
+    /// A download takes several requests, so an approval also serves for those that follow it.
     is_download: bool,
 }
 
@@ -33,7 +37,7 @@ impl Question {
         Self { request, detail: String::new(), rule: rule.clone(), is_download: false }
     }
 
-    /// `None` if nothing is held.
+    /// Returns the question about the operations in `held`, or `None` if there are none.
     pub(crate) fn about(
         held: &[(Operation, &Origin)],
         head: Option<&RequestHead>,
@@ -64,6 +68,7 @@ impl Question {
     }
 }
 
+/// The requests that wait for approval. The gateway adds them, and the supervisor answers them.
 #[derive(Default)]
 pub struct Approvals(Mutex<ApprovalQueue>);
 
@@ -71,11 +76,12 @@ pub struct Approvals(Mutex<ApprovalQueue>);
 struct ApprovalQueue {
     last_id: u64,
     waiting: BTreeMap<u64, (Question, Instant, oneshot::Sender<bool>)>,
+    /// When each download was approved, by its request.
     downloads: HashMap<String, Instant>,
     closed: bool,
 }
 
-/// Takes its question off the list, however the wait ends.
+/// A question's entry in the queue. Dropping it withdraws the question, however the wait ends.
 struct QueueEntry<'a> {
     approvals: &'a Approvals,
     id: u64,
@@ -95,7 +101,7 @@ impl Drop for QueueEntry<'_> {
 }
 
 impl Approvals {
-    /// Oldest first, each with its ID and the time that it has left.
+    /// Returns the questions that wait, oldest first, each with its ID and the time that it has left.
     pub fn waiting(&self) -> Vec<(u64, Question, Duration)> {
         let queue = lock(&self.0);
         let each = queue.waiting.iter();
@@ -105,7 +111,8 @@ impl Approvals {
         .collect()
     }
 
-    /// `decide` gives the answer. Returns it, or `None` if no such request waits.
+    /// Answers the question with this ID as `decide` says. Returns that answer, or `None` if no such request
+    /// waits.
     pub fn answer(&self, id: u64, decide: impl FnOnce(&Question) -> bool) -> Option<bool> {
         let (question, _, waiter) = lock(&self.0).waiting.remove(&id)?;
         let approved = decide(&question);
@@ -117,14 +124,14 @@ impl Approvals {
         waiter.send(approved).ok().map(|()| approved)
     }
 
-    /// Denies what waits, and all that comes later.
+    /// Denies every request that waits, and every one that comes later.
     pub fn close(&self) {
         let mut queue = lock(&self.0);
         queue.closed = true;
         queue.waiting.clear();
     }
 
-    /// The error says why the request is denied.
+    /// Waits until the question is approved. The error says why the request is denied.
     pub(crate) async fn wait(
         &self,
         question: Question,

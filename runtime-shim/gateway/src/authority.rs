@@ -14,11 +14,12 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use crate::cache::Cache;
 
 const DAY: Duration = Duration::from_secs(86_400);
-/// Browsers refuse a leaf that lasts much longer.
+/// Browsers refuse a leaf certificate that is valid for much longer.
 const LEAF_DAYS: u32 = 365;
-/// As long as `limit time` can be.
+/// The authority lasts as long as the longest `limit time`.
 const AUTHORITY_DAYS: u32 = 3650;
 
+/// Issues the certificates with which the gateway ends TLS for inspected hosts.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     certificate: CertificateDer<'static>,
@@ -35,11 +36,12 @@ impl Authority {
         Ok(Self { issuer: Issuer::new(params, key), certificate, leaves: Cache::default() })
     }
 
+    /// Returns the certificate that the sandbox must trust.
     pub fn certificate(&self) -> &CertificateDer<'static> {
         &self.certificate
     }
 
-    /// To serve as `host`, a name or an address.
+    /// Returns the TLS configuration for serving as `host`, which is a name or an address.
     pub(crate) fn server_config(&self, host: &str) -> io::Result<Arc<ServerConfig>> {
         match self.leaves.get(host) {
             Some(config) => Ok(config),
@@ -52,7 +54,7 @@ impl Authority {
     fn issue(&self, host: &str) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
         let mut params = params("aee gateway", LEAF_DAYS);
         params.subject_alt_names = CertificateParams::new([host.to_owned()])?.subject_alt_names;
-        // Strict verifiers, such as Python's from 3.13, want all of these.
+        // Strict verifiers, such as Python's from 3.13, want all of these extensions.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -69,6 +71,7 @@ impl Authority {
     }
 }
 
+/// Returns the cryptography for both sides of TLS, with X25519 as the preferred key exchange.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but builds in seconds and starts at once"
@@ -79,7 +82,8 @@ pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(provider)
 }
 
-/// Here and for key exchange the libraries would choose P-384, which takes milliseconds where these take microseconds.
+/// Generates a P-256 key. For keys and for key exchange the libraries would choose P-384, which takes
+/// milliseconds where P-256 and X25519 take microseconds.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }

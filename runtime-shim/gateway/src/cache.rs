@@ -1,4 +1,6 @@
-//! What is cheap to work out again, kept within a bound that the sandbox cannot raise.
+//! A cache for values that are cheap to compute again, with a bound that the sandbox cannot raise.
+//!
+//! Nothing is evicted singly: a full cache starts again from empty.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -10,7 +12,7 @@ use crate::lock;
 const MAX_ENTRIES: usize = 1024;
 
 pub struct Cache<K, V> {
-    /// With their weight in all.
+    /// The entries, and the sum of their weights.
     entries: Mutex<(HashMap<K, V>, usize)>,
     capacity: usize,
 }
@@ -39,11 +41,12 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         *lock(&self.entries) = Default::default();
     }
 
+    /// Stores the value, and returns it.
     pub fn insert(&self, key: K, value: V) -> V {
         self.insert_weighted(key, value, 1)
     }
 
-    /// It takes the room of `weight` entries. A full cache starts again from empty.
+    /// Stores a value that counts as `weight` entries, and returns it. A full cache is emptied first.
     pub fn insert_weighted(&self, key: K, value: V, weight: usize) -> V {
         let (entries, total) = &mut *lock(&self.entries);
         if *total >= self.capacity {

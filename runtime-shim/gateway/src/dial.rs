@@ -13,22 +13,24 @@ use crate::location::Site;
 use crate::rules::DENIED_BY_RELOAD;
 use crate::{Event, NetworkRules, Question, lock};
 
-/// What the sandbox asked for.
+/// The host and port that the sandbox asked to connect to.
 pub struct DialTarget {
     pub protocol: Protocol,
+    /// The name that was looked up, or `None` if the sandbox dialled a real address.
     pub name: Option<String>,
     pub dialled: SocketAddr,
+    /// The program that dialled, where a rule asks for that and it could be identified.
     pub caller: Option<Caller>,
-    /// The connection is the gateway's own, for requests that were each allowed and recorded.
+    /// The connection is the gateway's own, and carries requests that were each allowed and recorded.
     pub inspected: bool,
     pub history: Mutex<ConnectionHistory>,
 }
 
-/// What later rules must allow too, for its connections to stay open.
+/// What a target's connections have done so far. Reloaded rules must allow all of it, or they are closed.
 #[derive(Default)]
 pub struct ConnectionHistory {
     pub addresses: HashSet<IpAddr>,
-    /// Asked of TLS, at an address.
+    /// The TLS server name that the client sent. It matters where the client dialled an address.
     pub server_name: Option<String>,
     approved: bool,
 }
@@ -40,6 +42,7 @@ impl DialTarget {
         Self { protocol, name, dialled, caller: None, inspected: false, history: Mutex::default() }
     }
 
+    /// Returns the target of the gateway's own connections to `site`.
     pub fn inspected(site: &Site) -> Self {
         let dialled = SocketAddr::new(site.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), site.port);
         Self {
@@ -52,6 +55,7 @@ impl DialTarget {
         }
     }
 
+    /// Returns the connection in the form that the rules are asked about.
     pub fn dial(&self) -> Dial<'_> {
         let address = self.name.is_none().then(|| (self.dialled.ip(), Scope::of(self.dialled.ip(), false)));
         Dial {
@@ -63,8 +67,10 @@ impl DialTarget {
         }
     }
 
-    /// Records the verdict. A refusal is `PermissionDenied`. The list is empty only where the name
-    /// is allowed, has no address here, and `proxied` says that a proxy will resolve it.
+    /// Decides the connection, records the verdict, and returns the addresses that may be dialled.
+    ///
+    /// A refusal is `PermissionDenied`. The list is empty only where the name is allowed, has no address
+    /// here, and `proxied` says that a proxy will resolve it.
     pub async fn admit(&self, rules: &NetworkRules, proxied: bool) -> io::Result<Vec<SocketAddr>> {
         let (dial, port) = (self.dial(), self.dialled.port());
         let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };
@@ -117,7 +123,7 @@ impl DialTarget {
         let each = resolved.into_iter().map(|address| Dial { address: Some(address), ..dial });
         let (allowed, refused): (Vec<_>, Vec<_>) =
             each.map(|dial| (dial, table.decide(dial))).partition(|(_, verdict)| verdict.is_allowed());
-        // A proxy resolves the name again, and may pick any of these.
+        // A proxy resolves the name again and may pick any of its addresses, so one refusal is enough.
         let &(dial, verdict) = refused
             .first()
             .filter(|_| proxied)
@@ -131,7 +137,8 @@ impl DialTarget {
         Ok(current.filter_map(|(dial, _)| Some((dial.address?.0, port).into())).collect())
     }
 
-    /// Waits if an `ask` rule holds `dial`, and then gives that rule as the one that allows it.
+    /// Waits for approval if an `ask` rule holds `dial`, and then returns that rule as the one that allows
+    /// it.
     async fn wait_for_approval<'a>(
         &self,
         dial: Dial<'_>,
@@ -153,7 +160,7 @@ impl DialTarget {
         Ok(Verdict::Allowed(rule))
     }
 
-    /// Whether other rules allow the connections that were made for it.
+    /// Whether `rules`, which replace the ones that decided it, allow the connections made to this target.
     pub fn is_admitted(&self, rules: &NetworkRules) -> bool {
         let (dial, host_addresses) = (self.dial(), interface_addresses().unwrap_or_default());
         let at = |address| Dial {
@@ -167,7 +174,7 @@ impl DialTarget {
             .all(|dial| self.is_allowed_without_asking(dial, rules))
     }
 
-    /// With no further question.
+    /// Whether the rules allow `dial`, and need no approval for it that has not been given.
     fn is_allowed_without_asking(&self, dial: Dial<'_>, rules: &NetworkRules) -> bool {
         let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };
         let each_request_is_asked = self.inspected && rules.ask_rule_for(self.dial()).is_some();
@@ -176,7 +183,8 @@ impl DialTarget {
     }
 }
 
-/// Only the proxy will learn this name's address. So the connection is refused if a rule on addresses could bear on it.
+/// Checks a name whose address only the proxy will learn. The connection is refused if a rule on addresses
+/// could apply to it.
 fn check_unresolved(dial: Dial<'_>, table: &Table, rules: &NetworkRules) -> io::Result<()> {
     let supervisor = &rules.supervisor;
     let address_rules = [table, &rules.ask_table].into_iter().filter_map(|table| table.needing_address(dial));
@@ -197,7 +205,7 @@ fn check_unresolved(dial: Dial<'_>, table: &Table, rules: &NetworkRules) -> io::
     Ok(())
 }
 
-/// Says why a connection that was allowed could not be made.
+/// Records why a connection that was allowed could not be made. A denial has been recorded already.
 pub fn report_unreachable(error: &io::Error, target: &DialTarget, rules: &NetworkRules) {
     if error.kind() != io::ErrorKind::PermissionDenied || error.raw_os_error().is_some() {
         rules.supervisor.record(&Event::Unreachable(target.dial(), error));

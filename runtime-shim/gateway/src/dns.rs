@@ -1,4 +1,5 @@
-//! The sandbox's resolver. It asks nobody, so a lookup carries no data out.
+//! The sandbox's DNS resolver. It answers with made-up addresses and asks no other server, so a lookup
+//! carries no data out.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub async fn serve(socket: UdpSocket, rules: Arc<NetworkRules>) {
     }
 }
 
+/// Returns the reply to one DNS message, or `None` if the message gets none.
 pub fn answer(query: &[u8], rules: &NetworkRules) -> Option<Vec<u8>> {
     let request = Message::from_vec(query)
         .ok()
@@ -51,8 +53,8 @@ pub fn answer(query: &[u8], rules: &NetworkRules) -> Option<Vec<u8>> {
     reply.to_vec().ok()
 }
 
-/// Only what a policy could name: a dot inside a label would make one name read as another,
-/// and the host's resolver would take a name that ends in a number for an address.
+/// Returns the name in lower case, if a policy could name it. A dot inside a label would make one name read
+/// as another, and the host's resolver would take a name that ends in a number for an address.
 fn host_name(name: &Name) -> Option<String> {
     let plain = |label: &[u8]| label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte));
     let labels =

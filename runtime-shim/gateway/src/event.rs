@@ -1,4 +1,4 @@
-//! What the gateway tells the supervisor.
+//! The events that the gateway reports to the supervisor, which logs them and tells the user.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,72 +7,79 @@ use aee_plan::{Dial, Origin, Quota, Service, Verdict};
 
 use crate::{Question, inspect};
 
+/// Something that the gateway decided or saw.
 pub enum Event<'a> {
+    /// The rules allowed or denied a connection.
     Decided(Dial<'a>, Verdict<'a>),
     /// The client dialled one name and asked TLS for another, or for none that we could read.
     WrongServerName(Dial<'a>, Option<&'a str>),
-    /// Allowed, but the host could not make the connection.
+    /// The connection was allowed, but the host could not make it.
     Unreachable(Dial<'a>, &'a io::Error),
+    /// A connection from the host arrived at a port that `allow listen` opens.
     Inbound {
         port: u16,
         peer: SocketAddr,
         origin: &'a Origin,
     },
-    /// For a reason that no rule could lift.
+    /// A connection was refused, for a reason that no rule could lift.
     Refused(Dial<'a>, &'a str),
+    /// An operation of an inspected request was allowed or denied.
     Request(RequestDecision<'a>),
-    /// One part of a message to or from a server that `aee-shim mcp` runs. With no refusal, it is allowed.
+    /// An operation of a message to or from a server that `aee-shim mcp` runs was decided. It is allowed if
+    /// it has no refusal.
     Message {
         server: &'a str,
         request: &'a str,
         rule: Option<&'a Origin>,
         refusal: Option<&'a str>,
     },
-    /// Something was not sent, for `limit upload` or `limit tokens`.
+    /// Something was not sent, because it would pass `limit upload` or `limit tokens`.
     OverLimit(Quota, &'a Origin),
-    /// It waits for approval under this ID.
+    /// A request waits for approval under this ID.
     Held(u64, &'a Question),
-    /// Whoever sent it has stopped waiting.
+    /// The client has stopped waiting for the request with this ID.
     Withdrawn(u64, &'a Question),
-    /// It needed approval, and did not get it for this reason.
+    /// A connection needed approval, and did not get it for this reason.
     Unapproved(Dial<'a>, &'a Origin, &'a str),
     Seen(Seen<'a>),
     /// The repository at this URL says that its branches are at these commits. The client has not heard yet.
     Branches(&'a str, &'a [String]),
     /// A push of these commits is about to be sent.
     Pushing(&'a [String]),
+    /// A message for the user.
     Notice(String),
 }
 
 /// A request that was allowed while a policy is being learnt.
 #[derive(Clone, Copy)]
 pub struct Seen<'a> {
-    /// Or `WEBSOCKET`.
+    /// The HTTP method, or `WEBSOCKET`.
     pub method: &'a str,
     /// The scheme, host and port.
     pub site: &'a str,
-    /// Decoded.
+    /// The names in the path, decoded.
     pub path: &'a [String],
     pub headers: &'a http::HeaderMap,
-    /// What the protocols make of it. Each is a service, the URL of its target, and a name such as a ref.
+    /// What the protocols make of the request. Each entry is a service, the URL of its target, and a name
+    /// such as a ref.
     pub operations: &'a [(Service, String, Option<String>)],
 }
 
-/// One part of an inspected request, and its verdict.
+/// The decision on one operation of an inspected request.
 #[derive(Clone, Copy)]
 pub struct RequestDecision<'a> {
     pub dial: Dial<'a>,
     pub method: &'a str,
-    /// Without the query.
+    /// The request's URL, without the query.
     pub url: &'a str,
-    /// As a policy spells it.
+    /// The operation, as a policy spells it.
     pub request: &'a str,
     pub rule: Option<&'a Origin>,
-    /// `None` if it is allowed.
+    /// The message of the denial, or `None` if the operation is allowed.
     pub refusal: Option<&'a str>,
     /// The user need not hear of the refusal.
     pub quiet: bool,
-    /// The name of the one that goes with it.
+    /// The name of the secret that is sent with the request.
     pub secret: Option<&'a str>,
 }
 

@@ -1,4 +1,4 @@
-//! The gateway's parsers, with bytes in place of sockets.
+//! Entry points for the fuzzers: the gateway's parsers, with bytes in place of sockets.
 
 use std::io;
 use std::sync::Arc;
@@ -19,16 +19,17 @@ use crate::rules::PolicyInForce;
 use crate::secret::{Needles, Scrubber};
 use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 
-/// In a rehearsal nothing waits for the outside, so this many turns answer all that was sent.
+/// In a rehearsal nothing waits for the outside, so this many turns of the scheduler answer every request.
 const SCHEDULER_TURNS: usize = 24;
 
+/// A gateway that has no sockets.
 pub struct Rig {
     runtime: Runtime,
     context: TaskContext,
 }
 
 impl Rig {
-    /// `supervisor` must hold a rehearsal.
+    /// `supervisor` must say that this is a rehearsal, so that nothing is resolved or dialled.
     pub fn new(plan: &Plan, inspection: Inspection, supervisor: Arc<dyn Supervisor>) -> io::Result<Self> {
         let in_force = PolicyInForce::new(plan, Some(inspection.into_inspector(plan)), supervisor);
         let (closing, busy) = (watch::channel(false).1, mpsc::channel(1).0);
@@ -38,16 +39,17 @@ impl Rig {
         })
     }
 
+    /// Returns the resolver's reply to a DNS message.
     pub fn look_up(&self, query: &[u8]) -> Option<Vec<u8>> {
         dns::answer(query, &self.context.rules)
     }
 
-    /// For a client that sends these two pieces.
+    /// Reads the first bytes of a client that sends them in these two pieces.
     pub fn hello(&self, (first, second): (&[u8], &[u8])) -> io::Result<(Hello, Vec<u8>)> {
         self.runtime.block_on(hello::read(&mut first.chain(second)))
     }
 
-    /// What a client gets that sends `requests` to `https://HOST`.
+    /// Returns the replies to a client that sends `requests` to `https://HOST`.
     pub fn converse(&self, host: &str, requests: &[u8]) -> io::Result<Vec<u8>> {
         let target = Arc::new(DialTarget::inspected(&Site::new(true, host, None)));
         let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
@@ -64,7 +66,7 @@ impl Rig {
         Ok(replies)
     }
 
-    /// The stream of events as it is passed on, once its tokens have been counted.
+    /// Counts the tokens in a stream of server-sent events, and returns the stream as it is passed on.
     pub fn events(&self, stream: &[u8]) -> io::Result<Vec<u8>> {
         let response =
             events::filter_stream(http::Response::new(body::full(stream.to_vec())), UsageCounter::default());
@@ -82,16 +84,18 @@ impl events::EventFilter for UsageCounter {
     }
 }
 
-/// The names that rules are matched against, and the spelling that is sent.
+/// Returns the names of a path that rules are matched against, and the spelling of it that is sent.
 pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
     let location = Location::new(Site::default(), raw).ok()?;
     Some((location.path.clone(), location.encoded_path()))
 }
 
+/// Returns the body that is sent in place of a git fetch's own, or `None` if the fetch is refused.
 pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
     git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
 }
 
+/// Masks one secret in replies.
 pub struct Masking(Arc<Needles>);
 
 impl Masking {
@@ -99,6 +103,7 @@ impl Masking {
         Needles::new([secret.to_owned()].into_iter()).map(Arc::new).map(Self).map_err(io::Error::other)
     }
 
+    /// Masks a body that arrives in these pieces.
     pub fn body(&self, pieces: &[&[u8]]) -> Vec<u8> {
         let (mut scrubber, mut passed) = (Scrubber::new(Arc::clone(&self.0)), Vec::new());
         for piece in pieces {
@@ -108,7 +113,7 @@ impl Masking {
         [passed, scrubber.release(true).0].concat()
     }
 
-    /// An empty piece is the end.
+    /// Masks WebSocket frames that arrive in these pieces. An empty piece is the end of the stream.
     pub fn frames(&self, pieces: &[&[u8]]) -> io::Result<Vec<u8>> {
         let (mut frames, mut passed) = (websocket::FrameMasker::new(Arc::clone(&self.0)), Vec::new());
         for mut piece in pieces.iter().map(|piece| piece.to_vec()) {

@@ -1,4 +1,4 @@
-//! Reads a client's first bytes, as far as the server name if they open TLS.
+//! Reads a client's first bytes and, if they open TLS, the server name (SNI) in its ClientHello.
 
 use std::io;
 
@@ -6,15 +6,17 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 const MAX_HELLO_BYTES: usize = 64 << 10;
 
+/// What a connection's first bytes turned out to be.
 #[derive(Debug, PartialEq)]
 pub enum Hello {
     NotTls,
+    /// The bytes open TLS, but hold no ClientHello that can be parsed.
     Unreadable,
-    /// With its server name in lower case, if it gives one.
+    /// A ClientHello, with its server name in lower case if it gives one.
     Tls(Option<String>),
 }
 
-/// Also returns all that it read.
+/// Reads until the kind of connection is known. Also returns all the bytes that it read.
 pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec<u8>)> {
     let mut bytes = Vec::with_capacity(2048);
     let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
@@ -42,8 +44,10 @@ pub fn server_name(hello: &rustls::server::ClientHello<'_>) -> Option<String> {
     hello.server_name().map(|name| name.trim_end_matches('.').to_ascii_lowercase())
 }
 
-/// A record's type, version and length, then its first byte. Some servers take any version on the first
-/// hello, or skip a warning before it. Protocols that open with a little-endian length must not match.
+/// Whether the bytes start a TLS record: its type, version and length, then the first byte of its body.
+///
+/// Some servers take any version on the first hello, or skip a warning alert before it. Protocols that open
+/// with a little-endian length must not match.
 pub fn opens_tls(bytes: &[u8]) -> bool {
     matches!(bytes, [20..=23, 3, 1..=4, ..] | [22, 0..=15, _, _, _, 1, ..] | [21, 0..=15, _, 0, 2, 1, ..])
 }

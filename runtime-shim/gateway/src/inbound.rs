@@ -1,4 +1,4 @@
-//! `allow listen`: connections from the host's loopback to a server inside.
+//! Implements `allow listen`: relays connections from the host's loopback to a server inside the sandbox.
 
 use std::io;
 use std::net::{IpAddr, TcpListener};
@@ -12,7 +12,7 @@ use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, Lease};
 use crate::{Event, NetworkRules, TaskContext};
 
-/// Each port stays open while the rules name it. Call inside the runtime.
+/// Serves each listener for as long as the rules name its port. It must be called inside the runtime.
 pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
     for listener in listeners {
         let (port, context) = (listener.local_addr()?.port(), context.clone());

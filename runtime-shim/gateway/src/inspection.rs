@@ -1,4 +1,4 @@
-//! Joins the core of inspection to the protocols. No other file knows both.
+//! Joins the core of inspection to the protocols, none of which the core names.
 
 use aee_plan::Plan;
 
@@ -12,7 +12,7 @@ pub struct Inspection {
     pub authority: Authority,
     pub secrets: Secrets,
     pub lockfiles: Vec<Lockfile>,
-    /// What `.` and `~` stand for.
+    /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
 }

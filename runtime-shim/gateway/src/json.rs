@@ -1,11 +1,14 @@
-//! JSON as we decide on it: with no key twice, since parsers disagree on which one counts.
+//! Parses JSON strictly enough to decide on it.
+//!
+//! A key that is given twice is an error, since parsers disagree on which one counts. So is a key that some
+//! server would take for the one that we look up.
 
 use std::cell::Cell;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-/// Each takes a hundred times the bytes that spell it.
+/// A parsed value takes a hundred times the bytes that spell it, so their number is bounded.
 const MAX_VALUES: usize = 250_000;
 
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
@@ -15,7 +18,7 @@ pub fn parse(bytes: &[u8]) -> Result<Value, String> {
     value.map_err(|error| format!("it is not usable JSON: {error}"))
 }
 
-/// With the count of values so far.
+/// Builds a `Value`, and counts the values that it has built so far.
 #[derive(Clone, Copy)]
 struct ValueBuilder<'a>(&'a Cell<usize>);
 
@@ -66,7 +69,8 @@ impl<'de> Visitor<'de> for ValueBuilder<'_> {
     }
 }
 
-/// The value at `key`. An error if a key differs from it only in case, which Go and .NET ignore.
+/// Returns the value at `key`. It is an error if another key differs from it only in case, which Go and .NET
+/// ignore.
 pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, Ambiguous> {
     let alike = |other: &String| {
         if other.is_ascii() { other.eq_ignore_ascii_case(key) } else { fold_case(other) == fold_case(key) }
@@ -74,21 +78,24 @@ pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Va
     if map.keys().any(|other| other != key && alike(other)) { Err(Ambiguous) } else { Ok(map.get(key)) }
 }
 
+/// Servers could disagree on a value, so no decision may rest on it.
 pub struct Ambiguous;
 
-/// Unicode's folding makes the Kelvin sign a `k`, and the long s an `s`.
+/// Folds case as Unicode does, which makes the Kelvin sign a `k`, and the long s an `s`.
 fn fold_case(text: &str) -> String {
     text.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect()
 }
 
-/// A protocol's key with no case and no `_`: Protobuf and Pydantic take `input_requests` for `inputRequests`.
+/// Returns a key in lower case and without `_`: Protobuf and Pydantic take `input_requests` for
+/// `inputRequests`.
 pub fn normalized_key(key: &str) -> String {
     let mut normalized = if key.is_ascii() { key.to_ascii_lowercase() } else { fold_case(key) };
     normalized.retain(|c| c != '_');
     normalized
 }
 
-/// One of a protocol's own members, with null for none. An error if it is also spelt in another way.
+/// Returns a member that a protocol defines, and takes null for none. It is an error if the key is also spelt
+/// in another way.
 pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, String> {
     let wanted = normalized_key(key);
     if map.keys().any(|other| other != key && normalized_key(other) == wanted) {
@@ -97,7 +104,7 @@ pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a V
     Ok(map.get(key).filter(|value| !value.is_null()))
 }
 
-/// As `member`, where `read` also says whether it has the right type.
+/// Returns a member as `member` does, converted by `read`. It is an error if `read` refuses its type.
 pub fn typed_member<'a, T>(
     map: &'a Map<String, Value>,
     key: &str,
@@ -108,7 +115,7 @@ pub fn typed_member<'a, T>(
         .transpose()
 }
 
-/// A string that must be there, and that a rule's pattern is matched against.
+/// Returns a string member that must be there, and that a rule's pattern is matched against.
 pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, String> {
     const MAX_NAME_BYTES: usize = 4096;
     match typed_member(map, key, Value::as_str)? {
@@ -123,13 +130,13 @@ pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a s
     }
 }
 
-/// Text from a message, short enough to stand in a refusal.
+/// Quotes the start of some text from a message, short enough to stand in a refusal.
 pub fn quote_excerpt(text: &str) -> String {
     aee_plan::quote(&text.chars().take(60).collect::<String>())
 }
 
-/// Puts U+FFFD for each half of a character that is escaped alone, as JavaScript leaves on cutting a string.
-/// Parsers disagree on those, so what is passed on must be mended too.
+/// Puts U+FFFD in place of each escaped UTF-16 surrogate that lacks its other half, as JavaScript leaves on
+/// cutting a string. Parsers disagree on those, so the bytes that are passed on must be changed too.
 pub fn replace_lone_surrogates(bytes: &mut [u8]) {
     const ESCAPE_BYTES: usize = 6;
     let unit = |bytes: &[u8], at: usize| {

@@ -4,6 +4,9 @@
 //! It answers every name with a made-up address, so it learns the name and the port
 //! together when a connection arrives, and only an allowed name is ever resolved.
 //! A `connect` is relayed as it is. A host with any other rule is served by `inspect`.
+//!
+//! The core knows a protocol only through the traits of `inspect::protocol`. The modules under `protocols`
+//! are private to it, so the core cannot import one.
 
 mod approvals;
 mod authority;
@@ -51,11 +54,12 @@ pub use crate::proxy::proxy_variables;
 use crate::rules::{NetworkRules, PolicyInForce};
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 
-/// TCP connections and UDP flows at once, of each kind.
+/// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.
 const MAX_CONNECTIONS: usize = 4096;
-/// How long data that the command sent just before it ended has to get out.
+/// Data that the command sent just before it ended has this long to get out.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
-/// Cedar and the GraphQL parser recurse once for each level of nesting. Only what is used takes memory.
+/// Cedar and the GraphQL parser recurse once for each level of nesting, so their threads need a large stack.
+/// Only the part that is used takes memory.
 const STACK_BYTES: usize = 64 << 20;
 
 /// What the gateway needs from the supervisor.
@@ -64,34 +68,38 @@ pub trait Supervisor: Send + Sync {
     fn record(&self, event: &Event<'_>) -> bool;
     /// Whether to decide only, and neither resolve nor dial.
     fn is_rehearsal(&self) -> bool;
-    /// Whether to go on without a rule that cannot be held, as if each were `optional`.
+    /// Whether to go on without a rule that cannot be enforced, as if each were `optional`.
     fn is_best_effort(&self) -> bool;
     /// Whether to inspect whatever looks like HTTP, and report each request as `Seen`.
     fn is_learning(&self) -> bool;
     fn approvals(&self) -> &Approvals;
-    /// Where a connection that arrived at the gateway was going.
+    /// Returns the original destination of a connection that was redirected to the gateway.
     fn tcp_target(
         &self,
         stream: BorrowedFd<'_>,
         gateway: SocketAddr,
         peer: SocketAddr,
     ) -> io::Result<SocketAddr>;
+    /// Returns the original destination of the datagrams that `peer` sends to the gateway.
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr>;
-    /// The program whose socket leads from `peer` to one of `ends`. `None` also where no rule has a `by`.
+    /// Returns the program whose socket leads from `peer` to one of `ends`. It is also `None` where no rule
+    /// has a `by`.
     fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller>;
-    /// An unconnected TCP socket, and where to connect it to reach the sandbox's server at `address`.
+    /// Returns an unconnected TCP socket, and where to connect it to reach the sandbox's server at `address`.
     fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)>;
 }
 
+/// The sockets that the gateway serves.
 #[derive(Default)]
 pub struct Sockets {
     pub dns: Vec<UdpSocket>,
     pub tcp: Vec<TcpListener>,
     pub udp: Vec<UdpSocket>,
-    /// On the host's loopback, each for the same port inside.
+    /// These listen on the host's loopback, each for the same port inside the sandbox.
     pub inbound: Vec<TcpListener>,
 }
 
+/// A running gateway. All of its tasks run on one thread of its own.
 pub struct Gateway {
     thread: JoinHandle<()>,
     closing: watch::Sender<bool>,
@@ -100,10 +108,10 @@ pub struct Gateway {
     inbound_limit: Arc<Semaphore>,
 }
 
-/// What each task holds. The gateway does not finish while a task that is still sending has one.
+/// The state that each task holds. The gateway does not finish while a task that is still sending has one.
 #[derive(Clone)]
 struct TaskContext {
-    /// The rules as they were when the task last looked.
+    /// The rules as they were when the task last refreshed its context.
     rules: Arc<NetworkRules>,
     in_force: Arc<PolicyInForce>,
     closing: watch::Receiver<bool>,
@@ -111,13 +119,14 @@ struct TaskContext {
 }
 
 impl TaskContext {
-    /// Ends once the sandbox is gone.
+    /// Completes once the sandbox is gone.
     async fn closed(&self) {
         let _ = self.closing.clone().wait_for(|closing| *closing).await;
     }
 }
 
 impl Gateway {
+    /// Starts serving `sockets`. `inspection` is needed if the plan has inspected rules.
     pub fn start(
         plan: &Plan,
         inspection: Option<Inspection>,
@@ -161,7 +170,8 @@ impl Gateway {
         Ok(Self { thread, closing, runtime: handle, context, inbound_limit })
     }
 
-    /// Returns once `plan` is in force. Its lockfiles and secrets must be among the first plan's. `inbound` is for its new ports.
+    /// Returns once `plan` is in force. Its lockfiles and secrets must be among the first plan's. `inbound`
+    /// has the listeners for its new ports.
     pub fn reload(&self, plan: Plan, inbound: Vec<TcpListener>) -> io::Result<()> {
         let ((done, is_done), context) = (std::sync::mpsc::channel(), self.context.clone());
         let limit = Arc::clone(&self.inbound_limit);
@@ -175,7 +185,7 @@ impl Gateway {
         is_done.recv().map_err(io::Error::other)?
     }
 
-    /// How much of a limit that the gateway holds is used.
+    /// Returns how much is used of a limit that the gateway enforces.
     pub fn spent(&self, resource: Resource) -> u64 {
         let NetworkRules { upload, inspector, .. } = &*self.context.rules;
         if resource == Resource::Upload {
@@ -185,7 +195,8 @@ impl Gateway {
         protocols.find_map(|protocol| protocol.spent(resource)).unwrap_or(0)
     }
 
-    /// Call when the sandbox is gone. Decides what it left waiting, and sends what it had written.
+    /// Decides the connections that the sandbox left waiting, and sends what it had written. Call this once
+    /// the sandbox is gone.
     pub fn finish(self) {
         drop(self.context);
         self.closing.send_replace(true);
@@ -193,7 +204,7 @@ impl Gateway {
     }
 }
 
-/// For state that is valid between any two statements.
+/// Locks a mutex and ignores poisoning. It is only for state that is valid between any two statements.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

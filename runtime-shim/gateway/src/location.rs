@@ -1,4 +1,4 @@
-//! Where a request goes, once everything that servers disagree on has been refused.
+//! The URL of a request, decoded, and with every spelling refused that servers disagree on.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use aee_plan::{Dial, Host, LOCALHOST, Protocol, Scope};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
+/// The bytes that are percent-encoded in a path that we send.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'.')
@@ -15,17 +16,17 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b':')
     .remove(b',')
     .remove(b'=');
-/// A backslash, and what some servers fold into a dot or a slash.
+/// These are a backslash, and the characters that some servers fold into a dot or a slash.
 const LOOKALIKES: [char; 6] = ['\\', '\u{2024}', '\u{2025}', '\u{ff0e}', '\u{ff0f}', '\u{ff3c}'];
 
 /// A scheme, host and port.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Site {
     pub secure: bool,
-    /// In lower case, with no final dot and no brackets.
+    /// The host is in lower case, with no final dot and no brackets.
     pub host: String,
     pub port: u16,
-    /// For a host that is an address, or `localhost`.
+    /// The host's address, if it is written as an address or as `localhost`.
     pub address: Option<IpAddr>,
 }
 
@@ -46,7 +47,7 @@ impl Site {
         }
     }
 
-    /// Takes the ways to write localhost for one.
+    /// Compares scheme, host and port. All the ways to write localhost count as one host.
     pub fn is_same_origin(&self, other: &Self) -> bool {
         let local = |site: &Self| site.address.is_some_and(|address| LOCALHOST.contains(&address));
         (self.secure, self.port) == (other.secure, other.port)
@@ -66,7 +67,7 @@ fn usual_port(secure: bool) -> u16 {
     if secure { 443 } else { 80 }
 }
 
-/// What would make servers read a decoded name as something else than a name.
+/// Returns what is in a decoded name that would make some server read it as more than a name.
 pub fn ambiguity(name: &str) -> Option<&'static str> {
     if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
         Some("a dot segment")
@@ -77,15 +78,16 @@ pub fn ambiguity(name: &str) -> Option<&'static str> {
     }
 }
 
+/// A URL without its query.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Location {
     pub site: Site,
-    /// Decoded. A final slash leaves an empty name.
+    /// The names in the path, decoded. A final slash leaves an empty name.
     pub path: Vec<String>,
 }
 
 impl Location {
-    /// The error says what is wrong with the path.
+    /// Decodes the path `raw`. The error says what is wrong with it.
     pub fn new(site: Site, raw: &str) -> Result<Self, &'static str> {
         let decode = |name: &str| {
             let escapes_valid = name
@@ -109,13 +111,14 @@ impl Location {
         Ok(location)
     }
 
-    /// Of a link in a reply.
+    /// Returns the location of a link in a reply, if it is an HTTP URL with an acceptable path.
     pub fn from_link(url: &url::Url) -> Option<Self> {
         let secure = ["http", "https"].iter().position(|scheme| *scheme == url.scheme())? == 1;
         Self::new(Site::new(secure, url.host_str()?, url.port()), url.path()).ok()
     }
 
-    /// Of a pattern, as far as its path is plain. `None` if its host is a wildcard.
+    /// Returns the location that a rule's URL names, up to the first wildcard in its path. It is `None` if
+    /// the host is a wildcard.
     pub fn from_rule(url: &aee_plan::Url) -> Option<Self> {
         let host = match &url.endpoint.host {
             Host::Name(name) => name.clone(),
@@ -127,12 +130,13 @@ impl Location {
         Some(Self { site: Site::new(url.secure, &host, Some(url.endpoint.ports.0)), path })
     }
 
-    /// With an encoded slash taken as a slash.
+    /// Returns the names in the path, with an encoded slash taken as a slash.
     pub fn names(&self) -> Vec<&str> {
         self.path.iter().flat_map(|name| name.split('/')).collect()
     }
 
-    /// Its names as the most lenient server reads them, in lower case, and whether they are written so but for case.
+    /// Returns the names as the most lenient server reads them, in lower case, and whether the path has
+    /// exactly those names but for case.
     pub fn lenient_names(&self) -> (Vec<String>, bool) {
         let plain =
             |name: &String| name.split([';', '?', '#']).take(1).collect::<String>().to_ascii_lowercase();
@@ -141,20 +145,22 @@ impl Location {
         (names, is_exact)
     }
 
-    /// With no final slash.
+    /// Returns the location without a final slash.
     pub fn trimmed(&self) -> Self {
         let mut trimmed = self.clone();
         trimmed.path.pop_if(|last| last.is_empty());
         trimmed
     }
 
-    /// With no final slash, and without its last `count` names. An encoded slash is taken as a slash.
+    /// Returns the location without a final slash and its last `count` names. An encoded slash is taken as a
+    /// slash.
     pub fn ancestor(&self, count: usize) -> Self {
         let mut above = self.at(&self.names()).trimmed();
         above.path.truncate(above.path.len().saturating_sub(count));
         above
     }
 
+    /// Returns another path on the same site.
     pub fn at(&self, path: &[impl AsRef<str>]) -> Self {
         Self { site: self.site.clone(), path: path.iter().map(|name| name.as_ref().to_owned()).collect() }
     }
@@ -163,9 +169,9 @@ impl Location {
         self.at(&self.path.iter().map(String::as_str).chain(tail.iter().copied()).collect::<Vec<_>>())
     }
 
-    /// In the one spelling that we send.
+    /// Returns the path in the one spelling that we send.
     pub fn encoded_path(&self) -> String {
-        // npm's own spelling of a scope's slash, which some registries insist on.
+        // The lower-case `%2f` is npm's own spelling of a scope's slash, which some registries insist on.
         self.path
             .iter()
             .map(|name| format!("/{}", utf8_percent_encode(name, ENCODED)).replace("%2F", "%2f"))

@@ -9,25 +9,27 @@ use aee_plan::NAME_BLOCKS;
 
 const V4: u32 = NAME_BLOCKS.0.to_bits();
 const V6: u128 = NAME_BLOCKS.1.to_bits();
-/// Slots for names that have been connected to, and as many for those that were only looked up.
+/// This many slots can be pinned, and about as many remain for names that were only looked up.
 const SLOTS: usize = 32_768;
 
+/// Maps names to made-up addresses and back. When it is full, an unpinned name loses its address.
 #[derive(Default)]
 pub struct NameTable {
     slots: Vec<Slot>,
     by_name: HashMap<String, usize>,
-    /// The slot to reuse next.
+    /// The slot that was reused last. The search for the next one starts behind it.
     clock_hand: usize,
     pinned_count: usize,
 }
 
 struct Slot {
     name: String,
-    /// A connection to it was allowed, so a flood of other names must not take its address.
+    /// A connection to the name was allowed, so a flood of other names must not take its address.
     is_pinned: bool,
 }
 
 impl NameTable {
+    /// Returns the addresses of `name`, and assigns them if it has none.
     pub fn addresses(&mut self, name: &str) -> (Ipv4Addr, Ipv6Addr) {
         let slot = self.by_name.get(name).copied().unwrap_or_else(|| self.assign(name)) as u32 + 1;
         ((V4 + slot).into(), (V6 + u128::from(slot)).into())
@@ -39,7 +41,7 @@ impl NameTable {
             self.slots.push(new);
             self.slots.len() - 1
         } else {
-            // At most half are kept, so this soon finds one.
+            // At most half of the slots are pinned, so this soon finds one that is not.
             loop {
                 self.clock_hand = (self.clock_hand + 1) % self.slots.len();
                 if let Some(slot) = self.slots.get_mut(self.clock_hand).filter(|slot| !slot.is_pinned) {
@@ -60,6 +62,7 @@ impl NameTable {
         self.slots.get(usize::try_from(offset).ok()?).map(|slot| slot.name.clone())
     }
 
+    /// Keeps the name's addresses from being reused, unless too many names are pinned already.
     pub fn pin(&mut self, name: &str) {
         let slot = self.by_name.get(name).and_then(|index| self.slots.get_mut(*index));
         if let Some(slot) = slot.filter(|slot| !slot.is_pinned && self.pinned_count < SLOTS) {

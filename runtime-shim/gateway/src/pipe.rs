@@ -1,6 +1,7 @@
-//! Moves bytes between two sockets inside the kernel.
+//! Moves bytes between two sockets inside the kernel, with `splice` through a pipe.
 //!
-//! Pipes count against a limit that all of the user's programs share, so there are few, each lent for one piece and soon closed.
+//! Pipe buffers count against a limit that all of the user's programs share. So there are few pipes, each is
+//! lent for one chunk, and each is closed soon.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -30,6 +31,7 @@ struct Pipe {
     expires: Instant,
 }
 
+/// Bytes that have been spliced from one socket into a pipe, and wait there for the other socket.
 pub struct SplicedChunk {
     pipe: Pipe,
     pub size: usize,
@@ -37,12 +39,13 @@ pub struct SplicedChunk {
 }
 
 impl SplicedChunk {
-    /// What has arrived. With `None`, a plain read must tell why: an end, urgent data and no data at all look alike here.
+    /// Takes the bytes that have arrived. With `None`, a plain read must tell why there are none: the end of
+    /// the stream, urgent data and no data at all look alike to `splice`.
     pub fn splice_from(from: &TcpStream) -> io::Result<Option<Self>> {
         let lend = |permit| Some((permit, lock(&IDLE_PIPES).pop().or_else(Pipe::open)?));
         let Some((_permit, pipe)) = PIPE_PERMITS.try_acquire().ok().and_then(lend) else { return Ok(None) };
         match splice(from, None, &pipe.input, None, PIPE_BYTES, SpliceFlags::NONBLOCK) {
-            // The last three are from a filter or a kernel that does not offer the call.
+            // The last three errors are from a seccomp filter or a kernel that does not offer the call.
             Ok(0) | Err(Errno::AGAIN | Errno::INVAL | Errno::NOSYS | Errno::PERM) => {
                 pipe.put_back();
                 Ok(None)

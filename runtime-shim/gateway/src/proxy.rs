@@ -1,4 +1,5 @@
-//! The shim's own `HTTPS_PROXY`. Its address and password stay outside the sandbox.
+//! Tunnels connections through the proxy in the shim's own `HTTPS_PROXY`. The proxy's address and password
+//! stay outside the sandbox.
 
 use std::io;
 
@@ -16,18 +17,22 @@ pub struct Proxy {
     broken: bool,
 }
 
+/// A `CONNECT` tunnel that has not been opened yet.
 pub struct Tunnel {
+    /// This is `None` if the proxy's setting or the target is unusable. Opening the tunnel then fails.
     proxy: Option<Intercept>,
     authority: String,
 }
 
+/// Reads a variable under its name in upper or lower case. An empty one counts as unset.
 fn env_setting(name: &str) -> Option<String> {
     [name, &name.to_lowercase()]
         .into_iter()
         .find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
 }
 
-/// The variables to keep from the sandbox: they hold the proxy's password, and would lead tools away from the gateway.
+/// Returns the variables to keep from the sandbox: they hold the proxy's password, and would lead tools away
+/// from the gateway.
 pub fn proxy_variables() -> impl Iterator<Item = String> {
     let names =
         env_setting("HTTPS_PROXY").into_iter().flat_map(|_| ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"]);
@@ -47,7 +52,8 @@ impl Proxy {
         Self { matcher: matcher(address).no(env_setting("NO_PROXY").unwrap_or_default()).build(), broken }
     }
 
-    /// `None` for a direct connection. The host's loopback is never behind a proxy.
+    /// Returns the tunnel to a target, or `None` for a direct connection. The host's loopback is never behind
+    /// a proxy.
     pub fn tunnel(&self, target: &DialTarget) -> Option<Tunnel> {
         let authority = match &target.name {
             Some(name) => format!("{name}:{}", target.dialled.port()),
@@ -81,7 +87,7 @@ impl Tunnel {
             )
             .await?;
 
-        // A byte at a time: whatever follows the reply is the server's.
+        // The reply is read a byte at a time, because whatever follows it is the server's.
         let mut reply = Vec::new();
         while !reply.ends_with(b"\n\r\n") && !reply.ends_with(b"\n\n") && reply.len() < MAX_REPLY_BYTES {
             reply.push(stream.read_u8().await?);

@@ -1,4 +1,4 @@
-//! Why a request or a reply does not pass, where no rule is the reason.
+//! The errors that say why a request or a reply does not pass, where no rule is the reason.
 
 use http::StatusCode;
 
@@ -15,7 +15,7 @@ impl Refusal {
         Self { status: StatusCode::FORBIDDEN, reason: reason.into() }
     }
 
-    /// For a request that is rebuilt. Without its query it would be a different one.
+    /// Refuses a query on a request that is rebuilt. Without its query it would be a different request.
     pub fn unsent_query() -> Self {
         Self::forbidden("it has a query, which is free text that this rule does not send")
     }

@@ -19,9 +19,10 @@ use crate::pipe::SplicedChunk;
 use crate::rules::Lease;
 
 const FIRST_BUFFER_BYTES: usize = 4 << 10;
-/// A stream that has needed one this large goes on through pipes, while there are any.
+/// A stream that has needed a buffer this large goes on through pipes, while any are free.
 const LARGEST_BUFFER_BYTES: usize = 64 << 10;
 
+/// A listener with a bound on the connections that are served at once.
 pub struct Acceptor {
     listener: TcpListener,
     limit: Arc<Semaphore>,
@@ -33,14 +34,14 @@ impl Acceptor {
         Ok(Self { listener: TcpListener::from_std(listener)?, limit })
     }
 
-    /// `None` once the sandbox is gone and no connection is left waiting.
+    /// Accepts a connection. Returns `None` once the sandbox is gone and no connection is left waiting.
     pub async fn next(&self, context: &TaskContext) -> Option<(TcpStream, SocketAddr, OwnedSemaphorePermit)> {
         let permit = Arc::clone(&self.limit).acquire_owned().await.ok()?;
         loop {
             let accepted = tokio::select! {
                 accepted = self.listener.accept() => accepted,
                 () = context.closed() => {
-                    // Asks the kernel itself: the runtime may not have heard of the last arrivals.
+                    // Ask the kernel itself: the runtime may not have heard of the last arrivals.
                     let flags = rustix::net::SocketFlags::CLOEXEC | rustix::net::SocketFlags::NONBLOCK;
                     let (waiting, peer) = rustix::net::acceptfrom_with(&self.listener, flags).ok()?;
                     return Some((TcpStream::from_std(waiting.into()).ok()?, peer?.try_into().ok()?, permit));
@@ -48,7 +49,7 @@ impl Acceptor {
             };
             match accepted {
                 Ok((stream, peer)) => return Some((stream, peer, permit)),
-                // Out of descriptors, most likely.
+                // The gateway is most likely out of descriptors.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
@@ -60,9 +61,11 @@ pub fn reset(stream: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO));
 }
 
-/// `read_opening` reads the sandbox's first bytes and returns them if they may pass; the other
-/// direction does not wait for it. `context` is given up when the sandbox has no more to send.
-/// `may_send` is asked for each piece on its way out.
+/// Copies bytes in both directions, until both have ended or the lease has.
+///
+/// `read_opening` reads the sandbox's first bytes and returns them if they may pass; the other direction does
+/// not wait for it. `context` is given up when the sandbox has no more to send. `may_send` is asked about the
+/// size of each chunk on its way out.
 pub async fn relay(
     mut inside: TcpStream,
     mut outside: TcpStream,
@@ -129,7 +132,7 @@ async fn copy(
     }
 }
 
-/// Into `chunk` if it can, and otherwise into `buffer`.
+/// Receives into `chunk` if a pipe is free, and otherwise into `buffer`. Returns the number of bytes.
 async fn receive_bulk(
     from: &TcpStream,
     chunk: &mut Option<SplicedChunk>,

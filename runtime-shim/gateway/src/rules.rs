@@ -60,16 +60,17 @@ impl NetworkRules {
         }
     }
 
-    /// The rules in force, if they are no longer these.
+    /// Returns the rules in force, if a reload has replaced these.
     pub fn newer(&self) -> Option<Arc<Self>> {
         Some(self.in_force.upgrade()?.current()).filter(|current| !std::ptr::eq(&**current, self))
     }
 
-    /// The `ask connect` that holds it.
+    /// Returns the `ask connect` rule that holds the connection, if one does.
     pub fn ask_rule_for(&self, dial: Dial<'_>) -> Option<&Origin> {
         if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
+    /// Whether some inspected rule names this host and port.
     pub fn inspects(&self, dial: Dial<'_>) -> bool {
         self.inspector.as_ref().is_some_and(|inspector| inspector.rule_kinds_at(dial).next().is_some())
     }
@@ -77,15 +78,18 @@ impl NetworkRules {
 
 pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, and no longer allows it";
 
-/// Set when a connection must end.
+/// This is set when a connection must end. All the leases on one connection share it.
 pub type CloseSignal = Arc<SetOnce<()>>;
 
+/// The permission for a connection or request to go on. A reload ends it unless `is_renewed` accepts the new
+/// rules.
 pub struct Lease {
     close_signal: CloseSignal,
     is_renewed: Box<dyn Fn(&NetworkRules) -> bool + Send + Sync>,
 }
 
 impl Lease {
+    /// Completes once a reload has ended this lease, or another on the same connection.
     pub async fn ended(&self) {
         self.close_signal.wait().await;
     }
@@ -108,6 +112,7 @@ impl PolicyInForce {
         Arc::clone(&lock(&self.current))
     }
 
+    /// Puts `plan` in force, and ends each lease that it does not renew.
     pub fn replace(&self, plan: &Plan) {
         let old = self.current();
         let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(plan));
@@ -127,7 +132,7 @@ impl PolicyInForce {
 }
 
 impl TaskContext {
-    /// With the rules that are in force now.
+    /// Returns a context with the rules that are in force at this moment.
     pub fn refreshed(&self) -> Self {
         Self { rules: self.in_force.current(), ..self.clone() }
     }
@@ -136,7 +141,8 @@ impl TaskContext {
         Arc::ptr_eq(&self.rules, &lock(&self.in_force.current))
     }
 
-    /// For something that this context's rules allowed. `None` if later ones already do not.
+    /// Takes a lease for something that this context's rules allowed. Returns `None` if a reload has already
+    /// taken that away.
     pub fn lease(
         &self,
         close_signal: &CloseSignal,

@@ -1,4 +1,4 @@
-//! Outward TCP connections.
+//! Serves the sandbox's outward TCP connections: each is inspected, relayed as it is, or reset.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, DENIED_BY_RELOAD, PolicyInForce};
 use crate::{Event, NetworkRules, TaskContext, inspect, lock};
 
-/// How long one address has before the next is tried as well.
+/// One address has this long to answer before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_millis(500);
@@ -71,7 +71,8 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
     .await;
 }
 
-/// Goes by the first bytes. A client that waits for the server to speak is not one of HTTP.
+/// Guesses from the client's first bytes whether it speaks HTTP. A client that waits for the server to speak
+/// does not, unless the port is 80 or 443.
 async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
     let mut bytes = [0; 4096];
     let Ok(Ok(length)) = tokio::time::timeout(FIRST_BYTES_TIMEOUT, inside.peek(&mut bytes)).await else {
@@ -114,7 +115,7 @@ pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpSt
     Ok(stream)
 }
 
-/// The first of `addresses` to answer.
+/// Connects to the first of `addresses` that answers.
 async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let (mut waiting, mut attempts, mut failure) =
         (addresses.into_iter(), JoinSet::new(), io::ErrorKind::NotFound.into());
@@ -153,7 +154,10 @@ async fn check_server_name(
     Err(io::ErrorKind::PermissionDenied.into())
 }
 
-/// An address rule opens the address under any name, but for one that a rule denies or holds anything of.
+/// Returns the event that refuses the TLS server name `asked`, or `None` if it may pass.
+///
+/// A client that dialled a name must ask for that name. A rule on an address opens it under any name, except
+/// one that some `deny` or `ask` rule is about.
 fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, rules: &'a NetworkRules) -> Option<Event<'a>> {
     let (wrong, named) =
         (Event::WrongServerName(dial, Some(asked)), Dial { name: Some(asked), address: None, ..dial });

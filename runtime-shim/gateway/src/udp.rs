@@ -1,4 +1,5 @@
-//! Outward UDP. Each pair of a sandbox socket and a target is a flow, decided once.
+//! Relays the sandbox's outward UDP. Each pair of a sandbox socket and a target is a flow, which is decided
+//! once.
 
 use std::collections::HashMap;
 use std::io;
@@ -16,12 +17,12 @@ use crate::rules::CloseSignal;
 use crate::{Event, MAX_CONNECTIONS, TaskContext, lock};
 
 const MAX_DATAGRAM: usize = 65_535;
-/// Datagrams that wait for a flow. More are dropped, as a full socket would drop them.
+/// This many datagrams can wait for one flow. More are dropped, as a full socket would drop them.
 const MAX_QUEUED_DATAGRAMS: usize = 256;
-/// Of those, over all flows.
+/// The datagrams that wait, over all flows, take at most this many bytes.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 const IDLE_TIME: Duration = Duration::from_secs(120);
-/// How long a refused flow swallows datagrams before it is decided, and logged, again.
+/// A refused flow swallows datagrams for this long before it is decided, and logged, again.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
 type Datagram = (Vec<u8>, OwnedSemaphorePermit);
@@ -35,7 +36,7 @@ pub async fn serve(socket: UdpSocket, context: TaskContext) {
     let Ok(gateway_address) = socket.local_addr() else { return };
     let (socket, mut buffer) = (Arc::new(socket), vec![0; MAX_DATAGRAM]);
     let mut flows = HashMap::<_, mpsc::Sender<Datagram>>::new();
-    // Flows that are refused at once have places of their own, so that a flood of them keeps out no other.
+    // Flows that are refused at once have permits of their own, so that a flood of them keeps out no other.
     let [open, refused, queued_bytes] =
         [MAX_CONNECTIONS, MAX_CONNECTIONS, MAX_QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
     loop {

@@ -1,4 +1,4 @@
-//! `limit upload`: one allowance for all that the sandbox sends.
+//! Implements `limit upload`: one allowance for all that the sandbox sends.
 
 use std::sync::Mutex;
 

@@ -22,8 +22,9 @@ use crate::refusal::Refusal;
 
 /// A request that the rules allow, and how it is to be sent.
 pub struct Approval<'a> {
-    /// Each comes with the rule that allows it. There is at least one.
+    /// The operations, each with the rule that allows it. There is at least one.
     pub operations: Vec<(Operation, Option<&'a Origin>)>,
+    /// The name of the secret that goes with the request.
     pub secret: Option<&'a str>,
     /// With `None`, the request is sent as it came.
     pub rebuilt: Option<Box<Rebuilt>>,
@@ -168,7 +169,8 @@ impl<'a, 'request> Admission<'a, 'request> {
         }
     }
 
-    /// Gives the approval its question if an `ask` rule holds any of it, and names that rule as the one that allows it.
+    /// Gives the approval its question if an `ask` rule holds any of the request, and names that rule as the
+    /// one that allows it.
     fn ask(&mut self, approval: &mut Approval<'a>) -> Result<(), Denial<'a>> {
         let rules = &self.connection.rules;
         if let Some(route) = &approval.rewrite.route {
@@ -243,7 +245,8 @@ impl<'a, 'request> Admission<'a, 'request> {
     }
 }
 
-/// A secret lends its power to the whole request, so every operation must be bound to the same one.
+/// Makes the approval of operations that are all allowed. A secret lends its power to the whole request, so
+/// every operation must be bound to the same one.
 fn approve<'a>(
     connection: &'a Connection,
     allowed: AllowedOperations<'a>,

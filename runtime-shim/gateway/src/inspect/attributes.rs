@@ -1,4 +1,6 @@
-//! What a `when` sees of a request. Whatever is repeated or unreadable is left out, and so denies.
+//! Reads the attributes that a `when` condition tests from a request.
+//!
+//! An attribute that is repeated or unreadable is left out, and a condition that needs it then denies.
 
 use std::borrow::Cow;
 
@@ -12,10 +14,11 @@ use super::operation::Operation;
 use crate::json::{self, Ambiguous};
 use crate::refusal::Refusal;
 
+/// Everything about one operation that a rule can test.
 pub struct RequestFacts<'a> {
-    /// `None` for a message on a stream.
+    /// This is `None` for a message on a standard stream, which has no HTTP request.
     pub head: Option<&'a RequestHead>,
-    /// Parsed only where a condition reads it.
+    /// The request's body, which is parsed only where a condition reads it.
     pub body: Option<&'a Value>,
     pub operation: &'a Operation,
 }
@@ -24,7 +27,7 @@ pub fn reads_body(rule: &WebRule) -> bool {
     fields_read(rule, "body").next().is_some()
 }
 
-/// The outermost names that the rule's condition reads in the `query` or the `body`.
+/// Returns the outermost names that the rule's condition reads under `root`, which is `query` or `body`.
 pub fn fields_read<'a>(rule: &'a WebRule, root: &'a str) -> impl Iterator<Item = &'a str> {
     rule.attributes.iter().filter_map(move |attribute| match attribute.path.as_slice() {
         [own, name, ..] if own == root => Some(name.as_str()),
@@ -46,7 +49,7 @@ pub fn is_in_query(head: &RequestHead, name: &str) -> bool {
     pieces.flat_map(|piece| form_urlencoded::parse(piece.as_bytes())).any(|(key, _)| is_alike(&key, name))
 }
 
-/// JSON, or a form as an object of strings.
+/// Parses the body as JSON, or as a form, which becomes an object of strings.
 pub async fn body(head: &RequestHead, request_body: &mut RequestBody) -> Result<Value, Refusal> {
     let (media_type, bytes) = (head.media_type(), request_body.unencoded(head).await?);
     if bytes.is_empty() {
@@ -71,7 +74,8 @@ pub async fn body(head: &RequestHead, request_body: &mut RequestBody) -> Result<
 }
 
 impl RequestFacts<'_> {
-    /// In the type that the attribute is read as. `rules` are all that are being asked about the request.
+    /// Returns an attribute's value, if it has the type that the condition reads it as. `rules` are all that
+    /// are being asked about the request.
     pub fn read(
         &self,
         attribute: &Attribute,
@@ -95,8 +99,8 @@ impl RequestFacts<'_> {
         }
     }
 
-    /// Many servers read the query and the body as one. So a field of the body is in doubt if the query has its name too.
-    /// If only the query has it, that is a rule's own business where a rule tests it there.
+    /// Whether the query puts a field of the body in doubt by having its name too: many servers read the
+    /// query and the body as one. A name that only the query has is not in doubt if some rule tests it there.
     fn query_contests(&self, path: &[String], rules: &[&WebRule]) -> bool {
         let (Some(head), [root, name, ..]) = (self.head, path) else { return false };
         let is_tested =
@@ -153,7 +157,7 @@ impl RequestFacts<'_> {
     }
 }
 
-/// `None` for text that is not a plain path.
+/// Whether the path `text` lies under `pattern`. Returns `None` for text that is not a plain path.
 fn is_under(text: &str, pattern: &Pattern, workspace: &str, home: &str) -> Option<bool> {
     let has_scheme = text.find(':').is_some_and(|colon| text.find('/').is_none_or(|slash| colon < slash));
     if text.is_empty() || text.starts_with('~') || has_scheme || text.contains(['\0', '\\']) {

@@ -1,7 +1,7 @@
-//! Asks the compiled Cedar policy about one part of a request.
+//! Asks the compiled Cedar policy about one operation of a request.
 //!
-//! A rule whose URLs do not match cannot apply, so only the others are parsed and asked.
-//! Cedar skips a policy that fails, even a `forbid`, so here any failure denies.
+//! A rule whose URLs do not match cannot apply, so only the others are parsed and asked. Cedar skips a policy
+//! that fails, even a `forbid`, so here any failure denies.
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -20,33 +20,34 @@ use super::index::RuleIndex;
 use crate::cache::Cache;
 use crate::location::Location;
 
-/// The answer is not kept for a question with a longer string in it.
+/// The answer to a query with a longer string in it is not cached.
 const MAX_CACHED_STRING_BYTES: usize = 256;
 
-/// What is kept for this many rules counts as one more entry of a cache.
+/// A cached value weighs one more entry for each this many rules that it covers.
 const RULES_PER_CACHE_ENTRY: usize = 64;
 
 type EvaluationError = Box<dyn std::error::Error + Send + Sync>;
 
+/// Decides operations by one list of rules.
 pub struct Authorizer {
     rules: Vec<CompiledRule>,
     workspace: String,
     home: String,
     pub index: RuleIndex,
     policy_sets: Cache<Vec<usize>, Arc<PolicySet>>,
-    /// Cedar is a function of its input, so the same question needs asking only once.
+    /// Cedar is a function of its input, so the same query needs evaluating only once.
     answers: Cache<CedarQuery, (bool, Vec<usize>)>,
     base: OnceLock<Option<CedarBase>>,
 }
 
 struct CompiledRule {
     rule: WebRule,
-    /// Of its URLs, then of its exceptions.
+    /// The path patterns of the rule's URLs, and then those of its exceptions.
     patterns: OnceLock<Vec<PathVariants<Segment>>>,
     policy: OnceLock<Option<Policy>>,
 }
 
-/// What every question shares.
+/// The policy and the entities that every query shares.
 struct CedarBase {
     connect: Policy,
     entities: Entities,
@@ -55,6 +56,7 @@ struct CedarBase {
     actions: HashMap<Service, EntityUid>,
 }
 
+/// Everything that Cedar's answer depends on. Rules are given by their positions.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct CedarQuery {
     service: Option<Service>,
@@ -65,16 +67,19 @@ struct CedarQuery {
     connect_allowed: bool,
     surely: BTreeSet<MatchKey>,
     possibly: BTreeSet<MatchKey>,
-    /// What conditions read, by its record and key.
+    /// The values that conditions read, each under its record and key in Cedar's context.
     values: Vec<((&'static str, String), Value)>,
 }
 
+/// The decision on one operation.
 pub enum Ruling<'a> {
-    /// By these rules, the request's own service first. With none, by `connect`.
+    /// These rules allow it: first those with a secret, then those of its own service. If there are none, a
+    /// `connect` rule does.
     Allowed(Vec<&'a WebRule>),
     Denied(&'a WebRule),
-    /// No rule allows it. These are the allows that name its URL.
+    /// No rule allows it. These are the `allow` rules that name its URL.
     Default(Vec<&'a WebRule>),
+    /// The policy could not be evaluated, which denies.
     Failed(String),
 }
 
@@ -96,11 +101,13 @@ impl Authorizer {
         }
     }
 
+    /// Returns an authorizer for other rules, with the same workspace and home.
     pub fn with_rules(&self, rules: Vec<WebRule>) -> Self {
         Self::new(rules, self.workspace.clone(), self.home.clone())
     }
 
-    /// Of a judge of `evaluate` rules: the one that holds the request. A handshake or a list asks for nothing yet.
+    /// Returns the rule that holds the operation, where this authorizer has the `ask` rules. A handshake or a
+    /// list asks for nothing yet, and is never held.
     pub fn ask_rule(
         &self,
         facts: &RequestFacts<'_>,
@@ -123,13 +130,14 @@ impl Authorizer {
         self.rules.iter().map(|compiled| &compiled.rule)
     }
 
-    /// The rules of `service` whose URLs may name `location`.
+    /// Returns the rules of `service` whose URLs may name `location`.
     pub fn rules_naming(&self, service: Service, location: &Location) -> Vec<&WebRule> {
         let mut query = CedarQuery::default();
         self.add_matching_rules(service, location, &mut query);
         self.rules_at_positions(&query.rules).collect()
     }
 
+    /// Decides one operation. `connect_allowed` says that a `connect` rule covers its host.
     pub fn decide(
         &self,
         facts: &RequestFacts<'_>,
@@ -211,6 +219,7 @@ impl Authorizer {
             .map(|compiled| &compiled.rule)
     }
 
+    /// Adds the rules of `service` that may name `location` to the query, with how surely each URL matches.
     fn add_matching_rules(&self, service: Service, location: &Location, query: &mut CedarQuery) {
         if self.rules.is_empty() {
             return;
@@ -265,7 +274,7 @@ impl Authorizer {
         ))
     }
 
-    /// Whether Cedar allows, and the rules that it names as its reasons.
+    /// Returns whether Cedar allows the query, and the rules that it names as its reasons.
     fn evaluate(&self, query: &CedarQuery) -> Result<(bool, Vec<usize>), EvaluationError> {
         let base = self
             .base
@@ -328,7 +337,7 @@ impl CedarQuery {
         }
     }
 
-    /// Built by hand: in Cedar's JSON, some keys are escapes.
+    /// Builds Cedar's context by hand, because some keys are escapes in Cedar's JSON.
     fn context(&self) -> Result<Context, EvaluationError> {
         let set = |keys: &BTreeSet<MatchKey>| {
             Expression::new_set(keys.iter().map(MatchKey::to_string).map(Expression::new_string))

@@ -16,7 +16,7 @@ use super::memory_budget::RequestPermit;
 use crate::refusal::Refusal;
 
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
-/// For what may hold images: a request to a model, and a message from a server.
+/// The limit for what may hold images: a request to a model, and a message from a server.
 pub const MAX_LARGE_BYTES: usize = 32 << 20;
 
 pub type Body = BoxBody<Bytes, io::Error>;
@@ -25,7 +25,7 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed()
 }
 
-/// Keeps `held` for as long as the body lasts, and its size known.
+/// Keeps `guard` alive for as long as the body lasts. The body's size stays known.
 pub fn keeping_alive(body: Body, guard: impl Send + Sync + 'static) -> Body {
     body.map_err(move |error| {
         let _ = &guard;
@@ -51,12 +51,14 @@ pub fn too_large(most: usize) -> Refusal {
     Refusal { status: StatusCode::PAYLOAD_TOO_LARGE, reason }
 }
 
+/// The body that the sandbox is sending.
 pub struct RequestBody {
+    /// The bytes that have been read and not yet passed on.
     pub buffered: BytesMut,
-    /// How much may be read.
+    /// The most bytes that may be buffered.
     pub max_bytes: usize,
     rest: Option<Incoming>,
-    /// Not once it is streamed.
+    /// The request's share of the memory budget. A body that is being streamed has none.
     permit: Option<RequestPermit>,
 }
 
@@ -70,7 +72,7 @@ impl RequestBody {
         }
     }
 
-    /// Adds to `buffered`. False at the body's end.
+    /// Reads one more frame into `buffered`. Returns false at the body's end.
     pub async fn read_more(&mut self) -> Result<bool, Refusal> {
         if self.buffered.len() > self.max_bytes {
             return Err(too_large(self.max_bytes));
@@ -100,13 +102,13 @@ impl RequestBody {
         Ok(&self.buffered)
     }
 
-    /// For a body that is passed on, so that what we read is what the server does.
+    /// Reads all of a body that is passed on. It may not be compressed, so that we read what the server does.
     pub async fn unencoded(&mut self, head: &RequestHead) -> Result<&[u8], Refusal> {
         head.refuse_compression()?;
         self.whole().await
     }
 
-    /// The body of a POST of JSON, which is passed on.
+    /// Reads the body of a POST of JSON that is passed on, with its lone surrogates replaced.
     pub async fn json(&mut self, head: &RequestHead) -> Result<&[u8], Refusal> {
         let media_type = head.media_type();
         if head.verb() != "POST" || !(media_type == "application/json" || media_type.ends_with("+json")) {
@@ -117,7 +119,7 @@ impl RequestBody {
         Ok(&self.buffered)
     }
 
-    /// For a body that is rebuilt.
+    /// Reads all of a body that is rebuilt, and decompresses it if it is gzip.
     pub async fn inflated(&mut self, head: &RequestHead) -> Result<Vec<u8>, Refusal> {
         if !matches!(head.header("content-encoding"), "gzip" | "x-gzip") {
             return self.unencoded(head).await.map(<[u8]>::to_vec);
@@ -136,7 +138,8 @@ impl RequestBody {
         }
     }
 
-    /// Each piece passes only if `check` lets it. `stopped` then has the reason why one did not.
+    /// Returns the whole body as a stream, in which each frame passes only if `check` lets it. If one does
+    /// not, `stopped` gets the reason. Trailers are dropped unless `trailers` is set.
     pub fn stream(&mut self, check: FrameCheck, trailers: bool, stopped: Arc<OnceLock<Refusal>>) -> Body {
         CheckedBody {
             body: Self {
@@ -154,7 +157,7 @@ impl RequestBody {
 }
 
 impl Drop for RequestBody {
-    /// A client that is still sending would otherwise get a reset in place of our answer.
+    /// Drains the body. A client that is still sending would otherwise get a reset in place of our answer.
     fn drop(&mut self) {
         if let Some((rest, runtime)) = self
             .rest
@@ -175,7 +178,7 @@ pub type FrameCheck = Box<dyn FnMut(BodyFrame<'_>) -> Result<(), Refusal> + Send
 
 pub enum BodyFrame<'a> {
     Data(&'a [u8]),
-    /// With their size.
+    /// Trailers, with their size in bytes.
     Trailers(usize),
 }
 

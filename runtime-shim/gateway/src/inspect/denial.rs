@@ -9,11 +9,12 @@ use super::dialect::Dialect;
 use super::operation::Operation;
 use crate::refusal::Refusal;
 
+/// A request that is denied, with all that the client and the log are told.
 pub struct Denial<'a> {
     pub request: String,
     pub rule: Option<&'a Origin>,
     pub status: StatusCode,
-    /// What follows the request in the message.
+    /// The text that follows the request in the message.
     pub why: String,
     pub dialect: Dialect,
 }
@@ -73,7 +74,7 @@ impl std::fmt::Display for Denial<'_> {
     }
 }
 
-/// Why a rule on the same URL does not apply, where the request's phrase does not show that.
+/// Says why a rule on the same URL does not apply, where the request's own phrase does not show that.
 fn near_miss(caller: Option<&Caller>, operation: &Operation, rule: &WebRule) -> Option<String> {
     let named =
         rule.names.is_empty() || rule.names.iter().any(|name| operation.match_name(name) == Match::Surely);

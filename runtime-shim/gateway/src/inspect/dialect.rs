@@ -1,4 +1,4 @@
-//! The gateway's own replies, in the form that a client shows to its user.
+//! Renders the gateway's own error replies in the form that a client shows to its user.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::body::{Body, full};
 
 /// How one protocol words an error.
 pub trait ErrorFormat: Send + Sync + 'static {
-    /// `message` is safe to print, and starts with "aee: ".
+    /// Renders the error. `message` is safe to print, and starts with "aee: ".
     fn render(&self, status: StatusCode, message: &str) -> RenderedError;
 
     /// Whether the client reads no reply until it has sent its whole body.

@@ -14,10 +14,10 @@ use hyper::body::Frame;
 
 use super::body::{Body, MAX_LARGE_BYTES};
 
-/// Sees each event's data, and may change it. With `None`, the event goes without any.
+/// Sees the data of each event, and may change it. With `None`, the event is passed on without data.
 pub trait EventFilter: Send + Sync + Unpin + 'static {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>>;
-    /// An event was over the limit, so the stream is cut.
+    /// Is called when an event is over the size limit, which cuts the stream off.
     fn overflow(&mut self) {}
 }
 

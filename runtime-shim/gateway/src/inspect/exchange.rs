@@ -1,4 +1,5 @@
-//! One request and its reply: read, decided, approved if it must be, and only then sent.
+//! Handles one request and its reply. The request is read, decided, approved if it must be, and only then
+//! sent.
 
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ use crate::rules::DENIED_BY_RELOAD;
 /// A denial shows this much of a path that cannot be read.
 const SHOWN_PATH_CHARS: usize = 300;
 
+/// Returns the reply to one request: the server's, or the gateway's denial.
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
     let Some(permit) = connection.inspector.memory_budget.try_admit() else {

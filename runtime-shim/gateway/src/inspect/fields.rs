@@ -1,7 +1,8 @@
-//! Watches the names of a body's fields as it passes: some override the method, some are credentials,
-//! and some would take the place of a query parameter that a condition has read.
+//! Watches the names of a body's fields as it passes: some override the method, some are credentials, and
+//! some would take the place of a query parameter that a condition has read.
 //!
-//! A body can be of any size and be cut anywhere, so each syntax has a small scanner that keeps only the name in hand.
+//! A body can be of any size and be cut anywhere, so each syntax has a small scanner that keeps only the
+//! current name.
 
 use memchr::memmem;
 
@@ -11,10 +12,11 @@ use crate::refusal::Refusal;
 
 const CREDENTIAL_FIELDS: [&str; 6] =
     ["access_token", "api_key", "apikey", "oauth_token", "private_token", "token"];
-/// Longer than any of those, even with every byte escaped.
+/// This is longer than any name that is looked for, even with every byte escaped.
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_PART_HEAD_BYTES: usize = 16 << 10;
 
+/// Checks the field names of one request's body.
 #[derive(Clone)]
 pub struct FieldCheck {
     scanner: Scanner,
@@ -27,14 +29,15 @@ pub struct FieldCheck {
 
 #[derive(Clone)]
 enum Scanner {
-    /// With the key so far, or `None` inside a value.
+    /// A URL-encoded form, with the key so far, or `None` inside a value.
     Form(Option<Vec<u8>>),
     Json(JsonScanner),
     Multipart(MultipartScanner),
 }
 
 impl FieldCheck {
-    /// `None` if no server would look for fields in the body. Some take a POST with no type for a form.
+    /// Returns `None` if no server would look for fields in the body. Some take a POST with no type for a
+    /// form.
     pub fn new(
         head: &RequestHead,
         has_secret: bool,
@@ -136,7 +139,7 @@ struct JsonScanner {
     depth: usize,
     in_string: bool,
     escaped: bool,
-    /// The start of the last string at that depth, as it was written.
+    /// The start of the last string in the outermost object, as it was written.
     last: Vec<u8>,
     after_colon: bool,
 }
@@ -146,7 +149,7 @@ impl JsonScanner {
         serde_json::from_slice(&[b"\"", self.last.as_slice(), b"\""].concat()).unwrap_or_default()
     }
 
-    /// `every` sees each key, and `of_strings` those whose values are strings.
+    /// Scans more bytes. `every` checks each key, and `of_strings` checks those whose values are strings.
     fn feed(&mut self, bytes: &[u8], every: impl KeyCheck, of_strings: impl KeyCheck) -> Result<(), Refusal> {
         // Without its zeros, UTF-16 and UTF-32 read the same as far as these names go.
         for &byte in bytes.iter().filter(|byte| **byte != 0) {
@@ -178,14 +181,15 @@ impl JsonScanner {
 #[derive(Clone)]
 struct MultipartScanner {
     delimiter: Vec<u8>,
-    /// The start of a part's headers, or the end of its contents, in which a delimiter may have begun.
+    /// The unscanned bytes: the start of a part's headers, or the end of its contents, in which a delimiter
+    /// may have begun.
     pending: Vec<u8>,
     in_head: bool,
 }
 
 impl MultipartScanner {
     fn new(declared: &str) -> Result<Self, Refusal> {
-        // Written in one way only, so that every server finds the same one.
+        // The boundary must be written in one way only, so that every server finds the same one.
         let is_plain = |boundary: &str| {
             let is_whole = |written: String| {
                 let mut found = declared.split(';').filter_map(|parameter| parameter.split_once('='));
@@ -236,7 +240,7 @@ impl MultipartScanner {
     }
 }
 
-/// Each value that a server might take for this parameter of a header.
+/// Returns each value that a server might take for this parameter of a header.
 fn parameters<'a>(text: &'a str, wanted: &'a str) -> impl Iterator<Item = String> {
     text.split([';', '\n']).filter_map(move |parameter| {
         let (name, value) = parameter.split_once('=')?;
@@ -255,7 +259,7 @@ fn parameters<'a>(text: &'a str, wanted: &'a str) -> impl Iterator<Item = String
 mod tests {
     use super::*;
 
-    /// The same whichever way the body is cut.
+    /// Whether the body is refused, which must not depend on how it is cut.
     fn is_refused(scanner: &Scanner, body: &str) -> bool {
         let cut = |size: usize| {
             let mut check = FieldCheck {

@@ -23,6 +23,7 @@ use crate::refusal::{BadReply, Refusal};
 use crate::rules::Lease;
 use crate::secret::{Credential, Needles};
 
+/// An allowed request on its way to the server.
 pub struct Forwarding<'a> {
     pub connection: &'a Arc<Connection>,
     pub head: &'a RequestHead,

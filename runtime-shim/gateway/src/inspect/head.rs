@@ -18,7 +18,7 @@ const MAX_METHOD_BYTES: usize = 20;
 const MAX_PATH_BYTES: usize = 8 << 10;
 const MAX_PATH_NAMES: usize = 256;
 
-/// These ask a server to take the request for another method, path or host.
+/// These headers ask a server to take the request for another method, path or host.
 const OVERRIDES: [&str; 15] = [
     "forwarded",
     "x-envoy-original-path",
@@ -47,18 +47,19 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
+/// The method, URL and headers of a request, once they have been checked.
 #[derive(Clone)]
 pub struct RequestHead {
     pub method: Method,
     pub version: Version,
     pub websocket: bool,
     pub location: Location,
-    /// As it was sent.
+    /// The path as it was sent.
     pub raw_path: String,
     pub query: Option<String>,
-    /// Without those that are meant for this hop.
+    /// The headers, without `Host` and the hop-by-hop ones.
     pub headers: HeaderMap,
-    /// Of the body, if that is known.
+    /// The size of the body, if that is known.
     pub size: Option<u64>,
 }
 
@@ -133,7 +134,7 @@ impl RequestHead {
         })
     }
 
-    /// As a rule names it.
+    /// Returns the method as a rule names it.
     pub fn verb(&self) -> &str {
         if self.websocket { "WEBSOCKET" } else { self.method.as_str() }
     }
@@ -142,7 +143,7 @@ impl RequestHead {
         form_urlencoded::parse(self.query.as_deref().unwrap_or_default().as_bytes())
     }
 
-    /// For a body that is checked as it stands.
+    /// Refuses a compressed body, for callers that check the body as it stands.
     pub fn refuse_compression(&self) -> Result<(), Refusal> {
         match self.header("content-encoding") {
             "" | "identity" => Ok(()),
@@ -154,11 +155,12 @@ impl RequestHead {
         self.query.as_ref().is_some_and(|query| !query.is_empty())
     }
 
+    /// Returns a header's first value, which is empty if the header is missing or is not text.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     }
 
-    /// Of the body, in lower case. Empty if it names a character set other than UTF-8.
+    /// Returns the body's media type in lower case. It is empty if it names a character set other than UTF-8.
     pub fn media_type(&self) -> String {
         let written = self.header("content-type").to_ascii_lowercase().replace([' ', '\t', '"'], "");
         let mut parts = written.split(';');
@@ -174,7 +176,8 @@ impl RequestHead {
     }
 }
 
-/// The one host that the connection, the target and the `Host` header all name.
+/// Returns the one site that the connection, the request target and the `Host` header must all name. Removes
+/// that header.
 fn check_host(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -> Result<Site, Refusal> {
     let mut hosts =
         headers.get_all(header::HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
@@ -221,6 +224,7 @@ fn check_host(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -
         .unwrap_or_else(|| Err(Refusal::malformed("it names no host")))
 }
 
+/// Whether some framework takes a parameter of this name for the request's real method.
 pub fn overrides_method(key: &str) -> bool {
     // PHP reads a dot or a space in a key as `_`. It and Rack drop spaces and brackets around one.
     let key = key.trim_matches([' ', '[', ']']).to_ascii_lowercase().replace(['.', ' ', '-'], "_");
@@ -228,11 +232,12 @@ pub fn overrides_method(key: &str) -> bool {
         .contains(&key.as_str())
 }
 
+/// Returns a header's name with `-` for each `_`, as CGI does not tell them apart.
 pub fn dashed(name: &HeaderName) -> Cow<'_, str> {
     if name.as_str().contains('_') { name.as_str().replace('_', "-").into() } else { name.as_str().into() }
 }
 
-/// The entries of a header that is a comma list, in lower case.
+/// Returns the entries of a header that is a comma-separated list, in lower case.
 pub fn list_entries<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = String> + use<'a> {
     let entries =
         headers.get_all(name).into_iter().flat_map(|value| value.as_bytes().split(|byte| *byte == b','));

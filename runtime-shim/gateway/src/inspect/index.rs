@@ -9,10 +9,11 @@ use aee_plan::{Dial, Effect, Host, Url, WebRule};
 
 use super::attributes::reads_body;
 
-/// Of positions in a list of rules.
+/// An index of positions in a list of rules, by host and by the plain start of a path.
 #[derive(Default)]
 pub struct RuleIndex {
     hosts: HashMap<Host, HostRules>,
+    /// The prefix lengths of the address blocks among the hosts.
     prefixes: BTreeSet<u8>,
 }
 
@@ -56,15 +57,18 @@ impl RuleIndex {
         dial.hosts(&self.prefixes).filter_map(|host| self.hosts.get(&host))
     }
 
+    /// Returns the rules that may name this host.
     pub fn all(&self, dial: Dial<'_>) -> BTreeSet<usize> {
         self.on(dial).flat_map(|here| &here.all).copied().collect()
     }
 
-    /// Leaves out a rule that is like an earlier one in its port, effect and service, and in having a secret or a condition on a body.
+    /// Returns one rule of each kind on this host. Rules are of one kind if they agree in port, effect and
+    /// service, and in having a secret or a condition on a body.
     pub fn kinds(&self, dial: Dial<'_>) -> BTreeSet<usize> {
         self.on(dial).flat_map(|here| &here.kinds).copied().collect()
     }
 
+    /// Returns the rules that may name this host and path.
     pub fn candidates(&self, dial: Dial<'_>, path: &PathVariants<String>) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         for here in self.on(dial) {

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Requests that have no reply yet. HTTP/2 would otherwise allow a hundred times as many as there are connections.
+/// The most requests that may wait for a reply. HTTP/2 would otherwise allow a hundred times as many as there
+/// are connections.
 pub const MAX_REQUESTS: usize = 4096;
-/// Of each body, which never wait for room.
+/// The first bytes of a body are buffered without a permit, so that small requests never wait.
 const FREE_BYTES: usize = 64 << 10;
 const SHARED_BYTES: usize = 128 << 20;
-/// Bodies that may be read to their end when the shared bytes are taken. Otherwise each could wait for the others.
+/// This many bodies may be read to their end when the shared bytes are all taken. Otherwise each could wait
+/// for the others.
 const MAX_OVERDRAFTS: usize = 8;
 
 #[derive(Clone)]
@@ -27,7 +29,7 @@ impl Default for MemoryBudget {
     }
 }
 
-/// One request's.
+/// One request's share of the budget, which is given back when it is dropped.
 pub struct RequestPermit {
     budget: MemoryBudget,
     _request: OwnedSemaphorePermit,
@@ -36,6 +38,7 @@ pub struct RequestPermit {
 }
 
 impl MemoryBudget {
+    /// Returns `None` if too many requests wait already.
     pub fn try_admit(&self) -> Option<RequestPermit> {
         let take = |from: &Arc<Semaphore>, count| Arc::clone(from).try_acquire_many_owned(count).ok();
         Some(RequestPermit {
@@ -48,7 +51,7 @@ impl MemoryBudget {
 }
 
 impl RequestPermit {
-    /// Waits until a body that holds this much may be read further.
+    /// Waits until a body that has buffered this many bytes may be read further.
     pub async fn reserve(&mut self, bytes: usize) {
         let more = bytes.saturating_sub(FREE_BYTES + self.bytes.num_permits());
         if more > 0 && self.overdraft.is_none() {

@@ -1,6 +1,8 @@
-//! Hosts with inspected rules: the gateway ends TLS, reads each request, and lets Cedar decide.
+//! Serves the hosts that have inspected rules: the gateway ends TLS, reads each request, and lets Cedar
+//! decide.
 //!
-//! Nothing is resolved or dialled until a request has been allowed.
+//! Nothing is resolved or dialled until a request has been allowed. A request goes from `server` through
+//! `exchange` and `admission` to `forwarding`.
 
 mod admission;
 mod attributes;
@@ -54,18 +56,19 @@ pub struct InspectorSettings {
     pub home: String,
 }
 
+/// One policy's inspected rules, and the state that all inspected connections share.
 pub struct Inspector {
     authority: Arc<Authority>,
     pub secrets: Arc<Secrets>,
     pub authorizer: Authorizer,
-    /// What this one denies waits for approval.
+    /// The `ask` rules, which are compiled as denials. What this authorizer denies waits for approval.
     ask_authorizer: Authorizer,
-    /// They are asked about a request in this order.
+    /// The protocols are asked about a request in this order.
     pub protocols: Vec<Arc<dyn Protocol>>,
     pub tickets: Arc<Tickets>,
 
     pub routes: Vec<Route>,
-    /// To where routes lead.
+    /// The connections to the sites that routes lead to.
     upstreams: Cache<Site, Arc<Upstream>>,
     memory_budget: MemoryBudget,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
@@ -98,7 +101,7 @@ impl Inspector {
     /// Returns the inspector for the rules of `plan`, which keeps what this one has learnt.
     pub fn renewed(&self, plan: &Plan) -> Self {
         let network = &plan.network;
-        // They hold this inspector, which could otherwise never be freed.
+        // The upstreams hold this inspector, which could otherwise never be freed.
         self.upstreams.clear();
         let reloaded =
             |protocol: &Arc<dyn Protocol>| protocol.reloaded(plan).unwrap_or_else(|| Arc::clone(protocol));
@@ -122,12 +125,12 @@ impl Inspector {
         self.upstreams.get(site).unwrap_or_else(|| self.upstreams.insert(site.clone(), open()))
     }
 
-    /// Those that make this host and port inspected.
+    /// Returns the rules that make this host and port inspected.
     pub fn rules_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
         self.find_rules(dial, RuleIndex::all)
     }
 
-    /// One of each kind among them.
+    /// Returns one rule of each kind among those of `rules_at`. `RuleIndex::kinds` says what a kind is.
     pub fn rule_kinds_at<'a>(&'a self, dial: Dial<'a>) -> impl Iterator<Item = &'a WebRule> {
         self.find_rules(dial, RuleIndex::kinds)
     }
@@ -208,14 +211,14 @@ impl Connection {
         })
     }
 
-    /// The same connection, if other rules are in force by now.
+    /// Returns the same connection under the rules in force, or `None` if those have not changed.
     fn refreshed(&self) -> Option<Self> {
         let line = || (self.recent_bytes.clone(), Arc::clone(&self.close_signal), Arc::clone(&self.permit));
         let renew = || Self::new(self.context.refreshed(), Arc::clone(&self.target), self.secure, line());
         (!self.context.is_current()).then(renew).flatten()
     }
 
-    /// As it was dialled.
+    /// Returns the site as it was dialled.
     fn site(&self) -> Site {
         let host = self.target.name.clone().unwrap_or_else(|| self.target.dialled.ip().to_string());
         Site::new(self.secure, &host, Some(self.target.dialled.port()))

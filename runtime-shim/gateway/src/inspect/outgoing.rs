@@ -1,4 +1,6 @@
 //! Makes the request that goes to the server: the sandbox's own, or the one rebuilt in its place.
+//!
+//! The secret is put in here, and what leaves is charged to `limit upload`.
 
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +21,7 @@ use crate::secret::Credential;
 /// A body with fields, up to this size, is checked before any of it is sent.
 const SMALL_FORM_BYTES: u64 = 64 << 10;
 
+/// Returns the sandbox's own request with the secret in it. The fields of its body are checked as it passes.
 pub async fn forward_original(
     connection: &Arc<Connection>,
     head: &RequestHead,
@@ -46,7 +49,7 @@ pub async fn forward_original(
         };
         deciding.flat_map(|rule| &rule.attributes).filter_map(field).collect()
     };
-    // Each key at the top of those is known, and a webhook's `token` is no credential of the user's.
+    // Such a service's top-level keys are all known, and a webhook's `token` is no credential of the user's.
     let is_known = operation.service.row().has_fixed_keys;
     let field_check = if is_known {
         None
@@ -77,7 +80,8 @@ pub async fn forward_original(
     request(head, &head.method, &target, headers, body)
 }
 
-/// The query parameters that the deciding rule, or a `deny` or an `ask`, has read. One that the query lacks is left out if a rule reads it in the body.
+/// Returns the query parameters that the deciding rule, a `deny` or an `ask` has read. One that the query
+/// lacks is left out if a rule reads it in the body.
 fn contested(connection: &Connection, head: &RequestHead, deciding: Option<&Origin>) -> Vec<String> {
     let authorizers = [&connection.inspector.authorizer, &connection.inspector.ask_authorizer];
     let mut rules = Vec::from_iter(
@@ -90,6 +94,7 @@ fn contested(connection: &Connection, head: &RequestHead, deciding: Option<&Orig
     names.filter(|name| is_in_query(head, name) || !is_read_in_body(name)).map(str::to_owned).collect()
 }
 
+/// Returns the request that a protocol has rebuilt, with the secret if it is to carry that.
 pub async fn rebuild(
     connection: &Arc<Connection>,
     head: &RequestHead,
@@ -137,7 +142,8 @@ fn takes_basic_credentials(connection: &Connection, head: &RequestHead, operatio
         .any(|protocol| protocol.takes_basic_credentials(operation.service, head))
 }
 
-/// A body of known size has been counted already.
+/// Streams the body, and charges it to `limit upload` as it passes. A body of known size has been charged
+/// already.
 fn streamed(
     connection: &Connection,
     head: &RequestHead,

@@ -27,7 +27,8 @@ pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 /// One protocol over HTTP. An instance holds whatever the protocol remembers between requests.
 pub trait Protocol: Send + Sync {
-    /// It is asked about a request only on a host that has a rule of a service which it speaks.
+    /// Whether it handles this service. It is asked about a request only on a host with a rule of such a
+    /// service.
     fn speaks(&self, service: Service) -> bool;
 
     /// Returns each way in which a server could take the request, or none if the request is not of this protocol.
@@ -93,15 +94,18 @@ impl ParsedRequest {
     }
 }
 
+/// How a request is sent if the operations of this reading are allowed.
 pub enum Sending {
     /// The rule admits free text, so the request goes as it came.
     Unchanged,
     Rebuilt(Box<Rebuilt>),
-    /// We know what it is about, and cannot vouch for it. It passes only if `http` or `connect` allows it.
+    /// The protocol knows what the request is about, but cannot vouch for it. It passes only if `http` or
+    /// `connect` allows it.
     Refused(Refusal),
-    /// We cannot tell all that it asks for, so it is also refused wherever a `deny` might apply.
+    /// The protocol cannot tell all that the request asks for, so it is also refused wherever a `deny` might
+    /// apply.
     Unreadable(Refusal),
-    /// Refused whatever the rules say.
+    /// The request is refused whatever the rules say.
     Barred(Refusal),
 }
 
@@ -109,7 +113,7 @@ pub enum Sending {
 #[derive(Clone, Copy, PartialEq)]
 pub enum SecretUse {
     Always,
-    /// To a download host: only where the placeholder stands.
+    /// A download host gets the secret only if the client presented the placeholder to it.
     IfPresented,
     Never,
 }
@@ -172,7 +176,7 @@ pub trait RebuiltHook: Send + Sync {
         Box::pin(async { Ok(None) })
     }
 
-    /// The request has been recorded, and is sent next.
+    /// Is called once the request has been recorded, just before it is sent.
     fn before_sending(&self, _connection: &Connection) {}
 
     /// Returns what the sandbox gets of the server's reply.
@@ -261,10 +265,11 @@ pub trait Attempt: Send + Sync {
         None
     }
 
-    /// The request leaves now, in this form.
+    /// Is called with the request in its final form, just before it leaves.
     fn sending(&mut self, request: &Request<Body>);
 
-    /// No usable reply came. `was_received` is false if the server is known not to have acted on the request.
+    /// Is called if no usable reply came. `was_received` is false if the server is known not to have acted on
+    /// the request.
     fn failed(&mut self, _was_received: bool) {}
 
     /// Returns what the sandbox gets of the reply, whose secrets are masked already.

@@ -13,7 +13,8 @@ use super::{Connection, Inspector, applies_to_host};
 use crate::NetworkRules;
 use crate::rules::Lease;
 
-/// `None` if the rules have changed since it was decided, and no longer allow it.
+/// Takes the lease for an allowed request. Returns `None` if the rules have been reloaded since it was
+/// decided, and no longer allow it.
 pub fn lease(
     connection: &Connection,
     head: &Arc<RequestHead>,
@@ -50,6 +51,7 @@ pub fn lease(
     })
 }
 
+/// Whether the new rules allow all on this host that the old ones did, and deny or hold nothing more.
 fn takes_nothing_away(old: &NetworkRules, new: &NetworkRules, dial: Dial<'_>) -> bool {
     let [[old_allows, old_denies, old_asks], [new_allows, new_denies, new_asks]] = [old, new].map(|rules| {
         let of = |authorizer: fn(&Inspector) -> &Authorizer, effect| {

@@ -1,4 +1,6 @@
-//! The server's replies on their way in, with any secret masked.
+//! Brings the server's replies into the sandbox, with any secret masked.
+//!
+//! A reply that must be searched is decompressed first, and refused if that cannot be done.
 
 use std::io::{self, Write};
 use std::pin::Pin;
@@ -18,12 +20,12 @@ use super::head::{list_entries, remove_hop_by_hop};
 use crate::refusal::BadReply;
 use crate::secret::{Needles, Scrubber};
 
-/// A new head, so that nothing of the server's own status line comes along.
+/// Builds a new response, so that nothing of the server's own status line comes along.
 pub fn build_response(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (parts.status, parts.headers);
     remove_hop_by_hop(response.headers_mut());
-    // It would send the client to QUIC, which is not inspected and so not open.
+    // This header would send the client to QUIC, which is not inspected and so not open.
     response.headers_mut().remove(header::ALT_SVC);
     needles.into_iter().for_each(|needles| needles.mask_headers(response.headers_mut()));
     response
@@ -48,7 +50,7 @@ pub async fn edit_json(
     Ok(build_response(parts, full(body), needles.as_deref()))
 }
 
-/// Streams the reply in.
+/// Streams the reply in, and masks it if there are `needles`.
 pub fn pass(
     connection: &Arc<Connection>,
     response: Response<Incoming>,
@@ -68,7 +70,8 @@ pub fn pass(
     Ok(build_response(parts, masked.boxed(), Some(&needles)))
 }
 
-/// Takes the coding off the headers, since the sandbox gets what was searched.
+/// Returns the decoder for the reply's content coding. The coding is taken off the headers, since the sandbox
+/// gets the bytes that were searched.
 fn decoder(headers: &mut HeaderMap) -> Result<Option<Decoder>, BadReply> {
     let names = [
         header::CONTENT_ENCODING,
@@ -103,7 +106,8 @@ enum Decoder {
 }
 
 impl Decoder {
-    /// One write fills the decoder's own buffer at most, so a bomb unfolds no faster than it is read.
+    /// Decodes some of `input`. One write fills the decoder's own buffer at most, so a compression bomb
+    /// unfolds no faster than it is read.
     fn step(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
         let writer: &mut dyn Write = match self {
             Self::Gzip(decoder) => decoder,
@@ -131,7 +135,7 @@ impl Decoder {
 struct MaskedBody {
     body: Option<Incoming>,
     decoder: Option<Decoder>,
-    /// Read, and not yet decoded.
+    /// The bytes that have been read and not yet decoded.
     pending: Bytes,
     scrubber: Scrubber,
     trailers: Option<HeaderMap>,

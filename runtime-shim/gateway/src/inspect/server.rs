@@ -24,7 +24,8 @@ use crate::{Event, NetworkRules, lock};
 
 const TLS_HANDSHAKE: u8 = 22;
 const MAX_STREAMS: u32 = 128;
-/// The connection has room for every stream's, or those that wait their turn would starve the rest.
+/// The HTTP/2 flow-control window of one stream. The connection's window has room for every stream's, or
+/// those that wait their turn would starve the rest.
 const STREAM_WINDOW: u32 = 256 << 10;
 
 pub async fn serve(
@@ -111,6 +112,8 @@ pub async fn serve_http(
     }
 }
 
+/// Ends TLS with a certificate for the host that was dialled. Returns `None` if the client asks for another,
+/// or if the handshake fails.
 async fn accept_tls(
     inside: TcpStream,
     dial: Dial<'_>,
@@ -139,8 +142,8 @@ async fn accept_tls(
     accepted.ok()
 }
 
-/// The last bytes that the sandbox sent. hyper drops a length that stands beside
-/// `Transfer-Encoding` without a word, so only these show that there was one.
+/// The last bytes that the sandbox sent. hyper silently drops a `Content-Length` that stands beside
+/// `Transfer-Encoding`, so only these bytes show that there was one.
 #[derive(Clone, Default)]
 pub struct RecentBytes(Arc<Mutex<Vec<u8>>>);
 
@@ -167,6 +170,7 @@ impl RecentBytes {
     }
 }
 
+/// A stream that copies what is read from it into `recent_bytes`.
 struct RecordingStream {
     stream: Box<dyn Stream>,
     recent_bytes: RecentBytes,

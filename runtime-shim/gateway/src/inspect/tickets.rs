@@ -1,7 +1,8 @@
-//! Requests that an allowed server told the client to make: a redirect, or an LFS transfer.
+//! Keeps tickets for the requests that an allowed server told the client to make: a redirect, or an LFS
+//! transfer.
 //!
-//! Their URLs are the server's text and not the sandbox's, so they may hold a signature.
-//! Each is still decided as the request that it came from.
+//! Their URLs are the server's text and not the sandbox's, so they may hold a signature. Each is still
+//! decided as the request that it came from.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -17,7 +18,7 @@ use super::protocol::{NoHook, ParsedRequest, Rebuilt, SecretUse};
 use crate::location::Location;
 use crate::lock;
 
-/// Of their URLs and headers. The oldest go first.
+/// The tickets' URLs and headers take at most this many bytes. The oldest tickets go first.
 const MAX_BYTES: usize = 16 << 20;
 
 type TicketKey = (Method, String);
@@ -33,6 +34,7 @@ struct TicketStore {
 }
 
 impl Tickets {
+    /// Returns the reading of a request that has a ticket. A ticket can be used more than once.
     pub fn redeem(&self, head: &RequestHead) -> Option<ParsedRequest> {
         let store = Some(lock(&self.0)).filter(|store| !store.issued.is_empty())?;
         let (operation, rebuilt) =
@@ -42,8 +44,11 @@ impl Tickets {
 }
 
 impl Inspector {
-    /// Only for a link on the repository's or registry's own host, or under a rule's `files`. Returns whether it was.
-    /// `from` is of the request that got the link: a download host cannot direct the secret.
+    /// Issues a ticket, if the link is on the repository's or registry's own host, or under a rule's `files`.
+    /// Returns whether it did.
+    ///
+    /// `from` says how the request that got the link used the secret, so that a download host cannot direct
+    /// it.
     pub fn issue_ticket(
         &self,
         operation: &Operation,
@@ -99,7 +104,7 @@ pub fn is_under(location: &Location, files: &aee_plan::Url) -> bool {
             == Match::Surely
 }
 
-/// Clients re-encode a query as they like.
+/// Decodes the query for the key, because clients re-encode a query as they like.
 fn key(method: &Method, location: &Location, query: Option<&str>) -> TicketKey {
     (
         method.clone(),

@@ -1,4 +1,5 @@
-//! The connections to the real server. Each side settles its own HTTP version.
+//! Makes and pools the connections to the real server. The gateway negotiates the HTTP version with each side
+//! separately.
 
 use std::io;
 use std::pin::Pin;
@@ -22,7 +23,7 @@ use crate::{NetworkRules, tcp};
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// The writing half of a wrapper whose field `stream` does the work.
+/// Implements `AsyncWrite` for a wrapper whose field `stream` does the work.
 macro_rules! write_through {
     ($wrapper:ty) => {
         impl AsyncWrite for $wrapper {
@@ -46,10 +47,11 @@ macro_rules! write_through {
 }
 pub(super) use write_through;
 
-/// Leads to one host and port, whatever a request's URI says.
+/// An HTTP client that leads to one host and port, whatever a request's URI says.
 pub struct Upstream {
     connector: Connector,
-    /// One that negotiates, one for upgrades, and one for HTTP/2 without TLS.
+    /// The first client negotiates the version, the second is for upgrades, and the third for HTTP/2 without
+    /// TLS.
     clients: [OnceLock<Client<Connector, Body>>; 3],
 }
 
@@ -66,7 +68,8 @@ impl Upstream {
         Arc::clone(&self.connector.target)
     }
 
-    /// Never follows a redirect. The error is the innermost cause, of the kind `NotConnected` if nothing was sent.
+    /// Sends the request, and never follows a redirect. The error is the innermost cause, of the kind
+    /// `NotConnected` if nothing was sent.
     pub async fn send(&self, mut request: Request<Body>) -> io::Result<Response<Incoming>> {
         let upgrades = request.headers().contains_key(http::header::UPGRADE);
         let plain_h2 = request.version() == Version::HTTP_2 && request.uri().scheme_str() == Some("http");

@@ -9,6 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
+/// The TLS configurations for servers, by the HTTP versions that they offer in ALPN.
 pub struct ClientConfigs {
     pub http1_or_2: Arc<ClientConfig>,
     pub http1: Arc<ClientConfig>,
@@ -35,6 +36,7 @@ pub fn configs() -> Result<ClientConfigs, String> {
     Ok(ClientConfigs { http1_or_2: offering(&[b"h2", b"http/1.1"]), http1: offering(&[b"http/1.1"]) })
 }
 
+/// Adds advice to an error about the server's certificate.
 pub fn explain(error: io::Error) -> io::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::InvalidCertificate(why)) => io::Error::other(format!(
@@ -44,7 +46,8 @@ pub fn explain(error: io::Error) -> io::Error {
     }
 }
 
-/// As `chains`, and like OpenSSL it also takes a self-signed certificate that is itself in the store.
+/// Verifies as `chains` does, but like OpenSSL it also takes a self-signed certificate that is itself in the
+/// trust store.
 #[derive(Debug)]
 struct Verifier {
     chains: Arc<WebPkiServerVerifier>,

@@ -1,4 +1,5 @@
-//! Relays a WebSocket once both sides have agreed to it. Messages are counted and masked, not decided.
+//! Relays a WebSocket once both sides have agreed to it. Messages are charged to `limit upload` and masked,
+//! but not decided.
 
 use std::io;
 use std::sync::Arc;
@@ -59,7 +60,7 @@ pub fn open(
     Ok(response)
 }
 
-/// `filter` also sees the end, as no bytes.
+/// Copies bytes through `filter`, which also sees the end of the stream, as an empty buffer.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
@@ -79,10 +80,10 @@ async fn copy(
     }
 }
 
-/// The server's frames. Their payloads are searched as one text, however they are cut.
+/// Masks secrets in the server's frames. Their payloads are searched as one text, however they are cut.
 pub struct FrameMasker {
     scrubber: Scrubber,
-    /// Of the next frame. A control frame is gathered here whole.
+    /// The header of the next frame, so far. A control frame is gathered here whole.
     header: Vec<u8>,
     payload_left: u64,
 }
@@ -92,6 +93,7 @@ impl FrameMasker {
         Self { scrubber: Scrubber::new(needles), header: Vec::new(), payload_left: 0 }
     }
 
+    /// Replaces `bytes` with those that may be passed on. No bytes mean the end of the stream.
     pub fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
         let (mut rest, mut last) = (bytes.as_slice(), bytes.is_empty());
         while let Some((&byte, after)) = rest.split_first() {

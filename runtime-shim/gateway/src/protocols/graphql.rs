@@ -112,6 +112,7 @@ async fn requests(
     Ok(if let Value::Array(batch) = request { batch } else { vec![request] })
 }
 
+/// Collects one operation for each root field of a request.
 struct FieldCollector {
     endpoint: Operation,
     operations: Vec<Operation>,
@@ -121,7 +122,7 @@ struct FieldCollector {
 /// The variables of one operation.
 struct Variables<'a> {
     given: &'a Map<String, Value>,
-    /// Each declared one, with its default.
+    /// Each variable that the operation declares, with its default.
     declared: HashMap<String, Option<cst::Value>>,
 }
 
@@ -143,7 +144,7 @@ impl FieldCollector {
         };
         let text =
             request.get("query").and_then(Value::as_str).ok_or("it has no GraphQL document as `query`")?;
-        // Parsers differ on whether these end a comment.
+        // Parsers differ on whether these characters end a comment.
         if text.replace("\r\n", "\n").contains(|c: char| {
             (c < ' ' && c != '\n' && c != '\t') || ['\u{85}', '\u{2028}', '\u{2029}'].contains(&c)
         }) {
@@ -262,7 +263,8 @@ impl FieldCollector {
         Ok(object.into())
     }
 
-    /// `None` for a variable with no value. What JSON cannot say is null, which no test accepts.
+    /// Converts a value to JSON. Returns `None` for a variable with no value. What JSON cannot express
+    /// becomes null, which no condition accepts.
     fn value(&mut self, value: cst::Value, scope: Option<&Variables<'_>>) -> Result<Option<Value>> {
         let literal = |token: Option<apollo_parser::SyntaxToken>| {
             token.and_then(|token| serde_json::from_str(token.text()).ok()).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! An error in JSON that several clients can show.
+//! Renders an error in JSON that npm, git-lfs, gh and GraphQL clients can all show.
 
 use http::StatusCode;
 use serde_json::json;

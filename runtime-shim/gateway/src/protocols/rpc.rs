@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::json;
 
-/// Ours. The protocols keep the codes from -32768 to -32000 for themselves.
+/// This code is our own. The protocols keep the codes from -32768 to -32000 for themselves.
 pub const DENIED: i64 = 403;
 pub const NOT_JSON: i64 = -32700;
 pub const INVALID: i64 = -32600;
@@ -21,13 +21,13 @@ const MAX_ID_BYTES: usize = 1024;
 const MAX_OUTLINE_BYTES: usize = 4096;
 
 pub enum Message {
-    /// A request, or with no ID a notification.
+    /// A request, or a notification if it has no ID.
     Call { id: Option<Value>, method: String, params: Map<String, Value> },
-    /// With no result, an error.
+    /// A response, which is an error if it has no result.
     Answer { id: Value, result: Option<Map<String, Value>> },
 }
 
-/// Why a message does not pass.
+/// Why a message does not pass, with the JSON-RPC error code for that.
 pub struct RpcFault {
     pub code: i64,
     pub reason: String,
@@ -126,7 +126,8 @@ impl ErrorFormat for RpcError {
     }
 }
 
-/// Makes the reading of a message to `about`. In `operations`, the outer error is the body's and the inner one the message's.
+/// Makes the reading of a message to `about`. In `operations`, the outer error is about the HTTP body and the
+/// inner one about the message.
 pub fn parsed_request(
     about: &Operation,
     operations: Result<Result<Vec<Operation>, RpcFault>, Refusal>,
@@ -143,7 +144,8 @@ pub fn parsed_request(
     }
 }
 
-/// The top level of a message that is refused, however large or malformed, so that whoever waits for it can be told.
+/// The top level of a message that is refused, however large or malformed it is, so that whoever waits for it
+/// can be told.
 #[derive(Default)]
 pub struct MessageOutline {
     kept: Vec<u8>,
@@ -199,7 +201,7 @@ impl MessageOutline {
         }
     }
 
-    /// The ID to answer with: null unless it is a request.
+    /// Returns the ID to answer with, which is null unless the message is a request.
     pub fn id(&self) -> Value {
         if let MessageRole::Request(id) = self.role() { id } else { Value::Null }
     }

@@ -1,6 +1,6 @@
-//! Where credentials stand in a request: refuses any but the placeholder, and puts the secret in its place.
+//! Finds the credentials in a request, refuses any but the placeholder, and puts the secret in its place.
 //!
-//! The placeholder anywhere else stays as it is. A server might store or show it there.
+//! The placeholder anywhere else stays as it is, because a server might store or show a secret there.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -30,12 +30,12 @@ const CREDENTIAL_ENDINGS: [&str; 17] = [
     "signature",
     "token",
 ];
-/// So does one that holds one of these.
+/// A name that has one of these words anywhere carries a credential too.
 const CREDENTIAL_WORDS: [&str; 6] =
     ["auth", "authentication", "authorization", "cookie", "jsessionid", "phpsessid"];
-/// But not one that ends in one of these, as `npm-auth-type` does.
+/// Such a name does not carry one if it ends in one of these words, as `npm-auth-type` does.
 const DESCRIPTIVE_ENDINGS: [&str; 7] = ["email", "method", "mode", "provider", "scheme", "type", "version"];
-/// Nor one that says that it is about something else.
+/// A credential's ending does not count in a name that has one of these words, such as `page_token`.
 const UNRELATED_WORDS: [&str; 15] = [
     "cache",
     "continuation",
@@ -53,7 +53,7 @@ const UNRELATED_WORDS: [&str; 15] = [
     "sync",
     "websocket",
 ];
-/// What a rebuilt request may keep of the client's own choice.
+/// Of the client's own choices, a rebuilt request keeps only these schemes, user names and headers.
 const SCHEMES: [&str; 3] = ["", "Bearer ", "token "];
 const TOKEN_USER_NAMES: [&str; 8] = [
     "x-access-token",
@@ -69,6 +69,7 @@ const KEY_HEADERS: [&str; 4] = ["private-token", "job-token", "deploy-token", "x
 /// A longer word in a credential may be a token itself.
 const MAX_WORD_BYTES: usize = 19;
 
+/// A secret as it is at the time of one request.
 pub struct Credential<'a> {
     pub name: &'a str,
     pub placeholder: &'a str,
@@ -76,6 +77,7 @@ pub struct Credential<'a> {
 }
 
 impl Credential<'_> {
+    /// Refuses a request whose headers or query hold a credential other than the placeholder.
     pub fn refuse_others(&self, head: &RequestHead) -> Result<(), Refusal> {
         let foreign = |(name, value): &(&HeaderName, &HeaderValue)| {
             names_credential(name.as_str())
@@ -102,7 +104,8 @@ impl Credential<'_> {
         )))
     }
 
-    /// Call after `refuse_others`.
+    /// Puts the secret where the placeholder stands as a credential, or else adds an `Authorization` header.
+    /// Call this after `refuse_others`.
     pub fn insert(&self, headers: &mut HeaderMap, query: &mut Option<String>, takes_basic: bool) {
         let mut placed = false;
         for (name, value) in headers.iter_mut().filter(|(name, _)| names_credential(name.as_str())) {
@@ -137,7 +140,8 @@ impl Credential<'_> {
         );
     }
 
-    /// The header for a rebuilt request: in the client's form if it presented the placeholder, with none of its text.
+    /// Returns the header that carries the secret on a rebuilt request, and whether the client presented the
+    /// placeholder. If it did, the header has the client's form, but none of its text.
     pub fn sign(&self, head: &RequestHead, takes_basic: bool) -> (HeaderMap, bool) {
         let given = head.header("authorization");
         let scheme = SCHEMES
@@ -179,7 +183,7 @@ impl Credential<'_> {
         })
     }
 
-    /// A secret of the form `USER:PASSWORD` is the whole pair.
+    /// Returns the value for Basic authentication. A secret of the form `USER:PASSWORD` is the whole pair.
     fn basic_header(&self, user: &str, password: &str) -> String {
         format!(
             "Basic {}",
@@ -191,7 +195,8 @@ impl Credential<'_> {
         )
     }
 
-    /// The value with the secret for the placeholder. `None` if it holds anything that could be another credential.
+    /// Returns a header's value with the secret in place of the placeholder. It is `None` if the value holds
+    /// anything that could be another credential.
     fn substitute(&self, name: &HeaderName, value: &str) -> Option<HeaderValue> {
         if name == header::PROXY_AUTHORIZATION {
             return None;
@@ -211,7 +216,7 @@ impl Credential<'_> {
             }
             Some(_) => return None,
             None => {
-                // `SCHEME VALUE`, `SCHEME key="VALUE"` or a cookie's `name=VALUE`.
+                // The value is `SCHEME VALUE`, `SCHEME key="VALUE"` or a cookie's `name=VALUE`.
                 let before =
                     value.trim_end_matches('"').strip_suffix(self.placeholder)?.trim_end_matches('"');
                 let (scheme, key) = before.rsplit_once(' ').unwrap_or(("", before));
@@ -241,13 +246,14 @@ fn parse_basic(value: &str) -> Option<(String, String)> {
     Some((user.to_owned(), password.to_owned()))
 }
 
-/// In a header, a session's ID usually names a conversation. In a query it stands in for a cookie.
+/// Whether a query parameter carries a credential. In a header, a session's ID usually names a conversation,
+/// but in a query it stands in for a cookie.
 fn is_credential_key(key: &str) -> bool {
     names_credential(key)
         || ["session", "sessionid", "session_id", "sid"].contains(&key.to_ascii_lowercase().as_str())
 }
 
-/// Goes by the words of a header's or a parameter's name.
+/// Whether the words in the name of a header or a parameter say that it carries a credential.
 fn names_credential(name: &str) -> bool {
     let (mut spaced, mut after_lower) = (String::new(), false);
     for c in name.chars() {

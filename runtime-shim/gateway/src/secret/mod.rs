@@ -1,4 +1,5 @@
-//! Secrets, which stay outside the sandbox. Inside stands a placeholder that is worth nothing elsewhere.
+//! Keeps the secrets, which stay outside the sandbox. The sandbox has a placeholder for each, which is worth
+//! nothing elsewhere.
 
 mod credential;
 mod scrub;
@@ -14,22 +15,24 @@ pub use self::scrub::{Needles, Scrubber};
 use crate::lock;
 use crate::refusal::Refusal;
 
+/// A longer secret is refused.
 pub const MAX_SECRET_BYTES: usize = 16 << 10;
-/// Anything shorter would be masked all over a reply.
+/// A shorter secret would be masked all over a reply.
 const MIN_SECRET_BYTES: usize = 4;
-/// Earlier values of file secrets that replies are still searched for.
+/// Replies are still searched for this many earlier values of secrets from files.
 const MAX_RETIRED: usize = 32;
 
+/// A named credential, and the placeholder that stands for it inside the sandbox.
 pub struct Secret {
     name: String,
     placeholder: String,
     value: Mutex<String>,
-    /// Read again for each request.
+    /// The secret's file, which is read again for each request.
     file: Option<PathBuf>,
 }
 
 impl Secret {
-    /// `bytes` are as the source gave them. The error never quotes them.
+    /// Makes a secret of `bytes`, as its source gave them. The error never quotes them.
     pub fn new(name: &str, bytes: &[u8]) -> io::Result<Self> {
         let mut random = [0; 16];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
@@ -37,6 +40,7 @@ impl Secret {
         Ok(Self { name: name.to_owned(), placeholder, value: Mutex::new(clean(bytes)?), file: None })
     }
 
+    /// Reads a secret from a file. If that is a regular file, later changes to it are followed.
     pub fn from_file(name: &str, path: &Path) -> io::Result<Self> {
         // A pipe can be read only once.
         Ok(Self { file: path.is_file().then(|| path.to_owned()), ..Self::new(name, &read(path)?)? })
@@ -57,7 +61,7 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Without what an editor or `echo` puts around it.
+/// Strips what an editor or `echo` puts around a secret, and checks that only a credential is left.
 fn clean(bytes: &[u8]) -> io::Result<String> {
     let text = std::str::from_utf8(bytes).unwrap_or("\0").trim_start_matches('\u{feff}').trim();
     let problem = match text {
@@ -79,6 +83,7 @@ fn clean(bytes: &[u8]) -> io::Result<String> {
     Err(io::Error::other(problem))
 }
 
+/// All the secrets of a run.
 #[derive(Default)]
 pub struct Secrets {
     all: Vec<Secret>,
@@ -96,7 +101,7 @@ impl Secrets {
         Self { all, searched: Mutex::default() }
     }
 
-    /// The secret of this name as it is now, and what to search replies for.
+    /// Reads the secrets' files again. Returns the secret of this name, and what to search replies for.
     pub(crate) fn current(
         &self,
         name: Option<&str>,

@@ -1,7 +1,7 @@
-//! Masks secrets in what comes back, in each form that an echo gives them and however it is cut up.
+//! Masks secrets in replies, in each encoding that an echo could give them and however the reply is cut up.
 //!
-//! A mask is as long as what it covers, so lengths and framing stay true. Line breaks and
-//! backslashes are searched past, which finds wrapped Base64 and JSON's escapes.
+//! A mask is as long as what it covers, so lengths and framing stay true. The search skips line breaks and
+//! backslashes, which finds wrapped Base64 and JSON's escapes.
 
 use std::sync::Arc;
 
@@ -11,16 +11,18 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use http::header::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-/// Valid in Base64 too, so that what is around it still decodes.
+/// The mask is valid in Base64 too, so that what is around it still decodes.
 const MASK: u8 = b'x';
-/// A shorter start of a secret does not wait for what follows: most pieces of a stream end in one by chance.
+/// A shorter start of a secret is not held back for what follows: most pieces of a stream end in one by
+/// chance.
 const MIN_HELD: usize = 4;
-/// Of line breaks and framing behind a start that is waiting.
+/// The most bytes that are held back, with the line breaks and framing behind the start of a secret.
 const MAX_HELD_BYTES: usize = 1 << 20;
 /// A shorter derived form would match by chance.
 const MIN_FORM_BYTES: usize = 7;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// Every form of the secrets that replies are searched for.
 pub struct Needles {
     forms: Vec<Vec<u8>>,
     automaton: AhoCorasick,
@@ -41,13 +43,14 @@ impl Needles {
         })
     }
 
-    /// For text that is whole. Returns whether it held a secret.
+    /// Masks text that is complete. Returns whether it held a secret.
     pub fn mask(&self, bytes: &mut [u8]) -> bool {
         let mut text = SearchText::default();
         text.add(bytes, 0);
         text.mask(self, bytes)
     }
 
+    /// Masks the headers' values, and removes each header whose name holds a secret.
     pub fn mask_headers(&self, headers: &mut HeaderMap) {
         let named: Vec<_> =
             headers.keys().filter(|name| self.automaton.is_match(name.as_str())).cloned().collect();
@@ -60,10 +63,10 @@ impl Needles {
         }
     }
 
-    /// The length of the longest end of `text` that could grow into a form.
+    /// Returns the length of the longest suffix of `text` that could grow into a form of a secret.
     ///
-    /// The sandbox can see what is held back. So only a form's first few bytes are compared,
-    /// or a server that echoes would give up the secret one guessed character at a time.
+    /// The sandbox can see what is held back. So only a form's first few bytes are compared, or a server that
+    /// echoes would give up the secret one guessed character at a time.
     fn partial_match_len(&self, text: &[u8]) -> usize {
         let longest = |form: &Vec<u8>| {
             let tail = text.get(text.len().saturating_sub(form.len() - 1)..)?;
@@ -77,6 +80,7 @@ impl Needles {
     }
 }
 
+/// Returns the secret, and the encodings in which a server might echo it.
 fn forms(secret: &str) -> Vec<String> {
     let hex: String = secret.bytes().map(|byte| format!("{byte:02x}")).collect();
     let escaped = [RESERVED, NON_ALPHANUMERIC].map(|set| utf8_percent_encode(secret, set).to_string());
@@ -106,7 +110,7 @@ fn forms(secret: &str) -> Vec<String> {
         .collect()
 }
 
-/// The characters that depend on `text` alone, at each of its three possible offsets.
+/// Returns the Base64 characters that depend on `text` alone, at each of its three possible offsets.
 fn in_base64(text: &str) -> impl Iterator<Item = String> {
     let shifted = move |(offset, engine): (usize, &base64::engine::GeneralPurpose)| {
         let encoded = engine.encode([&vec![0; offset], text.as_bytes()].concat());
@@ -115,11 +119,12 @@ fn in_base64(text: &str) -> impl Iterator<Item = String> {
     (0..3).flat_map(|offset| [(offset, &STANDARD_NO_PAD), (offset, &URL_SAFE_NO_PAD)]).filter_map(shifted)
 }
 
-/// What is searched of some raw bytes.
+/// Raw bytes without their line breaks and backslashes, with a map back to their raw positions.
 #[derive(Default)]
 struct SearchText {
     bytes: Vec<u8>,
-    /// Where each unbroken run starts, here and in the raw bytes. Bytes before the first are gone from those.
+    /// Where each unbroken run starts, in `bytes` and in the raw bytes. Anything before the first run has
+    /// been released from the raw bytes.
     runs: Vec<(usize, usize)>,
     after_backslash: bool,
 }
@@ -131,7 +136,7 @@ impl SearchText {
         text.bytes
     }
 
-    /// `raw` lies at `offset` in the raw bytes.
+    /// Appends `raw`, which lies at `offset` in the raw bytes.
     fn add(&mut self, raw: &[u8], offset: usize) {
         let mut start = 0;
         for end in memchr::memchr3_iter(b'\n', b'\r', b'\\', raw).chain([raw.len()]) {
@@ -185,12 +190,13 @@ impl Scrubber {
         self.push_framing(bytes);
     }
 
-    /// Bytes that pass in their place, and do not interrupt a secret.
+    /// Adds bytes that pass in their place but are not searched, so that they do not interrupt a secret.
     pub fn push_framing(&mut self, bytes: &[u8]) {
         self.raw.extend_from_slice(bytes);
     }
 
-    /// What may go on now, and whether anything was masked.
+    /// Returns the bytes that may be passed on, and whether anything was masked. With `last`, none are held
+    /// back.
     pub fn release(&mut self, last: bool) -> (Vec<u8>, bool) {
         let Self { needles, raw, text } = self;
         let found = text.mask(needles, raw);

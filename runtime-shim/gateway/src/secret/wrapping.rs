@@ -6,7 +6,7 @@ const MAX_NAME_BYTES: usize = 64;
 const SCHEMES: [&str; 8] = ["api-key", "apikey", "basic", "bearer", "machine", "set", "setenv", "token"];
 const NAME_WORDS: [&str; 6] = ["auth", "credential", "key", "pass", "secret", "token"];
 
-/// What is around the credential, in words that do not quote it.
+/// Says what is around the credential, in words that do not quote it. Returns `None` for a bare one.
 pub fn describe(text: &str) -> Option<&'static str> {
     let is_enclosed =
         |start: char, end: char| text.len() > 1 && text.starts_with(start) && text.ends_with(end);
@@ -31,7 +31,8 @@ pub fn describe(text: &str) -> Option<&'static str> {
     }
 }
 
-/// Base64 ends in `=`, and some tokens have one inside, so the name must look like a variable's or a setting's.
+/// Whether the text is `NAME=VALUE`. Base64 ends in `=`, and some tokens have one inside, so the name must
+/// look like a variable's or a setting's.
 fn is_assignment(text: &str) -> bool {
     let Some((name, value)) = text.strip_prefix("export ").unwrap_or(text).split_once('=') else {
         return false;

@@ -1,4 +1,4 @@
-//! A2A 0.3 and 1.0: which operation a request is, in JSON-RPC or REST, and on which agent.
+//! Reads A2A 0.3 and 1.0: which operation a request is, in JSON-RPC or REST, and on which agent.
 
 mod operation;
 
@@ -58,7 +58,7 @@ impl ErrorFormat for RestError {
     }
 }
 
-/// One for each agent that the request could be meant for.
+/// Returns one reading for each agent that the request could be meant for.
 async fn parse_readings(
     connection: &Connection,
     head: &RequestHead,
@@ -147,7 +147,7 @@ async fn parse_readings(
     candidates.into_iter().map(reading).collect()
 }
 
-/// The IDs among the last `length` names of a REST path, under the keys that JSON-RPC has for them.
+/// Returns the IDs among the last `length` names of a REST path, under the keys that JSON-RPC has for them.
 fn identifiers(head: &RequestHead, length: usize) -> Vec<(&'static str, String)> {
     let names = head.location.names();
     match *names.get(names.len().saturating_sub(length)..).unwrap_or_default() {
@@ -161,7 +161,7 @@ fn identifiers(head: &RequestHead, length: usize) -> Vec<(&'static str, String)>
     }
 }
 
-/// Where the agents that these rules name start, on the host of `here`.
+/// Returns the base URLs of the agents that these rules name on the host of `here`.
 fn agents<'a>(rules: impl Iterator<Item = &'a WebRule>, here: &Location) -> Vec<Location> {
     let urls = rules.filter(|rule| rule.service == Service::A2a).flat_map(|rule| &rule.urls);
     let start =

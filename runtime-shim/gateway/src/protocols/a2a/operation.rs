@@ -1,11 +1,11 @@
-//! A2A's methods and paths, and the webhook that a request may hold.
+//! Maps A2A's methods and paths to operations, and finds the webhook that a request may hold.
 
 use serde_json::{Map, Value};
 
 use crate::inspect::operation::Operation;
 use crate::json;
 
-/// Without case or `_`. A key that is none of these could be another binding's request.
+/// These keys are in lower case and without `_`. A request with any other could be another binding's.
 const KNOWN_KEYS: &str = "authentication config configid configuration id message metadata name parent pushnotificationconfig \
                     request taskid tenant token url";
 
@@ -38,7 +38,7 @@ impl A2aOperation {
         })
     }
 
-    /// With how many of the path's last names, which are in lower case, say so.
+    /// Returns the operation, and how many of the path's last names spell it. `names` are in lower case.
     pub fn from_rest_path(method: &str, names: &[&str]) -> Option<(Self, usize)> {
         Some(match (method, names) {
             ("GET" | "DELETE", [.., "tasks", _, "pushnotificationconfigs", _]) => (Self::Webhook, 4),
@@ -54,7 +54,7 @@ impl A2aOperation {
         })
     }
 
-    /// Itself, and `webhook` too for a send that sets one.
+    /// Returns the operations to decide: this one, and `webhook` too for a request that sets one.
     pub fn operations(
         self,
         agent: &Operation,
@@ -106,7 +106,8 @@ impl A2aOperation {
     }
 }
 
-/// Gathers each URL at any depth, and returns whether there is a webhook's configuration. The versions nest it differently.
+/// Gathers each URL at any depth, and returns whether there is a webhook's configuration. The versions of A2A
+/// nest it differently.
 fn find_webhook<'a>(key: &str, value: &'a Value, urls: &mut Vec<&'a Value>) -> bool {
     urls.extend((key == "url").then_some(value));
     let inner: Vec<_> = match value {

@@ -1,4 +1,4 @@
-//! Rebuilds a fetch from known words, numbers and object IDs.
+//! Rebuilds a fetch from known words, numbers and object IDs, so that it carries no free text out.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
-/// Lines of protocol 2, and capabilities of the older ones.
+/// These are the fixed lines of protocol version 2, and the capabilities of the older versions.
 const KNOWN_WORDS: [&str; 28] = [
     "allow-reachable-sha1-in-want",
     "allow-tip-sha1-in-want",
@@ -73,7 +73,8 @@ pub async fn parse_request(
     ParsedRequest::new(vec![Operation::new(Service::GitFetch, repository.clone())], sending, Dialect::TEXT)
 }
 
-/// Also returns the client's own prefixes, if the server is asked for more refs than they match.
+/// Returns the body to send. Also returns the client's own ref prefixes, if the server is asked for more refs
+/// than they match.
 pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<RefPrefixes>), Refusal> {
     let (mut out, mut prefixes, mut narrower) = (Vec::new(), BTreeSet::new(), None);
     let mut has_listed = false;
@@ -108,7 +109,8 @@ pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<RefPrefixes>), Refusa
     }
 }
 
-/// `None` for a line that is left out, without which the client gets the same refs and objects.
+/// Returns the line to send, or `None` for one that is left out, without which the client gets the same refs
+/// and objects.
 fn rebuild_line(line: &str) -> Result<Option<String>, Refusal> {
     let number = |text: &str| text.parse::<u32>().ok();
     let (word, rest) = line.split_once([' ', '=']).unwrap_or((line, ""));

@@ -1,6 +1,7 @@
-//! Git LFS. A download is a fetch of its repository, and an upload or a lock is a push.
+//! Reads the requests of Git LFS. A download is a fetch of its repository, and an upload or a lock is a push.
 //!
-//! The server names each transfer's URL and headers. The headers stay here, since they hold its tokens.
+//! The server names each transfer's URL and headers. The headers stay in the gateway, since they hold its
+//! tokens.
 
 use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
 use crate::protocols::json_error::json_error;
@@ -29,7 +30,7 @@ pub fn rebuilt(head: &RequestHead, path: String) -> Rebuilt {
     rebuilt
 }
 
-/// `None` for a transfer, which passes by the ticket that its batch gave it.
+/// Returns `None` for a transfer, which passes by the ticket that its batch gave it.
 pub async fn parse_request(
     head: &RequestHead,
     request_body: &mut RequestBody,
@@ -73,6 +74,7 @@ pub async fn parse_request(
     })
 }
 
+/// Returns the service that a batch needs, the ref that it is for, and the body to send in its place.
 fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
     let field = |key| crate::json::field(body.as_object()?, key).ok()?;
     let object = |object: &Value| {
@@ -96,7 +98,7 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
     Some((service, name.map(str::to_owned), rebuilt))
 }
 
-/// The reply names the transfers of a batch.
+/// Issues tickets for the transfers that the reply to a batch names.
 struct BatchHook;
 
 impl RebuiltHook for BatchHook {
@@ -106,7 +108,7 @@ impl RebuiltHook for BatchHook {
     }
 }
 
-/// Gives each transfer a ticket.
+/// Gives each transfer a ticket, and takes its headers out of the reply.
 fn issue_tickets(inspector: &Inspector, operation: &Operation, reply: &mut Value) {
     for object in reply.get_mut("objects").and_then(Value::as_array_mut).into_iter().flatten() {
         let mut ticketed = false;

@@ -1,7 +1,7 @@
-//! The list of a repository's LFS locks, whose query chooses among them.
+//! Reads a request for the list of a repository's LFS locks, whose query chooses among them.
 //!
-//! A sandbox that may push can send any text to that repository, so its query passes. For one that may only fetch,
-//! the whole list is asked for, page by page, and is filtered here.
+//! A sandbox that may push can send any text to that repository, so its query passes. For one that may only
+//! fetch, the whole list is asked for, page by page, and is filtered here.
 
 use crate::inspect::body::Body;
 use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
@@ -40,7 +40,7 @@ impl Cursors {
     }
 }
 
-/// The reply lists more locks than the client asked for.
+/// Filters a reply that lists more locks than the client asked for.
 struct LockFilter {
     /// The fields that a lock must have, with their values.
     fields: Vec<(String, String)>,

@@ -1,4 +1,4 @@
-//! Git over HTTP: which repository a request is for, and what it does there.
+//! Reads git's smart HTTP protocol: which repository a request is for, and what it does there.
 
 pub mod fetch;
 mod lfs;
@@ -23,9 +23,9 @@ use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
-/// Forges go by how it starts.
+/// Forges recognise git by how its user agent starts.
 const AGENT: &str = "git/2 (aee)";
-/// Each ref of a push has a copy of the repository's path.
+/// A repository's path is bounded, because each ref of a push has a copy of it.
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_PATH_NAMES: usize = 32;
 const UPLOAD_PACK: &str = "git-upload-pack";
@@ -64,9 +64,9 @@ impl Protocol for Git {
     }
 }
 
-/// The repository's path as it was spelt, and what follows it.
+/// Splits a path into the repository, as it was spelt, and what follows it.
 fn split<'a>(names: &'a [&'a str]) -> Option<(&'a [&'a str], &'a [&'a str])> {
-    // Read loosely, so that no spelling slips past a `deny`. Only the exact one is rebuilt.
+    // The path is read loosely, so that no spelling slips past a `deny`. Only the exact one is rebuilt.
     let mut bare: Vec<_> =
         names.iter().map(|name| name.split(';').take(1).collect::<String>().to_ascii_lowercase()).collect();
     bare.pop_if(|last| last.is_empty());
@@ -136,7 +136,7 @@ async fn parse_request(
 }
 
 fn unreadable(head: &RequestHead, mut repository: Location, refusal: Refusal) -> ParsedRequest {
-    // As the most forgiving server would take it.
+    // The repository is named as the most lenient server would take it.
     for name in &mut repository.path {
         *name = name
             .split(';')
@@ -173,7 +173,7 @@ fn is_object_id(text: &str) -> bool {
     [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// By the rules of `git check-ref-format`.
+/// Whether `name` is a valid ref under `refs/`, by the rules of `git check-ref-format`.
 fn is_ref(name: &str) -> bool {
     let fits = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
     name.starts_with("refs/")

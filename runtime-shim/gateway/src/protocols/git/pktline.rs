@@ -1,8 +1,8 @@
-//! Git's framing: four hex digits of length, then the line.
+//! Reads and writes git's pkt-line framing: four hex digits of length, then the line.
 
 use crate::refusal::Refusal;
 
-/// With its length.
+/// The largest packet, with its four digits of length.
 pub const MAX_BYTES: usize = 65_520;
 
 pub enum Packet<'a> {
@@ -11,7 +11,7 @@ pub enum Packet<'a> {
     Line(&'a [u8]),
 }
 
-/// The first packet and its size. `None` if more bytes are needed.
+/// Returns the first packet and its size, or `None` if more bytes are needed.
 pub fn read(bytes: &[u8]) -> Result<Option<(Packet<'_>, usize)>, Refusal> {
     let Some(digits) = bytes.get(..4) else { return Ok(None) };
     match digits
@@ -29,7 +29,7 @@ pub fn write(out: &mut Vec<u8>, line: &[u8]) {
     out.extend(format!("{:04x}", line.len() + 4).bytes().chain(line.iter().copied()));
 }
 
-/// Without its line end.
+/// Returns a line as text, without its line end.
 pub fn text(line: &[u8]) -> Result<&str, Refusal> {
     std::str::from_utf8(line.strip_suffix(b"\n").unwrap_or(line))
         .map_err(|_| malformed("a line is not UTF-8"))

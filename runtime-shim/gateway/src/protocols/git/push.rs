@@ -22,7 +22,7 @@ use crate::refusal::Refusal;
 const MAX_REFS: usize = 20_000;
 const MAX_REF_BYTES: usize = 1024;
 
-/// What git needs to show a refusal as its own.
+/// A `report-status` that rejects every ref, so that git shows a denial as the server's own.
 struct RejectionReport {
     refs: Vec<String>,
     side_band: bool,
@@ -51,7 +51,7 @@ impl RebuiltHook for PushedCommits {
 }
 
 impl RejectionReport {
-    /// The message goes with the first ref.
+    /// Returns the body of the report. The message goes with the first ref.
     fn rejecting(&self, message: &str) -> Vec<u8> {
         let (mut status, message) = (Vec::new(), message.chars().take(4096).collect::<String>());
         pktline::write(&mut status, b"unpack ok\n");
@@ -124,7 +124,7 @@ pub async fn parse_request(
         hook: Arc::new(PushedCommits(pushed.map(str::to_owned).collect())),
         ..rebuilt(head, path, "application/x-git-receive-pack-result")
     };
-    // Forges obey some of them, as by merging the branch into another.
+    // Forges obey some push options, for example by merging the branch into another.
     let sending = match capabilities.contains("push-options") {
         true => Sending::Refused(Refusal::forbidden(
             "it has push options, which can act on other refs; push without -o",

@@ -26,11 +26,11 @@ const NAMESPACES: [&str; 8] = [
     "refs/changes/",
     "refs/",
 ];
-/// Together these bound what a request can carry to less than one object ID does.
+/// These two limits keep what a request can carry out below what one object ID does.
 const FRAGMENT_BYTES: usize = 3;
 const MAX_FRAGMENTS: usize = 8;
 
-/// None of them starts with another.
+/// A set of `ref-prefix` arguments, none of which starts with another.
 #[derive(Default, PartialEq)]
 pub struct RefPrefixes(BTreeSet<String>);
 
@@ -45,7 +45,7 @@ impl RefPrefixes {
         self.0.iter()
     }
 
-    /// What to ask the server for in their place.
+    /// Returns the prefixes to ask the server for in place of these.
     pub fn widened(&self) -> Self {
         let fragments: BTreeSet<_> = self.iter().filter_map(|prefix| Some(split(prefix)?.1)).collect();
         let are_kept = fragments.iter().filter(|fragment| !fragment.is_empty()).count() <= MAX_FRAGMENTS;
@@ -69,7 +69,8 @@ impl RefPrefixes {
     }
 }
 
-/// The namespace, and the plain characters that follow it. `None` if no ref under `refs/` starts so.
+/// Splits a prefix into its namespace and the first plain characters after that. Returns `None` if no ref
+/// under `refs/` has this prefix.
 fn split(prefix: &str) -> Option<(&'static str, &str)> {
     let prefix = if "refs/".starts_with(prefix) { "refs/" } else { prefix };
     let (namespace, rest) =
@@ -78,7 +79,7 @@ fn split(prefix: &str) -> Option<(&'static str, &str)> {
     Some((namespace, rest.get(..rest.bytes().take(FRAGMENT_BYTES).take_while(is_plain).count())?))
 }
 
-/// The reply lists refs, perhaps more than the client asked for.
+/// Narrows a reply that may list more refs than the client asked for, and reports the branches in it.
 pub struct RefListHook {
     pub asked: Option<Arc<RefPrefixes>>,
 }
@@ -120,7 +121,8 @@ fn narrow(
     })
 }
 
-/// Leaves a line that is not whole yet. What is no list of refs passes as it is, for the client to complain of.
+/// Takes the whole lines out of `unread`, and returns those that the client wants. Anything that is not a
+/// list of refs passes as it is, for the client to complain of.
 fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mut Vec<String>) -> Bytes {
     let mut wanted = BytesMut::new();
     loop {
@@ -142,7 +144,7 @@ fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mu
     }
 }
 
-/// The object's ID, and the ref's name.
+/// Returns the object ID and the ref's name in a line of a list of refs.
 fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
     let mut words = pktline::text(line).ok()?.split([' ', '\0']);
     words.next().filter(|first| *first == "unborn" || super::is_object_id(first)).zip(words.next())

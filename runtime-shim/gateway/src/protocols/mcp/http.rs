@@ -1,4 +1,6 @@
-//! MCP over streamable HTTP: a client inside the sandbox, and a server outside.
+//! Reads MCP over streamable HTTP, between a client inside the sandbox and a server outside.
+//!
+//! The server's replies are filtered too, and the gateway itself answers a server's request that it refuses.
 
 use crate::inspect::protocol::{Attempt, BoxFuture, Handler, Protocol};
 use crate::refusal::BadReply;
@@ -26,7 +28,7 @@ use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::refusal::Refusal;
 use crate::{Event, RequestDecision, json};
 
-/// Errors that one reply can have us send to its server.
+/// One reply can make the gateway send at most this many errors to its server.
 const MAX_ERRORS: usize = 64;
 
 pub struct Mcp;
@@ -46,13 +48,14 @@ impl Protocol for Mcp {
     }
 }
 
+/// An MCP server, as one HTTP request reaches it.
 struct RemoteServer {
     connection: Arc<Connection>,
     head: RequestHead,
     server: Operation,
 }
 
-/// `None` if no rule names this URL.
+/// Returns `None` if no rule names this URL.
 async fn parse_request(
     connection: &Arc<Connection>,
     head: &RequestHead,
@@ -82,13 +85,13 @@ async fn parse_request(
             )
         }
     };
-    // What passes only by a wider rule, and is no MCP, gets its reply as it is.
+    // A request that is not MCP, and passes only by a wider rule, gets its reply unfiltered.
     let is_mcp = !matches!(parsed.sending, Sending::Unreadable(_))
         && (head.method != Method::GET || remote.asks_for_stream());
     Some(ParsedRequest { handler: is_mcp.then(|| Arc::new(remote) as _), ..parsed })
 }
 
-/// A proxy or a server may go by these headers alone.
+/// Checks that the `Mcp-*` headers agree with the message, since a proxy or a server may go by them alone.
 fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), String> {
     let (method, params) = match message {
         Message::Call { method, params, .. } => (method.as_str(), params),
@@ -139,7 +142,8 @@ impl RemoteServer {
         self.head.header("accept").to_ascii_lowercase().contains("text/event-stream")
     }
 
-    /// Nothing shows that such a request is MCP, so under a pattern it could read or delete anything.
+    /// Says how a GET or DELETE without a body is sent. Nothing shows that such a request is MCP, so under a
+    /// URL pattern it could read or delete anything.
     fn without_message(&self) -> Sending {
         let urls = self.rules().into_iter().flat_map(|rule| &rule.urls);
         let is_plain = |url: &aee_plan::Url| url.path.iter().all(|segment| segment.name().is_some());
@@ -200,7 +204,8 @@ impl ServerGate for RemoteServer {
     }
 }
 
-/// With what it takes to answer one of the server's own requests in the client's place.
+/// Filters the server's reply. It keeps what it needs to answer one of the server's own requests in the
+/// client's place.
 struct ReplyFilter {
     remote: Arc<RemoteServer>,
     uri: Uri,

@@ -1,4 +1,4 @@
-//! Messages on a stream, one a line.
+//! Reads and writes MCP's stdio framing, which has one message on each line.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -20,11 +20,11 @@ pub fn send(stream: &File, mut message: Vec<u8>) -> io::Result<()> {
 
 pub enum Line {
     Whole(Vec<u8>),
-    /// With the limit.
+    /// A line that is over this limit, of which only the outline was kept.
     TooLong(usize, MessageOutline),
 }
 
-/// Those that are not blank, without a byte order mark or the space around them.
+/// Returns the lines that are not blank, without a byte order mark or the space around them.
 pub fn lines(stream: File, max_bytes: usize) -> impl Iterator<Item = Line> {
     let mut reader = BufReader::with_capacity(BUFFER_BYTES, BlockingStream(stream));
     let mut piece = move || {
@@ -55,7 +55,7 @@ pub fn lines(stream: File, max_bytes: usize) -> impl Iterator<Item = Line> {
     each.filter(|line| !matches!(line, Line::Whole(bytes) if bytes.is_empty()))
 }
 
-/// Waits on a stream that the client has made non-blocking.
+/// Blocks even on a stream that the client has made non-blocking.
 struct BlockingStream<T>(T);
 
 impl<T: AsFd> BlockingStream<T> {

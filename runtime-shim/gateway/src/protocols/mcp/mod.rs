@@ -1,6 +1,7 @@
-//! MCP, from revision 2025-06-18 to 2026-07-28, whatever carries it.
+//! Decides the messages of MCP, from revision 2025-06-18 to 2026-07-28, over any transport.
 //!
-//! Each message is judged by itself, in both directions, so nothing depends on the revision or on pairing IDs.
+//! Each message is decided by itself, in both directions, so nothing depends on the revision or on pairing
+//! IDs.
 
 pub mod http;
 mod lines;
@@ -17,18 +18,20 @@ use crate::inspect::operation::Operation;
 use crate::location::ambiguity;
 use crate::protocols::rpc::{self, Message, MessageOutline, MessageRole, RpcFault};
 
-/// These pass in either direction. A task belongs to a request that was allowed.
+/// These methods pass in either direction. A task belongs to a request that was allowed.
 const MUTUAL_METHODS: [&str; 6] =
     ["ping", "tasks/cancel", "tasks/get", "tasks/list", "tasks/result", "tasks/update"];
 const MUTUAL_NOTIFICATIONS: [&str; 4] = ["cancelled", "progress", "tasks", "tasks/status"];
 
-/// The rules on one server.
+/// Decides and records the operations on one server, for either transport.
 trait ServerGate {
-    /// Its handshake, which the other parts are made from.
+    /// Returns the server's handshake, which the other operations are made from.
     fn server(&self) -> &Operation;
+    /// Returns the `allow` rules on this server.
     fn rules(&self) -> Vec<&WebRule>;
+    /// Returns the rule that allows the operation, if it needs one.
     fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>>;
-    /// Returns false if there is a log and this is not in it.
+    /// Records a decision. Returns false if there is a log and it could not be written.
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool;
 
     fn operation(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
@@ -36,13 +39,13 @@ trait ServerGate {
         Operation { verb: kind.to_owned(), name, values, ..self.server().clone() }
     }
 
-    /// Whether some request for it could be allowed.
+    /// Whether a list may show this tool, prompt or resource, because some request for it could be allowed.
     fn is_listed(&self, kind: &str, name: &str) -> bool {
         self.decide(&self.operation(kind, Some(name.to_owned()), Map::new()).matching(MatchKey::Listing))
             .is_ok()
     }
 
-    /// Decides each part, and records the first denial, or else them all.
+    /// Decides each operation. Records the first denial, or else that all are allowed.
     fn admit(&self, operations: &[Operation]) -> Result<(), RefusedMessage> {
         let rules: Result<Vec<_>, _> = operations.iter().map(|operation| self.decide(operation)).collect();
         let rules = rules.map_err(|denial| {
@@ -69,17 +72,17 @@ trait ServerGate {
     }
 }
 
-/// It has been recorded.
+/// A message that does not pass. Its refusal has been recorded.
 struct RefusedMessage {
     code: i64,
     message: String,
 }
 
-/// What is sent in a refused message's place, so that nobody waits for ever.
+/// The error that is sent in a refused message's place, so that nobody waits for ever.
 enum Bounce {
     ToSender(Vec<u8>),
     ToReceiver(Vec<u8>),
-    /// For a sender that expects an error even with no ID.
+    /// An error with no ID, for a sender that expects one even so.
     Stray(Vec<u8>),
     Nothing,
 }
@@ -96,7 +99,7 @@ impl RefusedMessage {
     }
 }
 
-/// The notification's name, if `message` is one. A request's method with no ID is not.
+/// Returns the notification's name, if `message` is one. A request's method with no ID is an error.
 fn notification(message: &Message) -> Result<Option<&str>, RpcFault> {
     let Message::Call { id: None, method, .. } = message else { return Ok(None) };
     method
@@ -105,7 +108,7 @@ fn notification(message: &Message) -> Result<Option<&str>, RpcFault> {
         .ok_or_else(|| RpcFault::invalid("it is a request with no `id`"))
 }
 
-/// A URI as rules name it: decoded, with no query, fragment or final slash.
+/// Returns a URI as rules name it: decoded, with no query, fragment or final slash.
 fn normalize_uri(uri: &str) -> Result<String, String> {
     let differently = |what: &str| format!("its URI has {what}, which a server could read differently");
     let decode =
@@ -128,7 +131,7 @@ fn normalize_uri(uri: &str) -> Result<String, String> {
     }
 }
 
-/// A resource that the template could give and that may be read, if one is found.
+/// Returns a resource that the URI template could give and that may be read, if one is found.
 fn template_instance(gate: &impl ServerGate, template: &str) -> Option<String> {
     const FILLER: &str = "x";
     // A variable for the query or fragment ends what rules see.

@@ -1,4 +1,4 @@
-//! What a server's message may bring to the client: lists without what is denied, and sampling only if it is allowed.
+//! Filters a server's messages: lists lose what is denied, and a request for sampling must be allowed.
 
 use serde_json::{Map, Value, json};
 
@@ -19,14 +19,14 @@ const NOTIFICATIONS: [&str; 7] = [
     "subscriptions/acknowledged",
     "tools/list_changed",
 ];
-/// Each list's key in a result, and the key that names an entry.
+/// Each list has this key in a result, and each of its entries is named by the second key.
 const LISTS: [(&str, &str); 4] =
     [("tools", "name"), ("prompts", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")];
 
 pub(super) enum FilterOutcome {
     Unchanged,
     Changed(Vec<u8>),
-    /// It is about a resource that the client may not see.
+    /// The message is about a resource that the client may not see.
     Hidden,
 }
 
@@ -82,7 +82,8 @@ fn request(
     Ok(())
 }
 
-/// From 2026-07-28 a server's requests come inside a result, and a task's state can hold that result.
+/// Checks the requests inside a result. From revision 2026-07-28 a server sends them there, and a task's
+/// state can hold that result.
 fn embedded_requests(
     gate: &impl ServerGate,
     holder: &Map<String, Value>,
@@ -101,7 +102,7 @@ fn embedded_requests(
         .map_or(Ok(()), |inner| embedded_requests(gate, inner, sampling))
 }
 
-/// Returns whether anything was taken out.
+/// Takes the denied entries out of each list. Returns whether there were any.
 fn filter_lists(gate: &impl ServerGate, result: &mut Map<String, Value>) -> Result<bool, String> {
     let mut shortened = false;
     for (list, key) in LISTS {

@@ -1,4 +1,4 @@
-//! What a client's message asks for.
+//! Finds the operations that a client's message asks for.
 
 use aee_plan::MatchKey;
 use serde_json::{Map, Value};
@@ -10,7 +10,7 @@ use crate::inspect::operation::Operation;
 use crate::json;
 use crate::protocols::rpc::{Message, RpcFault};
 
-/// These name no tool, resource or prompt. The answers to the lists are filtered.
+/// These methods name no tool, resource or prompt. The answers to the lists are filtered.
 const HANDSHAKES: [&str; 7] = [
     "initialize",
     "logging/setLevel",
@@ -23,7 +23,7 @@ const HANDSHAKES: [&str; 7] = [
 const NOTIFICATIONS: [&str; 2] = ["initialized", "roots/list_changed"];
 const MAX_SUBSCRIPTIONS: usize = 1000;
 
-/// Never empty.
+/// Returns at least one operation. A message that asks for nothing counts as the handshake.
 pub(super) fn operations(gate: &impl ServerGate, message: Message) -> Result<Vec<Operation>, RpcFault> {
     let is_known_notification = notification(&message)?
         .map(|name| NOTIFICATIONS.contains(&name) || MUTUAL_NOTIFICATIONS.contains(&name));
@@ -70,7 +70,7 @@ fn uris(list: &Value) -> Option<Vec<&str>> {
     list.as_array().filter(|list| list.len() <= MAX_SUBSCRIPTIONS)?.iter().map(Value::as_str).collect()
 }
 
-/// The prompt or resource whose argument is being typed.
+/// Returns the prompt or resource whose argument is being completed.
 fn completion_subject(gate: &impl ServerGate, params: &Map<String, Value>) -> Result<Operation, String> {
     let subject = json::typed_member(params, "ref", Value::as_object)?.ok_or("it has no `ref`")?;
     let (kind, name) = match json::required_name(subject, "type")? {

@@ -24,21 +24,24 @@ use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::{Approvals, Event, Question, STACK_BYTES, lock};
 
-/// Errors that wait for a server which is not reading. Further ones are dropped.
+/// This many errors can wait for a server that is not reading. Further ones are dropped.
 const MAX_QUEUED_ERRORS: usize = 256;
 
 type RecordEvent = Arc<dyn Fn(&Event<'_>) -> bool + Send + Sync>;
 
+/// The server that a relay stands before.
 pub struct McpServer {
+    /// The name that `mcp` rules have for it.
     pub name: String,
-    /// What `.` and `~` stand for.
+    /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
 }
 
+/// A running relay between an MCP client and a confined server.
 pub struct McpRelay {
     thread: JoinHandle<()>,
-    /// Not the streams, which must close when their threads end.
+    /// The relay keeps only the rules, and not the streams, which must close when their threads end.
     rules: Arc<Mutex<Arc<ServerRules>>>,
 }
 
@@ -52,13 +55,14 @@ struct ServerRules {
 struct StdioRelay {
     rules: Arc<Mutex<Arc<ServerRules>>>,
     approvals: Arc<Approvals>,
-    /// `None` once the client has no more to send.
+    /// This is `None` once the client has no more to send.
     to_server: Mutex<Option<File>>,
     to_client: Mutex<File>,
 }
 
 impl McpRelay {
-    /// Each pair is the stream that is read, and the one that is written.
+    /// Starts the relay's threads. Each pair of files is the stream that is read, and the one that is
+    /// written.
     pub fn start(
         McpServer { name, workspace, home }: McpServer,
         network: &Network,
@@ -90,6 +94,7 @@ impl McpRelay {
         Ok(Self { thread, rules })
     }
 
+    /// Decides later messages by the rules of `network`.
     pub fn reload(&self, network: &Network) {
         let mut rules = lock(&self.rules);
         *rules = Arc::new(ServerRules::new(
@@ -153,7 +158,7 @@ impl StdioRelay {
         lock(&self.to_server).take();
     }
 
-    /// It is decided again, by the rules in force by then.
+    /// Waits for the answer, and then decides the message again by the rules in force by then.
     fn wait_for_approval(
         &self,
         question: Question,
@@ -202,13 +207,13 @@ impl StdioRelay {
         }
     }
 
-    /// If the server has stopped reading, its exit says why.
+    /// Ignores a failed write: if the server has stopped reading, its exit says why.
     fn send_to_server(&self, message: Vec<u8>) {
         let _ = lock(&self.to_server).as_ref().map(|pipe| send(pipe, message));
     }
 }
 
-/// The ID of the request that this message cancels.
+/// Returns the ID of the request that this message cancels.
 fn cancelled_request_id(message: &[u8]) -> Option<Value> {
     let Message::Call { method, params, .. } = rpc::read(message).ok()? else { return None };
     params.get("requestId").filter(|_| method == "notifications/cancelled").cloned()
@@ -222,13 +227,14 @@ impl ServerRules {
         Self { server, authorizer, ask_authorizer, record }
     }
 
-    /// Returns what must be approved first, if anything. Such a request is not recorded yet.
+    /// Decides a client's message. Returns the question, if it must be approved first; such a request is not
+    /// recorded yet.
     fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, RefusedMessage> {
         let refuse = |fault| self.refuse("client", fault);
         let message = rpc::read(bytes).map_err(refuse)?;
         let is_request = matches!(message, Message::Call { id: Some(_), .. });
         let operations = requests::operations(self, message).map_err(refuse)?;
-        // What asks for nothing is recorded only if it is denied.
+        // A message that asks for nothing is recorded only if it is denied.
         if !is_request && self.decide(&self.server).is_ok() {
             return Ok(None);
         }

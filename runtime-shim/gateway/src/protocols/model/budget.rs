@@ -1,7 +1,8 @@
-//! `limit tokens`: one allowance for every model that the sandbox uses.
+//! Implements `limit tokens`: one allowance for every model that the sandbox uses.
 //!
-//! A request's cost is known only at its end. So each sets aside the most that it could take, and one that would
-//! then not fit waits for those under way. One that does not fit by itself has its output cut to what is left.
+//! A request's cost is known only at its end. So each reserves the most that it could take, and one that
+//! would then not fit waits for those under way. One that does not fit by itself has its output cut to what
+//! is left.
 
 use crate::inspect::protocol::{Attempt, BoxFuture};
 use crate::refusal::BadReply;
@@ -23,9 +24,9 @@ use crate::{Event, Supervisor, lock};
 
 /// Text has about four bytes a token, and code three.
 const BYTES_PER_TOKEN: u64 = 3;
-/// What is set aside for an answer with no maximum, unless a longer one has been seen.
+/// This many tokens are reserved for an answer with no maximum, unless a longer one has been seen.
 const LONGEST_ANSWER: u64 = 128 << 10;
-/// The least that is counted for such an answer if its usage is missing.
+/// At least this many tokens are counted for such an answer if its usage is missing.
 const UNREPORTED_ANSWER: u64 = 4096;
 
 #[derive(Default)]
@@ -54,7 +55,8 @@ impl TokenBudget {
         self.account.borrow().spent
     }
 
-    /// Waits until the request fits. If it never can, the error has the tokens that are spent.
+    /// Waits until the request fits, and reserves its share. If it never can, the error has the tokens that
+    /// are spent.
     async fn reserve(&self, call: &InferenceCall, input: u64, limit: u64) -> Result<TokenShare, u64> {
         let mut changes = self.account.subscribe();
         loop {
@@ -62,7 +64,7 @@ impl TokenBudget {
             self.account.send_if_modified(|account| {
                 found = account.share(call, input, limit);
                 account.reserved += found.as_ref().map_or(0, |share| share.tokens);
-                // Setting aside makes room for nobody, so those that wait are not woken.
+                // A reservation makes room for nobody, so the requests that wait are not woken.
                 false
             });
             match found {
@@ -74,7 +76,7 @@ impl TokenBudget {
     }
 }
 
-/// What a request may take.
+/// The tokens that one request may take.
 struct TokenShare {
     tokens: u64,
     /// The maximum that each of its answers must be given, if their own would not fit.
@@ -82,9 +84,9 @@ struct TokenShare {
 }
 
 enum Shortage {
-    /// It may fit once the requests under way have ended.
+    /// The request may fit once those under way have ended.
     ForNow,
-    /// With the tokens that are spent.
+    /// The request can never fit, since this many tokens are spent.
     ForGood(u64),
 }
 
@@ -116,7 +118,7 @@ enum Progress {
     Answered,
 }
 
-/// One request's share. It is settled when dropped, however the request ends.
+/// One request's share of the budget. Its real cost is charged when it is dropped, however the request ends.
 pub struct TokenReservation {
     supervisor: Arc<dyn Supervisor>,
     budget: Arc<TokenBudget>,
@@ -124,18 +126,20 @@ pub struct TokenReservation {
     request: String,
     share: TokenShare,
     added: Option<AddedMaximum>,
-    /// Estimated, and the request's own maximum.
+    /// An estimate of the request's input tokens.
     input: u64,
+    /// The request's own maximum on its output, cut to its share.
     max_output: Option<u64>,
     progress: Progress,
     usage: Usage,
-    /// Of a reply that is not a stream.
+    /// The reply's body, if it is not a stream.
     body: Vec<u8>,
     events: u64,
 }
 
 impl TokenReservation {
-    /// `None` if there is no limit, or the request uses no tokens. `retried` follows a maximum that the provider refused.
+    /// Reserves tokens for a request. Returns `None` if there is no limit, or the request uses no tokens.
+    /// `retried` is the maximum to try after one that the provider refused.
     pub async fn open(
         supervisor: &Arc<dyn Supervisor>,
         budget: &Arc<TokenBudget>,
@@ -206,7 +210,7 @@ impl TokenReservation {
         self.body.extend(data.iter().take(MAX_LARGE_BYTES - self.body.len()));
     }
 
-    /// And whether that is an estimate.
+    /// Returns the tokens to charge, and whether that is an estimate.
     fn cost(&mut self) -> (u64, bool) {
         if !self.body.is_empty() {
             self.usage.read_whole(&self.body);
@@ -234,7 +238,7 @@ impl TokenReservation {
 }
 
 impl Attempt for TokenReservation {
-    /// What to send in place of `body`, if its output must be cut.
+    /// Returns what to send in place of `body`, if its output must be cut.
     fn body(&self, body: &[u8]) -> Option<Bytes> {
         let tokens = self.added.map(|added| added.tokens).or(self.share.maximum)?;
         lowered(body, self.call.endpoint.maxima, tokens, self.added.map(|added| added.key))
@@ -259,7 +263,8 @@ impl Attempt for TokenReservation {
 impl events::EventFilter for TokenReservation {
     fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
         self.events += 1;
-        // A client that did not ask for that event may not expect one with no choices.
+        // The event that only reports usage is dropped if we asked for it: the client may not expect one with
+        // no choices.
         (!(self.usage.read_event(&data) && self.call.adds_usage)).then_some(data)
     }
 }

@@ -1,4 +1,4 @@
-//! What one inference request could cost, and how it is changed on its way.
+//! Works out what one inference request could cost, and how it is changed on its way.
 
 use aee_plan::{ModelEndpoint, ModelWork};
 use bytes::Bytes;
@@ -11,7 +11,8 @@ const MAX_MODELS: usize = 16;
 /// An image costs about as much as this much text, however many bytes it has.
 const ATTACHMENT_BYTES: usize = 12_000;
 
-/// Over all of the request's prompts, choices and fallbacks. `None` if it sets no bound.
+/// Returns the most output tokens over all of the request's prompts, choices and fallbacks, or `None` if it
+/// sets no bound.
 fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Option<u64>, String> {
     if matches!(endpoint.work, ModelWork::Embedding | ModelWork::Count) {
         return Ok(Some(0));
@@ -25,7 +26,7 @@ fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Opt
     Ok(Some(most.saturating_mul(choices(body)?)))
 }
 
-/// The bytes of the body's images and files in Base64, beyond what each is taken to cost.
+/// Returns the bytes of the body's images and files in Base64, beyond what each is taken to cost.
 fn surplus_of_attachments(body: &Map<String, Value>) -> usize {
     let is_base64 =
         |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
@@ -46,7 +47,7 @@ fn surplus_of_attachments(body: &Map<String, Value>) -> usize {
     surplus
 }
 
-/// How many answers the request asks each model for.
+/// Returns how many answers the request asks each model for.
 fn choices(body: &Map<String, Value>) -> Result<u64, String> {
     // A list of numbers is one prompt, in tokens.
     let prompts = json::member(body, "prompt")?.and_then(Value::as_array).into_iter().flatten();
@@ -54,18 +55,20 @@ fn choices(body: &Map<String, Value>) -> Result<u64, String> {
     Ok(prompts.saturating_mul(highest(body, &["n", "best_of"])?.unwrap_or(1)))
 }
 
-/// `None` also if one of them is below 1, which local servers take for no limit.
+/// Returns the highest number under these keys. It is also `None` if one of them is below 1, which local
+/// servers take for no limit.
 fn highest(body: &Map<String, Value>, keys: &[&str]) -> Result<Option<u64>, String> {
     let given = keys.iter().filter_map(|key| json::typed_member(body, key, Value::as_i64).transpose());
     let given = given.collect::<Result<Vec<_>, _>>()?;
     Ok(given.iter().max().filter(|_| given.iter().all(|most| *most > 0)).map(|most| most.unsigned_abs()))
 }
 
+/// What the budget and the routes need to know of one inference request.
 pub struct InferenceCall {
     pub(super) endpoint: &'static ModelEndpoint,
-    /// The one asked for, and then any others that the body names.
+    /// The model that is asked for, and then any others that the body names.
     pub(super) models: Vec<String>,
-    /// Its size, in which an attachment counts as a few pages of text.
+    /// The request's size, in which an attachment counts as a few pages of text.
     pub(super) bytes: usize,
     pub(super) streams: bool,
     /// What the API takes for the maximum that the request leaves out, if it has a rule for that.
@@ -124,7 +127,7 @@ impl InferenceCall {
         self.max_output.is_none()
     }
 
-    /// What to send in place of the client's `body`, if that differs.
+    /// Returns what to send in place of the client's `body`, if that differs.
     pub fn rewritten(&self, body: &Value, model: Option<&str>) -> Option<Bytes> {
         let mut body = body.as_object().filter(|_| model.is_some() || self.adds_usage)?.clone();
         body.extend(model.map(|model| ("model".to_owned(), model.into())));

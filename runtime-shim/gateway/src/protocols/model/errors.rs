@@ -1,4 +1,4 @@
-//! An error in the JSON that the SDKs of every model API show.
+//! Renders an error in the JSON that the SDKs of every model API show.
 
 use http::StatusCode;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! What is done to every inference request that is allowed: it is routed, and counted against `limit tokens`.
+//! Routes every inference request that is allowed, and counts it against `limit tokens`.
 
 use std::sync::{Arc, Mutex};
 

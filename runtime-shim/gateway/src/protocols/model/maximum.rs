@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::inspect::body::{Body, MAX_PARSED_BYTES, full};
 
-/// Every server that knows the first either obeys it or refuses it by name, and then asks for the second.
+/// Every server that knows the first key either obeys it or refuses it by name, and then asks for the second.
 const CHAT_KEYS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
 const MAX_ATTEMPTS: u8 = 6;
 /// A lower number in an error is not the model's maximum.
@@ -34,7 +34,7 @@ impl AddedMaximum {
         Self { tokens: self.tokens.min(tokens), ..self }
     }
 
-    /// The one to try next, if `response` refuses the one that is among its extensions.
+    /// Returns the response, and the maximum to try next if it refuses the one that is among its extensions.
     pub async fn after(response: Response<Body>) -> (Response<Body>, Option<Self>) {
         let is_refusal =
             [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&response.status());
@@ -72,7 +72,7 @@ impl AddedMaximum {
     }
 }
 
-/// `body` with each of its `maxima` lowered to `tokens`, and with `added` set if it is given.
+/// Returns `body` with each of its `maxima` lowered to `tokens`, and with the key `added` set if it is given.
 pub fn lowered(body: &[u8], maxima: &[&str], tokens: u64, added: Option<&str>) -> Option<Bytes> {
     let lower = |settings: &mut Map<String, Value>| {
         for (_, most) in

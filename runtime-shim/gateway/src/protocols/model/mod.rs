@@ -1,4 +1,6 @@
-//! Inference requests to OpenAI-style and Anthropic-style APIs.
+//! Reads inference requests to OpenAI-style and Anthropic-style APIs.
+//!
+//! A `model` rule opens inference only, so a request that has the provider call or fetch anything is refused.
 
 mod apis;
 mod budget;

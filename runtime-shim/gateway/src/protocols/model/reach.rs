@@ -1,31 +1,34 @@
-//! What a request's body reaches besides its own model: other models, and whatever the provider would call or fetch for it.
+//! Finds what a request's body reaches besides its own model: other models, and whatever the provider would
+//! call or fetch for it.
 //!
-//! Providers keep adding ways to do that. So tools are held to a list of those that the client runs,
-//! and a URL counts wherever it is not part of the conversation's text.
+//! Providers keep adding ways to do that. So tools are held to a list of those that the client runs, and a
+//! URL counts wherever it is not part of the conversation's text.
 
 use serde_json::{Map, Value};
 
 use crate::json;
 
-/// Keys are without case or `_`. These have the provider search, connect or work on later.
+/// These keys have the provider search, connect or work on later. Every key in these lists is in lower case
+/// and without `_`.
 const OUTWARD_KEYS: &str =
     "background datasources enablesearch mcpservers plugins searchparameters websearchoptions";
-/// At the top, these hold text for the model, in which a URL is only text.
+/// At the top level, these keys hold text for the model, in which a URL is only text.
 const CONVERSATION_KEYS: &str = "functions input instructions messages prediction prompt responseformat stop stopsequences \
                             suffix system text tools user";
-/// At any depth, these hold the client's own schemas and data, which no provider acts on.
+/// At any depth, these keys hold the client's own schemas and data, which no provider acts on.
 const OPAQUE_KEYS: &str = "annotations arguments citations clientmetadata guidedjson inputexamples inputschema jsonschema metadata \
                       outputschema parameters schema structuredoutputs";
-/// In the conversation, these take a URL in place of a file's contents.
+/// In the conversation, these keys take a URL in place of a file's contents.
 const MEDIA_KEYS: &str = "audio data document file filedata fileid image images video";
 /// The types of tool that the client runs, without a version's date.
 const CLIENT_TOOLS: &str = "advisor apply_patch bash browser_toolset computer computer_toolset computer_use_preview custom function local_shell \
                             memory namespace text_editor tool_search tool_search_tool_bm25 tool_search_tool_regex wait";
 
+/// What a request's body reaches.
 #[derive(Default)]
 pub struct Reach {
     pub models: Vec<String>,
-    /// The first thing that reaches out, as the end of a sentence.
+    /// The first thing that reaches out, worded as the end of a sentence.
     pub outward: Option<String>,
 }
 
@@ -84,7 +87,8 @@ impl Reach {
         }
         for (written, inner) in members {
             let key = json::normalized_key(written);
-            // What the model and the client's tools once gave each other, and a document in plain text.
+            // These hold what the model and the client's tools once gave each other, or a document in plain
+            // text.
             let is_text = matches!(
                 (kind.unwrap_or_default(), &*key),
                 ("tool_use", "input")

@@ -1,4 +1,4 @@
-//! `route model`: a request goes to another endpoint, with none of the first one's credentials.
+//! Implements `route model`: a request goes to another endpoint, with none of the first one's credentials.
 
 use std::collections::BTreeSet;
 
@@ -18,10 +18,11 @@ use crate::inspect::route::RoutedRequest;
 use crate::location::Location;
 use crate::refusal::Refusal;
 
-/// Besides an API's own, only these go along. Any other could name the user's account with the first provider.
+/// Besides an API's own headers, only these go along. Any other could name the user's account with the first
+/// provider.
 const KEPT_HEADERS: [&str; 3] = ["accept", "content-type", "user-agent"];
 
-/// `None` if no route names the model. `asked` has been allowed.
+/// Returns the routed request, or `None` if no route names the model. `asked` has been allowed.
 pub fn find<'a>(
     connection: &'a Connection,
     head: &RequestHead,
@@ -100,7 +101,8 @@ pub fn find<'a>(
     }))
 }
 
-/// An API's start with `v1` and without, and whether an allow counts there. Some servers serve both paths.
+/// Returns an API's base URL with `v1` and without, each with whether an `allow` counts there. Some servers
+/// serve both paths.
 pub fn base_variants(base: Location) -> [(Location, bool); 2] {
     let is_versioned = |at: &Location| at.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
     let other = if is_versioned(&base) { base.ancestor(1) } else { base.join(&["v1"]) };

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::apis::{self, TokenCounts};
 
-/// The counts in a stream only grow, so each is the highest seen.
+/// The tokens that a reply has reported. The counts in a stream only grow, so each is the highest seen.
 #[derive(Default)]
 pub struct Usage {
     pub input: u64,
@@ -16,7 +16,7 @@ pub struct Usage {
     pub is_final: bool,
     /// The stream has had an error in place of the rest of its answer.
     pub failure: Option<StreamFailure>,
-    /// Of the text in the stream's deltas.
+    /// The size of the text in the stream's deltas.
     pub written_bytes: u64,
 }
 
@@ -40,7 +40,7 @@ const OUTPUT_KEYS: [&str; 9] = [
     "thinking",
 ];
 
-/// A reply or an event, without the rest, which may be large.
+/// The parts of a reply or an event that bear on its usage. The rest, which may be large, is skipped.
 #[derive(Deserialize)]
 struct UsageEnvelope {
     #[serde(rename = "type")]
@@ -62,7 +62,7 @@ impl Usage {
         self.is_final = self.input + self.output + self.total > 0;
     }
 
-    /// Returns whether it is the event that a chat stream has only when usage was asked for.
+    /// Reads one event. Returns whether it is the one that a chat stream has only when usage was asked for.
     pub fn read_event(&mut self, data: &[u8]) -> bool {
         if let Ok(event) = serde_json::from_slice::<Value>(data) {
             // An answer that goes on after an error is counted as if there had been none.
@@ -112,7 +112,7 @@ fn failure(event: &Value) -> Option<StreamFailure> {
     Some(if ["type", "code"].iter().any(says_busy) { StreamFailure::Busy } else { StreamFailure::Other })
 }
 
-/// `value` stands under `key`.
+/// Returns the size of the model's own output in `value`, which stands under `key`.
 fn text_bytes(key: &str, value: &Value) -> u64 {
     match value {
         Value::String(text) if OUTPUT_KEYS.contains(&key) => text.len() as u64,

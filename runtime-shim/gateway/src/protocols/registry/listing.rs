@@ -45,7 +45,7 @@ pub struct Listing {
     settings: OnceCell<Arc<Value>>,
 }
 
-/// The demand that the index lists a request's URL for this package.
+/// The check that the index lists a request's URL for this package.
 pub struct ListingCheck {
     pub listing: Arc<Listing>,
     pub name: String,

@@ -1,7 +1,8 @@
-//! Package registries, through the trait `Registry`. Only downloads are recognised, so nothing can be published.
+//! Reads requests to package registries, through the trait `Registry`. Only downloads are recognised, so
+//! nothing can be published.
 //!
-//! A file's path leaves only if its lockfile or the registry's own index names it, or if it is in the usual form with
-//! a plain version, under a rule that leaves the package's name open anyway.
+//! A file's path leaves only if its lockfile or the registry's own index names it, or if it is in the usual
+//! form with a plain version, under a rule that leaves the package's name open anyway.
 
 mod listing;
 
@@ -139,7 +140,7 @@ impl Registries {
         Some(ParsedRequest::new(vec![operation], sending, dialect))
     }
 
-    /// Takes a request for the download of a pinned version if a lockfile spells its URL out.
+    /// Treats a request as the download of a pinned version, if a lockfile spells its URL out.
     fn pinned_by_url(&self, kind: RegistryKind, asked: &Location, wanted: Wanted) -> Wanted {
         // A lockfile may come with a cloned repository, so it vouches only for a path that names its package.
         let agrees = |(name, version): &&(String, String)| {

@@ -1,4 +1,4 @@
-//! Anthropic's messages.
+//! The particulars of Anthropic's Messages API.
 
 use aee_plan::ModelEndpoint;
 use http::HeaderName;

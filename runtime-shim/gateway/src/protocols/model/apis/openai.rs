@@ -1,4 +1,4 @@
-//! OpenAI's chat, completions, embeddings and responses.
+//! The particulars of OpenAI's APIs for chat, completions, embeddings and responses.
 
 use aee_plan::ModelEndpoint;
 use serde_json::{Map, Value};
