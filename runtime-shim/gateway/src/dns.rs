@@ -11,9 +11,11 @@ use tokio::net::UdpSocket;
 use crate::NetworkRules;
 
 const TTL_SECONDS: u32 = 60;
+/// This is the usual EDNS payload size, which no link has to fragment.
+const MAX_QUERY_BYTES: usize = 1232;
 
 pub async fn serve(socket: UdpSocket, rules: Arc<NetworkRules>) {
-    let mut buffer = [0; 1232];
+    let mut buffer = [0; MAX_QUERY_BYTES];
     loop {
         let Ok((length, peer)) = socket.recv_from(&mut buffer).await else { continue };
         if let Some(reply) = buffer.get(..length).and_then(|query| answer(query, &rules)) {

@@ -5,6 +5,20 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 const MAX_HELLO_BYTES: usize = 64 << 10;
+const USUAL_HELLO_BYTES: usize = 2048;
+/// A record's header and the first byte of its body are enough to recognise TLS.
+const SNIFFED_BYTES: usize = 6;
+
+// These are TLS's content types, which make the first byte of a record.
+const CHANGE_CIPHER_SPEC: u8 = 20;
+const ALERT: u8 = 21;
+pub const HANDSHAKE: u8 = 22;
+const APPLICATION_DATA: u8 = 23;
+
+const CLIENT_HELLO: u8 = 1;
+const ALERT_LEVEL_WARNING: u8 = 1;
+/// No server takes a record with a higher major version for TLS.
+const MAX_MAJOR_VERSION: u8 = 15;
 
 /// What a connection's first bytes turned out to be.
 #[derive(Debug, PartialEq)]
@@ -18,8 +32,15 @@ pub enum Hello {
 
 /// Reads until the kind of connection is known. Also returns all the bytes that it read.
 pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec<u8>)> {
-    let mut bytes = Vec::with_capacity(2048);
-    let undecided = |bytes: &[u8]| bytes.len() < 6 && matches!(bytes, [] | [20..=23] | [20..=23, 0..=15, ..]);
+    let mut bytes = Vec::with_capacity(USUAL_HELLO_BYTES);
+    let undecided = |bytes: &[u8]| {
+        bytes.len() < SNIFFED_BYTES
+            && matches!(
+                bytes,
+                [] | [CHANGE_CIPHER_SPEC..=APPLICATION_DATA]
+                    | [CHANGE_CIPHER_SPEC..=APPLICATION_DATA, 0..=MAX_MAJOR_VERSION, ..]
+            )
+    };
     while undecided(&bytes) && from.read_buf(&mut bytes).await? > 0 {}
     if !opens_tls(&bytes) {
         return Ok((Hello::NotTls, bytes));
@@ -49,5 +70,11 @@ pub fn server_name(hello: &rustls::server::ClientHello<'_>) -> Option<String> {
 /// Some servers take any version on the first hello, or skip a warning alert before it. Protocols that open
 /// with a little-endian length must not match.
 pub fn opens_tls(bytes: &[u8]) -> bool {
-    matches!(bytes, [20..=23, 3, 1..=4, ..] | [22, 0..=15, _, _, _, 1, ..] | [21, 0..=15, _, 0, 2, 1, ..])
+    // Versions 3.1 to 3.4 are TLS 1.0 to 1.3, and an alert's body has two bytes.
+    matches!(
+        bytes,
+        [CHANGE_CIPHER_SPEC..=APPLICATION_DATA, 3, 1..=4, ..]
+            | [HANDSHAKE, 0..=MAX_MAJOR_VERSION, _, _, _, CLIENT_HELLO, ..]
+            | [ALERT, 0..=MAX_MAJOR_VERSION, _, 0, 2, ALERT_LEVEL_WARNING, ..]
+    )
 }

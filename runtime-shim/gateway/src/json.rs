@@ -10,6 +10,12 @@ use serde_json::{Map, Value};
 
 /// A parsed value takes a hundred times the bytes that spell it, so their number is bounded.
 const MAX_VALUES: usize = 250_000;
+const MAX_EXCERPT_CHARS: usize = 60;
+
+// UTF-16's high surrogates are followed by its low ones.
+const FIRST_HIGH_SURROGATE: u16 = 0xd800;
+const FIRST_LOW_SURROGATE: u16 = 0xdc00;
+const LAST_LOW_SURROGATE: u16 = 0xdfff;
 
 pub fn parse(bytes: &[u8]) -> Result<Value, String> {
     let mut reader = serde_json::Deserializer::from_slice(bytes);
@@ -132,7 +138,7 @@ pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a s
 
 /// Quotes the start of some text from a message, short enough to stand in a refusal.
 pub fn quote_excerpt(text: &str) -> String {
-    aee_plan::quote(&text.chars().take(60).collect::<String>())
+    aee_plan::quote(&text.chars().take(MAX_EXCERPT_CHARS).collect::<String>())
 }
 
 /// Puts U+FFFD in place of each escaped UTF-16 surrogate that lacks its other half, as JavaScript leaves on
@@ -147,8 +153,13 @@ pub fn replace_lone_surrogates(bytes: &mut [u8]) {
     while let Some(offset) = bytes.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += offset;
         at += match (unit(bytes, at), unit(bytes, at + ESCAPE_BYTES)) {
-            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 2 * ESCAPE_BYTES,
-            (Some(0xd800..0xe000), _) if let Some(escape) = bytes.get_mut(at..at + ESCAPE_BYTES) => {
+            (
+                Some(FIRST_HIGH_SURROGATE..FIRST_LOW_SURROGATE),
+                Some(FIRST_LOW_SURROGATE..=LAST_LOW_SURROGATE),
+            ) => 2 * ESCAPE_BYTES,
+            (Some(FIRST_HIGH_SURROGATE..=LAST_LOW_SURROGATE), _)
+                if let Some(escape) = bytes.get_mut(at..at + ESCAPE_BYTES) =>
+            {
                 escape.copy_from_slice(b"\\ufffd");
                 ESCAPE_BYTES
             }

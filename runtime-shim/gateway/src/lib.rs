@@ -56,6 +56,8 @@ pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 
 /// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.
 const MAX_CONNECTIONS: usize = 4096;
+/// Each lookup of a name takes a blocking thread, so this many can hang at once.
+const MAX_BLOCKING_THREADS: usize = 32;
 /// Data that the command sent just before it ended has this long to get out.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 /// Cedar and the GraphQL parser recurse once for each level of nesting, so their threads need a large stack.
@@ -133,8 +135,10 @@ impl Gateway {
         sockets: Sockets,
         supervisor: Arc<dyn Supervisor>,
     ) -> io::Result<Self> {
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(MAX_BLOCKING_THREADS)
+            .build()?;
         let ((closing, closed), (busy, mut idle)) = (watch::channel(false), mpsc::channel(1));
         if inspection.is_none() && !plan.network.inspect.is_empty() {
             return Err(io::Error::other("inspected rules have no certificate authority"));

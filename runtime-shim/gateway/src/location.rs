@@ -6,6 +6,9 @@ use std::net::IpAddr;
 use aee_plan::{Dial, Host, LOCALHOST, Protocol, Scope};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
+pub const HTTP_PORT: u16 = 80;
+pub const HTTPS_PORT: u16 = 443;
+
 /// The bytes that are percent-encoded in a path that we send.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -64,7 +67,7 @@ impl fmt::Display for Site {
 }
 
 fn usual_port(secure: bool) -> u16 {
-    if secure { 443 } else { 80 }
+    if secure { HTTPS_PORT } else { HTTP_PORT }
 }
 
 /// Returns what is in a decoded name that would make some server read it as more than a name.

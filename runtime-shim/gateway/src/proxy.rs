@@ -8,8 +8,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::dial::DialTarget;
+use crate::location::HTTP_PORT;
 
 const MAX_REPLY_BYTES: usize = 16 << 10;
+const MAX_REPLY_HEADERS: usize = 64;
 
 pub struct Proxy {
     matcher: Matcher,
@@ -75,7 +77,7 @@ impl Tunnel {
             io::Error::other("HTTPS_PROXY must have the form http://[USER:PASSWORD@]HOST:PORT")
         })?;
         let host = proxy.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-        let connected = TcpStream::connect((host, proxy.uri().port_u16().unwrap_or(80))).await;
+        let connected = TcpStream::connect((host, proxy.uri().port_u16().unwrap_or(HTTP_PORT))).await;
         let mut stream =
             connected.map_err(|error| io::Error::other(format!("the proxy in HTTPS_PROXY: {error}")))?;
         let credentials = proxy.basic_auth().and_then(|value| value.to_str().ok());
@@ -92,7 +94,7 @@ impl Tunnel {
         while !reply.ends_with(b"\n\r\n") && !reply.ends_with(b"\n\n") && reply.len() < MAX_REPLY_BYTES {
             reply.push(stream.read_u8().await?);
         }
-        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_REPLY_HEADERS];
         let mut parsed = httparse::Response::new(&mut headers);
         match parsed.parse(&reply).ok().filter(httparse::Status::is_complete).and(parsed.code) {
             Some(200..=299) => Ok(stream),

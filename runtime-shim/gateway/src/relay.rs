@@ -21,6 +21,7 @@ use crate::rules::Lease;
 const FIRST_BUFFER_BYTES: usize = 4 << 10;
 /// A stream that has needed a buffer this large goes on through pipes, while any are free.
 const LARGEST_BUFFER_BYTES: usize = 64 << 10;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// A listener with a bound on the connections that are served at once.
 pub struct Acceptor {
@@ -50,7 +51,7 @@ impl Acceptor {
             match accepted {
                 Ok((stream, peer)) => return Some((stream, peer, permit)),
                 // The gateway is most likely out of descriptors.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY_DELAY).await,
             }
         }
     }

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 
 use crate::dial::{DialTarget, report_unreachable};
 use crate::hello::{self, Hello};
+use crate::location::{HTTP_PORT, HTTPS_PORT};
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, DENIED_BY_RELOAD, PolicyInForce};
 use crate::{Event, NetworkRules, TaskContext, inspect, lock};
@@ -21,6 +22,11 @@ use crate::{Event, NetworkRules, TaskContext, inspect, lock};
 const HEAD_START: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_millis(500);
+const PEEKED_BYTES: usize = 4096;
+/// This is how a ClientHello's ALPN list spells HTTP/1.1: the name's length, then the name.
+const ALPN_HTTP1: &str = "\x08http/1.1";
+/// This is an ALPN list of HTTP/2 alone, with the list's own length in front.
+const ALPN_ONLY_H2: &str = "\x00\x03\x02h2";
 
 pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
@@ -74,14 +80,14 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
 /// Guesses from the client's first bytes whether it speaks HTTP. A client that waits for the server to speak
 /// does not, unless the port is 80 or 443.
 async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
-    let mut bytes = [0; 4096];
+    let mut bytes = [0; PEEKED_BYTES];
     let Ok(Ok(length)) = tokio::time::timeout(FIRST_BYTES_TIMEOUT, inside.peek(&mut bytes)).await else {
-        return port == 80 || port == 443;
+        return port == HTTP_PORT || port == HTTPS_PORT;
     };
     let bytes = bytes.get(..length).unwrap_or_default();
     let contains = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
     match hello::opens_tls(bytes) {
-        true => port == 443 || contains("\x08http/1.1") || contains("\x00\x03\x02h2"),
+        true => port == HTTPS_PORT || contains(ALPN_HTTP1) || contains(ALPN_ONLY_H2),
         false => contains(" HTTP/1.1\r\n"),
     }
 }

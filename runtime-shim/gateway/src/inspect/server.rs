@@ -22,7 +22,6 @@ use crate::dial::DialTarget;
 use crate::rules::CloseSignal;
 use crate::{Event, NetworkRules, lock};
 
-const TLS_HANDSHAKE: u8 = 22;
 const MAX_STREAMS: u32 = 128;
 /// The HTTP/2 flow-control window of one stream. The connection's window has room for every stream's, or
 /// those that wait their turn would starve the rest.
@@ -40,7 +39,7 @@ pub async fn serve(
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
         return;
     }
-    let secure = first == [TLS_HANDSHAKE];
+    let secure = first == [crate::hello::HANDSHAKE];
     let stream: Box<dyn Stream> = match secure {
         true => match accept_tls(inside, target.dial(), &rules, inspector).await {
             Some(stream) => Box::new(stream),

@@ -20,6 +20,8 @@ use crate::lock;
 
 /// The tickets' URLs and headers take at most this many bytes. The oldest tickets go first.
 const MAX_BYTES: usize = 16 << 20;
+/// A ticket is taken to need this much memory besides its headers and three copies of its URL.
+const TICKET_OVERHEAD_BYTES: usize = 1024;
 
 type TicketKey = (Method, String);
 
@@ -64,7 +66,7 @@ impl Inspector {
             return false;
         }
         let key = key(&method, &location, link.query());
-        let size = 3 * key.1.len() + super::head::header_bytes(&headers) + 1024;
+        let size = 3 * key.1.len() + super::head::header_bytes(&headers) + TICKET_OVERHEAD_BYTES;
         let rebuilt = Rebuilt {
             path: link[url::Position::BeforePath..url::Position::AfterQuery].to_owned(),
             body: [Method::GET, Method::HEAD].contains(&method).then(Default::default),

@@ -21,6 +21,18 @@ use crate::secret::{Needles, Scrubber};
 const BUFFER_BYTES: usize = 16 << 10;
 const MAX_CONTROL_BYTES: u64 = 125;
 
+// These are the fields of a frame's first byte (RFC 6455, section 5.2).
+const RESERVED_BITS: u8 = 0x70;
+const OPCODE_BITS: u8 = 0x0f;
+const OPCODE_CONTROL_BIT: u8 = 0x08;
+const OPCODE_CLOSE: u8 = 0x08;
+
+// The second byte has the mask bit, and either the payload's length or one of these two markers.
+const MASK_BIT: u8 = 0x80;
+const LENGTH_IN_2_BYTES: u8 = 126;
+const LENGTH_IN_8_BYTES: u8 = 127;
+const FIXED_HEADER_BYTES: usize = 2;
+
 pub fn add_upgrade_headers(headers: &mut HeaderMap) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
@@ -106,22 +118,24 @@ impl FrameMasker {
             self.header.push(byte);
             rest = after;
             let [first, second, ref more @ ..] = self.header[..] else { continue };
-            let is_control = first & 0x08 != 0;
+            let is_control = first & OPCODE_CONTROL_BIT != 0;
             // An extension or a mask would hide the payload.
-            if first & 0x70 != 0
-                || second & 0x80 != 0
+            if first & RESERVED_BITS != 0
+                || second & MASK_BIT != 0
                 || (is_control && u64::from(second) > MAX_CONTROL_BYTES)
             {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             self.payload_left = match (second, more.len()) {
                 (length, read) if is_control && usize::from(length) == read => 0,
-                (..126, 0) if !is_control => second.into(),
-                (126, 2) | (127, 8) => more.iter().fold(0, |length, byte| length << 8 | u64::from(*byte)),
+                (..LENGTH_IN_2_BYTES, 0) if !is_control => second.into(),
+                (LENGTH_IN_2_BYTES, 2) | (LENGTH_IN_8_BYTES, 8) => {
+                    more.iter().fold(0, |length, byte| length << 8 | u64::from(*byte))
+                }
                 _ => continue,
             };
-            last |= first & 0x0f == 0x08;
-            self.scrubber.needles().mask(self.header.get_mut(2..).unwrap_or_default());
+            last |= first & OPCODE_BITS == OPCODE_CLOSE;
+            self.scrubber.needles().mask(self.header.get_mut(FIXED_HEADER_BYTES..).unwrap_or_default());
             self.scrubber.push_framing(&std::mem::take(&mut self.header));
         }
         *bytes = self.scrubber.release(last).0;

@@ -26,6 +26,8 @@ const MAX_TOKENS: usize = 200_000;
 const MAX_NESTING: usize = 128;
 /// Bounds the selections visited and the bytes of variables filled in, over a whole request.
 const MAX_WORK: usize = 32 << 20;
+/// Visiting one selection or value counts as this many bytes of work.
+const WORK_PER_NODE: usize = 64;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -213,7 +215,7 @@ impl FieldCollector {
             (vec![operation.selection_set()], HashSet::new(), self.operations.len());
         while let Some(set) = waiting.pop() {
             for selection in set.iter().flat_map(cst::SelectionSet::selections) {
-                self.add_work(64)?;
+                self.add_work(WORK_PER_NODE)?;
                 match selection {
                     Selection::InlineFragment(inline) => waiting.push(inline.selection_set()),
                     Selection::FragmentSpread(used) => {
@@ -269,7 +271,7 @@ impl FieldCollector {
         let literal = |token: Option<apollo_parser::SyntaxToken>| {
             token.and_then(|token| serde_json::from_str(token.text()).ok()).unwrap_or_default()
         };
-        self.add_work(64)?;
+        self.add_work(WORK_PER_NODE)?;
         Ok(Some(match value {
             cst::Value::Variable(variable) => {
                 let (name, scope) = (name(variable.name())?, scope.ok_or("a default value uses a variable")?);

@@ -68,6 +68,7 @@ const TOKEN_USER_NAMES: [&str; 8] = [
 const KEY_HEADERS: [&str; 4] = ["private-token", "job-token", "deploy-token", "x-api-key"];
 /// A longer word in a credential may be a token itself.
 const MAX_WORD_BYTES: usize = 19;
+const SHOWN_KEY_CHARS: usize = 40;
 
 /// A secret as it is at the time of one request.
 pub struct Credential<'a> {
@@ -94,7 +95,10 @@ impl Credential<'_> {
         let place = match head.headers.iter().find(foreign) {
             Some((name, _)) => format!("its {name} header"),
             None if let Some((key, _)) = query.next() => {
-                format!("its query's {}", aee_plan::quote(&key.chars().take(40).collect::<String>()))
+                format!(
+                    "its query's {}",
+                    aee_plan::quote(&key.chars().take(SHOWN_KEY_CHARS).collect::<String>())
+                )
             }
             None => return Ok(()),
         };

@@ -78,7 +78,10 @@ pub async fn parse_request(
 fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
     let field = |key| crate::json::field(body.as_object()?, key).ok()?;
     let object = |object: &Value| {
-        let id = object.get("oid")?.as_str().filter(|id| id.len() == 64 && super::is_object_id(id))?;
+        let id = object
+            .get("oid")?
+            .as_str()
+            .filter(|id| id.len() == super::SHA256_HEX_DIGITS && super::is_object_id(id))?;
         Some(json!({ "oid": id.to_ascii_lowercase(), "size": object.get("size")?.as_u64()? }))
     };
     if field("hash_algo").is_some_and(|algorithm| algorithm != "sha256") {

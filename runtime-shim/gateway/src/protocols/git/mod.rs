@@ -30,6 +30,8 @@ const MAX_PATH_BYTES: usize = 1024;
 const MAX_PATH_NAMES: usize = 32;
 const UPLOAD_PACK: &str = "git-upload-pack";
 const RECEIVE_PACK: &str = "git-receive-pack";
+const SHA1_HEX_DIGITS: usize = 40;
+const SHA256_HEX_DIGITS: usize = 64;
 
 #[derive(Default)]
 pub struct Git {
@@ -170,7 +172,8 @@ fn rebuilt(head: &RequestHead, path: String, accept: &'static str) -> Rebuilt {
 }
 
 fn is_object_id(text: &str) -> bool {
-    [40, 64].contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    [SHA1_HEX_DIGITS, SHA256_HEX_DIGITS].contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Whether `name` is a valid ref under `refs/`, by the rules of `git check-ref-format`.

@@ -4,6 +4,9 @@ use crate::refusal::Refusal;
 
 /// The largest packet, with its four digits of length.
 pub const MAX_BYTES: usize = 65_520;
+pub const LENGTH_DIGITS: usize = 4;
+/// The smallest packet with a line has one byte after its length.
+const MIN_BYTES: usize = LENGTH_DIGITS + 1;
 
 pub enum Packet<'a> {
     Flush,
@@ -13,20 +16,22 @@ pub enum Packet<'a> {
 
 /// Returns the first packet and its size, or `None` if more bytes are needed.
 pub fn read(bytes: &[u8]) -> Result<Option<(Packet<'_>, usize)>, Refusal> {
-    let Some(digits) = bytes.get(..4) else { return Ok(None) };
+    let Some(digits) = bytes.get(..LENGTH_DIGITS) else { return Ok(None) };
     match digits
         .iter()
         .try_fold(0, |length, digit| Some(length * 16 + char::from(*digit).to_digit(16)? as usize))
     {
-        Some(0) => Ok(Some((Packet::Flush, 4))),
-        Some(1) => Ok(Some((Packet::Delimiter, 4))),
-        Some(length @ 5..=MAX_BYTES) => Ok(bytes.get(4..length).map(|line| (Packet::Line(line), length))),
+        Some(0) => Ok(Some((Packet::Flush, LENGTH_DIGITS))),
+        Some(1) => Ok(Some((Packet::Delimiter, LENGTH_DIGITS))),
+        Some(length @ MIN_BYTES..=MAX_BYTES) => {
+            Ok(bytes.get(LENGTH_DIGITS..length).map(|line| (Packet::Line(line), length)))
+        }
         _ => Err(malformed("a line has no valid length")),
     }
 }
 
 pub fn write(out: &mut Vec<u8>, line: &[u8]) {
-    out.extend(format!("{:04x}", line.len() + 4).bytes().chain(line.iter().copied()));
+    out.extend(format!("{:04x}", line.len() + LENGTH_DIGITS).bytes().chain(line.iter().copied()));
 }
 
 /// Returns a line as text, without its line end.

@@ -21,6 +21,10 @@ use crate::refusal::Refusal;
 
 const MAX_REFS: usize = 20_000;
 const MAX_REF_BYTES: usize = 1024;
+const MAX_MESSAGE_CHARS: usize = 4096;
+/// In a side-band stream, a packet's first byte names its channel. This one carries the report.
+const DATA_CHANNEL: u8 = 1;
+const MAX_SIDE_BAND_BYTES: usize = pktline::MAX_BYTES - pktline::LENGTH_DIGITS - 1;
 
 /// A `report-status` that rejects every ref, so that git shows a denial as the server's own.
 struct RejectionReport {
@@ -53,7 +57,7 @@ impl RebuiltHook for PushedCommits {
 impl RejectionReport {
     /// Returns the body of the report. The message goes with the first ref.
     fn rejecting(&self, message: &str) -> Vec<u8> {
-        let (mut status, message) = (Vec::new(), message.chars().take(4096).collect::<String>());
+        let (mut status, message) = (Vec::new(), message.chars().take(MAX_MESSAGE_CHARS).collect::<String>());
         pktline::write(&mut status, b"unpack ok\n");
         for (position, name) in self.refs.iter().enumerate() {
             let why = if position == 0 { &message } else { "aee: one denied ref refuses the whole push" };
@@ -65,8 +69,8 @@ impl RejectionReport {
         }
         let mut banded = Vec::new();
         status
-            .chunks(pktline::MAX_BYTES - 5)
-            .for_each(|chunk| pktline::write(&mut banded, &[&[1], chunk].concat()));
+            .chunks(MAX_SIDE_BAND_BYTES)
+            .for_each(|chunk| pktline::write(&mut banded, &[&[DATA_CHANNEL], chunk].concat()));
         [banded, b"0000".to_vec()].concat()
     }
 }
@@ -161,7 +165,9 @@ async fn commands(request_body: &mut RequestBody) -> Result<Commands, Refusal> {
         match (&mut certificate, text.split_once('\0').unwrap_or((text, ""))) {
             (Some(signed), _) if line == b"push-cert-end\n" => {
                 // Git decides where the signature starts, so whatever looks like a command counts as one.
-                let like_command = |line: &&str| line.bytes().take_while(u8::is_ascii_hexdigit).count() >= 40;
+                let like_command = |line: &&str| {
+                    line.bytes().take_while(u8::is_ascii_hexdigit).count() >= super::SHA1_HEX_DIGITS
+                };
                 commands.lines.extend(signed.split('\n').filter(like_command).map(str::to_owned));
                 certificate = None;
             }

@@ -28,6 +28,8 @@ const BYTES_PER_TOKEN: u64 = 3;
 const LONGEST_ANSWER: u64 = 128 << 10;
 /// At least this many tokens are counted for such an answer if its usage is missing.
 const UNREPORTED_ANSWER: u64 = 4096;
+/// Anthropic's API answers with this status when it is overloaded.
+const STATUS_OVERLOADED: u16 = 529;
 
 #[derive(Default)]
 pub struct TokenBudget {
@@ -184,8 +186,8 @@ impl TokenReservation {
     /// Counts the reply as it passes, and holds none of it back.
     fn count(mut self, mut response: Response<Body>) -> Response<Body> {
         let status = response.status();
-        // 529 is Anthropic's "overloaded". Any other error of the server's may have come after the work.
-        let is_busy = status == StatusCode::SERVICE_UNAVAILABLE || status.as_u16() == 529;
+        // A busy provider has done no work. Any other error of the server's may have come after the work.
+        let is_busy = status == StatusCode::SERVICE_UNAVAILABLE || status.as_u16() == STATUS_OVERLOADED;
         let may_have_run = status.is_success() || status.is_server_error() && !is_busy;
         self.progress = if may_have_run { Progress::Answered } else { Progress::NotRun };
         if let Some(added) = self.added {
