@@ -96,7 +96,9 @@ impl QueueEntry<'_> {
 
 impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
-        self.remove().iter().for_each(|question| _ = (self.record)(&Event::Withdrawn(self.id, question)));
+        if let Some(question) = self.remove() {
+            (self.record)(&Event::Withdrawn(self.id, &question));
+        }
     }
 }
 

@@ -93,6 +93,7 @@ fn params(name: &str, days: u32) -> CertificateParams {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     let now = SystemTime::now();
-    (params.not_before, params.not_after) = ((now - DAY).into(), (now + DAY * days).into());
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + DAY * days).into();
     params
 }

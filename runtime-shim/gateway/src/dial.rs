@@ -72,7 +72,8 @@ impl DialTarget {
     /// A refusal is `PermissionDenied`. The list is empty only where the name is allowed, has no address
     /// here, and `proxied` says that a proxy will resolve it.
     pub async fn admit(&self, rules: &NetworkRules, proxied: bool) -> io::Result<Vec<SocketAddr>> {
-        let (dial, port) = (self.dial(), self.dialled.port());
+        let dial = self.dial();
+        let port = self.dialled.port();
         let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };
         let is_denied_by_reload =
             |dial| rules.newer().is_some_and(|newer| !self.is_allowed_without_asking(dial, &newer));
@@ -150,7 +151,8 @@ impl DialTarget {
         };
         let each_request_was_asked = self.inspected && rules.ask_rule_for(self.dial()).is_some();
         if !each_request_was_asked && !lock(&self.history).approved {
-            let (question, supervisor) = (Question::new(dial.to_string(), rule), &rules.supervisor);
+            let question = Question::new(dial.to_string(), rule);
+            let supervisor = &rules.supervisor;
             if let Err(why) = supervisor.approvals().wait(question, |event| supervisor.record(event)).await {
                 supervisor.record(&Event::Unapproved(dial, rule, &why));
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
@@ -162,7 +164,8 @@ impl DialTarget {
 
     /// Whether `rules`, which replace the ones that decided it, allow the connections made to this target.
     pub fn is_admitted(&self, rules: &NetworkRules) -> bool {
-        let (dial, host_addresses) = (self.dial(), interface_addresses().unwrap_or_default());
+        let dial = self.dial();
+        let host_addresses = interface_addresses().unwrap_or_default();
         let at = |address| Dial {
             address: Some((address, Scope::of(address, host_addresses.contains(&address)))),
             ..dial

@@ -31,8 +31,8 @@ pub fn answer(query: &[u8], rules: &NetworkRules) -> Option<Vec<u8>> {
         .filter(|message| message.metadata.message_type == MessageType::Query)?;
     let [question] = request.queries.as_slice() else { return None };
     let mut reply = Message::response(request.metadata.id, OpCode::Query);
-    (reply.metadata.recursion_desired, reply.metadata.recursion_available) =
-        (request.metadata.recursion_desired, true);
+    reply.metadata.recursion_desired = request.metadata.recursion_desired;
+    reply.metadata.recursion_available = true;
     reply.add_query(question.clone());
 
     let addresses = |name: &str| match name.rsplit('.').next() {

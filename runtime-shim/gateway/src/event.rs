@@ -91,7 +91,8 @@ impl<'a> RequestDecision<'a> {
         url: &'a str,
         request: &'a str,
     ) -> Self {
-        let (dial, method) = (connection.target.dial(), method.as_str());
+        let dial = connection.target.dial();
+        let method = method.as_str();
         Self { dial, method, url, request, rule: None, refusal: None, quiet: false, secret: None }
     }
 }

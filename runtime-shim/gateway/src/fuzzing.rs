@@ -32,7 +32,8 @@ impl Rig {
     /// `supervisor` must say that this is a rehearsal, so that nothing is resolved or dialled.
     pub fn new(plan: &Plan, inspection: Inspection, supervisor: Arc<dyn Supervisor>) -> io::Result<Self> {
         let in_force = PolicyInForce::new(plan, Some(inspection.into_inspector(plan)), supervisor);
-        let (closing, busy) = (watch::channel(false).1, mpsc::channel(1).0);
+        let closing = watch::channel(false).1;
+        let busy = mpsc::channel(1).0;
         Ok(Self {
             runtime: Builder::new_current_thread().enable_time().build()?,
             context: TaskContext { rules: in_force.current(), in_force, closing, _busy: busy },
@@ -53,7 +54,8 @@ impl Rig {
     pub fn converse(&self, host: &str, requests: &[u8]) -> io::Result<Vec<u8>> {
         let target = Arc::new(DialTarget::inspected(&Site::new(true, host, None)));
         let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().map_err(io::Error::other)?;
-        let ((mut client, stream), mut replies) = (tokio::io::duplex(usize::MAX), Vec::new());
+        let (mut client, stream) = tokio::io::duplex(usize::MAX);
+        let mut replies = Vec::new();
         self.runtime.block_on(async {
             client.write_all(requests).await?;
             tokio::spawn(server::serve_http(Box::new(stream), target, true, self.context.clone(), permit));
@@ -105,7 +107,8 @@ impl Masking {
 
     /// Masks a body that arrives in these pieces.
     pub fn body(&self, pieces: &[&[u8]]) -> Vec<u8> {
-        let (mut scrubber, mut passed) = (Scrubber::new(Arc::clone(&self.0)), Vec::new());
+        let mut scrubber = Scrubber::new(Arc::clone(&self.0));
+        let mut passed = Vec::new();
         for piece in pieces {
             scrubber.push(piece);
             passed.extend(scrubber.release(false).0);
@@ -115,7 +118,8 @@ impl Masking {
 
     /// Masks WebSocket frames that arrive in these pieces. An empty piece is the end of the stream.
     pub fn frames(&self, pieces: &[&[u8]]) -> io::Result<Vec<u8>> {
-        let (mut frames, mut passed) = (websocket::FrameMasker::new(Arc::clone(&self.0)), Vec::new());
+        let mut frames = websocket::FrameMasker::new(Arc::clone(&self.0));
+        let mut passed = Vec::new();
         for mut piece in pieces.iter().map(|piece| piece.to_vec()) {
             frames.mask(&mut piece)?;
             passed.extend(piece);

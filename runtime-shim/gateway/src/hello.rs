@@ -45,7 +45,8 @@ pub async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<(Hello, Vec
     if !opens_tls(&bytes) {
         return Ok((Hello::NotTls, bytes));
     }
-    let (mut parser, mut parsed) = (rustls::server::Acceptor::default(), 0);
+    let mut parser = rustls::server::Acceptor::default();
+    let mut parsed = 0;
     while bytes.len() < MAX_HELLO_BYTES {
         if parsed == bytes.len() && from.read_buf(&mut bytes).await? == 0 {
             break;

@@ -15,7 +15,8 @@ use crate::{Event, NetworkRules, TaskContext};
 /// Serves each listener for as long as the rules name its port. It must be called inside the runtime.
 pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
     for listener in listeners {
-        let (port, context) = (listener.local_addr()?.port(), context.clone());
+        let port = listener.local_addr()?.port();
+        let context = context.clone();
         let acceptor = Acceptor::new(listener, Arc::clone(limit))?;
         let Some(lease) =
             context.lease(&CloseSignal::default(), move |new| new.listening.contains_key(&port))
@@ -36,7 +37,9 @@ pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskC
 async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
     while let Some((outside, peer, permit)) = acceptor.next(&context).await {
         let Ok(local_address) = outside.local_addr() else { continue };
-        let (context, port, lease) = (context.refreshed(), local_address.port(), Arc::clone(lease));
+        let context = context.refreshed();
+        let port = local_address.port();
+        let lease = Arc::clone(lease);
         let NetworkRules { listening, supervisor, .. } = &*context.rules;
         if !listening
             .get(&port)

@@ -139,7 +139,8 @@ impl Gateway {
             .enable_all()
             .max_blocking_threads(MAX_BLOCKING_THREADS)
             .build()?;
-        let ((closing, closed), (busy, mut idle)) = (watch::channel(false), mpsc::channel(1));
+        let (closing, closed) = watch::channel(false);
+        let (busy, mut idle) = mpsc::channel(1);
         if inspection.is_none() && !plan.network.inspect.is_empty() {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
@@ -148,7 +149,8 @@ impl Gateway {
         let context =
             TaskContext { rules: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        let (inbound_limit, handle) = (limit(), runtime.handle().clone());
+        let inbound_limit = limit();
+        let handle = runtime.handle().clone();
         {
             let _entered = runtime.enter();
             for socket in sockets.dns {
@@ -177,7 +179,8 @@ impl Gateway {
     /// Returns once `plan` is in force. Its lockfiles and secrets must be among the first plan's. `inbound`
     /// has the listeners for its new ports.
     pub fn reload(&self, plan: Plan, inbound: Vec<TcpListener>) -> io::Result<()> {
-        let ((done, is_done), context) = (std::sync::mpsc::channel(), self.context.clone());
+        let (done, is_done) = std::sync::mpsc::channel();
+        let context = self.context.clone();
         let limit = Arc::clone(&self.inbound_limit);
         self.runtime.spawn(async move {
             context.in_force.replace(&plan);

@@ -80,6 +80,9 @@ impl Pipe {
     }
 
     fn put_back(self) {
-        lock(&IDLE_PIPES).extend((Instant::now() < self.expires).then_some(self));
+        let mut idle = lock(&IDLE_PIPES);
+        if Instant::now() < self.expires {
+            idle.push(self);
+        }
     }
 }

@@ -77,7 +77,8 @@ pub async fn relay(
 ) {
     let _ = inside.set_nodelay(true).and(outside.set_nodelay(true));
     let broken = AtomicBool::new(false);
-    let ((mut from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
+    let (mut from_inside, to_inside) = inside.split();
+    let (from_outside, to_outside) = outside.split();
     let outward = async {
         let _context = context;
         let first = read_opening(&mut from_inside).await?;

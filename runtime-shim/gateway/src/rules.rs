@@ -124,10 +124,11 @@ impl PolicyInForce {
         ));
         *lock(&self.current) = Arc::clone(&new);
         let leases: Vec<_> = lock(&self.leases).iter().filter_map(Weak::upgrade).collect();
-        leases
-            .iter()
-            .filter(|lease| !(lease.is_renewed)(&new))
-            .for_each(|lease| _ = lease.close_signal.set(()));
+        for lease in &leases {
+            if !(lease.is_renewed)(&new) {
+                let _ = lease.close_signal.set(());
+            }
+        }
     }
 }
 

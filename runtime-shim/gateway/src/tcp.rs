@@ -37,7 +37,9 @@ pub async fn serve(acceptor: Acceptor, context: TaskContext) {
             let inspects = rules.inspects(target.dial())
                 || (rules.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
             if inspects && !matches!(rules.connect_table.decide(target.dial()), Verdict::Denied(_)) {
-                target.name.iter().for_each(|name| lock(&rules.names).pin(name));
+                if let Some(name) = &target.name {
+                    lock(&rules.names).pin(name);
+                }
                 return inspect::server::serve(
                     inside,
                     DialTarget { inspected: true, ..target },
@@ -53,8 +55,9 @@ pub async fn serve(acceptor: Acceptor, context: TaskContext) {
 }
 
 async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext) {
-    let (rules, in_force, leased) =
-        (Arc::clone(&context.rules), Arc::clone(&context.in_force), Arc::clone(&target));
+    let rules = Arc::clone(&context.rules);
+    let in_force = Arc::clone(&context.in_force);
+    let leased = Arc::clone(&target);
     let is_renewed = move |new: &NetworkRules| {
         let asked = lock(&leased.history).server_name.clone();
         leased.is_admitted(new)
@@ -123,8 +126,9 @@ pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpSt
 
 /// Connects to the first of `addresses` that answers.
 async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let (mut waiting, mut attempts, mut failure) =
-        (addresses.into_iter(), JoinSet::new(), io::ErrorKind::NotFound.into());
+    let mut waiting = addresses.into_iter();
+    let mut attempts = JoinSet::new();
+    let mut failure = io::ErrorKind::NotFound.into();
     loop {
         if let Some(address) = waiting.next() {
             attempts.spawn(TcpStream::connect(address));
@@ -146,7 +150,8 @@ async fn check_server_name(
     in_force: &PolicyInForce,
 ) -> io::Result<Vec<u8>> {
     let (hello, bytes) = hello::read(from).await?;
-    let (dial, rules) = (target.dial(), in_force.current());
+    let dial = target.dial();
+    let rules = in_force.current();
     let event = match &hello {
         Hello::NotTls => None,
         Hello::Unreadable => Some(Event::WrongServerName(dial, None)),
@@ -165,8 +170,8 @@ async fn check_server_name(
 /// A client that dialled a name must ask for that name. A rule on an address opens it under any name, except
 /// one that some `deny` or `ask` rule is about.
 fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, rules: &'a NetworkRules) -> Option<Event<'a>> {
-    let (wrong, named) =
-        (Event::WrongServerName(dial, Some(asked)), Dial { name: Some(asked), address: None, ..dial });
+    let wrong = Event::WrongServerName(dial, Some(asked));
+    let named = Dial { name: Some(asked), address: None, ..dial };
     if let Some(name) = dial.name {
         return (asked != name).then_some(wrong);
     } else if let verdict @ Verdict::Denied(_) = rules.connect_table.decide(named) {

@@ -34,7 +34,8 @@ pub fn nonblocking(socket: std::net::UdpSocket) -> io::Result<UdpSocket> {
 
 pub async fn serve(socket: UdpSocket, context: TaskContext) {
     let Ok(gateway_address) = socket.local_addr() else { return };
-    let (socket, mut buffer) = (Arc::new(socket), vec![0; MAX_DATAGRAM]);
+    let socket = Arc::new(socket);
+    let mut buffer = vec![0; MAX_DATAGRAM];
     let mut flows = HashMap::<_, mpsc::Sender<Datagram>>::new();
     // Flows that are refused at once have permits of their own, so that a flood of them keeps out no other.
     let [open, refused, queued_bytes] =
@@ -59,7 +60,8 @@ pub async fn serve(socket: UdpSocket, context: TaskContext) {
                 flows.retain(|_, flow| !flow.is_closed());
                 flows.reserve(flows.len());
             }
-            let ((sender, datagrams), socket) = (mpsc::channel(MAX_QUEUED_DATAGRAMS), Arc::clone(&socket));
+            let (sender, datagrams) = mpsc::channel(MAX_QUEUED_DATAGRAMS);
+            let socket = Arc::clone(&socket);
             tokio::spawn(async move {
                 flow(datagrams, socket, peer, target, context).await;
                 drop(permit);

@@ -51,7 +51,8 @@ pub fn is_in_query(head: &RequestHead, name: &str) -> bool {
 
 /// Parses the body as JSON, or as a form, which becomes an object of strings.
 pub async fn body(head: &RequestHead, request_body: &mut RequestBody) -> Result<Value, Refusal> {
-    let (media_type, bytes) = (head.media_type(), request_body.unencoded(head).await?);
+    let media_type = head.media_type();
+    let bytes = request_body.unencoded(head).await?;
     if bytes.is_empty() {
         return Ok(Map::new().into());
     } else if media_type == "application/json" || media_type.ends_with("+json") {

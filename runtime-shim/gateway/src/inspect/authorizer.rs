@@ -85,7 +85,8 @@ pub enum Ruling<'a> {
 
 impl Authorizer {
     pub fn new(rules: Vec<WebRule>, workspace: String, home: String) -> Self {
-        let (index, count) = (RuleIndex::new(&rules), rules.len());
+        let index = RuleIndex::new(&rules);
+        let count = rules.len();
         let rules = rules
             .into_iter()
             .map(|rule| CompiledRule { rule, patterns: OnceLock::new(), policy: OnceLock::new() })
@@ -167,9 +168,12 @@ impl Authorizer {
         } else if operation.service != Service::Http {
             self.add_matching_rules(operation.service, &operation.target, &mut query);
         }
-        head.iter().for_each(|head| self.add_matching_rules(Service::Http, &head.location, &mut query));
+        if let Some(head) = head {
+            self.add_matching_rules(Service::Http, &head.location, &mut query);
+        }
 
-        let (rules, mut values) = (Vec::from_iter(self.rules_at_positions(&query.rules)), BTreeMap::new());
+        let rules = Vec::from_iter(self.rules_at_positions(&query.rules));
+        let mut values = BTreeMap::new();
         for rule in &rules {
             for name in rule.names.iter().chain(&rule.except_names) {
                 query.record_match(|| name.match_key(), operation.match_name(name));
@@ -224,7 +228,8 @@ impl Authorizer {
         if self.rules.is_empty() {
             return;
         }
-        let (site, asked) = (&location.site, PathVariants::of_request(&location.path));
+        let site = &location.site;
+        let asked = PathVariants::of_request(&location.path);
 
         for position in self.index.candidates(site.dial(), &asked) {
             let Some(CompiledRule { rule, patterns, .. }) =

@@ -124,7 +124,8 @@ impl RequestBody {
         if !matches!(head.header("content-encoding"), "gzip" | "x-gzip") {
             return self.unencoded(head).await.map(<[u8]>::to_vec);
         }
-        let (mut inflated, decoder) = (Vec::new(), flate2::read::GzDecoder::new(self.whole().await?));
+        let mut inflated = Vec::new();
+        let decoder = flate2::read::GzDecoder::new(self.whole().await?);
         match decoder.take(MAX_PARSED_BYTES as u64 + 1).read_to_end(&mut inflated) {
             Ok(..=MAX_PARSED_BYTES) => Ok(inflated),
             Ok(_) => Err(too_large(self.max_bytes)),

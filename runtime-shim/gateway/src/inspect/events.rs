@@ -61,7 +61,8 @@ impl EventSplitter {
                 return Err(io::ErrorKind::FileTooLarge.into());
             }
             let Some((end, rest)) = rest.split_first() else { break };
-            (self.after_return, bytes) = (*end == b'\r', rest);
+            self.after_return = *end == b'\r';
+            bytes = rest;
             self.end_line(reader, &mut done);
         }
         Ok(done)
@@ -138,7 +139,8 @@ mod tests {
         for (end, size) in
             ["\n", "\r", "\r\n"].into_iter().flat_map(|end| (1..20).map(move |size| (end, size)))
         {
-            let (mut splitter, sent) = (EventSplitter::default(), stream.replace('\n', end));
+            let mut splitter = EventSplitter::default();
+            let sent = stream.replace('\n', end);
             let done: Vec<_> = sent
                 .as_bytes()
                 .chunks(size)

@@ -71,7 +71,8 @@ impl FieldCheck {
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
-        let (has_secret, vetted) = (self.has_secret, &self.vetted);
+        let has_secret = self.has_secret;
+        let vetted = &self.vetted;
         let uncontested = |key: &str| match self.contested.iter().find(|name| is_alike(key, name)) {
             Some(name) => Err(Refusal::forbidden(format!(
                 "a condition reads query.{name}, and its body gives that too, which a server could read in its place"
@@ -169,7 +170,8 @@ impl JsonScanner {
                 _ if byte.is_ascii_whitespace() => continue,
                 _ => {}
             }
-            (self.in_string, self.after_colon) = (byte == b'"', byte == b':');
+            self.in_string = byte == b'"';
+            self.after_colon = byte == b':';
             if self.in_string {
                 self.last.clear();
             }
@@ -235,7 +237,8 @@ impl MultipartScanner {
                 parameters(&String::from_utf8_lossy(piece), "name")
                     .try_for_each(|name| check_key(name.trim_start()))?;
             }
-            (rest, self.in_head) = (after, !self.in_head);
+            rest = after;
+            self.in_head = !self.in_head;
         }
     }
 }

@@ -164,7 +164,8 @@ impl Forwarding<'_> {
         let routed = route
             .map(|to| (&to.head, to.head.location.site.dial(), &to.operation, Some(to.origin), to.secret));
         for (head, dial, operation, rule, secret) in asked.chain(routed) {
-            let (url, request) = (head.location.to_string(), operation.to_string());
+            let url = head.location.to_string();
+            let request = operation.to_string();
             let decision = RequestDecision {
                 dial,
                 rule,

@@ -65,7 +65,9 @@ pub struct RequestHead {
 
 impl RequestHead {
     pub fn read(parts: &Parts, size: Option<u64>, connection: &Connection) -> Result<Self, Refusal> {
-        let (method, uri, mut headers) = (&parts.method, &parts.uri, parts.headers.clone());
+        let method = &parts.method;
+        let uri = &parts.uri;
+        let mut headers = parts.headers.clone();
         let differently =
             |what: &str| Refusal::forbidden(format!("it has {what}, which a server could read differently"));
         if uri.path().len() + uri.query().map_or(0, str::len) + header_bytes(&headers) > MAX_HEAD_BYTES
@@ -120,8 +122,11 @@ impl RequestHead {
             && list_entries(&headers, &header::UPGRADE).any(|protocol| protocol == "websocket");
         let trailers = list_entries(&headers, &header::TE).any(|coding| coding == "trailers");
         remove_hop_by_hop(&mut headers);
-        headers.extend(trailers.then(|| (header::TE, header::HeaderValue::from_static("trailers"))));
-        let (raw_path, query) = (uri.path().to_owned(), uri.query().map(str::to_owned));
+        if trailers {
+            headers.insert(header::TE, header::HeaderValue::from_static("trailers"));
+        }
+        let raw_path = uri.path().to_owned();
+        let query = uri.query().map(str::to_owned);
         Ok(Self {
             method: method.clone(),
             version: parts.version,
@@ -186,7 +191,8 @@ fn check_host(parts: &Parts, headers: &mut HeaderMap, connection: &Connection) -
         return Err(Refusal::malformed("a request needs exactly one Host header"));
     }
     headers.remove(header::HOST);
-    let (target, scheme) = (&connection.target, if connection.secure { "https" } else { "http" });
+    let target = &connection.target;
+    let scheme = if connection.secure { "https" } else { "http" };
     let agrees = |authority: Option<Authority>| {
         let plain = |authority: &Authority| {
             authority.as_str()
@@ -248,7 +254,9 @@ pub fn list_entries<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Itera
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let named: Vec<_> = list_entries(headers, &header::CONNECTION).collect();
-    named.iter().map(String::as_str).chain(HOP_BY_HOP).for_each(|name| drop(headers.remove(name)));
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
 }
 
 pub fn header_bytes(headers: &HeaderMap) -> usize {

@@ -27,14 +27,16 @@ struct HostRules {
 
 impl RuleIndex {
     pub fn new(rules: &[WebRule]) -> Self {
-        let (mut index, mut kinds) = (Self::default(), HashSet::new());
+        let mut index = Self::default();
+        let mut kinds = HashSet::new();
         for (position, rule) in rules.iter().enumerate() {
             let kind = (rule.effect == Effect::Allow, rule.service, rule.with.is_some(), reads_body(rule));
             for url in rule.urls.iter().chain(&rule.files) {
                 let here = index.entry(url);
                 here.all.push(position);
-                here.kinds
-                    .extend(kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)).then_some(position));
+                if kinds.insert((&url.endpoint.host, url.endpoint.ports, kind)) {
+                    here.kinds.push(position);
+                }
                 for stem in PathVariants::of_pattern(&url.path).stems() {
                     here.longest_stem = here.longest_stem.max(stem.len());
                     here.by_stem.entry(stem).or_default().push(position);
@@ -148,9 +150,13 @@ mod tests {
             host in select(&["a.test", "b.a.test", "other.example", "10.0.0.1", "10.1.0.1", "127.0.0.1"][..]),
             path in prop::collection::vec(select(NAMES).prop_map(str::to_owned), 0..4),
         ) {
-            let (index, site, path) = (RuleIndex::new(&rules), Site::new(true, host, Some(80)), PathVariants::of_request(&path));
+            let index = RuleIndex::new(&rules);
+            let site = Site::new(true, host, Some(80));
+            let path = PathVariants::of_request(&path);
             let dial = site.dial();
-            let (all, kinds, candidates) = (index.all(dial), index.kinds(dial), index.candidates(dial, &path));
+            let all = index.all(dial);
+            let kinds = index.kinds(dial);
+            let candidates = index.candidates(dial, &path);
             for (position, rule) in rules.iter().enumerate() {
                 let is_matched =
                     |url: &Url| url.is_at(dial, false) && PathVariants::of_pattern(&url.path).test(&path) != Match::No;

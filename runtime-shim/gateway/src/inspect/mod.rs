@@ -179,7 +179,8 @@ impl Connection {
         secure: bool,
         (recent_bytes, close_signal, permit): (server::RecentBytes, CloseSignal, Arc<OwnedSemaphorePermit>),
     ) -> Option<Self> {
-        let (rules, dial) = (Arc::clone(&context.rules), target.dial());
+        let rules = Arc::clone(&context.rules);
+        let dial = target.dial();
         let inspector = Arc::clone(rules.inspector.as_ref()?);
 
         let kinds = Vec::from_iter(inspector.rule_kinds_at(dial));

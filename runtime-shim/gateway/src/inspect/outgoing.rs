@@ -61,7 +61,8 @@ pub async fn forward_original(
     {
         field_check.feed(request_body.whole().await?)?;
     }
-    let (mut headers, mut query) = (head.headers.clone(), head.query.clone());
+    let mut headers = head.headers.clone();
+    let mut query = head.query.clone();
     connection.rules.charge_upload(
         head.method.as_str().len()
             + head.raw_path.len()
@@ -104,7 +105,8 @@ pub async fn rebuild(
     credential: Option<&Credential<'_>>,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Result<Request<Body>, Refusal> {
-    let (mut headers, mut path) = (rebuilt.headers.clone(), rebuilt.path.clone());
+    let mut headers = rebuilt.headers.clone();
+    let mut path = rebuilt.path.clone();
     let chosen = rebuilt.body.as_ref().map_or(head.size, |body| Some(body.len() as u64));
     connection.rules.charge_upload(path.len(), chosen)?;
     let signed = credential
@@ -152,7 +154,8 @@ fn streamed(
     trailers: bool,
     stopped: &Arc<OnceLock<Refusal>>,
 ) -> Body {
-    let (rules, counted) = (Arc::clone(&connection.rules), head.size.is_some());
+    let rules = Arc::clone(&connection.rules);
+    let counted = head.size.is_some();
     let check = move |piece: BodyFrame<'_>| match piece {
         BodyFrame::Data(data) => {
             field_check.as_mut().map_or(Ok(()), |field_check| field_check.feed(data))?;
@@ -186,8 +189,10 @@ pub fn ask_for_searchable_reply(request: &mut Request<Body>, head: &RequestHead,
     if let Some(accepted) = headers.get_mut(header::ACCEPT_ENCODING) {
         *accepted = HeaderValue::from_static(if head.accepts_gzip() { "gzip" } else { "identity" });
     }
-    let pieces = ["range", "if-range"].into_iter().filter(|_| host_gets_secret);
-    pieces
-        .chain(["grpc-accept-encoding", "sec-websocket-extensions"])
-        .for_each(|name| drop(headers.remove(name)));
+    if host_gets_secret {
+        headers.remove(header::RANGE);
+        headers.remove(header::IF_RANGE);
+    }
+    headers.remove("grpc-accept-encoding");
+    headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
 }

@@ -20,26 +20,33 @@ pub fn lease(
     head: &Arc<RequestHead>,
     approval: &Approval<'_>,
 ) -> Option<Arc<Lease>> {
-    let (old, target, head) =
-        (Arc::clone(&connection.rules), Arc::clone(&connection.target), Arc::clone(head));
+    let old = Arc::clone(&connection.rules);
+    let target = Arc::clone(&connection.target);
+    let head = Arc::clone(head);
     let operations: Vec<_> = approval.operations.iter().map(|(operation, _)| operation.clone()).collect();
-    let (secret, was_approved) = (approval.secret.map(str::to_owned), approval.question.is_some());
+    let secret = approval.secret.map(str::to_owned);
+    let was_approved = approval.question.is_some();
     // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
-    let (is_handled, upstream) =
-        (approval.handler.is_some(), |site| connection.inspector.upstream(&old, site));
+    let is_handled = approval.handler.is_some();
+    let upstream = |site| connection.inspector.upstream(&old, site);
     let route = approval.rewrite.route.as_ref().map(|to| upstream(&to.head.location.site).target());
     connection.context.lease(&connection.close_signal, move |new| {
         let Some(inspector) = &new.inspector else { return false };
-        let (dial, caller) = (target.dial(), target.caller.as_ref());
+        let dial = target.dial();
+        let caller = target.caller.as_ref();
         let is_allowed = |operation: &Operation| {
             // The body is gone by now, so a condition on it counts against the request.
             let facts = RequestFacts { head: Some(&head), body: None, operation };
-            let is_free =
-                || new.ask_rule_for(dial).is_none() && matches!(inspector.ask_authorizer.ask_rule(&facts, caller), Ok(None));
-            matches!(
-                inspector.authorizer.decide(&facts, caller, new.connect_table.decide(dial).is_allowed()),
-                Ruling::Allowed(allowing) if allowing.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
-            ) && (was_approved || is_free())
+            let is_free = || {
+                new.ask_rule_for(dial).is_none()
+                    && matches!(inspector.ask_authorizer.ask_rule(&facts, caller), Ok(None))
+            };
+            let is_covered = new.connect_table.decide(dial).is_allowed();
+            let Ruling::Allowed(allowing) = inspector.authorizer.decide(&facts, caller, is_covered) else {
+                return false;
+            };
+            allowing.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
+                && (was_approved || is_free())
         };
         let route_is_open =
             route.as_ref().is_none_or(|to| to.is_admitted(new) && takes_nothing_away(&old, new, to.dial()));

@@ -23,11 +23,14 @@ use crate::secret::{Needles, Scrubber};
 /// Builds a new response, so that nothing of the server's own status line comes along.
 pub fn build_response(parts: http::response::Parts, body: Body, needles: Option<&Needles>) -> Response<Body> {
     let mut response = Response::new(body);
-    (*response.status_mut(), *response.headers_mut()) = (parts.status, parts.headers);
+    *response.status_mut() = parts.status;
+    *response.headers_mut() = parts.headers;
     remove_hop_by_hop(response.headers_mut());
     // This header would send the client to QUIC, which is not inspected and so not open.
     response.headers_mut().remove(header::ALT_SVC);
-    needles.into_iter().for_each(|needles| needles.mask_headers(response.headers_mut()));
+    if let Some(needles) = needles {
+        needles.mask_headers(response.headers_mut());
+    }
     response
 }
 
@@ -64,7 +67,8 @@ pub fn pass(
         return Ok(build_response(parts, body.map_err(io::Error::other).boxed(), needles.as_deref()));
     };
     let decoder = decoder(&mut parts.headers)?;
-    let (scrubber, connection) = (Scrubber::new(Arc::clone(&needles)), Arc::clone(connection));
+    let scrubber = Scrubber::new(Arc::clone(&needles));
+    let connection = Arc::clone(connection);
     let masked =
         MaskedBody { body: Some(body), decoder, pending: Bytes::new(), scrubber, trailers: None, connection };
     Ok(build_response(parts, masked.boxed(), Some(&needles)))
@@ -160,8 +164,11 @@ impl hyper::body::Body for MaskedBody {
                 {
                     Some(Ok(data)) => *pending = data,
                     end => {
-                        (*body, *trailers) = (None, end.and_then(|end| end.err()?.into_trailers().ok()));
-                        trailers.iter_mut().for_each(|trailers| scrubber.needles().mask_headers(trailers));
+                        *body = None;
+                        *trailers = end.and_then(|end| end.err()?.into_trailers().ok());
+                        if let Some(trailers) = trailers {
+                            scrubber.needles().mask_headers(trailers);
+                        }
                         scrubber.push(&decoder.take().map_or(Ok(Vec::new()), Decoder::finish)?);
                     }
                 }

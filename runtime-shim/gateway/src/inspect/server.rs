@@ -35,7 +35,8 @@ pub async fn serve(
 ) {
     let rules = Arc::clone(&context.rules);
     let Some(inspector) = &rules.inspector else { return };
-    let (mut first, _) = ([0], inside.set_nodelay(true));
+    let _ = inside.set_nodelay(true);
+    let mut first = [0];
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
         return;
     }
@@ -58,9 +59,11 @@ pub async fn serve_http(
     context: crate::TaskContext,
     permit: OwnedSemaphorePermit,
 ) {
-    let (rules, dial) = (Arc::clone(&context.rules), target.dial());
-    let (recent_bytes, close_signal, leased) =
-        (RecentBytes::default(), CloseSignal::default(), Arc::clone(&target));
+    let rules = Arc::clone(&context.rules);
+    let dial = target.dial();
+    let recent_bytes = RecentBytes::default();
+    let close_signal = CloseSignal::default();
+    let leased = Arc::clone(&target);
     let lease = context.lease(&close_signal, move |new| match new.connect_table.decide(leased.dial()) {
         Verdict::Default => new.inspects(leased.dial()),
         verdict => verdict.is_allowed(),
@@ -149,7 +152,8 @@ pub struct RecentBytes(Arc<Mutex<Vec<u8>>>);
 impl RecentBytes {
     pub fn has_two_lengths(&self, method: &http::Method, target: &http::Uri) -> bool {
         const MAX_CANDIDATES: usize = 8;
-        let (bytes, line) = (lock(&self.0), format!("{method} {target} HTTP/1.1"));
+        let bytes = lock(&self.0);
+        let line = format!("{method} {target} HTTP/1.1");
         memchr::memmem::rfind_iter(&bytes, &line).take(MAX_CANDIDATES).any(|start| {
             let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
             let _ = httparse::Request::new(&mut headers).parse(bytes.get(start..).unwrap_or_default());

@@ -57,7 +57,9 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(rules: &Arc<NetworkRules>, inspector: &Arc<Inspector>, target: &Arc<DialTarget>) -> Self {
-        let (rules, inspector, target) = (Arc::clone(rules), Arc::clone(inspector), Arc::clone(target));
+        let rules = Arc::clone(rules);
+        let inspector = Arc::clone(inspector);
+        let target = Arc::clone(target);
         Self {
             connector: Connector { rules, inspector, target, upgrades: false },
             clients: Default::default(),

@@ -16,7 +16,8 @@ pub struct ClientConfigs {
 }
 
 pub fn configs() -> Result<ClientConfigs, String> {
-    let (trusted, mut roots) = (rustls_native_certs::load_native_certs().certs, RootCertStore::empty());
+    let trusted = rustls_native_certs::load_native_certs().certs;
+    let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
     let provider = crate::authority::provider();
     let chains = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider)).build();

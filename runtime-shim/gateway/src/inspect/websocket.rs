@@ -47,7 +47,8 @@ pub fn open(
     if !list_entries(response.headers(), &header::UPGRADE).eq(["websocket"]) {
         return Err(BadReply::new("the server changed to a protocol other than WebSocket"));
     }
-    let (outside, connection) = (hyper::upgrade::on(&mut response), Arc::clone(connection));
+    let outside = hyper::upgrade::on(&mut response);
+    let connection = Arc::clone(connection);
     let mut response = reply::build_response(response.into_parts().0, full(""), needles.as_deref());
     add_upgrade_headers(response.headers_mut());
     tokio::spawn(async move {
@@ -107,12 +108,14 @@ impl FrameMasker {
 
     /// Replaces `bytes` with those that may be passed on. No bytes mean the end of the stream.
     pub fn mask(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
-        let (mut rest, mut last) = (bytes.as_slice(), bytes.is_empty());
+        let mut rest = bytes.as_slice();
+        let mut last = bytes.is_empty();
         while let Some((&byte, after)) = rest.split_first() {
             if self.payload_left > 0 {
                 let (payload, after) = rest.split_at(self.payload_left.min(rest.len() as u64) as usize);
                 self.scrubber.push(payload);
-                (self.payload_left, rest) = (self.payload_left - payload.len() as u64, after);
+                self.payload_left -= payload.len() as u64;
+                rest = after;
                 continue;
             }
             self.header.push(byte);

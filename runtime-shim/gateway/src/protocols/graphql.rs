@@ -3,9 +3,6 @@
 //! Every operation in a document is decided, whichever one `operationName` picks,
 //! and so is a field under `@skip`: the answer must not depend on how a server reads those.
 
-use crate::inspect::Connection;
-use crate::inspect::protocol::{BoxFuture, Protocol};
-use crate::protocols::json_error::json_error;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -14,11 +11,13 @@ use apollo_parser::Parser;
 use apollo_parser::cst::{self, CstNode, Definition, Selection};
 use serde_json::{Map, Value};
 
+use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Sending};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Sending};
 use crate::json;
+use crate::protocols::json_error::json_error;
 use crate::refusal::Refusal;
 
 const MAX_ROOT_FIELDS: usize = 1000;
@@ -164,7 +163,8 @@ impl FieldCollector {
             }
             None => self.add_work(text.len())?,
         }
-        let (mut fragments, mut operations) = (HashMap::new(), Vec::new());
+        let mut fragments = HashMap::new();
+        let mut operations = Vec::new();
         for definition in tree.document().definitions() {
             match (definition.name(), definition) {
                 (_, Definition::OperationDefinition(operation)) => operations.push(operation),
@@ -211,8 +211,9 @@ impl FieldCollector {
                 return Err("a variable is declared twice".to_owned());
             }
         }
-        let (mut waiting, mut spread, before) =
-            (vec![operation.selection_set()], HashSet::new(), self.operations.len());
+        let mut waiting = vec![operation.selection_set()];
+        let mut spread = HashSet::new();
+        let before = self.operations.len();
         while let Some(set) = waiting.pop() {
             for selection in set.iter().flat_map(cst::SelectionSet::selections) {
                 self.add_work(WORK_PER_NODE)?;
@@ -221,7 +222,9 @@ impl FieldCollector {
                     Selection::FragmentSpread(used) => {
                         let name = name(used.fragment_name().and_then(|used| used.name()))?;
                         let set = fragments.get(&name).ok_or("a fragment is used and not defined")?;
-                        waiting.extend(spread.insert(name).then(|| set.clone()));
+                        if spread.insert(name) {
+                            waiting.push(set.clone());
+                        }
                     }
                     Selection::Field(_) if self.operations.len() >= MAX_ROOT_FIELDS => {
                         return Err(format!("it has over {MAX_ROOT_FIELDS} root fields"));
@@ -252,7 +255,8 @@ impl FieldCollector {
         fields: impl Iterator<Item = (Option<cst::Name>, Option<cst::Value>)>,
         scope: Option<&Variables<'_>>,
     ) -> Result<Value> {
-        let (mut object, mut seen) = (Map::new(), HashSet::new());
+        let mut object = Map::new();
+        let mut seen = HashSet::new();
         for (key, value) in fields {
             let key = name(key)?;
             if !seen.insert(key.clone()) {
@@ -274,7 +278,8 @@ impl FieldCollector {
         self.add_work(WORK_PER_NODE)?;
         Ok(Some(match value {
             cst::Value::Variable(variable) => {
-                let (name, scope) = (name(variable.name())?, scope.ok_or("a default value uses a variable")?);
+                let name = name(variable.name())?;
+                let scope = scope.ok_or("a default value uses a variable")?;
                 let default = scope.declared.get(&name).ok_or("a variable is used and not declared")?;
                 self.add_work(scope.given.len())?;
                 match json::field(scope.given, &name).map_err(|_| "two variables differ only in case")? {

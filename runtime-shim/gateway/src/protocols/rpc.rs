@@ -1,13 +1,13 @@
 //! JSON-RPC 2.0 as MCP and A2A use it: one message at a time, with named parameters.
 
-use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError, labelled};
-use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Sending};
-use crate::refusal::Refusal;
 use http::StatusCode;
 use serde_json::{Map, Value, json};
 
+use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError, labelled};
+use crate::inspect::operation::Operation;
+use crate::inspect::protocol::{ParsedRequest, Sending};
 use crate::json;
+use crate::refusal::Refusal;
 
 /// This code is our own. The protocols keep the codes from -32768 to -32000 for themselves.
 pub const DENIED: i64 = 403;

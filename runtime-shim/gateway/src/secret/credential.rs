@@ -114,7 +114,8 @@ impl Credential<'_> {
         let mut placed = false;
         for (name, value) in headers.iter_mut().filter(|(name, _)| names_credential(name.as_str())) {
             if let Some(filled) = value.to_str().ok().and_then(|value| self.substitute(name, value)) {
-                (*value, placed) = (filled, true);
+                *value = filled;
+                placed = true;
             }
         }
         if let Some(query) = query {
@@ -136,12 +137,9 @@ impl Credential<'_> {
                 };
             *query = query.split('&').map(substitute).collect::<Vec<_>>().join("&");
         }
-        headers.extend(
-            (!placed)
-                .then(|| self.default_authorization(takes_basic))
-                .flatten()
-                .map(|value| (header::AUTHORIZATION, value)),
-        );
+        if !placed && let Some(value) = self.default_authorization(takes_basic) {
+            headers.append(header::AUTHORIZATION, value);
+        }
     }
 
     /// Returns the header that carries the secret on a rebuilt request, and whether the client presented the
@@ -259,9 +257,12 @@ fn is_credential_key(key: &str) -> bool {
 
 /// Whether the words in the name of a header or a parameter say that it carries a credential.
 fn names_credential(name: &str) -> bool {
-    let (mut spaced, mut after_lower) = (String::new(), false);
+    let mut spaced = String::new();
+    let mut after_lower = false;
     for c in name.chars() {
-        spaced.extend((after_lower && c.is_ascii_uppercase()).then_some(' '));
+        if after_lower && c.is_ascii_uppercase() {
+            spaced.push(' ');
+        }
         spaced.push(if c.is_ascii_alphabetic() { c.to_ascii_lowercase() } else { ' ' });
         after_lower = c.is_ascii_lowercase();
     }

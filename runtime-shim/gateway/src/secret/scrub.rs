@@ -54,7 +54,9 @@ impl Needles {
     pub fn mask_headers(&self, headers: &mut HeaderMap) {
         let named: Vec<_> =
             headers.keys().filter(|name| self.automaton.is_match(name.as_str())).cloned().collect();
-        named.into_iter().for_each(|name| drop(headers.remove(name)));
+        for name in named {
+            headers.remove(name);
+        }
         for value in headers.values_mut() {
             let mut bytes = value.as_bytes().to_vec();
             if self.mask(&mut bytes) {
@@ -162,7 +164,8 @@ impl SearchText {
         let mut any = false;
         for at in needles.automaton.find_iter(&self.bytes).flat_map(|found| found.range()) {
             if let Some(byte) = self.raw_position(at).and_then(|position| raw.get_mut(position)) {
-                (*byte, any) = (MASK, true);
+                *byte = MASK;
+                any = true;
             }
         }
         any
@@ -230,7 +233,8 @@ mod tests {
 
     fn scrub(reply: &str, cuts: &[usize]) -> String {
         let mut scrubber = Scrubber::new(Arc::clone(&NEEDLES));
-        let (mut rest, mut out) = (reply.as_bytes(), Vec::new());
+        let mut rest = reply.as_bytes();
+        let mut out = Vec::new();
         for cut in cuts.iter().cycle().take(reply.len()) {
             let (piece, after) = rest.split_at(rest.len().min(*cut));
             scrubber.push(piece);

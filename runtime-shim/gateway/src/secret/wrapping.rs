@@ -37,7 +37,8 @@ fn is_assignment(text: &str) -> bool {
     let Some((name, value)) = text.strip_prefix("export ").unwrap_or(text).split_once('=') else {
         return false;
     };
-    let (is_spaced, name) = (name.ends_with(' '), name.trim_end());
+    let is_spaced = name.ends_with(' ');
+    let name = name.trim_end();
     // npm's settings put a registry before the name. Any other `:` is that of USER:PASSWORD.
     let name = name.strip_prefix("//").and_then(|rest| rest.rsplit(':').next()).unwrap_or(name);
     let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));

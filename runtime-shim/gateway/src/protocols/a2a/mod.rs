@@ -2,20 +2,19 @@
 
 mod operation;
 
-use crate::inspect::dialect::{ErrorFormat, RenderedError};
-use crate::inspect::protocol::{BoxFuture, Protocol};
+use std::sync::Arc;
+
 use aee_plan::{Service, WebRule};
 use http::StatusCode;
 use serde_json::{Map, Value, json};
-use std::sync::Arc;
 
 use self::operation::A2aOperation;
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
-use crate::inspect::dialect::Dialect;
+use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError};
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Rebuilt, SecretUse, Sending};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Rebuilt, SecretUse, Sending};
 use crate::json;
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
@@ -64,52 +63,81 @@ async fn parse_readings(
     head: &RequestHead,
     request_body: &mut RequestBody,
 ) -> Vec<ParsedRequest> {
-    let authorizer = &connection.inspector.authorizer;
-    let is_named = |agent: &Operation| !authorizer.rules_naming(Service::A2a, &agent.target).is_empty();
-    let agent = |target: Location| Operation::new(Service::A2a, target);
-    let on_host = || agents(connection.inspector.rules_at(connection.target.dial()), &head.location);
     let (names, is_exact) = head.location.lenient_names();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
-    let above = |count: usize| head.location.ancestor(count);
 
     if head.header("content-type").to_ascii_lowercase().starts_with("application/grpc") {
-        let reason = "it uses gRPC, which is not inspected; use the agent's JSON-RPC or HTTP+JSON binding";
-        let is_a2a = names.iter().any(|name| name.ends_with("a2aservice"));
-        let candidates =
-            if is_a2a { on_host() } else { vec![above(0)] }.into_iter().map(agent).filter(is_named);
-        return candidates
-            .map(|agent| ParsedRequest::unreadable(agent, Refusal::forbidden(reason), Dialect::TEXT))
-            .collect();
+        return grpc_readings(connection, head, &names);
     }
     if let [.., ".well-known", "agent-card.json" | "agent.json"] = names[..]
         && head.verb() == "GET"
     {
-        let (base, mut candidates) = (above(2), on_host());
-        candidates.retain(|named| named.path.starts_with(&base.path));
-        let rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
-        let version = ["0.3", "1.0"].into_iter().find(|version| *version == head.header("a2a-version"));
-        let rebuilt = version
-            .into_iter()
-            .fold(rebuilt, |all, version| all.with(http::HeaderName::from_static("a2a-version"), version));
-        // Where agents share the card's place, we cannot tell whose secret belongs with it.
-        let rebuilt = Rebuilt {
-            secret: if candidates.len() > 1 { SecretUse::IfPresented } else { SecretUse::Always },
-            ..rebuilt
-        };
-        let card = |agent| ParsedRequest::new(vec![agent], rebuilt.clone(), Dialect::new(RestError));
-        return [base].into_iter().chain(candidates).map(agent).filter(is_named).map(card).collect();
+        return card_readings(connection, head);
     }
-    let Some((operation, length)) = A2aOperation::from_rest_path(head.verb(), &names) else {
-        let (agent, is_small) =
-            (agent(head.location.trimmed()), head.size.is_some_and(|size| (1..=SMALL_BYTES).contains(&size)));
-        let is_named = is_named(&agent);
-        let reading =
-            if is_named || is_small { Some(json_rpc(&agent, head, request_body).await) } else { None };
-        return Vec::from_iter(
-            reading.filter(|reading| is_named || matches!(reading.sending, Sending::Unchanged)),
-        );
-    };
+    if let Some(rest_path) = A2aOperation::from_rest_path(head.verb(), &names) {
+        return rest_readings(connection, head, request_body, (&names, is_exact), rest_path).await;
+    }
+    let agent = agent(head.location.trimmed());
+    let is_small = head.size.is_some_and(|size| (1..=SMALL_BYTES).contains(&size));
+    let is_named = is_named(connection, &agent);
+    let reading = if is_named || is_small { Some(json_rpc(&agent, head, request_body).await) } else { None };
+    Vec::from_iter(reading.filter(|reading| is_named || matches!(reading.sending, Sending::Unchanged)))
+}
 
+/// Returns the handshake with the agent at `target`.
+fn agent(target: Location) -> Operation {
+    Operation::new(Service::A2a, target)
+}
+
+/// Whether some `a2a` rule names this agent.
+fn is_named(connection: &Connection, agent: &Operation) -> bool {
+    !connection.inspector.authorizer.rules_naming(Service::A2a, &agent.target).is_empty()
+}
+
+fn agents_on_host(connection: &Connection, head: &RequestHead) -> Vec<Location> {
+    agents(connection.inspector.rules_at(connection.target.dial()), &head.location)
+}
+
+/// gRPC is not read. A call of A2A's own service could be meant for any agent on the host.
+fn grpc_readings(connection: &Connection, head: &RequestHead, names: &[&str]) -> Vec<ParsedRequest> {
+    let reason = "it uses gRPC, which is not inspected; use the agent's JSON-RPC or HTTP+JSON binding";
+    let is_a2a = names.iter().any(|name| name.ends_with("a2aservice"));
+    let candidates = if is_a2a { agents_on_host(connection, head) } else { vec![head.location.ancestor(0)] };
+    let named = candidates.into_iter().map(agent).filter(|agent| is_named(connection, agent));
+    named.map(|agent| ParsedRequest::unreadable(agent, Refusal::forbidden(reason), Dialect::TEXT)).collect()
+}
+
+/// Reads a request for an agent card as the handshake with each agent at or below the card's place.
+fn card_readings(connection: &Connection, head: &RequestHead) -> Vec<ParsedRequest> {
+    let base = head.location.ancestor(2);
+    let mut candidates = agents_on_host(connection, head);
+    candidates.retain(|named| named.path.starts_with(&base.path));
+    let mut rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
+    if let Some(version) = ["0.3", "1.0"].into_iter().find(|version| *version == head.header("a2a-version")) {
+        rebuilt = rebuilt.with(http::HeaderName::from_static("a2a-version"), version);
+    }
+    // Where agents share the card's place, we cannot tell whose secret belongs with it.
+    rebuilt.secret = if candidates.len() > 1 { SecretUse::IfPresented } else { SecretUse::Always };
+    let card = |agent| ParsedRequest::new(vec![agent], rebuilt.clone(), Dialect::new(RestError));
+    [base]
+        .into_iter()
+        .chain(candidates)
+        .map(agent)
+        .filter(|agent| is_named(connection, agent))
+        .map(card)
+        .collect()
+}
+
+/// Reads a request of the REST binding, whose last `length` names spell `operation`.
+async fn rest_readings(
+    connection: &Connection,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    (names, is_exact): (&[&str], bool),
+    (operation, length): (A2aOperation, usize),
+) -> Vec<ParsedRequest> {
+    let is_named = |agent: &Operation| is_named(connection, agent);
+    let above = |count: usize| head.location.ancestor(count);
     // A version and a tenant may stand between the agent and the operation.
     let versioned = length + usize::from(names.iter().rev().nth(length) == Some(&"v1"));
     let tenant = head.location.names().into_iter().rev().nth(versioned).map(str::to_owned);

@@ -68,7 +68,8 @@ impl A2aOperation {
         } else if keys.iter().collect::<std::collections::HashSet<_>>().len() < keys.len() {
             return Err("it spells one key in two ways".to_owned());
         }
-        let (mut urls, mut sets_hook) = (Vec::new(), false);
+        let mut urls = Vec::new();
+        let mut sets_hook = false;
         for (key, value) in keys.iter().zip(params.values()).filter(|(_, value)| !value.is_null()) {
             match key.as_str() {
                 "message" | "request" | "metadata" | "configuration" if !value.is_object() => {
@@ -109,7 +110,9 @@ impl A2aOperation {
 /// Gathers each URL at any depth, and returns whether there is a webhook's configuration. The versions of A2A
 /// nest it differently.
 fn find_webhook<'a>(key: &str, value: &'a Value, urls: &mut Vec<&'a Value>) -> bool {
-    urls.extend((key == "url").then_some(value));
+    if key == "url" {
+        urls.push(value);
+    }
     let inner: Vec<_> = match value {
         Value::Object(members) => {
             members.iter().map(|(key, inner)| (json::normalized_key(key), inner)).collect()

@@ -76,7 +76,9 @@ pub async fn parse_request(
 /// Returns the body to send. Also returns the client's own ref prefixes, if the server is asked for more refs
 /// than they match.
 pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<RefPrefixes>), Refusal> {
-    let (mut out, mut prefixes, mut narrower) = (Vec::new(), BTreeSet::new(), None);
+    let mut out = Vec::new();
+    let mut prefixes = BTreeSet::new();
+    let mut narrower = None;
     let mut has_listed = false;
     loop {
         let (packet, size) = pktline::read(body)?.ok_or_else(|| malformed("it is cut off"))?;
@@ -91,7 +93,8 @@ pub fn rebuild(mut body: &[u8]) -> Result<(Vec<u8>, Option<RefPrefixes>), Refusa
                     pktline::write(&mut out, format!("ref-prefix {prefix}\n").as_bytes());
                 }
                 out.extend(b"0000");
-                (has_listed, narrower) = (true, (asked != widened).then_some(asked));
+                has_listed = true;
+                narrower = (asked != widened).then_some(asked);
             }
             Packet::Line(line) => {
                 let line = pktline::text(line)?;

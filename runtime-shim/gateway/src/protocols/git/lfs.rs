@@ -3,9 +3,6 @@
 //! The server names each transfer's URL and headers. The headers stay in the gateway, since they hold its
 //! tokens.
 
-use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
-use crate::protocols::json_error::json_error;
-use crate::refusal::BadReply;
 use aee_plan::Service;
 use http::Method;
 use http::Response;
@@ -17,9 +14,10 @@ use crate::inspect::Inspector;
 use crate::inspect::body::{Body, RequestBody};
 use crate::inspect::head::{RequestHead, remove_hop_by_hop};
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Rebuilt, SecretUse};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Rebuilt, RebuiltHook, SecretUse, ServerReply};
 use crate::location::Location;
-use crate::refusal::Refusal;
+use crate::protocols::json_error::json_error;
+use crate::refusal::{BadReply, Refusal};
 
 const AGENT: &str = "git-lfs/3 (aee)";
 const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
@@ -88,8 +86,8 @@ fn batch(body: &Value) -> Option<(Service, Option<String>, Value)> {
         return None;
     }
     let objects = field("objects")?.as_array()?.iter().map(object).collect::<Option<Vec<_>>>()?;
-    let (operation, name) =
-        (field("operation")?.as_str()?, body.pointer("/ref/name").and_then(Value::as_str));
+    let operation = field("operation")?.as_str()?;
+    let name = body.pointer("/ref/name").and_then(Value::as_str);
     let name = name.filter(|name| operation == "upload" && is_ref(name));
     let service = [("download", Service::GitFetch), ("upload", Service::GitPush)]
         .into_iter()
@@ -135,10 +133,9 @@ fn issue_tickets(inspector: &Inspector, operation: &Operation, reply: &mut Value
                 ticketed |= action.as_object_mut().map(|action| action.remove("header")).is_some();
             }
         }
-        object
-            .as_object_mut()
-            .filter(|_| ticketed)
-            .map(|object| object.insert("authenticated".to_owned(), true.into()));
+        if ticketed && let Some(object) = object.as_object_mut() {
+            object.insert("authenticated".to_owned(), true.into());
+        }
     }
 }
 
@@ -158,6 +155,7 @@ fn headers(action: &Value, media_type: Option<&'static str>) -> HeaderMap {
         }
     }
     remove_hop_by_hop(&mut headers);
-    [header::HOST, header::CONTENT_LENGTH].into_iter().for_each(|name| drop(headers.remove(name)));
+    headers.remove(header::HOST);
+    headers.remove(header::CONTENT_LENGTH);
     headers
 }

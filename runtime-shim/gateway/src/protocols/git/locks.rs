@@ -3,27 +3,25 @@
 //! A sandbox that may push can send any text to that repository, so its query passes. For one that may only
 //! fetch, the whole list is asked for, page by page, and is filtered here.
 
-use crate::inspect::body::Body;
-use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
-use crate::protocols::json_error::json_error;
-use crate::refusal::BadReply;
-use http::Response;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
 use aee_plan::Service;
+use http::Response;
 use serde_json::Value;
 
 use super::lfs;
 use crate::inspect::Connection;
 use crate::inspect::authorizer::{RequestFacts, Ruling};
+use crate::inspect::body::Body;
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::ParsedRequest;
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, RebuiltHook, ServerReply};
 use crate::location::Location;
 use crate::lock;
-use crate::refusal::Refusal;
+use crate::protocols::json_error::json_error;
+use crate::refusal::{BadReply, Refusal};
 
 const MAX_CURSORS: usize = 1 << 16;
 
@@ -59,8 +57,10 @@ pub fn parse_request(
         false => without_free_text(head, repository, cursors).map(|(query, filter)| (query, Some(filter)))?,
     };
     let path = if query.is_empty() { path } else { format!("{path}?{query}") };
-    let sending =
-        filter.into_iter().fold(lfs::rebuilt(head, path), |rebuilt, filter| rebuilt.with_hook(filter));
+    let mut sending = lfs::rebuilt(head, path);
+    if let Some(filter) = filter {
+        sending = sending.with_hook(filter);
+    }
     Ok(ParsedRequest::new(vec![Operation::new(Service::GitFetch, repository.clone())], sending, json_error()))
 }
 
@@ -79,8 +79,8 @@ fn without_free_text(
     repository: &Location,
     cursors: &Arc<Cursors>,
 ) -> Result<(String, LockFilter), Refusal> {
-    let (mut kept, mut filter) =
-        (std::collections::BTreeMap::new(), LockFilter { fields: Vec::new(), cursors: Arc::clone(cursors) });
+    let mut kept = std::collections::BTreeMap::new();
+    let mut filter = LockFilter { fields: Vec::new(), cursors: Arc::clone(cursors) };
     for (key, value) in head.parameters().filter(|(_, value)| !value.is_empty()) {
         match &*key {
             "path" | "id" => filter.fields.push((key.into_owned(), value.into_owned())),

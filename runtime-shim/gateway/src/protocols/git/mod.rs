@@ -7,19 +7,19 @@ mod pktline;
 mod push;
 mod refs;
 
-use self::locks::Cursors;
-use self::refs::RefListHook;
-use crate::inspect::protocol::{BoxFuture, Protocol};
-use aee_plan::Service;
-use http::header;
 use std::sync::Arc;
 
+use aee_plan::Service;
+use http::header;
+
+use self::locks::Cursors;
+use self::refs::RefListHook;
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Rebuilt, Sending};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
@@ -92,9 +92,12 @@ async fn parse_request(
 ) -> Option<ParsedRequest> {
     let names = head.location.names();
     let (spelt, tail) = split(&names)?;
-    let (mut bare, path) = (spelt.to_vec(), head.location.at(&names).encoded_path());
+    let mut bare = spelt.to_vec();
+    let path = head.location.at(&names).encoded_path();
     bare.pop_if(|last| *last == ".git");
-    bare.last_mut().into_iter().for_each(|last| *last = last.strip_suffix(".git").unwrap_or(last));
+    if let Some(last) = bare.last_mut() {
+        *last = last.strip_suffix(".git").unwrap_or(last);
+    }
     let repository = head.location.at(&bare);
     let odd = bare.last().is_some_and(|last| {
         last.is_empty()
@@ -166,9 +169,10 @@ fn rebuilt(head: &RequestHead, path: String, accept: &'static str) -> Rebuilt {
         .into_iter()
         .find(|known| head.header("git-protocol").split(':').any(|part| part == *known));
     let rebuilt = Rebuilt::new(head, path, AGENT, accept).with(header::PRAGMA, "no-cache");
-    version.into_iter().fold(rebuilt, |rebuilt, version| {
-        rebuilt.with(header::HeaderName::from_static("git-protocol"), version)
-    })
+    match version {
+        Some(version) => rebuilt.with(header::HeaderName::from_static("git-protocol"), version),
+        None => rebuilt,
+    }
 }
 
 fn is_object_id(text: &str) -> bool {

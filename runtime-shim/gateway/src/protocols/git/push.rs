@@ -1,9 +1,5 @@
 //! Reads every ref of a push before any of it is sent. The pack behind them is streamed.
 
-use crate::event::Event;
-use crate::inspect::Connection;
-use crate::inspect::dialect::{ErrorFormat, RenderedError};
-use crate::inspect::protocol::RebuiltHook;
 use std::sync::Arc;
 
 use aee_plan::Service;
@@ -11,11 +7,13 @@ use http::{StatusCode, header};
 
 use super::pktline::{self, Packet, malformed};
 use super::{is_object_id, is_ref, rebuilt};
+use crate::event::Event;
+use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
-use crate::inspect::dialect::Dialect;
+use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError};
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Rebuilt, Sending};
+use crate::inspect::protocol::{ParsedRequest, Rebuilt, RebuiltHook, Sending};
 use crate::location::Location;
 use crate::refusal::Refusal;
 
@@ -57,7 +55,8 @@ impl RebuiltHook for PushedCommits {
 impl RejectionReport {
     /// Returns the body of the report. The message goes with the first ref.
     fn rejecting(&self, message: &str) -> Vec<u8> {
-        let (mut status, message) = (Vec::new(), message.chars().take(MAX_MESSAGE_CHARS).collect::<String>());
+        let mut status = Vec::new();
+        let message = message.chars().take(MAX_MESSAGE_CHARS).collect::<String>();
         pktline::write(&mut status, b"unpack ok\n");
         for (position, name) in self.refs.iter().enumerate() {
             let why = if position == 0 { &message } else { "aee: one denied ref refuses the whole push" };
@@ -68,9 +67,9 @@ impl RejectionReport {
             return status;
         }
         let mut banded = Vec::new();
-        status
-            .chunks(MAX_SIDE_BAND_BYTES)
-            .for_each(|chunk| pktline::write(&mut banded, &[&[DATA_CHANNEL], chunk].concat()));
+        for chunk in status.chunks(MAX_SIDE_BAND_BYTES) {
+            pktline::write(&mut banded, &[&[DATA_CHANNEL], chunk].concat());
+        }
         [banded, b"0000".to_vec()].concat()
     }
 }
@@ -118,7 +117,9 @@ pub async fn parse_request(
         if has("report-status") && !operations.is_empty() { Dialect::new(report) } else { Dialect::TEXT };
     // Before a large push, git sends one with no commands to see whether it is let in.
     let body = operations.is_empty().then(|| "0000".into());
-    operations.extend(body.is_some().then(|| Operation::new(Service::GitPush, repository.clone())));
+    if body.is_some() {
+        operations.push(Operation::new(Service::GitPush, repository.clone()));
+    }
     let pushed = lines
         .iter()
         .filter_map(|line| line.split(' ').nth(1))
@@ -145,9 +146,11 @@ struct Commands {
 }
 
 async fn commands(request_body: &mut RequestBody) -> Result<Commands, Refusal> {
-    let (mut commands, mut at) = (Commands::default(), 0);
+    let mut commands = Commands::default();
+    let mut at = 0;
     // A signed push carries its commands in a certificate, whose lines need not be one a packet.
-    let (mut certificate, mut signed_before) = (None::<String>, false);
+    let mut certificate = None::<String>;
+    let mut signed_before = false;
     loop {
         let Some((packet, size)) = pktline::read(request_body.buffered.get(at..).unwrap_or_default())? else {
             if request_body.read_more().await? {

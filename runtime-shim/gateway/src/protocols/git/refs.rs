@@ -3,9 +3,6 @@
 //! The server is asked for each prefix's namespace and the first characters after that, which covers all
 //! that the client wants. The reply is then cut down to what the client's own prefixes match.
 
-use crate::event::Event;
-use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
-use crate::refusal::BadReply;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -14,7 +11,10 @@ use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 
 use super::pktline::{self, Packet};
+use crate::event::Event;
 use crate::inspect::body::{Body, UnsizedBody};
+use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
+use crate::refusal::BadReply;
 
 const NAMESPACES: [&str; 8] = [
     "refs/heads/",
@@ -133,9 +133,9 @@ fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mu
                     unread.advance(size);
                     continue;
                 }
-                branches.extend(
-                    (name.starts_with("refs/heads/") && id != "unborn").then(|| id.to_ascii_lowercase()),
-                );
+                if name.starts_with("refs/heads/") && id != "unborn" {
+                    branches.push(id.to_ascii_lowercase());
+                }
                 wanted.unsplit(unread.split_to(size));
             }
             Ok(Some((_, size))) => wanted.unsplit(unread.split_to(size)),

@@ -2,8 +2,6 @@
 //!
 //! The server's replies are filtered too, and the gateway itself answers a server's request that it refuses.
 
-use crate::inspect::protocol::{Attempt, BoxFuture, Handler, Protocol};
-use crate::refusal::BadReply;
 use std::sync::Arc;
 
 use aee_plan::{Effect, Origin, Service, WebRule};
@@ -21,11 +19,11 @@ use crate::inspect::denial::Denial;
 use crate::inspect::dialect::Dialect;
 use crate::inspect::head::{RequestHead, dashed};
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{ParsedRequest, Sending};
+use crate::inspect::protocol::{Attempt, BoxFuture, Handler, ParsedRequest, Protocol, Sending};
 use crate::inspect::{Connection, events};
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
-use crate::refusal::Refusal;
+use crate::refusal::{BadReply, Refusal};
 use crate::{Event, RequestDecision, json};
 
 /// One reply can make the gateway send at most this many errors to its server.
@@ -184,9 +182,10 @@ impl ServerGate for RemoteServer {
     }
 
     fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>> {
-        let (connection, facts) =
-            (&self.connection, RequestFacts { head: Some(&self.head), body: None, operation });
-        let (caller, connect_rule) = (connection.target.caller.as_ref(), connection.connect_rule.as_ref());
+        let connection = &self.connection;
+        let facts = RequestFacts { head: Some(&self.head), body: None, operation };
+        let caller = connection.target.caller.as_ref();
+        let connect_rule = connection.connect_rule.as_ref();
         match connection.inspector.authorizer.decide(&facts, caller, connect_rule.is_some()) {
             Ruling::Allowed(rules) => Ok(rules.first().map(|rule| &rule.origin).or(connect_rule)),
             ruling => Err(Denial::from_ruling(caller, operation, ruling, &Dialect::TEXT)),
@@ -279,7 +278,8 @@ impl ReplyFilter {
     fn send_to_server(&mut self, error: Vec<u8>) {
         self.errors += 1;
         let mut request = Request::new(full(error));
-        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = self.headers.clone();
         let connection = Arc::clone(&self.remote.connection);
         if self.errors <= MAX_ERRORS {

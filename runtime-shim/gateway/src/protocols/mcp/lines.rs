@@ -13,7 +13,11 @@ const BUFFER_BYTES: usize = 64 << 10;
 
 pub fn send(stream: &File, mut message: Vec<u8>) -> io::Result<()> {
     // In JSON a carriage return is only space, but Python ends a line at it.
-    message.iter_mut().for_each(|byte| *byte = if *byte == b'\r' { b' ' } else { *byte });
+    for byte in &mut message {
+        if *byte == b'\r' {
+            *byte = b' ';
+        }
+    }
     message.push(b'\n');
     BlockingStream(stream).write_all(&message)
 }

@@ -63,10 +63,8 @@ trait ServerGate {
 
     /// Records a message that no rule could let through.
     fn refuse(&self, sender: &str, RpcFault { code, reason }: RpcFault) -> RefusedMessage {
-        let (request, message) = (
-            self.server().to_string(),
-            format!("denied a message from the {sender} of {}: {reason}", self.server()),
-        );
+        let request = self.server().to_string();
+        let message = format!("denied a message from the {sender} of {}: {reason}", self.server());
         self.record(&request, None, Some(&message));
         RefusedMessage { code, message }
     }
@@ -113,8 +111,8 @@ fn normalize_uri(uri: &str) -> Result<String, String> {
     let differently = |what: &str| format!("its URI has {what}, which a server could read differently");
     let decode =
         |text| percent_decode_str(text).decode_utf8().map_err(|_| differently("an escape that is not valid"));
-    let (whole, named) =
-        (decode(uri)?, decode(uri.split(['?', '#']).next().unwrap_or(uri).trim_end_matches('/'))?);
+    let whole = decode(uri)?;
+    let named = decode(uri.split(['?', '#']).next().unwrap_or(uri).trim_end_matches('/'))?;
     if let Some(what) = whole.split('/').chain(named.split('/')).find_map(ambiguity) {
         return Err(differently(what));
     }
@@ -140,7 +138,8 @@ fn template_instance(gate: &impl ServerGate, template: &str) -> Option<String> {
     let pieces: Vec<_> =
         path.split('{').map(|piece| piece.rsplit('}').next().unwrap_or(piece).to_owned()).collect();
     let own = normalize_uri(&pieces.join(FILLER)).ok();
-    let (shape, rules) = (aee_plan::Glob(pieces), gate.rules());
+    let shape = aee_plan::Glob(pieces);
+    let rules = gate.rules();
     let patterns = rules.iter().filter(|rule| rule.verbs == ["resource"]).flat_map(|rule| &rule.names);
     let examples =
         patterns.map(|name| name.text.trim_matches('"').replace("**", FILLER).replace('*', FILLER));

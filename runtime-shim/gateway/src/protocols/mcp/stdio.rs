@@ -85,10 +85,13 @@ impl McpRelay {
         });
         let thread = |name: &str| Builder::new().name(name.into()).stack_size(STACK_BYTES);
         // Whoever reads the server must never wait for it to read, or the two could wait for each other.
-        let ((errors, waiting), [requests, refusals]) =
-            (sync_channel(MAX_QUEUED_ERRORS), [&stdio; 2].map(Arc::clone));
-        thread("mcp-errors")
-            .spawn(move || waiting.into_iter().for_each(|error| refusals.send_to_server(error)))?;
+        let (errors, waiting) = sync_channel(MAX_QUEUED_ERRORS);
+        let [requests, refusals] = [&stdio; 2].map(Arc::clone);
+        thread("mcp-errors").spawn(move || {
+            for error in waiting {
+                refusals.send_to_server(error);
+            }
+        })?;
         thread("mcp-client").spawn(move || requests.serve_client(from_client))?;
         let thread = thread("mcp-server").spawn(move || stdio.serve_server(from_server, &errors))?;
         Ok(Self { thread, rules })
@@ -121,7 +124,8 @@ impl StdioRelay {
         std::thread::scope(|waiting| {
             let mut held_calls = Vec::<(Value, oneshot::Sender<()>)>::new();
             for line in lines(stream, MAX_PARSED_BYTES) {
-                let (rules, mut held) = (self.rules(), None);
+                let rules = self.rules();
+                let mut held = None;
                 let passed = rules.pass(line, "client", |bytes| {
                     held = rules.request(bytes, false)?;
                     Ok(FilterOutcome::Unchanged)
@@ -146,9 +150,9 @@ impl StdioRelay {
                             .filter(|_| !held_calls.is_empty())
                             .and_then(cancelled_request_id)
                         {
-                            held_calls
-                                .extract_if(.., |(own, _)| *own == id)
-                                .for_each(|(_, withdraw)| _ = withdraw.send(()));
+                            for (_, withdraw) in held_calls.extract_if(.., |(own, _)| *own == id) {
+                                let _ = withdraw.send(());
+                            }
                         }
                         self.deliver(passed);
                     }
@@ -165,8 +169,9 @@ impl StdioRelay {
         message: Vec<u8>,
         withdrawn: oneshot::Receiver<()>,
     ) -> Result<Vec<u8>, Bounce> {
-        let (request, rule, record) =
-            (question.request.clone(), question.rule.clone(), Arc::clone(&self.rules().record));
+        let request = question.request.clone();
+        let rule = question.rule.clone();
+        let record = Arc::clone(&self.rules().record);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let waiting = async {
             tokio::select! {

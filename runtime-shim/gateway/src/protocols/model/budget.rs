@@ -4,8 +4,6 @@
 //! would then not fit waits for those under way. One that does not fit by itself has its output cut to what
 //! is left.
 
-use crate::inspect::protocol::{Attempt, BoxFuture};
-use crate::refusal::BadReply;
 use std::sync::{Arc, Mutex};
 
 use aee_plan::{ModelWork, Origin, Quota};
@@ -19,7 +17,8 @@ use super::maximum::{AddedMaximum, lowered};
 use super::usage::{StreamFailure, Usage};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES};
 use crate::inspect::events;
-use crate::refusal::Refusal;
+use crate::inspect::protocol::{Attempt, BoxFuture};
+use crate::refusal::{BadReply, Refusal};
 use crate::{Event, Supervisor, lock};
 
 /// Text has about four bytes a token, and code three.

@@ -30,8 +30,8 @@ fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Opt
 fn surplus_of_attachments(body: &Map<String, Value>) -> usize {
     let is_base64 =
         |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
-    let (mut waiting, mut surplus) =
-        (Vec::from_iter(body.iter().map(|(key, value)| (key.as_str(), value))), 0);
+    let mut waiting = Vec::from_iter(body.iter().map(|(key, value)| (key.as_str(), value)));
+    let mut surplus = 0;
     while let Some((key, value)) = waiting.pop() {
         match value {
             Value::Object(fields) => waiting.extend(fields.iter().map(|(key, value)| (key.as_str(), value))),
@@ -92,7 +92,9 @@ impl InferenceCall {
     ) -> Result<Self, String> {
         let mut models = vec![json::required_name(body, "model")?.to_owned()];
         for other in others {
-            models.extend((!models.contains(&other)).then_some(other));
+            if !models.contains(&other) {
+                models.push(other);
+            }
             if models.len() > MAX_MODELS {
                 return Err(format!("it names over {MAX_MODELS} models"));
             }

@@ -84,7 +84,9 @@ pub fn lowered(body: &[u8], maxima: &[&str], tokens: u64, added: Option<&str>) -
     let mut body: Map<String, Value> = serde_json::from_slice(body).ok()?;
     lower(&mut body);
     let fallbacks = body.get_mut("fallbacks").and_then(Value::as_array_mut).into_iter().flatten();
-    fallbacks.filter_map(Value::as_object_mut).for_each(lower);
+    for fallback in fallbacks.filter_map(Value::as_object_mut) {
+        lower(fallback);
+    }
     body.extend(added.map(|key| (key.to_owned(), tokens.into())));
     Some(Value::from(body).to_string().into())
 }
@@ -97,7 +99,8 @@ mod tests {
     fn a_prompts_length_is_not_taken_for_a_maximum() {
         let mut tried = AddedMaximum::first("max_tokens", 100_000);
         for next in [32_768, 16_384] {
-            let (tokens, total) = (tried.tokens, tried.tokens + 2000);
+            let tokens = tried.tokens;
+            let total = tried.tokens + 2000;
             let error =
                 format!("context length is 32768; you requested {total} (2000 in messages, {tokens} after)");
             tried = tried.next(&error).unwrap();

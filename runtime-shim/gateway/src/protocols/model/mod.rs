@@ -27,8 +27,7 @@ use crate::inspect::body::{MAX_LARGE_BYTES, RequestBody};
 use crate::inspect::dialect::Dialect;
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{BoxFuture, Protocol};
-use crate::inspect::protocol::{ParsedRequest, Sending};
+use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Sending};
 use crate::json;
 use crate::location::Location;
 use crate::refusal::Refusal;
@@ -84,7 +83,8 @@ async fn parse_readings(
     request_body: &mut RequestBody,
     budget: &Arc<TokenBudget>,
 ) -> Vec<ParsedRequest> {
-    let (inspector, has_token_limit) = (&connection.inspector, budget.is_set());
+    let inspector = &connection.inspector;
+    let has_token_limit = budget.is_set();
     let (names, _) = head.location.lenient_names();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let endpoint = ModelEndpoint::ALL.iter().find(|endpoint| names.ends_with(endpoint.path));

@@ -60,7 +60,11 @@ impl Reach {
     fn visit(&mut self, key: &str, value: &Value, in_conversation: bool) {
         match value {
             _ if is_in(OPAQUE_KEYS, key) => {}
-            Value::Array(items) => items.iter().for_each(|item| self.visit(key, item, in_conversation)),
+            Value::Array(items) => {
+                for item in items {
+                    self.visit(key, item, in_conversation);
+                }
+            }
             Value::String(model) if matches!(key, "model" | "models" | "fallbacks") => {
                 self.models.push(model.clone())
             }
@@ -122,10 +126,9 @@ fn is_client_tool(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
     };
     match kind {
         None => {
-            let (is_described, nested) = (
-                |key: &String| is_in("function inputschema parameters", &json::normalized_key(key)),
-                tool.iter().filter(|(_, value)| value.is_object()),
-            );
+            let is_described =
+                |key: &String| is_in("function inputschema parameters", &json::normalized_key(key));
+            let nested = tool.iter().filter(|(_, value)| value.is_object());
             let nested: Vec<_> = nested
                 .map(|(key, _)| key)
                 .filter(|key| !is_in("cachecontrol outputschema", &json::normalized_key(key)))

@@ -73,7 +73,8 @@ pub fn find<'a>(
         apis::all().find_map(|api| api.key_header().filter(|name| head.headers.contains_key(name)));
     let head = RequestHead { location: base.join(call.endpoint.path), headers, query, ..head.clone() };
 
-    let (authorizer, caller) = (&connection.inspector.authorizer, connection.target.caller.as_ref());
+    let authorizer = &connection.inspector.authorizer;
+    let caller = connection.target.caller.as_ref();
     let operation =
         Operation { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
     let mut secret = route.with.as_deref();

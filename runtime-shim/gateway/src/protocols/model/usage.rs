@@ -90,7 +90,8 @@ impl Usage {
         let summed =
             passes.fold(0, |sum: u64, TokenCounts { input, output, .. }| sum.saturating_add(input + output));
         let TokenCounts { input, output, total } = apis::token_counts(&usage);
-        (self.input, self.output) = (self.input.max(input), self.output.max(output));
+        self.input = self.input.max(input);
+        self.output = self.output.max(output);
         self.total = self.total.max(total).max(summed);
         let is_added = choices.is_some_and(|choices| choices.is_empty());
         let is_last =
