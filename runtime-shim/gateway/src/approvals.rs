@@ -19,6 +19,27 @@ const MAX_WAITING: usize = 32;
 const MAX_OPERATIONS: usize = 20;
 const MAX_DETAIL_CHARS: usize = 2000;
 
+#[derive(Debug, thiserror::Error)]
+#[error("more than {MAX_OPERATIONS} of its parts need approval; send fewer at once")]
+pub struct TooManyOperations;
+
+/// Why a request that needed approval is denied. The text follows "denied REQUEST: ".
+#[derive(Debug, thiserror::Error)]
+pub enum NotApproved {
+    #[error("the sandbox ended before it was approved")]
+    SandboxEnded,
+    #[error("{MAX_WAITING} requests already wait for approval")]
+    QueueFull,
+    #[error("it could not be written to the audit log")]
+    NotRecorded,
+    #[error("it needs approval, and was rejected")]
+    Rejected,
+    #[error("it needs approval, and none came in {} seconds", APPROVAL_TIMEOUT.as_secs())]
+    TimedOut,
+    #[error("{0}")]
+    CannotWait(std::io::Error),
+}
+
 /// What the user is asked about a request that an `ask` rule holds.
 #[derive(Clone)]
 pub struct Question {
@@ -41,10 +62,10 @@ impl Question {
     pub(crate) fn about(
         held: &[(Operation, &Origin)],
         head: Option<&RequestHead>,
-    ) -> Result<Option<Self>, String> {
+    ) -> Result<Option<Self>, TooManyOperations> {
         let Some((_, rule)) = held.first() else { return Ok(None) };
         if held.len() > MAX_OPERATIONS {
-            return Err(format!("more than {MAX_OPERATIONS} of its parts need approval; send fewer at once"));
+            return Err(TooManyOperations);
         }
         let operations = || held.iter().map(|(operation, _)| operation);
         let values = operations().filter(|operation| !operation.values.is_empty());
@@ -138,8 +159,7 @@ impl Approvals {
         &self,
         question: Question,
         record: impl Fn(&Event<'_>) -> bool + Sync,
-    ) -> Result<(), String> {
-        const ENDED: &str = "the sandbox ended before it was approved";
+    ) -> Result<(), NotApproved> {
         let (answer, answered) = oneshot::channel();
         let entry = {
             let mut queue = lock(&self.0);
@@ -147,9 +167,9 @@ impl Approvals {
             {
                 return Ok(());
             } else if queue.closed {
-                return Err(ENDED.to_owned());
+                return Err(NotApproved::SandboxEnded);
             } else if queue.waiting.len() >= MAX_WAITING {
-                return Err(format!("{MAX_WAITING} requests already wait for approval"));
+                return Err(NotApproved::QueueFull);
             }
             queue.last_id += 1;
             let id = queue.last_id;
@@ -157,17 +177,15 @@ impl Approvals {
             QueueEntry { approvals: self, id, record: &record }
         };
         if !record(&Event::Held(entry.id, &question)) {
-            return Err("it could not be written to the audit log".to_owned());
+            return Err(NotApproved::NotRecorded);
         }
         let answer = tokio::time::timeout(APPROVAL_TIMEOUT, answered).await;
         entry.remove();
         match answer {
             Ok(Ok(true)) => Ok(()),
-            Ok(Ok(false)) => Err("it needs approval, and was rejected".to_owned()),
-            Ok(Err(_)) => Err(ENDED.to_owned()),
-            Err(_) => {
-                Err(format!("it needs approval, and none came in {} seconds", APPROVAL_TIMEOUT.as_secs()))
-            }
+            Ok(Ok(false)) => Err(NotApproved::Rejected),
+            Ok(Err(_)) => Err(NotApproved::SandboxEnded),
+            Err(_) => Err(NotApproved::TimedOut),
         }
     }
 }

@@ -19,6 +19,14 @@ const LEAF_DAYS: u32 = 365;
 /// The authority lasts as long as the longest `limit time`.
 const AUTHORITY_DAYS: u32 = 3650;
 
+#[derive(Debug, thiserror::Error)]
+enum IssueError {
+    #[error("{0}")]
+    Certificate(#[from] rcgen::Error),
+    #[error("{0}")]
+    Tls(#[from] rustls::Error),
+}
+
 /// Issues the certificates with which the gateway ends TLS for inspected hosts.
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
@@ -51,7 +59,7 @@ impl Authority {
         }
     }
 
-    fn issue(&self, host: &str) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+    fn issue(&self, host: &str) -> Result<ServerConfig, IssueError> {
         let mut params = params("aee gateway", LEAF_DAYS);
         params.subject_alt_names = CertificateParams::new([host.to_owned()])?.subject_alt_names;
         // Strict verifiers, such as Python's from 3.13, want all of these extensions.

@@ -154,6 +154,7 @@ impl DialTarget {
             let question = Question::new(dial.to_string(), rule);
             let supervisor = &rules.supervisor;
             if let Err(why) = supervisor.approvals().wait(question, |event| supervisor.record(event)).await {
+                let why = why.to_string();
                 supervisor.record(&Event::Unapproved(dial, rule, &why));
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
             }

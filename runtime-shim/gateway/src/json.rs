@@ -8,6 +8,8 @@ use std::cell::Cell;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+use crate::refusal::Malformed;
+
 /// A parsed value takes a hundred times the bytes that spell it, so their number is bounded.
 const MAX_VALUES: usize = 250_000;
 const MAX_EXCERPT_CHARS: usize = 60;
@@ -17,11 +19,11 @@ const FIRST_HIGH_SURROGATE: u16 = 0xd800;
 const FIRST_LOW_SURROGATE: u16 = 0xdc00;
 const LAST_LOW_SURROGATE: u16 = 0xdfff;
 
-pub fn parse(bytes: &[u8]) -> Result<Value, String> {
+pub fn parse(bytes: &[u8]) -> Result<Value, Malformed> {
     let mut reader = serde_json::Deserializer::from_slice(bytes);
     let value =
         ValueBuilder(&Cell::new(0)).deserialize(&mut reader).and_then(|value| reader.end().map(|()| value));
-    value.map_err(|error| format!("it is not usable JSON: {error}"))
+    value.map_err(|error| Malformed::new(format!("it is not usable JSON: {error}")))
 }
 
 /// Builds a `Value`, and counts the values that it has built so far.
@@ -85,6 +87,8 @@ pub fn field<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Va
 }
 
 /// Servers could disagree on a value, so no decision may rest on it.
+#[derive(Debug, thiserror::Error)]
+#[error("servers could read it in more than one way")]
 pub struct Ambiguous;
 
 /// Folds case as Unicode does, which makes the Kelvin sign a `k`, and the long s an `s`.
@@ -102,10 +106,12 @@ pub fn normalized_key(key: &str) -> String {
 
 /// Returns a member that a protocol defines, and takes null for none. It is an error if the key is also spelt
 /// in another way.
-pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, String> {
+pub fn member<'a>(map: &'a Map<String, Value>, key: &str) -> Result<Option<&'a Value>, Malformed> {
     let wanted = normalized_key(key);
     if map.keys().any(|other| other != key && normalized_key(other) == wanted) {
-        return Err(format!("it spells `{key}` in another way, which a reader could take for it"));
+        return Err(Malformed::new(format!(
+            "it spells `{key}` in another way, which a reader could take for it"
+        )));
     }
     Ok(map.get(key).filter(|value| !value.is_null()))
 }
@@ -115,22 +121,22 @@ pub fn typed_member<'a, T>(
     map: &'a Map<String, Value>,
     key: &str,
     read: impl FnOnce(&'a Value) -> Option<T>,
-) -> Result<Option<T>, String> {
+) -> Result<Option<T>, Malformed> {
     member(map, key)?
-        .map(|value| read(value).ok_or_else(|| format!("its `{key}` has the wrong type")))
+        .map(|value| read(value).ok_or_else(|| Malformed::new(format!("its `{key}` has the wrong type"))))
         .transpose()
 }
 
 /// Returns a string member that must be there, and that a rule's pattern is matched against.
-pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, String> {
+pub fn required_name<'a>(map: &'a Map<String, Value>, key: &str) -> Result<&'a str, Malformed> {
     const MAX_NAME_BYTES: usize = 4096;
     match typed_member(map, key, Value::as_str)? {
-        None | Some("") => Err(format!("it has no `{key}`")),
+        None | Some("") => Err(Malformed::new(format!("it has no `{key}`"))),
         Some(name) if name.len() > MAX_NAME_BYTES => {
-            Err(format!("its `{key}` is over {MAX_NAME_BYTES} bytes"))
+            Err(Malformed::new(format!("its `{key}` is over {MAX_NAME_BYTES} bytes")))
         }
         Some(name) if name.trim() != name || name.contains(char::is_control) => {
-            Err(format!("its `{key}` has a control character, or space around it"))
+            Err(Malformed::new(format!("its `{key}` has a control character, or space around it")))
         }
         Some(name) => Ok(name),
     }

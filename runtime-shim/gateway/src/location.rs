@@ -70,14 +70,31 @@ fn usual_port(secure: bool) -> u16 {
     if secure { HTTPS_PORT } else { HTTP_PORT }
 }
 
+/// What is wrong with a path. The text follows "it has a path with ".
+#[derive(Debug, thiserror::Error)]
+pub enum BadPath {
+    #[error("no leading slash")]
+    NoLeadingSlash,
+    #[error("a doubled slash")]
+    DoubledSlash,
+    #[error("an escape that is not valid")]
+    InvalidEscape,
+    #[error("a dot segment")]
+    DotSegment,
+    #[error("a backslash, a control character or a lookalike of a dot or slash")]
+    SuspectCharacter,
+    #[error("a double encoding")]
+    DoubleEncoding,
+}
+
 /// Returns what is in a decoded name that would make some server read it as more than a name.
-pub fn ambiguity(name: &str) -> Option<&'static str> {
+pub fn ambiguity(name: &str) -> Option<BadPath> {
     if matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..") {
-        Some("a dot segment")
+        Some(BadPath::DotSegment)
     } else if name.contains(|c: char| c.is_control() || LOOKALIKES.contains(&c)) {
-        Some("a backslash, a control character or a lookalike of a dot or slash")
+        Some(BadPath::SuspectCharacter)
     } else {
-        percent_decode_str(name).ne(name.bytes()).then_some("a double encoding")
+        percent_decode_str(name).ne(name.bytes()).then_some(BadPath::DoubleEncoding)
     }
 }
 
@@ -91,16 +108,16 @@ pub struct Location {
 
 impl Location {
     /// Decodes the path `raw`. The error says what is wrong with it.
-    pub fn new(site: Site, raw: &str) -> Result<Self, &'static str> {
+    pub fn new(site: Site, raw: &str) -> Result<Self, BadPath> {
         let decode = |name: &str| {
             let escapes_valid = name
                 .split('%')
                 .skip(1)
                 .all(|rest| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2);
             let decoded = percent_decode_str(name).decode_utf8().ok().filter(|_| escapes_valid);
-            decoded.map(String::from).ok_or("an escape that is not valid")
+            decoded.map(String::from).ok_or(BadPath::InvalidEscape)
         };
-        let names = raw.strip_prefix('/').ok_or("no leading slash")?.split('/');
+        let names = raw.strip_prefix('/').ok_or(BadPath::NoLeadingSlash)?.split('/');
         let location = Self { site, path: names.map(decode).collect::<Result<_, _>>()? };
         let names = location.names();
         for (position, name) in (1..).zip(&names) {
@@ -108,7 +125,7 @@ impl Location {
             if let Some(what) = ambiguity(name) {
                 return Err(what);
             } else if bare.is_empty() && position < names.len() {
-                return Err("a doubled slash");
+                return Err(BadPath::DoubledSlash);
             }
         }
         Ok(location)

@@ -11,8 +11,8 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    pub fn forbidden(reason: impl Into<String>) -> Self {
-        Self { status: StatusCode::FORBIDDEN, reason: reason.into() }
+    pub fn forbidden(reason: impl ToString) -> Self {
+        Self { status: StatusCode::FORBIDDEN, reason: reason.to_string() }
     }
 
     /// Refuses a query on a request that is rebuilt. Without its query it would be a different request.
@@ -20,8 +20,25 @@ impl Refusal {
         Self::forbidden("it has a query, which is free text that this rule does not send")
     }
 
-    pub fn malformed(reason: impl Into<String>) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, reason: reason.into() }
+    pub fn malformed(reason: impl ToString) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, reason: reason.to_string() }
+    }
+}
+
+/// A message or a body that does not have the form that its protocol requires.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(String);
+
+impl Malformed {
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self(reason.into())
+    }
+}
+
+impl From<&str> for Malformed {
+    fn from(reason: &str) -> Self {
+        Self::new(reason)
     }
 }
 

@@ -26,7 +26,16 @@ const MAX_CACHED_STRING_BYTES: usize = 256;
 /// A cached value weighs one more entry for each this many rules that it covers.
 const RULES_PER_CACHE_ENTRY: usize = 64;
 
-type EvaluationError = Box<dyn std::error::Error + Send + Sync>;
+/// Cedar could not be asked, or failed on the query.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct EvaluationError(String);
+
+impl EvaluationError {
+    fn new(reason: impl ToString) -> Self {
+        Self(reason.to_string())
+    }
+}
 
 /// Decides operations by one list of rules.
 pub struct Authorizer {
@@ -80,7 +89,7 @@ pub enum Ruling<'a> {
     /// No rule allows it. These are the `allow` rules that name its URL.
     Default(Vec<&'a WebRule>),
     /// The policy could not be evaluated, which denies.
-    Failed(String),
+    Failed(EvaluationError),
 }
 
 impl Authorizer {
@@ -197,7 +206,7 @@ impl Authorizer {
         query.values.extend(values);
         let (allowed, reasons) = match self.answers.get(&query).map_or_else(|| self.evaluate(&query), Ok) {
             Ok(answer) => answer,
-            Err(error) => return Ruling::Failed(error.to_string()),
+            Err(error) => return Ruling::Failed(error),
         };
         let mut reasons: Vec<_> = self.rules_at_positions(&reasons).collect();
         reasons.sort_by_key(|rule| (rule.with.is_none(), rule.service == Service::Http));
@@ -259,18 +268,18 @@ impl Authorizer {
         if let Some(known) = self.policy_sets.get(rules) {
             return Ok(known);
         }
-        let mut policies = PolicySet::from_policies([base.connect.clone()])?;
+        let mut policies = PolicySet::from_policies([base.connect.clone()]).map_err(EvaluationError::new)?;
         for (position, CompiledRule { rule, policy, .. }) in
             rules.iter().filter_map(|position| Some((position, self.rules.get(*position)?)))
         {
             let parsed = policy.get_or_init(|| {
                 Policy::parse(Some(PolicyId::new(position.to_string())), &rule.cedar.statement).ok()
             });
-            policies.add(
-                parsed
-                    .clone()
-                    .ok_or_else(|| format!("the plan's rule from {} is damaged", rule.origin.rule))?,
-            )?;
+            policies
+                .add(parsed.clone().ok_or_else(|| {
+                    EvaluationError::new(format!("the plan's rule from {} is damaged", rule.origin.rule))
+                })?)
+                .map_err(EvaluationError::new)?;
         }
         Ok(self.policy_sets.insert_weighted(
             rules.to_vec(),
@@ -285,15 +294,18 @@ impl Authorizer {
             .base
             .get_or_init(|| CedarBase::new().ok())
             .as_ref()
-            .ok_or("the built-in policy is damaged")?;
+            .ok_or_else(|| EvaluationError::new("the built-in policy is damaged"))?;
         let policies = self.policies(base, &query.rules)?;
-        let action =
-            query.service.and_then(|service| base.actions.get(&service)).ok_or("there is no such action")?;
+        let action = query
+            .service
+            .and_then(|service| base.actions.get(&service))
+            .ok_or_else(|| EvaluationError::new("there is no such action"))?;
         let request =
-            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context()?, None)?;
+            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context()?, None)
+                .map_err(EvaluationError::new)?;
         let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &base.entities);
         if let Some(error) = answer.diagnostics().errors().next() {
-            return Err(error.to_string().into());
+            return Err(EvaluationError::new(error));
         }
         let reasons: BTreeSet<_> =
             answer.diagnostics().reason().filter_map(|id| id.to_string().parse().ok()).collect();
@@ -311,7 +323,10 @@ impl Authorizer {
 impl CedarBase {
     fn new() -> Result<Self, EvaluationError> {
         let uid = |kind: &str, id| {
-            Ok::<_, EvaluationError>(EntityUid::from_type_name_and_id(kind.parse()?, EntityId::new(id)))
+            Ok::<_, EvaluationError>(EntityUid::from_type_name_and_id(
+                kind.parse().map_err(EvaluationError::new)?,
+                EntityId::new(id),
+            ))
         };
         let actions = Service::all().map(|service| Ok((service, uid("Aee::Action", service.action())?)));
         let (actions, http) =
@@ -323,8 +338,10 @@ impl CedarBase {
             )
         };
         Ok(Self {
-            connect: Policy::parse(Some(PolicyId::new("connect")), CONNECT_COVERS)?,
-            entities: Entities::from_entities(actions.values().map(entity), None)?,
+            connect: Policy::parse(Some(PolicyId::new("connect")), CONNECT_COVERS)
+                .map_err(EvaluationError::new)?,
+            entities: Entities::from_entities(actions.values().map(entity), None)
+                .map_err(EvaluationError::new)?,
             sandbox: uid("Aee::Sandbox", "")?,
             network: uid("Aee::Network", "")?,
             actions,
@@ -355,6 +372,7 @@ impl CedarQuery {
         let record = |name: &str| {
             let own = self.values.iter().filter(|((record, _), _)| *record == name);
             Expression::new_record(own.map(|((_, key), value)| (key.clone(), scalar(value))))
+                .map_err(EvaluationError::new)
         };
         let fields = [
             ("method", Expression::new_string(self.method.clone())),
@@ -367,6 +385,6 @@ impl CedarQuery {
             ("integers", record("integers")?),
             ("booleans", record("booleans")?),
         ];
-        Ok(Context::from_pairs(fields.map(|(key, value)| (key.to_owned(), value)))?)
+        Context::from_pairs(fields.map(|(key, value)| (key.to_owned(), value))).map_err(EvaluationError::new)
     }
 }

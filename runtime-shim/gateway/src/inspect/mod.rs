@@ -72,7 +72,7 @@ pub struct Inspector {
     upstreams: Cache<Site, Arc<Upstream>>,
     memory_budget: MemoryBudget,
     /// Reading the host's trust store takes a while, so it waits for the first allowed request.
-    tls_configs: Arc<OnceLock<Result<verify::ClientConfigs, String>>>,
+    tls_configs: Arc<OnceLock<Result<verify::ClientConfigs, verify::TlsSetupError>>>,
 }
 
 impl Inspector {

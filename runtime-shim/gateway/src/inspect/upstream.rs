@@ -119,7 +119,7 @@ impl Connector {
             .tls_configs
             .get_or_init(verify::configs)
             .as_ref()
-            .map_err(|error| io::Error::other(error.clone()))?;
+            .map_err(|error| io::Error::other(error.to_string()))?;
         let config = if self.upgrades { &configs.http1 } else { &configs.http1_or_2 };
         let name = ServerName::try_from(uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())
             .map_err(io::Error::other)?;

@@ -15,17 +15,22 @@ pub struct ClientConfigs {
     pub http1: Arc<ClientConfig>,
 }
 
-pub fn configs() -> Result<ClientConfigs, String> {
+#[derive(Debug, thiserror::Error)]
+pub enum TlsSetupError {
+    #[error("the host's trust store, or the file in SSL_CERT_FILE, holds no certificate")]
+    EmptyTrustStore,
+    #[error("{0}")]
+    Tls(#[from] Error),
+}
+
+pub fn configs() -> Result<ClientConfigs, TlsSetupError> {
     let trusted = rustls_native_certs::load_native_certs().certs;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
     let provider = crate::authority::provider();
     let chains = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider)).build();
-    let chains =
-        chains.map_err(|_| "the host's trust store, or the file in SSL_CERT_FILE, holds no certificate")?;
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())?;
+    let chains = chains.map_err(|_| TlsSetupError::EmptyTrustStore)?;
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     let builder =
         builder.dangerous().with_custom_certificate_verifier(Arc::new(Verifier { chains, trusted }));
     let config = builder.with_no_client_auth();

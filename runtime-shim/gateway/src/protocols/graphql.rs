@@ -18,7 +18,7 @@ use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{BoxFuture, ParsedRequest, Protocol, Sending};
 use crate::json;
 use crate::protocols::json_error::json_error;
-use crate::refusal::Refusal;
+use crate::refusal::{Malformed, Refusal};
 
 const MAX_ROOT_FIELDS: usize = 1000;
 const MAX_TOKENS: usize = 200_000;
@@ -28,7 +28,7 @@ const MAX_WORK: usize = 32 << 20;
 /// Visiting one selection or value counts as this many bytes of work.
 const WORK_PER_NODE: usize = 64;
 
-type Result<T> = std::result::Result<T, String>;
+type Result<T> = std::result::Result<T, Malformed>;
 
 pub struct Graphql;
 
@@ -137,7 +137,9 @@ impl FieldCollector {
             .get("extensions")
             .is_some_and(|more| more.to_string().to_ascii_lowercase().contains("persisted"));
         if stored || !request.keys().all(known) {
-            return Err("it has a key other than query, variables, operationName and extensions, or names a persisted query".to_owned());
+            return Err(Malformed::new(
+                "it has a key other than query, variables, operationName and extensions, or names a persisted query",
+            ));
         }
         let given = match request.get("variables") {
             None | Some(Value::Null) => &Map::new(),
@@ -149,17 +151,22 @@ impl FieldCollector {
         if text.replace("\r\n", "\n").contains(|c: char| {
             (c < ' ' && c != '\n' && c != '\t') || ['\u{85}', '\u{2028}', '\u{2029}'].contains(&c)
         }) {
-            return Err("its document holds a control character or an unusual line end; escape it, or pass it in a variable".to_owned());
+            return Err(Malformed::new(
+                "its document holds a control character or an unusual line end; escape it, or pass it in a variable",
+            ));
         }
         let tree = Parser::new(text).recursion_limit(MAX_NESTING).token_limit(MAX_TOKENS).parse();
         match tree.errors().next() {
             Some(error) if error.is_limit() => {
-                return Err(format!(
+                return Err(Malformed::new(format!(
                     "its document has over {MAX_TOKENS} tokens, or nests over {MAX_NESTING} deep"
-                ));
+                )));
             }
             Some(error) => {
-                return Err(format!("its document is not valid GraphQL from byte {} on", error.index()));
+                return Err(Malformed::new(format!(
+                    "its document is not valid GraphQL from byte {} on",
+                    error.index()
+                )));
             }
             None => self.add_work(text.len())?,
         }
@@ -174,15 +181,14 @@ impl FieldCollector {
                     fragments.insert(name.text().to_string(), fragment.selection_set());
                 }
                 _ => {
-                    return Err(
-                        "its document defines a fragment twice, or something that is not an operation"
-                            .to_owned(),
-                    );
+                    return Err(Malformed::new(
+                        "its document defines a fragment twice, or something that is not an operation",
+                    ));
                 }
             }
         }
         if operations.is_empty() {
-            return Err("its document holds no operation".to_owned());
+            return Err(Malformed::new("its document holds no operation"));
         }
         operations.iter().try_for_each(|operation| self.operation(operation, &fragments, given))
     }
@@ -208,7 +214,7 @@ impl FieldCollector {
                 .insert(name(definition.variable().and_then(|variable| variable.name()))?, default)
                 .is_some()
             {
-                return Err("a variable is declared twice".to_owned());
+                return Err(Malformed::new("a variable is declared twice"));
             }
         }
         let mut waiting = vec![operation.selection_set()];
@@ -227,7 +233,7 @@ impl FieldCollector {
                         }
                     }
                     Selection::Field(_) if self.operations.len() >= MAX_ROOT_FIELDS => {
-                        return Err(format!("it has over {MAX_ROOT_FIELDS} root fields"));
+                        return Err(Malformed::new(format!("it has over {MAX_ROOT_FIELDS} root fields")));
                     }
                     Selection::Field(field) => {
                         let arguments = field
@@ -247,7 +253,11 @@ impl FieldCollector {
                 }
             }
         }
-        if self.operations.len() == before { Err("an operation selects no field".to_owned()) } else { Ok(()) }
+        if self.operations.len() == before {
+            Err(Malformed::new("an operation selects no field"))
+        } else {
+            Ok(())
+        }
     }
 
     fn object(
@@ -260,7 +270,7 @@ impl FieldCollector {
         for (key, value) in fields {
             let key = name(key)?;
             if !seen.insert(key.clone()) {
-                return Err("an argument or input field is given twice".to_owned());
+                return Err(Malformed::new("an argument or input field is given twice"));
             }
             object.extend(
                 self.value(value.ok_or("an argument has no value")?, scope)?.map(|value| (key, value)),
@@ -307,7 +317,7 @@ impl FieldCollector {
     fn add_work(&mut self, work: usize) -> Result<()> {
         self.work += work;
         if self.work > MAX_WORK {
-            Err("it is too large to check once its fragments and variables are filled in".to_owned())
+            Err(Malformed::new("it is too large to check once its fragments and variables are filled in"))
         } else {
             Ok(())
         }
@@ -317,5 +327,5 @@ impl FieldCollector {
 fn name(name: Option<cst::Name>) -> Result<String> {
     name.and_then(|name| name.ident_token())
         .map(|token| token.text().to_owned())
-        .ok_or_else(|| "a name is missing".to_owned())
+        .ok_or_else(|| Malformed::new("a name is missing"))
 }

@@ -7,7 +7,7 @@ use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError, labelled};
 use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{ParsedRequest, Sending};
 use crate::json;
-use crate::refusal::Refusal;
+use crate::refusal::{Malformed, Refusal};
 
 /// This code is our own. The protocols keep the codes from -32768 to -32000 for themselves.
 pub const DENIED: i64 = 403;
@@ -28,6 +28,8 @@ pub enum Message {
 }
 
 /// Why a message does not pass, with the JSON-RPC error code for that.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
 pub struct RpcFault {
     pub code: i64,
     pub reason: String,
@@ -46,18 +48,19 @@ impl RpcFault {
     }
 }
 
-impl From<String> for RpcFault {
-    fn from(reason: String) -> Self {
-        Self { code: BAD_PARAMS, reason }
+impl From<Malformed> for RpcFault {
+    fn from(error: Malformed) -> Self {
+        Self { code: BAD_PARAMS, reason: error.to_string() }
     }
 }
 
 pub fn read(bytes: &[u8]) -> Result<Message, RpcFault> {
-    let mut members = match json::parse(bytes).map_err(|reason| RpcFault { code: NOT_JSON, reason })? {
-        Value::Object(members) => members,
-        Value::Array(_) => return Err(RpcFault::invalid("it is a batch; send each message by itself")),
-        _ => return Err(RpcFault::invalid("it is not a JSON-RPC message")),
-    };
+    let mut members =
+        match json::parse(bytes).map_err(|error| RpcFault { code: NOT_JSON, reason: error.to_string() })? {
+            Value::Object(members) => members,
+            Value::Array(_) => return Err(RpcFault::invalid("it is a batch; send each message by itself")),
+            _ => return Err(RpcFault::invalid("it is not a JSON-RPC message")),
+        };
     let [version, id, method, params, result, error] =
         ["jsonrpc", "id", "method", "params", "result", "error"].map(|key| members.swap_remove(key));
     if let Some(other) = members.keys().next() {
@@ -78,7 +81,7 @@ pub fn read(bytes: &[u8]) -> Result<Message, RpcFault> {
             Ok(Message::Call { id, method, params })
         }
         (Some(Value::String(_)), Some(_), None, None) => {
-            Err("its `params` is not an object".to_owned().into())
+            Err(Malformed::new("its `params` is not an object").into())
         }
         (None, None, Some(Value::Object(result)), None) if let Some(id) = id => {
             Ok(Message::Answer { id, result: Some(result) })

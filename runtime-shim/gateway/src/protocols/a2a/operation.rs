@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use crate::inspect::operation::Operation;
 use crate::json;
+use crate::refusal::Malformed;
 
 /// These keys are in lower case and without `_`. A request with any other could be another binding's.
 const KNOWN_KEYS: &str = "authentication config configid configuration id message metadata name parent pushnotificationconfig \
@@ -60,32 +61,35 @@ impl A2aOperation {
         agent: &Operation,
         params: Map<String, Value>,
         is_rest: bool,
-    ) -> Result<Vec<Operation>, String> {
+    ) -> Result<Vec<Operation>, Malformed> {
         let keys: Vec<_> = params.keys().map(|key| json::normalized_key(key)).collect();
         let is_known = |key: &&String| KNOWN_KEYS.split(' ').any(|known| known == json::normalized_key(key));
         if let Some(other) = params.keys().find(|key| is_rest && !is_known(key)) {
-            return Err(format!("it has the key {}, which A2A does not", json::quote_excerpt(other)));
+            return Err(Malformed::new(format!(
+                "it has the key {}, which A2A does not",
+                json::quote_excerpt(other)
+            )));
         } else if keys.iter().collect::<std::collections::HashSet<_>>().len() < keys.len() {
-            return Err("it spells one key in two ways".to_owned());
+            return Err(Malformed::new("it spells one key in two ways"));
         }
         let mut urls = Vec::new();
         let mut sets_hook = false;
         for (key, value) in keys.iter().zip(params.values()).filter(|(_, value)| !value.is_null()) {
             match key.as_str() {
                 "message" | "request" | "metadata" | "configuration" if !value.is_object() => {
-                    return Err(format!("its `{key}` has the wrong type"));
+                    return Err(Malformed::new(format!("its `{key}` has the wrong type")));
                 }
                 "message" | "request" | "metadata" => {}
                 _ => sets_hook |= find_webhook(key, value, &mut urls),
             }
         }
         if self == Self::Send && !keys.iter().any(|key| key == "message" || key == "request") {
-            return Err("it has no `message`".to_owned());
+            return Err(Malformed::new("it has no `message`"));
         }
         let mut values = match urls.as_slice() {
             [] => Map::new(),
             [Value::String(url)] => Map::from_iter([("url".to_owned(), url.as_str().into())]),
-            _ => return Err("its webhook needs one `url`, which is a string".to_owned()),
+            _ => return Err(Malformed::new("its webhook needs one `url`, which is a string")),
         };
         let also = (self != Self::Webhook && (sets_hook || !values.is_empty())).then_some(Self::Webhook);
         values.insert("args".to_owned(), params.into());

@@ -23,7 +23,7 @@ use crate::inspect::protocol::{Attempt, BoxFuture, Handler, ParsedRequest, Proto
 use crate::inspect::{Connection, events};
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
-use crate::refusal::{BadReply, Refusal};
+use crate::refusal::{BadReply, Malformed, Refusal};
 use crate::{Event, RequestDecision, json};
 
 /// One reply can make the gateway send at most this many errors to its server.
@@ -72,7 +72,7 @@ async fn parse_request(
             let operations = read.map(|message| {
                 let message = message?;
                 check_mirror_headers(&head.headers, &message)
-                    .map_err(|reason| RpcFault { code: rpc::HEADER_MISMATCH, reason })?;
+                    .map_err(|error| RpcFault { code: rpc::HEADER_MISMATCH, reason: error.to_string() })?;
                 requests::operations(&remote, message)
             });
             rpc::parsed_request(
@@ -90,7 +90,7 @@ async fn parse_request(
 }
 
 /// Checks that the `Mcp-*` headers agree with the message, since a proxy or a server may go by them alone.
-fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), String> {
+fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), Malformed> {
     let (method, params) = match message {
         Message::Call { method, params, .. } => (method.as_str(), params),
         Message::Answer { .. } => ("", &Map::new()),
@@ -119,7 +119,7 @@ fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), St
             _ => true,
         };
         if !agrees {
-            return Err(format!("its {name} header does not match its body"));
+            return Err(Malformed::new(format!("its {name} header does not match its body")));
         }
     }
     Ok(())

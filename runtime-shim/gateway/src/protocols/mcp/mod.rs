@@ -17,6 +17,7 @@ use crate::inspect::denial::Denial;
 use crate::inspect::operation::Operation;
 use crate::location::ambiguity;
 use crate::protocols::rpc::{self, Message, MessageOutline, MessageRole, RpcFault};
+use crate::refusal::Malformed;
 
 /// These methods pass in either direction. A task belongs to a request that was allowed.
 const MUTUAL_METHODS: [&str; 6] =
@@ -71,6 +72,8 @@ trait ServerGate {
 }
 
 /// A message that does not pass. Its refusal has been recorded.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct RefusedMessage {
     code: i64,
     message: String,
@@ -107,14 +110,15 @@ fn notification(message: &Message) -> Result<Option<&str>, RpcFault> {
 }
 
 /// Returns a URI as rules name it: decoded, with no query, fragment or final slash.
-fn normalize_uri(uri: &str) -> Result<String, String> {
-    let differently = |what: &str| format!("its URI has {what}, which a server could read differently");
+fn normalize_uri(uri: &str) -> Result<String, Malformed> {
+    let differently =
+        |what: &str| Malformed::new(format!("its URI has {what}, which a server could read differently"));
     let decode =
         |text| percent_decode_str(text).decode_utf8().map_err(|_| differently("an escape that is not valid"));
     let whole = decode(uri)?;
     let named = decode(uri.split(['?', '#']).next().unwrap_or(uri).trim_end_matches('/'))?;
     if let Some(what) = whole.split('/').chain(named.split('/')).find_map(ambiguity) {
-        return Err(differently(what));
+        return Err(differently(&what.to_string()));
     }
     let lower = named.to_ascii_lowercase();
     let is_usual = |rest: &str| {

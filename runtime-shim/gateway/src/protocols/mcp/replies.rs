@@ -9,6 +9,7 @@ use super::{
 use crate::inspect::operation::Operation;
 use crate::json;
 use crate::protocols::rpc::{self, Message, RpcFault};
+use crate::refusal::Malformed;
 
 const NOTIFICATIONS: [&str; 7] = [
     "elicitation/complete",
@@ -93,7 +94,7 @@ fn embedded_requests(
         json::typed_member(holder, "inputRequests", Value::as_object)?.into_iter().flat_map(Map::values)
     {
         let asked =
-            asked.as_object().ok_or_else(|| "one of its `inputRequests` is not an object".to_owned())?;
+            asked.as_object().ok_or_else(|| Malformed::new("one of its `inputRequests` is not an object"))?;
         let params = json::typed_member(asked, "params", Value::as_object)?.cloned().unwrap_or_default();
         request(gate, json::required_name(asked, "method")?, params, sampling)?;
     }
@@ -103,7 +104,7 @@ fn embedded_requests(
 }
 
 /// Takes the denied entries out of each list. Returns whether there were any.
-fn filter_lists(gate: &impl ServerGate, result: &mut Map<String, Value>) -> Result<bool, String> {
+fn filter_lists(gate: &impl ServerGate, result: &mut Map<String, Value>) -> Result<bool, Malformed> {
     let mut shortened = false;
     for (list, key) in LISTS {
         json::typed_member(result, list, Value::as_array)?;

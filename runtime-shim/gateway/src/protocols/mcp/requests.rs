@@ -9,6 +9,7 @@ use super::{
 use crate::inspect::operation::Operation;
 use crate::json;
 use crate::protocols::rpc::{Message, RpcFault};
+use crate::refusal::Malformed;
 
 /// These methods name no tool, resource or prompt. The answers to the lists are filtered.
 const HANDSHAKES: [&str; 7] = [
@@ -71,7 +72,7 @@ fn uris(list: &Value) -> Option<Vec<&str>> {
 }
 
 /// Returns the prompt or resource whose argument is being completed.
-fn completion_subject(gate: &impl ServerGate, params: &Map<String, Value>) -> Result<Operation, String> {
+fn completion_subject(gate: &impl ServerGate, params: &Map<String, Value>) -> Result<Operation, Malformed> {
     let subject = json::typed_member(params, "ref", Value::as_object)?.ok_or("it has no `ref`")?;
     let (kind, name) = match json::required_name(subject, "type")? {
         "ref/prompt" => ("prompt", json::required_name(subject, "name")?.to_owned()),
@@ -79,7 +80,7 @@ fn completion_subject(gate: &impl ServerGate, params: &Map<String, Value>) -> Re
             let template = json::required_name(subject, "uri")?;
             ("resource", template_instance(gate, template).ok_or("no resource of its template may be read")?)
         }
-        _ => return Err("its `ref` is neither a prompt nor a resource".to_owned()),
+        _ => return Err(Malformed::new("its `ref` is neither a prompt nor a resource")),
     };
     Ok(gate.operation(kind, Some(name), Map::new()))
 }

@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use super::lines::{Line, lines, send};
 use super::replies::{self, FilterOutcome};
 use super::{Bounce, RefusedMessage, ServerGate, requests};
+use crate::approvals::NotApproved;
 use crate::inspect::authorizer::{Authorizer, RequestFacts, Ruling};
 use crate::inspect::body::{MAX_LARGE_BYTES, MAX_PARSED_BYTES};
 use crate::inspect::denial::Denial;
@@ -179,13 +180,15 @@ impl StdioRelay {
                 Ok(()) = withdrawn => None,
             }
         };
-        let answer =
-            runtime.map_or_else(|error| Some(Err(error.to_string())), |runtime| runtime.block_on(waiting));
+        let answer = runtime.map_or_else(
+            |error| Some(Err(NotApproved::CannotWait(error))),
+            |runtime| runtime.block_on(waiting),
+        );
         let answer = answer.ok_or(Bounce::Nothing)?;
         let rules = self.rules();
         rules.pass(Line::Whole(message), "client", |bytes| match answer {
             Ok(()) => rules.request(bytes, true).map(|_| FilterOutcome::Unchanged),
-            Err(why) => Err(rules.deny(&request, Some(&rule), &why)),
+            Err(why) => Err(rules.deny(&request, Some(&rule), &why.to_string())),
         })
     }
 
@@ -253,7 +256,7 @@ impl ServerRules {
                     .map(|rule| (operation.clone(), rule)),
             );
         }
-        match Question::about(&held, None).map_err(|why| deny(&why))? {
+        match Question::about(&held, None).map_err(|why| deny(&why.to_string()))? {
             Some(question) if operations.iter().all(|operation| self.decide(operation).is_ok()) => {
                 Ok(Some(question))
             }

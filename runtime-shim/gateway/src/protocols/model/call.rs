@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::apis;
 use crate::json;
+use crate::refusal::Malformed;
 
 const MAX_MODELS: usize = 16;
 /// An image costs about as much as this much text, however many bytes it has.
@@ -13,7 +14,7 @@ const ATTACHMENT_BYTES: usize = 12_000;
 
 /// Returns the most output tokens over all of the request's prompts, choices and fallbacks, or `None` if it
 /// sets no bound.
-fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Option<u64>, String> {
+fn max_output(endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Result<Option<u64>, Malformed> {
     if matches!(endpoint.work, ModelWork::Embedding | ModelWork::Count) {
         return Ok(Some(0));
     }
@@ -48,7 +49,7 @@ fn surplus_of_attachments(body: &Map<String, Value>) -> usize {
 }
 
 /// Returns how many answers the request asks each model for.
-fn choices(body: &Map<String, Value>) -> Result<u64, String> {
+fn choices(body: &Map<String, Value>) -> Result<u64, Malformed> {
     // A list of numbers is one prompt, in tokens.
     let prompts = json::member(body, "prompt")?.and_then(Value::as_array).into_iter().flatten();
     let prompts = prompts.filter(|prompt| !prompt.is_number()).count().max(1) as u64;
@@ -57,7 +58,7 @@ fn choices(body: &Map<String, Value>) -> Result<u64, String> {
 
 /// Returns the highest number under these keys. It is also `None` if one of them is below 1, which local
 /// servers take for no limit.
-fn highest(body: &Map<String, Value>, keys: &[&str]) -> Result<Option<u64>, String> {
+fn highest(body: &Map<String, Value>, keys: &[&str]) -> Result<Option<u64>, Malformed> {
     let given = keys.iter().filter_map(|key| json::typed_member(body, key, Value::as_i64).transpose());
     let given = given.collect::<Result<Vec<_>, _>>()?;
     Ok(given.iter().max().filter(|_| given.iter().all(|most| *most > 0)).map(|most| most.unsigned_abs()))
@@ -89,14 +90,14 @@ impl InferenceCall {
         bytes: usize,
         endpoint: &'static ModelEndpoint,
         has_token_limit: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Malformed> {
         let mut models = vec![json::required_name(body, "model")?.to_owned()];
         for other in others {
             if !models.contains(&other) {
                 models.push(other);
             }
             if models.len() > MAX_MODELS {
-                return Err(format!("it names over {MAX_MODELS} models"));
+                return Err(Malformed::new(format!("it names over {MAX_MODELS} models")));
             }
         }
         let streams = json::typed_member(body, "stream", Value::as_bool)? == Some(true);
