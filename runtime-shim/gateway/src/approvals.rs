@@ -6,22 +6,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use aee_plan::Origin;
 use tokio::sync::oneshot;
 
-use crate::inspect::head::RequestHead;
-use crate::inspect::operation::Operation;
-use crate::{Event, lock};
+use crate::event::Event;
+use crate::lock;
+use crate::question::Question;
 
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_WAITING: usize = 32;
-/// A question shows every operation that it would let through, so their number is bounded.
-const MAX_OPERATIONS: usize = 20;
-const MAX_DETAIL_CHARS: usize = 2000;
-
-#[derive(Debug, thiserror::Error)]
-#[error("more than {MAX_OPERATIONS} of its parts need approval; send fewer at once")]
-pub struct TooManyOperations;
 
 /// Why a request that needed approval is denied. The text follows "denied REQUEST: ".
 #[derive(Debug, thiserror::Error)]
@@ -38,55 +30,6 @@ pub enum NotApproved {
     TimedOut,
     #[error("{0}")]
     CannotWait(std::io::Error),
-}
-
-/// What the user is asked about a request that an `ask` rule holds.
-#[derive(Clone)]
-pub struct Question {
-    /// The request, as a policy spells it.
-    pub request: String,
-    /// The request's query, size and arguments, which no log holds.
-    pub detail: String,
-    /// The `ask` rule that holds the request.
-    pub rule: Origin,
-    /// A download takes several requests, so an approval also serves for those that follow it.
-    is_download: bool,
-}
-
-impl Question {
-    pub(crate) fn new(request: String, rule: &Origin) -> Self {
-        Self { request, detail: String::new(), rule: rule.clone(), is_download: false }
-    }
-
-    /// Returns the question about the operations in `held`, or `None` if there are none.
-    pub(crate) fn about(
-        held: &[(Operation, &Origin)],
-        head: Option<&RequestHead>,
-    ) -> Result<Option<Self>, TooManyOperations> {
-        let Some((_, rule)) = held.first() else { return Ok(None) };
-        if held.len() > MAX_OPERATIONS {
-            return Err(TooManyOperations);
-        }
-        let operations = || held.iter().map(|(operation, _)| operation);
-        let values = operations().filter(|operation| !operation.values.is_empty());
-        let values = values.filter_map(|operation| serde_json::to_string(&operation.values).ok());
-        let query = head.and_then(|head| head.query.as_ref()).map(|query| format!("?{query}"));
-        let size =
-            head.and_then(|head| match head.size {
-                Some(0) => None,
-                size => Some(size.map_or_else(
-                    || "(a body of unknown size)".to_owned(),
-                    |size| format!("(body: {size} B)"),
-                )),
-            });
-        let mut detail = query.into_iter().chain(size).chain(values).collect::<Vec<_>>().join(" ");
-        if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL_CHARS) {
-            detail.replace_range(end.., &format!(" ... and {} more bytes", detail.len() - end));
-        }
-        let is_download = operations().all(|operation| operation.service.row().is_download);
-        let request = operations().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-        Ok(Some(Self { detail, is_download, ..Self::new(request, rule) }))
-    }
 }
 
 /// The requests that wait for approval. The gateway adds them, and the supervisor answers them.

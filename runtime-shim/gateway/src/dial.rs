@@ -1,17 +1,26 @@
-//! Decides a connection, and finds the addresses that may be dialled for it.
+//! Decides a connection, finds the addresses that may be dialled for it, and dials them.
 //!
-//! The addresses returned are the ones that were checked: nothing is resolved twice.
+//! The addresses that are dialled are the ones that were checked: nothing is resolved twice.
 
 use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use aee_plan::{Caller, Dial, LOCALHOST, Protocol, Scope, Table, Verdict};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 
+use crate::event::Event;
 use crate::location::Site;
-use crate::rules::DENIED_BY_RELOAD;
-use crate::{Event, NetworkRules, Question, lock};
+use crate::lock;
+use crate::question::Question;
+use crate::rules::{DENIED_BY_RELOAD, NetworkRules};
+
+/// One address has this long to answer before the next is tried as well.
+const HEAD_START: Duration = Duration::from_millis(250);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The host and port that the sandbox asked to connect to.
 pub struct DialTarget {
@@ -184,6 +193,44 @@ impl DialTarget {
         let each_request_is_asked = self.inspected && rules.ask_rule_for(self.dial()).is_some();
         table.decide(dial).is_allowed()
             && (rules.ask_rule_for(dial).is_none() || each_request_is_asked || lock(&self.history).approved)
+    }
+}
+
+/// Decides the connection, and makes it.
+pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpStream> {
+    let tunnel = rules.proxy.tunnel(target.name.as_deref(), target.dialled);
+    let addresses = target.admit(rules, tunnel.is_some()).await?;
+    let connecting = async {
+        match tunnel {
+            Some(tunnel) => tunnel.open().await,
+            None => connect(addresses).await.inspect(|stream| {
+                lock(&target.history).addresses.extend(stream.peer_addr().map(|peer| peer.ip()));
+            }),
+        }
+    };
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await??;
+    if rules.newer().is_some_and(|newer| !target.is_admitted(&newer)) {
+        rules.supervisor.record(&Event::Refused(target.dial(), DENIED_BY_RELOAD));
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, DENIED_BY_RELOAD));
+    }
+    Ok(stream)
+}
+
+/// Connects to the first of `addresses` that answers.
+async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut waiting = addresses.into_iter();
+    let mut attempts = JoinSet::new();
+    let mut failure = io::ErrorKind::NotFound.into();
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.spawn(TcpStream::connect(address));
+        }
+        match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
+            Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
+            Ok(Some(Ok(Err(error)))) => failure = error,
+            Ok(None) => return Err(failure),
+            Ok(Some(Err(_))) | Err(_) => {}
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use tokio::net::UdpSocket;
 
-use crate::NetworkRules;
+use crate::rules::NetworkRules;
 
 const TTL_SECONDS: u32 = 60;
 /// This is the usual EDNS payload size, which no link has to fragment.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use aee_plan::{Dial, Origin, Quota, Service, Verdict};
 
-use crate::{Question, inspect};
+use crate::question::Question;
 
 /// Something that the gateway decided or saw.
 pub enum Event<'a> {
@@ -81,18 +81,4 @@ pub struct RequestDecision<'a> {
     pub quiet: bool,
     /// The name of the secret that is sent with the request.
     pub secret: Option<&'a str>,
-}
-
-impl<'a> RequestDecision<'a> {
-    /// Allowed, by no rule and with no secret.
-    pub(crate) fn new(
-        connection: &'a inspect::Connection,
-        method: &'a http::Method,
-        url: &'a str,
-        request: &'a str,
-    ) -> Self {
-        let dial = connection.target.dial();
-        let method = method.as_str();
-        Self { dial, method, url, request, rule: None, refusal: None, quiet: false, secret: None }
-    }
 }

@@ -11,11 +11,11 @@ use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::dial::DialTarget;
 pub use crate::hello::Hello;
+use crate::in_force::PolicyInForce;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
 use crate::protocols::git;
 use crate::protocols::model::usage::Usage;
-use crate::rules::PolicyInForce;
 use crate::secret::{Needles, Scrubber};
 use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 
@@ -36,13 +36,13 @@ impl Rig {
         let busy = mpsc::channel(1).0;
         Ok(Self {
             runtime: Builder::new_current_thread().enable_time().build()?,
-            context: TaskContext { rules: in_force.current(), in_force, closing, _busy: busy },
+            context: TaskContext { policy: in_force.current(), in_force, closing, _busy: busy },
         })
     }
 
     /// Returns the resolver's reply to a DNS message.
     pub fn look_up(&self, query: &[u8]) -> Option<Vec<u8>> {
-        dns::answer(query, &self.context.rules)
+        dns::answer(query, &self.context.policy.rules)
     }
 
     /// Reads the first bytes of a client that sends them in these two pieces.

@@ -8,9 +8,10 @@ use aee_plan::LOCALHOST;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 
+use crate::in_force::Lease;
 use crate::relay::{Acceptor, relay, reset};
-use crate::rules::{CloseSignal, Lease};
-use crate::{Event, NetworkRules, TaskContext};
+use crate::rules::{CloseSignal, NetworkRules};
+use crate::{Event, TaskContext};
 
 /// Serves each listener for as long as the rules name its port. It must be called inside the runtime.
 pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
@@ -19,7 +20,7 @@ pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskC
         let context = context.clone();
         let acceptor = Acceptor::new(listener, Arc::clone(limit))?;
         let Some(lease) =
-            context.lease(&CloseSignal::default(), move |new| new.listening.contains_key(&port))
+            context.lease(&CloseSignal::default(), move |new| new.rules.listening.contains_key(&port))
         else {
             continue;
         };
@@ -40,7 +41,7 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
         let context = context.refreshed();
         let port = local_address.port();
         let lease = Arc::clone(lease);
-        let NetworkRules { listening, supervisor, .. } = &*context.rules;
+        let NetworkRules { listening, supervisor, .. } = &*context.policy.rules;
         if !listening
             .get(&port)
             .is_some_and(|origin| supervisor.record(&Event::Inbound { port, peer, origin }))
@@ -52,8 +53,8 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
             // The server may listen on either family, whichever the caller used.
             let [v4, v6] = LOCALHOST;
             let (first, second) = if local_address.is_ipv4() { (v4, v6) } else { (v6, v4) };
-            let inside = match connect(&context.rules, first, port).await {
-                Err(_) => connect(&context.rules, second, port).await,
+            let inside = match connect(&context.policy.rules, first, port).await {
+                Err(_) => connect(&context.policy.rules, second, port).await,
                 connected => connected,
             };
             match inside {

@@ -17,6 +17,7 @@ mod event;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod hello;
+mod in_force;
 mod inbound;
 mod inspect;
 mod inspection;
@@ -26,6 +27,7 @@ mod names;
 mod pipe;
 mod protocols;
 mod proxy;
+mod question;
 mod refusal;
 mod relay;
 mod rules;
@@ -44,14 +46,15 @@ use std::time::Duration;
 use aee_plan::{Caller, Plan, Resource};
 use tokio::sync::{Semaphore, mpsc, watch};
 
-pub use crate::approvals::{Approvals, Question};
+pub use crate::approvals::Approvals;
 pub use crate::authority::Authority;
 pub use crate::event::{Event, RequestDecision, Seen};
+use crate::in_force::{LoadedPolicy, PolicyInForce};
 pub use crate::inspection::Inspection;
 pub use crate::protocols::Lockfile;
 pub use crate::protocols::mcp::stdio::{McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
-use crate::rules::{NetworkRules, PolicyInForce};
+pub use crate::question::Question;
 pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
 
 /// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.
@@ -114,7 +117,7 @@ pub struct Gateway {
 #[derive(Clone)]
 struct TaskContext {
     /// The rules as they were when the task last refreshed its context.
-    rules: Arc<NetworkRules>,
+    policy: LoadedPolicy,
     in_force: Arc<PolicyInForce>,
     closing: watch::Receiver<bool>,
     _busy: mpsc::Sender<()>,
@@ -147,14 +150,14 @@ impl Gateway {
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));
         let in_force = PolicyInForce::new(plan, inspector, supervisor);
         let context =
-            TaskContext { rules: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
+            TaskContext { policy: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let inbound_limit = limit();
         let handle = runtime.handle().clone();
         {
             let _entered = runtime.enter();
             for socket in sockets.dns {
-                runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.rules)));
+                runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.policy.rules)));
             }
             for socket in sockets.udp {
                 runtime.spawn(udp::serve(udp::nonblocking(socket)?, context.clone()));
@@ -194,9 +197,9 @@ impl Gateway {
 
     /// Returns how much is used of a limit that the gateway enforces.
     pub fn spent(&self, resource: Resource) -> u64 {
-        let NetworkRules { upload, inspector, .. } = &*self.context.rules;
+        let LoadedPolicy { rules, inspector } = &self.context.policy;
         if resource == Resource::Upload {
-            return upload.spent();
+            return rules.upload.spent();
         }
         let mut protocols = inspector.iter().flat_map(|inspector| &inspector.protocols);
         protocols.find_map(|protocol| protocol.spent(resource)).unwrap_or(0)

@@ -2,12 +2,12 @@
 //! stay outside the sandbox.
 
 use std::io;
+use std::net::SocketAddr;
 
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::dial::DialTarget;
 use crate::location::HTTP_PORT;
 
 const MAX_REPLY_BYTES: usize = 16 << 10;
@@ -56,11 +56,11 @@ impl Proxy {
 
     /// Returns the tunnel to a target, or `None` for a direct connection. The host's loopback is never behind
     /// a proxy.
-    pub fn tunnel(&self, target: &DialTarget) -> Option<Tunnel> {
-        let authority = match &target.name {
-            Some(name) => format!("{name}:{}", target.dialled.port()),
-            None if target.dialled.ip().is_loopback() => return None,
-            None => target.dialled.to_string(),
+    pub fn tunnel(&self, name: Option<&str>, dialled: SocketAddr) -> Option<Tunnel> {
+        let authority = match name {
+            Some(name) => format!("{name}:{}", dialled.port()),
+            None if dialled.ip().is_loopback() => return None,
+            None => dialled.to_string(),
         };
         let proxy = match format!("https://{authority}").parse() {
             Ok(uri) => Some(self.matcher.intercept(&uri)?),

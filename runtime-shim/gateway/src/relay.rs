@@ -15,8 +15,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::TaskContext;
+use crate::in_force::Lease;
 use crate::pipe::SplicedChunk;
-use crate::rules::Lease;
 
 const FIRST_BUFFER_BYTES: usize = 4 << 10;
 /// A stream that has needed a buffer this large goes on through pipes, while any are free.

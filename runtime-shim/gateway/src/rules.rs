@@ -1,7 +1,6 @@
-//! The rules in force, and their replacement while connections are open.
+//! One policy's rules on connections, with the state of the run that is needed to enforce them.
 //!
-//! Whatever outlasts its decision holds a lease. New rules are put in on the gateway's one thread,
-//! so no task runs between that and the end of each lease that they do not renew.
+//! The rules never change. A reload makes new ones, which a task that has waited finds through `newer`.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
@@ -9,37 +8,45 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use aee_plan::{Dial, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
-use crate::inspect::Inspector;
+use crate::Supervisor;
 use crate::names::NameTable;
 use crate::proxy::Proxy;
+use crate::refusal::Refusal;
 use crate::upload::Upload;
-use crate::{Supervisor, TaskContext, lock};
 
-/// One policy's rules. What is in an `Arc` passes to the next.
+/// Knows which rules are in force.
+pub trait CurrentRules: Send + Sync {
+    fn current_rules(&self) -> Arc<NetworkRules>;
+}
+
+/// One policy's rules on connections. The fields that are in an `Arc` pass on to the next policy's.
 pub struct NetworkRules {
+    /// The `connect` rules.
     pub connect_table: Table,
-    /// With the hosts of inspected rules as well, for the gateway's own connections.
+    /// The `connect` rules, and the hosts of inspected rules and routes. It decides the gateway's own
+    /// connections.
     pub inspected_table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
+    /// The `ask connect` rules, which are compiled as denials.
     pub ask_table: Table,
+    /// The rule that opens each port of `allow listen`.
     pub listening: BTreeMap<u16, Origin>,
-    pub inspector: Option<Arc<Inspector>>,
     pub upload: Arc<Upload>,
-
     pub names: Arc<Mutex<NameTable>>,
     pub proxy: Arc<Proxy>,
     pub supervisor: Arc<dyn Supervisor>,
-    in_force: Weak<PolicyInForce>,
+    in_force: Weak<dyn CurrentRules>,
 }
 
 impl NetworkRules {
-    fn new(
+    pub fn new(
         plan: &Plan,
-        inspector: Option<Inspector>,
-        (supervisor, in_force): (Arc<dyn Supervisor>, Weak<PolicyInForce>),
+        is_inspecting: bool,
+        supervisor: Arc<dyn Supervisor>,
+        in_force: Weak<dyn CurrentRules>,
         before: Option<&Self>,
     ) -> Self {
         let network = &plan.network;
-        let connect = network.connect.iter().filter(|_| inspector.is_some()).cloned();
+        let connect = network.connect.iter().filter(|_| is_inspecting).cloned();
         let gates: Vec<_> =
             connect.chain(network.gates()).chain(network.routes.iter().map(Route::gate)).collect();
         let (upload, names): (Arc<Upload>, _) =
@@ -51,7 +58,6 @@ impl NetworkRules {
             inspected_table: LazyLock::new(Box::new(|| Table::new(gates))),
             ask_table: Table::new(network.ask.connect.clone()),
             listening: network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect(),
-            inspector: inspector.map(Arc::new),
             proxy: before.map_or_else(|| Arc::new(Proxy::from_env()), |old| Arc::clone(&old.proxy)),
             upload,
             names,
@@ -60,9 +66,14 @@ impl NetworkRules {
         }
     }
 
+    /// Returns the rules of `plan`, which carry on this run's state.
+    pub fn successor(&self, plan: &Plan, is_inspecting: bool) -> Self {
+        Self::new(plan, is_inspecting, Arc::clone(&self.supervisor), self.in_force.clone(), Some(self))
+    }
+
     /// Returns the rules in force, if a reload has replaced these.
     pub fn newer(&self) -> Option<Arc<Self>> {
-        Some(self.in_force.upgrade()?.current()).filter(|current| !std::ptr::eq(&**current, self))
+        Some(self.in_force.upgrade()?.current_rules()).filter(|current| !std::ptr::eq(&**current, self))
     }
 
     /// Returns the `ask connect` rule that holds the connection, if one does.
@@ -70,9 +81,10 @@ impl NetworkRules {
         if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
-    /// Whether some inspected rule names this host and port.
-    pub fn inspects(&self, dial: Dial<'_>) -> bool {
-        self.inspector.as_ref().is_some_and(|inspector| inspector.rule_kinds_at(dial).next().is_some())
+    /// Charges `bytes` and a body's known size to `limit upload`, both or neither. What is refused must not be
+    /// sent.
+    pub fn charge_upload(&self, bytes: usize, body: Option<u64>) -> Result<(), Refusal> {
+        self.upload.charge(bytes, body, &*self.supervisor)
     }
 }
 
@@ -80,87 +92,3 @@ pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, and
 
 /// This is set when a connection must end. All the leases on one connection share it.
 pub type CloseSignal = Arc<SetOnce<()>>;
-
-/// The permission for a connection or request to go on. A reload ends it unless `is_renewed` accepts the new
-/// rules.
-pub struct Lease {
-    close_signal: CloseSignal,
-    is_renewed: Box<dyn Fn(&NetworkRules) -> bool + Send + Sync>,
-}
-
-impl Lease {
-    /// Completes once a reload has ended this lease, or another on the same connection.
-    pub async fn ended(&self) {
-        self.close_signal.wait().await;
-    }
-}
-
-pub struct PolicyInForce {
-    current: Mutex<Arc<NetworkRules>>,
-    leases: Mutex<Vec<Weak<Lease>>>,
-}
-
-impl PolicyInForce {
-    pub fn new(plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
-        Arc::new_cyclic(|own| {
-            let first = NetworkRules::new(plan, inspector, (supervisor, own.clone()), None);
-            Self { current: Mutex::new(Arc::new(first)), leases: Mutex::default() }
-        })
-    }
-
-    pub fn current(&self) -> Arc<NetworkRules> {
-        Arc::clone(&lock(&self.current))
-    }
-
-    /// Puts `plan` in force, and ends each lease that it does not renew.
-    pub fn replace(&self, plan: &Plan) {
-        let old = self.current();
-        let inspector = old.inspector.as_ref().map(|inspector| inspector.renewed(plan));
-        let new = Arc::new(NetworkRules::new(
-            plan,
-            inspector,
-            (Arc::clone(&old.supervisor), old.in_force.clone()),
-            Some(&old),
-        ));
-        *lock(&self.current) = Arc::clone(&new);
-        let leases: Vec<_> = lock(&self.leases).iter().filter_map(Weak::upgrade).collect();
-        for lease in &leases {
-            if !(lease.is_renewed)(&new) {
-                let _ = lease.close_signal.set(());
-            }
-        }
-    }
-}
-
-impl TaskContext {
-    /// Returns a context with the rules that are in force at this moment.
-    pub fn refreshed(&self) -> Self {
-        Self { rules: self.in_force.current(), ..self.clone() }
-    }
-
-    pub fn is_current(&self) -> bool {
-        Arc::ptr_eq(&self.rules, &lock(&self.in_force.current))
-    }
-
-    /// Takes a lease for something that this context's rules allowed. Returns `None` if a reload has already
-    /// taken that away.
-    pub fn lease(
-        &self,
-        close_signal: &CloseSignal,
-        is_renewed: impl Fn(&NetworkRules) -> bool + Send + Sync + 'static,
-    ) -> Option<Arc<Lease>> {
-        if !self.is_current() && !is_renewed(&self.in_force.current()) {
-            return None;
-        }
-        let lease =
-            Arc::new(Lease { close_signal: Arc::clone(close_signal), is_renewed: Box::new(is_renewed) });
-        let mut leases = lock(&self.in_force.leases);
-        if leases.len() == leases.capacity() {
-            leases.retain(|lease| lease.strong_count() > 0);
-            let live = leases.len();
-            leases.reserve(live.max(16));
-        }
-        leases.push(Arc::downgrade(&lease));
-        Some(lease)
-    }
-}

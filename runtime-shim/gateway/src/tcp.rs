@@ -9,18 +9,15 @@ use std::time::Duration;
 use aee_plan::{Dial, Effect, Protocol, Verdict};
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
-use tokio::task::JoinSet;
 
-use crate::dial::{DialTarget, report_unreachable};
+use crate::dial::{DialTarget, dial, report_unreachable};
 use crate::hello::{self, Hello};
+use crate::in_force::{LoadedPolicy, PolicyInForce};
 use crate::location::{HTTP_PORT, HTTPS_PORT};
 use crate::relay::{Acceptor, relay, reset};
-use crate::rules::{CloseSignal, DENIED_BY_RELOAD, PolicyInForce};
-use crate::{Event, NetworkRules, TaskContext, inspect, lock};
+use crate::rules::{CloseSignal, NetworkRules};
+use crate::{Event, TaskContext, inspect, lock};
 
-/// One address has this long to answer before the next is tried as well.
-const HEAD_START: Duration = Duration::from_millis(250);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 const FIRST_BYTES_TIMEOUT: Duration = Duration::from_millis(500);
 const PEEKED_BYTES: usize = 4096;
 /// This is how a ClientHello's ALPN list spells HTTP/1.1: the name's length, then the name.
@@ -32,9 +29,9 @@ pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
         let context = context.refreshed();
         tokio::spawn(async move {
-            let rules = Arc::clone(&context.rules);
+            let rules = Arc::clone(&context.policy.rules);
             let Some(target) = find_target(&inside, peer, &rules) else { return reset(&inside) };
-            let inspects = rules.inspects(target.dial())
+            let inspects = context.policy.inspects(target.dial())
                 || (rules.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
             if inspects && !matches!(rules.connect_table.decide(target.dial()), Verdict::Denied(_)) {
                 if let Some(name) = &target.name {
@@ -55,12 +52,12 @@ pub async fn serve(acceptor: Acceptor, context: TaskContext) {
 }
 
 async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext) {
-    let rules = Arc::clone(&context.rules);
+    let rules = Arc::clone(&context.policy.rules);
     let in_force = Arc::clone(&context.in_force);
     let leased = Arc::clone(&target);
-    let is_renewed = move |new: &NetworkRules| {
+    let is_renewed = move |new: &LoadedPolicy| {
         let asked = lock(&leased.history).server_name.clone();
-        leased.is_admitted(new)
+        leased.is_admitted(&new.rules)
             && !new.inspects(leased.dial())
             && asked.is_none_or(|asked| server_name_refusal(leased.dial(), &asked, new).is_none())
     };
@@ -104,44 +101,6 @@ fn find_target(inside: &TcpStream, peer: SocketAddr, rules: &NetworkRules) -> Op
     })
 }
 
-/// Decides the connection, and makes it.
-pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpStream> {
-    let tunnel = rules.proxy.tunnel(target);
-    let addresses = target.admit(rules, tunnel.is_some()).await?;
-    let connecting = async {
-        match tunnel {
-            Some(tunnel) => tunnel.open().await,
-            None => connect(addresses).await.inspect(|stream| {
-                lock(&target.history).addresses.extend(stream.peer_addr().map(|peer| peer.ip()));
-            }),
-        }
-    };
-    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await??;
-    if rules.newer().is_some_and(|newer| !target.is_admitted(&newer)) {
-        rules.supervisor.record(&Event::Refused(target.dial(), DENIED_BY_RELOAD));
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, DENIED_BY_RELOAD));
-    }
-    Ok(stream)
-}
-
-/// Connects to the first of `addresses` that answers.
-async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let mut waiting = addresses.into_iter();
-    let mut attempts = JoinSet::new();
-    let mut failure = io::ErrorKind::NotFound.into();
-    loop {
-        if let Some(address) = waiting.next() {
-            attempts.spawn(TcpStream::connect(address));
-        }
-        match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
-            Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
-            Ok(Some(Ok(Err(error)))) => failure = error,
-            Ok(None) => return Err(failure),
-            Ok(Some(Err(_))) | Err(_) => {}
-        }
-    }
-}
-
 /// Reads the client's first bytes. If they open TLS, nothing passes until the server name is checked:
 /// one address often serves many names, and the server goes by this one.
 async fn check_server_name(
@@ -151,17 +110,17 @@ async fn check_server_name(
 ) -> io::Result<Vec<u8>> {
     let (hello, bytes) = hello::read(from).await?;
     let dial = target.dial();
-    let rules = in_force.current();
+    let policy = in_force.current();
     let event = match &hello {
         Hello::NotTls => None,
         Hello::Unreadable => Some(Event::WrongServerName(dial, None)),
         Hello::Tls(asked) => {
             lock(&target.history).server_name.clone_from(asked);
-            asked.as_deref().and_then(|asked| server_name_refusal(dial, asked, &rules))
+            asked.as_deref().and_then(|asked| server_name_refusal(dial, asked, &policy))
         }
     };
     let Some(event) = event else { return Ok(bytes) };
-    rules.supervisor.record(&event);
+    policy.rules.supervisor.record(&event);
     Err(io::ErrorKind::PermissionDenied.into())
 }
 
@@ -169,7 +128,8 @@ async fn check_server_name(
 ///
 /// A client that dialled a name must ask for that name. A rule on an address opens it under any name, except
 /// one that some `deny` or `ask` rule is about.
-fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, rules: &'a NetworkRules) -> Option<Event<'a>> {
+fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, policy: &'a LoadedPolicy) -> Option<Event<'a>> {
+    let LoadedPolicy { rules, inspector } = policy;
     let wrong = Event::WrongServerName(dial, Some(asked));
     let named = Dial { name: Some(asked), address: None, ..dial };
     if let Some(name) = dial.name {
@@ -177,7 +137,7 @@ fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, rules: &'a NetworkRul
     } else if let verdict @ Verdict::Denied(_) = rules.connect_table.decide(named) {
         return Some(Event::Decided(named, verdict));
     }
-    let mut inspected_rules = rules.inspector.iter().flat_map(|inspector| inspector.rule_kinds_at(named));
+    let mut inspected_rules = inspector.iter().flat_map(|inspector| inspector.rule_kinds_at(named));
     let is_held = rules.ask_rule_for(named).is_some() && rules.ask_rule_for(dial).is_none();
     (is_held || inspected_rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
 }

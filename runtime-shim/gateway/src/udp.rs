@@ -49,12 +49,15 @@ pub async fn serve(socket: UdpSocket, context: TaskContext) {
             },
         };
         let Some((length, peer)) = received else { continue };
-        let Ok(dialled) = context.rules.supervisor.udp_target(gateway_address, peer) else { continue };
+        let Ok(dialled) = context.policy.rules.supervisor.udp_target(gateway_address, peer) else { continue };
         if flows.get(&(peer, dialled)).is_none_or(mpsc::Sender::is_closed) {
             let context = context.refreshed();
-            let target = DialTarget::new(Protocol::Udp, dialled, &context.rules);
-            let permits =
-                if context.rules.connect_table.decide(target.dial()).is_allowed() { &open } else { &refused };
+            let target = DialTarget::new(Protocol::Udp, dialled, &context.policy.rules);
+            let permits = if context.policy.rules.connect_table.decide(target.dial()).is_allowed() {
+                &open
+            } else {
+                &refused
+            };
             let Ok(permit) = Arc::clone(permits).try_acquire_owned() else { continue };
             if flows.len() == flows.capacity() {
                 flows.retain(|_, flow| !flow.is_closed());
@@ -84,9 +87,9 @@ async fn flow(
     context: TaskContext,
 ) {
     let admitted = target
-        .admit(&context.rules, false)
+        .admit(&context.policy.rules, false)
         .await
-        .inspect_err(|error| report_unreachable(error, &target, &context.rules));
+        .inspect_err(|error| report_unreachable(error, &target, &context.policy.rules));
     let Ok(mut addresses) = admitted else {
         let _ = tokio::time::timeout(REFUSAL_TIME, async { while datagrams.recv().await.is_some() {} }).await;
         return;
@@ -96,21 +99,21 @@ async fn flow(
     let outside = match addresses.iter().map(connect).reduce(Result::or) {
         Some(Ok(outside)) => outside,
         Some(Err(error)) => {
-            context.rules.supervisor.record(&Event::Unreachable(target.dial(), &error));
+            context.policy.rules.supervisor.record(&Event::Unreachable(target.dial(), &error));
             return;
         }
         None => return,
     };
     lock(&target.history).addresses.extend(outside.peer_addr().map(|peer| peer.ip()));
     let close_signal = CloseSignal::default();
-    let Some(lease) = context.lease(&close_signal, move |new| target.is_admitted(new)) else { return };
+    let Some(lease) = context.lease(&close_signal, move |new| target.is_admitted(&new.rules)) else { return };
     let mut reply = Vec::with_capacity(MAX_DATAGRAM);
     loop {
         reply.clear();
         tokio::select! {
             datagram = datagrams.recv() => match datagram {
                 Some(_) if close_signal.initialized() => return,
-                Some((datagram, _)) if context.rules.charge_upload(datagram.len().max(1), None).is_err() => {}
+                Some((datagram, _)) if context.policy.rules.charge_upload(datagram.len().max(1), None).is_err() => {}
                 Some((datagram, _)) => drop(outside.send(&datagram).await),
                 None => return,
             },

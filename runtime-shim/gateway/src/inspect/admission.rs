@@ -10,14 +10,15 @@ use aee_plan::{Effect, Origin, Service, WebRule};
 use serde_json::Value;
 
 use super::Connection;
+use super::asking::question_about;
 use super::authorizer::{RequestFacts, Ruling};
 use super::denial::Denial;
 use super::dialect::Dialect;
 use super::head::RequestHead;
 use super::operation::Operation;
 use super::protocol::{Handler, ParsedRequest, Rebuilt, Rewrite, Sending};
-use crate::approvals::Question;
 use crate::event::{Event, Seen};
+use crate::question::Question;
 use crate::refusal::Refusal;
 
 /// A request that the rules allow, and how it is to be sent.
@@ -184,7 +185,7 @@ impl<'a, 'request> Admission<'a, 'request> {
                 rules.ask_rule_for(self.connection.target.dial()).map(|rule| (self.http.clone(), rule));
             self.held.extend(self.held_by_ask_rule(self.head, &self.http)?.or(by_connect));
         }
-        approval.question = Question::about(&self.held, Some(self.head))
+        approval.question = question_about(&self.held, Some(self.head))
             .map_err(|why| Denial::from_refusal(&self.http, Refusal::forbidden(why), &approval.dialect))?;
         for (operation, rule) in &mut approval.operations {
             let own = self.held.iter().find(|(other, _)| other.is_same_as(operation));

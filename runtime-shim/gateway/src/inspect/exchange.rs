@@ -129,7 +129,7 @@ fn deny(
     quiet: bool,
 ) -> Response<Body> {
     let message = denial.to_string();
-    let about = RequestDecision::new(connection, &parts.method, url, &denial.request);
+    let about = connection.decision(&parts.method, url, &denial.request);
     let decision = RequestDecision { rule: denial.rule, refusal: Some(&message), quiet, ..about };
     connection.rules.supervisor.record(&Event::Request(decision));
     denial.dialect.reply(denial.status, &message)

@@ -19,8 +19,8 @@ use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
 use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
 use super::{Connection, reply, websocket};
 use crate::event::{Event, RequestDecision};
+use crate::in_force::Lease;
 use crate::refusal::{BadReply, Refusal};
-use crate::rules::Lease;
 use crate::secret::{Credential, Needles};
 
 /// An allowed request on its way to the server.
@@ -166,12 +166,8 @@ impl Forwarding<'_> {
         for (head, dial, operation, rule, secret) in asked.chain(routed) {
             let url = head.location.to_string();
             let request = operation.to_string();
-            let decision = RequestDecision {
-                dial,
-                rule,
-                secret,
-                ..RequestDecision::new(connection, &head.method, &url, &request)
-            };
+            let decision =
+                RequestDecision { dial, rule, secret, ..connection.decision(&head.method, &url, &request) };
             if !connection.rules.supervisor.record(&Event::Request(decision)) {
                 return Err(Refusal::forbidden("it could not be written to the audit log"));
             }

@@ -5,6 +5,7 @@
 //! `exchange` and `admission` to `forwarding`.
 
 mod admission;
+pub mod asking;
 mod attributes;
 pub mod authorizer;
 pub mod body;
@@ -20,6 +21,7 @@ mod memory_budget;
 pub mod operation;
 mod outgoing;
 pub mod protocol;
+mod recent_bytes;
 mod renewal;
 pub mod reply;
 pub mod route;
@@ -39,13 +41,15 @@ use self::authorizer::Authorizer;
 use self::index::RuleIndex;
 use self::memory_budget::MemoryBudget;
 use self::protocol::Protocol;
+use self::recent_bytes::RecentBytes;
 use self::tickets::Tickets;
 use self::upstream::Upstream;
 use crate::cache::Cache;
 use crate::dial::DialTarget;
+use crate::event::{Event, RequestDecision};
 use crate::location::Site;
-use crate::rules::CloseSignal;
-use crate::{Authority, Event, NetworkRules, Secrets, TaskContext};
+use crate::rules::{CloseSignal, NetworkRules};
+use crate::{Authority, Secrets, TaskContext};
 
 /// What inspection needs besides the rules and the protocols.
 pub struct InspectorSettings {
@@ -166,7 +170,7 @@ pub struct Connection {
     /// The protocols that the rules on this host are about.
     protocols: Vec<Arc<dyn Protocol>>,
     pub upstream: Upstream,
-    recent_bytes: server::RecentBytes,
+    recent_bytes: RecentBytes,
     context: TaskContext,
     close_signal: CloseSignal,
     permit: Arc<OwnedSemaphorePermit>,
@@ -177,11 +181,11 @@ impl Connection {
         context: TaskContext,
         target: Arc<DialTarget>,
         secure: bool,
-        (recent_bytes, close_signal, permit): (server::RecentBytes, CloseSignal, Arc<OwnedSemaphorePermit>),
+        (recent_bytes, close_signal, permit): (RecentBytes, CloseSignal, Arc<OwnedSemaphorePermit>),
     ) -> Option<Self> {
-        let rules = Arc::clone(&context.rules);
+        let rules = Arc::clone(&context.policy.rules);
         let dial = target.dial();
-        let inspector = Arc::clone(rules.inspector.as_ref()?);
+        let inspector = Arc::clone(context.policy.inspector.as_ref()?);
 
         let kinds = Vec::from_iter(inspector.rule_kinds_at(dial));
         let is_spoken = |protocol: &&Arc<dyn Protocol>| {
@@ -223,6 +227,25 @@ impl Connection {
     fn site(&self) -> Site {
         let host = self.target.name.clone().unwrap_or_else(|| self.target.dialled.ip().to_string());
         Site::new(self.secure, &host, Some(self.target.dialled.port()))
+    }
+
+    /// Returns the decision on a request here, to be filled in: it is allowed, by no rule and with no secret.
+    pub fn decision<'a>(
+        &'a self,
+        method: &'a http::Method,
+        url: &'a str,
+        request: &'a str,
+    ) -> RequestDecision<'a> {
+        RequestDecision {
+            dial: self.target.dial(),
+            method: method.as_str(),
+            url,
+            request,
+            rule: None,
+            refusal: None,
+            quiet: false,
+            secret: None,
+        }
     }
 
     pub fn notice(&self, text: String) {

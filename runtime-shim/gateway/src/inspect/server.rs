@@ -16,11 +16,13 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::head::{MAX_HEAD_BYTES, MAX_HEADERS};
+use super::recent_bytes::RecentBytes;
 use super::upstream::Stream;
 use super::{Connection, Inspector, exchange};
 use crate::dial::DialTarget;
-use crate::rules::CloseSignal;
-use crate::{Event, NetworkRules, lock};
+use crate::in_force::LoadedPolicy;
+use crate::rules::{CloseSignal, NetworkRules};
+use crate::{Event, lock};
 
 const MAX_STREAMS: u32 = 128;
 /// The HTTP/2 flow-control window of one stream. The connection's window has room for every stream's, or
@@ -33,8 +35,7 @@ pub async fn serve(
     context: crate::TaskContext,
     permit: OwnedSemaphorePermit,
 ) {
-    let rules = Arc::clone(&context.rules);
-    let Some(inspector) = &rules.inspector else { return };
+    let LoadedPolicy { rules, inspector: Some(inspector) } = context.policy.clone() else { return };
     let _ = inside.set_nodelay(true);
     let mut first = [0];
     if !matches!(inside.peek(&mut first).await, Ok(1)) {
@@ -42,7 +43,7 @@ pub async fn serve(
     }
     let secure = first == [crate::hello::HANDSHAKE];
     let stream: Box<dyn Stream> = match secure {
-        true => match accept_tls(inside, target.dial(), &rules, inspector).await {
+        true => match accept_tls(inside, target.dial(), &rules, &inspector).await {
             Some(stream) => Box::new(stream),
             None => return,
         },
@@ -59,15 +60,16 @@ pub async fn serve_http(
     context: crate::TaskContext,
     permit: OwnedSemaphorePermit,
 ) {
-    let rules = Arc::clone(&context.rules);
+    let rules = Arc::clone(&context.policy.rules);
     let dial = target.dial();
     let recent_bytes = RecentBytes::default();
     let close_signal = CloseSignal::default();
     let leased = Arc::clone(&target);
-    let lease = context.lease(&close_signal, move |new| match new.connect_table.decide(leased.dial()) {
-        Verdict::Default => new.inspects(leased.dial()),
-        verdict => verdict.is_allowed(),
-    });
+    let lease =
+        context.lease(&close_signal, move |new| match new.rules.connect_table.decide(leased.dial()) {
+            Verdict::Default => new.inspects(leased.dial()),
+            verdict => verdict.is_allowed(),
+        });
     let connection = Connection::new(
         context,
         Arc::clone(&target),
@@ -142,35 +144,6 @@ async fn accept_tls(
         rules.supervisor.record(&Event::Refused(dial, &why));
     }
     accepted.ok()
-}
-
-/// The last bytes that the sandbox sent. hyper silently drops a `Content-Length` that stands beside
-/// `Transfer-Encoding`, so only these bytes show that there was one.
-#[derive(Clone, Default)]
-pub struct RecentBytes(Arc<Mutex<Vec<u8>>>);
-
-impl RecentBytes {
-    pub fn has_two_lengths(&self, method: &http::Method, target: &http::Uri) -> bool {
-        const MAX_CANDIDATES: usize = 8;
-        let bytes = lock(&self.0);
-        let line = format!("{method} {target} HTTP/1.1");
-        memchr::memmem::rfind_iter(&bytes, &line).take(MAX_CANDIDATES).any(|start| {
-            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-            let _ = httparse::Request::new(&mut headers).parse(bytes.get(start..).unwrap_or_default());
-            ["content-length", "transfer-encoding"]
-                .iter()
-                .all(|name| headers.iter().any(|header| header.name.eq_ignore_ascii_case(name)))
-        })
-    }
-
-    fn add(&self, read: &[u8]) {
-        let mut bytes = lock(&self.0);
-        if bytes.len() > 2 * MAX_HEAD_BYTES {
-            let old = bytes.len() - MAX_HEAD_BYTES;
-            bytes.drain(..old);
-        }
-        bytes.extend_from_slice(read);
-    }
 }
 
 /// A stream that copies what is read from it into `recent_bytes`.

@@ -17,8 +17,8 @@ use tokio_rustls::TlsConnector;
 
 use super::body::Body;
 use super::{Inspector, verify};
-use crate::dial::DialTarget;
-use crate::{NetworkRules, tcp};
+use crate::dial::{DialTarget, dial};
+use crate::rules::NetworkRules;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -109,7 +109,7 @@ struct Connector {
 
 impl Connector {
     async fn open(self, uri: Uri) -> io::Result<TokioIo<UpstreamStream>> {
-        let stream = tcp::dial(&self.target, &self.rules).await?;
+        let stream = dial(&self.target, &self.rules).await?;
         stream.set_nodelay(true)?;
         if uri.scheme_str() == Some("http") {
             return Ok(TokioIo::new(UpstreamStream { stream: Box::new(stream), h2: false }));

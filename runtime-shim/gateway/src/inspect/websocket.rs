@@ -14,8 +14,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::body::{Body, full};
 use super::head::list_entries;
 use super::{Connection, reply};
+use crate::in_force::Lease;
 use crate::refusal::BadReply;
-use crate::rules::Lease;
 use crate::secret::{Needles, Scrubber};
 
 const BUFFER_BYTES: usize = 16 << 10;

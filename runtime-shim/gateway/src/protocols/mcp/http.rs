@@ -194,11 +194,8 @@ impl ServerGate for RemoteServer {
 
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool {
         let url = self.head.location.to_string();
-        let decision = RequestDecision {
-            rule,
-            refusal,
-            ..RequestDecision::new(&self.connection, &self.head.method, &url, request)
-        };
+        let decision =
+            RequestDecision { rule, refusal, ..self.connection.decision(&self.head.method, &url, request) };
         self.connection.rules.supervisor.record(&Event::Request(decision))
     }
 }

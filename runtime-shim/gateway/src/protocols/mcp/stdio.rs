@@ -16,6 +16,7 @@ use super::lines::{Line, lines, send};
 use super::replies::{self, FilterOutcome};
 use super::{Bounce, RefusedMessage, ServerGate, requests};
 use crate::approvals::NotApproved;
+use crate::inspect::asking::question_about;
 use crate::inspect::authorizer::{Authorizer, RequestFacts, Ruling};
 use crate::inspect::body::{MAX_LARGE_BYTES, MAX_PARSED_BYTES};
 use crate::inspect::denial::Denial;
@@ -256,7 +257,7 @@ impl ServerRules {
                     .map(|rule| (operation.clone(), rule)),
             );
         }
-        match Question::about(&held, None).map_err(|why| deny(&why.to_string()))? {
+        match question_about(&held, None).map_err(|why| deny(&why.to_string()))? {
             Some(question) if operations.iter().all(|operation| self.decide(operation).is_ok()) => {
                 Ok(Some(question))
             }
