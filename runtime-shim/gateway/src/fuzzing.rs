@@ -14,8 +14,8 @@ pub use crate::hello::Hello;
 use crate::in_force::PolicyInForce;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
-use crate::protocols::git;
-use crate::protocols::model::usage::Usage;
+use crate::protocols::fuzzing::UsageCounter;
+pub use crate::protocols::fuzzing::rebuilt_fetch;
 use crate::secret::{Needles, Scrubber};
 use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 
@@ -76,25 +76,10 @@ impl Rig {
     }
 }
 
-#[derive(Default)]
-struct UsageCounter(Usage);
-
-impl events::EventFilter for UsageCounter {
-    fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
-        self.0.read_event(&data);
-        Some(data)
-    }
-}
-
 /// Returns the names of a path that rules are matched against, and the spelling of it that is sent.
 pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
     let location = Location::new(Site::default(), raw).ok()?;
     Some((location.path.clone(), location.encoded_path()))
-}
-
-/// Returns the body that is sent in place of a git fetch's own, or `None` if the fetch is refused.
-pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
-    git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
 }
 
 /// Masks one secret in replies.

@@ -1,11 +1,16 @@
 //! The protocols that the gateway reads, each behind the trait `Protocol`.
+//!
+//! Their modules are private, so that the core cannot import one. `Inspection` hands them to the core.
 
 mod a2a;
-pub mod git;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod git;
 mod graphql;
+mod inspection;
 mod json_error;
-pub mod mcp;
-pub mod model;
+mod mcp;
+mod model;
 mod registry;
 mod rpc;
 
@@ -13,11 +18,13 @@ use std::sync::Arc;
 
 use aee_plan::Plan;
 
+pub use self::inspection::Inspection;
+pub use self::mcp::stdio::{McpRelay, McpServer};
 pub use self::registry::Lockfile;
 use crate::inspect::protocol::Protocol;
 
 /// Returns one instance of each protocol. Where several know a request, the earlier one's reading is preferred.
-pub fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
+fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
     vec![
         Arc::new(git::Git::default()),
         Arc::new(graphql::Graphql),

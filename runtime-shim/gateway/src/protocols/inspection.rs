@@ -2,9 +2,9 @@
 
 use aee_plan::Plan;
 
+use super::Lockfile;
 use crate::authority::Authority;
 use crate::inspect::{Inspector, InspectorSettings};
-use crate::protocols::{self, Lockfile};
 use crate::secret::Secrets;
 
 /// What the supervisor prepared for inspected rules, before the launch.
@@ -21,6 +21,6 @@ impl Inspection {
     pub(crate) fn into_inspector(self, plan: &Plan) -> Inspector {
         let Self { authority, secrets, lockfiles, workspace, home } = self;
         let settings = InspectorSettings { authority, secrets, workspace, home };
-        Inspector::new(&plan.network, settings, protocols::all(plan, lockfiles))
+        Inspector::new(&plan.network, settings, super::all(plan, lockfiles))
     }
 }

@@ -1,0 +1,21 @@
+//! The parts of the protocols that the fuzzers call directly.
+
+use super::git;
+use super::model::usage::Usage;
+use crate::inspect::events;
+
+/// Counts the tokens in a model's events, and passes each on.
+#[derive(Default)]
+pub struct UsageCounter(Usage);
+
+impl events::EventFilter for UsageCounter {
+    fn read(&mut self, data: Vec<u8>) -> Option<Vec<u8>> {
+        self.0.read_event(&data);
+        Some(data)
+    }
+}
+
+/// Returns the body that is sent in place of a git fetch's own, or `None` if the fetch is refused.
+pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
+    git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
+}
