@@ -36,7 +36,11 @@ pub struct Authority {
 
 impl Authority {
     pub fn new() -> io::Result<Self> {
-        let mut params = params("aee sandbox CA", AUTHORITY_DAYS);
+        Self::starting_at(SystemTime::now())
+    }
+
+    pub(crate) fn starting_at(now: SystemTime) -> io::Result<Self> {
+        let mut params = params("aee sandbox CA", now, AUTHORITY_DAYS);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = new_key().map_err(io::Error::other)?;
@@ -60,7 +64,7 @@ impl Authority {
     }
 
     fn issue(&self, host: &str) -> Result<ServerConfig, IssueError> {
-        let mut params = params("aee gateway", LEAF_DAYS);
+        let mut params = params("aee gateway", SystemTime::now(), LEAF_DAYS);
         params.subject_alt_names = CertificateParams::new([host.to_owned()])?.subject_alt_names;
         // Strict verifiers, such as Python's from 3.13, want all of these extensions.
         params.is_ca = IsCa::ExplicitNoCa;
@@ -96,11 +100,10 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
 }
 
-fn params(name: &str, days: u32) -> CertificateParams {
+fn params(name: &str, now: SystemTime, days: u32) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    let now = SystemTime::now();
     params.not_before = (now - DAY).into();
     params.not_after = (now + DAY * days).into();
     params

@@ -281,3 +281,6 @@ fn approve<'a>(
         question: None,
     })
 }
+
+#[cfg(test)]
+mod tests;
