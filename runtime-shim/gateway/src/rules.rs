@@ -81,8 +81,8 @@ impl NetworkRules {
         if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
-    /// Charges `bytes` and a body's known size to `limit upload`, both or neither. What is refused must not be
-    /// sent.
+    /// Charges `bytes` and a body's known size to `limit upload`, both or neither. What is refused must not
+    /// be sent.
     pub fn charge_upload(&self, bytes: usize, body: Option<u64>) -> Result<(), Refusal> {
         self.upload.charge(bytes, body, &*self.supervisor)
     }

@@ -1,8 +1,8 @@
 //! Decides a request at every layer: as plain HTTP, and as whatever each protocol makes of it.
 //!
-//! A `deny` on any reading of the request wins. Otherwise the first reading that its own rules allow is taken, and
-//! failing that an `http` or `connect` rule may let the request pass as it came. Nothing here reads a socket or a
-//! clock: the protocols have parsed the request already.
+//! A `deny` on any reading of the request wins. Otherwise the first reading that its own rules allow is
+//! taken, and failing that an `http` or `connect` rule may let the request pass as it came. Nothing here
+//! reads a socket or a clock: the protocols have parsed the request already.
 
 use std::sync::Arc;
 
@@ -48,7 +48,8 @@ pub struct Admission<'a, 'request> {
     as_plain_http: Result<Approval<'a>, Ruling<'a>>,
     /// The first reading that the rules of its own service allow.
     approved: Option<Approval<'a>>,
-    /// Why the first reading that did not pass was not taken. It is the denial, unless another reading passes.
+    /// Why the first reading that did not pass was not taken. It is the denial, unless another reading
+    /// passes.
     first_denial: Option<Denial<'a>>,
     handler: Option<(Arc<dyn Handler>, Operation)>,
     /// The operations that an `ask` rule holds, each with that rule.

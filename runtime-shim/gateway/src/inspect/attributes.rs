@@ -35,9 +35,11 @@ pub fn fields_read<'a>(rule: &'a WebRule, root: &'a str) -> impl Iterator<Item =
     })
 }
 
-/// Whether some server would take a parameter that is sent as `key` for the field `name`, or for a part of it.
+/// Whether some server would take a parameter that is sent as `key` for the field `name`, or for a part of
+/// it.
 pub fn is_alike(key: &str, name: &str) -> bool {
-    // PHP reads a dot or a space as `_`, Rack drops brackets around a key, and Spring reads `a.b` as a part of `a`.
+    // PHP reads a dot or a space as `_`, Rack drops brackets around a key, and Spring reads `a.b` as a part
+    // of `a`.
     let fold = |text: &str| text.trim_matches([' ', '[', ']']).to_lowercase().replace(['.', ' '], "_");
     let key = key.trim_start_matches([' ', '[', ']']);
     let starts = [Some(key), key.split(['[', ']']).next(), key.split(['[', '.']).next()];

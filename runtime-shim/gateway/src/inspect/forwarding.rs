@@ -1,6 +1,7 @@
 //! Sends a request that has been allowed, and brings its reply in.
 //!
-//! The request is recorded before any of it leaves, and the secrets in its reply are masked before a protocol sees it.
+//! The request is recorded before any of it leaves, and the secrets in its reply are masked before a protocol
+//! sees it.
 
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, OnceLock};
@@ -105,7 +106,8 @@ impl Forwarding<'_> {
         Ok(passed.unwrap_or_else(|why| self.failure(operation, &why)))
     }
 
-    /// Returns the rule's secret and what to search the reply for. Refuses a request that carries another credential.
+    /// Returns the rule's secret and what to search the reply for. Refuses a request that carries another
+    /// credential.
     fn secrets(&self) -> Result<(Option<Credential<'_>>, Option<Arc<Needles>>), Refusal> {
         let rebuilt = self.approval.rebuilt.as_deref();
         let (credential, needles) = self.connection.inspector.secrets.current(self.approval.secret)?;

@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use crate::location::Location;
 
-/// What Cedar is asked about. A push of three refs is three operations, and so is a GraphQL query of three fields.
+/// What Cedar is asked about. A push of three refs is three operations, and so is a GraphQL query of three
+/// fields.
 #[derive(Clone)]
 pub struct Operation {
     pub service: Service,

@@ -1,8 +1,8 @@
 //! All that the gateway's core knows of a protocol.
 //!
-//! A [`Protocol`] turns a request into the operations to decide, and says how it may be sent. Two further traits let it
-//! take part later. A [`RebuiltHook`] goes with a request that the protocol has rebuilt, and is dropped if a wider
-//! rule lets the original pass. A [`Handler`] acts whichever rule allows the request.
+//! A [`Protocol`] turns a request into the operations to decide, and says how it may be sent. Two further
+//! traits let it take part later. A [`RebuiltHook`] goes with a request that the protocol has rebuilt, and is
+//! dropped if a wider rule lets the original pass. A [`Handler`] acts whichever rule allows the request.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -31,7 +31,8 @@ pub trait Protocol: Send + Sync {
     /// service.
     fn speaks(&self, service: Service) -> bool;
 
-    /// Returns each way in which a server could take the request, or none if the request is not of this protocol.
+    /// Returns each way in which a server could take the request, or none if the request is not of this
+    /// protocol.
     fn parse<'a>(
         &'a self,
         connection: &'a Arc<Connection>,
@@ -44,7 +45,8 @@ pub trait Protocol: Send + Sync {
         None
     }
 
-    /// Whether it knows its requests with no rule to go by, so that it can be asked on any host during `learn`.
+    /// Whether it knows its requests with no rule to go by, so that it can be asked on any host during
+    /// `learn`.
     fn needs_no_rule(&self) -> bool {
         false
     }
@@ -54,12 +56,14 @@ pub trait Protocol: Send + Sync {
         false
     }
 
-    /// Whether a request that follows a redirect of this one is decided as a request of its own, and so needs no ticket.
+    /// Whether a request that follows a redirect of this one is decided as a request of its own, and so needs
+    /// no ticket.
     fn decides_redirects(&self, _head: &RequestHead) -> bool {
         false
     }
 
-    /// Whether the client makes this request by itself and does without it, so that its denial is not worth showing.
+    /// Whether the client makes this request by itself and does without it, so that its denial is not worth
+    /// showing.
     fn is_chatter(&self, _head: &RequestHead) -> bool {
         false
     }
@@ -166,7 +170,8 @@ impl Rebuilt {
 
 /// What a protocol does around a request that it has rebuilt, once that request is allowed.
 pub trait RebuiltHook: Send + Sync {
-    /// May refuse the request, or give it another path. `signature` holds the rule's secret, for requests of its own.
+    /// May refuse the request, or give it another path. `signature` holds the rule's secret, for requests of
+    /// its own.
     fn confirm<'a>(
         &'a self,
         _connection: &'a Connection,
@@ -202,7 +207,8 @@ impl ServerReply<'_> {
         reply::pass(self.connection, self.response, self.needles)
     }
 
-    /// Reads a successful reply whole as JSON, and passes it on as `edit` leaves it. Any other passes unchanged.
+    /// Reads a successful reply whole as JSON, and passes it on as `edit` leaves it. Any other passes
+    /// unchanged.
     pub async fn edit_json(
         self,
         edit: impl FnOnce(&mut serde_json::Value),
@@ -228,7 +234,8 @@ pub trait Handler: Send + Sync {
         Ok(Rewrite::default())
     }
 
-    /// Is called before each time that the request is sent, and may wait or refuse. With `None`, it takes no further part.
+    /// Is called before each time that the request is sent, and may wait or refuse. With `None`, it takes no
+    /// further part.
     fn begin<'a>(
         self: Arc<Self>,
         connection: &'a Connection,
@@ -258,7 +265,8 @@ pub struct Rewrite<'a> {
     pub body: Option<Bytes>,
 }
 
-/// One sending of a request that has a [`Handler`]. The reply is asked for with no compression, so that it can be read.
+/// One sending of a request that has a [`Handler`]. The reply is asked for with no compression, so that it
+/// can be read.
 pub trait Attempt: Send + Sync {
     /// Returns what to send in place of `body`, if that must change.
     fn body(&self, _body: &[u8]) -> Option<Bytes> {

@@ -23,7 +23,8 @@ pub use self::mcp::stdio::{McpRelay, McpServer};
 pub use self::registry::Lockfile;
 use crate::inspect::protocol::Protocol;
 
-/// Returns one instance of each protocol. Where several know a request, the earlier one's reading is preferred.
+/// Returns one instance of each protocol. Where several know a request, the earlier one's reading is
+/// preferred.
 fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
     vec![
         Arc::new(git::Git::default()),

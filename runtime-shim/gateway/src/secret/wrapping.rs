@@ -1,5 +1,5 @@
-//! Recognises a credential that was saved with something around it. Sent whole, it would not work, and a server that
-//! echoed only the credential itself would get it past the masking of replies.
+//! Recognises a credential that was saved with something around it. Sent whole, it would not work, and a
+//! server that echoed only the credential itself would get it past the masking of replies.
 
 /// A longer word before a `=` is part of a token.
 const MAX_NAME_BYTES: usize = 64;

@@ -1,5 +1,5 @@
-//! Tests of admission on policies compiled from text. They use no disk, socket or clock, and no real protocol:
-//! each test says itself what the protocols would make of its request.
+//! Tests of admission on policies compiled from text. They use no disk, socket or clock, and no real
+//! protocol: each test says itself what the protocols would make of its request.
 
 use std::io;
 use std::net::SocketAddr;

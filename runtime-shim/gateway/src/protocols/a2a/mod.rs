@@ -20,7 +20,8 @@ use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::refusal::Refusal;
 
-/// A body up to this size is read even where no rule names its URL, so that the denial can give the line to add.
+/// A body up to this size is read even where no rule names its URL, so that the denial can give the line to
+/// add.
 const SMALL_BYTES: u64 = 64 << 10;
 
 const STREAMING_METHODS: [&str; 4] =

@@ -88,7 +88,8 @@ fn without_free_text(
             "cursor" if lock(&cursors.hashes).contains(&cursors.hash(repository, &value)) => {
                 kept.insert("cursor", value.into_owned());
             }
-            // A server uses it only to authorise the request, so without it the answer is the same or an error.
+            // A server uses it only to authorise the request, so without it the answer is the same or an
+            // error.
             "refspec" => {}
             _ => return Err(Refusal::unsent_query()),
         }

@@ -93,7 +93,8 @@ impl RebuiltHook for RefListHook {
     }
 }
 
-/// Takes the refs that the client did not ask for out of a list, as it passes. `seen` is shown the branches' commits first.
+/// Takes the refs that the client did not ask for out of a list, as it passes. `seen` is shown the branches'
+/// commits first.
 fn narrow(
     mut response: Response<Body>,
     asked: Option<Arc<RefPrefixes>>,

@@ -63,7 +63,8 @@ impl Handler for InferenceHandler {
         self.call.sets_no_maximum() && self.budget.is_set()
     }
 
-    /// If the provider refuses a maximum that `limit tokens` added to the request, it goes again with another.
+    /// If the provider refuses a maximum that `limit tokens` added to the request, it goes again with
+    /// another.
     fn wants_repeat(&self, response: Response<Body>) -> BoxFuture<'_, (Response<Body>, bool)> {
         Box::pin(async {
             let (response, next) = AddedMaximum::after(response).await;

@@ -1,7 +1,7 @@
 //! Puts a maximum on a request's output, where `limit tokens` has less left than the request could use.
 //!
-//! A request that set none may be refused for the one that we add, since it is more than the model can write or has
-//! the wrong name. The provider's error says which, and the request is sent again.
+//! A request that set none may be refused for the one that we add, since it is more than the model can write
+//! or has the wrong name. The provider's error says which, and the request is sent again.
 
 use bytes::Bytes;
 use http::{Response, StatusCode};

@@ -184,7 +184,8 @@ impl NamedRegistry {
     fn sending(&self, head: &RequestHead, wanted: &Wanted, is_locked: bool) -> Option<Sending> {
         let Listing { kind, base, .. } = &*self.listing;
         let registry = aee_registries::registry(*kind);
-        // A loose pin admits many spellings of a version, such as any text after a `+`, and a page's path has that spelling.
+        // A loose pin admits many spellings of a version, such as any text after a `+`, and a page's path has
+        // that spelling.
         let has_free_spelling =
             matches!((registry.version_match(), &wanted.kind), (VersionMatch::Loose(_), WantedKind::Page(_)));
         let is_vouched = (is_locked && !has_free_spelling)
