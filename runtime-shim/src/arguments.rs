@@ -21,7 +21,7 @@ pub enum Command {
     /// Run a command in a sandbox
     #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
         125 the sandbox could not be set up; 126 not executable; 127 not found.")]
-    Run(Launch),
+    Run(LaunchArgs),
     /// Run a stdio MCP server in a sandbox, and filter its messages
     #[command(
         after_help = "Put this in a client's configuration, in place of the server's command. Exit status: as for run."
@@ -31,12 +31,12 @@ pub enum Command {
         #[arg(long, value_name = "NAME", value_parser = server_name)]
         server: String,
         #[command(flatten)]
-        launch: Launch,
+        launch: LaunchArgs,
     },
     /// Say what this host offers, and how each rule would be held
     Doctor {
         #[command(flatten)]
-        sandbox: Sandbox,
+        sandbox: SandboxArgs,
         #[arg(long, value_enum, default_value_t)]
         format: Format,
     },
@@ -45,7 +45,7 @@ pub enum Command {
         1 something did, or the sandbox could not be probed; 2 bad usage or an unreadable file.")]
     Verify {
         #[command(flatten)]
-        source: Source,
+        source: PolicyArgs,
         /// Probe even if this host cannot enforce every rule
         #[arg(long)]
         best_effort: bool,
@@ -73,43 +73,43 @@ pub enum Command {
         format: Format,
     },
     /// Show a sandbox's records, or check an audit log's chain
-    Log(Log),
+    Log(LogArgs),
     /// Stop every process of a sandbox, and its clock
-    Pause(Named),
+    Pause(NameArgs),
     /// Let a paused sandbox go on
-    Resume(Named),
+    Resume(NameArgs),
     /// End a sandbox at once
-    Kill(Named),
+    Kill(NameArgs),
     /// Read a sandbox's policy again, and put its network rules in force
     Reload {
         #[command(flatten)]
-        sandbox: Named,
+        sandbox: NameArgs,
         /// Take the policy only if its hash starts so, and then even if the sandbox could have written it
         #[arg(long)]
         hash: Option<String>,
     },
     /// Let a waiting request go
-    Approve(Answer),
+    Approve(AnswerArgs),
     /// Deny a waiting request
-    Reject(Answer),
+    Reject(AnswerArgs),
     /// Give a layer's present state a label
-    Snapshot(Labelled),
+    Snapshot(LabelArgs),
     /// Return a layer to a snapshot, dropping what no snapshot holds
-    Rollback(Labelled),
+    Rollback(LabelArgs),
     /// Make a second layer that starts where this one is
     Fork {
         #[command(flatten)]
-        from: Named,
+        from: NameArgs,
         /// The second layer's name
         #[arg(value_parser = check_name)]
         new: String,
     },
     /// List what differs between a layer and the workspace
-    Changes(Named),
+    Changes(NameArgs),
     /// Make a layer's changes in the workspace, or finish doing so
     Apply {
         #[command(flatten)]
-        layer: Named,
+        layer: NameArgs,
         /// Make the other changes, and keep the layer with those that are refused
         #[arg(long)]
         skip_refused: bool,
@@ -118,13 +118,13 @@ pub enum Command {
         undo: bool,
     },
     /// Drop a layer and its snapshots
-    Discard(Named),
+    Discard(NameArgs),
     #[command(flatten)]
     Manual(Manual),
 }
 
 #[derive(Args)]
-pub struct Named {
+pub struct NameArgs {
     /// As given to `run --name`, or as `ps` shows it
     #[arg(value_parser = check_name)]
     pub name: String,
@@ -133,24 +133,24 @@ pub struct Named {
 }
 
 #[derive(Args)]
-pub struct Answer {
+pub struct AnswerArgs {
     #[command(flatten)]
-    pub sandbox: Named,
+    pub sandbox: NameArgs,
     /// As the notice and `ps` give it
     pub id: u64,
 }
 
 #[derive(Args)]
-pub struct Labelled {
+pub struct LabelArgs {
     #[command(flatten)]
-    pub layer: Named,
+    pub layer: NameArgs,
     /// Letters, digits, `-`, `_` and `.`
     #[arg(value_parser = check_name)]
     pub label: String,
 }
 
 #[derive(Args)]
-pub struct Log {
+pub struct LogArgs {
     /// A sandbox's name, or an audit log's path with a `/` in it
     #[arg(required_unless_present = "verify")]
     pub name: Option<String>,
@@ -180,9 +180,9 @@ pub enum Verdict {
 }
 
 #[derive(Args)]
-pub struct Launch {
+pub struct LaunchArgs {
     #[command(flatten)]
-    pub sandbox: Sandbox,
+    pub sandbox: SandboxArgs,
     /// Refuse to start, or to reload, if the policy permits anything that this one does not
     #[arg(long, value_name = "OUTER")]
     pub within: Option<PathBuf>,
@@ -206,7 +206,7 @@ pub struct Launch {
 }
 
 #[derive(Args)]
-pub struct Source {
+pub struct PolicyArgs {
     /// A policy, or a directory that `aeepc build` wrote; several act as one [default: std.agent]
     #[arg(short, long = "policy", value_name = "FILE|DIR")]
     pub policies: Vec<PathBuf>,
@@ -230,9 +230,9 @@ pub enum Isolation {
 }
 
 #[derive(Args)]
-pub struct Sandbox {
+pub struct SandboxArgs {
     #[command(flatten)]
-    pub source: Source,
+    pub source: PolicyArgs,
     /// What holds the network rules
     #[arg(long, value_enum, default_value_t)]
     pub network: Network,

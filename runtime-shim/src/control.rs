@@ -4,38 +4,38 @@ use std::io;
 use std::time::Duration;
 
 use aee_cli::Format;
-use aee_control::{Client, Directory, Reply, Request, State, Status, Usage, VERSION};
+use aee_control::{Client, Directory, Reply, Request, SandboxState, Status, Usage, VERSION};
 use aee_layers::Store;
-use aee_output::Inert;
+use aee_output::SafeJson;
 use aee_output::say;
 use aee_plan::printable;
 use aee_supervisor::home;
 use serde_json::json;
 
-use crate::arguments::Named;
-use crate::{conclude, report, show};
+use crate::arguments::NameArgs;
+use crate::{conclude, report, show_diagnostics};
 
-const STATUS_TIME: Duration = Duration::from_secs(2);
-const ORDER_TIME: Duration = Duration::from_secs(10);
-const RELOAD_TIME: Duration = Duration::from_secs(120);
-const COMMAND_CHARS: usize = 60;
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_COMMAND_CHARS: usize = 60;
 
-pub fn order(Named { name, format }: &Named, request: Request) -> u8 {
+pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
     let ask = || {
         let mut client = Client::connect(&Directory::open(&home())?, name)?;
         let reply = client.ask(
             &request,
-            if matches!(request, Request::Reload { .. }) { RELOAD_TIME } else { ORDER_TIME },
+            if matches!(request, Request::Reload { .. }) { RELOAD_TIMEOUT } else { ORDER_TIMEOUT },
         )?;
-        if request == Request::Kill && !client.has_ended(ORDER_TIME) {
+        if request == Request::Kill && !client.has_ended(ORDER_TIMEOUT) {
             say(format!("the processes of {name} were killed, and its shim is still clearing up"));
         }
         Ok::<_, io::Error>(reply)
     };
     match ask() {
-        Ok(reply) if *format == Format::Json => report(*format, "", Inert::line(&reply), reply.ok),
+        Ok(reply) if *format == Format::Json => report(*format, "", SafeJson::line(&reply), reply.ok),
         Ok(Reply { message, error, diagnostics, .. }) => {
-            show(&diagnostics);
+            show_diagnostics(&diagnostics);
             conclude(
                 *format,
                 message
@@ -50,7 +50,7 @@ pub fn order(Named { name, format }: &Named, request: Request) -> u8 {
 /// `None` if no such sandbox runs.
 pub fn status(directory: &Directory, name: &str) -> Option<Status> {
     let socket = directory.socket(name).to_string_lossy().into_owned();
-    match Client::connect(directory, name).ok()?.ask(&Request::Status, STATUS_TIME) {
+    match Client::connect(directory, name).ok()?.ask(&Request::Status, STATUS_TIMEOUT) {
         Ok(reply) => reply.sandbox,
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             Some(Status { version: VERSION, name: name.to_owned(), socket, ..Status::default() })
@@ -95,7 +95,7 @@ pub fn ps(format: Format) -> u8 {
     report(
         format,
         human,
-        Inert::line(&json!({ "ok": true, "sandboxes": running, "layers": Vec::from_iter(kept) })),
+        SafeJson::line(&json!({ "ok": true, "sandboxes": running, "layers": Vec::from_iter(kept) })),
         true,
     )
 }
@@ -103,12 +103,12 @@ pub fn ps(format: Format) -> u8 {
 fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
     let Status { name, pid, seconds, .. } = status;
     let state = match status.state {
-        State::Running => "running",
-        State::Paused => "paused",
-        State::Silent => return lines.push(format!("{name:width$}  silent, as after Ctrl-Z")),
+        SandboxState::Running => "running",
+        SandboxState::Paused => "paused",
+        SandboxState::Silent => return lines.push(format!("{name:width$}  silent, as after Ctrl-Z")),
     };
     let mut command = status.command.join(" ");
-    if let Some((end, _)) = command.char_indices().nth(COMMAND_CHARS) {
+    if let Some((end, _)) = command.char_indices().nth(MAX_COMMAND_CHARS) {
         command.replace_range(end.., " ...");
     }
     lines.push(format!("{name:width$}  {state:7}  {pid:>7}  {:>8}  {command}", amount("time", *seconds)));

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use aee_layers::{Applied, Change, ChangeKind, Store};
-use aee_output::Inert;
+use aee_output::SafeJson;
 use aee_output::say;
 use aee_plan::printable;
 use aee_supervisor::home;
 use serde_json::{Value, json};
 
-use crate::arguments::{Labelled, Named};
+use crate::arguments::{LabelArgs, NameArgs};
 use crate::{conclude, report};
 
 const MAX_REFUSALS_SHOWN: usize = 50;
@@ -18,24 +18,24 @@ fn store() -> Store {
     Store::new(&home())
 }
 
-pub fn snapshot(Labelled { layer: Named { name, format }, label }: &Labelled) -> u8 {
+pub fn snapshot(LabelArgs { layer: NameArgs { name, format }, label }: &LabelArgs) -> u8 {
     conclude(*format, store().snapshot(name, label).map(|()| format!("{name}: saved as {label}")))
 }
 
-pub fn rollback(Labelled { layer: Named { name, format }, label }: &Labelled) -> u8 {
+pub fn rollback(LabelArgs { layer: NameArgs { name, format }, label }: &LabelArgs) -> u8 {
     conclude(*format, store().rollback(name, label).map(|()| format!("{name}: back at {label}")))
 }
 
-pub fn fork(Named { name, format }: &Named, new: &str) -> u8 {
+pub fn fork(NameArgs { name, format }: &NameArgs, new: &str) -> u8 {
     conclude(*format, store().fork(name, new).map(|()| format!("{new}: forked from {name}")))
 }
 
-pub fn discard(Named { name, format }: &Named) -> u8 {
+pub fn discard(NameArgs { name, format }: &NameArgs) -> u8 {
     conclude(*format, store().discard(name).map(|()| format!("{name}: discarded")))
 }
 
-pub fn undo(Named { name, format }: &Named) -> u8 {
-    let tell = |left: Vec<(PathBuf, Option<PathBuf>)>| {
+pub fn undo(NameArgs { name, format }: &NameArgs) -> u8 {
+    let summarise = |left: Vec<(PathBuf, Option<PathBuf>)>| {
         for (path, old) in &left {
             let old =
                 old.as_ref().map(|old| format!("; what it was before the apply is at {}", old.display()));
@@ -47,10 +47,10 @@ pub fn undo(Named { name, format }: &Named) -> u8 {
         }
         format!("{name}: the apply was taken back")
     };
-    conclude(*format, store().undo(name).map(tell))
+    conclude(*format, store().undo(name).map(summarise))
 }
 
-pub fn changes(Named { name, format }: &Named) -> u8 {
+pub fn changes(NameArgs { name, format }: &NameArgs) -> u8 {
     let changes = match store().changes(name) {
         Ok(changes) => changes,
         Err(error) => return conclude(*format, Err(error)),
@@ -60,10 +60,10 @@ pub fn changes(Named { name, format }: &Named) -> u8 {
         printable(&format!("{:8} {}{refusal}", word(change), path(change))) + "\n"
     };
     let json = json!({ "ok": true, "changes": Vec::from_iter(changes.iter().map(as_json)) });
-    report(*format, changes.iter().map(line).collect::<String>(), Inert::line(&json), true)
+    report(*format, changes.iter().map(line).collect::<String>(), SafeJson::line(&json), true)
 }
 
-pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
+pub fn apply(NameArgs { name, format }: &NameArgs, skip_refused: bool) -> u8 {
     let Applied { count, mut refused, overtaken, resumed } = match store().apply(name, skip_refused) {
         Ok(applied) => applied,
         Err(error) => return conclude(*format, Err(error)),
@@ -96,7 +96,7 @@ pub fn apply(Named { name, format }: &Named, skip_refused: bool) -> u8 {
         (_, kept) => format!("{name}: applied in part (changes: {count}, kept in the layer: {kept})\n"),
     };
     let json = json!({ "ok": ok, "applied": count, "overtaken": Vec::from_iter(overtaken.iter().map(|path| path.to_string_lossy())), "refused": Vec::from_iter(refused.iter().map(as_json)) });
-    report(*format, human, Inert::line(&json), ok)
+    report(*format, human, SafeJson::line(&json), ok)
 }
 
 fn word(change: &Change) -> &'static str {

@@ -21,7 +21,7 @@ pub use aee_supervisor::ErasingAllocator;
 use aee_supervisor::{Isolation, Options, SETUP_FAILED};
 use clap::{CommandFactory, Parser};
 
-use crate::arguments::{Answer, Cli, Command, Launch, Network, Sandbox, Source};
+use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, SandboxArgs};
 use crate::loading::Loader;
 
 const FAILED: u8 = 1;
@@ -33,17 +33,18 @@ pub fn main() -> ExitCode {
         Ok(Command::Mcp { server, launch }) => run(launch, Some(server)),
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
         Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
-        Ok(Command::Learn { output, policies, workspace, command }) => {
-            aee_learn::learn(&aee_learn::Lesson { output, bases: policies, workspace, command }, complain)
-        }
+        Ok(Command::Learn { output, policies, workspace, command }) => aee_learn::learn(
+            &aee_learn::LearnOptions { output, bases: policies, workspace, command },
+            report_load_error,
+        ),
         Ok(Command::Ps { format }) => control::ps(format),
         Ok(Command::Log(log)) => log::log(&log),
         Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
         Ok(Command::Reload { sandbox, hash }) => control::order(&sandbox, Request::Reload { hash }),
-        Ok(Command::Approve(Answer { sandbox, id })) => control::order(&sandbox, Request::Approve { id }),
-        Ok(Command::Reject(Answer { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
+        Ok(Command::Approve(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Approve { id }),
+        Ok(Command::Reject(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
         Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),
         Ok(Command::Fork { from, new }) => layers::fork(&from, &new),
@@ -72,8 +73,8 @@ pub fn main() -> ExitCode {
     status.into()
 }
 
-fn run(launch: Launch, server: Option<String>) -> u8 {
-    let Launch { sandbox, within, name, copy_on_write, trace, audit, best_effort, command } = launch;
+fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
+    let LaunchArgs { sandbox, within, name, copy_on_write, trace, audit, best_effort, command } = launch;
     let loader = sandbox.loader(within);
     if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
@@ -93,7 +94,7 @@ fn run(launch: Launch, server: Option<String>) -> u8 {
     })
 }
 
-fn doctor(sandbox: Sandbox, format: Format) -> u8 {
+fn doctor(sandbox: SandboxArgs, format: Format) -> u8 {
     let with_rules = !sandbox.source.policies.is_empty();
     let options = match load(&sandbox.loader(None)) {
         Ok((options, _)) => options,
@@ -103,8 +104,8 @@ fn doctor(sandbox: Sandbox, format: Format) -> u8 {
     report(format, &diagnosis, diagnosis.json(), diagnosis.ready)
 }
 
-fn verify(source: Source, best_effort: bool, format: Format) -> u8 {
-    let (options, policy) = match load(&Sandbox { source, network: Network::Gateway }.loader(None)) {
+fn verify(source: PolicyArgs, best_effort: bool, format: Format) -> u8 {
+    let (options, policy) = match load(&SandboxArgs { source, network: Network::Gateway }.loader(None)) {
         Ok((options, Some(policy))) => (Options { best_effort, ..options }, policy),
         Ok((_, None)) => {
             say("verify compares the sandbox with the policy's source, so it does not take a built plan");
@@ -136,21 +137,21 @@ fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
     let reply = aee_control::Reply::from(result);
     reply.error.iter().for_each(say);
     let human = reply.message.as_ref().map(|done| aee_plan::printable(done) + "\n");
-    report(format, human.unwrap_or_default(), aee_output::Inert::line(&reply), reply.ok)
+    report(format, human.unwrap_or_default(), aee_output::SafeJson::line(&reply), reply.ok)
 }
 
-fn show(rendered: &str) {
+fn show_diagnostics(rendered: &str) {
     let _ = std::io::stderr().write_all(rendered.as_bytes());
 }
 
-fn complain(error: &LoadError) {
-    show(error.rendered());
+fn report_load_error(error: &LoadError) {
+    show_diagnostics(error.rendered());
     say(error.to_string());
 }
 
-impl Sandbox {
+impl SandboxArgs {
     fn loader(self, within: Option<PathBuf>) -> Loader {
-        let Source { policies, workspace, isolation } = self.source;
+        let PolicyArgs { policies, workspace, isolation } = self.source;
         let isolation = match isolation {
             arguments::Isolation::Auto => Isolation::Auto,
             arguments::Isolation::Namespaces => Isolation::Namespaces,
@@ -162,8 +163,8 @@ impl Sandbox {
 
 /// Says what is wrong before returning it.
 fn load(loader: &Loader) -> Result<(Options, Option<Policy>), LoadError> {
-    let launch = loader.load().inspect_err(complain)?;
-    show(&launch.warnings);
+    let launch = loader.load().inspect_err(report_load_error)?;
+    show_diagnostics(&launch.warnings);
     let (workspace, direct, isolation) = (loader.workspace.clone(), loader.direct, loader.isolation);
     Ok((
         Options { workspace, direct, isolation, ..Options::new(launch.plan, launch.controls) },

@@ -7,22 +7,22 @@ use std::time::Duration;
 use aee_audit::{RecordKind, StoredRecord, Tail, Verification};
 use aee_cli::Format;
 use aee_control::{Client, Directory};
-use aee_output::Inert;
+use aee_output::SafeJson;
 use aee_output::say;
 use aee_plan::printable;
 use aee_supervisor::home;
 use clap::ValueEnum;
 
-use crate::arguments::{Log, Verdict};
+use crate::arguments::{LogArgs, Verdict};
 use crate::{BAD_USAGE, FAILED, control, report};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
-pub fn log(log: &Log) -> u8 {
+pub fn log(log: &LogArgs) -> u8 {
     let Some(name) = &log.name else {
         return verify(&log.verify, log.format);
     };
-    match records(name, log) {
+    match show_records(name, log) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             say(error.to_string());
             FAILED
@@ -32,7 +32,7 @@ pub fn log(log: &Log) -> u8 {
 }
 
 /// The file with a sandbox's records, and the sandbox if it is running.
-fn find(name: &str) -> io::Result<(Tail, Option<Client>)> {
+fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
     let open = |path: &Path, has_halves| {
         Tail::open(path, has_halves)
             .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
@@ -61,8 +61,8 @@ fn find(name: &str) -> io::Result<(Tail, Option<Client>)> {
     }
 }
 
-fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io::Result<()> {
-    let (mut tail, client) = find(name)?;
+fn show_records(name: &str, LogArgs { follow, verdict: wanted, format, .. }: &LogArgs) -> io::Result<()> {
+    let (mut tail, client) = open_records(name)?;
     let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.filter(|_| *follow));
     loop {
         while let Some(line) = tail.read()? {
@@ -70,7 +70,7 @@ fn records(name: &str, Log { follow, verdict: wanted, format, .. }: &Log) -> io:
             let is_own = name.contains('/') || record.sandbox() == name;
             if is_own && (wanted.is_empty() || wanted.contains(&verdict(&record))) {
                 let text =
-                    if *format == Format::Json { Inert::line(record.json()) } else { describe(&record) };
+                    if *format == Format::Json { SafeJson::line(record.json()) } else { describe(&record) };
                 writeln!(out, "{text}")?;
             }
         }
@@ -138,5 +138,5 @@ fn verify(files: &[PathBuf], format: Format) -> u8 {
         Some(last) => format!("{name}: ok (records: {records}, runs: {runs}, last hash: {last})\n"),
         None => format!("{name}: the chain does not hold\n"),
     };
-    report(format, human, Inert::line(&found), *ok)
+    report(format, human, SafeJson::line(&found), *ok)
 }

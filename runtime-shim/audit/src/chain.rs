@@ -20,14 +20,14 @@ pub fn hash(bytes: &[u8]) -> String {
 }
 
 /// What a line's hash covers, and that hash.
-pub fn split(line: &[u8]) -> Option<(&[u8], &str)> {
+pub fn split_hash(line: &[u8]) -> Option<(&[u8], &str)> {
     let rest = line.strip_suffix(AFTER_HASH)?;
     let (body, digits) = rest.split_at_checked(rest.len().checked_sub(HASH_DIGITS)?)?;
     body.strip_suffix(BEFORE_HASH).zip(str::from_utf8(digits).ok())
 }
 
 /// What a later record calls this line.
-pub fn name_of(line: &[u8]) -> String {
+pub fn reference_to(line: &[u8]) -> String {
     let end = || line.rchunks(UNCHAINED_BYTES).next().unwrap_or_default();
-    split(line).map_or_else(|| hash(end()), |(_, own)| own.to_owned())
+    split_hash(line).map_or_else(|| hash(end()), |(_, own_hash)| own_hash.to_owned())
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::decision::Decision;
-use crate::log::{Extra, Log};
+use crate::log::{ExtraFields, Log};
 use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
 
 /// An HTTP request that the gateway has decided.
@@ -36,12 +36,12 @@ impl Audit {
 
     pub fn launch(&self, init: i32) -> bool {
         self.init.get_or_init(|| init);
-        self.process(EventType::LAUNCH, None, "launched", None)
+        self.write_lifecycle(EventType::LAUNCH, None, "launched", None)
     }
 
     pub fn exit(&self, status: u8, limit: Option<(Quota, &Origin)>) -> bool {
         let reached = limit.map(|(quota, _)| format!("reached its {} limit", quota.resource.name()));
-        self.process(
+        self.write_lifecycle(
             EventType::TERMINATE,
             Some(status),
             reached.as_deref().unwrap_or("ended"),
@@ -51,60 +51,71 @@ impl Audit {
 
     /// Something was done to the sandbox as a whole, as by a limit.
     pub fn restraint(&self, decision: &Decision<'_>) -> bool {
-        self.act(ControlActivity::Restrain, decision, Extra::default())
+        self.write_control(ControlActivity::Restrain, decision, ExtraFields::default())
     }
 
     /// An order over the control socket, or a request that waits for one, with its ID.
     pub fn control(&self, activity: ControlActivity, decision: &Decision<'_>, id: Option<u64>) -> bool {
-        self.act(activity, decision, Extra { id, ..Extra::default() })
+        self.write_control(activity, decision, ExtraFields { id, ..ExtraFields::default() })
     }
 
     /// The record and all after it have the new hash. If it cannot be written, none has.
     pub fn reload(&self, decision: &Decision<'_>, policy_hash: &str) -> bool {
-        self.act(
+        self.write_control(
             ControlActivity::Reload,
             decision,
-            Extra { new_policy: Some(policy_hash), ..Extra::default() },
+            ExtraFields { new_policy: Some(policy_hash), ..ExtraFields::default() },
         )
     }
 
-    fn act(&self, activity: ControlActivity, decision: &Decision<'_>, extra: Extra<'_>) -> bool {
-        let fields = || json!({ "activity_name": activity.name(), "actor": actor(), "device": device(), "process": self.sandbox() });
+    fn write_control(
+        &self,
+        activity: ControlActivity,
+        decision: &Decision<'_>,
+        extra: ExtraFields<'_>,
+    ) -> bool {
+        let fields = || json!({ "activity_name": activity.name(), "actor": actor(), "device": device(), "process": self.process_object() });
         self.log
             .as_ref()
             .is_none_or(|log| log.write(EventType::CONTROL, decision, &without_nulls(fields()), extra))
     }
 
-    fn sandbox(&self) -> Value {
-        json!({ "pid": self.init.get(), "name": self.name(), "cmd_line": self.command.join(" ") })
+    fn process_object(&self) -> Value {
+        json!({ "pid": self.init.get(), "name": self.program_name(), "cmd_line": self.command.join(" ") })
     }
 
-    fn name(&self) -> &str {
+    fn program_name(&self) -> &str {
         self.command.first().map_or("", String::as_str)
     }
 
-    fn process(&self, event: EventType, status: Option<u8>, message: &str, rule: Option<&Origin>) -> bool {
+    fn write_lifecycle(
+        &self,
+        event: EventType,
+        status: Option<u8>,
+        message: &str,
+        rule: Option<&Origin>,
+    ) -> bool {
         let decision = Decision {
             action: Action::Observed,
-            request: format!("exec {}", quote(self.name())),
+            request: format!("exec {}", quote(self.program_name())),
             rule,
             message,
         };
         self.write(event,
             &decision,
-            || json!({ "actor": actor(), "device": device(), "process": self.sandbox(), "exit_code": status }),
+            || json!({ "actor": actor(), "device": device(), "process": self.process_object(), "exit_code": status }),
         )
     }
 
     // This and the next are on the path of every request, so they build no `Value`.
     pub fn outbound(&self, decision: &Decision<'_>, dial: Dial<'_>) -> bool {
-        let fields = Connection {
+        let fields = ConnectionFields {
             dst_endpoint: dial.into(),
             connection_info: ConnectionInfo::new(dial.protocol, Direction::Outbound),
         };
-        self.log
-            .as_ref()
-            .is_none_or(|log| log.write(EventType::OPEN_CONNECTION, decision, &fields, Extra::default()))
+        self.log.as_ref().is_none_or(|log| {
+            log.write(EventType::OPEN_CONNECTION, decision, &fields, ExtraFields::default())
+        })
     }
 
     pub fn request(
@@ -114,10 +125,13 @@ impl Audit {
     ) -> bool {
         let event = EventType::of_request(method);
         let http_request =
-            Request { http_method: (!event.is_other()).then_some(method), url: Url { url_string: url } };
-        let fields = Http { activity_name: method, dst_endpoint: dial.into(), http_request };
-        let extra =
-            Extra { secret, program: dial.caller.map(|caller| &*caller.executable), ..Extra::default() };
+            HttpRequest { http_method: (!event.is_other()).then_some(method), url: Url { url_string: url } };
+        let fields = HttpFields { activity_name: method, dst_endpoint: dial.into(), http_request };
+        let extra = ExtraFields {
+            secret,
+            program: dial.caller.map(|caller| &*caller.executable),
+            ..ExtraFields::default()
+        };
 
         self.log.as_ref().is_none_or(|log| log.write(event, decision, &fields, extra))
     }
@@ -156,7 +170,7 @@ impl Audit {
 
     /// Returns false if there is a log and the event is not in it.
     fn write(&self, event: EventType, decision: &Decision<'_>, fields: impl FnOnce() -> Value) -> bool {
-        let write = |log: &Log| log.write(event, decision, &without_nulls(fields()), Extra::default());
+        let write = |log: &Log| log.write(event, decision, &without_nulls(fields()), ExtraFields::default());
         self.log.as_ref().is_none_or(write)
     }
 }
@@ -180,20 +194,20 @@ fn device() -> Value {
 }
 
 #[derive(Serialize)]
-struct Connection<'a> {
+struct ConnectionFields<'a> {
     dst_endpoint: Endpoint<'a>,
     connection_info: ConnectionInfo,
 }
 
 #[derive(Serialize)]
-struct Http<'a> {
+struct HttpFields<'a> {
     activity_name: &'a str,
     dst_endpoint: Endpoint<'a>,
-    http_request: Request<'a>,
+    http_request: HttpRequest<'a>,
 }
 
 #[derive(Serialize)]
-struct Request<'a> {
+struct HttpRequest<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     http_method: Option<&'a str>,
     url: Url<'a>,

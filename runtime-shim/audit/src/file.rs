@@ -17,19 +17,19 @@ pub struct LogFile {
     /// The device and inode of `file`.
     identity: (u64, u64),
     /// Past this size the file gets `.1` added to its name, and a new one is begun.
-    most_bytes: Option<u64>,
+    max_bytes: Option<u64>,
 }
 
 impl LogFile {
     /// `path` is absolute. No link in it is followed, now or later, since a sandbox could have planted one.
-    pub fn open(path: &Path, most_bytes: Option<u64>) -> io::Result<Self> {
+    pub fn open(path: &Path, max_bytes: Option<u64>) -> io::Result<Self> {
         let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let path = path.strip_prefix("/").unwrap_or(path).to_owned();
         let (file, found) = open_for_appending(&root, &path)?;
-        Ok(Self { root, path, file, identity: (found.dev(), found.ino()), most_bytes })
+        Ok(Self { root, path, file, identity: (found.dev(), found.ino()), max_bytes })
     }
 
-    pub fn has_other_names(&self) -> bool {
+    pub fn has_other_hard_links(&self) -> bool {
         fstat(&self.file).is_ok_and(|found| found.st_nlink > 1)
     }
 
@@ -42,7 +42,7 @@ impl LogFile {
     /// Moves on to the file that has the name, and returns its size with whether it is another one.
     pub(crate) fn follow(&mut self) -> io::Result<(u64, bool)> {
         match self.size() {
-            Some(size) if self.most_bytes.is_none_or(|most| size <= most) => return Ok((size, false)),
+            Some(size) if self.max_bytes.is_none_or(|most| size <= most) => return Ok((size, false)),
             Some(_) => renameat(&self.root, &self.path, &self.root, self.path.with_added_extension("1"))?,
             None => {}
         }

@@ -1,8 +1,8 @@
 //! The audit log: one OCSF 1.8 event for each thing that happens, in JSON Lines, each chained to an earlier one.
 
-mod allowance;
 mod chain;
 mod decision;
+mod denial_budget;
 mod events;
 mod file;
 mod log;

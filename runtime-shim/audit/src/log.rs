@@ -11,9 +11,9 @@ use std::time::Instant;
 use aee_plan::Plan;
 use serde::Serialize;
 
-use crate::allowance::Allowance;
 use crate::chain::hash;
 use crate::decision::Decision;
+use crate::denial_budget::DenialBudget;
 use crate::file::LogFile;
 use crate::ocsf::{Action, EventType};
 use crate::stream::Stream;
@@ -42,28 +42,28 @@ pub struct OpenError {
 }
 
 pub struct Log {
-    state: Mutex<State>,
+    state: Mutex<LogState>,
     pub path: PathBuf,
     /// `--audit` asked for it, so nothing may pass that is not in it.
-    binds: bool,
+    is_required: bool,
     name: String,
     run: String,
-    complaint: Once,
-    flooded: Once,
+    write_error_notice: Once,
+    flood_notice: Once,
 }
 
-struct State {
+struct LogState {
     writer: Writer,
     /// The hash of the one in force.
     policy: String,
     /// For each class, so that a flood of one kind hides no other.
-    allowances: HashMap<u32, Allowance>,
+    denial_budgets: HashMap<u32, DenialBudget>,
     /// Denials since the last record that there was no room for.
     omitted: u64,
 }
 
 #[derive(Default, Serialize)]
-pub struct Extra<'a> {
+pub struct ExtraFields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,35 +88,39 @@ impl Log {
 
     fn open_at(given: &Path, settings: &LogSettings<'_>) -> io::Result<Self> {
         let path = std::path::absolute(given)?;
-        let binds = settings.audit.is_some();
+        let is_required = settings.audit.is_some();
         let found = aee_files::try_resolve(&path)?;
-        if binds && found.links.iter().any(|link| link.at.starts_with(settings.workspace)) {
+        if is_required && found.links.iter().any(|link| link.at.starts_with(settings.workspace)) {
             return Err(io::Error::other(
                 "its path has a link that a sandbox could have planted; name the real file",
             ));
         }
-        if let Some(recent) = settings.recent.as_ref().filter(|recent| binds || recent.is_symlink()) {
+        if let Some(recent) = settings.recent.as_ref().filter(|recent| is_required || recent.is_symlink()) {
             let _ = std::fs::remove_file(recent.with_added_extension("1"));
             let _ = std::fs::remove_file(recent);
         }
         // The recent records may have been a link, which is gone by now.
-        let target = if binds { found.path } else { aee_files::try_resolve(&path)?.path };
-        let writer = Writer::new(open_sink(&path, &target, binds, settings.workspace)?);
+        let target = if is_required { found.path } else { aee_files::try_resolve(&path)?.path };
+        let writer = Writer::new(open_sink(&path, &target, is_required, settings.workspace)?);
         if let Some(link) = &settings.recent
-            && let Some(real) = path.canonicalize().ok().filter(|real| binds && real.is_file())
+            && let Some(real) = path.canonicalize().ok().filter(|real| is_required && real.is_file())
         {
             std::os::unix::fs::symlink(real, link)?;
         }
-        let state =
-            State { writer, policy: policy_hash(settings.plan), allowances: HashMap::new(), omitted: 0 };
+        let state = LogState {
+            writer,
+            policy: policy_hash(settings.plan),
+            denial_budgets: HashMap::new(),
+            omitted: 0,
+        };
         Ok(Self {
             state: Mutex::new(state),
             path,
-            binds,
+            is_required,
             name: settings.sandbox_name.to_owned(),
             run: format!("{:016x}", RandomState::new().hash_one(())),
-            complaint: Once::new(),
-            flooded: Once::new(),
+            write_error_notice: Once::new(),
+            flood_notice: Once::new(),
         })
     }
 
@@ -126,24 +130,24 @@ impl Log {
         event: EventType,
         decision: &Decision<'_>,
         fields: &impl Serialize,
-        extra: Extra<'_>,
+        extra: ExtraFields<'_>,
     ) -> bool {
         let Ok(mut guard) = self.state.lock() else { return false };
-        let State { writer, policy, allowances, omitted } = &mut *guard;
-        let is_bounded = self.binds && matches!(decision.action, Action::Denied);
-        let mut allowance = is_bounded
-            .then(|| allowances.entry(event.class).or_insert_with(|| Allowance::new(Instant::now())));
-        if allowance.as_mut().is_some_and(|allowance| !allowance.has_room(Instant::now())) {
+        let LogState { writer, policy, denial_budgets, omitted } = &mut *guard;
+        let is_bounded = self.is_required && matches!(decision.action, Action::Denied);
+        let mut budget = is_bounded
+            .then(|| denial_budgets.entry(event.class).or_insert_with(|| DenialBudget::new(Instant::now())));
+        if budget.as_mut().is_some_and(|budget| !budget.has_room(Instant::now())) {
             *omitted += 1;
             drop(guard);
-            self.flooded.call_once(|| {
+            self.flood_notice.call_once(|| {
                 say("there are so many denials that the audit log now counts most of them, and records a few")
             });
             return true;
         }
         let written = writer.append(|link, out| {
             let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
-            let aee = Ours {
+            let aee = AeeFields {
                 request: &decision.request,
                 rule: decision.rule.map_or("default", |origin| &origin.rule),
                 because: decision.rule.and_then(|origin| origin.because.as_deref()),
@@ -173,30 +177,32 @@ impl Log {
             record.serialize(out)
         });
         if let Ok(bytes) = written {
-            allowance.into_iter().for_each(|allowance| allowance.spend(bytes));
+            budget.into_iter().for_each(|budget| budget.spend(bytes));
             *omitted = 0;
         }
-        let may_go_on = written.is_ok() || !self.binds;
+        let may_go_on = written.is_ok() || !self.is_required;
         if let Some(new) = extra.new_policy.filter(|_| may_go_on) {
             new.clone_into(policy);
         }
         drop(guard);
         if let Err(error) = written {
-            let effect = if self.binds { "requests are refused" } else { "`aee-shim log` will have gaps" };
-            self.complaint.call_once(|| say(format!("cannot write the audit log, so {effect}: {error}")));
+            let effect =
+                if self.is_required { "requests are refused" } else { "`aee-shim log` will have gaps" };
+            self.write_error_notice
+                .call_once(|| say(format!("cannot write the audit log, so {effect}: {error}")));
         }
         may_go_on
     }
 }
 
 /// `real` is where `path` leads.
-fn open_sink(path: &Path, real: &Path, binds: bool, workspace: &Path) -> io::Result<Sink> {
+fn open_sink(path: &Path, real: &Path, is_required: bool, workspace: &Path) -> io::Result<Sink> {
     // A file that is open under another name, such as /dev/fd/3, may have no name of its own to follow.
     if path.metadata().is_ok_and(|found| !found.is_file() || !real.exists()) {
         return Ok(Sink::Stream(Box::new(Stream::new(File::options().append(true).open(path)?))));
     }
-    let file = LogFile::open(real, (!binds).then_some(RECENT_BYTES))?;
-    if binds && real.starts_with(workspace) && file.has_other_names() {
+    let file = LogFile::open(real, (!is_required).then_some(RECENT_BYTES))?;
+    if is_required && real.starts_with(workspace) && file.has_other_hard_links() {
         say(format!(
             "{} has another hard link, through which the sandbox may be able to change it",
             real.display()
@@ -239,17 +245,17 @@ struct Product {
 
 #[derive(Serialize)]
 struct Unmapped<'a> {
-    aee: Ours<'a>,
+    aee: AeeFields<'a>,
 }
 
 #[derive(Serialize)]
-struct Ours<'a> {
+struct AeeFields<'a> {
     request: &'a str,
     rule: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     because: Option<&'a str>,
     #[serde(flatten)]
-    extra: &'a Extra<'a>,
+    extra: &'a ExtraFields<'a>,
     sandbox: &'a str,
     policy_hash: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -10,13 +10,13 @@ use flate2::read::MultiGzDecoder;
 /// A record holds the command line, which the kernel keeps far below this.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 
-pub struct Lines {
+pub struct LineReader {
     file: BufReader<Box<dyn Read>>,
     /// The start of a line whose end has not been written.
-    pub unended: Vec<u8>,
+    pub partial_line: Vec<u8>,
 }
 
-impl Lines {
+impl LineReader {
     /// `-` is standard input, and a name that ends in `.gz` is read as gzip.
     pub fn open(path: &Path) -> io::Result<Self> {
         if path == Path::new("-") {
@@ -33,22 +33,22 @@ impl Lines {
     }
 
     fn new(source: Box<dyn Read>) -> Self {
-        Self { file: BufReader::new(source), unended: Vec::new() }
+        Self { file: BufReader::new(source), partial_line: Vec::new() }
     }
 
     /// The next whole line, without what an editor may have put around it. There may be more after `None`.
     pub fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let room = MAX_LINE_BYTES.saturating_sub(self.unended.len() as u64);
-        self.file.by_ref().take(room).read_until(b'\n', &mut self.unended)?;
-        if self.unended.ends_with(b"\n") {
-            return Ok(Some(bare(&std::mem::take(&mut self.unended)).to_vec()));
+        let room = MAX_LINE_BYTES.saturating_sub(self.partial_line.len() as u64);
+        self.file.by_ref().take(room).read_until(b'\n', &mut self.partial_line)?;
+        if self.partial_line.ends_with(b"\n") {
+            return Ok(Some(trim_line(&std::mem::take(&mut self.partial_line)).to_vec()));
         }
         let too_long = || io::Error::other(format!("it has a line of over {} MiB", MAX_LINE_BYTES >> 20));
-        if self.unended.len() as u64 >= MAX_LINE_BYTES { Err(too_long()) } else { Ok(None) }
+        if self.partial_line.len() as u64 >= MAX_LINE_BYTES { Err(too_long()) } else { Ok(None) }
     }
 }
 
-pub(crate) fn bare(line: &[u8]) -> &[u8] {
+pub(crate) fn trim_line(line: &[u8]) -> &[u8] {
     line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
 }
 
@@ -57,14 +57,14 @@ pub struct Tail {
     path: PathBuf,
     /// Shares its offset with `lines`.
     file: File,
-    lines: Lines,
+    lines: LineReader,
 }
 
 impl Tail {
-    pub fn open(path: &Path, has_halves: bool) -> io::Result<Self> {
-        let older = has_halves.then(|| File::open(path.with_added_extension("1")).ok()).flatten();
+    pub fn open(path: &Path, has_older_half: bool) -> io::Result<Self> {
+        let older = has_older_half.then(|| File::open(path.with_added_extension("1")).ok()).flatten();
         let file = older.map_or_else(|| File::open(path), Ok)?;
-        Ok(Self { path: path.to_owned(), lines: Lines::of_file(file.try_clone()?, path), file })
+        Ok(Self { path: path.to_owned(), lines: LineReader::of_file(file.try_clone()?, path), file })
     }
 
     pub fn read(&mut self) -> io::Result<Option<Vec<u8>>> {

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::chain::{hash, name_of, split};
+use crate::chain::{hash, reference_to, split_hash};
 use crate::ocsf::EventType;
-use crate::reader::{Lines, bare};
+use crate::reader::{LineReader, trim_line};
 
 const MAX_PROBLEMS: usize = 20;
 
@@ -38,8 +38,8 @@ pub struct Problem {
 }
 
 #[derive(Default)]
-struct Checker {
-    found: Verification,
+struct ChainChecker {
+    verification: Verification,
     /// Each run's last hash, and whether it has ended.
     runs: HashMap<String, (String, bool)>,
     /// What a run's first record may name: the last unchained line, and each chained one.
@@ -50,43 +50,43 @@ struct Checker {
 
 /// Takes the files of one log, oldest first. An error comes with the file that could not be read.
 pub fn verify(paths: &[PathBuf]) -> Result<Verification, (&Path, io::Error)> {
-    let mut checker = Checker::default();
+    let mut checker = ChainChecker::default();
     for path in paths {
         checker.check_file(path).map_err(|error| (path.as_path(), error))?;
     }
-    let Checker { mut found, runs, .. } = checker;
-    if found.records == 0 && found.problems.is_empty() {
-        let message = match found.unchained {
+    let ChainChecker { mut verification, runs, .. } = checker;
+    if verification.records == 0 && verification.problems.is_empty() {
+        let message = match verification.unchained {
             0 => "the log is empty",
             _ => "no record has a hash: an earlier release wrote them, or the hashes were removed",
         };
         let file = paths.first().map(|path| path.to_string_lossy().into_owned()).unwrap_or_default();
-        found.problems.push(Problem { file, line: 1, message });
+        verification.problems.push(Problem { file, line: 1, message });
     }
     let unfinished = runs.values().filter(|(_, ended)| !ended).count();
-    Ok(Verification { ok: found.problems.is_empty(), runs: runs.len(), unfinished, ..found })
+    Ok(Verification { ok: verification.problems.is_empty(), runs: runs.len(), unfinished, ..verification })
 }
 
-impl Checker {
+impl ChainChecker {
     fn check_file(&mut self, path: &Path) -> io::Result<()> {
-        let (mut lines, mut number, mut is_last) = (Lines::open(path)?, 0, false);
+        let (mut lines, mut number, mut is_last) = (LineReader::open(path)?, 0, false);
         self.in_this_file.clear();
-        while !is_last && self.found.problems.len() < MAX_PROBLEMS {
+        while !is_last && self.verification.problems.len() < MAX_PROBLEMS {
             let line = lines.read()?;
             (is_last, number) = (line.is_none(), number + 1);
-            let line = line.as_deref().unwrap_or(bare(&lines.unended));
+            let line = line.as_deref().unwrap_or(trim_line(&lines.partial_line));
             if let Some(Err(message)) = (!line.is_empty()).then(|| self.check(line)) {
                 let file = path.to_string_lossy().into_owned();
-                self.found.problems.push(Problem { file, line: number, message });
+                self.verification.problems.push(Problem { file, line: number, message });
             }
         }
         Ok(())
     }
 
     fn check(&mut self, line: &[u8]) -> Result<(), &'static str> {
-        let name = name_of(line);
+        let name = reference_to(line);
         let checked = self.check_record(line);
-        if self.found.records == 0 {
+        if self.verification.records == 0 {
             self.earlier.clear();
         }
         self.earlier.insert(name);
@@ -99,36 +99,43 @@ impl Checker {
         let record = record.ok_or("it is not a whole record; a log has one a line, in UTF-8")?;
         let text = |pointer| record.pointer(pointer).and_then(Value::as_str);
         let number = |pointer| record.pointer(pointer).and_then(Value::as_u64);
-        let Some(((body, own), run)) = split(line).zip(text("/metadata/correlation_uid")) else {
-            if self.found.records > 0 || split(line).is_some() || text("/unmapped/aee/hash").is_some() {
+        let Some(((body, own_hash), run)) = split_hash(line).zip(text("/metadata/correlation_uid")) else {
+            if self.verification.records > 0
+                || split_hash(line).is_some()
+                || text("/unmapped/aee/hash").is_some()
+            {
                 return Err("it does not end with its hash: it was added, changed or reformatted");
             }
-            self.found.unchained += 1;
+            self.verification.unchained += 1;
             return Ok(());
         };
         // A record that was written during a rotation may end one file and start the next.
         let is_first_here = self.in_this_file.insert(run.to_owned());
-        if is_first_here && self.runs.get(run).is_some_and(|(last, _)| last == own) && hash(body) == own {
+        if is_first_here
+            && self.runs.get(run).is_some_and(|(last, _)| last == own_hash)
+            && hash(body) == own_hash
+        {
             return Ok(());
         }
-        self.found.records += 1;
-        self.found.lost = self.found.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
-        self.found.last_hash = Some(own.to_owned());
+        self.verification.records += 1;
+        self.verification.lost =
+            self.verification.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
+        self.verification.last_hash = Some(own_hash.to_owned());
         let has_ended = number("/type_uid") == Some(EventType::TERMINATE.type_uid().into())
             || self.runs.get(run).is_some_and(|(_, ended)| *ended);
-        let before = self.runs.insert(run.to_owned(), (own.to_owned(), has_ended));
+        let before = self.runs.insert(run.to_owned(), (own_hash.to_owned(), has_ended));
         let follows = match (number("/metadata/sequence"), before, text("/unmapped/aee/previous")) {
             (Some(0), None, Some(previous)) => self.earlier.contains(previous),
-            (Some(0), None, None) => self.found.unchained == 0,
+            (Some(0), None, None) => self.verification.unchained == 0,
             (Some(1..), Some((last, _)), Some(previous)) => last == previous,
             (Some(1..), None, Some(_)) if record.pointer("/unmapped/aee/rotated").is_some() => {
-                self.found.begun_earlier += 1;
+                self.verification.begun_earlier += 1;
                 true
             }
             _ => false,
         };
         let follows = follows && text("/unmapped/aee/after").is_none_or(|other| self.earlier.contains(other));
-        match hash(body) == own {
+        match hash(body) == own_hash {
             false => Err("it was changed: its hash does not match"),
             true if follows => Ok(()),
             true => Err(

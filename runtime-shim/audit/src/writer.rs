@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use aee_output::Inert;
+use aee_output::SafeJson;
 use serde_json::ser::Serializer;
 
-use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, name_of};
+use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, reference_to};
 use crate::file::LogFile;
 
 pub enum Sink {
@@ -17,7 +17,7 @@ pub enum Sink {
 
 pub struct Writer {
     sink: Sink,
-    link: Link,
+    link: ChainLink,
     /// The file's size if no other run has written to it.
     size: u64,
     line: Vec<u8>,
@@ -25,7 +25,7 @@ pub struct Writer {
 
 /// Where a record stands in its run.
 #[derive(Default)]
-pub struct Link {
+pub struct ChainLink {
     pub sequence: u64,
     pub previous: Option<String>,
     /// The file's last line, if another run has written since then.
@@ -38,26 +38,27 @@ pub struct Link {
 
 impl Writer {
     pub fn new(sink: Sink) -> Self {
-        Self { sink, link: Link::default(), size: 0, line: Vec::new() }
+        Self { sink, link: ChainLink::default(), size: 0, line: Vec::new() }
     }
 
     /// `encode` writes a record whose last field is the object `unmapped.aee`. Returns its size.
     pub fn append(
         &mut self,
-        encode: impl FnOnce(&Link, &mut Serializer<&mut Vec<u8>, Inert>) -> serde_json::Result<()>,
+        encode: impl FnOnce(&ChainLink, &mut Serializer<&mut Vec<u8>, SafeJson>) -> serde_json::Result<()>,
     ) -> io::Result<usize> {
         self.line.clear();
         let size = self.catch_up().inspect_err(|_| self.link.lost += 1)?;
-        encode(&self.link, &mut Serializer::with_formatter(&mut self.line, Inert))?;
+        encode(&self.link, &mut Serializer::with_formatter(&mut self.line, SafeJson))?;
         self.line.truncate(self.line.len().saturating_sub(AFTER_HASH.len() - 1));
-        let own = hash(self.line.trim_ascii_start());
-        [BEFORE_HASH, own.as_bytes(), AFTER_HASH, b"\n"].iter().for_each(|part| self.line.extend(*part));
+        let own_hash = hash(self.line.trim_ascii_start());
+        [BEFORE_HASH, own_hash.as_bytes(), AFTER_HASH, b"\n"].iter().for_each(|part| self.line.extend(*part));
         let written = match &mut self.sink {
             Sink::File(file) => file.append(&self.line),
             Sink::Stream(stream) => stream.write_all(&self.line),
         };
         written.inspect_err(|_| self.link.lost += 1)?;
-        self.link = Link { sequence: self.link.sequence + 1, previous: Some(own), ..Link::default() };
+        self.link =
+            ChainLink { sequence: self.link.sequence + 1, previous: Some(own_hash), ..ChainLink::default() };
         self.size = size + self.line.len() as u64;
         self.repeat_if_rotated();
         Ok(self.line.len())
@@ -68,7 +69,7 @@ impl Writer {
         let Sink::File(file) = &mut self.sink else { return Ok(0) };
         let (size, is_another) = file.follow()?;
         // A file that was copied and truncated has shrunk, unless other runs have filled it again.
-        let was_refilled = || self.link.previous.as_ref().is_some_and(|own| file.has_lost(own));
+        let was_refilled = || self.link.previous.as_ref().is_some_and(|own_hash| file.has_lost(own_hash));
         if is_another || size < self.size || size > self.size && was_refilled() {
             (self.size, self.link.rotated) = (0, self.link.sequence > 0);
         }
@@ -87,7 +88,7 @@ impl Writer {
         }
         let last = end.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().filter(|line| !line.is_empty());
         let named = if self.link.sequence == 0 { &mut self.link.previous } else { &mut self.link.after };
-        *named = last.map(name_of);
+        *named = last.map(reference_to);
         Ok(size)
     }
 

@@ -18,7 +18,7 @@ impl Client {
         match directory.connect(name) {
             Ok(stream) => Ok(Self { name: name.to_owned(), stream: BufReader::new(stream) }),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                directory.alone(|| Ok(directory.clear(name)))?;
+                directory.with_lock(|| Ok(directory.remove_dead_socket(name)))?;
                 Err(absent(format!(
                     "the sandbox {name} is not running: its shim was killed, and the stale socket is now removed"
                 )))
@@ -31,9 +31,9 @@ impl Client {
     }
 
     /// The error is `TimedOut` if the supervisor is there and silent.
-    pub fn ask(&mut self, request: &Request, patience: Duration) -> io::Result<Reply> {
+    pub fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Reply> {
         let (name, mut line) = (&self.name, String::new());
-        self.stream.get_ref().set_read_timeout(Some(patience))?;
+        self.stream.get_ref().set_read_timeout(Some(timeout))?;
         let sent = self.stream.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes());
         match sent.and_then(|()| self.stream.read_line(&mut line)) {
             Ok(1..) => Ok(serde_json::from_str(&line)?),
@@ -50,9 +50,9 @@ impl Client {
     }
 
     /// Whether the supervisor ends within this time.
-    pub fn has_ended(&mut self, patience: Duration) -> bool {
+    pub fn has_ended(&mut self, timeout: Duration) -> bool {
         let read =
-            self.stream.get_ref().set_read_timeout(Some(patience)).and_then(|()| self.stream.read(&mut [0]));
+            self.stream.get_ref().set_read_timeout(Some(timeout)).and_then(|()| self.stream.read(&mut [0]));
         !read.is_err_and(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted))
     }
 }

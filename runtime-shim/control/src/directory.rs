@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const MAX_NAME_BYTES: usize = 64;
-const LOGS_LAST: Duration = Duration::from_secs(7 * 24 * 3600);
+const LOG_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn check_name(name: &str) -> Result<String, String> {
     let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -76,14 +76,14 @@ impl Directory {
     }
 
     /// Keeps others from claiming or clearing a name during `work`.
-    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    pub(crate) fn with_lock<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         self.handle.lock()?;
         let result = work();
         self.handle.unlock().and(result)
     }
 
     /// Call while alone. Returns whether the name had a dead supervisor's socket.
-    pub(crate) fn clear(&self, name: &str) -> bool {
+    pub(crate) fn remove_dead_socket(&self, name: &str) -> bool {
         self.connect(name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
             && std::fs::remove_file(self.socket(name)).is_ok()
     }
@@ -100,14 +100,18 @@ impl Directory {
     pub(crate) fn tidy(&self) {
         let is_old = |path: &PathBuf| {
             let written = path.symlink_metadata().and_then(|found| found.modified());
-            written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOGS_LAST))
+            written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > LOG_RETENTION))
         };
         for path in self.entries().filter(is_old) {
             let file = path.file_name().unwrap_or_default().to_string_lossy();
             match file.strip_suffix(".log").or(file.strip_suffix(".log.1")) {
                 Some(name) if self.connect(name).is_err() => drop(std::fs::remove_file(&path)),
                 Some(_) => {}
-                None => drop(self.alone(|| Ok(file.strip_suffix(".sock").map(|name| self.clear(name))))),
+                None => {
+                    drop(self.with_lock(|| {
+                        Ok(file.strip_suffix(".sock").map(|name| self.remove_dead_socket(name)))
+                    }))
+                }
             }
         }
     }

@@ -25,8 +25,8 @@ impl Listener {
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         // The file takes its mode from the socket.
         rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
-        let bound = directory.alone(|| {
-            directory.clear(name);
+        let bound = directory.with_lock(|| {
+            directory.remove_dead_socket(name);
             rustix::net::bind(&socket, &directory.address(name)?)?;
             Ok(rustix::net::listen(&socket, 128)?)
         });
@@ -46,16 +46,16 @@ impl Listener {
     pub fn accept(&self) -> Option<UnixStream> {
         let (stream, _) = self.socket.accept().ok().filter(|(_, from)| from.is_unnamed())?;
         let peer = aee_sys::peer_of(stream.as_fd()).ok()?;
-        let is_outside = depth(peer.0?)? == depth(rustix::process::getpid())?;
+        let is_outside = pid_namespace_depth(peer.0?)? == pid_namespace_depth(rustix::process::getpid())?;
         (is_outside && peer.1 == rustix::process::geteuid().as_raw()).then_some(stream)
     }
 }
 
 /// In how many PID namespaces a process has an ID.
-fn depth(process: Pid) -> Option<usize> {
+fn pid_namespace_depth(process: Pid) -> Option<usize> {
     let handle = rustix::process::pidfd_open(process, PidfdFlags::empty()).ok()?;
-    let about = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).ok()?;
-    let ids = about.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+    let fdinfo = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).ok()?;
+    let ids = fdinfo.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
     (!ids.contains('-')).then(|| ids.split_whitespace().count())
 }
 

@@ -61,7 +61,7 @@ pub struct Status {
     pub name: String,
     /// The supervisor's.
     pub pid: u32,
-    pub state: State,
+    pub state: SandboxState,
     pub command: Vec<String>,
     pub workspace: String,
     pub copy_on_write: bool,
@@ -76,7 +76,7 @@ pub struct Status {
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum SandboxState {
     Running,
     Paused,
     /// The supervisor gives no answer, as after Ctrl-Z.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use aee_output::Inert;
+use aee_output::SafeJson;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::listener::Listener;
@@ -15,7 +15,7 @@ use crate::protocol::{Reply, Request};
 
 const MAX_REQUEST_BYTES: u64 = 4096;
 const MAX_QUEUED: usize = 16;
-const REPLY_TIME: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Measures how many CPUs the sandbox uses. That takes a while, so it is called on the caller's own thread.
 pub type CpuSampler = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
@@ -30,18 +30,18 @@ pub enum BadRequest {
 
 pub struct ControlServer<'a> {
     pub listener: &'a Listener,
-    line: Line,
-    calls: Receiver<Call>,
+    queue: CallQueue,
+    calls: Receiver<ControlCall>,
 }
 
 #[derive(Clone)]
-struct Line {
-    calls: SyncSender<Call>,
-    bell: Arc<OwnedFd>,
+struct CallQueue {
+    calls: SyncSender<ControlCall>,
+    wakeup: Arc<OwnedFd>,
     sampler: Option<CpuSampler>,
 }
 
-pub struct Call {
+pub struct ControlCall {
     pub request: Result<Request, BadRequest>,
     pub cpus_used: Option<f64>,
     caller: Arc<UnixStream>,
@@ -49,32 +49,32 @@ pub struct Call {
 
 impl<'a> ControlServer<'a> {
     pub fn open(listener: &'a Listener, sampler: Option<CpuSampler>) -> io::Result<Self> {
-        let ((sender, calls), bell) =
+        let ((sender, calls), wakeup) =
             (sync_channel(MAX_QUEUED), eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
 
-        Ok(Self { listener, line: Line { calls: sender, bell: Arc::new(bell), sampler }, calls })
+        Ok(Self { listener, queue: CallQueue { calls: sender, wakeup: Arc::new(wakeup), sampler }, calls })
     }
 
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.listener.as_fd(), self.line.bell.as_fd()]
+        [self.listener.as_fd(), self.queue.wakeup.as_fd()]
     }
 
     /// Call when one of the descriptors can be read.
-    pub fn calls(&self) -> impl Iterator<Item = Call> {
+    pub fn calls(&self) -> impl Iterator<Item = ControlCall> {
         if let Some(caller) = self.listener.accept() {
-            let line = self.line.clone();
+            let queue = self.queue.clone();
             let _ = std::thread::Builder::new()
                 .name("control".into())
-                .spawn(move || line.listen(Arc::new(caller)));
+                .spawn(move || queue.read_requests(Arc::new(caller)));
         }
-        let _ = rustix::io::read(&self.line.bell, &mut [0; 8]);
+        let _ = rustix::io::read(&self.queue.wakeup, &mut [0; 8]);
         self.calls.try_iter().take(2 * MAX_QUEUED)
     }
 }
 
-impl Line {
-    fn listen(&self, caller: Arc<UnixStream>) -> Option<()> {
-        caller.set_write_timeout(Some(REPLY_TIME)).ok()?;
+impl CallQueue {
+    fn read_requests(&self, caller: Arc<UnixStream>) -> Option<()> {
+        caller.set_write_timeout(Some(REPLY_TIMEOUT)).ok()?;
         let mut reader = BufReader::new(&*caller);
         loop {
             let mut line = Vec::new();
@@ -92,16 +92,16 @@ impl Line {
             };
             let sampler = self.sampler.as_ref().filter(|_| matches!(request, Ok(Request::Status)));
             let cpus_used = sampler.and_then(|sample| sample());
-            self.calls.send(Call { request, cpus_used, caller: Arc::clone(&caller) }).ok()?;
-            rustix::io::write(&self.bell, &1u64.to_ne_bytes()).ok().filter(|_| is_whole)?;
+            self.calls.send(ControlCall { request, cpus_used, caller: Arc::clone(&caller) }).ok()?;
+            rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).ok().filter(|_| is_whole)?;
         }
     }
 }
 
-impl Call {
+impl ControlCall {
     /// Hangs up on a caller who does not read.
     pub fn reply(&self, reply: &Reply) {
-        if (&*self.caller).write_all((Inert::line(reply) + "\n").as_bytes()).is_err() {
+        if (&*self.caller).write_all((SafeJson::line(reply) + "\n").as_bytes()).is_err() {
             let _ = self.caller.shutdown(std::net::Shutdown::Both);
         }
     }

@@ -25,7 +25,7 @@ pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {
 pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
     let name = sandbox.command.first().map_or(OsStr::new(""), |name| name);
     let shown = quote(&name.to_string_lossy());
-    match withheld(sandbox, view) {
+    match explain_not_granted(sandbox, view) {
         Some(message) => (NOT_EXECUTABLE, message),
         None if errno == Errno::NOENT => (NOT_FOUND, format!("{shown} was not found")),
         None => (NOT_EXECUTABLE, format!("cannot start {shown}: {}", std::io::Error::from(errno))),
@@ -33,7 +33,7 @@ pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
 }
 
 /// Says so if the command, or the interpreter that it names, is on the host but not granted.
-pub fn withheld(sandbox: &Sandbox, view: &View) -> Option<String> {
+pub fn explain_not_granted(sandbox: &Sandbox, view: &View) -> Option<String> {
     let find = |name: &OsStr| {
         let searches = [sandbox.environment.get(OsStr::new("PATH")).cloned(), std::env::var_os("PATH")];
         let paths = searches
@@ -80,7 +80,7 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
 }
 
 /// What follows a script's `#!`.
-pub fn first_line(script: &Path) -> Option<String> {
+pub fn shebang_line(script: &Path) -> Option<String> {
     let (mut line, flags) = (String::new(), OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC);
     let file = std::fs::File::from(rustix::fs::open(script, flags, Mode::empty()).ok()?);
     std::io::BufReader::new(file.take(256)).read_line(&mut line).ok()?;
@@ -88,7 +88,7 @@ pub fn first_line(script: &Path) -> Option<String> {
 }
 
 fn interpreter(script: &Path) -> Option<String> {
-    first_line(script)?
+    shebang_line(script)?
         .split_whitespace()
         .find(|word| !word.ends_with("/env") && !word.starts_with('-'))
         .map(str::to_owned)

@@ -6,23 +6,23 @@ use aee_plan::Access;
 
 /// Hears what a trusted command does. It is told nothing that the policy's `deny` rules stop.
 pub trait CallLearner: Send + Sync {
-    fn file(&self, touch: Touch<'_>);
+    fn file(&self, file_use: FileUse<'_>);
     /// Of a call that no rule allows. Returns whether to let it go on.
     fn call(&self, name: &str, request: &str) -> bool;
 }
 
 /// The use of a file of the host's.
-pub struct Touch<'a> {
+pub struct FileUse<'a> {
     /// Has no link in it.
     pub path: &'a Path,
     /// Those that led there.
     pub links: &'a [PathBuf],
-    pub need: Need,
+    pub need: FileNeed,
     pub is_new: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum FileNeed {
     /// Only to see it, as with `stat`.
     Look,
     Read,
@@ -36,7 +36,7 @@ pub enum Need {
     Socket,
 }
 
-impl Need {
+impl FileNeed {
     pub fn access(self) -> Access {
         match self {
             Self::Look | Self::Read => Access::READ,

@@ -8,6 +8,6 @@ mod reporter;
 mod trace;
 mod wording;
 
-pub use learner::{CallLearner, Need, Touch};
-pub use reporter::{DenialSettings, Denials, PROBED_CALLS};
+pub use learner::{CallLearner, FileNeed, FileUse};
+pub use reporter::{DenialReporter, DenialSettings, PROBED_CALLS};
 pub use trace::{Tracer, tracing_filter};

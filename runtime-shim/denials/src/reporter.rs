@@ -43,7 +43,7 @@ pub struct DenialSettings {
     pub is_rehearsal: bool,
 }
 
-pub struct Denials {
+pub struct DenialReporter {
     view: Arc<View>,
     audit: Arc<Audit>,
     calls: Vec<SyscallRule>,
@@ -51,40 +51,44 @@ pub struct Denials {
     /// The accesses are a probe's.
     is_rehearsal: bool,
     /// The hashes of the requests, and how many were shown.
-    told: Mutex<(HashSet<String>, usize)>,
+    reported: Mutex<(HashSet<String>, usize)>,
 }
 
-impl Denials {
+impl DenialReporter {
     pub fn new(settings: DenialSettings, view: Arc<View>, audit: Arc<Audit>) -> Self {
         let DenialSettings { syscall_rules: calls, is_traced, is_rehearsal } = settings;
-        Self { view, audit, calls, is_traced, is_rehearsal, told: Mutex::default() }
+        Self { view, audit, calls, is_traced, is_rehearsal, reported: Mutex::default() }
     }
 
     /// For a call that the policy's filter refuses. Returns whether a learner lets it go on.
-    pub fn call(&self, call: &Call, learner: Option<&dyn CallLearner>) -> bool {
+    pub fn report_syscall(&self, call: &Call, learner: Option<&dyn CallLearner>) -> bool {
         let name = syscalls::Sysno::new(call.number as usize).map_or("", |known| known.name());
-        let (denial, is_forbidden) = wording::of_call(&self.calls, name, call.arguments);
+        let (denial, is_forbidden) = wording::syscall_denial(&self.calls, name, call.arguments);
         if !is_forbidden && learner.is_some_and(|learner| learner.call(name, &denial.request)) {
             return true;
         }
         let is_shown = is_forbidden || self.is_traced || !PROBED_CALLS.contains(&name);
-        self.tell(denial, is_shown, |decision| self.audit.restraint(decision));
+        self.report_once(denial, is_shown, |decision| self.audit.restraint(decision));
         false
     }
 
-    pub fn by_the_broker(&self, Denied { path, access, rule, why }: &Denied) {
+    pub fn report_broker_denial(&self, Denied { path, access, rule, why }: &Denied) {
         let path = Path::new(path);
-        let Some((id, name)) = rule else { return self.not_granted(path, *access) };
+        let Some((id, name)) = rule else { return self.report_not_granted(path, *access) };
         let cause = self.view.rules.all().get(*id).map(|rule| aee_files::Denial {
             rule,
             name: name.into(),
             below: 0,
         });
-        self.file(wording::of_file(&self.view, (path, *access), cause, why.as_deref(), path), path, *access);
+        self.report_file(
+            wording::file_denial(&self.view, (path, *access), cause, why.as_deref(), path),
+            path,
+            *access,
+        );
     }
 
     /// What would fail with no sandbox is not the sandbox's doing.
-    fn not_granted(&self, path: &Path, access: Access) {
+    fn report_not_granted(&self, path: &Path, access: Access) {
         let subject = if path.exists() { path } else { path.parent().unwrap_or(path) };
         // Python and Java try to keep these, and do without them.
         let is_optional = |name: &std::ffi::OsStr| {
@@ -96,14 +100,14 @@ impl Denials {
             if !self.view.access(path).contains(Access::WRITE)
                 || aee_files::host_sockets().is_ok_and(|all| all.iter().any(|own| own == path))
             {
-                self.socket(path);
+                self.report_socket(path);
             }
         } else if !is_noise && rustix::fs::access(subject, rustix::fs::Access::WRITE_OK).is_ok() {
-            self.by_the_kernel(path, access, subject);
+            self.report_kernel_denial(path, access, subject);
         }
     }
 
-    pub fn impossible(&self, call: &str, path: &Path, obstacle: Obstacle) {
+    pub fn report_impossible(&self, call: &str, path: &Path, obstacle: Obstacle) {
         let why = match obstacle {
             Obstacle::Untraced => {
                 "only a tracer can lead a process into a `private` directory or a `cache`, and this one is under a \
@@ -117,38 +121,40 @@ impl Denials {
         say(format!("{call} {path} failed: without namespaces, {why}"));
     }
 
-    fn socket(&self, path: &Path) {
+    fn report_socket(&self, path: &Path) {
         if !PROBED_SOCKETS.iter().any(|top| path.starts_with(top)) {
-            self.by_the_kernel(path, Access::SOCKET, path);
+            self.report_kernel_denial(path, Access::SOCKET, path);
         }
     }
 
     /// `grant` is what a rule would have to name.
-    pub fn by_the_kernel(&self, path: &Path, access: Access, grant: &Path) {
-        self.file(
-            wording::of_file(&self.view, (path, access), self.view.cause(path, access), None, grant),
+    pub fn report_kernel_denial(&self, path: &Path, access: Access, grant: &Path) {
+        self.report_file(
+            wording::file_denial(&self.view, (path, access), self.view.cause(path, access), None, grant),
             path,
             access,
         );
     }
 
-    fn file(&self, denial: Denial, path: &Path, access: Access) {
+    fn report_file(&self, denial: Denial, path: &Path, access: Access) {
         let activity = match access {
             Access::WRITE if path.symlink_metadata().is_err() => FileActivity::Create,
             Access::WRITE => FileActivity::Update,
             _ => FileActivity::Read,
         };
-        self.tell(denial, true, |decision| self.audit.file(decision, activity, path));
+        self.report_once(denial, true, |decision| self.audit.file(decision, activity, path));
     }
 
-    fn tell(
+    fn report_once(
         &self,
         Denial { request, rule, message }: Denial,
         is_shown: bool,
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) {
-        let (told, shown) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.is_rehearsal || told.len() >= MAX_LOGGED || !told.insert(aee_audit::hash(request.as_bytes()))
+        let (reported, shown) = &mut *self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.is_rehearsal
+            || reported.len() >= MAX_LOGGED
+            || !reported.insert(aee_audit::hash(request.as_bytes()))
         {
             return;
         }

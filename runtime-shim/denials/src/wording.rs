@@ -12,7 +12,7 @@ pub struct Denial {
 }
 
 /// `why` is what the path alone does not make plain, and `grant` what a rule would have to name.
-pub fn of_file(
+pub fn file_denial(
     view: &View,
     (path, access): (&Path, Access),
     cause: Option<aee_files::Denial<'_>>,
@@ -45,19 +45,21 @@ pub fn of_file(
 }
 
 /// Also returns whether a `deny` is behind it.
-pub fn of_call(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) -> (Denial, bool) {
+pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) -> (Denial, bool) {
     let named: Vec<_> = rules.iter().filter(|rule| rule.calls.iter().any(|call| call == name)).collect();
     let tested = |position: &u8| named.iter().flat_map(|rule| &rule.when).any(|test| test.arg == *position);
     let values = (0..).zip(arguments).filter(|(position, _)| tested(position));
-    let values: Vec<_> =
-        values.map(|(position, value)| format!("arg{position} == {:#x}", narrowed(value))).collect();
+    let values: Vec<_> = values
+        .map(|(position, value)| format!("arg{position} == {:#x}", without_sign_extension(value)))
+        .collect();
     let request = match values.is_empty() {
         true => format!("syscall {name}"),
         false => format!("syscall {name} when {{ {} }}", values.join(" && ")),
     };
     let of = |effect| named.iter().filter(move |rule| rule.effect == effect);
-    let deny = of(Effect::Deny)
-        .find(|rule| holds(rule, arguments) || holds(rule, arguments.map(|value| value & 0xffff_ffff)));
+    let deny = of(Effect::Deny).find(|rule| {
+        conditions_hold(rule, arguments) || conditions_hold(rule, arguments.map(|value| value & 0xffff_ffff))
+    });
     let why = match (deny, of(Effect::Allow).next()) {
         (Some(rule), _) => format!(" by {}; to allow it, take {name} out of that rule", rule.origin),
         (_, Some(rule)) => format!(
@@ -71,11 +73,11 @@ pub fn of_call(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) -> (Denia
 }
 
 /// Without the upper half of a negative `int`, which a condition does not compare.
-fn narrowed(value: u64) -> u64 {
+fn without_sign_extension(value: u64) -> u64 {
     if value >> 31 == u64::MAX >> 31 { value & 0xffff_ffff } else { value }
 }
 
-fn holds(rule: &SyscallRule, arguments: [u64; 6]) -> bool {
+fn conditions_hold(rule: &SyscallRule, arguments: [u64; 6]) -> bool {
     let mut next = rule.when.len().checked_sub(1).map_or(Next::Holds, Next::Test);
     // Each test leads only to earlier ones.
     for _ in &rule.when {

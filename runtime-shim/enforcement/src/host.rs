@@ -188,7 +188,7 @@ impl Host {
     }
 
     /// What to say when a rule stops the launch.
-    pub fn ways_on(&self) -> String {
+    pub fn advice_on_shortfall(&self) -> String {
         let more = match &self.landlock_only {
             None => "",
             Some(LandlockOnlyReason { cause: None, .. }) => "; or drop --isolation",
@@ -301,15 +301,15 @@ pub struct Shortfall {
 }
 
 pub fn shortfall(rules: &[EnforcedRule<'_>], best_effort: bool) -> Shortfall {
-    let mut found = Shortfall::default();
+    let mut shortfall = Shortfall::default();
     let mut last_reason = None;
     for rule in rules {
         let Enforcement::Unenforced(reason) = &rule.enforcement else { continue };
-        found.stops |= !best_effort && !rule.origin.optional;
+        shortfall.stops |= !best_effort && !rule.origin.optional;
         let why = if last_reason.replace(reason) == Some(reason) { "for the same reason" } else { reason };
-        found.lines.push(format!("unenforced: {}: {}: {why}", rule.origin.rule, rule.text()));
+        shortfall.lines.push(format!("unenforced: {}: {}: {why}", rule.origin.rule, rule.text()));
     }
-    found
+    shortfall
 }
 
 #[cfg(test)]
@@ -317,7 +317,7 @@ mod tests {
     use super::*;
 
     /// How the one rule is held, and whether the launch stops.
-    fn held(host: &Host, rule: &str) -> (&'static str, bool) {
+    fn enforcement_of(host: &Host, rule: &str) -> (&'static str, bool) {
         let policy = aee_lang::load_text(&format!("aee 1\n{rule}")).policy;
         let plan = aee_backends::lower(&policy, aee_plan::Architecture::NATIVE).unwrap();
         let enforcement_of_rules = host.enforcement_of_rules(&plan);
@@ -330,22 +330,25 @@ mod tests {
         let from = |abi, first| if abi >= first { ("kernel", false) } else { ("unenforced", true) };
         for landlock_abi in 0..=aee_confine::NEWEST_ABI + 1 {
             let host = Host { landlock_abi, ..Host::default() };
-            assert_eq!(held(&host, "allow read \".\""), from(landlock_abi, 1));
-            assert_eq!(held(&host, "deny socket \"./a\""), from(landlock_abi, 9));
-            assert!(!held(&host, "deny socket \"./a\" optional").1);
+            assert_eq!(enforcement_of(&host, "allow read \".\""), from(landlock_abi, 1));
+            assert_eq!(enforcement_of(&host, "deny socket \"./a\""), from(landlock_abi, 9));
+            assert!(!enforcement_of(&host, "deny socket \"./a\" optional").1);
             let brokered = Host { landlock_abi, has_listener: true, ..Host::default() };
             assert_eq!(
-                held(&brokered, "deny socket \"./a\"").0,
+                enforcement_of(&brokered, "deny socket \"./a\"").0,
                 if landlock_abi < 9 { "broker" } else { "kernel" }
             );
-            assert_eq!(held(&host, "allow connect \"a.example:443\""), ("gateway", false));
+            assert_eq!(enforcement_of(&host, "allow connect \"a.example:443\""), ("gateway", false));
 
             let direct = Host { direct: Some(Vec::new()), ..host };
-            assert_eq!(held(&direct, "allow connect \"10.0.0.0/8:22\""), ("kernel", landlock_abi < 6));
+            assert_eq!(
+                enforcement_of(&direct, "allow connect \"10.0.0.0/8:22\""),
+                ("kernel", landlock_abi < 6)
+            );
 
             let landlock_only = Host { landlock_only: Some(LandlockOnlyReason { cause: None }), ..brokered };
-            assert!(!held(&landlock_only, "deny socket \"./a\"").1);
-            assert_eq!(held(&landlock_only, "allow read \".\""), from(landlock_abi, 1));
+            assert!(!enforcement_of(&landlock_only, "deny socket \"./a\"").1);
+            assert_eq!(enforcement_of(&landlock_only, "allow read \".\""), from(landlock_abi, 1));
         }
     }
 }

@@ -7,12 +7,12 @@ use std::path::Path;
 use aee_draft::{Draft, secrets};
 use aee_plan::quote;
 
-use crate::Given;
+use crate::BasePolicy;
 
 const MAX_FILES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 256 << 10;
 /// Variables that start so tell a toolchain where it is, or which registry to use.
-const TOOLS: [&str; 19] = [
+const TOOL_PREFIXES: [&str; 19] = [
     "ASDF_",
     "CARGO_",
     "CONDA_PREFIX",
@@ -34,13 +34,13 @@ const TOOLS: [&str; 19] = [
     "VIRTUAL_ENV",
 ];
 /// A shell sets these itself.
-const OWN: [&str; 5] = ["_", "OLDPWD", "PWD", "SHELL", "SHLVL"];
+const SHELL_VARIABLES: [&str; 5] = ["_", "OLDPWD", "PWD", "SHELL", "SHLVL"];
 
 pub fn write<'a>(
-    given: &Given<'_>,
+    base_policy: &BasePolicy<'_>,
     command: &[OsString],
     read: impl Iterator<Item = &'a Path>,
-    kept_outside: &BTreeSet<String>,
+    secret_variables: &BTreeSet<String>,
     draft: &mut Draft,
 ) {
     let is_small =
@@ -50,13 +50,15 @@ pub fn write<'a>(
     for text in command.iter().map(|word| word.to_string_lossy().into_owned()).chain(texts) {
         words.extend(text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').map(str::to_owned));
     }
-    let is_for_a_tool = |name: &str| TOOLS.iter().any(|start| name.to_uppercase().starts_with(start));
+    let is_for_a_tool = |name: &str| TOOL_PREFIXES.iter().any(|start| name.to_uppercase().starts_with(start));
     let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.to_string_lossy().into_owned())));
-    let wanted = all
-        .filter(|(name, _)| (words.contains(name) || is_for_a_tool(name)) && !OWN.contains(&name.as_str()));
-    let lacking = wanted
-        .filter(|(name, _)| !kept_outside.contains(name) && !given.allows(&format!("env {}", quote(name))));
+    let wanted = all.filter(|(name, _)| {
+        (words.contains(name) || is_for_a_tool(name)) && !SHELL_VARIABLES.contains(&name.as_str())
+    });
+    let lacking = wanted.filter(|(name, _)| {
+        !secret_variables.contains(name) && !base_policy.allows(&format!("env {}", quote(name)))
+    });
     let (secret, plain): (BTreeSet<_>, BTreeSet<_>) =
         lacking.partition(|(name, value)| secrets::is_secret_variable(name, value));
     draft.list("allow env", plain.iter().map(|(name, _)| quote(name)));

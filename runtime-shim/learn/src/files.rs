@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use aee_denials::{Need, Touch};
+use aee_denials::{FileNeed, FileUse};
 use aee_draft::{Draft, secrets};
 use aee_files::Places;
 use aee_plan::{Access, quote};
 
-use crate::Given;
+use crate::BasePolicy;
 
 /// This many files of one place are granted as their directory.
-const SEVERAL: usize = 3;
+const MIN_FILES_TO_WIDEN: usize = 3;
 /// In the home. Each starts empty while learning, so that every download is seen.
 const CACHES: [&str; 13] = [
     ".bun/install/cache",
@@ -54,7 +54,7 @@ const SHARED: [&str; 20] = [
 const SHARED_IN_HOME: [&str; 8] =
     [".cache", ".cargo", ".config", ".local", ".local/bin", ".local/lib", ".local/share", ".local/state"];
 /// Runtimes look at these, and work the same without them.
-const IDLE: [&str; 12] = [
+const IGNORED_PATHS: [&str; 12] = [
     "/etc/gai.conf",
     "/etc/host.conf",
     "/etc/machine-id",
@@ -71,10 +71,10 @@ const IDLE: [&str; 12] = [
 const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
 
 #[derive(Default)]
-pub struct Used(BTreeMap<PathBuf, Use>);
+pub struct UsedFiles(BTreeMap<PathBuf, PathUse>);
 
 #[derive(Clone, Copy, Default)]
-struct Use {
+struct PathUse {
     /// Nothing, if it was only looked at.
     access: Access,
     is_new: bool,
@@ -82,7 +82,7 @@ struct Use {
 }
 
 /// The rules that the command is observed under.
-pub fn everything(places: &Places) -> String {
+pub fn permissive_rules(places: &Places) -> String {
     let mut rules =
         String::from("allow write, exec \"/\", \"~\", \".\", \"/tmp\", \"/var/tmp\"\nallow env \"*\"\n");
     let caches = CACHES
@@ -101,23 +101,23 @@ pub fn everything(places: &Places) -> String {
     rules
 }
 
-impl Used {
-    pub fn note(&mut self, &Touch { path, links, need, is_new }: &Touch<'_>) {
+impl UsedFiles {
+    pub fn note(&mut self, &FileUse { path, links, need, is_new }: &FileUse<'_>) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         // Under a private directory, a library cannot be loaded from a grant that is only `read`.
         let is_library = [".so", ".node"]
             .iter()
             .any(|end| name.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()).ends_with(end));
         let access = match need {
-            Need::Look => Access::empty(),
-            Need::Read if is_library => Access::EXEC,
+            FileNeed::Look => Access::empty(),
+            FileNeed::Read if is_library => Access::EXEC,
             other => other.access(),
         };
         for (path, is_link) in links.iter().map(|link| (link.as_path(), true)).chain([(path, false)]) {
-            let known = self.0.entry(path.to_owned()).or_insert(Use {
+            let known = self.0.entry(path.to_owned()).or_insert(PathUse {
                 is_new: is_new && !is_link,
                 is_link,
-                ..Use::default()
+                ..PathUse::default()
             });
             known.access |= if is_link { Access::empty() } else { access };
         }
@@ -142,24 +142,24 @@ impl Used {
         read.into_iter()
     }
 
-    pub fn write(&self, given: &Given<'_>, draft: &mut Draft) {
-        let (places, mut sorter) = (
-            &given.places,
-            Sorter {
+    pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) {
+        let (places, mut planner) = (
+            &base_policy.places,
+            GrantPlanner {
                 used: self,
-                given,
+                base_policy,
                 groups: BTreeMap::new(),
                 offers: BTreeMap::new(),
                 caches: BTreeSet::new(),
                 empty: BTreeSet::new(),
-                secrets: secrets::places(&given.places.home),
+                secrets: secrets::places(&base_policy.places.home),
             },
         );
-        self.0.iter().for_each(|(path, used)| sorter.sort(path, *used));
+        self.0.iter().for_each(|(path, used)| planner.classify(path, *used));
         let mut grants = BTreeMap::from_iter(
-            (!given.allows("read \".\"")).then(|| (places.workspace.clone(), Access::READ)),
+            (!base_policy.allows("read \".\"")).then(|| (places.workspace.clone(), Access::READ)),
         );
-        for (path, access) in sorter.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
+        for (path, access) in planner.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
             let known = grants.entry(path).or_default();
             *known |= access;
         }
@@ -177,26 +177,26 @@ impl Used {
             }
         }
         lists.into_iter().rev().for_each(|(actions, paths)| draft.list(&format!("allow {actions}"), paths));
-        draft.list("cache", sorter.caches.iter().map(|path| places.spell(path)));
+        draft.list("cache", planner.caches.iter().map(|path| places.spell(path)));
 
         let (dotenv, is_granted) = (places.workspace.join(".env"), |path: &Path| {
             path.ancestors().any(|above| grants.contains_key(above))
         });
         draft.list(
             "private",
-            sorter.empty.iter().filter(|path| !is_granted(path)).map(|path| places.spell(path)),
+            planner.empty.iter().filter(|path| !is_granted(path)).map(|path| places.spell(path)),
         );
         let is_shown = |path: &PathBuf| path.exists() && is_granted(path);
         let outside =
             grants.keys().filter(|path| **path != places.workspace).flat_map(|path| secrets::files_in(path));
         let unused = (!self.0.contains_key(&dotenv)).then(|| dotenv.clone());
-        let hidden = sorter
+        let hidden = planner
             .secrets
             .iter()
             .cloned()
             .chain(unused)
-            .chain(outside.filter(|path| !sorter.is_in_secret(path)));
-        let hidden = hidden.chain(sorter.offers.keys().filter(|path| secrets::is_secret_file(path)).cloned());
+            .chain(outside.filter(|path| !planner.is_in_secret(path)));
+        let hidden = hidden.chain(planner.offers.keys().filter(|path| secrets::is_file(path)).cloned());
         draft.list(
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
@@ -207,7 +207,7 @@ impl Used {
                 "the command uses this file, which may hold secrets",
             );
         }
-        for (path, (access, why)) in &sorter.offers {
+        for (path, (access, why)) in &planner.offers {
             draft.offer(format!("allow {} {}", action(*access), places.spell(path)), why);
         }
         if self.0.keys().any(|path| path.to_string_lossy().starts_with("/dev/nvidia")) {
@@ -221,9 +221,9 @@ fn action(access: Access) -> &'static str {
     named.into_iter().find(|(one, _)| access.contains(*one)).map_or("read", |(_, name)| name)
 }
 
-struct Sorter<'a> {
-    used: &'a Used,
-    given: &'a Given<'a>,
+struct GrantPlanner<'a> {
+    used: &'a UsedFiles,
+    base_policy: &'a BasePolicy<'a>,
     /// By the top of each tool or place.
     groups: BTreeMap<PathBuf, Vec<(PathBuf, Access)>>,
     offers: BTreeMap<PathBuf, (Access, &'static str)>,
@@ -233,11 +233,12 @@ struct Sorter<'a> {
     secrets: BTreeSet<PathBuf>,
 }
 
-impl Sorter<'_> {
-    fn sort(&mut self, path: &Path, Use { access, is_new, is_link }: Use) {
-        let (places, is_idle) = (&self.given.places, IDLE.iter().any(|idle| path.starts_with(idle)));
+impl GrantPlanner<'_> {
+    fn classify(&mut self, path: &Path, PathUse { access, is_new, is_link }: PathUse) {
+        let (places, is_ignored) =
+            (&self.base_policy.places, IGNORED_PATHS.iter().any(|idle| path.starts_with(idle)));
         let allows = |action: &str, path: &Path| {
-            self.given.allows(&format!("{action} {}", quote(&path.to_string_lossy())))
+            self.base_policy.allows(&format!("{action} {}", quote(&path.to_string_lossy())))
         };
         let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET]
             .into_iter()
@@ -250,7 +251,7 @@ impl Sorter<'_> {
                 .parent()
                 .and_then(|above| self.used.0.get(above))
                 .is_some_and(|above| above.access.contains(Access::READ));
-        if is_idle
+        if is_ignored
             || is_in_a_list
             || path == Path::new("/etc")
             || path.starts_with("/dev")
@@ -273,7 +274,7 @@ impl Sorter<'_> {
             TEMPORARY.iter().any(|own| path == Path::new(own)) || path.starts_with(&places.home)
         };
         let place = path.ancestors().find(|above| self.secrets.contains(*above));
-        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_secret_file(path))) {
+        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_file(path))) {
             return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
         } else if lacking.contains(Access::SOCKET) && made.is_none() {
             return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
@@ -350,7 +351,7 @@ impl Sorter<'_> {
     }
 
     fn is_shared(&self, path: &Path) -> bool {
-        let Places { home, workspace, .. } = &self.given.places;
+        let Places { home, workspace, .. } = &self.base_policy.places;
         let in_home = path
             .strip_prefix(home)
             .is_ok_and(|rest| SHARED_IN_HOME.iter().any(|shared| rest == Path::new(shared)));
@@ -371,7 +372,7 @@ fn widen(top: &Path, members: &[(PathBuf, Access)], places: &Places) -> Vec<(Pat
         let is_common =
             |above: &&Path| above.starts_with(top) && distinct.iter().all(|path| path.starts_with(above));
         let common = distinct.first().and_then(|first| first.ancestors().find(is_common));
-        match common.filter(|_| distinct.len() >= SEVERAL || top == places.workspace) {
+        match common.filter(|_| distinct.len() >= MIN_FILES_TO_WIDEN || top == places.workspace) {
             Some(common) => grants.push((
                 common.to_owned(),
                 own.iter().fold(Access::empty(), |all, (_, access)| all | *access) & kept,

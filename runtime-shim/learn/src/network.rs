@@ -9,7 +9,7 @@ use aee_plan::{Dial, LOCALHOST, Scope, Service, Verdict, quote};
 use aee_registries::{Observed, ObservedRequest};
 use base64::Engine;
 
-use crate::Given;
+use crate::BasePolicy;
 
 /// More packages or paths than this are not listed one by one.
 const MAX_PACKAGES: usize = 12;
@@ -17,10 +17,10 @@ const MAX_PATHS: usize = 3;
 const MIN_TOKEN_BYTES: usize = 8;
 
 #[derive(Default)]
-pub struct Used {
+pub struct UsedNetwork {
     connections: BTreeSet<String>,
     /// By action and URL.
-    services: BTreeMap<(&'static str, String), Named>,
+    services: BTreeMap<(&'static str, String), ServiceUse>,
     /// For each registry's action, the hosts of its downloads.
     downloads: BTreeMap<&'static str, BTreeSet<String>>,
     /// By site and method.
@@ -30,14 +30,14 @@ pub struct Used {
 }
 
 #[derive(Default)]
-struct Named {
+struct ServiceUse {
     site: String,
     modifier: &'static str,
     names: BTreeSet<String>,
 }
 
 /// The rules that the command is observed under. Only the host's ports that are in use are opened, so that its own servers work.
-pub fn everything() -> String {
+pub fn permissive_rules() -> String {
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
     let ports: BTreeSet<_> = sockets
         .filter(|socket| socket.state == procfs::net::TcpState::Listen)
@@ -48,7 +48,7 @@ pub fn everything() -> String {
     format!("allow connect {all}\nallow connect udp {all}\n{}", String::from_iter(local))
 }
 
-impl Used {
+impl UsedNetwork {
     pub fn note(&mut self, event: &Event<'_>) {
         match *event {
             Event::Decided(dial, Verdict::Allowed(_)) => {
@@ -71,7 +71,7 @@ impl Used {
     }
 
     fn note_request(&mut self, seen @ Seen { method, site, path, headers, operations }: Seen<'_>) {
-        let site = &as_named(site);
+        let site = &with_localhost(site);
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
         if let Some(credential) =
             ["authorization", "x-api-key", "api-key", "private-token"].into_iter().find_map(header)
@@ -81,7 +81,7 @@ impl Used {
         }
         let git: Vec<_> = operations.iter().filter(|(service, ..)| service.is_git()).collect();
         for (service, repository, name) in &git {
-            self.name(*service, site, as_named(repository), name.as_deref());
+            self.note_service(*service, site, with_localhost(repository), name.as_deref());
         }
         if git.is_empty()
             && self.note_download(Seen { site, ..seen }, header("user-agent").unwrap_or_default()).is_none()
@@ -89,7 +89,7 @@ impl Used {
             self.paths
                 .entry((site.clone(), method.to_owned()))
                 .or_default()
-                .insert(path.iter().map(|name| pattern(name)).collect());
+                .insert(path.iter().map(|name| segment_pattern(name)).collect());
         }
     }
 
@@ -119,14 +119,14 @@ impl Used {
             Observed::Package { base_length, name } => {
                 let base =
                     names.iter().take(base_length).fold(site.to_owned(), |url, name| format!("{url}/{name}"));
-                self.name(service, site, base, name.as_deref());
+                self.note_service(service, site, base, name.as_deref());
             }
         }
         Some(())
     }
 
-    fn name(&mut self, service: Service, site: &str, url: String, name: Option<&str>) {
-        let new = || Named {
+    fn note_service(&mut self, service: Service, site: &str, url: String, name: Option<&str>) {
+        let new = || ServiceUse {
             site: site.to_owned(),
             modifier: service.row().names.unwrap_or_default(),
             names: BTreeSet::new(),
@@ -135,15 +135,15 @@ impl Used {
     }
 
     /// Returns the variables that became secrets.
-    pub fn write(&self, given: &Given<'_>, draft: &mut Draft) -> BTreeSet<String> {
+    pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) -> BTreeSet<String> {
         let variable =
             |site: &str| self.credentials.get(site)?.clone().filter(|_| site.starts_with("https:"));
         let (mut rules, mut advice) = (Vec::new(), Vec::new());
-        for ((action, url), Named { site, modifier, names }) in &self.services {
+        for ((action, url), ServiceUse { site, modifier, names }) in &self.services {
             let request = format!("{action} \"{url}\"");
-            let is_given = |name: &String| given.allows(&format!("{request} {modifier} {name}"));
+            let is_given = |name: &String| base_policy.allows(&format!("{request} {modifier} {name}"));
             if if names.is_empty() {
-                given.allows(&request) || *modifier == "refs"
+                base_policy.allows(&request) || *modifier == "refs"
             } else {
                 names.iter().all(is_given)
             } {
@@ -172,7 +172,7 @@ impl Used {
         }
         for ((site, method), paths) in &self.paths {
             let mut urls = urls(site, paths);
-            urls.retain(|url| !given.allows(&format!("http {method} {url}")));
+            urls.retain(|url| !base_policy.allows(&format!("http {method} {url}")));
             rules.extend(
                 (!urls.is_empty())
                     .then(|| (format!("allow http {method} {}", urls.join(", ")), variable(site))),
@@ -189,7 +189,7 @@ impl Used {
         }
         self.connections
             .iter()
-            .filter(|request| !given.allows(request))
+            .filter(|request| !base_policy.allows(request))
             .for_each(|request| draft.rule(format!("allow {request}")));
         advice.into_iter().for_each(|line| draft.offer(line, "narrower, if the project has a lockfile"));
         for site in self.credentials.keys().filter(|site| variable(site).is_none()) {
@@ -203,12 +203,12 @@ impl Used {
 }
 
 /// A rule on `localhost` covers both of its addresses.
-fn as_named(url: &str) -> String {
+fn with_localhost(url: &str) -> String {
     url.replacen("://127.0.0.1:", "://localhost:", 1).replacen("://[::1]:", "://localhost:", 1)
 }
 
 /// A name that is odd, or looks like an ID, is likely to be another next time.
-fn pattern(name: &str) -> String {
+fn segment_pattern(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~@:+=,".contains(&byte));
     let is_id = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     if is_plain && !is_id { name } else { "*" }.to_owned()

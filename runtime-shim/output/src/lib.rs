@@ -2,12 +2,13 @@
 //!
 //! Text that comes from the sandbox is escaped, so that it cannot pass for the shim's or steer a terminal.
 
-mod inert;
+mod background_writer;
 mod notice;
-mod outlet;
+mod safe_json;
 
-pub use inert::Inert;
-pub use notice::{Notices, flush, queue_notices, say, say_and_wait, set_raw_terminal};
-pub use outlet::{
-    ENDING_SIGNALS, Outlet, stop_waiting_for_readers, unread, wait_for_reader, wait_for_writer, write_all,
+pub use background_writer::{
+    BackgroundWriter, ENDING_SIGNALS, stop_waiting_for_readers, unread_error, wait_for_reader,
+    wait_for_writer, write_all,
 };
+pub use notice::{Notices, flush, queue_notices, say, say_and_wait, set_raw_terminal};
+pub use safe_json::SafeJson;

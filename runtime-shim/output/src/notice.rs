@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aee_plan::printable;
 
-use crate::outlet::{Outlet, write_all};
+use crate::background_writer::{BackgroundWriter, write_all};
 
 /// Distinct notices of one kind, so that the sandbox cannot flood the terminal through us.
 const MAX_NOTICES: usize = 100;
@@ -25,7 +25,7 @@ const ORDERING_WAIT: Duration = Duration::from_millis(200);
 enum Delivery {
     Direct,
     /// The outlet is started by the first line.
-    Queued(Option<Outlet>),
+    Queued(Option<BackgroundWriter>),
 }
 
 static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
@@ -33,17 +33,17 @@ static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
 /// One line. Names from inside the sandbox cannot break out of it.
 pub fn say(text: impl AsRef<str>) {
     let Ok(mut delivery) = DELIVERY.lock() else { return };
-    if let Delivery::Queued(outlet @ None) = &mut *delivery {
-        *outlet = stderr().as_fd().try_clone_to_owned().and_then(Outlet::start).ok();
+    if let Delivery::Queued(writer @ None) = &mut *delivery {
+        *writer = stderr().as_fd().try_clone_to_owned().and_then(BackgroundWriter::start).ok();
     }
-    let Delivery::Queued(Some(outlet)) = &mut *delivery else {
+    let Delivery::Queued(Some(writer)) = &mut *delivery else {
         drop(delivery);
         return say_and_wait(text);
     };
-    let was_backed_up = outlet.is_backed_up();
-    outlet.send(line(text.as_ref()));
+    let was_backed_up = writer.is_backed_up();
+    writer.send(line(text.as_ref()));
     if !was_backed_up {
-        outlet.settle(ORDERING_WAIT);
+        writer.wait_for_writes(ORDERING_WAIT);
     }
 }
 
@@ -71,8 +71,8 @@ pub fn queue_notices() {
 
 pub fn flush() {
     let delivery = DELIVERY.lock().map(|mut delivery| std::mem::replace(&mut *delivery, Delivery::Direct));
-    if let Ok(Delivery::Queued(Some(outlet))) = delivery {
-        outlet.close();
+    if let Ok(Delivery::Queued(Some(writer))) = delivery {
+        writer.close();
     }
 }
 

@@ -90,7 +90,9 @@ fn outcome(
         // The shell or `env` of a script's first line says 127 for an interpreter that it cannot see.
         (Ending::Exited(status), _) => (
             status,
-            matches!(status, CANNOT_EXECUTE | NOT_FOUND).then(|| command::withheld(sandbox, view)).flatten(),
+            matches!(status, CANNOT_EXECUTE | NOT_FOUND)
+                .then(|| command::explain_not_granted(sandbox, view))
+                .flatten(),
         ),
         (Ending::Signalled(number), _) => (SIGNAL_BASE + number, None),
         (Ending::NotStarted(errno), _) => {

@@ -130,7 +130,7 @@ fn require_enforcement(host: &Host, options: &Options) -> Result<(), Error> {
     for line in shortfall.lines {
         say(line);
     }
-    if shortfall.stops { Err(Error::Refused(host.ways_on())) } else { Ok(()) }
+    if shortfall.stops { Err(Error::Refused(host.advice_on_shortfall())) } else { Ok(()) }
 }
 
 fn keep_layer(layered: Layered, name: &str, is_named: bool) {

@@ -16,7 +16,7 @@ const KITTY_CLIPBOARD: u32 = 5522;
 const MAX_HELD_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Position {
+enum ParseState {
     #[default]
     Text,
     /// After one ESC, or several: a sequence that is meant to pass through tmux doubles each.
@@ -32,7 +32,7 @@ enum Position {
 
 #[derive(Default)]
 pub struct RequestFilter {
-    position: Position,
+    state: ParseState,
     /// The start of what may be a request.
     held: Vec<u8>,
     /// Part of the present sequence has been passed on.
@@ -43,7 +43,7 @@ pub struct RequestFilter {
 impl RequestFilter {
     pub fn pass(&mut self, bytes: &[u8], output: &mut Vec<u8>) {
         for &byte in bytes {
-            if self.position == Position::Text && byte != ESC && byte != UTF8_LEAD {
+            if self.state == ParseState::Text && byte != ESC && byte != UTF8_LEAD {
                 output.push(byte);
             } else {
                 self.advance(byte, output);
@@ -52,26 +52,26 @@ impl RequestFilter {
     }
 
     fn advance(&mut self, byte: u8, output: &mut Vec<u8>) {
-        use Position::{AfterUtf8Lead, Clipboard, Escape, Number, Request, RequestEnd, Text};
+        use ParseState::{AfterUtf8Lead, Clipboard, Escape, Number, Request, RequestEnd, Text};
         // A terminal passes over these in the middle of a sequence.
         let is_skipped = byte.is_ascii_control() && ![BEL, CAN, SUB, ESC].contains(&byte);
-        let next = match (self.position, byte) {
-            (Request | RequestEnd, ESC) => return self.position = RequestEnd,
-            (Request, BEL | CAN | SUB) | (RequestEnd, b'\\') => return self.position = Text,
+        let next = match (self.state, byte) {
+            (Request | RequestEnd, ESC) => return self.state = RequestEnd,
+            (Request, BEL | CAN | SUB) | (RequestEnd, b'\\') => return self.state = Text,
             // One that is never ended must not swallow all that follows.
             (Request, b'\n') => {
-                self.position = Text;
+                self.state = Text;
                 return output.push(byte);
             }
             (Request, _) => return,
             (RequestEnd, _) => {
-                (self.position, self.held) = (Escape, vec![ESC]);
+                (self.state, self.held) = (Escape, vec![ESC]);
                 return self.advance(byte, output);
             }
             (Text | Escape, ESC) => Escape,
             (Text, UTF8_LEAD) => AfterUtf8Lead,
             (Escape, b']') | (AfterUtf8Lead, OSC) => Number(0),
-            (Escape | Number(_), _) if is_skipped => self.position,
+            (Escape | Number(_), _) if is_skipped => self.state,
             (Number(number), b'0'..=b'9') => {
                 Number(number.wrapping_mul(10).wrapping_add((byte - b'0').into()))
             }
@@ -82,16 +82,16 @@ impl RequestFilter {
                 }
                 self.held.clear();
                 self.has_dropped = true;
-                return self.position = Request;
+                return self.state = Request;
             }
             (Clipboard, _) if ![BEL, CAN, SUB, ESC].contains(&byte) => Clipboard,
             _ => {
                 output.append(&mut self.held);
-                (self.position, self.has_overflowed) = (Text, false);
+                (self.state, self.has_overflowed) = (Text, false);
                 return self.pass(&[byte], output);
             }
         };
-        self.position = next;
+        self.state = next;
         self.held.push(byte);
         if self.held.len() > MAX_HELD_BYTES {
             output.append(&mut self.held);

@@ -48,51 +48,52 @@ pub fn describe() -> Option<aee_confine::Terminal> {
 pub struct Relay {
     master: OwnedFd,
     /// Closes when all output has been shown.
-    shown: Receiver<()>,
+    output_done: Receiver<()>,
     replies: ReplyFilter,
     /// The caller's terminal, for reading, even when standard input comes from elsewhere.
     keyboard: BorrowedFd<'static>,
     /// False without a keyboard, or once it has hung up.
     has_input: bool,
-    exclusive: bool,
-    wanted: bool,
-    first_modes: Termios,
+    is_exclusive: bool,
+    wants_keyboard: bool,
+    initial_modes: Termios,
     /// The caller's modes, while ours are in force.
-    saved: Option<Termios>,
+    saved_modes: Option<Termios>,
     unread_since: Option<Instant>,
-    typed: Vec<u8>,
+    pending_input: Vec<u8>,
     /// The input read last.
-    last_typed: Vec<u8>,
+    last_input: Vec<u8>,
 }
 
 impl Relay {
     pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
         ioctl_fionbio(&master, true)?;
         let reader = master.try_clone()?;
-        let (showing, shown) = mpsc::channel();
+        let (output_running, output_done) = mpsc::channel();
         std::thread::Builder::new().name("terminal".into()).spawn(move || {
-            show(&reader);
-            drop(showing);
+            copy_output(&reader);
+            drop(output_running);
         })?;
         let readable = |fd: &BorrowedFd<'_>| {
             fd.is_terminal() && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::ACCMODE != OFlags::WRONLY)
         };
         let keyboard = [stdin(), stderr(), stdout()].into_iter().find(readable);
         let (keyboard, has_input) = (keyboard.unwrap_or(stdin()), keyboard.is_some());
-        let (exclusive, first_modes) = (matches!(terminal.streams, [true, true, _]), terminal.modes.clone());
-        let (saved, unread_since, typed, last_typed) = Default::default();
+        let (is_exclusive, initial_modes) =
+            (matches!(terminal.streams, [true, true, _]), terminal.modes.clone());
+        let (saved_modes, unread_since, pending_input, last_input) = Default::default();
         let mut relay = Self {
             master,
-            shown,
+            output_done,
             replies: ReplyFilter::default(),
             has_input,
-            exclusive,
-            wanted: exclusive,
-            first_modes,
-            saved,
+            is_exclusive,
+            wants_keyboard: is_exclusive,
+            initial_modes,
+            saved_modes,
             unread_since,
-            typed,
-            last_typed,
+            pending_input,
+            last_input,
             keyboard,
         };
         relay.take_keyboard();
@@ -104,16 +105,16 @@ impl Relay {
     }
 
     /// Whether this key was just typed. Raw mode kept it from the caller's job, for which it was meant too.
-    pub fn swallowed(&mut self, key: SpecialCodeIndex) -> bool {
-        std::mem::take(&mut self.last_typed).contains(&self.first_modes.special_codes[key])
+    pub fn was_just_typed(&mut self, key: SpecialCodeIndex) -> bool {
+        std::mem::take(&mut self.last_input).contains(&self.initial_modes.special_codes[key])
     }
 
     /// What `pump` is waiting for: a descriptor, or else time.
     pub fn interest(&self) -> (Option<PollFd<'_>>, Option<Duration>) {
-        match self.saved {
+        match self.saved_modes {
             _ if !self.has_input => (None, None),
             None => (None, Some(TICK)),
-            Some(_) if self.typed.is_empty() => {
+            Some(_) if self.pending_input.is_empty() => {
                 (Some(PollFd::from_borrowed_fd(self.keyboard, PollFlags::IN)), None)
             }
             Some(_) => (Some(PollFd::new(&self.master, PollFlags::OUT)), None),
@@ -125,43 +126,45 @@ impl Relay {
         if !ready {
             return self.take_keyboard();
         }
-        if self.typed.is_empty() {
+        if self.pending_input.is_empty() {
             let mut buffer = [0; 4096];
             match read(self.keyboard, &mut buffer) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok(0) | Err(_) => self.has_input = false,
-                Ok(length) => self.replies.pass(buffer.get(..length).unwrap_or_default(), &mut self.typed),
+                Ok(length) => {
+                    self.replies.pass(buffer.get(..length).unwrap_or_default(), &mut self.pending_input)
+                }
             }
-            self.last_typed.clone_from(&self.typed);
+            self.last_input.clone_from(&self.pending_input);
         }
-        match write(&self.master, &self.typed) {
-            Ok(length) => drop(self.typed.drain(..length)),
+        match write(&self.master, &self.pending_input) {
+            Ok(length) => drop(self.pending_input.drain(..length)),
             Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(_) => self.typed.clear(),
+            Err(_) => self.pending_input.clear(),
         }
     }
 
     fn take_keyboard(&mut self) {
-        if !self.has_input || self.saved.is_some() || !in_foreground(self.keyboard) {
+        if !self.has_input || self.saved_modes.is_some() || !in_foreground(self.keyboard) {
             return;
         }
-        if !self.wanted {
+        if !self.wants_keyboard {
             let unread = ioctl_fionread(self.keyboard).is_ok_and(|bytes| bytes > 0);
             self.unread_since = unread.then(|| self.unread_since.unwrap_or_else(Instant::now));
-            let changed =
-                tcgetattr(&self.master).is_ok_and(|modes| modes.local_modes != self.first_modes.local_modes);
-            self.wanted = changed || self.unread_since.is_some_and(|since| since.elapsed() >= TICK);
+            let changed = tcgetattr(&self.master)
+                .is_ok_and(|modes| modes.local_modes != self.initial_modes.local_modes);
+            self.wants_keyboard = changed || self.unread_since.is_some_and(|since| since.elapsed() >= TICK);
         }
-        let Some(modes) = tcgetattr(self.keyboard).ok().filter(|_| self.wanted) else { return };
+        let Some(modes) = tcgetattr(self.keyboard).ok().filter(|_| self.wants_keyboard) else { return };
         self.keep_typeahead(&modes);
         let mut raw = modes.clone();
         raw.make_raw();
-        if !self.exclusive {
+        if !self.is_exclusive {
             raw.output_modes = modes.output_modes;
         }
         if tcsetattr(self.keyboard, OptionalActions::Now, &raw).is_ok() {
-            self.saved = Some(modes);
-            set_raw_terminal(self.exclusive && stderr().is_terminal());
+            self.saved_modes = Some(modes);
+            set_raw_terminal(self.is_exclusive && stderr().is_terminal());
         }
         self.resize();
     }
@@ -175,9 +178,9 @@ impl Relay {
         };
         for _ in 0..64 {
             match waiting().then(|| read(self.keyboard, &mut line)) {
-                Some(Ok(0)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
+                Some(Ok(0)) => self.pending_input.push(modes.special_codes[SpecialCodeIndex::VEOF]),
                 Some(Ok(length)) => {
-                    self.replies.pass(line.get(..length).unwrap_or_default(), &mut self.typed)
+                    self.replies.pass(line.get(..length).unwrap_or_default(), &mut self.pending_input)
                 }
                 _ => return,
             }
@@ -186,14 +189,14 @@ impl Relay {
 
     /// Gives the caller's terminal its modes back. `pump` takes it again when it can.
     pub fn release(&mut self) {
-        if let Some(modes) = self.saved.take() {
+        if let Some(modes) = self.saved_modes.take() {
             let _ = tcsetattr(self.keyboard, OptionalActions::Now, &modes);
             set_raw_terminal(false);
         }
     }
 
     /// Waits briefly for the command's last output, such as a full-screen program's goodbye before it stops.
-    pub fn settle(&self) {
+    pub fn wait_for_output(&self) {
         for _ in 0..20 {
             std::thread::sleep(Duration::from_millis(5));
             if ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0) {
@@ -208,7 +211,7 @@ impl Relay {
 
     /// Call when nothing inside is left, so that the output has an end.
     pub fn finish(self) {
-        wait_for_writer(&self.shown);
+        wait_for_writer(&self.output_done);
     }
 }
 
@@ -231,7 +234,7 @@ fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
 }
 
 /// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
-fn show(master: &OwnedFd) {
+fn copy_output(master: &OwnedFd) {
     let (screen, mut buffer) = (screen().unwrap_or(stderr()), vec![0; 16 << 10]);
     let (mut requests, mut modes) = (RequestFilter::default(), ScreenModes::default());
     let (mut output, mut has_complained) = (Vec::new(), false);

@@ -28,11 +28,11 @@ const CANCEL_SEQUENCE: &str = "\x18\x1b\\";
 #[derive(Default)]
 pub struct ScreenModes {
     parser: Parser,
-    changes: Changes,
+    changes: ModeChanges,
 }
 
 #[derive(Default)]
-struct Changes {
+struct ModeChanges {
     /// The DEC private modes that differ from their usual setting.
     private: BTreeSet<u16>,
     /// The mode by which the alternate screen was entered.
@@ -54,7 +54,7 @@ impl ScreenModes {
         // If a space would not be printed, the output stopped in the middle of a sequence.
         self.changes.has_printed = false;
         self.follow(b" ");
-        let Changes { private, alternate_screen, resets, pushed_keyboards, has_printed } = self.changes;
+        let ModeChanges { private, alternate_screen, resets, pushed_keyboards, has_printed } = self.changes;
         let pop = |count: u16| if count > 0 { format!("\x1b[<{count}u") } else { String::new() };
         let mut text = if has_printed { String::new() } else { CANCEL_SEQUENCE.to_owned() };
         if let Some(mode) = alternate_screen {
@@ -69,7 +69,7 @@ impl ScreenModes {
     }
 }
 
-impl Changes {
+impl ModeChanges {
     fn note(&mut self, reset: &'static str, is_changed: bool) {
         if is_changed {
             self.resets.insert(reset);
@@ -97,7 +97,7 @@ impl Changes {
     }
 }
 
-impl Perform for Changes {
+impl Perform for ModeChanges {
     fn print(&mut self, _: char) {
         self.has_printed = true;
     }

@@ -13,65 +13,69 @@ use aee_files::MountTable;
 use aee_sys::Call;
 use rustix::fs::{AtFlags, FileType, OFlags};
 
-use super::calls::{Argument, Usage};
-use crate::learner::Need;
+use super::calls::{PathArgument, PathUsage};
+use crate::learner::FileNeed;
 
-const MAX_PATH_BYTES: usize = 4096;
-const MAX_LINKS: usize = 40;
-const CURRENT_DIRECTORY: i32 = -100;
+const PATH_MAX: usize = 4096;
+const MAXSYMLINKS: usize = 40;
+const AT_FDCWD: i32 = -100;
 
-pub struct Named {
+pub struct NamedPath {
     /// Absolute.
     pub path: PathBuf,
-    pub need: Need,
-    pub follows: bool,
+    pub need: FileNeed,
+    pub follows_links: bool,
 }
 
 /// `thread` is the caller's directory in procfs.
-pub fn named(call: &Call, thread: &str, Argument { path, at, usage }: Argument) -> Option<Named> {
+pub fn read_path(
+    call: &Call,
+    thread: &str,
+    PathArgument { path, has_dirfd, usage }: PathArgument,
+) -> Option<NamedPath> {
     let argument = |position: usize| call.arguments.get(position).copied();
-    let (memory, mut bytes) = (File::open(format!("{thread}/mem")).ok()?, [0; MAX_PATH_BYTES]);
+    let (memory, mut bytes) = (File::open(format!("{thread}/mem")).ok()?, [0; PATH_MAX]);
     let length = memory.read_at(&mut bytes, argument(path)?).ok()?;
     let bytes = bytes.get(..length)?;
-    let (bytes, (need, follows)) = match usage {
-        Usage::Through(need) => (bytes, (need, true)),
-        Usage::Name(need) => (bytes, (need, false)),
-        Usage::Open => (bytes, opening(argument(path + 1)?)),
-        Usage::OpenHow => {
+    let (bytes, (need, follows_links)) = match usage {
+        PathUsage::Through(need) => (bytes, (need, true)),
+        PathUsage::Name(need) => (bytes, (need, false)),
+        PathUsage::Open => (bytes, need_of_open(argument(path + 1)?)),
+        PathUsage::OpenHow => {
             let mut flags = [0; 8];
             memory.read_exact_at(&mut flags, argument(path + 1)?).ok()?;
-            (bytes, opening(u64::from_ne_bytes(flags)))
+            (bytes, need_of_open(u64::from_ne_bytes(flags)))
         }
-        Usage::Address(need) => {
+        PathUsage::Address(need) => {
             let unix = rustix::net::AddressFamily::UNIX.as_raw().to_ne_bytes();
             (bytes.get(..argument(path + 1)? as u32 as usize)?.strip_prefix(&unix)?, (need, true))
         }
     };
     let text =
         Path::new(OsStr::from_bytes(bytes.split(|byte| *byte == 0).next().filter(|text| !text.is_empty())?));
-    let start = match if at { argument(path.checked_sub(1)?)? as i32 } else { CURRENT_DIRECTORY } {
+    let start = match if has_dirfd { argument(path.checked_sub(1)?)? as i32 } else { AT_FDCWD } {
         _ if text.is_absolute() => PathBuf::new(),
-        CURRENT_DIRECTORY => std::fs::read_link(format!("{thread}/cwd")).ok()?,
+        AT_FDCWD => std::fs::read_link(format!("{thread}/cwd")).ok()?,
         directory => std::fs::read_link(format!("{thread}/fd/{directory}")).ok()?,
     };
-    Some(Named { path: start.join(text), need, follows }).filter(|named| named.path.is_absolute())
+    Some(NamedPath { path: start.join(text), need, follows_links }).filter(|named| named.path.is_absolute())
 }
 
-fn opening(flags: u64) -> (Need, bool) {
+fn need_of_open(flags: u64) -> (FileNeed, bool) {
     let flags = OFlags::from_bits_retain(flags as u32);
     let need = match flags & OFlags::ACCMODE {
-        _ if flags.contains(OFlags::PATH) => Need::Look,
-        _ if flags.contains(OFlags::CREATE) => Need::Create,
-        OFlags::RDONLY => Need::Read,
-        _ => Need::Write,
+        _ if flags.contains(OFlags::PATH) => FileNeed::Look,
+        _ if flags.contains(OFlags::CREATE) => FileNeed::Create,
+        OFlags::RDONLY => FileNeed::Read,
+        _ => FileNeed::Write,
     };
     (need, !flags.contains(OFlags::NOFOLLOW))
 }
 
 /// The sandbox's root directory, and what stands for its mounts where it has none.
-type Root<'a> = (&'a OwnedFd, Option<&'a MountTable>);
+type SandboxRoot<'a> = (&'a OwnedFd, Option<&'a MountTable>);
 
-pub struct Found {
+pub struct ResolvedPath {
     /// With no link in it.
     pub path: PathBuf,
     pub links: Vec<PathBuf>,
@@ -80,43 +84,53 @@ pub struct Found {
 }
 
 /// Where the sandbox's own tree ends, the host's is followed. `None` for what /proc shows of a process.
-pub fn find(root: Root<'_>, Named { path, follows, .. }: &Named) -> Option<Found> {
-    let mut found = Found { path: "/".into(), links: Vec::new(), missing: 0 };
+pub fn resolve(
+    root: SandboxRoot<'_>,
+    NamedPath { path, follows_links, .. }: &NamedPath,
+) -> Option<ResolvedPath> {
+    let mut resolved = ResolvedPath { path: "/".into(), links: Vec::new(), missing: 0 };
     let names = |path: &Path| Vec::from_iter(path.components().rev().map(|name| name.as_os_str().to_owned()));
-    let mut waiting = names(path);
-    while let Some(name) = waiting.pop() {
+    let mut remaining = names(path);
+    while let Some(name) = remaining.pop() {
         match Path::new(&name).components().next()? {
-            Component::RootDir => (found.path, found.missing) = ("/".into(), 0),
-            Component::ParentDir => (_, found.missing) = (found.path.pop(), found.missing.saturating_sub(1)),
+            Component::RootDir => (resolved.path, resolved.missing) = ("/".into(), 0),
+            Component::ParentDir => {
+                (_, resolved.missing) = (resolved.path.pop(), resolved.missing.saturating_sub(1))
+            }
             Component::CurDir | Component::Prefix(_) => {}
-            Component::Normal(name) if found.path == Path::new("/proc") && is_process(name) => return None,
+            Component::Normal(name) if resolved.path == Path::new("/proc") && is_process(name) => {
+                return None;
+            }
             Component::Normal(name) => {
-                found.path.push(name);
-                let Some(target) = found.look(root).filter(|_| *follows || !waiting.is_empty()) else {
+                resolved.path.push(name);
+                let Some(target) =
+                    resolved.step_into(root).filter(|_| *follows_links || !remaining.is_empty())
+                else {
                     continue;
                 };
-                if found.links.len() == MAX_LINKS {
+                if resolved.links.len() == MAXSYMLINKS {
                     return None;
                 }
-                found.links.push(found.path.clone());
-                found.path.pop();
+                resolved.links.push(resolved.path.clone());
+                resolved.path.pop();
                 // A link that is hidden inside hides all that is reached through it.
-                waiting.extend(names(&target));
-                if found.missing > 0 {
-                    let rest = waiting.iter().rev().fold(found.path.clone(), |path, name| path.join(name));
+                remaining.extend(names(&target));
+                if resolved.missing > 0 {
+                    let rest =
+                        remaining.iter().rev().fold(resolved.path.clone(), |path, name| path.join(name));
                     let outside = aee_files::resolve(&rest);
-                    found.links.extend(outside.links.into_iter().map(|link| link.at));
-                    return Some(Found { path: outside.path, missing: usize::MAX, ..found });
+                    resolved.links.extend(outside.links.into_iter().map(|link| link.at));
+                    return Some(ResolvedPath { path: outside.path, missing: usize::MAX, ..resolved });
                 }
             }
         }
     }
-    Some(found)
+    Some(resolved)
 }
 
-impl Found {
+impl ResolvedPath {
     /// Counts the path if it is missing inside. Returns where it leads, if it is a link.
-    fn look(&mut self, (root, table): Root<'_>) -> Option<PathBuf> {
+    fn step_into(&mut self, (root, table): SandboxRoot<'_>) -> Option<PathBuf> {
         let real = table.map(|table| table.real(&self.path));
         let inside = real.as_ref().unwrap_or(&self.path).strip_prefix("/").ok()?;
         match (self.missing == 0)

@@ -5,34 +5,34 @@ use std::sync::LazyLock;
 
 use aee_bpf::{CallTable, Instruction, followed_by, replace_verdict};
 
-use crate::learner::Need;
+use crate::learner::FileNeed;
 
 /// One path among a call's arguments.
 #[derive(Clone, Copy)]
-pub struct Argument {
-    /// Its position. With `at`, the one before is a directory's descriptor.
+pub struct PathArgument {
+    /// Its position. With `has_dirfd`, the one before is a directory's descriptor.
     pub path: usize,
-    pub at: bool,
-    pub usage: Usage,
+    pub has_dirfd: bool,
+    pub usage: PathUsage,
 }
 
 #[derive(Clone, Copy)]
-pub enum Usage {
+pub enum PathUsage {
     /// Of the file that a link leads to.
-    Through(Need),
+    Through(FileNeed),
     /// Of the name itself.
-    Name(Need),
+    Name(FileNeed),
     /// By the flags that follow.
     Open,
     /// By the flags that the next argument points at.
     OpenHow,
     /// A socket's address.
-    Address(Need),
+    Address(FileNeed),
 }
 
-const TABLE: [(&str, usize, bool, Usage); 21] = {
-    use Need::{Create, Exec, Look, Make, Socket, Write};
-    use Usage::{Address, Name, Open, OpenHow, Through};
+const PATH_CALLS: [(&str, usize, bool, PathUsage); 21] = {
+    use FileNeed::{Create, Exec, Look, Make, Socket, Write};
+    use PathUsage::{Address, Name, Open, OpenHow, Through};
     [
         ("open", 0, false, Open),
         ("openat", 1, true, Open),
@@ -59,11 +59,11 @@ const TABLE: [(&str, usize, bool, Usage); 21] = {
 };
 
 /// By the call's number on this machine.
-pub static PATHS: LazyLock<HashMap<u32, Vec<Argument>>> = LazyLock::new(|| {
+pub static PATH_ARGUMENTS: LazyLock<HashMap<u32, Vec<PathArgument>>> = LazyLock::new(|| {
     let mut paths = HashMap::<_, Vec<_>>::new();
-    for (names, path, at, usage) in TABLE {
+    for (names, path, has_dirfd, usage) in PATH_CALLS {
         for call in names.split(' ').filter_map(|name| name.parse::<syscalls::Sysno>().ok()) {
-            paths.entry(call.id().cast_unsigned()).or_default().push(Argument { path, at, usage });
+            paths.entry(call.id().cast_unsigned()).or_default().push(PathArgument { path, has_dirfd, usage });
         }
     }
     paths
@@ -72,7 +72,7 @@ pub static PATHS: LazyLock<HashMap<u32, Vec<Argument>>> = LazyLock::new(|| {
 /// Returns `program`, changed so that the calls which it denies notify instead, and so do those that name a file.
 pub fn tracing_filter(program: &[Instruction]) -> Vec<Instruction> {
     let mut table = CallTable::default();
-    for call in PATHS.keys() {
+    for call in PATH_ARGUMENTS.keys() {
         table.add(*call, &[], Instruction::NOTIFY);
     }
     followed_by(&replace_verdict(program, Instruction::EPERM, Instruction::NOTIFY), &table.assemble())

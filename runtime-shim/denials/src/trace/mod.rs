@@ -17,15 +17,15 @@ use aee_plan::{Access, Architecture, Instruction};
 use aee_sys::Call;
 use rustix::fs::{Mode, OFlags};
 
-use self::caller::{Found, Named};
+use self::caller::{NamedPath, ResolvedPath};
 pub use self::calls::tracing_filter;
 use crate::command;
-use crate::learner::{CallLearner, Need, Touch};
-use crate::reporter::Denials;
+use crate::learner::{CallLearner, FileNeed, FileUse};
+use crate::reporter::DenialReporter;
 
 pub struct Tracer {
     view: Arc<View>,
-    denials: Arc<Denials>,
+    denials: Arc<DenialReporter>,
     policy: Vec<Instruction>,
     /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
     mounts: HashMap<PathBuf, Option<Access>>,
@@ -41,9 +41,9 @@ impl Tracer {
         learner: Option<Arc<dyn CallLearner>>,
         (steps, table): (&[MountStep], Option<MountTable>),
         view: Arc<View>,
-        denials: Arc<Denials>,
+        denials: Arc<DenialReporter>,
     ) -> Self {
-        let own = |step: &MountStep| match step.what {
+        let mount_of = |step: &MountStep| match step.what {
             MountKind::Unchanged | MountKind::Directory | MountKind::Link(_) => None,
             MountKind::Bind { .. } | MountKind::Mask | MountKind::Skeleton { listable: false } => {
                 Some((step.path.clone(), None))
@@ -52,7 +52,7 @@ impl Tracer {
         };
         Self {
             policy,
-            mounts: steps.iter().filter_map(own).collect(),
+            mounts: steps.iter().filter_map(mount_of).collect(),
             table,
             learner,
             root: None,
@@ -65,75 +65,80 @@ impl Tracer {
     pub fn observe(&mut self, call: &Call, procfs: &OwnedFd) -> bool {
         let verdict =
             aee_plan::verdict(&self.policy, Architecture::NATIVE.audit_number(), call.number, call.arguments);
-        if verdict != Some(Instruction::ALLOW) && !self.denials.call(call, self.learner.as_deref()) {
+        if verdict != Some(Instruction::ALLOW) && !self.denials.report_syscall(call, self.learner.as_deref())
+        {
             return false;
         }
         let thread = format!("/proc/self/fd/{}/{}", procfs.as_raw_fd(), call.thread);
         let open_root =
             || rustix::fs::open(format!("{thread}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         self.root = self.root.take().or_else(|| open_root().ok());
-        for named in calls::PATHS
+        for named in calls::PATH_ARGUMENTS
             .get(&call.number)
             .into_iter()
             .flatten()
-            .filter_map(|path| caller::named(call, &thread, *path))
+            .filter_map(|path| caller::read_path(call, &thread, *path))
         {
             let shown = self.table.as_ref().and_then(|table| table.shown(&named.path));
-            let named = Named { path: shown.unwrap_or(named.path), ..named };
+            let named = NamedPath { path: shown.unwrap_or(named.path), ..named };
             // The kernel opens a script's interpreter by itself.
             let script = self
-                .look_at(&named)
-                .filter(|_| named.need == Need::Exec)
-                .and_then(|path| command::first_line(&path));
+                .observe_path(&named)
+                .filter(|_| named.need == FileNeed::Exec)
+                .and_then(|path| command::shebang_line(&path));
             let interpreter = script.and_then(|line| line.split_whitespace().next().map(PathBuf::from));
             interpreter
                 .filter(|path| path.is_absolute())
-                .and_then(|path| self.look_at(&Named { path, ..named }));
+                .and_then(|path| self.observe_path(&NamedPath { path, ..named }));
         }
         true
     }
 
     /// Returns the host's file, if the sandbox may use it so.
-    fn look_at(&mut self, named: &Named) -> Option<PathBuf> {
-        let Found { path, links, missing } = caller::find((self.root.as_ref()?, self.table.as_ref()), named)?;
-        let (makes, on_host) =
-            (matches!(named.need, Need::Create | Need::Make), path.symlink_metadata().ok());
-        let own = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
+    fn observe_path(&mut self, named: &NamedPath) -> Option<PathBuf> {
+        let ResolvedPath { path, links, missing } =
+            caller::resolve((self.root.as_ref()?, self.table.as_ref()), named)?;
+        let (creates, on_host) =
+            (matches!(named.need, FileNeed::Create | FileNeed::Make), path.symlink_metadata().ok());
+        let private_access = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
         let need = match (named.need, &on_host) {
-            (Need::Make, _) if missing == 0 => return None,
+            (FileNeed::Make, _) if missing == 0 => return None,
             // `mkdir -p` stops at a directory that it cannot see.
-            (Need::Make, Some(_)) => Need::Write,
+            (FileNeed::Make, Some(_)) => FileNeed::Write,
             // A shell looks for a program before it starts it.
-            (Need::Look, Some(file))
+            (FileNeed::Look, Some(file))
                 if missing > 0 && file.is_file() && file.permissions().mode() & 0o111 != 0 =>
             {
-                Need::Exec
+                FileNeed::Exec
             }
             (need, _) => need,
         };
         let access = need.access();
-        if own.is_some_and(|own| missing <= makes.into() && (own.contains(access) || need == Need::Socket)) {
+        if private_access.is_some_and(|private_access| {
+            missing <= creates.into() && (private_access.contains(access) || need == FileNeed::Socket)
+        }) {
             return None;
         }
         // What would fail with no sandbox is not the sandbox's doing.
-        let subject =
-            if on_host.is_some() && (named.follows || access != Access::WRITE || makes && missing > 0) {
-                &path
-            } else {
-                path.parent()?
-            };
+        let subject = if on_host.is_some()
+            && (named.follows_links || access != Access::WRITE || creates && missing > 0)
+        {
+            &path
+        } else {
+            path.parent()?
+        };
         let wanted = match need {
-            Need::Look | Need::Read => rustix::fs::Access::READ_OK,
-            Need::Exec => rustix::fs::Access::EXEC_OK,
+            FileNeed::Look | FileNeed::Read => rustix::fs::Access::READ_OK,
+            FileNeed::Exec => rustix::fs::Access::EXEC_OK,
             _ => rustix::fs::Access::WRITE_OK,
         };
-        rustix::fs::access(subject, wanted).ok().filter(|()| on_host.is_some() || makes)?;
+        rustix::fs::access(subject, wanted).ok().filter(|()| on_host.is_some() || creates)?;
         let is_granted = self.view.access(&path).contains(access);
         let hidden_link =
-            links.iter().find(|link| missing > makes.into() && is_granted && !self.view.shows_link(link));
-        if hidden_link.is_none() && (is_granted || (need == Need::Look && missing == 0)) {
+            links.iter().find(|link| missing > creates.into() && is_granted && !self.view.shows_link(link));
+        if hidden_link.is_none() && (is_granted || (need == FileNeed::Look && missing == 0)) {
             self.learner.iter().for_each(|learner| {
-                learner.file(Touch { path: &path, links: &links, need, is_new: on_host.is_none() })
+                learner.file(FileUse { path: &path, links: &links, need, is_new: on_host.is_none() })
             });
             return Some(path);
         }
@@ -153,7 +158,7 @@ impl Tracer {
         let can_be_written =
             |path: &&Path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden));
         let grant = grant.ancestors().find(can_be_written)?;
-        self.denials.by_the_kernel(shown, access, grant);
+        self.denials.report_kernel_denial(shown, access, grant);
         None
     }
 }

@@ -19,9 +19,9 @@ use crate::programs;
 
 /// Each entry of a `by`, with where it is.
 #[derive(Default)]
-pub struct Programs(BTreeMap<String, PathBuf>);
+pub struct NamedPrograms(BTreeMap<String, PathBuf>);
 
-impl Programs {
+impl NamedPrograms {
     /// `path` is the sandbox's. Adds a notice for each entry that cannot match.
     pub fn find(
         network: &Network,
@@ -59,18 +59,18 @@ impl Programs {
     }
 
     /// `None` if no rule has a `by`.
-    pub fn among(self, init: Pid) -> Option<Callers> {
-        (!self.0.is_empty()).then(|| Callers { programs: self, init, tree: ProcessTree::new(init) })
+    pub fn into_finder(self, init: Pid) -> Option<CallerFinder> {
+        (!self.0.is_empty()).then(|| CallerFinder { programs: self, init, tree: ProcessTree::new(init) })
     }
 }
 
-pub struct Callers {
-    programs: Programs,
+pub struct CallerFinder {
+    programs: NamedPrograms,
     init: Pid,
     tree: ProcessTree,
 }
 
-impl Callers {
+impl CallerFinder {
     /// Of the socket at `peer` whose other end is one of `ends`.
     pub fn identify(&mut self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
         let same = |a: SocketAddr, b: SocketAddr| {

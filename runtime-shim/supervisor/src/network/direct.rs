@@ -15,42 +15,46 @@ use procfs::process::{FDTarget, Process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::{Endpoints, Recorder, Way};
+use super::{GatewaySetup, Recorder, Redirection};
 use crate::error::Error;
 
 /// Between two readings of the ring buffer, so that a busy sandbox does not wake us for each connection.
 const BATCH_TIME: Duration = Duration::from_millis(5);
 
-static EARLIER: LazyLock<Origin> =
+static REPLACED_RULE: LazyLock<Origin> =
     LazyLock::new(|| Origin { rule: "before a reload".to_owned(), ..Origin::default() });
 
 /// With `logged`, the programs report what they allow as well.
-pub fn attach(maps: Maps, cgroups: &mut Cgroups, logged: bool) -> Result<(Endpoints, Attached), Error> {
+pub fn attach(
+    maps: Maps,
+    cgroups: &mut Cgroups,
+    logged: bool,
+) -> Result<(GatewaySetup, AttachedEbpf), Error> {
     let refused = |reason| Error::Refused(format!("--network direct needs a v2 cgroup of its own: {reason}"));
     let gateway = cgroups.visit(aee_direct::Sockets::bind).map_err(refused)?;
     let Programs { flows, events, rules } =
         Programs::attach(cgroups.unified().map_err(refused)?.1, &maps, &gateway, logged)?;
     let sockets = Sockets { dns: vec![gateway.dns], tcp: gateway.tcp, udp: gateway.udp, inbound: Vec::new() };
     Ok((
-        Endpoints { sockets, way: Way::Direct(flows), ..Endpoints::default() },
-        Attached { events, rules, maps },
+        GatewaySetup { sockets, redirection: Redirection::Ebpf(flows), ..GatewaySetup::default() },
+        AttachedEbpf { events, rules, maps },
     ))
 }
 
-pub struct Attached {
+pub struct AttachedEbpf {
     events: Events,
     rules: Rules,
     maps: Maps,
 }
 
 /// The maps hold verdicts and not rules, so the deciding rule is looked up here.
-struct Origins {
+struct RuleOrigins {
     table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
     listening: std::collections::BTreeMap<u16, Origin>,
 }
 
-impl Origins {
-    fn of(network: &Network) -> Self {
+impl RuleOrigins {
+    fn new(network: &Network) -> Self {
         let rules = network.connect.iter().filter(|rule| rule.by.is_empty()).cloned().collect();
         let listening =
             network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect();
@@ -58,39 +62,42 @@ impl Origins {
     }
 }
 
-pub struct Kernel {
+pub struct RunningEbpf {
     pub rules: Rules,
     maps: Maps,
-    origins: Arc<Mutex<Origins>>,
-    running: PipeWriter,
+    origins: Arc<Mutex<RuleOrigins>>,
+    stop_writer: PipeWriter,
     thread: JoinHandle<()>,
 }
 
-impl Kernel {
+impl RunningEbpf {
     pub fn start(
-        Attached { events, rules, maps }: Attached,
+        AttachedEbpf { events, rules, maps }: AttachedEbpf,
         network: &Network,
         recorder: Arc<Recorder>,
     ) -> io::Result<Self> {
-        let ((ended, running), origins) = (io::pipe()?, Arc::new(Mutex::new(Origins::of(network))));
+        let ((stop_reader, stop_writer), origins) =
+            (io::pipe()?, Arc::new(Mutex::new(RuleOrigins::new(network))));
         let known = Arc::clone(&origins);
         let thread = std::thread::Builder::new()
             .name("ebpf-log".into())
-            .spawn(move || serve(events, &ended, &known, &recorder))?;
-        Ok(Self { rules, maps, origins, running, thread })
+            .spawn(move || log_events(events, &stop_reader, &known, &recorder))?;
+        Ok(Self { rules, maps, origins, stop_writer, thread })
     }
 
     /// Puts in force `maps`, which have been written to `rules`.
     pub fn switch(&mut self, maps: Maps, network: &Network, init: Pid) -> Result<(), aee_direct::Error> {
         self.rules.switch()?;
-        self.origins.lock().into_iter().for_each(|mut origins| *origins = Origins::of(network));
+        self.origins.lock().into_iter().for_each(|mut origins| *origins = RuleOrigins::new(network));
         let old = std::mem::replace(&mut self.maps, maps);
         // The programs now drop such a connection's packets. A reset also tells both of its ends.
-        for stream in streams(init) {
-            let Ok((own, peer)) = stream.local_addr().and_then(|own| Ok((own, stream.peer_addr()?))) else {
+        for stream in tcp_sockets(init) {
+            let Ok((local, peer)) = stream.local_addr().and_then(|local| Ok((local, stream.peer_addr()?)))
+            else {
                 continue;
             };
-            let passes = |maps: &Maps| maps.passes(Protocol::Tcp, peer) || maps.listen.contains(&own.port());
+            let passes =
+                |maps: &Maps| maps.passes(Protocol::Tcp, peer) || maps.listen.contains(&local.port());
             if passes(&old) && !passes(&self.maps) {
                 let _ = rustix::net::connect_unspec(&stream);
             }
@@ -100,13 +107,13 @@ impl Kernel {
 
     /// Call when the sandbox is gone. Logs what is left.
     pub fn finish(self) {
-        drop(self.running);
+        drop(self.stop_writer);
         let _ = self.thread.join();
     }
 }
 
 /// A copy of each TCP socket that a process of the sandbox holds.
-fn streams(init: Pid) -> impl Iterator<Item = TcpStream> {
+fn tcp_sockets(init: Pid) -> impl Iterator<Item = TcpStream> {
     let of_process = |pid| {
         let (handle, files) =
             (pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?, Process::new(pid).ok()?.fd().ok()?);
@@ -119,20 +126,25 @@ fn streams(init: Pid) -> impl Iterator<Item = TcpStream> {
         .map(Into::into)
 }
 
-fn serve(mut events: Events, ended: &PipeReader, origins: &Mutex<Origins>, recorder: &Recorder) {
-    let log = |event, Origins { table, listening }: &Origins| match event {
+fn log_events(
+    mut events: Events,
+    stop_reader: &PipeReader,
+    origins: &Mutex<RuleOrigins>,
+    recorder: &Recorder,
+) {
+    let log = |event, RuleOrigins { table, listening }: &RuleOrigins| match event {
         Event::Outward { protocol, target, allowed } => {
             let dial = dial(protocol, target);
             let verdict = Some(table.decide(dial)).filter(|verdict| verdict.is_allowed() == allowed);
             // The rule that let it through may have been replaced since.
-            let unknown = if allowed { Verdict::Allowed(&EARLIER) } else { Verdict::Default };
+            let unknown = if allowed { Verdict::Allowed(&REPLACED_RULE) } else { Verdict::Default };
             recorder.record(&aee_gateway::Event::Decided(dial, verdict.unwrap_or(unknown)))
         }
         Event::Inward { peer, port, allowed: true } => {
-            let origin = listening.get(&port).unwrap_or(&EARLIER);
+            let origin = listening.get(&port).unwrap_or(&REPLACED_RULE);
             recorder.record(&aee_gateway::Event::Inbound { port, peer, origin })
         }
-        Event::Inward { peer, port, .. } => recorder.refuse_caller(peer, port),
+        Event::Inward { peer, port, .. } => recorder.refuse_inbound(peer, port),
         Event::Routed(protocol, hop) => {
             refuse(recorder, dial(protocol, hop), ": the packet carries a route of its own")
         }
@@ -163,7 +175,7 @@ fn serve(mut events: Events, ended: &PipeReader, origins: &Mutex<Origins>, recor
         }
     };
     loop {
-        let mut polled = [PollFd::new(ended, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
+        let mut polled = [PollFd::new(stop_reader, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
         let last =
             rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err() || !polled[0].revents().is_empty();
         while let Some(event) = events.next() {

@@ -14,30 +14,30 @@ use rustix::io::Errno;
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
 
 use super::Recorder;
-use super::callers::Callers;
+use super::callers::CallerFinder;
 
 /// What sends the sandbox's traffic to the gateway, and so knows where it was going.
-pub enum Way {
+pub enum Redirection {
     /// nftables, with the socket that asks it.
-    Redirected(Option<Mutex<OwnedFd>>),
-    Direct(Flows),
-    Brokered(Arc<Routes>),
+    Nftables(Option<Mutex<OwnedFd>>),
+    Ebpf(Flows),
+    Broker(Arc<Routes>),
 }
 
-impl Default for Way {
+impl Default for Redirection {
     fn default() -> Self {
-        Self::Redirected(None)
+        Self::Nftables(None)
     }
 }
 
-pub struct Link {
-    pub way: Way,
+pub struct GatewayLink {
+    pub redirection: Redirection,
     pub init: Mutex<Channel>,
-    pub callers: Mutex<Option<Callers>>,
+    pub callers: Mutex<Option<CallerFinder>>,
     pub recorder: Arc<Recorder>,
 }
 
-impl aee_gateway::Supervisor for Link {
+impl aee_gateway::Supervisor for GatewayLink {
     fn record(&self, event: &Event<'_>) -> bool {
         self.recorder.record(event)
     }
@@ -47,7 +47,7 @@ impl aee_gateway::Supervisor for Link {
     }
 
     fn is_rehearsal(&self) -> bool {
-        self.recorder.rehearsal
+        self.recorder.is_rehearsal
     }
 
     fn is_learning(&self) -> bool {
@@ -64,19 +64,21 @@ impl aee_gateway::Supervisor for Link {
         gateway: SocketAddr,
         peer: SocketAddr,
     ) -> io::Result<SocketAddr> {
-        match &self.way {
-            Way::Direct(flows) => flows.target(Protocol::Tcp, gateway, peer),
-            Way::Brokered(routes) => Ok(routes.target(Protocol::Tcp, peer).ok_or(Errno::NOENT)?),
-            Way::Redirected(_) if gateway.is_ipv4() => Ok(ip_original_dst(stream)?.into()),
-            Way::Redirected(_) => Ok(ipv6_original_dst(stream)?.into()),
+        match &self.redirection {
+            Redirection::Ebpf(flows) => flows.target(Protocol::Tcp, gateway, peer),
+            Redirection::Broker(routes) => Ok(routes.target(Protocol::Tcp, peer).ok_or(Errno::NOENT)?),
+            Redirection::Nftables(_) if gateway.is_ipv4() => Ok(ip_original_dst(stream)?.into()),
+            Redirection::Nftables(_) => Ok(ipv6_original_dst(stream)?.into()),
         }
     }
 
     fn udp_target(&self, gateway: SocketAddr, peer: SocketAddr) -> io::Result<SocketAddr> {
-        let netfilter = match &self.way {
-            Way::Direct(flows) => return flows.target(Protocol::Udp, gateway, peer),
-            Way::Brokered(routes) => return Ok(routes.target(Protocol::Udp, peer).ok_or(Errno::NOENT)?),
-            Way::Redirected(netfilter) => {
+        let netfilter = match &self.redirection {
+            Redirection::Ebpf(flows) => return flows.target(Protocol::Udp, gateway, peer),
+            Redirection::Broker(routes) => {
+                return Ok(routes.target(Protocol::Udp, peer).ok_or(Errno::NOENT)?);
+            }
+            Redirection::Nftables(netfilter) => {
                 netfilter.as_ref().and_then(|socket| socket.lock().ok()).ok_or(Errno::BADF)?
             }
         };
@@ -92,7 +94,7 @@ impl aee_gateway::Supervisor for Link {
     }
 
     fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
-        if let Way::Brokered(routes) = &self.way {
+        if let Redirection::Broker(routes) = &self.redirection {
             return routes.way_in(address);
         }
         let init = self.init.lock().map_err(|_| Errno::BADF)?;

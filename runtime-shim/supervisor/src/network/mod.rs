@@ -22,23 +22,23 @@ use aee_plan::{LOCALHOST, Origin, Plan, Protocol};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 
-pub use self::callers::Programs;
-pub use self::direct::{Attached, Kernel, attach};
-use self::link::{Link, Way};
-pub use self::record::{Recorder, cannot_record};
+pub use self::callers::NamedPrograms;
+pub use self::direct::{AttachedEbpf, RunningEbpf, attach};
+use self::link::{GatewayLink, Redirection};
+pub use self::record::{Recorder, history_error_notice};
 
 #[derive(Default)]
-pub struct Endpoints {
+pub struct GatewaySetup {
     sockets: Sockets,
-    way: Way,
+    redirection: Redirection,
     pub inspection: Option<Inspection>,
-    pub programs: Programs,
+    pub programs: NamedPrograms,
 }
 
-impl Endpoints {
+impl GatewaySetup {
     /// Opens the `listen` ports on the host's loopback.
     pub fn listen(ports: BTreeMap<u16, &Origin>, unenforced: &mut Vec<Unenforced>) -> Self {
-        let mut endpoints = Self::default();
+        let mut gateway_setup = Self::default();
         for (port, origin) in ports {
             let no_such_family = |error: &io::Error| {
                 matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
@@ -47,7 +47,7 @@ impl Endpoints {
             let bound = bound
                 .filter(|(address, bound)| address.is_ipv4() || !bound.as_ref().is_err_and(no_such_family));
             match bound.map(|(_, bound)| bound).collect::<io::Result<Vec<_>>>() {
-                Ok(listeners) => endpoints.sockets.inbound.extend(listeners),
+                Ok(listeners) => gateway_setup.sockets.inbound.extend(listeners),
                 Err(error) => {
                     let reason = format!(
                         "cannot listen on the host's port {port}: {error}; choose one that is free and above 1023"
@@ -56,7 +56,7 @@ impl Endpoints {
                 }
             }
         }
-        endpoints
+        gateway_setup
     }
 
     pub fn adopt(&mut self, sockets: impl Iterator<Item = (GatewaySocket, OwnedFd)>) {
@@ -65,17 +65,19 @@ impl Endpoints {
                 GatewaySocket::Dns => self.sockets.dns.push(socket.into()),
                 GatewaySocket::Listener(Protocol::Tcp) => self.sockets.tcp.push(socket.into()),
                 GatewaySocket::Listener(Protocol::Udp) => self.sockets.udp.push(socket.into()),
-                GatewaySocket::Netfilter => self.way = Way::Redirected(Some(Mutex::new(socket))),
+                GatewaySocket::Netfilter => {
+                    self.redirection = Redirection::Nftables(Some(Mutex::new(socket)))
+                }
             }
         }
     }
 
     /// For a sandbox with no network of its own. Drops what a failed attempt at one has left.
-    pub fn broker(&mut self, network: &aee_plan::Network) -> io::Result<Arc<Routes>> {
+    pub fn open_for_landlock_only(&mut self, network: &aee_plan::Network) -> io::Result<Arc<Routes>> {
         let (routes, (tcp, udp, dns)) = Routes::open(network.host_loopback())?;
         let routes = Arc::new(routes);
         (self.sockets.tcp, self.sockets.udp, self.sockets.dns) = (vec![tcp], vec![udp], vec![dns]);
-        self.way = Way::Brokered(Arc::clone(&routes));
+        self.redirection = Redirection::Broker(Arc::clone(&routes));
         Ok(routes)
     }
 
@@ -90,15 +92,20 @@ impl Endpoints {
         plan: &Plan,
         (pid, init): (Pid, Channel),
         recorder: Arc<Recorder>,
-    ) -> io::Result<Running> {
+    ) -> io::Result<RunningGateway> {
         raise_descriptor_limit();
         let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
         let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
         let (addresses, inspects) = (tcp.chain(udp).collect::<io::Result<_>>()?, self.inspection.is_some());
-        let callers = Mutex::new(self.programs.among(pid));
-        let link = Arc::new(Link { way: self.way, init: Mutex::new(init), callers, recorder });
+        let callers = Mutex::new(self.programs.into_finder(pid));
+        let link = Arc::new(GatewayLink {
+            redirection: self.redirection,
+            init: Mutex::new(init),
+            callers,
+            recorder,
+        });
         let gateway = Gateway::start(plan, self.inspection, self.sockets, Arc::clone(&link) as _)?;
-        Ok(Running { gateway, inspects, link, addresses, init: pid })
+        Ok(RunningGateway { gateway, inspects, link, addresses, init: pid })
     }
 }
 
@@ -108,30 +115,30 @@ pub fn raise_descriptor_limit() {
     let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
 }
 
-pub struct Running {
+pub struct RunningGateway {
     pub gateway: Gateway,
     /// The sandbox trusts a certificate authority of ours.
     pub inspects: bool,
-    link: Arc<Link>,
+    link: Arc<GatewayLink>,
     addresses: Vec<(Protocol, std::net::SocketAddr)>,
     init: Pid,
 }
 
-impl Running {
+impl RunningGateway {
     /// Sends to the gateway the parts of loopback that `plan` opens. That alone lets nothing out.
     pub fn redirect(&self, plan: &Plan) -> io::Result<()> {
-        if let Way::Brokered(routes) = &self.link.way {
+        if let Redirection::Broker(routes) = &self.link.redirection {
             routes.open_loopback(plan.network.host_loopback());
         }
-        let Way::Redirected(Some(netfilter)) = &self.link.way else { return Ok(()) };
+        let Redirection::Nftables(Some(netfilter)) = &self.link.redirection else { return Ok(()) };
         let netfilter = netfilter.lock().map_err(|_| Errno::BADF)?;
         aee_confine::redirect_loopback(netfilter.as_fd(), &plan.network.host_loopback(), &self.addresses)
     }
 
     /// `more` has the plan's programs, and its new `listen` ports.
-    pub fn reload(&self, plan: &Plan, more: Endpoints) -> io::Result<()> {
-        *self.link.callers.lock().map_err(|_| Errno::BADF)? = more.programs.among(self.init);
-        self.link.recorder.follow(&plan.network);
+    pub fn reload(&self, plan: &Plan, more: GatewaySetup) -> io::Result<()> {
+        *self.link.callers.lock().map_err(|_| Errno::BADF)? = more.programs.into_finder(self.init);
+        self.link.recorder.set_rules(&plan.network);
         self.gateway.reload(plan.clone(), more.sockets.inbound)
     }
 }

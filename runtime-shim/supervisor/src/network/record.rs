@@ -15,12 +15,12 @@ pub struct Recorder {
     pub audit: Arc<Audit>,
     pub notices: Notices,
     /// The requests are a probe's.
-    pub rehearsal: bool,
+    pub is_rehearsal: bool,
     pub best_effort: bool,
     /// For `limit upload`, and for `limit tokens`.
     over_limit: [Once; 2],
     /// The allows for git, and those for a registry that name no download host.
-    narrower: Mutex<Vec<WebRule>>,
+    narrower_rules: Mutex<Vec<WebRule>>,
     pub approvals: Arc<Approvals>,
     pub learner: Option<Arc<dyn Learner>>,
     history: Option<Arc<History>>,
@@ -29,44 +29,45 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>) -> Self {
-        let (rehearsal, learner, name) = (options.probe.is_some(), options.learner.clone(), name.to_owned());
-        let notices = if rehearsal { Notices::silent() } else { Notices::default() };
-        let (narrower, approvals, over_limit) =
+        let (is_rehearsal, learner, name) =
+            (options.probe.is_some(), options.learner.clone(), name.to_owned());
+        let notices = if is_rehearsal { Notices::silent() } else { Notices::default() };
+        let (narrower_rules, approvals, over_limit) =
             (Mutex::default(), Arc::default(), [Once::new(), Once::new()]);
         let recorder = Self {
             audit,
             notices,
-            rehearsal,
+            is_rehearsal,
             best_effort: options.best_effort,
             over_limit,
-            narrower,
+            narrower_rules,
             approvals,
             learner,
             history,
             name,
         };
-        recorder.follow(&options.plan.network);
+        recorder.set_rules(&options.plan.network);
         recorder
     }
 
     /// Words its advice for these rules from now on.
-    pub fn follow(&self, network: &Network) {
+    pub fn set_rules(&self, network: &Network) {
         let may_be_meant = |rule: &&WebRule| {
             rule.effect == Effect::Allow
                 && (rule.service.is_git()
                     || (rule.service.registry().is_some_and(|kind| kind.row().has_download_host)
                         && rule.files.is_empty()))
         };
-        if let Ok(mut narrower) = self.narrower.lock() {
-            *narrower = network.inspect.iter().filter(may_be_meant).cloned().collect();
+        if let Ok(mut narrower_rules) = self.narrower_rules.lock() {
+            *narrower_rules = network.inspect.iter().filter(may_be_meant).cloned().collect();
         }
     }
 
-    fn note(&self, note: impl FnOnce(&History) -> std::io::Result<()>) -> bool {
+    fn update_history(&self, update: impl FnOnce(&History) -> std::io::Result<()>) -> bool {
         self.history
             .as_deref()
-            .map_or(Ok(()), note)
-            .inspect_err(|error| self.notices.say(cannot_record(error)))
+            .map_or(Ok(()), update)
+            .inspect_err(|error| self.notices.say(history_error_notice(error)))
             .is_ok()
     }
 
@@ -76,9 +77,9 @@ impl Recorder {
         let (dial, rule, refusal) = match *event {
             Event::Seen(_) => return true,
             Event::Branches(repository, commits) => {
-                return self.note(|history| history.offered(repository, commits));
+                return self.update_history(|history| history.offered(repository, commits));
             }
-            Event::Pushing(commits) => return self.note(|history| history.pushing(commits)),
+            Event::Pushing(commits) => return self.update_history(|history| history.pushing(commits)),
             Event::Held(id, Question { request, rule, .. }) => {
                 let name = &self.name;
                 let message = format!(
@@ -126,12 +127,12 @@ impl Recorder {
                 });
             }
             Event::Request(Judged { dial, method, url, request, rule, refusal, quiet, secret }) => {
-                return self.inspected(request, rule, refusal, quiet, |decision| {
+                return self.record_inspected(request, rule, refusal, quiet, |decision| {
                     self.audit.request(decision, InspectedRequest { dial, method, url, secret })
                 });
             }
             Event::Message { server, request, rule, refusal } => {
-                return self.inspected(request, rule, refusal, false, |decision| {
+                return self.record_inspected(request, rule, refusal, false, |decision| {
                     self.audit.message(decision, server)
                 });
             }
@@ -152,10 +153,10 @@ impl Recorder {
             }
             Event::Decided(dial, Verdict::Allowed(origin)) => (dial, Some(origin), None),
             Event::Decided(dial, Verdict::Denied(origin)) => {
-                (dial, Some(origin), Some(format!("denied {dial}{} by {origin}", at(dial))))
+                (dial, Some(origin), Some(format!("denied {dial}{} by {origin}", address_and_program(dial))))
             }
             Event::Decided(dial, Verdict::Default) => {
-                (dial, None, Some(by_default(dial, self.instead(dial))))
+                (dial, None, Some(default_denial(dial, self.narrower_hint(dial))))
             }
             Event::WrongServerName(dial, Some(asked)) => (
                 dial,
@@ -184,9 +185,9 @@ impl Recorder {
     }
 
     /// An inspected rule that may serve in place of opening the host.
-    fn instead(&self, dial: Dial<'_>) -> Option<String> {
+    fn narrower_hint(&self, dial: Dial<'_>) -> Option<String> {
         let name = dial.name.filter(|_| dial.protocol == Protocol::Tcp)?;
-        self.narrower.lock().ok()?.iter().find_map(|rule| match dial.port {
+        self.narrower_rules.lock().ok()?.iter().find_map(|rule| match dial.port {
             22 if rule.service.is_git()
                 && rule
                     .urls
@@ -206,7 +207,7 @@ impl Recorder {
         })
     }
 
-    fn inspected(
+    fn record_inspected(
         &self,
         request: &str,
         rule: Option<&Origin>,
@@ -237,7 +238,7 @@ impl Recorder {
     }
 
     /// A connection from outside the sandbox to a server in it.
-    pub fn refuse_caller(&self, peer: SocketAddr, port: u16) -> bool {
+    pub fn refuse_inbound(&self, peer: SocketAddr, port: u16) -> bool {
         let why = match peer.ip().is_loopback() {
             true => format!(" to a caller on the host; to allow it, add: allow listen {port}"),
             false => " to a caller that is not on the host's loopback".to_owned(),
@@ -246,13 +247,13 @@ impl Recorder {
     }
 }
 
-fn at(dial: Dial<'_>) -> String {
+fn address_and_program(dial: Dial<'_>) -> String {
     let address = dial.name.and(dial.address).map(|(address, _)| format!(" at {address}"));
     let program = dial.caller.map(|caller| format!(" from {}", quote(&caller.executable)));
     address.into_iter().chain(program).collect()
 }
 
-fn by_default(dial: Dial<'_>, instead: Option<String>) -> String {
+fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> String {
     let (why, missing) = match dial.name.and(dial.address) {
         None => ("", dial),
         Some((_, Scope::Private)) => {
@@ -262,13 +263,13 @@ fn by_default(dial: Dial<'_>, instead: Option<String>) -> String {
     };
     format!(
         "denied {dial}{}{why}{}; to allow it, add: allow {missing}",
-        at(dial),
-        instead.unwrap_or_default()
+        address_and_program(dial),
+        narrower_hint.unwrap_or_default()
     )
 }
 
 /// Returns the notice for a failure to save which commits are the sandbox's.
-pub fn cannot_record(error: &std::io::Error) -> String {
+pub fn history_error_notice(error: &std::io::Error) -> String {
     format!(
         "cannot keep the record of the sandbox's commits, so a later run may take them for yours: {error}"
     )

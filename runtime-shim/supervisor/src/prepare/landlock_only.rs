@@ -60,7 +60,8 @@ impl Prepared {
         });
         // Outside a user namespace RLIMIT_NPROC would count the user's other processes too.
         (sandbox.limits.processes, sandbox.limits.private_bytes) = (None, None);
-        let routes = self.endpoints.broker(&plan.network).step("open the gateway's sockets")?;
+        let routes =
+            self.gateway_setup.open_for_landlock_only(&plan.network).step("open the gateway's sockets")?;
         if root.table.starting_at("/tmp".as_ref()).is_some_and(|mount| mount.access.contains(Access::WRITE)) {
             sandbox.environment.entry("TMPDIR".into()).or_insert_with(|| "/tmp".into());
         }
@@ -93,7 +94,7 @@ impl Prepared {
 }
 
 impl LandlockOnlyMode {
-    pub fn stores(&self, init: Pid) -> MemoryStores {
+    pub fn memory_stores(&self, init: Pid) -> MemoryStores {
         let is_private =
             |source: &Path| self.root.scratch_directories().any(|scratch| source.starts_with(scratch));
         let private = self
@@ -111,7 +112,7 @@ impl LandlockOnlyMode {
     }
 
     /// Each of these private directories, held open.
-    pub fn open(&self, directories: &[PathBuf]) -> Vec<(PathBuf, OwnedFd)> {
+    pub fn open_directories(&self, directories: &[PathBuf]) -> Vec<(PathBuf, OwnedFd)> {
         let open = |path: &PathBuf| Some((path.clone(), File::open(self.root.table.real(path)).ok()?.into()));
         directories.iter().filter_map(open).collect()
     }
@@ -120,7 +121,7 @@ impl LandlockOnlyMode {
         RootSetup { table: self.root.table.clone(), links: self.root.links.clone() }
     }
 
-    pub fn broker(&self, forwarded: Channel) -> HostBroker {
+    pub fn host_broker(&self, forwarded: Channel) -> HostBroker {
         HostBroker { forwarded, routes: Arc::clone(&self.routes), unlinked: Arc::clone(&self.unlinked) }
     }
 }

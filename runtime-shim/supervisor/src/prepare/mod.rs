@@ -25,7 +25,7 @@ pub use self::brokering::BrokerChannels;
 use self::inspection::{Environment, is_file};
 pub use self::landlock_only::LandlockOnlyMode;
 use crate::error::Error;
-use crate::network::{self, Attached, Endpoints, Programs};
+use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
 use crate::options::Options;
 use crate::unkept;
 use crate::workspace::home;
@@ -39,9 +39,9 @@ const BYTES_FOR_A_FILE: u64 = 1024;
 pub struct Prepared {
     pub sandbox: Sandbox,
     pub host: Host,
-    pub endpoints: Endpoints,
+    pub gateway_setup: GatewaySetup,
     /// In direct mode, these are the eBPF programs.
-    pub ebpf: Option<Attached>,
+    pub ebpf: Option<AttachedEbpf>,
     /// This is set once it is settled that there will be no namespaces.
     pub landlock_only_mode: Option<LandlockOnlyMode>,
     pub quotas: Quotas,
@@ -66,12 +66,12 @@ impl Prepared {
         let mut rules = Cow::Borrowed(&plan.files);
         let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
-        let (network, mut endpoints, ebpf) = open_network(options, &mut host, &mut quotas)?;
+        let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
 
         let mut environment = environment(plan);
         let places = places(options, workspace);
         let mut controls = controls(options, &quotas)?;
-        endpoints.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
+        gateway_setup.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
         let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
@@ -80,8 +80,12 @@ impl Prepared {
         quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());
         show_cgroups(&mut steps, &quotas);
         notices.extend(gpus.notices);
-        endpoints.programs =
-            Programs::find(&plan.network, &view.places, environment.get(OsStr::new("PATH")), &mut notices);
+        gateway_setup.programs = NamedPrograms::find(
+            &plan.network,
+            &view.places,
+            environment.get(OsStr::new("PATH")),
+            &mut notices,
+        );
         host.unenforced.extend(gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }));
         host.unenforced.extend(unenforced);
 
@@ -102,7 +106,17 @@ impl Prepared {
             probe: options.probe.clone(),
         };
         let view = Arc::new(view);
-        Ok(Self { sandbox, host, endpoints, ebpf, landlock_only_mode: None, quotas, view, regions, notices })
+        Ok(Self {
+            sandbox,
+            host,
+            gateway_setup,
+            ebpf,
+            landlock_only_mode: None,
+            quotas,
+            view,
+            regions,
+            notices,
+        })
     }
 
     /// Readies the sandbox for an attempt with namespaces.
@@ -131,9 +145,9 @@ fn open_network(
     options: &Options,
     host: &mut Host,
     quotas: &mut Quotas,
-) -> Result<(Network, Endpoints, Option<Attached>), Error> {
+) -> Result<(Network, GatewaySetup, Option<AttachedEbpf>), Error> {
     let plan = &options.plan;
-    let listening = Endpoints::listen(plan.network.listening(), &mut host.unenforced);
+    let listening = GatewaySetup::listen(plan.network.listening(), &mut host.unenforced);
     if !options.direct {
         return Ok((Network::Own(plan.network.host_loopback()), listening, None));
     }
@@ -142,8 +156,8 @@ fn open_network(
     // The `listen` ports were free, and are released here for the sandbox's own servers to take.
     drop(listening);
     host.direct = Some(maps.gateway_ports());
-    let (endpoints, ebpf) = network::attach(maps, &mut quotas.cgroups, options.audit.is_some())?;
-    Ok((Network::Host, endpoints, Some(ebpf)))
+    let (gateway_setup, ebpf) = network::attach(maps, &mut quotas.cgroups, options.audit.is_some())?;
+    Ok((Network::Host, gateway_setup, Some(ebpf)))
 }
 
 /// Returns the variables that the policy passes. A proxy's variable passes only where a rule spells it out.

@@ -7,24 +7,24 @@ use std::sync::Arc;
 
 use aee_broker::{Asked, Question};
 use aee_confine::Channel;
-use aee_denials::{Denials, Tracer};
+use aee_denials::{DenialReporter, Tracer};
 use aee_files::{Alias, View};
 use aee_history::History;
 use aee_output::Notices;
 
-use crate::network::cannot_record;
+use crate::network::history_error_notice;
 
-pub struct Answers {
+pub struct Answerer {
     pub view: Arc<View>,
-    pub denials: Arc<Denials>,
+    pub denials: Arc<DenialReporter>,
     pub history: Option<Arc<History>>,
     pub notices: Notices,
 }
 
-impl Answers {
+impl Answerer {
     /// The thread ends with init.
     pub fn start(self, questions: Channel, mut tracer: Option<Tracer>) -> io::Result<()> {
-        let answers = Arc::new(self);
+        let answerer = Arc::new(self);
         let serve = move || {
             while let Ok(received) = Asked::receive(&questions) {
                 let Some(asked) = received else { continue };
@@ -33,11 +33,11 @@ impl Answers {
                         asked.answer(&tracer.observe(call, procfs))
                     }
                     _ => {
-                        let answers = Arc::clone(&answers);
+                        let answerer = Arc::clone(&answerer);
                         // Without a thread the question is dropped, and the call that needs it fails.
                         let _ = std::thread::Builder::new()
                             .name("answer".into())
-                            .spawn(move || answers.answer(&asked));
+                            .spawn(move || answerer.answer(&asked));
                     }
                 }
             }
@@ -47,14 +47,14 @@ impl Answers {
 
     /// Each may take long: it walks the workspace, asks git, or writes to a log that nobody reads.
     fn answer(&self, asked: &Asked) {
-        let of_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
+        let answer_from_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
             let answer = self.history.as_deref().map_or(Ok(false), question);
             asked.answer(&answer.map_err(|error| format!("its history cannot be read: {error}")));
         };
         // The run itself remembers what could not be saved, so the write may go ahead.
         let record = |note: &dyn Fn(&History) -> io::Result<()>| {
-            of_history(&|history| {
-                note(history).unwrap_or_else(|error| self.notices.say(cannot_record(&error)));
+            answer_from_history(&|history| {
+                note(history).unwrap_or_else(|error| self.notices.say(history_error_notice(&error)));
                 Ok(true)
             });
         };
@@ -72,12 +72,14 @@ impl Answers {
                 );
             }
             Question::HasFile { path, kind } => {
-                of_history(&|history| history.has_file(Path::new(path), *kind, &asked.content))
+                answer_from_history(&|history| history.has_file(Path::new(path), *kind, &asked.content))
             }
             Question::MayRemove { path, kind } => {
-                of_history(&|history| history.may_remove(Path::new(path), *kind, &asked.content))
+                answer_from_history(&|history| history.may_remove(Path::new(path), *kind, &asked.content))
             }
-            Question::HasDirectory { path } => of_history(&|history| history.has_directory(Path::new(path))),
+            Question::HasDirectory { path } => {
+                answer_from_history(&|history| history.has_directory(Path::new(path)))
+            }
             Question::RefsChange { gitdir, place } => {
                 record(&|history| history.before_refs_change(gitdir.as_ref(), place.as_ref()))
             }
@@ -89,11 +91,11 @@ impl Answers {
                 // Where no record can be kept, the user is told at the first change that needs one.
                 asked.answer(&Ok::<_, String>(settings.and_then(Result::ok).unwrap_or_default()));
             }
-            Question::Call(call) => asked.answer(&self.denials.call(call, None)),
+            Question::Call(call) => asked.answer(&self.denials.report_syscall(call, None)),
             Question::Impossible { call, path, obstacle } => {
-                asked.answer(&self.denials.impossible(call, path.as_ref(), *obstacle))
+                asked.answer(&self.denials.report_impossible(call, path.as_ref(), *obstacle))
             }
-            Question::Denied(denied) => asked.answer(&self.denials.by_the_broker(denied)),
+            Question::Denied(denied) => asked.answer(&self.denials.report_broker_denial(denied)),
         }
     }
 }

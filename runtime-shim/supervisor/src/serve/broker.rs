@@ -6,19 +6,19 @@ use std::sync::Arc;
 
 use aee_broker::{HostBroker, Serving};
 use aee_confine::Channel;
-use aee_denials::{DenialSettings, Denials, Tracer};
+use aee_denials::{DenialReporter, DenialSettings, Tracer};
 use aee_history::History;
 use aee_output::Notices;
 use rustix::process::Pid;
 
 use super::Run;
-use super::answers::Answers;
+use super::answers::Answerer;
 use crate::network::raise_descriptor_limit;
 use crate::prepare::{BrokerChannels, Prepared};
 
 pub struct BrokerLink {
     /// This waits for the broker's first question.
-    idle_answers: Option<(Answers, Channel, Option<Tracer>)>,
+    idle_answerer: Option<(Answerer, Channel, Option<Tracer>)>,
     /// Without namespaces, this waits for the command's seccomp listener.
     idle_host_broker: Option<HostBroker>,
     host_broker: Option<Serving>,
@@ -40,7 +40,7 @@ impl BrokerLink {
             is_traced: options.trace,
             is_rehearsal: options.probe.is_some(),
         };
-        let denials = Arc::new(Denials::new(settings, Arc::clone(&view), Arc::clone(run.audit)));
+        let denials = Arc::new(DenialReporter::new(settings, Arc::clone(&view), Arc::clone(run.audit)));
         let tracer = options.trace.then(|| {
             Tracer::new(
                 options.plan.seccomp.program.clone(),
@@ -50,10 +50,12 @@ impl BrokerLink {
                 Arc::clone(&denials),
             )
         });
-        let answers = Answers { view, denials, history: history.clone(), notices: Notices::default() };
+        let answerer = Answerer { view, denials, history: history.clone(), notices: Notices::default() };
         Self {
-            idle_answers: Some((answers, channels.questions, tracer)),
-            idle_host_broker: mode.zip(channels.forwarded).map(|(mode, forwarded)| mode.broker(forwarded)),
+            idle_answerer: Some((answerer, channels.questions, tracer)),
+            idle_host_broker: mode
+                .zip(channels.forwarded)
+                .map(|(mode, forwarded)| mode.host_broker(forwarded)),
             host_broker: None,
             history,
         }
@@ -61,13 +63,13 @@ impl BrokerLink {
 
     /// Returns the channel of the broker's questions, for as long as no thread reads it.
     pub fn idle_questions(&self) -> Option<BorrowedFd<'_>> {
-        self.idle_answers.as_ref().map(|(_, questions, _)| questions.as_fd())
+        self.idle_answerer.as_ref().map(|(_, questions, _)| questions.as_fd())
     }
 
     pub fn start_answering(&mut self) -> io::Result<()> {
-        self.idle_answers
+        self.idle_answerer
             .take()
-            .map_or(Ok(()), |(answers, questions, tracer)| answers.start(questions, tracer))
+            .map_or(Ok(()), |(answerer, questions, tracer)| answerer.start(questions, tracer))
     }
 
     /// Starts the half of the broker that acts on the host for a sandbox without namespaces.

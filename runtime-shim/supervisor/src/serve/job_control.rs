@@ -40,7 +40,7 @@ impl Job {
     /// Returns whether the caller typed Ctrl-C, either as a signal or as the last key in raw mode.
     pub fn was_interrupted(&mut self) -> bool {
         self.got_interrupt
-            || self.relay.as_mut().is_some_and(|relay| relay.swallowed(SpecialCodeIndex::VINTR))
+            || self.relay.as_mut().is_some_and(|relay| relay.was_just_typed(SpecialCodeIndex::VINTR))
     }
 }
 
@@ -76,9 +76,9 @@ impl Session<'_> {
         self.order(&Order::Suspend);
         let mut typed = false;
         if let Some(relay) = &mut self.job.relay {
-            relay.settle();
+            relay.wait_for_output();
             relay.release();
-            typed = relay.swallowed(SpecialCodeIndex::VSUSP);
+            typed = relay.was_just_typed(SpecialCodeIndex::VSUSP);
         }
         self.limits.while_asleep(|| {
             // Ctrl-Z is meant for the whole job. The sandbox by itself may stop nothing outside but us.

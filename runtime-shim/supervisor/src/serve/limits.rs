@@ -23,14 +23,14 @@ pub enum PauseError {
     Incomplete,
 }
 
-pub struct Limits<'a> {
+pub struct LimitMonitor<'a> {
     watch: Option<Watch>,
     audit: &'a Audit,
     notices: Notices,
     /// Until that limit has been named.
-    by_rlimit: Option<ProcessRlimit>,
-    started: Option<u64>,
-    fatal: Option<Notice>,
+    process_rlimit: Option<ProcessRlimit>,
+    processes_started: Option<u64>,
+    fatal_notice: Option<Notice>,
     init: (Pid, TraceePauser),
     /// With when it began.
     pause: Option<(PauseGuard, Instant)>,
@@ -38,23 +38,24 @@ pub struct Limits<'a> {
     paused_for: Duration,
 }
 
-impl<'a> Limits<'a> {
+impl<'a> LimitMonitor<'a> {
     pub fn start(
         quotas: &mut Quotas,
         init: &Init,
-        holds: Channel,
+        pause_requests: Channel,
         audit: &'a Audit,
     ) -> std::io::Result<Self> {
-        let brake: TraceePauser =
-            Arc::new(move |is_held| holds.send(&is_held, &[]).and_then(|()| holds.receive::<()>()).is_ok());
+        let tracee_pauser: TraceePauser = Arc::new(move |should_stop| {
+            pause_requests.send(&should_stop, &[]).and_then(|()| pause_requests.receive::<()>()).is_ok()
+        });
         Ok(Self {
-            watch: quotas.watch((init.pid, Arc::clone(&brake)), || init.kill_switch())?,
+            watch: quotas.watch((init.pid, Arc::clone(&tracee_pauser)), || init.kill_switch())?,
             audit,
             notices: Notices::default(),
-            by_rlimit: quotas.by_rlimit(),
-            started: None,
-            fatal: None,
-            init: (init.pid, brake),
+            process_rlimit: quotas.by_rlimit(),
+            processes_started: None,
+            fatal_notice: None,
+            init: (init.pid, tracee_pauser),
             pause: None,
             launched: Instant::now(),
             paused_for: Duration::ZERO,
@@ -66,18 +67,21 @@ impl<'a> Limits<'a> {
     }
 
     pub fn pump(&mut self) {
-        self.watch.as_mut().map(Watch::take).into_iter().flatten().for_each(|notice| self.tell(notice));
+        self.watch.as_mut().map(Watch::take).into_iter().flatten().for_each(|notice| self.report(notice));
     }
 
     /// Init's count when the command ended. `None` if no more could start.
-    pub fn counted(&mut self, started: Option<u64>) {
-        self.started = started;
-        self.by_rlimit.take_if(|_| started.is_none()).into_iter().for_each(|limit| self.tell(limit.full));
+    pub fn note_process_count(&mut self, processes_started: Option<u64>) {
+        self.processes_started = processes_started;
+        self.process_rlimit
+            .take_if(|_| processes_started.is_none())
+            .into_iter()
+            .for_each(|limit| self.report(limit.full));
     }
 
     /// A watched limit holds only while we run, so the sandbox is kept still during `sleep`.
     pub fn while_asleep(&self, sleep: impl FnOnce()) {
-        let _still = self.watch.as_ref().filter(|watch| watch.needed && !self.is_paused()).map(Watch::pause);
+        let _guard = self.watch.as_ref().filter(|watch| watch.needed && !self.is_paused()).map(Watch::pause);
         sleep();
     }
 
@@ -89,7 +93,7 @@ impl<'a> Limits<'a> {
         let watch =
             self.watch.take().map_or_else(|| Watch::idle(self.init.0, Arc::clone(&self.init.1)), Ok)?;
         self.pause =
-            Some((self.watch.insert(watch).pause(), Instant::now())).filter(|(still, _)| still.is_whole);
+            Some((self.watch.insert(watch).pause(), Instant::now())).filter(|(guard, _)| guard.is_whole);
         if self.is_paused() { Ok(()) } else { Err(PauseError::Incomplete) }
     }
 
@@ -115,24 +119,28 @@ impl<'a> Limits<'a> {
     /// Returns what ended the sandbox, if a limit did. That is left for the caller to say last.
     pub fn finish(&mut self, failed: bool) -> Option<Notice> {
         self.resume();
-        self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.tell(notice));
-        let unseen = self.by_rlimit.take().zip(self.started).filter(|_| failed && self.fatal.is_none());
+        self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.report(notice));
+        let unseen = self
+            .process_rlimit
+            .take()
+            .zip(self.processes_started)
+            .filter(|_| failed && self.fatal_notice.is_none());
         unseen
-            .and_then(|(limit, started)| limit.suspicion(started))
+            .and_then(|(limit, processes_started)| limit.suspicion(processes_started))
             .into_iter()
             .for_each(|text| self.notices.say(text));
-        self.fatal.take()
+        self.fatal_notice.take()
     }
 
-    fn tell(&mut self, notice: Notice) {
-        self.by_rlimit.take_if(|limit| limit.full.quota == notice.quota);
+    fn report(&mut self, notice: Notice) {
+        self.process_rlimit.take_if(|limit| limit.full.quota == notice.quota);
         if notice.fatal {
             stop_waiting_for_readers();
         }
         let (request, rule) = (notice.quota.statement(), Some(&notice.origin));
         self.audit.restraint(&Decision { action: Action::Denied, request, rule, message: &notice.text });
         if notice.fatal {
-            self.fatal = Some(notice);
+            self.fatal_notice = Some(notice);
         } else {
             self.notices.say(notice.text);
         }

@@ -36,12 +36,12 @@ use rustix::process::{Pid, Signal};
 use self::broker::BrokerLink;
 pub use self::job_control::CAUGHT_SIGNALS;
 use self::job_control::Job;
-use self::limits::Limits;
+use self::limits::LimitMonitor;
 use self::networking::Networking;
-use self::sources::Sources;
+use self::sources::PolicyFiles;
 use crate::error::Error;
 use crate::finish::Ended;
-use crate::network::{Recorder, cannot_record};
+use crate::network::{Recorder, history_error_notice};
 use crate::options::Options;
 use crate::prepare::Prepared;
 use crate::spawn::{Init, Spawned};
@@ -70,7 +70,7 @@ pub struct Session<'a> {
     /// Orders go to init over this channel, and its reports come back.
     control: Channel,
     job: Job,
-    limits: Limits<'a>,
+    limits: LimitMonitor<'a>,
     network: Networking,
     broker: BrokerLink,
     control_server: Option<ControlServer<'a>>,
@@ -83,7 +83,7 @@ pub struct Session<'a> {
 /// The plan that a reload replaces, and the files that the launch read it from.
 struct PolicyInForce<'a> {
     plan: Cow<'a, Plan>,
-    sources: Sources,
+    sources: PolicyFiles,
 }
 
 impl<'a> Session<'a> {
@@ -103,7 +103,8 @@ impl<'a> Session<'a> {
         let terminal = prepared.sandbox.terminal.as_ref();
         let relay = terminal.and_then(|terminal| Some(Relay::start(streams.pop()?, terminal)));
         let job = Job::new(signals, relay.transpose().step("relay the terminal")?);
-        let limits = Limits::start(&mut prepared.quotas, &init, holds, run.audit).step("watch the limits")?;
+        let limits =
+            LimitMonitor::start(&mut prepared.quotas, &init, holds, run.audit).step("watch the limits")?;
         let history = prepared.host.coverage.scope.history.then(|| history(&prepared.view));
         let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone()));
         if run.listener.is_none() {
@@ -114,7 +115,7 @@ impl<'a> Session<'a> {
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
         let control_server = control_server.transpose().step("serve the control socket")?;
         let broker = BrokerLink::new(run, prepared, broker, history);
-        let sources = Sources::open(&run.options.controls, run.layered.is_some());
+        let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
         control.send(&Order::Start, &[]).step("start the command")?;
         // This comes last because reading the mount table would contend with init's mounting.
         prepared.quotas.cgroups.sweep();
@@ -193,7 +194,7 @@ impl<'a> Session<'a> {
                 let listener = descriptors.pop().ok_or(Errno::MFILE).step("start the broker")?;
                 self.broker.start_on_host(listener, self.init_pid).step("start the broker")?;
             }
-            Report::Counted(started) => self.limits.counted(started),
+            Report::Counted(started) => self.limits.note_process_count(started),
             // With no terminal, a stop is not the user's doing, and must not put the shim to sleep.
             Report::Stopped if self.job.relay.as_ref().is_some_and(Relay::has_input) => self.suspend(),
             _ => {}
@@ -231,7 +232,7 @@ impl<'a> Session<'a> {
         let mcp_server = self.network.mcp_server.take();
         drop(self);
         if let Some(Err(error)) = history.map(|history| history.finish()) {
-            say(cannot_record(&error));
+            say(history_error_notice(&error));
         }
         if let Some(server) = mcp_server {
             server.finish();

@@ -10,17 +10,17 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Pid;
 
 use super::mcp;
-use crate::network::{Endpoints, Kernel, Recorder, Running};
+use crate::network::{GatewaySetup, Recorder, RunningEbpf, RunningGateway};
 use crate::options::Options;
 use crate::prepare::Prepared;
 
 pub struct Networking {
     pub recorder: Arc<Recorder>,
     /// Until the gateway starts, these are its sockets and the channel over which it asks init for more.
-    idle: Option<(Endpoints, Channel)>,
-    pub gateway: Option<Running>,
+    idle: Option<(GatewaySetup, Channel)>,
+    pub gateway: Option<RunningGateway>,
     /// In direct mode, these are the eBPF programs.
-    pub ebpf: Option<Kernel>,
+    pub ebpf: Option<RunningEbpf>,
     pub mcp_server: Option<mcp::Server>,
 }
 
@@ -38,15 +38,16 @@ impl Networking {
         let mcp_server =
             options.server.as_ref().map(|name| mcp::Server::start(name, pipes, rules, places, &recorder));
         let mcp_server = mcp_server.transpose().step("relay the server's messages")?;
-        let ebpf = prepared.ebpf.take().map(|attached| Kernel::start(attached, rules, Arc::clone(&recorder)));
+        let ebpf =
+            prepared.ebpf.take().map(|attached| RunningEbpf::start(attached, rules, Arc::clone(&recorder)));
         let ebpf = ebpf.transpose().step("read the eBPF programs' reports")?;
-        let idle = Some((std::mem::take(&mut prepared.endpoints), socket_requests));
+        let idle = Some((std::mem::take(&mut prepared.gateway_setup), socket_requests));
         Ok(Self { recorder, idle, gateway: None, ebpf, mcp_server })
     }
 
     /// Returns the sockets of a gateway that has not started. When one can be read, the gateway is needed.
     pub fn idle_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.idle.iter().flat_map(|(endpoints, _)| endpoints.descriptors())
+        self.idle.iter().flat_map(|(gateway_setup, _)| gateway_setup.descriptors())
     }
 
     /// Returns whether something has been sent to a gateway that has not started.
@@ -59,9 +60,9 @@ impl Networking {
 
     /// Starts the gateway, unless it is running.
     pub fn start_gateway(&mut self, plan: &Plan, init: Pid) -> io::Result<()> {
-        if let Some((endpoints, socket_requests)) = self.idle.take() {
+        if let Some((gateway_setup, socket_requests)) = self.idle.take() {
             self.gateway =
-                Some(endpoints.start(plan, (init, socket_requests), Arc::clone(&self.recorder))?);
+                Some(gateway_setup.start(plan, (init, socket_requests), Arc::clone(&self.recorder))?);
         }
         Ok(())
     }

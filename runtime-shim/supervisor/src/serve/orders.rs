@@ -2,7 +2,7 @@
 
 use aee_audit::{Action, ControlActivity, Decision};
 use aee_confine::Order;
-use aee_control::{Call, Reply, Request};
+use aee_control::{ControlCall, Reply, Request};
 use aee_gateway::Question;
 use aee_output::{say, stop_waiting_for_readers};
 
@@ -18,7 +18,7 @@ enum ApprovalError {
 }
 
 impl Session<'_> {
-    pub(super) fn answer(&mut self, call: &Call) {
+    pub(super) fn answer(&mut self, call: &ControlCall) {
         call.reply(&match &call.request {
             Ok(Request::Status) => {
                 Reply { ok: true, sandbox: self.status(call.cpus_used), ..Reply::default() }

@@ -16,7 +16,7 @@ use aee_output::say;
 use aee_plan::{Maps, NeedsRestart, Pattern, Plan, printable};
 
 use super::Session;
-use crate::network::{Endpoints, Programs};
+use crate::network::{GatewaySetup, NamedPrograms};
 use crate::options::Reloaded;
 
 const HASH_DIGITS: usize = 32;
@@ -180,13 +180,13 @@ impl Session<'_> {
     }
 
     /// Opens the new `listen` ports and finds the programs that `by` names. Fails if a rule would go unenforced.
-    fn open_additions(&mut self, plan: &Plan, diagnostics: &mut String) -> Result<Endpoints, ReloadError> {
+    fn open_additions(&mut self, plan: &Plan, diagnostics: &mut String) -> Result<GatewaySetup, ReloadError> {
         let open: BTreeSet<u16> = self.policy.plan.network.listening().into_keys().collect();
         let mut ports = plan.network.listening();
         ports.retain(|port, _| !open.contains(port) && self.network.ebpf.is_none());
         let host = &mut self.prepared.host;
         host.unenforced.clear();
-        let mut additions = Endpoints::listen(ports, &mut host.unenforced);
+        let mut additions = GatewaySetup::listen(ports, &mut host.unenforced);
         let shortfall =
             aee_enforcement::shortfall(&host.enforcement_of_rules(plan), self.run.options.best_effort);
         if shortfall.stops {
@@ -194,7 +194,8 @@ impl Session<'_> {
         }
         let mut notices = shortfall.lines;
         let path = self.prepared.sandbox.environment.get(OsStr::new("PATH"));
-        additions.programs = Programs::find(&plan.network, &self.prepared.view.places, path, &mut notices);
+        additions.programs =
+            NamedPrograms::find(&plan.network, &self.prepared.view.places, path, &mut notices);
         diagnostics.extend(notices.iter().map(|notice| format!("aee: {}\n", printable(notice))));
         Ok(additions)
     }

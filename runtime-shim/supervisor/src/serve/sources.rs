@@ -10,14 +10,14 @@ use aee_files::View;
 use aee_plan::Access;
 use rustix::fs::{Mode, OFlags, Stat};
 
-pub struct Sources {
+pub struct PolicyFiles {
     /// Held open, so that no later file gets one's number.
     launched: Vec<OwnedFd>,
     /// What the sandbox writes in the workspace goes to a layer, and a reload reads the host's files.
     is_layered: bool,
 }
 
-impl Sources {
+impl PolicyFiles {
     pub fn open(files: &[PathBuf], is_layered: bool) -> Self {
         let open = |file| rustix::fs::open(file, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
         Self { launched: files.iter().filter_map(open).collect(), is_layered }
@@ -27,13 +27,14 @@ impl Sources {
         // A link that cannot be read may lead anywhere.
         let Ok(found) = aee_files::try_resolve(file) else { return true };
         let identity = |stat: Stat| (stat.st_dev, stat.st_ino);
-        let is_open = |path: &Path| {
+        let is_writable = |path: &Path| {
             view.access(path).contains(Access::WRITE)
                 && !(self.is_layered && path.starts_with(&view.places.workspace))
         };
         let mut names = found.links.iter().map(|link| &link.at).chain([&found.path]);
-        let is_own =
-            |own: &OwnedFd| rustix::fs::fstat(own).map(identity) == rustix::fs::stat(file).map(identity);
-        !self.launched.iter().any(is_own) && names.any(|name| name.ancestors().take(2).any(is_open))
+        let is_same_file = |launched: &OwnedFd| {
+            rustix::fs::fstat(launched).map(identity) == rustix::fs::stat(file).map(identity)
+        };
+        !self.launched.iter().any(is_same_file) && names.any(|name| name.ancestors().take(2).any(is_writable))
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use aee_audit::policy_hash;
-use aee_control::{State, Status, Usage, VERSION, Waiting};
+use aee_control::{SandboxState, Status, Usage, VERSION, Waiting};
 use aee_gateway::Question;
 use aee_plan::{Limit, Resource};
 
@@ -26,7 +26,7 @@ impl Session<'_> {
             version: VERSION,
             name: listener.name.clone(),
             pid: std::process::id(),
-            state: if self.limits.is_paused() { State::Paused } else { State::Running },
+            state: if self.limits.is_paused() { SandboxState::Paused } else { SandboxState::Running },
             command: self.run.options.command.iter().map(|word| text(word.as_ref())).collect(),
             workspace: text(&self.prepared.view.places.workspace),
             copy_on_write: self.run.layered.is_some(),

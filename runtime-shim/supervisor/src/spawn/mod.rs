@@ -15,7 +15,7 @@ use aee_quota::MemoryStores;
 pub use self::init::Init;
 use self::orphans::Orphans;
 use crate::error::Error;
-use crate::network::Endpoints;
+use crate::network::GatewaySetup;
 use crate::options::{Isolation, Options};
 use crate::prepare::{BrokerChannels, Prepared};
 use crate::unkept::Unkept;
@@ -58,7 +58,7 @@ impl Spawned {
         // Init may outlast the shim, and must hold neither its secrets nor its ports.
         let forget_in_init = || {
             channels = None;
-            prepared.endpoints = Endpoints::default();
+            prepared.gateway_setup = GatewaySetup::default();
         };
         let handle = aee_confine::spawn(&prepared.sandbox, service, forget_in_init)?;
         let broker = channels.ok_or(rustix::io::Errno::BADF).step("keep the broker's channel")?;
@@ -75,14 +75,14 @@ impl Spawned {
         let mut stores = MemoryStores::default();
         let mut rlimit_binds = false;
         if let Some(mode) = &prepared.landlock_only_mode {
-            stores = mode.stores(self.init.pid);
-            self.unkept.directories.extend(mode.open(&prepared.sandbox.reported));
+            stores = mode.memory_stores(self.init.pid);
+            self.unkept.directories.extend(mode.open_directories(&prepared.sandbox.reported));
         }
         self.streams = loop {
             match self.handle.control.receive().step("hear from the sandbox's init")? {
                 (Report::Ready, descriptors) => break descriptors,
                 (Report::Gateway(kinds), descriptors) => {
-                    prepared.endpoints.adopt(kinds.into_iter().zip(descriptors))
+                    prepared.gateway_setup.adopt(kinds.into_iter().zip(descriptors))
                 }
                 (Report::Stores, descriptors) => {
                     let mut files = descriptors.into_iter().map(File::from);

@@ -11,14 +11,14 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 
 pub struct Orphans {
     /// The children that the shim had before the sandbox existed.
-    strangers: Vec<Pid>,
+    inherited_children: Vec<Pid>,
 }
 
 impl Orphans {
     /// Call before init is forked.
     pub fn adopt() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
-        Ok(Self { strangers: children(getpid()) })
+        Ok(Self { inherited_children: children(getpid()) })
     }
 
     /// Call when init has been reaped. Each process that is killed hands its own children to the shim.
@@ -26,7 +26,9 @@ impl Orphans {
         let own_filters = seccomp_filters(getpid());
         loop {
             let mut found = false;
-            for child in children(getpid()).into_iter().filter(|child| !self.strangers.contains(child)) {
+            for child in
+                children(getpid()).into_iter().filter(|child| !self.inherited_children.contains(child))
+            {
                 // A stranger's orphan is adopted too, and lacks the sandbox's filter.
                 found |= seccomp_filters(child) > own_filters && kill_process(child, Signal::KILL).is_ok();
                 found |= matches!(waitpid(Some(child), WaitOptions::NOHANG | WAIT_FOR_ALL), Ok(Some(_)));

@@ -39,21 +39,22 @@ pub fn prepare(
         if lockfiles.iter().any(|known| (&known.path, known.lock.kind) == (path, kind)) {
             continue;
         }
-        let lock =
-            Lock::read(&file(places, path), kind).map_err(|aee_registries::Error { file, reason }| {
+        let lock = Lock::read(&literal_path(places, path), kind).map_err(
+            |aee_registries::Error { file, reason }| {
                 Error::Refused(format!(
                     "{}: cannot use the lockfile {}: {reason}",
                     rule.origin.rule,
                     places.spell(&file)
                 ))
-            })?;
+            },
+        )?;
         controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
         lockfiles.push(Lockfile { path: path.clone(), lock });
     }
     let authority = Authority::new().step("create the certificate authority")?;
-    let alone =
+    let is_all_inspected =
         !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
-    trust::supply(authority.certificate(), alone, environment, &mut controls.supplied);
+    trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
     remotes::supply(rules, environment, &mut controls.supplied);
     let text = |path: &Path| path.to_string_lossy().into_owned();
     Ok(Some(Inspection {
@@ -66,7 +67,7 @@ pub fn prepare(
 }
 
 /// Of a path with no wildcard.
-fn file(places: &Places, path: &Pattern) -> PathBuf {
+fn literal_path(places: &Places, path: &Pattern) -> PathBuf {
     places.literal(path, Effect::Allow).pop().unwrap_or_default()
 }
 

@@ -11,7 +11,7 @@ const SETTINGS: &str = "/dev/aee/git-remotes";
 
 pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut Vec<Supplied>) {
     let allowed = rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.service.is_git());
-    let sections: BTreeSet<_> = allowed.flat_map(|rule| &rule.urls).filter_map(section).collect();
+    let sections: BTreeSet<_> = allowed.flat_map(|rule| &rule.urls).filter_map(config_section).collect();
     if !sections.is_empty() {
         supplied.push(Supplied {
             path: SETTINGS.into(),
@@ -23,7 +23,7 @@ pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut V
 }
 
 /// Git rewrites by prefix, so this covers the path as far as it is plain.
-fn section(url: &Url) -> Option<String> {
+fn config_section(url: &Url) -> Option<String> {
     let Host::Name(host) = &url.endpoint.host else { return None };
     let spelt = |segment: &Segment| match segment {
         Segment::Name(name) => name.clone(),

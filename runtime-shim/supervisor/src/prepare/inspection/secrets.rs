@@ -9,7 +9,7 @@ use aee_files::{Controls, Places, ok_unless_fault};
 use aee_gateway::{MAX_SECRET_BYTES, Secret};
 use aee_plan::{Source, quote};
 
-use super::{Environment, file, is_file};
+use super::{Environment, is_file, literal_path};
 use crate::error::Error;
 use crate::options::Options;
 
@@ -32,10 +32,10 @@ pub fn load(
                 .map_err(|(from, error)| refused(format!("cannot be taken from {from}: {error}")))?;
             let value = secret.value();
             // Init's command line can be read inside, and the audit log holds it too.
-            if options.command.iter().any(|word| holds(word.as_bytes(), &value)) {
+            if options.command.iter().any(|word| contains_secret(word.as_bytes(), &value)) {
                 return Err(refused("is written in the command; put its variable in single quotes, for a shell inside to expand".to_owned()));
             }
-            for other in environment.values_mut().filter(|other| holds(other.as_bytes(), &value)) {
+            for other in environment.values_mut().filter(|other| contains_secret(other.as_bytes(), &value)) {
                 let replaced =
                     String::from_utf8_lossy(other.as_bytes()).replace(&value, secret.placeholder());
                 *other = OsStringExt::from_vec(replaced.into_bytes());
@@ -50,7 +50,7 @@ pub fn load(
     Ok(loaded.into_iter().map(|(_, secret)| secret).collect())
 }
 
-fn holds(text: &[u8], value: &str) -> bool {
+fn contains_secret(text: &[u8], value: &str) -> bool {
     text.trim_ascii() == value.as_bytes()
         || (value.len() >= MIN_SEARCHED_BYTES
             && text.windows(value.len()).any(|part| part == value.as_bytes()))
@@ -71,7 +71,7 @@ fn fetch(
                 .map_err(|error| (format!("the variable {variable}"), error))
         }
         Source::File(pattern) => {
-            let path = file(places, pattern);
+            let path = literal_path(places, pattern);
             let secret = is_file(&path).map_err(io::Error::other).and_then(|is_file| {
                 if is_file {
                     controls.hidden.push(path.clone());
@@ -81,7 +81,7 @@ fn fetch(
             secret.map_err(|error| (format!("the file {pattern}"), error))
         }
         Source::Command(words) => {
-            let output = run(words, places, controls).and_then(|output| Secret::new(name, &output));
+            let output = run_command(words, places, controls).and_then(|output| Secret::new(name, &output));
             output.map_err(|error| {
                 (format!("the command {}", quote(words.first().map_or("", String::as_str))), error)
             })
@@ -91,7 +91,7 @@ fn fetch(
 
 /// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`,
 /// is not looked for in the workspace, and the files that it names become read-only inside.
-fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
+fn run_command(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
     let mut words: Vec<_> = words.iter().map(|word| crate::programs::anchored(word, places)).collect();
     if let Some(program) = words.first_mut() {
         let search = std::env::var_os("PATH").unwrap_or_default();
@@ -125,7 +125,7 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
     // A file that merely holds the secret, as with `cat`, must not be read inside either.
     let value = String::from_utf8_lossy(output.trim_ascii());
     for path in paths {
-        if file_holds(path, &value).map_err(io::Error::other)? {
+        if file_contains_secret(path, &value).map_err(io::Error::other)? {
             controls.hidden.push(path.clone());
         }
     }
@@ -136,10 +136,10 @@ fn run(words: &[String], places: &Places, controls: &mut Controls) -> io::Result
     }
 }
 
-fn file_holds(path: &Path, value: &str) -> Result<bool, aee_files::Error> {
+fn file_contains_secret(path: &Path, value: &str) -> Result<bool, aee_files::Error> {
     let is_small = ok_unless_fault(path.metadata(), path)?
         .is_some_and(|found| found.is_file() && found.len() <= MAX_SEARCHED_FILE_BYTES);
     Ok(is_small
         && !value.is_empty()
-        && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| holds(&bytes, value)))
+        && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| contains_secret(&bytes, value)))
 }

@@ -41,20 +41,20 @@ const MAX_GIVEN_BYTES: u64 = 4 << 20;
 const JAVA_MAGIC: u32 = 0xfeed_feed;
 const JAVA_PASSWORD: &str = "changeit";
 
-/// `alone` says that no connection goes past the gateway, so that no other root is ever needed.
+/// `is_all_inspected` says that no connection goes past the gateway, so that no other root is ever needed.
 pub fn supply(
     authority: &CertificateDer<'static>,
-    alone: bool,
+    is_all_inspected: bool,
     environment: &mut Environment,
     supplied: &mut Vec<Supplied>,
 ) {
-    let bundles = existing(SYSTEM_BUNDLES.map(PathBuf::from));
+    let bundles = existing_files(SYSTEM_BUNDLES.map(PathBuf::from));
     let system_text = bundles.first().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
     let system =
         LazyCell::new(|| Vec::from_iter(CertificateDer::pem_slice_iter(&system_text).map_while(Result::ok)));
     // Only certificates are copied, so a variable that names a key's file shows nothing of it.
     let given = VARIABLES.iter().filter_map(|(name, _)| environment.get(std::ffi::OsStr::new(name)).cloned());
-    let given = existing(given.chain(std::env::var_os("SSL_CERT_FILE")).map(PathBuf::from));
+    let given = existing_files(given.chain(std::env::var_os("SSL_CERT_FILE")).map(PathBuf::from));
     let given = given.iter().filter(|path| !bundles.contains(path)).flat_map(File::open);
     let given = given
         .flat_map(|file| CertificateDer::pem_reader_iter(file.take(MAX_GIVEN_BYTES)).map_while(Result::ok));
@@ -66,7 +66,7 @@ pub fn supply(
     let homes =
         homes.into_iter().chain(environment.get(std::ffi::OsStr::new("JAVA_HOME")).map(PathBuf::from));
     let stores = homes.flat_map(|home| ["lib", "jre/lib"].map(|lib| home.join(lib).join("security/cacerts")));
-    let stores = existing(stores.chain(JAVA_STORES.map(PathBuf::from)));
+    let stores = existing_files(stores.chain(JAVA_STORES.map(PathBuf::from)));
 
     let store = LazyCell::new(|| java_store(&Vec::from_iter(extra.iter().chain(&*system))));
     let added = pem(&extra);
@@ -80,11 +80,11 @@ pub fn supply(
     }));
     environment.extend(VARIABLES.map(|(name, path)| (name.into(), path.into())));
     // A `cafile` in npm's settings shuts out every other root. The whole bundle there would slow each request.
-    environment.extend(alone.then(|| ("npm_config_cafile".into(), EXTRA.into())));
+    environment.extend(is_all_inspected.then(|| ("npm_config_cafile".into(), EXTRA.into())));
 }
 
 /// The regular files among these, each once and with no link in it.
-fn existing(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+fn existing_files(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for real in paths.into_iter().filter_map(|path| path.canonicalize().ok()) {
         found.extend((real.is_file() && !found.contains(&real)).then_some(real));

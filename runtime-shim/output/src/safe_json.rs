@@ -6,9 +6,9 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
 /// Also escapes what JSON leaves as it is and a terminal would obey, such as DEL and the C1 controls.
-pub struct Inert;
+pub struct SafeJson;
 
-impl Formatter for Inert {
+impl Formatter for SafeJson {
     fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
         if text.bytes().all(|byte| byte < 0x7f) {
             return out.write_all(text.as_bytes());
@@ -20,7 +20,7 @@ impl Formatter for Inert {
     }
 }
 
-impl Inert {
+impl SafeJson {
     /// One line of JSON that is safe to print.
     pub fn line(value: &impl Serialize) -> String {
         let mut bytes = Vec::new();

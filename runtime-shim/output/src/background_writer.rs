@@ -63,15 +63,15 @@ pub fn write_all(stream: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
 }
 
 /// A stream with a thread that writes to it.
-pub struct Outlet {
+pub struct BackgroundWriter {
     queue: SyncSender<Vec<u8>>,
     results: Receiver<io::Result<()>>,
     /// How many queued writes have no result yet.
-    unanswered: usize,
+    pending_writes: usize,
     thread: JoinHandle<()>,
 }
 
-impl Outlet {
+impl BackgroundWriter {
     pub fn start(stream: OwnedFd) -> io::Result<Self> {
         let (queue, queued) = mpsc::sync_channel::<Vec<u8>>(MAX_QUEUED_WRITES);
         let (answer, results) = mpsc::channel();
@@ -81,25 +81,25 @@ impl Outlet {
             }
         };
         let thread = std::thread::Builder::new().name("outlet".into()).spawn(write)?;
-        Ok(Self { queue, results, unanswered: 0, thread })
+        Ok(Self { queue, results, pending_writes: 0, thread })
     }
 
     /// Whether an earlier write still waits for the reader.
     pub fn is_backed_up(&mut self) -> bool {
-        self.settle(Duration::ZERO).is_none()
+        self.wait_for_writes(Duration::ZERO).is_none()
     }
 
     /// Never blocks. The bytes are dropped if the queue is full.
     pub fn send(&mut self, bytes: Vec<u8>) {
-        self.unanswered += usize::from(self.queue.try_send(bytes).is_ok());
+        self.pending_writes += usize::from(self.queue.try_send(bytes).is_ok());
     }
 
     /// The result of the last write, or `None` if the reader took nothing for `time`.
-    pub fn settle(&mut self, time: Duration) -> Option<io::Result<()>> {
+    pub fn wait_for_writes(&mut self, time: Duration) -> Option<io::Result<()>> {
         let mut last = Ok(());
-        while self.unanswered > 0 {
+        while self.pending_writes > 0 {
             last = self.results.recv_timeout(time).ok()?;
-            self.unanswered -= 1;
+            self.pending_writes -= 1;
         }
         Some(last)
     }
@@ -108,10 +108,10 @@ impl Outlet {
     pub fn drain(&mut self) -> io::Result<()> {
         let mut result = None;
         wait_for_reader(|time| {
-            result = self.settle(time);
+            result = self.wait_for_writes(time);
             result.is_some()
         });
-        result.unwrap_or_else(|| Err(unread()))
+        result.unwrap_or_else(|| Err(unread_error()))
     }
 
     /// Drains the queue, and ends the thread unless it is stuck.
@@ -123,6 +123,6 @@ impl Outlet {
     }
 }
 
-pub fn unread() -> io::Error {
+pub fn unread_error() -> io::Error {
     io::Error::other("nothing reads it")
 }
